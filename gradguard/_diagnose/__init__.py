@@ -1,0 +1,1 @@
+"""From a program and its arguments to findings. One file for each kind of fault."""

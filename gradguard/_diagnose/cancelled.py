@@ -1,0 +1,99 @@
+"""Gradients that are negligible beside the terms that cancel in them.
+
+The size of those terms is measured: every sum in the backward pass gets a little relative noise, and what reaches a
+gradient shows how large its parts were.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from .._program.graph import is_inexact
+from .._program.interpreter import Interpreter
+from .._program.sites import Site
+from .._program.tape import to_host
+from .._report import Finding, number, show
+from .replay import Replay
+from .words import at, listed
+
+NOISE = 2.0**-6
+_SUMS = frozenset({"add", "add_any", "sub", "reduce_sum"})
+
+
+def _noisy(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
+    random = np.random.default_rng(site.path)
+
+    def shaken(x: Any, size: float) -> Any:
+        # Noise along each axis in turn keeps the constants small, and still differs between any two terms of a sum.
+        factor = 1 + size + sum(np.reshape(random.uniform(-size, size, n) / 4, (n, *[1] * i)) for i, n in enumerate(jnp.shape(x)[::-1]))
+        return x * jnp.asarray(factor, jnp.result_type(x))
+
+    return interpreter.default(site, [shaken(x, NOISE * (-1) ** i * random.uniform(0.5, 1)) for i, x in enumerate(args)])
+
+
+class Cancellation:
+    """Experiments on one gradient program: with noise in its sums, and at parameters that are nudged a little."""
+
+    def __init__(self, replay: Replay, gradients: Sequence[np.ndarray]) -> None:
+        self.replay, self.gradients = replay, gradients
+
+    def _gradients(self, values: Sequence[Any], noisy: bool) -> list[np.ndarray]:
+        def choose(site: Site) -> Any:
+            return _noisy if noisy and site.name in _SUMS and site.transposed and is_inexact(site.eqn.outvars[0].aval) else None
+
+        return [to_host(x) for x in Interpreter(self.replay.jaxpr, choose, inline=True)(*values)[self.replay.count :]]
+
+    @cached_property
+    def _nudged_values(self) -> list[Any]:
+        values, random = list(self.replay.values), np.random.default_rng(0)
+        for i in self.replay.subject.moving:
+            position = len(values) - self.replay.given + i
+            x = jnp.asarray(values[position])
+            step = random.uniform(0.02, 0.05, x.shape) * random.choice([-1, 1], x.shape)
+            values[position] = x + jnp.where(x == 0, 0.1, x) * jnp.asarray(step, x.dtype)
+        return values
+
+    @cached_property
+    def nudged(self) -> list[np.ndarray]:
+        return self._gradients(self._nudged_values, False)
+
+    def _negligible(self, gradients: Sequence[np.ndarray], values: Sequence[Any]) -> list[tuple[np.ndarray, np.ndarray]]:
+        found = []
+        for i, plain, noisy in zip(self.replay.subject.moving, gradients, self._gradients(values, True)):
+            precision = float(jnp.finfo(jnp.result_type(self.replay.subject.traced.values[i])).eps)
+            terms = np.abs(noisy - plain) / NOISE
+            found.append(((terms > 0) & (np.abs(plain) <= min(max(1e-8, 32 * precision), 1e-5) * terms), terms))
+        return found
+
+    @cached_property
+    def cancelled(self) -> dict[int, tuple[np.ndarray, np.ndarray]]:
+        """By leaf, the entries that cancel here and nearby too, so not by chance or at a minimum; and their terms."""
+        here = self._negligible(self.gradients, self.replay.values)
+        if not any(mask.any() for mask, _ in here):
+            return {}
+        nearby = self._negligible(self.nudged, self._nudged_values)
+        return {i: (a & b, terms) for i, ((a, terms), (b, _)) in enumerate(zip(here, nearby)) if (a & b).any()}
+
+    def stays_flat(self, i: int) -> bool:
+        return i not in self.cancelled and not self.nudged[i].any()
+
+    def findings(self, skipped: set[str]) -> list[Finding]:
+        names = self.replay.subject.leaves
+        found = {i: pair for i, pair in self.cancelled.items() if names[i] not in skipped}
+        if not found:
+            return []
+        elements = {names[i]: np.argwhere(mask)[:16].tolist() for i, (mask, _) in found.items() if not mask.all()}
+        labels = [names[i] + (at(elements[names[i]][0]) if names[i] in elements else "") for i in found]
+        i, (mask, terms) = next(iter(found.items()))
+        gradient, size = self.gradients[i][mask].flat[0], terms[mask].flat[0]
+        cause = (
+            f"The gradient of {labels[0]} is {show(gradient, 3)}, from terms of about {show(size, 1)} that cancel. "
+            "They cancel at nearby values too, so it has no effect on the loss."
+        )
+        fix = "Remove it, or check the formula if it should matter. A bias before a normalisation or a softmax does this."
+        details = {"reason": "cancellation", "elements": elements, "terms": number(size)}
+        fields = {"severity": "warning", "phase": "backward", "leaves": [names[i] for i in found], "details": details}
+        return [Finding("vanishing", cause, fix, title=f"No effect on the loss: {listed(labels)}", **fields)]

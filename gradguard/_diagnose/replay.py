@@ -1,0 +1,241 @@
+"""The step under diagnosis, and the programs that replay it."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+from jax.sharding import AxisType, NamedSharding
+
+from .._program import compat, local
+from .._program.calls import Traced, lower
+from .._program.derivative import substituted, value_and_grads
+from .._program.graph import Graph, is_inexact
+from .._program.interpreter import Choose, Interpreter, has_user_rule
+from .._program.sites import CONTROL, Site, all_sites, binders
+from .._program.tape import FINITE, INF, Plan, Tape
+from .._report import Frame
+
+HEAVY_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A call that may have a fault.
+
+    Attributes:
+        watched: For each output that is checked, the worst grade that it may have.
+        moving: The inputs that are differentiated.
+        cotangents: Those of the floating-point outputs. Without them, the first output is a loss.
+        callers: The user's frames around the call.
+        mesh: The abstract mesh that the call was traced under. For each manual axis, the values have a leading axis.
+        shardings: How each input was sharded, if the values no longer say.
+    """
+
+    traced: Traced
+    watched: dict[int, int] = field(default_factory=lambda: {0: FINITE})
+    moving: Sequence[int] = ()
+    cotangents: Sequence[Any] | None = None
+    callers: Sequence[Frame] = ()
+    mesh: Any = None
+    shardings: Sequence[Any] | None = None
+
+    @property
+    def leaves(self) -> list[str]:
+        return [self.input_name(i) for i in self.moving]
+
+    @property
+    def is_loss(self) -> bool:
+        """Whether the only output that is watched is a real scalar."""
+        if len(self.watched) != 1:
+            return False
+        aval: Any = self.traced.jaxpr.outvars[next(iter(self.watched))].aval
+        return not aval.shape and jnp.issubdtype(aval.dtype, jnp.floating)
+
+    def input_name(self, i: int) -> str:
+        aval: Any = binders(self.traced.jaxpr)[i].aval
+        return self.traced.names[i] or f"a closed-over {aval.dtype} array of shape {aval.shape}"
+
+    def output_name(self, i: int) -> str:
+        return "the loss" if self.is_loss and self.moving else f"output{self.traced.layout.paths[i]}"
+
+    def on(self, values: Sequence[Any]) -> "Subject":
+        return dataclasses.replace(self, traced=self.traced.on(values))
+
+
+def _own_lines(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
+    """The `jit` keeps the line of the call, while the rule's equations get their own."""
+
+    def rule_call(*args: Any) -> list[Any]:
+        return compat.bind(site.eqn, args, **compat.rules_with_own_lines(site.eqn))
+
+    return jax.jit(rule_call)(*args)
+
+
+def _shape_of(aval: Any) -> jax.ShapeDtypeStruct:
+    sharding = None if aval.sharding.mesh.empty else aval.sharding
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
+
+
+def _on_automatic_mesh(value: Any) -> Any:
+    sharding = getattr(value, "sharding", None)
+    if not isinstance(sharding, NamedSharding) or not isinstance(sharding.mesh, jax.sharding.Mesh):
+        return value
+    mesh = sharding.mesh.update(axis_types=(AxisType.Auto,) * len(sharding.mesh.axis_names))
+    shards = [shard.data for shard in value.addressable_shards]
+    return jax.make_array_from_single_device_arrays(value.shape, NamedSharding(mesh, sharding.spec), shards)
+
+
+def _whole_mesh(fun: Callable[..., list[Any]], avals: Sequence[Any], mesh: Any) -> tuple[Any, list[Any], Any]:
+    """A function that was traced inside a `shard_map`, as one of every shard's values; their shapes; its mesh."""
+    axes = tuple(mesh.manual_axes)
+    outer = mesh.update(axis_types=tuple(AxisType.Auto if t == AxisType.Manual else t for t in mesh.axis_types))
+    varying = [aval.manual_axis_type.varying for aval in avals]
+    typed = any(varying)
+    specs = [jax.P(*(axis if axis in mine or not typed else None for axis in axes)) for mine in varying]
+
+    def shard(*blocks: Any) -> list[Any]:
+        return [jnp.expand_dims(x, range(len(axes))) for x in fun(*(block[(0,) * len(axes)] for block in blocks))]
+
+    mapped = jax.shard_map(shard, mesh=outer, in_specs=tuple(specs), out_specs=jax.P(*axes), axis_names=set(axes), check_vma=typed)
+    sizes = tuple(mesh.shape[axis] for axis in axes)
+    return mapped, [jax.ShapeDtypeStruct((*sizes, *aval.shape), aval.dtype) for aval in avals], outer
+
+
+class Replay:
+    """A program of plain primitives that gives a subject's outputs and then, with `gradient`, its gradients.
+
+    Args:
+        patch: Rules for equations of the user's function, applied before it is differentiated.
+        afterwards: Turns the finished program into another with the same inputs and outputs.
+    """
+
+    def __init__(
+        self,
+        subject: Subject,
+        gradient: bool,
+        patch: Choose = lambda site: None,
+        afterwards: Callable[[core.Jaxpr], Callable[..., list[Any]]] | None = None,
+    ) -> None:
+        self.subject, self.gradient = subject, gradient
+        traced = subject.traced
+        self.count = len(traced.jaxpr.outvars)
+        cotangents = list(subject.cotangents or ()) if gradient else []
+        self.values = [_on_automatic_mesh(value) for value in [*traced.values, *cotangents]]
+        self.given = len(self.values)
+        avals: list[Any] = [var.aval for var in binders(traced.jaxpr)]
+        avals += [var.aval for var in traced.jaxpr.outvars if is_inexact(var.aval)][: len(cotangents)]
+
+        def choose(site: Site) -> Any:
+            return local.quiet_rule(site) or patch(site) or (_own_lines if gradient and has_user_rule(site) else None)
+
+        fun, mesh = self._function(Interpreter(traced.jaxpr, choose, sealed=True)), subject.mesh
+        if mesh is not None and mesh.manual_axes:
+            fun, shapes, mesh = _whole_mesh(fun, avals, mesh)
+        else:
+            shapes = list(map(_shape_of, avals))
+        with contextlib.nullcontext() if mesh is None or mesh.empty else jax.sharding.use_abstract_mesh(mesh):
+            self.jaxpr, consts = lower(fun, shapes)
+        self.values = [*map(_on_automatic_mesh, consts), *self.values]
+        if local.uses_mesh(self.jaxpr):
+            self._rewrite(local.on_one_device(self.jaxpr))
+        elif any(map(local.quiet_rule, all_sites(self.jaxpr))):
+            self._rewrite(Interpreter(self.jaxpr, local.quiet_rule))
+        if afterwards:
+            self._rewrite(afterwards(self.jaxpr))
+
+    def _function(self, forward: Interpreter) -> Callable[..., list[Any]]:
+        subject = self.subject
+
+        def with_loss(*values: Any) -> list[Any]:
+            outs, grads = value_and_grads(forward, subject.moving)(*values)
+            return [*outs, *grads]
+
+        def with_cotangents(*args: Any) -> list[Any]:
+            values, cts = args[: len(subject.traced.values)], list(args[len(subject.traced.values) :])
+
+            def floats(moving: list[Any]) -> Any:
+                outs = forward(*substituted(values, subject.moving, moving))
+                return [out for out, var in zip(outs, forward.jaxpr.outvars) if is_inexact(var.aval)], outs
+
+            _, pullback, outs = jax.vjp(floats, [values[i] for i in subject.moving], has_aux=True)
+            return [*outs, *pullback(cts)[0]]
+
+        return forward if not self.gradient else with_loss if subject.cotangents is None else with_cotangents
+
+    def _rewrite(self, fun: Callable[..., list[Any]]) -> None:
+        avals: list[Any] = [var.aval for var in binders(self.jaxpr)]
+        shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type) for aval in avals]
+        self.jaxpr, consts = lower(fun, shapes)
+        self.values = [*consts, *self.values]
+
+    def input_name(self, position: int) -> str | None:
+        """The user's name for an input of the program, or None for a constant that it holds itself."""
+        i = position - (len(self.values) - self.given)
+        if i >= len(self.subject.traced.values):
+            return "the gradient that comes back from the caller"
+        return self.subject.input_name(i) if i >= 0 else None
+
+    @cached_property
+    def graph(self) -> Graph:
+        """The whole program, seen through its control flow."""
+        return Graph(self.jaxpr)
+
+    @property
+    def heavy(self) -> bool:
+        """Whether its loops stack up so much state that it should be run only if there is no other way."""
+        stacked: list[Any] = [v.aval for site in all_sites(self.jaxpr) if site.name == "scan" for v in site.eqn.outvars]
+        return sum(aval.size * aval.dtype.itemsize for aval in stacked) > HEAVY_BYTES
+
+    @cached_property
+    def primal(self) -> set[tuple[int, ...]]:
+        """The paths of the equations that the function's value depends on, as against only its derivative."""
+        graph = self.graph
+        roots = graph.outputs[: self.count]
+        if not self.gradient:  # a whole train step may compute its loss and drop it
+            ends = (s for node in graph.nodes if not node.site.transposed for s in node.outs if s not in graph.consumers)
+            roots = [*roots, *(slot for slot in ends if not graph.avals[slot].shape)]
+        forward = [node.site for node in graph.search(roots, False, lambda n: not n.site.transposed) if not node.site.transposed]
+        # A checkpointed value that is computed again is still the value.
+        made = {(site.name, site.line) for site in forward}
+        again = (n.site for n in graph.nodes if "rematted_computation" in n.site.transforms)
+        return {site.path for site in [*forward, *(site for site in again if (site.name, site.line) in made)]}
+
+    def run(self, fused: bool = False) -> "Run":
+        graph = Graph(self.jaxpr, CONTROL)
+        allowed = dict(self.subject.watched) | dict.fromkeys(range(self.count, len(graph.outputs)), FINITE)
+        return Run(self, Tape(Plan(graph, [graph.outputs[i] for i in allowed], fused), self.values), allowed)
+
+
+@dataclass
+class Run:
+    """A finished replay. `allowed` gives the worst grade that each of its checked outputs may have."""
+
+    replay: Replay
+    tape: Tape
+    allowed: dict[int, int]
+
+    @property
+    def bad(self) -> list[int]:
+        return [i for i, allowed in self.allowed.items() if self.tape.grade[self.tape.graph.outputs[i]] > allowed]
+
+    def output(self, i: int) -> np.ndarray:
+        return self.tape.array(self.tape.graph.outputs[i])
+
+    def bad_entries(self, i: int) -> np.ndarray:
+        return np.isnan(self.output(i)) if self.allowed[i] == INF else ~np.isfinite(self.output(i))
+
+    @property
+    def loss(self) -> float | None:
+        subject = self.replay.subject
+        return float(np.mean(self.output(next(iter(subject.watched))))) if subject.is_loss else None
+
+    @property
+    def gradients(self) -> list[np.ndarray]:
+        return [self.output(i) for i in self.allowed if i >= self.replay.count]

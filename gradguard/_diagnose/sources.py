@@ -1,0 +1,97 @@
+"""One step back: which non-finite entries of an operation's operands reach given entries of its result."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._program import compat
+from .._program.graph import Node, is_inexact
+from .._program.sites import ELEMENTWISE, MOVES, PRODUCTS
+from .._program.tape import FINITE, Tape, to_host
+
+Sources = dict[int, np.ndarray]  # by operand position
+
+_PICKS = frozenset({"max", "min", "clamp", "reduce_max", "reduce_min"})  # an infinity comes only from an equal one
+_USES_ALL = frozenset("broadcast_in_dim concatenate dot_general reduce_sum reshape rev squeeze stack transpose".split())
+_WIRED = MOVES | PRODUCTS | set("cumsum reduce_max reduce_min reduce_prod reduce_sum reduce_window_sum scatter scatter-add".split())
+
+
+def _unbroadcast(mask: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    if not shape:
+        return np.asarray(mask.any())
+    return mask.any(axis=tuple(i for i, n in enumerate(shape) if n == 1), keepdims=True)
+
+
+def _elementwise(node: Node, tape: Tape, bad: Sources, mask: np.ndarray) -> Sources:
+    def chosen(position: int) -> Any:
+        return tape.array(node.ins[0]) == position - 1 if node.name == "select_n" else True
+
+    return {i: entries & _unbroadcast(mask & chosen(i), entries.shape) for i, entries in bad.items()}
+
+
+def _wired(node: Node, tape: Tape, bad: Sources, result: int, mask: np.ndarray) -> Sources:
+    """Where wiring doesn't depend on values, the derivative at all ones shows which entry feeds which."""
+    eqn, floats = node.site.eqn, [i for i, slot in enumerate(node.ins) if is_inexact(tape.graph.avals[slot])]
+    others = {i: to_host(tape.value(slot)) for i, slot in enumerate(node.ins) if i not in floats}
+
+    @jax.jit
+    def reach(others: dict[int, Any], mask: Any) -> dict[int, Any]:
+        def fun(ones: dict[int, Any]) -> Any:
+            operands = {**others, **ones}
+            return compat.bind(eqn, [operands[i] for i in range(len(node.ins))])[result]
+
+        avals = {i: tape.graph.avals[node.ins[i]] for i in floats}
+        out, pullback = jax.vjp(fun, {i: jnp.ones(aval.shape, aval.dtype) for i, aval in avals.items()})
+        return {i: ct != 0 for i, ct in pullback(mask.astype(out.dtype))[0].items() if i in bad}
+
+    return {i: bad[i] & np.asarray(reached) for i, reached in reach(others, mask).items()}
+
+
+def _by_experiment(node: Node, tape: Tape, bad: Sources, result: int, mask: np.ndarray) -> Sources:
+    """Heal all non-finite entries but some, and bisect to one that is enough to spoil the result."""
+    operands = {i: tape.array(node.ins[i]) for i in bad}
+
+    def spoiled(kept: Sources) -> bool:
+        args = [tape.value(slot) for slot in node.ins]
+        for i, array in operands.items():
+            healed = np.where(bad[i] & ~kept.get(i, np.False_), 1, array)
+            args[i] = jnp.asarray(healed, tape.graph.avals[node.ins[i]].dtype)
+        return bool((~np.isfinite(to_host(compat.bind(node.site.eqn, args)[result])))[mask].any())
+
+    if spoiled({}):
+        # Healing proves nothing, as for a Cholesky factor. Keep what lies in the same matrices of a batch.
+        lanes = mask.any(axis=(-2, -1), keepdims=True) if mask.ndim > 2 else np.True_
+        return {i: e & lanes if e.ndim == mask.ndim and e.shape[:-2] == mask.shape[:-2] else e for i, e in bad.items()}
+    found = {}
+    for i, entries in bad.items():
+        if spoiled({i: entries}):
+            places = np.flatnonzero(entries)
+            only = lambda part, like=entries: np.isin(np.arange(like.size), part).reshape(like.shape)
+            while len(places) > 1:
+                halves = [half for half in np.array_split(places, 2) if spoiled({i: only(half)})]
+                if not halves:
+                    break
+                places = halves[0]
+            found[i] = only(places)
+    return found or bad
+
+
+def sources(node: Node, tape: Tape, slot: int, mask: np.ndarray) -> Sources:
+    """The non-finite operand entries behind the entries `mask` of `slot`. If there are none, the node made them."""
+    bad = {i: ~np.isfinite(tape.array(s)) for i, s in enumerate(node.ins) if tape.grade[s] != FINITE}
+    if not bad:
+        return {}
+    out, result = tape.array(slot), node.outs.index(slot)
+    if node.name in ELEMENTWISE:
+        found = _elementwise(node, tape, bad, mask)
+    elif node.name in _USES_ALL and np.array_equal(mask, ~np.isfinite(out)):
+        found = bad
+    elif node.name in _WIRED:
+        found = _wired(node, tape, bad, result, mask)
+    else:
+        found = _by_experiment(node, tape, bad, result, mask)
+    if node.name in _PICKS and not np.isnan(out[mask]).any():
+        found = {i: entries & np.isin(tape.array(node.ins[i]), out[mask]) for i, entries in found.items()}
+    return {i: np.asarray(entries) for i, entries in found.items() if entries.any()}

@@ -1,0 +1,1 @@
+"""The jaxpr toolkit: tracing, source lines, data flow, the interpreter, replay and widening."""

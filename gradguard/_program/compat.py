@@ -1,0 +1,154 @@
+"""Everything that differs between JAX versions or leans on a detail of JAX's tracing."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core, linear_util, source_info_util
+
+
+def opened(closed: Any) -> tuple[core.Jaxpr, list[Any]]:
+    """A jaxpr and the values of its constants. Newer JAX has one class for open and closed jaxprs."""
+    return getattr(closed, "jaxpr", closed), list(getattr(closed, "consts", ()))
+
+
+def is_jaxpr(value: Any) -> bool:
+    return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
+
+
+def scan_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
+    """The numbers of constants and of carries of a scan."""
+    if "num_consts" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    consts, carry, _ = eqn.params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def lowered_jaxpr(fun: Callable[..., Any], args: Sequence[Any]) -> Any:
+    """`fun` traced, with high-level primitives (`custom_root` on newer JAX) replaced by what they stand for."""
+    return jax.jit(fun).trace(*args).lojax.jaxpr
+
+
+def bind(eqn: core.JaxprEqn, args: Sequence[Any], **changes: Any) -> list[Any]:
+    """Apply an equation's primitive to `args`, with some of its parameters changed."""
+    params = eqn.primitive.get_bind_params({**eqn.params, **changes})
+    result = eqn.primitive.bind(*args, **params)
+    return list(result) if eqn.primitive.multiple_results else [result]
+
+
+@contextlib.contextmanager
+def provenance(eqn: core.JaxprEqn) -> Iterator[None]:
+    """Credit whatever is traced inside to the source line of `eqn`."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with source_info_util.user_context(eqn.source_info.traceback, name_stack=names):
+        yield
+
+
+class _NoTraceback:
+    """`user_context` ignores None, but JAX takes a fresh traceback whenever the current one is false."""
+
+    def __bool__(self) -> bool:
+        return False
+
+    def as_python_traceback(self) -> None:
+        return None
+
+
+def boundary(fun: Callable[..., Any], *args: Any) -> Any:
+    """Call `fun` so that what it traces is credited to its own lines. Tracebacks are read up to this frame."""
+    cleared: Any = _NoTraceback()
+    with source_info_util.user_context(cleared):
+        return fun(*args)
+
+
+def rules_with_own_lines(eqn: core.JaxprEqn) -> dict[str, Any]:
+    """The rules of a custom call, changed so that their equations point at their own lines, not at the call."""
+
+    def located(rule: Any) -> Any:
+        return linear_util.wrap_init(lambda *args: boundary(rule.call_wrapped, *args), debug_info=rule.debug_info)
+
+    return {name: located(eqn.params[name]) for name in _RULES if name in eqn.params}
+
+
+_RULES = ("bwd", "fwd_jaxpr_thunk", "jvp_jaxpr_fun")
+
+
+def custom_name(eqn: core.JaxprEqn) -> str:
+    """The name of the function behind a custom call."""
+    return opened(eqn.params["call_jaxpr"])[0].debug_info.func_name
+
+
+def rule_definition(eqn: core.JaxprEqn) -> tuple[str, int, str]:
+    """The file, line and name of a custom call's derivative rule."""
+    info = (eqn.params.get("bwd") or eqn.params["jvp_jaxpr_fun"]).debug_info
+    return info.func_filename or "", info.func_lineno or 0, info.func_name
+
+
+def raw_frames(traceback: Any) -> Iterator[tuple[Any, int]]:
+    """The code object and instruction of each frame of a JAX traceback, innermost first."""
+    return zip(*traceback.raw_frames()) if traceback else iter(())
+
+
+def frame_position(traceback: Any, code: Any, instruction: int) -> tuple[int, int, int, int]:
+    """The first line, first byte, last line and last byte of an instruction's expression."""
+    return type(traceback).code_addr2location(code, instruction)
+
+
+def transforms(eqn: core.JaxprEqn) -> list[str]:
+    """An equation's name stack, outermost first. Transforms end in `(`; the rest are named scopes."""
+    return [item.name + "(" * (type(item).__name__ == "Transform") for item in eqn.source_info.name_stack.stack]
+
+
+def is_staging() -> bool:
+    """Whether operations are being recorded into a jaxpr, so that even constants give tracers."""
+    return core.unsafe_am_i_under_a_jit_DO_NOT_USE()
+
+
+def manual_axes() -> dict[Any, int]:
+    """The mesh axes of the enclosing `shard_map` or `pmap`, with their sizes."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return {name: mesh.shape[name] for name in mesh.manual_axes}
+
+
+def varying_axes(value: Any) -> frozenset[Any]:
+    """The manual mesh axes along which a value's type says that it differs."""
+    return frozenset(jax.typeof(value).manual_axis_type.varying)
+
+
+def device_count(ctx: Any) -> int:
+    """The number of devices of the program that is being lowered."""
+    axes = ctx.module_context.axis_context
+    return axes.mesh.size if hasattr(axes, "mesh") else getattr(axes, "num_devices", 1)
+
+
+def custom_argument(eqn: core.JaxprEqn, position: int) -> str:
+    """The name of the parameter of a custom function that an operand stands for, as far as JAX still knows it."""
+    position -= eqn.params["num_consts"]
+    count = len(eqn.invars) - eqn.params["num_consts"]
+    for info in (opened(eqn.params["call_jaxpr"])[0].debug_info, getattr(eqn.params.get("fwd_jaxpr_thunk"), "debug_info", None)):
+        if info and info.arg_names and len(names := [name for name in info.arg_names if name]) == count:
+            return names[position]
+    return f"argument {position}"
+
+
+def is_tracing_loop() -> bool:
+    """Whether the body of a `scan` or `while_loop` is being traced."""
+    frame: Any = sys._getframe()
+    while frame and not frame.f_code.co_filename.endswith(os.path.join("control_flow", "loops.py")):
+        frame = frame.f_back
+    return frame is not None
+
+
+def callback_on_each_device(callback: Callable[..., None], values: Sequence[Any]) -> None:
+    """In a program that is sharded automatically, call the host from every device with values that are replicated."""
+    jax.debug.callback(callback, *values, partitioned=True)
+
+
+def is_untransformed() -> bool:
+    """Whether no JAX transformation at all is under way."""
+    state = core.get_opaque_trace_state()
+    with jax.core.eval_context():
+        return state == core.get_opaque_trace_state()

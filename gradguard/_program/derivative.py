@@ -1,0 +1,148 @@
+"""Which arguments of a call are differentiated, checked as `jax.grad` checks them."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .calls import Call, Traced, is_array
+from .graph import is_inexact
+
+Argnums = int | Sequence[int]
+
+
+def check_function(fun: Any, argnums: Argnums = 0) -> None:
+    if not callable(fun):
+        raise TypeError(f"Expected a function, but got {fun!r}.")
+    numbers = argnums if isinstance(argnums, Sequence) else [argnums]
+    if not len(numbers) or not all(isinstance(n, int | np.integer) and not isinstance(n, bool) for n in numbers):
+        raise TypeError(f"argnums must be an integer or a sequence of integers, but got {argnums!r}.")
+
+
+class Differentiated:
+    """A call, and the arrays in it that a gradient is taken for.
+
+    As for Equinox's `filter_grad`, leaves that are not arrays get None. So do integer arrays beside floating ones.
+
+    Attributes:
+        chosen: Their indices among the call's arrays.
+    """
+
+    def __init__(self, fun: Callable[..., Any], argnums: Argnums, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.single = not isinstance(argnums, Sequence)
+        numbers = [operator.index(n) for n in (argnums if isinstance(argnums, Sequence) else [argnums])]
+        if any(not -len(args) <= n < len(args) for n in numbers):
+            raise TypeError(f"argnums={argnums} is out of range: the call has {len(args)} positional arguments.")
+        self.numbers = [n % len(args) for n in numbers]
+        if len(set(self.numbers)) < len(self.numbers):
+            raise ValueError(f"argnums={argnums} names an argument twice.")
+        self.call = call = Call(fun, args, kwargs, self.numbers)
+        self._drop_settings(args)
+        self.chosen = [
+            k
+            for k, i in enumerate(call.positions)
+            if call.owners[i] in self.numbers and (not is_array(call.leaves[i]) or is_inexact(call.leaves[i]))
+        ]
+        for number in self.numbers:
+            self._refuse_integers(number, args[number])
+
+    def _drop_settings(self, args: Sequence[Any]) -> None:
+        """A Python float in an Equinox module, such as a dropout rate, is a setting and not a parameter."""
+        call = self.call
+        if all(is_array(leaf) for leaf in call.arrays):
+            return
+        in_module = [
+            _is_module(part) for part in jax.tree.leaves(tuple(args), is_leaf=_is_module) for _ in jax.tree.leaves(part)
+        ]
+        call.positions = [i for i in call.positions if is_array(call.leaves[i]) or not in_module[i]]
+
+    def _refuse_integers(self, number: int, argument: Any) -> None:
+        call = self.call
+        mine = [i for i, owner in enumerate(call.owners) if owner == number]
+        parts = jax.tree.leaves(argument, is_leaf=_is_module)
+        exempt = [_is_module(part) for part in parts for _ in jax.tree.leaves(part)]
+        floats = {call.positions[k] for k in self.chosen}
+        if floats.isdisjoint(mine):
+            exempt = [False] * len(mine)
+        for i, in_module in zip(mine, exempt):
+            leaf = call.leaves[i]
+            if i not in floats and not in_module and (is_array(leaf) or isinstance(leaf, int)):
+                raise TypeError(
+                    f"A gradient needs real- or complex-valued inputs, but {call.leaf_names[i]} is "
+                    f"{getattr(leaf, 'dtype', type(leaf).__name__)}. Cast it to a floating dtype, or leave it out of "
+                    "argnums."
+                )
+
+    @property
+    def names(self) -> list[str]:
+        names = self.call.names
+        return [names[k] for k in self.chosen]
+
+    def indices(self, traced: Traced) -> list[int]:
+        """Where the chosen arrays are among the inputs of the traced call."""
+        return [traced.closed + k for k in self.chosen]
+
+    def tree(self, entries: Sequence[Any]) -> Any:
+        """One entry for each chosen array, in the shape that `jax.grad` returns."""
+        leaves: list[Any] = [None] * len(self.call.leaves)
+        for k, entry in zip(self.chosen, entries, strict=True):
+            leaves[self.call.positions[k]] = entry
+        args, _ = self.call.tree.unflatten(leaves)
+        return args[self.numbers[0]] if self.single else tuple(args[n] for n in self.numbers)
+
+
+def _is_module(value: Any) -> bool:
+    return any(kind.__name__ == "Module" and kind.__module__.startswith("equinox") for kind in type(value).__mro__)
+
+
+def check_loss(result: Any, has_aux: bool) -> Any:
+    """The loss in a function's result, which must be a real scalar."""
+    if has_aux:
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise TypeError("With has_aux=True the function must return a pair (loss, aux).")
+        result = result[0]
+    if not is_array(result) and not isinstance(result, int | float):
+        hint = " If it returns (loss, aux), pass has_aux=True." if isinstance(result, tuple) and not has_aux else ""
+        raise TypeError(f"Gradient only defined for scalar-output functions. Output was a {type(result).__name__}.{hint}")
+    if jnp.shape(result) != ():
+        raise TypeError(f"Gradient only defined for scalar-output functions. Output had shape: {jnp.shape(result)}.")
+    if not jnp.issubdtype(jnp.result_type(result), jnp.floating):
+        raise TypeError(f"A gradient needs a real floating-point loss, but got {jnp.result_type(result)}.")
+    return result
+
+
+def as_loss(fun: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
+    """`fun`, checked to return a loss, and with that loss as an array."""
+
+    def loss(*args: Any, **kwargs: Any) -> Any:
+        result = fun(*args, **kwargs)
+        value = jnp.asarray(check_loss(result, has_aux))
+        return (value, result[1]) if has_aux else value
+
+    loss.__wrapped__ = fun  # pyright: ignore[reportFunctionMemberAccess]
+    return loss
+
+
+def substituted(values: Sequence[Any], indices: Sequence[int], entries: Sequence[Any]) -> list[Any]:
+    """`values` with `entries` at `indices`."""
+    merged = list(values)
+    for i, entry in zip(indices, entries, strict=True):
+        merged[i] = entry
+    return merged
+
+
+def value_and_grads(fun: Callable[..., Sequence[Any]], indices: Sequence[int]) -> Callable[..., tuple[Any, Any]]:
+    """For a flat function whose first output is a loss: all its outputs, and the gradients of inputs `indices`."""
+
+    def both(*values: Any) -> tuple[Any, Any]:
+        def loss(chosen: list[Any]) -> Any:
+            outs = list(fun(*substituted(values, indices, chosen)))
+            return outs[0], outs
+
+        grads, outs = jax.grad(loss, has_aux=True)([values[i] for i in indices])
+        return outs, grads
+
+    return both

@@ -1,0 +1,113 @@
+"""A program made fit for replay: on one device, and with no side effect."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+
+from . import compat
+from .interpreter import Interpreter, Rule
+from .sites import Site, all_sites, bodies
+
+SHARD_SCOPE = "gradguard_shard:"
+PASS_THROUGH = "gradguard_"  # primitives with this prefix only observe: their first operands are their results
+COLLECTIVES = frozenset(
+    """all_gather all_gather_invariant all_to_all axis_index pmax pmin ppermute psum psum_invariant pvary
+    reduce_scatter""".split()
+)
+_PLACEMENT = frozenset({"device_put", "mesh_cast", "pvary", "reshard", "sharding_constraint"})
+_SHARDING_PARAMS = ("sharding", "out_sharding")
+
+
+class NotReplayable(Exception):
+    """The step can't be run again, for the reason given."""
+
+
+def _identity(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
+    return args[: len(site.eqn.outvars)]
+
+
+def _refuse(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
+    raise NotReplayable("the step calls io_callback, and a replay would repeat its side effects")
+
+
+def quiet_rule(site: Site) -> Rule | None:
+    """Drops prints and gradguard's own observers."""
+    if site.name in ("debug_callback", "debug_print", "inspect_sharding") or site.name.startswith(PASS_THROUGH):
+        return _identity
+    return _refuse if site.name == "io_callback" else None
+
+
+def over_shards(fun: Callable[..., Any], axes: Sequence[Any]) -> Callable[..., Any]:
+    """Run a per-shard function on arrays with one leading axis for each mesh axis. Collectives work as on a mesh."""
+    for axis in reversed(axes):
+        fun = jax.named_scope(f"{SHARD_SCOPE}{axis}")(jax.vmap(fun, axis_name=axis))
+    return fun
+
+
+def _groups(spec: Any, rank: int) -> list[tuple[Any, ...]]:
+    entries = [*spec, *[None] * (rank - len(spec))]
+    return [() if entry is None else entry if isinstance(entry, tuple) else (entry,) for entry in entries]
+
+
+def _split(x: Any, spec: Any, sizes: Mapping[Any, int]) -> Any:
+    shape, labels = [], []
+    for dimension, (length, group) in enumerate(zip(jnp.shape(x), _groups(spec, jnp.ndim(x)))):
+        shape += [*(sizes[axis] for axis in group), length // math.prod(sizes[axis] for axis in group)]
+        labels += [*(("mesh", axis) for axis in group), dimension]
+    missing = [("mesh", axis) for axis in sizes if ("mesh", axis) not in labels]
+    labels = missing + labels
+    order = [labels.index(("mesh", axis)) for axis in sizes] + [labels.index(d) for d in range(jnp.ndim(x))]
+    x = jnp.reshape(x, [1] * len(missing) + shape).transpose(order)
+    return jnp.broadcast_to(x, (*sizes.values(), *x.shape[len(sizes) :]))
+
+
+def _join(x: Any, spec: Any, sizes: Mapping[Any, int]) -> Any:
+    groups = _groups(spec, x.ndim - len(sizes))
+    kept = [axis for axis in sizes if any(axis in group for group in groups)]
+    x = x[tuple(slice(None) if axis in kept else 0 for axis in sizes)]
+    order = [[*map(kept.index, group), len(kept) + d] for d, group in enumerate(groups)]
+    shape = [math.prod(x.shape[i] for i in part) for part in order]
+    return x.transpose([i for part in order for i in part]).reshape(shape)
+
+
+def _shard_map(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
+    params = site.eqn.params
+    manual = params.get("newly_manual_axes", params.get("manual_axes"))
+    sizes = {axis: size for axis, size in params["mesh"].shape.items() if axis in manual}
+    blocks = [_split(x, spec, sizes) for x, spec in zip(args, params["in_specs"])]
+    shard = over_shards(lambda _, *xs: interpreter.body(site, 0, xs), list(sizes))
+    outs = jax.jit(shard)(jnp.zeros(tuple(sizes.values())), *blocks)
+    return [_join(x, spec, sizes) for x, spec in zip(outs, params["out_specs"])]
+
+
+def _unplaced(interpreter: Interpreter, site: Site, args: list[Any]) -> Sequence[Any]:
+    params = site.eqn.params
+    if bodies(site.eqn):
+        return interpreter.enter(site, args)
+    if site.name in _PLACEMENT:
+        return args
+    if site.name == "psum_invariant":
+        return lax.psum(args, params["axes"])
+    if site.name == "all_gather_invariant":
+        return lax.all_gather(args, params["axis_name"], axis=params["all_gather_dimension"], tiled=params["tiled"])
+    return compat.bind(site.eqn, args, **{name: None for name in _SHARDING_PARAMS if name in params})
+
+
+def uses_mesh(jaxpr: core.Jaxpr) -> bool:
+    def placed(site: Site) -> bool:
+        shardings = (getattr(var.aval, "sharding", None) for var in site.eqn.outvars)
+        if site.name == "jit" and any(hasattr(s, "mesh") for s in site.eqn.params["in_shardings"]):
+            return True
+        return site.name in _PLACEMENT or site.name == "shard_map" or any(s and not s.mesh.empty for s in shardings)
+
+    return any(map(placed, all_sites(jaxpr)))
+
+
+def on_one_device(jaxpr: core.Jaxpr) -> Interpreter:
+    """A differentiated program with its shardings taken out, and each `shard_map` turned into a `vmap`."""
+    return Interpreter(jaxpr, lambda site: quiet_rule(site) or (_shard_map if site.name == "shard_map" else _unplaced))

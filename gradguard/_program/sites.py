@@ -1,0 +1,134 @@
+"""Equations in their place in a program, and the sub-programs that they hold."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from jax.extend import core
+
+from .._report import Frame
+from . import compat, source
+
+Path = tuple[int, ...]
+
+LOOPS = frozenset({"scan", "while"})
+CONTROL = LOOPS | {"cond"}
+CUSTOM = frozenset({"custom_jvp_call", "custom_vjp_call"})
+SEALED = CUSTOM | {"custom_linear_solve"}  # their derivative is not that of their body
+REMAT = frozenset({"remat2", "remat", "checkpoint"})
+_CALLS = CUSTOM | REMAT | {"jit", "pjit", "closed_call", "core_call", "call", "eval_jaxpr", "shard_map"}
+
+ELEMENTWISE = frozenset(
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp complex conj
+    convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt igamma igammac imag
+    integer_pow is_finite le lgamma log log1p log2 logistic lt max min mul name ne neg nextafter not or polygamma pow
+    real reduce_precision regularized_incomplete_beta rem round rsqrt select_n sign sin sinh sqrt square stop_gradient
+    sub tan tanh zeta""".split()
+)
+# These copy their operand's entries to other places, and compute nothing.
+MOVES = frozenset(
+    """broadcast_in_dim concatenate convert_element_type copy dynamic_slice dynamic_update_slice gather name pad
+    reshape rev slice split squeeze stack stop_gradient tile transpose unstack""".split()
+)
+PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
+STEPS = frozenset({"ceil", "floor", "round", "sign"})
+
+
+class Body(NamedTuple):
+    """A sub-program. `operands[i]` is the operand of the enclosing equation that feeds its input `i`."""
+
+    jaxpr: core.Jaxpr
+    consts: list[Any]
+    operands: Sequence[int]
+
+
+def binders(jaxpr: core.Jaxpr) -> list[Any]:
+    return [*jaxpr.constvars, *jaxpr.invars]
+
+
+def bodies(eqn: core.JaxprEqn) -> list[Body]:
+    """The sub-programs that an equation runs: a cond's branches; a while's body, then its test; else one or none."""
+    name, params, count = eqn.primitive.name, eqn.params, len(eqn.invars)
+    if name == "cond":
+        return [Body(*compat.opened(branch), range(1, count)) for branch in params["branches"]]
+    if name == "while":
+        tested, start = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        return [
+            Body(*compat.opened(params["body_jaxpr"]), range(tested, count)),
+            Body(*compat.opened(params["cond_jaxpr"]), [*range(tested), *range(start, count)]),
+        ]
+    if name == "custom_linear_solve":
+        lengths = params["const_lengths"]
+        start = lengths.matvec + lengths.vecmat
+        operands = [*range(start, start + lengths.solve), *range(sum(lengths), count)]
+        return [Body(*compat.opened(params["jaxprs"].solve), operands)]
+    if name == "scan" or name in _CALLS:
+        return [Body(*compat.opened(params["jaxpr" if "jaxpr" in params else "call_jaxpr"]), range(count))]
+    return []
+
+
+def loop_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
+    """How many of the inputs of a loop's body are constants, and how many then are carried."""
+    return compat.scan_counts(eqn) if eqn.primitive.name == "scan" else (eqn.params["body_nconsts"], len(eqn.outvars))
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """An equation at one place in a program. A jaxpr that is called twice has two sites for each equation."""
+
+    eqn: core.JaxprEqn
+    parent: "Site | None"
+    path: Path
+
+    @staticmethod
+    def each(jaxpr: core.Jaxpr, parent: "Site | None" = None, branch: int = 0) -> Iterator["Site"]:
+        prefix = (*parent.path, branch) if parent else ()
+        return (Site(eqn, parent, (*prefix, i)) for i, eqn in enumerate(jaxpr.eqns))
+
+    @property
+    def name(self) -> str:
+        return self.eqn.primitive.name
+
+    @property
+    def lineage(self) -> list["Site"]:
+        """This site and those that enclose it, innermost first."""
+        return [self, *self.parent.lineage] if self.parent else [self]
+
+    @cached_property
+    def frames(self) -> list[Frame]:
+        return source.user_frames(site.eqn.source_info.traceback for site in self.lineage)
+
+    @property
+    def line(self) -> tuple[str, int] | None:
+        return (self.frames[0].file, self.frames[0].line) if self.frames else None
+
+    @property
+    def operation(self) -> str:
+        return (self.frames and source.written_as(self.frames[0])) or self.name
+
+    @cached_property
+    def transforms(self) -> list[str]:
+        return (self.parent.transforms if self.parent else []) + compat.transforms(self.eqn)
+
+    @property
+    def transposed(self) -> bool:
+        """Whether this runs in a backward pass, and not as a forward value that is computed again there."""
+        return "transpose(" in self.transforms and "rematted_computation" not in self.transforms
+
+    @property
+    def calls(self) -> list[str]:
+        """The names of the jitted and custom functions around this equation, itself included, innermost first."""
+        return [
+            compat.custom_name(site.eqn) if site.name in CUSTOM else site.eqn.params["name"]
+            for site in self.lineage
+            if site.name in CUSTOM or site.name == "jit"
+        ]
+
+
+def all_sites(jaxpr: core.Jaxpr, parent: Site | None = None, branch: int = 0) -> Iterator[Site]:
+    """Every site of a program, each before those inside it."""
+    for site in Site.each(jaxpr, parent, branch):
+        yield site
+        for i, body in enumerate(bodies(site.eqn)):
+            yield from all_sites(body.jaxpr, site, i)

@@ -1,0 +1,115 @@
+"""From JAX's tracebacks to the user's own lines and expressions."""
+
+import ast
+import functools
+import linecache
+import os
+import re
+import sysconfig
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from jax.extend import source_info_util
+
+from .._report import Frame
+from . import compat
+
+_OWN = Path(__file__).resolve().parent.parent
+_DEMO = str(_OWN / "_cli" / "demo.py")
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+_INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\]([^/\\]+)")
+_FRAMEWORKS = frozenset(
+    "jax jaxlib jaxtyping equinox flax haiku optax chex diffrax optimistix lineax numpyro numpy beartype typeguard "
+    "pytest _pytest pluggy xdist execnet IPython ipykernel tornado traitlets".split()
+)
+_OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**", ast.MatMult: "@", ast.Mod: "%"}
+_OPERATORS |= {ast.FloorDiv: "//", ast.Gt: ">", ast.GtE: ">=", ast.Lt: "<", ast.LtE: "<=", ast.Eq: "==", ast.NotEq: "!="}
+
+USER, INSTALLED, FRAMEWORK = range(3)
+
+
+@functools.lru_cache(maxsize=4096)
+def authorship(file: str) -> int:
+    """Whose a file is: the user's, an installed package that may be the user's, or a framework's."""
+    if file == _DEMO:
+        return USER
+    if package := _INSTALLED.search(file):
+        return FRAMEWORK if package[1] in _FRAMEWORKS or package[1] == "gradguard" else INSTALLED
+    own = os.path.realpath(file).startswith(str(_OWN) + os.sep)
+    launcher = Path(file).parent.name == "bin" and Path(file).stem in ("pytest", "gradguard")
+    return FRAMEWORK if own or launcher or file.startswith((_STDLIB, "<frozen")) else USER
+
+
+def _frame(traceback: Any, code: Any, instruction: int) -> Frame:
+    line, start, last_line, end = compat.frame_position(traceback, code, instruction)
+    source = linecache.getline(code.co_filename, line).rstrip()
+    span = None
+    if source and (start or end):
+        encoded = source.encode()
+        end = end if last_line == line else len(encoded)
+        span = (len(encoded[:start].decode(errors="ignore")), len(encoded[:end].decode(errors="ignore")))
+    return Frame(code.co_filename, line, code.co_name, source, span)
+
+
+@functools.lru_cache(maxsize=8192)
+def _frames(traceback: Any) -> tuple[Frame, ...]:
+    found = []
+    for code, instruction in compat.raw_frames(traceback):
+        if code is compat.boundary.__code__:
+            break
+        if authorship(code.co_filename) != FRAMEWORK:
+            found.append(_frame(traceback, code, instruction))
+    return tuple(found)
+
+
+def user_frames(tracebacks: Iterable[Any]) -> list[Frame]:
+    """The user's call stack, from the tracebacks of an equation and of those that enclose it, innermost first.
+
+    Installed packages count as the user's code only where there is no other.
+    """
+    joined: list[Frame] = []
+    for traceback in tracebacks:
+        frames = list(_frames(traceback))
+        if frames and joined[-len(frames) :] != frames:
+            joined += frames
+    return [frame for frame in joined if authorship(frame.file) == USER] or joined
+
+
+def current_traceback() -> Any:
+    return source_info_util.current().traceback
+
+
+def definition(file: str, line: int, function: str) -> Frame:
+    return Frame(file, line, function, linecache.getline(file, line).rstrip())
+
+
+def written_as(frame: Frame) -> str | None:
+    """The operation at a frame in the user's words: `jnp.sqrt`, `x.std`, `**`."""
+    if frame.span is None:
+        return None
+    text = frame.source[frame.span[0] : frame.span[1]]
+    try:
+        node: Any = ast.parse(text).body[0]
+    except (SyntaxError, IndexError):
+        opening = re.match(r"[\w.]+(?=\()", text)  # a call that goes on over several lines
+        return opening[0] if opening else None
+    node = node.value if isinstance(node, ast.Expr) else node
+    match node:
+        case ast.Call(func=func):
+            name = ast.unparse(func)
+            return "." + func.attr if isinstance(func, ast.Attribute) and len(name) > 40 else name
+        case ast.BinOp(op=op) | ast.AugAssign(op=op) | ast.Compare(ops=[op]):
+            return _OPERATORS.get(type(op))  # pyright: ignore[reportArgumentType]
+        case ast.Subscript():
+            return text
+    return None
+
+
+def called_by_user(traceback: Any) -> bool:
+    """Whether an operation was asked for by the user's code or by JAX on its behalf, and not by another library."""
+    for code, _ in compat.raw_frames(traceback):
+        package = _INSTALLED.search(code.co_filename)
+        if not (package and package[1] == "jax") and not code.co_filename.startswith(_STDLIB + "contextlib"):
+            return authorship(code.co_filename) != FRAMEWORK
+    return False

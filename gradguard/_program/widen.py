@@ -1,0 +1,131 @@
+"""A program evaluated in 64 bits, without the user switching them on."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+from jax.interpreters import batching, mlir
+
+from . import compat
+from .graph import is_inexact
+from .interpreter import Interpreter
+from .local import quiet_rule
+from .sites import Site, bodies
+
+# These are tied to the bits of their dtype, or to code that JAX can't see.
+NARROW = frozenset({"bitcast_convert_type", "custom_partitioning", "ffi_call", "nextafter", "pallas_call", "pure_callback"})
+_DTYPE_PARAMS = ("dtype", "new_dtype", "out_dtype", "preferred_element_type")
+
+
+def wide_dtype(dtype: Any) -> Any:
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        return dtype
+    return np.dtype(np.complex128 if jnp.issubdtype(dtype, jnp.complexfloating) else np.float64)
+
+
+def wide(value: Any) -> Any:
+    """A floating-point value in 64 bits, and any other as it is."""
+    aval = jax.typeof(value)
+    return lax.convert_element_type(value, wide_dtype(aval.dtype)) if is_inexact(aval) else value
+
+
+def _wide_jaxpr(closed: Any) -> Any:
+    jaxpr, consts = compat.opened(closed)
+    shapes = [jax.ShapeDtypeStruct(var.aval.shape, wide_dtype(var.aval.dtype)) for var in jaxpr.invars]
+    traced = jax.make_jaxpr(lambda *args: widened(jaxpr)(*consts, *args))(*shapes)
+    return traced if isinstance(closed, core.ClosedJaxpr) else traced.jaxpr
+
+
+def is_narrow(site: Site) -> bool:
+    """Whether an operation has to run in the dtype that it was traced with."""
+    return site.name in NARROW or (not bodies(site.eqn) and any(map(_holds_arrays, site.eqn.params.values())))
+
+
+def _holds_arrays(param: Any) -> bool:
+    return compat.is_jaxpr(param) and any(var.aval.shape for var in compat.opened(param)[0].invars)
+
+
+def _rule(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
+    eqn = site.eqn
+    if is_narrow(site):
+        narrow = [jnp.asarray(x, var.aval.dtype) if is_inexact(var.aval) else x for x, var in zip(args, eqn.invars)]
+        return [wide(x) for x in compat.bind(eqn, narrow)]
+    args = [wide(x) for x in args]
+    if site.name == "reduce_precision":
+        return args
+    if bodies(eqn):
+        return [wide(x) for x in interpreter.enter(site, args)]
+    changes = {name: wide_dtype(eqn.params[name]) for name in _DTYPE_PARAMS if eqn.params.get(name) is not None}
+    changes |= {name: _wide_jaxpr(value) for name, value in eqn.params.items() if compat.is_jaxpr(value)}
+    if "precision" in eqn.params:
+        changes["precision"] = None
+    if "weak_type" in eqn.params and is_inexact(eqn.outvars[0].aval):
+        changes["weak_type"] = False
+    outs = compat.bind(eqn, args, **changes)
+    return [
+        wide(x) if is_inexact(var.aval) or x.dtype == var.aval.dtype else x.astype(var.aval.dtype)
+        for x, var in zip(outs, eqn.outvars)
+    ]
+
+
+class _Widener(Interpreter):
+    def body(self, site: Site, branch: int, args: Sequence[Any]) -> list[Any]:
+        return [wide(x) for x in super().body(site, branch, args)]
+
+
+def widened(jaxpr: core.Jaxpr) -> Callable[..., list[Any]]:
+    """The program on 64-bit values. Call it only inside `in_64_bits`, and don't differentiate it."""
+    interpreter = _Widener(jaxpr, lambda site: quiet_rule(site) or _rule, inline=True)
+    return lambda *values: [wide(x) for x in interpreter(*map(wide, values))]
+
+
+# JAX narrows 64-bit types again when it batches or lowers them outside the `enable_x64` context, and a user's `jit`
+# does both after that context has ended. So the function stays opaque until it is lowered.
+_wide_call = core.Primitive("wide_call")
+_wide_call.multiple_results = True
+_wide_call.def_abstract_eval(lambda *args, fun, outs: [jax.core.ShapedArray(shape, dtype) for shape, dtype in outs])
+_wide_call.def_impl(lambda *args, **params: _compiled(**params)(*args))
+
+
+@functools.lru_cache(maxsize=8)
+def _compiled(**params: Any) -> Callable[..., Any]:
+    return jax.jit(functools.partial(_wide_call.bind, **params))
+
+
+def _lower(ctx: Any, *args: Any, fun: Callable[..., Any], outs: Any) -> Any:
+    def narrowed(*values: Any) -> list[Any]:
+        return [jnp.asarray(x).astype(dtype) for x, (_, dtype) in zip(fun(*values), outs)]
+
+    with jax.enable_x64(True):
+        return mlir.lower_fun(narrowed, multiple_results=True)(ctx, *args)
+
+
+def _batch(args: Sequence[Any], dims: Sequence[int | None], **params: Any) -> Any:
+    def lane(mapped: list[Any]) -> Any:
+        return _wide_call.bind(*(x if d is None else m for x, m, d in zip(args, mapped, dims)), **params)
+
+    outs = lax.map(lane, [None if d is None else jnp.moveaxis(x, d, 0) for x, d in zip(args, dims)])
+    return outs, [0] * len(outs)
+
+
+mlir.register_lowering(_wide_call, _lower, cacheable=False)
+batching.primitive_batchers[_wide_call] = _batch
+
+
+def in_64_bits(fun: Callable[..., Any], shapes: Any) -> Callable[..., Any]:
+    """`fun` as a function that runs with 64-bit types switched on, also under `jit` and `vmap`.
+
+    Its result is cast to `shapes`, a pytree of `jax.ShapeDtypeStruct`. No gradient flows through it.
+    """
+    leaves, tree = jax.tree.flatten(shapes)
+    outs = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+
+    def flat(*values: Any) -> list[Any]:
+        return jax.tree.leaves(fun(*values))
+
+    return lambda *values: tree.unflatten(_wide_call.bind(*lax.stop_gradient(values), fun=flat, outs=outs))

@@ -1,0 +1,114 @@
+"""The "strong zero": in a derivative's products and quotients, 0 times inf or NaN is 0.
+
+Only products that carry a tangent or a cotangent are changed, and only entries that would have been NaN.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from .._program.calls import lower
+from .._program.derivative import substituted
+from .._program.graph import Graph, is_inexact
+from .._program.interpreter import Interpreter, Rule, by_name
+from .._program.local import quiet_rule
+from .._program.sites import PRODUCTS, Site
+from .._safe import safe_arctan2, safe_eigh, safe_svd
+
+
+def _mul(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
+    a, b = args
+    zero = ((a == 0) & ~jnp.isfinite(b)) | ((b == 0) & ~jnp.isfinite(a))
+    return interpreter.default(site, [jnp.where(zero, jnp.zeros_like(x), x) for x in args])
+
+
+def _div(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
+    a, b = args
+    zero = (a == 0) & ((b == 0) | jnp.isnan(b))
+    return interpreter.default(site, [a, jnp.where(zero, jnp.ones_like(b), b)])
+
+
+def _product(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
+    """A sum of products is healed where no non-finite factor in it meets one that isn't zero."""
+
+    def product(a: Any, b: Any) -> Any:
+        return interpreter.default(site, [a.astype(args[0].dtype), b.astype(args[1].dtype)])[0]
+
+    a, b = args
+    spoiled = product(~jnp.isfinite(a), b != 0) + product(a != 0, ~jnp.isfinite(b))
+    healed = product(*(jnp.where(jnp.isfinite(x), x, 0) for x in args))
+    return [jnp.where(spoiled == 0, healed, product(a, b))]
+
+
+_STRONG: dict[str, Rule] = {"mul": _mul, "div": _div, **dict.fromkeys(PRODUCTS, _product)}
+
+
+def strong_zeros(jaxpr: core.Jaxpr, is_linear: Callable[[Site], bool]) -> Interpreter:
+    """A derivative program, with strong zeros at the sites that carry tangents or cotangents."""
+
+    def choose(site: Site) -> Rule | None:
+        changed = site.name in _STRONG and all(is_inexact(var.aval) for var in site.eqn.invars) and is_linear(site)
+        return _STRONG[site.name] if changed else quiet_rule(site)
+
+    return Interpreter(jaxpr, choose)
+
+
+def eigh_rule(interpreter: Interpreter, site: Site, args: list[Any]) -> Sequence[Any]:
+    params = site.eqn.params
+    if params.get("subset_by_index") not in (None, (0, args[0].shape[-1])):
+        return interpreter.default(site, args)
+    return safe_eigh(args[0], "L" if params["lower"] else "U", symmetrize_input=False)[::-1]
+
+
+def svd_rule(interpreter: Interpreter, site: Site, args: list[Any]) -> Sequence[Any]:
+    if not site.eqn.params["compute_uv"] or site.eqn.params.get("subset_by_index"):
+        return interpreter.default(site, args)
+    u, s, vh = safe_svd(args[0], site.eqn.params["full_matrices"])
+    return s, u, vh
+
+
+def _atan2(interpreter: Interpreter, site: Site, args: list[Any]) -> Sequence[Any]:
+    return interpreter.default(site, args) if jnp.iscomplexobj(args[0]) else [safe_arctan2(*args)]
+
+
+# The slopes of these are undefined, not infinite, at their singular points, so no zero could cancel them.
+OWN_RULES = by_name({"eigh": eigh_rule, "svd": svd_rule, "atan2": _atan2})
+
+
+def _repaired(derivative: Callable[..., Any], inputs: Sequence[Any], linear: Sequence[Any]) -> list[Any]:
+    jaxpr, consts = lower(derivative, [*inputs, *linear])
+    graph = Graph(jaxpr)
+    carrying = graph.downstream(graph.inputs[len(graph.inputs) - len(linear) :])
+    paths = {node.site.path for node in graph.nodes if not carrying.isdisjoint(node.ins)}
+    return strong_zeros(jaxpr, lambda site: site.path in paths)(*consts, *inputs, *linear)
+
+
+def _restricted(jaxpr: core.Jaxpr, inputs: Sequence[Any], moving: Sequence[int]) -> Callable[[list[Any]], list[Any]]:
+    fun = Interpreter(jaxpr, OWN_RULES, sealed=True)
+    return lambda xs: [
+        out for out, var in zip(fun(*substituted(inputs, moving, xs)), jaxpr.outvars) if is_inexact(var.aval)
+    ]
+
+
+def repaired_vjp(jaxpr: core.Jaxpr, inputs: Sequence[Any], moving: Sequence[int], cts: Sequence[Any]) -> list[Any]:
+    """The cotangents of the inputs `moving`, from those of the floating-point outputs."""
+
+    def vjp(*args: Any) -> list[Any]:
+        values = args[: len(inputs)]
+        _, pullback = jax.vjp(_restricted(jaxpr, values, moving), [values[i] for i in moving])
+        return pullback(list(args[len(inputs) :]))[0]
+
+    return _repaired(vjp, inputs, cts)
+
+
+def repaired_jvp(jaxpr: core.Jaxpr, inputs: Sequence[Any], moving: Sequence[int], tangents: Sequence[Any]) -> list[Any]:
+    """The tangents of the floating-point outputs, from those of the inputs `moving`."""
+
+    def jvp(*args: Any) -> list[Any]:
+        values = args[: len(inputs)]
+        return jax.jvp(_restricted(jaxpr, values, moving), ([values[i] for i in moving],), (list(args[len(inputs) :]),))[1]
+
+    return _repaired(jvp, inputs, tangents)

@@ -1,0 +1,19 @@
+"""Findings as plain data, and their text, JSON and HTML forms. Knows no jaxpr."""
+
+from .errors import GradientError, GradientWarning
+from .model import Chart, Finding, Frame, Outcome, Report, Table, number, show
+from .text import printable
+
+__all__ = [
+    "Chart",
+    "Finding",
+    "Frame",
+    "GradientError",
+    "GradientWarning",
+    "Outcome",
+    "Report",
+    "Table",
+    "number",
+    "printable",
+    "show",
+]

@@ -1,0 +1,254 @@
+"""The report and its parts, with their versioned JSON form."""
+
+import dataclasses
+import json
+import math
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+VERSION = 1
+
+
+def number(value: Any) -> float | int | str:
+    """A scalar as JSON can hold it: NaN, infinities and complex numbers become text."""
+    value = value.item() if hasattr(value, "item") else value
+    if isinstance(value, complex):
+        return f"{value:.6g}"
+    if isinstance(value, int):
+        return int(value)
+    return float(value) if math.isfinite(value) else str(float(value))
+
+
+def show(value: Any, digits: int = 4) -> str:
+    """A scalar as a person reads it."""
+    value = value if isinstance(value, str) else number(value)
+    if isinstance(value, float):
+        text = f"{value:.{digits}g}"
+        # A value just past the edge of a domain must not be shown as the edge.
+        if abs(float(text)) == 1 and abs(value) != 1:
+            text = f"{value:.9g}"
+        return text if any(mark in text for mark in ".e") else text + ".0"
+    return {"nan": "NaN"}.get(str(value), str(value))
+
+
+@dataclass(frozen=True)
+class Frame:
+    """One call in the user's code. `source` is its line, and `span` the characters of the expression in it."""
+
+    file: str
+    line: int
+    function: str
+    source: str = ""
+    span: tuple[int, int] | None = None
+
+    @property
+    def place(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}"
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**vars(self), "span": self.span and list(self.span)}
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> "Frame":
+        span = data.get("span")
+        return cls(data["file"], data["line"], data["function"], data.get("source", ""), span and tuple(span))
+
+
+@dataclass
+class Finding:
+    """One fault or warning. `details` holds the keys that only some kinds have; see the report format."""
+
+    kind: str
+    cause: str
+    fix: str = ""
+    severity: str = "error"
+    title: str = ""
+    phase: str | None = None
+    operation: str | None = None
+    frames: list[Frame] = field(default_factory=list)
+    iterations: list[int] = field(default_factory=list)
+    batch_index: list[int] = field(default_factory=list)
+    leaves: list[str] = field(default_factory=list)
+    input: str | None = None
+    details: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        """Equal for findings that are the same fault met again."""
+        return self.kind, self.phase, self.input, tuple(self.frames[:1]), self.details.get("reason")
+
+    def to_dict(self) -> dict[str, Any]:
+        data = {**vars(self), "frames": [frame.to_dict() for frame in self.frames]}
+        details = data.pop("details")
+        return {**data, **details}
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> "Finding":
+        names = {f.name for f in dataclasses.fields(cls)} - {"details"}
+        fixed = {key: value for key, value in data.items() if key in names}
+        fixed["frames"] = [Frame.from_dict(frame) for frame in data.get("frames", [])]
+        return cls(**fixed, details={key: value for key, value in data.items() if key not in names})
+
+
+@dataclass
+class Table:
+    """Rows of plain values under named columns."""
+
+    title: str
+    columns: list[str]
+    rows: list[list[Any]]
+
+    def __str__(self) -> str:
+        from .text import plain
+
+        return plain(self.__rich__())
+
+    def __rich__(self) -> "RenderableType":
+        from .text import table
+
+        return table(self)
+
+    def _repr_html_(self) -> str:
+        from .page import table
+
+        return table(self)
+
+
+@dataclass
+class Chart:
+    """Sizes to draw on a logarithmic axis: a line if `x` holds numbers, bars if it holds names."""
+
+    title: str
+    x_label: str
+    y_label: str
+    x: list[Any]
+    y: list[Any]
+
+
+@dataclass
+class Outcome:
+    """What became of one check of an audit: `passed`, `failed` or `skipped`, with the figure or the reason."""
+
+    name: str
+    status: str
+    note: str = ""
+
+
+@dataclass(repr=False)
+class Report:
+    """What gradguard found. Print it, show it in a notebook, or store it as JSON or HTML.
+
+    Attributes:
+        findings: The most important first.
+        count: The number of failing steps that this report stands for. It rises while the fault repeats.
+        checks: For an audit, the outcome of each check.
+        tables: Statistics, where they were asked for.
+        charts: The data of the pictures.
+        graph: The computation as a graph of the user's lines, with the healthy ones folded.
+    """
+
+    findings: list[Finding] = field(default_factory=list)
+    count: int = 1
+    checks: list[Outcome] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)
+    charts: list[Chart] = field(default_factory=list)
+    graph: dict[str, Any] | None = None
+
+    @property
+    def ok(self) -> bool:
+        """Whether no finding is an error."""
+        return not any(finding.severity == "error" for finding in self.findings)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as plain JSON data."""
+        return json.loads(self.to_json())
+
+    def to_json(self) -> str:
+        """The report as JSON text."""
+        data = {
+            "version": VERSION,
+            "ok": self.ok,
+            "findings": [finding.to_dict() for finding in self.findings],
+            "count": self.count,
+            "checks": [vars(check) for check in self.checks],
+            "tables": [vars(table) for table in self.tables],
+            "charts": [vars(chart) for chart in self.charts],
+            "graph": self.graph,
+        }
+        return json.dumps(data, indent=1, allow_nan=False)
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> "Report":
+        """The inverse of `to_dict`."""
+        if not isinstance(data, dict) or not isinstance(data.get("version"), int) or "findings" not in data:
+            raise ValueError("This is not a gradguard report: it has no 'version' and 'findings'.")
+        if data["version"] > VERSION:
+            raise ValueError(
+                f"This report has format version {data['version']}, and this gradguard reads up to {VERSION}. "
+                "Upgrade gradguard."
+            )
+        try:
+            return cls(
+                [Finding.from_dict(finding) for finding in data["findings"]],
+                data.get("count", 1),
+                [Outcome(**check) for check in data.get("checks", [])],
+                [Table(**table) for table in data.get("tables", [])],
+                [Chart(**chart) for chart in data.get("charts", [])],
+                data.get("graph"),
+            )
+        except (AttributeError, KeyError, TypeError) as error:
+            raise ValueError(f"This report is damaged: {error!r}.") from error
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Report":
+        """The inverse of `to_json`."""
+        try:
+            return cls.from_dict(json.loads(text))
+        except (json.JSONDecodeError, UnicodeDecodeError) as error:
+            raise ValueError(f"This is not a gradguard report: it is not valid JSON ({error}).") from error
+
+    def to_html(self) -> str:
+        """One self-contained page. Its pictures need the `plot` extra."""
+        from .page import page
+
+        return page(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the report to a `.json` or an `.html` file."""
+        path = Path(path)
+        writers = {".json": self.to_json, ".html": self.to_html, ".htm": self.to_html}
+        if path.suffix.lower() not in writers:
+            raise ValueError(f"A report is saved as .json or .html, but got {path.name!r}.")
+        path.write_text(writers[path.suffix.lower()](), encoding="utf-8")
+
+    def text(self, *, path: bool = False) -> str:
+        """The report as plain text. `path=True` adds each line from the culprit to the output, with its value."""
+        from .text import plain, report
+
+        return plain(report(self, path))
+
+    def show(self, *, path: bool = False) -> None:
+        """Print the report, in colour on a terminal."""
+        from .text import console, report
+
+        console().print(report(self, path))
+
+    def __str__(self) -> str:
+        return self.text()
+
+    __repr__ = __str__
+
+    def __rich__(self) -> "RenderableType":
+        from .text import report
+
+        return report(self, False)
+
+    def _repr_html_(self) -> str:
+        from .page import fragment
+
+        return fragment(self)

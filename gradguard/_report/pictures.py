@@ -1,0 +1,88 @@
+"""The pictures, drawn with matplotlib. No figure goes through pyplot, so none needs a display."""
+
+import io
+import math
+from typing import Any
+
+from .model import Chart
+from .text import printable
+
+try:
+    import matplotlib
+    from matplotlib.figure import Figure
+    from matplotlib.patches import FancyArrowPatch, Rectangle
+except ImportError as error:
+    raise ImportError("Pictures need matplotlib, which gradguard's `plot` extra installs.") from error
+
+BLUE, RED, AMBER, GREY = "#0969da", "#cf222e", "#bf8700", "#8c959f"
+MAX_LABELS = 40
+_ROLES = {"culprit": (RED, RED, "white"), "path": ("#fff8c5", AMBER, "black"), "healthy": ("#f6f8fa", GREY, "#59636e")}
+
+
+def label(text: Any, limit: int = 60) -> str:
+    """A user's text, shortened, that matplotlib won't read as mathematics."""
+    text = printable(text)
+    return (text if len(text) <= limit else text[: limit - 1] + "…").replace("$", r"\$")
+
+
+def figure(width: float, height: float) -> Figure:
+    return Figure(figsize=(width, height), layout="constrained")
+
+
+def svg(drawn: Figure) -> str:
+    buffer = io.StringIO()
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        drawn.savefig(buffer, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return buffer.getvalue()[buffer.getvalue().index("<svg") :]
+
+
+def chart(data: Chart) -> Figure:
+    sizes = [float(y) for y in data.y]
+    drawable = [y if 0 < y < math.inf else math.nan for y in sizes]
+    named = bool(data.x) and isinstance(data.x[0], str)
+    bars = named and len(sizes) <= MAX_LABELS
+    drawn = figure(8, 1.2 + 0.22 * len(sizes) if bars else 3.2)
+    axes = drawn.subplots()
+    scale = "log" if any(y > 0 for y in drawable) else "linear"
+    if bars:
+        axes.barh(range(len(sizes)), drawable, color=BLUE)
+        axes.set_yticks(range(len(sizes)), [label(name, 44) for name in data.x], fontsize=8)
+        axes.set(xscale=scale, xlabel=label(data.y_label), ylim=(len(sizes) - 0.5, -0.5))
+        for i, size in enumerate(sizes):
+            if math.isnan(drawable[i]):
+                axes.text(0.01, i, f"{size:g}", color=RED, va="center", transform=axes.get_yaxis_transform())
+    else:
+        x = list(range(len(sizes))) if named else data.x
+        axes.plot(x, drawable, color=BLUE, marker="." if len(x) < 100 else None)
+        if lost := [at for at, y in zip(x, drawable) if math.isnan(y)]:
+            edge = axes.get_xaxis_transform()
+            axes.plot(lost, [0.03] * len(lost), "x", color=RED, transform=edge, label="zero or not finite")
+            axes.legend()
+        axes.set(yscale=scale, xlabel=label(data.x_label), ylabel=label(data.y_label))
+    axes.set_title(label(data.title, 90), loc="left", fontsize=11)
+    axes.spines[["top", "right"]].set_visible(False)
+    return drawn
+
+
+def graph(data: dict[str, Any]) -> Figure:
+    """Lines top to bottom in the order they run. Values that skip a box arc around it."""
+    nodes = data["nodes"]
+    drawn = figure(8, 0.5 + 0.5 * len(nodes))
+    axes = drawn.subplots()
+    axes.set(xlim=(-0.2, 1.2), ylim=(len(nodes) - 0.5, -0.5))
+    axes.set_axis_off()
+    axes.set_title("The computation: the culprit in red, its path to the output in yellow", loc="left", fontsize=11)
+    for i, node in enumerate(nodes):
+        fill, edge, ink = _ROLES[node["role"]]
+        axes.add_patch(Rectangle((0, i - 0.32), 1, 0.64, facecolor=fill, edgecolor=edge))
+        axes.text(0.015, i, label(node["label"], 78), va="center", color=ink, family="monospace", fontsize=8)
+    for start, end in data["edges"]:
+        marked = "healthy" not in (nodes[start]["role"], nodes[end]["role"])
+        if end == start + 1:
+            ends, bend = ((0.5, start + 0.32), (0.5, end - 0.32)), 0.0
+        else:
+            side = int(end > start)
+            ends, bend = ((side, start), (side, end)), -min(0.5, 3.5 / abs(end - start))
+        style: dict[str, Any] = {"arrowstyle": "-|>", "mutation_scale": 9, "shrinkA": 0, "shrinkB": 0}
+        axes.add_patch(FancyArrowPatch(*ends, connectionstyle=f"arc3,rad={bend}", color=AMBER if marked else GREY, **style))
+    return drawn

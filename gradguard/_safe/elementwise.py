@@ -1,0 +1,297 @@
+"""Safe primitives that work entry by entry.
+
+Each is a formula for its value, one for its slopes and, if its domain has an edge, a way to move inputs off that
+edge. `_primitive` makes a `custom_jvp` of them that saturates instead of overflowing.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from .backward import bounded
+from .floats import binary_scale, check_bound, floating, saturate, working
+
+Array = jax.Array
+Slopes = Sequence[Callable[..., Array]]
+
+
+def _primitive(name: str, value: Callable[..., Array], slopes: Slopes) -> Callable[..., Array]:
+    """`value(*args)` and each `slope(result, *args)` get arguments of at least 32 bits, and may return infinities."""
+
+    def primal(*args: Array) -> Array:
+        return saturate(value(*map(working, args)), args[0].dtype)
+
+    def rule(args: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Array]:
+        out, wide = safe(*args), [working(x) for x in args]
+        flat = jnp.abs(out) == jnp.finfo(out.dtype).max
+        result = value(*wide) if out.dtype.itemsize < 4 else out
+        terms = [
+            jnp.where(flat, 0, saturate(slope(result, *wide), out.dtype)) * tangent
+            for slope, tangent in zip(slopes, tangents)
+            if not isinstance(tangent, jax.custom_derivatives.SymbolicZero)
+        ]
+        return out, sum(terms[1:], terms[0]) if terms else jnp.zeros_like(out)
+
+    primal.__name__ = primal.__qualname__ = name
+    safe = jax.custom_jvp(primal)
+    safe.defjvp(rule, symbolic_zeros=True)
+    return jax.jit(safe, inline=True)
+
+
+def _unless(edge: Array, x: Array, slope: Callable[[Array], Array], inside: float = 1.0) -> Array:
+    """`slope(x)`, but zero at `edge`, where it is not even evaluated: higher derivatives stay finite too."""
+    return jnp.where(edge, 0, slope(jnp.where(edge, inside, x)))
+
+
+def _floor(x: Array, floor: Array) -> Array:
+    return jnp.where(x <= floor, floor, x)
+
+
+def _with_floor(name: str, fun: Any, eps: Any, default: Callable[[Any], float], max_grad: Any, *args: Any) -> Array:
+    check_bound("eps", eps)
+    arrays = bounded(floating(name, *args), max_grad)
+    least = default(jnp.finfo(arrays[0].dtype))
+    floor = lax.full_like(arrays[0], least, shape=()) if eps is None else jnp.maximum(_like(eps, arrays[0]), least)
+    return fun(*arrays, lax.stop_gradient(floor))
+
+
+def _like(value: Any, x: Array) -> Array:
+    return lax.full_like(x, value, shape=()) if np.ndim(value) == 0 else jnp.asarray(value, x.dtype)
+
+
+def _tiny(info: Any) -> float:
+    return float(info.tiny)
+
+
+def _half_ulp(info: Any) -> float:
+    return float(info.epsneg)
+
+
+def _zero(info: Any) -> float:
+    return 0.0
+
+
+_log = _primitive(
+    "safe_log", lambda x, eps: jnp.log(_floor(x, eps)), [lambda _, x, eps: _unless(x < eps, x, jnp.reciprocal)]
+)
+_log1p = _primitive(
+    "safe_log1p",
+    lambda x, eps: jnp.where(1 + x < eps, jnp.log(eps), jnp.log1p(jnp.where(1 + x < eps, 0, x))),
+    [lambda _, x, eps: _unless(1 + x < eps, 1 + x, jnp.reciprocal)],
+)
+_sqrt = _primitive(
+    "safe_sqrt",
+    lambda x, eps: jnp.where(x <= eps, jnp.sqrt(eps), jnp.sqrt(jnp.where(x <= eps, 1, x))),
+    [lambda root, x, eps: _unless(x <= eps, root, lambda root: 0.5 / root)],
+)
+_rsqrt = _primitive(
+    "safe_rsqrt",
+    lambda x, eps: lax.rsqrt(_floor(x, eps)),
+    [lambda root, x, eps: _unless(x < eps, x, lambda x: -0.5 * root / x)],
+)
+_exp = _primitive("safe_exp", jnp.exp, [lambda value, x: value])
+
+
+def safe_log(x: ArrayLike, eps: Any = None, *, max_grad: Any = None) -> Array:
+    """`jnp.log` of `max(x, eps)`. `eps` is at least the dtype's smallest normal number; below it the slope is 0."""
+    return _with_floor("safe_log", _log, eps, _tiny, max_grad, x)
+
+
+def safe_log1p(x: ArrayLike, eps: Any = None, *, max_grad: Any = None) -> Array:
+    """`jnp.log1p`, with `1 + x` kept at `eps` or above: by default the gap between 1 and the number below it."""
+    return _with_floor("safe_log1p", _log1p, eps, _half_ulp, max_grad, x)
+
+
+def safe_sqrt(x: ArrayLike, eps: Any = None, *, max_grad: Any = None) -> Array:
+    """`jnp.sqrt` of `max(x, eps)`, with slope 0 at `eps` and below. `eps` is 0 by default.
+
+    ```python
+    jax.grad(gg.safe_sqrt)(0.0)   # 0.0, where jnp.sqrt gives inf
+    ```
+    """
+    return _with_floor("safe_sqrt", _sqrt, eps, _zero, max_grad, x)
+
+
+def safe_rsqrt(x: ArrayLike, eps: Any = None, *, max_grad: Any = None) -> Array:
+    """`lax.rsqrt` of `max(x, eps)`. `eps` is at least the dtype's smallest normal number; below it the slope is 0."""
+    return _with_floor("safe_rsqrt", _rsqrt, eps, _tiny, max_grad, x)
+
+
+def safe_exp(x: ArrayLike, *, max_grad: Any = None) -> Array:
+    """`jnp.exp`, which stops at the dtype's largest number, with slope 0 there."""
+    return _exp(*bounded(floating("safe_exp", x), max_grad))
+
+
+def _divisor(y: Array, eps: Array) -> Array:
+    return jnp.where(jnp.abs(y) < eps, jnp.where(y < 0, -eps, eps), y)
+
+
+def _quotient(x: Array, y: Array, eps: Array) -> Array:
+    y = _divisor(y, eps)
+    return x / jnp.where((x == 0) & (y == 0), 1, y)
+
+
+_divide = _primitive(
+    "safe_divide",
+    _quotient,
+    [
+        lambda _, x, y, eps: _unless(_divisor(y, eps) == 0, _divisor(y, eps), jnp.reciprocal),
+        lambda ratio, x, y, eps: _unless((jnp.abs(y) < eps) | (y == 0), y, lambda y: -ratio / y),
+    ],
+)
+
+
+def safe_divide(x: ArrayLike, y: ArrayLike, eps: Any = None, *, max_grad: Any = None) -> Array:
+    """`x / y`. With slope 0, `0 / 0` is 0 and `1 / 0` is the largest number. `eps` keeps `|y|` at least that large."""
+    return _with_floor("safe_divide", _divide, eps, _zero, max_grad, x, y)
+
+
+def _base(x: Array, y: Array, eps: Array) -> tuple[Array, Array]:
+    """The base that is used, and where it was moved. A negative base has a real power only for whole exponents."""
+    moved = jnp.where(y == jnp.floor(y), jnp.abs(x) < eps, x < eps)
+    return jnp.where(moved, jnp.where((x < 0) & (y == jnp.floor(y)), -eps, eps), x), moved
+
+
+def _power_by_base(result: Array, x: Array, y: Array, eps: Array) -> Array:
+    x, moved = _base(x, y, eps)
+    return _unless(moved | (y == 0) | ((x == 0) & (y < 1)), x, lambda x: y * x ** (y - 1))
+
+
+def _power_by_exponent(result: Array, x: Array, y: Array, eps: Array) -> Array:
+    x, _ = _base(x, y, eps)
+    return _unless(x <= 0, x, lambda x: result * jnp.log(x))
+
+
+_power = _primitive("safe_power", lambda x, y, eps: _base(x, y, eps)[0] ** y, [_power_by_base, _power_by_exponent])
+
+
+def safe_power(x: ArrayLike, y: ArrayLike, eps: Any = None, *, max_grad: Any = None) -> Array:
+    """`x ** y`. Under a fractional exponent a negative base counts as 0, where an infinite slope becomes 0.
+
+    `eps` keeps the base at least that far from 0.
+    """
+    return _with_floor("safe_power", _power, eps, _zero, max_grad, x, y)
+
+
+def _scaled(x: Array, y: Array) -> tuple[Array, Array, Array, Array]:
+    """`x` and `y` times a scale at which their squares are safe, that scale, and the sum of those squares."""
+    scale = binary_scale(jnp.maximum(jnp.abs(x), jnp.abs(y)))
+    x, y = saturate(x, x.dtype) * scale, saturate(y, y.dtype) * scale
+    return x, y, scale, x * x + y * y
+
+
+def _length(x: Array, y: Array) -> Array:
+    _, _, scale, square = _scaled(x, y)
+    return _unless(square == 0, square, jnp.sqrt) / scale
+
+
+def _direction(x: Array, y: Array) -> Array:
+    x, _, _, square = _scaled(x, y)
+    return _unless(square == 0, square, lambda square: x * lax.rsqrt(square))
+
+
+def _turn(x: Array, y: Array) -> Array:
+    x, _, scale, square = _scaled(x, y)
+    return _unless(square == 0, square, lambda square: x / square) * scale
+
+
+_hypot = _primitive("safe_hypot", _length, [lambda _, x, y: _direction(x, y), lambda _, x, y: _direction(y, x)])
+_arctan2 = _primitive("safe_arctan2", jnp.arctan2, [lambda _, y, x: _turn(x, y), lambda _, y, x: -_turn(y, x)])
+
+
+def safe_hypot(x1: ArrayLike, x2: ArrayLike, *, max_grad: Any = None) -> Array:
+    """`jnp.hypot`, with slope 0 at the origin."""
+    return _hypot(*bounded(floating("safe_hypot", x1, x2), max_grad))
+
+
+def safe_arctan2(x1: ArrayLike, x2: ArrayLike, *, max_grad: Any = None) -> Array:
+    """`jnp.arctan2`, with slope 0 at the origin."""
+    return _arctan2(*bounded(floating("safe_arctan2", x1, x2), max_grad))
+
+
+def _within(x: Array, limit: Any) -> Array:
+    return jnp.where(x >= limit, limit, jnp.where(x <= -limit, -limit, x))
+
+
+def _arcsin_slope(x: Array, eps: Array) -> Array:
+    return _unless(jnp.abs(x) >= 1 - eps, x, lambda x: lax.rsqrt((1 - x) * (1 + x)), inside=0.0)
+
+
+_arcsin = _primitive("safe_arcsin", lambda x, eps: jnp.arcsin(_within(x, 1 - eps)), [lambda _, *a: _arcsin_slope(*a)])
+_arccos = _primitive("safe_arccos", lambda x, eps: jnp.arccos(_within(x, 1 - eps)), [lambda _, *a: -_arcsin_slope(*a)])
+_arctanh = _primitive(
+    "safe_arctanh",
+    lambda x, eps: jnp.arctanh(_within(x, 1 - eps)),
+    [lambda _, x, eps: _unless(jnp.abs(x) > 1 - eps, x, lambda x: 1 / ((1 - x) * (1 + x)), inside=0.0)],
+)
+
+
+def _arccosh_slope(_: Array, x: Array, eps: Array) -> Array:
+    def slope(x: Array) -> Array:
+        large = x > 2.0**30
+        near = jnp.where(large, 2, x)
+        return jnp.where(large, 1 / x, lax.rsqrt((near - 1) * (near + 1)))
+
+    return _unless(x <= 1 + eps, x, slope, inside=2.0)
+
+
+_arccosh = _primitive("safe_arccosh", lambda x, eps: jnp.arccosh(_floor(x, 1 + eps)), [_arccosh_slope])
+
+
+def safe_arcsin(x: ArrayLike, eps: Any = None, *, max_grad: Any = None) -> Array:
+    """`jnp.arcsin` of `x` clipped to `[-1 + eps, 1 - eps]`, with slope 0 at the ends. `eps` is 0 by default."""
+    return _with_floor("safe_arcsin", _arcsin, eps, _zero, max_grad, x)
+
+
+def safe_arccos(x: ArrayLike, eps: Any = None, *, max_grad: Any = None) -> Array:
+    """`jnp.arccos` of `x` clipped to `[-1 + eps, 1 - eps]`, with slope 0 at the ends. `eps` is 0 by default."""
+    return _with_floor("safe_arccos", _arccos, eps, _zero, max_grad, x)
+
+
+def safe_arctanh(x: ArrayLike, eps: Any = None, *, max_grad: Any = None) -> Array:
+    """`jnp.arctanh` of `x` clipped to `[-1 + eps, 1 - eps]`: by default to the last numbers before ±1."""
+    return _with_floor("safe_arctanh", _arctanh, eps, _half_ulp, max_grad, x)
+
+
+def safe_arccosh(x: ArrayLike, eps: Any = None, *, max_grad: Any = None) -> Array:
+    """`jnp.arccosh` of `max(x, 1 + eps)`, with slope 0 at that edge. `eps` is 0 by default."""
+    return _with_floor("safe_arccosh", _arccosh, eps, _zero, max_grad, x)
+
+
+_xlogy = _primitive(
+    "safe_xlogy",
+    lambda x, y, eps: x * jnp.log(_floor(saturate(y, y.dtype), eps)),
+    [
+        lambda _, x, y, eps: jnp.log(_floor(y, eps)),
+        lambda _, x, y, eps: _unless(y < eps, y, lambda y: x / y),
+    ],
+)
+
+
+def safe_xlogy(x: ArrayLike, y: ArrayLike, eps: Any = None, *, max_grad: Any = None) -> Array:
+    """`x * safe_log(y, eps)`, which is 0 where `x` is 0, as in `jax.scipy.special.xlogy`."""
+    return _with_floor("safe_xlogy", _xlogy, eps, _tiny, max_grad, x, y)
+
+
+# Where an input is further outside the domain than rounding can explain. Each gets the primitive's arguments.
+_SLACK = 1e-3
+OUTSIDE: dict[str, tuple[str, Callable[..., tuple[Array, Array]]]] = {
+    "safe_log": ("x > 0", lambda x, eps: (x < -_SLACK, x)),
+    "safe_log1p": ("x > -1", lambda x, eps: (x < -1 - _SLACK, x)),
+    "safe_sqrt": ("x >= 0", lambda x, eps: (x < -_SLACK, x)),
+    "safe_rsqrt": ("x > 0", lambda x, eps: (x < -_SLACK, x)),
+    "safe_exp": ("exp(x) fits the dtype", lambda x: (x > math.log(jnp.finfo(x.dtype).max), x)),
+    "safe_divide": ("y != 0", lambda x, y, eps: ((y == 0) & (eps == 0) & (jnp.abs(x) > _SLACK), y)),
+    "safe_power": ("x >= 0 under a fractional exponent", lambda x, y, eps: ((x < -_SLACK) & (y != jnp.floor(y)), x)),
+    "safe_arcsin": ("|x| <= 1", lambda x, eps: (jnp.abs(x) > 1 + 10 * _SLACK, x)),
+    "safe_arccos": ("|x| <= 1", lambda x, eps: (jnp.abs(x) > 1 + 10 * _SLACK, x)),
+    "safe_arctanh": ("|x| < 1", lambda x, eps: (jnp.abs(x) > 1 + 10 * _SLACK, x)),
+    "safe_arccosh": ("x >= 1", lambda x, eps: (x < 1 - 10 * _SLACK, x)),
+    "safe_xlogy": ("y > 0", lambda x, y, eps: ((y < -_SLACK) & (x != 0), y)),
+}

@@ -1,0 +1,145 @@
+"""Decompositions that have a derivative at repeated values.
+
+The derivative of eigenvectors divides by the gaps between eigenvalues. For a loss such as `V f(w) V^T` those terms
+pair up into `(f(w_i) - f(w_j)) / (w_i - w_j)`, whose limit at a tie is `f'(w)`. Dropping the tied terms gives a finite
+gradient that lacks this limit, and nothing that reaches the rule can restore it. So under differentiation tied values
+are moved apart by about the square root of the dtype's precision, and the quotient becomes a finite difference.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from .backward import bounded
+from .floats import check_bound, floating, working
+
+Array = jax.Array
+_TIE_ULPS = 32
+
+
+class EighResult(NamedTuple):
+    eigenvalues: Array
+    eigenvectors: Array
+
+
+class SVDResult(NamedTuple):
+    U: Array
+    S: Array
+    Vh: Array
+
+
+def _h(x: Array) -> Array:
+    return jnp.conj(jnp.swapaxes(x, -1, -2))
+
+
+def _mm(*matrices: Array) -> Array:
+    return functools.reduce(functools.partial(jnp.matmul, precision="highest"), matrices)
+
+
+def _inverse(x: Array) -> Array:
+    small = jnp.abs(x) < jnp.finfo(x.dtype).tiny
+    return jnp.where(small, 0, 1 / jnp.where(small, 1, x))
+
+
+def _offsets(values: Array, eps: float | None, positive: bool) -> Array:
+    """What to add to ascending `values` so that none is tied and, if `positive`, none is zero."""
+    values, precision = lax.stop_gradient(values), float(jnp.finfo(values.dtype).eps)
+    top = jnp.max(jnp.abs(values), axis=-1, keepdims=True, initial=0)
+    noise = _TIE_ULPS * precision * top
+    first = jnp.diff(values, axis=-1, prepend=jnp.full_like(top, -jnp.inf)) > noise
+    last = jnp.diff(values, axis=-1, append=jnp.full_like(top, jnp.inf)) > noise
+    axis = values.ndim - 1
+    position = lax.broadcasted_iota(values.dtype, values.shape, axis)
+    start = lax.cummax(jnp.where(first, position, 0), axis)
+    end = lax.cummin(jnp.where(last, position, values.shape[-1]), axis, reverse=True)
+    at_zero = jnp.abs(values) <= noise
+    scale = jnp.where(at_zero, jnp.where(top == 0, 1, top), jnp.sqrt(jnp.abs(values)) * jnp.sqrt(top))
+    step = (precision**0.5 if eps is None else eps) * scale * lax.rsqrt(end - start + 1)
+    return step * jnp.where(at_zero, position - start + positive, position - (start + end) / 2)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _eigh(a: Array, eps: float | None) -> tuple[Array, Array]:
+    values, vectors = jnp.linalg.eigh(a, symmetrize_input=False)
+    return values, vectors
+
+
+@_eigh.defjvp
+def _eigh_jvp(eps: float | None, primals: Any, tangents: Any) -> Any:
+    values, vectors = _eigh(primals[0], eps)
+    values = values + _offsets(values, eps, positive=False)
+    change = _mm(_h(vectors), tangents[0], vectors)
+    mixing = _inverse(values[..., None, :] - values[..., :, None]).astype(change.dtype)
+    return (values, vectors), (jnp.diagonal(change, axis1=-2, axis2=-1).real, _mm(vectors, mixing * change))
+
+
+def safe_eigh(
+    a: ArrayLike, UPLO: str | None = None, symmetrize_input: bool = True, *, eps: float | None = None, max_grad: Any = None
+) -> EighResult:
+    """`jnp.linalg.eigh`, with a derivative at repeated eigenvalues that is right for any loss that ignores the basis.
+
+    Under differentiation, and only then, tied eigenvalues come back moved apart by about `eps` times their size:
+    by default 3e-4 in float32 and 1e-8 in float64. That is also the accuracy of the gradient at a tie. `eps=0` moves
+    nothing, and is right only for losses of the eigenvalues or of whole eigenspaces.
+    """
+    check_bound("eps", eps)
+    (a,) = bounded(floating("safe_eigh", a, real=False), max_grad)
+    if UPLO not in (None, "L", "U"):
+        raise ValueError(f"UPLO must be 'L' or 'U', but got {UPLO!r}.")
+    if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
+        raise ValueError(f"safe_eigh needs square matrices, but got shape {a.shape}.")
+    full = working(a)
+    if symmetrize_input:
+        full = full / 2 + _h(full) / 2
+    else:
+        lower = jnp.tril(_h(full) if UPLO == "U" else full)
+        full = lower + _h(jnp.tril(lower, -1))
+    values, vectors = _eigh(full, eps)
+    return EighResult(values.astype(jnp.finfo(a.dtype).dtype), vectors.astype(a.dtype))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def _svd(a: Array, full: bool, eps: float | None) -> tuple[Array, Array, Array]:
+    u, s, vh = jnp.linalg.svd(a, full_matrices=full)
+    return u, s, vh
+
+
+@_svd.defjvp
+def _svd_jvp(full: bool, eps: float | None, primals: Any, tangents: Any) -> Any:
+    (a,), (da,) = primals, tangents
+    whole_u, s, whole_vh = _svd(a, full, eps)
+    rank = s.shape[-1]
+    u, v = whole_u[..., :rank], _h(whole_vh)[..., :rank]
+    s = s + _offsets(s[..., ::-1], eps, positive=True)[..., ::-1]
+    change = _mm(_h(u), da, v)
+    # The Hermitian part of the change turns both bases the same way, and the rest turns them against each other.
+    together = (change + _h(change)) / 2 * _inverse(s[..., None, :] - s[..., :, None]).astype(a.dtype)
+    apart = (change - _h(change)) / 2 * _inverse(s[..., None, :] + s[..., :, None]).astype(a.dtype)
+    inverse = _inverse(s)[..., None, :].astype(a.dtype)
+
+    def basis(thin: Array, whole: Array, turn: Array, leaving: Array) -> Array:
+        moved = _mm(thin, turn)
+        if thin.shape[-2] > rank:
+            moved += (leaving - _mm(thin, _mm(_h(thin), leaving))) * inverse
+        return jnp.concatenate([moved, -_mm(thin, _mm(_h(moved), whole[..., rank:]))], axis=-1) if full else moved
+
+    du = basis(u, whole_u, together + apart, _mm(da, v))
+    dv = basis(v, _h(whole_vh), together - apart, _mm(_h(da), u))
+    return (whole_u, s, whole_vh), (du, jnp.diagonal(change, axis1=-2, axis2=-1).real, _h(dv))
+
+
+def safe_svd(
+    a: ArrayLike, full_matrices: bool = True, compute_uv: bool = True, *, eps: float | None = None, max_grad: Any = None
+) -> Any:
+    """`jnp.linalg.svd`, with a derivative at repeated and at zero singular values. `eps` is as for `safe_eigh`."""
+    check_bound("eps", eps)
+    (a,) = bounded(floating("safe_svd", a, real=False), max_grad)
+    real = jnp.finfo(a.dtype).dtype
+    if not compute_uv:
+        return jnp.linalg.svd(working(a), compute_uv=False).astype(real)
+    u, s, vh = _svd(working(a), full_matrices, eps)
+    return SVDResult(u.astype(a.dtype), s.astype(real), vh.astype(a.dtype))

@@ -1,0 +1,57 @@
+"""The process-wide settings."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+
+
+@dataclasses.dataclass
+class Settings:
+    enabled: bool = os.environ.get("GRADGUARD", "").strip().lower() not in ("off", "0", "false", "no")
+    time_budget: float = 120.0
+    max_host_bytes: int = 2 << 30
+    capture_dir: Path | None = None
+    max_captures: int = 5
+    max_capture_bytes: int = 1 << 30
+
+
+settings = Settings()
+
+
+def configure(**changes: Any) -> dict[str, Any]:
+    """Change process-wide settings, and return the values that they had.
+
+    ```python
+    before = gg.configure(enabled=False)   # the off switch, as is GRADGUARD=off
+    gg.configure(**before)
+    ```
+
+    Other Parameters:
+        enabled (bool): When false, checks and probes leave exactly JAX's own program. Changing it clears JAX's
+            caches, so that steps which are already compiled follow.
+        time_budget (float): Seconds that one diagnosis of a checked step may take. Default 120.
+        max_host_bytes (int): A jitted step with larger arguments sends only counts to the host, and is not
+            replayed. Read when the step is compiled. Default 2 GiB.
+        capture_dir (str | Path | None): A folder in which each explained fault saves its arguments and report.
+        max_captures (int): No capture is written to a folder that holds this many. Default 5.
+        max_capture_bytes (int): Larger arguments are not captured. Default 1 GiB.
+    """
+    known = vars(settings)
+    for name, value in changes.items():
+        if name not in known:
+            raise TypeError(f"configure() has no setting {name!r}. The settings are: {', '.join(known)}.")
+        if name == "enabled":
+            if not isinstance(value, bool):
+                raise TypeError(f"enabled must be True or False, but got {value!r}.")
+        elif name == "capture_dir":
+            changes[name] = None if value is None else Path(value)
+        elif isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
+            raise ValueError(f"{name} must be a positive number, but got {value!r}.")
+    before = {name: known[name] for name in changes}
+    known.update(changes)
+    if before.get("enabled", settings.enabled) != settings.enabled:
+        jax.clear_caches()
+    return before

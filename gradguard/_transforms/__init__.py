@@ -1,0 +1,1 @@
+"""The transforms that users wrap their functions in."""

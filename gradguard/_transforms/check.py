@@ -1,0 +1,123 @@
+"""The user's own invariants."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .._diagnose.invariants import at_element, check_finding, first_failure
+from .._program import source
+from .._program.calls import is_array, leaf_names
+from .._program.derivative import substituted
+from .._report import Report
+from .._runtime import delivery
+from .._runtime.tripwire import Alarm, Levels, Setting, trip
+from .._settings import settings
+
+Tree = TypeVar("Tree")
+
+MAX_SHOWN = 6
+
+
+class _CheckAlarm(Alarm):
+    def __init__(self, message: str, operation: str, labels: Sequence[str]) -> None:
+        self.message, self.operation, self.labels = message, operation, labels
+        self._traceback = source.current_traceback()
+        self._channel = delivery.channel(message, "raise")
+
+    def prepare(self, flag: Any, payload: list[Any], levels: Levels, setting: Setting) -> tuple[Any, Callable[..., None]]:
+        index, payload = first_failure(flag, payload, levels)
+        shard = {str(axis): lax.axis_index(axis) for axis, _ in setting.axes}
+        data = index, at_element(payload, flag.shape[len(levels) :], index[len(levels) :]), shard
+
+        def explain(receive: Callable[[], Any], repeated: Any) -> Report:
+            index, values, shard = receive()
+            finding = check_finding(self, source.user_frames([self._traceback]), index, len(levels), values)
+            if shard:
+                finding.details["shard"] = {axis: int(i) for axis, i in shard.items()}
+            if setting.in_loop:
+                finding.fix = "Wrap the function around this loop in gg.checked to get the iteration too."
+            return Report([finding])
+
+        return data, delivery.receiver(self._channel, explain, setting, key=self._channel)
+
+
+def _check(x: Tree, condition: Any, message: str, operation: str, shown: dict[str, Any]) -> Tree:
+    if not isinstance(message, str):
+        raise TypeError(f"The message must be text, but got {message!r}.")
+    if callable(condition) or jnp.result_type(condition) != jnp.bool_:
+        raise TypeError(f"The condition must be a boolean, or an array of them, that is true when all is well; got {condition!r}.")
+    if not settings.enabled:
+        return x
+    leaves, tree = jax.tree.flatten(x)
+    positions = [i for i, leaf in enumerate(leaves) if is_array(leaf) or isinstance(leaf, float)]
+    if not positions:
+        raise TypeError("A check is tied to a value, so its first argument must hold an array. Use the result in its place.")
+    named = [pair for label, value in shown.items() for pair in zip(leaf_names(value, label), jax.tree.leaves(value))]
+    numeric = lambda v: isinstance(v, int | float) or (is_array(v) and not jnp.issubdtype(v.dtype, jax.dtypes.prng_key))
+    named = [(label, value) for label, value in named if numeric(value)][:MAX_SHOWN]
+    alarm = _CheckAlarm(message, operation, [label for label, _ in named])
+    payload = [lax.stop_gradient(jnp.asarray(value)) for _, value in named]
+    through, _ = trip([leaves[i] for i in positions], ~jnp.asarray(condition), payload, alarm)
+    return tree.unflatten(substituted(leaves, positions, through))
+
+
+def check(x: Tree, condition: Any, message: str, /, **values: Any) -> Tree:
+    """Return `x`, and report a fault if any entry of `condition` is false. Use the result, or JAX may drop the check.
+
+    ```python
+    flow = gg.check(flow, flow >= 0, "flow must not be negative")
+    ```
+
+    By itself a failed check raises. Inside a checked function it follows that function's `on_fault`, names its loop
+    iteration, and ignores the lanes that a vmapped `cond` or `while_loop` discards.
+
+    Args:
+        x: Any pytree.
+        condition: True where all is well.
+        message: What the condition means.
+        **values: Values to show at the failing entry, instead of `x`.
+    """
+    return _check(x, condition, message, "gg.check", values or {"x": x})
+
+
+def check_range(x: Tree, low: Any = None, high: Any = None, name: str = "x") -> Tree:
+    """Check that every array in `x` lies between `low` and `high`, ends included, and holds no NaN."""
+    limits = {label: bound for label, bound in (("low", low), ("high", high)) if bound is not None}
+    said = {label: f"{bound:g}" if isinstance(bound, int | float) else label for label, bound in limits.items()}
+    words = " and ".join(f"{'at least' if label == 'low' else 'at most'} {text}" for label, text in said.items())
+
+    def one(path: Any, leaf: Any) -> Any:
+        label = name + jax.tree_util.keystr(path)
+        inside = (leaf == leaf) & (True if low is None else leaf >= low) & (True if high is None else leaf <= high)
+        shown = {label: leaf} | {key: bound for key, bound in limits.items() if said[key] == key}
+        return _check(leaf, inside, f"{label} must be {words or 'a number'}", "gg.check_range", shown)
+
+    return jax.tree.map_with_path(lambda path, leaf: one(path, leaf) if is_array(leaf) or isinstance(leaf, float) else leaf, x)
+
+
+def check_balance(x: Tree, inflow: Any, outflow: Any, name: str = "mass", *, rtol: float = 1e-6, atol: float = 0.0) -> Tree:
+    """Return `x`, and check that `inflow` equals `outflow`. Either may be a list of terms, which are added up."""
+    if not (rtol >= 0 and atol >= 0):
+        raise ValueError(f"rtol and atol must be zero or positive, but got {rtol!r} and {atol!r}.")
+    into, out = (sum(side) if isinstance(side, list | tuple) else side for side in (inflow, outflow))
+    balanced = jnp.abs(into - out) <= atol + rtol * jnp.maximum(jnp.abs(into), jnp.abs(out))
+    shown = {"inflow": into, "outflow": out, "difference": into - out}
+    return _check(x, balanced, f"{name} must balance", "gg.check_balance", shown)
+
+
+def check_shape(x: Tree, shape: Sequence[Any] | None = None, dtype: Any = None) -> Tree:
+    """Return `x`, having asserted its shape and dtype with chex. These are known when tracing, so it raises at once.
+
+    In `shape`, None stands for any size and `...` for any number of axes.
+    """
+    import chex  # slow to import, and needed only here
+
+    if settings.enabled and shape is not None:
+        chex.assert_shape(x, tuple(shape))  # pyright: ignore[reportArgumentType]
+    if settings.enabled and dtype is not None:
+        chex.assert_type(x, dtype)  # pyright: ignore[reportArgumentType]
+    return x

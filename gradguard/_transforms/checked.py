@@ -1,0 +1,141 @@
+"""`checked`: any function, with its outputs watched and, if it is differentiated, its gradients too."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, overload
+
+import jax
+import jax.numpy as jnp
+
+from .._diagnose.diagnosis import Options
+from .._diagnose.replay import Subject
+from .._program import compat
+from .._program.calls import Call, Layout, Traced, is_traced
+from .._program.derivative import check_function
+from .._program.graph import is_inexact
+from .._program.intercept import Hooks, intercept
+from .._program.tape import FINITE, INF
+from .._runtime import delivery
+from .._runtime.delivery import OnFault
+from .._runtime.detect import Status, any_marked
+from .._runtime.step_alarm import Signals
+from .._settings import settings
+from .recording import Direct, Recording, identity, recorder, wraps
+from .selection import Selection, selector
+from .watch import Watch, beside_debug_nans, failed, marks, status
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def watched_outputs(layout: Layout, outs: Sequence[Any], allow_inf: Callable[[str], bool] | None) -> dict[int, int]:
+    """The floating-point outputs, each with the worst grade that it may have."""
+    floats = [i for i in range(layout.count) if is_inexact(outs[i])]
+    return {i: INF if allow_inf and allow_inf(f"output{layout.paths[i]}") else FINITE for i in floats}
+
+
+@functools.partial(jax.jit, static_argnums=1, inline=True)
+def _signals(outs: list[Any], may_be_infinite: tuple[bool, ...], check: Any) -> tuple[Signals, Any]:
+    signals = Signals(marks(outs, may_be_infinite), check=check)
+    return signals, failed(signals)
+
+
+class _Checks(Hooks):
+    def __init__(self, watch: Watch, allow_inf: Callable[[str], bool] | None) -> None:
+        self.watch, self.recording, self.allow_inf = watch, watch.recording, allow_inf
+
+    def signals(self, outs: list[Any]) -> tuple[Signals, Any, dict[int, int]]:
+        watched = watched_outputs(self.recording.layout, outs, self.allow_inf)
+        check = outs[-1] if self.recording.checks else None
+        return *_signals([outs[i] for i in watched], tuple(grade == INF for grade in watched.values()), check), watched
+
+    def output_names(self, watched: Sequence[int]) -> list[str]:
+        return [f"output{self.recording.layout.paths[i]}" for i in watched]
+
+    def outputs(self, inputs: list[Any], outs: list[Any], moving: list[int]) -> tuple[list[Any], Any]:
+        signals, flag, watched = self.signals(outs)
+        offset = self.recording.offset
+        is_loss = list(watched) == [0] and not jnp.shape(outs[0]) and not jnp.iscomplexobj(outs[0])
+
+        def subject(traced: Traced, _: Any) -> Subject:
+            return Subject(traced, watched, [traced.closed - offset + i for i in moving] if is_loss else ())
+
+        return self.watch.trip(outs, flag, signals, inputs, lambda: (self.output_names(list(watched)), []), subject)
+
+    def cotangents(self, inputs: list[Any], moving: list[int], given: list[Any], found: list[Any], flag: Any) -> Any:
+        offset, exact, allow_inf = self.recording.offset, self.recording.out_avals is not None, self.allow_inf
+        # A fault in the value is reported already, and one that comes back from the caller is not this function's.
+        signals = Signals(gradients=marks(found))
+        flag = failed(signals) & ~flag & ~any_marked(marks(given))
+
+        def subject(traced: Traced, cts: list[Any]) -> Subject:
+            avals: list[Any] = [var.aval for var in traced.jaxpr.outvars]
+            floats = [aval for aval in avals if is_inexact(aval)]
+            if not exact:  # a loss with auxiliary outputs gets nothing back for those
+                alone = not floats[0].shape
+                cts = [jnp.full(a.shape, 0 if alone and i else cts[0], a.dtype) for i, a in enumerate(floats)]
+            watched = watched_outputs(traced.layout, avals, allow_inf)
+            return Subject(traced, watched, [traced.closed - offset + i for i in moving], cts)
+
+        names = lambda: ([], [self.recording.names()[i] for i in moving])
+        return self.watch.trip(found, flag, signals, inputs, names, subject, given)[0]
+
+
+def _run(recording: Recording, checks: _Checks) -> list[Any]:
+    plain = all(isinstance(jax.typeof(x), jax.core.ShapedArray) for x in recording.values) if compat.is_staging() else True
+    if plain and (compat.is_staging() or is_traced(recording.values)):
+        return intercept(recording.run, recording.values, recording.out_avals, checks)
+    outs = recording.run(*recording.values)
+    kept = recording.kept if isinstance(recording, Direct) else None
+    outs, flag = checks.outputs(kept or recording.values, outs, [])
+    if not is_traced([flag]) and not flag:
+        checks.watch.channel.end_run()
+    return outs
+
+
+@overload
+def checked(fun: Function, *, on_fault: OnFault = "raise", allow_inf: Selection = False) -> Function: ...
+@overload
+def checked(*, on_fault: OnFault = "raise", allow_inf: Selection = False) -> Callable[[Function], Function]: ...
+def checked(fun: Any = None, *, on_fault: OnFault = "raise", allow_inf: Selection = False) -> Any:
+    """Report the guilty line when a function's outputs, or the gradients that flow back through it, aren't finite.
+
+    ```python
+    @gg.checked
+    def loss(params, batch): ...       # then jax.grad(loss), eqx.filter_grad(loss), ...
+
+    step = gg.checked(jax.jit(step))   # raises at the very step that fails
+    ```
+
+    Args:
+        fun: A loss, a simulation or a whole train step.
+        on_fault: As for `checked_value_and_grad`. A `"status"` covers the outputs and user checks, not gradients.
+        allow_inf: Outputs that may be infinite, though not NaN: True for all, parts of names such as `"[1]"` or
+            `"log_prob"`, or a test of a name. Names look like `output[1]['log_prob']`.
+    """
+    delivery.check_policy(on_fault)
+    allowed = selector(allow_inf, "allow_inf") if allow_inf else None
+    if fun is None:
+        return functools.partial(checked, on_fault=on_fault, allow_inf=allow_inf)
+    check_function(fun)
+    channel, record = delivery.channel(identity(fun), on_fault), recorder(fun)
+
+    def subject(traced: Traced) -> Subject:
+        return Subject(traced, watched_outputs(traced.layout, [var.aval for var in traced.jaxpr.outvars], allowed))
+
+    @wraps(fun)
+    def checked_fun(*args: Any, **kwargs: Any) -> Any:
+        if not settings.enabled:
+            result = fun(*args, **kwargs)
+            return (result, Status(jnp.bool_(True), {})) if on_fault == "status" else result
+        delivery.raise_pending()
+        recording = record(Call(fun, args, kwargs))
+        checks = _Checks(Watch(channel, recording, Options()), allowed)
+        with beside_debug_nans(channel, recording, subject):
+            outs = recording.run(*recording.values) if on_fault == "status" else _run(recording, checks)
+        result = recording.layout.result(outs, (args, kwargs))
+        if on_fault != "status":
+            return result
+        signals, _, watched = checks.signals(outs)
+        return result, status(signals, lambda: (checks.output_names(list(watched)), []))
+
+    return checked_fun

@@ -1,0 +1,133 @@
+"""`explain` and `gradient_flow`: the diagnosis on request."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from .._diagnose.diagnosis import Options, diagnose, unlocated, why_not
+from .._diagnose.nonfinite import title
+from .._diagnose.replay import Subject
+from .._program import compat
+from .._program.calls import Call, is_traced
+from .._program.derivative import Argnums, Differentiated, as_loss, check_function, value_and_grads
+from .._program.interpreter import Interpreter
+from .._program.local import quiet_rule
+from .._program.sites import all_sites
+from .._program.tape import FINITE, to_host, worst
+from .._report import Finding, Report
+from .._runtime.worker import log, within
+from .checked import watched_outputs
+from .recording import wraps
+from .selection import Selection, selector
+
+
+def _as_compiled(subject: Subject) -> Finding | None:
+    """The fault that the step shows under `jit`, if any."""
+    rule = lambda site: None if site.name == "io_callback" else quiet_rule(site)
+    forward = Interpreter(subject.traced.jaxpr, rule, sealed=True)
+    fun = value_and_grads(forward, subject.moving) if subject.moving else lambda *values: (forward(*values), [])
+    outs, grads = jax.jit(fun)(*subject.traced.values)
+    outputs = [subject.output_name(i) for i, allowed in subject.watched.items() if worst(outs[i]) > allowed]
+    leaves = [name for name, grad in zip(subject.leaves, grads) if worst(grad) != FINITE]
+    loss = float(to_host(outs[0])) if subject.moving else None
+    if not outputs and not leaves:
+        return None
+    return Finding("nonfinite", "", title=title("NaN or Inf", outputs, leaves, loss), leaves=leaves or outputs)
+
+
+MAX_COMPILED = 1500  # equations; a larger program isn't compiled only to look for a fault that fusion makes
+
+
+def explained(subject: Subject, options: Options) -> Report:
+    """Diagnose a step that nothing is known of yet."""
+    if is_traced(subject.traced.values) or compat.is_staging():
+        raise TypeError("explain needs concrete arrays, so call it outside jit, vmap and grad. Inside, use checked_grad.")
+    report, mesh = Report(), jax.sharding.get_mesh()
+
+    def as_compiled() -> Finding | None:
+        with jax.set_mesh(mesh):
+            return _as_compiled(subject)
+
+    def run() -> None:
+        expected = None
+        try:
+            diagnose(subject, report, options)
+            small = sum(1 for _ in all_sites(subject.traced.jaxpr)) <= MAX_COMPILED
+            if small and not any(finding.kind == "nonfinite" for finding in report.findings) and (expected := as_compiled()):
+                report.findings.clear()
+                diagnose(subject, report, Options(), expected)
+        except Exception as error:
+            log.debug("The diagnosis stopped", exc_info=error)
+            if any(finding.kind == "nonfinite" for finding in report.findings):
+                return
+            if expected := expected or as_compiled():  # if the function can't be differentiated, this raises JAX's error
+                report.findings.insert(0, unlocated(expected, error))
+            else:
+                cause = f"The numbers are finite, but no more was checked: {why_not(error)}"
+                report.findings.append(Finding("unverified", cause, severity="warning", title="The diagnosis is incomplete"))
+
+    within(math.inf, run, bool(jax.enable_x64.value))
+    return report
+
+
+def loss_subject(fun: Callable[..., Any], argnums: Argnums, has_aux: bool, args: Any, kwargs: Any) -> Subject:
+    wrt = Differentiated(as_loss(fun, has_aux), argnums, args, kwargs)
+    traced = wrt.call.trace_anyhow()
+    return Subject(traced, moving=wrt.indices(traced), mesh=jax.sharding.get_abstract_mesh())
+
+
+def explain(
+    fun: Callable[..., Any],
+    argnums: Argnums | None = 0,
+    has_aux: bool = False,
+    *,
+    verify: bool = False,
+    frozen: Selection = (),
+    float16: bool = False,
+) -> Callable[..., Report]:
+    """Make a function that diagnoses a loss at given arguments. It returns a `Report`, and never raises for a fault.
+
+    It looks for NaN and inf, and for zero, vanishing and exploding gradients.
+
+    ```python
+    report = gg.explain(loss)(params, batch)
+    report.show(path=True)
+    report.save("report.html")
+    ```
+
+    Args:
+        fun: The loss. `has_aux` is as for `jax.grad`.
+        argnums: As for `jax.grad`. With None, `fun` may return anything, and only its outputs are looked at.
+        verify: Also compare the gradient with finite differences, and name the rule that is wrong.
+        frozen: Leaves that are meant to get no gradient: parts of their names, or a test of a name.
+        float16: Warn where values or gradients would underflow or overflow in float16, whatever their dtype.
+    """
+    check_function(fun, 0 if argnums is None else argnums)
+    is_loss = argnums is not None
+    options = Options(flow=is_loss, verify=verify and is_loss, float16=float16, frozen=selector(frozen, "frozen"))
+
+    @wraps(fun)
+    def explain_fun(*args: Any, **kwargs: Any) -> Report:
+        if argnums is not None:
+            return explained(loss_subject(fun, argnums, has_aux, args, kwargs), options)
+        traced = Call(fun, args, kwargs).trace_anyhow()
+        watched = watched_outputs(traced.layout, [var.aval for var in traced.jaxpr.outvars], None)
+        return explained(Subject(traced, watched, mesh=jax.sharding.get_abstract_mesh()), options)
+
+    return explain_fun
+
+
+def gradient_flow(
+    fun: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False, *, frozen: Selection = ()
+) -> Callable[..., Report]:
+    """Like `explain`, with two tables: statistics of each parameter, and of the value that each line computes.
+
+    ```python
+    print(gg.gradient_flow(loss)(params, batch))
+    ```
+    """
+    check_function(fun, argnums)
+    options = Options(flow=True, tables=True, frozen=selector(frozen, "frozen"))
+    return wraps(fun)(lambda *args, **kwargs: explained(loss_subject(fun, argnums, has_aux, args, kwargs), options))

@@ -1,0 +1,156 @@
+"""`checked_grad` and `checked_value_and_grad`."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .._diagnose.diagnosis import Options
+from .._diagnose.replay import Subject
+from .._program.calls import Traced, is_traced
+from .._program.derivative import Argnums, Differentiated, as_loss, check_function, value_and_grads
+from .._runtime import delivery
+from .._runtime.delivery import OnFault
+from .._runtime.detect import Status
+from .._runtime.step_alarm import Signals
+from .._safe import global_norm
+from .._settings import settings
+from .._verify import Code, verify_traced
+from .recording import Recording, Staged, identity, recorder, wraps
+from .selection import Selection, selector
+from .watch import Watch, beside_debug_nans, failed, marks, status
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4), inline=True)
+def _signals(loss: Any, grads: list[Any], low: float | None, high: float | None, free: tuple[bool, ...]) -> Signals:
+    signals = Signals(marks([loss]), marks(grads), lax.stop_gradient(loss))
+    if low is None and high is None:
+        return signals
+    norms = [global_norm([lax.stop_gradient(grad)]) for grad in grads]
+    small = [] if low is None else [(norm <= low) & watched for norm, watched in zip(norms, free)]
+    return signals._replace(norms=norms, small=small, large=[] if high is None else [norm > high for norm in norms])
+
+
+def _spot_check(traced: Traced, indices: Sequence[int], loss: Any, grads: list[Any], share: float) -> Any:
+    """Whether this step is verified and found wrong. Steps are picked by a hash of their numbers: there's no counter."""
+
+    def wrong() -> Any:
+        return verify_traced(traced, indices, exhaustive=False).code == Code.WRONG
+
+    if share >= 1:
+        return wrong()
+    numbers = jnp.stack([jnp.sum(x).real.astype(jnp.float32) for x in lax.stop_gradient([loss, grads[0]])])
+    key = jax.random.wrap_key_data(lax.bitcast_convert_type(numbers, jnp.uint32), impl="threefry2x32")
+    picked = jax.random.uniform(key) < share
+    if is_traced([picked]):
+        # Under vmap a `cond` would run for every lane at every step. A loop runs only while some lane is picked.
+        return lax.while_loop(lambda s: s[0], lambda s: (jnp.bool_(False), wrong()), (picked, jnp.bool_(False)))[1]
+    return wrong() if picked else jnp.bool_(False)
+
+
+def _check_options(min_norm: Any, max_norm: Any, verify: Any) -> None:
+    for name, bound in (("min_norm", min_norm), ("max_norm", max_norm)):
+        if bound is not None and not (isinstance(bound, int | float) and bound >= 0):
+            raise ValueError(f"{name} must be a number that is zero or positive, but got {bound!r}.")
+    if not isinstance(verify, int | float) or not verify >= 0:
+        raise ValueError(f"verify must be True, False or a number of steps, but got {verify!r}.")
+
+
+def checked_value_and_grad(
+    fun: Callable[..., Any],
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    *,
+    on_fault: OnFault = "raise",
+    min_norm: float | None = None,
+    max_norm: float | None = None,
+    frozen: Selection = (),
+    verify: bool | float = False,
+) -> Callable[..., Any]:
+    """`jax.value_and_grad`, which reports the guilty line when the value or the gradient is NaN or infinite.
+
+    ```python
+    @jax.jit
+    def step(params, batch):
+        loss, grads = gg.checked_value_and_grad(loss_fn)(params, batch)
+        ...
+    ```
+
+    Args:
+        fun: The loss. `argnums` and `has_aux` are JAX's. Leaves that aren't arrays get None, as in Equinox.
+        on_fault: `"raise"`, `"warn"`, a function that takes the `Report`, or `"status"`: that compiles no callback,
+            and returns `(result, Status)`.
+        min_norm: Also report a leaf whose gradient's norm is at most this. 0 watches for zero gradients alone.
+        max_norm: Also warn of a leaf whose gradient's norm is above this.
+        frozen: Leaves that are meant to get no gradient: parts of their names, or a test of a name.
+        verify: Compare with finite differences: at every step if True, or at about one step in this many.
+    """
+    check_function(fun, argnums)
+    delivery.check_policy(on_fault)
+    _check_options(min_norm, max_norm, verify)
+    options, loss_fun = Options(frozen=selector(frozen, "frozen")), as_loss(fun, has_aux)
+    channel, record = delivery.channel(identity(fun), on_fault), recorder(None)
+
+    def unchecked(wrt: Differentiated) -> Any:
+        flat, layout = wrt.call.flat()
+        outs, grads = value_and_grads(flat, wrt.chosen)(*wrt.call.arrays)
+        result = layout.result(outs, wrt.call.given), wrt.tree(grads)
+        return (result, Status(jnp.bool_(True), {})) if on_fault == "status" else result
+
+    def watched(wrt: Differentiated, recording: Recording) -> Any:
+        indices, chosen = [recording.offset + k for k in wrt.chosen], wrt.chosen
+        subject = lambda traced, _=None: Subject(traced, moving=[traced.closed + k for k in chosen])
+        with beside_debug_nans(channel, recording, subject):
+            outs, grads = value_and_grads(recording.run, indices)(*recording.values)
+        free = () if min_norm is None else tuple(not options.frozen(name) and g.size > 0 for name, g in zip(wrt.names, grads))
+        signals = _signals(outs[0], grads, min_norm, max_norm, free)._replace(check=outs.pop() if recording.checks else None)
+        if verify and grads:
+            traced = recording.traced if isinstance(recording, Staged) else wrt.call.trace_anyhow()
+            share = verify if verify < 1 else 1 / verify
+            signals = signals._replace(wrong=_spot_check(traced, wrt.indices(traced), outs[0], grads, share))
+        names = lambda: (["the loss"], wrt.names)
+        if on_fault == "status":
+            return (recording.layout.result(outs, wrt.call.given), wrt.tree(grads)), status(signals, names)
+        watch = Watch(channel, recording, options)
+        through, flag = watch.trip([*outs, *grads], failed(signals), signals, recording.values, names, subject)
+        if not is_traced([flag]) and not flag:
+            channel.end_run()
+        return recording.layout.result(through[: len(outs)], wrt.call.given), wrt.tree(through[len(outs) :])
+
+    @wraps(fun)
+    def value_and_grad(*args: Any, **kwargs: Any) -> Any:
+        wrt = Differentiated(loss_fun, argnums, args, kwargs)
+        if not settings.enabled:
+            return unchecked(wrt)
+        delivery.raise_pending()
+        return watched(wrt, record(wrt.call))
+
+    return value_and_grad
+
+
+def checked_grad(
+    fun: Callable[..., Any],
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    *,
+    on_fault: OnFault = "raise",
+    min_norm: float | None = None,
+    max_norm: float | None = None,
+    frozen: Selection = (),
+    verify: bool | float = False,
+) -> Callable[..., Any]:
+    """`jax.grad`, checked. See `checked_value_and_grad`, whose arguments it takes."""
+    limits = {"min_norm": min_norm, "max_norm": max_norm}
+    both = checked_value_and_grad(fun, argnums, has_aux, on_fault=on_fault, frozen=frozen, verify=verify, **limits)
+
+    @wraps(fun)
+    def grad(*args: Any, **kwargs: Any) -> Any:
+        result = both(*args, **kwargs)
+        (value, grads), *rest = result if on_fault == "status" else (result,)
+        found = (grads, value[1]) if has_aux else grads
+        return (found, *rest) if rest else found
+
+    return grad

@@ -1,0 +1,70 @@
+"""The slope of a function along one direction, from a ladder of central differences, with its own uncertainty."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+RATIO = 4
+STEPS = 2.0**-5 * float(RATIO) ** -np.arange(12)
+EVALUATIONS = 2 * len(STEPS)
+
+
+class Estimate(NamedTuple):
+    """One entry for each output of the function."""
+
+    slope: jax.Array
+    uncertainty: jax.Array  # infinite if too few steps stayed inside the domain
+    kink: jax.Array  # the right slope less the left one, where they clearly differ; otherwise 0
+    jump: jax.Array
+    size: jax.Array  # the largest value met
+
+
+def _extrapolate(column: jax.Array, power: int) -> jax.Array:
+    return column[1:] + (column[1:] - column[:-1]) / (RATIO**power - 1)
+
+
+def _known(x: jax.Array, otherwise: float) -> jax.Array:
+    return jnp.where(jnp.isfinite(x), x, otherwise)
+
+
+def estimate(along: Callable[[jax.Array], jax.Array], centre: jax.Array, precision: float) -> Estimate:
+    """The slope at 0 of `along`, whose value there is the vector `centre`, computed to relative `precision`."""
+    values = lax.map(along, jnp.concatenate([STEPS, -STEPS]))
+    above, below = jnp.split(values, 2)
+    steps = jnp.asarray(STEPS)[:, None]
+    central = (above - below) / (2 * steps)
+    first = _extrapolate(central, 2)
+    second = _extrapolate(first, 4)
+    size = jnp.max(_known(jnp.abs(values), 0), axis=0)
+
+    # At the finest steps, what still changes is rounding: this measures it, cancellation inside the function included.
+    scatter = jnp.max(_known(jnp.abs(jnp.diff(first[-3:], axis=0)) * steps[-2:], 0), axis=0)
+    local = jnp.abs(centre) + jnp.max(_known(jnp.abs(central), 0)[:-4], axis=0) * (precision > 1e-10)
+    noise = jnp.maximum(scatter, precision * local) / steps
+
+    # Coarse steps can agree with each other and be wrong, by stepping over a feature. Finer ones must not object.
+    drift = jnp.abs(jnp.diff(central, axis=0))
+    allowed = 10 * noise + 2 * jnp.concatenate([drift, drift[-1:]])
+    finer = (np.arange(len(STEPS)) > np.arange(len(second))[:, None] + 2)[..., None]
+    objection = jnp.max(jnp.where(finer, _known(jnp.abs(second[:, None] - central) - allowed, 0), 0), axis=1)
+    change = jnp.abs(jnp.diff(second, axis=0))
+    change = jnp.maximum(jnp.concatenate([change, change[-1:]]), jnp.abs(second - first[1:]))
+    doubt = _known(change + noise[2:] + objection, jnp.inf)
+    best = jnp.argmin(doubt, axis=0)[None]
+    slope, uncertainty = (jnp.take_along_axis(x, best, axis=0)[0] for x in (second, doubt))
+
+    # The gap between one-sided slopes shrinks with the step where the function is smooth, and stays at a kink.
+    gap = (above - 2 * centre + below) / steps
+    candidate = gap[:-2]
+    later = (np.arange(len(STEPS)) > np.arange(len(candidate))[:, None])[..., None]
+    stays = jnp.abs(gap - candidate[:, None]) <= 0.3 * jnp.abs(candidate[:, None]) + 10 * noise
+    clear = jnp.all(stays | ~later, axis=1) & (0.3 * jnp.abs(candidate) > 10 * noise[2:])
+    kink = jnp.take_along_axis(jnp.where(clear, candidate, 0), jnp.argmax(clear, axis=0)[None], axis=0)[0]
+
+    spread = jnp.abs(above - centre) + jnp.abs(below - centre)
+    jump = (spread[-1] > 0.5 * spread[-4]) & (spread[-1] > max(1e-6, 1e3 * precision) * size)
+    return Estimate(slope, uncertainty, kink, jump, size)

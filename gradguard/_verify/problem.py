@@ -1,0 +1,199 @@
+"""A function and its derivative, traced as the user runs them, ready to be evaluated in 64 bits."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from .._program import compat, source
+from .._program.calls import lower
+from .._program.derivative import substituted
+from .._program.graph import Graph, is_inexact
+from .._program.interpreter import Interpreter, has_user_rule
+from .._program.sites import CUSTOM, MOVES, SEALED, Site, bodies
+from .._program.widen import is_narrow, widened
+from .._safe.backward import NAME as CHANGED_GRADIENT
+
+
+def to_real(x: Any) -> jax.Array:
+    x = jnp.asarray(x)
+    return jnp.stack([x.real, x.imag]) if jnp.iscomplexobj(x) else x
+
+
+def _is_surrogate(site: Site, moving: Sequence[bool]) -> bool:
+    """Whether a custom function depends on a moving input only through steps, like a straight-through estimator."""
+    body = bodies(site.eqn)[0]
+    graph = Graph(body.jaxpr)
+    passable = lambda node: graph.smooth(node) or node.name == "stop_gradient"
+    used, smoothly = graph.upstream(graph.outputs), graph.upstream(graph.outputs, passable)
+    return any(m and slot in used and slot not in smoothly for m, slot in zip(moving, graph.inputs[len(body.consts) :]))
+
+
+def deliberate_sites(jaxpr: core.Jaxpr, indices: Sequence[int]) -> list[tuple[Site, str]]:
+    """The places where the user has made the derivative differ from the slope, each with what to call it."""
+    graph = Graph(jaxpr, SEALED)
+    moving, used = graph.downstream(graph.inputs[i] for i in indices), graph.upstream(graph.outputs)
+    found = []
+    for node in graph.nodes:
+        site = node.site
+        if node.link or moving.isdisjoint(node.ins) or used.isdisjoint(node.outs):
+            continue
+        if site.name == "stop_gradient" and is_inexact(graph.avals[node.ins[0]]):
+            if source.called_by_user(site.eqn.source_info.traceback) and not _is_shift(graph, node.ins[0]):
+                found.append((site, "stop_gradient"))
+        elif site.name in CUSTOM and compat.custom_name(site.eqn) == CHANGED_GRADIENT:
+            found.append((site, "gradient clipping or scaling"))
+        elif has_user_rule(site) and _is_surrogate(site, [s in moving and is_inexact(graph.avals[s]) for s in node.ins]):
+            found.append((site, "a straight-through estimator or surrogate"))
+    return found
+
+
+def _is_shift(graph: Graph, slot: int) -> bool:
+    """Whether a stopped value is the maximum that a library's softmax subtracts, which changes no derivative."""
+    node = graph.origin(slot, MOVES)
+    inside = lambda node: any(name in node.site.operation for name in ("softmax", "logsumexp", "attention"))
+    return node is not None and node.name in ("reduce_max", "max", "select_n") and inside(node)
+
+
+class Wide:
+    """A flat function, traced in its own dtypes."""
+
+    def __init__(self, fun: Callable[..., Sequence[Any]], values: Sequence[Any]) -> None:
+        self.jaxpr, self.consts = lower(fun, values)
+
+    def __call__(self, *values: Any) -> list[Any]:
+        return widened(self.jaxpr)(*self.consts, *values)
+
+
+def _rounded_constants(graph: Graph) -> dict[float, float]:
+    """The 16-bit scalars in a program that look rounded, each with the precision of its dtype."""
+    found = {}
+    for slot, value in graph.constants.items():
+        aval = graph.avals[slot]
+        if is_inexact(aval) and aval.dtype.itemsize == 2 and not aval.shape:
+            mantissa, _ = math.frexp(float(value))
+            if math.isfinite(mantissa) and mantissa * 16 % 1:
+                found[abs(float(value))] = float(jnp.finfo(aval.dtype).eps) / 2
+    return found
+
+
+class Problem:
+    """A function of real arrays: complex inputs and outputs get a leading axis for their two parts.
+
+    Methods that take `values` expect `self.values`, or tracers for them.
+
+    Attributes:
+        precision: The relative precision of one evaluation.
+        slack: The relative error that rounded constants in the derivative may cause, however wide the arithmetic.
+        solver: Whether the result comes from a loop that stops at a tolerance.
+    """
+
+    def __init__(
+        self, jaxpr: core.Jaxpr, values: Sequence[Any], indices: Sequence[int], outs: Sequence[int], mode: str, order: int
+    ) -> None:
+        self.indices, self.forward = list(indices), mode == "forward"
+        self.values = substituted(values, indices, [to_real(values[i]) for i in indices])
+        self._complex = [jnp.iscomplexobj(values[i]) for i in indices]
+        self._outs, self._order = outs, order
+        self.shapes = [jnp.shape(self.values[i]) for i in indices]
+        self.bounds = np.cumsum([0, *map(math.prod, self.shapes)])
+        self.size = int(self.bounds[-1])
+
+        self._plain = plain = self._function(Interpreter(jaxpr, lambda site: None))
+        self.value = Wide(plain, self.values)
+        self.out_avals: list[Any] = [var.aval for var in self.value.jaxpr.outvars]
+        self.out_size = sum(aval.size for aval in self.out_avals)
+        self.derivative = self._derivative(plain)
+
+        self.deliberate = deliberate_sites(jaxpr, indices)
+        self.undistorted = self._undistorted(jaxpr) if self.deliberate else None
+
+        graph = Graph(self.value.jaxpr)
+        moving = graph.downstream(graph.inputs[len(self.value.consts) + i] for i in indices)
+        used = graph.upstream(graph.outputs)
+        live = [node for node in graph.nodes if not moving.isdisjoint(node.ins) and not used.isdisjoint(node.outs)]
+        narrow = [
+            (float(jnp.finfo(graph.avals[slot].dtype).eps), node.name)
+            for node in live
+            if not node.link and is_narrow(node.site) and not self._passes_on(node.site)
+            for slot in node.ins
+            if slot in moving and is_inexact(graph.avals[slot])
+        ]
+        self.precision, self.limit = max([(float(np.finfo(np.float64).eps), ""), *narrow])
+        self.solver = any(node.site.name == "while" for node in live)
+        shared, own = _rounded_constants(graph), _rounded_constants(Graph(self.derivative.jaxpr))
+        exact = all(jnp.finfo(a.dtype).bits == 64 for a in graph.avals if is_inexact(a) and not a.weak_type)
+        self.slack = max([1e-13 if exact else 1e-6, 8 * self.precision, *(2 * own[c] for c in own.keys() - shared.keys())])
+
+    @staticmethod
+    def _passes_on(site: Site) -> bool:
+        """Equinox's `error_if` holds a callback that runs only to raise."""
+        return "branched_error_if_impl" in site.calls or "error_if" in site.operation
+
+    def _function(self, program: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
+        def fun(*values: Any) -> list[Any]:
+            parts = [values[i] for i in self.indices]
+            chosen = [jax.lax.complex(x[0], x[1]) if split else x for x, split in zip(parts, self._complex)]
+            outs = program(*substituted(values, self.indices, chosen))
+            return [to_real(outs[i]) for i in self._outs]
+
+        def slopes(*values: Any) -> list[Any]:
+            """The first derivative, contracted with fixed random arrays if there are several outputs."""
+            moving = [values[i] for i in self.indices]
+            outs, pullback = jax.vjp(lambda xs: fun(*substituted(values, self.indices, xs)), moving)
+            random = np.random.default_rng(0)
+            weights = [jnp.asarray(random.uniform(0.5, 1.5, o.shape) if o.shape else 1, o.dtype) for o in outs]
+            return pullback(weights)[0]
+
+        return fun if self._order == 1 else slopes
+
+    def _linear(self, fun: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
+        count = len(self.values)
+
+        def derivative(*args: Any) -> list[Any]:
+            values, linear = args[:count], list(args[count:])
+            restricted = lambda xs: fun(*substituted(values, self.indices, xs))
+            moving = [values[i] for i in self.indices]
+            return jax.jvp(restricted, (moving,), (linear,))[1] if self.forward else jax.vjp(restricted, moving)[1](linear)[0]
+
+        return derivative
+
+    def _seeds(self) -> list[Any]:
+        avals = [jax.typeof(self.values[i]) for i in self.indices] if self.forward else self.out_avals
+        return [jnp.ones(aval.shape, aval.dtype) for aval in avals]
+
+    def _derivative(self, fun: Callable[..., list[Any]]) -> Wide:
+        derivative = Wide(self._linear(fun), [*self.values, *self._seeds()])
+        if any(node.name == "custom_lin" for node in Graph(derivative.jaxpr).nodes):
+            raise TypeError("The function holds a custom_vjp, which has no forward mode. Use mode='reverse'.")
+        return derivative
+
+    def _undistorted(self, jaxpr: core.Jaxpr) -> Wide | None:
+        paths = {site.path for site, _ in self.deliberate}
+
+        def honest(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
+            return args if site.name == "stop_gradient" else interpreter.enter(site, args)
+
+        try:
+            return self._derivative(self._function(Interpreter(jaxpr, lambda s: honest if s.path in paths else None)))
+        except (ValueError, TypeError, NotImplementedError, RuntimeError):  # what was stopped can't be differentiated
+            return None
+
+    def finite(self, values: Sequence[Any]) -> jax.Array:
+        """For each leaf, whether its derivative is finite in the user's own precision."""
+        derivative = self.derivative
+        results = jax.core.eval_jaxpr(derivative.jaxpr, derivative.consts, *values, *self._seeds())
+        flags = jnp.stack([jnp.all(jnp.isfinite(x)) for x in results])
+        return jnp.full(len(self.indices), jnp.all(flags)) if self.forward else flags
+
+    def leaves(self, x: jax.Array) -> list[jax.Array]:
+        """A vector of all inputs, cut into the leaves' shapes."""
+        return [x[lo:hi].reshape(shape) for lo, hi, shape in zip(self.bounds, self.bounds[1:], self.shapes)]
+
+    def outputs(self, y: jax.Array) -> list[jax.Array]:
+        parts = jnp.split(y, np.cumsum([aval.size for aval in self.out_avals])[:-1])
+        return [part.reshape(aval.shape) for part, aval in zip(parts, self.out_avals)]

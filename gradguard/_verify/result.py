@@ -1,0 +1,132 @@
+"""What a verifier returns."""
+
+import enum
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._report import Table, number
+
+
+class Code(enum.IntEnum):
+    """Outcomes, from best to worst."""
+
+    RIGHT = 0
+    DELIBERATE = 1
+    SOLVER = 2
+    STOPPED = 3
+    NOISY = 4
+    EDGE = 5
+    KINK = 6
+    JUMP = 7
+    NO_VALUE = 8
+    WRONG = 9
+    NONFINITE = 10
+
+
+_MEANINGS = {
+    Code.RIGHT: ("right", ""),
+    Code.DELIBERATE: ("deliberate", "the derivative differs from the slope only through {deliberate}"),
+    Code.SOLVER: ("inconclusive", "the gap is small enough to come from an iterative solver's tolerance; tighten it"),
+    Code.STOPPED: ("inconclusive", "the gap may come from {deliberate}, which hides code that has no derivative"),
+    Code.NOISY: ("inconclusive", "the differences do not settle: the function is too rough or too flat here"),
+    Code.EDGE: ("inconclusive", "the point is on the edge of the domain: steps to one side are not finite"),
+    Code.KINK: ("not differentiable", "a kink: the slopes to the left and to the right differ"),
+    Code.JUMP: ("not differentiable", "a jump: the function is not continuous here"),
+    Code.NO_VALUE: ("inconclusive", "the function's value is not finite; gg.explain says why"),
+    Code.WRONG: ("wrong", "the derivative differs from the slope; gg.explain(fun, verify=True) names the rule"),
+    Code.NONFINITE: ("wrong", "the derivative is NaN or infinite; gg.explain says why"),
+}
+
+
+def _static() -> Any:
+    return field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class LeafCheck:
+    """The worst comparison for one leaf.
+
+    Attributes:
+        error: `|analytic - numeric| / (|analytic| + |numeric|)`. Slopes too small to resolve count as agreeing.
+        index: The flat index of the element, or -1 for a comparison along a random direction. For a complex leaf,
+            the imaginary parts follow the real ones.
+        analytic: JAX's slope.
+        numeric: The finite-difference slope.
+        uncertainty: The absolute uncertainty of `numeric`.
+    """
+
+    code: jax.Array
+    error: jax.Array
+    index: jax.Array
+    analytic: jax.Array
+    numeric: jax.Array
+    uncertainty: jax.Array
+
+    @property
+    def verdict(self) -> str:
+        return _MEANINGS[Code(int(np.max(self.code)))][0]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, repr=False)
+class Verification:
+    """The result of `verify_grad` or `verify_jacobian`: a pytree that prints as a table.
+
+    Attributes:
+        ok: A boolean array, true if the verdict is "right".
+        leaves: A `LeafCheck` for each leaf, by name.
+        evaluations: How often the function was evaluated.
+        analytic: After an exhaustive check, JAX's whole gradient or Jacobian. Otherwise None.
+        numeric: Likewise, from finite differences.
+    """
+
+    ok: jax.Array
+    code: jax.Array
+    leaves: dict[str, LeafCheck]
+    evaluations: jax.Array
+    analytic: Any
+    numeric: Any
+    shapes: tuple[tuple[str, tuple[int, ...]], ...] = _static()
+    deliberate: str = _static()
+    note: str = _static()
+
+    @property
+    def verdict(self) -> str:
+        """`right`, `wrong`, `not differentiable`, `deliberate` or `inconclusive`. Under `vmap`, the worst lane's."""
+        return _MEANINGS[Code(int(np.max(self.code)))][0]
+
+    @property
+    def reason(self) -> str:
+        """Why the verdict is not `right`, and what limited the check."""
+        reason = _MEANINGS[Code(int(np.max(self.code)))][1].format(deliberate=self.deliberate)
+        return "; ".join(filter(None, [reason, self.note]))
+
+    def element(self, name: str) -> list[int] | None:
+        """The index of a leaf's worst element, if the check went down to elements."""
+        index = int(self._worst(name).index)
+        return None if index < 0 else [int(i) for i in np.unravel_index(index, dict(self.shapes)[name])]
+
+    def _worst(self, name: str) -> LeafCheck:
+        leaf = self.leaves[name]
+        lane = np.argmax(np.ravel(leaf.code) + np.nan_to_num(np.ravel(leaf.error)) / 2)
+        return jax.tree.map(lambda x: np.ravel(x)[lane], leaf)
+
+    def table(self) -> Table:
+        rows = []
+        for name, _ in self.shapes:
+            leaf, element = self._worst(name), self.element(name)
+            figures = map(number, (leaf.error, leaf.analytic, leaf.numeric, leaf.uncertainty))
+            rows.append([name, leaf.verdict, "random direction" if element is None else str(element), *figures])
+        title = f"Verdict: {self.verdict}" + (f" ({self.reason})" if self.reason else "")
+        return Table(title, ["leaf", "verdict", "element", "error", "analytic", "numeric", "uncertainty"], rows)
+
+    def __repr__(self) -> str:
+        concrete = isinstance(self.code, jax.Array | np.ndarray) and not isinstance(self.code, jax.core.Tracer)
+        return str(self.table()) if concrete else f"Verification(ok={self.ok})"
+
+    def _repr_html_(self) -> str:
+        return self.table()._repr_html_()
