@@ -1,15 +1,25 @@
-"""Checked gradients for JAX: the guilty line, the cause and a fix, from inside jit."""
+"""Checked gradients for JAX: the guilty line, the cause and a fix, from inside jit.
 
-from ._diagnose.stats import tree_stats
-from ._report import Finding, GradientError, GradientWarning, Report
-from ._runtime.capture import load_capture
-from ._runtime.delivery import wait
-from ._runtime.detect import Status
-from ._safe import *
-from ._settings import configure
-from ._transforms.check import check, check_balance, check_range, check_shape
-from ._transforms.checked import checked
-from ._transforms.explain import explain, gradient_flow
-from ._transforms.grad import checked_grad, checked_value_and_grad
-from ._transforms.stabilize import stabilize
-from ._verify import Verification, verify_grad, verify_jacobian
+The names in `_api` load on first use. So `gradguard run` and the pytest plugin leave it to the user's code to import
+JAX, after it has set any environment variables.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ._api import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name in ("sinks", "testing"):
+            return importlib.import_module(f".{name}", __name__)
+        if name == "__all__" or not name.startswith("_"):
+            api = importlib.import_module("._api", __name__)
+            globals().update({key: getattr(api, key) for key in ("__all__", *api.__all__)})
+        if name not in globals():
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return [*__getattr__("__all__"), "sinks", "testing"]

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -16,7 +17,7 @@ from .._program.interpreter import Interpreter
 from .._program.sites import Site
 from .._program.tape import to_host
 from .._report import Finding, number, show
-from .replay import Replay
+from .replay import MAX_COMPILED, Replay
 from .words import at, listed
 
 NOISE = 2.0**-6
@@ -28,7 +29,7 @@ def _noisy(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
 
     def shaken(x: Any, size: float) -> Any:
         # Noise along each axis in turn keeps the constants small, and still differs between any two terms of a sum.
-        factor = 1 + size + sum(np.reshape(random.uniform(-size, size, n) / 4, (n, *[1] * i)) for i, n in enumerate(jnp.shape(x)[::-1]))
+        factor = 1 + size + sum(np.reshape(size * random.uniform(-1, 1, n) / 4, (n, *[1] * i)) for i, n in enumerate(jnp.shape(x)[::-1]))
         return x * jnp.asarray(factor, jnp.result_type(x))
 
     return interpreter.default(site, [shaken(x, NOISE * (-1) ** i * random.uniform(0.5, 1)) for i, x in enumerate(args)])
@@ -39,21 +40,26 @@ class Cancellation:
 
     def __init__(self, replay: Replay, gradients: Sequence[np.ndarray]) -> None:
         self.replay, self.gradients = replay, gradients
+        self._programs: dict[bool, Any] = {}
 
     def _gradients(self, values: Sequence[Any], noisy: bool) -> list[np.ndarray]:
         def choose(site: Site) -> Any:
             return _noisy if noisy and site.name in _SUMS and site.transposed and is_inexact(site.eqn.outvars[0].aval) else None
 
-        return [to_host(x) for x in Interpreter(self.replay.jaxpr, choose, inline=True)(*values)[self.replay.count :]]
+        if noisy not in self._programs:
+            program = Interpreter(self.replay.jaxpr, choose, inline=True)
+            gradients = lambda *values: program(*values)[self.replay.count :]
+            self._programs[noisy] = jax.jit(gradients) if len(self.replay.graph.nodes) <= MAX_COMPILED else gradients
+        return [to_host(x) for x in self._programs[noisy](*values)]
 
     @cached_property
     def _nudged_values(self) -> list[Any]:
         values, random = list(self.replay.values), np.random.default_rng(0)
         for i in self.replay.subject.moving:
             position = len(values) - self.replay.given + i
-            x = jnp.asarray(values[position])
+            x, dtype = to_host(values[position]), jnp.result_type(values[position])
             step = random.uniform(0.02, 0.05, x.shape) * random.choice([-1, 1], x.shape)
-            values[position] = x + jnp.where(x == 0, 0.1, x) * jnp.asarray(step, x.dtype)
+            values[position] = (x + np.where(x == 0, 0.1, x) * step).astype(dtype)
         return values
 
     @cached_property

@@ -78,8 +78,8 @@ KNOWN: dict[str, Known] = {
     "digamma": Known("It has a pole at 0 and at each negative integer", advice=_DOMAIN),
     "atan2": Known("It is undefined", "The angle has no slope at the origin", remedy=_use("safe_arctan2", "atan2")),
     "pow": Known(
-        "A negative number has no real fractional power, 0 has no negative power, and large powers overflow",
-        "A power below 1 has an infinite slope at 0, and the slope in the exponent needs a positive base",
+        "A negative number has no real fractional power",
+        "Its slope is finite only for a positive base of moderate size",
         _DOMAIN,
         _use("safe_power", "pow"),
     ),
@@ -111,7 +111,6 @@ GROWTH = Known(
     "gg.clip_gradient, or lower the loss scale.",
 )
 INFINITY = Known("That has no defined value", advice="Mask with a large finite number, or handle the infinite entries apart.")
-WRITTEN = Known("The value is a constant written here", advice="Mask it before it reaches the output, or use a finite one.")
 OPAQUE = Known("It made this from finite operands", advice="Check that the operands are inside its domain.")
 
 _SOFTMAX_RULES = {"reduce_max": _saturated, "sub": _saturated, "div": _rule(safe.safe_divide), "log": _rule(safe.safe_log)}
@@ -129,7 +128,32 @@ def overflowed(name: str, operands: Sequence[Any], value: Any) -> bool:
     return name in _ARITHMETIC
 
 
-def specific(site: Site, known: Known) -> Known:
+def is_literal(site: Site) -> bool:
+    """Whether a constant that a site uses was written by the user, and not inside a function that they call."""
+    name = site.operation.rsplit(".", 1)[-1]
+    return not name.isidentifier() or name in ("array", "asarray", "full", "full_like", "pad", "select", "set", "where")
+
+
+def constant(site: Site) -> Known:
+    """For a NaN or inf that was never computed: someone wrote it down."""
+    if "cholesky" in site.operation:
+        return KNOWN["cholesky"]
+    if is_literal(site):
+        return Known("It is a constant written here", advice="Mask it before it reaches the output, or use a finite one.")
+    return Known(
+        "It returns this on purpose: for an argument outside its domain, an empty selection, or a solve that failed",
+        advice="Check its arguments and, for a solver, its status and its limit on steps.",
+    )
+
+
+def is_direct(operation: str) -> bool:
+    """Whether the user called a failing function itself, and not a library that calls it."""
+    name = operation.rsplit(".", 1)[-1].replace("arc", "a")
+    others = "divide hypot log_softmax logsumexp norm power reciprocal softmax std take true_divide xlogy"
+    return not name.isidentifier() or name in KNOWN or name in others.split()
+
+
+def specific(site: Site, known: Known, operands: Sequence[Any]) -> Known:
     """`known`, with the remedy and the words that fit the function that the user called."""
     called = " ".join([site.operation, *site.calls[:3]]).lower()
     last = site.operation.rsplit(".", 1)[-1]
@@ -145,6 +169,9 @@ def specific(site: Site, known: Known) -> Known:
         return known._replace(remedy=Remedy("gg.safe_xlogy", {"log": _rule(safe.safe_log), "div": _rule(safe.safe_divide)}))
     if last == "hypot" and known.remedy:
         return known._replace(remedy=known.remedy._replace(name="gg.safe_hypot"))
-    if site.name == "log" and known.remedy:
-        return known._replace(advice="If this is a probability, compute it from logits with jax.nn.log_softmax or log_sigmoid. " + _DOMAIN)
+    if site.name == "log" and list(operands) == [0]:
+        advice = "Keep it above 0. For a probability, start from logits, with jax.nn.log_softmax or log_sigmoid."
+        return known._replace(advice=advice)
+    if site.name == "pow" and operands and operands[0] == 0:
+        return known._replace(value="0 has no negative power", slope="A power below 1 has an infinite slope at 0")
     return known

@@ -33,6 +33,7 @@ class Options:
     tables: bool = False
     float16: bool = False
     frozen: Callable[[str], bool] = lambda name: False
+    measured: Callable[[], Flow] | None = None  # gives the step's Flow, if the caller needs that too
     repeated: Callable[[Finding], bool] = lambda finding: False
 
 
@@ -48,44 +49,55 @@ def why_not(error: BaseException) -> str:
     return f"the replay failed with {type(error).__name__}: {lines[0] if lines else ''}"
 
 
-def _nonfinite(subject: Subject, report: Report, fused: bool, known: Sequence[str], options: Options) -> Run:
-    """Look for a NaN or inf. `known` lists the spoiled leaves, if the device has said. Gives the last run."""
-    run = Replay(subject, False).run(fused) if subject.watched else None
-    full = Replay(subject, True) if subject.moving and not (run and run.bad and known) else None
-    if full and not (run and run.bad):
-        run = full.run(fused)
-    assert run is not None
-    if not run.bad:
-        return run
+def _spoiled_leaves(run: Run, full: Replay) -> list[str]:
+    """The gradients that a non-finite loss spoils. If finding out would take much memory: all that it depends on."""
+    subject = full.subject
+    if not full.heavy:
+        return [subject.leaves[i - full.count] for i in Run(full).bad if i >= full.count]
+    graph = run.replay.graph
+    used, given = graph.upstream(graph.outputs[:1]), graph.inputs[-len(subject.traced.values) :]
+    return [name for name, i in zip(subject.leaves, subject.moving) if given[i] in used]
+
+
+def _run(subject: Subject, expected: Finding | None) -> Run:
+    """The value alone if that is at fault, since its replay stores nothing for a backward pass; else the gradient."""
+    forward = not subject.moving or not expected or expected.details.get("in_value", True)
+    for compiled in (False, True):
+        run = Run(Replay(subject, False), compiled) if forward and subject.watched else None
+        if run is None or (subject.moving and not run.bad):
+            run = Run(Replay(subject, True), compiled)
+        if run.bad or not expected:
+            return run
+        if run.compiled:
+            break
+    raise NotReproduced
+
+
+def _nonfinite(run: Run, report: Report, options: Options, expected: Finding | None) -> None:
+    subject = run.replay.subject
     culprit = locate(run)
-    finding = culprit.finding
-    finding.leaves = list(known)
-    if full and not run.replay.gradient:
-        if full.heavy:
-            used = run.replay.graph.upstream(run.replay.graph.outputs[:1])
-            given = run.replay.graph.inputs[-len(subject.traced.values) :]
-            finding.leaves = [name for name, i in zip(subject.leaves, subject.moving) if given[i] in used]
-        else:
-            finding.leaves = [subject.leaves[i - full.count] for i in full.run(fused).bad if i >= full.count]
+    finding, found = culprit.finding, [culprit.finding]
+    full = None if run.replay.gradient or not subject.moving else Replay(subject, True)
+    if full:
+        finding.leaves = [leaf for leaf in expected.leaves if leaf in subject.leaves] if expected else []
+        finding.leaves = finding.leaves or _spoiled_leaves(run, full)
     describe_outputs(run, finding)
-    found = [finding]
     report.findings.append(finding)
     if options.repeated(finding):
-        return run
+        return
     if finding.frames:
         path = {(hop["file"], hop["line"]) for hop in finding.details["path"]}
         report.graph = outline(run.replay.graph, (finding.frames[0].file, finding.frames[0].line), path)
     try:
-        prove(run, culprit, run.replay.gradient or (bool(subject.moving) and not (full or Replay(subject, True)).heavy), found)
+        prove(run, culprit, not full.heavy if full else run.replay.gradient, found)
     finally:
         report.findings += found[1:]
-    return run
 
 
 def _flow(run: Run, report: Report, options: Options) -> None:
     subject, gradients = run.replay.subject, run.gradients
     names = subject.leaves
-    flow = Flow(subject.traced, subject.moving, options.tables)
+    flow = options.measured() if options.measured else Flow(subject.traced, subject.moving, options.tables)
     first_use = {slot: i for i, node in reversed(list(enumerate(flow.graph.nodes))) for slot in node.ins}
     order = sorted(range(len(names)), key=lambda i: first_use.get(flow.leaves[i], len(flow.graph.nodes)))
     if options.tables:
@@ -117,19 +129,13 @@ def diagnose(subject: Subject, report: Report, options: Options, expected: Findi
             report.findings += Invariants(subject.traced.jaxpr).findings(subject.traced.values)
         if not subject.watched and not subject.moving:
             return
-        known = [leaf for leaf in expected.leaves if leaf in subject.leaves] if expected else []
-        try:
-            run = _nonfinite(subject, report, False, known, options)
-        except NotReproduced:
-            run = None
-        if run is None or (expected and not run.bad):
-            run = _nonfinite(subject, report, True, known, options)
-        if expected and not run.bad:
-            raise NotReproduced
+        run = _run(subject, expected)
+        if run.bad:
+            _nonfinite(run, report, options, expected)
         if options.verify and not run.bad:
             report.findings += wrong_findings(subject.traced, subject.moving)
         if options.flow and (options.tables or not run.bad):
-            _flow(run if run.replay.gradient else Replay(subject, True).run(), report, options)
+            _flow(run if run.replay.gradient else Run(Replay(subject, True)), report, options)
         if options.flow:
             report.findings += clamped_findings(subject.traced)
     finally:

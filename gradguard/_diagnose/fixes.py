@@ -89,7 +89,7 @@ def stabilized_run(run: Run) -> Run:
     def afterwards(jaxpr: core.Jaxpr) -> Callable[..., list[Any]]:
         return strong_zeros(jaxpr, lambda site: site.transposed)
 
-    return Replay(run.replay.subject, run.replay.gradient, OWN_RULES, afterwards).run(run.tape.plan.fused)
+    return Run(Replay(run.replay.subject, run.replay.gradient, OWN_RULES, afterwards), run.compiled)
 
 
 def _behind(culprit: Culprit, after: Run, seen: Sequence[Finding]) -> Culprit | None:
@@ -113,9 +113,8 @@ def prove(run: Run, culprit: Culprit, gradient: bool, findings: list[Finding], p
     remedy = culprit.known and culprit.known.remedy
     if remedy and finding.frames:
         patches = patches.with_remedy(culprit, remedy)
-        after = patches.replay(gradient).run(run.tape.plan.fused)
-        direct = finding.operation and (not finding.operation[0].isalpha() or _is_jax_call(finding.operation))
-        where = "here" if direct else f"for the {culprit.site and culprit.site.name} inside this call"
+        after = Run(patches.replay(gradient), run.compiled)
+        where = "here" if causes.is_direct(finding.operation or "") else f"for the {culprit.site and culprit.site.name} inside this call"
         words = f"Use {remedy.name} {where}." if not finding.fix else f"If such operands are to be expected, use {remedy.name} {where}."
         if not after.bad:
             return _offer(finding, remedy.name, words, run, after, _outcome(run, after))
@@ -131,9 +130,3 @@ def prove(run: Run, culprit: Culprit, gradient: bool, findings: list[Finding], p
         return _offer(finding, "gg.stabilize", words, run, after, _outcome(run, after))
     finding.fix = finding.fix or (culprit.known and culprit.known.advice) or "Keep the operands away from this point."
     return None
-
-
-def _is_jax_call(operation: str) -> bool:
-    """Whether the user called the failing function itself, and not a library that calls it."""
-    name = operation.rsplit(".", 1)[-1].replace("arc", "a")
-    return name in causes.KNOWN or name in ("norm", "std", "hypot", "power", "divide", "xlogy") or "softmax" in name or name == "logsumexp"

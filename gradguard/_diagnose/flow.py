@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from .._program import compat
 from .._program.calls import Traced
@@ -15,28 +16,43 @@ from .._program.interpreter import Interpreter
 from .._program.local import quiet_rule
 from .._program.sites import CUSTOM, SEALED, Site
 from .._program.tape import check_deadline, to_host
-from .._safe import global_norm
 from . import stats
 
 MAX_POINTS = 256
+MAX_COMPILED = 200  # taps; a larger model repeats its shapes, and runs sooner op by op
 HALF_TINY, HALF_MAX = 2.0**-24, 65504.0
 
 
+_SHIFT = 2.0**70  # squares are summed at three scales, so that one of them neither overflows nor underflows
+
+
 class Back(NamedTuple):
-    """A value's gradient, summed over the times that it was computed."""
+    """A value's gradient over the times that it was computed: its root-mean-square norm, and counts of entries."""
 
     norm: Any
     runs: Any
     nonzero: Any
-    below_half: Any  # entries that float16 would round to 0
+    below_half: Any  # those that float16 would round to 0
     above_half: Any
+
+    @staticmethod
+    def from_sums(sums: np.ndarray) -> "Back":
+        runs, low, plain, high, *counts = np.moveaxis(sums.astype(np.float64), -1, 0)
+        squares = np.where(plain > 2.0**100, low * _SHIFT**2, np.where(plain < 2.0**-60, high / _SHIFT**2, plain))
+        return Back(np.sqrt(squares / np.maximum(runs, 1)), runs, *counts)
+
+
+_SUMS = 7
 
 
 @jax.jit
 def _back(ct: jax.Array) -> jax.Array:
+    """One reduction for all of the sums: compiling a tap takes time in proportion to its kernels."""
     size = jnp.abs(ct).astype(float)
-    counts = [jnp.sum(x, dtype=float) for x in (size > 0, (size > 0) & (size < HALF_TINY), size > HALF_MAX)]
-    return jnp.stack([global_norm([size]), 1, *counts])
+    counted = size > 0, (size > 0) & (size < HALF_TINY), size > HALF_MAX
+    terms = [*(jnp.square(size * scale) for scale in (1 / _SHIFT, 1, _SHIFT)), *(x.astype(float) for x in counted)]
+    add = lambda a, b: [x + y for x, y in zip(a, b)]
+    return jnp.stack([1, *lax.reduce(terms, [np.zeros((), size.dtype)] * len(terms), add, tuple(range(size.ndim)))])
 
 
 @jax.custom_vjp
@@ -48,9 +64,10 @@ _tap.defvjp(lambda x, sink: (x, None), lambda _, ct: (ct, _back(ct)))
 
 
 @jax.jit
-def _extend(span: jax.Array, x: jax.Array) -> jax.Array:
-    x = (jnp.abs(x) if jnp.iscomplexobj(x) else x).astype(span.dtype)
-    return jnp.stack([jnp.minimum(span[0], jnp.min(x, initial=jnp.inf)), jnp.maximum(span[1], jnp.max(x, initial=-jnp.inf))])
+def _extend(span: Any, x: jax.Array) -> Any:
+    x = (jnp.abs(x) if jnp.iscomplexobj(x) else x).astype(span[0].dtype)
+    widen = lambda a, b: (jnp.minimum(a[0], b[0]), jnp.maximum(a[1], b[1]))
+    return lax.reduce((x, x), span, widen, tuple(range(x.ndim)))
 
 
 def function_of(site: Site) -> str:
@@ -80,7 +97,7 @@ class Flow:
         }
         self._detailed = {node.site.path for node in self.line_results()} if detailed else set()
         self.carried = self._carried()
-        self._measure(traced, indices)
+        self._measure(traced)
         self.given = dict(zip(graph.inputs, traced.values)) | graph.constants
 
     def line_results(self) -> list[Node]:
@@ -105,27 +122,27 @@ class Flow:
                     carried[node.ins[0]] = node.site
         return carried
 
-    def _measure(self, traced: Traced, indices: Sequence[int]) -> None:
+    def _measure(self, traced: Traced) -> None:
         graph, real = self.graph, jnp.result_type(float)
         floats = lambda node: [slot for slot in node.outs if is_inexact(graph.avals[slot])]
         points = {slot: min(site.eqn.params["length"], MAX_POINTS) for slot, site in self.carried.items()}
         sinks = {
-            slot: np.zeros((points[slot], 5) if slot in points else 5, real)
+            slot: np.zeros((points[slot], _SUMS) if slot in points else _SUMS, real)
             for node in self.nodes.values()
             if not any(outer.name == "while" for outer in node.site.lineage)
             for slot in floats(node)
             if slot in self.moving
         }
 
-        def loss(sinks: dict[int, Any]) -> Any:
+        def loss(sinks: dict[int, Any], values: list[Any]) -> Any:
             def tap(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
                 check_deadline()
                 node, outs = self.nodes[site.path], dict(zip(self.nodes[site.path].outs, interpreter.default(site, args)))
                 spans, sums = interpreter.state[site.path]
-                values = {slot: jax.lax.stop_gradient(outs[slot]) for slot in spans}
+                seen = {slot: lax.stop_gradient(outs[slot]) for slot in spans}
                 if sums is not None:
-                    sums = stats.merge(sums, stats.sums(values[floats(node)[0]], function_of(site)))
-                interpreter.state[site.path] = {slot: _extend(spans[slot], values[slot]) for slot in spans}, sums
+                    sums = stats.merge(sums, stats.sums(seen[floats(node)[0]], function_of(site)))
+                interpreter.state[site.path] = {slot: _extend(spans[slot], seen[slot]) for slot in spans}, sums
                 for slot in filter(sinks.__contains__, node.outs):
                     sink = sinks[slot]
                     if slot in points:
@@ -136,28 +153,29 @@ class Flow:
 
             choose = lambda site: tap if site.path in self.nodes else quiet_rule(site)
             interpreter = Interpreter(traced.jaxpr, choose, sealed=True, inline=True)
-            empty = np.array([np.inf, -np.inf], real)
+            empty = (np.array(np.inf, real), np.array(-np.inf, real))
             interpreter.state = {
                 path: (dict.fromkeys(floats(node), empty), stats.empty() if path in self._detailed else None)
                 for path, node in self.nodes.items()
             }
-            return jnp.asarray(interpreter(*traced.values)[0]), interpreter.state
+            return jnp.asarray(interpreter(*values)[0]), interpreter.state
 
-        backs, state = jax.tree.map(to_host, jax.grad(loss, has_aux=True)(sinks))
+        measure = jax.grad(loss, has_aux=True)
+        backs, state = jax.tree.map(to_host, (jax.jit(measure) if len(self.nodes) <= MAX_COMPILED else measure)(sinks, traced.values))
         self.span = {slot: span for spans, _ in state.values() for slot, span in spans.items()}
         self.detail = {floats(self.nodes[path])[0]: sums for path, (_, sums) in state.items() if sums is not None}
-        self.back = {slot: Back(*np.reshape(back, (-1, 5)).astype(np.float64).sum(axis=0)) for slot, back in backs.items()}
-        self.series = {slot: Back(*backs[slot].T.astype(np.float64)) for slot in points if slot in backs}
+        self.back = {slot: Back.from_sums(np.reshape(back, (-1, _SUMS)).sum(axis=0)) for slot, back in backs.items()}
+        self.series = {slot: Back.from_sums(backs[slot]) for slot in points if slot in backs}
 
     def gradient(self, slot: int) -> float | None:
-        """The mean norm of a value's gradient."""
+        """The norm of a value's gradient."""
         back = self.back.get(slot)
-        return None if back is None else float(back.norm / max(back.runs, 1))
+        return None if back is None else float(back.norm)
 
     def extent(self, slot: int) -> tuple[float, float] | None:
         """The least and largest entry of any value that was measured or given."""
         if slot in self.span:
-            return tuple(self.span[slot])
+            return float(self.span[slot][0]), float(self.span[slot][1])
         if slot in self.given:
             array = to_host(self.given[slot])
             return (float(array.real.min()), float(array.real.max())) if array.size else None

@@ -1,5 +1,6 @@
 """Findings for NaN and inf."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,14 +8,17 @@ import numpy as np
 
 from .._program.graph import Node
 from .._program.sites import ELEMENTWISE, MOVES, Site
+from .._program.tape import Tape
 from .._report import Finding, number, show
 from . import causes, context
 from .causes import KNOWN, Known
 from .replay import Run
-from .walk import Exit, Hop, Spot, Trail, first, operands_at, trace_back
-from .words import at, finding_at, listed, subject_of
+from .walk import Exit, Hop, NotReproduced, Spot, Trail, first, operands_at, trace_back
+from .words import at, finding_at, listed, named, subject_of
 
 MAX_PATH = 200
+MAX_KEPT = 4_000_000  # entries
+MAX_RULE_DEPTH = 3  # operations between a value and the singular factor of its derivative
 _SIGNS = {"mul": "*", "div": "/", "sub": "-", "add": "+", "add_any": "+", "pow": "**"}
 
 
@@ -53,19 +57,22 @@ def _differentiated(run: Run, spot: Spot) -> Node | None:
 
     def best(nodes: Any) -> Node | None:
         risky = [n for n in nodes if n.name in KNOWN and n.name != "gather" and n.site.eqn.params.get("y", -1) < 0]
-        return min(risky, key=lambda node: rank.index(node.name), default=None)
+        found = min(risky, key=lambda n: (rank.index(n.name), n.site.path not in run.replay.primal), default=None)
+        return None if found is None or found.site.path == site.path else found
 
-    same_place = lambda node: node.site.eqn.source_info.traceback == site.eqn.source_info.traceback
-    same_words = lambda node: node.site.frames[:1] == site.frames[:1]
-    graph = spot.tape.graph
-    near = graph.upstream(spot.node.ins, same_words)
-    nearby = [n for n in graph.nodes if n.outs[:1] and n.outs[0] in spot.tape.grade and not near.isdisjoint(n.ins + n.outs)]
-    nearby = [node for node in nearby if same_words(node)]
-    everywhere = [node for node in run.replay.graph.nodes if same_words(node)]
-    found = best([*filter(same_place, nearby), *filter(same_place, everywhere)])
-    if found is None or found.site.path == site.path:
-        found = best([*nearby, *(node for node in everywhere if node.site.path in run.replay.primal)])
-    return None if found is None or found.site.path == site.path else found
+    def same_place(node: Node) -> bool:
+        return node.site.eqn.source_info.traceback == site.eqn.source_info.traceback
+
+    graph, near = spot.tape.graph, set(spot.node.ins)
+    for _ in range(MAX_RULE_DEPTH):
+        near |= {slot for s in near for maker in graph.producers.get(s, ()) if maker.site.frames[:1] == site.frames[:1] for slot in maker.ins}
+    nearby = [n for n in graph.nodes if n.site.frames[:1] == site.frames[:1] and not near.isdisjoint(n.ins + n.outs)]
+    nearby = [node for node in nearby if node.outs[0] in spot.tape.grade]
+    elsewhere = [n for n in run.replay.graph.nodes if n.site.frames[:1] == site.frames[:1] and n.site.path in run.replay.primal]
+    found = best(filter(same_place, [*nearby, *elsewhere]))
+    if found or not causes.is_direct(site.operation):  # a library call holds many operations under one expression
+        return found or best(node for node in nearby if not set(spot.node.ins).isdisjoint(node.ins + node.outs))
+    return best([*nearby, *elsewhere])
 
 
 def _got(spot: Spot, node: Node) -> tuple[str, list[Any]]:
@@ -86,7 +93,7 @@ def _conversion(trail: Trail, spot: Spot) -> str:
     if trail.converter is None or trail.converter is spot:
         return ""
     hop = trail.converter.hop
-    where = f"the derivative of {hop.site.operation}" if hop.site.transposed else hop.site.operation
+    where = f"the backward pass of {named(hop.site)}" if hop.site.transposed else named(hop.site)
     place = f" at {hop.site.frames[0].place}" if hop.site.frames and hop.site.line != spot.hop.site.line else ""
     return f" Then {_formula(hop) if hop.site.name in _SIGNS else 'it'} became NaN in {where}{place}."
 
@@ -98,27 +105,29 @@ def _made(run: Run, trail: Trail, spot: Spot, written: bool) -> Culprit:
     dtype = spot.tape.graph.avals[spot.slot].dtype
     overflow = not written and causes.overflowed(hop.site.name, hop.operands, hop.value)
     source = None if forward or written or (overflow and hop.site.name not in KNOWN) else _differentiated(run, spot)
-    node = source or spot.node
+    node, filled = source or spot.node, written and spot is not trail.converter
     if written:
-        known = causes.INFINITY if spot is trail.converter else causes.WRITTEN
+        known = causes.INFINITY if spot is trail.converter else causes.constant(hop.site)
     elif overflow and source is None:
         known = causes.GROWTH if hop.site.transposed else causes.OVERFLOW
     else:
         known = KNOWN.get(node.name, causes.OPAQUE)
-    if known is not causes.WRITTEN and not overflow:
-        known = causes.specific(node.site, known)
-    got, operands = ("", []) if known is causes.WRITTEN else _got(spot, node)
+    got, operands = ("", []) if filled else _got(spot, node)
+    if not filled and not overflow:
+        known = causes.specific(node.site, known, operands)
     who = subject_of(node.site)
     if source:
-        detour = "" if got or not hop.operands else f" has {_formula(hop)} in its derivative{at(hop.element)}"
+        detour = f" has {_formula(hop)} in its derivative{at(hop.element)}" if hop.site.name in _SIGNS else ""
         cause = f"{who}{got or detour or ' has no finite derivative here'}. {known.slope}."
     else:
         inside = "" if forward else "In a derivative, "
-        who = who.replace("The `", "the `") if inside else who
+        who = named(node.site) if inside else who
         limit = f" {dtype}" if known.value.endswith("overflows") and node.name != "pow" else ""
         gave = f"{' and' * bool(got)} gave {show(hop.value)}{at(hop.element) * (' at [' not in got)}"
         cause = f"{inside}{who}{got}{gave}. {known.value}{limit}."
     cause += _conversion(trail, spot)
+    if trail.stopped:
+        cause += f" That NaN stopped a loop in {trail.stopped.operation}, which then had no result to give."
 
     details: dict[str, Any] = {
         "element": list(hop.element),
@@ -143,12 +152,15 @@ def _made(run: Run, trail: Trail, spot: Spot, written: bool) -> Culprit:
     fields = {"phase": "forward" if forward else "backward", "iterations": list(hop.iterations), "batch_index": batch}
     fix = "" if source and known.remedy else known.advice
     finding = finding_at(hop.site, "nonfinite", cause, fix, details=details, **fields)
+    mine = node if any(node is other for other in spot.tape.graph.nodes) else spot.node
+    if sum(spot.tape.graph.avals[slot].size for slot in mine.ins) <= MAX_KEPT:
+        finding.arrays = [np.array(spot.tape.array(slot)) for slot in mine.ins]
     return Culprit(finding, node.site, known, source is not None)
 
 
-def _from_input(run: Run, trail: Trail, entry: Exit, name: str) -> Culprit:
+def _from_input(run: Run, tape: Tape, trail: Trail, entry: Exit, name: str) -> Culprit:
     replay, element = run.replay, first(entry.mask)
-    array = run.tape.array(run.tape.graph.inputs[entry.position])
+    array = tape.array(tape.graph.inputs[entry.position])
     details: dict[str, Any] = {"element": list(element), "value": number(array[element])}
     axes = replay.subject.mesh.manual_axes if replay.subject.mesh is not None else ()
     if shard := dict(zip(map(str, axes), element)) or context.shard_of(
@@ -187,13 +199,20 @@ def _path(run: Run, trail: Trail, start: Hop | None) -> list[dict[str, Any]]:
 def locate(run: Run) -> Culprit:
     """Find what spoiled a run's outputs. A value comes before a gradient."""
     bad = [i for i in run.bad if i < run.replay.count] or run.bad
-    trail, entry = trace_back(run.tape, {run.tape.graph.outputs[i]: run.bad_entries(i) for i in bad})
+    for tape in run.tapes(bad):
+        slots = {tape.graph.outputs[i]: run.allowed[i] for i in bad if tape.grade[tape.graph.outputs[i]] > run.allowed[i]}
+        with contextlib.suppress(NotReproduced):
+            return _culprit(run, tape, *trace_back(tape, slots))
+    raise NotReproduced
+
+
+def _culprit(run: Run, tape: Tape, trail: Trail, entry: Exit | None) -> Culprit:
     name = run.replay.input_name(entry.position) if entry else None
     written = trail.written or entry is not None
-    source_is_inf = entry is not None and not np.isnan(run.tape.array(run.tape.graph.inputs[entry.position])[entry.mask]).any()
+    source_is_inf = entry is not None and not np.isnan(tape.array(tape.graph.inputs[entry.position])[entry.mask]).any()
     spot = trail.converter if written and trail.converter else trail.last
     if entry and name and not (source_is_inf and trail.converter):
-        culprit, spot = _from_input(run, trail, entry, name), None
+        culprit, spot = _from_input(run, tape, trail, entry, name), None
     elif spot is None:
         culprit = Culprit(Finding("nonfinite", "The function returns a non-finite constant.", phase="forward"))
     else:
@@ -201,6 +220,8 @@ def locate(run: Run) -> Culprit:
         if entry and name:
             culprit.finding.input = name
             culprit.finding.cause += f" The infinity came in with {name}{at(first(entry.mask))}."
+    if written and not trail.converter and (spot is None or causes.is_literal(spot.hop.site)):
+        culprit.finding.details["given"] = True  # it was passed in or written down, and not computed
     culprit.finding.details["path"] = _path(run, trail, spot and spot.hop)
     return culprit
 

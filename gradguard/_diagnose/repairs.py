@@ -26,13 +26,13 @@ def _without(subject: Subject, expressions: Collection[Frame]) -> Run:
         simple = site.name in ELEMENTWISE and is_inexact(site.eqn.outvars[0].aval)
         return cleared if simple and site.frames and site.frames[0] in expressions else None
 
-    return Replay(subject, True, afterwards=lambda jaxpr: Interpreter(jaxpr, choose)).run()
+    return Run(Replay(subject, True, afterwards=lambda jaxpr: Interpreter(jaxpr, choose)))
 
 
 def repairs(subject: Subject) -> Report:
     """A warning for each line that is repaired. What `stabilize` can't repair is an error."""
     report, cleared = Report(), []
-    run = Replay(subject, True).run()
+    run = Run(Replay(subject, True))
     if not run.bad:
         return report
     repaired = stabilized_run(run)

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -17,12 +17,13 @@ from .._program import compat, local
 from .._program.calls import Traced, lower
 from .._program.derivative import substituted, value_and_grads
 from .._program.graph import Graph, is_inexact
-from .._program.interpreter import Choose, Interpreter, has_user_rule
+from .._program.interpreter import Choose, Interpreter, may_run_user_code
 from .._program.sites import CONTROL, Site, all_sites, binders
-from .._program.tape import FINITE, INF, Plan, Tape
+from .._program.tape import FINITE, INF, Plan, Tape, to_host, worst
 from .._report import Frame
 
 HEAVY_BYTES = 256 << 20
+MAX_COMPILED = 700  # operations
 
 
 @dataclass(frozen=True)
@@ -133,7 +134,7 @@ class Replay:
         avals += [var.aval for var in traced.jaxpr.outvars if is_inexact(var.aval)][: len(cotangents)]
 
         def choose(site: Site) -> Any:
-            return local.quiet_rule(site) or patch(site) or (_own_lines if gradient and has_user_rule(site) else None)
+            return local.quiet_rule(site) or patch(site) or (_own_lines if gradient and may_run_user_code(site.eqn) else None)
 
         fun, mesh = self._function(Interpreter(traced.jaxpr, choose, sealed=True)), subject.mesh
         if mesh is not None and mesh.manual_axes:
@@ -207,26 +208,40 @@ class Replay:
         again = (n.site for n in graph.nodes if "rematted_computation" in n.site.transforms)
         return {site.path for site in [*forward, *(site for site in again if (site.name, site.line) in made)]}
 
-    def run(self, fused: bool = False) -> "Run":
-        graph = Graph(self.jaxpr, CONTROL)
-        allowed = dict(self.subject.watched) | dict.fromkeys(range(self.count, len(graph.outputs)), FINITE)
-        return Run(self, Tape(Plan(graph, [graph.outputs[i] for i in allowed], fused), self.values), allowed)
 
-
-@dataclass
 class Run:
-    """A finished replay. `allowed` gives the worst grade that each of its checked outputs may have."""
+    """A replay, run. Small programs are compiled whole, and so round as under `jit`; large ones go op by op.
 
-    replay: Replay
-    tape: Tape
-    allowed: dict[int, int]
+    Attributes:
+        allowed: The worst grade that each of the checked outputs may have.
+    """
 
-    @property
-    def bad(self) -> list[int]:
-        return [i for i, allowed in self.allowed.items() if self.tape.grade[self.tape.graph.outputs[i]] > allowed]
+    def __init__(self, replay: Replay, compiled: bool = False) -> None:
+        self.replay = replay
+        gradients = range(replay.count, len(replay.jaxpr.outvars))
+        self.allowed = dict(replay.subject.watched) | dict.fromkeys(gradients, FINITE)
+        self.compiled = compiled or len(replay.graph.nodes) <= MAX_COMPILED
+        self._tape: Tape | None = None
+        if self.compiled:
+            pick = lambda outs: [outs[i] for i in self.allowed]
+            outs = jax.jit(lambda *values: pick(Interpreter(replay.jaxpr, lambda site: None)(*values)))(*replay.values)
+        else:
+            self._tape = tape = self._record(list(self.allowed), False)
+            outs = [tape.value(tape.graph.outputs[i]) for i in self.allowed]
+        self._outputs = dict(zip(self.allowed, outs))
+        self.bad = [i for i, allowed in self.allowed.items() if worst(self._outputs[i]) > allowed]
+
+    def _record(self, outputs: Sequence[int], fused: bool) -> Tape:
+        graph = Graph(self.replay.jaxpr, CONTROL)
+        return Tape(Plan(graph, [graph.outputs[i] for i in outputs], fused), self.replay.values)
+
+    def tapes(self, outputs: Sequence[int]) -> Iterator[Tape]:
+        """Records of how some outputs came about. Rounding may differ between them, so a fault may show in only one."""
+        yield self._tape or self._record(outputs, True)
+        yield self._record(outputs, self._tape is not None)
 
     def output(self, i: int) -> np.ndarray:
-        return self.tape.array(self.tape.graph.outputs[i])
+        return to_host(self._outputs[i])
 
     def bad_entries(self, i: int) -> np.ndarray:
         return np.isnan(self.output(i)) if self.allowed[i] == INF else ~np.isfinite(self.output(i))

@@ -110,7 +110,7 @@ def _loops(flow: Flow, leaves: Leaves) -> tuple[list[Finding], list[Chart]]:
     for slots in loops.values():
         site, graph = flow.carried[slots[0]], flow.graph
         series = [flow.series[slot] for slot in slots]
-        norms = np.hypot.reduce([s.norm / np.maximum(s.runs, 1) for s in series], axis=0)
+        norms = np.hypot.reduce([s.norm for s in series], axis=0)
         length = site.eqn.params["length"]
         stride = math.ceil(length / len(norms))
         norms = norms[: math.ceil(length / stride)]
@@ -206,7 +206,7 @@ def _half_precision(flow: Flow, leaves: Leaves, as_float16: bool) -> list[Findin
         is_half = flow.graph.avals[slot].dtype == jnp.float16
         if back is None or not back.nonzero or not (as_float16 or is_half):
             continue
-        typical = back.norm / back.runs / math.sqrt(back.nonzero / back.runs)
+        typical = back.norm / math.sqrt(back.nonzero / back.runs)
         if back.below_half > back.nonzero / 2 or (is_half and typical < 2.0**-20):
             kind, fix = "vanishing", "Scale the loss up, and the gradient down again afterwards, or use bfloat16."
             cause = f"The gradient here has entries of about {show(typical, 2)}, and float16 rounds all below 3e-08 to 0."

@@ -1,5 +1,6 @@
 """One step back: which non-finite entries of an operation's operands reach given entries of its result."""
 
+import functools
 from typing import Any
 
 import jax
@@ -31,22 +32,26 @@ def _elementwise(node: Node, tape: Tape, bad: Sources, mask: np.ndarray) -> Sour
     return {i: entries & _unbroadcast(mask & chosen(i), entries.shape) for i, entries in bad.items()}
 
 
-def _wired(node: Node, tape: Tape, bad: Sources, result: int, mask: np.ndarray) -> Sources:
+@functools.lru_cache(maxsize=256)
+def _wiring(eqn: Any, result: int) -> Any:
     """Where wiring doesn't depend on values, the derivative at all ones shows which entry feeds which."""
-    eqn, floats = node.site.eqn, [i for i, slot in enumerate(node.ins) if is_inexact(tape.graph.avals[slot])]
-    others = {i: to_host(tape.value(slot)) for i, slot in enumerate(node.ins) if i not in floats}
 
-    @jax.jit
     def reach(others: dict[int, Any], mask: Any) -> dict[int, Any]:
         def fun(ones: dict[int, Any]) -> Any:
             operands = {**others, **ones}
-            return compat.bind(eqn, [operands[i] for i in range(len(node.ins))])[result]
+            return compat.bind(eqn, [operands[i] for i in range(len(operands))])[result]
 
-        avals = {i: tape.graph.avals[node.ins[i]] for i in floats}
-        out, pullback = jax.vjp(fun, {i: jnp.ones(aval.shape, aval.dtype) for i, aval in avals.items()})
-        return {i: ct != 0 for i, ct in pullback(mask.astype(out.dtype))[0].items() if i in bad}
+        ones = {i: jnp.ones(var.aval.shape, var.aval.dtype) for i, var in enumerate(eqn.invars) if i not in others}
+        out, pullback = jax.vjp(fun, ones)
+        return {i: ct != 0 for i, ct in pullback(mask.astype(out.dtype))[0].items()}
 
-    return {i: bad[i] & np.asarray(reached) for i, reached in reach(others, mask).items()}
+    return jax.jit(reach)
+
+
+def _wired(node: Node, tape: Tape, bad: Sources, result: int, mask: np.ndarray) -> Sources:
+    others = {i: to_host(tape.value(slot)) for i, slot in enumerate(node.ins) if not is_inexact(tape.graph.avals[slot])}
+    reached = _wiring(node.site.eqn, result)(others, mask)
+    return {i: entries & np.asarray(reached[i]) for i, entries in bad.items()}
 
 
 def _by_experiment(node: Node, tape: Tape, bad: Sources, result: int, mask: np.ndarray) -> Sources:

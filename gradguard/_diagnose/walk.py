@@ -12,12 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._program.graph import Graph, Node
-from .._program.sites import CONTROL, ELEMENTWISE, LOOPS, Site, bodies
-from .._program.tape import FINITE, INF, NAN, Plan, Tape, check_deadline, to_host
+from .._program.sites import CONTROL, ELEMENTWISE, LOOPS, Site, bodies, loop_counts
+from .._program.tape import FINITE, INF, NAN, Plan, Tape, check_deadline, grades, to_host
+from .causes import is_direct
 from .loops import Loop, State
 from .sources import Sources, sources
 
-WRITTEN = math.inf  # the "birth" of an infinity that the user wrote or passed in
+# The births of inputs: from an earlier iteration, from outside, and an infinity that the user wrote or passed in.
+CARRIED, GIVEN, WRITTEN = -2, -1, math.inf
 
 
 class NotReproduced(Exception):
@@ -58,6 +60,7 @@ class Trail:
     last: Spot | None = None
     converter: Spot | None = None
     written: bool = False  # it ended at a constant
+    stopped: Site | None = None  # the way leads through the test of this solver's loop
 
 
 def first(mask: np.ndarray) -> tuple[int, ...]:
@@ -74,10 +77,10 @@ def operands_at(node: Node, tape: Tape, element: tuple[int, ...]) -> list[Any]:
 class Scope:
     """One run of one sub-program. A slot's `birth` is the position of the earliest operation that may have spoiled it."""
 
-    def __init__(self, tape: Tape, written: list[bool], iterations: tuple[int, ...]) -> None:
+    def __init__(self, tape: Tape, births: list[float], iterations: tuple[int, ...]) -> None:
         self.tape, self.iterations = tape, iterations
         self.birth = dict.fromkeys(tape.graph.constants, WRITTEN)
-        self.birth.update((slot, WRITTEN if mine else -1) for slot, mine in zip(tape.graph.inputs, written))
+        self.birth.update(zip(tape.graph.inputs, births))
         for position, node in enumerate(node for segment in tape.plan.segments for node in segment):
             spoiled = [self.birth[slot] for slot in node.ins if tape.grade[slot] != FINITE]
             earliest = min(spoiled, default=position)
@@ -86,7 +89,19 @@ class Scope:
                 self.birth[slot] = min(earliest, position) if made else earliest
 
     def is_written(self, slot: int) -> bool:
-        return self.birth[slot] == WRITTEN
+        return self.tape.grade[slot] == INF and self.birth[slot] == WRITTEN
+
+
+def _stopper(tape: Tape, node: Node) -> int | None:
+    """A NaN that ended a solver's loop before `node` ran. A test of NaN is false, so the loop's work is left undone."""
+    for loop in tape.graph.search(node.ins, False):
+        if loop.name == "while":
+            test = Graph(bodies(loop.site.eqn)[1].jaxpr)
+            read = test.upstream(test.outputs)
+            for carry, slot in zip(test.inputs[-len(loop.outs) :], loop.outs):
+                if carry in read and tape.grade[slot] == NAN:
+                    return slot
+    return None
 
 
 class Walk:
@@ -115,6 +130,10 @@ class Walk:
                 left = (self._loop if node.name in LOOPS else self._cond)(scope, node, node.outs.index(slot), mask)
             else:
                 left = self._operation(scope, node, slot, mask)
+                if left is None and not is_direct(node.site.operation) and (stopper := _stopper(tape, node)) is not None:
+                    self.trail.stopped, self.trail.converter = node.site, None
+                    slot, mask = stopper, np.isnan(tape.array(stopper))
+                    continue
             if left is None:
                 return None
             slot, mask = node.ins[left.position], left.mask
@@ -143,8 +162,12 @@ class Walk:
             graph = Graph(body.jaxpr, CONTROL, node.site, branch)
             self._plans[key] = Plan(graph, [graph.outputs[result]], self.fused)
         tape = Tape(self._plans[key], [*body.consts, *args])
-        written = [True] * len(body.consts) + [scope.is_written(node.ins[i]) for i in body.operands]
-        inner = Scope(tape, written, scope.iterations if index is None else (*scope.iterations, index))
+        fixed, carried = loop_counts(node.site.eqn) if node.name in LOOPS else (0, 0)
+        births = [WRITTEN] * len(body.consts)
+        for position, i in enumerate(body.operands):
+            unchanged = scope.is_written(node.ins[i]) and tape.grade[tape.graph.inputs[len(births)]] == INF
+            births.append(WRITTEN if unchanged else CARRIED if 0 <= position - fixed < carried else GIVEN)
+        inner = Scope(tape, births, scope.iterations if index is None else (*scope.iterations, index))
         left = self.back(inner, tape.graph.outputs[result], mask)
         if left and left.position < len(body.consts):
             self.trail.written = True
@@ -201,9 +224,11 @@ class Walk:
         return earliest - 1, np.asarray(mask & (since == earliest))
 
 
-def trace_back(tape: Tape, outputs: dict[int, np.ndarray]) -> tuple[Trail, Exit | None]:
-    """Walk back from the output slot, among `outputs` with their bad entries, whose fault began first."""
-    scope = Scope(tape, [tape.grade[slot] == INF for slot in tape.graph.inputs], ())
-    slot = min(outputs, key=lambda slot: (scope.birth[slot], -tape.grade[slot], outputs[slot].size))
+def trace_back(tape: Tape, allowed: dict[int, int]) -> tuple[Trail, Exit | None]:
+    """Walk back from the output whose fault began first, among slots that are worse than their `allowed` grade."""
+    if not allowed:
+        raise NotReproduced
+    scope = Scope(tape, [WRITTEN if tape.grade[slot] == INF else GIVEN for slot in tape.graph.inputs], ())
+    slot = min(allowed, key=lambda slot: (scope.birth[slot], -tape.grade[slot], tape.graph.avals[slot].size))
     walk = Walk(tape.plan.fused)
-    return walk.trail, walk.back(scope, slot, outputs[slot])
+    return walk.trail, walk.back(scope, slot, np.asarray(grades(tape.array(slot)) > allowed[slot]))

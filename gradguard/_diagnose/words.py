@@ -17,10 +17,14 @@ def at(element: Sequence[int]) -> str:
     return f" at {list(element)}" if element else ""
 
 
+def named(site: Site) -> str:
+    operation = site.operation
+    return operation if operation[0].isalpha() or operation[0] == "_" else f"the `{operation}`"
+
+
 def subject_of(site: Site) -> str:
     """An operation, as a sentence can start with it."""
-    operation = site.operation
-    return operation if operation[0].isalpha() or operation[0] == "_" else f"The `{operation}`"
+    return named(site).replace("the `", "The `", 1)
 
 
 def finding_at(site: Site | None, kind: str, cause: str, fix: str, **fields: Any) -> Finding:

@@ -76,6 +76,26 @@ def rules_with_own_lines(eqn: core.JaxprEqn) -> dict[str, Any]:
 _RULES = ("bwd", "fwd_jaxpr_thunk", "jvp_jaxpr_fun")
 
 
+def with_params(closed: Any, changes: Callable[[core.JaxprEqn], dict[str, Any]]) -> Any:
+    """A jaxpr with parameters of its equations changed, at any depth. What doesn't change stays the same object."""
+
+    def param(value: Any) -> Any:
+        if type(value) is tuple and value and is_jaxpr(value[0]):
+            new = tuple(map(param, value))
+            return value if all(a is b for a, b in zip(new, value)) else new
+        return with_params(value, changes) if is_jaxpr(value) else value
+
+    def equation(eqn: core.JaxprEqn) -> core.JaxprEqn:
+        inner = {name: new for name, value in eqn.params.items() if (new := param(value)) is not value}
+        return eqn.replace(params={**eqn.params, **changed}) if (changed := inner | changes(eqn)) else eqn
+
+    jaxpr, _ = opened(closed)
+    eqns = [equation(eqn) for eqn in jaxpr.eqns]
+    if all(new is old for new, old in zip(eqns, jaxpr.eqns)):
+        return closed
+    return closed.replace(eqns=eqns) if isinstance(closed, core.Jaxpr) else closed.replace(jaxpr=jaxpr.replace(eqns=eqns))
+
+
 def custom_name(eqn: core.JaxprEqn) -> str:
     """The name of the function behind a custom call."""
     return opened(eqn.params["call_jaxpr"])[0].debug_info.func_name

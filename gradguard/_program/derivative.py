@@ -1,5 +1,6 @@
 """Which arguments of a call are differentiated, checked as `jax.grad` checks them."""
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,7 +26,7 @@ def check_function(fun: Any, argnums: Argnums = 0) -> None:
 class Differentiated:
     """A call, and the arrays in it that a gradient is taken for.
 
-    As for Equinox's `filter_grad`, leaves that are not arrays get None. So do integer arrays beside floating ones.
+    As for Equinox's `filter_grad`, leaves that are not arrays get None. So do a module's integers and state.
 
     Attributes:
         chosen: Their indices among the call's arrays.
@@ -40,36 +41,25 @@ class Differentiated:
         if len(set(self.numbers)) < len(self.numbers):
             raise ValueError(f"argnums={argnums} names an argument twice.")
         self.call = call = Call(fun, args, kwargs, self.numbers)
-        self._drop_settings(args)
+        in_module = _leaves_within(args, _is_module)
+        state = _leaves_within(args, _is_state)
+        # A Python float in a module, such as a dropout rate, is a setting and not a parameter.
+        call.positions = [i for i in call.positions if is_array(call.leaves[i]) or not in_module[i]]
         self.chosen = [
             k
             for k, i in enumerate(call.positions)
-            if call.owners[i] in self.numbers and (not is_array(call.leaves[i]) or is_inexact(call.leaves[i]))
+            if call.owners[i] in self.numbers and not state[i] and (not is_array(call.leaves[i]) or is_inexact(call.leaves[i]))
         ]
         for number in self.numbers:
-            self._refuse_integers(number, args[number])
+            self._refuse_integers(number, [a or b for a, b in zip(in_module, state)])
 
-    def _drop_settings(self, args: Sequence[Any]) -> None:
-        """A Python float in an Equinox module, such as a dropout rate, is a setting and not a parameter."""
-        call = self.call
-        if all(is_array(leaf) for leaf in call.arrays):
-            return
-        in_module = [
-            _is_module(part) for part in jax.tree.leaves(tuple(args), is_leaf=_is_module) for _ in jax.tree.leaves(part)
-        ]
-        call.positions = [i for i in call.positions if is_array(call.leaves[i]) or not in_module[i]]
-
-    def _refuse_integers(self, number: int, argument: Any) -> None:
+    def _refuse_integers(self, number: int, exempt: list[bool]) -> None:
         call = self.call
         mine = [i for i, owner in enumerate(call.owners) if owner == number]
-        parts = jax.tree.leaves(argument, is_leaf=_is_module)
-        exempt = [_is_module(part) for part in parts for _ in jax.tree.leaves(part)]
         floats = {call.positions[k] for k in self.chosen}
-        if floats.isdisjoint(mine):
-            exempt = [False] * len(mine)
-        for i, in_module in zip(mine, exempt):
+        for i in mine:
             leaf = call.leaves[i]
-            if i not in floats and not in_module and (is_array(leaf) or isinstance(leaf, int)):
+            if (is_array(leaf) and not is_inexact(leaf) or isinstance(leaf, int)) and (not exempt[i] or floats.isdisjoint(mine)):
                 raise TypeError(
                     f"A gradient needs real- or complex-valued inputs, but {call.leaf_names[i]} is "
                     f"{getattr(leaf, 'dtype', type(leaf).__name__)}. Cast it to a floating dtype, or leave it out of "
@@ -94,8 +84,23 @@ class Differentiated:
         return args[self.numbers[0]] if self.single else tuple(args[n] for n in self.numbers)
 
 
+@functools.cache
+def _ancestry(kind: type) -> set[tuple[str, str]]:
+    return {(base.__module__.partition(".")[0], base.__name__) for base in kind.__mro__}
+
+
 def _is_module(value: Any) -> bool:
-    return any(kind.__name__ == "Module" and kind.__module__.startswith("equinox") for kind in type(value).__mro__)
+    return not _ancestry(type(value)).isdisjoint([("equinox", "Module"), ("flax", "Module")])
+
+
+def _is_state(value: Any) -> bool:
+    """Whether a value is a Flax variable that isn't trained, such as a running mean or a stream of keys."""
+    return ("flax", "Variable") in _ancestry(type(value)) and ("flax", "Param") not in _ancestry(type(value))
+
+
+def _leaves_within(args: Sequence[Any], test: Callable[[Any], bool]) -> list[bool]:
+    """For each leaf of the arguments, whether it lies within a node that passes `test`."""
+    return [test(part) for part in jax.tree.leaves(tuple(args), is_leaf=test) for _ in jax.tree.leaves(part)]
 
 
 def check_loss(result: Any, has_aux: bool) -> Any:

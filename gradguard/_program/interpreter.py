@@ -183,20 +183,18 @@ def by_name(rules: Mapping[str, Rule]) -> Choose:
 
 
 def evaluate(jaxpr: core.Jaxpr, values: Sequence[Any]) -> list[Any]:
-    """Evaluate a jaxpr as it is. The user's derivative rules, if they get traced, keep their own lines."""
+    """Evaluate a jaxpr as it is. JAX traces a derivative rule only once, so this is when it must get its own lines."""
+    located = compat.with_params(jaxpr, lambda eqn: compat.rules_with_own_lines(eqn) if may_run_user_code(eqn) else {})
+    return Interpreter(located, lambda site: None)(*values)
 
-    def located(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
-        with site.eqn.ctx.manager:
-            return compat.bind(site.eqn, args, **compat.rules_with_own_lines(site.eqn))
 
-    def choose(site: Site) -> Rule | None:
-        return located if has_user_rule(site) else None
-
-    return Interpreter(jaxpr, choose, sealed=True)(*values)
+def may_run_user_code(eqn: core.JaxprEqn) -> bool:
+    """Whether an equation has a derivative rule that is the user's, or a library's that may call theirs."""
+    return eqn.primitive.name in CUSTOM and not source.is_builtin(compat.rule_definition(eqn)[0])
 
 
 def has_user_rule(site: Site) -> bool:
     if site.name not in CUSTOM:
         return False
     files = compat.rule_definition(site.eqn)[0], bodies(site.eqn)[0].jaxpr.debug_info.func_filename
-    return any(file and source.authorship(file) == source.USER for file in files)
+    return any(file and source.authorship(file) != source.FRAMEWORK for file in files)

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import jax
 from jax.extend import source_info_util
 
 from .._report import Frame
@@ -17,6 +18,7 @@ from . import compat
 
 _OWN = Path(__file__).resolve().parent.parent
 _DEMO = str(_OWN / "_cli" / "demo.py")
+_JAX_CORE = os.path.join(os.path.dirname(jax.__file__), "_")
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\]([^/\\]+)")
 _FRAMEWORKS = frozenset(
@@ -39,6 +41,11 @@ def authorship(file: str) -> int:
     own = os.path.realpath(file).startswith(str(_OWN) + os.sep)
     launcher = Path(file).parent.name == "bin" and Path(file).stem in ("pytest", "gradguard")
     return FRAMEWORK if own or launcher or file.startswith((_STDLIB, "<frozen")) else USER
+
+
+def is_builtin(file: str) -> bool:
+    """Whether a file is part of JAX's core or of gradguard."""
+    return file.startswith((_JAX_CORE, str(_OWN) + os.sep))
 
 
 def _frame(traceback: Any, code: Any, instruction: int) -> Frame:

@@ -12,6 +12,7 @@ from jax.extend import core
 from jax.interpreters import batching, mlir
 
 from . import compat
+from .calls import lower
 from .graph import is_inexact
 from .interpreter import Interpreter
 from .local import quiet_rule
@@ -50,12 +51,26 @@ def _holds_arrays(param: Any) -> bool:
     return compat.is_jaxpr(param) and any(var.aval.shape for var in compat.opened(param)[0].invars)
 
 
+def _foreign_body(site: Site) -> tuple[core.Jaxpr, list[Any]] | None:
+    """What another library's primitive computes, such as Lineax's solve, which keeps dtypes among its parameters."""
+    eqn = site.eqn
+    module = getattr(eqn.primitive.impl, "__module__", None) or "jax"
+    if module.partition(".")[0] in ("jax", "functools") or not any(is_inexact(var.aval) for var in eqn.invars):
+        return None
+    avals: list[Any] = [var.aval for var in eqn.invars]
+    shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type) for aval in avals]
+    with jax.enable_x64(any(aval.dtype in (np.float64, np.complex128) for aval in avals if is_inexact(aval))):
+        return lower(lambda *args: jax.tree.leaves(eqn.primitive.impl(*args, **eqn.params)), shapes)
+
+
 def _rule(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
     eqn = site.eqn
     if is_narrow(site):
         narrow = [jnp.asarray(x, var.aval.dtype) if is_inexact(var.aval) else x for x, var in zip(args, eqn.invars)]
         return [wide(x) for x in compat.bind(eqn, narrow)]
     args = [wide(x) for x in args]
+    if (inner := _foreign_body(site)) is not None:
+        return widened(inner[0])(*inner[1], *args)
     if site.name == "reduce_precision":
         return args
     if bodies(eqn):

@@ -61,7 +61,12 @@ class Frame:
 
 @dataclass
 class Finding:
-    """One fault or warning. `details` holds the keys that only some kinds have; see the report format."""
+    """One fault or warning. The manual's page on formats describes its fields.
+
+    Attributes:
+        details: The keys that only some kinds have.
+        arrays: The culprit's whole operands, if they are small. They are not stored.
+    """
 
     kind: str
     cause: str
@@ -76,6 +81,7 @@ class Finding:
     leaves: list[str] = field(default_factory=list)
     input: str | None = None
     details: dict[str, Any] = field(default_factory=dict)
+    arrays: list[Any] = field(default_factory=list, compare=False, repr=False)
 
     @property
     def identity(self) -> tuple[Any, ...]:
@@ -84,12 +90,12 @@ class Finding:
 
     def to_dict(self) -> dict[str, Any]:
         data = {**vars(self), "frames": [frame.to_dict() for frame in self.frames]}
-        details = data.pop("details")
+        details, _ = data.pop("details"), data.pop("arrays")
         return {**data, **details}
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Finding":
-        names = {f.name for f in dataclasses.fields(cls)} - {"details"}
+        names = {f.name for f in dataclasses.fields(cls)} - {"details", "arrays"}
         fixed = {key: value for key, value in data.items() if key in names}
         fixed["frames"] = [Frame.from_dict(frame) for frame in data.get("frames", [])]
         return cls(**fixed, details={key: value for key, value in data.items() if key not in names})

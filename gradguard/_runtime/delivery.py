@@ -76,7 +76,7 @@ class Channel:
         """Count a failure, and say whether to look at it. Later ones may be another fault, so a few are."""
         self._faults += 1
         _failing.add(self)
-        due = (self._faults <= MAX_QUEUED or self._faults.bit_count() == 1) and self._queued < MAX_QUEUED
+        due = (self._faults <= 3 or str(self._faults).rstrip("0") == "1") and self._queued < MAX_QUEUED
         if not due:
             self._count()
         return due

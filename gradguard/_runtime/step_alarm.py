@@ -1,5 +1,6 @@
 """The alarm of a checked function: it sends the step's arguments to the host, and has them diagnosed there."""
 
+import copy
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
@@ -19,7 +20,7 @@ from .._diagnose.words import at, listed
 from .._program import source
 from .._program.graph import is_inexact
 from .._program.local import NotReplayable
-from .._program.tape import to_host
+from .._program.tape import NAN, OutOfTime, to_host, worst
 from .._report import Finding, Report, number, show
 from .._settings import settings
 from . import capture, delivery
@@ -108,6 +109,7 @@ class StepAlarm(Alarm):
         if bad_outputs or bad:
             loss = None if signals.loss is None else float(np.mean(signals.loss))
             finding = Finding("nonfinite", "", title=title("NaN or Inf", bad_outputs, bad, loss), leaves=bad or bad_outputs)
+            finding.details["in_value"] = bool(bad_outputs)
             failing = np.isnan(sum(signals.outputs if bad_outputs else signals.gradients))
             if setting.axes and not failing.all():
                 finding.details["shard"] = {str(axis): int(i) for (axis, _), i in zip(setting.axes, np.argwhere(failing)[0])}
@@ -147,6 +149,9 @@ class StepAlarm(Alarm):
                 raise NotReplayable("the step's arguments were donated. Put gg.checked right around the jitted function")
             with jax.enable_x64(self._x64):
                 subject = self.step.subject(arrays)
+            spoiled = (worst(subject.traced.values[i]) == NAN for i in subject.moving)
+            if repeated(inherited := Finding("nonfinite", "", details={"inherited": True})) and any(spoiled):
+                return Report([inherited])
             if shardings:
                 by_array = {id(x): sharding for x, sharding in zip(arrays, shardings)}
                 subject = dataclasses.replace(subject, shardings=[by_array.get(id(x)) for x in subject.traced.values])
@@ -156,7 +161,7 @@ class StepAlarm(Alarm):
             log.debug("The diagnosis stopped", exc_info=error)
             failure = error
         # A diagnosis that is out of time may still be writing to its report.
-        report = Report.from_dict(report.to_dict())
+        report = copy.deepcopy(report) if isinstance(failure, OutOfTime) else report
         found = {finding.kind for finding in report.findings}
         for finding in seen:
             if finding.kind in found:

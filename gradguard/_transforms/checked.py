@@ -27,8 +27,10 @@ from .watch import Watch, beside_debug_nans, failed, marks, status
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def watched_outputs(layout: Layout, outs: Sequence[Any], allow_inf: Callable[[str], bool] | None) -> dict[int, int]:
-    """The floating-point outputs, each with the worst grade that it may have."""
+Watched = Callable[[Layout, Sequence[Any]], dict[int, int]]  # the outputs to check, with the worst grade allowed
+
+
+def watched_outputs(layout: Layout, outs: Sequence[Any], allow_inf: Callable[[str], bool] | None = None) -> dict[int, int]:
     floats = [i for i in range(layout.count) if is_inexact(outs[i])]
     return {i: INF if allow_inf and allow_inf(f"output{layout.paths[i]}") else FINITE for i in floats}
 
@@ -40,11 +42,11 @@ def _signals(outs: list[Any], may_be_infinite: tuple[bool, ...], check: Any) -> 
 
 
 class _Checks(Hooks):
-    def __init__(self, watch: Watch, allow_inf: Callable[[str], bool] | None) -> None:
-        self.watch, self.recording, self.allow_inf = watch, watch.recording, allow_inf
+    def __init__(self, watch: Watch, watched: Watched) -> None:
+        self.watch, self.recording, self.watched = watch, watch.recording, watched
 
     def signals(self, outs: list[Any]) -> tuple[Signals, Any, dict[int, int]]:
-        watched = watched_outputs(self.recording.layout, outs, self.allow_inf)
+        watched = self.watched(self.recording.layout, outs)
         check = outs[-1] if self.recording.checks else None
         return *_signals([outs[i] for i in watched], tuple(grade == INF for grade in watched.values()), check), watched
 
@@ -62,7 +64,7 @@ class _Checks(Hooks):
         return self.watch.trip(outs, flag, signals, inputs, lambda: (self.output_names(list(watched)), []), subject)
 
     def cotangents(self, inputs: list[Any], moving: list[int], given: list[Any], found: list[Any], flag: Any) -> Any:
-        offset, exact, allow_inf = self.recording.offset, self.recording.out_avals is not None, self.allow_inf
+        offset, exact, watched = self.recording.offset, self.recording.out_avals is not None, self.watched
         # A fault in the value is reported already, and one that comes back from the caller is not this function's.
         signals = Signals(gradients=marks(found))
         flag = failed(signals) & ~flag & ~any_marked(marks(given))
@@ -73,8 +75,7 @@ class _Checks(Hooks):
             if not exact:  # a loss with auxiliary outputs gets nothing back for those
                 alone = not floats[0].shape
                 cts = [jnp.full(a.shape, 0 if alone and i else cts[0], a.dtype) for i, a in enumerate(floats)]
-            watched = watched_outputs(traced.layout, avals, allow_inf)
-            return Subject(traced, watched, [traced.closed - offset + i for i in moving], cts)
+            return Subject(traced, watched(traced.layout, avals), [traced.closed - offset + i for i in moving], cts)
 
         names = lambda: ([], [self.recording.names()[i] for i in moving])
         return self.watch.trip(found, flag, signals, inputs, names, subject, given)[0]
@@ -116,11 +117,15 @@ def checked(fun: Any = None, *, on_fault: OnFault = "raise", allow_inf: Selectio
     allowed = selector(allow_inf, "allow_inf") if allow_inf else None
     if fun is None:
         return functools.partial(checked, on_fault=on_fault, allow_inf=allow_inf)
+    return watching(fun, on_fault, functools.partial(watched_outputs, allow_inf=allowed))
+
+
+def watching(fun: Callable[..., Any], on_fault: OnFault, choose: Watched) -> Callable[..., Any]:
     check_function(fun)
     channel, record = delivery.channel(identity(fun), on_fault), recorder(fun)
 
     def subject(traced: Traced) -> Subject:
-        return Subject(traced, watched_outputs(traced.layout, [var.aval for var in traced.jaxpr.outvars], allowed))
+        return Subject(traced, choose(traced.layout, [var.aval for var in traced.jaxpr.outvars]))
 
     @wraps(fun)
     def checked_fun(*args: Any, **kwargs: Any) -> Any:
@@ -129,7 +134,7 @@ def checked(fun: Any = None, *, on_fault: OnFault = "raise", allow_inf: Selectio
             return (result, Status(jnp.bool_(True), {})) if on_fault == "status" else result
         delivery.raise_pending()
         recording = record(Call(fun, args, kwargs))
-        checks = _Checks(Watch(channel, recording, Options()), allowed)
+        checks = _Checks(Watch(channel, recording, Options()), choose)
         with beside_debug_nans(channel, recording, subject):
             outs = recording.run(*recording.values) if on_fault == "status" else _run(recording, checks)
         result = recording.layout.result(outs, (args, kwargs))

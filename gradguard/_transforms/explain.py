@@ -37,33 +37,23 @@ def _as_compiled(subject: Subject) -> Finding | None:
     return Finding("nonfinite", "", title=title("NaN or Inf", outputs, leaves, loss), leaves=leaves or outputs)
 
 
-MAX_COMPILED = 1500  # equations; a larger program isn't compiled only to look for a fault that fusion makes
-
-
 def explained(subject: Subject, options: Options) -> Report:
     """Diagnose a step that nothing is known of yet."""
     if is_traced(subject.traced.values) or compat.is_staging():
         raise TypeError("explain needs concrete arrays, so call it outside jit, vmap and grad. Inside, use checked_grad.")
     report, mesh = Report(), jax.sharding.get_mesh()
 
-    def as_compiled() -> Finding | None:
-        with jax.set_mesh(mesh):
-            return _as_compiled(subject)
-
     def run() -> None:
-        expected = None
         try:
             diagnose(subject, report, options)
-            small = sum(1 for _ in all_sites(subject.traced.jaxpr)) <= MAX_COMPILED
-            if small and not any(finding.kind == "nonfinite" for finding in report.findings) and (expected := as_compiled()):
-                report.findings.clear()
-                diagnose(subject, report, Options(), expected)
         except Exception as error:
             log.debug("The diagnosis stopped", exc_info=error)
             if any(finding.kind == "nonfinite" for finding in report.findings):
                 return
-            if expected := expected or as_compiled():  # if the function can't be differentiated, this raises JAX's error
-                report.findings.insert(0, unlocated(expected, error))
+            with jax.set_mesh(mesh):
+                seen = _as_compiled(subject)  # if the function can't be differentiated, this raises JAX's own error
+            if seen:
+                report.findings.insert(0, unlocated(seen, error))
             else:
                 cause = f"The numbers are finite, but no more was checked: {why_not(error)}"
                 report.findings.append(Finding("unverified", cause, severity="warning", title="The diagnosis is incomplete"))
@@ -113,7 +103,7 @@ def explain(
         if argnums is not None:
             return explained(loss_subject(fun, argnums, has_aux, args, kwargs), options)
         traced = Call(fun, args, kwargs).trace_anyhow()
-        watched = watched_outputs(traced.layout, [var.aval for var in traced.jaxpr.outvars], None)
+        watched = watched_outputs(traced.layout, [var.aval for var in traced.jaxpr.outvars])
         return explained(Subject(traced, watched, mesh=jax.sharding.get_abstract_mesh()), options)
 
     return explain_fun

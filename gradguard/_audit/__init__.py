@@ -1,0 +1,7 @@
+"""Before a run: the audit of a model, and sweeps over a function's inputs."""
+
+from .audit import audit
+from .setup import Setup
+from .sweep import Sweep, sweep
+
+__all__ = ["Setup", "Sweep", "audit", "sweep"]

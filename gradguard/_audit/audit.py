@@ -1,0 +1,132 @@
+"""The audit: every detector in turn, the cheapest first, into one report."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import jax
+
+from .._diagnose.diagnosis import Options
+from .._program.derivative import check_function
+from .._report import Finding, Outcome, Report
+from .._runtime.worker import log
+from .._transforms.explain import explained
+from .._transforms.selection import Selection, selector
+from . import leaks, lints, training
+from .setup import Setup, Skipped
+
+Detector = Callable[[Setup], Finding | list[Finding] | str | None]
+
+
+def _diagnosed(*kinds: str) -> Detector:
+    def detector(setup: Setup) -> list[Finding]:
+        findings = setup._diagnosis.findings
+        if "nonfinite" not in kinds and any(finding.kind == "nonfinite" for finding in findings):
+            setup.skip("the gradient is not finite")
+        if "nonfinite" not in kinds and (stopped := [f for f in findings if f.kind == "unverified"]):
+            setup.skip(stopped[0].cause)
+        # A bias before a normalisation has no effect, and is no reason to stop a run.
+        return [f for f in findings if f.kind in kinds and f.details.get("reason") != "cancellation"]
+
+    return detector
+
+
+def _correct_gradients(setup: Setup) -> list[Finding]:
+    _diagnosed()(setup)
+    findings = explained(setup._subject, Options(verify=True)).findings
+    if doubts := [finding for finding in findings if finding.kind == "unverified"]:
+        setup.skip(doubts[0].cause)
+    return [finding for finding in findings if finding.kind == "wrong"]
+
+
+DETECTORS: dict[str, Detector] = {
+    "shape_contract": lints.shape_contract,
+    "double_softmax": lints.double_softmax,
+    "key_reuse": lints.key_reuse,
+    "eval_determinism": training.eval_determinism,
+    "batch_independence": leaks.batch_independence,
+    "causality": leaks.causality,
+    "init_loss": training.init_loss,
+    "logit_grad_scale": training.logit_grad_scale,
+    "hidden_nan": lints.hidden_nan,
+    "finite_gradients": _diagnosed("nonfinite", "check", "clamped"),
+    "unused_params": _diagnosed("zero"),
+    "gradient_scale": _diagnosed("vanishing", "exploding"),
+    "grad_accumulation": training.grad_accumulation,
+    "overfit_one_batch": training.overfit_one_batch,
+    "correct_gradients": _correct_gradients,
+}
+
+
+def _run(name: str, detector: Detector, setup: Setup) -> tuple[Outcome, list[Finding]]:
+    try:
+        result = detector(setup)
+    except Skipped as reason:
+        return Outcome(name, "skipped", str(reason)), []
+    except Exception as error:  # one broken check must not cost the user the others
+        log.debug("The check %s stopped", name, exc_info=error)
+        result = Finding("audit", f"It raised {type(error).__name__}: {error}", title=f"The check {name} could not run")
+    if isinstance(result, str):
+        result = Finding("audit", result, title=f"The check {name} failed")
+    if not isinstance(result, Finding | list | None):
+        raise TypeError(f"The detector {name} must return None, a cause as text, or a Finding, but gave {result!r}.")
+    findings = [result] if isinstance(result, Finding) else result or []
+    for finding in findings:
+        finding.details["check"] = name
+    return Outcome(name, "failed" if findings else "passed", (findings[0].title or findings[0].cause) if findings else ""), findings
+
+
+def audit(
+    model: Any,
+    loss: Callable[..., Any],
+    batch: Any,
+    *,
+    key: jax.Array | None = None,
+    has_aux: bool = False,
+    logits: Callable[..., Any] | None = None,
+    labels: Any = None,
+    evaluate: Callable[..., Any] | None = None,
+    train_step: Callable[..., Any] | None = None,
+    init_state: Callable[..., Any] | None = None,
+    causal: bool = False,
+    frozen: Selection = (),
+    detectors: Mapping[str, Detector] | None = None,
+    skip: Collection[str] = (),
+) -> Report:
+    """Check a model before training it. `report.checks` says of each check whether it passed, failed or was skipped.
+
+    ```python
+    print(gg.audit(params, loss, batch, logits=lambda params, batch: predict(params, batch["x"])))
+    ```
+
+    Args:
+        model: Parameters in any pytree, or an Equinox or Flax model. It is not changed.
+        loss: `loss(model, batch)`. Like the other functions, it gets a key too if it has a parameter for one.
+        batch: Any pytree, with the examples along the first axis.
+        key: The key for those functions.
+        has_aux: Whether the loss returns `(loss, aux)`.
+        logits: `logits(model, batch)`: a classifier's logits, just as the loss computes them.
+        labels: Their targets, unless the batch has just one integer array of the right shape.
+        evaluate: `evaluate(model, batch)`: the outputs for each example, as in evaluation.
+        train_step: `train_step(optimizer, model, state, batch)`, which returns the new model and state first.
+        init_state: `init_state(optimizer, model)`, if that state is more than the optimizer's.
+        causal: Check that outputs of shape (batch, time, ...) don't depend on later inputs.
+        frozen: Leaves that are meant to get no gradient.
+        detectors: More checks by name. Each gets a `Setup`, and returns None, or a cause as text or as a `Finding`.
+        skip: The names of checks to leave out.
+    """
+    check_function(loss)
+    every, skip = {**DETECTORS, **(detectors or {})}, [skip] if isinstance(skip, str) else skip
+    if unknown := set(skip) - every.keys():
+        raise ValueError(f"There is no check named {', '.join(sorted(unknown))}. The checks are: {', '.join(every)}.")
+    key = jax.random.key(0) if key is None else key
+    functions = logits, labels, evaluate, train_step, init_state
+    setup = Setup(model, loss, batch, key, has_aux, *functions, causal, selector(frozen, "frozen"))
+    if not setup._subject.moving:
+        raise TypeError("The model has no floating-point array to train.")
+    report = Report()
+    for name, detector in every.items():
+        outcome, findings = (Outcome(name, "skipped", "on request"), []) if name in skip else _run(name, detector, setup)
+        report.checks.append(outcome)
+        report.findings += findings
+    report.findings.sort(key=lambda finding: finding.severity != "error")
+    return report

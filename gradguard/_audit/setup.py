@@ -1,0 +1,118 @@
+"""What an audit's detectors are given, with the results that several of them share."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._diagnose.diagnosis import Options
+from .._diagnose.flow import Flow
+from .._diagnose.replay import Subject
+from .._program.calls import is_array
+from .._report import Report
+from .._transforms.explain import explained, loss_subject
+
+
+class Skipped(Exception):
+    """A detector doesn't apply, for the reason given."""
+
+
+def takes_key(fun: Callable[..., Any], position: int) -> bool:
+    """Whether a function has a parameter at `position` that must be given, or that is named like a key."""
+    parameters = [p for p in inspect.signature(fun).parameters.values() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    extra = parameters[position : position + 1]
+    return any(p.default is p.empty or "key" in p.name or "rng" in p.name for p in extra)
+
+
+def copied(model: Any) -> Any:
+    """A model that can be changed in place, or donated, without harm to the original."""
+    nnx = sys.modules.get("flax.nnx")
+    model = nnx.clone(model) if nnx and isinstance(model, nnx.Module) else model
+    return jax.tree.map(lambda x: x.copy() if isinstance(x, jax.Array) else x, model)
+
+
+@dataclass
+class Setup:
+    """What a detector gets: the arguments of `gg.audit`, and `call` and `skip`."""
+
+    model: Any
+    loss: Callable[..., Any]
+    batch: Any
+    key: jax.Array
+    has_aux: bool
+    logits: Callable[..., Any] | None
+    labels: Any
+    evaluate: Callable[..., Any] | None
+    train_step: Callable[..., Any] | None
+    init_state: Callable[..., Any] | None
+    causal: bool
+    frozen: Callable[[str], bool]
+
+    def call(self, fun: Callable[..., Any], model: Any = None, batch: Any = None, key: Any = None) -> Any:
+        """`fun(model, batch)`, with a key too if it takes one. What is left out is the audit's own."""
+        return fun(*self._arguments(fun, model, batch, key))
+
+    def skip(self, reason: str) -> NoReturn:
+        """End a detector that doesn't apply."""
+        raise Skipped(reason)
+
+    def _arguments(self, fun: Callable[..., Any], model: Any = None, batch: Any = None, key: Any = None) -> tuple[Any, ...]:
+        model = jax.tree.map(lambda x: x, self.model if model is None else model)  # Flax modules change in place
+        keys = (self.key if key is None else key,) if takes_key(fun, 2) else ()
+        return model, self.batch if batch is None else batch, *keys
+
+    @cached_property
+    def _subject(self) -> Subject:
+        return loss_subject(self.loss, 0, self.has_aux, self._arguments(self.loss), {})
+
+    @cached_property
+    def _flow(self) -> Flow:
+        return Flow(self._subject.traced, self._subject.moving)
+
+    @cached_property
+    def _diagnosis(self) -> Report:
+        return explained(self._subject, Options(flow=True, frozen=self.frozen, measured=lambda: self._flow))
+
+    @cached_property
+    def _batch_size(self) -> int | None:
+        sizes = [x.shape[0] for x in jax.tree.leaves(self.batch) if is_array(x) and x.ndim]
+        return max(sizes, key=sizes.count, default=None)
+
+    def _compiled(self, fun: Callable[..., Any], model: Any = None, batch: Any = None, key: Any = None) -> Any:
+        """`call`, compiled once for each function if it can be."""
+        import equinox as eqx
+
+        jitted = self._jitted.setdefault(fun, eqx.filter_jit(lambda *args: fun(*args)))
+        try:
+            return jitted(*self._arguments(fun, model, batch, key))
+        except jax.errors.JAXTypeError:
+            return self.call(fun, model, batch, key)
+
+    @cached_property
+    def _jitted(self) -> dict[Any, Any]:
+        return {}
+
+    @cached_property
+    def _logits(self) -> np.ndarray:
+        if self.logits is None:
+            self.skip("needs logits=, a function that gives a classifier's logits")
+        return np.asarray(self._compiled(self.logits), np.float64)
+
+    @cached_property
+    def _targets(self) -> np.ndarray:
+        """One row of probabilities for each row of logits."""
+        shape = self._logits.shape
+        fits = lambda x: is_array(x) and x.shape == shape[:-1] and jnp.issubdtype(x.dtype, jnp.integer)
+        found = list(filter(fits, jax.tree.leaves(self.batch))) if self.labels is None else [self.labels]
+        if len(found) != 1:
+            self.skip(f"needs labels=: the batch has {len(found)} integer arrays of shape {shape[:-1]}")
+        labels = np.asarray(found[0])
+        if labels.shape not in (shape, shape[:-1]):
+            raise ValueError(f"labels has shape {labels.shape}, which doesn't fit logits of shape {shape}.")
+        return labels if labels.shape == shape else (labels[..., None] == np.arange(shape[-1])).astype(float)

@@ -1,0 +1,341 @@
+"""A function's value and gradient over many points."""
+
+import functools
+import math
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._diagnose.diagnosis import Options
+from .._diagnose.replay import Replay, Subject
+from .._program.calls import Call
+from .._program.derivative import check_function, check_loss
+from .._program.graph import Graph, is_inexact
+from .._program.interpreter import Interpreter
+from .._program.local import quiet_rule
+from .._program.sites import Site, bodies
+from .._report import Finding, Report, Table, number, show
+from .._report.progress import track
+from .._safe import global_norm
+from .._transforms.explain import explained
+from .search import candidates
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+CLASSES = ("fine", "non-finite", "zero", "large")
+FINE, NONFINITE, ZERO, LARGE = range(4)
+CHUNK_BYTES = 256 << 20
+MAX_POINTS = 50_000_000
+MAX_GROUPS = 8
+SAMPLES = 1024
+
+Point = dict[str, Any]
+
+
+class _Function:
+    """The user's function of keyword arguments, traced at one point."""
+
+    def __init__(self, fun: Callable[..., Any], fixed: Point, wrt: Sequence[str], example: Point) -> None:
+        self.fun, self.fixed, self.wrt = fun, fixed, tuple(wrt)
+        self.graph = Graph(self.subject(example).traced.jaxpr)
+        size = sum(aval.size * aval.dtype.itemsize for aval in self.graph.avals if hasattr(aval, "dtype"))
+        steps = max((node.site.eqn.params["length"] for node in self.graph.nodes if node.site.name == "scan"), default=1)
+        self.chunk = max(1, CHUNK_BYTES // (3 * size * max(steps, 1)))
+
+    def subject(self, point: Point) -> Subject:
+        given = {**self.fixed, **point}
+        moving = {name: jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x, float)), given[name]) for name in self.wrt}
+        call = Call(lambda **inputs: jnp.asarray(check_loss(self.fun(**inputs), False)), (), {**given, **moving})
+        traced = call.trace()
+        mine = lambda name: any(name == root or name.startswith((root + "[", root + ".")) for root in self.wrt)
+        return Subject(traced, moving=[traced.closed + i for i, name in enumerate(call.names) if mine(name)])
+
+    def evaluate(self, points: Point, large: float) -> Any:
+        import equinox as eqx
+
+        moving = {name: jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x, float)), self.fixed[name]) for name in self.wrt if name in self.fixed}
+        arrays, rest = eqx.partition({**self.fixed, **moving}, eqx.is_array)
+        leaves, tree = jax.tree.flatten(rest)
+        return _evaluate(self.fun, self.wrt, (tuple(leaves), tree), arrays, points, large)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _evaluate(fun: Callable[..., Any], wrt: tuple[str, ...], rest: Any, arrays: Point, points: Point, large: float) -> Any:
+    import equinox as eqx
+
+    fixed = eqx.combine(arrays, rest[1].unflatten(rest[0]))
+
+    def one(point: Point) -> Any:
+        given = {**fixed, **point}
+        traced = Call(lambda moving: fun(**{**given, **moving}), [{name: given[name] for name in wrt}], {}).trace()
+        quiet = Interpreter(traced.jaxpr, quiet_rule, sealed=True)
+        loss = lambda moving: quiet(*traced.values[: traced.closed], *jax.tree.leaves(moving))[0]
+        value, grads = jax.value_and_grad(loss)({name: given[name] for name in wrt})
+        norm = global_norm(jax.tree.leaves(grads))
+        finite = functools.reduce(jnp.logical_and, [jnp.all(jnp.isfinite(x)) for x in jax.tree.leaves((value, grads))])
+        kind = jnp.where(finite, jnp.where(norm == 0, ZERO, jnp.where(norm > large, LARGE, FINE)), NONFINITE)
+        return value, grads, norm, kind.astype(jnp.int8)
+
+    return jax.vmap(one)(points)
+
+
+def _in_chunks(fun: Callable[[Point], Any], points: Point, chunk: int) -> Any:
+    """`fun` over all points, as NumPy arrays. The last chunk overlaps the one before, so all have one shape."""
+    count = len(next(iter(points.values())))
+    size = math.ceil(count / math.ceil(count / chunk))
+    if size == count:
+        return jax.tree.map(np.asarray, fun(points))
+    results = None
+    for start in track(range(0, count, size), "Sweeping", sys.stderr.isatty()):
+        part = slice(min(start, count - size), min(start, count - size) + size)
+        found = fun({name: x[part] for name, x in points.items()})
+        results = results or jax.tree.map(lambda x: np.empty((count, *x.shape[1:]), x.dtype), found)
+        for whole, piece in zip(jax.tree.leaves(results), jax.tree.leaves(found)):
+            whole[part] = piece
+    return results
+
+
+def _signatures(function: _Function, points: Point) -> np.ndarray:
+    """For each point, a bit for every operation that makes a non-finite value there. Equal bits mean one fault."""
+    first = {name: x[0] for name, x in points.items()}
+    replay, bits = Replay(function.subject(first), True), {}
+
+    def watch(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
+        outs, bit = interpreter.default(site, args), bits.setdefault(site.path, len(bits) % 128)
+        finite = lambda xs: functools.reduce(jnp.logical_and, [jnp.all(jnp.isfinite(x)) for x in xs if is_inexact(jnp.asarray(x))], True)
+        interpreter.state[()] = interpreter.state[()].at[bit // 8].set(interpreter.state[()][bit // 8] | (finite(args) & ~finite(outs)).astype(jnp.uint8) << bit % 8)
+        return outs
+
+    def one(point: Point) -> jax.Array:
+        simple = lambda site: not bodies(site.eqn) and any(is_inexact(var.aval) for var in site.eqn.outvars)
+        interpreter = Interpreter(replay.jaxpr, lambda site: watch if simple(site) else None)
+        interpreter.state[()] = jnp.zeros(16, jnp.uint8)
+        interpreter(*replay.values[: -replay.given], *function.subject(point).traced.values)
+        return interpreter.state[()]
+
+    return _in_chunks(jax.jit(jax.vmap(one)), points, min(function.chunk, 1 << 16))
+
+
+@dataclass(repr=False)
+class Sweep:
+    """The result of `gg.sweep`. Arrays have the grid's shape, or one entry for each point. It prints as a table.
+
+    Attributes:
+        points: Each input's value at each point.
+        gradients: By input.
+        classes: An index into `("fine", "non-finite", "zero", "large")`.
+        found: After a search, the inputs at which the value or gradient is not finite; otherwise None.
+    """
+
+    points: dict[str, np.ndarray]
+    values: np.ndarray
+    gradients: dict[str, Any]
+    norms: np.ndarray
+    classes: np.ndarray
+    found: Point | None
+    _function: _Function
+    _labels: list[str] | None = field(default=None)
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """The number of points in each class."""
+        return dict(zip(CLASSES, np.bincount(self.classes.ravel(), minlength=len(CLASSES)).tolist()))
+
+    def _at(self, flat: Any) -> Point:
+        return {name: x[np.unravel_index(flat, self.classes.shape)] for name, x in self.points.items()}
+
+    def _describe(self, flat: int) -> str:
+        words = lambda x: show(x, 7) if not x.ndim else np.array2string(x, precision=6, threshold=8).replace("\n", "")
+        return self._labels[flat] if self._labels else ", ".join(f"{name}={words(x)}" for name, x in self._at(flat).items())
+
+    def _explained(self, places: np.ndarray, kind: int) -> list[Finding]:
+        flat = int(places[0])
+        found = explained(self._function.subject(self._at(flat)), Options(flow=kind != NONFINITE)).findings
+        wanted = {NONFINITE: "nonfinite", ZERO: "zero", LARGE: "exploding"}[kind]
+        found = [finding for finding in found if finding.kind == wanted][:1]
+        if not found and kind == NONFINITE:
+            found = [Finding("nonfinite", "Not located: the point is finite when it is evaluated by itself.", title="NaN or Inf")]
+        for finding in found:
+            finding.details |= {"points": len(places), "example": self._describe(flat)}
+        return found
+
+    @cached_property
+    def report(self) -> Report:
+        """The failures grouped by guilty line, and the first zero and large gradient explained. Made on first use."""
+        groups: dict[Any, Finding] = {}
+        failing = np.flatnonzero(self.classes == NONFINITE)
+        if len(failing):
+            _, group, sizes = np.unique(_signatures(self._function, self._at(failing)), axis=0, return_inverse=True, return_counts=True)
+            for i in np.argsort(-sizes, kind="stable")[:MAX_GROUPS]:
+                for finding in self._explained(failing[group.ravel() == i], NONFINITE):
+                    if (known := groups.setdefault(finding.identity, finding)) is not finding:
+                        known.details["points"] += finding.details["points"]
+        findings = sorted(groups.values(), key=lambda finding: -finding.details["points"])
+        for finding in findings:
+            finding.title = f"At {finding.details['points']} of {self.classes.size} points, such as {finding.details['example']}: {finding.title}"
+        for kind in (ZERO, LARGE):
+            for finding in self._explained(places, kind) if len(places := np.flatnonzero(self.classes == kind)) else ():
+                finding.title = f"At {finding.details['example']}: {finding.title}"
+                findings.append(finding)
+        return Report(findings, tables=[self.table()])
+
+    def table(self) -> Table:
+        """One row for each point if there are at most 40, and otherwise one for each class."""
+        classes = self.classes.ravel()
+        if len(classes) <= 40:
+            columns = zip(self.values.ravel(), self.norms.ravel(), classes)
+            rows = [[self._describe(i), number(value), number(norm), CLASSES[kind]] for i, (value, norm, kind) in enumerate(columns)]
+            return Table("Sweep", ["point", "value", "gradient norm", "class"], rows)
+        rows = [[name, count, self._describe(int(np.argmax(classes == kind))) if count else ""] for kind, (name, count) in enumerate(self.counts.items())]
+        return Table("Sweep", ["class", "points", "first example"], rows)
+
+    def plot(self, x: str | None = None, y: str | None = None) -> "Figure":
+        """A matplotlib map of the classes over two scalar inputs, or over one and the gradient's norm."""
+        from .._report import pictures
+
+        scalars = [name for name, values in self.points.items() if values.shape == self.classes.shape]
+        if not scalars or not {x, y} <= {None, *scalars}:
+            raise ValueError(f"A map needs inputs that are single numbers. This sweep has: {', '.join(scalars) or 'none'}.")
+        x = x or next((name for name in scalars if name != y), scalars[0])
+        y = y or next((name for name in scalars if name != x), None)
+        across = self.points[x].ravel()
+        up = self.points[y].ravel() if y else np.nan_to_num(self.norms.ravel(), nan=0, posinf=0)
+        figure = pictures.figure(7, 4.5)
+        axes = figure.subplots()
+        styles = {FINE: ("#afb8c1", "s"), ZERO: (pictures.BLUE, "s"), LARGE: (pictures.AMBER, "s"), NONFINITE: (pictures.RED, "x")}
+        for kind, (colour, marker) in styles.items():
+            if len(places := np.flatnonzero(self.classes == kind)):
+                shown = np.random.default_rng(0).choice(places, min(len(places), 20_000), replace=False)
+                axes.scatter(across[shown], up[shown], 16, colour, marker=marker, label=f"{CLASSES[kind]} ({len(places)})", rasterized=True)  # pyright: ignore[reportArgumentType]
+        axes.set(xlabel=pictures.label(x), ylabel=pictures.label(y or "gradient norm"))
+        if not y:
+            axes.set_yscale("symlog")
+        figure.legend(loc="outside right upper")
+        return figure
+
+    def __repr__(self) -> str:
+        return str(self.report if self.report.findings else self.table())
+
+
+def _numbers(name: str, values: Any) -> Any:
+    try:
+        array = values if isinstance(values, jax.Array) else np.asarray(values)
+        array = array.astype(jnp.result_type(array, float), copy=False)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"The values of {name} must be numbers of one shape: {error}") from None
+    if not array.ndim or not len(array):
+        raise ValueError(f"{name} needs a sequence of at least one value. Put a single value in fixed=.")
+    return array
+
+
+def _grid(grid: Mapping[str, Any]) -> tuple[Point, tuple[int, ...]]:
+    axes = {name: np.asarray(_numbers(name, values)) for name, values in grid.items()}
+    shape = tuple(map(len, axes.values()))
+    if math.prod(shape) > MAX_POINTS:
+        raise ValueError(f"A grid is limited to {MAX_POINTS:,} points, but this has {math.prod(shape):,}. Use ranges= instead.")
+    spread = lambda i, x: np.broadcast_to(x.reshape((1,) * i + x.shape[:1] + (1,) * (len(shape) - 1 - i) + x.shape[1:]), shape + x.shape[1:])
+    return {name: spread(i, x).reshape(-1, *x.shape[1:]) for i, (name, x) in enumerate(axes.items())}, shape
+
+
+class _Box:
+    """Ranges of inputs, as one vector."""
+
+    def __init__(self, ranges: Mapping[str, Any]) -> None:
+        if any(not isinstance(pair, Sequence) or len(pair) != 2 for pair in ranges.values()):
+            raise ValueError("Each range must be a pair (low, high).")
+        ends = {name: np.broadcast_arrays(*(np.asarray(end, float) for end in pair)) for name, pair in ranges.items()}
+        for name, (low, high) in ends.items():
+            if not np.all(np.isfinite(low) & np.isfinite(high) & (low <= high)):
+                raise ValueError(f"The range of {name} must be finite, with low <= high, but got {ranges[name]}.")
+        self.shapes = {name: low.shape for name, (low, _) in ends.items()}
+        self.low, self.high = (np.concatenate([pair[i].ravel() for pair in ends.values()]) for i in range(2))
+
+    def named(self, x: Any) -> Point:
+        bounds = np.cumsum([0, *map(math.prod, self.shapes.values())])
+        return {name: x[..., lo:hi].reshape(x.shape[:-1] + shape) for (name, shape), lo, hi in zip(self.shapes.items(), bounds, bounds[1:])}
+
+    def points(self, x: np.ndarray) -> Point:
+        return self.named(np.clip(x, self.low, self.high).astype(jnp.result_type(float)))
+
+
+def _search(function: _Function, box: _Box, seed: int) -> Point | None:
+    fun = lambda x: function.fun(**function.fixed, **box.named(x))
+    for batch in candidates(fun, box.low, box.high, seed):
+        points = box.points(batch)
+        classes = _in_chunks(lambda chunk: function.evaluate(chunk, math.inf)[3], points, function.chunk)
+        if len(hits := np.flatnonzero(classes == NONFINITE)):
+            return {name: x[hits[:1]] for name, x in points.items()}
+    return None
+
+
+def sweep(
+    fun: Callable[..., Any],
+    *,
+    grid: Mapping[str, Any] | None = None,
+    samples: Mapping[str, Any] | None = None,
+    scenarios: Mapping[str, Mapping[str, Any]] | None = None,
+    ranges: Mapping[str, tuple[Any, Any]] | None = None,
+    fixed: Mapping[str, Any] | None = None,
+    wrt: str | Sequence[str] | None = None,
+    large: float = 1e6,
+    seed: int = 0,
+) -> Sweep:
+    """Evaluate a scalar function and its gradient at many points, and class each as fine, non-finite, zero or large.
+
+    ```python
+    result = gg.sweep(lambda x: x / (x - 1), ranges={"x": (0, 3)})
+    result.found    # {'x': 1.0}
+    print(result)   # the guilty line, and a table
+    ```
+
+    Args:
+        fun: It is called with keyword arguments. Give exactly one of the next four.
+        grid: For each input, its values. All combinations are evaluated.
+        samples: For each input, its value at each point.
+        scenarios: For each name, the inputs of one point.
+        ranges: For each input, `(low, high)`, which may be arrays. They are sampled, and then searched for a point
+            at which the value or the gradient is not finite.
+        fixed: Arguments that are the same at every point.
+        wrt: The arguments to differentiate, swept or fixed. By default, the swept ones.
+        large: A gradient with a norm above this is large.
+        seed: For the samples and the search.
+    """
+    check_function(fun)
+    if sum(bool(option) for option in (grid, samples, scenarios, ranges)) != 1:
+        raise TypeError("Give exactly one of grid=, samples=, scenarios= and ranges=, with at least one input in it.")
+    fixed, box, shape = dict(fixed or {}), _Box(ranges) if ranges else None, None
+    if scenarios:
+        names = list(dict.fromkeys(name for point in scenarios.values() for name in point))
+        if lacking := [(label, name) for label, point in scenarios.items() for name in names if name not in {**fixed, **point}]:
+            raise ValueError("The scenario {!r} has no value for {}, and fixed= has none either.".format(*lacking[0]))
+        samples = {name: [{**fixed, **point}[name] for point in scenarios.values()] for name in names}
+    if grid:
+        points, shape = _grid(grid)
+    elif box:
+        points = box.points(np.random.default_rng(seed).uniform(box.low, box.high, (SAMPLES, len(box.low))))
+    else:
+        points = {name: _numbers(name, values) for name, values in (samples or {}).items()}
+    if len(lengths := {len(x) for x in points.values()}) > 1:
+        raise ValueError(f"Every input needs the same number of samples, but got {sorted(lengths)}.")
+    fixed = {name: value for name, value in fixed.items() if name not in points}
+    wrt = list(points) if wrt is None else [wrt] if isinstance(wrt, str) else list(wrt)
+    if not wrt or not set(wrt) <= {*points, *fixed}:
+        raise ValueError(f"wrt must name some of the arguments {', '.join([*points, *fixed])}, but got {wrt}.")
+    function = _Function(fun, fixed, wrt, {name: np.zeros(x.shape[1:], x.dtype) for name, x in points.items()})
+    run = lambda points: _in_chunks(lambda chunk: function.evaluate(chunk, large), points, function.chunk)
+    results, found = run(points), None
+    if box:
+        if not (results[3] == NONFINITE).any() and (hit := _search(function, box, seed)):
+            points, results = jax.tree.map(lambda a, b: np.concatenate([a, b]), ({**points}, results), (hit, run(hit)))
+        if len(hits := np.flatnonzero(results[3] == NONFINITE)):
+            found = {name: x[hits[0]] if x.ndim > 1 else float(x[hits[0]]) for name, x in points.items()}
+    shaped = lambda x: np.asarray(x).reshape((shape or x.shape[:1]) + x.shape[1:])
+    labels = [str(label) for label in scenarios] if scenarios else None
+    return Sweep({name: shaped(x) for name, x in points.items()}, *jax.tree.map(shaped, results), found, function, labels)  # pyright: ignore[reportCallIssue]

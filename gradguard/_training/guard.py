@@ -1,0 +1,190 @@
+"""An optax transformation that skips bad steps."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .._diagnose.invariants import first_failure
+from .._diagnose.words import listed
+from .._program import compat, source
+from .._program.calls import is_traced, leaf_names
+from .._program.graph import is_inexact
+from .._report import Finding, Report
+from .._runtime import delivery
+from .._runtime.delivery import OnFault
+from .._runtime.detect import any_marked, mark
+from .._runtime.tripwire import Alarm, Levels, Setting, trip
+from .._safe import clip_by_norm, global_norm
+from .._settings import settings
+
+if TYPE_CHECKING:
+    import optax
+
+VERSION = 1
+WINDOW, WARM_UP = 20, 5
+REASONS = ("", "the gradient was not finite", "the update or the optimizer's state would not be finite", "the gradient's norm spiked")
+
+
+class GuardState(NamedTuple):
+    """The guard's state: plain arrays, and the inner optimizer's state.
+
+    Attributes:
+        version: The format of this state.
+        steps: All calls of `update`.
+        skipped: Those that were skipped: the sum of `nonfinite`, `overflowed` and `spiked`.
+        in_a_row: The number skipped since the last good one.
+        last_reason: 0 if the last step was taken; otherwise 1, 2 or 3, in the order of the three counts.
+        norms: The most recent finite gradient norms, if spikes are watched. -1 marks an empty place.
+    """
+
+    version: jax.Array
+    steps: jax.Array
+    skipped: jax.Array
+    in_a_row: jax.Array
+    last_reason: jax.Array
+    nonfinite: jax.Array
+    overflowed: jax.Array
+    spiked: jax.Array
+    norms: jax.Array
+    inner: Any
+
+    @property
+    def reason(self) -> str:
+        """Why the last step was skipped, or "". Call it outside `jit`."""
+        return REASONS[int(self.last_reason)]
+
+
+def check_version(version: Any, supported: int) -> None:
+    if not is_traced([version]) and np.max(version) > supported:
+        raise ValueError(f"This state has format version {version}, and this gradguard reads up to {supported}. Upgrade gradguard.")
+
+
+def as_transformation(optimizer: Any) -> "optax.GradientTransformationExtraArgs":
+    import optax
+
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(f"Expected an optax optimizer, such as optax.adam(1e-3), but got {optimizer!r}.")
+    if isinstance(optimizer, optax.MultiSteps):
+        return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)  # pyright: ignore[reportArgumentType]
+    return optax.with_extra_args_support(optimizer)
+
+
+class _SkipAlarm(Alarm):
+    together = True
+
+    def __init__(self, channel: delivery.Channel, names: list[str]) -> None:
+        self.channel, self.names, self._traceback = channel, names, source.current_traceback()
+
+    def prepare(self, flag: Any, payload: list[Any], levels: Levels, setting: Setting) -> tuple[Any, Callable[..., None]]:
+        lane, (count, reason, *grads) = first_failure(flag, payload, levels)
+
+        def explain(receive: Callable[[], Any], repeated: Any) -> Report:
+            lane, count, reason, marks = receive()
+            cause = f"The guard skipped them all, so the parameters are unharmed. In the last, {REASONS[int(reason)]}."
+            leaves = [name for name, found in zip(self.names, marks) if np.isnan(found)]
+            cause += f" Affected: {listed(leaves)}." * bool(leaves)
+            fix = "To get the guilty line, take the gradient with gg.checked_grad(loss, on_fault='warn')."
+            frames, lanes = source.user_frames([self._traceback]), np.asarray(lane).tolist()
+            fields = {"title": f"{int(count)} steps in a row were skipped", "leaves": leaves, "batch_index": lanes}
+            return Report([Finding("skipped", cause, fix, frames=frames, **fields)])
+
+        return (lane, count, reason, [mark(g) for g in grads]), delivery.receiver(self.channel, explain, setting)
+
+
+def _floats(tree: Any) -> list[Any]:
+    return [leaf for leaf in jax.tree.leaves(tree) if is_inexact(leaf)]
+
+
+def _spoiled(grads: Any, updates: Any, new: Any, old: Any) -> jax.Array:
+    """Whether anything that the step would leave behind is not finite."""
+    import optax
+
+    # A single number may be infinite on purpose, such as the best loss so far.
+    state = [jnp.where(jnp.isfinite(b), a, 0) if not jnp.ndim(a) else a for a, b in zip(_floats(new), _floats(old))]
+    # MultiSteps takes in a huge gradient without harm, and then overflows at every attempt to apply it.
+    accumulating = lambda node: isinstance(node, optax.MultiStepsState)
+    held = [x * x for node in jax.tree.leaves(new, is_leaf=accumulating) if accumulating(node) for x in _floats(node.acc_grads)]
+    return any_marked([mark(x) for x in [*_floats(grads), *_floats(updates), *state, *held]])
+
+
+def _spike(norms: jax.Array, norm: jax.Array, factor: float) -> tuple[jax.Array, jax.Array]:
+    """Skipped norms enter the history too, so a lasting change of scale moves the median within half a window."""
+    filled = jnp.sum(norms >= 0)
+    median = jnp.sort(norms)[WINDOW - 1 - filled // 2]
+    history = jnp.where(jnp.isfinite(norm), jnp.concatenate([norms[1:], norm[None]]), norms)
+    return (filled >= WARM_UP) & (median > 0) & (norm > factor * median), history
+
+
+def guard(
+    optimizer: "optax.GradientTransformation",
+    *,
+    max_norm: float | None = None,
+    spike: float | None = None,
+    max_skips: int = 25,
+    on_fault: OnFault = "raise",
+) -> "optax.GradientTransformationExtraArgs":
+    """Wrap an optimizer so that a bad step costs one batch: its updates are zero, and the inner state stays as it was.
+
+    A step is bad if its gradient, its update or the state that it would leave is not finite.
+
+    ```python
+    optimizer = gg.guard(optax.adam(1e-3), max_norm=1.0, spike=10)
+    ```
+
+    Args:
+        optimizer: Any optax transformation. Put the guard outermost, around `MultiSteps` too.
+        max_norm: Clip the gradient to this global norm first. Unlike optax's clipping, this can't overflow.
+        spike: Also skip a step whose norm is this many times the median of the last 20.
+        max_skips: This many skips in a row are a fault. The guard goes on skipping whatever `on_fault` does.
+        on_fault: As for `checked_grad`. `"status"` compiles no callback: read the `GuardState` instead.
+    """
+    import optax
+
+    delivery.check_policy(on_fault)
+    for name, value, least in (("max_norm", max_norm, 0), ("spike", spike, 1), ("max_skips", max_skips, 0)):
+        if value is not None and not value > least:
+            raise ValueError(f"{name} must be above {least}, but got {value!r}.")
+    inner, channel = as_transformation(optimizer), delivery.channel("guard", on_fault)
+
+    def init(params: Any) -> GuardState:
+        counts = [jnp.zeros((), jnp.int32) for _ in range(7)]
+        return GuardState(jnp.full((), VERSION, jnp.int32), *counts, jnp.full(WINDOW, -1.0, jnp.float32), inner.init(params))  # pyright: ignore[reportCallIssue]
+
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, GuardState]:
+        check_version(state.version, VERSION)
+        if settings.enabled:
+            delivery.raise_pending()
+        grads, (leaves, tree) = updates, jax.tree.flatten(updates)
+        spiked, norms = jnp.bool_(False), state.norms
+        if spike is not None:
+            spiked, norms = _spike(norms, _everywhere(global_norm(_floats(grads)).astype(jnp.float32)), spike)
+        if max_norm is not None:
+            clipped = iter(clip_by_norm(_floats(grads), max_norm))
+            updates = tree.unflatten([next(clipped) if is_inexact(leaf) else leaf for leaf in leaves])
+        updates, stepped = inner.update(updates, state.inner, params, **extra)
+        spoiled = _everywhere(_spoiled(grads, updates, stepped, state.inner))
+        nonfinite = _everywhere(any_marked([mark(g) for g in _floats(grads)]))
+        reason = jnp.select([nonfinite, spoiled, spiked], [1, 2, 3], 0).astype(jnp.int32)
+        skip = reason > 0
+        updates = jax.tree.map(lambda u: jnp.where(skip, jnp.zeros_like(u), u), updates)
+        stepped = jax.tree.map(lambda new, old: jnp.where(skip, old, new), stepped, state.inner)
+        count = lambda total, event: total + event.astype(jnp.int32)
+        in_a_row = jnp.where(skip, state.in_a_row + 1, 0)
+        if settings.enabled and on_fault != "status":
+            names = [name for name, leaf in zip(leaf_names(grads, "grads"), leaves) if is_inexact(leaf)]
+            payload = [in_a_row, reason, *lax.stop_gradient(_floats(grads))]
+            (in_a_row,), _ = trip([in_a_row], in_a_row >= max_skips, payload, _SkipAlarm(channel, names))
+        by_reason = [count(total, reason == i) for i, total in enumerate((state.nonfinite, state.overflowed, state.spiked), 1)]
+        return updates, GuardState(state.version, state.steps + 1, count(state.skipped, skip), in_a_row, reason, *by_reason, norms, stepped)  # pyright: ignore[reportCallIssue]
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _everywhere(x: jax.Array) -> jax.Array:
+    """Inside `shard_map` or `pmap`, the largest value on any shard, so that all of them skip the same steps."""
+    axes = tuple(compat.manual_axes())
+    return lax.pmax(lax.stop_gradient(x).astype(jnp.float32), axes).astype(x.dtype) if axes else x

@@ -1,0 +1,83 @@
+"""The identity, with a report of what passes through it in either direction."""
+
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from .._diagnose import stats
+from .._program.calls import is_array, leaf_names
+from .._program.derivative import substituted
+from .._program.graph import is_inexact
+from .._program.intercept import Hooks, intercept
+from .._report import printable, show
+from .._runtime.tripwire import Alarm, Levels, Setting, trip
+from .._settings import settings
+from .records import Outlet, Record, Sink
+
+Tree = TypeVar("Tree")
+
+_KEYS = ["mean", "std", "min", "max", "zeros", "nonfinite"]
+
+
+def _print(record: dict[str, Any]) -> None:
+    figures = "  ".join(f"{key}={show(record[key], 3)}" for key in (*_KEYS, "norm"))
+    print(printable(f"{record['name']} {record['phase']}: {figures}"), file=sys.stderr)
+
+
+class _ProbeAlarm(Alarm):
+    def __init__(self, names: list[str], phase: str, outlet: Outlet) -> None:
+        self.names, self.phase, self.outlet = names, phase, outlet
+
+    def prepare(self, flag: Any, payload: list[Any], levels: Levels, setting: Setting) -> tuple[Any, Callable[..., None]]:
+        def handle(data: Any) -> None:
+            for name, (sums, norm) in zip(self.names, data):
+                figures = [float("nan" if x is None else x) for x in stats.row(sums)]
+                self.outlet.emit(Record(name=name, phase=self.phase, **dict(zip(_KEYS, figures)), norm=float(norm)))
+
+        return [(stats.sums(x), stats.norm(x)) for x in payload], self.outlet.receiver(handle, setting)
+
+
+class _Probe(Hooks):
+    def __init__(self, names: list[str], outlet: Outlet) -> None:
+        self.names, self.outlet = names, outlet
+
+    def outputs(self, inputs: list[Any], outs: list[Any], moving: list[int]) -> tuple[list[Any], Any]:
+        return trip(outs, jnp.bool_(True), outs, _ProbeAlarm(self.names, "forward", self.outlet))
+
+    def cotangents(self, inputs: list[Any], moving: list[int], given: list[Any], found: list[Any], flag: Any) -> Any:
+        return trip(found, flag, found, _ProbeAlarm([self.names[i] for i in moving], "backward", self.outlet))[0]
+
+
+_outlets: weakref.WeakValueDictionary[Any, Outlet] = weakref.WeakValueDictionary()
+_recent: list[Outlet] = []  # keeps an eager probe's outlet alive between calls, so that a failing sink warns once
+
+
+def probe(x: Tree, name: str, sink: Sink = _print) -> Tree:
+    """Return `x`, and report its statistics going forward and those of its gradient coming back.
+
+    ```python
+    hidden = gg.probe(jnp.tanh(x @ w), "hidden")
+    ```
+
+    Under `vmap` a record covers all lanes; in a `scan` each iteration makes one. `gg.wait()` waits for them.
+
+    Args:
+        x: Any pytree. Each floating-point array in it makes a record.
+        name: The start of their names.
+        sink: Gets each record as a flat dict. By default it is printed on standard error.
+    """
+    if not isinstance(name, str):
+        raise TypeError(f"The name must be text, but got {name!r}.")
+    leaves, tree = jax.tree.flatten(x)
+    positions = [i for i, leaf in enumerate(leaves) if is_array(leaf) and is_inexact(leaf)]
+    if not settings.enabled or not positions:
+        return x
+    outlet = _outlets.setdefault((id(getattr(sink, "__self__", sink)), getattr(sink, "__name__", None)), Outlet([sink]))
+    _recent[:] = [*(other for other in _recent[-15:] if other is not outlet), outlet]
+    names, arrays = leaf_names(x, name), [jnp.asarray(leaves[i]) for i in positions]
+    hooks = _Probe([names[i] for i in positions], outlet)
+    return tree.unflatten(substituted(leaves, positions, intercept(lambda *xs: xs, arrays, list(map(jax.typeof, arrays)), hooks)))

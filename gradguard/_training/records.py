@@ -1,0 +1,50 @@
+"""Statistics on their way from the device to the user's sinks."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from .._runtime import delivery
+from .._runtime.tripwire import Setting
+
+Sink = Callable[[dict[str, Any]], Any]
+
+
+class Record(dict[str, Any]):
+    """A flat dict of numbers. Histograms are beside it, so that it can go as it is to any experiment tracker."""
+
+    histograms: dict[str, dict[str, Any]]
+
+
+class Outlet:
+    """Hands records to sinks. Whatever goes wrong is a warning, once, and never stops a run."""
+
+    def __init__(self, sinks: Iterable[Sink]) -> None:
+        self.sinks, self._warned, self._dropped = list(sinks), set(), 0
+        for sink in self.sinks:
+            if not callable(sink):
+                raise TypeError(f"A sink is a function that takes a dict, but got {sink!r}.")
+
+    def _warn_once(self, key: Any, message: str) -> None:
+        if key not in self._warned:
+            self._warned.add(key)
+            delivery.warn(message)
+
+    def emit(self, record: Record) -> None:
+        if self._dropped:
+            self._warn_once("dropped", "Records come faster than the sinks take them, so some are dropped.")
+        for i, sink in enumerate(self.sinks):
+            try:
+                sink(record)
+            except Exception as error:
+                self._warn_once(i, f"The sink {sink!r} failed with {error!r}. Training goes on, and this is not said again.")
+
+    def receiver(self, handle: Callable[[Any], None], setting: Setting) -> Callable[..., None]:
+        """What a tripwire calls, to have `handle` get its data."""
+        if not setting.compiled:
+            return lambda data: handle(data())
+        delivery.records.start()
+
+        def receive(data: Callable[[], Any]) -> None:
+            self._dropped += not delivery.records.offer(lambda: handle(data()))
+
+        return receive

@@ -1,0 +1,137 @@
+"""Places for the records of `gg.monitor` and `gg.probe` to go, and a plot of a run."""
+
+import atexit
+import json
+import math
+import os
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
+
+from ._report import Table, number
+from ._report.text import console
+from ._training.records import Sink
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+__all__ = ["jsonl", "plot_history", "read_jsonl", "tensorboard", "terminal"]
+
+_VERSION = 1
+_STATISTICS = {"grad_norm": "gradient norm", "update_ratio": "update / parameter", "grad_zeros": "share of zeros"}
+_BLOCKS = " ▁▂▃▄▅▆▇█"
+_MAX_LEGEND = 12
+
+
+def _leaves(record: Mapping[str, Any]) -> list[str]:
+    return [key.removeprefix("grad_norm/") for key in record if key.startswith("grad_norm/")]
+
+
+def terminal(file: IO[str] | None = None) -> Sink:
+    """A table of the latest record: redrawn in place on a terminal, and printed anew in a log."""
+    from rich.live import Live
+
+    screen = console(file)
+    live = Live(console=screen, auto_refresh=False, vertical_overflow="ellipsis")
+
+    def sink(record: Any) -> None:
+        def bars(name: str) -> str:
+            counts = getattr(record, "histograms", {}).get(name, {}).get("counts", [])
+            return "".join(_BLOCKS[math.ceil(8 * count / max(counts))] for count in counts)
+
+        rows = [[name, *(record.get(f"{key}/{name}") for key in _STATISTICS), bars(name)] for name in _leaves(record)]
+        table = Table(f"Step {record.get('step')}", ["leaf", *_STATISTICS.values(), "gradient histogram"], rows)
+        table = table if rows else Table("Record", list(record), [list(record.values())])
+        if not screen.is_terminal:
+            return screen.print(table)
+        if not live.is_started:
+            live.start()
+            atexit.register(live.stop)
+        return live.update(table, refresh=True)
+
+    return sink
+
+
+def jsonl(path: str | os.PathLike[str]) -> Sink:
+    """Append each record to a JSON Lines file, with its histograms. NaN and inf are written as text."""
+
+    def sink(record: Any) -> None:
+        values = {key: value if isinstance(value, str) else number(value) for key, value in record.items()}
+        line = json.dumps({"version": _VERSION, **values, "histograms": getattr(record, "histograms", {})}, allow_nan=False)
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        with open(path, "ab+") as file:
+            # A run that was killed may have left half a line.
+            ended = not file.tell() or (file.seek(-1, os.SEEK_END), file.read(1))[1] == b"\n"
+            file.write(b"\n" * (not ended) + line.encode() + b"\n")
+
+    return sink
+
+
+def read_jsonl(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
+    """The records that `jsonl` wrote. A line that a killed run left unfinished is passed over."""
+    records = []
+    for count, line in enumerate(Path(path).read_text(encoding="utf-8-sig", errors="replace").splitlines(), 1):
+        try:
+            record = json.loads(line)
+        except json.JSONDecodeError:
+            if not line.strip() or '{"version": '.startswith(line[:12]):
+                continue
+            record = None
+        if not isinstance(record, dict) or not isinstance(record.get("version"), int):
+            raise ValueError(f"Line {count} of {path} is not a gradguard record.")
+        if record["version"] > _VERSION:
+            raise ValueError(f"{path} has format version {record['version']}, and this gradguard reads up to {_VERSION}. Upgrade gradguard.")
+        records.append({key: float(value) if value in ("nan", "inf", "-inf") and key != "name" else value for key, value in record.items()})
+    return records
+
+
+def tensorboard(logdir: str | os.PathLike[str]) -> Sink:
+    """Write scalars and histograms as TensorBoard events. Needs the `tensorboard` extra."""
+    try:
+        from tensorboard.compat.proto import event_pb2, summary_pb2
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+    except ImportError as error:
+        raise ImportError("This sink needs TensorBoard, which gradguard's `tensorboard` extra installs.") from error
+    protos: Any = summary_pb2
+    events: Any = event_pb2
+    writer, seen = EventFileWriter(os.fspath(logdir)), {}
+
+    def histogram(found: dict[str, Any]) -> Any:
+        least, most, counts, total = found["min"], found["max"], found["counts"], sum(found["counts"])
+        limits = [least + (most - least) * (i + 1) / len(counts) for i in range(len(counts))]
+        moments = {"sum": total * found["mean"], "sum_squares": total * (found["std"] ** 2 + found["mean"] ** 2)}
+        return {"min": least, "max": most, "num": total, "bucket_limit": limits, "bucket": counts, **moments}
+
+    def sink(record: Any) -> None:
+        prefix = f"{record['name']}/{record['phase']}/" if "phase" in record else ""
+        step = seen[prefix] = record.get("step", seen.get(prefix, -1) + 1)
+        values = [{"tag": prefix + key, "simple_value": x} for key, x in record.items() if key != "step" and not isinstance(x, str)]
+        values += [{"tag": f"grad/{name}", "histo": histogram(found)} for name, found in getattr(record, "histograms", {}).items()]
+        writer.add_event(events.Event(wall_time=time.time(), step=step, summary=protos.Summary(value=values)))
+        writer.flush()
+
+    return sink
+
+
+def plot_history(history: str | os.PathLike[str] | Iterable[Mapping[str, Any]]) -> "Figure":
+    """A matplotlib figure of a monitored run, from a JSON Lines file or from the records. Needs the `plot` extra."""
+    from ._report import pictures
+
+    records = read_jsonl(history) if isinstance(history, str | os.PathLike) else history
+    records = [record for record in records if "step" in record]
+    if not records:
+        raise ValueError("There is no record of a monitor to plot.")
+    names, steps = _leaves(records[0]), [record["step"] for record in records]
+    figure = pictures.figure(9, 7)
+    panels = figure.subplots(len(_STATISTICS), sharex=True)
+    lines = []
+    for axes, (key, title) in zip(panels, _STATISTICS.items()):
+        series = [[record.get(f"{key}/{name}", math.nan) for record in records] for name in names]
+        logarithmic = key != "grad_zeros" and any(0 < y < math.inf for ys in series for y in ys)
+        lines = [axes.plot(steps, [y or math.nan for y in ys] if logarithmic else ys, linewidth=1)[0] for ys in series]
+        axes.set(ylabel=title, yscale="log" if logarithmic else "linear")
+    panels[-1].set_xlabel("step")
+    if len(names) <= _MAX_LEGEND:
+        figure.legend(lines, [" " + pictures.label(name, 30) for name in names], loc="outside right upper", fontsize=8)
+    return figure

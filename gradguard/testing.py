@@ -1,0 +1,143 @@
+"""Assertions for tests. Each failure is an `AssertionError` that holds the report."""
+
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ._diagnose.diagnosis import Options
+from ._program.calls import Call, is_array, leaf_names
+from ._program.derivative import Argnums
+from ._report import Report, printable, show
+from ._transforms.explain import explain, explained, loss_subject
+from ._transforms.recording import wraps
+from ._transforms.selection import Selection
+from ._verify import verify_grad
+
+__all__ = ["assert_close", "assert_finite_grads", "assert_grads", "assert_no_recompile", "assert_nonzero_grads"]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# (rtol, atol) by the width of a number's mantissa
+_TOLERANCES = {7: (1.6e-2, 1e-5), 10: (1e-3, 1e-5), 23: (1.3e-6, 1e-5), 52: (1e-7, 1e-7)}
+
+
+def assert_grads(
+    fun: Callable[..., Any], *args: Any, argnums: Argnums = 0, has_aux: bool = False, allow: Collection[str] = (), **options: Any
+) -> None:
+    """Assert that finite differences confirm the gradient of `fun` at `args`. A failure names the wrong rule.
+
+    Args:
+        allow: Verdicts to accept besides "right", such as "deliberate" or "not differentiable".
+        **options: For `gg.verify_grad`.
+    """
+    __tracebackhide__ = True
+    result = verify_grad(fun, argnums, has_aux, **options)(*args)
+    if all(leaf.verdict in ("right", *([allow] if isinstance(allow, str) else allow)) for leaf in result.leaves.values()):
+        return
+    blame = explained(loss_subject(fun, argnums, has_aux, args, {}), Options(verify=True)) if result.verdict == "wrong" else Report()
+    raise AssertionError(f"{result}\n\n{'' if blame.ok else blame}".strip())
+
+
+def assert_finite_grads(fun: Callable[..., Any], *args: Any, argnums: Argnums = 0, has_aux: bool = False) -> None:
+    """Assert that the value and the gradient of `fun` at `args` are finite."""
+    __tracebackhide__ = True
+    report = explained(loss_subject(fun, argnums, has_aux, args, {}), Options())
+    if not report.ok:
+        raise AssertionError(str(report))
+
+
+def assert_nonzero_grads(
+    fun: Callable[..., Any], *args: Any, argnums: Argnums = 0, has_aux: bool = False, frozen: Selection = ()
+) -> None:
+    """Assert that every parameter gets a gradient, but those that are `frozen` or whose zero is harmless."""
+    __tracebackhide__ = True
+    report = explain(fun, argnums, has_aux, frozen=frozen)(*args)
+    if failures := [finding for finding in report.findings if finding.severity == "error" or finding.kind == "unverified"]:
+        raise AssertionError(str(Report(failures)))
+
+
+def _mismatch(actual: Any, expected: Any, rtol: float | None, atol: float | None) -> str | None:
+    if not all(is_array(x) or isinstance(x, int | float | complex) for x in (actual, expected)):
+        return None if actual == expected else f"{actual!r}, expected {expected!r}"
+    keys = lambda x: is_array(x) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+    a, b = (np.asarray(jax.random.key_data(x) if keys(x) else x) for x in (actual, expected))
+    if a.shape != b.shape:
+        return f"shape {a.shape}, expected {b.shape}"
+    widths = [jnp.finfo(x.dtype).nmant for x in (a, b) if jnp.issubdtype(x.dtype, jnp.inexact)]
+    default = _TOLERANCES.get(min(widths), (0.25, 1e-5)) if widths else (0, 0)
+    rtol, atol = default[0] if rtol is None else rtol, default[1] if atol is None else atol
+    if widths or rtol or atol:
+        a, b = (x.astype(np.complex128 if np.iscomplexobj(x) else np.float64) for x in (a, b))
+        wrong = ~np.isclose(a, b, rtol, atol)
+    else:
+        wrong = a != b
+    if not np.any(wrong):
+        return None
+    with np.errstate(invalid="ignore"):
+        gap = np.where(wrong, np.nan_to_num(np.abs(a * 1.0 - b), nan=np.inf), -1)
+    index = np.unravel_index(np.argmax(gap), a.shape)
+    return (
+        f"{int(np.sum(wrong))} of {a.size} entries differ (rtol {rtol:g}, atol {atol:g}); the worst is "
+        f"{show(a[index], 8)}, expected {show(b[index], 8)}" + (f", at {[int(i) for i in index]}" if index else "")
+    )
+
+
+def assert_close(actual: Any, expected: Any, *, rtol: float | None = None, atol: float | None = None) -> None:
+    """Assert that two pytrees agree as closely as the narrower dtype of each pair of leaves allows. NaN never agrees."""
+    __tracebackhide__ = True
+    if jax.tree.structure(actual) != jax.tree.structure(expected):
+        raise AssertionError(f"The structures differ: {jax.tree.structure(actual)}, expected {jax.tree.structure(expected)}")
+    pairs = zip(leaf_names(actual, "actual"), jax.tree.leaves(actual), jax.tree.leaves(expected))
+    if lines := [printable(f"{name}: {words}") for name, a, b in pairs if (words := _mismatch(a, b, rtol, atol))]:
+        raise AssertionError("\n".join(lines))
+
+
+def _signature(call: Call) -> dict[str, str]:
+    def describe(leaf: Any) -> str:
+        if not is_array(leaf):
+            return repr(leaf)
+        spread = len(getattr(getattr(leaf, "sharding", None), "device_set", ())) > 1
+        return f"{leaf.dtype}{list(leaf.shape)}{' (weakly typed)' * jax.typeof(leaf).weak_type}" + (f" on {leaf.sharding}" if spread else "")
+
+    return dict(zip(call.leaf_names, map(describe, call.leaves)))
+
+
+def assert_no_recompile(step: _Function) -> _Function:
+    """Wrap a jitted function so that any call after the first fails if it compiles, and says which argument changed.
+
+    ```python
+    step = assert_no_recompile(step)
+    for batch in batches:
+        params = step(params, batch)
+    ```
+    """
+    previous: list[tuple[Any, dict[str, str]]] = []
+
+    @wraps(step)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        call, events = Call(step, args, kwargs), []
+        now = _signature(call)
+
+        def listen(event: str, duration_secs: float, **details: Any) -> None:
+            events.append(event)
+
+        jax.monitoring.register_event_duration_secs_listener(listen)
+        try:
+            result = step(*args, **kwargs)
+        finally:
+            jax.monitoring.unregister_event_duration_listener(listen)
+        before, previous[:] = list(previous), [(call.tree, now)]
+        if before and any(event.endswith("jaxpr_to_mlir_module_duration") for event in events):
+            tree, then = before[0]
+            changed = [name for name in {**then, **now} if then.get(name) != now.get(name)]
+            lines = [f"{name}: {then.get(name, 'absent')} -> {now.get(name, 'absent')}" for name in changed]
+            lines = lines or ([f"the structure: {tree} -> {call.tree}"] if tree != call.tree else [])
+            lines = lines or ["no argument changed: is the function built or jitted anew on each call, or an array moved to a device?"]
+            raise AssertionError("\n  ".join(["The step compiled again.", *map(printable, lines)]))
+        return result
+
+    return watched  # pyright: ignore[reportReturnType]
