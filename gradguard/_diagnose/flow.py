@@ -164,7 +164,7 @@ class Flow:
         backs, state = jax.tree.map(to_host, (jax.jit(measure) if len(self.nodes) <= MAX_COMPILED else measure)(sinks, traced.values))
         self.span = {slot: span for spans, _ in state.values() for slot, span in spans.items()}
         self.detail = {floats(self.nodes[path])[0]: sums for path, (_, sums) in state.items() if sums is not None}
-        self.back = {slot: Back.from_sums(np.reshape(back, (-1, _SUMS)).sum(axis=0)) for slot, back in backs.items()}
+        self.back = {slot: Back.from_sums(np.reshape(back, (-1, _SUMS)).sum(axis=0, dtype=np.float64)) for slot, back in backs.items()}
         self.series = {slot: Back.from_sums(backs[slot]) for slot in points if slot in backs}
 
     def gradient(self, slot: int) -> float | None:

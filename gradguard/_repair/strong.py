@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from .._program import compat
 from .._program.calls import lower
 from .._program.derivative import substituted
 from .._program.graph import Graph, is_inexact
@@ -19,28 +20,32 @@ from .._program.sites import PRODUCTS, Site
 from .._safe import safe_arctan2, safe_eigh, safe_svd
 
 
+_SPOILED = 2.0**40
+
+
 def _mul(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
-    a, b = args
-    zero = ((a == 0) & ~jnp.isfinite(b)) | ((b == 0) & ~jnp.isfinite(a))
-    return interpreter.default(site, [jnp.where(zero, jnp.zeros_like(x), x) for x in args])
+    (out,) = interpreter.default(site, args)
+    return [jnp.where(jnp.isnan(out) & ((args[0] == 0) | (args[1] == 0)), 0, out)]
 
 
 def _div(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
-    a, b = args
-    zero = (a == 0) & ((b == 0) | jnp.isnan(b))
-    return interpreter.default(site, [a, jnp.where(zero, jnp.ones_like(b), b)])
+    (out,) = interpreter.default(site, args)
+    return [jnp.where(jnp.isnan(out) & (args[0] == 0), 0, out)]
 
 
 def _product(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
     """A sum of products is healed where no non-finite factor in it meets one that isn't zero."""
 
-    def product(a: Any, b: Any) -> Any:
-        return interpreter.default(site, [a.astype(args[0].dtype), b.astype(args[1].dtype)])[0]
 
-    a, b = args
-    spoiled = product(~jnp.isfinite(a), b != 0) + product(a != 0, ~jnp.isfinite(b))
-    healed = product(*(jnp.where(jnp.isfinite(x), x, 0) for x in args))
-    return [jnp.where(spoiled == 0, healed, product(a, b))]
+    def mended() -> Any:
+        # One product counts the meetings: finite factors count 1, and the others more than any number of those.
+        weights = [jnp.where(jnp.isfinite(x), x != 0, _SPOILED).astype(jnp.float32) for x in args]
+        (meetings,) = compat.bind(site.eqn, weights, preferred_element_type=jnp.dtype("float32"), precision=None)
+        (healed,) = interpreter.default(site, [jnp.where(jnp.isfinite(x), x, 0) for x in args])
+        return jnp.where(meetings >= _SPOILED / 2, jnp.nan, healed)
+
+    (plain,) = interpreter.default(site, args)
+    return [jax.lax.cond(jnp.isnan(jnp.sum(plain)), mended, lambda: plain)]
 
 
 _STRONG: dict[str, Rule] = {"mul": _mul, "div": _div, **dict.fromkeys(PRODUCTS, _product)}
