@@ -1,0 +1,129 @@
+"""Run by `test_devices.py`, in a process with 8 CPU devices."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from support import blames
+
+import gradguard as gg
+
+P = jax.P
+W = np.ones((4, 3), np.float32)
+HEALTHY = np.arange(1, 65, dtype=np.float32).reshape(16, 4)
+FAULTY = np.where(np.arange(16)[:, None] == 11, 0, HEALTHY).astype(np.float32)  # row 11 is on shard 5
+
+
+def loss(w, x):
+    return jnp.mean(jnp.sqrt(jnp.sum((x @ w) ** 2, axis=-1)))  # culprit
+
+
+def mesh_of(kind):
+    return jax.make_mesh((8,), ("data",), axis_types=(kind,))
+
+
+def placed(mesh, x):
+    return jax.device_put(W, NamedSharding(mesh, P())), jax.device_put(x, NamedSharding(mesh, P("data")))
+
+
+def one_report(step, make_args, reports, axis="data"):
+    healthy = jax.block_until_ready(step(*make_args(HEALTHY)))
+    gg.wait()
+    assert not reports
+    jax.block_until_ready(step(*make_args(FAULTY)))
+    gg.wait()
+    (report,) = reports
+    assert blames(report.findings[0]) and report.count == 1, report
+    assert list(report.findings[0].details["shard"].values()) == [5], report
+    assert axis is None or axis in report.findings[0].details["shard"]
+    return healthy
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("form", ["checked_grad", "decorator", "around"])
+def test_jit(kind, form):
+    mesh, reports = mesh_of(kind), []
+    step = {
+        "checked_grad": jax.jit(gg.checked_grad(loss, on_fault=reports.append)),
+        "decorator": jax.jit(jax.grad(gg.checked(loss, on_fault=reports.append))),
+        "around": gg.checked(jax.jit(jax.grad(loss)), on_fault=reports.append),
+    }[form]
+    with jax.set_mesh(mesh):
+        grads = one_report(step, lambda x: placed(mesh, x), reports)
+    np.testing.assert_allclose(grads, jax.grad(loss)(W, HEALTHY), rtol=1e-5)
+
+
+@pytest.mark.parametrize("typed", [True, False])
+@pytest.mark.parametrize("form", ["inside", "decorator", "outside"])
+def test_shard_map(form, typed):
+    mesh, reports = mesh_of(AxisType.Auto), []
+    mapped = lambda f: jax.shard_map(f, mesh=mesh, in_specs=(P(), P("data")), out_specs=P(), check_vma=typed)
+    mean = lambda w, x: jax.lax.pmean(loss(w, x), "data")
+    step = {
+        "inside": mapped(gg.checked_grad(mean, on_fault=reports.append)),
+        "decorator": mapped(jax.grad(gg.checked(mean, on_fault=reports.append))),
+        "outside": gg.checked_grad(mapped(mean), on_fault=reports.append),
+    }[form]
+    one_report(jax.jit(step), lambda x: placed(mesh, x), reports)
+
+
+def test_pmap():
+    reports = []
+    step = jax.pmap(lambda w, x: jax.lax.pmean(gg.checked_grad(loss, on_fault=reports.append)(w, x), "data"), "data", in_axes=(None, 0))
+    one_report(step, lambda x: (W, x.reshape(8, 2, 4)), reports)
+
+
+def test_a_healthy_step_gathers_nothing():
+    mesh = mesh_of(AxisType.Auto)
+    w = jax.device_put(np.ones((4, 8), np.float32), NamedSharding(mesh, P(None, "data")))
+    entry = lambda f: jax.jit(f).lower(w, HEALTHY).compile().as_text().partition("\nENTRY")[2]
+    assert "all-gather" not in entry(gg.checked_grad(loss)) and "conditional" in entry(gg.checked_grad(loss))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_explain_on_the_devices(kind):
+    mesh = mesh_of(kind)
+    with jax.set_mesh(mesh):
+        finding = gg.explain(loss)(*placed(mesh, FAULTY)).findings[0]
+        assert not gg.explain(loss)(*placed(mesh, HEALTHY)).findings
+    assert blames(finding) and finding.details["shard"] == {"data": 5}
+
+
+def test_a_step_too_large_for_the_host_names_the_input_and_its_shard(settings):
+    settings(max_host_bytes=1)
+    jax.jit(gg.checked_grad(loss))(*placed(mesh_of(AxisType.Auto), np.where(FAULTY == 0, np.nan, FAULTY)))
+    with pytest.raises(gg.GradientError) as error:
+        gg.wait()
+    finding = error.value.report.findings[0]
+    assert (finding.input, finding.details["shard"], finding.leaves) == ("x", {"data": 5}, ["w"])
+
+
+def test_a_loop_stops():
+    mesh, done = mesh_of(AxisType.Auto), 0
+    step, (w, x) = jax.jit(lambda w, x: w - gg.checked_grad(loss)(w, x)), placed(mesh, FAULTY)
+    with pytest.raises(gg.GradientError, match="jnp.sqrt got"):
+        for done in range(10_000):  # noqa: B007
+            w = jax.block_until_ready(step(w, x))
+    assert done < 20
+
+
+def test_every_shard_skips_the_same_step():
+    optimizer = gg.guard(optax.sgd(1.0))
+
+    def step(w, x):
+        return optimizer.update(jax.grad(loss)(w, x), optimizer.init(w))
+
+    updates, state = jax.pmap(step, in_axes=(None, 0))(W, FAULTY.reshape(8, 2, 4))
+    assert not updates.any() and state.skipped.tolist() == [1] * 8
+
+
+@pytest.mark.parametrize("enclosed", [False, True])
+def test_a_check_inside_shard_map(enclosed):
+    mesh = mesh_of(AxisType.Auto)
+    step = jax.shard_map(lambda x: gg.check(x, x > 0, "positive"), mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+    with pytest.raises(gg.GradientError, match="positive") as error:
+        jax.jit(gg.checked(step) if enclosed else step)(placed(mesh, FAULTY)[1])
+        gg.wait()
+    assert error.value.report.findings[0].details["shard"] == {"data": 5}

@@ -1,0 +1,56 @@
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+
+
+def cases(*faults):
+    label = lambda path: re.search(r'^FAULT = "(\w+)"', path.read_text(), re.MULTILINE)[1]
+    return [path.stem for path in sorted(TESTS.glob("cases/*.py")) if label(path) in faults]
+
+
+def load(name, folder=TESTS / "cases"):
+    spec = importlib.util.spec_from_file_location(name, folder / f"{name}.py")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def blames(finding, depth=1):
+    """Whether one of a finding's innermost frames is a line marked `# culprit`."""
+    return any(frame.source.endswith("# culprit") for frame in finding.frames[:depth])
+
+
+def assert_same(ours, theirs):
+    assert jax.tree.structure(ours) == jax.tree.structure(theirs)
+    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs)):
+        assert jnp.result_type(a) == jnp.result_type(b)
+        np.testing.assert_array_equal(np.asarray(a).astype(complex), np.asarray(b).astype(complex))
+
+
+def root_loss(x):
+    return jnp.sum(jnp.sqrt(x))  # culprit
+
+
+GOOD, BAD = np.array([1.0, 4.0], np.float32), np.array([1.0, 0.0], np.float32)
+
+
+def python(*arguments, timeout=300, cwd=None, **environment):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, cwd=cwd, env=os.environ | environment)
+
+
+def script(folder, text, name="script.py"):
+    path = folder / name
+    path.write_text(textwrap.dedent(text))
+    return path

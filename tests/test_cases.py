@@ -1,0 +1,79 @@
+"""The labelled programs in `cases/`, through each transform."""
+
+import jax
+import numpy as np
+import pytest
+from support import blames, cases, load
+
+import gradguard as gg
+
+# A root at 0 meets no zero factor in the first, and the second divides inf by inf in its own rule.
+NOT_REPAIRED = {"focal_loss_fractional_gamma", "spike_surrogate_custom_vjp"}
+NO_PROVEN_FIX = {"spike_surrogate_custom_vjp"}
+FAULTY = cases("nonfinite")
+
+
+def flat(tree):
+    return np.concatenate([np.asarray(x, np.float64).ravel() for x in jax.tree.leaves(tree)])
+
+
+def close(ours, theirs):
+    return np.allclose(flat(ours), flat(theirs), rtol=1e-3, atol=1e-4 * np.abs(flat(theirs)).max())
+
+
+@pytest.mark.parametrize("name", FAULTY)
+def test_a_fault_is_located_and_repaired(name):
+    case, reports = load(name), []
+    args = case.make_args()
+    value, _ = jax.jit(gg.checked_value_and_grad(case.loss, on_fault=reports.append))(*args)
+    gg.wait()
+    (report,) = reports
+    finding = report.findings[0]
+    if hasattr(case, "CULPRIT_INPUT"):
+        assert case.CULPRIT_INPUT in finding.input
+    else:
+        assert blames(finding, 3 if "custom" in name else 1), report
+        assert case.PHASE in (finding.phase, "either")
+    if hasattr(case, "ITERATION"):
+        assert finding.iterations[0] == case.ITERATION
+    assert gg.Report.from_json(report.to_json()) == report
+    if case.PHASE == "forward":
+        return
+    repairable = getattr(case, "REPAIRABLE", True)
+    assert ("proof" in finding.details) == (repairable and name not in NO_PROVEN_FIX)
+    same_value, grads = jax.jit(jax.value_and_grad(gg.stabilize(case.loss)))(*args)
+    assert np.isclose(same_value, value, rtol=1e-5)
+    assert np.isfinite(flat(grads)).all() == (repairable and name not in NOT_REPAIRED)
+
+
+@pytest.mark.parametrize("name", cases("none"))
+def test_a_healthy_program_is_silent_and_unchanged(name):
+    case = load(name)
+    args = case.make_args()
+    ours = jax.jit(gg.checked_value_and_grad(gg.stabilize(case.loss)))(*args)
+    assert close(ours, jax.jit(jax.value_and_grad(case.loss))(*args))
+    report = gg.explain(case.loss, verify=True)(*args)
+    assert not report.findings, report
+
+
+@pytest.mark.parametrize("name", cases("zero"))
+def test_a_zero_gradient_is_located(name):
+    case = load(name)
+    (finding,) = [finding for finding in gg.explain(case.loss)(*case.make_args()).findings if finding.kind == "zero"]
+    assert blames(finding)
+    assert sorted(finding.leaves) == sorted("params" + leaf for leaf in case.ZERO_LEAVES)
+
+
+PATTERNS = {
+    "wrong_custom_vjp_missing_transpose": "transpose",
+    "wrong_custom_vjp_swapped_cotangents": "swapped",
+    "wrong_small_factor_in_one_leaf": "factor",
+}
+
+
+@pytest.mark.parametrize("name", cases("wrong"))
+def test_a_wrong_rule_is_blamed(name):
+    case = load(name)
+    (finding,) = gg.explain(case.loss, verify=True)(*case.make_args()).findings
+    assert finding.kind == "wrong" and blames(finding)
+    assert finding.details["pattern"] == PATTERNS.get(name)

@@ -1,0 +1,49 @@
+import re
+
+import pytest
+from support import ROOT, load, python
+
+EXAMPLES = ROOT / "examples"
+
+
+def output(name):
+    run = python(EXAMPLES / name)
+    assert run.returncode == 0, run.stderr
+    return run.stdout
+
+
+def test_digits():
+    text = output("digits.py")
+    assert "return (images - mean) / std" in text and float(re.search(r"accuracy is ([\d.]+)%", text)[1]) > 90
+
+
+def test_tank():
+    assert re.search(r"in outflow, forward pass, iteration \d\d\d\n +speed = jnp.sqrt", output("tank.py"))
+
+
+def test_flowsheet():
+    text = output("flowsheet.py")
+    for expected in (
+        "T=350, F=1: X = 0.8620, gradient norm 1.19e-02",
+        "T=350, F=0.01: X = 0.9984, gradient norm 1.60e-04",
+        "T=250, F=1: X = 0.0202, gradient norm 1.98e-03",
+        "T=500, F=1: X = 0.9978, gradient norm 2.19e-04",
+        "Gradient: 1.07e-07, -3.06e-04, 1.07e-02, 1.00e+01, 2.53e-11",
+        "No effect on the loss: params['split']\n",
+        "Step 0: 248.8753\nStep 5: 243.9036\nStep 10: 238.9864\nStep 15: 234.1275",
+        "After 20 steps: 999998.1409, 5002.0246, 7.9539, 348.0048, 0.2946",
+        "With split = 1.2: Check failed: liquid",
+    ):
+        assert expected in text
+
+
+@pytest.mark.parametrize("seed", [0])
+def test_bug_hunt(seed):
+    assert load("bug_hunt", EXAMPLES).matrix(seed) == {
+        "clean": [],
+        "stale_gradients": ["grad_accumulation", "overfit_one_batch"],
+        "double_softmax": ["logit_grad_scale", "overfit_one_batch"],
+        "dropout_in_eval": ["eval_determinism"],
+        "broadcast_weights": ["shape_contract"],
+        "detached_layer": ["unused_params"],
+    }

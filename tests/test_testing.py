@@ -1,0 +1,39 @@
+import jax
+import jax.numpy as jnp
+import pytest
+from support import BAD, GOOD, root_loss
+
+from gradguard import testing
+
+
+def test_gradient_assertions():
+    testing.assert_grads(root_loss, GOOD)
+    testing.assert_finite_grads(root_loss, GOOD)
+    testing.assert_nonzero_grads(root_loss, GOOD)
+    testing.assert_grads(jnp.abs, 0.0, allow=["not differentiable"])
+    with pytest.raises(AssertionError, match="kink"):
+        testing.assert_grads(jnp.abs, 0.0)
+    with pytest.raises(AssertionError, match="jnp.sqrt got 0.0"):
+        testing.assert_finite_grads(root_loss, BAD)
+    with pytest.raises(AssertionError, match="jnp.floor is a step"):
+        testing.assert_nonzero_grads(lambda x: jnp.floor(x), 0.5)
+    double = jax.custom_jvp(lambda x: 2 * x)
+    double.defjvps(lambda dx, _, x: dx)
+    with pytest.raises(AssertionError, match="0.5 times the true value"):
+        testing.assert_grads(lambda x: double(x), 1.0)
+
+
+def test_closeness_goes_by_dtype():
+    testing.assert_close({"a": GOOD.astype(jnp.bfloat16)}, {"a": GOOD * 1.01})
+    for actual, words in (({"a": GOOD * 1.01}, r"actual\['a'\]: 2 of 2.*at \[1\]"), ({"a": GOOD[:1]}, "shape"), ([GOOD], "structures")):
+        with pytest.raises(AssertionError, match=words):
+            testing.assert_close(actual, {"a": GOOD})
+    with pytest.raises(AssertionError):
+        testing.assert_close(jnp.nan, jnp.nan)
+
+
+def test_a_recompile_names_the_argument():
+    step = testing.assert_no_recompile(jax.jit(lambda params, batch: params * batch["x"].sum()))
+    step(1.0, {"x": GOOD}), step(1.0, {"x": BAD})
+    with pytest.raises(AssertionError, match=r"batch\['x'\]: float32\[2\] -> float32\[1\]"):
+        step(1.0, {"x": GOOD[:1]})

@@ -1,0 +1,101 @@
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx, serialization
+from sklearn.datasets import load_digits
+from support import TESTS, assert_same
+
+import gradguard as gg
+
+
+def run(optimizer, gradients, state=None):
+    def step(carry, g):
+        updates, state = optimizer.update(g, carry[1], carry[0])
+        return (optax.apply_updates(carry[0], updates), state), None
+
+    params = jnp.ones(2)
+    return jax.lax.scan(step, (params, state or optimizer.init(params)), jnp.asarray(gradients, jnp.float32)[:, None] * jnp.ones(2))[0]
+
+
+def test_poisoned_digits_train_as_if_those_batches_were_left_out():
+    x, y = (jnp.asarray(a[:1600].reshape(100, 16, *a.shape[1:])) for a in load_digits(return_X_y=True))
+    poisoned = {7: np.nan, 20: np.inf, 21: 1e25, 60: 1e25, 99: np.nan}
+    loss = lambda w, x, y: optax.softmax_cross_entropy_with_integer_labels(x @ w, y).mean()
+
+    def train(optimizer, batches):
+        @jax.jit
+        def step(w, state, x, y):
+            updates, state = optimizer.update(jax.grad(loss)(w, x, y), state)
+            return w + updates, state
+
+        w = jnp.zeros((64, 10))
+        state = optimizer.init(w)
+        for batch in batches:
+            w, state = step(w, state, *batch)
+        return w, state
+
+    clean = [(x[i], y[i]) for i in range(100) if i not in poisoned]
+    guarded, state = train(gg.guard(optax.adam(1e-2)), [(x[i] * poisoned.get(i, 1), y[i]) for i in range(100)])
+    unpoisoned, clean_state = train(gg.guard(optax.adam(1e-2)), clean)
+    assert_same(guarded, unpoisoned)
+    np.testing.assert_allclose(guarded, train(optax.adam(1e-2), clean)[0], atol=1e-6)
+    assert (state.skipped, state.nonfinite, state.overflowed, clean_state.skipped) == (5, 3, 2, 0)
+    assert state.reason == "the gradient was not finite"
+
+
+def test_a_spike_is_skipped_and_a_lasting_change_is_learned():
+    optimizer = gg.guard(optax.sgd(1e-3), spike=10)
+    assert run(optimizer, [1] * 30 + [100] + [1] * 5)[1].spiked == 1
+    _, state = run(optimizer, [1] * 30 + [1000] * 40)
+    assert 5 <= state.spiked <= 11 and state.in_a_row == 0
+
+
+def test_clipping_does_not_overflow():
+    for size in (1e20, 3e38):
+        np.testing.assert_allclose(run(gg.guard(optax.sgd(1.0), max_norm=2**0.5), [size])[0], 0, atol=1e-6)
+
+
+def test_too_many_skips_are_a_fault_and_nothing_gets_through():
+    params, _ = run(gg.guard(optax.adam(0.1), max_skips=3), [np.nan] * 8)
+    with pytest.raises(gg.GradientError, match="3 steps in a row"):
+        gg.wait()
+    assert params.tolist() == [1, 1]
+    assert run(gg.guard(optax.adam(0.1), max_skips=3, on_fault="status"), [np.nan] * 8)[1].in_a_row == 8
+
+
+def test_multisteps_chain_and_extra_arguments():
+    steps = optax.MultiSteps(optax.adam(0.1), 2)
+    np.testing.assert_allclose(run(gg.guard(steps), [1e25, 1, np.nan, 2, 3, 4])[0], run(steps, [1, 2, 3, 4])[0], rtol=1e-6)
+    optimizer = optax.chain(gg.guard(optax.chain(optax.sgd(1.0), optax.contrib.reduce_on_plateau())), optax.scale(2))
+    updates, state = optimizer.update(jnp.ones(2), optimizer.init(jnp.ones(2)), value=1.0)
+    assert updates.tolist() == [-2, -2] and state[0].inner[1].best_value == 1
+
+
+def test_flax():
+    model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
+    optimizer, before = nnx.Optimizer(model, gg.monitor(gg.guard(optax.adam(0.1))), wrt=nnx.Param), np.array(model.kernel[...])
+    step = nnx.jit(lambda model, optimizer, x: optimizer.update(model, nnx.grad(lambda m: m(x).sum())(model)))
+    step(model, optimizer, jnp.full(2, jnp.nan))
+    assert_same(model.kernel[...], before)
+    step(model, optimizer, jnp.ones(2))
+    np.testing.assert_allclose(model.kernel[...], before - 0.1, rtol=1e-4)
+
+
+def test_state_survives_a_checkpoint():
+    optimizer = gg.guard(optax.adam(0.1), spike=5)
+    _, state = run(optimizer, [1, np.nan, 2])
+    assert_same(serialization.from_bytes(optimizer.init(jnp.ones(2)), serialization.to_bytes(state)), state)
+    with pytest.raises(ValueError, match="Upgrade"):
+        optimizer.update(jnp.ones(2), state._replace(version=jnp.int32(2)))
+
+
+def test_the_stored_state_resumes():
+    stored, params = json.loads((TESTS / "samples" / "state-v1.json").read_text()), {"w": jnp.ones(2)}
+    optimizer = gg.monitor(gg.guard(optax.adam(0.1), spike=10))
+    restore = lambda path, _: jnp.array(*stored.pop(jax.tree_util.keystr(path))[::-1])
+    _, state = optimizer.update(params, jax.tree.map_with_path(restore, optimizer.init(params)), params)
+    assert not stored and (state.step, state.inner.steps, state.inner.skipped) == (4, 4, 1)

@@ -1,0 +1,84 @@
+import jax
+import jax.numpy as jnp
+import pytest
+from support import GOOD, blames
+
+import gradguard as gg
+
+
+def drain(level):
+    def step(level, _):
+        level = gg.check(level - 1, level - 1 >= 0, "the tank can't be overdrawn")  # culprit
+        return level, level
+
+    return jax.lax.scan(step, level, length=5)[1].sum()
+
+
+def guarded_root(x):
+    return jax.lax.cond(x >= 0, lambda x: jnp.sqrt(gg.check(x, x > 1, "too small")), lambda x: -x, x)
+
+
+def failure(fun, *args):
+    with pytest.raises(gg.GradientError) as error:
+        fun(*args)
+        gg.wait()
+    return error.value.report.findings[0]
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.grad, lambda f: jax.jit(jax.grad(f))])
+def test_by_itself(wrap):
+    assert wrap(drain)(9.0) in (30, 5)
+    finding = failure(wrap(drain), 2.5)
+    assert blames(finding) and finding.details["values"] == {"x": -0.5}
+    assert finding.title == "Check failed: the tank can't be overdrawn"
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda f: gg.checked(jax.vmap(f)),
+        lambda f: gg.checked(jax.jit(jax.vmap(f))),
+        lambda f: jax.jit(gg.checked(jax.vmap(f))),
+        lambda f: jax.vmap(gg.checked(f)),
+        lambda f: jax.jit(jax.vmap(gg.checked(f))),
+        lambda f: jax.jit(jax.vmap(gg.checked_grad(f))),
+        lambda f: gg.checked_grad(lambda x: jax.vmap(f)(x).sum()),
+        lambda f: jax.jit(jax.grad(gg.checked(lambda x: jax.vmap(f)(x).sum()))),
+    ],
+)
+def test_inside_checked(wrap):
+    finding = failure(wrap(drain), jnp.array([9.0, 2.5]))
+    assert blames(finding) and (finding.iterations, finding.batch_index) == ([2], [1])
+    wrap(guarded_root)(jnp.array([4.0, -1.0]))
+    gg.wait()
+    assert failure(wrap(guarded_root), jnp.array([4.0, -1.0, 0.5])).batch_index == [2]
+
+
+def test_lanes_that_a_while_loop_has_finished_raise_no_alarm():
+    def count_down(x):
+        return jax.lax.while_loop(lambda x: x > 0, lambda x: gg.check(x - 1, x > 0, "positive"), x)
+
+    assert jax.jit(gg.checked(jax.vmap(count_down)))(jnp.array([1.0, 4.0])).tolist() == [0, 0]
+
+
+def test_it_follows_the_enclosing_policy():
+    step = jax.jit(gg.checked(drain, on_fault="status"))
+    assert "callback" not in step.lower(1.0).as_text()
+    assert step(1.0)[1].failed() == ["checks"] and step(9.0)[1].ok
+    with pytest.warns(gg.GradientWarning, match="overdrawn"):
+        gg.checked(drain, on_fault="warn")(1.0)
+
+
+def test_helpers():
+    stream = {"flow": GOOD, "T": jnp.array([300.0, 1200.0])}
+    finding = failure(lambda: gg.check_range(stream, 0, 1000, "stream"))
+    assert finding.details["message"] == "stream['T'] must be at least 0 and at most 1000"
+    assert finding.details["element"] == [1]
+    assert failure(lambda: gg.check_range(jnp.nan * GOOD)).kind == "check"
+    assert gg.check_balance(GOOD, 1.0, [0.3, 0.7]) is GOOD
+    assert failure(lambda: gg.check_balance(GOOD, 1.0, [0.25, 0.5])).details["values"]["difference"] == 0.25
+    assert gg.check_shape(GOOD, (None,), jnp.float32) is GOOD
+    with pytest.raises(AssertionError, match="shape"):
+        gg.check_shape(GOOD, (3,))
+    with pytest.raises(TypeError, match="boolean"):
+        gg.check(GOOD, GOOD, "not a condition")

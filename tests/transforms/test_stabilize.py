@@ -1,0 +1,57 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import BAD, GOOD, assert_same, blames, root_loss
+
+import gradguard as gg
+
+
+def two_traps(x):
+    entropy = jnp.where(x > 0, x * jnp.log(x), 0.0)  # culprit
+    return jnp.sum(entropy) + jnp.linalg.norm(x - BAD) + jnp.sum(x**3)  # culprit
+
+
+@pytest.mark.parametrize("derivative", [jax.grad, gg.checked_grad, jax.jacrev])
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, lambda f: lambda x: jax.vmap(f)(jnp.stack([GOOD, x]))[1]])
+def test_the_repaired_gradient_is_right(derivative, wrap):
+    np.testing.assert_allclose(wrap(derivative(gg.stabilize(two_traps)))(jnp.asarray(BAD)), [4, 0], atol=1e-6)
+
+
+def test_forward_mode_and_second_derivatives():
+    def loss(x):
+        return jnp.linalg.norm(x[1:]) + jnp.where(x[0] > 0, x[0] ** 3, jnp.sqrt(-x[0]))
+
+    np.testing.assert_allclose(jax.jacfwd(gg.stabilize(loss))(BAD), [3, 0])
+    np.testing.assert_allclose(jax.jit(jax.hessian(gg.stabilize(loss)))(BAD)[0, 0], 6)
+    assert_same(jax.hessian(gg.stabilize(root_loss))(GOOD), jax.hessian(root_loss)(GOOD))
+    np.testing.assert_allclose(jax.jacrev(jax.grad(gg.stabilize(root_loss)))(GOOD), jax.hessian(root_loss)(GOOD))
+
+
+def test_repeated_eigenvalues_get_the_true_gradient():
+    weights = jnp.arange(9.0).reshape(3, 3)
+
+    def loss(a):
+        values, vectors = jnp.linalg.eigh(a)
+        return jnp.sum(weights * ((vectors * values**2) @ vectors.T))
+
+    a = jnp.diag(jnp.array([1.0, 1.0, 2.0]))
+    truth = jax.grad(lambda a: jnp.sum(weights * jnp.linalg.matrix_power((a + a.T) / 2, 2)))(a)
+    np.testing.assert_allclose(jax.grad(gg.stabilize(loss))(a), truth, atol=0.02)
+
+
+def test_a_really_infinite_gradient_stays_a_fault():
+    with pytest.raises(gg.GradientError) as error:
+        gg.checked_grad(gg.stabilize(root_loss))(BAD)
+    assert blames(error.value.report.findings[0])
+    assert not gg.stabilize(root_loss).repairs(BAD).ok
+
+
+def test_it_lists_its_repairs():
+    report = gg.stabilize(two_traps).repairs(BAD)
+    assert report.ok and len({finding.frames[0].line for finding in report.findings if blames(finding)}) == 2
+    assert not gg.stabilize(two_traps).repairs(GOOD).findings
+
+
+def test_the_documented_wrong_answer():
+    assert jax.grad(gg.stabilize(lambda x: jnp.sqrt(x) ** 2))(0.0) == 0
