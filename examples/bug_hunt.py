@@ -68,7 +68,9 @@ def audit(bug, seed=0, skip=()):
 
 def matrix(seed):
     reports = {bug: audit(bug, seed, OTHERS) for bug in ["clean", *BUGS]}
-    failed = {bug: {check.name for check in report.checks if check.status == "failed"} for bug, report in reports.items()}
+    failed = {
+        bug: {check.name for check in report.checks if check.status == "failed"} for bug, report in reports.items()
+    }
     return {bug: [name for name in DETECTORS if name in names] for bug, names in failed.items()}
 
 

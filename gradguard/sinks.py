@@ -58,7 +58,9 @@ def jsonl(path: str | os.PathLike[str]) -> Sink:
 
     def sink(record: Any) -> None:
         values = {key: value if isinstance(value, str) else number(value) for key, value in record.items()}
-        line = json.dumps({"version": _VERSION, **values, "histograms": getattr(record, "histograms", {})}, allow_nan=False)
+        line = json.dumps(
+            {"version": _VERSION, **values, "histograms": getattr(record, "histograms", {})}, allow_nan=False
+        )
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         with open(path, "ab+") as file:
             # A run that was killed may have left half a line.
@@ -81,8 +83,15 @@ def read_jsonl(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
         if not isinstance(record, dict) or not isinstance(record.get("version"), int):
             raise ValueError(f"Line {count} of {path} is not a gradguard record.")
         if record["version"] > _VERSION:
-            raise ValueError(f"{path} has format version {record['version']}, and this gradguard reads up to {_VERSION}. Upgrade gradguard.")
-        records.append({key: float(value) if value in ("nan", "inf", "-inf") and key != "name" else value for key, value in record.items()})
+            raise ValueError(
+                f"{path} has format version {record['version']}, and this gradguard reads up to {_VERSION}. Upgrade gradguard."
+            )
+        records.append(
+            {
+                key: float(value) if value in ("nan", "inf", "-inf") and key != "name" else value
+                for key, value in record.items()
+            }
+        )
     return records
 
 
@@ -106,8 +115,15 @@ def tensorboard(logdir: str | os.PathLike[str]) -> Sink:
     def sink(record: Any) -> None:
         prefix = f"{record['name']}/{record['phase']}/" if "phase" in record else ""
         step = seen[prefix] = record.get("step", seen.get(prefix, -1) + 1)
-        values = [{"tag": prefix + key, "simple_value": x} for key, x in record.items() if key != "step" and not isinstance(x, str)]
-        values += [{"tag": f"grad/{name}", "histo": histogram(found)} for name, found in getattr(record, "histograms", {}).items()]
+        values = [
+            {"tag": prefix + key, "simple_value": x}
+            for key, x in record.items()
+            if key != "step" and not isinstance(x, str)
+        ]
+        values += [
+            {"tag": f"grad/{name}", "histo": histogram(found)}
+            for name, found in getattr(record, "histograms", {}).items()
+        ]
         writer.add_event(events.Event(wall_time=time.time(), step=step, summary=protos.Summary(value=values)))
         writer.flush()
 

@@ -25,7 +25,12 @@ _TOLERANCES = {7: (1.6e-2, 1e-5), 10: (1e-3, 1e-5), 23: (1.3e-6, 1e-5), 52: (1e-
 
 
 def assert_grads(
-    fun: Callable[..., Any], *args: Any, argnums: Argnums = 0, has_aux: bool = False, allow: Collection[str] = (), **options: Any
+    fun: Callable[..., Any],
+    *args: Any,
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    allow: Collection[str] = (),
+    **options: Any,
 ) -> None:
     """Assert that finite differences confirm the gradient of `fun` at `args`. A failure names the wrong rule.
 
@@ -35,9 +40,15 @@ def assert_grads(
     """
     __tracebackhide__ = True
     result = verify_grad(fun, argnums, has_aux, **options)(*args)
-    if all(leaf.verdict in ("right", *([allow] if isinstance(allow, str) else allow)) for leaf in result.leaves.values()):
+    if all(
+        leaf.verdict in ("right", *([allow] if isinstance(allow, str) else allow)) for leaf in result.leaves.values()
+    ):
         return
-    blame = explained(loss_subject(fun, argnums, has_aux, args, {}), Options(verify=True)) if result.verdict == "wrong" else Report()
+    blame = (
+        explained(loss_subject(fun, argnums, has_aux, args, {}), Options(verify=True))
+        if result.verdict == "wrong"
+        else Report()
+    )
     raise AssertionError(f"{result}\n\n{'' if blame.ok else blame}".strip())
 
 
@@ -55,7 +66,9 @@ def assert_nonzero_grads(
     """Assert that every parameter gets a gradient, but those that are `frozen` or whose zero is harmless."""
     __tracebackhide__ = True
     report = explain(fun, argnums, has_aux, frozen=frozen)(*args)
-    if failures := [finding for finding in report.findings if finding.severity == "error" or finding.kind == "unverified"]:
+    if failures := [
+        finding for finding in report.findings if finding.severity == "error" or finding.kind == "unverified"
+    ]:
         raise AssertionError(str(Report(failures)))
 
 
@@ -89,7 +102,9 @@ def assert_close(actual: Any, expected: Any, *, rtol: float | None = None, atol:
     """Assert that two pytrees agree as closely as the narrower dtype of each pair of leaves allows. NaN never agrees."""
     __tracebackhide__ = True
     if jax.tree.structure(actual) != jax.tree.structure(expected):
-        raise AssertionError(f"The structures differ: {jax.tree.structure(actual)}, expected {jax.tree.structure(expected)}")
+        raise AssertionError(
+            f"The structures differ: {jax.tree.structure(actual)}, expected {jax.tree.structure(expected)}"
+        )
     pairs = zip(leaf_names(actual, "actual"), jax.tree.leaves(actual), jax.tree.leaves(expected))
     if lines := [printable(f"{name}: {words}") for name, a, b in pairs if (words := _mismatch(a, b, rtol, atol))]:
         raise AssertionError("\n".join(lines))
@@ -100,7 +115,9 @@ def _signature(call: Call) -> dict[str, str]:
         if not is_array(leaf):
             return repr(leaf)
         spread = len(getattr(getattr(leaf, "sharding", None), "device_set", ())) > 1
-        return f"{leaf.dtype}{list(leaf.shape)}{' (weakly typed)' * jax.typeof(leaf).weak_type}" + (f" on {leaf.sharding}" if spread else "")
+        return f"{leaf.dtype}{list(leaf.shape)}{' (weakly typed)' * jax.typeof(leaf).weak_type}" + (
+            f" on {leaf.sharding}" if spread else ""
+        )
 
     return dict(zip(call.leaf_names, map(describe, call.leaves)))
 
@@ -136,7 +153,9 @@ def assert_no_recompile(step: _Function) -> _Function:
             changed = [name for name in {**then, **now} if then.get(name) != now.get(name)]
             lines = [f"{name}: {then.get(name, 'absent')} -> {now.get(name, 'absent')}" for name in changed]
             lines = lines or ([f"the structure: {tree} -> {call.tree}"] if tree != call.tree else [])
-            lines = lines or ["no argument changed: is the function built or jitted anew on each call, or an array moved to a device?"]
+            lines = lines or [
+                "no argument changed: is the function built or jitted anew on each call, or an array moved to a device?"
+            ]
             raise AssertionError("\n  ".join(["The step compiled again.", *map(printable, lines)]))
         return result
 

@@ -47,7 +47,9 @@ GOOD, BAD = np.array([1.0, 4.0], np.float32), np.array([1.0, 0.0], np.float32)
 
 def python(*arguments, timeout=300, cwd=None, **environment):
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, cwd=cwd, env=os.environ | environment)
+    return subprocess.run(
+        command, capture_output=True, text=True, timeout=timeout, cwd=cwd, env=os.environ | environment
+    )
 
 
 def script(folder, text, name="script.py"):

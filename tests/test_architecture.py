@@ -24,7 +24,9 @@ def test_no_private_jax_import():
 
 def test_every_public_name_is_documented():
     reference = (ROOT / "docs" / "api.md").read_text()
-    assert [name for name in gg.__all__ if not getattr(gg, name).__doc__ or f"gradguard.{name}\n" not in reference] == []
+    assert [
+        name for name in gg.__all__ if not getattr(gg, name).__doc__ or f"gradguard.{name}\n" not in reference
+    ] == []
 
 
 def test_importing_patches_nothing_and_starts_nothing():

@@ -1,6 +1,5 @@
 import re
 
-import pytest
 from support import ROOT, load, python
 
 EXAMPLES = ROOT / "examples"
@@ -37,9 +36,8 @@ def test_flowsheet():
         assert expected in text
 
 
-@pytest.mark.parametrize("seed", [0])
-def test_bug_hunt(seed):
-    assert load("bug_hunt", EXAMPLES).matrix(seed) == {
+def test_bug_hunt():
+    assert load("bug_hunt", EXAMPLES).matrix(0) == {
         "clean": [],
         "stale_gradients": ["grad_accumulation", "overfit_one_batch"],
         "double_softmax": ["logit_grad_scale", "overfit_one_batch"],

@@ -25,7 +25,11 @@ def test_gradient_assertions():
 
 def test_closeness_goes_by_dtype():
     testing.assert_close({"a": GOOD.astype(jnp.bfloat16)}, {"a": GOOD * 1.01})
-    for actual, words in (({"a": GOOD * 1.01}, r"actual\['a'\]: 2 of 2.*at \[1\]"), ({"a": GOOD[:1]}, "shape"), ([GOOD], "structures")):
+    for actual, words in (
+        ({"a": GOOD * 1.01}, r"actual\['a'\]: 2 of 2.*at \[1\]"),
+        ({"a": GOOD[:1]}, "shape"),
+        ([GOOD], "structures"),
+    ):
         with pytest.raises(AssertionError, match=words):
             testing.assert_close(actual, {"a": GOOD})
     with pytest.raises(AssertionError):

@@ -72,7 +72,9 @@ def _run(name: str, detector: Detector, setup: Setup) -> tuple[Outcome, list[Fin
     findings = [result] if isinstance(result, Finding) else result or []
     for finding in findings:
         finding.details["check"] = name
-    return Outcome(name, "failed" if findings else "passed", (findings[0].title or findings[0].cause) if findings else ""), findings
+    return Outcome(
+        name, "failed" if findings else "passed", (findings[0].title or findings[0].cause) if findings else ""
+    ), findings
 
 
 def audit(
@@ -125,7 +127,9 @@ def audit(
         raise TypeError("The model has no floating-point array to train.")
     report = Report()
     for name, detector in every.items():
-        outcome, findings = (Outcome(name, "skipped", "on request"), []) if name in skip else _run(name, detector, setup)
+        outcome, findings = (
+            (Outcome(name, "skipped", "on request"), []) if name in skip else _run(name, detector, setup)
+        )
         report.checks.append(outcome)
         report.findings += findings
     report.findings.sort(key=lambda finding: finding.severity != "error")

@@ -18,7 +18,11 @@ from .setup import Setup
 
 
 def _model_function(setup: Setup) -> Callable[..., Any]:
-    return setup.evaluate or setup.logits or setup.skip("needs evaluate= or logits=, a function with an output for each example")
+    return (
+        setup.evaluate
+        or setup.logits
+        or setup.skip("needs evaluate= or logits=, a function with an output for each example")
+    )
 
 
 def _gap(a: Any, b: Any, part: tuple[slice, ...]) -> float:
@@ -46,7 +50,10 @@ def _changed(batch: Any, lead: tuple[int, ...], part: tuple[slice, ...]) -> Any:
 def _leak(setup: Setup, fun: Callable[..., Any], lead: tuple[int, ...], moved: Any, kept: Any) -> tuple[float, Any]:
     """How much the outputs in `kept` move when the inputs in `moved` change, and the changed batch."""
     batch = _changed(setup.batch, lead, moved)
-    outputs = [[x for x in jax.tree.leaves(setup._compiled(fun, batch=b)) if np.shape(x)[: len(lead)] == lead] for b in (None, batch)]
+    outputs = [
+        [x for x in jax.tree.leaves(setup._compiled(fun, batch=b)) if np.shape(x)[: len(lead)] == lead]
+        for b in (None, batch)
+    ]
     if not outputs[0]:
         setup.skip(f"the model gives no output whose shape starts with {lead}")
     return max(_gap(a, b, kept) for a, b in zip(*outputs)), batch
@@ -67,7 +74,11 @@ def _first_leak(nodes: list[Node], a: Tape, b: Tape, lead: tuple[int, ...], kept
     """The first value that is laid out like the output, and has changed where it shouldn't."""
     shape = lambda node: a.graph.avals[node.outs[0]].shape
     # In a square of scores the leading axes may be the other way round, and unmasked entries do no harm yet.
-    laid_out = (node for node in nodes if shape(node)[: len(lead)] == lead and (len(lead) == 1 or lead[1] not in shape(node)[2:]))
+    laid_out = (
+        node
+        for node in nodes
+        if shape(node)[: len(lead)] == lead and (len(lead) == 1 or lead[1] not in shape(node)[2:])
+    )
     return next((node for node in laid_out if _gap(a.array(node.outs[0]), b.array(node.outs[0]), kept)), None)
 
 
@@ -80,13 +91,22 @@ def batch_independence(setup: Setup) -> Finding | None:
         if not gap:
             continue
         nodes, a, b = _tapes(setup, fun, batch)
-        shared = (n.outs[0] for n in nodes if n.name in ("sqrt", "rsqrt") and a.graph.avals[n.outs[0]].shape[:1] != (size,))
+        shared = (
+            n.outs[0] for n in nodes if n.name in ("sqrt", "rsqrt") and a.graph.avals[n.outs[0]].shape[:1] != (size,)
+        )
         normalised = any(_gap(a.array(slot), b.array(slot), ()) for slot in shared)
         if normalised and setup.evaluate is None:
             setup.skip("the model normalises over the batch, as batch normalisation does in training; pass evaluate=")
         node = _first_leak(nodes, a, b, (size,), (kept,))
-        cause = f"Changing one example changed the output for others by up to {show(gap, 3)}." + " They are first affected here." * bool(node)
-        fix = "Evaluate with running statistics." if normalised else "Check the axes of the reductions, reshapes and transposes."
+        cause = (
+            f"Changing one example changed the output for others by up to {show(gap, 3)}."
+            + " They are first affected here." * bool(node)
+        )
+        fix = (
+            "Evaluate with running statistics."
+            if normalised
+            else "Check the axes of the reductions, reshapes and transposes."
+        )
         return finding_at(node and node.site, "audit", cause, fix, title="Examples in a batch influence each other")
     return None
 

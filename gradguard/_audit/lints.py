@@ -21,7 +21,13 @@ def _graph(setup: Setup) -> tuple[Graph, set[int]]:
 
 
 def _root(graph: Graph, slot: int) -> int:
-    while len(made := graph.producers.get(slot, ())) == 1 and made[0].name in ("broadcast_in_dim", "reshape", "squeeze", "transpose", "convert_element_type"):
+    while len(made := graph.producers.get(slot, ())) == 1 and made[0].name in (
+        "broadcast_in_dim",
+        "reshape",
+        "squeeze",
+        "transpose",
+        "convert_element_type",
+    ):
         slot = made[0].ins[0]
     return slot
 
@@ -43,7 +49,10 @@ def _is_accident(graph: Graph, node: Node, size: int, learned: set[int]) -> bool
         if square.isdisjoint(user.outs):
             if user.name != "reduce_sum" or graph.avals[user.outs[0]].shape:
                 return False
-        elif any(slot not in square and graph.avals[_root(graph, slot)].shape == (size, size) and not _is_outer(graph, slot) for slot in user.ins):
+        elif any(
+            slot not in square and graph.avals[_root(graph, slot)].shape == (size, size) and not _is_outer(graph, slot)
+            for slot in user.ins
+        ):
             return False
     return True
 
@@ -51,7 +60,11 @@ def _is_accident(graph: Graph, node: Node, size: int, learned: set[int]) -> bool
 def _is_outer(graph: Graph, slot: int) -> bool:
     """Whether a square value was itself spread out of rows and columns."""
     node = graph.origin(slot, ())
-    return node is not None and node.name in ("add", "sub", "mul", "div") and all(graph.avals[s].shape != graph.avals[slot].shape for s in node.ins)
+    return (
+        node is not None
+        and node.name in ("add", "sub", "mul", "div")
+        and all(graph.avals[s].shape != graph.avals[slot].shape for s in node.ins)
+    )
 
 
 def shape_contract(setup: Setup) -> Finding | None:
@@ -61,12 +74,22 @@ def shape_contract(setup: Setup) -> Finding | None:
     graph, learned = _graph(setup)
     used = graph.upstream(graph.outputs[:1])
     for node in graph.nodes:
-        if node.name in ("add", "sub", "mul", "div") and node.outs[0] in used and _is_accident(graph, node, size, learned):
+        if (
+            node.name in ("add", "sub", "mul", "div")
+            and node.outs[0] in used
+            and _is_accident(graph, node, size, learned)
+        ):
             cause = (
                 f"{subject_of(node.site)} combines shapes ({size},) and ({size}, 1). They broadcast to ({size}, {size}), "
                 "which pairs each example with every other, and that is then summed."
             )
-            return finding_at(node.site, "audit", cause, "Give both the same shape, with [:, 0] or .squeeze(-1).", title="An accidental broadcast")
+            return finding_at(
+                node.site,
+                "audit",
+                cause,
+                "Give both the same shape, with [:, 0] or .squeeze(-1).",
+                title="An accidental broadcast",
+            )
     return None
 
 
@@ -85,8 +108,15 @@ def double_softmax(setup: Setup) -> Finding | None:
 
     for node in graph.nodes:
         if node.name == "div" and is_softmax(node):
-            powers = [out for found in graph.search(node.outs, True, shifts) if found.name == "exp" for out in found.outs]
-            sums = [out for found in graph.search(powers, True, lambda n: n.name in MOVES) if found.name == "reduce_sum" for out in found.outs]
+            powers = [
+                out for found in graph.search(node.outs, True, shifts) if found.name == "exp" for out in found.outs
+            ]
+            sums = [
+                out
+                for found in graph.search(powers, True, lambda n: n.name in MOVES)
+                if found.name == "reduce_sum"
+                for out in found.outs
+            ]
             for log in graph.search(sums, True, lambda n: n.name in MOVES or n.name == "abs"):
                 if log.name == "log":
                     place = f" at {log.site.frames[0].place}" if log.site.frames else ""
@@ -94,14 +124,21 @@ def double_softmax(setup: Setup) -> Finding | None:
                         f"These probabilities go into {log.site.operation}{place}, which expects logits and applies a "
                         "softmax again. The gradient is small, and the loss can't come near 0."
                     )
-                    return finding_at(node.site, "audit", cause, "Pass the logits on, without this softmax.", title="A softmax before a cross-entropy")
+                    return finding_at(
+                        node.site,
+                        "audit",
+                        cause,
+                        "Pass the logits on, without this softmax.",
+                        title="A softmax before a cross-entropy",
+                    )
     return None
 
 
 def _exclusive(a: Site, b: Site) -> bool:
     """Whether two sites lie in different branches of one `cond`."""
     return any(
-        s.name == "cond" and b.path[: len(s.path)] == s.path and a.path[len(s.path)] != b.path[len(s.path)] for s in a.lineage[1:]
+        s.name == "cond" and b.path[: len(s.path)] == s.path and a.path[len(s.path)] != b.path[len(s.path)]
+        for s in a.lineage[1:]
     )
 
 
@@ -110,7 +147,11 @@ def key_reuse(setup: Setup) -> Finding | None:
     graph, _ = _graph(setup)
     numbers: dict[Any, int] = {}
     number = lambda description: numbers.setdefault(description, len(numbers))
-    scalars = {slot: value for slot, value in graph.constants.items() if not graph.avals[slot].shape and np.isscalar(value) | hasattr(value, "val")}
+    scalars = {
+        slot: value
+        for slot, value in graph.constants.items()
+        if not graph.avals[slot].shape and np.isscalar(value) | hasattr(value, "val")
+    }
     identity = {slot: number(("constant", str(value))) for slot, value in scalars.items()}
     draws: dict[int, list[Site]] = {}
     fix = "Split the key with jax.random.split, and use each part once."
@@ -119,18 +160,35 @@ def key_reuse(setup: Setup) -> Finding | None:
         if node.name in ("random_wrap", "random_unwrap"):
             identity[node.outs[0]] = given[0]
         elif node.name in MOVES or node.name in ("random_split", "random_fold_in", "random_seed"):
-            identity.update((slot, number((node.name, str(node.site.eqn.params), given, i))) for i, slot in enumerate(node.outs))
+            identity.update(
+                (slot, number((node.name, str(node.site.eqn.params), given, i))) for i, slot in enumerate(node.outs)
+            )
         elif node.name == "random_bits":
             draws.setdefault(given[0], []).append(node.site)
             before = {found.site.path for found in graph.search(node.ins, False) if found.link}
-            if loop := next((s for s in node.site.lineage if s.name in LOOPS and s.path not in before and s.eqn.params.get("length") != 1), None):
+            if loop := next(
+                (
+                    s
+                    for s in node.site.lineage
+                    if s.name in LOOPS and s.path not in before and s.eqn.params.get("length") != 1
+                ),
+                None,
+            ):
                 cause = f"{subject_of(node.site)} gets the same key in every iteration of the {loop.name}, so it draws the same numbers."
-                return finding_at(node.site, "audit", cause, "Scan over split keys, or fold the step into the key.", title="A PRNG key is reused")
+                return finding_at(
+                    node.site,
+                    "audit",
+                    cause,
+                    "Scan over split keys, or fold the step into the key.",
+                    title="A PRNG key is reused",
+                )
     for sites in draws.values():
         for first, second in itertools.combinations(sites, 2):
             if not _exclusive(first, second):
                 places = " from ".join(frame.place for frame in first.frames[:2])
-                cause = f"This key was already used by {first.operation} at {places}, so the two draws are not independent."
+                cause = (
+                    f"This key was already used by {first.operation} at {places}, so the two draws are not independent."
+                )
                 return finding_at(second, "audit", cause, fix, title="A PRNG key is reused")
     return None
 

@@ -36,7 +36,12 @@ def _is_hazard(site: Site) -> bool:
     if site.name not in _MARGINS or site.eqn.params.get("y", -1) > 0:
         return False
     operand: Any = site.eqn.invars[site.name == "div"]
-    return not hasattr(operand, "val") and operand.aval.size and is_inexact(operand.aval) and operand.aval.dtype.kind != "c"
+    return (
+        not hasattr(operand, "val")
+        and operand.aval.size
+        and is_inexact(operand.aval)
+        and operand.aval.dtype.kind != "c"
+    )
 
 
 def _margins(fun: Callable[[Any], Any], example: np.ndarray) -> tuple[Callable[[Any], jax.Array], int]:
@@ -44,7 +49,9 @@ def _margins(fun: Callable[[Any], Any], example: np.ndarray) -> tuple[Callable[[
     traced = Call(fun, [example], {}).trace()
 
     def watch(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
-        margin = jnp.append(jnp.ravel(_MARGINS[site.name](*map(jnp.asarray, args))).astype(example.dtype), interpreter.state[site.path])
+        margin = jnp.append(
+            jnp.ravel(_MARGINS[site.name](*map(jnp.asarray, args))).astype(example.dtype), interpreter.state[site.path]
+        )
         interpreter.state[site.path] = margin[jnp.argmin(jnp.abs(margin))]
         return interpreter.default(site, args)
 
@@ -65,7 +72,11 @@ def _special(low: np.ndarray, high: np.ndarray, random: np.random.Generator) -> 
     x = random.uniform(low, high, shape)
     copies = np.take_along_axis(x, random.integers(len(low), size=shape), axis=1)
     kinds = np.stack([x, np.round(x), copies, *np.broadcast_arrays(low, high, 0 * x, (low + high) / 2, x[:, :1])])
-    choice = np.where(random.random((SPECIAL, 1)) < 0.25, random.integers(len(kinds), size=(SPECIAL, 1)), random.integers(len(kinds), size=shape))
+    choice = np.where(
+        random.random((SPECIAL, 1)) < 0.25,
+        random.integers(len(kinds), size=(SPECIAL, 1)),
+        random.integers(len(kinds), size=shape),
+    )
     return np.take_along_axis(kinds, choice[None], axis=0)[0]
 
 
@@ -91,9 +102,13 @@ def candidates(fun: Callable[[Any], Any], low: np.ndarray, high: np.ndarray, see
         def step(x: jax.Array, _: Any) -> tuple[jax.Array, jax.Array]:
             margin, slope = jax.value_and_grad(lambda x: margins(x)[hazard])(x)
             # A coordinate that is held at its bound takes no share of the step.
-            held = ((x <= low.astype(dtype)) & (margin * slope > 0)) | ((x >= high.astype(dtype)) & (margin * slope < 0))
+            held = ((x <= low.astype(dtype)) & (margin * slope > 0)) | (
+                (x >= high.astype(dtype)) & (margin * slope < 0)
+            )
             slope = jnp.where(held, 0, slope * width)
-            moved = jnp.clip(x - stride * margin * slope * width / jnp.sum(slope**2), low.astype(dtype), high.astype(dtype))
+            moved = jnp.clip(
+                x - stride * margin * slope * width / jnp.sum(slope**2), low.astype(dtype), high.astype(dtype)
+            )
             x = jnp.where(jnp.all(jnp.isfinite(moved)), moved, x)
             return x, x
 
@@ -101,6 +116,8 @@ def candidates(fun: Callable[[Any], Any], low: np.ndarray, high: np.ndarray, see
 
     for hazard in random.permutation(count)[:MAX_HAZARDS]:
         starts = random.uniform(low, high, (STARTS, len(low))).astype(dtype)
-        strides = np.resize(np.array([1, 2], dtype), STARTS)  # twice the step lands on a double root, as of a squared distance
+        strides = np.resize(
+            np.array([1, 2], dtype), STARTS
+        )  # twice the step lands on a double root, as of a squared distance
         visited = np.asarray(jax.vmap(descend, (0, None, 0))(starts, hazard, strides), np.float64)[:, [1, 3, 7, -2, -1]]
         yield np.concatenate(list(_snapped(visited.reshape(-1, len(low)), high - low)))

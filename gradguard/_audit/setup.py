@@ -25,7 +25,9 @@ class Skipped(Exception):
 
 def takes_key(fun: Callable[..., Any], position: int) -> bool:
     """Whether a function has a parameter at `position` that must be given, or that is named like a key."""
-    parameters = [p for p in inspect.signature(fun).parameters.values() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    parameters = [
+        p for p in inspect.signature(fun).parameters.values() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+    ]
     extra = parameters[position : position + 1]
     return any(p.default is p.empty or "key" in p.name or "rng" in p.name for p in extra)
 
@@ -62,7 +64,9 @@ class Setup:
         """End a detector that doesn't apply."""
         raise Skipped(reason)
 
-    def _arguments(self, fun: Callable[..., Any], model: Any = None, batch: Any = None, key: Any = None) -> tuple[Any, ...]:
+    def _arguments(
+        self, fun: Callable[..., Any], model: Any = None, batch: Any = None, key: Any = None
+    ) -> tuple[Any, ...]:
         model = jax.tree.map(lambda x: x, self.model if model is None else model)  # Flax modules change in place
         keys = (self.key if key is None else key,) if takes_key(fun, 2) else ()
         return model, self.batch if batch is None else batch, *keys

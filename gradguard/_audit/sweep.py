@@ -46,12 +46,16 @@ class _Function:
         self.fun, self.fixed, self.wrt = fun, fixed, tuple(wrt)
         self.graph = Graph(self.subject(example).traced.jaxpr)
         size = sum(aval.size * aval.dtype.itemsize for aval in self.graph.avals if hasattr(aval, "dtype"))
-        steps = max((node.site.eqn.params["length"] for node in self.graph.nodes if node.site.name == "scan"), default=1)
+        steps = max(
+            (node.site.eqn.params["length"] for node in self.graph.nodes if node.site.name == "scan"), default=1
+        )
         self.chunk = max(1, CHUNK_BYTES // (3 * size * max(steps, 1)))
 
     def subject(self, point: Point) -> Subject:
         given = {**self.fixed, **point}
-        moving = {name: jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x, float)), given[name]) for name in self.wrt}
+        moving = {
+            name: jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x, float)), given[name]) for name in self.wrt
+        }
         call = Call(lambda **inputs: jnp.asarray(check_loss(self.fun(**inputs), False)), (), {**given, **moving})
         traced = call.trace()
         mine = lambda name: any(name == root or name.startswith((root + "[", root + ".")) for root in self.wrt)
@@ -60,14 +64,20 @@ class _Function:
     def evaluate(self, points: Point, large: float) -> Any:
         import equinox as eqx
 
-        moving = {name: jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x, float)), self.fixed[name]) for name in self.wrt if name in self.fixed}
+        moving = {
+            name: jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x, float)), self.fixed[name])
+            for name in self.wrt
+            if name in self.fixed
+        }
         arrays, rest = eqx.partition({**self.fixed, **moving}, eqx.is_array)
         leaves, tree = jax.tree.flatten(rest)
         return _evaluate(self.fun, self.wrt, (tuple(leaves), tree), arrays, points, large)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _evaluate(fun: Callable[..., Any], wrt: tuple[str, ...], rest: Any, arrays: Point, points: Point, large: float) -> Any:
+def _evaluate(
+    fun: Callable[..., Any], wrt: tuple[str, ...], rest: Any, arrays: Point, points: Point, large: float
+) -> Any:
     import equinox as eqx
 
     fixed = eqx.combine(arrays, rest[1].unflatten(rest[0]))
@@ -109,8 +119,14 @@ def _signatures(function: _Function, points: Point) -> np.ndarray:
 
     def watch(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
         outs, bit = interpreter.default(site, args), bits.setdefault(site.path, len(bits) % 128)
-        finite = lambda xs: functools.reduce(jnp.logical_and, [jnp.all(jnp.isfinite(x)) for x in xs if is_inexact(jnp.asarray(x))], True)
-        interpreter.state[()] = interpreter.state[()].at[bit // 8].set(interpreter.state[()][bit // 8] | (finite(args) & ~finite(outs)).astype(jnp.uint8) << bit % 8)
+        finite = lambda xs: functools.reduce(
+            jnp.logical_and, [jnp.all(jnp.isfinite(x)) for x in xs if is_inexact(jnp.asarray(x))], True
+        )
+        interpreter.state[()] = (
+            interpreter.state[()]
+            .at[bit // 8]
+            .set(interpreter.state[()][bit // 8] | (finite(args) & ~finite(outs)).astype(jnp.uint8) << bit % 8)
+        )
         return outs
 
     def one(point: Point) -> jax.Array:
@@ -153,7 +169,11 @@ class Sweep:
 
     def _describe(self, flat: int) -> str:
         words = lambda x: show(x, 7) if not x.ndim else np.array2string(x, precision=6, threshold=8).replace("\n", "")
-        return self._labels[flat] if self._labels else ", ".join(f"{name}={words(x)}" for name, x in self._at(flat).items())
+        return (
+            self._labels[flat]
+            if self._labels
+            else ", ".join(f"{name}={words(x)}" for name, x in self._at(flat).items())
+        )
 
     def _explained(self, places: np.ndarray, kind: int) -> list[Finding]:
         flat = int(places[0])
@@ -161,7 +181,11 @@ class Sweep:
         wanted = {NONFINITE: "nonfinite", ZERO: "zero", LARGE: "exploding"}[kind]
         found = [finding for finding in found if finding.kind == wanted][:1]
         if not found and kind == NONFINITE:
-            found = [Finding("nonfinite", "Not located: the point is finite when it is evaluated by itself.", title="NaN or Inf")]
+            found = [
+                Finding(
+                    "nonfinite", "Not located: the point is finite when it is evaluated by itself.", title="NaN or Inf"
+                )
+            ]
         for finding in found:
             finding.details |= {"points": len(places), "example": self._describe(flat)}
         return found
@@ -172,7 +196,9 @@ class Sweep:
         groups: dict[Any, Finding] = {}
         failing = np.flatnonzero(self.classes == NONFINITE)
         if len(failing):
-            _, group, sizes = np.unique(_signatures(self._function, self._at(failing)), axis=0, return_inverse=True, return_counts=True)
+            _, group, sizes = np.unique(
+                _signatures(self._function, self._at(failing)), axis=0, return_inverse=True, return_counts=True
+            )
             for i in np.argsort(-sizes, kind="stable")[:MAX_GROUPS]:
                 for finding in self._explained(failing[group.ravel() == i], NONFINITE):
                     if (known := groups.setdefault(finding.identity, finding)) is not finding:
@@ -191,9 +217,15 @@ class Sweep:
         classes = self.classes.ravel()
         if len(classes) <= 40:
             columns = zip(self.values.ravel(), self.norms.ravel(), classes)
-            rows = [[self._describe(i), number(value), number(norm), CLASSES[kind]] for i, (value, norm, kind) in enumerate(columns)]
+            rows = [
+                [self._describe(i), number(value), number(norm), CLASSES[kind]]
+                for i, (value, norm, kind) in enumerate(columns)
+            ]
             return Table("Sweep", ["point", "value", "gradient norm", "class"], rows)
-        rows = [[name, count, self._describe(int(np.argmax(classes == kind))) if count else ""] for kind, (name, count) in enumerate(self.counts.items())]
+        rows = [
+            [name, count, self._describe(int(np.argmax(classes == kind))) if count else ""]
+            for kind, (name, count) in enumerate(self.counts.items())
+        ]
         return Table("Sweep", ["class", "points", "first example"], rows)
 
     def plot(self, x: str | None = None, y: str | None = None) -> "Figure":
@@ -202,18 +234,33 @@ class Sweep:
 
         scalars = [name for name, values in self.points.items() if values.shape == self.classes.shape]
         if not scalars or not {x, y} <= {None, *scalars}:
-            raise ValueError(f"A map needs inputs that are single numbers. This sweep has: {', '.join(scalars) or 'none'}.")
+            raise ValueError(
+                f"A map needs inputs that are single numbers. This sweep has: {', '.join(scalars) or 'none'}."
+            )
         x = x or next((name for name in scalars if name != y), scalars[0])
         y = y or next((name for name in scalars if name != x), None)
         across = self.points[x].ravel()
         up = self.points[y].ravel() if y else np.nan_to_num(self.norms.ravel(), nan=0, posinf=0)
         figure = pictures.figure(7, 4.5)
         axes = figure.subplots()
-        styles = {FINE: ("#afb8c1", "s"), ZERO: (pictures.BLUE, "s"), LARGE: (pictures.AMBER, "s"), NONFINITE: (pictures.RED, "x")}
+        styles = {
+            FINE: ("#afb8c1", "s"),
+            ZERO: (pictures.BLUE, "s"),
+            LARGE: (pictures.AMBER, "s"),
+            NONFINITE: (pictures.RED, "x"),
+        }
         for kind, (colour, marker) in styles.items():
             if len(places := np.flatnonzero(self.classes == kind)):
                 shown = np.random.default_rng(0).choice(places, min(len(places), 20_000), replace=False)
-                axes.scatter(across[shown], up[shown], 16, colour, marker=marker, label=f"{CLASSES[kind]} ({len(places)})", rasterized=True)  # pyright: ignore[reportArgumentType]
+                axes.scatter(
+                    across[shown],
+                    up[shown],
+                    16,
+                    colour,
+                    marker=marker,
+                    label=f"{CLASSES[kind]} ({len(places)})",
+                    rasterized=True,
+                )  # pyright: ignore[reportArgumentType]
         axes.set(xlabel=pictures.label(x), ylabel=pictures.label(y or "gradient norm"))
         if not y:
             axes.set_yscale("symlog")
@@ -239,8 +286,12 @@ def _grid(grid: Mapping[str, Any]) -> tuple[Point, tuple[int, ...]]:
     axes = {name: np.asarray(_numbers(name, values)) for name, values in grid.items()}
     shape = tuple(map(len, axes.values()))
     if math.prod(shape) > MAX_POINTS:
-        raise ValueError(f"A grid is limited to {MAX_POINTS:,} points, but this has {math.prod(shape):,}. Use ranges= instead.")
-    spread = lambda i, x: np.broadcast_to(x.reshape((1,) * i + x.shape[:1] + (1,) * (len(shape) - 1 - i) + x.shape[1:]), shape + x.shape[1:])
+        raise ValueError(
+            f"A grid is limited to {MAX_POINTS:,} points, but this has {math.prod(shape):,}. Use ranges= instead."
+        )
+    spread = lambda i, x: np.broadcast_to(
+        x.reshape((1,) * i + x.shape[:1] + (1,) * (len(shape) - 1 - i) + x.shape[1:]), shape + x.shape[1:]
+    )
     return {name: spread(i, x).reshape(-1, *x.shape[1:]) for i, (name, x) in enumerate(axes.items())}, shape
 
 
@@ -259,7 +310,10 @@ class _Box:
 
     def named(self, x: Any) -> Point:
         bounds = np.cumsum([0, *map(math.prod, self.shapes.values())])
-        return {name: x[..., lo:hi].reshape(x.shape[:-1] + shape) for (name, shape), lo, hi in zip(self.shapes.items(), bounds, bounds[1:])}
+        return {
+            name: x[..., lo:hi].reshape(x.shape[:-1] + shape)
+            for (name, shape), lo, hi in zip(self.shapes.items(), bounds, bounds[1:])
+        }
 
     def points(self, x: np.ndarray) -> Point:
         return self.named(np.clip(x, self.low, self.high).astype(jnp.result_type(float)))
@@ -313,7 +367,9 @@ def sweep(
     fixed, box, shape = dict(fixed or {}), _Box(ranges) if ranges else None, None
     if scenarios:
         names = list(dict.fromkeys(name for point in scenarios.values() for name in point))
-        if lacking := [(label, name) for label, point in scenarios.items() for name in names if name not in {**fixed, **point}]:
+        if lacking := [
+            (label, name) for label, point in scenarios.items() for name in names if name not in {**fixed, **point}
+        ]:
             raise ValueError("The scenario {!r} has no value for {}, and fixed= has none either.".format(*lacking[0]))
         samples = {name: [{**fixed, **point}[name] for point in scenarios.values()] for name in names}
     if grid:
@@ -338,4 +394,6 @@ def sweep(
             found = {name: x[hits[0]] if x.ndim > 1 else float(x[hits[0]]) for name, x in points.items()}
     shaped = lambda x: np.asarray(x).reshape((shape or x.shape[:1]) + x.shape[1:])
     labels = [str(label) for label in scenarios] if scenarios else None
-    return Sweep({name: shaped(x) for name, x in points.items()}, *jax.tree.map(shaped, results), found, function, labels)  # pyright: ignore[reportCallIssue]
+    return Sweep(
+        {name: shaped(x) for name, x in points.items()}, *jax.tree.map(shaped, results), found, function, labels
+    )  # pyright: ignore[reportCallIssue]

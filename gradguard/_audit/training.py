@@ -45,7 +45,10 @@ def init_loss(setup: Setup) -> Finding | None:
 
 def logit_grad_scale(setup: Setup) -> Finding | None:
     logits, targets, flow = setup._logits, setup._targets, setup._flow
-    same = lambda slot: flow.graph.avals[slot].size == logits.size and np.allclose(flow.span[slot], (logits.min(), logits.max()), rtol=1e-4)
+    same = lambda slot: (
+        flow.graph.avals[slot].size == logits.size
+        and np.allclose(flow.span[slot], (logits.min(), logits.max()), rtol=1e-4)
+    )
     slot = next(filter(same, sorted(flow.back)), None)
     if slot is None:
         setup.skip("the loss doesn't compute the values that logits= gives")
@@ -69,7 +72,9 @@ def eval_determinism(setup: Setup) -> Finding | None:
     first, second = (jax.tree.leaves(evaluate(model, setup.batch, *key)) for key in keys)
     if all(np.allclose(a, b, rtol=1e-5, atol=1e-7, equal_nan=True) for a, b in zip(first, second)):
         return None
-    gap = max(float(np.max(np.abs(np.asarray(a, float) - np.asarray(b, float)), initial=0)) for a, b in zip(first, second))
+    gap = max(
+        float(np.max(np.abs(np.asarray(a, float) - np.asarray(b, float)), initial=0)) for a, b in zip(first, second)
+    )
     cause = f"Two evaluations of the same model on the same batch differ by up to {show(gap, 3)}."
     return failure("Evaluation is random", cause, "Switch dropout and other noise off for evaluation.")
 
@@ -85,7 +90,11 @@ def _trainer(setup: Setup, optimizer: Any) -> tuple[Callable[..., Any], Any, Any
     step = setup.train_step
     assert step is not None
     model = copied(setup.model)
-    state = setup.init_state(optimizer, model) if setup.init_state else optimizer.init(eqx.filter(model, eqx.is_inexact_array))
+    state = (
+        setup.init_state(optimizer, model)
+        if setup.init_state
+        else optimizer.init(eqx.filter(model, eqx.is_inexact_array))
+    )
     keyed = takes_key(step, 4)
     return (lambda model, state, key: step(optimizer, model, state, setup.batch, *((key,) * keyed))[:2]), model, state
 
@@ -96,22 +105,32 @@ def grad_accumulation(setup: Setup) -> Finding | None:
     if setup.train_step is None:
         setup.skip("needs train_step=, the user's own step")
     zeros = lambda tree: jax.tree.map(jnp.zeros_like, tree)
-    spy = optax.GradientTransformation(lambda params: _Seen(zeros(params)), lambda grads, state, params=None: (zeros(grads), _Seen(grads)))  # pyright: ignore[reportArgumentType]
+    spy = optax.GradientTransformation(
+        lambda params: _Seen(zeros(params)), lambda grads, state, params=None: (zeros(grads), _Seen(grads))
+    )  # pyright: ignore[reportArgumentType]
     step, model, state = _trainer(setup, spy)
     seen = []
     for _ in range(2):
         model, state = step(model, state, setup.key)
-        kept = [node for node in jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, _Seen)) if isinstance(node, _Seen)]
+        kept = [
+            node for node in jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, _Seen)) if isinstance(node, _Seen)
+        ]
         if not kept:
             setup.skip("train_step didn't return the state of the optimizer that it was given")
         seen.append(jax.tree.map(np.array, kept[0].grads))
-    first, second = (np.concatenate([np.ravel(x).astype(np.complex128) for x in jax.tree.leaves(tree)]) for tree in seen)
+    first, second = (
+        np.concatenate([np.ravel(x).astype(np.complex128) for x in jax.tree.leaves(tree)]) for tree in seen
+    )
     if not np.isfinite(first).all():
         setup.skip("the gradient is not finite")
     if np.linalg.norm(second - first) <= 1e-3 * np.linalg.norm(first):
         return None
     ratio = np.vdot(first, second).real / max(np.vdot(first, first).real, 1e-300)
-    if ratio < 1.1 and any(jnp.issubdtype(jnp.result_type(x), jax.dtypes.prng_key) for x in jax.tree.leaves((model, state)) if eqx.is_array(x)):
+    if ratio < 1.1 and any(
+        jnp.issubdtype(jnp.result_type(x), jax.dtypes.prng_key)
+        for x in jax.tree.leaves((model, state))
+        if eqx.is_array(x)
+    ):
         setup.skip("the step draws from keys of its own, so two steps can't be given the same one")
     cause = f"With the same parameters, batch and key, the second step's gradient is {ratio:.2f} times the first's."
     fix = "Start each step from a fresh gradient. To accumulate on purpose, use optax.MultiSteps."
@@ -144,7 +163,9 @@ def _own_training(setup: Setup, optimizer: Any) -> Callable[[], tuple[Any, float
         trained = dict(zip(subject.leaves, carry[0][0]))
         leaves, tree = jax.tree.flatten(setup.model)
         root = subject.leaves[0].split("[")[0].split(".")[0]
-        return tree.unflatten([trained.get(name, leaf) for name, leaf in zip(leaf_names(setup.model, root), leaves)]), float(lowest)
+        return tree.unflatten(
+            [trained.get(name, leaf) for name, leaf in zip(leaf_names(setup.model, root), leaves)]
+        ), float(lowest)
 
     return run
 
@@ -188,5 +209,11 @@ def overfit_one_batch(setup: Setup) -> Finding | None:
         before, reached, steps = reached, measure(*train()), steps + STEPS
         if reached <= goal:
             return None
-    cause = f"After {steps} Adam steps at 1e-2 on one batch, its {what} is {show(reached, 3)}, not under {show(goal, 3)}."
-    return failure("The model can't fit one batch", cause, "Fix the other failed checks first; then look at the labels, the loss and the update.")
+    cause = (
+        f"After {steps} Adam steps at 1e-2 on one batch, its {what} is {show(reached, 3)}, not under {show(goal, 3)}."
+    )
+    return failure(
+        "The model can't fit one batch",
+        cause,
+        "Fix the other failed checks first; then look at the labels, the loss and the update.",
+    )

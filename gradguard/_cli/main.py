@@ -55,7 +55,9 @@ def _show(options: argparse.Namespace) -> None:
 
         capture = load_capture(options.file)
         report = capture.report
-        report.tables += [tree_stats(tree, name) for name, tree in (("args", capture.args), ("kwargs", capture.kwargs)) if tree]
+        report.tables += [
+            tree_stats(tree, name) for name, tree in (("args", capture.args), ("kwargs", capture.kwargs)) if tree
+        ]
     else:
         report = Report.from_json(options.file.read_bytes())
     report.show(path=options.path)

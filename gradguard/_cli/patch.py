@@ -90,7 +90,9 @@ def _replacement(original: Callable[..., Any], apply: Callable[[Any, Callable[..
         fun, *rest = args or [next((kwargs.pop(name) for name in ("fun", "f") if name in kwargs), None)]
         if fun is None:  # used as a decorator with options
             return lambda fun: apply(fun, lambda fun: original(fun, **kwargs))
-        return apply(fun, lambda fun: original(fun, *rest, **kwargs)) if callable(fun) else original(fun, *rest, **kwargs)
+        return (
+            apply(fun, lambda fun: original(fun, *rest, **kwargs)) if callable(fun) else original(fun, *rest, **kwargs)
+        )
 
     return transform
 

@@ -10,7 +10,9 @@ from . import patch
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--gradguard", action="store_true", help="check the tests' JAX gradients, and name the line of a NaN")
+    parser.addoption(
+        "--gradguard", action="store_true", help="check the tests' JAX gradients, and name the line of a NaN"
+    )
 
 
 def _fail(report: Report) -> None:

@@ -18,9 +18,16 @@ from . import patch
 def _debug(report: Report) -> None:
     """The step was compiled and is gone, so the debugger stands in a frame that is made to look like the guilty line."""
     finding = report.findings[0]
-    names = {"report": report, "finding": finding, "operands": finding.arrays, "element": tuple(finding.details.get("element", ()))}
+    names = {
+        "report": report,
+        "finding": finding,
+        "operands": finding.arrays,
+        "element": tuple(finding.details.get("element", ())),
+    }
     frame = finding.frames[0] if finding.frames else None
-    code = compile("\n" * (frame.line - 1 if frame else 0) + "raise FloatingPointError", frame.file if frame else "<fault>", "exec")
+    code = compile(
+        "\n" * (frame.line - 1 if frame else 0) + "raise FloatingPointError", frame.file if frame else "<fault>", "exec"
+    )
     print(f"At hand: {', '.join(names)}, np", file=sys.stderr)
     try:
         exec(code.replace(co_name=frame.function if frame else "fault"), {**names, "np": sys.modules["numpy"]})
@@ -52,7 +59,10 @@ def _launcher(options: argparse.Namespace) -> Callable[[], Any]:
     try:
         os.stat(script)
     except OSError as error:
-        print(f"{sys.executable}: can't open file {os.path.abspath(script)!r}: [Errno {error.errno}] {error.strerror}", file=sys.stderr)
+        print(
+            f"{sys.executable}: can't open file {os.path.abspath(script)!r}: [Errno {error.errno}] {error.strerror}",
+            file=sys.stderr,
+        )
         sys.exit(2)
     sys.path[0] = os.path.dirname(os.path.realpath(script))
     return lambda: runpy.run_path(script, run_name="__main__")
@@ -63,7 +73,10 @@ def run(options: argparse.Namespace, save: Callable[[Report], None]) -> None:
 
     def on_fault(report: Report) -> None:
         # A gradient's fault shows again in the outputs of the step around it.
-        if any(report.findings[0].frames[:1] == earlier.findings[0].frames[:1] for earlier in reports) and options.keep_going:
+        if (
+            any(report.findings[0].frames[:1] == earlier.findings[0].frames[:1] for earlier in reports)
+            and options.keep_going
+        ):
             return
         reports.append(report)
         console(sys.stderr).print(report)

@@ -29,10 +29,18 @@ def _noisy(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
 
     def shaken(x: Any, size: float) -> Any:
         # Noise along each axis in turn keeps the constants small, and still differs between any two terms of a sum.
-        factor = 1 + size + sum(np.reshape(size * random.uniform(-1, 1, n) / 4, (n, *[1] * i)) for i, n in enumerate(jnp.shape(x)[::-1]))
+        factor = (
+            1
+            + size
+            + sum(
+                np.reshape(size * random.uniform(-1, 1, n) / 4, (n, *[1] * i)) for i, n in enumerate(jnp.shape(x)[::-1])
+            )
+        )
         return x * jnp.asarray(factor, jnp.result_type(x))
 
-    return interpreter.default(site, [shaken(x, NOISE * (-1) ** i * random.uniform(0.5, 1)) for i, x in enumerate(args)])
+    return interpreter.default(
+        site, [shaken(x, NOISE * (-1) ** i * random.uniform(0.5, 1)) for i, x in enumerate(args)]
+    )
 
 
 class Cancellation:
@@ -44,7 +52,11 @@ class Cancellation:
 
     def _gradients(self, values: Sequence[Any], noisy: bool) -> list[np.ndarray]:
         def choose(site: Site) -> Any:
-            return _noisy if noisy and site.name in _SUMS and site.transposed and is_inexact(site.eqn.outvars[0].aval) else None
+            return (
+                _noisy
+                if noisy and site.name in _SUMS and site.transposed and is_inexact(site.eqn.outvars[0].aval)
+                else None
+            )
 
         if noisy not in self._programs:
             program = Interpreter(self.replay.jaxpr, choose, inline=True)
@@ -66,7 +78,9 @@ class Cancellation:
     def nudged(self) -> list[np.ndarray]:
         return self._gradients(self._nudged_values, False)
 
-    def _negligible(self, gradients: Sequence[np.ndarray], values: Sequence[Any]) -> list[tuple[np.ndarray, np.ndarray]]:
+    def _negligible(
+        self, gradients: Sequence[np.ndarray], values: Sequence[Any]
+    ) -> list[tuple[np.ndarray, np.ndarray]]:
         found = []
         for i, plain, noisy in zip(self.replay.subject.moving, gradients, self._gradients(values, True)):
             precision = float(jnp.finfo(jnp.result_type(self.replay.subject.traced.values[i])).eps)
@@ -99,7 +113,9 @@ class Cancellation:
             f"The gradient of {labels[0]} is {show(gradient, 3)}, from terms of about {show(size, 1)} that cancel. "
             "They cancel at nearby values too, so it has no effect on the loss."
         )
-        fix = "Remove it, or check the formula if it should matter. A bias before a normalisation or a softmax does this."
+        fix = (
+            "Remove it, or check the formula if it should matter. A bias before a normalisation or a softmax does this."
+        )
         details = {"reason": "cancellation", "elements": elements, "terms": number(size)}
         fields = {"severity": "warning", "phase": "backward", "leaves": [names[i] for i in found], "details": details}
         return [Finding("vanishing", cause, fix, title=f"No effect on the loss: {listed(labels)}", **fields)]

@@ -41,7 +41,9 @@ def _rule(fun: Callable[..., Any]) -> Rule:
 
 
 def _saturated(interpreter: Interpreter, site: Site, args: list[Any]) -> Sequence[Any]:
-    return [saturate(x, x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in interpreter.default(site, args)]
+    return [
+        saturate(x, x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in interpreter.default(site, args)
+    ]
 
 
 def _use(name: str, primitive: str) -> Remedy:
@@ -68,7 +70,9 @@ KNOWN: dict[str, Known] = {
     "cholesky": Known("The matrix is not positive definite", "The matrix is singular", _SINGULAR),
     "qr": Known("The decomposition failed", "The matrix does not have full rank", _SINGULAR),
     "lu": Known("The matrix is singular", "The matrix is singular", _SINGULAR),
-    "triangular_solve": Known("The matrix is singular, so the solve divides by zero", "The matrix is singular", _SINGULAR),
+    "triangular_solve": Known(
+        "The matrix is singular, so the solve divides by zero", "The matrix is singular", _SINGULAR
+    ),
     "acos": Known(_CLIP, advice=_DOMAIN, remedy=_use("safe_arccos", "acos")),
     "asin": Known(_CLIP, advice=_DOMAIN, remedy=_use("safe_arcsin", "asin")),
     "atanh": Known("It is finite only strictly between -1 and 1", advice=_DOMAIN, remedy=_use("safe_arctanh", "atanh")),
@@ -102,7 +106,9 @@ KNOWN: dict[str, Known] = {
     ),
     "rem": Known("That is a division by zero", advice="Keep the divisor away from 0."),
     "integer_pow": Known("0 has no negative power", advice=_DOMAIN, remedy=_use("safe_power", "integer_pow")),
-    "gather": Known("An index is out of bounds, which JAX fills with NaN", advice="Correct the index, or pass mode='clip'."),
+    "gather": Known(
+        "An index is out of bounds, which JAX fills with NaN", advice="Correct the index, or pass mode='clip'."
+    ),
 }
 OVERFLOW = Known("The result overflows", advice=_OVERFLOW)
 GROWTH = Known(
@@ -110,14 +116,20 @@ GROWTH = Known(
     advice="The true gradient doesn't fit the dtype. Shorten the unrolled stretch, bound each step's gradient with "
     "gg.clip_gradient, or lower the loss scale.",
 )
-INFINITY = Known("That has no defined value", advice="Mask with a large finite number, or handle the infinite entries apart.")
+INFINITY = Known(
+    "That has no defined value", advice="Mask with a large finite number, or handle the infinite entries apart."
+)
 OPAQUE = Known("It made this from finite operands", advice="Check that the operands are inside its domain.")
 
-_SOFTMAX_RULES = {"reduce_max": _saturated, "sub": _saturated, "div": _rule(safe.safe_divide), "log": _rule(safe.safe_log)}
+_SOFTMAX_RULES = {
+    "reduce_max": _saturated,
+    "sub": _saturated,
+    "div": _rule(safe.safe_divide),
+    "log": _rule(safe.safe_log),
+}
 _EMPTY_ROW = "Every entry of a row is -inf, as when all are masked"
 _ARITHMETIC = frozenset(
-    """add add_any conv_general_dilated convert_element_type cosh cumprod cumsum dot_general exp2 expm1 fft mul
-    reduce_prod reduce_sum scatter-add sinh square sub""".split()
+    ["add", "add_any", "conv_general_dilated", "convert_element_type", "cosh", "cumprod", "cumsum", "dot_general", "exp2", "expm1", "fft", "mul", "reduce_prod", "reduce_sum", "scatter-add", "sinh", "square", "sub"]
 )
 
 
@@ -139,7 +151,9 @@ def constant(site: Site) -> Known:
     if "cholesky" in site.operation:
         return KNOWN["cholesky"]
     if is_literal(site):
-        return Known("It is a constant written here", advice="Mask it before it reaches the output, or use a finite one.")
+        return Known(
+            "It is a constant written here", advice="Mask it before it reaches the output, or use a finite one."
+        )
     return Known(
         "It returns this on purpose: for an argument outside its domain, an empty selection, or a solve that failed",
         advice="Check its arguments and, for a solver, its status and its limit on steps.",
@@ -166,7 +180,9 @@ def specific(site: Site, known: Known, operands: Sequence[Any]) -> Known:
                 slope += ": the root inside has an infinite slope at 0"
                 return known._replace(slope=slope, remedy=known.remedy._replace(name=f"gg.safe_{word}"))
     if "xlogy" in called and site.name in ("log", "div"):
-        return known._replace(remedy=Remedy("gg.safe_xlogy", {"log": _rule(safe.safe_log), "div": _rule(safe.safe_divide)}))
+        return known._replace(
+            remedy=Remedy("gg.safe_xlogy", {"log": _rule(safe.safe_log), "div": _rule(safe.safe_divide)})
+        )
     if last == "hypot" and known.remedy:
         return known._replace(remedy=known.remedy._replace(name="gg.safe_hypot"))
     if site.name == "log" and list(operands) == [0]:

@@ -28,7 +28,11 @@ def clamped_findings(traced: Traced) -> list[Finding]:
         count, *earliest = interpreter.state[site.path]
         if outside.size:
             index = jnp.argmax(outside)
-            now = index.astype(jnp.int32), operand.ravel()[index].astype(float), jnp.asarray(interpreter.iterations, jnp.int32)
+            now = (
+                index.astype(jnp.int32),
+                operand.ravel()[index].astype(float),
+                jnp.asarray(interpreter.iterations, jnp.int32),
+            )
             earliest = [jnp.where(count > 0, old, new) for old, new in zip(earliest, now)]
             interpreter.state[site.path] = (count + jnp.sum(outside, dtype=jnp.int32), *earliest)
         return interpreter.default(site, args)
@@ -56,7 +60,10 @@ def clamped_findings(traced: Traced) -> list[Finding]:
                 f"{count} {'entry was' if count == 1 else 'entries were'} further outside than rounding explains."
             )
             fields = {"severity": "warning", "phase": "forward", "iterations": [int(i) for i in iterations]}
-            fields |= {"title": f"{name} clamped its input", "details": {"element": element, "operands": [number(value)]}}
+            fields |= {
+                "title": f"{name} clamped its input",
+                "details": {"element": element, "operands": [number(value)]},
+            }
             fix = "Find why the input leaves the domain: the result is finite, but it gets no gradient there."
             findings.setdefault((site.line, name), finding_at(site, "clamped", cause, fix, **fields))
     return list(findings.values())

@@ -20,7 +20,7 @@ def node_at(graph: Graph, site: Site) -> Node:
     return next(node for node in graph.nodes if node.site.path == site.path and not node.link)
 
 
-def _levels(site: Site) -> list[str | None]:
+def vmap_levels(site: Site) -> list[str | None]:
     """The vmaps around a site, outermost first: a mesh axis for one that stands for a `shard_map`, else None."""
     levels, axis = [], None
     for name in site.transforms:
@@ -32,19 +32,35 @@ def _levels(site: Site) -> list[str | None]:
     return levels
 
 
-def lanes(graph: Graph, site: Site, shape: Sequence[int], element: Sequence[int]) -> tuple[list[int], dict[str, int]]:
+def lanes(replay: Replay, site: Site, shape: Sequence[int], element: Sequence[int]) -> tuple[list[int], dict[str, int]]:
     """The vmap lanes and the `shard_map` coordinates of an entry.
 
     A jaxpr doesn't say which axis was mapped. The size of each vmap is read from the values that leave it, and the
     entry's first axis of that size is taken. Where there is none, no lane is given.
     """
-    levels, batch, shard = _levels(site), [], {}
-    start, free = node_at(graph, site).outs if levels else (), list(range(len(shape)))
+    graph, levels, batch, shard = replay.graph, vmap_levels(site), [], {}
+    if not levels:
+        return batch, shard
+    # A derivative's values leave the vmap along the axes that the inputs came in on, so follow the value itself.
+    twins = (n for n in graph.nodes if n.site.path in replay.primal and n.site.frames == site.frames and not n.link)
+    start = [slot for node in twins if vmap_levels(node.site) == levels for slot in node.outs]
+    backward, start, free = not start, start or node_at(graph, site).outs, list(range(len(shape)))
     for depth, mesh_axis in enumerate(levels):
-        inside = lambda node, depth=depth: len(_levels(node.site)) > depth
+        inside = lambda node, depth=depth: (
+            len(vmap_levels(node.site)) > depth and (backward or not node.site.transposed)
+        )
         within = graph.downstream(start, inside)
-        leaving = [slot for node in graph.search(start, True, inside) if not inside(node) for slot in node.ins if slot in within]
-        shapes = [graph.avals[slot].shape for slot in [*leaving, *within.intersection(graph.outputs)]]
+        leaving = [
+            slot
+            for node in graph.search(start, True, inside)
+            if len(vmap_levels(node.site)) <= depth
+            for slot in node.ins
+            if slot in within
+        ]
+        shapes = [
+            graph.avals[slot].shape
+            for slot in [*leaving, *within.intersection(graph.outputs[: None if backward else replay.count])]
+        ]
         sizes = [found[depth] for found in shapes if len(found) > depth]
         axis = next((axis for size in sizes for axis in free if shape[axis] == size), None)
         if axis is None:
@@ -67,7 +83,11 @@ def shard_of(sharding: Any, shape: Sequence[int], element: Sequence[int]) -> dic
         return {"device": holders[0].id}
     places = np.argwhere(np.isin(sharding.mesh.device_ids, [device.id for device in holders]))
     names = sharding.mesh.axis_names
-    return {str(name): int(places[0, i]) for i, name in enumerate(names) if len(set(places[:, i])) == 1 and sharding.mesh.shape[name] > 1}
+    return {
+        str(name): int(places[0, i])
+        for i, name in enumerate(names)
+        if len(set(places[:, i])) == 1 and sharding.mesh.shape[name] > 1
+    }
 
 
 def input_sharding(replay: Replay, position: int) -> Any:
@@ -91,7 +111,9 @@ def placed_shard(replay: Replay, spot: Spot) -> dict[str, int]:
         return outs
 
     avals = [replay.graph.avals[slot] for slot in replay.graph.inputs]
-    shapes = [jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=s, weak_type=a.weak_type) for a, s in zip(avals, shardings)]
+    shapes = [
+        jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=s, weak_type=a.weak_type) for a, s in zip(avals, shardings)
+    ]
     program = Interpreter(replay.jaxpr, lambda site: inspect if site.path == spot.hop.site.path else None)
     jax.jit(lambda *values: program(*values)).lower(*shapes).compile()
     return shard_of(seen[0], spot.tape.graph.avals[spot.slot].shape, spot.hop.element) if seen else {}
@@ -103,7 +125,9 @@ def layer(replay: Replay, site: Site) -> str | None:
     names = {slot: replay.input_name(i) for i, slot in enumerate(graph.inputs)}
     roots = [name.split("[")[0].split(".")[0] for name in names.values() if name]
     model = max(set(roots), key=roots.count, default=None)
-    leaves = set(replay.subject.leaves) or {name for name in names.values() if name and model and name.startswith(model)}
+    leaves = set(replay.subject.leaves) or {
+        name for name in names.values() if name and model and name.startswith(model)
+    }
     if len(leaves) < 8:
         return None
     start = node_at(graph, site)

@@ -1,6 +1,6 @@
 """Which diagnoses run, and in what order. Each writes into the report at once, so that a late one loses nothing."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +13,7 @@ from .cancelled import Cancellation
 from .clamped import clamped_findings
 from .fixes import prove
 from .flow import Flow
-from .invariants import Invariants, has_checks
+from .invariants import failed_checks, has_checks
 from .nonfinite import describe_outputs, locate
 from .outline import outline
 from .replay import Replay, Run, Subject
@@ -42,7 +42,9 @@ def why_not(error: BaseException) -> str:
     if isinstance(error, OutOfTime):
         return "the diagnosis passed its time budget. Raise it with gg.configure(time_budget=...), or call gg.explain."
     if isinstance(error, NotReproduced):
-        return "not reproduced. The replay was finite, so the fault may depend on rounding in fused code or on the device."
+        return (
+            "not reproduced. The replay was finite, so the fault may depend on rounding in fused code or on the device."
+        )
     if isinstance(error, NotReplayable):
         return f"{error}."
     lines = str(error).strip().splitlines()
@@ -108,11 +110,16 @@ def _flow(run: Run, report: Report, options: Options) -> None:
         return
     frozen = {name for name in names if options.frozen(name)}
     learning = [i for i, gradient in enumerate(gradients) if gradient.any()]
-    zero = [i for i, gradient in enumerate(gradients) if gradient.size and not gradient.any() and names[i] not in frozen]
+    zero = [
+        i for i, gradient in enumerate(gradients) if gradient.size and not gradient.any() and names[i] not in frozen
+    ]
     cancellation = Cancellation(run.replay, gradients)
     found = zero_findings(flow, names, zero, learning, run.loss, cancellation.stays_flat)
     report.findings += found
-    sizes = [float(np.mean(np.abs(to_host(subject.traced.values[i])))) if g.size else 1.0 for i, g in zip(subject.moving, gradients)]
+    sizes = [
+        float(np.mean(np.abs(to_host(subject.traced.values[i])))) if g.size else 1.0
+        for i, g in zip(subject.moving, gradients)
+    ]
     norms = [float(np.linalg.norm(np.abs(gradient).astype(np.float64).ravel())) for gradient in gradients]
     warnings, charts = scale_findings(flow, Leaves(names, [size or 1.0 for size in sizes], norms), options.float16)
     report.findings += [finding for finding in warnings if not frozen.issuperset(finding.leaves)]
@@ -126,7 +133,7 @@ def diagnose(subject: Subject, report: Report, options: Options, expected: Findi
     """Add to `report` all that is wrong with a step. `expected` is the non-finite fault that the device has seen."""
     try:
         if has_checks(subject.traced.jaxpr):
-            report.findings += Invariants(subject.traced.jaxpr).findings(subject.traced.values)
+            report.findings += failed_checks(subject)
         if not subject.watched and not subject.moving:
             return
         run = _run(subject, expected)

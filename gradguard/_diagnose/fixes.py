@@ -74,7 +74,11 @@ def _outcome(before: Run, after: Run) -> str:
     same, checked = _same_loss(before, after), "gradient" if after.replay.gradient else "output"
     if same is None:
         return f"finite {checked}"
-    loss = "same loss" if same else f"the {'loss' if before.replay.subject.moving else 'result'} becomes {show(after.loss)}"
+    loss = (
+        "same loss"
+        if same
+        else f"the {'loss' if before.replay.subject.moving else 'result'} becomes {show(after.loss)}"
+    )
     return f"{loss}, finite gradient" if after.replay.gradient else loss
 
 
@@ -114,8 +118,16 @@ def prove(run: Run, culprit: Culprit, gradient: bool, findings: list[Finding], p
     if remedy and finding.frames:
         patches = patches.with_remedy(culprit, remedy)
         after = Run(patches.replay(gradient), run.compiled)
-        where = "here" if causes.is_direct(finding.operation or "") else f"for the {culprit.site and culprit.site.name} inside this call"
-        words = f"Use {remedy.name} {where}." if not finding.fix else f"If such operands are to be expected, use {remedy.name} {where}."
+        where = (
+            "here"
+            if causes.is_direct(finding.operation or "")
+            else f"for the {culprit.site and culprit.site.name} inside this call"
+        )
+        words = (
+            f"Use {remedy.name} {where}."
+            if not finding.fix
+            else f"If such operands are to be expected, use {remedy.name} {where}."
+        )
         if not after.bad:
             return _offer(finding, remedy.name, words, run, after, _outcome(run, after))
         if len(findings) < MAX_FAULTS and (second := _behind(culprit, after, findings)):

@@ -93,7 +93,9 @@ class Flow:
         self.nodes = {
             node.site.path: node
             for node in graph.nodes
-            if not node.link and not quiet_rule(node.site) and any(s in self.used and is_inexact(graph.avals[s]) for s in node.outs)
+            if not node.link
+            and not quiet_rule(node.site)
+            and any(s in self.used and is_inexact(graph.avals[s]) for s in node.outs)
         }
         self._detailed = {node.site.path for node in self.line_results()} if detailed else set()
         self.carried = self._carried()
@@ -137,7 +139,10 @@ class Flow:
         def loss(sinks: dict[int, Any], values: list[Any]) -> Any:
             def tap(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
                 check_deadline()
-                node, outs = self.nodes[site.path], dict(zip(self.nodes[site.path].outs, interpreter.default(site, args)))
+                node, outs = (
+                    self.nodes[site.path],
+                    dict(zip(self.nodes[site.path].outs, interpreter.default(site, args))),
+                )
                 spans, sums = interpreter.state[site.path]
                 seen = {slot: lax.stop_gradient(outs[slot]) for slot in spans}
                 if sums is not None:
@@ -161,10 +166,15 @@ class Flow:
             return jnp.asarray(interpreter(*values)[0]), interpreter.state
 
         measure = jax.grad(loss, has_aux=True)
-        backs, state = jax.tree.map(to_host, (jax.jit(measure) if len(self.nodes) <= MAX_COMPILED else measure)(sinks, traced.values))
+        backs, state = jax.tree.map(
+            to_host, (jax.jit(measure) if len(self.nodes) <= MAX_COMPILED else measure)(sinks, traced.values)
+        )
         self.span = {slot: span for spans, _ in state.values() for slot, span in spans.items()}
         self.detail = {floats(self.nodes[path])[0]: sums for path, (_, sums) in state.items() if sums is not None}
-        self.back = {slot: Back.from_sums(np.reshape(back, (-1, _SUMS)).sum(axis=0, dtype=np.float64)) for slot, back in backs.items()}
+        self.back = {
+            slot: Back.from_sums(np.reshape(back, (-1, _SUMS)).sum(axis=0, dtype=np.float64))
+            for slot, back in backs.items()
+        }
         self.series = {slot: Back.from_sums(backs[slot]) for slot in points if slot in backs}
 
     def gradient(self, slot: int) -> float | None:

@@ -15,6 +15,8 @@ from .._program.interpreter import Interpreter, evaluate
 from .._program.local import PASS_THROUGH, quiet_rule
 from .._program.sites import LOOPS, MOVES, SEALED, Path, Site, all_sites
 from .._report import Finding, Frame, number, show
+from .context import vmap_levels
+from .replay import Replay, Subject
 from .words import at
 
 TRIPWIRE = PASS_THROUGH + "tripwire"
@@ -33,9 +35,15 @@ def first_failure(flag: Any, payload: Sequence[Any], levels: Sequence[Sequence[i
 
     `levels` gives, for each vmap from the outermost, the mapped axis of each array in the payload.
     """
-    index = jnp.stack([*jnp.unravel_index(jnp.argmax(flag), flag.shape), 0])[:-1].astype(jnp.int32) if flag.size else jnp.zeros(flag.ndim, jnp.int32)
+    index = (
+        jnp.stack([*jnp.unravel_index(jnp.argmax(flag), flag.shape), 0])[:-1].astype(jnp.int32)
+        if flag.size
+        else jnp.zeros(flag.ndim, jnp.int32)
+    )
     for i, dims in enumerate(levels):
-        payload = [x if d is None else lax.dynamic_index_in_dim(x, index[i], d, keepdims=False) for x, d in zip(payload, dims)]
+        payload = [
+            x if d is None else lax.dynamic_index_in_dim(x, index[i], d, keepdims=False) for x, d in zip(payload, dims)
+        ]
     return index, list(payload)
 
 
@@ -54,7 +62,10 @@ def at_element(payload: Sequence[Any], shape: Sequence[int], element: Any) -> li
 def check_finding(alarm: Any, frames: Sequence[Frame], index: Any, lanes: int, values: Sequence[Any]) -> Finding:
     """`alarm` has the check's `message`, and the `labels` of its values."""
     index, arrays = [int(i) for i in np.asarray(index)], [np.asarray(value) for value in values]
-    shown = [f"{label} = {show(x)}" if not x.ndim else f"{label} from {' to '.join(map(show, x))}" for label, x in zip(alarm.labels, arrays)]
+    shown = [
+        f"{label} = {show(x)}" if not x.ndim else f"{label} from {' to '.join(map(show, x))}"
+        for label, x in zip(alarm.labels, arrays)
+    ]
     stored = {label: [number(v) for v in x] if x.ndim else number(x) for label, x in zip(alarm.labels, arrays)}
     cause = f"The condition is false{at(index[lanes:])}" + (f", where {', '.join(shown)}." if shown else ".")
     details = {"message": alarm.message, "element": index[lanes:], "values": stored}
@@ -67,7 +78,8 @@ def _is_branch_merge(node: Node) -> bool:
     if node.name != "select_n":
         return False
     return node.site.operation.rsplit(".", 1)[-1] in ("cond", "switch") or any(
-        code.co_filename.endswith("conditionals.py") for code, _ in compat.raw_frames(node.site.eqn.source_info.traceback)
+        code.co_filename.endswith("conditionals.py")
+        for code, _ in compat.raw_frames(node.site.eqn.source_info.traceback)
     )
 
 
@@ -81,13 +93,19 @@ def _branch_guards(graph: Graph, start: Node) -> list[tuple[int, int]]:
             if not _is_branch_merge(node):
                 return None
             slot = node.ins[0]
-            while len(made := graph.producers.get(slot, ())) == 1 and made[0].name in MOVES and id(made[0]) not in before:
+            while (
+                len(made := graph.producers.get(slot, ())) == 1 and made[0].name in MOVES and id(made[0]) not in before
+            ):
                 slot = made[0].ins[0]
             return slot if all(id(maker) in before for maker in graph.producers.get(slot, ())[:1]) else None
 
         passable = lambda node: not node.site.transposed and chooser(node) is None
         reached = graph.downstream(slots, passable)
-        merges = [node for node in graph.search(slots, True, passable) if chooser(node) is not None and not node.site.transposed]
+        merges = [
+            node
+            for node in graph.search(slots, True, passable)
+            if chooser(node) is not None and not node.site.transposed
+        ]
         choices = {(chooser(node), i) for node in merges for i, slot in enumerate(node.ins[1:]) if slot in reached}
         if len(choices) != 1 or not reached.isdisjoint(graph.outputs):
             return guards
@@ -101,12 +119,17 @@ class Invariants:
     def __init__(self, jaxpr: core.Jaxpr) -> None:
         self.jaxpr, self.graph = jaxpr, Graph(jaxpr, SEALED)
         self.nodes = [node for node in self.graph.nodes if not node.link and is_check(node.site)]
-        self.guards = {node.site.path: _branch_guards(self.graph, node) if node.site.eqn.params["levels"] else [] for node in self.nodes}
+        self.guards = {
+            node.site.path: _branch_guards(self.graph, node) if node.site.eqn.params["levels"] else []
+            for node in self.nodes
+        }
 
-    def _run(self, values: Sequence[Any], record: Any, state: dict[Path, Any], quiet: bool) -> tuple[list[Any], Any]:
+    def _run(self, values: Sequence[Any], record: Any, state: dict[Path, Any]) -> tuple[list[Any], Any]:
         graph = self.graph
         needed = {slot for guards in self.guards.values() for slot, _ in guards}
-        known = {slot: value for slot, value in [*zip(graph.inputs, values), *graph.constants.items()] if slot in needed}
+        known = {
+            slot: value for slot, value in [*zip(graph.inputs, values), *graph.constants.items()] if slot in needed
+        }
         makers = {node.site.path: node for slot in needed for node in graph.producers.get(slot, ()) if not node.link}
 
         def keep(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
@@ -128,7 +151,7 @@ class Invariants:
             return args[: count + 1]
 
         def choose(site: Site) -> Any:
-            return hoist if site.path in self.guards else keep if site.path in makers else quiet_rule(site) if quiet else None
+            return hoist if site.path in self.guards else keep if site.path in makers else None
 
         interpreter = Interpreter(self.jaxpr, choose, sealed=True)
         interpreter.state = state
@@ -142,7 +165,7 @@ class Invariants:
         def record(interpreter: Interpreter, site: Site, flag: Any, payload: Any) -> None:
             interpreter.state[()] = interpreter.state[()] | jnp.any(flag)
 
-        outs, state = self._run(values, record, {(): _false_like(values)}, False)
+        outs, state = self._run(values, record, {(): _false_like(values)})
         return [*outs, state[()]]
 
     def findings(self, values: Sequence[Any]) -> list[Finding]:
@@ -166,7 +189,7 @@ class Invariants:
                 avals: list[Any] = [var.aval for var in site.eqn.invars[site.eqn.params["count"] :]]
                 flag, *payload = (jnp.zeros(aval.shape, aval.dtype) for aval in avals)
                 state[site.path] = failure(site, flag, payload, [0] * sum(s.name in LOOPS for s in site.lineage), 0)
-            return self._run(values, record, state, True)[1]
+            return self._run(values, record, state)[1]
 
         state, found = jax.device_get(jax.jit(run)(*values)), []
         for site in (node.site for node in self.nodes):
@@ -175,8 +198,17 @@ class Invariants:
                 params = site.eqn.params
                 finding = check_finding(params["alarm"], site.frames, index, len(params["levels"]), shown)
                 finding.iterations = [int(i) for i in iterations]
+                axes = vmap_levels(site)
+                if any(axes) and len(axes) == len(finding.batch_index):
+                    finding.details["shard"] = {axis: i for axis, i in zip(axes, finding.batch_index) if axis}
+                    finding.batch_index = [i for axis, i in zip(axes, finding.batch_index) if not axis]
                 found.append((int(clock), finding))
         return [finding for _, finding in sorted(found, key=lambda pair: pair[0])]
+
+
+def failed_checks(subject: Subject) -> list[Finding]:
+    replay = Replay(subject, False, quiet=lambda site: None if is_check(site) else quiet_rule(site))
+    return Invariants(replay.jaxpr).findings(replay.values)
 
 
 def _false_like(values: Sequence[Any]) -> Any:

@@ -39,7 +39,9 @@ class Loop:
     def start(self, carry: Sequence[Any]) -> State:
         avals: list[Any] = [var.aval for var in self.site.eqn.outvars]
         carry = [jnp.asarray(x, aval.dtype) if is_inexact(aval) else x for x, aval in zip(carry, avals)]
-        return State(jnp.int32(0), carry, [jnp.zeros(jnp.shape(x), jnp.int32) if is_inexact(x) else None for x in carry])
+        return State(
+            jnp.int32(0), carry, [jnp.zeros(jnp.shape(x), jnp.int32) if is_inexact(x) else None for x in carry]
+        )
 
     def index(self, step: Any) -> Any:
         """The position in a scan's inputs and outputs that a step works on, and the other way round."""
@@ -47,7 +49,10 @@ class Loop:
 
     def body_inputs(self, operands: Sequence[Any], state: State) -> list[Any]:
         mine = [operands[i] for i in self.bodies[0].operands]
-        xs = [lax.dynamic_index_in_dim(x, self.index(state.step), keepdims=False) for x in mine[self.fixed + self.carried :]]
+        xs = [
+            lax.dynamic_index_in_dim(x, self.index(state.step), keepdims=False)
+            for x in mine[self.fixed + self.carried :]
+        ]
         return [*mine[: self.fixed], *state.carry, *xs]
 
     def _advance_to(self, operands: list[Any], state: State, stop: Any) -> State:
@@ -60,7 +65,9 @@ class Loop:
             outs = _run(self.bodies[0], self.body_inputs(operands, state))[: self.carried]
             carry = masked_update(going(state), outs, state.carry)
             since = [
-                None if when is None else jnp.where(grades(jnp.asarray(new), jnp) == grades(old, jnp), when, state.step + 1)
+                None
+                if when is None
+                else jnp.where(grades(jnp.asarray(new), jnp) == grades(old, jnp), when, state.step + 1)
                 for new, old, when in zip(carry, state.carry, state.since)
             ]
             return State(state.step + 1, carry, since)

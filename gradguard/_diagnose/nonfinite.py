@@ -65,10 +65,18 @@ def _differentiated(run: Run, spot: Spot) -> Node | None:
 
     graph, near = spot.tape.graph, set(spot.node.ins)
     for _ in range(MAX_RULE_DEPTH):
-        near |= {slot for s in near for maker in graph.producers.get(s, ()) if maker.site.frames[:1] == site.frames[:1] for slot in maker.ins}
+        near |= {
+            slot
+            for s in near
+            for maker in graph.producers.get(s, ())
+            if maker.site.frames[:1] == site.frames[:1]
+            for slot in maker.ins
+        }
     nearby = [n for n in graph.nodes if n.site.frames[:1] == site.frames[:1] and not near.isdisjoint(n.ins + n.outs)]
     nearby = [node for node in nearby if node.outs[0] in spot.tape.grade]
-    elsewhere = [n for n in run.replay.graph.nodes if n.site.frames[:1] == site.frames[:1] and n.site.path in run.replay.primal]
+    elsewhere = [
+        n for n in run.replay.graph.nodes if n.site.frames[:1] == site.frames[:1] and n.site.path in run.replay.primal
+    ]
     found = best(filter(same_place, [*nearby, *elsewhere]))
     if found or not causes.is_direct(site.operation):  # a library call holds many operations under one expression
         return found or best(node for node in nearby if not set(spot.node.ins).isdisjoint(node.ins + node.outs))
@@ -135,7 +143,9 @@ def _made(run: Run, trail: Trail, spot: Spot, written: bool) -> Culprit:
         "operands": [number(x) for x in operands or hop.operands],
     }
     backward = [later for later in reversed(trail.hops) if later.site.transposed and later.site.name in ("mul", "div")]
-    if (run.loss is None or np.isfinite(run.loss)) and (forward or (backward and any(x == 0 for x in backward[0].operands))):
+    if (run.loss is None or np.isfinite(run.loss)) and (
+        forward or (backward and any(x == 0 for x in backward[0].operands))
+    ):
         masked = context.masking_where(replay, spot._replace(node=node), forward) if backward or forward else None
         if masked and any(later.site.transposed for later in trail.hops):
             details["masked_by"] = masked.to_dict()
@@ -144,7 +154,7 @@ def _made(run: Run, trail: Trail, spot: Spot, written: bool) -> Culprit:
                 "it sends back a 0, and 0 times inf or NaN is NaN."
             )
     shape = spot.tape.graph.avals[spot.slot].shape
-    batch, shard = context.lanes(replay.graph, hop.site, shape, hop.element)
+    batch, shard = context.lanes(replay, hop.site, shape, hop.element)
     if shard := shard or context.placed_shard(replay, spot):
         details["shard"] = shard
     if layer := context.layer(replay, hop.site):
@@ -168,18 +178,23 @@ def _from_input(run: Run, tape: Tape, trail: Trail, entry: Exit, name: str) -> C
     ):
         details["shard"] = shard
     cause = f"{name} came in with {show(array[element])}{at(element)}{_extent(~np.isfinite(array))}."
-    fix = "Find where this value comes from. If it marks missing data, replace it before any arithmetic, and mask after."
+    fix = (
+        "Find where this value comes from. If it marks missing data, replace it before any arithmetic, and mask after."
+    )
     if name in replay.subject.leaves:
         fix = "An earlier update spoiled this parameter. Check the whole step with gg.checked, or use gg.guard."
-    if name in replay.subject.leaves or not replay.subject.moving:
-        details["inherited"] = True  # it may be the state that an earlier failing step left behind
     users = [hop for hop in reversed(trail.hops) if hop.site.frames]
     user = next((hop for hop in users if hop.site.name not in MOVES), users[0] if users else None)
     if trail.last and run.loss is not None and np.isfinite(run.loss):
         if masked := context.masking_where(replay, trail.last, not trail.last.hop.site.transposed):
             details["masked_by"] = masked.to_dict()
             cause += f" The where at {masked.place} keeps it out of the value, but not out of the gradient."
-    fields = {"phase": "forward", "input": name, "details": details, "iterations": list(user.iterations) if user else []}
+    fields = {
+        "phase": "forward",
+        "input": name,
+        "details": details,
+        "iterations": list(user.iterations) if user else [],
+    }
     return Culprit(finding_at(user and user.site, "nonfinite", cause, fix, **fields))
 
 
@@ -200,7 +215,9 @@ def locate(run: Run) -> Culprit:
     """Find what spoiled a run's outputs. A value comes before a gradient."""
     bad = [i for i in run.bad if i < run.replay.count] or run.bad
     for tape in run.tapes(bad):
-        slots = {tape.graph.outputs[i]: run.allowed[i] for i in bad if tape.grade[tape.graph.outputs[i]] > run.allowed[i]}
+        slots = {
+            tape.graph.outputs[i]: run.allowed[i] for i in bad if tape.grade[tape.graph.outputs[i]] > run.allowed[i]
+        }
         with contextlib.suppress(NotReproduced):
             return _culprit(run, tape, *trace_back(tape, slots))
     raise NotReproduced
@@ -220,6 +237,8 @@ def _culprit(run: Run, tape: Tape, trail: Trail, entry: Exit | None) -> Culprit:
         if entry and name:
             culprit.finding.input = name
             culprit.finding.cause += f" The infinity came in with {name}{at(first(entry.mask))}."
+    if name and (name in run.replay.subject.leaves or not run.replay.subject.moving):
+        culprit.finding.details["inherited"] = True  # it may be the state that an earlier failing step left behind
     if written and not trail.converter and (spot is None or causes.is_literal(spot.hop.site)):
         culprit.finding.details["given"] = True  # it was passed in or written down, and not computed
     culprit.finding.details["path"] = _path(run, trail, spot and spot.hop)

@@ -17,10 +17,11 @@ MAX_REPAIRS = 16
 
 
 def _without(subject: Subject, expressions: Collection[Frame]) -> Run:
-    """A run in which some expressions give 0 for NaN and inf, so that the faults behind them show."""
+    """A run in which some expressions give 0 for the NaN and inf that they make, so that the faults behind them show."""
 
     def cleared(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
-        return [jnp.where(jnp.isfinite(x), x, 0) for x in interpreter.default(site, args)]
+        passed_on = sum((jnp.isnan(x) for x in args), 0) > 0
+        return [jnp.where(jnp.isfinite(x) | passed_on, x, 0) for x in interpreter.default(site, args)]
 
     def choose(site: Site) -> Any:
         simple = site.name in ELEMENTWISE and is_inexact(site.eqn.outvars[0].aval)

@@ -104,7 +104,9 @@ def _whole_mesh(fun: Callable[..., list[Any]], avals: Sequence[Any], mesh: Any) 
     def shard(*blocks: Any) -> list[Any]:
         return [jnp.expand_dims(x, range(len(axes))) for x in fun(*(block[(0,) * len(axes)] for block in blocks))]
 
-    mapped = jax.shard_map(shard, mesh=outer, in_specs=tuple(specs), out_specs=jax.P(*axes), axis_names=set(axes), check_vma=typed)
+    mapped = jax.shard_map(
+        shard, mesh=outer, in_specs=tuple(specs), out_specs=jax.P(*axes), axis_names=set(axes), check_vma=typed
+    )
     sizes = tuple(mesh.shape[axis] for axis in axes)
     return mapped, [jax.ShapeDtypeStruct((*sizes, *aval.shape), aval.dtype) for aval in avals], outer
 
@@ -115,6 +117,7 @@ class Replay:
     Args:
         patch: Rules for equations of the user's function, applied before it is differentiated.
         afterwards: Turns the finished program into another with the same inputs and outputs.
+        quiet: Rules that take out side effects.
     """
 
     def __init__(
@@ -123,6 +126,7 @@ class Replay:
         gradient: bool,
         patch: Choose = lambda site: None,
         afterwards: Callable[[core.Jaxpr], Callable[..., list[Any]]] | None = None,
+        quiet: Choose = local.quiet_rule,
     ) -> None:
         self.subject, self.gradient = subject, gradient
         traced = subject.traced
@@ -134,7 +138,7 @@ class Replay:
         avals += [var.aval for var in traced.jaxpr.outvars if is_inexact(var.aval)][: len(cotangents)]
 
         def choose(site: Site) -> Any:
-            return local.quiet_rule(site) or patch(site) or (_own_lines if gradient and may_run_user_code(site.eqn) else None)
+            return quiet(site) or patch(site) or (_own_lines if gradient and may_run_user_code(site.eqn) else None)
 
         fun, mesh = self._function(Interpreter(traced.jaxpr, choose, sealed=True)), subject.mesh
         if mesh is not None and mesh.manual_axes:
@@ -145,9 +149,9 @@ class Replay:
             self.jaxpr, consts = lower(fun, shapes)
         self.values = [*map(_on_automatic_mesh, consts), *self.values]
         if local.uses_mesh(self.jaxpr):
-            self._rewrite(local.on_one_device(self.jaxpr))
-        elif any(map(local.quiet_rule, all_sites(self.jaxpr))):
-            self._rewrite(Interpreter(self.jaxpr, local.quiet_rule))
+            self._rewrite(local.on_one_device(self.jaxpr, quiet))
+        elif any(map(quiet, all_sites(self.jaxpr))):
+            self._rewrite(Interpreter(self.jaxpr, quiet))
         if afterwards:
             self._rewrite(afterwards(self.jaxpr))
 
@@ -200,9 +204,15 @@ class Replay:
         graph = self.graph
         roots = graph.outputs[: self.count]
         if not self.gradient:  # a whole train step may compute its loss and drop it
-            ends = (s for node in graph.nodes if not node.site.transposed for s in node.outs if s not in graph.consumers)
+            ends = (
+                s for node in graph.nodes if not node.site.transposed for s in node.outs if s not in graph.consumers
+            )
             roots = [*roots, *(slot for slot in ends if not graph.avals[slot].shape)]
-        forward = [node.site for node in graph.search(roots, False, lambda n: not n.site.transposed) if not node.site.transposed]
+        forward = [
+            node.site
+            for node in graph.search(roots, False, lambda n: not n.site.transposed)
+            if not node.site.transposed
+        ]
         # A checkpointed value that is computed again is still the value.
         made = {(site.name, site.line) for site in forward}
         again = (n.site for n in graph.nodes if "rematted_computation" in n.site.transforms)

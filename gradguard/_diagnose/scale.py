@@ -82,7 +82,9 @@ def _guilty(flow: Flow, path: Sequence[Node], slots: Sequence[int], kind: str) -
     return sites[(max if kind == "exploding" else min)(gains, key=gains.__getitem__)] if gains else None
 
 
-def _longest_path(flow: Flow, start: Sequence[int], end: int, scope: tuple[int, ...] = ()) -> tuple[list[Node], list[int]]:
+def _longest_path(
+    flow: Flow, start: Sequence[int], end: int, scope: tuple[int, ...] = ()
+) -> tuple[list[Node], list[int]]:
     """The nodes, and their results, on the longest differentiable path from any slot of `start` to `end`."""
     best: dict[int, tuple[int, Node | None, int]] = {slot: (0, None, slot) for slot in start}
     used: set[int] = set()
@@ -117,7 +119,9 @@ def _loops(flow: Flow, leaves: Leaves) -> tuple[list[Finding], list[Chart]]:
         place = site.frames[0].place if site.frames else "an unknown line"
         if len(norms) >= MIN_STAGES:
             x = list(range(0, length, stride))
-            charts.append(Chart(f"Gradient in the scan at {place}", "iteration", "gradient norm", x, [number(y) for y in norms]))
+            charts.append(
+                Chart(f"Gradient in the scan at {place}", "iteration", "gradient norm", x, [number(y) for y in norms])
+            )
         found = trend(norms if site.eqn.params["reverse"] else norms[::-1])
         if not found:
             continue
@@ -171,9 +175,13 @@ def _saturated(flow: Flow, leaves: Leaves, gradient: Any) -> list[Finding]:
             least, most = flow.extent(node.ins[0]) or (0, 0)
             if before and after and before < SATURATED_SLOPE * after and max(-least, most) > 3:
                 given = show(most) if least == most else f"{show(least)} to {show(most)}"
-                cause = f"{subject_of(node.site)} is saturated: it got {given}, and its slope is {show(before / after, 3)}."
+                cause = (
+                    f"{subject_of(node.site)} is saturated: it got {given}, and its slope is {show(before / after, 3)}."
+                )
                 fix = "Rescale or standardise its input, or start the weights smaller."
-                return [_warning(node.site, "vanishing", cause, fix, _feeding(flow, leaves, node.ins), slope=before / after)]
+                return [
+                    _warning(node.site, "vanishing", cause, fix, _feeding(flow, leaves, node.ins), slope=before / after)
+                ]
     return []
 
 
@@ -209,7 +217,9 @@ def _half_precision(flow: Flow, leaves: Leaves, as_float16: bool) -> list[Findin
         typical = back.norm / math.sqrt(back.nonzero / back.runs)
         if back.below_half > back.nonzero / 2 or (is_half and typical < 2.0**-20):
             kind, fix = "vanishing", "Scale the loss up, and the gradient down again afterwards, or use bfloat16."
-            cause = f"The gradient here has entries of about {show(typical, 2)}, and float16 rounds all below 3e-08 to 0."
+            cause = (
+                f"The gradient here has entries of about {show(typical, 2)}, and float16 rounds all below 3e-08 to 0."
+            )
         elif back.above_half or 65504 < max(-least, most) < math.inf:
             kind, fix = "exploding", "Rescale, keep this operation in float32, or use bfloat16."
             cause = f"The {'gradient' if back.above_half else 'value'} here passes 65504, the largest float16."

@@ -20,7 +20,9 @@ def leaf_table(subject: Subject, gradients: Sequence[np.ndarray]) -> Table:
         x = jnp.asarray(subject.traced.values[i])
         *_, zeros, nonfinite = stats.row(stats.sums(gradient))
         rows.append([name, str(x.shape), str(x.dtype), *stats.row(stats.sums(x)), _norm(gradient), zeros, nonfinite])
-    return Table("Parameters", ["leaf", "shape", "dtype", *stats.COLUMNS, "grad norm", "grad zeros", "grad non-finite"], rows)
+    return Table(
+        "Parameters", ["leaf", "shape", "dtype", *stats.COLUMNS, "grad norm", "grad zeros", "grad non-finite"], rows
+    )
 
 
 def _norm(x: Any) -> Any:
@@ -42,7 +44,18 @@ def line_table(flow: Flow) -> Table:
         gradient = flow.gradient(slot)
         where = [frame.place, seen[frame, function], module, site.operation, str(aval.shape), str(aval.dtype)]
         rows.append([*where, *stats.row(found), dead, saturated, None if gradient is None else number(gradient)])
-    columns = ["line", "call", "module", "operation", "shape", "dtype", *stats.COLUMNS, "dead", "saturated", "grad norm"]
+    columns = [
+        "line",
+        "call",
+        "module",
+        "operation",
+        "shape",
+        "dtype",
+        *stats.COLUMNS,
+        "dead",
+        "saturated",
+        "grad norm",
+    ]
     return Table("Values, line by line", columns, rows)
 
 

@@ -130,7 +130,11 @@ class Walk:
                 left = (self._loop if node.name in LOOPS else self._cond)(scope, node, node.outs.index(slot), mask)
             else:
                 left = self._operation(scope, node, slot, mask)
-                if left is None and not is_direct(node.site.operation) and (stopper := _stopper(tape, node)) is not None:
+                if (
+                    left is None
+                    and not is_direct(node.site.operation)
+                    and (stopper := _stopper(tape, node)) is not None
+                ):
                     self.trail.stopped, self.trail.converter = node.site, None
                     slot, mask = stopper, np.isnan(tape.array(stopper))
                     continue

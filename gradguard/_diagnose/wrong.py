@@ -33,7 +33,9 @@ def _samples(traced: Traced, site: Site) -> list[tuple[list[Any], list[int]]]:
         count, wanted, kept = interpreter.state[site.path]
         now = [*args, jnp.asarray(interpreter.iterations, jnp.int32)]
         select = lambda old, new: jax.lax.select(
-            jax.lax.broadcast_in_dim(wanted == count, old.shape, (0,)), jnp.broadcast_to(new, old.shape).astype(old.dtype), old
+            jax.lax.broadcast_in_dim(wanted == count, old.shape, (0,)),
+            jnp.broadcast_to(new, old.shape).astype(old.dtype),
+            old,
         )
         interpreter.state[site.path] = count + 1, wanted, [select(old, new) for old, new in zip(kept, now)]
         return interpreter.default(site, args)
@@ -60,7 +62,11 @@ class RuleTest:
         self.site, self.moving = site, moving
         random = np.random.default_rng(0)
         avals: list[Any] = [var.aval for var in site.eqn.outvars]
-        self.weights = {i: jnp.asarray(random.uniform(0.5, 1.5, a.shape) * random.choice([-1, 1], a.shape), a.dtype) for i, a in enumerate(avals) if is_inexact(a)}
+        self.weights = {
+            i: jnp.asarray(random.uniform(0.5, 1.5, a.shape) * random.choice([-1, 1], a.shape), a.dtype)
+            for i, a in enumerate(avals)
+            if is_inexact(a)
+        }
         self.traced = Call(self._mixed, example, {}).trace()
         self.indices = [self.traced.closed + i for i in moving]
         self.sample = jax.jit(lambda *args: self.verify(args, False))
@@ -80,14 +86,23 @@ class RuleTest:
         """The name of a common mistake that fits, and a sentence on it."""
         if sum(args[i].size for i in self.moving) <= PATTERN_SIZE:
             full = self.verify(args, True)
-            rule, true = ({i: np.asarray(x) for i, x in zip(self.moving, side[0])} for side in (full.analytic, full.numeric))
+            rule, true = (
+                {i: np.asarray(x) for i, x in zip(self.moving, side[0])} for side in (full.analytic, full.numeric)
+            )
         else:  # the worst element and a sum over all must tell the same story
             leaf = result.leaves[f"args[{wrong[0]}]"]
-            again = verify_traced(self.traced.on([*self.traced.values[: self.traced.closed], *args]), [self.traced.closed + wrong[0]], exhaustive=False, seed=1)
+            again = verify_traced(
+                self.traced.on([*self.traced.values[: self.traced.closed], *args]),
+                [self.traced.closed + wrong[0]],
+                exhaustive=False,
+                seed=1,
+            )
             other = again.leaves[f"args[{wrong[0]}]"]
             if other.index == leaf.index:
                 return None
-            rule, true = ({wrong[0]: np.array([getattr(x, side) for x in (leaf, other)])} for side in ("analytic", "numeric"))
+            rule, true = (
+                {wrong[0]: np.array([getattr(x, side) for x in (leaf, other)])} for side in ("analytic", "numeric")
+            )
         close = lambda a, b: a.shape == b.shape and np.abs(a - b).max() <= 1e-4 * np.abs(b).max() and b.any()
         i = wrong[0]
         for j in set(wrong[1:]) & true.keys():
@@ -111,15 +126,26 @@ class RuleTest:
         if more or weight.shape != args[i].shape or given.shape != weight.shape:
             return False
         step = 1e-2 * (float(jnp.abs(args[i]).mean()) or 1.0)
-        above, below = (compat.bind(self.site.eqn, substituted(args, [i], [args[i] + h * weight]))[out] for h in (step, -step))
+        above, below = (
+            compat.bind(self.site.eqn, substituted(args, [i], [args[i] + h * weight]))[out] for h in (step, -step)
+        )
         return bool(np.abs((above - below) / (2 * step) - given).max() <= 2e-3 * np.abs(given).max())
 
 
 def _blame(traced: Traced, graph: Graph, node: Node, moving: set[int], tests: dict[Any, RuleTest]) -> Finding | None:
     site, eqn = node.site, node.site.eqn
-    perturbed = [i for i, slot in enumerate(node.ins) if slot in moving and is_inexact(graph.avals[slot]) and graph.avals[slot].size]
+    perturbed = [
+        i
+        for i, slot in enumerate(node.ins)
+        if slot in moving and is_inexact(graph.avals[slot]) and graph.avals[slot].size
+    ]
     perturbed = [i for i in perturbed if i >= eqn.params["num_consts"]]
-    key = (site.frames[:1] and site.frames[0], compat.rule_definition(eqn), tuple(perturbed), tuple(str(graph.avals[s]) for s in node.ins))
+    key = (
+        site.frames[:1] and site.frames[0],
+        compat.rule_definition(eqn),
+        tuple(perturbed),
+        tuple(str(graph.avals[s]) for s in node.ins),
+    )
     for args, iterations in _samples(traced, site) if perturbed else ():
         check_deadline()
         test = tests[key] = tests.get(key) or RuleTest(site, perturbed, args)
@@ -148,7 +174,9 @@ def _suspects(traced: Traced, indices: Sequence[int]) -> list[Finding]:
     calls = [node for node in calls if not moving.isdisjoint(node.ins) and not used.isdisjoint(node.outs)]
     tests: dict[Any, RuleTest] = {}
     found: dict[Any, Finding] = {}
-    for own, group in itertools.groupby(sorted(calls, key=lambda n: not has_user_rule(n.site)), lambda n: has_user_rule(n.site)):
+    for own, group in itertools.groupby(
+        sorted(calls, key=lambda n: not has_user_rule(n.site)), lambda n: has_user_rule(n.site)
+    ):
         for node in group if own or not found else ():
             key = (node.site.line, compat.rule_definition(node.site.eqn))
             if key not in found and (finding := _blame(traced, graph, node, moving, tests)):
@@ -168,14 +196,29 @@ def wrong_findings(traced: Traced, indices: Sequence[int], result: Verification 
         doubtful = [name for name, leaf in result.leaves.items() if leaf.code != Code.RIGHT]
         title = f"The gradient of {listed(doubtful)} is not confirmed: {result.verdict}"
         cause = result.reason[0].upper() + result.reason[1:] + "."
-        return [Finding("unverified", cause, severity="warning", title=title, leaves=doubtful, details={"verdict": result.verdict})]
+        return [
+            Finding(
+                "unverified",
+                cause,
+                severity="warning",
+                title=title,
+                leaves=doubtful,
+                details={"verdict": result.verdict},
+            )
+        ]
     name = max(wrong, key=lambda name: result.leaves[name].error)
     leaf = result.leaves[name]
     slopes = f"For {name}{at(result.element(name) or ())} JAX gives {show(leaf.analytic)}, and finite differences {show(leaf.numeric)}."
-    unlocated = Finding("wrong", f"Not located: each custom rule is right at the inputs that were tried. {slopes}", phase="backward")
+    unlocated = Finding(
+        "wrong", f"Not located: each custom rule is right at the inputs that were tried. {slopes}", phase="backward"
+    )
     findings = _suspects(traced, indices) or [unlocated]
     for finding in findings:
         finding.leaves = [name for name in wrong if name in finding.leaves] or wrong
         finding.title = f"Wrong gradient for {listed(finding.leaves)}"
-        finding.details |= {"analytic": number(leaf.analytic), "numeric": number(leaf.numeric), "error": number(leaf.error)}
+        finding.details |= {
+            "analytic": number(leaf.analytic),
+            "numeric": number(leaf.numeric),
+            "error": number(leaf.error),
+        }
     return findings

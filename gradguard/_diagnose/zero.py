@@ -61,7 +61,11 @@ REASONS: dict[str, tuple[str, str, bool]] = {
         "Weight the result by the softmax probabilities, or use a softmax with a temperature.",
         True,
     ),
-    "integer_cast": ("gives integers, which have no slope", f"Stay in floating point, or use {_STRAIGHT_THROUGH}.", True),
+    "integer_cast": (
+        "gives integers, which have no slope",
+        f"Stay in floating point, or use {_STRAIGHT_THROUGH}.",
+        True,
+    ),
     "comparison": (
         "gives true or false, which has no slope",
         "Use a soft threshold such as jax.nn.sigmoid((a - b) / width), or a surrogate gradient.",
@@ -71,7 +75,7 @@ REASONS: dict[str, tuple[str, str, bool]] = {
     "flat": ("has slope 0 here and nearby{range}", "Start from other values, or use a smooth replacement.", False),
 }
 _RANK = list(REASONS)
-_SATURATING = frozenset("tanh logistic erf erfc atan softplus logaddexp log_sigmoid expm1".split())
+_SATURATING = frozenset(["tanh", "logistic", "erf", "erfc", "atan", "softplus", "logaddexp", "log_sigmoid", "expm1"])
 _SCALING = PRODUCTS | {"mul", "div"}
 
 
@@ -100,16 +104,26 @@ def _is_zero(flow: Flow, slot: int) -> bool:
 def _rectifier(flow: Flow, node: Node) -> bool:
     if function_of(node.site) in ("relu", "relu6"):
         return True
-    return node.name == "max" and "clip" not in node.site.calls and any(_is_zero(flow, s) and s not in flow.moving for s in node.ins)
+    return (
+        node.name == "max"
+        and "clip" not in node.site.calls
+        and any(_is_zero(flow, s) and s not in flow.moving for s in node.ins)
+    )
 
 
 def _zero_factor(flow: Flow, node: Node, slot: int, learning: set[int]) -> Cut:
     """Why a product passes nothing back: follow its zero factor up to where the zeros began."""
-    all_zero = lambda maker: not _rectifier(flow, maker) or all(_is_zero(flow, s) for s in maker.ins if s in flow.moving)
+    all_zero = lambda maker: (
+        not _rectifier(flow, maker) or all(_is_zero(flow, s) for s in maker.ins if s in flow.moving)
+    )
     zeros, queue, starts = {slot}, [slot], []
     while queue:
         for maker in flow.graph.producers.get(queue.pop(), ()):
-            before = [s for s in maker.ins if _is_zero(flow, s) and is_inexact(flow.graph.avals[s])] if all_zero(maker) else []
+            before = (
+                [s for s in maker.ins if _is_zero(flow, s) and is_inexact(flow.graph.avals[s])]
+                if all_zero(maker)
+                else []
+            )
             queue += [s for s in before if s not in zeros]
             zeros.update(before)
             starts += [] if before else [maker]
@@ -130,7 +144,9 @@ def _is_margin(flow: Flow, slot: int) -> bool:
     maker = flow.graph.origin(slot, MOVES)
     if maker is None or maker.name not in ("add", "sub"):
         return False
-    return any(s in flow.graph.constants and (flow.extent(s) or (0,))[0] > 0 for s in maker.ins[: 1 + (maker.name == "add")])
+    return any(
+        s in flow.graph.constants and (flow.extent(s) or (0,))[0] > 0 for s in maker.ins[: 1 + (maker.name == "add")]
+    )
 
 
 def _dynamic(flow: Flow, node: Node, slot: int, learning: set[int], loss: float | None) -> Cut:
@@ -146,7 +162,9 @@ def _dynamic(flow: Flow, node: Node, slot: int, learning: set[int], loss: float 
         return Cut("clip", site, slot)
     if function == "select_n":
         return Cut("mask", site)
-    if function in ("exp", "exp2") or (function == "convert_element_type" and flow.graph.avals[slot].dtype.itemsize == 2):
+    if function in ("exp", "exp2") or (
+        function == "convert_element_type" and flow.graph.avals[slot].dtype.itemsize == 2
+    ):
         return Cut("underflow", site, slot)
     if function in _SCALING:
         others = [other for other in node.ins if other != slot]
@@ -182,7 +200,9 @@ def find_cut(flow: Flow, leaf: int, learning: set[int], loss: float | None) -> C
             reason = _structural(flow, node) if is_inexact(graph.avals[slot]) else None
             for out in filter(flow.used.__contains__, node.outs):
                 if out in flow.span and flow.span[out][0] > flow.span[out][1]:
-                    found.append(cut or Cut("branch", next((s for s in node.site.lineage if s.name == "cond"), node.site)))
+                    found.append(
+                        cut or Cut("branch", next((s for s in node.site.lineage if s.name == "cond"), node.site))
+                    )
                 elif reason or (not node.link and is_inexact(graph.avals[slot]) and not is_inexact(graph.avals[out])):
                     heapq.heappush(heap, (level + 1, next(order), out, cut or Cut(reason or "argmax", node.site)))
                 elif flow.gradient(out):
@@ -197,7 +217,13 @@ def find_cut(flow: Flow, leaf: int, learning: set[int], loss: float | None) -> C
 def _finding(flow: Flow, cut: Cut, leaves: list[str]) -> Finding:
     what, fix, always = REASONS[cut.reason]
     extent = None if cut.operand is None else flow.extent(cut.operand)
-    shown = "" if not extent else f" ({show(extent[0])})" if extent[0] == extent[1] else f" (from {show(extent[0])} to {show(extent[1])})"
+    shown = (
+        ""
+        if not extent
+        else f" ({show(extent[0])})"
+        if extent[0] == extent[1]
+        else f" (from {show(extent[0])} to {show(extent[1])})"
+    )
     if cut.reason == "unused":
         cause = "The loss never uses them" + (": what is computed from them ends here." if cut.site else ".")
     elif cut.site is None:
@@ -210,7 +236,12 @@ def _finding(flow: Flow, cut: Cut, leaves: list[str]) -> Finding:
 
 
 def zero_findings(
-    flow: Flow, names: Sequence[str], zero: Sequence[int], learning: Sequence[int], loss: float | None, stays_flat: Callable[[int], bool]
+    flow: Flow,
+    names: Sequence[str],
+    zero: Sequence[int],
+    learning: Sequence[int],
+    loss: float | None,
+    stays_flat: Callable[[int], bool],
 ) -> list[Finding]:
     """One finding for each cause. `zero` and `learning` are positions among the leaves, with and without a gradient.
 

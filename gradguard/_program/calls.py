@@ -117,7 +117,9 @@ class Call:
             before = [jax.tree.leaves(variable) for variable in variables]
             result = self.fun(*args, **kwargs)
             changed = lambda i: any(a is not b for a, b in zip(jax.tree.leaves(variables[i]), before[i]))
-            leaves, layout.tree = jax.tree.flatten((result, {i: variables[i] for i in range(len(before)) if changed(i)}))
+            leaves, layout.tree = jax.tree.flatten(
+                (result, {i: variables[i] for i in range(len(before)) if changed(i)})
+            )
             layout.leaves = [_ARRAY if is_array(leaf) else leaf for leaf in leaves]
             return [leaf for leaf in leaves if is_array(leaf)]
 
@@ -156,6 +158,11 @@ class Layout:
         """The key path of each array in the result."""
         result, _ = self.tree.unflatten(self.leaves)
         return [path for path, leaf in zip(leaf_names(result, ""), self.leaves) if leaf is _ARRAY]
+
+    @property
+    def size(self) -> int:
+        """The number of flat outputs."""
+        return sum(leaf is _ARRAY for leaf in self.leaves)
 
     @property
     def count(self) -> int:

@@ -1,6 +1,7 @@
 """Everything that differs between JAX versions or leans on a detail of JAX's tracing."""
 
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -93,7 +94,9 @@ def with_params(closed: Any, changes: Callable[[core.JaxprEqn], dict[str, Any]])
     eqns = [equation(eqn) for eqn in jaxpr.eqns]
     if all(new is old for new, old in zip(eqns, jaxpr.eqns)):
         return closed
-    return closed.replace(eqns=eqns) if isinstance(closed, core.Jaxpr) else closed.replace(jaxpr=jaxpr.replace(eqns=eqns))
+    return (
+        closed.replace(eqns=eqns) if isinstance(closed, core.Jaxpr) else closed.replace(jaxpr=jaxpr.replace(eqns=eqns))
+    )
 
 
 def custom_name(eqn: core.JaxprEqn) -> str:
@@ -148,7 +151,10 @@ def custom_argument(eqn: core.JaxprEqn, position: int) -> str:
     """The name of the parameter of a custom function that an operand stands for, as far as JAX still knows it."""
     position -= eqn.params["num_consts"]
     count = len(eqn.invars) - eqn.params["num_consts"]
-    for info in (opened(eqn.params["call_jaxpr"])[0].debug_info, getattr(eqn.params.get("fwd_jaxpr_thunk"), "debug_info", None)):
+    for info in (
+        opened(eqn.params["call_jaxpr"])[0].debug_info,
+        getattr(eqn.params.get("fwd_jaxpr_thunk"), "debug_info", None),
+    ):
         if info and info.arg_names and len(names := [name for name in info.arg_names if name]) == count:
             return names[position]
     return f"argument {position}"
@@ -160,6 +166,18 @@ def is_tracing_loop() -> bool:
     while frame and not frame.f_code.co_filename.endswith(os.path.join("control_flow", "loops.py")):
         frame = frame.f_back
     return frame is not None
+
+
+@functools.cache
+def device_request() -> Any:
+    """A parameter for a primitive whose lowering calls `inspect_array_sharding`.
+
+    That needs the devices, which JAX passes on only if it finds such a call in some jaxpr among the parameters.
+    """
+    if jax.device_count() == 1:
+        return None
+    with jax.core.eval_context(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        return jax.make_jaxpr(lambda x: jax.debug.inspect_array_sharding(x, callback=print))(0)
 
 
 def callback_on_each_device(callback: Callable[..., None], values: Sequence[Any]) -> None:

@@ -48,7 +48,9 @@ class Differentiated:
         self.chosen = [
             k
             for k, i in enumerate(call.positions)
-            if call.owners[i] in self.numbers and not state[i] and (not is_array(call.leaves[i]) or is_inexact(call.leaves[i]))
+            if call.owners[i] in self.numbers
+            and not state[i]
+            and (not is_array(call.leaves[i]) or is_inexact(call.leaves[i]))
         ]
         for number in self.numbers:
             self._refuse_integers(number, [a or b for a, b in zip(in_module, state)])
@@ -59,7 +61,9 @@ class Differentiated:
         floats = {call.positions[k] for k in self.chosen}
         for i in mine:
             leaf = call.leaves[i]
-            if (is_array(leaf) and not is_inexact(leaf) or isinstance(leaf, int)) and (not exempt[i] or floats.isdisjoint(mine)):
+            if (is_array(leaf) and not is_inexact(leaf) or isinstance(leaf, int)) and (
+                not exempt[i] or floats.isdisjoint(mine)
+            ):
                 raise TypeError(
                     f"A gradient needs real- or complex-valued inputs, but {call.leaf_names[i]} is "
                     f"{getattr(leaf, 'dtype', type(leaf).__name__)}. Cast it to a floating dtype, or leave it out of "
@@ -111,7 +115,9 @@ def check_loss(result: Any, has_aux: bool) -> Any:
         result = result[0]
     if not is_array(result) and not isinstance(result, int | float):
         hint = " If it returns (loss, aux), pass has_aux=True." if isinstance(result, tuple) and not has_aux else ""
-        raise TypeError(f"Gradient only defined for scalar-output functions. Output was a {type(result).__name__}.{hint}")
+        raise TypeError(
+            f"Gradient only defined for scalar-output functions. Output was a {type(result).__name__}.{hint}"
+        )
     if jnp.shape(result) != ():
         raise TypeError(f"Gradient only defined for scalar-output functions. Output had shape: {jnp.shape(result)}.")
     if not jnp.issubdtype(jnp.result_type(result), jnp.floating):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax.extend import core
 
-from .sites import LOOPS, STEPS, Site, binders, bodies, loop_counts
+from .sites import GATES, LOOPS, STEPS, Site, binders, bodies, loop_counts
 
 
 def is_inexact(value: Any) -> bool:
@@ -65,6 +65,8 @@ class Graph:
         return [read(atom) for atom in jaxpr.outvars]
 
     def _add_site(self, site: Site, ins: list[int]) -> list[int]:
+        if site.name in GATES:
+            return ins[: len(site.eqn.outvars)]
         inner = [] if site.name in self._closed else bodies(site.eqn)
         if not inner:
             outs = [self._slot(var.aval) for var in site.eqn.outvars]

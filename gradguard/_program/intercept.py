@@ -5,7 +5,8 @@ The first also makes a "mailbox" that the second takes in. When the tangent prog
 the other way, and so carries the outputs' cotangents to where the inputs' cotangents arrive.
 """
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,14 +14,41 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from . import compat
+from .derivative import substituted
 from .graph import is_inexact
+from .interpreter import Interpreter
+from .sites import GATES
 
 
 class Hooks:
     """What to do with a function's values and derivatives. `moving` lists the inputs that are differentiated.
 
     The methods are traced like any JAX code. Derivatives are given for floating-point outputs only.
+
+    Attributes:
+        observes: Whether the hooks leave every number as it is, so that a replay can do without them.
+        vmaps: Those applied before differentiation, innermost first: the inputs' axes, the name and the size.
+            `outputs` sees one lane; the other methods see all, with the outputs' lanes first.
     """
+
+    observes = True
+    vmaps: tuple[tuple[tuple[int | None, ...], Any, int], ...] = ()
+
+    def under_vmap(self, dims: Sequence[int | None], axis: Any) -> "Hooks":
+        other = copy.copy(self)
+        other.vmaps = (*self.vmaps, (tuple(dims), axis.name, axis.size))
+        return other
+
+    def mapped(self, jaxpr: core.Jaxpr, values: Sequence[Any]) -> core.Jaxpr:
+        """The function's jaxpr under these vmaps. `values` are its inputs, and may start with extra constants."""
+        if not self.vmaps:
+            return jaxpr
+        fun: Any = Interpreter(jaxpr, lambda site: None)
+        for dims, name, size in self.vmaps:
+            fun = jax.vmap(fun, (*[None] * (len(values) - len(dims)), *dims), axis_name=name, axis_size=size)
+        # As a call it holds its own constants, and so has just the same inputs.
+        return compat.opened(jax.make_jaxpr(jax.jit(lambda *values: fun(*values)))(*values))[0]
 
     def outputs(self, inputs: list[Any], outs: list[Any], moving: list[int]) -> tuple[list[Any], Any]:
         """Gives the outputs, and a boolean that is handed to `cotangents`."""
@@ -93,67 +121,110 @@ ad.primitive_jvps[_linear] = _linear_jvp
 batching.fancy_primitive_batchers[_linear] = _linear_batch
 
 
+def _moving(values: Sequence[Any], tangents: Sequence[Any]) -> list[int]:
+    return [i for i, t in enumerate(tangents) if type(t) is not ad.Zero and is_inexact(jax.typeof(values[i]))]
+
+
+def _gate(name: str, fun: Callable[..., Sequence[Any]], jvp: Any, batch: Any) -> core.Primitive:
+    """A primitive whose results are its first `count` operands. Differentiating it makes it go away."""
+    gate = core.Primitive(name)
+    gate.multiple_results = True
+    gate.def_impl(fun)
+    gate.def_abstract_eval(lambda *avals, count, **_: avals[:count])
+    lowering = lambda ctx, *args, **params: mlir.lower_fun(fun, multiple_results=True)(ctx, *args, **params)
+    mlir.register_lowering(gate, lowering, cacheable=False)
+    ad.primitive_jvps[gate] = jvp
+    batching.fancy_primitive_batchers[gate] = batch
+    return gate
+
+
+def _enter_jvp(args: Any, tangents: Any, *, count: int, inputs: int, hooks: Hooks) -> Any:
+    values, mail = args[:inputs], [jax.typeof(letter).to_tangent_aval() for letter in args[inputs:]]
+    if not (moving := _moving(values, tangents[:inputs])):
+        return args, tangents
+
+    def forward(*args: Any) -> list[Any]:
+        return [*args[inputs:], *map(_zeros, mail)]
+
+    def backward(*args: Any) -> list[Any]:
+        found, (*given, flag) = args[inputs : inputs + len(moving)], args[inputs + len(moving) :]
+        return hooks.cotangents(list(args[:inputs]), moving, given, list(found), jnp.any(flag > 0))
+
+    linear = [tangents[i] for i in moving]
+    outs = _paired(forward, backward, values, linear, [*map(jax.typeof, linear), *mail])
+    return args, [*substituted(tangents[:inputs], moving, outs[: len(moving)]), *outs[len(moving) :]]
+
+
+def _enter_batch(axis: Any, args: Any, dims: Any, *, count: int, inputs: int, hooks: Hooks) -> Any:
+    """Inputs that aren't mapped stay so: a checked loss under `vmap` must not copy the parameters for each lane."""
+    if any(dim is not None for dim in dims):
+        mail = [batching.bdim_at_front(x, dim, axis.size) for x, dim in zip(args[inputs:], dims[inputs:])]
+        args, hooks = [*args[:inputs], *mail], hooks.under_vmap(dims[:inputs], axis)
+        dims = [*dims[:inputs], *[0] * len(mail)]
+    return _enter.bind(*args, count=count, inputs=inputs, hooks=hooks), dims
+
+
+def _outputs(hooks: Hooks, values: Sequence[Any], outs: Sequence[Any], moving: list[int]) -> tuple[list[Any], Any]:
+    fun: Any = lambda values, outs: hooks.outputs(list(values), list(outs), moving)
+    for dims, name, size in hooks.vmaps:
+        fun = jax.vmap(fun, (dims, 0), axis_name=name, axis_size=size)
+    return fun(tuple(values), outs)
+
+
+def _leave_impl(*args: Any, count: int, inputs: int, hooks: Hooks, exact: bool) -> list[Any]:
+    return _outputs(hooks, args[count : count + inputs], args[:count], [])[0]
+
+
+def _leave_jvp(args: Any, tangents: Any, *, count: int, inputs: int, hooks: Hooks, exact: bool) -> Any:
+    values, box = (
+        args[count : count + inputs],
+        [jax.typeof(letter).to_tangent_aval() for letter in args[count + inputs :]],
+    )
+    moving = _moving(values, tangents[count : count + inputs])
+    outs, flag = _outputs(hooks, values, args[:count], moving)
+    floats = [i for i, out in enumerate(outs) if is_inexact(jax.typeof(out))]
+
+    def forward(flag: Any, *args: Any) -> list[Any]:
+        given, found = args[inputs : inputs + len(moving)], args[inputs + len(moving) :][: len(floats)]
+        return hooks.tangents(list(args[:inputs]), moving, list(given), list(found))
+
+    def backward(flag: Any, *args: Any) -> list[Any]:
+        cts = args[inputs:]
+        letters = cts if exact else [_zeros(box[0]) + _largest(cts, box[0].dtype)]
+        return [*[None] * len(moving), *cts, *letters, _zeros(box[-1]) + jnp.any(flag).astype(box[-1].dtype)]
+
+    linear = [tangents[i] for i in [*(count + i for i in moving), *floats, *range(count + inputs, len(args))]]
+    avals = [jax.typeof(outs[i]).to_tangent_aval() for i in floats]
+    passed = _paired(forward, backward, [flag, *values], list(map(ad.instantiate_zeros, linear)), avals)
+    return outs, substituted(tangents[:count], floats, passed)
+
+
+def _leave_batch(axis: Any, args: Any, dims: Any, *, count: int, inputs: int, hooks: Hooks, exact: bool) -> Any:
+    params = {"count": count, "inputs": inputs, "exact": exact}
+    if all(dim is None for dim in dims):
+        return _leave.bind(*args, hooks=hooks, **params), dims[:count]
+    given = range(count, count + inputs)
+    args = [x if i in given else batching.bdim_at_front(x, dims[i], axis.size) for i, x in enumerate(args)]
+    outs = _leave.bind(*args, hooks=hooks.under_vmap(dims[count : count + inputs], axis), **params)
+    return [x[0] if dim is None else x for x, dim in zip(outs, dims)], [
+        dim if dim is None else 0 for dim in dims[:count]
+    ]
+
+
+_enter = _gate(GATES[0], lambda *args, **_: args, _enter_jvp, _enter_batch)
+_leave = _gate(GATES[1], _leave_impl, _leave_jvp, _leave_batch)
+
+
 def intercept(fun: Any, inputs: Sequence[Any], out_avals: Sequence[Any] | None, hooks: Hooks) -> list[Any]:
     """`fun(*inputs)`, for a flat function with results of types `out_avals`, with `hooks` called along the way.
 
     If the types aren't known, one number stands for all of the outputs' cotangents: their largest entry.
     """
-    count = len(inputs)
     scalar = jax.core.ShapedArray((), jnp.result_type(float))
     mail = [scalar] if out_avals is None else [aval.to_tangent_aval() for aval in out_avals if is_inexact(aval)]
     typed = mail[0] if mail else scalar
     mail.append(typed.update(shape=(), dtype=scalar.dtype, sharding=typed.sharding.update(spec=jax.P())))
-
-    def is_moving(tangent: Any) -> bool:
-        return not isinstance(tangent, jax.custom_derivatives.SymbolicZero)
-
-    def dense(tangents: Sequence[Any]) -> list[Any]:
-        return [t if is_moving(t) else _zeros(t.aval) for t in tangents]
-
-    @jax.custom_jvp
-    def enter(*values: Any) -> Any:
-        return list(values), [_zeros(aval) for aval in mail]
-
-    def enter_jvp(values: Any, tangents: Any) -> Any:
-        moving = [i for i, t in enumerate(tangents) if is_moving(t) and is_inexact(jax.typeof(values[i]))]
-
-        def forward(*args: Any) -> list[Any]:
-            return [*args[count:], *map(_zeros, mail)]
-
-        def backward(*args: Any) -> list[Any]:
-            found, (*given, flag) = args[count : count + len(moving)], args[count + len(moving) :]
-            return hooks.cotangents(list(args[:count]), moving, given, list(found), flag > 0)
-
-        linear = [tangents[i] for i in moving]
-        outs = _paired(forward, backward, values, linear, [*map(jax.typeof, linear), *mail])
-        passed = dict(zip(moving, outs))
-        return enter(*values), ([passed.get(i, t) for i, t in enumerate(tangents)], outs[len(moving) :])
-
-    @jax.custom_jvp
-    def leave(values: Any, outs: Any, box: Any) -> Any:
-        return hooks.outputs(values, outs, [])[0]
-
-    def leave_jvp(primals: Any, tangents: Any) -> Any:
-        (values, outs, _), (d_values, d_outs, d_box) = primals, tangents
-        moving = [i for i, t in enumerate(d_values) if is_moving(t) and is_inexact(jax.typeof(values[i]))]
-        outs, flag = hooks.outputs(values, outs, moving)
-        floats = [i for i, out in enumerate(outs) if is_inexact(jax.typeof(out))]
-
-        def forward(flag: Any, *args: Any) -> list[Any]:
-            given, found = args[count : count + len(moving)], args[count + len(moving) :][: len(floats)]
-            return hooks.tangents(list(args[:count]), moving, list(given), list(found))
-
-        def backward(flag: Any, *args: Any) -> list[Any]:
-            cts = args[count:]
-            letters = cts if out_avals is not None else [_largest(cts, scalar.dtype)]
-            return [*[None] * len(moving), *cts, *letters, _zeros(mail[-1]) + flag.astype(scalar.dtype)]
-
-        linear = [*(d_values[i] for i in moving), *dense([d_outs[i] for i in floats]), *dense(d_box)]
-        avals = [jax.typeof(outs[i]).to_tangent_aval() for i in floats]
-        passed = dict(zip(floats, _paired(forward, backward, [flag, *values], linear, avals)))
-        return outs, [passed.get(i, t) for i, t in enumerate(d_outs)]
-
-    enter.defjvp(enter_jvp, symbolic_zeros=True)
-    leave.defjvp(leave_jvp, symbolic_zeros=True)
-    values, box = enter(*inputs)
-    return leave(values, list(fun(*values)), box)
+    params = {"inputs": len(inputs), "hooks": hooks}
+    passed = _enter.bind(*inputs, *map(_zeros, mail), count=len(inputs) + len(mail), **params)
+    outs = fun(*passed[: len(inputs)])
+    return _leave.bind(*outs, *passed, count=len(outs), exact=out_avals is not None, **params)

@@ -106,7 +106,9 @@ class Interpreter:
         if self.inline:
             return call(operands, state)
         if site.name in REMAT:
-            return jax.checkpoint(call, policy=params["policy"], prevent_cse=bool(params["prevent_cse"]))(operands, state)  # pyright: ignore[reportPrivateImportUsage]
+            return jax.checkpoint(call, policy=params["policy"], prevent_cse=bool(params["prevent_cse"]))(
+                operands, state
+            )  # pyright: ignore[reportPrivateImportUsage]
         return jax.jit(call)(operands, state)
 
     def _scan(self, site: Site, inner: list[Body], args: list[Any], state: Any) -> Any:
@@ -137,7 +139,9 @@ class Interpreter:
             self.running.pop()
             return test(i + 1, masked_update(going, outs, carry), state)
 
-        _, _, carry, state = lax.while_loop(lambda loop: jnp.any(loop[1]), step, test(jnp.int32(0), args[first:], state))
+        _, _, carry, state = lax.while_loop(
+            lambda loop: jnp.any(loop[1]), step, test(jnp.int32(0), args[first:], state)
+        )
         return carry, state
 
     def _cond(self, site: Site, inner: list[Body], args: list[Any], state: Any) -> Any:

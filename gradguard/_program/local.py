@@ -10,14 +10,13 @@ from jax import lax
 from jax.extend import core
 
 from . import compat
-from .interpreter import Interpreter, Rule
-from .sites import Site, all_sites, bodies
+from .interpreter import Choose, Interpreter, Rule
+from .sites import GATES, Site, all_sites, bodies
 
 SHARD_SCOPE = "gradguard_shard:"
 PASS_THROUGH = "gradguard_"  # primitives with this prefix only observe: their first operands are their results
 COLLECTIVES = frozenset(
-    """all_gather all_gather_invariant all_to_all axis_index pmax pmin ppermute psum psum_invariant pvary
-    reduce_scatter""".split()
+    ["all_gather", "all_gather_invariant", "all_to_all", "axis_index", "pmax", "pmin", "ppermute", "psum", "psum_invariant", "pvary", "reduce_scatter"]
 )
 _PLACEMENT = frozenset({"device_put", "mesh_cast", "pvary", "reshard", "sharding_constraint"})
 _SHARDING_PARAMS = ("sharding", "out_sharding")
@@ -37,6 +36,8 @@ def _refuse(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
 
 def quiet_rule(site: Site) -> Rule | None:
     """Drops prints and gradguard's own observers."""
+    if site.name in GATES and not site.eqn.params["hooks"].observes:
+        return None
     if site.name in ("debug_callback", "debug_print", "inspect_sharding") or site.name.startswith(PASS_THROUGH):
         return _identity
     return _refuse if site.name == "io_callback" else None
@@ -108,6 +109,6 @@ def uses_mesh(jaxpr: core.Jaxpr) -> bool:
     return any(map(placed, all_sites(jaxpr)))
 
 
-def on_one_device(jaxpr: core.Jaxpr) -> Interpreter:
+def on_one_device(jaxpr: core.Jaxpr, quiet: Choose) -> Interpreter:
     """A differentiated program with its shardings taken out, and each `shard_map` turned into a `vmap`."""
-    return Interpreter(jaxpr, lambda site: quiet_rule(site) or (_shard_map if site.name == "shard_map" else _unplaced))
+    return Interpreter(jaxpr, lambda site: quiet(site) or (_shard_map if site.name == "shard_map" else _unplaced))

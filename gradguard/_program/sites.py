@@ -12,6 +12,7 @@ from . import compat, source
 
 Path = tuple[int, ...]
 
+GATES = ("gradguard_enter", "gradguard_leave")  # identities that mark where a wrapped function starts and ends
 LOOPS = frozenset({"scan", "while"})
 CONTROL = LOOPS | {"cond"}
 CUSTOM = frozenset({"custom_jvp_call", "custom_vjp_call"})
@@ -20,16 +21,11 @@ REMAT = frozenset({"remat2", "remat", "checkpoint"})
 _CALLS = CUSTOM | REMAT | {"jit", "pjit", "closed_call", "core_call", "call", "eval_jaxpr", "shard_map"}
 
 ELEMENTWISE = frozenset(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp complex conj
-    convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt igamma igammac imag
-    integer_pow is_finite le lgamma log log1p log2 logistic lt max min mul name ne neg nextafter not or polygamma pow
-    real reduce_precision regularized_incomplete_beta rem round rsqrt select_n sign sin sinh sqrt square stop_gradient
-    sub tan tanh zeta""".split()
+    ["abs", "acos", "acosh", "add", "add_any", "and", "asin", "asinh", "atan", "atan2", "atanh", "bessel_i0e", "bessel_i1e", "cbrt", "ceil", "clamp", "complex", "conj", "convert_element_type", "copy", "cos", "cosh", "digamma", "div", "eq", "erf", "erf_inv", "erfc", "exp", "exp2", "expm1", "floor", "ge", "gt", "igamma", "igammac", "imag", "integer_pow", "is_finite", "le", "lgamma", "log", "log1p", "log2", "logistic", "lt", "max", "min", "mul", "name", "ne", "neg", "nextafter", "not", "or", "polygamma", "pow", "real", "reduce_precision", "regularized_incomplete_beta", "rem", "round", "rsqrt", "select_n", "sign", "sin", "sinh", "sqrt", "square", "stop_gradient", "sub", "tan", "tanh", "zeta"]
 )
 # These copy their operand's entries to other places, and compute nothing.
 MOVES = frozenset(
-    """broadcast_in_dim concatenate convert_element_type copy dynamic_slice dynamic_update_slice gather name pad
-    reshape rev slice split squeeze stack stop_gradient tile transpose unstack""".split()
+    ["broadcast_in_dim", "concatenate", "convert_element_type", "copy", "dynamic_slice", "dynamic_update_slice", "gather", "name", "pad", "reshape", "rev", "slice", "split", "squeeze", "stack", "stop_gradient", "tile", "transpose", "unstack"]
 )
 PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
 STEPS = frozenset({"ceil", "floor", "round", "sign"})

@@ -22,11 +22,18 @@ _JAX_CORE = os.path.join(os.path.dirname(jax.__file__), "_")
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\]([^/\\]+)")
 _FRAMEWORKS = frozenset(
-    "jax jaxlib jaxtyping equinox flax haiku optax chex diffrax optimistix lineax numpyro numpy beartype typeguard "
-    "pytest _pytest pluggy xdist execnet IPython ipykernel tornado traitlets".split()
+    ["jax", "jaxlib", "jaxtyping", "equinox", "flax", "haiku", "optax", "chex", "diffrax", "optimistix", "lineax", "numpyro", "numpy", "beartype", "typeguard", "pytest", "_pytest", "pluggy", "xdist", "execnet", "IPython", "ipykernel", "tornado", "traitlets"]
 )
 _OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**", ast.MatMult: "@", ast.Mod: "%"}
-_OPERATORS |= {ast.FloorDiv: "//", ast.Gt: ">", ast.GtE: ">=", ast.Lt: "<", ast.LtE: "<=", ast.Eq: "==", ast.NotEq: "!="}
+_OPERATORS |= {
+    ast.FloorDiv: "//",
+    ast.Gt: ">",
+    ast.GtE: ">=",
+    ast.Lt: "<",
+    ast.LtE: "<=",
+    ast.Eq: "==",
+    ast.NotEq: "!=",
+}
 
 USER, INSTALLED, FRAMEWORK = range(3)
 

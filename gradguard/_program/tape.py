@@ -98,8 +98,11 @@ class Plan:
         for node in nodes:
             check_deadline()
             with node.site.eqn.ctx.manager:
-                outs = dict(zip(node.outs, compat.bind(node.site.eqn, [env[slot] for slot in node.ins])))
-            env |= outs
+                args = [env[slot] for slot in node.ins]
+                env |= (outs := dict(zip(node.outs, compat.bind(node.site.eqn, args))))
+                if self.fused and node.name == "mul" and not self.kept.intersection(node.outs):
+                    # A product that is stored is rounded. Store a copy, so that the sum after it can still be fused.
+                    outs = dict(zip(node.outs, compat.bind(node.site.eqn, jax.lax.optimization_barrier(args))))
             made |= outs
         return made
 

@@ -19,7 +19,9 @@ from .local import quiet_rule
 from .sites import Site, bodies
 
 # These are tied to the bits of their dtype, or to code that JAX can't see.
-NARROW = frozenset({"bitcast_convert_type", "custom_partitioning", "ffi_call", "nextafter", "pallas_call", "pure_callback"})
+NARROW = frozenset(
+    {"bitcast_convert_type", "custom_partitioning", "ffi_call", "nextafter", "pallas_call", "pure_callback"}
+)
 _DTYPE_PARAMS = ("dtype", "new_dtype", "out_dtype", "preferred_element_type")
 
 

@@ -19,7 +19,6 @@ from .._program.local import quiet_rule
 from .._program.sites import PRODUCTS, Site
 from .._safe import safe_arctan2, safe_eigh, safe_svd
 
-
 _SPOILED = 2.0**40
 
 
@@ -35,7 +34,6 @@ def _div(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
 
 def _product(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
     """A sum of products is healed where no non-finite factor in it meets one that isn't zero."""
-
 
     def mended() -> Any:
         # One product counts the meetings: finite factors count 1, and the others more than any number of those.
@@ -114,6 +112,8 @@ def repaired_jvp(jaxpr: core.Jaxpr, inputs: Sequence[Any], moving: Sequence[int]
 
     def jvp(*args: Any) -> list[Any]:
         values = args[: len(inputs)]
-        return jax.jvp(_restricted(jaxpr, values, moving), ([values[i] for i in moving],), (list(args[len(inputs) :]),))[1]
+        return jax.jvp(
+            _restricted(jaxpr, values, moving), ([values[i] for i in moving],), (list(args[len(inputs) :]),)
+        )[1]
 
     return _repaired(jvp, inputs, tangents)

@@ -84,5 +84,7 @@ def graph(data: dict[str, Any]) -> Figure:
             side = int(end > start)
             ends, bend = ((side, start), (side, end)), -min(0.5, 3.5 / abs(end - start))
         style: dict[str, Any] = {"arrowstyle": "-|>", "mutation_scale": 9, "shrinkA": 0, "shrinkB": 0}
-        axes.add_patch(FancyArrowPatch(*ends, connectionstyle=f"arc3,rad={bend}", color=AMBER if marked else GREY, **style))
+        axes.add_patch(
+            FancyArrowPatch(*ends, connectionstyle=f"arc3,rad={bend}", color=AMBER if marked else GREY, **style)
+        )
     return drawn

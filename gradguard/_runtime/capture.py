@@ -47,14 +47,22 @@ def _encode(value: Any, arrays: list[np.ndarray]) -> dict[str, Any]:
     children, tree = jax.tree.flatten_with_path(value, is_leaf=lambda child: child is not value)
     if jax.tree_util.treedef_is_leaf(tree) and children and children[0][1] is value:
         return {"type": "opaque", "name": type(value).__qualname__}
-    keys, items = [jax.tree_util.keystr(path) for path, _ in children], [_encode(child, arrays) for _, child in children]
+    keys, items = (
+        [jax.tree_util.keystr(path) for path, _ in children],
+        [_encode(child, arrays) for _, child in children],
+    )
     return {"type": "node", "name": type(value).__qualname__, "keys": keys, "items": items}
 
 
 def save(path: Path, args: Any, kwargs: Any, report: Report) -> None:
     """Write a capture. The file appears whole or not at all."""
     arrays: list[np.ndarray] = []
-    manifest = {"format": FORMAT, "version": VERSION, "report": report.to_dict(), "call": _encode((args, kwargs), arrays)}
+    manifest = {
+        "format": FORMAT,
+        "version": VERSION,
+        "report": report.to_dict(),
+        "call": _encode((args, kwargs), arrays),
+    }
     with _atomic(path) as file, zipfile.ZipFile(file, "w") as archive:
         archive.writestr("manifest.json", json.dumps(manifest))
         for i, array in enumerate(arrays):
@@ -140,7 +148,9 @@ def _decode(node: dict[str, Any], archive: zipfile.ZipFile, like: Any) -> Any:
         return {"list": list, "tuple": tuple}.get(kind, lambda xs: dict(zip(node["keys"], xs)))(children)
     parts, tree = jax.tree.flatten(like, is_leaf=lambda child: child is not like)
     if len(parts) != len(items) or (parts and parts[0] is like):
-        raise _Mismatch(f"like= has a {type(like).__name__} where the capture has a {node.get('name', kind)} of {len(items)} parts.")
+        raise _Mismatch(
+            f"like= has a {type(like).__name__} where the capture has a {node.get('name', kind)} of {len(items)} parts."
+        )
     return tree.unflatten([_decode(item, archive, part) for item, part in zip(items, parts)])
 
 
@@ -165,7 +175,9 @@ def load_capture(path: str | os.PathLike[str], like: tuple[Any, ...] | None = No
             if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
                 raise _Mismatch(f"{path} is not a gradguard capture.")
             if manifest["version"] > VERSION:
-                raise _Mismatch(f"{path} has format version {manifest['version']}, and this gradguard reads up to {VERSION}. Upgrade gradguard.")
+                raise _Mismatch(
+                    f"{path} has format version {manifest['version']}, and this gradguard reads up to {VERSION}. Upgrade gradguard."
+                )
             args, kwargs = _decode(manifest["call"], archive, _NOTHING if like is None else (tuple(like), None))
             return Capture(Report.from_dict(manifest["report"]), args, kwargs)
     except _Mismatch as error:

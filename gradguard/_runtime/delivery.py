@@ -4,6 +4,7 @@ import atexit
 import collections
 import contextlib
 import ctypes
+import math
 import os
 import sys
 import threading
@@ -20,7 +21,7 @@ from .._report import Finding, GradientError, GradientWarning, Report
 from .._report.text import console
 from .._settings import settings
 from .tripwire import Setting
-from .worker import Worker, in_background, log, stragglers
+from .worker import Worker, in_background, log, stragglers, within
 
 OnFault = Literal["raise", "warn", "status"] | Callable[[Report], Any]
 Explain = Callable[[Callable[[Finding], bool]], Report]  # given a test for findings that were already delivered
@@ -28,7 +29,8 @@ Explain = Callable[[Callable[[Finding], bool]], Report]  # given a test for find
 MAX_QUEUED = 4
 MAX_CHANNELS = 256
 SLOW_DIAGNOSIS = 10.0  # seconds; after one this long, later failures of the same run are only counted
-PATIENCE, LOOP_PATIENCE = 4, 1000  # failing steps that may pass while their report is written
+PATIENCE = 4  # failing steps that may pass while their report is written
+LOOP_PATIENCE = 1000  # a shorter scan runs to its end, so that its fault can be raised as a GradientError
 
 reports = Worker("gradguard-reports", 64)
 records = Worker("gradguard-records", 10_000)
@@ -70,7 +72,9 @@ class Channel:
         self._last: Report | None = None
 
     def _repeated(self, finding: Finding) -> bool:
-        return finding.identity in self._delivered or (self._last is not None and finding.details.get("inherited", False))
+        return finding.identity in self._delivered or (
+            self._last is not None and finding.details.get("inherited", False)
+        )
 
     def _due(self) -> bool:
         """Count a failure, and say whether to look at it. Later ones may be another fault, so a few are."""
@@ -88,7 +92,11 @@ class Channel:
             self._last.count += 1
 
     def _deliver(self, explain: Explain, direct: bool) -> None:
-        if self._last is not None and (self._slow or self._error() is not None) and not (direct and self.policy == "raise"):
+        if (
+            self._last is not None
+            and (self._slow or self._error() is not None or self in _raised)
+            and not (direct and self.policy == "raise")
+        ):
             with _lock:
                 return self._count()
         start = time.monotonic()
@@ -153,7 +161,9 @@ class Channel:
         """The error that this channel is due to raise, which then is no longer pending."""
         with _lock:
             if block and self.policy == "raise":
-                _lock.wait_for(lambda: self._error() is not None or not self._queued, min(settings.time_budget + 5, 1e6))
+                _lock.wait_for(
+                    lambda: self._error() is not None or not self._queued, min(settings.time_budget + 5, 1e6)
+                )
             error = self._error()
             if error is not None:
                 _pending[:] = [item for item in _pending if item[0] is not self]
@@ -168,6 +178,7 @@ class Channel:
             untold = self._last is not None and self.policy == "warn" and total > len(self._delivered)
             title = self._last and self._last.findings[0].title
             _failing.discard(self)
+            _raised.discard(self)
             self._reset()
         if untold:
             warn(f"{total} steps failed in all. The last report was: {title}")
@@ -188,7 +199,11 @@ def channel(key: Any, policy: OnFault) -> Channel:
     frame: Any = sys._getframe()
     while frame.f_back and source.authorship(frame.f_code.co_filename) == source.FRAMEWORK:
         frame = frame.f_back
-    handler = policy if isinstance(policy, str) else (id(getattr(policy, "__self__", policy)), getattr(policy, "__name__", None))
+    handler = (
+        policy
+        if isinstance(policy, str)
+        else (id(getattr(policy, "__self__", policy)), getattr(policy, "__name__", None))
+    )
     key = (frame.f_code, frame.f_lineno, key, handler)
     with _lock:
         found = _channels[key] = _channels.pop(key, None) or Channel(policy)
@@ -251,7 +266,7 @@ def receiver(to: Channel, explain: Callable[..., Report], setting: Setting, key:
             to.end_run()
         steps[0] = 1 if to.later(bound) else steps[0] + 1
         # A loop over a compiled step never gives gradguard control again, so a later failing step has to stop it.
-        if steps[0] > 1 and (error := to.take_error(steps[0] > (LOOP_PATIENCE if setting.in_loop else PATIENCE))):
+        if steps[0] > (LOOP_PATIENCE if setting.in_loop else 1) and (error := to.take_error(steps[0] > PATIENCE)):
             if setting.devices == 1:
                 raise error
             _interrupt(thread, to, error)
@@ -300,19 +315,26 @@ def wait() -> None:
     if in_background():
         return
     if reports.started or records.started:
-        with jax.core.eval_context():  # a device runs its programs in order
-            jax.block_until_ready([_fence(jax.device_put(np.int32(0), device)) for device in jax.local_devices()])
+        within(math.inf, _finish_steps, False)
     reports.drain()
     records.drain()
     for failing in list(_failing):
         failing.end_run()
     while _overflow:
-        lost, finding = _overflow.popleft(), Finding("nonfinite", "Not located: too many functions failed at once.", title="A checked step failed")
+        lost, finding = (
+            _overflow.popleft(),
+            Finding("nonfinite", "Not located: too many functions failed at once.", title="A checked step failed"),
+        )
         lost.now(lambda repeated, finding=finding: Report([finding]))
     raise_pending()
 
 
-_fence = jax.jit(lambda x: x + 1)
+_increment = jax.jit(lambda x: x + 1)
+
+
+def _finish_steps() -> None:
+    """A tripwire has no effect for `jax.effects_barrier` to wait on, but a device runs its programs in order."""
+    jax.block_until_ready([_increment(jax.device_put(np.int32(0), device)) for device in jax.local_devices()])
 
 
 @atexit.register

@@ -20,7 +20,7 @@ from .._diagnose.words import at, listed
 from .._program import source
 from .._program.graph import is_inexact
 from .._program.local import NotReplayable
-from .._program.tape import NAN, OutOfTime, to_host, worst
+from .._program.tape import FINITE, OutOfTime, to_host, worst
 from .._report import Finding, Report, number, show
 from .._settings import settings
 from . import capture, delivery
@@ -64,7 +64,9 @@ class StepAlarm(Alarm):
         self._x64, self._mesh = bool(jax.enable_x64.value), jax.sharding.get_abstract_mesh()
         self._traceback = source.current_traceback()
 
-    def prepare(self, flag: Any, payload: list[Any], levels: Levels, setting: Setting) -> tuple[Any, Callable[..., None]]:
+    def prepare(
+        self, flag: Any, payload: list[Any], levels: Levels, setting: Setting
+    ) -> tuple[Any, Callable[..., None]]:
         lane, payload = first_failure(flag, payload, levels) if levels else (np.zeros(0, np.int32), payload)
         signals, arrays = self._tree.unflatten(payload[: self._tree.num_leaves]), payload[self._tree.num_leaves :]
         shards = math.prod(size for _, size in setting.axes)
@@ -94,7 +96,13 @@ class StepAlarm(Alarm):
                 report = self._diagnosed(got["arrays"], shardings if any(shardings) else None, seen, repeated, setting)
             for finding in report.findings:
                 finding.batch_index = [*lanes, *finding.batch_index]
-            if settings.capture_dir and not withheld and not setting.axes and not report.ok and not repeated(report.findings[0]):
+            if (
+                settings.capture_dir
+                and not withheld
+                and not setting.axes
+                and not report.ok
+                and not repeated(report.findings[0])
+            ):
                 capture.save_fault(lambda: self.step.call(got["arrays"]), report)
             return report
 
@@ -104,22 +112,34 @@ class StepAlarm(Alarm):
         """The findings that need no replay."""
         outputs, leaves, _ = self.step.names()
         having = lambda names, flags: [name for name, flag in zip(names, flags) if np.any(flag)]
-        bad_outputs, bad = having(outputs, map(np.isnan, signals.outputs)), having(leaves, map(np.isnan, signals.gradients))
+        bad_outputs, bad = (
+            having(outputs, map(np.isnan, signals.outputs)),
+            having(leaves, map(np.isnan, signals.gradients)),
+        )
         found = [Finding("check", "", title="A check failed")] if np.any(signals.check) else []
         if bad_outputs or bad:
             loss = None if signals.loss is None else float(np.mean(signals.loss))
-            finding = Finding("nonfinite", "", title=title("NaN or Inf", bad_outputs, bad, loss), leaves=bad or bad_outputs)
+            finding = Finding(
+                "nonfinite", "", title=title("NaN or Inf", bad_outputs, bad, loss), leaves=bad or bad_outputs
+            )
             finding.details["in_value"] = bool(bad_outputs)
             failing = np.isnan(sum(signals.outputs if bad_outputs else signals.gradients))
             if setting.axes and not failing.all():
-                finding.details["shard"] = {str(axis): int(i) for (axis, _), i in zip(setting.axes, np.argwhere(failing)[0])}
+                finding.details["shard"] = {
+                    str(axis): int(i) for (axis, _), i in zip(setting.axes, np.argwhere(failing)[0])
+                }
             return [*found, finding]
         if np.any(signals.wrong):
-            found.append(Finding("wrong", "", title="The gradient disagrees with finite differences", leaves=list(leaves)))
+            found.append(
+                Finding("wrong", "", title="The gradient disagrees with finite differences", leaves=list(leaves))
+            )
         norms = dict(zip(leaves, map(np.max, signals.norms)))
         if zero := [name for name in having(leaves, signals.small) if norms[name] == 0]:
             found.append(Finding("zero", "", title=f"Zero gradient for {listed(zero)}", leaves=zero))
-        for kind, bound, flags in (("vanishing", "below min_norm", signals.small), ("exploding", "above max_norm", signals.large)):
+        for kind, bound, flags in (
+            ("vanishing", "below min_norm", signals.small),
+            ("exploding", "above max_norm", signals.large),
+        ):
             if names := [name for name in having(leaves, flags) if name not in zero]:
                 cause = f"The gradient of {names[0]} has norm {show(norms[names[0]])}, {bound}."
                 details = {"norms": {name: number(norms[name]) for name in names}}
@@ -134,11 +154,15 @@ class StepAlarm(Alarm):
                 element = [int(i) for i in np.unravel_index(first[place], shape)]
                 finding.input = name
                 finding.cause = f"{name} came in with NaN{at(element)}. {finding.cause}"
-                shard = {str(axis): int(i) for (axis, _), i in zip(setting.axes, place)} or shard_of(sharding, shape, element)
+                shard = {str(axis): int(i) for (axis, _), i in zip(setting.axes, place)} or shard_of(
+                    sharding, shape, element
+                )
                 finding.details |= {"element": element, **({"shard": shard} if shard else {})}
                 return
 
-    def _diagnosed(self, arrays: list[Any], shardings: Any, seen: list[Finding], repeated: Any, setting: Setting) -> Report:
+    def _diagnosed(
+        self, arrays: list[Any], shardings: Any, seen: list[Finding], repeated: Any, setting: Setting
+    ) -> Report:
         kinds, report = {finding.kind for finding in seen}, Report()
         flow = not kinds.isdisjoint(("zero", "vanishing", "exploding"))
         options = dataclasses.replace(self.options, flow=flow, verify="wrong" in kinds, repeated=repeated)
@@ -146,10 +170,12 @@ class StepAlarm(Alarm):
         failure: BaseException | None = None
         try:
             if any(isinstance(x, jax.Array) and x.is_deleted() for x in arrays):
-                raise NotReplayable("the step's arguments were donated. Put gg.checked right around the jitted function")
+                raise NotReplayable(
+                    "the step's arguments were donated. Put gg.checked right around the jitted function"
+                )
             with jax.enable_x64(self._x64):
                 subject = self.step.subject(arrays)
-            spoiled = (worst(subject.traced.values[i]) == NAN for i in subject.moving)
+            spoiled = (worst(subject.traced.values[i]) != FINITE for i in subject.moving)
             if repeated(inherited := Finding("nonfinite", "", details={"inherited": True})) and any(spoiled):
                 return Report([inherited])
             if shardings:
@@ -170,7 +196,9 @@ class StepAlarm(Alarm):
                 report.findings.append(finding)
             elif failure or finding.kind != "zero":  # a zero that the replay doesn't object to is harmless
                 report.findings.insert(0, unlocated(finding, failure or "not reproduced by the replay."))
-        report.findings = [finding for finding in report.findings if finding.kind in kinds or finding.severity == "error"]
+        report.findings = [
+            finding for finding in report.findings if finding.kind in kinds or finding.severity == "error"
+        ]
         return report
 
 
@@ -178,6 +206,9 @@ def _first_nan(x: Any) -> jax.Array:
     if not is_inexact(x) or not x.size or x.size >= 2**31:
         return jnp.int32(-1)
     strides = np.cumprod([1, *x.shape[:0:-1]])[::-1]
-    flat = sum((lax.broadcasted_iota(jnp.int32, x.shape, d) * int(stride) for d, stride in zip(range(x.ndim), strides)), jnp.int32(0))
+    flat = sum(
+        (lax.broadcasted_iota(jnp.int32, x.shape, d) * int(stride) for d, stride in zip(range(x.ndim), strides)),
+        jnp.int32(0),
+    )
     first = jnp.min(jnp.where(jnp.isnan(x), flat, x.size))
     return jnp.where(first == x.size, -1, first).astype(jnp.int32)

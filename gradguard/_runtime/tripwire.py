@@ -46,7 +46,9 @@ class Alarm:
     message: str | None = None
     together = False
 
-    def prepare(self, flag: Any, payload: list[Any], levels: Levels, setting: Setting) -> tuple[Any, Callable[..., None]]:
+    def prepare(
+        self, flag: Any, payload: list[Any], levels: Levels, setting: Setting
+    ) -> tuple[Any, Callable[..., None]]:
         """Traced on the device once the flag is set. Gives a pytree to send, and the function that receives it.
 
         That function gets a thunk for the pytree. In a compiled program it runs in the callback, so it must not call
@@ -91,7 +93,9 @@ def _send(data: Any, receive: Callable[..., None], setting: Setting, together: b
         jax.debug.callback(callback, *words)
 
 
-def _lower(ctx: Any, *args: Any, count: int, alarm: Alarm, levels: Levels, in_loop: bool) -> Sequence[Any]:
+def _lower(
+    ctx: Any, *args: Any, count: int, alarm: Alarm, levels: Levels, in_loop: bool, devices: Any
+) -> Sequence[Any]:
     axes = tuple(compat.manual_axes().items())
     setting = Setting(True, compat.device_count(ctx), axes, in_loop or "while" in str(ctx.name_stack))
 
@@ -102,11 +106,13 @@ def _lower(ctx: Any, *args: Any, count: int, alarm: Alarm, levels: Levels, in_lo
         lax.cond(jnp.any(flag), fire, lambda: None)
         return []
 
-    mlir.lower_fun(watch, multiple_results=True)(ctx.replace(avals_in=ctx.avals_in[count:], avals_out=[]), *args[count:])
+    mlir.lower_fun(watch, multiple_results=True)(
+        ctx.replace(avals_in=ctx.avals_in[count:], avals_out=[]), *args[count:]
+    )
     return args[: count + 1]
 
 
-def _impl(*args: Any, count: int, alarm: Alarm, levels: Levels, in_loop: bool) -> Sequence[Any]:
+def _impl(*args: Any, count: int, alarm: Alarm, levels: Levels, **_: Any) -> Sequence[Any]:
     flag = args[count]
     if np.any(np.asarray(flag) if getattr(flag, "is_fully_addressable", True) else np.asarray(jnp.any(flag))):
         with jax.core.eval_context():
@@ -146,14 +152,17 @@ _tie.def_abstract_eval(lambda x, flag: [x])
 mlir.register_lowering(_tie, lambda ctx, x, flag: [x])
 batching.primitive_batchers[_tie] = lambda args, dims: (_tie.bind(*args), dims[:1])
 ad.primitive_jvps[_tie] = lambda xs, ts: (_tie.bind(*xs), _tie.bind(ad.instantiate_zeros(ts[0]), xs[1]))
-ad.primitive_transposes[_tie] = lambda cts, x, flag: [cts[0] if type(cts[0]) is ad.Zero else _tie.bind(cts[0], flag)[0], None]
+ad.primitive_transposes[_tie] = lambda cts, x, flag: [
+    cts[0] if type(cts[0]) is ad.Zero else _tie.bind(cts[0], flag)[0],
+    None,
+]
 
 
 def trip(values: Sequence[Any], flag: Any, payload: Sequence[Any], alarm: Alarm) -> tuple[list[Any], Any]:
     """`values` and `flag`, unchanged. If any entry of the flag is set, `alarm` gets the payload."""
     if not compat.is_staging() and not any(isinstance(x, jax.core.Tracer) for x in (*values, flag, *payload)):
-        _impl(flag, *payload, count=0, alarm=alarm, levels=(), in_loop=False)
+        _impl(flag, *payload, count=0, alarm=alarm, levels=())
         return list(values), flag
     params = {"count": len(values), "alarm": alarm, "levels": (), "in_loop": compat.is_tracing_loop()}
-    *values, flag = _tripwire.bind(*values, flag, *payload, **params)
+    *values, flag = _tripwire.bind(*values, flag, *payload, devices=compat.device_request(), **params)
     return values, flag

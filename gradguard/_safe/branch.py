@@ -26,4 +26,6 @@ def safe_where(condition: Any, if_true: Callable[..., Any], if_false: Callable[.
         # An entry that isn't chosen passes its NaN derivative to the stopped copy, where it ends.
         return fun(*jax.tree.map(lambda x: jnp.where(taken, x, lax.stop_gradient(x)), operands))
 
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), branch(if_true, condition), branch(if_false, ~condition))
+    return jax.tree.map(
+        lambda a, b: jnp.where(condition, a, b), branch(if_true, condition), branch(if_false, ~condition)
+    )

@@ -158,9 +158,17 @@ def _base(x: Array, y: Array, eps: Array) -> tuple[Array, Array]:
     return jnp.where(moved, jnp.where((x < 0) & (y == jnp.floor(y)), -eps, eps), x), moved
 
 
+def _pow(x: Array, y: Array) -> Array:
+    """`x ** y` for a base from `_base`, written so that JAX's own derivatives of it are finite too."""
+    flat = (x == 0) & (y < 1)
+    size = jnp.where(flat, 1, jnp.abs(x)) ** jnp.where(x > 0, y, lax.stop_gradient(y))
+    odd = (x < 0) & (y / 2 != jnp.floor(y / 2))
+    return jnp.where(flat & (y != 0), jnp.where(y > 0, 0, jnp.inf), jnp.where(odd, -size, size))
+
+
 def _power_by_base(result: Array, x: Array, y: Array, eps: Array) -> Array:
     x, moved = _base(x, y, eps)
-    return _unless(moved | (y == 0) | ((x == 0) & (y < 1)), x, lambda x: y * x ** (y - 1))
+    return _unless(moved | (y == 0) | ((x == 0) & (y < 1)), x, lambda x: y * _pow(x, y - 1))
 
 
 def _power_by_exponent(result: Array, x: Array, y: Array, eps: Array) -> Array:
@@ -168,7 +176,7 @@ def _power_by_exponent(result: Array, x: Array, y: Array, eps: Array) -> Array:
     return _unless(x <= 0, x, lambda x: result * jnp.log(x))
 
 
-_power = _primitive("safe_power", lambda x, y, eps: _base(x, y, eps)[0] ** y, [_power_by_base, _power_by_exponent])
+_power = _primitive("safe_power", lambda x, y, eps: _pow(_base(x, y, eps)[0], y), [_power_by_base, _power_by_exponent])
 
 
 def safe_power(x: ArrayLike, y: ArrayLike, eps: Any = None, *, max_grad: Any = None) -> Array:
@@ -191,9 +199,8 @@ def _length(x: Array, y: Array) -> Array:
     return _unless(square == 0, square, jnp.sqrt) / scale
 
 
-def _direction(x: Array, y: Array) -> Array:
-    x, _, _, square = _scaled(x, y)
-    return _unless(square == 0, square, lambda square: x * lax.rsqrt(square))
+def _over(x: Array, length: Array) -> Array:
+    return _unless(length == 0, length, lambda length: x / length)
 
 
 def _turn(x: Array, y: Array) -> Array:
@@ -201,7 +208,9 @@ def _turn(x: Array, y: Array) -> Array:
     return _unless(square == 0, square, lambda square: x / square) * scale
 
 
-_hypot = _primitive("safe_hypot", _length, [lambda _, x, y: _direction(x, y), lambda _, x, y: _direction(y, x)])
+_hypot = _primitive(
+    "safe_hypot", _length, [lambda length, x, y: _over(x, length), lambda length, x, y: _over(y, length)]
+)
 _arctan2 = _primitive("safe_arctan2", jnp.arctan2, [lambda _, y, x: _turn(x, y), lambda _, y, x: -_turn(y, x)])
 
 

@@ -78,7 +78,12 @@ def _eigh_jvp(eps: float | None, primals: Any, tangents: Any) -> Any:
 
 
 def safe_eigh(
-    a: ArrayLike, UPLO: str | None = None, symmetrize_input: bool = True, *, eps: float | None = None, max_grad: Any = None
+    a: ArrayLike,
+    UPLO: str | None = None,
+    symmetrize_input: bool = True,
+    *,
+    eps: float | None = None,
+    max_grad: Any = None,
 ) -> EighResult:
     """`jnp.linalg.eigh`, with a derivative at repeated eigenvalues that is right for any loss that ignores the basis.
 

@@ -105,7 +105,9 @@ def safe_norm(
     shape = jax.eval_shape(lambda x: jnp.linalg.norm(x, ord, axis, keepdims), x).shape
     vector = x.ndim == 1 if axis is None else isinstance(axis, int) or len(axis) == 1
     if ord == 0:
-        norm = jnp.linalg.norm(x, ord, axis, keepdims) + 0 * jnp.sum(jnp.where(jnp.isnan(x), x.real, 0), axis).reshape(shape)
+        norm = jnp.linalg.norm(x, ord, axis, keepdims) + 0 * jnp.sum(jnp.where(jnp.isnan(x), x.real, 0), axis).reshape(
+            shape
+        )
     elif ord in (None, "fro", "f") or (vector and ord == 2):
         norm = _length(x, axis, None).reshape(shape)
     else:

@@ -26,7 +26,12 @@ if TYPE_CHECKING:
 
 VERSION = 1
 WINDOW, WARM_UP = 20, 5
-REASONS = ("", "the gradient was not finite", "the update or the optimizer's state would not be finite", "the gradient's norm spiked")
+REASONS = (
+    "",
+    "the gradient was not finite",
+    "the update or the optimizer's state would not be finite",
+    "the gradient's norm spiked",
+)
 
 
 class GuardState(NamedTuple):
@@ -60,7 +65,9 @@ class GuardState(NamedTuple):
 
 def check_version(version: Any, supported: int) -> None:
     if not is_traced([version]) and np.max(version) > supported:
-        raise ValueError(f"This state has format version {version}, and this gradguard reads up to {supported}. Upgrade gradguard.")
+        raise ValueError(
+            f"This state has format version {version}, and this gradguard reads up to {supported}. Upgrade gradguard."
+        )
 
 
 def as_transformation(optimizer: Any) -> "optax.GradientTransformationExtraArgs":
@@ -79,7 +86,9 @@ class _SkipAlarm(Alarm):
     def __init__(self, channel: delivery.Channel, names: list[str]) -> None:
         self.channel, self.names, self._traceback = channel, names, source.current_traceback()
 
-    def prepare(self, flag: Any, payload: list[Any], levels: Levels, setting: Setting) -> tuple[Any, Callable[..., None]]:
+    def prepare(
+        self, flag: Any, payload: list[Any], levels: Levels, setting: Setting
+    ) -> tuple[Any, Callable[..., None]]:
         lane, (count, reason, *grads) = first_failure(flag, payload, levels)
 
         def explain(receive: Callable[[], Any], repeated: Any) -> Report:
@@ -107,7 +116,12 @@ def _spoiled(grads: Any, updates: Any, new: Any, old: Any) -> jax.Array:
     state = [jnp.where(jnp.isfinite(b), a, 0) if not jnp.ndim(a) else a for a, b in zip(_floats(new), _floats(old))]
     # MultiSteps takes in a huge gradient without harm, and then overflows at every attempt to apply it.
     accumulating = lambda node: isinstance(node, optax.MultiStepsState)
-    held = [x * x for node in jax.tree.leaves(new, is_leaf=accumulating) if accumulating(node) for x in _floats(node.acc_grads)]
+    held = [
+        x * x
+        for node in jax.tree.leaves(new, is_leaf=accumulating)
+        if accumulating(node)
+        for x in _floats(node.acc_grads)
+    ]
     return any_marked([mark(x) for x in [*_floats(grads), *_floats(updates), *state, *held]])
 
 
@@ -152,7 +166,9 @@ def guard(
 
     def init(params: Any) -> GuardState:
         counts = [jnp.zeros((), jnp.int32) for _ in range(7)]
-        return GuardState(jnp.full((), VERSION, jnp.int32), *counts, jnp.full(WINDOW, -1.0, jnp.float32), inner.init(params))  # pyright: ignore[reportCallIssue]
+        return GuardState(
+            jnp.full((), VERSION, jnp.int32), *counts, jnp.full(WINDOW, -1.0, jnp.float32), inner.init(params)
+        )  # pyright: ignore[reportCallIssue]
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, GuardState]:
         check_version(state.version, VERSION)
@@ -178,8 +194,12 @@ def guard(
             names = [name for name, leaf in zip(leaf_names(grads, "grads"), leaves) if is_inexact(leaf)]
             payload = [in_a_row, reason, *lax.stop_gradient(_floats(grads))]
             (in_a_row,), _ = trip([in_a_row], in_a_row >= max_skips, payload, _SkipAlarm(channel, names))
-        by_reason = [count(total, reason == i) for i, total in enumerate((state.nonfinite, state.overflowed, state.spiked), 1)]
-        return updates, GuardState(state.version, state.steps + 1, count(state.skipped, skip), in_a_row, reason, *by_reason, norms, stepped)  # pyright: ignore[reportCallIssue]
+        by_reason = [
+            count(total, reason == i) for i, total in enumerate((state.nonfinite, state.overflowed, state.spiked), 1)
+        ]
+        return updates, GuardState(
+            state.version, state.steps + 1, count(state.skipped, skip), in_a_row, reason, *by_reason, norms, stepped
+        )  # pyright: ignore[reportCallIssue]
 
     return optax.GradientTransformationExtraArgs(init, update)
 

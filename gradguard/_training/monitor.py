@@ -95,7 +95,9 @@ class _MonitorAlarm(Alarm):
     def __init__(self, names: list[str], outlet: Outlet, trends: _Trends) -> None:
         self.names, self.outlet, self.trends = names, outlet, trends
 
-    def prepare(self, flag: Any, payload: list[Any], levels: Levels, setting: Setting) -> tuple[Any, Callable[..., None]]:
+    def prepare(
+        self, flag: Any, payload: list[Any], levels: Levels, setting: Setting
+    ) -> tuple[Any, Callable[..., None]]:
         step, *arrays = payload
         count = len(self.names)
         grads, updates, params = arrays[:count], arrays[count : 2 * count], arrays[2 * count :] or [None] * count
@@ -120,7 +122,9 @@ class _MonitorAlarm(Alarm):
         self.trends.observe(record, self.names)
 
 
-def monitor(optimizer: "optax.GradientTransformation", *sinks: Sink, every: int = 100) -> "optax.GradientTransformationExtraArgs":
+def monitor(
+    optimizer: "optax.GradientTransformation", *sinks: Sink, every: int = 100
+) -> "optax.GradientTransformationExtraArgs":
     """Wrap an optimizer so that it records each leaf's gradient norm, update ratio, share of zeros and histogram.
 
     It also warns of leaves that die or drift. `gg.wait()` waits for the records of finished steps.

@@ -32,7 +32,9 @@ class _ProbeAlarm(Alarm):
     def __init__(self, names: list[str], phase: str, outlet: Outlet) -> None:
         self.names, self.phase, self.outlet = names, phase, outlet
 
-    def prepare(self, flag: Any, payload: list[Any], levels: Levels, setting: Setting) -> tuple[Any, Callable[..., None]]:
+    def prepare(
+        self, flag: Any, payload: list[Any], levels: Levels, setting: Setting
+    ) -> tuple[Any, Callable[..., None]]:
         def handle(data: Any) -> None:
             for name, (sums, norm) in zip(self.names, data):
                 figures = [float("nan" if x is None else x) for x in stats.row(sums)]
@@ -80,4 +82,6 @@ def probe(x: Tree, name: str, sink: Sink = _print) -> Tree:
     _recent[:] = [*(other for other in _recent[-15:] if other is not outlet), outlet]
     names, arrays = leaf_names(x, name), [jnp.asarray(leaves[i]) for i in positions]
     hooks = _Probe([names[i] for i in positions], outlet)
-    return tree.unflatten(substituted(leaves, positions, intercept(lambda *xs: xs, arrays, list(map(jax.typeof, arrays)), hooks)))
+    return tree.unflatten(
+        substituted(leaves, positions, intercept(lambda *xs: xs, arrays, list(map(jax.typeof, arrays)), hooks))
+    )

@@ -36,7 +36,9 @@ class Outlet:
             try:
                 sink(record)
             except Exception as error:
-                self._warn_once(i, f"The sink {sink!r} failed with {error!r}. Training goes on, and this is not said again.")
+                self._warn_once(
+                    i, f"The sink {sink!r} failed with {error!r}. Training goes on, and this is not said again."
+                )
 
     def receiver(self, handle: Callable[[Any], None], setting: Setting) -> Callable[..., None]:
         """What a tripwire calls, to have `handle` get its data."""

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -28,7 +27,9 @@ class _CheckAlarm(Alarm):
         self._traceback = source.current_traceback()
         self._channel = delivery.channel(message, "raise")
 
-    def prepare(self, flag: Any, payload: list[Any], levels: Levels, setting: Setting) -> tuple[Any, Callable[..., None]]:
+    def prepare(
+        self, flag: Any, payload: list[Any], levels: Levels, setting: Setting
+    ) -> tuple[Any, Callable[..., None]]:
         index, payload = first_failure(flag, payload, levels)
         shard = {str(axis): lax.axis_index(axis) for axis, _ in setting.axes}
         data = index, at_element(payload, flag.shape[len(levels) :], index[len(levels) :]), shard
@@ -49,13 +50,17 @@ def _check(x: Tree, condition: Any, message: str, operation: str, shown: dict[st
     if not isinstance(message, str):
         raise TypeError(f"The message must be text, but got {message!r}.")
     if callable(condition) or jnp.result_type(condition) != jnp.bool_:
-        raise TypeError(f"The condition must be a boolean, or an array of them, that is true when all is well; got {condition!r}.")
+        raise TypeError(
+            f"The condition must be a boolean, or an array of them, that is true when all is well; got {condition!r}."
+        )
     if not settings.enabled:
         return x
     leaves, tree = jax.tree.flatten(x)
     positions = [i for i, leaf in enumerate(leaves) if is_array(leaf) or isinstance(leaf, float)]
     if not positions:
-        raise TypeError("A check is tied to a value, so its first argument must hold an array. Use the result in its place.")
+        raise TypeError(
+            "A check is tied to a value, so its first argument must hold an array. Use the result in its place."
+        )
     named = [pair for label, value in shown.items() for pair in zip(leaf_names(value, label), jax.tree.leaves(value))]
     numeric = lambda v: isinstance(v, int | float) or (is_array(v) and not jnp.issubdtype(v.dtype, jax.dtypes.prng_key))
     named = [(label, value) for label, value in named if numeric(value)][:MAX_SHOWN]
@@ -96,10 +101,14 @@ def check_range(x: Tree, low: Any = None, high: Any = None, name: str = "x") -> 
         shown = {label: leaf} | {key: bound for key, bound in limits.items() if said[key] == key}
         return _check(leaf, inside, f"{label} must be {words or 'a number'}", "gg.check_range", shown)
 
-    return jax.tree.map_with_path(lambda path, leaf: one(path, leaf) if is_array(leaf) or isinstance(leaf, float) else leaf, x)
+    return jax.tree.map_with_path(
+        lambda path, leaf: one(path, leaf) if is_array(leaf) or isinstance(leaf, float) else leaf, x
+    )
 
 
-def check_balance(x: Tree, inflow: Any, outflow: Any, name: str = "mass", *, rtol: float = 1e-6, atol: float = 0.0) -> Tree:
+def check_balance(
+    x: Tree, inflow: Any, outflow: Any, name: str = "mass", *, rtol: float = 1e-6, atol: float = 0.0
+) -> Tree:
     """Return `x`, and check that `inflow` equals `outflow`. Either may be a list of terms, which are added up."""
     if not (rtol >= 0 and atol >= 0):
         raise ValueError(f"rtol and atol must be zero or positive, but got {rtol!r} and {atol!r}.")

@@ -30,7 +30,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Watched = Callable[[Layout, Sequence[Any]], dict[int, int]]  # the outputs to check, with the worst grade allowed
 
 
-def watched_outputs(layout: Layout, outs: Sequence[Any], allow_inf: Callable[[str], bool] | None = None) -> dict[int, int]:
+def watched_outputs(
+    layout: Layout, outs: Sequence[Any], allow_inf: Callable[[str], bool] | None = None
+) -> dict[int, int]:
     floats = [i for i in range(layout.count) if is_inexact(outs[i])]
     return {i: INF if allow_inf and allow_inf(f"output{layout.paths[i]}") else FINITE for i in floats}
 
@@ -43,19 +45,19 @@ def _signals(outs: list[Any], may_be_infinite: tuple[bool, ...], check: Any) -> 
 
 class _Checks(Hooks):
     def __init__(self, watch: Watch, watched: Watched) -> None:
-        self.watch, self.recording, self.watched = watch, watch.recording, watched
+        self.watch, self.watched = watch, watched
 
     def signals(self, outs: list[Any]) -> tuple[Signals, Any, dict[int, int]]:
-        watched = self.watched(self.recording.layout, outs)
-        check = outs[-1] if self.recording.checks else None
+        watched = self.watched(self.watch.layout, outs)
+        check = outs[-1] if len(outs) > self.watch.layout.size else None
         return *_signals([outs[i] for i in watched], tuple(grade == INF for grade in watched.values()), check), watched
 
     def output_names(self, watched: Sequence[int]) -> list[str]:
-        return [f"output{self.recording.layout.paths[i]}" for i in watched]
+        return [f"output{self.watch.layout.paths[i]}" for i in watched]
 
     def outputs(self, inputs: list[Any], outs: list[Any], moving: list[int]) -> tuple[list[Any], Any]:
         signals, flag, watched = self.signals(outs)
-        offset = self.recording.offset
+        offset = self.watch.offset
         is_loss = list(watched) == [0] and not jnp.shape(outs[0]) and not jnp.iscomplexobj(outs[0])
 
         def subject(traced: Traced, _: Any) -> Subject:
@@ -64,7 +66,7 @@ class _Checks(Hooks):
         return self.watch.trip(outs, flag, signals, inputs, lambda: (self.output_names(list(watched)), []), subject)
 
     def cotangents(self, inputs: list[Any], moving: list[int], given: list[Any], found: list[Any], flag: Any) -> Any:
-        offset, exact, watched = self.recording.offset, self.recording.out_avals is not None, self.watched
+        offset, exact, watched = self.watch.offset, self.watch.exact, self.watched
         # A fault in the value is reported already, and one that comes back from the caller is not this function's.
         signals = Signals(gradients=marks(found))
         flag = failed(signals) & ~flag & ~any_marked(marks(given))
@@ -73,16 +75,20 @@ class _Checks(Hooks):
             avals: list[Any] = [var.aval for var in traced.jaxpr.outvars]
             floats = [aval for aval in avals if is_inexact(aval)]
             if not exact:  # a loss with auxiliary outputs gets nothing back for those
-                alone = not floats[0].shape
-                cts = [jnp.full(a.shape, 0 if alone and i else cts[0], a.dtype) for i, a in enumerate(floats)]
+                alone = floats[0].ndim == len(self.vmaps)
+                cts = [
+                    jnp.full(a.shape, 0 if alone and i else jnp.ravel(cts[0])[0], a.dtype) for i, a in enumerate(floats)
+                ]
             return Subject(traced, watched(traced.layout, avals), [traced.closed - offset + i for i in moving], cts)
 
-        names = lambda: ([], [self.recording.names()[i] for i in moving])
-        return self.watch.trip(found, flag, signals, inputs, names, subject, given)[0]
+        names = lambda: ([], [self.watch.names()[i] for i in moving])
+        return self.watch.trip(found, flag, signals, inputs, names, subject, given, self)[0]
 
 
 def _run(recording: Recording, checks: _Checks) -> list[Any]:
-    plain = all(isinstance(jax.typeof(x), jax.core.ShapedArray) for x in recording.values) if compat.is_staging() else True
+    plain = (
+        all(isinstance(jax.typeof(x), jax.core.ShapedArray) for x in recording.values) if compat.is_staging() else True
+    )
     if plain and (compat.is_staging() or is_traced(recording.values)):
         return intercept(recording.run, recording.values, recording.out_avals, checks)
     outs = recording.run(*recording.values)

@@ -14,7 +14,6 @@ from .._program.calls import Call, is_traced
 from .._program.derivative import Argnums, Differentiated, as_loss, check_function, value_and_grads
 from .._program.interpreter import Interpreter
 from .._program.local import quiet_rule
-from .._program.sites import all_sites
 from .._program.tape import FINITE, to_host, worst
 from .._report import Finding, Report
 from .._runtime.worker import log, within
@@ -40,7 +39,9 @@ def _as_compiled(subject: Subject) -> Finding | None:
 def explained(subject: Subject, options: Options) -> Report:
     """Diagnose a step that nothing is known of yet."""
     if is_traced(subject.traced.values) or compat.is_staging():
-        raise TypeError("explain needs concrete arrays, so call it outside jit, vmap and grad. Inside, use checked_grad.")
+        raise TypeError(
+            "explain needs concrete arrays, so call it outside jit, vmap and grad. Inside, use checked_grad."
+        )
     report, mesh = Report(), jax.sharding.get_mesh()
 
     def run() -> None:
@@ -56,7 +57,9 @@ def explained(subject: Subject, options: Options) -> Report:
                 report.findings.insert(0, unlocated(seen, error))
             else:
                 cause = f"The numbers are finite, but no more was checked: {why_not(error)}"
-                report.findings.append(Finding("unverified", cause, severity="warning", title="The diagnosis is incomplete"))
+                report.findings.append(
+                    Finding("unverified", cause, severity="warning", title="The diagnosis is incomplete")
+                )
 
     within(math.inf, run, bool(jax.enable_x64.value))
     return report

@@ -105,8 +105,14 @@ def checked_value_and_grad(
         subject = lambda traced, _=None: Subject(traced, moving=[traced.closed + k for k in chosen])
         with beside_debug_nans(channel, recording, subject):
             outs, grads = value_and_grads(recording.run, indices)(*recording.values)
-        free = () if min_norm is None else tuple(not options.frozen(name) and g.size > 0 for name, g in zip(wrt.names, grads))
-        signals = _signals(outs[0], grads, min_norm, max_norm, free)._replace(check=outs.pop() if recording.checks else None)
+        free = (
+            ()
+            if min_norm is None
+            else tuple(not options.frozen(name) and g.size > 0 for name, g in zip(wrt.names, grads))
+        )
+        signals = _signals(outs[0], grads, min_norm, max_norm, free)._replace(
+            check=outs.pop() if recording.checks else None
+        )
         if verify and grads:
             traced = recording.traced if isinstance(recording, Staged) else wrt.call.trace_anyhow()
             share = verify if verify < 1 else 1 / verify

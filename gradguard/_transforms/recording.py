@@ -40,8 +40,10 @@ class Recording:
         """A function from the sent values to the traced call. It holds no tracer."""
         raise NotImplementedError
 
-    def names(self) -> list[str]:
-        return self.call.names
+    def namer(self) -> Callable[[], list[str]]:
+        """A function that gives the names of the values."""
+        blank = self.call.replaced([0] * len(self.call.positions))
+        return lambda: blank.names
 
     def caller(self) -> Callable[[Sequence[Any]], Call]:
         """A function from the sent values to the call."""
@@ -65,8 +67,8 @@ class Staged(Recording):
     def run(self, *values: Any) -> list[Any]:
         return Invariants(self.traced.jaxpr)(*values) if self.checks else evaluate(self.traced.jaxpr, values)
 
-    def names(self) -> list[str]:
-        return [name or "a closed-over array" for name in self.traced.names]
+    def namer(self) -> Callable[[], list[str]]:
+        return [name or "a closed-over array" for name in self.traced.names].copy
 
     def replayer(self) -> Callable[[Sequence[Any]], Traced]:
         sent, pure = self.sent, self.pure
@@ -121,7 +123,9 @@ class Direct(Recording):
         def traced(arrays: Sequence[Any]) -> Traced:
             found = caller(arrays).trace_anyhow()
             if is_traced(found.values):
-                raise NotReplayable("the function closes over a transformed value. Pass it as an argument, or use jax.jit")
+                raise NotReplayable(
+                    "the function closes over a transformed value. Pass it as an argument, or use jax.jit"
+                )
             return found
 
         return traced

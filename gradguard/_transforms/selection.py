@@ -13,5 +13,7 @@ def selector(selection: Selection, argument: str) -> Callable[[str], bool]:
         return lambda name: selection
     parts = [selection] if isinstance(selection, str) else selection
     if not isinstance(parts, Sequence | set | frozenset) or not all(isinstance(part, str) for part in parts):
-        raise TypeError(f"{argument} must be a part of a name, a list of them, or a test of a name, but got {selection!r}.")
+        raise TypeError(
+            f"{argument} must be a part of a name, a list of them, or a test of a name, but got {selection!r}."
+        )
     return lambda name: any(part in name for part in parts)

@@ -30,14 +30,16 @@ def _finite_or(found: list[Any], repair: Callable[[], list[Any]]) -> list[Any]:
 
 
 class _Repair(Hooks):
+    observes = False
+
     def __init__(self, jaxpr: Any) -> None:
         self.jaxpr = jaxpr
 
     def tangents(self, inputs: list[Any], moving: list[int], given: list[Any], found: list[Any]) -> list[Any]:
-        return _finite_or(found, lambda: repaired_jvp(self.jaxpr, inputs, moving, given))
+        return _finite_or(found, lambda: repaired_jvp(self.mapped(self.jaxpr, inputs), inputs, moving, given))
 
     def cotangents(self, inputs: list[Any], moving: list[int], given: list[Any], found: list[Any], flag: Any) -> Any:
-        return _finite_or(found, lambda: repaired_vjp(self.jaxpr, inputs, moving, given))
+        return _finite_or(found, lambda: repaired_vjp(self.mapped(self.jaxpr, inputs), inputs, moving, given))
 
 
 def stabilize(fun: Callable[..., Any]) -> Callable[..., Any]:
@@ -62,7 +64,9 @@ def stabilize(fun: Callable[..., Any]) -> Callable[..., Any]:
             return fun(*args, **kwargs)
         traced = call.trace_anyhow()
         out_avals = [var.aval for var in traced.jaxpr.outvars]
-        outs = intercept(lambda *values: evaluate(traced.jaxpr, values), traced.values, out_avals, _Repair(traced.jaxpr))
+        outs = intercept(
+            lambda *values: evaluate(traced.jaxpr, values), traced.values, out_avals, _Repair(traced.jaxpr)
+        )
         return traced.layout.result(outs, (args, kwargs))
 
     def list_repairs(*args: Any, argnums: Argnums = 0, has_aux: bool = False, **kwargs: Any) -> Report:

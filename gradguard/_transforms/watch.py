@@ -1,6 +1,8 @@
 """What `checked` and `checked_grad` share: from a recording and the device's signals to a tripwire or a status."""
 
 import contextlib
+import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,6 +12,8 @@ import jax.numpy as jnp
 from .._diagnose.diagnosis import Options, diagnose
 from .._diagnose.replay import Subject
 from .._program.calls import Traced, is_traced
+from .._program.derivative import substituted
+from .._program.intercept import Hooks
 from .._report import GradientError, Report
 from .._runtime.delivery import Channel
 from .._runtime.detect import Status, any_marked, mark
@@ -45,12 +49,24 @@ def status(signals: Signals, names: Names) -> Status:
     return Status(~failed(signals), passed)
 
 
+def _all_lanes(
+    replayer: Callable[..., Traced], hooks: Hooks, sent: list[int], count: int, arrays: Sequence[Any]
+) -> Traced:
+    lane = arrays
+    for dims, _, _ in reversed(hooks.vmaps):
+        lane = [x if dims[i] is None else jnp.take(x, 0, dims[i]) for i, x in zip(sent, lane)]
+    traced = replayer(lane)
+    values = substituted(traced.values, [len(traced.values) - count + i for i in sent], arrays)
+    return dataclasses.replace(traced, jaxpr=hooks.mapped(traced.jaxpr, values), values=values)
+
+
 class Watch:
-    """Sets tripwires for one recorded call."""
+    """Sets tripwires for one recorded call. It outlives the trace, so it holds no tracer."""
 
     def __init__(self, channel: Channel, recording: Recording, options: Options) -> None:
-        self.channel, self.recording, self.options = channel, recording, options
-        self._replayer, self._caller = recording.replayer(), recording.caller()
+        self.channel, self.options, self.layout, self.offset = channel, options, recording.layout, recording.offset
+        self.exact, self._sent = recording.out_avals is not None, recording.sent
+        self._replayer, self._caller, self.names = recording.replayer(), recording.caller(), recording.namer()
 
     def trip(
         self,
@@ -61,10 +77,16 @@ class Watch:
         names: Names,
         subject: Callable[[Traced, list[Any]], Subject],
         extra: Sequence[Any] = (),
+        hooks: Hooks | None = None,
     ) -> tuple[list[Any], Any]:
-        """`through` and `flag`. On a fault, `subject` gets the traced call and the `extra` arrays."""
-        sent, replayer, caller = self.recording.sent, self._replayer, self._caller
-        count, known = len(sent), self.recording.names
+        """`through` and `flag`. On a fault, `subject` gets the traced call and the `extra` arrays.
+
+        Given `hooks`, the values hold all lanes of their vmaps.
+        """
+        sent, replayer, caller = self._sent, self._replayer, self._caller
+        if hooks and hooks.vmaps:
+            replayer = functools.partial(_all_lanes, replayer, hooks, sent, len(values))
+        count, known = len(sent), self.names
         if is_traced([flag]):
             fixed = (*names(), [known()[i] for i in sent] if sent else [])
             all_names = lambda: fixed
@@ -83,7 +105,11 @@ def beside_debug_nans(channel: Channel, recording: Recording, subject: Callable[
     try:
         yield
     except FloatingPointError as error:
-        if isinstance(error, GradientError) or is_traced(recording.values) or not (jax.debug_nans.value or jax.debug_infs.value):
+        if (
+            isinstance(error, GradientError)
+            or is_traced(recording.values)
+            or not (jax.debug_nans.value or jax.debug_infs.value)
+        ):
             raise
         report = Report()
         try:
@@ -91,7 +117,9 @@ def beside_debug_nans(channel: Channel, recording: Recording, subject: Callable[
             within(settings.time_budget, lambda: diagnose(found, report, Options()), bool(jax.enable_x64.value))
         except Exception as failure:
             error.add_note(f"gradguard could not replay this call: {failure!r}")
-        error.add_note("jax_debug_nans raised this. It also stops at harmless NaNs: switch it off to let gradguard judge.")
+        error.add_note(
+            "jax_debug_nans raised this. It also stops at harmless NaNs: switch it off to let gradguard judge."
+        )
         if report.findings and channel.policy != "status":
             channel.now(lambda repeated: report)
         raise

@@ -77,7 +77,9 @@ def _check(problem: Problem, exhaustive: bool | None, seed: int) -> tuple[list[L
             part = slice(lo, hi) if entries else slice(i, i + 1)
             leaf = _worst_of(jax.tree.map(lambda x, part=part: x[part], found))
             code = jnp.where(finite | (leaf.code == Code.NO_VALUE), leaf.code, jnp.int32(Code.NONFINITE))
-            leaves.append(dataclasses.replace(leaf, code=code, index=jnp.where(leaf.index < 0, -1, leaf.index - int(lo))))
+            leaves.append(
+                dataclasses.replace(leaf, code=code, index=jnp.where(leaf.index < 0, -1, leaf.index - int(lo)))
+            )
         return leaves
 
     return summarise(entries or sampled, problem.values), cost, entries  # pyright: ignore[reportPossiblyUnboundVariable]
@@ -126,7 +128,9 @@ def verify_traced(
             parts = dict(zip(filled, jax.vmap(problem.leaves)(rows.reshape(-1, problem.size))))
             whole = lambda i, x: x[:, 0] - 1j * x[:, 1] if jnp.iscomplexobj(traced.values[i]) else x
             shape = lambda i, lead=lead: (*lead, *jnp.shape(traced.values[i]))
-            blocks.append([whole(i, parts[i]).reshape(shape(i)) if i in parts else jnp.zeros(shape(i)) for i in indices])
+            blocks.append(
+                [whole(i, parts[i]).reshape(shape(i)) if i in parts else jnp.zeros(shape(i)) for i in indices]
+            )
         return blocks
 
     names = [str(traced.names[i]) for i in filled]

@@ -51,7 +51,9 @@ class Comparison:
         self.key = jax.random.key(seed, impl="threefry2x32")
         leaves = [wide(values[i]) for i in problem.indices]
         self.x = _vector(leaves)
-        self._outputs = jax.jit(lambda x: _vector(problem.value(*substituted(values, problem.indices, problem.leaves(x)))))
+        self._outputs = jax.jit(
+            lambda x: _vector(problem.value(*substituted(values, problem.indices, problem.leaves(x))))
+        )
         outputs = self._outputs(self.x)
         self.has_value = jnp.all(jnp.isfinite(outputs))
         self.rows = None if every_row or problem.out_size == 1 else self._mixtures(outputs)
@@ -89,7 +91,9 @@ class Comparison:
 
             def push(direction: Array) -> tuple[Array, Array]:
                 tangent = _vector(derivative(*self.values, *problem.leaves(direction)))
-                return self._mix(tangent), jnp.abs(tangent) if self.rows is None else jnp.abs(self.rows) @ jnp.abs(tangent)
+                return self._mix(tangent), jnp.abs(tangent) if self.rows is None else jnp.abs(self.rows) @ jnp.abs(
+                    tangent
+                )
 
             return jax.jit(push), None
 
@@ -108,13 +112,15 @@ class Comparison:
     def probe(self, direction: Array) -> Probe:
         along = lambda step: self._mix(self._outputs(self.x + step * direction))
         analytic, terms = self.slope(direction)
-        return Probe(analytic, self.undistorted(direction)[0], terms, estimate(along, self.centre, self.problem.precision))
+        return Probe(
+            analytic, self.undistorted(direction)[0], terms, estimate(along, self.centre, self.problem.precision)
+        )
 
     def judge(self, probe: Probe, index: Any = -1, unit: Any = 1.0) -> LeafCheck:
         """A verdict for each row. The slopes are given for a step of `1 / unit` along the probe's direction."""
         problem, found = self.problem, probe.estimate
         scale = jnp.maximum(probe.terms, jnp.maximum(jnp.abs(probe.analytic), jnp.abs(found.slope)))
-        rtol = max(RTOL, 2 * problem.slack)
+        rtol = max(RTOL, problem.slack)
         tolerance = rtol * scale + problem.slack * jnp.nan_to_num(self.total, posinf=0)
         gap, allowed = jnp.abs(probe.analytic - found.slope), tolerance + 4 * found.uncertainty
         resolution = 1e-2 * scale + 1e3 * problem.precision * found.size if problem.limit else 1e-9 * found.size
@@ -173,7 +179,13 @@ class Comparison:
             row = jnp.argmax(self._excess(whole))
             part = gaps(probe)[:, row]
             left = (count == 0) | ~(jnp.sum(jnp.abs(part)) < jnp.sum(jnp.abs(gap - part)))
-            return count + 1, jnp.where(left, lo, middle), jnp.where(left, middle, hi), jnp.where(left, part, gap - part), whole
+            return (
+                count + 1,
+                jnp.where(left, lo, middle),
+                jnp.where(left, middle, hi),
+                jnp.where(left, part, gap - part),
+                whole,
+            )
 
         def suspect(probe: Probe) -> Array:
             return jnp.any((self._excess(probe) > 1) | (self.judge(probe).code != Code.RIGHT))

@@ -14,6 +14,7 @@ from .._program.calls import lower
 from .._program.derivative import substituted
 from .._program.graph import Graph, is_inexact
 from .._program.interpreter import Interpreter, has_user_rule
+from .._program.local import quiet_rule
 from .._program.sites import CUSTOM, MOVES, SEALED, Site, bodies
 from .._program.widen import is_narrow, widened
 from .._safe.backward import NAME as CHANGED_GRADIENT
@@ -47,7 +48,9 @@ def deliberate_sites(jaxpr: core.Jaxpr, indices: Sequence[int]) -> list[tuple[Si
                 found.append((site, "stop_gradient"))
         elif site.name in CUSTOM and compat.custom_name(site.eqn) == CHANGED_GRADIENT:
             found.append((site, "gradient clipping or scaling"))
-        elif has_user_rule(site) and _is_surrogate(site, [s in moving and is_inexact(graph.avals[s]) for s in node.ins]):
+        elif has_user_rule(site) and _is_surrogate(
+            site, [s in moving and is_inexact(graph.avals[s]) for s in node.ins]
+        ):
             found.append((site, "a straight-through estimator or surrogate"))
     return found
 
@@ -76,7 +79,7 @@ def _rounded_constants(graph: Graph) -> dict[float, float]:
         aval = graph.avals[slot]
         if is_inexact(aval) and aval.dtype.itemsize == 2 and not aval.shape:
             mantissa, _ = math.frexp(float(value))
-            if math.isfinite(mantissa) and mantissa * 16 % 1:
+            if math.isfinite(mantissa) and mantissa * 4 % 1 and (float(value) % 1 or abs(float(value)) > 256):
                 found[abs(float(value))] = float(jnp.finfo(aval.dtype).eps) / 2
     return found
 
@@ -93,7 +96,13 @@ class Problem:
     """
 
     def __init__(
-        self, jaxpr: core.Jaxpr, values: Sequence[Any], indices: Sequence[int], outs: Sequence[int], mode: str, order: int
+        self,
+        jaxpr: core.Jaxpr,
+        values: Sequence[Any],
+        indices: Sequence[int],
+        outs: Sequence[int],
+        mode: str,
+        order: int,
     ) -> None:
         self.indices, self.forward = list(indices), mode == "forward"
         self.values = substituted(values, indices, [to_real(values[i]) for i in indices])
@@ -103,7 +112,7 @@ class Problem:
         self.bounds = np.cumsum([0, *map(math.prod, self.shapes)])
         self.size = int(self.bounds[-1])
 
-        self._plain = plain = self._function(Interpreter(jaxpr, lambda site: None))
+        self._plain = plain = self._function(Interpreter(jaxpr, quiet_rule, sealed=True))
         self.value = Wide(plain, self.values)
         self.out_avals: list[Any] = [var.aval for var in self.value.jaxpr.outvars]
         self.out_size = sum(aval.size for aval in self.out_avals)
@@ -127,7 +136,9 @@ class Problem:
         self.solver = any(node.site.name == "while" for node in live)
         shared, own = _rounded_constants(graph), _rounded_constants(Graph(self.derivative.jaxpr))
         exact = all(jnp.finfo(a.dtype).bits == 64 for a in graph.avals if is_inexact(a) and not a.weak_type)
-        self.slack = max([1e-13 if exact else 1e-6, 8 * self.precision, *(2 * own[c] for c in own.keys() - shared.keys())])
+        self.slack = max(
+            [1e-13 if exact else 1e-6, 8 * self.precision, *(2 * own[c] for c in own.keys() - shared.keys())]
+        )
 
     @staticmethod
     def _passes_on(site: Site) -> bool:
@@ -158,7 +169,11 @@ class Problem:
             values, linear = args[:count], list(args[count:])
             restricted = lambda xs: fun(*substituted(values, self.indices, xs))
             moving = [values[i] for i in self.indices]
-            return jax.jvp(restricted, (moving,), (linear,))[1] if self.forward else jax.vjp(restricted, moving)[1](linear)[0]
+            return (
+                jax.jvp(restricted, (moving,), (linear,))[1]
+                if self.forward
+                else jax.vjp(restricted, moving)[1](linear)[0]
+            )
 
         return derivative
 
@@ -179,7 +194,9 @@ class Problem:
             return args if site.name == "stop_gradient" else interpreter.enter(site, args)
 
         try:
-            return self._derivative(self._function(Interpreter(jaxpr, lambda s: honest if s.path in paths else None)))
+            return self._derivative(
+                self._function(Interpreter(jaxpr, lambda s: honest if s.path in paths else quiet_rule(s), sealed=True))
+            )
         except (ValueError, TypeError, NotImplementedError, RuntimeError):  # what was stopped can't be differentiated
             return None
 

@@ -87,7 +87,9 @@ def test_leaks_between_examples_and_from_the_future():
         return hidden + jnp.roll(hidden, -1, axis=1)  # culprit
 
     assert blames(*only("batch_independence", lambda w, b: mixing(w, b).sum(), evaluate=mixing))
-    assert blames(*only("causality", lambda w, b: peeking(w, b).sum(), batch=X.reshape(2, 4, 4), evaluate=peeking, causal=True))
+    assert blames(
+        *only("causality", lambda w, b: peeking(w, b).sum(), batch=X.reshape(2, 4, 4), evaluate=peeking, causal=True)
+    )
 
 
 def test_a_flax_cnn_with_batch_normalisation_is_silent():
@@ -114,9 +116,19 @@ def test_a_causal_transformer_is_silent():
         return (x + jax.nn.dot_product_attention(q, k, v, is_causal=True)[:, :, 0]) @ m["e"].T
 
     tokens = jax.random.randint(KEYS[5], (4, 7), 0, 8)
-    report = gg.audit(model, lambda m, t: cross_entropy(logits(m, t), t[:, 1:]).mean(), tokens, logits=logits, labels=tokens[:, 1:], causal=True)
+    report = gg.audit(
+        model,
+        lambda m, t: cross_entropy(logits(m, t), t[:, 1:]).mean(),
+        tokens,
+        logits=logits,
+        labels=tokens[:, 1:],
+        causal=True,
+    )
     assert not report.findings, report
-    assert {check.name for check in report.checks if check.status == "skipped"} == {"eval_determinism", "grad_accumulation"}
+    assert {check.name for check in report.checks if check.status == "skipped"} == {
+        "eval_determinism",
+        "grad_accumulation",
+    }
 
 
 def test_regression_and_contrastive_models_are_silent_and_users_add_detectors():
@@ -124,9 +136,14 @@ def test_regression_and_contrastive_models_are_silent_and_users_add_detectors():
         a, b = (gg.safe_normalize(jax.vmap(model)(batch["x"] + shift)) for shift in (0, 0.1))
         return cross_entropy(5 * a @ b.T, jnp.arange(8)).mean()
 
-    detectors = {"mine": lambda setup: f"loss {setup.call(setup.loss):.0f}", "other": lambda setup: setup.skip("not today")}
+    detectors = {
+        "mine": lambda setup: f"loss {setup.call(setup.loss):.0f}",
+        "other": lambda setup: setup.skip("not today"),
+    }
     model = eqx.nn.MLP(4, 3, 8, 1, key=KEYS[3])
-    report = gg.audit(model, lambda m, b: jnp.mean((jax.vmap(m)(b["x"])[:, 0] - b["target"]) ** 2), BATCH, detectors=detectors)
+    report = gg.audit(
+        model, lambda m, b: jnp.mean((jax.vmap(m)(b["x"])[:, 0] - b["target"]) ** 2), BATCH, detectors=detectors
+    )
     assert failed(report) == ["mine"] and report.checks[-1].note == "not today"
     assert gg.Report.from_json(report.to_json()) == report
     assert not failed(gg.audit(model, contrastive, BATCH, skip="correct_gradients"))

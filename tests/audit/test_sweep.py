@@ -30,7 +30,12 @@ SEARCHES = [
     (lmtd, safe_lmtd, {"a": (5.3, 60.1), "b": (11.7, 47.9)}, lambda a, b: a == b),
     (pole, lambda x: gg.safe_divide(x, x - 1), {"x": (0, 3)}, lambda x: x == 1),
     (lambda x: pole(x, 1.2345678), lambda x: x / (x + 1), {"x": (0, 3)}, lambda x: x == np.float32(1.2345678)),
-    (distance, lambda p, q: gg.safe_norm(p - q), {"p": BOX, "q": (BOX[0] + 0.3, BOX[1] + 0.4)}, lambda p, q: (p == q).all()),
+    (
+        distance,
+        lambda p, q: gg.safe_norm(p - q),
+        {"p": BOX, "q": (BOX[0] + 0.3, BOX[1] + 0.4)},
+        lambda p, q: (p == q).all(),
+    ),
 ]
 
 
@@ -46,12 +51,15 @@ def test_a_grid_in_chunks_is_classed_and_grouped_by_line(monkeypatch):
 
     def fun(x, y):
         root = jnp.sqrt(x)
-        return jnp.log(y) * root * (x < 5)
+        return jnp.log(y) * jnp.maximum(2 - root, 0)
 
     result = gg.sweep(fun, grid={"x": [-1, -2, 1, 9], "y": [-1, 1e-9, 2]})
     assert result.counts == {"fine": 1, "non-finite": 8, "zero": 2, "large": 1}
     assert result.gradients["y"][2, 2] == 0.5
-    assert [(f.operation, f.details["points"]) for f in result.report.findings if f.kind == "nonfinite"] == [("jnp.sqrt", 6), ("jnp.log", 2)]
+    assert [(f.operation, f.details["points"]) for f in result.report.findings if f.kind == "nonfinite"] == [
+        ("jnp.sqrt", 6),
+        ("jnp.log", 2),
+    ]
     assert "non-finite" in str(result) and len(result.plot().axes[0].collections) == 4
 
 

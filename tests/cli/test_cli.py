@@ -36,10 +36,21 @@ TRAIN = """
 
 @pytest.mark.parametrize("form", ["jax", "equinox", "flax", "simulation"])
 def test_run_finds_the_line(tmp_path, form):
-    run = python("-m", "gradguard", "run", "--json", tmp_path / "r.json", script(tmp_path, TRAIN), form, 0 if form != "simulation" else 9)
+    run = python(
+        "-m",
+        "gradguard",
+        "run",
+        "--json",
+        tmp_path / "r.json",
+        script(tmp_path, TRAIN),
+        form,
+        0 if form != "simulation" else 9,
+    )
     assert (run.returncode, run.stdout) == (1, ""), run.stderr
     (finding,) = json.loads((tmp_path / "r.json").read_text())["findings"]
-    assert (finding["operation"], finding["iterations"]) == (("jnp.log", [2]) if form == "simulation" else ("jnp.sqrt", []))
+    assert (finding["operation"], finding["iterations"]) == (
+        ("jnp.log", [2]) if form == "simulation" else ("jnp.sqrt", [])
+    )
     assert run.stderr.count("Cause") == 1 and "Traceback" not in run.stderr
 
 
@@ -55,7 +66,16 @@ def test_the_debugger_has_the_operands(tmp_path):
     assert "finished" in run.stdout and "-> return jnp.sqrt(x).sum()" in run.stdout and "[2.0, 0.0]" in run.stdout
 
 
-@pytest.mark.parametrize("code", [None, "def f():\n    1 / 0\nf()", "def (", f"import os\nos.kill(os.getpid(), {int(signal.SIGINT)})\nprint()", "raise SystemExit('words')"])
+@pytest.mark.parametrize(
+    "code",
+    [
+        None,
+        "def f():\n    1 / 0\nf()",
+        "def (",
+        f"import os\nos.kill(os.getpid(), {int(signal.SIGINT)})\nprint()",
+        "raise SystemExit('words')",
+    ],
+)
 def test_failures_look_as_under_python(tmp_path, code):
     path = script(tmp_path, code) if code else tmp_path / "missing.py"
     ours, theirs = python("-m", "gradguard", "run", path), python(path)
@@ -68,7 +88,9 @@ def test_show_and_demo(tmp_path):
     run = python("-m", "gradguard", "show", __file__)
     assert run.returncode == 1 and run.stderr.startswith("gradguard: This is not a gradguard report")
     run = python("-m", "gradguard", "demo", "--html", tmp_path / "demo.html")
-    assert run.returncode == 0 and "Use gg.safe_sqrt here" in run.stdout and "<svg" in (tmp_path / "demo.html").read_text()
+    assert (
+        run.returncode == 0 and "Use gg.safe_sqrt here" in run.stdout and "<svg" in (tmp_path / "demo.html").read_text()
+    )
 
 
 def test_the_pytest_plugin(pytester):

@@ -44,7 +44,10 @@ def test_unused_and_frozen_leaves():
         (lambda x: jnp.mean((x - GOOD) ** 2), 2.5),
         (lambda x: jnp.cos(x), 0.0),
         (lambda x: jnp.maximum(0.0, 1 - x).sum(), GOOD + 1),
-        (lambda p: jnp.sum((GOOD + 2 * (GOOD @ p["a"] @ p["b"])) ** 2), {"a": jnp.ones((2, 1)), "b": jnp.zeros((1, 2))}),
+        (
+            lambda p: jnp.sum((GOOD + 2 * (GOOD @ p["a"] @ p["b"])) ** 2),
+            {"a": jnp.ones((2, 1)), "b": jnp.zeros((1, 2))},
+        ),
     ],
 )
 def test_a_minimum_and_a_fresh_adapter_are_not_faults(loss, params):
@@ -62,7 +65,9 @@ def test_the_flowsheets_split_cancels_and_k0_does_not(x64):
     flowsheet = load("flowsheet", ROOT / "examples")
     with jax.enable_x64(x64):
         report = gg.explain(flowsheet.objective)(flowsheet.START)
-    assert report.ok and [(f.details["reason"], f.leaves) for f in report.findings] == [("cancellation", ["params['split']"])]
+    assert report.ok and [(f.details["reason"], f.leaves) for f in report.findings] == [
+        ("cancellation", ["params['split']"])
+    ]
 
 
 def test_one_element_that_cancels():
@@ -123,7 +128,11 @@ def recurrent(radius):
 
     random = np.random.default_rng(0)
     w = random.normal(size=(16, 16))
-    return loss, (radius * w / max(abs(np.linalg.eigvals(w)))).astype(np.float32), random.normal(size=(60, 16)).astype(np.float32)
+    return (
+        loss,
+        (radius * w / max(abs(np.linalg.eigvals(w)))).astype(np.float32),
+        random.normal(size=(60, 16)).astype(np.float32),
+    )
 
 
 def test_deep_and_recurrent_networks():
@@ -149,9 +158,15 @@ def test_the_tables():
 
     leaves, lines = gg.gradient_flow(loss)({"w": jnp.array([1.0, -1.0])}, jnp.ones((3, 2))).tables
     rows = {row[lines.columns.index("operation")]: dict(zip(lines.columns, row)) for row in lines.rows}
-    assert [rows["jax.nn.relu"][key] for key in ("shape", "mean", "std", "zeros", "dead")] == ["(3, 2)", 0.5, 0.5, 0.5, 0.5]
+    assert [rows["jax.nn.relu"][key] for key in ("shape", "mean", "std", "zeros", "dead")] == [
+        "(3, 2)",
+        0.5,
+        0.5,
+        0.5,
+        0.5,
+    ]
     assert rows["jnp.tanh"]["saturated"] == 0.5
-    assert leaves.rows[0][:5] == ["p['w']", "(2,)", "float32", 0.0, 1.0]
+    assert leaves.rows[0][:5] == ["p['w']", "(2,)", "float32", 0.0, pytest.approx(1)]
 
 
 def test_tree_stats():

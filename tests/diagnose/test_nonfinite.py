@@ -34,7 +34,11 @@ def test_the_path_runs_from_the_culprit_to_the_output():
         return jnp.sum(z)
 
     finding = found(loss, BAD)
-    assert [(hop["source"].split()[0], hop["value"]) for hop in finding.details["path"]] == [("y", "-inf"), ("z", "nan"), ("return", "nan")]
+    assert [(hop["source"].split()[0], hop["value"]) for hop in finding.details["path"]] == [
+        ("y", "-inf"),
+        ("z", "nan"),
+        ("return", "nan"),
+    ]
     assert "z = y * 0" in gg.Report([finding]).text(path=True)
 
 
@@ -118,7 +122,7 @@ def test_an_index_out_of_bounds_and_a_matrix_that_is_not_definite():
     assert "positive definite" in found(factor, GOOD).cause
 
 
-def test_a_nan_that_only_fused_code_makes_is_never_misplaced():
+def test_a_nan_that_only_fused_code_makes():
     def loss(x):
         return jnp.sqrt(x[0] * x[1] - x[2] * x[3]).sum()  # culprit
 
@@ -131,7 +135,9 @@ def test_through_diffrax():
         return -k * jnp.sqrt(y)  # culprit
 
     def loss(k):
-        return diffrax.diffeqsolve(diffrax.ODETerm(field), diffrax.Euler(), 0, 3, 0.25, jnp.ones(1), k, max_steps=16, throw=False).ys.sum()
+        return diffrax.diffeqsolve(
+            diffrax.ODETerm(field), diffrax.Euler(), 0, 3, 0.25, jnp.ones(1), k, max_steps=16, throw=False
+        ).ys.sum()
 
     assert found(loss, 1.0).phase == "forward"
 
@@ -143,7 +149,11 @@ def test_a_second_fault_behind_the_first():
 
     first, second = gg.explain(loss)(BAD).findings
     assert {first.operation, second.operation} == {"jnp.sqrt", "jnp.arccos"}
-    assert (first.details["proof"]["finite"], second.details["proof"]["finite"], second.details["proof"]["same_loss"]) == (False, True, True)
+    assert (
+        first.details["proof"]["finite"],
+        second.details["proof"]["finite"],
+        second.details["proof"]["same_loss"],
+    ) == (False, True, True)
 
 
 def test_a_fix_that_does_not_help_is_not_offered():
@@ -175,4 +185,8 @@ def test_clamping_from_well_outside_the_domain_is_told():
 
     report = gg.explain(loss)(GOOD + np.float32([0.5, 0]))
     (finding,) = report.findings
-    assert report.ok and blames(finding) and (finding.kind, finding.iterations, finding.details["operands"]) == ("clamped", [2], [-0.5])
+    assert (
+        report.ok
+        and blames(finding)
+        and (finding.kind, finding.iterations, finding.details["operands"]) == ("clamped", [2], [-0.5])
+    )

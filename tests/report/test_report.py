@@ -33,7 +33,12 @@ def test_the_stored_sample_loads_whole():
 
 @pytest.mark.parametrize(
     ("text", "words"),
-    [("", "not valid JSON"), ("[]", "not a gradguard"), ('{"version": 2, "findings": []}', "Upgrade"), ('{"version": 1, "findings": [3]}', "damaged")],
+    [
+        ("", "not valid JSON"),
+        ("[]", "not a gradguard"),
+        ('{"version": 2, "findings": []}', "Upgrade"),
+        ('{"version": 1, "findings": [3]}', "damaged"),
+    ],
 )
 def test_bad_json(text, words):
     with pytest.raises(ValueError, match=words):
@@ -43,7 +48,9 @@ def test_bad_json(text, words):
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)
 @given(st.text() | st.sampled_from(["\x1b[31m", "<img src=x>", "[/]"]))
 def test_any_text_survives_and_stays_text(text):
-    report = gg.Report([gg.Finding("nonfinite", text, text, title=text, leaves=[text], input=text, details={"extra": text})])
+    report = gg.Report(
+        [gg.Finding("nonfinite", text, text, title=text, leaves=[text], input=text, details={"extra": text})]
+    )
     assert gg.Report.from_json(report.to_json()) == report
     assert "\x1b" not in str(report) and "<img" not in report.to_html()
 
@@ -70,9 +77,14 @@ def test_the_page_in_a_browser(report, tmp_path):
         title: document.querySelector("h2").innerText, drawn: [...document.querySelectorAll("svg text")].map(t => t.textContent).join("|").replace(/[^ -~]/g, "")}));
     </script>"""
     path.write_text(path.read_text().replace("</body>", probe + "</body>"))
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync --dump-dom".split()
+    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking", "--disable-component-update", "--disable-sync", "--dump-dom"]
     flags += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
-    run = subprocess.run([browser, *flags, f"--user-data-dir={tmp_path / 'profile'}", path.as_uri()], capture_output=True, text=True, timeout=120)
+    run = subprocess.run(
+        [browser, *flags, f"--user-data-dir={tmp_path / 'profile'}", path.as_uri()],
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
     page = json.loads(base64.b64decode(run.stdout.partition("FOUND")[2].partition("<")[0]))
     assert (page["scripts"], page["fetched"], page["red"], page["mark"]) == (1, 0, 1, "jnp.sqrt(x)")
     assert all(name in page["title"] and name in page["drawn"] for name in NAMES[:2])

@@ -71,7 +71,11 @@ def test_shard_map(form, typed):
 
 def test_pmap():
     reports = []
-    step = jax.pmap(lambda w, x: jax.lax.pmean(gg.checked_grad(loss, on_fault=reports.append)(w, x), "data"), "data", in_axes=(None, 0))
+    step = jax.pmap(
+        lambda w, x: jax.lax.pmean(gg.checked_grad(loss, on_fault=reports.append)(w, x), "data"),
+        "data",
+        in_axes=(None, 0),
+    )
     one_report(step, lambda x: (W, x.reshape(8, 2, 4)), reports)
 
 

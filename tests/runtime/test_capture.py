@@ -58,7 +58,11 @@ def test_limits_and_a_broken_folder_warn_once(tmp_path, settings):
 
 def test_bad_files_get_clear_errors(tmp_path):
     path, whole = tmp_path / "x.gradguard", SAMPLE.read_bytes()
-    for content, words in ((whole[: len(whole) // 2], "truncated"), (b"", "not a gradguard"), (b"hello", "not a gradguard")):
+    for content, words in (
+        (whole[: len(whole) // 2], "truncated"),
+        (b"", "not a gradguard"),
+        (b"hello", "not a gradguard"),
+    ):
         path.write_bytes(content)
         with pytest.raises(ValueError, match=words):
             gg.load_capture(path)

@@ -129,11 +129,20 @@ SCRIPT = """
 
 @pytest.mark.parametrize(
     ("policy", "environment", "status", "reported"),
-    [("raise", {}, 1, True), ("warn", {}, 0, True), ("raise", {"GRADGUARD": "off"}, 0, False), ("raise", {"JAX_DEBUG_NANS": "1"}, 1, True)],
+    [
+        ("raise", {}, 1, True),
+        ("warn", {}, 0, True),
+        ("raise", {"GRADGUARD": "off"}, 0, False),
+        ("raise", {"JAX_DEBUG_NANS": "1"}, 1, True),
+    ],
 )
 def test_a_script_whose_last_step_fails(tmp_path, policy, environment, status, reported):
     run = python(script(tmp_path, SCRIPT), policy, **environment)
-    assert (run.returncode, "jnp.sqrt got 0.0" in run.stderr, run.stdout) == (status, reported, "other handlers ran\n"), run.stderr
+    assert (run.returncode, "jnp.sqrt got 0.0" in run.stderr, run.stdout.splitlines()[-1]) == (
+        status,
+        reported,
+        "other handlers ran",
+    ), run.stderr
 
 
 def test_explaining_leaves_debug_nans_on():

@@ -8,7 +8,9 @@ CPUS = {"JAX_PLATFORMS": "cpu"}
 
 
 def test_eight_devices():
-    run = python("-m", "pytest", "-q", Path(__file__).with_name("many_devices.py"), cwd=ROOT, JAX_NUM_CPU_DEVICES="8", **CPUS)
+    run = python(
+        "-m", "pytest", "-q", Path(__file__).with_name("many_devices.py"), cwd=ROOT, JAX_NUM_CPU_DEVICES="8", **CPUS
+    )
     assert run.returncode == 0, run.stdout[-6000:]
 
 
@@ -59,7 +61,9 @@ def test_two_processes(tmp_path):
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     path = script(tmp_path, PROCESS)
     with ThreadPoolExecutor() as pool:
-        runs = list(pool.map(lambda i: python(path, address, i, timeout=120, JAX_NUM_CPU_DEVICES="2", **CPUS), range(2)))
+        runs = list(
+            pool.map(lambda i: python(path, address, i, timeout=120, JAX_NUM_CPU_DEVICES="2", **CPUS), range(2))
+        )
     for run in runs:
         expected = ["quick ['w'] x {'data': 3} 1 1", "explained jnp.log {'data': 3}", "around jnp.log", "stopped"]
         assert (run.returncode, run.stdout.splitlines()[-4:]) == (0, expected), run.stderr[-3000:]

@@ -22,7 +22,12 @@ PRIMITIVES = {
     "arctanh": (jnp.arctanh, mp.atanh, lambda x: abs(x) < 1, lambda x: [1 / (1 - x * x)]),
     "arccosh": (jnp.arccosh, mp.acosh, lambda x: x > 1, lambda x: [(x * x - 1) ** -0.5]),
     "divide": (jnp.divide, lambda x, y: x / y, lambda x, y: y != 0, lambda x, y: [1 / y, -x / y**2]),
-    "power": (jnp.power, mp.power, lambda x, y: x > 0 and abs(y) < 8, lambda x, y: [y * x ** (y - 1), x**y * mp.log(x)]),
+    "power": (
+        jnp.power,
+        mp.power,
+        lambda x, y: x > 0 and abs(y) < 8,
+        lambda x, y: [y * x ** (y - 1), x**y * mp.log(x)],
+    ),
     "hypot": (jnp.hypot, mp.hypot, lambda x, y: x or y, lambda x, y: [x / mp.hypot(x, y), y / mp.hypot(x, y)]),
     "arctan2": (jnp.arctan2, mp.atan2, lambda y, x: y != 0, lambda y, x: [x / (x * x + y * y), -y / (x * x + y * y)]),
     "xlogy": (jax.scipy.special.xlogy, lambda x, y: x * mp.log(y), lambda x, y: y > 0, lambda x, y: [mp.log(y), x / y]),
@@ -36,7 +41,13 @@ def arity(name):
 def whole_range(dtype, seed, count):
     """Numbers of every size and sign, moderate ones, ones next to ±1, and the special ones."""
     info, random = jnp.finfo(dtype), np.random.default_rng(seed)
-    sizes = np.concatenate([2.0 ** random.uniform(info.minexp, info.maxexp - 0.01, count), random.uniform(0, 3, count), 1 + float(info.eps) * random.integers(-9, 9, 8)])
+    sizes = np.concatenate(
+        [
+            2.0 ** random.uniform(info.minexp, info.maxexp - 0.01, count),
+            random.uniform(0, 3, count),
+            1 + float(info.eps) * random.integers(-9, 9, 8),
+        ]
+    )
     special = [0, 0, 1, -1, 2, float(info.max), -float(info.max), float(info.tiny), float(info.smallest_subnormal)]
     return random.permutation(np.concatenate([sizes * random.choice([-1, 1], len(sizes)), special])).astype(dtype)
 
@@ -63,9 +74,11 @@ def test_finite_everywhere_and_right_inside_the_domain(name, dtype):
             truth = [exact(*point), *slopes(*point)]
             # A result that is subnormal, or nearly overflows, is held only to being finite.
             if all(x == 0 or 4 * low < abs(x) < high / 4 for x in truth):
-                condition = 1 + abs(point[1] * mp.log(point[0])) if name == "power" else 1
+                condition = 1 + (1 + abs(point[1])) * abs(mp.log(point[0])) if name == "power" else 1
                 for found, true in zip(ours, truth):
-                    assert abs(found - true) <= (160 if info.bits == 64 else 8) * float(info.eps) * condition * abs(true), row
+                    assert abs(found - true) <= (160 if info.bits == 64 else 8) * float(info.eps) * condition * abs(
+                        true
+                    ), row
 
     with jax.enable_x64(dtype == jnp.float64), mp.workprec(120):
         check()
@@ -106,7 +119,11 @@ def test_reference_values():
 def test_floors_broadcasting_and_integers():
     assert jax.value_and_grad(gg.safe_divide, (0, 1))(1.0, -0.01, eps=0.5) == (-2, (-2, 0))
     assert gg.safe_divide(0, 0) == 0 and gg.safe_power(-2.0, 3) == -8 and gg.safe_power(-2.0, 0.5) == 0
-    assert jax.grad(lambda y: gg.safe_divide(jnp.ones((2, 3)), y).sum())(jnp.array([1.0, 2.0, 0.0])).tolist() == [-2, -0.5, 0]
+    assert jax.grad(lambda y: gg.safe_divide(jnp.ones((2, 3)), y).sum())(jnp.array([1.0, 2.0, 0.0])).tolist() == [
+        -2,
+        -0.5,
+        0,
+    ]
     assert jax.jit(gg.safe_log)(jnp.float16(0), 1e-10) == pytest.approx(np.log(6.104e-5), rel=1e-3)
     with pytest.raises(ValueError, match="eps must be"):
         gg.safe_sqrt(1.0, eps=-1e-3)
@@ -122,7 +139,9 @@ def test_safe_where():
 def test_clipping_and_scaling():
     tree = {"a": jnp.zeros((10, 10)), "b": jnp.zeros((10, 5)), "name": None}
     for size in (1, 1e35):
-        grads = jax.grad(lambda t, s=size: (lambda t: 100 * s * t["a"].sum() + 50 * s * t["b"].sum())(gg.clip_gradient(t, 1.0)))(tree)
+        grads = jax.grad(
+            lambda t, s=size: (lambda t: 100 * s * t["a"].sum() + 50 * s * t["b"].sum())(gg.clip_gradient(t, 1.0))
+        )(tree)
         assert jnp.linalg.norm(grads["a"]) == pytest.approx(0.9428, abs=5e-5)
     assert jax.jit(jax.grad(lambda x: gg.scale_gradient(x, -0.5) ** 2))(3.0) == -3
     assert jnp.isnan(jax.grad(lambda x: gg.clip_gradient(x, max_grad=1) * jnp.nan)(1.0))

@@ -35,7 +35,9 @@ def test_the_whole_range(name, dtype):
         truth = EXACT[name][1]([mp.mpf(v) for v in x])
         size = max(map(abs, truth)) + ("log" in name)
         if size < float(info.max):
-            assert all(abs(a - b) <= 8 * float(info.eps) * size for a, b in zip(np.ravel(value).astype(np.float64), truth))
+            assert all(
+                abs(a - b) <= 8 * float(info.eps) * size for a, b in zip(np.ravel(value).astype(np.float64), truth)
+            )
 
     with jax.enable_x64(dtype == jnp.float64), mp.workprec(1200):
         check()
@@ -73,11 +75,16 @@ def test_masked_rows():
 def test_options_match_jnp():
     x = jax.random.normal(jax.random.key(0), (3, 4))
     for ord, axis in ((1, 0), (3, 1), (jnp.inf, 1), (-1, 0), (0, 1), ("nuc", None), (2, None), (None, (0, 1))):
-        ours, theirs = (jax.jit(jax.value_and_grad(lambda x, f=f, o=ord, a=axis: (f(x, o, a) ** 2).sum())) for f in (gg.safe_norm, jnp.linalg.norm))
+        ours, theirs = (
+            jax.jit(jax.value_and_grad(lambda x, f=f, o=ord, a=axis: (f(x, o, a) ** 2).sum()))
+            for f in (gg.safe_norm, jnp.linalg.norm)
+        )
         for a, b in zip(ours(x), theirs(x)):
             np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5)
         assert jnp.isfinite(ours(0 * x)[1]).all()
-    np.testing.assert_allclose(gg.safe_std(x, 1, ddof=1, keepdims=True), jnp.std(x, 1, ddof=1, keepdims=True), rtol=1e-5)
+    np.testing.assert_allclose(
+        gg.safe_std(x, 1, ddof=1, keepdims=True), jnp.std(x, 1, ddof=1, keepdims=True), rtol=1e-5
+    )
     np.testing.assert_allclose(gg.safe_logsumexp(x, 1, jnp.abs(x)), jax.nn.logsumexp(x, 1, jnp.abs(x)), rtol=1e-5)
     np.testing.assert_allclose(jax.grad(gg.safe_norm)(x + 2j), jax.grad(jnp.linalg.norm)(x + 2j), rtol=1e-5)
 
@@ -86,7 +93,9 @@ def test_options_match_jnp():
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 5e-3), (np.complex128, 1e-6)])
 def test_decompositions_at_repeated_values(values, dtype, tolerance):
     random = np.random.default_rng(0)
-    draw = lambda *shape: (random.normal(size=shape) + (1j * random.normal(size=shape) if dtype == np.complex128 else 0)).astype(dtype)
+    draw = lambda *shape: (
+        random.normal(size=shape) + (1j * random.normal(size=shape) if dtype == np.complex128 else 0)
+    ).astype(dtype)
     basis, tall, h = np.linalg.qr(draw(3, 3))[0], np.linalg.qr(draw(4, 3))[0], lambda x: x.conj().T
 
     def through_eigh(a):
@@ -100,7 +109,11 @@ def test_decompositions_at_repeated_values(values, dtype, tolerance):
     cubed = lambda a: a @ h(a) @ a + a
     with jax.enable_x64(dtype == np.complex128):
         square, oblong = (((left * values) @ h(basis)).astype(dtype) for left in (basis, tall))
-        for ours, theirs, a in ((through_eigh, lambda a: cubed((a + h(a)) / 2), square), (through_svd, cubed, oblong), (through_svd, cubed, h(oblong))):
+        for ours, theirs, a in (
+            (through_eigh, lambda a: cubed((a + h(a)) / 2), square),
+            (through_svd, cubed, oblong),
+            (through_svd, cubed, h(oblong)),
+        ):
             weights = draw(*a.shape)
             found, true = (jax.grad(lambda a, f=f, w=weights: jnp.sum(w * f(a)).real)(a) for f in (ours, theirs))
             np.testing.assert_allclose(found, true, atol=tolerance * np.abs(true).max())

@@ -18,7 +18,9 @@ def run(optimizer, gradients, state=None):
         return (optax.apply_updates(carry[0], updates), state), None
 
     params = jnp.ones(2)
-    return jax.lax.scan(step, (params, state or optimizer.init(params)), jnp.asarray(gradients, jnp.float32)[:, None] * jnp.ones(2))[0]
+    return jax.lax.scan(
+        step, (params, state or optimizer.init(params)), jnp.asarray(gradients, jnp.float32)[:, None] * jnp.ones(2)
+    )[0]
 
 
 def test_poisoned_digits_train_as_if_those_batches_were_left_out():
@@ -39,7 +41,9 @@ def test_poisoned_digits_train_as_if_those_batches_were_left_out():
         return w, state
 
     clean = [(x[i], y[i]) for i in range(100) if i not in poisoned]
-    guarded, state = train(gg.guard(optax.adam(1e-2)), [(x[i] * poisoned.get(i, 1), y[i]) for i in range(100)])
+    guarded, state = train(
+        gg.guard(optax.adam(1e-2)), [(x[i] * poisoned.get(i, 1), y[i - (i in poisoned)]) for i in range(100)]
+    )
     unpoisoned, clean_state = train(gg.guard(optax.adam(1e-2)), clean)
     assert_same(guarded, unpoisoned)
     np.testing.assert_allclose(guarded, train(optax.adam(1e-2), clean)[0], atol=1e-6)
@@ -69,7 +73,9 @@ def test_too_many_skips_are_a_fault_and_nothing_gets_through():
 
 def test_multisteps_chain_and_extra_arguments():
     steps = optax.MultiSteps(optax.adam(0.1), 2)
-    np.testing.assert_allclose(run(gg.guard(steps), [1e25, 1, np.nan, 2, 3, 4])[0], run(steps, [1, 2, 3, 4])[0], rtol=1e-6)
+    np.testing.assert_allclose(
+        run(gg.guard(steps), [1e25, 1, np.nan, 2, 3, 4])[0], run(steps, [1, 2, 3, 4])[0], rtol=1e-6
+    )
     optimizer = optax.chain(gg.guard(optax.chain(optax.sgd(1.0), optax.contrib.reduce_on_plateau())), optax.scale(2))
     updates, state = optimizer.update(jnp.ones(2), optimizer.init(jnp.ones(2)), value=1.0)
     assert updates.tolist() == [-2, -2] and state[0].inner[1].best_value == 1
@@ -77,7 +83,10 @@ def test_multisteps_chain_and_extra_arguments():
 
 def test_flax():
     model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
-    optimizer, before = nnx.Optimizer(model, gg.monitor(gg.guard(optax.adam(0.1))), wrt=nnx.Param), np.array(model.kernel[...])
+    optimizer, before = (
+        nnx.Optimizer(model, gg.monitor(gg.guard(optax.adam(0.1))), wrt=nnx.Param),
+        np.array(model.kernel[...]),
+    )
     step = nnx.jit(lambda model, optimizer, x: optimizer.update(model, nnx.grad(lambda m: m(x).sum())(model)))
     step(model, optimizer, jnp.full(2, jnp.nan))
     assert_same(model.kernel[...], before)

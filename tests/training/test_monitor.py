@@ -21,10 +21,17 @@ def train(optimizer, steps, gradient=lambda i: {"w": jnp.array([3.0, 4.0, 0.0, 0
 
 def test_every_sink(tmp_path):
     records, screen = [], io.StringIO()
-    sinks = records.append, gg.sinks.jsonl(tmp_path / "run.jsonl"), gg.sinks.tensorboard(tmp_path), gg.sinks.terminal(screen)
+    sinks = (
+        records.append,
+        gg.sinks.jsonl(tmp_path / "run.jsonl"),
+        gg.sinks.tensorboard(tmp_path),
+        gg.sinks.terminal(screen),
+    )
     train(gg.monitor(optax.sgd(0.01), *sinks, every=10), 25)
     assert [record["step"] for record in records] == [0, 10, 20]
-    assert records[1] == pytest.approx({"step": 10, "grad_norm": 5, "grad_norm/w": 5, "update_ratio/w": 0.025, "grad_zeros/w": 0.5})
+    assert records[1] == pytest.approx(
+        {"step": 10, "grad_norm": 5, "grad_norm/w": 5, "update_ratio/w": 0.025, "grad_zeros/w": 0.5}
+    )
     counts = gg.sinks.read_jsonl(tmp_path / "run.jsonl")[2]["histograms"]["w"]["counts"]
     assert (counts[0], counts[22], counts[-1], sum(counts)) == (2, 1, 1, 4)
     events = EventAccumulator(str(tmp_path), {"histograms": 0, "scalars": 0}).Reload()
@@ -42,10 +49,17 @@ def test_a_failing_sink_warns_once():
 
 
 def test_leaves_that_die_or_drift():
-    gradient = lambda i: {"steady": jnp.ones(2), "dies": jnp.ones(2) * (i < 8), "grows": jnp.ones(2) * (1 + 999 * (i > 8))}
+    gradient = lambda i: {
+        "steady": jnp.ones(2),
+        "dies": jnp.ones(2) * (i < 8),
+        "grows": jnp.ones(2) * (1 + 999 * (i > 8)),
+    }
     with pytest.warns(gg.GradientWarning) as caught:
         train(gg.monitor(optax.sgd(1e-6), every=1), 20, gradient)
-    assert [(w.message.report.findings[0].kind, w.message.report.findings[0].leaves) for w in caught] == [("zero", ["dies"]), ("exploding", ["grows"])]
+    assert [(w.message.report.findings[0].kind, w.message.report.findings[0].leaves) for w in caught] == [
+        ("zero", ["dies"]),
+        ("exploding", ["grows"]),
+    ]
 
 
 def test_stored_history_and_a_torn_line(tmp_path):
@@ -68,7 +82,12 @@ def test_a_probe_sees_both_directions(wrap):
 
     assert_same(wrap(jax.grad(loss))(GOOD), jax.grad(lambda x: loss(x, lambda h: h))(GOOD))
     gg.wait()
-    assert [(r["phase"], r["mean"]) for r in records] == [("forward", 5), ("forward", 10), ("backward", 1), ("backward", 2)]
+    assert [(r["phase"], r["mean"]) for r in records] == [
+        ("forward", 5),
+        ("forward", 10),
+        ("backward", 1),
+        ("backward", 2),
+    ]
     assert wrap(jax.jacfwd(loss))(GOOD).tolist() == [4, 4]
 
 

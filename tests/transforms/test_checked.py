@@ -23,7 +23,9 @@ def test_a_fault_in_the_value_alone_is_reported_once(transform, wrap):
     reports = []
     wrap(transform(gg.checked(loss, on_fault=reports.append)))(GOOD, jnp.float32(-1))
     gg.wait()
-    assert [(report.count, blames(report.findings[0]), report.findings[0].phase) for report in reports] == [(1, True, "forward")]
+    assert [(report.count, blames(report.findings[0]), report.findings[0].phase) for report in reports] == [
+        (1, True, "forward")
+    ]
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
@@ -39,9 +41,24 @@ def test_a_nan_from_the_caller_is_not_this_functions_fault():
     assert jnp.isnan(jax.jit(jax.grad(lambda x: jnp.sqrt(-gg.checked(root_loss)(x))))(GOOD)).all()
 
 
-def test_grad_of_vmap_names_the_lane():
-    finding = failure(jax.jit(jax.grad(lambda x: jax.vmap(gg.checked(root_loss))(x).sum())), jnp.stack([GOOD, GOOD, BAD]))
+@pytest.mark.parametrize(("inner", "outer"), [(lambda f: f, lambda f: f), (lambda f: f, jax.jit), (jax.jit, jax.jit)])
+def test_grad_of_vmap_names_the_lane_and_shares_the_parameters(inner, outer):
+    def total(w, xs, wrap=gg.checked):
+        each = inner(wrap(lambda w, x: (root_loss(x @ w), w.sum())))
+        return jax.vmap(each, (None, 0), (0, None))(w, xs)[0].sum()
+
+    w, xs = jnp.ones((2, 5)), jnp.stack([GOOD, GOOD, 0 * GOOD])
+    finding = failure(outer(jax.grad(total)), w, xs)
     assert blames(finding) and finding.batch_index == [2]
+    assert (
+        "dot_general" in (text := str(jax.make_jaxpr(jax.grad(total))(w, xs)))
+        and ":f32[3,2,5] = dot_general" not in text
+    )
+    gg.testing.assert_close(outer(jax.grad(total))(w, xs + 1), jax.grad(total)(w, xs + 1, lambda f: f))
+    repaired = outer(
+        jax.grad(lambda w: jax.vmap(inner(gg.stabilize(lambda w, x: jnp.linalg.norm(x @ w))), (None, 0))(w, xs).sum())
+    )
+    assert jnp.isfinite(repaired(w)).all()
 
 
 def test_forward_mode_through_a_while_loop():

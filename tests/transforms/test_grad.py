@@ -10,7 +10,9 @@ import gradguard as gg
 
 
 def scanned(f):
-    return lambda x: jax.lax.scan(lambda total, _: (total + f(x + 0 * total.sum().astype(int)), None), x * 0, length=2)[0]
+    return lambda x: jax.lax.scan(lambda total, _: (total + f(x + 0 * total.sum().astype(int)), None), x * 0, length=2)[
+        0
+    ]
 
 
 def summed(f):
@@ -169,7 +171,11 @@ def test_off_leaves_jaxs_own_program(settings):
     step(GOOD)
     settings(enabled=False)
     step(BAD)
-    for ours in (gg.checked_value_and_grad(root_loss), jax.value_and_grad(gg.checked(root_loss)), jax.value_and_grad(loss)):
+    for ours in (
+        gg.checked_value_and_grad(root_loss),
+        jax.value_and_grad(gg.checked(root_loss)),
+        jax.value_and_grad(loss),
+    ):
         assert str(jax.make_jaxpr(ours)(GOOD)) == str(jax.make_jaxpr(jax.value_and_grad(root_loss))(GOOD))
 
 
@@ -179,7 +185,11 @@ def test_off_leaves_jaxs_own_program(settings):
         (lambda: gg.checked_grad(jnp.sin)(GOOD), TypeError, "scalar-output"),
         (lambda: gg.checked_grad(lambda x: (x[0], 1))(GOOD), TypeError, "has_aux=True"),
         (lambda: gg.checked_grad(root_loss, has_aux=True)(GOOD), TypeError, "pair"),
-        (lambda: gg.checked_grad(lambda p: p["a"] * 1.0)({"a": 1.0, "n": jnp.int32(1)}), TypeError, r"p\['n'\] is int32"),
+        (
+            lambda: gg.checked_grad(lambda p: p["a"] * 1.0)({"a": 1.0, "n": jnp.int32(1)}),
+            TypeError,
+            r"p\['n'\] is int32",
+        ),
         (lambda: gg.checked_grad(root_loss)(3), TypeError, "x is int"),
         (lambda: gg.checked_grad(root_loss, 2)(GOOD), TypeError, "out of range"),
         (lambda: gg.checked_grad(root_loss, "x"), TypeError, "argnums"),
@@ -203,7 +213,10 @@ def test_thresholds_inside_jit():
     step = jax.jit(gg.checked_grad(loss, on_fault=reports.append, min_norm=0, max_norm=1e6))
     step({"cut": 0.5, "wild": 5.0})
     gg.wait()
-    assert [(f.kind, f.leaves, blames(f)) for f in reports[0].findings] == [("zero", ["p['cut']"], True), ("exploding", ["p['wild']"], True)]
+    assert [(f.kind, f.leaves, blames(f)) for f in reports[0].findings] == [
+        ("zero", ["p['cut']"], True),
+        ("exploding", ["p['wild']"], True),
+    ]
     jax.jit(gg.checked_grad(loss, min_norm=0, max_norm=1e6, frozen="cut"))({"cut": 0.5, "wild": 1.0})
 
 
