@@ -17,9 +17,8 @@ sys.path += [str(ROOT / "tests"), str(ROOT / "examples")]
 def table(title, columns, rows):
     """Print a Markdown table, under a line that says where it was measured."""
     device = jax.devices()[0]
-    print(
-        f"\n{title}\njax {jax.__version__}, Python {platform.python_version()}, {device.device_kind}, {os.cpu_count()} cores\n"
-    )
+    print(f"\n{title}\njax {jax.__version__}, Python {platform.python_version()}", end=", ")
+    print(f"{device.device_kind}, {os.cpu_count()} cores\n")
     for row in [columns, ["---"] * len(columns), *rows]:
         print("| " + " | ".join(f"{x:.2f}" if isinstance(x, float) else str(x) for x in row) + " |", flush=True)
 

@@ -11,8 +11,8 @@ from workloads import paired_ratio
 import gradguard as gg
 
 
-def stepper(grad, upcast=True):
-    return jax.jit(lambda model, tokens: grad(loss)(model, tokens, upcast))
+def stepper(grad, scale=1):
+    return jax.jit(lambda model, tokens: grad(loss)(model, tokens, scale))
 
 
 def measure(what):
@@ -22,7 +22,7 @@ def measure(what):
         ]
     half, reports = what in ("half", "fault"), []
     checked = lambda loss: gg.checked_value_and_grad(loss, on_fault=reports.append)
-    step = stepper(checked if what in ("checked", "fault") else jax.value_and_grad, not half)
+    step = stepper(checked if what in ("checked", "fault") else jax.value_and_grad, 2**15 if half else 1)
     jax.block_until_ready(step(pretrained(jnp.float16 if half else jnp.float32), batch()))
     elapsed = seconds(gg.wait)
     assert [bool(report.findings[0].frames) for report in reports] == [True] * (what == "fault")

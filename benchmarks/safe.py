@@ -11,7 +11,20 @@ import gradguard as gg
 
 TWINS = {
     name: getattr(jnp, name)
-    for name in ["log", "log1p", "sqrt", "exp", "arcsin", "arccos", "arctanh", "arccosh", "divide", "power", "hypot", "arctan2"]
+    for name in [
+        "log",
+        "log1p",
+        "sqrt",
+        "exp",
+        "arcsin",
+        "arccos",
+        "arctanh",
+        "arccosh",
+        "divide",
+        "power",
+        "hypot",
+        "arctan2",
+    ]
 }
 TWINS |= {"rsqrt": jax.lax.rsqrt, "xlogy": jax.scipy.special.xlogy}
 

@@ -28,7 +28,8 @@ definite = lambda f: lambda a: f(a @ a.T + jnp.eye(3))
 FUNCTIONS = {
     **named(
         jnp,
-        "sin cos tan sinh cosh tanh arctan arcsinh exp exp2 expm1 square cbrt abs sinc i0 deg2rad cumsum cumprod sort diff gradient prod mean std var max median ptp nanmean trapezoid",
+        "sin cos tan sinh cosh tanh arctan arcsinh exp exp2 expm1 square cbrt abs sinc i0 deg2rad "
+        "cumsum cumprod sort diff gradient prod mean std var max median ptp nanmean trapezoid",
         ANY,
     ),
     **named(jnp, "log log2 log10 log1p sqrt reciprocal arcsin arccos arctanh", UNIT),
@@ -41,7 +42,8 @@ FUNCTIONS = {
     **named(jnp.fft, "fft rfft ifft", ANY, lambda f: lambda x: jnp.abs(f(x))),
     **named(
         jax.nn,
-        "relu relu6 elu celu selu gelu silu mish softplus soft_sign sigmoid log_sigmoid leaky_relu hard_tanh hard_silu squareplus glu softmax log_softmax logsumexp standardize",
+        "relu relu6 elu celu selu gelu silu mish softplus soft_sign sigmoid log_sigmoid leaky_relu "
+        "hard_tanh hard_silu squareplus glu softmax log_softmax logsumexp standardize",
         ANY,
     ),
     **named(jsp.special, "erf erfc expit ndtr log_ndtr i0e i1 i1e", ANY),

@@ -1,4 +1,4 @@
-"""An Equinox classifier on scikit-learn's digits. Some pixels are blank in every image, so standardising divides 0 by 0."""
+"""An Equinox classifier on scikit-learn's digits. Some pixels are always blank, so standardising divides 0 by 0."""
 
 import equinox as eqx
 import jax

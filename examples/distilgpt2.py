@@ -1,6 +1,6 @@
-"""Fine-tunes pretrained distilgpt2 on a little text: first in float32, then in float16 with a naive layer norm.
+"""Fine-tunes pretrained distilgpt2 on a little text: first in float32, then in float16 with a fixed loss scale.
 
-GPT-2's residual stream holds a few activations in the thousands, whose squares overflow float16. Needs the `gpt2`
+2**15 is where dynamic loss scaling usually starts. Kept fixed, it makes the backward pass overflow. Needs the `gpt2`
 extra, and downloads 350 MB of weights from Hugging Face.
 """
 
@@ -29,8 +29,8 @@ class Affine(eqx.Module):
         return x @ self.weight + self.bias
 
 
-def normalise(x, scale, upcast):
-    wide = x.astype(jnp.float32) if upcast else x
+def normalise(x, scale):
+    wide = x.astype(jnp.float32)
     centred = wide - wide.mean(axis=-1, keepdims=True)
     variance = jnp.mean(centred * centred, axis=-1, keepdims=True)
     return (centred * jax.lax.rsqrt(variance + 1e-5)).astype(x.dtype) * scale.weight + scale.bias
@@ -44,12 +44,12 @@ class Block(eqx.Module):
     up: Affine
     down: Affine
 
-    def __call__(self, x, upcast):
-        q, k, v = jnp.split(self.qkv(normalise(x, self.ln_1, upcast)).reshape(*x.shape[:2], 3 * HEADS, -1), 3, axis=2)
+    def __call__(self, x):
+        q, k, v = jnp.split(self.qkv(normalise(x, self.ln_1)).reshape(*x.shape[:2], 3 * HEADS, -1), 3, axis=2)
         scores = jnp.einsum("bqhd,bkhd->bhqk", q / 8, k)
         weights = jax.nn.softmax(scores, where=jnp.tri(x.shape[1], dtype=bool))
         x = x + self.out(jnp.einsum("bhqk,bkhd->bqhd", weights, v).reshape(x.shape))
-        return x + self.down(jax.nn.gelu(self.up(normalise(x, self.ln_2, upcast))))
+        return x + self.down(jax.nn.gelu(self.up(normalise(x, self.ln_2))))
 
 
 class GPT2(eqx.Module):
@@ -58,11 +58,11 @@ class GPT2(eqx.Module):
     blocks: list[Block]
     ln_f: Affine
 
-    def __call__(self, tokens, upcast):
+    def __call__(self, tokens):
         x = self.tokens[tokens] + self.positions[: tokens.shape[1]]
         for block in self.blocks:
-            x = block(x, upcast)
-        return normalise(x, self.ln_f, upcast) @ self.tokens.T
+            x = block(x)
+        return normalise(x, self.ln_f) @ self.tokens.T
 
 
 def pretrained(dtype=jnp.float32):
@@ -75,24 +75,24 @@ def pretrained(dtype=jnp.float32):
 
 
 def batch(rows=2, length=64):
-    ids = Tokenizer.from_file(hf_hub_download(NAME, "tokenizer.json")).encode(TEXT).ids
+    ids = Tokenizer.from_file(hf_hub_download(NAME, "tokenizer.json")).compile().encode(TEXT).ids
     return jnp.asarray(np.resize(ids, (rows, length + 1)))
 
 
-def loss(model, tokens, upcast=True):
-    logits = model(tokens[:, :-1], upcast).astype(jnp.float32)
-    return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+def loss(model, tokens, scale=1):
+    logits = model(tokens[:, :-1]).astype(jnp.float32)
+    return scale * optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
 
-def fine_tune(model, upcast, steps):
-    optimizer, tokens = optax.sgd(1e-2), batch()
+def fine_tune(model, scale, steps):
+    optimizer, tokens = optax.sgd(1e-3), batch()
 
     @gg.checked
     @jax.jit
     def step(model, state, tokens):
-        value, grads = gg.checked_value_and_grad(loss)(model, tokens, upcast)
-        updates, state = optimizer.update(grads, state)
-        return optax.apply_updates(model, updates), state, value
+        value, grads = gg.checked_value_and_grad(loss)(model, tokens, scale)
+        updates, state = optimizer.update(jax.tree.map(lambda g: g / scale, grads), state)
+        return optax.apply_updates(model, updates), state, value / scale
 
     state = optimizer.init(model)
     for i in range(steps):
@@ -102,9 +102,9 @@ def fine_tune(model, upcast, steps):
 
 if __name__ == "__main__":
     print("float32")
-    fine_tune(pretrained(), upcast=True, steps=5)
-    print("\nfloat16, layer norm not upcast")
+    fine_tune(pretrained(), scale=1, steps=5)
+    print("\nfloat16, loss scale 2**15")
     try:
-        fine_tune(pretrained(jnp.float16), upcast=False, steps=5)
+        fine_tune(pretrained(jnp.float16), scale=2**15, steps=5)
     except gg.GradientError as error:
         error.report.show()

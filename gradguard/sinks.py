@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
-from ._report import Table, number
+from ._report import Table, check_version, number
 from ._report.text import console
 from ._training.records import Sink
 
@@ -82,10 +82,7 @@ def read_jsonl(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
             record = None
         if not isinstance(record, dict) or not isinstance(record.get("version"), int):
             raise ValueError(f"Line {count} of {path} is not a gradguard record.")
-        if record["version"] > _VERSION:
-            raise ValueError(
-                f"{path} has format version {record['version']}, and this gradguard reads up to {_VERSION}. Upgrade gradguard."
-            )
+        check_version(path, record["version"], _VERSION)
         records.append(
             {
                 key: float(value) if value in ("nan", "inf", "-inf") and key != "name" else value

@@ -99,7 +99,7 @@ def _mismatch(actual: Any, expected: Any, rtol: float | None, atol: float | None
 
 
 def assert_close(actual: Any, expected: Any, *, rtol: float | None = None, atol: float | None = None) -> None:
-    """Assert that two pytrees agree as closely as the narrower dtype of each pair of leaves allows. NaN never agrees."""
+    """Assert that two pytrees agree as closely as the narrower dtype of each leaf allows. NaN never agrees."""
     __tracebackhide__ = True
     if jax.tree.structure(actual) != jax.tree.structure(expected):
         raise AssertionError(

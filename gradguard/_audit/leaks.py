@@ -36,7 +36,7 @@ def _changed(batch: Any, lead: tuple[int, ...], part: tuple[slice, ...]) -> Any:
     """The batch with `part` of it replaced by other values from the same arrays, which are therefore valid ones."""
 
     def change(x: Any) -> Any:
-        if not is_array(x) or jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) or x.ndim < len(lead):
+        if not is_array(x) or jax.numpy.issubdtype(x.dtype, jax.dtypes.prng_key) or x.ndim < len(lead):
             return x
         if x.shape[0] != lead[0] or (len(lead) > 1 and x.shape[1] - lead[1] not in (0, 1)):
             return x

@@ -80,7 +80,7 @@ def shape_contract(setup: Setup) -> Finding | None:
             and _is_accident(graph, node, size, learned)
         ):
             cause = (
-                f"{subject_of(node.site)} combines shapes ({size},) and ({size}, 1). They broadcast to ({size}, {size}), "
+                f"{subject_of(node.site)} combines shapes ({size},) and ({size}, 1). They broadcast to a square, "
                 "which pairs each example with every other, and that is then summed."
             )
             return finding_at(
@@ -174,7 +174,7 @@ def key_reuse(setup: Setup) -> Finding | None:
                 ),
                 None,
             ):
-                cause = f"{subject_of(node.site)} gets the same key in every iteration of the {loop.name}, so it draws the same numbers."
+                cause = f"{subject_of(node.site)} draws the same numbers in every iteration of the {loop.name}."
                 return finding_at(
                     node.site,
                     "audit",
@@ -201,7 +201,7 @@ def hidden_nan(setup: Setup) -> Finding | None:
             twin = next(other for other in setup._flow.graph.nodes if other.site.path == node.site.path)
             extent = setup._flow.extent(twin.ins[0])
             if extent and not extent[0] > extent[1] and not all(map(math.isfinite, extent)):
-                cause = "On this batch it replaces a NaN or inf that the model computed. The loss looks healthy, and is not."
+                cause = "On this batch it replaces a NaN or inf that the model computed."
                 fix = "Remove it, and let gg.explain name the line that makes the value."
                 return finding_at(node.site, "audit", cause, fix, title="nan_to_num hides a fault")
     return None

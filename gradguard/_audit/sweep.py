@@ -125,7 +125,7 @@ def _signatures(function: _Function, points: Point) -> np.ndarray:
         interpreter.state[()] = (
             interpreter.state[()]
             .at[bit // 8]
-            .set(interpreter.state[()][bit // 8] | (finite(args) & ~finite(outs)).astype(jnp.uint8) << bit % 8)
+            .set(interpreter.state[()][bit // 8] | jnp.uint8(finite(args) & ~jnp.asarray(finite(outs))) << bit % 8)
         )
         return outs
 
@@ -205,7 +205,8 @@ class Sweep:
                         known.details["points"] += finding.details["points"]
         findings = sorted(groups.values(), key=lambda finding: -finding.details["points"])
         for finding in findings:
-            finding.title = f"At {finding.details['points']} of {self.classes.size} points, such as {finding.details['example']}: {finding.title}"
+            count, example = finding.details["points"], finding.details["example"]
+            finding.title = f"At {count} of {self.classes.size} points, such as {example}: {finding.title}"
         for kind in (ZERO, LARGE):
             for finding in self._explained(places, kind) if len(places := np.flatnonzero(self.classes == kind)) else ():
                 finding.title = f"At {finding.details['example']}: {finding.title}"
@@ -394,6 +395,6 @@ def sweep(
             found = {name: x[hits[0]] if x.ndim > 1 else float(x[hits[0]]) for name, x in points.items()}
     shaped = lambda x: np.asarray(x).reshape((shape or x.shape[:1]) + x.shape[1:])
     labels = [str(label) for label in scenarios] if scenarios else None
-    return Sweep(
-        {name: shaped(x) for name, x in points.items()}, *jax.tree.map(shaped, results), found, function, labels
-    )  # pyright: ignore[reportCallIssue]
+    values, gradients, norms, classes = jax.tree.map(shaped, results)
+    points = {name: shaped(x) for name, x in points.items()}
+    return Sweep(points, values, gradients, norms, classes, found, function, labels)

@@ -105,9 +105,8 @@ def grad_accumulation(setup: Setup) -> Finding | None:
     if setup.train_step is None:
         setup.skip("needs train_step=, the user's own step")
     zeros = lambda tree: jax.tree.map(jnp.zeros_like, tree)
-    spy = optax.GradientTransformation(
-        lambda params: _Seen(zeros(params)), lambda grads, state, params=None: (zeros(grads), _Seen(grads))
-    )  # pyright: ignore[reportArgumentType]
+    update: Any = lambda grads, state, params=None: (zeros(grads), _Seen(grads))
+    spy = optax.GradientTransformation(lambda params: _Seen(zeros(params)), update)
     step, model, state = _trainer(setup, spy)
     seen = []
     for _ in range(2):

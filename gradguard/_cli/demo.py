@@ -1,4 +1,4 @@
-"""`gradguard demo`: points are placed to match given distances, and each point's distance to itself spoils the gradient."""
+"""`gradguard demo`: points are fitted to distances, and each one's distance to itself spoils the gradient."""
 
 from collections.abc import Callable
 

@@ -1,5 +1,6 @@
 """`pytest --gradguard`: every gradient in a test suite is checked, and a fault fails its test."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,9 +22,9 @@ def _fail(report: Report) -> None:
 
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     if early_config.known_args_namespace.gradguard:
-        patches = patch.patched(_fail)
-        patches.__enter__()
-        early_config.add_cleanup(lambda: patches.__exit__(None, None, None) and None)
+        patches = contextlib.ExitStack()
+        patches.enter_context(patch.patched(_fail))
+        early_config.add_cleanup(patches.close)
 
 
 @pytest.hookimpl(wrapper=True)

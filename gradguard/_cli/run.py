@@ -16,7 +16,7 @@ from . import patch
 
 
 def _debug(report: Report) -> None:
-    """The step was compiled and is gone, so the debugger stands in a frame that is made to look like the guilty line."""
+    """The step was compiled and is gone, so the debugger gets a frame made to look like the guilty line."""
     finding = report.findings[0]
     names = {
         "report": report,

@@ -95,7 +95,7 @@ KNOWN: dict[str, Known] = {
     "exp": Known(
         "The result overflows",
         "Its slope there overflows",
-        "Use a form that doesn't overflow, such as jax.nn.softplus, sigmoid, softmax or logsumexp, or rescale the input.",
+        "Use a form that doesn't overflow, such as jax.nn.softplus, sigmoid or logsumexp, or rescale the input.",
         _use("safe_exp", "exp"),
     ),
     "div": Known(
@@ -129,7 +129,8 @@ _SOFTMAX_RULES = {
 }
 _EMPTY_ROW = "Every entry of a row is -inf, as when all are masked"
 _ARITHMETIC = frozenset(
-    ["add", "add_any", "conv_general_dilated", "convert_element_type", "cosh", "cumprod", "cumsum", "dot_general", "exp2", "expm1", "fft", "mul", "reduce_prod", "reduce_sum", "scatter-add", "sinh", "square", "sub"]
+    """add add_any conv_general_dilated convert_element_type cosh cumprod cumsum dot_general exp2 expm1 fft
+    mul reduce_prod reduce_sum scatter-add sinh square sub""".split()
 )
 
 

@@ -188,7 +188,8 @@ class Flow:
             return float(self.span[slot][0]), float(self.span[slot][1])
         if slot in self.given:
             array = to_host(self.given[slot])
-            return (float(array.real.min()), float(array.real.max())) if array.size else None
+            array = np.abs(array) if np.iscomplexobj(array) else array
+            return (float(array.min()), float(array.max())) if array.size else None
         links = self.graph.producers.get(slot, ())
         parts = [self.extent(n.ins[0]) for n in links if n.link and (n.ins[0] in self.span or n.ins[0] in self.given)]
         known = [part for part in parts if part]

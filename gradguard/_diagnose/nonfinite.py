@@ -113,6 +113,8 @@ def _made(run: Run, trail: Trail, spot: Spot, written: bool) -> Culprit:
     dtype = spot.tape.graph.avals[spot.slot].dtype
     overflow = not written and causes.overflowed(hop.site.name, hop.operands, hop.value)
     source = None if forward or written or (overflow and hop.site.name not in KNOWN) else _differentiated(run, spot)
+    if source and source.name == hop.site.name and source.name not in ("div", "integer_pow", "pow"):
+        source, forward = None, True  # a library's backward pass has computed the value again
     node, filled = source or spot.node, written and spot is not trail.converter
     if written:
         known = causes.INFINITY if spot is trail.converter else causes.constant(hop.site)
@@ -185,10 +187,10 @@ def _from_input(run: Run, tape: Tape, trail: Trail, entry: Exit, name: str) -> C
         fix = "An earlier update spoiled this parameter. Check the whole step with gg.checked, or use gg.guard."
     users = [hop for hop in reversed(trail.hops) if hop.site.frames]
     user = next((hop for hop in users if hop.site.name not in MOVES), users[0] if users else None)
-    if trail.last and run.loss is not None and np.isfinite(run.loss):
-        if masked := context.masking_where(replay, trail.last, not trail.last.hop.site.transposed):
-            details["masked_by"] = masked.to_dict()
-            cause += f" The where at {masked.place} keeps it out of the value, but not out of the gradient."
+    spot = trail.last if run.loss is not None and np.isfinite(run.loss) else None
+    if spot and (masked := context.masking_where(replay, spot, not spot.hop.site.transposed)):
+        details["masked_by"] = masked.to_dict()
+        cause += f" The where at {masked.place} keeps it out of the value, but not out of the gradient."
     fields = {
         "phase": "forward",
         "input": name,

@@ -17,7 +17,7 @@ MAX_REPAIRS = 16
 
 
 def _without(subject: Subject, expressions: Collection[Frame]) -> Run:
-    """A run in which some expressions give 0 for the NaN and inf that they make, so that the faults behind them show."""
+    """A run in which some expressions give 0 for any NaN or inf that they make, so that other faults show."""
 
     def cleared(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
         passed_on = sum((jnp.isnan(x) for x in args), 0) > 0

@@ -20,7 +20,7 @@ LARGE = 1e6
 MIN_STAGES = 6
 
 _FIXES = {
-    "exploding": "Scale the weights or the step so that each stage's gain is near 1, or bound it with gg.clip_gradient.",
+    "exploding": "Scale the weights or the step for a gain near 1, or bound it with gg.clip_gradient.",
     "vanishing": "Use gains near 1: ReLU with He weights, residual connections, normalisation, or a gated cell.",
 }
 
@@ -137,7 +137,8 @@ def _loops(flow: Flow, leaves: Leaves) -> tuple[list[Finding], list[Chart]]:
         carries = [node.outs[0] for node in entering if node.ins[0] in slots and len(graph.producers[node.outs[0]]) > 1]
         path, results = _longest_path(flow, carries, slots[0], site.path)
         inner = _guilty(flow, [*path[-1:], *path], [*results[-1:], *results], kind) if path else None
-        cause = f"The gradient {_rate(kind, rate)} a step in the scan at {place}: {show(total, 3)}× over its {length} steps."
+        cause = f"The gradient {_rate(kind, rate)} a step in the scan at {place}: "
+        cause += f"{show(total, 3)}× over its {length} steps."
         affected = _feeding(flow, leaves, slots)
         finding = _warning(inner or site, kind, cause, _FIXES[kind], affected, rate=rate, total=number(total))
         findings.append(finding)
@@ -163,7 +164,8 @@ def _layers(flow: Flow, leaves: Leaves) -> tuple[list[Finding], list[Chart]]:
     if not found or not site:
         return [], charts
     kind, rate, total = found
-    cause = f"The gradient {_rate(kind, rate)} a layer, mostly in {site.operation}: {show(total, 3)}× over {len(marks)} layers."
+    cause = f"The gradient {_rate(kind, rate)} a layer, mostly in {site.operation}: "
+    cause += f"{show(total, 3)}× over {len(marks)} layers."
     early = _feeding(flow, leaves, [slots[marks[len(marks) // 2]]])
     return [_warning(site, kind, cause, _FIXES[kind], early, rate=rate, total=number(total))], charts
 

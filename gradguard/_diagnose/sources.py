@@ -15,11 +15,24 @@ from .._program.tape import FINITE, Tape, to_host
 Sources = dict[int, np.ndarray]  # by operand position
 
 _PICKS = frozenset({"max", "min", "clamp", "reduce_max", "reduce_min"})  # an infinity comes only from an equal one
-_USES_ALL = frozenset(["broadcast_in_dim", "concatenate", "dot_general", "reduce_sum", "reshape", "rev", "squeeze", "stack", "transpose"])
+_USES_ALL = frozenset(
+    """broadcast_in_dim concatenate dot_general reduce_sum reshape rev squeeze stack transpose""".split()
+)
 _WIRED = (
     MOVES
     | PRODUCTS
-    | set(["cumsum", "reduce_max", "reduce_min", "reduce_prod", "reduce_sum", "reduce_window_sum", "scatter", "scatter-add"])
+    | set(
+        [
+            "cumsum",
+            "reduce_max",
+            "reduce_min",
+            "reduce_prod",
+            "reduce_sum",
+            "reduce_window_sum",
+            "scatter",
+            "scatter-add",
+        ]
+    )
 )
 
 

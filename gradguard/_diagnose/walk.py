@@ -75,7 +75,7 @@ def operands_at(node: Node, tape: Tape, element: tuple[int, ...]) -> list[Any]:
 
 
 class Scope:
-    """One run of one sub-program. A slot's `birth` is the position of the earliest operation that may have spoiled it."""
+    """One run of one sub-program. A slot's `birth` is the place of the first operation that may have spoiled it."""
 
     def __init__(self, tape: Tape, births: list[float], iterations: tuple[int, ...]) -> None:
         self.tape, self.iterations = tape, iterations

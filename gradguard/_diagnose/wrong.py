@@ -132,6 +132,11 @@ class RuleTest:
         return bool(np.abs((above - below) / (2 * step) - given).max() <= 2e-3 * np.abs(given).max())
 
 
+def _slopes(result: Verification, name: str) -> str:
+    leaf, element = result.leaves[name], result.element(name) or ()
+    return f"{show(leaf.analytic)}{at(element)} where finite differences give {show(leaf.numeric)}"
+
+
 def _blame(traced: Traced, graph: Graph, node: Node, moving: set[int], tests: dict[Any, RuleTest]) -> Finding | None:
     site, eqn = node.site, node.site.eqn
     perturbed = [
@@ -153,12 +158,12 @@ def _blame(traced: Traced, graph: Graph, node: Node, moving: set[int], tests: di
         wrong = [i for i in perturbed if result.leaves[f"args[{i}]"].code == Code.WRONG]
         if not wrong:
             continue
-        leaf, definition = result.leaves[f"args[{wrong[0]}]"], source.definition(*compat.rule_definition(eqn))
+        definition = source.definition(*compat.rule_definition(eqn))
         pattern, arguments = test.pattern(args, wrong, result), [test.argument(i) for i in wrong]
         cause = (
-            f"The derivative rule of {compat.custom_name(eqn)} ({definition.function} at {definition.place}) is wrong for "
-            f"{listed(arguments)}: it gives {show(leaf.analytic)}{at(result.element(f'args[{wrong[0]}]') or ())} where finite "
-            f"differences give {show(leaf.numeric)}. {pattern[1] if pattern else ''}"
+            f"The derivative rule of {compat.custom_name(eqn)} ({definition.function} at {definition.place}) "
+            f"is wrong for {listed(arguments)}: it gives {_slopes(result, f'args[{wrong[0]}]')}. "
+            + (pattern[1] if pattern else "")
         )
         details = {"rule": definition.to_dict(), "arguments": arguments, "pattern": pattern and pattern[0]}
         fix = f"Correct the rule at {definition.place}, and test it with gradguard.testing.assert_grads."
@@ -208,7 +213,7 @@ def wrong_findings(traced: Traced, indices: Sequence[int], result: Verification 
         ]
     name = max(wrong, key=lambda name: result.leaves[name].error)
     leaf = result.leaves[name]
-    slopes = f"For {name}{at(result.element(name) or ())} JAX gives {show(leaf.analytic)}, and finite differences {show(leaf.numeric)}."
+    slopes = f"For {name}, JAX gives {_slopes(result, name)}."
     unlocated = Finding(
         "wrong", f"Not located: each custom rule is right at the inputs that were tried. {slopes}", phase="backward"
     )

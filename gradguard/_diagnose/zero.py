@@ -75,7 +75,7 @@ REASONS: dict[str, tuple[str, str, bool]] = {
     "flat": ("has slope 0 here and nearby{range}", "Start from other values, or use a smooth replacement.", False),
 }
 _RANK = list(REASONS)
-_SATURATING = frozenset(["tanh", "logistic", "erf", "erfc", "atan", "softplus", "logaddexp", "log_sigmoid", "expm1"])
+_SATURATING = frozenset("""tanh logistic erf erfc atan softplus logaddexp log_sigmoid expm1""".split())
 _SCALING = PRODUCTS | {"mul", "div"}
 
 

@@ -8,16 +8,27 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.core
 from jax.extend import core, linear_util, source_info_util
 
 
-def opened(closed: Any) -> tuple[core.Jaxpr, list[Any]]:
+def opened(closed: Any) -> tuple[Any, list[Any]]:
     """A jaxpr and the values of its constants. Newer JAX has one class for open and closed jaxprs."""
     return getattr(closed, "jaxpr", closed), list(getattr(closed, "consts", ()))
 
 
 def is_jaxpr(value: Any) -> bool:
-    return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
+    return isinstance(value, core.Jaxpr) or is_closed(value)
+
+
+def is_closed(value: Any) -> bool:
+    return isinstance(value, core.ClosedJaxpr)  # pyright: ignore[reportPrivateImportUsage]
+
+
+def shard_map_axes(eqn: core.JaxprEqn) -> tuple[Any, ...]:
+    """The mesh axes that a `shard_map` makes manual, in the mesh's order."""
+    manual = eqn.params["newly_manual_axes" if "newly_manual_axes" in eqn.params else "manual_axes"]
+    return tuple(axis for axis in eqn.params["mesh"].axis_names if axis in manual)
 
 
 def scan_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
@@ -127,7 +138,7 @@ def transforms(eqn: core.JaxprEqn) -> list[str]:
 
 def is_staging() -> bool:
     """Whether operations are being recorded into a jaxpr, so that even constants give tracers."""
-    return core.unsafe_am_i_under_a_jit_DO_NOT_USE()
+    return core.unsafe_am_i_under_a_jit_DO_NOT_USE()  # pyright: ignore[reportPrivateImportUsage]
 
 
 def manual_axes() -> dict[Any, int]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.core
 import numpy as np
 from jax.extend import core
 
@@ -20,7 +21,7 @@ class _Known(jax.core.Tracer):
     def to_concrete_value(self) -> Any:
         return self.value
 
-    def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
         return np.asarray(self.value, *args, **kwargs)
 
     def __float__(self) -> float:

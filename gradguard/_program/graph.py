@@ -33,7 +33,7 @@ Passable = Callable[[Node], bool]
 
 
 class Graph:
-    """Every value has a numbered slot. Calls dissolve, unless their primitive is in `closed`: they then are one node."""
+    """Every value has a numbered slot. Calls dissolve, unless their primitive is in `closed`: those stay nodes."""
 
     def __init__(
         self, jaxpr: core.Jaxpr, closed: Collection[str] = (), parent: Site | None = None, branch: int = 0

@@ -154,7 +154,7 @@ class Interpreter:
     def _shard_map(self, site: Site, inner: list[Body], args: list[Any], state: Any) -> Any:
         """Each shard works on its own copy of the state, and the copies merge to their largest values."""
         params = site.eqn.params
-        axes = tuple(params.get("newly_manual_axes", params.get("manual_axes")))
+        axes = compat.shard_map_axes(site.eqn)
 
         def shard(args: list[Any], state: Any) -> Any:
             if params["check_vma"]:

@@ -16,7 +16,8 @@ from .sites import GATES, Site, all_sites, bodies
 SHARD_SCOPE = "gradguard_shard:"
 PASS_THROUGH = "gradguard_"  # primitives with this prefix only observe: their first operands are their results
 COLLECTIVES = frozenset(
-    ["all_gather", "all_gather_invariant", "all_to_all", "axis_index", "pmax", "pmin", "ppermute", "psum", "psum_invariant", "pvary", "reduce_scatter"]
+    """all_gather all_gather_invariant all_to_all axis_index pmax pmin ppermute psum psum_invariant pvary
+    reduce_scatter""".split()
 )
 _PLACEMENT = frozenset({"device_put", "mesh_cast", "pvary", "reshard", "sharding_constraint"})
 _SHARDING_PARAMS = ("sharding", "out_sharding")
@@ -60,7 +61,7 @@ def _split(x: Any, spec: Any, sizes: Mapping[Any, int]) -> Any:
     for dimension, (length, group) in enumerate(zip(jnp.shape(x), _groups(spec, jnp.ndim(x)))):
         shape += [*(sizes[axis] for axis in group), length // math.prod(sizes[axis] for axis in group)]
         labels += [*(("mesh", axis) for axis in group), dimension]
-    missing = [("mesh", axis) for axis in sizes if ("mesh", axis) not in labels]
+    missing: list[Any] = [("mesh", axis) for axis in sizes if ("mesh", axis) not in labels]
     labels = missing + labels
     order = [labels.index(("mesh", axis)) for axis in sizes] + [labels.index(d) for d in range(jnp.ndim(x))]
     x = jnp.reshape(x, [1] * len(missing) + shape).transpose(order)
@@ -78,8 +79,7 @@ def _join(x: Any, spec: Any, sizes: Mapping[Any, int]) -> Any:
 
 def _shard_map(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
     params = site.eqn.params
-    manual = params.get("newly_manual_axes", params.get("manual_axes"))
-    sizes = {axis: size for axis, size in params["mesh"].shape.items() if axis in manual}
+    sizes = {axis: params["mesh"].shape[axis] for axis in compat.shard_map_axes(site.eqn)}
     blocks = [_split(x, spec, sizes) for x, spec in zip(args, params["in_specs"])]
     shard = over_shards(lambda _, *xs: interpreter.body(site, 0, xs), list(sizes))
     outs = jax.jit(shard)(jnp.zeros(tuple(sizes.values())), *blocks)

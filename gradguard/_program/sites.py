@@ -21,11 +21,16 @@ REMAT = frozenset({"remat2", "remat", "checkpoint"})
 _CALLS = CUSTOM | REMAT | {"jit", "pjit", "closed_call", "core_call", "call", "eval_jaxpr", "shard_map"}
 
 ELEMENTWISE = frozenset(
-    ["abs", "acos", "acosh", "add", "add_any", "and", "asin", "asinh", "atan", "atan2", "atanh", "bessel_i0e", "bessel_i1e", "cbrt", "ceil", "clamp", "complex", "conj", "convert_element_type", "copy", "cos", "cosh", "digamma", "div", "eq", "erf", "erf_inv", "erfc", "exp", "exp2", "expm1", "floor", "ge", "gt", "igamma", "igammac", "imag", "integer_pow", "is_finite", "le", "lgamma", "log", "log1p", "log2", "logistic", "lt", "max", "min", "mul", "name", "ne", "neg", "nextafter", "not", "or", "polygamma", "pow", "real", "reduce_precision", "regularized_incomplete_beta", "rem", "round", "rsqrt", "select_n", "sign", "sin", "sinh", "sqrt", "square", "stop_gradient", "sub", "tan", "tanh", "zeta"]
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp
+    complex conj convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor
+    ge gt igamma igammac imag integer_pow is_finite le lgamma log log1p log2 logistic lt max min mul
+    name ne neg nextafter not or polygamma pow real reduce_precision regularized_incomplete_beta rem
+    round rsqrt select_n sign sin sinh sqrt square stop_gradient sub tan tanh zeta""".split()
 )
 # These copy their operand's entries to other places, and compute nothing.
 MOVES = frozenset(
-    ["broadcast_in_dim", "concatenate", "convert_element_type", "copy", "dynamic_slice", "dynamic_update_slice", "gather", "name", "pad", "reshape", "rev", "slice", "split", "squeeze", "stack", "stop_gradient", "tile", "transpose", "unstack"]
+    """broadcast_in_dim concatenate convert_element_type copy dynamic_slice dynamic_update_slice gather
+    name pad reshape rev slice split squeeze stack stop_gradient tile transpose unstack""".split()
 )
 PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
 STEPS = frozenset({"ceil", "floor", "round", "sign"})
@@ -101,7 +106,7 @@ class Site:
 
     @property
     def operation(self) -> str:
-        return (self.frames and source.written_as(self.frames[0])) or self.name
+        return (source.written_as(self.frames[0]) if self.frames else None) or self.name
 
     @cached_property
     def transforms(self) -> list[str]:

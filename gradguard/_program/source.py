@@ -22,7 +22,8 @@ _JAX_CORE = os.path.join(os.path.dirname(jax.__file__), "_")
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\]([^/\\]+)")
 _FRAMEWORKS = frozenset(
-    ["jax", "jaxlib", "jaxtyping", "equinox", "flax", "haiku", "optax", "chex", "diffrax", "optimistix", "lineax", "numpyro", "numpy", "beartype", "typeguard", "pytest", "_pytest", "pluggy", "xdist", "execnet", "IPython", "ipykernel", "tornado", "traitlets"]
+    """jax jaxlib jaxtyping equinox flax haiku optax chex diffrax optimistix lineax numpyro numpy beartype
+    typeguard pytest _pytest pluggy xdist execnet IPython ipykernel tornado traitlets""".split()
 )
 _OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**", ast.MatMult: "@", ast.Mod: "%"}
 _OPERATORS |= {

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -41,7 +42,7 @@ def _wide_jaxpr(closed: Any) -> Any:
     jaxpr, consts = compat.opened(closed)
     shapes = [jax.ShapeDtypeStruct(var.aval.shape, wide_dtype(var.aval.dtype)) for var in jaxpr.invars]
     traced = jax.make_jaxpr(lambda *args: widened(jaxpr)(*consts, *args))(*shapes)
-    return traced if isinstance(closed, core.ClosedJaxpr) else traced.jaxpr
+    return traced if compat.is_closed(closed) else traced.jaxpr
 
 
 def is_narrow(site: Site) -> bool:
@@ -66,7 +67,7 @@ def _foreign_body(site: Site) -> tuple[core.Jaxpr, list[Any]] | None:
 
 
 def _rule(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
-    eqn = site.eqn
+    eqn: Any = site.eqn
     if is_narrow(site):
         narrow = [jnp.asarray(x, var.aval.dtype) if is_inexact(var.aval) else x for x, var in zip(args, eqn.invars)]
         return [wide(x) for x in compat.bind(eqn, narrow)]

@@ -1,7 +1,7 @@
 """Findings as plain data, and their text, JSON and HTML forms. Knows no jaxpr."""
 
 from .errors import GradientError, GradientWarning
-from .model import Chart, Finding, Frame, Outcome, Report, Table, number, show
+from .model import Chart, Finding, Frame, Outcome, Report, Table, check_version, number, show
 from .text import printable
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "Outcome",
     "Report",
     "Table",
+    "check_version",
     "number",
     "printable",
     "show",

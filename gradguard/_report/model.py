@@ -14,6 +14,13 @@ if TYPE_CHECKING:
 VERSION = 1
 
 
+def check_version(what: Any, found: int, supported: int) -> None:
+    if found > supported:
+        raise ValueError(
+            f"{what} has format version {found}, and this gradguard reads up to {supported}. Upgrade gradguard."
+        )
+
+
 def number(value: Any) -> float | int | str:
     """A scalar as JSON can hold it: NaN, infinities and complex numbers become text."""
     value = value.item() if hasattr(value, "item") else value
@@ -193,11 +200,7 @@ class Report:
         """The inverse of `to_dict`."""
         if not isinstance(data, dict) or not isinstance(data.get("version"), int) or "findings" not in data:
             raise ValueError("This is not a gradguard report: it has no 'version' and 'findings'.")
-        if data["version"] > VERSION:
-            raise ValueError(
-                f"This report has format version {data['version']}, and this gradguard reads up to {VERSION}. "
-                "Upgrade gradguard."
-            )
+        check_version("This report", data["version"], VERSION)
         try:
             return cls(
                 [Finding.from_dict(finding) for finding in data["findings"]],

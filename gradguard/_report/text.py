@@ -26,8 +26,8 @@ def printable(text: Any) -> str:
 def console(file: IO[str] | None = None) -> "Console":
     from rich.console import Console
 
-    file = file or sys.stdout
-    return Console(file=file, width=None if file.isatty() else 200, highlight=False)
+    stream: Any = file or sys.stdout
+    return Console(file=stream, width=None if stream.isatty() else 200, highlight=False)
 
 
 def plain(renderable: "RenderableType") -> str:

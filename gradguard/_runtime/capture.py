@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._program.calls import Call, is_array
-from .._report import Report
+from .._report import Report, check_version
 from .._settings import settings
 from .delivery import warn
 
@@ -148,14 +148,10 @@ def _decode(node: dict[str, Any], archive: zipfile.ZipFile, like: Any) -> Any:
         return {"list": list, "tuple": tuple}.get(kind, lambda xs: dict(zip(node["keys"], xs)))(children)
     parts, tree = jax.tree.flatten(like, is_leaf=lambda child: child is not like)
     if len(parts) != len(items) or (parts and parts[0] is like):
-        raise _Mismatch(
+        raise ValueError(
             f"like= has a {type(like).__name__} where the capture has a {node.get('name', kind)} of {len(items)} parts."
         )
     return tree.unflatten([_decode(item, archive, part) for item, part in zip(items, parts)])
-
-
-class _Mismatch(Exception):
-    pass
 
 
 def load_capture(path: str | os.PathLike[str], like: tuple[Any, ...] | None = None) -> Capture:
@@ -173,14 +169,9 @@ def load_capture(path: str | os.PathLike[str], like: tuple[Any, ...] | None = No
         with zipfile.ZipFile(path) as archive:
             manifest = json.loads(archive.read("manifest.json")) if "manifest.json" in archive.namelist() else {}
             if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-                raise _Mismatch(f"{path} is not a gradguard capture.")
-            if manifest["version"] > VERSION:
-                raise _Mismatch(
-                    f"{path} has format version {manifest['version']}, and this gradguard reads up to {VERSION}. Upgrade gradguard."
-                )
+                raise ValueError(f"{path} is not a gradguard capture.")
+            check_version(path, manifest["version"], VERSION)
             args, kwargs = _decode(manifest["call"], archive, _NOTHING if like is None else (tuple(like), None))
             return Capture(Report.from_dict(manifest["report"]), args, kwargs)
-    except _Mismatch as error:
-        raise ValueError(str(error)) from None
     except (zipfile.BadZipFile, EOFError, KeyError, TypeError, json.JSONDecodeError) as error:
         raise ValueError(f"{path} is truncated or damaged: {error}") from error

@@ -11,7 +11,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import jax
 import numpy as np
@@ -194,7 +194,7 @@ def check_policy(on_fault: Any, status: bool = True) -> None:
         raise ValueError(f"on_fault must be {', '.join(map(repr, allowed))} or a function, but got {on_fault!r}.")
 
 
-def channel(key: Any, policy: OnFault) -> Channel:
+def channel(key: Any, policy: Any) -> Channel:
     """The channel for a function. Wrappers that one line makes again and again, as in a loop, share theirs."""
     frame: Any = sys._getframe()
     while frame.f_back and source.authorship(frame.f_code.co_filename) == source.FRAMEWORK:
@@ -206,7 +206,7 @@ def channel(key: Any, policy: OnFault) -> Channel:
     )
     key = (frame.f_code, frame.f_lineno, key, handler)
     with _lock:
-        found = _channels[key] = _channels.pop(key, None) or Channel(policy)
+        found = _channels[key] = _channels.pop(key, None) or Channel(cast(OnFault, policy))
         if len(_channels) > MAX_CHANNELS:
             _channels.popitem(last=False)
     return found

@@ -76,7 +76,8 @@ class StepAlarm(Alarm):
             why = "spans several processes" if setting.spans_processes else f"has {size / 2**30:.3g} GiB of arguments"
             withheld = f"the step {why}, so it is not replayed on the host. Call gg.explain on the same arguments"
             withheld += ", in every process." if setting.spans_processes else "."
-        shapes, shardings = [jnp.shape(x) for x in arrays], [None] * len(arrays)
+        shapes = [jnp.shape(x) for x in arrays]
+        shardings: list[Any] = [None] * len(arrays)
         if setting.devices > 1 and not setting.axes:
             for i, x in enumerate(arrays):
                 if shapes[i] and not jnp.issubdtype(x.dtype, jax.dtypes.prng_key):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -68,7 +69,7 @@ def _pack(x: Any) -> Any:
 
 def _unpack(words: Any, shape: tuple[int, ...], dtype: Any) -> Any:
     if jnp.issubdtype(dtype, jax.dtypes.prng_key):
-        return jax.random.wrap_key_data(np.array(words), dtype=dtype)
+        return jax.random.wrap_key_data(jnp.asarray(np.array(words)), dtype=dtype)
     return np.array(words).reshape(-1).view(dtype).reshape(shape)
 
 

@@ -9,7 +9,7 @@ from jax import lax
 
 
 def safe_where(condition: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any) -> Any:
-    """`jnp.where(condition, if_true(*operands), if_false(*operands))`, where the unchosen branch can't spoil the gradient.
+    """`jnp.where(condition, if_true(*operands), if_false(*operands))`, with no gradient from the unchosen branch.
 
     ```python
     gg.safe_where(p > 0, lambda p: p * jnp.log(p), jnp.zeros_like, p)

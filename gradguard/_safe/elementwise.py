@@ -27,7 +27,7 @@ def _primitive(name: str, value: Callable[..., Array], slopes: Slopes) -> Callab
     def primal(*args: Array) -> Array:
         return saturate(value(*map(working, args)), args[0].dtype)
 
-    def rule(args: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Array]:
+    def rule(args: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Any]:
         out, wide = safe(*args), [working(x) for x in args]
         flat = jnp.abs(out) == jnp.finfo(out.dtype).max
         result = value(*wide) if out.dtype.itemsize < 4 else out

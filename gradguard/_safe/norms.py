@@ -151,7 +151,7 @@ def safe_normalize(x: ArrayLike, axis: Axis = -1, eps: Any = None, *, max_grad: 
 def safe_std(
     x: ArrayLike, axis: Axis = None, *, ddof: int = 0, keepdims: bool = False, eps: Any = None, max_grad: Any = None
 ) -> Array:
-    """`jnp.std`, with slope 0 for a constant, and 0 where there are too few entries. With `eps`, it is at least that."""
+    """`jnp.std`, with slope 0 for a constant, and 0 for too few entries. With `eps`, it is at least that."""
     check_bound("eps", eps)
     (x,) = bounded(floating("safe_std", x, real=False), max_grad)
     shape = jax.eval_shape(lambda x: jnp.sum(x, axis, keepdims=keepdims), x).shape

@@ -13,7 +13,7 @@ from .._diagnose.words import listed
 from .._program import compat, source
 from .._program.calls import is_traced, leaf_names
 from .._program.graph import is_inexact
-from .._report import Finding, Report
+from .._report import Finding, Report, check_version
 from .._runtime import delivery
 from .._runtime.delivery import OnFault
 from .._runtime.detect import any_marked, mark
@@ -63,11 +63,9 @@ class GuardState(NamedTuple):
         return REASONS[int(self.last_reason)]
 
 
-def check_version(version: Any, supported: int) -> None:
-    if not is_traced([version]) and np.max(version) > supported:
-        raise ValueError(
-            f"This state has format version {version}, and this gradguard reads up to {supported}. Upgrade gradguard."
-        )
+def check_state(state: Any, supported: int) -> None:
+    if not is_traced([state.version]):
+        check_version("This state", int(np.max(state.version)), supported)
 
 
 def as_transformation(optimizer: Any) -> "optax.GradientTransformationExtraArgs":
@@ -165,13 +163,12 @@ def guard(
     inner, channel = as_transformation(optimizer), delivery.channel("guard", on_fault)
 
     def init(params: Any) -> GuardState:
-        counts = [jnp.zeros((), jnp.int32) for _ in range(7)]
-        return GuardState(
-            jnp.full((), VERSION, jnp.int32), *counts, jnp.full(WINDOW, -1.0, jnp.float32), inner.init(params)
-        )  # pyright: ignore[reportCallIssue]
+        counts = {name: jnp.zeros((), jnp.int32) for name in GuardState._fields[1:-2]}
+        version, norms = jnp.full((), VERSION, jnp.int32), jnp.full(WINDOW, -1.0, jnp.float32)
+        return GuardState(version=version, norms=norms, inner=inner.init(params), **counts)
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, GuardState]:
-        check_version(state.version, VERSION)
+        check_state(state, VERSION)
         if settings.enabled:
             delivery.raise_pending()
         grads, (leaves, tree) = updates, jax.tree.flatten(updates)
@@ -194,12 +191,18 @@ def guard(
             names = [name for name, leaf in zip(leaf_names(grads, "grads"), leaves) if is_inexact(leaf)]
             payload = [in_a_row, reason, *lax.stop_gradient(_floats(grads))]
             (in_a_row,), _ = trip([in_a_row], in_a_row >= max_skips, payload, _SkipAlarm(channel, names))
-        by_reason = [
-            count(total, reason == i) for i, total in enumerate((state.nonfinite, state.overflowed, state.spiked), 1)
-        ]
         return updates, GuardState(
-            state.version, state.steps + 1, count(state.skipped, skip), in_a_row, reason, *by_reason, norms, stepped
-        )  # pyright: ignore[reportCallIssue]
+            version=state.version,
+            steps=state.steps + 1,
+            skipped=count(state.skipped, skip),
+            in_a_row=in_a_row,
+            last_reason=reason,
+            nonfinite=count(state.nonfinite, reason == 1),
+            overflowed=count(state.overflowed, reason == 2),
+            spiked=count(state.spiked, reason == 3),
+            norms=norms,
+            inner=stepped,
+        )
 
     return optax.GradientTransformationExtraArgs(init, update)
 

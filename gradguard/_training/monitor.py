@@ -18,7 +18,7 @@ from .._report import Finding, Report
 from .._runtime import delivery
 from .._runtime.tripwire import Alarm, Levels, Setting, trip
 from .._settings import settings
-from .guard import as_transformation, check_version
+from .guard import as_transformation, check_state
 from .records import Outlet, Record, Sink
 
 if TYPE_CHECKING:
@@ -148,7 +148,7 @@ def monitor(
         return MonitorState(jnp.full((), VERSION, jnp.int32), jnp.zeros((), jnp.int32), inner.init(params))
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, MonitorState]:
-        check_version(state.version, VERSION)
+        check_state(state, VERSION)
         grads, step = updates, state.step
         updates, stepped = inner.update(grads, state.inner, params, **extra)
         by_path = lambda tree: {path: x for path, x in jax.tree.leaves_with_path(tree) if is_inexact(x)}

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, overload
 
 import jax
+import jax.core
 import jax.numpy as jnp
 
 from .._diagnose.diagnosis import Options

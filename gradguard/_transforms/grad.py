@@ -35,7 +35,7 @@ def _signals(loss: Any, grads: list[Any], low: float | None, high: float | None,
 
 
 def _spot_check(traced: Traced, indices: Sequence[int], loss: Any, grads: list[Any], share: float) -> Any:
-    """Whether this step is verified and found wrong. Steps are picked by a hash of their numbers: there's no counter."""
+    """Whether this step is verified and found wrong. With no counter, steps are picked by a hash of their numbers."""
 
     def wrong() -> Any:
         return verify_traced(traced, indices, exhaustive=False).code == Code.WRONG

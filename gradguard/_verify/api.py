@@ -190,7 +190,7 @@ def verify_grad(
     exhaustive: bool | None = None,
     seed: int = 0,
 ) -> Callable[..., Verification]:
-    """Make a function that compares `jax.grad(fun)` with finite differences in 64 bits. It works under `jit` and `vmap`.
+    """Make a function that compares `jax.grad(fun)` with 64-bit finite differences, also under `jit` and `vmap`.
 
     ```python
     result = gg.verify_grad(loss)(params, batch)

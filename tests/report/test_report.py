@@ -70,14 +70,27 @@ def test_the_page_in_a_browser(report, tmp_path):
     path = tmp_path / "report.html"
     report.save(path)
     probe = """<script>
-    const boxes = [...document.querySelectorAll("svg path")].filter(p => getComputedStyle(p).fill == "rgb(207, 34, 46)");
+    const boxes = [...document.querySelectorAll("svg path")]
+        .filter(p => getComputedStyle(p).fill == "rgb(207, 34, 46)");
     document.body.textContent = "FOUND" + btoa(JSON.stringify({
         scripts: document.scripts.length, fetched: performance.getEntriesByType("resource").length,
-        red: boxes.filter(p => p.getBoundingClientRect().width > 100).length, mark: document.querySelector("mark").innerText,
-        title: document.querySelector("h2").innerText, drawn: [...document.querySelectorAll("svg text")].map(t => t.textContent).join("|").replace(/[^ -~]/g, "")}));
+        red: boxes.filter(p => p.getBoundingClientRect().width > 100).length,
+        mark: document.querySelector("mark").innerText,
+        title: document.querySelector("h2").innerText,
+        drawn: [...document.querySelectorAll("svg text")].map(t => t.textContent)
+            .join("|").replace(/[^ -~]/g, "")}));
     </script>"""
     path.write_text(path.read_text().replace("</body>", probe + "</body>"))
-    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking", "--disable-component-update", "--disable-sync", "--dump-dom"]
+    flags = [
+        "--headless",
+        "--disable-gpu",
+        "--disable-quic",
+        "--no-first-run",
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--disable-sync",
+        "--dump-dom",
+    ]
     flags += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
     run = subprocess.run(
         [browser, *flags, f"--user-data-dir={tmp_path / 'profile'}", path.as_uri()],

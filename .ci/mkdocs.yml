@@ -1,0 +1,34 @@
+site_name: gradguard
+docs_dir: ../docs
+site_dir: ../site
+theme:
+  name: readthedocs
+  highlightjs: false
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_source: false
+            heading_level: 3
+            docstring_options:
+              warn_missing_types: false
+nav:
+  - Start: index.md
+  - NaN and inf: nan.md
+  - Safe primitives and repair: safe.md
+  - Zero gradients: zero.md
+  - Vanishing and exploding: exploding.md
+  - Wrong gradients: wrong.md
+  - Before a run: before.md
+  - During a run: during.md
+  - Many devices: devices.md
+  - Command line: cli.md
+  - Coming from other tools: migrating.md
+  - Limits: limits.md
+  - Figures: figures.md
+  - Stored formats: formats.md
+  - API: api.md
+  - Architecture: architecture.md
