@@ -13,6 +13,10 @@ import jax
 ROOT = Path(__file__).resolve().parent.parent
 sys.path += [str(ROOT / "tests"), str(ROOT / "examples")]
 
+# glibc maps a buffer above 32 MiB afresh at each call, and the transformer's workspace lies just under that size.
+# These make it keep such buffers, as an accelerator's allocator does.
+POOLED = dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), str(1 << 30))
+
 
 def table(title, columns, rows):
     """Print a Markdown table, under a line that says where it was measured."""

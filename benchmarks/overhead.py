@@ -31,7 +31,7 @@ for workload in WORKLOADS.values():
         gg.checked(plain),
         with_debug_nans(jax.jit(jax.value_and_grad(loss))),
     ]
-    ratios = [paired_ratio(candidate, plain, args, 4) for candidate in candidates]
+    ratios = [paired_ratio(candidate, plain, args, 3) for candidate in candidates]
     compiles = [
         compile_ratio(lambda f=form, fun=loss: f(fun), lambda fun=loss: jax.value_and_grad(fun), args, 3)
         for form in FORMS.values()

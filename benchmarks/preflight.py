@@ -25,6 +25,7 @@ from flowsheet import conversion
 
 import gradguard as gg
 
+jax.block_until_ready(bug_hunt.make(0))
 audit = seconds(lambda: [check.status for check in bug_hunt.audit(None).checks])
 names, bounds = ("k0", "E_over_R", "V", "T", "F"), ((5e5, 2e6), (4e3, 6e3), (1, 20), (250, 500), (0.01, 2))
 points = {

@@ -4,7 +4,7 @@ import sys
 
 import jax
 import jax.numpy as jnp
-from common import apart, table
+from common import POOLED, apart, table
 from workloads import WORKLOADS, paired_ratio
 
 import gradguard as gg
@@ -49,10 +49,6 @@ else:
         ["primitive", "ratio"],
         [[f"`safe_{name}`", primitive(name)] for name in TWINS],
     )
-    # glibc maps any buffer above 32 MiB afresh at each call, and the transformer's workspace lies just under that.
-    pooled = dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), str(1 << 30))
-    rows = [
-        [label, *map(float, apart(__file__, "stabilize", **env))]
-        for label, env in (("default", {}), ("large buffers reused", pooled))
-    ]
+    allocators = {"default": {}, "pooled": POOLED}
+    rows = [[label, *map(float, apart(__file__, "stabilize", **env))] for label, env in allocators.items()]
     table("A healthy step under `stabilize`, over plain JAX", ["allocator", *WORKLOADS], rows)

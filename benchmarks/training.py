@@ -1,10 +1,13 @@
 """The guard beside optax's protections: on poisoned digits, in time, and in memory over a long run."""
 
+import sys
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from common import peak_megabytes, table
+from common import POOLED, apart, peak_megabytes, table
 from sklearn.datasets import load_digits
 from workloads import WORKLOADS, paired_ratio
 
@@ -55,7 +58,7 @@ def poisoned_digits():
     )
 
 
-def timing():
+def timing(names):
     def running(optimizer, loss, params):
         step, state = stepper(optimizer, loss), [optimizer.init(params)]
 
@@ -71,12 +74,12 @@ def timing():
         "`gg.guard` and `gg.monitor(every=100)`": gg.monitor(gg.guard(ADAM), lambda record: None),
     }
     rows = [[name] for name in forms]
-    for workload in WORKLOADS.values():
-        loss, (params, *batch) = workload()
+    for name in names:
+        loss, (params, *batch) = WORKLOADS[name]()
         plain = running(ADAM, loss, params)
         for row, optimizer in zip(rows, forms.values()):
-            row.append(paired_ratio(running(optimizer, loss, params), plain, batch, 6))
-    table("A train step with Adam, over one without a guard", ["", *WORKLOADS], rows)
+            row.append(paired_ratio(running(optimizer, loss, params), plain, batch, 4))
+    return rows
 
 
 def long_run():
@@ -90,6 +93,11 @@ def long_run():
     table("Peak MB with a guard and a monitor", ["10,000 steps", "50,000", "100,000"], [peaks])
 
 
-long_run()
-poisoned_digits()
-timing()
+warnings.simplefilter("ignore", gg.GradientWarning)  # the timed steps repeat one update, which looks like drift
+if sys.argv[1:]:
+    print(*(ratio for row in timing(["transformer"]) for ratio in row[1:]))
+else:
+    long_run()
+    poisoned_digits()
+    rows = [[*row, float(ratio)] for row, ratio in zip(timing(WORKLOADS), apart(__file__, "pooled", **POOLED))]
+    table("A train step with Adam, over one without a guard", ["", *WORKLOADS, "transformer, pooled"], rows)

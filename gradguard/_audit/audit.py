@@ -5,11 +5,10 @@ from typing import Any
 
 import jax
 
-from .._diagnose.diagnosis import Options
+from .._diagnose.wrong import wrong_findings
 from .._program.derivative import check_function
 from .._report import Finding, Outcome, Report
 from .._runtime.worker import log
-from .._transforms.explain import explained
 from .._transforms.selection import Selection, selector
 from . import leaks, lints, training
 from .setup import Setup, Skipped
@@ -32,7 +31,7 @@ def _diagnosed(*kinds: str) -> Detector:
 
 def _correct_gradients(setup: Setup) -> list[Finding]:
     _diagnosed()(setup)
-    findings = explained(setup._subject, Options(verify=True)).findings
+    findings = wrong_findings(setup._subject.traced, setup._subject.moving)
     if doubts := [finding for finding in findings if finding.kind == "unverified"]:
         setup.skip(doubts[0].cause)
     return [finding for finding in findings if finding.kind == "wrong"]

@@ -14,7 +14,7 @@ import numpy as np
 
 from .._diagnose.diagnosis import Options
 from .._diagnose.replay import Replay, Subject
-from .._program.calls import Call
+from .._program.calls import Call, is_array
 from .._program.derivative import check_function, check_loss
 from .._program.graph import Graph, is_inexact
 from .._program.interpreter import Interpreter
@@ -38,18 +38,23 @@ SAMPLES = 1024
 
 Point = dict[str, Any]
 
+_chunks: dict[Any, int] = {}  # for the last function swept, the number of points that fit in CHUNK_BYTES
+
 
 class _Function:
     """The user's function of keyword arguments, traced at one point."""
 
     def __init__(self, fun: Callable[..., Any], fixed: Point, wrt: Sequence[str], example: Point) -> None:
         self.fun, self.fixed, self.wrt = fun, fixed, tuple(wrt)
-        self.graph = Graph(self.subject(example).traced.jaxpr)
-        size = sum(aval.size * aval.dtype.itemsize for aval in self.graph.avals if hasattr(aval, "dtype"))
-        steps = max(
-            (node.site.eqn.params["length"] for node in self.graph.nodes if node.site.name == "scan"), default=1
-        )
-        self.chunk = max(1, CHUNK_BYTES // (3 * size * max(steps, 1)))
+        shapes = lambda x: (jnp.shape(x), x.dtype) if is_array(x) else x
+        key = (fun, str(jax.tree.map(shapes, (fixed, example))))
+        if key not in _chunks:
+            graph = Graph(self.subject(example).traced.jaxpr)
+            size = sum(aval.size * aval.dtype.itemsize for aval in graph.avals if hasattr(aval, "dtype"))
+            steps = max((node.site.eqn.params["length"] for node in graph.nodes if node.site.name == "scan"), default=1)
+            _chunks.clear()
+            _chunks[key] = max(1, CHUNK_BYTES // (3 * size * max(steps, 1)))
+        self.chunk = _chunks[key]
 
     def subject(self, point: Point) -> Subject:
         given = {**self.fixed, **point}

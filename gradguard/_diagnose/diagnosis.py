@@ -63,6 +63,10 @@ def _spoiled_leaves(run: Run, full: Replay) -> list[str]:
 
 def _run(subject: Subject, expected: Finding | None) -> Run:
     """The value alone if that is at fault, since its replay stores nothing for a backward pass; else the gradient."""
+    if subject.moving and not expected and not (full := Replay(subject, True)).heavy:
+        run = Run(full)
+        if all(i >= full.count for i in run.bad):
+            return run
     forward = not subject.moving or not expected or expected.details.get("in_value", True)
     for compiled in (False, True):
         run = Run(Replay(subject, False), compiled) if forward and subject.watched else None

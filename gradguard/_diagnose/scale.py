@@ -157,7 +157,15 @@ def _layers(flow: Flow, leaves: Leaves) -> tuple[list[Finding], list[Chart]]:
     norms = [flow.gradient(slots[i]) or 0.0 for i in marks]
     if len(marks) < MIN_STAGES:
         return [], []
-    charts = [Chart("Gradient by layer", "matrix product" if marker == "product" else "layer", "gradient norm", list(range(len(marks))), [number(n) for n in norms])]
+    charts = [
+        Chart(
+            "Gradient by layer",
+            "matrix product" if marker == "product" else "layer",
+            "gradient norm",
+            list(range(len(marks))),
+            [number(n) for n in norms],
+        )
+    ]
     found = trend(norms[::-1])
     stretch = slice(marks[0], marks[-1] + 1)
     site = found and _guilty(flow, path[stretch], slots[stretch], found[0])

@@ -191,9 +191,9 @@ def _suspects(traced: Traced, indices: Sequence[int]) -> list[Finding]:
     return list(found.values())
 
 
-def wrong_findings(traced: Traced, indices: Sequence[int], result: Verification | None = None) -> list[Finding]:
-    """Verify a loss's gradient, unless its `result` is given, and blame any mismatch."""
-    result = result or verify_traced(traced, indices, exhaustive=False)
+def wrong_findings(traced: Traced, indices: Sequence[int]) -> list[Finding]:
+    """Verify a loss's gradient, which is finite, and blame any mismatch."""
+    result = verify_traced(traced, indices, exhaustive=False, finite=True)
     wrong = [name for name, leaf in result.leaves.items() if leaf.code == Code.WRONG]
     if not wrong:
         if result.ok:

@@ -172,11 +172,11 @@ def _outputs(hooks: Hooks, values: Sequence[Any], outs: Sequence[Any], moving: l
     return fun(tuple(values), outs)
 
 
-def _leave_impl(*args: Any, count: int, inputs: int, hooks: Hooks, exact: bool) -> list[Any]:
+def _leave_impl(*args: Any, count: int, inputs: int, hooks: Hooks, **_: Any) -> list[Any]:
     return _outputs(hooks, args[count : count + inputs], args[:count], [])[0]
 
 
-def _leave_jvp(args: Any, tangents: Any, *, count: int, inputs: int, hooks: Hooks, exact: bool) -> Any:
+def _leave_jvp(args: Any, tangents: Any, *, count: int, inputs: int, hooks: Hooks, exact: bool, **_: Any) -> Any:
     values, box = (
         args[count : count + inputs],
         [jax.typeof(letter).to_tangent_aval() for letter in args[count + inputs :]],
@@ -200,8 +200,8 @@ def _leave_jvp(args: Any, tangents: Any, *, count: int, inputs: int, hooks: Hook
     return outs, substituted(tangents[:count], floats, passed)
 
 
-def _leave_batch(axis: Any, args: Any, dims: Any, *, count: int, inputs: int, hooks: Hooks, exact: bool) -> Any:
-    params = {"count": count, "inputs": inputs, "exact": exact}
+def _leave_batch(axis: Any, args: Any, dims: Any, *, count: int, inputs: int, hooks: Hooks, **params: Any) -> Any:
+    params |= {"count": count, "inputs": inputs}
     if all(dim is None for dim in dims):
         return _leave.bind(*args, hooks=hooks, **params), dims[:count]
     given = range(count, count + inputs)
@@ -228,4 +228,6 @@ def intercept(fun: Any, inputs: Sequence[Any], out_avals: Sequence[Any] | None, 
     params = {"inputs": len(inputs), "hooks": hooks}
     passed = _enter.bind(*inputs, *map(_zeros, mail), count=len(inputs) + len(mail), **params)
     outs = fun(*passed[: len(inputs)])
-    return _leave.bind(*outs, *passed, count=len(outs), exact=out_avals is not None, **params)
+    return _leave.bind(
+        *outs, *passed, count=len(outs), exact=out_avals is not None, devices=compat.device_request(), **params
+    )

@@ -19,6 +19,15 @@ def mark(x: Any, may_be_infinite: bool = False) -> jax.Array:
     return jnp.sum((jnp.clip(x, -1, 1) if may_be_infinite else x) * 0).astype(jnp.float32)
 
 
+def mark_together(*arrays: jax.Array) -> jax.Array:
+    """One mark for several arrays of the same shape."""
+    zeros = [
+        (x.real * 0 + x.imag * 0 if jnp.iscomplexobj(x) else x * 0).astype(jnp.float32)
+        for x in lax.stop_gradient(arrays)
+    ]
+    return jnp.sum(sum(zeros[1:], zeros[0]))
+
+
 def any_marked(marks: Sequence[Any]) -> jax.Array:
     return jnp.isnan(sum(marks, jnp.zeros((), jnp.float32)))
 

@@ -73,6 +73,15 @@ def _unpack(words: Any, shape: tuple[int, ...], dtype: Any) -> Any:
     return np.array(words).reshape(-1).view(dtype).reshape(shape)
 
 
+def _replicated(x: Any) -> Any:
+    """Gathering first spares the user XLA's warning about moving a sharded array straight to one device."""
+    mesh = jax.typeof(x).sharding.mesh
+    if mesh.empty or not x.ndim:
+        return x
+    whole = jax.NamedSharding(mesh, jax.P())
+    return jax.sharding.reshard(x, whole) if mesh.explicit_axes else lax.with_sharding_constraint(x, whole)
+
+
 def _send(data: Any, receive: Callable[..., None], setting: Setting, together: bool) -> None:
     leaves, tree = jax.tree.flatten(jax.tree.map(jnp.asarray, data))
     types = [(leaf.shape, leaf.dtype) for leaf in leaves]
@@ -84,7 +93,7 @@ def _send(data: Any, receive: Callable[..., None], setting: Setting, together: b
         if next(calls) % copies == 0:
             receive(lambda: tree.unflatten([_unpack(x, *kind) for x, kind in zip(words, types)]))
 
-    words = [_pack(leaf) for leaf in leaves]
+    words = [_pack(leaf if setting.axes else _replicated(leaf)) for leaf in leaves]
     if everywhere and not setting.axes:
         compat.callback_on_each_device(callback, words)
     elif setting.axes and together and not everywhere:

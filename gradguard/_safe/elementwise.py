@@ -21,18 +21,24 @@ Array = jax.Array
 Slopes = Sequence[Callable[..., Array]]
 
 
-def _primitive(name: str, value: Callable[..., Array], slopes: Slopes) -> Callable[..., Array]:
-    """`value(*args)` and each `slope(result, *args)` get arguments of at least 32 bits, and may return infinities."""
+def _primitive(
+    name: str, value: Callable[..., Array], slopes: Slopes, *, overflows: bool = True
+) -> Callable[..., Array]:
+    """`value(*args)` and each `slope(result, *args)` get arguments of at least 32 bits, and may return infinities.
+
+    If neither can, `overflows=False` saves the work of saturating them.
+    """
+    fit = saturate if overflows else lambda x, dtype: x.astype(dtype) if x.dtype != dtype else x
 
     def primal(*args: Array) -> Array:
-        return saturate(value(*map(working, args)), args[0].dtype)
+        return fit(value(*map(working, args)), args[0].dtype)
 
     def rule(args: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Any]:
         out, wide = safe(*args), [working(x) for x in args]
-        flat = jnp.abs(out) == jnp.finfo(out.dtype).max
+        flat = overflows and jnp.abs(out) == jnp.finfo(out.dtype).max
         result = value(*wide) if out.dtype.itemsize < 4 else out
         terms = [
-            jnp.where(flat, 0, saturate(slope(result, *wide), out.dtype)) * tangent
+            jnp.where(flat, 0, fit(slope(result, *wide), out.dtype)) * tangent
             for slope, tangent in zip(slopes, tangents)
             if not isinstance(tangent, jax.custom_derivatives.SymbolicZero)
         ]
@@ -78,17 +84,22 @@ def _zero(info: Any) -> float:
 
 
 _log = _primitive(
-    "safe_log", lambda x, eps: jnp.log(_floor(x, eps)), [lambda _, x, eps: _unless(x < eps, x, jnp.reciprocal)]
+    "safe_log",
+    lambda x, eps: jnp.log(_floor(x, eps)),
+    [lambda _, x, eps: _unless(x < eps, x, jnp.reciprocal)],
+    overflows=False,
 )
 _log1p = _primitive(
     "safe_log1p",
-    lambda x, eps: jnp.where(1 + x < eps, jnp.log(eps), jnp.log1p(jnp.where(1 + x < eps, 0, x))),
-    [lambda _, x, eps: _unless(1 + x < eps, 1 + x, jnp.reciprocal)],
+    lambda x, eps: jnp.log1p(_floor(x, eps - 1)),
+    [lambda _, x, eps: _unless(x < eps - 1, 1 + x, jnp.reciprocal)],
+    overflows=False,
 )
 _sqrt = _primitive(
     "safe_sqrt",
     lambda x, eps: jnp.where(x <= eps, jnp.sqrt(eps), jnp.sqrt(jnp.where(x <= eps, 1, x))),
     [lambda root, x, eps: _unless(x <= eps, root, lambda root: 0.5 / root)],
+    overflows=False,
 )
 _rsqrt = _primitive(
     "safe_rsqrt",
@@ -232,12 +243,17 @@ def _arcsin_slope(x: Array, eps: Array) -> Array:
     return _unless(jnp.abs(x) >= 1 - eps, x, lambda x: lax.rsqrt((1 - x) * (1 + x)), inside=0.0)
 
 
-_arcsin = _primitive("safe_arcsin", lambda x, eps: jnp.arcsin(_within(x, 1 - eps)), [lambda _, *a: _arcsin_slope(*a)])
-_arccos = _primitive("safe_arccos", lambda x, eps: jnp.arccos(_within(x, 1 - eps)), [lambda _, *a: -_arcsin_slope(*a)])
+_arcsin = _primitive(
+    "safe_arcsin", lambda x, eps: jnp.arcsin(_within(x, 1 - eps)), [lambda _, *a: _arcsin_slope(*a)], overflows=False
+)
+_arccos = _primitive(
+    "safe_arccos", lambda x, eps: jnp.arccos(_within(x, 1 - eps)), [lambda _, *a: -_arcsin_slope(*a)], overflows=False
+)
 _arctanh = _primitive(
     "safe_arctanh",
     lambda x, eps: jnp.arctanh(_within(x, 1 - eps)),
     [lambda _, x, eps: _unless(jnp.abs(x) > 1 - eps, x, lambda x: 1 / ((1 - x) * (1 + x)), inside=0.0)],
+    overflows=False,
 )
 
 
@@ -250,7 +266,7 @@ def _arccosh_slope(_: Array, x: Array, eps: Array) -> Array:
     return _unless(x <= 1 + eps, x, slope, inside=2.0)
 
 
-_arccosh = _primitive("safe_arccosh", lambda x, eps: jnp.arccosh(_floor(x, 1 + eps)), [_arccosh_slope])
+_arccosh = _primitive("safe_arccosh", lambda x, eps: jnp.arccosh(_floor(x, 1 + eps)), [_arccosh_slope], overflows=False)
 
 
 def safe_arcsin(x: ArrayLike, eps: Any = None, *, max_grad: Any = None) -> Array:

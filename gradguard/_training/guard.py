@@ -16,7 +16,7 @@ from .._program.graph import is_inexact
 from .._report import Finding, Report, check_version
 from .._runtime import delivery
 from .._runtime.delivery import OnFault
-from .._runtime.detect import any_marked, mark
+from .._runtime.detect import any_marked, mark, mark_together
 from .._runtime.tripwire import Alarm, Levels, Setting, trip
 from .._safe import clip_by_norm, global_norm
 from .._settings import settings
@@ -110,17 +110,29 @@ def _spoiled(grads: Any, updates: Any, new: Any, old: Any) -> jax.Array:
     """Whether anything that the step would leave behind is not finite."""
     import optax
 
-    # A single number may be infinite on purpose, such as the best loss so far.
-    state = [jnp.where(jnp.isfinite(b), a, 0) if not jnp.ndim(a) else a for a, b in zip(_floats(new), _floats(old))]
     # MultiSteps takes in a huge gradient without harm, and then overflows at every attempt to apply it.
     accumulating = lambda node: isinstance(node, optax.MultiStepsState)
-    held = [
-        x * x
-        for node in jax.tree.leaves(new, is_leaf=accumulating)
-        if accumulating(node)
-        for x in _floats(node.acc_grads)
+    held = [node.acc_grads for node in jax.tree.leaves(new, is_leaf=accumulating) if accumulating(node)]
+    shapes = [x.shape for x in _floats(grads)]
+    like_grads = lambda node: (
+        jax.tree.structure(node) == jax.tree.structure(grads) and [x.shape for x in _floats(node)] == shapes
+    )
+    parts = [
+        *zip(*(jax.tree.leaves(state, is_leaf=like_grads) for state in (new, old))),
+        (grads, None),
+        (updates, None),
     ]
-    return any_marked([mark(x) for x in [*_floats(grads), *_floats(updates), *state, *held]])
+    columns, rest = [], [jnp.square(x) for x in _floats(held)]
+    for part, before in parts:
+        arrays = _floats(part)
+        if before is not None:  # a single number may be infinite on purpose, such as the best loss so far
+            arrays = [a if a.ndim else jnp.where(jnp.isfinite(b), a, 0) for a, b in zip(arrays, _floats(before))]
+        if like_grads(part):
+            columns.append(arrays)
+        else:
+            rest += arrays
+    # One pass for each parameter covers its gradient, its update and its moments.
+    return any_marked([*map(mark, rest), *(mark_together(*arrays) for arrays in zip(*columns))])
 
 
 def _spike(norms: jax.Array, norm: jax.Array, factor: float) -> tuple[jax.Array, jax.Array]:
@@ -180,11 +192,13 @@ def guard(
             updates = tree.unflatten([next(clipped) if is_inexact(leaf) else leaf for leaf in leaves])
         updates, stepped = inner.update(updates, state.inner, params, **extra)
         spoiled = _everywhere(_spoiled(grads, updates, stepped, state.inner))
-        nonfinite = _everywhere(any_marked([mark(g) for g in _floats(grads)]))
-        reason = jnp.select([nonfinite, spoiled, spiked], [1, 2, 3], 0).astype(jnp.int32)
-        skip = reason > 0
+        skip = spoiled | spiked
+        # Selects, unlike a `cond`, leave XLA to round a healthy step as it would without the guard.
         updates = jax.tree.map(lambda u: jnp.where(skip, jnp.zeros_like(u), u), updates)
         stepped = jax.tree.map(lambda new, old: jnp.where(skip, old, new), stepped, state.inner)
+        why = lambda: jnp.where(_everywhere(any_marked([mark(g) for g in _floats(grads)])), 1, 2).astype(jnp.int32)
+        otherwise = lambda: jnp.where(spiked, 3, 0).astype(jnp.int32)
+        reason = lax.cond(spoiled, why, otherwise) if is_traced([spoiled]) else why() if spoiled else otherwise()
         count = lambda total, event: total + event.astype(jnp.int32)
         in_a_row = jnp.where(skip, state.in_a_row + 1, 0)
         if settings.enabled and on_fault != "status":

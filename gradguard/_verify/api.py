@@ -55,28 +55,40 @@ def _every_element(problem: Problem, seed: int) -> LeafCheck:
     return jax.tree.map(lambda x: x[: problem.size], found)
 
 
+def _sampled(problem: Problem, seed: int) -> tuple[LeafCheck, jax.Array]:
+    def run(narrow: bool) -> tuple[LeafCheck, jax.Array]:
+        sample = lambda *values: Comparison(problem, values, False, seed).sample(narrow)
+        return in_64_bits(sample, (_shapes(len(problem.shapes)), jax.ShapeDtypeStruct((), jnp.int32)))(*problem.values)
+
+    if not is_traced(problem.values) and not compat.is_staging() and (quick := run(False))[1]:
+        return quick
+    return run(True)
+
+
 def _worst_of(checks: LeafCheck) -> LeafCheck:
     flat = jax.tree.map(jnp.ravel, checks)
     position = worst(flat)
     return jax.tree.map(lambda x: x[position], flat)
 
 
-def _check(problem: Problem, exhaustive: bool | None, seed: int) -> tuple[list[LeafCheck], Any, LeafCheck | None]:
+def _check(
+    problem: Problem, exhaustive: bool | None, seed: int, finite: bool
+) -> tuple[list[LeafCheck], Any, LeafCheck | None]:
     """Each leaf's verdict, the number of evaluations and, if every entry was checked, each entry's verdict."""
     spans, entries = list(zip(problem.bounds, problem.bounds[1:])), None
     if exhaustive or (exhaustive is None and problem.size <= SMALL_INPUTS and problem.out_size <= SMALL_OUTPUTS):
         entries, cost = _every_element(problem, seed), jnp.int32(2 * EVALUATIONS * problem.size)
     else:
-        sample = lambda *values: Comparison(problem, values, False, seed).sample()
-        sampled, cost = in_64_bits(sample, (_shapes(len(spans)), jax.ShapeDtypeStruct((), jnp.int32)))(*problem.values)
+        sampled, cost = _sampled(problem, seed)
 
     @jax.jit
     def summarise(found: LeafCheck, values: list[Any]) -> list[LeafCheck]:
         leaves = []
-        for i, ((lo, hi), finite) in enumerate(zip(spans, problem.finite(lax.stop_gradient(values)))):
+        flags = [True] * len(spans) if finite else problem.finite(lax.stop_gradient(values))
+        for i, ((lo, hi), flag) in enumerate(zip(spans, flags)):
             part = slice(lo, hi) if entries else slice(i, i + 1)
             leaf = _worst_of(jax.tree.map(lambda x, part=part: x[part], found))
-            code = jnp.where(finite | (leaf.code == Code.NO_VALUE), leaf.code, jnp.int32(Code.NONFINITE))
+            code = jnp.where(flag | (leaf.code == Code.NO_VALUE), leaf.code, jnp.int32(Code.NONFINITE))
             leaves.append(
                 dataclasses.replace(leaf, code=code, index=jnp.where(leaf.index < 0, -1, leaf.index - int(lo)))
             )
@@ -101,8 +113,12 @@ def verify_traced(
     order: int = 1,
     exhaustive: bool | None = None,
     seed: int = 0,
+    finite: bool = False,
 ) -> Verification:
-    """Verify outputs `outs` against inputs `indices`. The whole Jacobians, if any, are lists by output, then input."""
+    """Verify outputs `outs` against inputs `indices`. The whole Jacobians, if any, are lists by output, then input.
+
+    `finite` says that the derivative is already known to be finite in the user's own precision.
+    """
     filled = [i for i in indices if jnp.size(traced.values[i])]
     out_avals: list[Any] = [traced.jaxpr.outvars[i].aval for i in outs]
     inputs, outputs = sum(jnp.size(traced.values[i]) for i in filled), sum(aval.size for aval in out_avals)
@@ -115,9 +131,9 @@ def verify_traced(
             "size, and narrow down to the element on failure."
         )
     problem = Problem(traced.jaxpr, traced.values, filled, outs, mode, 1)
-    leaves, cost, entries = _check(problem, exhaustive, seed)
+    leaves, cost, entries = _check(problem, exhaustive, seed, finite)
     if order == 2:
-        second, more, _ = _check(Problem(traced.jaxpr, traced.values, filled, outs, mode, 2), exhaustive, seed)
+        second, more, _ = _check(Problem(traced.jaxpr, traced.values, filled, outs, mode, 2), exhaustive, seed, False)
         leaves = [_worst_of(jax.tree.map(lambda *xs: jnp.stack(xs), *pair)) for pair in zip(leaves, second)]
         cost += more
 

@@ -48,7 +48,7 @@ class Comparison:
 
     def __init__(self, problem: Problem, values: Sequence[Any], every_row: bool, seed: int) -> None:
         self.problem, self.values = problem, values
-        self.key = jax.random.key(seed, impl="threefry2x32")
+        self.seed = seed
         leaves = [wide(values[i]) for i in problem.indices]
         self.x = _vector(leaves)
         self._outputs = jax.jit(
@@ -75,11 +75,19 @@ class Comparison:
         return jnp.where(mean > 0, mean, 1.0)
 
     def _signs(self, stream: int) -> Array:
-        return jnp.where(jax.random.bernoulli(jax.random.fold_in(self.key, stream), shape=self.x.shape), 1.0, -1.0)
+        return jnp.where(self._uniform(stream, self.x.shape) < 0.5, 1.0, -1.0)
+
+    def _uniform(self, stream: int, shape: tuple[int, ...]) -> Array:
+        """Numbers from 0 to 1, by the SplitMix64 hash. `jax.random` would take longer to compile than all the rest."""
+        start = np.random.default_rng([self.seed, stream]).integers(2**63, dtype=np.uint64)
+        z = start + jnp.arange(np.prod(shape), dtype=jnp.uint64) * np.uint64(0x9E3779B97F4A7C15)
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+            z = (z ^ (z >> shift)) * np.uint64(factor)
+        return ((z >> 11).astype(jnp.float64) * 2.0**-53).reshape(shape)
 
     def _mixtures(self, outputs: Array) -> Array:
         scale = _vector([jnp.full(y.shape, self._typical(y)) for y in self.problem.outputs(outputs)])
-        return jax.random.normal(jax.random.fold_in(self.key, 9), (2, outputs.size), jnp.float64) / scale
+        return (self._uniform(4, (2, outputs.size)) - 0.5) / scale
 
     def _mix(self, outputs: Array) -> Array:
         return outputs if self.rows is None else self.rows @ outputs
@@ -203,9 +211,12 @@ class Comparison:
         check = jax.tree.map(lambda a, b: jnp.where(confirmed, a, b), element, leaf)
         return check, (count + 2 * suspect(whole)) * EVALUATIONS
 
-    def sample(self) -> tuple[LeafCheck, Array]:
-        """A verdict for each leaf, and the number of evaluations. Leaves are looked at singly only on suspicion."""
-        sizes = jax.random.uniform(self.key, (DIRECTIONS, self.x.size), jnp.float64, 0.5, 1.0)
+    def sample(self, narrow: bool) -> tuple[LeafCheck, Array]:
+        """A verdict for each leaf, and the number of evaluations. Leaves are looked at singly only on suspicion.
+
+        Without `narrow` that part isn't even compiled, and a suspicion shows as 0 evaluations.
+        """
+        sizes = 0.5 + self._uniform(5, (DIRECTIONS, self.x.size)) / 2
         directions = sizes * jnp.stack([self.own * self.signs, self.own * self._signs(2), self.broad * self._signs(3)])
         probes = lax.map(self.probe, directions)
         checks, excess = jax.vmap(self.judge)(probes), jax.vmap(self._excess)(probes)
@@ -223,4 +234,7 @@ class Comparison:
             first = _pick(checks, 0)
             return jax.tree.map(lambda x: jnp.full(len(bounds), x), _pick(first, worst(first))), jnp.int32(spent)
 
-        return lax.cond(jnp.max(trouble) > 1, each_leaf, all_agree)
+        suspicious = jnp.max(trouble) > 1
+        if narrow:
+            return lax.cond(suspicious, each_leaf, all_agree)
+        return all_agree()[0], jnp.where(suspicious, 0, spent)

@@ -42,12 +42,13 @@ def one_report(step, make_args, reports, axis="data"):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize("form", ["checked_grad", "decorator", "around"])
+@pytest.mark.parametrize("form", ["checked_grad", "decorator", "around", "inside"])
 def test_jit(kind, form):
     mesh, reports = mesh_of(kind), []
     step = {
         "checked_grad": jax.jit(gg.checked_grad(loss, on_fault=reports.append)),
         "decorator": jax.jit(jax.grad(gg.checked(loss, on_fault=reports.append))),
+        "inside": jax.jit(gg.checked(jax.grad(loss), on_fault=reports.append)),
         "around": gg.checked(jax.jit(jax.grad(loss)), on_fault=reports.append),
     }[form]
     with jax.set_mesh(mesh):
