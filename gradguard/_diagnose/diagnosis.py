@@ -152,7 +152,7 @@ def diagnose(subject: Subject, report: Report, options: Options, expected: Findi
     finally:
         report.findings.sort(key=lambda finding: finding.severity != "error")
         for finding in report.findings:
-            if finding.frames:
+            if finding.frames or finding.operation:
                 finding.frames += [frame for frame in subject.callers if frame not in finding.frames]
 
 

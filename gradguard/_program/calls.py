@@ -58,7 +58,8 @@ class Call:
     """A function and its arguments, taken apart into arrays and the rest.
 
     Args:
-        numbers: The positions of arguments whose Python floats count as arrays, as they do for `jax.grad`.
+        numbers: The positions of arguments whose Python floats count as arrays, as they do for `jax.grad`. A NaN
+            counts anywhere, so that a report can name it.
     """
 
     def __init__(
@@ -73,7 +74,7 @@ class Call:
         self.positions = [
             i
             for i, leaf in enumerate(self.leaves)
-            if is_array(leaf) or (isinstance(leaf, float | complex) and self.owners[i] in numbers)
+            if is_array(leaf) or (isinstance(leaf, float | complex) and (self.owners[i] in numbers or leaf != leaf))
         ]
 
     @property

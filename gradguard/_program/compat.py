@@ -136,6 +136,13 @@ def transforms(eqn: core.JaxprEqn) -> list[str]:
     return [item.name + "(" * (type(item).__name__ == "Transform") for item in eqn.source_info.name_stack.stack]
 
 
+@contextlib.contextmanager
+def lenient() -> Iterator[None]:
+    """For gradguard's own arithmetic, which a user's strict promotion rules aren't meant for."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
 def is_staging() -> bool:
     """Whether operations are being recorded into a jaxpr, so that even constants give tracers."""
     return core.unsafe_am_i_under_a_jit_DO_NOT_USE()  # pyright: ignore[reportPrivateImportUsage]

@@ -119,7 +119,7 @@ def _lower(ctx: Any, *args: Any, fun: Callable[..., Any], outs: Any) -> Any:
     def narrowed(*values: Any) -> list[Any]:
         return [jnp.asarray(x).astype(dtype) for x, (_, dtype) in zip(fun(*values), outs)]
 
-    with jax.enable_x64(True):
+    with jax.enable_x64(True), compat.lenient():
         return mlir.lower_fun(narrowed, multiple_results=True)(ctx, *args)
 
 

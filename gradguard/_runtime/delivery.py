@@ -333,8 +333,13 @@ _increment = jax.jit(lambda x: x + 1)
 
 
 def _finish_steps() -> None:
-    """A tripwire has no effect for `jax.effects_barrier` to wait on, but a device runs its programs in order."""
-    jax.block_until_ready([_increment(jax.device_put(np.int32(0), device)) for device in jax.local_devices()])
+    """A tripwire has no effect for `jax.effects_barrier` to wait on, but a device runs its programs in order.
+
+    On CPUs that order holds only among programs that span several devices, which are the ones that run late there.
+    """
+    devices = jax.local_devices()
+    everywhere = jax.NamedSharding(jax.sharding.Mesh(np.array(devices), "devices"), jax.P("devices"))
+    jax.block_until_ready(_increment(jax.device_put(np.zeros(len(devices), np.int32), everywhere)))
 
 
 @atexit.register

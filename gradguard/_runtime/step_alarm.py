@@ -73,7 +73,7 @@ class StepAlarm(Alarm):
         size = shards * sum(x.size * x.dtype.itemsize for x in arrays) if setting.compiled else 0
         withheld = None
         if setting.spans_processes or size > settings.max_host_bytes:
-            why = "spans several processes" if setting.spans_processes else f"has {size / 2**30:.3g} GiB of arguments"
+            why = "spans several processes" if setting.spans_processes else "is above max_host_bytes"
             withheld = f"the step {why}, so it is not replayed on the host. Call gg.explain on the same arguments"
             withheld += ", in every process." if setting.spans_processes else "."
         shapes = [jnp.shape(x) for x in arrays]

@@ -113,7 +113,8 @@ def _lower(
         if axes and alarm.together:
             flag = lax.pmax(flag.astype(jnp.int32), tuple(axis for axis, _ in axes)) > 0
         fire = lambda: _send(*alarm.prepare(flag, list(payload), levels, setting), setting, alarm.together)
-        lax.cond(jnp.any(flag), fire, lambda: None)
+        with compat.lenient():
+            lax.cond(jnp.any(flag), fire, lambda: None)
         return []
 
     mlir.lower_fun(watch, multiple_results=True)(
@@ -125,7 +126,7 @@ def _lower(
 def _impl(*args: Any, count: int, alarm: Alarm, levels: Levels, **_: Any) -> Sequence[Any]:
     flag = args[count]
     if np.any(np.asarray(flag) if getattr(flag, "is_fully_addressable", True) else np.asarray(jnp.any(flag))):
-        with jax.core.eval_context():
+        with jax.core.eval_context(), compat.lenient():
             data, receive = alarm.prepare(jnp.asarray(flag), list(args[count + 1 :]), levels, Setting(False))
             receive(lambda: data)
     return args[: count + 1]

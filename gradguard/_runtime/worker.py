@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 import jax
 
+from .._program import compat
 from .._program.tape import OutOfTime, set_deadline
 
 log = logging.getLogger("gradguard")
@@ -72,9 +73,9 @@ def within(seconds: float, task: Callable[[], None], x64: bool) -> None:
 
     def run() -> None:
         set_deadline(deadline)
-        strict = jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"), jax.transfer_guard("allow")
+        quiet = jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow")
         with contextlib.ExitStack() as stack:
-            for context in (jax.enable_x64(x64), jax.debug_nans(False), jax.debug_infs(False), *strict):
+            for context in (jax.enable_x64(x64), compat.lenient(), *quiet):
                 stack.enter_context(context)
             task()
 

@@ -104,6 +104,7 @@ def _check_options(mode: str, order: int) -> None:
         raise ValueError(f"order must be 1 or 2, but got {order!r}.")
 
 
+@compat.lenient()
 def verify_traced(
     traced: Traced,
     indices: Sequence[int],

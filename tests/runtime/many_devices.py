@@ -105,6 +105,16 @@ def test_a_step_too_large_for_the_host_names_the_input_and_its_shard(settings):
     assert (finding.input, finding.details["shard"], finding.leaves) == ("x", {"data": 5}, ["w"])
 
 
+def test_wait_sees_a_step_that_is_still_running(settings):
+    settings(max_host_bytes=1)
+    reports, args = [], placed(mesh_of(AxisType.Auto), FAULTY)
+    step = jax.jit(gg.checked_grad(loss, on_fault=reports.append))
+    for count in range(1, 20):
+        step(*args)
+        gg.wait()
+        assert len(reports) == count
+
+
 def test_a_loop_stops():
     mesh, done = mesh_of(AxisType.Auto), 0
     step, (w, x) = jax.jit(lambda w, x: w - gg.checked_grad(loss)(w, x)), placed(mesh, FAULTY)

@@ -2,6 +2,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 from support import BAD, GOOD, assert_same, blames, root_loss
@@ -151,6 +152,21 @@ def test_a_closed_over_batch_is_named():
     with pytest.raises(gg.GradientError) as error:
         gg.wait()
     assert error.value.report.findings[0].input == "batch['x']"
+
+
+def test_a_python_nan_is_named_as_an_input():
+    with pytest.raises(gg.GradientError, match="rate came in with NaN"):
+        gg.checked_grad(lambda x, rate: jnp.sum(x * rate))(GOOD, float("nan"))
+
+
+def test_everything_runs_under_strict_promotion():
+    half, optimizer = GOOD.astype(jnp.bfloat16), gg.monitor(gg.guard(optax.adam(0.1), spike=3, max_norm=1.0))
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        assert gg.verify_grad(root_loss)(GOOD).ok
+        for fun in (gg.safe_norm, gg.safe_log, gg.safe_softmax, gg.safe_std, lambda x: gg.safe_power(x, 0.5)):
+            grads = jax.jit(gg.checked_grad(gg.stabilize(lambda x, f=fun: f(x).sum())))(half)
+            assert grads.dtype == jnp.bfloat16
+        assert jax.jit(optimizer.update)(GOOD, optimizer.init(GOOD))[0].all()
 
 
 def test_status_compiles_no_callback():
