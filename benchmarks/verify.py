@@ -16,7 +16,7 @@ import gradguard as gg
 ERRORS = (0.0, 0.5, 0.01, 0.001)
 RANDOM = np.random.default_rng(0)
 UNIT, OTHER = RANDOM.uniform(0.1, 0.9, (2, 6)).astype(np.float32)
-ANY = RANDOM.normal(size=6).astype(np.float32)
+ANY = np.float32([-1.3, 0.4, 2.1, -0.6, 0.9, -0.2])
 SQUARE, RHS = RANDOM.normal(size=(2, 3, 3)).astype(np.float32)
 
 

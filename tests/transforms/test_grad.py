@@ -160,7 +160,7 @@ def test_a_python_nan_is_named_as_an_input():
 
 
 def test_everything_runs_under_strict_promotion():
-    half, optimizer = GOOD.astype(jnp.bfloat16), gg.monitor(gg.guard(optax.adam(0.1), spike=3, max_norm=1.0))
+    half, optimizer = GOOD.astype(jnp.bfloat16), gg.monitor(gg.guard(optax.sgd(0.1, 0.9), spike=3, max_norm=1.0))
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         assert gg.verify_grad(root_loss)(GOOD).ok
         for fun in (gg.safe_norm, gg.safe_log, gg.safe_softmax, gg.safe_std, lambda x: gg.safe_power(x, 0.5)):
