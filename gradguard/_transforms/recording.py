@@ -1,6 +1,7 @@
 """A call made so that it can be replayed later. The user's function runs once, as it would unchecked."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -191,4 +192,5 @@ def wraps(fun: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
 def identity(fun: Any) -> Any:
     """What stays the same when a function is defined again on each turn of a loop."""
+    fun = inspect.unwrap(fun)
     return getattr(fun, "__code__", None) or type(fun)
