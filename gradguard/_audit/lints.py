@@ -94,7 +94,7 @@ def shape_contract(setup: Setup) -> Finding | None:
 
 
 def double_softmax(setup: Setup) -> Finding | None:
-    graph, _ = _graph(setup)
+    graph = Graph(setup._subject.traced.jaxpr)  # newer JAX wraps its softmax in a custom rule, so look inside those
 
     def is_softmax(node: Node) -> bool:
         top, total = (graph.origin(slot, MOVES) for slot in node.ins)

@@ -156,8 +156,10 @@ def _dynamic(flow: Flow, node: Node, slot: int, learning: set[int], loss: float 
         if loss == 0 and _is_margin(flow, slot):
             return Cut("harmless")
         return Cut("dead_relu" if (flow.extent(slot) or (0, 0))[1] <= 0 else "clip", site, slot)
-    if function in _SATURATING or (function == "exp" and any(w in site.operation for w in ("softmax", "logsumexp"))):
-        return Cut("harmless") if loss == 0 and function == "exp" else Cut("saturation", site, slot)
+    in_softmax = function == "exp" and any(word in site.operation for word in ("softmax", "logsumexp"))
+    softmax = in_softmax or function.endswith(("softmax", "logsumexp"))
+    if function in _SATURATING or softmax:
+        return Cut("harmless") if loss == 0 and softmax else Cut("saturation", site, slot)
     if function in ("max", "min", "clamp") or (function == "select_n" and "hard_" in site.operation):
         return Cut("clip", site, slot)
     if function == "select_n":

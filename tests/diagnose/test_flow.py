@@ -28,6 +28,11 @@ def test_each_reason_for_a_zero(reason):
     assert blames(finding) and finding.fix
 
 
+def test_a_saturated_softmax():
+    (finding,) = gg.explain(lambda x: jax.nn.softmax(100 * x) @ GOOD)(GOOD).findings
+    assert finding.details["reason"] == "saturation"
+
+
 def test_unused_and_frozen_leaves():
     loss, params = lambda p: p["a"] ** 2, {"a": 1.0, "b": 1.0, "c": 1.0}
     (finding,) = gg.explain(loss)(params).findings
