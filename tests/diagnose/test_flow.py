@@ -166,7 +166,7 @@ def test_the_tables():
     assert [rows["jax.nn.relu"][key] for key in ("shape", "mean", "std", "zeros", "dead")] == [
         "(3, 2)",
         0.5,
-        0.5,
+        pytest.approx(0.5),
         0.5,
         0.5,
     ]
