@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, overload
 
 import jax
-import jax.core
 import jax.numpy as jnp
 
 from .._diagnose.diagnosis import Options
@@ -87,10 +86,7 @@ class _Checks(Hooks):
 
 
 def _run(recording: Recording, checks: _Checks) -> list[Any]:
-    plain = (
-        all(isinstance(jax.typeof(x), jax.core.ShapedArray) for x in recording.values) if compat.is_staging() else True
-    )
-    if plain and (compat.is_staging() or is_traced(recording.values)):
+    if recording.pure and (compat.is_staging() or is_traced(recording.values)):
         return intercept(recording.run, recording.values, recording.out_avals, checks)
     outs = recording.run(*recording.values)
     kept = recording.kept if isinstance(recording, Direct) else None

@@ -25,6 +25,7 @@ class Recording:
     Attributes:
         sent: The positions of the values that the host needs after a fault.
         offset: The position of the first argument among the values.
+        pure: Whether none of the values is a mutable array.
     """
 
     call: Call
@@ -34,6 +35,7 @@ class Recording:
     offset = 0
     out_avals: list[Any] | None = None
     checks = False
+    pure = True
 
     def run(self, *values: Any) -> list[Any]:
         raise NotImplementedError
