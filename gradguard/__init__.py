@@ -5,7 +5,25 @@ JAX, after it has set any environment variables.
 """
 
 import importlib
+import sys
+import traceback
 from typing import TYPE_CHECKING, Any
+
+_IMPORTERS = ("importlib._bootstrap", "runpy")
+
+
+def _for_command_line() -> bool:
+    """Whether this package is being imported only as the parent of its command or its pytest plugin."""
+    importers = (
+        frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_globals.get("__name__") in _IMPORTERS
+    )
+    wanted = (frame.f_locals.get("name") or frame.f_locals.get("mod_name") for frame in importers)
+    return any(str(name).startswith(("gradguard._cli", "gradguard.__main__")) for name in wanted)
+
+
+# This import changes the key of JAX's caches. Left until a first use inside `jit`, it would compile that step twice.
+if not _for_command_line():
+    importlib.import_module("jax.extend")
 
 if TYPE_CHECKING:
     from ._api import *  # noqa: F403

@@ -31,13 +31,26 @@ def test_every_public_name_is_documented():
 
 def test_importing_patches_nothing_and_starts_nothing():
     code = """
-import sys, threading, gradguard as gg
-assert "jax" not in sys.modules
-import jax
+import threading, jax
 before = dict(vars(jax))
+import gradguard as gg
 gg.checked
 assert all(vars(jax)[name] is value for name, value in before.items()) and threading.active_count() == 1
 jax.config.update("jax_num_cpu_devices", 3)  # refused if a backend has started
 """
     run = python("-c", code)
     assert run.returncode == 0, run.stderr
+
+
+def test_a_first_use_inside_jit_traces_the_step_once():
+    code = """
+import gradguard as gg, jax
+step = jax.jit(lambda x: print("traced") or gg.checked_grad(jax.numpy.sqrt)(x))
+step(1.0), step(2.0)
+"""
+    assert python("-c", code).stdout.split() == ["traced"]
+
+
+def test_the_pytest_plugin_imports_no_jax():
+    run = python("-c", "import sys, gradguard._cli.pytest_plugin; print('jax' in sys.modules)")
+    assert run.stdout.split() == ["False"], run.stderr
