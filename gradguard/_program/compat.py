@@ -198,11 +198,6 @@ def device_request() -> Any:
         return jax.make_jaxpr(lambda x: jax.debug.inspect_array_sharding(x, callback=print))(0)
 
 
-def callback_on_each_device(callback: Callable[..., None], values: Sequence[Any]) -> None:
-    """In a program that is sharded automatically, call the host from every device with values that are replicated."""
-    jax.debug.callback(callback, *values, partitioned=True)
-
-
 def is_untransformed() -> bool:
     """Whether no JAX transformation at all is under way."""
     state = core.get_opaque_trace_state()

@@ -62,6 +62,7 @@ class Channel:
 
     def __init__(self, policy: OnFault) -> None:
         self.policy = policy
+        self.spans_processes = False
         self._reset()
         self._queued = 0
 
@@ -254,6 +255,8 @@ def receiver(to: Channel, explain: Callable[..., Report], setting: Setting, key:
     thread, steps = threading.get_ident(), [0]
     if setting.compiled:
         reports.start()
+    to.spans_processes |= setting.spans_processes
+    patience = LOOP_PATIENCE if setting.in_loop else PATIENCE if setting.lockstep else 1
 
     def receive(data: Callable[[], Any]) -> None:
         bound: Explain = lambda repeated: explain(data, repeated)
@@ -264,9 +267,13 @@ def receiver(to: Channel, explain: Callable[..., Report], setting: Setting, key:
         if to in _raised:
             _raised.discard(to)
             to.end_run()
-        steps[0] = 1 if to.later(bound) else steps[0] + 1
         # A loop over a compiled step never gives gradguard control again, so a later failing step has to stop it.
-        if steps[0] > (LOOP_PATIENCE if setting.in_loop else 1) and (error := to.take_error(steps[0] > PATIENCE)):
+        # Processes must all stop at the same one, or some would wait for the others for ever. So they go by the count
+        # alone, however long a report takes, and not by a handler, which may raise in only some of them.
+        if setting.lockstep and to.policy == "raise" and steps[0] >= patience and (error := to.take_error(True)):
+            raise error
+        steps[0] = 1 if to.later(bound) else steps[0] + 1
+        if not setting.spans_processes and steps[0] > patience and (error := to.take_error(steps[0] > PATIENCE)):
             if setting.devices == 1:
                 raise error
             _interrupt(thread, to, error)
@@ -287,13 +294,17 @@ def _interrupt(thread: int, to: Channel, error: BaseException) -> None:
     return None
 
 
-def raise_pending() -> None:
-    """Raise a fault that a compiled step has reported, waiting for its explanation if need be."""
+def raise_pending(finished: bool = False) -> None:
+    """Raise a fault that a compiled step has reported, waiting for its explanation if need be.
+
+    Until all steps are `finished`, one process may know of a fault that another doesn't. Theirs are kept till then.
+    """
     if (not _pending and not _in_flight) or in_background():
         return
     with _lock:
         _lock.wait_for(lambda: not _in_flight)
-        failed, _pending[:] = list(_pending), []
+        failed = [item for item in _pending if finished or not item[0].spans_processes]
+        _pending[:] = [item for item in _pending if item not in failed]
     for source_channel, _ in failed:
         source_channel.end_run()
     for _, error in failed[1:]:
@@ -326,7 +337,7 @@ def wait() -> None:
             Finding("nonfinite", "Not located: too many functions failed at once.", title="A checked step failed"),
         )
         lost.now(lambda repeated, finding=finding: Report([finding]))
-    raise_pending()
+    raise_pending(finished=True)
 
 
 _increment = jax.jit(lambda x: x + 1)

@@ -5,6 +5,7 @@ flow through it, and it becomes that `cond` only when it is lowered. Like any pu
 results aren't used, so it also ties tangents and cotangents to itself.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -24,16 +25,25 @@ Levels = tuple[tuple[int | None, ...], ...]  # for each vmap, outermost first: t
 
 
 class Setting(NamedTuple):
-    """Where a tripwire ended up. `axes` are the manual mesh axes around it, with their sizes."""
+    """Where a tripwire ended up. `axes` are the manual mesh axes around it, with their sizes.
+
+    With `together`, all shards act as one, as they always do where there are no such axes.
+    """
 
     compiled: bool
     devices: int = 1
     axes: tuple[tuple[Any, int], ...] = ()
     in_loop: bool = False
+    together: bool = True
 
     @property
     def spans_processes(self) -> bool:
         return self.devices > jax.local_device_count()
+
+    @property
+    def lockstep(self) -> bool:
+        """Whether every device of several processes calls its host, so that each process hears of each fault."""
+        return self.spans_processes and self.together
 
 
 class Alarm:
@@ -82,21 +92,51 @@ def _replicated(x: Any) -> Any:
     return jax.sharding.reshard(x, whole) if mesh.explicit_axes else lax.with_sharding_constraint(x, whole)
 
 
-def _send(data: Any, receive: Callable[..., None], setting: Setting, together: bool) -> None:
+def _once_in(copies: int, callback: Callable[..., None]) -> Callable[..., None]:
+    """For a callback that each of a process's devices makes: the first runs it, and all share in its exception."""
+    lock, calls, failure = threading.Lock(), 0, None
+
+    def shared(*args: Any) -> None:
+        nonlocal calls, failure
+        with lock:
+            first, calls = calls == 0, (calls + 1) % copies
+            if first:
+                failure = None
+                try:
+                    callback(*args)
+                except Exception as error:
+                    failure = error
+            if failure is not None:
+                raise failure
+
+    return shared
+
+
+def _roll_call(setting: Setting) -> jax.Array:
+    """A collective of all devices. XLA runs collectives in one order, and the branch that holds this one with them.
+
+    So when the callback beside it raises, no device has begun a collective that the others will now never join.
+    """
+    count = lambda axes: lax.psum(lax.axis_index(axes), axes)
+    if setting.axes:
+        return count(tuple(axis for axis, _ in setting.axes))
+    mesh = jax.sharding.get_abstract_mesh()
+    mesh = jax.sharding.AbstractMesh((setting.devices,), ("devices",)) if mesh.empty else mesh
+    return jax.shard_map(lambda: count(mesh.axis_names), mesh=mesh, in_specs=(), out_specs=jax.P())()
+
+
+def _send(data: Any, receive: Callable[..., None], setting: Setting) -> None:
     leaves, tree = jax.tree.flatten(jax.tree.map(jnp.asarray, data))
     types = [(leaf.shape, leaf.dtype) for leaf in leaves]
-    # Across processes the callback runs on every device, so that each process hears of the fault.
-    everywhere = setting.spans_processes and (together or not setting.axes)
-    copies, calls = (setting.devices // jax.process_count() if everywhere else 1), iter(range(1 << 62))
 
     def callback(*words: Any) -> None:
-        if next(calls) % copies == 0:
-            receive(lambda: tree.unflatten([_unpack(x, *kind) for x, kind in zip(words, types)]))
+        receive(lambda: tree.unflatten([_unpack(x, *kind) for x, kind in zip(words, types)]))
 
     words = [_pack(leaf if setting.axes else _replicated(leaf)) for leaf in leaves]
-    if everywhere and not setting.axes:
-        compat.callback_on_each_device(callback, words)
-    elif setting.axes and together and not everywhere:
+    if setting.lockstep:
+        shared = _once_in(setting.devices // jax.process_count(), lambda _, *words: callback(*words))
+        jax.debug.callback(shared, _roll_call(setting), *words, partitioned=not setting.axes)
+    elif setting.axes and setting.together:
         first = lax.axis_index(tuple(axis for axis, _ in setting.axes)) == 0
         lax.cond(first, lambda: jax.debug.callback(callback, *words), lambda: None)
     else:
@@ -107,12 +147,14 @@ def _lower(
     ctx: Any, *args: Any, count: int, alarm: Alarm, levels: Levels, in_loop: bool, devices: Any
 ) -> Sequence[Any]:
     axes = tuple(compat.manual_axes().items())
-    setting = Setting(True, compat.device_count(ctx), axes, in_loop or "while" in str(ctx.name_stack))
+    setting = Setting(
+        True, compat.device_count(ctx), axes, in_loop or "while" in str(ctx.name_stack), alarm.together or not axes
+    )
 
     def watch(flag: Any, *payload: Any) -> list[Any]:
         if axes and alarm.together:
             flag = lax.pmax(flag.astype(jnp.int32), tuple(axis for axis, _ in axes)) > 0
-        fire = lambda: _send(*alarm.prepare(flag, list(payload), levels, setting), setting, alarm.together)
+        fire = lambda: _send(*alarm.prepare(flag, list(payload), levels, setting), setting)
         with compat.lenient():
             lax.cond(jnp.any(flag), fire, lambda: None)
         return []
