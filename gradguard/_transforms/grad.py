@@ -93,6 +93,8 @@ def checked_value_and_grad(
     _check_options(min_norm, max_norm, verify)
     options, loss_fun = Options(frozen=selector(frozen, "frozen")), as_loss(fun, has_aux)
     channel, record = delivery.channel(identity(fun), on_fault), recorder(None)
+    # Only a few failures of a run are looked at, so a run of warnings must not share its count with a NaN.
+    by_norm = None if min_norm is None and max_norm is None else delivery.channel((identity(fun), "norms"), on_fault)
 
     def unchecked(wrt: Differentiated) -> Any:
         flat, layout = wrt.call.flat()
@@ -120,10 +122,15 @@ def checked_value_and_grad(
         names = lambda: (["the loss"], wrt.names)
         if on_fault == "status":
             return (recording.layout.result(outs, wrt.call.given), wrt.tree(grads)), status(signals, names)
-        watch = Watch(channel, recording, options)
-        through, flag = watch.trip([*outs, *grads], failed(signals), signals, recording.values, names, subject)
-        if not is_traced([flag]) and not flag:
-            channel.end_run()
+        grave = signals._replace(norms=(), small=(), large=())
+        through, alarms = [*outs, *grads], [(channel, grave, failed(grave))]
+        if by_norm:
+            sizes = Signals(norms=signals.norms, small=signals.small, large=signals.large)
+            alarms.append((by_norm, sizes, failed(sizes) & ~alarms[0][2]))
+        for to, seen, flag in alarms:
+            through, flag = Watch(to, recording, options).trip(through, flag, seen, recording.values, names, subject)
+            if not is_traced([flag]) and not flag:
+                to.end_run()
         return recording.layout.result(through[: len(outs)], wrt.call.given), wrt.tree(through[len(outs) :])
 
     @wraps(fun)

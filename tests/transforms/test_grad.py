@@ -236,6 +236,15 @@ def test_thresholds_inside_jit():
     jax.jit(gg.checked_grad(loss, min_norm=0, max_norm=1e6, frozen="cut"))({"cut": 0.5, "wild": 1.0})
 
 
+def test_a_run_of_warnings_hides_no_nan():
+    reports = []
+    step = jax.jit(gg.checked_grad(root_loss, on_fault=reports.append, max_norm=0.1))
+    for x in [GOOD] * 14 + [BAD, GOOD]:
+        step(x)
+    gg.wait()
+    assert [(report.findings[0].kind, report.count) for report in reports] == [("exploding", 15), ("nonfinite", 1)]
+
+
 def test_spot_checks_inside_jit():
     @jax.custom_jvp
     def cube(x):
