@@ -46,7 +46,14 @@ def _product(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]
     return [jax.lax.cond(jnp.isnan(jnp.sum(plain)), mended, lambda: plain)]
 
 
-_STRONG: dict[str, Rule] = {"mul": _mul, "div": _div, **dict.fromkeys(PRODUCTS, _product)}
+def _solve(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
+    """A right-hand side of zeros has the solution zero, whatever the matrix."""
+    (out,) = interpreter.default(site, args)
+    idle = jnp.all(args[1] == 0, axis=-2 if site.eqn.params["left_side"] else -1, keepdims=True)
+    return [jnp.where(jnp.isnan(out) & idle, 0, out)]
+
+
+_STRONG: dict[str, Rule] = {"mul": _mul, "div": _div, "triangular_solve": _solve, **dict.fromkeys(PRODUCTS, _product)}
 
 
 def strong_zeros(jaxpr: core.Jaxpr, is_linear: Callable[[Site], bool]) -> Interpreter:

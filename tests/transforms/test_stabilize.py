@@ -40,6 +40,15 @@ def test_repeated_eigenvalues_get_the_true_gradient():
     np.testing.assert_allclose(jax.grad(gg.stabilize(loss))(a), truth, atol=0.02)
 
 
+def test_a_masked_lane_with_a_singular_matrix():
+    def loss(a):
+        solved = jnp.linalg.solve(a[:, None, None] * jnp.eye(2), jnp.ones((2, 2, 1)))
+        return jnp.where(a > 0, solved.sum((1, 2)), 0).sum()
+
+    assert not np.isfinite(jax.grad(loss)(BAD)).all()
+    np.testing.assert_allclose(jax.grad(gg.stabilize(loss))(BAD), [-2, 0])
+
+
 def test_a_really_infinite_gradient_stays_a_fault():
     with pytest.raises(gg.GradientError) as error:
         gg.checked_grad(gg.stabilize(root_loss))(BAD)
