@@ -1,7 +1,6 @@
 """Findings for wrong derivatives: each custom rule is tested on its own, at inputs that it really got."""
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,45 +13,47 @@ from .._program.derivative import substituted
 from .._program.graph import Graph, Node, is_inexact
 from .._program.interpreter import Interpreter, has_user_rule
 from .._program.local import quiet_rule
-from .._program.sites import CUSTOM, LOOPS, Site
+from .._program.sites import CUSTOM, LOOPS, SEALED, Site
 from .._program.tape import check_deadline
 from .._report import Finding, number, show
 from .._verify import Code, Verification, deliberate_sites, verify_traced
+from .flow import function_of
+from .solvers import blame_solver, is_solver
 from .words import at, finding_at, listed
 
-SAMPLES = 12
+FEW, MANY = 12, 4096  # calls in a loop that are tested at first, and if those are right
+SAMPLE_BYTES = 64 << 20
 PATTERN_SIZE = 2048
 
 
-def _samples(traced: Traced, site: Site) -> list[tuple[list[Any], list[int]]]:
-    """The operands and loop iterations of evenly spaced calls of a site."""
+def _samples(traced: Traced, site: Site, most: int) -> Iterator[tuple[list[Any], list[int]]]:
+    """The operands and loop iterations of up to `most` evenly spaced calls of a site."""
     depth = sum(outer.name in LOOPS for outer in site.lineage)
-    slots = SAMPLES if depth else 1
+    avals: list[Any] = [var.aval for var in site.eqn.invars]
+    room = SAMPLE_BYTES // max(sum(aval.size * aval.dtype.itemsize for aval in avals), 1)
+    slots = min(most, max(room, FEW)) if depth else 1
 
     def keep(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
-        count, wanted, kept = interpreter.state[site.path]
+        """Every call writes to the next free row, and only a wanted one moves on from it."""
+        count, row, wanted, kept = interpreter.state[site.path]
         now = [*args, jnp.asarray(interpreter.iterations, jnp.int32)]
-        select = lambda old, new: jax.lax.select(
-            jax.lax.broadcast_in_dim(wanted == count, old.shape, (0,)),
-            jnp.broadcast_to(new, old.shape).astype(old.dtype),
-            old,
-        )
-        interpreter.state[site.path] = count + 1, wanted, [select(old, new) for old, new in zip(kept, now)]
+        kept = [old.at[row].set(new) for old, new in zip(kept, now)]
+        interpreter.state[site.path] = count + 1, row + (wanted[row] == count).astype(jnp.int32), wanted, kept
         return interpreter.default(site, args)
 
     @jax.jit
     def run(wanted: Any, *values: Any) -> Any:
         interpreter = Interpreter(traced.jaxpr, lambda other: keep if other.path == site.path else quiet_rule(other))
-        avals: list[Any] = [var.aval for var in site.eqn.invars]
-        kept = [*(jnp.zeros((slots, *aval.shape), aval.dtype) for aval in avals), jnp.zeros((slots, depth), jnp.int32)]
-        interpreter.state[site.path] = jnp.int32(0), wanted, kept
+        kept = [jnp.zeros((slots + 1, *aval.shape), aval.dtype) for aval in avals]
+        kept.append(jnp.zeros((slots + 1, depth), jnp.int32))
+        interpreter.state[site.path] = jnp.int32(0), jnp.int32(0), jnp.append(wanted, -1), kept
         interpreter(*values)
         return interpreter.state[site.path]
 
-    count, _, kept = run(np.arange(slots, dtype=np.int32), *traced.values)
+    count, *_, kept = run(np.arange(slots, dtype=np.int32), *traced.values)
     if count > slots:
-        _, _, kept = run(np.linspace(0, count - 1, slots).round().astype(np.int32), *traced.values)
-    return [([x[i] for x in kept[:-1]], kept[-1][i].tolist()) for i in range(min(int(count), slots))]
+        *_, kept = run(np.linspace(0, count - 1, slots).round().astype(np.int32), *traced.values)
+    return (([x[i] for x in kept[:-1]], kept[-1][i].tolist()) for i in range(min(int(count), slots)))
 
 
 class RuleTest:
@@ -137,7 +138,9 @@ def _slopes(result: Verification, name: str) -> str:
     return f"{show(leaf.analytic)}{at(element)} where finite differences give {show(leaf.numeric)}"
 
 
-def _blame(traced: Traced, graph: Graph, node: Node, moving: set[int], tests: dict[Any, RuleTest]) -> Finding | None:
+def _blame(
+    traced: Traced, graph: Graph, node: Node, moving: set[int], tests: dict[Any, RuleTest], most: int
+) -> Finding | None:
     site, eqn = node.site, node.site.eqn
     perturbed = [
         i
@@ -151,7 +154,7 @@ def _blame(traced: Traced, graph: Graph, node: Node, moving: set[int], tests: di
         tuple(perturbed),
         tuple(str(graph.avals[s]) for s in node.ins),
     )
-    for args, iterations in _samples(traced, site) if perturbed else ():
+    for args, iterations in _samples(traced, site, most) if perturbed else ():
         check_deadline()
         test = tests[key] = tests.get(key) or RuleTest(site, perturbed, args)
         result = test.sample(*args)
@@ -171,23 +174,34 @@ def _blame(traced: Traced, graph: Graph, node: Node, moving: set[int], tests: di
     return None
 
 
-def _suspects(traced: Traced, indices: Sequence[int]) -> list[Finding]:
-    graph = Graph(traced.jaxpr, CUSTOM)
+def _suspects(traced: Traced, indices: Sequence[int], thorough: bool) -> list[Finding]:
+    """Findings from the first round of tests that gives any. Unless `thorough`, there is only the first round."""
+    graph = Graph(traced.jaxpr, SEALED)
     moving, used = graph.downstream((graph.inputs[i] for i in indices), graph.smooth), graph.upstream(graph.outputs[:1])
     meant = {site.path for site, _ in deliberate_sites(traced.jaxpr, indices)}
-    calls = [n for n in graph.nodes if n.name in CUSTOM and n.site.path not in meant]
-    calls = [node for node in calls if not moving.isdisjoint(node.ins) and not used.isdisjoint(node.outs)]
+    live = [n for n in graph.nodes if not n.link and n.site.path not in meant]
+    live = [node for node in live if not moving.isdisjoint(node.ins) and not used.isdisjoint(node.outs)]
+    calls = [node for node in live if node.name in CUSTOM and not is_solver(node.site)]
+    own = [node for node in calls if has_user_rule(node.site)]
     tests: dict[Any, RuleTest] = {}
+    sampled = lambda most: lambda node: _blame(traced, graph, node, moving, tests, most)
+    rounds = [
+        (own, sampled(FEW)),
+        ([node for node in own if any(outer.name in LOOPS for outer in node.site.lineage)], sampled(MANY)),
+        ([node for node in live if is_solver(node.site)], lambda node: blame_solver(traced, indices, node, moving)),
+        ([node for node in calls if not has_user_rule(node.site)], sampled(FEW)),
+    ]
     found: dict[Any, Finding] = {}
-    for own, group in itertools.groupby(
-        sorted(calls, key=lambda n: not has_user_rule(n.site)), lambda n: has_user_rule(n.site)
-    ):
-        for node in group if own or not found else ():
-            key = (node.site.line, compat.rule_definition(node.site.eqn))
-            if key not in found and (finding := _blame(traced, graph, node, moving, tests)):
+    for nodes, test in rounds if thorough else rounds[:1]:
+        for node in nodes:
+            key = (node.site.line, function_of(node.site))
+            if key not in found and (finding := test(node)):
                 before = graph.upstream(node.ins, graph.smooth)
                 finding.leaves = [str(traced.names[i]) for i in indices if graph.inputs[i] in before]
+                finding.title = f"Wrong gradient for {listed(finding.leaves)}"
                 found[key] = finding
+        if found:
+            break
     return list(found.values())
 
 
@@ -198,6 +212,9 @@ def wrong_findings(traced: Traced, indices: Sequence[int]) -> list[Finding]:
     if not wrong:
         if result.ok:
             return []
+        # A kink or chaos elsewhere can hide a wrong rule from a test of the whole.
+        if Code.STOPPED <= result.code <= Code.JUMP and (findings := _suspects(traced, indices, False)):
+            return findings
         doubtful = [name for name, leaf in result.leaves.items() if leaf.code != Code.RIGHT]
         title = f"The gradient of {listed(doubtful)} is not confirmed: {result.verdict}"
         cause = result.reason[0].upper() + result.reason[1:] + "."
@@ -217,7 +234,7 @@ def wrong_findings(traced: Traced, indices: Sequence[int]) -> list[Finding]:
     unlocated = Finding(
         "wrong", f"Not located: each custom rule is right at the inputs that were tried. {slopes}", phase="backward"
     )
-    findings = _suspects(traced, indices) or [unlocated]
+    findings = _suspects(traced, indices, True) or [unlocated]
     for finding in findings:
         finding.leaves = [name for name in wrong if name in finding.leaves] or wrong
         finding.title = f"Wrong gradient for {listed(finding.leaves)}"

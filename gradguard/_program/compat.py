@@ -115,6 +115,13 @@ def custom_name(eqn: core.JaxprEqn) -> str:
     return opened(eqn.params["call_jaxpr"])[0].debug_info.func_name
 
 
+def is_implicit_solve(eqn: core.JaxprEqn) -> bool:
+    """Whether an equation is a `custom_linear_solve` or a `custom_root`, which older JAX makes a custom call."""
+    if eqn.primitive.name == "custom_jvp_call":
+        return custom_name(eqn) == "_custom_root"
+    return eqn.primitive.name == "custom_linear_solve" or type(eqn.params.get("_prim")).__name__ == "CustomRoot"
+
+
 def rule_definition(eqn: core.JaxprEqn) -> tuple[str, int, str]:
     """The file, line and name of a custom call's derivative rule."""
     info = (eqn.params.get("bwd") or eqn.params["jvp_jaxpr_fun"]).debug_info

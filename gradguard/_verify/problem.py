@@ -20,6 +20,8 @@ from .._program.sites import CUSTOM, MOVES, SEALED, Site, bodies
 from .._program.widen import is_narrow, widened
 from .._safe.backward import NAME as CHANGED_GRADIENT
 
+_SAMPLER = "random_gamma"  # its derivative is right on average, and is not the slope for a fixed key
+
 
 def to_real(x: Any) -> jax.Array:
     x = jnp.asarray(x)
@@ -49,6 +51,8 @@ def deliberate_sites(jaxpr: core.Jaxpr, indices: Sequence[int]) -> list[tuple[Si
                 found.append((site, "stop_gradient"))
         elif site.name in CUSTOM and compat.custom_name(site.eqn) == CHANGED_GRADIENT:
             found.append((site, "gradient clipping or scaling"))
+        elif site.name == _SAMPLER:
+            found.append((site, "a rejection sampler"))
         elif has_user_rule(site) and _is_surrogate(
             site, [s in moving and is_inexact(graph.avals[s]) for s in node.ins]
         ):
@@ -190,6 +194,8 @@ class Problem:
 
     def _undistorted(self, jaxpr: core.Jaxpr) -> Wide | None:
         paths = {site.path for site, _ in self.deliberate}
+        if any(site.name == _SAMPLER for site, _ in self.deliberate):
+            return None
 
         def honest(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
             return args if site.name == "stop_gradient" else interpreter.enter(site, args)

@@ -35,7 +35,7 @@ _MEANINGS = {
     Code.NOISY: ("inconclusive", "the differences do not settle: the function is too rough or too flat here"),
     Code.EDGE: ("inconclusive", "the point is on the edge of the domain: steps to one side are not finite"),
     Code.KINK: ("not differentiable", "a kink: the slopes to the left and to the right differ"),
-    Code.JUMP: ("not differentiable", "a jump: the function is not continuous here"),
+    Code.JUMP: ("not differentiable", "a jump, or chaos: the smallest steps change the value as much as larger ones"),
     Code.NO_VALUE: ("inconclusive", "the function's value is not finite; gg.explain says why"),
     Code.WRONG: ("wrong", "the derivative differs from the slope; gg.explain(fun, verify=True) names the rule"),
     Code.NONFINITE: ("wrong", "the derivative is NaN or infinite; gg.explain says why"),
