@@ -51,6 +51,11 @@ class Cancellation:
         self._programs: dict[bool, Any] = {}
 
     def _gradients(self, values: Sequence[Any], noisy: bool) -> list[np.ndarray]:
+        return self._run(values, noisy)[1:]
+
+    def _run(self, values: Sequence[Any], noisy: bool) -> list[np.ndarray]:
+        """The loss, and then the gradients."""
+
         def choose(site: Site) -> Any:
             return (
                 _noisy
@@ -60,8 +65,8 @@ class Cancellation:
 
         if noisy not in self._programs:
             program = Interpreter(self.replay.jaxpr, choose, inline=True)
-            gradients = lambda *values: program(*values)[self.replay.count :]
-            self._programs[noisy] = jax.jit(gradients) if len(self.replay.graph.nodes) <= MAX_COMPILED else gradients
+            run = lambda *values: [x for i, x in enumerate(program(*values)) if not 0 < i < self.replay.count]
+            self._programs[noisy] = jax.jit(run) if len(self.replay.graph.nodes) <= MAX_COMPILED else run
         return [to_host(x) for x in self._programs[noisy](*values)]
 
     @cached_property
@@ -100,10 +105,22 @@ class Cancellation:
     def stays_flat(self, i: int) -> bool:
         return i not in self.cancelled and not self.nudged[i].any()
 
+    def _idle(self, masks: dict[int, np.ndarray]) -> bool:
+        """Whether the loss stays put when just these entries are nudged. In a chaotic program noise proves nothing."""
+        values, subject = list(self.replay.values), self.replay.subject
+        for i, mask in masks.items():
+            position = len(values) - self.replay.given + subject.moving[i]
+            nudged = self._nudged_values[position]
+            values[position] = np.where(mask, nudged, np.asarray(values[position], nudged.dtype))
+        loss, some, every = (self._run(x, False)[0] for x in (self.replay.values, values, self._nudged_values))
+        outvar: Any = subject.traced.jaxpr.outvars[0]
+        rounding = 64 * float(jnp.finfo(outvar.aval.dtype).eps) * abs(loss)
+        return bool(abs(some - loss) <= max(rounding, 1e-4 * abs(every - loss)))
+
     def findings(self, skipped: set[str]) -> list[Finding]:
         names = self.replay.subject.leaves
         found = {i: pair for i, pair in self.cancelled.items() if names[i] not in skipped}
-        if not found:
+        if not found or not self._idle({i: mask for i, (mask, _) in found.items()}):
             return []
         elements = {names[i]: np.argwhere(mask)[:16].tolist() for i, (mask, _) in found.items() if not mask.all()}
         labels = [names[i] + (at(elements[names[i]][0]) if names[i] in elements else "") for i in found]

@@ -147,10 +147,36 @@ def is_literal(site: Site) -> bool:
     return not name.isidentifier() or name in ("array", "asarray", "full", "full_like", "pad", "select", "set", "where")
 
 
+# Functions that answer with an infinity of their own, which unlike a mask is not something that the user chose.
+_OUTSIDE = Known("The argument is outside its support", advice="Check the data against the distribution's support.")
+_ANSWERS = {
+    **dict.fromkeys(("logpdf", "logpmf", "log_prob"), _OUTSIDE),
+    **dict.fromkeys(("ndtri", "ppf"), Known("It is finite only strictly between 0 and 1", advice=_DOMAIN)),
+    **dict.fromkeys(("entr", "kl_div", "rel_entr"), Known("The argument is outside its domain", advice=_DOMAIN)),
+    **dict.fromkeys(
+        ("segment_max", "segment_min"),
+        Known(
+            "That segment is empty", advice="Replace the results for empty segments, with jnp.where on their counts."
+        ),
+    ),
+    "slogdet": KNOWN["lu"],
+    "diffeqsolve": Known(
+        "It fills the times that it didn't reach with inf",
+        advice="Check the solution's result and max_steps, and mask what was not saved.",
+    ),
+}
+
+
+def signals_failure(site: Site) -> bool:
+    return site.operation.rsplit(".", 1)[-1] in _ANSWERS
+
+
 def constant(site: Site) -> Known:
     """For a NaN or inf that was never computed: someone wrote it down."""
     if "cholesky" in site.operation:
         return KNOWN["cholesky"]
+    if signals_failure(site):
+        return _ANSWERS[site.operation.rsplit(".", 1)[-1]]
     if is_literal(site):
         return Known(
             "It is a constant written here", advice="Mask it before it reaches the output, or use a finite one."
@@ -180,6 +206,9 @@ def specific(site: Site, known: Known, operands: Sequence[Any]) -> Known:
             if last == word:
                 slope += ": the root inside has an infinite slope at 0"
                 return known._replace(slope=slope, remedy=known.remedy._replace(name=f"gg.safe_{word}"))
+    if site.name == "pow" and last == "norm" and known.remedy:
+        slope = "A norm has no slope at the zero vector"
+        return known._replace(slope=slope, remedy=known.remedy._replace(name="gg.safe_norm"))
     if "xlogy" in called and site.name in ("log", "div"):
         return known._replace(
             remedy=Remedy("gg.safe_xlogy", {"log": _rule(safe.safe_log), "div": _rule(safe.safe_divide)})

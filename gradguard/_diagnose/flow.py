@@ -50,7 +50,9 @@ def _back(ct: jax.Array) -> jax.Array:
     """One reduction for all of the sums: compiling a tap takes time in proportion to its kernels."""
     size = jnp.abs(ct).astype(float)
     counted = size > 0, (size > 0) & (size < HALF_TINY), size > HALF_MAX
-    terms = [*(jnp.square(size * scale) for scale in (1 / _SHIFT, 1, _SHIFT)), *(x.astype(float) for x in counted)]
+    # Without the minimum, XLA squares the scale of a scalar first, and that overflows.
+    scaled = [jnp.minimum(size * scale, jnp.finfo(size.dtype).max) for scale in (1 / _SHIFT, 1, _SHIFT)]
+    terms = [*map(jnp.square, scaled), *(x.astype(float) for x in counted)]
     add = lambda a, b: [x + y for x, y in zip(a, b)]
     return jnp.stack([1, *lax.reduce(terms, [np.zeros((), size.dtype)] * len(terms), add, tuple(range(size.ndim)))])
 
@@ -86,6 +88,7 @@ class Flow:
     """
 
     def __init__(self, traced: Traced, indices: Sequence[int], detailed: bool = False) -> None:
+        self.traced = traced
         self.graph = graph = Graph(traced.jaxpr, SEALED | {"shard_map"})
         self.leaves = [graph.inputs[i] for i in indices]
         self.moving = graph.downstream(self.leaves, graph.smooth)

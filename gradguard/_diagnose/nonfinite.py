@@ -12,7 +12,7 @@ from .._program.tape import Tape
 from .._report import Finding, number, show
 from . import causes, context
 from .causes import KNOWN, Known
-from .replay import Run
+from .replay import UNNAMED, Run
 from .walk import Exit, Hop, NotReproduced, Spot, Trail, first, operands_at, trace_back
 from .words import at, finding_at, listed, named, subject_of
 
@@ -94,7 +94,9 @@ def _got(spot: Spot, node: Node) -> tuple[str, list[Any]]:
         return f" got {shown}{at(element)}{_extent(~np.isfinite(tape.array(spot.slot)))}", operands
     arrays = [tape.array(slot) for slot in node.ins if tape.graph.avals[slot].size]
     sizes = [np.max(np.abs(array)) for array in arrays if np.issubdtype(array.dtype, np.inexact)]
-    return f" got entries as large as {show(max(sizes))}" if sizes and node.name not in KNOWN else "", sizes
+    if not sizes or node.name in KNOWN:
+        return "", sizes
+    return " got an infinity" if np.isinf(max(sizes)) else f" got entries as large as {show(max(sizes))}", sizes
 
 
 def _conversion(trail: Trail, spot: Spot) -> str:
@@ -109,6 +111,10 @@ def _conversion(trail: Trail, spot: Spot) -> str:
 def _made(run: Run, trail: Trail, spot: Spot, written: bool) -> Culprit:
     """The finding for the operation that made the value or, from a written infinity, made the NaN."""
     hop, replay = spot.hop, run.replay
+    if written and spot is not trail.converter and not hop.element:  # a constant has entries only once it is spread
+        same = (later for later in reversed(trail.hops) if later.site.frames == hop.site.frames)
+        spread = next((later for later in same if later.site.name == "select_n"), hop)
+        hop = hop._replace(element=spread.element)
     forward = hop.site.path in replay.primal
     dtype = spot.tape.graph.avals[spot.slot].dtype
     overflow = not written and causes.overflowed(hop.site.name, hop.operands, hop.value)
@@ -156,7 +162,7 @@ def _made(run: Run, trail: Trail, spot: Spot, written: bool) -> Culprit:
                 "it sends back a 0, and 0 times inf or NaN is NaN."
             )
     shape = spot.tape.graph.avals[spot.slot].shape
-    batch, shard = context.lanes(replay, hop.site, shape, hop.element)
+    batch, shard = context.lanes(replay, hop.site, shape, spot.hop.element)
     if shard := shard or context.placed_shard(replay, spot):
         details["shard"] = shard
     if layer := context.layer(replay, hop.site):
@@ -229,16 +235,21 @@ def _culprit(run: Run, tape: Tape, trail: Trail, entry: Exit | None) -> Culprit:
     name = run.replay.input_name(entry.position) if entry else None
     written = trail.written or entry is not None
     source_is_inf = entry is not None and not np.isnan(tape.array(tape.graph.inputs[entry.position])[entry.mask]).any()
-    spot = trail.converter if written and trail.converter else trail.last
+    passed_in = name is not None and not name.startswith(UNNAMED)
+    meant = written and (passed_in or trail.last is None or not causes.signals_failure(trail.last.hop.site))
+    spot = trail.converter if meant and trail.converter else trail.last
     if entry and name and not (source_is_inf and trail.converter):
         culprit, spot = _from_input(run, tape, trail, entry, name), None
     elif spot is None:
         culprit = Culprit(Finding("nonfinite", "The function returns a non-finite constant.", phase="forward"))
     else:
         culprit = _made(run, trail, spot, written)
-        if entry and name:
+        if entry and passed_in:
             culprit.finding.input = name
             culprit.finding.cause += f" The infinity came in with {name}{at(first(entry.mask))}."
+            culprit.finding.fix = (
+                f"If it isn't meant as a bound or a mask, remove it from {name}. {culprit.finding.fix}"
+            )
     if name and (name in run.replay.subject.leaves or not run.replay.subject.moving):
         culprit.finding.details["inherited"] = True  # it may be the state that an earlier failing step left behind
     if written and not trail.converter and (spot is None or causes.is_literal(spot.hop.site)):

@@ -24,6 +24,7 @@ from .._report import Frame
 
 HEAVY_BYTES = 256 << 20
 MAX_COMPILED = 700  # operations
+UNNAMED = "a closed-over"
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Subject:
 
     def input_name(self, i: int) -> str:
         aval: Any = binders(self.traced.jaxpr)[i].aval
-        return self.traced.names[i] or f"a closed-over {aval.dtype} array of shape {aval.shape}"
+        return self.traced.names[i] or f"{UNNAMED} {aval.dtype} array of shape {aval.shape}"
 
     def output_name(self, i: int) -> str:
         return "the loss" if self.is_loss and self.moving else f"output{self.traced.layout.paths[i]}"

@@ -75,7 +75,7 @@ def _guilty(flow: Flow, path: Sequence[Node], slots: Sequence[int], kind: str) -
         after = flow.gradient(slot)
         if not after or not math.isfinite(after):
             continue
-        if before and node.site.frames:
+        if before and node.site.frames and node.name not in MOVES:
             gains[node.site.frames[0]] += math.log(before / after)
             sites[node.site.frames[0]] = node.site
         before = after

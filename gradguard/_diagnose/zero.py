@@ -3,15 +3,16 @@
 import heapq
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
 from .._program import compat
 from .._program.graph import Node, is_inexact
-from .._program.sites import CUSTOM, MOVES, PRODUCTS, STEPS, Site
+from .._program.sites import CUSTOM, MOVES, PRODUCTS, STEPS, Site, all_sites, bodies
 from .._report import Finding, show
 from .flow import Flow, function_of
+from .reach import reacher
 from .words import finding_at, listed, subject_of
 
 _STRAIGHT_THROUGH = "a straight-through estimator: x + jax.lax.stop_gradient(hard - x)"
@@ -19,9 +20,14 @@ _STRAIGHT_THROUGH = "a straight-through estimator: x + jax.lax.stop_gradient(har
 # What is said of the operation, the fix, and whether it holds for every input. The likelier culprits come first.
 REASONS: dict[str, tuple[str, str, bool]] = {
     "dead_relu": (
-        "gives 0 for every unit: its input is never positive{range}",
+        "passes no gradient back: its input is not positive wherever one arrives{range}",
         "Lower the learning rate, reset the biases or normalise the input, or use jax.nn.leaky_relu or gelu.",
         False,
+    ),
+    "single": (
+        "runs over an axis of size 1, so its result is constant",
+        "Check the axis. For a single score, use jax.nn.sigmoid.",
+        True,
     ),
     "saturation": (
         "is saturated: its input{range} is so far out that its slope rounds to 0",
@@ -44,8 +50,13 @@ REASONS: dict[str, tuple[str, str, bool]] = {
         False,
     ),
     "mask": (
-        "drops every entry: its mask or other factor is all zero",
+        "drops every entry that depends on them: its mask or other factor is zero there",
         "Check how that mask or factor is built, and skip batches in which it is empty.",
+        False,
+    ),
+    "dropped": (
+        "leaves out or overwrites every entry that depends on them",
+        "Check what it selects, or name these leaves in frozen=.",
         False,
     ),
     "branch": ("never takes the branch that uses them", "Check the condition, or blend the branches smoothly.", False),
@@ -76,6 +87,10 @@ REASONS: dict[str, tuple[str, str, bool]] = {
 }
 _RANK = list(REASONS)
 _SATURATING = frozenset("""tanh logistic erf erfc atan softplus logaddexp log_sigmoid expm1""".split())
+_INDEXING = frozenset(
+    """dynamic_slice dynamic_update_slice gather reduce_max reduce_min scatter slice split unstack""".split()
+)
+_JOINING = frozenset("""concatenate dynamic_update_slice pad scatter scatter-add stack""".split())
 _SCALING = PRODUCTS | {"mul", "div"}
 
 
@@ -104,6 +119,11 @@ def _is_zero(flow: Flow, slot: int) -> bool:
 def _rectifier(flow: Flow, node: Node) -> bool:
     if function_of(node.site) in ("relu", "relu6"):
         return True
+    if node.name == "select_n" and len(node.ins) == 3:  # where(x > 0, x, 0)
+        test = flow.graph.origin(node.ins[0], MOVES)
+        kept = [s for s in node.ins[1:] if s in flow.moving]
+        on_kept = test is not None and test.name in ("gt", "ge", "lt", "le") and len(kept) == 1 and kept[0] in test.ins
+        return on_kept and all(_is_zero(flow, s) for s in (*node.ins[1:], *test.ins) if s != kept[0])  # pyright: ignore[reportOptionalMemberAccess]
     return (
         node.name == "max"
         and "clip" not in node.site.calls
@@ -114,7 +134,8 @@ def _rectifier(flow: Flow, node: Node) -> bool:
 def _zero_factor(flow: Flow, node: Node, slot: int, learning: set[int]) -> Cut:
     """Why a product passes nothing back: follow its zero factor up to where the zeros began."""
     all_zero = lambda maker: (
-        not _rectifier(flow, maker) or all(_is_zero(flow, s) for s in maker.ins if s in flow.moving)
+        not (_rectifier(flow, maker) or maker.name == "select_n")
+        or all(_is_zero(flow, s) for s in maker.ins if s in flow.moving)
     )
     zeros, queue, starts = {slot}, [slot], []
     while queue:
@@ -134,6 +155,8 @@ def _zero_factor(flow: Flow, node: Node, slot: int, learning: set[int]) -> Cut:
             return Cut("dead_relu", maker.site, next((s for s in maker.ins if s in flow.moving), maker.ins[0]))
         if maker.outs[0] in flow.moving and function_of(maker.site) in _SATURATING | {"exp"}:
             return Cut("underflow", maker.site, maker.ins[0])
+        if maker.outs[0] in flow.moving and maker.name == "select_n":
+            return Cut("mask", maker.site)
         if maker.outs[0] in flow.moving and maker.name in ("sub", "add"):
             return Cut("flat", node.site)
     return Cut("mask" if zeros.isdisjoint(flow.leaves) else "zero_init", node.site)
@@ -149,21 +172,35 @@ def _is_margin(flow: Flow, slot: int) -> bool:
     )
 
 
+def _over_one_entry(flow: Flow, node: Node) -> bool:
+    """Whether the softmax that a node is, or is part of, sums over a single entry."""
+    inner = (site for body in bodies(node.site.eqn) for site in all_sites(body.jaxpr))
+    beside = (other.site for other in flow.graph.nodes if other.site.frames == node.site.frames)
+    sums: list[Any] = [site.eqn for site in (*inner, *beside) if site.name == "reduce_sum"]
+    return bool(sums) and sums[0].invars[0].aval.size == sums[0].outvars[0].aval.size
+
+
 def _dynamic(flow: Flow, node: Node, slot: int, learning: set[int], loss: float | None) -> Cut:
     """Why a node that gets a gradient passes none to its operand `slot`."""
     site, function = node.site, function_of(node.site)
     if _rectifier(flow, node):
         if loss == 0 and _is_margin(flow, slot):
             return Cut("harmless")
-        return Cut("dead_relu" if (flow.extent(slot) or (0, 0))[1] <= 0 else "clip", site, slot)
+        most = (flow.extent(slot) or (0, 0))[1]
+        capped = function == "relu6" and most >= 6
+        return Cut("clip" if capped else "dead_relu", site, slot if capped or most <= 0 else None)
     in_softmax = function == "exp" and any(word in site.operation for word in ("softmax", "logsumexp"))
     softmax = in_softmax or function.endswith(("softmax", "logsumexp"))
+    if "softmax" in site.operation + function and _over_one_entry(flow, node):
+        return Cut("single", site)
     if function in _SATURATING or softmax:
         return Cut("harmless") if loss == 0 and softmax else Cut("saturation", site, slot)
     if function in ("max", "min", "clamp") or (function == "select_n" and "hard_" in site.operation):
         return Cut("clip", site, slot)
     if function == "select_n":
         return Cut("mask", site)
+    if function in _INDEXING:
+        return Cut("dropped", site)
     if function in ("exp", "exp2") or (
         function == "convert_element_type" and flow.graph.avals[slot].dtype.itemsize == 2
     ):
@@ -211,9 +248,33 @@ def find_cut(flow: Flow, leaf: int, learning: set[int], loss: float | None) -> C
                     found.append(cut or _dynamic(flow, node, slot, learning, loss))
                 else:
                     heapq.heappush(heap, (level, next(order), out, cut))
-    if any(cut.reason == "harmless" for cut in found):
+    return _likeliest(found)
+
+
+def _likeliest(cuts: Sequence[Cut]) -> Cut:
+    if any(cut.reason == "harmless" for cut in cuts):
         return Cut("harmless")
-    return min(found, key=lambda cut: _RANK.index(cut.reason), default=Cut("flat"))
+    return min(cuts, key=lambda cut: _RANK.index(cut.reason), default=Cut("flat"))
+
+
+def _later_cut(flow: Flow, leaf: int, reached: set[int] | None, learning: set[int], loss: float | None) -> Cut:
+    """The operation at which a change of a leaf ends. That is further on if it became one part of a larger array."""
+    if reached is None:
+        return Cut("flat")
+    cuts, moves = [], lambda node: node.link or not reached.isdisjoint(node.outs)
+    alive = flow.graph.downstream([leaf], moves)
+    for node in flow.graph.search([leaf], True, moves):
+        if moves(node) or flow.used.isdisjoint(node.outs) or node.name == "custom_vjp_call":
+            continue
+        slot = next(slot for slot in node.ins if slot in alive)
+        if reason := _structural(flow, node):
+            cuts.append(Cut(reason, node.site))
+        elif node.name in _SCALING:
+            parameters = flow.graph.upstream([s for s in node.ins if s != slot], lambda n: n.link or n.name in MOVES)
+            cuts.append(Cut("mask", node.site) if learning.isdisjoint(parameters) else Cut("harmless"))
+        else:
+            cuts.append(_dynamic(flow, node, slot, learning, loss)._replace(operand=None))
+    return _likeliest(cuts)
 
 
 def _finding(flow: Flow, cut: Cut, leaves: list[str]) -> Finding:
@@ -250,8 +311,15 @@ def zero_findings(
     `stays_flat` says whether a leaf's gradient is still zero nearby; if not, it is only at a minimum.
     """
     groups: dict[object, tuple[Cut, list[str]]] = {}
+    reached, learners = reacher(flow), {flow.leaves[j] for j in learning}
     for i in zero:
-        cut = find_cut(flow, flow.leaves[i], {flow.leaves[j] for j in learning}, loss)
-        if cut.reason != "harmless" and (cut.reason not in ("flat", "rule") or stays_flat(i)):
+        cut = find_cut(flow, flow.leaves[i], learners, loss)
+        if cut.reason in ("flat", "rule") and not stays_flat(i):
+            continue
+        if cut.reason in ("flat", "dropped"):
+            later = _later_cut(flow, flow.leaves[i], reached(flow.leaves[i]), learners, loss)
+            undecided = later == Cut("flat") and not (cut.site and cut.site.name in _JOINING)
+            cut = cut if undecided or later.site is cut.site else later
+        if cut.reason != "harmless":
             groups.setdefault((cut.reason, cut.site and cut.site.line), (cut, []))[1].append(names[i])
     return [_finding(flow, cut, leaves) for cut, leaves in sorted(groups.values(), key=lambda group: -len(group[1]))]

@@ -51,9 +51,13 @@ def authorship(file: str) -> int:
     return FRAMEWORK if own or launcher or file.startswith((_STDLIB, "<frozen")) else USER
 
 
+def is_jax(file: str) -> bool:
+    return file.startswith(_JAX_CORE)
+
+
 def is_builtin(file: str) -> bool:
     """Whether a file is part of JAX's core or of gradguard."""
-    return file.startswith((_JAX_CORE, str(_OWN) + os.sep))
+    return is_jax(file) or file.startswith(str(_OWN) + os.sep)
 
 
 def _frame(traceback: Any, code: Any, instruction: int) -> Frame:

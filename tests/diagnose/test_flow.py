@@ -16,6 +16,8 @@ ZERO = {
     "saturation": (lambda x: jax.nn.sigmoid(50 * x).sum(), False),  # culprit
     "underflow": (lambda x: jnp.exp(-200 * x).sum(), False),  # culprit
     "mask": (lambda x: jnp.where(GOOD > 9, x, 0).sum(), False),  # culprit
+    "dropped": (lambda x: jnp.append(x, 1.0).at[:2].set(0).sum(), False),  # culprit
+    "single": (lambda x: jax.nn.softmax(x[:, None]).sum(), True),  # culprit
     "branch": (lambda x: lax.cond(jnp.sum(GOOD) > 9, lambda: jnp.sin(x).sum(), lambda: 1.0), False),  # culprit
 }
 
@@ -33,6 +35,34 @@ def test_a_saturated_softmax():
     assert finding.details["reason"] == "saturation"
 
 
+@pytest.mark.parametrize(
+    ("reason", "cut"),
+    [
+        ("dropped", lambda h: h[:2]),  # culprit
+        ("mask", lambda h: h * jnp.array([1.0, 1, 0])),  # culprit
+        ("dead_relu", lambda h: jnp.where(h > 0, h, 0)),  # culprit
+        ("clip", lambda h: lax.scan(lambda h, _: (jnp.clip(h, 0, 5), None), h, length=2)[0]),  # culprit
+    ],
+)
+def test_a_leaf_that_is_cut_after_it_joins_others(reason, cut):
+    def loss(p):
+        joined = jnp.append(p["a"], p["b"])
+        return jnp.sum(cut(gg.scale_gradient(joined, 0.5)) ** 2)
+
+    (finding,) = gg.explain(loss)({"a": GOOD, "b": -3.0}).findings
+    assert (finding.details["reason"], finding.leaves) == (reason, ["p['b']"]) and blames(finding)
+
+
+def test_a_relu_written_by_hand_is_one_cause():
+    def loss(p):
+        hidden = p["first"] - 9
+        hidden = jnp.where(hidden > 0, hidden, 0)  # culprit
+        return (hidden @ p["second"] - 1) ** 2
+
+    (finding,) = gg.explain(loss)({"first": GOOD, "second": GOOD}).findings
+    assert finding.details["reason"] == "dead_relu" and len(finding.leaves) == 2 and blames(finding)
+
+
 def test_unused_and_frozen_leaves():
     loss, params = lambda p: p["a"] ** 2, {"a": 1.0, "b": 1.0, "c": 1.0}
     (finding,) = gg.explain(loss)(params).findings
@@ -48,6 +78,7 @@ def test_unused_and_frozen_leaves():
         (lambda x: x**2 - 2 * x, 1.0),
         (lambda x: jnp.mean((x - GOOD) ** 2), 2.5),
         (lambda x: jnp.cos(x), 0.0),
+        (lambda p: jnp.append(GOOD, p["new"]) @ p["w"], {"new": 1.0, "w": np.array([1, 1, 0], np.float32)}),
         (lambda x: jnp.maximum(0.0, 1 - x).sum(), GOOD + 1),
         (
             lambda p: jnp.sum((GOOD + 2 * (GOOD @ p["a"] @ p["b"])) ** 2),
@@ -78,6 +109,18 @@ def test_the_flowsheets_split_cancels_and_k0_does_not(x64):
 def test_one_element_that_cancels():
     (finding,) = gg.explain(lambda x: x[0] ** 2 + 3 * x[1] * x[0] / x[1])(GOOD + 0.3).findings
     assert finding.details["elements"] == {"x": [[1]]}
+
+
+def test_chaos_is_not_taken_for_cancellation():
+    def loss(p):
+        def step(s, _):
+            x, y, z = s
+            return s + 0.01 * jnp.array([10 * (y - x), x * (p["rho"] - z) - y, x * y - 8 / 3 * z]), None
+
+        return lax.scan(step, p["start"], length=2500)[0][2]
+
+    (finding,) = gg.explain(loss)({"rho": 28.0, "start": jnp.array([1.0, 1, 20])}).findings
+    assert finding.kind == "exploding" and "x, y, z = s" not in finding.frames[0].source
 
 
 def only_warning(fun, *args, **options):

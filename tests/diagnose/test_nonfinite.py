@@ -190,3 +190,23 @@ def test_clamping_from_well_outside_the_domain_is_told():
         and blames(finding)
         and (finding.kind, finding.iterations, finding.details["operands"]) == ("clamped", [2], [-0.5])
     )
+
+
+def test_an_infinity_that_a_library_answers_with_is_its_fault():
+    def pooled(x):
+        top = jax.ops.segment_max(x, jnp.array([0, 2]), 3)  # culprit
+        return top @ jnp.array([1.0, 0.0, 1.0])
+
+    def likelihood(x):
+        log_p = jax.scipy.stats.expon.logpdf(x - 0.5)  # culprit
+        return log_p @ BAD
+
+    assert "segment is empty" in found(pooled, GOOD).cause
+    assert "at [1]. The argument is outside its support" in found(likelihood, BAD).cause
+
+
+def test_a_vmap_inside_jax_is_not_a_lane():
+    def loss(a):
+        return jnp.linalg.solve(a[:, None, None], jnp.ones((2, 1, 1))).sum()  # culprit
+
+    assert found(loss, BAD).batch_index == []
