@@ -13,9 +13,9 @@ import jax
 ROOT = Path(__file__).resolve().parent.parent
 sys.path += [str(ROOT / "tests"), str(ROOT / "examples")]
 
-# glibc maps a buffer above 32 MiB afresh at each call, and the transformer's workspace lies just under that size.
-# These make it keep such buffers, as an accelerator's allocator does.
-POOLED = dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), str(1 << 30))
+# glibc maps large buffers afresh at each call, and the page faults differ from one process to the next. These make it
+# keep its memory, as an accelerator's allocator does.
+POOLED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_ARENA_MAX": "1"}
 
 
 def table(title, columns, rows):

@@ -1,10 +1,11 @@
 """distilgpt2: the cost of a healthy step, and of explaining its float16 fault. Needs the `gpt2` extra."""
 
+import statistics
 import sys
 
 import jax
 import jax.numpy as jnp
-from common import apart, peak_megabytes, seconds, table
+from common import POOLED, apart, peak_megabytes, seconds, table
 from distilgpt2 import batch, loss, pretrained
 from workloads import paired_ratio
 
@@ -18,7 +19,7 @@ def stepper(grad, scale=1):
 def measure(what):
     if what == "time":
         return [
-            paired_ratio(stepper(gg.checked_value_and_grad), stepper(jax.value_and_grad), (pretrained(), batch()), 30)
+            paired_ratio(stepper(gg.checked_value_and_grad), stepper(jax.value_and_grad), (pretrained(), batch()), 20)
         ]
     half, reports = what in ("half", "fault"), []
     checked = lambda loss: gg.checked_value_and_grad(loss, on_fault=reports.append)
@@ -32,15 +33,16 @@ def measure(what):
 if sys.argv[1:]:
     print(*measure(sys.argv[1]))
 else:
-    found = {what: [float(x) for x in apart(__file__, what)] for what in ("time", "plain", "checked", "half", "fault")}
+    found = {what: [float(x) for x in apart(__file__, what)] for what in ("plain", "checked", "half", "fault")}
+    times = [[float(apart(__file__, "time", **env)[0]) for _ in range(3)] for env in ({}, POOLED)]
     row = [
-        found["time"][0],
+        *(f"{statistics.median(x):.2f} ({min(x):.2f} to {max(x):.2f})" for x in times),
         found["checked"][1] / found["plain"][1],
         found["fault"][0],
         found["fault"][1] / found["half"][1],
     ]
     table(
         "distilgpt2, batch of 2 × 64 tokens",
-        ["healthy: time", "healthy: peak memory", "fault: seconds to explain", "fault: peak memory"],
+        ["healthy: time", "pooled", "healthy: peak memory", "fault: seconds to explain", "fault: peak memory"],
         [row],
     )

@@ -1,10 +1,8 @@
 """Safe primitives beside their twins, and `stabilize` beside plain JAX."""
 
-import sys
-
 import jax
 import jax.numpy as jnp
-from common import POOLED, apart, table
+from common import table
 from workloads import WORKLOADS, paired_ratio
 
 import gradguard as gg
@@ -41,14 +39,6 @@ def stabilized(name):
     return paired_ratio(jax.jit(jax.value_and_grad(gg.stabilize(loss))), jax.jit(jax.value_and_grad(loss)), args, 4)
 
 
-if sys.argv[1:]:
-    print(*map(stabilized, WORKLOADS))
-else:
-    table(
-        "Value and gradient of 1e6 elements, over the twin",
-        ["primitive", "ratio"],
-        [[f"`safe_{name}`", primitive(name)] for name in TWINS],
-    )
-    allocators = {"default": {}, "pooled": POOLED}
-    rows = [[label, *map(float, apart(__file__, "stabilize", **env))] for label, env in allocators.items()]
-    table("A healthy step under `stabilize`, over plain JAX", ["allocator", *WORKLOADS], rows)
+rows = [[f"`safe_{name}`", primitive(name)] for name in TWINS]
+table("Value and gradient of 1e6 elements, over the twin", ["primitive", "ratio"], rows)
+table("A healthy step under `stabilize`, over plain JAX", list(WORKLOADS), [list(map(stabilized, WORKLOADS))])

@@ -1,13 +1,12 @@
 """The guard beside optax's protections: on poisoned digits, in time, and in memory over a long run."""
 
-import sys
 import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from common import POOLED, apart, peak_megabytes, table
+from common import peak_megabytes, table
 from sklearn.datasets import load_digits
 from workloads import WORKLOADS, paired_ratio
 
@@ -58,7 +57,7 @@ def poisoned_digits():
     )
 
 
-def timing(names):
+def timing():
     def running(optimizer, loss, params):
         step, state = stepper(optimizer, loss), [optimizer.init(params)]
 
@@ -74,12 +73,12 @@ def timing(names):
         "`gg.guard` and `gg.monitor(every=100)`": gg.monitor(gg.guard(ADAM), lambda record: None),
     }
     rows = [[name] for name in forms]
-    for name in names:
-        loss, (params, *batch) = WORKLOADS[name]()
+    for workload in WORKLOADS.values():
+        loss, (params, *batch) = workload()
         plain = running(ADAM, loss, params)
         for row, optimizer in zip(rows, forms.values()):
             row.append(paired_ratio(running(optimizer, loss, params), plain, batch, 4))
-    return rows
+    table("A train step with Adam, over one without a guard", ["", *WORKLOADS], rows)
 
 
 def long_run():
@@ -94,10 +93,6 @@ def long_run():
 
 
 warnings.simplefilter("ignore", gg.GradientWarning)  # the timed steps repeat one update, which looks like drift
-if sys.argv[1:]:
-    print(*(ratio for row in timing(["transformer"]) for ratio in row[1:]))
-else:
-    long_run()
-    poisoned_digits()
-    rows = [[*row, float(ratio)] for row, ratio in zip(timing(WORKLOADS), apart(__file__, "pooled", **POOLED))]
-    table("A train step with Adam, over one without a guard", ["", *WORKLOADS, "transformer, pooled"], rows)
+long_run()
+poisoned_digits()
+timing()

@@ -11,6 +11,9 @@ import jax
 import jax.core
 from jax.extend import core, linear_util, source_info_util
 
+# On older versions a maximum that is fused into a sum on a CPU turns NaN into its other operand.
+MAX_KEEPS_NAN = jax.__version_info__ >= (0, 12, 1)
+
 
 def opened(closed: Any) -> tuple[Any, list[Any]]:
     """A jaxpr and the values of its constants. Newer JAX has one class for open and closed jaxprs."""

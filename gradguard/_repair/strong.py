@@ -42,8 +42,9 @@ def _product(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]
         (healed,) = interpreter.default(site, [jnp.where(jnp.isfinite(x), x, 0) for x in args])
         return jnp.where(meetings >= _SPOILED / 2, jnp.nan, healed)
 
-    (plain,) = interpreter.default(site, args)
-    return [jax.lax.cond(jnp.isnan(jnp.sum(plain)), mended, lambda: plain)]
+    # Testing the operands spares a copy of the result, and a healthy step reserves this workspace too.
+    spoiled = jnp.isnan(jnp.sum(args[0] * 0)) | jnp.isnan(jnp.sum(args[1] * 0))
+    return [jax.lax.cond(spoiled, mended, lambda: interpreter.default(site, args)[0])]
 
 
 def _solve(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .._program import compat
+
 
 def mark(x: Any, may_be_infinite: bool = False) -> jax.Array:
     """0 for a healthy array and NaN otherwise: one pass, with no sum that could overflow."""
@@ -20,12 +22,10 @@ def mark(x: Any, may_be_infinite: bool = False) -> jax.Array:
 
 
 def mark_together(*arrays: jax.Array) -> jax.Array:
-    """One mark for several arrays of the same shape."""
-    zeros = [
-        (x.real * 0 + x.imag * 0 if jnp.iscomplexobj(x) else x * 0).astype(jnp.float32)
-        for x in lax.stop_gradient(arrays)
-    ]
-    return jnp.sum(sum(zeros[1:], zeros[0]))
+    """One mark, in one pass, for arrays of the same shape. Entries near the largest float may add up to a false one."""
+    with compat.lenient():
+        wide = [x.astype(jnp.promote_types(x.dtype, jnp.float32)) for x in arrays]
+        return mark(sum(wide[1:], wide[0]))
 
 
 def any_marked(marks: Sequence[Any]) -> jax.Array:

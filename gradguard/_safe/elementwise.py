@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from .._program import compat
 from .backward import bounded
 from .floats import binary_scale, check_bound, floating, saturate, working
 
@@ -56,7 +57,13 @@ def _unless(edge: Array, x: Array, slope: Callable[[Array], Array], inside: floa
 
 
 def _floor(x: Array, floor: Array) -> Array:
-    return jnp.where(x <= floor, floor, x)
+    """A maximum fuses with what follows it, where a select costs another pass over memory."""
+    return jnp.maximum(x, floor) if compat.MAX_KEEPS_NAN else jnp.where(x <= floor, floor, x)
+
+
+def _below(x: Array, floor: Array) -> Array:
+    """`x < floor`. If it shared the constant with `_floor`, XLA would fill a whole array with that."""
+    return -x > -floor
 
 
 def _with_floor(name: str, fun: Any, eps: Any, default: Callable[[Any], float], max_grad: Any, *args: Any) -> Array:
@@ -86,13 +93,13 @@ def _zero(info: Any) -> float:
 _log = _primitive(
     "safe_log",
     lambda x, eps: jnp.log(_floor(x, eps)),
-    [lambda _, x, eps: _unless(x < eps, x, jnp.reciprocal)],
+    [lambda _, x, eps: _unless(_below(x, eps), x, jnp.reciprocal)],
     overflows=False,
 )
 _log1p = _primitive(
     "safe_log1p",
     lambda x, eps: jnp.log1p(_floor(x, eps - 1)),
-    [lambda _, x, eps: _unless(x < eps - 1, 1 + x, jnp.reciprocal)],
+    [lambda _, x, eps: _unless(_below(x, eps - 1), 1 + x, jnp.reciprocal)],
     overflows=False,
 )
 _sqrt = _primitive(
@@ -104,7 +111,7 @@ _sqrt = _primitive(
 _rsqrt = _primitive(
     "safe_rsqrt",
     lambda x, eps: lax.rsqrt(_floor(x, eps)),
-    [lambda root, x, eps: _unless(x < eps, x, lambda x: -0.5 * root / x)],
+    [lambda root, x, eps: _unless(_below(x, eps), x, lambda x: -0.5 * root / x)],
 )
 _exp = _primitive("safe_exp", jnp.exp, [lambda value, x: value])
 

@@ -1,5 +1,6 @@
 """An optax transformation that skips bad steps."""
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -193,12 +194,17 @@ def guard(
         updates, stepped = inner.update(updates, state.inner, params, **extra)
         spoiled = _everywhere(_spoiled(grads, updates, stepped, state.inner))
         skip = spoiled | spiked
-        # Selects, unlike a `cond`, leave XLA to round a healthy step as it would without the guard.
+        # A select, unlike a `cond`, leaves XLA to round a healthy update as it would without the guard.
         updates = jax.tree.map(lambda u: jnp.where(skip, jnp.zeros_like(u), u), updates)
-        stepped = jax.tree.map(lambda new, old: jnp.where(skip, old, new), stepped, state.inner)
-        why = lambda: jnp.where(_everywhere(any_marked([mark(g) for g in _floats(grads)])), 1, 2).astype(jnp.int32)
-        otherwise = lambda: jnp.where(spiked, 3, 0).astype(jnp.int32)
-        reason = lax.cond(spoiled, why, otherwise) if is_traced([spoiled]) else why() if spoiled else otherwise()
+
+        def outcome(skipped: bool) -> tuple[Any, jax.Array]:
+            """The state to go on with, and the reason. The constant selects give both branches the same types."""
+            kept = jax.tree.map(lambda new, old: jnp.where(skipped, old, new), stepped, state.inner)
+            came_in = _everywhere(any_marked([mark(g) for g in _floats(grads)])) if skipped else False
+            return kept, jnp.where(came_in, 1, jnp.where(spoiled, 2, jnp.where(spiked, 3, 0))).astype(jnp.int32)
+
+        branches = functools.partial(outcome, True), functools.partial(outcome, False)
+        stepped, reason = lax.cond(skip, *branches) if is_traced([skip]) else outcome(bool(skip))
         count = lambda total, event: total + event.astype(jnp.int32)
         in_a_row = jnp.where(skip, state.in_a_row + 1, 0)
         if settings.enabled and on_fault != "status":

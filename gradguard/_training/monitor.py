@@ -47,6 +47,13 @@ def _measure(grad: jax.Array, update: jax.Array, param: jax.Array | None) -> Any
     return sums, stats.norm(grad), ratio, jnp.zeros(BINS, jnp.int32).at[bins].add(1, mode="drop")
 
 
+@jax.jit
+def _apart(due: jax.Array, *leaf: Any) -> Any:
+    """`_measure` in a branch that is always taken. Otherwise XLA keeps the scratch arrays of all leaves at once."""
+    blank = lambda *leaf: jax.tree.map(jnp.zeros_like, _measure(*leaf))
+    return lax.cond(due, _measure, blank, *leaf)
+
+
 class _Trends:
     """Warns once for each leaf that dies or drifts. It keeps a fixed number of records."""
 
@@ -101,7 +108,8 @@ class _MonitorAlarm(Alarm):
         step, *arrays = payload
         count = len(self.names)
         grads, updates, params = arrays[:count], arrays[count : 2 * count], arrays[2 * count :] or [None] * count
-        measured = [_measure(*leaf) for leaf in zip(grads, updates, params)]
+        due = jnp.any(flag) if setting.compiled and not setting.axes else None
+        measured = [_measure(*leaf) if due is None else _apart(due, *leaf) for leaf in zip(grads, updates, params)]
         # One array for each statistic keeps the callback's operands few.
         data = jnp.max(step), jax.tree.map(lambda *xs: jnp.stack(xs), *measured)
         return data, self.outlet.receiver(self._handle, setting)

@@ -21,7 +21,8 @@ from .recording import wraps
 
 def _finite_or(found: list[Any], repair: Callable[[], list[Any]]) -> list[Any]:
     def mended() -> list[Any]:
-        return [jnp.where(jnp.isfinite(old), old, new.astype(old.dtype)) for old, new in zip(found, repair())]
+        pairs = zip(found, repair())
+        return [jnp.where(jnp.isfinite(old) | jnp.isnan(new), old, new.astype(old.dtype)) for old, new in pairs]
 
     spoiled = any_marked([mark(x) for x in found])
     if is_traced([spoiled]):

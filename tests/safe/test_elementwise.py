@@ -145,3 +145,9 @@ def test_clipping_and_scaling():
         assert jnp.linalg.norm(grads["a"]) == pytest.approx(0.9428, abs=5e-5)
     assert jax.jit(jax.grad(lambda x: gg.scale_gradient(x, -0.5) ** 2))(3.0) == -3
     assert jnp.isnan(jax.grad(lambda x: gg.clip_gradient(x, max_grad=1) * jnp.nan)(1.0))
+
+
+@pytest.mark.parametrize("fun", [gg.safe_log, gg.safe_log1p, gg.safe_rsqrt, gg.safe_sqrt, gg.safe_exp])
+def test_nan_survives_fusion_into_a_large_sum(fun):
+    x = jnp.ones(100_000).at[5].set(jnp.nan)
+    assert jnp.isnan(jax.jit(lambda x: fun(x).sum())(x))
