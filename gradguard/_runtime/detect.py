@@ -1,5 +1,6 @@
 """The cheap test on the device, and the status that returns it as data."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,9 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from equinox.internal import unvmap_any
 from jax import lax
 
 from .._program import compat
+
+LARGE = 1 << 15  # entries
 
 
 def mark(x: Any, may_be_infinite: bool = False) -> jax.Array:
@@ -18,7 +22,30 @@ def mark(x: Any, may_be_infinite: bool = False) -> jax.Array:
     if jnp.iscomplexobj(x):
         return mark(x.real, may_be_infinite) + mark(x.imag, may_be_infinite)
     x = x.astype(jnp.float32) if x.dtype.itemsize < 4 else x
-    return jnp.sum((jnp.clip(x, -1, 1) if may_be_infinite else x) * 0).astype(jnp.float32)
+    x = jnp.where(jnp.isnan(x), x, 0) if may_be_infinite else x
+    # Not `x * 0`: XLA would fill an array with the zero. A fused multiply-add may leave a remainder, or an infinity.
+    return (jnp.sum(x - x) * 0).astype(jnp.float32)
+
+
+@functools.partial(jax.jit, static_argnums=1, inline=True)
+def marks(arrays: Sequence[Any], may_be_infinite: tuple[bool, ...] = ()) -> list[jax.Array]:
+    """A mark for each array. On a CPU, large ones get theirs only if their plain sum isn't finite.
+
+    That sum can overflow, but XLA takes it straight from a transposed gradient, which it would copy for a mark.
+    """
+    allowed = may_be_infinite or (False,) * len(arrays)
+    on_cpu = jax.default_backend() == "cpu"
+    large = {
+        i: lax.stop_gradient(x)
+        for i, x in enumerate(arrays)
+        if on_cpu and x.size >= LARGE and x.dtype in (np.float32, np.float64) and not allowed[i]
+    }
+    found = {i: mark(x, allowed[i]) for i, x in enumerate(arrays) if i not in large}
+    if large:
+        quick = {i: (jnp.sum(x) * 0).astype(jnp.float32) for i, x in large.items()}
+        suspect = unvmap_any(any_marked(list(quick.values())))
+        found |= lax.cond(suspect, lambda: {i: mark(x) for i, x in large.items()}, lambda: quick)
+    return [found[i] for i in range(len(arrays))]
 
 
 def mark_together(*arrays: jax.Array) -> jax.Array:

@@ -17,12 +17,12 @@ from .._program.intercept import Hooks, intercept
 from .._program.tape import FINITE, INF
 from .._runtime import delivery
 from .._runtime.delivery import OnFault
-from .._runtime.detect import Status, any_marked
+from .._runtime.detect import Status, any_marked, marks
 from .._runtime.step_alarm import Signals
 from .._settings import settings
 from .recording import Direct, Recording, identity, recorder, wraps
 from .selection import Selection, selector
-from .watch import Watch, beside_debug_nans, failed, marks, status
+from .watch import Watch, beside_debug_nans, failed, status
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

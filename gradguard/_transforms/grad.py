@@ -14,14 +14,14 @@ from .._program.calls import Traced, is_traced
 from .._program.derivative import Argnums, Differentiated, as_loss, check_function, value_and_grads
 from .._runtime import delivery
 from .._runtime.delivery import OnFault
-from .._runtime.detect import Status
+from .._runtime.detect import Status, marks
 from .._runtime.step_alarm import Signals
 from .._safe import global_norm
 from .._settings import settings
 from .._verify import Code, verify_traced
 from .recording import Recording, Staged, identity, recorder, wraps
 from .selection import Selection, selector
-from .watch import Watch, beside_debug_nans, failed, marks, status
+from .watch import Watch, beside_debug_nans, failed, status
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4), inline=True)

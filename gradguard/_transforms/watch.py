@@ -16,7 +16,7 @@ from .._program.derivative import substituted
 from .._program.intercept import Hooks
 from .._report import GradientError, Report
 from .._runtime.delivery import Channel
-from .._runtime.detect import Status, any_marked, mark
+from .._runtime.detect import Status, any_marked
 from .._runtime.step_alarm import Signals, Step, StepAlarm
 from .._runtime.tripwire import trip
 from .._runtime.worker import within
@@ -24,11 +24,6 @@ from .._settings import settings
 from .recording import Recording
 
 Names = Callable[[], tuple[list[str], list[str]]]  # of the outputs and of the gradients
-
-
-def marks(arrays: Sequence[Any], may_be_infinite: Sequence[bool] = ()) -> list[Any]:
-    allowed = tuple(may_be_infinite) or (False,) * len(arrays)
-    return [mark(x, inf) for x, inf in zip(arrays, allowed)]
 
 
 def failures(signals: Signals) -> list[Any]:

@@ -11,7 +11,7 @@ from support import blames
 import gradguard as gg
 
 P = jax.P
-W = np.ones((4, 3), np.float32)
+W = np.ones((4, 8192), np.float32)  # large enough to be tested by its plain sum first
 HEALTHY = np.arange(1, 65, dtype=np.float32).reshape(16, 4)
 FAULTY = np.where(np.arange(16)[:, None] == 11, 0, HEALTHY).astype(np.float32)  # row 11 is on shard 5
 

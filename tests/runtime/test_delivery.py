@@ -1,6 +1,7 @@
 import pickle
 import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -146,12 +147,17 @@ def test_a_script_whose_last_step_fails(tmp_path, policy, environment, status, r
 
 
 def test_explaining_leaves_debug_nans_on():
-    jax.config.update("jax_debug_nans", True)
-    try:
+    def run():
         assert blames(gg.explain(root_loss)(-GOOD).findings[0])
         with pytest.raises(gg.GradientError, match="jnp.sqrt got -1.0"):
             gg.checked_grad(root_loss)(-GOOD)
         with pytest.raises(FloatingPointError):
             jnp.log(-GOOD)
+
+    jax.config.update("jax_debug_nans", True)
+    try:
+        # A fresh thread: JAX stops checking cached calls in any that has used its debug_nans context, as jnp.var does.
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(run).result()
     finally:
         jax.config.update("jax_debug_nans", False)
