@@ -111,6 +111,10 @@ KNOWN: dict[str, Known] = {
     ),
 }
 OVERFLOW = Known("The result overflows", advice=_OVERFLOW)
+BLOW_UP = OVERFLOW._replace(
+    advice="If the loop's state grows at each iteration, it is unstable: use a smaller step or smaller weights. "
+    "Otherwise rescale, or use a wider dtype."
+)
 GROWTH = Known(
     "The gradient has grown past the largest number on its way back",
     advice="The true gradient doesn't fit the dtype. Shorten the unrolled stretch, bound each step's gradient with "

@@ -6,11 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._program import source
 from .._program.graph import Graph, Node
 from .._program.interpreter import Interpreter
 from .._program.local import SHARD_SCOPE
-from .._program.sites import Site, bodies
+from .._program.sites import Site
 from .._program.tape import FINITE
 from .._report import Frame
 from .replay import Replay
@@ -21,15 +20,11 @@ def node_at(graph: Graph, site: Site) -> Node:
     return next(node for node in graph.nodes if node.site.path == site.path and not node.link)
 
 
-def _file(call: Site) -> str:
-    return bodies(call.eqn)[0].jaxpr.debug_info.func_filename or ""
-
-
 def vmap_levels(site: Site) -> list[str | None]:
     """The vmaps around a site, outermost first: a mesh axis for one that stands for a `shard_map`, else None."""
     levels, axis = [], None
     # Those inside JAX's own functions, such as jnp.linalg.solve, mean nothing to the user.
-    own = (s for s in reversed(site.lineage) if s.name == "jit" and source.is_jax(_file(s)))
+    own = (s for s in reversed(site.lineage) if s.jax_function)
     for name in next(own, site).transforms:
         if name.startswith(SHARD_SCOPE):
             axis = name.removeprefix(SHARD_SCOPE)

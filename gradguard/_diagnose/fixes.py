@@ -107,7 +107,9 @@ def _behind(culprit: Culprit, after: Run, seen: Sequence[Finding]) -> Culprit | 
     graph = after.replay.graph
     made = (slot for node in graph.nodes if node.site.frames[:1] == culprit.finding.frames[:1] for slot in node.outs)
     fed = {node.site.path for node in graph.search(made, True)}
-    too_large = second.known in (causes.OVERFLOW, causes.GROWTH) or (second.site and second.site.name == "exp")
+    too_large = second.known in (causes.OVERFLOW, causes.BLOW_UP, causes.GROWTH) or (
+        second.site and second.site.name == "exp"
+    )
     return None if repeated or (too_large and second.site and second.site.path in fed) else second
 
 

@@ -125,7 +125,7 @@ def _made(run: Run, trail: Trail, spot: Spot, written: bool) -> Culprit:
     if written:
         known = causes.INFINITY if spot is trail.converter else causes.constant(hop.site)
     elif overflow and source is None:
-        known = causes.GROWTH if hop.site.transposed else causes.OVERFLOW
+        known = causes.GROWTH if hop.site.transposed else causes.BLOW_UP if hop.iterations else causes.OVERFLOW
     else:
         known = KNOWN.get(node.name, causes.OPAQUE)
     got, operands = ("", []) if filled else _got(spot, node)

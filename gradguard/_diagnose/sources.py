@@ -1,6 +1,7 @@
 """One step back: which non-finite entries of an operation's operands reach given entries of its result."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 
 from .._program import compat
 from .._program.graph import Node, is_inexact
-from .._program.sites import ELEMENTWISE, MOVES, PRODUCTS
+from .._program.sites import CONTROL, ELEMENTWISE, MOVES, PRODUCTS
 from .._program.tape import FINITE, Tape, to_host
 
 Sources = dict[int, np.ndarray]  # by operand position
@@ -89,15 +90,60 @@ def _by_experiment(node: Node, tape: Tape, bad: Sources, result: int, mask: np.n
     found = {}
     for i, entries in bad.items():
         if spoiled({i: entries}):
-            places = np.flatnonzero(entries)
-            only = lambda part, like=entries: np.isin(np.arange(like.size), part).reshape(like.shape)
-            while len(places) > 1:
-                halves = [half for half in np.array_split(places, 2) if spoiled({i: only(half)})]
-                if not halves:
-                    break
-                places = halves[0]
-            found[i] = only(places)
+            found[i] = _fewest(entries, lambda some, i=i: spoiled({i: some}))
     return found or bad
+
+
+def _fewest(entries: np.ndarray, enough: Callable[[np.ndarray], bool]) -> np.ndarray:
+    places = np.flatnonzero(entries)
+    only = lambda part: np.isin(np.arange(entries.size), part).reshape(entries.shape)
+    while len(places) > 1:
+        halves = [half for half in np.array_split(places, 2) if enough(only(half))]
+        if not halves:
+            break
+        places = halves[0]
+    return only(places)
+
+
+def trigger(node: Node, position: int, tape: Tape, mask: np.ndarray) -> tuple[int, np.ndarray] | None:
+    """The slot and entries of a NaN that made a select choose its operand at `position`, if that is a constant.
+
+    `jnp.median` answers a NaN with a NaN of its own, and a density finds that a NaN is outside its support.
+    """
+    graph = tape.graph
+
+    def is_constant(slot: int) -> bool:
+        while (made := graph.producers.get(slot)) and made[0].name in MOVES and len(made[0].ins) == 1:
+            slot = made[0].ins[0]
+        return slot in graph.constants
+
+    if node.name != "select_n" or not is_constant(node.ins[position]):
+        return None
+    logical = lambda n: n.name not in CONTROL and all(graph.avals[slot].dtype == bool for slot in n.outs)
+    tests = sorted(filter(logical, graph.search(node.ins[:1], False, logical)), key=lambda n: n.outs[0])
+    mask = _unbroadcast(mask, graph.avals[node.ins[0]].shape)
+
+    # For each comparison that met a NaN: that operand, and the entries whose outcome therefore means nothing.
+    spoiled: dict[int, tuple[int, np.ndarray]] = {}
+    for test in (test for test in tests if test.name in ELEMENTWISE):
+        for slot in (s for s in test.ins if tape.grade[s] != FINITE and not is_constant(s)):
+            bad = ~np.isfinite(tape.array(slot)) if test.name == "is_finite" else np.isnan(tape.array(slot))
+            spoiled |= {test.outs[0]: (slot, bad)} if bad.any() else {}
+
+    def still_chosen(flipped: dict[int, np.ndarray]) -> bool:
+        env: dict[int, Any] = {}
+        for test in tests:
+            outs = compat.bind(test.site.eqn, [env[s] if s in env else tape.value(s) for s in test.ins])
+            env.update((s, to_host(out) ^ flipped.get(s, False)) for s, out in zip(test.outs, outs))
+        return bool(((env[node.ins[0]] == position - 1) & mask).any())
+
+    every = {out: bad for out, (_, bad) in spoiled.items()}
+    for out, (slot, bad) in spoiled.items():
+        for others in (every, {}):
+            enough = lambda kept, out=out, bad=bad, others=others: still_chosen(others | {out: bad & ~kept})
+            if enough(bad) and not enough(np.False_):
+                return slot, _fewest(bad, enough)
+    return None
 
 
 def sources(node: Node, tape: Tape, slot: int, mask: np.ndarray) -> Sources:

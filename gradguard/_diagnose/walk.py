@@ -16,7 +16,7 @@ from .._program.sites import CONTROL, ELEMENTWISE, LOOPS, Site, bodies, loop_cou
 from .._program.tape import FINITE, INF, NAN, Plan, Tape, check_deadline, grades, to_host
 from .causes import is_direct
 from .loops import Loop, State
-from .sources import Sources, sources
+from .sources import Sources, sources, trigger
 
 # The births of inputs: from an earlier iteration, from outside, and an infinity that the user wrote or passed in.
 CARRIED, GIVEN, WRITTEN = -2, -1, math.inf
@@ -130,6 +130,9 @@ class Walk:
                 left = (self._loop if node.name in LOOPS else self._cond)(scope, node, node.outs.index(slot), mask)
             else:
                 left = self._operation(scope, node, slot, mask)
+                if left and (cause := trigger(node, left.position, tape, mask)):
+                    self.trail.converter, (slot, mask) = None, cause
+                    continue
                 if (
                     left is None
                     and not is_direct(node.site.operation)

@@ -98,7 +98,24 @@ class Site:
 
     @cached_property
     def frames(self) -> list[Frame]:
-        return source.user_frames(site.eqn.source_info.traceback for site in self.lineage)
+        trusted = (site for site in self.lineage if not (site.parent and site.parent._stale))
+        return source.user_frames(site.eqn.source_info.traceback for site in trusted)
+
+    @cached_property
+    def jax_function(self) -> tuple[str, str] | None:
+        """The file and name of the function, if this is a call of one that JAX itself has jitted."""
+        info: Any = bodies(self.eqn)[0].jaxpr.debug_info if self.name == "jit" else None
+        return (info.func_filename, info.func_name) if info and source.is_jax(info.func_filename or "") else None
+
+    @cached_property
+    def _stale(self) -> bool:
+        """Whether the lines inside are foreign: JAX caches a function with that of any rule that traced it first."""
+        if self.parent and self.parent._stale:
+            return True
+        if not self.jax_function:
+            return False
+        frames = (compat.raw_frames(eqn.source_info.traceback) for eqn in bodies(self.eqn)[0].jaxpr.eqns)
+        return all((code.co_filename, code.co_name) != self.jax_function for own in frames for code, _ in own)
 
     @property
     def line(self) -> tuple[str, int] | None:

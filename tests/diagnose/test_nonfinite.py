@@ -2,7 +2,9 @@ import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import lax
+from jax.extend import source_info_util
 from support import BAD, GOOD, blames, root_loss
 
 import gradguard as gg
@@ -203,6 +205,44 @@ def test_an_infinity_that_a_library_answers_with_is_its_fault():
 
     assert "segment is empty" in found(pooled, GOOD).cause
     assert "at [1]. The argument is outside its support" in found(likelihood, BAD).cause
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        jnp.median,
+        lambda y: jax.scipy.special.ndtri(y / 2).sum(),
+        lambda y: jax.scipy.stats.dirichlet.logpdf(y / y.sum(), GOOD),
+        lambda y: jnp.quantile(y, 0.2),
+        lambda y: jax.scipy.stats.gamma.logpdf(y, 2.0).sum(),
+        lambda y: jnp.where(jnp.isfinite(y.sum()), y.sum(), jnp.inf),
+    ],
+)
+def test_a_constant_that_answers_a_nan_is_not_its_origin(answer):
+    def loss(x):
+        harmless = jnp.sqrt(x - 2)
+        y = jnp.stack([harmless, jnp.sqrt(x - 3)])  # culprit
+        return jax.vmap(answer)(y)[1]
+
+    assert found(loss, GOOD).details["operands"] == [-2.0]
+
+
+def test_a_cached_function_of_jaxs_keeps_no_foreign_line():
+    elsewhere = jax.make_jaxpr(lambda x: x + 1)(1.0).eqns[0].source_info.traceback
+    with source_info_util.user_context(elsewhere):  # as when JAX traces a rule
+        jax.make_jaxpr(jnp.linalg.norm)(np.zeros(13, np.float32))
+
+    def loss(x):
+        return jnp.linalg.norm(x)  # culprit
+
+    found(loss, np.zeros(13, np.float32))
+
+
+def test_the_users_function_inside_one_of_jaxs():
+    def branch(x):
+        return jnp.log(x - 2)  # culprit
+
+    found(lambda x: jnp.piecewise(x, [x < 2], [branch, 0.0]).sum(), GOOD)
 
 
 def test_a_vmap_inside_jax_is_not_a_lane():
