@@ -1,5 +1,6 @@
 """The time of a whole audit, of a large sweep, and of the import."""
 
+import compileall
 import sys
 import time
 
@@ -25,6 +26,7 @@ from flowsheet import conversion
 
 import gradguard as gg
 
+compileall.compile_dir(gg.__path__[0], quiet=1)  # as pip does
 jax.block_until_ready(bug_hunt.make(0))
 audit = seconds(lambda: [check.status for check in bug_hunt.audit(None).checks])
 names, bounds = ("k0", "E_over_R", "V", "T", "F"), ((5e5, 2e6), (4e3, 6e3), (1, 20), (250, 500), (0.01, 2))

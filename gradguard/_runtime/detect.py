@@ -29,16 +29,17 @@ def mark(x: Any, may_be_infinite: bool = False) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=1, inline=True)
 def marks(arrays: Sequence[Any], may_be_infinite: tuple[bool, ...] = ()) -> list[jax.Array]:
-    """A mark for each array. On a CPU, large ones get theirs only if their plain sum isn't finite.
+    """A mark for each array. With several CPU devices, large ones get theirs only if their plain sum isn't finite.
 
-    That sum can overflow, but XLA takes it straight from a transposed gradient, which it would copy for a mark.
+    That sum can overflow, but XLA takes it straight from a gradient that is transposed after its all-reduce, and would
+    copy that for a mark. On one device it is the other way round: the second branch keeps transposes from being folded.
     """
     allowed = may_be_infinite or (False,) * len(arrays)
-    on_cpu = jax.default_backend() == "cpu"
+    several = jax.default_backend() == "cpu" and jax.device_count() > 1
     large = {
         i: lax.stop_gradient(x)
         for i, x in enumerate(arrays)
-        if on_cpu and x.size >= LARGE and x.dtype in (np.float32, np.float64) and not allowed[i]
+        if several and x.size >= LARGE and x.dtype in (np.float32, np.float64) and not allowed[i]
     }
     found = {i: mark(x, allowed[i]) for i, x in enumerate(arrays) if i not in large}
     if large:

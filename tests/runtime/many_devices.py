@@ -80,6 +80,13 @@ def test_pmap():
     one_report(step, lambda x: (W, x.reshape(8, 2, 4)), reports)
 
 
+def test_a_large_gradient_whose_sum_overflows_is_healthy():
+    step = jax.jit(jax.vmap(gg.checked_grad(lambda w, x: w @ x, on_fault="status")))
+    x = jnp.full((3, 40_000), 3e38).at[0].set(1.0).at[2, 7].set(jnp.inf)
+    _, status = step(jnp.zeros_like(x), x)
+    assert status.passed["w"].tolist() == [True, True, False]
+
+
 def test_a_healthy_step_gathers_nothing():
     mesh = mesh_of(AxisType.Auto)
     w = jax.device_put(np.ones((4, 8), np.float32), NamedSharding(mesh, P(None, "data")))

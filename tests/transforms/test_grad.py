@@ -169,13 +169,6 @@ def test_everything_runs_under_strict_promotion():
         assert jax.jit(optimizer.update)(GOOD, optimizer.init(GOOD))[0].all()
 
 
-def test_a_large_gradient_whose_sum_overflows_is_healthy():
-    step = jax.jit(jax.vmap(gg.checked_grad(lambda w, x: w @ x, on_fault="status")))
-    x = jnp.full((3, 40_000), 3e38).at[0].set(1.0).at[2, 7].set(jnp.inf)
-    _, status = step(jnp.zeros_like(x), x)
-    assert status.passed["w"].tolist() == [True, True, False]
-
-
 def test_status_compiles_no_callback():
     step = jax.jit(gg.checked_grad(root_loss, on_fault="status"))
     assert "callback" not in step.lower(GOOD).as_text()
