@@ -9,7 +9,7 @@ from .._diagnose.wrong import wrong_findings
 from .._program.derivative import check_function
 from .._report import Finding, Outcome, Report
 from .._runtime.worker import log
-from .._transforms.selection import Selection, selector
+from .._transforms.selection import Selection, Selector
 from . import leaks, lints, training
 from .setup import Setup, Skipped
 
@@ -121,7 +121,9 @@ def audit(
         raise ValueError(f"There is no check named {', '.join(sorted(unknown))}. The checks are: {', '.join(every)}.")
     key = jax.random.key(0) if key is None else key
     functions = logits, labels, evaluate, train_step, init_state
-    setup = Setup(model, loss, batch, key, has_aux, *functions, causal, selector(frozen, "frozen"))
+    selector = Selector(frozen, "frozen")
+    setup = Setup(model, loss, batch, key, has_aux, *functions, causal, frozen=lambda name: False)
+    setup.frozen = selector.among(lambda: setup._subject.leaves)
     if not setup._subject.moving:
         raise TypeError("The model has no floating-point array to train.")
     report = Report()

@@ -20,8 +20,9 @@ from .._program import source
 from .._report import Finding, GradientError, GradientWarning, Report
 from .._report.text import console
 from .._settings import settings
+from .budget import join_stragglers, within
 from .tripwire import Setting
-from .worker import Worker, in_background, log, stragglers, within
+from .worker import Worker, in_background, log
 
 OnFault = Literal["raise", "warn", "status"] | Callable[[Report], Any]
 Explain = Callable[[Callable[[Finding], bool]], Report]  # given a test for findings that were already delivered
@@ -361,8 +362,7 @@ def _at_exit() -> None:
         failure = error
     else:
         failure = None
-    for thread in stragglers:
-        thread.join(60)
+    join_stragglers()
     if failure is not None and not hasattr(sys, "ps1") and "ipykernel" not in sys.modules:
         first_line = str(failure).partition("\n")[0]
         print(f"{type(failure).__name__}: {first_line}", file=sys.stderr)

@@ -24,8 +24,9 @@ from .._program.tape import FINITE, OutOfTime, to_host, worst
 from .._report import Finding, Report, number, show
 from .._settings import settings
 from . import capture, delivery
+from .budget import within
 from .tripwire import Alarm, Levels, Setting
-from .worker import log, within
+from .worker import log
 
 
 class Signals(NamedTuple):

@@ -21,7 +21,7 @@ from .._runtime.detect import Status, any_marked, marks
 from .._runtime.step_alarm import Signals
 from .._settings import settings
 from .recording import Direct, Recording, identity, recorder, wraps
-from .selection import Selection, selector
+from .selection import Selection, Selector
 from .watch import Watch, beside_debug_nans, failed, status
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -30,11 +30,13 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Watched = Callable[[Layout, Sequence[Any]], dict[int, int]]  # the outputs to check, with the worst grade allowed
 
 
-def watched_outputs(
-    layout: Layout, outs: Sequence[Any], allow_inf: Callable[[str], bool] | None = None
-) -> dict[int, int]:
+def watched_outputs(layout: Layout, outs: Sequence[Any], allow_inf: Selector | None = None) -> dict[int, int]:
     floats = [i for i in range(layout.count) if is_inexact(outs[i])]
-    return {i: INF if allow_inf and allow_inf(f"output{layout.paths[i]}") else FINITE for i in floats}
+    if allow_inf is None:
+        return dict.fromkeys(floats, FINITE)
+    names = [f"output{path}" for path in layout.paths]
+    may_be_infinite = allow_inf.among(lambda: names)
+    return {i: INF if may_be_infinite(names[i]) else FINITE for i in floats}
 
 
 @functools.partial(jax.jit, static_argnums=1, inline=True)
@@ -117,7 +119,7 @@ def checked(fun: Any = None, *, on_fault: OnFault = "raise", allow_inf: Selectio
             `"log_prob"`, or a test of a name. Names look like `output[1]['log_prob']`.
     """
     delivery.check_policy(on_fault)
-    allowed = selector(allow_inf, "allow_inf") if allow_inf else None
+    allowed = Selector(allow_inf, "allow_inf") if allow_inf else None
     if fun is None:
         return functools.partial(checked, on_fault=on_fault, allow_inf=allow_inf)
     return watching(fun, on_fault, functools.partial(watched_outputs, allow_inf=allowed))

@@ -16,10 +16,11 @@ from .._program.interpreter import Interpreter
 from .._program.local import quiet_rule
 from .._program.tape import FINITE, to_host, worst
 from .._report import Finding, Report
-from .._runtime.worker import log, within
+from .._runtime.budget import within
+from .._runtime.worker import log
 from .checked import watched_outputs
 from .recording import wraps
-from .selection import Selection, selector
+from .selection import Selection, Selector
 
 
 def _as_compiled(subject: Subject) -> Finding | None:
@@ -98,16 +99,17 @@ def explain(
         float16: Warn where values or gradients would underflow or overflow in float16, whatever their dtype.
     """
     check_function(fun, 0 if argnums is None else argnums)
-    is_loss = argnums is not None
-    options = Options(flow=is_loss, verify=verify and is_loss, float16=float16, frozen=selector(frozen, "frozen"))
+    selector = Selector(frozen, "frozen")
 
     @wraps(fun)
     def explain_fun(*args: Any, **kwargs: Any) -> Report:
         if argnums is not None:
-            return explained(loss_subject(fun, argnums, has_aux, args, kwargs), options)
+            subject = loss_subject(fun, argnums, has_aux, args, kwargs)
+            is_frozen = selector.among(lambda: subject.leaves)
+            return explained(subject, Options(flow=True, verify=verify, float16=float16, frozen=is_frozen))
         traced = Call(fun, args, kwargs).trace_anyhow()
         watched = watched_outputs(traced.layout, [var.aval for var in traced.jaxpr.outvars])
-        return explained(Subject(traced, watched, mesh=jax.sharding.get_abstract_mesh()), options)
+        return explained(Subject(traced, watched, mesh=jax.sharding.get_abstract_mesh()), Options())
 
     return explain_fun
 
@@ -122,5 +124,11 @@ def gradient_flow(
     ```
     """
     check_function(fun, argnums)
-    options = Options(flow=True, tables=True, frozen=selector(frozen, "frozen"))
-    return wraps(fun)(lambda *args, **kwargs: explained(loss_subject(fun, argnums, has_aux, args, kwargs), options))
+    selector = Selector(frozen, "frozen")
+
+    @wraps(fun)
+    def flow_fun(*args: Any, **kwargs: Any) -> Report:
+        subject = loss_subject(fun, argnums, has_aux, args, kwargs)
+        return explained(subject, Options(flow=True, tables=True, frozen=selector.among(lambda: subject.leaves)))
+
+    return flow_fun

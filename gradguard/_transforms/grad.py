@@ -20,7 +20,7 @@ from .._safe import global_norm
 from .._settings import settings
 from .._verify import Code, verify_traced
 from .recording import Recording, Staged, identity, recorder, wraps
-from .selection import Selection, selector
+from .selection import Selection, Selector
 from .watch import Watch, beside_debug_nans, failed, status
 
 
@@ -91,7 +91,7 @@ def checked_value_and_grad(
     check_function(fun, argnums)
     delivery.check_policy(on_fault)
     _check_options(min_norm, max_norm, verify)
-    options, loss_fun = Options(frozen=selector(frozen, "frozen")), as_loss(fun, has_aux)
+    selector, loss_fun = Selector(frozen, "frozen"), as_loss(fun, has_aux)
     channel, record = delivery.channel(identity(fun), on_fault), recorder(None)
     # Only a few failures of a run are looked at, so a run of warnings must not share its count with a NaN.
     by_norm = None if min_norm is None and max_norm is None else delivery.channel((identity(fun), "norms"), on_fault)
@@ -104,6 +104,7 @@ def checked_value_and_grad(
 
     def watched(wrt: Differentiated, recording: Recording) -> Any:
         indices, chosen = [recording.offset + k for k in wrt.chosen], wrt.chosen
+        options = Options(frozen=selector.among(lambda: wrt.names))
         subject = lambda traced, _=None: Subject(traced, moving=[traced.closed + k for k in chosen])
         with beside_debug_nans(channel, recording, subject):
             outs, grads = value_and_grads(recording.run, indices)(*recording.values)

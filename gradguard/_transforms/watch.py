@@ -15,11 +15,11 @@ from .._program.calls import Traced, is_traced
 from .._program.derivative import substituted
 from .._program.intercept import Hooks
 from .._report import GradientError, Report
+from .._runtime.budget import within
 from .._runtime.delivery import Channel
 from .._runtime.detect import Status, any_marked
 from .._runtime.step_alarm import Signals, Step, StepAlarm
 from .._runtime.tripwire import trip
-from .._runtime.worker import within
 from .._settings import settings
 from .recording import Recording
 
