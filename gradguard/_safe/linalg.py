@@ -4,6 +4,7 @@ The derivative of eigenvectors divides by the gaps between eigenvalues. For a lo
 pair up into `(f(w_i) - f(w_j)) / (w_i - w_j)`, whose limit at a tie is `f'(w)`. Dropping the tied terms gives a finite
 gradient that lacks this limit, and nothing that reaches the rule can restore it. So under differentiation tied values
 are moved apart by about the square root of the dtype's precision, and the quotient becomes a finite difference.
+`ties.py` decides which values those are, and how far they move. All others stay as `jnp` gives them.
 """
 
 import functools
@@ -11,14 +12,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import ArrayLike
 
 from .backward import bounded
 from .floats import check_bound, floating, working
+from .ties import separation, uncertainty
 
 Array = jax.Array
-_TIE_ULPS = 32
 
 
 class EighResult(NamedTuple):
@@ -45,23 +45,6 @@ def _inverse(x: Array) -> Array:
     return jnp.where(small, 0, 1 / jnp.where(small, 1, x))
 
 
-def _offsets(values: Array, eps: float | None, positive: bool) -> Array:
-    """What to add to ascending `values` so that none is tied and, if `positive`, none is zero."""
-    values, precision = lax.stop_gradient(values), float(jnp.finfo(values.dtype).eps)
-    top = jnp.max(jnp.abs(values), axis=-1, keepdims=True, initial=0)
-    noise = _TIE_ULPS * precision * top
-    first = jnp.diff(values, axis=-1, prepend=jnp.full_like(top, -jnp.inf)) > noise
-    last = jnp.diff(values, axis=-1, append=jnp.full_like(top, jnp.inf)) > noise
-    axis = values.ndim - 1
-    position = lax.broadcasted_iota(values.dtype, values.shape, axis)
-    start = lax.cummax(jnp.where(first, position, 0), axis)
-    end = lax.cummin(jnp.where(last, position, values.shape[-1]), axis, reverse=True)
-    at_zero = jnp.abs(values) <= noise
-    scale = jnp.where(at_zero, jnp.where(top == 0, 1, top), jnp.sqrt(jnp.abs(values)) * jnp.sqrt(top))
-    step = (precision**0.5 if eps is None else eps) * scale * lax.rsqrt(end - start + 1)
-    return step * jnp.where(at_zero, position - start + positive, position - (start + end) / 2)
-
-
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _eigh(a: Array, eps: float | None) -> tuple[Array, Array]:
     values, vectors = jnp.linalg.eigh(a, symmetrize_input=False)
@@ -71,7 +54,8 @@ def _eigh(a: Array, eps: float | None) -> tuple[Array, Array]:
 @_eigh.defjvp
 def _eigh_jvp(eps: float | None, primals: Any, tangents: Any) -> Any:
     values, vectors = _eigh(primals[0], eps)
-    values = values + _offsets(values, eps, positive=False)
+    noise = uncertainty(primals[0], vectors, values, vectors)
+    values = values + separation(values, noise, eps, positive=False)
     change = _mm(_h(vectors), tangents[0], vectors)
     mixing = _inverse(values[..., None, :] - values[..., :, None]).astype(change.dtype)
     return (values, vectors), (jnp.diagonal(change, axis1=-2, axis2=-1).real, _mm(vectors, mixing * change))
@@ -88,8 +72,9 @@ def safe_eigh(
     """`jnp.linalg.eigh`, with a derivative at repeated eigenvalues that is right for any loss that ignores the basis.
 
     Under differentiation, and only then, tied eigenvalues come back moved apart by about `eps` times their size:
-    by default 3e-4 in float32 and 1e-8 in float64. That is also the accuracy of the gradient at a tie. `eps=0` moves
-    nothing, and is right only for losses of the eigenvalues or of whole eigenspaces.
+    by default 3e-4 in float32 and 1e-8 in float64. That is also the accuracy of the gradient at a tie. Eigenvalues that
+    rounding can tell apart are left alone, however small beside the largest. `eps=0` moves nothing, and is right only
+    for losses of the eigenvalues or of whole eigenspaces.
     """
     check_bound("eps", eps)
     (a,) = bounded(floating("safe_eigh", a, real=False), max_grad)
@@ -119,11 +104,18 @@ def _svd_jvp(full: bool, eps: float | None, primals: Any, tangents: Any) -> Any:
     whole_u, s, whole_vh = _svd(a, full, eps)
     rank = s.shape[-1]
     u, v = whole_u[..., :rank], _h(whole_vh)[..., :rank]
-    s = s + _offsets(s[..., ::-1], eps, positive=True)[..., ::-1]
+    # The rule divides by a singular value itself only to turn a complex phase, or to leave the thin basis.
+    is_complex = jnp.iscomplexobj(a)
+    positive = is_complex or a.shape[-2] != a.shape[-1]
+    noise = uncertainty(a, u, s, v)
+    s = s + separation(s[..., ::-1], noise[..., ::-1], eps, positive)[..., ::-1]
     change = _mm(_h(u), da, v)
     # The Hermitian part of the change turns both bases the same way, and the rest turns them against each other.
     together = (change + _h(change)) / 2 * _inverse(s[..., None, :] - s[..., :, None]).astype(a.dtype)
     apart = (change - _h(change)) / 2 * _inverse(s[..., None, :] + s[..., :, None]).astype(a.dtype)
+    if not is_complex:
+        # The diagonal is zero already, but reverse mode would add and subtract a term of size 1/s there.
+        apart = jnp.where(jnp.eye(rank, dtype=bool), 0, apart)
     inverse = _inverse(s)[..., None, :].astype(a.dtype)
 
     def basis(thin: Array, whole: Array, turn: Array, leaving: Array) -> Array:

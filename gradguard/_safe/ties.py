@@ -1,0 +1,88 @@
+"""Which eigenvalues or singular values are tied, and how far to move them apart. `linalg.py` says why they move.
+
+Two values are tied if rounding alone could explain the gap between them. That depends on the matrix, and not only on
+its largest value: in float32 `diag(1e8, 2, 1)` has three exact values, but rotated it has two that are only noise.
+
+A run of tied values is spread evenly. The loss sees the step as that of a finite difference, so too small a step
+drowns in rounding and too large a one changes the gradient. The best is `sqrt(precision)` times the distance over
+which the loss changes. That is unknown: for `log` it is the value's own size, and for `exp` it may be the largest
+value's. The step lies between the two, and stays small beside the value and its neighbours.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+Array = jax.Array
+
+# A gap of this many roundings of the values themselves leaves a difference quotient 3% off, so it counts as a tie.
+# A decomposition's error is also taken to be at most this many roundings of its largest value.
+TIE_ROUNDINGS = 32
+# Each entry of a matrix has been rounded a few times by the products that made it.
+ENTRY_ROUNDINGS = 4
+# A value moves by at most this share of the way to a neighbour or to zero, so that order and signs are kept.
+MAX_SHARE = 0.1
+# With a step of fewer roundings than this, the moved values would round to a tie again.
+MIN_STEP_ROUNDINGS = 2
+# A small tie is treated as at most `precision ** -power` times its size. In float32 that is 7 times, which changes the
+# slope of a logarithm by 0.1%. Zeros have no size to distort, and are treated as up to 14 times their neighbour.
+SMALL_TIE_POWER, ZERO_TIE_POWER = 1 / 8, 1 / 6
+
+
+@jax.jit
+def uncertainty(a: Array, left: Array, values: Array, right: Array) -> Array:
+    """How far rounding may have moved each value of `a = left @ diag(values) @ right^H`."""
+    a, left, values, right = lax.stop_gradient((a, left, values, right))
+    precision = float(jnp.finfo(values.dtype).eps)
+
+    def diagonal(left: Array, a: Array, right: Array) -> Array:
+        return jnp.sum(jnp.conj(left) * jnp.matmul(a, right, precision="highest"), axis=-2).real
+
+    # Rounding every entry of `a` moves a value by at most this, to first order.
+    from_entries = precision * diagonal(jnp.abs(left), jnp.abs(a), jnp.abs(right))
+    # The vectors give each value a second time, and the difference shows the solver's own error.
+    from_solver = jnp.abs(diagonal(left, a, right) - values)
+    largest = jnp.max(jnp.abs(values), axis=-1, keepdims=True, initial=0)
+    # `fmin` also stands in for an estimate that overflowed.
+    return jnp.fmin(ENTRY_ROUNDINGS * from_entries + 2 * from_solver, TIE_ROUNDINGS * precision * largest)
+
+
+@functools.partial(jax.jit, static_argnames="positive")
+def separation(values: Array, noise: Array, eps: float | None, positive: bool) -> Array:
+    """What to add to ascending `values` so that none is tied and, if `positive`, none is zero. It is 0 for the rest."""
+    values, precision = lax.stop_gradient(values), float(jnp.finfo(values.dtype).eps)
+    if not values.size:
+        return jnp.zeros_like(values)
+    axis, sizes = values.ndim - 1, jnp.abs(values)
+    largest = jnp.max(sizes, axis=-1, keepdims=True)
+    at = lambda x, index: jnp.take_along_axis(x, index, axis=-1)
+
+    # Find the runs. From here on, each value holds the figures of the run that it is in.
+    gaps = jnp.diff(values, axis=-1)
+    tied = gaps <= jnp.maximum(noise[..., :-1] + noise[..., 1:], TIE_ROUNDINGS * precision * sizes[..., 1:])
+    edge = jnp.full_like(largest, jnp.inf)
+    borders = jnp.concatenate([edge, jnp.where(tied, 0, gaps), edge], axis=-1)
+    below, above = borders[..., :-1], borders[..., 1:]
+    position = lax.broadcasted_iota(jnp.int32, values.shape, axis)
+    start = lax.cummax(jnp.where(below > 0, position, 0), axis)
+    end = lax.cummin(jnp.where(above > 0, position, values.shape[-1] - 1), axis, reverse=True)
+    count, place = (end - start + 1).astype(values.dtype), (position - start).astype(values.dtype)
+    size = jnp.minimum(at(sizes, start), at(sizes, end))
+    to_neighbour = jnp.minimum(at(below, start), at(above, end))
+    is_zero = (sizes <= noise).astype(jnp.int32)
+    zeros_so_far = jnp.cumsum(is_zero, axis=-1)
+    at_zero = at(zeros_so_far, end) > at(zeros_so_far - is_zero, start)
+
+    # Choose the step. A longer run gets a smaller one, since its ends move by many steps.
+    enlargement = jnp.maximum(precision**-SMALL_TIE_POWER * lax.rsqrt(jnp.maximum(count - 1, 1)), 1)
+    scale = jnp.minimum(jnp.sqrt(size) * jnp.sqrt(largest), enlargement * size)
+    zero_scale = jnp.minimum(jnp.where(largest == 0, 1, largest), precision**-ZERO_TIE_POWER * to_neighbour)
+    step = (precision**0.5 if eps is None else eps) * jnp.where(at_zero, zero_scale, scale) * lax.rsqrt(count)
+
+    # Zeros move up only, so that a root of them stays real. Any other run spreads to both sides.
+    steps_moved = jnp.where(at_zero, place + int(positive), place - (count - 1) / 2)
+    farthest = jnp.maximum(at(steps_moved, end), 0.5)
+    room = MAX_SHARE * jnp.where(at_zero, to_neighbour, jnp.minimum(to_neighbour, size))
+    return steps_moved * jnp.minimum(step, jnp.maximum(room / farthest, MIN_STEP_ROUNDINGS * precision * size))
