@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 WIDTH = 110
 MAX_CALLERS = 5
 MAX_ROWS = 80
-_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# Terminal codes, line breaks, marks that reverse the direction of text, and halves of characters.
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: Any) -> str:
@@ -23,10 +24,24 @@ def printable(text: Any) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
+class _Escaping:
+    """A stream that spells out what its encoding lacks, as `sys.stderr` does. The user's stream is not reconfigured."""
+
+    def __init__(self, stream: IO[str]) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        encoding = getattr(self._stream, "encoding", None) or "utf-8"
+        return self._stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
 def console(file: IO[str] | None = None) -> "Console":
     from rich.console import Console
 
-    stream: Any = file or sys.stdout
+    stream: Any = _Escaping(file or sys.stdout)
     return Console(file=stream, width=None if stream.isatty() else 200, highlight=False)
 
 
@@ -43,12 +58,14 @@ def cell(value: Any) -> str:
 
 
 def table(data: Table) -> "RenderableType":
-    from rich import box
+    from rich.box import Box
     from rich.console import Group
     from rich.table import Table as Grid
     from rich.text import Text
 
-    grid = Grid(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    # Only a rule under the heading, in ASCII, so that `print(report)` works whatever the encoding of the output.
+    rules = Box("\n".join(["    ", "    ", " -- ", *["    "] * 5]), ascii=True)
+    grid = Grid(box=rules, show_edge=False, pad_edge=False)
     for i, name in enumerate(data.columns):
         numeric = any(isinstance(row[i], int | float) for row in data.rows)
         grid.add_column(Text(printable(name)), justify="right" if numeric else "left", overflow="fold")
