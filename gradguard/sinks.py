@@ -4,12 +4,14 @@ import atexit
 import json
 import math
 import os
+import re
 import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
-from ._report import Table, check_version, number
+from ._report import Table, check_version, number, schema
+from ._report.files import append_line
 from ._report.text import console
 from ._training.records import Sink
 
@@ -21,7 +23,14 @@ __all__ = ["jsonl", "plot_history", "read_jsonl", "tensorboard", "terminal"]
 _VERSION = 1
 _STATISTICS = {"grad_norm": "gradient norm", "update_ratio": "update / parameter", "grad_zeros": "share of zeros"}
 _BLOCKS = " ▁▂▃▄▅▆▇█"
+_ASCII_BLOCKS = " .:-=+*#@"
 _MAX_LEGEND = 12
+
+_LINE_START = '{"version": '
+_HISTOGRAM = schema.fields(
+    {**dict.fromkeys(("min", "max", "mean", "std"), schema.NUMBER), "counts": schema.list_of(schema.INTEGER)}
+)
+_VALUE = schema.satisfies(lambda value: isinstance(value, str | int | float), "a number or text")
 
 
 def _leaves(record: Mapping[str, Any]) -> list[str]:
@@ -34,11 +43,12 @@ def terminal(file: IO[str] | None = None) -> Sink:
 
     screen = console(file)
     live = Live(console=screen, auto_refresh=False, vertical_overflow="ellipsis")
+    blocks = _ASCII_BLOCKS if screen.options.ascii_only else _BLOCKS
 
     def sink(record: Any) -> None:
         def bars(name: str) -> str:
             counts = getattr(record, "histograms", {}).get(name, {}).get("counts", [])
-            return "".join(_BLOCKS[math.ceil(8 * count / max(counts))] for count in counts)
+            return "".join(blocks[math.ceil(8 * count / max(counts))] for count in counts)
 
         rows = [[name, *(record.get(f"{key}/{name}") for key in _STATISTICS), bars(name)] for name in _leaves(record)]
         table = Table(f"Step {record.get('step')}", ["leaf", *_STATISTICS.values(), "gradient histogram"], rows)
@@ -62,33 +72,62 @@ def jsonl(path: str | os.PathLike[str]) -> Sink:
             {"version": _VERSION, **values, "histograms": getattr(record, "histograms", {})}, allow_nan=False
         )
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-        with open(path, "ab+") as file:
-            # A run that was killed may have left half a line.
-            ended = not file.tell() or (file.seek(-1, os.SEEK_END), file.read(1))[1] == b"\n"
-            file.write(b"\n" * (not ended) + line.encode() + b"\n")
+        append_line(path, line)
 
     return sink
 
 
+def _is_unfinished(line: str) -> bool:
+    """Whether a line is blank, or a record that is sound up to where it breaks off."""
+    line = line.rstrip("\n\0 \t")  # after a power cut, what never reached the disk reads as zeros
+    if not _LINE_START.startswith(line[: len(_LINE_START)]):
+        return False
+    try:
+        json.loads(line)
+    except json.JSONDecodeError as error:
+        # The parser stops at the end, or at the last word if that is half a string, an escape or a number.
+        return re.fullmatch(r'"([^"\\]|\\.)*+\\?|[\w.+\\-]*', line[error.pos :]) is not None
+    except (RecursionError, ValueError):
+        return False
+    return False
+
+
+def _checked_record(record: Any, where: str) -> dict[str, Any]:
+    """A parsed line, with NaN and the infinities as floats again."""
+    schema.fields({"version": schema.POSITIVE})(record, "record")
+    check_version(where, record["version"], _VERSION)
+    from_monitor = "grad_norm" in record
+    for key, value in record.items():
+        place = f"record[{key!r}]"
+        if key == "histograms":
+            schema.dict_of(_HISTOGRAM)(value, place)
+        elif from_monitor and (key == "step" or key.partition("/")[0] in _STATISTICS):
+            schema.NUMBER(value, place)
+        else:
+            _VALUE(value, place)
+        if value in ("nan", "inf", "-inf") and key != "name":
+            record[key] = float(value)
+    return record
+
+
 def read_jsonl(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
-    """The records that `jsonl` wrote. A line that a killed run left unfinished is passed over."""
+    """The records that `jsonl` wrote. A line that a killed run left unfinished is passed over.
+
+    A line that is damaged in another way, is longer than 64 MiB or has a newer version is a `ValueError`.
+    """
     records = []
-    for count, line in enumerate(Path(path).read_text(encoding="utf-8-sig", errors="replace").splitlines(), 1):
-        try:
-            record = json.loads(line)
-        except json.JSONDecodeError:
-            if not line.strip() or '{"version": '.startswith(line[:12]):
-                continue
-            record = None
-        if not isinstance(record, dict) or not isinstance(record.get("version"), int):
-            raise ValueError(f"Line {count} of {path} is not a gradguard record.")
-        check_version(path, record["version"], _VERSION)
-        records.append(
-            {
-                key: float(value) if value in ("nan", "inf", "-inf") and key != "name" else value
-                for key, value in record.items()
-            }
-        )
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
+        lines = iter(lambda: file.readline(schema.MAX_JSON_BYTES + 1), "")
+        for count, line in enumerate(lines, 1):
+            where = f"Line {count} of {path}"
+            schema.check_size(where, len(line))
+            try:
+                if "\N{REPLACEMENT CHARACTER}" in line:
+                    raise schema.Damaged("it is not UTF-8 text")
+                records.append(_checked_record(schema.parse(line), where))
+            except schema.Damaged as error:
+                if not _is_unfinished(line):
+                    raise ValueError(f"{where} is not a gradguard record, or is damaged: {error}.") from error
     return records
 
 
@@ -142,7 +181,9 @@ def plot_history(history: str | os.PathLike[str] | Iterable[Mapping[str, Any]]) 
     for axes, (key, title) in zip(panels, _STATISTICS.items()):
         series = [[record.get(f"{key}/{name}", math.nan) for record in records] for name in names]
         logarithmic = key != "grad_zeros" and any(0 < y < math.inf for ys in series for y in ys)
-        lines = [axes.plot(steps, [y or math.nan for y in ys] if logarithmic else ys, linewidth=1)[0] for ys in series]
+        if logarithmic:
+            series = [[pictures.on_log_axis(y) for y in ys] for ys in series]
+        lines = [axes.plot(steps, ys, linewidth=1)[0] for ys in series]
         axes.set(ylabel=title, yscale="log" if logarithmic else "linear")
     panels[-1].set_xlabel("step")
     if len(names) <= _MAX_LEGEND:

@@ -5,15 +5,19 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from .._report import Report, printable
+from .._report.files import write_text
+from .._report.schema import MAX_JSON_BYTES
 
 
 def _output(suffix: str) -> Callable[[str], Path]:
     def path(text: str) -> Path:
         if not Path(text).resolve().parent.is_dir():
             raise argparse.ArgumentTypeError(f"the folder for the {suffix} file {text!r} doesn't exist")
-        return Path(text).resolve()
+        # Absolute, since a script may change folder. Not resolved, since /dev/stdout may lead to a pipe with no name.
+        return Path(text).absolute()
 
     return path
 
@@ -43,23 +47,35 @@ def _parser() -> argparse.ArgumentParser:
 def save(report: Report, options: argparse.Namespace) -> None:
     for path, text in ((options.json, report.to_json), (options.html, report.to_html)):
         if path:
-            path.write_text(text(), encoding="utf-8")
+            write_text(path, text())
+
+
+def _capture_report(path: Path) -> Report:
+    """A capture's report, with the statistics of its arguments."""
+    import jax
+
+    from .._diagnose.stats import tree_stats
+    from .._runtime.capture import load_capture
+
+    def measurable(leaf: Any) -> Any:
+        """A Python integer, such as a seed, may be too long for a JAX array."""
+        return None if isinstance(leaf, int) and abs(leaf) >= 2**31 else leaf
+
+    capture = load_capture(path)
+    for name, tree in (("args", capture.args), ("kwargs", capture.kwargs)):
+        if tree:
+            capture.report.tables.append(tree_stats(jax.tree.map(measurable, tree), name))
+    return capture.report
 
 
 def _show(options: argparse.Namespace) -> None:
     with open(options.file, "rb") as file:
-        is_capture = file.read(2) == b"PK"
-    if is_capture:
-        from .._diagnose.stats import tree_stats
-        from .._runtime.capture import load_capture
-
-        capture = load_capture(options.file)
-        report = capture.report
-        report.tables += [
-            tree_stats(tree, name) for name, tree in (("args", capture.args), ("kwargs", capture.kwargs)) if tree
-        ]
-    else:
-        report = Report.from_json(options.file.read_bytes())
+        start = file.read(2)
+        if start == b"PK":
+            report = _capture_report(options.file)
+        else:
+            # With `start`, this is just enough of a huge file to have it refused.
+            report = Report.from_json(start + file.read(MAX_JSON_BYTES))
     report.show(path=options.path)
     save(report, options)
 

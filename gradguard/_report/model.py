@@ -8,17 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from .files import write_text
+from .schema import POSITIVE, Damaged, check_size, check_version, parse
+from .stored import check_report
+
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
 VERSION = 1
-
-
-def check_version(what: Any, found: int, supported: int) -> None:
-    if found > supported:
-        raise ValueError(
-            f"{what} has format version {found}, and this gradguard reads up to {supported}. Upgrade gradguard."
-        )
 
 
 def number(value: Any) -> float | int | str:
@@ -197,11 +194,16 @@ class Report:
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Report":
-        """The inverse of `to_dict`."""
-        if not isinstance(data, dict) or not isinstance(data.get("version"), int) or "findings" not in data:
-            raise ValueError("This is not a gradguard report: it has no 'version' and 'findings'.")
-        check_version("This report", data["version"], VERSION)
+        """The inverse of `to_dict`. A damaged report, or one of a newer version, is a `ValueError`."""
+        if not isinstance(data, dict) or "version" not in data:
+            raise ValueError("This is not a gradguard report: it has no 'version'.")
+        if isinstance(data["version"], int):
+            check_version("This report", data["version"], VERSION)
+        if "findings" not in data:
+            raise ValueError("This is not a gradguard report: it has no 'findings'.")
         try:
+            POSITIVE(data["version"], "report.version")
+            check_report(data)
             return cls(
                 [Finding.from_dict(finding) for finding in data["findings"]],
                 data.get("count", 1),
@@ -210,16 +212,18 @@ class Report:
                 [Chart(**chart) for chart in data.get("charts", [])],
                 data.get("graph"),
             )
-        except (AttributeError, KeyError, TypeError) as error:
-            raise ValueError(f"This report is damaged: {error!r}.") from error
+        except (Damaged, TypeError) as error:  # the TypeError is for a key that a check, table or chart doesn't have
+            raise ValueError(f"This report is damaged: {error}.") from error
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Report":
-        """The inverse of `to_json`."""
+        """The inverse of `to_json`, for up to 64 MiB."""
+        check_size("This report", len(text))
         try:
-            return cls.from_dict(json.loads(text))
-        except (json.JSONDecodeError, UnicodeDecodeError) as error:
-            raise ValueError(f"This is not a gradguard report: it is not valid JSON ({error}).") from error
+            data = parse(text)
+        except Damaged as error:
+            raise ValueError(f"This is not a gradguard report: {error}.") from error
+        return cls.from_dict(data)
 
     def to_html(self) -> str:
         """One self-contained page. Its pictures need the `plot` extra."""
@@ -228,12 +232,12 @@ class Report:
         return page(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the report to a `.json` or an `.html` file."""
+        """Write the report to a `.json` or an `.html` file. If that fails, a file that was there is unharmed."""
         path = Path(path)
         writers = {".json": self.to_json, ".html": self.to_html, ".htm": self.to_html}
         if path.suffix.lower() not in writers:
             raise ValueError(f"A report is saved as .json or .html, but got {path.name!r}.")
-        path.write_text(writers[path.suffix.lower()](), encoding="utf-8")
+        write_text(path, writers[path.suffix.lower()]())
 
     def text(self, *, path: bool = False) -> str:
         """The report as plain text. `path=True` adds each line from the culprit to the output, with its value."""

@@ -25,6 +25,10 @@ _STYLE = """<style>
 </style>"""
 
 
+# A graph with more boxes and arrows than this is unreadable, and takes matplotlib many seconds.
+MAX_GRAPH_PARTS = 2000
+
+
 def _safe(value: Any) -> str:
     return escape(text.printable(value))
 
@@ -64,9 +68,13 @@ def _pictures(report: Report) -> list[str]:
         return ["<p>The pictures need matplotlib, which gradguard's <code>plot</code> extra installs.</p>"]
     from . import pictures
 
-    figures = [pictures.graph(report.graph)] if report.graph else []
+    parts, figures = [], []
+    if report.graph and len(report.graph["nodes"]) + len(report.graph["edges"]) > MAX_GRAPH_PARTS:
+        parts.append("<p>The graph of the computation is too large to draw.</p>")
+    elif report.graph:
+        figures.append(pictures.graph(report.graph))
     figures += [pictures.chart(chart) for chart in report.charts]
-    return [f"<figure>{pictures.svg(figure)}</figure>" for figure in figures]
+    return parts + [f"<figure>{pictures.svg(figure)}</figure>" for figure in figures]
 
 
 def fragment(report: Report) -> str:

@@ -16,6 +16,7 @@ except ImportError as error:
 
 BLUE, RED, AMBER, GREY = "#0969da", "#cf222e", "#bf8700", "#8c959f"
 MAX_LABELS = 40
+MAX_SIZE = 1e200  # matplotlib overflows on a logarithmic axis whose margin and ticks reach the end of the floats
 _ROLES = {"culprit": (RED, RED, "white"), "path": ("#fff8c5", AMBER, "black"), "healthy": ("#f6f8fa", GREY, "#59636e")}
 
 
@@ -36,9 +37,14 @@ def svg(drawn: Figure) -> str:
     return buffer.getvalue()[buffer.getvalue().index("<svg") :]
 
 
+def on_log_axis(size: float) -> float:
+    """Where to draw a size, or NaN if it has no place."""
+    return min(max(size, 1 / MAX_SIZE), MAX_SIZE) if 0 < size < math.inf else math.nan
+
+
 def chart(data: Chart) -> Figure:
     sizes = [float(y) for y in data.y]
-    drawable = [y if 0 < y < math.inf else math.nan for y in sizes]
+    drawable = [on_log_axis(y) for y in sizes]
     named = bool(data.x) and isinstance(data.x[0], str)
     bars = named and len(sizes) <= MAX_LABELS
     drawn = figure(8, 1.2 + 0.22 * len(sizes) if bars else 3.2)
