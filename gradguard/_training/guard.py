@@ -12,7 +12,7 @@ from jax import lax
 from .._diagnose.invariants import first_failure
 from .._diagnose.words import listed
 from .._program import compat, source
-from .._program.calls import is_traced, leaf_names
+from .._program.calls import is_array, is_traced, leaf_names
 from .._program.graph import is_inexact
 from .._report import Finding, Report, check_version
 from .._runtime import delivery
@@ -61,12 +61,15 @@ class GuardState(NamedTuple):
     @property
     def reason(self) -> str:
         """Why the last step was skipped, or "". Call it outside `jit`."""
+        check_state(self, VERSION)
         return REASONS[int(self.last_reason)]
 
 
 def check_state(state: Any, supported: int) -> None:
+    """Refuse a state of a newer version. A traced version is unknown here, and is left to the step's tripwire."""
     if not is_traced([state.version]):
-        check_version("This state", int(np.max(state.version)), supported)
+        with jax.ensure_compile_time_eval():  # a jitted function may close over its state
+            check_version("This state", int(np.max(state.version)), supported)
 
 
 def as_transformation(optimizer: Any) -> "optax.GradientTransformationExtraArgs":
@@ -88,10 +91,11 @@ class _SkipAlarm(Alarm):
     def prepare(
         self, flag: Any, payload: list[Any], levels: Levels, setting: Setting
     ) -> tuple[Any, Callable[..., None]]:
-        lane, (count, reason, *grads) = first_failure(flag, payload, levels)
+        lane, (version, count, reason, *grads) = first_failure(flag, payload, levels)
 
         def explain(receive: Callable[[], Any], repeated: Any) -> Report:
-            lane, count, reason, marks = receive()
+            version, lane, count, reason, marks = receive()
+            check_version("This state", int(version), VERSION)
             cause = f"The guard skipped them all, so the parameters are unharmed. In the last, {REASONS[int(reason)]}."
             leaves = [name for name, found in zip(self.names, marks) if np.isnan(found)]
             cause += f" Affected: {listed(leaves)}." * bool(leaves)
@@ -100,11 +104,34 @@ class _SkipAlarm(Alarm):
             fields = {"title": f"{int(count)} steps in a row were skipped", "leaves": leaves, "batch_index": lanes}
             return Report([Finding("skipped", cause, fix, frames=frames, **fields)])
 
-        return (lane, count, reason, [mark(g) for g in grads]), delivery.receiver(self.channel, explain, setting)
+        data = version, lane, count, reason, [mark(g) for g in grads]
+        return data, delivery.receiver(self.channel, explain, setting)
 
 
-def _floats(tree: Any) -> list[Any]:
-    return [leaf for leaf in jax.tree.leaves(tree) if is_inexact(leaf)]
+def _is_float(leaf: Any) -> bool:
+    """Outside `jit`, a leaf may be a Python number."""
+    return is_inexact(leaf) or isinstance(leaf, float | complex)
+
+
+def _floats(tree: Any) -> list[jax.Array]:
+    return [jnp.asarray(leaf) for leaf in jax.tree.leaves(tree) if _is_float(leaf)]
+
+
+def _holds_data(leaf: Any) -> bool:
+    """False for the `float0` gradient of an integer, and for a leaf such as a string, which JAX can't select."""
+    if is_array(leaf):
+        return leaf.dtype != jax.dtypes.float0
+    return isinstance(leaf, int | float | complex)
+
+
+def _zero_if(skip: jax.Array, update: Any) -> Any:
+    return jnp.where(skip, jnp.zeros_like(update), update) if _holds_data(update) else update
+
+
+def _old_if(skipped: bool, old: Any, new: Any) -> jax.Array:
+    """One of two leaves, with the shape and the dtype that the optimizer gave the new one."""
+    old, new = jnp.asarray(old), jnp.asarray(new)
+    return jnp.where(skipped, old if old.dtype == new.dtype else old.astype(new.dtype), new)
 
 
 def _spoiled(grads: Any, updates: Any, new: Any, old: Any) -> jax.Array:
@@ -125,10 +152,16 @@ def _spoiled(grads: Any, updates: Any, new: Any, old: Any) -> jax.Array:
     ]
     columns, rest = [], [jnp.square(x) for x in _floats(held)]
     for part, before in parts:
-        arrays = _floats(part)
-        if before is not None:  # a single number may be infinite on purpose, such as the best loss so far
-            arrays = [a if a.ndim else jnp.where(jnp.isfinite(b), a, 0) for a, b in zip(arrays, _floats(before))]
-        if like_grads(part):
+        per_parameter, arrays = like_grads(part), _floats(part)
+        if before is not None:
+            pairs = zip(jax.tree.leaves(part), jax.tree.leaves(before))
+            earlier = [old_leaf for leaf, old_leaf in pairs if _is_float(leaf)]
+            for i, old_leaf in enumerate(earlier):
+                # A state may be infinite on purpose, as the best loss so far is at first. A moment never is, and
+                # reading its old value would cost another pass over the memory.
+                if not per_parameter or not arrays[i].ndim:
+                    arrays[i] = jnp.where(jnp.isfinite(old_leaf), arrays[i], 0)
+        if per_parameter:
             columns.append(arrays)
         else:
             rest += arrays
@@ -136,20 +169,21 @@ def _spoiled(grads: Any, updates: Any, new: Any, old: Any) -> jax.Array:
     return any_marked([*map(mark, rest), *(mark_together(*arrays) for arrays in zip(*columns))])
 
 
-def _spike(norms: jax.Array, norm: jax.Array, factor: float) -> tuple[jax.Array, jax.Array]:
+def _spike(norms: jax.Array, norm: jax.Array, factor: float | jax.Array) -> tuple[jax.Array, jax.Array]:
     """Skipped norms enter the history too, so a lasting change of scale moves the median within half a window."""
     filled = jnp.sum(norms >= 0)
     median = jnp.sort(norms)[WINDOW - 1 - filled // 2]
     history = jnp.where(jnp.isfinite(norm), jnp.concatenate([norms[1:], norm[None]]), norms)
-    return (filled >= WARM_UP) & (median > 0) & (norm > factor * median), history
+    limit = jnp.asarray(factor, median.dtype) * median
+    return (filled >= WARM_UP) & (median > 0) & (norm > limit), history
 
 
 def guard(
     optimizer: "optax.GradientTransformation",
     *,
-    max_norm: float | None = None,
-    spike: float | None = None,
-    max_skips: int = 25,
+    max_norm: float | jax.Array | None = None,
+    spike: float | jax.Array | None = None,
+    max_skips: int | jax.Array = 25,
     on_fault: OnFault = "raise",
 ) -> "optax.GradientTransformationExtraArgs":
     """Wrap an optimizer so that a bad step costs one batch: its updates are zero, and the inner state stays as it was.
@@ -171,7 +205,8 @@ def guard(
 
     delivery.check_policy(on_fault)
     for name, value, least in (("max_norm", max_norm, 0), ("spike", spike, 1), ("max_skips", max_skips, 0)):
-        if value is not None and not value > least:
+        # `optax.inject_hyperparams` passes arrays, which are traced under `jit`.
+        if value is not None and not is_traced([value]) and not np.all(np.asarray(value) > least):
             raise ValueError(f"{name} must be above {least}, but got {value!r}.")
     inner, channel = as_transformation(optimizer), delivery.channel("guard", on_fault)
 
@@ -190,27 +225,32 @@ def guard(
             spiked, norms = _spike(norms, _everywhere(global_norm(_floats(grads)).astype(jnp.float32)), spike)
         if max_norm is not None:
             clipped = iter(clip_by_norm(_floats(grads), max_norm))
-            updates = tree.unflatten([next(clipped) if is_inexact(leaf) else leaf for leaf in leaves])
+            updates = tree.unflatten([next(clipped) if _is_float(leaf) else leaf for leaf in leaves])
         updates, stepped = inner.update(updates, state.inner, params, **extra)
         spoiled = _everywhere(_spoiled(grads, updates, stepped, state.inner))
         skip = spoiled | spiked
         # A select, unlike a `cond`, leaves XLA to round a healthy update as it would without the guard.
-        updates = jax.tree.map(lambda u: jnp.where(skip, jnp.zeros_like(u), u), updates)
+        updates = jax.tree.map(functools.partial(_zero_if, skip), updates)
+        new_leaves, state_tree = jax.tree.flatten(stepped)
+        old_leaves = state_tree.flatten_up_to(state.inner)
+        changed = [i for i, leaf in enumerate(new_leaves) if leaf is not old_leaves[i] and _holds_data(leaf)]
 
-        def outcome(skipped: bool) -> tuple[Any, jax.Array]:
-            """The state to go on with, and the reason. The constant selects give both branches the same types."""
-            kept = jax.tree.map(lambda new, old: jnp.where(skipped, old, new), stepped, state.inner)
+        def outcome(skipped: bool) -> tuple[dict[int, jax.Array], jax.Array]:
+            """The leaves to go on with, and the reason. The constant selects give both branches the same types."""
+            kept = {i: _old_if(skipped, old_leaves[i], new_leaves[i]) for i in changed}
             came_in = _everywhere(any_marked([mark(g) for g in _floats(grads)])) if skipped else False
             return kept, jnp.where(came_in, 1, jnp.where(spoiled, 2, jnp.where(spiked, 3, 0))).astype(jnp.int32)
 
         branches = functools.partial(outcome, True), functools.partial(outcome, False)
-        stepped, reason = lax.cond(skip, *branches) if is_traced([skip]) else outcome(bool(skip))
+        kept, reason = lax.cond(skip, *branches) if is_traced([skip]) else outcome(bool(skip))
+        stepped = state_tree.unflatten([kept.get(i, leaf) for i, leaf in enumerate(new_leaves)])
         count = lambda total, event: total + event.astype(jnp.int32)
         in_a_row = jnp.where(skip, state.in_a_row + 1, 0)
         if settings.enabled and on_fault != "status":
-            names = [name for name, leaf in zip(leaf_names(grads, "grads"), leaves) if is_inexact(leaf)]
-            payload = [in_a_row, reason, *lax.stop_gradient(_floats(grads))]
-            (in_a_row,), _ = trip([in_a_row], in_a_row >= max_skips, payload, _SkipAlarm(channel, names))
+            names = [name for name, leaf in zip(leaf_names(grads, "grads"), leaves) if _is_float(leaf)]
+            payload = [state.version, in_a_row, reason, *lax.stop_gradient(_floats(grads))]
+            fault = (in_a_row >= max_skips) | (state.version > VERSION)
+            (in_a_row,), _ = trip([in_a_row], fault, payload, _SkipAlarm(channel, names))
         return updates, GuardState(
             version=state.version,
             steps=state.steps + 1,

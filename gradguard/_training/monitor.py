@@ -13,8 +13,9 @@ from jax import lax
 
 from .._diagnose import stats
 from .._diagnose.words import listed
+from .._program.calls import is_traced
 from .._program.graph import is_inexact
-from .._report import Finding, Report
+from .._report import Finding, Report, check_version
 from .._runtime import delivery
 from .._runtime.tripwire import Alarm, Levels, Setting, trip
 from .._settings import settings
@@ -29,6 +30,8 @@ BINS = 30
 PERSISTENCE, BASELINE = 3, 5  # records
 GROWTH, FADE, FAST, SETTLED = 100.0, 1e-4, 0.1, 50
 
+Path = tuple[Any, ...]  # of a leaf in a pytree
+
 
 class MonitorState(NamedTuple):
     version: jax.Array
@@ -36,14 +39,54 @@ class MonitorState(NamedTuple):
     inner: Any
 
 
+class _Leaf(NamedTuple):
+    """A gradient with its update and its parameter. Those are both None unless both are known."""
+
+    grad: jax.Array
+    update: jax.Array | None
+    param: jax.Array | None
+
+
+def _floats_by_path(tree: Any) -> dict[Path, jax.Array]:
+    return {path: x for path, x in jax.tree.leaves_with_path(tree) if is_inexact(x)}
+
+
+def _by_path_ending(tree: Any) -> dict[Path, jax.Array]:
+    """The floats of a tree by their paths, and also by each ending of those. The first leaf with an ending has it.
+
+    Updates and parameters may be wrapped where gradients aren't. With `optax.lookahead`, the gradient `['w']` belongs
+    to `.fast['w']`, which comes before `.slow['w']`.
+    """
+    exact, endings = _floats_by_path(tree), {}
+    for path, x in exact.items():
+        for start in range(1, len(path) + 1):
+            endings.setdefault(path[start:], x)
+    return endings | exact
+
+
+def _leaves(grads: Any, updates: Any, params: Any) -> tuple[list[str], list[_Leaf]]:
+    """The name and the arrays of each floating-point gradient."""
+    names, leaves = [], []
+    updates, params = _by_path_ending(updates), _by_path_ending(params)
+    for path, grad in _floats_by_path(grads).items():
+        names.append(jax.tree_util.keystr(path, simple=True, separator="/") or "params")
+        if path in updates and path in params:
+            leaves.append(_Leaf(grad, updates[path], params[path]))
+        else:
+            leaves.append(_Leaf(grad, None, None))
+    return names, leaves
+
+
 @jax.jit
-def _measure(grad: jax.Array, update: jax.Array, param: jax.Array | None) -> Any:
+def _measure(grad: jax.Array, update: jax.Array | None, param: jax.Array | None) -> Any:
     sums = stats.sums(grad)
     x = (jnp.abs(grad) if jnp.iscomplexobj(grad) else grad).astype(float)
     width = jnp.where(sums.most > sums.least, sums.most / BINS - sums.least / BINS, 1)
     bins = jnp.where(jnp.isfinite(x), jnp.clip(x / width - sums.least / width, 0, BINS - 1), BINS).astype(jnp.int32)
-    size = None if param is None else stats.norm(param)
-    ratio = None if size is None else jnp.where(size > 0, stats.norm(update) / jnp.where(size > 0, size, 1), 0)
+    ratio = jnp.zeros(())
+    if param is not None:
+        size = stats.norm(param)
+        ratio = jnp.where(size > 0, stats.norm(update) / jnp.where(size > 0, size, 1), 0)
     return sums, stats.norm(grad), ratio, jnp.zeros(BINS, jnp.int32).at[bins].add(1, mode="drop")
 
 
@@ -99,39 +142,63 @@ class _Trends:
 class _MonitorAlarm(Alarm):
     together = True
 
-    def __init__(self, names: list[str], outlet: Outlet, trends: _Trends) -> None:
-        self.names, self.outlet, self.trends = names, outlet, trends
+    def __init__(
+        self, names: list[str], leaves: list[_Leaf], outlet: Outlet, trends: _Trends, channel: delivery.Channel
+    ) -> None:
+        self.names, self.outlet, self.trends, self.channel = names, outlet, trends, channel
+        self.tree = jax.tree.structure(leaves)
+        self.has_ratio = [leaf.param is not None for leaf in leaves]
+        # An empty array has no gradient, and yet hasn't died.
+        self.watched = [name for name, leaf in zip(names, leaves) if leaf.grad.size]
 
     def prepare(
         self, flag: Any, payload: list[Any], levels: Levels, setting: Setting
     ) -> tuple[Any, Callable[..., None]]:
-        step, *arrays = payload
-        count = len(self.names)
-        grads, updates, params = arrays[:count], arrays[count : 2 * count], arrays[2 * count :] or [None] * count
+        version, step, *arrays = payload
         due = jnp.any(flag) if setting.compiled and not setting.axes else None
-        measured = [_measure(*leaf) if due is None else _apart(due, *leaf) for leaf in zip(grads, updates, params)]
+        measured = [_measure(*leaf) if due is None else _apart(due, *leaf) for leaf in self.tree.unflatten(arrays)]
         # One array for each statistic keeps the callback's operands few.
-        data = jnp.max(step), jax.tree.map(lambda *xs: jnp.stack(xs), *measured)
-        return data, self.outlet.receiver(self._handle, setting)
+        data = jnp.max(version), jnp.max(step), jax.tree.map(lambda *xs: jnp.stack(xs), *measured)
+        return data, self.outlet.receiver(lambda data: self._handle(data, setting), setting)
 
-    def _handle(self, data: Any) -> None:
-        step, (sums, norms, ratios, counts) = jax.tree.map(np.asarray, data)
+    def _refuse(self, version: int, setting: Setting) -> None:
+        """Report a newer state as a fault. Records have no way to the user's thread, and `gg.wait()` raises faults."""
+
+        def explain(receive: Callable[[], Any], repeated: Any) -> Report:
+            check_version("This state", receive(), VERSION)
+            return Report()
+
+        delivery.receiver(self.channel, explain, setting)(lambda: version)
+
+    def _handle(self, data: Any, setting: Setting) -> None:
+        version, step, (sums, norms, ratios, counts) = jax.tree.map(np.asarray, data)
+        if version > VERSION:
+            return self._refuse(int(version), setting)
         record = Record(step=int(step), grad_norm=math.hypot(*norms.tolist()))
         record.histograms = {}
         for i, name in enumerate(self.names):
             record[f"grad_norm/{name}"] = float(norms[i])
-            if ratios is not None:
+            if self.has_ratio[i]:
                 record[f"update_ratio/{name}"] = float(ratios[i])
             record[f"grad_zeros/{name}"] = float(sums.zeros[i] / max(sums.size[i], 1))
             if sums.finite[i]:
                 figures = {"min": sums.least[i], "max": sums.most[i], "mean": sums.mean[i], "std": sums.std[i]}
                 record.histograms[name] = {key: float(x) for key, x in figures.items()} | {"counts": counts[i].tolist()}
         self.outlet.emit(record)
-        self.trends.observe(record, self.names)
+        self.trends.observe(record, self.watched)
+
+
+def _check_every(every: Any) -> None:
+    """`optax.inject_hyperparams` passes an array, which is traced under `jit`."""
+    if is_traced([every]):
+        return
+    value = np.asarray(every)
+    if value.ndim or value.dtype.kind not in "biu" or value < 1:
+        raise ValueError(f"every must be a whole number of steps, at least 1, but got {every!r}.")
 
 
 def monitor(
-    optimizer: "optax.GradientTransformation", *sinks: Sink, every: int = 100
+    optimizer: "optax.GradientTransformation", *sinks: Sink, every: int | jax.Array = 100
 ) -> "optax.GradientTransformationExtraArgs":
     """Wrap an optimizer so that it records each leaf's gradient norm, update ratio, share of zeros and histogram.
 
@@ -148,9 +215,9 @@ def monitor(
     """
     import optax
 
-    if not isinstance(every, int) or every < 1:
-        raise ValueError(f"every must be a whole number of steps, at least 1, but got {every!r}.")
+    _check_every(every)
     inner, outlet, trends = as_transformation(optimizer), Outlet(sinks), _Trends()
+    channel = delivery.channel("monitor", "raise")
 
     def init(params: Any) -> MonitorState:
         return MonitorState(jnp.full((), VERSION, jnp.int32), jnp.zeros((), jnp.int32), inner.init(params))
@@ -159,12 +226,11 @@ def monitor(
         check_state(state, VERSION)
         grads, step = updates, state.step
         updates, stepped = inner.update(grads, state.inner, params, **extra)
-        by_path = lambda tree: {path: x for path, x in jax.tree.leaves_with_path(tree) if is_inexact(x)}
-        if settings.enabled and (found := by_path(grads)):
-            names = [jax.tree_util.keystr(path, simple=True, separator="/") or "params" for path in found]
-            trees = [found, by_path(updates), *([] if params is None else [by_path(params)])]
-            payload = [step, *lax.stop_gradient([tree[path] for tree in trees for path in found])]
-            (step,), _ = trip([step], step % every == 0, payload, _MonitorAlarm(names, outlet, trends))
+        names, leaves = _leaves(grads, updates, params) if settings.enabled else ([], [])
+        if leaves:
+            payload = [state.version, step, *lax.stop_gradient(jax.tree.leaves(leaves))]
+            due = (step % every == 0) | (state.version > VERSION)
+            (step,), _ = trip([step], due, payload, _MonitorAlarm(names, leaves, outlet, trends, channel))
         return updates, MonitorState(state.version, step + 1, stepped)
 
     return optax.GradientTransformationExtraArgs(init, update)
