@@ -2,9 +2,8 @@
 
 import copy
 import dataclasses
-import functools
 import inspect
-import sys
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,8 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from . import compat
+from . import compat, flax_nnx, trees
+from .closure import Closure, constant_names
 from .concrete import with_known_values
+
+Arguments = tuple[Sequence[Any], dict[str, Any]]
 
 NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
@@ -35,8 +37,12 @@ def is_array(value: Any) -> bool:
     return isinstance(value, jax.Array)
 
 
+def is_tracer(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
 def is_traced(values: Sequence[Any]) -> bool:
-    return any(isinstance(value, jax.core.Tracer) for value in values)
+    return any(map(is_tracer, values))
 
 
 def leaf_names(tree: Any, root: str) -> list[str]:
@@ -58,24 +64,34 @@ class Call:
     """A function and its arguments, taken apart into arrays and the rest.
 
     Args:
-        numbers: The positions of arguments whose Python floats count as arrays, as they do for `jax.grad`. A NaN
-            counts anywhere, so that a report can name it.
+        numbers: The positions of the arguments that are differentiated. Their Python floats count as arrays, as they do
+            for `jax.grad`. A NaN counts anywhere, so that a report can name it.
+
+    Attributes:
+        leaves: Those of the positional arguments, and then of the keywords in sorted order.
+        positions: The leaves that are inputs of the flat function. The others reach `fun` as they are.
+        closed: Values that `fun` closes over, which `closure` can put in their places. See `with_closure`.
     """
 
     def __init__(
         self, fun: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], numbers: Sequence[int] = ()
     ) -> None:
-        self.fun = fun
-        self.given: tuple[Sequence[Any], dict[str, Any]] | None = (args, kwargs)
-        self.leaves, self.tree = jax.tree.flatten((tuple(args), kwargs))
-        sizes = [child.num_leaves for child in self.tree.children()[0].children()]
-        self.owners = [position for position, size in enumerate(sizes) for _ in range(size)]
-        self.owners += [-1] * (len(self.leaves) - len(self.owners))
+        self.fun, self.numbers = fun, numbers
+        self.given: Arguments | None = (args, kwargs)
+        self._count, self._keywords = len(args), list(kwargs)
+        self.leaves, self.structure, _ = trees.flatten(_in_order(args, kwargs), numbers)
+        self.owners = self.structure.owners
         self.positions = [
             i
             for i, leaf in enumerate(self.leaves)
             if is_array(leaf) or (isinstance(leaf, float | complex) and (self.owners[i] in numbers or leaf != leaf))
         ]
+        self.closure, self.closed = Closure(), []
+
+    @property
+    def tree(self) -> tuple[Any, ...]:
+        """The pytree structure of the arguments, to compare or to use as a key."""
+        return (*sorted(self._keywords), *(tree.treedef for tree in self.structure.trees))
 
     @property
     def arrays(self) -> list[Any]:
@@ -83,102 +99,202 @@ class Call:
 
     @cached_property
     def leaf_names(self) -> list[str]:
-        args, kwargs = self.tree.unflatten(self.leaves)
-        named = [*zip(argument_names(self.fun, len(args)), args), *sorted(kwargs.items())]
-        return [name for root, value in named for name in leaf_names(value, root)]
+        roots = [*argument_names(self.fun, self._count), *sorted(self._keywords)]
+        return [roots[owner] + jax.tree_util.keystr(path) for owner, path in zip(self.owners, self.structure.paths)]
 
     @property
     def names(self) -> list[str]:
         return [self.leaf_names[i] for i in self.positions]
 
-    def arguments(self, arrays: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The arguments with other arrays in them. One whose arrays are the same is the caller's own object."""
-        leaves = self.replaced(arrays).leaves
-        args, kwargs = self.tree.unflatten(leaves)
-        if self.given is None:
-            return args, kwargs
-        changed = {owner for owner, new, old in zip(self.owners, leaves, self.leaves) if new is not old}
-        args = tuple(new if i in changed else old for i, (new, old) in enumerate(zip(args, self.given[0])))
-        return args, kwargs if -1 in changed else self.given[1]
+    def keeping(self, test: Callable[[Any], bool]) -> "Call":
+        """The same call, whose only inputs are the differentiated leaves and those that pass a test.
 
-    def replaced(self, arrays: Sequence[Any]) -> "Call":
+        A leaf that isn't an input stays concrete when the call is traced. So a NumPy array can still be a mask, or go
+        into NumPy's own functions.
+        """
+        other = copy.copy(self)
+        other.positions = [i for i in self.positions if self.owners[i] in self.numbers or test(self.leaves[i])]
+        return other
+
+    def with_closure(self) -> "Call":
+        """The same call, with the tracers that the function can reach in other ways as its first inputs."""
+        other, name = copy.copy(self), getattr(self.fun, "__name__", "self")
+        opaque = {self.leaf_names[i]: leaf for i, leaf in enumerate(self.leaves) if not is_array(leaf)}
+        other.closure, other.closed = Closure.find({name: self.fun, **opaque})
+        return other
+
+    def replaced(self, arrays: Sequence[Any], closed: Sequence[Any] | None = None) -> "Call":
         """The same call on other arrays."""
         other = copy.copy(self)
-        other.leaves, other.given = list(self.leaves), None
-        for i, array in zip(self.positions, arrays, strict=True):
-            other.leaves[i] = array
+        other.leaves, other.given = self._leaves_with(arrays), None
+        other.closed = self.closed if closed is None else list(closed)
         return other
+
+    def _leaves_with(self, arrays: Sequence[Any]) -> list[Any]:
+        leaves = list(self.leaves)
+        for i, array in zip(self.positions, arrays, strict=True):
+            leaves[i] = array
+        return leaves
+
+    def arguments(self, arrays: Sequence[Any], objects: Sequence[Any] | None = None) -> Arguments:
+        """The arguments with other arrays in them, and with `objects` for their NNX objects.
+
+        One that is unchanged is the caller's own object.
+        """
+        leaves, structure = self._leaves_with(arrays), self.structure
+        objects = structure.objects(leaves) if objects is None else objects
+        if self.given is None:
+            values = [structure.tree(i, leaves, objects) for i in range(len(structure.trees))]
+        else:
+            values = _in_order(*self.given)
+            changed = {owner for owner, new, old in zip(self.owners, leaves, self.leaves) if new is not old}
+            for i in changed | structure.with_objects:
+                values[i] = structure.tree(i, leaves, objects)
+        keywords = dict(zip(sorted(self._keywords), values[self._count :]))
+        return tuple(values[: self._count]), {name: keywords[name] for name in self._keywords}
 
     def flat(self) -> tuple[Callable[..., list[Any]], "Layout"]:
         """The call as a function from arrays to arrays. Running it fills in the layout of its result."""
         layout = Layout()
 
-        def flat(*arrays: Any) -> list[Any]:
-            args, kwargs = self.arguments(arrays)
-            variables = _variables((args, kwargs))
-            before = [jax.tree.leaves(variable) for variable in variables]
-            result = self.fun(*args, **kwargs)
-            changed = lambda i: any(a is not b for a, b in zip(jax.tree.leaves(variables[i]), before[i]))
-            leaves, layout.tree = jax.tree.flatten(
-                (result, {i: variables[i] for i in range(len(before)) if changed(i)})
-            )
-            layout.leaves = [_ARRAY if is_array(leaf) else leaf for leaf in leaves]
-            return [leaf for leaf in leaves if is_array(leaf)]
+        def flat(*inputs: Any) -> list[Any]:
+            closed, arrays = inputs[: len(self.closed)], inputs[len(self.closed) :]
+            with self.closure.holding(closed):
+                if self.given and all(map(operator.is_, arrays, self.arrays)) and compat.is_untransformed():
+                    return layout.fill(self.fun(*self.given[0], **self.given[1]))
+                if self.structure.definition is not None:
+                    return self._on_copies(arrays, layout)
+                args, kwargs = self.arguments(arrays)
+                return layout.fill(self.fun(*args, **kwargs))
 
         return flat, layout
 
-    def trace(self, known: Sequence[Any] | None = None) -> "Traced":
-        """Trace the call. Given the `known` values of its arrays, Python code may also read them and branch on them."""
-        flat, layout = self.flat()
-        recorded = functools.partial(compat.boundary, flat if known is None else with_known_values(flat, known))
-        jaxpr, consts = compat.opened(jax.make_jaxpr(lambda *arrays: recorded(*arrays))(*self.arrays))
-        arrays = [jnp.asarray(array) if isinstance(array, float | complex) else array for array in self.arrays]
-        return Traced(jaxpr, [*consts, *arrays], [*_closure_names(self.fun, consts), *self.names], len(consts), layout)
+    def _on_copies(self, arrays: Sequence[Any], layout: "Layout") -> list[Any]:
+        """Call the function on copies of its NNX objects. What it changes in them becomes further outputs."""
+        leaves = self._leaves_with(arrays)
+        before = [leaves[i] for i in self.structure.in_objects]
+        with flax_nnx.tracking() as tag:
+            objects = self.structure.objects(leaves, tag, inner=True)
+            args, kwargs = self.arguments(arrays, objects)
+            result = self.fun(*args, **kwargs)
+            after, definition = flax_nnx.split(objects)
+            unchanged = definition == self.structure.definition and all(
+                leaf.value is old for leaf, old in zip(after, before)
+            )
+            if unchanged and not trees.flatten([result]).objects:
+                return layout.fill(result)
+            return layout.fill(result, objects, tag, {id(leaves[i]): i for i in self.structure.in_objects})
+
+    def trace(self) -> "Traced":
+        return self._trace(*self.flat())
 
     def trace_anyhow(self) -> "Traced":
-        """Trace the call even if its Python code branches on array values, provided that those are known."""
+        """Trace the call even if its Python code needs the values of arrays, provided that those are known."""
+        from_numpy = {
+            len(self.closed) + k
+            for k, i in enumerate(self.positions)
+            if not isinstance(self.leaves[i], jax.Array) and self.owners[i] not in self.numbers
+        }
         try:
             return self.trace()
-        except NEEDS_VALUES:
-            known = [x.to_concrete_value() if isinstance(x, jax.core.Tracer) else x for x in self.arrays]
-            if any(value is None for value in known):
+        except (TypeError, ValueError, IndexError) as error:
+            known = [x.to_concrete_value() if is_tracer(x) else x for x in self._inputs]
+            if any(value is None for value in known) or not (from_numpy or isinstance(error, NEEDS_VALUES)):
                 raise
-        return self.trace(known)
+        flat, layout = self.flat()
+
+        def with_numpy(*inputs: Any) -> list[Any]:
+            return flat(*(known[k] if k in from_numpy else x for k, x in enumerate(inputs)))
+
+        return self._trace(with_known_values(with_numpy, known), layout)
+
+    @property
+    def _inputs(self) -> list[Any]:
+        return [*self.closed, *self.arrays]
+
+    def _trace(self, flat: Callable[..., list[Any]], layout: "Layout") -> "Traced":
+        jaxpr, consts = compat.opened(jax.make_jaxpr(lambda *arrays: compat.boundary(flat, *arrays))(*self._inputs))
+        inputs = [jnp.asarray(x) if isinstance(x, float | complex) else x for x in self._inputs]
+        given = [(name, leaf) for name, leaf in zip(self.leaf_names, self.leaves) if is_array(leaf)]
+        names = [*constant_names(self.fun, consts, given), *self.closure.names, *self.names]
+        return Traced(jaxpr, [*consts, *inputs], names, len(consts) + len(self.closed), layout)
 
 
-_ARRAY = object()
+def _in_order(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    return [*args, *(kwargs[name] for name in sorted(kwargs))]
+
+
+_OUTPUT = object()  # marks a leaf that is one of the flat outputs
+
+
+@dataclass(frozen=True)
+class _Unchanged:
+    """Marks an array of an NNX object that is still the arguments' leaf at this position."""
+
+    position: int
 
 
 class Layout:
-    """How a function's flat outputs make up its result. Outputs after the result's are Flax variables that changed."""
+    """How a function's flat outputs make up its result. It holds no tracer.
 
-    tree: Any
-    leaves: list[Any]
+    Attributes:
+        count: The number of arrays in the result.
+        size: The number of flat outputs. Those after the result's are NNX variables that the function changed.
+    """
+
+    count: int
+    size: int
+
+    def fill(
+        self, result: Any, objects: Sequence[Any] = (), tag: object = None, given: dict[int, int] | None = None
+    ) -> list[Any]:
+        """Take a result apart, and give the flat outputs.
+
+        Args:
+            result: What the function returned.
+            objects: The copies of NNX objects that it got, if they have to be written back.
+            tag: That under which they were made.
+            given: The arrays that they were made with: each one's position among the arguments' leaves, by its `id`.
+        """
+        leaves, self._structure, _ = trees.flatten([result, list(objects)], tag=tag)
+        self._writes_back, self._leaves, outs = bool(objects), [], []
+        for leaf, owner in zip(leaves, self._structure.owners):
+            if owner == 1 and given and id(leaf) in given:
+                self._leaves.append(_Unchanged(given[id(leaf)]))
+            elif is_array(leaf):
+                self._leaves.append(_OUTPUT)
+                outs.append(leaf)
+            else:
+                self._leaves.append(leaf)
+        self._in_result = [i for i, x in enumerate(self._leaves) if x is _OUTPUT and self._structure.owners[i] == 0]
+        self.count, self.size = len(self._in_result), len(outs)
+        self._concrete = {i: out for i, out in enumerate(outs) if not is_tracer(out)}
+        self._itself = [result] if not objects and not is_traced(leaves) else []
+        return outs
 
     @cached_property
     def paths(self) -> list[str]:
         """The key path of each array in the result."""
-        result, _ = self.tree.unflatten(self.leaves)
-        return [path for path, leaf in zip(leaf_names(result, ""), self.leaves) if leaf is _ARRAY]
+        return [jax.tree_util.keystr(self._structure.paths[i]) for i in self._in_result]
 
-    @property
-    def size(self) -> int:
-        """The number of flat outputs."""
-        return sum(leaf is _ARRAY for leaf in self.leaves)
+    def result(self, outs: Sequence[Any], arguments: Arguments | None = None) -> Any:
+        """The result's tree, with `outs` for its arrays.
 
-    @property
-    def count(self) -> int:
-        """The number of arrays in the result."""
-        return sum(leaf is _ARRAY for leaf in self.leaves[: self.tree.children()[0].num_leaves])
-
-    def result(self, outs: Sequence[Any], arguments: Any = None) -> Any:
-        """The result, given the flat outputs. Changed Flax variables are written back to `arguments`."""
+        Given the caller's `arguments`, this finishes the call: whatever the function returned that wasn't traced comes
+        back as that very object, and changes to NNX objects are written back.
+        """
+        if arguments is not None and self._itself:
+            return self._itself[0]
+        if arguments is not None:
+            outs = [self._concrete.get(i, out) for i, out in enumerate(outs)]
         arrays = iter(outs)
-        result, updates = self.tree.unflatten([next(arrays) if leaf is _ARRAY else leaf for leaf in self.leaves])
-        for i, variable in enumerate(_variables(arguments) if updates else ()):
-            if i in updates:
-                variable.update_from_state(updates[i])
-        return result
+        leaves = [next(arrays) if leaf is _OUTPUT else leaf for leaf in self._leaves]
+        if arguments is None or not self._writes_back:
+            return self._structure.tree(0, leaves, self._structure.objects(leaves))
+        given, _, originals = trees.flatten(_in_order(*arguments))
+        leaves = [given[leaf.position] if isinstance(leaf, _Unchanged) else leaf for leaf in leaves]
+        with flax_nnx.tracking(originals) as tag:
+            return self._structure.tree(0, leaves, self._structure.objects(leaves, tag, inner=False))
 
 
 @dataclass(frozen=True)
@@ -193,34 +309,6 @@ class Traced:
 
     def on(self, values: Sequence[Any]) -> "Traced":
         return dataclasses.replace(self, values=list(values))
-
-
-def _variables(tree: Any) -> list[Any]:
-    """The mutable variables of Flax NNX in a pytree."""
-    kind = getattr(sys.modules.get("flax.nnx"), "Variable", None)
-    if kind is None:
-        return []
-    return [leaf for leaf in jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, kind)) if isinstance(leaf, kind)]
-
-
-def _closure_names(fun: Callable[..., Any], consts: Sequence[Any]) -> list[str | None]:
-    """The variable that each closed-over array came from, where the function names it itself."""
-    fun = inspect.unwrap(fun)
-    if not consts or not inspect.isfunction(fun):
-        return [None] * len(consts)
-    scope = {name: fun.__globals__[name] for name in fun.__code__.co_names if name in fun.__globals__}
-    for name, cell in zip(fun.__code__.co_freevars, fun.__closure__ or ()):
-        try:
-            scope[name] = cell.cell_contents
-        except ValueError:  # the variable is not assigned yet
-            continue
-    found: dict[int, str] = {}
-    for root, value in scope.items():
-        try:
-            found.update(zip(map(id, jax.tree.leaves(value)), leaf_names(value, root)))
-        except (TypeError, ValueError):  # not a valid pytree, such as a dict whose keys can't be sorted
-            continue
-    return [found.get(id(const)) or found.get(id(getattr(const, "val", None))) for const in consts]
 
 
 def lower(fun: Callable[..., Sequence[Any]], values: Sequence[Any]) -> tuple[core.Jaxpr, list[Any]]:

@@ -2,9 +2,12 @@
 
 import contextlib
 import functools
+import inspect
 import os
 import sys
+import types
 from collections.abc import Callable, Iterator, Sequence
+from traceback import walk_stack
 from typing import Any
 
 import jax
@@ -188,12 +191,45 @@ def custom_argument(eqn: core.JaxprEqn, position: int) -> str:
     return f"argument {position}"
 
 
+def _running_code() -> Iterator[types.CodeType]:
+    """The code of each frame on this thread's stack. JAX has no other way to tell what a trace is for."""
+    return (frame.f_code for frame, _ in walk_stack(sys._getframe()))
+
+
 def is_tracing_loop() -> bool:
     """Whether the body of a `scan` or `while_loop` is being traced."""
-    frame: Any = sys._getframe()
-    while frame and not frame.f_code.co_filename.endswith(os.path.join("control_flow", "loops.py")):
-        frame = frame.f_back
-    return frame is not None
+    loops = os.path.join("jax", "_src", "lax", "control_flow", "loops.py")
+    return any(code.co_filename.endswith(loops) for code in _running_code())
+
+
+def is_lowering_loop(ctx: Any) -> bool:
+    """Whether an equation is being lowered into a loop, which JAX marks with a scope of its own."""
+    return any(type(item).__name__ == "Scope" and item.name == "while" for item in ctx.name_stack.stack)
+
+
+def is_transposing() -> bool:
+    """Whether `jax.linear_transpose` is tracing its function."""
+    api = inspect.getfile(inspect.unwrap(jax.linear_transpose))
+    return any(code.co_filename == api and code.co_name.endswith("linear_transpose") for code in _running_code())
+
+
+def is_exporting(ctx: Any) -> bool:
+    """Whether a program is being lowered for `jax.export`."""
+    return ctx.module_context.lowering_parameters.for_export
+
+
+def is_live(tracer: jax.core.Tracer) -> bool:
+    """Whether a tracer belongs to a transformation that is under way, and not to one that has ended."""
+    trace = core.find_top_trace(())
+    while trace is not None and trace is not tracer._trace:
+        trace = getattr(trace, "parent_trace", None)
+    return trace is not None
+
+
+def caches_compilations() -> bool:
+    """Whether JAX's persistent compilation cache is on."""
+    values = jax.config.values
+    return bool(values["jax_enable_compilation_cache"] and values["jax_compilation_cache_dir"])
 
 
 @functools.cache

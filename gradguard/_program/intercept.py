@@ -12,10 +12,12 @@ from typing import Any
 import jax
 import jax.core
 import jax.numpy as jnp
+from jax.experimental import jet
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from . import compat
+from . import compat, passive
+from .calls import is_tracer
 from .derivative import substituted
 from .graph import is_inexact
 from .interpreter import Interpreter
@@ -29,11 +31,13 @@ class Hooks:
 
     Attributes:
         observes: Whether the hooks leave every number as it is, so that a replay can do without them.
+        keys: Which inputs are random keys. They pass the gates as their bits, and the methods get them back as keys.
         vmaps: Those applied before differentiation, innermost first: the inputs' axes, the name and the size.
             `outputs` sees one lane; the other methods see all, with the outputs' lanes first.
     """
 
     observes = True
+    keys: passive.Keys
     vmaps: tuple[tuple[tuple[int | None, ...], Any, int], ...] = ()
 
     def under_vmap(self, dims: Sequence[int | None], axis: Any) -> "Hooks":
@@ -117,9 +121,14 @@ def _linear_batch(axis: Any, args: Any, dims: Any, *, fun: Any, transposed: Any,
     return _paired(fun, mapped(transposed, len(avals)), args[:count], linear, outs), [0] * len(avals)
 
 
+def _jet(fun: Callable[..., Sequence[Any]], primals: Sequence[Any], series: Sequence[Any]) -> Any:
+    return jet.jet(lambda *args: list(fun(*args)), primals, series, factorial_scaled=False)
+
+
 ad.primitive_transposes[_linear] = _transpose
 ad.primitive_jvps[_linear] = _linear_jvp
 batching.fancy_primitive_batchers[_linear] = _linear_batch
+jet.jet_rules[_linear] = lambda primals, series, *, fun, **_: _jet(fun, primals, series)
 
 
 def _moving(values: Sequence[Any], tangents: Sequence[Any]) -> list[int]:
@@ -136,6 +145,7 @@ def _gate(name: str, fun: Callable[..., Sequence[Any]], jvp: Any, batch: Any) ->
     mlir.register_lowering(gate, lowering, cacheable=False)
     ad.primitive_jvps[gate] = jvp
     batching.fancy_primitive_batchers[gate] = batch
+    passive.register(gate, lambda count, **_: count)
     return gate
 
 
@@ -149,7 +159,7 @@ def _enter_jvp(args: Any, tangents: Any, *, count: int, inputs: int, hooks: Hook
 
     def backward(*args: Any) -> list[Any]:
         found, (*given, flag) = args[inputs : inputs + len(moving)], args[inputs + len(moving) :]
-        return hooks.cotangents(list(args[:inputs]), moving, given, list(found), jnp.any(flag > 0))
+        return hooks.cotangents(hooks.keys.wrap(args[:inputs]), moving, given, list(found), jnp.any(flag > 0))
 
     linear = [tangents[i] for i in moving]
     outs = _paired(forward, backward, values, linear, [*map(jax.typeof, linear), *mail])
@@ -159,6 +169,8 @@ def _enter_jvp(args: Any, tangents: Any, *, count: int, inputs: int, hooks: Hook
 def _enter_batch(axis: Any, args: Any, dims: Any, *, count: int, inputs: int, hooks: Hooks) -> Any:
     """Inputs that aren't mapped stay so: a checked loss under `vmap` must not copy the parameters for each lane."""
     if any(dim is not None for dim in dims):
+        if axis.size == 0:  # there is no lane to watch
+            return args, dims
         mail = [batching.bdim_at_front(x, dim, axis.size) for x, dim in zip(args[inputs:], dims[inputs:])]
         args, hooks = [*args[:inputs], *mail], hooks.under_vmap(dims[:inputs], axis)
         dims = [*dims[:inputs], *[0] * len(mail)]
@@ -166,7 +178,7 @@ def _enter_batch(axis: Any, args: Any, dims: Any, *, count: int, inputs: int, ho
 
 
 def _outputs(hooks: Hooks, values: Sequence[Any], outs: Sequence[Any], moving: list[int]) -> tuple[list[Any], Any]:
-    fun: Any = lambda values, outs: hooks.outputs(list(values), list(outs), moving)
+    fun: Any = lambda values, outs: hooks.outputs(hooks.keys.wrap(values), list(outs), moving)
     for dims, name, size in hooks.vmaps:
         fun = jax.vmap(fun, (dims, 0), axis_name=name, axis_size=size)
     return fun(tuple(values), outs)
@@ -187,7 +199,7 @@ def _leave_jvp(args: Any, tangents: Any, *, count: int, inputs: int, hooks: Hook
 
     def forward(flag: Any, *args: Any) -> list[Any]:
         given, found = args[inputs : inputs + len(moving)], args[inputs + len(moving) :][: len(floats)]
-        return hooks.tangents(list(args[:inputs]), moving, list(given), list(found))
+        return hooks.tangents(hooks.keys.wrap(args[:inputs]), moving, list(given), list(found))
 
     def backward(flag: Any, *args: Any) -> list[Any]:
         cts = args[inputs:]
@@ -204,6 +216,8 @@ def _leave_batch(axis: Any, args: Any, dims: Any, *, count: int, inputs: int, ho
     params |= {"count": count, "inputs": inputs}
     if all(dim is None for dim in dims):
         return _leave.bind(*args, hooks=hooks, **params), dims[:count]
+    if axis.size == 0:
+        return args[:count], dims[:count]
     given = range(count, count + inputs)
     args = [x if i in given else batching.bdim_at_front(x, dims[i], axis.size) for i, x in enumerate(args)]
     outs = _leave.bind(*args, hooks=hooks.under_vmap(dims[count : count + inputs], axis), **params)
@@ -225,9 +239,18 @@ def intercept(fun: Any, inputs: Sequence[Any], out_avals: Sequence[Any] | None, 
     mail = [scalar] if out_avals is None else [aval.to_tangent_aval() for aval in out_avals if is_inexact(aval)]
     typed = mail[0] if mail else scalar
     mail.append(typed.update(shape=(), dtype=scalar.dtype, sharding=typed.sharding.update(spec=jax.P())))
+    hooks.keys = passive.Keys(inputs)
     params = {"inputs": len(inputs), "hooks": hooks}
-    passed = _enter.bind(*inputs, *map(_zeros, mail), count=len(inputs) + len(mail), **params)
-    outs = fun(*passed[: len(inputs)])
-    return _leave.bind(
-        *outs, *passed, count=len(outs), exact=out_avals is not None, devices=compat.device_request(), **params
+    entered = _enter.bind(*hooks.keys.unwrap(inputs), *map(_zeros, mail), count=len(inputs) + len(mail), **params)
+    # Only what may have a derivative needs to come from the gate. The rest stays what it was, such as a NumPy array.
+    outs = fun(*(new if is_tracer(old) and is_inexact(old) else old for new, old in zip(entered, inputs)))
+    passing = [i for i, out in enumerate(outs) if not passive.is_key(out)]
+    left = _leave.bind(
+        *passive.Keys(outs).unwrap(outs),
+        *entered,
+        count=len(outs),
+        exact=out_avals is not None,
+        devices=compat.device_request(),
+        **params,
     )
+    return substituted(outs, passing, [left[i] for i in passing])

@@ -5,9 +5,12 @@ import functools
 import linecache
 import os
 import re
+import sys
 import sysconfig
+import types
 from collections.abc import Iterable
 from pathlib import Path
+from traceback import walk_stack
 from typing import Any
 
 import jax
@@ -97,6 +100,14 @@ def user_frames(tracebacks: Iterable[Any]) -> list[Frame]:
 
 def current_traceback() -> Any:
     return source_info_util.current().traceback
+
+
+def calling_line() -> tuple[types.CodeType, int] | None:
+    """The innermost line on this thread's stack that is not a framework's."""
+    for frame, line in walk_stack(sys._getframe()):
+        if authorship(frame.f_code.co_filename) != FRAMEWORK:
+            return frame.f_code, line
+    return None
 
 
 def definition(file: str, line: int, function: str) -> Frame:

@@ -1,322 +1,188 @@
-"""From a fault to the user: one explanation for a run of failures, then a raise, a warning or a call."""
+"""From a fault to the user.
+
+A fault belongs to the checked function and the thread that met it: to one `Run`. In eager code it is explained and
+acted on at once. In a compiled program the callback logs a line and queues it, and a background thread explains it. If
+that ends in an error, the first of these raises it:
+
+- `wait()` on that thread, or the same function's next call from Python;
+- a later failing step of the same function, which is all that can stop a loop over a compiled step;
+- the end of the process. The end of a notebook cell drops it instead, since its report has been shown.
+"""
 
 import atexit
-import collections
-import contextlib
-import ctypes
 import math
 import os
 import sys
 import threading
-import time
-import warnings
-from collections.abc import Callable, Iterator
-from typing import Any, Literal, cast
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
 
 import jax
 import numpy as np
 
 from .._program import source
-from .._report import Finding, GradientError, GradientWarning, Report
-from .._report.text import console
+from .._report import GradientError
 from .._settings import settings
+from . import enclosure, output
 from .budget import join_stragglers, within
-from .tripwire import Setting
+from .exit_status import fail_at_exit
+from .faults import Fault
+from .output import warn as warn
+from .runs import OnFault as OnFault
+from .runs import Run, explainer
+from .transport import Placement, Receive
 from .worker import Worker, in_background, log
 
-OnFault = Literal["raise", "warn", "status"] | Callable[[Report], Any]
-Explain = Callable[[Callable[[Finding], bool]], Report]  # given a test for findings that were already delivered
+STOP_AT = 5  # a loop runs on while its report is written, but this failing step waits for it
+STOP_AT_IN_LOOP = 1000  # a shorter scan runs to its end, so that its fault can be raised as a GradientError
+MAX_RUNS = 256  # beyond this, the oldest runs that have nothing left to say are forgotten
 
-MAX_QUEUED = 4
-MAX_CHANNELS = 256
-SLOW_DIAGNOSIS = 10.0  # seconds; after one this long, later failures of the same run are only counted
-PATIENCE = 4  # failing steps that may pass while their report is written
-LOOP_PATIENCE = 1000  # a shorter scan runs to its end, so that its fault can be raised as a GradientError
-
-reports = Worker("gradguard-reports", 64)
 records = Worker("gradguard-records", 10_000)
 
-_lock = threading.Condition()
-_pending: list[tuple["Channel", BaseException]] = []
-_channels: collections.OrderedDict[Any, "Channel"] = collections.OrderedDict()
-_failing: set["Channel"] = set()
-_in_flight = 0  # queued faults that will raise
+_runs: dict[tuple["Channel", threading.Thread], Run] = {}
 
 
-def warn(message: Report | str) -> None:
-    """A warning that never stops a run, even where warnings are errors."""
-    try:
-        warnings.warn_explicit(GradientWarning(message), GradientWarning, "gradguard", 0, registry={})
-    except GradientWarning:
-        log.warning("%s", message)
-
-
-def _announce(report: Report) -> None:
-    if log.hasHandlers():
-        log.error("%s", report)
-    else:
-        console(sys.stderr).print(report)
-
-
-class Channel:
-    """The failures of one checked function. A run of them ends at `wait()`, or at a healthy call that isn't traced."""
-
-    def __init__(self, policy: OnFault) -> None:
-        self.policy = policy
-        self.spans_processes = False
-        self._reset()
-        self._queued = 0
-
-    def _reset(self) -> None:
-        self._faults = self._uncounted = 0
-        self._slow = False
-        self._delivered: dict[Any, Report] = {}
-        self._last: Report | None = None
-
-    def _repeated(self, finding: Finding) -> bool:
-        return finding.identity in self._delivered or (
-            self._last is not None and finding.details.get("inherited", False)
-        )
-
-    def _due(self) -> bool:
-        """Count a failure, and say whether to look at it. Later ones may be another fault, so a few are."""
-        self._faults += 1
-        _failing.add(self)
-        due = (self._faults <= 3 or str(self._faults).rstrip("0") == "1") and self._queued < MAX_QUEUED
-        if not due:
-            self._count()
-        return due
-
-    def _count(self) -> None:
-        if self._last is None:
-            self._uncounted += 1
-        else:
-            self._last.count += 1
-
-    def _deliver(self, explain: Explain, direct: bool) -> None:
-        if (
-            self._last is not None
-            and (self._slow or self._error() is not None or self in _raised)
-            and not (direct and self.policy == "raise")
-        ):
-            with _lock:
-                return self._count()
-        start = time.monotonic()
-        report = explain((lambda finding: False) if self.policy == "raise" else self._repeated)
-        if not report.findings:
-            return None
-        with _lock:
-            self._slow = time.monotonic() - start > SLOW_DIAGNOSIS
-            if self._repeated(report.findings[0]) and (report.ok or self.policy != "raise"):
-                self._last = self._delivered.get(report.findings[0].identity, self._last)
-                return self._count()
-            self._last = self._delivered[report.findings[0].identity] = report
-            report.count, self._uncounted = report.count + self._uncounted, 0
-        if callable(self.policy):
-            self.policy(report)
-        elif self.policy == "warn" or report.ok:
-            warn(report)
-        else:
-            if not direct:
-                _announce(report)
-            raise GradientError(report)
-        return None
-
-    def now(self, explain: Explain) -> None:
-        """Deliver a fault on the caller's thread."""
-        with _lock:
-            due = self._due() or self.policy == "raise"
-        if due:
-            self._deliver(explain, True)
-
-    def later(self, explain: Explain) -> bool:
-        """From a callback: queue a fault. Says whether it is the first of its run."""
-        global _in_flight
-        raises = self.policy == "raise"
-
-        def task() -> None:
-            global _in_flight
-            try:
-                self._deliver(explain, False)
-            except BaseException as error:  # the user's own handler may raise anything
-                with _lock:
-                    _pending.append((self, error))
-            finally:
-                with _lock:
-                    self._queued -= 1
-                    _in_flight -= raises
-                    _lock.notify_all()
-
-        with _lock:
-            if self._due():
-                if reports.offer(task):
-                    self._queued += 1
-                    _in_flight += raises
-                else:
-                    _overflow.append(self)
-            return self._faults == 1
-
-    def _error(self) -> BaseException | None:
-        return next((error for channel, error in _pending if channel is self), None)
-
-    def take_error(self, block: bool) -> BaseException | None:
-        """The error that this channel is due to raise, which then is no longer pending."""
-        with _lock:
-            if block and self.policy == "raise":
-                _lock.wait_for(
-                    lambda: self._error() is not None or not self._queued, min(settings.time_budget + 5, 1e6)
-                )
-            error = self._error()
-            if error is not None:
-                _pending[:] = [item for item in _pending if item[0] is not self]
-                _raised.add(self)
-            return error
-
-    def end_run(self) -> None:
-        with _lock:
-            if self._queued or self not in _failing:
-                return
-            total = sum(report.count for report in self._delivered.values())
-            untold = self._last is not None and self.policy == "warn" and total > len(self._delivered)
-            title = self._last and self._last.findings[0].title
-            _failing.discard(self)
-            _raised.discard(self)
-            self._reset()
-        if untold:
-            warn(f"{total} steps failed in all. The last report was: {title}")
-
-
-_overflow: collections.deque[Channel] = collections.deque(maxlen=MAX_CHANNELS)
-_raised: set[Channel] = set()
-
-
-def check_policy(on_fault: Any, status: bool = True) -> None:
-    allowed = ("raise", "warn", "status") if status else ("raise", "warn")
+def check_policy(on_fault: Any) -> None:
+    allowed = ("raise", "warn", "status")
     if not callable(on_fault) and not (isinstance(on_fault, str) and on_fault in allowed):
         raise ValueError(f"on_fault must be {', '.join(map(repr, allowed))} or a function, but got {on_fault!r}.")
 
 
-def channel(key: Any, policy: Any) -> Channel:
-    """The channel for a function. Wrappers that one line makes again and again, as in a loop, share theirs."""
-    frame: Any = sys._getframe()
-    while frame.f_back and source.authorship(frame.f_code.co_filename) == source.FRAMEWORK:
-        frame = frame.f_back
-    handler = (
-        policy
-        if isinstance(policy, str)
-        else (id(getattr(policy, "__self__", policy)), getattr(policy, "__name__", None))
-    )
-    key = (frame.f_code, frame.f_lineno, key, handler)
-    with _lock:
-        found = _channels[key] = _channels.pop(key, None) or Channel(cast(OnFault, policy))
-        if len(_channels) > MAX_CHANNELS:
-            _channels.popitem(last=False)
-    return found
+class Channel:
+    """Where the faults of one checked function go. `origin` is the same for wrappers that one line makes again."""
 
+    def __init__(self, policy: OnFault, origin: Hashable = None) -> None:
+        self.policy, self.origin = policy, origin
 
-class Enclosure:
-    """Faults from inside a checked call that isn't compiled, held for that call to deal with when it returns."""
+    def deliver(self, fault: Fault) -> None:
+        """Deal with a fault of eager code."""
+        thread = threading.current_thread()
+        try:
+            self._run_on(thread).handle(fault)
+        except BaseException:
+            _end([(self, thread)])
+            raise
+        self.raise_pending()
 
-    def __init__(self, checks_only: bool) -> None:
-        self.checks_only = checks_only
-        self.held: dict[Any, tuple[Channel, Explain, bool]] = {}
+    def queue(self, fault: Fault, thread: threading.Thread) -> None:
+        """Leave a fault to the background thread, on behalf of `thread`."""
+        self._run_on(thread).enqueue(fault)
 
-
-_enclosures: dict[int, list[Enclosure]] = {}
-
-
-@contextlib.contextmanager
-def enclosing(checks_only: bool) -> Iterator[Enclosure]:
-    thread, enclosure = threading.get_ident(), Enclosure(checks_only)
-    with _lock:
-        _enclosures.setdefault(thread, []).append(enclosure)
-    try:
-        yield enclosure
-    finally:
-        with _lock:
-            _enclosures[thread].pop()
-            if not _enclosures[thread]:
-                del _enclosures[thread]
-
-
-def _hold(key: Any, to: Channel, explain: Explain, is_check: bool, compiled: bool) -> bool:
-    with _lock:
-        # A callback may run on a thread of XLA's. It can then be placed only if a single thread is in a checked call.
-        stack = _enclosures.get(threading.get_ident())
-        if stack is None and compiled and len(_enclosures) == 1 and threading.current_thread().name.startswith("Dummy"):
-            (stack,) = _enclosures.values()
-        if not stack or (stack[-1].checks_only and not is_check):
-            return False
-        stack[-1].held.setdefault(key, (to, explain, is_check))
-        return True
-
-
-def receiver(to: Channel, explain: Callable[..., Report], setting: Setting, key: Any = None) -> Callable[..., None]:
-    """What a tripwire calls. `explain` gets the thunk for the data, and the test for repeats. A check gives a `key`."""
-    thread, steps = threading.get_ident(), [0]
-    if setting.compiled:
-        reports.start()
-    to.spans_processes |= setting.spans_processes
-    patience = LOOP_PATIENCE if setting.in_loop else PATIENCE if setting.lockstep else 1
-
-    def receive(data: Callable[[], Any]) -> None:
-        bound: Explain = lambda repeated: explain(data, repeated)
-        if _hold(key or to, to, bound, key is not None, setting.compiled):
+    def raise_pending(self) -> None:
+        """Raise what a compiled step of this function has met on this thread."""
+        key = (self, threading.current_thread())
+        if (run := _runs.get(key)) is None or run.spans_processes or in_background():
             return
-        if not setting.compiled:
-            return to.now(bound)
-        if to in _raised:
-            _raised.discard(to)
-            to.end_run()
-        # A loop over a compiled step never gives gradguard control again, so a later failing step has to stop it.
-        # Processes must all stop at the same one, or some would wait for the others for ever. So they go by the count
-        # alone, however long a report takes, and not by a handler, which may raise in only some of them.
-        if setting.lockstep and to.policy == "raise" and steps[0] >= patience and (error := to.take_error(True)):
-            raise error
-        steps[0] = 1 if to.later(bound) else steps[0] + 1
-        if not setting.spans_processes and steps[0] > patience and (error := to.take_error(steps[0] > PATIENCE)):
-            if setting.devices == 1:
-                raise error
-            _interrupt(thread, to, error)
+        if self.policy == "raise" or run.errors:
+            run.finish()
+        if run.errors:
+            raise _end([key])[0]
 
-    return receive
+    def was_healthy(self) -> None:
+        """A healthy eager call ends a run, so that the same fault is reported again if it comes back."""
+        key = (self, threading.current_thread())
+        if (run := _runs.get(key)) is not None and run.is_idle and not run.errors:
+            _end([key])
+
+    def receiver(self, make_fault: Callable[[Callable[[], Any]], Fault], placement: Placement) -> Receive:
+        """What a tripwire calls. `make_fault` gets the thunk for the data."""
+        compiler = threading.current_thread()
+        compiled_in = getattr(enclosure.on_thread(compiler), "wrapper", None)
+        if placement.compiled:
+            _get_ready()
+
+        def receive(data: Callable[[], Any]) -> None:
+            fault, thread = make_fault(data), threading.current_thread()
+            around = enclosure.on_thread(thread)
+            if placement.compiled and _is_foreign(thread):
+                # XLA doesn't say who started a program. One on a single CPU keeps that thread waiting, so an enclosure
+                # there is its own. Any other may be an earlier step, which is still running.
+                is_waited_for = placement.devices == 1 and jax.default_backend() == "cpu"
+                around = enclosure.of_wrapper(compiled_in) or (enclosure.on_thread(compiler) if is_waited_for else None)
+                thread = compiler
+            if around is not None and around.take(self, fault):
+                return
+            if placement.compiled:
+                self._defer(fault, thread, placement)
+            else:
+                self.deliver(fault)
+
+        return receive
+
+    def _defer(self, fault: Fault, thread: threading.Thread, placement: Placement) -> None:
+        run = self._run_on(thread)
+        run.spans_processes |= placement.spans_processes
+        if self._should_stop(run, placement):
+            # Should the replay hang, one process goes on. Several must not: they would no longer stop together.
+            patience = min(2 * STOP_AT * settings.time_budget + 5, threading.TIMEOUT_MAX)
+            run.finish(None if placement.spans_processes else patience)
+            if run.errors:
+                run.count_last_step()
+                raise _end([(self, thread)])[0]
+        run.enqueue(fault)
+
+    def _should_stop(self, run: Run, placement: Placement) -> bool:
+        if not placement.can_stop or in_background():
+            return False
+        number, stop_at = run.steps + 1, STOP_AT_IN_LOOP if placement.in_loop else STOP_AT
+        if self.policy == "raise" and number % stop_at == 0:
+            return True
+        # Processes go by the count alone. A report may be ready in only some of them, and a handler raise in only some.
+        return bool(run.errors) and not placement.spans_processes and (number > stop_at or not placement.in_loop)
+
+    def _run_on(self, thread: threading.Thread) -> Run:
+        if (run := _runs.get((self, thread))) is not None:
+            return run
+        _end(key for key, old in list(_runs.items())[:-MAX_RUNS] if old.is_idle and not old.errors)
+        return _runs.setdefault((self, thread), Run(self.policy))
 
 
-def _interrupt(thread: int, to: Channel, error: BaseException) -> None:
-    """Raise in the thread that compiled the step. An exception in the callback itself would hang the other devices."""
-    if not isinstance(error, GradientError) or thread == threading.get_ident():
-        with _lock:
-            return _pending.append((to, error))
-    report = error.report
-    kind = type("GradientError", (GradientError,), {"__init__": lambda self: GradientError.__init__(self, report)})
-    if not ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(kind)):
-        with _lock:
-            _pending.append((to, error))
-    return None
+def channel(key: Hashable, policy: OnFault) -> Channel:
+    """A channel for a new wrapper of the function that `key` stands for.
 
-
-def raise_pending(finished: bool = False) -> None:
-    """Raise a fault that a compiled step has reported, waiting for its explanation if need be.
-
-    Until all steps are `finished`, one process may know of a fault that another doesn't. Theirs are kept till then.
+    A loop may wrap its loss anew at each step. So a wrapper takes over the run of an earlier one from the same line,
+    unless that has an error to raise: one fault still gets one report.
     """
-    if (not _pending and not _in_flight) or in_background():
-        return
-    with _lock:
-        _lock.wait_for(lambda: not _in_flight)
-        failed = [item for item in _pending if finished or not item[0].spans_processes]
-        _pending[:] = [item for item in _pending if item not in failed]
-    for source_channel, _ in failed:
-        source_channel.end_run()
-    for _, error in failed[1:]:
-        if not isinstance(error, GradientError):  # a report was logged, but a handler's error would be lost
-            log.error("An on_fault handler failed", exc_info=error)
-    if failed:
-        raise failed[0][1]
+    if policy == "raise":
+        return Channel(policy)
+    handler = policy if isinstance(policy, str) else (id(getattr(policy, "__self__", policy)), _name_of(policy))
+    origin, here = (source.calling_line(), key, handler), threading.current_thread()
+    for (earlier, thread), run in list(_runs.items()):
+        if earlier.origin == origin and thread is here and run.is_idle and not run.errors:
+            return earlier
+    return Channel(policy, origin)
+
+
+def _name_of(function: Any) -> str | None:
+    return getattr(function, "__name__", None)
+
+
+def _is_foreign(thread: threading.Thread) -> bool:
+    """Whether Python didn't start a thread, as it didn't those on which XLA runs some callbacks."""
+    return isinstance(thread, threading._DummyThread)
+
+
+def _end(keys: Iterable[tuple[Channel, threading.Thread]]) -> list[BaseException]:
+    """End some runs, and give their errors. Only the first can be raised, so the others must be in the log."""
+    errors: list[BaseException] = []
+    for key in keys:
+        if (run := _runs.pop(key, None)) is not None:
+            run.tell_total()
+            errors += run.errors
+    _log_unreported(errors[1:])
+    return errors
+
+
+def _log_unreported(errors: Iterable[BaseException]) -> None:
+    for error in errors:
+        if not isinstance(error, GradientError):  # a report has been logged
+            output.aside(lambda error=error: log.error("An error while a fault was handled", exc_info=error))
 
 
 def wait() -> None:
     """Block until every report and record from finished steps is delivered, and raise a `GradientError` if one is due.
+
+    It raises the faults of this thread, and of threads that have ended.
 
     ```python
     for batch in batches:
@@ -324,21 +190,24 @@ def wait() -> None:
     gg.wait()
     ```
     """
-    if in_background():
-        return
-    if reports.started or records.started:
+    if not in_background() and (errors := _settle(_is_ours)):
+        raise errors[0]
+
+
+def _is_ours(thread: threading.Thread) -> bool:
+    return thread is threading.current_thread() or _is_foreign(thread) or not thread.is_alive()
+
+
+def _settle(is_chosen: Callable[[threading.Thread], bool]) -> list[BaseException]:
+    """Deliver all that is under way. Then end the runs of the chosen threads, and give their errors."""
+    if explainer.started or records.started:
         within(math.inf, _finish_steps, False)
-    reports.drain()
     records.drain()
-    for failing in list(_failing):
-        failing.end_run()
-    while _overflow:
-        lost, finding = (
-            _overflow.popleft(),
-            Finding("nonfinite", "Not located: too many functions failed at once.", title="A checked step failed"),
-        )
-        lost.now(lambda repeated, finding=finding: Report([finding]))
-    raise_pending(finished=True)
+    for run in list(_runs.values()):
+        run.finish()
+    errors = _end([key for key in list(_runs) if is_chosen(key[1])])
+    output.writer.drain()
+    return errors
 
 
 _increment = jax.jit(lambda x: x + 1)
@@ -354,21 +223,34 @@ def _finish_steps() -> None:
     jax.block_until_ready(_increment(jax.device_put(np.zeros(len(devices), np.int32), everywhere)))
 
 
+def _get_ready() -> None:
+    """Called as a checked step is compiled, since Python may refuse to start a thread by the time that it fails."""
+    explainer.start()
+    output.writer.start()
+    if shell := _notebook():
+        shell.events.register("post_run_cell", _after_cell)
+
+
+def _notebook() -> Any:
+    """The running IPython shell, if there is one."""
+    ipython = sys.modules.get("IPython")
+    return ipython and ipython.get_ipython()
+
+
+def _after_cell(result: Any) -> None:
+    _log_unreported(_settle(_is_ours)[:1])
+
+
 @atexit.register
 def _at_exit() -> None:
-    try:
-        wait()
-    except Exception as error:
-        failure = error
-    else:
-        failure = None
+    errors = _settle(lambda thread: True)
     join_stragglers()
-    if failure is not None and not hasattr(sys, "ps1") and "ipykernel" not in sys.modules:
-        first_line = str(failure).partition("\n")[0]
-        print(f"{type(failure).__name__}: {first_line}", file=sys.stderr)
-        # An exit handler can't change the status except by leaving at once, so the other handlers run first.
-        atexit.unregister(_at_exit)
-        atexit._run_exitfuncs()
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(1)
+    if errors:
+        first_line = str(errors[0]).partition("\n")[0]
+        print(f"{type(errors[0]).__name__}: {first_line}", file=sys.stderr)
+        if not hasattr(sys, "ps1") and not _notebook():
+            fail_at_exit()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_runs.clear)  # they are the parent's faults

@@ -1,63 +1,72 @@
 """The cheap test on the device, and the status that returns it as data."""
 
 import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
-from equinox.internal import unvmap_any
 from jax import lax
-
-from .._program import compat
-
-LARGE = 1 << 15  # entries
 
 
 def mark(x: Any, may_be_infinite: bool = False) -> jax.Array:
-    """0 for a healthy array and NaN otherwise: one pass, with no sum that could overflow."""
+    """Whether an array holds a NaN or, unless it may, an infinity.
+
+    The array is read in its own dtype, with no arithmetic. A compiler may drop a conversion, and the overflow with it,
+    and under fast math it folds `x - x` or `x * 0` to zero.
+    """
     x = lax.stop_gradient(jnp.asarray(x))
     if jnp.iscomplexobj(x):
-        return mark(x.real, may_be_infinite) + mark(x.imag, may_be_infinite)
-    x = x.astype(jnp.float32) if x.dtype.itemsize < 4 else x
-    x = jnp.where(jnp.isnan(x), x, 0) if may_be_infinite else x
-    # Not `x * 0`: XLA would fill an array with the zero. A fused multiply-add may leave a remainder, or an infinity.
-    return (jnp.sum(x - x) * 0).astype(jnp.float32)
+        return mark(x.real, may_be_infinite) | mark(x.imag, may_be_infinite)
+    return jnp.any(lax.ne(x, x)) if may_be_infinite else ~jnp.all(lax.is_finite(x))
 
 
 @functools.partial(jax.jit, static_argnums=1, inline=True)
-def marks(arrays: Sequence[Any], may_be_infinite: tuple[bool, ...] = ()) -> list[jax.Array]:
-    """A mark for each array. With several CPU devices, large ones get theirs only if their plain sum isn't finite.
+def _marks(arrays: Sequence[Any], may_be_infinite: tuple[bool, ...]) -> list[jax.Array]:
+    return [mark(x, allowed) for x, allowed in zip(arrays, may_be_infinite)]
 
-    That sum can overflow, but XLA takes it straight from a gradient that is transposed after its all-reduce, and would
-    copy that for a mark. On one device it is the other way round: the second branch keeps transposes from being folded.
-    """
+
+def marks(arrays: Sequence[Any], may_be_infinite: tuple[bool, ...] = ()) -> list[Any]:
+    """A mark for each array, from one compiled program if they can all go into one."""
     allowed = may_be_infinite or (False,) * len(arrays)
-    several = jax.default_backend() == "cpu" and jax.device_count() > 1
-    large = {
-        i: lax.stop_gradient(x)
-        for i, x in enumerate(arrays)
-        if several and x.size >= LARGE and x.dtype in (np.float32, np.float64) and not allowed[i]
-    }
-    found = {i: mark(x, allowed[i]) for i, x in enumerate(arrays) if i not in large}
-    if large:
-        quick = {i: (jnp.sum(x) * 0).astype(jnp.float32) for i, x in large.items()}
-        suspect = unvmap_any(any_marked(list(quick.values())))
-        found |= lax.cond(suspect, lambda: {i: mark(x) for i, x in large.items()}, lambda: quick)
-    return [found[i] for i in range(len(arrays))]
+    if are_together(arrays):
+        return _marks(list(arrays), allowed)
+    return [_mark_apart(x, infinite) for x, infinite in zip(arrays, allowed)]
+
+
+def are_together(arrays: Sequence[Any]) -> bool:
+    """Whether arrays can be the arguments of one `jit`: none is on other devices, or would be narrowed on the way."""
+    concrete = [x for x in arrays if not isinstance(x, jax.core.Tracer)]
+    if not all(isinstance(x, jax.Array) for x in concrete):
+        return False
+    shardings = {x.sharding for x in concrete if x.committed}
+    return len({_devices_in_order(sharding) for sharding in shardings}) <= 1
+
+
+def _devices_in_order(sharding: jax.sharding.Sharding) -> tuple[Any, ...]:
+    if isinstance(sharding, jax.NamedSharding) and isinstance(sharding.mesh, jax.sharding.Mesh):
+        return tuple(sharding.mesh.devices.flat)
+    return tuple(sharding.device_set)
+
+
+def _mark_apart(x: Any, may_be_infinite: bool) -> Any:
+    if isinstance(x, jax.Array):
+        (found,) = _marks([x], (may_be_infinite,))
+        return found if isinstance(found, jax.core.Tracer) else jax.device_get(found)
+    return np.isnan(x).any() if may_be_infinite else ~np.isfinite(x).all()
 
 
 def mark_together(*arrays: jax.Array) -> jax.Array:
-    """One mark, in one pass, for arrays of the same shape. Entries near the largest float may add up to a false one."""
-    with compat.lenient():
-        wide = [x.astype(jnp.promote_types(x.dtype, jnp.float32)) for x in arrays]
-        return mark(sum(wide[1:], wide[0]))
+    """One mark, in one pass, for arrays of the same shape."""
+    return ~jnp.all(functools.reduce(operator.and_, map(jnp.isfinite, arrays)))
 
 
 def any_marked(marks: Sequence[Any]) -> jax.Array:
-    return jnp.isnan(sum(marks, jnp.zeros((), jnp.float32)))
+    return functools.reduce(operator.or_, marks, jnp.zeros((), bool))
 
 
 @jax.tree_util.register_dataclass

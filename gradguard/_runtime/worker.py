@@ -1,6 +1,7 @@
 """Background threads, with queues that callbacks can feed without waiting."""
 
 import logging
+import os
 import queue
 import threading
 from collections.abc import Callable
@@ -19,21 +20,26 @@ def in_background() -> bool:
 
 
 class Worker:
-    """A daemon thread with a bounded queue. An executor would refuse the last task, at interpreter exit."""
+    """A daemon thread with a queue of `size` tasks, or of any number.
 
-    def __init__(self, name: str, size: int) -> None:
-        self._tasks: queue.Queue[Callable[[], None]] = queue.Queue(size)
-        self._name, self._thread, self._lock = name, None, threading.Lock()
+    An executor would refuse the last task, at interpreter exit.
+    """
 
-    @property
-    def started(self) -> bool:
-        return self._thread is not None
+    def __init__(self, name: str, size: int = 0) -> None:
+        self._name, self._size = name, size
+        self._reset()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._reset)  # a child has none of its parent's threads
+
+    def _reset(self) -> None:
+        self._tasks: queue.Queue[Callable[[], None]] = queue.Queue(self._size)
+        self._starting, self.started = threading.Lock(), False
 
     def start(self) -> None:
-        with self._lock:
-            if self._thread is None or not self._thread.is_alive():
-                self._thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
-                self._thread.start()
+        with self._starting:
+            if not self.started:
+                threading.Thread(target=self._serve, name=self._name, daemon=True).start()
+                self.started = True
 
     def _serve(self) -> None:
         enter_background()
@@ -49,6 +55,7 @@ class Worker:
 
     def offer(self, task: Callable[[], None]) -> bool:
         """Queue a task, unless the queue is full."""
+        self.start()
         try:
             self._tasks.put_nowait(task)
         except queue.Full:

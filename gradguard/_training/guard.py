@@ -1,7 +1,6 @@
 """An optax transformation that skips bad steps."""
 
 import functools
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -18,7 +17,9 @@ from .._report import Finding, Report, check_version
 from .._runtime import delivery
 from .._runtime.delivery import OnFault
 from .._runtime.detect import any_marked, mark, mark_together
-from .._runtime.tripwire import Alarm, Levels, Setting, trip
+from .._runtime.faults import PlainFault
+from .._runtime.transport import Placement, Receive
+from .._runtime.tripwire import Alarm, Levels, trip
 from .._safe import clip_by_norm, global_norm
 from .._settings import settings
 
@@ -87,17 +88,16 @@ class _SkipAlarm(Alarm):
 
     def __init__(self, channel: delivery.Channel, names: list[str]) -> None:
         self.channel, self.names, self._traceback = channel, names, source.current_traceback()
+        self.may_raise = channel.policy != "warn"
 
-    def prepare(
-        self, flag: Any, payload: list[Any], levels: Levels, setting: Setting
-    ) -> tuple[Any, Callable[..., None]]:
+    def prepare(self, flag: Any, payload: list[Any], levels: Levels, placement: Placement) -> tuple[Any, Receive]:
         lane, (version, count, reason, *grads) = first_failure(flag, payload, levels)
 
-        def explain(receive: Callable[[], Any], repeated: Any) -> Report:
-            version, lane, count, reason, marks = receive()
+        def describe(received: Any) -> Report:
+            version, lane, count, reason, marks = received
             check_version("This state", int(version), VERSION)
             cause = f"The guard skipped them all, so the parameters are unharmed. In the last, {REASONS[int(reason)]}."
-            leaves = [name for name, found in zip(self.names, marks) if np.isnan(found)]
+            leaves = [name for name, found in zip(self.names, marks) if found]
             cause += f" Affected: {listed(leaves)}." * bool(leaves)
             fix = "To get the guilty line, take the gradient with gg.checked_grad(loss, on_fault='warn')."
             frames, lanes = source.user_frames([self._traceback]), np.asarray(lane).tolist()
@@ -105,7 +105,8 @@ class _SkipAlarm(Alarm):
             return Report([Finding("skipped", cause, fix, frames=frames, **fields)])
 
         data = version, lane, count, reason, [mark(g) for g in grads]
-        return data, delivery.receiver(self.channel, explain, setting)
+        line = "gradguard: a fault in the optimizer's guard." if placement.compiled else None
+        return data, self.channel.receiver(lambda thunk: PlainFault(line, thunk, describe), placement)
 
 
 def _is_float(leaf: Any) -> bool:
@@ -218,7 +219,7 @@ def guard(
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, GuardState]:
         check_state(state, VERSION)
         if settings.enabled:
-            delivery.raise_pending()
+            channel.raise_pending()
         grads, (leaves, tree) = updates, jax.tree.flatten(updates)
         spiked, norms = jnp.bool_(False), state.norms
         if spike is not None:

@@ -1,9 +1,10 @@
 """Per-leaf statistics of a run, computed on the device only at the steps that are recorded."""
 
+import functools
 import math
 import statistics
+import threading
 from collections import defaultdict, deque
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -17,7 +18,9 @@ from .._program.calls import is_traced
 from .._program.graph import is_inexact
 from .._report import Finding, Report, check_version
 from .._runtime import delivery
-from .._runtime.tripwire import Alarm, Levels, Setting, trip
+from .._runtime.faults import PlainFault
+from .._runtime.transport import Placement, Receive
+from .._runtime.tripwire import Alarm, Levels, trip
 from .._settings import settings
 from .guard import as_transformation, check_state
 from .records import Outlet, Record, Sink
@@ -151,29 +154,20 @@ class _MonitorAlarm(Alarm):
         # An empty array has no gradient, and yet hasn't died.
         self.watched = [name for name, leaf in zip(names, leaves) if leaf.grad.size]
 
-    def prepare(
-        self, flag: Any, payload: list[Any], levels: Levels, setting: Setting
-    ) -> tuple[Any, Callable[..., None]]:
+    def prepare(self, flag: Any, payload: list[Any], levels: Levels, placement: Placement) -> tuple[Any, Receive]:
         version, step, *arrays = payload
-        due = jnp.any(flag) if setting.compiled and not setting.axes else None
+        due = jnp.any(flag) if placement.compiled and not placement.axes else None
         measured = [_measure(*leaf) if due is None else _apart(due, *leaf) for leaf in self.tree.unflatten(arrays)]
         # One array for each statistic keeps the callback's operands few.
         data = jnp.max(version), jnp.max(step), jax.tree.map(lambda *xs: jnp.stack(xs), *measured)
-        return data, self.outlet.receiver(lambda data: self._handle(data, setting), setting)
+        return data, self.outlet.receiver(functools.partial(self._handle, threading.current_thread()), placement)
 
-    def _refuse(self, version: int, setting: Setting) -> None:
-        """Report a newer state as a fault. Records have no way to the user's thread, and `gg.wait()` raises faults."""
-
-        def explain(receive: Callable[[], Any], repeated: Any) -> Report:
-            check_version("This state", receive(), VERSION)
-            return Report()
-
-        delivery.receiver(self.channel, explain, setting)(lambda: version)
-
-    def _handle(self, data: Any, setting: Setting) -> None:
+    def _handle(self, thread: threading.Thread, data: Any) -> None:
         version, step, (sums, norms, ratios, counts) = jax.tree.map(np.asarray, data)
         if version > VERSION:
-            return self._refuse(int(version), setting)
+            # A record has no way to the user's thread, but `gg.wait()` raises whatever stops a fault's report.
+            refuse: Any = lambda found: check_version("This state", found, VERSION)
+            return self.channel.queue(PlainFault(None, version.item, refuse), thread)
         record = Record(step=int(step), grad_norm=math.hypot(*norms.tolist()))
         record.histograms = {}
         for i, name in enumerate(self.names):
@@ -217,7 +211,7 @@ def monitor(
 
     _check_every(every)
     inner, outlet, trends = as_transformation(optimizer), Outlet(sinks), _Trends()
-    channel = delivery.channel("monitor", "raise")
+    channel = delivery.Channel("raise")
 
     def init(params: Any) -> MonitorState:
         return MonitorState(jnp.full((), VERSION, jnp.int32), jnp.zeros((), jnp.int32), inner.init(params))

@@ -2,7 +2,6 @@
 
 import sys
 import weakref
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -14,7 +13,8 @@ from .._program.derivative import substituted
 from .._program.graph import is_inexact
 from .._program.intercept import Hooks, intercept
 from .._report import printable, show
-from .._runtime.tripwire import Alarm, Levels, Setting, trip
+from .._runtime.transport import Placement, Receive
+from .._runtime.tripwire import Alarm, Levels, trip
 from .._settings import settings
 from .records import Outlet, Record, Sink
 
@@ -32,15 +32,13 @@ class _ProbeAlarm(Alarm):
     def __init__(self, names: list[str], phase: str, outlet: Outlet) -> None:
         self.names, self.phase, self.outlet = names, phase, outlet
 
-    def prepare(
-        self, flag: Any, payload: list[Any], levels: Levels, setting: Setting
-    ) -> tuple[Any, Callable[..., None]]:
+    def prepare(self, flag: Any, payload: list[Any], levels: Levels, placement: Placement) -> tuple[Any, Receive]:
         def handle(data: Any) -> None:
             for name, (sums, norm) in zip(self.names, data):
                 figures = [float("nan" if x is None else x) for x in stats.row(sums)]
                 self.outlet.emit(Record(name=name, phase=self.phase, **dict(zip(_KEYS, figures)), norm=float(norm)))
 
-        return [(stats.sums(x), stats.norm(x)) for x in payload], self.outlet.receiver(handle, setting)
+        return [(stats.sums(x), stats.norm(x)) for x in payload], self.outlet.receiver(handle, placement)
 
 
 class _Probe(Hooks):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from .._runtime import delivery
-from .._runtime.tripwire import Setting
+from .._runtime.transport import Placement, Receive
 
 Sink = Callable[[dict[str, Any]], Any]
 
@@ -40,9 +40,9 @@ class Outlet:
                     i, f"The sink {sink!r} failed with {error!r}. Training goes on, and this is not said again."
                 )
 
-    def receiver(self, handle: Callable[[Any], None], setting: Setting) -> Callable[..., None]:
+    def receiver(self, handle: Callable[[Any], None], placement: Placement) -> Receive:
         """What a tripwire calls, to have `handle` get its data."""
-        if not setting.compiled:
+        if not placement.compiled:
             return lambda data: handle(data())
         delivery.records.start()
 

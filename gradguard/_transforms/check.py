@@ -1,6 +1,6 @@
 """The user's own invariants."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -13,7 +13,9 @@ from .._program.calls import is_array, leaf_names
 from .._program.derivative import substituted
 from .._report import Report
 from .._runtime import delivery
-from .._runtime.tripwire import Alarm, Levels, Setting, trip
+from .._runtime.faults import PlainFault
+from .._runtime.transport import Placement, Receive
+from .._runtime.tripwire import Alarm, Levels, trip
 from .._settings import settings
 
 Tree = TypeVar("Tree")
@@ -22,28 +24,29 @@ MAX_SHOWN = 6
 
 
 class _CheckAlarm(Alarm):
+    may_raise = True
+
     def __init__(self, message: str, operation: str, labels: Sequence[str]) -> None:
         self.message, self.operation, self.labels = message, operation, labels
         self._traceback = source.current_traceback()
-        self._channel = delivery.channel(message, "raise")
+        self._channel = delivery.Channel("raise")
 
-    def prepare(
-        self, flag: Any, payload: list[Any], levels: Levels, setting: Setting
-    ) -> tuple[Any, Callable[..., None]]:
+    def prepare(self, flag: Any, payload: list[Any], levels: Levels, placement: Placement) -> tuple[Any, Receive]:
         index, payload = first_failure(flag, payload, levels)
-        shard = {str(axis): lax.axis_index(axis) for axis, _ in setting.axes}
+        shard = {str(axis): lax.axis_index(axis) for axis, _ in placement.axes}
         data = index, at_element(payload, flag.shape[len(levels) :], index[len(levels) :]), shard
 
-        def explain(receive: Callable[[], Any], repeated: Any) -> Report:
-            index, values, shard = receive()
+        def explain(received: Any) -> Report:
+            index, values, shard = received
             finding = check_finding(self, source.user_frames([self._traceback]), index, len(levels), values)
             if shard:
                 finding.details["shard"] = {axis: int(i) for axis, i in shard.items()}
-            if setting.in_loop:
+            if placement.in_loop:
                 finding.fix = "Wrap the function around this loop in gg.checked to get the iteration too."
             return Report([finding])
 
-        return data, delivery.receiver(self._channel, explain, setting, key=self._channel)
+        line = f"gradguard: a check failed: {self.message}" if placement.compiled else None
+        return data, self._channel.receiver(lambda thunk: PlainFault(line, thunk, explain, is_check=True), placement)
 
 
 def _check(x: Tree, condition: Any, message: str, operation: str, shown: dict[str, Any]) -> Tree:

@@ -17,12 +17,13 @@ from .._program.intercept import Hooks, intercept
 from .._program.tape import FINITE, INF
 from .._runtime import delivery
 from .._runtime.delivery import OnFault
-from .._runtime.detect import Status, any_marked, marks
-from .._runtime.step_alarm import Signals
+from .._runtime.detect import Status, are_together, marks
+from .._runtime.step_fault import Signals
+from .._runtime.tripwire import is_set
 from .._settings import settings
-from .recording import Direct, Recording, identity, recorder, wraps
+from .recording import Direct, Recorder, Recording, wraps
 from .selection import Selection, Selector
-from .watch import Watch, beside_debug_nans, failed, status
+from .watch import Watch, Wrapper, beside_debug_nans, failed, status
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -39,10 +40,18 @@ def watched_outputs(layout: Layout, outs: Sequence[Any], allow_inf: Selector | N
     return {i: INF if may_be_infinite(names[i]) else FINITE for i in floats}
 
 
-@functools.partial(jax.jit, static_argnums=1, inline=True)
 def _signals(outs: list[Any], may_be_infinite: tuple[bool, ...], check: Any) -> tuple[Signals, Any]:
     signals = Signals(marks(outs, may_be_infinite), check=check)
     return signals, failed(signals)
+
+
+_compiled_signals = jax.jit(_signals, static_argnums=1, inline=True)
+
+
+def _like_an_output(inputs: Sequence[Any], outs: Sequence[Any]) -> list[int]:
+    """The inputs that may be an earlier call's outputs, as a train step's parameters are."""
+    types = {(out.shape, out.dtype) for out in outs}
+    return [i for i, x in enumerate(inputs) if is_inexact(x) and (x.shape, x.dtype) in types]
 
 
 class _Checks(Hooks):
@@ -52,26 +61,32 @@ class _Checks(Hooks):
     def signals(self, outs: list[Any]) -> tuple[Signals, Any, dict[int, int]]:
         watched = self.watched(self.watch.layout, outs)
         check = outs[-1] if len(outs) > self.watch.layout.size else None
-        return *_signals([outs[i] for i in watched], tuple(grade == INF for grade in watched.values()), check), watched
+        arrays, may_be_infinite = [outs[i] for i in watched], tuple(grade == INF for grade in watched.values())
+        measure = _compiled_signals if arrays and are_together(arrays) else _signals
+        return *measure(arrays, may_be_infinite, check), watched
 
     def output_names(self, watched: Sequence[int]) -> list[str]:
         return [f"output{self.watch.layout.paths[i]}" for i in watched]
 
     def outputs(self, inputs: list[Any], outs: list[Any], moving: list[int]) -> tuple[list[Any], Any]:
         signals, flag, watched = self.signals(outs)
+        if not is_traced([flag]) and not is_set(flag):
+            return outs, flag
         offset = self.watch.offset
         is_loss = list(watched) == [0] and not jnp.shape(outs[0]) and not jnp.iscomplexobj(outs[0])
 
         def subject(traced: Traced, _: Any) -> Subject:
             return Subject(traced, watched, [traced.closed - offset + i for i in moving] if is_loss else ())
 
-        return self.watch.trip(outs, flag, signals, inputs, lambda: (self.output_names(list(watched)), []), subject)
+        names = lambda: (self.output_names(list(watched)), [])
+        state = moving or _like_an_output(inputs, [outs[i] for i in watched])
+        return self.watch.trip(outs, flag, signals, inputs, names, subject, state)
 
     def cotangents(self, inputs: list[Any], moving: list[int], given: list[Any], found: list[Any], flag: Any) -> Any:
         offset, exact, watched = self.watch.offset, self.watch.exact, self.watched
         # A fault in the value is reported already, and one that comes back from the caller is not this function's.
         signals = Signals(gradients=marks(found))
-        flag = failed(signals) & ~flag & ~any_marked(marks(given))
+        flag = failed(signals) & ~flag & ~failed(Signals(marks(given)))
 
         def subject(traced: Traced, cts: list[Any]) -> Subject:
             avals: list[Any] = [var.aval for var in traced.jaxpr.outvars]
@@ -84,7 +99,7 @@ class _Checks(Hooks):
             return Subject(traced, watched(traced.layout, avals), [traced.closed - offset + i for i in moving], cts)
 
         names = lambda: ([], [self.watch.names()[i] for i in moving])
-        return self.watch.trip(found, flag, signals, inputs, names, subject, given, self)[0]
+        return self.watch.trip(found, flag, signals, inputs, names, subject, moving, given, self)[0]
 
 
 def _run(recording: Recording, checks: _Checks) -> list[Any]:
@@ -93,8 +108,8 @@ def _run(recording: Recording, checks: _Checks) -> list[Any]:
     outs = recording.run(*recording.values)
     kept = recording.kept if isinstance(recording, Direct) else None
     outs, flag = checks.outputs(kept or recording.values, outs, [])
-    if not is_traced([flag]) and not flag:
-        checks.watch.channel.end_run()
+    if not is_traced([flag]) and not is_set(flag):
+        checks.watch.wrapper.channel.was_healthy()
     return outs
 
 
@@ -125,9 +140,10 @@ def checked(fun: Any = None, *, on_fault: OnFault = "raise", allow_inf: Selectio
     return watching(fun, on_fault, functools.partial(watched_outputs, allow_inf=allowed))
 
 
-def watching(fun: Callable[..., Any], on_fault: OnFault, choose: Watched) -> Callable[..., Any]:
+def watching(fun: Callable[..., Any], on_fault: OnFault, choose: Watched, quiet: bool = False) -> Callable[..., Any]:
+    """`checked`, for the outputs that `choose` gives. `quiet` is as for `Wrapper`."""
     check_function(fun)
-    channel, record = delivery.channel(identity(fun), on_fault), recorder(fun)
+    wrapper, record = Wrapper(fun, on_fault, quiet=quiet), Recorder()
 
     def subject(traced: Traced) -> Subject:
         return Subject(traced, choose(traced.layout, [var.aval for var in traced.jaxpr.outvars]))
@@ -137,10 +153,10 @@ def watching(fun: Callable[..., Any], on_fault: OnFault, choose: Watched) -> Cal
         if not settings.enabled:
             result = fun(*args, **kwargs)
             return (result, Status(jnp.bool_(True), {})) if on_fault == "status" else result
-        delivery.raise_pending()
+        wrapper.channel.raise_pending()
         recording = record(Call(fun, args, kwargs))
-        checks = _Checks(Watch(channel, recording, Options()), choose)
-        with beside_debug_nans(channel, recording, subject):
+        checks = _Checks(Watch(wrapper, recording, Options()), choose)
+        with beside_debug_nans(wrapper.channel, recording, subject):
             outs = recording.run(*recording.values) if on_fault == "status" else _run(recording, checks)
         result = recording.layout.result(outs, (args, kwargs))
         if on_fault != "status":

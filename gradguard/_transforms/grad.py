@@ -1,6 +1,5 @@
 """`checked_grad` and `checked_value_and_grad`."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,21 +9,21 @@ from jax import lax
 
 from .._diagnose.diagnosis import Options
 from .._diagnose.replay import Subject
-from .._program.calls import Traced, is_traced
-from .._program.derivative import Argnums, Differentiated, as_loss, check_function, value_and_grads
+from .._program.calls import Layout, Traced, is_traced
+from .._program.derivative import Argnums, Differentiated, as_loss, as_real_loss, check_function, value_and_grads
 from .._runtime import delivery
 from .._runtime.delivery import OnFault
-from .._runtime.detect import Status, marks
-from .._runtime.step_alarm import Signals
+from .._runtime.detect import Status, are_together, marks
+from .._runtime.step_fault import Signals
+from .._runtime.tripwire import is_set
 from .._safe import global_norm
 from .._settings import settings
 from .._verify import Code, verify_traced
-from .recording import Recording, Staged, identity, recorder, wraps
+from .recording import Recorder, Recording, Staged, wraps
 from .selection import Selection, Selector
-from .watch import Watch, beside_debug_nans, failed, status
+from .watch import Watch, Wrapper, beside_debug_nans, failed, status
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4), inline=True)
 def _signals(loss: Any, grads: list[Any], low: float | None, high: float | None, free: tuple[bool, ...]) -> Signals:
     signals = Signals(marks([loss]), marks(grads), lax.stop_gradient(loss))
     if low is None and high is None:
@@ -32,6 +31,9 @@ def _signals(loss: Any, grads: list[Any], low: float | None, high: float | None,
     norms = [global_norm([lax.stop_gradient(grad)]) for grad in grads]
     small = [] if low is None else [(norm <= low) & watched for norm, watched in zip(norms, free)]
     return signals._replace(norms=norms, small=small, large=[] if high is None else [norm > high for norm in norms])
+
+
+_compiled_signals = jax.jit(_signals, static_argnums=(2, 3, 4), inline=True)
 
 
 def _spot_check(traced: Traced, indices: Sequence[int], loss: Any, grads: list[Any], share: float) -> Any:
@@ -63,6 +65,8 @@ def checked_value_and_grad(
     fun: Callable[..., Any],
     argnums: Argnums = 0,
     has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
     *,
     on_fault: OnFault = "raise",
     min_norm: float | None = None,
@@ -80,7 +84,8 @@ def checked_value_and_grad(
     ```
 
     Args:
-        fun: The loss. `argnums` and `has_aux` are JAX's. Leaves that aren't arrays get None, as in Equinox.
+        fun: The loss. `argnums`, `has_aux`, `holomorphic` and `allow_int` are JAX's. Leaves that aren't arrays get
+            None, as in Equinox.
         on_fault: `"raise"`, `"warn"`, a function that takes the `Report`, or `"status"`: that compiles no callback,
             and returns `(result, Status)`.
         min_norm: Also report a leaf whose gradient's norm is at most this. 0 watches for zero gradients alone.
@@ -91,55 +96,63 @@ def checked_value_and_grad(
     check_function(fun, argnums)
     delivery.check_policy(on_fault)
     _check_options(min_norm, max_norm, verify)
-    selector, loss_fun = Selector(frozen, "frozen"), as_loss(fun, has_aux)
-    channel, record = delivery.channel(identity(fun), on_fault), recorder(None)
-    # Only a few failures of a run are looked at, so a run of warnings must not share its count with a NaN.
-    by_norm = None if min_norm is None and max_norm is None else delivery.channel((identity(fun), "norms"), on_fault)
+    selector, loss_fun = Selector(frozen, "frozen"), (as_real_loss if holomorphic else as_loss)(fun, has_aux)
+    wrapper, record = Wrapper(fun, on_fault), Recorder()
+    # Steps that pass a threshold have their own run, so that a flood of them can't crowd out a NaN.
+    by_norm = None if min_norm is None and max_norm is None else Wrapper(fun, on_fault, "norms", quiet=True)
+
+    def finished(wrt: Differentiated, layout: Layout, outs: Sequence[Any], grads: Sequence[Any]) -> Any:
+        value = layout.result(outs, wrt.call.given)
+        return value[1] if holomorphic else value, wrt.tree(grads)
 
     def unchecked(wrt: Differentiated) -> Any:
         flat, layout = wrt.call.flat()
         outs, grads = value_and_grads(flat, wrt.chosen)(*wrt.call.arrays)
-        result = layout.result(outs, wrt.call.given), wrt.tree(grads)
+        result = finished(wrt, layout, outs, grads)
         return (result, Status(jnp.bool_(True), {})) if on_fault == "status" else result
 
     def watched(wrt: Differentiated, recording: Recording) -> Any:
         indices, chosen = [recording.offset + k for k in wrt.chosen], wrt.chosen
         options = Options(frozen=selector.among(lambda: wrt.names))
         subject = lambda traced, _=None: Subject(traced, moving=[traced.closed + k for k in chosen])
-        with beside_debug_nans(channel, recording, subject):
+        with beside_debug_nans(wrapper.channel, recording, subject):
             outs, grads = value_and_grads(recording.run, indices)(*recording.values)
         free = (
             ()
             if min_norm is None
             else tuple(not options.frozen(name) and g.size > 0 for name, g in zip(wrt.names, grads))
         )
-        signals = _signals(outs[0], grads, min_norm, max_norm, free)._replace(
-            check=outs.pop() if recording.checks else None
-        )
+        measure = _compiled_signals if are_together([outs[0], *grads]) else _signals
+        signals = measure(outs[0], grads, min_norm, max_norm, free)
+        signals = signals._replace(check=outs.pop() if recording.checks else None)
         if verify and grads:
             traced = recording.traced if isinstance(recording, Staged) else wrt.call.trace_anyhow()
             share = verify if verify < 1 else 1 / verify
             signals = signals._replace(wrong=_spot_check(traced, wrt.indices(traced), outs[0], grads, share))
         names = lambda: (["the loss"], wrt.names)
         if on_fault == "status":
-            return (recording.layout.result(outs, wrt.call.given), wrt.tree(grads)), status(signals, names)
+            return finished(wrt, recording.layout, outs, grads), status(signals, names)
         grave = signals._replace(norms=(), small=(), large=())
-        through, alarms = [*outs, *grads], [(channel, grave, failed(grave))]
+        through, alarms = [*outs, *grads], [(wrapper, grave, failed(grave), indices)]
         if by_norm:
             sizes = Signals(norms=signals.norms, small=signals.small, large=signals.large)
-            alarms.append((by_norm, sizes, failed(sizes) & ~alarms[0][2]))
-        for to, seen, flag in alarms:
-            through, flag = Watch(to, recording, options).trip(through, flag, seen, recording.values, names, subject)
-            if not is_traced([flag]) and not flag:
-                to.end_run()
-        return recording.layout.result(through[: len(outs)], wrt.call.given), wrt.tree(through[len(outs) :])
+            alarms.append((by_norm, sizes, failed(sizes) & ~alarms[0][2], []))
+        for to, seen, flag, state in alarms:
+            if not is_traced([flag]) and not is_set(flag):
+                to.channel.was_healthy()
+                continue
+            through, _ = Watch(to, recording, options).trip(
+                through, flag, seen, recording.values, names, subject, state
+            )
+        return finished(wrt, recording.layout, through[: len(outs)], through[len(outs) :])
 
     @wraps(fun)
     def value_and_grad(*args: Any, **kwargs: Any) -> Any:
-        wrt = Differentiated(loss_fun, argnums, args, kwargs)
+        wrt = Differentiated(loss_fun, argnums, args, kwargs, holomorphic, allow_int)
         if not settings.enabled:
             return unchecked(wrt)
-        delivery.raise_pending()
+        for each in filter(None, (wrapper, by_norm)):
+            each.channel.raise_pending()
         return watched(wrt, record(wrt.call))
 
     return value_and_grad
@@ -149,6 +162,8 @@ def checked_grad(
     fun: Callable[..., Any],
     argnums: Argnums = 0,
     has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
     *,
     on_fault: OnFault = "raise",
     min_norm: float | None = None,
@@ -157,8 +172,18 @@ def checked_grad(
     verify: bool | float = False,
 ) -> Callable[..., Any]:
     """`jax.grad`, checked. See `checked_value_and_grad`, whose arguments it takes."""
-    limits = {"min_norm": min_norm, "max_norm": max_norm}
-    both = checked_value_and_grad(fun, argnums, has_aux, on_fault=on_fault, frozen=frozen, verify=verify, **limits)
+    both = checked_value_and_grad(
+        fun,
+        argnums,
+        has_aux,
+        holomorphic,
+        allow_int,
+        on_fault=on_fault,
+        min_norm=min_norm,
+        max_norm=max_norm,
+        frozen=frozen,
+        verify=verify,
+    )
 
     @wraps(fun)
     def grad(*args: Any, **kwargs: Any) -> Any:

@@ -2,21 +2,25 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.core
 import jax.numpy as jnp
+from jax.extend import core
 
 from .._diagnose.invariants import Invariants, has_checks
 from .._program import compat
-from .._program.calls import Call, Layout, Traced, is_traced
+from .._program.calls import Call, Layout, Traced, is_traced, is_tracer
 from .._program.derivative import substituted
 from .._program.interpreter import evaluate
 from .._program.local import NotReplayable
 from .._program.sites import binders
-from .._runtime import delivery
+from .._runtime.enclosure import enclosing
+from .._runtime.faults import Fault
+
+MAX_SIGNATURES = 64  # of one jitted function, for which it is remembered what they donate
 
 
 class Recording:
@@ -46,14 +50,21 @@ class Recording:
 
     def namer(self) -> Callable[[], list[str]]:
         """A function that gives the names of the values."""
-        blank = self.call.replaced([0] * len(self.call.positions))
-        return lambda: blank.names
+        blank = self._blank()
+        return lambda: [*blank.closure.names, *blank.names]
 
     def caller(self) -> Callable[[Sequence[Any]], Call]:
         """A function from the sent values to the call."""
-        count = len(self.call.positions)
-        blank = self.call.replaced([None] * count)
-        return lambda sent: blank.replaced(sent[len(sent) - count :])
+        blank = self._blank()
+
+        def call(sent: Sequence[Any]) -> Call:
+            first = len(sent) - len(blank.positions)
+            return blank.replaced(sent[first:], closed=sent[first - len(blank.closed) : first])
+
+        return call
+
+    def _blank(self) -> Call:
+        return self.call.replaced([None] * len(self.call.positions), closed=[None] * len(self.call.closed))
 
 
 class Staged(Recording):
@@ -91,32 +102,33 @@ class Staged(Recording):
 class Direct(Recording):
     """Otherwise it is simply called, and traced only after a fault."""
 
-    def __init__(self, call: Call, donated: Sequence[int] = ()) -> None:
-        self.call, self.values = call, call.arrays
+    def __init__(self, call: Call, wrapper: Hashable, donated: Sequence[int] = ()) -> None:
+        self.call, self.values, self.offset = call, [*call.closed, *call.arrays], len(call.closed)
+        self._wrapper = wrapper
         self._flat, self.layout = call.flat()
         self.sent = list(range(len(self.values)))
         self.kept = substituted(self.values, donated, _copies([self.values[i] for i in donated])) if donated else None
 
     def run(self, *values: Any) -> list[Any]:
-        with delivery.enclosing(checks_only=not is_jitted(self.call.fun)) as enclosure:
-            try:
+        try:
+            with enclosing(self._wrapper, checks_only=not is_jitted(self.call.fun)) as enclosure:
                 outs = self._flat(*values)
                 if not is_traced(outs):
                     jax.block_until_ready(outs)
-            except Exception:
-                _deliver(enclosure.held.values())  # a failed check often explains the error that follows it
-                raise
-        held = list(enclosure.held.values())
-        _deliver([fault for fault in held if not fault[2]])
-        if not any(is_check for _, _, is_check in held):
+        except Exception:
+            _deliver(enclosure.held.items())  # a failed check often explains the error that follows it
+            raise
+        checks = [(channel, fault) for channel, fault in enclosure.held.items() if fault.is_check]
+        _deliver((channel, fault) for channel, fault in enclosure.held.items() if not fault.is_check)
+        if not checks:
             return outs
         try:
-            traced = self.call.replaced(self.kept or values).trace_anyhow()
+            traced = self.caller()(self.kept or values).trace_anyhow()
             failed = _confirmation(traced)(*traced.values) if has_checks(traced.jaxpr) else None
         except (TypeError, ValueError, RuntimeError, IndexError):  # it can't be traced, so the checks stand as they are
             failed = None
         if failed is None:
-            _deliver([fault for fault in held if fault[2]])
+            _deliver(checks)
             return outs
         self.checks = True
         return [*outs, failed]
@@ -135,9 +147,9 @@ class Direct(Recording):
         return traced
 
 
-def _deliver(held: Any) -> None:
-    for channel, explain, _ in held:
-        channel.now(explain)
+def _deliver(held: Iterable[tuple[Any, Fault]]) -> None:
+    for channel, fault in held:
+        channel.deliver(fault)
 
 
 _confirmations: dict[Any, Callable[..., Any]] = {}
@@ -161,30 +173,38 @@ def is_jitted(fun: Any) -> bool:
     return hasattr(fun, "lower")
 
 
-def donated_arrays(call: Call) -> list[int]:
-    """The arrays that a jitted function will overwrite. They are copied first, so that the step can be replayed."""
+def _donated_leaves(call: Call) -> set[int]:
+    """The leaves that a jitted function will overwrite. They are copied first, so that the step can be replayed."""
+    call = call.keeping(lambda leaf: isinstance(leaf, jax.Array))
     traced = call.trace()
-    given = {var: i - traced.closed for i, var in enumerate(binders(traced.jaxpr))}
-    donated = (zip(eqn.invars, eqn.params.get("donated_invars", ())) for eqn in traced.jaxpr.eqns)
-    return [given[var] for pairs in donated for var, gone in pairs if gone and given.get(var, -1) >= 0]  # pyright: ignore[reportArgumentType]
+    leaf_of = dict(zip(binders(traced.jaxpr)[traced.closed :], call.positions))
+    donated = set()
+    for eqn in traced.jaxpr.eqns:
+        for atom, is_donated in zip(eqn.invars, eqn.params.get("donated_invars", ())):
+            if is_donated and isinstance(atom, core.Var) and atom in leaf_of:
+                donated.add(leaf_of[atom])
+    return donated
 
 
-def recorder(fun: Callable[..., Any] | None) -> Callable[[Call], Recording]:
-    """Chooses how each call of a function is recorded."""
-    donations: dict[Any, list[int]] = {}
+class Recorder:
+    """Chooses how each call of one checked function is recorded."""
 
-    def record(call: Call) -> Recording:
+    def __init__(self) -> None:
+        self._donated: dict[Hashable, set[int]] = {}
+
+    def __call__(self, call: Call) -> Recording:
         if compat.is_staging():
-            return Staged(call)
-        if not is_jitted(fun) or is_traced(call.arrays):
-            return Direct(call)
-        if call.tree not in donations:
-            if len(donations) > 64:
-                donations.clear()
-            donations[call.tree] = donated_arrays(call)
-        return Direct(call, donations[call.tree])
-
-    return record
+            return Staged(call.keeping(is_tracer))
+        if not compat.is_untransformed():
+            return Direct(call.with_closure(), self)
+        if not is_jitted(call.fun):
+            return Direct(call, self)
+        signature = call.tree, tuple(isinstance(leaf, jax.Array) for leaf in call.leaves)
+        if (donated := self._donated.get(signature)) is None:
+            if len(self._donated) >= MAX_SIGNATURES:
+                self._donated.clear()
+            donated = self._donated[signature] = _donated_leaves(call)
+        return Direct(call, self, [k for k, i in enumerate(call.positions) if i in donated])
 
 
 def wraps(fun: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -3,45 +3,71 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import inspect
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from .._diagnose.births import BirthsCache
 from .._diagnose.diagnosis import Options, diagnose
 from .._diagnose.replay import Subject
+from .._program import compat
 from .._program.calls import Traced, is_traced
 from .._program.derivative import substituted
 from .._program.intercept import Hooks
 from .._report import GradientError, Report
+from .._runtime import delivery
 from .._runtime.budget import within
-from .._runtime.delivery import Channel
+from .._runtime.delivery import Channel, OnFault
 from .._runtime.detect import Status, any_marked
-from .._runtime.step_alarm import Signals, Step, StepAlarm
-from .._runtime.tripwire import trip
+from .._runtime.faults import PlainFault
+from .._runtime.step_alarm import StepAlarm
+from .._runtime.step_fault import Signals, Step
+from .._runtime.tripwire import is_set, trip
 from .._settings import settings
-from .recording import Recording
+from .recording import Recording, identity
 
 Names = Callable[[], tuple[list[str], list[str]]]  # of the outputs and of the gradients
 
 
-def failures(signals: Signals) -> list[Any]:
-    return [x for x in (signals.check, signals.wrong, *signals.small, *signals.large) if x is not None]
+class Wrapper:
+    """What all calls of one checked function share.
+
+    Args:
+        fun: The function.
+        on_fault: What to do with its faults.
+        kind: Tells apart those that one function keeps separate counts of.
+        quiet: Log nothing before a step has been explained, since it may turn out to be harmless.
+    """
+
+    def __init__(self, fun: Callable[..., Any], on_fault: OnFault, kind: str = "", quiet: bool = False) -> None:
+        self.channel = delivery.channel((identity(fun), kind), on_fault)
+        self.label = None if quiet else _name_of(fun)
+        self.births = BirthsCache()
 
 
-def failed(signals: Signals) -> jax.Array:
-    flag = any_marked([*signals.outputs, *signals.gradients])
-    return flag | jnp.any(jnp.stack(others)) if (others := failures(signals)) else flag
+def _name_of(fun: Any) -> str:
+    fun = inspect.unwrap(fun)
+    return _name_of(fun.func) if isinstance(fun, functools.partial) else getattr(fun, "__name__", type(fun).__name__)
+
+
+def failed(signals: Signals) -> Any:
+    """Whether any signal is set. Those that aren't traced are joined on the host, where that takes no compiling."""
+    flags = [*signals.outputs, *signals.gradients, signals.check, signals.wrong, *signals.small, *signals.large]
+    flags = [flag for flag in flags if flag is not None]
+    return any_marked(flags) if compat.is_staging() or is_traced(flags) else np.bool_(any(map(is_set, flags)))
 
 
 def status(signals: Signals, names: Names) -> Status:
     outputs, leaves = names()
-    passed = {name: ~jnp.isnan(x) for name, x in zip([*outputs, *leaves], [*signals.outputs, *signals.gradients])}
+    passed = {name: ~x for name, x in zip([*outputs, *leaves], [*signals.outputs, *signals.gradients])}
     for flags in (signals.small, signals.large):
         passed |= {name: passed[name] & ~flag for name, flag in zip(leaves, flags)}
     passed |= {name: ~flag for name, flag in (("checks", signals.check), ("verify", signals.wrong)) if flag is not None}
-    return Status(~failed(signals), passed)
+    return Status(jnp.asarray(~failed(signals)), {name: jnp.asarray(x) for name, x in passed.items()})
 
 
 def _all_lanes(
@@ -58,8 +84,8 @@ def _all_lanes(
 class Watch:
     """Sets tripwires for one recorded call. It outlives the trace, so it holds no tracer."""
 
-    def __init__(self, channel: Channel, recording: Recording, options: Options) -> None:
-        self.channel, self.options, self.layout, self.offset = channel, options, recording.layout, recording.offset
+    def __init__(self, wrapper: Wrapper, recording: Recording, options: Options) -> None:
+        self.wrapper, self.options, self.layout, self.offset = wrapper, options, recording.layout, recording.offset
         self.exact, self._sent = recording.out_avals is not None, recording.sent
         self._replayer, self._caller, self.names = recording.replayer(), recording.caller(), recording.namer()
 
@@ -71,27 +97,38 @@ class Watch:
         values: Sequence[Any],
         names: Names,
         subject: Callable[[Traced, list[Any]], Subject],
+        state: Collection[int] = (),
         extra: Sequence[Any] = (),
         hooks: Hooks | None = None,
     ) -> tuple[list[Any], Any]:
         """`through` and `flag`. On a fault, `subject` gets the traced call and the `extra` arrays.
 
-        Given `hooks`, the values hold all lanes of their vmaps.
+        `state` lists the values that earlier steps may have written. Given `hooks`, the values hold all lanes of their vmaps.
         """
         sent, replayer, caller = self._sent, self._replayer, self._caller
         if hooks and hooks.vmaps:
             replayer = functools.partial(_all_lanes, replayer, hooks, sent, len(values))
         count, known = len(sent), self.names
         if is_traced([flag]):
-            fixed = (*names(), [known()[i] for i in sent] if sent else [])
+            every = known()
+            fixed = (*names(), [every[i] for i in sent])
             all_names = lambda: fixed
-        elif flag:
+        elif is_set(flag):
             all_names = lambda: (*names(), known())
         else:
             return list(through), flag
-        step = Step(all_names, lambda xs: subject(replayer(xs[:count]), xs[count:]), lambda xs: caller(xs[:count]))
+        written = set(state)
+        step = Step(
+            label=self.wrapper.label,
+            names=all_names,
+            subject=lambda arrays: subject(replayer(arrays[:count]), arrays[count:]),
+            call=lambda arrays: caller(arrays[:count]),
+            state=[k for k, i in enumerate(sent) if i in written],
+            options=self.options,
+            births=self.wrapper.births,
+        )
         payload = [*jax.tree.leaves(signals), *(values[i] for i in sent), *extra]
-        return trip(through, flag, payload, StepAlarm(self.channel, step, signals, self.options))
+        return trip(through, flag, payload, StepAlarm(self.wrapper.channel, step, signals))
 
 
 @contextlib.contextmanager
@@ -116,5 +153,5 @@ def beside_debug_nans(channel: Channel, recording: Recording, subject: Callable[
             "jax_debug_nans raised this. It also stops at harmless NaNs: switch it off to let gradguard judge."
         )
         if report.findings and channel.policy != "status":
-            channel.now(lambda repeated: report)
+            channel.deliver(PlainFault(None, lambda: report, lambda report: report))
         raise

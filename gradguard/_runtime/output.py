@@ -1,0 +1,52 @@
+"""What gradguard says by itself: log lines and warnings."""
+
+import sys
+import threading
+import warnings
+from collections.abc import Callable
+
+from .._report import GradientWarning, Report, printable
+from .._report.text import console
+from .worker import Worker, log
+
+# Long enough for a line to be written before the process is killed, and short enough not to look like a hang.
+WRITE_SECONDS = 1.0
+
+writer = Worker("gradguard-log")
+
+
+def warn(message: Report | str) -> None:
+    """A warning that never stops a run, even where warnings are errors."""
+    try:
+        warnings.warn_explicit(GradientWarning(message), GradientWarning, "gradguard", 0, registry={})
+    except GradientWarning:
+        log.warning("%s", message)
+
+
+def log_line(line: str) -> None:
+    log.warning("%s", printable(line))
+
+
+def log_report(report: Report) -> None:
+    if log.hasHandlers():
+        log.error("%s", report)
+    else:
+        console(sys.stderr).print(report)
+
+
+def aside(write: Callable[[], None]) -> None:
+    """Log from a thread that a running step may be waiting for.
+
+    `logging.info("%s", loss)` holds a handler's lock while it waits for the step. So a callback that took the same lock
+    would never return, and another thread has to do the writing.
+    """
+    written = threading.Event()
+
+    def task() -> None:
+        try:
+            write()
+        finally:
+            written.set()
+
+    writer.offer(task)
+    written.wait(WRITE_SECONDS)
