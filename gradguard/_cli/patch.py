@@ -1,6 +1,7 @@
 """Checks for code that never imports gradguard: JAX's, Equinox's and Flax's transforms are replaced while it runs.
 
-Only calls from the user's own code are changed, since libraries make NaNs on purpose and handle them.
+Only calls from the user's own code are changed, since libraries make NaNs on purpose and handle them. This file is
+loaded before the script, so it imports JAX, and all that needs JAX, only inside its functions.
 """
 
 import contextlib
@@ -8,101 +9,90 @@ import functools
 import importlib.abc
 import importlib.util
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from .._report import Report
 
+Function = Callable[..., Any]
 Handler = Callable[[Report], Any]
-
-_GRADIENTS = {"jax": ("grad", "value_and_grad"), "equinox": ("filter_grad", "filter_value_and_grad")}
-_GRADIENTS["flax.nnx"] = _GRADIENTS["jax"]
-_COMPILERS = {"jax": ("jit", "pmap"), "equinox": ("filter_jit",), "flax.nnx": ("jit",)}
-
-_local = threading.local()
+Applier = Callable[[Function, Function, Handler], Any]  # applies a transform to a function, with a check
 
 
-def _from_user() -> bool:
-    """Whether a transform was asked for by the user's code."""
+def _grad(transform: Function, fun: Function, handler: Handler) -> Any:
+    from .stand_ins import CheckedLoss, described_as
+
+    return described_as(transform(fun), transform(CheckedLoss(fun, handler)))
+
+
+def _jit(transform: Function, fun: Function, handler: Handler) -> Any:
+    from .stand_ins import checked_jit
+
+    return checked_jit(transform(fun), handler)
+
+
+def _filter_grad(transform: Function, fun: Function, handler: Handler) -> Any:
+    from .equinox_modules import checked_filter_grad
+
+    return checked_filter_grad(transform(fun), handler)
+
+
+def _filter_jit(transform: Function, fun: Function, handler: Handler) -> Any:
+    from .equinox_modules import checked_filter_jit
+
+    return checked_filter_jit(transform(fun), handler)
+
+
+_TRANSFORMS: dict[str, dict[str, Applier]] = {
+    "jax": {"grad": _grad, "value_and_grad": _grad, "jit": _jit, "pmap": _jit},
+    "equinox": {"filter_grad": _filter_grad, "filter_value_and_grad": _filter_grad, "filter_jit": _filter_jit},
+    "flax.nnx": {"grad": _grad, "value_and_grad": _grad, "jit": _jit},
+}
+
+
+def _called_by_user() -> bool:
+    """Whether the function that asks this was called from the user's code."""
     from .._program import source
 
     return source.authorship(sys._getframe(2).f_code.co_filename) == source.USER
 
 
-def _checked_loss(fun: Callable[..., Any], handler: Handler) -> Callable[..., Any]:
-    """A gradient that is taken inside a loss is left to the outer check, which sees whether it matters."""
-    from .._transforms.checked import watching
+def _replacement(original: Function, apply: Applier, handler: Handler) -> Function:
+    def with_check(transform: Function, fun: Any) -> Any:
+        # What isn't a function gets the library's own error.
+        return apply(transform, fun, handler) if callable(fun) else transform(fun)
 
-    @functools.wraps(fun, updated=())
-    def outermost(*args: Any, **kwargs: Any) -> Any:
-        before, _local.inside = getattr(_local, "inside", False), True
-        try:
-            return fun(*args, **kwargs)
-        finally:
-            _local.inside = before
-
-    checked = watching(outermost, handler, lambda layout, outs: {0: 0} if layout.count else {})
-
-    @functools.wraps(fun, updated=())
-    def loss(*args: Any, **kwargs: Any) -> Any:
-        return (fun if getattr(_local, "inside", False) else checked)(*args, **kwargs)
-
-    return loss
-
-
-class _Compiled:
-    """A jitted function whose outermost calls are checked for NaNs that they make. It keeps its other attributes."""
-
-    def __init__(self, jitted: Any, handler: Handler) -> None:
-        from .._transforms.checked import checked
-
-        def on_fault(report: Report) -> None:
-            # Missing data that passes through, and a NaN that is returned on purpose, are not faults.
-            if not any(finding.details.get("given") for finding in report.findings[:1]):
-                handler(report)
-
-        self._jitted, self._checked = jitted, checked(jitted, on_fault=on_fault, allow_inf=True)
-        functools.update_wrapper(self, jitted, updated=())
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        from .._program import compat
-
-        return (self._checked if compat.is_untransformed() else self._jitted)(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_jitted"), name)
-
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else functools.partial(self, instance)
-
-    def __reduce__(self) -> Any:
-        return self._jitted.__reduce__()
-
-
-def _replacement(original: Callable[..., Any], apply: Callable[[Any, Callable[..., Any]], Any]) -> Callable[..., Any]:
-    """`apply` gets the user's function, and the original transform with its options."""
-
-    @functools.wraps(original)
-    def transform(*args: Any, **kwargs: Any) -> Any:
-        if not _from_user():
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        if not _called_by_user():
             return original(*args, **kwargs)
-        fun, *rest = args or [next((kwargs.pop(name) for name in ("fun", "f") if name in kwargs), None)]
-        if fun is None:  # used as a decorator with options
-            return lambda fun: apply(fun, lambda fun: original(fun, **kwargs))
-        return (
-            apply(fun, lambda fun: original(fun, *rest, **kwargs)) if callable(fun) else original(fun, *rest, **kwargs)
-        )
+        if args:
+            return with_check(lambda fun: original(fun, *args[1:], **kwargs), args[0])
+        for name in ("fun", "f"):
+            if name in kwargs:
+                return with_check(lambda fun, name=name: original(**kwargs | {name: fun}), kwargs[name])
+        return functools.partial(with_check, original(**kwargs))  # a decorator with options
 
-    return transform
+    return replacement
+
+
+def _eval_shape(original: Function) -> Function:
+    """`jax.eval_shape` respects a jitted function's static arguments only if it gets that very object."""
+
+    def eval_shape(fun: Function, *args: Any, **kwargs: Any) -> Any:
+        stand_ins = sys.modules.get(f"{__package__}.stand_ins")  # until it is imported, there are none
+        return original(stand_ins.unchecked(fun) if stand_ins else fun, *args, **kwargs)
+
+    return eval_shape
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):
+    """Patches a library as soon as the script has imported it, which it may do after setting its environment."""
+
     def __init__(self, patch: Callable[[str], None]) -> None:
         self.patch, self.finding = patch, set()
 
     def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> Any:
-        if fullname not in _GRADIENTS or fullname in self.finding:
+        if fullname not in _TRANSFORMS or fullname in self.finding:
             return None
         self.finding.add(fullname)
         try:
@@ -123,28 +113,39 @@ class _AfterImport(importlib.abc.MetaPathFinder):
 @contextlib.contextmanager
 def patched(handler: Handler) -> Iterator[None]:
     """Replace the transforms of the libraries that are imported already, and of the others once they are."""
-    originals: list[tuple[Any, str, Any]] = []
+    undo = contextlib.ExitStack()
 
-    def patch(name: str) -> None:
+    def replace(module: Any, name: str, replacement: Function) -> None:
+        original = getattr(module, name)
+        functools.update_wrapper(replacement, original)
+        # Pickle saves a function as its module and its name, and checks that it is found there.
+        replacement.__module__, replacement.__qualname__ = module.__name__, name
+        setattr(module, name, replacement)
+        undo.callback(setattr, module, name, original)
+
+    def patch(library: str) -> None:
         from .._settings import settings
 
-        module = sys.modules[name]
-        appliers = dict.fromkeys(_GRADIENTS[name], lambda fun, transform: transform(_checked_loss(fun, handler)))
-        appliers |= dict.fromkeys(_COMPILERS[name], lambda fun, transform: _Compiled(transform(fun), handler))
-        for attribute, apply in appliers.items() if settings.enabled else ():
-            originals.append((module, attribute, getattr(module, attribute)))
-            setattr(module, attribute, _replacement(getattr(module, attribute), apply))
+        if not settings.enabled:
+            return
+        module = sys.modules[library]
+        for name, apply in _TRANSFORMS[library].items():
+            replace(module, name, _replacement(getattr(module, name), apply, handler))
+        if library == "jax":
+            replace(module, "eval_shape", _eval_shape(module.eval_shape))
+            # These imports change the key of JAX's caches. Left until later, they would compile earlier work twice.
+            importlib.import_module("jax.extend")
+            from .exporting import export_replacement
 
-    finder = _AfterImport(patch)
-    for name in filter(sys.modules.__contains__, _GRADIENTS):
-        patch(name)
-    sys.meta_path.insert(0, finder)
-    try:
+            replace(module.export, "export", export_replacement(module.export.export))
+
+    with undo:
+        for library in filter(sys.modules.__contains__, _TRANSFORMS):
+            patch(library)
+        finder = _AfterImport(patch)
+        sys.meta_path.insert(0, finder)
+        undo.callback(lambda: sys.meta_path.remove(finder))
         yield
-    finally:
-        sys.meta_path.remove(finder)
-        for module, attribute, original in originals:
-            setattr(module, attribute, original)
 
 
 def wait() -> None:

@@ -56,10 +56,12 @@ def healthy_differences(checked, plain, precision):
         yield from result_differences(ours.out, theirs.out, precision)
         if ours.traces > theirs.traces:
             yield "more traces", f"the loss ran {ours.traces} times, not {theirs.traces}"
+        if ours.compiled.count("jit(step)") > max(theirs.compiled.count("jit(step)"), 1):
+            yield "the step compiles twice", str(ours.compiled)
     if len(checked.calls) == len(plain.calls):
-        ours, theirs = checked.calls[-1].compilations, plain.calls[-1].compilations
-        if ours > theirs:
-            yield "a repeated call compiles", f"{ours} compilations, not {theirs}"
+        ours, theirs = checked.calls[-1].compiled, plain.calls[-1].compiled
+        if len(ours) > len(theirs):
+            yield "a repeated call compiles", f"{ours}, not {theirs}"
 
 
 def faulty_differences(checked, policy):

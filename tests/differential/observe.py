@@ -27,7 +27,7 @@ class Array:
 class Call:
     out: dict
     traces: int  # how often the Python body of the loss has run so far
-    compilations: int  # in this call
+    compiled: list[str]  # in this call
 
 
 @dataclasses.dataclass
@@ -61,12 +61,12 @@ def copy_to_host(leaf):
 
 @contextlib.contextmanager
 def compilations():
-    """A list that gains an entry whenever XLA compiles."""
+    """A list that gains the name of each function that XLA compiles."""
     seen = []
 
     def listen(event, duration, **details):
         if event == "/jax/core/compile/backend_compile_duration":
-            seen.append(details)
+            seen.append(details["fun_name"])
 
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
@@ -86,7 +86,7 @@ def observe(program, form, calls):
                 for _ in range(calls):
                     with compilations() as compiled:
                         out = call()
-                    observation.calls.append(Call(jax.tree.map(copy_to_host, out), len(traces), len(compiled)))
+                    observation.calls.append(Call(jax.tree.map(copy_to_host, out), len(traces), compiled))
             finally:
                 gg.wait()
         except gg.GradientError as error:

@@ -1,0 +1,61 @@
+"""Checks for what Equinox's transforms return.
+
+`eqx.filter_jit(model)` and `eqx.filter_grad(model)` are modules themselves: pytrees that hold the model's arrays, which
+a script may differentiate, update or save. A wrapper would hide those arrays. So the module keeps its fields, and
+becomes an instance of a subclass that differs only in how it is called. Every pytree operation keeps that class.
+"""
+
+import copy
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+
+from .stand_ins import CheckedLoss, Function, Handler, check_outermost_calls, pickled_as
+
+Check = Callable[[Any, Handler], Function]  # from a plain module to a checked function that computes the same
+
+
+def _as_instance_of(kind: type, module: Any) -> Any:
+    other = object.__new__(kind)
+    vars(other).update(vars(module))
+    return other
+
+
+@functools.cache
+def _checked_class(base: type, check: Check, handler: Handler) -> type:
+    """One class for all modules of a kind, since JAX's caches and `jax.tree.map` compare the classes of pytrees."""
+    # A module can neither take a new attribute nor, with arrays in it, be hashed. So its check is kept by its `id`.
+    checks: dict[int, Function] = {}
+
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if id(self) not in checks:
+            checks[id(self)] = check(_as_instance_of(base, self), handler)
+            weakref.finalize(self, checks.pop, id(self), None).atexit = False
+        return checks[id(self)](*args, **kwargs)
+
+    def shallow_copy(self: Any) -> Any:
+        return _as_instance_of(type(self), self)
+
+    def deep_copy(self: Any, memo: dict[int, Any]) -> Any:
+        return _as_instance_of(type(self), copy.deepcopy(_as_instance_of(base, self), memo))
+
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+        return pickled_as(_as_instance_of(base, self))
+
+    methods = {"__call__": call, "__copy__": shallow_copy, "__deepcopy__": deep_copy, "__reduce_ex__": reduce}
+    return type(base)(base.__name__, (base,), {"__module__": base.__module__, **methods})
+
+
+def _check_loss(gradient: Any, handler: Handler) -> Function:
+    return eqx.tree_at(lambda module: module.__wrapped__, gradient, CheckedLoss(gradient.__wrapped__, handler))
+
+
+def checked_filter_grad(gradient: Any, handler: Handler) -> Any:
+    return _as_instance_of(_checked_class(type(gradient), _check_loss, handler), gradient)
+
+
+def checked_filter_jit(jitted: Any, handler: Handler) -> Any:
+    return _as_instance_of(_checked_class(type(jitted), check_outermost_calls, handler), jitted)
