@@ -1,18 +1,17 @@
 """`gradguard run`: a script as `python` would run it, with its gradients checked."""
 
 import argparse
-import importlib.util
+import atexit
+import contextlib
+import logging
 import os
 import pdb
-import runpy
 import sys
 from collections.abc import Callable
-from types import TracebackType
-from typing import Any
 
 from .._report import GradientError, Report
 from .._report.text import console
-from . import patch
+from . import launch, patch
 
 
 def _debug(report: Report) -> None:
@@ -35,70 +34,69 @@ def _debug(report: Report) -> None:
         pdb.post_mortem(error.__traceback__ and error.__traceback__.tb_next)
 
 
-def _as_python_would(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-    """Print an uncaught exception without the frames of this runner."""
-    files = []
-    entry = traceback
-    while entry:
-        files.append((entry, entry.tb_frame.f_globals.get("__name__")))
-        entry = entry.tb_next
-    start = max((i for i, (_, name) in enumerate(files) if name == "runpy"), default=-1) + 1
-    shown = files[start][0] if start < len(files) else None
-    sys.__excepthook__(kind, error.with_traceback(shown), shown)
+class _Faults:
+    """Prints and saves each fault of a script, and stops it unless it is to keep going."""
 
+    def __init__(self, keep_going: bool, save: Callable[[Report], None]) -> None:
+        self.keep_going, self._save = keep_going, save
+        self.reports: list[Report] = []
 
-def _launcher(options: argparse.Namespace) -> Callable[[], Any]:
-    if options.module:
-        sys.argv[:], sys.path[0] = [*options.module, *options.script], os.getcwd()
-        name = options.module[0]
-        if name.startswith(".") or importlib.util.find_spec(name.partition(".")[0]) is None:
-            sys.exit(f"{sys.executable}: No module named {name}")
-        return lambda: runpy.run_module(name, run_name="__main__", alter_sys=True)
-    sys.argv[:] = options.script[options.script[0] == "--" :]
-    script = sys.argv[0]
-    try:
-        os.stat(script)
-    except OSError as error:
-        print(
-            f"{sys.executable}: can't open file {os.path.abspath(script)!r}: [Errno {error.errno}] {error.strerror}",
-            file=sys.stderr,
-        )
-        sys.exit(2)
-    sys.path[0] = os.path.dirname(os.path.realpath(script))
-    return lambda: runpy.run_path(script, run_name="__main__")
+    def __call__(self, report: Report) -> None:
+        # A gradient's fault shows again in the outputs of the step around it.
+        line = report.findings[0].frames[:1]
+        if self.keep_going and any(line == earlier.findings[0].frames[:1] for earlier in self.reports):
+            return
+        self.reports.append(report)
+        console(sys.stderr).print(report)
+        self.save()  # now, since a script may leave by a way that runs no more of this code
+        if not self.keep_going:
+            raise GradientError(report)
+
+    def save(self) -> None:
+        first = self.reports[0] if self.reports else Report()
+        findings = [finding for report in self.reports for finding in report.findings]
+        self._save(Report(findings, first.count, graph=first.graph))
+
+    def caused(self, error: BaseException) -> bool:
+        # A fault that has to stop a compiled loop comes out as JAX's error.
+        return bool(self.reports) and (isinstance(error, GradientError) or "GradientError" in str(error))
 
 
 def run(options: argparse.Namespace, save: Callable[[Report], None]) -> None:
-    launch, reports = _launcher(options), []
+    if options.module:
+        start = launch.module(options.module[0], [*options.module[1:], *options.script])
+    else:
+        script, *arguments = options.script[options.script[0] == "--" :]
+        start = launch.script(script, arguments)
+    faults, patches = _Faults(options.keep_going, save), contextlib.ExitStack()
+    status, succeeded = None, False
 
-    def on_fault(report: Report) -> None:
-        # A gradient's fault shows again in the outputs of the step around it.
-        if (
-            any(report.findings[0].frames[:1] == earlier.findings[0].frames[:1] for earlier in reports)
-            and options.keep_going
-        ):
-            return
-        reports.append(report)
-        console(sys.stderr).print(report)
-        if not options.keep_going:
-            raise GradientError(report)
-
-    sys.excepthook = _as_python_would
-    status = None
-    try:
-        with patch.patched(on_fault):
-            try:
-                launch()
-            except SystemExit as leaving:
-                status = leaving.code
+    # Registered before any handler of the script's, so it runs after those, and after the script's threads have ended.
+    @atexit.register
+    def finish() -> None:
+        with patches, contextlib.suppress(GradientError):
             patch.wait()
-    except Exception as error:
-        # A fault that has to stop a compiled loop comes out as JAX's error.
-        if not reports or not (isinstance(error, GradientError) or "GradientError" in str(error)):
+        if succeeded and faults.reports:
+            # An exit handler can't change the status except by leaving at once.
+            logging.shutdown()
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(1)
+
+    patches.enter_context(patch.patched(faults))
+    try:
+        try:
+            start()
+        except SystemExit as leaving:
+            status = leaving.code
+        patch.wait()
+    except BaseException as error:
+        if not faults.caused(error):
+            launch.hide_from_traceback()
             raise
     finally:
-        first = reports[0] if reports else Report()
-        save(Report([finding for report in reports for finding in report.findings], first.count, graph=first.graph))
-    if reports and options.pdb:
-        _debug(first)
-    sys.exit(status or (1 if reports else status))
+        faults.save()
+    if faults.reports and options.pdb:
+        _debug(faults.reports[0])
+    succeeded = not status and not faults.reports
+    sys.exit(status or (1 if faults.reports else status))
