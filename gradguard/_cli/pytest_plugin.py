@@ -1,7 +1,7 @@
 """`pytest --gradguard`: every gradient in a test suite is checked, and a fault fails its test."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Generator
 from typing import Any
 
 import pytest
@@ -27,8 +27,8 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
         early_config.add_cleanup(patches.close)
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item: pytest.Item) -> Iterator[Any]:
+def _fail_on_a_fault(item: pytest.Item) -> Generator[None, Any, Any]:
+    """Waits for the faults of one phase of a test, so that none of them is blamed on a later one."""
     if not item.config.getoption("gradguard"):
         return (yield)
     try:
@@ -39,3 +39,18 @@ def pytest_runtest_call(item: pytest.Item) -> Iterator[Any]:
     except GradientError as error:
         report = error.report
     pytest.fail(f"GradientError: {report}", pytrace=False)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup(item: pytest.Item) -> Generator[None, Any, Any]:
+    return (yield from _fail_on_a_fault(item))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
+    return (yield from _fail_on_a_fault(item))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, Any, Any]:
+    return (yield from _fail_on_a_fault(item))

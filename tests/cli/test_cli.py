@@ -6,6 +6,8 @@ import sys
 import pytest
 from support import TESTS, python, script
 
+pytestmark = pytest.mark.slow
+
 TRAIN = """
     import os, sys
     os.environ["JAX_ENABLE_X64"] = "1"
@@ -95,10 +97,15 @@ def test_show_and_demo(tmp_path):
 
 def test_the_pytest_plugin(pytester):
     pytester.makepyfile("""
-        import jax, jax.numpy as jnp
+        import jax, jax.numpy as jnp, pytest
+        @pytest.fixture
+        def bad_teardown():
+            yield
+            jax.jit(jax.grad(lambda x: jnp.sqrt(x))).lower(0.0).compile()(0.0)
+        def test_fixture(bad_teardown): assert bad_teardown is None
         def test_bad(): jax.jit(jax.grad(lambda x: jnp.sqrt(x)))(0.0)
         def test_good(): jax.jit(jax.grad(lambda x: jnp.sqrt(x)))(1.0)
     """)
     result = pytester.runpytest_subprocess("--gradguard")
-    result.assert_outcomes(passed=1, failed=1)
+    result.assert_outcomes(passed=2, failed=1, errors=1)
     result.stdout.fnmatch_lines(["*jnp.sqrt got 0.0*"])
