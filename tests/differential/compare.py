@@ -28,7 +28,8 @@ def leaf_differences(ours, theirs, precision):
     for field in ("kind", "dtype", "shape", "weak_type"):
         if getattr(ours, field) != getattr(theirs, field):
             yield field, f"{getattr(ours, field)}, not {getattr(theirs, field)}"
-            return
+    if ours.shape != theirs.shape:
+        return
     if ours.sharding and theirs.sharding and not ours.sharding.is_equivalent_to(theirs.sharding, len(ours.shape)):
         yield "sharding", f"{ours.sharding}, not {theirs.sharding}"
     if theirs.values is not None and not close(ours.values, theirs.values, precision):
@@ -42,8 +43,8 @@ def result_differences(ours, theirs, precision):
             continue
         for (path, a), b in zip(jax.tree.leaves_with_path(ours[part]), jax.tree.leaves(theirs[part])):
             for kind, details in leaf_differences(a, b, precision):
-                # `ok` is made by the form, so where it lies is no concern of the program's.
-                if (part, kind) not in (("ok", "sharding"), ("ok", "shape")):
+                # `ok` is made by the form, so only its value counts.
+                if part != "ok" or kind == "value":
                     yield f"{kind} of {part}", f"{part}{jax.tree_util.keystr(path)} is {details}"
 
 
