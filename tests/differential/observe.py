@@ -93,7 +93,7 @@ def observe(program, form, calls):
             observation.reports.append(error.report)
     observation.reports += form.reports
     for warning in caught:
-        if isinstance(warning.message, gg.GradientWarning):
+        if isinstance(warning.message, gg.GradientWarning) and warning.message.report is not None:
             observation.reports.append(warning.message.report)
         else:
             observation.warnings.add(f"{warning.category.__name__}: {warning.message}")
