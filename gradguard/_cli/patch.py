@@ -133,11 +133,8 @@ def patched(handler: Handler) -> Iterator[None]:
             replace(module, name, _replacement(getattr(module, name), apply, handler))
         if library == "jax":
             replace(module, "eval_shape", _eval_shape(module.eval_shape))
-            # These imports change the key of JAX's caches. Left until later, they would compile earlier work twice.
+            # This import changes the key of JAX's caches. Left until later, it would compile earlier work twice.
             importlib.import_module("jax.extend")
-            from .exporting import export_replacement
-
-            replace(module.export, "export", export_replacement(module.export.export))
 
     with undo:
         for library in filter(sys.modules.__contains__, _TRANSFORMS):

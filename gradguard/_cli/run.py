@@ -3,14 +3,13 @@
 import argparse
 import atexit
 import contextlib
-import logging
-import os
 import pdb
 import sys
 from collections.abc import Callable
 
 from .._report import GradientError, Report
 from .._report.text import console
+from .._runtime.exit_status import fail_at_exit
 from . import launch, patch
 
 
@@ -77,11 +76,7 @@ def run(options: argparse.Namespace, save: Callable[[Report], None]) -> None:
         with patches, contextlib.suppress(GradientError):
             patch.wait()
         if succeeded and faults.reports:
-            # An exit handler can't change the status except by leaving at once.
-            logging.shutdown()
-            sys.stdout.flush()
-            sys.stderr.flush()
-            os._exit(1)
+            fail_at_exit()
 
     patches.enter_context(patch.patched(faults))
     try:

@@ -16,8 +16,9 @@ from .._program.calls import Layout
 from .._program.graph import is_inexact
 from .._program.tape import FINITE
 from .._report import Report
-from .._transforms.checked import checked, watching
-from .exporting import without_checks
+from .._transforms.checked import watched_outputs, watching
+from .._transforms.recording import wraps
+from .._transforms.selection import Selector
 
 Function = Callable[..., Any]
 Handler = Callable[[Report], Any]
@@ -59,11 +60,7 @@ class CheckedLoss:
     __slots__ = ("_plain", "_checked", "__dict__", "__weakref__")
 
     def __init__(self, loss: Function, handler: Handler) -> None:
-        # A pytree operation leaves a placeholder where a transformed Equinox module has no name.
-        named = isinstance(getattr(loss, "__name__", ""), str)
-        described = functools.WRAPPER_ASSIGNMENTS if named else ("__module__", "__doc__")
-
-        @functools.wraps(loss, described, updated=())
+        @wraps(loss)
         def outermost(*args: Any, **kwargs: Any) -> Any:
             before, _nesting.inside_a_loss = _nesting.inside_a_loss, True
             try:
@@ -73,11 +70,12 @@ class CheckedLoss:
             # JAX unpacks any pair as `(loss, aux)`. As a plain tuple, it has its loss at a known path.
             return tuple(result) if isinstance(result, tuple | list) else result
 
-        self._plain, self._checked = loss, watching(outermost, handler, _loss_alone)
-        functools.update_wrapper(self, loss, described)
+        self._plain, self._checked = loss, watching(outermost, handler, _loss_alone, unasked=True)
+        wraps(loss)(self)
+        vars(self).update(getattr(loss, "__dict__", {}), __wrapped__=loss)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if _nesting.inside_a_loss or without_checks.value:
+        if _nesting.inside_a_loss:
             return self._plain(*args, **kwargs)
         return self._checked(*args, **kwargs)
 
@@ -95,7 +93,8 @@ def check_outermost_calls(jitted: Function, handler: Handler) -> Function:
 
     @functools.cache  # made on first use, since many jitted functions are only ever called inside others
     def checked_jitted() -> Function:
-        return checked(jitted, on_fault=on_fault, allow_inf=True)
+        nans_alone = functools.partial(watched_outputs, allow_inf=Selector(True, "allow_inf"))
+        return watching(jitted, on_fault, nans_alone, quiet=True, unasked=True)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if compat.is_untransformed():

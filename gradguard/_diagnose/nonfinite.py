@@ -149,6 +149,7 @@ def _made(run: Run, trail: Trail, spot: Spot, written: bool) -> Culprit:
         "element": list(hop.element),
         "value": number(hop.value),
         "operands": [number(x) for x in operands or hop.operands],
+        "primitive": node.name,
     }
     backward = [later for later in reversed(trail.hops) if later.site.transposed and later.site.name in ("mul", "div")]
     if (run.loss is None or np.isfinite(run.loss)) and (

@@ -10,13 +10,15 @@ from jax.extend import core
 from jax.interpreters import partial_eval as pe
 
 from . import compat
+from .graph import is_inexact
 
 
 def register(primitive: core.Primitive, count_results: Callable[..., int]) -> None:
     """Add rules for a primitive whose results are its first operands. `count_results` gets its parameters."""
 
     def jet_rule(primals: Sequence[Any], series: Sequence[Any], **params: Any) -> Any:
-        return primitive.bind(*primals, **params), list(series[: count_results(**params)])
+        results = primitive.bind(*primals, **params)
+        return results, [terms if is_inexact(x) else jet.zero_series for x, terms in zip(results, series)]
 
     def partial_eval_rule(trace: Any, *tracers: Any, **params: Any) -> Any:
         # `jax.linear_transpose` never runs its function forwards, so there is nothing to check. Left in, a check would

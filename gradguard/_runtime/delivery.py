@@ -21,7 +21,7 @@ import jax
 import numpy as np
 
 from .._program import source
-from .._report import GradientError
+from .._report import Finding, GradientError, Report
 from .._settings import settings
 from . import enclosure, output
 from .budget import join_stragglers, within
@@ -30,12 +30,15 @@ from .faults import Fault
 from .output import warn as warn
 from .runs import OnFault as OnFault
 from .runs import Run, explainer
-from .transport import Placement, Receive
-from .worker import Worker, in_background, log
+from .transport import Pause, Placement, Receive
+from .worker import Worker, in_background
 
 STOP_AT = 5  # a loop runs on while its report is written, but this failing step waits for it
 STOP_AT_IN_LOOP = 1000  # a shorter scan runs to its end, so that its fault can be raised as a GradientError
+SHARED_PAUSE_SECONDS = 15.0  # XLA's CPU collectives complain of a device that is 20 s late, and abort at 40
 MAX_RUNS = 256  # beyond this, the oldest runs that have nothing left to say are forgotten
+
+_STILL_EXPLAINING = "Not located yet: the report will be logged as soon as it is ready."
 
 records = Worker("gradguard-records", 10_000)
 
@@ -73,8 +76,8 @@ class Channel:
         key = (self, threading.current_thread())
         if (run := _runs.get(key)) is None or run.spans_processes or in_background():
             return
-        if self.policy == "raise" or run.errors:
-            run.finish()
+        if self.policy == "raise":
+            run.wait_for_error()
         if run.errors:
             raise _end([key])[0]
 
@@ -91,7 +94,7 @@ class Channel:
         if placement.compiled:
             _get_ready()
 
-        def receive(data: Callable[[], Any]) -> None:
+        def receive(data: Callable[[], Any]) -> Pause:
             fault, thread = make_fault(data), threading.current_thread()
             around = enclosure.on_thread(thread)
             if placement.compiled and _is_foreign(thread):
@@ -101,34 +104,40 @@ class Channel:
                 around = enclosure.of_wrapper(compiled_in) or (enclosure.on_thread(compiler) if is_waited_for else None)
                 thread = compiler
             if around is not None and around.take(self, fault):
-                return
+                return None
             if placement.compiled:
-                self._defer(fault, thread, placement)
-            else:
-                self.deliver(fault)
+                return self._defer(fault, thread, placement)
+            self.deliver(fault)
+            return None
 
         return receive
 
-    def _defer(self, fault: Fault, thread: threading.Thread, placement: Placement) -> None:
+    def _defer(self, fault: Fault, thread: threading.Thread, placement: Placement) -> Pause:
+        """In a callback: queue a fault, unless it is time to stop the loop that it is in."""
         run = self._run_on(thread)
         run.spans_processes |= placement.spans_processes
-        if self._should_stop(run, placement):
-            # Should the replay hang, one process goes on. Several must not: they would no longer stop together.
-            patience = min(2 * STOP_AT * settings.time_budget + 5, threading.TIMEOUT_MAX)
-            run.finish(None if placement.spans_processes else patience)
-            if run.errors:
-                run.count_last_step()
-                raise _end([(self, thread)])[0]
-        run.enqueue(fault)
-
-    def _should_stop(self, run: Run, placement: Placement) -> bool:
-        if not placement.can_stop or in_background():
-            return False
         number, stop_at = run.steps + 1, STOP_AT_IN_LOOP if placement.in_loop else STOP_AT
-        if self.policy == "raise" and number % stop_at == 0:
-            return True
+        may_stop = placement.can_stop and not in_background()
+        is_due = may_stop and self.policy == "raise" and number % stop_at == 0
+        # The devices of one process share the threads that a replay needs, so they can't all wait for one.
+        shares_threads = placement.devices > 1 and not placement.spans_processes
+
+        if is_due and not shares_threads:
+            # Should the replay hang, one process goes on. Several must not: they would no longer stop together.
+            run.wait_for_error(None if placement.spans_processes else STOP_AT * settings.time_budget)
         # Processes go by the count alone. A report may be ready in only some of them, and a handler raise in only some.
-        return bool(run.errors) and not placement.spans_processes and (number > stop_at or not placement.in_loop)
+        is_early = may_stop and not placement.spans_processes and (number > stop_at or not placement.in_loop)
+        if (is_due or is_early) and run.errors:
+            run.count_last_step()
+            raise _end([(self, thread)])[0]
+        if is_due and shares_threads and fault.line and not run.is_idle:
+            _end([(self, thread)])
+            raise GradientError(Report([Finding("nonfinite", _STILL_EXPLAINING, title=f"{number} steps have failed")]))
+
+        run.enqueue(fault)
+        if may_stop and self.policy == "raise" and shares_threads and (number + 1) % stop_at == 0:
+            return lambda: run.wait_for_error(SHARED_PAUSE_SECONDS)
+        return None
 
     def _run_on(self, thread: threading.Thread) -> Run:
         if (run := _runs.get((self, thread))) is not None:
@@ -168,15 +177,12 @@ def _end(keys: Iterable[tuple[Channel, threading.Thread]]) -> list[BaseException
     for key in keys:
         if (run := _runs.pop(key, None)) is not None:
             run.tell_total()
-            errors += run.errors
-    _log_unreported(errors[1:])
+            errors += run.take_errors()
+            if not run.is_idle:  # its remaining reports are still to be logged, and waited for
+                _runs[Channel(run.policy), key[1]] = run
+    for error in errors[1:]:
+        output.log_unraised(error)
     return errors
-
-
-def _log_unreported(errors: Iterable[BaseException]) -> None:
-    for error in errors:
-        if not isinstance(error, GradientError):  # a report has been logged
-            output.aside(lambda error=error: log.error("An error while a fault was handled", exc_info=error))
 
 
 def wait() -> None:
@@ -238,7 +244,8 @@ def _notebook() -> Any:
 
 
 def _after_cell(result: Any) -> None:
-    _log_unreported(_settle(_is_ours)[:1])
+    for error in _settle(_is_ours)[:1]:
+        output.log_unraised(error)
 
 
 @atexit.register

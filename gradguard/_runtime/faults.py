@@ -11,9 +11,9 @@ from .._report import Finding, Report
 
 IsKnown = Callable[[Finding], bool]  # whether a finding is of a fault that already has a report
 
-# An eager loop waits while each of its failing steps is examined. Where that is slow and shows nothing new, it may take
-# this many seconds, and after that a tenth of the loop's time.
-SLOW_SECONDS, ALLOWED_SECONDS, ALLOWED_SHARE = 0.1, 10.0, 0.1
+# An eager loop waits while each of its failing steps is examined. Where that shows nothing new, it may take
+# this many seconds in all, and after that a tenth of the loop's time.
+ALLOWED_SECONDS, ALLOWED_SHARE = 10.0, 0.1
 
 
 class Fault:
@@ -80,7 +80,7 @@ class Tally:
         self._seen: dict[Hashable, _Seen] = {}
         self._first: tuple[Fault, Report | None] | None = None
         self._bad_state: frozenset[int] = frozenset()
-        self._started, self._wasted, self._slow = time.monotonic(), 0.0, False
+        self._started, self._wasted = time.monotonic(), 0.0
 
     def add(self, fault: Fault, steps: int = 1, keeps_caller_waiting: bool = False) -> Report | None:
         """Count `steps` steps that failed as `fault` did. Gives their report if it is a new one."""
@@ -97,14 +97,13 @@ class Tally:
             self.latest, self._bad_state = report, bad_state
         if len(self.reports) > known:
             return report
-        self._slow = time.monotonic() - start > SLOW_SECONDS
         self._wasted += time.monotonic() - start
         return None
 
     def _has_wasted_enough(self) -> bool:
         # Processes replay a step together, so they can't each go by their own clock.
         allowed = ALLOWED_SECONDS + ALLOWED_SHARE * (time.monotonic() - self._started)
-        return self._slow and self._wasted > allowed and jax.process_count() == 1
+        return self._wasted > allowed and jax.process_count() == 1
 
     def _report_of(self, fault: Fault) -> Report | None:
         if self._first is None and not self._seen:

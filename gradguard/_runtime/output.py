@@ -5,7 +5,7 @@ import threading
 import warnings
 from collections.abc import Callable
 
-from .._report import GradientWarning, Report, printable
+from .._report import GradientError, GradientWarning, Report, printable
 from .._report.text import console
 from .worker import Worker, log
 
@@ -32,6 +32,12 @@ def log_report(report: Report) -> None:
         log.error("%s", report)
     else:
         console(sys.stderr).print(report)
+
+
+def log_unraised(error: BaseException) -> None:
+    """Log an error that will never be raised. A `GradientError` has had its report shown already."""
+    if not isinstance(error, GradientError):
+        aside(lambda: log.error("An error while a fault was handled", exc_info=error))
 
 
 def aside(write: Callable[[], None]) -> None:

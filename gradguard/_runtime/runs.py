@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-from .._report import GradientError, Report
+from .._report import GradientError, Report, printable
 from . import output
 from .faults import Fault, Tally
 from .worker import Worker, in_background
@@ -36,7 +36,7 @@ class Run:
         self.policy = policy
         self.steps, self._handled = 0, 0
         self.errors: list[BaseException] = []
-        self.spans_processes = False
+        self.spans_processes = self._has_ended = False
         self._tally, self._tallying = Tally(self._announce), threading.RLock()
         self._waiting: collections.deque[_Waiting] = collections.deque()
         self._changed = threading.Condition()
@@ -88,13 +88,19 @@ class Run:
                     output.aside(lambda: output.log_report(report))
                 self._act_on(report)
         except BaseException as error:  # the user's own handler may raise anything
-            self.errors.append(error)
+            self._keep(error)
         finally:
             with self._changed:
                 self._handled += steps
                 if not self.is_idle:  # at the back of the line, so that a flood holds up no other function's report
                     explainer.offer(self._handle_next)
                 self._changed.notify_all()
+
+    def _keep(self, error: BaseException) -> None:
+        with self._changed:
+            if not self._has_ended:
+                return self.errors.append(error)
+        return output.log_unraised(error)
 
     def _act_on(self, report: Report) -> None:
         if callable(self.policy):
@@ -112,11 +118,23 @@ class Run:
         else:
             output.log_line(line)
 
-    def finish(self, seconds: float | None = None) -> None:
+    def finish(self) -> None:
         """Wait until the steps so far have been dealt with."""
         with self._changed:
             steps = self.steps
-            self._changed.wait_for(lambda: self._handled >= steps, seconds)
+            self._changed.wait_for(lambda: self._handled >= steps)
+
+    def wait_for_error(self, seconds: float | None = None) -> None:
+        """Wait until there is an error, or no step is left that could give one."""
+        with self._changed:
+            limit = None if seconds is None else min(seconds, threading.TIMEOUT_MAX)
+            self._changed.wait_for(lambda: self.errors or self.is_idle, limit)
+
+    def take_errors(self) -> list[BaseException]:
+        """End the run. An error from a step that is still waiting will only be logged."""
+        with self._changed:
+            errors, self.errors, self._has_ended = self.errors, [], True
+        return errors
 
     def count_last_step(self) -> None:
         """Count the step that is stopped. It is never examined, since its data ends with it."""
@@ -128,4 +146,4 @@ class Run:
         reports, latest = self._tally.reports.values(), self._tally.latest
         total = sum(report.count for report in reports)
         if self.policy == "warn" and latest is not None and total > len(reports):
-            output.warn(f"{total} steps failed in all. The last report was: {latest.findings[0].title}")
+            output.warn(f"{total} steps failed in all. The last report was: {printable(latest.findings[0].title)}")

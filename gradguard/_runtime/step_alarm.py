@@ -29,6 +29,10 @@ class StepAlarm(Alarm):
         self._x64, self._mesh = bool(jax.enable_x64.value), jax.sharding.get_abstract_mesh()
         self._traceback = source.current_traceback()
 
+    def left_out(self) -> None:
+        if not self.step.unasked:
+            super().left_out()
+
     def prepare(self, flag: Any, payload: list[Any], levels: Levels, placement: Placement) -> tuple[Any, Receive]:
         lane, payload = first_failure(flag, payload, levels) if levels else (np.zeros(0, np.int32), payload)
         signals, arrays = self._tree.unflatten(payload[: self._tree.num_leaves]), payload[self._tree.num_leaves :]

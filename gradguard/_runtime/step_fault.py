@@ -45,6 +45,7 @@ class Step(NamedTuple):
 
     Attributes:
         label: The checked function's name, or None if a fault is not to be logged before it has been explained.
+        unasked: Whether the check was put there by `gradguard run`, and not by the user.
         names: Gives those of the outputs, the gradients and the arrays that are sent.
         subject: Gives the step to diagnose, from the arrays that are sent.
         call: Gives the `Call` with its arguments, from the same arrays.
@@ -54,6 +55,7 @@ class Step(NamedTuple):
     """
 
     label: str | None
+    unasked: bool
     names: Callable[[], tuple[list[str], list[str], list[str]]]
     subject: Callable[[list[Any]], Subject]
     call: Callable[[list[Any]], Call]
@@ -92,8 +94,7 @@ class StepFault(Fault):
         self._shipment, self._step, self._receive = shipment, shipment.step, receive
         self.size = shipment.size
         if self._step.label is not None:
-            place = f" ({shipment.callers[0].place})" if shipment.callers else ""
-            self.line = f"gradguard: a fault in {self._step.label}{place}. Looking for its cause."
+            self.line = f"gradguard: a fault in {self._step.label}. Looking for its cause."
 
     @cached_property
     def _data(self) -> dict[str, Any]:

@@ -11,7 +11,8 @@ from jax import lax
 
 from .._program.passive import is_key
 
-Receive = Callable[[Callable[[], Any]], None]  # gets a function that gives the data
+Pause = Callable[[], None] | None  # a wait that one device is to make, while the others go on
+Receive = Callable[[Callable[[], Any]], Pause]  # gets a function that gives the data
 
 
 class Placement(NamedTuple):
@@ -68,22 +69,25 @@ def _replicated(x: Any) -> Any:
     return jax.sharding.reshard(x, whole) if mesh.explicit_axes else lax.with_sharding_constraint(x, whole)
 
 
-def _once_in(copies: int, callback: Callable[..., None]) -> Callable[..., None]:
+def _once_in(copies: int, callback: Callable[..., Pause]) -> Callable[..., None]:
     """For a callback that each of a process's devices makes: the first runs it, and all share in its exception."""
     lock, calls, failure = threading.Lock(), 0, None
 
     def shared(*args: Any) -> None:
         nonlocal calls, failure
+        pause = None
         with lock:
             first, calls = calls == 0, (calls + 1) % copies
             if first:
                 failure = None
                 try:
-                    callback(*args)
+                    pause = callback(*args)
                 except Exception as error:
                     failure = error
             if failure is not None:
                 raise failure
+        if pause is not None:
+            pause()
 
     return shared
 
@@ -110,8 +114,8 @@ def send(data: Any, receive: Receive, placement: Placement, may_raise: bool) -> 
     leaves = [x if x.dtype == jax.dtypes.float0 else jnp.asarray(x) for x in map(_as_array, leaves)]
     types = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves]
 
-    def callback(words: list[Any]) -> None:
-        receive(lambda: tree.unflatten(list(map(_unpack, words, types))))
+    def callback(words: list[Any]) -> Pause:
+        return receive(lambda: tree.unflatten(list(map(_unpack, words, types))))
 
     # An array without contents isn't sent: XLA gives an empty operand of a callback a sharding that it then refuses.
     words = [

@@ -5,7 +5,6 @@ flow through it, and it becomes that `cond` only when it is lowered. Like any pu
 results aren't used, so it also ties tangents and cotangents to itself.
 """
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,7 +21,7 @@ from .._program import compat, passive
 from .._program.calls import is_traced
 from .._program.derivative import substituted
 from .._program.local import PASS_THROUGH
-from .._report import GradientWarning
+from .output import warn
 from .transport import Placement, Receive, send
 
 Levels = tuple[tuple[int | None, ...], ...]  # for each vmap, outermost first: the mapped axis of each payload array
@@ -49,30 +48,38 @@ class Alarm:
         """
         raise NotImplementedError
 
+    def left_out(self) -> None:
+        """Called instead of `prepare` for `jax.export`."""
+        warn("An exported program can't call Python, so its checks are left out. on_fault='status' keeps them.")
+
 
 def _lower(
     ctx: Any, *args: Any, count: int, alarm: Alarm, keys: passive.Keys, levels: Levels, in_loop: bool, devices: Any
 ) -> Sequence[Any]:
     if compat.is_exporting(ctx):
-        message = "An exported program can't call Python, so its checks are left out. on_fault='status' keeps them."
-        warnings.warn(message, GradientWarning, stacklevel=1)
+        alarm.left_out()
         return args[: count + 1]
     if not ctx.avals_in[count].size:
         return args[: count + 1]
     axes = tuple(compat.manual_axes().items())
     in_loop = in_loop or compat.is_lowering_loop(ctx)
-    placement = Placement(True, compat.device_count(ctx), axes, in_loop, alarm.together or not axes)
+    # To stop a loop, shards have to agree. That takes a collective, which is safe only where all of them pass.
+    together = not axes or alarm.together or (alarm.may_raise and compat.is_lowering_for_every_shard(len(axes)))
+    placement = Placement(True, compat.device_count(ctx), axes, in_loop, together)
+
+    def on_any_shard(flag: Any) -> Any:
+        return lax.pmax(flag.astype(jnp.int32), tuple(axis for axis, _ in axes)) > 0 if axes and together else flag
 
     def watch(flag: Any, *payload: Any) -> list[Any]:
-        if axes and placement.together:
-            flag = lax.pmax(flag.astype(jnp.int32), tuple(axis for axis, _ in axes)) > 0
+        if alarm.together:
+            flag = on_any_shard(flag)
 
         def fire() -> None:
             data, receive = alarm.prepare(flag, keys.wrap(payload), levels, placement)
             send(data, receive, placement, alarm.may_raise)
 
         with compat.lenient():
-            lax.cond(jnp.any(flag), fire, lambda: None)
+            lax.cond(jnp.any(flag) if alarm.together else on_any_shard(jnp.any(flag)), fire, lambda: None)
         return []
 
     mlir.lower_fun(watch, multiple_results=True)(

@@ -35,6 +35,10 @@ class _CheckAlarm(Alarm):
         index, payload = first_failure(flag, payload, levels)
         shard = {str(axis): lax.axis_index(axis) for axis, _ in placement.axes}
         data = index, at_element(payload, flag.shape[len(levels) :], index[len(levels) :]), shard
+        if placement.axes and placement.together:  # every shard is here, and the first that failed speaks for them
+            axes = tuple(axis for axis, _ in placement.axes)
+            first = jnp.argmax(lax.all_gather(jnp.any(flag), axes))
+            data = jax.tree.map(lambda x: lax.all_gather(x, axes)[first], data)
 
         def explain(received: Any) -> Report:
             index, values, shard = received

@@ -140,10 +140,10 @@ def checked(fun: Any = None, *, on_fault: OnFault = "raise", allow_inf: Selectio
     return watching(fun, on_fault, functools.partial(watched_outputs, allow_inf=allowed))
 
 
-def watching(fun: Callable[..., Any], on_fault: OnFault, choose: Watched, quiet: bool = False) -> Callable[..., Any]:
-    """`checked`, for the outputs that `choose` gives. `quiet` is as for `Wrapper`."""
+def watching(fun: Callable[..., Any], on_fault: OnFault, choose: Watched, **how: bool) -> Callable[..., Any]:
+    """`checked`, for the outputs that `choose` gives. `how` is for `Wrapper`."""
     check_function(fun)
-    wrapper, record = Wrapper(fun, on_fault, quiet=quiet), Recorder()
+    wrapper, record = Wrapper(fun, on_fault, **how), Recorder()
 
     def subject(traced: Traced) -> Subject:
         return Subject(traced, choose(traced.layout, [var.aval for var in traced.jaxpr.outvars]))

@@ -141,9 +141,8 @@ def checked_value_and_grad(
             if not is_traced([flag]) and not is_set(flag):
                 to.channel.was_healthy()
                 continue
-            through, _ = Watch(to, recording, options).trip(
-                through, flag, seen, recording.values, names, subject, state
-            )
+            watch = Watch(to, recording, options)
+            through, _ = watch.trip(through, flag, seen, recording.values, names, subject, state)
         return finished(wrt, recording.layout, through[: len(outs)], through[len(outs) :])
 
     @wraps(fun)

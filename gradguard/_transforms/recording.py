@@ -197,7 +197,7 @@ class Recorder:
             return Staged(call.keeping(is_tracer))
         if not compat.is_untransformed():
             return Direct(call.with_closure(), self)
-        if not is_jitted(call.fun):
+        if not is_jitted(call.fun) or jax.config.values["jax_disable_jit"]:
             return Direct(call, self)
         signature = call.tree, tuple(isinstance(leaf, jax.Array) for leaf in call.leaves)
         if (donated := self._donated.get(signature)) is None:
@@ -209,7 +209,9 @@ class Recorder:
 
 def wraps(fun: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """`functools.wraps` without the attributes: a wrapper of a jitted function is not itself jitted."""
-    return functools.wraps(fun, updated=())
+    # An Equinox module that has been through `jax.tree.map` has placeholders for these.
+    unusable = {name for name in ("__name__", "__qualname__") if not isinstance(getattr(fun, name, None), str)}
+    return functools.wraps(fun, [name for name in functools.WRAPPER_ASSIGNMENTS if name not in unusable], updated=())
 
 
 def identity(fun: Any) -> Any:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -41,17 +42,26 @@ class Wrapper:
         on_fault: What to do with its faults.
         kind: Tells apart those that one function keeps separate counts of.
         quiet: Log nothing before a step has been explained, since it may turn out to be harmless.
+        unasked: The check was put there by `gradguard run`, so nothing is said where it has to be left out.
     """
 
-    def __init__(self, fun: Callable[..., Any], on_fault: OnFault, kind: str = "", quiet: bool = False) -> None:
+    def __init__(
+        self, fun: Callable[..., Any], on_fault: OnFault, kind: str = "", quiet: bool = False, unasked: bool = False
+    ) -> None:
         self.channel = delivery.channel((identity(fun), kind), on_fault)
-        self.label = None if quiet else _name_of(fun)
+        self.label = None if quiet else _label(fun)
+        self.unasked = unasked
         self.births = BirthsCache()
 
 
-def _name_of(fun: Any) -> str:
+def _label(fun: Any) -> str:
+    """A function's name, and where it is defined."""
     fun = inspect.unwrap(fun)
-    return _name_of(fun.func) if isinstance(fun, functools.partial) else getattr(fun, "__name__", type(fun).__name__)
+    if isinstance(fun, functools.partial):
+        return _label(fun.func)
+    if code := getattr(fun, "__code__", None):
+        return f"{code.co_name} ({os.path.basename(code.co_filename)}:{code.co_firstlineno})"
+    return type(fun).__name__
 
 
 def failed(signals: Signals) -> Any:
@@ -103,7 +113,8 @@ class Watch:
     ) -> tuple[list[Any], Any]:
         """`through` and `flag`. On a fault, `subject` gets the traced call and the `extra` arrays.
 
-        `state` lists the values that earlier steps may have written. Given `hooks`, the values hold all lanes of their vmaps.
+        `state` lists the values that earlier steps may have written. Given `hooks`, the values hold all lanes of
+        their vmaps.
         """
         sent, replayer, caller = self._sent, self._replayer, self._caller
         if hooks and hooks.vmaps:
@@ -120,6 +131,7 @@ class Watch:
         written = set(state)
         step = Step(
             label=self.wrapper.label,
+            unasked=self.wrapper.unasked,
             names=all_names,
             subject=lambda arrays: subject(replayer(arrays[:count]), arrays[count:]),
             call=lambda arrays: caller(arrays[:count]),

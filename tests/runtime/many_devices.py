@@ -11,7 +11,7 @@ from support import blames
 import gradguard as gg
 
 P = jax.P
-W = np.ones((4, 8192), np.float32)  # large enough to be tested by its plain sum first
+W = np.ones((4, 8192), np.float32)
 HEALTHY = np.arange(1, 65, dtype=np.float32).reshape(16, 4)
 FAULTY = np.where(np.arange(16)[:, None] == 11, 0, HEALTHY).astype(np.float32)  # row 11 is on shard 5
 
@@ -122,13 +122,34 @@ def test_wait_sees_a_step_that_is_still_running(settings):
         assert len(reports) == count
 
 
-def test_a_loop_stops():
+def looping_steps(mesh):
+    mapped = lambda f: jax.jit(jax.shard_map(f, mesh=mesh, in_specs=(P(), P("data")), out_specs=P()))
+    mean = lambda w, x: jax.lax.pmean(loss(w, x), "data")
+    check = lambda x: jax.lax.pmean(gg.check(x, x > 0, "positive").mean(), "data")
+    return {
+        "jit": (jax.jit(lambda w, x: w - gg.checked_grad(loss)(w, x)), "jnp.sqrt got"),
+        "shard_map": (mapped(lambda w, x: w - gg.checked_grad(mean)(w, x)), "jnp.sqrt got"),
+        "check": (mapped(lambda w, x: w * check(x)), "positive"),
+    }
+
+
+@pytest.mark.parametrize("blocks", [True, False])
+@pytest.mark.parametrize("name", ["jit", "shard_map", "check"])
+def test_a_loop_stops(name, blocks):
     mesh, done = mesh_of(AxisType.Auto), 0
-    step, (w, x) = jax.jit(lambda w, x: w - gg.checked_grad(loss)(w, x)), placed(mesh, FAULTY)
-    with pytest.raises(gg.GradientError, match="jnp.sqrt got"):
+    (step, words), (w, x) = looping_steps(mesh)[name], placed(mesh, FAULTY)
+    with pytest.raises(Exception, match=words if blocks else "GradientError"):
         for done in range(10_000):  # noqa: B007
-            w = jax.block_until_ready(step(w, x))
-    assert done < 20
+            w = jax.block_until_ready(step(w, x)) if blocks else step(w, x)
+    assert done < (5 if blocks else 200)
+    assert jnp.isfinite(step(*placed(mesh, HEALTHY))).all()
+
+
+def test_outputs_on_different_devices():
+    spread = lambda x: [jax.device_put(x, device) for device in jax.devices()[:2]]
+    assert gg.checked(spread, on_fault="status")(jnp.float32(1))[1].ok
+    with pytest.raises(gg.GradientError):
+        gg.checked(spread)(jnp.float32(np.nan))
 
 
 def test_every_shard_skips_the_same_step():

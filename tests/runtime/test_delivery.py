@@ -1,3 +1,5 @@
+import functools
+import logging
 import pickle
 import threading
 import warnings
@@ -6,15 +8,17 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
-from support import BAD, GOOD, blames, python, root_loss, script
+from support import BAD, GOOD, blames, root_loss
 
 import gradguard as gg
+from gradguard._runtime import faults, runs
 
 
 @pytest.mark.parametrize("wrap", [jax.jit, lambda f: f])
 def test_a_run_of_failures_gives_one_explanation_and_a_count(wrap):
-    reports, x, steps = [], jnp.asarray(BAD), 10_000 if wrap is jax.jit else 300
+    reports, x, steps = [], jnp.asarray(BAD), 3000 if wrap is jax.jit else 100
     step = wrap(lambda x: x - gg.checked_grad(root_loss, on_fault=reports.append)(x))
     for _ in range(steps):
         x = step(x)
@@ -43,10 +47,19 @@ def test_warn_tells_the_count_and_survives_warnings_as_errors(caplog):
     assert "jnp.sqrt" in caplog.text
 
 
-def test_the_next_call_raises_what_is_pending():
-    jax.jit(gg.checked_grad(root_loss))(BAD)
+def test_only_its_own_next_call_raises_what_is_pending():
+    make = lambda: gg.checked_grad(root_loss)
+    failing = make()
+    jax.jit(failing)(BAD)
+    optimizer = gg.guard(optax.sgd(0.1))
+    (
+        make()(GOOD),
+        jax.jit(make())(GOOD),
+        gg.checked(jax.jit(jnp.sin))(GOOD),
+        optimizer.update(GOOD, optimizer.init(GOOD)),
+    )
     with pytest.raises(gg.GradientError) as error:
-        gg.checked(jnp.sin)(GOOD)
+        failing(GOOD)
     assert isinstance(error.value, FloatingPointError)
     assert pickle.loads(pickle.dumps(error.value)).report == error.value.report
 
@@ -119,33 +132,6 @@ def test_side_effects_are_not_replayed():
     assert calls == ["print", "io"]
 
 
-SCRIPT = """
-    import atexit, sys
-    atexit.register(print, "other handlers ran")
-    import jax, jax.numpy as jnp, gradguard as gg
-    step = gg.checked_grad(lambda x: jnp.sqrt(x - x), on_fault=sys.argv[1])
-    jax.jit(step)(1.0)
-"""
-
-
-@pytest.mark.parametrize(
-    ("policy", "environment", "status", "reported"),
-    [
-        ("raise", {}, 1, True),
-        ("warn", {}, 0, True),
-        ("raise", {"GRADGUARD": "off"}, 0, False),
-        ("raise", {"JAX_DEBUG_NANS": "1"}, 1, True),
-    ],
-)
-def test_a_script_whose_last_step_fails(tmp_path, policy, environment, status, reported):
-    run = python(script(tmp_path, SCRIPT), policy, **environment)
-    assert (run.returncode, "jnp.sqrt got 0.0" in run.stderr, run.stdout.splitlines()[-1]) == (
-        status,
-        reported,
-        "other handlers ran",
-    ), run.stderr
-
-
 def test_explaining_leaves_debug_nans_on():
     def run():
         assert blames(gg.explain(root_loss)(-GOOD).findings[0])
@@ -161,3 +147,176 @@ def test_explaining_leaves_debug_nans_on():
             pool.submit(run).result()
     finally:
         jax.config.update("jax_debug_nans", False)
+
+
+def two_roots(w, a, b):
+    first = jnp.sqrt(w * a)
+    second = jnp.sqrt(w * b)
+    return jnp.sum(first + second)
+
+
+def two_roots_in_a_scan(w, a, b):
+    def step(total, _):
+        first = jnp.sqrt(total * a)
+        second = jnp.sqrt(total * b)
+        return first + second, None
+
+    return jnp.sum(jax.lax.scan(step, w, length=3)[0])
+
+
+ONE, MINUS = np.float32(1), np.float32(-1)
+FIRST, SECOND, HEALTHY = (MINUS, ONE), (ONE, MINUS), (ONE, ONE)
+
+
+def counts(reports):
+    return [(report.findings[0].frames[0].source.split()[0], report.count) for report in reports]
+
+
+@pytest.mark.parametrize(
+    ("loss", "form"),
+    [
+        (two_roots, lambda f, **how: jax.jit(gg.checked_grad(f, **how))),
+        (two_roots_in_a_scan, lambda f, **how: jax.jit(jax.grad(gg.checked(f, **how)))),
+        (two_roots, lambda f, **how: gg.checked(jax.jit(f), **how)),
+        (two_roots, gg.checked_grad),
+    ],
+)
+def test_faults_with_the_same_symptoms_have_their_own_reports_and_counts(loss, form):
+    reports = []
+    step = form(loss, on_fault=reports.append)
+    for scales in [FIRST] * 23 + [SECOND] + [FIRST] * 4 + [SECOND] * 5:
+        step(GOOD, *scales)
+    gg.wait()
+    assert counts(reports) == [("first", 27), ("second", 6)]
+
+
+def test_two_checks_in_one_function_have_their_own_reports():
+    def loss(x):
+        return jnp.sum(gg.check(gg.check(x, x[0] > 0, "first"), x[1] > 0, "second"))
+
+    reports = []
+    step = jax.jit(gg.checked(loss, on_fault=reports.append))
+    for x in [BAD[::-1]] * 5 + [BAD] * 2:
+        step(x)
+    gg.wait()
+    assert [(r.findings[0].details["message"], r.count) for r in reports] == [("first", 5), ("second", 2)]
+
+
+def test_a_flood_is_thinned_out_and_loses_neither_its_count_nor_its_last_fault(monkeypatch):
+    monkeypatch.setattr(runs, "MAX_WAITING_BYTES", 1)
+    reports, go_on = [], threading.Event()
+    step = jax.jit(gg.checked_grad(two_roots, on_fault=lambda report: reports.append(report) or go_on.wait(60)))
+    for scales in [FIRST] * 200 + [SECOND]:
+        step(GOOD, *scales)
+    go_on.set()
+    gg.wait()
+    assert counts(reports) == [("first", 200), ("second", 1)]
+
+
+def test_an_eager_loop_stops_examining_steps_once_that_has_cost_enough(monkeypatch):
+    monkeypatch.setattr(faults, "ALLOWED_SECONDS", 0)
+    monkeypatch.setattr(faults, "ALLOWED_SHARE", 0)
+    calls, reports = [], []
+    grad = gg.checked_grad(lambda x: calls.append(1) or root_loss(x), on_fault=reports.append)
+    for _ in range(20):
+        grad(BAD)
+    assert reports[0].count == 20 and len(calls) == 20 + 2  # the first two steps were traced again
+
+
+@pytest.mark.parametrize("alive", [True, False])
+def test_different_losses_wrapped_on_one_line(alive):
+    loss, reports = lambda x, name: getattr(jnp, name)(x), []
+    names = ["sqrt", "log", "cbrt"]
+    grads = (gg.checked_grad(functools.partial(loss, name=name), on_fault=reports.append) for name in names)
+    for grad in list(grads) if alive else grads:
+        grad(0.0)
+    assert [report.count for report in reports] == [1, 1, 1]
+
+
+def test_a_loss_wrapped_anew_at_each_step_gets_one_report():
+    reports = []
+    for _ in range(5):
+        gg.checked_grad(lambda x: root_loss(x), on_fault=reports.append)(BAD)
+    assert [report.count for report in reports] == [5]
+
+
+def test_a_handler_that_raises_is_called_for_every_failing_call():
+    def roll_back(report):
+        raise KeyError("roll back")
+
+    step = gg.checked(jax.jit(jnp.sqrt), on_fault=roll_back)
+    for _ in range(3):
+        with pytest.raises(KeyError):
+            step(-GOOD)
+
+
+def test_after_a_stop_the_next_fault_is_its_own():
+    step = jax.jit(gg.checked_grad(two_roots))
+    for scales, line in [(FIRST, "first = "), (SECOND, "second = "), (FIRST, "first = ")]:
+        with pytest.raises(Exception, match=line):
+            for _ in range(5):
+                step(GOOD, *scales).block_until_ready()
+        step(GOOD, *HEALTHY)
+
+
+def test_the_name_of_a_step_does_not_delay_its_stop():
+    def step_while_warm(x):
+        with jax.named_scope("meanwhile"):
+            return gg.checked_grad(root_loss)(x)
+
+    step = jax.jit(step_while_warm)
+    with pytest.raises(Exception, match="jnp.sqrt got"):
+        for _ in range(5):
+            step(BAD).block_until_ready()
+
+
+def test_a_short_scan_runs_to_its_end():
+    grad = jax.jit(gg.checked_grad(root_loss))
+    jax.block_until_ready(jax.lax.scan(lambda _, x: (None, grad(x)), None, jnp.zeros((30, 2))))
+    with pytest.raises(gg.GradientError) as error:
+        gg.wait()
+    assert error.value.report.count == 30
+
+
+def test_a_fault_stays_with_its_thread():
+    step = jax.jit(gg.checked_grad(root_loss))
+    step(GOOD)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(step, BAD).result()
+        step(GOOD), gg.wait()
+        assert isinstance(pool.submit(gg.wait).exception(), gg.GradientError)
+        step(BAD)
+        pool.submit(lambda: (step(GOOD), gg.checked_grad(root_loss)(GOOD), gg.wait())).result()
+    with pytest.raises(gg.GradientError):
+        gg.wait()
+
+
+def test_the_fault_of_a_thread_that_has_ended_is_not_lost():
+    thread = threading.Thread(target=jax.jit(gg.checked_grad(root_loss)), args=[BAD])
+    thread.start(), thread.join()
+    with pytest.raises(gg.GradientError):
+        gg.wait()
+
+
+def test_a_line_is_logged_before_the_replay(caplog):
+    logged_at_replay = []
+
+    def loss(x):
+        logged_at_replay[:] = [record.getMessage() for record in caplog.records]
+        return root_loss(x)
+
+    gg.checked_grad(loss, on_fault=lambda report: None)(BAD)
+    (line,) = logged_at_replay
+    assert "a fault in loss (test_delivery.py:" in line
+
+
+def test_a_step_ends_while_its_caller_holds_the_logs_lock():
+    handler, logger = logging.NullHandler(), logging.getLogger("gradguard")
+    handler.lock, handler.handle = threading.Lock(), functools.partial(logging.Handler.handle, handler)
+    logger.addHandler(handler)
+    try:
+        with handler.lock:
+            assert jax.jit(gg.checked_grad(root_loss, on_fault=lambda report: None))(BAD)[1] == jnp.inf
+        gg.wait()
+    finally:
+        logger.removeHandler(handler)

@@ -1,0 +1,74 @@
+"""Flax NNX models are graphs, and are changed in place. A check must leave both as they are."""
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from support import assert_same, blames
+
+import gradguard as gg
+
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+X = jnp.arange(8.0).reshape(4, 2)
+eager_and_jit = pytest.mark.parametrize("wrap", [lambda f: f, nnx.jit], ids=["eager", "jit"])
+
+
+class Shared(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.first = self.second = nnx.Linear(2, 2, rngs=rngs)
+        self.norm = self.norm_again = nnx.BatchNorm(2, rngs=rngs)
+        self.drop = self.drop_again = nnx.Dropout(0.5, rngs=rngs)
+
+    def __call__(self, x):
+        y = self.second(self.norm_again(self.norm(self.first(x)) + 3))
+        self.sow(nnx.Intermediate, "y", y)
+        return jnp.mean((self.drop(y) - self.drop_again(y)) ** 2)
+
+
+class NoPytree(Shared, pytree=False):
+    pass
+
+
+def numbers(*trees):
+    leaves = jax.tree.leaves([nnx.state(tree) for tree in trees])
+    return [jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x for x in leaves]
+
+
+@eager_and_jit
+@pytest.mark.parametrize("kind", [Shared, NoPytree])
+@pytest.mark.parametrize("grad", [gg.checked_grad, lambda f: nnx.grad(gg.checked(f))], ids=["checked_grad", "checked"])
+def test_shared_layers_train_as_they_do_unchecked(wrap, kind, grad):
+    def train(grad):
+        model = kind()
+        optimizer, layer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param), model.norm
+        wrap(lambda model, optimizer: optimizer.update(model, grad(lambda m: m(X))(model)))(model, optimizer)
+        assert model.norm is model.norm_again is layer and hasattr(model, "y")
+        return numbers(model)
+
+    gg.testing.assert_close(train(grad), train(nnx.grad))
+
+
+@eager_and_jit
+def test_a_model_in_two_arguments_and_in_the_result_is_one_object(wrap):
+    def count(model, layer):
+        assert model.norm is layer
+        layer.mean[...] += 1
+        return model
+
+    model = Shared()
+    assert wrap(gg.checked(count))(model, model.norm) is model and gg.checked(wrap(count))(model, model.norm) is model
+    assert_same(model.norm.mean[...], jnp.full(2, 2.0))
+
+
+@eager_and_jit
+def test_a_fault_names_the_shared_leaf_once(wrap):
+    def loss(model, x):
+        return jnp.sum(jnp.sqrt(model.first.bias[...])) + model(x)  # culprit
+
+    with pytest.raises(gg.GradientError) as error:
+        wrap(nnx.grad(gg.checked(loss)))(Shared(), X)
+        gg.wait()
+    finding = error.value.report.findings[0]
+    assert blames(finding) and finding.leaves == ["model.first.bias.value"]
