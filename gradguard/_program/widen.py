@@ -54,7 +54,7 @@ def _holds_arrays(param: Any) -> bool:
     return compat.is_jaxpr(param) and any(var.aval.shape for var in compat.opened(param)[0].invars)
 
 
-def _foreign_body(site: Site) -> tuple[core.Jaxpr, list[Any]] | None:
+def foreign_body(site: Site) -> tuple[core.Jaxpr, list[Any]] | None:
     """What another library's primitive computes, such as Lineax's solve, which keeps dtypes among its parameters."""
     eqn = site.eqn
     module = getattr(eqn.primitive.impl, "__module__", None) or "jax"
@@ -72,7 +72,7 @@ def _rule(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
         narrow = [jnp.asarray(x, var.aval.dtype) if is_inexact(var.aval) else x for x, var in zip(args, eqn.invars)]
         return [wide(x) for x in compat.bind(eqn, narrow)]
     args = [wide(x) for x in args]
-    if (inner := _foreign_body(site)) is not None:
+    if (inner := foreign_body(site)) is not None:
         return widened(inner[0])(*inner[1], *args)
     if site.name == "reduce_precision":
         return args
