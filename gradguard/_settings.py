@@ -7,11 +7,19 @@ from typing import Any
 
 import jax
 
+# Someone who calls `explain` can watch it and interrupt it, and a large model takes minutes to compile. So unless they
+# set a budget, it is only there to end a diagnosis that nobody is watching.
+DEFAULT_BUDGET_ON_REQUEST = 1800.0
+
+
+class _Default(float):
+    """A number that the user didn't choose. It stays so when `configure` returns it and is given it back."""
+
 
 @dataclasses.dataclass
 class Settings:
     enabled: bool = os.environ.get("GRADGUARD", "").strip().lower() not in ("off", "0", "false", "no")
-    time_budget: float = 120.0
+    time_budget: float = _Default(120)
     max_host_bytes: int = 2 << 30
     capture_dir: Path | None = None
     max_captures: int = 5
@@ -19,6 +27,16 @@ class Settings:
 
 
 settings = Settings()
+
+
+def budget_on_request() -> float:
+    """The seconds for a diagnosis that the user calls, as against one that holds up a checked step."""
+    return DEFAULT_BUDGET_ON_REQUEST if isinstance(settings.time_budget, _Default) else settings.time_budget
+
+
+def raises_own_failures() -> bool:
+    """Whether gradguard raises its own failures. Its tests switch that on, in a way that subprocesses inherit."""
+    return os.environ.get("_GRADGUARD_RAISE_FAILURES") == "1"
 
 
 def configure(**changes: Any) -> dict[str, Any]:
@@ -32,7 +50,8 @@ def configure(**changes: Any) -> dict[str, Any]:
     Other Parameters:
         enabled (bool): When false, checks and probes leave exactly JAX's own program. Changing it clears JAX's
             caches, so that steps which are already compiled follow.
-        time_budget (float): Seconds that one diagnosis of a checked step may take. Default 120.
+        time_budget (float): Seconds that one diagnosis may take, or `math.inf`. Until it is set, that of a checked
+            step gets 120, and one that you call, such as `explain` or `audit`, gets 1,800.
         max_host_bytes (int): A jitted step with larger arguments sends only counts to the host, and is not
             replayed. Read when the step is compiled. Default 2 GiB.
         capture_dir (str | Path | None): A folder in which each explained fault saves its arguments and report.

@@ -1,9 +1,6 @@
 """One run of a program, in which any intermediate value can be looked at, in bounded memory."""
 
 import functools
-import math
-import threading
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,27 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from . import compat
+from .deadline import OutOfTime as OutOfTime
+from .deadline import check_deadline
 from .graph import Graph, Node, is_inexact
 
 SEGMENT_BYTES = 128 << 20
 FINITE, INF, NAN = range(3)
-
-
-class OutOfTime(Exception):
-    """The diagnosis passed its time budget."""
-
-
-_local = threading.local()
-
-
-def set_deadline(deadline: list[float]) -> None:
-    """Make this thread's replays stop at `deadline[0]`, a `time.monotonic()` that another thread may bring forward."""
-    _local.deadline = deadline
-
-
-def check_deadline() -> None:
-    if time.monotonic() > getattr(_local, "deadline", [math.inf])[0]:
-        raise OutOfTime
 
 
 def to_host(value: Any) -> np.ndarray:

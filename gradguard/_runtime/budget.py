@@ -1,62 +1,141 @@
-"""A hard limit on a diagnosis's time."""
+"""A hard limit on a diagnosis's time.
+
+Nothing interrupts XLA while it compiles or runs. So a diagnosis gets a thread of its own, and its caller only waits:
+that keeps the caller free to show progress, to give up at the deadline, and to see Ctrl-C.
+"""
 
 import contextlib
-import math
+import ctypes
+import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 
 from .._program import compat
-from .._program.tape import OutOfTime, set_deadline
-from .worker import enter_background
+from .._program.callbacks import gate
+from .._program.deadline import Deadline, OutOfTime, begin_stage, current_deadline, spanned_devices, until
+from .._report.progress import StatusLine
+from .._settings import budget_on_request
+from .worker import enter_background, in_background
+
+POLL_SECONDS = 0.1  # often enough that the clock on the progress line looks live
+EXIT_GRACE_SECONDS = 0.5  # enough for a diagnosis that is between two operations to stop
+EXIT_PATIENCE_SECONDS = 60.0  # where it isn't safe to leave one behind; few compilations take longer
+
+_Result = TypeVar("_Result")
+
+# An event for each task that was given up on, set when its thread leaves. `Thread.is_alive` is wrong after Ctrl-C.
+_stragglers: list[threading.Event] = []
 
 
-def within(seconds: float, task: Callable[[], None], x64: bool) -> None:
+def within(seconds: float, task: Callable[[], _Result], x64: bool, values: Sequence[Any] = ()) -> _Result:
     """Run a task on a thread of its own, clear of the caller's JAX contexts, and raise what it raises.
 
-    After `seconds`, raise OutOfTime. The task then stops by itself, once the operation that it is in returns.
+    After `seconds`, raise OutOfTime. The task then stops by itself, once the operation that it is in returns. If any
+    of the `values` that it works on spans processes, they all stop together, at the end of a stage.
     """
+    deadline = Deadline(seconds, spanned_devices(values))
+    results: list[_Result] = []
     errors: list[BaseException] = []
-    deadline = [time.monotonic() + seconds]
+    done = threading.Event()
 
-    def run() -> None:
-        set_deadline(deadline)
+    def run() -> _Result:
         quiet = jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow")
         with contextlib.ExitStack() as stack:
-            for context in (jax.enable_x64(x64), compat.lenient(), *quiet):
+            for context in (until(deadline), jax.enable_x64(x64), compat.lenient(), *quiet):
                 stack.enter_context(context)
-            task()
+            return task()
 
     def apart() -> None:
         enter_background()
         try:
-            run()
+            results.append(run())
         except BaseException as error:
             errors.append(error)
+        finally:
+            done.set()
 
-    thread = threading.Thread(target=apart, name="gradguard-replay", daemon=True)
     try:
-        thread.start()
-    except RuntimeError:  # Python starts no thread while it exits
-        return run()
-    try:
-        thread.join(None if math.isinf(seconds) else seconds)
+        try:
+            threading.Thread(target=apart, name="gradguard-replay", daemon=True).start()
+        except RuntimeError:  # Python starts no thread while it exits
+            done.set()
+            return run()
+        _wait(done, deadline)
     finally:
-        deadline[0] = 0
-    if thread.is_alive():
-        stragglers.append(thread)
-        raise OutOfTime
+        if not done.is_set():
+            deadline.abandoned = True
+            _stragglers.append(done)
     if errors:
         raise errors[0]
-    return None
+    return results[0]
 
 
-stragglers: list[threading.Thread] = []  # Python aborts if one of these is still inside XLA when it exits
+def _wait(done: threading.Event, deadline: Deadline) -> None:
+    with StatusLine(wanted=not in_background()) as line:
+        while not done.wait(POLL_SECONDS):
+            if deadline.must_stop_now():
+                raise OutOfTime(deadline.stage)
+            line.show(deadline.stage)
+
+
+class Budget:
+    """The time for one call by the user, such as an audit, which all of its parts share. `values` are its arrays."""
+
+    def __init__(self, values: Sequence[Any] = ()) -> None:
+        self._values = values
+        self.deadline = Deadline(budget_on_request(), spanned_devices(values))
+
+    def replay(self, task: Callable[[], _Result]) -> _Result:
+        """`within` the time that is left."""
+        return within(self.deadline.seconds_left, task, bool(jax.enable_x64.value), self._values)
+
+    def run(self, stage: str, task: Callable[[], _Result]) -> _Result:
+        """Like `replay`, for a single stage that runs on the caller's mesh and device, and at its precision."""
+        if current_deadline():  # it is one step of a larger task, which already has its thread
+            return task()
+        mesh, device = jax.sharding.get_mesh(), jax.default_device.value
+        precision = jax.default_matmul_precision.value
+
+        def staged() -> _Result:
+            begin_stage(stage)
+            with jax.set_mesh(mesh), jax.default_device(device), jax.default_matmul_precision(precision):
+                return jax.block_until_ready(task())
+
+        return self.replay(staged)
 
 
 def join_stragglers() -> None:
-    """Called as Python exits."""
-    for thread in stragglers:
-        thread.join(60)
+    """Called as Python exits, which must neither wait for a task that was given up on, nor crash because of it."""
+    if _all_leave_within(EXIT_GRACE_SECONDS):
+        return
+    gate.shut(EXIT_PATIENCE_SECONDS)
+    _all_leave_within(EXIT_GRACE_SECONDS)  # a replay that is between two callbacks reaches the gate meanwhile
+    if not _make_safe_to_leave_behind():
+        _all_leave_within(EXIT_PATIENCE_SECONDS)
+
+
+def _all_leave_within(seconds: float) -> bool:
+    end = time.monotonic() + seconds
+    return all(done.wait(max(end - time.monotonic(), 0)) for done in _stragglers)
+
+
+def _make_safe_to_leave_behind() -> bool:
+    """Let Python exit as usual while a thread is inside XLA, and say whether that is possible on this system.
+
+    `os._exit` would be simpler, but an exit handler can't know the status that the program is leaving with.
+    """
+    try:
+        c = ctypes.CDLL("libc.so.6")
+    except OSError:
+        return False
+    # Python kills a thread that comes back from XLA during its exit, and C++ answers with an abort on that thread. Let
+    # it sleep instead, as Python 3.14 does by itself. The alarm ends the process if the main thread aborts.
+    c.signal(int(signal.SIGABRT), c.pause)
+    signal.alarm(int(EXIT_PATIENCE_SECONDS))
+    # Once Python is done, leave with its status at once. C++ would go on to destroy objects that the thread still uses.
+    c.on_exit(c["_exit"], None)
+    return True
