@@ -13,6 +13,7 @@ from jax import lax
 
 from .._program import compat
 from .._program.calls import Traced, is_traced
+from .._program.deadline import check_deadline, current_deadline
 from .._program.derivative import Argnums, Differentiated, as_loss, check_function
 from .._program.graph import is_inexact
 from .._program.widen import in_64_bits
@@ -40,25 +41,33 @@ def _every_element(problem: Problem, seed: int) -> LeafCheck:
     """Verdicts of shape (inputs, outputs)."""
     size = min(CHUNK, problem.size)
 
-    def chunk(start: jax.Array, *values: Any) -> LeafCheck:
-        comparison = Comparison(problem, values, True, seed)
+    def chunk(start: jax.Array, iterations: jax.Array, *values: Any) -> LeafCheck:
+        comparison = Comparison(problem, values, iterations, True, seed)
         return lax.map(comparison.element, jnp.minimum(start + jnp.arange(size), problem.size - 1))
 
     run = in_64_bits(chunk, _shapes(size, problem.out_size))
+    arguments = [problem.iterations(), *problem.values]
     starts = np.arange(0, problem.size, size, dtype=np.int32)
     if is_traced(problem.values) or compat.is_staging():
-        found = jax.tree.map(jnp.concatenate, lax.map(lambda start: run(start, *problem.values), starts))
+        found = jax.tree.map(jnp.concatenate, lax.map(lambda start: run(start, *arguments), starts))
     else:
-        shown = len(starts) > 1 and sys.stderr.isatty()
-        parts = [jax.block_until_ready(run(start, *problem.values)) for start in track(starts, "Verifying", shown)]
+        # A diagnosis has a progress line of its own.
+        shown = len(starts) > 1 and sys.stderr.isatty() and not current_deadline()
+        parts = []
+        for start in track(starts, "Verifying", shown):
+            check_deadline()
+            parts.append(jax.block_until_ready(run(start, *arguments)))
         found = jax.tree.map(lambda *xs: jnp.concatenate(xs), *parts)
     return jax.tree.map(lambda x: x[: problem.size], found)
 
 
 def _sampled(problem: Problem, seed: int) -> tuple[LeafCheck, jax.Array]:
+    arguments = [problem.iterations(), *problem.values]
+
     def run(narrow: bool) -> tuple[LeafCheck, jax.Array]:
-        sample = lambda *values: Comparison(problem, values, False, seed).sample(narrow)
-        return in_64_bits(sample, (_shapes(len(problem.shapes)), jax.ShapeDtypeStruct((), jnp.int32)))(*problem.values)
+        check_deadline()
+        sample = lambda iterations, *values: Comparison(problem, values, iterations, False, seed).sample(narrow)
+        return in_64_bits(sample, (_shapes(len(problem.shapes)), jax.ShapeDtypeStruct((), jnp.int32)))(*arguments)
 
     if not is_traced(problem.values) and not compat.is_staging() and (quick := run(False))[1]:
         return quick
@@ -167,11 +176,17 @@ def verify_traced(
     )
 
 
-def _verifier(
-    fun: Callable[..., Any], argnums: Argnums, has_aux: bool, scalar: bool, **options: Any
+def verifier(
+    fun: Callable[..., Any],
+    argnums: Argnums,
+    has_aux: bool,
+    scalar: bool,
+    run: Callable[..., Verification] = verify_traced,
+    **options: Any,
 ) -> Callable[..., Verification]:
+    """`verify_grad` if `scalar`, and otherwise `verify_jacobian`. `run` stands in for `verify_traced`."""
     check_function(fun, argnums)
-    _check_options(options["mode"], options["order"])
+    _check_options(options.get("mode", "reverse"), options.get("order", 1))
 
     @functools.wraps(fun, updated=())
     def main(*args: Any, **kwargs: Any) -> Any:
@@ -184,7 +199,7 @@ def _verifier(
         traced = wrt.call.trace_anyhow()
         count = len(traced.jaxpr.outvars)
         outs = [i for i in range(traced.layout.count) if is_inexact(traced.jaxpr.outvars[i].aval)]
-        result = verify_traced(traced, wrt.indices(traced), outs, **options)
+        result = run(traced, wrt.indices(traced), outs, **options)
 
         def nested(blocks: Any) -> Any:
             by_output = dict(zip(outs, map(wrt.tree, blocks)))
@@ -222,7 +237,7 @@ def verify_grad(
         exhaustive: Check every entry, not random directions. By default this is done for up to 32 inputs.
         seed: Chooses the random directions.
     """
-    return _verifier(fun, argnums, has_aux, True, mode=mode, order=order, exhaustive=exhaustive, seed=seed)
+    return verifier(fun, argnums, has_aux, True, mode=mode, order=order, exhaustive=exhaustive, seed=seed)
 
 
 def verify_jacobian(
@@ -236,4 +251,4 @@ def verify_jacobian(
     seed: int = 0,
 ) -> Callable[..., Verification]:
     """Like `verify_grad`, for a function that returns any pytree of arrays."""
-    return _verifier(fun, argnums, has_aux, False, mode=mode, order=order, exhaustive=exhaustive, seed=seed)
+    return verifier(fun, argnums, has_aux, False, mode=mode, order=order, exhaustive=exhaustive, seed=seed)

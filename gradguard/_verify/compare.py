@@ -28,6 +28,7 @@ class Probe(NamedTuple):
     undistorted: Array
     terms: Array  # the size of what was summed to give the slope
     estimate: Estimate
+    finished: Array  # whether the derivatives' loops ended
 
 
 def _vector(arrays: Sequence[Any]) -> Array:
@@ -46,14 +47,12 @@ def worst(checks: LeafCheck) -> Array:
 class Comparison:
     """A problem at one point. With `every_row` each output is compared; otherwise two random mixtures of them."""
 
-    def __init__(self, problem: Problem, values: Sequence[Any], every_row: bool, seed: int) -> None:
-        self.problem, self.values = problem, values
+    def __init__(self, problem: Problem, values: Sequence[Any], iterations: Array, every_row: bool, seed: int) -> None:
+        self.problem, self.values, self.iterations = problem, values, iterations
         self.seed = seed
         leaves = [wide(values[i]) for i in problem.indices]
         self.x = _vector(leaves)
-        self._outputs = jax.jit(
-            lambda x: _vector(problem.value(*substituted(values, problem.indices, problem.leaves(x))))
-        )
+        self._outputs = jax.jit(self._evaluate)
         outputs = self._outputs(self.x)
         self.has_value = jnp.all(jnp.isfinite(outputs))
         self.rows = None if every_row or problem.out_size == 1 else self._mixtures(outputs)
@@ -68,6 +67,12 @@ class Comparison:
         self.undistorted = self._analytic(problem.undistorted)[0] if problem.undistorted else self.slope
         self.signs = self._signs(0) if gradient is None else jnp.where(gradient[0] < 0, -1.0, 1.0)
         self.total = self.slope(self.own * self._signs(1))[1]
+
+    def _evaluate(self, x: Array) -> Array:
+        """The outputs at a point. Where a loop runs away they are NaN, so the step is dropped as outside the domain."""
+        problem = self.problem
+        outs, finished = problem.value(self.iterations, *substituted(self.values, problem.indices, problem.leaves(x)))
+        return jnp.where(finished, _vector(outs), jnp.nan)
 
     @staticmethod
     def _typical(x: Array) -> Array:
@@ -92,37 +97,41 @@ class Comparison:
     def _mix(self, outputs: Array) -> Array:
         return outputs if self.rows is None else self.rows @ outputs
 
-    def _analytic(self, derivative: Wide) -> tuple[Callable[[Array], tuple[Array, Array]], Array | None]:
-        """A function from a direction to the slopes and the size of their terms; in reverse mode, the Jacobian too."""
+    def _analytic(self, derivative: Wide) -> tuple[Callable[[Array], tuple[Array, Array, Array]], Array | None]:
+        """A function of a direction and, in reverse mode, the Jacobian.
+
+        The function gives the slopes, the size of their terms, and whether the derivative's loops ended.
+        """
         problem = self.problem
         if problem.forward:
 
-            def push(direction: Array) -> tuple[Array, Array]:
-                tangent = _vector(derivative(*self.values, *problem.leaves(direction)))
-                return self._mix(tangent), jnp.abs(tangent) if self.rows is None else jnp.abs(self.rows) @ jnp.abs(
-                    tangent
-                )
+            def push(direction: Array) -> tuple[Array, Array, Array]:
+                tangents, finished = derivative(self.iterations, *self.values, *problem.leaves(direction))
+                tangent = _vector(tangents)
+                terms = jnp.abs(tangent) if self.rows is None else jnp.abs(self.rows) @ jnp.abs(tangent)
+                return self._mix(tangent), terms, finished
 
             return jax.jit(push), None
 
-        def pull(i: Array) -> Array:
+        def pull(i: Array) -> tuple[Array, Array]:
             row = (jnp.arange(problem.out_size) == i).astype(jnp.float64) if self.rows is None else self.rows[i]
-            return _vector(derivative(*self.values, *problem.outputs(row)))
+            cotangents, finished = derivative(self.iterations, *self.values, *problem.outputs(row))
+            return _vector(cotangents), finished
 
-        jacobian = lax.map(pull, jnp.arange(self.centre.size))
+        jacobian, finished = lax.map(pull, jnp.arange(self.centre.size))
 
-        def apply(direction: Array) -> tuple[Array, Array]:
+        def apply(direction: Array) -> tuple[Array, Array, Array]:
             terms = jnp.where(direction == 0, 0, jacobian * direction)
-            return jnp.sum(terms, axis=1), jnp.linalg.norm(terms, axis=1)
+            return jnp.sum(terms, axis=1), jnp.linalg.norm(terms, axis=1), finished.all()
 
         return apply, jacobian
 
     def probe(self, direction: Array) -> Probe:
         along = lambda step: self._mix(self._outputs(self.x + step * direction))
-        analytic, terms = self.slope(direction)
-        return Probe(
-            analytic, self.undistorted(direction)[0], terms, estimate(along, self.centre, self.problem.precision)
-        )
+        analytic, terms, finished = self.slope(direction)
+        undistorted, _, also_finished = self.undistorted(direction)
+        found = estimate(along, self.centre, self.problem.precision)
+        return Probe(analytic, undistorted, terms, found, finished & also_finished)
 
     def judge(self, probe: Probe, index: Any = -1, unit: Any = 1.0) -> LeafCheck:
         """A verdict for each row. The slopes are given for a step of `1 / unit` along the probe's direction."""
@@ -135,7 +144,7 @@ class Comparison:
         settled = found.uncertainty <= tolerance + resolution
         differs = gap > allowed
         outcomes = [
-            (~self.has_value, Code.NO_VALUE),
+            (~self.has_value | ~probe.finished, Code.NO_VALUE),
             (~jnp.isfinite(probe.analytic), Code.NONFINITE),
             (found.jump, Code.JUMP),
             (jnp.isinf(found.uncertainty), Code.EDGE),
@@ -199,7 +208,7 @@ class Comparison:
             return jnp.any((self._excess(probe) > 1) | (self.judge(probe).code != Code.RIGHT))
 
         zeros = jnp.zeros_like(self.centre)
-        blank = Probe(zeros, zeros, zeros, Estimate(zeros, zeros, zeros, zeros > 0, zeros))
+        blank = Probe(zeros, zeros, zeros, Estimate(zeros, zeros, zeros, zeros > 0, zeros), jnp.bool_(True))
         going = lambda state: (state[0] == 0) | (suspect(state[4]) & (state[2] - state[1] > 1))
         count, lo, _, _, whole = lax.while_loop(going, halve, (jnp.int32(0), bounds[0], bounds[1], jnp.zeros(2), blank))
         leaf = self.judge(whole)

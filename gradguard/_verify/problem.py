@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend import core
 
 from .._program import compat, source
+from .._program.bounded import Bounded, count_iterations
 from .._program.calls import lower
 from .._program.derivative import substituted
 from .._program.graph import Graph, is_inexact
@@ -19,6 +20,7 @@ from .._program.local import quiet_rule
 from .._program.sites import CUSTOM, MOVES, SEALED, Site, bodies
 from .._program.widen import is_narrow, widened
 from .._safe.backward import NAME as CHANGED_GRADIENT
+from .differences import EVALUATIONS
 
 _SAMPLER = "random_gamma"  # its derivative is right on average, and is not the slope for a fixed key
 
@@ -68,13 +70,25 @@ def _is_shift(graph: Graph, slot: int) -> bool:
 
 
 class Wide:
-    """A flat function, traced in its own dtypes."""
+    """A flat function, traced in its own dtypes. Its loops are bounded: in 64 bits they may not end."""
 
     def __init__(self, fun: Callable[..., Sequence[Any]], values: Sequence[Any]) -> None:
         self.jaxpr, self.consts = lower(fun, values)
+        program = Bounded(self.jaxpr, runs=EVALUATIONS)
 
-    def __call__(self, *values: Any) -> list[Any]:
-        return widened(self.jaxpr)(*self.consts, *values)
+        def bounded(own_iterations: Any, *values: Any) -> list[Any]:
+            outs, finished = program(program.allowance(own_iterations), *self.consts, *values)
+            return [*outs, finished]
+
+        self._bounded = lower(bounded, [np.int32(0), *values]) if program.may_run_away else None
+
+    def __call__(self, own_iterations: Any, *values: Any) -> tuple[list[Any], jax.Array]:
+        """The outputs in 64 bits, and whether the run finished. `own_iterations` is from `Problem.iterations`."""
+        if self._bounded is None:
+            return widened(self.jaxpr)(*self.consts, *values), jnp.bool_(True)
+        jaxpr, consts = self._bounded
+        *outs, finished = widened(jaxpr)(*consts, own_iterations, *values)
+        return outs, finished
 
 
 def _rounded_constants(graph: Graph) -> dict[float, float]:
@@ -206,6 +220,10 @@ class Problem:
             )
         except (ValueError, TypeError, NotImplementedError, RuntimeError):  # what was stopped can't be differentiated
             return None
+
+    def iterations(self) -> Any:
+        """How many the `while` loops of the value and its derivative take, as the user runs them."""
+        return count_iterations(self.derivative.jaxpr, [*self.derivative.consts, *self.values, *self._seeds()])
 
     def finite(self, values: Sequence[Any]) -> jax.Array:
         """For each leaf, whether its derivative is finite in the user's own precision."""

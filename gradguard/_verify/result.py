@@ -33,10 +33,16 @@ _MEANINGS = {
     Code.SOLVER: ("inconclusive", "the gap is small enough to come from an iterative solver's tolerance; tighten it"),
     Code.STOPPED: ("inconclusive", "the gap may come from {deliberate}, which hides code that has no derivative"),
     Code.NOISY: ("inconclusive", "the differences do not settle: the function is too rough or too flat here"),
-    Code.EDGE: ("inconclusive", "the point is on the edge of the domain: steps to one side are not finite"),
+    Code.EDGE: (
+        "inconclusive",
+        "the point is on the edge of the domain: steps to one side are not finite, or a loop doesn't end there",
+    ),
     Code.KINK: ("not differentiable", "a kink: the slopes to the left and to the right differ"),
     Code.JUMP: ("not differentiable", "a jump, or chaos: the smallest steps change the value as much as larger ones"),
-    Code.NO_VALUE: ("inconclusive", "the function's value is not finite; gg.explain says why"),
+    Code.NO_VALUE: (
+        "inconclusive",
+        "the function's value is not finite (gg.explain says why), or a loop doesn't end in 64 bits",
+    ),
     Code.WRONG: ("wrong", "the derivative differs from the slope; gg.explain(fun, verify=True) names the rule"),
     Code.NONFINITE: ("wrong", "the derivative is NaN or infinite; gg.explain says why"),
 }
