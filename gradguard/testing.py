@@ -7,14 +7,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ._diagnose.diagnosis import Options
+from ._diagnose.diagnosis import CHECKING, Options
+from ._diagnose.stages import why_not
 from ._program.calls import Call, is_array, leaf_names
+from ._program.deadline import OutOfTime
 from ._program.derivative import Argnums
 from ._report import Report, printable, show
+from ._runtime.budget import Budget
 from ._transforms.explain import explain, explained, loss_subject
 from ._transforms.recording import wraps
 from ._transforms.selection import Selection
-from ._verify import verify_grad
+from ._verify import Verification, verify_traced
+from ._verify.api import verifier
 
 __all__ = ["assert_close", "assert_finite_grads", "assert_grads", "assert_no_recompile", "assert_nonzero_grads"]
 
@@ -39,13 +43,21 @@ def assert_grads(
         **options: For `gg.verify_grad`.
     """
     __tracebackhide__ = True
-    result = verify_grad(fun, argnums, has_aux, **options)(*args)
+    budget = Budget(jax.tree.leaves(args))
+
+    def verify_in_time(*arguments: Any, **options: Any) -> Verification:
+        return budget.run("verifying the gradient", lambda: verify_traced(*arguments, **options))
+
+    try:
+        result = verifier(fun, argnums, has_aux, True, verify_in_time, **options)(*args)
+    except OutOfTime as error:
+        raise AssertionError(f"The gradient is not confirmed: {why_not(error)}") from None
     if all(
         leaf.verdict in ("right", *([allow] if isinstance(allow, str) else allow)) for leaf in result.leaves.values()
     ):
         return
     blame = (
-        explained(loss_subject(fun, argnums, has_aux, args, {}), Options(verify=True))
+        explained(loss_subject(fun, argnums, has_aux, args, {}), Options(verify=True), budget)
         if result.verdict == "wrong"
         else Report()
     )
@@ -56,7 +68,8 @@ def assert_finite_grads(fun: Callable[..., Any], *args: Any, argnums: Argnums = 
     """Assert that the value and the gradient of `fun` at `args` are finite."""
     __tracebackhide__ = True
     report = explained(loss_subject(fun, argnums, has_aux, args, {}), Options())
-    if not report.ok:
+    # A step that can't be replayed is still run, so that warning leaves nothing open. One about `gg.check` does.
+    if not report.ok or any(finding.details.get("stage") == CHECKING for finding in report.findings):
         raise AssertionError(str(report))
 
 

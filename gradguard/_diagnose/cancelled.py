@@ -8,16 +8,18 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import core
 
+from .._program.bounded import Runaway
+from .._program.calls import lower
 from .._program.graph import is_inexact
-from .._program.interpreter import Interpreter
+from .._program.interpreter import Interpreter, Rule
 from .._program.sites import Site
 from .._program.tape import to_host
 from .._report import Finding, number, show
-from .replay import MAX_COMPILED, Replay
+from .replay import Experiment, Run
 from .words import at, listed
 
 NOISE = 2.0**-6
@@ -44,30 +46,36 @@ def _noisy(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
 
 
 class Cancellation:
-    """Experiments on one gradient program: with noise in its sums, and at parameters that are nudged a little."""
+    """Experiments on one gradient program: with noise in its sums, and at parameters that are nudged a little.
 
-    def __init__(self, replay: Replay, gradients: Sequence[np.ndarray]) -> None:
-        self.replay, self.gradients = replay, gradients
-        self._programs: dict[bool, Any] = {}
+    An experiment that makes a loop run away shows nothing, so what rests on it is not claimed.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self.replay, self.gradients, self._compiled = run.replay, run.gradients, run.compiled
+        self._programs: dict[bool, Experiment] = {}
+        self._noise: list[Any] = []
 
     def _gradients(self, values: Sequence[Any], noisy: bool) -> list[np.ndarray]:
         return self._run(values, noisy)[1:]
 
     def _run(self, values: Sequence[Any], noisy: bool) -> list[np.ndarray]:
         """The loss, and then the gradients."""
-
-        def choose(site: Site) -> Any:
-            return (
-                _noisy
-                if noisy and site.name in _SUMS and site.transposed and is_inexact(site.eqn.outvars[0].aval)
-                else None
-            )
-
         if noisy not in self._programs:
-            program = Interpreter(self.replay.jaxpr, choose, inline=True)
-            run = lambda *values: [x for i, x in enumerate(program(*values)) if not 0 < i < self.replay.count]
-            self._programs[noisy] = jax.jit(run) if len(self.replay.graph.nodes) <= MAX_COMPILED else run
-        return [to_host(x) for x in self._programs[noisy](*values)]
+            jaxpr = self._with_noise() if noisy else self.replay.jaxpr
+            wanted = [0, *range(self.replay.count, len(jaxpr.outvars))]
+            self._programs[noisy] = Experiment(jaxpr, self.replay, wanted, self._compiled)
+        return [to_host(x) for x in self._programs[noisy]([*self._noise, *values] if noisy else values)]
+
+    def _with_noise(self) -> core.Jaxpr:
+        """The program with noise in its backward sums. Its first inputs are `self._noise`."""
+
+        def choose(site: Site) -> Rule | None:
+            is_sum = site.name in _SUMS and site.transposed and is_inexact(site.eqn.outvars[0].aval)
+            return _noisy if is_sum else None
+
+        jaxpr, self._noise = lower(Interpreter(self.replay.jaxpr, choose, inline=True), self.replay.input_shapes)
+        return jaxpr
 
     @cached_property
     def _nudged_values(self) -> list[Any]:
@@ -80,8 +88,11 @@ class Cancellation:
         return values
 
     @cached_property
-    def nudged(self) -> list[np.ndarray]:
-        return self._gradients(self._nudged_values, False)
+    def nudged(self) -> list[np.ndarray] | None:
+        try:
+            return self._gradients(self._nudged_values, False)
+        except Runaway:
+            return None
 
     def _negligible(
         self, gradients: Sequence[np.ndarray], values: Sequence[Any]
@@ -96,14 +107,17 @@ class Cancellation:
     @cached_property
     def cancelled(self) -> dict[int, tuple[np.ndarray, np.ndarray]]:
         """By leaf, the entries that cancel here and nearby too, so not by chance or at a minimum; and their terms."""
-        here = self._negligible(self.gradients, self.replay.values)
-        if not any(mask.any() for mask, _ in here):
+        try:
+            here = self._negligible(self.gradients, self.replay.values)
+            if not any(mask.any() for mask, _ in here) or self.nudged is None:
+                return {}
+            nearby = self._negligible(self.nudged, self._nudged_values)
+        except Runaway:
             return {}
-        nearby = self._negligible(self.nudged, self._nudged_values)
         return {i: (a & b, terms) for i, ((a, terms), (b, _)) in enumerate(zip(here, nearby)) if (a & b).any()}
 
     def stays_flat(self, i: int) -> bool:
-        return i not in self.cancelled and not self.nudged[i].any()
+        return self.nudged is not None and i not in self.cancelled and not self.nudged[i].any()
 
     def _idle(self, masks: dict[int, np.ndarray]) -> bool:
         """Whether the loss stays put when just these entries are nudged. In a chaotic program noise proves nothing."""
@@ -112,7 +126,10 @@ class Cancellation:
             position = len(values) - self.replay.given + subject.moving[i]
             nudged = self._nudged_values[position]
             values[position] = np.where(mask, nudged, np.asarray(values[position], nudged.dtype))
-        loss, some, every = (self._run(x, False)[0] for x in (self.replay.values, values, self._nudged_values))
+        try:
+            loss, some, every = (self._run(x, False)[0] for x in (self.replay.values, values, self._nudged_values))
+        except Runaway:
+            return False
         outvar: Any = subject.traced.jaxpr.outvars[0]
         rounding = 64 * float(jnp.finfo(outvar.aval.dtype).eps) * abs(loss)
         return bool(abs(some - loss) <= max(rounding, 1e-4 * abs(every - loss)))

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from .._program.bounded import Runaway
 from .._program.graph import is_inexact
 from .._program.interpreter import Choose, Interpreter, Rule
 from .._program.sites import SEALED, Site, all_sites
@@ -87,13 +88,21 @@ def _offer(finding: Finding, change: str, words: str, before: Run, after: Run, o
     finding.details["proof"] = {"change": change, "same_loss": _same_loss(before, after), "finite": not after.bad}
 
 
-def stabilized_run(run: Run) -> Run:
-    """The same step as `stabilize` would compute it."""
+def changed_run(run: Run, changed: Replay) -> Run | None:
+    """A run of a changed replay, or None if it had to be cut short."""
+    try:
+        return Run(changed, run.compiled, run.original)
+    except Runaway:
+        return None
+
+
+def stabilized_run(run: Run) -> Run | None:
+    """The same step as `stabilize` would compute it, or None if that had to be cut short."""
 
     def afterwards(jaxpr: core.Jaxpr) -> Callable[..., list[Any]]:
         return strong_zeros(jaxpr, lambda site: site.transposed)
 
-    return Run(Replay(run.replay.subject, run.replay.gradient, OWN_RULES, afterwards), run.compiled)
+    return changed_run(run, Replay(run.replay.subject, run.replay.gradient, OWN_RULES, afterwards))
 
 
 def _behind(culprit: Culprit, after: Run, seen: Sequence[Finding]) -> Culprit | None:
@@ -113,13 +122,24 @@ def _behind(culprit: Culprit, after: Run, seen: Sequence[Finding]) -> Culprit | 
     return None if repeated or (too_large and second.site and second.site.path in fed) else second
 
 
-def prove(run: Run, culprit: Culprit, gradient: bool, findings: list[Finding], patches: Patches | None = None) -> None:
-    """Add a proven fix to the culprit's finding, and append to `findings` any fault that was hiding behind it."""
+def prove(
+    run: Run,
+    culprit: Culprit,
+    gradient: bool,
+    report: Callable[[Finding], None],
+    patches: Patches | None = None,
+    earlier: Sequence[Finding] = (),
+) -> None:
+    """Add a proven fix to the culprit's finding, and `report` any fault that was hiding behind it.
+
+    `patches` are the fixes of the `earlier` faults, which this one was hiding behind.
+    """
     finding, patches = culprit.finding, patches or Patches(run.replay.subject)
+    findings = [*earlier, finding]
     remedy = culprit.known and culprit.known.remedy
     if remedy and finding.frames:
         patches = patches.with_remedy(culprit, remedy)
-        after = Run(patches.replay(gradient), run.compiled)
+        after = changed_run(run, patches.replay(gradient))
         where = (
             "here"
             if causes.is_direct(finding.operation or "")
@@ -130,16 +150,16 @@ def prove(run: Run, culprit: Culprit, gradient: bool, findings: list[Finding], p
             if not finding.fix
             else f"If such operands are to be expected, use {remedy.name} {where}."
         )
-        if not after.bad:
+        if after and not after.bad:
             return _offer(finding, remedy.name, words, run, after, _outcome(run, after))
-        if len(findings) < MAX_FAULTS and (second := _behind(culprit, after, findings)):
+        if after and len(findings) < MAX_FAULTS and (second := _behind(culprit, after, findings)):
             _offer(finding, remedy.name, words, run, after, "this fault is gone, and the next one shows")
             describe_outputs(after, second.finding)
             second.finding.title = f"Behind that, a second fault: {second.finding.title}"
-            findings.append(second.finding)
-            return prove(after, second, gradient, findings, patches)
+            report(second.finding)
+            return prove(after, second, gradient, report, patches, findings)
     only_derivative = finding.phase == "backward" or "masked_by" in finding.details or min(run.bad) >= run.replay.count
-    if only_derivative and len(findings) == 1 and not (after := stabilized_run(run)).bad:
+    if only_derivative and len(findings) == 1 and (after := stabilized_run(run)) and not after.bad:
         words = "Wrap the loss in gg.stabilize." if not finding.fix else "Or wrap the loss in gg.stabilize."
         return _offer(finding, "gg.stabilize", words, run, after, _outcome(run, after))
     finding.fix = finding.fix or (culprit.known and culprit.known.advice) or "Keep the operands away from this point."

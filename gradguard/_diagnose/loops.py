@@ -8,10 +8,12 @@ import jax.core
 import jax.numpy as jnp
 from jax import lax
 
+from .._program.bounded import Rerun
+from .._program.deadline import check_deadline
 from .._program.graph import is_inexact
 from .._program.interpreter import masked_update
-from .._program.sites import Body, Site, bodies, loop_counts
-from .._program.tape import check_deadline, grades
+from .._program.sites import Body, Site, all_sites, bodies, loop_counts
+from .._program.tape import grades
 
 _FOREVER = 2**31 - 1
 
@@ -78,6 +80,15 @@ class Loop:
     def advance(self, state: State, stop: int) -> State:
         check_deadline()
         return self._advance(self.operands, state, jnp.int32(stop)) if stop > int(state.step) else state
+
+    def restarted(self, carry: Sequence[Any], stop: int) -> State | None:
+        """The state before iteration `stop` from another first carry, or None if an inner loop then runs away."""
+        start = self.start(carry)
+        if not any(site.name == "while" for site in all_sites(self.bodies[0].jaxpr)):
+            return self.advance(start, stop)
+        rerun = Rerun(self._advance_to, (self.operands, self.at(0), jnp.int32(stop)))
+        state, finished = rerun(self.operands, start, jnp.int32(stop))
+        return state if finished else None
 
     def end(self) -> State:
         return self.advance(self._saved[0], self.length)

@@ -14,6 +14,8 @@ from jax.extend import core
 from jax.sharding import AxisType, NamedSharding
 
 from .._program import compat, local
+from .._program.bounded import Bounded, Runaway, count_iterations
+from .._program.callbacks import with_gated_callbacks
 from .._program.calls import Traced, lower
 from .._program.derivative import substituted, value_and_grads
 from .._program.graph import Graph, is_inexact
@@ -130,6 +132,7 @@ class Replay:
         quiet: Choose = local.quiet_rule,
     ) -> None:
         self.subject, self.gradient = subject, gradient
+        self._iterations: int | None = None
         traced = subject.traced
         self.count = len(traced.jaxpr.outvars)
         cotangents = list(subject.cotangents or ()) if gradient else []
@@ -155,6 +158,7 @@ class Replay:
             self._rewrite(Interpreter(self.jaxpr, quiet))
         if afterwards:
             self._rewrite(afterwards(self.jaxpr))
+        self.jaxpr = with_gated_callbacks(self.jaxpr)
 
     def _function(self, forward: Interpreter) -> Callable[..., list[Any]]:
         subject = self.subject
@@ -175,10 +179,13 @@ class Replay:
 
         return forward if not self.gradient else with_loss if subject.cotangents is None else with_cotangents
 
-    def _rewrite(self, fun: Callable[..., list[Any]]) -> None:
+    @property
+    def input_shapes(self) -> list[jax.ShapeDtypeStruct]:
         avals: list[Any] = [var.aval for var in binders(self.jaxpr)]
-        shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type) for aval in avals]
-        self.jaxpr, consts = lower(fun, shapes)
+        return [jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type) for aval in avals]
+
+    def _rewrite(self, fun: Callable[..., list[Any]]) -> None:
+        self.jaxpr, consts = lower(fun, self.input_shapes)
         self.values = [*consts, *self.values]
 
     def input_name(self, position: int) -> str | None:
@@ -192,6 +199,12 @@ class Replay:
     def graph(self) -> Graph:
         """The whole program, seen through its control flow."""
         return Graph(self.jaxpr)
+
+    def iterations(self) -> int:
+        """How many its `while` loops take, all together. Ask only a replay of the user's own values."""
+        if self._iterations is None:
+            self._iterations = int(count_iterations(self.jaxpr, self.values))
+        return self._iterations
 
     @property
     def heavy(self) -> bool:
@@ -220,20 +233,52 @@ class Replay:
         return {site.path for site in [*forward, *(site for site in again if (site.name, site.line) in made)]}
 
 
+class Experiment:
+    """A changed replay, with its loops bounded by those of the `original`. A call raises Runaway if it is cut short.
+
+    It gives the outputs at the positions `wanted`.
+    """
+
+    def __init__(self, jaxpr: core.Jaxpr, original: Replay, wanted: Sequence[int], compiled: bool) -> None:
+        self._program, self._original = Bounded(jaxpr), original
+        self.may_run_away = self._program.may_run_away
+
+        def run(allowance: Any, *values: Any) -> tuple[list[Any], Any]:
+            outs, finished = self._program(allowance, *values)
+            return [outs[i] for i in wanted], finished
+
+        self._run = jax.jit(run) if compiled else run
+
+    def __call__(self, values: Sequence[Any]) -> list[Any]:
+        # Counting the original's iterations compiles one more program, and most runs end on their spare ones alone.
+        outs, finished = self._run(self._program.allowance(0), *values)
+        if not finished:
+            outs, finished = self._run(self._program.allowance(self._original.iterations()), *values)
+        if not finished:
+            raise Runaway
+        return outs
+
+
 class Run:
     """A replay, run. Small programs are compiled whole, and so round as under `jit`; large ones go op by op.
+
+    Args:
+        original: For a replay that changes values, the unchanged one. If this one runs away, Runaway is raised.
 
     Attributes:
         allowed: The worst grade that each of the checked outputs may have.
     """
 
-    def __init__(self, replay: Replay, compiled: bool = False) -> None:
-        self.replay = replay
+    def __init__(self, replay: Replay, compiled: bool = False, original: Replay | None = None) -> None:
+        self.replay, self.original = replay, original or replay
         gradients = range(replay.count, len(replay.jaxpr.outvars))
         self.allowed = dict(replay.subject.watched) | dict.fromkeys(gradients, FINITE)
         self.compiled = compiled or len(replay.graph.nodes) <= MAX_COMPILED
         self._tape: Tape | None = None
-        if self.compiled:
+        experiment = original and Experiment(replay.jaxpr, original, list(self.allowed), self.compiled)
+        if experiment and experiment.may_run_away:
+            outs = experiment(replay.values)
+        elif self.compiled:
             pick = lambda outs: [outs[i] for i in self.allowed]
             outs = jax.jit(lambda *values: pick(Interpreter(replay.jaxpr, lambda site: None)(*values)))(*replay.values)
         else:
@@ -248,8 +293,8 @@ class Run:
 
     def tapes(self, outputs: Sequence[int]) -> Iterator[Tape]:
         """Records of how some outputs came about. Rounding may differ between them, so a fault may show in only one."""
-        yield self._tape or self._record(outputs, True)
-        yield self._record(outputs, self._tape is not None)
+        yield self._tape or self._record(outputs, self.compiled)
+        yield self._record(outputs, not self.compiled)
 
     def output(self, i: int) -> np.ndarray:
         return to_host(self._outputs[i])

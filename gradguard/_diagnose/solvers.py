@@ -13,11 +13,11 @@ from jax.interpreters import ad
 
 from .._program import compat, source
 from .._program.calls import Call, Traced
+from .._program.deadline import check_deadline
 from .._program.graph import Node, is_inexact
 from .._program.interpreter import Interpreter
 from .._program.local import quiet_rule
 from .._program.sites import Site
-from .._program.tape import check_deadline
 from .._report import Finding
 from .._verify import Code, verify_traced
 from .words import finding_at, subject_of

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from .._program.deadline import check_deadline
 from .._program.graph import Graph, Node
 from .._program.sites import CONTROL, ELEMENTWISE, LOOPS, Site, bodies, loop_counts
-from .._program.tape import FINITE, INF, NAN, Plan, Tape, check_deadline, grades, to_host
+from .._program.tape import FINITE, INF, NAN, Plan, Tape, grades, to_host
 from .causes import is_direct
 from .loops import Loop, State
 from .sources import Sources, sources, trigger
@@ -222,11 +223,11 @@ class Walk:
             # A buffer that starts out as NaN or inf may since have been overwritten with more of the same.
             carry = list(loop.at(0).carry)
             carry[result] = jnp.where(initial, 1, carry[result])
-            healed = loop.advance(loop.start(carry), int(state.step))
-            again = initial & ~np.isfinite(to_host(healed.carry[result]))
-            since = np.where(again, to_host(healed.since[result]), since)
-            if (mask & (since > 0)).any() and not np.isnan(value[initial & ~again]).any():
-                mask = mask & (since > 0)
+            if healed := loop.restarted(carry, int(state.step)):
+                again = initial & ~np.isfinite(to_host(healed.carry[result]))
+                since = np.where(again, to_host(healed.since[result]), since)
+                if (mask & (since > 0)).any() and not np.isnan(value[initial & ~again]).any():
+                    mask = mask & (since > 0)
         earliest = int(since[mask].min())
         return earliest - 1, np.asarray(mask & (since == earliest))
 

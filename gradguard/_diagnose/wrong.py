@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._program import compat, source
+from .._program.bounded import Rerun
 from .._program.calls import Call, Traced
+from .._program.deadline import check_deadline
 from .._program.derivative import substituted
 from .._program.graph import Graph, Node, is_inexact
 from .._program.interpreter import Interpreter, has_user_rule
 from .._program.local import quiet_rule
 from .._program.sites import CUSTOM, LOOPS, SEALED, Site
-from .._program.tape import check_deadline
 from .._report import Finding, number, show
 from .._verify import Code, Verification, deliberate_sites, verify_traced
 from .flow import function_of
@@ -127,9 +128,10 @@ class RuleTest:
         if more or weight.shape != args[i].shape or given.shape != weight.shape:
             return False
         step = 1e-2 * (float(jnp.abs(args[i]).mean()) or 1.0)
-        above, below = (
-            compat.bind(self.site.eqn, substituted(args, [i], [args[i] + h * weight]))[out] for h in (step, -step)
-        )
+        call = Rerun(lambda x: compat.bind(self.site.eqn, substituted(args, [i], [x]))[out], [args[i]])
+        (above, above_finished), (below, below_finished) = (call(args[i] + h * weight) for h in (step, -step))
+        if not (above_finished and below_finished):
+            return False
         return bool(np.abs((above - below) / (2 * step) - given).max() <= 2e-3 * np.abs(given).max())
 
 

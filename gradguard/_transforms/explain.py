@@ -1,23 +1,25 @@
 """`explain` and `gradient_flow`: the diagnosis on request."""
 
-import math
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from .._diagnose.diagnosis import Options, diagnose, unlocated, why_not
+from .._diagnose.diagnosis import REPLAYING, Options, run_stages
 from .._diagnose.nonfinite import title
 from .._diagnose.replay import Subject
+from .._diagnose.stages import Stages, by_importance, incomplete, note_failure, unlocated
 from .._program import compat
+from .._program.callbacks import with_gated_callbacks
 from .._program.calls import Call, is_traced
+from .._program.deadline import OutOfTime
 from .._program.derivative import Argnums, Differentiated, as_loss, check_function, value_and_grads
 from .._program.interpreter import Interpreter
 from .._program.local import quiet_rule
 from .._program.tape import FINITE, to_host, worst
 from .._report import Finding, Report
-from .._runtime.budget import within
-from .._runtime.worker import log
+from .._runtime.budget import Budget
 from .checked import watched_outputs
 from .recording import wraps
 from .selection import Selection, Selector
@@ -37,38 +39,50 @@ def _as_compiled(subject: Subject) -> Finding | None:
     return Finding("nonfinite", "", title=title("NaN or Inf", outputs, leaves, loss), leaves=leaves or outputs)
 
 
-def explained(subject: Subject, options: Options) -> Report:
-    """Diagnose a step that nothing is known of yet."""
+def report_within(budget: Budget, diagnosis: Callable[[Stages], None]) -> Report:
+    """The report of a diagnosis, or as much of it as there is when the budget is spent."""
+    stages = Stages(Report())
+    try:
+        budget.replay(lambda: diagnosis(stages))
+    except OutOfTime as error:
+        return stages.cut_short(error)
+    stages.report.findings = by_importance(stages.report.findings)
+    return stages.report
+
+
+def explained(subject: Subject, options: Options, budget: Budget | None = None) -> Report:
+    """Diagnose a step that nothing is known of yet. `budget` is that of a larger task, if this is a part of one."""
     if is_traced(subject.traced.values) or compat.is_staging():
         raise TypeError(
             "explain needs concrete arrays, so call it outside jit, vmap and grad. Inside, use checked_grad."
         )
-    report, mesh = Report(), jax.sharding.get_mesh()
+    mesh = jax.sharding.get_mesh()
 
-    def run() -> None:
+    def diagnosis(stages: Stages) -> None:
         try:
-            diagnose(subject, report, options)
+            run_stages(subject, stages, options)
+        except OutOfTime:
+            raise
         except Exception as error:
-            log.debug("The diagnosis stopped", exc_info=error)
-            if any(finding.kind == "nonfinite" for finding in report.findings):
-                return
             with jax.set_mesh(mesh):
                 seen = _as_compiled(subject)  # if the function can't be differentiated, this raises JAX's own error
-            if seen:
+            note_failure(error)
+            report = stages.report
+            noticed = [finding for finding in report.findings if finding.kind == "nonfinite"]
+            if noticed:
+                unlocated(noticed[0], error)
+            elif seen:
                 report.findings.insert(0, unlocated(seen, error))
             else:
-                cause = f"The numbers are finite, but no more was checked: {why_not(error)}"
-                report.findings.append(
-                    Finding("unverified", cause, severity="warning", title="The diagnosis is incomplete")
-                )
+                report.findings.append(incomplete(REPLAYING, error))
 
-    within(math.inf, run, bool(jax.enable_x64.value))
-    return report
+    return report_within(budget or Budget(subject.traced.values), diagnosis)
 
 
 def loss_subject(fun: Callable[..., Any], argnums: Argnums, has_aux: bool, args: Any, kwargs: Any) -> Subject:
     wrt = Differentiated(as_loss(fun, has_aux), argnums, args, kwargs)
     traced = wrt.call.trace_anyhow()
+    traced = dataclasses.replace(traced, jaxpr=with_gated_callbacks(traced.jaxpr))
     return Subject(traced, moving=wrt.indices(traced), mesh=jax.sharding.get_abstract_mesh())
 
 
@@ -83,7 +97,8 @@ def explain(
 ) -> Callable[..., Report]:
     """Make a function that diagnoses a loss at given arguments. It returns a `Report`, and never raises for a fault.
 
-    It looks for NaN and inf, and for zero, vanishing and exploding gradients.
+    It looks for NaN and inf, and for zero, vanishing and exploding gradients. It stops at Ctrl-C, and at the
+    `time_budget` of `gg.configure`, with what it has found by then.
 
     ```python
     report = gg.explain(loss)(params, batch)

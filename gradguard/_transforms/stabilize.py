@@ -14,8 +14,9 @@ from .._program.intercept import Hooks, intercept
 from .._program.interpreter import evaluate
 from .._repair import repaired_jvp, repaired_vjp
 from .._report import Report
+from .._runtime.budget import Budget
 from .._runtime.detect import any_marked, mark
-from .explain import loss_subject
+from .explain import loss_subject, report_within
 from .recording import wraps
 
 
@@ -71,7 +72,8 @@ def stabilize(fun: Callable[..., Any]) -> Callable[..., Any]:
         return traced.layout.result(outs, (args, kwargs))
 
     def list_repairs(*args: Any, argnums: Argnums = 0, has_aux: bool = False, **kwargs: Any) -> Report:
-        return repairs(loss_subject(fun, argnums, has_aux, args, kwargs))
+        subject = loss_subject(fun, argnums, has_aux, args, kwargs)
+        return report_within(Budget(subject.traced.values), lambda stages: repairs(subject, stages))
 
     stabilized.repairs = list_repairs  # pyright: ignore[reportFunctionMemberAccess]
     return stabilized
