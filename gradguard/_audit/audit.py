@@ -5,7 +5,11 @@ from typing import Any
 
 import jax
 
+from .._diagnose.diagnosis import REPLAYING
+from .._diagnose.stages import by_importance, incomplete, note_failure, why_not
 from .._diagnose.wrong import wrong_findings
+from .._program.bounded import Runaway
+from .._program.deadline import OutOfTime
 from .._program.derivative import check_function
 from .._report import Finding, Outcome, Report
 from .._runtime.worker import log
@@ -15,23 +19,33 @@ from .setup import Setup, Skipped
 
 Detector = Callable[[Setup], Finding | list[Finding] | str | None]
 
+OUT_OF_TIME = "the audit passed its time budget"
+
 
 def _diagnosed(*kinds: str) -> Detector:
     def detector(setup: Setup) -> list[Finding]:
         findings = setup._diagnosis.findings
         if "nonfinite" not in kinds and any(finding.kind == "nonfinite" for finding in findings):
             setup.skip("the gradient is not finite")
-        if "nonfinite" not in kinds and (stopped := [f for f in findings if f.kind == "unverified"]):
-            setup.skip(stopped[0].cause)
         # A bias before a normalisation has no effect, and is no reason to stop a run.
-        return [f for f in findings if f.kind in kinds and f.details.get("reason") != "cancellation"]
+        found = [f for f in findings if f.kind in kinds and f.details.get("reason") != "cancellation"]
+        stopped = [finding for finding in findings if finding.kind == "unverified"]
+        if found or not stopped:
+            return found
+        setup._budget.deadline.begin(stopped[0].details["stage"])  # this raises if it was time that stopped it
+        if "nonfinite" not in kinds:
+            setup.skip(f"{stopped[0].title}. {stopped[0].cause}")
+        return []
 
     return detector
 
 
 def _correct_gradients(setup: Setup) -> list[Finding]:
-    _diagnosed()(setup)
-    findings = wrong_findings(setup._subject.traced, setup._subject.moving)
+    diagnosed = setup._diagnosis.findings
+    if any(finding.kind == "nonfinite" or finding.details.get("stage") == REPLAYING for finding in diagnosed):
+        _diagnosed()(setup)  # it skips this check, with the reason
+    subject = setup._subject
+    findings = setup._budget.run("verifying the gradient", lambda: wrong_findings(subject.traced, subject.moving))
     if doubts := [finding for finding in findings if finding.kind == "unverified"]:
         setup.skip(doubts[0].cause)
     return [finding for finding in findings if finding.kind == "wrong"]
@@ -61,7 +75,13 @@ def _run(name: str, detector: Detector, setup: Setup) -> tuple[Outcome, list[Fin
         result = detector(setup)
     except Skipped as reason:
         return Outcome(name, "skipped", str(reason)), []
+    except Runaway as error:
+        return Outcome(name, "skipped", why_not(error)), []
+    except OutOfTime:
+        raise
     except Exception as error:  # one broken check must not cost the user the others
+        if detector is DETECTORS.get(name):
+            note_failure(error)
         log.debug("The check %s stopped", name, exc_info=error)
         result = Finding("audit", f"It raised {type(error).__name__}: {error}", title=f"The check {name} could not run")
     if isinstance(result, str):
@@ -74,6 +94,26 @@ def _run(name: str, detector: Detector, setup: Setup) -> tuple[Outcome, list[Fin
     return Outcome(
         name, "failed" if findings else "passed", (findings[0].title or findings[0].cause) if findings else ""
     ), findings
+
+
+def _run_all(detectors: Mapping[str, Detector], skip: Collection[str], setup: Setup) -> Report:
+    """The checks share one time budget. Those that it leaves no time for are skipped, and a finding says so."""
+    report, late = Report(), None
+    for name, detector in detectors.items():
+        outcome, findings = Outcome(name, "skipped", "on request" if name in skip else OUT_OF_TIME), []
+        if name not in skip and late is None:
+            try:
+                setup._budget.deadline.begin(name)
+                outcome, findings = _run(name, detector, setup)
+            except OutOfTime:
+                late = OutOfTime(f"running the check {name}")
+        report.checks.append(outcome)
+        report.findings += findings
+    if late:
+        unchecked = Outcome("finite_gradients", "skipped", OUT_OF_TIME) in report.checks
+        report.findings.append(incomplete(late.stage, late, finite_is_known=not unchecked))
+    report.findings = by_importance(report.findings)
+    return report
 
 
 def audit(
@@ -126,12 +166,4 @@ def audit(
     setup.frozen = selector.among(lambda: setup._subject.leaves)
     if not setup._subject.moving:
         raise TypeError("The model has no floating-point array to train.")
-    report = Report()
-    for name, detector in every.items():
-        outcome, findings = (
-            (Outcome(name, "skipped", "on request"), []) if name in skip else _run(name, detector, setup)
-        )
-        report.checks.append(outcome)
-        report.findings += findings
-    report.findings.sort(key=lambda finding: finding.severity != "error")
-    return report
+    return _run_all(every, skip, setup)

@@ -11,7 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._program.bounded import Rerun
 from .._program.calls import Call
+from .._program.deadline import check_deadline
 from .._program.graph import is_inexact
 from .._program.interpreter import Interpreter
 from .._program.local import quiet_rule
@@ -90,17 +92,24 @@ def _snapped(x: np.ndarray, width: np.ndarray) -> Iterator[np.ndarray]:
         yield np.take_along_axis(x, np.argmax(near, axis=2), axis=1)
 
 
-def candidates(fun: Callable[[Any], Any], low: np.ndarray, high: np.ndarray, seed: int) -> Iterator[np.ndarray]:
-    """Batches of points to try, for a function of one vector. Some may lie a little outside the bounds."""
+def candidates(
+    fun: Callable[[Any], Any], low: np.ndarray, high: np.ndarray, known: np.ndarray, seed: int
+) -> Iterator[np.ndarray]:
+    """Batches of points to try, for a function of one vector. Some may lie a little outside the bounds.
+
+    `known` is a point at which the function is known to end.
+    """
     random, dtype = np.random.default_rng(seed), jnp.result_type(float)
     yield _special(low, high, random)
     margins, count = _margins(fun, low.astype(dtype))
+    if not count:
+        return
     width = (high - low).astype(dtype)
+    sloped = Rerun(jax.value_and_grad(lambda x, hazard: margins(x)[hazard]), (known, np.int32(0)), STARTS * ITERATIONS)
 
-    @jax.jit
     def descend(x: jax.Array, hazard: jax.Array, stride: jax.Array) -> jax.Array:
         def step(x: jax.Array, _: Any) -> tuple[jax.Array, jax.Array]:
-            margin, slope = jax.value_and_grad(lambda x: margins(x)[hazard])(x)
+            (margin, slope), finished = sloped(x, hazard)
             # A coordinate that is held at its bound takes no share of the step.
             held = ((x <= low.astype(dtype)) & (margin * slope > 0)) | (
                 (x >= high.astype(dtype)) & (margin * slope < 0)
@@ -109,15 +118,22 @@ def candidates(fun: Callable[[Any], Any], low: np.ndarray, high: np.ndarray, see
             moved = jnp.clip(
                 x - stride * margin * slope * width / jnp.sum(slope**2), low.astype(dtype), high.astype(dtype)
             )
-            x = jnp.where(jnp.all(jnp.isfinite(moved)), moved, x)
+            x = jnp.where(finished & jnp.all(jnp.isfinite(moved)), moved, x)
             return x, x
 
         return jax.lax.scan(step, x, length=ITERATIONS)[1]
 
-    for hazard in random.permutation(count)[:MAX_HAZARDS]:
+    @jax.jit
+    def descend_all(starts: jax.Array, hazard: jax.Array, strides: jax.Array) -> jax.Array:
+        if sloped.may_run_away:
+            return jax.lax.map(lambda pair: descend(pair[0], hazard, pair[1]), (starts, strides))
+        return jax.vmap(descend, (0, None, 0))(starts, hazard, strides)
+
+    for hazard in random.permutation(count)[:MAX_HAZARDS].astype(np.int32):
+        check_deadline()
         starts = random.uniform(low, high, (STARTS, len(low))).astype(dtype)
         strides = np.resize(
             np.array([1, 2], dtype), STARTS
         )  # twice the step lands on a double root, as of a squared distance
-        visited = np.asarray(jax.vmap(descend, (0, None, 0))(starts, hazard, strides), np.float64)[:, [1, 3, 7, -2, -1]]
+        visited = np.asarray(descend_all(starts, hazard, strides), np.float64)[:, [1, 3, 7, -2, -1]]
         yield np.concatenate(list(_snapped(visited.reshape(-1, len(low)), high - low)))

@@ -16,6 +16,7 @@ from .._diagnose.flow import Flow
 from .._diagnose.replay import Subject
 from .._program.calls import is_array
 from .._report import Report
+from .._runtime.budget import Budget
 from .._transforms.explain import explained, loss_subject
 
 
@@ -76,12 +77,18 @@ class Setup:
         return loss_subject(self.loss, 0, self.has_aux, self._arguments(self.loss), {})
 
     @cached_property
+    def _budget(self) -> Budget:
+        return Budget(self._subject.traced.values)
+
+    @cached_property
     def _flow(self) -> Flow:
-        return Flow(self._subject.traced, self._subject.moving)
+        subject = self._subject
+        return self._budget.run("measuring the gradient's flow", lambda: Flow(subject.traced, subject.moving))
 
     @cached_property
     def _diagnosis(self) -> Report:
-        return explained(self._subject, Options(flow=True, frozen=self.frozen, measured=lambda: self._flow))
+        options = Options(flow=True, frozen=self.frozen, measured=lambda: self._flow)
+        return explained(self._subject, options, self._budget)
 
     @cached_property
     def _batch_size(self) -> int | None:

@@ -2,9 +2,10 @@
 
 import functools
 import math
+import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,10 @@ import numpy as np
 
 from .._diagnose.diagnosis import Options
 from .._diagnose.replay import Replay, Subject
+from .._diagnose.stages import by_importance, incomplete, unlocated
+from .._program.bounded import Rerun
 from .._program.calls import Call, is_array
+from .._program.deadline import OutOfTime, check_deadline, current_deadline
 from .._program.derivative import check_function, check_loss
 from .._program.graph import Graph, is_inexact
 from .._program.interpreter import Interpreter
@@ -22,9 +26,10 @@ from .._program.local import quiet_rule
 from .._program.sites import Site, bodies
 from .._report import Finding, Report, Table, number, show
 from .._report.progress import track
+from .._runtime.budget import Budget
 from .._safe import global_norm
 from .._transforms.explain import explained
-from .search import candidates
+from .search import SPECIAL, candidates
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -35,6 +40,7 @@ CHUNK_BYTES = 256 << 20
 MAX_POINTS = 50_000_000
 MAX_GROUPS = 8
 SAMPLES = 1024
+EVALUATING, SEARCHING = "evaluating the points", "searching for a singular point"
 
 Point = dict[str, Any]
 
@@ -101,14 +107,20 @@ def _evaluate(
     return jax.vmap(one)(points)
 
 
-def _in_chunks(fun: Callable[[Point], Any], points: Point, chunk: int) -> Any:
-    """`fun` over all points, as NumPy arrays. The last chunk overlaps the one before, so all have one shape."""
+def _in_chunks(fun: Callable[[Point], Any], points: Point, chunk: int, budget: Budget | None = None) -> Any:
+    """`fun` over all points, as NumPy arrays. The last chunk overlaps the one before, so all have one shape.
+
+    Once a `budget` is spent, it gives the results so far, which are those of the first points.
+    """
     count = len(next(iter(points.values())))
     size = math.ceil(count / math.ceil(count / chunk))
     if size == count:
         return jax.tree.map(np.asarray, fun(points))
     results = None
-    for start in track(range(0, count, size), "Sweeping", sys.stderr.isatty()):
+    for start in track(range(0, count, size), "Sweeping", sys.stderr.isatty() and not current_deadline()):
+        check_deadline()
+        if start and budget and budget.deadline.must_stop_now():
+            return jax.tree.map(operator.itemgetter(slice(start)), results)
         part = slice(min(start, count - size), min(start, count - size) + size)
         found = fun({name: x[part] for name, x in points.items()})
         results = results or jax.tree.map(lambda x: np.empty((count, *x.shape[1:]), x.dtype), found)
@@ -163,6 +175,7 @@ class Sweep:
     found: Point | None
     _function: _Function
     _labels: list[str] | None = field(default=None)
+    _cut_short: Finding | None = None  # says what the time budget left undone
 
     @property
     def counts(self) -> dict[str, int]:
@@ -180,43 +193,57 @@ class Sweep:
             else ", ".join(f"{name}={words(x)}" for name, x in self._at(flat).items())
         )
 
-    def _explained(self, places: np.ndarray, kind: int) -> list[Finding]:
+    def _explained(self, places: np.ndarray, kind: int, budget: Budget, notes: list[Finding]) -> list[Finding]:
+        """The finding for the first of some points of one class. If a stage doesn't finish, `notes` get to know."""
         flat = int(places[0])
-        found = explained(self._function.subject(self._at(flat)), Options(flow=kind != NONFINITE)).findings
+        subject = self._function.subject(self._at(flat))
+        findings = explained(subject, Options(flow=kind != NONFINITE), budget).findings
+        stopped = [finding for finding in findings if finding.kind == "unverified"]
+        # The sweep itself has seen whether this point is finite.
+        notes += [replace(finding, severity="warning") for finding in stopped]
         wanted = {NONFINITE: "nonfinite", ZERO: "zero", LARGE: "exploding"}[kind]
-        found = [finding for finding in found if finding.kind == wanted][:1]
+        found = [finding for finding in findings if finding.kind == wanted][:1]
         if not found and kind == NONFINITE:
-            found = [
-                Finding(
-                    "nonfinite", "Not located: the point is finite when it is evaluated by itself.", title="NaN or Inf"
-                )
-            ]
+            reason = (
+                "the diagnosis is incomplete." if stopped else "the point is finite when it is evaluated by itself."
+            )
+            found = [unlocated(Finding("nonfinite", "", title="NaN or Inf"), reason)]
         for finding in found:
             finding.details |= {"points": len(places), "example": self._describe(flat)}
         return found
 
+    def _failing_groups(self, budget: Budget) -> list[np.ndarray]:
+        """The points that are not finite, grouped by fault, the largest group first."""
+        failing = np.flatnonzero(self.classes == NONFINITE)
+        if not len(failing):
+            return []
+        try:
+            signatures = budget.run("grouping the failures", lambda: _signatures(self._function, self._at(failing)))
+        except OutOfTime:
+            return [failing]
+        _, group, sizes = np.unique(signatures, axis=0, return_inverse=True, return_counts=True)
+        return [failing[group.ravel() == i] for i in np.argsort(-sizes, kind="stable")[:MAX_GROUPS]]
+
     @cached_property
     def report(self) -> Report:
         """The failures grouped by guilty line, and the first zero and large gradient explained. Made on first use."""
+        budget, notes = Budget(), [self._cut_short] if self._cut_short else []
         groups: dict[Any, Finding] = {}
-        failing = np.flatnonzero(self.classes == NONFINITE)
-        if len(failing):
-            _, group, sizes = np.unique(
-                _signatures(self._function, self._at(failing)), axis=0, return_inverse=True, return_counts=True
-            )
-            for i in np.argsort(-sizes, kind="stable")[:MAX_GROUPS]:
-                for finding in self._explained(failing[group.ravel() == i], NONFINITE):
-                    if (known := groups.setdefault(finding.identity, finding)) is not finding:
-                        known.details["points"] += finding.details["points"]
+        for places in self._failing_groups(budget):
+            for finding in self._explained(places, NONFINITE, budget, notes):
+                if (known := groups.setdefault(finding.identity, finding)) is not finding:
+                    known.details["points"] += finding.details["points"]
         findings = sorted(groups.values(), key=lambda finding: -finding.details["points"])
         for finding in findings:
             count, example = finding.details["points"], finding.details["example"]
             finding.title = f"At {count} of {self.classes.size} points, such as {example}: {finding.title}"
         for kind in (ZERO, LARGE):
-            for finding in self._explained(places, kind) if len(places := np.flatnonzero(self.classes == kind)) else ():
+            places = np.flatnonzero(self.classes == kind)
+            for finding in self._explained(places, kind, budget, notes) if len(places) else ():
                 finding.title = f"At {finding.details['example']}: {finding.title}"
                 findings.append(finding)
-        return Report(findings, tables=[self.table()])
+        findings += {note.title: note for note in notes}.values()
+        return Report(by_importance(findings), tables=[self.table()])
 
     def table(self) -> Table:
         """One row for each point if there are at most 40, and otherwise one for each class."""
@@ -321,15 +348,28 @@ class _Box:
             for (name, shape), lo, hi in zip(self.shapes.items(), bounds, bounds[1:])
         }
 
+    def samples(self, seed: int) -> np.ndarray:
+        return np.random.default_rng(seed).uniform(self.low, self.high, (SAMPLES, len(self.low)))
+
     def points(self, x: np.ndarray) -> Point:
         return self.named(np.clip(x, self.low, self.high).astype(jnp.result_type(float)))
 
 
-def _search(function: _Function, box: _Box, seed: int) -> Point | None:
+def _search(function: _Function, box: _Box, known: np.ndarray, seed: int) -> Point | None:
+    """A point that is not finite. The search may go where a loop never ends: `known` is a point where all do."""
     fun = lambda x: function.fun(**function.fixed, **box.named(x))
-    for batch in candidates(fun, box.low, box.high, seed):
+    vectorised = lambda points: function.evaluate(points, math.inf)[3]
+    alone = lambda point: vectorised({name: x[None] for name, x in point.items()})[0]
+    bounded = Rerun(alone, [box.points(known)], runs=SPECIAL)
+
+    @jax.jit
+    def one_by_one(points: Point) -> jax.Array:
+        classes, finished = jax.lax.map(bounded, points)
+        return jnp.where(finished, classes, FINE)
+
+    for batch in candidates(fun, box.low, box.high, known.astype(jnp.result_type(float)), seed):
         points = box.points(batch)
-        classes = _in_chunks(lambda chunk: function.evaluate(chunk, math.inf)[3], points, function.chunk)
+        classes = _in_chunks(one_by_one if bounded.may_run_away else vectorised, points, function.chunk)
         if len(hits := np.flatnonzero(classes == NONFINITE)):
             return {name: x[hits[:1]] for name, x in points.items()}
     return None
@@ -381,7 +421,7 @@ def sweep(
     if grid:
         points, shape = _grid(grid)
     elif box:
-        points = box.points(np.random.default_rng(seed).uniform(box.low, box.high, (SAMPLES, len(box.low))))
+        points = box.points(box.samples(seed))
     else:
         points = {name: _numbers(name, values) for name, values in (samples or {}).items()}
     if len(lengths := {len(x) for x in points.values()}) > 1:
@@ -391,10 +431,20 @@ def sweep(
     if not wrt or not set(wrt) <= {*points, *fixed}:
         raise ValueError(f"wrt must name some of the arguments {', '.join([*points, *fixed])}, but got {wrt}.")
     function = _Function(fun, fixed, wrt, {name: np.zeros(x.shape[1:], x.dtype) for name, x in points.items()})
-    run = lambda points: _in_chunks(lambda chunk: function.evaluate(chunk, large), points, function.chunk)
-    results, found = run(points), None
+    budget, found, cut_short = Budget(), None, None
+    run = lambda points: _in_chunks(lambda chunk: function.evaluate(chunk, large), points, function.chunk, budget)
+    results = run(points)
+    if (done := len(results[3])) < min(lengths):
+        points, shape = {name: x[:done] for name, x in points.items()}, None
+        cut_short = incomplete(EVALUATING, OutOfTime(EVALUATING), finite_is_known=False)
     if box:
-        if not (results[3] == NONFINITE).any() and (hit := _search(function, box, seed)):
+        hit = None
+        if not cut_short and not (results[3] == NONFINITE).any():
+            try:
+                hit = budget.run(SEARCHING, lambda: _search(function, box, box.samples(seed)[0], seed))
+            except OutOfTime as error:
+                cut_short = incomplete(SEARCHING, error)
+        if hit:
             points, results = jax.tree.map(lambda a, b: np.concatenate([a, b]), ({**points}, results), (hit, run(hit)))
         if len(hits := np.flatnonzero(results[3] == NONFINITE)):
             found = {name: x[hits[0]] if x.ndim > 1 else float(x[hits[0]]) for name, x in points.items()}
@@ -402,4 +452,4 @@ def sweep(
     labels = [str(label) for label in scenarios] if scenarios else None
     values, gradients, norms, classes = jax.tree.map(shaped, results)
     points = {name: shaped(x) for name, x in points.items()}
-    return Sweep(points, values, gradients, norms, classes, found, function, labels)
+    return Sweep(points, values, gradients, norms, classes, found, function, labels, cut_short)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._program.bounded import Rerun, Runaway
 from .._program.calls import leaf_names
 from .._program.derivative import substituted, value_and_grads
 from .._program.interpreter import Interpreter
@@ -17,6 +18,7 @@ from .._report import Finding, show
 from .setup import Setup, copied, takes_key
 
 STEPS, ROUNDS, TARGET = 60, 5, 0.05
+TRAINING = "training on one batch"
 
 
 def failure(title: str, cause: str, fix: str, **fields: Any) -> Finding:
@@ -143,22 +145,26 @@ def _own_training(setup: Setup, optimizer: Any) -> Callable[[], tuple[Any, float
     subject = setup._subject
     traced, moving = subject.traced, subject.moving
     both = value_and_grads(Interpreter(traced.jaxpr, quiet_rule, sealed=True), moving)
+    # Training can lead to parameters at which a solver never ends.
+    bounded = setup._budget.run(TRAINING, lambda: Rerun(both, traced.values, runs=STEPS))
 
     @jax.jit
     def train(params: Any, state: Any, values: Any) -> Any:
         def step(carry: Any, _: Any) -> Any:
-            outs, grads = both(*substituted(values, moving, carry[0]))
+            (outs, grads), finished = bounded(*substituted(values, moving, carry[0]))
             updates, state = optimizer.update(jax.tree.map(jnp.conj, grads), carry[1], carry[0])
-            return (optax.apply_updates(carry[0], updates), state), outs[0]
+            return (optax.apply_updates(carry[0], updates), state), (outs[0], finished)
 
-        carry, losses = jax.lax.scan(step, (params, state), length=STEPS)
-        return carry, jnp.nanmin(losses)
+        carry, (losses, finished) = jax.lax.scan(step, (params, state), length=STEPS)
+        return carry, jnp.nanmin(losses), finished.all()
 
     params = [jnp.asarray(traced.values[i], jnp.result_type(traced.values[i])) for i in moving]
     carry = [(params, optimizer.init(params))]
 
     def run() -> tuple[Any, float]:
-        carry[0], lowest = train(*carry[0], traced.values)
+        carry[0], lowest, finished = setup._budget.run(TRAINING, lambda: train(*carry[0], traced.values))
+        if not finished:
+            raise Runaway
         trained = dict(zip(subject.leaves, carry[0][0]))
         leaves, tree = jax.tree.flatten(setup.model)
         root = subject.leaves[0].split("[")[0].split(".")[0]
@@ -175,6 +181,7 @@ def _users_training(setup: Setup, optimizer: Any) -> Callable[[], tuple[Any, flo
 
     def run() -> tuple[Any, float]:
         for _ in range(STEPS):
+            setup._budget.deadline.begin(TRAINING)
             carry[:] = step(*carry, next(keys))
         return carry[0], math.nan
 
