@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from .._report import GradientError, Report
 from .._report.text import console
-from .._runtime.exit_status import fail_at_exit
+from .._runtime.shutdown import fail_at_exit
 from . import launch, patch
 
 

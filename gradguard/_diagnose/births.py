@@ -17,7 +17,7 @@ from .._program.local import quiet_rule
 from .._program.sites import MOVES, Site, bodies
 from .._program.tape import FINITE, grades, to_host, worst
 from .invariants import is_check
-from .replay import Replay, Subject, _on_automatic_mesh
+from .replay import Replay, Subject, on_automatic_mesh
 
 # These give finite results for finite operands, and no NaN for infinite ones.
 _HARMLESS = (MOVES - {"convert_element_type", "gather"}) | {"abs", "max", "min", "neg", "select_n", "tanh", "logistic"}
@@ -67,7 +67,7 @@ class Births:
     def __call__(self, subject: Subject) -> Hashable:
         """The guilty operations, and the inputs that aren't finite."""
         given = [*subject.traced.values, *((subject.cotangents or ()) if subject.moving else ())]
-        flags = to_host(self._flags(*self._constants, *map(_on_automatic_mesh, given)))
+        flags = to_host(self._flags(*self._constants, *map(on_automatic_mesh, given)))
         guilty = frozenset((site.name, *site.frames) for site, flag in zip(self._sites, flags) if flag)
         return guilty, tuple(map(worst, given))
 

@@ -18,8 +18,7 @@ from .nonfinite import describe_outputs, locate
 from .outline import outline
 from .replay import Replay, Run, Subject
 from .scale import Leaves, scale_findings
-from .stages import Stages, by_importance
-from .stages import unlocated as unlocated
+from .stages import Stages, by_importance, unlocated
 from .walk import NotReproduced
 from .wrong import wrong_findings
 from .zero import zero_findings
@@ -204,15 +203,3 @@ def run_stages(subject: Subject, stages: Stages, options: Options, expected: Fin
         for finding in report.findings:
             if finding.frames or finding.operation:
                 finding.frames = finding.frames + [frame for frame in subject.callers if frame not in finding.frames]
-
-
-def diagnose(subject: Subject, report: Report, options: Options, expected: Finding | None = None) -> None:
-    """Add to `report` all that is wrong with a step. `expected` is the non-finite fault that the device has seen.
-
-    If a stage fails, the report says so and the others run. Its error is raised at the end, so that the caller doesn't
-    take a missing finding for an acquittal.
-    """
-    stages = Stages(report)
-    run_stages(subject, stages, options, expected)
-    if stages.failures:
-        raise stages.failures[0]

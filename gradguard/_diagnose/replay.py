@@ -87,7 +87,7 @@ def _shape_of(aval: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
 
 
-def _on_automatic_mesh(value: Any) -> Any:
+def on_automatic_mesh(value: Any) -> Any:
     sharding = getattr(value, "sharding", None)
     if not isinstance(sharding, NamedSharding) or not isinstance(sharding.mesh, jax.sharding.Mesh):
         return value
@@ -136,7 +136,7 @@ class Replay:
         traced = subject.traced
         self.count = len(traced.jaxpr.outvars)
         cotangents = list(subject.cotangents or ()) if gradient else []
-        self.values = [_on_automatic_mesh(value) for value in [*traced.values, *cotangents]]
+        self.values = [on_automatic_mesh(value) for value in [*traced.values, *cotangents]]
         self.given = len(self.values)
         avals: list[Any] = [var.aval for var in binders(traced.jaxpr)]
         avals += [var.aval for var in traced.jaxpr.outvars if is_inexact(var.aval)][: len(cotangents)]
@@ -151,7 +151,7 @@ class Replay:
             shapes = list(map(_shape_of, avals))
         with contextlib.nullcontext() if mesh is None or mesh.empty else jax.sharding.use_abstract_mesh(mesh):
             self.jaxpr, consts = lower(fun, shapes)
-        self.values = [*map(_on_automatic_mesh, consts), *self.values]
+        self.values = [*map(on_automatic_mesh, consts), *self.values]
         if local.uses_mesh(self.jaxpr):
             self._rewrite(local.on_one_device(self.jaxpr, quiet))
         elif any(map(quiet, all_sites(self.jaxpr))):

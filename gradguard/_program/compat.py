@@ -13,8 +13,6 @@ from typing import Any
 import jax
 import jax.core
 from jax.extend import core, linear_util, source_info_util
-from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import sdy
 
 # On older versions a maximum that is fused into a sum on a CPU turns NaN into its other operand.
 MAX_KEEPS_NAN = jax.__version_info__ >= (0, 12, 1)
@@ -207,15 +205,6 @@ def is_tracing_loop() -> bool:
 def is_lowering_loop(ctx: Any) -> bool:
     """Whether an equation is being lowered into a loop, which JAX marks with a scope of its own."""
     return any(type(item).__name__ == "Scope" and item.name == "while" for item in ctx.name_stack.stack)
-
-
-def is_lowering_for_every_shard(axis_count: int) -> bool:
-    """Whether an equation is being lowered right into a `shard_map`'s body, so that no shard can get round it."""
-    around: Any = ir.InsertionPoint.current.block.owner
-    return (
-        around.name == "sdy.manual_computation"
-        and len(sdy.ManualAxesAttr(around.attributes["manual_axes"])) == axis_count
-    )
 
 
 def is_transposing() -> bool:

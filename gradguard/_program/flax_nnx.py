@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.tree_util import DictKey, GetAttrKey, KeyPath, SequenceKey
+from jax.tree_util import GetAttrKey, KeyPath, SequenceKey
 
 
 def _nnx() -> Any:
@@ -62,7 +62,7 @@ def split(objects: Sequence[Any], tag: object = None) -> tuple[list[Leaf], Defin
     return leaves, Definition(graphdef, jax.tree.structure(state))
 
 
-def _as_written(key: DictKey) -> Any:
+def _as_written(key: Any) -> Any:
     """A state is nested dicts, but its user writes `model.layers[0]`."""
     return SequenceKey(key.key) if isinstance(key.key, int) else GetAttrKey(str(key.key))
 

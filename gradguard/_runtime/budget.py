@@ -5,8 +5,6 @@ that keeps the caller free to show progress, to give up at the deadline, and to 
 """
 
 import contextlib
-import ctypes
-import signal
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -19,6 +17,7 @@ from .._program.callbacks import gate
 from .._program.deadline import Deadline, OutOfTime, begin_stage, current_deadline, spanned_devices, until
 from .._report.progress import StatusLine
 from .._settings import budget_on_request
+from .shutdown import make_safe_to_leave_behind
 from .worker import enter_background, in_background
 
 POLL_SECONDS = 0.1  # often enough that the clock on the progress line looks live
@@ -108,34 +107,20 @@ class Budget:
         return self.replay(staged)
 
 
+def has_stragglers() -> bool:
+    return not _all_leave_within(0)
+
+
 def join_stragglers() -> None:
     """Called as Python exits, which must neither wait for a task that was given up on, nor crash because of it."""
     if _all_leave_within(EXIT_GRACE_SECONDS):
         return
     gate.shut(EXIT_PATIENCE_SECONDS)
     _all_leave_within(EXIT_GRACE_SECONDS)  # a replay that is between two callbacks reaches the gate meanwhile
-    if not _make_safe_to_leave_behind():
+    if not make_safe_to_leave_behind(EXIT_PATIENCE_SECONDS):
         _all_leave_within(EXIT_PATIENCE_SECONDS)
 
 
 def _all_leave_within(seconds: float) -> bool:
     end = time.monotonic() + seconds
     return all(done.wait(max(end - time.monotonic(), 0)) for done in _stragglers)
-
-
-def _make_safe_to_leave_behind() -> bool:
-    """Let Python exit as usual while a thread is inside XLA, and say whether that is possible on this system.
-
-    `os._exit` would be simpler, but an exit handler can't know the status that the program is leaving with.
-    """
-    try:
-        c = ctypes.CDLL("libc.so.6")
-    except OSError:
-        return False
-    # Python kills a thread that comes back from XLA during its exit, and C++ answers with an abort on that thread. Let
-    # it sleep instead, as Python 3.14 does by itself. The alarm ends the process if the main thread aborts.
-    c.signal(int(signal.SIGABRT), c.pause)
-    signal.alarm(int(EXIT_PATIENCE_SECONDS))
-    # Once Python is done, leave with its status at once. C++ would go on to destroy objects that the thread still uses.
-    c.on_exit(c["_exit"], None)
-    return True

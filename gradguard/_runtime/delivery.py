@@ -5,40 +5,36 @@ acted on at once. In a compiled program the callback logs a line and queues it, 
 that ends in an error, the first of these raises it:
 
 - `wait()` on that thread, or the same function's next call from Python;
-- a later failing step of the same function, which is all that can stop a loop over a compiled step;
+- a later failing step of the same function, which stops a loop over a compiled step (see `stopping`);
 - the end of the process. The end of a notebook cell drops it instead, since its report has been shown.
 """
 
 import atexit
+import contextlib
 import math
 import os
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 
-from .._program import source
-from .._report import Finding, GradientError, Report
-from .._settings import settings
+from .._program import compat, source
+from .._program.deadline import OutOfTime
 from . import enclosure, output
-from .budget import join_stragglers, within
-from .exit_status import fail_at_exit
+from .budget import EXIT_GRACE_SECONDS, has_stragglers, join_stragglers, within
 from .faults import Fault
 from .output import warn as warn
 from .runs import OnFault as OnFault
 from .runs import Run, explainer
-from .transport import Pause, Placement, Receive
+from .shutdown import fail_at_exit
+from .stopping import must_fail_now
+from .transport import Placement, Receive
 from .worker import Worker, in_background
 
-STOP_AT = 5  # a loop runs on while its report is written, but this failing step waits for it
-STOP_AT_IN_LOOP = 1000  # a shorter scan runs to its end, so that its fault can be raised as a GradientError
-SHARED_PAUSE_SECONDS = 15.0  # XLA's CPU collectives complain of a device that is 20 s late, and abort at 40
 MAX_RUNS = 256  # beyond this, the oldest runs that have nothing left to say are forgotten
-
-_STILL_EXPLAINING = "Not located yet: the report will be logged as soon as it is ready."
 
 records = Worker("gradguard-records", 10_000)
 
@@ -55,7 +51,8 @@ class Channel:
     """Where the faults of one checked function go. `origin` is the same for wrappers that one line makes again."""
 
     def __init__(self, policy: OnFault, origin: Hashable = None) -> None:
-        self.policy, self.origin = policy, origin
+        self.policy: OnFault = policy
+        self.origin = origin
 
     def deliver(self, fault: Fault) -> None:
         """Deal with a fault of eager code."""
@@ -76,6 +73,8 @@ class Channel:
         key = (self, threading.current_thread())
         if (run := _runs.get(key)) is None or run.spans_processes or in_background():
             return
+        if run.recalled_at is not None:  # steps that are still under way belong to this run too
+            within(math.inf, _finish_steps, False)
         if self.policy == "raise":
             run.wait_for_error()
         if run.errors:
@@ -94,7 +93,7 @@ class Channel:
         if placement.compiled:
             _get_ready()
 
-        def receive(data: Callable[[], Any]) -> Pause:
+        def receive(data: Callable[[], Any]) -> None:
             fault, thread = make_fault(data), threading.current_thread()
             around = enclosure.on_thread(thread)
             if placement.compiled and _is_foreign(thread):
@@ -104,40 +103,22 @@ class Channel:
                 around = enclosure.of_wrapper(compiled_in) or (enclosure.on_thread(compiler) if is_waited_for else None)
                 thread = compiler
             if around is not None and around.take(self, fault):
-                return None
+                return
             if placement.compiled:
-                return self._defer(fault, thread, placement)
-            self.deliver(fault)
-            return None
+                self._defer(fault, thread, placement)
+            else:
+                self.deliver(fault)
 
         return receive
 
-    def _defer(self, fault: Fault, thread: threading.Thread, placement: Placement) -> Pause:
+    def _defer(self, fault: Fault, thread: threading.Thread, placement: Placement) -> None:
         """In a callback: queue a fault, unless it is time to stop the loop that it is in."""
         run = self._run_on(thread)
         run.spans_processes |= placement.spans_processes
-        number, stop_at = run.steps + 1, STOP_AT_IN_LOOP if placement.in_loop else STOP_AT
-        may_stop = placement.can_stop and not in_background()
-        is_due = may_stop and self.policy == "raise" and number % stop_at == 0
-        # The devices of one process share the threads that a replay needs, so they can't all wait for one.
-        shares_threads = placement.devices > 1 and not placement.spans_processes
-
-        if is_due and not shares_threads:
-            # Should the replay hang, one process goes on. Several must not: they would no longer stop together.
-            run.wait_for_error(None if placement.spans_processes else STOP_AT * settings.time_budget)
-        # Processes go by the count alone. A report may be ready in only some of them, and a handler raise in only some.
-        is_early = may_stop and not placement.spans_processes and (number > stop_at or not placement.in_loop)
-        if (is_due or is_early) and run.errors:
+        if not in_background() and must_fail_now(run, fault, placement):
             run.count_last_step()
             raise _end([(self, thread)])[0]
-        if is_due and shares_threads and fault.line and not run.is_idle:
-            _end([(self, thread)])
-            raise GradientError(Report([Finding("nonfinite", _STILL_EXPLAINING, title=f"{number} steps have failed")]))
-
         run.enqueue(fault)
-        if may_stop and self.policy == "raise" and shares_threads and (number + 1) % stop_at == 0:
-            return lambda: run.wait_for_error(SHARED_PAUSE_SECONDS)
-        return None
 
     def _run_on(self, thread: threading.Thread) -> Run:
         if (run := _runs.get((self, thread))) is not None:
@@ -149,17 +130,18 @@ class Channel:
 def channel(key: Hashable, policy: OnFault) -> Channel:
     """A channel for a new wrapper of the function that `key` stands for.
 
-    A loop may wrap its loss anew at each step. So a wrapper takes over the run of an earlier one from the same line,
-    unless that has an error to raise: one fault still gets one report.
+    A loop may wrap its loss anew at each step, and a step wraps it anew when it is traced again. So a wrapper takes
+    over the run of an earlier one from the same line: if that has nothing to raise, so that one fault still gets one
+    report, or if the step is being traced again just to raise it.
     """
-    if policy == "raise":
-        return Channel(policy)
     handler = policy if isinstance(policy, str) else (id(getattr(policy, "__self__", policy)), _name_of(policy))
-    origin, here = (source.calling_line(), key, handler), threading.current_thread()
+    new = Channel(cast(OnFault, policy), origin=(source.calling_line(), key, handler))
     for (earlier, thread), run in list(_runs.items()):
-        if earlier.origin == origin and thread is here and run.is_idle and not run.errors:
-            return earlier
-    return Channel(policy, origin)
+        if earlier.origin == new.origin and thread is threading.current_thread():
+            is_quiet = policy != "raise" and run.is_idle and not run.errors
+            if is_quiet or (run.recalled_at is not None and compat.is_staging()):
+                return earlier
+    return new
 
 
 def _name_of(function: Any) -> str | None:
@@ -204,10 +186,11 @@ def _is_ours(thread: threading.Thread) -> bool:
     return thread is threading.current_thread() or _is_foreign(thread) or not thread.is_alive()
 
 
-def _settle(is_chosen: Callable[[threading.Thread], bool]) -> list[BaseException]:
+def _settle(is_chosen: Callable[[threading.Thread], bool], patience: float = math.inf) -> list[BaseException]:
     """Deliver all that is under way. Then end the runs of the chosen threads, and give their errors."""
     if explainer.started or records.started:
-        within(math.inf, _finish_steps, False)
+        with contextlib.suppress(OutOfTime):
+            within(patience, _finish_steps, False)
     records.drain()
     for run in list(_runs.values()):
         run.finish()
@@ -250,7 +233,8 @@ def _after_cell(result: Any) -> None:
 
 @atexit.register
 def _at_exit() -> None:
-    errors = _settle(lambda thread: True)
+    # A replay that was given up on may occupy the devices for ever.
+    errors = _settle(lambda thread: True, EXIT_GRACE_SECONDS if has_stragglers() else math.inf)
     join_stragglers()
     if errors:
         first_line = str(errors[0]).partition("\n")[0]

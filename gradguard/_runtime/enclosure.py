@@ -3,15 +3,14 @@
 That is how `gg.checked(jax.jit(step))` raises an inner check's report at the failing call.
 """
 
-import contextlib
 import threading
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 
 from .faults import Fault
 
 
 class Enclosure:
-    """One call that is under way.
+    """One call. It takes faults for as long as its `with` block lasts.
 
     Attributes:
         wrapper: Stands for the checked function that is being called.
@@ -24,6 +23,12 @@ class Enclosure:
         self.thread = threading.current_thread()
         self.held: dict[Hashable, Fault] = {}
 
+    def __enter__(self) -> None:
+        _open.append(self)
+
+    def __exit__(self, *exception: object) -> None:
+        _open.remove(self)
+
     def take(self, source: Hashable, fault: Fault) -> bool:
         if self.checks_only and not fault.is_check:
             return False
@@ -32,15 +37,6 @@ class Enclosure:
 
 
 _open: list[Enclosure] = []  # of all threads, the innermost last
-
-
-@contextlib.contextmanager
-def enclosing(wrapper: Hashable, checks_only: bool) -> Iterator[Enclosure]:
-    _open.append(enclosure := Enclosure(wrapper, checks_only))
-    try:
-        yield enclosure
-    finally:
-        _open.remove(enclosure)
 
 
 def on_thread(thread: threading.Thread) -> Enclosure | None:

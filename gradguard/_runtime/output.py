@@ -40,19 +40,19 @@ def log_unraised(error: BaseException) -> None:
         aside(lambda: log.error("An error while a fault was handled", exc_info=error))
 
 
-def aside(write: Callable[[], None]) -> None:
-    """Log from a thread that a running step may be waiting for.
+def aside(work: Callable[[], None]) -> None:
+    """Have something short done on behalf of a thread that a running step may be waiting for.
 
     `logging.info("%s", loss)` holds a handler's lock while it waits for the step. So a callback that took the same lock
-    would never return, and another thread has to do the writing.
+    would never return, and another thread has to do the work.
     """
-    written = threading.Event()
+    done = threading.Event()
 
     def task() -> None:
         try:
-            write()
+            work()
         finally:
-            written.set()
+            done.set()
 
     writer.offer(task)
-    written.wait(WRITE_SECONDS)
+    done.wait(WRITE_SECONDS)

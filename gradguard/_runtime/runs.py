@@ -29,11 +29,13 @@ class Run:
     Attributes:
         steps: The failing steps so far.
         errors: What compiled steps would have raised, had they been eager.
+        recalled_at: The failing step at which JAX was made to trace the step again, if it was.
         spans_processes: Whether other processes have the same run. They must all raise at the same point.
     """
 
     def __init__(self, policy: OnFault) -> None:
-        self.policy = policy
+        self.policy: OnFault = policy
+        self.recalled_at: int | None = None
         self.steps, self._handled = 0, 0
         self.errors: list[BaseException] = []
         self.spans_processes = self._has_ended = False

@@ -82,7 +82,7 @@ def _shardings(arrays: Sequence[Any], placement: Placement) -> list[Any]:
         if typed.mesh.explicit_axes and not typed.mesh.auto_axes:
             # Any devices will do, since a shard is named by its place in the mesh.
             devices = np.reshape(jax.devices()[: typed.mesh.size], typed.mesh.axis_sizes)
-            mesh = jax.sharding.Mesh(devices, typed.mesh.axis_names, typed.mesh.axis_types)
+            mesh = jax.sharding.Mesh(devices, typed.mesh.axis_names)
             shardings[i] = jax.NamedSharding(mesh, typed.spec)
         elif not compat.caches_compilations():  # asking puts a pointer into the program, and so into its cache key
             jax.debug.inspect_array_sharding(x, callback=note(i))

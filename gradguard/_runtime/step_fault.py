@@ -12,19 +12,20 @@ import numpy as np
 
 from .._diagnose.births import Births, BirthsCache
 from .._diagnose.context import shard_of
-from .._diagnose.diagnosis import Options, diagnose, unlocated
+from .._diagnose.diagnosis import Options, run_stages
 from .._diagnose.nonfinite import title
 from .._diagnose.replay import Subject
+from .._diagnose.stages import Stages, note_failure, unlocated
 from .._diagnose.words import at, listed
 from .._program.calls import Call
+from .._program.deadline import OutOfTime, begin_stage
 from .._program.local import NotReplayable
-from .._program.tape import FINITE, OutOfTime, to_host, worst
+from .._program.tape import FINITE, to_host, worst
 from .._report import Finding, Frame, Report, number, show
 from .._settings import settings
 from . import capture
 from .budget import within
 from .faults import Fault, IsKnown
-from .worker import log
 
 
 class Signals(NamedTuple):
@@ -120,21 +121,20 @@ class StepFault(Fault):
             return seen, tuple(bool(np.any(first >= 0)) for first in self._data["arrays"])
         if shipment.births is False or not {"nonfinite", "check"}.intersection(kinds):
             return seen
-        found = []
 
-        def find_births() -> None:
+        def find_births() -> Hashable:
+            begin_stage("comparing this step with earlier ones")
             if not isinstance(shipment.births, Births):
                 shipment.births = self._step.births.of(subject)
-            found.append(shipment.births(subject))
+            return shipment.births(subject)
 
         try:
             subject = self._subject
-            within(settings.time_budget, find_births, shipment.x64)
+            return tuple(kinds), within(settings.time_budget, find_births, shipment.x64, subject.traced.values)
         except Exception as error:  # such a step can't be located either, and its report says why
-            log.debug("Faults can't be told apart", exc_info=error)
+            note_failure(error)
             shipment.births = False
             return seen
-        return tuple(kinds), found[0]
 
     def explain(self, is_known: IsKnown) -> Report:
         shipment = self._shipment
@@ -216,31 +216,39 @@ class StepFault(Fault):
 
     def _diagnosed(self, is_known: IsKnown) -> Report:
         seen = copy.deepcopy(self._seen)
-        kinds, report = {finding.kind for finding in seen}, Report()
+        kinds = {finding.kind for finding in seen}
         flow = not kinds.isdisjoint(("zero", "vanishing", "exploding"))
         options = dataclasses.replace(self._step.options, flow=flow, verify="wrong" in kinds, repeated=is_known)
-        expected = next((finding for finding in seen if finding.kind == "nonfinite"), None)
-        failure: BaseException | None = None
-        try:
-            subject = self._subject
-            within(settings.time_budget, lambda: diagnose(subject, report, options, expected), self._shipment.x64)
-        except Exception as error:
-            log.debug("The diagnosis stopped", exc_info=error)
-            failure = error
-        # A diagnosis that is out of time may still be writing to its report.
-        report = copy.deepcopy(report) if isinstance(failure, OutOfTime) else report
-        found = {finding.kind for finding in report.findings}
+        report, failure = self._replayed(options, next((f for f in seen if f.kind == "nonfinite"), None))
+
+        unfinished = [finding for finding in report.findings if "stage" in finding.details]
+        findings = [f for f in report.findings if f not in unfinished and (f.kind in kinds or f.severity == "error")]
+        found = {finding.kind for finding in findings}
         for finding in seen:
             if finding.kind in found:
                 continue
             if finding.severity == "warning":
-                report.findings.append(finding)
+                findings.append(finding)
             elif failure or finding.kind != "zero":  # a zero that the replay doesn't object to is harmless
-                report.findings.insert(0, unlocated(finding, failure or "not reproduced by the replay."))
-        report.findings = [
-            finding for finding in report.findings if finding.kind in kinds or finding.severity == "error"
-        ]
+                findings.insert(0, unlocated(finding, failure or "not reproduced by the replay."))
+                unfinished = unfinished[1:]  # the first failure has just been given as the reason
+        report.findings = findings + unfinished
         return report
+
+    def _replayed(self, options: Options, expected: Finding | None) -> tuple[Report, Exception | None]:
+        """What the diagnosis found, and the first thing that went wrong in it."""
+        stages = Stages(Report())
+        stages.finite_is_known = True  # the device has told
+        try:
+            subject = self._subject
+            task = lambda: run_stages(subject, stages, options, expected)
+            within(settings.time_budget, task, self._shipment.x64, subject.traced.values)
+        except OutOfTime as error:
+            return stages.cut_short(error), next(iter(stages.failures), error)
+        except Exception as error:
+            note_failure(error)
+            stages.failures.append(error)
+        return stages.report, next(iter(stages.failures), None)
 
 
 def _is_gone(array: Any) -> bool:

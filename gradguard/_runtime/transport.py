@@ -11,8 +11,7 @@ from jax import lax
 
 from .._program.passive import is_key
 
-Pause = Callable[[], None] | None  # a wait that one device is to make, while the others go on
-Receive = Callable[[Callable[[], Any]], Pause]  # gets a function that gives the data
+Receive = Callable[[Callable[[], Any]], None]  # gets a function that gives the data
 
 
 class Placement(NamedTuple):
@@ -35,11 +34,6 @@ class Placement(NamedTuple):
     @property
     def spans_processes(self) -> bool:
         return self.devices > jax.local_device_count()
-
-    @property
-    def can_stop(self) -> bool:
-        """Whether the host may fail the program. A device that failed alone would leave the others waiting for it."""
-        return self.devices == 1 or self.together
 
 
 def _pack(x: Any) -> Any:
@@ -69,25 +63,22 @@ def _replicated(x: Any) -> Any:
     return jax.sharding.reshard(x, whole) if mesh.explicit_axes else lax.with_sharding_constraint(x, whole)
 
 
-def _once_in(copies: int, callback: Callable[..., Pause]) -> Callable[..., None]:
+def _once_in(copies: int, callback: Callable[..., None]) -> Callable[..., None]:
     """For a callback that each of a process's devices makes: the first runs it, and all share in its exception."""
     lock, calls, failure = threading.Lock(), 0, None
 
     def shared(*args: Any) -> None:
         nonlocal calls, failure
-        pause = None
         with lock:
             first, calls = calls == 0, (calls + 1) % copies
             if first:
                 failure = None
                 try:
-                    pause = callback(*args)
+                    callback(*args)
                 except Exception as error:
                     failure = error
             if failure is not None:
                 raise failure
-        if pause is not None:
-            pause()
 
     return shared
 
@@ -114,8 +105,8 @@ def send(data: Any, receive: Receive, placement: Placement, may_raise: bool) -> 
     leaves = [x if x.dtype == jax.dtypes.float0 else jnp.asarray(x) for x in map(_as_array, leaves)]
     types = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves]
 
-    def callback(words: list[Any]) -> Pause:
-        return receive(lambda: tree.unflatten(list(map(_unpack, words, types))))
+    def callback(words: list[Any]) -> None:
+        receive(lambda: tree.unflatten(list(map(_unpack, words, types))))
 
     # An array without contents isn't sent: XLA gives an empty operand of a callback a sharding that it then refuses.
     words = [

@@ -63,23 +63,18 @@ def _lower(
         return args[: count + 1]
     axes = tuple(compat.manual_axes().items())
     in_loop = in_loop or compat.is_lowering_loop(ctx)
-    # To stop a loop, shards have to agree. That takes a collective, which is safe only where all of them pass.
-    together = not axes or alarm.together or (alarm.may_raise and compat.is_lowering_for_every_shard(len(axes)))
-    placement = Placement(True, compat.device_count(ctx), axes, in_loop, together)
-
-    def on_any_shard(flag: Any) -> Any:
-        return lax.pmax(flag.astype(jnp.int32), tuple(axis for axis, _ in axes)) > 0 if axes and together else flag
+    placement = Placement(True, compat.device_count(ctx), axes, in_loop, alarm.together or not axes)
 
     def watch(flag: Any, *payload: Any) -> list[Any]:
-        if alarm.together:
-            flag = on_any_shard(flag)
+        if axes and alarm.together:
+            flag = lax.pmax(flag.astype(jnp.int32), tuple(axis for axis, _ in axes)) > 0
 
         def fire() -> None:
             data, receive = alarm.prepare(flag, keys.wrap(payload), levels, placement)
             send(data, receive, placement, alarm.may_raise)
 
         with compat.lenient():
-            lax.cond(jnp.any(flag) if alarm.together else on_any_shard(jnp.any(flag)), fire, lambda: None)
+            lax.cond(jnp.any(flag), fire, lambda: None)
         return []
 
     mlir.lower_fun(watch, multiple_results=True)(

@@ -29,16 +29,13 @@ class _CheckAlarm(Alarm):
     def __init__(self, message: str, operation: str, labels: Sequence[str]) -> None:
         self.message, self.operation, self.labels = message, operation, labels
         self._traceback = source.current_traceback()
-        self._channel = delivery.Channel("raise")
+        self._channel = delivery.channel(message, "raise")
+        self._channel.raise_pending()
 
     def prepare(self, flag: Any, payload: list[Any], levels: Levels, placement: Placement) -> tuple[Any, Receive]:
         index, payload = first_failure(flag, payload, levels)
         shard = {str(axis): lax.axis_index(axis) for axis, _ in placement.axes}
         data = index, at_element(payload, flag.shape[len(levels) :], index[len(levels) :]), shard
-        if placement.axes and placement.together:  # every shard is here, and the first that failed speaks for them
-            axes = tuple(axis for axis, _ in placement.axes)
-            first = jnp.argmax(lax.all_gather(jnp.any(flag), axes))
-            data = jax.tree.map(lambda x: lax.all_gather(x, axes)[first], data)
 
         def explain(received: Any) -> Report:
             index, values, shard = received

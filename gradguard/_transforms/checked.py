@@ -63,7 +63,8 @@ class _Checks(Hooks):
         check = outs[-1] if len(outs) > self.watch.layout.size else None
         arrays, may_be_infinite = [outs[i] for i in watched], tuple(grade == INF for grade in watched.values())
         measure = _compiled_signals if arrays and are_together(arrays) else _signals
-        return *measure(arrays, may_be_infinite, check), watched
+        signals, flag = measure(arrays, may_be_infinite, check)
+        return signals, flag, watched
 
     def output_names(self, watched: Sequence[int]) -> list[str]:
         return [f"output{self.watch.layout.paths[i]}" for i in watched]
@@ -140,10 +141,12 @@ def checked(fun: Any = None, *, on_fault: OnFault = "raise", allow_inf: Selectio
     return watching(fun, on_fault, functools.partial(watched_outputs, allow_inf=allowed))
 
 
-def watching(fun: Callable[..., Any], on_fault: OnFault, choose: Watched, **how: bool) -> Callable[..., Any]:
-    """`checked`, for the outputs that `choose` gives. `how` is for `Wrapper`."""
+def watching(
+    fun: Callable[..., Any], on_fault: OnFault, choose: Watched, quiet: bool = False, unasked: bool = False
+) -> Callable[..., Any]:
+    """`checked`, for the outputs that `choose` gives. The options are those of `Wrapper`."""
     check_function(fun)
-    wrapper, record = Wrapper(fun, on_fault, **how), Recorder()
+    wrapper, record = Wrapper(fun, on_fault, quiet=quiet, unasked=unasked), Recorder()
 
     def subject(traced: Traced) -> Subject:
         return Subject(traced, choose(traced.layout, [var.aval for var in traced.jaxpr.outvars]))

@@ -17,7 +17,7 @@ from .._program.derivative import substituted
 from .._program.interpreter import evaluate
 from .._program.local import NotReplayable
 from .._program.sites import binders
-from .._runtime.enclosure import enclosing
+from .._runtime.enclosure import Enclosure
 from .._runtime.faults import Fault
 
 MAX_SIGNATURES = 64  # of one jitted function, for which it is remembered what they donate
@@ -110,8 +110,9 @@ class Direct(Recording):
         self.kept = substituted(self.values, donated, _copies([self.values[i] for i in donated])) if donated else None
 
     def run(self, *values: Any) -> list[Any]:
+        enclosure = Enclosure(self._wrapper, checks_only=not is_jitted(self.call.fun))
         try:
-            with enclosing(self._wrapper, checks_only=not is_jitted(self.call.fun)) as enclosure:
+            with enclosure:
                 outs = self._flat(*values)
                 if not is_traced(outs):
                     jax.block_until_ready(outs)

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._diagnose.births import BirthsCache
-from .._diagnose.diagnosis import Options, diagnose
+from .._diagnose.diagnosis import Options, run_stages
 from .._diagnose.replay import Subject
+from .._diagnose.stages import Stages, note_failure
 from .._program import compat
 from .._program.calls import Traced, is_traced
 from .._program.derivative import substituted
@@ -158,8 +159,10 @@ def beside_debug_nans(channel: Channel, recording: Recording, subject: Callable[
         report = Report()
         try:
             found = subject(recording.replayer()(recording.values))
-            within(settings.time_budget, lambda: diagnose(found, report, Options()), bool(jax.enable_x64.value))
+            task = lambda: run_stages(found, Stages(report), Options())
+            within(settings.time_budget, task, bool(jax.enable_x64.value), found.traced.values)
         except Exception as failure:
+            note_failure(failure)
             error.add_note(f"gradguard could not replay this call: {failure!r}")
         error.add_note(
             "jax_debug_nans raised this. It also stops at harmless NaNs: switch it off to let gradguard judge."

@@ -138,11 +138,19 @@ def looping_steps(mesh):
 def test_a_loop_stops(name, blocks):
     mesh, done = mesh_of(AxisType.Auto), 0
     (step, words), (w, x) = looping_steps(mesh)[name], placed(mesh, FAULTY)
-    with pytest.raises(Exception, match=words if blocks else "GradientError"):
+    with pytest.raises(gg.GradientError, match=words):
         for done in range(10_000):  # noqa: B007
             w = jax.block_until_ready(step(w, x)) if blocks else step(w, x)
-    assert done < (5 if blocks else 200)
+    assert done < (6 if blocks else 200)
     assert jnp.isfinite(step(*placed(mesh, HEALTHY))).all()
+
+
+def test_a_loop_over_a_step_that_was_compiled_ahead_of_time_stops():
+    w, x = placed(mesh_of(AxisType.Auto), FAULTY)
+    step = jax.jit(lambda w, x: w - gg.checked_grad(loss)(w, x)).lower(w, x).compile()
+    with pytest.raises(jax.errors.JaxRuntimeError, match="jnp.sqrt got"):
+        for _ in range(1_000_000):
+            w = jax.block_until_ready(step(w, x))
 
 
 def test_outputs_on_different_devices():

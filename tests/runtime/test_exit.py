@@ -40,7 +40,7 @@ def test_a_script_whose_last_step_fails(tmp_path, policy, environment, status, r
 def test_the_status_fails_without_the_c_librarys_help():
     code = """
 import atexit, ctypes
-from gradguard._runtime.exit_status import fail_at_exit
+from gradguard._runtime.shutdown import fail_at_exit
 ctypes.CDLL = lambda name: None
 atexit.register(print, "handler")
 atexit.register(fail_at_exit)

@@ -1,0 +1,46 @@
+"""How a loop over a failing compiled step is stopped, although it never gives gradguard control again.
+
+- On one device, the fifth failing step waits for the report and fails with it.
+- Several processes do the same, on every device at once, so that none is left waiting for the others.
+- On several devices of one process that won't do. Their steps run ahead of Python, so a loop might never see the error,
+  and their callbacks would occupy the threads that a replay needs. There the step is *recalled*: JAX's caches are
+  cleared, so its next call traces the checked function again, and that raises.
+"""
+
+import jax
+
+from .._settings import settings
+from . import output
+from .faults import Fault
+from .runs import Run
+from .transport import Placement
+
+STOP_AT = 5  # a loop runs on while its report is written, but not past this failing step
+STOP_AT_IN_LOOP = 1000  # a shorter scan runs to its end, so that its fault can be raised as a GradientError
+MAX_UNDER_WAY = 40  # XLA queues up to 32 steps for a device; any more after a recall were compiled ahead of time
+
+
+def must_fail_now(run: Run, fault: Fault, placement: Placement) -> bool:
+    """Called in the callback of each failing step. If it says so, the run has an error for that callback to raise."""
+    number, stop_at = run.steps + 1, STOP_AT_IN_LOOP if placement.in_loop else STOP_AT
+    is_due = run.policy == "raise" and number % stop_at == 0
+    if placement.spans_processes:
+        # Only the count is the same in every process. A report may be ready in just some, and a handler raise in some.
+        if not (is_due and placement.together):
+            return False
+        run.wait_for_error()
+        return bool(run.errors)
+
+    has_error = bool(run.errors) and (number > stop_at or not placement.in_loop)
+    if placement.devices == 1:
+        if is_due:
+            run.wait_for_error(STOP_AT * settings.time_budget)  # enough for the steps before it, unless a handler hangs
+        return has_error or (is_due and bool(run.errors))
+
+    if run.recalled_at is None:
+        if has_error or (is_due and fault.line is not None):  # a fault without a line may turn out to be harmless
+            run.recalled_at = number
+            output.aside(jax.clear_caches)
+        return False
+    # A shard that failed alone would leave the others waiting for it.
+    return has_error and placement.together and number > run.recalled_at + MAX_UNDER_WAY
