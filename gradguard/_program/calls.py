@@ -87,6 +87,7 @@ class Call:
             if is_array(leaf) or (isinstance(leaf, float | complex) and (self.owners[i] in numbers or leaf != leaf))
         ]
         self.closure, self.closed = Closure(), []
+        self._in_place = False
 
     @property
     def tree(self) -> tuple[Any, ...]:
@@ -116,17 +117,31 @@ class Call:
         other.positions = [i for i in self.positions if self.owners[i] in self.numbers or test(self.leaves[i])]
         return other
 
+    def in_place(self) -> "Call":
+        """The same call, to be traced on the caller's own objects, as if it weren't traced at all.
+
+        The function may then change a dict that it is given, or draw keys from an object that it closes over. Tracers
+        that it leaves in such places become further outputs, which `Layout.result` puts back there.
+        """
+        other = self.keeping(is_tracer)
+        other._in_place = True
+        return other
+
+    def _is_passed_itself(self, position: int) -> bool:
+        owner = self.owners[position]
+        return self._in_place and owner not in self.numbers and owner not in self.structure.with_objects
+
     def with_closure(self) -> "Call":
         """The same call, with the tracers that the function can reach in other ways as its first inputs."""
         other, name = copy.copy(self), getattr(self.fun, "__name__", "self")
         opaque = {self.leaf_names[i]: leaf for i, leaf in enumerate(self.leaves) if not is_array(leaf)}
-        other.closure, other.closed = Closure.find({name: self.fun, **opaque})
+        other.closure, other.closed = Closure.find({name: self.fun, **opaque}, compat.is_live)
         return other
 
     def replaced(self, arrays: Sequence[Any], closed: Sequence[Any] | None = None) -> "Call":
         """The same call on other arrays."""
         other = copy.copy(self)
-        other.leaves, other.given = self._leaves_with(arrays), None
+        other.leaves, other.given, other._in_place = self._leaves_with(arrays), None, False
         other.closed = self.closed if closed is None else list(closed)
         return other
 
@@ -159,15 +174,22 @@ class Call:
 
         def flat(*inputs: Any) -> list[Any]:
             closed, arrays = inputs[: len(self.closed)], inputs[len(self.closed) :]
+            arrays = [self.leaves[i] if self._is_passed_itself(i) else x for i, x in zip(self.positions, arrays)]
             with self.closure.holding(closed):
-                if self.given and all(map(operator.is_, arrays, self.arrays)) and compat.is_untransformed():
-                    return layout.fill(self.fun(*self.given[0], **self.given[1]))
-                if self.structure.definition is not None:
-                    return self._on_copies(arrays, layout)
-                args, kwargs = self.arguments(arrays)
-                return layout.fill(self.fun(*args, **kwargs))
+                outs = self._run(arrays, layout)
+            if self._in_place:
+                outs += layout.add_escaped([self.fun, self.given])
+            return outs
 
         return flat, layout
+
+    def _run(self, arrays: Sequence[Any], layout: "Layout") -> list[Any]:
+        if self.given and all(map(operator.is_, arrays, self.arrays)) and compat.is_untransformed():
+            return layout.fill(self.fun(*self.given[0], **self.given[1]))
+        if self.structure.definition is not None:
+            return self._on_copies(arrays, layout)
+        args, kwargs = self.arguments(arrays)
+        return layout.fill(self.fun(*args, **kwargs))
 
     def _on_copies(self, arrays: Sequence[Any], layout: "Layout") -> list[Any]:
         """Call the function on copies of its NNX objects. What it changes in them becomes further outputs."""
@@ -214,10 +236,25 @@ class Call:
 
     def _trace(self, flat: Callable[..., list[Any]], layout: "Layout") -> "Traced":
         jaxpr, consts = compat.opened(jax.make_jaxpr(lambda *arrays: compat.boundary(flat, *arrays))(*self._inputs))
+        jaxpr, consts = self._with_arguments_as_inputs(jaxpr, consts)
         inputs = [jnp.asarray(x) if isinstance(x, float | complex) else x for x in self._inputs]
         given = [(name, leaf) for name, leaf in zip(self.leaf_names, self.leaves) if is_array(leaf)]
         names = [*constant_names(self.fun, consts, given), *self.closure.names, *self.names]
         return Traced(jaxpr, [*consts, *inputs], names, len(consts) + len(self.closed), layout)
+
+    def _with_arguments_as_inputs(self, jaxpr: core.Jaxpr, consts: list[Any]) -> tuple[core.Jaxpr, list[Any]]:
+        """An argument that was passed itself has become a constant, beside an unused input. Make it that input."""
+        variables = [*jaxpr.constvars, *jaxpr.invars]
+        constants = {id(const): (var, const) for var, const in zip(variables, consts)}
+        inputs = variables[len(consts) :]
+        # The effects of a mutable array refer to its position, which must then stay as it is.
+        if len(constants) == len(consts) and all(isinstance(var.aval, jax.core.ShapedArray) for var in variables):
+            for k, i in enumerate(self.positions, len(self.closed)):
+                if self._is_passed_itself(i) and id(self.leaves[i]) in constants:
+                    inputs[k], _ = constants.pop(id(self.leaves[i]))
+            variables = [*(var for var, _ in constants.values()), *inputs]
+            consts = [const for _, const in constants.values()]
+        return jaxpr.replace(constvars=[], invars=variables), consts
 
 
 def _in_order(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
@@ -239,7 +276,8 @@ class Layout:
 
     Attributes:
         count: The number of arrays in the result.
-        size: The number of flat outputs. Those after the result's are NNX variables that the function changed.
+        size: The number of flat outputs. Those after the result's are NNX variables that the function changed, and
+            tracers that it left elsewhere.
     """
 
     count: int
@@ -270,7 +308,16 @@ class Layout:
         self.count, self.size = len(self._in_result), len(outs)
         self._concrete = {i: out for i, out in enumerate(outs) if not is_tracer(out)}
         self._itself = [result] if not objects and not is_traced(leaves) else []
+        self._escaped = Closure()
         return outs
+
+    def add_escaped(self, roots: Sequence[Any]) -> list[Any]:
+        """Further outputs: the tracers of the current trace that `roots`, or the result's other objects, now hold."""
+        opaque = [leaf for leaf in self._leaves if leaf is not _OUTPUT]
+        self._escaped, tracers = Closure.find({"": [*roots, *opaque]}, compat.is_from_current_trace)
+        self._escaped.assign([None] * len(tracers))  # so that JAX doesn't take them for leaks
+        self.size += len(tracers)
+        return tracers
 
     @cached_property
     def paths(self) -> list[str]:
@@ -283,9 +330,11 @@ class Layout:
         Given the caller's `arguments`, this finishes the call: whatever the function returned that wasn't traced comes
         back as that very object, and changes to NNX objects are written back.
         """
-        if arguments is not None and self._itself:
-            return self._itself[0]
         if arguments is not None:
+            self._escaped.assign(outs[self.size - len(self._escaped.names) : self.size])
+            self._escaped = Closure()
+            if self._itself:
+                return self._itself.pop()
             outs = [self._concrete.get(i, out) for i, out in enumerate(outs)]
         arrays = iter(outs)
         leaves = [next(arrays) if leaf is _OUTPUT else leaf for leaf in self._leaves]

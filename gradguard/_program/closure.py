@@ -7,6 +7,8 @@ for: here `w` is differentiated, and is no argument of the checked function.
 
 To watch the gradient of `w`, the place that holds it is given an equal value that has been through the check's gate,
 for as long as the call lasts. Nothing is copied, so whatever else the function does to its surroundings still counts.
+
+The same search finds the tracers that a traced function has left behind, such as the next key in a stream of keys.
 """
 
 import collections
@@ -21,8 +23,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.core
 import numpy as np
-
-from . import compat
 
 # The search is breadth first, and ends here so that a function which can reach a whole data set stays cheap to call.
 MAX_PLACES = 5000
@@ -85,7 +85,7 @@ def _is_no_tuple(value: Any) -> bool:
 
 
 class Closure:
-    """The places from which some objects can reach a tracer of a transformation that is under way.
+    """The places from which some objects can reach a tracer.
 
     Attributes:
         names: One for each such tracer.
@@ -96,7 +96,7 @@ class Closure:
         self._found: list[tuple[_Place, list[int]]] = []  # a tuple can't be changed, so its place stands for its parts
 
     @staticmethod
-    def find(roots: dict[str, Any]) -> tuple["Closure", list[Any]]:
+    def find(roots: dict[str, Any], is_wanted: Callable[[jax.core.Tracer], bool]) -> tuple["Closure", list[Any]]:
         """The closure of some named objects, and its tracers."""
         closure, tracers, seen = Closure(), [], set()
         queue = collections.deque(roots.items())
@@ -119,7 +119,7 @@ class Closure:
                 name = place.name + jax.tree_util.keystr(path)
                 if not isinstance(part, jax.core.Tracer):
                     queue.append((name, part))
-                elif compat.is_live(part) and isinstance(jax.typeof(part), jax.core.ShapedArray):
+                elif is_wanted(part) and isinstance(jax.typeof(part), jax.core.ShapedArray):
                     positions.append(i)
                     tracers.append(part)
                     closure.names.append(name)
@@ -140,12 +140,22 @@ class Closure:
         with contextlib.ExitStack() as stack:
             for place, positions in self._found:
                 before = place.get()
-                parts, treedef = jax.tree.flatten(before, _is_no_tuple)
-                for i in positions:
-                    parts[i] = next(remaining)
-                place.set(treedef.unflatten(parts))
+                _put(place, positions, remaining)
                 stack.callback(restore, place, place.get(), before)
             yield
+
+    def assign(self, values: Sequence[Any]) -> None:
+        """Put `values` in place of the tracers for good."""
+        remaining = iter(values)
+        for place, positions in self._found:
+            _put(place, positions, remaining)
+
+
+def _put(place: _Place, positions: Sequence[int], values: Iterator[Any]) -> None:
+    parts, treedef = jax.tree.flatten(place.get(), _is_no_tuple)
+    for i in positions:
+        parts[i] = next(values)
+    place.set(treedef.unflatten(parts))
 
 
 def constant_names(fun: Callable[..., Any], constants: Sequence[Any], known: Sequence[tuple[str, Any]]) -> list[Any]:

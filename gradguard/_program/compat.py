@@ -226,6 +226,10 @@ def is_live(tracer: jax.core.Tracer) -> bool:
     return trace is not None
 
 
+def is_from_current_trace(tracer: jax.core.Tracer) -> bool:
+    return tracer._trace is core.find_top_trace(())
+
+
 def caches_compilations() -> bool:
     """Whether JAX's persistent compilation cache is on."""
     values = jax.config.values

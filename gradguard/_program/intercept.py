@@ -209,6 +209,8 @@ def _leave_jvp(args: Any, tangents: Any, *, count: int, inputs: int, hooks: Hook
     linear = [tangents[i] for i in [*(count + i for i in moving), *floats, *range(count + inputs, len(args))]]
     avals = [jax.typeof(outs[i]).to_tangent_aval() for i in floats]
     passed = _paired(forward, backward, [flag, *values], list(map(ad.instantiate_zeros, linear)), avals)
+    # An output that has no derivative must not get one: it may go on into a `while_loop`, which has no reverse mode.
+    passed = [tangents[i] if type(tangents[i]) is ad.Zero else new for i, new in zip(floats, passed)]
     return outs, substituted(tangents[:count], floats, passed)
 
 

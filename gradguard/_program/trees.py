@@ -6,6 +6,7 @@ keys that can't be sorted, and forgets that two attributes of a Flax NNX model a
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -91,7 +92,7 @@ class Structure:
     in_objects: list[int]
     definition: flax_nnx.Definition | None
 
-    @property
+    @cached_property
     def with_objects(self) -> set[int]:
         """The trees that hold an NNX object."""
         return {i for i, parts in enumerate(self.parts) if any(is_object for is_object, _ in parts)}

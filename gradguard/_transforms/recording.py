@@ -12,7 +12,7 @@ from jax.extend import core
 
 from .._diagnose.invariants import Invariants, has_checks
 from .._program import compat
-from .._program.calls import Call, Layout, Traced, is_traced, is_tracer
+from .._program.calls import Call, Layout, Traced, is_traced
 from .._program.derivative import substituted
 from .._program.interpreter import evaluate
 from .._program.local import NotReplayable
@@ -81,6 +81,11 @@ class Staged(Recording):
 
     def run(self, *values: Any) -> list[Any]:
         return Invariants(self.traced.jaxpr)(*values) if self.checks else evaluate(self.traced.jaxpr, values)
+
+    def _blank(self) -> Call:
+        blank = super()._blank()
+        del blank.fun  # the jaxpr has replaced it, and it may close over tracers
+        return blank
 
     def namer(self) -> Callable[[], list[str]]:
         return [name or "a closed-over array" for name in self.traced.names].copy
@@ -195,7 +200,7 @@ class Recorder:
 
     def __call__(self, call: Call) -> Recording:
         if compat.is_staging():
-            return Staged(call.keeping(is_tracer))
+            return Staged(call.in_place())
         if not compat.is_untransformed():
             return Direct(call.with_closure(), self)
         if not is_jitted(call.fun) or jax.config.values["jax_disable_jit"]:

@@ -8,7 +8,7 @@ from jax import lax
 
 from .._diagnose.repairs import repairs
 from .._program import compat
-from .._program.calls import Call, is_traced, is_tracer
+from .._program.calls import Call, is_traced
 from .._program.derivative import Argnums, check_function
 from .._program.intercept import Hooks, intercept
 from .._program.interpreter import evaluate
@@ -64,7 +64,7 @@ def stabilize(fun: Callable[..., Any]) -> Callable[..., Any]:
         call = Call(fun, args, kwargs)
         if not compat.is_staging() and not is_traced(call.arrays) and compat.is_untransformed():
             return fun(*args, **kwargs)
-        traced = call.keeping(is_tracer).trace_anyhow()
+        traced = call.in_place().trace_anyhow()
         out_avals = [var.aval for var in traced.jaxpr.outvars]
         outs = intercept(
             lambda *values: evaluate(traced.jaxpr, values), traced.values, out_avals, _Repair(traced.jaxpr)

@@ -56,7 +56,8 @@ def copy_to_host(leaf):
     elif not isinstance(leaf, jax.ShapeDtypeStruct) and leaf.dtype != jax.dtypes.float0:
         values = np.array(leaf)
     weak_type, sharding = getattr(leaf, "weak_type", False), getattr(leaf, "sharding", None)
-    return Array(type(leaf), leaf.dtype, leaf.shape, weak_type, sharding, values)
+    kind = np.ndarray if isinstance(leaf, np.ndarray) else type(leaf)  # JAX has a private subclass
+    return Array(kind, leaf.dtype, leaf.shape, weak_type, sharding, values)
 
 
 @contextlib.contextmanager

@@ -229,6 +229,48 @@ def test_a_closure_keeps_its_side_effects_and_its_values():
     assert jax.grad(loss)(3.0) == 1 + 2 + 6
 
 
+class KeyStream:
+    def __init__(self, key):
+        self.key = key
+
+    def __next__(self):
+        self.key, key = jax.random.split(self.key)
+        return key
+
+
+@pytest.mark.parametrize("grad", [*FORMS.values(), lambda f: jax.grad(gg.stabilize(f))], ids=[*FORMS, "stabilize"])
+@eager_and_jit
+def test_what_a_loss_stores_elsewhere_is_kept(grad, wrap):
+    def step(grad, w, x, key):
+        keys, state, seen = KeyStream(key), {"mean": x, "same": x}, []
+
+        def loss(w, state):
+            assert state["mean"] is state["same"]
+            state["mean"] = 0.9 * state["mean"] + jax.random.normal(next(keys), x.shape)
+            seen.append((x.sum(), "sum"))
+            return root_loss(w * x)
+
+        return grad(loss)(w, state), state, seen[0][0], jax.random.normal(next(keys))
+
+    ours, theirs = (wrap(functools.partial(step, form)) for form in (grad, jax.grad))
+    with jax.checking_leaks():
+        gg.testing.assert_close(ours(GOOD, GOOD, jax.random.key(0)), theirs(GOOD, GOOD, jax.random.key(0)))
+
+
+@eager_and_jit
+def test_an_output_without_a_derivative_gets_none(wrap):
+    def loss(w, x):
+        value, limit = gg.checked(lambda w, x: (square(w), x + 1))(w, x)
+        return value * jax.lax.while_loop(lambda y: y < 10, lambda y: 2 * y, limit)
+
+    assert wrap(jax.grad(loss))(GOOD, jnp.float32(1)).tolist() == [32, 128]
+
+
+def test_a_result_that_is_no_pytree():
+    step = jax.jit(lambda w: gg.checked(lambda w: Slotted(2 * w))(w).w)
+    assert step(GOOD).tolist() == [2, 8]
+
+
 @pytest.mark.slow
 def test_fast_math_hides_no_nan():
     code = """
