@@ -9,6 +9,9 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
+
+import gradguard as gg
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
@@ -29,6 +32,13 @@ def load(name, folder=TESTS / "cases"):
 def blames(finding, depth=1):
     """Whether one of a finding's innermost frames is a line marked `# culprit`."""
     return any(frame.source.endswith("# culprit") for frame in finding.frames[:depth])
+
+
+def report_raised_by(program):
+    with pytest.raises(gg.GradientError) as caught:
+        program()
+        gg.wait()
+    return caught.value.report
 
 
 def assert_same(ours, theirs):
@@ -56,3 +66,8 @@ def script(folder, text, name="script.py"):
     path = folder / name
     path.write_text(textwrap.dedent(text))
     return path
+
+
+def import_nnx():
+    """Flax's NNX. It leans on JAX's internals, so its tests are skipped on a JAX that is too new for it."""
+    return pytest.importorskip("flax.nnx", reason="this Flax doesn't support this JAX", exc_type=ImportError)

@@ -3,8 +3,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from flax import nnx
-from support import blames
+from support import blames, import_nnx
 
 import gradguard as gg
 from gradguard._audit.audit import DETECTORS
@@ -93,6 +92,8 @@ def test_leaks_between_examples_and_from_the_future():
 
 
 def test_a_flax_cnn_with_batch_normalisation_is_silent():
+    nnx = import_nnx()
+
     class Net(nnx.Module):
         def __init__(self, rngs):
             self.conv, self.norm = nnx.Conv(1, 4, (3, 3), rngs=rngs), nnx.BatchNorm(4, momentum=0.5, rngs=rngs)

@@ -9,9 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import pytest
-from support import BAD, GOOD, assert_same, blames, root_loss
-
-import gradguard as gg
+from support import BAD, GOOD, assert_same, blames, report_raised_by, root_loss
 
 
 class Root(eqx.Module):
@@ -116,7 +114,4 @@ FAULTY = {
 
 @pytest.mark.parametrize("form", FAULTY)
 def test_a_fault_is_found(patched, form):
-    with pytest.raises(gg.GradientError) as caught:
-        FAULTY[form]()
-        gg.wait()
-    assert blames(caught.value.report.findings[0])
+    assert blames(report_raised_by(FAULTY[form]).findings[0])

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from differential.observe import compilations
-from support import BAD, GOOD, blames, root_loss
+from support import BAD, GOOD, blames, report_raised_by, root_loss
 
 import gradguard as gg
 
@@ -196,7 +196,4 @@ FAULTY = {
 
 @pytest.mark.parametrize("form", FAULTY)
 def test_a_fault_is_found(patched, form):
-    with pytest.raises(gg.GradientError) as caught:
-        FAULTY[form]()
-        gg.wait()
-    assert blames(caught.value.report.findings[0])
+    assert blames(report_raised_by(FAULTY[form]).findings[0])

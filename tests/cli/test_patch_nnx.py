@@ -6,11 +6,9 @@ import inspect
 import jax
 import jax.numpy as jnp
 import pytest
-from support import BAD, GOOD, blames
+from support import BAD, GOOD, blames, import_nnx, report_raised_by
 
-import gradguard as gg
-
-nnx = pytest.importorskip("flax.nnx", reason="this Flax doesn't support this JAX", exc_type=ImportError)
+nnx = import_nnx()
 
 
 class Model(nnx.Module):
@@ -67,7 +65,4 @@ FAULTY = {
 
 @pytest.mark.parametrize("form", FAULTY)
 def test_a_fault_is_found(patched, form):
-    with pytest.raises(gg.GradientError) as caught:
-        FAULTY[form]()
-        gg.wait()
-    assert blames(caught.value.report.findings[0])
+    assert blames(report_raised_by(FAULTY[form]).findings[0])

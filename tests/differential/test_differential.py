@@ -1,5 +1,5 @@
 import pytest
-from support import TESTS, python
+from support import TESTS, import_nnx, python
 
 from differential.trial import FAMILIES, failures, generate
 
@@ -20,7 +20,7 @@ def seeds(family, quick, slow):
 )
 def test_a_checked_program_behaves_as_the_plain_one(family, seed):
     if family == "nnx":
-        pytest.importorskip("flax.nnx", reason="this Flax doesn't support this JAX", exc_type=ImportError)
+        import_nnx()
     found = failures(family, seed)
     assert not found, "\n\n".join(map(str, found))
 

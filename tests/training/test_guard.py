@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx, serialization
+from flax import serialization
 from sklearn.datasets import load_digits
-from support import TESTS, assert_same
+from support import TESTS, assert_same, import_nnx
 
 import gradguard as gg
 
@@ -82,6 +82,7 @@ def test_multisteps_chain_and_extra_arguments():
 
 
 def test_flax():
+    nnx = import_nnx()
     model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
     optimizer, before = (
         nnx.Optimizer(model, gg.monitor(gg.guard(optax.adam(0.1))), wrt=nnx.Param),

@@ -4,7 +4,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from support import BAD, GOOD, assert_same, blames, root_loss
 
 import gradguard as gg
@@ -111,19 +110,6 @@ def test_an_equinox_module_with_other_leaves():
     with pytest.raises(gg.GradientError, match="x came in with NaN") as error:
         gg.wait()
     assert "model.layers[0].layers[0].weight" in error.value.report.findings[0].leaves
-
-
-@pytest.mark.parametrize("wrap", [lambda f: f, nnx.jit])
-def test_flax_state_changes_as_it_would_unchecked(wrap):
-    def run(decorate):
-        rngs = nnx.Rngs(0)
-        model = nnx.Sequential(nnx.Linear(2, 3, rngs=rngs), nnx.BatchNorm(3, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
-        step = wrap(nnx.grad(decorate(lambda model, x: jnp.sum(model(x) ** 3))))
-        grads = [step(model, jnp.arange(8.0).reshape(4, 2)) for _ in range(2)]
-        return jax.tree.leaves((grads, nnx.state(model, nnx.BatchStat)))
-
-    for ours, theirs in zip(run(gg.checked), run(lambda f: f), strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
 @pytest.mark.parametrize("form", ["checked_grad", "decorator"])

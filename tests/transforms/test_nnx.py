@@ -2,13 +2,14 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
-from support import assert_same, blames
+from support import assert_same, blames, import_nnx
 
 import gradguard as gg
 
-nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+nnx = import_nnx()
 
 X = jnp.arange(8.0).reshape(4, 2)
 eager_and_jit = pytest.mark.parametrize("wrap", [lambda f: f, nnx.jit], ids=["eager", "jit"])
@@ -72,3 +73,16 @@ def test_a_fault_names_the_shared_leaf_once(wrap):
         gg.wait()
     finding = error.value.report.findings[0]
     assert blames(finding) and finding.leaves == ["model.first.bias.value"]
+
+
+@eager_and_jit
+def test_flax_state_changes_as_it_would_unchecked(wrap):
+    def run(decorate):
+        rngs = nnx.Rngs(0)
+        model = nnx.Sequential(nnx.Linear(2, 3, rngs=rngs), nnx.BatchNorm(3, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+        step = wrap(nnx.grad(decorate(lambda model, x: jnp.sum(model(x) ** 3))))
+        grads = [step(model, jnp.arange(8.0).reshape(4, 2)) for _ in range(2)]
+        return jax.tree.leaves((grads, nnx.state(model, nnx.BatchStat)))
+
+    for ours, theirs in zip(run(gg.checked), run(lambda f: f), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)
