@@ -1,5 +1,6 @@
 import ast
 
+import pytest
 from support import ROOT, python
 
 import gradguard as gg
@@ -29,6 +30,7 @@ def test_every_public_name_is_documented():
     ] == []
 
 
+@pytest.mark.slow
 def test_importing_patches_nothing_and_starts_nothing():
     code = """
 import threading, jax

@@ -1,6 +1,8 @@
 import pytest
 from support import ROOT, TESTS, python
 
+pytestmark = pytest.mark.slow
+
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
 
 

@@ -1,6 +1,9 @@
 import re
 
+import pytest
 from support import ROOT, load, python
+
+pytestmark = pytest.mark.slow
 
 EXAMPLES = ROOT / "examples"
 

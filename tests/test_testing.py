@@ -6,6 +6,7 @@ from support import BAD, GOOD, root_loss
 from gradguard import testing
 
 
+@pytest.mark.slow
 def test_gradient_assertions():
     testing.assert_grads(root_loss, GOOD)
     testing.assert_finite_grads(root_loss, GOOD)

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from .._program.derivative import present
 from .._program.graph import is_inexact
 from .._program.interpreter import Interpreter
 from .._program.local import quiet_rule
@@ -66,7 +67,7 @@ class Births:
 
     def __call__(self, subject: Subject) -> Hashable:
         """The guilty operations, and the inputs that aren't finite."""
-        given = [*subject.traced.values, *((subject.cotangents or ()) if subject.moving else ())]
+        given = [*subject.traced.values, *(present(subject.cotangents or ()) if subject.moving else ())]
         flags = to_host(self._flags(*self._constants, *map(on_automatic_mesh, given)))
         guilty = frozenset((site.name, *site.frames) for site, flag in zip(self._sites, flags) if flag)
         return guilty, tuple(map(worst, given))
@@ -76,10 +77,11 @@ class BirthsCache:
     """An eager function is traced anew for each failing step. If that gives the same program, so is its `Births`."""
 
     def __init__(self) -> None:
-        self._latest: tuple[Hashable, Births] | None = None
+        self._latest: tuple[object, Births] | None = None
 
     def of(self, subject: Subject) -> Births:
-        key = str(subject.traced.jaxpr), tuple(subject.moving), subject.cotangents is None, subject.mesh
+        gaps = None if subject.cotangents is None else [ct is None for ct in subject.cotangents]
+        key = str(subject.traced.jaxpr), tuple(subject.moving), gaps, subject.mesh
         latest = self._latest
         if latest is None or latest[0] != key:
             latest = self._latest = key, Births(subject)

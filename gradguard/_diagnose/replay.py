@@ -17,7 +17,7 @@ from .._program import compat, local
 from .._program.bounded import Bounded, Runaway, count_iterations
 from .._program.callbacks import with_gated_callbacks
 from .._program.calls import Traced, lower
-from .._program.derivative import substituted, value_and_grads
+from .._program.derivative import present, pull_back, value_and_grads, with_gaps
 from .._program.graph import Graph, is_inexact
 from .._program.interpreter import Choose, Interpreter, may_run_user_code
 from .._program.sites import CONTROL, Site, all_sites, binders
@@ -36,7 +36,8 @@ class Subject:
     Attributes:
         watched: For each output that is checked, the worst grade that it may have.
         moving: The inputs that are differentiated.
-        cotangents: Those of the floating-point outputs. Without them, the first output is a loss.
+        cotangents: Those of the floating-point outputs, with None for one that isn't differentiated. Without them, the
+            first output is a loss.
         callers: The user's frames around the call.
         mesh: The abstract mesh that the call was traced under. For each manual axis, the values have a leading axis.
         shardings: How each input was sharded, if the values no longer say.
@@ -136,10 +137,11 @@ class Replay:
         traced = subject.traced
         self.count = len(traced.jaxpr.outvars)
         cotangents = list(subject.cotangents or ()) if gradient else []
-        self.values = [on_automatic_mesh(value) for value in [*traced.values, *cotangents]]
+        self.values = [on_automatic_mesh(value) for value in [*traced.values, *present(cotangents)]]
         self.given = len(self.values)
         avals: list[Any] = [var.aval for var in binders(traced.jaxpr)]
-        avals += [var.aval for var in traced.jaxpr.outvars if is_inexact(var.aval)][: len(cotangents)]
+        floats = [var.aval for var in traced.jaxpr.outvars if is_inexact(var.aval)]
+        avals += [aval for aval, ct in zip(floats, cotangents) if ct is not None]
 
         def choose(site: Site) -> Any:
             return quiet(site) or patch(site) or (_own_lines if gradient and may_run_user_code(site.eqn) else None)
@@ -168,14 +170,9 @@ class Replay:
             return [*outs, *grads]
 
         def with_cotangents(*args: Any) -> list[Any]:
-            values, cts = args[: len(subject.traced.values)], list(args[len(subject.traced.values) :])
-
-            def floats(moving: list[Any]) -> Any:
-                outs = forward(*substituted(values, subject.moving, moving))
-                return [out for out, var in zip(outs, forward.jaxpr.outvars) if is_inexact(var.aval)], outs
-
-            _, pullback, outs = jax.vjp(floats, [values[i] for i in subject.moving], has_aux=True)
-            return [*outs, *pullback(cts)[0]]
+            values, cts = args[: len(subject.traced.values)], args[len(subject.traced.values) :]
+            outs, grads = pull_back(forward, values, subject.moving, with_gaps(subject.cotangents or (), cts))
+            return [*outs, *grads]
 
         return forward if not self.gradient else with_loss if subject.cotangents is None else with_cotangents
 

@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.core
 from jax.extend import core, linear_util, source_info_util
+from jax.interpreters import partial_eval
 
 # On older versions a maximum that is fused into a sum on a CPU turns NaN into its other operand.
 MAX_KEEPS_NAN = jax.__version_info__ >= (0, 12, 1)
@@ -55,6 +56,12 @@ def bind(eqn: core.JaxprEqn, args: Sequence[Any], **changes: Any) -> list[Any]:
     params = eqn.primitive.get_bind_params({**eqn.params, **changes})
     result = eqn.primitive.bind(*args, **params)
     return list(result) if eqn.primitive.multiple_results else [result]
+
+
+def register_dce_rule(primitive: core.Primitive, rule: Callable[[Sequence[bool], core.JaxprEqn], Any]) -> None:
+    """`rule` gets which results are used, and the equation. Newer JAX passes a further argument between the two."""
+    rules: Any = partial_eval.dce_rules
+    rules[primitive] = lambda used, *others: rule(used, others[-1])
 
 
 @contextlib.contextmanager
@@ -170,6 +177,32 @@ def manual_axes() -> dict[Any, int]:
 def varying_axes(value: Any) -> frozenset[Any]:
     """The manual mesh axes along which a value's type says that it differs."""
     return frozenset(jax.typeof(value).manual_axis_type.varying)
+
+
+def summed(value: Any) -> Any:
+    """An array whole, if it is *unreduced*: each device then holds one term of it, and only linear operations work."""
+    if not isinstance(value, jax.Array) or not isinstance(aval := jax.typeof(value), jax.core.ShapedArray):
+        return value
+    if axes := aval.manual_axis_type.unreduced:
+        value = jax.lax.psum(value, tuple(sorted(axes, key=str)))
+    if aval.sharding.spec.unreduced or aval.sharding.spec.reduced:
+        spec = jax.P(*aval.sharding.spec.partitions)
+        value = jax.sharding.reshard(value, jax.NamedSharding(aval.sharding.mesh, spec))
+    return value
+
+
+def register_unreduced_rule(primitive: core.Primitive, rule: Callable[..., Sequence[Any]]) -> None:
+    """Newer JAX replaces each operation on an unreduced array before it compiles. `rule` gives the replacement."""
+    methods: Any = primitive
+    methods.is_high = lambda *avals, **_: any(aval.is_high for aval in avals)
+    methods.to_lojax = rule
+
+
+def on_terms(fun: Callable[[list[Any]], Sequence[Any]], values: Sequence[Any]) -> list[Any]:
+    """For such a rule: apply a function whose results are like its arguments to the plain arrays behind `values`."""
+    avals: list[Any] = [jax.typeof(value) for value in values]
+    results = fun([aval.lower_val(value)[0] for aval, value in zip(avals, values)])
+    return [aval.raise_val(result) for aval, result in zip(avals, results)]
 
 
 def device_count(ctx: Any) -> int:

@@ -200,3 +200,30 @@ def value_and_grads(fun: Callable[..., Sequence[Any]], indices: Sequence[int]) -
         return outs, grads
 
     return both
+
+
+def present(values: Sequence[Any]) -> list[Any]:
+    """Those that aren't None."""
+    return [value for value in values if value is not None]
+
+
+def with_gaps(like: Sequence[Any], values: Sequence[Any]) -> list[Any]:
+    """The reverse of `present`: `values`, with None wherever `like` has it."""
+    return substituted(like, [i for i, x in enumerate(like) if x is not None], values)
+
+
+def pull_back(
+    fun: Callable[..., Sequence[Any]], values: Sequence[Any], indices: Sequence[int], cotangents: Sequence[Any]
+) -> tuple[Any, Any]:
+    """All outputs of a flat function, and the cotangents of inputs `indices` from those of its floating-point outputs.
+
+    An output whose cotangent is None isn't differentiated at all.
+    """
+
+    def differentiated(chosen: list[Any]) -> Any:
+        outs = list(fun(*substituted(values, indices, chosen)))
+        floats = [out for out in outs if is_inexact(jax.typeof(out))]
+        return [out for out, ct in zip(floats, cotangents, strict=True) if ct is not None], outs
+
+    _, pullback, outs = jax.vjp(differentiated, [values[i] for i in indices], has_aux=True)
+    return outs, pullback(present(cotangents))[0]

@@ -10,7 +10,8 @@ Flax is not a dependency. Nothing here imports it, since its objects exist only 
 
 import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+import types
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -25,6 +26,15 @@ def object_types() -> tuple[type, ...]:
     """The classes of modules and variables."""
     nnx = sys.modules.get("flax.nnx")
     return () if nnx is None else (nnx.Pytree, nnx.Variable)
+
+
+def unbound(fun: Callable[..., Any]) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """A module, or a method of one, as a plain function and its first argument: only an argument can be changed."""
+    if isinstance(fun, object_types()):
+        return type(fun).__call__, (fun,)
+    if isinstance(fun, types.MethodType) and isinstance(fun.__self__, object_types()):
+        return fun.__func__, (fun.__self__,)
+    return fun, ()
 
 
 class Leaf(NamedTuple):

@@ -6,13 +6,13 @@ the other way, and so carries the outputs' cotangents to where the inputs' cotan
 """
 
 import copy
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.core
 import jax.numpy as jnp
-from jax.experimental import jet
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
@@ -21,6 +21,7 @@ from .calls import is_tracer
 from .derivative import substituted
 from .graph import is_inexact
 from .interpreter import Interpreter
+from .paired import paired, zeros
 from .sites import GATES
 
 
@@ -30,7 +31,8 @@ class Hooks:
     The methods are traced like any JAX code. Derivatives are given for floating-point outputs only.
 
     Attributes:
-        observes: Whether the hooks leave every number as it is, so that a replay can do without them.
+        observes: Whether the hooks leave every number as it is, so that a replay can do without them. If they do,
+            `tangents` is never called.
         keys: Which inputs are random keys. They pass the gates as their bits, and the methods get them back as keys.
         vmaps: Those applied before differentiation, innermost first: the inputs' axes, the name and the size.
             `outputs` sees one lane; the other methods see all, with the outputs' lanes first.
@@ -64,71 +66,16 @@ class Hooks:
         return found
 
     def cotangents(self, inputs: list[Any], moving: list[int], given: list[Any], found: list[Any], flag: Any) -> Any:
-        """Reverse mode: from the outputs' cotangents and those found for the inputs, the ones to go on with."""
+        """Reverse mode: from the outputs' cotangents and those found for the inputs, the ones to go on with.
+
+        An output that isn't differentiated, such as a loss's `aux`, has None in `given`.
+        """
         return found
-
-
-def _zeros(aval: Any) -> Any:
-    return ad.instantiate_zeros(ad.Zero(aval))
 
 
 def _largest(arrays: Sequence[Any], dtype: Any) -> Any:
     entries = jnp.concatenate([jnp.zeros(1, dtype), *(jnp.ravel(x).real.astype(dtype) for x in arrays)])
     return entries[jnp.argmax(jnp.abs(entries))]
-
-
-def _primitive(name: str) -> core.Primitive:
-    """A primitive that computes `fun`, which must give one result for each of `shapes`."""
-    primitive = core.Primitive(name)
-    primitive.multiple_results = True
-    primitive.def_impl(lambda *args, fun, **_: fun(*args))
-    primitive.def_abstract_eval(lambda *args, avals, **_: avals)
-    lowering = lambda ctx, *args, fun, **_: mlir.lower_fun(fun, multiple_results=True)(ctx, *args)
-    mlir.register_lowering(primitive, lowering, cacheable=False)
-    return primitive
-
-
-# `fun(*fixed, *linear)` is linear in its later operands, and `transposed(*fixed, *cotangents)` stands as its transpose.
-_linear = _primitive("paired_linear")
-
-
-def _paired(fun: Any, transposed: Any, fixed: Sequence[Any], linear: Sequence[Any], avals: Sequence[Any]) -> list[Any]:
-    return _linear.bind(*fixed, *linear, fun=fun, transposed=transposed, count=len(fixed), avals=tuple(avals))
-
-
-def _transpose(cts: Sequence[Any], *args: Any, transposed: Any, count: int, **_: Any) -> list[Any]:
-    results = transposed(*args[:count], *map(ad.instantiate_zeros, cts))
-    return [None] * count + [ct if ad.is_undefined_primal(x) else None for x, ct in zip(args[count:], results)]
-
-
-def _linear_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, fun: Any, **params: Any) -> Any:
-    if all(type(t) is ad.Zero for t in tangents[params["count"] :]):
-        outs = _linear.bind(*primals, fun=fun, **params)
-        return outs, [ad.Zero(jax.typeof(out).to_tangent_aval()) for out in outs]
-    return jax.jvp(lambda *args: list(fun(*args)), list(primals), [ad.instantiate_zeros(t) for t in tangents])
-
-
-def _linear_batch(axis: Any, args: Any, dims: Any, *, fun: Any, transposed: Any, count: int, avals: Any) -> Any:
-    if all(d is None for d in dims):
-        return _paired(fun, transposed, args[:count], args[count:], avals), [None] * len(avals)
-    linear = [batching.bdim_at_front(x, d, axis.size) for x, d in zip(args[count:], dims[count:])]
-
-    def mapped(f: Any, extra: int) -> Any:
-        return jax.vmap(f, (*dims[:count], *[0] * extra), axis_name=axis.name, axis_size=axis.size)
-
-    fun = mapped(fun, len(linear))
-    outs = [core.unmapped_aval(axis.size, 0, aval) for aval in avals]
-    return _paired(fun, mapped(transposed, len(avals)), args[:count], linear, outs), [0] * len(avals)
-
-
-def _jet(fun: Callable[..., Sequence[Any]], primals: Sequence[Any], series: Sequence[Any]) -> Any:
-    return jet.jet(lambda *args: list(fun(*args)), primals, series, factorial_scaled=False)
-
-
-ad.primitive_transposes[_linear] = _transpose
-ad.primitive_jvps[_linear] = _linear_jvp
-batching.fancy_primitive_batchers[_linear] = _linear_batch
-jet.jet_rules[_linear] = lambda primals, series, *, fun, **_: _jet(fun, primals, series)
 
 
 def _moving(values: Sequence[Any], tangents: Sequence[Any]) -> list[int]:
@@ -146,6 +93,7 @@ def _gate(name: str, fun: Callable[..., Sequence[Any]], jvp: Any, batch: Any) ->
     ad.primitive_jvps[gate] = jvp
     batching.fancy_primitive_batchers[gate] = batch
     passive.register(gate, lambda count, **_: count)
+    compat.register_unreduced_rule(gate, lambda *args, **params: jax.jit(functools.partial(fun, **params))(*args))
     return gate
 
 
@@ -155,14 +103,19 @@ def _enter_jvp(args: Any, tangents: Any, *, count: int, inputs: int, hooks: Hook
         return args, tangents
 
     def forward(*args: Any) -> list[Any]:
-        return [*args[inputs:], *map(_zeros, mail)]
+        return [*args[inputs:], *map(zeros, mail)]
 
     def backward(*args: Any) -> list[Any]:
         found, (*given, flag) = args[inputs : inputs + len(moving)], args[inputs + len(moving) :]
-        return hooks.cotangents(hooks.keys.wrap(args[:inputs]), moving, given, list(found), jnp.any(flag > 0))
+        if all(ct is None for ct in found):
+            return list(found)
+        arrays = [jnp.zeros_like(args[i]) if ct is None else ct for i, ct in zip(moving, found)]
+        is_flagged = jnp.zeros((), bool) if flag is None else jnp.any(flag > 0)
+        passed = hooks.cotangents(hooks.keys.wrap(args[:inputs]), moving, given, arrays, is_flagged)
+        return [None if ct is None else new for ct, new in zip(found, passed)]
 
     linear = [tangents[i] for i in moving]
-    outs = _paired(forward, backward, values, linear, [*map(jax.typeof, linear), *mail])
+    outs = paired(forward, backward, values, linear, [*map(jax.typeof, linear), *mail], through=len(moving))
     return args, [*substituted(tangents[:inputs], moving, outs[: len(moving)]), *outs[len(moving) :]]
 
 
@@ -196,19 +149,20 @@ def _leave_jvp(args: Any, tangents: Any, *, count: int, inputs: int, hooks: Hook
     moving = _moving(values, tangents[count : count + inputs])
     outs, flag = _outputs(hooks, values, args[:count], moving)
     floats = [i for i, out in enumerate(outs) if is_inexact(jax.typeof(out))]
+    needed = [] if hooks.observes else moving  # to take the inputs' tangents in would keep the unused ones alive
 
     def forward(flag: Any, *args: Any) -> list[Any]:
-        given, found = args[inputs : inputs + len(moving)], args[inputs + len(moving) :][: len(floats)]
-        return hooks.tangents(hooks.keys.wrap(args[:inputs]), moving, list(given), list(found))
+        found, given = list(args[inputs:][: len(floats)]), list(args[inputs + len(floats) :][: len(needed)])
+        return found if hooks.observes else hooks.tangents(hooks.keys.wrap(args[:inputs]), moving, given, found)
 
     def backward(flag: Any, *args: Any) -> list[Any]:
         cts = args[inputs:]
-        letters = cts if exact else [_zeros(box[0]) + _largest(cts, box[0].dtype)]
-        return [*[None] * len(moving), *cts, *letters, _zeros(box[-1]) + jnp.any(flag).astype(box[-1].dtype)]
+        letters = cts if exact else [zeros(box[0]) + _largest([ct for ct in cts if ct is not None], box[0].dtype)]
+        return [*cts, *[None] * len(needed), *letters, zeros(box[-1]) + jnp.any(flag).astype(box[-1].dtype)]
 
-    linear = [tangents[i] for i in [*(count + i for i in moving), *floats, *range(count + inputs, len(args))]]
+    linear = [tangents[i] for i in [*floats, *(count + i for i in needed), *range(count + inputs, len(args))]]
     avals = [jax.typeof(outs[i]).to_tangent_aval() for i in floats]
-    passed = _paired(forward, backward, [flag, *values], list(map(ad.instantiate_zeros, linear)), avals)
+    passed = paired(forward, backward, [flag, *values], list(map(ad.instantiate_zeros, linear)), avals, len(floats))
     # An output that has no derivative must not get one: it may go on into a `while_loop`, which has no reverse mode.
     passed = [tangents[i] if type(tangents[i]) is ad.Zero else new for i, new in zip(floats, passed)]
     return outs, substituted(tangents[:count], floats, passed)
@@ -243,7 +197,7 @@ def intercept(fun: Any, inputs: Sequence[Any], out_avals: Sequence[Any] | None, 
     mail.append(typed.update(shape=(), dtype=scalar.dtype, sharding=typed.sharding.update(spec=jax.P())))
     hooks.keys = passive.Keys(inputs)
     params = {"inputs": len(inputs), "hooks": hooks}
-    entered = _enter.bind(*hooks.keys.unwrap(inputs), *map(_zeros, mail), count=len(inputs) + len(mail), **params)
+    entered = _enter.bind(*hooks.keys.unwrap(inputs), *map(zeros, mail), count=len(inputs) + len(mail), **params)
     # Only what may have a derivative needs to come from the gate. The rest stays what it was, such as a NumPy array.
     outs = fun(*(new if is_tracer(old) and is_inexact(old) else old for new, old in zip(entered, inputs)))
     passing = [i for i, out in enumerate(outs) if not passive.is_key(out)]

@@ -12,7 +12,7 @@ from jax.extend import core
 
 from .._program import compat
 from .._program.calls import lower
-from .._program.derivative import substituted
+from .._program.derivative import present, pull_back, substituted, with_gaps
 from .._program.graph import Graph, is_inexact
 from .._program.interpreter import Interpreter, Rule, by_name
 from .._program.local import quiet_rule
@@ -105,14 +105,13 @@ def _restricted(jaxpr: core.Jaxpr, inputs: Sequence[Any], moving: Sequence[int])
 
 
 def repaired_vjp(jaxpr: core.Jaxpr, inputs: Sequence[Any], moving: Sequence[int], cts: Sequence[Any]) -> list[Any]:
-    """The cotangents of the inputs `moving`, from those of the floating-point outputs."""
+    """The cotangents of the inputs `moving`, from those of the floating-point outputs, which may be None."""
 
     def vjp(*args: Any) -> list[Any]:
-        values = args[: len(inputs)]
-        _, pullback = jax.vjp(_restricted(jaxpr, values, moving), [values[i] for i in moving])
-        return pullback(list(args[len(inputs) :]))[0]
+        fun = Interpreter(jaxpr, OWN_RULES, sealed=True)
+        return pull_back(fun, args[: len(inputs)], moving, with_gaps(cts, args[len(inputs) :]))[1]
 
-    return _repaired(vjp, inputs, cts)
+    return _repaired(vjp, inputs, present(cts))
 
 
 def repaired_jvp(jaxpr: core.Jaxpr, inputs: Sequence[Any], moving: Sequence[int], tangents: Sequence[Any]) -> list[Any]:

@@ -30,7 +30,7 @@ from .output import warn as warn
 from .runs import OnFault as OnFault
 from .runs import Run, explainer
 from .shutdown import fail_at_exit
-from .stopping import must_fail_now
+from .stopping import fail_if_overdue, must_fail_now
 from .transport import Placement, Receive
 from .worker import Worker, in_background
 
@@ -118,6 +118,7 @@ class Channel:
         if not in_background() and must_fail_now(run, fault, placement):
             run.count_last_step()
             raise _end([(self, thread)])[0]
+        fail_if_overdue(run, placement)
         run.enqueue(fault)
 
     def _run_on(self, thread: threading.Thread) -> Run:

@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .._program import compat
+
 
 def mark(x: Any, may_be_infinite: bool = False) -> jax.Array:
     """Whether an array holds a NaN or, unless it may, an infinity.
@@ -19,7 +21,7 @@ def mark(x: Any, may_be_infinite: bool = False) -> jax.Array:
     The array is read in its own dtype, with no arithmetic. A compiler may drop a conversion, and the overflow with it,
     and under fast math it folds `x - x` or `x * 0` to zero.
     """
-    x = lax.stop_gradient(jnp.asarray(x))
+    x = lax.stop_gradient(jnp.asarray(compat.summed(x)))
     if jnp.iscomplexobj(x):
         return mark(x.real, may_be_infinite) | mark(x.imag, may_be_infinite)
     return jnp.any(lax.ne(x, x)) if may_be_infinite else ~jnp.all(lax.is_finite(x))

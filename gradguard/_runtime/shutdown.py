@@ -44,9 +44,10 @@ def make_safe_to_leave_behind(patience: float) -> bool:
         c = ctypes.CDLL("libc.so.6")
     except OSError:
         return False
-    # Python kills a thread that comes back from XLA during its exit, and C++ answers with an abort on that thread. Let
-    # it sleep instead, as Python 3.14 does by itself. The alarm ends the process if the main thread aborts.
-    c.signal(int(signal.SIGABRT), c.pause)
+    # Python kills a thread that comes back from XLA during its exit, and unwinding its C++ frames then aborts or
+    # crashes. Let it sleep instead, as Python 3.14 does by itself. If the main thread crashes, the alarm ends it.
+    for crash in (signal.SIGABRT, signal.SIGSEGV):
+        c.signal(int(crash), c.pause)
     signal.alarm(int(patience))
     # Once Python is done, leave with its status at once. C++ would go on to destroy objects that the thread still uses.
     c.on_exit(c["_exit"], None)

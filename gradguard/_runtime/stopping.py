@@ -4,7 +4,8 @@
 - Several processes do the same, on every device at once, so that none is left waiting for the others.
 - On several devices of one process that won't do. Their steps run ahead of Python, so a loop might never see the error,
   and their callbacks would occupy the threads that a replay needs. There the step is *recalled*: JAX's caches are
-  cleared, so its next call traces the checked function again, and that raises.
+  cleared, so its next call traces the checked function again, and that raises. A long `scan` has no next call,
+  so it is made to fail without waiting for the report.
 """
 
 import jax
@@ -44,3 +45,17 @@ def must_fail_now(run: Run, fault: Fault, placement: Placement) -> bool:
         return False
     # A shard that failed alone would leave the others waiting for it.
     return has_error and placement.together and number > run.recalled_at + MAX_UNDER_WAY
+
+
+def fail_if_overdue(run: Run, placement: Placement) -> None:
+    """End a compiled loop that has gone on failing after its recall, and keeps the devices from the replay.
+
+    The run stays open, so its report is still logged and raised.
+    """
+    if run.policy != "raise" or run.recalled_at is None or not (placement.in_loop and placement.together):
+        return
+    if run.steps > run.recalled_at + MAX_UNDER_WAY:
+        raise FloatingPointError(
+            f"gradguard stopped this loop after {run.steps} failing steps. "
+            "The report follows in the log, and gg.wait() raises it."
+        )

@@ -53,6 +53,12 @@ class Alarm:
         warn("An exported program can't call Python, so its checks are left out. on_fault='status' keeps them.")
 
 
+def _in_any_shard(flag: Any, axes: Sequence[Any]) -> Any:
+    # A collective refuses a mix of axes along which a value varies and others. Where none is known to, it takes all.
+    varying = [axis for axis in axes if axis in compat.varying_axes(flag)]
+    return lax.pmax(flag.astype(jnp.int32), tuple(varying or axes)) > 0
+
+
 def _lower(
     ctx: Any, *args: Any, count: int, alarm: Alarm, keys: passive.Keys, levels: Levels, in_loop: bool, devices: Any
 ) -> Sequence[Any]:
@@ -67,10 +73,10 @@ def _lower(
 
     def watch(flag: Any, *payload: Any) -> list[Any]:
         if axes and alarm.together:
-            flag = lax.pmax(flag.astype(jnp.int32), tuple(axis for axis, _ in axes)) > 0
+            flag = _in_any_shard(flag, [axis for axis, _ in axes])
 
         def fire() -> None:
-            data, receive = alarm.prepare(flag, keys.wrap(payload), levels, placement)
+            data, receive = alarm.prepare(flag, keys.wrap(list(map(compat.summed, payload))), levels, placement)
             send(data, receive, placement, alarm.may_raise)
 
         with compat.lenient():
@@ -90,7 +96,8 @@ def is_set(flag: Any) -> bool:
 
 def _fire_eagerly(flag: Any, payload: Sequence[Any], alarm: Alarm, levels: Levels) -> None:
     with jax.core.eval_context(), compat.lenient(), jax.transfer_guard("allow"):
-        data, receive = alarm.prepare(jnp.asarray(flag), list(payload), levels, Placement(compiled=False))
+        payload = list(map(compat.summed, payload))
+        data, receive = alarm.prepare(jnp.asarray(flag), payload, levels, Placement(compiled=False))
         receive(lambda: data)
 
 
@@ -115,6 +122,11 @@ def _jvp(primals: Any, tangents: Any, *, count: int, **params: Any) -> Any:
     return outs, [*tied, ad.Zero(jax.typeof(outs[-1]).to_tangent_aval())]
 
 
+def _on_unreduced(*args: Any, count: int, **params: Any) -> list[Any]:
+    payload = list(map(compat.summed, args[count + 1 :]))
+    return compat.on_terms(lambda terms: _tripwire.bind(*terms, *payload, count=count, **params), args[: count + 1])
+
+
 _tripwire = core.Primitive(TRIPWIRE)
 _tripwire.multiple_results = True
 _tripwire.def_impl(_impl)
@@ -123,6 +135,7 @@ mlir.register_lowering(_tripwire, _lower, cacheable=False)
 batching.fancy_primitive_batchers[_tripwire] = _batch
 ad.primitive_jvps[_tripwire] = _jvp
 passive.register(_tripwire, lambda count, **_: count + 1)
+compat.register_unreduced_rule(_tripwire, _on_unreduced)
 
 # The identity on its first operand. Using it keeps the second, a tripwire's flag, and so that tripwire, in the program.
 _tie = core.Primitive(PASS_THROUGH + "tie")
@@ -132,6 +145,7 @@ _tie.def_abstract_eval(lambda x, flag: [x])
 mlir.register_lowering(_tie, lambda ctx, x, flag: [x])
 batching.primitive_batchers[_tie] = lambda args, dims: (_tie.bind(*args), dims[:1])
 passive.register(_tie, lambda: 1)
+compat.register_unreduced_rule(_tie, lambda x, flag: compat.on_terms(lambda terms: _tie.bind(*terms, flag), [x]))
 ad.primitive_jvps[_tie] = lambda xs, ts: (_tie.bind(*xs), _tie.bind(ad.instantiate_zeros(ts[0]), xs[1]))
 ad.primitive_transposes[_tie] = lambda cts, x, flag: [
     cts[0] if type(cts[0]) is ad.Zero else _tie.bind(cts[0], flag)[0],

@@ -22,6 +22,8 @@ Array = jax.Array
 TIE_ROUNDINGS = 32
 # Each entry of a matrix has been rounded a few times by the products that made it.
 ENTRY_ROUNDINGS = 4
+# Independent errors stay within this many standard deviations. Up to this many rows, the worst case is no larger.
+DEVIATIONS = 8
 # A value moves by at most this share of the way to a neighbour or to zero, so that order and signs are kept.
 MAX_SHARE = 0.1
 # With a step of fewer roundings than this, the moved values would round to a tie again.
@@ -40,11 +42,14 @@ def uncertainty(a: Array, left: Array, values: Array, right: Array) -> Array:
     def diagonal(left: Array, a: Array, right: Array) -> Array:
         return jnp.sum(jnp.conj(left) * jnp.matmul(a, right, precision="highest"), axis=-2).real
 
-    # Rounding every entry of `a` moves a value by at most this, to first order.
-    from_entries = precision * diagonal(jnp.abs(left), jnp.abs(a), jnp.abs(right))
+    # Rounding every entry of `a` moves a value by at most `worst`, to first order. In a large dense matrix the errors
+    # mostly cancel, and their root sum of squares is the better measure.
+    largest = jnp.max(jnp.abs(values), axis=-1, keepdims=True, initial=0)
+    worst = diagonal(jnp.abs(left), jnp.abs(a), jnp.abs(right))
+    squares = [jnp.abs(x) ** 2 for x in (left, a / largest[..., None].astype(a.dtype), right)]
+    from_entries = precision * jnp.fmin(worst, DEVIATIONS * largest * jnp.sqrt(diagonal(*squares)))
     # The vectors give each value a second time, and the difference shows the solver's own error.
     from_solver = jnp.abs(diagonal(left, a, right) - values)
-    largest = jnp.max(jnp.abs(values), axis=-1, keepdims=True, initial=0)
     # `fmin` also stands in for an estimate that overflowed.
     return jnp.fmin(ENTRY_ROUNDINGS * from_entries + 2 * from_solver, TIE_ROUNDINGS * precision * largest)
 

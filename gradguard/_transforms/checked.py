@@ -9,9 +9,9 @@ import jax.numpy as jnp
 
 from .._diagnose.diagnosis import Options
 from .._diagnose.replay import Subject
-from .._program import compat
+from .._program import compat, flax_nnx
 from .._program.calls import Call, Layout, Traced, is_traced
-from .._program.derivative import check_function
+from .._program.derivative import check_function, present, with_gaps
 from .._program.graph import is_inexact
 from .._program.intercept import Hooks, intercept
 from .._program.tape import FINITE, INF
@@ -21,7 +21,7 @@ from .._runtime.detect import Status, are_together, marks
 from .._runtime.step_fault import Signals
 from .._runtime.tripwire import is_set
 from .._settings import settings
-from .recording import Direct, Recorder, Recording, wraps
+from .recording import Direct, Recorder, Recording, with_jit_methods, wraps
 from .selection import Selection, Selector
 from .watch import Watch, Wrapper, beside_debug_nans, failed, status
 
@@ -52,6 +52,14 @@ def _like_an_output(inputs: Sequence[Any], outs: Sequence[Any]) -> list[int]:
     """The inputs that may be an earlier call's outputs, as a train step's parameters are."""
     types = {(out.shape, out.dtype) for out in outs}
     return [i for i, x in enumerate(inputs) if is_inexact(x) and (x.shape, x.dtype) in types]
+
+
+def _guessed_cotangents(traced: Traced, size: Any, vmaps: int) -> list[Any]:
+    """An eager call keeps only the `size` of its cotangents. What follows a scalar is taken to be a loss's `aux`."""
+    avals: list[Any] = [var.aval for var in traced.jaxpr.outvars]
+    floats = [i for i, aval in enumerate(avals) if is_inexact(aval)]
+    count = floats[0] + 1 if avals[floats[0]].ndim == vmaps else traced.layout.count
+    return [jnp.full(avals[i].shape, size, avals[i].dtype) if i < count else None for i in floats]
 
 
 class _Checks(Hooks):
@@ -87,20 +95,16 @@ class _Checks(Hooks):
         offset, exact, watched = self.watch.offset, self.watch.exact, self.watched
         # A fault in the value is reported already, and one that comes back from the caller is not this function's.
         signals = Signals(gradients=marks(found))
-        flag = failed(signals) & ~flag & ~failed(Signals(marks(given)))
+        flag = failed(signals) & ~flag & ~failed(Signals(marks(present(given))))
+        gaps = [None if ct is None else True for ct in given]  # `subject` outlives the trace, so it holds no tracer
 
         def subject(traced: Traced, cts: list[Any]) -> Subject:
             avals: list[Any] = [var.aval for var in traced.jaxpr.outvars]
-            floats = [aval for aval in avals if is_inexact(aval)]
-            if not exact:  # a loss with auxiliary outputs gets nothing back for those
-                alone = floats[0].ndim == len(self.vmaps)
-                cts = [
-                    jnp.full(a.shape, 0 if alone and i else jnp.ravel(cts[0])[0], a.dtype) for i, a in enumerate(floats)
-                ]
+            cts = with_gaps(gaps, cts) if exact else _guessed_cotangents(traced, jnp.ravel(cts[0])[0], len(self.vmaps))
             return Subject(traced, watched(traced.layout, avals), [traced.closed - offset + i for i in moving], cts)
 
         names = lambda: ([], [self.watch.names()[i] for i in moving])
-        return self.watch.trip(found, flag, signals, inputs, names, subject, moving, given, self)[0]
+        return self.watch.trip(found, flag, signals, inputs, names, subject, moving, present(given), self)[0]
 
 
 def _run(recording: Recording, checks: _Checks) -> list[Any]:
@@ -147,6 +151,7 @@ def watching(
     """`checked`, for the outputs that `choose` gives. The options are those of `Wrapper`."""
     check_function(fun)
     wrapper, record = Wrapper(fun, on_fault, quiet=quiet, unasked=unasked), Recorder()
+    function, module = flax_nnx.unbound(fun)
 
     def subject(traced: Traced) -> Subject:
         return Subject(traced, choose(traced.layout, [var.aval for var in traced.jaxpr.outvars]))
@@ -157,7 +162,8 @@ def watching(
             result = fun(*args, **kwargs)
             return (result, Status(jnp.bool_(True), {})) if on_fault == "status" else result
         wrapper.channel.raise_pending()
-        recording = record(Call(fun, args, kwargs))
+        args = (*module, *args)
+        recording = record(Call(function, args, kwargs))
         checks = _Checks(Watch(wrapper, recording, Options()), choose)
         with beside_debug_nans(wrapper.channel, recording, subject):
             outs = recording.run(*recording.values) if on_fault == "status" else _run(recording, checks)
@@ -167,4 +173,4 @@ def watching(
         signals, _, watched = checks.signals(outs)
         return result, status(signals, lambda: (checks.output_names(list(watched)), []))
 
-    return checked_fun
+    return with_jit_methods(checked_fun, fun)

@@ -9,6 +9,7 @@ from jax import lax
 
 from .._diagnose.diagnosis import Options
 from .._diagnose.replay import Subject
+from .._program import compat
 from .._program.calls import Layout, Traced, is_traced
 from .._program.derivative import Argnums, Differentiated, as_loss, as_real_loss, check_function, value_and_grads
 from .._runtime import delivery
@@ -28,7 +29,7 @@ def _signals(loss: Any, grads: list[Any], low: float | None, high: float | None,
     signals = Signals(marks([loss]), marks(grads), lax.stop_gradient(loss))
     if low is None and high is None:
         return signals
-    norms = [global_norm([lax.stop_gradient(grad)]) for grad in grads]
+    norms = [global_norm([lax.stop_gradient(compat.summed(grad))]) for grad in grads]
     small = [] if low is None else [(norm <= low) & watched for norm, watched in zip(norms, free)]
     return signals._replace(norms=norms, small=small, large=[] if high is None else [norm > high for norm in norms])
 

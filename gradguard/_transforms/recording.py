@@ -176,12 +176,23 @@ _copies = jax.jit(lambda arrays: [jnp.copy(array) for array in arrays])
 
 
 def is_jitted(fun: Any) -> bool:
-    return hasattr(fun, "lower")
+    """Whether a function comes from `jit` or its like, and doesn't just have the methods of one that it wraps."""
+    return hasattr(fun, "lower") and fun.lower != getattr(getattr(fun, "__wrapped__", None), "lower", None)
+
+
+def with_jit_methods(wrapper: Callable[..., Any], fun: Any) -> Callable[..., Any]:
+    """Give the wrapper of a jitted function that function's own methods, such as `lower`."""
+    for name in ("lower", "trace", "eval_shape", "clear_cache"):
+        if hasattr(fun, "lower") and hasattr(fun, name):
+            setattr(wrapper, name, getattr(fun, name))
+    return wrapper
 
 
 def _donated_leaves(call: Call) -> set[int]:
     """The leaves that a jitted function will overwrite. They are copied first, so that the step can be replayed."""
     call = call.keeping(lambda leaf: isinstance(leaf, jax.Array))
+    if not call.positions:
+        return set()
     traced = call.trace()
     leaf_of = dict(zip(binders(traced.jaxpr)[traced.closed :], call.positions))
     donated = set()
@@ -214,10 +225,15 @@ class Recorder:
 
 
 def wraps(fun: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """`functools.wraps` without the attributes: a wrapper of a jitted function is not itself jitted."""
+    """`functools.wraps` for any callable.
+
+    A function's attributes are the marks of other decorators, such as `nn.compact`, and are copied. An object's are its
+    state, and are not.
+    """
     # An Equinox module that has been through `jax.tree.map` has placeholders for these.
     unusable = {name for name in ("__name__", "__qualname__") if not isinstance(getattr(fun, name, None), str)}
-    return functools.wraps(fun, [name for name in functools.WRAPPER_ASSIGNMENTS if name not in unusable], updated=())
+    assigned = [name for name in functools.WRAPPER_ASSIGNMENTS if name not in unusable]
+    return functools.wraps(fun, assigned, functools.WRAPPER_UPDATES if inspect.isfunction(fun) else ())
 
 
 def identity(fun: Any) -> Any:

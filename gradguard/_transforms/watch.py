@@ -78,7 +78,8 @@ def status(signals: Signals, names: Names) -> Status:
     for flags in (signals.small, signals.large):
         passed |= {name: passed[name] & ~flag for name, flag in zip(leaves, flags)}
     passed |= {name: ~flag for name, flag in (("checks", signals.check), ("verify", signals.wrong)) if flag is not None}
-    return Status(jnp.asarray(~failed(signals)), {name: jnp.asarray(x) for name, x in passed.items()})
+    with jax.transfer_guard("allow"):  # a user's guard is meant for their own arrays
+        return Status(jnp.asarray(~failed(signals)), {name: jnp.asarray(x) for name, x in passed.items()})
 
 
 def _all_lanes(

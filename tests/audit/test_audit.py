@@ -91,6 +91,7 @@ def test_leaks_between_examples_and_from_the_future():
     )
 
 
+@pytest.mark.slow
 def test_a_flax_cnn_with_batch_normalisation_is_silent():
     nnx = import_nnx()
 
@@ -108,6 +109,7 @@ def test_a_flax_cnn_with_batch_normalisation_is_silent():
     assert not model.norm.mean[...].any()
 
 
+@pytest.mark.slow
 def test_a_causal_transformer_is_silent():
     model = {name: 0.1 * jax.random.normal(key, (8, 8)) for name, key in zip("epqkv", KEYS)}
 
@@ -132,6 +134,7 @@ def test_a_causal_transformer_is_silent():
     }
 
 
+@pytest.mark.slow
 def test_regression_and_contrastive_models_are_silent_and_users_add_detectors():
     def contrastive(model, batch):
         a, b = (gg.safe_normalize(jax.vmap(model)(batch["x"] + shift)) for shift in (0, 0.1))

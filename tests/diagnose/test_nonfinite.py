@@ -132,6 +132,7 @@ def test_a_nan_that_only_fused_code_makes():
     assert found(loss, jnp.stack([a, b, a, b])).operation == "jnp.sqrt"
 
 
+@pytest.mark.slow
 def test_through_diffrax():
     def field(t, y, k):
         return -k * jnp.sqrt(y)  # culprit
@@ -207,6 +208,7 @@ def test_an_infinity_that_a_library_answers_with_is_its_fault():
     assert "at [1]. The argument is outside its support" in found(likelihood, BAD).cause
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "answer",
     [

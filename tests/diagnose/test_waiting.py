@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support import python, script
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.delivery]
 
 ENDLESS = """
 import sys, time
@@ -130,3 +130,30 @@ def test_processes_stop_at_the_same_stage(tmp_path):
     assert [run.returncode for run in runs] == [0, 0], [run.stderr[-3000:] for run in runs]
     ours, theirs = ([line for line in run.stdout.splitlines() if line.startswith("report:")] for run in runs)
     assert ours == theirs and "incomplete" in ours[0] and "incomplete" not in ours[2]
+
+
+def test_a_compilation_that_ends_while_python_exits_does_no_harm(tmp_path):
+    program = """
+    import time
+    import jax, jax.numpy as jnp
+    from gradguard._program.deadline import OutOfTime
+    from gradguard._runtime import budget, delivery
+
+    class SlowToGo:
+        def __del__(self, sleep=time.sleep):
+            sleep(12)
+
+    def long(x):
+        for i in range(250):
+            x = jnp.sin(x @ x.T + i).cumsum(0)
+        return x
+
+    slow, lowered = SlowToGo(), jax.jit(long).lower(jnp.ones((4, 4)))
+    budget.EXIT_GRACE_SECONDS = 0
+    try:
+        budget.within(0.1, lowered.compile, False)
+    except OutOfTime:
+        print("gave up")
+    """
+    run = python(script(tmp_path, program))
+    assert (run.returncode, run.stdout) == (0, "gave up\n"), run.stderr

@@ -63,6 +63,7 @@ def test_colour_only_on_a_terminal(report):
     assert "<svg" in report._repr_html_()
 
 
+@pytest.mark.slow
 def test_the_page_in_a_browser(report, tmp_path):
     browser = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if not browser and not os.environ.get("CI"):

@@ -178,3 +178,61 @@ def test_a_check_inside_shard_map(enclosed):
         jax.jit(gg.checked(step) if enclosed else step)(placed(mesh, FAULTY)[1])
         gg.wait()
     assert error.value.report.findings[0].details["shard"] == {"data": 5}
+
+
+@pytest.mark.parametrize("form", ["checked_grad", "decorator"])
+def test_shard_map_with_an_axis_that_the_step_does_not_vary_along(form):
+    mesh, reports = jax.make_mesh((4, 2), ("data", "model"), axis_types=(AxisType.Auto,) * 2), []
+    grad = {
+        "checked_grad": gg.checked_grad(loss, on_fault=reports.append),
+        "decorator": jax.grad(gg.checked(loss, on_fault=reports.append)),
+    }[form]
+    mapped = lambda f: jax.jit(jax.shard_map(f, mesh=mesh, in_specs=(P(), P("data")), out_specs=P()))
+    np.testing.assert_allclose(mapped(grad)(W, HEALTHY), mapped(jax.grad(loss))(W, HEALTHY), rtol=1e-5)
+    mapped(grad)(W, FAULTY)
+    gg.wait()
+    (report,) = reports
+    assert blames(report.findings[0]) and report.count == 1, report
+
+
+@pytest.mark.parametrize("form", ["checked_grad", "decorator", "around"])
+def test_a_gradient_that_is_not_summed_yet(form):
+    mesh, reports = mesh_of(AxisType.Explicit), []
+    step = {
+        "checked_grad": jax.jit(gg.checked_grad(loss, on_fault=reports.append, max_norm=1e30)),
+        "decorator": jax.jit(jax.grad(gg.checked(loss, on_fault=reports.append))),
+        "around": gg.checked(jax.jit(jax.grad(loss)), on_fault=reports.append),
+    }[form]
+    with jax.set_mesh(mesh):
+        w = jax.device_put(W, P(reduced={"data"}))
+        grads = step(w, jax.device_put(HEALTHY, P("data")))
+        assert grads.sharding.spec.unreduced == {"data"}
+        whole = jax.sharding.reshard(grads, P())
+        step(w, jax.device_put(FAULTY, P("data")))
+        gg.wait()
+    np.testing.assert_allclose(whole, jax.grad(loss)(W, HEALTHY), rtol=1e-5)
+    (report,) = reports
+    assert blames(report.findings[0]), report
+
+
+def test_an_input_that_is_not_summed_yet():
+    add = gg.checked(lambda total, w, x: total + jax.grad(loss)(w, x), on_fault=(reports := []).append)
+    step = jax.jit(lambda w, x, y: jax.sharding.reshard(add(jax.grad(loss)(w, x), w, y), P()))
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        w, good, bad = jax.device_put(W, P(reduced={"data"})), *jax.device_put((HEALTHY, FAULTY), P("data"))
+        total = step(w, good, good)
+        step(w, good, bad)
+        gg.wait()
+    np.testing.assert_allclose(total, 2 * jax.grad(loss)(W, HEALTHY), rtol=1e-5)
+    (report,) = reports
+    assert blames(report.findings[0]), report
+
+
+def test_a_long_scan_stops():
+    w, x = placed(mesh_of(AxisType.Auto), FAULTY)
+    step = lambda w, _: (w - gg.checked_grad(loss)(w, x), None)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="stopped this loop|jnp.sqrt got") as stop:
+        jax.block_until_ready(jax.jit(lambda w: jax.lax.scan(step, w, length=10**7)[0])(w[:, :8]))
+    if "stopped this loop" in str(stop.value):  # the report wasn't ready by then
+        with pytest.raises(gg.GradientError, match="jnp.sqrt got"):
+            gg.wait()

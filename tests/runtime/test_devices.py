@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 from support import ROOT, python
 
+pytestmark = [pytest.mark.slow, pytest.mark.delivery]
+
 CPUS = {"JAX_PLATFORMS": "cpu"}
 
 

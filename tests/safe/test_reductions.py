@@ -72,6 +72,7 @@ def test_masked_rows():
     assert jnp.isfinite(gg.safe_log_softmax(x)).all() and not jax.jacrev(gg.safe_log_softmax)(x).any()
 
 
+@pytest.mark.slow
 def test_options_match_jnp():
     x = jax.random.normal(jax.random.key(0), (3, 4))
     for ord, axis in ((1, 0), (3, 1), (jnp.inf, 1), (-1, 0), (0, 1), ("nuc", None), (2, None), (None, (0, 1))):
@@ -89,6 +90,7 @@ def test_options_match_jnp():
     np.testing.assert_allclose(jax.grad(gg.safe_norm)(x + 2j), jax.grad(jnp.linalg.norm)(x + 2j), rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("values", [[1, 1, 2], [0, 0, 3], [2, 2, 2], [0, 0, 0], [1, 2, 3]])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 5e-3), (np.complex128, 1e-6)])
 def test_decompositions_at_repeated_values(values, dtype, tolerance):
@@ -120,6 +122,7 @@ def test_decompositions_at_repeated_values(values, dtype, tolerance):
             np.testing.assert_allclose(ours(a), theirs(a), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_decompositions_match_jnp_elsewhere():
     a = jax.random.normal(jax.random.key(1), (2, 3, 3))
     for safe, twin in ((gg.safe_eigh, jnp.linalg.eigh), (gg.safe_svd, jnp.linalg.svd)):

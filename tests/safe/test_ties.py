@@ -116,3 +116,17 @@ def test_eps_zero_and_empty_matrices():
     values, _ = jax.jvp(lambda a: gg.safe_eigh(a, eps=0)[0], (jnp.eye(3),), (jnp.eye(3),))
     assert values.tolist() == [1, 1, 1]
     assert eigenvalues(jnp.zeros((0, 0)))[0].shape == singular_values(jnp.zeros((2, 0)))[0].shape == (0,)
+
+
+@pytest.mark.slow
+def test_close_values_of_a_large_dense_matrix_stay_as_they_are():
+    matrices = rotated(np.logspace(0, 4, 512), np.float32, seeds=1)
+    np.testing.assert_array_equal(*eigenvalues(matrices))
+    np.testing.assert_array_equal(*singular_values(matrices))
+
+
+@pytest.mark.slow
+def test_the_zeros_of_a_large_gram_matrix_are_tied():
+    x = draw(0, np.float32, 40, 256).astype(np.float32)
+    moved, _ = eigenvalues(x.T @ x)
+    assert (np.diff(moved) > 0).all() and moved[215] > 100 * np.abs(moved[0])

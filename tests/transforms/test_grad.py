@@ -79,6 +79,7 @@ def test_argnums_aux_and_keywords(wrap):
                 assert_same(*(wrap(f(loss, argnums, True))({"w": GOOD}, 0.3, scale=2.0) for f in (ours, theirs)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16, jnp.complex64, jnp.float64, jnp.complex128])
 def test_other_dtypes(dtype):
     def loss(x, key):
@@ -145,6 +146,7 @@ def test_a_python_nan_is_named_as_an_input():
         gg.checked_grad(lambda x, rate: jnp.sum(x * rate))(GOOD, float("nan"))
 
 
+@pytest.mark.slow
 def test_everything_runs_under_strict_promotion():
     half, optimizer = GOOD.astype(jnp.bfloat16), gg.monitor(gg.guard(optax.sgd(0.1, 0.9), spike=3, max_norm=1.0))
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
@@ -231,6 +233,7 @@ def test_a_run_of_warnings_hides_no_nan():
     assert [(report.findings[0].kind, report.count) for report in reports] == [("exploding", 15), ("nonfinite", 1)]
 
 
+@pytest.mark.slow
 def test_spot_checks_inside_jit():
     @jax.custom_jvp
     def cube(x):

@@ -63,6 +63,7 @@ def test_a_model_in_two_arguments_and_in_the_result_is_one_object(wrap):
     assert_same(model.norm.mean[...], jnp.full(2, 2.0))
 
 
+@pytest.mark.slow
 @eager_and_jit
 def test_a_fault_names_the_shared_leaf_once(wrap):
     def loss(model, x):
@@ -86,3 +87,14 @@ def test_flax_state_changes_as_it_would_unchecked(wrap):
 
     for ours, theirs in zip(run(gg.checked), run(lambda f: f), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+@eager_and_jit
+@pytest.mark.parametrize("part", [lambda model: model, lambda model: model.__call__], ids=["module", "method"])
+def test_a_checked_module_changes_its_own_state(part, wrap):
+    def run(check):
+        model = nnx.BatchNorm(2, rngs=nnx.Rngs(0))
+        grads = wrap(nnx.grad(lambda model: jnp.sum(check(part(model))(X) ** 3)))(model)
+        return jax.tree.leaves((grads, nnx.state(model)))
+
+    np.testing.assert_allclose(run(gg.checked), run(lambda f: f), atol=1e-6)

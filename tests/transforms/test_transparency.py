@@ -6,6 +6,7 @@ import functools
 import warnings
 
 import equinox as eqx
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -297,3 +298,28 @@ jax.jit(train_step)(w).block_until_ready()
         assert python("-c", code, JAX_NUM_CPU_DEVICES="4", JAX_PLATFORMS="cpu", **cache).returncode == 0
     stores_callbacks = jax.__version_info__ >= (0, 11)
     assert len(list(tmp_path.glob("jit_train_step*cache"))) == stores_callbacks
+
+
+def test_the_marks_of_other_decorators_are_kept():
+    class Model(nn.Module):
+        @gg.checked
+        @nn.compact
+        def __call__(self, x):
+            return nn.Dense(1)(x)
+
+    variables = jax.jit(Model().init)(jax.random.key(0), GOOD)
+    assert variables["params"]["Dense_0"]["kernel"].shape == (2, 1)
+
+
+def test_a_checked_step_has_the_methods_of_the_jitted_one():
+    step = jax.jit(lambda w: 2 * w, donate_argnums=0)
+    checked = gg.checked(gg.checked(step))
+    assert checked.lower(GOOD).as_text() == step.lower(GOOD).as_text()
+    assert checked.eval_shape(GOOD).shape == checked(jnp.asarray(GOOD)).shape
+
+
+def test_a_status_passes_a_transfer_guard():
+    step, w = gg.checked(jax.jit(lambda w: 2 * w), on_fault="status"), jnp.ones(2)
+    with jax.transfer_guard("disallow"):
+        _, status = step(w)
+    assert status.ok

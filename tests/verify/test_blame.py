@@ -1,12 +1,15 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, mlir
 from support import GOOD, blames
 
 import gradguard as gg
+
+pytestmark = pytest.mark.slow
 
 
 def blamed(loss, *args, depth=1):

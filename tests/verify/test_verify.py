@@ -34,6 +34,7 @@ def test_reference_values():
         assert result.ok and relative(result.numeric, result.analytic) <= 2.6e-11
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exhaustive", [True, False])
 def test_verdicts_under_jit_and_vmap(exhaustive):
     def loss(x):
@@ -57,6 +58,7 @@ def test_verdicts_under_jit_and_vmap(exhaustive):
     assert each[4].element("x") == [3] and "4.0" in str(each[4])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
 def test_half_precision_is_widened(dtype):
     x = jnp.linspace(0.1, 2, 40, dtype=dtype)
@@ -64,6 +66,7 @@ def test_half_precision_is_widened(dtype):
     assert gg.verify_grad(lambda x: jnp.sum(off_by(1.0625)(x) ** 2))(x).verdict == "wrong"
 
 
+@pytest.mark.slow
 def test_scales_complex_numbers_modules_and_modes():
     params = {"large": 1e6, "small": 1e-6, "z": jnp.array([1 + 2j, 0.5j])}
     loss = lambda p, f=lambda x: x: jnp.log(p["large"]) + jnp.sin(1e6 * f(p["small"])) + jnp.abs(p["z"] ** 3 + 1).sum()
@@ -120,6 +123,7 @@ def test_code_that_cannot_be_widened():
     assert gg.verify_grad(sine(1.1))(0.7).verdict == "wrong"
 
 
+@pytest.mark.slow
 def test_a_million_parameters():
     w, x = jax.random.normal(jax.random.key(0), (1000, 1000)) / 30, jax.random.normal(jax.random.key(1), (4, 1000))
     result = gg.verify_grad(lambda w: jnp.mean(jax.nn.relu(x @ w) ** 2))(w)
@@ -129,11 +133,13 @@ def test_a_million_parameters():
         gg.verify_grad(jnp.sum, exhaustive=True)(w)
 
 
+@pytest.mark.slow
 def test_exhaustive_in_chunks():
     result = gg.verify_grad(lambda x: jnp.sum(jnp.sin(off_by(-1, 299)(x))), exhaustive=True)(jnp.linspace(0, 1, 300))
     assert result.element("x") == [299] and result.numeric.shape == (300,)
 
 
+@pytest.mark.slow
 def test_blame_inside_a_scan_for_a_rule_that_is_wrong_only_late():
     @jax.custom_jvp
     def ramp(x):
