@@ -39,6 +39,7 @@ SEARCHES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fun", "safe", "ranges", "is_singular"), SEARCHES)
 def test_the_search(fun, safe, ranges, is_singular):
     result = gg.sweep(fun, ranges=ranges)

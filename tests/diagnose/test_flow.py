@@ -183,6 +183,7 @@ def recurrent(radius):
     )
 
 
+@pytest.mark.slow
 def test_deep_and_recurrent_networks():
     assert only_warning(*mlp(jax.nn.sigmoid, 1)).kind == "vanishing"
     finding = only_warning(*recurrent(1.5))

@@ -100,7 +100,10 @@ class ArrayProgram:
             value = value * (scale if self.options.get("holomorphic") else scale.real) * counts[0]
             if self.fault:
                 value = value + FAULTS[self.fault](start)
-            return (value, {"h": h, "counts": counts, "none": None}) if self.options["has_aux"] else value
+            if not self.options["has_aux"]:
+                return value
+            steep = jnp.sqrt(0 * value.real)  # its slope is infinite, so it must not be differentiated
+            return value, {"h": h, "counts": counts, "none": None, "steep": steep}
 
         return loss
 

@@ -12,10 +12,10 @@ def seeds(family, quick, slow):
 @pytest.mark.parametrize(
     ("family", "seed"),
     [
-        *seeds("arrays", quick=24, slow=50),
+        *seeds("arrays", quick=16, slow=58),
         *seeds("linen", quick=1, slow=4),
-        *seeds("nnx", quick=3, slow=8),
-        *seeds("equinox", quick=2, slow=6),
+        *seeds("nnx", quick=2, slow=9),
+        *seeds("equinox", quick=1, slow=7),
     ],
 )
 def test_a_checked_program_behaves_as_the_plain_one(family, seed):

@@ -84,6 +84,7 @@ def test_finite_everywhere_and_right_inside_the_domain(name, dtype):
         check()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PRIMITIVES)
 def test_transforms_nan_and_bounds(name):
     safe, twin = getattr(gg, f"safe_{name}"), PRIMITIVES[name][0]

@@ -170,6 +170,7 @@ def test_a_jitted_step_may_close_over_the_state(wrap):
     assert jax.jit(lambda grads: optimizer.update(grads, state)[0])(PARAMS)["b"] == -0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transform", [jax.jit, jax.vmap, lambda f: jax.jit(jax.vmap(f))], ids=["jit", "vmap", "both"])
 @each_wrapper
 def test_a_newer_state_is_refused_when_traced(wrap, transform):

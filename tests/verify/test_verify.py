@@ -81,6 +81,7 @@ def test_scales_complex_numbers_modules_and_modes():
         gg.verify_grad(off_by(1.0), mode="forward")(1.0)
 
 
+@pytest.mark.slow
 def test_a_wrong_second_derivative():
     @jax.custom_jvp
     def square(x):
@@ -98,6 +99,7 @@ def rounded(x):
 rounded.defvjp(lambda x: (jnp.round(x), None), lambda _, g: (g,))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "words"),
     [
