@@ -88,6 +88,8 @@ class Call:
         ]
         self.closure, self.closed = Closure(), []
         self._in_place = False
+        # The value behind a tracer may be a NumPy array, which a replay must not take for a constant.
+        self._from_jax = {i for i in self.positions if isinstance(self.leaves[i], jax.Array)}
 
     @property
     def tree(self) -> tuple[Any, ...]:
@@ -215,7 +217,9 @@ class Call:
         from_numpy = {
             len(self.closed) + k
             for k, i in enumerate(self.positions)
-            if not isinstance(self.leaves[i], jax.Array) and self.owners[i] not in self.numbers
+            if not isinstance(self.leaves[i], jax.Array)
+            and i not in self._from_jax
+            and self.owners[i] not in self.numbers
         }
         try:
             return self.trace()

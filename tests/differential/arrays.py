@@ -102,8 +102,10 @@ class ArrayProgram:
                 value = value + FAULTS[self.fault](start)
             if not self.options["has_aux"]:
                 return value
-            steep = jnp.sqrt(0 * value.real)  # its slope is infinite, so it must not be differentiated
-            return value, {"h": h, "counts": counts, "none": None, "steep": steep}
+            aux = {"h": h, "counts": counts, "none": None}
+            if self.transform not in ("jvp", "linearize", "grad"):  # those differentiate `aux` too
+                aux["steep"] = jnp.sqrt(0 * value.real)  # its infinite slope must stay out of the gradient
+            return value, aux
 
         return loss
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.jet import jet
-from support import BAD, GOOD, assert_same, blames, python, root_loss
+from support import BAD, GOOD, assert_same, blames, python, report_raised_by, root_loss
 
 import gradguard as gg
 
@@ -298,6 +298,12 @@ jax.jit(train_step)(w).block_until_ready()
         assert python("-c", code, JAX_NUM_CPU_DEVICES="4", JAX_PLATFORMS="cpu", **cache).returncode == 0
     stores_callbacks = jax.__version_info__ >= (0, 11)
     assert len(list(tmp_path.glob("jit_train_step*cache"))) == stores_callbacks
+
+
+def test_a_fault_is_located_where_the_weights_and_a_mask_are_numpy_arrays():
+    loss = gg.checked(lambda w, mask: root_loss(w[mask]))
+    report = report_raised_by(lambda: jax.grad(loss)(BAD, np.array([True, True])))
+    assert blames(report.findings[0])
 
 
 def test_the_marks_of_other_decorators_are_kept():
