@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend import core
 
@@ -86,8 +87,15 @@ def _shard_map(interpreter: Interpreter, site: Site, args: list[Any]) -> list[An
     return [_join(x, spec, sizes) for x, spec in zip(outs, params["out_specs"])]
 
 
+def _off_the_mesh(value: Any) -> Any:
+    """A literal can carry a type, with the mesh that it was traced under."""
+    if isinstance(value, np.ndarray) and not (aval := jax.typeof(value)).sharding.mesh.empty:
+        return np.array(value, aval.dtype)
+    return value
+
+
 def _unplaced(interpreter: Interpreter, site: Site, args: list[Any]) -> Sequence[Any]:
-    params = site.eqn.params
+    params, args = site.eqn.params, list(map(_off_the_mesh, args))
     if bodies(site.eqn):
         return interpreter.enter(site, args)
     if site.name in _PLACEMENT:

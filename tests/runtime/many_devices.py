@@ -228,6 +228,16 @@ def test_an_input_that_is_not_summed_yet():
     assert blames(report.findings[0]), report
 
 
+def test_a_16_bit_constant_inside_shard_map():
+    mesh = mesh_of(AxisType.Auto)
+    scaled = lambda w, x: jax.lax.pmean(loss(w, x) / 3, "data")
+    step = jax.jit(jax.shard_map(jax.grad(scaled), mesh=mesh, in_specs=(P(), P("data")), out_specs=P()))
+    w, x = (array.astype(jnp.bfloat16) for array in placed(mesh, FAULTY))
+    with pytest.raises(gg.GradientError) as error:
+        gg.checked(step)(w, x)
+    assert blames(error.value.report.findings[0])
+
+
 def test_a_long_scan_stops():
     w, x = placed(mesh_of(AxisType.Auto), FAULTY)
     step = lambda w, _: (w - gg.checked_grad(loss)(w, x), None)
