@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
@@ -140,6 +141,8 @@ class Replay:
         self.values = [on_automatic_mesh(value) for value in [*traced.values, *present(cotangents)]]
         self.given = len(self.values)
         avals: list[Any] = [var.aval for var in binders(traced.jaxpr)]
+        if any(isinstance(aval, jax.core.ShapedArray) and aval.sharding.spec.unreduced for aval in avals):
+            raise local.NotReplayable("an argument is unreduced, and only its sum was kept. Put the check further in")
         floats = [var.aval for var in traced.jaxpr.outvars if is_inexact(var.aval)]
         avals += [aval for aval, ct in zip(floats, cotangents) if ct is not None]
 

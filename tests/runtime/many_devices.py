@@ -225,7 +225,7 @@ def test_an_input_that_is_not_summed_yet():
         gg.wait()
     np.testing.assert_allclose(total, 2 * jax.grad(loss)(W, HEALTHY), rtol=1e-5)
     (report,) = reports
-    assert blames(report.findings[0]), report
+    assert report.findings[0].cause.startswith("Not located: an argument is unreduced"), report
 
 
 def test_a_16_bit_constant_inside_shard_map():
