@@ -91,7 +91,10 @@ def _lower(
 
 def is_set(flag: Any) -> bool:
     """Whether any entry of a flag that isn't traced is true."""
-    return bool(np.any(jax.device_get(flag if getattr(flag, "is_fully_addressable", True) else jnp.any(flag))))
+    if not isinstance(flag, jax.Array):
+        return bool(np.any(flag))
+    with jax.transfer_guard_device_to_host("allow"):  # `jax.device_get` would do, but takes several times as long
+        return bool(np.asarray(flag if flag.is_fully_addressable else jnp.any(flag)).any())
 
 
 def _fire_eagerly(flag: Any, payload: Sequence[Any], alarm: Alarm, levels: Levels) -> None:
