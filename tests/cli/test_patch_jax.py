@@ -196,4 +196,6 @@ FAULTY = {
 
 @pytest.mark.parametrize("form", FAULTY)
 def test_a_fault_is_found(patched, form):
+    if form == "inline" and jax.__version_info__ < (0, 12, 1):
+        pytest.skip("this JAX credits an inlined function's operations to its caller")
     assert blames(report_raised_by(FAULTY[form]).findings[0])

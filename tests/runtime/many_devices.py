@@ -136,6 +136,8 @@ def looping_steps(mesh):
 @pytest.mark.parametrize("blocks", [True, False])
 @pytest.mark.parametrize("name", ["jit", "shard_map", "check"])
 def test_a_loop_stops(name, blocks):
+    if not blocks and jax.__version_info__ < (0, 12, 1):
+        pytest.skip("this JAX hangs by itself when a loop with collectives runs far ahead of its CPU devices")
     mesh, done = mesh_of(AxisType.Auto), 0
     (step, words), (w, x) = looping_steps(mesh)[name], placed(mesh, FAULTY)
     with pytest.raises(gg.GradientError, match=words):
