@@ -20,8 +20,8 @@ from .._program.callbacks import with_gated_callbacks
 from .._program.calls import Traced, lower
 from .._program.derivative import present, pull_back, value_and_grads, with_gaps
 from .._program.graph import Graph, is_inexact
-from .._program.interpreter import Choose, Interpreter, may_run_user_code
-from .._program.sites import CONTROL, Site, all_sites, binders
+from .._program.interpreter import Choose, Interpreter, Rule, may_run_user_code
+from .._program.sites import CONTROL, REMAT, Site, all_sites, binders
 from .._program.tape import FINITE, INF, Plan, Tape, to_host, worst
 from .._report import Frame
 
@@ -82,6 +82,16 @@ def _own_lines(interpreter: Interpreter, site: Site, args: list[Any]) -> list[An
         return compat.bind(site.eqn, args, **compat.rules_with_own_lines(site.eqn))
 
     return jax.jit(rule_call)(*args)
+
+
+def _line_keeper(site: Site) -> Rule | None:
+    """The rule that a site needs, if any, for its derivative to be credited to the right line."""
+    if may_run_user_code(site.eqn):
+        return _own_lines
+    # Differentiation moves equations out of these bodies, to where a foreign line can no longer be told from a true
+    # one. Any rule makes the interpreter trace the body again, under the line of its call.
+    movable = site.parent is not None and site.parent.name in {"scan", *REMAT}
+    return Interpreter.default if movable and site.traceback is None else None
 
 
 def _shape_of(aval: Any) -> jax.ShapeDtypeStruct:
@@ -147,7 +157,7 @@ class Replay:
         avals += [aval for aval, ct in zip(floats, cotangents) if ct is not None]
 
         def choose(site: Site) -> Any:
-            return quiet(site) or patch(site) or (_own_lines if gradient and may_run_user_code(site.eqn) else None)
+            return quiet(site) or patch(site) or (_line_keeper(site) if gradient else None)
 
         fun, mesh = self._function(Interpreter(traced.jaxpr, choose, sealed=True)), subject.mesh
         if mesh is not None and mesh.manual_axes:

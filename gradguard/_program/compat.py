@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import itertools
 import os
 import sys
 import types
@@ -17,6 +18,7 @@ from jax.interpreters import partial_eval
 
 # On older versions a maximum that is fused into a sum on a CPU turns NaN into its other operand.
 MAX_KEEPS_NAN = jax.__version_info__ >= (0, 12, 1)
+_JAX = os.path.dirname(jax.__file__) + os.sep
 
 
 def opened(closed: Any) -> tuple[Any, list[Any]]:
@@ -65,10 +67,10 @@ def register_dce_rule(primitive: core.Primitive, rule: Callable[[Sequence[bool],
 
 
 @contextlib.contextmanager
-def provenance(eqn: core.JaxprEqn) -> Iterator[None]:
-    """Credit whatever is traced inside to the source line of `eqn`."""
+def provenance(eqn: core.JaxprEqn, traceback: Any) -> Iterator[None]:
+    """Credit whatever is traced inside to the scopes of `eqn` and to `traceback`. None keeps the current line."""
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    with source_info_util.user_context(eqn.source_info.traceback, name_stack=names):
+    with source_info_util.user_context(traceback, name_stack=names):
         yield
 
 
@@ -144,6 +146,13 @@ def rule_definition(eqn: core.JaxprEqn) -> tuple[str, int, str]:
 def raw_frames(traceback: Any) -> Iterator[tuple[Any, int]]:
     """The code object and instruction of each frame of a JAX traceback, innermost first."""
     return zip(*traceback.raw_frames()) if traceback else iter(())
+
+
+def is_custom_call(traceback: Any) -> bool:
+    """Whether a traceback ends in the call of a `custom_jvp` or `custom_vjp` function."""
+    files = (code.co_filename for code, _ in raw_frames(traceback))
+    inside_jax = itertools.takewhile(lambda file: file.startswith(_JAX), files)
+    return any(os.path.basename(file) == "custom_derivatives.py" for file in inside_jax)
 
 
 def frame_position(traceback: Any, code: Any, instruction: int) -> tuple[int, int, int, int]:

@@ -80,7 +80,7 @@ class Interpreter:
 
         for i, site in enumerate(Site.each(jaxpr, parent, branch)):
             args, rule = [read(atom) for atom in site.eqn.invars], self._rules.get(site.path)
-            with compat.provenance(site.eqn):
+            with compat.provenance(site.eqn, site.traceback):
                 outs = rule(self, site, args) if rule else self.default(site, args)
             env.update((var, out) for var, out in zip(site.eqn.outvars, outs, strict=True) if var in last_use)
             for var in site.eqn.invars:

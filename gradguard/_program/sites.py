@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from jax.extend import core
 
 from .._report import Frame
-from . import compat, source
+from . import cached_lines, compat, source
 
 Path = tuple[int, ...]
 
@@ -97,25 +97,30 @@ class Site:
         return [self, *self.parent.lineage] if self.parent else [self]
 
     @cached_property
+    def traceback(self) -> Any:
+        """Where the equation was traced, or None if JAX's cache gave it the line of another program."""
+        if self.parent:
+            holder = bodies(self.parent.eqn)[self.path[-2]].jaxpr
+            if self.parent._has_foreign_lines or cached_lines.has_foreign_line(self.eqn, holder):
+                return None
+        return self.eqn.source_info.traceback
+
+    @cached_property
+    def _has_foreign_lines(self) -> bool:
+        """Whether no line inside this equation, at any depth, can be trusted."""
+        if self.parent and self.parent._has_foreign_lines:
+            return True
+        return self.name == "jit" and cached_lines.has_foreign_lines(bodies(self.eqn)[0].jaxpr)
+
+    @cached_property
     def frames(self) -> list[Frame]:
-        trusted = (site for site in self.lineage if not (site.parent and site.parent._stale))
-        return source.user_frames(site.eqn.source_info.traceback for site in trusted)
+        return source.user_frames(site.traceback for site in self.lineage)
 
     @cached_property
     def jax_function(self) -> tuple[str, str] | None:
         """The file and name of the function, if this is a call of one that JAX itself has jitted."""
         info: Any = bodies(self.eqn)[0].jaxpr.debug_info if self.name == "jit" else None
         return (info.func_filename, info.func_name) if info and source.is_jax(info.func_filename or "") else None
-
-    @cached_property
-    def _stale(self) -> bool:
-        """Whether the lines inside are foreign: JAX caches a function with that of any rule that traced it first."""
-        if self.parent and self.parent._stale:
-            return True
-        if not self.jax_function:
-            return False
-        frames = (compat.raw_frames(eqn.source_info.traceback) for eqn in bodies(self.eqn)[0].jaxpr.eqns)
-        return all((code.co_filename, code.co_name) != self.jax_function for own in frames for code, _ in own)
 
     @property
     def line(self) -> tuple[str, int] | None:

@@ -21,6 +21,8 @@ from . import compat
 
 _OWN = Path(__file__).resolve().parent.parent
 _DEMO = str(_OWN / "_cli" / "demo.py")
+_SAFE = str(_OWN / "_safe") + os.sep
+_INTERPRETER = str(_OWN / "_program" / "interpreter.py")
 _JAX_CORE = os.path.join(os.path.dirname(jax.__file__), "_")
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\]([^/\\]+)")
@@ -61,6 +63,15 @@ def is_jax(file: str) -> bool:
 def is_builtin(file: str) -> bool:
     """Whether a file is part of JAX's core or of gradguard."""
     return is_jax(file) or file.startswith(str(_OWN) + os.sep)
+
+
+def is_array_function(file: str) -> bool:
+    """Whether a file is part of JAX's core or of the safe primitives."""
+    return is_jax(file) or file.startswith(_SAFE)
+
+
+def is_interpreter(file: str) -> bool:
+    return file == _INTERPRETER
 
 
 def _frame(traceback: Any, code: Any, instruction: int) -> Frame:
