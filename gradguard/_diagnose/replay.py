@@ -21,7 +21,7 @@ from .._program.calls import Traced, lower
 from .._program.derivative import present, pull_back, value_and_grads, with_gaps
 from .._program.graph import Graph, is_inexact
 from .._program.interpreter import Choose, Interpreter, Rule, may_run_user_code
-from .._program.sites import CONTROL, REMAT, Site, all_sites, binders
+from .._program.sites import CONTROL, CUSTOM, Site, all_sites, binders
 from .._program.tape import FINITE, INF, Plan, Tape, to_host, worst
 from .._report import Frame
 
@@ -88,10 +88,10 @@ def _line_keeper(site: Site) -> Rule | None:
     """The rule that a site needs, if any, for its derivative to be credited to the right line."""
     if may_run_user_code(site.eqn):
         return _own_lines
-    # Differentiation moves equations out of these bodies, to where a foreign line can no longer be told from a true
-    # one. Any rule makes the interpreter trace the body again, under the line of its call.
-    movable = site.parent is not None and site.parent.name in {"scan", *REMAT}
-    return Interpreter.default if movable and site.traceback is None else None
+    # Differentiation hides foreign lines among true ones, and makes those of a lone custom call look foreign. Any rule
+    # makes the interpreter trace the enclosing body again, with just the lines that can be trusted.
+    doubtful = site.has_a_rules_line or (site.name in CUSTOM and site.holder and len(site.holder.eqns) == 1)
+    return Interpreter.default if doubtful and not site.in_array_function else None
 
 
 def _shape_of(aval: Any) -> jax.ShapeDtypeStruct:

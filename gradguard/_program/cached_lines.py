@@ -11,6 +11,8 @@ Bodies of loops, branches and checkpoints are cached alike (jax-ml/jax#15663). T
 the best that is left is the line of the call.
 """
 
+import types
+from collections.abc import Iterator
 from typing import Any
 
 from jax.extend import core
@@ -18,7 +20,7 @@ from jax.extend import core
 from . import compat, source
 
 
-def has_foreign_lines(jaxpr: core.Jaxpr) -> bool:
+def is_foreign_builtin(jaxpr: core.Jaxpr) -> bool:
     """Whether this is a function of JAX's or a safe primitive, with no line that passes through that function.
 
     gradguard itself traces these under a borrowed line, when it tries a fix.
@@ -26,18 +28,33 @@ def has_foreign_lines(jaxpr: core.Jaxpr) -> bool:
     info: Any = jaxpr.debug_info
     if not source.is_array_function(info.func_filename or ""):
         return False
-    return not any(_passes_through(eqn.source_info.traceback, info) for eqn in jaxpr.eqns)
+    frames = (frame for traceback in _tracebacks(jaxpr) for frame in compat.raw_frames(traceback))
+    return not any(_is_code_of(info, code) for code, _ in frames)
 
 
-def has_foreign_line(eqn: core.JaxprEqn, jaxpr: core.Jaxpr) -> bool:
-    """Whether an equation is credited to a custom call that wasn't made by the function that holds it."""
+def was_traced_in_a_rule(jaxpr: core.Jaxpr) -> bool:
+    """Whether all of a body is credited to one custom call, which its own function didn't make.
+
+    The derivative of a body that holds nothing but a custom call looks the same, hence the second condition.
+    """
     info: Any = jaxpr.debug_info
-    if source.is_interpreter(info.func_filename or ""):  # it copies lines from a program, but none that is foreign
+    if not jaxpr.eqns or source.is_machinery(info.func_filename or ""):  # it copies lines, but none that is foreign
         return False
-    traceback = eqn.source_info.traceback
-    return compat.is_custom_call(traceback) and not _passes_through(traceback, info)
+    first = jaxpr.eqns[0].source_info.traceback
+    if any(traceback != first for traceback in _tracebacks(jaxpr)) or not compat.is_custom_call(first):
+        return False
+    caller = source.innermost_code(first)
+    return not (caller and _is_code_of(info, caller))
 
 
-def _passes_through(traceback: Any, function: Any) -> bool:
-    start = function.func_filename, function.func_lineno
-    return any((code.co_filename, code.co_firstlineno) == start for code, _ in compat.raw_frames(traceback))
+def _tracebacks(jaxpr: core.Jaxpr) -> Iterator[Any]:
+    """Those of a body and of the custom calls and `shard_map`s in it, which JAX traced along with it."""
+    for eqn in jaxpr.eqns:
+        yield eqn.source_info.traceback
+        inner = eqn.params["jaxpr"] if eqn.primitive.name == "shard_map" else eqn.params.get("call_jaxpr")
+        if inner is not None:
+            yield from _tracebacks(compat.opened(inner)[0])
+
+
+def _is_code_of(function: Any, code: types.CodeType) -> bool:
+    return (code.co_filename, code.co_firstlineno) == (function.func_filename, function.func_lineno)

@@ -101,7 +101,8 @@ class Interpreter:
             return self._threaded(site, 0, args, state)
 
         params = site.eqn.params
-        call.__name__ = compat.custom_name(site.eqn) if site.name in CUSTOM else str(params.get("name", site.name))
+        name = compat.custom_name(site.eqn) if site.name in CUSTOM else str(params.get("name", site.name))
+        call.__name__ = name.replace(" ", "_")  # with a space in its name, JAX can't tell a function's file
         operands = [args[i] for i in inner[0].operands]
         if self.inline:
             return call(operands, state)

@@ -96,21 +96,38 @@ class Site:
         """This site and those that enclose it, innermost first."""
         return [self, *self.parent.lineage] if self.parent else [self]
 
+    @property
+    def holder(self) -> core.Jaxpr | None:
+        """The sub-program that this equation is in."""
+        return bodies(self.parent.eqn)[self.path[-2]].jaxpr if self.parent else None
+
+    @property
+    def in_array_function(self) -> bool:
+        """Whether this is inside one of JAX's own functions, or a safe primitive."""
+        infos: Iterator[Any] = (holder.debug_info for site in self.lineage if (holder := site.holder))
+        return any(source.is_array_function(info.func_filename or "") for info in infos)
+
     @cached_property
     def traceback(self) -> Any:
         """Where the equation was traced, or None if JAX's cache gave it the line of another program."""
-        if self.parent:
-            holder = bodies(self.parent.eqn)[self.path[-2]].jaxpr
-            if self.parent._has_foreign_lines or cached_lines.has_foreign_line(self.eqn, holder):
-                return None
-        return self.eqn.source_info.traceback
+        foreign = self.has_a_rules_line or (self.parent and self.parent._in_foreign_builtin)
+        return None if foreign else self.eqn.source_info.traceback
 
     @cached_property
-    def _has_foreign_lines(self) -> bool:
+    def _in_foreign_builtin(self) -> bool:
         """Whether no line inside this equation, at any depth, can be trusted."""
-        if self.parent and self.parent._has_foreign_lines:
+        if self.parent and self.parent._in_foreign_builtin:
             return True
-        return self.name == "jit" and cached_lines.has_foreign_lines(bodies(self.eqn)[0].jaxpr)
+        return self.name == "jit" and cached_lines.is_foreign_builtin(bodies(self.eqn)[0].jaxpr)
+
+    @cached_property
+    def _traced_in_a_rule(self) -> list[bool]:
+        return [cached_lines.was_traced_in_a_rule(body.jaxpr) for body in bodies(self.eqn)]
+
+    @property
+    def has_a_rules_line(self) -> bool:
+        """Whether the body that holds this equation was first traced inside a derivative rule."""
+        return self.parent is not None and self.parent._traced_in_a_rule[self.path[-2]]
 
     @cached_property
     def frames(self) -> list[Frame]:

@@ -22,7 +22,6 @@ from . import compat
 _OWN = Path(__file__).resolve().parent.parent
 _DEMO = str(_OWN / "_cli" / "demo.py")
 _SAFE = str(_OWN / "_safe") + os.sep
-_INTERPRETER = str(_OWN / "_program" / "interpreter.py")
 _JAX_CORE = os.path.join(os.path.dirname(jax.__file__), "_")
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\]([^/\\]+)")
@@ -70,8 +69,9 @@ def is_array_function(file: str) -> bool:
     return is_jax(file) or file.startswith(_SAFE)
 
 
-def is_interpreter(file: str) -> bool:
-    return file == _INTERPRETER
+def is_machinery(file: str) -> bool:
+    """Whether a file is one of gradguard's that handle a user's program."""
+    return is_builtin(file) and not is_array_function(file)
 
 
 def _frame(traceback: Any, code: Any, instruction: int) -> Frame:
@@ -107,6 +107,11 @@ def user_frames(tracebacks: Iterable[Any]) -> list[Frame]:
         if frames and joined[-len(frames) :] != frames:
             joined += frames
     return [frame for frame in joined if authorship(frame.file) == USER] or joined
+
+
+def innermost_code(traceback: Any) -> types.CodeType | None:
+    """That of the first frame that is not a framework's."""
+    return next((code for code, _ in compat.raw_frames(traceback) if authorship(code.co_filename) != FRAMEWORK), None)
 
 
 def current_traceback() -> Any:

@@ -82,6 +82,21 @@ def invariant_in_a_loop():
     return lambda x: lax.scan(step, (x, x), length=2)[0][0]  # call
 
 
+def with_decorator(fun):
+    def wrapper(x):
+        return fun(x)  # call
+
+    return jax.jit(wrapper)
+
+
+def entropy_cell(wrap):
+    class Cell:
+        def __call__(self, x):
+            return jax.scipy.special.xlogy(2.0, x * 2)  # culprit
+
+    return jitted(lambda _: wrap(Cell()))
+
+
 FUNCTIONS = {
     "jit": lambda: jitted(jax.jit),
     "inline": lambda: jitted(functools.partial(jax.jit, inline=True)),
@@ -90,6 +105,9 @@ FUNCTIONS = {
     "vmap": lambda: jitted(lambda f: jax.jit(jax.vmap(f))),
     "checkpoint": lambda: jitted(jax.checkpoint),
     "module": module,
+    "decorated": lambda: jitted(with_decorator),
+    "object": lambda: entropy_cell(jax.jit),
+    "object_in_checkpoint": lambda: entropy_cell(jax.checkpoint),
     "scan": scan,
     "fori": fori,
     "cond": cond,
@@ -138,6 +156,23 @@ def test_a_function_that_was_first_traced_elsewhere(kind, first_use):
         assert blames(finding), finding
 
 
+@pytest.mark.parametrize("wrap", [eqx.filter_jit, with_decorator])
+@pytest.mark.parametrize("inner_gradient", [False, True])
+def test_a_wrapper_that_both_programs_use(wrap, inner_gradient):
+    helper = jitted(wrap)
+
+    @jax.custom_jvp
+    def other(x):
+        return x
+
+    other.defjvps(lambda t, out, x: t * helper(x))
+    jax.make_jaxpr(jax.grad(wrap(lambda x: other(x).sum())))(GOOD)
+    loss = lambda x: helper(x).sum()
+    step = lambda x: jax.grad(loss)(x).sum()
+    finding = gg.explain(step if inner_gradient else loss)(BAD).findings[0]
+    assert finding.frames[0].source.endswith(("# culprit", "# call")), finding
+
+
 @pytest.mark.parametrize("kind", [kind for kind in FUNCTIONS if kind not in NAMED_AT_THE_CALL])
 def test_a_function_that_is_new_keeps_its_own_line(kind):
     fun = FUNCTIONS[kind]()
@@ -154,3 +189,19 @@ def test_a_safe_primitive_that_was_first_traced_to_prove_a_fix(plain, safe):
 
     (finding,) = gg.explain(fixed)(x).findings
     assert blames(finding), finding
+
+
+@pytest.mark.parametrize("x", [BAD, -GOOD], ids=["backward", "forward"])
+def test_the_users_function_inside_pmap_is_not_foreign(x):
+    mapped = jax.pmap(fresh_root())
+    assert blames(gg.explain(lambda x: mapped(x).sum())(x[None]).findings[0])
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint, eqx.filter_jit])
+def test_a_lone_custom_call_is_not_foreign(wrap):
+    class Entropy(eqx.Module):
+        def __call__(self, x):
+            return jax.scipy.special.xlogy(x, x)  # culprit
+
+    entropy = wrap(Entropy())
+    assert blames(gg.explain(lambda x: entropy(x).sum())(BAD).findings[0])
