@@ -21,6 +21,7 @@ class Settings:
     enabled: bool = os.environ.get("GRADGUARD", "").strip().lower() not in ("off", "0", "false", "no")
     time_budget: float = _Default(120)
     max_host_bytes: int = 2 << 30
+    report_in_loops: bool = False
     capture_dir: Path | None = None
     max_captures: int = 5
     max_capture_bytes: int = 1 << 30
@@ -39,6 +40,11 @@ def raises_own_failures() -> bool:
     return os.environ.get("_GRADGUARD_RAISE_FAILURES") == "1"
 
 
+def treats_cpu_as_accelerator() -> bool:
+    """Whether a CPU's programs are compiled and stopped as a GPU's are. So the tests run what a GPU would."""
+    return os.environ.get("_GRADGUARD_AS_ACCELERATOR") == "1"
+
+
 def configure(**changes: Any) -> dict[str, Any]:
     """Change process-wide settings, and return the values that they had.
 
@@ -54,6 +60,9 @@ def configure(**changes: Any) -> dict[str, Any]:
             step gets 120, and one that you call, such as `explain` or `audit`, gets 1,800.
         max_host_bytes (int): A jitted step with larger arguments sends only counts to the host, and is not
             replayed. Read when the step is compiled. Default 2 GiB.
+        report_in_loops (bool): On a GPU or TPU, report faults and records from inside a compiled loop, as a CPU
+            does, and not when it ends. The device then waits for the host in each iteration. Changing it clears
+            JAX's caches too. Default False.
         capture_dir (str | Path | None): A folder in which each explained fault saves its arguments and report.
         max_captures (int): No capture is written to a folder that holds this many. Default 5.
         max_capture_bytes (int): Larger arguments are not captured. Default 1 GiB.
@@ -62,15 +71,15 @@ def configure(**changes: Any) -> dict[str, Any]:
     for name, value in changes.items():
         if name not in known:
             raise TypeError(f"configure() has no setting {name!r}. The settings are: {', '.join(known)}.")
-        if name == "enabled":
+        if name in ("enabled", "report_in_loops"):
             if not isinstance(value, bool):
-                raise TypeError(f"enabled must be True or False, but got {value!r}.")
+                raise TypeError(f"{name} must be True or False, but got {value!r}.")
         elif name == "capture_dir":
             changes[name] = None if value is None else Path(value)
         elif isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
             raise ValueError(f"{name} must be a positive number, but got {value!r}.")
     before = {name: known[name] for name in changes}
     known.update(changes)
-    if before.get("enabled", settings.enabled) != settings.enabled:
+    if any(before[name] != known[name] for name in ("enabled", "report_in_loops") if name in before):
         jax.clear_caches()
     return before

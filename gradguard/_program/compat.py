@@ -214,10 +214,11 @@ def on_terms(fun: Callable[[list[Any]], Sequence[Any]], values: Sequence[Any]) -
     return [aval.raise_val(result) for aval, result in zip(avals, results)]
 
 
-def device_count(ctx: Any) -> int:
-    """The number of devices of the program that is being lowered."""
-    axes = ctx.module_context.axis_context
-    return axes.mesh.size if hasattr(axes, "mesh") else getattr(axes, "num_devices", 1)
+def under_mesh(mesh: Any) -> contextlib.AbstractContextManager[Any]:
+    """Trace under an abstract mesh, unless there is none or it is the current one."""
+    if mesh.empty or mesh == jax.sharding.get_abstract_mesh():
+        return contextlib.nullcontext()
+    return jax.sharding.use_abstract_mesh(mesh)
 
 
 def custom_argument(eqn: core.JaxprEqn, position: int) -> str:
@@ -244,20 +245,10 @@ def is_tracing_loop() -> bool:
     return any(code.co_filename.endswith(loops) for code in _running_code())
 
 
-def is_lowering_loop(ctx: Any) -> bool:
-    """Whether an equation is being lowered into a loop, which JAX marks with a scope of its own."""
-    return any(type(item).__name__ == "Scope" and item.name == "while" for item in ctx.name_stack.stack)
-
-
 def is_transposing() -> bool:
     """Whether `jax.linear_transpose` is tracing its function."""
     api = inspect.getfile(inspect.unwrap(jax.linear_transpose))
     return any(code.co_filename == api and code.co_name.endswith("linear_transpose") for code in _running_code())
-
-
-def is_exporting(ctx: Any) -> bool:
-    """Whether a program is being lowered for `jax.export`."""
-    return ctx.module_context.lowering_parameters.for_export
 
 
 def is_live(tracer: jax.core.Tracer) -> bool:
@@ -280,9 +271,9 @@ def caches_compilations() -> bool:
 
 @functools.cache
 def device_request() -> Any:
-    """A parameter for a primitive whose lowering calls `inspect_array_sharding`.
+    """A parameter for a primitive whose lowering needs to know the program's devices.
 
-    That needs the devices, which JAX passes on only if it finds such a call in some jaxpr among the parameters.
+    JAX passes them on only if it finds a call such as `inspect_array_sharding` in some jaxpr among the parameters.
     """
     if jax.device_count() == 1:
         return None

@@ -33,12 +33,14 @@ class Hooks:
     Attributes:
         observes: Whether the hooks leave every number as it is, so that a replay can do without them. If they do,
             `tangents` is never called.
+        reports_faults: Whether `outputs` sets a tripwire for faults.
         keys: Which inputs are random keys. They pass the gates as their bits, and the methods get them back as keys.
         vmaps: Those applied before differentiation, innermost first: the inputs' axes, the name and the size.
             `outputs` sees one lane; the other methods see all, with the outputs' lanes first.
     """
 
     observes = True
+    reports_faults = False
     keys: passive.Keys
     vmaps: tuple[tuple[tuple[int | None, ...], Any, int], ...] = ()
 

@@ -18,7 +18,7 @@ CONTROL = LOOPS | {"cond"}
 CUSTOM = frozenset({"custom_jvp_call", "custom_vjp_call"})
 SEALED = CUSTOM | {"custom_linear_solve"}  # their derivative is not that of their body
 REMAT = frozenset({"remat2", "remat", "checkpoint"})
-_CALLS = CUSTOM | REMAT | {"jit", "pjit", "closed_call", "core_call", "call", "eval_jaxpr", "shard_map"}
+CALLS = CUSTOM | REMAT | {"jit", "pjit", "closed_call", "core_call", "call", "eval_jaxpr", "shard_map"}
 
 ELEMENTWISE = frozenset(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp
@@ -64,7 +64,7 @@ def bodies(eqn: core.JaxprEqn) -> list[Body]:
         start = lengths.matvec + lengths.vecmat
         operands = [*range(start, start + lengths.solve), *range(sum(lengths), count)]
         return [Body(*compat.opened(params["jaxprs"].solve), operands)]
-    if name == "scan" or name in _CALLS:
+    if name == "scan" or name in CALLS:
         return [Body(*compat.opened(params["jaxpr" if "jaxpr" in params else "call_jaxpr"]), range(count))]
     return []
 

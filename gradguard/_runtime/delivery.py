@@ -27,11 +27,12 @@ from . import enclosure, output
 from .budget import EXIT_GRACE_SECONDS, has_stragglers, join_stragglers, within
 from .faults import Fault
 from .output import warn as warn
+from .placement import Placement, has_backend
 from .runs import OnFault as OnFault
-from .runs import Run, explainer
+from .runs import Run, describer, explainer
 from .shutdown import fail_at_exit
 from .stopping import fail_if_overdue, must_fail_now
-from .transport import Placement, Receive
+from .transport import Receive
 from .worker import Worker, in_background
 
 MAX_RUNS = 256  # beyond this, the oldest runs that have nothing left to say are forgotten
@@ -39,6 +40,7 @@ MAX_RUNS = 256  # beyond this, the oldest runs that have nothing left to say are
 records = Worker("gradguard-records", 10_000)
 
 _runs: dict[tuple["Channel", threading.Thread], Run] = {}
+_platforms: set[str] = set()  # those that checked steps have been compiled for
 
 
 def check_policy(on_fault: Any) -> None:
@@ -91,15 +93,16 @@ class Channel:
         compiler = threading.current_thread()
         compiled_in = getattr(enclosure.on_thread(compiler), "wrapper", None)
         if placement.compiled:
-            _get_ready()
+            _get_ready(placement)
 
-        def receive(data: Callable[[], Any]) -> None:
+        def receive(data: Callable[[], Any], repeats: int) -> None:
             fault, thread = make_fault(data), threading.current_thread()
+            fault.repeats = repeats
             around = enclosure.on_thread(thread)
             if placement.compiled and _is_foreign(thread):
                 # XLA doesn't say who started a program. One on a single CPU keeps that thread waiting, so an enclosure
                 # there is its own. Any other may be an earlier step, which is still running.
-                is_waited_for = placement.devices == 1 and jax.default_backend() == "cpu"
+                is_waited_for = placement.devices == 1 and placement.platform == "cpu"
                 around = enclosure.of_wrapper(compiled_in) or (enclosure.on_thread(compiler) if is_waited_for else None)
                 thread = compiler
             if around is not None and around.take(self, fault):
@@ -208,14 +211,18 @@ def _finish_steps() -> None:
 
     On CPUs that order holds only among programs that span several devices, which are the ones that run late there.
     """
-    devices = jax.local_devices()
-    everywhere = jax.NamedSharding(jax.sharding.Mesh(np.array(devices), "devices"), jax.P("devices"))
-    jax.block_until_ready(_increment(jax.device_put(np.zeros(len(devices), np.int32), everywhere)))
+    backends = [None, *filter(has_backend, list(_platforms))]
+    for devices in {tuple(jax.local_devices(backend=backend)) for backend in backends}:
+        everywhere = jax.NamedSharding(jax.sharding.Mesh(np.array(devices), "devices"), jax.P("devices"))
+        jax.block_until_ready(_increment(jax.device_put(np.zeros(len(devices), np.int32), everywhere)))
 
 
-def _get_ready() -> None:
+def _get_ready(placement: Placement) -> None:
     """Called as a checked step is compiled, since Python may refuse to start a thread by the time that it fails."""
+    _platforms.add(placement.platform)
     explainer.start()
+    if placement.spans_processes:
+        describer.start()
     output.writer.start()
     if shell := _notebook():
         shell.events.register("post_run_cell", _after_cell)

@@ -22,11 +22,13 @@ class Fault:
     Attributes:
         line: What is logged as soon as it is seen, or None if it may well turn out to be harmless.
         size: The bytes of data that it holds.
+        repeats: The failing iterations that it stands for, if it is the first of a loop that sent only that.
         is_check: Whether it is a failed `gg.check`, which an enclosing checked function takes over.
     """
 
     line: str | None = None
     size = 0
+    repeats = 1
     is_check = False
 
     def explain(self, is_known: IsKnown) -> Report:
@@ -84,6 +86,7 @@ class Tally:
 
     def add(self, fault: Fault, steps: int = 1, keeps_caller_waiting: bool = False) -> Report | None:
         """Count `steps` steps that failed as `fault` did. Gives their report if it is a new one."""
+        steps *= fault.repeats
         bad_state = fault.bad_state()
         inherited = not bad_state <= self._bad_state  # an earlier failing step has left a NaN in the parameters
         if self.latest is not None and (inherited or (keeps_caller_waiting and self._has_wasted_enough())):

@@ -16,6 +16,8 @@ OnFault = Literal["raise", "warn", "status"] | Callable[[Report], Any]
 ALWAYS_KEPT, MAX_WAITING_BYTES, STEP_OVERHEAD_BYTES = 4, 256 << 20, 16 << 10
 
 explainer = Worker("gradguard-reports")
+# The reports of steps that span processes need no replay. A callback waits for those, so they never queue behind one.
+describer = Worker("gradguard-descriptions")
 
 
 class _Waiting(NamedTuple):
@@ -47,6 +49,10 @@ class Run:
     def is_idle(self) -> bool:
         return self._handled == self.steps
 
+    @property
+    def _worker(self) -> Worker:
+        return describer if self.spans_processes else explainer
+
     def handle(self, fault: Fault) -> None:
         """Explain a fault and act on it, on the caller's thread."""
         with self._changed:
@@ -66,7 +72,7 @@ class Run:
             output.aside(lambda: output.log_line(fault.line or ""))
         with self._changed:
             if self.is_idle:
-                explainer.offer(self._handle_next)
+                self._worker.offer(self._handle_next)
             self.steps += 1
             room = max(ALWAYS_KEPT, MAX_WAITING_BYTES // (fault.size + STEP_OVERHEAD_BYTES))
             if len(self._waiting) >= room:
@@ -95,7 +101,7 @@ class Run:
             with self._changed:
                 self._handled += steps
                 if not self.is_idle:  # at the back of the line, so that a flood holds up no other function's report
-                    explainer.offer(self._handle_next)
+                    self._worker.offer(self._handle_next)
                 self._changed.notify_all()
 
     def _keep(self, error: BaseException) -> None:

@@ -14,10 +14,11 @@ from .._program import compat, source
 from .._program.graph import is_inexact
 from .._program.passive import is_key
 from .._settings import settings
+from .alarm import Alarm, Levels
 from .delivery import Channel
+from .placement import Placement, has_backend
 from .step_fault import Shipment, Signals, Step, StepFault
-from .transport import Placement, Receive
-from .tripwire import Alarm, Levels
+from .transport import Bulk, Receive
 
 
 class StepAlarm(Alarm):
@@ -29,15 +30,21 @@ class StepAlarm(Alarm):
         self._x64, self._mesh = bool(jax.enable_x64.value), jax.sharding.get_abstract_mesh()
         self._traceback = source.current_traceback()
 
-    def left_out(self) -> None:
+    def left_out(self, reason: str) -> None:
         if not self.step.unasked:
-            super().left_out()
+            super().left_out(reason)
+
+    def prepares_early(self, payload: list[Any], levels: Levels, placement: Placement) -> bool:
+        """A loop must not keep a copy of arguments that won't be sent."""
+        if not (placement.in_loop and placement.hoisted):
+            return False
+        size = _bytes_to_send(payload[self._tree.num_leaves :], placement)
+        return _why_withheld(size, placement) is not None
 
     def prepare(self, flag: Any, payload: list[Any], levels: Levels, placement: Placement) -> tuple[Any, Receive]:
         lane, payload = first_failure(flag, payload, levels) if levels else (np.zeros(0, np.int32), payload)
         signals, arrays = self._tree.unflatten(payload[: self._tree.num_leaves]), payload[self._tree.num_leaves :]
-        shards = math.prod(size for _, size in placement.axes)
-        size = shards * sum(x.size * x.dtype.itemsize for x in arrays) if placement.compiled else 0
+        size = _bytes_to_send(arrays, placement)
         withheld = _why_withheld(size, placement)
         shipment = Shipment(
             step=self.step,
@@ -50,10 +57,17 @@ class StepAlarm(Alarm):
             mesh=self._mesh,
             callers=source.user_frames([self._traceback]),
         )
-        data = {"lane": lane, "signals": signals, "arrays": [_first_nan(x) for x in arrays] if withheld else arrays}
+        data = {"lane": lane, "signals": signals, "arrays": [_first_nan(x) for x in arrays] if withheld else None}
         for axis, _ in reversed(placement.axes):
             data = jax.tree.map(lambda x, axis=axis: lax.all_gather(x, axis), data)
+        if not withheld:
+            data["arrays"] = Bulk(arrays) if placement.compiled else arrays
         return data, self.channel.receiver(lambda thunk: StepFault(shipment, thunk), placement)
+
+
+def _bytes_to_send(arrays: Sequence[Any], placement: Placement) -> int:
+    shards = math.prod(size for _, size in placement.axes)
+    return shards * sum(x.size * x.dtype.itemsize for x in arrays) if placement.compiled else 0
 
 
 def _why_withheld(size: int, placement: Placement) -> str | None:
@@ -72,6 +86,10 @@ def _shardings(arrays: Sequence[Any], placement: Placement) -> list[Any]:
     if placement.devices == 1 or placement.axes:
         return shardings
 
+    devices = jax.devices(placement.platform) if has_backend(placement.platform) else []
+    # Asking puts a pointer into the program, and so into its cache key. A TPU's compiler can't be asked at all.
+    can_ask = not compat.caches_compilations() and placement.platform != "tpu"
+
     def note(i: int) -> Callable[[Any], None]:
         return lambda sharding: shardings.__setitem__(i, sharding)
 
@@ -81,10 +99,10 @@ def _shardings(arrays: Sequence[Any], placement: Placement) -> list[Any]:
         typed = jax.typeof(x).sharding
         if typed.mesh.explicit_axes and not typed.mesh.auto_axes:
             # Any devices will do, since a shard is named by its place in the mesh.
-            devices = np.reshape(jax.devices()[: typed.mesh.size], typed.mesh.axis_sizes)
-            mesh = jax.sharding.Mesh(devices, typed.mesh.axis_names)
-            shardings[i] = jax.NamedSharding(mesh, typed.spec)
-        elif not compat.caches_compilations():  # asking puts a pointer into the program, and so into its cache key
+            if len(devices) >= typed.mesh.size:
+                grid = np.reshape(devices[: typed.mesh.size], typed.mesh.axis_sizes)
+                shardings[i] = jax.NamedSharding(jax.sharding.Mesh(grid, typed.mesh.axis_names), typed.spec)
+        elif can_ask:
             jax.debug.inspect_array_sharding(x, callback=note(i))
     return shardings
 

@@ -1,11 +1,13 @@
 """How a loop over a failing compiled step is stopped, although it never gives gradguard control again.
 
-- On one device, the fifth failing step waits for the report and fails with it.
-- Several processes do the same, on every device at once, so that none is left waiting for the others.
-- On several devices of one process that won't do. Their steps run ahead of Python, so a loop might never see the error,
-  and their callbacks would occupy the threads that a replay needs. There the step is *recalled*: JAX's caches are
-  cleared, so its next call traces the checked function again, and that raises. A long `scan` has no next call,
-  so it is made to fail without waiting for the report.
+- On one CPU device, the fifth failing step waits for the report and fails with it.
+- Several processes do the same, on every device at once, so that none is left waiting for the others. Their report
+  needs no replay.
+- Elsewhere a callback must not wait for a replay. On a GPU it holds a lock that the replay's autotuning needs. On
+  several devices the callbacks would occupy the threads that a replay needs, and the steps run ahead of Python, so a
+  loop might never see the error. There the step is *recalled*: JAX's caches are cleared, so its next call traces the
+  checked function again, and that raises. A long `scan` has no next call, so it is made to fail without waiting for
+  the report.
 """
 
 import jax
@@ -13,8 +15,8 @@ import jax
 from .._settings import settings
 from . import output
 from .faults import Fault
+from .placement import Placement
 from .runs import Run
-from .transport import Placement
 
 STOP_AT = 5  # a loop runs on while its report is written, but not past this failing step
 STOP_AT_IN_LOOP = 1000  # a shorter scan runs to its end, so that its fault can be raised as a GradientError
@@ -23,17 +25,19 @@ MAX_UNDER_WAY = 40  # XLA queues up to 32 steps for a device; any more after a r
 
 def must_fail_now(run: Run, fault: Fault, placement: Placement) -> bool:
     """Called in the callback of each failing step. If it says so, the run has an error for that callback to raise."""
-    number, stop_at = run.steps + 1, STOP_AT_IN_LOOP if placement.in_loop else STOP_AT
+    number, stop_at = run.steps + 1, STOP_AT_IN_LOOP if placement.calls_in_loop else STOP_AT
     is_due = run.policy == "raise" and number % stop_at == 0
     if placement.spans_processes:
+        if not placement.callback_can_raise:
+            return False
         # Only the count is the same in every process. A report may be ready in just some, and a handler raise in some.
         if not (is_due and placement.together):
             return False
         run.wait_for_error()
         return bool(run.errors)
 
-    has_error = bool(run.errors) and (number > stop_at or not placement.in_loop)
-    if placement.devices == 1:
+    has_error = bool(run.errors) and (number > stop_at or not placement.calls_in_loop)
+    if placement.devices == 1 and not placement.on_accelerator:
         if is_due:
             run.wait_for_error(STOP_AT * settings.time_budget)  # enough for the steps before it, unless a handler hangs
         return has_error or (is_due and bool(run.errors))
@@ -44,7 +48,8 @@ def must_fail_now(run: Run, fault: Fault, placement: Placement) -> bool:
             output.aside(jax.clear_caches)
         return False
     # A shard that failed alone would leave the others waiting for it.
-    return has_error and placement.together and number > run.recalled_at + MAX_UNDER_WAY
+    can_fail = placement.together and placement.callback_can_raise
+    return has_error and can_fail and number > run.recalled_at + MAX_UNDER_WAY
 
 
 def fail_if_overdue(run: Run, placement: Placement) -> None:
@@ -52,9 +57,9 @@ def fail_if_overdue(run: Run, placement: Placement) -> None:
 
     The run stays open, so its report is still logged and raised.
     """
-    if run.policy != "raise" or run.recalled_at is None or not (placement.in_loop and placement.together):
+    if run.policy != "raise" or run.recalled_at is None or not (placement.calls_in_loop and placement.together):
         return
-    if run.steps > run.recalled_at + MAX_UNDER_WAY:
+    if placement.callback_can_raise and run.steps > run.recalled_at + MAX_UNDER_WAY:
         raise FloatingPointError(
             f"gradguard stopped this loop after {run.steps} failing steps. "
             "The report follows in the log, and gg.wait() raises it."

@@ -1,10 +1,11 @@
 """The primitive that calls the host when a flag is set, and costs almost nothing when it isn't.
 
-A `cond` around `jax.debug.callback` has an effect, which takes `jit` off its fast path. The tripwire has none: values
+A `cond` around a callback has an effect, which takes `jit` off its fast path. The tripwire has none: values
 flow through it, and it becomes that `cond` only when it is lowered. Like any pure operation it is dropped if its
 results aren't used, so it also ties tangents and cotangents to itself.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,80 +13,28 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from .._diagnose.invariants import TRIPWIRE
-from .._program import compat, passive
+from .._program import compat, lowering, passive
 from .._program.calls import is_traced
 from .._program.derivative import substituted
 from .._program.local import PASS_THROUGH
-from .output import warn
-from .transport import Placement, Receive, send
-
-Levels = tuple[tuple[int | None, ...], ...]  # for each vmap, outermost first: the mapped axis of each payload array
-
-
-class Alarm:
-    """What a tripwire sends, and to whom.
-
-    Attributes:
-        message: Set for a user's check, which an enclosing `checked` takes over.
-        together: Inside a `shard_map`, whether all shards act as one when any of their flags is set.
-        may_raise: Whether the function that receives the data may raise, to stop a loop.
-    """
-
-    message: str | None = None
-    together = False
-    may_raise = False
-
-    def prepare(self, flag: Any, payload: list[Any], levels: Levels, placement: Placement) -> tuple[Any, Receive]:
-        """Traced on the device once the flag is set. Gives a pytree to send, and the function that receives it.
-
-        That function gets a thunk for the pytree. In a compiled program it runs in the callback, so it must not call
-        the thunk, or use JAX or NumPy: that can deadlock.
-        """
-        raise NotImplementedError
-
-    def left_out(self) -> None:
-        """Called instead of `prepare` for `jax.export`."""
-        warn("An exported program can't call Python, so its checks are left out. on_fault='status' keeps them.")
+from . import cold_branch, hoist
+from .alarm import Alarm, Levels
+from .placement import Placement, program_placement
 
 
-def _in_any_shard(flag: Any, axes: Sequence[Any]) -> Any:
-    # A collective refuses a mix of axes along which a value varies and others. Where none is known to, it takes all.
-    varying = [axis for axis in axes if axis in compat.varying_axes(flag)]
-    return lax.pmax(flag.astype(jnp.int32), tuple(varying or axes)) > 0
-
-
-def _lower(
-    ctx: Any, *args: Any, count: int, alarm: Alarm, keys: passive.Keys, levels: Levels, in_loop: bool, devices: Any
-) -> Sequence[Any]:
-    if compat.is_exporting(ctx):
-        alarm.left_out()
+def _lower(ctx: Any, *args: Any, count: int, alarm: Alarm, **params: Any) -> Sequence[Any]:
+    if lowering.is_exporting(ctx):
+        alarm.left_out("An exported program can't call Python")
         return args[: count + 1]
-    if not ctx.avals_in[count].size:
-        return args[: count + 1]
-    axes = tuple(compat.manual_axes().items())
-    in_loop = in_loop or compat.is_lowering_loop(ctx)
-    placement = Placement(True, compat.device_count(ctx), axes, in_loop, alarm.together or not axes)
-
-    def watch(flag: Any, *payload: Any) -> list[Any]:
-        if axes and alarm.together:
-            flag = _in_any_shard(flag, [axis for axis, _ in axes])
-
-        def fire() -> None:
-            data, receive = alarm.prepare(flag, keys.wrap(list(map(compat.summed, payload))), levels, placement)
-            send(data, receive, placement, alarm.may_raise)
-
-        with compat.lenient():
-            lax.cond(jnp.any(flag), fire, lambda: None)
-        return []
-
-    mlir.lower_fun(watch, multiple_results=True)(
-        ctx.replace(avals_in=ctx.avals_in[count:], avals_out=[]), *args[count:]
-    )
+    program = program_placement(ctx)
+    find_calls = functools.partial(hoist.calls_of_tripwire, program=program, alarm=alarm, **params)
+    flag, *payload = lowering.operands(ctx, args)[count:]
+    for call in lowering.emit(ctx, find_calls, flag, payload):
+        cold_branch.emit(ctx, call, shared=program.on_accelerator and alarm.can_wait)
     return args[: count + 1]
 
 
@@ -101,7 +50,7 @@ def _fire_eagerly(flag: Any, payload: Sequence[Any], alarm: Alarm, levels: Level
     with jax.core.eval_context(), compat.lenient(), jax.transfer_guard("allow"):
         payload = list(map(compat.summed, payload))
         data, receive = alarm.prepare(jnp.asarray(flag), payload, levels, Placement(compiled=False))
-        receive(lambda: data)
+        receive(lambda: data, 1)
 
 
 def _impl(*args: Any, count: int, alarm: Alarm, keys: passive.Keys, levels: Levels, **_: Any) -> Sequence[Any]:
@@ -162,6 +111,7 @@ def trip(values: Sequence[Any], flag: Any, payload: Sequence[Any], alarm: Alarm)
         if is_set(flag):
             _fire_eagerly(flag, payload, alarm, levels=())
         return list(values), flag
+    hoist.get_ready()
     passing, keys = [i for i, x in enumerate(values) if not passive.is_key(x)], passive.Keys(payload)
     *passed, flag = _tripwire.bind(
         *(values[i] for i in passing),

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
@@ -33,19 +33,32 @@ def global_norm(leaves: list[Any]) -> jax.Array:
     return scale * rest
 
 
-def clip_by_norm(leaves: list[Any], limit: Any) -> list[Any]:
-    """The leaves, scaled down together so that their global norm is at most `limit`."""
+class Clipping(NamedTuple):
+    """How to scale arrays down together: if they are `over` the limit, divide by `scale` and multiply by `shrink`."""
+
+    over: jax.Array
+    scale: jax.Array
+    shrink: jax.Array
+
+    def apply(self, leaf: Any) -> jax.Array:
+        leaf = jnp.asarray(leaf)
+        full = working(leaf)
+        # The select stops XLA from merging the two factors into one that underflows. A barrier would too, but it
+        # would also have the quotient stored.
+        unit = jnp.where(self.over, full / self.scale.astype(full.dtype), full)
+        return jnp.where(self.over, (unit * self.shrink.astype(full.dtype)).astype(leaf.dtype), leaf)
+
+
+def clipping(leaves: list[Any], limit: Any) -> Clipping:
+    """What brings the global norm of the leaves down to at most `limit`."""
     scale, rest = _norm_parts(leaves)
     over = scale * rest > limit
-    shrink = limit / jnp.where(over, rest, 1)
+    return Clipping(over, scale, limit / jnp.where(over, rest, 1))
 
-    def clipped(leaf: jax.Array) -> jax.Array:
-        full = working(leaf)
-        # The barrier stops XLA from merging the two factors into one that underflows.
-        unit = jax.lax.optimization_barrier(full / scale.astype(full.dtype))
-        return jnp.where(over, (unit * shrink.astype(full.dtype)).astype(leaf.dtype), leaf)
 
-    return [clipped(jnp.asarray(leaf)) for leaf in leaves]
+def clip_by_norm(leaves: list[Any], limit: Any) -> list[Any]:
+    """The leaves, scaled down together so that their global norm is at most `limit`."""
+    return list(map(clipping(leaves, limit).apply, leaves))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -15,13 +15,17 @@ from .._program.calls import is_array, is_traced, leaf_names
 from .._program.graph import is_inexact
 from .._report import Finding, Report, check_version
 from .._runtime import delivery
+from .._runtime.alarm import Alarm, Levels
 from .._runtime.delivery import OnFault
 from .._runtime.detect import any_marked, mark, mark_together
 from .._runtime.faults import PlainFault
-from .._runtime.transport import Placement, Receive
-from .._runtime.tripwire import Alarm, Levels, trip
-from .._safe import clip_by_norm, global_norm
+from .._runtime.placement import Placement, expects_accelerator
+from .._runtime.transport import Receive
+from .._runtime.tripwire import trip
+from .._safe import global_norm
+from .._safe.backward import clipping
 from .._settings import settings
+from .rehearsal import Rehearsal
 
 if TYPE_CHECKING:
     import optax
@@ -89,6 +93,9 @@ class _SkipAlarm(Alarm):
     def __init__(self, channel: delivery.Channel, names: list[str]) -> None:
         self.channel, self.names, self._traceback = channel, names, source.current_traceback()
         self.may_raise = channel.policy != "warn"
+
+    def prepares_early(self, payload: list[Any], levels: Levels, placement: Placement) -> bool:
+        return True  # a flag for each gradient, which the guard has worked out anyway
 
     def prepare(self, flag: Any, payload: list[Any], levels: Levels, placement: Placement) -> tuple[Any, Receive]:
         lane, (version, count, reason, *grads) = first_failure(flag, payload, levels)
@@ -224,11 +231,21 @@ def guard(
         spiked, norms = jnp.bool_(False), state.norms
         if spike is not None:
             spiked, norms = _spike(norms, _everywhere(global_norm(_floats(grads)).astype(jnp.float32)), spike)
-        if max_norm is not None:
-            clipped = iter(clip_by_norm(_floats(grads), max_norm))
-            updates = tree.unflatten([next(clipped) if _is_float(leaf) else leaf for leaf in leaves])
-        updates, stepped = inner.update(updates, state.inner, params, **extra)
-        spoiled = _everywhere(_spoiled(grads, updates, stepped, state.inner))
+        scaling = None if max_norm is None else clipping(_floats(grads), max_norm)
+
+        def step(grads: Any, inner_state: Any) -> tuple[Any, Any]:
+            if scaling is not None:
+                grads = jax.tree.map(lambda leaf: scaling.apply(leaf) if _is_float(leaf) else leaf, grads)
+            return inner.update(grads, inner_state, params, **extra)
+
+        rehearsal = Rehearsal(step, grads, state.inner) if compat.is_staging() and expects_accelerator() else None
+        if rehearsal and rehearsal.is_cheap:
+            spoiled = _everywhere(_spoiled(grads, *rehearsal.repeater()(rehearsal.inputs), state.inner))
+            spoiled, inputs = lax.optimization_barrier((spoiled, rehearsal.inputs))
+            updates, stepped = rehearsal.perform(inputs)
+        else:
+            updates, stepped = rehearsal.perform(rehearsal.inputs) if rehearsal else step(grads, state.inner)
+            spoiled = _everywhere(_spoiled(grads, updates, stepped, state.inner))
         skip = spoiled | spiked
         # A select, unlike a `cond`, leaves XLA to round a healthy update as it would without the guard.
         updates = jax.tree.map(functools.partial(_zero_if, skip), updates)
@@ -243,7 +260,10 @@ def guard(
             return kept, jnp.where(came_in, 1, jnp.where(spoiled, 2, jnp.where(spiked, 3, 0))).astype(jnp.int32)
 
         branches = functools.partial(outcome, True), functools.partial(outcome, False)
-        kept, reason = lax.cond(skip, *branches) if is_traced([skip]) else outcome(bool(skip))
+        if expects_accelerator():
+            kept, reason = jax.tree.map(functools.partial(jnp.where, skip), *(branch() for branch in branches))
+        else:
+            kept, reason = lax.cond(skip, *branches) if is_traced([skip]) else outcome(bool(skip))
         stepped = state_tree.unflatten([kept.get(i, leaf) for i, leaf in enumerate(new_leaves)])
         count = lambda total, event: total + event.astype(jnp.int32)
         in_a_row = jnp.where(skip, state.in_a_row + 1, 0)

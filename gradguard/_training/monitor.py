@@ -5,6 +5,7 @@ import math
 import statistics
 import threading
 from collections import defaultdict, deque
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -14,16 +15,20 @@ from jax import lax
 
 from .._diagnose import stats
 from .._diagnose.words import listed
+from .._program import compat
 from .._program.calls import is_traced
 from .._program.graph import is_inexact
 from .._report import Finding, Report, check_version
 from .._runtime import delivery
+from .._runtime.alarm import Alarm, Levels
 from .._runtime.faults import PlainFault
-from .._runtime.transport import Placement, Receive
-from .._runtime.tripwire import Alarm, Levels, trip
+from .._runtime.placement import Placement, expects_accelerator
+from .._runtime.transport import Receive
+from .._runtime.tripwire import trip
 from .._settings import settings
 from .guard import as_transformation, check_state
 from .records import Outlet, Record, Sink
+from .rehearsal import Rehearsal
 
 if TYPE_CHECKING:
     import optax
@@ -142,14 +147,25 @@ class _Trends:
             delivery.warn(Report([Finding(kind, cause, fix, "warning", title, leaves=leaves)]))
 
 
+class _Recorder(NamedTuple):
+    """What all steps of one monitor share."""
+
+    outlet: Outlet
+    trends: _Trends
+    channel: delivery.Channel
+
+
+FindLeaves = Callable[[list[Any]], list[_Leaf]]  # gives one lane's leaves from the arrays that a tripwire holds
+
+
 class _MonitorAlarm(Alarm):
     together = True
 
     def __init__(
-        self, names: list[str], leaves: list[_Leaf], outlet: Outlet, trends: _Trends, channel: delivery.Channel
+        self, names: list[str], leaves: list[_Leaf], find_leaves: FindLeaves, period: int, recorder: _Recorder
     ) -> None:
-        self.names, self.outlet, self.trends, self.channel = names, outlet, trends, channel
-        self.tree = jax.tree.structure(leaves)
+        self.names, self.find_leaves, self.period = names, find_leaves, period
+        self.outlet, self.trends, self.channel = recorder
         self.has_ratio = [leaf.param is not None for leaf in leaves]
         # An empty array has no gradient, and yet hasn't died.
         self.watched = [name for name, leaf in zip(names, leaves) if leaf.grad.size]
@@ -157,7 +173,11 @@ class _MonitorAlarm(Alarm):
     def prepare(self, flag: Any, payload: list[Any], levels: Levels, placement: Placement) -> tuple[Any, Receive]:
         version, step, *arrays = payload
         due = jnp.any(flag) if placement.compiled and not placement.axes else None
-        measured = [_measure(*leaf) if due is None else _apart(due, *leaf) for leaf in self.tree.unflatten(arrays)]
+        find_leaves = self.find_leaves
+        for dims in reversed(levels):
+            if any(dim is not None for dim in dims[2:]):
+                find_leaves = jax.vmap(find_leaves, (list(dims[2:]),))
+        measured = [_measure(*leaf) if due is None else _apart(due, *leaf) for leaf in find_leaves(arrays)]
         # One array for each statistic keeps the callback's operands few.
         data = jnp.max(version), jnp.max(step), jax.tree.map(lambda *xs: jnp.stack(xs), *measured)
         return data, self.outlet.receiver(functools.partial(self._handle, threading.current_thread()), placement)
@@ -210,8 +230,8 @@ def monitor(
     import optax
 
     _check_every(every)
-    inner, outlet, trends = as_transformation(optimizer), Outlet(sinks), _Trends()
-    channel = delivery.Channel("raise")
+    inner, recorder = as_transformation(optimizer), _Recorder(Outlet(sinks), _Trends(), delivery.Channel("raise"))
+    period = 1 if is_traced([every]) else int(np.asarray(every))
 
     def init(params: Any) -> MonitorState:
         return MonitorState(jnp.full((), VERSION, jnp.int32), jnp.zeros((), jnp.int32), inner.init(params))
@@ -219,12 +239,26 @@ def monitor(
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, MonitorState]:
         check_state(state, VERSION)
         grads, step = updates, state.step
-        updates, stepped = inner.update(grads, state.inner, params, **extra)
+
+        def inner_step() -> tuple[Any, Any, list[_Leaf]]:
+            updates, stepped = inner.update(grads, state.inner, params, **extra)
+            return updates, stepped, _leaves(grads, updates, params)[1]
+
+        rehearsal = (
+            Rehearsal(inner_step) if settings.enabled and compat.is_staging() and expects_accelerator() else None
+        )
+        updates, stepped, _ = rehearsal.perform(rehearsal.inputs) if rehearsal else inner_step()
         names, leaves = _leaves(grads, updates, params) if settings.enabled else ([], [])
         if leaves:
-            payload = [state.version, step, *lax.stop_gradient(jax.tree.leaves(leaves))]
+            if rehearsal and rehearsal.is_cheap:
+                arrays, repeat = rehearsal.inputs, rehearsal.repeater()
+                find_leaves = lambda arrays: repeat(arrays)[2]
+            else:
+                arrays, tree = jax.tree.flatten(leaves)
+                find_leaves = tree.unflatten
             due = (step % every == 0) | (state.version > VERSION)
-            (step,), _ = trip([step], due, payload, _MonitorAlarm(names, leaves, outlet, trends, channel))
+            alarm = _MonitorAlarm(names, leaves, find_leaves, period, recorder)
+            (step,), _ = trip([step], due, [state.version, step, *lax.stop_gradient(arrays)], alarm)
         return updates, MonitorState(state.version, step + 1, stepped)
 
     return optax.GradientTransformationExtraArgs(init, update)

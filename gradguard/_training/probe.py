@@ -13,8 +13,10 @@ from .._program.derivative import substituted
 from .._program.graph import is_inexact
 from .._program.intercept import Hooks, intercept
 from .._report import printable, show
-from .._runtime.transport import Placement, Receive
-from .._runtime.tripwire import Alarm, Levels, trip
+from .._runtime.alarm import Alarm, Levels
+from .._runtime.placement import Placement
+from .._runtime.transport import Receive
+from .._runtime.tripwire import trip
 from .._settings import settings
 from .records import Outlet, Record, Sink
 
@@ -29,6 +31,8 @@ def _print(record: dict[str, Any]) -> None:
 
 
 class _ProbeAlarm(Alarm):
+    can_wait = False  # it calls the host every time, so there is no wait to save
+
     def __init__(self, names: list[str], phase: str, outlet: Outlet) -> None:
         self.names, self.phase, self.outlet = names, phase, outlet
 

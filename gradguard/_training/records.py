@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from .._runtime import delivery
-from .._runtime.transport import Placement, Receive
+from .._runtime.placement import Placement
+from .._runtime.transport import Receive
 
 Sink = Callable[[dict[str, Any]], Any]
 
@@ -43,10 +44,10 @@ class Outlet:
     def receiver(self, handle: Callable[[Any], None], placement: Placement) -> Receive:
         """What a tripwire calls, to have `handle` get its data."""
         if not placement.compiled:
-            return lambda data: handle(data())
+            return lambda data, repeats: handle(data())
         delivery.records.start()
 
-        def receive(data: Callable[[], Any]) -> None:
+        def receive(data: Callable[[], Any], repeats: int) -> None:
             self._dropped += not delivery.records.offer(lambda: handle(data()))
 
         return receive

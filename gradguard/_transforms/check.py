@@ -13,9 +13,11 @@ from .._program.calls import is_array, leaf_names
 from .._program.derivative import substituted
 from .._report import Report
 from .._runtime import delivery
+from .._runtime.alarm import Alarm, Levels
 from .._runtime.faults import PlainFault
-from .._runtime.transport import Placement, Receive
-from .._runtime.tripwire import Alarm, Levels, trip
+from .._runtime.placement import Placement
+from .._runtime.transport import Receive
+from .._runtime.tripwire import trip
 from .._settings import settings
 
 Tree = TypeVar("Tree")
@@ -31,6 +33,9 @@ class _CheckAlarm(Alarm):
         self._traceback = source.current_traceback()
         self._channel = delivery.channel(message, "raise")
         self._channel.raise_pending()
+
+    def prepares_early(self, payload: list[Any], levels: Levels, placement: Placement) -> bool:
+        return True  # it picks out a few numbers, so the arrays that they come from need not outlive their use
 
     def prepare(self, flag: Any, payload: list[Any], levels: Levels, placement: Placement) -> tuple[Any, Receive]:
         index, payload = first_failure(flag, payload, levels)

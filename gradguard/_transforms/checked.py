@@ -15,7 +15,7 @@ from .._program.derivative import check_function, present, with_gaps
 from .._program.graph import is_inexact
 from .._program.intercept import Hooks, intercept
 from .._program.tape import FINITE, INF
-from .._runtime import delivery
+from .._runtime import delivery, hoist
 from .._runtime.delivery import OnFault
 from .._runtime.detect import Status, are_together, marks
 from .._runtime.step_fault import Signals
@@ -63,6 +63,8 @@ def _guessed_cotangents(traced: Traced, size: Any, vmaps: int) -> list[Any]:
 
 
 class _Checks(Hooks):
+    reports_faults = True
+
     def __init__(self, watch: Watch, watched: Watched) -> None:
         self.watch, self.watched = watch, watched
 
@@ -109,6 +111,7 @@ class _Checks(Hooks):
 
 def _run(recording: Recording, checks: _Checks) -> list[Any]:
     if recording.pure and (compat.is_staging() or is_traced(recording.values)):
+        hoist.get_ready()
         return intercept(recording.run, recording.values, recording.out_avals, checks)
     outs = recording.run(*recording.values)
     kept = recording.kept if isinstance(recording, Direct) else None
