@@ -19,8 +19,8 @@ from jax.extend import core
 
 from .calls import lower
 from .interpreter import Interpreter, Rule
+from .kernels import foreign_body
 from .sites import Site, all_sites, bodies
-from .widen import foreign_body
 
 # A small change costs a solver that still converges a few times its iterations at most.
 GROWTH = 10
@@ -57,7 +57,7 @@ class _Metered(Interpreter):
             return Interpreter.enter
         if is_error_callback(site):
             return _give_up if self.enforced else None
-        if not bodies(site.eqn) and (hidden := _hidden_body(site)):
+        if not bodies(site.eqn) and (hidden := foreign_body(site)):
             inner = _Metered(hidden[0], self.enforced)
             return functools.partial(_run_hidden, inner, hidden[1]) if inner.sites else None
         return None
@@ -82,17 +82,6 @@ def _give_up(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]
     interpreter.state[_LEFT] = jnp.zeros((), jnp.int32)
     avals: list[Any] = [var.aval for var in site.eqn.outvars]
     return [jnp.zeros(aval.shape, aval.dtype) for aval in avals]
-
-
-def _hidden_body(site: Site) -> tuple[core.Jaxpr, list[Any]] | None:
-    """What another library's primitive computes, if JAX can see that. Lineax's solve holds loops in this way."""
-    try:
-        hidden = foreign_body(site)
-    except Exception:  # it is their code that fails on tracers, so it is not written in JAX and holds no `while`
-        return None
-    if hidden and any(inner.eqn.primitive is site.eqn.primitive for inner in all_sites(hidden[0])):
-        return None  # it only compiles itself
-    return hidden
 
 
 def _run_hidden(inner: _Metered, consts: list[Any], interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:

@@ -13,16 +13,16 @@ from jax.extend import core
 from jax.interpreters import batching, mlir
 
 from . import compat
-from .calls import lower
 from .graph import is_inexact
 from .interpreter import Interpreter
-from .local import quiet_rule
-from .sites import Site, bodies
+from .kernels import KERNELS, ORDINARY, foreign_body, is_foreign, lowers_to_plain_operations, only_raises, try_tracing
+from .local import PASS_THROUGH, quiet_rule
+from .sites import Site, all_sites, bodies
 
-# These are tied to the bits of their dtype, or to code that JAX can't see.
-NARROW = frozenset(
-    {"bitcast_convert_type", "custom_partitioning", "ffi_call", "nextafter", "pallas_call", "pure_callback"}
-)
+_BITWISE = frozenset({"bitcast_convert_type", "nextafter"})
+# These are tied to the bits of their dtype, or to code that JAX can't see. `is_narrow` finds others by trial.
+NARROW = _BITWISE | KERNELS
+_TF32_EPS = 2.0**-10  # TensorFloat-32 keeps 10 bits of a float32's mantissa
 _DTYPE_PARAMS = ("dtype", "new_dtype", "out_dtype", "preferred_element_type")
 
 
@@ -47,23 +47,76 @@ def _wide_jaxpr(closed: Any) -> Any:
 
 def is_narrow(site: Site) -> bool:
     """Whether an operation has to run in the dtype that it was traced with."""
-    return site.name in NARROW or (not bodies(site.eqn) and any(map(_holds_arrays, site.eqn.params.values())))
+    eqn = site.eqn
+    if site.name in NARROW:
+        return True
+    if bodies(eqn):
+        return False
+    if any(map(_holds_arrays, eqn.params.values())):
+        return True
+    if site.name in ORDINARY or site.name.startswith(PASS_THROUGH) or not _float_dtypes(site):
+        return False
+    if (inner := foreign_body(site)) is not None:
+        # Libraries often wrap a kernel in a second primitive, which carries its batching and sharding rules.
+        return any(map(_is_kernel, all_sites(inner[0])))
+    return _fails_in_64_bits(site)
+
+
+def _is_kernel(site: Site) -> bool:
+    return site.name not in _BITWISE and bool(_float_dtypes(site)) and is_narrow(site) and not only_raises(site)
+
+
+def _float_dtypes(site: Site) -> list[Any]:
+    avals: list[Any] = [var.aval for var in [*site.eqn.invars, *site.eqn.outvars]]
+    return [aval.dtype for aval in avals if is_inexact(aval)]
+
+
+def _fails_in_64_bits(site: Site) -> bool:
+    """Try an unknown primitive: it must take 64-bit operands, give 64-bit results, and call no foreign code."""
+    eqn = site.eqn
+    avals: list[Any] = [var.aval for var in eqn.invars]
+    if not all(isinstance(aval, jax.core.ShapedArray) for aval in avals):
+        return False
+    own_shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
+    wide_shapes = [jax.ShapeDtypeStruct(aval.shape, wide_dtype(aval.dtype)) for aval in avals]
+    with jax.enable_x64(True), compat.lenient():
+        # A failure is put down to the dtype only if the same trial passes in the primitive's own. A collective, for
+        # one, fails both, since it is taken out of its mesh.
+        own = try_tracing(lambda *args: compat.bind(eqn, args), own_shapes)
+        if own is None:
+            return False
+        trial = try_tracing(lambda *args: _bind_wide(eqn, args), wide_shapes)
+        if trial is None or any(out.dtype != wide_dtype(out.dtype) for out in trial.out_info):
+            return True
+        is_plain = lowers_to_plain_operations(trial)
+        if is_plain is None:
+            return is_foreign(site) or lowers_to_plain_operations(own) is not None
+        return not is_plain
+
+
+def narrow_precision(site: Site, moving: Sequence[bool]) -> float:
+    """The relative precision of a narrow operation: that of the coarsest among its results and `moving` operands."""
+    operands = [var for var, moves in zip(site.eqn.invars, moving) if moves]
+    avals: list[Any] = [var.aval for var in [*operands, *site.eqn.outvars]]
+    steps = [float(jnp.finfo(aval.dtype).eps) for aval in avals if is_inexact(aval)]
+    if site.eqn.params.get("cudnn_allow_tf32"):
+        steps.append(_TF32_EPS)
+    return max(steps, default=0.0)
 
 
 def _holds_arrays(param: Any) -> bool:
     return compat.is_jaxpr(param) and any(var.aval.shape for var in compat.opened(param)[0].invars)
 
 
-def foreign_body(site: Site) -> tuple[core.Jaxpr, list[Any]] | None:
-    """What another library's primitive computes, such as Lineax's solve, which keeps dtypes among its parameters."""
-    eqn = site.eqn
-    module = getattr(eqn.primitive.impl, "__module__", None) or "jax"
-    if module.partition(".")[0] in ("jax", "functools") or not any(is_inexact(var.aval) for var in eqn.invars):
-        return None
-    avals: list[Any] = [var.aval for var in eqn.invars]
-    shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type) for aval in avals]
-    with jax.enable_x64(any(aval.dtype in (np.float64, np.complex128) for aval in avals if is_inexact(aval))):
-        return lower(lambda *args: jax.tree.leaves(eqn.primitive.impl(*args, **eqn.params)), shapes)
+def _bind_wide(eqn: Any, args: Sequence[Any]) -> list[Any]:
+    """Apply a primitive to 64-bit operands, with the parameters that name a dtype changed to match."""
+    changes = {name: wide_dtype(eqn.params[name]) for name in _DTYPE_PARAMS if eqn.params.get(name) is not None}
+    changes |= {name: _wide_jaxpr(value) for name, value in eqn.params.items() if compat.is_jaxpr(value)}
+    if "precision" in eqn.params:
+        changes["precision"] = None
+    if "weak_type" in eqn.params and is_inexact(eqn.outvars[0].aval):
+        changes["weak_type"] = False
+    return compat.bind(eqn, args, **changes)
 
 
 def _rule(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
@@ -78,13 +131,7 @@ def _rule(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
         return args
     if bodies(eqn):
         return [wide(x) for x in interpreter.enter(site, args)]
-    changes = {name: wide_dtype(eqn.params[name]) for name in _DTYPE_PARAMS if eqn.params.get(name) is not None}
-    changes |= {name: _wide_jaxpr(value) for name, value in eqn.params.items() if compat.is_jaxpr(value)}
-    if "precision" in eqn.params:
-        changes["precision"] = None
-    if "weak_type" in eqn.params and is_inexact(eqn.outvars[0].aval):
-        changes["weak_type"] = False
-    outs = compat.bind(eqn, args, **changes)
+    outs = _bind_wide(eqn, args)
     return [
         wide(x) if is_inexact(var.aval) or x.dtype == var.aval.dtype else x.astype(var.aval.dtype)
         for x, var in zip(outs, eqn.outvars)

@@ -16,9 +16,10 @@ from .._program.calls import lower
 from .._program.derivative import substituted
 from .._program.graph import Graph, is_inexact
 from .._program.interpreter import Interpreter, has_user_rule
+from .._program.kernels import only_raises
 from .._program.local import quiet_rule
 from .._program.sites import CUSTOM, MOVES, SEALED, Site, bodies
-from .._program.widen import is_narrow, widened
+from .._program.widen import is_narrow, narrow_precision, widened
 from .._safe.backward import NAME as CHANGED_GRADIENT
 from .differences import EVALUATIONS
 
@@ -103,6 +104,19 @@ def _rounded_constants(graph: Graph) -> dict[float, float]:
     return found
 
 
+def _narrow_steps(graph: Graph, moving: set[int]) -> list[tuple[float, str]]:
+    """The precision and name of each operation that can't be widened, on the way from `moving` slots to the outputs."""
+    used = graph.upstream(graph.outputs)
+    found = []
+    for node in graph.nodes:
+        moves = [slot in moving and is_inexact(graph.avals[slot]) for slot in node.ins]
+        if node.link or not any(moves) or used.isdisjoint(node.outs):
+            continue
+        if is_narrow(node.site) and not only_raises(node.site):
+            found.append((narrow_precision(node.site, moves), node.name))
+    return found
+
+
 class Problem:
     """A function of real arrays: complex inputs and outputs get a leading axis for their two parts.
 
@@ -110,7 +124,8 @@ class Problem:
 
     Attributes:
         precision: The relative precision of one evaluation.
-        slack: The relative error that rounded constants in the derivative may cause, however wide the arithmetic.
+        slack: The relative error that rounded constants and kernels in the derivative may cause, however wide the
+            arithmetic.
         solver: Whether the result comes from a loop that stops at a tolerance.
     """
 
@@ -144,25 +159,17 @@ class Problem:
         moving = graph.downstream(graph.inputs[len(self.value.consts) + i] for i in indices)
         used = graph.upstream(graph.outputs)
         live = [node for node in graph.nodes if not moving.isdisjoint(node.ins) and not used.isdisjoint(node.outs)]
-        narrow = [
-            (float(jnp.finfo(graph.avals[slot].dtype).eps), node.name)
-            for node in live
-            if not node.link and is_narrow(node.site) and not self._passes_on(node.site)
-            for slot in node.ins
-            if slot in moving and is_inexact(graph.avals[slot])
-        ]
-        self.precision, self.limit = max([(float(np.finfo(np.float64).eps), ""), *narrow])
+        self.precision, self.limit = max([(float(np.finfo(np.float64).eps), ""), *_narrow_steps(graph, moving)])
         self.solver = any(node.site.name == "while" for node in live)
-        shared, own = _rounded_constants(graph), _rounded_constants(Graph(self.derivative.jaxpr))
+        derivative = Graph(self.derivative.jaxpr)
+        shared, own = _rounded_constants(graph), _rounded_constants(derivative)
+        # A kernel that only the derivative rule calls rounds the slope, though the values are exact.
+        seeds = derivative.inputs[len(self.derivative.consts) + len(self.values) :]
+        differentiated = [derivative.inputs[len(self.derivative.consts) + i] for i in indices]
+        in_rules = _narrow_steps(derivative, derivative.downstream([*differentiated, *seeds]))
+        coarsest = max([self.precision, *(eps for eps, _ in in_rules)])
         exact = all(jnp.finfo(a.dtype).bits == 64 for a in graph.avals if is_inexact(a) and not a.weak_type)
-        self.slack = max(
-            [1e-13 if exact else 1e-6, 8 * self.precision, *(2 * own[c] for c in own.keys() - shared.keys())]
-        )
-
-    @staticmethod
-    def _passes_on(site: Site) -> bool:
-        """Equinox's `error_if` holds a callback that runs only to raise."""
-        return "branched_error_if_impl" in site.calls or "error_if" in site.operation
+        self.slack = max([1e-13 if exact else 1e-6, 8 * coarsest, *(2 * own[c] for c in own.keys() - shared.keys())])
 
     def _function(self, program: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
         def fun(*values: Any) -> list[Any]:
