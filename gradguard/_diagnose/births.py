@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from .._program.derivative import present
+from .._program.devices import uncommitted
 from .._program.graph import is_inexact
 from .._program.interpreter import Interpreter
 from .._program.local import quiet_rule
@@ -68,7 +69,8 @@ class Births:
     def __call__(self, subject: Subject) -> Hashable:
         """The guilty operations, and the inputs that aren't finite."""
         given = [*subject.traced.values, *(present(subject.cotangents or ()) if subject.moving else ())]
-        flags = to_host(self._flags(*self._constants, *map(on_automatic_mesh, given)))
+        constants = map(uncommitted, self._constants)  # this step may be replayed elsewhere than the first
+        flags = to_host(self._flags(*constants, *map(on_automatic_mesh, given)))
         guilty = frozenset((site.name, *site.frames) for site, flag in zip(self._sites, flags) if flag)
         return guilty, tuple(map(worst, given))
 

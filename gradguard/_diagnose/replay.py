@@ -19,6 +19,7 @@ from .._program.bounded import Bounded, Runaway, count_iterations
 from .._program.callbacks import with_gated_callbacks
 from .._program.calls import Traced, lower
 from .._program.derivative import present, pull_back, value_and_grads, with_gaps
+from .._program.devices import uncommitted
 from .._program.graph import Graph, is_inexact
 from .._program.interpreter import Choose, Interpreter, Rule, may_run_user_code
 from .._program.sites import CONTROL, CUSTOM, Site, all_sites, binders
@@ -166,7 +167,8 @@ class Replay:
             shapes = list(map(_shape_of, avals))
         with contextlib.nullcontext() if mesh is None or mesh.empty else jax.sharding.use_abstract_mesh(mesh):
             self.jaxpr, consts = lower(fun, shapes)
-        self.values = [*map(on_automatic_mesh, consts), *self.values]
+        # A derivative rule may have closed over an array on another device than the replay's.
+        self.values = [*(on_automatic_mesh(uncommitted(const)) for const in consts), *self.values]
         if local.uses_mesh(self.jaxpr):
             self._rewrite(local.on_one_device(self.jaxpr, quiet))
         elif any(map(quiet, all_sites(self.jaxpr))):

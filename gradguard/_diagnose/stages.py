@@ -1,12 +1,14 @@
 """The stages of a diagnosis. One that fails costs the user only its own findings, and the report says so."""
 
 import contextlib
+import copy
 import dataclasses
 import logging
 from collections.abc import Iterator
 
 from .._program.bounded import Runaway
 from .._program.deadline import OutOfTime, begin_stage
+from .._program.devices import host_device, is_out_of_memory, kernel_missing_on_cpu
 from .._program.local import NotReplayable
 from .._report import Finding, Report
 from .._settings import raises_own_failures
@@ -16,9 +18,15 @@ from .words import listed
 log = logging.getLogger("gradguard")
 
 
+def lacks_a_device(error: BaseException) -> bool:
+    """Whether a replay failed for want of memory or of a kernel, and not because anything is wrong with it."""
+    return is_out_of_memory(error) or kernel_missing_on_cpu(error) is not None
+
+
 def note_failure(error: BaseException) -> None:
     """Call this wherever a diagnosis's exception is caught. Under gradguard's tests it raises an unexpected one."""
-    if raises_own_failures() and not isinstance(error, NotReplayable | NotReproduced | OutOfTime | Runaway):
+    expected = isinstance(error, NotReplayable | NotReproduced | OutOfTime | Runaway) or lacks_a_device(error)
+    if raises_own_failures() and not expected:
         raise error
     log.debug("The diagnosis stopped", exc_info=error)
 
@@ -36,6 +44,18 @@ def why_not(error: BaseException) -> str:
         return "with the changed values, a loop went on for far longer than with yours, and was cut short."
     if isinstance(error, NotReplayable):
         return f"{error}."
+    if is_out_of_memory(error):
+        if host_device() is None:
+            return (
+                "the replay ran out of memory on the device, and JAX has no CPU backend to fall back on. "
+                "Add one, as in JAX_PLATFORMS=cuda,cpu."
+            )
+        return "the replay ran out of memory. Call gg.explain on a smaller batch."
+    if kernel := kernel_missing_on_cpu(error):
+        return (
+            f"the device lacks the memory for a replay, and {kernel} can't run on the host. "
+            "Call gg.explain when the device is free, or on a smaller batch."
+        )
     lines = str(error).strip().splitlines()
     return f"the replay failed with {type(error).__name__}: {lines[0] if lines else ''}"
 
@@ -78,6 +98,23 @@ class Stages:
         self.report = report
         self.failures: list[Exception] = []
         self.finite_is_known = False
+        self._earlier: Stages | None = None
+
+    def start_over(self, finite_is_known: bool) -> None:
+        """Begin a second try with an empty report. The first is kept, in case this one doesn't get as far."""
+        self._earlier = copy.copy(self)
+        self.report, self.failures, self.finite_is_known = Report(), [], finite_is_known
+
+    def go_back(self) -> None:
+        """Give up the second try for the first, unless it has already found more."""
+        best = self._best_try()
+        self.report, self.failures, self.finite_is_known = best.report, best.failures, best.finite_is_known
+
+    def _best_try(self) -> "Stages":
+        def progress(stages: Stages) -> tuple[int, bool]:
+            return sum(bool(finding.frames) for finding in list(stages.report.findings)), stages.finite_is_known
+
+        return max(self._earlier or self, self, key=progress)
 
     @contextlib.contextmanager
     def attempt(self, stage: str) -> Iterator[None]:
@@ -94,8 +131,9 @@ class Stages:
 
     def cut_short(self, error: OutOfTime) -> Report:
         """What was found in time. It is a copy, since the diagnosis's thread may still be writing."""
-        note = incomplete(error.stage, error, self.finite_is_known)
-        report = self.report
+        best = self._best_try()
+        note = incomplete(error.stage, error, best.finite_is_known)
+        report = best.report
         findings = [dataclasses.replace(finding, details=dict(finding.details)) for finding in list(report.findings)]
         findings = by_importance([*findings, note])
         return Report(findings, tables=list(report.tables), charts=list(report.charts), graph=report.graph)

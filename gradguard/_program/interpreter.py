@@ -9,6 +9,7 @@ from jax import lax
 from jax.extend import core
 
 from . import compat, source
+from .devices import current_platform
 from .sites import CUSTOM, REMAT, SEALED, Body, Path, Site, all_sites, binders, bodies, loop_counts
 
 Rule = Callable[["Interpreter", Site, list[Any]], Sequence[Any]]
@@ -149,7 +150,8 @@ class Interpreter:
         branches = [lambda state, i=i: self._threaded(site, i, args[1:], state) for i in range(len(inner))]
         if site.eqn.params.get("branches_platforms"):
             named = site.eqn.params["branches_platforms"]
-            return next(b for b, names in zip(branches, named) if names is None or _platform() in names)(state)
+            platform = current_platform()
+            return next(b for b, names in zip(branches, named) if names is None or platform in names)(state)
         return lax.switch(args[0], branches, state)
 
     def _shard_map(self, site: Site, inner: list[Body], args: list[Any], state: Any) -> Any:
@@ -168,11 +170,6 @@ class Interpreter:
         specs = {"in_specs": (list(params["in_specs"]), whole), "out_specs": (list(params["out_specs"]), whole)}
         mapped = jax.shard_map(shard, mesh=params["mesh"], axis_names=set(axes), check_vma=params["check_vma"], **specs)
         return mapped(args, state)
-
-
-def _platform() -> str:
-    backend = jax.default_backend()
-    return backend if backend != "gpu" else "rocm" if "rocm" in str(jax.devices()[0]).lower() else "cuda"
 
 
 def masked_update(going: Any, new: Sequence[Any], old: Sequence[Any]) -> list[Any]:

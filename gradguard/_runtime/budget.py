@@ -31,7 +31,9 @@ _stragglers: list[threading.Event] = []
 
 
 def within(seconds: float, task: Callable[[], _Result], x64: bool, values: Sequence[Any] = ()) -> _Result:
-    """Run a task on a thread of its own, clear of the caller's JAX contexts, and raise what it raises.
+    """Run a task on a thread of its own, and raise what it raises.
+
+    Of the caller's JAX contexts, only the default device is carried over.
 
     After `seconds`, raise OutOfTime. The task then stops by itself, once the operation that it is in returns. If any
     of the `values` that it works on spans processes, they all stop together, at the end of a stage.
@@ -40,11 +42,12 @@ def within(seconds: float, task: Callable[[], _Result], x64: bool, values: Seque
     results: list[_Result] = []
     errors: list[BaseException] = []
     done = threading.Event()
+    device = jax.default_device.value
 
     def run() -> _Result:
         quiet = jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow")
         with contextlib.ExitStack() as stack:
-            for context in (until(deadline), jax.enable_x64(x64), compat.lenient(), *quiet):
+            for context in (until(deadline), jax.enable_x64(x64), jax.default_device(device), compat.lenient(), *quiet):
                 stack.enter_context(context)
             return task()
 
@@ -93,15 +96,15 @@ class Budget:
         return within(self.deadline.seconds_left, task, bool(jax.enable_x64.value), self._values)
 
     def run(self, stage: str, task: Callable[[], _Result]) -> _Result:
-        """Like `replay`, for a single stage that runs on the caller's mesh and device, and at its precision."""
+        """Like `replay`, for a single stage that runs on the caller's mesh, and at its precision."""
         if current_deadline():  # it is one step of a larger task, which already has its thread
             return task()
-        mesh, device = jax.sharding.get_mesh(), jax.default_device.value
+        mesh = jax.sharding.get_mesh()
         precision = jax.default_matmul_precision.value
 
         def staged() -> _Result:
             begin_stage(stage)
-            with jax.set_mesh(mesh), jax.default_device(device), jax.default_matmul_precision(precision):
+            with jax.set_mesh(mesh), jax.default_matmul_precision(precision):
                 return jax.block_until_ready(task())
 
         return self.replay(staged)

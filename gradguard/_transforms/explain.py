@@ -15,11 +15,13 @@ from .._program.callbacks import with_gated_callbacks
 from .._program.calls import Call, is_traced
 from .._program.deadline import OutOfTime
 from .._program.derivative import Argnums, Differentiated, as_loss, check_function, value_and_grads
+from .._program.devices import is_out_of_memory
 from .._program.interpreter import Interpreter
 from .._program.local import quiet_rule
 from .._program.tape import FINITE, to_host, worst
 from .._report import Finding, Report
 from .._runtime.budget import Budget
+from .._runtime.replay_site import replay_where_it_fits
 from .checked import watched_outputs
 from .recording import wraps
 from .selection import Selection, Selector
@@ -60,12 +62,18 @@ def explained(subject: Subject, options: Options, budget: Budget | None = None) 
 
     def diagnosis(stages: Stages) -> None:
         try:
-            run_stages(subject, stages, options)
+            replay_where_it_fits(subject, (), lambda here: run_stages(here, stages, options), stages, on_request=True)
         except OutOfTime:
             raise
         except Exception as error:
-            with jax.set_mesh(mesh):
-                seen = _as_compiled(subject)  # if the function can't be differentiated, this raises JAX's own error
+            seen, finite_is_known = None, True
+            try:
+                with jax.set_mesh(mesh):
+                    seen = _as_compiled(subject)
+            except Exception as plain_error:
+                if not is_out_of_memory(plain_error):
+                    raise  # the function can't be differentiated, and this is JAX's own error
+                finite_is_known = stages.finite_is_known
             note_failure(error)
             report = stages.report
             noticed = [finding for finding in report.findings if finding.kind == "nonfinite"]
@@ -74,7 +82,7 @@ def explained(subject: Subject, options: Options, budget: Budget | None = None) 
             elif seen:
                 report.findings.insert(0, unlocated(seen, error))
             else:
-                report.findings.append(incomplete(REPLAYING, error))
+                report.findings.append(incomplete(REPLAYING, error, finite_is_known))
 
     return report_within(budget or Budget(subject.traced.values), diagnosis)
 

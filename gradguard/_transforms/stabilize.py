@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .._diagnose.repairs import repairs
+from .._diagnose.stages import Stages
 from .._program import compat
 from .._program.calls import Call, is_traced
 from .._program.derivative import Argnums, check_function
@@ -16,6 +17,7 @@ from .._repair import repaired_jvp, repaired_vjp
 from .._report import Report
 from .._runtime.budget import Budget
 from .._runtime.detect import any_marked, mark
+from .._runtime.replay_site import replay_where_it_fits
 from .explain import loss_subject, report_within
 from .recording import wraps
 
@@ -73,7 +75,11 @@ def stabilize(fun: Callable[..., Any]) -> Callable[..., Any]:
 
     def list_repairs(*args: Any, argnums: Argnums = 0, has_aux: bool = False, **kwargs: Any) -> Report:
         subject = loss_subject(fun, argnums, has_aux, args, kwargs)
-        return report_within(Budget(subject.traced.values), lambda stages: repairs(subject, stages))
+
+        def diagnosis(stages: Stages) -> None:
+            replay_where_it_fits(subject, (), lambda here: repairs(here, stages), stages, on_request=True)
+
+        return report_within(Budget(subject.traced.values), diagnosis)
 
     stabilized.repairs = list_repairs  # pyright: ignore[reportFunctionMemberAccess]
     return stabilized
