@@ -26,6 +26,7 @@ from .._settings import settings
 from . import capture
 from .budget import within
 from .faults import Fault, IsKnown
+from .replay_site import replay_where_it_fits
 
 
 class Signals(NamedTuple):
@@ -76,6 +77,7 @@ class Shipment:
         shapes: Those of the arrays on the device, as are `shardings`.
         x64: Whether it was traced with 64-bit types on; `mesh` and `callers` are from then too.
         births: The program that tells its faults apart, once one was needed. False if there can be none.
+        devices: The local devices of the compiled program. There are none for an eager call.
     """
 
     step: Step
@@ -88,6 +90,7 @@ class Shipment:
     mesh: Any
     callers: list[Frame]
     births: Births | bool | None = None
+    devices: tuple[Any, ...] = ()
 
 
 class StepFault(Fault):
@@ -122,7 +125,7 @@ class StepFault(Fault):
         if shipment.births is False or not {"nonfinite", "check"}.intersection(kinds):
             return seen
 
-        def find_births() -> Hashable:
+        def find_births(subject: Subject) -> Hashable:
             begin_stage("comparing this step with earlier ones")
             if not isinstance(shipment.births, Births):
                 shipment.births = self._step.births.of(subject)
@@ -130,7 +133,8 @@ class StepFault(Fault):
 
         try:
             subject = self._subject
-            return tuple(kinds), within(settings.time_budget, find_births, shipment.x64, subject.traced.values)
+            task = lambda: replay_where_it_fits(subject, shipment.devices, find_births)
+            return tuple(kinds), within(settings.time_budget, task, shipment.x64, subject.traced.values)
         except Exception as error:  # such a step can't be located either, and its report says why
             note_failure(error)
             shipment.births = False
@@ -241,7 +245,8 @@ class StepFault(Fault):
         stages.finite_is_known = True  # the device has told
         try:
             subject = self._subject
-            task = lambda: run_stages(subject, stages, options, expected)
+            diagnose = lambda here: run_stages(here, stages, options, expected)
+            task = lambda: replay_where_it_fits(subject, self._shipment.devices, diagnose, stages)
             within(settings.time_budget, task, self._shipment.x64, subject.traced.values)
         except OutOfTime as error:
             return stages.cut_short(error), next(iter(stages.failures), error)
