@@ -263,6 +263,11 @@ def is_from_current_trace(tracer: jax.core.Tracer) -> bool:
     return tracer._trace is core.find_top_trace(())
 
 
+def is_debugging() -> bool:
+    """Whether one of JAX's own debugging modes is on, in which a jitted function may run op by op."""
+    return bool(jax.debug_nans.value or jax.debug_infs.value or jax.config.jax_disable_jit)  # pyright: ignore[reportAttributeAccessIssue]
+
+
 def caches_compilations() -> bool:
     """Whether JAX's persistent compilation cache is on."""
     values = jax.config.values

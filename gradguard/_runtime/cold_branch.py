@@ -14,11 +14,15 @@ down to where it stands, and adds its own to it. A StableHLO branch can use any 
 from dataclasses import dataclass
 from typing import Any
 
+import jax.core
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import mlir
 
 from .._program import lowering
+from .._program.lowering import Lowered
 from .alarm import Pending
 
 
@@ -31,11 +35,12 @@ class _Conditional:
     is_shared: bool = False
 
     @classmethod
-    def on(cls, index: Any) -> "_Conditional":
-        op = stablehlo.CaseOp([], index=index, num_branches=2)
-        for region in op.regions:
+    def on(cls, index: Any, with_result: bool = False) -> "_Conditional":
+        """An empty one. Its result, if it has one, is the number of the branch."""
+        op = stablehlo.CaseOp([index.type] if with_result else [], index=index, num_branches=2)
+        for number, region in enumerate(op.regions):
             with ir.InsertionPoint(region.blocks.append()):
-                stablehlo.return_([])
+                stablehlo.return_([mlir.ir_constant(np.int32(number))] if with_result else [])
         return cls(op, index)
 
     @property
@@ -47,22 +52,24 @@ class _Conditional:
         other.op.operation.move_before(self.taken.operations[len(self.taken.operations) - 1])
 
 
-def emit(ctx: Any, pending: Pending, shared: bool) -> None:
-    """In a lowering rule: emit a call whose leaves are `Lowered` values, to be made if it is due.
-
-    Args:
-        ctx: The rule's context.
-        pending: The call.
-        shared: Put it into one conditional with the earlier calls of the same block.
-    """
+def _conditional_call(ctx: Any, pending: Pending, with_result: bool) -> _Conditional:
     index = lowering.emit(ctx, lambda call: call.is_due().astype(jnp.int32), pending)
     pending = lowering.emit(ctx, Pending.for_a_branch, pending)
-    own = _Conditional.on(index.value)
-    with ir.InsertionPoint.at_block_terminator(own.taken):
+    conditional = _Conditional.on(index.value, with_result)
+    with ir.InsertionPoint.at_block_terminator(conditional.taken):
         lowering.emit(ctx, Pending.call_host, pending)
-    if not shared:
-        return
+    return conditional
 
+
+def emit_alone(ctx: Any, pending: Pending) -> Lowered:
+    """In a lowering rule: emit a call whose leaves are `Lowered`. Gives the number of the branch that was taken."""
+    (number,) = _conditional_call(ctx, pending, with_result=True).op.results
+    return Lowered(number, jax.core.ShapedArray((), np.int32))
+
+
+def emit_shared(ctx: Any, pending: Pending) -> None:
+    """Like `emit_alone`, into one conditional with the earlier calls of the same block."""
+    own = _conditional_call(ctx, pending, with_result=False)
     conditionals, key = lowering.memory(ctx), (__name__, ir.InsertionPoint.current.block)
     if (earlier := conditionals.get(key)) is None:
         conditionals[key] = own

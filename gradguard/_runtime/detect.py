@@ -1,9 +1,11 @@
 """The cheap test on the device, and the status that returns it as data."""
 
 import functools
+import itertools
 import operator
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -13,31 +15,140 @@ import numpy as np
 from jax import lax
 
 from .._program import compat
+from .placement import expects_accelerator
+
+# Arrays with fewer entries are put end to end and tested in one kernel, since each kernel takes time to compile and to
+# launch. Copying this many entries takes less than either.
+FEW = 4096
+# XLA's CPU compiler turns a reduction over more entries than this into windows, which it doesn't vectorise.
+MAX_ROWS = 32
 
 
-def mark(x: Any, may_be_infinite: bool = False) -> jax.Array:
-    """Whether an array holds a NaN or, unless it may, an infinity.
+def _is_bad(x: jax.Array, may_be_infinite: bool = False) -> jax.Array:
+    """Which entries are NaN or, unless they may be, infinite.
 
-    The array is read in its own dtype, with no arithmetic. A compiler may drop a conversion, and the overflow with it,
+    They are read in their own dtype, with no arithmetic. A compiler may drop a conversion, and the overflow with it,
     and under fast math it folds `x - x` or `x * 0` to zero.
     """
-    x = lax.stop_gradient(jnp.asarray(compat.summed(x)))
     if jnp.iscomplexobj(x):
-        return mark(x.real, may_be_infinite) | mark(x.imag, may_be_infinite)
-    return jnp.any(lax.ne(x, x)) if may_be_infinite else ~jnp.all(lax.is_finite(x))
+        return _is_bad(x.real, may_be_infinite) | _is_bad(x.imag, may_be_infinite)
+    return lax.ne(x, x) if may_be_infinite else lax.bitwise_not(lax.is_finite(x))
+
+
+def _readable(x: Any) -> jax.Array:
+    return lax.stop_gradient(compat.summed(x) if isinstance(x, jax.Array) else jnp.asarray(x))
+
+
+def _may_reshape(x: jax.Array) -> bool:
+    """Reshaping a sharded array can move it between the devices. Under `jax.export` a size may be a symbol."""
+    return jax.device_count() == 1 and jax.typeof(x).sharding.mesh.empty and isinstance(x.size, int)
+
+
+def _is_few(x: jax.Array) -> bool:
+    return _may_reshape(x) and x.size < FEW
+
+
+def _flat(x: jax.Array) -> jax.Array:
+    return x if x.ndim == 1 else lax.reshape(x, (x.size,))
+
+
+def _folded(bad: jax.Array) -> jax.Array:
+    """A short vector of booleans, in which one is set if any of these is.
+
+    On a CPU, a few long rows are joined entry by entry. That is about five times as fast as `jnp.any`.
+    """
+    if not _may_reshape(bad) or expects_accelerator():
+        return jnp.any(bad)[None]
+    bad = _flat(bad)
+    while bad.size >= FEW:
+        rows = max(count for count in range(1, MAX_ROWS + 1) if bad.size % count == 0)
+        if rows == 1:
+            return jnp.any(bad)[None]
+        bad = lax.optimization_barrier(jnp.any(bad.reshape(rows, -1), axis=0))  # or XLA makes one reduction of them
+    return bad
+
+
+@functools.partial(jax.jit, static_argnums=1, inline=True)  # so it is traced once for each shape
+def _bits(x: jax.Array, may_be_infinite: bool) -> jax.Array:
+    return _folded(_is_bad(x, may_be_infinite))
+
+
+@functools.partial(jax.jit, inline=True)
+def _joint_bits(arrays: Sequence[jax.Array]) -> jax.Array:
+    bad = functools.reduce(operator.or_, [_is_bad(_readable(x)) for x in arrays])
+    # On a CPU, arithmetic that is fused into a reduction isn't vectorised.
+    return _folded(bad if expects_accelerator() else lax.optimization_barrier(bad))
+
+
+def any_nonfinite(groups: Sequence[Sequence[Any]]) -> jax.Array:
+    """Whether any array isn't finite. Those of a group have one shape, and are tested in one pass.
+
+    That suits arrays which are computed from each other, and needn't be stored at all.
+    """
+    return jnp.any(lax.concatenate([_joint_bits(list(group)) for group in groups], 0)) if groups else jnp.bool_(False)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Marks:
+    """For each of some arrays, whether it holds a NaN or an infinity. Iterating gives these flags.
+
+    A step needs only to know whether any does. So the flags aren't worked out until they are asked for, which is on the
+    host, after a fault.
+
+    Attributes:
+        any: Whether any array does.
+        bits: Along the last axis, some for each array. It is marked if one of its own is set.
+        spans: For each array, the start and the end of its bits.
+    """
+
+    any: Any
+    bits: Any
+    spans: tuple[tuple[int, int], ...] = field(metadata={"static": True})
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self.bits[..., start:end].any(axis=-1) for start, end in self.spans)
+
+
+NO_MARKS = Marks(np.False_, np.zeros(0, bool), ())
 
 
 @functools.partial(jax.jit, static_argnums=1, inline=True)
-def _marks(arrays: Sequence[Any], may_be_infinite: tuple[bool, ...]) -> list[jax.Array]:
-    return [mark(x, allowed) for x, allowed in zip(arrays, may_be_infinite)]
+def _marks(arrays: Sequence[Any], may_be_infinite: tuple[bool, ...]) -> Marks:
+    pieces: list[jax.Array] = []
+    lengths: dict[int, int] = {}  # for each array, in the order of the pieces: the number of its bits
+    small: dict[tuple[Any, bool], dict[int, jax.Array]] = defaultdict(dict)
+    for i, (x, allowed) in enumerate(zip(map(_readable, arrays), may_be_infinite)):
+        if _is_few(x):
+            small[x.dtype, allowed][i] = _flat(x)
+        else:
+            pieces.append(_bits(x, allowed))
+            lengths[i] = pieces[-1].size
+    for (_, allowed), members in small.items():
+        pieces.append(_is_bad(lax.concatenate(list(members.values()), 0), allowed))
+        lengths |= {i: x.size for i, x in members.items()}
+
+    ends = dict(zip(lengths, itertools.accumulate(lengths.values())))
+    bits = lax.concatenate(pieces, 0)
+    return Marks(jnp.any(bits), bits, tuple((ends[i] - lengths[i], ends[i]) for i in range(len(arrays))))
 
 
-def marks(arrays: Sequence[Any], may_be_infinite: tuple[bool, ...] = ()) -> list[Any]:
-    """A mark for each array, from one compiled program if they can all go into one."""
+@functools.partial(jax.jit, static_argnums=1)
+def any_bad(arrays: Sequence[jax.Array], may_be_infinite: tuple[bool, ...]) -> jax.Array:
+    """Only `marks(...).any`, for arrays that `are_together`."""
+    return _marks(arrays, may_be_infinite).any
+
+
+def marks(arrays: Sequence[Any], may_be_infinite: tuple[bool, ...] = ()) -> Marks:
+    """Test some arrays, in one compiled program if they can all go into one."""
     allowed = may_be_infinite or (False,) * len(arrays)
+    if not arrays:
+        return NO_MARKS
     if are_together(arrays):
         return _marks(list(arrays), allowed)
-    return [_mark_apart(x, infinite) for x, infinite in zip(arrays, allowed)]
+    flags = [_mark_apart(x, infinite) for x, infinite in zip(arrays, allowed)]
+    bits = jnp.stack(flags) if any(isinstance(flag, jax.core.Tracer) for flag in flags) else np.array(flags)
+    return Marks(bits.any(), bits, tuple((i, i + 1) for i in range(len(arrays))))
 
 
 def are_together(arrays: Sequence[Any]) -> bool:
@@ -57,18 +168,9 @@ def _devices_in_order(sharding: jax.sharding.Sharding) -> tuple[Any, ...]:
 
 def _mark_apart(x: Any, may_be_infinite: bool) -> Any:
     if isinstance(x, jax.Array):
-        (found,) = _marks([x], (may_be_infinite,))
+        found = _marks([x], (may_be_infinite,)).any
         return found if isinstance(found, jax.core.Tracer) else jax.device_get(found)
     return np.isnan(x).any() if may_be_infinite else ~np.isfinite(x).all()
-
-
-def mark_together(*arrays: jax.Array) -> jax.Array:
-    """One mark, in one pass, for arrays of the same shape."""
-    return ~jnp.all(functools.reduce(operator.and_, map(jnp.isfinite, arrays)))
-
-
-def any_marked(marks: Sequence[Any]) -> jax.Array:
-    return functools.reduce(operator.or_, marks, jnp.zeros((), bool))
 
 
 @jax.tree_util.register_dataclass

@@ -274,7 +274,7 @@ def _hoisting(jax_rule: Callable[..., Any]) -> Callable[..., Any]:
         program = program_placement(ctx)._replace(hoisted=not settings.report_in_loops)
         outs, calls = lowering.emit(ctx, lambda args: _open(eqn, args, program), lowering.operands(ctx, args))
         for call in calls:
-            cold_branch.emit(ctx, call, shared=True)
+            cold_branch.emit_shared(ctx, call)
         return [out.value for out in outs]
 
     return rule

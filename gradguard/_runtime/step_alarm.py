@@ -55,6 +55,7 @@ class StepAlarm(Alarm):
             shardings=_shardings(arrays, placement),
             x64=self._x64,
             mesh=self._mesh,
+            devices=placement.local_devices,
             callers=source.user_frames([self._traceback]),
         )
         data = {"lane": lane, "signals": signals, "arrays": [_first_nan(x) for x in arrays] if withheld else None}

@@ -25,15 +25,16 @@ from .._report import Finding, Frame, Report, number, show
 from .._settings import settings
 from . import capture
 from .budget import within
+from .detect import NO_MARKS, Marks
 from .faults import Fault, IsKnown
 from .replay_site import replay_where_it_fits
 
 
 class Signals(NamedTuple):
-    """What the device has seen. `outputs` and `gradients` hold marks; `small` and `large` compare `norms`."""
+    """What the device has seen. `small` and `large` compare `norms`."""
 
-    outputs: Sequence[Any] = ()
-    gradients: Sequence[Any] = ()
+    outputs: Marks = NO_MARKS
+    gradients: Marks = NO_MARKS
     loss: Any = None
     check: Any = None
     wrong: Any = None
@@ -113,6 +114,8 @@ class StepFault(Fault):
 
     def bad_state(self) -> frozenset[int]:
         arrays = self._data["arrays"]
+        if isinstance(arrays, NotReplayable):
+            return frozenset()
         if self._shipment.withheld:
             return frozenset(i for i in self._step.state if np.any(arrays[i] >= 0))
         return frozenset(i for i in self._step.state if not _is_gone(arrays[i]) and worst(arrays[i]) != FINITE)
@@ -151,6 +154,7 @@ class StepFault(Fault):
         for finding in report.findings:
             finding.batch_index = [*lanes, *finding.batch_index]
         can_capture = settings.capture_dir and not shipment.withheld and not shipment.axes
+        can_capture = can_capture and not isinstance(self._data["arrays"], NotReplayable)
         if can_capture and not report.ok and not is_known(report.findings[0]):
             capture.save_fault(lambda: self._step.call(self._data["arrays"]), report)
         return report
@@ -169,7 +173,7 @@ class StepFault(Fault):
                 "nonfinite", "", title=title("NaN or Inf", bad_outputs, bad, loss), leaves=bad or bad_outputs
             )
             finding.details["in_value"] = bool(bad_outputs)
-            failing = np.any(signals.outputs if bad_outputs else signals.gradients, axis=0)
+            failing = np.asarray((signals.outputs if bad_outputs else signals.gradients).any)
             if axes and not failing.all():
                 finding.details["shard"] = {str(axis): int(i) for (axis, _), i in zip(axes, np.argwhere(failing)[0])}
             return [*found, finding]
@@ -209,6 +213,8 @@ class StepFault(Fault):
     @cached_property
     def _subject(self) -> Subject:
         shipment, arrays = self._shipment, self._data["arrays"]
+        if isinstance(arrays, NotReplayable):
+            raise arrays
         if any(map(_is_gone, arrays)):
             raise NotReplayable("the step's arguments were donated. Put gg.checked right around the jitted function")
         with jax.enable_x64(shipment.x64):

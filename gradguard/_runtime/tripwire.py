@@ -21,7 +21,7 @@ from .._program import compat, lowering, passive
 from .._program.calls import is_traced
 from .._program.derivative import substituted
 from .._program.local import PASS_THROUGH
-from . import cold_branch, hoist
+from . import cold_branch, hoist, ordering
 from .alarm import Alarm, Levels
 from .placement import Placement, program_placement
 
@@ -32,9 +32,15 @@ def _lower(ctx: Any, *args: Any, count: int, alarm: Alarm, **params: Any) -> Seq
         return args[: count + 1]
     program = program_placement(ctx)
     find_calls = functools.partial(hoist.calls_of_tripwire, program=program, alarm=alarm, **params)
-    flag, *payload = lowering.operands(ctx, args)[count:]
+    operands = lowering.operands(ctx, args)
+    flag, *payload = operands[count:]
     for call in lowering.emit(ctx, find_calls, flag, payload):
-        cold_branch.emit(ctx, call, shared=program.on_accelerator and alarm.can_wait)
+        if program.on_accelerator and alarm.can_wait:
+            cold_branch.emit_shared(ctx, call)
+            continue
+        done = cold_branch.emit_alone(ctx, call)
+        if not program.on_accelerator:
+            return [x.value for x in ordering.after(ctx, done, operands[:count], flag)]
     return args[: count + 1]
 
 

@@ -1,12 +1,14 @@
 """An optax transformation that skips bad steps."""
 
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend import core
 
 from .._diagnose.invariants import first_failure
 from .._diagnose.words import listed
@@ -17,7 +19,7 @@ from .._report import Finding, Report, check_version
 from .._runtime import delivery
 from .._runtime.alarm import Alarm, Levels
 from .._runtime.delivery import OnFault
-from .._runtime.detect import any_marked, mark, mark_together
+from .._runtime.detect import any_nonfinite, marks
 from .._runtime.faults import PlainFault
 from .._runtime.placement import Placement, expects_accelerator
 from .._runtime.transport import Receive
@@ -25,7 +27,7 @@ from .._runtime.tripwire import trip
 from .._safe import global_norm
 from .._safe.backward import clipping
 from .._settings import settings
-from .rehearsal import Rehearsal
+from .rehearsal import rehearsal_of
 
 if TYPE_CHECKING:
     import optax
@@ -101,17 +103,17 @@ class _SkipAlarm(Alarm):
         lane, (version, count, reason, *grads) = first_failure(flag, payload, levels)
 
         def describe(received: Any) -> Report:
-            version, lane, count, reason, marks = received
+            version, lane, count, reason, marked = received
             check_version("This state", int(version), VERSION)
             cause = f"The guard skipped them all, so the parameters are unharmed. In the last, {REASONS[int(reason)]}."
-            leaves = [name for name, found in zip(self.names, marks) if found]
+            leaves = [name for name, found in zip(self.names, marked) if found]
             cause += f" Affected: {listed(leaves)}." * bool(leaves)
             fix = "To get the guilty line, take the gradient with gg.checked_grad(loss, on_fault='warn')."
             frames, lanes = source.user_frames([self._traceback]), np.asarray(lane).tolist()
             fields = {"title": f"{int(count)} steps in a row were skipped", "leaves": leaves, "batch_index": lanes}
             return Report([Finding("skipped", cause, fix, frames=frames, **fields)])
 
-        data = version, lane, count, reason, [mark(g) for g in grads]
+        data = version, lane, count, reason, marks(grads)
         line = "gradguard: a fault in the optimizer's guard." if placement.compiled else None
         return data, self.channel.receiver(lambda thunk: PlainFault(line, thunk, describe), placement)
 
@@ -136,7 +138,7 @@ def _zero_if(skip: jax.Array, update: Any) -> Any:
     return jnp.where(skip, jnp.zeros_like(update), update) if _holds_data(update) else update
 
 
-def _old_if(skipped: bool, old: Any, new: Any) -> jax.Array:
+def _old_if(skipped: jax.Array, old: Any, new: Any) -> jax.Array:
     """One of two leaves, with the shape and the dtype that the optimizer gave the new one."""
     old, new = jnp.asarray(old), jnp.asarray(new)
     return jnp.where(skipped, old if old.dtype == new.dtype else old.astype(new.dtype), new)
@@ -174,7 +176,53 @@ def _spoiled(grads: Any, updates: Any, new: Any, old: Any) -> jax.Array:
         else:
             rest += arrays
     # One pass for each parameter covers its gradient, its update and its moments.
-    return any_marked([*map(mark, rest), *(mark_together(*arrays) for arrays in zip(*columns))])
+    return any_nonfinite([*([x] for x in rest), *zip(*columns)])
+
+
+def _step_unless_spoiled(
+    inner_step: Callable[[], tuple[Any, Any]], grads: Any, old_state: Any, spiked: jax.Array
+) -> tuple[Any, Any, jax.Array]:
+    """The updates and the new state, or zeros and the old state for a step that is skipped; and whether it is spoiled.
+
+    Selects, unlike a `cond`, leave XLA to round a healthy update as it would without the guard.
+    """
+    rehearsal = rehearsal_of(inner_step)
+    if rehearsal is None or not rehearsal.is_cheap:
+        updates, new_state = rehearsal.perform(rehearsal.inputs) if rehearsal else inner_step()
+        spoiled = _everywhere(_spoiled(grads, updates, new_state, old_state))
+        skip, settled = spoiled | spiked, set()
+    else:
+        spoiled = _everywhere(_spoiled(grads, *rehearsal.rehearse(), old_state))
+        skip = spoiled | spiked
+        # A moment that is put back before the update is computed from it can be written in place.
+        variables, tree = jax.tree.flatten(rehearsal.variables()[1])
+        computed, changes, settled = rehearsal.computed(), {}, set()
+        for i, (var, old) in enumerate(zip(variables, tree.flatten_up_to(old_state))):
+            if isinstance(var, core.Var) and var in computed and var not in changes and _has_type(old, var.aval, skip):
+                changes[var] = functools.partial(jnp.where, skip, old)
+                settled.add(i)
+        updates, new_state = rehearsal.perform(rehearsal.inputs, changes)
+
+    new_leaves, tree = jax.tree.flatten(new_state)
+    kept = [
+        new if i in settled or new is old or not _holds_data(new) else _old_if(skip, old, new)
+        for i, (new, old) in enumerate(zip(new_leaves, tree.flatten_up_to(old_state)))
+    ]
+    return jax.tree.map(functools.partial(_zero_if, skip), updates), tree.unflatten(kept), spoiled
+
+
+def _has_type(old: Any, aval: Any, skip: jax.Array) -> bool:
+    """Whether a select between an old leaf and a new one of this type has that very type."""
+    is_same = is_array(old) and _holds_data(old) and jax.typeof(old) == aval
+    return is_same and compat.varying_axes(skip) <= compat.varying_axes(old)
+
+
+def _came_in_bad(grads: Any, spoiled: jax.Array) -> jax.Array:
+    """Whether the gradient of a spoiled step was itself not finite. A CPU saves that pass in a healthy step."""
+    is_bad = lambda: _everywhere(marks(_floats(grads)).any)
+    if not is_traced([spoiled]):
+        return jnp.asarray(is_bad() if spoiled else False)
+    return is_bad() if expects_accelerator() or compat.manual_axes() else lax.cond(spoiled, is_bad, lambda: spoiled)
 
 
 def _spike(norms: jax.Array, norm: jax.Array, factor: float | jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -227,44 +275,19 @@ def guard(
         check_state(state, VERSION)
         if settings.enabled:
             channel.raise_pending()
-        grads, (leaves, tree) = updates, jax.tree.flatten(updates)
+        grads, leaves = updates, jax.tree.leaves(updates)
         spiked, norms = jnp.bool_(False), state.norms
         if spike is not None:
             spiked, norms = _spike(norms, _everywhere(global_norm(_floats(grads)).astype(jnp.float32)), spike)
         scaling = None if max_norm is None else clipping(_floats(grads), max_norm)
 
-        def step(grads: Any, inner_state: Any) -> tuple[Any, Any]:
-            if scaling is not None:
-                grads = jax.tree.map(lambda leaf: scaling.apply(leaf) if _is_float(leaf) else leaf, grads)
-            return inner.update(grads, inner_state, params, **extra)
+        def inner_step() -> tuple[Any, Any]:
+            clipped = jax.tree.map(lambda x: scaling.apply(x) if _is_float(x) else x, grads) if scaling else grads
+            return inner.update(clipped, state.inner, params, **extra)
 
-        rehearsal = Rehearsal(step, grads, state.inner) if compat.is_staging() and expects_accelerator() else None
-        if rehearsal and rehearsal.is_cheap:
-            spoiled = _everywhere(_spoiled(grads, *rehearsal.repeater()(rehearsal.inputs), state.inner))
-            spoiled, inputs = lax.optimization_barrier((spoiled, rehearsal.inputs))
-            updates, stepped = rehearsal.perform(inputs)
-        else:
-            updates, stepped = rehearsal.perform(rehearsal.inputs) if rehearsal else step(grads, state.inner)
-            spoiled = _everywhere(_spoiled(grads, updates, stepped, state.inner))
+        updates, stepped, spoiled = _step_unless_spoiled(inner_step, grads, state.inner, spiked)
         skip = spoiled | spiked
-        # A select, unlike a `cond`, leaves XLA to round a healthy update as it would without the guard.
-        updates = jax.tree.map(functools.partial(_zero_if, skip), updates)
-        new_leaves, state_tree = jax.tree.flatten(stepped)
-        old_leaves = state_tree.flatten_up_to(state.inner)
-        changed = [i for i, leaf in enumerate(new_leaves) if leaf is not old_leaves[i] and _holds_data(leaf)]
-
-        def outcome(skipped: bool) -> tuple[dict[int, jax.Array], jax.Array]:
-            """The leaves to go on with, and the reason. The constant selects give both branches the same types."""
-            kept = {i: _old_if(skipped, old_leaves[i], new_leaves[i]) for i in changed}
-            came_in = _everywhere(any_marked([mark(g) for g in _floats(grads)])) if skipped else False
-            return kept, jnp.where(came_in, 1, jnp.where(spoiled, 2, jnp.where(spiked, 3, 0))).astype(jnp.int32)
-
-        branches = functools.partial(outcome, True), functools.partial(outcome, False)
-        if expects_accelerator():
-            kept, reason = jax.tree.map(functools.partial(jnp.where, skip), *(branch() for branch in branches))
-        else:
-            kept, reason = lax.cond(skip, *branches) if is_traced([skip]) else outcome(bool(skip))
-        stepped = state_tree.unflatten([kept.get(i, leaf) for i, leaf in enumerate(new_leaves)])
+        reason = jnp.select([spoiled & _came_in_bad(grads, spoiled), spoiled, spiked], [1, 2, 3]).astype(jnp.int32)
         count = lambda total, event: total + event.astype(jnp.int32)
         in_a_row = jnp.where(skip, state.in_a_row + 1, 0)
         if settings.enabled and on_fault != "status":
@@ -290,5 +313,5 @@ def guard(
 
 def _everywhere(x: jax.Array) -> jax.Array:
     """Inside `shard_map` or `pmap`, the largest value on any shard, so that all of them skip the same steps."""
-    axes = tuple(compat.manual_axes())
+    x, axes = jnp.asarray(x), tuple(compat.manual_axes())
     return lax.pmax(lax.stop_gradient(x).astype(jnp.float32), axes).astype(x.dtype) if axes else x

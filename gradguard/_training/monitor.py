@@ -15,20 +15,20 @@ from jax import lax
 
 from .._diagnose import stats
 from .._diagnose.words import listed
-from .._program import compat
 from .._program.calls import is_traced
+from .._program.derivative import substituted
 from .._program.graph import is_inexact
 from .._report import Finding, Report, check_version
 from .._runtime import delivery
 from .._runtime.alarm import Alarm, Levels
 from .._runtime.faults import PlainFault
-from .._runtime.placement import Placement, expects_accelerator
+from .._runtime.placement import Placement
 from .._runtime.transport import Receive
 from .._runtime.tripwire import trip
 from .._settings import settings
 from .guard import as_transformation, check_state
 from .records import Outlet, Record, Sink
-from .rehearsal import Rehearsal
+from .rehearsal import rehearsal_of
 
 if TYPE_CHECKING:
     import optax
@@ -72,17 +72,16 @@ def _by_path_ending(tree: Any) -> dict[Path, jax.Array]:
     return endings | exact
 
 
-def _leaves(grads: Any, updates: Any, params: Any) -> tuple[list[str], list[_Leaf]]:
-    """The name and the arrays of each floating-point gradient."""
-    names, leaves = [], []
+def _leaves(grads: Any, updates: Any, params: Any) -> list[_Leaf]:
+    """The arrays of each floating-point gradient."""
+    leaves = []
     updates, params = _by_path_ending(updates), _by_path_ending(params)
     for path, grad in _floats_by_path(grads).items():
-        names.append(jax.tree_util.keystr(path, simple=True, separator="/") or "params")
         if path in updates and path in params:
             leaves.append(_Leaf(grad, updates[path], params[path]))
         else:
             leaves.append(_Leaf(grad, None, None))
-    return names, leaves
+    return leaves
 
 
 @jax.jit
@@ -162,13 +161,14 @@ class _MonitorAlarm(Alarm):
     together = True
 
     def __init__(
-        self, names: list[str], leaves: list[_Leaf], find_leaves: FindLeaves, period: int, recorder: _Recorder
+        self, grads: dict[Path, jax.Array], like: list[_Leaf], find_leaves: FindLeaves, period: int, recorder: _Recorder
     ) -> None:
-        self.names, self.find_leaves, self.period = names, find_leaves, period
+        self.names = [jax.tree_util.keystr(path, simple=True, separator="/") or "params" for path in grads]
+        self.find_leaves, self.period = find_leaves, period
         self.outlet, self.trends, self.channel = recorder
-        self.has_ratio = [leaf.param is not None for leaf in leaves]
+        self.has_ratio = [leaf.param is not None for leaf in like]
         # An empty array has no gradient, and yet hasn't died.
-        self.watched = [name for name, leaf in zip(names, leaves) if leaf.grad.size]
+        self.watched = [name for name, grad in zip(self.names, grads.values()) if grad.size]
 
     def prepare(self, flag: Any, payload: list[Any], levels: Levels, placement: Placement) -> tuple[Any, Receive]:
         version, step, *arrays = payload
@@ -239,26 +239,32 @@ def monitor(
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, MonitorState]:
         check_state(state, VERSION)
         grads, step = updates, state.step
+        if not settings.enabled or not (floats := _floats_by_path(grads)):
+            updates, stepped = inner.update(grads, state.inner, params, **extra)
+            return updates, MonitorState(state.version, step + 1, stepped)
 
         def inner_step() -> tuple[Any, Any, list[_Leaf]]:
             updates, stepped = inner.update(grads, state.inner, params, **extra)
-            return updates, stepped, _leaves(grads, updates, params)[1]
+            return updates, stepped, _leaves(grads, updates, params)
 
-        rehearsal = (
-            Rehearsal(inner_step) if settings.enabled and compat.is_staging() and expects_accelerator() else None
-        )
-        updates, stepped, _ = rehearsal.perform(rehearsal.inputs) if rehearsal else inner_step()
-        names, leaves = _leaves(grads, updates, params) if settings.enabled else ([], [])
-        if leaves:
-            if rehearsal and rehearsal.is_cheap:
-                arrays, repeat = rehearsal.inputs, rehearsal.repeater()
-                find_leaves = lambda arrays: repeat(arrays)[2]
-            else:
-                arrays, tree = jax.tree.flatten(leaves)
-                find_leaves = tree.unflatten
+        def record(through: list[Any], arrays: list[Any], like: list[_Leaf], find_leaves: FindLeaves) -> list[Any]:
             due = (step % every == 0) | (state.version > VERSION)
-            alarm = _MonitorAlarm(names, leaves, find_leaves, period, recorder)
-            (step,), _ = trip([step], due, [state.version, step, *lax.stop_gradient(arrays)], alarm)
-        return updates, MonitorState(state.version, step + 1, stepped)
+            alarm = _MonitorAlarm(floats, like, find_leaves, period, recorder)
+            return trip(through, due, [state.version, step, *lax.stop_gradient(arrays)], alarm)[0]
+
+        rehearsal = rehearsal_of(inner_step)
+        if rehearsal and rehearsal.is_cheap:
+            # A record is made from the step's inputs, before the step overwrites them.
+            repeat, inputs = rehearsal.repeater(), rehearsal.inputs
+            ids = set(map(id, floats.values()))
+            gradients = [i for i, x in enumerate(inputs) if id(x) in ids]
+            through = [step, *(inputs[i] for i in gradients)]
+            counted, *passed = record(through, inputs, rehearsal.variables()[2], lambda arrays: repeat(arrays)[2])
+            updates, stepped, _ = rehearsal.perform(substituted(inputs, gradients, passed))
+        else:
+            updates, stepped, leaves = rehearsal.perform(rehearsal.inputs) if rehearsal else inner_step()
+            arrays, tree = jax.tree.flatten(leaves)
+            (counted,) = record([step], arrays, leaves, tree.unflatten)
+        return updates, MonitorState(state.version, counted + 1, stepped)
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -1,38 +1,44 @@
 """An optimizer's step as a program that can be run a second time, instead of keeping its results in memory.
 
-Plain Adam updates each parameter and its moments in place, in one kernel. But the guard must see all of a step's
-results before it lets any be written, and the monitor wants the updates of a rare step. Holding them for that would
-take a copy of the model for each. An optimizer's arithmetic costs less than that memory traffic, so it is repeated.
+Plain Adam updates each parameter and its moments in place. But the guard must see all of a step's results before it
+lets any be written, and the monitor wants the updates of a rare step. Holding them for that would take several copies
+of the model. An optimizer's arithmetic costs less than that memory and its traffic, so it is repeated.
 """
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.core
+from jax import lax
+from jax.extend import core
 
 from .._program import compat
 from .._program.calls import Call, is_tracer
 from .._program.derivative import substituted
 from .._program.interpreter import Interpreter, evaluate
 from .._program.local import quiet_rule
-from .._program.sites import LOOPS, PRODUCTS, all_sites
+from .._program.sites import LOOPS, PRODUCTS, Site, all_sites
 
 # An optimizer with any of these does real work, as Muon, Shampoo and a line search do, and is not run twice.
-_COSTLY = LOOPS | PRODUCTS | {"cholesky", "eig", "eigh", "ffi_call", "lu", "pure_callback", "qr", "sort", "svd"}
-# Sorting this many entries is no work. The guard itself sorts its recent norms.
+_COSTLY = PRODUCTS | {"cholesky", "eig", "eigh", "ffi_call", "lu", "pallas_call", "pure_callback", "qr", "sort", "svd"}
+# On this many entries those are no work. The guard itself sorts its recent norms.
 _FEW = 64
+
+Change = Callable[[jax.Array], jax.Array]
 
 
 class Rehearsal:
-    """A function of arrays and other things, traced once.
+    """A function without arguments, traced once under `jit` or its like.
 
     Attributes:
-        inputs: The traced values that it depends on, whether it was given them or closes over them.
+        inputs: The traced values that it closes over.
         is_cheap: Whether it has no side effect, and does only a few operations for each entry of its arrays.
     """
 
-    def __init__(self, fun: Callable[..., Any], *args: Any) -> None:
-        self._args, traced = args, Call(fun, args, {}).in_place().trace()
+    def __init__(self, fun: Callable[[], Any]) -> None:
+        traced = Call(fun, (), {}).in_place().trace()
         self._jaxpr, self._layout = traced.jaxpr, traced.layout
         self._positions = [i for i, value in enumerate(traced.values) if is_tracer(value)]
         self._constants = substituted(traced.values, self._positions, [None] * len(self._positions))
@@ -40,21 +46,51 @@ class Rehearsal:
         are_arrays = all(isinstance(jax.typeof(x), jax.core.ShapedArray) for x in self.inputs)
         self.is_cheap = are_arrays and not traced.jaxpr.effects and not any(map(_is_costly, all_sites(traced.jaxpr)))
 
-    def perform(self, inputs: Sequence[Any]) -> Any:
-        """The function's result, for the caller to go on with. Call this once."""
-        outs = evaluate(self._jaxpr, substituted(self._constants, self._positions, inputs))
-        return self._layout.result(outs, (self._args, {}))
-
     def repeater(self) -> Callable[[Sequence[Any]], Any]:
         """A function from `inputs` to the result, with no check or record on the way. It holds no tracer."""
-        jaxpr, layout, constants, positions = self._jaxpr, self._layout, self._constants, self._positions
-        quiet = Interpreter(jaxpr, quiet_rule, sealed=True)
+        layout, constants, positions = self._layout, self._constants, self._positions
+        quiet = Interpreter(self._jaxpr, quiet_rule, sealed=True)
         return lambda inputs: layout.result(quiet(*substituted(constants, positions, inputs)))
 
+    def rehearse(self) -> Any:
+        """The result, from a run that XLA won't merge with the real one. It has no derivative."""
+        # A barrier gives all its results the mesh axes that any of its operands varies along.
+        alike = defaultdict(list)
+        for i, value in enumerate(self.inputs):
+            alike[jax.typeof(value).manual_axis_type].append(i)
+        inputs = list(self.inputs)
+        for group in alike.values():
+            inputs = substituted(inputs, group, lax.optimization_barrier(lax.stop_gradient([inputs[i] for i in group])))
+        return self.repeater()(inputs)
 
-def _is_costly(site: Any) -> bool:
-    return site.name in _COSTLY and (site.name in LOOPS or any(var.aval.size > _FEW for var in site.eqn.invars))
+    def variables(self) -> Any:
+        """The result's pytree, with the program's variables for its arrays."""
+        return self._layout.result(self._jaxpr.outvars)
+
+    def perform(self, inputs: Sequence[Any], changes: Mapping[core.Var, Change] | None = None) -> Any:
+        """The real run. Each of `changes` is applied to its variable as soon as that is computed. Call this once."""
+        values = substituted(self._constants, self._positions, inputs)
+        if not changes:
+            return self._layout.result(evaluate(self._jaxpr, values), ((), {}))
+
+        def changed(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
+            outs = zip(site.eqn.outvars, interpreter.default(site, args))
+            return [changes[var](out) if var in changes else out for var, out in outs]
+
+        is_changed = lambda site: site.parent is None and any(var in changes for var in site.eqn.outvars)
+        interpreter = Interpreter(self._jaxpr, lambda site: changed if is_changed(site) else None)
+        return self._layout.result(interpreter(*values), ((), {}))
+
+    def computed(self) -> set[core.Var]:
+        """The variables that can be changed: not those that are only passed through."""
+        return {var for eqn in self._jaxpr.eqns for var in eqn.outvars}
 
 
-def is_worth_trying() -> bool:
-    return compat.is_staging()
+def _is_costly(site: Site) -> bool:
+    avals: list[Any] = [var.aval for var in site.eqn.invars]
+    return site.name in LOOPS or (site.name in _COSTLY and any(aval.size > _FEW for aval in avals))
+
+
+def rehearsal_of(fun: Callable[[], Any]) -> Rehearsal | None:
+    """None in eager code, which keeps all results in memory anyway."""
+    return Rehearsal(fun) if compat.is_staging() else None

@@ -21,14 +21,12 @@ from .._runtime.detect import Status, are_together, marks
 from .._runtime.step_fault import Signals
 from .._runtime.tripwire import is_set
 from .._settings import settings
+from .quick import QuickCalls, Watched
 from .recording import Direct, Recorder, Recording, with_jit_methods, wraps
 from .selection import Selection, Selector
 from .watch import Watch, Wrapper, beside_debug_nans, failed, status
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-Watched = Callable[[Layout, Sequence[Any]], dict[int, int]]  # the outputs to check, with the worst grade allowed
 
 
 def watched_outputs(layout: Layout, outs: Sequence[Any], allow_inf: Selector | None = None) -> dict[int, int]:
@@ -155,6 +153,7 @@ def watching(
     check_function(fun)
     wrapper, record = Wrapper(fun, on_fault, quiet=quiet, unasked=unasked), Recorder()
     function, module = flax_nnx.unbound(fun)
+    quick_call = QuickCalls(fun, choose, record)
 
     def subject(traced: Traced) -> Subject:
         return Subject(traced, choose(traced.layout, [var.aval for var in traced.jaxpr.outvars]))
@@ -165,8 +164,15 @@ def watching(
             result = fun(*args, **kwargs)
             return (result, Status(jnp.bool_(True), {})) if on_fault == "status" else result
         wrapper.channel.raise_pending()
-        args = (*module, *args)
-        recording = record(Call(function, args, kwargs))
+        finished = None if module or on_fault == "status" else quick_call(args, kwargs)
+        if finished and finished.is_healthy:
+            wrapper.channel.was_healthy()
+            return finished.result
+        if finished:
+            recording = Direct(Call(fun, finished.args, finished.kwargs), record, finished=finished)
+        else:
+            args = (*module, *args)
+            recording = record(Call(function, args, kwargs))
         checks = _Checks(Watch(wrapper, recording, Options()), choose)
         with beside_debug_nans(wrapper.channel, recording, subject):
             outs = recording.run(*recording.values) if on_fault == "status" else _run(recording, checks)

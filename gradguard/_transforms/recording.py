@@ -1,9 +1,10 @@
 """A call made so that it can be replayed later. The user's function runs once, as it would unchecked."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.core
@@ -104,26 +105,42 @@ class Staged(Recording):
         return traced
 
 
+class Finished(NamedTuple):
+    """A call of a jitted function that was made before it was recorded.
+
+    Attributes:
+        args: With `kwargs`, its arguments. Unless it was healthy, copies stand for those that were donated.
+        enclosure: Holds the faults that were reported from inside it.
+    """
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any
+    enclosure: Enclosure
+    is_healthy: bool
+
+
 class Direct(Recording):
     """Otherwise it is simply called, and traced only after a fault."""
 
-    def __init__(self, call: Call, wrapper: Hashable, donated: Sequence[int] = ()) -> None:
+    def __init__(
+        self, call: Call, wrapper: Hashable, donated: Sequence[int] = (), finished: Finished | None = None
+    ) -> None:
         self.call, self.values, self.offset = call, [*call.closed, *call.arrays], len(call.closed)
-        self._wrapper = wrapper
+        self._wrapper, self._finished = wrapper, finished
         self._flat, self.layout = call.flat()
         self.sent = list(range(len(self.values)))
-        self.kept = substituted(self.values, donated, _copies([self.values[i] for i in donated])) if donated else None
+        self.kept = substituted(self.values, donated, copies([self.values[i] for i in donated])) if donated else None
 
     def run(self, *values: Any) -> list[Any]:
-        enclosure = Enclosure(self._wrapper, checks_only=not is_jitted(self.call.fun))
-        try:
-            with enclosure:
+        if self._finished:
+            outs, enclosure = self.layout.fill(self._finished.result), self._finished.enclosure
+        else:
+            enclosure = Enclosure(self._wrapper, checks_only=not is_jitted(self.call.fun))
+            with delivering_on_error(enclosure):
                 outs = self._flat(*values)
                 if not is_traced(outs):
                     jax.block_until_ready(outs)
-        except Exception:
-            _deliver(enclosure.held.items())  # a failed check often explains the error that follows it
-            raise
         checks = [(channel, fault) for channel, fault in enclosure.held.items() if fault.is_check]
         _deliver((channel, fault) for channel, fault in enclosure.held.items() if not fault.is_check)
         if not checks:
@@ -153,6 +170,17 @@ class Direct(Recording):
         return traced
 
 
+@contextlib.contextmanager
+def delivering_on_error(enclosure: Enclosure) -> Iterator[None]:
+    """Open an enclosure for a call. If that raises, its faults come first: a failed check often explains the error."""
+    try:
+        with enclosure:
+            yield
+    except Exception:
+        _deliver(enclosure.held.items())
+        raise
+
+
 def _deliver(held: Iterable[tuple[Any, Fault]]) -> None:
     for channel, fault in held:
         channel.deliver(fault)
@@ -172,7 +200,7 @@ def _confirmation(traced: Traced) -> Callable[..., Any]:
     return _confirmations.setdefault(jaxpr.eqns[0].params["jaxpr"], jax.jit(fun))
 
 
-_copies = jax.jit(lambda arrays: [jnp.copy(array) for array in arrays])
+copies = jax.jit(lambda arrays: [jnp.copy(array) for array in arrays])
 
 
 def is_jitted(fun: Any) -> bool:
@@ -188,7 +216,7 @@ def with_jit_methods(wrapper: Callable[..., Any], fun: Any) -> Callable[..., Any
     return wrapper
 
 
-def _donated_leaves(call: Call) -> set[int]:
+def donated_leaves(call: Call) -> set[int]:
     """The leaves that a jitted function will overwrite. They are copied first, so that the step can be replayed."""
     call = call.keeping(lambda leaf: isinstance(leaf, jax.Array))
     if not call.positions:
@@ -220,7 +248,7 @@ class Recorder:
         if (donated := self._donated.get(signature)) is None:
             if len(self._donated) >= MAX_SIGNATURES:
                 self._donated.clear()
-            donated = self._donated[signature] = _donated_leaves(call)
+            donated = self._donated[signature] = donated_leaves(call)
         return Direct(call, self, [k for k, i in enumerate(call.positions) if i in donated])
 
 

@@ -16,7 +16,7 @@ from .._program.interpreter import evaluate
 from .._repair import repaired_jvp, repaired_vjp
 from .._report import Report
 from .._runtime.budget import Budget
-from .._runtime.detect import any_marked, mark
+from .._runtime.detect import marks
 from .._runtime.replay_site import replay_where_it_fits
 from .explain import loss_subject, report_within
 from .recording import wraps
@@ -27,7 +27,7 @@ def _finite_or(found: list[Any], repair: Callable[[], list[Any]]) -> list[Any]:
         pairs = zip(found, repair())
         return [jnp.where(jnp.isfinite(old) | jnp.isnan(new), old, new.astype(old.dtype)) for old, new in pairs]
 
-    spoiled = any_marked([mark(x) for x in found])
+    spoiled = marks(found).any
     if is_traced([spoiled]):
         return lax.cond(spoiled, mended, lambda: found)
     return mended() if spoiled else found

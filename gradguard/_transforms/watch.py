@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import operator
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
@@ -24,7 +25,7 @@ from .._report import GradientError, Report
 from .._runtime import delivery
 from .._runtime.budget import within
 from .._runtime.delivery import Channel, OnFault
-from .._runtime.detect import Status, any_marked
+from .._runtime.detect import NO_MARKS, Status
 from .._runtime.faults import PlainFault
 from .._runtime.step_alarm import StepAlarm
 from .._runtime.step_fault import Signals, Step
@@ -67,9 +68,11 @@ def _label(fun: Any) -> str:
 
 def failed(signals: Signals) -> Any:
     """Whether any signal is set. Those that aren't traced are joined on the host, where that takes no compiling."""
-    flags = [*signals.outputs, *signals.gradients, signals.check, signals.wrong, *signals.small, *signals.large]
-    flags = [flag for flag in flags if flag is not None]
-    return any_marked(flags) if compat.is_staging() or is_traced(flags) else np.bool_(any(map(is_set, flags)))
+    flags = [signals.outputs.any, signals.gradients.any, signals.check, signals.wrong, *signals.small, *signals.large]
+    flags = [flag for flag in flags if flag is not None and flag is not NO_MARKS.any]
+    if compat.is_staging() or is_traced(flags):
+        return functools.reduce(operator.or_, flags) if flags else jnp.zeros((), bool)
+    return np.bool_(any(map(is_set, flags)))
 
 
 def status(signals: Signals, names: Names) -> Status:

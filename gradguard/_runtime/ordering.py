@@ -1,0 +1,65 @@
+"""On a CPU, an update that comes after the check, so that donated parameters aren't copied for it.
+
+A tripwire's conditional reads the old parameters, and the optimizer overwrites them. Nothing tells XLA's CPU compiler
+which comes first, so it copies every parameter in every step. Passing the gradients through one barrier with the
+conditional's result settles that. The GPU compiler finds the order by itself.
+
+A barrier also stops XLA from merging the arithmetic on its two sides, as in `(2 * x) * 0.1`, which can change a last
+bit. So only those values pass through it that come from an operation which is never merged with the next.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.mlir import ir
+
+from .._program import lowering
+from .._program.derivative import substituted
+from .._program.lowering import Lowered
+
+_NEVER_MERGED = frozenset(
+    f"stablehlo.{name}"
+    for name in "case convolution custom_call dot_general optimization_barrier reduce scatter while".split()
+)
+_ONLY_MOVES = frozenset({"stablehlo.reshape", "stablehlo.transpose"})
+
+
+def _is_never_merged(value: Any, functions: Any) -> bool:
+    """Whether a value comes from such an operation, or is a sum of those, as a shared parameter's gradient is."""
+    todo, seen = [value], set()
+    while todo:
+        if (value := todo.pop()) in seen:
+            continue
+        seen.add(value)
+        if isinstance(value.owner, ir.Block):  # an argument, which the caller may have made in any way
+            return False
+        op = value.owner.operation
+        if op.name in _ONLY_MOVES or op.name == "stablehlo.add":
+            todo += op.operands
+        elif op.name == "func.call":
+            (body,) = functions[ir.FlatSymbolRefAttr(op.attributes["callee"]).value].regions[0].blocks
+            returned = body.operations[len(body.operations) - 1].operands
+            todo.append(returned[ir.OpResult(value).result_number])
+        elif op.name not in _NEVER_MERGED:
+            return False
+    return True
+
+
+def after(ctx: Any, done: Lowered, values: Sequence[Lowered], flag: Lowered) -> list[Lowered]:
+    """A tripwire's results, `values` and `flag`, made to wait for the branch number `done` where that is harmless."""
+    functions = ctx.module_context.symbol_table
+    waiting = [i for i, x in enumerate(values) if x.aval.size and _is_never_merged(x.value, functions)]
+    waiting.sort(key=lambda i: values[i].aval.size)
+
+    def in_order(done: jax.Array, flag: jax.Array, arrays: list[jax.Array]) -> tuple[jax.Array, list[jax.Array]]:
+        done, arrays = lax.optimization_barrier((done, arrays))
+        # XLA takes out of a barrier what isn't used after it. So the smallest array, and the flag, go through a select
+        # that always keeps them. The check of the backward pass uses the flag, and so comes after that of the value.
+        keep = lambda x: jnp.where(done >= 0, x, jnp.zeros_like(x))
+        return keep(flag), [*map(keep, arrays[:1]), *arrays[1:]]
+
+    flag, passed = lowering.emit(ctx, in_order, done, flag, [values[i] for i in waiting])
+    return [*substituted(values, waiting, passed), flag]
