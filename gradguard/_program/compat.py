@@ -188,6 +188,22 @@ def varying_axes(value: Any) -> frozenset[Any]:
     return frozenset(jax.typeof(value).manual_axis_type.varying)
 
 
+def barrier(tree: Any) -> Any:
+    """`lax.optimization_barrier`, except that each array keeps its type.
+
+    JAX's own gives all its results the mesh axes that any of its operands varies along.
+    """
+    leaves, structure = jax.tree.flatten(tree)
+    alike: dict[Any, list[int]] = {}
+    for i, leaf in enumerate(leaves):
+        if jax.typeof(leaf).dtype != jax.dtypes.float0:
+            alike.setdefault(jax.typeof(leaf).manual_axis_type, []).append(i)
+    for group in alike.values():
+        for i, passed in zip(group, jax.lax.optimization_barrier([leaves[i] for i in group])):
+            leaves[i] = passed
+    return structure.unflatten(leaves)
+
+
 def summed(value: Any) -> Any:
     """An array whole, if it is *unreduced*: each device then holds one term of it, and only linear operations work."""
     if not isinstance(value, jax.Array) or not isinstance(aval := jax.typeof(value), jax.core.ShapedArray):

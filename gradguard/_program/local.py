@@ -12,7 +12,7 @@ from jax.extend import core
 
 from . import compat
 from .interpreter import Choose, Interpreter, Rule
-from .sites import GATES, Site, all_sites, bodies
+from .sites import GATES, SEALED, Site, all_sites, bodies
 
 SHARD_SCOPE = "gradguard_shard:"
 PASS_THROUGH = "gradguard_"  # primitives with this prefix only observe: their first operands are their results
@@ -107,14 +107,32 @@ def _unplaced(interpreter: Interpreter, site: Site, args: list[Any]) -> Sequence
     return compat.bind(site.eqn, args, **{name: None for name in _SHARDING_PARAMS if name in params})
 
 
+def _is_placed_jit(site: Site) -> bool:
+    shardings = [*site.eqn.params["in_shardings"], *site.eqn.params["out_shardings"]] if site.name == "jit" else []
+    return any(hasattr(sharding, "mesh") for sharding in shardings)
+
+
 def uses_mesh(jaxpr: core.Jaxpr) -> bool:
     def placed(site: Site) -> bool:
         shardings = (getattr(var.aval, "sharding", None) for var in site.eqn.outvars)
-        if site.name == "jit" and any(hasattr(s, "mesh") for s in site.eqn.params["in_shardings"]):
+        if _is_placed_jit(site):
             return True
         return site.name in _PLACEMENT or site.name == "shard_map" or any(s and not s.mesh.empty for s in shardings)
 
     return any(map(placed, all_sites(jaxpr)))
+
+
+def without_constraints(jaxpr: core.Jaxpr) -> Interpreter | None:
+    """A program on automatic mesh axes, fit to be differentiated on one device. None if it can't be had so simply."""
+    sites = list(all_sites(jaxpr))
+    meshes = (getattr(var.aval, "sharding", None) for site in sites for var in site.eqn.outvars)
+    if any(site.name == "shard_map" for site in sites) or any(s and s.mesh.explicit_axes for s in meshes):
+        return None
+    placing = [site for site in sites if site.name in _PLACEMENT or _is_placed_jit(site)]
+    if any(outer.name in SEALED for site in placing for outer in site.lineage):  # opening it would lose its rule
+        return None
+    paths = {site.path for site in placing}
+    return Interpreter(jaxpr, lambda site: _unplaced if site.path in paths else None)
 
 
 def on_one_device(jaxpr: core.Jaxpr, quiet: Choose) -> Interpreter:

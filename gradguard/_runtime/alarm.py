@@ -110,11 +110,10 @@ class Pending:
     def for_a_branch(self) -> "Pending":
         """The same call, with arrays that a conditional can safely take.
 
-        In a program for one GPU, XLA leaves the shardings of the arguments on a conditional's operands, and fails to
-        compile it if one of those turns out to be unused. What comes out of a barrier has no sharding.
+        XLA's GPU compiler leaves the shardings of the program's arguments on a conditional's operands, and then fails
+        if one of those turns out to be unused. What comes out of a barrier has no sharding yet.
         """
-        placement = self.route.placement
-        return lax.optimization_barrier(self) if placement.on_accelerator and placement.devices == 1 else self
+        return compat.barrier(self) if self.route.placement.on_accelerator else self
 
     def call_host(self) -> None:
         """Trace the call, in a branch that is taken only if it is due."""

@@ -20,7 +20,7 @@ _callback.def_effectful_abstract_eval(lambda *avals, **params: ([], {_EFFECT}))
 
 
 def _lower(ctx: Any, *args: Any, function: Callable[..., Any], partitioned: bool) -> list[Any]:
-    options = {"has_side_effect": True, "returns_token": False, "partitioned": partitioned}
+    options: dict[str, Any] = {"has_side_effect": True, "returns_token": False, "partitioned": partitioned}
     mlir.emit_python_callback(ctx, function, None, list(args), ctx.avals_in, [], **options)
     return []
 

@@ -35,13 +35,18 @@ class _Conditional:
     is_shared: bool = False
 
     @classmethod
-    def on(cls, index: Any, with_result: bool = False) -> "_Conditional":
-        """An empty one. Its result, if it has one, is the number of the branch."""
-        op = stablehlo.CaseOp([index.type] if with_result else [], index=index, num_branches=2)
+    def on(cls, index: Any) -> "_Conditional":
+        """An empty one."""
+        op = stablehlo.CaseOp([index.type], index=index, num_branches=2)
         for number, region in enumerate(op.regions):
             with ir.InsertionPoint(region.blocks.append()):
-                stablehlo.return_([mlir.ir_constant(np.int32(number))] if with_result else [])
+                stablehlo.return_([mlir.ir_constant(np.int32(number))])
         return cls(op, index)
+
+    @property
+    def done(self) -> Lowered:
+        """The number of the branch that was taken, which is ready once that has run."""
+        return Lowered(self.op.results[0], jax.core.ShapedArray((), np.int32))
 
     @property
     def taken(self) -> Any:
@@ -52,28 +57,27 @@ class _Conditional:
         other.op.operation.move_before(self.taken.operations[len(self.taken.operations) - 1])
 
 
-def _conditional_call(ctx: Any, pending: Pending, with_result: bool) -> _Conditional:
+def emit(ctx: Any, pending: Pending, shared: bool) -> Lowered:
+    """In a lowering rule: emit a call, to be made if it is due. Gives a number that is ready once that is over.
+
+    Args:
+        ctx: The rule's context.
+        pending: The call, with `Lowered` values for its arrays.
+        shared: Put it into one conditional with the earlier calls of the same block.
+    """
     index = lowering.emit(ctx, lambda call: call.is_due().astype(jnp.int32), pending)
     pending = lowering.emit(ctx, Pending.for_a_branch, pending)
-    conditional = _Conditional.on(index.value, with_result)
-    with ir.InsertionPoint.at_block_terminator(conditional.taken):
+    own = _Conditional.on(index.value)
+    with ir.InsertionPoint.at_block_terminator(own.taken):
         lowering.emit(ctx, Pending.call_host, pending)
-    return conditional
+    if not shared:
+        return own.done
 
-
-def emit_alone(ctx: Any, pending: Pending) -> Lowered:
-    """In a lowering rule: emit a call whose leaves are `Lowered`. Gives the number of the branch that was taken."""
-    (number,) = _conditional_call(ctx, pending, with_result=True).op.results
-    return Lowered(number, jax.core.ShapedArray((), np.int32))
-
-
-def emit_shared(ctx: Any, pending: Pending) -> None:
-    """Like `emit_alone`, into one conditional with the earlier calls of the same block."""
-    own = _conditional_call(ctx, pending, with_result=False)
     conditionals, key = lowering.memory(ctx), (__name__, ir.InsertionPoint.current.block)
     if (earlier := conditionals.get(key)) is None:
         conditionals[key] = own
-        return
+        return own.done
+    earlier.done.value.replace_all_uses_with(earlier.index)  # what waited for it would now come before it
     either = stablehlo.OrOp(earlier.index, own.index)
     if earlier.is_shared:
         outer = earlier
@@ -84,3 +88,4 @@ def emit_shared(ctx: Any, pending: Pending) -> None:
         outer.is_shared = True
         outer.take_in(earlier)
     outer.take_in(own)
+    return outer.done

@@ -35,7 +35,7 @@ from .._program.interpreter import Interpreter, masked_update
 from .._program.paired import zeros
 from .._program.sites import CALLS, CONTROL, GATES, LOOPS, REMAT, Body, Site, bodies, loop_counts
 from .._settings import settings
-from . import cold_branch
+from . import cold_branch, ordering
 from .alarm import Pending, can_call_host, pending_call, with_leading_dimensions
 from .collect import Collector, collector_for
 from .placement import Placement, expects_accelerator, is_accelerator, program_placement
@@ -274,7 +274,9 @@ def _hoisting(jax_rule: Callable[..., Any]) -> Callable[..., Any]:
         program = program_placement(ctx)._replace(hoisted=not settings.report_in_loops)
         outs, calls = lowering.emit(ctx, lambda args: _open(eqn, args, program), lowering.operands(ctx, args))
         for call in calls:
-            cold_branch.emit_shared(ctx, call)
+            done = cold_branch.emit(ctx, call, shared=True)
+            if call is calls[-1]:
+                outs = ordering.after(ctx, done, outs)
         return [out.value for out in outs]
 
     return rule

@@ -1,8 +1,8 @@
-"""On a CPU, an update that comes after the check, so that donated parameters aren't copied for it.
+"""An update that comes after the check, so that donated parameters aren't copied for it.
 
-A tripwire's conditional reads the old parameters, and the optimizer overwrites them. Nothing tells XLA's CPU compiler
-which comes first, so it copies every parameter in every step. Passing the gradients through one barrier with the
-conditional's result settles that. The GPU compiler finds the order by itself.
+A tripwire's conditional reads the old parameters, and the optimizer overwrites them. Nothing tells XLA which comes
+first, so it copies every parameter in every step. Passing the gradients through one barrier with the conditional's
+result settles that. A GPU then also has the update to work on while Python prepares the next step.
 
 A barrier also stops XLA from merging the arithmetic on its two sides, as in `(2 * x) * 0.1`, which can change a last
 bit. So only those values pass through it that come from an operation which is never merged with the next.
@@ -48,18 +48,27 @@ def _is_never_merged(value: Any, functions: Any) -> bool:
     return True
 
 
-def after(ctx: Any, done: Lowered, values: Sequence[Lowered], flag: Lowered) -> list[Lowered]:
-    """A tripwire's results, `values` and `flag`, made to wait for the branch number `done` where that is harmless."""
-    functions = ctx.module_context.symbol_table
-    waiting = [i for i, x in enumerate(values) if x.aval.size and _is_never_merged(x.value, functions)]
-    waiting.sort(key=lambda i: values[i].aval.size)
+def _may_wait(x: Lowered, functions: Any) -> bool:
+    dtype = x.aval.dtype
+    if not x.aval.size or not (jnp.issubdtype(dtype, jnp.number) or dtype == jnp.bool_):
+        return False
+    return not jnp.issubdtype(dtype, jnp.inexact) or _is_never_merged(x.value, functions)  # integers aren't rounded
 
-    def in_order(done: jax.Array, flag: jax.Array, arrays: list[jax.Array]) -> tuple[jax.Array, list[jax.Array]]:
+
+def after(ctx: Any, done: Lowered, values: Sequence[Lowered]) -> list[Lowered]:
+    """The values, made to wait for a conditional where that is harmless. `done` is the number of its branch."""
+    waiting = [i for i, x in enumerate(values) if _may_wait(x, ctx.module_context.symbol_table)]
+    if not waiting:
+        return list(values)
+    floats = [i for i in waiting if jnp.issubdtype(values[i].aval.dtype, jnp.inexact)]
+    smallest = sorted(floats, key=lambda i: values[i].aval.size)[:2]
+    anchors = {*waiting}.difference(floats).union(smallest)
+
+    def in_order(done: jax.Array, arrays: list[jax.Array]) -> list[jax.Array]:
         done, arrays = lax.optimization_barrier((done, arrays))
-        # XLA takes out of a barrier what isn't used after it. So the smallest array, and the flag, go through a select
-        # that always keeps them. The check of the backward pass uses the flag, and so comes after that of the value.
+        # XLA takes out of a barrier what isn't used after it. So the flags and the two smallest arrays, of which one
+        # may be a loss that the step drops, go through a select that always keeps them.
         keep = lambda x: jnp.where(done >= 0, x, jnp.zeros_like(x))
-        return keep(flag), [*map(keep, arrays[:1]), *arrays[1:]]
+        return [keep(x) if i in anchors else x for i, x in zip(waiting, arrays)]
 
-    flag, passed = lowering.emit(ctx, in_order, done, flag, [values[i] for i in waiting])
-    return [*substituted(values, waiting, passed), flag]
+    return substituted(values, waiting, lowering.emit(ctx, in_order, done, [values[i] for i in waiting]))

@@ -54,7 +54,7 @@ def split_evenly(x: jax.Array, mesh: Any) -> tuple[Piece, Piece]:
 
     Explicit axes split it as its type says. The automatic ones split the first other dimension that they divide.
     """
-    spec = list(jax.typeof(x).sharding.spec) if mesh.explicit_axes else [None] * x.ndim
+    spec: list[Any] = list(jax.typeof(x).sharding.spec) if mesh.explicit_axes else [None] * x.ndim
     parts = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
     divisible = [d for d, length in enumerate(x.shape) if spec[d] is None and length % parts == 0]
     positions = [_positions(length) for length in x.shape]

@@ -15,7 +15,7 @@ from .._diagnose.context import shard_of
 from .._diagnose.diagnosis import Options, run_stages
 from .._diagnose.nonfinite import title
 from .._diagnose.replay import Subject
-from .._diagnose.stages import Stages, note_failure, unlocated
+from .._diagnose.stages import Stages, note_failure, unlocated, why_not
 from .._diagnose.words import at, listed
 from .._program.calls import Call
 from .._program.deadline import OutOfTime, begin_stage
@@ -27,6 +27,7 @@ from . import capture
 from .budget import within
 from .detect import NO_MARKS, Marks
 from .faults import Fault, IsKnown
+from .output import warn
 from .replay_site import replay_where_it_fits
 
 
@@ -55,6 +56,7 @@ class Step(NamedTuple):
         state: Which of those arrays an earlier step may have written.
         options: What a diagnosis looks for.
         births: Shared by all calls of the checked function.
+        confirm_wrong: Set if the `wrong` signal says only that the step was picked to be verified. It verifies.
     """
 
     label: str | None
@@ -65,6 +67,7 @@ class Step(NamedTuple):
     state: Sequence[int]
     options: Options
     births: BirthsCache
+    confirm_wrong: Callable[[Subject], bool] | None = None
 
 
 @dataclass
@@ -145,6 +148,8 @@ class StepFault(Fault):
 
     def explain(self, is_known: IsKnown) -> Report:
         shipment = self._shipment
+        if not self._seen:  # it was picked to be verified, and is right
+            return Report()
         if shipment.withheld:
             report = Report([unlocated(finding, shipment.withheld) for finding in copy.deepcopy(self._seen)])
             self._name_input(report.findings[0])
@@ -177,7 +182,7 @@ class StepFault(Fault):
             if axes and not failing.all():
                 finding.details["shard"] = {str(axis): int(i) for (axis, _), i in zip(axes, np.argwhere(failing)[0])}
             return [*found, finding]
-        if np.any(signals.wrong):
+        if np.any(signals.wrong) and self._is_confirmed_wrong():
             found.append(
                 Finding("wrong", "", title="The gradient disagrees with finite differences", leaves=list(leaves))
             )
@@ -194,6 +199,20 @@ class StepFault(Fault):
                 heading = f"{kind.capitalize()} gradient for {listed(names)}"
                 found.append(Finding(kind, cause, severity="warning", title=heading, leaves=names, details=details))
         return found
+
+    def _is_confirmed_wrong(self) -> bool:
+        if (confirm := self._step.confirm_wrong) is None:
+            return True
+        try:
+            if self._shipment.withheld:
+                raise NotReplayable(self._shipment.withheld.removesuffix("."))
+            subject = self._subject
+            task = lambda: replay_where_it_fits(subject, self._shipment.devices, confirm)
+            return within(settings.time_budget, task, self._shipment.x64, subject.traced.values)
+        except Exception as error:
+            note_failure(error)
+            warn(f"A step that verify= picked could not be verified: {why_not(error)}")
+            return False
 
     def _name_input(self, finding: Finding) -> None:
         """Without a replay, it is still known whether a NaN came in."""

@@ -35,13 +35,9 @@ def _lower(ctx: Any, *args: Any, count: int, alarm: Alarm, **params: Any) -> Seq
     operands = lowering.operands(ctx, args)
     flag, *payload = operands[count:]
     for call in lowering.emit(ctx, find_calls, flag, payload):
-        if program.on_accelerator and alarm.can_wait:
-            cold_branch.emit_shared(ctx, call)
-            continue
-        done = cold_branch.emit_alone(ctx, call)
-        if not program.on_accelerator:
-            return [x.value for x in ordering.after(ctx, done, operands[:count], flag)]
-    return args[: count + 1]
+        done = cold_branch.emit(ctx, call, shared=program.on_accelerator and alarm.can_wait)
+        operands = ordering.after(ctx, done, operands[: count + 1])
+    return [x.value for x in operands[: count + 1]]
 
 
 def is_set(flag: Any) -> bool:

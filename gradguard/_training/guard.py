@@ -27,7 +27,7 @@ from .._runtime.tripwire import trip
 from .._safe import global_norm
 from .._safe.backward import clipping
 from .._settings import settings
-from .rehearsal import rehearsal_of
+from .rehearsal import Rehearsal, rehearsal_of
 
 if TYPE_CHECKING:
     import optax
@@ -127,6 +127,10 @@ def _floats(tree: Any) -> list[jax.Array]:
     return [jnp.asarray(leaf) for leaf in jax.tree.leaves(tree) if _is_float(leaf)]
 
 
+def _on_floats(fun: Callable[[Any], Any], tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: fun(leaf) if _is_float(leaf) else leaf, tree)
+
+
 def _holds_data(leaf: Any) -> bool:
     """False for the `float0` gradient of an integer, and for a leaf such as a string, which JAX can't select."""
     if is_array(leaf):
@@ -179,36 +183,47 @@ def _spoiled(grads: Any, updates: Any, new: Any, old: Any) -> jax.Array:
     return any_nonfinite([*([x] for x in rest), *zip(*columns)])
 
 
-def _step_unless_spoiled(
-    inner_step: Callable[[], tuple[Any, Any]], grads: Any, old_state: Any, spiked: jax.Array
-) -> tuple[Any, Any, jax.Array]:
-    """The updates and the new state, or zeros and the old state for a step that is skipped; and whether it is spoiled.
+class _InnerStep:
+    """The inner optimizer's step, which is looked at before it is taken.
 
-    Selects, unlike a `cond`, leave XLA to round a healthy update as it would without the guard.
+    Attributes:
+        preview: The updates and the new state that it would give.
     """
-    rehearsal = rehearsal_of(inner_step)
-    if rehearsal is None or not rehearsal.is_cheap:
-        updates, new_state = rehearsal.perform(rehearsal.inputs) if rehearsal else inner_step()
-        spoiled = _everywhere(_spoiled(grads, updates, new_state, old_state))
-        skip, settled = spoiled | spiked, set()
-    else:
-        spoiled = _everywhere(_spoiled(grads, *rehearsal.rehearse(), old_state))
-        skip = spoiled | spiked
-        # A moment that is put back before the update is computed from it can be written in place.
+
+    def __init__(self, run: Callable[[], tuple[Any, Any]], old_state: Any) -> None:
+        self._old_state, self._rehearsal = old_state, None
+        rehearsal = rehearsal_of(run)
+        if rehearsal and rehearsal.is_cheap:
+            self._rehearsal, self.preview = rehearsal, rehearsal.rehearse()
+        else:
+            self.preview = rehearsal.perform(rehearsal.inputs) if rehearsal else run()
+
+    def take_unless(self, skip: jax.Array) -> tuple[Any, Any]:
+        """The updates and the new state, or else zeros and the old state.
+
+        Selects, unlike a `cond`, leave XLA to round a healthy update as it would without the guard.
+        """
+        (updates, new_state), settled = self._in_place(self._rehearsal, skip) if self._rehearsal else (self.preview, ())
+        new_leaves, tree = jax.tree.flatten(new_state)
+        kept = [
+            new if i in settled or new is old or not _holds_data(new) else _old_if(skip, old, new)
+            for i, (new, old) in enumerate(zip(new_leaves, tree.flatten_up_to(self._old_state)))
+        ]
+        return jax.tree.map(functools.partial(_zero_if, skip), updates), tree.unflatten(kept)
+
+    def _in_place(self, rehearsal: Rehearsal, skip: jax.Array) -> tuple[Any, set[int]]:
+        """Run the step, and put each old leaf of the state back as soon as the new one is computed.
+
+        The update is then computed from what is stored, so a moment can be overwritten in place. Also gives the
+        positions of the leaves that this has dealt with.
+        """
         variables, tree = jax.tree.flatten(rehearsal.variables()[1])
         computed, changes, settled = rehearsal.computed(), {}, set()
-        for i, (var, old) in enumerate(zip(variables, tree.flatten_up_to(old_state))):
+        for i, (var, old) in enumerate(zip(variables, tree.flatten_up_to(self._old_state))):
             if isinstance(var, core.Var) and var in computed and var not in changes and _has_type(old, var.aval, skip):
-                changes[var] = functools.partial(jnp.where, skip, old)
+                changes[var] = lambda new, old=old: jnp.where(skip, old, new)
                 settled.add(i)
-        updates, new_state = rehearsal.perform(rehearsal.inputs, changes)
-
-    new_leaves, tree = jax.tree.flatten(new_state)
-    kept = [
-        new if i in settled or new is old or not _holds_data(new) else _old_if(skip, old, new)
-        for i, (new, old) in enumerate(zip(new_leaves, tree.flatten_up_to(old_state)))
-    ]
-    return jax.tree.map(functools.partial(_zero_if, skip), updates), tree.unflatten(kept), spoiled
+        return rehearsal.perform(rehearsal.inputs, changes), settled
 
 
 def _has_type(old: Any, aval: Any, skip: jax.Array) -> bool:
@@ -279,13 +294,14 @@ def guard(
         spiked, norms = jnp.bool_(False), state.norms
         if spike is not None:
             spiked, norms = _spike(norms, _everywhere(global_norm(_floats(grads)).astype(jnp.float32)), spike)
-        scaling = None if max_norm is None else clipping(_floats(grads), max_norm)
+        clip = None if max_norm is None else clipping(_floats(grads), max_norm).apply
 
-        def inner_step() -> tuple[Any, Any]:
-            clipped = jax.tree.map(lambda x: scaling.apply(x) if _is_float(x) else x, grads) if scaling else grads
+        def run_inner() -> tuple[Any, Any]:
+            clipped = grads if clip is None else _on_floats(clip, grads)
             return inner.update(clipped, state.inner, params, **extra)
 
-        updates, stepped, spoiled = _step_unless_spoiled(inner_step, grads, state.inner, spiked)
+        inner_step = _InnerStep(run_inner, state.inner)
+        spoiled = _everywhere(_spoiled(grads, inner_step.preview[0], inner_step.preview[1], state.inner))
         skip = spoiled | spiked
         reason = jnp.select([spoiled & _came_in_bad(grads, spoiled), spoiled, spiked], [1, 2, 3]).astype(jnp.int32)
         count = lambda total, event: total + event.astype(jnp.int32)
@@ -294,7 +310,8 @@ def guard(
             names = [name for name, leaf in zip(leaf_names(grads, "grads"), leaves) if _is_float(leaf)]
             payload = [state.version, in_a_row, reason, *lax.stop_gradient(_floats(grads))]
             fault = (in_a_row >= max_skips) | (state.version > VERSION)
-            (in_a_row,), _ = trip([in_a_row], fault, payload, _SkipAlarm(channel, names))
+            (in_a_row, skip), _ = trip([in_a_row, skip], fault, payload, _SkipAlarm(channel, names))
+        updates, stepped = inner_step.take_unless(skip)
         return updates, GuardState(
             version=state.version,
             steps=state.steps + 1,

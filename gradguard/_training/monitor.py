@@ -22,7 +22,7 @@ from .._report import Finding, Report, check_version
 from .._runtime import delivery
 from .._runtime.alarm import Alarm, Levels
 from .._runtime.faults import PlainFault
-from .._runtime.placement import Placement
+from .._runtime.placement import Placement, expects_accelerator
 from .._runtime.transport import Receive
 from .._runtime.tripwire import trip
 from .._settings import settings
@@ -85,23 +85,31 @@ def _leaves(grads: Any, updates: Any, params: Any) -> list[_Leaf]:
 
 
 @jax.jit
-def _measure(grad: jax.Array, update: jax.Array | None, param: jax.Array | None) -> Any:
+def _measure(grad: jax.Array) -> Any:
+    """A gradient's sums, its norm and its histogram."""
     sums = stats.sums(grad)
     x = (jnp.abs(grad) if jnp.iscomplexobj(grad) else grad).astype(float)
     width = jnp.where(sums.most > sums.least, sums.most / BINS - sums.least / BINS, 1)
     bins = jnp.where(jnp.isfinite(x), jnp.clip(x / width - sums.least / width, 0, BINS - 1), BINS).astype(jnp.int32)
-    ratio = jnp.zeros(())
-    if param is not None:
-        size = stats.norm(param)
-        ratio = jnp.where(size > 0, stats.norm(update) / jnp.where(size > 0, size, 1), 0)
-    return sums, stats.norm(grad), ratio, jnp.zeros(BINS, jnp.int32).at[bins].add(1, mode="drop")
+    return sums, stats.norm(grad), jnp.zeros(BINS, jnp.int32).at[bins].add(1, mode="drop")
 
 
 @jax.jit
-def _apart(due: jax.Array, *leaf: Any) -> Any:
+def _apart(due: jax.Array, grad: jax.Array) -> Any:
     """`_measure` in a branch that is always taken. Otherwise XLA keeps the scratch arrays of all leaves at once."""
-    blank = lambda *leaf: jax.tree.map(jnp.zeros_like, _measure(*leaf))
-    return lax.cond(due, _measure, blank, *leaf)
+    return lax.cond(due, _measure, lambda grad: jax.tree.map(jnp.zeros_like, _measure(grad)), grad)
+
+
+@jax.jit
+def _update_ratio(update: jax.Array | None, param: jax.Array | None) -> jax.Array:
+    if update is None or param is None:
+        return jnp.zeros(())
+    size = stats.norm(param)
+    divisor = jnp.where(size > 0, size, 1)
+    if expects_accelerator():
+        # The careful norm reads the update twice, and so has it stored. This one covers ratios from 1e-19 to 1e19.
+        return jnp.where(size > 0, jnp.sqrt(jnp.sum(jnp.square(jnp.abs(update).astype(float) / divisor))), 0)
+    return jnp.where(size > 0, stats.norm(update) / divisor, 0)
 
 
 class _Trends:
@@ -177,13 +185,14 @@ class _MonitorAlarm(Alarm):
         for dims in reversed(levels):
             if any(dim is not None for dim in dims[2:]):
                 find_leaves = jax.vmap(find_leaves, (list(dims[2:]),))
-        measured = [_measure(*leaf) if due is None else _apart(due, *leaf) for leaf in find_leaves(arrays)]
+        measure = _measure if due is None else functools.partial(_apart, due)
+        measured = [(*measure(grad), _update_ratio(update, param)) for grad, update, param in find_leaves(arrays)]
         # One array for each statistic keeps the callback's operands few.
         data = jnp.max(version), jnp.max(step), jax.tree.map(lambda *xs: jnp.stack(xs), *measured)
         return data, self.outlet.receiver(functools.partial(self._handle, threading.current_thread()), placement)
 
     def _handle(self, thread: threading.Thread, data: Any) -> None:
-        version, step, (sums, norms, ratios, counts) = jax.tree.map(np.asarray, data)
+        version, step, (sums, norms, counts, ratios) = jax.tree.map(np.asarray, data)
         if version > VERSION:
             # A record has no way to the user's thread, but `gg.wait()` raises whatever stops a fault's report.
             refuse: Any = lambda found: check_version("This state", found, VERSION)

@@ -5,7 +5,6 @@ lets any be written, and the monitor wants the updates of a rare step. Holding t
 of the model. An optimizer's arithmetic costs less than that memory and its traffic, so it is repeated.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -54,14 +53,7 @@ class Rehearsal:
 
     def rehearse(self) -> Any:
         """The result, from a run that XLA won't merge with the real one. It has no derivative."""
-        # A barrier gives all its results the mesh axes that any of its operands varies along.
-        alike = defaultdict(list)
-        for i, value in enumerate(self.inputs):
-            alike[jax.typeof(value).manual_axis_type].append(i)
-        inputs = list(self.inputs)
-        for group in alike.values():
-            inputs = substituted(inputs, group, lax.optimization_barrier(lax.stop_gradient([inputs[i] for i in group])))
-        return self.repeater()(inputs)
+        return self.repeater()(compat.barrier(lax.stop_gradient(self.inputs)))
 
     def variables(self) -> Any:
         """The result's pytree, with the program's variables for its arrays."""

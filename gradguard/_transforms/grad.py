@@ -10,7 +10,7 @@ from jax import lax
 from .._diagnose.diagnosis import Options
 from .._diagnose.replay import Subject
 from .._program import compat
-from .._program.calls import Layout, Traced, is_traced
+from .._program.calls import Layout, is_traced
 from .._program.derivative import Argnums, Differentiated, as_loss, as_real_loss, check_function, value_and_grads
 from .._runtime import delivery
 from .._runtime.delivery import OnFault
@@ -19,9 +19,9 @@ from .._runtime.step_fault import Signals
 from .._runtime.tripwire import is_set
 from .._safe import global_norm
 from .._settings import settings
-from .._verify import Code, verify_traced
 from .recording import Recorder, Recording, Staged, wraps
 from .selection import Selection, Selector
+from .spot_check import host_verifier, is_found_wrong, is_left_to_host, is_picked
 from .watch import Watch, Wrapper, beside_debug_nans, failed, status
 
 
@@ -35,23 +35,6 @@ def _signals(loss: Any, grads: list[Any], low: float | None, high: float | None,
 
 
 _compiled_signals = jax.jit(_signals, static_argnums=(2, 3, 4), inline=True)
-
-
-def _spot_check(traced: Traced, indices: Sequence[int], loss: Any, grads: list[Any], share: float) -> Any:
-    """Whether this step is verified and found wrong. With no counter, steps are picked by a hash of their numbers."""
-
-    def wrong() -> Any:
-        return verify_traced(traced, indices, exhaustive=False).code == Code.WRONG
-
-    if share >= 1:
-        return wrong()
-    numbers = jnp.stack([jnp.sum(x).real.astype(jnp.float32) for x in lax.stop_gradient([loss, grads[0]])])
-    key = jax.random.wrap_key_data(lax.bitcast_convert_type(numbers, jnp.uint32), impl="threefry2x32")
-    picked = jax.random.uniform(key) < share
-    if is_traced([picked]):
-        # Under vmap a `cond` would run for every lane at every step. A loop runs only while some lane is picked.
-        return lax.while_loop(lambda s: s[0], lambda s: (jnp.bool_(False), wrong()), (picked, jnp.bool_(False)))[1]
-    return wrong() if picked else jnp.bool_(False)
 
 
 def _check_options(min_norm: Any, max_norm: Any, verify: Any) -> None:
@@ -101,6 +84,8 @@ def checked_value_and_grad(
     wrapper, record = Wrapper(fun, on_fault), Recorder()
     # Steps that pass a threshold have their own run, so that a flood of them can't crowd out a NaN.
     by_norm = None if min_norm is None and max_norm is None else Wrapper(fun, on_fault, "norms", quiet=True)
+    share = min(verify, 1 / verify) if verify else 0
+    by_sample = Wrapper(fun, on_fault, "samples", quiet=True) if 0 < share < 1 else None
 
     def finished(wrt: Differentiated, layout: Layout, outs: Sequence[Any], grads: Sequence[Any]) -> Any:
         value = layout.result(outs, wrt.call.given)
@@ -126,10 +111,10 @@ def checked_value_and_grad(
         measure = _compiled_signals if are_together([outs[0], *grads]) else _signals
         signals = measure(outs[0], grads, min_norm, max_norm, free)
         signals = signals._replace(check=outs.pop() if recording.checks else None)
-        if verify and grads:
+        verifies_on_host = bool(verify and grads) and is_left_to_host(recording, share, on_fault != "status")
+        if verify and grads and not verifies_on_host:
             traced = recording.traced if isinstance(recording, Staged) else wrt.call.trace_anyhow()
-            share = verify if verify < 1 else 1 / verify
-            signals = signals._replace(wrong=_spot_check(traced, wrt.indices(traced), outs[0], grads, share))
+            signals = signals._replace(wrong=is_found_wrong(traced, wrt.indices(traced), outs[0], grads, share))
         names = lambda: (["the loss"], wrt.names)
         if on_fault == "status":
             return finished(wrt, recording.layout, outs, grads), status(signals, names)
@@ -144,6 +129,10 @@ def checked_value_and_grad(
                 continue
             watch = Watch(to, recording, options)
             through, _ = watch.trip(through, flag, seen, recording.values, names, subject, state)
+        if verifies_on_host and by_sample:
+            picked = is_picked(outs[0], grads, share) & ~alarms[0][2]
+            watch = Watch(by_sample, recording, options, confirm_wrong=host_verifier())
+            through, _ = watch.trip(through, picked, Signals(wrong=picked), recording.values, names, subject)
         return finished(wrt, recording.layout, through[: len(outs)], through[len(outs) :])
 
     @wraps(fun)
@@ -151,7 +140,7 @@ def checked_value_and_grad(
         wrt = Differentiated(loss_fun, argnums, args, kwargs, holomorphic, allow_int)
         if not settings.enabled:
             return unchecked(wrt)
-        for each in filter(None, (wrapper, by_norm)):
+        for each in filter(None, (wrapper, by_norm, by_sample)):
             each.channel.raise_pending()
         return watched(wrt, record(wrt.call))
 

@@ -99,7 +99,14 @@ def _all_lanes(
 class Watch:
     """Sets tripwires for one recorded call. It outlives the trace, so it holds no tracer."""
 
-    def __init__(self, wrapper: Wrapper, recording: Recording, options: Options) -> None:
+    def __init__(
+        self,
+        wrapper: Wrapper,
+        recording: Recording,
+        options: Options,
+        confirm_wrong: Callable[[Subject], bool] | None = None,
+    ) -> None:
+        self._confirm_wrong = confirm_wrong
         self.wrapper, self.options, self.layout, self.offset = wrapper, options, recording.layout, recording.offset
         self.exact, self._sent = recording.out_avals is not None, recording.sent
         self._replayer, self._caller, self.names = recording.replayer(), recording.caller(), recording.namer()
@@ -143,6 +150,7 @@ class Watch:
             state=[k for k, i in enumerate(sent) if i in written],
             options=self.options,
             births=self.wrapper.births,
+            confirm_wrong=self._confirm_wrong,
         )
         payload = [*jax.tree.leaves(signals), *(values[i] for i in sent), *extra]
         return trip(through, flag, payload, StepAlarm(self.wrapper.channel, step, signals))

@@ -14,6 +14,9 @@ from support import BAD, GOOD, blames, root_loss
 
 import gradguard as gg
 from gradguard._runtime import faults, runs
+from gradguard._runtime.placement import expects_accelerator
+
+STOPS_BY = 6 if expects_accelerator() else 5  # there the fifth failing step has the next call raise
 
 
 @pytest.mark.parametrize("wrap", [jax.jit, lambda f: f])
@@ -254,7 +257,7 @@ def test_after_a_stop_the_next_fault_is_its_own():
     step = jax.jit(gg.checked_grad(two_roots))
     for scales, line in [(FIRST, "first = "), (SECOND, "second = "), (FIRST, "first = ")]:
         with pytest.raises(Exception, match=line):
-            for _ in range(5):
+            for _ in range(STOPS_BY):
                 step(GOOD, *scales).block_until_ready()
         step(GOOD, *HEALTHY)
 
@@ -266,7 +269,7 @@ def test_the_name_of_a_step_does_not_delay_its_stop():
 
     step = jax.jit(step_while_warm)
     with pytest.raises(Exception, match="jnp.sqrt got"):
-        for _ in range(5):
+        for _ in range(STOPS_BY):
             step(BAD).block_until_ready()
 
 

@@ -20,7 +20,7 @@ from gradguard._diagnose import diagnosis, stages
 from gradguard._program import devices
 from gradguard._program.deadline import OutOfTime
 from gradguard._report import Finding, Frame, Report
-from gradguard._runtime import replay_site, step_alarm
+from gradguard._runtime import replay_site
 from gradguard._runtime.budget import within
 from gradguard._runtime.replay_site import replay_where_it_fits
 from gradguard._transforms.explain import loss_subject
@@ -71,10 +71,8 @@ def fail_in(monkeypatch, name, failures):
     return places
 
 
-def compiled_fault(monkeypatch):
+def compiled_fault():
     """The first finding for a step that failed on DEVICE."""
-    shipment = step_alarm.Shipment
-    monkeypatch.setattr(step_alarm, "Shipment", lambda **fields: shipment(**fields | {"devices": (DEVICE,)}))
     reports = []
     jax.jit(gg.checked_grad(loss, on_fault=reports.append))(jax.device_put(X, DEVICE)).block_until_ready()
     gg.wait()
@@ -124,7 +122,7 @@ def test_without_a_cpu_backend_the_report_says_how_to_get_one(monkeypatch):
         monkeypatch.setattr(module, "host_device", lambda: None)
     monkeypatch.setattr(replay_site, "_room", lambda device: 0)
     places = fail_in(monkeypatch, "_run", {DEVICE: raise_out_of_memory})
-    for finding in compiled_fault(monkeypatch), gg.explain(loss)(jax.device_put(X, DEVICE)).findings[0]:
+    for finding in compiled_fault(), gg.explain(loss)(jax.device_put(X, DEVICE)).findings[0]:
         assert finding.cause.startswith("Not located: the replay ran out of memory")
         assert "JAX_PLATFORMS=cuda,cpu" in finding.cause
     assert places == [DEVICE, DEVICE]
@@ -165,15 +163,15 @@ class TestTwoDevices:
 
     def test_a_compiled_step_is_replayed_on_its_device(self, monkeypatch):
         places = fail_in(monkeypatch, "_run", {})
-        assert compiled_fault(monkeypatch).frames and places == [DEVICE]
+        assert compiled_fault().frames and places == [DEVICE]
 
     def test_a_full_device_is_left_alone(self, monkeypatch, full):
         places = fail_in(monkeypatch, "_run", {})
-        assert compiled_fault(monkeypatch).frames and places == [HOST]
+        assert compiled_fault().frames and places == [HOST]
 
     def test_a_gpu_kernel_on_a_full_device_is_named(self, monkeypatch, full):
         fail_in(monkeypatch, "_run", {HOST: run_gpu_kernel})
-        cause = compiled_fault(monkeypatch).cause
+        cause = compiled_fault().cause
         assert cause.startswith("Not located: the device lacks the memory") and "gpu_only" in cause
 
     @pytest.mark.parametrize("stage", ["_run", "locate", "prove"])

@@ -1,0 +1,92 @@
+"""`verify=` of a checked gradient: a comparison with finite differences, at every step or at some."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .._diagnose.replay import Subject
+from .._program import compat
+from .._program.calls import Traced, is_traced
+from .._program.local import uses_mesh, without_constraints
+from .._program.sites import binders
+from .._runtime.output import warn
+from .._runtime.placement import expects_accelerator
+from .._settings import settings
+from .._verify import Code, verify_traced
+from .recording import Recording, Staged
+
+
+def is_picked(loss: Any, grads: list[Any], share: float) -> Any:
+    """Whether this step is one of the `share` that are verified. With no counter, a hash of its numbers decides."""
+    numbers = jnp.stack([jnp.sum(x).real.astype(jnp.float32) for x in lax.stop_gradient([loss, grads[0]])])
+    key = jax.random.wrap_key_data(lax.bitcast_convert_type(numbers, jnp.uint32), impl="threefry2x32")
+    return jax.random.uniform(key) < share
+
+
+def _is_wrong(traced: Traced, indices: Sequence[int]) -> Any:
+    return verify_traced(traced, indices, exhaustive=False).code == Code.WRONG
+
+
+def is_found_wrong(traced: Traced, indices: Sequence[int], loss: Any, grads: list[Any], share: float) -> Any:
+    """Whether this step is picked and its gradient is wrong, worked out as part of the step."""
+    if share >= 1:
+        return _is_wrong(traced, indices)
+    picked = is_picked(loss, grads, share)
+    if is_traced([picked]):
+        # Under vmap a `cond` would run for every lane at every step. A loop runs only while some lane is picked.
+        once = lambda _: (jnp.bool_(False), _is_wrong(traced, indices))
+        return lax.while_loop(lambda state: state[0], once, (picked, jnp.bool_(False)))[1]
+    return _is_wrong(traced, indices) if picked else jnp.bool_(False)
+
+
+def is_left_to_host(recording: Recording, share: float, has_callback: bool) -> bool:
+    """Whether the steps that are picked are to be sent to the host, and verified from there.
+
+    On an accelerator, a 64-bit run inside the step would reserve its memory in every step, and make each wait.
+    """
+    if share >= 1 or not isinstance(recording, Staged) or not expects_accelerator():
+        return False
+    size = sum(x.size * x.dtype.itemsize for x in (jax.typeof(recording.values[i]) for i in recording.sent))
+    if not has_callback:
+        reason = "on_fault='status' sends nothing to the host"
+    elif not recording.pure or recording.traced.jaxpr.effects:
+        reason = "the loss has side effects"
+    elif jax.process_count() > 1 or compat.manual_axes() or not without_constraints(recording.traced.jaxpr):
+        reason = "the loss runs in several processes, or on manual or explicit mesh axes"
+    elif size > settings.max_host_bytes:
+        reason = "the arguments are above max_host_bytes"
+    else:
+        return True
+    warn(
+        f"verify= runs inside the step, since {reason}. So every step waits for the host, and reserves the memory of a "
+        "64-bit run. To avoid that, call gg.verify_grad now and then instead."
+    )
+    return False
+
+
+def _for_one_device(traced: Traced) -> Traced:
+    """Training goes on meanwhile, and a second program with collectives could deadlock with it."""
+    if not uses_mesh(traced.jaxpr) or (program := without_constraints(traced.jaxpr)) is None:
+        return traced
+    # As a call it holds its own constants, and so has just the same inputs.
+    avals: list[Any] = [var.aval for var in binders(traced.jaxpr)]
+    shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type) for aval in avals]
+    jaxpr, _ = compat.opened(jax.make_jaxpr(jax.jit(lambda *values: program(*values)))(*shapes))
+    return dataclasses.replace(traced, jaxpr=jaxpr)
+
+
+def host_verifier() -> Callable[[Subject], bool]:
+    """A test of whether a step's gradient is wrong. It is compiled once, so all steps must be of the same program."""
+    compiled: list[Callable[..., Any]] = []
+
+    def is_wrong(subject: Subject) -> bool:
+        if not compiled:
+            blank, moving = _for_one_device(subject.traced).on(()), subject.moving
+            compiled.append(jax.jit(lambda values: _is_wrong(blank.on(values), moving)))
+        return bool(compiled[0](subject.traced.values))
+
+    return is_wrong

@@ -1,0 +1,74 @@
+"""Donated Adam steps on 48 MiB of parameters, to be compiled for H100s. `benchmarks/compiled.py` uses them too."""
+
+import h100
+import jax
+import jax.numpy as jnp
+import optax
+
+import gradguard as gg
+
+ADAM = optax.adam(1e-3)
+LAYERS, WIDTH, BATCH = 12, 1024, 64
+PARAMETER_MIB = LAYERS * WIDTH * WIDTH * 4 / 2**20
+
+
+def loss(stack, x, check=lambda x: x):
+    """Each layer's weights are gathered when they are needed, as in fully sharded data parallelism."""
+    for w in stack:
+        x = check(jnp.tanh(x @ jax.lax.with_sharding_constraint(w, jax.NamedSharding(h100.MESH, jax.P()))))
+    return jnp.mean(x**2)
+
+
+def with_checks(stack, x):
+    return loss(stack, x, lambda x: gg.check_range(x, -1, 1))
+
+
+def with_status(*args):
+    (value, grads), status = gg.checked_value_and_grad(loss, on_fault="status")(*args)
+    return (value, status.ok), grads
+
+
+def discard(record):
+    pass
+
+
+PLAIN = jax.value_and_grad(loss)
+# For each form: the value and gradient, and the optimizer.
+PEERS = {
+    "plain JAX": (PLAIN, ADAM),
+    "`clip_by_global_norm`": (PLAIN, optax.chain(optax.clip_by_global_norm(1.0), ADAM)),
+}
+WITHOUT_CALLBACK = {
+    '`on_fault="status"`': (with_status, ADAM),
+    '`guard(on_fault="status")`': (PLAIN, gg.guard(ADAM, on_fault="status")),
+}
+WITH_CALLBACK = {
+    "`checked_value_and_grad`": (gg.checked_value_and_grad(loss), ADAM),
+    "`@checked` on the loss": (jax.value_and_grad(gg.checked(loss)), ADAM),
+    "`verify=1000, max_norm=`": (gg.checked_value_and_grad(loss, verify=1000, max_norm=1e3), ADAM),
+    "`check` in each layer": (jax.value_and_grad(with_checks), ADAM),
+    "`guard(max_norm=, spike=)`": (PLAIN, gg.guard(ADAM, max_norm=1.0, spike=10)),
+    "`monitor`": (PLAIN, gg.monitor(ADAM, discard)),
+    "a check, a guard and a monitor": (gg.checked_value_and_grad(loss), gg.monitor(gg.guard(ADAM), discard)),
+}
+FORMS = PEERS | WITHOUT_CALLBACK | WITH_CALLBACK
+
+
+def cost(form, steps=None):
+    """That of one step, or of a `scan` over several. With more than one device, the parameters are sharded."""
+    value_and_grad, optimizer = FORMS[form]
+
+    def step(carry, x):
+        stack, state = carry
+        value, grads = value_and_grad(stack, x)
+        updates, state = optimizer.update(grads, state, stack)
+        return (optax.apply_updates(stack, updates), state), value
+
+    stack = [jax.ShapeDtypeStruct((WIDTH, WIDTH), jnp.float32)] * LAYERS
+    place = lambda x: h100.array(x.shape, x.dtype, ("data",) if x.ndim == 2 else ())
+    carry = jax.tree.map(place, (stack, jax.eval_shape(optimizer.init, stack)))
+    options = {"donate_argnums": 0, "out_shardings": (jax.tree.map(lambda x: x.sharding, carry), None)}
+    if steps is None:
+        return h100.cost(jax.jit(step, **options), carry, h100.array((BATCH, WIDTH), spec=("data",)))
+    loop = jax.jit(lambda carry, xs: jax.lax.scan(step, carry, xs), **options)
+    return h100.cost(loop, carry, h100.array((steps, BATCH, WIDTH), spec=(None, "data")))
