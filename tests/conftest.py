@@ -1,6 +1,7 @@
 import contextlib
 import os
 
+import jax
 import pytest
 
 import gradguard as gg
@@ -28,3 +29,13 @@ def as_for_users(monkeypatch):
 def settings():
     with contextlib.ExitStack() as stack:
         yield lambda **changes: stack.callback(gg.configure, **gg.configure(**changes))
+
+
+@pytest.fixture
+def as_accelerator(monkeypatch):
+    """A CPU's programs are compiled and stopped as a GPU's are."""
+    monkeypatch.setenv("_GRADGUARD_AS_ACCELERATOR", "1")
+    jax.clear_caches()
+    yield
+    gg.wait()
+    jax.clear_caches()

@@ -1,7 +1,7 @@
 """What a tripwire sends, and the call to the host that it is waiting to make."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,8 @@ class Alarm:
         together: Inside a `shard_map`, whether all shards act as one when any of their flags is set.
         may_raise: Whether the function that receives the data may raise, to stop a loop.
         can_wait: Whether the host can be told later, when the loops and calls around the tripwire have ended.
+        series: The same for alarms of which a loop need only report the one that fails first, such as those of one
+            function's value and gradient. They then share the copies that the loop keeps.
         period: For an alarm that sends records, none of which may be lost: about how many steps lie between two.
             It is 1 if that isn't known. None for a fault, of which a loop need only send the first and a count.
     """
@@ -34,6 +36,7 @@ class Alarm:
     together = False
     may_raise = False
     can_wait = True
+    series: Hashable | None = None
     period: int | None = None
 
     def prepare(self, flag: Any, payload: list[Any], levels: Levels, placement: Placement) -> tuple[Any, Receive]:
@@ -62,6 +65,8 @@ class Route:
         iterations: For records that a loop has collected: the most iterations that they can come from.
         shard_maps: Those that the call has been taken out of, outermost first: the mesh and the axes of each. Its
             arrays have a leading dimension for each of these axes.
+        parts: For the calls of one series while a loop carries them as one: the route of each, and the positions of
+            its count and its arrays among those that are kept.
     """
 
     alarm: Alarm
@@ -69,6 +74,7 @@ class Route:
     prepare: Prepare
     iterations: int | None = None
     shard_maps: tuple[tuple[Any, tuple[Any, ...]], ...] = ()
+    parts: tuple[tuple["Route", list[int]], ...] = ()
 
     def on_shards(self, fun: Callable[..., Any]) -> Callable[..., Any]:
         """`fun`, run on each shard of arrays that were taken out of a `shard_map`, as if they were still inside."""

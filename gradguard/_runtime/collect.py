@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -71,7 +72,36 @@ class _FirstFault(Collector):
             return call.route.on_shards(on_one_shard)(state, call)
 
     def finish(self, state: Pending) -> list[Pending]:
-        return [self.complete(state)]
+        return _separate(self.complete(state))
+
+
+def joined(calls: Sequence[Pending]) -> list[Pending]:
+    """The calls of a loop's body, with those of each series made one. An array that several need is kept once."""
+    series: dict[Hashable, list[Pending]] = defaultdict(list)
+    for call in calls:
+        is_alone = call.route.alarm.series is None or call.route.shard_maps
+        series[call.route if is_alone else call.route.alarm.series].append(call)
+    return [members[0] if len(members) == 1 else _join(members) for members in series.values()]
+
+
+def _join(calls: Sequence[Pending]) -> Pending:
+    arrays = {id(x): x for call in calls for x in (call.count, *call.kept)}
+    position = {key: i for i, key in enumerate(arrays)}
+    parts = tuple((call.route, [position[id(x)] for x in (call.count, *call.kept)]) for call in calls)
+    route = dataclasses.replace(calls[0].route, parts=parts)
+    return Pending(sum(call.count for call in calls), list(arrays.values()), route)
+
+
+def _separate(call: Pending) -> list[Pending]:
+    """The inverse of `_join`, after the loop. The later failures count toward the first call that had failed."""
+    if not call.route.parts:
+        return [call]
+    parts = [(route, [call.kept[i] for i in positions]) for route, positions in call.route.parts]
+    later, calls = call.count - sum(count for _, (count, *_) in parts), []
+    for route, (count, *kept) in parts:
+        calls.append(Pending(jnp.where(count > 0, count + later, 0), kept, route))
+        later = jnp.where(count > 0, 0, later)
+    return calls
 
 
 def _select(condition: jax.Array, if_true: Any, if_false: Any) -> Any:

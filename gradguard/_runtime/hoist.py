@@ -37,7 +37,7 @@ from .._program.sites import CALLS, CONTROL, GATES, LOOPS, REMAT, Body, Site, bo
 from .._settings import settings
 from . import cold_branch, ordering
 from .alarm import Pending, can_call_host, pending_call, with_leading_dimensions
-from .collect import Collector, collector_for
+from .collect import Collector, collector_for, joined
 from .placement import Placement, expects_accelerator, is_accelerator, program_placement
 
 Opened = tuple[list[Any], list[Pending]]  # a sub-program's results, and the calls that it would have made
@@ -165,14 +165,20 @@ class _Traced:
         body: The sub-program.
         program: Where it runs.
         unchanged: The values of its first inputs, which are the same outside.
+        is_loop: Whether it is run again and again.
 
     Attributes:
         calls: The calls that it gives, with types in place of arrays.
     """
 
-    def __init__(self, body: Body, program: Placement, unchanged: Sequence[Any]) -> None:
+    def __init__(self, body: Body, program: Placement, unchanged: Sequence[Any], is_loop: bool) -> None:
         avals = [var.aval for var in body.jaxpr.invars[len(body.jaxpr.invars) - len(body.operands) :]]
-        closed, shapes = jax.make_jaxpr(lambda *args: _run(body, args, program), return_shape=True)(*avals)
+
+        def run(*args: Any) -> Opened:
+            outs, calls = _run(body, args, program._replace(in_loop=program.in_loop or is_loop))
+            return outs, joined(calls) if is_loop else calls
+
+        closed, shapes = jax.make_jaxpr(run, return_shape=True)(*avals)
         self._body, self._tree = Body(*compat.opened(closed), ()), jax.tree.structure(shapes)
         variables = self._body.jaxpr.invars[len(self._body.jaxpr.invars) - len(avals) :]
         outside = {id(var): value for var, value in zip(variables, unchanged)}
@@ -207,7 +213,7 @@ def _cond(eqn: core.JaxprEqn, args: list[Any], program: Placement) -> Opened:
     if platforms := eqn.params.get("branches_platforms"):
         taken = next(i for i, names in enumerate(platforms) if names is None or program.platform in names)
         return _run(bodies(eqn)[taken], operands, program)
-    branches = [_Traced(body, program, operands) for body in bodies(eqn)]
+    branches = [_Traced(body, program, operands, is_loop=False) for body in bodies(eqn)]
 
     def run_branch(taken: _Traced) -> tuple[list[Any], list[list[Pending]]]:
         outs, calls = taken(*operands)
@@ -227,7 +233,7 @@ def _finished(collectors: Sequence[Collector], states: Sequence[Any]) -> list[Pe
 
 def _scan(eqn: core.JaxprEqn, args: list[Any], program: Placement) -> Opened:
     fixed, carried = loop_counts(eqn)
-    body = _Traced(bodies(eqn)[0], program._replace(in_loop=True), args[:fixed])
+    body = _Traced(bodies(eqn)[0], program, args[:fixed], is_loop=True)
     collectors = body.collectors(eqn.params["length"])
 
     def step(loop: tuple[list[Any], list[Any]], xs: list[Any]) -> Any:
@@ -244,7 +250,7 @@ def _scan(eqn: core.JaxprEqn, args: list[Any], program: Placement) -> Opened:
 def _while(eqn: core.JaxprEqn, args: list[Any], program: Placement) -> Opened:
     tested, first = eqn.params["cond_nconsts"], len(args) - len(eqn.outvars)
     step_body, test_body = bodies(eqn)
-    body = _Traced(step_body, program._replace(in_loop=True), args[tested:first])
+    body = _Traced(step_body, program, args[tested:first], is_loop=True)
     collectors = body.collectors(None)
 
     def test(carry: list[Any]) -> Any:

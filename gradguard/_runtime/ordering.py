@@ -21,23 +21,35 @@ from .._program.derivative import substituted
 from .._program.lowering import Lowered
 
 _NEVER_MERGED = frozenset(
-    f"stablehlo.{name}"
-    for name in "case convolution custom_call dot_general optimization_barrier reduce scatter while".split()
+    """stablehlo.all_reduce stablehlo.case stablehlo.convolution stablehlo.custom_call stablehlo.dot_general
+    stablehlo.optimization_barrier stablehlo.reduce stablehlo.reduce_scatter stablehlo.scatter
+    stablehlo.while""".split()
 )
-_ONLY_MOVES = frozenset({"stablehlo.reshape", "stablehlo.transpose"})
+_ONLY_MOVES = frozenset(
+    "sdy.sharding_constraint stablehlo.concatenate stablehlo.reshape stablehlo.slice stablehlo.transpose".split()
+)
 
 
-def _is_never_merged(value: Any, functions: Any) -> bool:
+def _only_widens(op: Any) -> bool:
+    """Whether an operation converts to a wider float, as the gradient of a 16-bit product is converted."""
+    if op.name != "stablehlo.convert":
+        return False
+    old, new = (ir.ShapedType(value.type).element_type for value in (op.operands[0], op.results[0]))
+    return isinstance(old, ir.FloatType) and isinstance(new, ir.FloatType) and old.width < new.width
+
+
+def _is_never_merged(value: Any, ctx: Any) -> bool:
     """Whether a value comes from such an operation, or is a sum of those, as a shared parameter's gradient is."""
+    functions, memory = ctx.module_context.symbol_table, lowering.memory(ctx)
     todo, seen = [value], set()
     while todo:
-        if (value := todo.pop()) in seen:
+        if (value := todo.pop()) in seen or (__name__, value) in memory:
             continue
         seen.add(value)
         if isinstance(value.owner, ir.Block):  # an argument, which the caller may have made in any way
             return False
         op = value.owner.operation
-        if op.name in _ONLY_MOVES or op.name == "stablehlo.add":
+        if op.name in _ONLY_MOVES or op.name == "stablehlo.add" or _only_widens(op):
             todo += op.operands
         elif op.name == "func.call":
             (body,) = functions[ir.FlatSymbolRefAttr(op.attributes["callee"]).value].regions[0].blocks
@@ -48,16 +60,16 @@ def _is_never_merged(value: Any, functions: Any) -> bool:
     return True
 
 
-def _may_wait(x: Lowered, functions: Any) -> bool:
+def _may_wait(x: Lowered, ctx: Any) -> bool:
     dtype = x.aval.dtype
     if not x.aval.size or not (jnp.issubdtype(dtype, jnp.number) or dtype == jnp.bool_):
         return False
-    return not jnp.issubdtype(dtype, jnp.inexact) or _is_never_merged(x.value, functions)  # integers aren't rounded
+    return not jnp.issubdtype(dtype, jnp.inexact) or _is_never_merged(x.value, ctx)  # integers aren't rounded
 
 
 def after(ctx: Any, done: Lowered, values: Sequence[Lowered]) -> list[Lowered]:
     """The values, made to wait for a conditional where that is harmless. `done` is the number of its branch."""
-    waiting = [i for i, x in enumerate(values) if _may_wait(x, ctx.module_context.symbol_table)]
+    waiting = [i for i, x in enumerate(values) if _may_wait(x, ctx)]
     if not waiting:
         return list(values)
     floats = [i for i in waiting if jnp.issubdtype(values[i].aval.dtype, jnp.inexact)]
@@ -71,4 +83,6 @@ def after(ctx: Any, done: Lowered, values: Sequence[Lowered]) -> list[Lowered]:
         keep = lambda x: jnp.where(done >= 0, x, jnp.zeros_like(x))
         return [keep(x) if i in anchors else x for i, x in zip(waiting, arrays)]
 
-    return substituted(values, waiting, lowering.emit(ctx, in_order, done, [values[i] for i in waiting]))
+    passed = lowering.emit(ctx, in_order, done, [values[i] for i in waiting])
+    lowering.memory(ctx).update({(__name__, x.value): True for x in passed})  # they may wait for a later tripwire too
+    return substituted(values, waiting, passed)

@@ -77,11 +77,15 @@ def program_placement(ctx: Any) -> Placement:
     platform, count = lowering.platform(ctx), lowering.device_count(ctx)
     devices = lowering.devices(ctx) or _backend_devices(platform, count)
     if devices:
-        local = tuple(device for device in devices if device.process_index == device.client.process_index())
+        local = _local(devices)
         local_count = len(local)
     else:
         local, local_count = (), min(count, _local_device_count(platform) or count)
     return Placement(True, platform, count, local, local_count, in_loop=lowering.is_in_loop(ctx))
+
+
+def _local(devices: list[Any]) -> tuple[Any, ...]:
+    return tuple(device for device in devices if device.process_index == device.client.process_index())
 
 
 def _backend_devices(platform: str, count: int) -> list[Any]:

@@ -26,6 +26,7 @@ class StepAlarm(Alarm):
 
     def __init__(self, channel: Channel, step: Step, signals: Signals) -> None:
         self.channel, self.step, self.may_raise = channel, step, channel.policy != "warn"
+        self.series = channel
         self._tree = jax.tree.structure(signals)
         self._x64, self._mesh = bool(jax.enable_x64.value), jax.sharding.get_abstract_mesh()
         self._traceback = source.current_traceback()

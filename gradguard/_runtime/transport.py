@@ -158,6 +158,11 @@ def _replicated(x: jax.Array, mesh: Any) -> jax.Array:
     return lax.with_sharding_constraint(x, whole) if mesh.auto_axes else x
 
 
+def _sends_as_it_lies(mesh: Any, placement: Placement) -> bool:
+    """Whether XLA is left to pass each device its shards, as it must be where only XLA knows them. A TPU can't."""
+    return mesh.are_all_axes_auto and placement.platform != "tpu"
+
+
 def send(data: Any, repeats: Any, receive: Receive, placement: Placement, may_raise: bool) -> None:
     """Trace callbacks that hand a pytree to `receive`: once in each process, or in each shard if they act apart."""
     packing = _Packing(data, [size for _, size in placement.axes])
@@ -192,7 +197,7 @@ def send(data: Any, repeats: Any, receive: Receive, placement: Placement, may_ra
         return
     with compat.under_mesh(mesh):
         shared = [_replicated(x, mesh) for x in packing.shared]
-        if packing.bulk and not manual and placement.platform != "tpu":
+        if packing.bulk and _sends_as_it_lies(mesh, placement):
             # A `shard_map` has to be told how each array is split, and a wrong guess moves it between the devices.
             specs = {"in_specs": (), "out_specs": (jax.P(others), jax.P())}
             device, roll_call = on_each_device(lambda: (numbers(zero)[0][None], numbers(zero)[1]), **specs)()

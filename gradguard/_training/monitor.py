@@ -91,7 +91,9 @@ def _measure(grad: jax.Array) -> Any:
     x = (jnp.abs(grad) if jnp.iscomplexobj(grad) else grad).astype(float)
     width = jnp.where(sums.most > sums.least, sums.most / BINS - sums.least / BINS, 1)
     bins = jnp.where(jnp.isfinite(x), jnp.clip(x / width - sums.least / width, 0, BINS - 1), BINS).astype(jnp.int32)
-    return sums, stats.norm(grad), jnp.zeros(BINS, jnp.int32).at[bins].add(1, mode="drop")
+    mesh = jax.typeof(bins).sharding.mesh
+    whole = jax.NamedSharding(mesh, jax.P()) if mesh.explicit_axes else None
+    return sums, stats.norm(grad), jnp.zeros(BINS, jnp.int32).at[bins].add(1, mode="drop", out_sharding=whole)
 
 
 @jax.jit

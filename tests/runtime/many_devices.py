@@ -240,7 +240,8 @@ def test_a_16_bit_constant_inside_shard_map():
     assert blames(error.value.report.findings[0])
 
 
-def test_a_long_scan_stops():
+def test_a_long_scan_stops(settings):
+    settings(report_in_loops=True)  # as on a CPU
     w, x = placed(mesh_of(AxisType.Auto), FAULTY)
     step = lambda w, _: (w - gg.checked_grad(loss)(w, x), None)
     with pytest.raises(jax.errors.JaxRuntimeError, match="stopped this loop|jnp.sqrt got") as stop:

@@ -10,10 +10,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.delivery]
 CPUS = {"JAX_PLATFORMS": "cpu"}
 
 
-def test_eight_devices():
-    run = python(
-        "-m", "pytest", "-q", Path(__file__).with_name("many_devices.py"), cwd=ROOT, JAX_NUM_CPU_DEVICES="8", **CPUS
-    )
+@pytest.mark.parametrize("name", ["many_devices.py", "many_shards.py"])
+def test_eight_devices(name):
+    run = python("-m", "pytest", "-q", Path(__file__).with_name(name), cwd=ROOT, JAX_NUM_CPU_DEVICES="8", **CPUS)
     assert run.returncode == 0, run.stdout[-6000:]
 
 
