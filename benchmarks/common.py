@@ -2,7 +2,6 @@
 
 import os
 import platform
-import statistics
 import subprocess
 import sys
 import time
@@ -31,16 +30,6 @@ def seconds(fun, *args):
     start = time.perf_counter()
     jax.block_until_ready(fun(*args))
     return time.perf_counter() - start
-
-
-def compile_ratio(make_candidate, make_baseline, args, repeats=5):
-    """The median ratio of the times to trace, lower and compile, each from empty caches."""
-
-    def cold(make):
-        jax.clear_caches()
-        return seconds(lambda: jax.jit(make()).lower(*args).compile() and None)
-
-    return statistics.median(cold(make_candidate) / cold(make_baseline) for _ in range(repeats))
 
 
 def apart(file, *arguments, **environment):

@@ -1,45 +1,43 @@
-"""The cost of a healthy step, over plain JAX, beside checkify and jax_debug_nans."""
+"""The cost of a healthy train step over plain JAX's, in time and in compiling, beside checkify and jax_debug_nans."""
 
-import jax
-from common import compile_ratio, table
-from jax.experimental import checkify
-from workloads import WORKLOADS, paired_ratio
+import statistics
+import warnings
+
+from common import table
+from steps import FORMS, PLAIN, STEPS, Loop, compile_seconds, step_ratio
+from workloads import WORKLOADS, many_leaves
 
 import gradguard as gg
 
-FORMS = {
-    "`checked_value_and_grad`": gg.checked_value_and_grad,
-    "`@checked`, then `jax.value_and_grad`": lambda loss: jax.value_and_grad(gg.checked(loss)),
-    '`on_fault="status"`': lambda loss: gg.checked_value_and_grad(loss, on_fault="status"),
-    "`checkify`, float checks": lambda loss: checkify.checkify(jax.value_and_grad(loss), checkify.float_checks),
-}
+COMPILED = ["`checked_value_and_grad`", "`@checked` on the loss", '`on_fault="status"`', "`guard`"]
+PEER = "`checkify`, float checks"
 
 
-def with_debug_nans(step):
-    def call(*args):
-        with jax.debug_nans(True):
-            return step(*args)
+def step_times():
+    rows = [["plain JAX, ms"], *([name] for name in FORMS)]
+    for workload in WORKLOADS.values():
+        loss, args = workload()
+        plain = Loop(PLAIN, loss, args)
+        rows[0].append(statistics.median(plain.seconds() for _ in range(5)) / STEPS * 1e3)
+        for row, form in zip(rows[1:], FORMS.values()):
+            row.append(step_ratio(Loop(form, loss, args), plain, seconds=8))
+    table(f"{STEPS} donated Adam steps, over plain JAX", ["", *WORKLOADS], rows)
 
-    return call
+
+def compile_times():
+    workloads, rows = WORKLOADS | {"1,000 leaves": many_leaves}, [[name] for name in [*COMPILED, PEER]]
+    for name, workload in workloads.items():
+        loss, args = workload()
+        ratios = {form: [] for form in (COMPILED[:2] if name not in WORKLOADS else [*COMPILED, PEER])}
+        for _ in range(5 if name in WORKLOADS else 3):
+            plain = compile_seconds(PLAIN, loss, args)
+            for form, found in ratios.items():
+                found.append(compile_seconds(FORMS[form], loss, args) / plain)
+        for row in rows:
+            row.append(statistics.median(ratios[row[0]]) if row[0] in ratios else "")
+    table("Tracing, lowering and compiling that step, over plain JAX", ["", *workloads], rows)
 
 
-rows = {name: [] for name in [*FORMS, "`checked` around the jitted step", "`jax_debug_nans`"]}
-for workload in WORKLOADS.values():
-    loss, args = workload()
-    plain = jax.jit(jax.value_and_grad(loss))
-    candidates = [jax.jit(form(loss)) for form in FORMS.values()] + [
-        gg.checked(plain),
-        with_debug_nans(jax.jit(jax.value_and_grad(loss))),
-    ]
-    ratios = [paired_ratio(candidate, plain, args, 3) for candidate in candidates]
-    compiles = [
-        compile_ratio(lambda f=form, fun=loss: f(fun), lambda fun=loss: jax.value_and_grad(fun), args, 3)
-        for form in FORMS.values()
-    ]
-    for i, row in enumerate(rows.values()):
-        row.append(f"{ratios[i]:.2f}" + (f" ({compiles[i]:.2f})" if i < len(compiles) else ""))
-table(
-    "Step time, and in brackets compile time, over plain JAX",
-    ["", *WORKLOADS],
-    [[name, *row] for name, row in rows.items()],
-)
+warnings.simplefilter("ignore", gg.GradientWarning)  # the steps repeat one batch, which looks like drift
+step_times()
+compile_times()

@@ -1,5 +1,6 @@
 """Donated Adam steps in each checked form and under the peers, and how to time them against plain JAX."""
 
+import gc
 import statistics
 import time
 
@@ -31,6 +32,17 @@ def with_status(loss):
     def value_and_grad(*args):
         (value, grads), status = gg.checked_value_and_grad(loss, on_fault="status")(*args)
         return (value, status.ok), grads
+
+    return value_and_grad
+
+
+def with_idle_callback(loss):
+    """No check at all: what JAX itself charges a program for being able to call Python."""
+
+    def value_and_grad(*args):
+        value, grads = jax.value_and_grad(loss)(*args)
+        call = lambda: jax.pure_callback(lambda value: value, value, value)
+        return jax.lax.cond(jnp.isnan(value), call, lambda: value), grads
 
     return value_and_grad
 
@@ -78,8 +90,10 @@ FORMS = {
     '`on_fault="status"`': Form(with_status),
     "`checked` around the jitted step": Form(wrap=lambda step: gg.checked(jitted(step))),
     "`guard`": Form(optimizer=lambda: gg.guard(ADAM)),
+    '`guard(on_fault="status")`': Form(optimizer=lambda: gg.guard(ADAM, on_fault="status")),
     "`monitor`": Form(optimizer=lambda: gg.monitor(ADAM, discard)),
     "a check, a guard and a monitor": Form(gg.checked_value_and_grad, lambda: gg.monitor(gg.guard(ADAM), discard)),
+    "any callback, never called": Form(with_idle_callback),
     "optax's `apply_if_finite`": Form(optimizer=lambda: optax.apply_if_finite(ADAM, 25)),
     "`checkify`, float checks": Form(wrap=under_checkify),
     "`jax_debug_nans`": Form(wrap=under_debug_nans),
@@ -117,6 +131,7 @@ def compile_seconds(form, loss, args):
     (params, *batch), (step, optimizer) = args, form.build(loss)
     state = jax.eval_shape(optimizer.init, params)
     jax.clear_caches()
+    gc.collect()
     start = time.perf_counter()
     step.lower(params, state, *batch).compile()
     return time.perf_counter() - start

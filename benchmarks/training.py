@@ -1,4 +1,4 @@
-"""The guard beside optax's protections: on poisoned digits, in time, and in memory over a long run."""
+"""The guard beside optax's protections: on poisoned digits, and in memory over a long run."""
 
 import warnings
 
@@ -8,7 +8,6 @@ import numpy as np
 import optax
 from common import peak_megabytes, table
 from sklearn.datasets import load_digits
-from workloads import WORKLOADS, paired_ratio
 
 import gradguard as gg
 
@@ -57,30 +56,6 @@ def poisoned_digits():
     )
 
 
-def timing():
-    def running(optimizer, loss, params):
-        step, state = stepper(optimizer, loss), [optimizer.init(params)]
-
-        def call(*batch):  # the state moves on, so that the monitor meets its every hundredth step
-            new, state[0] = step(params, state[0], *batch)
-            return new, state[0]
-
-        return call
-
-    forms = {
-        "`apply_if_finite`": optax.apply_if_finite(ADAM, 25),
-        "`gg.guard`": gg.guard(ADAM),
-        "`gg.guard` and `gg.monitor(every=100)`": gg.monitor(gg.guard(ADAM), lambda record: None),
-    }
-    rows = [[name] for name in forms]
-    for workload in WORKLOADS.values():
-        loss, (params, *batch) = workload()
-        plain = running(ADAM, loss, params)
-        for row, optimizer in zip(rows, forms.values()):
-            row.append(paired_ratio(running(optimizer, loss, params), plain, batch, 4))
-    table("A train step with Adam, over one without a guard", ["", *WORKLOADS], rows)
-
-
 def long_run():
     optimizer, params = gg.monitor(gg.guard(optax.adam(1e-6), spike=10), lambda record: None), jnp.ones(1000)
     step, state, peaks = stepper(optimizer, lambda w: jnp.sum(w**2)), optimizer.init(params), []
@@ -95,4 +70,3 @@ def long_run():
 warnings.simplefilter("ignore", gg.GradientWarning)  # the timed steps repeat one update, which looks like drift
 long_run()
 poisoned_digits()
-timing()

@@ -10,6 +10,7 @@ from jax import lax
 from jax.extend import core
 
 from .._program import compat
+from .._program.entries import first_true, take
 from .._program.graph import Graph, Node
 from .._program.interpreter import Interpreter, evaluate
 from .._program.local import PASS_THROUGH, quiet_rule
@@ -35,15 +36,9 @@ def first_failure(flag: Any, payload: Sequence[Any], levels: Sequence[Sequence[i
 
     `levels` gives, for each vmap from the outermost, the mapped axis of each array in the payload.
     """
-    index = (
-        jnp.stack([*jnp.unravel_index(jnp.argmax(flag), flag.shape), 0])[:-1].astype(jnp.int32)
-        if flag.size
-        else jnp.zeros(flag.ndim, jnp.int32)
-    )
+    index = first_true(flag)
     for i, dims in enumerate(levels):
-        payload = [
-            x if d is None else lax.dynamic_index_in_dim(x, index[i], d, keepdims=False) for x, d in zip(payload, dims)
-        ]
+        payload = [x if d is None else take(x, index[i], d) for x, d in zip(payload, dims)]
     return index, list(payload)
 
 
@@ -51,9 +46,13 @@ def at_element(payload: Sequence[Any], shape: Sequence[int], element: Any) -> li
     """Each value at a condition's failing entry. One of another shape gives its least and largest entries."""
 
     def pick(x: Any) -> Any:
-        fits = jnp.ndim(x) <= len(shape) and all(n in (1, m) for n, m in zip(jnp.shape(x)[::-1], shape[::-1]))
+        rank = jnp.ndim(x)
+        fits = rank <= len(shape) and all(n in (1, m) for n, m in zip(jnp.shape(x)[::-1], shape[::-1]))
         if fits and all(shape):
-            return jnp.broadcast_to(x, shape)[tuple(element)]
+            x = jnp.asarray(x)
+            for axis in reversed(range(x.ndim)):  # its axes are the condition's last ones
+                x = take(x, element[axis + len(shape) - rank] if x.shape[axis] > 1 else 0, axis)
+            return x
         return jnp.stack([jnp.min(x.real), jnp.max(x.real)]) if jnp.size(x) else jnp.zeros(0)
 
     return [pick(x) for x in payload]

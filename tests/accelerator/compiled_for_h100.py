@@ -1,6 +1,6 @@
 """What XLA's CUDA compiler makes of a healthy step. `.ci/run` runs this for 1 device and for 8:
 
-H100_COUNT=8 PYTHONPATH=tests/accelerator pytest -p h100 tests/accelerator/compiled_for_h100.py
+H100_COUNT=8 pytest -p h100 tests/accelerator/compiled_for_h100.py
 """
 
 import functools
@@ -70,8 +70,7 @@ def test_sharded_parameters_are_never_whole(kind):
             h100.array((48, 1024, 1024), spec=(None, "data"), mesh=mesh),
             h100.array((64, 1024), spec=("data",), mesh=mesh),
         )
-        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            return h100.cost(jax.jit(step, donate_argnums=0, out_shardings=stack.sharding), stack, x).scratch
+        return h100.cost(jax.jit(step, donate_argnums=0, out_shardings=stack.sharding), stack, x).scratch
 
     one_shard = 192 / h100.COUNT
     assert scratch(gg.checked_grad) <= scratch(jax.grad) + one_shard + 4

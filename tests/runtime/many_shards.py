@@ -173,6 +173,21 @@ def test_a_monitor_and_a_guard_on_sharded_parameters(kind):
     assert sharded.histograms["params"]["counts"] == whole.histograms["params"]["counts"]
 
 
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+@pytest.mark.parametrize("mapped", [False, True])
+def test_a_check_gathers_nothing_to_show_a_value(as_accelerator, kind, mapped):
+    check = lambda x: gg.check(x, x > 0, "positive", x=x, row=x[..., :1], name=jnp.int8(7), odd=x > 1)
+    step = jax.jit(jax.vmap(check) if mapped else check)
+    faulty = (MATRIX + 1).copy()
+    faulty[5, 9], faulty[6, 2] = -0.0, -1
+    with jax.set_mesh(mesh_of(kind, kind)):
+        x = jax.device_put(faulty, P("a"))
+        assert "all-gather" not in step.lower(x).compile().as_text()
+        finding = report_raised_by(lambda: step(x)).findings[0]
+    assert [*finding.batch_index, *finding.details["element"]] == [5, 9]
+    assert finding.details["values"] == {"x": 0, "row": 81, "name": 7, "odd": 0} and "x = -0.0" in finding.cause
+
+
 def test_a_sharded_step_is_verified_on_one_device(as_accelerator):
     mesh, reports = mesh_of(AUTO, AUTO), []
 

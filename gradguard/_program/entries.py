@@ -1,0 +1,47 @@
+"""Finding and reading one entry of an array that may be sharded.
+
+To index along a sharded dimension, or to flatten one, XLA gathers the whole array on every device. A masked reduction
+moves only its result. With a single device, indexing is quicker.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .passive import is_key
+
+
+def _is_at(x: Any, axis: int, position: Any) -> jax.Array:
+    """True at one position along an axis, in a shape that broadcasts to the array's."""
+    shape = [length if d == axis else 1 for d, length in enumerate(x.shape)]
+    return lax.broadcasted_iota(jnp.int32, shape, axis) == position
+
+
+def first_true(flag: Any) -> jax.Array:
+    """The index of the first true entry, with one number for each dimension. All are zero if there is none."""
+    if not flag.size or not flag.ndim:
+        return jnp.zeros(flag.ndim, jnp.int32)
+    if jax.device_count() == 1:
+        return jnp.stack(jnp.unravel_index(jnp.argmax(flag), flag.shape)).astype(jnp.int32)
+    index = []
+    for axis, length in enumerate(flag.shape):
+        along = jnp.any(flag, axis=[d for d in range(flag.ndim) if d != axis])
+        index.append(jnp.min(jnp.where(along, lax.iota(jnp.int32, length), length)) % length)
+        flag = flag & _is_at(flag, axis, index[-1])
+    return jnp.stack(index)
+
+
+def take(x: Any, position: Any, axis: int) -> Any:
+    """`x` at one position along an axis, which is dropped."""
+    if jax.device_count() == 1 or is_key(x) or x.dtype == jax.dtypes.float0:
+        return lax.dynamic_index_in_dim(x, position, axis, keepdims=False)
+    is_there = _is_at(x, axis, position)
+    if x.dtype == jnp.bool_:
+        return jnp.any(x & is_there, axis)
+    if not jnp.issubdtype(x.dtype, jnp.floating) or x.dtype.itemsize not in (2, 4):
+        return jnp.sum(jnp.where(is_there, x, jnp.zeros((), x.dtype)), axis, dtype=x.dtype)
+    # A sum of floats would lose the sign of a zero, and flush the smallest numbers.
+    bits = lax.bitcast_convert_type(x, jnp.uint16 if x.dtype.itemsize == 2 else jnp.uint32)
+    return lax.bitcast_convert_type(jnp.max(jnp.where(is_there, bits, jnp.zeros((), bits.dtype)), axis), x.dtype)
