@@ -25,6 +25,7 @@ nav:
   - Before a run: before.md
   - During a run: during.md
   - Many devices: devices.md
+  - GPUs and TPUs: accelerators.md
   - Command line: cli.md
   - Coming from other tools: migrating.md
   - Limits: limits.md

@@ -1,6 +1,5 @@
 """An optax transformation that skips bad steps."""
 
-import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -8,12 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core
 
 from .._diagnose.invariants import first_failure
 from .._diagnose.words import listed
 from .._program import compat, source
-from .._program.calls import is_array, is_traced, leaf_names
+from .._program.calls import is_traced, leaf_names
 from .._program.graph import is_inexact
 from .._report import Finding, Report, check_version
 from .._runtime import delivery
@@ -27,7 +25,7 @@ from .._runtime.tripwire import trip
 from .._safe import global_norm
 from .._safe.backward import clipping
 from .._settings import settings
-from .rehearsal import Rehearsal, rehearsal_of
+from .inner_step import InnerStep
 
 if TYPE_CHECKING:
     import optax
@@ -131,23 +129,6 @@ def _on_floats(fun: Callable[[Any], Any], tree: Any) -> Any:
     return jax.tree.map(lambda leaf: fun(leaf) if _is_float(leaf) else leaf, tree)
 
 
-def _holds_data(leaf: Any) -> bool:
-    """False for the `float0` gradient of an integer, and for a leaf such as a string, which JAX can't select."""
-    if is_array(leaf):
-        return leaf.dtype != jax.dtypes.float0
-    return isinstance(leaf, int | float | complex)
-
-
-def _zero_if(skip: jax.Array, update: Any) -> Any:
-    return jnp.where(skip, jnp.zeros_like(update), update) if _holds_data(update) else update
-
-
-def _old_if(skipped: jax.Array, old: Any, new: Any) -> jax.Array:
-    """One of two leaves, with the shape and the dtype that the optimizer gave the new one."""
-    old, new = jnp.asarray(old), jnp.asarray(new)
-    return jnp.where(skipped, old if old.dtype == new.dtype else old.astype(new.dtype), new)
-
-
 def _spoiled(grads: Any, updates: Any, new: Any, old: Any) -> jax.Array:
     """Whether anything that the step would leave behind is not finite."""
     import optax
@@ -181,55 +162,6 @@ def _spoiled(grads: Any, updates: Any, new: Any, old: Any) -> jax.Array:
             rest += arrays
     # One pass for each parameter covers its gradient, its update and its moments.
     return any_nonfinite([*([x] for x in rest), *zip(*columns)])
-
-
-class _InnerStep:
-    """The inner optimizer's step, which is looked at before it is taken.
-
-    Attributes:
-        preview: The updates and the new state that it would give.
-    """
-
-    def __init__(self, run: Callable[[], tuple[Any, Any]], old_state: Any) -> None:
-        self._old_state, self._rehearsal = old_state, None
-        rehearsal = rehearsal_of(run)
-        if rehearsal and rehearsal.is_cheap:
-            self._rehearsal, self.preview = rehearsal, rehearsal.rehearse()
-        else:
-            self.preview = rehearsal.perform(rehearsal.inputs) if rehearsal else run()
-
-    def take_unless(self, skip: jax.Array) -> tuple[Any, Any]:
-        """The updates and the new state, or else zeros and the old state.
-
-        Selects, unlike a `cond`, leave XLA to round a healthy update as it would without the guard.
-        """
-        (updates, new_state), settled = self._in_place(self._rehearsal, skip) if self._rehearsal else (self.preview, ())
-        new_leaves, tree = jax.tree.flatten(new_state)
-        kept = [
-            new if i in settled or new is old or not _holds_data(new) else _old_if(skip, old, new)
-            for i, (new, old) in enumerate(zip(new_leaves, tree.flatten_up_to(self._old_state)))
-        ]
-        return jax.tree.map(functools.partial(_zero_if, skip), updates), tree.unflatten(kept)
-
-    def _in_place(self, rehearsal: Rehearsal, skip: jax.Array) -> tuple[Any, set[int]]:
-        """Run the step, and put each old leaf of the state back as soon as the new one is computed.
-
-        The update is then computed from what is stored, so a moment can be overwritten in place. Also gives the
-        positions of the leaves that this has dealt with.
-        """
-        variables, tree = jax.tree.flatten(rehearsal.variables()[1])
-        computed, changes, settled = rehearsal.computed(), {}, set()
-        for i, (var, old) in enumerate(zip(variables, tree.flatten_up_to(self._old_state))):
-            if isinstance(var, core.Var) and var in computed and var not in changes and _has_type(old, var.aval, skip):
-                changes[var] = lambda new, old=old: jnp.where(skip, old, new)
-                settled.add(i)
-        return rehearsal.perform(rehearsal.inputs, changes), settled
-
-
-def _has_type(old: Any, aval: Any, skip: jax.Array) -> bool:
-    """Whether a select between an old leaf and a new one of this type has that very type."""
-    is_same = is_array(old) and _holds_data(old) and jax.typeof(old) == aval
-    return is_same and compat.varying_axes(skip) <= compat.varying_axes(old)
 
 
 def _came_in_bad(grads: Any, spoiled: jax.Array) -> jax.Array:
@@ -300,8 +232,8 @@ def guard(
             clipped = grads if clip is None else _on_floats(clip, grads)
             return inner.update(clipped, state.inner, params, **extra)
 
-        inner_step = _InnerStep(run_inner, state.inner)
-        spoiled = _everywhere(_spoiled(grads, inner_step.preview[0], inner_step.preview[1], state.inner))
+        inner_step = InnerStep(run_inner, state.inner)
+        spoiled = _everywhere(_spoiled(grads, inner_step.updates, inner_step.new_state, state.inner))
         skip = spoiled | spiked
         reason = jnp.select([spoiled & _came_in_bad(grads, spoiled), spoiled, spiked], [1, 2, 3]).astype(jnp.int32)
         count = lambda total, event: total + event.astype(jnp.int32)

@@ -109,3 +109,47 @@ def test_the_stored_state_resumes():
     restore = lambda path, _: jnp.array(*stored.pop(jax.tree_util.keystr(path))[::-1])
     _, state = optimizer.update(params, jax.tree.map_with_path(restore, optimizer.init(params)), params)
     assert not stored and (state.step, state.inner.steps, state.inner.skipped) == (4, 4, 1)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.adamw(0.1),
+        optax.sgd(0.1, 0.9),
+        optax.lamb(0.1),
+        optax.adam(0.1, mu_dtype=jnp.bfloat16),
+        optax.contrib.muon(0.1),
+    ],
+    ids=["adamw", "momentum", "lamb", "16-bit moment", "muon"],
+)
+def test_a_jitted_run_is_that_of_the_plain_optimizer_without_the_bad_batches(optimizer):
+    def run(optimizer, batches):
+        @jax.jit
+        def step(w, state, x):
+            updates, state = optimizer.update(jax.grad(lambda w: jnp.mean(jnp.tanh(x @ w) ** 2))(w), state, w)
+            return optax.apply_updates(w, updates), state
+
+        w = jax.random.normal(jax.random.key(0), (80, 64)) / 9
+        state = optimizer.init(w)
+        for x in batches:
+            w, state = step(w, state, x)
+        return w, state
+
+    first, second = jax.random.normal(jax.random.key(1), (2, 8, 80))
+    w, state = run(gg.guard(optimizer), [first, first * jnp.nan, second])
+    gg.testing.assert_close((w, state.inner), run(optimizer, [first, second]), rtol=1e-5, atol=1e-6)
+    assert (state.skipped, state.nonfinite) == (1, 1)
+
+
+def test_the_inner_optimizer_is_traced_once_and_its_side_effects_run_once():
+    traces, calls = [], []
+
+    def update(updates, state, params=None):
+        traces.append(1)
+        jax.debug.callback(lambda: calls.append(1))
+        return updates, state
+
+    optimizer = gg.monitor(gg.guard(optax.GradientTransformation(lambda params: (), update)))
+    jax.block_until_ready(jax.jit(optimizer.update)(jnp.ones(3), optimizer.init(jnp.ones(3))))
+    jax.effects_barrier()
+    assert traces == calls == [1]

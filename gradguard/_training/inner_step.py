@@ -1,0 +1,83 @@
+"""The step of the optimizer inside a guard: first looked at, and then taken or left."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from .._program import compat
+from .._program.calls import is_array
+from .rehearsal import Rehearsal, rehearsal_of
+
+
+def _holds_data(leaf: Any) -> bool:
+    """False for the `float0` gradient of an integer, and for a leaf such as a string, which JAX can't select."""
+    if is_array(leaf):
+        return leaf.dtype != jax.dtypes.float0
+    return isinstance(leaf, int | float | complex)
+
+
+def _zero_if(skip: jax.Array, update: Any) -> Any:
+    return jnp.where(skip, jnp.zeros_like(update), update) if _holds_data(update) else update
+
+
+def _old_if(skipped: jax.Array, old: Any, new: Any) -> jax.Array:
+    """One of two leaves, with the shape and the dtype that the optimizer gave the new one."""
+    old, new = jnp.asarray(old), jnp.asarray(new)
+    return jnp.where(skipped, old if old.dtype == new.dtype else old.astype(new.dtype), new)
+
+
+class InnerStep:
+    """The inner optimizer's step, which is looked at before it is taken.
+
+    Attributes:
+        updates: Those that it would give.
+        new_state: The state that it would leave.
+    """
+
+    def __init__(self, run: Callable[[], tuple[Any, Any]], old_state: Any) -> None:
+        self._old_state, self._rehearsal = old_state, None
+        rehearsal = rehearsal_of(run)
+        if rehearsal and rehearsal.is_cheap:
+            self._rehearsal = rehearsal
+            self.updates, self.new_state = rehearsal.rehearse()
+        else:
+            self.updates, self.new_state = rehearsal.perform(rehearsal.inputs) if rehearsal else run()
+
+    def take_unless(self, skip: jax.Array) -> tuple[Any, Any]:
+        """The updates and the new state, or else zeros and the old state.
+
+        Selects, unlike a `cond`, leave XLA to round a healthy update as it would without the guard.
+        """
+        updates, new_state, settled = self.updates, self.new_state, set()
+        if self._rehearsal:
+            (updates, new_state), settled = self._in_place(self._rehearsal, skip)
+        new_leaves, tree = jax.tree.flatten(new_state)
+        kept = [
+            new if i in settled or new is old or not _holds_data(new) else _old_if(skip, old, new)
+            for i, (new, old) in enumerate(zip(new_leaves, tree.flatten_up_to(self._old_state)))
+        ]
+        return jax.tree.map(functools.partial(_zero_if, skip), updates), tree.unflatten(kept)
+
+    def _in_place(self, rehearsal: Rehearsal, skip: jax.Array) -> tuple[Any, set[int]]:
+        """Run the step, and put each old leaf of the state back as soon as the new one is computed.
+
+        The update is then computed from what is stored, so a moment can be overwritten in place. Also gives the
+        positions of the leaves that this has dealt with.
+        """
+        variables, tree = jax.tree.flatten(rehearsal.variables()[1])
+        computed, changes, settled = rehearsal.computed(), {}, set()
+        for i, (var, old) in enumerate(zip(variables, tree.flatten_up_to(self._old_state))):
+            if isinstance(var, core.Var) and var in computed and var not in changes and _has_type(old, var.aval, skip):
+                changes[var] = lambda new, old=old: jnp.where(skip, old, new)
+                settled.add(i)
+        return rehearsal.perform(rehearsal.inputs, changes), settled
+
+
+def _has_type(old: Any, aval: Any, skip: jax.Array) -> bool:
+    """Whether a select between an old leaf and a new one of this type has that very type."""
+    is_same = is_array(old) and _holds_data(old) and jax.typeof(old) == aval
+    return is_same and compat.varying_axes(skip) <= compat.varying_axes(old)
