@@ -18,6 +18,8 @@ from jax.interpreters import partial_eval
 
 # On older versions a maximum that is fused into a sum on a CPU turns NaN into its other operand.
 MAX_KEEPS_NAN = jax.__version_info__ >= (0, 12, 1)
+# On older versions the CPU compiler takes barriers out before it fuses operations and places copies.
+KEEPS_BARRIERS = jax.__version_info__ >= (0, 11, 2)
 _JAX = os.path.dirname(jax.__file__) + os.sep
 
 

@@ -4,6 +4,8 @@ To index along a sharded dimension, or to flatten one, XLA gathers the whole arr
 moves only its result. With a single device, indexing is quicker.
 """
 
+import functools
+import operator
 from typing import Any
 
 import jax
@@ -31,6 +33,13 @@ def first_true(flag: Any) -> jax.Array:
         index.append(jnp.min(jnp.where(along, lax.iota(jnp.int32, length), length)) % length)
         flag = flag & _is_at(flag, axis, index[-1])
     return jnp.stack(index)
+
+
+def without_first_true(flag: jax.Array) -> jax.Array:
+    """The same booleans, with the first true one made false."""
+    index = first_true(flag)
+    is_first = functools.reduce(operator.and_, [_is_at(flag, axis, index[axis]) for axis in range(flag.ndim)])
+    return flag & ~is_first
 
 
 def take(x: Any, position: Any, axis: int) -> Any:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .._program import compat
+from .._program.entries import without_first_true
 from .output import warn
 from .placement import Placement, has_backend
 from .transport import Receive, send
@@ -25,6 +26,9 @@ class Alarm:
         message: Set for a user's check, which an enclosing `checked` takes over.
         together: Inside a `shard_map`, whether all shards act as one when any of their flags is set.
         may_raise: Whether the function that receives the data may raise, to stop a loop.
+        stops_loops: Whether a `while_loop` in which it goes on failing should be ended.
+        comes_first: Whether the step goes on to overwrite what it sends, so that its results should wait for it.
+        is_sample: Whether its flag only picks steps to look at. Then no step or lane can stand for another.
         can_wait: Whether the host can be told later, when the loops and calls around the tripwire have ended.
         series: The same for alarms of which a loop need only report the one that fails first, such as those of one
             function's value and gradient. They then share the copies that the loop keeps.
@@ -35,6 +39,9 @@ class Alarm:
     message: str | None = None
     together = False
     may_raise = False
+    stops_loops = False
+    comes_first = False
+    is_sample = False
     can_wait = True
     series: Hashable | None = None
     period: int | None = None
@@ -125,9 +132,19 @@ class Pending:
         """Trace the call, in a branch that is taken only if it is due."""
         route = self.route
 
-        def call(count: Any, kept: list[Any]) -> None:
+        def call_once(count: Any, kept: list[Any]) -> None:
             data, receive = route.prepare(kept)
             send(data, count, receive, route.placement, route.alarm.may_raise)
+
+        def call(count: Any, kept: list[Any]) -> None:
+            if not (route.alarm.is_sample and jnp.ndim(kept[0])):
+                return call_once(count, kept)
+
+            def first_lane(flag: jax.Array) -> jax.Array:
+                call_once(count, [flag, *kept[1:]])
+                return without_first_true(flag)
+
+            lax.while_loop(jnp.any, first_lane, kept[0])
 
         def call_from_shard(count: Any, kept: list[Any]) -> None:
             lax.cond(count > 0, call, lambda *_: None, count, kept)

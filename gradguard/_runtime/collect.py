@@ -15,6 +15,7 @@ from .._program import compat
 from .._program.paired import zeros
 from .alarm import Pending
 from .output import aside, warn
+from .stopping import STOP_AT_IN_LOOP, can_end_while_loop
 from .transport import Receive
 
 # The most that a loop may hold in records. That is about 8,000 of a model with 12 leaves, or 100 of one with 1,000.
@@ -44,6 +45,10 @@ class Collector:
         """The state after an iteration."""
         raise NotImplementedError
 
+    def may_go_on(self, state: Any) -> Any:
+        """False once a `while_loop` should be ended. See `stopping`."""
+        return True
+
     def finish(self, state: Any) -> list[Pending]:
         """The calls to make after the loop."""
         raise NotImplementedError
@@ -70,6 +75,12 @@ class _FirstFault(Collector):
 
         with compat.lenient():
             return call.route.on_shards(on_one_shard)(state, call)
+
+    def may_go_on(self, state: Pending) -> Any:
+        route = self.like.route
+        if not (route.alarm.stops_loops and can_end_while_loop(route.placement)):
+            return True
+        return jnp.all(state.count < STOP_AT_IN_LOOP)
 
     def finish(self, state: Pending) -> list[Pending]:
         return _separate(self.complete(state))
@@ -197,6 +208,10 @@ class _AtOnce(Collector):
 
 def collector_for(like: Pending, complete: Complete, length: int | None) -> Collector:
     """How a loop of this length, or of a length that isn't known, deals with one tripwire in its body."""
+    if like.route.alarm.is_sample:
+        if length is not None:
+            warn("With verify= inside a scan, each iteration waits for the host, so that no picked step is lost.")
+        return _AtOnce(like, complete)
     if like.route.alarm.period is None:
         return _FirstFault(like, complete)
     if length is None:  # the host waits for the test of a `while_loop` anyway

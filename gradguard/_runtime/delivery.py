@@ -31,7 +31,7 @@ from .placement import Placement, has_backend
 from .runs import OnFault as OnFault
 from .runs import Run, describer, explainer
 from .shutdown import fail_at_exit
-from .stopping import fail_if_overdue, must_fail_now
+from .stopping import fail_if_ended_early, fail_if_overdue, must_fail_now
 from .transport import Receive
 from .worker import Worker, in_background
 
@@ -106,7 +106,7 @@ class Channel:
                 around = enclosure.of_wrapper(compiled_in) or (enclosure.on_thread(compiler) if is_waited_for else None)
                 thread = compiler
             if around is not None and around.take(self, fault):
-                return
+                return fail_if_ended_early(self.policy, fault, placement)
             if placement.compiled:
                 self._defer(fault, thread, placement)
             else:
@@ -123,6 +123,7 @@ class Channel:
             raise _end([(self, thread)])[0]
         fail_if_overdue(run, placement)
         run.enqueue(fault)
+        fail_if_ended_early(self.policy, fault, placement)
 
     def _run_on(self, thread: threading.Thread) -> Run:
         if (run := _runs.get((self, thread))) is not None:

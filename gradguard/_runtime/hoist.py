@@ -19,6 +19,7 @@ tripwire is traced for an accelerator. Equations that hold no tripwire go straig
 
 import dataclasses
 import functools
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -250,7 +251,7 @@ def _scan(eqn: core.JaxprEqn, args: list[Any], program: Placement) -> Opened:
 def _while(eqn: core.JaxprEqn, args: list[Any], program: Placement) -> Opened:
     tested, first = eqn.params["cond_nconsts"], len(args) - len(eqn.outvars)
     step_body, test_body = bodies(eqn)
-    body = _Traced(step_body, program, args[tested:first], is_loop=True)
+    body = _Traced(step_body, program._replace(in_while=True), args[tested:first], is_loop=True)
     collectors = body.collectors(None)
 
     def test(carry: list[Any]) -> Any:
@@ -264,7 +265,14 @@ def _while(eqn: core.JaxprEqn, args: list[Any], program: Placement) -> Opened:
         return test(carry), carry, _collected(collectors, states, calls)
 
     start = test(args[first:]), args[first:], [collector.start() for collector in collectors]
-    _, carry, states = lax.while_loop(lambda loop: jnp.any(loop[0]), step, start)
+
+    def goes_on(loop: tuple[Any, list[Any], list[Any]]) -> Any:
+        """A loop that runs until it converges would never end on NaNs, and so would never report them."""
+        going, _, states = loop
+        limits = [collector.may_go_on(state) for collector, state in zip(collectors, states)]
+        return functools.reduce(operator.and_, limits, jnp.any(going))
+
+    _, carry, states = lax.while_loop(goes_on, step, start)
     return carry, _finished(collectors, states)
 
 
@@ -281,7 +289,7 @@ def _hoisting(jax_rule: Callable[..., Any]) -> Callable[..., Any]:
         outs, calls = lowering.emit(ctx, lambda args: _open(eqn, args, program), lowering.operands(ctx, args))
         for call in calls:
             done = cold_branch.emit(ctx, call, shared=True)
-            if call is calls[-1]:
+            if call is calls[-1] and any(each.route.alarm.comes_first for each in calls):
                 outs = ordering.after(ctx, done, outs)
         return [out.value for out in outs]
 

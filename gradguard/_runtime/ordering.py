@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.mlir import ir
 
-from .._program import lowering
+from .._program import compat, lowering
 from .._program.derivative import substituted
 from .._program.lowering import Lowered
 
@@ -40,10 +40,10 @@ def _only_widens(op: Any) -> bool:
 
 def _is_never_merged(value: Any, ctx: Any) -> bool:
     """Whether a value comes from such an operation, or is a sum of those, as a shared parameter's gradient is."""
-    functions, memory = ctx.module_context.symbol_table, lowering.memory(ctx)
+    functions = ctx.module_context.symbol_table
     todo, seen = [value], set()
     while todo:
-        if (value := todo.pop()) in seen or (__name__, value) in memory:
+        if (value := todo.pop()) in seen:
             continue
         seen.add(value)
         if isinstance(value.owner, ir.Block):  # an argument, which the caller may have made in any way
@@ -67,22 +67,26 @@ def _may_wait(x: Lowered, ctx: Any) -> bool:
     return not jnp.issubdtype(dtype, jnp.inexact) or _is_never_merged(x.value, ctx)  # integers aren't rounded
 
 
+def _kept(x: jax.Array, done: jax.Array) -> jax.Array:
+    """`x`, in a way that needs `done`. XLA takes out of a barrier what isn't used after it."""
+    # Zeros would be shared with those that a loop starts from, and take memory. The barrier keeps the select out of the
+    # user's kernels, where it could change which product of a sum is rounded.
+    other = -x if jnp.issubdtype(x.dtype, jnp.inexact) else ~x
+    return lax.optimization_barrier(jnp.where(done >= 0, x, other))
+
+
 def after(ctx: Any, done: Lowered, values: Sequence[Lowered]) -> list[Lowered]:
     """The values, made to wait for a conditional where that is harmless. `done` is the number of its branch."""
     waiting = [i for i, x in enumerate(values) if _may_wait(x, ctx)]
-    if not waiting:
+    if not waiting or not compat.KEEPS_BARRIERS:
         return list(values)
-    floats = [i for i in waiting if jnp.issubdtype(values[i].aval.dtype, jnp.inexact)]
-    smallest = sorted(floats, key=lambda i: values[i].aval.size)[:2]
-    anchors = {*waiting}.difference(floats).union(smallest)
+    # A step may drop a loss or a flag, so the smallest of the arrays keeps `done` in the program too.
+    scalars = [i for i in waiting if values[i].aval.size == 1]
+    arrays = sorted(set(waiting).difference(scalars), key=lambda i: values[i].aval.size)
+    anchors = {*scalars, *arrays[:1]}
 
     def in_order(done: jax.Array, arrays: list[jax.Array]) -> list[jax.Array]:
         done, arrays = lax.optimization_barrier((done, arrays))
-        # XLA takes out of a barrier what isn't used after it. So the flags and the two smallest arrays, of which one
-        # may be a loss that the step drops, go through a select that always keeps them.
-        keep = lambda x: jnp.where(done >= 0, x, jnp.zeros_like(x))
-        return [keep(x) if i in anchors else x for i, x in zip(waiting, arrays)]
+        return [_kept(x, done) if i in anchors else x for i, x in zip(waiting, arrays)]
 
-    passed = lowering.emit(ctx, in_order, done, [values[i] for i in waiting])
-    lowering.memory(ctx).update({(__name__, x.value): True for x in passed})  # they may wait for a later tripwire too
-    return substituted(values, waiting, passed)
+    return substituted(values, waiting, lowering.emit(ctx, in_order, done, [values[i] for i in waiting]))

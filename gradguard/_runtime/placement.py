@@ -19,6 +19,7 @@ class Placement(NamedTuple):
         local_count: How many belong to this process.
         mesh: The abstract mesh around it.
         in_loop: Whether it is in the body of a `scan` or a `while_loop`.
+        in_while: Whether it has been taken out of a `while_loop`.
         hoisted: Whether it calls the host only after the loops and calls around it have ended.
         together: Whether all shards act as one, as they always do where there are no manual axes.
     """
@@ -30,6 +31,7 @@ class Placement(NamedTuple):
     local_count: int = 1
     mesh: Any = None
     in_loop: bool = False
+    in_while: bool = False
     hoisted: bool = False
     together: bool = True
 

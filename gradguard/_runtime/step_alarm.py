@@ -22,11 +22,12 @@ from .transport import Bulk, Receive
 
 
 class StepAlarm(Alarm):
-    together = True
+    together = comes_first = True
 
     def __init__(self, channel: Channel, step: Step, signals: Signals) -> None:
         self.channel, self.step, self.may_raise = channel, step, channel.policy != "warn"
-        self.series = channel
+        self.series, self.is_sample = channel, step.confirm_wrong is not None
+        self.stops_loops = channel.policy == "raise" and step.label is not None
         self._tree = jax.tree.structure(signals)
         self._x64, self._mesh = bool(jax.enable_x64.value), jax.sharding.get_abstract_mesh()
         self._traceback = source.current_traceback()

@@ -8,6 +8,8 @@
   loop might never see the error. There the step is *recalled*: JAX's caches are cleared, so its next call traces the
   checked function again, and that raises. A long `scan` has no next call, so it is made to fail without waiting for
   the report.
+- On an accelerator a loop reports only when it ends. A `while_loop` might never, so it is left after as many failing
+  iterations as stop a `scan` on a CPU, and its step then fails.
 """
 
 import jax
@@ -16,7 +18,7 @@ from .._settings import settings
 from . import output
 from .faults import Fault
 from .placement import Placement
-from .runs import Run
+from .runs import OnFault, Run
 
 STOP_AT = 5  # a loop runs on while its report is written, but not past this failing step
 STOP_AT_IN_LOOP = 1000  # a shorter scan runs to its end, so that its fault can be raised as a GradientError
@@ -52,6 +54,25 @@ def must_fail_now(run: Run, fault: Fault, placement: Placement) -> bool:
     return has_error and can_fail and number > run.recalled_at + MAX_UNDER_WAY
 
 
+def can_end_while_loop(placement: Placement) -> bool:
+    """Whether a `while_loop` that reports only when it ends may be ended early: all shards leave it, and then fail."""
+    return placement.in_while and placement.together and placement.callback_can_raise and not placement.spans_processes
+
+
+def fail_if_ended_early(policy: OnFault, fault: Fault, placement: Placement) -> None:
+    """Spoil the results of a step whose `while_loop` was ended for failing, so that nobody takes them for whole."""
+    is_stopping = policy == "raise" and fault.line is not None and can_end_while_loop(placement)
+    if is_stopping and fault.repeats >= STOP_AT_IN_LOOP:
+        raise _stopped_after(fault.repeats)
+
+
+def _stopped_after(steps: int) -> FloatingPointError:
+    return FloatingPointError(
+        f"gradguard stopped this loop after {steps} failing steps. "
+        "The report follows in the log, and gg.wait() raises it."
+    )
+
+
 def fail_if_overdue(run: Run, placement: Placement) -> None:
     """End a compiled loop that has gone on failing after its recall, and keeps the devices from the replay.
 
@@ -60,7 +81,4 @@ def fail_if_overdue(run: Run, placement: Placement) -> None:
     if run.policy != "raise" or run.recalled_at is None or not (placement.calls_in_loop and placement.together):
         return
     if placement.callback_can_raise and run.steps > run.recalled_at + MAX_UNDER_WAY:
-        raise FloatingPointError(
-            f"gradguard stopped this loop after {run.steps} failing steps. "
-            "The report follows in the log, and gg.wait() raises it."
-        )
+        raise _stopped_after(run.steps)

@@ -36,7 +36,8 @@ def _lower(ctx: Any, *args: Any, count: int, alarm: Alarm, **params: Any) -> Seq
     flag, *payload = operands[count:]
     for call in lowering.emit(ctx, find_calls, flag, payload):
         done = cold_branch.emit(ctx, call, shared=program.on_accelerator and alarm.can_wait)
-        operands = ordering.after(ctx, done, operands[: count + 1])
+        if alarm.comes_first:
+            operands = ordering.after(ctx, done, operands[: count + 1])
     return [x.value for x in operands[: count + 1]]
 
 

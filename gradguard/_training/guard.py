@@ -88,11 +88,11 @@ def as_transformation(optimizer: Any) -> "optax.GradientTransformationExtraArgs"
 
 
 class _SkipAlarm(Alarm):
-    together = True
+    together = comes_first = True
 
     def __init__(self, channel: delivery.Channel, names: list[str]) -> None:
         self.channel, self.names, self._traceback = channel, names, source.current_traceback()
-        self.may_raise = channel.policy != "warn"
+        self.may_raise, self.stops_loops = channel.policy != "warn", channel.policy == "raise"
 
     def prepares_early(self, payload: list[Any], levels: Levels, placement: Placement) -> bool:
         return True  # a flag for each gradient, which the guard has worked out anyway
@@ -169,7 +169,7 @@ def _came_in_bad(grads: Any, spoiled: jax.Array) -> jax.Array:
     is_bad = lambda: _everywhere(marks(_floats(grads)).any)
     if not is_traced([spoiled]):
         return jnp.asarray(is_bad() if spoiled else False)
-    return is_bad() if expects_accelerator() or compat.manual_axes() else lax.cond(spoiled, is_bad, lambda: spoiled)
+    return is_bad() if expects_accelerator() or jax.device_count() > 1 else lax.cond(spoiled, is_bad, lambda: spoiled)
 
 
 def _spike(norms: jax.Array, norm: jax.Array, factor: float | jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -235,7 +235,8 @@ def guard(
         inner_step = InnerStep(run_inner, state.inner)
         spoiled = _everywhere(_spoiled(grads, inner_step.updates, inner_step.new_state, state.inner))
         skip = spoiled | spiked
-        reason = jnp.select([spoiled & _came_in_bad(grads, spoiled), spoiled, spiked], [1, 2, 3]).astype(jnp.int32)
+        came_in = _came_in_bad(grads, spoiled)
+        reason = jnp.where(spoiled, jnp.where(came_in, 1, 2), jnp.where(spiked, 3, 0)).astype(jnp.int32)
         count = lambda total, event: total + event.astype(jnp.int32)
         in_a_row = jnp.where(skip, state.in_a_row + 1, 0)
         if settings.enabled and on_fault != "status":

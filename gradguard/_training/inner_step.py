@@ -69,10 +69,13 @@ class InnerStep:
         positions of the leaves that this has dealt with.
         """
         variables, tree = jax.tree.flatten(rehearsal.variables()[1])
+        # The new value comes first in the select. The order in which a CPU's kernel reads its operands decides which
+        # product of a sum is rounded, and that must be as without the guard.
+        is_taken = ~skip
         computed, changes, settled = rehearsal.computed(), {}, set()
         for i, (var, old) in enumerate(zip(variables, tree.flatten_up_to(self._old_state))):
             if isinstance(var, core.Var) and var in computed and var not in changes and _has_type(old, var.aval, skip):
-                changes[var] = lambda new, old=old: jnp.where(skip, old, new)
+                changes[var] = lambda new, old=old: jnp.where(is_taken, new, old)
                 settled.add(i)
         return rehearsal.perform(rehearsal.inputs, changes), settled
 

@@ -168,7 +168,7 @@ FindLeaves = Callable[[list[Any]], list[_Leaf]]  # gives one lane's leaves from 
 
 
 class _MonitorAlarm(Alarm):
-    together = True
+    together = comes_first = True
 
     def __init__(
         self, grads: dict[Path, jax.Array], like: list[_Leaf], find_leaves: FindLeaves, period: int, recorder: _Recorder

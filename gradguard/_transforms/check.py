@@ -26,7 +26,7 @@ MAX_SHOWN = 6
 
 
 class _CheckAlarm(Alarm):
-    may_raise = True
+    may_raise = stops_loops = True
 
     def __init__(self, message: str, operation: str, labels: Sequence[str]) -> None:
         self.message, self.operation, self.labels = message, operation, labels

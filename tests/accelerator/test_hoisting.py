@@ -291,6 +291,30 @@ def test_sampled_steps_are_verified_from_the_host(factor, kinds):
     assert all(5 <= report.count <= 30 for report in reports)
 
 
+@pytest.mark.filterwarnings("ignore:With verify= inside a scan")
+@pytest.mark.parametrize("over", [jax.vmap, lambda grad: lambda xs: lax.map(grad, xs)], ids=["vmap", "scan"])
+def test_every_picked_lane_or_iteration_is_verified(over):
+    @jax.custom_vjp
+    def square(x):
+        return x**2
+
+    square.defvjp(lambda x: (x**2, x), lambda x, ct: (jnp.where(x < 20, 2, 3) * x * ct,))
+    reports = []
+    jax.jit(over(gg.checked_grad(square, verify=3, on_fault=reports.append)))(jnp.arange(1.0, 50))
+    gg.wait()
+    assert [report.findings[0].kind for report in reports] == ["wrong"]
+
+
+@pytest.mark.parametrize("around", [lambda step: step, gg.checked])
+def test_a_while_loop_that_a_nan_keeps_from_ending_is_stopped(around):
+    descend = lambda x: x - gg.checked_grad(root_loss)(x)
+    solve = around(jax.jit(lambda x: lax.while_loop(lambda x: ~(x.sum() < -1e9), descend, x)))
+    with pytest.raises(Exception, match="stopped this loop after 1000|jnp.sqrt got") as stop:
+        jax.block_until_ready(solve(-GOOD))
+    if not isinstance(stop.value, gg.GradientError):
+        assert blames(report_raised_by(lambda: None).findings[0])
+
+
 def test_verifying_inside_the_step_says_what_it_costs():
     with pytest.warns(gg.GradientWarning, match="verify= runs inside the step"):
         jax.eval_shape(gg.checked_grad(root_loss, verify=4, on_fault="status"), GOOD)

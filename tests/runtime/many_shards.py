@@ -188,6 +188,19 @@ def test_a_check_gathers_nothing_to_show_a_value(as_accelerator, kind, mapped):
     assert finding.details["values"] == {"x": 0, "row": 81, "name": 7, "odd": 0} and "x = -0.0" in finding.cause
 
 
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+def test_seeds_that_are_sharded_over_the_devices(kind):
+    reports = []
+    optimizer, grad = gg.guard(optax.adam(1e-3)), gg.checked_grad(loss, on_fault=reports.append)
+    step = jax.jit(jax.vmap(lambda w, x: optimizer.update(grad(w, x), optimizer.init(w))[1].last_reason))
+    batches = np.stack([BATCHES[0]] * 6 + [FAULTY, BATCHES[0]])
+    with jax.set_mesh(mesh_of(kind, kind)):
+        reasons = np.asarray(step(*jax.device_put((np.stack([W] * 8), batches), P("a"))))
+        gg.wait()
+    assert reasons.tolist() == [0] * 6 + [1, 0]
+    assert blames(reports[0].findings[0]) and reports[0].findings[0].batch_index == [6]
+
+
 def test_a_sharded_step_is_verified_on_one_device(as_accelerator):
     mesh, reports = mesh_of(AUTO, AUTO), []
 

@@ -7,8 +7,10 @@ import optax
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import assert_same
 
 import gradguard as gg
+from gradguard._program import compat
 from gradguard._runtime import detect
 
 # Around the size from which an array is folded: with many divisors, with none, and folded twice.
@@ -46,7 +48,7 @@ def loss(params, x):
     return jnp.mean(jnp.tanh(x @ params["w"] + params["b"]) ** 2)
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="this XLA takes barriers out before it places copies")
+@pytest.mark.skipif(not compat.KEEPS_BARRIERS, reason="this XLA takes barriers out before it places copies")
 @pytest.mark.parametrize(
     ("grad", "optimizer"),
     [
@@ -64,6 +66,28 @@ def test_a_donated_step_copies_no_parameter(grad, optimizer):
     params = {"w": jnp.ones((96, 80)), "b": jnp.ones(80)}
     compiled = jax.jit(step, donate_argnums=(0, 1)).lower(params, optimizer.init(params), jnp.ones((8, 96))).compile()
     assert not re.search(r"= f32\[96,80\]\S* copy\(", compiled.as_text())
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU fuses the two programs differently")
+@pytest.mark.parametrize(
+    ("grad", "optimizer"),
+    [(gg.checked_grad(loss), ADAM), (jax.grad(gg.checked(loss)), ADAM), (jax.grad(loss), gg.monitor(ADAM))],
+)
+def test_adam_rounds_as_it_does_unchecked(grad, optimizer):
+    def run(grad, optimizer):
+        @jax.jit
+        def step(params, state):
+            updates, state = optimizer.update(grad(params, x), state, params)
+            return optax.apply_updates(params, updates), state
+
+        params = {"w": w, "b": w[0]}
+        state = optimizer.init(params)
+        for _ in range(4):
+            params, state = step(params, state)
+        return params
+
+    w, x = jax.random.normal(jax.random.key(0), (2, 96, 96)) / 8
+    assert_same(run(grad, optimizer), run(jax.grad(loss), ADAM))
 
 
 def test_waiting_for_the_check_does_not_change_how_a_step_rounds():

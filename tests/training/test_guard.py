@@ -137,7 +137,10 @@ def test_a_jitted_run_is_that_of_the_plain_optimizer_without_the_bad_batches(opt
 
     first, second = jax.random.normal(jax.random.key(1), (2, 8, 80))
     w, state = run(gg.guard(optimizer), [first, first * jnp.nan, second])
-    gg.testing.assert_close((w, state.inner), run(optimizer, [first, second]), rtol=1e-5, atol=1e-6)
+    plain = run(optimizer, [first, second])
+    gg.testing.assert_close((w, state.inner), plain, rtol=1e-5, atol=1e-6)
+    if jax.default_backend() == "cpu":  # a GPU fuses the two programs differently
+        assert_same((w, state.inner), plain)
     assert (state.skipped, state.nonfinite) == (1, 1)
 
 
