@@ -151,7 +151,7 @@ def _blame(
     ]
     perturbed = [i for i in perturbed if i >= eqn.params["num_consts"]]
     key = (
-        site.frames[:1] and site.frames[0],
+        tuple(site.frames[:1]),
         compat.rule_definition(eqn),
         tuple(perturbed),
         tuple(str(graph.avals[s]) for s in node.ins),

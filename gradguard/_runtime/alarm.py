@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from .._program import compat
@@ -134,7 +135,9 @@ class Pending:
 
         def call_once(count: Any, kept: list[Any]) -> None:
             data, receive = route.prepare(kept)
-            send(data, count, receive, route.placement, route.alarm.may_raise)
+            send(
+                data, count if route.placement.hoisted else np.int32(1), receive, route.placement, route.alarm.may_raise
+            )
 
         def call(count: Any, kept: list[Any]) -> None:
             if not (route.alarm.is_sample and jnp.ndim(kept[0])):

@@ -22,6 +22,7 @@ from .placement import expects_accelerator
 FEW = 4096
 # XLA's CPU compiler turns a reduction over more entries than this into windows, which it doesn't vectorise.
 MAX_ROWS = 32
+ONE_KERNEL = MAX_ROWS**3  # this many booleans make a cube, which it reduces whole
 
 
 def _is_bad(x: jax.Array, may_be_infinite: bool = False) -> jax.Array:
@@ -59,13 +60,26 @@ def _folded(bad: jax.Array) -> jax.Array:
     """
     if not _may_reshape(bad) or expects_accelerator():
         return jnp.any(bad)[None]
-    bad = _flat(bad)
-    while bad.size >= FEW:
+    bad, is_folded = _flat(bad), False
+    while bad.size > ONE_KERNEL or (bad.size >= FEW and not is_folded):
         rows = max(count for count in range(1, MAX_ROWS + 1) if bad.size % count == 0)
         if rows == 1:
             return jnp.any(bad)[None]
         bad = lax.optimization_barrier(jnp.any(bad.reshape(rows, -1), axis=0))  # or XLA makes one reduction of them
+        is_folded = True
     return bad
+
+
+def _joined(pieces: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    """Vectors of booleans end to end, perhaps with false ones after them, and whether any is set."""
+    size = sum(piece.size for piece in pieces)
+    if not all(map(_may_reshape, pieces)) or expects_accelerator() or size <= MAX_ROWS:
+        bits = lax.concatenate(pieces, 0)
+        return bits, jnp.any(bits)
+    bits = lax.concatenate([*pieces, jnp.zeros(-size % MAX_ROWS**2, bool)], 0)
+    if size > ONE_KERNEL:
+        return bits, jnp.any(_folded(bits))
+    return bits, jnp.any(lax.optimization_barrier(bits.reshape(-1, MAX_ROWS, MAX_ROWS)))
 
 
 @functools.partial(jax.jit, static_argnums=1, inline=True)  # so it is traced once for each shape
@@ -85,7 +99,7 @@ def any_nonfinite(groups: Sequence[Sequence[Any]]) -> jax.Array:
 
     That suits arrays which are computed from each other, and needn't be stored at all.
     """
-    return jnp.any(lax.concatenate([_joint_bits(list(group)) for group in groups], 0)) if groups else jnp.bool_(False)
+    return _joined([_joint_bits(list(group)) for group in groups])[1] if groups else jnp.bool_(False)
 
 
 @jax.tree_util.register_dataclass
@@ -97,7 +111,7 @@ class Marks:
     host, after a fault.
 
     Attributes:
-        any: Whether any array does.
+        any: Whether any array does. It is None in marks that are `for_sending`.
         bits: Along the last axis, some for each array. It is marked if one of its own is set.
         spans: For each array, the start and the end of its bits.
     """
@@ -108,6 +122,10 @@ class Marks:
 
     def __iter__(self) -> Iterator[Any]:
         return (self.bits[..., start:end].any(axis=-1) for start, end in self.spans)
+
+    def for_sending(self) -> "Marks":
+        """Without what the host can work out, since each operand of a callback is a kernel to compile."""
+        return Marks(None, self.bits, self.spans)
 
 
 NO_MARKS = Marks(np.False_, np.zeros(0, bool), ())
@@ -129,8 +147,8 @@ def _marks(arrays: Sequence[Any], may_be_infinite: tuple[bool, ...]) -> Marks:
         lengths |= {i: x.size for i, x in members.items()}
 
     ends = dict(zip(lengths, itertools.accumulate(lengths.values())))
-    bits = lax.concatenate(pieces, 0)
-    return Marks(jnp.any(bits), bits, tuple((ends[i] - lengths[i], ends[i]) for i in range(len(arrays))))
+    bits, is_any = _joined(pieces)
+    return Marks(is_any, bits, tuple((ends[i] - lengths[i], ends[i]) for i in range(len(arrays))))
 
 
 @functools.partial(jax.jit, static_argnums=1)

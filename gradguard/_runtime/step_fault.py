@@ -178,7 +178,7 @@ class StepFault(Fault):
                 "nonfinite", "", title=title("NaN or Inf", bad_outputs, bad, loss), leaves=bad or bad_outputs
             )
             finding.details["in_value"] = bool(bad_outputs)
-            failing = np.asarray((signals.outputs if bad_outputs else signals.gradients).any)
+            failing = (signals.outputs if bad_outputs else signals.gradients).bits.any(axis=-1)
             if axes and not failing.all():
                 finding.details["shard"] = {str(axis): int(i) for (axis, _), i in zip(axes, np.argwhere(failing)[0])}
             return [*found, finding]

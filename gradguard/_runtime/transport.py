@@ -166,7 +166,7 @@ def _sends_as_it_lies(mesh: Any, placement: Placement) -> bool:
 def send(data: Any, repeats: Any, receive: Receive, placement: Placement, may_raise: bool) -> None:
     """Trace callbacks that hand a pytree to `receive`: once in each process, or in each shard if they act apart."""
     packing = _Packing(data, [size for _, size in placement.axes])
-    inbox, zero = _Inbox(packing, receive, placement), jnp.int32(0)
+    inbox, zero = _Inbox(packing, receive, placement), np.int32(0)
     if placement.devices == 1:
         pieces = [Piece(x, []) for x in packing.bulk]
         call_host(inbox, _Call(zero, zero, zero, repeats, packing.shared, pieces), placement.platform)

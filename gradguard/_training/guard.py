@@ -111,7 +111,7 @@ class _SkipAlarm(Alarm):
             fields = {"title": f"{int(count)} steps in a row were skipped", "leaves": leaves, "batch_index": lanes}
             return Report([Finding("skipped", cause, fix, frames=frames, **fields)])
 
-        data = version, lane, count, reason, marks(grads)
+        data = version, lane, count, reason, marks(grads).for_sending()
         line = "gradguard: a fault in the optimizer's guard." if placement.compiled else None
         return data, self.channel.receiver(lambda thunk: PlainFault(line, thunk, describe), placement)
 

@@ -152,6 +152,7 @@ class Watch:
             births=self.wrapper.births,
             confirm_wrong=self._confirm_wrong,
         )
+        signals = signals._replace(outputs=signals.outputs.for_sending(), gradients=signals.gradients.for_sending())
         payload = [*jax.tree.leaves(signals), *(values[i] for i in sent), *extra]
         return trip(through, flag, payload, StepAlarm(self.wrapper.channel, step, signals))
 
