@@ -177,7 +177,7 @@ def send(data: Any, repeats: Any, receive: Receive, placement: Placement, may_ra
     others = tuple(axis for axis in mesh.axis_names if axis not in manual)
     shard = lax.axis_index(manual) if manual else zero
 
-    def numbers(shard: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def numbers(shard: Any) -> tuple[Any, Any]:
         """A device's number and the roll call, inside a `shard_map` over the other axes."""
         device = lax.axis_index(others) if others else zero
         if not placement.together:
@@ -187,7 +187,7 @@ def send(data: Any, repeats: Any, receive: Receive, placement: Placement, may_ra
             return device, zero
         return device, _roll_call(others or manual) + (_roll_call(manual) if others and manual else 0)
 
-    def from_each_device(shard: jax.Array, repeats: Any, shared: list[Any], pieces: list[Piece]) -> None:
+    def from_each_device(shard: Any, repeats: Any, shared: list[Any], pieces: list[Piece]) -> None:
         device, roll_call = numbers(shard)
         call_host(inbox, _Call(device, shard, roll_call, repeats, shared, pieces), placement.platform)
 

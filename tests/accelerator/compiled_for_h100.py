@@ -38,7 +38,8 @@ def test_no_parameter_is_copied(form):
 @pytest.mark.parametrize("form", ["`@checked` on the loss", "`check` in each layer", "`monitor`"])
 def test_a_loop_waits_only_at_its_end(form):
     assert cost(form, 100)[:2] == (1, 0)
-    assert cost(form, 100).scratch <= SLACK * cost(CLIPPED, 100).scratch
+    # It may keep one copy of the parameters, which are those of its first failing iteration.
+    assert cost(form, 100).scratch <= cost("plain JAX", 100).scratch + adam_steps.PARAMETER_MIB + 1
 
 
 @one_device
