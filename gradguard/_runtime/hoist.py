@@ -113,6 +113,8 @@ def calls_of_tripwire(flag: Any, payload: Sequence[Any], program: Placement, **p
     if not jnp.size(flag) or not can_call_host(alarm, program):
         return []
     placement = program.around_here(alarm.together, params["in_loop"])
+    if alarm.message is not None and params["levels"]:
+        placement = placement._replace(in_while=False)  # a check may fail only in lanes that are discarded
     restore = lambda payload: params["keys"].wrap([compat.summed(x) for x in payload])
     return [pending_call(alarm, flag, list(payload), restore, params["levels"], placement)]
 

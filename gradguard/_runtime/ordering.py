@@ -51,8 +51,8 @@ def _is_never_merged(value: Any, ctx: Any) -> bool:
         op = value.owner.operation
         if op.name in _ONLY_MOVES or op.name == "stablehlo.add" or _only_widens(op):
             todo += op.operands
-        elif op.name == "func.call":
-            (body,) = functions[ir.FlatSymbolRefAttr(op.attributes["callee"]).value].regions[0].blocks
+        elif op.name == "func.call" and (callee := ir.FlatSymbolRefAttr(op.attributes["callee"]).value) in functions:
+            (body,) = functions[callee].regions[0].blocks
             returned = body.operations[len(body.operations) - 1].operands
             todo.append(returned[ir.OpResult(value).result_number])
         elif op.name not in _NEVER_MERGED:

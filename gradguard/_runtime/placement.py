@@ -19,7 +19,7 @@ class Placement(NamedTuple):
         local_count: How many belong to this process.
         mesh: The abstract mesh around it.
         in_loop: Whether it is in the body of a `scan` or a `while_loop`.
-        in_while: Whether it has been taken out of a `while_loop`.
+        in_while: Whether it has been taken out of a `while_loop` that its failures may end.
         hoisted: Whether it calls the host only after the loops and calls around it have ended.
         together: Whether all shards act as one, as they always do where there are no manual axes.
     """

@@ -315,6 +315,11 @@ def test_a_while_loop_that_a_nan_keeps_from_ending_is_stopped(around):
         assert blames(report_raised_by(lambda: None).findings[0])
 
 
+def test_lanes_that_have_finished_do_not_end_a_while_loop():
+    count_down = lambda x: lax.while_loop(lambda x: x > 0, lambda x: positive(x) - 1, x)
+    assert gg.checked(jax.jit(jax.vmap(count_down)))(jnp.array([1.0, 1500.0])).tolist() == [0, 0]
+
+
 def test_verifying_inside_the_step_says_what_it_costs():
     with pytest.warns(gg.GradientWarning, match="verify= runs inside the step"):
         jax.eval_shape(gg.checked_grad(root_loss, verify=4, on_fault="status"), GOOD)
