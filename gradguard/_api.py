@@ -1,11 +1,11 @@
 """The public names."""
 
 from ._audit import Setup, Sweep, audit, sweep
-from ._diagnose.stats import tree_stats
 from ._report import Finding, GradientError, GradientWarning, Report
 from ._runtime.capture import load_capture
 from ._runtime.delivery import wait
 from ._runtime.detect import Status
+from ._runtime.stats import tree_stats
 from ._safe import (
     clip_gradient,
     safe_arccos,

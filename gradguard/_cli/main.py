@@ -54,8 +54,8 @@ def _capture_report(path: Path) -> Report:
     """A capture's report, with the statistics of its arguments."""
     import jax
 
-    from .._diagnose.stats import tree_stats
     from .._runtime.capture import load_capture
+    from .._runtime.stats import tree_stats
 
     def measurable(leaf: Any) -> Any:
         """A Python integer, such as a seed, may be too long for a JAX array."""

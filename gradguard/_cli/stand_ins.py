@@ -13,8 +13,8 @@ from typing import Any
 
 from .._program import compat
 from .._program.calls import Layout
+from .._program.finiteness import FINITE
 from .._program.graph import is_inexact
-from .._program.tape import FINITE
 from .._report import Report
 from .._transforms.checked import watched_outputs, watching
 from .._transforms.recording import wraps

@@ -13,11 +13,12 @@ import jax.numpy as jnp
 
 from .._program.derivative import present
 from .._program.devices import uncommitted
+from .._program.finiteness import of_entries as grades
+from .._program.finiteness import to_host, worst
 from .._program.graph import is_inexact
 from .._program.interpreter import Interpreter
 from .._program.local import quiet_rule
 from .._program.sites import MOVES, Site, bodies
-from .._program.tape import FINITE, grades, to_host, worst
 from .invariants import is_check
 from .replay import Replay, Subject, on_automatic_mesh
 
@@ -31,9 +32,9 @@ def _is_watched(site: Site) -> bool:
 
 
 def _worst_of(values: Sequence[Any]) -> jax.Array:
-    found = jnp.int8(FINITE)
+    found = jnp.int8(0)
     for value in filter(is_inexact, values):
-        found = jnp.maximum(found, jnp.max(grades(value, jnp), initial=FINITE))
+        found = jnp.maximum(found, jnp.max(grades(value, jnp), initial=0))
     return found
 
 

@@ -14,10 +14,10 @@ from jax.extend import core
 
 from .._program.bounded import Runaway
 from .._program.calls import lower
+from .._program.finiteness import to_host
 from .._program.graph import is_inexact
 from .._program.interpreter import Interpreter, Rule
 from .._program.sites import Site
-from .._program.tape import to_host
 from .._report import Finding, number, show
 from .replay import Experiment, Run
 from .words import at, listed

@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._program.finiteness import FINITE
 from .._program.graph import Graph, Node
 from .._program.interpreter import Interpreter
 from .._program.local import SHARD_SCOPE
 from .._program.sites import Site
-from .._program.tape import FINITE
 from .._report import Frame
 from .replay import Replay
 from .walk import Spot

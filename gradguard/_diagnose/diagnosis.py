@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .._program.deadline import OutOfTime, begin_stage
-from .._program.tape import to_host
+from .._program.finiteness import to_host
 from .._report import Finding, Report
 from . import tables
 from .cancelled import Cancellation

@@ -12,12 +12,12 @@ from jax import lax
 from .._program import compat
 from .._program.calls import Traced
 from .._program.deadline import check_deadline
+from .._program.finiteness import to_host
 from .._program.graph import Graph, Node, is_inexact
 from .._program.interpreter import Interpreter
 from .._program.local import quiet_rule
 from .._program.sites import CUSTOM, SEALED, Site
-from .._program.tape import to_host
-from . import stats
+from .._runtime import stats
 
 MAX_POINTS = 256
 MAX_COMPILED = 200  # taps; a larger model repeats its shapes, and runs sooner op by op

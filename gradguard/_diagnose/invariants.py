@@ -10,17 +10,15 @@ from jax import lax
 from jax.extend import core
 
 from .._program import compat
-from .._program.entries import first_true, take
+from .._program.entries import first_failure, take
 from .._program.graph import Graph, Node
 from .._program.interpreter import Interpreter, evaluate
-from .._program.local import PASS_THROUGH, quiet_rule
+from .._program.local import TRIPWIRE, quiet_rule
 from .._program.sites import LOOPS, MOVES, SEALED, Path, Site, all_sites
 from .._report import Finding, Frame, number, show
 from .context import vmap_levels
 from .replay import Replay, Subject
 from .words import at
-
-TRIPWIRE = PASS_THROUGH + "tripwire"
 
 
 def is_check(site: Site) -> bool:
@@ -29,17 +27,6 @@ def is_check(site: Site) -> bool:
 
 def has_checks(jaxpr: core.Jaxpr) -> bool:
     return any(is_check(site) and not any(s.name in SEALED for s in site.lineage) for site in all_sites(jaxpr))
-
-
-def first_failure(flag: Any, payload: Sequence[Any], levels: Sequence[Sequence[int | None]]) -> tuple[Any, list[Any]]:
-    """The index of a flag's first true entry, lanes first, and the payload in those lanes.
-
-    `levels` gives, for each vmap from the outermost, the mapped axis of each array in the payload.
-    """
-    index = first_true(flag)
-    for i, dims in enumerate(levels):
-        payload = [x if d is None else take(x, index[i], d) for x, d in zip(payload, dims)]
-    return index, list(payload)
 
 
 def at_element(payload: Sequence[Any], shape: Sequence[int], element: Any) -> list[Any]:

@@ -10,10 +10,10 @@ from jax import lax
 
 from .._program.bounded import Rerun
 from .._program.deadline import check_deadline
+from .._program.finiteness import of_entries as grades
 from .._program.graph import is_inexact
 from .._program.interpreter import masked_update
 from .._program.sites import Body, Site, all_sites, bodies, loop_counts
-from .._program.tape import grades
 
 _FOREVER = 2**31 - 1
 

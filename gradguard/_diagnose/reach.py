@@ -12,11 +12,11 @@ import numpy as np
 
 from .._program.deadline import check_deadline
 from .._program.derivative import substituted
+from .._program.finiteness import to_host
 from .._program.graph import is_inexact
 from .._program.interpreter import Interpreter
 from .._program.local import quiet_rule
 from .._program.sites import Site
-from .._program.tape import to_host
 from .flow import MAX_COMPILED, Flow
 
 

@@ -20,10 +20,11 @@ from .._program.callbacks import with_gated_callbacks
 from .._program.calls import Traced, lower
 from .._program.derivative import present, pull_back, value_and_grads, with_gaps
 from .._program.devices import uncommitted
+from .._program.finiteness import FINITE, INF, to_host, worst
 from .._program.graph import Graph, is_inexact
 from .._program.interpreter import Choose, Interpreter, Rule, may_run_user_code
 from .._program.sites import CONTROL, CUSTOM, Site, all_sites, binders
-from .._program.tape import FINITE, INF, Plan, Tape, to_host, worst
+from .._program.tape import Plan, Tape
 from .._report import Frame
 
 HEAVY_BYTES = 256 << 20

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._program import compat
+from .._program.finiteness import FINITE, to_host
 from .._program.graph import Node, is_inexact
 from .._program.sites import CONTROL, ELEMENTWISE, MOVES, PRODUCTS
-from .._program.tape import FINITE, Tape, to_host
+from .._program.tape import Tape
 
 Sources = dict[int, np.ndarray]  # by operand position
 

@@ -7,9 +7,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from .._program.tape import to_host
+from .._program.finiteness import to_host
 from .._report import Chart, Table, number
-from . import stats
+from .._runtime import stats
 from .flow import Flow, function_of
 from .replay import Subject
 

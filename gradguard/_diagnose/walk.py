@@ -12,9 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._program.deadline import check_deadline
+from .._program.finiteness import FINITE, INF, NAN, to_host
+from .._program.finiteness import of_entries as grades
 from .._program.graph import Graph, Node
 from .._program.sites import CONTROL, ELEMENTWISE, LOOPS, Site, bodies, loop_counts
-from .._program.tape import FINITE, INF, NAN, Plan, Tape, grades, to_host
+from .._program.tape import Plan, Tape
 from .causes import is_direct
 from .loops import Loop, State
 from .sources import Sources, sources, trigger

@@ -1,20 +1,11 @@
 """Phrases that findings share."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from .._program.sites import Site
 from .._report import Finding
-
-
-def listed(names: Sequence[str], most: int = 3) -> str:
-    if len(names) > most:
-        return f"{', '.join(names[: most - 1])} and {len(names) - most + 1} more"
-    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
-
-
-def at(element: Sequence[int]) -> str:
-    return f" at {list(element)}" if element else ""
+from .._report.phrases import at as at
+from .._report.phrases import listed as listed
 
 
 def named(site: Site) -> str:

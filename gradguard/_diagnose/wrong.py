@@ -149,7 +149,7 @@ def _blame(
         for i, slot in enumerate(node.ins)
         if slot in moving and is_inexact(graph.avals[slot]) and graph.avals[slot].size
     ]
-    perturbed = [i for i in perturbed if i >= eqn.params["num_consts"]]
+    perturbed = [i for i in perturbed if i >= compat.custom_closed_over(eqn)]
     key = (
         tuple(site.frames[:1]),
         compat.rule_definition(eqn),

@@ -239,6 +239,11 @@ def under_mesh(mesh: Any) -> contextlib.AbstractContextManager[Any]:
     return jax.sharding.use_abstract_mesh(mesh)
 
 
+def custom_closed_over(eqn: core.JaxprEqn) -> int:
+    """How many of a custom call's first operands are values that its function closes over. No rule covers those."""
+    return eqn.params["num_consts"]
+
+
 def custom_argument(eqn: core.JaxprEqn, position: int) -> str:
     """The name of the parameter of a custom function that an operand stands for, as far as JAX still knows it."""
     position -= eqn.params["num_consts"]

@@ -6,6 +6,7 @@ moves only its result. With a single device, indexing is quicker.
 
 import functools
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -54,3 +55,14 @@ def take(x: Any, position: Any, axis: int) -> Any:
     # A sum of floats would lose the sign of a zero, and flush the smallest numbers.
     bits = lax.bitcast_convert_type(x, jnp.uint16 if x.dtype.itemsize == 2 else jnp.uint32)
     return lax.bitcast_convert_type(jnp.max(jnp.where(is_there, bits, jnp.zeros((), bits.dtype)), axis), x.dtype)
+
+
+def first_failure(flag: Any, payload: Sequence[Any], levels: Sequence[Sequence[int | None]]) -> tuple[Any, list[Any]]:
+    """The index of a flag's first true entry, lanes first, and the payload in those lanes.
+
+    `levels` gives, for each vmap from the outermost, the mapped axis of each array in the payload.
+    """
+    index = first_true(flag)
+    for i, dims in enumerate(levels):
+        payload = [x if d is None else take(x, index[i], d) for x, d in zip(payload, dims)]
+    return index, list(payload)

@@ -16,6 +16,7 @@ from .sites import GATES, SEALED, Site, all_sites, bodies
 
 SHARD_SCOPE = "gradguard_shard:"
 PASS_THROUGH = "gradguard_"  # primitives with this prefix only observe: their first operands are their results
+TRIPWIRE = PASS_THROUGH + "tripwire"
 COLLECTIVES = frozenset(
     """all_gather all_gather_invariant all_to_all axis_index pmax pmin ppermute psum psum_invariant pvary
     reduce_scatter""".split()

@@ -5,45 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from . import compat
-from .deadline import OutOfTime as OutOfTime
 from .deadline import check_deadline
-from .graph import Graph, Node, is_inexact
+from .finiteness import to_host, worst
+from .graph import Graph, Node
 
 SEGMENT_BYTES = 128 << 20
-FINITE, INF, NAN = range(3)
-
-
-def to_host(value: Any) -> np.ndarray:
-    """A value as NumPy can compute with it. Every process must ask together for one that spans processes."""
-    if isinstance(value, jax.Array) and not value.is_fully_addressable and not value.is_fully_replicated:
-        from jax.experimental import multihost_utils
-
-        value = multihost_utils.process_allgather(value, tiled=True)
-    array = np.asarray(value)
-    return array.astype(np.float32) if is_inexact(array) and array.dtype.itemsize < 4 else array
-
-
-def grades(values: Any, xp: Any = np) -> Any:
-    """FINITE, INF or NAN for each entry."""
-    return (~xp.isfinite(values)).astype(np.int8) + xp.isnan(values).astype(np.int8)
-
-
-@jax.jit
-def _worst_on_device(value: jax.Array) -> jax.Array:
-    return jnp.max(grades(value, jnp), initial=FINITE)
-
-
-def worst(value: Any) -> int:
-    if not is_inexact(value) and not isinstance(value, float | complex):
-        return FINITE
-    if isinstance(value, jax.Array) and (len(value.devices()) > 1 or next(iter(value.devices())).platform != "cpu"):
-        return int(_worst_on_device(value))
-    array = to_host(value)
-    return FINITE if np.isfinite(array).all() else NAN if np.isnan(array).any() else INF
 
 
 class Plan:

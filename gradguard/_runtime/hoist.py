@@ -30,9 +30,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from .._diagnose.invariants import TRIPWIRE
 from .._program import compat, lowering
 from .._program.interpreter import Interpreter, masked_update
+from .._program.local import TRIPWIRE
 from .._program.paired import zeros
 from .._program.sites import CALLS, CONTROL, GATES, LOOPS, REMAT, Body, Site, bodies, loop_counts
 from .._settings import settings

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._diagnose.invariants import first_failure
 from .._program import compat, source
+from .._program.entries import first_failure
 from .._program.graph import is_inexact
 from .._program.passive import is_key
 from .._settings import settings

@@ -16,12 +16,12 @@ from .._diagnose.diagnosis import Options, run_stages
 from .._diagnose.nonfinite import title
 from .._diagnose.replay import Subject
 from .._diagnose.stages import Stages, note_failure, unlocated, why_not
-from .._diagnose.words import at, listed
 from .._program.calls import Call
 from .._program.deadline import OutOfTime, begin_stage
+from .._program.finiteness import FINITE, to_host, worst
 from .._program.local import NotReplayable
-from .._program.tape import FINITE, to_host, worst
 from .._report import Finding, Frame, Report, number, show
+from .._report.phrases import at, listed
 from .._settings import settings
 from . import capture
 from .budget import within

@@ -16,11 +16,10 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from .._diagnose.invariants import TRIPWIRE
 from .._program import compat, lowering, passive
 from .._program.calls import is_traced
 from .._program.derivative import substituted
-from .._program.local import PASS_THROUGH
+from .._program.local import PASS_THROUGH, TRIPWIRE
 from . import cold_branch, hoist, ordering
 from .alarm import Alarm, Levels
 from .placement import Placement, program_placement

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._diagnose.invariants import first_failure
-from .._diagnose.words import listed
 from .._program import compat, source
 from .._program.calls import is_traced, leaf_names
+from .._program.entries import first_failure
 from .._program.graph import is_inexact
 from .._report import Finding, Report, check_version
+from .._report.phrases import listed
 from .._runtime import delivery
 from .._runtime.alarm import Alarm, Levels
 from .._runtime.delivery import OnFault

@@ -13,13 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._diagnose import stats
-from .._diagnose.words import listed
 from .._program.calls import is_traced
 from .._program.derivative import substituted
 from .._program.graph import is_inexact
 from .._report import Finding, Report, check_version
-from .._runtime import delivery
+from .._report.phrases import listed
+from .._runtime import delivery, stats
 from .._runtime.alarm import Alarm, Levels
 from .._runtime.faults import PlainFault
 from .._runtime.placement import Placement, expects_accelerator

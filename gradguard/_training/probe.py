@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from .._diagnose import stats
 from .._program.calls import is_array, leaf_names
 from .._program.derivative import substituted
 from .._program.graph import is_inexact
 from .._program.intercept import Hooks, intercept
 from .._report import printable, show
+from .._runtime import stats
 from .._runtime.alarm import Alarm, Levels
 from .._runtime.placement import Placement
 from .._runtime.transport import Receive

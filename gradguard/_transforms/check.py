@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._diagnose.invariants import at_element, check_finding, first_failure
+from .._diagnose.invariants import at_element, check_finding
 from .._program import source
 from .._program.calls import is_array, leaf_names
 from .._program.derivative import substituted
+from .._program.entries import first_failure
 from .._report import Report
 from .._runtime import delivery
 from .._runtime.alarm import Alarm, Levels

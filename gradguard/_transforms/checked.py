@@ -12,9 +12,9 @@ from .._diagnose.replay import Subject
 from .._program import compat, flax_nnx
 from .._program.calls import Call, Layout, Traced, is_traced
 from .._program.derivative import check_function, present, with_gaps
+from .._program.finiteness import FINITE, INF
 from .._program.graph import is_inexact
 from .._program.intercept import Hooks, intercept
-from .._program.tape import FINITE, INF
 from .._runtime import delivery, hoist
 from .._runtime.delivery import OnFault
 from .._runtime.detect import Status, are_together, marks

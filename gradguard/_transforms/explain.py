@@ -16,9 +16,9 @@ from .._program.calls import Call, is_traced
 from .._program.deadline import OutOfTime
 from .._program.derivative import Argnums, Differentiated, as_loss, check_function, value_and_grads
 from .._program.devices import is_out_of_memory
+from .._program.finiteness import FINITE, to_host, worst
 from .._program.interpreter import Interpreter
 from .._program.local import quiet_rule
-from .._program.tape import FINITE, to_host, worst
 from .._report import Finding, Report
 from .._runtime.budget import Budget
 from .._runtime.replay_site import replay_where_it_fits

@@ -13,7 +13,7 @@ import jax
 from .._program import compat
 from .._program.calls import Call, Layout
 from .._program.derivative import substituted
-from .._program.tape import INF
+from .._program.finiteness import INF
 from .._runtime.detect import any_bad, are_together
 from .._runtime.enclosure import Enclosure
 from .._runtime.tripwire import is_set

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 
-from .._diagnose.words import listed
+from .._report.phrases import listed
 from .._runtime import delivery
 
 Selection = bool | str | Sequence[str] | Callable[[str], bool]

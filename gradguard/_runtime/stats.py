@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._program.calls import leaf_names
-from .._program.tape import to_host
+from .._program.finiteness import to_host
 from .._report import Table, number
 from .._safe import global_norm
 
