@@ -1,1 +1,1 @@
-"""From a program and its arguments to findings. One file for each kind of fault."""
+"""From a program and its arguments to evidence. `pipeline.py` says what runs when; each kind of fault has a folder."""

@@ -1,50 +1,73 @@
-"""A program as a small graph of the user's lines, for the picture."""
+"""A program as a small graph of the user's lines, for the picture.
+
+A line that runs in every layer is one box, and each run of healthy lines folds into one:
+
+    [12 healthy lines in embed, block] -> [model.py:40  d = jnp.sqrt(sq)] -> [model.py:41  return d.mean()]
+"""
 
 import itertools
 from collections.abc import Collection
 from typing import Any
 
-from .._program.graph import Graph
+from .._program.graph import Graph, Node
+from .._report import Frame
 
-MAX_MARKED = 14
+MAX_MARKED = 14  # lines on the path that get a box of their own, so that the picture fits on a screen
 
 Line = tuple[str, int]
 
 
 def outline(graph: Graph, culprit: Line, path: Collection[Line] | None = None) -> dict[str, Any] | None:
-    """Lines in the order that they first run. Without a `path`, all that the culprit feeds counts as one.
-
-    A line that runs in every layer is one node, and each run of healthy lines folds into one.
-    """
-    nodes = [node for node in graph.nodes if node.site.line and not node.link and not node.site.transposed]
-    frames = {node.site.line: node.site.frames[0] for node in reversed(nodes)}
-    order = list(dict.fromkeys(node.site.line for node in nodes))
+    """The lines in the order that they first run. Without a `path`, all that the culprit feeds counts as one."""
+    forward = [(node.site.line, node) for node in graph.nodes if node.site.line and _is_forward(node)]
+    frames: dict[Line, Frame] = {}
+    for line, node in forward:
+        frames.setdefault(line, node.site.frames[0])
     if culprit not in frames:
         return None
     if path is None:
-        fed = graph.downstream(slot for node in nodes if node.site.line == culprit for slot in node.outs)
-        path = {line for node in nodes if not fed.isdisjoint(node.ins) and (line := node.site.line)}
-    marked = [line for line in order if line in path and line != culprit]
-    hidden = set(marked[MAX_MARKED // 2 : -MAX_MARKED // 2]) if len(marked) > MAX_MARKED else set()
+        fed = graph.downstream(slot for line, node in forward if line == culprit for slot in node.outs)
+        path = {line for line, node in forward if not fed.isdisjoint(node.ins)}
 
-    def group(line: Any) -> tuple[str, Any]:
-        role = "culprit" if line == culprit else "path" if line in path else "healthy"
-        return role, None if role == "healthy" or line in hidden else line
+    marked = [line for line in frames if line in path and line != culprit]
+    with_own_box = {culprit, *marked[: MAX_MARKED // 2], *marked[-MAX_MARKED // 2 :]}
+
+    def group(line: Line) -> tuple[str, Line | None]:
+        if line == culprit:
+            return "culprit", line
+        return "path" if line in path else "healthy", line if line in with_own_box else None
 
     boxes, box_of = [], {}
-    for (role, _), members in itertools.groupby(order, group):
-        run = [frames[line] for line in members]
-        box_of.update({(frame.file, frame.line): len(boxes) for frame in run})
-        functions = ", ".join(dict.fromkeys(frame.function for frame in run))
-        folded = f"{len(run)} {'healthy' if role == 'healthy' else 'more'} lines in {functions}"
-        boxes.append({"label": f"{run[0].place}  {run[0].source.strip()}" if len(run) == 1 else folded, "role": role})
-    made_in: dict[int, set[int]] = {}
+    for (role, _), members in itertools.groupby(frames, group):
+        lines = list(members)
+        box_of.update(dict.fromkeys(lines, len(boxes)))
+        boxes.append({"label": _label([frames[line] for line in lines], role), "role": role})
+    return {"nodes": boxes, "edges": _edges(graph, box_of)}
+
+
+def _is_forward(node: Node) -> bool:
+    return not node.link and not node.site.transposed
+
+
+def _label(frames: list[Frame], role: str) -> str:
+    if len(frames) == 1:
+        return f"{frames[0].place}  {frames[0].source.strip()}"
+    functions = ", ".join(dict.fromkeys(frame.function for frame in frames))
+    return f"{len(frames)} {'healthy' if role == 'healthy' else 'more'} lines in {functions}"
+
+
+def _edges(graph: Graph, box_of: dict[Line, int]) -> list[list[int]]:
+    """Which box feeds which, also through operations that are in none."""
+    comes_from: dict[int, set[int]] = {}  # by slot
     edges = set()
     for node in graph.nodes:
-        feeding = set().union(*(made_in.get(slot, ()) for slot in node.ins))
-        box = None if node.link or node.site.transposed else box_of.get(node.site.line)
-        if box is not None:
-            edges |= {(start, box) for start in feeding if start != box}
+        feeding: set[int] = set()
+        for slot in node.ins:
+            feeding |= comes_from.get(slot, set())
+        if _is_forward(node) and node.site.line in box_of:
+            box = box_of[node.site.line]
+            edges.update((start, box) for start in feeding if start != box)
+            feeding = {box}
         for slot in node.outs:
-            made_in.setdefault(slot, set()).update(feeding if box is None else {box})
-    return {"nodes": boxes, "edges": [list(edge) for edge in sorted(edges)]}
+            comes_from.setdefault(slot, set()).update(feeding)
+    return [list(edge) for edge in sorted(edges)]

@@ -18,8 +18,9 @@ from jax import lax
 from jax.extend import core
 
 from .calls import lower
+from .executables import shared_jit
 from .interpreter import Interpreter, Rule
-from .kernels import foreign_body
+from .kernels import foreign_body, only_raises
 from .sites import Site, all_sites, bodies
 
 # A small change costs a solver that still converges a few times its iterations at most.
@@ -40,7 +41,7 @@ class Runaway(Exception):
 
 def is_error_callback(site: Site) -> bool:
     """Whether this is the callback of Equinox's `error_if`, by which Diffrax, Optimistix and Lineax give up."""
-    return site.name == "pure_callback" and "branched_error_if_impl" in site.calls
+    return site.name == "pure_callback" and only_raises(site)
 
 
 class _Metered(Interpreter):
@@ -104,7 +105,7 @@ def count_iterations(jaxpr: core.Jaxpr, values: Sequence[Any]) -> Any:
     program = _Metered(jaxpr, enforced=False)
     if not program.sites:
         return np.int32(0)
-    return jax.jit(lambda values: UNLIMITED - program.run(UNLIMITED, lax.stop_gradient(values))[1])(list(values))
+    return shared_jit(lambda values: UNLIMITED - program.run(UNLIMITED, lax.stop_gradient(values))[1])(list(values))
 
 
 class Bounded:

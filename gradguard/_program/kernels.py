@@ -11,6 +11,7 @@ from jax.extend import core
 from jax.extend.core import primitives
 
 from .calls import lower
+from .functions import is_inside
 from .graph import is_inexact
 from .sites import ELEMENTWISE, MOVES, Site, all_sites
 
@@ -78,4 +79,4 @@ def lowers_to_plain_operations(traced: jax.stages.Traced) -> bool | None:
 
 def only_raises(site: Site) -> bool:
     """Equinox's `error_if` holds a callback that runs only to raise."""
-    return "branched_error_if_impl" in site.calls or "error_if" in site.operation
+    return is_inside(site, "equinox", "branched_error_if_impl", "branched_error_if", "error_if")

@@ -2,13 +2,14 @@
 
 import ast
 import functools
+import inspect
 import linecache
 import os
 import re
 import sys
 import sysconfig
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from traceback import walk_stack
 from typing import Any
@@ -41,6 +42,12 @@ _OPERATORS |= {
 }
 
 USER, INSTALLED, FRAMEWORK = range(3)
+CACHED_TRACEBACKS = 8192  # a large model has a few thousand distinct ones
+
+Definition = tuple[str, str]  # the file and name of a function
+
+# For each registered function that would count as the user's: the functions that are a part of it.
+_library_functions: dict[Definition, set[Definition]] = {}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -74,6 +81,14 @@ def is_machinery(file: str) -> bool:
     return is_builtin(file) and not is_array_function(file)
 
 
+def only_dispatches(file: str) -> bool:
+    """Whether a file's functions pass a call on and compute nothing, as `jit`, an array's methods and `tree.map` do."""
+    if not is_jax(file):
+        return is_machinery(file) or (file.startswith(_STDLIB) and not _INSTALLED.search(file))
+    path = Path(file)
+    return path.parent.name in ("_src", "interpreters") or path.name in ("array_methods.py", "ufunc_api.py")
+
+
 def _frame(traceback: Any, code: Any, instruction: int) -> Frame:
     line, start, last_line, end = compat.frame_position(traceback, code, instruction)
     source = linecache.getline(code.co_filename, line).rstrip()
@@ -85,7 +100,7 @@ def _frame(traceback: Any, code: Any, instruction: int) -> Frame:
     return Frame(code.co_filename, line, code.co_name, source, span)
 
 
-@functools.lru_cache(maxsize=8192)
+@functools.lru_cache(maxsize=CACHED_TRACEBACKS)
 def _frames(traceback: Any) -> tuple[Frame, ...]:
     found = []
     for code, instruction in compat.raw_frames(traceback):
@@ -106,7 +121,50 @@ def user_frames(tracebacks: Iterable[Any]) -> list[Frame]:
         frames = list(_frames(traceback))
         if frames and joined[-len(frames) :] != frames:
             joined += frames
+    if _library_functions:
+        joined = joined[library_depth([(frame.file, frame.function) for frame in joined]) :]
     return [frame for frame in joined if authorship(frame.file) == USER] or joined
+
+
+def library_depth(stack: Sequence[Definition]) -> int:
+    """How many of the calls on a stack, from the innermost, lie inside the library call on the user's line."""
+    author = USER if any(authorship(file) == USER for file, _ in stack) else INSTALLED
+    users = [i for i, (file, _) in enumerate(stack) if authorship(file) == author]
+    for k in reversed(range(len(users) - 1)):
+        parts = _library_functions.get(stack[users[k]])
+        # A function that was passed in, such as a vector field, is not a part, and keeps its own lines.
+        if parts and all(stack[i] in parts for i in users[:k]):
+            return users[k + 1]
+    return users[0] if users else len(stack)
+
+
+def treat_as_library(function: types.FunctionType) -> None:
+    """Blame a function's callers, and not its own lines, even if it isn't installed as a package.
+
+    Its parts are the functions that it defines, and those of its own package that it calls by a global name.
+    """
+    if authorship(function.__code__.co_filename) == FRAMEWORK:
+        return
+    package = function.__module__.partition(".")[0]
+    seen: set[types.CodeType] = set()
+
+    def add(code: types.CodeType, namespace: dict[str, Any]) -> None:
+        if code in seen:
+            return
+        seen.add(code)
+        for nested in code.co_consts:
+            if isinstance(nested, types.CodeType):
+                add(nested, namespace)
+        modules = [namespace[name] for name in code.co_names if isinstance(namespace.get(name), types.ModuleType)]
+        for scope in [namespace, *map(vars, modules)]:
+            for named in filter(callable, map(scope.get, code.co_names)):
+                callee = inspect.unwrap(named)
+                if isinstance(callee, types.FunctionType) and callee.__module__.partition(".")[0] == package:
+                    add(callee.__code__, callee.__globals__)
+
+    add(function.__code__, function.__globals__)
+    parts = {(code.co_filename, code.co_name) for code in seen}
+    _library_functions[function.__code__.co_filename, function.__code__.co_name] = parts
 
 
 def innermost_code(traceback: Any) -> types.CodeType | None:
@@ -131,7 +189,7 @@ def definition(file: str, line: int, function: str) -> Frame:
 
 
 def written_as(frame: Frame) -> str | None:
-    """The operation at a frame in the user's words: `jnp.sqrt`, `x.std`, `**`."""
+    """The operation at a frame in the user's words: `jnp.sqrt`, `x.std`, `**`. Show it, and decide nothing by it."""
     if frame.span is None:
         return None
     text = frame.source[frame.span[0] : frame.span[1]]

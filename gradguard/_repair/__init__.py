@@ -1,5 +1,5 @@
 """Derivatives in which zero times anything is zero."""
 
-from .strong import OWN_RULES, repaired_jvp, repaired_vjp, strong_zeros
+from .strong import repair_rule, repaired_jvp, repaired_vjp, strong_zeros
 
-__all__ = ["OWN_RULES", "repaired_jvp", "repaired_vjp", "strong_zeros"]
+__all__ = ["repair_rule", "repaired_jvp", "repaired_vjp", "strong_zeros"]

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from .._program import compat, source
+from .. import _ops
+from .._program import source
 from .._program.bounded import Bounded, count_iterations
 from .._program.calls import lower
 from .._program.derivative import substituted
@@ -20,10 +21,7 @@ from .._program.kernels import only_raises
 from .._program.local import quiet_rule
 from .._program.sites import CUSTOM, MOVES, SEALED, Site, bodies
 from .._program.widen import is_narrow, narrow_precision, widened
-from .._safe.backward import NAME as CHANGED_GRADIENT
 from .differences import EVALUATIONS
-
-_SAMPLER = "random_gamma"  # its derivative is right on average, and is not the slope for a fixed key
 
 
 def to_real(x: Any) -> jax.Array:
@@ -52,10 +50,8 @@ def deliberate_sites(jaxpr: core.Jaxpr, indices: Sequence[int]) -> list[tuple[Si
         if site.name == "stop_gradient" and is_inexact(graph.avals[node.ins[0]]):
             if source.called_by_user(site.eqn.source_info.traceback) and not _is_shift(graph, node.ins[0]):
                 found.append((site, "stop_gradient"))
-        elif site.name in CUSTOM and compat.custom_name(site.eqn) == CHANGED_GRADIENT:
-            found.append((site, "gradient clipping or scaling"))
-        elif site.name == _SAMPLER:
-            found.append((site, "a rejection sampler"))
+        elif meant := _known_as_deliberate(site):
+            found.append((site, meant))
         elif has_user_rule(site) and _is_surrogate(
             site, [s in moving and is_inexact(graph.avals[s]) for s in node.ins]
         ):
@@ -63,11 +59,18 @@ def deliberate_sites(jaxpr: core.Jaxpr, indices: Sequence[int]) -> list[tuple[Si
     return found
 
 
+def _known_as_deliberate(site: Site) -> str | None:
+    if site.name not in CUSTOM:
+        return _ops.of_primitive(site.name).deliberate
+    return next((match.operation.deliberate for match in _ops.matches(site) if match.operation.deliberate), None)
+
+
 def _is_shift(graph: Graph, slot: int) -> bool:
     """Whether a stopped value is the maximum that a library's softmax subtracts, which changes no derivative."""
     node = graph.origin(slot, MOVES)
-    inside = lambda node: any(name in node.site.operation for name in ("softmax", "logsumexp", "attention"))
-    return node is not None and node.name in ("reduce_max", "max", "select_n") and inside(node)
+    if node is None or node.name not in ("reduce_max", "max", "select_n"):
+        return False
+    return any(_ops.Trait.SUBTRACTS_ITS_MAXIMUM in match.operation.traits for match in _ops.matches(node.site))
 
 
 class Wide:
@@ -215,8 +218,8 @@ class Problem:
 
     def _undistorted(self, jaxpr: core.Jaxpr) -> Wide | None:
         paths = {site.path for site, _ in self.deliberate}
-        if any(site.name == _SAMPLER for site, _ in self.deliberate):
-            return None
+        if any(_ops.of_primitive(site.name).deliberate for site, _ in self.deliberate):
+            return None  # a primitive has no body whose true slope could be taken
 
         def honest(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
             return args if site.name == "stop_gradient" else interpreter.enter(site, args)

@@ -1,0 +1,72 @@
+"""Safe primitives that were given input from well outside their domain."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ... import _ops
+from ..._program import compat
+from ..._program.calls import Traced
+from ..._program.executables import shared_jit
+from ..._program.observe import Observed, Observer, Visit, loop_depth
+from ..._program.sites import CUSTOM, Site
+from ..._report.evidence import Clamped
+from ..places import place_of
+
+
+class _Outside(NamedTuple):
+    """How many entries were outside, and the flat index, value and iterations of the first."""
+
+    entries: jax.Array
+    flat_index: jax.Array
+    value: jax.Array
+    iterations: jax.Array
+
+
+class _Clamps(Observer[_Outside]):
+    def watches(self, site: Site) -> bool:
+        if site.name not in CUSTOM or _ops.of_callee(site).clamp is None:
+            return False
+        return not any(outer.name == "shard_map" for outer in site.lineage)  # the shards' records can't be merged
+
+    def start(self, site: Site) -> _Outside:
+        return _Outside(jnp.int32(0), jnp.int32(0), jnp.zeros((), float), jnp.zeros(loop_depth(site), jnp.int32))
+
+    def note(self, record: _Outside, visit: Visit) -> _Outside:
+        clamp, operands = _ops.of_callee(visit.site).clamp, [jnp.asarray(operand) for operand in visit.operands]
+        assert clamp is not None
+        outside, shown, _ = jnp.broadcast_arrays(
+            clamp.is_far_outside(*operands), operands[clamp.operand], visit.results[0]
+        )
+        if outside.size == 0:
+            return record
+        index = jnp.argmax(outside).astype(jnp.int32)
+        now = _Outside(record.entries, index, shown.ravel()[index].astype(float), jnp.asarray(visit.iterations, jnp.int32))
+        first = jax.tree.map(lambda earlier, later: jnp.where(record.entries > 0, earlier, later), record, now)
+        return first._replace(entries=record.entries + jnp.sum(outside, dtype=jnp.int32))
+
+
+def clamped_inputs(traced: Traced) -> list[Clamped]:
+    """One for each line and safe primitive."""
+    program = Observed(traced.jaxpr, _Clamps())
+    if not program.sites:
+        return []
+    records = jax.device_get(shared_jit(program.records)(*traced.values))
+
+    found: dict[Any, Clamped] = {}
+    for site in program.sites:
+        record, clamp, function = records[site.path], _ops.of_callee(site).clamp, compat.custom_name(site.eqn)
+        if clamp is None or not record.entries or (site.line, function) in found:
+            continue
+        result: Any = site.eqn.outvars[0].aval
+        found[site.line, function] = Clamped(
+            place=place_of(site, iterations=record.iterations.tolist()),
+            function=function,
+            needs=clamp.needs,
+            element=tuple(int(i) for i in np.unravel_index(record.flat_index, result.shape)),
+            value=record.value,
+            count=int(record.entries),
+        )
+    return list(found.values())

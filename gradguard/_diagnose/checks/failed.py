@@ -1,0 +1,76 @@
+"""The first failure of each `gg.check` in a step, with its iteration, its lane and its values."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..._program.entries import first_failure
+from ..._program.executables import shared_jit
+from ..._program.observe import Visit, loop_depth
+from ..._program.sites import Site
+from ..._program.subject import Subject
+from ..._replay.replay import Replay
+from ..._report.evidence import FailedCheck, Place
+from ..._runtime.checks import CheckObserver, at_element, quiet_but_for_checks
+from ..places import vmap_levels
+
+
+class _Failure(NamedTuple):
+    """`index` has the lane in each vmap, and then the entry. `shown` are the user's values there."""
+
+    happened: jax.Array
+    time: jax.Array
+    iterations: jax.Array
+    index: jax.Array
+    shown: list[jax.Array]
+
+
+def _failure(site: Site, failed: jax.Array, values: list[Any], time: Any, iterations: Any) -> _Failure:
+    levels = site.eqn.params["levels"]
+    index, in_lane = first_failure(failed, values, levels)
+    shown = at_element(in_lane, failed.shape[len(levels) :], index[len(levels) :])
+    return _Failure(jnp.any(failed), jnp.int32(time), jnp.asarray(iterations, jnp.int32), index, shown)
+
+
+class _FirstFailures(CheckObserver[_Failure]):
+    needs_time = True
+
+    def start_check(self, site: Site) -> _Failure:
+        avals: list[Any] = [var.aval for var in site.eqn.invars[site.eqn.params["count"] :]]
+        failed, *values = [jnp.zeros(aval.shape, aval.dtype) for aval in avals]
+        return _failure(site, failed, values, 0, [0] * loop_depth(site))
+
+    def note_check(self, record: _Failure, visit: Visit, failed: jax.Array) -> _Failure:
+        values = visit.operands[visit.site.eqn.params["count"] + 1 :]
+        now = _failure(visit.site, failed, values, visit.time, visit.iterations)
+        return jax.tree.map(lambda earlier, later: jnp.where(record.happened, earlier, later), record, now)
+
+
+def failed_checks(subject: Subject) -> list[FailedCheck]:
+    """The earliest comes first."""
+    replay = Replay(subject, gradient=False, quiet=quiet_but_for_checks)
+    observer = _FirstFailures(replay.jaxpr)
+    sites: list[Site] = []
+
+    def failures(*values: Any) -> list[_Failure]:
+        _, checks = observer.observe(values)
+        sites[:] = [site for site, _ in checks]
+        return [failure for _, failure in checks]
+
+    found = jax.device_get(shared_jit(failures)(*replay.values))
+    in_order = sorted(zip(sites, found), key=lambda pair: int(pair[1].time))
+    return [_evidence(site, failure) for site, failure in in_order if failure.happened]
+
+
+def _evidence(site: Site, failure: _Failure) -> FailedCheck:
+    alarm, depth = site.eqn.params["alarm"], len(site.eqn.params["levels"])
+    lanes, element = failure.index[:depth].tolist(), tuple(failure.index[depth:].tolist())
+
+    shard, mesh_axes = {}, vmap_levels(site)
+    if len(mesh_axes) == depth:  # a replay turns each axis of a `shard_map` into a vmap
+        shard = {axis: lane for axis, lane in zip(mesh_axes, lanes) if axis}
+        lanes = [lane for axis, lane in zip(mesh_axes, lanes) if not axis]
+    place = Place(alarm.operation, site.frames, failure.iterations.tolist(), lanes, shard)
+    return FailedCheck(place, alarm.message, element, dict(zip(alarm.labels, map(np.asarray, failure.shown))))

@@ -1,0 +1,100 @@
+"""Replays with a change in them.
+
+A remedy is best put in before the program is differentiated, so that the derivative is the safe function's own. That
+can't be done for a line that is already differentiated, as in a whole train step, or that a custom rule hides. There
+the finished program is changed instead: the steps of the derivative get slope 0 where they were singular, which is the
+safe primitives' convention.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend import core
+
+from ... import _ops
+from ..._ops import Remedy, Trait
+from ..._program.bounded import Runaway
+from ..._program.graph import is_inexact
+from ..._program.interpreter import Choose, Interpreter, Rule
+from ..._program.sites import SEALED, Site, all_sites
+from ..._program.subject import Subject
+from ..._repair import repair_rule, strong_zeros
+from ..._replay.replay import Replay, expression_of
+from ..._replay.run import Run
+from ..._report import Frame
+
+
+@dataclass(frozen=True)
+class Patches:
+    """The changes made so far: those that apply `before` the subject is differentiated, and those `after`."""
+
+    subject: Subject
+    before: Sequence[Choose] = ()
+    after: Sequence[Choose] = ()
+
+    def with_remedy(self, expression: Frame, remedy: Remedy, in_slope: bool) -> "Patches":
+        """These, and a remedy at every call of an expression, as if the user had edited it."""
+        here = [site for site in all_sites(self.subject.traced.jaxpr) if expression_of(site) == expression]
+        targets = [site for site in here if site.eqn.primitive in remedy.replacements]
+        is_hidden = any(outer.name in SEALED for site in targets for outer in site.lineage)
+        is_differentiated = any("jvp(" in site.transforms for site in here)
+
+        def replace(site: Site) -> Rule | None:
+            replacement = remedy.replacements.get(site.eqn.primitive)
+            return _ops.as_rule(replacement) if replacement and expression_of(site) == expression else None
+
+        def replace_or_flatten(site: Site) -> Rule | None:
+            may_be_singular = _ops.has_trait(site.name, Trait.IN_SINGULAR_SLOPES) and is_inexact(site.eqn.outvars[0].aval)
+            if not may_be_singular or expression_of(site) != expression:
+                return replace(site)
+            if in_slope:
+                return _flattened
+            return replace(site) or (_flattened if is_differentiated else None)
+
+        if targets and not is_hidden and not is_differentiated:
+            return Patches(self.subject, [*self.before, replace], self.after)
+        return Patches(self.subject, self.before, [*self.after, replace_or_flatten])
+
+    def replay(self, gradient: bool) -> Replay:
+        def rewrite(jaxpr: core.Jaxpr) -> Interpreter:
+            return Interpreter(jaxpr, _first_of(self.after))
+
+        return Replay(self.subject, gradient, _first_of(self.before), rewrite if self.after else None)
+
+
+def _first_of(choices: Sequence[Choose]) -> Choose:
+    def choose(site: Site) -> Rule | None:
+        for choice in choices:
+            if rule := choice(site):
+                return rule
+        return None
+
+    return choose
+
+
+def _flattened(interpreter: Interpreter, site: Site, operands: list[Any]) -> list[Any]:
+    """A step of a derivative, which gives 0 wherever it would have made finite operands non-finite."""
+    (result,) = interpreter.default(site, operands)
+    is_singular = ~jnp.isfinite(result)
+    for operand in filter(is_inexact, operands):
+        is_singular &= jnp.isfinite(operand)
+    return [jnp.where(is_singular, 0, result)]
+
+
+def changed_run(run: Run, changed: Replay) -> Run | None:
+    """A run of a changed replay, or None if it had to be cut short."""
+    try:
+        return Run(changed, run.compiled, run.original)
+    except Runaway:
+        return None
+
+
+def stabilized_run(run: Run) -> Run | None:
+    """The same step as `stabilize` would compute it, or None if that had to be cut short."""
+
+    def with_strong_zeros(jaxpr: core.Jaxpr) -> Interpreter:
+        return strong_zeros(jaxpr, lambda site: site.transposed)
+
+    return changed_run(run, Replay(run.replay.subject, run.replay.gradient, repair_rule, with_strong_zeros))

@@ -1,0 +1,1 @@
+"""Measurements of a finite gradient on its way back, which the zero and scale diagnoses and the tables all read."""

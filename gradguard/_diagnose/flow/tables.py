@@ -1,0 +1,66 @@
+"""The tables and the chart of `gradient_flow`."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from ... import _ops
+from ..._program import compat
+from ..._program.finiteness import to_host
+from ..._program.sites import CUSTOM
+from ..._program.subject import Subject
+from ..._report import Chart, Table, number
+from ..._runtime import stats
+from .measure import Flow
+
+
+def _norm(x: Any) -> float | int | str:
+    return number(to_host(stats.norm(x)))
+
+
+def leaf_table(subject: Subject, gradients: Sequence[np.ndarray]) -> Table:
+    rows = []
+    for name, i, gradient in zip(subject.leaves, subject.wrt, gradients):
+        leaf = jnp.asarray(subject.traced.values[i])
+        *_, zeros, nonfinite = stats.row(stats.sums(gradient))
+        of_leaf = [name, str(leaf.shape), str(leaf.dtype), *stats.row(stats.sums(leaf))]
+        rows.append([*of_leaf, _norm(gradient), zeros, nonfinite])
+    columns = ["leaf", "shape", "dtype", *stats.COLUMNS, "grad norm", "grad zeros", "grad non-finite"]
+    return Table("Parameters", columns, rows)
+
+
+def line_table(flow: Flow) -> Table:
+    rows, calls = [], Counter()
+    for node in flow.line_results():
+        site, slot = node.site, flow.floats_of(node)[0]
+        found, aval, frame = flow.statistics[slot], flow.graph.avals[slot], site.frames[0]
+        if not found.size:
+            continue
+        function = compat.custom_name(site.eqn) if site.name in CUSTOM else site.name
+        calls[frame, function] += 1
+        scopes = [name for name in site.transforms if not name.endswith("(")]
+        module = "/".join(scopes) or frame.function
+
+        dead = float(found.dead / found.units) if found.units else None
+        can_saturate = _ops.for_gradient(site).activation in ("tanh", "logistic")
+        saturated = float(found.saturated / found.size) if can_saturate else None
+        gradient = flow.gradient(slot)
+        where = [frame.place, calls[frame, function], module, site.operation, str(aval.shape), str(aval.dtype)]
+        rows.append([*where, *stats.row(found), dead, saturated, None if gradient is None else number(gradient)])
+    place_columns = ["line", "call", "module", "operation", "shape", "dtype"]
+    return Table("Values, line by line", [*place_columns, *stats.COLUMNS, "dead", "saturated", "grad norm"], rows)
+
+
+def leaf_chart(subject: Subject, gradients: Sequence[np.ndarray], flow: Flow) -> Chart:
+    first_use: dict[int, int] = {}
+    for position, node in enumerate(flow.graph.nodes):
+        for slot in node.ins:
+            first_use.setdefault(slot, position)
+    never = len(flow.graph.nodes)
+    order = sorted(range(len(gradients)), key=lambda i: first_use.get(flow.leaves[i], never))
+    names = subject.leaves
+    x, y = [names[i] for i in order], [_norm(gradients[i]) for i in order]
+    return Chart("Gradient norm by parameter, in order of use", "parameter", "gradient norm", x, y)

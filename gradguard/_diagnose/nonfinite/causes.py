@@ -1,0 +1,159 @@
+"""Asking the registry why an operation failed, and what to use instead."""
+
+import logging
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from ... import _ops
+from ..._ops import Cause, Match, Overflow, Remedy, Trait
+from ..._program.functions import library_calls
+from ..._program.graph import is_inexact
+from ..._program.sites import MOVES, Site
+from ..._replay.replay import Replay, expression_of
+from ..._report.evidence import Scalar
+
+log = logging.getLogger("gradguard")
+
+# These can befall any operation, and so belong to no entry.
+_OVERFLOW = Overflow("The result overflows", "Rescale the inputs or the weights, work with logarithms, or use a wider dtype.")
+_OVERFLOW_IN_LOOP = Overflow(
+    "The result overflows",
+    "If the loop's state grows at each iteration, it is unstable: use a smaller step or smaller weights. "
+    "Otherwise rescale, or use a wider dtype.",
+)
+_OVERFLOW_BACKWARD = Overflow(
+    "The gradient has grown on its way back, past the largest",
+    "The true gradient doesn't fit the dtype. Shorten the unrolled stretch, bound each step's gradient with "
+    "gg.clip_gradient, or lower the loss scale.",
+)
+_UNDEFINED = Cause("That has no defined value", "Mask with a large finite number, or handle the infinite entries apart.")
+_UNKNOWN = Cause("It made this from finite operands", "Check that the operands are inside its domain.")
+_WRITTEN = Cause("It is a constant written here", "Mask it before it reaches the output, or use a finite one.")
+_ON_PURPOSE = Cause(
+    "It returns this on purpose: for an argument outside its domain, an empty selection, or a solve that failed",
+    "Check its arguments and, for a solver, its status and its limit on steps.",
+)
+
+
+class Explanation(NamedTuple):
+    """A cause, and a remedy to try.
+
+    Attributes:
+        inside: If the user's call holds more than what the remedy replaces, the name of that part.
+    """
+
+    cause: Cause
+    remedy: Remedy | None = None
+    inside: str | None = None
+
+
+class FailingCall:
+    """The call on the user's line that holds a failing equation."""
+
+    def __init__(self, replay: Replay, site: Site) -> None:
+        self._site = site
+        # The same line may call different functions at different times, so the callers must be the same too.
+        nodes = replay.primal_nodes_of(expression_of(site))
+        self._value_sites = [node.site for node in nodes if not node.link and node.site.frames == site.frames]
+
+    @cached_property
+    def _matches(self) -> list[Match]:
+        found = _ops.matches(self._site)
+        if len(found) > 1 or not self._value_sites:
+            return found
+        # The equations of a derivative rule don't say whose rule it is. But all that compute the value are inside it.
+        stacks = [library_calls(site) for site in self._value_sites]
+        shared = [function for function in stacks[0] if all(function in stack for stack in stacks)]
+        return _ops.matches(self._site, shared)
+
+    def _has_trait(self, trait: Trait) -> bool:
+        outermost = self._matches[0]
+        return outermost.is_called_directly and trait in outermost.operation.traits
+
+    @cached_property
+    def is_one_operation(self) -> bool:
+        """Whether the call computes one primitive, as `jnp.sqrt` does. `jnp.log10` has a product too."""
+        computing = set()
+        for site in self._value_sites:
+            if site.name not in MOVES and any(is_inexact(var.aval) for var in site.eqn.outvars):
+                computing.add(site.name)
+        return len(computing) <= 1 or self._has_trait(Trait.IS_ITS_PRIMITIVE)
+
+    @property
+    def is_known_whole(self) -> bool:
+        """Whether the call is a single operation, or a function that has a remedy of its own."""
+        outermost = self._matches[0]
+        return self.is_one_operation or (outermost.is_called_directly and outermost.operation.remedy is not None)
+
+    @property
+    def signals_failure(self) -> bool:
+        """Whether a constant here is a function's way to say that it has no answer."""
+        return any(match.operation.infinity for match in self._matches)
+
+    @property
+    def copies_constant(self) -> bool:
+        """Whether a constant here is one that the user wrote, and not one inside a function that they call."""
+        return not self.signals_failure and (self.is_one_operation or self._has_trait(Trait.COPIES_CONSTANTS))
+
+    def why_constant(self) -> Explanation:
+        """For a NaN or an infinity that was never computed."""
+        for match in self._matches:
+            if match.operation.infinity:
+                return Explanation(match.operation.infinity)
+        return Explanation(_WRITTEN if self.copies_constant else _ON_PURPOSE)
+
+    def why_converted(self, operands: Sequence[Scalar]) -> Explanation:
+        """For a NaN that was made from an infinity which the user wrote or passed in."""
+        return self._from_functions(operands, in_slope=False) or Explanation(_UNDEFINED)
+
+    def why_failed(self, operands: Sequence[Scalar], in_slope: bool) -> Explanation:
+        """For a value, or a slope, that isn't finite although the operands are."""
+        if specific := self._from_functions(operands, in_slope):
+            return specific
+        primitive = self._matches[-1]
+        cause = self._cause_in(primitive, operands, in_slope) or _UNKNOWN
+        for match in self._matches[:-1]:
+            if self._has_remedy(match):
+                return self._with_remedy(cause, match)
+        return self._with_remedy(cause, primitive)
+
+    def _from_functions(self, operands: Sequence[Scalar], in_slope: bool) -> Explanation | None:
+        for i, match in enumerate(self._matches[:-1]):
+            if cause := self._cause_in(match, operands, in_slope):
+                return self._with_remedy(cause, next(filter(self._has_remedy, self._matches[i:]), match))
+        return None
+
+    def _has_remedy(self, match: Match) -> bool:
+        remedy = match.operation.remedy
+        return remedy is not None and self._site.eqn.primitive in remedy.replacements
+
+    def _with_remedy(self, cause: Cause, match: Match) -> Explanation:
+        if not self._has_remedy(match):
+            return Explanation(cause)
+        is_whole_call = self.is_one_operation if match is self._matches[-1] else match.is_called_directly
+        return Explanation(cause, match.operation.remedy, None if is_whole_call else match.name)
+
+    def _cause_in(self, match: Match, operands: Sequence[Scalar], in_slope: bool) -> Cause | None:
+        for cause in match.operation.singular if in_slope else match.operation.domain:
+            if cause.primitive in (None, self._site.eqn.primitive) and _holds(cause, operands):
+                return cause
+        return None
+
+
+def _holds(cause: Cause, operands: Sequence[Scalar]) -> bool:
+    if cause.when is None:
+        return True
+    if not operands:
+        return False
+    try:
+        return bool(cause.when(*operands))
+    except Exception as error:  # a library's faulty test must not cost the user their line
+        log.warning("gradguard: the test of the cause %r raised %r", cause.text, error)
+        return False
+
+
+def why_overflowed(site: Site, in_loop: bool) -> Explanation:
+    if site.transposed:
+        return Explanation(_OVERFLOW_BACKWARD)
+    return Explanation(_OVERFLOW_IN_LOOP if in_loop else _OVERFLOW)

@@ -1,0 +1,88 @@
+"""Getting a replay to show the fault, at the least cost."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ..._program.subject import Subject
+from ..._replay.replay import Replay
+from ..._replay.run import Run, is_quick_to_compile
+from ..._report.evidence import Symptom
+
+# When the device has already seen a fault, a replay can try the quick way first: it knows what it must find. Below this
+# many operations, that saves too little to give up the rounding of `jit`.
+MAX_COMPILED_FIRST = 200
+
+
+class NotReproduced(Exception):
+    """Looked at more closely, the value was finite after all."""
+
+
+def look_for_fault(subject: Subject, on_fault: Callable[[Run], None]) -> Run:
+    """A run of a step that nothing is known of.
+
+    If the value is at fault, the run is of the value alone, since that stores nothing for a backward pass. `on_fault` is
+    told before that second run, during which time may run out.
+    """
+    with_gradient = Replay(subject, gradient=True) if subject.wrt else None
+    faulty = None
+    if with_gradient and not with_gradient.is_heavy:
+        faulty = Run(with_gradient)
+        if not faulty.bad_values:
+            return faulty
+        on_fault(faulty)
+    if subject.watched or with_gradient is None:
+        run = Run(Replay(subject, gradient=False))
+        if run.bad or with_gradient is None:
+            return run
+    return faulty or Run(with_gradient)
+
+
+def reproduce(subject: Subject, seen: Symptom) -> Run:
+    """A run that shows the fault which the device has seen."""
+    replays = []
+    if subject.watched and (seen.outputs or not subject.wrt):
+        replays.append(lambda: Replay(subject, gradient=False))
+    if subject.wrt:
+        replays.append(lambda: Replay(subject, gradient=True))
+
+    for make_replay in replays:
+        replay, stepwise = make_replay(), None
+        if len(replay.graph.nodes) > MAX_COMPILED_FIRST:
+            stepwise = Run(replay, compiled=False)
+            if stepwise.bad and _agrees(stepwise, seen):
+                return stepwise
+        compiled = Run(replay, compiled=True)
+        if compiled.bad:
+            return compiled
+        if stepwise and stepwise.bad:
+            return stepwise
+    raise NotReproduced
+
+
+def _agrees(run: Run, seen: Symptom) -> bool:
+    """Whether the same gradients are bad as on the device. If not, other rounding may have made another fault."""
+    if not run.replay.gradient or not set(seen.leaves) <= set(run.replay.subject.leaves):
+        return True  # there is nothing to compare
+    return set(run.bad_leaves) == set(seen.leaves) and bool(run.bad_values) == bool(seen.outputs)
+
+
+def symptom_of(run: Run) -> Symptom:
+    """What a faulty run's results show."""
+    masks = [run.bad_entries(i) for i in run.bad]
+    return Symptom(
+        value="NaN" if any(np.isnan(run.output(i)).any() for i in run.bad) else "Inf",
+        outputs=[run.replay.subject.output_name(i) for i in run.bad_values],
+        leaves=run.bad_leaves,
+        loss=run.loss,
+        entries=(sum(int(mask.sum()) for mask in masks), sum(mask.size for mask in masks)),
+    )
+
+
+def leaves_spoiled_by(run: Run, with_gradient: Replay) -> list[str]:
+    """The gradients that a non-finite loss spoils. If finding out would take much memory: all that it depends on."""
+    if not with_gradient.is_heavy:
+        return Run(with_gradient, compiled=run.compiled and is_quick_to_compile(with_gradient)).bad_leaves
+    subject, graph = run.replay.subject, run.replay.graph
+    used, arguments = graph.upstream(graph.outputs[:1]), graph.inputs[len(run.replay.constants) :]
+    return [name for name, i in zip(subject.leaves, subject.wrt) if arguments[i] in used]

@@ -1,0 +1,161 @@
+"""Which diagnoses run, and in what order. Each writes into the report at once, so that a late one loses nothing."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .._program.deadline import begin_stage
+from .._program.subject import Subject
+from .._replay.replay import Replay
+from .._replay.run import Run
+from .._report import Finding
+from .._report.evidence import Symptom
+from .._report.messages import describe
+from .._runtime.checks import has_checks
+from .checks.clamped import clamped_inputs
+from .checks.failed import failed_checks
+from .fixes.prove import prove
+from .flow import tables
+from .flow.measure import Flow
+from .nonfinite.culprit import locate
+from .nonfinite.reproduce import leaves_spoiled_by, look_for_fault, reproduce, symptom_of
+from .outline import outline
+from .scale import scale_problems
+from .scale.cancelled import Cancellation
+from .scale.leaves import Leaves
+from .stages import Stage, Stages, by_importance
+from .wrong.blame import wrong_gradients
+from .zero.search import zero_gradients
+
+
+@dataclass(frozen=True)
+class Options:
+    """What to look for besides NaN, inf and failed checks.
+
+    Attributes:
+        flow: Zero, vanishing and exploding gradients, and clamped inputs.
+        verify: Wrong gradients.
+        tables: Add the tables of `gradient_flow`.
+        float16: Judge all values as if they were float16.
+        frozen: Whether the leaf of a name is meant to get no gradient.
+        measured: Gives the step's `Flow`, if the caller needs that too.
+        is_known: Whether a fault has been reported before, and so isn't worth proving a fix for.
+        on_located: Told of a new fault as soon as it has its line, before a fix is looked for.
+    """
+
+    flow: bool = False
+    verify: bool = False
+    tables: bool = False
+    float16: bool = False
+    frozen: Callable[[str], bool] = lambda name: False
+    measured: Callable[[], Flow] | None = None
+    is_known: Callable[[Finding], bool] = lambda finding: False
+    on_located: Callable[[Finding], None] = lambda finding: None
+
+
+def run_stages(subject: Subject, stages: Stages, options: Options, seen: Symptom | None = None) -> None:
+    """Run every stage that applies. It raises only if time is up, or if the step can't be replayed at all.
+
+    Args:
+        seen: The NaN or inf that the device has seen in this step, if it has.
+    """
+    try:
+        if has_checks(subject.traced.jaxpr):
+            with stages.attempt(Stage.CHECKING):
+                stages.add_all(failed_checks(subject))
+        if not subject.watched and not subject.wrt:
+            return
+
+        begin_stage(Stage.REPLAYING)
+        if seen:
+            run = reproduce(subject, seen)
+        else:
+            run = look_for_fault(subject, on_fault=lambda faulty: stages.note_run(symptom_of(faulty)))
+            stages.note_run(symptom_of(run) if run.bad else None)
+
+        if run.bad:
+            _explain_nonfinite(run, stages, options, seen)
+        elif options.verify:
+            with stages.attempt(Stage.VERIFYING):
+                stages.add_all(wrong_gradients(subject.traced, subject.wrt))
+        if options.flow and (options.tables or not run.bad):
+            _explain_flow(run, stages, options)
+        if options.flow:
+            with stages.attempt(Stage.CLAMPED):
+                stages.add_all(clamped_inputs(subject.traced))
+    finally:
+        stages.report.findings = by_importance(stages.report.findings)
+        for finding in stages.report.findings:
+            if finding.operation:  # a replay's tracebacks end at the checked function
+                finding.frames += [frame for frame in subject.callers if frame not in finding.frames]
+
+
+def _explain_nonfinite(run: Run, stages: Stages, options: Options, seen: Symptom | None) -> None:
+    subject, culprit = run.replay.subject, None
+    with stages.attempt(Stage.LOCATING):
+        culprit = locate(run)
+    if culprit is None:
+        stages.give_up_locating(stages.failures[-1])
+        return
+    update = stages.locate(culprit.evidence)
+    finding = describe(culprit.evidence)
+    is_new = not options.is_known(finding)
+    if is_new and finding.frames:
+        options.on_located(finding)
+
+    # Only the value has been replayed so far, if that is what is bad.
+    with_gradient = run.replay.gradient
+    if subject.wrt and not with_gradient:
+        with stages.attempt(Stage.SPOILED_LEAVES):
+            full = Replay(subject, gradient=True)
+            with_gradient = not full.is_heavy
+            names = set(subject.leaves)
+            leaves = [leaf for leaf in seen.leaves if leaf in names] if seen else []
+            symptom = dataclasses.replace(culprit.evidence.symptom, leaves=leaves or leaves_spoiled_by(run, full))
+            culprit = culprit.updated(symptom=symptom)
+            update(culprit.evidence)
+    if not is_new:
+        return
+
+    if expression := culprit.expression:
+        with stages.attempt(Stage.OUTLINING):
+            path = {(step.frame.file, step.frame.line) for step in culprit.evidence.path}
+            stages.report.graph = outline(run.replay.graph, (expression.file, expression.line), path)
+    with stages.attempt(Stage.PROVING):
+        prove(run, culprit, with_gradient, update, stages.add)
+
+
+def _explain_flow(run: Run, stages: Stages, options: Options) -> None:
+    subject, report, flow = run.replay.subject, stages.report, None
+    with stages.attempt(Stage.MEASURING):
+        if not run.replay.gradient:
+            run = Run(Replay(subject, gradient=True))
+        flow = options.measured() if options.measured else Flow(subject.traced, subject.wrt, detailed=options.tables)
+    gradients = run.gradients
+    if flow:
+        with stages.attempt(Stage.TABLES):
+            if options.tables:
+                report.tables += [tables.leaf_table(subject, gradients), tables.line_table(flow)]
+            if len(gradients) > 1:
+                report.charts.append(tables.leaf_chart(subject, gradients, flow))
+    if run.bad:
+        return
+
+    frozen = set(filter(options.frozen, subject.leaves))
+    explained, cancellation = set(frozen), Cancellation(run)
+    if flow:
+        with stages.attempt(Stage.ZERO):
+            for zero in zero_gradients(flow, subject.leaves, gradients, frozen, run.loss, cancellation.stays_flat):
+                stages.add(zero)
+                explained.update(zero.leaves)
+        with stages.attempt(Stage.SCALE):
+            problems, charts = scale_problems(Leaves(flow, subject, gradients), options.float16)
+            stages.add_all(problem for problem in problems if not frozen.issuperset(problem.leaves))
+            report.charts += charts
+    with stages.attempt(Stage.CANCELLATION):
+        stages.add_all(cancellation.evidence(skipped=explained))
+
+    located = [finding.frames[0] for finding in report.findings if finding.frames]
+    if flow and located and not report.graph:
+        with stages.attempt(Stage.OUTLINING):
+            report.graph = outline(flow.graph, (located[0].file, located[0].line))

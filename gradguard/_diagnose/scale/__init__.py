@@ -1,0 +1,25 @@
+"""Gradients that vanish or explode: along a loop or through layers, at one operation, in float16, or by cancelling."""
+
+from ..._report import Chart
+from ..._report.evidence import Evidence
+from ..._report.kinds import Kind
+from . import operations, trends
+from .leaves import Leaves
+
+MAX_SCAN_CHARTS = 6  # a model that scans in every layer would otherwise fill pages
+
+
+def scale_problems(leaves: Leaves, as_float16: bool) -> tuple[list[Evidence], list[Chart]]:
+    """The evidence, and charts of the gradient by layer and by iteration. `as_float16` judges every dtype as that."""
+    in_scans, scan_charts = trends.along_scans(leaves)
+    in_layers, layer_charts = trends.through_layers(leaves)
+    found: list[Evidence] = [*in_scans, *in_layers]
+
+    # A trend explains more than its largest step would.
+    kinds = {trend.kind for trend in [*in_scans, *in_layers]}
+    if Kind.VANISHING not in kinds:
+        found += operations.saturated(leaves)
+    if Kind.EXPLODING not in kinds:
+        found += operations.large(leaves)
+    found += operations.beyond_float16(leaves, as_float16)
+    return found, [*layer_charts, *scan_charts[:MAX_SCAN_CHARTS]]

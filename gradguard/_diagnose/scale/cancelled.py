@@ -1,0 +1,165 @@
+"""Gradients that are negligible beside the terms that cancel in them.
+
+    jax.nn.softmax(scores + bias)    # a scalar bias has no effect, and its gradient is rounding error: say 3e-9
+
+Is 3e-9 small? That depends on the terms that it is the sum of, and those are measured: every sum in the backward pass
+gets a little relative noise. Terms of size 1 then leave about `NOISE` in the gradient, where they no longer cancel.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..._ops import Trait, has_trait
+from ..._program.bounded import Runaway
+from ..._program.calls import lower
+from ..._program.finiteness import to_host
+from ..._program.graph import is_inexact
+from ..._program.interpreter import Interpreter, Rule
+from ..._program.sites import Site
+from ..._replay.run import Experiment, Run
+from ..._report.evidence import Cancelled
+
+NOISE = 2.0**-6  # the smallest power of two that still shows in bfloat16, with its 8 bits
+# A gradient is negligible within this many roundings of its terms, which allows for long sums. The share is kept
+# between two bounds: in float64 real gradients can be far above rounding and still mean nothing, and in 16 bits real
+# gradients are often within it.
+_ROUNDINGS, _LEAST_SHARE, _MOST_SHARE = 32, 1e-8, 1e-5
+# Parameters are nudged by this share of themselves: enough to leave a minimum, and too little to leave a flat region.
+_NUDGE = (0.02, 0.05)
+_SIZE_OF_ZERO = 0.1  # a parameter that is 0 is nudged as if it were this, a usual size for a weight
+# Nudging idle entries may change the loss by this many roundings, or by this share of what nudging all entries does.
+_LOSS_ROUNDINGS, _IDLE_SHARE = 64, 1e-4
+MAX_LISTED = 16  # entries of a leaf
+
+
+class _Cancelling(NamedTuple):
+    """Which entries of a leaf's gradient cancel, and the size of the terms at each entry."""
+
+    mask: np.ndarray
+    terms: np.ndarray
+
+
+class Cancellation:
+    """Experiments on one gradient program: with noise in its sums, and at parameters that are nudged a little.
+
+    An experiment that makes a loop run away shows nothing, so what rests on it is not claimed. Leaves are known by
+    their position among the differentiated ones.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._replay, self._gradients, self._compiled = run.replay, run.gradients, run.compiled
+        self._positions = [len(run.replay.constants) + i for i in run.replay.subject.wrt]
+
+    def stays_flat(self, leaf: int) -> bool:
+        """Whether a gradient that is zero is so nearby as well, and not because its terms cancel."""
+        nudged = self._nudged_gradients
+        return nudged is not None and leaf not in self._cancelling and not nudged[leaf].any()
+
+    def evidence(self, skipped: set[str]) -> list[Cancelled]:
+        names = self._replay.subject.leaves
+        found = {leaf: entries for leaf, entries in self._cancelling.items() if names[leaf] not in skipped}
+        if not found or not self._loss_ignores(found):
+            return []
+        elements = {}
+        for leaf, (mask, _) in found.items():
+            if not mask.all():
+                elements[names[leaf]] = np.argwhere(mask)[:MAX_LISTED].tolist()
+        leaf, (mask, terms) = next(iter(found.items()))
+        gradient, size = self._gradients[leaf][mask].flat[0], terms[mask].flat[0]
+        return [Cancelled([names[leaf] for leaf in found], elements, gradient, size)]
+
+    @cached_property
+    def _wanted(self) -> list[int]:
+        """The loss, and then the gradients."""
+        return [0, *range(self._replay.output_count, len(self._replay.jaxpr.outvars))]
+
+    @cached_property
+    def _plain(self) -> Experiment:
+        return Experiment(self._replay.jaxpr, self._replay, self._wanted, self._compiled)
+
+    @cached_property
+    def _noisy(self) -> tuple[Experiment, list[Any]]:
+        """The program with noise in its backward sums, and that noise, which it takes as its first inputs."""
+        jaxpr, noise = lower(Interpreter(self._replay.jaxpr, _rule_for_noise, inline=True), self._replay.input_shapes)
+        return Experiment(jaxpr, self._replay, self._wanted, self._compiled), noise
+
+    @cached_property
+    def _nudged_values(self) -> list[Any]:
+        values, random = self._replay.values, np.random.default_rng(0)
+        for position in self._positions:
+            leaf, dtype = to_host(values[position]), jnp.result_type(values[position])
+            share = random.uniform(*_NUDGE, leaf.shape) * random.choice([-1, 1], leaf.shape)
+            values[position] = (leaf + np.where(leaf == 0, _SIZE_OF_ZERO, leaf) * share).astype(dtype)
+        return values
+
+    @cached_property
+    def _nudged_gradients(self) -> list[np.ndarray] | None:
+        try:
+            return [to_host(gradient) for gradient in self._plain(self._nudged_values)[1:]]
+        except Runaway:
+            return None
+
+    def _cancelling_at(self, values: Sequence[Any], gradients: Sequence[np.ndarray]) -> list[_Cancelling]:
+        experiment, noise = self._noisy
+        found = []
+        for position, plain, noisy in zip(self._positions, gradients, experiment([*noise, *values])[1:]):
+            rounding = float(jnp.finfo(jnp.result_type(values[position])).eps)
+            share = np.clip(_ROUNDINGS * rounding, _LEAST_SHARE, _MOST_SHARE)
+            terms = np.abs(to_host(noisy) - plain) / NOISE
+            found.append(_Cancelling((terms > 0) & (np.abs(plain) <= share * terms), terms))
+        return found
+
+    @cached_property
+    def _cancelling(self) -> dict[int, _Cancelling]:
+        """The entries that cancel here and nearby too, and so not by chance or at a minimum."""
+        try:
+            here = self._cancelling_at(self._replay.values, self._gradients)
+            if not any(entries.mask.any() for entries in here) or self._nudged_gradients is None:
+                return {}
+            nearby = self._cancelling_at(self._nudged_values, self._nudged_gradients)
+        except Runaway:
+            return {}
+        found = {}
+        for leaf, (first, second) in enumerate(zip(here, nearby)):
+            if (both := first.mask & second.mask).any():
+                found[leaf] = _Cancelling(both, first.terms)
+        return found
+
+    def _loss_ignores(self, entries: dict[int, _Cancelling]) -> bool:
+        """Whether the loss stays put when just these entries are nudged. In a chaotic program noise proves nothing."""
+        partly_nudged = self._replay.values
+        for leaf, (mask, _) in entries.items():
+            position = self._positions[leaf]
+            nudged = self._nudged_values[position]
+            partly_nudged[position] = np.where(mask, nudged, np.asarray(partly_nudged[position], nudged.dtype))
+        try:
+            points = self._replay.values, partly_nudged, self._nudged_values
+            loss, with_these, with_all = [to_host(self._plain(values)[0]) for values in points]
+        except Runaway:
+            return False
+        loss_type: Any = self._replay.subject.traced.jaxpr.outvars[0].aval
+        rounding = _LOSS_ROUNDINGS * float(jnp.finfo(loss_type.dtype).eps) * abs(loss)
+        return bool(abs(with_these - loss) <= max(rounding, _IDLE_SHARE * abs(with_all - loss)))
+
+
+def _rule_for_noise(site: Site) -> Rule | None:
+    is_backward_sum = has_trait(site.name, Trait.SUMS) and site.transposed
+    return _with_noise if is_backward_sum and is_inexact(site.eqn.outvars[0].aval) else None
+
+
+def _with_noise(interpreter: Interpreter, site: Site, terms: list[Any]) -> list[jax.Array]:
+    random, noisy = np.random.default_rng(site.path), []
+    for position, term in enumerate(terms):
+        # Opposite signs keep two equal terms from getting nearly the same noise.
+        size = NOISE * (-1) ** position * random.uniform(0.5, 1)
+        # Noise along each axis in turn keeps the constants small, and still differs between any two entries.
+        factor = 1 + size
+        for trailing, length in enumerate(reversed(jnp.shape(term))):
+            factor = factor + np.reshape(size * random.uniform(-1, 1, length) / 4, (length, *[1] * trailing))
+        noisy.append(term * jnp.asarray(factor, jnp.result_type(term)))
+    return interpreter.default(site, noisy)

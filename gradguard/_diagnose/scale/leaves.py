@@ -1,0 +1,73 @@
+"""The differentiated leaves with the sizes of their gradients, and the paths from them through a program."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._program.finiteness import to_host
+from ..._program.graph import Node
+from ..._program.sites import Path
+from ..._program.subject import Subject
+from ..flow.measure import Flow
+
+
+class Leaves:
+    """The leaves of a flow.
+
+    Attributes:
+        sizes: The typical entry of each, or 1 where all are zero.
+        norms: Those of their gradients.
+    """
+
+    def __init__(self, flow: Flow, subject: Subject, gradients: Sequence[np.ndarray]) -> None:
+        self.flow, self.names = flow, subject.leaves
+        self.norms = [float(np.linalg.norm(np.abs(gradient).astype(np.float64).ravel())) for gradient in gradients]
+        self.sizes = []
+        for i in subject.wrt:
+            leaf = to_host(subject.traced.values[i])
+            self.sizes.append(float(np.mean(np.abs(leaf))) if leaf.any() else 1.0)
+
+    def gradient(self, slot: int) -> float | None:
+        """The norm of the gradient of a leaf, or of any value that the flow has measured."""
+        if slot in self.flow.leaves:
+            return self.norms[self.flow.leaves.index(slot)]
+        return self.flow.gradient(slot)
+
+    def feeding(self, slots: Sequence[int]) -> list[str]:
+        """The names of those whose gradient passes through any of some values."""
+        before = self.flow.graph.upstream(slots, self.flow.graph.smooth)
+        return [name for name, slot in zip(self.names, self.flow.leaves) if slot in before]
+
+
+class Step(NamedTuple):
+    """An operation on a path, and the one of its results that the path goes on with."""
+
+    node: Node
+    result: int
+
+
+def longest_path(flow: Flow, starts: Sequence[int], end: int, within: Path = ()) -> list[Step]:
+    """The longest differentiable path from any of `starts` to `end`, inside the site at `within`.
+
+    In a residual network that is the path through every layer, and not the shortcut.
+    """
+    length = dict.fromkeys(starts, 0)
+    reached_by: dict[int, tuple[Node, int]] = {}  # the node that makes a slot, and its operand on the path
+    final = set(starts)  # a value that is written after it was read is a loop's feedback, which would close a cycle
+    for node in flow.graph.nodes:
+        operands = [slot for slot in node.ins if slot in length]
+        if not operands or not flow.graph.smooth(node) or node.site.path[: len(within)] != within:
+            continue
+        operand = max(operands, key=length.__getitem__)
+        final.update(operands)
+        for slot in node.outs:
+            if slot not in final and length.get(slot, -1) <= length[operand]:
+                length[slot], reached_by[slot] = length[operand] + 1, (node, operand)
+
+    path = []
+    while end in reached_by:
+        node, operand = reached_by[end]
+        path.append(Step(node, end))
+        end = operand
+    return path[::-1]

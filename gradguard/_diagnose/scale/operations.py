@@ -1,0 +1,83 @@
+"""Gradients that vanish or explode at a single operation, or that float16 can't hold."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+
+from ... import _ops
+from ..._ops import Trait
+from ..._report.evidence import Float16Overflow, Float16Underflow, LargeGradient, Saturated
+from ..flow.taps import FLOAT16_MAX
+from ..places import place_of
+from .leaves import Leaves, longest_path
+
+SATURATED_SLOPE = 1e-4  # tanh has this at 5.3, and the logistic function at 9.2
+MIN_SATURATED_INPUT = 3.0  # nearer to 0, a small ratio of norms comes from something else, such as a mask
+# A gradient is large above this. With any usual learning rate, one step would move a parameter by many times its size.
+LARGE = 1e6
+# A float16 gradient of this size is subnormal, with only 4 of its 11 bits left.
+_FLOAT16_COARSE = 2.0**-20
+
+
+def saturated(leaves: Leaves) -> list[Saturated]:
+    """The first squashing function that lets almost nothing through, if there is one."""
+    flow = leaves.flow
+    for node in flow.nodes.values():
+        if not _ops.has_trait(node.name, Trait.SQUASHES) or node.ins[0] not in flow.perturbed:
+            continue
+        passed_on, arrived = leaves.gradient(node.ins[0]), flow.gradient(node.outs[0])
+        least, largest = flow.extent(node.ins[0]) or (0, 0)
+        is_far_out = max(-least, largest) > MIN_SATURATED_INPUT
+        if passed_on and arrived and passed_on < SATURATED_SLOPE * arrived and is_far_out:
+            return [Saturated(place_of(node.site), leaves.feeding(node.ins), (least, largest), passed_on / arrived)]
+    return []
+
+
+def large(leaves: Leaves) -> list[LargeGradient]:
+    """A gradient is large if it is so both by itself and for a change in proportion to the parameter."""
+    flow = leaves.flow
+    effects = [norm * min(size, 1.0) for norm, size in zip(leaves.norms, leaves.sizes)]
+    if max(effects, default=0) <= LARGE:
+        return []
+    i = int(np.argmax(effects))
+
+    gains, of_operand = [], leaves.norms[i]
+    for node, result in longest_path(flow, [flow.leaves[i]], flow.graph.outputs[0]):
+        of_result = flow.gradient(result)
+        if of_operand and of_result:
+            gains.append((of_operand / of_result, node.site))
+        of_operand = of_result
+    if not gains:
+        return []
+    gain, site = max(gains, key=lambda pair: pair[0])
+    evidence = LargeGradient(
+        place=place_of(site),
+        leaves=[name for name, effect in zip(leaves.names, effects) if effect > LARGE],
+        largest=leaves.names[i],
+        norm=leaves.norms[i],
+        typical=leaves.sizes[i],
+        gain=gain,
+    )
+    return [evidence]
+
+
+def beyond_float16(leaves: Leaves, as_float16: bool) -> list[Float16Underflow | Float16Overflow]:
+    """The first underflow and the first overflow that the gradient meets on its way back."""
+    flow = leaves.flow
+    found: dict[type, Float16Underflow | Float16Overflow] = {}
+    for node in reversed(flow.nodes.values()):
+        slot = node.outs[0]
+        back, is_float16 = flow.backflow.get(slot), flow.graph.avals[slot].dtype == jnp.float16
+        if back is None or not back.nonzero or not (as_float16 or is_float16):
+            continue
+        least, largest = flow.extent(slot) or (0, 0)
+        typical = float(back.norm / math.sqrt(back.nonzero / back.runs))
+        underflows = back.below_float16 > back.nonzero / 2 or (is_float16 and typical < _FLOAT16_COARSE)
+        overflows = back.above_float16 or FLOAT16_MAX < max(-least, largest) < math.inf
+        if underflows and Float16Underflow not in found:
+            found[Float16Underflow] = Float16Underflow(place_of(node.site), leaves.feeding([slot]), typical)
+        elif overflows and not underflows and Float16Overflow not in found:
+            in_gradient = bool(back.above_float16)
+            found[Float16Overflow] = Float16Overflow(place_of(node.site), leaves.feeding([slot]), in_gradient)
+    return list(found.values())

@@ -1,0 +1,1 @@
+"""Derivatives that disagree with finite differences: `blame` tests the custom `rules` and the `solvers` in turn."""

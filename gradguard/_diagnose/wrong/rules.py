@@ -1,0 +1,165 @@
+"""A custom rule, tested on its own at inputs that it really got.
+
+A function with array results is first made a scalar, by a fixed random mixture of them:
+
+    mixed = lambda *args: jnp.sum(weights * custom_function(*args))
+
+Its gradient is the rule applied to `weights`, which finite differences can then check.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..._program import compat, source
+from ..._program.bounded import Rerun
+from ..._program.calls import Call, Traced
+from ..._program.deadline import check_deadline
+from ..._program.derivative import substituted
+from ..._program.executables import shared_jit
+from ..._program.graph import Graph, Node, is_inexact
+from ..._program.sites import Site
+from ..._replay.replay import expression_of
+from ..._report.evidence import Mistake, Pattern, Slopes, WrongRule
+from ..._verify import Code, Verification, verify_traced
+from ..places import place_of
+from .samples import samples
+
+MAX_EXHAUSTIVE = 2048  # entries; comparing each takes several evaluations of the function
+SAME = 1e-4  # two 64-bit gradients are the same within this share of the largest entry, as good differences are
+# The Jacobian's own product is taken in the user's dtype, so it needs a long step, and is known only roughly.
+_JACOBIAN_STEP, _SAME_PRODUCT = 1e-2, 2e-3
+
+Gradients = dict[int, np.ndarray]  # by the position of the operand
+
+
+def slopes_of(result: Verification, name: str) -> Slopes:
+    leaf: Any = jax.device_get(result.leaves[name])
+    return Slopes(leaf.analytic, leaf.numeric, leaf.error, result.element(name) or ())
+
+
+class RuleTests:
+    """Tests the custom calls of one program. The layers of a model share one compiled test."""
+
+    def __init__(self, traced: Traced, graph: Graph, perturbed: set[int]) -> None:
+        self._traced, self._graph, self._perturbed = traced, graph, perturbed
+        self._tests: dict[Hashable, _RuleTest] = {}
+
+    def blame(self, node: Node, most: int) -> WrongRule | None:
+        """Test a rule at up to `most` of its calls."""
+        site, avals = node.site, [self._graph.avals[slot] for slot in node.ins]
+        wrt = []
+        for i in range(compat.custom_closed_over(site.eqn), len(avals)):
+            if node.ins[i] in self._perturbed and is_inexact(avals[i]) and avals[i].size:
+                wrt.append(i)
+        if not wrt:
+            return None
+
+        key = expression_of(site), compat.rule_definition(site.eqn), tuple(wrt), tuple(map(str, avals))
+        for operands, iterations in samples(self._traced, site, most):
+            check_deadline()
+            if key not in self._tests:
+                self._tests[key] = _RuleTest(site, wrt, operands)
+            test = self._tests[key]
+            result = test.spot_check(*operands)
+            if wrong := [i for i in wrt if result.leaves[_name(i)].code == Code.WRONG]:
+                return WrongRule(
+                    place=place_of(site, iterations=iterations),
+                    function=compat.custom_name(site.eqn),
+                    rule=source.definition(*compat.rule_definition(site.eqn)),
+                    arguments=[compat.custom_argument(site.eqn, i) for i in wrong],
+                    slopes=slopes_of(result, _name(wrong[0])),
+                    pattern=test.pattern(operands, wrong, result),
+                )
+        return None
+
+
+def _name(position: int) -> str:
+    """What the verifier calls an operand of `_RuleTest._mixed`."""
+    return f"args[{position}]"
+
+
+def _are_same(a: np.ndarray, b: np.ndarray) -> bool:
+    return a.shape == b.shape and bool(b.any()) and np.abs(a - b).max() <= SAME * np.abs(b).max()
+
+
+class _RuleTest:
+    """One custom call as a scalar function of its operands, of which those at `wrt` are differentiated."""
+
+    def __init__(self, site: Site, wrt: list[int], example: Sequence[Any]) -> None:
+        self._site, self._wrt = site, wrt
+        random = np.random.default_rng(0)
+        self._weights: dict[int, jax.Array] = {}  # by the position of the result
+        for i, var in enumerate(site.eqn.outvars):
+            aval: Any = var.aval
+            if is_inexact(aval):  # no weight is near 0, where it would hide its entry
+                weights = random.uniform(0.5, 1.5, aval.shape) * random.choice([-1, 1], aval.shape)
+                self._weights[i] = jnp.asarray(weights, aval.dtype)
+        self._traced = Call(self._mixed, example, {}).trace()
+        self.spot_check = shared_jit(lambda *operands: self._verify(operands, wrt, exhaustive=False))
+
+    def _mixed(self, *args: Any) -> Any:
+        results = compat.bind(self._site.eqn, args)
+        return sum(jnp.sum((weights * results[i]).real) for i, weights in self._weights.items())
+
+    def _verify(self, operands: Sequence[Any], wrt: Sequence[int], **options: Any) -> Verification:
+        closed = self._traced.closed
+        traced = self._traced.on([*self._traced.values[:closed], *operands])
+        return verify_traced(traced, [closed + i for i in wrt], **options)
+
+    def pattern(self, operands: Sequence[Any], wrong: Sequence[int], result: Verification) -> Pattern | None:
+        """A common mistake that would give the `wrong` operands just these derivatives."""
+        compared = self._gradients_to_compare(operands, wrong[0], result)
+        if compared is None:
+            return None
+        by_rule, true = compared
+        first = wrong[0]
+        for other in true.keys() & wrong[1:]:
+            if _are_same(by_rule[first], true[other]) and _are_same(by_rule[other], true[first]):
+                names = [compat.custom_argument(self._site.eqn, i) for i in (first, other)]
+                return Pattern(Mistake.SWAPPED, swapped=names)
+
+        given, right = by_rule[first], true[first]
+        if not given.any():
+            return Pattern(Mistake.MISSING)
+        if right.any():
+            factor = float(np.vdot(right, given).real / np.vdot(right, right).real)  # by least squares
+            if _are_same(given, factor * right):
+                return Pattern(Mistake.SIGN if abs(factor + 1) < SAME else Mistake.FACTOR, factor)
+        if given.ndim >= 2 and _are_same(np.swapaxes(given, -1, -2), right):
+            return Pattern(Mistake.TRANSPOSED_RESULT)
+        if any(self._is_jacobian_product(operands, i, by_rule[i]) for i in wrong if i in by_rule):
+            return Pattern(Mistake.JACOBIAN_NOT_TRANSPOSED)
+        return None
+
+    def _gradients_to_compare(
+        self, operands: Sequence[Any], wrong: int, result: Verification
+    ) -> tuple[Gradients, Gradients] | None:
+        """The rule's gradients and the true ones: whole if they are small, and otherwise at two places."""
+        if sum(operands[i].size for i in self._wrt) <= MAX_EXHAUSTIVE:
+            full = self._verify(operands, self._wrt, exhaustive=True)
+            by_rule, true = map(np.asarray, full.analytic[0]), map(np.asarray, full.numeric[0])
+            return dict(zip(self._wrt, by_rule)), dict(zip(self._wrt, true))
+        first = result.leaves[_name(wrong)]
+        second = self._verify(operands, [wrong], exhaustive=False, seed=1).leaves[_name(wrong)]
+        if first.index == second.index:
+            return None  # a single number is always some factor times another
+        by_rule, true = [first.analytic, second.analytic], [first.numeric, second.numeric]
+        return {wrong: np.array(by_rule)}, {wrong: np.array(true)}
+
+    def _is_jacobian_product(self, operands: Sequence[Any], i: int, by_rule: np.ndarray) -> bool:
+        """Whether the rule gave `J @ weights`, where it should have given `J.T @ weights`."""
+        (result, weights), *others = self._weights.items()
+        if others or not weights.shape == operands[i].shape == by_rule.shape:
+            return False
+        step = _JACOBIAN_STEP * (float(jnp.abs(operands[i]).mean()) or 1.0)
+        call = Rerun(lambda x: compat.bind(self._site.eqn, substituted(operands, [i], [x]))[result], [operands[i]])
+        above, above_finished = call(operands[i] + step * weights)
+        below, below_finished = call(operands[i] - step * weights)
+        if not (above_finished and below_finished):
+            return False
+        product = (above - below) / (2 * step)
+        return bool(np.abs(product - by_rule).max() <= _SAME_PRODUCT * np.abs(by_rule).max())

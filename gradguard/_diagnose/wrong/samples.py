@@ -1,0 +1,73 @@
+"""The operands that an equation really got, at evenly spaced calls of it."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..._program.calls import Traced
+from ..._program.executables import shared_jit
+from ..._program.observe import Observed, Observer, Visit, loop_depth
+from ..._program.sites import Site
+
+MAX_BYTES = 64 << 20  # of all samples together
+ALWAYS_KEPT = 12  # calls, however large their operands
+
+
+class Sample(NamedTuple):
+    operands: list[jax.Array]
+    iterations: list[int]
+
+
+class _Kept(NamedTuple):
+    """`operands` and `iterations` have a row for each wanted call, and a spare one. `row` is the next free one."""
+
+    calls: jax.Array
+    row: jax.Array
+    operands: list[jax.Array]
+    iterations: jax.Array
+
+
+class _Sampler(Observer[_Kept]):
+    def __init__(self, site: Site, wanted: jax.Array) -> None:
+        self._site = site
+        self._wanted = jnp.append(wanted, -1)  # no call has this number, so the spare row stays free
+
+    def watches(self, site: Site) -> bool:
+        return site.path == self._site.path
+
+    def start(self, site: Site) -> _Kept:
+        rows = len(self._wanted)
+        avals: list[Any] = [var.aval for var in site.eqn.invars]
+        operands = [jnp.zeros((rows, *aval.shape), aval.dtype) for aval in avals]
+        return _Kept(jnp.int32(0), jnp.int32(0), operands, jnp.zeros((rows, loop_depth(site)), jnp.int32))
+
+    def note(self, record: _Kept, visit: Visit) -> _Kept:
+        # Every call writes to the next free row, and only a wanted one moves on from it. That needs no branch.
+        is_wanted = self._wanted[record.row] == record.calls
+        return _Kept(
+            calls=record.calls + 1,
+            row=record.row + is_wanted.astype(jnp.int32),
+            operands=[rows.at[record.row].set(operand) for rows, operand in zip(record.operands, visit.operands)],
+            iterations=record.iterations.at[record.row].set(jnp.asarray(visit.iterations, jnp.int32)),
+        )
+
+
+def samples(traced: Traced, site: Site, most: int) -> Iterator[Sample]:
+    avals: list[Any] = [var.aval for var in site.eqn.invars]
+    fitting = MAX_BYTES // max(sum(aval.size * aval.dtype.itemsize for aval in avals), 1)
+    rows = min(most, max(fitting, ALWAYS_KEPT)) if loop_depth(site) else 1
+
+    @shared_jit
+    def keep(wanted: jax.Array, *values: Any) -> _Kept:
+        return Observed(traced.jaxpr, _Sampler(site, wanted)).records(*values)[site.path]
+
+    # The number of calls isn't known before a first run, which takes the earliest ones.
+    kept = keep(np.arange(rows, dtype=np.int32), *traced.values)
+    calls = int(kept.calls)
+    if calls > rows:
+        kept = keep(np.linspace(0, calls - 1, rows).round().astype(np.int32), *traced.values)
+    for row in range(min(calls, rows)):
+        yield Sample([operand[row] for operand in kept.operands], kept.iterations[row].tolist())

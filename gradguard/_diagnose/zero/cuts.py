@@ -1,0 +1,164 @@
+"""Why one operation passes no gradient back.
+
+A *structural* cut, such as `jnp.floor` or `argmax`, holds for every input. A *dynamic* one holds for these values: a
+relu whose inputs are all negative, or a product with a mask of zeros. Mostly the operation's entry names the reason.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from ... import _ops
+from ..._ops import Trait
+from ..._program.graph import Node, is_inexact
+from ..._program.sites import MOVES, Site, all_sites, bodies
+from ..._report.evidence import ZeroReason
+from ..flow.measure import Flow
+
+_STRUCTURAL = (ZeroReason.STOP_GRADIENT, ZeroReason.ROUNDING, ZeroReason.ARGMAX)
+# A gradient is taken to have underflowed if its norm would be within this of the smallest number. Single entries are
+# smaller than the norm, by the root of their count.
+_UNDERFLOW_MARGIN = 1e3
+
+
+class Cut(NamedTuple):
+    """A place where the gradient stops.
+
+    Attributes:
+        reason: None if the zero is harmless.
+        operand: The slot whose range explains it, if one does.
+    """
+
+    reason: ZeroReason | None
+    site: Site | None = None
+    operand: int | None = None
+
+
+HARMLESS = Cut(None)
+
+
+@dataclass(frozen=True)
+class Cuts:
+    """Explains the cuts of one step.
+
+    Attributes:
+        learning: The slots of the leaves that do get a gradient.
+    """
+
+    flow: Flow
+    learning: set[int]
+    loss: float | None
+
+    def structural(self, node: Node) -> ZeroReason | None:
+        graph = self.flow.graph
+        if node.link or graph.smooth(node):
+            return None
+        if (reason := _ops.of_primitive(node.name).flat) in _STRUCTURAL:
+            return reason
+        return ZeroReason.COMPARISON if graph.avals[node.outs[0]].dtype == bool else ZeroReason.INTEGER_CAST
+
+    def dynamic(self, node: Node, slot: int) -> Cut:
+        """Why a node that gets a gradient passes none to its operand `slot`."""
+        flow, site, entry = self.flow, node.site, _ops.for_gradient(node.site)
+        is_rectifier = self._is_rectifier(node)
+        if self._normalises_one_entry(node):
+            return Cut(ZeroReason.SINGLE, site)
+        may_be_solved = self.loss == 0 and (is_rectifier or entry.flat == ZeroReason.SATURATION)
+        if may_be_solved and entry.is_solved and entry.is_solved(flow, slot):
+            return HARMLESS
+
+        if is_rectifier:
+            _, largest = flow.extent(slot) or (0, 0)
+            if entry.flat_from is not None and largest >= entry.flat_from:
+                return Cut(ZeroReason.CLIP, site, slot)
+            # Positive entries that no gradient arrives at would make the range look like a contradiction.
+            return Cut(ZeroReason.DEAD_RELU, site, slot if largest <= 0 else None)
+        if _ops.has_trait(node.name, Trait.SCALES):
+            return self._of_product(node, slot)
+        if node.name == "convert_element_type" and flow.graph.avals[slot].dtype.itemsize == 2:
+            return Cut(ZeroReason.UNDERFLOW, site, slot)
+        if entry.flat in (ZeroReason.MASK, ZeroReason.DROPPED):
+            return Cut(entry.flat, site)
+        is_at_singular_point = entry.clamp is not None and self._is_zero(slot)  # where a safe slope is 0 by convention
+        if entry.flat is None or entry.flat in _STRUCTURAL or is_at_singular_point:
+            return Cut(ZeroReason.FLAT, site, slot)
+        return Cut(entry.flat, site, slot)
+
+    def _is_zero(self, slot: int) -> bool:
+        return self.flow.extent(slot) == (0, 0)
+
+    def _is_rectifier(self, node: Node) -> bool:
+        """Whether a node is a relu, or one that is written out as `maximum(x, 0)` or `where(x > 0, x, 0)`."""
+        flow, entry = self.flow, _ops.for_gradient(node.site)
+        if entry is not _ops.of_primitive(node.name):  # it is part of a function that says what it is
+            return entry.flat == ZeroReason.DEAD_RELU
+        if node.name == "max":
+            return any(self._is_zero(slot) and slot not in flow.perturbed for slot in node.ins)
+        if node.name != "select_n" or len(node.ins) != 3:
+            return False
+        test = flow.graph.origin(node.ins[0], MOVES)
+        passed = [slot for slot in node.ins[1:] if slot in flow.perturbed]
+        if test is None or test.name not in ("gt", "ge", "lt", "le") or len(passed) != 1 or passed[0] not in test.ins:
+            return False
+        return all(self._is_zero(slot) for slot in (*node.ins[1:], *test.ins) if slot != passed[0])
+
+    def _normalises_one_entry(self, node: Node) -> bool:
+        """Whether a node is, or is part of, a softmax that sums over a single entry."""
+        if not any(Trait.NORMALISES in match.operation.traits for match in _ops.matches(node.site)):
+            return False
+        inside = [site for body in bodies(node.site.eqn) for site in all_sites(body.jaxpr)]
+        beside = [other.site for other in self.flow.graph.nodes if other.site.frames == node.site.frames]
+        total: Any = next((site.eqn for site in inside + beside if site.name == "reduce_sum"), None)
+        return total is not None and total.invars[0].aval.size == total.outvars[0].aval.size
+
+    def _of_product(self, node: Node, slot: int) -> Cut:
+        flow = self.flow
+        others = [other for other in node.ins if other != slot]
+        for other in filter(self._is_zero, others):
+            return self._of_zero_factor(node, other)
+
+        factor = max(map(abs, flow.extent(others[0]) or (1,))) if others else 1
+        if node.name == "div" and slot == node.ins[0]:
+            factor = 1 / factor
+        smallest = float(jnp.finfo(flow.graph.avals[slot].dtype).tiny)
+        if (flow.gradient(node.outs[0]) or 1) * factor < _UNDERFLOW_MARGIN * smallest:
+            return Cut(ZeroReason.UNDERFLOW, node.site)
+        return Cut(ZeroReason.FLAT, node.site, slot)
+
+    def _of_zero_factor(self, product: Node, factor: int) -> Cut:
+        """A product passes nothing back because its other factor is zero. The blame is where those zeros began."""
+        flow = self.flow
+        zeros, makers = self._where_zeros_begin(factor)
+        if not self.learning.isdisjoint(zeros):
+            return HARMLESS  # the factor starts at zero and will move, as an adapter's does
+        for maker in makers:
+            if self._is_rectifier(maker):
+                operand = next((slot for slot in maker.ins if slot in flow.perturbed), maker.ins[0])
+                return Cut(ZeroReason.DEAD_RELU, maker.site, operand)
+            if maker.outs[0] not in flow.perturbed:
+                continue
+            if _ops.for_gradient(maker.site).flat in (ZeroReason.SATURATION, ZeroReason.UNDERFLOW):
+                return Cut(ZeroReason.UNDERFLOW, maker.site, maker.ins[0])
+            if _ops.has_trait(maker.name, Trait.SELECTS):
+                return Cut(ZeroReason.MASK, maker.site)
+            if maker.name in ("add", "sub"):  # a residual that is exactly zero, as at a minimum
+                return Cut(ZeroReason.FLAT, product.site)
+        return Cut(ZeroReason.MASK if zeros.isdisjoint(flow.leaves) else ZeroReason.ZERO_INIT, product.site)
+
+    def _where_zeros_begin(self, slot: int) -> tuple[set[int], list[Node]]:
+        """The all-zero values that lead to one, and the nodes that made such a value from others."""
+        graph = self.flow.graph
+        zeros, queue, makers = {slot}, [slot], []
+        while queue:
+            for maker in graph.producers.get(queue.pop(), ()):
+                earlier = [slot for slot in maker.ins if self._is_zero(slot) and is_inexact(graph.avals[slot])]
+                # The zero that a relu or a `where` puts in is its own, unless its real operand is zero as well.
+                if self._is_rectifier(maker) or _ops.has_trait(maker.name, Trait.SELECTS):
+                    perturbed = self.flow.perturbed.intersection(maker.ins)
+                    earlier = earlier if all(map(self._is_zero, perturbed)) else []
+                if not earlier:
+                    makers.append(maker)
+                queue += [slot for slot in earlier if slot not in zeros]
+                zeros.update(earlier)
+        return zeros, makers

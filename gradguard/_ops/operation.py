@@ -1,0 +1,169 @@
+"""The form of an entry."""
+
+import enum
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import jax
+from jax.extend.core import Primitive
+
+from .._program.graph import Graph
+from .._report.evidence import Range, Scalar, ZeroReason
+
+# Stands in for a primitive, and is called as JAX calls a primitive's rules: `replacement(*operands, **params)`.
+# It may return NotImplemented, to leave the primitive as it is.
+Replacement = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Why an operation fails, and what to do about it.
+
+    ```python
+    from gradguard.extend import Cause
+
+    empty = Cause("The tank is empty", "Refill it first.", primitive=jax.lax.log_p, when=lambda level: level == 0)
+    ```
+
+    Attributes:
+        text: One sentence, without its full stop. It follows "... got 0.0 and gave -inf."
+        advice: What to do, in full sentences.
+        primitive: For a function's entry: the cause holds only if this primitive is the one that fails inside it.
+        when: The cause holds only if this test passes. It gets the operands of the failing primitive, which must be
+            elementwise, at the failing entry.
+    """
+
+    text: str
+    advice: str = ""
+    primitive: Primitive | None = None
+    when: Callable[..., Any] | None = None
+
+
+class Overflow(Cause):
+    """The true result is finite, but too large. The name of the dtype is added to the text."""
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """A function to use in place of the one that fails. It is offered only if a replay with it cures the step.
+
+    ```python
+    from gradguard.extend import Remedy
+
+    remedy = Remedy("tanks.safe_outflow", {jax.lax.sqrt_p: lambda level, **params: gg.safe_sqrt(level)})
+    ```
+
+    Attributes:
+        name: What the user is told to call.
+        replacements: What that function does differently: for each primitive that it avoids, the function that it uses
+            instead. Like JAX's own rules, this gets the primitive's operands, and its parameters by keyword.
+    """
+
+    name: str
+    replacements: Mapping[Primitive, Replacement]
+
+
+class Trait(enum.Flag):
+    """Facts about an operation that some algorithm needs."""
+
+    NONE = 0
+
+    # For following a NaN or an infinity backwards through a primitive.
+    KEEPS_FINITE = enum.auto()  # finite operands give a finite result, and infinite ones give no NaN
+    PICKS = enum.auto()  # an infinity in the result is a copy of an equal one in an operand
+    USES_EVERY_ENTRY = enum.auto()  # each entry of each operand reaches the result
+    FIXED_WIRING = enum.auto()  # which entry feeds which doesn't depend on floating-point values
+    SELECTS = enum.auto()  # it picks a value by a test, which a NaN fails: `jnp.median` then picks a NaN of its own
+    LOOPS_ON_A_TEST = enum.auto()  # a NaN fails its test, so a solver ends with its work undone
+    IN_SINGULAR_SLOPES = enum.auto()  # derivative rules use it for the factor that becomes infinite
+
+    # For zero and negligible gradients.
+    SUMS = enum.auto()  # its terms can cancel
+    SCALES = enum.auto()  # a factor of zero stops the gradient of the other
+    JOINS = enum.auto()  # an operand becomes one part of a larger array
+    SQUASHES = enum.auto()  # its slope falls off steeply on both sides
+    NORMALISES = enum.auto()  # its result is constant if it runs over a single entry
+
+    # For functions.
+    IS_ITS_PRIMITIVE = enum.auto()  # the primitive's remedy replaces the whole call
+    CHOOSES = enum.auto()  # users call it to keep a bad value out of the result
+    COPIES_CONSTANTS = enum.auto()  # an infinity inside it is one that the caller wrote
+    SUBTRACTS_ITS_MAXIMUM = enum.auto()  # the `stop_gradient` inside it changes no derivative
+
+
+class Measured(Protocol):
+    """A program that has been run, with the range of each value."""
+
+    graph: Graph
+
+    def extent(self, slot: int) -> Range | None: ...
+
+
+class Clamp(NamedTuple):
+    """The domain that a safe primitive clamps its operands to.
+
+    Attributes:
+        needs: The domain in words.
+        is_far_outside: From the operands, the entries that are further outside than rounding explains.
+        operand: The position of the operand to show.
+    """
+
+    needs: str
+    is_far_outside: Callable[..., jax.Array]
+    operand: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Operation:
+    """What is known about a primitive or a function. Of several causes, the first that holds is told.
+
+    Attributes:
+        domain: Why its result can be NaN or infinite, for finite operands.
+        singular: Why its derivative can be, where its result is finite.
+        infinity: Why it returns an infinity or a NaN on purpose, as a sign that it has no answer.
+        overflows: From the operands at the failing entry and the result: whether that is merely too large.
+        remedy: What to use instead.
+        repair: What `stabilize` differentiates in its place, because its slope is undefined and not just infinite.
+        strong_zero: What `stabilize` runs in its place inside a derivative, so that 0 times anything is 0.
+        flat: Why it can pass back no gradient at all.
+        flat_from: The operand from which it is flat because it is clipped, if that is not the reason in `flat`.
+        is_solved: From its operand's slot: whether being flat at a loss of 0 just means that the problem is solved.
+        deliberate: What to call it, if its derivative is meant to differ from its slope.
+        clamp: For a safe primitive, its domain.
+        activation: For an activation function, the kind of statistics to keep: "relu", "tanh" or "logistic".
+        symbol: The sign between its two operands.
+        inner: For a function: the primitives inside it that `flat` and `activation` speak of, besides its custom call.
+    """
+
+    domain: Sequence[Cause] = ()
+    singular: Sequence[Cause] = ()
+    infinity: Cause | None = None
+    overflows: Callable[[Sequence[Scalar], Scalar], bool] | None = None
+    remedy: Remedy | None = None
+    repair: Replacement | None = None
+    strong_zero: Replacement | None = None
+    flat: ZeroReason | None = None
+    flat_from: float | None = None
+    is_solved: Callable[[Measured, int], bool] | None = None
+    deliberate: str | None = None
+    clamp: Clamp | None = None
+    activation: str | None = None
+    symbol: str | None = None
+    inner: Collection[str] = ()
+    traits: Trait = Trait.NONE
+
+
+class Named(NamedTuple):
+    """The key for library functions that are defined under a name, in one `package` or in any.
+
+    It serves for a library that may not be installed, and for a family, such as every distribution's `log_prob`.
+    """
+
+    name: str
+    package: str | None = None
+
+
+# A primitive's name stands for it, since not all versions of JAX have or export the same ones.
+Key = str | Primitive | Named | Callable[..., Any]
+Entries = list[tuple[Sequence[Key], Operation]]

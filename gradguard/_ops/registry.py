@@ -1,0 +1,109 @@
+"""The entries, and how the ones for an equation are found.
+
+For `optax.cosine_similarity(a, b)` at a zero vector, the failing equation is a `sqrt` inside `jnp.linalg.norm`. Then
+`matches` gives two entries, the more specific first:
+
+    Match(norm's entry, name="norm", is_called_directly=False)
+    Match(sqrt's entry, name="sqrt", is_called_directly=False)
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jax.extend.core import Primitive
+
+from .._program import source
+from .._program.functions import Function, aliases, library_calls, plain_function
+from .._program.sites import Site
+from .operation import Key, Named, Operation, Trait
+
+_UNKNOWN = Operation()
+
+_primitives: dict[str, Operation] = {}
+_functions: dict[Function, Operation] = {}
+_families: dict[str, dict[str | None, Operation]] = {}  # by name, and then by package
+
+
+def register(key: Key, operation: Operation) -> None:
+    """Add an entry. If there is one already, the fields that `operation` sets replace its own, and traits add up."""
+    if isinstance(key, str | Primitive):
+        name = key if isinstance(key, str) else key.name
+        _primitives[name] = _merged(_primitives.get(name), operation)
+    elif isinstance(key, Named):
+        family = _families.setdefault(key.name, {})
+        family[key.package] = _merged(family.get(key.package), operation)
+    elif function := plain_function(key):
+        source.treat_as_library(function)
+        for alias in aliases(function):
+            _functions[alias] = _merged(_functions.get(alias), operation)
+    else:
+        raise TypeError(
+            f"Expected a JAX primitive or a function that is written in Python, but got {key!r}. "
+            "For a class, pass the method, such as its __call__."
+        )
+
+
+def _merged(old: Operation | None, new: Operation) -> Operation:
+    if old is None:
+        return new
+    changes = {name: value for name, value in vars(new).items() if value}
+    changes["traits"] = old.traits | new.traits
+    return dataclasses.replace(old, **changes)
+
+
+def of_primitive(name: str) -> Operation:
+    """A primitive's entry. That of one which nobody has registered is empty."""
+    return _primitives.get(name, _UNKNOWN)
+
+
+def has_trait(primitive: str, trait: Trait) -> bool:
+    return trait in of_primitive(primitive).traits
+
+
+def suspicion(primitive: str) -> int:
+    """A rank for primitives with singular points, to choose among several in one expression. The lowest is blamed."""
+    return list(_primitives).index(primitive)
+
+
+def _of_function(function: Function) -> Operation | None:
+    if function in _functions:
+        return _functions[function]
+    for package, operation in _families.get(function.name, {}).items():
+        if package is None or function.is_from(package):
+            return operation
+    return None
+
+
+class Match(NamedTuple):
+    """An entry that applies to an equation.
+
+    Attributes:
+        name: That of the function or the primitive.
+        is_called_directly: It is for the very function that the user's line calls.
+    """
+
+    operation: Operation
+    name: str
+    is_called_directly: bool = False
+
+
+def matches(site: Site, calls: Sequence[Function] | None = None) -> list[Match]:
+    """The entries of the functions around an equation, outermost first, and last that of its primitive.
+
+    `calls` stands in for the equation's own `library_calls`.
+    """
+    found, is_outermost = [], True
+    for function in library_calls(site) if calls is None else calls:
+        if operation := _of_function(function):
+            found.append(Match(operation, function.name, is_outermost))
+            is_outermost = False
+        elif not source.only_dispatches(function.file):
+            is_outermost = False
+    return [*found, Match(of_primitive(site.name), site.name)]
+
+
+def called(site: Site) -> Operation:
+    """The entry of the function that the user's line calls. It is empty if there is none."""
+    outermost = matches(site)[0]
+    return outermost.operation if outermost.is_called_directly else _UNKNOWN

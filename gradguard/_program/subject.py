@@ -1,0 +1,71 @@
+"""A call that may have a fault: all that a diagnosis is given."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .._report import Frame
+from .calls import Traced
+from .finiteness import FINITE, Finiteness
+from .sites import binders
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A traced call, with what is watched and what is differentiated.
+
+    Attributes:
+        watched: For each output that is checked, the worst that it may be.
+        wrt: The positions of the inputs that are differentiated.
+        cotangents: Those of the floating-point outputs, with None for one that isn't differentiated. Without them, the
+            first output is a loss.
+        callers: The user's frames around the call.
+        mesh: The abstract mesh that the call was traced under. For each manual axis, the values have a leading axis.
+        shardings: How each input was sharded, if the values no longer say.
+    """
+
+    traced: Traced
+    watched: dict[int, Finiteness] = field(default_factory=lambda: {0: FINITE})
+    wrt: Sequence[int] = ()
+    cotangents: Sequence[jax.Array | None] | None = None
+    callers: Sequence[Frame] = ()
+    mesh: jax.sharding.AbstractMesh | None = None
+    shardings: Sequence[jax.sharding.Sharding | None] | None = None
+
+    @property
+    def leaves(self) -> list[str]:
+        """The names of the inputs that are differentiated."""
+        return [self.input_name(i) for i in self.wrt]
+
+    @property
+    def manual_axes(self) -> tuple[str, ...]:
+        """The axes of the `shard_map` that the call was traced inside, if any."""
+        return () if self.mesh is None else tuple(self.mesh.manual_axes)
+
+    @property
+    def is_loss(self) -> bool:
+        """Whether the only output that is watched is a real scalar."""
+        if len(self.watched) != 1:
+            return False
+        (position,) = self.watched
+        aval: Any = self.traced.jaxpr.outvars[position].aval
+        return not aval.shape and jnp.issubdtype(aval.dtype, jnp.floating)
+
+    def input_name(self, i: int) -> str:
+        if name := self.traced.names[i]:
+            return name
+        aval = binders(self.traced.jaxpr)[i].aval
+        return f"a closed-over {aval.dtype} array of shape {aval.shape}"
+
+    def output_name(self, i: int) -> str:
+        if self.is_loss and self.wrt:
+            return "the loss"
+        return f"output{self.traced.layout.paths[i]}"
+
+    def on(self, values: Sequence[Any]) -> "Subject":
+        """The same call on other arrays."""
+        return dataclasses.replace(self, traced=self.traced.on(values))

@@ -1,0 +1,140 @@
+"""A replay, run: either compiled as a whole, or one operation at a time.
+
+Compiled, it rounds as the user's `jit` does, but takes as long to compile. One operation at a time, a deep model costs
+no more to compile than one of its layers, and a patched replay compiles only what the patch adds.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.core
+import numpy as np
+from jax.extend import core
+
+from .._program.bounded import Bounded, Runaway
+from .._program.executables import shared_jit
+from .._program.finiteness import FINITE, INF, Finiteness, to_host, worst
+from .._program.graph import Graph
+from .._program.sites import CONTROL
+from .replay import Replay
+from .tape import Plan, Tape
+
+# Up to this many operations, compiling takes about a second on a CPU. That is worth it to see what `jit` sees.
+MAX_COMPILED = 700
+
+
+def is_quick_to_compile(replay: Replay) -> bool:
+    return len(replay.graph.nodes) <= MAX_COMPILED
+
+
+class Experiment:
+    """A changed program, whose loops are bounded by those of the `original`.
+
+    A call gives the outputs at the positions `wanted`, or raises Runaway if it had to be cut short.
+    """
+
+    def __init__(self, jaxpr: core.Jaxpr, original: Replay, wanted: Sequence[int], compiled: bool) -> None:
+        self._program, self._original = Bounded(jaxpr), original
+        self.may_run_away = self._program.may_run_away
+        self._plan = None if compiled or self.may_run_away else _plan(jaxpr, wanted, fused=False)
+
+        def run(allowance: jax.Array, *values: Any) -> tuple[list[jax.Array], jax.Array]:
+            outs, finished = self._program(allowance, *values)
+            return [outs[i] for i in wanted], finished
+
+        self._run = shared_jit(run) if compiled else run
+
+    def __call__(self, values: Sequence[Any]) -> list[Any]:
+        if self._plan:
+            return self._plan.results(values)
+        # Counting the original's iterations compiles one more program, and most runs end on their spare ones alone.
+        outs, finished = self._run(self._program.allowance(0), *values)
+        if not finished:
+            outs, finished = self._run(self._program.allowance(self._original.iterations), *values)
+        if not finished:
+            raise Runaway
+        return outs
+
+
+def _plan(jaxpr: core.Jaxpr, outputs: Sequence[int], fused: bool) -> Plan:
+    graph = Graph(jaxpr, CONTROL)
+    return Plan(graph, [graph.outputs[i] for i in outputs], fused)
+
+
+class Run:
+    """The results of a replay. Outputs are known by their position, and the gradients follow the user's own.
+
+    Args:
+        compiled: By default, only a small program is.
+        original: For a replay that changes values, the unchanged one. If this one runs away, Runaway is raised.
+
+    Attributes:
+        allowed: The worst that each of the checked outputs may be.
+        bad: The outputs that are worse than that.
+    """
+
+    def __init__(self, replay: Replay, compiled: bool | None = None, original: Replay | None = None) -> None:
+        self.replay, self.original = replay, original or replay
+        self.compiled = is_quick_to_compile(replay) if compiled is None else compiled
+        gradients = range(replay.output_count, len(replay.jaxpr.outvars))
+        self.allowed: dict[int, Finiteness] = replay.subject.watched | dict.fromkeys(gradients, FINITE)
+        self._tape: Tape | None = None
+        self._outputs = dict(zip(self.allowed, self._compute(list(self.allowed))))
+        self.bad = [i for i, allowed in self.allowed.items() if worst(self._outputs[i]) > allowed]
+
+    def _compute(self, wanted: list[int]) -> list[Any]:
+        replay = self.replay
+        if self.original is not replay:
+            experiment = Experiment(replay.jaxpr, self.original, wanted, self.compiled)
+            if experiment.may_run_away:
+                return experiment(replay.values)
+        if self.compiled:
+
+            def whole(*values: Any) -> list[jax.Array]:
+                outs = jax.core.eval_jaxpr(replay.jaxpr, values[:closed_over], *values[closed_over:])
+                return [outs[i] for i in wanted]
+
+            closed_over = len(replay.jaxpr.constvars)
+            return shared_jit(whole)(*replay.values)
+        tape = self._tape = self._record(wanted, fused=False)
+        return [tape.value(tape.graph.outputs[i]) for i in wanted]
+
+    def _record(self, outputs: Sequence[int], fused: bool) -> Tape:
+        return Tape(_plan(self.replay.jaxpr, outputs, fused), self.replay.values)
+
+    def tapes(self, outputs: Sequence[int]) -> Iterator[Tape]:
+        """Records of how some outputs came about. Rounding may differ between them, so a fault may show in only one."""
+        yield self._tape or self._record(outputs, fused=self.compiled)
+        yield self._record(outputs, fused=not self.compiled)
+
+    def output(self, i: int) -> np.ndarray:
+        return to_host(self._outputs[i])
+
+    def bad_entries(self, i: int) -> np.ndarray:
+        if self.allowed[i] == INF:
+            return np.isnan(self.output(i))
+        return ~np.isfinite(self.output(i))
+
+    @property
+    def bad_values(self) -> list[int]:
+        """Those of the bad outputs that are the user's own, and not gradients."""
+        return [i for i in self.bad if i < self.replay.output_count]
+
+    @property
+    def bad_leaves(self) -> list[str]:
+        """The names of the leaves whose gradient is bad."""
+        names, first = self.replay.subject.leaves, self.replay.output_count
+        return [names[i - first] for i in self.bad if i >= first]
+
+    @property
+    def loss(self) -> float | None:
+        subject = self.replay.subject
+        if not subject.is_loss:
+            return None
+        (position,) = subject.watched
+        return float(np.mean(self.output(position)))  # inside a `shard_map`, there is one for each shard
+
+    @property
+    def gradients(self) -> list[np.ndarray]:
+        return [self.output(i) for i in self.allowed if i >= self.replay.output_count]

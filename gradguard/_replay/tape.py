@@ -1,0 +1,169 @@
+"""One run of a program, in which any intermediate value can be looked at, in bounded memory.
+
+The program is cut into segments. Only the values that cross from one segment to a later one are kept, and a segment is
+computed again when one of its other values is asked for:
+
+    graph = Graph(jaxpr, CONTROL)
+    tape = Tape(Plan(graph, graph.outputs, fused=False), inputs)
+    tape.finiteness[slot]   # known for every value
+    tape.array(slot)        # may run one segment
+
+A loop or a branch is a single operation here. `loops.py` and the walk open those.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._program import compat
+from .._program.deadline import check_deadline
+from .._program.executables import shared_jit
+from .._program.finiteness import to_host, worst
+from .._program.graph import Graph, Node
+from .._program.sites import Path, bodies
+from . import host
+
+# All values of one segment are alive together. Smaller segments would mean more values that cross them.
+SEGMENT_BYTES = 128 << 20
+
+Values = dict[int, Any]  # by slot
+
+
+class Plan:
+    """The nodes that some slots need, cut into segments that each make a bounded number of bytes.
+
+    Args:
+        fused: Compile each segment as a whole, which rounds as `jit` does. Otherwise run one operation at a time.
+
+    Attributes:
+        kept: The slots that are wanted, or that a later segment reads.
+    """
+
+    def __init__(self, graph: Graph, wanted: Sequence[int], fused: bool) -> None:
+        self.graph, self.wanted, self.fused = graph, wanted, fused
+        self.segments: list[list[Node]] = [[]]
+        self.segment_of: dict[int, int] = {}
+        self.kept = set(wanted)
+        self._cut()
+        self._compiled_segments = [shared_jit(functools.partial(self._fused, nodes)) for nodes in self.segments]
+        self._compiled_nodes: dict[Path, Callable[..., list[jax.Array]]] = {}
+
+    def _cut(self) -> None:
+        graph, size = self.graph, 0
+        needed = graph.upstream(self.wanted)
+        for node in graph.nodes:
+            if needed.isdisjoint(node.outs):
+                continue
+            if size > SEGMENT_BYTES:
+                self.segments.append([])
+                size = 0
+            index = len(self.segments) - 1
+            self.segments[index].append(node)
+            for slot in node.ins:
+                if self.segment_of.get(slot, index) != index:
+                    self.kept.add(slot)
+            for slot in node.outs:
+                self.segment_of[slot] = index
+                size += graph.avals[slot].size * graph.avals[slot].dtype.itemsize
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [node for segment in self.segments for node in segment]
+
+    def given(self, inputs: Sequence[Any]) -> Values:
+        """The values that are there before any segment has run."""
+        return {**self.graph.constants, **dict(zip(self.graph.inputs, inputs, strict=True))}
+
+    def results(self, inputs: Sequence[Any]) -> list[Any]:
+        """The wanted values alone."""
+        known = self.given(inputs)
+        use_numpy = host.can_stand_in(known.values())
+        for index in range(len(self.segments)):
+            made = self.run(index, known, use_numpy)
+            known.update((slot, value) for slot, value in made.items() if slot in self.kept)
+        return [known[slot] for slot in self.wanted]
+
+    def run(self, index: int, known: Values, use_numpy: bool) -> Values:
+        """All values that a segment makes."""
+        nodes = self.segments[index]
+        if not self.fused:
+            return self._one_at_a_time(nodes, known, use_numpy)
+        read = {slot for node in nodes for slot in node.ins if self.segment_of.get(slot) != index}
+        return self._compiled_segments[index]({slot: known[slot] for slot in read - self.graph.constants.keys()})
+
+    def _fused(self, nodes: list[Node], inputs: Values) -> Values:
+        known, made = {**self.graph.constants, **inputs}, {}
+        for node in nodes:
+            check_deadline()
+            operands = [known[slot] for slot in node.ins]
+            results = bind(node, operands)
+            known.update(zip(node.outs, results))
+            if node.name == "mul" and self.kept.isdisjoint(node.outs):
+                # A product that is stored is rounded. Store a copy, so that the sum after it can still be fused.
+                results = bind(node, jax.lax.optimization_barrier(operands))
+            made.update(zip(node.outs, results))
+        return made
+
+    def _one_at_a_time(self, nodes: list[Node], known: Values, use_numpy: bool) -> Values:
+        made: Values = {}
+        for node in nodes:
+            check_deadline()
+            operands = [made[slot] if slot in made else known[slot] for slot in node.ins]
+            results = host.compute(node.site.eqn, operands) if use_numpy else None
+            if results is None:
+                results = self._on_device(node, operands)
+            made.update(zip(node.outs, results))
+        return made
+
+    def _on_device(self, node: Node, operands: list[Any]) -> list[jax.Array]:
+        if not bodies(node.site.eqn):
+            return bind(node, operands)  # JAX remembers these by their parameters and types
+        if node.site.path not in self._compiled_nodes:
+            self._compiled_nodes[node.site.path] = shared_jit(functools.partial(bind, node))
+        return self._compiled_nodes[node.site.path](operands)
+
+
+def bind(node: Node, operands: Sequence[Any]) -> list[jax.Array]:
+    """Run one operation."""
+    with node.site.eqn.ctx.manager:
+        return compat.bind(node.site.eqn, operands)
+
+
+class Tape:
+    """A finished run of a plan.
+
+    Attributes:
+        finiteness: For each slot, that of its worst entry.
+    """
+
+    def __init__(self, plan: Plan, inputs: Sequence[Any]) -> None:
+        self.plan, self.graph = plan, plan.graph
+        self._kept = plan.given(inputs)
+        self._use_numpy = not plan.fused and host.can_stand_in(self._kept.values())
+        self._segment: Values = {}
+        self.finiteness = {slot: worst(value) for slot, value in self._kept.items()}
+        for index in range(len(plan.segments)):
+            self._load(index)
+            for slot, value in self._segment.items():
+                self.finiteness[slot] = worst(value)
+                if slot in plan.kept:
+                    self._kept[slot] = value
+
+    def _load(self, index: int) -> None:
+        self._segment = {}  # free the last one first
+        self._segment = self.plan.run(index, self._kept, self._use_numpy)
+
+    def value(self, slot: int) -> Any:
+        """A value in its own dtype, wherever it is."""
+        if slot in self._kept:
+            return self._kept[slot]
+        if slot not in self._segment:
+            self._load(self.plan.segment_of[slot])
+        return self._segment[slot]
+
+    def array(self, slot: int) -> np.ndarray:
+        """A value as NumPy can compute with it."""
+        return to_host(self.value(slot))

@@ -1,0 +1,82 @@
+"""Messages for gradients that vanish or explode."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..evidence import Cancelled, Float16Overflow, Float16Underflow, LargeGradient, Place, Saturated, Trend
+from ..kinds import Kind, Phase, Severity
+from ..model import Finding, number, show
+from ..phrases import at, listed, starting_with
+from .place import at_place
+
+_TREND_FIXES = {
+    Kind.EXPLODING: "Scale the weights or the step for a gain near 1, or bound it with gg.clip_gradient.",
+    Kind.VANISHING: "Use gains near 1: ReLU with He weights, residual connections, normalisation, or a gated cell.",
+}
+_NEAR_ONE = 0.05  # a gain this close to 1 would be shown as 1 with two digits
+
+
+def _warning(kind: Kind, place: Place | None, leaves: Sequence[str], cause: str, fix: str, **details: Any) -> Finding:
+    title = f"{kind.capitalize()} gradient for {listed(leaves)}"
+    finding = Finding(kind, cause, fix, Severity.WARNING, title, Phase.BACKWARD, leaves=list(leaves), details=details)
+    return at_place(place, finding)
+
+
+def trend(found: Trend) -> Finding:
+    verb = "grows" if found.kind == Kind.EXPLODING else "shrinks to"
+    digits = 2 if abs(found.rate - 1) > _NEAR_ONE else 5
+    each, total = f"The gradient {verb} {found.rate:.{digits}g}×", f"{show(found.total, 3)}×"
+    if found.in_scan:
+        scan = found.scan.place if found.scan else "an unknown line"
+        cause = f"{each} a step in the scan at {scan}: {total} over its {found.length} steps."
+    else:
+        cause = f"{each} a layer, mostly in {found.place.operation}: {total} over {found.length} layers."
+    fix = _TREND_FIXES[found.kind]
+    return _warning(found.kind, found.place, found.leaves, cause, fix, rate=found.rate, total=number(found.total))
+
+
+def saturated(found: Saturated) -> Finding:
+    least, largest = found.operand
+    got = show(largest) if least == largest else f"{show(least)} to {show(largest)}"
+    subject = starting_with(found.place.operation)
+    cause = f"{subject} is saturated: it got {got}, and its slope is {show(found.slope, 3)}."
+    fix = "Rescale or standardise its input, or start the weights smaller."
+    return _warning(Kind.VANISHING, found.place, found.leaves, cause, fix, slope=found.slope)
+
+
+def large_gradient(found: LargeGradient) -> Finding:
+    cause = (
+        f"The gradient of {found.largest} has norm {show(found.norm, 3)}, for entries of about "
+        f"{show(found.typical, 3)}. {starting_with(found.place.operation)} multiplies it by {show(found.gain, 3)}."
+    )
+    fix = "Rescale this operation's input or the loss, work with logarithms, or bound it with gg.clip_gradient."
+    figures = {"norm": number(found.norm), "gain": number(found.gain)}
+    return _warning(Kind.EXPLODING, found.place, found.leaves, cause, fix, **figures)
+
+
+def float16_underflow(found: Float16Underflow) -> Finding:
+    cause = f"The gradient here has entries of about {show(found.typical, 2)}, and float16 rounds all below 3e-08 to 0."
+    fix = "Scale the loss up, and the gradient down again afterwards, or use bfloat16."
+    return _warning(Kind.VANISHING, found.place, found.leaves, cause, fix, reason="float16")
+
+
+def float16_overflow(found: Float16Overflow) -> Finding:
+    cause = f"The {'gradient' if found.in_gradient else 'value'} here passes 65504, the largest float16."
+    fix = "Rescale, keep this operation in float32, or use bfloat16."
+    return _warning(Kind.EXPLODING, found.place, found.leaves, cause, fix, reason="float16")
+
+
+def cancelled(found: Cancelled) -> Finding:
+    labels = []
+    for name in found.leaves:
+        first_entry = found.elements[name][0] if name in found.elements else ()
+        labels.append(name + at(first_entry))
+    cause = (
+        f"The gradient of {labels[0]} is {show(found.gradient, 3)}, from terms of about {show(found.terms, 1)} that "
+        "cancel. They cancel at nearby values too, so it has no effect on the loss."
+    )
+    fix = "Remove it, or check the formula if it should matter. A bias before a normalisation or a softmax does this."
+    details = {"reason": "cancellation", "elements": dict(found.elements), "terms": number(found.terms)}
+    finding = _warning(Kind.VANISHING, None, found.leaves, cause, fix, **details)
+    finding.title = f"No effect on the loss: {listed(labels)}"
+    return finding
