@@ -1,7 +1,8 @@
 """Findings as plain data, and their text, JSON and HTML forms. Knows no jaxpr."""
 
 from .errors import GradientError, GradientWarning
-from .model import Chart, Finding, Frame, Outcome, Report, Table, number, show
+from .layout import Chart
+from .model import Finding, Frame, Outcome, Report, Table, number, show
 from .schema import check_version
 from .text import printable
 

@@ -1,4 +1,8 @@
-"""The report and its parts, with their versioned JSON form."""
+"""The report and its parts, with their versioned JSON form.
+
+A pickle names a class by its module, so `Report`, `Table`, `Chart`, `Outcome`, `Finding` and `Frame` must stay
+importable from this one.
+"""
 
 import dataclasses
 import json
@@ -8,7 +12,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from . import page, text
 from .files import write_text
+from .layout import Chart, Document, Excerpt, Grid, Section
 from .schema import POSITIVE, Damaged, check_size, check_version, parse
 from .stored import check_report
 
@@ -114,30 +120,13 @@ class Table:
     rows: list[list[Any]]
 
     def __str__(self) -> str:
-        from .text import plain
-
-        return plain(self.__rich__())
+        return text.plain(self.__rich__())
 
     def __rich__(self) -> "RenderableType":
-        from .text import table
-
-        return table(self)
+        return text.table(_grid(self))
 
     def _repr_html_(self) -> str:
-        from .page import table
-
-        return table(self)
-
-
-@dataclass
-class Chart:
-    """Sizes to draw on a logarithmic axis: a line if `x` holds numbers, bars if it holds names."""
-
-    title: str
-    x_label: str
-    y_label: str
-    x: list[Any]
-    y: list[Any]
+        return page.table(_grid(self))
 
 
 @dataclass
@@ -227,9 +216,7 @@ class Report:
 
     def to_html(self) -> str:
         """One self-contained page. Its pictures need the `plot` extra."""
-        from .page import page
-
-        return page(self)
+        return page.page(_document(self, with_paths=True))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report to a `.json` or an `.html` file. If that fails, a file that was there is unharmed."""
@@ -241,15 +228,11 @@ class Report:
 
     def text(self, *, path: bool = False) -> str:
         """The report as plain text. `path=True` adds each line from the culprit to the output, with its value."""
-        from .text import plain, report
-
-        return plain(report(self, path))
+        return text.plain(text.report(_document(self, with_paths=path)))
 
     def show(self, *, path: bool = False) -> None:
         """Print the report, in colour on a terminal."""
-        from .text import console, report
-
-        console().print(report(self, path))
+        text.console().print(text.report(_document(self, with_paths=path)))
 
     def __str__(self) -> str:
         return self.text()
@@ -257,11 +240,77 @@ class Report:
     __repr__ = __str__
 
     def __rich__(self) -> "RenderableType":
-        from .text import report
-
-        return report(self, False)
+        return text.report(_document(self, with_paths=False))
 
     def _repr_html_(self) -> str:
-        from .page import fragment
+        return page.fragment(_document(self, with_paths=True))
 
-        return fragment(self)
+
+# The rest lays a report out for the renderers. `layout.py` says why.
+
+
+def _document(report: Report, with_paths: bool) -> Document:
+    checks = None
+    if report.checks:
+        rows = [[check.name, check.status, check.note] for check in report.checks]
+        checks = Grid("Checks", ["check", "status", "note"], rows, _cell)
+    sections = [_section(finding, with_paths) for finding in report.findings]
+    tables = [_grid(table) for table in report.tables]
+    return Document(checks, sections, report.count, tables, report.charts, report.graph)
+
+
+def _grid(table: Table) -> Grid:
+    return Grid(table.title, table.columns, table.rows, _cell)
+
+
+def _cell(value: Any) -> str:
+    return "" if value is None else show(value, 3)
+
+
+def _section(finding: Finding, with_path: bool) -> Section:
+    calls = [f"{frame.place} in {frame.function}" for frame in finding.frames]
+    notes = {"Input": finding.input, "Layer": finding.details.get("layer"), "Cause": finding.cause, "Fix": finding.fix}
+    hops = finding.details.get("path")
+    return Section(
+        title=finding.title or finding.kind,
+        is_error=finding.severity == "error",
+        where=", ".join(calls[:1] + _position(finding)),
+        excerpt=_excerpt(finding.frames[0]) if finding.frames else None,
+        callers=calls[1:],
+        notes=[(label, words) for label, words in notes.items() if words],
+        path=_path_grid(hops) if with_path and hops else None,
+    )
+
+
+def _position(finding: Finding) -> list[str]:
+    """The pass, iteration, lane and shard of a finding, as far as it has them."""
+    parts = []
+    if finding.phase:
+        parts.append(f"{finding.phase} pass")
+    if finding.iterations:
+        parts.append(f"iteration {_nested(finding.iterations)}")
+    if finding.batch_index:
+        parts.append(f"vmap lane {_nested(finding.batch_index)}")
+    if shard := finding.details.get("shard"):
+        parts.append("shard " + ", ".join(f"{axis}={index}" for axis, index in shard.items()))
+    return parts
+
+
+def _nested(indices: list[int]) -> str:
+    return " > ".join(map(str, indices))
+
+
+def _excerpt(frame: Frame) -> Excerpt | None:
+    if not frame.source:
+        return None
+    source = frame.source.replace("\t", " ")
+    start, end = frame.span or (len(source) - len(source.lstrip()), len(source))
+    return Excerpt(source[:start].lstrip(), source[start:end], source[end:].rstrip())
+
+
+def _path_grid(hops: list[dict[str, Any]]) -> Grid:
+    rows = [
+        [Frame.from_dict(hop).place, hop["phase"], _nested(hop["iterations"]), hop["value"], hop["source"].strip()]
+        for hop in hops
+    ]
+    return Grid("From the culprit to the output", ["line", "pass", "iteration", "value", "source"], rows, _cell)

@@ -4,8 +4,8 @@ import importlib.util
 from html import escape
 from typing import Any
 
-from . import text
-from .model import Finding, Report, Table
+from .layout import Document, Grid, Section
+from .text import printable
 
 _STYLE = """<style>
 .gradguard{font:15px/1.5 system-ui,sans-serif;color:#1f2328;background:#fff;max-width:64rem;margin:auto;padding:1rem}
@@ -30,12 +30,12 @@ MAX_GRAPH_PARTS = 2000
 
 
 def _safe(value: Any) -> str:
-    return escape(text.printable(value))
+    return escape(printable(value))
 
 
-def table(data: Table, opened: bool = True) -> str:
+def table(data: Grid, opened: bool = True) -> str:
     def cell(value: Any) -> str:
-        return f"<td{' class=number' * isinstance(value, int | float)}>{escape(text.cell(value))}</td>"
+        return f"<td{' class=number' * isinstance(value, int | float)}>{_safe(data.cell(value))}</td>"
 
     head = "".join(f"<th>{_safe(name)}</th>" for name in data.columns)
     rows = "".join(f"<tr>{''.join(map(cell, row))}</tr>" for row in data.rows)
@@ -43,25 +43,21 @@ def table(data: Table, opened: bool = True) -> str:
     return f"<details{' open' * opened}>{summary}<table><tr>{head}</tr>{rows}</table></details>"
 
 
-def _finding(finding: Finding) -> str:
-    parts = [f"<h2>{_safe(finding.title or finding.kind)}</h2>"]
-    if finding.frames:
-        frame, *callers = finding.frames
-        parts.append(f"<b>{_safe(f'{frame.place} in {frame.function}{text.location(finding)}')}</b>")
-        if frame.source:
-            before, inside, after = map(escape, text.excerpt(frame))
-            parts.append(f"<pre>{before}<mark>{inside}</mark>{after}</pre>")
-        parts += [f"<small>called from {_safe(f'{c.place} in {c.function}')}</small>" for c in callers]
-    else:
-        parts.append(f"<b>{_safe(text.location(finding)[2:])}</b>")
-    notes = "".join(f"<dt>{label}</dt><dd>{escape(words)}</dd>" for label, words in text.notes(finding))
+def _section(section: Section) -> str:
+    parts = [f"<h2>{_safe(section.title)}</h2>", f"<b>{_safe(section.where)}</b>"]
+    if section.excerpt:
+        before, inside, after = map(_safe, section.excerpt)
+        parts.append(f"<pre>{before}<mark>{inside}</mark>{after}</pre>")
+    parts += [f"<small>called from {_safe(caller)}</small>" for caller in section.callers]
+    notes = "".join(f"<dt>{label}</dt><dd>{_safe(words)}</dd>" for label, words in section.notes)
     parts.append(f"<dl>{notes}</dl>")
-    if finding.details.get("path"):
-        parts.append(table(text.path_table(finding), opened=False))
-    return f"<section{' class=warning' * (finding.severity != 'error')}>{''.join(parts)}</section>"
+    if section.path:
+        parts.append(table(section.path, opened=False))
+    opening = "<section>" if section.is_error else "<section class=warning>"
+    return f"{opening}{''.join(parts)}</section>"
 
 
-def _pictures(report: Report) -> list[str]:
+def _pictures(report: Document) -> list[str]:
     if not report.graph and not report.charts:
         return []
     if importlib.util.find_spec("matplotlib") is None:
@@ -77,17 +73,17 @@ def _pictures(report: Report) -> list[str]:
     return parts + [f"<figure>{pictures.svg(figure)}</figure>" for figure in figures]
 
 
-def fragment(report: Report) -> str:
-    parts = [table(text.checks_table(report))] if report.checks else []
-    parts += [_finding(finding) for finding in report.findings] or ["<p>No fault found.</p>"]
-    if report.count != 1:
-        parts.append(f"<p>{_safe(report.count)} steps failed this way.</p>")
+def fragment(report: Document) -> str:
+    parts = [table(report.checks)] if report.checks else []
+    parts += [_section(section) for section in report.sections] or ["<p>No fault found.</p>"]
+    if report.failed_steps != 1:
+        parts.append(f"<p>{_safe(report.failed_steps)} steps failed this way.</p>")
     parts += _pictures(report)
     parts += [table(item, opened=len(item.rows) <= 40) for item in report.tables]
     return f"{_STYLE}<div class=gradguard>{''.join(parts)}</div>"
 
 
-def page(report: Report) -> str:
+def page(report: Document) -> str:
     return (
         "<!doctype html><html lang=en><head><meta charset=utf-8>"
         "<meta name=viewport content='width=device-width,initial-scale=1'>"

@@ -4,7 +4,7 @@ import io
 import math
 from typing import Any
 
-from .model import Chart
+from .layout import Chart
 from .text import printable
 
 try:
