@@ -6,19 +6,20 @@ import math
 import os
 import re
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from ._report import Table, check_version, number, schema
 from ._report.files import append_line
 from ._report.text import console
-from ._training.records import Sink
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 __all__ = ["jsonl", "plot_history", "read_jsonl", "tensorboard", "terminal"]
+
+Sink = Callable[[dict[str, Any]], Any]  # the sinks here take any flat dict, not only a `Record`
 
 _VERSION = 1
 _STATISTICS = {"grad_norm": "gradient norm", "update_ratio": "update / parameter", "grad_zeros": "share of zeros"}

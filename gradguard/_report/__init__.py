@@ -1,6 +1,7 @@
 """Findings as plain data, and their text, JSON and HTML forms. Knows no jaxpr."""
 
 from .errors import GradientError, GradientWarning
+from .kinds import Kind, OutcomeStatus, Phase, Severity, SkipReason, Verdict
 from .layout import Chart
 from .model import Finding, Frame, Outcome, Report, Table, number, show
 from .schema import check_version
@@ -12,9 +13,15 @@ __all__ = [
     "Frame",
     "GradientError",
     "GradientWarning",
+    "Kind",
     "Outcome",
+    "OutcomeStatus",
+    "Phase",
     "Report",
+    "Severity",
+    "SkipReason",
     "Table",
+    "Verdict",
     "check_version",
     "number",
     "printable",

@@ -10,7 +10,7 @@ class GradientError(FloatingPointError):
 
     def __init__(self, report: Report) -> None:
         super().__init__(str(report))
-        self.report = report
+        self.report: Report = report
 
     def __reduce__(self) -> tuple[Any, ...]:
         return GradientError, (self.report,)
@@ -21,4 +21,4 @@ class GradientWarning(RuntimeWarning):
 
     def __init__(self, message: Report | str) -> None:
         super().__init__(str(message))
-        self.report = message if isinstance(message, Report) else None
+        self.report: Report | None = message if isinstance(message, Report) else None

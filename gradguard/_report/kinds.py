@@ -1,6 +1,7 @@
 """The fixed words of a report. Each member equals its text, so `finding.kind == "zero"` and `Kind.ZERO` both work."""
 
 import enum
+from typing import Any, ClassVar
 
 
 class Word(enum.StrEnum):
@@ -8,6 +9,34 @@ class Word(enum.StrEnum):
 
     def __repr__(self) -> str:
         return repr(self.value)
+
+
+class HasWords:
+    """A base for a dataclass whose fields in `_WORDS` turn known text into members. Other text stays as it is."""
+
+    _WORDS: ClassVar[dict[str, type[Word]]]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A subclass of `str` is left alone: it may be a member of the user's own enumeration.
+        if name in self._WORDS and type(value) is str:
+            value = next((word for word in self._WORDS[name] if word == value), value)
+        super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Pickle would go around `__setattr__`, and the pickles of version 0.1.0 hold plain text."""
+        for name, value in state.items():
+            setattr(self, name, value)
+
+
+def without_words(data: Any) -> Any:
+    """Nested dicts, lists and tuples with each member replaced by its text. Writers of YAML, for one, need that."""
+    if isinstance(data, Word):
+        return data.value
+    if type(data) is dict:
+        return {without_words(key): without_words(value) for key, value in data.items()}
+    if type(data) in (list, tuple):
+        return type(data)(map(without_words, data))
+    return data
 
 
 class Kind(Word):
@@ -54,3 +83,24 @@ class Phase(Word):
 
     FORWARD = "forward"
     BACKWARD = "backward"
+
+
+class OutcomeStatus(Word):
+    PASSED = "passed"
+    FAILED = "failed"
+    SKIPPED = "skipped"
+
+
+class Verdict(Word):
+    RIGHT = "right"
+    WRONG = "wrong"
+    NOT_DIFFERENTIABLE = "not differentiable"
+    DELIBERATE = "deliberate"
+    INCONCLUSIVE = "inconclusive"
+
+
+class SkipReason(Word):
+    NONE = ""
+    NONFINITE = "the gradient was not finite"
+    OVERFLOWED = "the update or the optimizer's state would not be finite"
+    SPIKED = "the gradient's norm spiked"

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import page, text
 from .files import write_text
+from .kinds import HasWords, Kind, OutcomeStatus, Phase, Severity, without_words
 from .layout import Chart, Document, Excerpt, Grid, Section
 from .schema import POSITIVE, Damaged, check_size, check_version, parse
 from .stored import check_report
@@ -70,7 +71,7 @@ class Frame:
 
 
 @dataclass
-class Finding:
+class Finding(HasWords):
     """One fault or warning. The manual's page on formats describes its fields.
 
     Attributes:
@@ -78,12 +79,14 @@ class Finding:
         arrays: The culprit's whole operands, if they are small. They are not stored.
     """
 
-    kind: str
+    _WORDS = {"kind": Kind, "severity": Severity, "phase": Phase}
+
+    kind: Kind | str
     cause: str
     fix: str = ""
-    severity: str = "error"
+    severity: Severity | str = Severity.ERROR
     title: str = ""
-    phase: str | None = None
+    phase: Phase | str | None = None
     operation: str | None = None
     frames: list[Frame] = field(default_factory=list)
     iterations: list[int] = field(default_factory=list)
@@ -101,7 +104,7 @@ class Finding:
     def to_dict(self) -> dict[str, Any]:
         data = {**vars(self), "frames": [frame.to_dict() for frame in self.frames]}
         details, _ = data.pop("details"), data.pop("arrays")
-        return {**data, **details}
+        return without_words({**data, **details})
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Finding":
@@ -130,11 +133,13 @@ class Table:
 
 
 @dataclass
-class Outcome:
+class Outcome(HasWords):
     """What became of one check of an audit: `passed`, `failed` or `skipped`, with the figure or the reason."""
 
+    _WORDS = {"status": OutcomeStatus}
+
     name: str
-    status: str
+    status: OutcomeStatus | str
     note: str = ""
 
 
@@ -161,7 +166,7 @@ class Report:
     @property
     def ok(self) -> bool:
         """Whether no finding is an error."""
-        return not any(finding.severity == "error" for finding in self.findings)
+        return not any(finding.severity == Severity.ERROR for finding in self.findings)
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain JSON data."""
@@ -273,7 +278,7 @@ def _section(finding: Finding, with_path: bool) -> Section:
     hops = finding.details.get("path")
     return Section(
         title=finding.title or finding.kind,
-        is_error=finding.severity == "error",
+        is_error=finding.severity == Severity.ERROR,
         where=", ".join(calls[:1] + _position(finding)),
         excerpt=_excerpt(finding.frames[0]) if finding.frames else None,
         callers=calls[1:],

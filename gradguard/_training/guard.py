@@ -12,7 +12,7 @@ from .._program import compat, source
 from .._program.calls import is_traced, leaf_names
 from .._program.entries import first_failure
 from .._program.graph import is_inexact
-from .._report import Finding, Report, check_version
+from .._report import Finding, Kind, Report, SkipReason, check_version
 from .._report.phrases import listed
 from .._runtime import delivery
 from .._runtime.alarm import Alarm, Levels
@@ -32,12 +32,8 @@ if TYPE_CHECKING:
 
 VERSION = 1
 WINDOW, WARM_UP = 20, 5
-REASONS = (
-    "",
-    "the gradient was not finite",
-    "the update or the optimizer's state would not be finite",
-    "the gradient's norm spiked",
-)
+# `GuardState.last_reason` is an index into this, and is stored in checkpoints. So the order is fixed.
+REASONS = (SkipReason.NONE, SkipReason.NONFINITE, SkipReason.OVERFLOWED, SkipReason.SPIKED)
 
 
 class GuardState(NamedTuple):
@@ -64,7 +60,7 @@ class GuardState(NamedTuple):
     inner: Any
 
     @property
-    def reason(self) -> str:
+    def reason(self) -> SkipReason:
         """Why the last step was skipped, or "". Call it outside `jit`."""
         check_state(self, VERSION)
         return REASONS[int(self.last_reason)]
@@ -109,7 +105,7 @@ class _SkipAlarm(Alarm):
             fix = "To get the guilty line, take the gradient with gg.checked_grad(loss, on_fault='warn')."
             frames, lanes = source.user_frames([self._traceback]), np.asarray(lane).tolist()
             fields = {"title": f"{int(count)} steps in a row were skipped", "leaves": leaves, "batch_index": lanes}
-            return Report([Finding("skipped", cause, fix, frames=frames, **fields)])
+            return Report([Finding(Kind.SKIPPED, cause, fix, frames=frames, **fields)])
 
         data = version, lane, count, reason, marks(grads).for_sending()
         line = "gradguard: a fault in the optimizer's guard." if placement.compiled else None

@@ -16,7 +16,7 @@ from jax import lax
 from .._program.calls import is_traced
 from .._program.derivative import substituted
 from .._program.graph import is_inexact
-from .._report import Finding, Report, check_version
+from .._report import Finding, Kind, Report, Severity, check_version
 from .._report.phrases import listed
 from .._runtime import delivery, stats
 from .._runtime.alarm import Alarm, Levels
@@ -26,7 +26,7 @@ from .._runtime.transport import Receive
 from .._runtime.tripwire import trip
 from .._settings import settings
 from .guard import as_transformation, check_state
-from .records import Outlet, Record, Sink
+from .records import Outlet, Record, RecordSink
 from .rehearsal import rehearsal_of
 
 if TYPE_CHECKING:
@@ -119,23 +119,23 @@ class _Trends:
     def __init__(self) -> None:
         self.first: dict[str, list[tuple[float, float]]] = defaultdict(list)
         self.recent: dict[str, deque[tuple[float, float, float]]] = defaultdict(lambda: deque(maxlen=PERSISTENCE))
-        self.warned: set[tuple[str, str]] = set()
+        self.warned: set[tuple[str, Kind]] = set()
 
-    def _trouble(self, name: str, step: int) -> tuple[str, str] | None:
+    def _trouble(self, name: str, step: int) -> tuple[Kind, str] | None:
         recent, first = self.recent[name], self.first[name]
         if len(recent) < PERSISTENCE:
             return None
         norms, shares, ratios = zip(*recent)
         if not any(norms):
-            return "zero", "has had no gradient"
+            return Kind.ZERO, "has had no gradient"
         if step >= SETTLED and min(ratios) > FAST:
-            return "exploding", f"has moved by more than {FAST:.0%} of its size a step"
+            return Kind.EXPLODING, f"has moved by more than {FAST:.0%} of its size a step"
         if len(first) == BASELINE:
             norm, share = (statistics.median(column) for column in zip(*first))
             if min(norms) > GROWTH * norm:
-                return "exploding", f"has had a gradient over {GROWTH:g} times that at the start"
+                return Kind.EXPLODING, f"has had a gradient over {GROWTH:g} times that at the start"
             if max(shares) < FADE * share:
-                return "vanishing", f"has had under {FADE:g} of the share of the gradient that it started with"
+                return Kind.VANISHING, f"has had under {FADE:g} of the share of the gradient that it started with"
         return None
 
     def observe(self, record: Record, names: list[str]) -> None:
@@ -150,9 +150,9 @@ class _Trends:
                 found[trouble].append(name)
         for (kind, words), leaves in found.items():
             cause = f"Up to step {record['step']}, for {PERSISTENCE} records, {leaves[0]} {words}."
-            title = f"{listed(leaves)} {'died' if kind == 'zero' else 'drifted'}"
+            title = f"{listed(leaves)} {'died' if kind == Kind.ZERO else 'drifted'}"
             fix = "Call gg.explain on the loss at the current parameters."
-            delivery.warn(Report([Finding(kind, cause, fix, "warning", title, leaves=leaves)]))
+            delivery.warn(Report([Finding(kind, cause, fix, Severity.WARNING, title, leaves=leaves)]))
 
 
 class _Recorder(NamedTuple):
@@ -199,7 +199,6 @@ class _MonitorAlarm(Alarm):
             refuse: Any = lambda found: check_version("This state", found, VERSION)
             return self.channel.queue(PlainFault(None, version.item, refuse), thread)
         record = Record(step=int(step), grad_norm=math.hypot(*norms.tolist()))
-        record.histograms = {}
         for i, name in enumerate(self.names):
             record[f"grad_norm/{name}"] = float(norms[i])
             if self.has_ratio[i]:
@@ -222,7 +221,7 @@ def _check_every(every: Any) -> None:
 
 
 def monitor(
-    optimizer: "optax.GradientTransformation", *sinks: Sink, every: int | jax.Array = 100
+    optimizer: "optax.GradientTransformation", *sinks: RecordSink, every: int | jax.Array = 100
 ) -> "optax.GradientTransformationExtraArgs":
     """Wrap an optimizer so that it records each leaf's gradient norm, update ratio, share of zeros and histogram.
 

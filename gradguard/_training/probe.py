@@ -11,14 +11,14 @@ from .._program.calls import is_array, leaf_names
 from .._program.derivative import substituted
 from .._program.graph import is_inexact
 from .._program.intercept import Hooks, intercept
-from .._report import printable, show
+from .._report import Phase, printable, show
 from .._runtime import stats
 from .._runtime.alarm import Alarm, Levels
 from .._runtime.placement import Placement
 from .._runtime.transport import Receive
 from .._runtime.tripwire import trip
 from .._settings import settings
-from .records import Outlet, Record, Sink
+from .records import Outlet, Record, RecordSink
 
 Tree = TypeVar("Tree")
 
@@ -33,14 +33,15 @@ def _print(record: dict[str, Any]) -> None:
 class _ProbeAlarm(Alarm):
     can_wait = False  # it calls the host every time, so there is no wait to save
 
-    def __init__(self, names: list[str], phase: str, outlet: Outlet) -> None:
+    def __init__(self, names: list[str], phase: Phase, outlet: Outlet) -> None:
         self.names, self.phase, self.outlet = names, phase, outlet
 
     def prepare(self, flag: Any, payload: list[Any], levels: Levels, placement: Placement) -> tuple[Any, Receive]:
         def handle(data: Any) -> None:
             for name, (sums, norm) in zip(self.names, data):
                 figures = [float("nan" if x is None else x) for x in stats.row(sums)]
-                self.outlet.emit(Record(name=name, phase=self.phase, **dict(zip(_KEYS, figures)), norm=float(norm)))
+                phase = self.phase.value  # a record goes to other libraries, so it holds only built-in types
+                self.outlet.emit(Record(name=name, phase=phase, **dict(zip(_KEYS, figures)), norm=float(norm)))
 
         return [(stats.sums(x), stats.norm(x)) for x in payload], self.outlet.receiver(handle, placement)
 
@@ -50,17 +51,17 @@ class _Probe(Hooks):
         self.names, self.outlet = names, outlet
 
     def outputs(self, inputs: list[Any], outs: list[Any], moving: list[int]) -> tuple[list[Any], Any]:
-        return trip(outs, jnp.bool_(True), outs, _ProbeAlarm(self.names, "forward", self.outlet))
+        return trip(outs, jnp.bool_(True), outs, _ProbeAlarm(self.names, Phase.FORWARD, self.outlet))
 
     def cotangents(self, inputs: list[Any], moving: list[int], given: list[Any], found: list[Any], flag: Any) -> Any:
-        return trip(found, flag, found, _ProbeAlarm([self.names[i] for i in moving], "backward", self.outlet))[0]
+        return trip(found, flag, found, _ProbeAlarm([self.names[i] for i in moving], Phase.BACKWARD, self.outlet))[0]
 
 
 _outlets: weakref.WeakValueDictionary[Any, Outlet] = weakref.WeakValueDictionary()
 _recent: list[Outlet] = []  # keeps an eager probe's outlet alive between calls, so that a failing sink warns once
 
 
-def probe(x: Tree, name: str, sink: Sink = _print) -> Tree:
+def probe(x: Tree, name: str, sink: RecordSink = _print) -> Tree:
     """Return `x`, and report its statistics going forward and those of its gradient coming back.
 
     ```python

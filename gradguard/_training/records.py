@@ -7,19 +7,24 @@ from .._runtime import delivery
 from .._runtime.placement import Placement
 from .._runtime.transport import Receive
 
-Sink = Callable[[dict[str, Any]], Any]
-
 
 class Record(dict[str, Any]):
     """A flat dict of numbers. Histograms are beside it, so that it can go as it is to any experiment tracker."""
 
     histograms: dict[str, dict[str, Any]]
 
+    def __init__(self, *args: Any, **values: Any) -> None:
+        super().__init__(*args, **values)
+        self.histograms = {}
+
+
+RecordSink = Callable[[Record], Any]
+
 
 class Outlet:
     """Hands records to sinks. Whatever goes wrong is a warning, once, and never stops a run."""
 
-    def __init__(self, sinks: Iterable[Sink]) -> None:
+    def __init__(self, sinks: Iterable[RecordSink]) -> None:
         self.sinks, self._warned, self._dropped = list(sinks), set(), 0
         for sink in self.sinks:
             if not callable(sink):

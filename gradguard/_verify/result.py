@@ -8,7 +8,7 @@ import jax
 import jax.core
 import numpy as np
 
-from .._report import Table, number
+from .._report import Table, Verdict, number
 
 
 class Code(enum.IntEnum):
@@ -28,23 +28,29 @@ class Code(enum.IntEnum):
 
 
 _MEANINGS = {
-    Code.RIGHT: ("right", ""),
-    Code.DELIBERATE: ("deliberate", "the derivative differs from the slope only through {deliberate}"),
-    Code.SOLVER: ("inconclusive", "the gap is small enough to come from an iterative solver's tolerance; tighten it"),
-    Code.STOPPED: ("inconclusive", "the gap may come from {deliberate}, which hides code that has no derivative"),
-    Code.NOISY: ("inconclusive", "the differences do not settle: the function is too rough or too flat here"),
+    Code.RIGHT: (Verdict.RIGHT, ""),
+    Code.DELIBERATE: (Verdict.DELIBERATE, "the derivative differs from the slope only through {deliberate}"),
+    Code.SOLVER: (
+        Verdict.INCONCLUSIVE,
+        "the gap is small enough to come from an iterative solver's tolerance; tighten it",
+    ),
+    Code.STOPPED: (Verdict.INCONCLUSIVE, "the gap may come from {deliberate}, which hides code that has no derivative"),
+    Code.NOISY: (Verdict.INCONCLUSIVE, "the differences do not settle: the function is too rough or too flat here"),
     Code.EDGE: (
-        "inconclusive",
+        Verdict.INCONCLUSIVE,
         "the point is on the edge of the domain: steps to one side are not finite, or a loop doesn't end there",
     ),
-    Code.KINK: ("not differentiable", "a kink: the slopes to the left and to the right differ"),
-    Code.JUMP: ("not differentiable", "a jump, or chaos: the smallest steps change the value as much as larger ones"),
+    Code.KINK: (Verdict.NOT_DIFFERENTIABLE, "a kink: the slopes to the left and to the right differ"),
+    Code.JUMP: (
+        Verdict.NOT_DIFFERENTIABLE,
+        "a jump, or chaos: the smallest steps change the value as much as larger ones",
+    ),
     Code.NO_VALUE: (
-        "inconclusive",
+        Verdict.INCONCLUSIVE,
         "the function's value is not finite (gg.explain says why), or a loop doesn't end in 64 bits",
     ),
-    Code.WRONG: ("wrong", "the derivative differs from the slope; gg.explain(fun, verify=True) names the rule"),
-    Code.NONFINITE: ("wrong", "the derivative is NaN or infinite; gg.explain says why"),
+    Code.WRONG: (Verdict.WRONG, "the derivative differs from the slope; gg.explain(fun, verify=True) names the rule"),
+    Code.NONFINITE: (Verdict.WRONG, "the derivative is NaN or infinite; gg.explain says why"),
 }
 
 
@@ -74,7 +80,7 @@ class LeafCheck:
     uncertainty: jax.Array
 
     @property
-    def verdict(self) -> str:
+    def verdict(self) -> Verdict:
         return _MEANINGS[Code(int(np.max(self.code)))][0]
 
 
@@ -102,7 +108,7 @@ class Verification:
     note: str = _static()
 
     @property
-    def verdict(self) -> str:
+    def verdict(self) -> Verdict:
         """`right`, `wrong`, `not differentiable`, `deliberate` or `inconclusive`. Under `vmap`, the worst lane's."""
         return _MEANINGS[Code(int(np.max(self.code)))][0]
 
@@ -127,7 +133,7 @@ class Verification:
         for name, _ in self.shapes:
             leaf, element = self._worst(name), self.element(name)
             figures = map(number, (leaf.error, leaf.analytic, leaf.numeric, leaf.uncertainty))
-            rows.append([name, leaf.verdict, "random direction" if element is None else str(element), *figures])
+            rows.append([name, leaf.verdict.value, "random direction" if element is None else str(element), *figures])
         title = f"Verdict: {self.verdict}" + (f" ({self.reason})" if self.reason else "")
         return Table(title, ["leaf", "verdict", "element", "error", "analytic", "numeric", "uncertainty"], rows)
 
