@@ -5,39 +5,38 @@ JAX, after it has set any environment variables.
 """
 
 import importlib
-import sys
-import traceback
 from typing import TYPE_CHECKING, Any
 
-_IMPORTERS = ("importlib._bootstrap", "runpy")
+from ._api.import_hook import after_import as _after_import
 
-
-def _for_command_line() -> bool:
-    """Whether this package is being imported only as the parent of its command or its pytest plugin."""
-    importers = (
-        frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_globals.get("__name__") in _IMPORTERS
-    )
-    wanted = (frame.f_locals.get("name") or frame.f_locals.get("mod_name") for frame in importers)
-    return any(str(name).startswith(("gradguard._cli", "gradguard.__main__")) for name in wanted)
-
-
-# This import changes the key of JAX's caches. Left until a first use inside `jit`, it would compile that step twice.
-if not _for_command_line():
-    importlib.import_module("jax.extend")
+# gradguard needs `jax.extend`, which imports part of Pallas, which adds two options to the key of JAX's caches. If
+# that first happened while a jitted step was being traced, the step's next call would miss the cache and compile again.
+_after_import("jax", lambda: importlib.import_module("jax.extend"))
 
 if TYPE_CHECKING:
-    from ._api import *  # noqa: F403
+    from ._api.checking import *  # noqa: F403
+    from ._api.diagnosing import *  # noqa: F403
 else:
+    _SUBMODULES = ("extend", "sinks", "testing")
+    _GROUPS = ("checking", "diagnosing")  # a group is loaded only for a name that no earlier one has
+
+    def _load(group: str) -> list[str]:
+        """Put the names of a group into this module, and return them."""
+        module = importlib.import_module(f"._api.{group}", __name__)
+        for name in module.__all__:
+            globals().setdefault(name, getattr(module, name))  # a test may have put a mock there
+        return module.__all__
 
     def __getattr__(name: str) -> Any:
-        if name in ("sinks", "testing"):
+        if name in _SUBMODULES:
             return importlib.import_module(f".{name}", __name__)
-        if name == "__all__" or not name.startswith("_"):
-            api = importlib.import_module("._api", __name__)
-            globals().update({key: getattr(api, key) for key in ("__all__", *api.__all__)})
-        if name not in globals():
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return globals()[name]
+        if name == "__all__":
+            return globals().setdefault(name, sorted(public for group in _GROUPS for public in _load(group)))
+        if not name.startswith("_"):
+            for group in _GROUPS:
+                if name in _load(group):
+                    return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return [*__getattr__("__all__"), "sinks", "testing"]
+        return [*__getattr__("__all__"), *_SUBMODULES]

@@ -1,12 +1,26 @@
-"""The public names."""
+"""The public names that a training step uses, and the types that they give. None of them needs `explain` or `audit`."""
 
-from ._audit import Setup, Sweep, audit, sweep
-from ._report import Finding, GradientError, GradientWarning, Report
-from ._runtime.capture import load_capture
-from ._runtime.delivery import wait
-from ._runtime.detect import Status
-from ._runtime.stats import tree_stats
-from ._safe import (
+from .._report import (
+    Chart,
+    Finding,
+    Frame,
+    GradientError,
+    GradientWarning,
+    Kind,
+    Outcome,
+    OutcomeStatus,
+    Phase,
+    Report,
+    Severity,
+    SkipReason,
+    Table,
+    Verdict,
+)
+from .._runtime.capture import Capture, load_capture
+from .._runtime.delivery import wait
+from .._runtime.detect import Status
+from .._runtime.stats import tree_stats
+from .._safe import (
     clip_gradient,
     safe_arccos,
     safe_arccosh,
@@ -33,26 +47,39 @@ from ._safe import (
     safe_xlogy,
     scale_gradient,
 )
-from ._settings import configure
-from ._training import GuardState, guard, monitor, probe
-from ._transforms.check import check, check_balance, check_range, check_shape
-from ._transforms.checked import checked
-from ._transforms.explain import explain, gradient_flow
-from ._transforms.grad import checked_grad, checked_value_and_grad
-from ._transforms.stabilize import stabilize
-from ._verify import Verification, verify_grad, verify_jacobian
+from .._safe.linalg import EighResult, SVDResult
+from .._settings import configure
+from .._training import GuardState, MonitorState, Record, guard, monitor, probe
+from .._transforms.check import check, check_balance, check_range, check_shape
+from .._transforms.checked import checked
+from .._transforms.grad import checked_grad, checked_value_and_grad
+from .._transforms.stabilize import stabilize
+from .._verify import LeafCheck, Verification, verify_grad, verify_jacobian
 
 __all__ = [
+    "Capture",
+    "Chart",
+    "EighResult",
     "Finding",
+    "Frame",
     "GradientError",
     "GradientWarning",
     "GuardState",
+    "Kind",
+    "LeafCheck",
+    "MonitorState",
+    "Outcome",
+    "OutcomeStatus",
+    "Phase",
+    "Record",
     "Report",
-    "Setup",
+    "SVDResult",
+    "Severity",
+    "SkipReason",
     "Status",
-    "Sweep",
+    "Table",
+    "Verdict",
     "Verification",
-    "audit",
     "check",
     "check_balance",
     "check_range",
@@ -62,8 +89,6 @@ __all__ = [
     "checked_value_and_grad",
     "clip_gradient",
     "configure",
-    "explain",
-    "gradient_flow",
     "guard",
     "load_capture",
     "monitor",
@@ -93,7 +118,6 @@ __all__ = [
     "safe_xlogy",
     "scale_gradient",
     "stabilize",
-    "sweep",
     "tree_stats",
     "verify_grad",
     "verify_jacobian",
