@@ -1,12 +1,21 @@
 import ast
+import graphlib
+import importlib.machinery
+import inspect
+import sys
+import typing
+from unittest import mock
 
+import numpy as np
 import pytest
+from public_names import public_objects
 from support import ROOT, python
 
 import gradguard as gg
+from gradguard._api.import_hook import after_import
 
 LAYERS = ["_settings", "_report", "_program", "_safe", "_repair", "_verify", "_diagnose", "_runtime", "_transforms"]
-LAYERS += ["_training", "_audit", "_api", "sinks", "testing", "_cli", "__init__", "__main__"]
+LAYERS += ["_training", "_audit", "_api", "extend", "sinks", "testing", "_cli", "__init__", "__main__"]
 SOURCES = sorted(ROOT.glob("gradguard/**/*.py"))
 
 
@@ -17,6 +26,49 @@ def test_imports_point_one_way():
             if isinstance(node, ast.ImportFrom) and node.level == len(parts):
                 target = (node.module or node.names[0].name).partition(".")[0]
                 assert LAYERS.index(target) <= LAYERS.index(parts[0]), f"{path} imports {target}"
+
+
+def test_the_report_has_no_import_cycle():
+    """Imports inside functions, and those only for type checkers, count too."""
+    imports = {}
+    for path in ROOT.glob("gradguard/_report/*.py"):
+        imports[path.stem] = set()
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level == 1:
+                imports[path.stem] |= {node.module} if node.module else {alias.name for alias in node.names}
+    graphlib.TopologicalSorter(imports).prepare()  # raises a CycleError that lists the cycle
+
+
+def classes_in(annotation):
+    if isinstance(annotation, list):  # the parameters of a Callable
+        parts = annotation
+    elif origin := typing.get_origin(annotation):
+        parts = [origin, *typing.get_args(annotation)]
+    else:
+        return {annotation} if inspect.isclass(annotation) else set()
+    return set().union(*map(classes_in, parts))
+
+
+def test_every_type_in_a_public_annotation_is_exported():
+    objects = public_objects()
+    exported = {public.value for public in objects.values()}
+    # Other libraries' names that are imported only for type checkers. A missing name of ours is a NameError.
+    foreign = {"optax": mock.Mock(), "Figure": object}
+    hidden = []
+    for name, public in objects.items():
+        for key, annotation in typing.get_type_hints(public.value, localns=foreign).items():
+            ours = {cls for cls in classes_in(annotation) if cls.__module__.startswith("gradguard")}
+            if not key.startswith("_"):
+                hidden += [f"{name}: {key} has {cls.__module__}.{cls.__name__}" for cls in ours - exported]
+    assert hidden == []
+
+
+def test_types_that_no_annotation_shows_are_exported():
+    import optax
+
+    state = gg.monitor(gg.guard(optax.sgd(1.0))).init(1.0)
+    assert (type(state), type(state.inner)) == (gg.MonitorState, gg.GuardState)
+    assert type(gg.safe_svd(np.eye(2))) is gg.SVDResult
 
 
 def test_no_private_jax_import():
@@ -44,15 +96,61 @@ jax.config.update("jax_num_cpu_devices", 3)  # refused if a backend has started
     assert run.returncode == 0, run.stderr
 
 
-def test_a_first_use_inside_jit_traces_the_step_once():
-    code = """
-import gradguard as gg, jax
+@pytest.mark.parametrize(
+    "imports",
+    [
+        "import gradguard as gg, jax",
+        "import jax, gradguard as gg",
+        pytest.param("import gradguard as gg, jax.extend.core", marks=pytest.mark.slow),
+        pytest.param(
+            "import gradguard as gg, importlib.util; importlib.util.find_spec('jax'); import jax",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_a_first_use_inside_jit_traces_the_step_once(imports):
+    code = f"""
+{imports}
 step = jax.jit(lambda x: print("traced") or gg.checked_grad(jax.numpy.sqrt)(x))
 step(1.0), step(2.0)
 """
-    assert python("-c", code).stdout.split() == ["traced"]
+    run = python("-c", code)
+    assert run.stdout.split() == ["traced"] and run.returncode == 0, run.stderr
 
 
-def test_the_pytest_plugin_imports_no_jax():
-    run = python("-c", "import sys, gradguard._cli.pytest_plugin; print('jax' in sys.modules)")
+@pytest.mark.parametrize("module", ["gradguard", "gradguard._cli.run", "gradguard._cli.pytest_plugin"])
+def test_importing_leaves_jax_to_the_user(module):
+    run = python("-c", f"import sys, {module}; print('jax' in sys.modules)")
     assert run.stdout.split() == ["False"], run.stderr
+
+
+def test_the_import_hook_runs_once_and_leaves_no_trace(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    source, finders, calls = tmp_path / "awaited.py", list(sys.meta_path), []
+    source.write_text("raise ImportError")
+    after_import("awaited", lambda: calls.append("first"))
+    after_import("awaited", lambda: calls.append("second"))
+    cancel = after_import("awaited", lambda: calls.append("cancelled"))
+    cancel()
+    with pytest.raises(ImportError):
+        importlib.import_module("awaited")
+    assert calls == []
+
+    source.write_text("")
+    module = importlib.import_module("awaited")
+    del sys.modules["awaited"]
+    assert calls == ["first", "second"] and sys.meta_path == finders
+    assert type(module.__loader__) is type(module.__spec__.loader) is importlib.machinery.SourceFileLoader
+
+
+@pytest.mark.slow
+def test_the_audit_loads_only_when_it_is_used():
+    code = """
+import sys, gradguard as gg
+gg.checked, gg.guard, gg.stabilize, gg.Report, gg.sinks
+assert "gradguard._audit" not in sys.modules
+assert gg.audit and "gradguard._audit" in sys.modules
+assert not hasattr(gg, "missing") and {"checked", "sweep", "sinks"} <= set(dir(gg))
+"""
+    run = python("-c", code)
+    assert run.returncode == 0, run.stderr
