@@ -50,8 +50,12 @@ def configure(**changes: Any) -> dict[str, Any]:
 
     ```python
     before = gg.configure(enabled=False)   # the off switch, as is GRADGUARD=off
+    assert jnp.isinf(gg.checked_grad(jnp.sqrt)(0.0))   # nothing is raised
     gg.configure(**before)
     ```
+
+    Args:
+        **changes: New values for any of the settings below.
 
     Other Parameters:
         enabled (bool): When false, checks and probes leave exactly JAX's own program. Changing it clears JAX's
@@ -66,6 +70,13 @@ def configure(**changes: Any) -> dict[str, Any]:
         capture_dir (str | Path | None): A folder in which each explained fault saves its arguments and report.
         max_captures (int): No capture is written to a folder that holds this many. Default 5.
         max_capture_bytes (int): Larger arguments are not captured. Default 1 GiB.
+
+    Returns:
+        The earlier value of each setting that was given. Pass them back to undo the change.
+
+    Raises:
+        TypeError: For an unknown setting, or a switch that is not True or False.
+        ValueError: For a limit that is not a positive number.
     """
     known = vars(settings)
     for name, value in changes.items():

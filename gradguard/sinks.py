@@ -39,7 +39,21 @@ def _leaves(record: Mapping[str, Any]) -> list[str]:
 
 
 def terminal(file: IO[str] | None = None) -> Sink:
-    """A table of the latest record: redrawn in place on a terminal, and printed anew in a log."""
+    """A table of the latest record: redrawn in place on a terminal, and printed anew in a log.
+
+    ```python
+    params = {"w": jnp.ones(3)}
+    optimizer = gg.monitor(optax.sgd(0.1), gg.sinks.terminal())
+    optimizer.update({"w": jnp.ones(3)}, optimizer.init(params), params)
+    gg.wait()
+    ```
+
+    Args:
+        file: A text stream to write to. By default standard output.
+
+    Returns:
+        A sink for `gg.monitor` or `gg.probe`.
+    """
     from rich.live import Live
 
     screen = console(file)
@@ -65,7 +79,21 @@ def terminal(file: IO[str] | None = None) -> Sink:
 
 
 def jsonl(path: str | os.PathLike[str]) -> Sink:
-    """Append each record to a JSON Lines file, with its histograms. NaN and inf are written as text."""
+    """Append each record to a JSON Lines file, with its histograms. NaN and inf are written as text.
+
+    ```python
+    params = {"w": jnp.ones(3)}
+    optimizer = gg.monitor(optax.sgd(0.1), gg.sinks.jsonl("logs/run.jsonl"))
+    optimizer.update({"w": jnp.ones(3)}, optimizer.init(params), params)
+    gg.wait()
+    ```
+
+    Args:
+        path: The file. It and its folders are made at the first record, if they are missing.
+
+    Returns:
+        A sink for `gg.monitor` or `gg.probe`.
+    """
 
     def sink(record: Any) -> None:
         values = {key: value if isinstance(value, str) else number(value) for key, value in record.items()}
@@ -112,9 +140,22 @@ def _checked_record(record: Any, where: str) -> dict[str, Any]:
 
 
 def read_jsonl(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
-    """The records that `jsonl` wrote. A line that a killed run left unfinished is passed over.
+    """Read the records that `jsonl` wrote. A line that a killed run left unfinished is passed over.
 
-    A line that is damaged in another way, is longer than 64 MiB or has a newer version is a `ValueError`.
+    ```python
+    gg.sinks.jsonl("run.jsonl")({"step": 0, "grad_norm": 2.0, "grad_norm/w": 2.0})
+    assert gg.sinks.read_jsonl("run.jsonl")[0]["grad_norm"] == 2
+    ```
+
+    Args:
+        path: The file.
+
+    Returns:
+        A plain dict for each line, with the record's keys, `version` and `histograms`. NaN and inf are floats
+        again.
+
+    Raises:
+        ValueError: If a line is damaged in another way, is longer than 64 MiB or has a newer version.
     """
     records = []
     with open(path, encoding="utf-8-sig", errors="replace") as file:
@@ -133,7 +174,21 @@ def read_jsonl(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
 
 
 def tensorboard(logdir: str | os.PathLike[str]) -> Sink:
-    """Write scalars and histograms as TensorBoard events. Needs the `tensorboard` extra."""
+    """Write scalars and histograms as TensorBoard events. Needs the `tensorboard` extra.
+
+    ```python
+    params = {"w": jnp.ones(3)}
+    optimizer = gg.monitor(optax.sgd(0.1), gg.sinks.tensorboard("logs"))
+    optimizer.update({"w": jnp.ones(3)}, optimizer.init(params), params)
+    gg.wait()
+    ```
+
+    Args:
+        logdir: The folder for the event file, which `tensorboard --logdir` reads.
+
+    Returns:
+        A sink for `gg.monitor` or `gg.probe`.
+    """
     try:
         from tensorboard.compat.proto import event_pb2, summary_pb2
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
@@ -168,7 +223,23 @@ def tensorboard(logdir: str | os.PathLike[str]) -> Sink:
 
 
 def plot_history(history: str | os.PathLike[str] | Iterable[Mapping[str, Any]]) -> "Figure":
-    """A matplotlib figure of a monitored run, from a JSON Lines file or from the records. Needs the `plot` extra."""
+    """Plot a monitored run. Needs the `plot` extra.
+
+    ```python
+    records = [{"step": step, "grad_norm/w": 0.9**step} for step in range(10)]
+    gg.sinks.plot_history(records).savefig("run.png")
+    ```
+
+    Args:
+        history: The path of a file that `jsonl` wrote, or the records themselves. Those of probes are left out.
+
+    Returns:
+        A matplotlib figure with a line for each leaf in three panels: gradient norm, update ratio and share of
+        zeros.
+
+    Raises:
+        ValueError: If there is no record of a monitor.
+    """
     from ._report import pictures
 
     records = read_jsonl(history) if isinstance(history, str | os.PathLike) else history

@@ -6,7 +6,18 @@ from .model import Report
 
 
 class GradientError(FloatingPointError):
-    """A checked function failed. `.report` says where and why."""
+    """A checked function failed. It is a `FloatingPointError`, and its message is the report's text.
+
+    ```python
+    try:
+        gg.checked_grad(jnp.sqrt)(0.0)
+    except gg.GradientError as error:
+        print(error.report.findings[0].cause)
+    ```
+
+    Attributes:
+        report: Where and why.
+    """
 
     def __init__(self, report: Report) -> None:
         super().__init__(str(report))
@@ -17,7 +28,20 @@ class GradientError(FloatingPointError):
 
 
 class GradientWarning(RuntimeWarning):
-    """The category of gradguard's warnings. `.report` holds the report, where there is one."""
+    """The category of gradguard's warnings. It is a `RuntimeWarning`.
+
+    ```python
+    import warnings
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", gg.GradientWarning)
+        gg.checked_grad(jnp.sqrt, on_fault="warn")(0.0)
+    assert not caught[0].message.report.ok
+    ```
+
+    Attributes:
+        report: The report, or None for a warning that is only text, such as that of a failing sink.
+    """
 
     def __init__(self, message: Report | str) -> None:
         super().__init__(str(message))

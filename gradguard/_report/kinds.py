@@ -43,7 +43,8 @@ class Kind(Word):
     """What a finding is about. A later release may add kinds, and an audit's own detectors may use any text.
 
     ```python
-    zeros = [finding for finding in report.findings if finding.kind == gg.Kind.ZERO]
+    report = gg.explain(jnp.sqrt)(0.0)
+    assert report.findings[0].kind == gg.Kind.NONFINITE == "nonfinite"
     ```
 
     Attributes:
@@ -72,26 +73,74 @@ class Kind(Word):
 
 
 class Severity(Word):
-    """How grave a finding is. `Report.ok` is false if any finding is an error."""
+    """How grave a finding is. `Report.ok` is false if any finding is an error.
+
+    ```python
+    finding = gg.Finding("audit", "The batch is small.", severity="warning")
+    assert finding.severity is gg.Severity.WARNING and gg.Report([finding]).ok
+    ```
+
+    Attributes:
+        ERROR: A fault, such as a NaN gradient.
+        WARNING: Worth a look, but the report is still `ok`.
+    """
 
     ERROR = "error"
     WARNING = "warning"
 
 
 class Phase(Word):
-    """Whether a fault arose while the value was computed, or while its derivative was."""
+    """Whether a fault arose while the value was computed, or while its derivative was.
+
+    ```python
+    finding = gg.explain(jnp.sqrt)(0.0).findings[0]   # the value is 0, and the slope is infinite
+    assert finding.phase == gg.Phase.BACKWARD
+    ```
+
+    Attributes:
+        FORWARD: In the function's own values.
+        BACKWARD: In its derivative.
+    """
 
     FORWARD = "forward"
     BACKWARD = "backward"
 
 
 class OutcomeStatus(Word):
+    """What became of one check of an audit. Each member equals its name in lower case.
+
+    ```python
+    assert gg.Outcome("my_check", "passed").status is gg.OutcomeStatus.PASSED
+    ```
+
+    Attributes:
+        PASSED: The check ran and found nothing.
+        FAILED: It gave a finding, which may be only a warning, or it raised an exception.
+        SKIPPED: It didn't apply, you left it out, or it couldn't finish in time. `Outcome.note` says which.
+    """
+
     PASSED = "passed"
     FAILED = "failed"
     SKIPPED = "skipped"
 
 
 class Verdict(Word):
+    """How a derivative compares with finite differences. Each member equals its text, such as `"not differentiable"`.
+
+    ```python
+    assert gg.verify_grad(jnp.abs)(0.0).verdict == gg.Verdict.NOT_DIFFERENTIABLE
+    ```
+
+    Attributes:
+        RIGHT: They agree. Only this makes `Verification.ok` true.
+        WRONG: They differ, or the derivative is NaN or infinite. `gg.explain(fun, verify=True)` looks for the
+            cause.
+        NOT_DIFFERENTIABLE: The function has a kink or a jump here, or is too chaotic to tell. Try another point.
+        DELIBERATE: They differ only through `stop_gradient`, a straight-through rule, or gradguard's clipping or
+            scaling.
+        INCONCLUSIVE: Finite differences can't decide, as on the edge of the domain. `Verification.reason` says why.
+    """
+
     RIGHT = "right"
     WRONG = "wrong"
     NOT_DIFFERENTIABLE = "not differentiable"
@@ -100,6 +149,22 @@ class Verdict(Word):
 
 
 class SkipReason(Word):
+    """Why `gg.guard` skipped a step. Each member equals a phrase that can go into a log.
+
+    ```python
+    optimizer = gg.guard(optax.adam(1e-3))
+    state = optimizer.init(jnp.ones(3))
+    _, state = optimizer.update(jnp.full(3, jnp.nan), state)
+    assert state.reason == gg.SkipReason.NONFINITE == "the gradient was not finite"
+    ```
+
+    Attributes:
+        NONE: The step was taken. This is the empty string, so `if state.reason:` tests for a skip.
+        NONFINITE: The gradient held a NaN or an infinity. `gg.checked_grad` finds the line.
+        OVERFLOWED: The gradient was finite, but the update or the optimizer's new state would not be.
+        SPIKED: The gradient's norm was over `spike` times its recent median.
+    """
+
     NONE = ""
     NONFINITE = "the gradient was not finite"
     OVERFLOWED = "the update or the optimizer's state would not be finite"

@@ -49,7 +49,23 @@ def show(value: Any, digits: int = 4) -> str:
 
 @dataclass(frozen=True)
 class Frame:
-    """One call in the user's code. `source` is its line, and `span` the characters of the expression in it."""
+    """One call in your code.
+
+    ```python
+    def loss(x):
+        return jnp.sqrt(x)
+
+    frame = gg.explain(loss)(0.0).findings[0].frames[0]
+    print(frame.place, frame.function, frame.source)
+    ```
+
+    Attributes:
+        file: The path of the source file.
+        line: The number of the line, from 1.
+        function: The name of the function that the line is in.
+        source: The text of the line, or empty if it is not known.
+        span: The start and the end of the expression in `source`, as for a slice, or None.
+    """
 
     file: str
     line: int
@@ -59,23 +75,74 @@ class Frame:
 
     @property
     def place(self) -> str:
+        """The file's name, without its folder, and the line.
+
+        ```python
+        frame = gg.Frame("src/model.py", 12, "loss")
+        assert frame.place == "model.py:12"
+        ```
+        """
         return f"{os.path.basename(self.file)}:{self.line}"
 
     def to_dict(self) -> dict[str, Any]:
+        """The frame as JSON data.
+
+        ```python
+        frame = gg.Frame("src/model.py", 12, "loss")
+        assert frame.to_dict()["line"] == 12
+        ```
+
+        Returns:
+            A dict with a key for each attribute.
+        """
         return {**vars(self), "span": self.span and list(self.span)}
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Frame":
+        """The inverse of `to_dict`.
+
+        ```python
+        frame = gg.Frame("src/model.py", 12, "loss")
+        assert gg.Frame.from_dict(frame.to_dict()) == frame
+        ```
+
+        Args:
+            data: A dict with `file`, `line` and `function`, and perhaps `source` and `span`. Other keys are ignored.
+
+        Returns:
+            The frame.
+        """
         span = data.get("span")
         return cls(data["file"], data["line"], data["function"], data.get("source", ""), span and tuple(span))
 
 
 @dataclass
 class Finding(HasWords):
-    """One fault or warning. The manual's page on formats describes its fields.
+    """One fault or warning.
+
+    Text that is given for `kind`, `severity` or `phase` becomes the member of the enumeration that equals it. Any other
+    text stays as it is.
+
+    ```python
+    finding = gg.explain(jnp.sqrt)(0.0).findings[0]
+    assert finding.kind == gg.Kind.NONFINITE
+    print(finding.cause, finding.fix)
+    ```
 
     Attributes:
-        details: The keys that only some kinds have.
+        kind: What it is about.
+        cause: What happened and why, in sentences.
+        fix: What to change. It may be empty.
+        severity: Whether it is an error or a warning.
+        title: The heading under which it is printed. If that is empty, `kind` stands in.
+        phase: The pass in which it arose, if that applies.
+        operation: The guilty operation as you wrote it, if there is one.
+        frames: Your call stack at that operation, innermost first.
+        iterations: The index in each loop around it, outermost first.
+        batch_index: The lane of each `vmap` around it, outermost first.
+        leaves: The affected gradients or outputs, such as `params['w']`.
+        input: The argument that brought the bad value in, if one did.
+        details: The keys that only some kinds have. The manual's page on formats lists them.
         arrays: The culprit's whole operands, if they are small. They are not stored.
     """
 
@@ -98,16 +165,46 @@ class Finding(HasWords):
 
     @property
     def identity(self) -> tuple[Any, ...]:
-        """Equal for findings that are the same fault met again."""
+        """Equal for findings that are the same fault met again.
+
+        ```python
+        first, again = gg.Finding("nonfinite", "At step 3."), gg.Finding("nonfinite", "At step 4.")
+        assert first.identity == again.identity
+        ```
+        """
         return self.kind, self.phase, self.input, tuple(self.frames[:1]), self.details.get("reason")
 
     def to_dict(self) -> dict[str, Any]:
+        """The finding as a report stores it.
+
+        ```python
+        finding = gg.Finding("audit", "The labels are all 0.")
+        assert finding.to_dict()["severity"] == "error"
+        ```
+
+        Returns:
+            A dict of the attributes, without `arrays`, and with the keys of `details` beside the others. Members of
+            gradguard's enumerations are plain strings in it.
+        """
         data = {**vars(self), "frames": [frame.to_dict() for frame in self.frames]}
         details, _ = data.pop("details"), data.pop("arrays")
         return without_words({**data, **details})
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Finding":
+        """The inverse of `to_dict`. Unlike `Report.from_dict`, it doesn't check the data.
+
+        ```python
+        finding = gg.Finding.from_dict({"kind": "zero", "cause": "It is unused.", "mine": 1})
+        assert finding.kind is gg.Kind.ZERO and finding.details == {"mine": 1}
+        ```
+
+        Args:
+            data: A dict with at least `kind` and `cause`. Keys that name no attribute go into `details`.
+
+        Returns:
+            The finding.
+        """
         names = {f.name for f in dataclasses.fields(cls)} - {"details", "arrays"}
         fixed = {key: value for key, value in data.items() if key in names}
         fixed["frames"] = [Frame.from_dict(frame) for frame in data.get("frames", [])]
@@ -116,7 +213,20 @@ class Finding(HasWords):
 
 @dataclass
 class Table:
-    """Rows of plain values under named columns."""
+    """Rows of plain values under named columns. It prints as a table, and shows as one in a notebook.
+
+    ```python
+    table = gg.tree_stats({"w": jnp.ones(3)})
+    print(table)
+    assert dict(zip(table.columns, table.rows[0]))["mean"] == 1
+    ```
+
+    Attributes:
+        title: The heading.
+        columns: The name of each column.
+        rows: For each row, a number, a string or None in each column. NaN and the infinities are the strings
+            `"nan"`, `"inf"` and `"-inf"`.
+    """
 
     title: str
     columns: list[str]
@@ -134,7 +244,19 @@ class Table:
 
 @dataclass
 class Outcome(HasWords):
-    """What became of one check of an audit: `passed`, `failed` or `skipped`, with the figure or the reason."""
+    """What became of one check of an audit. `Report.checks` lists them.
+
+    ```python
+    report = gg.Report(checks=[gg.Outcome("my_check", "skipped", "needs labels")])
+    not_run = [check.name for check in report.checks if check.status == gg.OutcomeStatus.SKIPPED]
+    assert not_run == ["my_check"]
+    ```
+
+    Attributes:
+        name: The name of the check.
+        status: Whether it passed, failed or was skipped. Known text becomes a member of the enumeration.
+        note: What it found, or why it was skipped.
+    """
 
     _WORDS = {"status": OutcomeStatus}
 
@@ -146,6 +268,12 @@ class Outcome(HasWords):
 @dataclass(repr=False)
 class Report:
     """What gradguard found. Print it, show it in a notebook, or store it as JSON or HTML.
+
+    ```python
+    report = gg.explain(jnp.sqrt)(0.0)
+    print(report)
+    assert not report.ok
+    ```
 
     Attributes:
         findings: The most important first.
@@ -165,15 +293,39 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """Whether no finding is an error."""
+        """Whether no finding is an error.
+
+        ```python
+        report = gg.Report([gg.Finding("audit", "The labels are all 0.")])
+        assert not report.ok and gg.Report().ok
+        ```
+        """
         return not any(finding.severity == Severity.ERROR for finding in self.findings)
 
     def to_dict(self) -> dict[str, Any]:
-        """The report as plain JSON data."""
+        """The report as plain JSON data.
+
+        ```python
+        report = gg.Report([gg.Finding("audit", "The labels are all 0.")])
+        assert report.to_dict()["findings"][0]["kind"] == "audit"
+        ```
+
+        Returns:
+            A new dict of built-in types only. The manual's page on formats lists its keys.
+        """
         return json.loads(self.to_json())
 
     def to_json(self) -> str:
-        """The report as JSON text."""
+        """The report as JSON text.
+
+        ```python
+        report = gg.Report([gg.Finding("audit", "The labels are all 0.")])
+        print(report.to_json())
+        ```
+
+        Returns:
+            The data of `to_dict`, as strict JSON: it has no bare `NaN` or `Infinity`.
+        """
         data = {
             "version": VERSION,
             "ok": self.ok,
@@ -188,7 +340,22 @@ class Report:
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Report":
-        """The inverse of `to_dict`. A damaged report, or one of a newer version, is a `ValueError`."""
+        """The inverse of `to_dict`.
+
+        ```python
+        report = gg.Report([gg.Finding("audit", "The labels are all 0.")])
+        assert gg.Report.from_dict(report.to_dict()) == report
+        ```
+
+        Args:
+            data: What `to_dict` gave, in this release or an earlier one.
+
+        Returns:
+            The report.
+
+        Raises:
+            ValueError: If it is not a report, is damaged, or has a newer version.
+        """
         if not isinstance(data, dict) or "version" not in data:
             raise ValueError("This is not a gradguard report: it has no 'version'.")
         if isinstance(data["version"], int):
@@ -211,7 +378,22 @@ class Report:
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Report":
-        """The inverse of `to_json`, for up to 64 MiB."""
+        """The inverse of `to_json`.
+
+        ```python
+        report = gg.Report([gg.Finding("audit", "The labels are all 0.")])
+        assert gg.Report.from_json(report.to_json()) == report
+        ```
+
+        Args:
+            text: The JSON itself, not the name of a file. The limit is 64 MiB.
+
+        Returns:
+            The report.
+
+        Raises:
+            ValueError: If it is too long, is not a report, is damaged, or has a newer version.
+        """
         check_size("This report", len(text))
         try:
             data = parse(text)
@@ -220,11 +402,35 @@ class Report:
         return cls.from_dict(data)
 
     def to_html(self) -> str:
-        """One self-contained page. Its pictures need the `plot` extra."""
+        """The report as a web page. Its pictures need the `plot` extra.
+
+        ```python
+        report = gg.Report([gg.Finding("audit", "The labels are all 0.")])
+        assert "The labels are all 0." in report.to_html()
+        ```
+
+        Returns:
+            One HTML document, with no script and no outside resource.
+        """
         return page.page(_document(self, with_paths=True))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the report to a `.json` or an `.html` file. If that fails, a file that was there is unharmed."""
+        """Write the report to a file.
+
+        A file that was there is replaced only once the new one is complete. The manual's page on formats lists the
+        exceptions, such as a read-only folder.
+
+        ```python
+        report = gg.Report([gg.Finding("audit", "The labels are all 0.")])
+        report.save("report.html")
+        ```
+
+        Args:
+            path: Its suffix chooses the format: `.json`, `.html` or `.htm`.
+
+        Raises:
+            ValueError: For any other suffix.
+        """
         path = Path(path)
         writers = {".json": self.to_json, ".html": self.to_html, ".htm": self.to_html}
         if path.suffix.lower() not in writers:
@@ -232,11 +438,32 @@ class Report:
         write_text(path, writers[path.suffix.lower()]())
 
     def text(self, *, path: bool = False) -> str:
-        """The report as plain text. `path=True` adds each line from the culprit to the output, with its value."""
+        """The report as plain text.
+
+        ```python
+        report = gg.explain(jnp.sqrt)(0.0)
+        print(report.text(path=True))
+        ```
+
+        Args:
+            path: Also list each line from the culprit to the output, with its value.
+
+        Returns:
+            Text with no colour codes. Without `path`, it is `str(report)`.
+        """
         return text.plain(text.report(_document(self, with_paths=path)))
 
     def show(self, *, path: bool = False) -> None:
-        """Print the report, in colour on a terminal."""
+        """Print the report, in colour on a terminal.
+
+        ```python
+        report = gg.Report([gg.Finding("audit", "The labels are all 0.")])
+        report.show()
+        ```
+
+        Args:
+            path: Also list each line from the culprit to the output, with its value.
+        """
         text.console().print(text.report(_document(self, with_paths=path)))
 
     def __str__(self) -> str:

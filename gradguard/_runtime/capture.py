@@ -101,7 +101,24 @@ def save_fault(make_call: Callable[[], Call], report: Report) -> None:
 
 @dataclass(frozen=True)
 class Capture:
-    """A loaded capture: `gg.explain(loss)(*capture.args, **capture.kwargs)` replays it."""
+    """What `load_capture` returns: the arguments of a step that failed, and its report.
+
+    ```python
+    from pathlib import Path
+
+    before = gg.configure(capture_dir="captures")
+    gg.checked_grad(jnp.sqrt, on_fault=print)(0.0)
+    gg.configure(**before)
+
+    capture = gg.load_capture(next(Path("captures").iterdir()))
+    assert not gg.explain(jnp.sqrt)(*capture.args, **capture.kwargs).ok   # the fault, replayed
+    ```
+
+    Attributes:
+        report: What was found when the step failed.
+        args: The positional arguments of the checked function. Arrays that it closed over are not saved.
+        kwargs: Its keyword arguments.
+    """
 
     report: Report
     args: tuple[Any, ...]
@@ -241,13 +258,27 @@ def _decode(node: dict[str, Any], like: Any) -> Any:
 def load_capture(path: str | os.PathLike[str], like: tuple[Any, ...] | None = None) -> Capture:
     """Read a capture. No code is stored in one, and none runs.
 
+    ```python
+    from pathlib import Path
+
+    before = gg.configure(capture_dir="captures")
+    gg.checked_grad(jnp.sqrt, on_fault=print)(0.0)
+    gg.configure(**before)
+
+    capture = gg.load_capture(next(Path("captures").iterdir()))
+    print(capture.report, capture.args)
+    ```
+
     Args:
         path: A file written under `gg.configure(capture_dir=...)`.
         like: Positional arguments of the same structure, needed to rebuild classes such as Equinox modules. Their
             arrays are ignored, and None will do for a plain argument. Without it, such objects load as dicts.
 
+    Returns:
+        A `Capture`, with the report and the arguments.
+
     Raises:
-        ValueError: If the file is damaged, is not a capture, or has a newer version.
+        ValueError: If the file is damaged, is not a capture, has a newer version, or doesn't fit `like`.
     """
     with open(path, "rb") as file:
         if file.read(2) != b"PK":

@@ -178,10 +178,16 @@ def wait() -> None:
     It raises the faults of this thread, and of threads that have ended.
 
     ```python
-    for batch in batches:
-        params = step(params, batch)   # jitted, with a checked loss inside
-    gg.wait()
+    step = jax.jit(gg.checked_grad(jnp.sqrt))
+    try:
+        step(0.0)   # a compiled step leaves its fault to a background thread
+        gg.wait()
+    except gg.GradientError as error:
+        print(error.report)
     ```
+
+    Raises:
+        GradientError: For a fault under `on_fault="raise"` that has not been raised yet.
     """
     if not in_background() and (errors := _settle(_is_ours)):
         raise errors[0]

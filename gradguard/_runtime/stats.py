@@ -76,11 +76,20 @@ def row(found: Sums) -> list[Any]:
 
 
 def tree_stats(tree: Any, name: str = "") -> Table:
-    """A table of every array in a pytree: shape, dtype, mean, deviation, range, shares of zeros and non-finite, norm.
+    """A table of statistics for every array in a pytree. Call it outside `jit`.
 
     ```python
+    grads = {"w": jnp.array([0.0, 1.0, jnp.nan]), "b": jnp.zeros(2)}
     print(gg.tree_stats(grads, "grads"))
     ```
+
+    Args:
+        tree: Any pytree. Leaves that are neither arrays nor numbers are left out, as are typed random keys.
+        name: The title of the table, and the start of each leaf's name.
+
+    Returns:
+        A `Table` with a row for each leaf: its shape and dtype; the mean, deviation and range of its finite
+        entries; the shares of zeros and of non-finite entries; and its norm.
     """
     rows = []
     for label, leaf in zip(leaf_names(tree, name), jax.tree.leaves(tree)):

@@ -91,13 +91,20 @@ def clip_gradient(tree: Tree, max_norm: Any = None, *, max_grad: Any = None) -> 
     """The identity on a pytree, whose gradient is clipped on the way back. Reverse mode only. NaN stays NaN.
 
     ```python
-    state = gg.clip_gradient(state, 1.0)   # in a recurrent cell: each step's cotangent has norm at most 1
+    loss = lambda x: 100 * gg.clip_gradient(x, 1.0)
+    assert jnp.isclose(jax.grad(loss)(2.0), 1.0)
     ```
 
     Args:
         tree: Any pytree. Leaves that are not floating-point arrays are left alone.
         max_norm: The largest global norm, over all leaves together.
         max_grad: The largest size of any one entry. It applies before `max_norm`.
+
+    Returns:
+        A pytree with the values of `tree`.
+
+    Raises:
+        TypeError: If neither limit is given.
     """
     if max_norm is None and max_grad is None:
         raise TypeError("clip_gradient needs max_norm or max_grad.")
@@ -109,7 +116,20 @@ def clip_gradient(tree: Tree, max_norm: Any = None, *, max_grad: Any = None) -> 
 
 
 def scale_gradient(tree: Tree, scale: Any) -> Tree:
-    """The identity on a pytree, whose gradient is multiplied by `scale` on the way back. Reverse mode only."""
+    """The identity on a pytree, whose gradient is multiplied by `scale` on the way back. Reverse mode only.
+
+    ```python
+    reverse = lambda x: gg.scale_gradient(x, -1.0)
+    assert jax.value_and_grad(reverse)(2.0) == (2, -1)
+    ```
+
+    Args:
+        tree: Any pytree. Leaves that are not floating-point arrays are left alone.
+        scale: The factor, a scalar. It may be traced, and gets no gradient itself.
+
+    Returns:
+        A pytree with the values of `tree`.
+    """
     return _change(tree, lambda cts, scale: [ct * jnp.asarray(scale).astype(ct.dtype) for ct in cts], scale)
 
 

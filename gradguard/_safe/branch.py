@@ -12,11 +12,19 @@ def safe_where(condition: Any, if_true: Callable[..., Any], if_false: Callable[.
     """`jnp.where(condition, if_true(*operands), if_false(*operands))`, with no gradient from the unchosen branch.
 
     ```python
-    gg.safe_where(p > 0, lambda p: p * jnp.log(p), jnp.zeros_like, p)
+    entropy = lambda p: gg.safe_where(p > 0, lambda p: -p * jnp.log(p), 0.0, p).sum()
+    assert jnp.isfinite(jax.grad(entropy)(jnp.array([0.0, 0.5]))).all()   # jnp.where gives NaN
     ```
 
-    The branches must work entry by entry, and get every array that they use through `operands`, which are
-    broadcast against the condition. A branch may also be a plain value.
+    Args:
+        condition: Chooses the branch for each entry.
+        if_true: A function of the operands that works entry by entry, or a plain value.
+        if_false: Likewise, for the other entries.
+        *operands: Every array that the branches use. They are broadcast against the condition. An array that a
+            branch closes over is not protected.
+
+    Returns:
+        The chosen entries, in the pytree structure that both branches return.
     """
     condition = jnp.asarray(condition).astype(bool)
 

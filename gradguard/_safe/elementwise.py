@@ -117,32 +117,93 @@ _exp = _primitive("safe_exp", jnp.exp, [lambda value, x: value])
 
 
 def safe_log(x: ArrayLike, eps: Any = None, *, max_grad: Any = None) -> Array:
-    """`jnp.log` of `max(x, eps)`. `eps` is at least the dtype's smallest normal number; below it the slope is 0."""
+    """`jnp.log` of `max(x, eps)`, with slope 0 below `eps`.
+
+    ```python
+    assert jnp.isfinite(gg.safe_log(0.0))   # jnp.log gives -inf
+    assert jax.grad(gg.safe_log)(0.0) == 0
+    ```
+
+    Args:
+        x: A real array.
+        eps: The floor for `x`. By default the dtype's smallest normal number. A smaller value is raised to that.
+        max_grad: Clip each entry of the gradient that flows back to an input to this size. Reverse mode only.
+
+    Returns:
+        The logarithm of each entry.
+    """
     return _with_floor("safe_log", _log, eps, _tiny, max_grad, x)
 
 
 def safe_log1p(x: ArrayLike, eps: Any = None, *, max_grad: Any = None) -> Array:
-    """`jnp.log1p`, with `1 + x` kept at `eps` or above: by default the gap between 1 and the number below it."""
+    """`jnp.log1p`, with `1 + x` kept at `eps` or above, and slope 0 below that.
+
+    ```python
+    assert jnp.isfinite(gg.safe_log1p(-1.0))   # jnp.log1p gives -inf
+    ```
+
+    Args:
+        x: A real array.
+        eps: The floor for `1 + x`. By default the gap between 1 and the number below it. A smaller value is raised
+            to that.
+        max_grad: Clip each entry of the gradient that flows back to an input to this size. Reverse mode only.
+
+    Returns:
+        The logarithm of 1 plus each entry.
+    """
     return _with_floor("safe_log1p", _log1p, eps, _half_ulp, max_grad, x)
 
 
 def safe_sqrt(x: ArrayLike, eps: Any = None, *, max_grad: Any = None) -> Array:
-    """`jnp.sqrt` of `max(x, eps)`, with slope 0 at `eps` and below. `eps` is 0 by default.
+    """`jnp.sqrt` of `max(x, eps)`, with slope 0 at `eps` and below.
 
     ```python
-    jax.grad(gg.safe_sqrt)(0.0)   # 0.0, where jnp.sqrt gives inf
+    assert jax.grad(gg.safe_sqrt)(0.0) == 0   # jnp.sqrt gives inf
     ```
+
+    Args:
+        x: A real array.
+        eps: The floor for `x`. By default 0.
+        max_grad: Clip each entry of the gradient that flows back to an input to this size. Reverse mode only.
+
+    Returns:
+        The square root of each entry.
     """
     return _with_floor("safe_sqrt", _sqrt, eps, _zero, max_grad, x)
 
 
 def safe_rsqrt(x: ArrayLike, eps: Any = None, *, max_grad: Any = None) -> Array:
-    """`lax.rsqrt` of `max(x, eps)`. `eps` is at least the dtype's smallest normal number; below it the slope is 0."""
+    """`lax.rsqrt` of `max(x, eps)`, with slope 0 below `eps`.
+
+    ```python
+    assert jnp.isclose(gg.safe_rsqrt(0.0, eps=1e-4), 100)   # lax.rsqrt gives inf
+    ```
+
+    Args:
+        x: A real array.
+        eps: The floor for `x`. By default the dtype's smallest normal number. A smaller value is raised to that.
+        max_grad: Clip each entry of the gradient that flows back to an input to this size. Reverse mode only.
+
+    Returns:
+        The reciprocal of the square root of each entry.
+    """
     return _with_floor("safe_rsqrt", _rsqrt, eps, _tiny, max_grad, x)
 
 
 def safe_exp(x: ArrayLike, *, max_grad: Any = None) -> Array:
-    """`jnp.exp`, which stops at the dtype's largest number, with slope 0 there."""
+    """`jnp.exp`, which stops at the dtype's largest number, with slope 0 there.
+
+    ```python
+    assert jnp.isfinite(gg.safe_exp(1000.0))   # jnp.exp gives inf
+    ```
+
+    Args:
+        x: A real array.
+        max_grad: Clip each entry of the gradient that flows back to an input to this size. Reverse mode only.
+
+    Returns:
+        The exponential of each entry.
+    """
     return _exp(*bounded(floating("safe_exp", x), max_grad))
 
 
@@ -166,7 +227,22 @@ _divide = _primitive(
 
 
 def safe_divide(x: ArrayLike, y: ArrayLike, eps: Any = None, *, max_grad: Any = None) -> Array:
-    """`x / y`. With slope 0, `0 / 0` is 0 and `1 / 0` is the largest number. `eps` keeps `|y|` at least that large."""
+    """`x / y`, where `0 / 0` is 0 and `1 / 0` is the dtype's largest number, both with slope 0.
+
+    ```python
+    assert gg.safe_divide(0.0, 0.0) == 0   # `/` gives NaN for arrays
+    assert gg.safe_divide(1.0, 0.0, eps=0.5) == 2
+    ```
+
+    Args:
+        x: The numerator, a real array.
+        y: The denominator, a real array that broadcasts with `x`.
+        eps: A `y` that is closer to 0 than this is moved out to it, and keeps its sign. By default 0.
+        max_grad: Clip each entry of the gradient that flows back to an input to this size. Reverse mode only.
+
+    Returns:
+        The quotient, entry by entry.
+    """
     return _with_floor("safe_divide", _divide, eps, _zero, max_grad, x, y)
 
 
@@ -200,7 +276,19 @@ _power = _primitive("safe_power", lambda x, y, eps: _pow(_base(x, y, eps)[0], y)
 def safe_power(x: ArrayLike, y: ArrayLike, eps: Any = None, *, max_grad: Any = None) -> Array:
     """`x ** y`. Under a fractional exponent a negative base counts as 0, where an infinite slope becomes 0.
 
-    `eps` keeps the base at least that far from 0.
+    ```python
+    assert gg.safe_power(-1.0, 0.5) == 0   # jnp.power gives NaN
+    assert jax.grad(gg.safe_power)(0.0, 0.5) == 0
+    ```
+
+    Args:
+        x: The base, a real array.
+        y: The exponent, a real array that broadcasts with `x`.
+        eps: Keeps the base at least this far from 0. By default 0.
+        max_grad: Clip each entry of the gradient that flows back to an input to this size. Reverse mode only.
+
+    Returns:
+        The power, entry by entry.
     """
     return _with_floor("safe_power", _power, eps, _zero, max_grad, x, y)
 
@@ -233,12 +321,38 @@ _arctan2 = _primitive("safe_arctan2", jnp.arctan2, [lambda _, y, x: _turn(x, y),
 
 
 def safe_hypot(x1: ArrayLike, x2: ArrayLike, *, max_grad: Any = None) -> Array:
-    """`jnp.hypot`, with slope 0 at the origin."""
+    """`jnp.hypot`, with slope 0 at the origin.
+
+    ```python
+    assert jax.grad(gg.safe_hypot)(0.0, 0.0) == 0
+    ```
+
+    Args:
+        x1: One leg, a real array.
+        x2: The other leg, a real array that broadcasts with `x1`.
+        max_grad: Clip each entry of the gradient that flows back to an input to this size. Reverse mode only.
+
+    Returns:
+        `sqrt(x1**2 + x2**2)`, entry by entry.
+    """
     return _hypot(*bounded(floating("safe_hypot", x1, x2), max_grad))
 
 
 def safe_arctan2(x1: ArrayLike, x2: ArrayLike, *, max_grad: Any = None) -> Array:
-    """`jnp.arctan2`, with slope 0 at the origin."""
+    """`jnp.arctan2`, with slope 0 at the origin.
+
+    ```python
+    assert jax.grad(gg.safe_arctan2)(0.0, 0.0) == 0   # jnp.arctan2 gives NaN
+    ```
+
+    Args:
+        x1: The y coordinate, a real array.
+        x2: The x coordinate, a real array that broadcasts with `x1`.
+        max_grad: Clip each entry of the gradient that flows back to an input to this size. Reverse mode only.
+
+    Returns:
+        The angle of each point in radians, from -π to π.
+    """
     return _arctan2(*bounded(floating("safe_arctan2", x1, x2), max_grad))
 
 
@@ -277,22 +391,75 @@ _arccosh = _primitive("safe_arccosh", lambda x, eps: jnp.arccosh(_floor(x, 1 + e
 
 
 def safe_arcsin(x: ArrayLike, eps: Any = None, *, max_grad: Any = None) -> Array:
-    """`jnp.arcsin` of `x` clipped to `[-1 + eps, 1 - eps]`, with slope 0 at the ends. `eps` is 0 by default."""
+    """`jnp.arcsin` of `x` clipped to `[-1 + eps, 1 - eps]`, with slope 0 at the ends.
+
+    ```python
+    assert jax.grad(gg.safe_arcsin)(1.0) == 0   # jnp.arcsin gives inf
+    ```
+
+    Args:
+        x: A real array.
+        eps: How far inside ±1 the input is kept. By default 0.
+        max_grad: Clip each entry of the gradient that flows back to an input to this size. Reverse mode only.
+
+    Returns:
+        The angle for each entry in radians, from -π/2 to π/2.
+    """
     return _with_floor("safe_arcsin", _arcsin, eps, _zero, max_grad, x)
 
 
 def safe_arccos(x: ArrayLike, eps: Any = None, *, max_grad: Any = None) -> Array:
-    """`jnp.arccos` of `x` clipped to `[-1 + eps, 1 - eps]`, with slope 0 at the ends. `eps` is 0 by default."""
+    """`jnp.arccos` of `x` clipped to `[-1 + eps, 1 - eps]`, with slope 0 at the ends.
+
+    ```python
+    assert gg.safe_arccos(1.000001) == 0   # a cosine that was rounded up; jnp.arccos gives NaN
+    ```
+
+    Args:
+        x: A real array.
+        eps: How far inside ±1 the input is kept. By default 0.
+        max_grad: Clip each entry of the gradient that flows back to an input to this size. Reverse mode only.
+
+    Returns:
+        The angle for each entry in radians, from 0 to π.
+    """
     return _with_floor("safe_arccos", _arccos, eps, _zero, max_grad, x)
 
 
 def safe_arctanh(x: ArrayLike, eps: Any = None, *, max_grad: Any = None) -> Array:
-    """`jnp.arctanh` of `x` clipped to `[-1 + eps, 1 - eps]`: by default to the last numbers before ±1."""
+    """`jnp.arctanh` of `x` clipped to `[-1 + eps, 1 - eps]`, with slope 0 outside that range.
+
+    ```python
+    assert jnp.isfinite(gg.safe_arctanh(1.0))   # jnp.arctanh gives inf
+    ```
+
+    Args:
+        x: A real array.
+        eps: How far inside ±1 the input is kept. By default the gap between 1 and the number below it. A smaller
+            value is raised to that.
+        max_grad: Clip each entry of the gradient that flows back to an input to this size. Reverse mode only.
+
+    Returns:
+        The inverse hyperbolic tangent of each entry.
+    """
     return _with_floor("safe_arctanh", _arctanh, eps, _half_ulp, max_grad, x)
 
 
 def safe_arccosh(x: ArrayLike, eps: Any = None, *, max_grad: Any = None) -> Array:
-    """`jnp.arccosh` of `max(x, 1 + eps)`, with slope 0 at that edge. `eps` is 0 by default."""
+    """`jnp.arccosh` of `max(x, 1 + eps)`, with slope 0 at that edge and below.
+
+    ```python
+    assert jax.grad(gg.safe_arccosh)(1.0) == 0   # jnp.arccosh gives inf
+    ```
+
+    Args:
+        x: A real array.
+        eps: How far above 1 the input is kept. By default 0.
+        max_grad: Clip each entry of the gradient that flows back to an input to this size. Reverse mode only.
+
+    Returns:
+        The inverse hyperbolic cosine of each entry.
+    """
     return _with_floor("safe_arccosh", _arccosh, eps, _zero, max_grad, x)
 
 
@@ -307,7 +474,22 @@ _xlogy = _primitive(
 
 
 def safe_xlogy(x: ArrayLike, y: ArrayLike, eps: Any = None, *, max_grad: Any = None) -> Array:
-    """`x * safe_log(y, eps)`, which is 0 where `x` is 0, as in `jax.scipy.special.xlogy`."""
+    """`x * safe_log(y, eps)`, which is 0 where `x` is 0, as in `jax.scipy.special.xlogy`.
+
+    ```python
+    entropy = lambda p: -gg.safe_xlogy(p, p).sum()
+    assert jnp.isfinite(jax.grad(entropy)(jnp.array([0.0, 1.0]))).all()
+    ```
+
+    Args:
+        x: The factor, a real array.
+        y: The argument of the logarithm, a real array that broadcasts with `x`.
+        eps: The floor for `y`. By default the dtype's smallest normal number. A smaller value is raised to that.
+        max_grad: Clip each entry of the gradient that flows back to an input to this size. Reverse mode only.
+
+    Returns:
+        The product, entry by entry.
+    """
     return _with_floor("safe_xlogy", _xlogy, eps, _tiny, max_grad, x, y)
 
 

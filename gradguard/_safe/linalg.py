@@ -22,11 +22,37 @@ Array = jax.Array
 
 
 class EighResult(NamedTuple):
+    """What `safe_eigh` returns: a named tuple with the fields of `jnp.linalg.eigh`'s result.
+
+    ```python
+    result = gg.safe_eigh(jnp.diag(jnp.array([2.0, 1.0])))
+    assert jnp.allclose(result.eigenvalues, jnp.array([1.0, 2.0]))
+    ```
+
+    Attributes:
+        eigenvalues: In ascending order, of shape `(..., n)`.
+        eigenvectors: One in each column, of shape `(..., n, n)`.
+    """
+
     eigenvalues: Array
     eigenvectors: Array
 
 
 class SVDResult(NamedTuple):
+    """What `safe_svd` returns: a named tuple with the fields of `jnp.linalg.svd`'s result.
+
+    ```python
+    a = jnp.array([[1.0, 2.0], [3.0, 4.0]])
+    result = gg.safe_svd(a)
+    assert jnp.allclose(result.U * result.S @ result.Vh, a, atol=1e-2)
+    ```
+
+    Attributes:
+        U: The left singular vectors, one in each column.
+        S: The singular values, in descending order.
+        Vh: The conjugates of the right singular vectors, one in each row.
+    """
+
     U: Array
     S: Array
     Vh: Array
@@ -75,6 +101,24 @@ def safe_eigh(
     by default 3e-4 in float32 and 1e-8 in float64. That is also the accuracy of the gradient at a tie. Eigenvalues that
     rounding can tell apart are left alone, however small beside the largest. `eps=0` moves nothing, and is right only
     for losses of the eigenvalues or of whole eigenspaces.
+
+    ```python
+    def loss(a):
+        w, v = gg.safe_eigh(a)
+        return jnp.sum(v * jnp.exp(w) @ v.T)   # the sum of the matrix exponential
+
+    assert jnp.allclose(jax.grad(loss)(jnp.eye(2)), jnp.e, rtol=1e-2)   # jnp.linalg.eigh gives NaN
+    ```
+
+    Args:
+        a: Symmetric or Hermitian matrices, of shape `(..., n, n)`.
+        UPLO: The triangle that is read if `symmetrize_input` is false: `"L"`, the default, or `"U"`.
+        symmetrize_input: Decompose the mean of `a` and its conjugate transpose.
+        eps: The relative distance by which ties are moved apart.
+        max_grad: Clip each entry of the gradient that flows back to an input to this size. Reverse mode only.
+
+    Returns:
+        An `EighResult`, which unpacks into the eigenvalues and the eigenvectors.
     """
     check_bound("eps", eps)
     (a,) = bounded(floating("safe_eigh", a, real=False), max_grad)
@@ -132,7 +176,26 @@ def _svd_jvp(full: bool, eps: float | None, primals: Any, tangents: Any) -> Any:
 def safe_svd(
     a: ArrayLike, full_matrices: bool = True, compute_uv: bool = True, *, eps: float | None = None, max_grad: Any = None
 ) -> Any:
-    """`jnp.linalg.svd`, with a derivative at repeated and at zero singular values. `eps` is as for `safe_eigh`."""
+    """`jnp.linalg.svd`, with a derivative at repeated and at zero singular values.
+
+    ```python
+    def loss(a):
+        u, _, vh = gg.safe_svd(a)
+        return (u @ vh)[0, 1]   # an entry of the nearest orthogonal matrix
+
+    assert jnp.isfinite(jax.grad(loss)(jnp.eye(2))).all()
+    ```
+
+    Args:
+        a: Real or complex matrices, of shape `(..., m, n)`.
+        full_matrices: Make `U` and `Vh` square. Otherwise they have `min(m, n)` columns and rows.
+        compute_uv: If false, compute only the singular values.
+        eps: The relative distance by which ties are moved apart under differentiation, as for `safe_eigh`.
+        max_grad: Clip each entry of the gradient that flows back to an input to this size. Reverse mode only.
+
+    Returns:
+        An `SVDResult`, which unpacks into `U`, `S` and `Vh`. With `compute_uv=False`, only the array `S`.
+    """
     check_bound("eps", eps)
     (a,) = bounded(floating("safe_svd", a, real=False), max_grad)
     real = jnp.finfo(a.dtype).dtype

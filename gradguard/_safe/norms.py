@@ -98,7 +98,20 @@ def safe_norm(
 ) -> Array:
     """`jnp.linalg.norm`, with slope 0 at the zero vector. It is right for entries of 1e20 or 1e-30 in float32.
 
-    With `eps`, the result is at least that, and has slope 0 below it.
+    ```python
+    assert not jax.grad(gg.safe_norm)(jnp.zeros(3)).any()   # jnp.linalg.norm gives NaN
+    ```
+
+    Args:
+        x: A real or complex array.
+        ord: Which norm, as for `jnp.linalg.norm`. By default the root of the sum of squares.
+        axis: The axis of the vectors, or the two axes of the matrices. By default the whole array.
+        keepdims: Keep the reduced axes, with size 1.
+        eps: A floor for the result, which has slope 0 there.
+        max_grad: Clip each entry of the gradient that flows back to an input to this size. Reverse mode only.
+
+    Returns:
+        The norms, as a real array.
     """
     check_bound("eps", eps)
     (x,) = bounded(floating("safe_norm", x, real=False), max_grad)
@@ -142,7 +155,22 @@ def _normalize_jvp(axis: Axis, primals: Any, tangents: Any) -> tuple[Array, Arra
 
 
 def safe_normalize(x: ArrayLike, axis: Axis = -1, eps: Any = None, *, max_grad: Any = None) -> Array:
-    """`x / max(norm(x, axis), eps)`. Without `eps`, the zero vector stays zero, with slope 0."""
+    """`x / max(norm(x, axis), eps)`. Without `eps`, the zero vector stays zero, with slope 0.
+
+    ```python
+    unit = gg.safe_normalize(jnp.array([[3.0, 4.0], [0.0, 0.0]]))
+    assert jnp.allclose(unit, jnp.array([[0.6, 0.8], [0.0, 0.0]]))
+    ```
+
+    Args:
+        x: A real or complex array.
+        axis: The axis or axes of each vector. With None, the whole array is one vector.
+        eps: A floor for the Euclidean norm that is divided by.
+        max_grad: Clip each entry of the gradient that flows back to an input to this size. Reverse mode only.
+
+    Returns:
+        An array of the shape of `x`.
+    """
     check_bound("eps", eps)
     (x,) = bounded(floating("safe_normalize", x, real=False), max_grad)
     return _normalize(x, jnp.asarray(0 if eps is None else eps, _real_dtype(working(x))), axis)
@@ -151,7 +179,23 @@ def safe_normalize(x: ArrayLike, axis: Axis = -1, eps: Any = None, *, max_grad: 
 def safe_std(
     x: ArrayLike, axis: Axis = None, *, ddof: int = 0, keepdims: bool = False, eps: Any = None, max_grad: Any = None
 ) -> Array:
-    """`jnp.std`, with slope 0 for a constant, and 0 for too few entries. With `eps`, it is at least that."""
+    """`jnp.std`, with slope 0 for a constant. It is 0 if there are no more than `ddof` entries.
+
+    ```python
+    assert not jax.grad(gg.safe_std)(jnp.ones(4)).any()   # jnp.std gives NaN
+    ```
+
+    Args:
+        x: A real or complex array.
+        axis: The axis or axes to reduce. By default all.
+        ddof: The sum of squares is divided by the number of entries less this.
+        keepdims: Keep the reduced axes, with size 1.
+        eps: A floor for the result, which has slope 0 there.
+        max_grad: Clip each entry of the gradient that flows back to an input to this size. Reverse mode only.
+
+    Returns:
+        The standard deviations, as a real array.
+    """
     check_bound("eps", eps)
     (x,) = bounded(floating("safe_std", x, real=False), max_grad)
     shape = jax.eval_shape(lambda x: jnp.sum(x, axis, keepdims=keepdims), x).shape

@@ -73,12 +73,42 @@ def _masked(name: str, x: ArrayLike, where: ArrayLike | None, max_grad: Any) -> 
 
 
 def safe_softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None, *, max_grad: Any = None) -> Array:
-    """`jax.nn.softmax`. A row that is all `-inf`, or all masked by `where`, gives zeros with slope 0."""
+    """`jax.nn.softmax`. A row that is all `-inf`, or all masked by `where`, gives zeros with slope 0.
+
+    ```python
+    padding = jnp.full(3, -jnp.inf)
+    assert not gg.safe_softmax(padding).any()   # jax.nn.softmax gives NaN
+    ```
+
+    Args:
+        x: The logits, a real array.
+        axis: The axis or axes over which the probabilities sum to 1.
+        where: A mask that broadcasts with `x`. Entries where it is false count as `-inf`.
+        max_grad: Clip each entry of the gradient that flows back to an input to this size. Reverse mode only.
+
+    Returns:
+        The probabilities. Masked entries are 0.
+    """
     return _softmax(_masked("safe_softmax", x, where, max_grad), axis)
 
 
 def safe_log_softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None, *, max_grad: Any = None) -> Array:
-    """`jax.nn.log_softmax`. A masked entry gives the dtype's lowest number, with slope 0."""
+    """`jax.nn.log_softmax`. A masked entry gives the dtype's lowest number, with slope 0.
+
+    ```python
+    log_p = gg.safe_log_softmax(jnp.zeros(2), where=jnp.array([True, False]))
+    assert log_p.tolist() == [0, jnp.finfo(log_p.dtype).min]
+    ```
+
+    Args:
+        x: The logits, a real array.
+        axis: The axis or axes over which the probabilities sum to 1.
+        where: A mask that broadcasts with `x`. Entries where it is false count as `-inf`.
+        max_grad: Clip each entry of the gradient that flows back to an input to this size. Reverse mode only.
+
+    Returns:
+        The logarithms of the probabilities.
+    """
     return _log_softmax(_masked("safe_log_softmax", x, where, max_grad), axis)
 
 
@@ -91,7 +121,25 @@ def safe_logsumexp(
     where: ArrayLike | None = None,
     max_grad: Any = None,
 ) -> Array:
-    """`jax.nn.logsumexp`. An empty sum, or with weights `b` one that is not positive, gives the lowest number."""
+    """`jax.nn.logsumexp`. An empty sum, or with weights `b` one that is not positive, gives the lowest number.
+
+    ```python
+    padding = jnp.full(3, -jnp.inf)
+    assert jnp.isfinite(gg.safe_logsumexp(padding))
+    assert not jax.grad(gg.safe_logsumexp)(padding).any()
+    ```
+
+    Args:
+        a: A real array.
+        axis: The axis or axes to sum over. By default all.
+        b: A weight for each exponential, which broadcasts with `a`.
+        keepdims: Keep the reduced axes, with size 1.
+        where: A mask that broadcasts with `a`. Entries where it is false are left out.
+        max_grad: Clip each entry of the gradient that flows back to an input to this size. Reverse mode only.
+
+    Returns:
+        `log(sum(b * exp(a)))` along `axis`.
+    """
     if b is None:
         out = _logsumexp(_masked("safe_logsumexp", a, where, max_grad), axis)
     else:

@@ -39,13 +39,24 @@ REASONS = (SkipReason.NONE, SkipReason.NONFINITE, SkipReason.OVERFLOWED, SkipRea
 class GuardState(NamedTuple):
     """The guard's state: plain arrays, and the inner optimizer's state.
 
+    ```python
+    optimizer = gg.guard(optax.adam(1e-3))
+    state = optimizer.init(jnp.ones(3))
+    _, state = optimizer.update(jnp.full(3, jnp.nan), state)
+    assert state.steps == state.skipped == state.nonfinite == 1
+    ```
+
     Attributes:
         version: The format of this state.
         steps: All calls of `update`.
         skipped: Those that were skipped: the sum of `nonfinite`, `overflowed` and `spiked`.
         in_a_row: The number skipped since the last good one.
         last_reason: 0 if the last step was taken; otherwise 1, 2 or 3, in the order of the three counts.
+        nonfinite: The steps whose gradient was not finite.
+        overflowed: The steps with a finite gradient whose update or new state would not have been finite.
+        spiked: The steps that were skipped only for their gradient's norm.
         norms: The most recent finite gradient norms, if spikes are watched. -1 marks an empty place.
+        inner: The state of the wrapped optimizer.
     """
 
     version: jax.Array
@@ -61,7 +72,16 @@ class GuardState(NamedTuple):
 
     @property
     def reason(self) -> SkipReason:
-        """Why the last step was skipped, or "". Call it outside `jit`."""
+        """Why the last step was skipped, or `SkipReason.NONE`, which equals `""`. Read it outside `jit`.
+
+        ```python
+        optimizer = gg.guard(optax.adam(1e-3))
+        state = optimizer.init(jnp.ones(3))
+        _, state = optimizer.update(jnp.full(3, jnp.nan), state)
+        if state.reason:
+            print(f"Skipped, since {state.reason}.")
+        ```
+        """
         check_state(self, VERSION)
         return REASONS[int(self.last_reason)]
 
@@ -191,14 +211,21 @@ def guard(
 
     ```python
     optimizer = gg.guard(optax.adam(1e-3), max_norm=1.0, spike=10)
+    state = optimizer.init(jnp.ones(3))
+    updates, state = optimizer.update(jnp.full(3, jnp.nan), state)
+    assert state.skipped == 1 and not updates.any()
     ```
 
     Args:
         optimizer: Any optax transformation. Put the guard outermost, around `MultiSteps` too.
         max_norm: Clip the gradient to this global norm first. Unlike optax's clipping, this can't overflow.
-        spike: Also skip a step whose norm is this many times the median of the last 20.
+        spike: Also skip a step whose norm is over this many times the median of the last 20. It starts after 5
+            steps.
         max_skips: This many skips in a row are a fault. The guard goes on skipping whatever `on_fault` does.
         on_fault: As for `checked_grad`. `"status"` compiles no callback: read the `GuardState` instead.
+
+    Returns:
+        An optax transformation whose state is a `GuardState`. It passes extra arguments on to `optimizer`.
     """
     import optax
 

@@ -41,6 +41,19 @@ Path = tuple[Any, ...]  # of a leaf in a pytree
 
 
 class MonitorState(NamedTuple):
+    """The monitor's state: plain arrays, and the inner optimizer's state.
+
+    ```python
+    state = gg.monitor(gg.guard(optax.adam(1e-3))).init(jnp.ones(3))
+    assert state.step == 0 and isinstance(state.inner, gg.GuardState)
+    ```
+
+    Attributes:
+        version: The format of this state.
+        step: The calls of `update` so far.
+        inner: The state of the wrapped optimizer.
+    """
+
     version: jax.Array
     step: jax.Array
     inner: Any
@@ -228,13 +241,21 @@ def monitor(
     It also warns of leaves that die or drift. `gg.wait()` waits for the records of finished steps.
 
     ```python
-    optimizer = gg.monitor(gg.guard(optax.adam(1e-3)), gg.sinks.jsonl("run.jsonl"), wandb.log)
+    params, records = {"w": jnp.ones(3)}, []
+    optimizer = gg.monitor(optax.sgd(0.1), records.append, gg.sinks.jsonl("run.jsonl"))
+    optimizer.update({"w": jnp.ones(3)}, optimizer.init(params), params)
+    gg.wait()
+    assert np.isclose(records[0]["update_ratio/w"], 0.1)
     ```
 
     Args:
         optimizer: Any optax transformation. The update ratio needs `params` to be passed to `update`.
-        *sinks: Functions that take a flat dict, such as those in `gradguard.sinks`.
+        *sinks: Functions that take a `Record`, which is a flat dict: `wandb.log`, say, or those in
+            `gradguard.sinks`.
         every: Record steps 0, `every`, 2 × `every` and so on.
+
+    Returns:
+        An optax transformation with the updates of `optimizer`, whose state is a `MonitorState`.
     """
     import optax
 

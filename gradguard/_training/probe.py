@@ -64,16 +64,23 @@ _recent: list[Outlet] = []  # keeps an eager probe's outlet alive between calls,
 def probe(x: Tree, name: str, sink: RecordSink = _print) -> Tree:
     """Return `x`, and report its statistics going forward and those of its gradient coming back.
 
-    ```python
-    hidden = gg.probe(jnp.tanh(x @ w), "hidden")
-    ```
-
     Under `vmap` a record covers all lanes; in a `scan` each iteration makes one. `gg.wait()` waits for them.
+
+    ```python
+    records = []
+    loss = lambda w: gg.probe(jnp.tanh(w), "hidden", records.append).sum()
+    jax.grad(loss)(jnp.ones(3))
+    gg.wait()
+    assert [record["phase"] for record in records] == ["forward", "backward"]
+    ```
 
     Args:
         x: Any pytree. Each floating-point array in it makes a record.
         name: The start of their names.
-        sink: Gets each record as a flat dict. By default it is printed on standard error.
+        sink: Gets each `Record`, which is a flat dict. By default it is printed on standard error.
+
+    Returns:
+        A pytree with the values of `x`. Gradients pass through it unchanged.
     """
     if not isinstance(name, str):
         raise TypeError(f"The name must be text, but got {name!r}.")

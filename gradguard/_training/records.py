@@ -9,7 +9,24 @@ from .._runtime.transport import Receive
 
 
 class Record(dict[str, Any]):
-    """A flat dict of numbers. Histograms are beside it, so that it can go as it is to any experiment tracker."""
+    """What a sink gets: a flat dict. Histograms are beside it, so that it can go as it is to an experiment tracker.
+
+    A monitor's record has `step` and `grad_norm`, and for each leaf `grad_norm/LEAF`, `grad_zeros/LEAF` and, if the
+    parameters are known, `update_ratio/LEAF`. A probe's has the strings `name` and `phase`, and `mean`, `std`, `min`,
+    `max`, `norm` and the shares `zeros` and `nonfinite`.
+
+    ```python
+    params, records = {"w": jnp.ones(3)}, []
+    optimizer = gg.monitor(optax.sgd(0.1), records.append)
+    optimizer.update({"w": jnp.ones(3)}, optimizer.init(params), params)
+    gg.wait()
+    assert records[0]["step"] == 0 and records[0].histograms["w"]["max"] == 1
+    ```
+
+    Attributes:
+        histograms: For each leaf of a monitor, the `min`, `max`, `mean` and `std` of its gradient's finite entries,
+            and their `counts` in 30 equal bins. A leaf with no such entry is left out. For a probe it is empty.
+    """
 
     histograms: dict[str, dict[str, Any]]
 

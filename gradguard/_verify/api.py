@@ -225,17 +225,23 @@ def verify_grad(
     """Make a function that compares `jax.grad(fun)` with 64-bit finite differences, also under `jit` and `vmap`.
 
     ```python
-    result = gg.verify_grad(loss)(params, batch)
-    print(result)        # a table, leaf by leaf
+    result = gg.verify_grad(lambda x: jnp.sum(x**3))(jnp.array([1.0, 2.0]))
+    print(result)   # a table, leaf by leaf
     assert result.ok
     ```
 
     Args:
-        fun: A function with a scalar result. `argnums` and `has_aux` are as for `jax.grad`.
-        mode: Check reverse-mode or forward-mode derivatives.
+        fun: A function with a scalar result.
+        argnums: The positional argument or arguments to differentiate by, as for `jax.grad`.
+        has_aux: Whether `fun` returns a pair, of which only the first part is differentiated.
+        mode: Check `"reverse"`-mode or `"forward"`-mode derivatives.
         order: With 2, check second derivatives too.
-        exhaustive: Check every entry, not random directions. By default this is done for up to 32 inputs.
+        exhaustive: Check every entry, not random directions. By default this is done for up to 32 inputs. It is
+            refused above 20,000 inputs or 4 million derivatives.
         seed: Chooses the random directions.
+
+    Returns:
+        A function that takes the arguments of `fun` and returns a `Verification`.
     """
     return verifier(fun, argnums, has_aux, True, mode=mode, order=order, exhaustive=exhaustive, seed=seed)
 
@@ -250,5 +256,24 @@ def verify_jacobian(
     exhaustive: bool | None = None,
     seed: int = 0,
 ) -> Callable[..., Verification]:
-    """Like `verify_grad`, for a function that returns any pytree of arrays."""
+    """Like `verify_grad`, for a function that returns any pytree of arrays.
+
+    ```python
+    result = gg.verify_jacobian(jnp.sin)(jnp.zeros(2))
+    assert result.ok and jnp.allclose(result.numeric, jnp.eye(2))
+    ```
+
+    Args:
+        fun: A function whose floating-point results are checked.
+        argnums: The positional argument or arguments to differentiate by, as for `jax.grad`.
+        has_aux: Whether `fun` returns a pair, of which only the first part is differentiated.
+        mode: Check `"reverse"`-mode or `"forward"`-mode derivatives.
+        order: With 2, check second derivatives too.
+        exhaustive: Check every entry, not random directions. By default this is done for up to 32 inputs and 64
+            outputs. It is refused above 20,000 inputs or 4 million derivatives.
+        seed: Chooses the random directions.
+
+    Returns:
+        A function that takes the arguments of `fun` and returns a `Verification`.
+    """
     return verifier(fun, argnums, has_aux, False, mode=mode, order=order, exhaustive=exhaustive, seed=seed)

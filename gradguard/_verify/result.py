@@ -61,9 +61,16 @@ def _static() -> Any:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class LeafCheck:
-    """The worst comparison for one leaf.
+    """The worst comparison for one leaf. It is a pytree of arrays, which are scalars outside `vmap`.
+
+    ```python
+    result = gg.verify_grad(lambda x: jnp.sum(x**3))(jnp.array([1.0, 2.0]))
+    leaf = result.leaves["x"]
+    assert jnp.isclose(leaf.analytic, leaf.numeric)
+    ```
 
     Attributes:
+        code: The verdict as an integer, which can leave `jit`. Read it through `verdict`.
         error: `|analytic - numeric| / (|analytic| + |numeric|)`. Slopes too small to resolve count as agreeing.
         index: The flat index of the element, or -1 for a comparison along a random direction. For a complex leaf,
             the imaginary parts follow the real ones.
@@ -81,6 +88,13 @@ class LeafCheck:
 
     @property
     def verdict(self) -> Verdict:
+        """The verdict on this leaf. Under `vmap`, the worst lane's. Read it outside `jit`.
+
+        ```python
+        result = gg.verify_grad(lambda x: jnp.sum(x**3))(jnp.array([1.0, 2.0]))
+        assert result.leaves["x"].verdict == gg.Verdict.RIGHT
+        ```
+        """
         return _MEANINGS[Code(int(np.max(self.code)))][0]
 
 
@@ -89,12 +103,22 @@ class LeafCheck:
 class Verification:
     """The result of `verify_grad` or `verify_jacobian`: a pytree that prints as a table.
 
+    ```python
+    result = gg.verify_grad(lambda x: jnp.sum(x**3))(jnp.array([1.0, 2.0]))
+    print(result)
+    assert result.ok and jnp.allclose(result.numeric, jnp.array([3.0, 12.0]))
+    ```
+
     Attributes:
-        ok: A boolean array, true if the verdict is "right".
+        ok: A boolean array, true if the verdict is `Verdict.RIGHT`.
+        code: The verdict as an integer, which can leave `jit`. Read it through `verdict` and `reason`.
         leaves: A `LeafCheck` for each leaf, by name.
         evaluations: How often the function was evaluated.
         analytic: After an exhaustive check, JAX's whole gradient or Jacobian. Otherwise None.
         numeric: Likewise, from finite differences.
+        shapes: The name and the shape of each leaf.
+        deliberate: The places that change the derivative on purpose, such as a `stop_gradient`. It may be empty.
+        note: What limited the precision of the check. It may be empty.
     """
 
     ok: jax.Array
@@ -109,17 +133,41 @@ class Verification:
 
     @property
     def verdict(self) -> Verdict:
-        """`right`, `wrong`, `not differentiable`, `deliberate` or `inconclusive`. Under `vmap`, the worst lane's."""
+        """The verdict on the worst leaf. Under `vmap`, the worst lane's. Read it outside `jit`.
+
+        ```python
+        result = gg.verify_grad(lambda x: jnp.sum(x**3))(jnp.array([1.0, 2.0]))
+        assert result.verdict == gg.Verdict.RIGHT == "right"
+        ```
+        """
         return _MEANINGS[Code(int(np.max(self.code)))][0]
 
     @property
     def reason(self) -> str:
-        """Why the verdict is not `right`, and what limited the check."""
+        """Why the verdict is not `right`, and what limited the check. It is empty if there is nothing to say.
+
+        ```python
+        result = gg.verify_grad(lambda x: jnp.sum(jnp.abs(x)))(jnp.array([1.0, 0.0]))
+        assert "kink" in result.reason
+        ```
+        """
         reason = _MEANINGS[Code(int(np.max(self.code)))][1].format(deliberate=self.deliberate)
         return "; ".join(filter(None, [reason, self.note]))
 
     def element(self, name: str) -> list[int] | None:
-        """The index of a leaf's worst element, if the check went down to elements."""
+        """Where a leaf's comparison was worst. Call it outside `jit`.
+
+        ```python
+        result = gg.verify_grad(lambda x: jnp.sum(jnp.abs(x)))(jnp.array([1.0, 0.0]))
+        assert result.element("x") == [1]
+        ```
+
+        Args:
+            name: A key of `leaves`.
+
+        Returns:
+            The element's index on each axis, or None if the leaf was checked only along random directions.
+        """
         index = int(self._worst(name).index)
         return None if index < 0 else [int(i) for i in np.unravel_index(index, dict(self.shapes)[name])]
 
@@ -129,6 +177,16 @@ class Verification:
         return jax.tree.map(lambda x: np.ravel(x)[lane], leaf)
 
     def table(self) -> Table:
+        """The table that this result prints as. Call it outside `jit`.
+
+        ```python
+        result = gg.verify_grad(lambda x: jnp.sum(x**3))(jnp.array([1.0, 2.0]))
+        assert result.table().rows[0][:2] == ["x", "right"]
+        ```
+
+        Returns:
+            A row for each leaf, with its verdict, its worst element, the error, both slopes and the uncertainty.
+        """
         rows = []
         for name, _ in self.shapes:
             leaf, element = self._worst(name), self.element(name)
