@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ._diagnose.diagnosis import CHECKING, Options
-from ._diagnose.stages import why_not
+from ._diagnose.pipeline import Options
+from ._diagnose.stages import Stage, unfinished_stage, why_not
 from ._program.calls import Call, is_array, leaf_names
 from ._program.deadline import OutOfTime
 from ._program.derivative import Argnums
@@ -69,7 +69,7 @@ def assert_finite_grads(fun: Callable[..., Any], *args: Any, argnums: Argnums = 
     __tracebackhide__ = True
     report = explained(loss_subject(fun, argnums, has_aux, args, {}), Options())
     # A step that can't be replayed is still run, so that warning leaves nothing open. One about `gg.check` does.
-    if not report.ok or any(finding.details.get("stage") == CHECKING for finding in report.findings):
+    if not report.ok or any(unfinished_stage(finding) == Stage.CHECKING for finding in report.findings):
         raise AssertionError(str(report))
 
 

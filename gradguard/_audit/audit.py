@@ -5,13 +5,15 @@ from typing import Any
 
 import jax
 
-from .._diagnose.diagnosis import REPLAYING
-from .._diagnose.stages import by_importance, incomplete, note_failure, why_not
-from .._diagnose.wrong import wrong_findings
+from .._diagnose.stages import Stage, by_importance, note_failure, unfinished_stage, why_not
+from .._diagnose.wrong.blame import wrong_gradients
 from .._program.bounded import Runaway
 from .._program.deadline import OutOfTime
 from .._program.derivative import check_function
 from .._report import Finding, Outcome, Report
+from .._report.evidence import Cancelled, Unfinished
+from .._report.kinds import Kind
+from .._report.messages import describe, evidence_of
 from .._runtime.worker import log
 from .._transforms.selection import Selection, Selector
 from . import leaks, lints, training
@@ -22,18 +24,18 @@ Detector = Callable[[Setup], Finding | list[Finding] | str | None]
 OUT_OF_TIME = "the audit passed its time budget"
 
 
-def _diagnosed(*kinds: str) -> Detector:
+def _diagnosed(*kinds: Kind) -> Detector:
     def detector(setup: Setup) -> list[Finding]:
         findings = setup._diagnosis.findings
-        if "nonfinite" not in kinds and any(finding.kind == "nonfinite" for finding in findings):
+        if Kind.NONFINITE not in kinds and any(finding.kind == Kind.NONFINITE for finding in findings):
             setup.skip("the gradient is not finite")
         # A bias before a normalisation has no effect, and is no reason to stop a run.
-        found = [f for f in findings if f.kind in kinds and f.details.get("reason") != "cancellation"]
-        stopped = [finding for finding in findings if finding.kind == "unverified"]
+        found = [f for f in findings if f.kind in kinds and not isinstance(evidence_of(f), Cancelled)]
+        stopped = [finding for finding in findings if finding.kind == Kind.UNVERIFIED]
         if found or not stopped:
             return found
-        setup._budget.deadline.begin(stopped[0].details["stage"])  # this raises if it was time that stopped it
-        if "nonfinite" not in kinds:
+        setup._budget.deadline.begin(unfinished_stage(stopped[0]) or "")  # this raises if it was time that stopped it
+        if Kind.NONFINITE not in kinds:
             setup.skip(f"{stopped[0].title}. {stopped[0].cause}")
         return []
 
@@ -42,13 +44,14 @@ def _diagnosed(*kinds: str) -> Detector:
 
 def _correct_gradients(setup: Setup) -> list[Finding]:
     diagnosed = setup._diagnosis.findings
-    if any(finding.kind == "nonfinite" or finding.details.get("stage") == REPLAYING for finding in diagnosed):
+    if any(finding.kind == Kind.NONFINITE or unfinished_stage(finding) == Stage.REPLAYING for finding in diagnosed):
         _diagnosed()(setup)  # it skips this check, with the reason
     subject = setup._subject
-    findings = setup._budget.run("verifying the gradient", lambda: wrong_findings(subject.traced, subject.moving))
-    if doubts := [finding for finding in findings if finding.kind == "unverified"]:
+    found = setup._budget.run(Stage.VERIFYING, lambda: wrong_gradients(subject.traced, subject.wrt))
+    findings = [describe(evidence) for evidence in found]
+    if doubts := [finding for finding in findings if finding.kind == Kind.UNVERIFIED]:
         setup.skip(doubts[0].cause)
-    return [finding for finding in findings if finding.kind == "wrong"]
+    return [finding for finding in findings if finding.kind == Kind.WRONG]
 
 
 DETECTORS: dict[str, Detector] = {
@@ -61,9 +64,9 @@ DETECTORS: dict[str, Detector] = {
     "init_loss": training.init_loss,
     "logit_grad_scale": training.logit_grad_scale,
     "hidden_nan": lints.hidden_nan,
-    "finite_gradients": _diagnosed("nonfinite", "check", "clamped"),
-    "unused_params": _diagnosed("zero"),
-    "gradient_scale": _diagnosed("vanishing", "exploding"),
+    "finite_gradients": _diagnosed(Kind.NONFINITE, Kind.CHECK, Kind.CLAMPED),
+    "unused_params": _diagnosed(Kind.ZERO),
+    "gradient_scale": _diagnosed(Kind.VANISHING, Kind.EXPLODING),
     "grad_accumulation": training.grad_accumulation,
     "overfit_one_batch": training.overfit_one_batch,
     "correct_gradients": _correct_gradients,
@@ -83,9 +86,11 @@ def _run(name: str, detector: Detector, setup: Setup) -> tuple[Outcome, list[Fin
         if detector is DETECTORS.get(name):
             note_failure(error)
         log.debug("The check %s stopped", name, exc_info=error)
-        result = Finding("audit", f"It raised {type(error).__name__}: {error}", title=f"The check {name} could not run")
+        result = Finding(
+            Kind.AUDIT, f"It raised {type(error).__name__}: {error}", title=f"The check {name} could not run"
+        )
     if isinstance(result, str):
-        result = Finding("audit", result, title=f"The check {name} failed")
+        result = Finding(Kind.AUDIT, result, title=f"The check {name} failed")
     if not isinstance(result, Finding | list | None):
         raise TypeError(f"The detector {name} must return None, a cause as text, or a Finding, but gave {result!r}.")
     findings = [result] if isinstance(result, Finding) else result or []
@@ -111,7 +116,7 @@ def _run_all(detectors: Mapping[str, Detector], skip: Collection[str], setup: Se
         report.findings += findings
     if late:
         unchecked = Outcome("finite_gradients", "skipped", OUT_OF_TIME) in report.checks
-        report.findings.append(incomplete(late.stage, late, finite_is_known=not unchecked))
+        report.findings.append(describe(Unfinished(late.stage, why_not(late), finite_is_known=not unchecked)))
     report.findings = by_importance(report.findings)
     return report
 
@@ -164,6 +169,6 @@ def audit(
     selector = Selector(frozen, "frozen")
     setup = Setup(model, loss, batch, key, has_aux, *functions, causal, frozen=lambda name: False)
     setup.frozen = selector.among(lambda: setup._subject.leaves)
-    if not setup._subject.moving:
+    if not setup._subject.wrt:
         raise TypeError("The model has no floating-point array to train.")
     return _run_all(every, skip, setup)

@@ -6,14 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._diagnose.words import finding_at
 from .._program.calls import Call, is_array, lower
 from .._program.graph import Graph, Node, is_inexact
 from .._program.interpreter import Interpreter
 from .._program.local import quiet_rule
 from .._program.sites import CONTROL
-from .._program.tape import Plan, Tape
+from .._replay.tape import Plan, Tape
 from .._report import Finding, show
+from .findings import objection
 from .setup import Setup
 
 
@@ -107,7 +107,7 @@ def batch_independence(setup: Setup) -> Finding | None:
             if normalised
             else "Check the axes of the reductions, reshapes and transposes."
         )
-        return finding_at(node and node.site, "audit", cause, fix, title="Examples in a batch influence each other")
+        return objection(node and node.site, cause, fix, title="Examples in a batch influence each other")
     return None
 
 
@@ -126,5 +126,5 @@ def causality(setup: Setup) -> Finding | None:
             cause = f"Changing the inputs from position {time} on changed earlier outputs by up to {show(gap, 3)}."
             cause += " They are first affected here." * bool(node)
             fix = "Check the attention mask, the padding of convolutions, and any normalisation over time."
-            return finding_at(node and node.site, "audit", cause, fix, title="The model sees the future")
+            return objection(node and node.site, cause, fix, title="The model sees the future")
     return None

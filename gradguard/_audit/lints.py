@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from .._diagnose.words import finding_at, subject_of
+from .._program.functions import is_inside
 from .._program.graph import Graph, Node, is_inexact
 from .._program.sites import ELEMENTWISE, LOOPS, MOVES, SEALED, Site
 from .._report import Finding
+from .._report.phrases import starting_with
+from .findings import objection
 from .setup import Setup
 
 
@@ -17,7 +19,7 @@ def _graph(setup: Setup) -> tuple[Graph, set[int]]:
     """The loss's graph, and the slots that depend on the parameters."""
     subject = setup._subject
     graph = Graph(subject.traced.jaxpr, SEALED)
-    return graph, graph.downstream(graph.inputs[i] for i in subject.moving)
+    return graph, graph.downstream(graph.inputs[i] for i in subject.wrt)
 
 
 def _root(graph: Graph, slot: int) -> int:
@@ -80,12 +82,11 @@ def shape_contract(setup: Setup) -> Finding | None:
             and _is_accident(graph, node, size, learned)
         ):
             cause = (
-                f"{subject_of(node.site)} combines shapes ({size},) and ({size}, 1). They broadcast to a square, "
+                f"{starting_with(node.site.operation)} combines shapes ({size},) and ({size}, 1). They broadcast to a square, "
                 "which pairs each example with every other, and that is then summed."
             )
-            return finding_at(
+            return objection(
                 node.site,
-                "audit",
                 cause,
                 "Give both the same shape, with [:, 0] or .squeeze(-1).",
                 title="An accidental broadcast",
@@ -124,9 +125,8 @@ def double_softmax(setup: Setup) -> Finding | None:
                         f"These probabilities go into {log.site.operation}{place}, which expects logits and applies a "
                         "softmax again. The gradient is small, and the loss can't come near 0."
                     )
-                    return finding_at(
+                    return objection(
                         node.site,
-                        "audit",
                         cause,
                         "Pass the logits on, without this softmax.",
                         title="A softmax before a cross-entropy",
@@ -174,10 +174,9 @@ def key_reuse(setup: Setup) -> Finding | None:
                 ),
                 None,
             ):
-                cause = f"{subject_of(node.site)} draws the same numbers in every iteration of the {loop.name}."
-                return finding_at(
+                cause = f"{starting_with(node.site.operation)} draws the same numbers in every iteration of the {loop.name}."
+                return objection(
                     node.site,
-                    "audit",
                     cause,
                     "Scan over split keys, or fold the step into the key.",
                     title="A PRNG key is reused",
@@ -189,7 +188,7 @@ def key_reuse(setup: Setup) -> Finding | None:
                 cause = (
                     f"This key was already used by {first.operation} at {places}, so the two draws are not independent."
                 )
-                return finding_at(second, "audit", cause, fix, title="A PRNG key is reused")
+                return objection(second, cause, fix, title="A PRNG key is reused")
     return None
 
 
@@ -197,11 +196,11 @@ def hidden_nan(setup: Setup) -> Finding | None:
     """Filling gaps in the data is fine. Covering up what the model computed is not."""
     graph, learned = _graph(setup)
     for node in graph.nodes:
-        if "nan_to_num" in node.site.calls and node.name == "ne" and node.ins[0] in learned:
+        if node.name == "ne" and node.ins[0] in learned and is_inside(node.site, "jax", "nan_to_num"):
             twin = next(other for other in setup._flow.graph.nodes if other.site.path == node.site.path)
             extent = setup._flow.extent(twin.ins[0])
             if extent and not extent[0] > extent[1] and not all(map(math.isfinite, extent)):
                 cause = "On this batch it replaces a NaN or inf that the model computed."
                 fix = "Remove it, and let gg.explain name the line that makes the value."
-                return finding_at(node.site, "audit", cause, fix, title="nan_to_num hides a fault")
+                return objection(node.site, cause, fix, title="nan_to_num hides a fault")
     return None

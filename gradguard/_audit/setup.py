@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._diagnose.diagnosis import Options
-from .._diagnose.flow import Flow
-from .._diagnose.replay import Subject
+from .._diagnose.flow.measure import Flow
+from .._diagnose.pipeline import Options
 from .._program.calls import is_array
+from .._program.subject import Subject
 from .._report import Report
 from .._runtime.budget import Budget
 from .._transforms.explain import explained, loss_subject
@@ -83,7 +83,7 @@ class Setup:
     @cached_property
     def _flow(self) -> Flow:
         subject = self._subject
-        return self._budget.run("measuring the gradient's flow", lambda: Flow(subject.traced, subject.moving))
+        return self._budget.run("measuring the gradient's flow", lambda: Flow(subject.traced, subject.wrt))
 
     @cached_property
     def _diagnosis(self) -> Report:

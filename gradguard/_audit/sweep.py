@@ -5,7 +5,7 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -13,18 +13,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._diagnose.diagnosis import Options
-from .._diagnose.replay import Replay, Subject
-from .._diagnose.stages import by_importance, incomplete, unlocated
+from .._diagnose.nonfinite.signature import MakesNonFinite
+from .._diagnose.pipeline import Options
+from .._diagnose.stages import by_importance, why_not
 from .._program.bounded import Rerun
 from .._program.calls import Call, is_array
 from .._program.deadline import OutOfTime, check_deadline, current_deadline
 from .._program.derivative import check_function, check_loss
-from .._program.graph import Graph, is_inexact
+from .._program.graph import Graph
 from .._program.interpreter import Interpreter
 from .._program.local import quiet_rule
-from .._program.sites import Site, bodies
+from .._program.observe import Observed
+from .._program.subject import Subject
+from .._replay.replay import Replay
 from .._report import Finding, Report, Table, number, show
+from .._report.evidence import NotLocated, SeenNonFinite, Symptom, Unfinished
+from .._report.kinds import Kind, Severity
+from .._report.messages import describe
 from .._report.progress import track
 from .._runtime.budget import Budget
 from .._safe import global_norm
@@ -39,6 +44,7 @@ FINE, NONFINITE, ZERO, LARGE = range(4)
 CHUNK_BYTES = 256 << 20
 MAX_POINTS = 50_000_000
 MAX_GROUPS = 8
+SIGNATURE_BITS = 128  # for each point; in a larger program, some operations share a bit
 SAMPLES = 1024
 EVALUATING, SEARCHING = "evaluating the points", "searching for a singular point"
 
@@ -70,7 +76,7 @@ class _Function:
         call = Call(lambda **inputs: jnp.asarray(check_loss(self.fun(**inputs), False)), (), {**given, **moving})
         traced = call.trace()
         mine = lambda name: any(name == root or name.startswith((root + "[", root + ".")) for root in self.wrt)
-        return Subject(traced, moving=[traced.closed + i for i, name in enumerate(call.names) if mine(name)])
+        return Subject(traced, wrt=[traced.closed + i for i, name in enumerate(call.names) if mine(name)])
 
     def evaluate(self, points: Point, large: float) -> Any:
         import equinox as eqx
@@ -132,26 +138,15 @@ def _in_chunks(fun: Callable[[Point], Any], points: Point, chunk: int, budget: B
 def _signatures(function: _Function, points: Point) -> np.ndarray:
     """For each point, a bit for every operation that makes a non-finite value there. Equal bits mean one fault."""
     first = {name: x[0] for name, x in points.items()}
-    replay, bits = Replay(function.subject(first), True), {}
-
-    def watch(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
-        outs, bit = interpreter.default(site, args), bits.setdefault(site.path, len(bits) % 128)
-        finite = lambda xs: functools.reduce(
-            jnp.logical_and, [jnp.all(jnp.isfinite(x)) for x in xs if is_inexact(jnp.asarray(x))], True
-        )
-        interpreter.state[()] = (
-            interpreter.state[()]
-            .at[bit // 8]
-            .set(interpreter.state[()][bit // 8] | jnp.uint8(finite(args) & ~jnp.asarray(finite(outs))) << bit % 8)
-        )
-        return outs
+    replay = Replay(function.subject(first), gradient=True)
+    program = Observed(replay.jaxpr, MakesNonFinite(counts_conversions=False))
 
     def one(point: Point) -> jax.Array:
-        simple = lambda site: not bodies(site.eqn) and any(is_inexact(var.aval) for var in site.eqn.outvars)
-        interpreter = Interpreter(replay.jaxpr, lambda site: watch if simple(site) else None)
-        interpreter.state[()] = jnp.zeros(16, jnp.uint8)
-        interpreter(*replay.values[: -replay.given], *function.subject(point).traced.values)
-        return interpreter.state[()]
+        flags = program.records(*replay.constants, *function.subject(point).traced.values)
+        bits = [jnp.zeros((), bool)] * min(len(flags) + 1, SIGNATURE_BITS)
+        for i, flag in enumerate(flags.values()):
+            bits[i % SIGNATURE_BITS] |= flag
+        return jnp.packbits(jnp.stack(bits))
 
     return _in_chunks(jax.jit(jax.vmap(one)), points, min(function.chunk, 1 << 16))
 
@@ -198,16 +193,18 @@ class Sweep:
         flat = int(places[0])
         subject = self._function.subject(self._at(flat))
         findings = explained(subject, Options(flow=kind != NONFINITE), budget).findings
-        stopped = [finding for finding in findings if finding.kind == "unverified"]
+        stopped = [finding for finding in findings if finding.kind == Kind.UNVERIFIED]
         # The sweep itself has seen whether this point is finite.
-        notes += [replace(finding, severity="warning") for finding in stopped]
-        wanted = {NONFINITE: "nonfinite", ZERO: "zero", LARGE: "exploding"}[kind]
+        for finding in stopped:
+            finding.severity = Severity.WARNING
+        notes += stopped
+        wanted = {NONFINITE: Kind.NONFINITE, ZERO: Kind.ZERO, LARGE: Kind.EXPLODING}[kind]
         found = [finding for finding in findings if finding.kind == wanted][:1]
         if not found and kind == NONFINITE:
             reason = (
                 "the diagnosis is incomplete." if stopped else "the point is finite when it is evaluated by itself."
             )
-            found = [unlocated(Finding("nonfinite", "", title="NaN or Inf"), reason)]
+            found = [describe(NotLocated(SeenNonFinite(Symptom("NaN or Inf")), reason))]
         for finding in found:
             finding.details |= {"points": len(places), "example": self._describe(flat)}
         return found
@@ -436,14 +433,14 @@ def sweep(
     results = run(points)
     if (done := len(results[3])) < min(lengths):
         points, shape = {name: x[:done] for name, x in points.items()}, None
-        cut_short = incomplete(EVALUATING, OutOfTime(EVALUATING), finite_is_known=False)
+        cut_short = describe(Unfinished(EVALUATING, why_not(OutOfTime(EVALUATING)), finite_is_known=False))
     if box:
         hit = None
         if not cut_short and not (results[3] == NONFINITE).any():
             try:
                 hit = budget.run(SEARCHING, lambda: _search(function, box, box.samples(seed)[0], seed))
             except OutOfTime as error:
-                cut_short = incomplete(SEARCHING, error)
+                cut_short = describe(Unfinished(SEARCHING, why_not(error), finite_is_known=True))
         if hit:
             points, results = jax.tree.map(lambda a, b: np.concatenate([a, b]), ({**points}, results), (hit, run(hit)))
         if len(hits := np.flatnonzero(results[3] == NONFINITE)):

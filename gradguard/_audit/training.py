@@ -51,7 +51,7 @@ def logit_grad_scale(setup: Setup) -> Finding | None:
         flow.graph.avals[slot].size == logits.size
         and np.allclose(flow.span[slot], (logits.min(), logits.max()), rtol=1e-4)
     )
-    slot = next(filter(same, sorted(flow.back)), None)
+    slot = next(filter(same, sorted(flow.backflow)), None)
     if slot is None:
         setup.skip("the loss doesn't compute the values that logits= gives")
     found = flow.gradient(slot) or 0.0
@@ -143,7 +143,7 @@ def _own_training(setup: Setup, optimizer: Any) -> Callable[[], tuple[Any, float
     import optax
 
     subject = setup._subject
-    traced, moving = subject.traced, subject.moving
+    traced, moving = subject.traced, subject.wrt
     both = value_and_grads(Interpreter(traced.jaxpr, quiet_rule, sealed=True), moving)
     # Training can lead to parameters at which a solver never ends.
     bounded = setup._budget.run(TRAINING, lambda: Rerun(both, traced.values, runs=STEPS))

@@ -16,6 +16,8 @@ from .._program.calls import Layout
 from .._program.finiteness import FINITE
 from .._program.graph import is_inexact
 from .._report import Report
+from .._report.evidence import NonFinite
+from .._report.messages import evidence_of
 from .._transforms.checked import watched_outputs, watching
 from .._transforms.recording import wraps
 from .._transforms.selection import Selector
@@ -88,7 +90,8 @@ def check_outermost_calls(jitted: Function, handler: Handler) -> Function:
 
     def on_fault(report: Report) -> None:
         # Missing data that passes through, and a NaN that is returned on purpose, are not faults.
-        if not any(finding.details.get("given") for finding in report.findings[:1]):
+        evidence = evidence_of(report.findings[0])
+        if not (isinstance(evidence, NonFinite) and evidence.was_given):
             handler(report)
 
     @functools.cache  # made on first use, since many jitted functions are only ever called inside others

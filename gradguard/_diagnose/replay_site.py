@@ -14,8 +14,6 @@ from typing import Any, TypeVar
 import jax
 from jax.extend import core
 
-from .._diagnose.replay import Subject
-from .._diagnose.stages import Stages, lacks_a_device
 from .._program import compat
 from .._program.derivative import present
 from .._program.devices import (
@@ -27,8 +25,10 @@ from .._program.devices import (
     is_out_of_memory,
 )
 from .._program.sites import binders, bodies
-from .._program.tape import SEGMENT_BYTES
+from .._program.subject import Subject
+from .._replay.tape import SEGMENT_BYTES
 from .._report import Report
+from .stages import Stages, lacks_a_device
 
 _Result = TypeVar("_Result")
 
@@ -140,8 +140,8 @@ def _bytes_needed(subject: Subject) -> int:
     """
     jaxpr = subject.traced.jaxpr
     inputs = [_bytes(var) for var in binders(jaxpr)]
-    gradients = sum(inputs[i] for i in subject.moving)
-    made = _bytes_made(jaxpr, differentiated=bool(subject.moving))
+    gradients = sum(inputs[i] for i in subject.wrt)
+    made = _bytes_made(jaxpr, differentiated=bool(subject.wrt))
     segment = min(made, SEGMENT_BYTES)  # all values of the segment that is being looked at are alive together
     one_shard = sum(inputs) + made + 2 * (gradients + segment)
     if subject.mesh is None:

@@ -2,20 +2,42 @@
 
 import contextlib
 import copy
-import dataclasses
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from .._program.bounded import Runaway
 from .._program.deadline import OutOfTime, begin_stage
 from .._program.devices import host_device, is_out_of_memory, kernel_missing_on_cpu
 from .._program.local import NotReplayable
 from .._report import Finding, Report
+from .._report.evidence import Evidence, NonFinite, NotLocated, SeenNonFinite, Symptom, Unfinished
+from .._report.kinds import Severity, Word
+from .._report.messages import describe, evidence_of
 from .._settings import raises_own_failures
-from .walk import NotReproduced
-from .words import listed
+from .nonfinite.reproduce import NotReproduced
 
 log = logging.getLogger("gradguard")
+
+
+class Stage(Word):
+    """What a diagnosis is doing, as the progress line and a report on an unfinished stage say it."""
+
+    COMPARING = "comparing this step with earlier ones"
+    CHECKING = "running your checks"
+    REPLAYING = "replaying the step"
+    LOCATING = "locating the fault"
+    SPOILED_LEAVES = "finding the gradients that it spoils"
+    OUTLINING = "outlining the program"
+    PROVING = "proving a fix"
+    VERIFYING = "verifying the gradient"
+    MEASURING = "measuring the gradient's flow"
+    TABLES = "making the tables"
+    ZERO = "looking for zero gradients"
+    SCALE = "looking for vanishing and exploding gradients"
+    CANCELLATION = "looking for cancellation"
+    CLAMPED = "looking for clamped inputs"
+    REPAIRING = "repairing the gradient"
+    LISTING_REPAIRS = "listing the repairs"
 
 
 def lacks_a_device(error: BaseException) -> bool:
@@ -60,30 +82,19 @@ def why_not(error: BaseException) -> str:
     return f"the replay failed with {type(error).__name__}: {lines[0] if lines else ''}"
 
 
-def unlocated(finding: Finding, error: BaseException | str) -> Finding:
-    """What the device saw, with the reason that no more can be said."""
-    finding.cause = f"Not located: {error if isinstance(error, str) else why_not(error)}"
-    finding.details["located"] = False
-    finding.title = finding.title or f"A fault in {listed(finding.leaves)}"
-    return finding
-
-
-def incomplete(stage: str, error: BaseException, finite_is_known: bool = True) -> Finding:
-    """The finding for a stage that didn't finish.
-
-    It is an error if nobody knows yet whether the numbers are finite, since a NaN must not pass for `report.ok`.
-    """
-    if finite_is_known:
-        severity, lost = "warning", "Not all was checked"
-    else:
-        severity, lost = "error", "It is not known whether the numbers are finite"
-    title = f"The diagnosis is incomplete: it stopped while {stage}" if stage else "The diagnosis is incomplete"
-    return Finding("unverified", f"{lost}: {why_not(error)}", severity=severity, title=title, details={"stage": stage})
-
-
 def by_importance(findings: list[Finding]) -> list[Finding]:
     """Errors before warnings, and among each, what was found before what could not be looked at."""
-    return sorted(findings, key=lambda finding: (finding.severity != "error", "stage" in finding.details))
+
+    def rank(finding: Finding) -> tuple[bool, bool]:
+        return finding.severity != Severity.ERROR, unfinished_stage(finding) is not None
+
+    return sorted(findings, key=rank)
+
+
+def unfinished_stage(finding: Finding) -> str | None:
+    """The stage that failed or was cut short, if that is what a finding says."""
+    evidence = evidence_of(finding)
+    return evidence.stage if isinstance(evidence, Unfinished) else None
 
 
 class Stages:
@@ -99,6 +110,44 @@ class Stages:
         self.failures: list[Exception] = []
         self.finite_is_known = False
         self._earlier: Stages | None = None
+
+    def add(self, evidence: Evidence) -> Callable[[Evidence], None]:
+        """Put evidence into the report. The function that this returns replaces it, when more is known."""
+        finding = describe(evidence)
+        self.report.findings.append(finding)
+
+        def update(newer: Evidence) -> None:
+            nonlocal finding
+            older, finding = finding, describe(newer)
+            self.report.findings = [finding if other is older else other for other in self.report.findings]
+
+        return update
+
+    def add_all(self, evidence: Iterable[Evidence]) -> None:
+        for each in evidence:
+            self.add(each)
+
+    def note_run(self, symptom: Symptom | None) -> None:
+        """A replay has shown whether the numbers are finite. If not, say so at once, in case time runs out."""
+        if symptom and not self.finite_is_known:
+            self.add(NotLocated(SeenNonFinite(symptom), why_not(OutOfTime())))
+        self.finite_is_known = True
+
+    def locate(self, evidence: NonFinite) -> Callable[[Evidence], None]:
+        """Like `add`, in place of what `note_run` has put into the report."""
+        update = self.add(evidence)
+        self.report.findings = [
+            other for other in self.report.findings if not isinstance(evidence_of(other), NotLocated)
+        ]
+        return update
+
+    def give_up_locating(self, error: BaseException) -> bool:
+        """Say why a fault that `note_run` was told of isn't located. Returns whether there is one."""
+        for i, finding in enumerate(self.report.findings):
+            if isinstance(noted := evidence_of(finding), NotLocated):
+                self.report.findings[i] = describe(NotLocated(noted.seen, why_not(error)))
+                return True
+        return False
 
     def start_over(self, finite_is_known: bool) -> None:
         """Begin a second try with an empty report. The first is kept, in case this one doesn't get as far."""
@@ -117,7 +166,7 @@ class Stages:
         return max(self._earlier or self, self, key=progress)
 
     @contextlib.contextmanager
-    def attempt(self, stage: str) -> Iterator[None]:
+    def attempt(self, stage: Stage) -> Iterator[None]:
         """Run a block as one stage. If it fails, the code after the block still runs. If time is up, none does."""
         begin_stage(stage)
         try:
@@ -127,13 +176,15 @@ class Stages:
         except Exception as error:
             note_failure(error)
             self.failures.append(error)
-            self.report.findings.append(incomplete(stage, error))
+            self.add(Unfinished(stage, why_not(error), finite_is_known=True))
 
     def cut_short(self, error: OutOfTime) -> Report:
         """What was found in time. It is a copy, since the diagnosis's thread may still be writing."""
         best = self._best_try()
-        note = incomplete(error.stage, error, best.finite_is_known)
+        note = describe(Unfinished(error.stage, why_not(error), best.finite_is_known))
         report = best.report
-        findings = [dataclasses.replace(finding, details=dict(finding.details)) for finding in list(report.findings)]
+        findings = [copy.copy(finding) for finding in list(report.findings)]
+        for finding in findings:
+            finding.frames, finding.details = list(finding.frames), dict(finding.details)
         findings = by_importance([*findings, note])
         return Report(findings, tables=list(report.tables), charts=list(report.charts), graph=report.graph)

@@ -6,7 +6,7 @@ The algorithms elsewhere ask it, and hold no list of primitives or functions the
 
 from . import jax_functions, libraries, primitives
 from .operation import Cause, Operation, Overflow, Remedy, Trait
-from .registry import Match, called, has_trait, matches, of_primitive, register, suspicion
+from .registry import Match, called, for_gradient, has_trait, matches, of_callee, of_primitive, register, suspicion
 from .replacements import as_rule
 
 __all__ = [
@@ -18,8 +18,10 @@ __all__ = [
     "Trait",
     "as_rule",
     "called",
+    "for_gradient",
     "has_trait",
     "matches",
+    "of_callee",
     "of_primitive",
     "register",
     "suspicion",

@@ -31,12 +31,15 @@ def _is_zero(x: Any, *others: Any) -> bool:
     return x == 0
 
 
-def _whatever_the_operand(program: Measured, slot: int) -> bool:
+def whatever_the_operand(program: Measured, slot: int) -> bool:
     return True
 
 
 def _softmax(safe_function: Callable[..., jax.Array]) -> Operation:
-    text, advice = "Every entry of a row is -inf, as when all are masked", "Leave at least one entry of each row unmasked."
+    text, advice = (
+        "Every entry of a row is -inf, as when all are masked",
+        "Leave at least one entry of each row unmasked.",
+    )
     empty_row = [
         Cause(text, advice, lax.sub_p, when=lambda x, largest: largest == -jnp.inf),
         Cause(text, advice, lax.div_p, when=lambda power, total: total == 0),
@@ -49,7 +52,7 @@ def _softmax(safe_function: Callable[..., jax.Array]) -> Operation:
         remedy=Remedy(f"gg.{safe_function.__name__}", shifts | _SAFE_DIV | _SAFE_LOG),
         flat=ZeroReason.SATURATION,
         inner=["exp"],
-        is_solved=_whatever_the_operand,  # a cross-entropy of exactly 0
+        is_solved=whatever_the_operand,  # a cross-entropy of exactly 0
         traits=Trait.SUBTRACTS_ITS_MAXIMUM,
     )
 

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from .._report.evidence import ZeroReason
-from .._safe import backward, elementwise
-from .operation import Cause, Clamp, Entries, Named, Operation
+from .._safe import backward, elementwise, softmax
+from .jax_functions import whatever_the_operand
+from .operation import Cause, Clamp, Entries, Named, Operation, Trait
 
 _OTHERS: Entries = [
     (
@@ -55,7 +56,12 @@ _SAFE: Entries = [
     ([elementwise._arctanh], _clamps("|x| < 1", lambda x, eps: jnp.abs(x) > 1 + _COSINE_SLACK)),
     ([elementwise._arccosh], _clamps("x >= 1", lambda x, eps: x < 1 - _COSINE_SLACK)),
     ([elementwise._xlogy], _clamps("y > 0", lambda x, y, eps: (y < -_SLACK) & (x != 0), operand=1)),
-    ([Named(backward.NAME, "gradguard")], Operation(deliberate="gradient clipping or scaling")),
+    (
+        [softmax.safe_softmax, softmax.safe_log_softmax],
+        Operation(flat=ZeroReason.SATURATION, is_solved=whatever_the_operand, traits=Trait.NORMALISES),
+    ),
+    ([softmax.safe_logsumexp], Operation(flat=ZeroReason.SATURATION, is_solved=whatever_the_operand)),
+    ([backward.changed_gradient], Operation(deliberate="gradient clipping or scaling")),
 ]
 
 ENTRIES: Entries = [*_OTHERS, *_SAFE]

@@ -219,9 +219,14 @@ _ZERO_GRADIENTS: Entries = [
 ]
 
 _WITH_TRAIT = {
-    Trait.KEEPS_FINITE: [*MOVES - {"convert_element_type", "gather"}, *"abs logistic max min neg select_n tanh".split()],
+    Trait.KEEPS_FINITE: [
+        *MOVES - {"convert_element_type", "gather"},
+        *"abs logistic max min neg select_n tanh".split(),
+    ],
     Trait.PICKS: "clamp max min reduce_max reduce_min".split(),
-    Trait.USES_EVERY_ENTRY: "broadcast_in_dim concatenate dot_general reduce_sum reshape rev squeeze stack transpose".split(),
+    Trait.USES_EVERY_ENTRY: (
+        "broadcast_in_dim concatenate dot_general reduce_sum reshape rev squeeze stack transpose".split()
+    ),
     Trait.FIXED_WIRING: [
         *MOVES,
         *PRODUCTS,

@@ -15,7 +15,7 @@ from jax.extend.core import Primitive
 
 from .._program import source
 from .._program.functions import Function, aliases, library_calls, plain_function
-from .._program.sites import Site
+from .._program.sites import CUSTOM, Site
 from .operation import Key, Named, Operation, Trait
 
 _UNKNOWN = Operation()
@@ -101,6 +101,21 @@ def matches(site: Site, calls: Sequence[Function] | None = None) -> list[Match]:
         elif not source.only_dispatches(function.file):
             is_outermost = False
     return [*found, Match(of_primitive(site.name), site.name)]
+
+
+def for_gradient(site: Site) -> Operation:
+    """The entry that says why an equation may be flat: that of a function which it is the core of, or its own."""
+    *functions, primitive = matches(site)
+    for operation, _, _ in functions:
+        if operation.flat and (site.name in CUSTOM or site.name in operation.inner):
+            return operation
+    return primitive.operation
+
+
+def of_callee(site: Site) -> Operation:
+    """For a custom call, the entry of the very function that it calls."""
+    callee = library_calls(site)[-1:]
+    return (_of_function(callee[0]) if callee else None) or _UNKNOWN
 
 
 def called(site: Site) -> Operation:

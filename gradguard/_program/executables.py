@@ -6,8 +6,8 @@ So here the key is the content of the jaxpr:
     shared_jit(lambda x: jnp.sqrt(x) + 1)(a)   # traces and compiles
     shared_jit(lambda y: jnp.sqrt(y) + 1)(b)   # only traces
 
-A second explanation of one fault then compiles nothing, and the replay of a fix compiles only the loops that it changes.
-The key leaves out source lines and derivative rules, which is why such a program is run, and never transformed.
+A second explanation of one fault then compiles nothing, and the replay of a fix compiles only the loops that it
+changes. The key leaves out source lines and derivative rules, so such a program is run, and never transformed.
 """
 
 import functools
@@ -100,7 +100,9 @@ class Content:
 
         equations = []
         for eqn in jaxpr.eqns:
-            params = [(name, self._of_param(value)) for name, value in eqn.params.items() if name not in _FOR_DERIVATIVES]
+            params = [
+                (name, self._of_param(value)) for name, value in eqn.params.items() if name not in _FOR_DERIVATIVES
+            ]
             equations.append((eqn.primitive, tuple(params), tuple(map(operand, eqn.invars)), repr(eqn.ctx)))
             for var in eqn.outvars:
                 numbers[var] = len(numbers)
@@ -127,8 +129,12 @@ class Content:
 
     def _of_array(self, value: Any) -> Hashable:
         """Bytes tell 0.0 from -0.0, and make a NaN equal to itself."""
-        is_key = isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.extended)
-        if is_key or getattr(value, "nbytes", 0) > MAX_CONSTANT_BYTES or not getattr(value, "is_fully_addressable", True):
+        is_key = isinstance(value, jax.Array) and not isinstance(value.dtype, np.dtype)
+        if (
+            is_key
+            or getattr(value, "nbytes", 0) > MAX_CONSTANT_BYTES
+            or not getattr(value, "is_fully_addressable", True)
+        ):
             self.holds_large_constant |= not is_key
             return id(value)
         array = np.asarray(value)

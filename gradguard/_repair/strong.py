@@ -7,17 +7,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend import core
 
 from .. import _ops
 from .._program.calls import lower
 from .._program.derivative import present, pull_back, substituted, with_gaps
 from .._program.graph import Graph, is_inexact
-from .._program.interpreter import Interpreter, Rule, by_name
+from .._program.interpreter import Interpreter, Rule
 from .._program.local import quiet_rule
-from .._program.sites import PRODUCTS, Site
-from .._safe import safe_arctan2, safe_eigh, safe_svd
+from .._program.sites import Site
+
 
 def strong_zeros(jaxpr: core.Jaxpr, is_linear: Callable[[Site], bool]) -> Interpreter:
     """A derivative program, with strong zeros at the sites that carry tangents or cotangents."""
@@ -32,7 +31,7 @@ def strong_zeros(jaxpr: core.Jaxpr, is_linear: Callable[[Site], bool]) -> Interp
 
 
 def repair_rule(site: Site) -> Rule | None:
-    """For primitives whose slope is undefined, and not infinite, at their singular points. No zero could cancel that."""
+    """For primitives whose slope is undefined, not infinite, at their singular points. No zero can cancel that."""
     replacement = _ops.of_primitive(site.name).repair
     return _ops.as_rule(replacement) if replacement else None
 
@@ -67,8 +66,6 @@ def repaired_jvp(jaxpr: core.Jaxpr, inputs: Sequence[Any], wrt: Sequence[int], t
 
     def jvp(*args: Any) -> list[Any]:
         values = args[: len(inputs)]
-        return jax.jvp(
-            _restricted(jaxpr, values, wrt), ([values[i] for i in wrt],), (list(args[len(inputs) :]),)
-        )[1]
+        return jax.jvp(_restricted(jaxpr, values, wrt), ([values[i] for i in wrt],), (list(args[len(inputs) :]),))[1]
 
     return _repaired(jvp, inputs, tangents)

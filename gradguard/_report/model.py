@@ -10,7 +10,7 @@ import math
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from . import page, text
 from .files import write_text
@@ -162,6 +162,7 @@ class Finding(HasWords):
     input: str | None = None
     details: dict[str, Any] = field(default_factory=dict)
     arrays: list[Any] = field(default_factory=list, compare=False, repr=False)
+    _evidence = cast(Any, None)  # set by `messages.describe`. It is no field, so it is neither compared nor stored
 
     @property
     def identity(self) -> tuple[Any, ...]:
@@ -186,9 +187,9 @@ class Finding(HasWords):
             A dict of the attributes, without `arrays`, and with the keys of `details` beside the others. Members of
             gradguard's enumerations are plain strings in it.
         """
-        data = {**vars(self), "frames": [frame.to_dict() for frame in self.frames]}
-        details, _ = data.pop("details"), data.pop("arrays")
-        return without_words({**data, **details})
+        data = {name: value for name, value in vars(self).items() if name not in ("details", "arrays", "_evidence")}
+        data["frames"] = [frame.to_dict() for frame in self.frames]
+        return without_words({**data, **self.details})
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Finding":

@@ -12,8 +12,6 @@ from .floats import check_bound, working
 
 Tree = TypeVar("Tree")
 
-NAME = "changed_gradient"  # how the verifier knows that a mismatch here is meant
-
 
 def _norm_parts(leaves: list[Any]) -> tuple[jax.Array, jax.Array]:
     """The global norm as a product of two factors, neither of which can overflow."""

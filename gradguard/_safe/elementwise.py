@@ -4,7 +4,6 @@ Each is a formula for its value, one for its slopes and, if its domain has an ed
 edge. `_primitive` makes a `custom_jvp` of them that saturates instead of overflowing.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -491,21 +490,3 @@ def safe_xlogy(x: ArrayLike, y: ArrayLike, eps: Any = None, *, max_grad: Any = N
         The product, entry by entry.
     """
     return _with_floor("safe_xlogy", _xlogy, eps, _tiny, max_grad, x, y)
-
-
-# Where an input is further outside the domain than rounding can explain. Each gets the primitive's arguments.
-_SLACK = 1e-3
-OUTSIDE: dict[str, tuple[str, Callable[..., tuple[Array, Array]]]] = {
-    "safe_log": ("x > 0", lambda x, eps: (x < -_SLACK, x)),
-    "safe_log1p": ("x > -1", lambda x, eps: (x < -1 - _SLACK, x)),
-    "safe_sqrt": ("x >= 0", lambda x, eps: (x < -_SLACK, x)),
-    "safe_rsqrt": ("x > 0", lambda x, eps: (x < -_SLACK, x)),
-    "safe_exp": ("exp(x) fits the dtype", lambda x: (x > math.log(jnp.finfo(x.dtype).max), x)),
-    "safe_divide": ("y != 0", lambda x, y, eps: ((y == 0) & (eps == 0) & (jnp.abs(x) > _SLACK), y)),
-    "safe_power": ("x >= 0 under a fractional exponent", lambda x, y, eps: ((x < -_SLACK) & (y != jnp.floor(y)), x)),
-    "safe_arcsin": ("|x| <= 1", lambda x, eps: (jnp.abs(x) > 1 + 10 * _SLACK, x)),
-    "safe_arccos": ("|x| <= 1", lambda x, eps: (jnp.abs(x) > 1 + 10 * _SLACK, x)),
-    "safe_arctanh": ("|x| < 1", lambda x, eps: (jnp.abs(x) > 1 + 10 * _SLACK, x)),
-    "safe_arccosh": ("x >= 1", lambda x, eps: (x < 1 - 10 * _SLACK, x)),
-    "safe_xlogy": ("y > 0", lambda x, y, eps: ((y < -_SLACK) & (x != 0), y)),
-}

@@ -5,16 +5,19 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from .._diagnose.invariants import at_element, check_finding
 from .._program import source
 from .._program.calls import is_array, leaf_names
 from .._program.derivative import substituted
 from .._program.entries import first_failure
 from .._report import Report
+from .._report.evidence import FailedCheck, Place
+from .._report.messages import describe
 from .._runtime import delivery
 from .._runtime.alarm import Alarm, Levels
+from .._runtime.checks import at_element
 from .._runtime.faults import PlainFault
 from .._runtime.placement import Placement
 from .._runtime.transport import Receive
@@ -39,18 +42,19 @@ class _CheckAlarm(Alarm):
         return True  # it picks out a few numbers, so the arrays that they come from need not outlive their use
 
     def prepare(self, flag: Any, payload: list[Any], levels: Levels, placement: Placement) -> tuple[Any, Receive]:
+        message = self.message or ""
         index, payload = first_failure(flag, payload, levels)
         shard = {str(axis): lax.axis_index(axis) for axis, _ in placement.axes}
         data = index, at_element(payload, flag.shape[len(levels) :], index[len(levels) :]), shard
 
         def explain(received: Any) -> Report:
             index, values, shard = received
-            finding = check_finding(self, source.user_frames([self._traceback]), index, len(levels), values)
-            if shard:
-                finding.details["shard"] = {axis: int(i) for axis, i in shard.items()}
-            if placement.in_loop:
-                finding.fix = "Wrap the function around this loop in gg.checked to get the iteration too."
-            return Report([finding])
+            index = np.asarray(index).tolist()
+            lanes, element = index[: len(levels)], tuple(index[len(levels) :])
+            frames, shard = source.user_frames([self._traceback]), {axis: int(i) for axis, i in shard.items()}
+            place = Place(self.operation, frames, lanes=lanes, shard=shard)
+            shown = dict(zip(self.labels, map(np.asarray, values)))
+            return Report([describe(FailedCheck(place, message, element, shown, lacks_iteration=placement.in_loop))])
 
         line = f"gradguard: a check failed: {self.message}" if placement.compiled else None
         return data, self._channel.receiver(lambda thunk: PlainFault(line, thunk, explain, is_check=True), placement)

@@ -7,18 +7,17 @@ from typing import Any, TypeVar, overload
 import jax
 import jax.numpy as jnp
 
-from .._diagnose.diagnosis import Options
-from .._diagnose.replay import Subject
 from .._program import compat, flax_nnx
 from .._program.calls import Call, Layout, Traced, is_traced
 from .._program.derivative import check_function, present, with_gaps
-from .._program.finiteness import FINITE, INF
+from .._program.finiteness import FINITE, INF, Finiteness
 from .._program.graph import is_inexact
 from .._program.intercept import Hooks, intercept
+from .._program.subject import Subject
 from .._runtime import delivery, hoist
 from .._runtime.delivery import OnFault
 from .._runtime.detect import Status, are_together, marks
-from .._runtime.step_fault import Signals
+from .._runtime.step import Signals
 from .._runtime.tripwire import is_set
 from .._settings import settings
 from .quick import QuickCalls, Watched
@@ -29,7 +28,7 @@ from .watch import Watch, Wrapper, beside_debug_nans, failed, status
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def watched_outputs(layout: Layout, outs: Sequence[Any], allow_inf: Selector | None = None) -> dict[int, int]:
+def watched_outputs(layout: Layout, outs: Sequence[Any], allow_inf: Selector | None = None) -> dict[int, Finiteness]:
     floats = [i for i in range(layout.count) if is_inexact(outs[i])]
     if allow_inf is None:
         return dict.fromkeys(floats, FINITE)
@@ -66,10 +65,10 @@ class _Checks(Hooks):
     def __init__(self, watch: Watch, watched: Watched) -> None:
         self.watch, self.watched = watch, watched
 
-    def signals(self, outs: list[Any]) -> tuple[Signals, Any, dict[int, int]]:
+    def signals(self, outs: list[Any]) -> tuple[Signals, Any, dict[int, Finiteness]]:
         watched = self.watched(self.watch.layout, outs)
         check = outs[-1] if len(outs) > self.watch.layout.size else None
-        arrays, may_be_infinite = [outs[i] for i in watched], tuple(grade == INF for grade in watched.values())
+        arrays, may_be_infinite = [outs[i] for i in watched], tuple(worst == INF for worst in watched.values())
         measure = _compiled_signals if arrays and are_together(arrays) else _signals
         signals, flag = measure(arrays, may_be_infinite, check)
         return signals, flag, watched
@@ -173,7 +172,7 @@ def watching(
         else:
             args = (*module, *args)
             recording = record(Call(function, args, kwargs))
-        checks = _Checks(Watch(wrapper, recording, Options()), choose)
+        checks = _Checks(Watch(wrapper, recording), choose)
         with beside_debug_nans(wrapper.channel, recording, subject):
             outs = recording.run(*recording.values) if on_fault == "status" else _run(recording, checks)
         result = recording.layout.result(outs, (args, kwargs))

@@ -6,10 +6,10 @@ from typing import Any
 
 import jax
 
-from .._diagnose.diagnosis import REPLAYING, Options, run_stages
-from .._diagnose.nonfinite import title
-from .._diagnose.replay import Subject
-from .._diagnose.stages import Stages, by_importance, incomplete, note_failure, unlocated
+from .._diagnose.fixes.repairs import repairs
+from .._diagnose.pipeline import Options, run_stages
+from .._diagnose.replay_site import replay_where_it_fits
+from .._diagnose.stages import Stage, Stages, by_importance, note_failure, why_not
 from .._program import compat
 from .._program.callbacks import with_gated_callbacks
 from .._program.calls import Call, is_traced
@@ -19,26 +19,29 @@ from .._program.devices import is_out_of_memory
 from .._program.finiteness import FINITE, to_host, worst
 from .._program.interpreter import Interpreter
 from .._program.local import quiet_rule
-from .._report import Finding, Report
-from .._runtime.budget import Budget
-from .._runtime.replay_site import replay_where_it_fits
+from .._program.subject import Subject
+from .._report import Report
+from .._report.evidence import NotLocated, SeenNonFinite, Symptom, Unfinished
+from .._report.messages import describe
+from .._runtime.budget import Budget, within
+from .._settings import settings
 from .checked import watched_outputs
 from .recording import wraps
 from .selection import Selection, Selector
 
 
-def _as_compiled(subject: Subject) -> Finding | None:
+def _as_compiled(subject: Subject) -> Symptom | None:
     """The fault that the step shows under `jit`, if any."""
     rule = lambda site: None if site.name == "io_callback" else quiet_rule(site)
     forward = Interpreter(subject.traced.jaxpr, rule, sealed=True)
-    fun = value_and_grads(forward, subject.moving) if subject.moving else lambda *values: (forward(*values), [])
+    fun = value_and_grads(forward, subject.wrt) if subject.wrt else lambda *values: (forward(*values), [])
     outs, grads = jax.jit(fun)(*subject.traced.values)
     outputs = [subject.output_name(i) for i, allowed in subject.watched.items() if worst(outs[i]) > allowed]
     leaves = [name for name, grad in zip(subject.leaves, grads) if worst(grad) != FINITE]
-    loss = float(to_host(outs[0])) if subject.moving else None
+    loss = float(to_host(outs[0])) if subject.wrt else None
     if not outputs and not leaves:
         return None
-    return Finding("nonfinite", "", title=title("NaN or Inf", outputs, leaves, loss), leaves=leaves or outputs)
+    return Symptom("NaN or Inf", outputs, leaves, loss)
 
 
 def report_within(budget: Budget, diagnosis: Callable[[Stages], None]) -> Report:
@@ -75,23 +78,43 @@ def explained(subject: Subject, options: Options, budget: Budget | None = None) 
                     raise  # the function can't be differentiated, and this is JAX's own error
                 finite_is_known = stages.finite_is_known
             note_failure(error)
-            report = stages.report
-            noticed = [finding for finding in report.findings if finding.kind == "nonfinite"]
-            if noticed:
-                unlocated(noticed[0], error)
-            elif seen:
-                report.findings.insert(0, unlocated(seen, error))
+            if stages.give_up_locating(error):
+                return
+            if seen:
+                stages.report.findings.insert(0, describe(NotLocated(SeenNonFinite(seen), why_not(error))))
             else:
-                report.findings.append(incomplete(REPLAYING, error, finite_is_known))
+                stages.add(Unfinished(Stage.REPLAYING, why_not(error), finite_is_known))
 
     return report_within(budget or Budget(subject.traced.values), diagnosis)
+
+
+def explain_for_error(error: Exception, make_subject: Callable[[], Subject]) -> Report:
+    """Diagnose a call that has raised `error`. If that fails, the error gets a note, and nothing else is raised."""
+    report = Report()
+    try:
+        subject = make_subject()
+        x64 = bool(jax.enable_x64.value)
+        within(settings.time_budget, lambda: run_stages(subject, Stages(report), Options()), x64, subject.traced.values)
+    except Exception as failure:
+        note_failure(failure)
+        error.add_note(f"gradguard could not replay this call: {failure!r}")
+    return report
+
+
+def explain_repairs(subject: Subject) -> Report:
+    """The lines that `stabilize` repairs in a step."""
+
+    def diagnosis(stages: Stages) -> None:
+        replay_where_it_fits(subject, (), lambda here: repairs(here, stages), stages, on_request=True)
+
+    return report_within(Budget(subject.traced.values), diagnosis)
 
 
 def loss_subject(fun: Callable[..., Any], argnums: Argnums, has_aux: bool, args: Any, kwargs: Any) -> Subject:
     wrt = Differentiated(as_loss(fun, has_aux), argnums, args, kwargs)
     traced = wrt.call.trace_anyhow()
     traced = dataclasses.replace(traced, jaxpr=with_gated_callbacks(traced.jaxpr))
-    return Subject(traced, moving=wrt.indices(traced), mesh=jax.sharding.get_abstract_mesh())
+    return Subject(traced, wrt=wrt.indices(traced), mesh=jax.sharding.get_abstract_mesh())
 
 
 def explain(

@@ -7,15 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._diagnose.diagnosis import Options
-from .._diagnose.replay import Subject
 from .._program import compat
 from .._program.calls import Layout, is_traced
 from .._program.derivative import Argnums, Differentiated, as_loss, as_real_loss, check_function, value_and_grads
+from .._program.subject import Subject
 from .._runtime import delivery
 from .._runtime.delivery import OnFault
 from .._runtime.detect import Status, are_together, marks
-from .._runtime.step_fault import Signals
+from .._runtime.step import Signals
 from .._runtime.tripwire import is_set
 from .._safe import global_norm
 from .._settings import settings
@@ -99,14 +98,12 @@ def checked_value_and_grad(
 
     def watched(wrt: Differentiated, recording: Recording) -> Any:
         indices, chosen = [recording.offset + k for k in wrt.chosen], wrt.chosen
-        options = Options(frozen=selector.among(lambda: wrt.names))
-        subject = lambda traced, _=None: Subject(traced, moving=[traced.closed + k for k in chosen])
+        is_frozen = selector.among(lambda: wrt.names)
+        subject = lambda traced, _=None: Subject(traced, wrt=[traced.closed + k for k in chosen])
         with beside_debug_nans(wrapper.channel, recording, subject):
             outs, grads = value_and_grads(recording.run, indices)(*recording.values)
         free = (
-            ()
-            if min_norm is None
-            else tuple(not options.frozen(name) and g.size > 0 for name, g in zip(wrt.names, grads))
+            () if min_norm is None else tuple(not is_frozen(name) and g.size > 0 for name, g in zip(wrt.names, grads))
         )
         measure = _compiled_signals if are_together([outs[0], *grads]) else _signals
         signals = measure(outs[0], grads, min_norm, max_norm, free)
@@ -127,11 +124,11 @@ def checked_value_and_grad(
             if not is_traced([flag]) and not is_set(flag):
                 to.channel.was_healthy()
                 continue
-            watch = Watch(to, recording, options)
+            watch = Watch(to, recording, is_frozen)
             through, _ = watch.trip(through, flag, seen, recording.values, names, subject, state)
         if verifies_on_host and by_sample:
             picked = is_picked(outs[0], grads, share) & ~alarms[0][2]
-            watch = Watch(by_sample, recording, options, confirm_wrong=host_verifier())
+            watch = Watch(by_sample, recording, is_frozen, confirm_wrong=host_verifier())
             through, _ = watch.trip(through, picked, Signals(wrong=picked), recording.values, names, subject)
         return finished(wrt, recording.layout, through[: len(outs)], through[len(outs) :])
 

@@ -13,13 +13,13 @@ import jax
 from .._program import compat
 from .._program.calls import Call, Layout
 from .._program.derivative import substituted
-from .._program.finiteness import INF
+from .._program.finiteness import INF, Finiteness
 from .._runtime.detect import any_bad, are_together
 from .._runtime.enclosure import Enclosure
 from .._runtime.tripwire import is_set
 from .recording import MAX_SIGNATURES, Finished, copies, delivering_on_error, donated_leaves, is_jitted
 
-Watched = Callable[[Layout, Sequence[Any]], dict[int, int]]  # the outputs to check, with the worst grade allowed
+Watched = Callable[[Layout, Sequence[Any]], dict[int, Finiteness]]  # the outputs to check, with the worst grade allowed
 
 
 class _OutputTest(NamedTuple):

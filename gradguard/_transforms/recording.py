@@ -11,13 +11,13 @@ import jax.core
 import jax.numpy as jnp
 from jax.extend import core
 
-from .._diagnose.invariants import Invariants, has_checks
 from .._program import compat
 from .._program.calls import Call, Layout, Traced, is_traced
 from .._program.derivative import substituted
 from .._program.interpreter import evaluate
 from .._program.local import NotReplayable
 from .._program.sites import binders
+from .._runtime.checks import has_checks, run_with_checks_as_data
 from .._runtime.enclosure import Enclosure
 from .._runtime.faults import Fault
 
@@ -81,7 +81,7 @@ class Staged(Recording):
         self.out_avals = [var.aval for var in self.traced.jaxpr.outvars]
 
     def run(self, *values: Any) -> list[Any]:
-        return Invariants(self.traced.jaxpr)(*values) if self.checks else evaluate(self.traced.jaxpr, values)
+        return (run_with_checks_as_data if self.checks else evaluate)(self.traced.jaxpr, values)
 
     def _blank(self) -> Call:
         blank = super()._blank()
@@ -191,7 +191,7 @@ _confirmations: dict[Any, Callable[..., Any]] = {}
 
 def _confirmation(traced: Traced) -> Callable[..., Any]:
     """Whether a check really failed. Lanes that a vmapped `cond` discards ask this at every step, so it is cached."""
-    fun = lambda *values: Invariants(jaxpr)(*values)[-1]
+    fun = lambda *values: run_with_checks_as_data(jaxpr, values)[-1]
     jaxpr = traced.jaxpr
     if len(jaxpr.eqns) != 1 or jaxpr.eqns[0].primitive.name != "jit" or list(jaxpr.eqns[0].invars) != binders(jaxpr):
         return fun

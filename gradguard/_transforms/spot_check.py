@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._diagnose.replay import Subject
 from .._program import compat
 from .._program.calls import Traced, is_traced
 from .._program.local import uses_mesh, without_constraints
 from .._program.sites import binders
+from .._program.subject import Subject
 from .._runtime.output import warn
 from .._runtime.placement import expects_accelerator
 from .._settings import settings
@@ -85,8 +85,8 @@ def host_verifier() -> Callable[[Subject], bool]:
 
     def is_wrong(subject: Subject) -> bool:
         if not compiled:
-            blank, moving = _for_one_device(subject.traced).on(()), subject.moving
-            compiled.append(jax.jit(lambda values: _is_wrong(blank.on(values), moving)))
+            blank, wrt = _for_one_device(subject.traced).on(()), subject.wrt
+            compiled.append(jax.jit(lambda values: _is_wrong(blank.on(values), wrt)))
         return bool(compiled[0](subject.traced.values))
 
     return is_wrong

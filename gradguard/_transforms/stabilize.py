@@ -6,8 +6,6 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from .._diagnose.repairs import repairs
-from .._diagnose.stages import Stages
 from .._program import compat
 from .._program.calls import Call, is_traced
 from .._program.derivative import Argnums, check_function
@@ -15,10 +13,7 @@ from .._program.intercept import Hooks, intercept
 from .._program.interpreter import evaluate
 from .._repair import repaired_jvp, repaired_vjp
 from .._report import Report
-from .._runtime.budget import Budget
 from .._runtime.detect import marks
-from .._runtime.replay_site import replay_where_it_fits
-from .explain import loss_subject, report_within
 from .recording import wraps
 
 
@@ -74,12 +69,9 @@ def stabilize(fun: Callable[..., Any]) -> Callable[..., Any]:
         return traced.layout.result(outs, (args, kwargs))
 
     def list_repairs(*args: Any, argnums: Argnums = 0, has_aux: bool = False, **kwargs: Any) -> Report:
-        subject = loss_subject(fun, argnums, has_aux, args, kwargs)
+        from .explain import explain_repairs, loss_subject  # a healthy step doesn't import the diagnosis
 
-        def diagnosis(stages: Stages) -> None:
-            replay_where_it_fits(subject, (), lambda here: repairs(here, stages), stages, on_request=True)
-
-        return report_within(Budget(subject.traced.values), diagnosis)
+        return explain_repairs(loss_subject(fun, argnums, has_aux, args, kwargs))
 
     stabilized.repairs = list_repairs  # pyright: ignore[reportFunctionMemberAccess]
     return stabilized

@@ -13,12 +13,13 @@ from .._program import compat, source
 from .._program.entries import first_failure
 from .._program.graph import is_inexact
 from .._program.passive import is_key
+from .._runtime.alarm import Alarm, Levels
+from .._runtime.delivery import Channel
+from .._runtime.placement import Placement, has_backend
+from .._runtime.step import Shipment, Signals, Step
+from .._runtime.transport import Bulk, Receive
 from .._settings import settings
-from .alarm import Alarm, Levels
-from .delivery import Channel
-from .placement import Placement, has_backend
-from .step_fault import Shipment, Signals, Step, StepFault
-from .transport import Bulk, Receive
+from .step_fault import StepFault
 
 
 class StepAlarm(Alarm):

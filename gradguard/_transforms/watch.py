@@ -13,27 +13,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._diagnose.births import BirthsCache
-from .._diagnose.diagnosis import Options, run_stages
-from .._diagnose.replay import Subject
-from .._diagnose.stages import Stages, note_failure
 from .._program import compat
 from .._program.calls import Traced, is_traced
 from .._program.derivative import substituted
 from .._program.intercept import Hooks
-from .._report import GradientError, Report
+from .._program.subject import Subject
+from .._report import GradientError
 from .._runtime import delivery
-from .._runtime.budget import within
 from .._runtime.delivery import Channel, OnFault
 from .._runtime.detect import NO_MARKS, Status
 from .._runtime.faults import PlainFault
-from .._runtime.step_alarm import StepAlarm
-from .._runtime.step_fault import Signals, Step
+from .._runtime.step import Names, Shared, Signals, Step
 from .._runtime.tripwire import is_set, trip
-from .._settings import settings
 from .recording import Recording, identity
+from .step_alarm import StepAlarm
 
-Names = Callable[[], tuple[list[str], list[str]]]  # of the outputs and of the gradients
+ResultNames = Callable[[], tuple[list[str], list[str]]]  # of the outputs and of the gradients
 
 
 class Wrapper:
@@ -53,7 +48,7 @@ class Wrapper:
         self.channel = delivery.channel((identity(fun), kind), on_fault)
         self.label = None if quiet else _label(fun)
         self.unasked = unasked
-        self.births = BirthsCache()
+        self.shared = Shared()
 
 
 def _label(fun: Any) -> str:
@@ -75,7 +70,7 @@ def failed(signals: Signals) -> Any:
     return np.bool_(any(map(is_set, flags)))
 
 
-def status(signals: Signals, names: Names) -> Status:
+def status(signals: Signals, names: ResultNames) -> Status:
     outputs, leaves = names()
     passed = {name: ~x for name, x in zip([*outputs, *leaves], [*signals.outputs, *signals.gradients])}
     for flags in (signals.small, signals.large):
@@ -103,11 +98,11 @@ class Watch:
         self,
         wrapper: Wrapper,
         recording: Recording,
-        options: Options,
+        frozen: Callable[[str], bool] = lambda name: False,
         confirm_wrong: Callable[[Subject], bool] | None = None,
     ) -> None:
         self._confirm_wrong = confirm_wrong
-        self.wrapper, self.options, self.layout, self.offset = wrapper, options, recording.layout, recording.offset
+        self.wrapper, self.frozen, self.layout, self.offset = wrapper, frozen, recording.layout, recording.offset
         self.exact, self._sent = recording.out_avals is not None, recording.sent
         self._replayer, self._caller, self.names = recording.replayer(), recording.caller(), recording.namer()
 
@@ -117,7 +112,7 @@ class Watch:
         flag: Any,
         signals: Signals,
         values: Sequence[Any],
-        names: Names,
+        names: ResultNames,
         subject: Callable[[Traced, list[Any]], Subject],
         state: Collection[int] = (),
         extra: Sequence[Any] = (),
@@ -134,10 +129,10 @@ class Watch:
         count, known = len(sent), self.names
         if is_traced([flag]):
             every = known()
-            fixed = (*names(), [every[i] for i in sent])
+            fixed = Names(*names(), [every[i] for i in sent])
             all_names = lambda: fixed
         elif is_set(flag):
-            all_names = lambda: (*names(), known())
+            all_names = lambda: Names(*names(), known())
         else:
             return list(through), flag
         written = set(state)
@@ -148,8 +143,8 @@ class Watch:
             subject=lambda arrays: subject(replayer(arrays[:count]), arrays[count:]),
             call=lambda arrays: caller(arrays[:count]),
             state=[k for k, i in enumerate(sent) if i in written],
-            options=self.options,
-            births=self.wrapper.births,
+            frozen=self.frozen,
+            shared=self.wrapper.shared,
             confirm_wrong=self._confirm_wrong,
         )
         signals = signals._replace(outputs=signals.outputs.for_sending(), gradients=signals.gradients.for_sending())
@@ -169,14 +164,9 @@ def beside_debug_nans(channel: Channel, recording: Recording, subject: Callable[
             or not (jax.debug_nans.value or jax.debug_infs.value)
         ):
             raise
-        report = Report()
-        try:
-            found = subject(recording.replayer()(recording.values))
-            task = lambda: run_stages(found, Stages(report), Options())
-            within(settings.time_budget, task, bool(jax.enable_x64.value), found.traced.values)
-        except Exception as failure:
-            note_failure(failure)
-            error.add_note(f"gradguard could not replay this call: {failure!r}")
+        from .explain import explain_for_error  # a healthy step doesn't import the diagnosis
+
+        report = explain_for_error(error, lambda: subject(recording.replayer()(recording.values)))
         error.add_note(
             "jax_debug_nans raised this. It also stops at harmless NaNs: switch it off to let gradguard judge."
         )

@@ -43,7 +43,9 @@ class _Clamps(Observer[_Outside]):
         if outside.size == 0:
             return record
         index = jnp.argmax(outside).astype(jnp.int32)
-        now = _Outside(record.entries, index, shown.ravel()[index].astype(float), jnp.asarray(visit.iterations, jnp.int32))
+        now = _Outside(
+            record.entries, index, shown.ravel()[index].astype(float), jnp.asarray(visit.iterations, jnp.int32)
+        )
         first = jax.tree.map(lambda earlier, later: jnp.where(record.entries > 0, earlier, later), record, now)
         return first._replace(entries=record.entries + jnp.sum(outside, dtype=jnp.int32))
 

@@ -18,12 +18,12 @@ from ..places import vmap_levels
 
 
 class _Failure(NamedTuple):
-    """`index` has the lane in each vmap, and then the entry. `shown` are the user's values there."""
+    """`position` has the lane in each vmap, and then the entry. `shown` are the user's values there."""
 
     happened: jax.Array
     time: jax.Array
     iterations: jax.Array
-    index: jax.Array
+    position: jax.Array
     shown: list[jax.Array]
 
 
@@ -66,7 +66,7 @@ def failed_checks(subject: Subject) -> list[FailedCheck]:
 
 def _evidence(site: Site, failure: _Failure) -> FailedCheck:
     alarm, depth = site.eqn.params["alarm"], len(site.eqn.params["levels"])
-    lanes, element = failure.index[:depth].tolist(), tuple(failure.index[depth:].tolist())
+    lanes, element = failure.position[:depth].tolist(), tuple(failure.position[depth:].tolist())
 
     shard, mesh_axes = {}, vmap_levels(site)
     if len(mesh_axes) == depth:  # a replay turns each axis of a `shard_map` into a vmap

@@ -46,7 +46,9 @@ class Patches:
             return _ops.as_rule(replacement) if replacement and expression_of(site) == expression else None
 
         def replace_or_flatten(site: Site) -> Rule | None:
-            may_be_singular = _ops.has_trait(site.name, Trait.IN_SINGULAR_SLOPES) and is_inexact(site.eqn.outvars[0].aval)
+            may_be_singular = _ops.has_trait(site.name, Trait.IN_SINGULAR_SLOPES) and is_inexact(
+                site.eqn.outvars[0].aval
+            )
             if not may_be_singular or expression_of(site) != expression:
                 return replace(site)
             if in_slope:

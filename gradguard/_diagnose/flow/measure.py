@@ -1,9 +1,9 @@
 """One run of a loss that measures every value going forward, and its gradient coming back.
 
-    flow = Flow(traced, wrt=[0])
-    (tanh,) = [node for node in flow.graph.nodes if node.name == "tanh"]
-    flow.extent(tanh.ins[0])                                  # (18.0, 31.5)
-    flow.gradient(tanh.ins[0]), flow.gradient(tanh.outs[0])   # (0.0, 1.7): this is where it stops
+flow = Flow(traced, wrt=[0])
+(tanh,) = [node for node in flow.graph.nodes if node.name == "tanh"]
+flow.extent(tanh.ins[0])                                  # (18.0, 31.5)
+flow.gradient(tanh.ins[0]), flow.gradient(tanh.outs[0])   # (0.0, 1.7): this is where it stops
 """
 
 import math

@@ -16,7 +16,9 @@ from ..._report.evidence import Scalar
 log = logging.getLogger("gradguard")
 
 # These can befall any operation, and so belong to no entry.
-_OVERFLOW = Overflow("The result overflows", "Rescale the inputs or the weights, work with logarithms, or use a wider dtype.")
+_OVERFLOW = Overflow(
+    "The result overflows", "Rescale the inputs or the weights, work with logarithms, or use a wider dtype."
+)
 _OVERFLOW_IN_LOOP = Overflow(
     "The result overflows",
     "If the loop's state grows at each iteration, it is unstable: use a smaller step or smaller weights. "
@@ -27,7 +29,9 @@ _OVERFLOW_BACKWARD = Overflow(
     "The true gradient doesn't fit the dtype. Shorten the unrolled stretch, bound each step's gradient with "
     "gg.clip_gradient, or lower the loss scale.",
 )
-_UNDEFINED = Cause("That has no defined value", "Mask with a large finite number, or handle the infinite entries apart.")
+_UNDEFINED = Cause(
+    "That has no defined value", "Mask with a large finite number, or handle the infinite entries apart."
+)
 _UNKNOWN = Cause("It made this from finite operands", "Check that the operands are inside its domain.")
 _WRITTEN = Cause("It is a constant written here", "Mask it before it reaches the output, or use a finite one.")
 _ON_PURPOSE = Cause(

@@ -172,12 +172,14 @@ class _Blame:
         return self.run.loss is not None and not np.isfinite(self.run.loss)
 
     def _masking_where(self, stop: Stop, is_forward: bool) -> Frame | None:
-        """The `where` of the well-known trap: it hides the value, and its zero cotangent then meets the value's slope."""
+        """The `where` of the well-known trap: it hides a value, and its zero cotangent then meets that one's slope."""
         backward = [hop for hop in reversed(self.trail.hops) if hop.site.transposed]
         if self._loss_is_bad or not backward:
             return None
         if not is_forward:
-            product = next((hop for hop in backward if _ops.has_trait(hop.site.name, Trait.SCALES) and hop.operands), None)
+            product = next(
+                (hop for hop in backward if _ops.has_trait(hop.site.name, Trait.SCALES) and hop.operands), None
+            )
             if product is None or not any(operand == 0 for operand in product.operands):
                 return None
         return surroundings.masking_where(self.replay, stop, is_forward)

@@ -21,8 +21,8 @@ class NotReproduced(Exception):
 def look_for_fault(subject: Subject, on_fault: Callable[[Run], None]) -> Run:
     """A run of a step that nothing is known of.
 
-    If the value is at fault, the run is of the value alone, since that stores nothing for a backward pass. `on_fault` is
-    told before that second run, during which time may run out.
+    If the value is at fault, the run is of the value alone, since that stores nothing for a backward pass. `on_fault`
+    is told before that second run, during which time may run out.
     """
     with_gradient = Replay(subject, gradient=True) if subject.wrt else None
     faulty = None

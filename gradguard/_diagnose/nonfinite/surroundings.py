@@ -39,7 +39,9 @@ def _node_at(graph: Graph, site: Site) -> Node:
     return next(node for node in graph.nodes if node.site.path == site.path and not node.link)
 
 
-def _lanes(replay: Replay, site: Site, shape: Sequence[int], element: Sequence[int]) -> tuple[list[int], dict[str, int]]:
+def _lanes(
+    replay: Replay, site: Site, shape: Sequence[int], element: Sequence[int]
+) -> tuple[list[int], dict[str, int]]:
     """The vmap lanes and the `shard_map` coordinates of an entry.
 
     A jaxpr doesn't say which axis was mapped. The size of each vmap is read from the values that leave it, and the

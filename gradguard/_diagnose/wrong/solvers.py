@@ -41,7 +41,9 @@ def blame_solver(traced: Traced, wrt: Sequence[int], node: Node, perturbed: set[
         return [operand for operand, slot in zip(visit.operands, node.ins) if slot in perturbed]
 
     site = node.site
-    if not _is_wrong(traced, wrt, site, lambda visit: visit.results) or _is_wrong(traced, wrt, site, perturbed_operands):
+    if not _is_wrong(traced, wrt, site, lambda visit: visit.results) or _is_wrong(
+        traced, wrt, site, perturbed_operands
+    ):
         return None
     code = _users_rule(site)
     rule = source.definition(code.co_filename, code.co_firstlineno, code.co_name) if code else None

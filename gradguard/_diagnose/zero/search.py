@@ -30,7 +30,8 @@ _NOT_LOCATED = Cut(ZeroReason.FLAT)
 
 def zero_gradients(
     flow: Flow,
-    gradients: dict[str, np.ndarray],
+    names: Sequence[str],
+    gradients: Sequence[np.ndarray],
     frozen: set[str],
     loss: float | None,
     stays_flat: Callable[[int], bool],
@@ -38,13 +39,13 @@ def zero_gradients(
     """One piece of evidence for each cause, the one with the most leaves first.
 
     Args:
-        gradients: By name, in the order of the flow's leaves.
+        names: Those of the flow's leaves, whose `gradients` are in the same order.
         stays_flat: Whether the gradient of the leaf at a position is still zero nearby. If not, it is at a minimum.
     """
-    learning = {slot for slot, gradient in zip(flow.leaves, gradients.values()) if gradient.any()}
+    learning = {slot for slot, gradient in zip(flow.leaves, gradients) if gradient.any()}
     cuts, reach = Cuts(flow, learning, loss), Reach(flow)
     groups: dict[object, tuple[Cut, list[str]]] = {}
-    for i, (name, gradient) in enumerate(gradients.items()):
+    for i, (name, gradient) in enumerate(zip(names, gradients)):
         leaf = flow.leaves[i]
         if leaf in learning or not gradient.size or name in frozen:
             continue
@@ -54,14 +55,14 @@ def zero_gradients(
         if cut.reason in (ZeroReason.FLAT, ZeroReason.DROPPED):
             cut = _better_of(cut, _last_cut(cuts, leaf, reach.of(leaf)))
         if cut != HARMLESS:
-            _, names = groups.setdefault((cut.reason, cut.site and cut.site.line), (cut, []))
-            names.append(name)
+            _, leaves = groups.setdefault((cut.reason, cut.site and cut.site.line), (cut, []))
+            leaves.append(name)
 
     found = []
-    for (reason, site, operand), names in groups.values():
+    for (reason, site, operand), leaves in groups.values():
         assert reason is not None
         extent = None if operand is None else flow.extent(operand)
-        found.append(ZeroGradient(names, reason, place_of(site) if site else None, extent))
+        found.append(ZeroGradient(leaves, reason, place_of(site) if site else None, extent))
     return sorted(found, key=lambda evidence: -len(evidence.leaves))
 
 
@@ -71,7 +72,7 @@ def _first_cut(cuts: Cuts, leaf: int) -> Cut:
         dead_ends = [node for node in graph.search([leaf], True) if not node.link and node.site.frames]
         return Cut(ZeroReason.UNUSED, dead_ends[-1].site if dead_ends else None)
 
-    # Each path so far: how many structural cuts it has passed, a tie-breaker, the slot it is at, and the first such cut.
+    # Each path so far: how many structural cuts it has passed, a tie-breaker, its slot, and the first such cut.
     order = itertools.count()
     paths: list[tuple[int, int, int, Cut | None]] = [(0, next(order), leaf, None)]
     seen: set[int] = set()

@@ -4,7 +4,19 @@ from typing import Any
 
 import numpy as np
 
-from ..evidence import CameIn, Conversion, Made, NonFinite, Operands, PathStep, Proof, SeenNonFinite, Spread, Standing, Symptom
+from ..evidence import (
+    CameIn,
+    Conversion,
+    Made,
+    NonFinite,
+    Operands,
+    PathStep,
+    Proof,
+    SeenNonFinite,
+    Spread,
+    Standing,
+    Symptom,
+)
 from ..kinds import Kind, Phase, Severity
 from ..model import Finding, number, show
 from ..phrases import at, listed, named, starting_with
@@ -132,7 +144,7 @@ def _got(made: Made) -> str:
         return f"got {_formula(made.operands)}{at(made.element)}{_spread(made.spread)}"
     if not made.tell_largest:
         return ""
-    largest = np.max(made.largest_operands)
+    largest = np.asarray(made.largest_operands).max()
     if np.isinf(largest):
         return "got an infinity"
     return f"got entries as large as {show(largest)}"
