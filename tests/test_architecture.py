@@ -14,8 +14,20 @@ from support import ROOT, python
 import gradguard as gg
 from gradguard._api.import_hook import after_import
 
-LAYERS = ["_settings", "_report", "_program", "_safe", "_repair", "_verify", "_diagnose", "_runtime", "_transforms"]
-LAYERS += ["_training", "_audit", "_api", "extend", "sinks", "testing", "_cli", "__init__", "__main__"]
+LAYERS = ["_settings", "_report", "_program", "_safe", "_ops", "_repair", "_verify", "_runtime", "_replay"]
+LAYERS += [
+    "_diagnose",
+    "_transforms",
+    "_training",
+    "_audit",
+    "_api",
+    "extend",
+    "sinks",
+    "testing",
+    "_cli",
+    "__init__",
+    "__main__",
+]
 SOURCES = sorted(ROOT.glob("gradguard/**/*.py"))
 
 

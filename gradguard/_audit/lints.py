@@ -82,8 +82,8 @@ def shape_contract(setup: Setup) -> Finding | None:
             and _is_accident(graph, node, size, learned)
         ):
             cause = (
-                f"{starting_with(node.site.operation)} combines shapes ({size},) and ({size}, 1). They broadcast to a square, "
-                "which pairs each example with every other, and that is then summed."
+                f"{starting_with(node.site.operation)} combines shapes ({size},) and ({size}, 1). They broadcast to "
+                "a square, which pairs each example with every other, and that is then summed."
             )
             return objection(
                 node.site,
@@ -174,7 +174,8 @@ def key_reuse(setup: Setup) -> Finding | None:
                 ),
                 None,
             ):
-                cause = f"{starting_with(node.site.operation)} draws the same numbers in every iteration of the {loop.name}."
+                subject = starting_with(node.site.operation)
+                cause = f"{subject} draws the same numbers in every iteration of the {loop.name}."
                 return objection(
                     node.site,
                     cause,

@@ -49,7 +49,7 @@ def logit_grad_scale(setup: Setup) -> Finding | None:
     logits, targets, flow = setup._logits, setup._targets, setup._flow
     same = lambda slot: (
         flow.graph.avals[slot].size == logits.size
-        and np.allclose(flow.span[slot], (logits.min(), logits.max()), rtol=1e-4)
+        and np.allclose(flow.extent(slot) or (), (logits.min(), logits.max()), rtol=1e-4)
     )
     slot = next(filter(same, sorted(flow.backflow)), None)
     if slot is None:

@@ -8,7 +8,7 @@ from jax.extend import source_info_util
 from support import BAD, GOOD, blames, root_loss
 
 import gradguard as gg
-from gradguard._program import tape
+from gradguard._replay import tape
 
 
 def found(fun, *args, **options):

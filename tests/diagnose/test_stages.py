@@ -11,7 +11,8 @@ from support import BAD, GOOD, blames, root_loss
 
 import gradguard as gg
 from gradguard import _settings, testing
-from gradguard._diagnose import diagnosis, repairs
+from gradguard._diagnose import pipeline
+from gradguard._diagnose.fixes import repairs
 from gradguard._program import deadline
 from gradguard._runtime import budget
 
@@ -36,17 +37,17 @@ def kinds(report):
 @pytest.mark.parametrize(
     ("name", "stage", "kept"),
     [
-        ("wrong_findings", "verifying", ["zero", "clamped"]),
+        ("wrong_gradients", "verifying", ["zero", "clamped"]),
         ("Flow", "flow", ["clamped"]),
-        ("zero_findings", "zero", ["clamped"]),
-        ("scale_findings", "vanishing", ["zero", "clamped"]),
+        ("zero_gradients", "zero", ["clamped"]),
+        ("scale_problems", "vanishing", ["zero", "clamped"]),
         ("outline", "outlining", ["zero", "clamped"]),
-        ("clamped_findings", "clamped", ["zero"]),
+        ("clamped_inputs", "clamped", ["zero"]),
     ],
 )
 def test_the_other_stages_still_run(name, stage, kept, monkeypatch, as_for_users):
-    monkeypatch.setattr(diagnosis, name, broken)
-    report = gg.explain(stepped, verify=name == "wrong_findings")(PARAMS)
+    monkeypatch.setattr(pipeline, name, broken)
+    report = gg.explain(stepped, verify=name == "wrong_gradients")(PARAMS)
     assert kinds(report) == [*kept, "unverified"]
     note = report.findings[-1]
     assert note.severity == "warning" and stage in note.title and "KeyError: 'our own bug'" in note.cause
@@ -54,7 +55,7 @@ def test_the_other_stages_still_run(name, stage, kept, monkeypatch, as_for_users
 
 @pytest.mark.parametrize("name", ["locate", "outline", "prove"])
 def test_a_nan_outlives_a_failing_stage(name, monkeypatch, as_for_users):
-    monkeypatch.setattr(diagnosis, name, broken)
+    monkeypatch.setattr(pipeline, name, broken)
     report = gg.explain(root_loss)(BAD)
     assert kinds(report) == ["nonfinite", "unverified"]
     finding = report.findings[0]
@@ -62,9 +63,9 @@ def test_a_nan_outlives_a_failing_stage(name, monkeypatch, as_for_users):
     assert ("proof" in finding.details) == (name == "outline")
 
 
-@pytest.mark.parametrize("name", ["Replay", "prove"])
+@pytest.mark.parametrize("name", ["look_for_fault", "prove"])
 def test_in_our_tests_a_failure_raises(name, monkeypatch):
-    monkeypatch.setattr(diagnosis, name, broken)
+    monkeypatch.setattr(pipeline, name, broken)
     with pytest.raises(KeyError, match="our own bug"):
         gg.explain(root_loss)(BAD)
 
@@ -92,17 +93,17 @@ def stall(monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "stage", "found"),
-    [("Run", "replaying", []), ("locate", "locating", ["nonfinite"]), ("prove", "proving", ["nonfinite"])],
+    [("look_for_fault", "replaying", []), ("locate", "locating", ["nonfinite"]), ("prove", "proving", ["nonfinite"])],
 )
 def test_a_nan_is_never_ok_when_time_runs_out(name, stage, found, stall):
-    stall(diagnosis, name)
+    stall(pipeline, name)
     report = gg.explain(root_loss)(BAD)
     assert not report.ok and kinds(report) == [*found, "unverified"]
     assert f"time budget while {stage}" in report.findings[-1].cause
 
 
 def test_findings_are_kept_when_time_runs_out(stall):
-    stall(diagnosis, "scale_findings")
+    stall(pipeline, "scale_problems")
     report = gg.gradient_flow(stepped)(PARAMS)
     assert kinds(report) == ["zero", "unverified"] and report.tables
     assert report.findings[-1].severity == "warning"
@@ -122,7 +123,7 @@ def test_an_assertion_fails_on_what_was_not_checked(name, settings):
 
 
 def test_an_audit_skips_what_it_has_no_time_for(stall):
-    stall(diagnosis, "Run")
+    stall(pipeline, "look_for_fault")
     report = gg.audit(GOOD, lambda w, batch: jnp.sum(w * batch), GOOD)
     status = {check.name: check.status for check in report.checks}
     assert status["shape_contract"] == "passed"

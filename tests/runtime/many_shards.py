@@ -10,7 +10,8 @@ from jax.sharding import AxisType, NamedSharding
 from support import blames, report_raised_by
 
 import gradguard as gg
-from gradguard._runtime import replay_site, shards, transport
+from gradguard._diagnose import replay_site
+from gradguard._runtime import shards, transport
 from gradguard._runtime.alarm import Alarm
 from gradguard._runtime.tripwire import trip
 

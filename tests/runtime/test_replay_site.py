@@ -16,13 +16,12 @@ import pytest
 from jax.extend import core
 
 import gradguard as gg
-from gradguard._diagnose import diagnosis, stages
+from gradguard._diagnose import pipeline, replay_site, stages
+from gradguard._diagnose.replay_site import replay_where_it_fits
 from gradguard._program import devices
 from gradguard._program.deadline import OutOfTime
 from gradguard._report import Finding, Frame, Report
-from gradguard._runtime import replay_site
 from gradguard._runtime.budget import within
-from gradguard._runtime.replay_site import replay_where_it_fits
 from gradguard._transforms.explain import loss_subject
 
 two_devices = pytest.mark.skipif(jax.device_count() < 2, reason="it runs in the process of test_on_two_devices")
@@ -60,14 +59,14 @@ def where(subject):
 
 def fail_in(monkeypatch, name, failures):
     """Make a function of the diagnosis call `failures[device]` first. Gives the devices that it is called on."""
-    original, places = getattr(diagnosis, name), []
+    original, places = getattr(pipeline, name), []
 
     def failing(*args):
         places.extend(jnp.zeros(()).devices())
         failures.get(places[-1], lambda: None)()
         return original(*args)
 
-    monkeypatch.setattr(diagnosis, name, failing)
+    monkeypatch.setattr(pipeline, name, failing)
     return places
 
 
