@@ -12,9 +12,12 @@ from traceback import walk_stack
 from typing import Any
 
 import jax
+import jax.api_util
 import jax.core
 from jax.extend import core, linear_util, source_info_util
 from jax.interpreters import partial_eval
+
+from . import compat_hijax as hijax
 
 # On older versions a maximum that is fused into a sum on a CPU turns NaN into its other operand.
 MAX_KEEPS_NAN = jax.__version_info__ >= (0, 12, 1)
@@ -34,6 +37,26 @@ def is_jaxpr(value: Any) -> bool:
 
 def is_closed(value: Any) -> bool:
     return isinstance(value, core.ClosedJaxpr)  # pyright: ignore[reportPrivateImportUsage]
+
+
+def primitive_name(eqn: core.JaxprEqn) -> str:
+    """The name of an equation's primitive. A custom call or a checkpoint has its classic one in either form."""
+    op = hijax.operation(eqn)
+    return eqn.primitive.name if op is None else hijax.classic_name(op)
+
+
+def called_jaxpr(eqn: core.JaxprEqn) -> tuple[Any, Sequence[int]]:
+    """The jaxpr of a call or a `scan`, and which operands are its inputs."""
+    if (op := hijax.operation(eqn)) is not None:
+        return hijax.body(op)
+    return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"], range(len(eqn.invars))
+
+
+def checkpoint_options(eqn: core.JaxprEqn) -> dict[str, Any]:
+    """The keywords for `jax.checkpoint` that make another checkpoint like this one."""
+    op = hijax.operation(eqn)
+    params = eqn.params if op is None else hijax.unbatched(op).params
+    return {"policy": params["policy"], "prevent_cse": bool(params.get("prevent_cse", True))}
 
 
 def shard_map_axes(eqn: core.JaxprEqn) -> tuple[Any, ...]:
@@ -95,6 +118,8 @@ def boundary(fun: Callable[..., Any], *args: Any) -> Any:
 
 def rules_with_own_lines(eqn: core.JaxprEqn) -> dict[str, Any]:
     """The rules of a custom call, changed so that their equations point at their own lines, not at the call."""
+    if (op := hijax.operation(eqn)) is not None:
+        return {"_prim": hijax.with_rules_through(op, boundary)}
 
     def located(rule: Any) -> Any:
         return linear_util.wrap_init(lambda *args: boundary(rule.call_wrapped, *args), debug_info=rule.debug_info)
@@ -106,12 +131,18 @@ _RULES = ("bwd", "fwd_jaxpr_thunk", "jvp_jaxpr_fun")
 
 
 def with_params(closed: Any, changes: Callable[[core.JaxprEqn], dict[str, Any]]) -> Any:
-    """A jaxpr with parameters of its equations changed, at any depth. What doesn't change stays the same object."""
+    """A jaxpr with parameters of its equations changed, at any depth. What doesn't change stays the same object.
+
+    The body of a custom call in its hijax form is left as it is. It is never differentiated, and `lowered_jaxpr` opens it.
+    """
 
     def param(value: Any) -> Any:
         if type(value) is tuple and value and is_jaxpr(value[0]):
             new = tuple(map(param, value))
             return value if all(a is b for a, b in zip(new, value)) else new
+        if hijax.is_checkpoint(value):
+            new = with_params(value.jaxpr, changes)
+            return value if new is value.jaxpr else hijax.replaced(value, jaxpr=new)
         return with_params(value, changes) if is_jaxpr(value) else value
 
     def equation(eqn: core.JaxprEqn) -> core.JaxprEqn:
@@ -129,19 +160,22 @@ def with_params(closed: Any, changes: Callable[[core.JaxprEqn], dict[str, Any]])
 
 def custom_name(eqn: core.JaxprEqn) -> str:
     """The name of the function behind a custom call."""
-    return opened(eqn.params["call_jaxpr"])[0].debug_info.func_name
+    return opened(called_jaxpr(eqn)[0])[0].debug_info.func_name
 
 
 def is_implicit_solve(eqn: core.JaxprEqn) -> bool:
     """Whether an equation is a `custom_linear_solve` or a `custom_root`, which older JAX makes a custom call."""
-    if eqn.primitive.name == "custom_jvp_call":
+    if primitive_name(eqn) == "custom_jvp_call":
         return custom_name(eqn) == "_custom_root"
     return eqn.primitive.name == "custom_linear_solve" or type(eqn.params.get("_prim")).__name__ == "CustomRoot"
 
 
 def rule_definition(eqn: core.JaxprEqn) -> tuple[str, int, str]:
     """The file, line and name of a custom call's derivative rule."""
-    info = (eqn.params.get("bwd") or eqn.params["jvp_jaxpr_fun"]).debug_info
+    if (op := hijax.operation(eqn)) is not None:
+        info = jax.api_util.debug_info("a derivative rule", hijax.users_rule(op), (), {})
+    else:
+        info = (eqn.params.get("bwd") or eqn.params["jvp_jaxpr_fun"]).debug_info
     return info.func_filename or "", info.func_lineno or 0, info.func_name
 
 
@@ -241,15 +275,16 @@ def under_mesh(mesh: Any) -> contextlib.AbstractContextManager[Any]:
 
 def custom_closed_over(eqn: core.JaxprEqn) -> int:
     """How many of a custom call's first operands are values that its function closes over. No rule covers those."""
-    return eqn.params["num_consts"]
+    op = hijax.operation(eqn)
+    return eqn.params["num_consts"] if op is None else sum(hijax.closed_over(op))
 
 
 def custom_argument(eqn: core.JaxprEqn, position: int) -> str:
     """The name of the parameter of a custom function that an operand stands for, as far as JAX still knows it."""
-    position -= eqn.params["num_consts"]
-    count = len(eqn.invars) - eqn.params["num_consts"]
+    position -= custom_closed_over(eqn)
+    count = len(eqn.invars) - custom_closed_over(eqn)
     for info in (
-        opened(eqn.params["call_jaxpr"])[0].debug_info,
+        opened(called_jaxpr(eqn)[0])[0].debug_info,
         getattr(eqn.params.get("fwd_jaxpr_thunk"), "debug_info", None),
     ):
         if info and info.arg_names and len(names := [name for name in info.arg_names if name]) == count:

@@ -32,6 +32,8 @@ class _Recorder(jax.core.Trace):
     def __init__(self, parent: Any) -> None:
         super().__init__()
         self.parent = parent
+        # Otherwise JAX replaces a hijax primitive by its body before this trace sees it, and its derivative rule is lost.
+        self.requires_low = False
 
     def _both(self, args: Sequence[Any], record: Callable[..., Any], compute: Callable[..., Any]) -> Any:
         with core.set_current_trace(self.parent):

@@ -108,9 +108,8 @@ class Interpreter:
         if self.inline:
             return call(operands, state)
         if site.name in REMAT:
-            return jax.checkpoint(call, policy=params["policy"], prevent_cse=bool(params["prevent_cse"]))(
-                operands, state
-            )  # pyright: ignore[reportPrivateImportUsage]
+            checkpointed = jax.checkpoint(call, **compat.checkpoint_options(site.eqn))  # pyright: ignore[reportPrivateImportUsage]
+            return checkpointed(operands, state)
         return jax.jit(call)(operands, state)
 
     def _scan(self, site: Site, inner: list[Body], args: list[Any], state: Any) -> Any:
@@ -192,7 +191,7 @@ def evaluate(jaxpr: core.Jaxpr, values: Sequence[Any]) -> list[Any]:
 
 def may_run_user_code(eqn: core.JaxprEqn) -> bool:
     """Whether an equation has a derivative rule that is the user's, or a library's that may call theirs."""
-    return eqn.primitive.name in CUSTOM and not source.is_builtin(compat.rule_definition(eqn)[0])
+    return compat.primitive_name(eqn) in CUSTOM and not source.is_builtin(compat.rule_definition(eqn)[0])
 
 
 def has_user_rule(site: Site) -> bool:

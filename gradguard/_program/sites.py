@@ -50,7 +50,7 @@ def binders(jaxpr: core.Jaxpr) -> list[Any]:
 
 def bodies(eqn: core.JaxprEqn) -> list[Body]:
     """The sub-programs that an equation runs: a cond's branches; a while's body, then its test; else one or none."""
-    name, params, count = eqn.primitive.name, eqn.params, len(eqn.invars)
+    name, params, count = compat.primitive_name(eqn), eqn.params, len(eqn.invars)
     if name == "cond":
         return [Body(*compat.opened(branch), range(1, count)) for branch in params["branches"]]
     if name == "while":
@@ -65,7 +65,8 @@ def bodies(eqn: core.JaxprEqn) -> list[Body]:
         operands = [*range(start, start + lengths.solve), *range(sum(lengths), count)]
         return [Body(*compat.opened(params["jaxprs"].solve), operands)]
     if name == "scan" or name in CALLS:
-        return [Body(*compat.opened(params["jaxpr" if "jaxpr" in params else "call_jaxpr"]), range(count))]
+        closed, operands = compat.called_jaxpr(eqn)
+        return [Body(*compat.opened(closed), operands)]
     return []
 
 
@@ -87,9 +88,9 @@ class Site:
         prefix = (*parent.path, branch) if parent else ()
         return (Site(eqn, parent, (*prefix, i)) for i, eqn in enumerate(jaxpr.eqns))
 
-    @property
+    @cached_property
     def name(self) -> str:
-        return self.eqn.primitive.name
+        return compat.primitive_name(self.eqn)
 
     @property
     def lineage(self) -> list["Site"]:
