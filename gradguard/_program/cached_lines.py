@@ -40,6 +40,8 @@ def was_traced_in_a_rule(jaxpr: core.Jaxpr) -> bool:
     info: Any = jaxpr.debug_info
     if not jaxpr.eqns or source.is_machinery(info.func_filename or ""):  # it copies lines, but none that is foreign
         return False
+    if compat.is_recomputation(jaxpr):
+        return False
     first = jaxpr.eqns[0].source_info.traceback
     if any(traceback != first for traceback in _tracebacks(jaxpr)) or not compat.is_custom_call(first):
         return False
@@ -52,6 +54,10 @@ def _tracebacks(jaxpr: core.Jaxpr) -> Iterator[Any]:
     for eqn in jaxpr.eqns:
         yield eqn.source_info.traceback
         inner = eqn.params["jaxpr"] if eqn.primitive.name == "shard_map" else eqn.params.get("call_jaxpr")
+        # The body of a hijax call has a cache of its own, so its lines may be true where those around it are not. They
+        # count only where the call is alone: two equations with one custom call's traceback are evidence enough.
+        if compat.is_hijax(eqn) and len(jaxpr.eqns) == 1 and compat.primitive_name(eqn) != "name":
+            inner, _ = compat.called_jaxpr(eqn)
         if inner is not None:
             yield from _tracebacks(compat.opened(inner)[0])
 

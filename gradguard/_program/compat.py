@@ -52,6 +52,11 @@ def called_jaxpr(eqn: core.JaxprEqn) -> tuple[Any, Sequence[int]]:
     return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"], range(len(eqn.invars))
 
 
+def is_hijax(eqn: core.JaxprEqn) -> bool:
+    """Whether a custom call or a checkpoint has its hijax form."""
+    return hijax.operation(eqn) is not None
+
+
 def checkpoint_options(eqn: core.JaxprEqn) -> dict[str, Any]:
     """The keywords for `jax.checkpoint` that make another checkpoint like this one."""
     op = hijax.operation(eqn)
@@ -158,9 +163,14 @@ def with_params(closed: Any, changes: Callable[[core.JaxprEqn], dict[str, Any]])
     )
 
 
+def _function_info(eqn: core.JaxprEqn) -> Any:
+    op = hijax.operation(eqn)
+    return opened(eqn.params["call_jaxpr"])[0].debug_info if op is None else hijax.function_info(op)
+
+
 def custom_name(eqn: core.JaxprEqn) -> str:
     """The name of the function behind a custom call."""
-    return opened(called_jaxpr(eqn)[0])[0].debug_info.func_name
+    return _function_info(eqn).func_name
 
 
 def is_implicit_solve(eqn: core.JaxprEqn) -> bool:
@@ -186,9 +196,26 @@ def raw_frames(traceback: Any) -> Iterator[tuple[Any, int]]:
 
 def is_custom_call(traceback: Any) -> bool:
     """Whether a traceback ends in the call of a `custom_jvp` or `custom_vjp` function."""
-    files = (code.co_filename for code, _ in raw_frames(traceback))
-    inside_jax = itertools.takewhile(lambda file: file.startswith(_JAX), files)
-    return any(os.path.basename(file) == "custom_derivatives.py" for file in inside_jax)
+    codes = (code for code, _ in raw_frames(traceback))
+    inside_jax = itertools.takewhile(lambda code: code.co_filename.startswith(_JAX), codes)
+    return any(
+        os.path.basename(code.co_filename) == "custom_derivatives.py" or code.co_qualname in hijax.CUSTOM_CALLS
+        for code in inside_jax
+    )
+
+
+def is_recomputation(jaxpr: core.Jaxpr) -> bool:
+    """Whether this is what a hijax checkpoint computes again in the backward pass. Its lines are copied, not traced."""
+    info: Any = jaxpr.debug_info
+    return info.func_name in ("make_vjp", "make_lin") and (info.func_filename or "").startswith(_JAX)
+
+
+def is_lowered_custom_call(eqn: core.JaxprEqn) -> bool:
+    """Whether an equation is what `lowered_jaxpr` leaves of a hijax custom call: a plain call of its body, with no rule."""
+    if eqn.primitive.name != "eval_jaxpr":
+        return False
+    jaxpr, _ = opened(eqn.params["call_jaxpr"])
+    return jaxpr.debug_info.traced_for == "jit" and not is_recomputation(jaxpr)
 
 
 def frame_position(traceback: Any, code: Any, instruction: int) -> tuple[int, int, int, int]:
@@ -283,10 +310,7 @@ def custom_argument(eqn: core.JaxprEqn, position: int) -> str:
     """The name of the parameter of a custom function that an operand stands for, as far as JAX still knows it."""
     position -= custom_closed_over(eqn)
     count = len(eqn.invars) - custom_closed_over(eqn)
-    for info in (
-        opened(called_jaxpr(eqn)[0])[0].debug_info,
-        getattr(eqn.params.get("fwd_jaxpr_thunk"), "debug_info", None),
-    ):
+    for info in (_function_info(eqn), getattr(eqn.params.get("fwd_jaxpr_thunk"), "debug_info", None)):
         if info and info.arg_names and len(names := [name for name in info.arg_names if name]) == count:
             return names[position]
     return f"argument {position}"

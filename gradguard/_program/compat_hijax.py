@@ -11,7 +11,6 @@ JAX doesn't export these classes, so they are told apart by name.
 import copy
 import functools
 import inspect
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,6 +28,8 @@ _CLASSIC_NAMES = {
 }
 # The attributes that hold an operation's derivative rules, in one version or another.
 _RULES = ("fwd", "bwd", "bwd_accums", "jvp_rule", "jvp_fun")
+# The methods that call a custom function. Before jax 0.12, a traceback passes through nothing else that marks one.
+CUSTOM_CALLS = ("custom_jvp3.__call__", "custom_vjp3.__call__")
 
 
 def operation(eqn: core.JaxprEqn) -> Operation | None:
@@ -63,6 +64,11 @@ def replaced(op: Operation, **changes: Any) -> Operation:
     return other
 
 
+def function_info(op: Operation) -> Any:
+    """JAX's `DebugInfo` for the user's function: its name, its place and the names of its arguments."""
+    return body(unbatched(op))[0].jaxpr.debug_info
+
+
 def closed_over(op: Operation) -> tuple[int, int]:
     """How many operands of a custom call come before its arguments.
 
@@ -87,21 +93,19 @@ def body(op: Operation) -> tuple[Any, Sequence[int]]:
     return op.traced.jaxpr, [*operands[:for_function], *operands[for_function + for_rule :]]
 
 
-_batched_bodies: weakref.WeakKeyDictionary[Operation, Any] = weakref.WeakKeyDictionary()
-
-
 def _batched_body(op: Operation) -> Any:
     """JAX keeps no jaxpr for a wrapped operation. It is traced once, so that its variables stay the same objects."""
 
     def expanded(*operands: Any) -> list[Any]:
         return jax.tree.leaves(op.expand(*op.in_tree.unflatten(operands)))
 
-    if op not in _batched_bodies:
+    # It is kept on the operation, which can't be a dict's key: its hash may fail. A copy has the same body.
+    if not hasattr(op, "gradguard_body"):
         # The body is to be known by the file and name of the user's function.
-        info = body(unbatched(op))[0].jaxpr.debug_info.with_unknown_names()
+        info = function_info(op)
         closed: Any = jax.make_jaxpr(expanded)(*op.in_avals_flat)
-        _batched_bodies[op] = core.ClosedJaxpr(closed.jaxpr.replace(debug_info=info), closed.consts)  # pyright: ignore
-    return _batched_bodies[op]
+        op.gradguard_body = closed.replace(jaxpr=closed.jaxpr.replace(debug_info=info.with_unknown_names()))
+    return op.gradguard_body
 
 
 def users_rule(op: Operation) -> Callable[..., Any]:

@@ -42,7 +42,11 @@ class Interpreter:
         self._opened: set[Path] = set()
         for site in all_sites(jaxpr):
             around = site.lineage[1:]
-            if not (sealed and any(outer.name in SEALED for outer in around)) and (rule := choose(site)):
+            if sealed and any(outer.name in SEALED for outer in around):
+                continue
+            if sealed and _loses_its_line(site):
+                self._opened.update(outer.path for outer in site.lineage)
+            if rule := choose(site):
                 self.sites.append(site)
                 self._rules[site.path] = rule
                 self._opened.update(outer.path for outer in around)
@@ -109,7 +113,7 @@ class Interpreter:
             return call(operands, state)
         if site.name in REMAT:
             checkpointed = jax.checkpoint(call, **compat.checkpoint_options(site.eqn))  # pyright: ignore[reportPrivateImportUsage]
-            return checkpointed(operands, state)
+            return (jax.jit(checkpointed) if _loses_its_line(site) else checkpointed)(operands, state)
         return jax.jit(call)(operands, state)
 
     def _scan(self, site: Site, inner: list[Body], args: list[Any], state: Any) -> Any:
@@ -169,6 +173,11 @@ class Interpreter:
         specs = {"in_specs": (list(params["in_specs"]), whole), "out_specs": (list(params["out_specs"]), whole)}
         mapped = jax.shard_map(shard, mesh=params["mesh"], axis_names=set(axes), check_vma=params["check_vma"], **specs)
         return mapped(args, state)
+
+
+def _loses_its_line(site: Site) -> bool:
+    """Differentiation dissolves a hijax checkpoint, and the line of its call is gone unless a `jit` around it keeps it."""
+    return site.name in REMAT and compat.is_hijax(site.eqn)
 
 
 def masked_update(going: Any, new: Sequence[Any], old: Sequence[Any]) -> list[Any]:

@@ -119,7 +119,9 @@ class Site:
         """Whether no line inside this equation, at any depth, can be trusted."""
         if self.parent and self.parent._in_foreign_builtin:
             return True
-        return self.name == "jit" and cached_lines.is_foreign_builtin(bodies(self.eqn)[0].jaxpr)
+        # JAX traces the function of a hijax custom call with `jit`, and so keeps its lines in the same way.
+        is_hijax_call = (self.name in CUSTOM and compat.is_hijax(self.eqn)) or compat.is_lowered_custom_call(self.eqn)
+        return (self.name == "jit" or is_hijax_call) and cached_lines.is_foreign_builtin(bodies(self.eqn)[0].jaxpr)
 
     @cached_property
     def _traced_in_a_rule(self) -> list[bool]:
@@ -160,11 +162,13 @@ class Site:
     @property
     def calls(self) -> list[str]:
         """The names of the jitted and custom functions around this equation, itself included, innermost first."""
-        return [
-            compat.custom_name(site.eqn) if site.name in CUSTOM else site.eqn.params["name"]
-            for site in self.lineage
-            if site.name in CUSTOM or site.name == "jit"
-        ]
+        names = []
+        for site in self.lineage:
+            if site.name == "jit":
+                names.append(site.eqn.params["name"])
+            elif site.name in CUSTOM or compat.is_lowered_custom_call(site.eqn):
+                names.append(compat.custom_name(site.eqn))
+        return names
 
 
 def all_sites(jaxpr: core.Jaxpr, parent: Site | None = None, branch: int = 0) -> Iterator[Site]:
