@@ -53,11 +53,12 @@ def _tracebacks(jaxpr: core.Jaxpr) -> Iterator[Any]:
     """Those of a body and of the custom calls and `shard_map`s in it, which JAX traced along with it."""
     for eqn in jaxpr.eqns:
         yield eqn.source_info.traceback
-        inner = eqn.params["jaxpr"] if eqn.primitive.name == "shard_map" else eqn.params.get("call_jaxpr")
-        # The body of a hijax call has a cache of its own, so its lines may be true where those around it are not. They
-        # count only where the call is alone: two equations with one custom call's traceback are evidence enough.
-        if compat.is_hijax(eqn) and len(jaxpr.eqns) == 1 and compat.primitive_name(eqn) != "name":
-            inner, _ = compat.called_jaxpr(eqn)
+        if compat.is_hijax_custom_call(eqn):
+            # Its body has a cache of its own, and so may have other lines even in a foreign function. Where the call
+            # stands alone, though, nothing else tells a true line from a foreign one.
+            inner = compat.called_jaxpr(eqn)[0] if len(jaxpr.eqns) == 1 else None
+        else:
+            inner = eqn.params["jaxpr"] if eqn.primitive.name == "shard_map" else eqn.params.get("call_jaxpr")
         if inner is not None:
             yield from _tracebacks(compat.opened(inner)[0])
 

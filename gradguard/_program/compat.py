@@ -52,9 +52,9 @@ def called_jaxpr(eqn: core.JaxprEqn) -> tuple[Any, Sequence[int]]:
     return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"], range(len(eqn.invars))
 
 
-def is_hijax(eqn: core.JaxprEqn) -> bool:
-    """Whether a custom call or a checkpoint has its hijax form."""
-    return hijax.operation(eqn) is not None
+def is_hijax_checkpoint(eqn: core.JaxprEqn) -> bool:
+    op = hijax.operation(eqn)
+    return op is not None and hijax.is_checkpoint(hijax.unbatched(op))
 
 
 def checkpoint_options(eqn: core.JaxprEqn) -> dict[str, Any]:
@@ -138,7 +138,7 @@ _RULES = ("bwd", "fwd_jaxpr_thunk", "jvp_jaxpr_fun")
 def with_params(closed: Any, changes: Callable[[core.JaxprEqn], dict[str, Any]]) -> Any:
     """A jaxpr with parameters of its equations changed, at any depth. What doesn't change stays the same object.
 
-    The body of a custom call in its hijax form is left as it is. It is never differentiated, and `lowered_jaxpr` opens it.
+    The body of a hijax custom call is left as it is. It is never differentiated, and `lowered_jaxpr` opens it.
     """
 
     def param(value: Any) -> Any:
@@ -210,10 +210,13 @@ def is_recomputation(jaxpr: core.Jaxpr) -> bool:
     return info.func_name in ("make_vjp", "make_lin") and (info.func_filename or "").startswith(_JAX)
 
 
-def is_lowered_custom_call(eqn: core.JaxprEqn) -> bool:
-    """Whether an equation is what `lowered_jaxpr` leaves of a hijax custom call: a plain call of its body, with no rule."""
+def is_hijax_custom_call(eqn: core.JaxprEqn) -> bool:
+    """Whether an equation is one, or what `lowered_jaxpr` leaves of one: a plain call of its body, with no rule.
+
+    JAX traces such a body with `jit`, and so caches it with its lines.
+    """
     if eqn.primitive.name != "eval_jaxpr":
-        return False
+        return hijax.operation(eqn) is not None and primitive_name(eqn) in ("custom_jvp_call", "custom_vjp_call")
     jaxpr, _ = opened(eqn.params["call_jaxpr"])
     return jaxpr.debug_info.traced_for == "jit" and not is_recomputation(jaxpr)
 

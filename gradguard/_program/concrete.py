@@ -32,7 +32,7 @@ class _Recorder(jax.core.Trace):
     def __init__(self, parent: Any) -> None:
         super().__init__()
         self.parent = parent
-        # Otherwise JAX replaces a hijax primitive by its body before this trace sees it, and its derivative rule is lost.
+        # Otherwise JAX replaces a hijax primitive by its body before this trace sees it, and so loses its rule.
         self.requires_low = False
 
     def _both(self, args: Sequence[Any], record: Callable[..., Any], compute: Callable[..., Any]) -> Any:

@@ -44,7 +44,7 @@ class Interpreter:
             around = site.lineage[1:]
             if sealed and any(outer.name in SEALED for outer in around):
                 continue
-            if sealed and _loses_its_line(site):
+            if sealed and compat.is_hijax_checkpoint(site.eqn):  # `_call` keeps its line through differentiation
                 self._opened.update(outer.path for outer in site.lineage)
             if rule := choose(site):
                 self.sites.append(site)
@@ -113,7 +113,10 @@ class Interpreter:
             return call(operands, state)
         if site.name in REMAT:
             checkpointed = jax.checkpoint(call, **compat.checkpoint_options(site.eqn))  # pyright: ignore[reportPrivateImportUsage]
-            return (jax.jit(checkpointed) if _loses_its_line(site) else checkpointed)(operands, state)
+            if compat.is_hijax_checkpoint(site.eqn):
+                # Differentiation dissolves it, and the line of its call is gone unless a `jit` around it keeps that.
+                checkpointed = jax.jit(checkpointed)
+            return checkpointed(operands, state)
         return jax.jit(call)(operands, state)
 
     def _scan(self, site: Site, inner: list[Body], args: list[Any], state: Any) -> Any:
@@ -173,11 +176,6 @@ class Interpreter:
         specs = {"in_specs": (list(params["in_specs"]), whole), "out_specs": (list(params["out_specs"]), whole)}
         mapped = jax.shard_map(shard, mesh=params["mesh"], axis_names=set(axes), check_vma=params["check_vma"], **specs)
         return mapped(args, state)
-
-
-def _loses_its_line(site: Site) -> bool:
-    """Differentiation dissolves a hijax checkpoint, and the line of its call is gone unless a `jit` around it keeps it."""
-    return site.name in REMAT and compat.is_hijax(site.eqn)
 
 
 def masked_update(going: Any, new: Sequence[Any], old: Sequence[Any]) -> list[Any]:

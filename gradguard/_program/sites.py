@@ -119,9 +119,8 @@ class Site:
         """Whether no line inside this equation, at any depth, can be trusted."""
         if self.parent and self.parent._in_foreign_builtin:
             return True
-        # JAX traces the function of a hijax custom call with `jit`, and so keeps its lines in the same way.
-        is_hijax_call = (self.name in CUSTOM and compat.is_hijax(self.eqn)) or compat.is_lowered_custom_call(self.eqn)
-        return (self.name == "jit" or is_hijax_call) and cached_lines.is_foreign_builtin(bodies(self.eqn)[0].jaxpr)
+        is_cached = self.name == "jit" or compat.is_hijax_custom_call(self.eqn)
+        return is_cached and cached_lines.is_foreign_builtin(bodies(self.eqn)[0].jaxpr)
 
     @cached_property
     def _traced_in_a_rule(self) -> list[bool]:
@@ -166,7 +165,7 @@ class Site:
         for site in self.lineage:
             if site.name == "jit":
                 names.append(site.eqn.params["name"])
-            elif site.name in CUSTOM or compat.is_lowered_custom_call(site.eqn):
+            elif site.name in CUSTOM or compat.is_hijax_custom_call(site.eqn):
                 names.append(compat.custom_name(site.eqn))
         return names
 

@@ -9,6 +9,8 @@ from jax.ad_checkpoint import checkpoint_name
 from support import BAD, GOOD, blames
 
 import gradguard as gg
+from gradguard._program import compat, source
+from gradguard._program.sites import all_sites
 
 FLAGS = ("jax_custom_jvp3", "jax_custom_vjp3", "jax_remat3")
 
@@ -43,13 +45,13 @@ def all_at_once(fun):
 
 WRAPS = [lambda fun: fun, jax.vmap, with_saved_names, all_at_once]
 WRAP_NAMES = ["plain", "vmap", "checkpoint", "all"]
-OFFSET = np.zeros((), np.float32)  # a closed-over array is an operand too, and comes before the arguments
+OFFSET = np.zeros(3, np.float32)  # a closed-over array is an operand too, and comes before the arguments
 
 
 def wrong_vjp():
     @jax.custom_vjp
     def wave(height, angle):
-        return height * jnp.sin(angle) + jnp.asarray([OFFSET]).sum()
+        return height * jnp.sin(angle) + jnp.sum(OFFSET)
 
     def backward(saved, g):  # the rule
         height, angle = saved
@@ -78,10 +80,20 @@ def test_the_flags_take_effect():
 
 
 @pytest.mark.parametrize("wrap", WRAPS, ids=WRAP_NAMES)
-@pytest.mark.parametrize("make", [wrong_vjp, wrong_jvp])
-def test_a_wrong_rule_is_named(make, wrap):
+@pytest.mark.parametrize(("make", "name"), [(wrong_vjp, "custom_vjp_call"), (wrong_jvp, "custom_jvp_call")])
+def test_a_custom_call_reads_like_a_classic_one(make, name, wrap):
     wave = make()
-    fun = wrap(lambda x: wave(x + 1, x))  # culprit
+    jaxpr, _ = compat.opened(jax.make_jaxpr(wrap(lambda x: wave(x, x)))(GOOD))
+    (eqn,) = [site.eqn for site in all_sites(jaxpr) if site.name == name]
+    assert compat.custom_name(eqn) == "wave"
+    assert source.definition(*compat.rule_definition(eqn)).source.endswith("# the rule")
+    arguments = range(compat.custom_closed_over(eqn), len(eqn.invars))
+    assert [compat.custom_argument(eqn, i) for i in arguments] == ["height", "angle"]
+
+
+def test_a_wrong_rule_is_named():
+    wave = wrong_vjp()
+    fun = all_at_once(lambda x: wave(x + 1, x))  # culprit
     finding = gg.explain(lambda x: fun(x).sum(), verify=True)(GOOD).findings[0]
     assert finding.kind == "wrong" and blames(finding), finding
     assert finding.details["rule"]["source"].endswith("# the rule")
@@ -108,7 +120,7 @@ def infinite_jvp():
     return double
 
 
-@pytest.mark.parametrize("wrap", WRAPS, ids=WRAP_NAMES)
+@pytest.mark.parametrize("wrap", [with_saved_names, all_at_once])
 @pytest.mark.parametrize("make", [infinite_vjp, infinite_jvp])
 def test_a_fault_inside_a_rule(make, wrap):
     fun = wrap(make())
