@@ -207,7 +207,7 @@ def is_custom_call(traceback: Any) -> bool:
 def is_recomputation(jaxpr: core.Jaxpr) -> bool:
     """Whether this is what a hijax checkpoint computes again in the backward pass. Its lines are copied, not traced."""
     info: Any = jaxpr.debug_info
-    return info.func_name in ("make_vjp", "make_lin") and (info.func_filename or "").startswith(_JAX)
+    return info.traced_for == "jit" and info.func_filename == os.path.join(_JAX, "_src", "ad_checkpoint.py")
 
 
 def is_hijax_custom_call(eqn: core.JaxprEqn) -> bool:
