@@ -142,12 +142,12 @@ def with_params(closed: Any, changes: Callable[[core.JaxprEqn], dict[str, Any]])
     """
 
     def param(value: Any) -> Any:
+        if hijax.is_checkpoint(value):
+            body = with_params(value.jaxpr, changes)
+            return value if body is value.jaxpr else hijax.replaced(value, jaxpr=body)
         if type(value) is tuple and value and is_jaxpr(value[0]):
             new = tuple(map(param, value))
             return value if all(a is b for a, b in zip(new, value)) else new
-        if hijax.is_checkpoint(value):
-            new = with_params(value.jaxpr, changes)
-            return value if new is value.jaxpr else hijax.replaced(value, jaxpr=new)
         return with_params(value, changes) if is_jaxpr(value) else value
 
     def equation(eqn: core.JaxprEqn) -> core.JaxprEqn:
