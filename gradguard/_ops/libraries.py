@@ -12,6 +12,7 @@ from .jax_functions import whatever_the_operand
 from .operation import Cause, Clamp, Entries, Named, Operation, Trait
 
 _OTHERS: Entries = [
+    (["nondifferentiable_backward"], Operation(traits=Trait.REFUSES_COTANGENTS)),  # Equinox's
     (
         [Named("log_prob"), Named("logpdf"), Named("logpmf")],
         Operation(

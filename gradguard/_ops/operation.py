@@ -83,6 +83,7 @@ class Trait(enum.Flag):
     SCALES = enum.auto()  # a factor of zero stops the gradient of the other
     JOINS = enum.auto()  # an operand becomes one part of a larger array
     SQUASHES = enum.auto()  # its slope falls off steeply on both sides
+    REFUSES_COTANGENTS = enum.auto()  # it raises if one arrives, even one that is zero
     NORMALISES = enum.auto()  # its result is constant if it runs over a single entry
 
     # For functions.

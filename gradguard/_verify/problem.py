@@ -35,7 +35,8 @@ def _is_surrogate(site: Site, moving: Sequence[bool]) -> bool:
     graph = Graph(body.jaxpr)
     passable = lambda node: graph.smooth(node) or node.name == "stop_gradient"
     used, smoothly = graph.upstream(graph.outputs), graph.upstream(graph.outputs, passable)
-    return any(m and slot in used and slot not in smoothly for m, slot in zip(moving, graph.inputs[len(body.consts) :]))
+    inputs = zip(body.operands, graph.inputs[len(body.consts) :])
+    return any(moving[operand] and slot in used and slot not in smoothly for operand, slot in inputs)
 
 
 def deliberate_sites(jaxpr: core.Jaxpr, indices: Sequence[int]) -> list[tuple[Site, str]]:

@@ -179,6 +179,8 @@ class _Measures(Observer[_Record]):
 
     def run(self, interpreter: Interpreter, site: Site, operands: list[jax.Array]) -> list[jax.Array]:
         check_deadline()
+        if _ops.has_trait(site.name, _ops.Trait.REFUSES_COTANGENTS):
+            operands = lax.stop_gradient(operands)  # a tap further on would send it one
         results = interpreter.default(site, operands)
         for i, slot in enumerate(self._flow.nodes[site.path].outs):
             if slot not in self._sinks:
