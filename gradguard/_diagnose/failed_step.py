@@ -218,8 +218,13 @@ class FailedStep:
         return stages.report, next(iter(stages.failures), None)
 
     def _announce(self, finding: Finding) -> None:
-        if self._step.label is not None:
-            output.aside(lambda: output.log_line(location_line(finding)))
+        if self._step.label is None:
+            return
+        line = location_line(finding)
+        if self._shipment.devices:  # a later step of a compiled program may be waiting for this thread
+            output.aside(lambda: output.log_line(line))
+        else:
+            output.log_line(line)
 
 
 def _flagged(names: list[str], flags: Any) -> list[str]:

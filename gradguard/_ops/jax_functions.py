@@ -13,7 +13,7 @@ from jax import lax
 from .. import _safe as safe
 from .._report.evidence import ZeroReason
 from .operation import Cause, Entries, Measured, Named, Operation, Remedy, Trait
-from .primitives import NOT_DEFINITE, SINGULAR_MATRIX, STAY_INSIDE, is_margin
+from .primitives import LOG_DOMAIN, NOT_DEFINITE, SINGULAR_MATRIX, STAY_INSIDE, is_margin
 from .replacements import on_reals, saturating
 
 _SAFE_SQRT = {lax.sqrt_p: on_reals(safe.safe_sqrt)}
@@ -79,7 +79,12 @@ _SINGULAR: Entries = [
         ),
     ),
     ([jnp.hypot], Operation(remedy=Remedy("gg.safe_hypot", _SAFE_SQRT | _SAFE_DIV))),
-    (_in_jax("xlogy"), Operation(remedy=Remedy("gg.safe_xlogy", _SAFE_LOG | _SAFE_DIV))),
+    (
+        _in_jax("xlogy"),
+        Operation(
+            domain=[Cause(LOG_DOMAIN, STAY_INSIDE, lax.log_p)], remedy=Remedy("gg.safe_xlogy", _SAFE_LOG | _SAFE_DIV)
+        ),
+    ),
     ([jnp.linalg.eigh, jnp.linalg.svd, jnp.take], Operation(traits=Trait.IS_ITS_PRIMITIVE)),
 ]
 

@@ -19,6 +19,7 @@ _AVOID_EXP = "Use a form that doesn't overflow, such as jax.nn.softplus, sigmoid
 _HANDLE_ZERO = "Handle the case in which the divisor is 0: use the limit there, or add a small constant."
 _FROM_LOGITS = "Keep it above 0. For a probability, start from logits, with jax.nn.log_softmax or log_sigmoid."
 
+LOG_DOMAIN = "The logarithm is finite only above 0"
 SINGULAR_MATRIX = Cause("The matrix is singular", _REGULARISE)
 NOT_DEFINITE = Cause("The matrix is not positive definite", _REGULARISE)
 _NOT_DECOMPOSED = "The decomposition failed"
@@ -131,8 +132,8 @@ _SINGULAR: Entries = [
         ["log"],
         Operation(
             domain=[
-                Cause("The logarithm is finite only above 0", _FROM_LOGITS, when=lambda x: x == 0),
-                Cause("The logarithm is finite only above 0", STAY_INSIDE),
+                Cause(LOG_DOMAIN, _FROM_LOGITS, when=lambda x: x == 0),
+                Cause(LOG_DOMAIN, STAY_INSIDE),
             ],
             singular=[Cause(_STEEP.text, _FROM_LOGITS, when=lambda x: x == 0), _STEEP],
             remedy=_use(safe.safe_log, lax.log_p),

@@ -20,7 +20,8 @@ import numpy as np
 from jax.extend import core, linear_util
 
 from . import compat
-from .calls import is_traced, lower
+from .calls import is_traced, is_tracer, lower
+from .passive import is_key
 from .sites import binders
 
 # One explanation needs about ten programs, and one more for each distinct loop. An executable can take tens of MB.
@@ -129,13 +130,12 @@ class Content:
 
     def _of_array(self, value: Any) -> Hashable:
         """Bytes tell 0.0 from -0.0, and make a NaN equal to itself."""
-        is_key = isinstance(value, jax.Array) and not isinstance(value.dtype, np.dtype)
-        if (
-            is_key
-            or getattr(value, "nbytes", 0) > MAX_CONSTANT_BYTES
-            or not getattr(value, "is_fully_addressable", True)
-        ):
-            self.holds_large_constant |= not is_key
+        if is_tracer(value):  # left behind in a part that only a derivative would run, such as a solve's `matvec`
+            return jax.typeof(value)
+        if is_key(value):
+            return id(value)
+        if getattr(value, "nbytes", 0) > MAX_CONSTANT_BYTES or not getattr(value, "is_fully_addressable", True):
+            self.holds_large_constant = True
             return id(value)
         array = np.asarray(value)
         return array.dtype, array.shape, array.tobytes()

@@ -64,7 +64,7 @@ def is_inside(site: Site, package: str, *names: str) -> bool:
 def _stack(site: Site) -> Iterator[Function]:
     """All functions around an equation, innermost first. For a call, the first is the function that it calls."""
     for enclosing in site.lineage:
-        if enclosing.name == "jit" or enclosing.name in CUSTOM:
+        if enclosing.name == "jit" or enclosing.name in CUSTOM or compat.is_hijax_custom_call(enclosing.eqn):
             info: Any = bodies(enclosing.eqn)[0].jaxpr.debug_info
             if info.func_filename:
                 yield Function(info.func_filename, info.func_lineno or 0, info.func_name)

@@ -158,17 +158,6 @@ class Site:
         """Whether this runs in a backward pass, and not as a forward value that is computed again there."""
         return "transpose(" in self.transforms and "rematted_computation" not in self.transforms
 
-    @property
-    def calls(self) -> list[str]:
-        """The names of the jitted and custom functions around this equation, itself included, innermost first."""
-        names = []
-        for site in self.lineage:
-            if site.name == "jit":
-                names.append(site.eqn.params["name"])
-            elif site.name in CUSTOM or compat.is_hijax_custom_call(site.eqn):
-                names.append(compat.custom_name(site.eqn))
-        return names
-
 
 def all_sites(jaxpr: core.Jaxpr, parent: Site | None = None, branch: int = 0) -> Iterator[Site]:
     """Every site of a program, each before those inside it."""

@@ -10,7 +10,7 @@ from ..._ops import Cause, Match, Overflow, Remedy, Trait
 from ..._program.functions import library_calls
 from ..._program.graph import is_inexact
 from ..._program.sites import MOVES, Site
-from ..._replay.replay import Replay, expression_of
+from ..._replay.replay import Replay
 from ..._report.evidence import Scalar
 
 log = logging.getLogger("gradguard")
@@ -58,8 +58,9 @@ class FailingCall:
     def __init__(self, replay: Replay, site: Site) -> None:
         self._site = site
         # The same line may call different functions at different times, so the callers must be the same too.
-        nodes = replay.primal_nodes_of(expression_of(site))
-        self._value_sites = [node.site for node in nodes if not node.link and node.site.frames == site.frames]
+        sites = [node.site for node in replay.graph.nodes if not node.link and node.site.frames == site.frames]
+        # A line inside a derivative rule has no part in the value, and has no derivative of its own either.
+        self._value_sites = list(filter(replay.is_primal, sites)) or sites
 
     @cached_property
     def _matches(self) -> list[Match]:
@@ -76,13 +77,15 @@ class FailingCall:
         return outermost.is_called_directly and trait in outermost.operation.traits
 
     @cached_property
+    def _primitives(self) -> set[str]:
+        """Those that the call computes its floating-point value with."""
+        computing = [site for site in self._value_sites if site.name not in MOVES]
+        return {site.name for site in computing if any(is_inexact(var.aval) for var in site.eqn.outvars)}
+
+    @property
     def is_one_operation(self) -> bool:
         """Whether the call computes one primitive, as `jnp.sqrt` does. `jnp.log10` has a product too."""
-        computing = set()
-        for site in self._value_sites:
-            if site.name not in MOVES and any(is_inexact(var.aval) for var in site.eqn.outvars):
-                computing.add(site.name)
-        return len(computing) <= 1 or self._has_trait(Trait.IS_ITS_PRIMITIVE)
+        return len(self._primitives) <= 1 or self._has_trait(Trait.IS_ITS_PRIMITIVE)
 
     @property
     def is_known_whole(self) -> bool:
@@ -135,7 +138,9 @@ class FailingCall:
     def _with_remedy(self, cause: Cause, match: Match) -> Explanation:
         if not self._has_remedy(match):
             return Explanation(cause)
-        is_whole_call = self.is_one_operation if match is self._matches[-1] else match.is_called_directly
+        is_whole_call = match.is_called_directly
+        if match is self._matches[-1]:  # the failing primitive may only be in the derivative of the one that is called
+            is_whole_call = self.is_one_operation and self._site.name in self._primitives
         return Explanation(cause, match.operation.remedy, None if is_whole_call else match.name)
 
     def _cause_in(self, match: Match, operands: Sequence[Scalar], in_slope: bool) -> Cause | None:
