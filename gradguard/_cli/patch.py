@@ -6,12 +6,11 @@ loaded before the script, so it imports JAX, and all that needs JAX, only inside
 
 import contextlib
 import functools
-import importlib.abc
-import importlib.util
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from .._api.import_hook import after_import
 from .._report import Report
 
 Function = Callable[..., Any]
@@ -85,31 +84,6 @@ def _eval_shape(original: Function) -> Function:
     return eval_shape
 
 
-class _AfterImport(importlib.abc.MetaPathFinder):
-    """Patches a library as soon as the script has imported it, which it may do after setting its environment."""
-
-    def __init__(self, patch: Callable[[str], None]) -> None:
-        self.patch, self.finding = patch, set()
-
-    def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> Any:
-        if fullname not in _TRANSFORMS or fullname in self.finding:
-            return None
-        self.finding.add(fullname)
-        try:
-            spec: Any = importlib.util.find_spec(fullname)
-        finally:
-            self.finding.discard(fullname)
-        if spec is not None and spec.loader is not None:
-            execute = spec.loader.exec_module
-
-            def exec_module(module: Any) -> None:
-                execute(module)
-                self.patch(fullname)
-
-            spec.loader.exec_module = exec_module
-        return spec
-
-
 @contextlib.contextmanager
 def patched(handler: Handler) -> Iterator[None]:
     """Replace the transforms of the libraries that are imported already, and of the others once they are."""
@@ -133,15 +107,12 @@ def patched(handler: Handler) -> Iterator[None]:
             replace(module, name, _replacement(getattr(module, name), apply, handler))
         if library == "jax":
             replace(module, "eval_shape", _eval_shape(module.eval_shape))
-            # This import changes the key of JAX's caches. Left until later, it would compile earlier work twice.
-            importlib.import_module("jax.extend")
 
     with undo:
-        for library in filter(sys.modules.__contains__, _TRANSFORMS):
-            patch(library)
-        finder = _AfterImport(patch)
-        sys.meta_path.insert(0, finder)
-        undo.callback(lambda: sys.meta_path.remove(finder))
+        # A script may set its environment before it imports a library, so the import is left to it.
+        for library in _TRANSFORMS:
+            cancel = after_import(library, functools.partial(patch, library))
+            undo.callback(cancel)
         yield
 
 
