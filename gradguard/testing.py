@@ -38,9 +38,20 @@ def assert_grads(
 ) -> None:
     """Assert that finite differences confirm the gradient of `fun` at `args`. A failure names the wrong rule.
 
+    ```python
+    gg.testing.assert_grads(lambda x: jnp.sum(x**3), jnp.array([1.0, 2.0]))
+    ```
+
     Args:
+        fun: A function with a scalar result.
+        *args: The arguments to call it with.
+        argnums: The positional argument or arguments to differentiate by, as for `jax.grad`.
+        has_aux: Whether `fun` returns `(loss, aux)`.
         allow: Verdicts to accept besides "right", such as "deliberate" or "not differentiable".
         **options: For `gg.verify_grad`.
+
+    Raises:
+        AssertionError: If a leaf gets any other verdict, or the time budget runs out first.
     """
     __tracebackhide__ = True
     budget = Budget(jax.tree.leaves(args))
@@ -65,7 +76,22 @@ def assert_grads(
 
 
 def assert_finite_grads(fun: Callable[..., Any], *args: Any, argnums: Argnums = 0, has_aux: bool = False) -> None:
-    """Assert that the value and the gradient of `fun` at `args` are finite."""
+    """Assert that the value and the gradient of `fun` at `args` are finite.
+
+    ```python
+    gg.testing.assert_finite_grads(lambda x: gg.safe_norm(x), jnp.zeros(3))
+    ```
+
+    Args:
+        fun: A function with a scalar result.
+        *args: The arguments to call it with.
+        argnums: The positional argument or arguments to differentiate by, as for `jax.grad`.
+        has_aux: Whether `fun` returns `(loss, aux)`.
+
+    Raises:
+        AssertionError: If either holds a NaN or an infinity, if a `gg.check` in `fun` fails, or if one of these
+            questions is left open, as when the time budget runs out.
+    """
     __tracebackhide__ = True
     report = explained(loss_subject(fun, argnums, has_aux, args, {}), Options())
     # A step that can't be replayed is still run, so that warning leaves nothing open. One about `gg.check` does.
@@ -76,7 +102,23 @@ def assert_finite_grads(fun: Callable[..., Any], *args: Any, argnums: Argnums = 
 def assert_nonzero_grads(
     fun: Callable[..., Any], *args: Any, argnums: Argnums = 0, has_aux: bool = False, frozen: Selection = ()
 ) -> None:
-    """Assert that every parameter gets a gradient, but those that are `frozen` or whose zero is harmless."""
+    """Assert that every parameter gets a gradient, but those that are `frozen` or whose zero is harmless.
+
+    ```python
+    params = {"scale": jnp.ones(3), "spare": jnp.ones(3)}
+    gg.testing.assert_nonzero_grads(lambda params: jnp.sum(params["scale"] ** 2), params, frozen="spare")
+    ```
+
+    Args:
+        fun: A function with a scalar result.
+        *args: The arguments to call it with.
+        argnums: The positional argument or arguments to differentiate by, as for `jax.grad`.
+        has_aux: Whether `fun` returns `(loss, aux)`.
+        frozen: Leaves that are meant to get no gradient: parts of their names, or a test of a name.
+
+    Raises:
+        AssertionError: If `gg.explain` finds any error, so for a NaN too, or leaves something unverified.
+    """
     __tracebackhide__ = True
     report = explain(fun, argnums, has_aux, frozen=frozen)(*args)
     if failures := [
@@ -112,7 +154,23 @@ def _mismatch(actual: Any, expected: Any, rtol: float | None, atol: float | None
 
 
 def assert_close(actual: Any, expected: Any, *, rtol: float | None = None, atol: float | None = None) -> None:
-    """Assert that two pytrees agree as closely as the narrower dtype of each leaf allows. NaN never agrees."""
+    """Assert that two pytrees agree as closely as the narrower dtype of each leaf allows. NaN never agrees.
+
+    ```python
+    gg.testing.assert_close({"w": jnp.full(3, 0.1, jnp.float16)}, {"w": np.full(3, 0.1)})
+    ```
+
+    Args:
+        actual: Any pytree. Leaves that are neither numbers nor arrays are compared with `==`.
+        expected: A pytree with the same structure and shapes.
+        rtol: The difference allowed, as a share of the expected magnitude. By default 1e-7 in float64, 1.3e-6 in
+            float32, 1e-3 in float16, 1.6e-2 in bfloat16, 0.25 in narrower floats, and 0 between integers or booleans.
+        atol: The difference allowed on top of that. By default 1e-7 in float64, 1e-5 in narrower floats, and 0
+            between integers or booleans.
+
+    Raises:
+        AssertionError: If they don't agree. It names each leaf that differs, with its worst entry.
+    """
     __tracebackhide__ = True
     if jax.tree.structure(actual) != jax.tree.structure(expected):
         raise AssertionError(
@@ -139,10 +197,18 @@ def assert_no_recompile(step: _Function) -> _Function:
     """Wrap a jitted function so that any call after the first fails if it compiles, and says which argument changed.
 
     ```python
-    step = assert_no_recompile(step)
-    for batch in batches:
-        params = step(params, batch)
+    step = gg.testing.assert_no_recompile(jax.jit(lambda w, batch: w - 0.1 * batch.mean()))
+    w = jnp.ones(3)
+    for batch in np.ones((4, 2), np.float32):
+        w = step(w, batch)
     ```
+
+    Args:
+        step: A jitted function, or one that calls jitted functions.
+
+    Returns:
+        A function with the arguments and the result of `step`. A later call that compiles runs to its end, and then
+        raises an `AssertionError`.
     """
     previous: list[tuple[Any, dict[str, str]]] = []
 

@@ -16,10 +16,6 @@ class Public(NamedTuple):
     value: Any
     is_property: bool = False
 
-    @property
-    def home(self):
-        return self.value.__module__
-
 
 def public_objects():
     """By the name that follows `gg.`, such as "guard", "Report.save" or "sinks.jsonl"."""

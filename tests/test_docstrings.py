@@ -12,12 +12,10 @@ from public_names import public_objects
 
 import gradguard as gg
 
-# Modules whose docstrings are not held to this yet.
-EXEMPT = ("gradguard._transforms", "gradguard._audit", "gradguard.extend", "gradguard.testing")
 # Examples that need an extra, with the module that it installs.
-NEEDS = {"sinks.tensorboard": "tensorboard", "sinks.plot_history": "matplotlib"}
+NEEDS = {"Sweep.plot": "matplotlib", "sinks.tensorboard": "tensorboard", "sinks.plot_history": "matplotlib"}
 
-OBJECTS = {name: public for name, public in public_objects().items() if not public.home.startswith(EXEMPT)}
+OBJECTS = public_objects()
 
 
 def examples(name):

@@ -2,6 +2,6 @@
 
 from .audit import audit
 from .setup import Setup
-from .sweep import Sweep, sweep
+from .sweep import Sweep, SweepClass, sweep
 
-__all__ = ["Setup", "Sweep", "audit", "sweep"]
+__all__ = ["Setup", "Sweep", "SweepClass", "audit", "sweep"]

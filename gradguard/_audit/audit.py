@@ -12,7 +12,7 @@ from .._program.deadline import OutOfTime
 from .._program.derivative import check_function
 from .._report import Finding, Outcome, Report
 from .._report.evidence import Cancelled, Unfinished
-from .._report.kinds import Kind
+from .._report.kinds import Kind, OutcomeStatus
 from .._report.messages import describe, evidence_of
 from .._runtime.worker import log
 from .._transforms.selection import Selection, Selector
@@ -77,9 +77,9 @@ def _run(name: str, detector: Detector, setup: Setup) -> tuple[Outcome, list[Fin
     try:
         result = detector(setup)
     except Skipped as reason:
-        return Outcome(name, "skipped", str(reason)), []
+        return Outcome(name, OutcomeStatus.SKIPPED, str(reason)), []
     except Runaway as error:
-        return Outcome(name, "skipped", why_not(error)), []
+        return Outcome(name, OutcomeStatus.SKIPPED, why_not(error)), []
     except OutOfTime:
         raise
     except Exception as error:  # one broken check must not cost the user the others
@@ -96,16 +96,16 @@ def _run(name: str, detector: Detector, setup: Setup) -> tuple[Outcome, list[Fin
     findings = [result] if isinstance(result, Finding) else result or []
     for finding in findings:
         finding.details["check"] = name
-    return Outcome(
-        name, "failed" if findings else "passed", (findings[0].title or findings[0].cause) if findings else ""
-    ), findings
+    if not findings:
+        return Outcome(name, OutcomeStatus.PASSED), []
+    return Outcome(name, OutcomeStatus.FAILED, findings[0].title or findings[0].cause), findings
 
 
 def _run_all(detectors: Mapping[str, Detector], skip: Collection[str], setup: Setup) -> Report:
     """The checks share one time budget. Those that it leaves no time for are skipped, and a finding says so."""
     report, late = Report(), None
     for name, detector in detectors.items():
-        outcome, findings = Outcome(name, "skipped", "on request" if name in skip else OUT_OF_TIME), []
+        outcome, findings = Outcome(name, OutcomeStatus.SKIPPED, "on request" if name in skip else OUT_OF_TIME), []
         if name not in skip and late is None:
             try:
                 setup._budget.deadline.begin(name)
@@ -115,7 +115,7 @@ def _run_all(detectors: Mapping[str, Detector], skip: Collection[str], setup: Se
         report.checks.append(outcome)
         report.findings += findings
     if late:
-        unchecked = Outcome("finite_gradients", "skipped", OUT_OF_TIME) in report.checks
+        unchecked = Outcome("finite_gradients", OutcomeStatus.SKIPPED, OUT_OF_TIME) in report.checks
         report.findings.append(describe(Unfinished(late.stage, why_not(late), finite_is_known=not unchecked)))
     report.findings = by_importance(report.findings)
     return report
@@ -141,7 +141,12 @@ def audit(
     """Check a model before training it. `report.checks` says of each check whether it passed, failed or was skipped.
 
     ```python
-    print(gg.audit(params, loss, batch, logits=lambda params, batch: predict(params, batch["x"])))
+    def loss(w, batch):
+        return jnp.mean((batch["x"] @ w - batch["y"]) ** 2)   # (4, 1) against (4,)
+
+    batch = {"x": jnp.eye(4), "y": jnp.arange(4.0)}
+    report = gg.audit(jnp.ones((4, 1)), loss, batch, skip=["overfit_one_batch", "correct_gradients"])
+    assert report.findings[0].details["check"] == "shape_contract"
     ```
 
     Args:
@@ -159,6 +164,10 @@ def audit(
         frozen: Leaves that are meant to get no gradient.
         detectors: More checks by name. Each gets a `Setup`, and returns None, or a cause as text or as a `Finding`.
         skip: The names of checks to leave out.
+
+    Returns:
+        A `Report` with an `Outcome` for each check, in the order that they run. A check's findings have its name in
+        `details["check"]`.
     """
     check_function(loss)
     every, skip = {**DETECTORS, **(detectors or {})}, [skip] if isinstance(skip, str) else skip

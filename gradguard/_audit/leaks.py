@@ -16,6 +16,12 @@ from .._report import Finding, show
 from .findings import objection
 from .setup import Setup
 
+# Float32 rounds to about 1e-7, and a model adds up many such errors. A change below this share of the largest value is
+# taken for rounding.
+ROUNDING = 1e-5
+# Compiling takes longer as a program grows, and these tapes run only once. From this size on they aren't fused.
+MAX_FUSED_NODES = 300
+
 
 def _model_function(setup: Setup) -> Callable[..., Any]:
     return (
@@ -29,7 +35,7 @@ def _gap(a: Any, b: Any, part: tuple[slice, ...]) -> float:
     """The largest change within `part`, or 0 if rounding can explain it."""
     a, b = (np.nan_to_num(np.asarray(x).astype(np.complex128)[part]) for x in (a, b))
     gap = float(np.max(np.abs(a - b), initial=0))
-    return gap if gap > 1e-5 * np.max(np.abs(a), initial=0) else 0.0
+    return gap if gap > ROUNDING * np.max(np.abs(a), initial=0) else 0.0
 
 
 def _changed(batch: Any, lead: tuple[int, ...], part: tuple[slice, ...]) -> Any:
@@ -64,7 +70,7 @@ def _tapes(setup: Setup, fun: Callable[..., Any], batch: Any) -> tuple[list[Node
     traced = plain.trace_anyhow()
     jaxpr, consts = lower(Interpreter(traced.jaxpr, quiet_rule), traced.values)
     graph = Graph(jaxpr, CONTROL)
-    plan = Plan(graph, graph.outputs, fused=len(graph.nodes) < 300)
+    plan = Plan(graph, graph.outputs, fused=len(graph.nodes) < MAX_FUSED_NODES)
     fixed = [*consts, *traced.values[: traced.closed]]
     nodes = [node for segment in plan.segments for node in segment if is_inexact(graph.avals[node.outs[0]])]
     return nodes, Tape(plan, [*fixed, *plain.arrays]), Tape(plan, [*fixed, *other.arrays])

@@ -19,7 +19,16 @@ from .._program.interpreter import Interpreter
 from .._program.local import quiet_rule
 from .._program.sites import Site
 
-STARTS, ITERATIONS, SPECIAL, MAX_HAZARDS = 16, 24, 2048, 32
+SPECIAL = 2048  # special points cost one evaluation each, so many are tried
+SAME_KIND_SHARE = 0.25  # of them have one kind for all coordinates, such as all 0, which is rare by chance
+MAX_HAZARDS = 32  # each costs a descent from every start, so in a larger function a random choice of them is tried
+STARTS = 16  # Newton's method finds a root only from some starts
+ITERATIONS = 24  # at a double root each plain step halves the distance, and float32 has 24 bits
+KEPT_ITERATIONS = [1, 3, 7, -2, -1]  # early ones too, since a descent may reach a singular point and leave it again
+SNAP_DIGITS = (1, 3, 5)  # a descent ends beside a round number, so round it: from coarsely to finely, by the range
+NEAR_SHARE = 1e-4  # it also ends with coordinates nearly equal: those within this share of the range are made equal
+MAX_PAIRED = 256  # that compares all pairs of coordinates, so its memory grows with the square of their number
+PAST_OVERFLOW = 1.01  # `exp` is finite up to the logarithm of the largest number, so aim a little beyond it
 
 # Each gives a value that is 0 where the primitive is singular.
 _MARGINS: dict[str, Callable[..., Any]] = {
@@ -30,7 +39,7 @@ _MARGINS: dict[str, Callable[..., Any]] = {
     "div": lambda x, y: y,
     "pow": lambda x, y: x,
     "atan2": lambda y, x: x * x + y * y,
-    "exp": lambda x: x - 1.01 * np.log(float(jnp.finfo(x.dtype).max)),
+    "exp": lambda x: x - PAST_OVERFLOW * np.log(float(jnp.finfo(x.dtype).max)),
 }
 
 
@@ -75,7 +84,7 @@ def _special(low: np.ndarray, high: np.ndarray, random: np.random.Generator) -> 
     copies = np.take_along_axis(x, random.integers(len(low), size=shape), axis=1)
     kinds = np.stack([x, np.round(x), copies, *np.broadcast_arrays(low, high, 0 * x, (low + high) / 2, x[:, :1])])
     choice = np.where(
-        random.random((SPECIAL, 1)) < 0.25,
+        random.random((SPECIAL, 1)) < SAME_KIND_SHARE,
         random.integers(len(kinds), size=(SPECIAL, 1)),
         random.integers(len(kinds), size=shape),
     )
@@ -84,11 +93,11 @@ def _special(low: np.ndarray, high: np.ndarray, random: np.random.Generator) -> 
 
 def _snapped(x: np.ndarray, width: np.ndarray) -> Iterator[np.ndarray]:
     yield x
-    for digits in (1, 3, 5):
+    for digits in SNAP_DIGITS:
         unit = 10.0 ** (np.floor(np.log10(np.where(width > 0, width, 1))) - digits)
         yield np.round(x / unit) * unit
-    if x.shape[1] <= 256:
-        near = np.abs(x[:, :, None] - x[:, None, :]) <= 1e-4 * width
+    if x.shape[1] <= MAX_PAIRED:
+        near = np.abs(x[:, :, None] - x[:, None, :]) <= NEAR_SHARE * width
         yield np.take_along_axis(x, np.argmax(near, axis=2), axis=1)
 
 
@@ -135,5 +144,5 @@ def candidates(
         strides = np.resize(
             np.array([1, 2], dtype), STARTS
         )  # twice the step lands on a double root, as of a squared distance
-        visited = np.asarray(descend_all(starts, hazard, strides), np.float64)[:, [1, 3, 7, -2, -1]]
+        visited = np.asarray(descend_all(starts, hazard, strides), np.float64)[:, KEPT_ITERATIONS]
         yield np.concatenate(list(_snapped(visited.reshape(-1, len(low)), high - low)))

@@ -42,7 +42,32 @@ def copied(model: Any) -> Any:
 
 @dataclass
 class Setup:
-    """What a detector gets: the arguments of `gg.audit`, and `call` and `skip`."""
+    """What a detector gets: the arguments of `gg.audit`, and `call` and `skip`.
+
+    ```python
+    def big_batch(setup):
+        if len(setup.batch) < 8:
+            return "The batch has fewer than 8 examples."
+
+    loss = lambda w, batch: jnp.mean((batch @ w) ** 2)
+    report = gg.audit(jnp.ones(2), loss, jnp.eye(2), detectors={"big_batch": big_batch}, skip="overfit_one_batch")
+    assert report.checks[-1].status == "failed"
+    ```
+
+    Attributes:
+        model: The model that is audited. It is not a copy, so don't change it.
+        loss: `loss(model, batch)`.
+        batch: The batch.
+        key: The key for functions that take one: `jax.random.key(0)` if none was given.
+        has_aux: Whether the loss returns `(loss, aux)`.
+        logits: `logits(model, batch)`, or None.
+        labels: The targets of the logits if they were given, and otherwise None.
+        evaluate: `evaluate(model, batch)`, or None.
+        train_step: `train_step(optimizer, model, state, batch)`, or None.
+        init_state: `init_state(optimizer, model)`, or None.
+        causal: Whether outputs must not depend on later inputs.
+        frozen: Whether the leaf of a name is meant to get no gradient. It is a function, whatever form was given.
+    """
 
     model: Any
     loss: Callable[..., Any]
@@ -58,11 +83,49 @@ class Setup:
     frozen: Callable[[str], bool]
 
     def call(self, fun: Callable[..., Any], model: Any = None, batch: Any = None, key: Any = None) -> Any:
-        """`fun(model, batch)`, with a key too if it takes one. What is left out is the audit's own."""
+        """`fun(model, batch)`, with a key too if it takes one. What is left out is the audit's own.
+
+        ```python
+        def blank(setup):
+            if not jnp.isfinite(setup.call(setup.loss, batch=0 * setup.batch)):
+                return "The loss is not finite on a batch of zeros."
+
+        loss = lambda w, batch: jnp.mean((batch @ w) ** 2)
+        report = gg.audit(jnp.ones(2), loss, jnp.eye(2), detectors={"blank": blank}, skip="overfit_one_batch")
+        assert report.checks[-1].status == "passed"
+        ```
+
+        Args:
+            fun: A function such as `setup.loss`. It gets the key if it has a third positional parameter that has no
+                default, or has "key" or "rng" in its name.
+            model: A model to use instead of the audit's.
+            batch: A batch to use instead of the audit's.
+            key: A key to use instead of the audit's.
+
+        Returns:
+            What `fun` returns.
+        """
         return fun(*self._arguments(fun, model, batch, key))
 
     def skip(self, reason: str) -> NoReturn:
-        """End a detector that doesn't apply."""
+        """End a detector that doesn't apply.
+
+        ```python
+        def labelled(setup):
+            if setup.labels is None:
+                setup.skip("needs labels=")
+
+        loss = lambda w, batch: jnp.mean((batch @ w) ** 2)
+        report = gg.audit(jnp.ones(2), loss, jnp.eye(2), detectors={"labelled": labelled}, skip="overfit_one_batch")
+        assert report.checks[-1] == gg.Outcome("labelled", "skipped", "needs labels=")
+        ```
+
+        Args:
+            reason: Why it doesn't apply. This becomes the `note` of the check's `Outcome`.
+
+        Returns:
+            Never. It raises an exception that the audit catches.
+        """
         raise Skipped(reason)
 
     def _arguments(

@@ -28,7 +28,7 @@ from .._program.subject import Subject
 from .._replay.replay import Replay
 from .._report import Finding, Report, Table, number, show
 from .._report.evidence import NotLocated, SeenNonFinite, Symptom, Unfinished
-from .._report.kinds import Kind, Severity
+from .._report.kinds import Kind, Severity, Word
 from .._report.messages import describe
 from .._report.progress import track
 from .._runtime.budget import Budget
@@ -39,13 +39,42 @@ from .search import SPECIAL, candidates
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-CLASSES = ("fine", "non-finite", "zero", "large")
-FINE, NONFINITE, ZERO, LARGE = range(4)
-CHUNK_BYTES = 256 << 20
-MAX_POINTS = 50_000_000
-MAX_GROUPS = 8
+
+class SweepClass(Word):
+    """What `gg.sweep` finds at one point. Each member equals its text, and `Sweep.classes` numbers them in this order.
+
+    ```python
+    result = gg.sweep(lambda x: x**2, grid={"x": [0.0, 1.0]})
+    assert result.counts[gg.SweepClass.ZERO] == result.counts["zero"] == 1
+    assert list(gg.SweepClass)[result.classes[1]] == "fine"
+    ```
+
+    Attributes:
+        FINE: None of the others.
+        NONFINITE: The value or the gradient holds a NaN or an infinity. Its text is `"non-finite"`.
+        ZERO: Both are finite, and the gradient's norm is 0.
+        LARGE: Both are finite, and the gradient's norm is above the sweep's `large`.
+    """
+
+    FINE = "fine"
+    NONFINITE = "non-finite"
+    ZERO = "zero"
+    LARGE = "large"
+
+
+# Counts and tables hold plain text, since users store them, and writers of YAML refuse a member of an enumeration.
+CLASSES = tuple(member.value for member in SweepClass)
+FINE, NONFINITE, ZERO, LARGE = range(len(CLASSES))  # as `Sweep.classes` holds them
+
+CHUNK_BYTES = 256 << 20  # the estimated memory of the points that are evaluated at once
+GRADIENT_MEMORY_FACTOR = 3  # an estimate: each value, its cotangent, and what the backward pass keeps for it
+MAX_POINTS = 50_000_000  # of a grid, whose points and results are all held in the host's memory
+MAX_GROUPS = 8  # of failing points; each group costs a diagnosis, so only the largest get one
+MAX_POINT_ROWS = 40  # a table with a row for each point should fit on a screen
+MAX_PLOTTED = 20_000  # for each class; more markers take longer to draw, and mostly cover each other
+MAX_SIGNATURE_CHUNK = 1 << 16  # the estimate for CHUNK_BYTES leaves out the flags that a signature needs
 SIGNATURE_BITS = 128  # for each point; in a larger program, some operations share a bit
-SAMPLES = 1024
+SAMPLES = 1024  # of ranges; enough to meet a region of 1% almost surely, and the search looks for smaller ones
 EVALUATING, SEARCHING = "evaluating the points", "searching for a singular point"
 
 Point = dict[str, Any]
@@ -65,7 +94,7 @@ class _Function:
             size = sum(aval.size * aval.dtype.itemsize for aval in graph.avals if hasattr(aval, "dtype"))
             steps = max((node.site.eqn.params["length"] for node in graph.nodes if node.site.name == "scan"), default=1)
             _chunks.clear()
-            _chunks[key] = max(1, CHUNK_BYTES // (3 * size * max(steps, 1)))
+            _chunks[key] = max(1, CHUNK_BYTES // (GRADIENT_MEMORY_FACTOR * size * max(steps, 1)))
         self.chunk = _chunks[key]
 
     def subject(self, point: Point) -> Subject:
@@ -148,17 +177,27 @@ def _signatures(function: _Function, points: Point) -> np.ndarray:
             bits[i % SIGNATURE_BITS] |= flag
         return jnp.packbits(jnp.stack(bits))
 
-    return _in_chunks(jax.jit(jax.vmap(one)), points, min(function.chunk, 1 << 16))
+    return _in_chunks(jax.jit(jax.vmap(one)), points, min(function.chunk, MAX_SIGNATURE_CHUNK))
 
 
 @dataclass(repr=False)
 class Sweep:
     """The result of `gg.sweep`. Arrays have the grid's shape, or one entry for each point. It prints as a table.
 
+    If its `report` has findings, they are printed too.
+
+    ```python
+    result = gg.sweep(lambda x: jnp.sqrt(x), grid={"x": [0.0, 1.0, 4.0]})
+    assert result.values.tolist() == [0, 1, 2]
+    assert result.gradients["x"].tolist() == [np.inf, 0.5, 0.25]
+    ```
+
     Attributes:
         points: Each input's value at each point.
-        gradients: By input.
-        classes: An index into `("fine", "non-finite", "zero", "large")`.
+        values: The function's value at each point.
+        gradients: The gradient at each point, by input.
+        norms: The norm of the whole gradient at each point.
+        classes: An index into `("fine", "non-finite", "zero", "large")`, which is the order of `SweepClass`.
         found: After a search, the inputs at which the value or gradient is not finite; otherwise None.
     """
 
@@ -174,7 +213,14 @@ class Sweep:
 
     @property
     def counts(self) -> dict[str, int]:
-        """The number of points in each class."""
+        """The number of points in each class. The keys are plain strings, which the members of `SweepClass` equal.
+
+        ```python
+        result = gg.sweep(lambda x: jnp.sqrt(x), grid={"x": [0.0, 1.0, 4.0]})
+        assert result.counts == {"fine": 2, "non-finite": 1, "zero": 0, "large": 0}
+        assert result.counts[gg.SweepClass.NONFINITE] == 1
+        ```
+        """
         return dict(zip(CLASSES, np.bincount(self.classes.ravel(), minlength=len(CLASSES)).tolist()))
 
     def _at(self, flat: Any) -> Point:
@@ -223,7 +269,13 @@ class Sweep:
 
     @cached_property
     def report(self) -> Report:
-        """The failures grouped by guilty line, and the first zero and large gradient explained. Made on first use."""
+        """The failures grouped by guilty line, and the first zero and large gradient explained. Made on first use.
+
+        ```python
+        result = gg.sweep(lambda x: jnp.sqrt(x), grid={"x": [0.0, 1.0, 4.0]})
+        assert result.report.findings[0].details["points"] == 1
+        ```
+        """
         budget, notes = Budget(), [self._cut_short] if self._cut_short else []
         groups: dict[Any, Finding] = {}
         for places in self._failing_groups(budget):
@@ -243,9 +295,19 @@ class Sweep:
         return Report(by_importance(findings), tables=[self.table()])
 
     def table(self) -> Table:
-        """One row for each point if there are at most 40, and otherwise one for each class."""
+        """One row for each point if there are at most 40, and otherwise one for each class.
+
+        ```python
+        result = gg.sweep(lambda x: jnp.sqrt(x), grid={"x": [0.0, 1.0, 4.0]})
+        print(result.table())
+        ```
+
+        Returns:
+            A `Table`. A point's row has its value, its gradient's norm and its class. A class's row has its number of
+            points and the first of them.
+        """
         classes = self.classes.ravel()
-        if len(classes) <= 40:
+        if len(classes) <= MAX_POINT_ROWS:
             columns = zip(self.values.ravel(), self.norms.ravel(), classes)
             rows = [
                 [self._describe(i), number(value), number(norm), CLASSES[kind]]
@@ -259,7 +321,20 @@ class Sweep:
         return Table("Sweep", ["class", "points", "first example"], rows)
 
     def plot(self, x: str | None = None, y: str | None = None) -> "Figure":
-        """A matplotlib map of the classes over two scalar inputs, or over one and the gradient's norm."""
+        """A matplotlib map of the classes over two scalar inputs, or over one and the gradient's norm.
+
+        ```python
+        result = gg.sweep(lambda x: jnp.sqrt(x), grid={"x": [0.0, 1.0, 4.0]})
+        result.plot().savefig("map.png")
+        ```
+
+        Args:
+            x: The input on the horizontal axis. By default, the first scalar one that isn't `y`.
+            y: The input on the vertical axis. By default, the first scalar one that isn't `x`, or else the norm.
+
+        Returns:
+            The figure. Of a class with more than 20,000 points, it shows a sample of that many.
+        """
         from .._report import pictures
 
         scalars = [name for name, values in self.points.items() if values.shape == self.classes.shape]
@@ -281,7 +356,7 @@ class Sweep:
         }
         for kind, (colour, marker) in styles.items():
             if len(places := np.flatnonzero(self.classes == kind)):
-                shown = np.random.default_rng(0).choice(places, min(len(places), 20_000), replace=False)
+                shown = np.random.default_rng(0).choice(places, min(len(places), MAX_PLOTTED), replace=False)
                 axes.scatter(
                     across[shown],
                     up[shown],
@@ -388,7 +463,7 @@ def sweep(
 
     ```python
     result = gg.sweep(lambda x: x / (x - 1), ranges={"x": (0, 3)})
-    result.found    # {'x': 1.0}
+    assert result.found == {"x": 1.0}
     print(result)   # the guilty line, and a table
     ```
 
@@ -403,6 +478,9 @@ def sweep(
         wrt: The arguments to differentiate, swept or fixed. By default, the swept ones.
         large: A gradient with a norm above this is large.
         seed: For the samples and the search.
+
+    Returns:
+        A `Sweep`. If the time budget runs out, it holds the points done so far, in flat arrays.
     """
     check_function(fun)
     if sum(bool(option) for option in (grid, samples, scenarios, ranges)) != 1:

@@ -17,7 +17,29 @@ from .._program.local import quiet_rule
 from .._report import Finding, show
 from .setup import Setup, copied, takes_key
 
-STEPS, ROUNDS, TARGET = 60, 5, 0.05
+# Random logits of a sensible size put the first loss a little above ln(classes). A sum over the batch multiplies it.
+INIT_LOSS_RTOL = 0.25
+# Label smoothing or weights change the gradient at the logits a little. A sum in place of a mean multiplies it by the
+# number of examples.
+LOGIT_GRAD_FACTOR = 4
+# The logits inside the loss are known by their extremes, which two programs may round differently.
+SAME_LOGITS_RTOL = 1e-4
+# Two evaluations may differ by float32 rounding, as when a GPU adds in another order.
+SAME_OUTPUT_RTOL, SAME_OUTPUT_ATOL = 1e-5, 1e-7
+# So may two gradients. One that is carried over in full makes the second step's twice the first's.
+SAME_GRADIENT_RTOL = 1e-3
+# Along the first gradient, another random draw should give no more than about the first, and carrying over gives more.
+CARRIED_OVER_RATIO = 1.1
+TINY = 1e-300  # keeps a first gradient of zero from being a divisor of zero
+
+# Fitting one batch. Ten times Adam's customary rate lets a small model do it within one round of steps. A slower model
+# gets further rounds, up to a limit that keeps the audit short.
+LEARNING_RATE = 1e-2  # the finding's text quotes it
+STEPS, ROUNDS = 60, 5
+PROGRESS = 0.8  # a round that doesn't bring the loss under this share of what it was is the last
+TARGET = 0.05  # a cross-entropy at which the right class gets a probability of about 95%
+SEQUENCE_TARGET_SHARE = 0.25  # of the first cross-entropy: sequences that start alike and go on differently set a floor
+LOSS_DROP = 0.1  # the minimum of an arbitrary loss is unknown, so it only has to fall by this share
 TRAINING = "training on one batch"
 
 
@@ -39,7 +61,7 @@ def init_loss(setup: Setup) -> Finding | None:
     if classes < 2:
         setup.skip("needs logits for at least 2 classes")
     loss, expected = _loss(setup), math.log(classes)
-    if abs(loss - expected) <= 0.25 * expected:
+    if abs(loss - expected) <= INIT_LOSS_RTOL * expected:
         return None
     cause = f"It is {show(loss)}, and a model that knows nothing yet gives ln({classes}) = {show(expected)}."
     return failure("The first loss is off", cause, "Average the loss over the batch, and start the last layer small.")
@@ -49,14 +71,14 @@ def logit_grad_scale(setup: Setup) -> Finding | None:
     logits, targets, flow = setup._logits, setup._targets, setup._flow
     same = lambda slot: (
         flow.graph.avals[slot].size == logits.size
-        and np.allclose(flow.extent(slot) or (), (logits.min(), logits.max()), rtol=1e-4)
+        and np.allclose(flow.extent(slot) or (), (logits.min(), logits.max()), rtol=SAME_LOGITS_RTOL)
     )
     slot = next(filter(same, sorted(flow.backflow)), None)
     if slot is None:
         setup.skip("the loss doesn't compute the values that logits= gives")
     found = flow.gradient(slot) or 0.0
     expected = float(np.linalg.norm(np.exp(_log_softmax(logits)) - targets)) / math.prod(logits.shape[:-1])
-    if expected / 4 <= found <= expected * 4:
+    if expected / LOGIT_GRAD_FACTOR <= found <= expected * LOGIT_GRAD_FACTOR:
         return None
     cause = f"Its norm is {show(found, 3)}, and a mean cross-entropy gives {show(expected, 3)}."
     fix = "Look for a softmax before the cross-entropy, a sum in place of a mean, or a stray factor."
@@ -72,7 +94,7 @@ def eval_determinism(setup: Setup) -> Finding | None:
     # The same model object serves twice, uncompiled: a Flax module draws from its own stream of keys.
     keys = [(key,) if takes_key(evaluate, 2) else () for key in jax.random.split(setup.key)]
     first, second = (jax.tree.leaves(evaluate(model, setup.batch, *key)) for key in keys)
-    if all(np.allclose(a, b, rtol=1e-5, atol=1e-7, equal_nan=True) for a, b in zip(first, second)):
+    if all(np.allclose(a, b, SAME_OUTPUT_RTOL, SAME_OUTPUT_ATOL, equal_nan=True) for a, b in zip(first, second)):
         return None
     gap = max(
         float(np.max(np.abs(np.asarray(a, float) - np.asarray(b, float)), initial=0)) for a, b in zip(first, second)
@@ -124,10 +146,10 @@ def grad_accumulation(setup: Setup) -> Finding | None:
     )
     if not np.isfinite(first).all():
         setup.skip("the gradient is not finite")
-    if np.linalg.norm(second - first) <= 1e-3 * np.linalg.norm(first):
+    if np.linalg.norm(second - first) <= SAME_GRADIENT_RTOL * np.linalg.norm(first):
         return None
-    ratio = np.vdot(first, second).real / max(np.vdot(first, first).real, 1e-300)
-    if ratio < 1.1 and any(
+    ratio = np.vdot(first, second).real / max(np.vdot(first, first).real, TINY)
+    if ratio < CARRIED_OVER_RATIO and any(
         jnp.issubdtype(jnp.result_type(x), jax.dtypes.prng_key)
         for x in jax.tree.leaves((model, state))
         if eqx.is_array(x)
@@ -195,7 +217,7 @@ def overfit_one_batch(setup: Setup) -> Finding | None:
     first = _loss(setup)
     if not math.isfinite(first):
         setup.skip("the loss is not finite")
-    train = (_users_training if setup.train_step else _own_training)(setup, optax.adam(1e-2))
+    train = (_users_training if setup.train_step else _own_training)(setup, optax.adam(LEARNING_RATE))
 
     def measure(model: Any, lowest: float) -> float:
         if setup.logits is None:
@@ -206,12 +228,12 @@ def overfit_one_batch(setup: Setup) -> Finding | None:
         return float(-np.mean(np.sum(setup._targets * _log_softmax(np.asarray(logits, np.float64)), axis=-1)))
 
     if setup.logits is None:
-        what, before, goal = "loss", first, first - 0.1 * abs(first)
-    else:  # sequences that start alike and go on differently set a floor
+        what, before, goal = "loss", first, first - LOSS_DROP * abs(first)
+    else:
         what, before = "cross-entropy", measure(setup.model, first)
-        goal = TARGET if setup._targets.ndim == 2 else 0.25 * before
+        goal = TARGET if setup._targets.ndim == 2 else SEQUENCE_TARGET_SHARE * before
     steps, reached = 0, before
-    while steps < STEPS * ROUNDS and (not steps or reached < 0.8 * before):
+    while steps < STEPS * ROUNDS and (not steps or reached < PROGRESS * before):
         before, reached, steps = reached, measure(*train()), steps + STEPS
         if reached <= goal:
             return None

@@ -88,23 +88,43 @@ def check(x: Tree, condition: Any, message: str, /, **values: Any) -> Tree:
     """Return `x`, and report a fault if any entry of `condition` is false. Use the result, or JAX may drop the check.
 
     ```python
-    flow = gg.check(flow, flow >= 0, "flow must not be negative")
+    def drain(level, outflow):
+        return gg.check(level - outflow, outflow <= level, "the tank can't be overdrawn", level=level, outflow=outflow)
+
+    assert drain(3.0, 1.0) == 2.0
     ```
 
     By itself a failed check raises. Inside a checked function it follows that function's `on_fault`, names its loop
     iteration, and ignores the lanes that a vmapped `cond` or `while_loop` discards.
 
     Args:
-        x: Any pytree.
+        x: Any pytree that holds an array or a float.
         condition: True where all is well.
         message: What the condition means.
         **values: Values to show at the failing entry, instead of `x`.
+
+    Returns:
+        `x`, with the same values.
     """
     return _check(x, condition, message, "gg.check", values or {"x": x})
 
 
 def check_range(x: Tree, low: Any = None, high: Any = None, name: str = "x") -> Tree:
-    """Check that every array in `x` lies between `low` and `high`, ends included, and holds no NaN."""
+    """Check that every array in `x` lies between `low` and `high`, ends included, and holds no NaN.
+
+    ```python
+    fractions = gg.check_range(jnp.array([0.0, 0.3, 1.0]), 0, 1, name="fractions")
+    ```
+
+    Args:
+        x: Any pytree. Its arrays and floats are checked.
+        low: The lowest value allowed, or None for no limit. An array is broadcast against each leaf.
+        high: The highest value allowed, in the same way.
+        name: What a report calls `x`.
+
+    Returns:
+        `x`, with the same values. As with `gg.check`, use it, or JAX may drop the check.
+    """
     limits = {label: bound for label, bound in (("low", low), ("high", high)) if bound is not None}
     said = {label: f"{bound:g}" if isinstance(bound, int | float) else label for label, bound in limits.items()}
     words = " and ".join(f"{'at least' if label == 'low' else 'at most'} {text}" for label, text in said.items())
@@ -123,7 +143,25 @@ def check_range(x: Tree, low: Any = None, high: Any = None, name: str = "x") -> 
 def check_balance(
     x: Tree, inflow: Any, outflow: Any, name: str = "mass", *, rtol: float = 1e-6, atol: float = 0.0
 ) -> Tree:
-    """Return `x`, and check that `inflow` equals `outflow`. Either may be a list of terms, which are added up."""
+    """Return `x`, and check that `inflow` equals `outflow`. Either may be a list of terms, which are added up.
+
+    ```python
+    feed = jnp.array(10.0)
+    top, bottom = 0.25 * feed, 0.75 * feed
+    top = gg.check_balance(top, inflow=feed, outflow=[top, bottom])
+    ```
+
+    Args:
+        x: The value that the check is tied to: any pytree that holds an array or a float.
+        inflow: A number or an array, or a list or tuple of them. Arrays are compared entry by entry.
+        outflow: The other side, in the same form.
+        name: What must balance, for the report.
+        rtol: The difference allowed, as a share of the larger side's magnitude.
+        atol: The difference allowed on top of that.
+
+    Returns:
+        `x`, with the same values. As with `gg.check`, use it, or JAX may drop the check.
+    """
     if not (rtol >= 0 and atol >= 0):
         raise ValueError(f"rtol and atol must be zero or positive, but got {rtol!r} and {atol!r}.")
     into, out = (sum(side) if isinstance(side, list | tuple) else side for side in (inflow, outflow))
@@ -136,6 +174,21 @@ def check_shape(x: Tree, shape: Sequence[Any] | None = None, dtype: Any = None) 
     """Return `x`, having asserted its shape and dtype with chex. These are known when tracing, so it raises at once.
 
     In `shape`, None stands for any size and `...` for any number of axes.
+
+    ```python
+    images = gg.check_shape(jnp.zeros((8, 28, 28), jnp.float32), (None, 28, 28), jnp.float32)
+    ```
+
+    Args:
+        x: An array.
+        shape: The shape that it must have. By default any will do.
+        dtype: The dtype that it must have, as for `chex.assert_type`. By default any will do.
+
+    Returns:
+        `x` itself.
+
+    Raises:
+        AssertionError: If the shape or the dtype is another.
     """
     import chex  # slow to import, and needed only here
 

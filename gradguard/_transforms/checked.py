@@ -127,9 +127,14 @@ def checked(fun: Any = None, *, on_fault: OnFault = "raise", allow_inf: Selectio
 
     ```python
     @gg.checked
-    def loss(params, batch): ...       # then jax.grad(loss), eqx.filter_grad(loss), ...
+    def loss(w):
+        return jnp.sum(jnp.sqrt(w))
+
+    def step(w):
+        return w - 0.1 * jax.grad(loss)(w)   # or eqx.filter_grad(loss), ...
 
     step = gg.checked(jax.jit(step))   # raises at the very step that fails
+    w = step(jnp.ones(3))
     ```
 
     Args:
@@ -137,6 +142,10 @@ def checked(fun: Any = None, *, on_fault: OnFault = "raise", allow_inf: Selectio
         on_fault: As for `checked_value_and_grad`. A `"status"` covers the outputs and user checks, not gradients.
         allow_inf: Outputs that may be infinite, though not NaN: True for all, parts of names such as `"[1]"` or
             `"log_prob"`, or a test of a name. Names look like `output[1]['log_prob']`.
+
+    Returns:
+        A function with the arguments and the result of `fun`. With `on_fault="status"` it returns `(result, Status)`.
+        Without `fun`, a decorator that has these options.
     """
     delivery.check_policy(on_fault)
     allowed = Selector(allow_inf, "allow_inf") if allow_inf else None

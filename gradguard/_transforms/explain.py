@@ -132,17 +132,25 @@ def explain(
     `time_budget` of `gg.configure`, with what it has found by then.
 
     ```python
-    report = gg.explain(loss)(params, batch)
+    def loss(w):
+        return jnp.sum(jnp.sqrt(w))
+
+    report = gg.explain(loss)(jnp.array([0.0, 4.0]))
     report.show(path=True)
     report.save("report.html")
     ```
 
     Args:
-        fun: The loss. `has_aux` is as for `jax.grad`.
+        fun: The loss.
         argnums: As for `jax.grad`. With None, `fun` may return anything, and only its outputs are looked at.
+        has_aux: Whether `fun` returns `(loss, aux)`, as for `jax.grad`.
         verify: Also compare the gradient with finite differences, and name the rule that is wrong.
         frozen: Leaves that are meant to get no gradient: parts of their names, or a test of a name.
         float16: Warn where values or gradients would underflow or overflow in float16, whatever their dtype.
+
+    Returns:
+        A function that takes the arguments of `fun` and returns a `Report`. It needs concrete arrays, so call it
+        outside `jit`, `vmap` and `grad`.
     """
     check_function(fun, 0 if argnums is None else argnums)
     selector = Selector(frozen, "frozen")
@@ -166,8 +174,21 @@ def gradient_flow(
     """Like `explain`, with two tables: statistics of each parameter, and of the value that each line computes.
 
     ```python
-    print(gg.gradient_flow(loss)(params, batch))
+    def loss(w, x):
+        hidden = jnp.tanh(x @ w)
+        return jnp.mean(hidden**2)
+
+    print(gg.gradient_flow(loss)(jnp.eye(3), jnp.ones((2, 3))))
     ```
+
+    Args:
+        fun: The loss.
+        argnums: The positional argument or arguments to differentiate by, as for `jax.grad`.
+        has_aux: Whether `fun` returns `(loss, aux)`.
+        frozen: Leaves that are meant to get no gradient: parts of their names, or a test of a name.
+
+    Returns:
+        A function that takes the arguments of `fun` and returns a `Report`, with the two tables in its `tables`.
     """
     check_function(fun, argnums)
     selector = Selector(frozen, "frozen")

@@ -60,21 +60,33 @@ def checked_value_and_grad(
     """`jax.value_and_grad`, which reports the guilty line when the value or the gradient is NaN or infinite.
 
     ```python
+    def loss(w, x):
+        return jnp.mean((x @ w) ** 2)
+
     @jax.jit
-    def step(params, batch):
-        loss, grads = gg.checked_value_and_grad(loss_fn)(params, batch)
-        ...
+    def step(w, x):
+        value, grads = gg.checked_value_and_grad(loss)(w, x)
+        return w - 0.1 * grads, value
+
+    w, value = step(jnp.ones(3), jnp.ones((2, 3)))
     ```
 
     Args:
-        fun: The loss. `argnums`, `has_aux`, `holomorphic` and `allow_int` are JAX's. Leaves that aren't arrays get
-            None, as in Equinox.
+        fun: The loss. Leaves of its arguments that aren't arrays get None for a gradient, as in Equinox.
+        argnums: The positional argument or arguments to differentiate by, as in JAX.
+        has_aux: Whether `fun` returns `(loss, aux)`, as in JAX.
+        holomorphic: Whether `fun` is promised to be holomorphic, as in JAX.
+        allow_int: Whether to allow differentiating by integers, as in JAX.
         on_fault: `"raise"`, `"warn"`, a function that takes the `Report`, or `"status"`: that compiles no callback,
             and returns `(result, Status)`.
         min_norm: Also report a leaf whose gradient's norm is at most this. 0 watches for zero gradients alone.
         max_norm: Also warn of a leaf whose gradient's norm is above this.
         frozen: Leaves that are meant to get no gradient: parts of their names, or a test of a name.
         verify: Compare with finite differences: at every step if True, or at about one step in this many.
+
+    Returns:
+        A function that takes the arguments of `fun` and returns `(value, grads)`, or `((value, aux), grads)` with
+        `has_aux`. With `on_fault="status"` it returns a pair of that and a `Status`.
     """
     check_function(fun, argnums)
     delivery.check_policy(on_fault)
@@ -157,7 +169,34 @@ def checked_grad(
     frozen: Selection = (),
     verify: bool | float = False,
 ) -> Callable[..., Any]:
-    """`jax.grad`, checked. See `checked_value_and_grad`, whose arguments it takes."""
+    """`jax.grad`, checked. See `checked_value_and_grad`, whose arguments it takes.
+
+    ```python
+    grad = gg.checked_grad(lambda x: jnp.sqrt(x))
+    assert grad(4.0) == 0.25
+    try:
+        grad(0.0)
+    except gg.GradientError as error:
+        print(error.report)
+    ```
+
+    Args:
+        fun: The loss. Leaves of its arguments that aren't arrays get None for a gradient, as in Equinox.
+        argnums: The positional argument or arguments to differentiate by, as in JAX.
+        has_aux: Whether `fun` returns `(loss, aux)`, as in JAX.
+        holomorphic: Whether `fun` is promised to be holomorphic, as in JAX.
+        allow_int: Whether to allow differentiating by integers, as in JAX.
+        on_fault: `"raise"`, `"warn"`, a function that takes the `Report`, or `"status"`: that compiles no callback,
+            and returns `(result, Status)`.
+        min_norm: Also report a leaf whose gradient's norm is at most this. 0 watches for zero gradients alone.
+        max_norm: Also warn of a leaf whose gradient's norm is above this.
+        frozen: Leaves that are meant to get no gradient: parts of their names, or a test of a name.
+        verify: Compare with finite differences: at every step if True, or at about one step in this many.
+
+    Returns:
+        A function that takes the arguments of `fun` and returns `grads`, or `(grads, aux)` with `has_aux`. With
+        `on_fault="status"` it returns a pair of that and a `Status`.
+    """
     both = checked_value_and_grad(
         fun,
         argnums,

@@ -48,11 +48,22 @@ def stabilize(fun: Callable[..., Any]) -> Callable[..., Any]:
     nor do gradient entries that were finite. A gradient that is really infinite stays so.
 
     ```python
-    grads = jax.grad(gg.stabilize(loss))(params, batch)
-    print(gg.stabilize(loss).repairs(params, batch))   # a Report of the lines that it repairs
+    def loss(x):
+        return jnp.sum(jnp.where(x > 0, jnp.sqrt(x), 0.0))
+
+    x = jnp.array([-1.0, 4.0])
+    assert jax.grad(gg.stabilize(loss))(x).tolist() == [0, 0.25]   # JAX's own gradient is [nan, 0.25]
+    print(gg.stabilize(loss).repairs(x))   # a Report of the lines that it repairs
     ```
 
     Finite is not always right: for `sqrt(x) ** 2` at 0 it gives slope 0, not 1.
+
+    Args:
+        fun: A loss, or any function that is differentiated as a part of one.
+
+    Returns:
+        A function with the arguments and the result of `fun`. If `fun` is a loss, the function's attribute
+        `repairs(*args, argnums=0, has_aux=False, **kwargs)` gives the `Report` of what is repaired at those arguments.
     """
     check_function(fun)
 
