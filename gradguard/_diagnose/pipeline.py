@@ -67,12 +67,7 @@ def run_stages(subject: Subject, stages: Stages, options: Options, seen: Symptom
             return
 
         begin_stage(Stage.REPLAYING)
-        if seen:
-            run = reproduce(subject, seen)
-        else:
-            run = look_for_fault(subject, on_fault=lambda faulty: stages.note_run(symptom_of(faulty)))
-            stages.note_run(symptom_of(run) if run.bad else None)
-
+        run = _faulty_run(subject, stages, seen)
         if run.bad:
             _explain_nonfinite(run, stages, options, seen)
         elif options.verify:
@@ -90,6 +85,15 @@ def run_stages(subject: Subject, stages: Stages, options: Options, seen: Symptom
                 finding.frames += [frame for frame in subject.callers if frame not in finding.frames]
 
 
+def _faulty_run(subject: Subject, stages: Stages, seen: Symptom | None) -> Run:
+    """A run that shows the step's NaN or inf or, if it has none, a healthy one."""
+    if seen:
+        return reproduce(subject, seen)
+    run = look_for_fault(subject, on_fault=lambda faulty: stages.note_run(symptom_of(faulty)))
+    stages.note_run(symptom_of(run) if run.bad else None)
+    return run
+
+
 def _explain_nonfinite(run: Run, stages: Stages, options: Options, seen: Symptom | None) -> None:
     subject, culprit = run.replay.subject, None
     with stages.attempt(Stage.LOCATING):
@@ -103,15 +107,9 @@ def _explain_nonfinite(run: Run, stages: Stages, options: Options, seen: Symptom
     if is_new and finding.frames:
         options.on_located(finding)
 
-    # Only the value has been replayed so far, if that is what is bad.
-    with_gradient = run.replay.gradient
-    if subject.wrt and not with_gradient:
+    if subject.wrt and not run.replay.gradient:  # the value is bad, so that alone was replayed
         with stages.attempt(Stage.SPOILED_LEAVES):
-            full = Replay(subject, gradient=True)
-            with_gradient = not full.is_heavy
-            names = set(subject.leaves)
-            leaves = [leaf for leaf in seen.leaves if leaf in names] if seen else []
-            symptom = dataclasses.replace(culprit.evidence.symptom, leaves=leaves or leaves_spoiled_by(run, full))
+            symptom = dataclasses.replace(culprit.evidence.symptom, leaves=leaves_spoiled_by(run, seen))
             culprit = culprit.updated(symptom=symptom)
             update(culprit.evidence)
     if not is_new:
@@ -122,7 +120,7 @@ def _explain_nonfinite(run: Run, stages: Stages, options: Options, seen: Symptom
             path = {(step.frame.file, step.frame.line) for step in culprit.evidence.path}
             stages.report.graph = outline(run.replay.graph, (expression.file, expression.line), path)
     with stages.attempt(Stage.PROVING):
-        prove(run, culprit, with_gradient, update, stages.add)
+        prove(run, culprit, update, stages.add)
 
 
 def _explain_flow(run: Run, stages: Stages, options: Options) -> None:

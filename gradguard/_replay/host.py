@@ -36,15 +36,20 @@ def can_stand_in(values: Iterable[Any]) -> bool:
         if len(devices) > 1 or any(device.platform != "cpu" for device in devices):
             return False
         # XLA reads a subnormal number as zero, and NumPy doesn't. Neither makes any here, so only inputs can hold one.
-        if _dtype(value) in _FLOATS:
-            size = np.abs(np.asarray(value, _dtype(value)))
-            if ((size > 0) & (size < np.finfo(size.dtype).tiny)).any():
-                return False
+        dtype = getattr(jax.typeof(value), "dtype", None)
+        if isinstance(dtype, np.dtype) and dtype in _FLOATS and _has_subnormal(np.asarray(value, dtype)):
+            return False
     return True
 
 
-def _dtype(value: Any) -> Any:
-    return getattr(jax.typeof(value), "dtype", None)
+def _has_subnormal(x: np.ndarray) -> bool:
+    """With the sign shifted out, a float's bits order as its size does. Taking 1 away then wraps 0 to the very top."""
+    if x.size == 0:
+        return False
+    unsigned = f"u{x.itemsize}"
+    sizes = np.atleast_1d(x).view(unsigned) << 1
+    sizes -= 1
+    return bool(sizes.min() < (np.finfo(x.dtype).tiny.view(unsigned) << 1) - 1)
 
 
 def compute(eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[np.ndarray] | None:
@@ -77,7 +82,9 @@ def _is_plain(aval: Any) -> bool:
 
 def _flushed(result: np.ndarray) -> np.ndarray:
     """XLA's CPU code rounds subnormal results to zero. That underflow is the cause of many a division by zero."""
-    return np.multiply(result, 0, out=result, where=np.abs(result) < np.finfo(result.dtype).tiny)
+    if not _has_subnormal(result):
+        return result
+    return np.where(np.abs(result) < np.finfo(result.dtype).tiny, np.copysign(0, result), result)
 
 
 def _ufunc(function: np.ufunc) -> Kernel:
@@ -171,7 +178,7 @@ _EXACT: dict[str, Kernel] = {
     "not": _ufunc(np.invert),
     "or": _ufunc(np.bitwise_or),
 }
-# Only for operands and results of one floating-point dtype. Each gives a new array.
+# Only for operands and results of one floating-point dtype.
 _ROUNDED: dict[str, Kernel] = {
     "add": _ufunc(np.add),
     "add_any": _ufunc(np.add),

@@ -26,7 +26,7 @@ from .._program.derivative import present, pull_back, value_and_grads, with_gaps
 from .._program.devices import uncommitted
 from .._program.graph import Graph, Node, is_inexact
 from .._program.interpreter import Choose, Interpreter, Rule, may_run_user_code
-from .._program.sites import CUSTOM, Path, Site, all_sites, binders
+from .._program.sites import CONTROL, CUSTOM, Path, Site, all_sites, binders
 from .._program.subject import Subject
 from .._report import Frame
 from .meshes import FlatFunction, on_automatic_mesh, traceable
@@ -164,6 +164,12 @@ class Replay:
     def graph(self) -> Graph:
         """The whole program, seen through its control flow."""
         return Graph(self.jaxpr)
+
+    @cached_property
+    def top_level_graph(self) -> Graph:
+        """The same, with each loop and branch as a single operation."""
+        has_control_flow = any(node.site.name in CONTROL for node in self.graph.nodes)
+        return Graph(self.jaxpr, CONTROL) if has_control_flow else self.graph
 
     @cached_property
     def iterations(self) -> int:

@@ -36,8 +36,9 @@ class Experiment:
 
     def __init__(self, jaxpr: core.Jaxpr, original: Replay, wanted: Sequence[int], compiled: bool) -> None:
         self._program, self._original = Bounded(jaxpr), original
-        self.may_run_away = self._program.may_run_away
-        self._plan = None if compiled or self.may_run_away else _plan(jaxpr, wanted, fused=False)
+        self._plan = None
+        if not compiled and not self._program.may_run_away:
+            self._plan = _plan(Graph(jaxpr, CONTROL), wanted, fused=False)
 
         def run(allowance: jax.Array, *values: Any) -> tuple[list[jax.Array], jax.Array]:
             outs, finished = self._program(allowance, *values)
@@ -57,8 +58,7 @@ class Experiment:
         return outs
 
 
-def _plan(jaxpr: core.Jaxpr, outputs: Sequence[int], fused: bool) -> Plan:
-    graph = Graph(jaxpr, CONTROL)
+def _plan(graph: Graph, outputs: Sequence[int], fused: bool) -> Plan:
     return Plan(graph, [graph.outputs[i] for i in outputs], fused)
 
 
@@ -85,10 +85,8 @@ class Run:
 
     def _compute(self, wanted: list[int]) -> list[Any]:
         replay = self.replay
-        if self.original is not replay:
-            experiment = Experiment(replay.jaxpr, self.original, wanted, self.compiled)
-            if experiment.may_run_away:
-                return experiment(replay.values)
+        if self.original is not replay:  # it is mostly finite, and then nobody asks for its tape
+            return Experiment(replay.jaxpr, self.original, wanted, self.compiled)(replay.values)
         if self.compiled:
 
             def whole(*values: Any) -> list[jax.Array]:
@@ -101,7 +99,7 @@ class Run:
         return [tape.value(tape.graph.outputs[i]) for i in wanted]
 
     def _record(self, outputs: Sequence[int], fused: bool) -> Tape:
-        return Tape(_plan(self.replay.jaxpr, outputs, fused), self.replay.values)
+        return Tape(_plan(self.replay.top_level_graph, outputs, fused), self.replay.values)
 
     def tapes(self, outputs: Sequence[int]) -> Iterator[Tape]:
         """Records of how some outputs came about. Rounding may differ between them, so a fault may show in only one."""

@@ -78,12 +78,16 @@ class Plan:
         return {**self.graph.constants, **dict(zip(self.graph.inputs, inputs, strict=True))}
 
     def results(self, inputs: Sequence[Any]) -> list[Any]:
-        """The wanted values alone."""
-        known = self.given(inputs)
+        """The wanted values alone, one operation at a time. Each other value is freed after its last use."""
+        known, nodes = self.given(inputs), self.nodes
         use_numpy = host.can_stand_in(known.values())
-        for index in range(len(self.segments)):
-            made = self.run(index, known, use_numpy)
-            known.update((slot, value) for slot, value in made.items() if slot in self.kept)
+        last_user: dict[int, Node | None] = {slot: node for node in nodes for slot in node.ins}
+        last_user.update(dict.fromkeys(self.wanted))
+        for node in nodes:
+            known.update(zip(node.outs, self._step(node, [known[slot] for slot in node.ins], use_numpy)))
+            for slot in set(node.ins):
+                if last_user[slot] is node:
+                    del known[slot]
         return [known[slot] for slot in self.wanted]
 
     def run(self, index: int, known: Values, use_numpy: bool) -> Values:
@@ -110,15 +114,14 @@ class Plan:
     def _one_at_a_time(self, nodes: list[Node], known: Values, use_numpy: bool) -> Values:
         made: Values = {}
         for node in nodes:
-            check_deadline()
             operands = [made[slot] if slot in made else known[slot] for slot in node.ins]
-            results = host.compute(node.site.eqn, operands) if use_numpy else None
-            if results is None:
-                results = self._on_device(node, operands)
-            made.update(zip(node.outs, results))
+            made.update(zip(node.outs, self._step(node, operands, use_numpy)))
         return made
 
-    def _on_device(self, node: Node, operands: list[Any]) -> list[jax.Array]:
+    def _step(self, node: Node, operands: list[Any], use_numpy: bool) -> list[Any]:
+        check_deadline()
+        if use_numpy and (results := host.compute(node.site.eqn, operands)) is not None:
+            return results
         if not bodies(node.site.eqn):
             return bind(node, operands)  # JAX remembers these by their parameters and types
         if node.site.path not in self._compiled_nodes:

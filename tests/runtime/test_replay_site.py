@@ -120,7 +120,7 @@ def test_without_a_cpu_backend_the_report_says_how_to_get_one(monkeypatch):
     for module in (replay_site, stages):
         monkeypatch.setattr(module, "host_device", lambda: None)
     monkeypatch.setattr(replay_site, "_room", lambda device: 0)
-    places = fail_in(monkeypatch, "look_for_fault", {DEVICE: raise_out_of_memory})
+    places = fail_in(monkeypatch, "_faulty_run", {DEVICE: raise_out_of_memory})
     for finding in compiled_fault(), gg.explain(loss)(jax.device_put(X, DEVICE)).findings[0]:
         assert finding.cause.startswith("Not located: the replay ran out of memory")
         assert "JAX_PLATFORMS=cuda,cpu" in finding.cause
@@ -128,7 +128,7 @@ def test_without_a_cpu_backend_the_report_says_how_to_get_one(monkeypatch):
 
 
 def test_explain_is_not_ok_if_nothing_at_all_fits(monkeypatch):
-    fail_in(monkeypatch, "look_for_fault", {HOST: raise_out_of_memory})
+    fail_in(monkeypatch, "_faulty_run", {HOST: raise_out_of_memory})
     monkeypatch.setattr(sys.modules[loss_subject.__module__], "_as_compiled", lambda _: raise_out_of_memory())
     report = gg.explain(loss)(X)
     assert not report.ok and "ran out of memory" in report.findings[0].cause
@@ -161,19 +161,19 @@ class TestTwoDevices:
         assert replay_where_it_fits(subject_of(loss, jax.device_put(X, DEVICE)), (), where) == DEVICE
 
     def test_a_compiled_step_is_replayed_on_its_device(self, monkeypatch):
-        places = fail_in(monkeypatch, "look_for_fault", {})
+        places = fail_in(monkeypatch, "_faulty_run", {})
         assert compiled_fault().frames and places == [DEVICE]
 
     def test_a_full_device_is_left_alone(self, monkeypatch, full):
-        places = fail_in(monkeypatch, "look_for_fault", {})
+        places = fail_in(monkeypatch, "_faulty_run", {})
         assert compiled_fault().frames and places == [HOST]
 
     def test_a_gpu_kernel_on_a_full_device_is_named(self, monkeypatch, full):
-        fail_in(monkeypatch, "look_for_fault", {HOST: run_gpu_kernel})
+        fail_in(monkeypatch, "_faulty_run", {HOST: run_gpu_kernel})
         cause = compiled_fault().cause
         assert cause.startswith("Not located: the device lacks the memory") and "gpu_only" in cause
 
-    @pytest.mark.parametrize("stage", ["look_for_fault", "locate", "prove"])
+    @pytest.mark.parametrize("stage", ["_faulty_run", "locate", "prove"])
     def test_explain_starts_on_the_device_and_falls_back(self, monkeypatch, full, stage):
         places = fail_in(monkeypatch, stage, {DEVICE: raise_out_of_memory})
         (finding,) = gg.explain(loss)(jax.device_put(X, DEVICE)).findings
@@ -181,7 +181,7 @@ class TestTwoDevices:
 
     def test_what_the_device_found_stays_if_the_host_lacks_a_kernel(self, monkeypatch):
         fail_in(monkeypatch, "prove", {DEVICE: raise_out_of_memory})
-        fail_in(monkeypatch, "look_for_fault", {HOST: run_gpu_kernel})
+        fail_in(monkeypatch, "_faulty_run", {HOST: run_gpu_kernel})
         located, unfinished = gg.explain(loss)(jax.device_put(X, DEVICE)).findings
         assert located.frames and "ran out of memory" in unfinished.cause
 
@@ -189,7 +189,7 @@ class TestTwoDevices:
         scale = jax.device_put(X, DEVICE)
         identity = jax.custom_vjp(lambda x: x)
         identity.defvjp(lambda x: (x, None), lambda _, g: (g * jnp.sqrt(scale),))
-        fail_in(monkeypatch, "look_for_fault", {DEVICE: raise_out_of_memory})
+        fail_in(monkeypatch, "_faulty_run", {DEVICE: raise_out_of_memory})
         finding = gg.explain(lambda x: identity(x).sum())(jax.device_put(X, DEVICE)).findings[0]
         assert finding.kind == "nonfinite" and finding.frames
 

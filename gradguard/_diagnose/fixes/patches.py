@@ -59,7 +59,14 @@ class Patches:
             return Patches(self.subject, [*self.before, replace], self.after)
         return Patches(self.subject, self.before, [*self.after, replace_or_flatten])
 
-    def replay(self, gradient: bool) -> Replay:
+    def replay_like(self, run: Run) -> Replay:
+        """With the gradient, if there is one. It is left out if `run` did without it, and it takes much memory."""
+        changed = self._replay(gradient=bool(self.subject.wrt))
+        if changed.gradient and not run.replay.gradient and changed.is_heavy:
+            return self._replay(gradient=False)
+        return changed
+
+    def _replay(self, gradient: bool) -> Replay:
         def rewrite(jaxpr: core.Jaxpr) -> Interpreter:
             return Interpreter(jaxpr, _first_of(self.after))
 

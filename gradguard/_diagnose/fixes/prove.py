@@ -26,7 +26,7 @@ SAME_LOSS = 1e-3
 Update = Callable[[NonFinite], None]  # puts newer evidence in the place of a fault's earlier one
 
 
-def prove(run: Run, culprit: Culprit, with_gradient: bool, update: Update, add: Callable[[NonFinite], Update]) -> None:
+def prove(run: Run, culprit: Culprit, update: Update, add: Callable[[NonFinite], Update]) -> None:
     """`update` a culprit's evidence with a proven fix, and `add` any faults that were hiding behind it."""
     patches, fixed = Patches(run.replay.subject), []
     while True:
@@ -36,7 +36,7 @@ def prove(run: Run, culprit: Culprit, with_gradient: bool, update: Update, add: 
             in_slope = isinstance(culprit.evidence.origin, Made) and culprit.evidence.origin.in_slope
             patches = patches.with_remedy(expression, explanation.remedy, in_slope)
             fixed.append(expression)
-            after = changed_run(run, patches.replay(with_gradient))
+            after = changed_run(run, patches.replay_like(run))
             if after and after.bad and len(fixed) < MAX_FAULTS:
                 second = _fault_behind(after, fixed)
             if after and (second or not after.bad):

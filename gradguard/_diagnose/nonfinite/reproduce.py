@@ -79,10 +79,13 @@ def symptom_of(run: Run) -> Symptom:
     )
 
 
-def leaves_spoiled_by(run: Run, with_gradient: Replay) -> list[str]:
+def leaves_spoiled_by(run: Run, seen: Symptom | None) -> list[str]:
     """The gradients that a non-finite loss spoils. If finding out would take much memory: all that it depends on."""
+    subject, graph = run.replay.subject, run.replay.graph
+    if seen and seen.loss is not None:  # a step that reports its loss has checked its gradients too
+        return list(seen.leaves)
+    with_gradient = Replay(subject, gradient=True)
     if not with_gradient.is_heavy:
         return Run(with_gradient, compiled=run.compiled and is_quick_to_compile(with_gradient)).bad_leaves
-    subject, graph = run.replay.subject, run.replay.graph
     used, arguments = graph.upstream(graph.outputs[:1]), graph.inputs[len(run.replay.constants) :]
     return [name for name, i in zip(subject.leaves, subject.wrt) if arguments[i] in used]
