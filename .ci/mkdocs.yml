@@ -27,6 +27,7 @@ nav:
   - Many devices: devices.md
   - GPUs and TPUs: accelerators.md
   - Command line: cli.md
+  - Extending: extending.md
   - Coming from other tools: migrating.md
   - Limits: limits.md
   - Figures: figures.md

@@ -1,5 +1,6 @@
 """Teach gradguard about a library's functions: why they fail, which infinities they mean, and what to use instead."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -54,16 +55,21 @@ def register(
         raise TypeError(f"Expected a function or a JAX primitive, but got {operation!r}.")
     if repair is not None and not (isinstance(operation, Primitive) and callable(repair)):
         raise TypeError("repair must be a function, and only a primitive can have one. A function can have a remedy.")
-    if infinity is not None and (isinstance(operation, Primitive) or not isinstance(infinity, Cause)):
-        raise TypeError("infinity must be a Cause, and only a function can have one. A primitive can have a domain.")
+    if infinity is not None and isinstance(operation, Primitive):
+        raise TypeError("Only a function can have an infinity. A primitive can have a domain.")
+    if infinity is not None and not isinstance(infinity, Cause):
+        raise TypeError(f"infinity must be a single Cause, but got {infinity!r}.")
+    _causes("infinity", infinity or ())
     if remedy is not None:
         _check_remedy(remedy)
+    is_new_primitive = isinstance(operation, Primitive) and not _ops.of_primitive(operation.name).singular
     entry = _ops.Operation(
         domain=_causes("domain", domain),
         singular=_causes("singular", singular),
         infinity=infinity,
         remedy=remedy,
         repair=repair,
+        traits=_ops.Trait.FROM_A_LIBRARY if is_new_primitive else _ops.Trait.NONE,
     )
     _ops.register(operation, entry)
 
@@ -73,6 +79,8 @@ def _causes(argument: str, given: Any) -> tuple[Cause, ...]:
     for cause in causes:
         if not isinstance(cause, Cause):
             raise TypeError(f"{argument} must be a Cause or a list of them, but got {cause!r}.")
+        if not (isinstance(cause.text, str) and cause.text and isinstance(cause.advice, str)):
+            raise TypeError(f"A cause needs a sentence as its text, and its advice must be text, but got {cause!r}.")
         if cause.primitive is not None and not isinstance(cause.primitive, Primitive):
             raise TypeError(f"A cause's primitive must be one such as jax.lax.sqrt_p, but got {cause.primitive!r}.")
         if cause.when is not None and not callable(cause.when):
@@ -89,3 +97,10 @@ def _check_remedy(remedy: Any) -> None:
             "A remedy's replacements must be a dict from primitives, such as jax.lax.sqrt_p, to functions, "
             f"but got {remedy.replacements!r}."
         )
+    for primitive, replacement in pairs:
+        kinds = {parameter.kind for parameter in inspect.signature(replacement).parameters.values()}
+        if inspect.Parameter.VAR_KEYWORD not in kinds:  # which parameters there are differs between JAX versions
+            raise TypeError(
+                f"The replacement for {primitive.name} must take the primitive's parameters too, "
+                "as in lambda x, **params: ..."
+            )

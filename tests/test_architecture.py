@@ -83,6 +83,28 @@ def test_types_that_no_annotation_shows_are_exported():
     assert type(gg.safe_svd(np.eye(2))) is gg.SVDResult
 
 
+def test_no_decision_is_made_by_how_a_call_is_spelled():
+    """`operation` is source text. It may be passed on to be shown, but not searched, split or compared."""
+    for path in SOURCES:
+        for node in ast.walk(ast.parse(path.read_text())):
+            inspected = [node.left, *node.comparators] if isinstance(node, ast.Compare) else []
+            inspected += [node.value] if isinstance(node, ast.Attribute | ast.Subscript) else []
+            assert not any(ast.unparse(part).endswith("site.operation") for part in inspected), f"{path}:{node.lineno}"
+
+
+def test_a_healthy_step_imports_no_diagnosis():
+    code = """
+import sys, jax, optax, gradguard as gg
+loss = gg.stabilize(lambda x: gg.safe_sqrt(gg.check(x, x > 0, "positive")))
+optimizer = gg.monitor(gg.guard(optax.sgd(0.1)), lambda record: None)
+step = jax.jit(lambda x: optimizer.update(gg.checked_grad(loss)(x), optimizer.init(x), x)[0])
+gg.checked(step)(1.0), gg.wait()
+print([name for name in sys.modules if name.startswith(("gradguard._diagnose", "gradguard._replay"))])
+"""
+    run = python("-c", code)
+    assert run.stdout.splitlines()[-1:] == ["[]"], run.stderr
+
+
 def test_no_private_jax_import():
     assert [path for path in SOURCES if "jax._src" in path.read_text()] == []
 

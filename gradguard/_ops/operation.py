@@ -76,6 +76,7 @@ class Trait(enum.Flag):
     FIXED_WIRING = enum.auto()  # which entry feeds which doesn't depend on floating-point values
     SELECTS = enum.auto()  # it picks a value by a test, which a NaN fails: `jnp.median` then picks a NaN of its own
     LOOPS_ON_A_TEST = enum.auto()  # a NaN fails its test, so a solver ends with its work undone
+    FROM_A_LIBRARY = enum.auto()  # its derivative is written with JAX's primitives, so it is suspected before those
     IN_SINGULAR_SLOPES = enum.auto()  # derivative rules use it for the factor that becomes infinite
 
     # For zero and negligible gradients.

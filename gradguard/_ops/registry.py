@@ -63,6 +63,8 @@ def has_trait(primitive: str, trait: Trait) -> bool:
 
 def suspicion(primitive: str) -> int:
     """A rank for primitives with singular points, to choose among several in one expression. The lowest is blamed."""
+    if has_trait(primitive, Trait.FROM_A_LIBRARY):
+        return -1
     return list(_primitives).index(primitive)
 
 

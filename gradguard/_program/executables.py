@@ -58,17 +58,16 @@ def _prepare(fun: Callable[..., Any], tree: Any, leaves: list[Any]) -> Callable[
         return results
 
     jaxpr, consts = lower(flat, leaves)
-    content = Content(jaxpr)
+    # Newer JAX keeps the constants in the jaxpr. As plain inputs, they don't stay alive in the cache.
+    info = jaxpr.debug_info.with_unknown_names()
+    content = Content(core.Jaxpr([], binders(jaxpr), jaxpr.outvars, jaxpr.eqns, jaxpr.effects, info))
     executable = _jitted(content) if content.holds_large_constant else _remembered(content)
     return lambda *leaves: result_trees[0].unflatten(executable(*consts, *leaves))
 
 
 def _jitted(content: "Content") -> Callable[..., list[jax.Array]]:
-    jaxpr = content.jaxpr
-    closed_over = len(jaxpr.constvars)
-
     def replay(*values: Any) -> list[Any]:
-        return jax.core.eval_jaxpr(jaxpr, values[:closed_over], *values[closed_over:])
+        return jax.core.eval_jaxpr(content.jaxpr, (), *values)
 
     return jax.jit(replay)
 

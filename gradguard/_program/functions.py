@@ -52,7 +52,7 @@ def aliases(fun: types.FunctionType) -> set[Function]:
 def library_calls(site: Site) -> list[Function]:
     """The functions between the user's line and an equation, from the one that the user called inwards."""
     stack = list(_stack(site))
-    depth = source.library_depth([(function.file, function.name) for function in stack])
+    depth = source.library_depth(stack)
     return stack[:depth][::-1]
 
 

@@ -44,10 +44,10 @@ _OPERATORS |= {
 USER, INSTALLED, FRAMEWORK = range(3)
 CACHED_TRACEBACKS = 8192  # a large model has a few thousand distinct ones
 
-Definition = tuple[str, str]  # the file and name of a function
+StackEntry = tuple[str, int, str]  # a file, a line of a function in it, and that function's name
 
 # For each registered function that would count as the user's: the functions that are a part of it.
-_library_functions: dict[Definition, set[Definition]] = {}
+_library_functions: dict[types.CodeType, set[types.CodeType]] = {}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -122,20 +122,30 @@ def user_frames(tracebacks: Iterable[Any]) -> list[Frame]:
         if frames and joined[-len(frames) :] != frames:
             joined += frames
     if _library_functions:
-        joined = joined[library_depth([(frame.file, frame.function) for frame in joined]) :]
+        joined = joined[library_depth([(frame.file, frame.line, frame.function) for frame in joined]) :]
     return [frame for frame in joined if authorship(frame.file) == USER] or joined
 
 
-def library_depth(stack: Sequence[Definition]) -> int:
+def library_depth(stack: Sequence[StackEntry]) -> int:
     """How many of the calls on a stack, from the innermost, lie inside the library call on the user's line."""
-    author = USER if any(authorship(file) == USER for file, _ in stack) else INSTALLED
-    users = [i for i, (file, _) in enumerate(stack) if authorship(file) == author]
+    author = USER if any(authorship(file) == USER for file, _, _ in stack) else INSTALLED
+    users = [i for i, (file, _, _) in enumerate(stack) if authorship(file) == author]
     for k in reversed(range(len(users) - 1)):
-        parts = _library_functions.get(stack[users[k]])
-        # A function that was passed in, such as a vector field, is not a part, and keeps its own lines.
-        if parts and all(stack[i] in parts for i in users[:k]):
-            return users[k + 1]
+        for function, parts in list(_library_functions.items()):
+            if not _is_in(stack[users[k]], function):
+                continue
+            # A function that was passed in, such as a vector field, is not a part, and keeps its own lines.
+            if all(any(_is_in(stack[i], part) for part in parts) for i in users[:k]):
+                return users[k + 1]
     return users[0] if users else len(stack)
+
+
+def _is_in(entry: StackEntry, code: types.CodeType) -> bool:
+    """The name alone won't do, since one file may have many methods or lambdas of the same name."""
+    file, line, name = entry
+    if (file, name) != (code.co_filename, code.co_name):
+        return False
+    return line == code.co_firstlineno or any(line == own for _, _, own in code.co_lines())
 
 
 def treat_as_library(function: types.FunctionType) -> None:
@@ -163,8 +173,7 @@ def treat_as_library(function: types.FunctionType) -> None:
                     add(callee.__code__, callee.__globals__)
 
     add(function.__code__, function.__globals__)
-    parts = {(code.co_filename, code.co_name) for code in seen}
-    _library_functions[function.__code__.co_filename, function.__code__.co_name] = parts
+    _library_functions[function.__code__] = seen
 
 
 def innermost_code(traceback: Any) -> types.CodeType | None:

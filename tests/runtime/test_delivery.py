@@ -13,6 +13,7 @@ import pytest
 from support import BAD, GOOD, blames, root_loss
 
 import gradguard as gg
+from gradguard._diagnose import pipeline
 from gradguard._runtime import faults, runs
 from gradguard._runtime.placement import expects_accelerator
 
@@ -311,6 +312,15 @@ def test_a_line_is_logged_before_the_replay(caplog):
     gg.checked_grad(loss, on_fault=lambda report: None)(BAD)
     (line,) = logged_at_replay
     assert "a fault in loss (test_delivery.py:" in line
+
+
+@pytest.mark.parametrize("transform", [lambda fun: fun, jax.jit], ids=["eager", "jit"])
+def test_the_location_is_logged_before_a_fix_is_proven(transform, caplog, monkeypatch):
+    logged_at_proof = []
+    monkeypatch.setattr(pipeline, "prove", lambda *_: logged_at_proof.extend(caplog.messages))
+    transform(gg.checked_grad(lambda x: root_loss(x), on_fault=lambda report: None))(BAD)
+    gg.wait()
+    assert "it is at support.py:" in logged_at_proof[-1] and "jnp.sqrt got 0.0 at [1]" in logged_at_proof[-1]
 
 
 def test_a_step_ends_while_its_caller_holds_the_logs_lock():

@@ -1,0 +1,138 @@
+"""A library adds its own causes, from outside the package."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, mlir
+from support import BAD, GOOD, blames
+
+import gradguard as gg
+from gradguard.extend import Cause, Remedy, register
+
+SAFE_ROOT = Remedy("tanks.safe_outflow", {lax.sqrt_p: lambda x, **params: gg.safe_sqrt(x)})
+
+
+def head(level):
+    return jnp.sqrt(2 * level)
+
+
+def outflow(level):
+    return 0.6 * head(level)
+
+
+@jax.jit
+def jitted_outflow(level):
+    return 0.6 * jnp.sqrt(2 * level)
+
+
+class Tank:
+    def outflow(self, level):
+        return 0.6 * jnp.sqrt(2 * level)
+
+
+@pytest.mark.parametrize("function", [outflow, jitted_outflow, Tank().outflow], ids=["plain", "jitted", "method"])
+def test_one_entry_gives_the_cause_and_a_proven_remedy(function):
+    register(
+        function,
+        domain=Cause("The level is negative", "Take smaller steps."),
+        singular=Cause("The tank is empty"),
+        remedy=SAFE_ROOT,
+    )
+
+    def loss(x):
+        return function(x).sum()  # culprit
+
+    (empty,), (negative,) = gg.explain(loss)(BAD).findings, gg.explain(loss)(-GOOD).findings
+    assert blames(empty) and "The tank is empty." in empty.cause
+    assert empty.fix == "Use tanks.safe_outflow here. Replayed with it: same loss, finite gradient."
+    assert blames(negative) and "The level is negative." in negative.cause and "smaller steps" in negative.fix
+
+
+def test_another_method_of_the_same_name_keeps_its_own_line():
+    class Pipe:
+        def outflow(self, level):
+            return jnp.sqrt(level)  # culprit
+
+    register(Tank.outflow, singular=Cause("The tank is empty"))
+    assert blames(gg.explain(lambda x: Pipe().outflow(x).sum())(BAD).findings[0])
+
+
+def test_a_remedy_that_does_not_help_is_not_offered():
+    def speed(x):
+        return jnp.sqrt(x)
+
+    register(speed, remedy=Remedy("useless", {lax.sqrt_p: lambda x, **params: lax.sqrt(x)}))
+    (finding,) = gg.explain(lambda x: speed(x).sum())(-GOOD).findings
+    assert finding.operation == "speed" and "useless" not in finding.fix
+
+
+def test_a_cause_holds_only_where_it_says():
+    def log_odds(p):
+        return jnp.log(p / (1 - p))
+
+    impossible = Cause("It is impossible", primitive=lax.log_p, when=lambda odds: odds == 0)
+    register(log_odds, domain=[Cause("It is certain", primitive=lax.div_p), impossible])
+    for p, words in ((1.0, "It is certain."), (0.0, "It is impossible."), (2.0, "The logarithm is finite only")):
+        assert words in gg.explain(lambda p: log_odds(p))(p).findings[0].cause
+
+
+def test_a_deliberate_infinity_is_blamed_on_its_function():
+    def arrival(speed):
+        return jnp.where(speed > 0, 10.0 - speed, jnp.inf)
+
+    def loss(x):
+        times = arrival(x)  # culprit
+        return jnp.sum(times * x)
+
+    assert gg.explain(loss)(BAD).findings[0].operation == "*"
+    register(arrival, infinity=Cause("It never arrives", "Mask those that stand still."))
+    finding = gg.explain(loss)(BAD).findings[0]
+    assert blames(finding) and "It never arrives." in finding.cause
+
+
+def test_a_function_that_is_passed_in_keeps_its_own_line():
+    def euler(field, y):
+        return y + 0.1 * field(y)
+
+    def decay(y):
+        return -jnp.log(y)  # culprit
+
+    register(euler, domain=Cause("The step is too long"))
+    finding = gg.explain(lambda y: euler(decay, y).sum())(BAD).findings[0]
+    assert blames(finding) and "logarithm" in finding.cause
+
+
+def test_a_primitive_gets_a_cause_and_a_repair():
+    size_p = Primitive("size_of")
+    size_p.def_impl(jnp.abs)
+    size_p.def_abstract_eval(lambda x: x)
+    mlir.register_lowering(size_p, mlir.lower_fun(jnp.abs, multiple_results=False))
+    ad.defjvp2(size_p, lambda tangent, size, x: tangent * (x / size))
+    register(size_p, singular=Cause("It has a corner at 0"), repair=jax.nn.relu)
+
+    def loss(x):
+        return size_p.bind(x).sum()
+
+    finding = gg.explain(loss)(BAD).findings[0]
+    assert "It has a corner at 0." in finding.cause and "gg.stabilize" in finding.fix
+    assert jax.grad(gg.stabilize(loss))(BAD).tolist() == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("operation", "options", "words"),
+    [
+        ("sqrt", {}, "Expected a function"),
+        (Tank, {}, "pass the method"),
+        (head, {"domain": "text"}, "domain must be a Cause"),
+        (head, {"singular": Cause("It fails", primitive="sqrt")}, "such as jax.lax.sqrt_p"),
+        (head, {"remedy": Remedy("safe", {"sqrt": abs})}, "from primitives"),
+        (head, {"domain": Cause(3)}, "needs a sentence"),
+        (head, {"remedy": Remedy("safe", {lax.sqrt_p: gg.safe_sqrt})}, "parameters too"),
+        (head, {"repair": abs}, "only a primitive"),
+    ],
+)
+def test_bad_arguments_are_named(operation, options, words):
+    with pytest.raises(TypeError, match=words):
+        register(operation, **options)
