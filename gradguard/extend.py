@@ -1,5 +1,6 @@
 """Teach gradguard about a library's functions: why they fail, which infinities they mean, and what to use instead."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -59,14 +60,13 @@ def register(
         raise TypeError("Only a function can have an infinity. A primitive can have a domain.")
     if infinity is not None and not isinstance(infinity, Cause):
         raise TypeError(f"infinity must be a single Cause, but got {infinity!r}.")
-    _causes("infinity", infinity or ())
     if remedy is not None:
         _check_remedy(remedy)
     is_new_primitive = isinstance(operation, Primitive) and not _ops.of_primitive(operation.name).singular
     entry = _ops.Operation(
         domain=_causes("domain", domain),
         singular=_causes("singular", singular),
-        infinity=infinity,
+        infinity=_cause("infinity", infinity) if infinity else None,
         remedy=remedy,
         repair=repair,
         traits=_ops.Trait.FROM_A_LIBRARY if is_new_primitive else _ops.Trait.NONE,
@@ -75,17 +75,23 @@ def register(
 
 
 def _causes(argument: str, given: Any) -> tuple[Cause, ...]:
-    causes = tuple(given) if isinstance(given, list | tuple) else (given,)
-    for cause in causes:
-        if not isinstance(cause, Cause):
-            raise TypeError(f"{argument} must be a Cause or a list of them, but got {cause!r}.")
-        if not (isinstance(cause.text, str) and cause.text and isinstance(cause.advice, str)):
-            raise TypeError(f"A cause needs a sentence as its text, and its advice must be text, but got {cause!r}.")
-        if cause.primitive is not None and not isinstance(cause.primitive, Primitive):
-            raise TypeError(f"A cause's primitive must be one such as jax.lax.sqrt_p, but got {cause.primitive!r}.")
-        if cause.when is not None and not callable(cause.when):
-            raise TypeError(f"A cause's when must be a function of the operands, but got {cause.when!r}.")
-    return causes
+    causes = given if isinstance(given, list | tuple) else [given]
+    return tuple(_cause(argument, cause) for cause in causes)
+
+
+def _cause(argument: str, cause: Any) -> Cause:
+    """A cause that has been checked, and whose advice ends so that another sentence can follow."""
+    if not isinstance(cause, Cause):
+        raise TypeError(f"{argument} must be a Cause or a list of them, but got {cause!r}.")
+    if not (isinstance(cause.text, str) and cause.text and isinstance(cause.advice, str)):
+        raise TypeError(f"A cause needs a sentence as its text, and its advice must be text, but got {cause!r}.")
+    if cause.primitive is not None and not isinstance(cause.primitive, Primitive):
+        raise TypeError(f"A cause's primitive must be one such as jax.lax.sqrt_p, but got {cause.primitive!r}.")
+    if cause.when is not None and not callable(cause.when):
+        raise TypeError(f"A cause's when must be a function of the operands, but got {cause.when!r}.")
+    if cause.advice and not cause.advice.endswith((".", "!", "?")):
+        return dataclasses.replace(cause, advice=f"{cause.advice}.")
+    return cause
 
 
 def _check_remedy(remedy: Any) -> None:

@@ -1,5 +1,7 @@
 """A library adds its own causes, from outside the package."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -136,3 +138,81 @@ def test_a_primitive_gets_a_cause_and_a_repair():
 def test_bad_arguments_are_named(operation, options, words):
     with pytest.raises(TypeError, match=words):
         register(operation, **options)
+
+
+def with_jvp():
+    @jax.custom_jvp
+    def speed(x):
+        return jnp.sqrt(x)
+
+    @speed.defjvp
+    def rule(primals, tangents):
+        return speed(*primals), tangents[0] / (2 * jnp.sqrt(*primals))
+
+    return speed
+
+
+def with_jvps():
+    speed = jax.custom_jvp(lambda x: jnp.sqrt(x))
+    speed.defjvps(lambda tangent, result, x: tangent / (2 * result))
+    return speed
+
+
+def with_vjp():
+    @jax.custom_vjp
+    def speed(x):
+        return jnp.sqrt(x)
+
+    def forward(x):
+        return jnp.sqrt(x), x
+
+    def backward(x, cotangent):
+        return (cotangent / (2 * jnp.sqrt(x)),)
+
+    speed.defvjp(forward, backward)
+    return speed
+
+
+_inner_speed = with_vjp()
+
+
+def around_a_custom_function():
+    return lambda x: 2 * _inner_speed(x)
+
+
+def with_a_decorator():
+    def decorator(fun):
+        @functools.wraps(fun)
+        def wrapper(x):
+            return fun(x)
+
+        return wrapper
+
+    @decorator
+    def speed(x):
+        return jnp.sqrt(x)
+
+    return speed
+
+
+@pytest.mark.parametrize("make", [around_a_custom_function, with_jvp, with_jvps, with_vjp, with_a_decorator])
+def test_rules_and_decorators_are_a_part_of_their_function(make):
+    speed = make()
+    register(speed, domain=Cause("It is below ground", "Dig"), singular=Cause("It stands still"), remedy=SAFE_ROOT)
+
+    def loss(x):
+        return speed(x).sum()  # culprit
+
+    (still,), (below,) = gg.explain(loss)(BAD).findings, gg.explain(loss)(-GOOD).findings
+    assert blames(still) and "It stands still." in still.cause and "Use tanks.safe_outflow here." in still.fix
+    assert blames(below) and "It is below ground." in below.cause and below.fix.startswith("Dig.")
+
+
+def test_a_rule_that_fails_on_its_own_gets_the_singular_cause():
+    @jax.custom_jvp
+    def doubled(x):
+        return 2 * x
+
+    doubled.defjvp(lambda primals, tangents: (doubled(*primals), tangents[0] * (2 * primals[0] / primals[0])))
+    register(doubled, domain=Cause("The value fails"), singular=Cause("The rule fails"))
+    assert "The rule fails." in gg.explain(lambda x: doubled(x).sum())(BAD).findings[0].cause

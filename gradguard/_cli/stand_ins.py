@@ -13,7 +13,7 @@ from typing import Any
 
 from .._program import compat
 from .._program.calls import Layout
-from .._program.finiteness import FINITE
+from .._program.finiteness import FINITE, Finiteness
 from .._program.graph import is_inexact
 from .._report import Report
 from .._report.evidence import NonFinite
@@ -45,7 +45,7 @@ class _Nesting(threading.local):
 _nesting = _Nesting()
 
 
-def _loss_alone(layout: Layout, outs: Sequence[Any]) -> dict[int, int]:
+def _loss_alone(layout: Layout, outs: Sequence[Any]) -> dict[int, Finiteness]:
     """The first array of a result is the loss, unless that is a Python number and the array belongs to `aux`."""
     if layout.count and layout.paths[0] in ("", "[0]") and is_inexact(outs[0]):
         return {0: FINITE}

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from jax.extend.core import Primitive
 
-from .._program import source
-from .._program.functions import Function, aliases, library_calls, plain_function
+from .._program import definitions, source
+from .._program.functions import Function, aliases, library_calls
 from .._program.sites import CUSTOM, Site
 from .operation import Key, Named, Operation, Trait
 
@@ -33,9 +33,9 @@ def register(key: Key, operation: Operation) -> None:
     elif isinstance(key, Named):
         family = _families.setdefault(key.name, {})
         family[key.package] = _merged(family.get(key.package), operation)
-    elif function := plain_function(key):
-        source.treat_as_library(function)
-        for alias in aliases(function):
+    elif functions := definitions.entry_points(key):
+        definitions.treat_as_library(key)
+        for alias in set().union(*map(aliases, functions)):
             _functions[alias] = _merged(_functions.get(alias), operation)
     else:
         raise TypeError(
@@ -100,7 +100,7 @@ def matches(site: Site, calls: Sequence[Function] | None = None) -> list[Match]:
         if operation := _of_function(function):
             found.append(Match(operation, function.name, is_outermost))
             is_outermost = False
-        elif not source.only_dispatches(function.file):
+        elif not source.only_dispatches(function.file) and not source.is_decorator(function):
             is_outermost = False
     return [*found, Match(of_primitive(site.name), site.name)]
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import inspect
 import itertools
 import os
 import sys
@@ -187,6 +188,14 @@ def rule_definition(eqn: core.JaxprEqn) -> tuple[str, int, str]:
     else:
         info = (eqn.params.get("bwd") or eqn.params["jvp_jaxpr_fun"]).debug_info
     return info.func_filename or "", info.func_lineno or 0, info.func_name
+
+
+def rules_of(fun: Any) -> list[Callable[..., Any]]:
+    """The functions that were given to a custom function's `defjvp`, `defjvps` or `defvjp`."""
+    rules = [getattr(fun, name, None) for name in ("jvp", "fwd", "bwd")]
+    if inspect.isfunction(jvp := rules[0]) and jvp.__code__.co_filename.startswith(_JAX):  # `defjvps` makes this one
+        rules += inspect.getclosurevars(jvp).nonlocals.get("jvps", ())
+    return [rule for rule in rules if callable(rule)]
 
 
 def raw_frames(traceback: Any) -> Iterator[tuple[Any, int]]:

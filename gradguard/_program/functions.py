@@ -9,10 +9,9 @@ JAX inlines as it traces them, such as `jnp.sqrt`, leave no mark. Those are litt
 """
 
 import functools
-import inspect
 import os
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from . import compat, source
@@ -28,16 +27,6 @@ class Function(NamedTuple):
 
     def is_from(self, package: str) -> bool:
         return f"{os.sep}{package}{os.sep}" in self.file
-
-
-def plain_function(fun: Callable[..., Any]) -> types.FunctionType | None:
-    """The Python function behind `jit`, `custom_jvp`, `functools.partial`, a method or a decorator, if there is one."""
-    fun = inspect.unwrap(fun)
-    if isinstance(fun, functools.partial):
-        return plain_function(fun.func)
-    if isinstance(fun, types.MethodType):
-        return plain_function(fun.__func__)
-    return fun if isinstance(fun, types.FunctionType) else None
 
 
 def aliases(fun: types.FunctionType) -> set[Function]:

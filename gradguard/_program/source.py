@@ -2,7 +2,6 @@
 
 import ast
 import functools
-import inspect
 import linecache
 import os
 import re
@@ -48,6 +47,7 @@ StackEntry = tuple[str, int, str]  # a file, a line of a function in it, and tha
 
 # For each registered function that would count as the user's: the functions that are a part of it.
 _library_functions: dict[types.CodeType, set[types.CodeType]] = {}
+_decorators: set[types.CodeType] = set()
 
 
 @functools.lru_cache(maxsize=4096)
@@ -136,8 +136,14 @@ def library_depth(stack: Sequence[StackEntry]) -> int:
                 continue
             # A function that was passed in, such as a vector field, is not a part, and keeps its own lines.
             if all(any(_is_in(stack[i], part) for part in parts) for i in users[:k]):
-                return users[k + 1]
+                callers = users[k + 1 :]
+                return next((i for i in callers if not is_decorator(stack[i])), callers[0])
     return users[0] if users else len(stack)
+
+
+def is_decorator(entry: StackEntry) -> bool:
+    """Whether a call is that of a wrapper around a registered function."""
+    return any(_is_in(entry, code) for code in list(_decorators))
 
 
 def _is_in(entry: StackEntry, code: types.CodeType) -> bool:
@@ -148,32 +154,10 @@ def _is_in(entry: StackEntry, code: types.CodeType) -> bool:
     return line == code.co_firstlineno or any(line == own for _, _, own in code.co_lines())
 
 
-def treat_as_library(function: types.FunctionType) -> None:
-    """Blame a function's callers, and not its own lines, even if it isn't installed as a package.
-
-    Its parts are the functions that it defines, and those of its own package that it calls by a global name.
-    """
-    if authorship(function.__code__.co_filename) == FRAMEWORK:
-        return
-    package = function.__module__.partition(".")[0]
-    seen: set[types.CodeType] = set()
-
-    def add(code: types.CodeType, namespace: dict[str, Any]) -> None:
-        if code in seen:
-            return
-        seen.add(code)
-        for nested in code.co_consts:
-            if isinstance(nested, types.CodeType):
-                add(nested, namespace)
-        modules = [namespace[name] for name in code.co_names if isinstance(namespace.get(name), types.ModuleType)]
-        for scope in [namespace, *map(vars, modules)]:
-            for named in filter(callable, map(scope.get, code.co_names)):
-                callee = inspect.unwrap(named)
-                if isinstance(callee, types.FunctionType) and callee.__module__.partition(".")[0] == package:
-                    add(callee.__code__, callee.__globals__)
-
-    add(function.__code__, function.__globals__)
-    _library_functions[function.__code__] = seen
+def treat_as_library(function: types.CodeType, parts: set[types.CodeType], decorators: set[types.CodeType]) -> None:
+    """Blame a function's callers, and not its own lines, even if it isn't installed as a package."""
+    _library_functions[function] = parts
+    _decorators.update(decorators)
 
 
 def innermost_code(traceback: Any) -> types.CodeType | None:

@@ -114,9 +114,14 @@ class FailingCall:
         """For a NaN that was made from an infinity which the user wrote or passed in."""
         return self._from_functions(operands, in_slope=False) or Explanation(_UNDEFINED)
 
-    def why_failed(self, operands: Sequence[Scalar], in_slope: bool) -> Explanation:
-        """For a value, or a slope, that isn't finite although the operands are."""
-        if specific := self._from_functions(operands, in_slope):
+    def why_failed(self, operands: Sequence[Scalar], in_slope: bool, in_derivative: bool) -> Explanation:
+        """For a value, or a slope, that isn't finite although the operands are.
+
+        Args:
+            in_slope: It is the slope of this equation that fails, and not its result.
+            in_derivative: The call's value doesn't depend on what fails. That holds for all of a derivative rule.
+        """
+        if specific := self._from_functions(operands, in_slope or in_derivative):
             return specific
         primitive = self._matches[-1]
         cause = self._cause_in(primitive, operands, in_slope) or _UNKNOWN

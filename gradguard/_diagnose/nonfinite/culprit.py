@@ -143,7 +143,7 @@ class _Blame:
         elif overflowed and differentiated is None:
             explanation = why_overflowed(hop.site, in_loop=bool(hop.iterations))
         else:
-            explanation = call.why_failed(operands, made.in_slope)
+            explanation = call.why_failed(operands, made.in_slope, in_derivative=not is_forward)
 
         cause = explanation.cause
         dtype = str(stop.tape.graph.avals[stop.slot].dtype) if isinstance(cause, _ops.Overflow) else None
@@ -253,7 +253,9 @@ def _operands(hop: Hop) -> Operands:
 
 
 def _is_on_tape(node: Node, tape: Tape) -> bool:
-    return any(node is maker for maker in tape.graph.producers.get(node.outs[0], ()))
+    """Whether a tape has an operation's operands. It holds one loop body, and only what the bad outputs need."""
+    is_in_graph = any(node is maker for maker in tape.graph.producers.get(node.outs[0], ()))
+    return is_in_graph and all(slot in tape.finiteness for slot in node.ins)
 
 
 def _with_operands(made: Made, stop: Stop, node: Node) -> Made:
