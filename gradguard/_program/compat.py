@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import inspect
 import itertools
 import os
 import sys

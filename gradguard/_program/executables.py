@@ -16,20 +16,15 @@ from typing import Any
 
 import jax
 import jax.core
-import numpy as np
-from jax.extend import core, linear_util
+from jax.extend import core
 
 from . import compat
-from .calls import is_traced, is_tracer, lower
-from .passive import is_key
+from .calls import is_traced, lower
+from .contents import ContentKeys
 from .sites import binders
 
 # One explanation needs about ten programs, and one more for each distinct loop. An executable can take tens of MB.
 MAX_PROGRAMS = 64
-# A constant inside a nested jaxpr is part of the executable. The cache must not keep a user's large array alive.
-MAX_CONSTANT_BYTES = 64 << 10
-# Parameters that only say how to differentiate. They are made anew by each trace.
-_FOR_DERIVATIVES = frozenset({"out_trees", "policy"})
 
 
 def shared_jit(fun: Callable[..., Any]) -> Callable[..., Any]:
@@ -61,6 +56,7 @@ def _prepare(fun: Callable[..., Any], tree: Any, leaves: list[Any]) -> Callable[
     # Newer JAX keeps the constants in the jaxpr. As plain inputs, they don't stay alive in the cache.
     info = jaxpr.debug_info.with_unknown_names()
     content = Content(core.Jaxpr([], binders(jaxpr), jaxpr.outvars, jaxpr.eqns, jaxpr.effects, info))
+    # A constant of a nested jaxpr is part of the executable, and the cache must not keep a user's large array alive.
     executable = _jitted(content) if content.holds_large_constant else _remembered(content)
     return lambda *leaves: result_trees[0].unflatten(executable(*consts, *leaves))
 
@@ -79,9 +75,9 @@ class Content:
     """A jaxpr that is equal to another if both compute the same from the same inputs and constants."""
 
     def __init__(self, jaxpr: core.Jaxpr) -> None:
-        self.jaxpr, self.holds_large_constant = jaxpr, False
-        self._nested: dict[int, Hashable] = {}  # a deep model calls the same jaxprs again and again
-        self._key = self._of_jaxpr(jaxpr)
+        keys = ContentKeys()
+        self.jaxpr, self._key = jaxpr, keys.of_jaxpr(jaxpr)
+        self.holds_large_constant = keys.met_large_constant
         self._hash = hash(self._key)
 
     def __hash__(self) -> int:
@@ -89,52 +85,3 @@ class Content:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Content) and self._key == other._key
-
-    def _of_jaxpr(self, jaxpr: core.Jaxpr) -> Hashable:
-        numbers = {var: i for i, var in enumerate(binders(jaxpr))}
-
-        def operand(atom: Any) -> Hashable:
-            if isinstance(atom, core.Literal):
-                return atom.aval, self._of_array(atom.val)
-            return numbers[atom]
-
-        equations = []
-        for eqn in jaxpr.eqns:
-            params = [
-                (name, self._of_param(value)) for name, value in eqn.params.items() if name not in _FOR_DERIVATIVES
-            ]
-            equations.append((eqn.primitive, tuple(params), tuple(map(operand, eqn.invars)), repr(eqn.ctx)))
-            for var in eqn.outvars:
-                numbers[var] = len(numbers)
-        inputs = tuple(var.aval for var in binders(jaxpr))
-        return inputs, tuple(equations), tuple(map(operand, jaxpr.outvars))
-
-    def _of_param(self, value: Any) -> Hashable:
-        if compat.is_jaxpr(value):
-            if id(value) not in self._nested:
-                jaxpr, consts = compat.opened(value)
-                self._nested[id(value)] = self._of_jaxpr(jaxpr), tuple(map(self._of_array, consts))
-            return self._nested[id(value)]
-        if isinstance(value, linear_util.WrappedFun):  # a derivative rule
-            return None
-        if isinstance(value, tuple | list):
-            return tuple(map(self._of_param, value))
-        if isinstance(value, float | complex | np.ndarray | np.generic | jax.Array):
-            return self._of_array(value)
-        try:
-            hash(value)
-        except TypeError:
-            return id(value)  # it stays alive, inside `self.jaxpr`
-        return type(value), value
-
-    def _of_array(self, value: Any) -> Hashable:
-        """Bytes tell 0.0 from -0.0, and make a NaN equal to itself."""
-        if is_tracer(value):  # left behind in a part that only a derivative would run, such as a solve's `matvec`
-            return jax.typeof(value)
-        if is_key(value):
-            return id(value)
-        if getattr(value, "nbytes", 0) > MAX_CONSTANT_BYTES or not getattr(value, "is_fully_addressable", True):
-            self.holds_large_constant = True
-            return id(value)
-        array = np.asarray(value)
-        return array.dtype, array.shape, array.tobytes()

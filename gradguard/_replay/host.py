@@ -22,6 +22,7 @@ from .._program.devices import current_device, devices_of
 # NumPy makes several passes on one core. For larger arrays, XLA's speed pays for its compilation.
 MAX_ENTRIES = 1 << 20
 
+_CHUNK = 1 << 15  # entries; several passes over this many stay in a core's cache
 _FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
 
 Kernel = Callable[..., Any]  # gets the operands and, by keyword, the parameters; None leaves the operation to XLA
@@ -44,12 +45,15 @@ def can_stand_in(values: Iterable[Any]) -> bool:
 
 def _has_subnormal(x: np.ndarray) -> bool:
     """With the sign shifted out, a float's bits order as its size does. Taking 1 away then wraps 0 to the very top."""
-    if x.size == 0:
-        return False
     unsigned = f"u{x.itemsize}"
-    sizes = np.atleast_1d(x).view(unsigned) << 1
-    sizes -= 1
-    return bool(sizes.min() < (np.finfo(x.dtype).tiny.view(unsigned) << 1) - 1)
+    bits = x.ravel(order="K").view(unsigned)
+    smallest_normal = (np.finfo(x.dtype).tiny.view(unsigned) << 1) - 1
+    for start in range(0, x.size, _CHUNK):
+        sizes = bits[start : start + _CHUNK] << 1
+        sizes -= 1
+        if sizes.min() < smallest_normal:
+            return True
+    return False
 
 
 def compute(eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[np.ndarray] | None:

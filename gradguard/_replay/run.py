@@ -1,7 +1,7 @@
 """A replay, run: either compiled as a whole, or one operation at a time.
 
 Compiled, it rounds as the user's `jit` does, but takes as long to compile. One operation at a time, a deep model costs
-no more to compile than one of its layers, and a patched replay compiles only what the patch adds.
+no more to compile than one of its layers, and a patched replay compiles and computes only what the patch changes.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,6 +18,7 @@ from .._program.finiteness import FINITE, INF, Finiteness, to_host, worst
 from .._program.graph import Graph
 from .._program.sites import CONTROL
 from .replay import Replay
+from .reuse import reusable_values
 from .tape import Plan, Tape
 
 # Up to this many operations, compiling takes about a second on a CPU. That is worth it to see what `jit` sees.
@@ -46,9 +47,10 @@ class Experiment:
 
         self._run = shared_jit(run) if compiled else run
 
-    def __call__(self, values: Sequence[Any]) -> list[Any]:
+    def __call__(self, values: Sequence[Any], tape: Tape | None = None) -> list[Any]:
+        """What a `tape` of the original has kept isn't computed again, unless the program is compiled as a whole."""
         if self._plan:
-            return self._plan.results(values)
+            return self._plan.results(values, reusable_values(tape, self._plan.graph, values) if tape else None)
         # Counting the original's iterations compiles one more program, and most runs end on their spare ones alone.
         outs, finished = self._run(self._program.allowance(0), *values)
         if not finished:
@@ -67,15 +69,15 @@ class Run:
 
     Args:
         compiled: By default, only a small program is.
-        original: For a replay that changes values, the unchanged one. If this one runs away, Runaway is raised.
+        original: For a replay that changes values, the unchanged run. If this one runs away, Runaway is raised.
 
     Attributes:
         allowed: The worst that each of the checked outputs may be.
         bad: The outputs that are worse than that.
     """
 
-    def __init__(self, replay: Replay, compiled: bool | None = None, original: Replay | None = None) -> None:
-        self.replay, self.original = replay, original or replay
+    def __init__(self, replay: Replay, compiled: bool | None = None, original: "Run | None" = None) -> None:
+        self.replay, self.original = replay, original
         self.compiled = is_quick_to_compile(replay) if compiled is None else compiled
         gradients = range(replay.output_count, len(replay.jaxpr.outvars))
         self.allowed: dict[int, Finiteness] = replay.subject.watched | dict.fromkeys(gradients, FINITE)
@@ -85,8 +87,8 @@ class Run:
 
     def _compute(self, wanted: list[int]) -> list[Any]:
         replay = self.replay
-        if self.original is not replay:  # it is mostly finite, and then nobody asks for its tape
-            return Experiment(replay.jaxpr, self.original, wanted, self.compiled)(replay.values)
+        if original := self.original:  # it is mostly finite, and then nobody asks for its tape
+            return Experiment(replay.jaxpr, original.replay, wanted, self.compiled)(replay.values, original._tape)
         if self.compiled:
 
             def whole(*values: Any) -> list[jax.Array]:

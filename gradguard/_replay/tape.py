@@ -77,10 +77,16 @@ class Plan:
         """The values that are there before any segment has run."""
         return {**self.graph.constants, **dict(zip(self.graph.inputs, inputs, strict=True))}
 
-    def results(self, inputs: Sequence[Any]) -> list[Any]:
-        """The wanted values alone, one operation at a time. Each other value is freed after its last use."""
-        known, nodes = self.given(inputs), self.nodes
+    def results(self, inputs: Sequence[Any], ready: Values | None = None) -> list[Any]:
+        """The wanted values alone, one operation at a time. Each other value is freed after its last use.
+
+        Args:
+            ready: Values that need not be computed.
+        """
+        known = self.given(inputs)
         use_numpy = host.can_stand_in(known.values())
+        known.update(ready or {})
+        nodes = self._nodes_needed_with(known)
         last_user: dict[int, Node | None] = {slot: node for node in nodes for slot in node.ins}
         last_user.update(dict.fromkeys(self.wanted))
         for node in nodes:
@@ -89,6 +95,14 @@ class Plan:
                 if last_user[slot] is node:
                     del known[slot]
         return [known[slot] for slot in self.wanted]
+
+    def _nodes_needed_with(self, known: Values) -> list[Node]:
+        missing, nodes = set(self.wanted) - known.keys(), []
+        for node in reversed(self.nodes):
+            if not missing.isdisjoint(node.outs):
+                nodes.append(node)
+                missing.update(slot for slot in node.ins if slot not in known)
+        return nodes[::-1]
 
     def run(self, index: int, known: Values, use_numpy: bool) -> Values:
         """All values that a segment makes."""

@@ -73,6 +73,13 @@ def test_a_subnormal_input_is_left_to_xla(value, allowed):
     assert host.can_stand_in([jax.random.key(0), 1, np.float32([1, value])]) == allowed
 
 
+def test_a_subnormal_is_seen_at_the_far_end_of_a_large_input():
+    large = np.ones((300, 1000), np.float32)
+    assert host.can_stand_in([large.T])
+    large[-1, -1] = TINY / 2
+    assert not host.can_stand_in([large.T])
+
+
 def test_an_underflow_in_a_large_program_is_found():
     def loss(x):
         for _ in range(400):

@@ -95,7 +95,7 @@ def _flattened(interpreter: Interpreter, site: Site, operands: list[Any]) -> lis
 def changed_run(run: Run, changed: Replay) -> Run | None:
     """A run of a changed replay, or None if it had to be cut short."""
     try:
-        return Run(changed, run.compiled, run.original)
+        return Run(changed, run.compiled, run.original or run)
     except Runaway:
         return None
 
