@@ -146,8 +146,13 @@ class Site:
         return (self.frames[0].file, self.frames[0].line) if self.frames else None
 
     @property
+    def written_as(self) -> str | None:
+        """The operator or the function as the user's line spells it, if its source can be read."""
+        return source.written_as(self.frames[0]) if self.frames else None
+
+    @property
     def operation(self) -> str:
-        return (source.written_as(self.frames[0]) if self.frames else None) or self.name
+        return self.written_as or self.name
 
     @cached_property
     def transforms(self) -> list[str]:

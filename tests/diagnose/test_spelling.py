@@ -55,3 +55,10 @@ def test_a_where_and_a_softmax_under_other_names():
 
     assert "masked_by" in gg.explain(masked)(BAD).findings[0].details
     assert "gg.safe_softmax here" in gg.explain(attention)(GOOD).findings[0].fix
+
+
+def test_without_source_text_a_slope_is_named_after_its_own_operation():
+    scope = {"jnp": jnp}
+    exec("def loss(x):\n    return jnp.sqrt(x).sum()", scope)
+    finding = gg.explain(scope["loss"])(BAD).findings[0]
+    assert finding.operation == "sqrt" and "sqrt got 0.0" in finding.cause

@@ -117,7 +117,7 @@ class _Blame:
         node = differentiated or stop.node
 
         made = Made(
-            place=surroundings.full_place(replay, stop),
+            place=surroundings.full_place(replay, stop, node),
             phase=Phase.FORWARD if is_forward else Phase.BACKWARD,
             primitive=node.name,
             cause="",

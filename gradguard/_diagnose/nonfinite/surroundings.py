@@ -23,11 +23,13 @@ from .walk import Stop
 MIN_LAYERED_LEAVES = 8  # with fewer parameters, the line alone says which layer it is
 
 
-def full_place(replay: Replay, stop: Stop) -> Place:
+def full_place(replay: Replay, stop: Stop, guilty: Node) -> Place:
+    """The place of `stop`, named after the `guilty` operation, in whose derivative it may be."""
     hop = stop.hop
     lanes, shard = _lanes(replay, hop.site, stop.tape.graph.avals[stop.slot].shape, hop.element)
     return place_of(
         hop.site,
+        operation=hop.site.written_as or guilty.name,
         iterations=hop.iterations,
         lanes=lanes,
         shard=shard or _placed_shard(replay, stop),
