@@ -208,6 +208,29 @@ def test_rules_and_decorators_are_a_part_of_their_function(make):
     assert blames(below) and "It is below ground." in below.cause and below.fix.startswith("Dig.")
 
 
+@pytest.mark.parametrize("make", [with_jvp, with_vjp, with_a_decorator])
+@pytest.mark.parametrize("is_differentiated", [False, True], ids=["loss", "step"])
+@pytest.mark.parametrize(
+    ("root", "helps"),
+    [(gg.safe_sqrt, True), (jnp.sqrt, False), (lambda x: jnp.where(x > 0, jnp.sqrt(x), 0), False)],
+    ids=["safe", "same", "masked"],
+)
+def test_a_remedy_is_judged_by_its_own_slope(make, is_differentiated, root, helps):
+    speed = make()
+    register(speed, remedy=Remedy("tanks.other_speed", {lax.sqrt_p: lambda x, **params: root(x)}))
+
+    def loss(x):
+        return speed(x).sum()
+
+    def step(x):
+        return x - jax.grad(loss)(x)
+
+    with pytest.raises(gg.GradientError) as caught:
+        gg.checked(step)(BAD) if is_differentiated else gg.checked_grad(loss)(BAD)
+    (finding,) = caught.value.report.findings
+    assert ("tanks.other_speed" in finding.fix) == helps
+
+
 def test_a_rule_that_fails_on_its_own_gets_the_singular_cause():
     @jax.custom_jvp
     def doubled(x):

@@ -20,6 +20,7 @@ __all__ = [
     "called",
     "for_gradient",
     "has_trait",
+    "is_built_in",
     "matches",
     "of_callee",
     "of_primitive",
@@ -27,7 +28,12 @@ __all__ = [
     "suspicion",
 ]
 
-for _table in (primitives, jax_functions, libraries):
-    for _keys, _operation in _table.ENTRIES:
-        for _key in _keys:
-            register(_key, _operation)
+_BUILT_IN = [*primitives.ENTRIES, *jax_functions.ENTRIES, *libraries.ENTRIES]
+
+for _keys, _operation in _BUILT_IN:
+    for _key in _keys:
+        register(_key, _operation)
+
+
+def is_built_in(remedy: Remedy) -> bool:
+    return any(operation.remedy is remedy for _, operation in _BUILT_IN)

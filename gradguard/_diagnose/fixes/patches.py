@@ -3,7 +3,7 @@
 A remedy is best put in before the program is differentiated, so that the derivative is the safe function's own. That
 can't be done for a line that is already differentiated, as in a whole train step, or that a custom rule hides. There
 the finished program is changed instead: the steps of the derivative get slope 0 where they were singular, which is the
-safe primitives' convention.
+safe primitives' convention. A library's remedy need not follow it, so its own slope is tried first.
 """
 
 from collections.abc import Sequence
@@ -34,8 +34,13 @@ class Patches:
     before: Sequence[Choose] = ()
     after: Sequence[Choose] = ()
 
-    def with_remedy(self, expression: Frame, remedy: Remedy, in_slope: bool) -> "Patches":
-        """These, and a remedy at every call of an expression, as if the user had edited it."""
+    def with_remedy(self, expression: Frame, remedy: Remedy, in_slope: bool, may_flatten: bool) -> "Patches":
+        """These, and a remedy at every call of an expression, as if the user had edited it.
+
+        Args:
+            in_slope: It is the expression's slope that fails, and not its value.
+            may_flatten: The remedy's slope is known to be finite there.
+        """
         here = [site for site in all_sites(self.subject.traced.jaxpr) if expression_of(site) == expression]
         targets = [site for site in here if site.eqn.primitive in remedy.replacements]
         is_hidden = any(outer.name in SEALED for site in targets for outer in site.lineage)
@@ -57,7 +62,7 @@ class Patches:
 
         if targets and not is_hidden and not is_differentiated:
             return Patches(self.subject, [*self.before, replace], self.after)
-        return Patches(self.subject, self.before, [*self.after, replace_or_flatten])
+        return Patches(self.subject, self.before, [*self.after, replace_or_flatten if may_flatten else replace])
 
     def replay_like(self, run: Run) -> Replay:
         """With the gradient, if there is one. It is left out if `run` did without it, and it takes much memory."""

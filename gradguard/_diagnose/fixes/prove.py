@@ -6,10 +6,14 @@ proof of its own, with both remedies in place.
 """
 
 from collections.abc import Callable
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from ..._ops import Overflow
+from ..._ops import Overflow, Remedy, is_built_in
+from ..._program.graph import is_inexact
 from ..._replay.replay import expression_of
 from ..._replay.run import Run
 from ..._report import Frame
@@ -34,7 +38,8 @@ def prove(run: Run, culprit: Culprit, update: Update, add: Callable[[NonFinite],
         explanation, expression = culprit.explanation, culprit.expression
         if explanation and explanation.remedy and expression:
             in_slope = isinstance(culprit.evidence.origin, Made) and culprit.evidence.origin.in_slope
-            patches = patches.with_remedy(expression, explanation.remedy, in_slope)
+            may_flatten = is_built_in(explanation.remedy) or _has_finite_slope(explanation.remedy, culprit)
+            patches = patches.with_remedy(expression, explanation.remedy, in_slope, may_flatten)
             fixed.append(expression)
             after = changed_run(run, patches.replay_like(run))
             if after and after.bad and len(fixed) < MAX_FAULTS:
@@ -52,6 +57,24 @@ def prove(run: Run, culprit: Culprit, update: Update, add: Callable[[NonFinite],
             return
         run, culprit = after, second.updated(standing=Standing.BEHIND_ANOTHER)
         update = add(culprit.evidence)
+
+
+def _has_finite_slope(remedy: Remedy, culprit: Culprit) -> bool:
+    """Whether a remedy's slope is seen to be finite at the failing entry. Only an elementwise operation has one."""
+    origin, site = culprit.evidence.origin, culprit.site
+    if site is None or not isinstance(origin, Made) or origin.operands is None:
+        return False
+    eqn = site.eqn
+    avals: list[Any] = [var.aval for var in eqn.invars]
+    operands = [jnp.asarray(value, aval.dtype) for value, aval in zip(origin.operands.values, avals)]
+
+    def replaced(*operands: jax.Array) -> jax.Array:
+        result = remedy.replacements[eqn.primitive](*operands, **eqn.params)
+        return eqn.primitive.bind(*operands, **eqn.params) if result is NotImplemented else result
+
+    result, pull_back = jax.vjp(replaced, *operands)
+    slopes = pull_back(jnp.ones_like(result))
+    return all(jnp.isfinite(slope).all() for slope, operand in zip(slopes, operands) if is_inexact(operand))
 
 
 def _spares_the_value(run: Run, culprit: Culprit) -> bool:
