@@ -12,6 +12,7 @@ from jax import lax
 import gradguard as gg
 from gradguard._program import compat
 from gradguard._replay import host
+from gradguard._replay.run import MAX_COMPILED
 
 TINY = float(np.finfo(np.float32).tiny)
 EDGES = st.sampled_from([0.0, -0.0, 1.0, -1.0, TINY, 1.5 * TINY, 2.0**-100, 2.0**127, np.inf, -np.inf, np.nan])
@@ -81,10 +82,13 @@ def test_a_subnormal_is_seen_at_the_far_end_of_a_large_input():
 
 
 def test_an_underflow_in_a_large_program_is_found():
-    def loss(x):
-        for _ in range(400):
-            x = x * 0.8
+    steps = MAX_COMPILED + 1
+
+    def loss(x, rate):  # as a constant, the rate might be folded into one factor
+        for _ in range(steps):
+            x = x * rate
         return jnp.sum(jnp.log(x))
 
-    finding = gg.explain(loss)(np.float32([1e3, 1])).findings[0]
+    rate = np.float32((TINY / 2) ** (1 / steps))
+    finding = gg.explain(loss)(np.float32([1e3, 1]), rate).findings[0]
     assert (finding.operation, finding.details["element"], finding.details["operands"]) == ("jnp.log", [1], [0.0])
