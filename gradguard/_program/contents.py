@@ -34,6 +34,7 @@ class ContentKeys:
     def __init__(self) -> None:
         self.met_large_constant = False
         self._nested: dict[int, Hashable] = {}  # a deep model calls the same jaxprs again and again
+        self._contexts: dict[int, str] = {}  # and most of its equations share one context
 
     def of_jaxpr(self, jaxpr: core.Jaxpr) -> Hashable:
         numbers = {var: i for i, var in enumerate(binders(jaxpr))}
@@ -54,9 +55,13 @@ class ContentKeys:
     def of_operation(self, eqn: core.JaxprEqn) -> Hashable:
         """For an equation apart from its operands."""
         params = [(name, self._of_param(value)) for name, value in eqn.params.items() if name not in _FOR_DERIVATIVES]
-        return eqn.primitive, tuple(params), repr(eqn.ctx)
+        if id(eqn.ctx) not in self._contexts:
+            self._contexts[id(eqn.ctx)] = repr(eqn.ctx)
+        return eqn.primitive, tuple(params), self._contexts[id(eqn.ctx)]
 
     def _of_param(self, value: Any) -> Hashable:
+        if value is None or isinstance(value, int | str):  # most are, and the tests below are slower
+            return type(value), value
         if compat.is_jaxpr(value):
             if id(value) not in self._nested:
                 jaxpr, consts = compat.opened(value)
