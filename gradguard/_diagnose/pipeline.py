@@ -8,6 +8,7 @@ from .._program.deadline import begin_stage
 from .._program.subject import Subject
 from .._replay.replay import Replay
 from .._replay.run import Run
+from .._replay.wide import Wide
 from .._report import Finding
 from .._report.evidence import Symptom
 from .._report.messages import describe
@@ -20,6 +21,7 @@ from .flow.measure import Flow
 from .nonfinite.culprit import locate
 from .nonfinite.reproduce import leaves_spoiled_by, look_for_fault, reproduce, symptom_of
 from .outline import outline
+from .roots import with_root
 from .scale import scale_problems
 from .scale.cancelled import Cancellation
 from .scale.leaves import Leaves
@@ -119,6 +121,10 @@ def _explain_nonfinite(run: Run, stages: Stages, options: Options, seen: Symptom
         with stages.attempt(Stage.OUTLINING):
             path = {(step.frame.file, step.frame.line) for step in culprit.evidence.path}
             stages.report.graph = outline(run.replay.graph, (expression.file, expression.line), path)
+    wide = Wide(run)
+    with stages.attempt(Stage.ROOT):
+        culprit = with_root(run, culprit, wide)
+        update(culprit.evidence)
     with stages.attempt(Stage.PROVING):
         prove(run, culprit, update, stages.add)
 

@@ -28,6 +28,7 @@ class Stage(Word):
     LOCATING = "locating the fault"
     SPOILED_LEAVES = "finding the gradients that it spoils"
     OUTLINING = "outlining the program"
+    ROOT = "looking for what lies behind the fault"
     PROVING = "proving a fix"
     VERIFYING = "verifying the gradient"
     MEASURING = "measuring the gradient's flow"

@@ -17,7 +17,8 @@ from ..._program.graph import is_inexact
 from ..._replay.replay import expression_of
 from ..._replay.run import Run
 from ..._report import Frame
-from ..._report.evidence import Made, NonFinite, Proof, Standing
+from ..._report.evidence import Made, NonFinite, Standing
+from ..._report.evidence.proof import Proof
 from ..._report.kinds import Phase
 from ..nonfinite.culprit import Culprit, locate
 from ..nonfinite.reproduce import NotReproduced

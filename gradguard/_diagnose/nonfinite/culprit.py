@@ -39,6 +39,7 @@ class Culprit(NamedTuple):
     evidence: NonFinite
     site: Site | None = None
     explanation: Explanation | None = None
+    root_site: Site | None = None
 
     @property
     def expression(self) -> Frame | None:

@@ -1,0 +1,106 @@
+"""A step run again in 64 bits, at its own inputs or at others nearby.
+
+It runs one operation at a time, so that no fusion rounds it, and on the host where it can: it takes twice the memory
+of the step, and accelerators are slow at 64 bits or lack them.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from .._program.bounded import Runaway
+from .._program.calls import lower
+from .._program.deadline import spanned_devices
+from .._program.devices import current_device, host_device
+from .._program.finiteness import to_host, worst
+from .._program.graph import is_inexact
+from .._program.kernels import KERNELS
+from .._program.sites import all_sites
+from .._program.widen import wide_dtype, widened
+from .meshes import FlatFunction
+from .run import Experiment, Run
+
+Outputs = dict[int, np.ndarray]  # by their position in the replay, like `Run.allowed`
+
+
+class Wide:
+    """The program of a run, widened. Nothing is traced or computed until it is asked for.
+
+    Args:
+        rewrite: Turns the program into another with the same inputs and outputs, before it is widened.
+    """
+
+    def __init__(self, run: Run, rewrite: Callable[[core.Jaxpr], FlatFunction] | None = None) -> None:
+        self.run, self._rewrite = run, rewrite
+
+    @property
+    def is_possible(self) -> bool:
+        """It needs whole arrays, and of those that lie in several processes, this one has only a part."""
+        return not spanned_devices(self.run.replay.values)
+
+    @cached_property
+    def inputs(self) -> list[Any]:
+        """The step's own. The floating-point ones are NumPy arrays of 64 bits."""
+        with self._context():
+            return [_on_host(value) for value in self.run.replay.values]
+
+    @cached_property
+    def outputs(self) -> Outputs | None:
+        """Those at the step's own inputs, or None if they can't be had."""
+        return self.at(self.inputs) if self.is_possible else None
+
+    @property
+    def is_healthy(self) -> bool:
+        """Whether the step has no NaN or inf in 64 bits. Its fault is then one of rounding or of range."""
+        return self.outputs is not None and self.are_healthy(self.outputs)
+
+    def are_healthy(self, outputs: Outputs) -> bool:
+        with self._context():
+            return all(worst(outputs[i]) <= allowed for i, allowed in self.run.allowed.items())
+
+    def at(self, inputs: Sequence[Any]) -> Outputs | None:
+        """The outputs at other inputs, or None if a loop then doesn't end."""
+        experiment, constants = self._program
+        with self._context():
+            try:
+                return dict(zip(self.run.allowed, map(to_host, experiment([*constants, *inputs]))))
+            except Runaway:
+                return None
+
+    @cached_property
+    def _program(self) -> tuple[Experiment, list[Any]]:
+        replay = self.run.replay
+        jaxpr, constants = replay.jaxpr, []
+        if self._rewrite:
+            jaxpr, constants = lower(self._rewrite(jaxpr), replay.input_shapes)
+        shapes = [jax.ShapeDtypeStruct(shape.shape, wide_dtype(shape.dtype)) for shape in replay.input_shapes]
+        has_while = any(site.name == "while" for site in all_sites(jaxpr))
+        if has_while:
+            _ = replay.iterations  # counted now, while the step's own types are in force
+        with self._context():
+            wide_jaxpr, constants = lower(lambda *values: widened(jaxpr)(*constants, *values), shapes)
+            # A bounded loop that isn't compiled as a whole would be compiled again at every call.
+            experiment = Experiment(wide_jaxpr, replay, list(self.run.allowed), compiled=has_while)
+            return experiment, [_on_host(constant) for constant in constants]
+
+    @cached_property
+    def _device(self) -> Any:
+        has_kernels = any(site.name in KERNELS for site in all_sites(self.run.replay.jaxpr))
+        return current_device() if has_kernels else host_device() or current_device()
+
+    @contextlib.contextmanager
+    def _context(self) -> Iterator[None]:
+        with jax.default_device(self._device), jax.enable_x64(True):
+            yield
+
+
+def _on_host(value: Any) -> Any:
+    if jax.dtypes.issubdtype(jax.typeof(value).dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(to_host(jax.random.key_data(value)), impl=jax.random.key_impl(value))
+    array = np.asarray(value)
+    return array.astype(wide_dtype(array.dtype)) if is_inexact(array) else array

@@ -1,0 +1,87 @@
+"""What a diagnosis has established, as typed data. `messages/` turns each of these into a `Finding`.
+
+A diagnosis composes no sentence. For `jnp.sqrt(x)` at 0 it hands over, roughly:
+
+    NonFinite(Symptom("Inf", leaves=["x"]), Made(Place("jnp.sqrt", frames), Phase.BACKWARD, "sqrt", ...))
+
+Sentences that belong to one operation, such as why a logarithm fails, come from its entry in `_ops`, and pass through
+here as text. Nothing in this package refers to a jaxpr, so evidence can be copied and pickled with its report.
+"""
+
+from .checks import Clamped, FailedCheck
+from .nonfinite import (
+    CameIn,
+    Conversion,
+    Made,
+    NonFinite,
+    Operands,
+    PathStep,
+    ReturnedConstant,
+    Spread,
+    Standing,
+    Symptom,
+)
+from .place import Element, Place, Range, Scalar
+from .scale import Cancelled, Float16Overflow, Float16Underflow, LargeGradient, Saturated, Trend
+from .unlocated import Flagged, NanInput, NotLocated, SeenNonFinite, Unfinished
+from .wrong import Mistake, NotConfirmed, Pattern, Slopes, WrongGradient, WrongRule, WrongSolve
+from .zero import ZeroGradient, ZeroReason
+
+__all__ = [
+    "CameIn",
+    "Cancelled",
+    "Clamped",
+    "Conversion",
+    "Element",
+    "Evidence",
+    "FailedCheck",
+    "Flagged",
+    "Float16Overflow",
+    "Float16Underflow",
+    "LargeGradient",
+    "Made",
+    "Mistake",
+    "NanInput",
+    "NonFinite",
+    "NotConfirmed",
+    "NotLocated",
+    "Operands",
+    "PathStep",
+    "Pattern",
+    "Place",
+    "Range",
+    "ReturnedConstant",
+    "Saturated",
+    "Scalar",
+    "SeenNonFinite",
+    "Slopes",
+    "Spread",
+    "Standing",
+    "Symptom",
+    "Trend",
+    "Unfinished",
+    "WrongGradient",
+    "WrongRule",
+    "WrongSolve",
+    "ZeroGradient",
+    "ZeroReason",
+]
+
+Evidence = (
+    NonFinite
+    | ZeroGradient
+    | Trend
+    | Saturated
+    | LargeGradient
+    | Float16Underflow
+    | Float16Overflow
+    | Cancelled
+    | WrongGradient
+    | NotConfirmed
+    | FailedCheck
+    | Clamped
+    | Flagged
+    | SeenNonFinite
+    | NotLocated
+    | Unfinished
+)

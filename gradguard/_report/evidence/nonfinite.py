@@ -1,0 +1,156 @@
+"""NaN and inf."""
+
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ..kinds import Phase
+from ..model import Frame
+from .place import Element, Place, Scalar
+from .proof import Proof
+from .roots import Root
+
+
+@dataclass(frozen=True)
+class Symptom:
+    """What the results of a step show.
+
+    Attributes:
+        value: "NaN", "Inf", or "NaN or Inf" if only the device's flags are known.
+        outputs: The names of those that aren't finite. `leaves` has the same for gradients.
+        entries: How many entries of those arrays aren't finite, and how many they have in all.
+    """
+
+    value: str
+    outputs: Sequence[str] = ()
+    leaves: Sequence[str] = ()
+    loss: float | None = None
+    entries: tuple[int, int] | None = None
+
+
+class Spread(NamedTuple):
+    """How many of an array's entries aren't finite, and whether those are just the diagonal of a matrix."""
+
+    bad: int
+    size: int
+    is_diagonal: bool
+
+
+class Operands(NamedTuple):
+    """What an elementwise operation got at one entry. `symbol` is the sign between two operands, if it has one."""
+
+    values: Sequence[Scalar]
+    symbol: str | None = None
+
+
+class Conversion(NamedTuple):
+    """The later operation at which an infinity became NaN. `frame` is None if that is on the culprit's own line."""
+
+    operation: str
+    operands: Operands
+    is_backward: bool
+    frame: Frame | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Made:
+    """An operation made the value.
+
+    Attributes:
+        cause: Why, as a sentence without its full stop.
+        overflowed: The dtype that was too small, if that is the cause.
+        in_slope: The operation's own result is fine, and its derivative is not.
+        operands: What it got at `element`, if it is elementwise. `spread` then describes its result.
+        largest_operands: Otherwise, the largest magnitude in each operand. They are told only if `tell_largest`.
+        step: The elementary operation that gave `value`. In a slope, that is a part of the derivative's formula.
+        stopped_solver: The call whose loop ended early because it tested this NaN.
+        masked_by: The `where` that keeps the value out of the loss.
+        infinite_input: The name and entry of the argument that brought in the infinity, if this turned one into NaN.
+        arrays: The whole operands, if they are small.
+    """
+
+    place: Place
+    phase: Phase
+    primitive: str
+    cause: str
+    element: Element
+    value: Scalar
+    step: Operands
+    overflowed: str | None = None
+    in_slope: bool = False
+    operands: Operands | None = None
+    spread: Spread | None = None
+    largest_operands: Sequence[Scalar] = ()
+    tell_largest: bool = False
+    conversion: Conversion | None = None
+    stopped_solver: str | None = None
+    masked_by: Frame | None = None
+    infinite_input: tuple[str, Element] | None = None
+    arrays: Sequence[np.ndarray] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class CameIn:
+    """The value was in an argument. `first_use` is the first of the user's operations that computes with it."""
+
+    name: str
+    is_parameter: bool
+    element: Element
+    value: Scalar
+    spread: Spread
+    shard: Mapping[str, int]
+    first_use: Place | None
+    masked_by: Frame | None
+
+
+@dataclass(frozen=True)
+class ReturnedConstant:
+    """The function returns a non-finite constant, which no operation has touched."""
+
+
+class PathStep(NamedTuple):
+    """A line that the value passed on its way to the output."""
+
+    frame: Frame
+    phase: Phase
+    iterations: Sequence[int]
+    element: Element
+    value: Scalar
+
+
+class Standing(enum.Enum):
+    """How a fault relates to the others in its report."""
+
+    FIRST = enum.auto()
+    BEHIND_ANOTHER = enum.auto()  # it shows once an earlier one is fixed
+    REPAIRED = enum.auto()  # by `stabilize`
+    NOT_REPAIRABLE = enum.auto()
+
+
+@dataclass(frozen=True)
+class NonFinite:
+    """A NaN or an infinity, traced to its origin.
+
+    Attributes:
+        advice: What the operation's entry recommends.
+        has_remedy: Whether the entry also has a remedy, which is offered only with a `proof`.
+        root: The earlier operation that made the culprit's operand bad.
+        proof_was_tried: Whether the search for a fix has ended.
+        was_given: The value was passed in or written down, and not computed.
+        may_be_inherited: It came in with state that an earlier failing step may have left behind.
+    """
+
+    symptom: Symptom
+    origin: Made | CameIn | ReturnedConstant
+    path: Sequence[PathStep] = ()
+    advice: str = ""
+    has_remedy: bool = False
+    proof: Proof | None = None
+    proof_was_tried: bool = False
+    was_given: bool = False
+    may_be_inherited: bool = False
+    standing: Standing = Standing.FIRST
+    root: Root | None = None

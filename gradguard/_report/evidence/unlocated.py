@@ -1,0 +1,52 @@
+"""What is known without a diagnosis, or after one that didn't finish."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ..kinds import Kind
+from .nonfinite import Symptom
+from .place import Element
+
+
+@dataclass(frozen=True)
+class Flagged:
+    """The device raised a flag of this kind for some leaves. `norms` are given for those that passed a bound."""
+
+    kind: Kind
+    leaves: Sequence[str] = ()
+    norms: Sequence[float] = ()
+
+
+@dataclass(frozen=True)
+class SeenNonFinite:
+    """A NaN or an infinity that has been seen, but not traced."""
+
+    symptom: Symptom
+    shard: Mapping[str, int] = field(default_factory=dict)
+
+
+class NanInput(NamedTuple):
+    """An argument that holds a NaN, which the device can tell without a replay."""
+
+    name: str
+    element: Element
+    shard: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class NotLocated:
+    """What was seen, and the `reason` that no more can be said."""
+
+    seen: Flagged | SeenNonFinite
+    reason: str
+    nan_input: NanInput | None = None
+
+
+@dataclass(frozen=True)
+class Unfinished:
+    """A stage of the diagnosis failed, or ran out of time. Unless `finite_is_known`, a NaN may have been missed."""
+
+    stage: str
+    reason: str
+    finite_is_known: bool
