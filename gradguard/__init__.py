@@ -12,6 +12,7 @@ from ._api.import_hook import after_import as _after_import
 # gradguard needs `jax.extend`, which imports part of Pallas, which adds two options to the key of JAX's caches. If
 # that first happened while a jitted step was being traced, the step's next call would miss the cache and compile again.
 _after_import("jax", lambda: importlib.import_module("jax.extend"))
+_after_import("jax", lambda: importlib.import_module("._program.retracing", __name__))  # it adds one more
 
 if TYPE_CHECKING:
     from ._api.checking import *  # noqa: F403

@@ -103,7 +103,7 @@ class _Function:
             name: jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x, float)), given[name]) for name in self.wrt
         }
         call = Call(lambda **inputs: jnp.asarray(check_loss(self.fun(**inputs), False)), (), {**given, **moving})
-        traced = call.trace()
+        traced = call.trace_to_diagnose()
         mine = lambda name: any(name == root or name.startswith((root + "[", root + ".")) for root in self.wrt)
         return Subject(traced, wrt=[traced.closed + i for i, name in enumerate(call.names) if mine(name)])
 

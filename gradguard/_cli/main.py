@@ -1,4 +1,4 @@
-"""`gradguard run`, `gradguard show` and `gradguard demo`."""
+"""`gradguard run`, `gradguard fix`, `gradguard show` and `gradguard demo`."""
 
 import argparse
 import sys
@@ -35,6 +35,11 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--keep-going", action="store_true", help="report faults without stopping the script")
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
     run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
+
+    fix = commands.add_parser("fix", parents=[saving], help="run a script, and print the proven fix for its fault")
+    fix.add_argument("--write", action="store_true", help="also apply the fix to the files")
+    fix.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
+    fix.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments, or a JSON report")
 
     show = commands.add_parser("show", parents=[saving], help="print a capture or a JSON report")
     show.add_argument("file", type=Path)
@@ -83,11 +88,15 @@ def _show(options: argparse.Namespace) -> None:
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = _parser()
     options = parser.parse_args(arguments)
+    if options.command in ("run", "fix") and not options.script and not options.module:
+        parser.error(f"{options.command} needs a script, or -m and a module")
+    if options.command == "fix":
+        from .fix import fix
+
+        return fix(options, lambda report: save(report, options))
     if options.command == "run":
         from .run import run
 
-        if not options.script and not options.module:
-            parser.error("run needs a script, or -m and a module")
         return run(options, lambda report: save(report, options))
     if options.command == "demo":
         from .demo import demo

@@ -33,7 +33,7 @@ def _debug(report: Report) -> None:
         pdb.post_mortem(error.__traceback__ and error.__traceback__.tb_next)
 
 
-class _Faults:
+class Faults:
     """Prints and saves each fault of a script, and stops it unless it is to keep going."""
 
     def __init__(self, keep_going: bool, save: Callable[[Report], None]) -> None:
@@ -61,13 +61,17 @@ class _Faults:
         return bool(self.reports) and (isinstance(error, GradientError) or "GradientError" in str(error))
 
 
-def run(options: argparse.Namespace, save: Callable[[Report], None]) -> None:
+def starter(options: argparse.Namespace) -> Callable[[], None]:
+    """A function that runs the script or the module of a command line."""
     if options.module:
-        start = launch.module(options.module[0], [*options.module[1:], *options.script])
-    else:
-        script, *arguments = options.script[options.script[0] == "--" :]
-        start = launch.script(script, arguments)
-    faults, patches = _Faults(options.keep_going, save), contextlib.ExitStack()
+        return launch.module(options.module[0], [*options.module[1:], *options.script])
+    script, *arguments = options.script[options.script[0] == "--" :]
+    return launch.script(script, arguments)
+
+
+def run(options: argparse.Namespace, save: Callable[[Report], None]) -> None:
+    start = starter(options)
+    faults, patches = Faults(options.keep_going, save), contextlib.ExitStack()
     status, succeeded = None, False
 
     # Registered before any handler of the script's, so it runs after those, and after the script's threads have ended.

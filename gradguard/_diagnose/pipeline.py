@@ -126,7 +126,7 @@ def _explain_nonfinite(run: Run, stages: Stages, options: Options, seen: Symptom
         culprit = with_root(run, culprit, wide)
         update(culprit.evidence)
     with stages.attempt(Stage.PROVING):
-        prove(run, culprit, update, stages.add)
+        prove(run, culprit, wide, update, stages.add)
 
 
 def _explain_flow(run: Run, stages: Stages, options: Options) -> None:

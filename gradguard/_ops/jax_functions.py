@@ -131,4 +131,9 @@ _WITH_TRAIT: Entries = [
     ),
 ]
 
-ENTRIES: Entries = [*_SINGULAR, *_INFINITIES, *_ZERO_GRADIENTS, *_WITH_TRAIT]
+_OPTIONS: Entries = [
+    # Each squaring doubles the norm that it can take, and costs a product of matrices.
+    (_in_jax("expm"), Operation(options=[("max_squarings", 32), ("max_squarings", 64)])),
+]
+
+ENTRIES: Entries = [*_SINGULAR, *_OPTIONS, *_INFINITIES, *_ZERO_GRADIENTS, *_WITH_TRAIT]

@@ -126,6 +126,7 @@ class Operation:
         infinity: Why it returns an infinity or a NaN on purpose, as a sign that it has no answer.
         overflows: From the operands at the failing entry and the result: whether that is merely too large.
         remedy: What to use instead.
+        options: Keywords of a function that may cure it, with the values to try. None changes a finite result.
         repair: What `stabilize` differentiates in its place, because its slope is undefined and not just infinite.
         strong_zero: What `stabilize` runs in its place inside a derivative, so that 0 times anything is 0.
         flat: Why it can pass back no gradient at all.
@@ -143,6 +144,7 @@ class Operation:
     infinity: Cause | None = None
     overflows: Callable[[Sequence[Scalar], Scalar], bool] | None = None
     remedy: Remedy | None = None
+    options: Sequence[tuple[str, Any]] = ()
     repair: Replacement | None = None
     strong_zero: Replacement | None = None
     flat: ZeroReason | None = None

@@ -18,6 +18,7 @@ from jax.extend import core
 from . import compat, flax_nnx, trees
 from .closure import Closure, constant_names
 from .concrete import with_known_values
+from .detached import Adopt
 
 Arguments = tuple[Sequence[Any], dict[str, Any]]
 
@@ -234,6 +235,10 @@ class Call:
 
         return self._trace(with_known_values(with_numpy, known), layout)
 
+    def trace_to_diagnose(self) -> "Traced":
+        """`trace_anyhow`, with a result that keeps this call, and so can be traced `again`."""
+        return dataclasses.replace(self.trace_anyhow(), again=lambda traced, adopt: self.trace_anyhow())
+
     @property
     def _inputs(self) -> list[Any]:
         return [*self.closed, *self.arrays]
@@ -352,13 +357,19 @@ class Layout:
 
 @dataclass(frozen=True)
 class Traced:
-    """A traced call. Its inputs are the `closed` arrays that the function closed over, then the argument arrays."""
+    """A traced call. Its inputs are the `closed` arrays that the function closed over, then the argument arrays.
+
+    Attributes:
+        again: Traces the function once more, on the values of the `Traced` that it is given. The new inputs end with
+            the old ones that can be differentiated.
+    """
 
     jaxpr: core.Jaxpr
     values: list[Any]
     names: list[str | None]
     closed: int
     layout: Layout
+    again: "Callable[[Traced, Adopt], Traced] | None" = None
 
     def on(self, values: Sequence[Any]) -> "Traced":
         return dataclasses.replace(self, values=list(values))

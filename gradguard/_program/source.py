@@ -43,6 +43,7 @@ _OPERATORS |= {
 USER, INSTALLED, FRAMEWORK = range(3)
 CACHED_TRACEBACKS = 8192  # a large model has a few thousand distinct ones
 
+Extent = tuple[int, int, int, int]  # an expression's first line, first byte, last line and last byte
 StackEntry = tuple[str, int, str]  # a file, a line of a function in it, and that function's name
 
 # For each registered function that would count as the user's: the functions that are a part of it.
@@ -124,6 +125,17 @@ def user_frames(tracebacks: Iterable[Any]) -> list[Frame]:
     if _library_functions:
         joined = joined[library_depth([(frame.file, frame.line, frame.function) for frame in joined]) :]
     return [frame for frame in joined if authorship(frame.file) == USER] or joined
+
+
+def extents(tracebacks: Iterable[Any]) -> dict[Frame, Extent]:
+    """The whole expression of each of the user's frames. A `Frame` has only the part that is on its first line."""
+    found: dict[Frame, Extent] = {}
+    for traceback in tracebacks:
+        for code, instruction in compat.raw_frames(traceback):
+            if authorship(code.co_filename) != FRAMEWORK:
+                frame = _frame(traceback, code, instruction)
+                found.setdefault(frame, compat.frame_position(traceback, code, instruction))
+    return found
 
 
 def library_depth(stack: Sequence[StackEntry]) -> int:

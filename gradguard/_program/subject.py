@@ -1,5 +1,6 @@
 """A call that may have a fault: all that a diagnosis is given."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,8 +10,12 @@ import jax
 import jax.numpy as jnp
 
 from .._report import Frame
+from . import compat
+from .callbacks import with_gated_callbacks
 from .calls import Traced
+from .detached import Adopt, Gone
 from .finiteness import FINITE, Finiteness
+from .graph import is_inexact
 from .sites import binders
 
 
@@ -65,6 +70,24 @@ class Subject:
         if self.is_loss and self.wrt:
             return "the loss"
         return f"output{self.traced.layout.paths[i]}"
+
+    def traced_again(self, adopt: Adopt) -> "Subject":
+        """The same call, from running its Python code once more. Raises Gone if that is no longer there."""
+        old = self.traced
+        if old.again is None:
+            raise Gone
+        with contextlib.nullcontext() if self.mesh is None else compat.under_mesh(self.mesh):
+            new = old.again(old, adopt)
+        new = dataclasses.replace(new, jaxpr=with_gated_callbacks(new.jaxpr))
+        # The first trace may have had further outputs: tracers that the function left in its surroundings.
+        floats = sum(is_inexact(var.aval) for var in new.jaxpr.outvars)
+        return dataclasses.replace(
+            self,
+            traced=new,
+            wrt=[i + new.closed - old.closed for i in self.wrt],
+            cotangents=None if self.cotangents is None else self.cotangents[:floats],
+            shardings=None,
+        )
 
     def on(self, values: Sequence[Any]) -> "Subject":
         """The same call on other arrays."""

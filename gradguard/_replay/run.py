@@ -138,3 +138,11 @@ class Run:
     @property
     def gradients(self) -> list[np.ndarray]:
         return [self.output(i) for i in self.allowed if i >= self.replay.output_count]
+
+
+def changed_run(run: Run, changed: Replay) -> Run | None:
+    """A run of a changed replay, or None if it had to be cut short."""
+    try:
+        return Run(changed, run.compiled, run.original or run)
+    except Runaway:
+        return None

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
@@ -20,6 +21,7 @@ from .._program.devices import current_device, host_device
 from .._program.finiteness import to_host, worst
 from .._program.graph import is_inexact
 from .._program.kernels import KERNELS
+from .._program.passive import is_key
 from .._program.sites import all_sites
 from .._program.widen import wide_dtype, widened
 from .meshes import FlatFunction
@@ -36,7 +38,7 @@ class Wide:
     """
 
     def __init__(self, run: Run, rewrite: Callable[[core.Jaxpr], FlatFunction] | None = None) -> None:
-        self.run, self._rewrite = run, rewrite
+        self.run, self.rewrite = run, rewrite
 
     @property
     def is_possible(self) -> bool:
@@ -76,8 +78,8 @@ class Wide:
     def _program(self) -> tuple[Experiment, list[Any]]:
         replay = self.run.replay
         jaxpr, constants = replay.jaxpr, []
-        if self._rewrite:
-            jaxpr, constants = lower(self._rewrite(jaxpr), replay.input_shapes)
+        if self.rewrite:
+            jaxpr, constants = lower(self.rewrite(jaxpr), replay.input_shapes)
         shapes = [jax.ShapeDtypeStruct(shape.shape, wide_dtype(shape.dtype)) for shape in replay.input_shapes]
         has_while = any(site.name == "while" for site in all_sites(jaxpr))
         if has_while:
@@ -100,7 +102,8 @@ class Wide:
 
 
 def _on_host(value: Any) -> Any:
-    if jax.dtypes.issubdtype(jax.typeof(value).dtype, jax.dtypes.prng_key):
-        return jax.random.wrap_key_data(to_host(jax.random.key_data(value)), impl=jax.random.key_impl(value))
+    if is_key(value):
+        bits = jnp.asarray(to_host(jax.random.key_data(value)))
+        return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(value))
     array = np.asarray(value)
     return array.astype(wide_dtype(array.dtype)) if is_inexact(array) else array

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from . import page, text
+from .edits import Edit, file_changes, unified_diff
 from .files import write_text
 from .kinds import HasWords, Kind, OutcomeStatus, Phase, Severity, without_words
 from .layout import Chart, Document, Excerpt, Grid, Section
@@ -438,6 +439,22 @@ class Report:
             raise ValueError(f"A report is saved as .json or .html, but got {path.name!r}.")
         write_text(path, writers[path.suffix.lower()]())
 
+    def patch(self) -> str:
+        """The proven fixes, as a diff that `git apply` or `patch -p1` takes in the working folder.
+
+        ```python
+        report = gg.Report([gg.Finding("audit", "The labels are all 0.")])
+        assert report.patch() == ""
+        ```
+
+        Returns:
+            A unified diff with the imports that it needs, or "" if no finding has a proven edit of a file.
+
+        Raises:
+            ValueError: If one of the files has changed since, or is gone.
+        """
+        return "".join(map(unified_diff, file_changes(stored_edits(self))))
+
     def text(self, *, path: bool = False) -> str:
         """The report as plain text.
 
@@ -477,6 +494,10 @@ class Report:
 
     def _repr_html_(self) -> str:
         return page.fragment(_document(self, with_paths=True))
+
+
+def stored_edits(report: Report) -> list[Edit]:
+    return [Edit.from_dict(edit) for finding in report.findings for edit in finding.details.get("edits") or ()]
 
 
 # The rest lays a report out for the renderers. `layout.py` says why.

@@ -112,7 +112,7 @@ def explain_repairs(subject: Subject) -> Report:
 
 def loss_subject(fun: Callable[..., Any], argnums: Argnums, has_aux: bool, args: Any, kwargs: Any) -> Subject:
     wrt = Differentiated(as_loss(fun, has_aux), argnums, args, kwargs)
-    traced = wrt.call.trace_anyhow()
+    traced = wrt.call.trace_to_diagnose()
     traced = dataclasses.replace(traced, jaxpr=with_gated_callbacks(traced.jaxpr))
     return Subject(traced, wrt=wrt.indices(traced), mesh=jax.sharding.get_abstract_mesh())
 
@@ -161,7 +161,7 @@ def explain(
             subject = loss_subject(fun, argnums, has_aux, args, kwargs)
             is_frozen = selector.among(lambda: subject.leaves)
             return explained(subject, Options(flow=True, verify=verify, float16=float16, frozen=is_frozen))
-        traced = Call(fun, args, kwargs).trace_anyhow()
+        traced = Call(fun, args, kwargs).trace_to_diagnose()
         watched = watched_outputs(traced.layout, [var.aval for var in traced.jaxpr.outvars])
         return explained(Subject(traced, watched, mesh=jax.sharding.get_abstract_mesh()), Options())
 

@@ -1,6 +1,7 @@
 """A call made so that it can be replayed later. The user's function runs once, as it would unchecked."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -14,6 +15,7 @@ from jax.extend import core
 from .._program import compat
 from .._program.calls import Call, Layout, Traced, is_traced
 from .._program.derivative import substituted
+from .._program.detached import Adopt, detached
 from .._program.interpreter import evaluate
 from .._program.local import NotReplayable
 from .._program.sites import binders
@@ -94,6 +96,8 @@ class Staged(Recording):
     def replayer(self) -> Callable[[Sequence[Any]], Traced]:
         sent, pure = self.sent, self.pure
         blank = self.traced.on([None if i in sent or is_traced([x]) else x for i, x in enumerate(self.values)])
+        make_fun = detached(self.call.fun, self.values[: self.offset])
+        blank = dataclasses.replace(blank, again=functools.partial(_trace_again, self._blank(), make_fun))
 
         def traced(arrays: Sequence[Any]) -> Traced:
             if not pure:
@@ -103,6 +107,21 @@ class Staged(Recording):
             return blank.on(substituted(kept, sent, arrays))
 
         return traced
+
+
+def _trace_again(blank: Call, make_fun: Callable[..., Any], traced: Traced, adopt: Adopt) -> Traced:
+    """For a staged call. The tracers that its function closed over were inputs of the first trace, and stay so."""
+
+    def flat(*values: Any) -> list[Any]:
+        arrays = values[traced.closed :]
+        call = blank.replaced(arrays)
+        call.fun = make_fun(values[: traced.closed], adopt)
+        return compat.boundary(call.flat()[0], *arrays)
+
+    jaxpr, consts = compat.opened(jax.make_jaxpr(flat)(*(var.aval for var in binders(traced.jaxpr))))
+    jaxpr = jaxpr.replace(constvars=[], invars=binders(jaxpr))
+    values, names = [*consts, *traced.values], [*[None] * len(consts), *traced.names]
+    return Traced(jaxpr, values, names, len(consts) + traced.closed, traced.layout)
 
 
 class Finished(NamedTuple):
@@ -160,7 +179,7 @@ class Direct(Recording):
         caller = self.caller()
 
         def traced(arrays: Sequence[Any]) -> Traced:
-            found = caller(arrays).trace_anyhow()
+            found = caller(arrays).trace_to_diagnose()
             if is_traced(found.values):
                 raise NotReplayable(
                     "the function closes over a transformed value. Pass it as an argument, or use jax.jit"

@@ -87,8 +87,13 @@ def _all_lanes(
     for dims, _, _ in reversed(hooks.vmaps):
         lane = [x if dims[i] is None else jnp.take(x, 0, dims[i]) for i, x in zip(sent, lane)]
     traced = replayer(lane)
-    values = substituted(traced.values, [len(traced.values) - count + i for i in sent], arrays)
-    return dataclasses.replace(traced, jaxpr=hooks.mapped(traced.jaxpr, values), values=values)
+
+    def mapped(one_lane: Traced) -> Traced:
+        values = substituted(one_lane.values, [len(one_lane.values) - count + i for i in sent], arrays)
+        return dataclasses.replace(one_lane, jaxpr=hooks.mapped(one_lane.jaxpr, values), values=values)
+
+    again = traced.again
+    return dataclasses.replace(mapped(traced), again=again and (lambda _, adopt: mapped(again(traced, adopt))))
 
 
 class Watch:

@@ -1,81 +1,190 @@
-"""Trying a culprit's remedy, and then `stabilize`.
+"""The search for a fix: each candidate is tried, and judged against the reference, until one is right.
 
-A remedy can uncover a second fault, which the first was hiding. In `jnp.sqrt(x[1]) + jnp.arccos(x[0])` both slopes
-may be infinite. The first remedy is then offered as curing its own fault, and the second fault gets a finding and a
-proof of its own, with both remedies in place.
+A change can uncover a second fault, which the first was hiding. In `jnp.sqrt(x[1]) + jnp.arccos(x[0])` both slopes
+may be infinite. The second then gets a finding and a change of its own, and the two are judged together.
 """
 
-from collections.abc import Callable
-from typing import Any
+import os
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from ..._ops import Overflow, Remedy, is_built_in
-from ..._program.graph import is_inexact
+from ..._ops import Overflow
+from ..._program.sites import Site
 from ..._replay.replay import expression_of
 from ..._replay.run import Run
-from ..._report import Frame
-from ..._report.evidence import Made, NonFinite, Standing
-from ..._report.evidence.proof import Proof
+from ..._replay.wide import Wide
+from ..._report.edits import excerpt
+from ..._report.evidence import CameIn, Made, NonFinite, Standing
+from ..._report.evidence.proof import Judgement, Means, Proof, Result
 from ..._report.kinds import Phase
+from ..._source.file import Sources
 from ..nonfinite.culprit import Culprit, locate
 from ..nonfinite.reproduce import NotReproduced
-from .patches import Patches, changed_run, stabilized_run
+from .candidates import Candidates
+from .reference import Reference
+from .trials import Attempt, Trial, Trials
 
-MAX_FAULTS = 3  # each costs a replay, and the user will run again after fixing these
+MAX_FAULTS = 3  # each costs replays, and the user will run again after fixing these
 # Two losses count as the same within this. It covers the shift by which safe_eigh and safe_svd separate tied values.
 SAME_LOSS = 1e-3
+# With an error below this share of the tolerance, no other change could be told to be better.
+GOOD_ENOUGH = 0.1
+# In a program that has 64 bits anyway, an operand this close to the edge of its domain was put outside by rounding.
+ROUNDING_IN_64_BITS = 1e-12
 
 Update = Callable[[NonFinite], None]  # puts newer evidence in the place of a fault's earlier one
 
 
-def prove(run: Run, culprit: Culprit, update: Update, add: Callable[[NonFinite], Update]) -> None:
-    """`update` a culprit's evidence with a proven fix, and `add` any faults that were hiding behind it."""
-    patches, fixed = Patches(run.replay.subject), []
-    while True:
-        proof, second, after = None, None, None
-        explanation, expression = culprit.explanation, culprit.expression
-        if explanation and explanation.remedy and expression:
-            in_slope = isinstance(culprit.evidence.origin, Made) and culprit.evidence.origin.in_slope
-            may_flatten = is_built_in(explanation.remedy) or _has_finite_slope(explanation.remedy, culprit)
-            patches = patches.with_remedy(expression, explanation.remedy, in_slope, may_flatten)
-            fixed.append(expression)
-            after = changed_run(run, patches.replay_like(run))
-            if after and after.bad and len(fixed) < MAX_FAULTS:
-                second = _fault_behind(after, fixed)
-            if after and (second or not after.bad):
-                proof = _proof(run, after, explanation.remedy.name, inside=explanation.inside)
+class _Outcome(NamedTuple):
+    """Changes for one fault after another, with the run after each. Either they are judged, or a fault is `left`."""
 
-        if proof is None and culprit.evidence.standing is Standing.FIRST and _spares_the_value(run, culprit):
-            stabilized = stabilized_run(run)
-            if stabilized and not stabilized.bad:
-                proof = _proof(run, stabilized, "gg.stabilize", wraps_loss=True)
+    attempts: Sequence[Attempt]
+    trials: Sequence[Trial]
+    judgement: Judgement | None = None
+    left: Culprit | None = None
 
-        update(culprit.updated(proof=proof, proof_was_tried=True).evidence)
-        if second is None or after is None:
-            return
-        run, culprit = after, second.updated(standing=Standing.BEHIND_ANOTHER)
-        update = add(culprit.evidence)
+    @property
+    def rank(self) -> tuple[int, float]:
+        """Of several, the least is told."""
+        if self.judgement is None:
+            return 2, 0
+        if self.judgement.result.is_proven:
+            return 0, self.judgement.error or 0
+        return (3 if self.judgement.result is Result.WRONG else 1), 0
 
 
-def _has_finite_slope(remedy: Remedy, culprit: Culprit) -> bool:
-    """Whether a remedy's slope is seen to be finite at the failing entry. Only an elementwise operation has one."""
-    origin, site = culprit.evidence.origin, culprit.site
-    if site is None or not isinstance(origin, Made) or origin.operands is None:
+def prove(run: Run, culprit: Culprit, wide: Wide, update: Update, add: Callable[[NonFinite], Update]) -> None:
+    """`update` a culprit's evidence with the best fix, and `add` any faults that were hiding behind it."""
+    search = _Search(run, culprit, wide)
+    outcome = search.best(wide, culprit, _Outcome([], []))
+    tell = update
+    for position, (each, _) in enumerate(outcome.attempts):
+        tell(each.updated(proof=search.proof(outcome, position), proof_was_tried=True).evidence)
+        tell = add
+    if outcome.left:
+        tell(outcome.left.updated(proof_was_tried=True).evidence)
+
+
+class _Search:
+    def __init__(self, run: Run, culprit: Culprit, wide: Wide) -> None:
+        self._run, self._sources = run, Sources()
+        self._trials = Trials(run, self._sources)
+        site = culprit.site or _first_use(run, culprit)
+        self._reference = Reference(wide, [site] if site else [], _spares_the_value(run, culprit))
+        self._flat_slope_error: float | None = None
+
+    def best(self, wide: Wide, culprit: Culprit, so_far: _Outcome) -> _Outcome:
+        """The best way on from some changes, after which `culprit` spoils the run that `wide` is of."""
+        run, outcomes = wide.run, []
+        candidates = Candidates(self._sources, culprit, _first_use(run, culprit))
+        for candidate in candidates.in_order(_spares_the_value(run, culprit), lambda: wide.is_healthy):
+            attempts = [*so_far.attempts, Attempt(culprit, candidate)]
+            trial = self._trials(attempts)
+            outcome = trial and self._after(_Outcome(attempts, [*so_far.trials, trial]))
+            if outcome is None:
+                continue
+            if outcome.rank <= (0, GOOD_ENOUGH * self._reference.tolerance):
+                return outcome
+            if _is_worth_telling(outcome):
+                outcomes.append(outcome)
+        return min(outcomes, key=lambda outcome: outcome.rank, default=so_far._replace(left=culprit))
+
+    def _after(self, outcome: _Outcome) -> _Outcome | None:
+        after = outcome.trials[-1].run
+        if not after.bad:
+            return outcome._replace(judgement=self._judge(outcome.attempts, after))
+        second = _fault_behind(after, outcome.attempts) if len(outcome.attempts) < MAX_FAULTS else None
+        return second and self.best(Wide(after), second.updated(standing=Standing.BEHIND_ANOTHER), outcome)
+
+    def _judge(self, attempts: Sequence[Attempt], after: Run) -> Judgement:
+        reference, (culprit, candidate) = self._reference, attempts[0]
+        if self._run.replay.subject.wrt and not after.replay.gradient:
+            return Judgement(Result.UNCONFIRMED if reference.has_value else Result.MASKS)
+        judgement = reference.judge(after) if reference.has_value else self._without_reference(attempts, after)
+        if judgement.result.is_proven and _is_in_rule(self._run, culprit) and not reference.follows_differences(after):
+            return Judgement(Result.NOT_THE_SLOPE)
+        is_safe_primitive = len(attempts) == 1 and candidate.change.means is Means.FUNCTION
+        if is_safe_primitive and judgement.result is Result.WRONG and _same_loss(self._run, after):
+            self._flat_slope_error = judgement.error
+        return judgement
+
+    def _without_reference(self, attempts: Sequence[Attempt], after: Run) -> Judgement:
+        """For a step that has no value in 64 bits, as it is written.
+
+        `log(1 + exp(1000))` has none, and its stable form is the same function, so that is its own reference.
+        """
+        guesses = [culprit for culprit, candidate in attempts if not candidate.is_identity]
+        if all(_is_outside_by_rounding(culprit) or _is_undefined(culprit) for culprit in guesses):
+            reference, is_convention = Reference(Wide(after), [], spares_value=False), any(map(_is_undefined, guesses))
+            if not reference.has_value:
+                return Judgement(Result.UNCONFIRMED)
+        else:  # the bad value may only ever be multiplied by 0, as in `p * log(p)` or by a mask
+            reference, is_convention = self._reference.with_zero_products(), True
+            if not reference.has_value:
+                return Judgement(Result.MASKS)
+        judgement = reference.judge(after)
+        return Judgement(Result.NO_VALUE) if is_convention and judgement.result.is_proven else judgement
+
+    def proof(self, outcome: _Outcome, position: int) -> Proof:
+        candidate, (after, is_stand_in) = outcome.attempts[position].candidate, outcome.trials[position]
+        judgement = outcome.judgement
+        if judgement is None and position == 0 and not (candidate.is_identity or self._reference.has_value):
+            judgement = Judgement(Result.MASKS)
+        result = judgement.result if judgement else Result.UNCONFIRMED
+        edits = [] if is_stand_in or result in (Result.MASKS, Result.WRONG) else candidate.edits
+        file = self._sources.file(edits[0].file) if edits else None
+        can_be_applied = result.is_proven and not any(trial.is_stand_in for trial in outcome.trials)
+        return Proof(
+            change=candidate.change,
+            judgement=judgement,
+            is_finite=not after.bad,
+            with_gradient=after.replay.gradient,
+            same_loss=_same_loss(self._run, after),
+            loss=after.loss,
+            is_differentiated=bool(after.replay.subject.wrt),
+            is_stand_in=is_stand_in,
+            edits=[edit for edit in edits if can_be_applied and os.path.isfile(edit.file)],
+            diff=excerpt(file.lines, edits) if file else [],
+            flat_slope_error=self._flat_slope_error if candidate.change.means is Means.WRAPPER else None,
+        )
+
+
+def _is_worth_telling(outcome: _Outcome) -> bool:
+    """That a change is no cure is news only for the one that the user would think of by themselves."""
+    if outcome.judgement and outcome.judgement.result not in (Result.WRONG, Result.MASKS):
+        return True
+    return all(candidate.remedy or candidate.is_identity for _, candidate in outcome.attempts) and (
+        outcome.left is not None or outcome.attempts[-1].candidate.remedy is not None
+    )
+
+
+def _operands(culprit: Culprit) -> Sequence[complex]:
+    origin = culprit.evidence.origin
+    return [complex(value) for value in origin.step.values] if isinstance(origin, Made) else []
+
+
+def _is_undefined(culprit: Culprit) -> bool:
+    """Whether it is 0 / 0 or inf - inf: a form that has no value, and not one that is out of range."""
+    origin = culprit.evidence.origin
+    if not isinstance(origin, Made) or origin.overflowed or culprit.evidence.root or origin.infinite_input:
         return False
-    eqn = site.eqn
-    avals: list[Any] = [var.aval for var in eqn.invars]
-    operands = [jnp.asarray(value, aval.dtype) for value, aval in zip(origin.operands.values, avals)]
+    operands = _operands(culprit)
+    return len(operands) == 2 and bool(np.isnan(origin.value)) and all(x == 0 or np.isinf(x) for x in operands)
 
-    def replaced(*operands: jax.Array) -> jax.Array:
-        result = remedy.replacements[eqn.primitive](*operands, **eqn.params)
-        return eqn.primitive.bind(*operands, **eqn.params) if result is NotImplemented else result
 
-    result, pull_back = jax.vjp(replaced, *operands)
-    slopes = pull_back(jnp.ones_like(result))
-    return all(jnp.isfinite(slope).all() for slope, operand in zip(slopes, operands) if is_inexact(operand))
+def _is_outside_by_rounding(culprit: Culprit) -> bool:
+    distances = [abs(abs(x) - edge) for x in _operands(culprit)[:1] for edge in (0, 1)]
+    origin = culprit.evidence.origin
+    is_nan = isinstance(origin, Made) and bool(np.isnan(origin.value))
+    return is_nan and any(0 < distance < ROUNDING_IN_64_BITS for distance in distances)
+
+
+def _same_loss(before: Run, after: Run) -> bool | None:
+    if before.loss is None or after.loss is None:
+        return None
+    return bool(np.isclose(after.loss, before.loss, rtol=SAME_LOSS, atol=1e-12))
 
 
 def _spares_the_value(run: Run, culprit: Culprit) -> bool:
@@ -86,34 +195,33 @@ def _spares_the_value(run: Run, culprit: Culprit) -> bool:
     return not run.bad_values
 
 
-def _fault_behind(after: Run, fixed: list[Frame]) -> Culprit | None:
-    """The fault that is left after some fixes, if it is another one and not the same trouble moved along."""
+def _first_use(run: Run, culprit: Culprit) -> Site | None:
+    """The operation that an input's NaN first goes into."""
+    if not isinstance(culprit.evidence.origin, CameIn) or culprit.expression is None:
+        return None
+    return next((node.site for node in run.replay.graph.nodes if expression_of(node.site) == culprit.expression), None)
+
+
+def _is_in_rule(run: Run, culprit: Culprit) -> bool:
+    """Whether the user's line has no part in the value, and so belongs to a custom derivative."""
+    return run.replay.gradient and not any(run.replay.primal_nodes_of(culprit.expression))
+
+
+def _fault_behind(after: Run, attempts: Sequence[Attempt]) -> Culprit | None:
+    """The fault that is left after some changes, if it is another one and not the same trouble moved along."""
+    last, candidate = attempts[-1]
+    if candidate.change.means is Means.WRAPPER:
+        return None  # a wrapper further out is the next thing to try
     try:
         second = locate(after)
     except NotReproduced:
         return None
-    if second.expression in fixed:
+    if second.expression is None or second.expression in [culprit.expression for culprit, _ in attempts]:
         return None
     if second.site and second.explanation and isinstance(second.explanation.cause, Overflow):
         # A safe primitive may give the largest finite number, which overflows in the next operation that uses it.
         graph = after.replay.graph
-        results = [slot for node in graph.nodes if expression_of(node.site) == fixed[-1] for slot in node.outs]
+        results = [slot for node in graph.nodes if expression_of(node.site) == last.expression for slot in node.outs]
         if any(node.site.path == second.site.path for node in graph.search(results, True)):
             return None
     return second
-
-
-def _proof(before: Run, after: Run, change: str, inside: str | None = None, wraps_loss: bool = False) -> Proof:
-    same_loss = None
-    if before.loss is not None and after.loss is not None:
-        same_loss = bool(np.isclose(after.loss, before.loss, rtol=SAME_LOSS, atol=1e-12))
-    return Proof(
-        change=change,
-        wraps_loss=wraps_loss,
-        inside=inside,
-        is_finite=not after.bad,
-        with_gradient=after.replay.gradient,
-        same_loss=same_loss,
-        loss=after.loss,
-        is_differentiated=bool(before.replay.subject.wrt),
-    )

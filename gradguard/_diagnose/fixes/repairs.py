@@ -12,14 +12,14 @@ from ..._program.interpreter import Interpreter, Rule
 from ..._program.sites import ELEMENTWISE, Site
 from ..._program.subject import Subject
 from ..._replay.replay import Replay, expression_of
-from ..._replay.run import Run
+from ..._replay.run import Run, changed_run
 from ..._report import Frame
 from ..._report.evidence import Standing, Unfinished
 from ..._report.messages import describe
 from ..nonfinite.culprit import locate
 from ..nonfinite.reproduce import symptom_of
 from ..stages import Stage, Stages, why_not
-from .patches import changed_run, stabilized_run
+from .stand_ins import StandIns
 
 MAX_REPAIRS = 16  # each costs a replay
 
@@ -31,7 +31,7 @@ def repairs(subject: Subject, stages: Stages) -> None:
     if not run.bad:
         return
     begin_stage(Stage.REPAIRING)
-    repaired = stabilized_run(run)
+    repaired = changed_run(run, StandIns(subject).stabilized().replay_like(run))
     if repaired is None:
         stages.add(Unfinished(Stage.REPAIRING, why_not(Runaway()), finite_is_known=False))
         return

@@ -1,28 +1,93 @@
 """What a replay with a change in it has shown."""
 
+import enum
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..edits import Edit
+
+
+class Means(enum.Enum):
+    """What kind of change it is."""
+
+    FUNCTION = enum.auto()  # another one is called, such as a safe primitive
+    FORM = enum.auto()  # the formula is written in a stable way
+    OPTION = enum.auto()  # the call gets a keyword
+    CAST = enum.auto()  # an operand gets a wider dtype
+    WRAPPER = enum.auto()  # a transformation goes around a call or a function
+
+
+class Change(NamedTuple):
+    """A change in words.
+
+    Attributes:
+        name: What is put in, such as "gg.safe_sqrt" or "max_squarings=32".
+        target: What a wrapper goes around, or what is cast.
+    """
+
+    means: Means
+    name: str
+    target: str = ""
+
+
+class Result(enum.Enum):
+    """How the changed step compares with the truth."""
+
+    RIGHT = enum.auto()
+    KINK = enum.auto()  # the slope differs from side to side, and this one lies between
+    STEEP = enum.auto()  # the true slope is infinite in some entries, and the others are right
+    NO_VALUE = enum.auto()  # the operation is undefined, as 0 / 0 is, and stays so at all points nearby
+    MASKS = enum.auto()  # the operand is really outside the domain
+    WRONG = enum.auto()
+    NOT_THE_SLOPE = enum.auto()  # it is what a derivative rule means to give, but the function's slope is another
+    UNCONFIRMED = enum.auto()  # there is nothing to compare with
+
+    @property
+    def is_proven(self) -> bool:
+        return self in (Result.RIGHT, Result.KINK, Result.STEEP, Result.NO_VALUE)
+
+
+class Basis(enum.Enum):
+    """What stood for the truth. All are in 64 bits."""
+
+    SAME_POINT = enum.auto()
+    LIMIT = enum.auto()  # from points nearby
+    DIFFERENCES = enum.auto()
+
+
+class Judgement(NamedTuple):
+    """A result, with the largest relative `error` of any output or leaf."""
+
+    result: Result
+    error: float | None = None
+    basis: Basis | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Proof:
-    """A change that was replayed, and helped.
+    """A change that was replayed, and made its fault go away.
 
     Attributes:
-        change: The function to use, such as "gg.safe_sqrt".
-        wraps_loss: It goes around the whole loss, and doesn't replace an operation.
-        inside: If the user's call holds more than the operation that it replaces, that operation's name.
+        judgement: That of the step with the changes for all faults. It is None if one of them has no change.
         is_finite: Whether everything became finite. If not, this fault is gone and another one shows.
         with_gradient: Whether the replay included the gradient.
         same_loss: None if the step has no loss.
         loss: What the loss became.
         is_differentiated: Whether that number is a loss, and not just a function's result.
+        is_stand_in: The program's source could not be run again, so its operations were replaced in the trace.
+        edits: Those of files, which `Report.patch` gives. `diff` has the lines to show, those of notebook cells too.
+        flat_slope_error: How far off the gradient is with a safe primitive, if that was tried and is wrong.
     """
 
-    change: str
-    wraps_loss: bool = False
-    inside: str | None = None
+    change: Change
+    judgement: Judgement | None
     is_finite: bool
     with_gradient: bool
     same_loss: bool | None
     loss: float | None
     is_differentiated: bool
+    is_stand_in: bool
+    edits: Sequence[Edit] = ()
+    diff: Sequence[str] = ()
+    flat_slope_error: float | None = None

@@ -1,31 +1,60 @@
 """What to do about a NaN or an infinity."""
 
 from ..evidence import CameIn, Made, NonFinite
-from ..evidence.proof import Proof
-from ..model import Finding, show
+from ..evidence.proof import Basis, Change, Judgement, Means, Proof, Result
+from ..model import Finding, number, show
+
+_VERDICTS = {
+    Result.RIGHT: "right",
+    Result.KINK: "convention",
+    Result.STEEP: "convention",
+    Result.NO_VALUE: "convention",
+    Result.MASKS: "masks",
+    Result.WRONG: "wrong",
+    Result.NOT_THE_SLOPE: "unconfirmed",
+    Result.UNCONFIRMED: "unconfirmed",
+}
+_BASES = {
+    Basis.SAME_POINT: "a 64-bit run",
+    Basis.LIMIT: "its limit in 64 bits",
+    Basis.DIFFERENCES: "finite differences in 64 bits",
+}
+_SMALLEST_ERROR = 1e-9  # the reference itself is no better
 
 
 def add_fix(finding: Finding, found: NonFinite) -> None:
-    finding.fix = _fix(found)
-    if proof := found.proof:
-        finding.details["proof"] = {"change": proof.change, "same_loss": proof.same_loss, "finite": proof.is_finite}
+    proof = found.proof
+    sentences = [_advice(found)]
+    if proof:
+        sentences += _about(proof)
+        finding.details["proof"] = _stored(proof)
+    if proof and proof.diff:
+        finding.details["diff"] = list(proof.diff)
+    if proof and proof.edits:
+        finding.details["edits"] = [edit.to_dict() for edit in proof.edits]
+    finding.fix = " ".join(filter(None, sentences))
 
 
-def _fix(found: NonFinite) -> str:
-    advice = _advice(found)
-    if found.proof:
-        offer = _offer(found.proof, follows_advice=bool(advice))
-        return f"{advice} {offer} Replayed with it: {_outcome(found.proof)}.".strip()
-    if found.proof_was_tried:
-        return advice or found.advice or "Keep the operands away from this point."
-    return advice
+def _stored(proof: Proof) -> dict[str, object]:
+    judgement = proof.judgement or Judgement(Result.UNCONFIRMED)
+    return {
+        "change": proof.change.name,
+        "same_loss": proof.same_loss,
+        "finite": proof.is_finite,
+        "verdict": _VERDICTS[judgement.result],
+        "error": None if judgement.error is None else number(judgement.error),
+    }
 
 
 def _advice(found: NonFinite) -> str:
-    origin = found.origin
+    """What is to be said besides a change that has been tried."""
+    origin, proof = found.origin, found.proof
+    result = proof.judgement.result if proof and proof.judgement else None
     if isinstance(origin, CameIn):
         if origin.is_parameter:
             return "An earlier update spoiled this parameter. Check the whole step with gg.checked, or use gg.guard."
+        if result and result.is_proven:
+            return "If it marks missing data, it is best replaced before any arithmetic."
         return (
             "Find where this value comes from. If it marks missing data, replace it before any arithmetic, and mask "
             "after."
@@ -34,29 +63,78 @@ def _advice(found: NonFinite) -> str:
         return ""
     if origin.infinite_input:
         return f"If it isn't meant as a bound or a mask, remove it from {origin.infinite_input[0]}. {found.advice}"
-    if origin.in_slope and found.has_remedy:
-        return ""  # the operand is inside the domain, so the remedy is the whole cure
-    return found.advice
+    if proof and result and result.is_proven:
+        # A clamp or a wider dtype is right for this step, and what made the operand bad is still there.
+        treats_symptom = found.root is not None and proof.change.means not in (Means.FORM, Means.CAST)
+        return found.advice if treats_symptom or result is Result.NO_VALUE else ""
+    if found.proof_was_tried:
+        return found.advice or "Keep the operands away from this point."
+    return "" if origin.in_slope and found.has_remedy else found.advice
 
 
-def _offer(proof: Proof, follows_advice: bool) -> str:
-    if proof.wraps_loss:
-        return f"{'Or wrap' if follows_advice else 'Wrap'} the loss in {proof.change}."
-    where = f"for the {proof.inside} inside this call" if proof.inside else "here"
-    if follows_advice:
-        return f"If such operands are to be expected, use {proof.change} {where}."
-    return f"Use {proof.change} {where}."
+def _about(proof: Proof) -> list[str]:
+    judgement = proof.judgement
+    if judgement and judgement.result is Result.MASKS:
+        return ["A clamp here would only mask the fault: the step has no value in 64 bits either, nor nearby."]
+    if judgement and judgement.result is Result.WRONG:
+        what = "gradient" if proof.same_loss else "result"
+        return [f"A safe primitive here is no cure: the {what} would be finite, but {_share(judgement.error)} off."]
+    offer = _offer(proof.change)
+    if not proof.is_finite and not (judgement and judgement.result.is_proven):
+        return [f"To see the next fault, {offer[0].lower()}{offer[1:]}. That is not proven to be right."]
+    assert judgement is not None
+    if not judgement.result.is_proven:
+        return [f"Not proven: {offer[0].lower()}{offer[1:]}.", _doubt(judgement)]
 
-
-def _outcome(proof: Proof) -> str:
+    replayed = "Replayed with a stand-in for it" if proof.is_stand_in else "Replayed with this edit"
     if not proof.is_finite:
-        return "this fault is gone, and the next one shows"
-    if proof.same_loss is None:
-        return "finite gradient" if proof.with_gradient else "finite output"
+        return [f"{offer}.", f"{replayed}, this fault is gone and the next one shows. They are proven together."]
+    sentences = [f"{offer}.", f"{replayed}: {_outcome(proof, judgement)}."]
+    if proof.flat_slope_error is not None:
+        sentences.append(f"A slope of 0 here, as a safe primitive has, would be {_share(proof.flat_slope_error)} off.")
+    return sentences
+
+
+def _offer(change: Change) -> str:
+    match change.means:
+        case Means.FUNCTION:
+            return f"Use {change.name} here"
+        case Means.FORM:
+            return f"Write it with {change.name}"
+        case Means.OPTION:
+            return f"Pass {change.name}"
+        case Means.CAST:
+            return f"Cast {change.target} to {change.name}"
+        case Means.WRAPPER:
+            return f"Wrap {change.target} in {change.name}"
+
+
+def _doubt(judgement: Judgement) -> str:
+    if judgement.result is Result.NOT_THE_SLOPE:
+        return (
+            "That gives what your derivative rule gives in 64 bits. But the rule is not the function's slope, as with "
+            "a surrogate gradient, so only you can tell whether it is right."
+        )
+    return "The step is finite with that, but there is no 64-bit reference to compare it with."
+
+
+def _outcome(proof: Proof, judgement: Judgement) -> str:
+    loss = ""
     if proof.same_loss:
-        outcome = "same loss"
-    else:
-        outcome = f"the {'loss' if proof.is_differentiated else 'result'} becomes {show(proof.loss)}"
-    if proof.with_gradient:
-        outcome += ", finite gradient"
-    return outcome
+        loss = "same loss, and "
+    elif proof.loss is not None:
+        loss = f"the {'loss' if proof.is_differentiated else 'result'} becomes {show(proof.loss)}, and "
+    what = "the gradient is" if proof.with_gradient else "the outputs are"
+    match judgement.result:
+        case Result.KINK:
+            return f"{loss}{what} finite. The function has a kink here, and this slope is the usual convention"
+        case Result.STEEP:
+            return f"{loss}{what} finite. The true slope here is infinite, and taking it as 0 is the usual convention"
+        case Result.NO_VALUE:
+            return f"{loss}{what} finite. The operation has no value here, and this one is the usual convention"
+    assert judgement.basis is not None and judgement.error is not None
+    return f"{loss}{what} right, within {max(judgement.error, _SMALLEST_ERROR):.0e} of {_BASES[judgement.basis]}"
+
+
+def _share(error: float | None) -> str:
+    return "far" if error is None or not error < 10 else f"{error:.0%}"

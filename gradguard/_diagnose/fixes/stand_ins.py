@@ -1,4 +1,4 @@
-"""Replays with a change in them.
+"""Replays with a change in the traced program, for where the source can't be edited and run again.
 
 A remedy is best put in before the program is differentiated, so that the derivative is the safe function's own. That
 can't be done for a line that is already differentiated, as in a whole train step, or that a custom rule hides. There
@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.extend import core
 
 from ... import _ops
 from ..._ops import Remedy, Trait
-from ..._program.bounded import Runaway
 from ..._program.graph import is_inexact
 from ..._program.interpreter import Choose, Interpreter, Rule
 from ..._program.sites import SEALED, Site, all_sites
@@ -23,24 +23,24 @@ from ..._program.subject import Subject
 from ..._repair import repair_rule, strong_zeros
 from ..._replay.replay import Replay, expression_of
 from ..._replay.run import Run
-from ..._report import Frame
+from ..._report.evidence import Made
+from ..nonfinite.culprit import Culprit
 
 
 @dataclass(frozen=True)
-class Patches:
+class StandIns:
     """The changes made so far: those that apply `before` the subject is differentiated, and those `after`."""
 
     subject: Subject
     before: Sequence[Choose] = ()
     after: Sequence[Choose] = ()
+    has_strong_zeros: bool = False
 
-    def with_remedy(self, expression: Frame, remedy: Remedy, in_slope: bool, may_flatten: bool) -> "Patches":
-        """These, and a remedy at every call of an expression, as if the user had edited it.
-
-        Args:
-            in_slope: It is the expression's slope that fails, and not its value.
-            may_flatten: The remedy's slope is known to be finite there.
-        """
+    def with_remedy(self, culprit: Culprit, remedy: Remedy) -> "StandIns":
+        """These, and a remedy at every call of a culprit's expression."""
+        expression, origin = culprit.expression, culprit.evidence.origin
+        in_slope = isinstance(origin, Made) and origin.in_slope
+        may_flatten = _ops.is_built_in(remedy) or _has_finite_slope(remedy, culprit)
         here = [site for site in all_sites(self.subject.traced.jaxpr) if expression_of(site) == expression]
         targets = [site for site in here if site.eqn.primitive in remedy.replacements]
         is_hidden = any(outer.name in SEALED for site in targets for outer in site.lineage)
@@ -61,8 +61,12 @@ class Patches:
             return replace(site) or (_flattened if is_differentiated else None)
 
         if targets and not is_hidden and not is_differentiated:
-            return Patches(self.subject, [*self.before, replace], self.after)
-        return Patches(self.subject, self.before, [*self.after, replace_or_flatten if may_flatten else replace])
+            return StandIns(self.subject, [*self.before, replace], self.after)
+        return StandIns(self.subject, self.before, [*self.after, replace_or_flatten if may_flatten else replace])
+
+    def stabilized(self) -> "StandIns":
+        """These, and the strong zeros and repair rules of `stabilize`."""
+        return StandIns(self.subject, [*self.before, repair_rule], self.after, has_strong_zeros=True)
 
     def replay_like(self, run: Run) -> Replay:
         """With the gradient, if there is one. It is left out if `run` did without it, and it takes much memory."""
@@ -73,9 +77,12 @@ class Patches:
 
     def _replay(self, gradient: bool) -> Replay:
         def rewrite(jaxpr: core.Jaxpr) -> Interpreter:
+            if self.has_strong_zeros:
+                return strong_zeros(jaxpr, lambda site: site.transposed)
             return Interpreter(jaxpr, _first_of(self.after))
 
-        return Replay(self.subject, gradient, _first_of(self.before), rewrite if self.after else None)
+        is_rewritten = self.after or self.has_strong_zeros
+        return Replay(self.subject, gradient, _first_of(self.before), rewrite if is_rewritten else None)
 
 
 def _first_of(choices: Sequence[Choose]) -> Choose:
@@ -97,18 +104,19 @@ def _flattened(interpreter: Interpreter, site: Site, operands: list[Any]) -> lis
     return [jnp.where(is_singular, 0, result)]
 
 
-def changed_run(run: Run, changed: Replay) -> Run | None:
-    """A run of a changed replay, or None if it had to be cut short."""
-    try:
-        return Run(changed, run.compiled, run.original or run)
-    except Runaway:
-        return None
+def _has_finite_slope(remedy: Remedy, culprit: Culprit) -> bool:
+    """Whether a remedy's slope is seen to be finite at the failing entry. Only an elementwise operation has one."""
+    origin, site = culprit.evidence.origin, culprit.site
+    if site is None or not isinstance(origin, Made) or origin.operands is None:
+        return False
+    eqn = site.eqn
+    avals: list[Any] = [var.aval for var in eqn.invars]
+    operands = [jnp.asarray(value, aval.dtype) for value, aval in zip(origin.operands.values, avals)]
 
+    def replaced(*operands: jax.Array) -> jax.Array:
+        result = remedy.replacements[eqn.primitive](*operands, **eqn.params)
+        return eqn.primitive.bind(*operands, **eqn.params) if result is NotImplemented else result
 
-def stabilized_run(run: Run) -> Run | None:
-    """The same step as `stabilize` would compute it, or None if that had to be cut short."""
-
-    def with_strong_zeros(jaxpr: core.Jaxpr) -> Interpreter:
-        return strong_zeros(jaxpr, lambda site: site.transposed)
-
-    return changed_run(run, Replay(run.replay.subject, run.replay.gradient, repair_rule, with_strong_zeros))
+    result, pull_back = jax.vjp(replaced, *operands)
+    slopes = pull_back(jnp.ones_like(result))
+    return all(jnp.isfinite(slope).all() for slope, operand in zip(slopes, operands) if is_inexact(operand))

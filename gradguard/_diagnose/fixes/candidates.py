@@ -1,0 +1,261 @@
+"""The changes that may cure a fault, from the one that a maintainer would like best to the broadest.
+
+    jax.nn.softplus(x)                  a stable form of the formula
+    expm(a, max_squarings=32)           an option of the call
+    gg.safe_sqrt(x)                     the operation's remedy
+    x.astype(jnp.float32)               a wider dtype for an operand of 16 bits
+    gg.stabilize(gammainc)(a, x)        a repaired derivative, for the call and then for the functions around it
+    gg.in_float64(lambda: a - b)()      64 bits, for the expression and then for the functions around it
+
+Nothing here is known to help. Each is a guess that costs one replay, and `prove.py` offers only what that confirms.
+"""
+
+import ast
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from ... import _ops
+from ..._ops import Remedy
+from ..._ops.forms import FORMS, LOGARITHMS, SYNONYMS
+from ..._program.graph import is_inexact
+from ..._program.sites import Site
+from ..._report.edits import Edit
+from ..._report.evidence import Made
+from ..._report.evidence.proof import Change, Means
+from ..._report.kinds import Phase
+from ..._source.file import UNKNOWN, Definition, SourceFile, Sources
+from ..._source.patterns import Matcher, jax_name, receiver
+from ..._source.writing import Writer
+from ..nonfinite.culprit import Culprit
+
+# These make their parameters in the first call, which must not happen inside another trace.
+_STATEFUL_MODULES = ("flax", "haiku")
+MAX_WRAPPED = 2  # functions from each end of the call stack; those between add replays, and seldom a better place
+
+Expression = tuple[SourceFile, Any]
+
+
+class Candidate(NamedTuple):
+    """A change to try.
+
+    Attributes:
+        edits: There are none if it can't be written into the source.
+        is_identity: In exact arithmetic it changes nothing, so the changed program may be its own reference.
+        remedy: Its replacements can stand in for the edits, if those can't be run.
+    """
+
+    change: Change
+    edits: Sequence[Edit] = ()
+    is_identity: bool = False
+    remedy: Remedy | None = None
+
+
+STABILIZED_LOSS = Candidate(Change(Means.WRAPPER, "gg.stabilize", "the loss"))
+
+
+class Candidates:
+    """Those for one culprit. `first_use` is the operation to start from, if an input is to blame."""
+
+    def __init__(self, sources: Sources, culprit: Culprit, first_use: Site | None) -> None:
+        self._culprit = culprit
+        site = culprit.site or first_use
+        self._calls = sources.calls_of(site) if site else []
+        self._root_calls = sources.calls_of(culprit.root_site) if culprit.root_site else []
+
+    def in_order(self, spares_value: bool, is_healthy_in_64_bits: Callable[[], bool]) -> Iterator[Candidate]:
+        if self._culprit.site:
+            yield from self._stable_forms()
+            yield from self._options()
+            yield from self._remedy()
+            yield from self._casts()
+        if spares_value:
+            yield from self._stabilized()
+        if self._calls and is_healthy_in_64_bits():
+            yield from self._widened()
+
+    def _stable_forms(self) -> Iterator[Candidate]:
+        """Those that replace the culprit or its root, anywhere in its function. Larger ones come first."""
+        found: list[tuple[int, Candidate]] = []
+        for file, guilty in [*self._calls[:1], *self._root_calls[:1]]:
+            matcher = Matcher(file, SYNONYMS)
+            for node in ast.walk(next(iter(file.definitions_around(guilty)), guilty)):
+                for form in FORMS if matcher.operation(node) else ():
+                    fit = matcher.fit(form.pattern, node)
+                    if fit and guilty in fit.operations:
+                        writer = Writer(file)
+                        writer.rewrite(node, form.stable, fit.holes)
+                        candidate = Candidate(Change(Means.FORM, form.name), writer.edits, form.is_identity)
+                        found.append((len(fit.operations), candidate))
+            yield from _direct_logarithm(matcher, file, guilty)
+        yield from (candidate for _, candidate in sorted(found, key=lambda pair: -pair[0]))
+
+    def _options(self) -> Iterator[Candidate]:
+        if not self._calls or not isinstance(call := self._calls[0][1], ast.Call) or self._culprit.site is None:
+            return
+        for keyword, value in _ops.called(self._culprit.site).options:
+            writer = Writer(self._calls[0][0])
+            writer.set_keyword(call, keyword, repr(value))
+            yield Candidate(Change(Means.OPTION, f"{keyword}={value!r}"), writer.edits, is_identity=True)
+
+    def _remedy(self) -> Iterator[Candidate]:
+        explanation = self._culprit.explanation
+        if explanation is None or (remedy := explanation.remedy) is None:
+            return
+        edits = _calling_instead(*self._calls[0], remedy, is_whole=explanation.inside is None) if self._calls else []
+        # Without an edit, a safe primitive is advice only if there is no source to show that it can't be followed.
+        may_stand_in = explanation.inside is None and not (self._calls and _ops.is_built_in(remedy))
+        if edits or may_stand_in:
+            yield Candidate(Change(Means.FUNCTION, remedy.name), edits, remedy=remedy)
+
+    def _casts(self) -> Iterator[Candidate]:
+        for site, calls in ((self._culprit.root_site, self._root_calls), (self._culprit.site, self._calls)):
+            if site is None or not calls or not _has_16_bits(site):
+                continue
+            file, node = calls[0]
+            if operand := _first_operand(file, node):
+                writer = Writer(file)
+                writer.rewrite(operand, "x.astype(jnp.float32)", {"x": operand})
+                yield Candidate(Change(Means.CAST, "float32", _in_words(operand)), writer.edits, is_identity=True)
+
+    def _stabilized(self) -> Iterator[Candidate]:
+        if self._calls and self._culprit.site and isinstance(self._calls[0][1], ast.Call):
+            explanation = self._culprit.explanation
+            if explanation is None or explanation.remedy is None or explanation.inside:
+                yield _wrapped_expression(*self._calls[0], "gg.stabilize")
+        yield from _wrapped_functions(self._calls, "gg.stabilize")
+        yield STABILIZED_LOSS
+
+    def _widened(self) -> Iterator[Candidate]:
+        """A value is rounded again as it leaves what is widened, so that has to hold the root and the culprit."""
+        origin, calls = self._culprit.evidence.origin, self._calls
+        file, node = calls[0]
+        roots = [root for _, root in self._root_calls]
+        holds_root = not roots or any(root in set(ast.walk(node)) for root in roots)
+        if holds_root and isinstance(node, ast.expr) and isinstance(origin, Made):
+            overflows = origin.overflowed and origin.phase == Phase.FORWARD
+            whole = getattr(file.statement_of(node), "value", None) if overflows else node
+            if isinstance(whole, ast.expr) and file.definitions_around(whole) == file.definitions_around(node):
+                yield _wrapped_expression(file, whole, "gg.in_float64")
+        if roots:
+            with_root = {scope for own, root in self._root_calls for scope in own.definitions_around(root)[:1]}
+            calls = [(own, call) for own, call in calls if with_root.intersection(own.definitions_around(call)[:1])]
+        yield from _wrapped_functions(calls, "gg.in_float64")
+
+
+def _direct_logarithm(matcher: Matcher, file: SourceFile, node: ast.AST) -> Iterator[Candidate]:
+    """`log(norm.pdf(x))` as `norm.logpdf(x)`."""
+    fit = matcher.fit("log(x)", node)
+    call = matcher.resolved(fit.holes["x"]) if fit else None
+    if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Attribute):
+        return
+    name = LOGARITHMS.get(jax_name(file, call.func) or "")
+    if name and hasattr(file.value_of(call.func.value), name):
+        writer, arguments = Writer(file), [*call.args, *call.keywords]
+        writer.rewrite(
+            node, f"module.{name}(x, *rest)", {"module": call.func.value, "x": arguments[0], "rest": arguments[1:]}
+        )
+        yield Candidate(Change(Means.FORM, name), writer.edits, is_identity=True)
+
+
+def _calling_instead(file: SourceFile, node: Any, remedy: Remedy, is_whole: bool) -> list[Edit]:
+    """The edits that put a remedy in place of an operation. There are none if it is inside a library's function."""
+    writer = Writer(file)
+    if _ops.is_built_in(remedy):
+        name = writer.name(remedy.name, node)
+    elif (name := _reachable(writer, remedy.name, node)) is None:
+        return []
+
+    # The function may be handed to another, as in `jax.vmap(jnp.linalg.norm)(x)`.
+    callee = node.func if isinstance(node, ast.Call) else node
+    replaced = remedy.name.rpartition("safe_")[2]
+    handed_on = [*ast.walk(callee), *node.args] if isinstance(node, ast.Call) else []
+    named = [other for other in handed_on if jax_name(file, other) == replaced]
+
+    if is_whole and isinstance(node, ast.BinOp):
+        writer.splice(node, [f"{name}(", node.left, ", ", node.right, ")"])
+    elif is_whole and isinstance(node, ast.AugAssign):
+        writer.splice(node, [node.target, f" = {name}({file.text(node.target)}, ", node.value, ")"])
+    elif is_whole and isinstance(node, ast.Call) and (array := receiver(file, node)):
+        arguments = [part for argument in [*node.args, *node.keywords] for part in (", ", argument)]
+        writer.splice(node, [f"{name}(", array, *arguments, ")"])
+    elif len(named) == 1:
+        writer.splice(named[0], [name])
+    elif is_whole and (jax_name(file, callee) or _is_library_function(file, callee, remedy)):
+        writer.splice(callee, [name])
+    else:
+        return []
+    return writer.edits
+
+
+def _is_library_function(file: SourceFile, callee: ast.AST, remedy: Remedy) -> bool:
+    """A variable that holds the function at this step may hold another at the next, so only a global will do."""
+    return not _ops.is_built_in(remedy) and file.value_of(callee) is not UNKNOWN
+
+
+def _reachable(writer: Writer, name: str, at: ast.AST) -> str | None:
+    """How to write the name of a library's remedy. It is None if that is no function which the file can reach."""
+    first, *attributes = name.split(".")
+    is_global = first in writer.file.namespace
+    value = writer.file.namespace[first] if is_global else sys.modules.get(first)
+    for attribute in attributes:
+        value = getattr(value, attribute, None)
+    if not callable(value):
+        return None
+    return name if is_global else writer.name(name, at)
+
+
+def _has_16_bits(site: Site) -> bool:
+    avals: list[Any] = [var.aval for var in [*site.eqn.invars, *site.eqn.outvars]]
+    return any(is_inexact(aval) and jnp.finfo(aval.dtype).bits <= 16 for aval in avals)
+
+
+def _first_operand(file: SourceFile, node: ast.AST) -> ast.AST | None:
+    operands: list[Any] = []
+    if isinstance(node, ast.BinOp):
+        operands = [node.left, node.right]
+    elif isinstance(node, ast.Call):
+        operands = [receiver(file, node), *node.args]
+    return next((each for each in operands if each and not isinstance(each, ast.Constant | ast.Starred)), None)
+
+
+def _in_words(node: ast.AST) -> str:
+    return ast.unparse(node) if isinstance(node, ast.Name | ast.Attribute) else "the operand"
+
+
+def _wrapped_expression(file: SourceFile, node: ast.expr, wrapper: str) -> Candidate:
+    writer = Writer(file)
+    is_plain_call = isinstance(node, ast.Call) and file.value_of(node.func) is not UNKNOWN
+    # The arguments of a call stay outside, where they are rounded.
+    if is_plain_call and (wrapper == "gg.stabilize" or all(isinstance(each, ast.Name) for each in node.args)):
+        writer.rewrite(node.func, f"{wrapper}(f)", {"f": node.func})
+        return Candidate(Change(Means.WRAPPER, wrapper, "this call"), writer.edits)
+    writer.rewrite(node, f"{wrapper}(lambda: x)()", {"x": node})
+    return Candidate(Change(Means.WRAPPER, wrapper, "this expression"), writer.edits)
+
+
+def _wrapped_functions(calls: Sequence[Expression], wrapper: str) -> Iterator[Candidate]:
+    functions: dict[Definition, SourceFile] = {}
+    for file, node in calls:
+        for definition in file.definitions_around(node)[:1]:
+            if not _is_stateful_method(file, definition):
+                functions[definition] = file
+    outwards = list(functions)
+    for definition in dict.fromkeys([*outwards[:MAX_WRAPPED], *outwards[-MAX_WRAPPED:]]):
+        if isinstance(definition, ast.Lambda):
+            yield _wrapped_expression(functions[definition], definition.body, wrapper)
+        else:
+            writer = Writer(functions[definition])
+            writer.decorate(definition, wrapper)
+            yield Candidate(Change(Means.WRAPPER, wrapper, definition.name), writer.edits)
+
+
+def _is_stateful_method(file: SourceFile, definition: Definition) -> bool:
+    owner = file.parents[definition]
+    if not isinstance(owner, ast.ClassDef):
+        return False
+    bases = [file.value_of(base) for base in owner.bases]
+    ancestors = [ancestor for base in bases if isinstance(base, type) for ancestor in base.__mro__]
+    return UNKNOWN in bases or any(each.__module__.partition(".")[0] in _STATEFUL_MODULES for each in ancestors)

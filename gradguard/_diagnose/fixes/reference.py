@@ -1,0 +1,242 @@
+"""The truth about a failing step, to judge a fix by. A finite gradient that is wrong is worse than a NaN.
+
+In 64 bits the step is             The truth is then
+finite                             that run: the fault is one of rounding or of range
+finite just beside the point       the limit, if both sides agree or there is only one. If they differ it is a
+                                   kink, and any slope between them is a convention
+finite there only in its value     the singular point is in the data or the structure, as a body's distance to
+                                   itself is. Nothing moves it, so its slope counts as 0
+not finite even in its value       there is none, and a change that gives one only masks the fault
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from ... import _ops
+from ..._program.graph import is_inexact
+from ..._program.sites import Site
+from ..._repair import strong_zeros
+from ..._replay.replay import Replay
+from ..._replay.run import Run
+from ..._replay.wide import Wide
+from ..._report.evidence.proof import Basis, Judgement, Result
+from .measure import Measure, coarsest_rounding
+from .nearby import Arrays, Nearby, as_reals
+
+# A float32 gradient of an ordinary model is right to 1e-6, and one through a solver or at a tie to about 1e-3. The
+# mistakes that a fix can make, such as a slope of 0, are of size 1.
+TOLERANCE = 1e-2
+ROUNDINGS = 8  # in 16 bits, the tolerance is this many of them instead
+# A step that is finite in 64 bits may be so by luck: the inputs' own rounding has put it this far from a kink.
+ONE_ROUNDING = 1e-7
+# From the further points to the nearer, a slope with a pole moves away by more than this, even that of `x * log(x)`.
+DIVERGES = 1.1
+CONVERGES = 0.5  # and one that tends to a value like the root of the distance comes closer by a factor of 0.32
+DIRECTIONS = 3  # for finite differences; an error would have to be at right angles to all of them
+
+
+class Reference:
+    """For one failing run.
+
+    Args:
+        wide: That run in 64 bits.
+        sites: The operations that fail in it.
+        spares_value: Only a derivative fails, even if that is inside the function, as in a whole train step.
+    """
+
+    def __init__(self, wide: Wide, sites: Sequence[Site], spares_value: bool) -> None:
+        self._given, self._sites, self._spares_value = wide, sites, spares_value
+        self.tolerance = max(TOLERANCE, ROUNDINGS * coarsest_rounding(wide.run))
+        self._values = range(len(wide.run.replay.subject.watched))
+        self._known_lines: dict[Wide, list[Nearby]] = {}
+
+    @cached_property
+    def has_value(self) -> bool:
+        """Whether the function has a value in 64 bits, at this point or beside it."""
+        if self._spares_value or self._given.is_healthy:
+            return True
+        return any(nearby.is_finite(self._values) for nearby in self._lines(self._given))
+
+    def judge(self, after: Run) -> Judgement:
+        """Compare a changed run, which is finite, with the truth. Call it only if the function `has_value`."""
+        if not self._given.is_possible:
+            return Judgement(Result.UNCONFIRMED)
+        wide = self._with_gradient if after.replay.gradient else self._given
+        with np.errstate(all="ignore"):
+            measure = Measure(wide.run, after)
+            if (moved := measure.change_of_finite_values()) > self.tolerance:
+                return Judgement(Result.WRONG, moved)
+            if wide.is_healthy:
+                return self._by_same_point(wide, measure)
+            return self._by_neighbours(wide, measure)
+
+    def with_zero_products(self) -> "Reference":
+        """That of the function in which 0 times inf or NaN is 0, in its values too."""
+        wide = Wide(self._given.run, lambda jaxpr: strong_zeros(jaxpr, lambda site: True))
+        return Reference(wide, self._sites, self._spares_value)
+
+    def follows_differences(self, after: Run) -> bool:
+        """Whether a gradient is the slope of the loss. One that a custom rule makes up is not."""
+        with np.errstate(all="ignore"):
+            wide = self._with_gradient
+            return self._by_differences(wide, Measure(wide.run, after)).result is not Result.WRONG
+
+    @cached_property
+    def _with_gradient(self) -> Wide:
+        run = self._given.run
+        if run.replay.gradient or not run.replay.subject.wrt:
+            return self._given
+        return Wide(Run(Replay(run.replay.subject, gradient=True), run.compiled), self._given.rewrite)
+
+    def _by_same_point(self, wide: Wide, measure: Measure) -> Judgement:
+        truth = [as_reals(output) for output in (wide.outputs or {}).values()]
+        error = measure.error(measure.gaps_to(truth), truth)
+        if error <= self.tolerance:
+            return Judgement(Result.RIGHT, error, Basis.SAME_POINT)
+        if self._spares_value:
+            nearby = Nearby(wide, self._parameters(wide), step=ONE_ROUNDING)
+            if nearby.is_finite(range(len(truth))) and (found := self._by_limit(nearby, measure)).result is Result.KINK:
+                return found
+        return Judgement(Result.WRONG, error, Basis.SAME_POINT)
+
+    def _by_neighbours(self, wide: Wide, measure: Measure) -> Judgement:
+        everything = range(len(measure.found))
+        for nearby in self._lines(wide):
+            if nearby.is_finite(everything):
+                return self._by_limit(nearby, measure)
+            if self._spares_value or nearby.is_finite(self._values):
+                break
+        # A slope that is undefined, as at a tie of eigenvalues, is not cancelled by a zero.
+        if not any(_ops.of_primitive(site.name).repair for site in self._sites):
+            nearby = self._lines(self._with_strong_zeros)[0]
+            if nearby.is_finite(everything):
+                return self._by_limit(nearby, measure)
+        return self._by_differences(wide, measure)
+
+    @cached_property
+    def _with_strong_zeros(self) -> Wide:
+        return Wide(self._with_gradient.run, lambda jaxpr: strong_zeros(jaxpr, lambda site: site.transposed))
+
+    def _lines(self, wide: Wide) -> list[Nearby]:
+        """Through the parameters, and then through the data too."""
+        if wide not in self._known_lines:
+            floats = [i for i, value in enumerate(wide.inputs) if is_inexact(value)]
+            self._known_lines[wide] = [Nearby(wide, self._parameters(wide)), Nearby(wide, floats, moves_zeros=False)]
+        return self._known_lines[wide]
+
+    def _parameters(self, wide: Wide) -> list[int]:
+        """Where nothing is differentiated, they are the inputs that reach the fault and are like a bad output."""
+        replay, run = wide.run.replay, wide.run
+        if replay.subject.wrt:
+            return [len(replay.constants) + i for i in replay.subject.wrt]
+        graph, paths = replay.graph, {site.path for site in self._sites}
+        reaching = graph.upstream(slot for node in graph.nodes if node.site.path in paths for slot in node.ins)
+        shapes = {run.output(i).shape for i in run.bad}
+        inputs = [(i, graph.avals[slot]) for i, slot in enumerate(graph.inputs) if slot in reaching]
+        return [i for i, aval in inputs if is_inexact(aval) and (aval.shape in shapes or not self._spares_value)]
+
+    def _by_limit(self, nearby: Nearby, measure: Measure) -> Judgement:
+        if not self._spares_value and not self._values_have_limit(nearby, measure):
+            return Judgement(Result.MASKS)
+        sides = self._sides(nearby.near, measure)
+        sizes = [side.size for side in sides]
+        error = measure.error([side.found - side.centre for side in sides], sizes)
+        if max(error, measure.error([side.width for side in sides], sizes)) <= self.tolerance:
+            return Judgement(Result.RIGHT, error, Basis.LIMIT)
+
+        # The sides differ, or the limit isn't reached yet. Further points show which way each entry is going.
+        gaps, kinks, poles = [], [], []
+        for i, (near, far) in enumerate(zip(sides, self._sides(nearby.far, measure))):
+            is_slope = self._spares_value or i not in self._values
+            tends = near.distance <= CONVERGES * far.distance
+            diverges = is_slope & measure.were_bad[i] & (near.distance > DIVERGES * far.distance)
+            gaps.append(np.where(tends | diverges, 0, near.outside))
+            poles.append(np.where(diverges, near.distance, 0))
+            kinks.append(np.where(near.width > CONVERGES * far.width, near.width, 0))
+        error = measure.error(gaps, sizes)
+        if error > self.tolerance:
+            return Judgement(Result.WRONG, error, Basis.LIMIT)
+        for result, entries in ((Result.STEEP, poles), (Result.KINK, kinks)):
+            if measure.error(entries, sizes) > self.tolerance:
+                return Judgement(result, error, Basis.LIMIT)
+        return Judgement(Result.RIGHT, error, Basis.LIMIT)
+
+    def _sides(self, samples: tuple[Arrays, Arrays], measure: Measure) -> list["_Sides"]:
+        sides = [_Sides(found, *pair) for found, *pair in zip(measure.found, *samples)]
+        for i in self._values:  # what was finite is known better than any limit
+            sides[i] = sides[i].only(measure.were_bad[i])
+        return sides
+
+    def _values_have_limit(self, nearby: Nearby, measure: Measure) -> bool:
+        """A quotient of two small numbers can be the same on both sides of one line, and another on the next."""
+        other = nearby.in_another_direction().at(nearby.step)
+        for i in self._values:
+            bad = measure.were_bad[i]
+            samples = np.stack([nearby.near[0][i][bad], nearby.near[1][i][bad], other[i][bad]])
+            low, high = np.fmin.reduce(samples), np.fmax.reduce(samples)
+            is_small = np.abs(samples).max(axis=0) < np.sqrt(nearby.step)  # a limit of 0 has no relative error
+            if np.any((high - low > self.tolerance * np.maximum(abs(low), abs(high))) & ~is_small):
+                return False
+        return True
+
+    def _by_differences(self, wide: Wide, measure: Measure) -> Judgement:
+        subject = wide.run.replay.subject
+        if not (subject.wrt and subject.is_loss and wide.run.replay.gradient and wide.outputs):
+            return Judgement(Result.UNCONFIRMED)
+        weight = float(np.mean(subject.cotangents[0])) if subject.cotangents else 1.0  # pyright: ignore[reportArgumentType, reportCallIssue]
+        parameters, loss = self._parameters(wide), as_reals(next(iter(wide.outputs.values()))).sum()
+        gradients = dict(zip(parameters, measure.found[measure.values :]))
+        spoiled = [i for i, bad in zip(parameters, measure.were_bad[measure.values :]) if bad.any()] or parameters
+        error = bend = 0.0
+        for seed in range(DIRECTIONS):
+            nearby = Nearby(wide, spoiled, seed=seed, both_signs=True)
+            ahead, behind = (weight * (side[0].sum() - loss) / nearby.step for side in nearby.near)
+            # JAX's gradient for a complex input is the conjugate of the direction in which the loss grows.
+            terms = np.concatenate([gradients[i] * as_reals(np.conj(nearby.direction(i))) for i in spoiled])
+            slope = (ahead - behind) / 2
+            if not np.isfinite(slope):
+                return Judgement(Result.UNCONFIRMED)
+            size = max(abs(slope), float(np.linalg.norm(terms)), abs(ahead), np.finfo(float).tiny)
+            error, bend = max(error, abs(terms.sum() - slope) / size), max(bend, abs(ahead + behind) / size)
+        if error > self.tolerance:
+            return Judgement(Result.WRONG, error, Basis.DIFFERENCES)
+        return Judgement(Result.KINK if bend > self.tolerance else Result.RIGHT, error, Basis.DIFFERENCES)
+
+
+class _Sides:
+    """One output on the two sides of the point, beside what a changed run `found`. One side may stand for both."""
+
+    def __init__(self, found: np.ndarray, first: np.ndarray, second: np.ndarray) -> None:
+        first, second = (np.where(np.isfinite(side) | (side == found), side, np.nan) for side in (first, second))
+        infinite = np.isinf(found) & ((first == found) | (second == found))  # and allowed to be
+        self.found, self.low, self.high = (
+            np.where(infinite, 0, x) for x in (found, np.fmin(first, second), np.fmax(first, second))
+        )
+
+    def only(self, entries: np.ndarray) -> "_Sides":
+        """The other entries count as right."""
+        return _Sides(self.found, np.where(entries, self.low, self.found), np.where(entries, self.high, self.found))
+
+    @property
+    def centre(self) -> np.ndarray:
+        return (self.low + self.high) / 2
+
+    @property
+    def width(self) -> np.ndarray:
+        return self.high - self.low
+
+    @property
+    def size(self) -> np.ndarray:
+        return np.where(np.abs(self.low) > np.abs(self.high), self.low, self.high)
+
+    @property
+    def outside(self) -> np.ndarray:
+        """How far each entry is from lying between the sides."""
+        return np.abs(self.found - np.clip(self.found, self.low, self.high))
+
+    @property
+    def distance(self) -> np.ndarray:
+        """To the side that is further from it."""
+        return np.maximum(np.abs(self.low - self.found), np.abs(self.high - self.found))

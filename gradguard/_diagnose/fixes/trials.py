@@ -1,0 +1,113 @@
+"""The failing step, run again with some changes.
+
+An edit is tried as the user would try it: their Python code runs with the edited text, and JAX traces and
+differentiates what that calls. Only where the code can't be run again does a stand-in take its place.
+"""
+
+import logging
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from ..._program.deadline import OutOfTime, check_deadline
+from ..._program.detached import Gone
+from ..._program.devices import is_out_of_memory
+from ..._program.subject import Subject
+from ..._replay.replay import Replay
+from ..._replay.run import Run, changed_run
+from ..._report.edits import Edit, collide
+from ..._source.file import Sources
+from ..._source.running import Edited
+from ..nonfinite.culprit import Culprit
+from .candidates import STABILIZED_LOSS, Candidate
+from .stand_ins import StandIns
+
+log = logging.getLogger("gradguard")
+
+# Each costs a trace and a replay. One fault seldom takes more than four.
+MAX_TRIALS = 12
+
+
+class Attempt(NamedTuple):
+    """A candidate for a culprit."""
+
+    culprit: Culprit
+    candidate: Candidate
+
+
+class Trial(NamedTuple):
+    """The run with some attempts, and whether the last of them was only a stand-in."""
+
+    run: Run
+    is_stand_in: bool
+
+
+class Trials:
+    """All those of one failing `run`."""
+
+    def __init__(self, run: Run, sources: Sources) -> None:
+        self._run, self._sources = run, sources
+        self._tried: set[object] = set()
+        self._left = MAX_TRIALS
+        self._has_run_an_edit, self._can_edit = False, run.replay.subject.traced.again is not None
+
+    def __call__(self, attempts: Sequence[Attempt]) -> Trial | None:
+        """None if the changed program raises or runs away, or if there is no way to make the last change."""
+        check_deadline()
+        last = attempts[-1].candidate
+        key = tuple(tuple(candidate.edits) or candidate.change for _, candidate in attempts)
+        edits = [edit for _, candidate in attempts for edit in candidate.edits]
+        if not self._left or key in self._tried or collide(edits):
+            return None
+        if last is STABILIZED_LOSS and self._has_run_an_edit:
+            return None  # the edits that wrap the user's functions have been tried
+        self._tried.add(key)
+
+        replay = self._edited(attempts, edits) if edits and self._can_edit else None
+        if not (edits and self._can_edit):
+            if not all(candidate.remedy or candidate is STABILIZED_LOSS for _, candidate in attempts):
+                return None
+            replay = self._replay(self._run.replay.subject, attempts)
+        self._left -= 1
+        after = changed_run(self._run, replay) if replay else None
+        return after and Trial(after, is_stand_in=not (last.edits and self._can_edit))
+
+    def _edited(self, attempts: Sequence[Attempt], edits: list[Edit]) -> Replay | None:
+        try:
+            # JAX runs a derivative rule only as it differentiates, so that has to happen under the edits too.
+            with Edited(self._sources, edits) as edited:
+                subject = self._run.replay.subject.traced_again(edited.adopt)
+                if not edited.switched:
+                    raise Gone
+                replay = self._replay(subject, [attempt for attempt in attempts if not attempt.candidate.edits])
+        except Gone:
+            self._can_edit = False
+            return None
+        except Exception as error:  # the user's code may raise anything, such as for an option that a remedy lacks
+            _pass_on_if_ours(error)
+            log.debug("The program doesn't run with %s", attempts[-1].candidate.change.name, exc_info=error)
+            self._can_edit = self._has_run_an_edit or self._runs_unedited
+            return None
+        self._has_run_an_edit = True
+        return replay
+
+    @cached_property
+    def _runs_unedited(self) -> bool:
+        try:
+            with Edited(self._sources, []) as edited:
+                self._run.replay.subject.traced_again(edited.adopt)
+        except Exception as error:
+            _pass_on_if_ours(error)
+            return False
+        return True
+
+    def _replay(self, subject: Subject, stood_in: Sequence[Attempt]) -> Replay:
+        stand_ins = StandIns(subject)
+        for culprit, candidate in stood_in:
+            stand_ins = stand_ins.with_remedy(culprit, candidate.remedy) if candidate.remedy else stand_ins.stabilized()
+        return stand_ins.replay_like(self._run)
+
+
+def _pass_on_if_ours(error: Exception) -> None:
+    if isinstance(error, OutOfTime) or is_out_of_memory(error):
+        raise error

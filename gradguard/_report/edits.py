@@ -1,0 +1,135 @@
+"""Edits of source files, as data, and the diff that they add up to.
+
+An edit replaces one stretch of text and leaves every other character alone, so formatting and comments survive:
+
+    Edit("model.py", digest, start=(12, 11), end=(12, 19), text="gg.safe_sqrt")
+
+Positions and digests refer to the text as Python reads it: decoded, and with "\\n" at the end of every line. The file
+itself keeps its encoding and its line ends.
+"""
+
+import difflib
+import hashlib
+import io
+import itertools
+import os
+import re
+import tokenize
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+Position = tuple[int, int]  # a line from 1, and a character in it from 0
+
+
+class Edit(NamedTuple):
+    """Put `text` from `start` to `end` of a file, whose whole text had the digest `sha256`."""
+
+    file: str
+    sha256: str
+    start: Position
+    end: Position
+    text: str
+
+    @property
+    def is_import(self) -> bool:
+        return self.start == self.end and self.text.startswith("import ")
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**self._asdict(), "start": list(self.start), "end": list(self.end)}
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> "Edit":
+        return cls(data["file"], data["sha256"], tuple(data["start"]), tuple(data["end"]), data["text"])
+
+
+def digest(lines: Iterable[str]) -> str:
+    text = "".join(line.rstrip("\r\n") + "\n" for line in lines)
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
+
+
+def in_order(edits: Iterable[Edit]) -> list[Edit]:
+    """Each once, as they follow each other in the text. An import goes above a decorator for the same line."""
+    return sorted(set(edits), key=lambda edit: (edit.file, edit.start, edit.end, not edit.is_import, edit.text))
+
+
+def collide(edits: Iterable[Edit]) -> bool:
+    """Whether two edits change the same text, or insert at one place inside a line, where their order would matter."""
+    for first, second in itertools.pairwise(in_order(edits)):
+        is_same_place = first.start == second.end and not first.text.endswith("\n")
+        if first.file == second.file and (second.start < first.end or is_same_place):
+            return True
+    return False
+
+
+def applied(lines: Sequence[str], edits: Iterable[Edit]) -> str:
+    """The text of one file with its edits. New lines end as its first one does."""
+    text, starts = "".join(lines), [0, *itertools.accumulate(map(len, lines))]
+    line_end = lines[0][len(lines[0].rstrip("\r\n")) :] or "\n"
+    parts, done = [], 0
+    for edit in in_order(edits):
+        start, end = (starts[line - 1] + column for line, column in (edit.start, edit.end))
+        parts += [text[done:start], edit.text.replace("\n", line_end)]
+        done = end
+    return "".join(parts) + text[done:]
+
+
+def excerpt(lines: Sequence[str], edits: Sequence[Edit]) -> list[str]:
+    """The lines that some edits of one file change, to show in a report. A new decorator comes with its `def`."""
+    old = [line.rstrip("\n") for line in lines]
+    new = applied(lines, [edit for edit in edits if not edit.is_import]).split("\n")[:-1]
+    shown = []
+    for change, start, end, new_start, new_end in difflib.SequenceMatcher(None, old, new, False).get_opcodes():
+        if change == "equal":
+            continue
+        rows = [("-", line) for line in old[start:end]] + [("+", line) for line in new[new_start:new_end]]
+        if change == "insert" and start < len(old):
+            rows.append((" ", old[start]))
+        margin = min(len(line) - len(line.lstrip()) for _, line in rows if line.strip())
+        shown.append(f"@ {os.path.basename(edits[0].file)}:{start + 1}")
+        shown += [f"{mark} {line[margin:]}" for mark, line in rows]
+    return shown
+
+
+class FileChange(NamedTuple):
+    """A file's bytes, before and after its edits."""
+
+    path: str
+    old: bytes
+    new: bytes
+
+
+def file_changes(edits: Iterable[Edit]) -> list[FileChange]:
+    """What some edits would make of their files. Raises ValueError unless all files are as the edits knew them."""
+    by_file = itertools.groupby(in_order(edits), lambda edit: edit.file)
+    return [_file_change(path, list(own)) for path, own in by_file]
+
+
+def _file_change(path: str, edits: list[Edit]) -> FileChange:
+    has_changed = f"{path} has changed since the fix was proven. Run the program again for a new one."
+    try:
+        old = Path(path).read_bytes()
+        encoding, _ = tokenize.detect_encoding(io.BytesIO(old).readline)
+        lines = io.StringIO(old.decode(encoding), newline="").readlines()
+    except OSError as error:
+        raise ValueError(f"The fix is for {path}, which can't be read: {error.strerror}.") from error
+    except (SyntaxError, UnicodeError) as error:  # it was valid Python when it ran
+        raise ValueError(has_changed) from error
+    if {edit.sha256 for edit in edits} != {digest(lines)}:
+        raise ValueError(has_changed)
+    if collide(edits) or not all((1, 0) <= edit.start <= edit.end < (len(lines) + 1, 0) for edit in edits):
+        raise ValueError(f"The fixes for {path} overlap, or lie outside it. Apply one report's at a time.")
+    return FileChange(path, old, applied(lines, edits).encode(encoding))
+
+
+def unified_diff(change: FileChange) -> str:
+    """For `git apply` or `patch -p1` in the working folder. Bytes that aren't UTF-8 are kept as surrogates."""
+
+    def lines(data: bytes) -> list[str]:
+        return re.findall(r"[^\n]*\n|[^\n]+", data.decode(errors="surrogateescape"))  # git knows no other line end
+
+    name = Path(os.path.relpath(os.path.realpath(change.path))).as_posix()
+    if " " in name:
+        name += "\t"  # which tells where the name ends
+    rows = difflib.unified_diff(lines(change.old), lines(change.new), f"a/{name}", f"b/{name}")
+    return "".join(row if row.endswith("\n") else f"{row}\n\\ No newline at end of file\n" for row in rows)

@@ -1,0 +1,188 @@
+"""Whether an expression is of a known pattern, whatever the names in it and however it is spread over statements.
+
+    e = exp(scores)                       # with `from jax.numpy import exp`
+    return e / e.sum(-1, keepdims=True)
+
+This fits `exp(x) / sum(exp(x), axis=a, keepdims=True)`. A function is known by what its name stands for, and a variable
+is looked through if its assignment would still give the same at the place of its use.
+"""
+
+import ast
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from .file import UNKNOWN, SourceFile, bindings
+
+_OPERATORS = {ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide", ast.Pow: "power"}
+_COMMUTATIVE = ("add", "multiply")
+_OPTIONS = ("axis", "keepdims")  # only the first may be given by position
+
+Holes = Mapping[str, Any]  # a node for each letter, and a list of nodes for `*options`
+
+
+class Fit(NamedTuple):
+    """What the letters of a pattern stand for, and the nodes that its operations were found at."""
+
+    holes: Holes
+    operations: tuple[ast.AST, ...]
+
+
+class _Operation(NamedTuple):
+    name: str
+    operands: Sequence[ast.AST]
+    options: Mapping[str, ast.AST] = {}
+    as_written: Sequence[ast.AST] = ()  # the options as arguments, with their keywords
+
+
+def jax_name(file: SourceFile, node: ast.AST) -> str | None:
+    """The name of the function of JAX's that a node stands for, if it does."""
+    value = file.value_of(node)
+    module = getattr(value, "__module__", None) or ""
+    return getattr(value, "__name__", None) if module.partition(".")[0] == "jax" else None
+
+
+def receiver(file: SourceFile, call: ast.Call) -> ast.AST | None:
+    """The array in a call such as `x.std()`."""
+    method = call.func
+    if not isinstance(method, ast.Attribute) or not hasattr(jax.Array, method.attr):
+        return None
+    return method.value if file.value_of(method) is UNKNOWN else None
+
+
+def assigned_value(file: SourceFile, name: ast.Name) -> ast.expr | None:
+    """The expression that a local variable was given, if that could be written in its place."""
+    scope = next(iter(file.definitions_around(name)), None)
+    if scope is None:
+        return None
+    use = file.statement_of(name)
+    earlier = [node for node in bindings(scope, name.id) if file.end(node) <= file.start(use)]
+    assignment = file.parents[max(earlier, key=file.start)] if earlier else None
+    if not isinstance(assignment, ast.Assign) or not all(isinstance(each, ast.Name) for each in assignment.targets):
+        return None
+    block = next(iter(each for each in _blocks(file.parents[assignment]) if assignment in each))
+    follower = next((outer for outer in [use, *file.around(use)] if outer in block), None)
+    if follower is None:
+        return None  # the assignment may not have run
+
+    # Inside a loop or a comprehension, what comes later in the text may have run before.
+    is_plain = follower is use and not any(isinstance(node, ast.comprehension) for node in ast.walk(use))
+    limit = file.start(use) if is_plain else file.end(follower)
+    for variable in (node for node in [name, *ast.walk(assignment.value)] if isinstance(node, ast.Name)):
+        since = file.end(assignment) if variable is name else file.start(assignment)
+        if any(since <= file.start(binder) < limit for binder in bindings(scope, variable.id)):
+            return None
+    return assignment.value
+
+
+def _blocks(node: ast.AST) -> Iterator[list[Any]]:
+    return (value for _, value in ast.iter_fields(node) if isinstance(value, list))
+
+
+@functools.cache
+def _parsed(pattern: str) -> ast.expr:
+    return ast.parse(pattern, mode="eval").body
+
+
+class Matcher:
+    """For one file. `synonyms` are other names of the functions that patterns use."""
+
+    def __init__(self, file: SourceFile, synonyms: Mapping[str, str]) -> None:
+        self._file, self._synonyms = file, synonyms
+        self.resolved = functools.cache(self._resolved)
+        self.operation = functools.cache(self._operation)
+
+    def fit(self, pattern: str, node: ast.AST) -> Fit | None:
+        if isinstance(node, ast.Name):
+            return None  # its assignment is the place to change
+        return next(self._fits(_parsed(pattern), node, Fit({}, ())), None)
+
+    def _resolved(self, node: ast.AST) -> ast.AST:
+        while isinstance(node, ast.Name) and (value := assigned_value(self._file, node)):
+            node = value
+        return node
+
+    def _is_same(self, first: Any, second: Any) -> bool:
+        if isinstance(first, Mapping):
+            return first.keys() == second.keys() and all(self._is_same(first[key], second[key]) for key in first)
+        return ast.dump(self.resolved(first)) == ast.dump(self.resolved(second))
+
+    def _operation(self, node: ast.AST) -> _Operation | None:
+        found = self._call(node) if isinstance(node, ast.Call) else _operator(node)
+        if found and len(found.operands) == 2:
+            left, right = found.operands
+            is_second_power = found.name == "power" and isinstance(right, ast.Constant) and right.value == 2
+            if is_second_power or (found.name == "multiply" and self._is_same(left, right)):
+                return _Operation("square", [left])
+        return found
+
+    def _call(self, call: ast.Call) -> _Operation | None:
+        name, arguments = jax_name(self._file, call.func), list(call.args)
+        if array := receiver(self._file, call):
+            name, arguments = call.func.attr, [array, *arguments]  # pyright: ignore[reportAttributeAccessIssue]
+        if name is None or any(isinstance(argument, ast.Starred) for argument in arguments):
+            return None
+        name = self._synonyms.get(name, name)
+        count = 2 if name in _OPERATORS.values() else 1
+        options = {keyword.arg or "": keyword.value for keyword in call.keywords}
+        if not count <= len(arguments) <= count + 1 or not set(options) <= set(_OPTIONS):
+            return None
+        options |= dict(zip(_OPTIONS, arguments[count:]))
+        return _Operation(name, arguments[:count], options, [*arguments[count:], *call.keywords])
+
+    def _fits(self, pattern: ast.AST, node: ast.AST, so_far: Fit) -> Iterator[Fit]:
+        if isinstance(pattern, ast.Name):
+            if pattern.id not in so_far.holes:
+                yield so_far._replace(holes={**so_far.holes, pattern.id: node})
+            elif self._is_same(so_far.holes[pattern.id], node):
+                yield so_far
+            return
+        node = self.resolved(node)
+        if isinstance(pattern, ast.Constant):
+            if isinstance(node, ast.Constant) and node.value == pattern.value:
+                yield so_far
+        elif isinstance(pattern, ast.Subscript):
+            if isinstance(node, ast.Subscript) and ast.dump(node.slice) == ast.dump(pattern.slice):
+                yield from self._fits(pattern.value, node.value, so_far)
+        else:
+            yield from self._operation_fits(pattern, node, so_far)
+
+    def _operation_fits(self, pattern: ast.AST, node: ast.AST, so_far: Fit) -> Iterator[Fit]:
+        wanted = _pattern_call(pattern) if isinstance(pattern, ast.Call) else _operator(pattern)
+        found = self.operation(node)
+        if wanted is None or found is None or wanted.name != found.name:
+            return
+        so_far = so_far._replace(operations=(*so_far.operations, node))
+        if wanted.as_written:  # any options, as long as they are the same everywhere
+            if not self._is_same(so_far.holes.get("by keyword", found.options), found.options):
+                return
+            holes = {"options": found.as_written, "by keyword": found.options, **so_far.holes}
+            so_far, options = so_far._replace(holes=holes), []
+        elif wanted.options.keys() == found.options.keys():
+            options = [(wanted.options[key], found.options[key]) for key in found.options]
+        else:
+            return
+        for operands in [found.operands, found.operands[::-1]][: 1 + (found.name in _COMMUTATIVE)]:
+            yield from self._all_fit([*zip(wanted.operands, operands), *options], so_far)
+
+    def _all_fit(self, pairs: list[tuple[ast.AST, ast.AST]], so_far: Fit) -> Iterator[Fit]:
+        if not pairs:
+            yield so_far
+            return
+        for fit in self._fits(*pairs[0], so_far):
+            yield from self._all_fit(pairs[1:], fit)
+
+
+def _operator(node: ast.AST) -> _Operation | None:
+    if isinstance(node, ast.BinOp) and type(node.op) in _OPERATORS:
+        return _Operation(_OPERATORS[type(node.op)], [node.left, node.right])  # pyright: ignore[reportArgumentType]
+    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
+        return _Operation("negative", [node.operand])
+    return None
+
+
+def _pattern_call(call: ast.Call) -> _Operation:
+    options = {keyword.arg or "": keyword.value for keyword in call.keywords}
+    return _Operation(ast.unparse(call.func), call.args[:1], options, call.args[1:])

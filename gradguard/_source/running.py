@@ -1,0 +1,195 @@
+"""Running the user's program with edits in place, while its files and all other threads stay as they are.
+
+    with Edited(sources, edits) as edited:
+        jax.make_jaxpr(loss)(params)        # traces the edited text
+
+The edited text is compiled. A function that it changes may be held anywhere, as by a class or a `jit`, so the function
+object itself has to change: for as long as the trial lasts, its code is a switch that calls the new code on this
+thread, and the old code on any other. The new code is given the old text's positions, so that a fault which shows
+only after an edit is still reported at the line that the user sees.
+"""
+
+import ast
+import bisect
+import contextlib
+import itertools
+import threading
+import types
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from .._program.deadline import check_deadline
+from .._program.retracing import trial_context
+from .._report.edits import Edit, applied, in_order
+from .file import SourceFile, Sources, all_codes
+
+_one_at_a_time = threading.Lock()
+_trial_numbers = itertools.count()
+
+
+def _compile(tree: ast.Module, name: str) -> types.CodeType:
+    with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
+        return compile(tree, name, "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+
+
+class _EditedFile:
+    """The new code for each function of a file that holds an edit."""
+
+    def __init__(self, file: SourceFile, edits: Sequence[Edit]) -> None:
+        self.file = file
+        self._imports = "".join(edit.text for edit in edits if edit.is_import)
+        self._edits = in_order(edit for edit in edits if not edit.is_import)
+        self._decorators = [edit for edit in self._edits if edit.text.lstrip().startswith("@")]
+        tree = self._with_old_positions(applied(file.lines, self._edits))
+        self._new_code: dict[types.CodeType, types.CodeType] = {}
+        self._pair(_compile(file.tree, file.name), _compile(tree, file.name))
+        if not all(function.__code__ in self._new_code for function in file.functions):
+            # A notebook compiles each statement by itself, which gives other bytecode.
+            for old, new in zip(file.tree.body, tree.body):
+                self._pair(*(_compile(ast.Module([statement], []), file.name) for statement in (old, new)))
+
+    def _with_old_positions(self, text: str) -> ast.Module:
+        old_lines = [line.encode() for line in self.file.lines]
+        old_starts = [0, *itertools.accumulate(map(len, old_lines))]
+        new_starts = [0, *itertools.accumulate(len(line) + 1 for line in text.encode().split(b"\n"))]
+
+        def offset(line: int, column: int) -> int:
+            return old_starts[line - 1] + len(self.file.lines[line - 1][:column].encode())
+
+        stretches = [(offset(*edit.start), offset(*edit.end), len(edit.text.encode())) for edit in self._edits]
+
+        def old_position(line: int, byte: int, is_end: bool) -> tuple[int, int]:
+            at = new_starts[line - 1] + byte
+            for start, end, length in stretches:
+                if at <= start:
+                    break
+                if at < start + length:
+                    at = end if is_end else start
+                    break
+                at += end - start - length
+            line = min(bisect.bisect_right(old_starts, at), len(old_lines))
+            return line, at - old_starts[line - 1]
+
+        with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
+            tree = ast.parse(text)
+        nodes: Iterator[Any] = (node for node in ast.walk(tree) if hasattr(node, "lineno"))
+        for node in nodes:
+            node.lineno, node.col_offset = start = old_position(node.lineno, node.col_offset, is_end=False)
+            end = old_position(node.end_lineno, node.end_col_offset, is_end=True)
+            node.end_lineno, node.end_col_offset = max(start, end)
+        return tree
+
+    def _pair(self, old: types.CodeType, new: types.CodeType) -> None:
+        def inner(code: types.CodeType) -> dict[tuple[str, int], list[types.CodeType]]:
+            found: dict[tuple[str, int], list[types.CodeType]] = {}
+            for constant in code.co_consts:
+                if isinstance(constant, types.CodeType):
+                    found.setdefault((constant.co_name, constant.co_firstlineno), []).append(constant)
+            return found
+
+        self._new_code[old] = new
+        inside_new = inner(new)
+        for key, codes in inner(old).items():
+            if len(codes) == len(inside_new.get(key, ())):  # unless an edit has added a lambda to their line
+                for pair in zip(codes, inside_new[key]):
+                    self._pair(*pair)
+
+    def _decorators_of(self, code: types.CodeType) -> list[str]:
+        """Those that the edits add to this very function. Its `def` has been run, so they must be applied apart."""
+        found = []
+        for edit in self._decorators:
+            definition = next(node for node in self.file.parents if _is_def_at(node, edit.start[0]))
+            first_line = min(node.lineno for node in [definition, *definition.decorator_list])  # pyright: ignore[reportAttributeAccessIssue]
+            if (first_line, definition.name) == (code.co_firstlineno, code.co_name):  # pyright: ignore[reportAttributeAccessIssue]
+                found.append(edit.text.strip().removeprefix("@"))
+        return found
+
+    def edited(self, function: types.FunctionType) -> Callable[..., Any] | None:
+        """A function as the edited text defines it, or None if that makes no difference."""
+        old = function.__code__
+        last_line = max(line or 0 for code in all_codes(old) for _, line, _, _ in code.co_positions())
+        if not any(old.co_firstlineno <= edit.start[0] <= last_line for edit in self._edits):
+            return None
+        new = self._new_code.get(old)
+        if new is None or not set(new.co_freevars) <= set(old.co_freevars):
+            return None  # it is from an earlier import, or was rewritten, as pytest does with tests
+        namespace = dict(function.__globals__)
+        exec(self._imports, namespace)
+        result: Callable[..., Any] = _copy(function, new, namespace)
+        for decorator in reversed(self._decorators_of(old)):
+            result = eval(decorator, namespace)(result)
+        return result
+
+
+def _is_def_at(node: ast.AST, line: int) -> bool:
+    return isinstance(node, ast.FunctionDef) and node.lineno == line
+
+
+def _copy(function: types.FunctionType, code: types.CodeType, namespace: dict[str, Any]) -> types.FunctionType:
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
+    closure = tuple(cells[name] for name in code.co_freevars)
+    new = types.FunctionType(code, namespace, function.__name__, function.__defaults__, closure)
+    new.__kwdefaults__ = function.__kwdefaults__
+    return new
+
+
+def _switch_code(free_variables: int, choose: Callable[[], Callable[..., Any]]) -> types.CodeType:
+    """Code that passes a call on to `choose()`. Python wants it to have as many free variables as the old code."""
+    names = ", ".join(f"free{i}" for i in range(free_variables))
+    text = f"""
+def outer({names}):
+    def switch(*args, **kwargs):
+        choose = "choose"
+        return choose()(*args, **kwargs)
+        [{names}]
+"""
+    *_, code = all_codes(compile(text, __file__, "exec"))
+    return code.replace(co_consts=tuple(choose if constant == "choose" else constant for constant in code.co_consts))
+
+
+class Edited(contextlib.ExitStack):
+    """While it is entered, this thread runs the edited code.
+
+    Attributes:
+        switched: How many functions have taken it. None does if the text is no longer that of the code which runs.
+    """
+
+    def __init__(self, sources: Sources, edits: Sequence[Edit]) -> None:
+        super().__init__()
+        self._files: dict[str, _EditedFile] = {}
+        for name, own in itertools.groupby(in_order(edits), lambda edit: edit.file):
+            if file := sources.file(name):
+                self._files[name] = _EditedFile(file, list(own))
+        self._thread = threading.get_ident()
+        self.switched = 0
+
+    def __enter__(self) -> "Edited":
+        while not _one_at_a_time.acquire(timeout=0.1):
+            check_deadline()
+        self.callback(_one_at_a_time.release)
+        try:
+            self.enter_context(trial_context(next(_trial_numbers)))
+            for file in self._files.values():
+                for function in file.file.functions:
+                    self.adopt(function)
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def adopt(self, function: types.FunctionType) -> None:
+        """Have a function follow the edits, if they are in it."""
+        old = function.__code__
+        file = self._files.get(old.co_filename)
+        edited = file.edited(function) if file else None
+        if edited is None:
+            return
+        original, thread = _copy(function, old, function.__globals__), self._thread
+        if "__wrapped__" not in vars(function):  # `inspect` and JAX follow this, to the real signature and line
+            vars(function)["__wrapped__"] = original
+            self.callback(vars(function).pop, "__wrapped__")
+        self.callback(setattr, function, "__code__", old)
+        choose = lambda: edited if threading.get_ident() == thread else original
+        function.__code__ = _switch_code(len(old.co_freevars), choose)
+        self.switched += 1
