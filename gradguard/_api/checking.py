@@ -53,6 +53,7 @@ from .._training import GuardState, MonitorState, Record, guard, monitor, probe
 from .._transforms.check import check, check_balance, check_range, check_shape
 from .._transforms.checked import checked
 from .._transforms.grad import checked_grad, checked_value_and_grad
+from .._transforms.in_float64 import in_float64
 from .._transforms.stabilize import stabilize
 from .._verify import LeafCheck, Verification, verify_grad, verify_jacobian
 
@@ -90,6 +91,7 @@ __all__ = [
     "clip_gradient",
     "configure",
     "guard",
+    "in_float64",
     "load_capture",
     "monitor",
     "probe",

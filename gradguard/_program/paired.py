@@ -84,7 +84,9 @@ def _without_unused(used: Sequence[bool], eqn: core.JaxprEqn) -> tuple[list[bool
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, fun: Function, **params: Any) -> Any:
-    if all(type(t) is ad.Zero for t in tangents[params["count"] :]):
+    # What only passes through doesn't depend on the fixed operands. Any other linear function may.
+    relevant = tangents[params["count"] :] if params["through"] else tangents
+    if all(type(t) is ad.Zero for t in relevant):
         outs = _paired.bind(*primals, fun=fun, **params)
         return outs, [ad.Zero(jax.typeof(out).to_tangent_aval()) for out in outs]
     return jax.jvp(lambda *args: list(fun(*args)), list(primals), [ad.instantiate_zeros(t) for t in tangents])

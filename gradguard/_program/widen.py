@@ -19,6 +19,7 @@ from .kernels import KERNELS, ORDINARY, foreign_body, is_foreign, lowers_to_plai
 from .local import PASS_THROUGH, quiet_rule
 from .sites import Site, all_sites, bodies
 
+FLOAT64_CALL = "in_float64"  # the primitive of `float64.py`
 _BITWISE = frozenset({"bitcast_convert_type", "nextafter"})
 # These are tied to the bits of their dtype, or to code that JAX can't see. `is_narrow` finds others by trial.
 NARROW = _BITWISE | KERNELS
@@ -50,7 +51,7 @@ def is_narrow(site: Site) -> bool:
     eqn = site.eqn
     if site.name in NARROW:
         return True
-    if bodies(eqn):
+    if bodies(eqn) or site.name == FLOAT64_CALL:
         return False
     if any(map(_holds_arrays, eqn.params.values())):
         return True
@@ -121,6 +122,8 @@ def _bind_wide(eqn: Any, args: Sequence[Any]) -> list[Any]:
 
 def _rule(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
     eqn: Any = site.eqn
+    if site.name == FLOAT64_CALL:
+        return widened(eqn.params["jaxpr"])(*args)
     if is_narrow(site):
         narrow = [jnp.asarray(x, var.aval.dtype) if is_inexact(var.aval) else x for x, var in zip(args, eqn.invars)]
         return [wide(x) for x in compat.bind(eqn, narrow)]

@@ -1,0 +1,56 @@
+"""`in_float64`: more precision and range for one function, in a program that doesn't use 64-bit types."""
+
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import jax.core
+
+from .._program.calls import Call
+from .._program.derivative import check_function
+from .._program.float64 import call_in_float64
+from .._program.sites import all_sites, binders
+from .recording import wraps
+
+P = ParamSpec("P")
+Result = TypeVar("Result")
+
+
+def in_float64(fun: Callable[P, Result]) -> Callable[P, Result]:
+    """The same function, with every floating-point operation in 64 bits, whether or not `jax_enable_x64` is set.
+
+    Its results are rounded to the dtypes that they had. Derivatives of any order are computed in 64 bits too. It cures
+    an overflow, an underflow or a cancellation that begins and ends inside `fun`.
+
+    ```python
+    a, b = jnp.float32(4097), jnp.float32(4096)
+    assert gg.in_float64(lambda: a**2 - b**2)() == 8193   # 8192 in float32
+
+    @gg.in_float64
+    def ratio(x):
+        return jnp.exp(x) / (1 + jnp.exp(x))
+
+    assert ratio(jnp.float32(100)) == 1   # NaN in float32
+    ```
+
+    `fun` is traced in its own dtypes, so those are what `x.dtype` shows, and what its constants are rounded to. Kernels
+    and `pure_callback` keep their dtypes. `jax.debug.print` and `gg.check` inside it are left out.
+
+    Args:
+        fun: A function or a method. It may close over traced values, and take arguments that aren't arrays.
+
+    Returns:
+        A function with the arguments and the result of `fun`. Calling it raises a TypeError if `fun` uses `io_callback`
+        or a mutable array from outside, since each derivative runs `fun` again.
+    """
+    check_function(fun)
+
+    @wraps(fun)
+    def widened(*args: P.args, **kwargs: P.kwargs) -> Result:
+        traced = Call(fun, args, kwargs).in_place().trace_anyhow()
+        if any(site.name == "io_callback" for site in all_sites(traced.jaxpr)):
+            raise TypeError("in_float64 can't take a function that calls io_callback. Move that call out of it.")
+        if not all(isinstance(var.aval, jax.core.ShapedArray) for var in binders(traced.jaxpr)):
+            raise TypeError("in_float64 can't take a function that uses a mutable array. Pass its value instead.")
+        return traced.layout.result(call_in_float64(traced.jaxpr, traced.values), (args, kwargs))
+
+    return widened
