@@ -119,6 +119,11 @@ class SourceFile:
         return sys.modules.get(binder.name if binder.asname else binder.name.partition(".")[0], UNKNOWN)
 
 
+def first_line(statement: ast.stmt) -> int:
+    """That of its first decorator, if it has one."""
+    return min(node.lineno for node in [statement, *getattr(statement, "decorator_list", ())])
+
+
 def _is_imported(namespace: dict[str, Any]) -> bool:
     return namespace is getattr(sys.modules.get(namespace.get("__name__", "")), "__dict__", None)
 

@@ -16,13 +16,13 @@ import itertools
 import threading
 import types
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._program.deadline import check_deadline
 from .._program.retracing import trial_context
 from .._report.edits import Edit, applied, in_order
-from .file import SourceFile, Sources, all_codes
+from .file import SourceFile, Sources, all_codes, first_line
 
 _one_at_a_time = threading.Lock()
 _trial_numbers = itertools.count()
@@ -73,7 +73,7 @@ class _EditedFile:
 
         with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
             tree = ast.parse(text)
-        nodes: Iterator[Any] = (node for node in ast.walk(tree) if hasattr(node, "lineno"))
+        nodes: list[Any] = [node for node in ast.walk(tree) if hasattr(node, "lineno")]
         for node in nodes:
             node.lineno, node.col_offset = start = old_position(node.lineno, node.col_offset, is_end=False)
             end = old_position(node.end_lineno, node.end_col_offset, is_end=True)
@@ -97,11 +97,11 @@ class _EditedFile:
 
     def _decorators_of(self, code: types.CodeType) -> list[str]:
         """Those that the edits add to this very function. Its `def` has been run, so they must be applied apart."""
+        definitions = {node.lineno: node for node in self.file.parents if isinstance(node, ast.FunctionDef)}
         found = []
         for edit in self._decorators:
-            definition = next(node for node in self.file.parents if _is_def_at(node, edit.start[0]))
-            first_line = min(node.lineno for node in [definition, *definition.decorator_list])  # pyright: ignore[reportAttributeAccessIssue]
-            if (first_line, definition.name) == (code.co_firstlineno, code.co_name):  # pyright: ignore[reportAttributeAccessIssue]
+            definition = definitions[edit.start[0]]
+            if (first_line(definition), definition.name) == (code.co_firstlineno, code.co_name):
                 found.append(edit.text.strip().removeprefix("@"))
         return found
 
@@ -120,10 +120,6 @@ class _EditedFile:
         for decorator in reversed(self._decorators_of(old)):
             result = eval(decorator, namespace)(result)
         return result
-
-
-def _is_def_at(node: ast.AST, line: int) -> bool:
-    return isinstance(node, ast.FunctionDef) and node.lineno == line
 
 
 def _copy(function: types.FunctionType, code: types.CodeType, namespace: dict[str, Any]) -> types.FunctionType:

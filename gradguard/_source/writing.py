@@ -11,7 +11,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from .._report.edits import Edit, Position
-from .file import SourceFile, bindings
+from .file import SourceFile, bindings, first_line
 
 _MODULES = {"gg": "gradguard", "jax": "jax", "jnp": "jax.numpy"}
 _TIGHT = ast.Name | ast.Constant | ast.Call | ast.Attribute | ast.Subscript  # these never need brackets
@@ -57,7 +57,7 @@ class Writer:
         above: Sequence[ast.stmt] = self._imports_before(at)
         if not above and ast.get_docstring(self.file.tree) is not None:
             above = self.file.tree.body[:1]
-        line = self.file.end(above[-1])[0] + 1 if above else _first_line(self.file.tree.body[0])
+        line = self.file.end(above[-1])[0] + 1 if above else first_line(self.file.tree.body[0])
         self.insert((line, 0), statement + "\n")
         return alias
 
@@ -146,7 +146,3 @@ def _stands_alone(name: ast.Name, parent: ast.AST) -> bool:
     """Whether a place in a template takes any expression without brackets."""
     is_argument = isinstance(parent, ast.Call) and parent.func is not name
     return is_argument or isinstance(parent, ast.Expression | ast.Lambda | ast.keyword)
-
-
-def _first_line(statement: ast.stmt) -> int:
-    return min(node.lineno for node in [statement, *getattr(statement, "decorator_list", ())])

@@ -121,10 +121,10 @@ class Candidates:
                 yield Candidate(Change(Means.CAST, "float32", _in_words(operand)), writer.edits, is_identity=True)
 
     def _stabilized(self) -> Iterator[Candidate]:
-        if self._calls and self._culprit.site and isinstance(self._calls[0][1], ast.Call):
+        if self._calls and self._culprit.site and isinstance(call := self._calls[0][1], ast.Call):
             explanation = self._culprit.explanation
             if explanation is None or explanation.remedy is None or explanation.inside:
-                yield _wrapped_expression(*self._calls[0], "gg.stabilize")
+                yield _wrapped_expression(self._calls[0][0], call, "gg.stabilize")
         yield from _wrapped_functions(self._calls, "gg.stabilize")
         yield STABILIZED_LOSS
 
@@ -227,9 +227,12 @@ def _in_words(node: ast.AST) -> str:
 
 def _wrapped_expression(file: SourceFile, node: ast.expr, wrapper: str) -> Candidate:
     writer = Writer(file)
-    is_plain_call = isinstance(node, ast.Call) and file.value_of(node.func) is not UNKNOWN
-    # The arguments of a call stay outside, where they are rounded.
-    if is_plain_call and (wrapper == "gg.stabilize" or all(isinstance(each, ast.Name) for each in node.args)):
+    # Only the function is wrapped, unless its arguments are computed here and must be widened too.
+    if (
+        isinstance(node, ast.Call)
+        and file.value_of(node.func) is not UNKNOWN
+        and (wrapper == "gg.stabilize" or all(isinstance(each, ast.Name) for each in node.args))
+    ):
         writer.rewrite(node.func, f"{wrapper}(f)", {"f": node.func})
         return Candidate(Change(Means.WRAPPER, wrapper, "this call"), writer.edits)
     writer.rewrite(node, f"{wrapper}(lambda: x)()", {"x": node})

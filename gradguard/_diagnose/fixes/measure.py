@@ -59,7 +59,7 @@ class Measure:
             floor = gradient_floor if i >= self.values else 0.0
             if np.ndim(self._starts[i]):  # an update is rounded as it is added
                 gap = np.maximum(np.abs(gap) - 2 * self.rounding * np.abs(self.found[i]), 0)
-            floor = max(floor, share * _rms(size), np.finfo(np.float32).tiny)
+            floor = max(floor, share * _rms(size), float(np.finfo(np.float32).tiny))
             for entries in (slice(None), self.were_bad[i]):
                 worst = max(worst, _rms(np.nan_to_num(gap[entries], nan=np.inf)) / max(_rms(size[entries]), floor))
         return worst

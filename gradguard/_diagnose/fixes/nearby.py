@@ -24,7 +24,7 @@ def as_reals(array: np.ndarray) -> np.ndarray:
     """Flat, with a complex entry as two. Complex numbers have no order, so nothing could lie between two."""
     array = np.ravel(array)
     if np.iscomplexobj(array):
-        return np.concatenate([array.real, array.imag]).astype(np.float64)
+        return np.concatenate([np.real(array), np.imag(array)]).astype(np.float64)
     return array.astype(np.float64, copy=False)
 
 
@@ -51,6 +51,9 @@ class Nearby:
 
     def in_another_direction(self) -> "Nearby":
         return Nearby(self.wide, self._moved, self._moves_zeros, self.step, self._seed + 1)
+
+    def with_step(self, step: float) -> "Nearby":
+        return Nearby(self.wide, self._moved, self._moves_zeros, step, self._seed)
 
     def direction(self, position: int) -> np.ndarray:
         x, random = self.wide.inputs[position], np.random.default_rng([self._seed, position])

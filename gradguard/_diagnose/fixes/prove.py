@@ -78,6 +78,8 @@ class _Search:
     def best(self, wide: Wide, culprit: Culprit, so_far: _Outcome) -> _Outcome:
         """The best way on from some changes, after which `culprit` spoils the run that `wide` is of."""
         run, outcomes = wide.run, []
+        if self._reference.is_out_of_range:
+            return so_far._replace(left=culprit)
         candidates = Candidates(self._sources, culprit, _first_use(run, culprit))
         for candidate in candidates.in_order(_spares_the_value(run, culprit), lambda: wide.is_healthy):
             attempts = [*so_far.attempts, Attempt(culprit, candidate)]
@@ -127,11 +129,18 @@ class _Search:
         judgement = reference.judge(after)
         return Judgement(Result.NO_VALUE) if is_convention and judgement.result.is_proven else judgement
 
-    def proof(self, outcome: _Outcome, position: int) -> Proof:
+    def proof(self, outcome: _Outcome, position: int) -> Proof | None:
         candidate, (after, is_stand_in) = outcome.attempts[position].candidate, outcome.trials[position]
         judgement = outcome.judgement
-        if judgement is None and position == 0 and not (candidate.is_identity or self._reference.has_value):
+        if judgement is None and not self._reference.has_value and not _is_undefined(outcome.attempts[0].culprit):
             judgement = Judgement(Result.MASKS)
+        if judgement and judgement.result in (Result.MASKS, Result.WRONG):
+            # That is said once, of the first change that could be to blame.
+            guesses = [i for i, attempt in enumerate(outcome.attempts) if not attempt.candidate.is_identity]
+            if guesses[:1] != [position]:
+                judgement = None
+        if judgement is None and not after.bad:
+            return None
         result = judgement.result if judgement else Result.UNCONFIRMED
         edits = [] if is_stand_in or result in (Result.MASKS, Result.WRONG) else candidate.edits
         file = self._sources.file(edits[0].file) if edits else None

@@ -34,6 +34,8 @@ ONE_ROUNDING = 1e-7
 # From the further points to the nearer, a slope with a pole moves away by more than this, even that of `x * log(x)`.
 DIVERGES = 1.1
 CONVERGES = 0.5  # and one that tends to a value like the root of the distance comes closer by a factor of 0.32
+# The slope of `x / (x.std() + 1e-8)` looks like a pole until the step is well below that epsilon.
+INSIDE_AN_EPSILON = 1e-12
 DIRECTIONS = 3  # for finite differences; an error would have to be at right angles to all of them
 
 
@@ -58,6 +60,17 @@ class Reference:
         if self._spares_value or self._given.is_healthy:
             return True
         return any(nearby.is_finite(self._values) for nearby in self._lines(self._given))
+
+    @property
+    def is_out_of_range(self) -> bool:
+        """Whether the true result is too large for float32 and for the step's own dtype, so that nothing can help."""
+        if not self._given.is_healthy:
+            return False
+        for i, truth in (self._given.outputs or {}).items():
+            largest = np.abs(truth[np.isfinite(truth)]).max(initial=0)
+            if largest > np.finfo(self._given.run.output(i).dtype).max:  # on the host, 16 bits are float32
+                return True
+        return False
 
     def judge(self, after: Run) -> Judgement:
         """Compare a changed run, which is finite, with the truth. Call it only if the function `has_value`."""
@@ -139,7 +152,7 @@ class Reference:
 
     def _by_limit(self, nearby: Nearby, measure: Measure) -> Judgement:
         if not self._spares_value and not self._values_have_limit(nearby, measure):
-            return Judgement(Result.MASKS)
+            return Judgement(Result.MASKS, basis=Basis.LIMIT)
         sides = self._sides(nearby.near, measure)
         sizes = [side.size for side in sides]
         error = measure.error([side.found - side.centre for side in sides], sizes)
@@ -157,6 +170,8 @@ class Reference:
             kinks.append(np.where(near.width > CONVERGES * far.width, near.width, 0))
         error = measure.error(gaps, sizes)
         if error > self.tolerance:
+            if nearby.step > INSIDE_AN_EPSILON and _grows(nearby):
+                return self._by_limit(nearby.with_step(INSIDE_AN_EPSILON), measure)
             return Judgement(Result.WRONG, error, Basis.LIMIT)
         for result, entries in ((Result.STEEP, poles), (Result.KINK, kinks)):
             if measure.error(entries, sizes) > self.tolerance:
@@ -203,6 +218,12 @@ class Reference:
         if error > self.tolerance:
             return Judgement(Result.WRONG, error, Basis.DIFFERENCES)
         return Judgement(Result.KINK if bend > self.tolerance else Result.RIGHT, error, Basis.DIFFERENCES)
+
+
+def _grows(nearby: Nearby) -> bool:
+    """Whether some output gets much larger as the point is neared."""
+    pairs = zip(nearby.near[0], nearby.far[0])
+    return any(np.linalg.norm(near) > np.linalg.norm(far) / CONVERGES for near, far in pairs)
 
 
 class _Sides:

@@ -75,7 +75,8 @@ def _advice(found: NonFinite) -> str:
 def _about(proof: Proof) -> list[str]:
     judgement = proof.judgement
     if judgement and judgement.result is Result.MASKS:
-        return ["A clamp here would only mask the fault: the step has no value in 64 bits either, nor nearby."]
+        why = "has no limit at this point" if judgement.basis else "has no value in 64 bits either, nor close by"
+        return [f"A safe primitive here would only mask the fault: the step {why}."]
     if judgement and judgement.result is Result.WRONG:
         what = "gradient" if proof.same_loss else "result"
         return [f"A safe primitive here is no cure: the {what} would be finite, but {_share(judgement.error)} off."]
