@@ -12,6 +12,7 @@ from .._program.sites import MOVES, PRODUCTS, STEPS
 from .._report.evidence import Scalar, ZeroReason
 from . import replacements
 from .operation import Cause, Entries, Measured, Operation, Overflow, Remedy, Trait
+from .qr import qr
 
 STAY_INSIDE = "Keep the operand inside the domain; in a loop or a solver, a smaller step often does."
 _REGULARISE = "Check the matrix's conditioning, and add a small multiple of the identity or a regulariser."
@@ -83,6 +84,7 @@ _SINGULAR: Entries = [
         Operation(
             domain=[Cause(_NOT_DECOMPOSED, _REGULARISE)],
             singular=[Cause("The matrix does not have full rank", _REGULARISE)],
+            repair=qr,
         ),
     ),
     (["lu"], Operation(domain=[SINGULAR_MATRIX], singular=[SINGULAR_MATRIX])),

@@ -35,9 +35,10 @@ def call_in_float64(jaxpr: core.Jaxpr, values: Sequence[Any]) -> list[Any]:
     return list(_call.bind(*values, jaxpr=jaxpr))
 
 
-def _trace_and_call(fun: Callable[..., Sequence[Any]], values: Sequence[Any]) -> list[Any]:
-    jaxpr, consts = compat.opened(jax.make_jaxpr(lambda *values: list(fun(*values)))(*values))
-    return call_in_float64(jaxpr.replace(constvars=[], invars=binders(jaxpr)), [*consts, *values])
+def run_in_float64(fun: Callable[..., Sequence[Any]], *args: Any) -> list[Any]:
+    """The same for a function from pytrees to a sequence of arrays."""
+    jaxpr, consts = compat.opened(jax.make_jaxpr(lambda *args: list(fun(*args)))(*args))
+    return call_in_float64(jaxpr.replace(constvars=[], invars=binders(jaxpr)), [*consts, *jax.tree.leaves(args)])
 
 
 def _as_function(jaxpr: core.Jaxpr) -> Callable[..., list[Any]]:
@@ -74,11 +75,11 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: core.Jaxpr) 
         def vjp(*args: Any) -> list[Any]:
             return pull_back(differentiated, args[:count], wrt, with_gaps(cotangents, args[count:]))[1]
 
-        return _trace_and_call(vjp, [*values, *present(cotangents)])
+        return run_in_float64(vjp, *values, *present(cotangents))
 
     avals = [no_tangents[i].aval for i in results]
     linear = [tangents[i] for i in wrt]
-    found = paired(lambda *args: _trace_and_call(push_forward, args), transposed, primals, linear, avals, through=0)
+    found = paired(functools.partial(run_in_float64, push_forward), transposed, primals, linear, avals, through=0)
     return outs, substituted(no_tangents, results, found)
 
 
@@ -87,7 +88,7 @@ def _batch(axis: Any, args: Sequence[Any], dims: Sequence[int | None], *, jaxpr:
     if all(dim is None for dim in dims) and not names_the_axis:
         return call_in_float64(jaxpr, args), [None] * len(jaxpr.outvars)
     mapped = jax.vmap(_as_function(jaxpr), tuple(dims), axis_name=axis.name, axis_size=axis.size)
-    return _trace_and_call(mapped, args), [0] * len(jaxpr.outvars)
+    return run_in_float64(mapped, *args), [0] * len(jaxpr.outvars)
 
 
 def _lower(ctx: Any, *args: Any, jaxpr: core.Jaxpr) -> Any:

@@ -1,5 +1,6 @@
-"""Derivatives in which zero times anything is zero."""
+"""Derivatives at singular points: with strong zeros, and as limits from the points around them."""
 
-from .strong import repair_rule, repaired_jvp, repaired_vjp, strong_zeros
+from .mend import mended_cotangents, mended_tangents
+from .strong import repair_rule, strong_zeros
 
-__all__ = ["repair_rule", "repaired_jvp", "repaired_vjp", "strong_zeros"]
+__all__ = ["mended_cotangents", "mended_tangents", "repair_rule", "strong_zeros"]

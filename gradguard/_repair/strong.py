@@ -3,6 +3,7 @@
 Only products that carry a tangent or a cotangent are changed, and only entries that would have been NaN.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ from .._program.graph import Graph, is_inexact
 from .._program.interpreter import Interpreter, Rule
 from .._program.local import quiet_rule
 from .._program.sites import Site
+
+StrongDerivative = Callable[..., list[Any]]
 
 
 def strong_zeros(jaxpr: core.Jaxpr, is_linear: Callable[[Site], bool]) -> Interpreter:
@@ -36,36 +39,47 @@ def repair_rule(site: Site) -> Rule | None:
     return _ops.as_rule(replacement) if replacement else None
 
 
-def _repaired(derivative: Callable[..., Any], inputs: Sequence[Any], linear: Sequence[Any]) -> list[Any]:
+def _with_strong_zeros(
+    derivative: Callable[..., list[Any]], inputs: Sequence[Any], linear: Sequence[Any]
+) -> StrongDerivative:
     jaxpr, consts = lower(derivative, [*inputs, *linear])
     graph = Graph(jaxpr)
     carrying = graph.downstream(graph.inputs[len(graph.inputs) - len(linear) :])
     paths = {node.site.path for node in graph.nodes if not carrying.isdisjoint(node.ins)}
-    return strong_zeros(jaxpr, lambda site: site.path in paths)(*consts, *inputs, *linear)
+    return functools.partial(strong_zeros(jaxpr, lambda site: site.path in paths), *consts)
 
 
-def _restricted(jaxpr: core.Jaxpr, inputs: Sequence[Any], wrt: Sequence[int]) -> Callable[[list[Any]], list[Any]]:
-    fun = Interpreter(jaxpr, repair_rule, sealed=True)
-    return lambda xs: [
-        out for out, var in zip(fun(*substituted(inputs, wrt, xs)), jaxpr.outvars) if is_inexact(var.aval)
-    ]
+def strong_vjp(jaxpr: core.Jaxpr, inputs: Sequence[Any], wrt: Sequence[int], cts: Sequence[Any]) -> StrongDerivative:
+    """A function of a program's inputs and of those of its outputs' cotangents that aren't None.
 
-
-def repaired_vjp(jaxpr: core.Jaxpr, inputs: Sequence[Any], wrt: Sequence[int], cts: Sequence[Any]) -> list[Any]:
-    """The cotangents of the inputs `wrt`, from those of the floating-point outputs, which may be None."""
+    It gives the outputs that have a cotangent, and then the cotangents of the inputs `wrt`.
+    """
 
     def vjp(*args: Any) -> list[Any]:
         fun = Interpreter(jaxpr, repair_rule, sealed=True)
-        return pull_back(fun, args[: len(inputs)], wrt, with_gaps(cts, args[len(inputs) :]))[1]
+        outs, pulled = pull_back(fun, args[: len(inputs)], wrt, with_gaps(cts, args[len(inputs) :]))
+        floats = [out for out, var in zip(outs, jaxpr.outvars) if is_inexact(var.aval)]
+        return [*(out for out, ct in zip(floats, cts) if ct is not None), *pulled]
 
-    return _repaired(vjp, inputs, present(cts))
+    return _with_strong_zeros(vjp, inputs, present(cts))
 
 
-def repaired_jvp(jaxpr: core.Jaxpr, inputs: Sequence[Any], wrt: Sequence[int], tangents: Sequence[Any]) -> list[Any]:
-    """The tangents of the floating-point outputs, from those of the inputs `wrt`."""
+def strong_jvp(
+    jaxpr: core.Jaxpr, inputs: Sequence[Any], wrt: Sequence[int], tangents: Sequence[Any]
+) -> StrongDerivative:
+    """A function of a program's inputs and of the tangents of the inputs `wrt`.
+
+    It gives the floating-point outputs, and then their tangents.
+    """
 
     def jvp(*args: Any) -> list[Any]:
         values = args[: len(inputs)]
-        return jax.jvp(_restricted(jaxpr, values, wrt), ([values[i] for i in wrt],), (list(args[len(inputs) :]),))[1]
 
-    return _repaired(jvp, inputs, tangents)
+        def floats(chosen: list[Any]) -> list[Any]:
+            outs = Interpreter(jaxpr, repair_rule, sealed=True)(*substituted(values, wrt, chosen))
+            return [out for out, var in zip(outs, jaxpr.outvars) if is_inexact(var.aval)]
+
+        outs, pushed = jax.jvp(floats, ([values[i] for i in wrt],), (list(args[len(inputs) :]),))
+        return [*outs, *pushed]
+
+    return _with_strong_zeros(jvp, inputs, tangents)

@@ -3,49 +3,39 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
-from jax import lax
+from jax.extend import core
 
 from .._program import compat
 from .._program.calls import Call, is_traced
 from .._program.derivative import Argnums, check_function
 from .._program.intercept import Hooks, intercept
 from .._program.interpreter import evaluate
-from .._repair import repaired_jvp, repaired_vjp
+from .._repair import mended_cotangents, mended_tangents
 from .._report import Report
 from .._runtime.detect import marks
 from .recording import wraps
 
 
-def _finite_or(found: list[Any], repair: Callable[[], list[Any]]) -> list[Any]:
-    def mended() -> list[Any]:
-        pairs = zip(found, repair())
-        return [jnp.where(jnp.isfinite(old) | jnp.isnan(new), old, new.astype(old.dtype)) for old, new in pairs]
-
-    spoiled = marks(found).any
-    if is_traced([spoiled]):
-        return lax.cond(spoiled, mended, lambda: found)
-    return mended() if spoiled else found
-
-
 class _Repair(Hooks):
     observes = False
 
-    def __init__(self, jaxpr: Any) -> None:
+    def __init__(self, jaxpr: core.Jaxpr) -> None:
         self.jaxpr = jaxpr
 
     def tangents(self, inputs: list[Any], moving: list[int], given: list[Any], found: list[Any]) -> list[Any]:
-        return _finite_or(found, lambda: repaired_jvp(self.mapped(self.jaxpr, inputs), inputs, moving, given))
+        return mended_tangents(lambda: self.mapped(self.jaxpr, inputs), inputs, moving, given, found, marks(found).any)
 
     def cotangents(self, inputs: list[Any], moving: list[int], given: list[Any], found: list[Any], flag: Any) -> Any:
-        return _finite_or(found, lambda: repaired_vjp(self.mapped(self.jaxpr, inputs), inputs, moving, given))
+        return mended_cotangents(
+            lambda: self.mapped(self.jaxpr, inputs), inputs, moving, given, found, marks(found).any
+        )
 
 
 def stabilize(fun: Callable[..., Any]) -> Callable[..., Any]:
-    """The same function, with gradients in which 0 times inf or NaN is 0, and repeated eigenvalues have a derivative.
+    """The same function, with the NaN and inf in its derivatives replaced wherever a right value can be confirmed.
 
-    That cures the `where` trap, a norm at zero and masked lanes, also inside loops and libraries. Values don't change,
-    nor do gradient entries that were finite. A gradient that is really infinite stays so.
+    That cures the `where` trap, masked lanes, a norm at zero, removable singularities, repeated eigenvalues and a QR
+    without full rank, also inside loops and libraries. Values don't change, nor do entries that were finite.
 
     ```python
     def loss(x):
@@ -53,10 +43,14 @@ def stabilize(fun: Callable[..., Any]) -> Callable[..., Any]:
 
     x = jnp.array([-1.0, 4.0])
     assert jax.grad(gg.stabilize(loss))(x).tolist() == [0, 0.25]   # JAX's own gradient is [nan, 0.25]
+    assert jax.grad(gg.stabilize(lambda x: jnp.sqrt(x) ** 2))(0.0) == 1   # the limit
     print(gg.stabilize(loss).repairs(x))   # a Report of the lines that it repairs
     ```
 
-    Finite is not always right: for `sqrt(x) ** 2` at 0 it gives slope 0, not 1.
+    A step whose derivative isn't finite computes it again with 0 times inf or NaN as 0, and then at 7 to 21 points at
+    and around its inputs, in 64 bits. An entry becomes their limit, or at a kink a slope between the two sides. One
+    that is really infinite, too large for its dtype or can't be confirmed stays non-finite. The derivative of a
+    replaced entry is NaN.
 
     Args:
         fun: A loss, or any function that is differentiated as a part of one.

@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.scipy.special import gammainc
 from support import BAD, GOOD, assert_same, blames, root_loss
 
 import gradguard as gg
@@ -62,5 +63,14 @@ def test_it_lists_its_repairs():
     assert not gg.stabilize(two_traps).repairs(GOOD).findings
 
 
-def test_the_documented_wrong_answer():
-    assert jax.grad(gg.stabilize(lambda x: jnp.sqrt(x) ** 2))(0.0) == 0
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda x: jnp.sum(jnp.arccos(x) ** 2),  # strong zeros give a wrong 0
+        lambda x: jnp.sum(gammainc(1.0, x)),  # they give NaN, and there is a limit
+        lambda x: jnp.sum(jnp.sign(x) * jnp.sqrt(jnp.sqrt(x**2))),  # they give 0, and the slope is infinite
+    ],
+)
+def test_the_list_of_repairs_agrees_with_the_gradient(loss):
+    report = gg.stabilize(loss).repairs(BAD)
+    assert report.findings and report.ok == np.isfinite(jax.grad(gg.stabilize(loss))(BAD)).all()

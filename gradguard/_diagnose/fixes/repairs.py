@@ -1,25 +1,32 @@
 """The lines that `stabilize` repairs at given arguments: one fault is located and cleared, then the next."""
 
+import contextlib
 from collections.abc import Collection
 from typing import Any
 
 import jax.numpy as jnp
+from jax.extend import core
 
+from ..._program import compat
 from ..._program.bounded import Runaway
 from ..._program.deadline import begin_stage
+from ..._program.derivative import value_and_grads
+from ..._program.executables import shared_jit
+from ..._program.finiteness import FINITE, worst
 from ..._program.graph import is_inexact
 from ..._program.interpreter import Interpreter, Rule
+from ..._program.local import quiet_rule
 from ..._program.sites import ELEMENTWISE, Site
 from ..._program.subject import Subject
+from ..._repair import mended_cotangents, repair_rule, strong_zeros
 from ..._replay.replay import Replay, expression_of
 from ..._replay.run import Run
 from ..._report import Frame
-from ..._report.evidence import Standing, Unfinished
+from ..._report.evidence import Standing
 from ..._report.messages import describe
 from ..nonfinite.culprit import locate
 from ..nonfinite.reproduce import symptom_of
-from ..stages import Stage, Stages, why_not
-from .patches import changed_run, stabilized_run
+from ..stages import Stage, Stages
 
 MAX_REPAIRS = 16  # each costs a replay
 
@@ -31,19 +38,49 @@ def repairs(subject: Subject, stages: Stages) -> None:
     if not run.bad:
         return
     begin_stage(Stage.REPAIRING)
-    repaired = stabilized_run(run)
-    if repaired is None:
-        stages.add(Unfinished(Stage.REPAIRING, why_not(Runaway()), finite_is_known=False))
-        return
+    unrepaired = None
+    if run.bad_values or not _is_mended(run):
+        # Strong zeros clear away the faults that are repaired. If they leave none, their result wasn't confirmed.
+        strong = changed_run(run, Replay(subject, True, repair_rule, _with_strong_zeros))
+        unrepaired = strong if strong and strong.bad else run
 
-    stages.note_run(symptom_of(repaired) if repaired.bad else None)
-    if repaired.bad:
+    stages.note_run(symptom_of(unrepaired) if unrepaired else None)
+    if unrepaired:
         with stages.attempt(Stage.LOCATING):
-            stages.locate(locate(repaired).updated(standing=Standing.NOT_REPAIRABLE).evidence)
+            stages.locate(locate(unrepaired).updated(standing=Standing.NOT_REPAIRABLE).evidence)
         if stages.failures:
             stages.give_up_locating(stages.failures[0])
     with stages.attempt(Stage.LISTING_REPAIRS):
         _list_repairs(run, stages)
+
+
+def _is_mended(run: Run) -> bool:
+    """Whether `stabilize` makes the gradient of a loss finite. This runs the code that `stabilize` runs."""
+    subject = run.replay.subject
+    jaxpr = subject.traced.jaxpr
+
+    def mended(values: list[Any]) -> list[Any]:
+        outs, found = value_and_grads(Interpreter(jaxpr, quiet_rule, sealed=True), subject.wrt)(*values)
+        others = [None for var in jaxpr.outvars[1:] if is_inexact(var.aval)]
+        given = [jnp.ones_like(outs[0]), *others]
+        return mended_cotangents(lambda: jaxpr, values, list(subject.wrt), given, found, True)
+
+    with contextlib.nullcontext() if subject.mesh is None else compat.under_mesh(subject.mesh):
+        # Fusion changes rounding, so this is compiled as a whole only if the run that has shown the fault was.
+        gradients = (shared_jit(mended) if run.compiled else mended)(subject.traced.values)
+    return all(worst(gradient) == FINITE for gradient in gradients)
+
+
+def _with_strong_zeros(jaxpr: core.Jaxpr) -> Interpreter:
+    return strong_zeros(jaxpr, lambda site: site.transposed)
+
+
+def changed_run(run: Run, changed: Replay) -> Run | None:
+    """A run of a changed replay, or None if it had to be cut short."""
+    try:
+        return Run(changed, run.compiled, run.original or run)
+    except Runaway:
+        return None
 
 
 def _list_repairs(run: Run | None, stages: Stages) -> None:

@@ -1,0 +1,140 @@
+"""The strong-zero derivative at points on a line through the inputs, with a test that it is the function's own."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+
+from .._program.derivative import present, substituted
+from .shards import Shards
+from .strong import StrongDerivative, strong_jvp, strong_vjp
+
+# Between two samples, the trapezoid rule is 4% off for a slope that goes as a square root.
+DIFFERENCE_TOLERANCE = 0.05
+
+
+class Sample(NamedTuple):
+    """What one point gives.
+
+    Attributes:
+        derivative: The tangents or cotangents that are wanted.
+        values: Arrays whose entries add up to a scalar function of the point.
+        slopes: Arrays whose entries add up to that function's slope along the line, according to the derivative rules.
+    """
+
+    derivative: list[jax.Array]
+    values: list[jax.Array]
+    slopes: list[jax.Array]
+
+
+def promoted(x: Any) -> jax.Array:
+    """With at least 32 bits, since float16 can't even hold the steps and tolerances."""
+    return jnp.asarray(x, jnp.promote_types(jnp.result_type(x), jnp.float32))
+
+
+def finite_or_zero(x: jax.Array) -> jax.Array:
+    return jnp.where(jnp.isfinite(x), x, 0)
+
+
+def typical_size(x: jax.Array) -> jax.Array:
+    """The mean size of the entries that are finite and not zero. It is 0 if there is none."""
+    sizes = finite_or_zero(jnp.abs(x))
+    return jnp.sum(sizes) / jnp.maximum(jnp.sum(sizes > 0, dtype=sizes.dtype), 1)
+
+
+def _direction(x: Any, seed: int) -> jax.Array:
+    """A direction in which no two entries move alike, and each in proportion to its size.
+
+    Zeros go up, and all else goes toward zero. So a step forward stays inside the usual domains, however many entries
+    are on their edges: those of `sqrt(x)` at 0, of `sqrt(1 - x)` at 1, and of `arccos` at both ends.
+    """
+    x = finite_or_zero(promoted(x))
+    phase = jnp.float32(seed + 1)
+    for axis in range(x.ndim):
+        phase = 1.618034 * phase + lax.broadcasted_iota(jnp.float32, x.shape, axis)
+    # The later digits of a sine are random enough, and much cheaper to compile than `jax.random` is.
+    factor = 0.5 + (437.585 * jnp.sin(phase)) % 1
+    if jnp.iscomplexobj(x):
+        factor = factor * jnp.exp(1j * factor)
+    size = typical_size(x)
+    return factor * jnp.where(x == 0, jnp.where(size > 0, size, 1), -x)
+
+
+class Derivative(abc.ABC):
+    """A program's strong-zero derivative for given tangents or cotangents, at its inputs and near them.
+
+    Attributes:
+        operands: The inputs, and then the tangents or cotangents.
+    """
+
+    def __init__(self, jaxpr: core.Jaxpr, inputs: Sequence[Any], wrt: Sequence[int], given: Sequence[Any]) -> None:
+        self.operands = [*inputs, *present(given)]
+        self.wrt, self._count = wrt, len(inputs)
+        self._run = self._trace(jaxpr, inputs, wrt, given)
+
+    @staticmethod
+    @abc.abstractmethod
+    def _trace(
+        jaxpr: core.Jaxpr, inputs: Sequence[Any], wrt: Sequence[int], given: Sequence[Any]
+    ) -> StrongDerivative: ...
+
+    @abc.abstractmethod
+    def at_inputs(self) -> list[jax.Array]:
+        """The derivative at the inputs themselves."""
+
+    @abc.abstractmethod
+    def _sample(self, inputs: list[Any], given: list[Any], direction: list[jax.Array]) -> Sample: ...
+
+    def sample(self, offset: jax.Array, operands: Sequence[Any]) -> Sample:
+        """At a signed distance from the inputs, relative to their size."""
+        inputs, given = list(operands[: self._count]), list(operands[self._count :])
+        direction = [_direction(inputs[i], i) for i in self.wrt]
+        moved = [(inputs[i] + offset * d).astype(inputs[i].dtype) for i, d in zip(self.wrt, direction)]
+        return jax.tree.map(promoted, self._sample(substituted(inputs, self.wrt, moved), given, direction))
+
+
+class ReverseDerivative(Derivative):
+    _trace = staticmethod(strong_vjp)
+
+    def at_inputs(self) -> list[jax.Array]:
+        return self._run(*self.operands)[-len(self.wrt) :]
+
+    def _sample(self, inputs: list[Any], given: list[Any], direction: list[jax.Array]) -> Sample:
+        results = self._run(*inputs, *given)
+        outs, cotangents = results[: len(given)], results[len(given) :]
+        values = [jnp.real(promoted(out) * ct) for out, ct in zip(outs, given)]
+        return Sample(cotangents, values, [jnp.real(ct * d) for ct, d in zip(cotangents, direction)])
+
+
+class ForwardDerivative(Derivative):
+    _trace = staticmethod(strong_jvp)
+
+    def at_inputs(self) -> list[jax.Array]:
+        results = self._run(*self.operands)
+        return results[len(results) // 2 :]
+
+    def _sample(self, inputs: list[Any], given: list[Any], direction: list[jax.Array]) -> Sample:
+        results = self._run(*inputs, *given)
+        count = len(results) // 2
+        along_line = self._run(*inputs, *(d.astype(t.dtype) for d, t in zip(direction, given)))[count:]
+        return Sample(results[count:], list(map(jnp.real, results[:count])), list(map(jnp.real, along_line)))
+
+
+def is_confirmed(first: Sample, second: Sample, distance: jax.Array, shards: Shards) -> jax.Array:
+    """Whether the function changes between two samples as their derivatives say.
+
+    It doesn't if a custom rule or `stop_gradient` makes the derivative something else, or if rounding has ruined it.
+    Entries that aren't finite are left out, since each of an elementwise function may have its own side.
+    """
+    changes = [b - a for a, b in zip(first.values, second.values)]
+    predicted = [finite_or_zero(distance * (a + b) / 2) for a, b in zip(first.slopes, second.slopes)]
+    change = shards.sum([jnp.sum(finite_or_zero(x)) for x in changes])
+    prediction = shards.sum([jnp.sum(x) for x in predicted])
+    # The terms may happen to cancel, so their own size counts too.
+    size = jnp.abs(prediction) + jnp.sqrt(shards.sum([jnp.sum(x**2) for x in predicted]))
+    has_values = shards.any([jnp.isfinite(x) for x in changes])
+    return has_values & jnp.isfinite(size) & (jnp.abs(change - prediction) <= DIFFERENCE_TOLERANCE * size)

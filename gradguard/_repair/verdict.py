@@ -1,0 +1,136 @@
+"""What the derivative on both sides of a singular point says about the derivative at it, entry by entry.
+
+| The samples | Example at 0 | The result |
+|---|---|---|
+| tend to the strong-zero derivative | `norm(x) ** 2` | that derivative |
+| tend to another value | `sqrt(x) ** 2` | that limit |
+| tend to one value on each side | `norm(x)` | the strong-zero derivative if it is one of them, or else their mean |
+| show a jump or a cusp | `where(x > 0, sqrt(x), 0)` | the strong-zero derivative, by convention |
+| grow, on the only side or on both alike | `sqrt(x)` | NaN |
+
+Samples are judged by their *gap*, the distance from the strong-zero derivative, and not by their size. The singular
+point may be one row among thousands, whose share of an entry is tiny.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from .samples import typical_size
+
+SPACING = 4  # each of a side's three samples is this many times as far out as the one before
+SMOOTH = 0.3  # the ratio of successive gaps is 1/4 where the derivative is smooth
+SHRINKING = 0.8  # it is 1/2 for a square root, and this lets x ** 0.2 pass
+STEADY = 0.05  # the share of the gap by which a limit may drift: `angle + 1e-8` makes it drift by 3%
+JUMP = 3  # beside a jump the derivative grows 4 times from sample to sample, and beside a vertical tangent less
+
+
+class Tolerances(NamedTuple):
+    """Differences that don't count.
+
+    Attributes:
+        noise: The samples' own rounding, relative to an entry and its leaf.
+        negligible: What the program's rounding may do to its derivative, likewise.
+        floor: The same for a leaf whose true derivative is zero, in absolute terms.
+    """
+
+    noise: float
+    negligible: float
+    floor: jax.Array
+
+
+class Verdict(NamedTuple):
+    """Attributes:
+    value: The derivative, or NaN.
+    is_limit: The value is a limit that the strong-zero derivative misses.
+    is_clear: The value is a limit of all finite samples, and not a convention.
+    diverges: The samples grow as a power or a logarithm does.
+    """
+
+    value: jax.Array
+    is_limit: jax.Array
+    is_clear: jax.Array
+    diverges: jax.Array
+
+
+class _Side:
+    """Three samples, nearest first, compared with the strong-zero derivative at the `centre`, which may be NaN."""
+
+    def __init__(self, samples: Sequence[jax.Array], centre: jax.Array, tolerances: Tolerances) -> None:
+        self.near, self.middle, far = samples
+        self.exists = jnp.isfinite(self.near) & jnp.isfinite(self.middle)
+        self.gap, self.drift = jnp.abs(self.near - centre), jnp.abs(self.near - self.middle)
+        size = jnp.abs(self.near) + typical_size(centre)
+        self.noise = tolerances.noise * size
+        negligible = tolerances.negligible * size + tolerances.floor
+        middle_gap, far_drift = jnp.abs(self.middle - centre), jnp.abs(self.middle - far)
+
+        has_centre = jnp.isfinite(centre)
+        self.meets_centre = has_centre & (self.gap <= SMOOTH * middle_gap + self.noise)
+        self.tends_to_centre = has_centre & (self.gap <= SHRINKING * middle_gap + self.noise)
+        self.is_near_centre = self.tends_to_centre | (self.gap <= negligible)
+        slows_down = self.drift <= SHRINKING * far_drift + self.noise
+        self.converges = jnp.where(has_centre, self.drift <= STEADY * self.gap, slows_down)
+        # A ReLU that switches between two samples moves them apart, but by little.
+        self.is_bounded = self.converges | slows_down | (has_centre & (self.drift <= negligible))
+        is_monotonic = jnp.abs(self.near - far) > jnp.maximum(self.drift, far_drift)
+        self.diverges = self.exists & is_monotonic & ~slows_down & (self.drift < JUMP * far_drift)
+
+
+def judge(
+    strong: jax.Array,
+    centre: jax.Array,
+    ahead: Sequence[jax.Array],
+    behind: Sequence[jax.Array],
+    is_confirmed: jax.Array,
+    tolerances: Tolerances,
+) -> Verdict:
+    """The verdict on one array of a derivative.
+
+    Args:
+        strong: The strong-zero derivative in the program's own precision.
+        centre: The same in the samples' precision.
+        ahead: Three samples on one side, nearest first.
+        behind: Those on the other.
+        is_confirmed: Whether the function's differences bear the samples out. If not, only `strong` can be the value.
+    """
+    centre = jnp.where(jnp.isfinite(centre), centre, strong)
+    has_centre = jnp.isfinite(centre)
+    a, b = _Side(ahead, centre, tolerances), _Side(behind, centre, tolerances)
+    is_two_sided = a.exists & b.exists
+
+    def on_every_side(holds_ahead: jax.Array, holds_behind: jax.Array) -> jax.Array:
+        return (a.exists | b.exists) & (holds_ahead | ~a.exists) & (holds_behind | ~b.exists)
+
+    def mean(of_ahead: jax.Array, of_behind: jax.Array) -> jax.Array:
+        return jnp.where(is_two_sided, (of_ahead + of_behind) / 2, jnp.where(a.exists, of_ahead, of_behind))
+
+    spread, drift = jnp.abs(a.near - b.near), a.drift + b.drift + a.noise
+    sides_agree = ~is_two_sided | (spread <= jnp.where(has_centre, STEADY * (a.gap + b.gap), 2 * drift))
+    is_centre = on_every_side(a.meets_centre, b.meets_centre)
+    is_limit = on_every_side(a.converges, b.converges) & sides_agree & ~is_centre
+    near = mean(a.near, b.near)
+    # Where the samples need only be steady, the further ones suffer less from an epsilon or from cancellation.
+    limit = jnp.where(has_centre, mean(a.middle, b.middle), near)
+
+    is_kink = is_two_sided & a.is_bounded & b.is_bounded
+    centre_is_a_slope = a.tends_to_centre | b.tends_to_centre | (jnp.abs(near - centre) <= drift)
+    is_vertical = a.diverges & b.diverges & (spread <= STEADY * drift) & ~a.is_near_centre
+    convention = jnp.where(is_two_sided & ~is_vertical, strong, jnp.nan)
+    cases = [
+        (is_limit, limit),
+        (is_centre, centre),
+        (is_kink, jnp.where(has_centre & centre_is_a_slope, centre, near)),
+        (on_every_side(a.is_near_centre, b.is_near_centre), centre),
+    ]
+    value = convention
+    for holds, then in reversed(cases):
+        value = jnp.where(holds, then, value)
+
+    is_clear = is_limit | is_centre
+    negligible = tolerances.negligible * (jnp.abs(value) + typical_size(value)) + tolerances.floor
+    unconfirmed = jnp.where(jnp.abs(value - strong) <= negligible, strong, jnp.where(is_clear, jnp.nan, convention))
+    value = jnp.where(is_confirmed, value, unconfirmed)
+    return Verdict(value, is_limit & is_confirmed, is_clear & jnp.isfinite(value), a.diverges | b.diverges)
