@@ -18,6 +18,7 @@ from .._program.bounded import Bounded, count_iterations
 from .._program.calls import lower
 from .._program.devices import current_platform
 from .._program.float64 import run_in_float64
+from .packing import Packing
 from .samples import Derivative, Sample, is_confirmed, promoted, typical_size
 from .shards import Shards
 from .verdict import SPACING, Tolerances, Verdict, judge
@@ -57,11 +58,14 @@ def limits(derivative: Derivative, wanted: list[jax.Array], shards: Shards) -> l
     has_float64 = current_platform() in PLATFORMS_WITH_FLOAT64
     own_precision = HALF if eps > jnp.finfo(jnp.float32).eps else FLOAT32
     precision = FLOAT64 if has_float64 else own_precision
-    sample, operands = _bounded(derivative)
+    sample, operands = _bounded(derivative, shards)
 
     def search(strong: list[jax.Array], wanted: list[jax.Array], operands: list[Any]) -> list[jax.Array]:
         strong = list(map(promoted, strong))
-        floor = max(ROUNDING_FLOOR, eps) * shards.max([typical_size(x) for x in strong])
+        packing = Packing(strong)
+        typical = packing.pack([jnp.zeros_like(x.real) + typical_size(x) for x in strong])
+        strong, wanted = packing.pack(strong), packing.pack(wanted)
+        floor = max(ROUNDING_FLOOR, eps) * shards.max([jnp.max(x, initial=0) for x in typical])
         tolerances = Tolerances(precision.noise, max(NEGLIGIBLE, 8 * eps), floor)
 
         def goes_on(loop: tuple[jax.Array, _Search]) -> jax.Array:
@@ -73,20 +77,20 @@ def limits(derivative: Derivative, wanted: list[jax.Array], shards: Shards) -> l
             attempt, state = loop
             step = jnp.asarray(precision.steps, jnp.float32)[attempt]
             samples = lax.map(lambda offset: sample(step * offset, operands), np.asarray(OFFSETS, np.float32))
-            return attempt + 1, _updated(state, _verdicts(strong, samples, step, tolerances, shards), attempt == 0)
+            return attempt + 1, _updated(state, _verdicts(strong, typical, samples, step, tolerances), attempt == 0)
 
         start = _Search(strong, wanted, [jnp.zeros_like(x) for x in wanted])
-        return lax.while_loop(goes_on, try_step, (jnp.int32(0), start))[1].values
+        return packing.unpack(lax.while_loop(goes_on, try_step, (jnp.int32(0), start))[1].values)
 
     return run_in_float64(search, strong, wanted, operands) if has_float64 else search(strong, wanted, operands)
 
 
-def _bounded(derivative: Derivative) -> tuple[Callable[[jax.Array, Sequence[Any]], Sample], list[Any]]:
+def _bounded(derivative: Derivative, shards: Shards) -> tuple[Callable[[jax.Array, Sequence[Any]], Sample], list[Any]]:
     """`derivative.sample` with bounds on its `while` loops, and its operands. A run that is cut short gives NaN."""
     trees = []
 
     def flat(offset: jax.Array, *operands: Any) -> list[jax.Array]:
-        leaves, tree = jax.tree.flatten(derivative.sample(offset, operands))
+        leaves, tree = jax.tree.flatten(derivative.sample(offset, operands, shards))
         trees.append(tree)
         return leaves
 
@@ -106,18 +110,16 @@ def _bounded(derivative: Derivative) -> tuple[Callable[[jax.Array, Sequence[Any]
 
 
 def _verdicts(
-    strong: list[jax.Array], stacked: Sample, step: jax.Array, tolerances: Tolerances, shards: Shards
+    strong: list[jax.Array], typical: list[jax.Array], stacked: Sample, step: jax.Array, tolerances: Tolerances
 ) -> list[Verdict]:
     samples = [jax.tree.map(lambda x, k=k: x[k], stacked) for k in range(len(OFFSETS))]
     centre, ahead, behind = samples[0], samples[1:4], samples[4:]
     distance = (SPACING - 1) * step
-    confirmed = is_confirmed(ahead[0], ahead[1], distance, shards) | is_confirmed(
-        behind[1], behind[0], distance, shards
-    )
+    confirmed = is_confirmed(ahead[0], ahead[1], distance) | is_confirmed(behind[1], behind[0], distance)
     verdicts = []
     for i, own in enumerate(strong):
         sides = [sample.derivative[i] for sample in ahead], [sample.derivative[i] for sample in behind]
-        verdicts.append(judge(own, centre.derivative[i], *sides, confirmed, tolerances))
+        verdicts.append(judge(own, typical[i], centre.derivative[i], *sides, confirmed, tolerances))
     return verdicts
 
 

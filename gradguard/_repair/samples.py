@@ -10,6 +10,7 @@ from jax import lax
 from jax.extend import core
 
 from .._program.derivative import present, substituted
+from .packing import Packing
 from .shards import Shards
 from .strong import StrongDerivative, strong_jvp, strong_vjp
 
@@ -21,14 +22,21 @@ class Sample(NamedTuple):
     """What one point gives.
 
     Attributes:
-        derivative: The tangents or cotangents that are wanted.
-        values: Arrays whose entries add up to a scalar function of the point.
-        slopes: Arrays whose entries add up to that function's slope along the line, according to the derivative rules.
+        derivative: The tangents or cotangents that are wanted, packed.
+        value: A sum of the function's outputs, or NaN if none is finite. Entries that aren't finite are left out of
+            these sums, since each entry of an elementwise function may have its domain on another side.
+        slope: That sum's slope along the line, according to the derivative rules.
+        spread: The norm of the terms of `slope`, which may happen to cancel.
     """
 
     derivative: list[jax.Array]
-    values: list[jax.Array]
-    slopes: list[jax.Array]
+    value: jax.Array
+    slope: jax.Array
+    spread: jax.Array
+
+
+# A derivative, and the arrays whose entries add up to a sample's `value` and to its `slope`.
+Terms = tuple[list[jax.Array], list[jax.Array], list[jax.Array]]
 
 
 def promoted(x: Any) -> jax.Array:
@@ -41,9 +49,8 @@ def finite_or_zero(x: jax.Array) -> jax.Array:
 
 
 def typical_size(x: jax.Array) -> jax.Array:
-    """The mean size of the entries that are finite and not zero. It is 0 if there is none."""
-    sizes = finite_or_zero(jnp.abs(x))
-    return jnp.sum(sizes) / jnp.maximum(jnp.sum(sizes > 0, dtype=sizes.dtype), 1)
+    """The mean size of the entries, with those that aren't finite as 0."""
+    return jnp.sum(finite_or_zero(jnp.abs(x))) / max(x.size, 1)
 
 
 def _direction(x: Any, seed: int) -> jax.Array:
@@ -87,14 +94,22 @@ class Derivative(abc.ABC):
         """The derivative at the inputs themselves."""
 
     @abc.abstractmethod
-    def _sample(self, inputs: list[Any], given: list[Any], direction: list[jax.Array]) -> Sample: ...
+    def _terms(self, inputs: list[Any], given: list[Any], direction: list[jax.Array]) -> Terms: ...
 
-    def sample(self, offset: jax.Array, operands: Sequence[Any]) -> Sample:
+    def sample(self, offset: jax.Array, operands: Sequence[Any], shards: Shards) -> Sample:
         """At a signed distance from the inputs, relative to their size."""
         inputs, given = list(operands[: self._count]), list(operands[self._count :])
         direction = [_direction(inputs[i], i) for i in self.wrt]
         moved = [(inputs[i] + offset * d).astype(inputs[i].dtype) for i, d in zip(self.wrt, direction)]
-        return jax.tree.map(promoted, self._sample(substituted(inputs, self.wrt, moved), given, direction))
+        terms = jax.tree.map(promoted, self._terms(substituted(inputs, self.wrt, moved), given, direction))
+        derivative, values, slopes = (Packing(arrays).pack(arrays) for arrays in terms)
+        value = shards.sum([jnp.sum(finite_or_zero(x)) for x in values])
+        return Sample(
+            derivative,
+            value=jnp.where(shards.any([jnp.isfinite(x) for x in values]), value, jnp.nan),
+            slope=shards.sum([jnp.sum(finite_or_zero(x)) for x in slopes]),
+            spread=jnp.sqrt(shards.sum([jnp.sum(finite_or_zero(x) ** 2) for x in slopes])),
+        )
 
 
 class ReverseDerivative(Derivative):
@@ -103,11 +118,11 @@ class ReverseDerivative(Derivative):
     def at_inputs(self) -> list[jax.Array]:
         return self._run(*self.operands)[-len(self.wrt) :]
 
-    def _sample(self, inputs: list[Any], given: list[Any], direction: list[jax.Array]) -> Sample:
+    def _terms(self, inputs: list[Any], given: list[Any], direction: list[jax.Array]) -> Terms:
         results = self._run(*inputs, *given)
         outs, cotangents = results[: len(given)], results[len(given) :]
         values = [jnp.real(promoted(out) * ct) for out, ct in zip(outs, given)]
-        return Sample(cotangents, values, [jnp.real(ct * d) for ct, d in zip(cotangents, direction)])
+        return cotangents, values, [jnp.real(ct * d) for ct, d in zip(cotangents, direction)]
 
 
 class ForwardDerivative(Derivative):
@@ -117,24 +132,19 @@ class ForwardDerivative(Derivative):
         results = self._run(*self.operands)
         return results[len(results) // 2 :]
 
-    def _sample(self, inputs: list[Any], given: list[Any], direction: list[jax.Array]) -> Sample:
+    def _terms(self, inputs: list[Any], given: list[Any], direction: list[jax.Array]) -> Terms:
         results = self._run(*inputs, *given)
         count = len(results) // 2
         along_line = self._run(*inputs, *(d.astype(t.dtype) for d, t in zip(direction, given)))[count:]
-        return Sample(results[count:], list(map(jnp.real, results[:count])), list(map(jnp.real, along_line)))
+        return results[count:], list(map(jnp.real, results[:count])), list(map(jnp.real, along_line))
 
 
-def is_confirmed(first: Sample, second: Sample, distance: jax.Array, shards: Shards) -> jax.Array:
+def is_confirmed(first: Sample, second: Sample, distance: jax.Array) -> jax.Array:
     """Whether the function changes between two samples as their derivatives say.
 
     It doesn't if a custom rule or `stop_gradient` makes the derivative something else, or if rounding has ruined it.
-    Entries that aren't finite are left out, since each of an elementwise function may have its own side.
     """
-    changes = [b - a for a, b in zip(first.values, second.values)]
-    predicted = [finite_or_zero(distance * (a + b) / 2) for a, b in zip(first.slopes, second.slopes)]
-    change = shards.sum([jnp.sum(finite_or_zero(x)) for x in changes])
-    prediction = shards.sum([jnp.sum(x) for x in predicted])
-    # The terms may happen to cancel, so their own size counts too.
-    size = jnp.abs(prediction) + jnp.sqrt(shards.sum([jnp.sum(x**2) for x in predicted]))
-    has_values = shards.any([jnp.isfinite(x) for x in changes])
-    return has_values & jnp.isfinite(size) & (jnp.abs(change - prediction) <= DIFFERENCE_TOLERANCE * size)
+    slope = (first.slope + second.slope) / 2
+    size = jnp.abs(slope) + (first.spread + second.spread) / 2
+    error = jnp.abs((second.value - first.value) / distance - slope)
+    return jnp.isfinite(size) & (error <= DIFFERENCE_TOLERANCE * size)

@@ -18,8 +18,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from .samples import typical_size
-
 SPACING = 4  # each of a side's three samples is this many times as far out as the one before
 SMOOTH = 0.3  # the ratio of successive gaps is 1/4 where the derivative is smooth
 SHRINKING = 0.8  # it is 1/2 for a square root, and this lets x ** 0.2 pass
@@ -42,11 +40,13 @@ class Tolerances(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """Attributes:
-    value: The derivative, or NaN.
-    is_limit: The value is a limit that the strong-zero derivative misses.
-    is_clear: The value is a limit of all finite samples, and not a convention.
-    diverges: The samples grow as a power or a logarithm does.
+    """What the samples at one step say about each entry.
+
+    Attributes:
+        value: The derivative, or NaN.
+        is_limit: The value is a limit that the strong-zero derivative misses.
+        is_clear: The value is a limit of all finite samples, and not a convention.
+        diverges: The samples grow as a power or a logarithm does.
     """
 
     value: jax.Array
@@ -58,11 +58,13 @@ class Verdict(NamedTuple):
 class _Side:
     """Three samples, nearest first, compared with the strong-zero derivative at the `centre`, which may be NaN."""
 
-    def __init__(self, samples: Sequence[jax.Array], centre: jax.Array, tolerances: Tolerances) -> None:
+    def __init__(
+        self, samples: Sequence[jax.Array], centre: jax.Array, typical: jax.Array, tolerances: Tolerances
+    ) -> None:
         self.near, self.middle, far = samples
         self.exists = jnp.isfinite(self.near) & jnp.isfinite(self.middle)
         self.gap, self.drift = jnp.abs(self.near - centre), jnp.abs(self.near - self.middle)
-        size = jnp.abs(self.near) + typical_size(centre)
+        size = jnp.abs(self.near) + typical
         self.noise = tolerances.noise * size
         negligible = tolerances.negligible * size + tolerances.floor
         middle_gap, far_drift = jnp.abs(self.middle - centre), jnp.abs(self.middle - far)
@@ -81,6 +83,7 @@ class _Side:
 
 def judge(
     strong: jax.Array,
+    typical: jax.Array,
     centre: jax.Array,
     ahead: Sequence[jax.Array],
     behind: Sequence[jax.Array],
@@ -91,14 +94,15 @@ def judge(
 
     Args:
         strong: The strong-zero derivative in the program's own precision.
-        centre: The same in the samples' precision.
+        typical: For each entry, the typical size of that in its leaf.
+        centre: The strong-zero derivative in the samples' precision.
         ahead: Three samples on one side, nearest first.
         behind: Those on the other.
         is_confirmed: Whether the function's differences bear the samples out. If not, only `strong` can be the value.
     """
     centre = jnp.where(jnp.isfinite(centre), centre, strong)
     has_centre = jnp.isfinite(centre)
-    a, b = _Side(ahead, centre, tolerances), _Side(behind, centre, tolerances)
+    a, b = _Side(ahead, centre, typical, tolerances), _Side(behind, centre, typical, tolerances)
     is_two_sided = a.exists & b.exists
 
     def on_every_side(holds_ahead: jax.Array, holds_behind: jax.Array) -> jax.Array:
@@ -130,7 +134,7 @@ def judge(
         value = jnp.where(holds, then, value)
 
     is_clear = is_limit | is_centre
-    negligible = tolerances.negligible * (jnp.abs(value) + typical_size(value)) + tolerances.floor
+    negligible = tolerances.negligible * (jnp.abs(value) + typical) + tolerances.floor
     unconfirmed = jnp.where(jnp.abs(value - strong) <= negligible, strong, jnp.where(is_clear, jnp.nan, convention))
     value = jnp.where(is_confirmed, value, unconfirmed)
     return Verdict(value, is_limit & is_confirmed, is_clear & jnp.isfinite(value), a.diverges | b.diverges)

@@ -1,5 +1,6 @@
 """`stabilize`: JAX's own derivative where that is finite, and a repaired one where it isn't."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -23,12 +24,12 @@ class _Repair(Hooks):
         self.jaxpr = jaxpr
 
     def tangents(self, inputs: list[Any], moving: list[int], given: list[Any], found: list[Any]) -> list[Any]:
-        return mended_tangents(lambda: self.mapped(self.jaxpr, inputs), inputs, moving, given, found, marks(found).any)
+        program = functools.partial(self.mapped, self.jaxpr, inputs)
+        return mended_tangents(program, inputs, moving, given, found, marks(found).any)
 
     def cotangents(self, inputs: list[Any], moving: list[int], given: list[Any], found: list[Any], flag: Any) -> Any:
-        return mended_cotangents(
-            lambda: self.mapped(self.jaxpr, inputs), inputs, moving, given, found, marks(found).any
-        )
+        program = functools.partial(self.mapped, self.jaxpr, inputs)
+        return mended_cotangents(program, inputs, moving, given, found, marks(found).any)
 
 
 def stabilize(fun: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,0 +1,45 @@
+"""Many arrays as a few, so that code which treats all entries alike is compiled once and not for each leaf."""
+
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .._program import compat
+
+SMALL = 2**16  # entries. A larger array may be split over devices, and flattening it would gather it on each
+
+
+class Packing:
+    """Small arrays are flattened and joined. Others are stacked with those of the same type, which keeps shardings."""
+
+    def __init__(self, like: Sequence[Any]) -> None:
+        self._avals = [jax.typeof(x) for x in like]
+        self._is_small = [aval.size <= SMALL and not any(aval.sharding.spec) for aval in self._avals]
+        groups: dict[Hashable, list[int]] = {}
+        for i, aval in enumerate(self._avals):
+            layout = None if self._is_small[i] else (aval.shape, aval.sharding.spec)
+            groups.setdefault((aval.dtype, compat.varying_axes(like[i]), layout), []).append(i)
+        self._groups = list(groups.values())
+
+    def pack(self, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+        packed = []
+        for group in self._groups:
+            if self._is_small[group[0]]:
+                packed.append(jnp.concatenate([jnp.ravel(arrays[i]) for i in group]))
+            else:
+                packed.append(jnp.stack([arrays[i] for i in group]))
+        return packed
+
+    def unpack(self, packed: Sequence[jax.Array]) -> list[jax.Array]:
+        arrays: dict[int, jax.Array] = {}
+        for group, whole in zip(self._groups, packed):
+            if self._is_small[group[0]]:
+                ends = list(itertools.accumulate(self._avals[i].size for i in group))
+                parts = jnp.split(whole, ends[:-1])
+            else:
+                parts = jnp.unstack(whole)
+            arrays.update((i, part.reshape(self._avals[i].shape)) for i, part in zip(group, parts))
+        return [arrays[i] for i in range(len(arrays))]
