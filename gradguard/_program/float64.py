@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.core
 from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
@@ -22,6 +23,7 @@ from .derivative import present, pull_back, substituted, with_gaps
 from .executables import shared_jit
 from .graph import Graph, is_inexact
 from .interpreter import Interpreter, evaluate
+from .local import on_one_device, quiet_rule
 from .paired import paired
 from .sites import binders
 from .widen import FLOAT64_CALL, widened
@@ -91,16 +93,27 @@ def _batch(axis: Any, args: Sequence[Any], dims: Sequence[int | None], *, jaxpr:
     return run_in_float64(mapped, *args), [0] * len(jaxpr.outvars)
 
 
+def _has_left_its_mesh(avals: Sequence[Any], jaxpr: core.Jaxpr) -> bool:
+    """Whether a call that was traced on explicit mesh axes is now in a replay, which runs on one device."""
+    traced: list[Any] = [var.aval for var in binders(jaxpr)]
+    was_on_mesh = any(aval.sharding.mesh.explicit_axes for aval in traced)
+    return was_on_mesh and not any(aval.sharding.mesh.explicit_axes for aval in avals)
+
+
 def _lower(ctx: Any, *args: Any, jaxpr: core.Jaxpr) -> Any:
     def narrowed(*values: Any) -> list[Any]:
         with jax.enable_x64(own_x64):
-            plain, consts = lower(Interpreter(jaxpr, lambda site: None), values)
+            plain, consts = lower(program, values)
         outs = widened(plain)(*consts, *values)
         return [
             lax.convert_element_type(out, aval.dtype) if is_inexact(aval) else out
             for out, aval in zip(outs, ctx.avals_out)
         ]
 
+    if _has_left_its_mesh(ctx.avals_in, jaxpr):
+        program = on_one_device(jaxpr, quiet_rule)
+    else:
+        program = Interpreter(jaxpr, lambda site: None)
     own_x64 = jax.enable_x64.value
     with jax.enable_x64(True), compat.lenient():
         return mlir.lower_fun(narrowed, multiple_results=True)(ctx, *args)
@@ -108,7 +121,10 @@ def _lower(ctx: Any, *args: Any, jaxpr: core.Jaxpr) -> Any:
 
 def _abstract_eval(*avals: Any, jaxpr: core.Jaxpr) -> tuple[list[Any], set[Any]]:
     """Widening leaves prints and checks out. A collective's effect only says which axis it needs, and is kept."""
-    return [var.aval for var in jaxpr.outvars], {effect for effect in jaxpr.effects if hasattr(effect, "name")}
+    results: list[Any] = [var.aval for var in jaxpr.outvars]
+    if _has_left_its_mesh(avals, jaxpr):
+        results = [jax.core.ShapedArray(aval.shape, aval.dtype, weak_type=aval.weak_type) for aval in results]
+    return results, {effect for effect in jaxpr.effects if hasattr(effect, "name")}
 
 
 def _is_high(*avals: Any, **params: Any) -> bool:

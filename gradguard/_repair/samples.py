@@ -86,7 +86,7 @@ class Derivative(abc.ABC):
     @staticmethod
     @abc.abstractmethod
     def _trace(
-        jaxpr: core.Jaxpr, inputs: Sequence[Any], wrt: Sequence[int], given: Sequence[Any]
+        jaxpr: core.Jaxpr, inputs: Sequence[Any], wrt: Sequence[int], given: Sequence[Any], /
     ) -> StrongDerivative: ...
 
     @abc.abstractmethod

@@ -13,10 +13,12 @@ from jax.extend import core
 from .. import _ops
 from .._program.calls import lower
 from .._program.derivative import present, pull_back, substituted, with_gaps
+from .._program.float64 import run_in_float64
 from .._program.graph import Graph, is_inexact
 from .._program.interpreter import Interpreter, Rule
 from .._program.local import quiet_rule
 from .._program.sites import Site
+from .._program.widen import FLOAT64_CALL
 
 StrongDerivative = Callable[..., list[Any]]
 
@@ -25,6 +27,8 @@ def strong_zeros(jaxpr: core.Jaxpr, is_linear: Callable[[Site], bool]) -> Interp
     """A derivative program, with strong zeros at the sites that carry tangents or cotangents."""
 
     def choose(site: Site) -> Rule | None:
+        if site.name == FLOAT64_CALL and is_linear(site):
+            return _in_float64(strong_zeros(site.eqn.params["jaxpr"], lambda inner: inner.transposed))
         replacement = _ops.of_primitive(site.name).strong_zero
         if replacement and all(is_inexact(var.aval) for var in site.eqn.invars) and is_linear(site):
             return _ops.as_rule(replacement)
@@ -35,8 +39,17 @@ def strong_zeros(jaxpr: core.Jaxpr, is_linear: Callable[[Site], bool]) -> Interp
 
 def repair_rule(site: Site) -> Rule | None:
     """For primitives whose slope is undefined, not infinite, at their singular points. No zero can cancel that."""
+    if site.name == FLOAT64_CALL:
+        return _in_float64(Interpreter(site.eqn.params["jaxpr"], repair_rule, sealed=True))
     replacement = _ops.of_primitive(site.name).repair
     return _ops.as_rule(replacement) if replacement else None
+
+
+def _in_float64(changed: Interpreter) -> Rule | None:
+    """For a call of `in_float64`, which no interpreter opens: the same call of a changed program."""
+    if not changed.sites:
+        return None
+    return lambda interpreter, site, operands: run_in_float64(changed, *operands)
 
 
 def _with_strong_zeros(

@@ -105,3 +105,13 @@ def test_effects_that_would_be_repeated_are_refused():
     total = jax.new_ref(jnp.zeros(()))
     with pytest.raises(TypeError, match="mutable array"):
         gg.in_float64(lambda x: x + total[...])(X)
+
+
+def test_stabilize_repairs_what_is_inside():
+    assert jax.grad(gg.stabilize(gg.in_float64(lambda x: jnp.where(x > 0, jnp.sqrt(x), x))))(-1.0) == 1
+
+
+def test_it_is_replayed_off_an_explicit_mesh():
+    with jax.set_mesh(jax.make_mesh((1,), ("i",), axis_types=(jax.sharding.AxisType.Explicit,))):
+        x = jax.device_put(jnp.array([0.0, 1.0]), jax.P("i"))
+        assert gg.explain(lambda x: jnp.sqrt(gg.in_float64(jnp.sin)(x)).sum())(x).findings[0].frames
