@@ -19,7 +19,7 @@ from .._program.calls import lower
 from .._program.devices import current_platform
 from .._program.float64 import run_in_float64
 from .packing import Packing
-from .samples import Derivative, Sample, is_confirmed, promoted, typical_size
+from .samples import Derivative, Sample, check_differences, promoted, typical_size
 from .shards import Shards
 from .verdict import SPACING, Tolerances, Verdict, judge
 
@@ -30,17 +30,18 @@ ROUNDING_FLOOR = 1e-5  # what float32 leaves in a leaf whose terms cancel, relat
 
 
 class Precision(NamedTuple):
-    """The steps to try, in order, and the relative noise of a sample."""
+    """The steps to try, in order, and the relative errors to allow in a sample and in a difference of values."""
 
     steps: tuple[float, ...]
     noise: float
+    difference: float
 
 
 # The first step is well above a guard such as `angle + 1e-8`. The second is so short that no ReLU of a large batch
 # switches within it. The third is for formulas that cancel badly, such as `(exp(x) - 1 - x) / x ** 2`.
-FLOAT64 = Precision(steps=(1e-6, 1e-9, 1e-3), noise=1e-9)
-FLOAT32 = Precision(steps=(1e-4, 2e-3), noise=1e-6)
-HALF = Precision(steps=(2e-2,), noise=1e-2)  # a shorter step would be rounded away
+FLOAT64 = Precision(steps=(1e-6, 1e-9, 1e-3), noise=1e-9, difference=1e-3)
+FLOAT32 = Precision(steps=(1e-4, 2e-3), noise=1e-6, difference=1e-2)
+HALF = Precision(steps=(2e-2,), noise=1e-2, difference=5e-2)  # a shorter step would be rounded away
 
 
 class _Search(NamedTuple):
@@ -75,9 +76,10 @@ def limits(derivative: Derivative, wanted: list[jax.Array], shards: Shards) -> l
 
         def try_step(loop: tuple[jax.Array, _Search]) -> tuple[jax.Array, _Search]:
             attempt, state = loop
-            step = jnp.asarray(precision.steps, jnp.float32)[attempt]
-            samples = lax.map(lambda offset: sample(step * offset, operands), np.asarray(OFFSETS, np.float32))
-            return attempt + 1, _updated(state, _verdicts(strong, typical, samples, step, tolerances), attempt == 0)
+            offsets = jnp.asarray(precision.steps, jnp.float32)[attempt] * np.asarray(OFFSETS, np.float32)
+            stacked = lax.map(lambda offset: sample(offset, operands), offsets)
+            verdicts, is_refuted = _verdicts(strong, typical, stacked, offsets, precision, tolerances)
+            return attempt + 1, _updated(state, verdicts, attempt == 0, is_refuted)
 
         start = _Search(strong, wanted, [jnp.zeros_like(x) for x in wanted])
         return packing.unpack(lax.while_loop(goes_on, try_step, (jnp.int32(0), start))[1].values)
@@ -110,25 +112,34 @@ def _bounded(derivative: Derivative, shards: Shards) -> tuple[Callable[[jax.Arra
 
 
 def _verdicts(
-    strong: list[jax.Array], typical: list[jax.Array], stacked: Sample, step: jax.Array, tolerances: Tolerances
-) -> list[Verdict]:
+    strong: list[jax.Array],
+    typical: list[jax.Array],
+    stacked: Sample,
+    offsets: jax.Array,
+    precision: Precision,
+    tolerances: Tolerances,
+) -> tuple[list[Verdict], jax.Array]:
+    """A verdict on each array, and whether the function's differences refute its derivative."""
     samples = [jax.tree.map(lambda x, k=k: x[k], stacked) for k in range(len(OFFSETS))]
     centre, ahead, behind = samples[0], samples[1:4], samples[4:]
-    distance = (SPACING - 1) * step
-    confirmed = is_confirmed(ahead[0], ahead[1], distance) | is_confirmed(behind[1], behind[0], distance)
+    confirmed_ahead, refuted_ahead = check_differences(ahead, list(offsets[1:4]), precision.difference)
+    confirmed_behind, refuted_behind = check_differences(behind, list(offsets[4:]), precision.difference)
+    confirmed = confirmed_ahead | confirmed_behind
     verdicts = []
     for i, own in enumerate(strong):
         sides = [sample.derivative[i] for sample in ahead], [sample.derivative[i] for sample in behind]
         verdicts.append(judge(own, typical[i], centre.derivative[i], *sides, confirmed, tolerances))
-    return verdicts
+    return verdicts, (refuted_ahead | refuted_behind) & ~confirmed
 
 
-def _updated(state: _Search, verdicts: list[Verdict], is_first: jax.Array) -> _Search:
+def _updated(state: _Search, verdicts: list[Verdict], is_first: jax.Array, is_refuted: jax.Array) -> _Search:
     """The first step decides, unless a later one finds a limit that it missed, or a value where it had none."""
     values, still_open = [], []
     for value, is_open, diverged, verdict in zip(*state, verdicts):
         is_better = is_first | verdict.is_limit | (verdict.is_clear & ~jnp.isfinite(value))
         values.append(jnp.where(is_open & is_better, verdict.value, value))
         # What diverges at two steps is infinite. A longer step could miss that, if its weight in the sum is small.
-        still_open.append(is_open & ~(is_better & verdict.is_clear) & ~(diverged & verdict.diverges))
+        is_infinite = diverged & verdict.diverges
+        # What the differences have refuted gets no further step either, at which they might agree by chance.
+        still_open.append(is_open & ~(is_better & verdict.is_clear) & ~is_infinite & ~is_refuted)
     return _Search(values, still_open, [verdict.diverges for verdict in verdicts])

@@ -15,7 +15,8 @@ from .shards import Shards
 from .strong import StrongDerivative, strong_jvp, strong_vjp
 
 # Between two samples, the trapezoid rule is 4% off for a slope that goes as a square root.
-DIFFERENCE_TOLERANCE = 0.05
+MAX_CURVATURE_ERROR = 0.05
+SAME_MISMATCH = 0.1  # one that comes from rounding or curvature changes several times over between the intervals
 
 
 class Sample(NamedTuple):
@@ -139,12 +140,23 @@ class ForwardDerivative(Derivative):
         return results[count:], list(map(jnp.real, results[:count])), list(map(jnp.real, along_line))
 
 
-def is_confirmed(first: Sample, second: Sample, distance: jax.Array) -> jax.Array:
-    """Whether the function changes between two samples as their derivatives say.
+def _mismatch(first: Sample, second: Sample, distance: jax.Array) -> jax.Array:
+    """The slope between two samples by their values, less that by their derivatives."""
+    return (second.value - first.value) / distance - (first.slope + second.slope) / 2
 
-    It doesn't if a custom rule or `stop_gradient` makes the derivative something else, or if rounding has ruined it.
+
+def check_differences(
+    side: Sequence[Sample], offsets: Sequence[jax.Array], tolerance: float
+) -> tuple[jax.Array, jax.Array]:
+    """Whether the values of a side's three samples confirm their derivatives, and whether they refute them.
+
+    Rounding may spoil the test, and then neither holds. A surrogate rule or `stop_gradient` is told from that by a
+    mismatch that is the same in both intervals.
     """
-    slope = (first.slope + second.slope) / 2
-    size = jnp.abs(slope) + (first.spread + second.spread) / 2
-    error = jnp.abs((second.value - first.value) / distance - slope)
-    return jnp.isfinite(size) & (error <= DIFFERENCE_TOLERANCE * size)
+    near, middle, far = side
+    inner, outer = _mismatch(near, middle, offsets[1] - offsets[0]), _mismatch(middle, far, offsets[2] - offsets[1])
+    size = (jnp.abs(near.slope + middle.slope) + near.spread + middle.spread) / 2
+    # A fixed allowance would be met by chance. This one is tiny unless the slope really changes between the samples.
+    curvature = jnp.minimum(jnp.abs(middle.slope - near.slope) / 2, MAX_CURVATURE_ERROR * size)
+    is_confirmed = jnp.isfinite(size) & (jnp.abs(inner) <= curvature + tolerance * size)
+    return is_confirmed, ~is_confirmed & (jnp.abs(inner - outer) < SAME_MISMATCH * jnp.abs(inner))

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.scipy.special import gammainc
+from support import load
 
 import gradguard as gg
 from gradguard._repair import limits
@@ -91,6 +92,11 @@ FAULTS = {
 @pytest.mark.parametrize("name", FAULTS)
 def test_what_is_not_confirmed_stays_a_fault(name):
     assert not np.isfinite(gradient(*FAULTS[name]))
+
+
+def test_a_surrogate_with_a_small_share_of_the_slope():
+    case = load("spike_surrogate_custom_vjp")
+    assert not np.isfinite(jax.jit(jax.grad(gg.stabilize(case.loss)))(*case.make_args())["synapses"]).all()
 
 
 def test_forward_mode_and_vmap():
