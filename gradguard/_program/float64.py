@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.core
 from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
@@ -22,6 +23,7 @@ from .derivative import present, pull_back, substituted, with_gaps
 from .executables import shared_jit
 from .graph import Graph, is_inexact
 from .interpreter import Interpreter, evaluate
+from .local import on_one_device, quiet_rule
 from .paired import paired
 from .sites import binders
 from .widen import FLOAT64_CALL, widened
@@ -35,9 +37,10 @@ def call_in_float64(jaxpr: core.Jaxpr, values: Sequence[Any]) -> list[Any]:
     return list(_call.bind(*values, jaxpr=jaxpr))
 
 
-def _trace_and_call(fun: Callable[..., Sequence[Any]], values: Sequence[Any]) -> list[Any]:
-    jaxpr, consts = compat.opened(jax.make_jaxpr(lambda *values: list(fun(*values)))(*values))
-    return call_in_float64(jaxpr.replace(constvars=[], invars=binders(jaxpr)), [*consts, *values])
+def run_in_float64(fun: Callable[..., Sequence[Any]], *args: Any) -> list[Any]:
+    """The same for a function from pytrees to a sequence of arrays."""
+    jaxpr, consts = compat.opened(jax.make_jaxpr(lambda *args: list(fun(*args)))(*args))
+    return call_in_float64(jaxpr.replace(constvars=[], invars=binders(jaxpr)), [*consts, *jax.tree.leaves(args)])
 
 
 def _as_function(jaxpr: core.Jaxpr) -> Callable[..., list[Any]]:
@@ -74,11 +77,11 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: core.Jaxpr) 
         def vjp(*args: Any) -> list[Any]:
             return pull_back(differentiated, args[:count], wrt, with_gaps(cotangents, args[count:]))[1]
 
-        return _trace_and_call(vjp, [*values, *present(cotangents)])
+        return run_in_float64(vjp, *values, *present(cotangents))
 
     avals = [no_tangents[i].aval for i in results]
     linear = [tangents[i] for i in wrt]
-    found = paired(lambda *args: _trace_and_call(push_forward, args), transposed, primals, linear, avals, through=0)
+    found = paired(functools.partial(run_in_float64, push_forward), transposed, primals, linear, avals, through=0)
     return outs, substituted(no_tangents, results, found)
 
 
@@ -87,19 +90,30 @@ def _batch(axis: Any, args: Sequence[Any], dims: Sequence[int | None], *, jaxpr:
     if all(dim is None for dim in dims) and not names_the_axis:
         return call_in_float64(jaxpr, args), [None] * len(jaxpr.outvars)
     mapped = jax.vmap(_as_function(jaxpr), tuple(dims), axis_name=axis.name, axis_size=axis.size)
-    return _trace_and_call(mapped, args), [0] * len(jaxpr.outvars)
+    return run_in_float64(mapped, *args), [0] * len(jaxpr.outvars)
+
+
+def _has_left_its_mesh(avals: Sequence[Any], jaxpr: core.Jaxpr) -> bool:
+    """Whether a call that was traced on explicit mesh axes is now in a replay, which runs on one device."""
+    traced: list[Any] = [var.aval for var in binders(jaxpr)]
+    was_on_mesh = any(aval.sharding.mesh.explicit_axes for aval in traced)
+    return was_on_mesh and not any(aval.sharding.mesh.explicit_axes for aval in avals)
 
 
 def _lower(ctx: Any, *args: Any, jaxpr: core.Jaxpr) -> Any:
     def narrowed(*values: Any) -> list[Any]:
         with jax.enable_x64(own_x64):
-            plain, consts = lower(Interpreter(jaxpr, lambda site: None), values)
+            plain, consts = lower(program, values)
         outs = widened(plain)(*consts, *values)
         return [
             lax.convert_element_type(out, aval.dtype) if is_inexact(aval) else out
             for out, aval in zip(outs, ctx.avals_out)
         ]
 
+    if _has_left_its_mesh(ctx.avals_in, jaxpr):
+        program = on_one_device(jaxpr, quiet_rule)
+    else:
+        program = Interpreter(jaxpr, lambda site: None)
     own_x64 = jax.enable_x64.value
     with jax.enable_x64(True), compat.lenient():
         return mlir.lower_fun(narrowed, multiple_results=True)(ctx, *args)
@@ -107,7 +121,10 @@ def _lower(ctx: Any, *args: Any, jaxpr: core.Jaxpr) -> Any:
 
 def _abstract_eval(*avals: Any, jaxpr: core.Jaxpr) -> tuple[list[Any], set[Any]]:
     """Widening leaves prints and checks out. A collective's effect only says which axis it needs, and is kept."""
-    return [var.aval for var in jaxpr.outvars], {effect for effect in jaxpr.effects if hasattr(effect, "name")}
+    results: list[Any] = [var.aval for var in jaxpr.outvars]
+    if _has_left_its_mesh(avals, jaxpr):
+        results = [jax.core.ShapedArray(aval.shape, aval.dtype, weak_type=aval.weak_type) for aval in results]
+    return results, {effect for effect in jaxpr.effects if hasattr(effect, "name")}
 
 
 def _is_high(*avals: Any, **params: Any) -> bool:
