@@ -27,7 +27,7 @@ from .scale.cancelled import Cancellation
 from .scale.leaves import Leaves
 from .stages import Stage, Stages, by_importance
 from .wrong.blame import wrong_gradients
-from .zero.search import zero_gradients
+from .zero import explain_zeros
 
 
 @dataclass(frozen=True)
@@ -149,7 +149,7 @@ def _explain_flow(run: Run, stages: Stages, options: Options) -> None:
     explained, cancellation = set(frozen), Cancellation(run)
     if flow:
         with stages.attempt(Stage.ZERO):
-            for zero in zero_gradients(flow, subject.leaves, gradients, frozen, run.loss, cancellation.stays_flat):
+            for zero in explain_zeros(run, flow, frozen, cancellation.stays_flat):
                 stages.add(zero)
                 explained.update(zero.leaves)
         with stages.attempt(Stage.SCALE):

@@ -19,15 +19,9 @@ log = logging.getLogger("gradguard")
 _OVERFLOW = Overflow(
     "The result overflows", "Rescale the inputs or the weights, work with logarithms, or use a wider dtype."
 )
-_OVERFLOW_IN_LOOP = Overflow(
-    "The result overflows",
-    "If the loop's state grows at each iteration, it is unstable: use a smaller step or smaller weights. "
-    "Otherwise rescale, or use a wider dtype.",
-)
+_OVERFLOW_IN_LOOP = Overflow("The result overflows", "Rescale what the loop computes with, or use a wider dtype.")
 _OVERFLOW_BACKWARD = Overflow(
-    "The gradient has grown on its way back, past the largest",
-    "The true gradient doesn't fit the dtype. Shorten the unrolled stretch, bound each step's gradient with "
-    "gg.clip_gradient, or lower the loss scale.",
+    "The gradient overflows", "Rescale the loss or the values that it is computed from, or use a wider dtype."
 )
 _UNDEFINED = Cause(
     "That has no defined value", "Mask with a large finite number, or handle the infinite entries apart."

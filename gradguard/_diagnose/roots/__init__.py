@@ -1,9 +1,65 @@
-"""What lies behind a fault: an earlier line's rounding, the compiler's fusion, or a value that has grown."""
+"""What lies behind a fault: an earlier line's rounding, the compiler's fusion, or a value that has grown.
 
+`chase` follows the culprit's operand back to some suspects, and `confirm` tests those in 64 bits. For a culprit that
+overflows, `growth` measures how its operand became so large.
+"""
+
+from ..._program.graph import Node
+from ..._program.sites import ELEMENTWISE
 from ..._replay.run import Run
 from ..._replay.wide import Wide
+from ..._report.evidence import Made
+from ..._report.evidence.roots import RootReason
+from ..._report.messages.roots import advice_for
 from ..nonfinite.culprit import Culprit
+from .chase import Chase, Flaw, Suspect
+from .confirm import confirm
+from .entries import elementwise_operands
+from .growth import growth_before
+from .scopes import Scope
+
+_ENDS_AT_ONE = {"acos", "acosh", "asin", "atanh", "erf_inv", "log1p"}  # their domains end at 1 or -1, and not at 0
+_NEAR_ONE = 0.05  # rounding takes a number no further past 1: a few steps of bfloat16
+_FRAGILE = (RootReason.CANCELLATION, RootReason.FUSION)  # what a change in the order of rounding can bring about
 
 
 def with_root(run: Run, culprit: Culprit, wide: Wide) -> Culprit:
-    return culprit
+    """A culprit, with what lies behind it and with advice for that."""
+    made = culprit.evidence.origin
+    if not isinstance(made, Made) or culprit.site is None or culprit.evidence.was_given or made.infinite_input:
+        return culprit
+    is_healthy = wide.is_healthy
+    culprit = culprit.updated(is_healthy_in_64_bits=is_healthy)
+    top = Scope.of(run)
+    failing = top.find(culprit.site, made.place.iterations) if top and culprit.site else None
+
+    if made.overflowed:
+        culprit = culprit.updated(growth=growth_before(*failing) if failing else None)
+    else:
+        suspects = _suspects(*failing, made) if failing else []
+        if not is_healthy:
+            suspects = [suspect for suspect in suspects if suspect.is_certain]
+        if found := confirm(run, suspects, needs_wide_value=is_healthy):
+            culprit = culprit.updated(root=found.root)._replace(root_site=found.site)
+        # One more replay is worth its time only where rounding is known to matter.
+        may_be_fused = found.root.reason in _FRAGILE if found else is_healthy
+        if run.compiled and may_be_fused:
+            culprit = culprit.updated(is_healthy_unfused=not Run(run.replay, compiled=False).bad)
+    return culprit.updated(advice=advice_for(culprit.evidence))
+
+
+def _suspects(scope: Scope, node: Node, made: Made) -> list[Suspect]:
+    """Those behind the operand that is outside an elementwise operation's domain, or at its edge."""
+    shape = scope.graph.avals[node.outs[0]].shape
+    fits = len(shape) == len(made.element) and all(i < size for i, size in zip(made.element, shape))
+    if node.name not in ELEMENTWISE or not fits:
+        return []
+    operands = elementwise_operands(scope, node, made.element)
+    if not operands:
+        return []
+    operand = operands[-1] if node.name in ("div", "rem") else operands[0]
+    if node.name in _ENDS_AT_ONE:
+        return Chase().suspects(operand, Flaw.ONE) if abs(abs(operand.value) - 1) < _NEAR_ONE else []
+    if operand.value == 0:
+        return Chase().suspects(operand, Flaw.ZERO)
+    return Chase().suspects(operand, Flaw.SIGN) if operand.value < 0 else []

@@ -11,7 +11,7 @@ from ..kinds import Phase
 from ..model import Frame
 from .place import Element, Place, Scalar
 from .proof import Proof
-from .roots import Root
+from .roots import Growth, Root
 
 
 @dataclass(frozen=True)
@@ -138,6 +138,9 @@ class NonFinite:
         advice: What the operation's entry recommends.
         has_remedy: Whether the entry also has a remedy, which is offered only with a `proof`.
         root: The earlier operation that made the culprit's operand bad.
+        growth: How the value that overflowed came to be so large.
+        is_healthy_in_64_bits: The step was seen to be finite in 64 bits.
+        is_healthy_unfused: It was seen to be finite when run one operation at a time.
         proof_was_tried: Whether the search for a fix has ended.
         was_given: The value was passed in or written down, and not computed.
         may_be_inherited: It came in with state that an earlier failing step may have left behind.
@@ -154,3 +157,6 @@ class NonFinite:
     may_be_inherited: bool = False
     standing: Standing = Standing.FIRST
     root: Root | None = None
+    growth: Growth | None = None
+    is_healthy_in_64_bits: bool = False
+    is_healthy_unfused: bool = False

@@ -1,9 +1,11 @@
 """What lies behind a fault: an earlier rounding, or a value that has grown."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..kinds import Word
-from .place import Place
+from .place import Element, Place
 
 
 class RootReason(Word):
@@ -18,7 +20,65 @@ class RootReason(Word):
 
 @dataclass(frozen=True, kw_only=True)
 class Root:
-    """The earlier operation whose rounding made the operand on which the culprit fails."""
+    """The earlier operation whose rounding made the operand on which the culprit fails.
+
+    Attributes:
+        value: What it gave at `element`, in `dtype`.
+        exact: The same entry of the step in 64 bits, unless that is no better.
+        operands: What it got, if those are one or two numbers.
+        is_inner: It is a step inside the user's call, and `value` is not that call's result.
+        constant: The number in the source that became 0, if that is the underflow.
+    """
 
     place: Place
     reason: RootReason
+    element: Element
+    value: float
+    dtype: str
+    exact: float | None = None
+    operands: Sequence[float] = ()
+    is_inner: bool = False
+    constant: float | None = None
+
+
+class Pace(Word):
+    """How a value became large."""
+
+    STEADY = "steady"  # by about the same factor at each step
+    QUICKENS = "quickens"
+    SLOWS = "slows"  # as a running total does
+    JUMPS = "jumps"  # at one step
+    INPUT_JUMPS = "input_jumps"  # one slice of what a scan runs over is far larger than those before
+    OPERATION_JUMPS = "operation_jumps"
+
+
+class Size(NamedTuple):
+    """A value's largest finite entry, at one iteration or one run of a line."""
+
+    size: float
+    step: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Growth:
+    """A value went from one size to another, in the loop or the operation at `place`.
+
+    Attributes:
+        is_unrolled: The steps are not iterations, but count the times that the value passed that operation.
+    """
+
+    pace: Pace
+    place: Place
+    first: Size
+    last: Size
+    is_gradient: bool = False
+    is_unrolled: bool = False
+
+    @property
+    def steps(self) -> int:
+        return abs(self.last.step - self.first.step)
+
+    @property
+    def factor(self) -> float:
+        """For each step, as a geometric mean."""
+        return self.last.size ** (1 / self.steps) / self.first.size ** (1 / self.steps)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ..kinds import Word
 from .place import Place, Range
+from .roots import Root
 
 
 class ZeroReason(Word):
@@ -27,13 +28,38 @@ class ZeroReason(Word):
     COMPARISON = "comparison"
     UNUSED = "unused"
     FLAT = "flat"
+    OVERFLOW = "overflow"
+    TOLERANCE = "tolerance"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SkippedSolve:
+    """A solver returned 0 for a right-hand side that is small, but not 0.
+
+    Attributes:
+        size: The largest entry of that right-hand side.
+        is_adjoint: It is the solve of the backward pass, whose right-hand side is a cotangent.
+        scale: With the right-hand side this many times larger, and the solution scaled back, there is a gradient.
+        is_settled: A still larger scale gives the same one.
+    """
+
+    size: float
+    is_adjoint: bool
+    scale: float
+    is_settled: bool
 
 
 @dataclass(frozen=True)
 class ZeroGradient:
-    """Some leaves get no gradient, because of the operation at `place`, whose operand had this range."""
+    """Some leaves get no gradient, because of the operation at `place`, whose operand had this range.
+
+    Attributes:
+        root: The overflow in the forward pass, if that is the reason. `solve` is the same for a tolerance.
+    """
 
     leaves: Sequence[str]
     reason: ZeroReason
     place: Place | None
     operand: Range | None
+    root: Root | None = None
+    solve: SkippedSolve | None = None

@@ -3,10 +3,12 @@
 from typing import NamedTuple
 
 from ..evidence import Range, ZeroGradient, ZeroReason
+from ..evidence.zero import SkippedSolve
 from ..kinds import Kind, Phase
 from ..model import Finding, show
 from ..phrases import listed, starting_with
 from .place import at_place
+from .roots import stored_root
 
 _STRAIGHT_THROUGH = "a straight-through estimator: x + jax.lax.stop_gradient(hard - x)"
 
@@ -91,6 +93,12 @@ _WORDINGS = {
         "has slope 0 here and nearby{range}",
         "Start from other values, or use a smooth replacement.",
     ),
+    ZeroReason.OVERFLOW: _Wording(
+        "passes no gradient back because a value overflowed in the forward pass. In 64 bits there is a gradient",
+        "Compute the value that overflows in a wider dtype, or scale its operands down first. For a norm or a "
+        "variance, divide them by their largest entry.",
+    ),
+    ZeroReason.TOLERANCE: _Wording("", ""),  # these words depend on what was measured
 }
 
 
@@ -100,12 +108,14 @@ def zero_gradient(found: ZeroGradient) -> Finding:
     finding = Finding(
         Kind.ZERO,
         f"{_cause(found)} {scope}",
-        wording.fix,
+        _scale_the_solve(found.solve) if found.solve else wording.fix,
         title=f"Zero gradient for {listed(found.leaves)}",
         phase=Phase.BACKWARD,
         leaves=list(found.leaves),
         details={"reason": found.reason, "every_input": wording.every_input},
     )
+    if found.root:
+        finding.details["root"] = stored_root(found.root)
     return at_place(found.place, finding)
 
 
@@ -116,8 +126,30 @@ def _cause(found: ZeroGradient) -> str:
         return "The loss never uses them: what is computed from them ends here."
     if found.place is None:
         return "Not located: no single operation cuts the flow."
+    if found.solve:
+        return f"{starting_with(found.place.operation)} {_skipped(found.solve)}."
     predicate = _WORDINGS[found.reason].predicate.format(range=_range(found.operand))
     return f"{starting_with(found.place.operation)} {predicate}."
+
+
+def _skipped(solve: SkippedSolve) -> str:
+    which = "its right-hand side"
+    if solve.is_adjoint:
+        which = "the solve of the backward pass, whose right-hand side is the gradient of the solution. That"
+    else:
+        which += ", which"
+    return f"returns 0 for {which} is at most {show(solve.size)}, so small that the solver's tolerance takes it for 0"
+
+
+def _scale_the_solve(solve: SkippedSolve) -> str:
+    scale = f"{solve.scale:.0e}"
+    if solve.is_adjoint:
+        advice = f"Multiply the loss by {scale} before differentiating it, and divide the gradient by the same."
+    else:
+        advice = f"Multiply the right-hand side by {scale}, and divide the solution by the same."
+    if solve.is_settled:
+        return f"{advice} Replayed with the solve so scaled: a gradient, which a larger scale doesn't change."
+    return f"{advice} Replayed with the solve so scaled: a gradient, but one that still depends on the scale."
 
 
 def _range(extent: Range | None) -> str:

@@ -1,0 +1,48 @@
+"""Numbers that the user wrote down: a mask's, which is meant to give 0, and an epsilon, which is not."""
+
+import ast
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..._program.graph import Node
+from ..._program.sites import MOVES
+from .entries import Entry, operands_of
+
+MASK_SIZE = 1e8  # no score is this large, so it is a mask even if it was passed in
+_MAX_STEPS = 12  # between a mask's constant and the `exp` of a softmax
+_HAND_ON_A_MASK = MOVES | set("add div max min mul neg select_n sub".split())
+
+
+def is_mask(entry: Entry) -> bool:
+    """Whether a number owes its size to a constant, as `where(mask, scores, -1e4)` does."""
+    size = abs(entry.value)
+    if size >= MASK_SIZE:
+        return True
+    for _ in range(_MAX_STEPS):
+        node = entry.maker
+        if node is None or node.name not in _HAND_ON_A_MASK or not (operands := operands_of(entry, node)):
+            break
+        entry = max(operands, key=lambda operand: abs(operand.value))
+    return entry.slot in entry.scope.graph.constants and size / 2 < abs(entry.value) < 2 * size
+
+
+def vanished_constant(node: Node, operands: Sequence[Entry]) -> float | None:
+    """The `1e-8` of `variance + 1e-8` in float16.
+
+    JAX rounds it as it traces, so the program has just a 0. Only the source still has the number.
+    """
+    zeros = [entry for entry in operands if entry.value == 0 and entry.slot in entry.scope.graph.constants]
+    frame = node.site.frames[0] if node.site.frames else None
+    if not zeros or frame is None or frame.span is None:
+        return None
+    try:
+        expression = ast.parse(frame.source[slice(*frame.span)], mode="eval").body
+    except SyntaxError:
+        return None
+    for part in ast.iter_child_nodes(expression):
+        written = part.value if isinstance(part, ast.keyword) else part
+        if isinstance(written, ast.Constant) and isinstance(written.value, float):
+            if written.value != 0 and np.asarray(written.value, zeros[0].dtype) == 0:
+                return written.value
+    return None

@@ -1,0 +1,78 @@
+"""Single entries of a run's values, and the entries that each was computed from."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from ..._ops import Trait, has_trait
+from ..._program.graph import Node, is_inexact
+from ..._program.sites import ELEMENTWISE
+from ..._replay import host
+from ..._report.evidence import Element
+from ..nonfinite.sources import _wiring
+from .scopes import Scope
+
+MAX_TERMS = 4096  # of one sum or product. Part of one proves nothing, so a longer one is not looked into
+
+
+class Entry(NamedTuple):
+    """One number of a run."""
+
+    scope: Scope
+    slot: int
+    element: Element
+    value: float
+
+    @staticmethod
+    def at(scope: Scope, slot: int, element: Element) -> "Entry":
+        return Entry(scope, slot, element, float(scope.array(slot)[element]))
+
+    @property
+    def dtype(self) -> Any:
+        return self.scope.graph.avals[self.slot].dtype
+
+    @property
+    def maker(self) -> Node | None:
+        return self.scope.maker(self.slot)
+
+
+def is_real(scope: Scope, slot: int) -> bool:
+    return is_inexact(scope.graph.avals[slot]) and jnp.issubdtype(scope.graph.avals[slot].dtype, jnp.floating)
+
+
+def elementwise_operands(scope: Scope, node: Node, element: Element) -> list[Entry]:
+    """The real operands at one entry of the result. Of a `where`, just the one that it takes."""
+
+    def at(slot: int) -> Entry:
+        shape = scope.graph.avals[slot].shape
+        return Entry.at(scope, slot, tuple(0 if size == 1 else i for i, size in zip(element, shape)))
+
+    slots = node.ins
+    if has_trait(node.name, Trait.SELECTS):
+        slots = [node.ins[1 + int(at(node.ins[0]).value)]]
+    return [at(slot) for slot in slots if is_real(scope, slot)]
+
+
+def operands_of(entry: Entry, node: Node) -> list[Entry]:
+    """All entries that feed one entry, operand by operand. There are none where that isn't known."""
+    scope = entry.scope
+    if node.name in ELEMENTWISE:
+        return elementwise_operands(scope, node, entry.element)
+    floats = [slot for slot in node.ins if is_inexact(scope.graph.avals[slot])]
+    has_fixed_wiring = has_trait(node.name, Trait.FIXED_WIRING) or node.name == "cumprod"
+    if not has_fixed_wiring or not floats or not all(is_real(scope, slot) for slot in floats):
+        return []
+
+    mask = np.zeros(scope.graph.avals[entry.slot].shape, bool)
+    mask[entry.element] = True
+    indices = [scope.array(slot) for slot in node.ins if slot not in floats]
+    feeding = _wiring(node.site.eqn, node.outs.index(entry.slot), host.can_stand_in(()))(mask, *indices)
+    if sum(np.count_nonzero(entries) for entries in feeding) > MAX_TERMS:
+        return []
+    operands = []
+    for slot, entries in zip(floats, feeding):
+        array = scope.array(slot)
+        for element in map(tuple, np.argwhere(np.asarray(entries)).tolist()):
+            operands.append(Entry(scope, slot, element, float(array[element])))
+    return operands

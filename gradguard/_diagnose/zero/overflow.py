@@ -1,0 +1,71 @@
+"""Gradients that are zero because a value overflowed in the forward pass, without spoiling the loss.
+
+    x / jnp.linalg.norm(x)    # for x near 1e20 the squares are inf, and so the result and its gradient are 0
+
+The search for a cut sees only a flat division there. The overflow is found by chasing that operation's operands.
+"""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from ..._replay.replay import Replay
+from ..._replay.run import Run
+from ..._replay.wide import Wide
+from ..._report.evidence import Place, ZeroGradient, ZeroReason
+from ..._report.evidence.roots import RootReason
+from ..flow.measure import Flow
+from ..nonfinite.masks import first
+from ..roots.chase import MAX_SUSPECTS, Chase, Flaw, Suspect
+from ..roots.confirm import confirm
+from ..roots.entries import Entry, is_real
+from ..roots.scopes import Scope
+
+
+def behind_overflows(run: Run, flow: Flow, found: list[ZeroGradient]) -> list[ZeroGradient]:
+    """The same evidence, with an overflow as the reason wherever it is one."""
+    if not found or not any(_is_infinite(flow, node.outs[0]) for node in flow.nodes.values()):
+        return found
+    wide = Wide(run).outputs
+    if wide is None:
+        return found
+    names, start = run.replay.subject.leaves, run.replay.output_count
+    cured = {name for i, name in enumerate(names) if np.isfinite(wide[start + i]).all() and wide[start + i].any()}
+    if not any(cured.intersection(zero.leaves) for zero in found):
+        return found
+
+    forward = Run(Replay(run.replay.subject, gradient=False), compiled=run.compiled)
+    top, explained = Scope.of(forward), []
+    for zero in found:
+        if top and zero.place and cured.issuperset(zero.leaves):
+            suspects = _overflows_before(top, forward.replay, zero.place)
+            if confirmed := confirm(forward, suspects, needs_wide_value=True):
+                zero = dataclasses.replace(zero, reason=ZeroReason.OVERFLOW, root=confirmed.root)
+        explained.append(zero)
+    return explained
+
+
+def _is_infinite(flow: Flow, slot: int) -> bool:
+    return not flow.never_ran(slot) and any(map(math.isinf, flow.extent(slot) or ()))
+
+
+def _overflows_before(top: Scope, replay: Replay, place: Place) -> list[Suspect]:
+    """The overflows behind the zeros and infinities that the call at a place gets."""
+    chase, suspects = Chase(), []
+    for candidate in replay.graph.nodes:
+        if candidate.link or candidate.site.frames != list(place.frames):
+            continue
+        if (found := top.find(candidate.site, iterations=None)) is None:
+            continue
+        scope, node = found
+        for slot in node.ins:
+            if not is_real(scope, slot):
+                continue
+            array = scope.array(slot)
+            for flaw, entries in ((Flaw.INFINITE, np.isinf(array)), (Flaw.ZERO, array == 0)):
+                if entries.any():
+                    suspects += chase.suspects(Entry.at(scope, slot, first(np.asarray(entries))), flaw)
+    overflows = [suspect for suspect in suspects if suspect.reason is RootReason.OVERFLOW]
+    # A call's later operations see the same overflow, and also that it is only a step inside the call.
+    return sorted(overflows, key=lambda suspect: not suspect.is_inner)[:MAX_SUSPECTS]

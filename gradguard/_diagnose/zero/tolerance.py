@@ -1,0 +1,107 @@
+"""Gradients that are zero because an iterative solver takes a small right-hand side for zero.
+
+    x, _ = gmres(A, b)
+    return 1e-10 * jnp.sum(x**2)    # the backward pass solves for a cotangent near 1e-10, and stops before it starts
+
+A linear solve must give the same if its right-hand side is scaled up and its solution down. If that brings the
+gradient back, the solver's tolerance is to blame.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..._program.bounded import Rerun
+from ..._program.executables import shared_jit
+from ..._program.finiteness import to_host
+from ..._program.interpreter import Interpreter
+from ..._program.observe import Observed, Observer, Visit
+from ..._program.sites import Site, all_sites
+from ..._replay.run import Run
+from ..._report.evidence import ZeroGradient, ZeroReason
+from ..._report.evidence.zero import SkippedSolve
+from ..places import place_of
+
+# The right-hand side is brought to each of these sizes in turn. Most tolerances are meant for the first.
+_SIZES = (1e0, 1e2, 1e4, 1e6, 1e8)
+_SAME_GRADIENT = 1e-2  # relative to its largest entry: what an iterative solve in float32 can be asked for
+
+
+def behind_tolerance(run: Run, zeros: Sequence[int]) -> ZeroGradient | None:
+    """Those of the leaves at the positions `zeros` that get a gradient once the skipped solves are scaled."""
+    replay = run.replay
+    solves = [site for site in all_sites(replay.jaxpr) if site.name == "custom_linear_solve"]
+    if not solves:
+        return None
+    sizes = shared_jit(Observed(replay.jaxpr, _Skipped()).records)(*replay.values)
+    skipped = {site: size for site in solves if (size := float(sizes[site.path])) > 0}
+    if not skipped:
+        return None
+
+    def gradients(scales: list[jax.Array], values: list[Any]) -> list[jax.Array]:
+        rules = {site.path: functools.partial(_scaled, scale) for site, scale in zip(skipped, scales)}
+        outputs = Interpreter(replay.jaxpr, lambda site: rules.get(site.path))(*values)
+        return [outputs[replay.output_count + i] for i in zeros]
+
+    scaled = shared_jit(Rerun(gradients, ([np.float32(1)] * len(skipped), replay.values)).__call__)
+    site, size = next(iter(skipped.items()))
+    tries: list[tuple[float, list[np.ndarray]]] = []
+    is_settled = False
+    for target in _SIZES:
+        scales = [target / 10.0 ** math.floor(math.log10(each)) for each in skipped.values()]
+        if max(scales) > float(np.finfo(np.float32).max):
+            break
+        results, finished = scaled([np.float32(scale) for scale in scales], replay.values)
+        results = [to_host(result) for result in results]
+        if not finished or not all(np.isfinite(result).all() for result in results):
+            break
+        if is_settled := bool(tries) and _are_same(tries[-1][1], results):
+            break
+        if any(result.any() for result in results):
+            tries.append((scales[0], results))
+    if not tries:
+        return None
+
+    scale, results = tries[-1] if is_settled else tries[0]
+    leaves = [replay.subject.leaves[i] for i, result in zip(zeros, results) if result.any()]
+    solve = SkippedSolve(size=size, is_adjoint=site.transposed, scale=scale, is_settled=is_settled)
+    return ZeroGradient(leaves, ZeroReason.TOLERANCE, place_of(site), None, solve=solve)
+
+
+def _are_same(ours: list[np.ndarray], theirs: list[np.ndarray]) -> bool:
+    return all(np.abs(a - b).max() <= _SAME_GRADIENT * np.abs(b).max() for a, b in zip(ours, theirs))
+
+
+def _right_hand_side(site: Site, operands: Sequence[Any]) -> list[Any]:
+    """The last operands of a solve. Its first results are as many, and are the solution."""
+    return list(operands[sum(site.eqn.params["const_lengths"]) :])
+
+
+def _scaled(scale: jax.Array, interpreter: Interpreter, site: Site, operands: list[Any]) -> list[Any]:
+    sides = [(side * scale).astype(side.dtype) for side in _right_hand_side(site, operands)]
+    results = interpreter.default(site, [*operands[: -len(sides)], *sides])
+    return [*((result / scale).astype(result.dtype) for result in results[: len(sides)]), *results[len(sides) :]]
+
+
+def _largest(arrays: Sequence[jax.Array]) -> jax.Array:
+    return jnp.max(jnp.stack([jnp.max(jnp.abs(array), initial=0).astype(float) for array in arrays]))
+
+
+class _Skipped(Observer[jax.Array]):
+    """Keeps, for each solve, the largest right-hand side for which it gave all zeros."""
+
+    def watches(self, site: Site) -> bool:
+        return site.name == "custom_linear_solve"
+
+    def start(self, site: Site) -> jax.Array:
+        return jnp.zeros((), float)
+
+    def note(self, record: jax.Array, visit: Visit) -> jax.Array:
+        sides = _right_hand_side(visit.site, visit.operands)
+        is_skipped = _largest(visit.results[: len(sides)]) == 0
+        return jnp.maximum(record, jnp.where(is_skipped, _largest(sides), 0))
