@@ -97,7 +97,15 @@ def beside_another_underflow(x):
     return jnp.sum(jnp.log(jnp.where(x > 0, tiny, other)))
 
 
+def unrolled_product(x):
+    total = x
+    for _ in range(150):
+        total = total * x  # root
+    return jnp.sum(jnp.log(total))
+
+
 ROOTS = [
+    (unrolled_product, ONES / 20, "underflow", "too small for float32"),
     (hmm, np.full((40, 3), 1e-3, np.float32), "underflow", "in iteration 12"),
     (product_in_while, ONES / 100, "underflow", "in iteration 1"),
     (log_in_later_loop, [1.0, 120.0, 2.0], "underflow", "got -120.0 and gave 0.0 at [1], where 64 bits give 7.668e-53"),
@@ -149,7 +157,12 @@ def test_healthy_in_64_bits_without_a_root():
 
 
 def test_only_under_jit():
-    finding = explained_case("churn_difference_jit_only")
+    def loss(sigma, churn):
+        return jnp.sum(jnp.sqrt((sigma * (1 + churn)) ** 2 - sigma**2) * sigma)
+
+    finding = explained(loss, [1.3, 0.7, 0.3, 0.1], np.zeros(4, np.float32))
+    if finding.phase != "forward":
+        pytest.skip("this machine has no fused multiply-add")
     assert "only under jit" in finding.cause and finding.details["root"]["reason"] == "fusion"
 
 

@@ -20,6 +20,8 @@ from .scopes import Scope
 
 _ENDS_AT_ONE = {"acos", "acosh", "asin", "atanh", "erf_inv", "log1p"}  # their domains end at 1 or -1, and not at 0
 _NEAR_ONE = 0.05  # rounding takes a number no further past 1: a few steps of bfloat16
+# A step that is healthy in 64 bits has a root, which is worth some seconds. In any other, most zeros are meant.
+_VISITS_IF_HEALTHY, _VISITS_OTHERWISE = 8000, 500
 _FRAGILE = (RootReason.CANCELLATION, RootReason.FUSION)  # what a change in the order of rounding can bring about
 
 
@@ -36,7 +38,8 @@ def with_root(run: Run, culprit: Culprit, wide: Wide) -> Culprit:
     if made.overflowed:
         culprit = culprit.updated(growth=growth_before(*failing) if failing else None)
     else:
-        suspects = _suspects(*failing, made) if failing else []
+        chase = Chase(_VISITS_IF_HEALTHY if is_healthy else _VISITS_OTHERWISE)
+        suspects = _suspects(chase, *failing, made) if failing else []
         if not is_healthy:
             suspects = [suspect for suspect in suspects if suspect.is_certain]
         if found := confirm(run, suspects, needs_wide_value=is_healthy):
@@ -48,7 +51,7 @@ def with_root(run: Run, culprit: Culprit, wide: Wide) -> Culprit:
     return culprit.updated(advice=advice_for(culprit.evidence))
 
 
-def _suspects(scope: Scope, node: Node, made: Made) -> list[Suspect]:
+def _suspects(chase: Chase, scope: Scope, node: Node, made: Made) -> list[Suspect]:
     """Those behind the operand that is outside an elementwise operation's domain, or at its edge."""
     shape = scope.graph.avals[node.outs[0]].shape
     fits = len(shape) == len(made.element) and all(i < size for i, size in zip(made.element, shape))
@@ -59,7 +62,7 @@ def _suspects(scope: Scope, node: Node, made: Made) -> list[Suspect]:
         return []
     operand = operands[-1] if node.name in ("div", "rem") else operands[0]
     if node.name in _ENDS_AT_ONE:
-        return Chase().suspects(operand, Flaw.ONE) if abs(abs(operand.value) - 1) < _NEAR_ONE else []
+        return chase.suspects(operand, Flaw.ONE) if abs(abs(operand.value) - 1) < _NEAR_ONE else []
     if operand.value == 0:
-        return Chase().suspects(operand, Flaw.ZERO)
-    return Chase().suspects(operand, Flaw.SIGN) if operand.value < 0 else []
+        return chase.suspects(operand, Flaw.ZERO)
+    return chase.suspects(operand, Flaw.SIGN) if operand.value < 0 else []

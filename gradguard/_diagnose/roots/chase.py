@@ -27,8 +27,9 @@ from .constants import is_mask, vanished_constant
 from .entries import Entry, operands_of
 from .scopes import Carry, Operand, Scope
 
-MAX_VISITS = 2000  # entries, each of which takes up to a millisecond
-MAX_DEPTH = 120  # operations in a row. Each takes a few of the 1000 frames that Python allows
+# A visit takes up to a millisecond, and as long again for this many entries in the arrays that it looks at.
+ENTRIES_PER_VISIT = 200_000
+MAX_DEPTH = 80  # operations in a row. Each takes about five of the 1000 frames that Python allows
 MAX_SUSPECTS = 8  # the terms of one sum mostly have the same root, so more of them add nothing
 # Terms are suspected of cancelling if they leave less than this share of the largest: a dozen roundings in bfloat16.
 CANCELS_BELOW = 0.1
@@ -118,22 +119,42 @@ class _Step:
         return list(zip(self.operands[:half], self.operands[half:]))
 
 
-class Chase:
-    """One search, with a bounded number of visits."""
+class _TooDeep(Exception):
+    """The chase must go on from this entry with an empty stack, and then come back."""
 
-    def __init__(self) -> None:
-        self._visits, self._depth = 0, 0
+    def __init__(self, entry: Entry, flaw: Flaw) -> None:
+        self.goal = entry, flaw
+
+
+class Chase:
+    """One search, which gives up after a number of `visits`."""
+
+    def __init__(self, visits: int) -> None:
+        self._visits_left, self._depth = float(visits), 0
         self._known: dict[tuple[object, ...], list[Suspect]] = {}
-        self._unchanged: set[tuple[object, ...]] = set()
+        self._unchanged: dict[tuple[object, ...], int] = {}
 
     def suspects(self, entry: Entry, flaw: Flaw) -> list[Suspect]:
         """The likeliest first."""
+        goals, found = [(entry, flaw)], []
+        while goals:
+            self._depth = 0
+            try:
+                found = self._of(*goals[-1])
+                goals.pop()
+            except _TooDeep as deeper:
+                goals.append(deeper.goal)
+        return found
+
+    def _of(self, entry: Entry, flaw: Flaw) -> list[Suspect]:
         key = (entry.scope.graph, entry.scope.iterations, entry.slot, entry.element, flaw)
         if key not in self._known:
-            if self._visits >= MAX_VISITS or self._depth >= MAX_DEPTH:
+            if self._visits_left <= 0:
                 return []
+            if self._depth >= MAX_DEPTH:
+                raise _TooDeep(entry, flaw)
             check_deadline()
-            self._visits, self._depth = self._visits + 1, self._depth + 1
+            self._depth += 1
             self._known[key] = self._visit(entry, flaw)
             self._depth -= 1
         return self._known[key]
@@ -141,13 +162,14 @@ class Chase:
     def _of_any(self, entries: Iterable[Entry], flaw: Flaw) -> list[Suspect]:
         found: list[Suspect] = []
         for entry in entries:
-            found += self.suspects(entry, flaw)
+            found += self._of(entry, flaw)
             if len(found) >= MAX_SUSPECTS:
                 break
         return found[:MAX_SUSPECTS]
 
     def _visit(self, entry: Entry, flaw: Flaw) -> list[Suspect]:
-        node = entry.maker
+        node, avals = entry.maker, entry.scope.graph.avals
+        self._visits_left -= 1 + sum(avals[slot].size for slot in (node.ins if node else ())) / ENTRIES_PER_VISIT
         if node is None:
             return self._out_of_body(entry, flaw)
         if node.name in CONTROL:
@@ -179,17 +201,17 @@ class Chase:
         if name == "dot_general":
             return self._zero_matrix_product(step)
         if name == "div" and first.value != 0 and math.isinf(operands[1].value):
-            return self.suspects(operands[1], Flaw.INFINITE)
+            return self._of(operands[1], Flaw.INFINITE)
         if name in _PRODUCTS or name == "div":
             if all(operand.value for operand in operands):
                 return [step.suspect(RootReason.UNDERFLOW, is_certain=True)]
             return self._zero_factors(operands)
         if math.isinf(first.value):
-            return self.suspects(first, Flaw.INFINITE)
+            return self._of(first, Flaw.INFINITE)
         if first.value == 0:
-            return self.suspects(first, Flaw.ZERO) if name in _ZERO_AT_ZERO else []
+            return self._of(first, Flaw.ZERO) if name in _ZERO_AT_ZERO else []
         if name in _ZERO_AT_ONE:
-            return self.suspects(first, Flaw.ONE)
+            return self._of(first, Flaw.ONE)
         if name in _POWERS or (name in _NEVER_ZERO and not is_mask(first)):
             return [step.suspect(RootReason.UNDERFLOW, is_certain=True)]
         return []
@@ -204,7 +226,7 @@ class Chase:
         found: list[Suspect] = []
         for factor in factors:
             if factor.value == 0:
-                if not (suspects := self.suspects(factor, Flaw.ZERO)):
+                if not (suspects := self._of(factor, Flaw.ZERO)):
                     return []
                 found = found or suspects
         return found
@@ -228,7 +250,7 @@ class Chase:
         cancellation, rounded = step.suspect(RootReason.CANCELLATION), []
         if len(step.operands) == 2 and step.entry.value == 0:
             flaw = Flaw.ONE if abs(step.operands[0].value) == 1 else Flaw.CAST
-            left, right = (self.suspects(operand, flaw) for operand in step.operands)
+            left, right = (self._of(operand, flaw) for operand in step.operands)
             if flaw is Flaw.CAST:
                 rounded = left + right if left and right else []
             else:  # two computed terms may both be 1 by chance
@@ -267,13 +289,13 @@ class Chase:
         if name not in _SUMS:
             return []
         terms = sorted(step.operands, key=lambda term: -abs(term.value))
-        earlier = self.suspects(terms[0], Flaw.SIGN)
+        earlier = self._of(terms[0], Flaw.SIGN)
         if abs(value) < CANCELS_BELOW * abs(terms[0].value):
             return self._cancelled(step) + earlier
         return earlier
 
     def _cast(self, step: _Step) -> list[Suspect]:
-        if step.node.name in _CASTS and not step.copied:
+        if step.node.name in _CASTS and step.entry.dtype.itemsize <= step.operands[0].dtype.itemsize:
             return [step.suspect(RootReason.ROUNDING)]
         return self._of_any(step.copied, Flaw.CAST) if step.node.name in MOVES else []
 
@@ -281,7 +303,7 @@ class Chase:
         """Go on with the same number in another scope. A body that is run alone may round otherwise."""
         other = Entry.at(scope, slot, element)
         if math.isclose(other.value, entry.value, rel_tol=CANCELS_BELOW):
-            return self.suspects(other, flaw)
+            return self._of(other, flaw)
         return []
 
     def _into_body(self, entry: Entry, node: Node, flaw: Flaw) -> list[Suspect]:
@@ -309,9 +331,8 @@ class Chase:
             found = self._same(entry, scope, scope.first_carry(node, position), entry.element, flaw)
             # A total stays 0 if each of its terms underflows. One iteration is enough to see that.
             key = (node.site.path, scope.iterations, position, entry.element)
-            if found or not steps or key in self._unchanged:
+            if found or not steps or self._unchanged.setdefault(key, steps) != steps:
                 return found
-            self._unchanged.add(key)
             step = steps - 1
         body = scope.enter(node, step)
         return self._same(entry, body, body.graph.outputs[position], entry.element, flaw)

@@ -15,6 +15,7 @@ from ..._replay.meshes import FlatFunction
 from ..._replay.run import Run
 from ..._replay.wide import Wide
 from ..._report.evidence.roots import Root, RootReason
+from ..nonfinite.causes import FailingCall
 from ..places import place_of
 from .chase import Flaw, Reading, Suspect
 
@@ -35,16 +36,16 @@ def confirm(run: Run, suspects: Sequence[Suspect], needs_wide_value: bool) -> Co
     if not suspects:
         return None
     if suspects[0].reason is RootReason.FUSION or suspects[0].constant:
-        return _confirmed(suspects[0], None)  # both were seen directly
+        return _confirmed(run, suspects[0], None)  # both were seen directly
 
     readings = [suspect.reading for suspect in suspects] + [each.through for each in suspects if each.through]
     exact = dict(zip(readings, _in_64_bits(run, readings)))
     for suspect in suspects:
         if all(_is_cured(reading, exact[reading]) for reading in (suspect.reading, suspect.through) if reading):
-            return _confirmed(suspect, exact[suspect.reading])
+            return _confirmed(run, suspect, exact[suspect.reading])
     for suspect in suspects:
         if suspect.is_certain and not needs_wide_value:
-            return _confirmed(suspect, None)
+            return _confirmed(run, suspect, None)
     return None
 
 
@@ -58,8 +59,10 @@ def _is_cured(reading: Reading, exact: float) -> bool:
     return exact != reading.value
 
 
-def _confirmed(suspect: Suspect, exact: float | None) -> Confirmed:
+def _confirmed(run: Run, suspect: Suspect, exact: float | None) -> Confirmed:
     reading = suspect.reading
+    # What the last step of a longer call got is not what the user passed.
+    tells_operands = suspect.is_inner or FailingCall(run.replay, reading.site).is_one_operation
     root = Root(
         place=place_of(reading.site, iterations=reading.iterations),
         reason=suspect.reason,
@@ -67,7 +70,7 @@ def _confirmed(suspect: Suspect, exact: float | None) -> Confirmed:
         value=reading.value,
         dtype=reading.dtype,
         exact=exact,
-        operands=suspect.operands,
+        operands=suspect.operands if tells_operands else (),
         is_inner=suspect.is_inner,
         constant=suspect.constant,
     )

@@ -34,6 +34,7 @@ class _Made(NamedTuple):
     site: Site
     iterations: tuple[int, ...]
     size: float
+    operand_size: float
 
 
 def growth_before(scope: Scope, node: Node) -> Growth | None:
@@ -86,9 +87,11 @@ class _Way:
         if node is None:
             return self._out_of_body(scope, slot)
         if node.name not in CONTROL:
-            if node.name not in MOVES:
-                self.made.append(_Made(node.site, scope.iterations, _size(scope.array(slot))))
-            return self.largest_operand(scope, node)
+            operand = self.largest_operand(scope, node)
+            if operand and node.name not in MOVES:
+                sizes = _size(scope.array(slot)), _size(scope.array(operand[1]))
+                self.made.append(_Made(node.site, scope.iterations, *sizes))
+            return operand
 
         result, step = node.outs.index(slot), 0
         if node.name in LOOPS:
@@ -118,7 +121,6 @@ class _Way:
 
     def _through_state(self, scope: Scope, node: Node, position: int, steps: int) -> tuple[Scope, int]:
         self.in_loops.append(_over_iterations(scope, node, position, steps))
-        self.made.append(_Made(node.site, scope.iterations, math.nan))  # no single operation spans this gap
         return scope, scope.first_carry(node, position)
 
 
@@ -181,7 +183,7 @@ def _over_repeats(made: Sequence[_Made]) -> Growth | None:
     """The growth from one run of an expression to the next."""
     visits: dict[object, list[_Made]] = defaultdict(list)
     for each in reversed(made):
-        if each.site.frames and math.isfinite(each.size):
+        if each.site.frames:
             # One call of the user's can hold the same primitive several times, but at different places inside it.
             place_inside = tuple(library_calls(each.site)), each.site.path[-1] if each.site.in_array_function else None
             visits[each.site.frames[0], each.site.name, each.site.transposed, place_inside].append(each)
@@ -208,14 +210,13 @@ def _in_one_operation(made: Sequence[_Made]) -> Growth | None:
     """An operation that gave nearly all the size that arrived at the overflow."""
     if not made or not made[0].size > MODEST:
         return None
-    for after, before in itertools.pairwise(made):
-        is_most = before.size > 0 and after.size / max(before.size, 1) >= made[0].size ** JUMP_SHARE
-        if is_most and after.site.frames:
+    for each in made:
+        if each.site.frames and each.size / max(each.operand_size, 1) >= made[0].size ** JUMP_SHARE:
             return Growth(
                 pace=Pace.OPERATION_JUMPS,
-                place=place_of(after.site, iterations=after.iterations),
-                first=Size(before.size, 0),
-                last=Size(after.size, 1),
-                is_gradient=after.site.transposed,
+                place=place_of(each.site, iterations=each.iterations),
+                first=Size(each.operand_size or 1.0, 0),
+                last=Size(each.size, 1),
+                is_gradient=each.site.transposed,
             )
     return None

@@ -22,6 +22,8 @@ from ..roots.confirm import confirm
 from ..roots.entries import Entry, is_real
 from ..roots.scopes import Scope
 
+_VISITS = 2000  # an overflow is mostly a few operations before the cut, so this is ample
+
 
 def behind_overflows(run: Run, flow: Flow, found: list[ZeroGradient]) -> list[ZeroGradient]:
     """The same evidence, with an overflow as the reason wherever it is one."""
@@ -43,7 +45,18 @@ def behind_overflows(run: Run, flow: Flow, found: list[ZeroGradient]) -> list[Ze
             if confirmed := confirm(forward, suspects, needs_wide_value=True):
                 zero = dataclasses.replace(zero, reason=ZeroReason.OVERFLOW, root=confirmed.root)
         explained.append(zero)
-    return explained
+    return _merged(explained)
+
+
+def _merged(found: list[ZeroGradient]) -> list[ZeroGradient]:
+    """One overflow may cut different leaves off at different places. It is told once."""
+    by_cause: dict[object, ZeroGradient] = {}
+    for i, zero in enumerate(found):
+        cause = tuple(zero.root.place.frames) if zero.root else i
+        if earlier := by_cause.get(cause):
+            zero = dataclasses.replace(earlier, leaves=[*earlier.leaves, *zero.leaves])
+        by_cause[cause] = zero
+    return list(by_cause.values())
 
 
 def _is_infinite(flow: Flow, slot: int) -> bool:
@@ -52,7 +65,7 @@ def _is_infinite(flow: Flow, slot: int) -> bool:
 
 def _overflows_before(top: Scope, replay: Replay, place: Place) -> list[Suspect]:
     """The overflows behind the zeros and infinities that the call at a place gets."""
-    chase, suspects = Chase(), []
+    chase, suspects = Chase(_VISITS), []
     for candidate in replay.graph.nodes:
         if candidate.link or candidate.site.frames != list(place.frames):
             continue

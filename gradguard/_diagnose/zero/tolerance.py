@@ -35,7 +35,7 @@ _SAME_GRADIENT = 1e-2  # relative to its largest entry: what an iterative solve 
 def behind_tolerance(run: Run, zeros: Sequence[int]) -> ZeroGradient | None:
     """Those of the leaves at the positions `zeros` that get a gradient once the skipped solves are scaled."""
     replay = run.replay
-    solves = [site for site in all_sites(replay.jaxpr) if site.name == "custom_linear_solve"]
+    solves = [site for site in all_sites(replay.jaxpr) if _is_solve(site)]
     if not solves:
         return None
     sizes = shared_jit(Observed(replay.jaxpr, _Skipped()).records)(*replay.values)
@@ -77,9 +77,23 @@ def _are_same(ours: list[np.ndarray], theirs: list[np.ndarray]) -> bool:
     return all(np.abs(a - b).max() <= _SAME_GRADIENT * np.abs(b).max() for a, b in zip(ours, theirs))
 
 
+def _is_solve(site: Site) -> bool:
+    """A replay that has changed anything inside a solve, as it does in `cg`, holds it as a `jit` of the same name."""
+    return "custom_linear_solve" in (site.name, site.eqn.params.get("name")) and _side_count(site) > 0
+
+
+def _side_count(site: Site) -> int:
+    """A solve's last operands are its right-hand side, and its first results the solution, of the same types."""
+
+    def types(variables: Sequence[Any]) -> list[tuple[object, ...]]:
+        return [(var.aval.shape, var.aval.dtype) for var in variables]
+
+    operands, results = types(site.eqn.invars), types(site.eqn.outvars)
+    return next((count for count in range(len(results), 0, -1) if operands[-count:] == results[:count]), 0)
+
+
 def _right_hand_side(site: Site, operands: Sequence[Any]) -> list[Any]:
-    """The last operands of a solve. Its first results are as many, and are the solution."""
-    return list(operands[sum(site.eqn.params["const_lengths"]) :])
+    return list(operands[-_side_count(site) :])
 
 
 def _scaled(scale: jax.Array, interpreter: Interpreter, site: Site, operands: list[Any]) -> list[Any]:
@@ -96,7 +110,7 @@ class _Skipped(Observer[jax.Array]):
     """Keeps, for each solve, the largest right-hand side for which it gave all zeros."""
 
     def watches(self, site: Site) -> bool:
-        return site.name == "custom_linear_solve"
+        return _is_solve(site)
 
     def start(self, site: Site) -> jax.Array:
         return jnp.zeros((), float)

@@ -57,11 +57,11 @@ def stored_root(root: Root) -> dict[str, Any]:
 def _root(root: Root) -> str:
     if root.constant:
         return f"The constant {show(root.constant)} is too small for {root.dtype}, and became 0."
-    subject = starting_with(root.place.operation)
+    subject, element = starting_with(root.place.operation), at(root.element)
     if root.is_inner:
-        subject = f"A step inside {named(root.place.operation)}"
+        subject, element = f"A step inside {named(root.place.operation)}", ""
     got = f" got {' and '.join(map(show, root.operands))} and" if root.operands else ""
-    happened = f"{subject}{got} gave {show(root.value)}{at(root.element)}{_when(root.place)}"
+    happened = f"{subject}{got} gave {show(root.value)}{element}{_when(root.place)}"
     if root.exact is not None:
         happened += f", where 64 bits give {_exact(root.exact)}"
     return f"{happened}. {_why(root)}"

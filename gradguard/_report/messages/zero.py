@@ -133,12 +133,10 @@ def _cause(found: ZeroGradient) -> str:
 
 
 def _skipped(solve: SkippedSolve) -> str:
-    which = "its right-hand side"
+    which = "the right-hand side that it got"
     if solve.is_adjoint:
-        which = "the solve of the backward pass, whose right-hand side is the gradient of the solution. That"
-    else:
-        which += ", which"
-    return f"returns 0 for {which} is at most {show(solve.size)}, so small that the solver's tolerance takes it for 0"
+        which = "the right-hand side of its backward solve, the gradient of the solution,"
+    return f"takes {which} for 0: no entry is above {show(solve.size, digits=2)}, which is within its tolerance"
 
 
 def _scale_the_solve(solve: SkippedSolve) -> str:
