@@ -21,7 +21,7 @@ from .scopes import Scope
 _ENDS_AT_ONE = {"acos", "acosh", "asin", "atanh", "erf_inv", "log1p"}  # their domains end at 1 or -1, and not at 0
 _NEAR_ONE = 0.05  # rounding takes a number no further past 1: a few steps of bfloat16
 # A step that is healthy in 64 bits has a root, which is worth some seconds. In any other, most zeros are meant.
-_VISITS_IF_HEALTHY, _VISITS_OTHERWISE = 8000, 500
+_VISITS_IF_HEALTHY, _VISITS_OTHERWISE = 8000, 300
 _FRAGILE = (RootReason.CANCELLATION, RootReason.FUSION)  # what a change in the order of rounding can bring about
 
 

@@ -239,7 +239,7 @@ class Chase:
             return [step.suspect(RootReason.CANCELLATION)]
         found: list[Suspect] = []
         for pair in step.pairs:
-            if len(found) < MAX_SUSPECTS:
+            if len(found) < MAX_SUSPECTS and self._visits_left > 0:
                 found += self._zero_factors(pair)
         return found
 

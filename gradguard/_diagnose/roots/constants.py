@@ -42,7 +42,7 @@ def vanished_constant(node: Node, operands: Sequence[Entry]) -> float | None:
         return None
     for part in ast.iter_child_nodes(expression):
         written = part.value if isinstance(part, ast.keyword) else part
-        if isinstance(written, ast.Constant) and isinstance(written.value, float):
-            if written.value != 0 and np.asarray(written.value, zeros[0].dtype) == 0:
-                return written.value
+        number = written.value if isinstance(written, ast.Constant) else None
+        if isinstance(number, float) and number != 0 and np.asarray(number, zeros[0].dtype) == 0:
+            return number
     return None

@@ -1,5 +1,6 @@
 """Single entries of a run's values, and the entries that each was computed from."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -63,6 +64,8 @@ def operands_of(entry: Entry, node: Node) -> list[Entry]:
     has_fixed_wiring = has_trait(node.name, Trait.FIXED_WIRING) or node.name == "cumprod"
     if not has_fixed_wiring or not floats or not all(is_real(scope, slot) for slot in floats):
         return []
+    if node.name == "dot_general":
+        return _row_and_column(entry, node) if len(floats) == 2 else []
 
     mask = np.zeros(scope.graph.avals[entry.slot].shape, bool)
     mask[entry.element] = True
@@ -76,3 +79,22 @@ def operands_of(entry: Entry, node: Node) -> list[Entry]:
         for element in map(tuple, np.argwhere(np.asarray(entries)).tolist()):
             operands.append(Entry(scope, slot, element, float(array[element])))
     return operands
+
+
+def _row_and_column(entry: Entry, node: Node) -> list[Entry]:
+    """The left factors of a matrix product's terms, and then the right ones in the same order."""
+    summed, batch = node.site.eqn.params["dimension_numbers"]
+    lengths = [entry.scope.graph.avals[node.ins[0]].shape[axis] for axis in summed[0]]
+    if math.prod(lengths) > MAX_TERMS:
+        return []
+    # The result has the batch axes first, then the other axes of the left operand, then those of the right.
+    free = iter(entry.element[len(batch[0]) :])
+    factors = []
+    for slot, summed_axes, batch_axes in zip(node.ins, summed, batch):
+        array, index = entry.scope.array(slot), dict(zip(batch_axes, entry.element))
+        index |= {axis: next(free) for axis in range(array.ndim) if axis not in (*summed_axes, *batch_axes)}
+        for term in np.ndindex(*lengths):
+            index.update(zip(summed_axes, term))
+            element = tuple(index[axis] for axis in range(array.ndim))
+            factors.append(Entry(entry.scope, slot, element, float(array[element])))
+    return factors
