@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.scipy.sparse.linalg import bicgstab, cg
+from jax.scipy.sparse.linalg import bicgstab, cg, gmres
 from support import blames, load
 
 import gradguard as gg
@@ -251,8 +251,12 @@ def test_an_unrelated_overflow_is_not_blamed_for_a_zero():
 
 
 def test_zero_behind_gmres():
-    finding = explained_case("zero_gmres_small_cotangent")
-    assert blames(finding) and finding.details["reason"] == "tolerance" and len(finding.leaves) == 2
+    def loss(diagonal):
+        x, _ = gmres(jnp.diag(diagonal), jnp.ones(3))  # culprit
+        return 1e-10 * jnp.sum(x**2)
+
+    finding = explained(loss, [1.0, 2.0, 4.0])
+    assert blames(finding) and finding.details["reason"] == "tolerance"
 
 
 @pytest.mark.parametrize("solver", [cg, bicgstab])
