@@ -44,7 +44,9 @@ def advice_for(found: NonFinite) -> str:
     if root := found.root:
         if root.constant:
             return f"Use a constant that {root.dtype} can hold, or compute this in a wider dtype."
-        return _ROOT_ADVICE[root.reason]
+        # If 64 bits fail too, the root's operand is far out, and neither its dtype nor its form is the cure.
+        if found.is_healthy_in_64_bits or root.reason is RootReason.FUSION:
+            return _ROOT_ADVICE[root.reason]
     if found.growth is None:
         return found.advice
     return _growth_advice(found.growth) or found.advice
