@@ -6,7 +6,7 @@ Instead the model lays itself out in the classes below, and a renderer adds only
     Report  ->  Document  ->  terminal text, or HTML
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -36,12 +36,21 @@ class Chart:
 
 
 class Grid(NamedTuple):
-    """A table. Its values become text only through `cell`, since a terminal shows few of a long table's rows."""
+    """A table. Its values become text only through `cell`, since a terminal shows few of a long table's rows.
+
+    Attributes:
+        sentences: The positions of the columns that hold sentences, in which backticks mark code.
+    """
 
     title: str
     columns: list[str]
     rows: list[list[Any]]
     cell: Callable[[Any], str]
+    sentences: Collection[int] = ()
+
+    def is_numeric(self, column: int) -> bool:
+        """Whether a column is aligned to the right, with its heading. NaN and the infinities are stored as text."""
+        return any(isinstance(row[column], int | float) or row[column] in ("nan", "inf", "-inf") for row in self.rows)
 
 
 class Excerpt(NamedTuple):
@@ -52,13 +61,28 @@ class Excerpt(NamedTuple):
     after: str
 
 
+class Note(NamedTuple):
+    """A labelled paragraph, such as the cause.
+
+    Attributes:
+        words: Sentences, in which backticks mark code. It may be empty.
+        where: A place that the paragraph is about, to show before its words, with that line's `excerpt`.
+        diff: Lines to show after its words, as they are. Each starts with "-", "+", " " or, for a heading, "@".
+    """
+
+    label: str
+    words: str
+    where: str = ""
+    excerpt: Excerpt | None = None
+    diff: Collection[str] = ()
+
+
 class Section(NamedTuple):
     """One finding.
 
     Attributes:
         where: The line, pass, iteration and so on, such as "model.py:12 in loss, backward pass". It may be empty.
         callers: The calls that led there, innermost first, such as "train.py:40 in step".
-        notes: Labelled paragraphs, such as ("Cause", "...").
         path: The lines from the culprit to the output, if they are to be shown.
     """
 
@@ -67,7 +91,7 @@ class Section(NamedTuple):
     where: str
     excerpt: Excerpt | None
     callers: list[str]
-    notes: list[tuple[str, str]]
+    notes: list[Note]
     path: Grid | None
 
 

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, cast
 from . import page, text
 from .files import write_text
 from .kinds import HasWords, Kind, OutcomeStatus, Phase, Severity, without_words
-from .layout import Chart, Document, Excerpt, Grid, Section
+from .layout import Chart, Document, Excerpt, Grid, Note, Section
 from .schema import POSITIVE, Damaged, check_size, check_version, parse
 from .stored import check_report
 
@@ -486,7 +486,7 @@ def _document(report: Report, with_paths: bool) -> Document:
     checks = None
     if report.checks:
         rows = [[check.name, check.status, check.note] for check in report.checks]
-        checks = Grid("Checks", ["check", "status", "note"], rows, _cell)
+        checks = Grid("Checks", ["check", "status", "note"], rows, _cell, sentences=[2])
     sections = [_section(finding, with_paths) for finding in report.findings]
     tables = [_grid(table) for table in report.tables]
     return Document(checks, sections, report.count, tables, report.charts, report.graph)
@@ -502,7 +502,6 @@ def _cell(value: Any) -> str:
 
 def _section(finding: Finding, with_path: bool) -> Section:
     calls = [f"{frame.place} in {frame.function}" for frame in finding.frames]
-    notes = {"Input": finding.input, "Layer": finding.details.get("layer"), "Cause": finding.cause, "Fix": finding.fix}
     hops = finding.details.get("path")
     return Section(
         title=finding.title or finding.kind,
@@ -510,9 +509,29 @@ def _section(finding: Finding, with_path: bool) -> Section:
         where=", ".join(calls[:1] + _position(finding)),
         excerpt=_excerpt(finding.frames[0]) if finding.frames else None,
         callers=calls[1:],
-        notes=[(label, words) for label, words in notes.items() if words],
+        notes=_notes(finding),
         path=_path_grid(hops) if with_path and hops else None,
     )
+
+
+def _notes(finding: Finding) -> list[Note]:
+    diff = [line.replace("\t", " ") for line in finding.details.get("diff") or ()]
+    notes = [
+        Note("Input", finding.input or ""),
+        Note("Layer", finding.details.get("layer") or ""),
+        Note("Cause", finding.cause),
+        _root_note(finding.details.get("root") or {}),
+        Note("Fix", finding.fix, diff=diff),
+    ]
+    return [note for note in notes if note.words or note.where or note.diff]
+
+
+def _root_note(root: dict[str, Any]) -> Note:
+    words = root.get("text") or ""
+    if not root.get("frames"):
+        return Note("Root", words)
+    frame = Frame.from_dict(root["frames"][0])
+    return Note("Root", words, f"{frame.place} in {frame.function}", _excerpt(frame))
 
 
 def _position(finding: Finding) -> list[str]:

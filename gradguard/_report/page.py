@@ -1,29 +1,37 @@
 """Reports as HTML with no script and no outside resource."""
 
 import importlib.util
+import re
+from collections.abc import Iterable
 from html import escape
 from typing import Any
 
-from .layout import Document, Grid, Section
+from .layout import Chart, Document, Excerpt, Grid, Note, Section
 from .text import printable
 
 _STYLE = """<style>
-.gradguard{font:15px/1.5 system-ui,sans-serif;color:#1f2328;background:#fff;max-width:64rem;margin:auto;padding:1rem}
+.gradguard{font:15px/1.5 system-ui,sans-serif;color:#1f2328;background:#fff;max-width:72rem;margin:auto;padding:1rem}
 .gradguard section{border-left:4px solid #cf222e;padding:0 1rem;margin:1.5rem 0}
 .gradguard section.warning{border-color:#bf8700}
 .gradguard h2{font-size:1.1rem;overflow-wrap:anywhere}
 .gradguard pre{background:#f6f8fa;color:inherit;padding:.7rem;overflow-x:auto;margin:.3rem 0}
 .gradguard mark{background:#ffebe9;color:#a40e26;text-decoration:underline}
-.gradguard dl{display:grid;grid-template-columns:4rem 1fr;gap:.3rem}
+.gradguard code{background:#eff1f3;color:inherit;padding:.1em .3em;border-radius:4px}
+.gradguard .diff>*{display:inline-block;min-width:100%;text-decoration:none;font-style:normal}
+.gradguard del{background:#ffebe9;color:#a40e26}.gradguard ins{background:#dafbe1;color:#116329}
+.gradguard .diff i{color:#59636e}
+.gradguard dl{display:grid;grid-template-columns:4rem minmax(0,1fr);gap:.3rem}
 .gradguard dt{font-weight:600;float:none;width:auto}.gradguard dd{margin:0;float:none;width:auto;overflow-wrap:anywhere}
 .gradguard small{color:#59636e;display:block}
 .gradguard details{overflow-x:auto;margin:1rem 0}.gradguard summary{font-weight:600;cursor:pointer}
 .gradguard table{border-collapse:collapse;font-size:13px}
 .gradguard td,.gradguard th{padding:.15rem .5rem;border-bottom:1px solid #d1d9e0;text-align:left}
-.gradguard td.number{text-align:right;font-variant-numeric:tabular-nums;white-space:nowrap}
+.gradguard td{white-space:nowrap}.gradguard td.sentences{white-space:normal}.gradguard th{vertical-align:bottom}
+.gradguard .number{text-align:right;font-variant-numeric:tabular-nums}
 .gradguard figure{margin:1rem 0}.gradguard svg{max-width:100%;height:auto}
 </style>"""
 
+_DIFF_TAGS = {"-": "del", "+": "ins", "@": "i"}
 
 # A graph with more boxes and arrows than this is unreadable, and takes matplotlib many seconds.
 MAX_GRAPH_PARTS = 2000
@@ -33,28 +41,65 @@ def _safe(value: Any) -> str:
     return escape(printable(value))
 
 
-def table(data: Grid, opened: bool = True) -> str:
-    def cell(value: Any) -> str:
-        return f"<td{' class=number' * isinstance(value, int | float)}>{_safe(data.cell(value))}</td>"
+def _sentences(words: Any) -> str:
+    """Escaping comes first, so nothing between the backticks can be markup."""
+    return re.sub(r"`([^`]+)`", r"<code>\1</code>", _safe(words))
 
-    head = "".join(f"<th>{_safe(name)}</th>" for name in data.columns)
-    rows = "".join(f"<tr>{''.join(map(cell, row))}</tr>" for row in data.rows)
+
+def table(data: Grid, opened: bool = True) -> str:
+    classes = [" class=number" if data.is_numeric(i) else "" for i in range(len(data.columns))]
+
+    def cell(column: int, value: Any) -> str:
+        words = data.cell(value)
+        if column in data.sentences:
+            return f"<td class=sentences>{_sentences(words)}</td>"
+        return f"<td{classes[column]}>{_safe(words)}</td>"
+
+    head = "".join(f"<th{classes[i]}>{_safe(name)}</th>" for i, name in enumerate(data.columns))
+    rows = "".join(f"<tr>{''.join(cell(i, value) for i, value in enumerate(row))}</tr>" for row in data.rows)
     summary = f"<summary>{_safe(data.title)}</summary>"
     return f"<details{' open' * opened}>{summary}<table><tr>{head}</tr>{rows}</table></details>"
 
 
+def _excerpt(excerpt: Excerpt) -> str:
+    before, inside, after = map(_safe, excerpt)
+    return f"<pre>{before}<mark>{inside}</mark>{after}</pre>"
+
+
+def _diff(lines: Iterable[str]) -> str:
+    tags = [(_DIFF_TAGS.get(line[:1], "span"), _safe(line)) for line in lines]
+    return "<pre class=diff>" + "\n".join(f"<{tag}>{line}</{tag}>" for tag, line in tags) + "</pre>"
+
+
+def _note(note: Note) -> str:
+    parts = []
+    if note.where:
+        parts.append(f"<div><b>{_safe(note.where)}</b></div>")
+    if note.excerpt:
+        parts.append(_excerpt(note.excerpt))
+    parts.append(_sentences(note.words))
+    if note.diff:
+        parts.append(_diff(note.diff))
+    return f"<dt>{note.label}</dt><dd>{''.join(parts)}</dd>"
+
+
 def _section(section: Section) -> str:
-    parts = [f"<h2>{_safe(section.title)}</h2>", f"<b>{_safe(section.where)}</b>"]
+    parts = [f"<h2>{_sentences(section.title)}</h2>", f"<b>{_safe(section.where)}</b>"]
     if section.excerpt:
-        before, inside, after = map(_safe, section.excerpt)
-        parts.append(f"<pre>{before}<mark>{inside}</mark>{after}</pre>")
+        parts.append(_excerpt(section.excerpt))
     parts += [f"<small>called from {_safe(caller)}</small>" for caller in section.callers]
-    notes = "".join(f"<dt>{label}</dt><dd>{_safe(words)}</dd>" for label, words in section.notes)
-    parts.append(f"<dl>{notes}</dl>")
+    parts.append(f"<dl>{''.join(map(_note, section.notes))}</dl>")
     if section.path:
         parts.append(table(section.path, opened=False))
     opening = "<section>" if section.is_error else "<section class=warning>"
     return f"{opening}{''.join(parts)}</section>"
+
+
+def _instead_of(chart: Chart) -> str:
+    """A sentence for a chart whose axes would be empty."""
+    kinds = sorted({f"{float(y):g}".replace("nan", "NaN") for y in chart.y})
+    reason = f"every {chart.y_label} is {' or '.join(kinds)}" if kinds else "it has no values"
+    return f"<p><b>{_safe(chart.title)}</b>: nothing to draw, since {_safe(reason)}.</p>"
 
 
 def _pictures(report: Document) -> list[str]:
@@ -64,13 +109,17 @@ def _pictures(report: Document) -> list[str]:
         return ["<p>The pictures need matplotlib, which gradguard's <code>plot</code> extra installs.</p>"]
     from . import pictures
 
-    parts, figures = [], []
+    parts = []
     if report.graph and len(report.graph["nodes"]) + len(report.graph["edges"]) > MAX_GRAPH_PARTS:
         parts.append("<p>The graph of the computation is too large to draw.</p>")
     elif report.graph:
-        figures.append(pictures.graph(report.graph))
-    figures += [pictures.chart(chart) for chart in report.charts]
-    return parts + [f"<figure>{pictures.svg(figure)}</figure>" for figure in figures]
+        parts.append(f"<figure>{pictures.svg(pictures.graph(report.graph))}</figure>")
+    for chart in report.charts:
+        if pictures.can_draw(chart):
+            parts.append(f"<figure>{pictures.svg(pictures.chart(chart))}</figure>")
+        else:
+            parts.append(_instead_of(chart))
+    return parts
 
 
 def fragment(report: Document) -> str:

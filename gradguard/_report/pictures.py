@@ -11,6 +11,7 @@ try:
     import matplotlib
     from matplotlib.figure import Figure
     from matplotlib.patches import FancyArrowPatch, Rectangle
+    from matplotlib.ticker import MaxNLocator, NullFormatter
 except ImportError as error:
     raise ImportError("Pictures need matplotlib, which gradguard's `plot` extra installs.") from error
 
@@ -24,6 +25,12 @@ def label(text: Any, limit: int = 60) -> str:
     """A user's text, shortened, that matplotlib won't read as mathematics."""
     text = printable(text)
     return (text if len(text) <= limit else text[: limit - 1] + "…").replace("$", r"\$")
+
+
+def _leaf_label(name: str, limit: int = 44) -> str:
+    """The names of a model's leaves share their start, so a long one keeps its end."""
+    name = printable(name)
+    return label(name if len(name) <= limit else "…" + name[1 - limit :])
 
 
 def figure(width: float, height: float) -> Figure:
@@ -42,21 +49,42 @@ def on_log_axis(size: float) -> float:
     return min(max(size, 1 / MAX_SIZE), MAX_SIZE) if 0 < size < math.inf else math.nan
 
 
+def _whole_decades(sizes: list[float]) -> tuple[float, float]:
+    """Limits with at least two powers of ten to label. Labels on the ticks between those would collide."""
+    exponents = [math.log10(size) for size in sizes if not math.isnan(size)]
+    margin = 0.05 + 0.02 * (max(exponents) - min(exponents))
+    return 10.0 ** math.floor(min(exponents) - margin), 10.0 ** math.ceil(max(exponents) + margin)
+
+
+def can_draw(data: Chart) -> bool:
+    """Whether any of a chart's sizes has a place on a logarithmic axis."""
+    return any(not math.isnan(on_log_axis(float(y))) for y in data.y)
+
+
 def chart(data: Chart) -> Figure:
+    """The picture of a chart that `can_draw` accepts."""
     sizes = [float(y) for y in data.y]
     drawable = [on_log_axis(y) for y in sizes]
     named = bool(data.x) and isinstance(data.x[0], str)
     bars = named and len(sizes) <= MAX_LABELS
     drawn = figure(8, 1.2 + 0.22 * len(sizes) if bars else 3.2)
     axes = drawn.subplots()
-    scale = "log" if any(y > 0 for y in drawable) else "linear"
     if bars:
         axes.barh(range(len(sizes)), drawable, color=BLUE)
-        axes.set_yticks(range(len(sizes)), [label(name, 44) for name in data.x], fontsize=8)
-        axes.set(xscale=scale, xlabel=label(data.y_label), ylim=(len(sizes) - 0.5, -0.5))
+        axes.set_yticks(range(len(sizes)), [_leaf_label(name) for name in data.x], fontsize=8)
+        axes.set(xscale="log", xlabel=label(data.y_label), ylim=(len(sizes) - 0.5, -0.5))
+        axes.set_xlim(*_whole_decades(drawable))
+        axes.xaxis.set_minor_formatter(NullFormatter())
         for i, size in enumerate(sizes):
             if math.isnan(drawable[i]):
-                axes.text(0.01, i, f"{size:g}", color=RED, va="center", transform=axes.get_yaxis_transform())
+                axes.text(
+                    0.01,
+                    i,
+                    f"{size:g}".replace("nan", "NaN"),
+                    color=RED,
+                    va="center",
+                    transform=axes.get_yaxis_transform(),
+                )
     else:
         x = list(range(len(sizes))) if named else data.x
         axes.plot(x, drawable, color=BLUE, marker="." if len(x) < 100 else None)
@@ -64,7 +92,10 @@ def chart(data: Chart) -> Figure:
             edge = axes.get_xaxis_transform()
             axes.plot(lost, [0.03] * len(lost), "x", color=RED, transform=edge, label="zero or not finite")
             axes.legend()
-        axes.set(yscale=scale, xlabel=label(data.x_label), ylabel=label(data.y_label))
+        axes.set(yscale="log", xlabel=label(data.x_label), ylabel=label(data.y_label))
+        axes.set_ylim(*_whole_decades(drawable))
+        axes.yaxis.set_minor_formatter(NullFormatter())
+        axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
     axes.set_title(label(data.title, 90), loc="left", fontsize=11)
     axes.spines[["top", "right"]].set_visible(False)
     return drawn

@@ -30,6 +30,8 @@ _HOP = fields(
     {**_PLACE, "source": TEXT, "phase": nullable(TEXT), "iterations": list_of(INTEGER), "value": SCALAR},
     {"span": _SPAN},
 )
+_ROOT = fields({}, {"frames": list_of(_FRAME), "reason": TEXT, "text": nullable(TEXT)})
+_DIFF_LINE = satisfies(lambda line: isinstance(line, str) and line.startswith(("-", "+", " ", "@")), "a line of a diff")
 _FINDING = fields(
     {"kind": TEXT, "cause": TEXT},
     {
@@ -46,6 +48,8 @@ _FINDING = fields(
         "path": nullable(list_of(_HOP)),
         "shard": nullable(dict_of(INTEGER)),
         "layer": nullable(TEXT),
+        "root": nullable(_ROOT),
+        "diff": nullable(list_of(_DIFF_LINE)),
     },
 )
 _OUTCOME = fields({"name": TEXT, "status": TEXT}, {"note": TEXT})

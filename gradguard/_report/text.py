@@ -6,7 +6,7 @@ import sys
 import textwrap
 from typing import IO, TYPE_CHECKING, Any
 
-from .layout import Document, Grid, Section
+from .layout import Document, Excerpt, Grid, Note, Section
 
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 WIDTH = 110
 MAX_CALLERS = 5
 MAX_ROWS = 80
+_MARGIN = 9  # where a paragraph starts, after its label
+_DIFF_STYLES = {"-": "red", "+": "green", "@": "dim"}
 # Terminal codes, line breaks, marks that reverse the direction of text, and halves of characters.
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -63,8 +65,7 @@ def table(data: Grid) -> "RenderableType":
     rules = Box("\n".join(["    ", "    ", " -- ", *["    "] * 5]), ascii=True)
     grid = Table(box=rules, show_edge=False, pad_edge=False)
     for i, name in enumerate(data.columns):
-        numeric = any(isinstance(row[i], int | float) for row in data.rows)
-        grid.add_column(Text(printable(name)), justify="right" if numeric else "left", overflow="fold")
+        grid.add_column(Text(printable(name)), justify="right" if data.is_numeric(i) else "left", overflow="fold")
     rows = data.rows
     if len(rows) > MAX_ROWS:
         rows = [*rows[: MAX_ROWS // 2], [f"... {len(rows) - MAX_ROWS} more rows"], *rows[-MAX_ROWS // 2 :]]
@@ -73,8 +74,30 @@ def table(data: Grid) -> "RenderableType":
     return Group(Text(printable(data.title), "bold"), grid)
 
 
-def _section(section: Section) -> "Text":
+def _add_excerpt(text: "Text", excerpt: Excerpt, indent: int, colour: str) -> None:
     from rich.cells import cell_len
+
+    before, inside, after = map(printable, excerpt)
+    text.append(" " * indent + before).append(inside, colour).append(f"{after}\n")
+    text.append(" " * (indent + cell_len(before)) + "^" * cell_len(inside) + "\n", colour)
+
+
+def _add_note(text: "Text", note: Note, colour: str) -> None:
+    margin = " " * _MARGIN
+    text.append(f"  {note.label}".ljust(_MARGIN), "bold green" if note.label == "Fix" else "bold")
+    lines = textwrap.wrap(printable(note.words), WIDTH - _MARGIN, break_long_words=False, break_on_hyphens=False)
+    if note.where:
+        text.append(f"{printable(note.where)}\n", "bold")
+        if note.excerpt:
+            _add_excerpt(text, note.excerpt, _MARGIN + 2, colour)
+        text.append("".join(f"{margin}{line}\n" for line in lines))
+    else:
+        text.append(f"\n{margin}".join(lines) + "\n")
+    for line in note.diff:
+        text.append(margin).append(printable(line), _DIFF_STYLES.get(line[:1], "")).append("\n")
+
+
+def _section(section: Section) -> "Text":
     from rich.text import Text
 
     colour = "red" if section.is_error else "yellow"
@@ -84,16 +107,12 @@ def _section(section: Section) -> "Text":
     if section.where:
         text.append(f"  {printable(section.where)}\n", "bold")
         if section.excerpt:
-            before, inside, after = map(printable, section.excerpt)
-            text.append(f"    {before}").append(inside, colour).append(f"{after}\n")
-            text.append(" " * (4 + cell_len(before)) + "^" * cell_len(inside) + "\n", colour)
+            _add_excerpt(text, section.excerpt, 4, colour)
         for caller in section.callers[:MAX_CALLERS]:
             text.append(f"  called from {printable(caller)}\n", "dim")
         text.append("\n")
-    for label, words in section.notes:
-        lines = textwrap.wrap(printable(words), WIDTH - 9, break_long_words=False, break_on_hyphens=False)
-        text.append(f"  {label:7}", "bold green" if label == "Fix" else "bold")
-        text.append(("\n" + " " * 9).join(lines) + "\n")
+    for note in section.notes:
+        _add_note(text, note, colour)
     return text
 
 

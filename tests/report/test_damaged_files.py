@@ -24,7 +24,8 @@ REPORT = json.loads((SAMPLES / "report-v1.json").read_text()) | {
     "charts": [{"title": "c", "x_label": "x", "y_label": "y", "x": [0, 1], "y": [1.0, "inf"]}],
     "graph": {"nodes": [{"label": "a", "role": "culprit"}, {"label": "b", "role": "path"}], "edges": [[0, 1]]},
 }
-REPORT["findings"][0] |= {"shard": {"data": 1}, "layer": "w"}
+REPORT["findings"][0] |= {"shard": {"data": 1}, "layer": "w", "diff": ["@ a.py:1", "-a", "+b"]}
+REPORT["findings"][0]["root"] = {"frames": copy.deepcopy(REPORT["findings"][0]["frames"]), "reason": "r", "text": "t"}
 DELETE = object()
 ODD = [DELETE, None, True, -1, 0, 2**63, 10**400, 1e308, 5e-324, float("nan"), "", "\x1b", [], [None], {}, {"a": []}]
 seeded = lambda count: settings(max_examples=count, derandomize=True, deadline=None, database=None)

@@ -14,6 +14,8 @@ def report_of(text):
     finding = dict.fromkeys(["kind", "cause", "fix", "title", "phase", "input", "layer"], text) | {
         "frames": [frame, frame],
         "shard": {text: 0},
+        "root": {"frames": [frame], "reason": text, "text": text},
+        "diff": ["+" + text],
         "path": [frame | {"phase": text, "iterations": [], "value": text}],
     }
     return gg.Report([gg.Finding.from_dict(finding)], 2, [Outcome(text, text, text)], [Table(text, [text], [[text]])])
