@@ -27,6 +27,7 @@ from ..._program.observe import Observed, Observer, Visit
 from ..._program.sites import SEALED, Site
 from ..._report.evidence import Range
 from ..._runtime import stats
+from .activations import is_activation, statistics_kind
 from .taps import SINK_SIZE, Backflow, tap
 
 MAX_POINTS = 256  # of a scan's gradient by iteration, which is about what a chart can show
@@ -91,7 +92,7 @@ class Flow:
             return not users or any(user.link or user.site.line != node.site.line for user in users)
 
         nodes = [node for node in self.nodes.values() if node.outs[0] in self.perturbed and node.site.frames]
-        return [node for node in nodes if leaves_its_line(node) or _ops.for_gradient(node.site).activation]
+        return [node for node in nodes if leaves_its_line(node) or is_activation(self.graph, node)]
 
     def compiled_if_small(self, fun: Callable[..., Any]) -> Callable[..., Any]:
         """For a function that does something at each of the measured operations."""
@@ -198,7 +199,7 @@ class _Measures(Observer[_Record]):
         ranges = {slot: _widened(record.ranges[slot], value) for slot, value in values.items()}
         if record.statistics is None:
             return _Record(ranges, None)
-        now = stats.sums(values[self._flow.floats_of(node)[0]], _ops.for_gradient(visit.site).activation or "")
+        now = stats.sums(values[self._flow.floats_of(node)[0]], statistics_kind(visit.site))
         return _Record(ranges, stats.merge(record.statistics, now))
 
 

@@ -7,13 +7,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ... import _ops
-from ..._program import compat
 from ..._program.finiteness import to_host
-from ..._program.sites import CUSTOM
 from ..._program.subject import Subject
 from ..._report import Chart, Table, number
 from ..._runtime import stats
+from . import activations
 from .measure import Flow
 
 
@@ -39,16 +37,18 @@ def line_table(flow: Flow) -> Table:
         found, aval, frame = flow.statistics[slot], flow.graph.avals[slot], site.frames[0]
         if not found.size:
             continue
-        function = compat.custom_name(site.eqn) if site.name in CUSTOM else site.name
+        function, operation = activations.function_name(site), site.operation
+        if activations.is_activation(flow.graph, node) and activations.is_inside_a_call(flow.graph, node):
+            operation = f"{function} inside {operation}" if site.written_as else function
         calls[frame, function] += 1
         scopes = [name for name in site.transforms if not name.endswith("(")]
         module = "/".join(scopes) or frame.function
 
         dead = float(found.dead / found.units) if found.units else None
-        can_saturate = _ops.for_gradient(site).activation in ("tanh", "logistic")
+        can_saturate = activations.statistics_kind(site) in ("tanh", "logistic")
         saturated = float(found.saturated / found.size) if can_saturate else None
         gradient = flow.gradient(slot)
-        where = [frame.place, calls[frame, function], module, site.operation, str(aval.shape), str(aval.dtype)]
+        where = [frame.place, calls[frame, function], module, operation, str(aval.shape), str(aval.dtype)]
         rows.append([*where, *stats.row(found), dead, saturated, None if gradient is None else number(gradient)])
     place_columns = ["line", "call", "module", "operation", "shape", "dtype"]
     return Table("Values, line by line", [*place_columns, *stats.COLUMNS, "dead", "saturated", "grad norm"], rows)

@@ -1,0 +1,50 @@
+"""Which operations give the result of an activation function, and what to call them.
+
+`jax.nn.gelu` has a `tanh` inside it, whose range and saturation say nothing about the result that the user sees. But
+the `tanh` inside `eqx.nn.MLP` is the activation, and gets a row, as "tanh inside mlp".
+"""
+
+from ... import _ops
+from ..._program import compat, source
+from ..._program.functions import Function, library_calls
+from ..._program.graph import Graph, Node
+from ..._program.sites import CUSTOM, Site
+
+# JAX's activation functions that are made of several operations.
+_COMPOSITE = frozenset(
+    """celu elu gelu glu hard_sigmoid hard_silu hard_tanh leaky_relu log_sigmoid mish selu silu soft_sign softplus
+    sparse_plus sparse_sigmoid squareplus""".split()
+)
+
+
+def _composite(site: Site) -> Function | None:
+    return next((called for called in library_calls(site) if called.name in _COMPOSITE and called.is_from("jax")), None)
+
+
+def statistics_kind(site: Site) -> str:
+    """The kind of statistics to keep for an operation, if it is an activation that can die or saturate."""
+    return "" if _composite(site) else _ops.for_gradient(site).activation or ""
+
+
+def is_activation(graph: Graph, node: Node) -> bool:
+    """Whether a node gives the result of an activation function."""
+    function = _composite(node.site)
+    if function is None:
+        return bool(_ops.for_gradient(node.site).activation)
+    users = [user for slot in node.outs for user in graph.consumers.get(slot, ()) if not user.link]
+    return not any(user.site.frames == node.site.frames and _composite(user.site) == function for user in users)
+
+
+def function_name(site: Site) -> str:
+    if function := _composite(site):
+        return function.name
+    return compat.custom_name(site.eqn) if site.name in CUSTOM else site.name
+
+
+def is_inside_a_call(graph: Graph, node: Node) -> bool:
+    """Whether an activation is a step of the function that the user's line calls, and not that function itself."""
+    called = next((each for each in library_calls(node.site) if not source.only_dispatches(each.file)), None)
+    if called is None or called == _composite(node.site):
+        return False
+    users = [user for slot in node.outs for user in graph.consumers.get(slot, ()) if not user.link]
+    return not source.is_builtin(called.file) or any(user.site.frames == node.site.frames for user in users)
