@@ -106,6 +106,15 @@ _INFINITIES: Entries = [
             )
         ),
     ),
+    (
+        _in_jax("expm"),
+        Operation(
+            infinity=Cause(
+                "A matrix with so large a norm needs more squarings than max_squarings allows, and expm returns NaN",
+                "Raise max_squarings, or scale the matrix down.",
+            )
+        ),
+    ),
     ([jnp.linalg.slogdet], Operation(infinity=SINGULAR_MATRIX)),
     (_in_jax("cholesky"), Operation(infinity=NOT_DEFINITE, traits=Trait.IS_ITS_PRIMITIVE)),
 ]

@@ -5,18 +5,23 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from .._report.evidence import ZeroReason
 from .._safe import backward, elementwise, softmax
 from .jax_functions import whatever_the_operand
 from .operation import Cause, Clamp, Entries, Named, Operation, Trait
 
+_DENSITY_AT_EDGE = "A value or a parameter is at or past the edge of its range, where the log-density is not finite"
+_CHECK_SUPPORT = "Keep the data strictly inside the distribution's support, and its parameters inside their ranges."
+
 _OTHERS: Entries = [
     (["nondifferentiable_backward"], Operation(traits=Trait.REFUSES_COTANGENTS)),  # Equinox's
     (
         [Named("log_prob"), Named("logpdf"), Named("logpmf")],
         Operation(
-            infinity=Cause("The argument is outside its support", "Check the data against the distribution's support.")
+            domain=[Cause(_DENSITY_AT_EDGE, _CHECK_SUPPORT, primitive) for primitive in (lax.log_p, lax.log1p_p)],
+            infinity=Cause("The argument is outside its support", "Check the data against the distribution's support."),
         ),
     ),
     (

@@ -13,11 +13,13 @@ from .._report.evidence import Scalar, ZeroReason
 from . import replacements
 from .operation import Cause, Entries, Measured, Operation, Overflow, Remedy, Trait
 
-STAY_INSIDE = "Keep the operand inside the domain; in a loop or a solver, a smaller step often does."
+STAY_INSIDE = "Keep the operand inside the domain."
 _REGULARISE = "Check the matrix's conditioning, and add a small multiple of the identity or a regulariser."
 _AVOID_EXP = "Use a form that doesn't overflow, such as jax.nn.softplus, sigmoid or logsumexp, or rescale the input."
-_HANDLE_ZERO = "Handle the case in which the divisor is 0: use the limit there, or add a small constant."
-_FROM_LOGITS = "Keep it above 0. For a probability, start from logits, with jax.nn.log_softmax or log_sigmoid."
+_HANDLE_ZERO = "Keep the divisor away from 0."
+_HANDLE_BOTH_ZERO = "Handle the case in which both are 0: use the limit there, or add a small constant to the divisor."
+_CORRECT_INDEX = "Correct the index. If it marks an entry to ignore, put a valid one in its place, and mask the result."
+_FROM_LOGITS = "Keep the operand above 0. If it is a probability, use jax.nn.log_softmax or log_sigmoid on its logits."
 
 LOG_DOMAIN = "The logarithm is finite only above 0"
 SINGULAR_MATRIX = Cause("The matrix is singular", _REGULARISE)
@@ -152,7 +154,10 @@ _SINGULAR: Entries = [
     (
         ["div"],
         Operation(
-            domain=[Cause("That is a division by zero", _HANDLE_ZERO)],
+            domain=[
+                Cause("That is a division by zero", _HANDLE_BOTH_ZERO, when=lambda dividend, divisor: dividend == 0),
+                Cause("That is a division by zero", _HANDLE_ZERO),
+            ],
             singular=[Cause("The divisor is so small that the slope is not finite", _HANDLE_ZERO)],
             overflows=_unless_zero(1),
             remedy=_use(safe.safe_divide, lax.div_p),
@@ -178,11 +183,7 @@ _SINGULAR: Entries = [
     ),
     (
         ["gather"],
-        Operation(
-            domain=[
-                Cause("An index is out of bounds, which JAX fills with NaN", "Correct the index, or pass mode='clip'.")
-            ]
-        ),
+        Operation(domain=[Cause("JAX reads NaN for an index that is out of bounds", _CORRECT_INDEX)]),
     ),
 ]
 

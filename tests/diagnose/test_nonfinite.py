@@ -205,7 +205,7 @@ def test_an_infinity_that_a_library_answers_with_is_its_fault():
         return log_p @ BAD
 
     assert "segment is empty" in found(pooled, GOOD).cause
-    assert "at [1]. The argument is outside its support" in found(likelihood, BAD).cause
+    assert "got -0.5 at [1], which led to -inf. The argument is outside its support" in found(likelihood, BAD).cause
 
 
 @pytest.mark.slow

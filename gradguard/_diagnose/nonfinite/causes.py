@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from ... import _ops
 from ..._ops import Cause, Match, Overflow, Remedy, Trait
+from ..._program import source
 from ..._program.functions import library_calls
 from ..._program.graph import is_inexact
-from ..._program.sites import MOVES, Site
+from ..._program.sites import ELEMENTWISE, MOVES, Site
 from ..._replay.replay import Replay
 from ..._report.evidence import Scalar
 
@@ -38,6 +39,11 @@ _ON_PURPOSE = Cause(
     "It returns this on purpose: for an argument outside its domain, an empty selection, or a solve that failed",
     "Check its arguments and, for a solver, its status and its limit on steps.",
 )
+
+# A primitive's own advice is about an operand that the user can't reach if it is inside a library's function.
+_AVOID_ARGUMENTS = "Keep the arguments of this call away from such values."
+_MASK_THE_OPERAND = "Mask the operand too: a second where, before this, can give the masked entries a harmless value."
+_FROM_LOOP_STATE = "The loop's state feeds it: if an earlier iteration overshot, use a smaller or bounded step."
 
 
 class Explanation(NamedTuple):
@@ -86,6 +92,41 @@ class FailingCall:
     def is_one_operation(self) -> bool:
         """Whether the call computes one primitive, as `jnp.sqrt` does. `jnp.log10` has a product too."""
         return len(self._primitives) <= 1 or self._has_trait(Trait.IS_ITS_PRIMITIVE)
+
+    @property
+    def hides_the_operation(self) -> bool:
+        """Whether the failing equation is only a step of the call, or of its derivative, with operands of its own."""
+        if not self._site.frames:
+            return False
+        if self.is_one_operation:
+            return bool(self._primitives) and self._site.name in ELEMENTWISE - MOVES - self._primitives
+        # An operator has several primitives too where its derivative is a part of the value, as in Newton's method.
+        stacks = [library_calls(site) for site in self._value_sites]
+        return any(not source.only_dispatches(function.file) for stack in stacks for function in stack)
+
+    def is_of_a_function(self, cause: Cause) -> bool:
+        """Whether a cause speaks of a whole function, and not of the primitive that fails in it."""
+        entries = [match.operation for match in self._matches[:-1]]
+        return cause is _ON_PURPOSE or any(cause in (*each.domain, *each.singular, each.infinity) for each in entries)
+
+    def advice(self, cause: Cause, is_masked: bool, reads_loop_state: bool) -> str:
+        """A cause's advice, fitted to what the user can change here.
+
+        Args:
+            is_masked: A `where` keeps the failing entry out of the value.
+            reads_loop_state: The operands depend on what earlier iterations of a loop have computed.
+        """
+        entry = self._matches[-1].operation
+        is_of_primitive = cause in (*entry.domain, *entry.singular) and not self.is_of_a_function(cause)
+        if not is_of_primitive or not cause.advice or self._site.name not in ELEMENTWISE:
+            return cause.advice
+        if is_masked:
+            return _MASK_THE_OPERAND
+        if self.hides_the_operation:
+            return _AVOID_ARGUMENTS
+        if reads_loop_state and not isinstance(cause, Overflow):
+            return f"{cause.advice} {_FROM_LOOP_STATE}"
+        return cause.advice
 
     @property
     def is_known_whole(self) -> bool:

@@ -20,11 +20,15 @@ from ..._replay.run import Run
 from ..._replay.tape import Tape
 from ..._report import Frame
 from ..._report.evidence import CameIn, Conversion, Made, NonFinite, Operands, PathStep, ReturnedConstant
+from ..._report.evidence.nonfinite import InsideCall
 from ..._report.kinds import Phase
 from ..places import place_of
 from . import surroundings
+from .arguments import arguments
 from .causes import Explanation, FailingCall, why_overflowed
-from .masks import first, spread_of
+from .feeding import Marks, all_of, operands_feeding
+from .indices import bad_index
+from .masks import first, only, spread_of
 from .reproduce import NotReproduced, symptom_of
 from .slopes import differentiated_operation
 from .walk import Exit, Hop, Stop, Trail, operands_at, trace_back
@@ -137,6 +141,8 @@ class _Blame:
             made = dataclasses.replace(made, infinite_input=(self.input_name, first(self.way_in.mask)))
 
         call, operands = FailingCall(replay, node.site), made.operands.values if made.operands else ()
+        if not operands and node.name == hop.site.name == "pow":  # its derivative is a power of the same base
+            operands = hop.operands
         if is_constant:
             explanation = call.why_constant()
         elif not self.is_computed:
@@ -149,8 +155,37 @@ class _Blame:
         cause = explanation.cause
         dtype = str(stop.tape.graph.avals[stop.slot].dtype) if isinstance(cause, _ops.Overflow) else None
         made = dataclasses.replace(made, cause=cause.text.removesuffix("."), overflowed=dtype)
-        evidence = NonFinite(symptom_of(self.run), made, advice=cause.advice, has_remedy=explanation.remedy is not None)
+        made = self._with_what_was_passed(made, stop, node, call, cause, is_constant)
+        advice = call.advice(cause, made.masked_by is not None, is_forward and surroundings.reads_loop_state(stop))
+        evidence = NonFinite(symptom_of(self.run), made, advice=advice, has_remedy=explanation.remedy is not None)
         return Culprit(evidence, node.site, explanation)
+
+    def _with_what_was_passed(
+        self, made: Made, stop: Stop, node: Node, call: FailingCall, cause: _ops.Cause, is_constant: bool
+    ) -> Made:
+        """Add the user's own index or arguments, where the guilty operation has got something else."""
+        if self.is_computed and (index := bad_index(self.replay, stop)):
+            return dataclasses.replace(made, bad_index=index)
+        if is_constant and not call.copies_constant:
+            marks = self._deciding_entries(stop)
+        elif call.hides_the_operation and not is_constant:
+            marks = _failing_operands(stop, node)
+        else:
+            return made
+        passed = arguments(self.replay, node.site, stop.tape, stop.enclosures, marks)
+        if is_constant and not passed:
+            return made
+        return dataclasses.replace(made, inside_call=InsideCall(passed, not call.is_of_a_function(cause)))
+
+    def _deciding_entries(self, stop: Stop) -> Marks:
+        """The entries of the test by which a function chose to return a constant."""
+        for later in reversed(self.trail.hops):
+            if later.site.frames == stop.hop.site.frames and _ops.has_trait(later.site.name, Trait.SELECTS):
+                for node in stop.tape.plan.nodes:
+                    if node.site.path == later.site.path:
+                        shape = stop.tape.graph.avals[node.ins[0]].shape
+                        return {node.ins[0]: only(later.element if shape else (), shape)}
+        return {}
 
     def _element_of_constant(self, hop: Hop) -> tuple[int, ...]:
         """A scalar constant has entries only once the same call has selected it into an array."""
@@ -273,6 +308,17 @@ def _with_operands(made: Made, stop: Stop, node: Node) -> Made:
     # Size explains an overflow, and says nothing of an operation that has a domain, such as a decomposition.
     tell_largest = bool(largest) and not _ops.of_primitive(node.name).domain
     return dataclasses.replace(made, largest_operands=largest, tell_largest=tell_largest)
+
+
+def _failing_operands(stop: Stop, node: Node) -> Marks:
+    """The entries that the guilty operation read or, if it isn't on the tape, those that its derivative did."""
+    tape, avals = stop.tape, stop.tape.graph.avals
+    failing = only(stop.hop.element, avals[stop.slot].shape)
+    if node is stop.node or not _is_on_tape(node, tape):
+        return operands_feeding(stop.node, tape, stop.slot, failing)
+    if node.name in ELEMENTWISE and avals[node.outs[0]].shape == failing.shape:
+        return operands_feeding(node, tape, node.outs[0], failing)
+    return all_of(tape, node.ins)
 
 
 def _whole_operands(stop: Stop, node: Node) -> list[np.ndarray]:

@@ -13,6 +13,12 @@ def first(mask: Mask) -> Element:
     return tuple(int(i) for i in np.unravel_index(np.argmax(mask), mask.shape))
 
 
+def only(element: Element, shape: tuple[int, ...]) -> Mask:
+    mask = np.zeros(shape, bool)
+    mask[element] = True
+    return mask
+
+
 def unbroadcast(mask: Mask, shape: tuple[int, ...]) -> Mask:
     """The entries of an operand of this shape that an elementwise operation spreads to the marked ones."""
     if not shape:
@@ -23,18 +29,18 @@ def unbroadcast(mask: Mask, shape: tuple[int, ...]) -> Mask:
 def fewest(mask: Mask, is_enough: Callable[[Mask], bool]) -> Mask:
     """A part of a mask that is still enough, found by halving. Mostly that is a single entry."""
 
-    def only(indices: np.ndarray) -> Mask:
+    def marking(indices: np.ndarray) -> Mask:
         part = np.zeros(mask.size, bool)
         part[indices] = True
         return part.reshape(mask.shape)
 
     indices = np.flatnonzero(mask)
     while len(indices) > 1:
-        half = next((half for half in np.array_split(indices, 2) if is_enough(only(half))), None)
+        half = next((half for half in np.array_split(indices, 2) if is_enough(marking(half))), None)
         if half is None:
             break
         indices = half
-    return only(indices)
+    return marking(indices)
 
 
 def spread_of(array: np.ndarray) -> Spread:

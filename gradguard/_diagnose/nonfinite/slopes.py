@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from ... import _ops
 from ..._program.graph import Node
+from ..._program.sites import Site
 from ..._replay.replay import Replay, expression_of
 from .walk import Stop
 
@@ -27,7 +28,8 @@ def differentiated_operation(replay: Replay, stop: Stop, is_one_operation: bool)
         def rank(node: Node) -> tuple[int, bool]:
             return _ops.suspicion(node.name), not replay.is_primal(node.site)
 
-        found = min(filter(_has_singular_point, nodes), key=rank, default=None)
+        suspects = [node for node in nodes if _has_singular_point(node) and _can_explain(node, site)]
+        found = min(suspects, key=rank, default=None)
         return None if found is None or found.site.path == site.path else found
 
     nearby = _nearby(stop)
@@ -44,6 +46,12 @@ def _has_singular_point(node: Node) -> bool:
     if node.name == "integer_pow" and node.site.eqn.params["y"] >= 0:
         return False
     return bool(_ops.of_primitive(node.name).singular)
+
+
+def _can_explain(node: Node, failing: Site) -> bool:
+    """The slope of `exp` is `exp` itself. So if another operation is the first to fail, that slope was finite."""
+    only_overflows = all(isinstance(cause, _ops.Overflow) for cause in _ops.of_primitive(node.name).singular)
+    return not only_overflows or node.name == failing.name or _ops.has_trait(node.name, _ops.Trait.FROM_A_LIBRARY)
 
 
 def _nearby(stop: Stop) -> list[Node]:

@@ -67,10 +67,16 @@ def _elementwise(node: Node, tape: Tape, bad: Sources, mask: Mask) -> Sources:
 
 
 def _by_wiring(node: Node, tape: Tape, bad: Sources, which: int, mask: Mask) -> Sources:
+    reached = wired_to(node, tape, which, mask)
+    return {position: entries & reached[position] for position, entries in bad.items()}
+
+
+def wired_to(node: Node, tape: Tape, which: int, mask: Mask) -> Sources:
+    """For an operation with fixed wiring: the floating-point entries that feed the marked ones of one result."""
     indices = [to_host(tape.value(slot)) for slot in node.ins if not is_inexact(tape.graph.avals[slot])]
     floats = [position for position, slot in enumerate(node.ins) if is_inexact(tape.graph.avals[slot])]
-    reached = dict(zip(floats, _wiring(node.site.eqn, which, host.can_stand_in(()))(mask, *indices)))
-    return {position: entries & np.asarray(reached[position]) for position, entries in bad.items()}
+    reached = _wiring(node.site.eqn, which, host.can_stand_in(()))(mask, *indices)
+    return {position: np.asarray(entries) for position, entries in zip(floats, reached)}
 
 
 @functools.lru_cache(maxsize=MAX_WIRINGS)

@@ -1,7 +1,5 @@
 """What surrounds a culprit: its vmap lane, its shard, its layer, and the `where` that was meant to mask it."""
 
-import collections
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,16 +9,15 @@ import numpy as np
 from ... import _ops
 from ..._ops import Trait
 from ..._program.finiteness import FINITE
-from ..._program.graph import Graph, Node
+from ..._program.graph import Graph, Node, is_inexact
 from ..._program.observe import Observed, Observer, Visit
-from ..._program.sites import Site
+from ..._program.sites import Site, bodies, loop_counts
 from ..._replay.replay import Replay, expression_of
 from ..._report import Frame
 from ..._report.evidence import Place
 from ..places import place_of, vmap_levels
+from .layers import layer_of
 from .walk import Stop
-
-MIN_LAYERED_LEAVES = 8  # with fewer parameters, the line alone says which layer it is
 
 
 def full_place(replay: Replay, stop: Stop, guilty: Node) -> Place:
@@ -33,7 +30,7 @@ def full_place(replay: Replay, stop: Stop, guilty: Node) -> Place:
         iterations=hop.iterations,
         lanes=lanes,
         shard=shard or _placed_shard(replay, stop),
-        after_parameter=_parameter_before(replay, hop.site),
+        layer=layer_of(replay, _node_at(replay.graph, hop.site), hop.iterations),
     )
 
 
@@ -159,27 +156,23 @@ def _placed_shard(replay: Replay, stop: Stop) -> dict[str, int]:
     return shard_of(observer.shardings[0], stop.tape.graph.avals[stop.slot].shape, stop.hop.element)
 
 
-def _parameter_before(replay: Replay, site: Site) -> str | None:
-    """In a model with many parameters, the one that was used most recently before a site."""
-    graph = replay.graph
-    names = {slot: name for i, slot in enumerate(graph.inputs) if (name := replay.input_name(i))}
-    parameters = set(replay.subject.leaves) or _largest_argument(list(names.values()))
-    if len(parameters) < MIN_LAYERED_LEAVES:
-        return None
-    start = _node_at(graph, site)
-    for node in [start, *graph.search(start.ins, False)]:
-        for slot in node.ins:
-            if names.get(slot) in parameters:
-                return names[slot]
-    return None
-
-
-def _largest_argument(names: list[str]) -> set[str]:
-    """Where nothing is differentiated, the argument with the most leaves is taken for the model."""
-    by_argument = collections.defaultdict(set)
-    for name in names:
-        by_argument[re.split(r"[.\[]", name)[0]].add(name)
-    return max(by_argument.values(), key=len, default=set())
+def reads_loop_state(stop: Stop) -> bool:
+    """Whether an operation's operands depend on what earlier iterations of the innermost loop around it computed."""
+    inner = stop.tape.graph
+    slots = list(stop.node.ins)
+    for around in reversed(stop.enclosures):
+        body = bodies(around.node.site.eqn)[around.branch]
+        inputs, feeding = inner.inputs[len(body.consts) :], inner.upstream(slots)
+        if around.iteration is None:  # a branch
+            slots = [around.node.ins[i] for i, slot in zip(body.operands, inputs) if slot in feeding]
+            inner = around.tape.graph
+            continue
+        fixed, carried = loop_counts(around.node.site.eqn)
+        params = around.node.site.eqn.params
+        is_first = around.iteration == (params["length"] - 1 if params.get("reverse") else 0)
+        state = [slot for slot in inputs[fixed : fixed + carried] if is_inexact(inner.avals[slot])]
+        return not is_first and not feeding.isdisjoint(state)
+    return False
 
 
 def masking_where(replay: Replay, stop: Stop, is_forward: bool) -> Frame | None:

@@ -48,13 +48,32 @@ class Hop(NamedTuple):
     operands: list[Scalar]
 
 
+class Enclosure(NamedTuple):
+    """A loop or a branch that the walk has gone into, with the tape that it is on.
+
+    Attributes:
+        branch: Which of its sub-programs ran.
+        iteration: For a loop, the position in its scanned inputs.
+    """
+
+    tape: Tape
+    node: Node
+    branch: int
+    iteration: int | None
+
+
 class Stop(NamedTuple):
-    """A hop, with the tape to look around it. Only two are kept, since a tape holds much memory."""
+    """A hop, with the tape to look around it. Only two are kept, since a tape holds much memory.
+
+    Attributes:
+        enclosures: The loops and branches around it, outermost first.
+    """
 
     hop: Hop
     tape: Tape
     node: Node
     slot: int
+    enclosures: tuple[Enclosure, ...] = ()
 
 
 class Exit(NamedTuple):
@@ -118,8 +137,10 @@ def operands_at(node: Node, tape: Tape, element: Element) -> list[Scalar]:
 class _Scope:
     """One run of the program or of a sub-program, with the onset of each of its values."""
 
-    def __init__(self, tape: Tape, input_onsets: list[float], iterations: tuple[int, ...]) -> None:
-        self.tape, self.iterations = tape, iterations
+    def __init__(
+        self, tape: Tape, input_onsets: list[float], iterations: tuple[int, ...], enclosures: tuple[Enclosure, ...] = ()
+    ) -> None:
+        self.tape, self.iterations, self.enclosures = tape, iterations, enclosures
         self.onset: dict[int, float] = dict.fromkeys(tape.graph.constants, WRITTEN)
         self.onset.update(zip(tape.graph.inputs, input_onsets))
         for position, node in enumerate(tape.plan.nodes):
@@ -177,7 +198,7 @@ class _Walk:
         tape, element = scope.tape, first(mask)
         hop = Hop(node.site, scope.iterations, element, tape.array(slot)[element], operands_at(node, tape, element))
         self.trail.hops.append(hop)
-        self.trail.last = Stop(hop, tape, node, slot)
+        self.trail.last = Stop(hop, tape, node, slot, scope.enclosures)
 
         found = sources(node, tape, slot, mask)
         if not found:
@@ -247,7 +268,9 @@ class _Walk:
             else:
                 onsets.append(GIVEN)
 
-        way_in = self.back(_Scope(tape, onsets, iterations), tape.graph.outputs[result], mask)
+        enclosure = Enclosure(scope.tape, node, branch, iterations[-1] if node.name in LOOPS else None)
+        inner = _Scope(tape, onsets, iterations, (*scope.enclosures, enclosure))
+        way_in = self.back(inner, tape.graph.outputs[result], mask)
         if way_in is None:
             return None
         if way_in.position < len(body.consts):

@@ -55,6 +55,52 @@ class Conversion(NamedTuple):
     frame: Frame | None
 
 
+class Argument(NamedTuple):
+    """The part of a library call's argument that feeds the failing entry.
+
+    Attributes:
+        name: The user's name for it, if it is one of the program's inputs.
+        block: An index for each axis, or None for all of that axis.
+        entries: The number of entries in the block. `size` is that of the whole argument.
+        is_magnitude: The entries are complex and differ, so `least` and `largest` are of their absolute values.
+    """
+
+    name: str | None
+    block: tuple[int | None, ...]
+    least: Scalar
+    largest: Scalar
+    entries: int
+    size: int
+    is_magnitude: bool = False
+
+
+class InsideCall(NamedTuple):
+    """The operation that fails is one step of a library's function, and so its operands are not the user's.
+
+    Attributes:
+        arguments: What the user passed. It is empty if that can't be had.
+        cause_is_of_step: The cause speaks of that step, and not of the function, so the step must be told too.
+    """
+
+    arguments: Sequence[Argument]
+    cause_is_of_step: bool
+
+
+class BadIndex(NamedTuple):
+    """An index outside an axis of some `size`.
+
+    Attributes:
+        value: As the user gave it, if that is known.
+        source: The name and the entry of the input that it came from.
+        is_computed: It is not a copy of that entry, but was computed from it.
+    """
+
+    value: int | None
+    size: int
+    source: tuple[str, Element] | None = None
+    is_computed: bool = False
+
+
 @dataclass(frozen=True, kw_only=True)
 class Made:
     """An operation made the value.
@@ -70,6 +116,8 @@ class Made:
         masked_by: The `where` that keeps the value out of the loss.
         infinite_input: The name and entry of the argument that brought in the infinity, if this turned one into NaN.
         arrays: The whole operands, if they are small.
+        inside_call: What the user passed, if the operation is only a step of the function that they called.
+        bad_index: The index for which the operation had nothing to read.
     """
 
     place: Place
@@ -90,6 +138,8 @@ class Made:
     masked_by: Frame | None = None
     infinite_input: tuple[str, Element] | None = None
     arrays: Sequence[np.ndarray] = ()
+    inside_call: InsideCall | None = None
+    bad_index: BadIndex | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,16 @@ from ..model import Frame
 Scalar = float | complex | np.generic
 Element = tuple[int, ...]  # the index of one entry of an array
 Range = tuple[float, float]  # the least and the largest entry
+
+
+class Layer(NamedTuple):
+    """A part of a model: the parameter that was used last or, if a layer has used none yet, that layer itself.
+
+    In a scanned stack, the path has the layer's index: `model.layers[2].attn.weight`.
+    """
+
+    path: str
+    is_parameter: bool
 
 
 @dataclass(frozen=True)
@@ -21,7 +32,7 @@ class Place:
         frames: The user's call stack, innermost first.
         iterations: The index in each enclosing loop, outermost first. `lanes` has the same for vmaps.
         shard: The position along each mesh axis.
-        after_parameter: In a model with many parameters, the one that was used last.
+        layer: In a model with many parameters or with a scanned stack, which part of it this is.
     """
 
     operation: str
@@ -29,4 +40,4 @@ class Place:
     iterations: Sequence[int] = ()
     lanes: Sequence[int] = ()
     shard: Mapping[str, int] = field(default_factory=dict)
-    after_parameter: str | None = None
+    layer: Layer | None = None

@@ -1,5 +1,6 @@
 """Messages for NaN and inf."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,15 @@ from ..evidence import (
     Standing,
     Symptom,
 )
+from ..evidence.nonfinite import Argument, BadIndex, InsideCall
 from ..kinds import Kind, Phase, Severity
 from ..model import Finding, number, show
 from ..phrases import at, listed, named, starting_with
 from .fix import add_fix
 from .place import at_place
 from .roots import add_root
+
+MAX_ARGUMENTS = 3  # a sentence with more can't be read
 
 _TITLE_PREFIXES = {
     Standing.FIRST: "",
@@ -91,6 +95,10 @@ def _made(made: Made) -> Finding:
         sentences.append(f"{made.cause} {made.overflowed}.")
     else:
         sentences.append(f"{made.cause}.")
+    if made.bad_index and made.bad_index.source:
+        name, element = made.bad_index.source
+        verb = "was computed from" if made.bad_index.is_computed else "came from"
+        sentences.append(f"The index {verb} {name}{at(element)}.")
     if made.conversion:
         sentences.append(_conversion(made.conversion))
     if made.stopped_solver:
@@ -105,6 +113,8 @@ def _made(made: Made) -> Finding:
     if made.infinite_input:
         finding.input, element = made.infinite_input
         sentences.append(f"The infinity came in with {finding.input}{at(element)}.")
+    if made.bad_index and made.bad_index.source:
+        finding.input = made.bad_index.source[0]
     finding.cause = " ".join(sentences)
 
     operands = made.operands.values if made.operands else made.largest_operands or made.step.values
@@ -121,6 +131,10 @@ def _made(made: Made) -> Finding:
 
 def _what_happened(made: Made) -> str:
     """The first sentence of the cause: what the operation got, and what it gave."""
+    if made.bad_index:
+        return _out_of_bounds(made, made.bad_index)
+    if made.inside_call:
+        return _inside_call(made, made.inside_call)
     subject, got = starting_with(made.place.operation), _got(made)
     if made.in_slope:
         if got:
@@ -137,6 +151,79 @@ def _what_happened(made: Made) -> str:
     if got:
         return f"{subject} {got} and {gave}."
     return f"{subject} {gave}."
+
+
+def _out_of_bounds(made: Made, index: BadIndex) -> str:
+    which = "an index" if index.value is None else f"the index {index.value}"
+    subject = starting_with(made.place.operation)
+    return f"{subject} got {which} for an axis of size {index.size}, which led to {show(made.value)}."
+
+
+def _inside_call(made: Made, call: InsideCall) -> str:
+    """What the user passed and then, if the cause needs it, the step that failed."""
+    subject = starting_with(made.place.operation)
+    in_derivative = made.in_slope or made.phase == Phase.BACKWARD
+    if not call.arguments:
+        opening = f"{subject} has no finite derivative here" if in_derivative else f"{subject} made {show(made.value)}"
+    else:
+        opening = f"{subject} got {_arguments(call.arguments, made.spread)}"
+        if not call.cause_is_of_step and not in_derivative:
+            opening += f", which led to {show(made.value)}"
+    if not call.cause_is_of_step:
+        return f"{opening}."
+
+    step = f"`{made.primitive}`"
+    # With no argument before it, an internal value would be taken for one. And an overflow needs none.
+    if made.operands and call.arguments and not made.overflowed:
+        step = _formula(made.operands) if made.operands.symbol else f"{step} of {_formula(made.operands)}"
+    if made.in_slope:
+        return f"{opening}. Inside the call, the derivative of {step} fails."
+    where = "Inside the call's derivative" if in_derivative else "Inside the call"
+    return f"{opening}. {where}, {step} gave {show(made.value)}."
+
+
+def _arguments(arguments: Sequence[Argument], spread: Spread | None) -> str:
+    if len(arguments) == 1:
+        (argument,) = arguments
+        if spread and argument.entries == 1 and spread.size == argument.size:
+            return _argument(argument) + _spread(spread)
+        if spread and spread.is_diagonal and spread.size > 1:
+            return f"{_argument(argument)}, and likewise along the whole diagonal"
+        return _argument(argument)
+
+    # Their order in the call isn't known, so the wording implies none.
+    parts = []
+    for argument in sorted(arguments, key=lambda argument: argument.name is None)[:MAX_ARGUMENTS]:
+        parts.append(_argument(argument, unnamed="another argument" if parts else "one argument"))
+    if len(arguments) > MAX_ARGUMENTS:
+        return f"{', '.join(parts)}, and more"
+    return f"{', '.join(parts[:-1])}, and {parts[-1]}"
+
+
+def _argument(argument: Argument, unnamed: str = "") -> str:
+    """Such as "0.0 at [1]", "all zeros at [2, :]", "-inf in all of [1, :]" or "entries from 1.0 to 2.0 in x"."""
+    block = ""
+    if argument.entries < argument.size:
+        block = f"[{', '.join(':' if index is None else str(index) for index in argument.block)}]"
+    name = argument.name or unnamed
+    where = f" in {name}" if name else ""
+    if block:
+        where += f" at {block}"
+
+    least, largest = show(argument.least), show(argument.largest)
+    if argument.entries == 1:
+        return least + where
+    if argument.is_magnitude:
+        return f"entries of magnitude {least} to {largest}{where}"
+    if argument.least != argument.largest:
+        return (f"entries near {least}" if least == largest else f"entries from {least} to {largest}") + where
+    if argument.least == 0:
+        return f"all zeros{where}"
+    if name:
+        return f"{least} in all of {name} at {block}" if block else f"{least} in all of {name}"
+    if block:
+        return f"{least} in all of {block}"
+    return f"{least} in every entry"
 
 
 def _got(made: Made) -> str:

@@ -14,6 +14,6 @@ def at_place(place: Place | None, finding: Finding) -> Finding:
     finding.batch_index = list(place.lanes)
     if place.shard:
         finding.details["shard"] = dict(place.shard)
-    if place.after_parameter:
-        finding.details["layer"] = f"after {place.after_parameter}"
+    if layer := place.layer:
+        finding.details["layer"] = f"after {layer.path}" if layer.is_parameter else f"in {layer.path}"
     return finding
