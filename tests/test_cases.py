@@ -10,7 +10,7 @@ import gradguard as gg
 pytestmark = pytest.mark.slow
 
 # A root at 0 meets no zero factor in the first, and the second divides inf by inf in its own rule.
-NOT_REPAIRED = {"focal_loss_fractional_gamma", "spike_surrogate_custom_vjp"}
+NOT_REPAIRED = {"spike_surrogate_custom_vjp"}
 NO_PROVEN_FIX = {"spike_surrogate_custom_vjp"}
 FAULTY = cases("nonfinite")
 

@@ -23,13 +23,17 @@ Position = tuple[int, int]  # a line from 1, and a character in it from 0
 
 
 class Edit(NamedTuple):
-    """Put `text` from `start` to `end` of a file, whose whole text had the digest `sha256`."""
+    """Put `text` from `start` to `end` of a file, whose whole text had the digest `sha256`.
+
+    Of several insertions at one place, such as the closing brackets of two nested calls, the least `order` is first.
+    """
 
     file: str
     sha256: str
     start: Position
     end: Position
     text: str
+    order: int = 0
 
     @property
     def is_import(self) -> bool:
@@ -40,7 +44,8 @@ class Edit(NamedTuple):
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Edit":
-        return cls(data["file"], data["sha256"], tuple(data["start"]), tuple(data["end"]), data["text"])
+        start, end = tuple(data["start"]), tuple(data["end"])
+        return cls(data["file"], data["sha256"], start, end, data["text"], data["order"])
 
 
 def digest(lines: Iterable[str]) -> str:
@@ -49,17 +54,14 @@ def digest(lines: Iterable[str]) -> str:
 
 
 def in_order(edits: Iterable[Edit]) -> list[Edit]:
-    """Each once, as they follow each other in the text. An import goes above a decorator for the same line."""
-    return sorted(set(edits), key=lambda edit: (edit.file, edit.start, edit.end, not edit.is_import, edit.text))
+    """Each once, as they follow each other in the text."""
+    return sorted(set(edits), key=lambda edit: (edit.file, edit.start, edit.end, edit.order, edit.text))
 
 
 def collide(edits: Iterable[Edit]) -> bool:
-    """Whether two edits change the same text, or insert at one place inside a line, where their order would matter."""
-    for first, second in itertools.pairwise(in_order(edits)):
-        is_same_place = first.start == second.end and not first.text.endswith("\n")
-        if first.file == second.file and (second.start < first.end or is_same_place):
-            return True
-    return False
+    """Whether two edits change the same text."""
+    pairs = itertools.pairwise(in_order(edits))
+    return any(first.file == second.file and second.start < first.end for first, second in pairs)
 
 
 def applied(lines: Sequence[str], edits: Iterable[Edit]) -> str:

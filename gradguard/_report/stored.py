@@ -1,6 +1,6 @@
 """What a stored report must look like, so that whatever loads can also be printed, drawn and saved again.
 
-Each key that `text.py`, `page.py` or `pictures.py` reads has an entry here.
+Each key that `text.py`, `page.py`, `pictures.py` or `Report.patch` reads has an entry here.
 """
 
 from typing import Any
@@ -32,6 +32,10 @@ _HOP = fields(
 )
 _ROOT = fields({}, {"frames": list_of(_FRAME), "reason": TEXT, "text": nullable(TEXT)})
 _DIFF_LINE = satisfies(lambda line: isinstance(line, str) and line.startswith(("-", "+", " ", "@")), "a line of a diff")
+_TEXT_POSITION = list_of(INTEGER, length=2)
+_EDIT = fields(
+    {"file": TEXT, "sha256": TEXT, "start": _TEXT_POSITION, "end": _TEXT_POSITION, "text": TEXT, "order": INTEGER}
+)
 _FINDING = fields(
     {"kind": TEXT, "cause": TEXT},
     {
@@ -48,6 +52,7 @@ _FINDING = fields(
         "path": nullable(list_of(_HOP)),
         "shard": nullable(dict_of(INTEGER)),
         "layer": nullable(TEXT),
+        "edits": nullable(list_of(_EDIT)),
         "root": nullable(_ROOT),
         "diff": nullable(list_of(_DIFF_LINE)),
     },

@@ -65,8 +65,8 @@ class SourceFile:
     def text(self, node: ast.AST) -> str:
         return self.between(self.start(node), self.end(node))
 
-    def edit(self, start: Position, end: Position, text: str) -> Edit:
-        return Edit(self.name, self._digest, start, end, text)
+    def edit(self, start: Position, end: Position, text: str, order: int = 0) -> Edit:
+        return Edit(self.name, self._digest, start, end, text, order)
 
     def node_at(self, extent: source.Extent) -> ast.expr | ast.AugAssign | None:
         """The expression that an instruction belongs to.

@@ -16,6 +16,7 @@ import itertools
 import threading
 import types
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -130,6 +131,22 @@ def _copy(function: types.FunctionType, code: types.CodeType, namespace: dict[st
     return new
 
 
+class _Switch:
+    """Chooses the edited function on the thread that made it, and the original on any other."""
+
+    def __init__(self, function: types.FunctionType, original: Callable[..., Any], edited: Callable[..., Any]) -> None:
+        self._function = weakref.ref(function)
+        self._by_thread: dict[int | None, Callable[..., Any]] = {None: original, threading.get_ident(): edited}
+
+    def choose(self) -> Any:
+        choices = self._by_thread
+        return choices.get(threading.get_ident()) or choices.get(None) or self._function()
+
+    def let_go(self) -> None:
+        """JAX's tracebacks keep a switch's code alive, and it must not keep the user's objects."""
+        self._by_thread = {}
+
+
 def _switch_code(free_variables: int, choose: Callable[[], Callable[..., Any]]) -> types.CodeType:
     """Code that passes a call on to `choose()`. Python wants it to have as many free variables as the old code."""
     names = ", ".join(f"free{i}" for i in range(free_variables))
@@ -157,7 +174,6 @@ class Edited(contextlib.ExitStack):
         for name, own in itertools.groupby(in_order(edits), lambda edit: edit.file):
             if file := sources.file(name):
                 self._files[name] = _EditedFile(file, list(own))
-        self._thread = threading.get_ident()
         self.switched = 0
 
     def __enter__(self) -> "Edited":
@@ -181,11 +197,12 @@ class Edited(contextlib.ExitStack):
         edited = file.edited(function) if file else None
         if edited is None:
             return
-        original, thread = _copy(function, old, function.__globals__), self._thread
+        original = _copy(function, old, function.__globals__)
         if "__wrapped__" not in vars(function):  # `inspect` and JAX follow this, to the real signature and line
             vars(function)["__wrapped__"] = original
             self.callback(vars(function).pop, "__wrapped__")
+        switch = _Switch(function, original, edited)
+        self.callback(switch.let_go)
         self.callback(setattr, function, "__code__", old)
-        choose = lambda: edited if threading.get_ident() == thread else original
-        function.__code__ = _switch_code(len(old.co_freevars), choose)
+        function.__code__ = _switch_code(len(old.co_freevars), switch.choose)
         self.switched += 1

@@ -58,7 +58,7 @@ class Writer:
         if not above and ast.get_docstring(self.file.tree) is not None:
             above = self.file.tree.body[:1]
         line = self.file.end(above[-1])[0] + 1 if above else first_line(self.file.tree.body[0])
-        self.insert((line, 0), statement + "\n")
+        self.insert((line, 0), statement + "\n", order=-1)  # above a new decorator
         return alias
 
     def _is_import_of(self, module: str, binder: ast.AST) -> bool:
@@ -66,8 +66,8 @@ class Writer:
             return False
         return module == (binder.name if binder.asname else binder.name.partition(".")[0])
 
-    def insert(self, position: Position, text: str) -> None:
-        self.edits.append(self.file.edit(position, position, text))
+    def insert(self, position: Position, text: str, order: int = 0) -> None:
+        self.edits.append(self.file.edit(position, position, text, order))
 
     def decorate(self, definition: ast.FunctionDef, decorator: str) -> None:
         """Add a decorator below the others, so that they wrap it."""
@@ -120,26 +120,27 @@ class Writer:
         """Replace a node by text and other nodes. Those that are already in the right order inside it stay there."""
         file = self.file
         position, end, pending = file.start(node), file.end(node), ""
+        depth = len(list(file.around(node)))  # an outer expression opens first and closes last
         for part in parts:
             if isinstance(part, str):
                 pending += part
             elif position <= file.start(part) and file.end(part) <= end:
-                self._replace(position, file.start(part), pending, closes=False)
+                self._replace(position, file.start(part), pending, order=depth)
                 position, pending = file.end(part), ""
             else:
                 pending += file.text(part)
-        self._replace(position, end, pending, closes=True)
+        self._replace(position, end, pending, order=-depth)
 
-    def _replace(self, start: Position, end: Position, text: str, closes: bool) -> None:
+    def _replace(self, start: Position, end: Position, text: str, order: int) -> None:
         old = self.file.between(start, end)
         breaks = re.findall(r"([ \t]*#.*)?\n([ \t]*)", old)
         kept = [f"{comment}\n{indent}" for comment, indent in breaks if comment]
         if breaks and not breaks[-1][0] and not kept:
             kept.append(f"\n{breaks[-1][1]}")
         if kept:  # a line may break only inside the new brackets
-            text = "".join(kept) + text if closes else text.rstrip() + "".join(kept)
+            text = "".join(kept) + text if order < 0 else text.rstrip() + "".join(kept)
         if text != old:
-            self.edits.append(self.file.edit(start, end, text))
+            self.edits.append(self.file.edit(start, end, text, order))
 
 
 def _stands_alone(name: ast.Name, parent: ast.AST) -> bool:

@@ -84,7 +84,10 @@ def test_damaged_edits_are_refused(edits):
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)
-@given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\r\n\0\ufeff#"), max_size=8), min_size=1), st.data())
+@given(
+    st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\r\n\0\ufeff#"), max_size=8), min_size=1),
+    st.data(),
+)
 def test_an_edit_changes_only_its_own_stretch(tmp_path_factory, lines, data):
     path, end = tmp_path_factory.mktemp("edit") / "file.py", data.draw(st.sampled_from(["\n", "\r\n"]))
     path.write_bytes("".join(line + end for line in lines).encode())

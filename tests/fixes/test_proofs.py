@@ -154,7 +154,9 @@ def test_a_fault_inside_a_library_is_fixed_from_outside(program):
 
 @slow
 def test_an_option_of_the_call(program):
-    text = "def loss(t):\n    return jax.scipy.linalg.expm(\n        (t * jnp.array([[-1e6, 0], [0, -1]])),\n    )[1, 1]\n"
+    text = (
+        "def loss(t):\n    return jax.scipy.linalg.expm(\n        (t * jnp.array([[-1e6, 0], [0, -1]])),\n    )[1, 1]\n"
+    )
     with jax.enable_x64(True):
         user = program(text)
         patched = user.patched(user.explain(1.0))

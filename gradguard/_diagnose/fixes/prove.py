@@ -142,7 +142,8 @@ class _Search:
         if judgement is None and not after.bad:
             return None
         result = judgement.result if judgement else Result.UNCONFIRMED
-        edits = [] if is_stand_in or result in (Result.MASKS, Result.WRONG) else candidate.edits
+        is_shown = judgement is not None and result not in (Result.MASKS, Result.WRONG)
+        edits = candidate.edits if is_shown and not is_stand_in else []
         file = self._sources.file(edits[0].file) if edits else None
         can_be_applied = result.is_proven and not any(trial.is_stand_in for trial in outcome.trials)
         return Proof(

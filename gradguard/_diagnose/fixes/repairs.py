@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from ..._program import compat
-from ..._program.bounded import Runaway
 from ..._program.deadline import begin_stage
 from ..._program.derivative import value_and_grads
 from ..._program.executables import shared_jit
@@ -20,7 +19,7 @@ from ..._program.sites import ELEMENTWISE, Site
 from ..._program.subject import Subject
 from ..._repair import mended_cotangents, repair_rule, strong_zeros
 from ..._replay.replay import Replay, expression_of
-from ..._replay.run import Run
+from ..._replay.run import Run, changed_run
 from ..._report import Frame
 from ..._report.evidence import Standing
 from ..._report.messages import describe
@@ -73,14 +72,6 @@ def _is_mended(run: Run) -> bool:
 
 def _with_strong_zeros(jaxpr: core.Jaxpr) -> Interpreter:
     return strong_zeros(jaxpr, lambda site: site.transposed)
-
-
-def changed_run(run: Run, changed: Replay) -> Run | None:
-    """A run of a changed replay, or None if it had to be cut short."""
-    try:
-        return Run(changed, run.compiled, run.original or run)
-    except Runaway:
-        return None
 
 
 def _list_repairs(run: Run | None, stages: Stages) -> None:

@@ -75,12 +75,12 @@ def wired_to(node: Node, tape: Tape, which: int, mask: Mask) -> Sources:
     """For an operation with fixed wiring: the floating-point entries that feed the marked ones of one result."""
     indices = [to_host(tape.value(slot)) for slot in node.ins if not is_inexact(tape.graph.avals[slot])]
     floats = [position for position, slot in enumerate(node.ins) if is_inexact(tape.graph.avals[slot])]
-    reached = _wiring(node.site.eqn, which, host.can_stand_in(()))(mask, *indices)
+    reached = wiring(node.site.eqn, which, host.can_stand_in(()))(mask, *indices)
     return {position: np.asarray(entries) for position, entries in zip(floats, reached)}
 
 
 @functools.lru_cache(maxsize=MAX_WIRINGS)
-def _wiring(eqn: core.JaxprEqn, which: int, on_host: bool) -> Callable[..., list[Any]]:
+def wiring(eqn: core.JaxprEqn, which: int, on_host: bool) -> Callable[..., list[Any]]:
     """From a mask of one result, and the integer operands: the entries of each floating-point operand that feed it.
 
     The derivative at all ones shows which those are.

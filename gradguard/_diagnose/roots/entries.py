@@ -11,7 +11,7 @@ from ..._program.graph import Node, is_inexact
 from ..._program.sites import ELEMENTWISE
 from ..._replay import host
 from ..._report.evidence import Element
-from ..nonfinite.sources import _wiring
+from ..nonfinite.sources import wiring
 from .scopes import Scope
 
 MAX_TERMS = 4096  # of one sum or product. Part of one proves nothing, so a longer one is not looked into
@@ -70,7 +70,7 @@ def operands_of(entry: Entry, node: Node) -> list[Entry]:
     mask = np.zeros(scope.graph.avals[entry.slot].shape, bool)
     mask[entry.element] = True
     indices = [scope.array(slot) for slot in node.ins if slot not in floats]
-    feeding = _wiring(node.site.eqn, node.outs.index(entry.slot), host.can_stand_in(()))(mask, *indices)
+    feeding = wiring(node.site.eqn, node.outs.index(entry.slot), host.can_stand_in(()))(mask, *indices)
     if sum(np.count_nonzero(entries) for entries in feeding) > MAX_TERMS:
         return []
     operands = []
