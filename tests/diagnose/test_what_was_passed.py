@@ -11,6 +11,7 @@ from flax import nnx
 from jax import lax
 from jax.scipy.linalg import expm
 from jax.scipy.special import gammainc
+from support import report_raised_by
 
 import gradguard as gg
 
@@ -36,6 +37,15 @@ def test_a_softmax_shows_its_masked_row():
         return jax.nn.softmax(jnp.where(x > 0, x, -jnp.inf))[:, 0].sum()
 
     assert "jax.nn.softmax got -inf in all of [2, :], which led to NaN." in found(loss, ROWS).cause
+
+
+def test_huge_logits_are_shown_and_not_taken_for_a_mask():
+    x = 3 + jax.random.normal(jax.random.key(0), (4, 64))
+    report = gg.explain(lambda x: jax.nn.logsumexp(x / 1.3e-10))(x)
+    if report.ok:
+        pytest.skip("the fault needs a fused multiply-add")
+    cause = report.findings[0].cause
+    assert "logsumexp got entries from 4.49e+09 to 4.34e+10" in cause and "rounding" in cause and "masked" not in cause
 
 
 def test_an_internal_value_is_labelled_and_gets_no_advice_of_its_own():
@@ -130,7 +140,7 @@ def test_a_stack_in_a_whole_train_step():
     def step(layers, x):
         return jax.grad(through)(layers, lambda p, x: x + jnp.linalg.norm(p["w"] @ x), x)
 
-    finding = gg.explain(step)({"w": WEIGHTS}, X).findings[0]
+    finding = report_raised_by(lambda: gg.checked(step)({"w": WEIGHTS}, X)).findings[0]
     assert finding.details["layer"] == "after layers[2]['w']" and "norm got all zeros." in finding.cause
 
 

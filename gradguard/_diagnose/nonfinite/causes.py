@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
+
 from ... import _ops
 from ..._ops import Cause, Match, Overflow, Remedy, Trait
 from ..._program import source
@@ -13,6 +15,7 @@ from ..._program.graph import is_inexact
 from ..._program.sites import ELEMENTWISE, MOVES, Site
 from ..._replay.replay import Replay
 from ..._report.evidence import Scalar
+from ..._report.evidence.nonfinite import Argument
 
 log = logging.getLogger("gradguard")
 
@@ -39,6 +42,13 @@ _ON_PURPOSE = Cause(
     "It returns this on purpose: for an argument outside its domain, an empty selection, or a solve that failed",
     "Check its arguments and, for a solver, its status and its limit on steps.",
 )
+
+_MAXIMUM_ROUNDED = Cause(
+    "At that size, rounding can leave a remainder where it subtracts the maximum, and exp of that is out of range",
+    "Scale its argument down, or use a wider dtype.",
+)
+# exp leaves float32's range at about 100, and only numbers at least this large have a rounding error near that.
+_LARGE_LOGIT = 1e8
 
 # A primitive's own advice is about an operand that the user can't reach if it is inside a library's function.
 _AVOID_ARGUMENTS = "Keep the arguments of this call away from such values."
@@ -104,10 +114,21 @@ class FailingCall:
         stacks = [library_calls(site) for site in self._value_sites]
         return any(not source.only_dispatches(function.file) for stack in stacks for function in stack)
 
+    def in_view_of(self, explanation: Explanation, arguments: Sequence[Argument]) -> Explanation:
+        """A softmax whose sum is 0 looks fully masked from the inside. Only its arguments show that it is not."""
+        if len(arguments) != 1 or Trait.SUBTRACTS_ITS_MAXIMUM not in _ops.called(self._site).traits:
+            return explanation
+        largest = np.abs(arguments[0].largest)
+        if np.isfinite(largest) and largest > _LARGE_LOGIT and self._site.name in ("div", "exp", "log"):
+            return explanation._replace(cause=_MAXIMUM_ROUNDED)
+        return explanation
+
     def is_of_a_function(self, cause: Cause) -> bool:
         """Whether a cause speaks of a whole function, and not of the primitive that fails in it."""
         entries = [match.operation for match in self._matches[:-1]]
-        return cause is _ON_PURPOSE or any(cause in (*each.domain, *each.singular, each.infinity) for each in entries)
+        if cause in (_ON_PURPOSE, _MAXIMUM_ROUNDED):
+            return True
+        return any(cause in (*each.domain, *each.singular, each.infinity) for each in entries)
 
     def advice(self, cause: Cause, is_masked: bool, reads_loop_state: bool) -> str:
         """A cause's advice, fitted to what the user can change here.

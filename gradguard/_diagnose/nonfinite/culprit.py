@@ -20,7 +20,7 @@ from ..._replay.run import Run
 from ..._replay.tape import Tape
 from ..._report import Frame
 from ..._report.evidence import CameIn, Conversion, Made, NonFinite, Operands, PathStep, ReturnedConstant
-from ..._report.evidence.nonfinite import InsideCall
+from ..._report.evidence.nonfinite import Argument, InsideCall
 from ..._report.kinds import Phase
 from ..places import place_of
 from . import surroundings
@@ -152,30 +152,29 @@ class _Blame:
         else:
             explanation = call.why_failed(operands, made.in_slope, in_derivative=not is_forward)
 
+        if self.is_computed and (index := bad_index(replay, stop)):
+            made = dataclasses.replace(made, bad_index=index)
+        elif (passed := self._arguments(stop, node, call, is_constant)) is not None:
+            explanation = call.in_view_of(explanation, passed)
+            inside_call = InsideCall(passed, cause_is_of_step=not call.is_of_a_function(explanation.cause))
+            made = dataclasses.replace(made, inside_call=inside_call)
+
         cause = explanation.cause
         dtype = str(stop.tape.graph.avals[stop.slot].dtype) if isinstance(cause, _ops.Overflow) else None
         made = dataclasses.replace(made, cause=cause.text.removesuffix("."), overflowed=dtype)
-        made = self._with_what_was_passed(made, stop, node, call, cause, is_constant)
         advice = call.advice(cause, made.masked_by is not None, is_forward and surroundings.reads_loop_state(stop))
         evidence = NonFinite(symptom_of(self.run), made, advice=advice, has_remedy=explanation.remedy is not None)
         return Culprit(evidence, node.site, explanation)
 
-    def _with_what_was_passed(
-        self, made: Made, stop: Stop, node: Node, call: FailingCall, cause: _ops.Cause, is_constant: bool
-    ) -> Made:
-        """Add the user's own index or arguments, where the guilty operation has got something else."""
-        if self.is_computed and (index := bad_index(self.replay, stop)):
-            return dataclasses.replace(made, bad_index=index)
-        if is_constant and not call.copies_constant:
-            marks = self._deciding_entries(stop)
-        elif call.hides_the_operation and not is_constant:
-            marks = _failing_operands(stop, node)
-        else:
-            return made
-        passed = arguments(self.replay, node.site, stop.tape, stop.enclosures, marks)
-        if is_constant and not passed:
-            return made
-        return dataclasses.replace(made, inside_call=InsideCall(passed, not call.is_of_a_function(cause)))
+    def _arguments(self, stop: Stop, node: Node, call: FailingCall, is_constant: bool) -> list[Argument] | None:
+        """What the user passed to the call, or None if the guilty operation's own operands tell as much."""
+        if is_constant:
+            if call.copies_constant:
+                return None
+            return arguments(self.replay, node.site, stop.tape, stop.enclosures, self._deciding_entries(stop)) or None
+        if not call.hides_the_operation:
+            return None
+        return arguments(self.replay, node.site, stop.tape, stop.enclosures, _failing_operands(stop, node))
 
     def _deciding_entries(self, stop: Stop) -> Marks:
         """The entries of the test by which a function chose to return a constant."""
