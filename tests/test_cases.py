@@ -9,9 +9,8 @@ import gradguard as gg
 
 pytestmark = pytest.mark.slow
 
-# A root at 0 meets no zero factor in the first, and the second divides inf by inf in its own rule.
-NOT_REPAIRED = {"spike_surrogate_custom_vjp"}
-NO_PROVEN_FIX = {"spike_surrogate_custom_vjp"}
+# Its surrogate gradient is not the function's slope, so no repair or fix can be confirmed.
+NOT_CONFIRMED = {"spike_surrogate_custom_vjp"}
 FAULTY = cases("nonfinite")
 
 
@@ -42,10 +41,10 @@ def test_a_fault_is_located_and_repaired(name):
     if case.PHASE == "forward":
         return
     repairable = getattr(case, "REPAIRABLE", True)
-    assert ("proof" in finding.details) == (repairable and name not in NO_PROVEN_FIX)
+    assert bool(report.patch()) == (repairable and name not in NOT_CONFIRMED), report
     same_value, grads = jax.jit(jax.value_and_grad(gg.stabilize(case.loss)))(*args)
     assert np.isclose(same_value, value, rtol=1e-5)
-    assert np.isfinite(flat(grads)).all() == (repairable and name not in NOT_REPAIRED)
+    assert np.isfinite(flat(grads)).all() == (repairable and name not in NOT_CONFIRMED)
 
 
 @pytest.mark.parametrize("name", cases("none"))

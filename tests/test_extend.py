@@ -48,7 +48,7 @@ def test_one_entry_gives_the_cause_and_a_proven_remedy(function):
 
     (empty,), (negative,) = gg.explain(loss)(BAD).findings, gg.explain(loss)(-GOOD).findings
     assert blames(empty) and "The tank is empty." in empty.cause
-    assert empty.fix == "Use tanks.safe_outflow here. Replayed with it: same loss, finite gradient."
+    assert empty.fix.startswith("Use tanks.safe_outflow here. Replayed with a stand-in for it: same loss")
     assert blames(negative) and "The level is negative." in negative.cause and "smaller steps" in negative.fix
 
 

@@ -99,7 +99,7 @@ class SourceFile:
         return next(outer for outer in [node, *self.around(node)] if isinstance(outer, ast.stmt))
 
     def value_of(self, node: ast.AST) -> Any:
-        """What a dotted name such as `jnp.linalg.norm` stands for, if it starts at a global or at an import."""
+        """What a dotted name such as `jnp.linalg.norm` stands for, if it is the same at every call."""
         if isinstance(node, ast.Attribute):
             owner = self.value_of(node.value)
             return vars(owner).get(node.attr, UNKNOWN) if isinstance(owner, types.ModuleType) else UNKNOWN
@@ -107,13 +107,18 @@ class SourceFile:
             return UNKNOWN
         for definition in self.definitions_around(node):
             if binders := bindings(definition, node.id):
-                return self._imported_by(binders[0]) if len(binders) == 1 else UNKNOWN
+                return self._bound_by(binders[0]) if len(binders) == 1 else UNKNOWN
         return self.namespace.get(node.id, UNKNOWN)
 
-    def _imported_by(self, binder: ast.AST) -> Any:
+    def _bound_by(self, binder: ast.AST) -> Any:
+        """What an import or an assignment such as `exp, log = jnp.exp, jnp.log` gives a local variable."""
+        statement = self.statement_of(binder)
+        if isinstance(statement, ast.Assign):
+            targets, values = (getattr(side, "elts", [side]) for side in (statement.targets[0], statement.value))
+            value = dict(zip(targets, values)).get(binder) if len(targets) == len(values) else None
+            return self.value_of(value) if isinstance(value, ast.Attribute) else UNKNOWN
         if not isinstance(binder, ast.alias):
             return UNKNOWN
-        statement = self.parents[binder]
         if isinstance(statement, ast.ImportFrom):
             return getattr(sys.modules.get(statement.module or ""), binder.name, UNKNOWN)
         return sys.modules.get(binder.name if binder.asname else binder.name.partition(".")[0], UNKNOWN)

@@ -21,9 +21,9 @@ def first_finding(f, x):
 @pytest.mark.parametrize(
     ("function", "x", "words"),
     [
-        (jnp.linalg.norm, 0 * GOOD, "Use gg.safe_norm here"),
-        (functools.partial(jnp.std, axis=0), 0 * GOOD, "Use gg.safe_std here"),
-        (jnp.log10, -GOOD, "gg.safe_log for the log inside this call"),
+        (jnp.linalg.norm, 0 * GOOD, "A norm has no slope"),
+        (functools.partial(jnp.std, axis=0), 0 * GOOD, "The entries are all equal"),
+        (jnp.log10, -GOOD, "finite only above 0"),
         (functools.partial(jax.ops.segment_max, segment_ids=jnp.array([0, 1]), num_segments=3), GOOD, "is empty"),
         (jax.nn.hard_tanh, GOOD + 1, "at its bound"),
         (functools.partial(jnp.clip, min=0.0), -GOOD, "at its bound"),

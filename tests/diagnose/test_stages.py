@@ -39,7 +39,7 @@ def kinds(report):
     [
         ("wrong_gradients", "verifying", ["zero", "clamped"]),
         ("Flow", "flow", ["clamped"]),
-        ("zero_gradients", "zero", ["clamped"]),
+        ("explain_zeros", "zero", ["clamped"]),
         ("scale_problems", "vanishing", ["zero", "clamped"]),
         ("outline", "outlining", ["zero", "clamped"]),
         ("clamped_inputs", "clamped", ["zero"]),

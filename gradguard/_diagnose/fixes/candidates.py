@@ -66,15 +66,22 @@ class Candidates:
         self._root_calls = sources.calls_of(culprit.root_site) if culprit.root_site else []
 
     def in_order(self, spares_value: bool, is_healthy_in_64_bits: Callable[[], bool]) -> Iterator[Candidate]:
+        remedies = list(self._remedy())
         if self._culprit.site:
             yield from self._stable_forms()
             yield from self._options()
-            yield from self._remedy()
+            yield from filter(self._is_better_than_wrapping, remedies)
             yield from self._casts()
         if spares_value:
             yield from self._stabilized()
         if self._calls and is_healthy_in_64_bits():
             yield from self._widened()
+        yield from remedies  # one that has no edit is still advice
+
+    def _is_better_than_wrapping(self, candidate: Candidate) -> bool:
+        """A safe primitive that can't be written in is worth less than a wrapper that can."""
+        is_from_library = candidate.remedy is not None and not _ops.is_built_in(candidate.remedy)
+        return bool(candidate.edits) or not self._calls or is_from_library
 
     def _stable_forms(self) -> Iterator[Candidate]:
         """Those that replace the culprit or its root, anywhere in its function. Larger ones come first."""
@@ -104,10 +111,10 @@ class Candidates:
         explanation = self._culprit.explanation
         if explanation is None or (remedy := explanation.remedy) is None:
             return
-        edits = _calling_instead(*self._calls[0], remedy, is_whole=explanation.inside is None) if self._calls else []
-        # Without an edit, a safe primitive is advice only if there is no source to show that it can't be followed.
-        may_stand_in = explanation.inside is None and not (self._calls and _ops.is_built_in(remedy))
-        if edits or may_stand_in:
+        is_operator = bool(self._calls) and isinstance(self._calls[0][1], ast.BinOp | ast.AugAssign)
+        is_whole = is_operator or explanation.inside is None
+        edits = _calling_instead(*self._calls[0], remedy, is_whole) if self._calls else []
+        if edits or is_whole:
             yield Candidate(Change(Means.FUNCTION, remedy.name), edits, remedy=remedy)
 
     def _casts(self) -> Iterator[Candidate]:
