@@ -18,6 +18,8 @@ plugins:
 nav:
   - Start: index.md
   - NaN and inf: nan.md
+  - What lies behind a NaN: roots.md
+  - Fixes: fixes.md
   - Safe primitives and repair: safe.md
   - Zero gradients: zero.md
   - Vanishing and exploding: exploding.md

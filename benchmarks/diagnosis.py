@@ -58,7 +58,7 @@ def measure(fault, layers):
     (located, first), (_, again) = time_to_report(), time_to_report()
     for report in reports:
         (finding,) = report.findings
-        assert finding.frames and ("proof" in finding.details) == (fault != "overflow"), report
+        assert finding.frames and bool(report.patch()) == (fault == "gradient"), report
     return plain, located, first, again
 
 
@@ -68,7 +68,7 @@ else:
     rows = []
     for fault, label in (
         ("gradient", "a norm at zero, with a proven fix"),
-        ("loss", "a negative logarithm, with a proven fix"),
+        ("loss", "a negative logarithm, which a clamp would mask"),
         ("overflow", "an overflow in the middle layer"),
     ):
         for layers in (4, 40):
