@@ -124,7 +124,7 @@ class _Search:
                 return Judgement(Result.UNCONFIRMED)
         else:  # the bad value may only ever be multiplied by 0, as in `p * log(p)` or by a mask
             reference, is_convention = self._reference.with_zero_products(), True
-            if not reference.has_value:
+            if reference is None:
                 return Judgement(Result.MASKS)
         judgement = reference.judge(after)
         return Judgement(Result.NO_VALUE) if is_convention and judgement.result.is_proven else judgement

@@ -9,14 +9,16 @@ finite there only in its value     the singular point is in the data or the stru
 not finite even in its value       there is none, and a change that gives one only masks the fault
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
+from jax.extend import core
 
 from ... import _ops
 from ..._program.graph import is_inexact
-from ..._program.sites import Site
+from ..._program.interpreter import Interpreter
+from ..._program.sites import ELEMENTWISE, Site
 from ..._repair import strong_zeros
 from ..._replay.replay import Replay
 from ..._replay.run import Run
@@ -85,10 +87,12 @@ class Reference:
                 return self._by_same_point(wide, measure)
             return self._by_neighbours(wide, measure)
 
-    def with_zero_products(self) -> "Reference":
-        """That of the function in which 0 times inf or NaN is 0, in its values too."""
-        wide = Wide(self._given.run, lambda jaxpr: strong_zeros(jaxpr, lambda site: True))
-        return Reference(wide, self._sites, self._spares_value)
+    def with_zero_products(self) -> "Reference | None":
+        """That of the function in which 0 times inf or NaN is 0 in its values too, if that has a value."""
+        values = Wide(self._given.run, _strong_where(lambda site: site.name == "mul"))
+        if not values.is_healthy:
+            return None
+        return Reference(Wide(self._given.run, _strong_where(lambda site: True)), self._sites, self._spares_value)
 
     def follows_differences(self, after: Run) -> bool:
         """Whether a gradient is the slope of the loss. One that a custom rule makes up is not."""
@@ -115,22 +119,25 @@ class Reference:
         return Judgement(Result.WRONG, error, Basis.SAME_POINT)
 
     def _by_neighbours(self, wide: Wide, measure: Measure) -> Judgement:
-        everything = range(len(measure.found))
-        for nearby in self._lines(wide):
-            if nearby.is_finite(everything):
-                return self._by_limit(nearby, measure)
-            if self._spares_value or nearby.is_finite(self._values):
-                break
-        # A slope that is undefined, as at a tie of eigenvalues, is not cancelled by a zero.
-        if not any(_ops.of_primitive(site.name).repair for site in self._sites):
-            nearby = self._lines(self._with_strong_zeros)[0]
-            if nearby.is_finite(everything):
+        for nearby in self._lines_for_gradient(wide):
+            if nearby.is_finite(range(len(measure.found))):
                 return self._by_limit(nearby, measure)
         return self._by_differences(wide, measure)
 
+    def _lines_for_gradient(self, wide: Wide) -> Iterator[Nearby]:
+        """Beside the point, what is still singular is structural. A strong zero is right for that, and only for that.
+
+        It doesn't cancel a slope that is undefined, as at a tie of eigenvalues. Those in sums of products cost several
+        times as much as the others, and are seldom needed.
+        """
+        programs = [wide] if any(_ops.of_primitive(site.name).repair for site in self._sites) else self._strong
+        moves_data = not self._spares_value and not self._lines(self._given)[0].is_finite(self._values)
+        return (self._lines(program)[moves_data] for program in programs)
+
     @cached_property
-    def _with_strong_zeros(self) -> Wide:
-        return Wide(self._with_gradient.run, lambda jaxpr: strong_zeros(jaxpr, lambda site: site.transposed))
+    def _strong(self) -> list[Wide]:
+        choices = (lambda site: site.transposed and site.name in ELEMENTWISE, lambda site: site.transposed)
+        return [Wide(self._with_gradient.run, _strong_where(choice)) for choice in choices]
 
     def _lines(self, wide: Wide) -> list[Nearby]:
         """Through the parameters, and then through the data too."""
@@ -218,6 +225,10 @@ class Reference:
         if error > self.tolerance:
             return Judgement(Result.WRONG, error, Basis.DIFFERENCES)
         return Judgement(Result.KINK if bend > self.tolerance else Result.RIGHT, error, Basis.DIFFERENCES)
+
+
+def _strong_where(is_chosen: Callable[[Site], bool]) -> Callable[[core.Jaxpr], Interpreter]:
+    return lambda jaxpr: strong_zeros(jaxpr, is_chosen)
 
 
 def _grows(nearby: Nearby) -> bool:
