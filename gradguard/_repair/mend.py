@@ -58,8 +58,14 @@ def _mended(
         constant_inputs, constant_given, wanted = lax.stop_gradient((inputs, given, found))
         with compat.lenient():
             derivative = mode(jaxpr, constant_inputs, wrt, constant_given)
-            repaired = limits(derivative, [~jnp.isfinite(x) for x in wanted], shards)
-            return [_replaced(old, new.astype(old.dtype)) for old, new in zip(found, repaired)]
+            strong = derivative.at([*inputs, *present(given)])
+            values, are_strong = limits(
+                derivative, lax.stop_gradient(strong), [~jnp.isfinite(x) for x in wanted], shards
+            )
+            return [
+                _replaced(old, new.astype(old.dtype), own.astype(old.dtype), is_strong)
+                for old, new, own, is_strong in zip(found, values, strong, are_strong)
+            ]
 
     return lax.cond(shards.any([bad]), mend, lambda: found) if is_traced([bad]) else mend()
 
@@ -69,13 +75,17 @@ def _is_replaced(old: jax.Array, new: jax.Array) -> jax.Array:
 
 
 @jax.custom_jvp
-def _replaced(old: jax.Array, new: jax.Array) -> jax.Array:
+def _replaced(old: jax.Array, new: jax.Array, strong: jax.Array, is_strong: jax.Array) -> jax.Array:
     """What stays non-finite is JAX's own entry, so that a diagnosis follows it to the user's line."""
     return jnp.where(_is_replaced(old, new), new, old)
 
 
 @_replaced.defjvp
 def _replaced_jvp(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    """A replaced entry has no known derivative. Strong zeros would give 0 for the curvature of `norm(x) ** 2`."""
-    old, new = primals
-    return _replaced(old, new), tangents[0] * jnp.where(_is_replaced(old, new), jnp.nan, jnp.ones_like(old))
+    """An entry that strong zeros got right has their derivative. A limit or a mean has no known derivative."""
+    old, new, _, is_strong = primals
+    old_tangent, _, strong_tangent, _ = tangents
+    is_replaced = _is_replaced(old, new)
+    # A factor, and not a constant NaN, keeps the tangent linear, which reverse mode needs.
+    otherwise = old_tangent * jnp.where(is_replaced & ~is_strong, jnp.nan, jnp.ones_like(old))
+    return _replaced(*primals), jnp.where(is_replaced & is_strong, strong_tangent, otherwise)

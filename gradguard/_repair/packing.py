@@ -1,7 +1,7 @@
 """Many arrays as a few, so that code which treats all entries alike is compiled once and not for each leaf."""
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -12,8 +12,23 @@ from .._program import compat
 SMALL = 2**16  # entries. A larger array may be split over devices, and flattening it would gather it on each
 
 
+def map_alike(fun: Callable[..., jax.Array], *arguments: Sequence[Any]) -> list[jax.Array]:
+    """`map`, with one `vmap` for all the items whose first argument has the same type."""
+    groups: dict[Hashable, list[int]] = {}
+    for i, x in enumerate(arguments[0]):
+        groups.setdefault(jax.typeof(x), []).append(i)
+    results: dict[int, jax.Array] = {}
+    for group in groups.values():
+        stacked = [jnp.stack([argument[i] for i in group]) for argument in arguments]
+        results.update(zip(group, jnp.unstack(jax.vmap(fun)(*stacked))))
+    return [results[i] for i in range(len(results))]
+
+
 class Packing:
-    """Small arrays are flattened and joined. Others are stacked with those of the same type, which keeps shardings."""
+    """Small arrays are flattened and joined. Others are stacked with those of the same type, which keeps shardings.
+
+    The first axis of a packed array counts its rows: one for all the small arrays, or one for each large array.
+    """
 
     def __init__(self, like: Sequence[Any]) -> None:
         self._avals = [jax.typeof(x) for x in like]
@@ -28,9 +43,25 @@ class Packing:
         packed = []
         for group in self._groups:
             if self._is_small[group[0]]:
-                packed.append(jnp.concatenate([jnp.ravel(arrays[i]) for i in group]))
+                packed.append(jnp.concatenate([jnp.ravel(arrays[i]) for i in group])[None])
             else:
                 packed.append(jnp.stack([arrays[i] for i in group]))
+        return packed
+
+    def join_small(self, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+        """For a sum over all entries, which isn't worth a copy of the large arrays."""
+        small = [x for x, is_small in zip(arrays, self._is_small) if is_small]
+        large = [x for x, is_small in zip(arrays, self._is_small) if not is_small]
+        return [*Packing(small).pack(small), *large]
+
+    def pack_scalars(self, scalars: Sequence[jax.Array]) -> list[jax.Array]:
+        """One number for each array, packed so that each row broadcasts against that row of the arrays."""
+        packed = []
+        for group in self._groups:
+            if self._is_small[group[0]]:
+                packed.append(jnp.concatenate([jnp.broadcast_to(scalars[i], self._avals[i].size) for i in group])[None])
+            else:
+                packed.append(jnp.stack([scalars[i] for i in group]))
         return packed
 
     def unpack(self, packed: Sequence[jax.Array]) -> list[jax.Array]:
@@ -38,7 +69,7 @@ class Packing:
         for group, whole in zip(self._groups, packed):
             if self._is_small[group[0]]:
                 ends = list(itertools.accumulate(self._avals[i].size for i in group))
-                parts = jnp.split(whole, ends[:-1])
+                parts = jnp.split(whole[0], ends[:-1])
             else:
                 parts = jnp.unstack(whole)
             arrays.update((i, part.reshape(self._avals[i].shape)) for i, part in zip(group, parts))

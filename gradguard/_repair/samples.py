@@ -10,7 +10,7 @@ from jax import lax
 from jax.extend import core
 
 from .._program.derivative import present, substituted
-from .packing import Packing
+from .packing import Packing, map_alike
 from .shards import Shards
 from .strong import StrongDerivative, strong_jvp, strong_vjp
 
@@ -54,14 +54,14 @@ def typical_size(x: jax.Array) -> jax.Array:
     return jnp.sum(finite_or_zero(jnp.abs(x))) / max(x.size, 1)
 
 
-def _direction(x: Any, seed: int) -> jax.Array:
+def _direction(x: Any, seed: jax.Array) -> jax.Array:
     """A direction in which no two entries move alike, and each in proportion to its size.
 
     Zeros go up, and all else goes toward zero. So a step forward stays inside the usual domains, however many entries
     are on their edges: those of `sqrt(x)` at 0, of `sqrt(1 - x)` at 1, and of `arccos` at both ends.
     """
-    x = finite_or_zero(promoted(x))
-    phase = jnp.float32(seed + 1)
+    x = finite_or_zero(x)
+    phase = seed + 1
     for axis in range(x.ndim):
         phase = 1.618034 * phase + lax.broadcasted_iota(jnp.float32, x.shape, axis)
     # The later digits of a sine are random enough, and much cheaper to compile than `jax.random` is.
@@ -91,19 +91,23 @@ class Derivative(abc.ABC):
     ) -> StrongDerivative: ...
 
     @abc.abstractmethod
-    def at_inputs(self) -> list[jax.Array]:
-        """The derivative at the inputs themselves."""
+    def at(self, operands: Sequence[Any]) -> list[jax.Array]:
+        """The derivative for these operands. Unlike a sample, it can be differentiated again."""
 
     @abc.abstractmethod
     def _terms(self, inputs: list[Any], given: list[Any], direction: list[jax.Array]) -> Terms: ...
 
-    def sample(self, offset: jax.Array, operands: Sequence[Any], shards: Shards) -> Sample:
-        """At a signed distance from the inputs, relative to their size."""
+    def direction(self, operands: Sequence[Any]) -> list[jax.Array]:
+        """That of the line, for each of the inputs `wrt`."""
+        return map_alike(_direction, [promoted(operands[i]) for i in self.wrt], list(map(jnp.float32, self.wrt)))
+
+    def sample(self, offset: jax.Array, direction: list[jax.Array], operands: Sequence[Any], shards: Shards) -> Sample:
+        """At a signed distance from the inputs, in units of `direction`."""
         inputs, given = list(operands[: self._count]), list(operands[self._count :])
-        direction = [_direction(inputs[i], i) for i in self.wrt]
         moved = [(inputs[i] + offset * d).astype(inputs[i].dtype) for i, d in zip(self.wrt, direction)]
         terms = jax.tree.map(promoted, self._terms(substituted(inputs, self.wrt, moved), given, direction))
-        derivative, values, slopes = (Packing(arrays).pack(arrays) for arrays in terms)
+        derivative = Packing(terms[0]).pack(terms[0])
+        values, slopes = (Packing(arrays).join_small(arrays) for arrays in terms[1:])
         value = shards.sum([jnp.sum(finite_or_zero(x)) for x in values])
         return Sample(
             derivative,
@@ -116,8 +120,8 @@ class Derivative(abc.ABC):
 class ReverseDerivative(Derivative):
     _trace = staticmethod(strong_vjp)
 
-    def at_inputs(self) -> list[jax.Array]:
-        return self._run(*self.operands)[-len(self.wrt) :]
+    def at(self, operands: Sequence[Any]) -> list[jax.Array]:
+        return self._run(*operands)[-len(self.wrt) :]
 
     def _terms(self, inputs: list[Any], given: list[Any], direction: list[jax.Array]) -> Terms:
         results = self._run(*inputs, *given)
@@ -129,8 +133,8 @@ class ReverseDerivative(Derivative):
 class ForwardDerivative(Derivative):
     _trace = staticmethod(strong_jvp)
 
-    def at_inputs(self) -> list[jax.Array]:
-        results = self._run(*self.operands)
+    def at(self, operands: Sequence[Any]) -> list[jax.Array]:
+        results = self._run(*operands)
         return results[len(results) // 2 :]
 
     def _terms(self, inputs: list[Any], given: list[Any], direction: list[jax.Array]) -> Terms:

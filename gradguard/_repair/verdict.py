@@ -47,12 +47,14 @@ class Verdict(NamedTuple):
         is_limit: The value is a limit that the strong-zero derivative misses.
         is_clear: The value is a limit of all finite samples, and not a convention.
         diverges: The samples grow as a power or a logarithm does.
+        is_strong: The value is the strong-zero derivative's own, to rounding.
     """
 
     value: jax.Array
     is_limit: jax.Array
     is_clear: jax.Array
     diverges: jax.Array
+    is_strong: jax.Array
 
 
 class _Side:
@@ -135,6 +137,8 @@ def judge(
 
     is_clear = is_limit | is_centre
     negligible = tolerances.negligible * (jnp.abs(value) + typical) + tolerances.floor
-    unconfirmed = jnp.where(jnp.abs(value - strong) <= negligible, strong, jnp.where(is_clear, jnp.nan, convention))
+    is_near_strong = jnp.abs(value - strong) <= negligible
+    unconfirmed = jnp.where(is_near_strong, strong, jnp.where(is_clear, jnp.nan, convention))
     value = jnp.where(is_confirmed, value, unconfirmed)
-    return Verdict(value, is_limit & is_confirmed, is_clear & jnp.isfinite(value), a.diverges | b.diverges)
+    is_strong = (value == strong) | ((value == centre) & is_near_strong)
+    return Verdict(value, is_limit & is_confirmed, is_clear & jnp.isfinite(value), a.diverges | b.diverges, is_strong)

@@ -50,8 +50,8 @@ def stabilize(fun: Callable[..., Any]) -> Callable[..., Any]:
 
     A step whose derivative isn't finite computes it again with 0 times inf or NaN as 0, and then at 7 to 21 points at
     and around its inputs, in 64 bits. An entry becomes their limit, or at a kink a slope between the two sides. One
-    that is really infinite, too large for its dtype or can't be confirmed stays non-finite. The derivative of a
-    replaced entry is NaN.
+    that is really infinite, too large for its dtype or can't be confirmed stays non-finite. An entry that the
+    zeros alone got right can be differentiated again. The derivative of any other replaced entry is NaN.
 
     Args:
         fun: A loss, or any function that is differentiated as a part of one.

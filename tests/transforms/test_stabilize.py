@@ -24,9 +24,35 @@ def test_forward_mode_and_second_derivatives():
         return jnp.linalg.norm(x[1:]) + jnp.where(x[0] > 0, x[0] ** 3, jnp.sqrt(-x[0]))
 
     np.testing.assert_allclose(jax.jacfwd(gg.stabilize(loss))(BAD), [3, 0])
-    assert np.isnan(jax.jit(jax.hessian(gg.stabilize(loss)))(BAD)[0, 0])
+    assert jax.jit(jax.hessian(gg.stabilize(loss)))(BAD)[0, 0] == 6
     assert_same(jax.hessian(gg.stabilize(root_loss))(GOOD), jax.hessian(root_loss)(GOOD))
     np.testing.assert_allclose(jax.jacrev(jax.grad(gg.stabilize(root_loss)))(GOOD), jax.hessian(root_loss)(GOOD))
+
+
+@pytest.mark.parametrize(("masked", "curvature"), [(jnp.sqrt, -1 / 32), (lambda x: x * jnp.log(x), 1 / 4)])
+def test_the_hessian_of_a_where_trap(masked, curvature):
+    loss = gg.stabilize(lambda x: jnp.sum(jnp.where(x > 0, masked(x), 0) + x**3))
+    found = jax.jit(jax.hessian(loss))(jnp.array([-1.0, 0.0, 4.0]))
+    np.testing.assert_allclose(found, np.diag([-6, 0, 24 + curvature]), rtol=1e-6)
+
+
+def test_reverse_over_reverse_through_a_where_trap():
+    def loss(x):
+        return jnp.where(x > 0, x * jnp.log(x), x**3)
+
+    assert np.isnan(jax.grad(loss)(-1.0))
+    assert jax.jit(jax.grad(jax.grad(gg.stabilize(loss))))(-1.0) == -6
+
+
+def test_scratch_of_a_healthy_step():
+    def loss(weights, x):
+        for w in weights:
+            x = jnp.tanh(x @ w)
+        return jnp.mean(x**2)
+
+    weights, x = [jax.ShapeDtypeStruct((512, 512), jnp.float32)] * 4, jax.ShapeDtypeStruct((8, 512), jnp.float32)
+    memory = jax.jit(jax.grad(gg.stabilize(loss))).lower(weights, x).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 26 * memory.output_size_in_bytes
 
 
 def test_repeated_eigenvalues_get_the_true_gradient():

@@ -107,8 +107,18 @@ def test_forward_mode_and_vmap():
 
 
 @pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
-def test_a_replaced_entry_has_no_second_derivative(outer):
-    assert np.isnan(jax.jit(outer(jax.grad(gg.stabilize(lambda x: norm(x) ** 2))))(ORIGIN)).all()
+def test_a_limit_has_no_second_derivative(outer):
+    assert np.isnan(jax.jit(outer(jax.grad(gg.stabilize(quaternion_loss))))(ORIGIN)).all()
+
+
+def test_large_leaves_are_judged_each_on_its_own():
+    def loss(leaves):
+        return jnp.sum(jnp.sqrt(leaves[0]) ** 2 + jnp.cos(jnp.sqrt(leaves[1])) + 1e-6 * jnp.sqrt(leaves[2]))
+
+    square, cosine, root = jax.jit(jax.grad(gg.stabilize(loss)))([jnp.zeros((300, 300))] * 3)
+    np.testing.assert_allclose(square, 1, rtol=1e-4)
+    np.testing.assert_allclose(cosine, -0.5, rtol=1e-4)
+    assert not np.isfinite(root).any()
 
 
 def test_one_row_among_thousands_in_a_relu_net():
