@@ -19,6 +19,7 @@ from . import compat, flax_nnx, trees
 from .closure import Closure, constant_names
 from .concrete import with_known_values
 from .detached import Adopt
+from .leaks import leaving_no_tracer
 
 Arguments = tuple[Sequence[Any], dict[str, Any]]
 
@@ -236,8 +237,13 @@ class Call:
         return self._trace(with_known_values(with_numpy, known), layout)
 
     def trace_to_diagnose(self) -> "Traced":
-        """`trace_anyhow`, with a result that keeps this call, and so can be traced `again`."""
-        return dataclasses.replace(self.trace_anyhow(), again=lambda traced, adopt: self.trace_anyhow())
+        """`trace_anyhow`, for a trace that the user's program doesn't go on from. The result can be traced `again`."""
+
+        def trace() -> Traced:
+            with leaving_no_tracer([self.fun, self.given, *self.leaves]):
+                return self.trace_anyhow()
+
+        return dataclasses.replace(trace(), again=lambda traced, adopt: trace())
 
     @property
     def _inputs(self) -> list[Any]:

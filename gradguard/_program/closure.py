@@ -27,10 +27,10 @@ import numpy as np
 # The search is breadth first, and ends here so that a function which can reach a whole data set stays cheap to call.
 MAX_PLACES = 5000
 
-_NOT_SEARCHED = (type, types.ModuleType, jax.Array, np.ndarray, str, bytes, int, float)
+NOT_SEARCHED = (type, types.ModuleType, jax.Array, np.ndarray, str, bytes, int, float)
 
 
-class _Place(NamedTuple):
+class Place(NamedTuple):
     """Somewhere that holds a value, and can be given another."""
 
     name: str
@@ -38,45 +38,45 @@ class _Place(NamedTuple):
     set: Callable[[Any], Any]
 
 
-def _item(name: str, holder: Any, key: Any) -> _Place:
-    return _Place(name, lambda: holder[key], functools.partial(holder.__setitem__, key))
+def item(name: str, holder: Any, key: Any) -> Place:
+    return Place(name, lambda: holder[key], functools.partial(holder.__setitem__, key))
 
 
-def _slot(name: str, holder: Any, descriptor: Any) -> _Place:
-    return _Place(name, lambda: descriptor.__get__(holder), functools.partial(descriptor.__set__, holder))
+def _slot(name: str, holder: Any, descriptor: Any) -> Place:
+    return Place(name, lambda: descriptor.__get__(holder), functools.partial(descriptor.__set__, holder))
 
 
-def _places(holder: Any, name: str) -> Iterator[_Place]:
+def places(holder: Any, name: str) -> Iterator[Place]:
     """The places directly within an object. None of the object's own code is run."""
     if type(holder) in (dict, collections.OrderedDict, collections.defaultdict):
         keys = list(itertools.islice(holder, MAX_PLACES))
-        yield from (_item(f"{name}[{key!r}]", holder, key) for key in keys)
+        yield from (item(f"{name}[{key!r}]", holder, key) for key in keys)
     elif type(holder) is list:
-        yield from (_item(f"{name}[{i}]", holder, i) for i in range(len(holder)))
+        yield from (item(f"{name}[{i}]", holder, i) for i in range(len(holder)))
     elif isinstance(holder, types.FunctionType):
         for variable, cell in zip(holder.__code__.co_freevars, holder.__closure__ or ()):
             yield _slot(variable, cell, vars(types.CellType)["cell_contents"])
         yield _slot("defaults", holder, vars(types.FunctionType)["__defaults__"])
     elif isinstance(holder, functools.partial):
         bind = lambda args: holder.__setstate__((holder.func, args, holder.keywords, vars(holder)))  # pyright: ignore[reportAttributeAccessIssue]
-        yield _Place("args", lambda: holder.args, bind)
-        yield from (_item(key, holder.keywords, key) for key in holder.keywords)
+        yield Place("args", lambda: holder.args, bind)
+        yield from (item(key, holder.keywords, key) for key in holder.keywords)
     else:
         with contextlib.suppress(AttributeError):
             attributes = object.__getattribute__(holder, "__dict__")
-            yield from (_item(f"{name}.{key}", attributes, key) for key in list(attributes))
+            yield from (item(f"{name}.{key}", attributes, key) for key in list(attributes))
         for kind in type(holder).__mro__:
             if "__slots__" in vars(kind):
-                slots = (item for item in vars(kind).items() if inspect.ismemberdescriptor(item[1]))
+                slots = (pair for pair in vars(kind).items() if inspect.ismemberdescriptor(pair[1]))
                 yield from (_slot(f"{name}.{key}", holder, descriptor) for key, descriptor in slots)
 
 
-def _unwrapped(value: Any) -> list[Any]:
+def unwrapped(value: Any) -> list[Any]:
     """A value, and what it calls if it is a method or a partial."""
     if isinstance(value, types.MethodType):
-        return [value.__self__, *_unwrapped(value.__func__)]
+        return [value.__self__, *unwrapped(value.__func__)]
     if isinstance(value, functools.partial):
-        return [value, *_unwrapped(value.func)]
+        return [value, *unwrapped(value.func)]
     return [value]
 
 
@@ -93,7 +93,7 @@ class Closure:
 
     def __init__(self) -> None:
         self.names: list[str] = []
-        self._found: list[tuple[_Place, list[int]]] = []  # a tuple can't be changed, so its place stands for its parts
+        self._found: list[tuple[Place, list[int]]] = []  # a tuple can't be changed, so its place stands for its parts
 
     @staticmethod
     def find(roots: dict[str, Any], is_wanted: Callable[[jax.core.Tracer], bool]) -> tuple["Closure", list[Any]]:
@@ -101,13 +101,13 @@ class Closure:
         closure, tracers, seen = Closure(), [], set()
         queue = collections.deque(roots.items())
 
-        def all_places() -> Iterator[_Place]:
+        def all_places() -> Iterator[Place]:
             while queue:
                 name, value = queue.popleft()
-                for holder in _unwrapped(value):
-                    if id(holder) not in seen and not isinstance(holder, _NOT_SEARCHED):
+                for holder in unwrapped(value):
+                    if id(holder) not in seen and not isinstance(holder, NOT_SEARCHED):
                         seen.add(id(holder))
-                        yield from _places(holder, name)
+                        yield from places(holder, name)
 
         for place in itertools.islice(all_places(), MAX_PLACES):
             try:
@@ -132,7 +132,7 @@ class Closure:
         """Put `values` in place of the tracers for a while. A place that the function itself assigns is left so."""
         remaining = iter(values)
 
-        def restore(place: _Place, ours: Any, before: Any) -> None:
+        def restore(place: Place, ours: Any, before: Any) -> None:
             with contextlib.suppress(AttributeError, LookupError, ValueError):
                 if place.get() is ours:
                     place.set(before)
@@ -151,7 +151,7 @@ class Closure:
             _put(place, positions, remaining)
 
 
-def _put(place: _Place, positions: Sequence[int], values: Iterator[Any]) -> None:
+def _put(place: Place, positions: Sequence[int], values: Iterator[Any]) -> None:
     parts, treedef = jax.tree.flatten(place.get(), _is_no_tuple)
     for i in positions:
         parts[i] = next(values)

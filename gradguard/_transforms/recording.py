@@ -17,6 +17,7 @@ from .._program.calls import Call, Layout, Traced, is_traced
 from .._program.derivative import substituted
 from .._program.detached import Adopt, detached
 from .._program.interpreter import evaluate
+from .._program.leaks import leaving_no_tracer
 from .._program.local import NotReplayable
 from .._program.sites import binders
 from .._runtime.checks import has_checks, run_with_checks_as_data
@@ -116,7 +117,8 @@ def _trace_again(blank: Call, make_fun: Callable[..., Any], traced: Traced, adop
         arrays = values[traced.closed :]
         call = blank.replaced(arrays)
         call.fun = make_fun(values[: traced.closed], adopt)
-        return compat.boundary(call.flat()[0], *arrays)
+        with leaving_no_tracer([call.fun, *call.leaves]):
+            return compat.boundary(call.flat()[0], *arrays)
 
     jaxpr, consts = compat.opened(jax.make_jaxpr(flat)(*(var.aval for var in binders(traced.jaxpr))))
     jaxpr = jaxpr.replace(constvars=[], invars=binders(jaxpr))

@@ -79,6 +79,23 @@ def test_a_loss_that_closes_over_tracers_and_keeps_nothing_alive(program):
     assert alive() is None
 
 
+def test_a_function_with_side_effects_is_left_with_no_tracer(program):
+    user = program("""
+        class Stream:
+            key = None
+
+        stream, history = Stream(), []
+        stream.key = jax.random.key(0)
+
+        def loss(x):
+            stream.key, key = jax.random.split(stream.key)
+            history.append({"sum": x.sum()})
+            return jnp.linalg.norm(x * jax.random.normal(key, x.shape))
+    """)
+    before = user.module.stream.key
+    assert is_real(user.explain(ZERO)) and user.module.stream.key is before and user.module.history == []
+
+
 def test_other_threads_run_the_old_code_meanwhile(program):
     user, sources = program("def loss(x, *, k=1):\n    return x + k\n"), Sources()
     file, results = sources.file(str(user.path)), []

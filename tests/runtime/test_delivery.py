@@ -224,7 +224,7 @@ def test_an_eager_loop_stops_examining_steps_once_that_has_cost_enough(monkeypat
     grad = gg.checked_grad(lambda x: calls.append(1) or root_loss(x), on_fault=reports.append)
     for _ in range(20):
         grad(BAD)
-    assert reports[0].count == 20 and len(calls) == 20 + 2  # the first two steps were traced again
+    assert reports[0].count == 20 and len(calls) == 20 + 3  # the first two steps were traced again, and one edit
 
 
 @pytest.mark.parametrize("alive", [True, False])
@@ -306,7 +306,7 @@ def test_a_line_is_logged_before_the_replay(caplog):
     logged_at_replay = []
 
     def loss(x):
-        logged_at_replay[:] = [record.getMessage() for record in caplog.records]
+        logged_at_replay[:] = logged_at_replay or caplog.messages
         return root_loss(x)
 
     gg.checked_grad(loss, on_fault=lambda report: None)(BAD)
