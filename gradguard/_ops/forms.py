@@ -38,6 +38,23 @@ _SOFTMAXES = [
 ]
 _LOG_SECH_SQUARED = "2 * (jnp.log(2) - jnp.logaddexp(x, -x))"
 
+# Quotients that are 0 / 0 at 0, where they have a limit.
+_QUOTIENTS = [
+    Form("sin(x) / x", "jnp.sinc(x / jnp.pi)", "jnp.sinc", is_identity=False),
+    Form("x / sin(x)", "1 / jnp.sinc(x / jnp.pi)", "jnp.sinc", is_identity=False),
+    Form("x / (k * sin(x))", "1 / (k * jnp.sinc(x / jnp.pi))", "jnp.sinc", is_identity=False),
+    Form("(1 - cos(x)) / square(x)", "jnp.sinc(x / (2 * jnp.pi)) ** 2 / 2", "jnp.sinc", is_identity=False),
+    *(_at_zero(f"{top} / x", "1 + x / 2", "jnp.expm1(x)", "x") for top in ("expm1(x)", "(exp(x) - 1)")),
+    *(_at_zero(f"x / {bottom}", "1 - x / 2", "x", "jnp.expm1(x)") for bottom in ("expm1(x)", "(exp(x) - 1)")),
+    *(_at_zero(f"{top} / x", "1 - x / 2", "-jnp.expm1(-x)", "x") for top in ("-expm1(-x)", "(1 - exp(-x))")),
+    *(_at_zero(f"x / {bottom}", "1 + x / 2", "x", "-jnp.expm1(-x)") for bottom in ("-expm1(-x)", "(1 - exp(-x))")),
+    *(_at_zero(f"{top} / x", "1 - x / 2", "jnp.log1p(x)", "x") for top in ("log1p(x)", "log(1 + x)")),
+    _at_zero("x / (exp(x / k) - 1)", "k - x / 2", "x", "jnp.expm1(x / k)"),
+    _at_zero("x / (1 - exp(-x / k))", "k + x / 2", "x", "-jnp.expm1(-x / k)"),
+    _at_zero("tanh(x) / x", "1", "jnp.tanh(x)", "x"),
+    _at_zero("sinh(x) / x", "1", "jnp.sinh(x)", "x"),
+]
+
 FORMS = [
     *(Form(f"log({sigmoid})", "jax.nn.log_sigmoid(x)", "jax.nn.log_sigmoid") for sigmoid in _SIGMOIDS),
     *(Form(f"log(1 - {sigmoid})", "jax.nn.log_sigmoid(-x)", "jax.nn.log_sigmoid") for sigmoid in _SIGMOIDS),
@@ -80,15 +97,9 @@ FORMS = [
     Form("log(gamma(x))", "jax.lax.lgamma(x)", "jax.lax.lgamma", is_identity=False),
     Form("log(det(x))", "jnp.linalg.slogdet(x)[1]", "jnp.linalg.slogdet", is_identity=False),
     Form("log(prod(x, *options))", "jnp.sum(jnp.log(jnp.abs(x)), *options)", "a sum of logarithms", is_identity=False),
-    Form("sin(x) / x", "jnp.sinc(x / jnp.pi)", "jnp.sinc", is_identity=False),
-    *(_at_zero(f"{top} / x", "1 + x / 2", "jnp.expm1(x)", "x") for top in ("expm1(x)", "(exp(x) - 1)")),
-    *(_at_zero(f"x / {bottom}", "1 - x / 2", "x", "jnp.expm1(x)") for bottom in ("expm1(x)", "(exp(x) - 1)")),
-    *(_at_zero(f"{top} / x", "1 - x / 2", "-jnp.expm1(-x)", "x") for top in ("-expm1(-x)", "(1 - exp(-x))")),
-    *(_at_zero(f"x / {bottom}", "1 + x / 2", "x", "-jnp.expm1(-x)") for bottom in ("-expm1(-x)", "(1 - exp(-x))")),
-    *(_at_zero(f"{top} / x", "1 - x / 2", "jnp.log1p(x)", "x") for top in ("log1p(x)", "log(1 + x)")),
-    _at_zero("tanh(x) / x", "1", "jnp.tanh(x)", "x"),
-    _at_zero("sinh(x) / x", "1", "jnp.sinh(x)", "x"),
-    Form("(1 - cos(x)) / square(x)", "jnp.sinc(x / (2 * jnp.pi)) ** 2 / 2", "jnp.sinc", is_identity=False),
+    *_QUOTIENTS,
+    # `2 * x / y` is `(2 * x) / y` to Python.
+    *(form._replace(pattern=f"c * {form.pattern}", stable=f"c * {form.stable}") for form in _QUOTIENTS),
 ]
 
 # Other names under which JAX has the same functions.

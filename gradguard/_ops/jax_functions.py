@@ -13,7 +13,7 @@ from jax import lax
 from .. import _safe as safe
 from .._report.evidence import ZeroReason
 from .operation import Cause, Entries, Measured, Named, Operation, Remedy, Trait
-from .primitives import LOG_DOMAIN, NOT_DEFINITE, SINGULAR_MATRIX, STAY_INSIDE, is_margin
+from .primitives import LOG_DOMAIN, NOT_DEFINITE, SINGULAR_MATRIX, STAY_AWAY, STAY_INSIDE, is_margin
 from .replacements import on_reals, saturating
 
 _SAFE_SQRT = {lax.sqrt_p: on_reals(safe.safe_sqrt)}
@@ -65,8 +65,8 @@ _SINGULAR: Entries = [
         [jnp.linalg.norm],
         Operation(
             singular=[
-                Cause(f"{_NORM_AT_ZERO}: {_ROOT_AT_ZERO}", STAY_INSIDE, lax.sqrt_p),
-                Cause(_NORM_AT_ZERO, STAY_INSIDE, lax.pow_p),
+                Cause(f"{_NORM_AT_ZERO}: {_ROOT_AT_ZERO}", STAY_AWAY, lax.sqrt_p),
+                Cause(_NORM_AT_ZERO, STAY_AWAY, lax.pow_p),
             ],
             remedy=Remedy("gg.safe_norm", _SAFE_SQRT | {lax.pow_p: on_reals(safe.safe_power)}),
         ),
@@ -74,7 +74,7 @@ _SINGULAR: Entries = [
     (
         [jnp.std],
         Operation(
-            singular=[Cause(f"The entries are all equal: {_ROOT_AT_ZERO}", STAY_INSIDE, lax.sqrt_p)],
+            singular=[Cause(f"The entries are all equal: {_ROOT_AT_ZERO}", STAY_AWAY, lax.sqrt_p)],
             remedy=Remedy("gg.safe_std", _SAFE_SQRT),
         ),
     ),

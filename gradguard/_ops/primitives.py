@@ -15,10 +15,11 @@ from .operation import Cause, Entries, Measured, Operation, Overflow, Remedy, Tr
 from .qr import qr
 
 STAY_INSIDE = "Keep the operand inside the domain."
+STAY_AWAY = "Keep the operand away from this point, or handle it apart."
 _REGULARISE = "Check the matrix's conditioning, and add a small multiple of the identity or a regulariser."
 _AVOID_EXP = "Use a form that doesn't overflow, such as jax.nn.softplus, sigmoid or logsumexp, or rescale the input."
 _HANDLE_ZERO = "Keep the divisor away from 0."
-_HANDLE_BOTH_ZERO = "Handle the case in which both are 0: use the limit there, or add a small constant to the divisor."
+_HANDLE_BOTH_ZERO = "Handle the case in which both are 0: use the limit there, if the quotient has one."
 _CORRECT_INDEX = "Correct the index. If it marks an entry to ignore, put a valid one in its place, and mask the result."
 _FROM_LOGITS = "Keep the operand above 0. If it is a probability, use jax.nn.log_softmax or log_sigmoid on its logits."
 
@@ -26,7 +27,7 @@ LOG_DOMAIN = "The logarithm is finite only above 0"
 SINGULAR_MATRIX = Cause("The matrix is singular", _REGULARISE)
 NOT_DEFINITE = Cause("The matrix is not positive definite", _REGULARISE)
 _NOT_DECOMPOSED = "The decomposition failed"
-_STEEP = Cause("Its slope there is infinite", STAY_INSIDE)
+_STEEP = Cause("Its slope there is infinite", STAY_AWAY)
 
 
 def _use(function: Callable[..., jax.Array], primitive: Primitive) -> Remedy:
@@ -122,7 +123,7 @@ _SINGULAR: Entries = [
                 Cause("A negative number has no real fractional power", STAY_INSIDE),
             ],
             singular=[
-                Cause("A power below 1 has an infinite slope at 0", STAY_INSIDE, when=lambda base, exponent: base == 0),
+                Cause("A power below 1 has an infinite slope at 0", STAY_AWAY, when=lambda base, exponent: base == 0),
                 Cause("Its slope is finite only for a positive base of moderate size", STAY_INSIDE),
             ],
             overflows=_unless_zero(0),

@@ -3,9 +3,9 @@
     def loss(w):
         stream.key, key = jax.random.split(stream.key)
 
-Traced, this would leave a tracer in `stream`, and the user's next step would fail on it. So the places that the function
-can reach are noted first, and any that hold a new tracer afterwards get their old content back. Other changes stay,
-since they may be another thread's.
+Traced, this would leave a tracer in `stream`, and the user's next step would fail on it. So the places that the
+function can reach are noted first, and any that hold a new tracer afterwards get their old content back. Other changes
+stay, since they may be another thread's.
 """
 
 import collections
@@ -50,6 +50,8 @@ def _reachable(roots: Sequence[Any]) -> tuple[list[tuple[Place, Any]], list[Any]
             seen.add(id(holder))
             if isinstance(holder, tuple):
                 queue.extend(holder[:MAX_PLACES])
+            elif isinstance(holder, types.FunctionType):
+                queue.append(vars(holder).get("__wrapped__"))
             elif type(holder) in (list, dict):
                 containers.append(holder)
             for _, place in zip(range(MAX_PLACES), _with_globals(holder)):

@@ -27,7 +27,7 @@ from jax.scipy.special import gamma
 @pytest.mark.parametrize("form", FORMS, ids=lambda form: form.pattern)
 def test_a_form_is_found_and_keeps_the_value(program, form):
     written = form.pattern.replace("*options", "axis=1").replace("axis=a", "axis=0")
-    user = program(f"def f(x, y, a, w):\n    return 2 / ({written})\n", head=IMPORTS)
+    user = program(f"def f(x, y, a, w, c=3.0, k=0.7):\n    return 2 / ({written})\n", head=IMPORTS)
     file = Sources().file(str(user.path))
     node = next(node for node in ast.walk(file.tree) if isinstance(node, ast.Return)).value.right
     writer = Writer(file)

@@ -36,6 +36,20 @@ RIGHT = {
     ),
     "density": ("return jnp.log(jax.scipy.stats.norm.pdf(x, scale=2.0)).sum()", [60], "logpdf(x, scale=2.0)", [-15]),
     "series": ("return (x / (jnp.exp(x) - 1)).sum()", [0], "jnp.where(x == 0, 1 - x / 2", [-0.5]),
+    "rate": ("return (0.1 * (x + 4) / (1 - jnp.exp(-(x + 4) / 10))).sum()", [-4], "10 + (x + 4) / 2", [0.05]),
+    "both logarithms": (
+        "p = jax.nn.sigmoid(x)\n    return jnp.log(p)[0] + jnp.log(1 - p)[1]",
+        [0, 20],
+        "jax.nn.log_sigmoid(x)[0] + jax.nn.log_sigmoid(-x)[1]",
+        [0.5, -1],
+    ),
+    "no needless edit": ("return jnp.where(x > 0, x, jnp.exp(x) - 1).sum()", [100, 0], "exp(x) - 1", [1, 1]),
+    "lost epsilon": (
+        "h = x.astype(jnp.float16)\n    return jnp.sum(h[0] / jnp.sqrt(jnp.sum(h**2) + 1e-8))",
+        [1e-4],
+        "h.astype(jnp.float32)**2",
+        [1e-8 / 2e-8**1.5],
+    ),
     "sinc": ("return (jnp.sin(x) / x + x).sum()", [0], "jnp.sinc(x / jnp.pi)", [1]),
     "where trap": ("return jnp.where(x > 0, jnp.sqrt(x), 0).sum()", [-1, 4], "gg.safe_sqrt(x)", [0, 0.25]),
     "edge": ("return (jnp.arccos(x) ** 2).sum()", [1, 1], "@gg.stabilize\ndef loss", [-2, -2]),
@@ -118,6 +132,18 @@ def test_a_wrong_gradient_doesnt_hide_in_a_small_update(program):
     x, reports = jnp.full((1, 3), 5.0), []
     gg.checked(jax.jit(user.module.step), on_fault=reports.append)(x)
     np.testing.assert_allclose((x - user.patched(reports[0]).module.step(x)) / 1e-3, 0.5, rtol=1e-2)
+
+
+@slow
+def test_distances_by_expansion_that_rounding_takes_below_zero(program):
+    user = program("""
+        def loss(x):
+            squares = jnp.sum(x**2, -1)
+            return jnp.sum(jnp.sqrt(squares[:, None] + squares[None] - 2 * x @ x.T))
+    """)
+    x = jax.random.normal(jax.random.key(0), (12, 5))
+    true = jax.grad(lambda x: gg.safe_norm(x[:, None] - x[None], axis=-1).sum())(x)
+    np.testing.assert_allclose(user.patched(user.explain(x)).value_and_grad(x)[1], true, atol=2e-2)
 
 
 def test_two_faults_are_fixed_and_judged_together(program):

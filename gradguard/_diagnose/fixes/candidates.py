@@ -19,15 +19,15 @@ import jax.numpy as jnp
 
 from ... import _ops
 from ..._ops import Remedy
-from ..._ops.forms import FORMS, LOGARITHMS, SYNONYMS
+from ..._ops.forms import FORMS, LOGARITHMS, SYNONYMS, Form
 from ..._program.graph import is_inexact
 from ..._program.sites import Site
-from ..._report.edits import Edit
+from ..._report.edits import Edit, collide
 from ..._report.evidence import Made
 from ..._report.evidence.proof import Change, Means
 from ..._report.kinds import Phase
 from ..._source.file import UNKNOWN, Definition, SourceFile, Sources
-from ..._source.patterns import Matcher, jax_name, receiver
+from ..._source.patterns import Fit, Matcher, jax_name, receiver
 from ..._source.writing import Writer
 from ..nonfinite.culprit import Culprit
 
@@ -36,6 +36,7 @@ _STATEFUL_MODULES = ("flax", "haiku")
 MAX_WRAPPED = 2  # functions from each end of the call stack; those between add replays, and seldom a better place
 
 Expression = tuple[SourceFile, Any]
+Found = tuple[ast.AST, Form, Fit]
 
 
 class Candidate(NamedTuple):
@@ -57,24 +58,31 @@ STABILIZED_LOSS = Candidate(Change(Means.WRAPPER, "gg.stabilize", "the loss"))
 
 
 class Candidates:
-    """Those for one culprit. `first_use` is the operation to start from, if an input is to blame."""
+    """Those for one culprit.
 
-    def __init__(self, sources: Sources, culprit: Culprit, first_use: Site | None) -> None:
-        self._culprit = culprit
+    Args:
+        first_use: The operation to start from, if an input is to blame.
+        lost_epsilon: A sum whose constant is too small for float16. Only a cast before it brings that back.
+    """
+
+    def __init__(self, sources: Sources, culprit: Culprit, first_use: Site | None, lost_epsilon: Site | None) -> None:
+        self._sources, self._culprit, self._lost_epsilon = sources, culprit, lost_epsilon
         site = culprit.site or first_use
         self._calls = sources.calls_of(site) if site else []
         self._root_calls = sources.calls_of(culprit.root_site) if culprit.root_site else []
 
-    def in_order(self, spares_value: bool, is_healthy_in_64_bits: Callable[[], bool]) -> Iterator[Candidate]:
+    def in_order(self, spares_value: bool, is_worth_widening: Callable[[], bool]) -> Iterator[Candidate]:
+        if self._lost_epsilon:
+            yield from self._casts([self._culprit.root_site, self._lost_epsilon])
         remedies = list(self._remedy())
         if self._culprit.site:
             yield from self._stable_forms()
             yield from self._options()
             yield from filter(self._is_better_than_wrapping, remedies)
-            yield from self._casts()
+            yield from self._casts([self._culprit.root_site, self._culprit.site])
         if spares_value:
             yield from self._stabilized()
-        if self._calls and is_healthy_in_64_bits():
+        if self._calls and is_worth_widening():
             yield from self._widened()
         yield from remedies  # one that has no edit is still advice
 
@@ -88,14 +96,14 @@ class Candidates:
         found: list[tuple[int, Candidate]] = []
         for file, guilty in [*self._calls[:1], *self._root_calls[:1]]:
             matcher = Matcher(file, SYNONYMS)
-            for node in ast.walk(next(iter(file.definitions_around(guilty)), guilty)):
-                for form in FORMS if matcher.operation(node) else ():
-                    fit = matcher.fit(form.pattern, node)
-                    if fit and guilty in fit.operations:
-                        writer = Writer(file)
-                        writer.rewrite(node, form.stable, fit.holes)
-                        candidate = Candidate(Change(Means.FORM, form.name), writer.edits, form.is_identity)
-                        found.append((len(fit.operations), candidate))
+            fits = list(_fits_within(matcher, next(iter(file.definitions_around(guilty)), guilty)))
+            for node, form, fit in (each for each in fits if guilty in each[2].operations):
+                edits = _rewritten(file, node, form, fit)
+                for sibling in fits:  # `log(p)` beside `log(1 - p)` would be the next to fail
+                    if _are_siblings((node, form, fit), sibling):
+                        more = [*edits, *_rewritten(file, *sibling)]
+                        edits = edits if collide(more) else more
+                found.append((len(fit.operations), Candidate(Change(Means.FORM, form.name), edits, form.is_identity)))
             yield from _direct_logarithm(matcher, file, guilty)
         yield from (candidate for _, candidate in sorted(found, key=lambda pair: -pair[0]))
 
@@ -117,15 +125,17 @@ class Candidates:
         if edits or is_whole:
             yield Candidate(Change(Means.FUNCTION, remedy.name), edits, remedy=remedy)
 
-    def _casts(self) -> Iterator[Candidate]:
-        for site, calls in ((self._culprit.root_site, self._root_calls), (self._culprit.site, self._calls)):
-            if site is None or not calls or not _has_16_bits(site):
-                continue
-            file, node = calls[0]
-            if operand := _first_operand(file, node):
-                writer = Writer(file)
-                writer.rewrite(operand, "x.astype(jnp.float32)", {"x": operand})
-                yield Candidate(Change(Means.CAST, "float32", _in_words(operand)), writer.edits, is_identity=True)
+    def _casts(self, sites: Sequence[Site | None]) -> Iterator[Candidate]:
+        """Of the first operand, as far inside as it goes: what is rounded before a cast stays so."""
+        for site in filter(None, sites):
+            for file, node in self._sources.calls_of(site)[:1] if _has_16_bits(site) else ():
+                operands = []
+                while node := _first_operand(file, node):
+                    operands.append(node)
+                for operand in dict.fromkeys([*operands[-1:], *operands[:1]]):
+                    writer = Writer(file)
+                    writer.rewrite(operand, "x.astype(jnp.float32)", {"x": operand})
+                    yield Candidate(Change(Means.CAST, "float32", _in_words(operand)), writer.edits, is_identity=True)
 
     def _stabilized(self) -> Iterator[Candidate]:
         if self._calls and self._culprit.site and isinstance(call := self._calls[0][1], ast.Call):
@@ -150,6 +160,26 @@ class Candidates:
             with_root = {scope for own, root in self._root_calls for scope in own.definitions_around(root)[:1]}
             calls = [(own, call) for own, call in calls if with_root.intersection(own.definitions_around(call)[:1])]
         yield from _wrapped_functions(calls, "gg.in_float64")
+
+
+def _fits_within(matcher: Matcher, scope: ast.AST) -> Iterator[Found]:
+    for node in filter(matcher.operation, ast.walk(scope)):
+        for form in FORMS:
+            if fit := matcher.fit(form.pattern, node):
+                yield node, form, fit
+
+
+def _are_siblings(first: Found, second: Found) -> bool:
+    """Whether two expressions get the same stable function, for one value that they share."""
+    (node, form, fit), (other_node, other_form, other_fit) = first, second
+    are_apart = node not in other_fit.operations and other_node not in fit.operations
+    return are_apart and form.name == other_form.name and not set(fit.operations).isdisjoint(other_fit.operations)
+
+
+def _rewritten(file: SourceFile, node: ast.AST, form: Form, fit: Fit) -> list[Edit]:
+    writer = Writer(file)
+    writer.rewrite(node, form.stable, fit.holes)
+    return writer.edits
 
 
 def _direct_logarithm(matcher: Matcher, file: SourceFile, node: ast.AST) -> Iterator[Candidate]:

@@ -15,6 +15,7 @@ from ..._program.sites import Site
 from ..._replay.replay import expression_of
 from ..._replay.run import Run
 from ..._replay.wide import Wide
+from ..._report import Frame
 from ..._report.edits import excerpt
 from ..._report.evidence import CameIn, Made, NonFinite, Standing
 from ..._report.evidence.proof import Judgement, Means, Proof, Result
@@ -22,7 +23,8 @@ from ..._report.kinds import Phase
 from ..._source.file import Sources
 from ..nonfinite.culprit import Culprit, locate
 from ..nonfinite.reproduce import NotReproduced
-from .candidates import Candidates
+from .blind_spots import is_outside_by_rounding, lost_epsilon
+from .candidates import Candidate, Candidates
 from .reference import Reference
 from .trials import Attempt, Trial, Trials
 
@@ -31,8 +33,6 @@ MAX_FAULTS = 3  # each costs replays, and the user will run again after fixing t
 SAME_LOSS = 1e-3
 # With an error below this share of the tolerance, no other change could be told to be better.
 GOOD_ENOUGH = 0.1
-# In a program that has 64 bits anyway, an operand this close to the edge of its domain was put outside by rounding.
-ROUNDING_IN_64_BITS = 1e-12
 
 Update = Callable[[NonFinite], None]  # puts newer evidence in the place of a fault's earlier one
 
@@ -44,6 +44,10 @@ class _Outcome(NamedTuple):
     trials: Sequence[Trial]
     judgement: Judgement | None = None
     left: Culprit | None = None
+
+    @property
+    def is_proven(self) -> bool:
+        return self.judgement is not None and self.judgement.result.is_proven
 
     @property
     def rank(self) -> tuple[int, float]:
@@ -80,54 +84,81 @@ class _Search:
         run, outcomes = wide.run, []
         if self._reference.is_out_of_range:
             return so_far._replace(left=culprit)
-        candidates = Candidates(self._sources, culprit, _first_use(run, culprit))
-        for candidate in candidates.in_order(_spares_the_value(run, culprit), lambda: wide.is_healthy):
-            attempts = [*so_far.attempts, Attempt(culprit, candidate)]
-            trial = self._trials(attempts)
-            outcome = trial and self._after(_Outcome(attempts, [*so_far.trials, trial]))
+        candidates = Candidates(self._sources, culprit, _first_use(run, culprit), lost_epsilon(run, culprit.expression))
+
+        def is_worth_widening() -> bool:
+            """It is the last resort: slow on many GPUs, and it only moves the limit."""
+            return not any(outcome.is_proven for outcome in outcomes) and wide.is_healthy
+
+        for candidate in candidates.in_order(_spares_the_value(run, culprit), is_worth_widening):
+            outcome = self._alone(candidate, so_far) or self._after(Attempt(culprit, candidate), so_far)
             if outcome is None:
                 continue
-            if outcome.rank <= (0, GOOD_ENOUGH * self._reference.tolerance):
+            # What is left of an identity's error is rounding, and can't be a wrong slope.
+            if outcome.is_proven and (
+                candidate.is_identity or outcome.rank[1] <= GOOD_ENOUGH * self._reference.tolerance
+            ):
                 return outcome
             if _is_worth_telling(outcome):
                 outcomes.append(outcome)
         return min(outcomes, key=lambda outcome: outcome.rank, default=so_far._replace(left=culprit))
 
-    def _after(self, outcome: _Outcome) -> _Outcome | None:
-        after = outcome.trials[-1].run
+    def _alone(self, candidate: Candidate, so_far: _Outcome) -> _Outcome | None:
+        """A wrapper for a later fault may cure the earlier ones too, whose changes are then needless."""
+        if not so_far.attempts or candidate.change.means is not Means.WRAPPER:
+            return None
+        outcome = self._after(Attempt(so_far.attempts[0].culprit, candidate), _Outcome([], []))
+        return outcome if outcome and outcome.is_proven else None
+
+    def _after(self, attempt: Attempt, so_far: _Outcome) -> _Outcome | None:
+        attempts = [*so_far.attempts, attempt]
+        if (trial := self._trials(attempts)) is None:
+            return None
+        outcome, after = _Outcome(attempts, [*so_far.trials, trial]), trial.run
         if not after.bad:
-            return outcome._replace(judgement=self._judge(outcome.attempts, after))
-        second = _fault_behind(after, outcome.attempts) if len(outcome.attempts) < MAX_FAULTS else None
+            return outcome._replace(judgement=self._judge(attempts, after))
+        second = _fault_behind(after, attempts) if len(attempts) < MAX_FAULTS else None
         return second and self.best(Wide(after), second.updated(standing=Standing.BEHIND_ANOTHER), outcome)
 
     def _judge(self, attempts: Sequence[Attempt], after: Run) -> Judgement:
         reference, (culprit, candidate) = self._reference, attempts[0]
         if self._run.replay.subject.wrt and not after.replay.gradient:
             return Judgement(Result.UNCONFIRMED if reference.has_value else Result.MASKS)
-        judgement = reference.judge(after) if reference.has_value else self._without_reference(attempts, after)
-        if judgement.result.is_proven and _is_in_rule(self._run, culprit) and not reference.follows_differences(after):
+        if lost_epsilon(self._run, culprit.expression):  # only the edited program has it, if any does
+            if lost_epsilon(after, culprit.expression):
+                return Judgement(Result.UNCONFIRMED)
+            return Reference(Wide(after), [], spares_value=False).judge(after)
+
+        judgement = reference.judge(after) if reference.has_value else Judgement(Result.MASKS)
+        if judgement.result in (Result.MASKS, Result.UNCONFIRMED) and judgement.basis is None:
+            judgement = self._without_reference(attempts, after, judgement)
+        may_be_surrogate = judgement.result.is_proven and _is_in_rule(self._run, culprit)
+        if may_be_surrogate and reference.by_differences(after).result is Result.WRONG:
             return Judgement(Result.NOT_THE_SLOPE)
         is_safe_primitive = len(attempts) == 1 and candidate.change.means is Means.FUNCTION
         if is_safe_primitive and judgement.result is Result.WRONG and _same_loss(self._run, after):
             self._flat_slope_error = judgement.error
         return judgement
 
-    def _without_reference(self, attempts: Sequence[Attempt], after: Run) -> Judgement:
+    def _without_reference(self, attempts: Sequence[Attempt], after: Run, otherwise: Judgement) -> Judgement:
         """For a step that has no value in 64 bits, as it is written.
 
         `log(1 + exp(1000))` has none, and its stable form is the same function, so that is its own reference.
         """
         guesses = [culprit for culprit, candidate in attempts if not candidate.is_identity]
-        if all(_is_outside_by_rounding(culprit) or _is_undefined(culprit) for culprit in guesses):
-            reference, is_convention = Reference(Wide(after), [], spares_value=False), any(map(_is_undefined, guesses))
-            if not reference.has_value:
-                return Judgement(Result.UNCONFIRMED)
-        else:  # the bad value may only ever be multiplied by 0, as in `p * log(p)` or by a mask
-            reference, is_convention = self._reference.with_zero_products(), True
-            if reference is None:
-                return Judgement(Result.MASKS)
+        own = Reference(Wide(after), [], spares_value=False)
+        if not guesses:
+            return own.judge(after) if own.has_value else Judgement(Result.UNCONFIRMED)
+        if all(culprit.site and is_outside_by_rounding(self._run, culprit.site) for culprit in guesses):
+            return own.by_differences(after)
+        if otherwise.result is not Result.MASKS:
+            return otherwise
+        # The bad value may also only ever be multiplied by 0, as in `p * log(p)` or by a mask.
+        reference = own if all(map(_is_undefined, guesses)) else self._reference.with_zero_products()
+        if reference is None or not reference.has_value:
+            return otherwise
         judgement = reference.judge(after)
-        return Judgement(Result.NO_VALUE) if is_convention and judgement.result.is_proven else judgement
+        return Judgement(Result.NO_VALUE) if judgement.result.is_proven else judgement
 
     def proof(self, outcome: _Outcome, position: int) -> Proof | None:
         candidate, (after, is_stand_in) = outcome.attempts[position].candidate, outcome.trials[position]
@@ -184,13 +215,6 @@ def _is_undefined(culprit: Culprit) -> bool:
     return len(operands) == 2 and bool(np.isnan(origin.value)) and all(x == 0 or np.isinf(x) for x in operands)
 
 
-def _is_outside_by_rounding(culprit: Culprit) -> bool:
-    distances = [abs(abs(x) - edge) for x in _operands(culprit)[:1] for edge in (0, 1)]
-    origin = culprit.evidence.origin
-    is_nan = isinstance(origin, Made) and bool(np.isnan(origin.value))
-    return is_nan and any(0 < distance < ROUNDING_IN_64_BITS for distance in distances)
-
-
 def _same_loss(before: Run, after: Run) -> bool | None:
     if before.loss is None or after.loss is None:
         return None
@@ -228,6 +252,8 @@ def _fault_behind(after: Run, attempts: Sequence[Attempt]) -> Culprit | None:
         return None
     if second.expression is None or second.expression in [culprit.expression for culprit, _ in attempts]:
         return None
+    if candidate.change.means is Means.FORM and last.expression and _overlap(second.expression, last.expression):
+        return None  # it is in the new form
     if second.site and second.explanation and isinstance(second.explanation.cause, Overflow):
         # A safe primitive may give the largest finite number, which overflows in the next operation that uses it.
         graph = after.replay.graph
@@ -235,3 +261,9 @@ def _fault_behind(after: Run, attempts: Sequence[Attempt]) -> Culprit | None:
         if any(node.site.path == second.site.path for node in graph.search(results, True)):
             return None
     return second
+
+
+def _overlap(first: Frame, second: Frame) -> bool:
+    if (first.file, first.line) != (second.file, second.line) or not (first.span and second.span):
+        return False
+    return first.span[0] < second.span[1] and second.span[0] < first.span[1]

@@ -94,11 +94,11 @@ class Reference:
             return None
         return Reference(Wide(self._given.run, _strong_where(lambda site: True)), self._sites, self._spares_value)
 
-    def follows_differences(self, after: Run) -> bool:
-        """Whether a gradient is the slope of the loss. One that a custom rule makes up is not."""
+    def by_differences(self, after: Run) -> Judgement:
+        """Compare a gradient with the slope of the loss alone. One that a custom rule makes up is not that."""
         with np.errstate(all="ignore"):
             wide = self._with_gradient
-            return self._by_differences(wide, Measure(wide.run, after)).result is not Result.WRONG
+            return self._by_differences(wide, Measure(wide.run, after))
 
     @cached_property
     def _with_gradient(self) -> Wide:

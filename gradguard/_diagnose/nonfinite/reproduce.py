@@ -55,7 +55,9 @@ def reproduce(subject: Subject, seen: Symptom) -> Run:
         compiled = Run(replay, compiled=True)
         if compiled.bad:
             return compiled
-        if stepwise and stepwise.bad:
+        # XLA turns a product with a mask into a select, which hides a NaN that an eager call has seen.
+        stepwise = stepwise or Run(replay, compiled=False)
+        if stepwise.bad:
             return stepwise
     raise NotReproduced
 

@@ -91,6 +91,8 @@ def _about(proof: Proof) -> list[str]:
     if not proof.is_finite:
         return [f"{offer}.", f"{replayed}, this fault is gone and the next one shows. They are proven together."]
     sentences = [f"{offer}.", f"{replayed}: {_outcome(proof, judgement)}."]
+    if proof.change.name == "gg.in_float64":
+        sentences.append("That moves the limit and doesn't remove it, and many GPUs are slow at 64 bits.")
     if proof.flat_slope_error is not None:
         sentences.append(f"A slope of 0 here, as a safe primitive has, would be {_share(proof.flat_slope_error)} off.")
     return sentences

@@ -29,7 +29,7 @@ MAX_ARGUMENTS = 3  # a sentence with more can't be read
 
 _TITLE_PREFIXES = {
     Standing.FIRST: "",
-    Standing.BEHIND_ANOTHER: "Behind that, a second fault: ",
+    Standing.BEHIND_ANOTHER: "Behind that, another fault: ",
     Standing.REPAIRED: "Repaired: ",
     Standing.NOT_REPAIRABLE: "Not repairable: ",
 }

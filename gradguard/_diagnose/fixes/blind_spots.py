@@ -1,0 +1,58 @@
+"""Two faults that a plain run in 64 bits doesn't show as what they are."""
+
+import itertools
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from ..._program.finiteness import worst
+from ..._program.interpreter import Interpreter, Rule
+from ..._program.sites import MOVES, Site
+from ..._replay.replay import expression_of
+from ..._replay.run import Run
+from ..._replay.wide import Wide
+from ..._report import Frame
+
+ROUNDING_IN_64_BITS = 1e-12  # what is left of terms of moderate size that should cancel
+NEAREST_OPERATIONS = 50  # an epsilon stands close to what it guards
+
+_EDGES = {"sqrt": 0, "pow": 0, "acos": 1, "asin": 1, "acosh": 1}  # how large an operand is where the domain ends
+
+
+def is_outside_by_rounding(run: Run, site: Site) -> bool:
+    """Whether 64 bits, too, leave an operation's domain only by rounding, as `|a|² + |b|² - 2ab` does for a == b."""
+    if site.name not in _EDGES:
+        return False
+
+    def choose(other: Site) -> Rule | None:
+        return _snapped if (other.name, expression_of(other)) == (site.name, expression_of(site)) else None
+
+    outputs = Wide(run, lambda jaxpr: Interpreter(jaxpr, choose)).outputs
+    watched = run.replay.subject.watched
+    return outputs is not None and all(worst(outputs[i]) <= allowed for i, allowed in watched.items())
+
+
+def _snapped(interpreter: Interpreter, site: Site, operands: list[Any]) -> list[Any]:
+    x, edge = operands[0], _EDGES[site.name]
+    if not jnp.iscomplexobj(x):
+        is_at_edge = jnp.abs(jnp.abs(x) - edge).astype(jnp.float32) < ROUNDING_IN_64_BITS
+        x = jnp.where(is_at_edge, edge * jnp.sign(x), x)
+    return interpreter.default(site, [x, *operands[1:]])
+
+
+def lost_epsilon(run: Run, expression: Frame | None) -> Site | None:
+    """A sum with a float16 constant of 0, close before an expression.
+
+    JAX rounds the `1e-8` in `x + 1e-8` as it traces, so widening the traced program doesn't bring it back.
+    """
+    graph = run.replay.graph
+    own = [node for node in graph.nodes if expression_of(node.site) == expression]
+    before = graph.search((slot for node in own for slot in node.ins), False)
+    for node in [*own, *itertools.islice(before, NEAREST_OPERATIONS)]:
+        for slot in node.ins if node.name == "add" and node.site.frames else ():
+            while (makers := graph.producers.get(slot)) and makers[0].name in MOVES:
+                slot = makers[0].ins[0]
+            if slot in graph.constants and graph.avals[slot].dtype == jnp.float16 and not np.any(graph.constants[slot]):
+                return node.site
+    return None
