@@ -22,7 +22,7 @@ def report():
     def loss(params):
         return sum(map(root_loss, params.values()))
 
-    return gg.gradient_flow(loss)(dict.fromkeys(NAMES, jnp.asarray(BAD)))
+    return gg.gradient_flow(loss)(dict.fromkeys(NAMES, jnp.asarray(BAD)) | {"z": jnp.ones(2)})
 
 
 def test_the_stored_sample_loads_whole():
