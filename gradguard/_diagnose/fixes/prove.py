@@ -23,8 +23,9 @@ from ..._report.kinds import Phase
 from ..._source.file import Sources
 from ..nonfinite.culprit import Culprit, locate
 from ..nonfinite.reproduce import NotReproduced
-from .blind_spots import is_outside_by_rounding, lost_epsilon
+from .blind_spots import lost_epsilon
 from .candidates import Candidate, Candidates
+from .judge import Judge, is_undefined
 from .reference import Reference
 from .trials import Attempt, Trial, Trials
 
@@ -77,6 +78,7 @@ class _Search:
         self._trials = Trials(run, self._sources)
         site = culprit.site or _first_use(run, culprit)
         self._reference = Reference(wide, [site] if site else [], _spares_the_value(run, culprit))
+        self._judge = Judge(run, self._reference)
         self._flat_slope_error: float | None = None
 
     def best(self, wide: Wide, culprit: Culprit, so_far: _Outcome) -> _Outcome:
@@ -116,54 +118,18 @@ class _Search:
             return None
         outcome, after = _Outcome(attempts, [*so_far.trials, trial]), trial.run
         if not after.bad:
-            return outcome._replace(judgement=self._judge(attempts, after))
+            judgement = self._judge(attempts, after)
+            is_safe_primitive = len(attempts) == 1 and attempt.candidate.change.means is Means.FUNCTION
+            if is_safe_primitive and judgement.result is Result.WRONG and _same_loss(self._run, after):
+                self._flat_slope_error = judgement.error
+            return outcome._replace(judgement=judgement)
         second = _fault_behind(after, attempts) if len(attempts) < MAX_FAULTS else None
         return second and self.best(Wide(after), second.updated(standing=Standing.BEHIND_ANOTHER), outcome)
-
-    def _judge(self, attempts: Sequence[Attempt], after: Run) -> Judgement:
-        reference, (culprit, candidate) = self._reference, attempts[0]
-        if self._run.replay.subject.wrt and not after.replay.gradient:
-            return Judgement(Result.UNCONFIRMED if reference.has_value else Result.MASKS)
-        if lost_epsilon(self._run, culprit.expression):  # only the edited program has it, if any does
-            if lost_epsilon(after, culprit.expression):
-                return Judgement(Result.UNCONFIRMED)
-            return Reference(Wide(after), [], spares_value=False).judge(after)
-
-        judgement = reference.judge(after) if reference.has_value else Judgement(Result.MASKS)
-        if judgement.result in (Result.MASKS, Result.UNCONFIRMED) and judgement.basis is None:
-            judgement = self._without_reference(attempts, after, judgement)
-        may_be_surrogate = judgement.result.is_proven and _is_in_rule(self._run, culprit)
-        if may_be_surrogate and reference.by_differences(after).result is Result.WRONG:
-            return Judgement(Result.NOT_THE_SLOPE)
-        is_safe_primitive = len(attempts) == 1 and candidate.change.means is Means.FUNCTION
-        if is_safe_primitive and judgement.result is Result.WRONG and _same_loss(self._run, after):
-            self._flat_slope_error = judgement.error
-        return judgement
-
-    def _without_reference(self, attempts: Sequence[Attempt], after: Run, otherwise: Judgement) -> Judgement:
-        """For a step that has no value in 64 bits, as it is written.
-
-        `log(1 + exp(1000))` has none, and its stable form is the same function, so that is its own reference.
-        """
-        guesses = [culprit for culprit, candidate in attempts if not candidate.is_identity]
-        own = Reference(Wide(after), [], spares_value=False)
-        if not guesses:
-            return own.judge(after) if own.has_value else Judgement(Result.UNCONFIRMED)
-        if all(culprit.site and is_outside_by_rounding(self._run, culprit.site) for culprit in guesses):
-            return own.by_differences(after)
-        if otherwise.result is not Result.MASKS:
-            return otherwise
-        # The bad value may also only ever be multiplied by 0, as in `p * log(p)` or by a mask.
-        reference = own if all(map(_is_undefined, guesses)) else self._reference.with_zero_products()
-        if reference is None or not reference.has_value:
-            return otherwise
-        judgement = reference.judge(after)
-        return Judgement(Result.NO_VALUE) if judgement.result.is_proven else judgement
 
     def proof(self, outcome: _Outcome, position: int) -> Proof | None:
         candidate, (after, is_stand_in) = outcome.attempts[position].candidate, outcome.trials[position]
         judgement = outcome.judgement
-        if judgement is None and not self._reference.has_value and not _is_undefined(outcome.attempts[0].culprit):
+        if judgement is None and not self._reference.has_value and not is_undefined(outcome.attempts[0].culprit):
             judgement = Judgement(Result.MASKS)
         if judgement and judgement.result in (Result.MASKS, Result.WRONG):
             # That is said once, of the first change that could be to blame.
@@ -201,20 +167,6 @@ def _is_worth_telling(outcome: _Outcome) -> bool:
     )
 
 
-def _operands(culprit: Culprit) -> Sequence[complex]:
-    origin = culprit.evidence.origin
-    return [complex(value) for value in origin.step.values] if isinstance(origin, Made) else []
-
-
-def _is_undefined(culprit: Culprit) -> bool:
-    """Whether it is 0 / 0 or inf - inf: a form that has no value, and not one that is out of range."""
-    origin = culprit.evidence.origin
-    if not isinstance(origin, Made) or origin.overflowed or culprit.evidence.root or origin.infinite_input:
-        return False
-    operands = _operands(culprit)
-    return len(operands) == 2 and bool(np.isnan(origin.value)) and all(x == 0 or np.isinf(x) for x in operands)
-
-
 def _same_loss(before: Run, after: Run) -> bool | None:
     if before.loss is None or after.loss is None:
         return None
@@ -234,11 +186,6 @@ def _first_use(run: Run, culprit: Culprit) -> Site | None:
     if not isinstance(culprit.evidence.origin, CameIn) or culprit.expression is None:
         return None
     return next((node.site for node in run.replay.graph.nodes if expression_of(node.site) == culprit.expression), None)
-
-
-def _is_in_rule(run: Run, culprit: Culprit) -> bool:
-    """Whether the user's line has no part in the value, and so belongs to a custom derivative."""
-    return run.replay.gradient and not any(run.replay.primal_nodes_of(culprit.expression))
 
 
 def _fault_behind(after: Run, attempts: Sequence[Attempt]) -> Culprit | None:

@@ -58,7 +58,7 @@ class Reference:
 
     @cached_property
     def has_value(self) -> bool:
-        """Whether the function has a value in 64 bits, at this point or beside it. If that can't be run, it may have."""
+        """Whether the function has a value in 64 bits, here or nearby. If they can't be run, it may."""
         if self._spares_value or not self._given.is_possible or self._given.is_healthy:
             return True
         return any(nearby.is_finite(self._values) for nearby in self._lines(self._given))
