@@ -157,6 +157,7 @@ def test_a_second_fault_behind_the_first():
         second.details["proof"]["finite"],
         second.details["proof"]["same_loss"],
     ) == (False, True, True)
+    assert second.details["proof"]["verdict"] == "convention"
 
 
 def test_a_fix_that_does_not_help_is_not_offered():

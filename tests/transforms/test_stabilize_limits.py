@@ -11,6 +11,8 @@ from support import load
 import gradguard as gg
 from gradguard._repair import limits
 
+pytestmark = pytest.mark.slow  # each compiles a repair
+
 norm = jnp.linalg.norm
 ORIGIN, TARGET = np.zeros(3, np.float32), np.array([0.2, -0.4, 0.4], np.float32)
 

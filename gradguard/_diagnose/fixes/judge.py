@@ -58,7 +58,8 @@ class Judge:
         if not guesses:
             return own.judge(after) if own.has_value else Judgement(Result.UNCONFIRMED)
         if all(culprit.site and is_outside_by_rounding(self._run, culprit.site) for culprit in guesses):
-            return own.by_differences(after)
+            judgement = own.by_differences(after)
+            return judgement if judgement.result.is_proven else Judgement(Result.UNCONFIRMED)
         if otherwise.result is not Result.MASKS:
             return otherwise
         # The bad value may also only ever be multiplied by 0, as in `p * log(p)` or by a mask.

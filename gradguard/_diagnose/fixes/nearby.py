@@ -1,7 +1,7 @@
 """A step in 64 bits at points just beside its own, where a singular point is no longer met.
 
-Every entry moves by its own random share. On one side all grow in size, and on the other all shrink, so that one side
-is inside the domain even if many entries lie on its edge.
+Every entry moves by its own random share. On one side zeros become positive and all others shrink, so that this side is
+inside the domains of `sqrt` and `arccos` even if many entries lie on their edges.
 """
 
 from collections.abc import Sequence
@@ -57,7 +57,7 @@ class Nearby:
 
     def direction(self, position: int) -> np.ndarray:
         x, random = self.wide.inputs[position], np.random.default_rng([self._seed, position])
-        scale = np.where(np.isfinite(x), x, 0)
+        scale = np.where(np.isfinite(x), -x, 0)
         if self._moves_zeros:
             typical = np.abs(scale[scale != 0]).mean() if scale.any() else 1.0
             scale = np.where(x == 0, typical, scale)
@@ -81,7 +81,7 @@ class Nearby:
     def far(self) -> tuple[Arrays, Arrays]:
         return self.at(FURTHER * self.step), self.at(-FURTHER * self.step)
 
-    def is_finite(self, outputs: range) -> bool:
+    def is_finite(self, outputs: Sequence[int]) -> bool:
         """Whether each entry of some outputs has a value on at least one side. An allowed infinity counts as one."""
         allowed = list(self.wide.run.allowed.values())
         for i in outputs:

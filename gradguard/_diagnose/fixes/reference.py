@@ -119,8 +119,9 @@ class Reference:
         return Judgement(Result.WRONG, error, Basis.SAME_POINT)
 
     def _by_neighbours(self, wide: Wide, measure: Measure) -> Judgement:
+        unknown = [i for i, bad in enumerate(measure.were_bad) if i not in self._values or bad.any()]
         for nearby in self._lines_for_gradient(wide):
-            if nearby.is_finite(range(len(measure.found))):
+            if nearby.is_finite(unknown):
                 return self._by_limit(nearby, measure)
         return self._by_differences(wide, measure)
 
