@@ -82,7 +82,7 @@ def squashed_action(x):
 
 def gaussian(x):
     density = jnp.exp(-x)  # root
-    return jnp.sum(jnp.log(density))
+    return jnp.sum(jnp.log(0.4 * density))  # some versions of XLA cancel a bare log(exp(x))
 
 
 def epsilon_in_float16(x):
