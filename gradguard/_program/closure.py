@@ -24,6 +24,8 @@ import jax
 import jax.core
 import numpy as np
 
+from .switch import code_of
+
 # The search is breadth first, and ends here so that a function which can reach a whole data set stays cheap to call.
 MAX_PLACES = 5000
 
@@ -54,7 +56,7 @@ def places(holder: Any, name: str) -> Iterator[Place]:
     elif type(holder) is list:
         yield from (item(f"{name}[{i}]", holder, i) for i in range(len(holder)))
     elif isinstance(holder, types.FunctionType):
-        for variable, cell in zip(holder.__code__.co_freevars, holder.__closure__ or ()):
+        for variable, cell in zip(code_of(holder).co_freevars, holder.__closure__ or ()):
             yield _slot(variable, cell, vars(types.CellType)["cell_contents"])
         yield _slot("defaults", holder, vars(types.FunctionType)["__defaults__"])
     elif isinstance(holder, functools.partial):
@@ -187,8 +189,8 @@ def _is_cast_of(given: Any, constant: Any) -> bool:
 def _named_by(fun: Any) -> Iterator[tuple[str, Any]]:
     if not inspect.isfunction(fun):
         return
-    scope = {name: fun.__globals__[name] for name in fun.__code__.co_names if name in fun.__globals__}
-    for name, cell in zip(fun.__code__.co_freevars, fun.__closure__ or ()):
+    scope = {name: fun.__globals__[name] for name in code_of(fun).co_names if name in fun.__globals__}
+    for name, cell in zip(code_of(fun).co_freevars, fun.__closure__ or ()):
         with contextlib.suppress(ValueError):  # the variable is not assigned yet
             scope[name] = cell.cell_contents
     for root, value in scope.items():

@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from . import compat, source
+from .switch import code_of
 
 
 def entry_points(fun: Callable[..., Any]) -> list[types.FunctionType]:
@@ -34,10 +35,10 @@ def treat_as_library(fun: Callable[..., Any]) -> None:
     """From now on, blame the line that calls `fun`. For a framework's functions, that is so already."""
     functions = list(filter(_is_foreign, entry_points(fun)))
     wrappers = list(_layers(fun))[:-1]
-    decorators = {wrapper.__code__ for wrapper in filter(_is_foreign, wrappers)}
+    decorators = {code_of(wrapper) for wrapper in filter(_is_foreign, wrappers)}
     parts = _parts(functions) | decorators
     for function in functions:
-        source.treat_as_library(function.__code__, parts, decorators)
+        source.treat_as_library(code_of(function), parts, decorators)
 
 
 def _layers(fun: Any) -> Iterator[Any]:
@@ -53,7 +54,7 @@ def _layers(fun: Any) -> Iterator[Any]:
 
 def _is_foreign(fun: Any) -> bool:
     """Whether this is a Python function of neither JAX nor another framework."""
-    return isinstance(fun, types.FunctionType) and source.authorship(fun.__code__.co_filename) != source.FRAMEWORK
+    return isinstance(fun, types.FunctionType) and source.authorship(code_of(fun).co_filename) != source.FRAMEWORK
 
 
 def _parts(functions: list[types.FunctionType]) -> set[types.CodeType]:
@@ -71,10 +72,10 @@ def _parts(functions: list[types.FunctionType]) -> set[types.CodeType]:
         for named in _named_by(code, namespace):
             for callee in [*_layers(named), *entry_points(named)]:
                 if isinstance(callee, types.FunctionType) and _package(callee) in packages:
-                    add(callee.__code__, callee.__globals__)
+                    add(code_of(callee), callee.__globals__)
 
     for function in functions:
-        add(function.__code__, function.__globals__)
+        add(code_of(function), function.__globals__)
     return found
 
 

@@ -21,6 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .closure import MAX_PLACES, Closure
+from .switch import code_of
 
 SMALL_BYTES = 1 << 20  # an array up to this size is kept, since it may be a local constant that nothing else holds
 
@@ -110,12 +111,12 @@ class _Recipes:
 
     def _of_function(self, fun: types.FunctionType) -> Recipe:
         key = id(fun)
-        if "<locals>" not in fun.__code__.co_qualname:
+        if "<locals>" not in code_of(fun).co_qualname:
             return _kept(fun)
         if key in self._functions:  # it was met before, perhaps in its own closure
             return lambda making: making.made[key]
         self._functions.add(key)
-        code, namespace, name = fun.__code__, fun.__globals__, fun.__name__
+        code, namespace, name = code_of(fun), fun.__globals__, fun.__name__
         defaults, keyword_defaults = self.of(fun.__defaults__), self.of(fun.__kwdefaults__)
         contents = [self._of_cell(cell) for cell in fun.__closure__ or ()]
 

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from . import compat, source
 from .sites import CUSTOM, Site, bodies
+from .switch import code_of
 
 
 class Function(NamedTuple):
@@ -31,7 +32,7 @@ class Function(NamedTuple):
 
 def aliases(fun: types.FunctionType) -> set[Function]:
     """How a function can show up. A traceback has the name in its `def`, and a jaxpr has its `__name__`."""
-    code = fun.__code__
+    code = code_of(fun)
     by_name = Function(code.co_filename, code.co_firstlineno, fun.__name__)
     if fun.__closure__ and fun.__name__ != code.co_name:
         return {by_name}  # it comes from a factory, whose other products have the same code

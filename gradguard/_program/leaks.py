@@ -19,6 +19,7 @@ import jax.core
 
 from . import source
 from .closure import MAX_PLACES, NOT_SEARCHED, Place, item, places, unwrapped
+from .switch import code_of
 
 _MISSING = object()
 
@@ -62,9 +63,9 @@ def _reachable(roots: Sequence[Any]) -> tuple[list[tuple[Place, Any]], list[Any]
 
 def _with_globals(holder: Any) -> Iterator[Place]:
     yield from places(holder, "")
-    if isinstance(holder, types.FunctionType) and source.authorship(holder.__code__.co_filename) == source.USER:
+    if isinstance(holder, types.FunctionType) and source.authorship(code_of(holder).co_filename) == source.USER:
         namespace = holder.__globals__
-        yield from (item(name, namespace, name) for name in holder.__code__.co_names if name in namespace)
+        yield from (item(name, namespace, name) for name in code_of(holder).co_names if name in namespace)
 
 
 def _content(place: Place) -> Any:

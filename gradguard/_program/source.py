@@ -18,6 +18,7 @@ from jax.extend import source_info_util
 
 from .._report import Frame
 from . import compat
+from .syntax import parse_module
 
 _OWN = Path(__file__).resolve().parent.parent
 _DEMO = str(_OWN / "_cli" / "demo.py")
@@ -199,7 +200,7 @@ def written_as(frame: Frame) -> str | None:
         return None
     text = frame.source[frame.span[0] : frame.span[1]]
     try:
-        node: Any = ast.parse(text).body[0]
+        node: Any = parse_module(text).body[0]
     except (SyntaxError, IndexError):
         opening = re.match(r"[\w.]+(?=\()", text)  # a call that goes on over several lines
         return opening[0] if opening else None

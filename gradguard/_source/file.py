@@ -6,13 +6,14 @@ import gc
 import linecache
 import sys
 import types
-import warnings
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
 from .._program import source
 from .._program.sites import Site
+from .._program.switch import code_of
+from .._program.syntax import parse_module
 from .._report.edits import Edit, Position, digest
 
 Definition = ast.FunctionDef | ast.Lambda
@@ -37,8 +38,7 @@ class SourceFile:
     def __init__(self, name: str, functions: list[types.FunctionType]) -> None:
         self.name, self.functions = name, functions
         self.lines = linecache.getlines(name)
-        with warnings.catch_warnings(action="ignore", category=SyntaxWarning):  # Python has given those before
-            self.tree = ast.parse("".join(self.lines))
+        self.tree = parse_module("".join(self.lines))
         self.parents = {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
         self._digest = digest(self.lines)
 
@@ -167,7 +167,7 @@ class Sources:
         if source.authorship(name) != source.USER or not linecache.getlines(name):
             return None
         try:
-            return SourceFile(name, [function for function in self._functions if function.__code__.co_filename == name])
+            return SourceFile(name, [function for function in self._functions if code_of(function).co_filename == name])
         except SyntaxError:  # it has been changed since it was imported, or is a cell with a notebook's own syntax
             return None
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from .._program.syntax import parse_expression
 from .file import UNKNOWN, SourceFile, bindings
 
 _OPERATORS = {ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide", ast.Pow: "power"}
@@ -83,7 +84,7 @@ def _blocks(node: ast.AST) -> Iterator[list[Any]]:
 
 @functools.cache
 def _parsed(pattern: str) -> ast.expr:
-    return ast.parse(pattern, mode="eval").body
+    return parse_expression(pattern).body
 
 
 class Matcher:

@@ -3,10 +3,8 @@
     with Edited(sources, edits) as edited:
         jax.make_jaxpr(loss)(params)        # traces the edited text
 
-The edited text is compiled. A function that it changes may be held anywhere, as by a class or a `jit`, so the function
-object itself has to change: for as long as the trial lasts, its code is a switch that calls the new code on this
-thread, and the old code on any other. The new code is given the old text's positions, so that a fault which shows
-only after an edit is still reported at the line that the user sees.
+The edited text is compiled, and each function that it changes is switched to its new code. That code is given the old
+text's positions, so that a fault which shows only after an edit is still reported at the line that the user sees.
 """
 
 import ast
@@ -15,23 +13,18 @@ import contextlib
 import itertools
 import threading
 import types
-import warnings
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._program.deadline import check_deadline
 from .._program.retracing import trial_context
+from .._program.switch import switched, with_code
+from .._program.syntax import compile_module, parse_module
 from .._report.edits import Edit, applied, in_order
 from .file import SourceFile, Sources, all_codes, first_line
 
 _one_at_a_time = threading.Lock()
 _trial_numbers = itertools.count()
-
-
-def _compile(tree: ast.Module, name: str) -> types.CodeType:
-    with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
-        return compile(tree, name, "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
 
 
 class _EditedFile:
@@ -44,11 +37,11 @@ class _EditedFile:
         self._decorators = [edit for edit in self._edits if edit.text.lstrip().startswith("@")]
         tree = self._with_old_positions(applied(file.lines, self._edits))
         self._new_code: dict[types.CodeType, types.CodeType] = {}
-        self._pair(_compile(file.tree, file.name), _compile(tree, file.name))
+        self._pair(compile_module(file.tree, file.name), compile_module(tree, file.name))
         if not all(function.__code__ in self._new_code for function in file.functions):
             # A notebook compiles each statement by itself, which gives other bytecode.
             for old, new in zip(file.tree.body, tree.body):
-                self._pair(*(_compile(ast.Module([statement], []), file.name) for statement in (old, new)))
+                self._pair(*(compile_module(ast.Module([statement], []), file.name) for statement in (old, new)))
 
     def _with_old_positions(self, text: str) -> ast.Module:
         old_lines = [line.encode() for line in self.file.lines]
@@ -72,8 +65,7 @@ class _EditedFile:
             line = min(bisect.bisect_right(old_starts, at), len(old_lines))
             return line, at - old_starts[line - 1]
 
-        with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
-            tree = ast.parse(text)
+        tree = parse_module(text)
         nodes: list[Any] = [node for node in ast.walk(tree) if hasattr(node, "lineno")]
         for node in nodes:
             node.lineno, node.col_offset = start = old_position(node.lineno, node.col_offset, is_end=False)
@@ -117,48 +109,10 @@ class _EditedFile:
             return None  # it is from an earlier import, or was rewritten, as pytest does with tests
         namespace = dict(function.__globals__)
         exec(self._imports, namespace)
-        result: Callable[..., Any] = _copy(function, new, namespace)
+        result: Callable[..., Any] = with_code(function, new, namespace)
         for decorator in reversed(self._decorators_of(old)):
             result = eval(decorator, namespace)(result)
         return result
-
-
-def _copy(function: types.FunctionType, code: types.CodeType, namespace: dict[str, Any]) -> types.FunctionType:
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
-    closure = tuple(cells[name] for name in code.co_freevars)
-    new = types.FunctionType(code, namespace, function.__name__, function.__defaults__, closure)
-    new.__kwdefaults__ = function.__kwdefaults__
-    return new
-
-
-class _Switch:
-    """Chooses the edited function on the thread that made it, and the original on any other."""
-
-    def __init__(self, function: types.FunctionType, original: Callable[..., Any], edited: Callable[..., Any]) -> None:
-        self._function = weakref.ref(function)
-        self._by_thread: dict[int | None, Callable[..., Any]] = {None: original, threading.get_ident(): edited}
-
-    def choose(self) -> Any:
-        choices = self._by_thread
-        return choices.get(threading.get_ident()) or choices.get(None) or self._function()
-
-    def let_go(self) -> None:
-        """JAX's tracebacks keep a switch's code alive, and it must not keep the user's objects."""
-        self._by_thread = {}
-
-
-def _switch_code(free_variables: int, choose: Callable[[], Callable[..., Any]]) -> types.CodeType:
-    """Code that passes a call on to `choose()`. Python wants it to have as many free variables as the old code."""
-    names = ", ".join(f"free{i}" for i in range(free_variables))
-    text = f"""
-def outer({names}):
-    def switch(*args, **kwargs):
-        choose = "choose"
-        return choose()(*args, **kwargs)
-        [{names}]
-"""
-    *_, code = all_codes(compile(text, __file__, "exec"))
-    return code.replace(co_consts=tuple(choose if constant == "choose" else constant for constant in code.co_consts))
 
 
 class Edited(contextlib.ExitStack):
@@ -192,17 +146,8 @@ class Edited(contextlib.ExitStack):
 
     def adopt(self, function: types.FunctionType) -> None:
         """Have a function follow the edits, if they are in it."""
-        old = function.__code__
-        file = self._files.get(old.co_filename)
+        file = self._files.get(function.__code__.co_filename)
         edited = file.edited(function) if file else None
-        if edited is None:
-            return
-        original = _copy(function, old, function.__globals__)
-        if "__wrapped__" not in vars(function):  # `inspect` and JAX follow this, to the real signature and line
-            vars(function)["__wrapped__"] = original
-            self.callback(vars(function).pop, "__wrapped__")
-        switch = _Switch(function, original, edited)
-        self.callback(switch.let_go)
-        self.callback(setattr, function, "__code__", old)
-        function.__code__ = _switch_code(len(old.co_freevars), switch.choose)
-        self.switched += 1
+        if edited is not None:
+            self.enter_context(switched(function, edited))
+            self.switched += 1

@@ -10,6 +10,7 @@ import ast
 import re
 from collections.abc import Mapping, Sequence
 
+from .._program.syntax import parse_expression
 from .._report.edits import Edit, Position
 from .file import SourceFile, bindings, first_line
 
@@ -87,7 +88,7 @@ class Writer:
 
     def rewrite(self, node: ast.AST, template: str, holes: Mapping[str, ast.AST | Sequence[ast.AST]]) -> None:
         """Replace an expression by a template. A hole that is written `*name` takes any number of arguments."""
-        tree = ast.parse(template, mode="eval")
+        tree = parse_expression(template)
         parents = {child: outer for outer in ast.walk(tree) for child in ast.iter_child_nodes(outer)}
         names = sorted((name for name in parents if isinstance(name, ast.Name)), key=lambda name: name.col_offset)
         parts: list[Part] = []

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import pytest
 
 import gradguard as gg
+from gradguard._program.detached import detached
 from gradguard._source.file import Sources
 from gradguard._source.running import Edited
 
@@ -104,6 +105,25 @@ def test_other_threads_run_the_old_code_meanwhile(program):
         other.start(), other.join()
         results.append(user.module.loss(5))
     assert [*results, user.module.loss(5)] == [6, 4, 6]
+
+
+def test_a_diagnosis_that_starts_during_another_trial_finds_the_function(program):
+    user, earlier = program("def loss(x):\n    return x + 1\n"), Sources()
+    with Edited(earlier, [earlier.file(str(user.path)).edit((6, 13), (6, 14), "-")]):
+        later = Sources()
+        file = later.file(str(user.path))
+    with Edited(later, [file.edit((6, 13), (6, 14), "*")]):
+        assert user.module.loss(5) == 5
+
+
+def test_a_closure_that_is_recorded_during_another_trial_keeps_its_own_code(program):
+    user, sources = program("def scaled(k):\n    return lambda x: x + k\n"), Sources()
+    loss = user.module.scaled(2)
+    file = sources.file(str(user.path))
+    with Edited(sources, [file.edit((6, 23), (6, 24), "-")]):
+        make = detached(loss, [])
+    with Edited(sources, [file.edit((6, 23), (6, 24), "*")]) as edited:
+        assert make([], edited.adopt)(5) == 10
 
 
 def test_text_that_is_not_the_running_code_is_not_edited(program):

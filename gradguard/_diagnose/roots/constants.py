@@ -7,6 +7,7 @@ import numpy as np
 
 from ..._program.graph import Node
 from ..._program.sites import MOVES
+from ..._program.syntax import parse_expression
 from .entries import Entry, operands_of
 
 MASK_SIZE = 1e8  # no score is this large, so it is a mask even if it was passed in
@@ -37,7 +38,7 @@ def vanished_constant(node: Node, operands: Sequence[Entry]) -> float | None:
     if not zeros or frame is None or frame.span is None:
         return None
     try:
-        expression = ast.parse(frame.source[slice(*frame.span)], mode="eval").body
+        expression = parse_expression(frame.source[slice(*frame.span)]).body
     except SyntaxError:
         return None
     for part in ast.iter_child_nodes(expression):
