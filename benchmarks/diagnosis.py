@@ -58,7 +58,7 @@ def measure(fault, layers):
     (located, first), (_, again) = time_to_report(), time_to_report()
     for report in reports:
         (finding,) = report.findings
-        assert finding.frames and bool(report.patch()) == (fault == "gradient"), report
+        assert finding.frames and bool(report.patch()) == (fault != "loss"), report
     return plain, located, first, again
 
 
@@ -69,7 +69,7 @@ else:
     for fault, label in (
         ("gradient", "a norm at zero, with a proven fix"),
         ("loss", "a negative logarithm, which a clamp would mask"),
-        ("overflow", "an overflow in the middle layer"),
+        ("overflow", "an overflow in the middle layer, with a proven fix"),
     ):
         for layers in (4, 40):
             runs = [[float(word) for word in apart(__file__, fault, layers)] for _ in range(REPEATS)]
