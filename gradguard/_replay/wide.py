@@ -19,6 +19,7 @@ from .._program.calls import lower
 from .._program.deadline import spanned_devices
 from .._program.devices import current_device, host_device
 from .._program.finiteness import to_host, worst
+from .._program.footprint import MAX_BYTES, peak_bytes, total_bytes
 from .._program.graph import is_inexact
 from .._program.kernels import KERNELS
 from .._program.passive import is_key
@@ -26,6 +27,8 @@ from .._program.sites import all_sites
 from .._program.widen import wide_dtype, widened
 from .meshes import FlatFunction
 from .run import Experiment, Run
+
+KEPT_RUNS = 4  # to find a limit, the outputs at two distances on either side of the inputs are held together
 
 Outputs = dict[int, np.ndarray]  # by their position in the replay, like `Run.allowed`
 
@@ -40,21 +43,26 @@ class Wide:
     def __init__(self, run: Run, rewrite: Callable[[core.Jaxpr], FlatFunction] | None = None) -> None:
         self.run, self.rewrite = run, rewrite
 
-    @property
-    def is_possible(self) -> bool:
-        """It needs whole arrays, and of those that lie in several processes, this one has only a part."""
-        return not spanned_devices(self.run.replay.values)
-
     @cached_property
+    def is_possible(self) -> bool:
+        """It must fit the host. And it needs whole arrays, not the parts of those that lie in several processes."""
+        jaxpr = self.run.replay.jaxpr
+        kept = KEPT_RUNS * total_bytes([jaxpr.outvars[i] for i in self.run.allowed], wide_dtype)
+        return peak_bytes(jaxpr, wide_dtype) + kept <= MAX_BYTES and not spanned_devices(self.run.replay.values)
+
     def inputs(self) -> list[Any]:
-        """The step's own. The floating-point ones are NumPy arrays of 64 bits."""
+        """The step's own. The floating-point ones are NumPy arrays of 64 bits, which are made anew for each run."""
         with self._context():
             return [_on_host(value) for value in self.run.replay.values]
+
+    def input(self, position: int) -> Any:
+        with self._context():
+            return _on_host(self.run.replay.values[position])
 
     @cached_property
     def outputs(self) -> Outputs | None:
         """Those at the step's own inputs, or None if they can't be had."""
-        return self.at(self.inputs) if self.is_possible else None
+        return self.at(self.inputs()) if self.is_possible else None
 
     @property
     def is_healthy(self) -> bool:

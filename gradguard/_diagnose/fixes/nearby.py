@@ -6,7 +6,6 @@ inside the domains of `sqrt` and `arccos` even if many entries lie on their edge
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -24,8 +23,8 @@ def as_reals(array: np.ndarray) -> np.ndarray:
     """Flat, with a complex entry as two. Complex numbers have no order, so nothing could lie between two."""
     array = np.ravel(array)
     if np.iscomplexobj(array):
-        return np.concatenate([np.real(array), np.imag(array)]).astype(np.float64)
-    return array.astype(np.float64, copy=False)
+        return np.concatenate([np.real(array), np.imag(array)])
+    return array
 
 
 class Nearby:
@@ -56,18 +55,22 @@ class Nearby:
         return Nearby(self.wide, self._moved, self._moves_zeros, step, self._seed)
 
     def direction(self, position: int) -> np.ndarray:
-        x, random = self.wide.inputs[position], np.random.default_rng([self._seed, position])
-        scale = np.where(np.isfinite(x), -x, 0)
+        return self._direction(self.wide.input(position), position)
+
+    def _direction(self, x: np.ndarray, position: int) -> np.ndarray:
+        """It is changed in place, since one array may be half of a model."""
+        random, direction = np.random.default_rng([self._seed, position]), np.where(np.isfinite(x), -x, 0)
         if self._moves_zeros:
-            typical = np.abs(scale[scale != 0]).mean() if scale.any() else 1.0
-            scale = np.where(x == 0, typical, scale)
-        return scale * (random.normal(size=x.shape) if self._both_signs else random.uniform(0.5, 1.5, x.shape))
+            nonzero = np.count_nonzero(direction)
+            direction[x == 0] = np.abs(direction).sum() / nonzero if nonzero else 1.0
+        direction *= random.normal(size=x.shape) if self._both_signs else random.uniform(0.5, 1.5, x.shape)
+        return direction
 
     def at(self, distance: float) -> Arrays:
         """All entries are NaN if the run had to be cut short."""
-        inputs: list[Any] = list(self.wide.inputs)
+        inputs = self.wide.inputs()
         for position in self._moved:
-            inputs[position] = np.asarray(inputs[position] + distance * self.direction(position))
+            inputs[position] = np.asarray(inputs[position] + distance * self._direction(inputs[position], position))
         outputs, run = self.wide.at(inputs), self.wide.run
         if outputs is None:
             return [as_reals(run.output(i)) * np.nan for i in run.allowed]

@@ -84,9 +84,10 @@ class _Search:
     def best(self, wide: Wide, culprit: Culprit, so_far: _Outcome) -> _Outcome:
         """The best way on from some changes, after which `culprit` spoils the run that `wide` is of."""
         run, outcomes = wide.run, []
-        if self._reference.is_out_of_range:
+        epsilon = lost_epsilon(run, culprit.expression)
+        if not epsilon and self._reference.is_out_of_range:  # the reference has lost that epsilon too
             return so_far._replace(left=culprit)
-        candidates = Candidates(self._sources, culprit, _first_use(run, culprit), lost_epsilon(run, culprit.expression))
+        candidates = Candidates(self._sources, culprit, _first_use(run, culprit), epsilon)
 
         def is_worth_widening() -> bool:
             """It is the last resort: slow on many GPUs, and it only moves the limit."""

@@ -9,9 +9,11 @@ finite there only in its value     the singular point is in the data or the stru
 not finite even in its value       there is none, and a change that gives one only masks the fault
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
@@ -24,7 +26,7 @@ from ..._replay.replay import Replay
 from ..._replay.run import Run
 from ..._replay.wide import Wide
 from ..._report.evidence.proof import Basis, Judgement, Result
-from .measure import Measure, coarsest_rounding
+from .measure import Block, Measure, coarsest_rounding
 from .nearby import Arrays, Nearby, as_reals
 
 # A float32 gradient of an ordinary model is right to 1e-6, and one through a solver or at a tie to about 1e-3. The
@@ -65,12 +67,18 @@ class Reference:
 
     @property
     def is_out_of_range(self) -> bool:
-        """Whether the true result is too large for float32 and for the step's own dtype, so that nothing can help."""
+        """Whether the true result is too large for its dtype, so that no edit can help.
+
+        A cast can make a value float32, but a gradient has the dtype of its parameter.
+        """
         if not self._given.is_healthy:
             return False
+        replay = self._given.run.replay
         for i, truth in (self._given.outputs or {}).items():
-            largest = np.abs(truth[np.isfinite(truth)]).max(initial=0)
-            if largest > np.finfo(self._given.run.output(i).dtype).max:  # on the host, 16 bits are float32
+            limit = float(jnp.finfo(replay.graph.avals[replay.graph.outputs[i]].dtype).max)
+            if i < replay.output_count:
+                limit = max(limit, float(np.finfo(np.float32).max))
+            if np.abs(truth).max(initial=0, where=np.isfinite(truth)) > limit:
                 return True
         return False
 
@@ -79,6 +87,8 @@ class Reference:
         if not self._given.is_possible:
             return Judgement(Result.UNCONFIRMED)
         wide = self._with_gradient if after.replay.gradient else self._given
+        if not wide.is_possible:
+            return Judgement(Result.UNCONFIRMED)
         with np.errstate(all="ignore"):
             measure = Measure(wide.run, after)
             if (moved := measure.change_of_finite_values()) > self.tolerance:
@@ -109,7 +119,7 @@ class Reference:
 
     def _by_same_point(self, wide: Wide, measure: Measure) -> Judgement:
         truth = [as_reals(output) for output in (wide.outputs or {}).values()]
-        error = measure.error(measure.gaps_to(truth), truth)
+        error = measure.error_from(lambda block: block.of(truth))
         if error <= self.tolerance:
             return Judgement(Result.RIGHT, error, Basis.SAME_POINT)
         if self._spares_value:
@@ -143,7 +153,7 @@ class Reference:
     def _lines(self, wide: Wide) -> list[Nearby]:
         """Through the parameters, and then through the data too."""
         if wide not in self._known_lines:
-            floats = [i for i, value in enumerate(wide.inputs) if is_inexact(value)]
+            floats = [i for i, value in enumerate(wide.run.replay.values) if is_inexact(value)]
             self._known_lines[wide] = [Nearby(wide, self._parameters(wide)), Nearby(wide, floats, moves_zeros=False)]
         return self._known_lines[wide]
 
@@ -161,36 +171,42 @@ class Reference:
     def _by_limit(self, nearby: Nearby, measure: Measure) -> Judgement:
         if not self._spares_value and not self._values_have_limit(nearby, measure):
             return Judgement(Result.MASKS, basis=Basis.LIMIT)
-        sides = self._sides(nearby.near, measure)
-        sizes = [side.size for side in sides]
-        error = measure.error([side.found - side.centre for side in sides], sizes)
-        if max(error, measure.error([side.width for side in sides], sizes)) <= self.tolerance:
-            return Judgement(Result.RIGHT, error, Basis.LIMIT)
 
-        # The sides differ, or the limit isn't reached yet. Further points show which way each entry is going.
-        gaps, kinks, poles = [], [], []
-        for i, (near, far) in enumerate(zip(sides, self._sides(nearby.far, measure))):
-            is_slope = self._spares_value or i not in self._values
+        def compare(block: Block) -> tuple[np.ndarray, list[np.ndarray]]:
+            near = self._sides(nearby.near, block)
+            return near.size, [near.found - near.centre, near.width]
+
+        error, width = measure.errors(compare)
+        if max(error, width) <= self.tolerance:
+            return Judgement(Result.RIGHT, error, Basis.LIMIT)
+        return self._by_trend(nearby, measure)
+
+    def _by_trend(self, nearby: Nearby, measure: Measure) -> Judgement:
+        """The sides differ, or the limit isn't reached yet. Further points show which way each entry is going."""
+
+        def compare(block: Block) -> tuple[np.ndarray, list[np.ndarray]]:
+            near, far = self._sides(nearby.near, block), self._sides(nearby.far, block)
+            is_slope = self._spares_value or block.output not in self._values
             tends = near.distance <= CONVERGES * far.distance
-            diverges = is_slope & measure.were_bad[i] & (near.distance > DIVERGES * far.distance)
-            gaps.append(np.where(tends | diverges, 0, near.outside))
-            poles.append(np.where(diverges, near.distance, 0))
-            kinks.append(np.where(near.width > CONVERGES * far.width, near.width, 0))
-        error = measure.error(gaps, sizes)
+            diverges = is_slope & block.were_bad & (near.distance > DIVERGES * far.distance)
+            gap = np.where(tends | diverges, 0, near.outside)
+            pole = np.where(diverges, near.distance, 0)
+            kink = np.where(near.width > CONVERGES * far.width, near.width, 0)
+            return near.size, [gap, pole, kink]
+
+        error, pole, kink = measure.errors(compare)
         if error > self.tolerance:
             if nearby.step > INSIDE_AN_EPSILON and _grows(nearby):
                 return self._by_limit(nearby.with_step(INSIDE_AN_EPSILON), measure)
             return Judgement(Result.WRONG, error, Basis.LIMIT)
-        for result, entries in ((Result.STEEP, poles), (Result.KINK, kinks)):
-            if measure.error(entries, sizes) > self.tolerance:
-                return Judgement(result, error, Basis.LIMIT)
-        return Judgement(Result.RIGHT, error, Basis.LIMIT)
+        if pole > self.tolerance:
+            return Judgement(Result.STEEP, error, Basis.LIMIT)
+        return Judgement(Result.KINK if kink > self.tolerance else Result.RIGHT, error, Basis.LIMIT)
 
-    def _sides(self, samples: tuple[Arrays, Arrays], measure: Measure) -> list["_Sides"]:
-        sides = [_Sides(found, *pair) for found, *pair in zip(measure.found, *samples)]
-        for i in self._values:  # what was finite is known better than any limit
-            sides[i] = sides[i].only(measure.were_bad[i])
-        return sides
+    def _sides(self, samples: tuple[Arrays, Arrays], block: Block) -> "_Sides":
+        """Of the function's own outputs, what was finite is known better than any limit."""
+        sides = _Sides(block.found, *map(block.of, samples))
+        return sides.only(block.were_bad) if block.output in self._values else sides
 
     def _values_have_limit(self, nearby: Nearby, measure: Measure) -> bool:
         """A quotient of two small numbers can be the same on both sides of one line, and another on the next."""
@@ -217,12 +233,13 @@ class Reference:
             nearby = Nearby(wide, spoiled, seed=seed, both_signs=True)
             ahead, behind = (weight * (side[0].sum() - loss) / nearby.step for side in nearby.near)
             # JAX's gradient for a complex input is the conjugate of the direction in which the loss grows.
-            terms = np.concatenate([gradients[i] * as_reals(np.conj(nearby.direction(i))) for i in spoiled])
+            terms = (gradients[i] * as_reals(np.conj(nearby.direction(i))) for i in spoiled)
+            sums, norms = zip(*((term.sum(), np.linalg.norm(term)) for term in terms))
             slope = (ahead - behind) / 2
             if not np.isfinite(slope):
                 return Judgement(Result.UNCONFIRMED)
-            size = max(abs(slope), float(np.linalg.norm(terms)), abs(ahead), np.finfo(float).tiny)
-            error, bend = max(error, abs(terms.sum() - slope) / size), max(bend, abs(ahead + behind) / size)
+            size = max(abs(slope), math.hypot(*norms), abs(ahead), np.finfo(float).tiny)
+            error, bend = max(error, abs(sum(sums) - slope) / size), max(bend, abs(ahead + behind) / size)
         if error > self.tolerance:
             return Judgement(Result.WRONG, error, Basis.DIFFERENCES)
         return Judgement(Result.KINK if bend > self.tolerance else Result.RIGHT, error, Basis.DIFFERENCES)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from ..._program.deadline import OutOfTime, check_deadline
 from ..._program.detached import Gone
 from ..._program.devices import is_out_of_memory
+from ..._program.footprint import MAX_BYTES, peak_bytes
 from ..._program.subject import Subject
 from ..._replay.replay import Replay
 from ..._replay.run import Run, changed_run
@@ -52,7 +53,7 @@ class Trials:
         self._has_run_an_edit, self._can_edit = False, run.replay.subject.traced.again is not None
 
     def __call__(self, attempts: Sequence[Attempt]) -> Trial | None:
-        """None if the changed program raises or runs away, or if there is no way to make the last change."""
+        """None if the changed program raises, runs away or is too large, or if the last change can't be made."""
         check_deadline()
         last = attempts[-1].candidate
         key = tuple(tuple(candidate.edits) or candidate.change for _, candidate in attempts)
@@ -69,8 +70,16 @@ class Trials:
                 return None
             replay = self._replay(self._run.replay.subject, attempts)
         self._left -= 1
-        after = changed_run(self._run, replay) if replay else None
+        after = changed_run(self._run, replay) if replay and self._fits(replay) else None
         return after and Trial(after, is_stand_in=not (last.edits and self._can_edit))
+
+    def _fits(self, changed: Replay) -> bool:
+        """A wrapper around a large model needs many times the memory of the step."""
+        return peak_bytes(changed.jaxpr) <= self._own_bytes + MAX_BYTES
+
+    @cached_property
+    def _own_bytes(self) -> int:
+        return peak_bytes(self._run.replay.jaxpr)
 
     def _edited(self, attempts: Sequence[Attempt], edits: list[Edit]) -> Replay | None:
         try:
