@@ -24,6 +24,7 @@ from .._program.callbacks import with_gated_callbacks
 from .._program.calls import lower
 from .._program.derivative import present, pull_back, value_and_grads, with_gaps
 from .._program.devices import uncommitted
+from .._program.footprint import total_bytes
 from .._program.graph import Graph, Node, is_inexact
 from .._program.interpreter import Choose, Interpreter, Rule, may_run_user_code
 from .._program.sites import CONTROL, CUSTOM, Path, Site, all_sites, binders
@@ -180,8 +181,7 @@ class Replay:
     def is_heavy(self) -> bool:
         """Whether its scans stack up so much that it should be run only if there is no other way."""
         scans = [site for site in all_sites(self.jaxpr) if site.name == "scan"]
-        stacked: list[Any] = [var.aval for site in scans for var in site.eqn.outvars]
-        return sum(aval.size * aval.dtype.itemsize for aval in stacked) > HEAVY_BYTES
+        return total_bytes(var for site in scans for var in site.eqn.outvars) > HEAVY_BYTES
 
     def is_primal(self, site: Site) -> bool:
         """Whether the function's value depends on an equation, as against only its derivative."""

@@ -273,7 +273,7 @@ class _Sides:
     def centre(self) -> np.ndarray:
         return (self.low + self.high) / 2
 
-    @property
+    @cached_property
     def width(self) -> np.ndarray:
         return self.high - self.low
 
@@ -286,7 +286,7 @@ class _Sides:
         """How far each entry is from lying between the sides."""
         return np.abs(self.found - np.clip(self.found, self.low, self.high))
 
-    @property
+    @cached_property
     def distance(self) -> np.ndarray:
         """To the side that is further from it."""
         return np.maximum(np.abs(self.low - self.found), np.abs(self.high - self.found))
