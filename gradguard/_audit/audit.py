@@ -16,6 +16,7 @@ from .._report.kinds import Kind, OutcomeStatus
 from .._report.messages import describe, evidence_of
 from .._runtime.worker import log
 from .._transforms.selection import Selection, Selector
+from .._verify import verify_traced
 from . import leaks, lints, training
 from .setup import Setup, Skipped
 
@@ -47,7 +48,8 @@ def _correct_gradients(setup: Setup) -> list[Finding]:
     if any(finding.kind == Kind.NONFINITE or unfinished_stage(finding) == Stage.REPLAYING for finding in diagnosed):
         _diagnosed()(setup)  # it skips this check, with the reason
     subject = setup._subject
-    found = setup._budget.run(Stage.VERIFYING, lambda: wrong_gradients(subject.traced, subject.wrt))
+    result = lambda: verify_traced(subject.traced, subject.wrt, exhaustive=False, finite=True)
+    found = setup._budget.run(Stage.VERIFYING, lambda: wrong_gradients(subject.traced, subject.wrt, result()))
     findings = [describe(evidence) for evidence in found]
     if doubts := [finding for finding in findings if finding.kind == Kind.UNVERIFIED]:
         setup.skip(doubts[0].cause)

@@ -13,11 +13,13 @@ from .._report import Finding
 from .._report.evidence import Symptom
 from .._report.messages import describe
 from .._runtime.checks import has_checks
+from .._verify import verify_traced
 from .checks.clamped import clamped_inputs
 from .checks.failed import failed_checks
 from .fixes.prove import prove
 from .flow import tables
 from .flow.measure import Flow
+from .misleading import misleading_gradients
 from .nonfinite.culprit import locate
 from .nonfinite.reproduce import leaves_spoiled_by, look_for_fault, reproduce, symptom_of
 from .outline import outline
@@ -74,7 +76,10 @@ def run_stages(subject: Subject, stages: Stages, options: Options, seen: Symptom
             _explain_nonfinite(run, stages, options, seen)
         elif options.verify:
             with stages.attempt(Stage.VERIFYING):
-                stages.add_all(wrong_gradients(subject.traced, subject.wrt))
+                result = verify_traced(subject.traced, subject.wrt, exhaustive=False, finite=True)
+                stages.add_all(wrong_gradients(subject.traced, subject.wrt, result))
+            with stages.attempt(Stage.MISLEADING):
+                stages.add_all(misleading_gradients(subject.traced, subject.wrt, run.gradients))
         if options.flow and (options.tables or not run.bad):
             _explain_flow(run, stages, options)
         if options.flow:

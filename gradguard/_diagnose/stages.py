@@ -31,6 +31,7 @@ class Stage(Word):
     ROOT = "looking for what lies behind the fault"
     PROVING = "proving a fix"
     VERIFYING = "verifying the gradient"
+    MISLEADING = "looking for chaos and moving switches"
     MEASURING = "measuring the gradient's flow"
     TABLES = "making the tables"
     ZERO = "looking for zero gradients"

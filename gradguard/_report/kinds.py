@@ -51,6 +51,8 @@ class Kind(Word):
         NONFINITE: A NaN or an infinity, in a value or in a gradient.
         ZERO: A parameter gets no gradient at all.
         WRONG: A derivative disagrees with finite differences.
+        INACCURATE: A derivative's formula is right, but rounding spoils it.
+        MISLEADING: A derivative is right, but says nothing of a finite step, as with chaos or an impact.
         CHECK: A `gg.check` failed.
         SKIPPED: The guard has skipped too many steps in a row.
         AUDIT: A detector of `gg.audit` objects.
@@ -63,6 +65,8 @@ class Kind(Word):
     NONFINITE = "nonfinite"
     ZERO = "zero"
     WRONG = "wrong"
+    INACCURATE = "inaccurate"
+    MISLEADING = "misleading"
     CHECK = "check"
     SKIPPED = "skipped"
     AUDIT = "audit"

@@ -9,7 +9,7 @@ from ..._program.interpreter import has_user_rule
 from ..._program.observe import loop_depth
 from ..._program.sites import CUSTOM, SEALED
 from ..._report.evidence import NotConfirmed, WrongGradient, WrongRule, WrongSolve
-from ..._verify import Code, deliberate_sites, verify_traced
+from ..._verify import Code, Verification, deliberate_sites
 from .rules import RuleTests, slopes_of
 from .solvers import blame_solver, is_solver
 
@@ -23,9 +23,8 @@ _MAY_HIDE_A_RULE = (Code.STOPPED, Code.NOISY, Code.EDGE, Code.KINK, Code.JUMP)
 _Test = Callable[[Node], WrongRule | WrongSolve | None]
 
 
-def wrong_gradients(traced: Traced, wrt: Sequence[int]) -> list[WrongGradient | NotConfirmed]:
-    """For a loss whose gradient is finite. There is nothing if that is right."""
-    result = verify_traced(traced, wrt, exhaustive=False, finite=True)
+def wrong_gradients(traced: Traced, wrt: Sequence[int], result: Verification) -> list[WrongGradient | NotConfirmed]:
+    """For a loss whose gradient is finite, with the `result` of testing its formula."""
     if result.ok:
         return []
     wrong = [name for name, leaf in result.leaves.items() if leaf.code == Code.WRONG]

@@ -9,6 +9,7 @@ here as text. Nothing in this package refers to a jaxpr, so evidence can be copi
 """
 
 from .checks import Clamped, FailedCheck
+from .misleading import Chaos, MovingSwitch
 from .nonfinite import (
     CameIn,
     Conversion,
@@ -30,6 +31,7 @@ from .zero import ZeroGradient, ZeroReason
 __all__ = [
     "CameIn",
     "Cancelled",
+    "Chaos",
     "Clamped",
     "Conversion",
     "Element",
@@ -41,6 +43,7 @@ __all__ = [
     "LargeGradient",
     "Made",
     "Mistake",
+    "MovingSwitch",
     "NanInput",
     "NonFinite",
     "NotConfirmed",
@@ -78,6 +81,8 @@ Evidence = (
     | Cancelled
     | WrongGradient
     | NotConfirmed
+    | Chaos
+    | MovingSwitch
     | FailedCheck
     | Clamped
     | Flagged
