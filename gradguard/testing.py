@@ -36,7 +36,7 @@ def assert_grads(
     allow: Collection[str] = (),
     **options: Any,
 ) -> None:
-    """Assert that finite differences confirm the gradient of `fun` at `args`. A failure names the wrong rule.
+    """Assert that finite differences confirm the gradient of `fun` at `args`. A failure names the line.
 
     ```python
     gg.testing.assert_grads(lambda x: jnp.sum(x**3), jnp.array([1.0, 2.0]))
@@ -67,11 +67,9 @@ def assert_grads(
         leaf.verdict in ("right", *([allow] if isinstance(allow, str) else allow)) for leaf in result.leaves.values()
     ):
         return
-    blame = (
-        explained(loss_subject(fun, argnums, has_aux, args, {}), Options(verify=True), budget)
-        if result.verdict == "wrong"
-        else Report()
-    )
+    blame = Report()
+    if result.verdict in ("wrong", "inaccurate"):
+        blame = explained(loss_subject(fun, argnums, has_aux, args, {}), Options(verify=True, was_refuted=True), budget)
     raise AssertionError(f"{result}\n\n{'' if blame.ok else blame}".strip())
 
 

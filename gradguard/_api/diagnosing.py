@@ -2,5 +2,6 @@
 
 from .._audit import Setup, Sweep, SweepClass, audit, sweep
 from .._transforms.explain import explain, gradient_flow
+from .._transforms.simulate import simulate_precision
 
-__all__ = ["Setup", "Sweep", "SweepClass", "audit", "explain", "gradient_flow", "sweep"]
+__all__ = ["Setup", "Sweep", "SweepClass", "audit", "explain", "gradient_flow", "simulate_precision", "sweep"]

@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
+from .._diagnose.pipeline import Options
 from .._diagnose.stages import Stage, by_importance, note_failure, unfinished_stage, why_not
-from .._diagnose.wrong.blame import wrong_gradients
 from .._program.bounded import Runaway
 from .._program.deadline import OutOfTime
 from .._program.derivative import check_function
@@ -15,8 +15,8 @@ from .._report.evidence import Cancelled, Unfinished
 from .._report.kinds import Kind, OutcomeStatus
 from .._report.messages import describe, evidence_of
 from .._runtime.worker import log
+from .._transforms.explain import explained
 from .._transforms.selection import Selection, Selector
-from .._verify import verify_traced
 from . import leaks, lints, training
 from .setup import Setup, Skipped
 
@@ -47,13 +47,13 @@ def _correct_gradients(setup: Setup) -> list[Finding]:
     diagnosed = setup._diagnosis.findings
     if any(finding.kind == Kind.NONFINITE or unfinished_stage(finding) == Stage.REPLAYING for finding in diagnosed):
         _diagnosed()(setup)  # it skips this check, with the reason
-    subject = setup._subject
-    result = lambda: verify_traced(subject.traced, subject.wrt, exhaustive=False, finite=True)
-    found = setup._budget.run(Stage.VERIFYING, lambda: wrong_gradients(subject.traced, subject.wrt, result()))
-    findings = [describe(evidence) for evidence in found]
-    if doubts := [finding for finding in findings if finding.kind == Kind.UNVERIFIED]:
+    findings = explained(setup._subject, Options(verify=True), setup._budget).findings
+    found = [finding for finding in findings if finding.kind in (Kind.WRONG, Kind.INACCURATE, Kind.MISLEADING)]
+    doubts = [finding for finding in findings if finding.kind == Kind.UNVERIFIED]
+    if doubts and not found:
+        setup._budget.deadline.begin(unfinished_stage(doubts[0]) or "")  # this raises if it was time that stopped it
         setup.skip(doubts[0].cause)
-    return [finding for finding in findings if finding.kind == Kind.WRONG]
+    return found
 
 
 DETECTORS: dict[str, Detector] = {

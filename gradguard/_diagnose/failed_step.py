@@ -178,6 +178,7 @@ class FailedStep:
         options = Options(
             flow=not flagged.keys().isdisjoint((Kind.ZERO, Kind.VANISHING, Kind.EXPLODING)),
             verify=Kind.WRONG in flagged,
+            was_refuted=Kind.WRONG in flagged,
             frozen=self._step.frozen,
             is_known=is_known,
             on_located=self._announce,
@@ -190,7 +191,8 @@ class FailedStep:
                 unfinished.append(finding)
             elif finding.kind in flagged or finding.severity == Severity.ERROR:
                 findings.append(finding)
-        explained = {finding.kind for finding in findings}
+        # One flag stands for both ways in which a gradient can fail its verification.
+        explained = {Kind.WRONG if finding.kind == Kind.INACCURATE else finding.kind for finding in findings}
         for kind, seen in flagged.items():
             if kind in explained:
                 continue

@@ -13,22 +13,22 @@ from .._report import Finding
 from .._report.evidence import Symptom
 from .._report.messages import describe
 from .._runtime.checks import has_checks
-from .._verify import verify_traced
 from .checks.clamped import clamped_inputs
 from .checks.failed import failed_checks
 from .fixes.prove import prove
 from .flow import tables
 from .flow.measure import Flow
-from .misleading import misleading_gradients
 from .nonfinite.culprit import locate
 from .nonfinite.reproduce import leaves_spoiled_by, look_for_fault, reproduce, symptom_of
 from .outline import outline
+from .precision.simulate import Simulation, simulate
+from .precision.tables import rounding_errors
 from .roots import with_root
 from .scale import scale_problems
 from .scale.cancelled import Cancellation
 from .scale.leaves import Leaves
 from .stages import Stage, Stages, by_importance
-from .wrong.blame import wrong_gradients
+from .verification import explain_verification
 from .zero import explain_zeros
 
 
@@ -38,7 +38,9 @@ class Options:
 
     Attributes:
         flow: Zero, vanishing and exploding gradients, and clamped inputs.
-        verify: Wrong gradients.
+        verify: Wrong, inaccurate and misleading gradients.
+        was_refuted: A verifier has already objected to this step's gradient.
+        simulate: A narrower format to try the gradient in.
         tables: Add the tables of `gradient_flow`.
         float16: Judge all values as if they were float16.
         frozen: Whether the leaf of a name is meant to get no gradient.
@@ -49,6 +51,8 @@ class Options:
 
     flow: bool = False
     verify: bool = False
+    was_refuted: bool = False
+    simulate: Simulation | None = None
     tables: bool = False
     float16: bool = False
     frozen: Callable[[str], bool] = lambda name: False
@@ -75,11 +79,10 @@ def run_stages(subject: Subject, stages: Stages, options: Options, seen: Symptom
         if run.bad:
             _explain_nonfinite(run, stages, options, seen)
         elif options.verify:
-            with stages.attempt(Stage.VERIFYING):
-                result = verify_traced(subject.traced, subject.wrt, exhaustive=False, finite=True)
-                stages.add_all(wrong_gradients(subject.traced, subject.wrt, result))
-            with stages.attempt(Stage.MISLEADING):
-                stages.add_all(misleading_gradients(subject.traced, subject.wrt, run.gradients))
+            explain_verification(run, stages, options.was_refuted)
+        elif options.simulate:
+            with stages.attempt(Stage.SIMULATING):
+                simulate(run.replay, options.simulate, stages)
         if options.flow and (options.tables or not run.bad):
             _explain_flow(run, stages, options)
         if options.flow:
@@ -142,11 +145,17 @@ def _explain_flow(run: Run, stages: Stages, options: Options) -> None:
         flow = options.measured() if options.measured else Flow(subject.traced, subject.wrt, detailed=options.tables)
     gradients = run.gradients
     if flow:
+        errors = None
+        if options.tables and not run.bad:
+            with stages.attempt(Stage.ROUNDING):
+                errors = rounding_errors(run)
         with stages.attempt(Stage.TABLES):
             if options.tables:
-                report.tables += [tables.leaf_table(subject, gradients), tables.line_table(flow)]
+                report.tables += [tables.leaf_table(subject, gradients, errors), tables.line_table(flow, errors)]
             if len(gradients) > 1:
                 report.charts.append(tables.leaf_chart(subject, gradients, flow))
+            if errors and errors.chart:
+                report.charts.append(errors.chart)
     if run.bad:
         return
 

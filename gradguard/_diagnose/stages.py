@@ -31,6 +31,8 @@ class Stage(Word):
     ROOT = "looking for what lies behind the fault"
     PROVING = "proving a fix"
     VERIFYING = "verifying the gradient"
+    ROUNDING = "finding the lines that lose digits"
+    SIMULATING = "simulating a narrower format"
     MISLEADING = "looking for chaos and moving switches"
     MEASURING = "measuring the gradient's flow"
     TABLES = "making the tables"

@@ -120,7 +120,8 @@ def _bind_wide(eqn: Any, args: Sequence[Any]) -> list[Any]:
     return compat.bind(eqn, args, **changes)
 
 
-def _rule(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
+def wide_results(site: Site, args: Sequence[Any]) -> list[Any]:
+    """One operation that holds no sub-program, in 64 bits if it can be."""
     eqn: Any = site.eqn
     if site.name == FLOAT64_CALL:
         return widened(eqn.params["jaxpr"])(*args)
@@ -132,13 +133,17 @@ def _rule(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
         return widened(inner[0])(*inner[1], *args)
     if site.name == "reduce_precision":
         return args
-    if bodies(eqn):
-        return [wide(x) for x in interpreter.enter(site, args)]
     outs = _bind_wide(eqn, args)
     return [
         wide(x) if is_inexact(var.aval) or x.dtype == var.aval.dtype else x.astype(var.aval.dtype)
         for x, var in zip(outs, eqn.outvars)
     ]
+
+
+def _rule(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
+    if not bodies(site.eqn):
+        return wide_results(site, args)
+    return [wide(x) for x in interpreter.enter(site, [wide(x) for x in args])]
 
 
 class _Widener(Interpreter):

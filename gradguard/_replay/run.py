@@ -136,6 +136,11 @@ class Run:
         return float(np.mean(self.output(position)))  # inside a `shard_map`, there is one for each shard
 
     @property
+    def stored_gradients(self) -> list[Any]:
+        """In their own dtypes, wherever they are."""
+        return [self._outputs[i] for i in self.allowed if i >= self.replay.output_count]
+
+    @property
     def gradients(self) -> list[np.ndarray]:
         return [self.output(i) for i in self.allowed if i >= self.replay.output_count]
 

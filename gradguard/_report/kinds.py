@@ -139,6 +139,8 @@ class Verdict(Word):
         RIGHT: They agree. Only this makes `Verification.ok` true.
         WRONG: They differ, or the derivative is NaN or infinite. `gg.explain(fun, verify=True)` looks for the
             cause.
+        INACCURATE: The formula is right, but rounding in your dtypes spoils the result.
+            `gg.explain(fun, verify=True)` names the line.
         NOT_DIFFERENTIABLE: The function has a kink or a jump here, or is too chaotic to tell. Try another point.
         DELIBERATE: They differ only through `stop_gradient`, a straight-through rule, or gradguard's clipping or
             scaling.
@@ -147,6 +149,7 @@ class Verdict(Word):
 
     RIGHT = "right"
     WRONG = "wrong"
+    INACCURATE = "inaccurate"
     NOT_DIFFERENTIABLE = "not differentiable"
     DELIBERATE = "deliberate"
     INCONCLUSIVE = "inconclusive"

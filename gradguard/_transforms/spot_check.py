@@ -16,7 +16,7 @@ from .._program.subject import Subject
 from .._runtime.output import warn
 from .._runtime.placement import expects_accelerator
 from .._settings import settings
-from .._verify import Code, verify_traced
+from .._verify import Code, Verification, verify_gradients, verify_traced
 from .recording import Recording, Staged
 
 
@@ -27,20 +27,24 @@ def is_picked(loss: Any, grads: list[Any], share: float) -> Any:
     return jax.random.uniform(key) < share
 
 
-def _is_wrong(traced: Traced, indices: Sequence[int]) -> Any:
-    return verify_traced(traced, indices, exhaustive=False).code == Code.WRONG
+def _is_refuted(result: Verification) -> Any:
+    return (result.code == Code.WRONG) | (result.code == Code.INACCURATE)
 
 
 def is_found_wrong(traced: Traced, indices: Sequence[int], loss: Any, grads: list[Any], share: float) -> Any:
-    """Whether this step is picked and its gradient is wrong, worked out as part of the step."""
+    """Whether this step is picked and its gradient is wrong or inaccurate, worked out as part of the step."""
+
+    def is_wrong() -> Any:
+        return _is_refuted(verify_gradients(traced, indices, grads)[0])
+
     if share >= 1:
-        return _is_wrong(traced, indices)
+        return is_wrong()
     picked = is_picked(loss, grads, share)
     if is_traced([picked]):
         # Under vmap a `cond` would run for every lane at every step. A loop runs only while some lane is picked.
-        once = lambda _: (jnp.bool_(False), _is_wrong(traced, indices))
+        once = lambda _: (jnp.bool_(False), is_wrong())
         return lax.while_loop(lambda state: state[0], once, (picked, jnp.bool_(False)))[1]
-    return _is_wrong(traced, indices) if picked else jnp.bool_(False)
+    return is_wrong() if picked else jnp.bool_(False)
 
 
 def is_left_to_host(recording: Recording, share: float, has_callback: bool) -> bool:
@@ -86,7 +90,7 @@ def host_verifier() -> Callable[[Subject], bool]:
     def is_wrong(subject: Subject) -> bool:
         if not compiled:
             blank, wrt = _for_one_device(subject.traced).on(()), subject.wrt
-            compiled.append(jax.jit(lambda values: _is_wrong(blank.on(values), wrt)))
+            compiled.append(jax.jit(lambda values: _is_refuted(verify_traced(blank.on(values), wrt, exhaustive=False))))
         return bool(compiled[0](subject.traced.values))
 
     return is_wrong

@@ -1,7 +1,21 @@
-"""Derivatives compared with 64-bit finite differences."""
+"""Derivatives compared with 64-bit finite differences, and with their own values in 64 bits."""
 
-from .api import verify_grad, verify_jacobian, verify_traced
+from .accuracy import Accuracy
+from .api import verify_grad, verify_jacobian
 from .problem import deliberate_sites
 from .result import Code, LeafCheck, Verification
+from .verdicts import accuracy_of_gradients, verify_formula, verify_gradients, verify_traced
 
-__all__ = ["Code", "LeafCheck", "Verification", "deliberate_sites", "verify_grad", "verify_jacobian", "verify_traced"]
+__all__ = [
+    "Accuracy",
+    "Code",
+    "LeafCheck",
+    "Verification",
+    "accuracy_of_gradients",
+    "deliberate_sites",
+    "verify_formula",
+    "verify_grad",
+    "verify_gradients",
+    "verify_jacobian",
+    "verify_traced",
+]

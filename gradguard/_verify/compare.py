@@ -11,12 +11,17 @@ from jax import lax
 from .._program.derivative import substituted
 from .._program.widen import wide
 from .differences import EVALUATIONS, Estimate, estimate
+from .directions import Directions, Scale, typical_size
+from .noise import uniform
 from .problem import Problem, Wide
 from .result import Code, LeafCheck
 
 RTOL = 1e-4
 SOLVER_RTOL = 5e-3
 DIRECTIONS = 3
+SMALLEST_ERROR = 0.01  # random directions are added until this much error in any one leaf would show
+_RESOLVED = 100  # a slope of this many times its uncertainty is clearly not 0
+_FOR_TOTAL, _FOR_ROWS, _FOR_DIRECTIONS = range(3)  # streams of random numbers
 
 Array = jax.Array
 
@@ -25,6 +30,7 @@ class Probe(NamedTuple):
     """Both slopes along one direction, with an entry for each row of the Jacobian that is compared."""
 
     analytic: Array
+    shown: Array  # the same from the user's own gradient, if that is known
     undistorted: Array
     terms: Array  # the size of what was summed to give the slope
     estimate: Estimate
@@ -33,6 +39,11 @@ class Probe(NamedTuple):
 
 def _vector(arrays: Sequence[Any]) -> Array:
     return jnp.concatenate([jnp.ravel(wide(x)) for x in arrays])
+
+
+def _most_of_a_slope(slack: float) -> float:
+    """The largest share that rounded constants excuse: 0.5% in float32, and 45% in bfloat16. No wrong sign passes."""
+    return min(5 * slack**0.5, 0.5)
 
 
 def _pick(tree: Any, index: Any) -> Any:
@@ -44,55 +55,51 @@ def worst(checks: LeafCheck) -> Array:
     return jnp.argmax(jnp.where(checks.code == jnp.max(checks.code), jnp.nan_to_num(checks.error, nan=2.0), -1))
 
 
-class Comparison:
-    """A problem at one point. With `every_row` each output is compared; otherwise two random mixtures of them."""
+class _Sampling(NamedTuple):
+    """The state of the loop over directions. `suspect` is the number of the one with the most `trouble`."""
 
-    def __init__(self, problem: Problem, values: Sequence[Any], iterations: Array, every_row: bool, seed: int) -> None:
+    number: jax.Array
+    leaves: jax.Array  # those that the next direction moves
+    is_last: jax.Array
+    trouble: jax.Array
+    suspect: jax.Array
+    first: LeafCheck
+
+
+class Comparison:
+    """A problem at one point. With `every_row` each output is compared; otherwise two random mixtures of them.
+
+    Args:
+        own: The gradient of a loss as the user gets it, to show in place of the 64-bit one. It may be empty.
+    """
+
+    def __init__(
+        self, problem: Problem, values: Sequence[Any], iterations: Array, every_row: bool, seed: int, own: Sequence[Any]
+    ) -> None:
         self.problem, self.values, self.iterations = problem, values, iterations
-        self.seed = seed
-        leaves = [wide(values[i]) for i in problem.indices]
-        self.x = _vector(leaves)
+        self.seed, self._own = seed, own
+        self.directions = Directions([values[i] for i in problem.indices], seed)
         self._outputs = jax.jit(self._evaluate)
-        outputs = self._outputs(self.x)
+        outputs = self._outputs(jnp.zeros(()), self.directions.none())
         self.has_value = jnp.all(jnp.isfinite(outputs))
         self.rows = None if every_row or problem.out_size == 1 else self._mixtures(outputs)
         self.centre = self._mix(outputs)
 
-        # Steps in proportion to each entry keep its sign, and suit any units. Broad steps see tiny entries too.
-        typical = _vector([jnp.full(x.shape, self._typical(x)) for x in leaves])
-        size = jnp.where(jnp.isfinite(self.x), jnp.abs(self.x), 0)
-        self.own = 2 ** jnp.floor(jnp.log2(jnp.where(size > 0, size, typical)))
-        self.broad = jnp.maximum(self.own, 2 ** jnp.floor(jnp.log2(typical)))
-        self.slope, gradient = self._analytic(problem.derivative)
+        self.slope, self._jacobian = self._analytic(problem.derivative)
         self.undistorted = self._analytic(problem.undistorted)[0] if problem.undistorted else self.slope
-        self.signs = self._signs(0) if gradient is None else jnp.where(gradient[0] < 0, -1.0, 1.0)
-        self.total = self.slope(self.own * self._signs(1))[1]
+        self.total = self.slope(self.directions.random(_FOR_TOTAL, Scale.OWN))[1]
 
-    def _evaluate(self, x: Array) -> Array:
-        """The outputs at a point. Where a loop runs away they are NaN, so the step is dropped as outside the domain."""
+    def _evaluate(self, step: Array, direction: Array) -> Array:
+        """The outputs after a step. Where a loop runs away they are NaN, so it is dropped as outside the domain."""
         problem = self.problem
-        outs, finished = problem.value(self.iterations, *substituted(self.values, problem.indices, problem.leaves(x)))
+        parts = zip(problem.indices, problem.leaves(direction))
+        moved = [wide(self.values[i]) + step * wide(part) for i, part in parts]
+        outs, finished = problem.value(self.iterations, *substituted(self.values, problem.indices, moved))
         return jnp.where(finished, _vector(outs), jnp.nan)
 
-    @staticmethod
-    def _typical(x: Array) -> Array:
-        mean = jnp.sum(jnp.where(jnp.isfinite(x), jnp.abs(x), 0)) / max(x.size, 1)
-        return jnp.where(mean > 0, mean, 1.0)
-
-    def _signs(self, stream: int) -> Array:
-        return jnp.where(self._uniform(stream, self.x.shape) < 0.5, 1.0, -1.0)
-
-    def _uniform(self, stream: int, shape: tuple[int, ...]) -> Array:
-        """Numbers from 0 to 1, by the SplitMix64 hash. `jax.random` would take longer to compile than all the rest."""
-        start = np.random.default_rng([self.seed, stream]).integers(2**63, dtype=np.uint64)
-        z = start + jnp.arange(np.prod(shape), dtype=jnp.uint64) * np.uint64(0x9E3779B97F4A7C15)
-        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-            z = (z ^ (z >> shift)) * np.uint64(factor)
-        return ((z >> 11).astype(jnp.float64) * 2.0**-53).reshape(shape)
-
     def _mixtures(self, outputs: Array) -> Array:
-        scale = _vector([jnp.full(y.shape, self._typical(y)) for y in self.problem.outputs(outputs)])
-        return (self._uniform(4, (2, outputs.size)) - 0.5) / scale
+        scale = _vector([jnp.full(y.shape, typical_size(y)) for y in self.problem.outputs(outputs)])
+        return (uniform(self.seed, _FOR_ROWS, (2, outputs.size)) - 0.5) / scale
 
     def _mix(self, outputs: Array) -> Array:
         return outputs if self.rows is None else self.rows @ outputs
@@ -121,24 +128,27 @@ class Comparison:
         jacobian, finished = lax.map(pull, jnp.arange(self.centre.size))
 
         def apply(direction: Array) -> tuple[Array, Array, Array]:
-            terms = jnp.where(direction == 0, 0, jacobian * direction)
+            terms = jnp.where(direction == 0, 0, jacobian * wide(direction))
             return jnp.sum(terms, axis=1), jnp.linalg.norm(terms, axis=1), finished.all()
 
         return apply, jacobian
 
     def probe(self, direction: Array) -> Probe:
-        along = lambda step: self._mix(self._outputs(self.x + step * direction))
+        along = lambda step: self._mix(self._outputs(step, direction))
         analytic, terms, finished = self.slope(direction)
         undistorted, _, also_finished = self.undistorted(direction)
         found = estimate(along, self.centre, self.problem.precision)
-        return Probe(analytic, undistorted, terms, found, finished & also_finished)
+        shown = analytic
+        if self._own:
+            shown = jnp.sum(jnp.where(direction == 0, 0, _vector(self._own) * wide(direction)), keepdims=True)
+        return Probe(analytic, shown, undistorted, terms, found, finished & also_finished)
 
     def judge(self, probe: Probe, index: Any = -1, unit: Any = 1.0) -> LeafCheck:
         """A verdict for each row. The slopes are given for a step of `1 / unit` along the probe's direction."""
         problem, found = self.problem, probe.estimate
         scale = jnp.maximum(probe.terms, jnp.maximum(jnp.abs(probe.analytic), jnp.abs(found.slope)))
         rtol = max(RTOL, problem.slack)
-        tolerance = rtol * scale + problem.slack * jnp.nan_to_num(self.total, posinf=0)
+        tolerance = rtol * scale + self._of_rounded_constants(found)
         gap, allowed = jnp.abs(probe.analytic - found.slope), tolerance + 4 * found.uncertainty
         resolution = 1e-2 * scale + 1e3 * problem.precision * found.size if problem.limit else 1e-9 * found.size
         settled = found.uncertainty <= tolerance + resolution
@@ -162,20 +172,35 @@ class Comparison:
         both = jnp.where(code == Code.RIGHT, jnp.maximum(both, allowed / rtol), both)
         error = jnp.where(gap == 0, 0, gap / both)
         position = jnp.full(gap.shape, index, jnp.int32)
-        return LeafCheck(code, error, position, probe.analytic / unit, found.slope / unit, found.uncertainty / unit)
+        return LeafCheck(code, error, position, probe.shown / unit, found.slope / unit, found.uncertainty / unit)
+
+    def _of_rounded_constants(self, found: Estimate) -> Array:
+        """The gap that they may cause. It follows the whole gradient, since a slope may be what is left of large terms.
+
+        But a small leaf must not hide behind that, so it is at most a share of any slope that is clearly not 0.
+        """
+        slack = self.problem.slack
+        of_whole = slack * jnp.nan_to_num(self.total, posinf=0)
+        is_resolved = jnp.abs(found.slope) > _RESOLVED * found.uncertainty
+        return jnp.where(is_resolved, jnp.minimum(of_whole, _most_of_a_slope(slack) * jnp.abs(found.slope)), of_whole)
+
+    def _explained(self, probe: Probe) -> Array:
+        """The gap that needs no closer look. It is far stricter than a verdict."""
+        return 8 * probe.estimate.uncertainty + (self.problem.slack + 1e-8) * (probe.terms + jnp.abs(probe.analytic))
 
     def _excess(self, probe: Probe) -> Array:
-        """Above 1 where the slopes differ by more than can be explained. Far stricter than a verdict."""
-        found = probe.estimate
-        explained = 8 * found.uncertainty + (self.problem.slack + 1e-8) * (probe.terms + jnp.abs(probe.analytic))
-        gap = jnp.abs(probe.analytic - found.slope) + jnp.abs(found.kink)
-        return jnp.nan_to_num(jnp.where(gap == 0, 0, gap / explained))
+        """Above 1 where the slopes differ by more than can be explained."""
+        gap = jnp.abs(probe.analytic - probe.estimate.slope) + jnp.abs(probe.estimate.kink)
+        return jnp.nan_to_num(jnp.where(gap == 0, 0, gap / self._explained(probe)))
 
     def element(self, i: Array) -> LeafCheck:
         """Every row's verdict for input `i`, from the better of a ladder at its own scale and one at 1 or above."""
-        units = jnp.stack([self.own[i], jnp.maximum(self.broad[i], 1.0)])
-        basis = (jnp.arange(self.x.size) == i).astype(jnp.float64)
-        both = lax.map(lambda unit: self.judge(self.probe(basis * unit), i, unit), units)
+
+        def at_scale(scale: Array) -> LeafCheck:
+            direction = self.directions.axis(i, scale)
+            return self.judge(self.probe(direction), i, wide(direction[i]))
+
+        both = lax.map(at_scale, jnp.array([Scale.OWN, Scale.UNIT]))
         own, broad = _pick(both, 0), _pick(both, 1)
         agrees = jnp.abs(broad.numeric - own.numeric) <= 4 * own.uncertainty
         better = agrees & (broad.uncertainty < own.uncertainty) & (own.code < Code.KINK)
@@ -183,7 +208,7 @@ class Comparison:
 
     def _narrow(self, direction: Array, bounds: Array) -> tuple[LeafCheck, Array]:
         """One leaf's verdict. If its slopes differ, bisection finds the element that adds most to the gap."""
-        positions = jnp.arange(self.x.size)
+        positions = jnp.arange(self.problem.size)
 
         def gaps(probe: Probe) -> Array:
             return jnp.stack([probe.analytic - probe.estimate.slope, probe.estimate.kink])
@@ -208,7 +233,7 @@ class Comparison:
             return jnp.any((self._excess(probe) > 1) | (self.judge(probe).code != Code.RIGHT))
 
         zeros = jnp.zeros_like(self.centre)
-        blank = Probe(zeros, zeros, zeros, Estimate(zeros, zeros, zeros, zeros > 0, zeros), jnp.bool_(True))
+        blank = Probe(zeros, zeros, zeros, zeros, Estimate(zeros, zeros, zeros, zeros > 0, zeros), jnp.bool_(True))
         going = lambda state: (state[0] == 0) | (suspect(state[4]) & (state[2] - state[1] > 1))
         count, lo, _, _, whole = lax.while_loop(going, halve, (jnp.int32(0), bounds[0], bounds[1], jnp.zeros(2), blank))
         leaf = self.judge(whole)
@@ -220,30 +245,88 @@ class Comparison:
         check = jax.tree.map(lambda a, b: jnp.where(confirmed, a, b), element, leaf)
         return check, (count + 2 * suspect(whole)) * EVALUATIONS
 
+    def _direction(self, number: Array, leaves: Array, is_last: Array) -> Array:
+        """Those of the sampling. Steps that follow the gradient's signs add up, so that an error can't average out."""
+        is_broad, is_late = number == DIRECTIONS - 1, number >= DIRECTIONS
+        scale = jnp.where(is_last, Scale.UNIT, jnp.where(is_broad, Scale.BROAD, Scale.OWN))
+        direction = self.directions.random(_FOR_DIRECTIONS + number, scale, leaves)
+        if self._jacobian is None:
+            return direction
+        follows = ((number == 0) | is_late) & (self._jacobian[0] != 0)
+        return jnp.where(follows & ((self._jacobian[0] < 0) != (direction < 0)), -direction, direction)
+
+    def _shares(self) -> Array:
+        """For each leaf, how much it adds to the slope along a direction at its own scale."""
+        if len(self.problem.shapes) == 1:
+            return jnp.full(1, jnp.inf)  # nothing can hide it
+        direction = self.directions.random(_FOR_TOTAL, Scale.OWN)
+        if self._jacobian is None:
+            alone = lambda leaves: self.slope(self.directions.random(_FOR_TOTAL, Scale.OWN, leaves))[1].max()
+            return lax.map(alone, jnp.eye(len(self.problem.shapes), dtype=bool))
+        parts = zip(self.problem.leaves(self._jacobian[0]), self.problem.leaves(direction))
+        return jnp.stack([jnp.sum(jnp.abs(slopes * wide(steps))) for slopes, steps in parts])
+
+    def _sampled(self) -> _Sampling:
+        """Three directions move all leaves. Each later one moves only those that were too small to show so far.
+
+        When that shows no more of them, a last one takes steps of size 1, for leaves whose values are all but 0.
+        """
+        shares = self._shares()
+
+        def step(state: _Sampling) -> _Sampling:
+            number = state.number
+            probe = self.probe(self._direction(number, state.leaves, state.is_last))
+            check, excess = self.judge(probe), self._excess(probe)
+            # Broad steps may leave the domain, and small leaves may be lost in noise, so those count only for a gap.
+            counts = (number < DIRECTIONS - 1) | (excess > 1)
+            trouble = jnp.where(counts, jnp.minimum(excess, 1e30) + 2.0 * (check.code != Code.RIGHT), 0).max()
+
+            hidden = state.leaves & ~(SMALLEST_ERROR * shares > jnp.min(self._explained(probe)))
+            is_stuck = (number >= DIRECTIONS) & jnp.all(hidden == state.leaves)
+            moves_on = (number >= DIRECTIONS - 1) & (jnp.maximum(trouble, state.trouble) <= 1)
+            return _Sampling(
+                number=number + 1,
+                leaves=jnp.where(moves_on, hidden & ~state.is_last, state.leaves),
+                is_last=jnp.where(moves_on, is_stuck, state.is_last),
+                trouble=jnp.maximum(trouble, state.trouble),
+                suspect=jnp.where(trouble > state.trouble, number, state.suspect),
+                first=jax.tree.map(
+                    lambda new, old: jnp.where(number == 0, new, old), _pick(check, worst(check)), state.first
+                ),
+            )
+
+        def goes_on(state: _Sampling) -> Array:
+            return (state.number < DIRECTIONS) | ((state.trouble <= 1) & jnp.any(state.leaves))
+
+        whole, real = jnp.int32(0), jnp.zeros(())
+        blank = LeafCheck(whole, real, whole, real, real, real)
+        return lax.while_loop(
+            goes_on, step, _Sampling(whole, jnp.ones(len(shares), bool), jnp.bool_(False), real, whole, blank)
+        )
+
     def sample(self, narrow: bool) -> tuple[LeafCheck, Array]:
         """A verdict for each leaf, and the number of evaluations. Leaves are looked at singly only on suspicion.
 
         Without `narrow` that part isn't even compiled, and a suspicion shows as 0 evaluations.
         """
-        sizes = 0.5 + self._uniform(5, (DIRECTIONS, self.x.size)) / 2
-        directions = sizes * jnp.stack([self.own * self.signs, self.own * self._signs(2), self.broad * self._signs(3)])
-        probes = lax.map(self.probe, directions)
-        checks, excess = jax.vmap(self.judge)(probes), jax.vmap(self._excess)(probes)
-        # Broad steps may leave the domain, so they count only if they show a gap.
-        counts = (jnp.arange(DIRECTIONS) < DIRECTIONS - 1)[:, None] | (excess > 1)
-        trouble = jnp.where(counts, jnp.minimum(excess, 1e30) + 2.0 * (checks.code != Code.RIGHT), 0).max(axis=1)
+        end = self._sampled()
         bounds = jnp.asarray(np.stack([self.problem.bounds[:-1], self.problem.bounds[1:]], axis=1))
-        spent = 1 + DIRECTIONS * EVALUATIONS
+        spent = 1 + end.number * EVALUATIONS
 
         def each_leaf() -> tuple[LeafCheck, Array]:
-            found, costs = lax.map(lambda b: self._narrow(directions[jnp.argmax(trouble)], b), bounds)
+            direction = self._direction(end.suspect, end.leaves, end.is_last)
+
+            def check(leaf: tuple[Array, Array]) -> tuple[LeafCheck, Array]:
+                span, is_suspect = leaf
+                return lax.cond(is_suspect, lambda: self._narrow(direction, span), lambda: (end.first, jnp.int32(0)))
+
+            found, costs = lax.map(check, (bounds, end.leaves))
             return found, (spent + jnp.sum(costs)).astype(jnp.int32)
 
         def all_agree() -> tuple[LeafCheck, Array]:
-            first = _pick(checks, 0)
-            return jax.tree.map(lambda x: jnp.full(len(bounds), x), _pick(first, worst(first))), jnp.int32(spent)
+            return jax.tree.map(lambda x: jnp.full(len(bounds), x), end.first), spent
 
-        suspicious = jnp.max(trouble) > 1
+        suspicious = end.trouble > 1
         if narrow:
             return lax.cond(suspicious, each_leaf, all_agree)
         return all_agree()[0], jnp.where(suspicious, 0, spent)

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
@@ -207,9 +207,13 @@ class Problem:
 
         return derivative
 
+    @property
+    def seed_avals(self) -> list[Any]:
+        """The types of the derivative's linear arguments: tangents in forward mode, and otherwise cotangents."""
+        return [jax.typeof(self.values[i]) for i in self.indices] if self.forward else self.out_avals
+
     def _seeds(self) -> list[Any]:
-        avals = [jax.typeof(self.values[i]) for i in self.indices] if self.forward else self.out_avals
-        return [jnp.ones(aval.shape, aval.dtype) for aval in avals]
+        return [jnp.ones(aval.shape, aval.dtype) for aval in self.seed_avals]
 
     def _derivative(self, fun: Callable[..., list[Any]]) -> Wide:
         derivative = Wide(self._linear(fun), [*self.values, *self._seeds()])
@@ -232,16 +236,10 @@ class Problem:
         except (ValueError, TypeError, NotImplementedError, RuntimeError):  # what was stopped can't be differentiated
             return None
 
+    @cached_property
     def iterations(self) -> Any:
         """How many the `while` loops of the value and its derivative take, as the user runs them."""
         return count_iterations(self.derivative.jaxpr, [*self.derivative.consts, *self.values, *self._seeds()])
-
-    def finite(self, values: Sequence[Any]) -> jax.Array:
-        """For each leaf, whether its derivative is finite in the user's own precision."""
-        derivative = self.derivative
-        results = jax.core.eval_jaxpr(derivative.jaxpr, derivative.consts, *values, *self._seeds())
-        flags = jnp.stack([jnp.all(jnp.isfinite(x)) for x in results])
-        return jnp.full(len(self.indices), jnp.all(flags)) if self.forward else flags
 
     def leaves(self, x: jax.Array) -> list[jax.Array]:
         """A vector of all inputs, cut into the leaves' shapes."""

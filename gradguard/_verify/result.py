@@ -22,9 +22,11 @@ class Code(enum.IntEnum):
     EDGE = 5
     KINK = 6
     JUMP = 7
-    NO_VALUE = 8
-    WRONG = 9
-    NONFINITE = 10
+    CHAOS = 8
+    NO_VALUE = 9
+    INACCURATE = 10
+    WRONG = 11
+    NONFINITE = 12
 
 
 _MEANINGS = {
@@ -45,13 +47,22 @@ _MEANINGS = {
         Verdict.NOT_DIFFERENTIABLE,
         "a jump, or chaos: the smallest steps change the value as much as larger ones",
     ),
+    Code.CHAOS: (
+        Verdict.NOT_DIFFERENTIABLE,
+        "the derivative changes entirely when the inputs move by a millionth, as in chaos",
+    ),
     Code.NO_VALUE: (
         Verdict.INCONCLUSIVE,
         "the function's value is not finite (gg.explain says why), or a loop doesn't end in 64 bits",
     ),
-    Code.WRONG: (Verdict.WRONG, "the derivative differs from the slope; gg.explain(fun, verify=True) names the rule"),
+    Code.INACCURATE: (
+        Verdict.INACCURATE,
+        "rounding spoils the derivative; gg.explain(fun, verify=True) names the line",
+    ),
+    Code.WRONG: (Verdict.WRONG, "the derivative differs from the slope; gg.explain(fun, verify=True) names the line"),
     Code.NONFINITE: (Verdict.WRONG, "the derivative is NaN or infinite; gg.explain says why"),
 }
+_FIGURES = ("error", "analytic", "numeric", "uncertainty", "rounding")
 
 
 def _static() -> Any:
@@ -71,12 +82,15 @@ class LeafCheck:
 
     Attributes:
         code: The verdict as an integer, which can leave `jit`. Read it through `verdict`.
-        error: `|analytic - numeric| / (|analytic| + |numeric|)`. Slopes too small to resolve count as agreeing.
+        error: `|analytic - numeric| / (|analytic| + |numeric|)`. Unless the verdict is `inaccurate` it is that of the
+            formula, with JAX's slope taken in 64 bits. Slopes too small to resolve count as agreeing.
         index: The flat index of the element, or -1 for a comparison along a random direction. For a complex leaf,
             the imaginary parts follow the real ones.
-        analytic: JAX's slope.
-        numeric: The finite-difference slope.
+        analytic: JAX's slope, in your own dtypes.
+        numeric: The finite-difference slope or, if the verdict is `inaccurate`, JAX's slope in 64 bits.
         uncertainty: The absolute uncertainty of `numeric`.
+        rounding: How far rounding takes the leaf's whole derivative from its value in 64 bits, relative to that value's
+            norm. It is 0 where the derivative is itself only noise, as at a minimum.
     """
 
     code: jax.Array
@@ -85,6 +99,7 @@ class LeafCheck:
     analytic: jax.Array
     numeric: jax.Array
     uncertainty: jax.Array
+    rounding: jax.Array | None = None
 
     @property
     def verdict(self) -> Verdict:
@@ -114,7 +129,7 @@ class Verification:
         code: The verdict as an integer, which can leave `jit`. Read it through `verdict` and `reason`.
         leaves: A `LeafCheck` for each leaf, by name.
         evaluations: How often the function was evaluated.
-        analytic: After an exhaustive check, JAX's whole gradient or Jacobian. Otherwise None.
+        analytic: After an exhaustive check, JAX's whole gradient or Jacobian, as you get it. Otherwise None.
         numeric: Likewise, from finite differences.
         shapes: The name and the shape of each leaf.
         deliberate: The places that change the derivative on purpose, such as a `stop_gradient`. It may be empty.
@@ -185,15 +200,15 @@ class Verification:
         ```
 
         Returns:
-            A row for each leaf, with its verdict, its worst element, the error, both slopes and the uncertainty.
+            A row for each leaf, with its verdict, its worst element, and the figures of its `LeafCheck`.
         """
         rows = []
         for name, _ in self.shapes:
             leaf, element = self._worst(name), self.element(name)
-            figures = map(number, (leaf.error, leaf.analytic, leaf.numeric, leaf.uncertainty))
+            figures = [None if (figure := getattr(leaf, name)) is None else number(figure) for name in _FIGURES]
             rows.append([name, leaf.verdict.value, "random direction" if element is None else str(element), *figures])
         title = f"Verdict: {self.verdict}" + (f" ({self.reason})" if self.reason else "")
-        return Table(title, ["leaf", "verdict", "element", "error", "analytic", "numeric", "uncertainty"], rows)
+        return Table(title, ["leaf", "verdict", "element", *_FIGURES], rows)
 
     def __repr__(self) -> str:
         concrete = isinstance(self.code, jax.Array | np.ndarray) and not isinstance(self.code, jax.core.Tracer)

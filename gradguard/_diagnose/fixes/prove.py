@@ -24,9 +24,10 @@ from ..._source.file import Sources
 from ..nonfinite.culprit import Culprit, locate
 from ..nonfinite.reproduce import NotReproduced
 from .blind_spots import lost_epsilon
-from .candidates import Candidate, Candidates
+from .candidates import Candidates
 from .judge import Judge, is_undefined
 from .reference import Reference
+from .rewrites import Candidate
 from .trials import Attempt, Trial, Trials
 
 MAX_FAULTS = 3  # each costs replays, and the user will run again after fixing these

@@ -20,7 +20,8 @@ from ..._report.edits import Edit, collide
 from ..._source.file import Sources
 from ..._source.running import Edited
 from ..nonfinite.culprit import Culprit
-from .candidates import STABILIZED_LOSS, Candidate
+from .candidates import STABILIZED_LOSS
+from .rewrites import Candidate
 from .stand_ins import StandIns
 
 log = logging.getLogger("gradguard")
@@ -64,7 +65,8 @@ class Trials:
             return None  # the edits that wrap the user's functions have been tried
         self._tried.add(key)
 
-        replay = self._edited(attempts, edits) if edits and self._can_edit else None
+        stood_in = [attempt for attempt in attempts if not attempt.candidate.edits]
+        replay = self._edited(edits, stood_in) if edits and self._can_edit else None
         if not (edits and self._can_edit):
             if not all(candidate.remedy or candidate is STABILIZED_LOSS for _, candidate in attempts):
                 return None
@@ -72,6 +74,17 @@ class Trials:
         self._left -= 1
         after = changed_run(self._run, replay) if replay and self._fits(replay) else None
         return after and Trial(after, is_stand_in=not (last.edits and self._can_edit))
+
+    def edited(self, candidate: Candidate) -> Run | None:
+        """The run with one candidate's edits. Nothing stands in for those if they can't be run."""
+        check_deadline()
+        edits = list(candidate.edits)
+        if not (self._left and self._can_edit and edits) or (tuple(edits),) in self._tried or collide(edits):
+            return None
+        self._tried.add((tuple(edits),))
+        self._left -= 1
+        replay = self._edited(edits, [])
+        return changed_run(self._run, replay) if replay and self._fits(replay) else None
 
     def _fits(self, changed: Replay) -> bool:
         """A wrapper around a large model needs many times the memory of the step."""
@@ -81,20 +94,20 @@ class Trials:
     def _own_bytes(self) -> int:
         return peak_bytes(self._run.replay.jaxpr)
 
-    def _edited(self, attempts: Sequence[Attempt], edits: list[Edit]) -> Replay | None:
+    def _edited(self, edits: list[Edit], stood_in: Sequence[Attempt]) -> Replay | None:
         try:
             # JAX runs a derivative rule only as it differentiates, so that has to happen under the edits too.
             with Edited(self._sources, edits) as edited:
                 subject = self._run.replay.subject.traced_again(edited.adopt)
                 if not edited.switched:
                     raise Gone
-                replay = self._replay(subject, [attempt for attempt in attempts if not attempt.candidate.edits])
+                replay = self._replay(subject, stood_in)
         except Gone:
             self._can_edit = False
             return None
         except Exception as error:  # the user's code may raise anything, such as for an option that a remedy lacks
             _pass_on_if_ours(error)
-            log.debug("The program doesn't run with %s", attempts[-1].candidate.change.name, exc_info=error)
+            log.debug("The program doesn't run with the edits %s", edits, exc_info=error)
             self._can_edit = self._has_run_an_edit or self._runs_unedited
             return None
         self._has_run_an_edit = True

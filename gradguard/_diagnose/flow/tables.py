@@ -11,6 +11,7 @@ from ..._program.finiteness import to_host
 from ..._program.subject import Subject
 from ..._report import Chart, Table, number
 from ..._runtime import stats
+from ..precision.tables import RoundingErrors
 from . import activations
 from .measure import Flow
 
@@ -19,18 +20,22 @@ def _norm(x: Any) -> float | int | str:
     return number(to_host(stats.norm(x)))
 
 
-def leaf_table(subject: Subject, gradients: Sequence[np.ndarray]) -> Table:
-    rows = []
-    for name, i, gradient in zip(subject.leaves, subject.wrt, gradients):
+def _figure(value: float | None) -> float | int | str | None:
+    return None if value is None else number(value)
+
+
+def leaf_table(subject: Subject, gradients: Sequence[np.ndarray], errors: RoundingErrors | None) -> Table:
+    rows, of_leaves = [], errors.leaves if errors else [None] * len(gradients)
+    for name, i, gradient, error in zip(subject.leaves, subject.wrt, gradients, of_leaves):
         leaf = jnp.asarray(subject.traced.values[i])
         *_, zeros, nonfinite = stats.row(stats.sums(gradient))
         of_leaf = [name, str(leaf.shape), str(leaf.dtype), *stats.row(stats.sums(leaf))]
-        rows.append([*of_leaf, _norm(gradient), zeros, nonfinite])
-    columns = ["leaf", "shape", "dtype", *stats.COLUMNS, "grad norm", "grad zeros", "grad non-finite"]
+        rows.append([*of_leaf, _norm(gradient), zeros, nonfinite, _figure(error)])
+    columns = ["leaf", "shape", "dtype", *stats.COLUMNS, "grad norm", "grad zeros", "grad non-finite", "grad error"]
     return Table("Parameters", columns, rows)
 
 
-def line_table(flow: Flow) -> Table:
+def line_table(flow: Flow, errors: RoundingErrors | None) -> Table:
     rows, calls = [], Counter()
     for node in flow.line_results():
         site, slot = node.site, flow.floats_of(node)[0]
@@ -49,9 +54,11 @@ def line_table(flow: Flow) -> Table:
         saturated = float(found.saturated / found.size) if can_saturate else None
         gradient = flow.gradient(slot)
         where = [frame.place, calls[frame, function], module, operation, str(aval.shape), str(aval.dtype)]
-        rows.append([*where, *stats.row(found), dead, saturated, None if gradient is None else number(gradient)])
+        error = errors.lines.get((frame.file, frame.line)) if errors else None
+        rows.append([*where, *stats.row(found), dead, saturated, _figure(gradient), _figure(error)])
     place_columns = ["line", "call", "module", "operation", "shape", "dtype"]
-    return Table("Values, line by line", [*place_columns, *stats.COLUMNS, "dead", "saturated", "grad norm"], rows)
+    columns = [*place_columns, *stats.COLUMNS, "dead", "saturated", "grad norm", "grad error"]
+    return Table("Values, line by line", columns, rows)
 
 
 def leaf_chart(subject: Subject, gradients: Sequence[np.ndarray], flow: Flow) -> Chart:

@@ -23,6 +23,7 @@ from .nonfinite import (
     Symptom,
 )
 from .place import Element, Place, Range, Scalar
+from .precision import Inaccurate
 from .scale import Cancelled, Float16Overflow, Float16Underflow, LargeGradient, Saturated, Trend
 from .unlocated import Flagged, NanInput, NotLocated, SeenNonFinite, Unfinished
 from .wrong import Mistake, NotConfirmed, Pattern, Slopes, WrongGradient, WrongRule, WrongSolve
@@ -40,6 +41,7 @@ __all__ = [
     "Flagged",
     "Float16Overflow",
     "Float16Underflow",
+    "Inaccurate",
     "LargeGradient",
     "Made",
     "Mistake",
@@ -81,6 +83,7 @@ Evidence = (
     | Cancelled
     | WrongGradient
     | NotConfirmed
+    | Inaccurate
     | Chaos
     | MovingSwitch
     | FailedCheck

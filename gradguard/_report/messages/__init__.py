@@ -5,7 +5,7 @@ from typing import Any
 
 from .. import evidence
 from ..model import Finding
-from . import checks, misleading, nonfinite, scale, unlocated, wrong, zero
+from . import checks, misleading, nonfinite, precision, scale, unlocated, wrong, zero
 
 _WORDERS: dict[type, Callable[[Any], Finding]] = {
     evidence.NonFinite: nonfinite.located,
@@ -19,6 +19,7 @@ _WORDERS: dict[type, Callable[[Any], Finding]] = {
     evidence.Cancelled: scale.cancelled,
     evidence.WrongGradient: wrong.wrong_gradient,
     evidence.NotConfirmed: wrong.not_confirmed,
+    evidence.Inaccurate: precision.inaccurate,
     evidence.Chaos: misleading.chaos,
     evidence.MovingSwitch: misleading.moving_switch,
     evidence.FailedCheck: checks.failed_check,

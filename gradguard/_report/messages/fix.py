@@ -23,8 +23,11 @@ _SMALLEST_ERROR = 1e-9  # the reference itself is no better
 
 
 def add_fix(finding: Finding, found: NonFinite) -> None:
-    proof = found.proof
-    sentences = [_advice(found)]
+    add_proof(finding, found.proof, _advice(found))
+
+
+def add_proof(finding: Finding, proof: Proof | None, advice: str) -> None:
+    sentences = [advice]
     if proof:
         sentences += _about(proof)
         finding.details["proof"] = _stored(proof)

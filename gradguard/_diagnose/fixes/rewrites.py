@@ -1,0 +1,163 @@
+"""Ways to rewrite the user's source that serve any fault of rounding or range: stable forms, casts and wrappers."""
+
+import ast
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from ..._ops import Remedy
+from ..._ops.forms import FORMS, LOGARITHMS, SYNONYMS, Form
+from ..._program.graph import is_inexact
+from ..._program.sites import Site
+from ..._report.edits import Edit, collide
+from ..._report.evidence.proof import Change, Means
+from ..._source.file import UNKNOWN, Definition, SourceFile, Sources
+from ..._source.patterns import Fit, Matcher, jax_name, receiver
+from ..._source.writing import Writer
+
+# These make their parameters in the first call, which must not happen inside another trace.
+_STATEFUL_MODULES = ("flax", "haiku")
+MAX_WRAPPED = 2  # functions from each end of the call stack; those between add replays, and seldom a better place
+
+Expression = tuple[SourceFile, Any]
+Found = tuple[ast.AST, Form, Fit]
+
+
+class Candidate(NamedTuple):
+    """A change to try.
+
+    Attributes:
+        edits: There are none if it can't be written into the source.
+        is_identity: In exact arithmetic it changes nothing, so the changed program may be its own reference.
+        remedy: Its replacements can stand in for the edits, if those can't be run.
+    """
+
+    change: Change
+    edits: Sequence[Edit] = ()
+    is_identity: bool = False
+    remedy: Remedy | None = None
+
+
+def stable_forms(expressions: Sequence[Expression]) -> Iterator[Candidate]:
+    """Those that replace one of some guilty expressions, anywhere in its function. Larger ones come first."""
+    found: list[tuple[int, Candidate]] = []
+    for file, guilty in expressions:
+        matcher = Matcher(file, SYNONYMS)
+        fits = list(_fits_within(matcher, next(iter(file.definitions_around(guilty)), guilty)))
+        for node, form, fit in (each for each in fits if guilty in each[2].operations):
+            edits = _rewritten(file, node, form, fit)
+            for sibling in fits:  # `log(p)` beside `log(1 - p)` would be the next to fail
+                if _are_siblings((node, form, fit), sibling):
+                    more = [*edits, *_rewritten(file, *sibling)]
+                    edits = edits if collide(more) else more
+            found.append((len(fit.operations), Candidate(Change(Means.FORM, form.name), edits, form.is_identity)))
+        yield from _direct_logarithm(matcher, file, guilty)
+    yield from (candidate for _, candidate in sorted(found, key=lambda pair: -pair[0]))
+
+
+def _fits_within(matcher: Matcher, scope: ast.AST) -> Iterator[Found]:
+    for node in filter(matcher.operation, ast.walk(scope)):
+        for form in FORMS:
+            if fit := matcher.fit(form.pattern, node):
+                yield node, form, fit
+
+
+def _are_siblings(first: Found, second: Found) -> bool:
+    """Whether two expressions get the same stable function, for one value that they share."""
+    (node, form, fit), (other_node, other_form, other_fit) = first, second
+    are_apart = node not in other_fit.operations and other_node not in fit.operations
+    return are_apart and form.name == other_form.name and not set(fit.operations).isdisjoint(other_fit.operations)
+
+
+def _rewritten(file: SourceFile, node: ast.AST, form: Form, fit: Fit) -> list[Edit]:
+    writer = Writer(file)
+    writer.rewrite(node, form.stable, fit.holes)
+    return writer.edits
+
+
+def _direct_logarithm(matcher: Matcher, file: SourceFile, node: ast.AST) -> Iterator[Candidate]:
+    """`log(norm.pdf(x))` as `norm.logpdf(x)`."""
+    fit = matcher.fit("log(x)", node)
+    call = matcher.resolved(fit.holes["x"]) if fit else None
+    if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Attribute):
+        return
+    name = LOGARITHMS.get(jax_name(file, call.func) or "")
+    if name and hasattr(file.value_of(call.func.value), name):
+        writer, arguments = Writer(file), [*call.args, *call.keywords]
+        writer.rewrite(
+            node, f"module.{name}(x, *rest)", {"module": call.func.value, "x": arguments[0], "rest": arguments[1:]}
+        )
+        yield Candidate(Change(Means.FORM, name), writer.edits, is_identity=True)
+
+
+def casts(sources: Sources, sites: Sequence[Site | None]) -> Iterator[Candidate]:
+    """Of the first operand, as far inside as it goes: what is rounded before a cast stays so."""
+    for site in filter(None, sites):
+        for file, node in sources.calls_of(site)[:1] if has_16_bits(site) else ():
+            operands = []
+            while node := _first_operand(file, node):
+                operands.append(node)
+            for operand in dict.fromkeys([*operands[-1:], *operands[:1]]):
+                writer = Writer(file)
+                writer.rewrite(operand, "x.astype(jnp.float32)", {"x": operand})
+                yield Candidate(Change(Means.CAST, "float32", _in_words(operand)), writer.edits, is_identity=True)
+
+
+def has_16_bits(site: Site) -> bool:
+    avals: list[Any] = [var.aval for var in [*site.eqn.invars, *site.eqn.outvars]]
+    return any(is_inexact(aval) and jnp.finfo(aval.dtype).bits <= 16 for aval in avals)
+
+
+def _first_operand(file: SourceFile, node: ast.AST) -> ast.AST | None:
+    operands: list[Any] = []
+    if isinstance(node, ast.BinOp):
+        operands = [node.left, node.right]
+    elif isinstance(node, ast.Subscript):
+        operands = [node.value]
+    elif isinstance(node, ast.Call):
+        operands = [receiver(file, node), *node.args]
+    return next((each for each in operands if each and not isinstance(each, ast.Constant | ast.Starred)), None)
+
+
+def _in_words(node: ast.AST) -> str:
+    return ast.unparse(node) if isinstance(node, ast.Name | ast.Attribute) else "the operand"
+
+
+def wrapped_expression(file: SourceFile, node: ast.expr, wrapper: str) -> Candidate:
+    writer = Writer(file)
+    # Only the function is wrapped, unless its arguments are computed here and must be widened too.
+    if (
+        isinstance(node, ast.Call)
+        and file.value_of(node.func) is not UNKNOWN
+        and (wrapper == "gg.stabilize" or all(isinstance(each, ast.Name) for each in node.args))
+    ):
+        writer.rewrite(node.func, f"{wrapper}(f)", {"f": node.func})
+        return Candidate(Change(Means.WRAPPER, wrapper, "this call"), writer.edits)
+    writer.rewrite(node, f"{wrapper}(lambda: x)()", {"x": node})
+    return Candidate(Change(Means.WRAPPER, wrapper, "this expression"), writer.edits)
+
+
+def wrapped_functions(calls: Sequence[Expression], wrapper: str) -> Iterator[Candidate]:
+    functions: dict[Definition, SourceFile] = {}
+    for file, node in calls:
+        for definition in file.definitions_around(node)[:1]:
+            if not _is_stateful_method(file, definition):
+                functions[definition] = file
+    outwards = list(functions)
+    for definition in dict.fromkeys([*outwards[:MAX_WRAPPED], *outwards[-MAX_WRAPPED:]]):
+        if isinstance(definition, ast.Lambda):
+            yield wrapped_expression(functions[definition], definition.body, wrapper)
+        else:
+            writer = Writer(functions[definition])
+            writer.decorate(definition, wrapper)
+            yield Candidate(Change(Means.WRAPPER, wrapper, definition.name), writer.edits)
+
+
+def _is_stateful_method(file: SourceFile, definition: Definition) -> bool:
+    owner = file.parents[definition]
+    if not isinstance(owner, ast.ClassDef):
+        return False
+    bases = [file.value_of(base) for base in owner.bases]
+    ancestors = [ancestor for base in bases if isinstance(base, type) for ancestor in base.__mro__]
+    return UNKNOWN in bases or any(each.__module__.partition(".")[0] in _STATEFUL_MODULES for each in ancestors)

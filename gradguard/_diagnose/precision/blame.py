@@ -1,0 +1,90 @@
+"""From leaves that the verifier calls inaccurate to the lines that spoil them."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..._program.sites import Site
+from ..._replay.run import Run
+from ..._replay.switched import Switched
+from ..._report.evidence import Inaccurate
+from ..._report.evidence.precision import Culprits, GuiltyLine, Unlocated, WorstLeaf
+from ..._verify import Accuracy
+from ..._verify.rounding import coarsest_rounding
+from ..places import place_of
+from ..stages import Stage, Stages
+from .arithmetic import OwnRounding
+from .errors import Errors
+from .mechanism import Explanation, explain
+from .remedy import proven_remedy
+from .search import Cure, Measure, Ranking, by_line, fewest_lines
+
+MAX_LINES = 4  # if it takes more to cure the gradient, no line is to blame
+
+
+def explain_inaccuracy(run: Run, accuracy: Accuracy, spoiled: Sequence[str], stages: Stages) -> None:
+    """Add a finding for the `spoiled` leaves of a run, and fill it in as more becomes known."""
+    subject = run.replay.subject
+    shapes = [np.shape(subject.traced.values[i]) for i in subject.wrt]
+    filled = [leaf for leaf, shape in enumerate(shapes) if 0 not in shape]  # `accuracy` has only these
+    by_leaf = {leaf: Accuracy(*figures) for leaf, *figures in zip(filled, *map(np.asarray, accuracy))}
+    guilty = [leaf for leaf in filled if subject.leaves[leaf] in spoiled]
+    leaf = max(guilty, key=lambda leaf: by_leaf[leaf].error / by_leaf[leaf].allowed)
+    worst = by_leaf[leaf]
+    element = np.unravel_index(worst.index % np.prod(shapes[leaf], dtype=int), shapes[leaf])
+    evidence = Inaccurate(
+        leaves=spoiled,
+        worst=WorstLeaf(subject.leaves[leaf], float(worst.error), tuple(map(int, element)), worst.own, worst.exact),
+        culprits=Unlocated.UNFINISHED,
+        only_without_jit=not run.compiled,
+    )
+    update = stages.add(evidence)
+
+    with stages.attempt(Stage.ROUNDING):
+        errors = Errors(Switched(run.replay, OwnRounding()), coarsest_rounding(run.replay.graph))
+        # A leaf that is off for another reason, such as a kink, can't be cured here.
+        errors.allowed[filled] = [
+            np.inf if by_leaf[i].is_spoiled and i not in guilty else by_leaf[i].allowed for i in filled
+        ]
+        with_all = errors.with_only(errors.program.sites)
+        if errors.are_healthy(with_all):
+            return update(dataclasses.replace(evidence, culprits=Unlocated.COMPILER))
+        ranking = Ranking(by_line(errors.program.sites), _worst_among(errors, with_all > errors.allowed))
+        cure = fewest_lines(errors, ranking, MAX_LINES)
+        if cure is None:
+            return update(dataclasses.replace(evidence, culprits=Unlocated.SPREAD))
+        found = explain(errors.program, cure.lines[0], ranking.measure)
+        update(evidence := dataclasses.replace(evidence, culprits=culprits_of(errors, ranking, cure, found)))
+        with stages.attempt(Stage.PROVING):
+            proof = proven_remedy(run, errors, [line.sites for line in cure.lines], found)
+            update(dataclasses.replace(evidence, proof=proof))
+
+
+def _worst_among(errors: Errors, leaves: np.ndarray) -> Measure:
+    """The measure of some operations: the largest error that they make in any of the `leaves` that are true."""
+    return lambda sites: float(np.max(errors.with_only(sites), where=leaves, initial=0))
+
+
+def culprits_of(errors: Errors, ranking: Ranking, cure: Cure, found: Explanation) -> Culprits:
+    """The evidence for a cure, whose first line has been explained."""
+    culprit = _where_digits_are_lost(found)
+    return Culprits(
+        place=place_of(culprit),
+        lines=[GuiltyLine(line.sites[0].frames[0], ranking.share_of(line)) for line in cure.lines],
+        error_without=errors.worst(cure.errors),
+        mechanism=found.mechanism,
+        format=found.format.name,
+        rounding=found.format.rounding,
+        rounds=place_of(found.rounds),
+        is_at_the_sum=culprit is found.cancels,
+        factor=found.factor,
+        in_derivative=not errors.program.replay.is_primal(culprit),
+    )
+
+
+def _where_digits_are_lost(found: Explanation) -> Site:
+    """One ordinary rounding is harmless until a subtraction leaves little else. That is then the line to rewrite."""
+    cancels = found.cancels
+    is_written_out = cancels is not None and bool(cancels.frames) and not cancels.transposed
+    return cancels if cancels and is_written_out else found.rounds

@@ -1,0 +1,86 @@
+"""How far a gradient is off when some of its operations round, and how far it may be."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..._program import compat
+from ..._program.graph import is_inexact
+from ..._program.sites import Site
+from ..._replay.switched import Result, Switched
+from ..._verify import accuracy
+from ..._verify.rounding import tolerance, unit_roundoff
+
+
+class Errors:
+    """Measurements of one switched program. Errors are relative, in norm, and there is one for each leaf.
+
+    Attributes:
+        exact: The run in which nothing rounds.
+        allowed: What a healthy gradient may have. It starts as the `tolerance` of the coarsest `rounding`.
+    """
+
+    def __init__(self, program: Switched, rounding: float) -> None:
+        self.program, self._rounding = program, rounding
+        self.exact = program([])
+        self._sizes = np.array([np.linalg.norm(leaf) for leaf in self.exact.gradients])
+        self.allowed = np.full(len(self._sizes), tolerance(rounding))
+
+    def of(self, gradients: Sequence[np.ndarray]) -> np.ndarray:
+        """From their fingerprints. That of a leaf which isn't finite is infinite."""
+        return np.nan_to_num(accuracy.relative(self._distances(gradients), self._sizes, np), nan=np.inf, posinf=np.inf)
+
+    def with_only(self, sites: Sequence[Site]) -> np.ndarray:
+        return self.of(self.program(sites).gradients)
+
+    def without(self, sites: Sequence[Site]) -> np.ndarray:
+        exact = {site.path for site in sites}
+        return self.with_only([site for site in self.program.sites if site.path not in exact])
+
+    def worst(self, errors: np.ndarray) -> float:
+        """The largest, leaving out the leaves whose true gradient is only noise."""
+        return float(np.max(errors, where=np.isfinite(self.allowed), initial=0))
+
+    def worst_with_only(self, sites: Sequence[Site]) -> float:
+        return self.worst(self.with_only(sites))
+
+    def are_healthy(self, errors: np.ndarray) -> bool:
+        return bool(np.all(errors <= self.allowed))
+
+    def _distances(self, gradients: Sequence[np.ndarray]) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            return np.array([np.linalg.norm(a - b) for a, b in zip(gradients, self.exact.gradients)])
+
+    def allow_for_conditioning(self, cast_of_weights: float = 0.0) -> None:
+        """Raise `allowed` by what nudges of the inputs do to the gradient, by the verifiers' rules."""
+        runs = [self._nudged(stream, 0.0, 1) for stream in range(accuracy.NUDGES)]
+        for stream in range(accuracy.NUDGES if cast_of_weights else 0):
+            pair = [self._nudged(stream, cast_of_weights, sign) for sign in (1, -1)]
+            if accuracy.keeps_the_loss(self._rounding, self.exact.loss, [run.loss for run in pair]):
+                runs += pair
+        moved = np.array([self._distances(run.gradients) for run in runs])
+        spread = np.max(moved, axis=0, where=np.isfinite(moved), initial=0)
+        with np.errstate(all="ignore"):
+            self.allowed = accuracy.allowed_error(self._rounding, spread, self._sizes, np)
+
+    def _nudged(self, stream: int, cast_of_weights: float, sign: int) -> Result:
+        replay = self.program.replay
+        values, weights = replay.values, {len(replay.constants) + i for i in replay.subject.wrt}
+        for i, shape in enumerate(replay.input_shapes):
+            if is_inexact(shape):
+                # The value keeps its dtype, in which less than two roundings could leave it as it is.
+                share = max(2 * unit_roundoff(shape.dtype), accuracy.SMALLEST_NUDGE)
+                share = max(share, cast_of_weights) if i in weights else share
+                with jax.enable_x64(True), compat.lenient():
+                    value = jnp.asarray(values[i], shape.dtype)
+                    values[i] = _nudged(value, sign * share, stream * len(values) + i, i not in weights)
+        return self.program([], values)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _nudged(value: jax.Array, share: Any, stream: Any, is_data: bool) -> jax.Array:
+    return accuracy.nudged(value, share, stream, is_data).astype(value.dtype)

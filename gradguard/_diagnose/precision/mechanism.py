@@ -1,0 +1,188 @@
+"""How a line loses its digits.
+
+First the line's guiltiest operation is found. One more run then looks at what that operation does to its own result,
+which shows an underflow, or a term that is lost in a sum. If it makes just one ordinary rounding, something later must
+magnify that. So the run also looks for a sum whose result is far worse than its operands: a cancellation.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..._ops import Trait, has_trait
+from ..._program.graph import is_inexact
+from ..._program.observe import Observer, Visit
+from ..._program.sites import PRODUCTS, Site
+from ..._program.widen import wide
+from ..._replay.replay import expression_of
+from ..._replay.switched import Switched
+from ..._report.evidence.precision import Mechanism
+from ..._verify.noise import fingerprint
+from .arithmetic import Format
+from .search import Measure, Part, Ranking, grouped
+
+MAX_SUMS = 32  # the nearest after the operation; a cancellation is seldom far from the rounding that it magnifies
+_ORDINARY = 8  # roundings; an operation whose own result is no further off has done nothing wrong
+_ADDS = frozenset({"add", "add_any", "sub"})
+_ACCUMULATES = PRODUCTS | {"cumsum", "reduce_sum", "reduce_window_sum", "scatter-add"}
+_CASTS = frozenset({"convert_element_type", "iota", "reduce_precision"})
+_FLOOR = 1e-300  # keeps the logarithm of 0 finite
+
+
+class Explanation(NamedTuple):
+    """The operation that `rounds`, and how that spoils the gradient.
+
+    Attributes:
+        cancels: For a cancellation, the sum. It may be the same operation.
+        factor: How many times larger the terms of a sum are than what is left, or than the term that is lost.
+    """
+
+    mechanism: Mechanism
+    rounds: Site
+    format: Format
+    cancels: Site | None = None
+    factor: float | None = None
+
+
+class _Own(NamedTuple):
+    """Sums of squares over all visits of an operation: of its error, its result and so on."""
+
+    error: Any
+    result: Any
+    underflowed: Any  # the error at the entries that are too small for the format
+    overflowed: Any  # a count
+    terms: Any  # the result if no terms had opposite signs
+    smaller_term: Any
+
+
+class _Traces(NamedTuple):
+    """For each operand of a sum and then its result: fingerprints of the entries' sizes, and of their logarithms."""
+
+    sizes: list[Any]
+    logarithms: list[Any]
+
+
+class _Record(NamedTuple):
+    own: _Own | None
+    traces: _Traces | None
+
+
+def _squares(x: Any) -> jax.Array:
+    return jnp.sum(jnp.where(jnp.isfinite(x), jnp.abs(wide(x)) ** 2, 0))
+
+
+class _Watcher(Observer[_Record]):
+    def __init__(self, program: Switched, suspects: Sequence[Site], sums: Sequence[Site]) -> None:
+        self._arithmetic = program.arithmetic
+        self._suspects, self._sums = ({site.path for site in sites} for sites in (suspects, sums))
+
+    def watches(self, site: Site) -> bool:
+        return site.path in self._suspects or site.path in self._sums
+
+    def start(self, site: Site) -> _Record:
+        traces = None
+        if site.path in self._sums:
+            avals: list[Any] = [var.aval for var in [*site.eqn.invars, *site.eqn.outvars]]
+            prints = [jax.eval_shape(fingerprint, jax.ShapeDtypeStruct(aval.shape, float)) for aval in avals]
+            traces = _Traces(*[[np.zeros(each.shape) for each in prints]] * 2)
+        return _Record(_Own(*np.zeros(len(_Own._fields))) if site.path in self._suspects else None, traces)
+
+    def note(self, record: _Record, visit: Visit) -> _Record:
+        traces = None
+        if record.traces:
+            sizes = [jnp.nan_to_num(jnp.abs(wide(x)), posinf=0) for x in [*visit.operands, *visit.results]]
+            traces = _Traces(list(map(fingerprint, sizes)), [fingerprint(jnp.log(x + _FLOOR)) for x in sizes])
+        return jax.tree.map(jnp.add, record, _Record(record.own and self._own(visit), traces))
+
+    def _own(self, visit: Visit) -> _Own:
+        site, narrow = visit.site, self._arithmetic.format_of(visit.site)
+        exact, found = wide(self._arithmetic.exact(site, visit.operands)[0]), wide(visit.results[0])
+        exact, found = (x if is_inexact(x) else x.astype(float) for x in (exact, found))
+        sizes = [jnp.abs(x).astype(x.dtype) if is_inexact(x) else x for x in map(jnp.asarray, visit.operands)]
+        terms, smaller = exact, jnp.zeros(())
+        if site.name in _ADDS:
+            terms, smaller = wide(sizes[0]) + wide(sizes[1]), jnp.minimum(*(jnp.abs(wide(x)) for x in sizes))
+        elif site.name in _ACCUMULATES:
+            terms = self._arithmetic.exact(site, sizes)[0]
+        return _Own(
+            error=_squares(found - exact),
+            result=_squares(exact),
+            underflowed=_squares(jnp.where(jnp.abs(exact) < narrow.normal, found - exact, 0)),
+            overflowed=jnp.sum(jnp.isfinite(exact) & ~jnp.isfinite(found), dtype=float),
+            terms=_squares(terms),
+            smaller_term=_squares(jnp.broadcast_to(smaller, exact.shape)),
+        )
+
+
+def explain(program: Switched, line: Part, measure: Measure) -> Explanation:
+    """For a line, given the `measure` that ranked it."""
+    operations = grouped(line.sites, lambda site: (expression_of(site), site.name, site.transposed))
+    suspects, error = next(iter(Ranking(operations, measure))) if len(operations) > 1 else line
+    sums = _sums_after(program, suspects)
+    watcher = _Watcher(program, suspects, sums)
+    records = program(suspects, observer=watcher).records
+    site = max(suspects, key=lambda each: _ratio(records[each.path].own.error, records[each.path].own.result))
+    narrow = program.arithmetic.format_of(site)
+    error = min(error, 1.0)
+    if found := _by_itself(site, narrow, records[site.path].own, error):
+        return found
+
+    exact = program([], observer=watcher).records
+    for each in sums:
+        gain = _gain(each, records[each.path].traces, exact[each.path].traces, narrow)
+        if gain >= max(math.sqrt(error / narrow.rounding), _ORDINARY):  # at least half of the digits that are lost
+            return Explanation(Mechanism.CANCELLATION, site, narrow, each, gain)
+    return Explanation(Mechanism.CONDITIONING, site, narrow)
+
+
+def _sums_after(program: Switched, sites: Sequence[Site]) -> list[Site]:
+    graph, paths = program.replay.graph, {site.path for site in sites}
+    results = [slot for node in graph.nodes if node.site.path in paths for slot in node.outs]
+    later = (node for node in graph.search(results, forward=True) if has_trait(node.name, Trait.SUMS))
+    return [node.site for node in itertools.islice((n for n in later if is_inexact(graph.avals[n.outs[0]])), MAX_SUMS)]
+
+
+def _ratio(squares: float, of: float) -> float:
+    return math.sqrt(squares / of) if of else 0.0
+
+
+def _by_itself(site: Site, narrow: Format, own: _Own, error: float) -> Explanation | None:
+    """The mechanism, if the operation's own result shows it. `error` is what the operation does to the gradient."""
+    own_error = _ratio(own.error, own.result)
+    is_ordinary = own_error <= _ORDINARY * narrow.rounding
+    if own.overflowed:
+        return Explanation(Mechanism.OVERFLOW, site, narrow)
+    if own.underflowed > own.error / 2:
+        return Explanation(Mechanism.UNDERFLOW, site, narrow)
+    if site.name in _CASTS:
+        return Explanation(Mechanism.CAST, site, narrow)
+    # A good part of the gradient's error is already there in the smaller term.
+    if _ratio(own.error, own.smaller_term) > max(error / _ORDINARY, _ORDINARY * narrow.rounding):
+        return Explanation(Mechanism.ABSORPTION, site, narrow, factor=_ratio(own.result, own.smaller_term))
+    if is_ordinary or site.name not in _ADDS | _ACCUMULATES:
+        return None
+    cancelled = _ratio(own.terms, own.result)
+    if own_error <= _ORDINARY * narrow.rounding * cancelled:
+        return Explanation(Mechanism.CANCELLATION, site, narrow, site, cancelled)
+    return Explanation(Mechanism.ABSORPTION, site, narrow)
+
+
+def _gain(site: Site, rounded: _Traces, exact: _Traces, narrow: Format) -> float:
+    """How many times larger the relative error of a sum's result is than that of its operands."""
+    counts = [max(math.prod(getattr(var.aval, "shape", ())), 1) for var in [*site.eqn.invars, *site.eqn.outvars]]
+    in_norm, by_entry = [], []
+    for count, *prints in zip(counts, rounded.sizes, exact.sizes, rounded.logarithms, exact.logarithms):
+        size, true_size, logarithm, true_logarithm = prints
+        in_norm.append(np.linalg.norm(size - true_size) / max(np.linalg.norm(true_size), _FLOOR))
+        by_entry.append(np.linalg.norm(logarithm - true_logarithm) / math.sqrt(count))
+
+    def growth(errors: list[Any]) -> float:
+        return float(min(errors[-1], 1) / max(*errors[:-1], narrow.rounding / _ORDINARY))
+
+    # Small entries hide in a norm. But among many entries some cancel by chance, and that is allowed for.
+    return max(growth(in_norm), growth(by_entry) / math.sqrt(counts[-1]))

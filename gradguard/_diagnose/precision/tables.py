@@ -1,0 +1,57 @@
+"""The rounding error of a gradient by leaf and by line, for `gradient_flow` and `simulate_precision`."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._replay.run import Run
+from ..._replay.switched import Switched, fingerprints
+from ..._report import Chart, Frame, number
+from ..._verify.rounding import coarsest_rounding
+from .arithmetic import OwnRounding
+from .errors import Errors
+from .search import Part, Ranking, by_line
+
+NEGLIGIBLE = 1e-4  # a large program isn't run again for each line, to share out an error below this
+
+
+class RoundingErrors(NamedTuple):
+    """Relative errors: of each leaf, or None if its true gradient is only noise, and of the lines that make most."""
+
+    leaves: list[float | None]
+    lines: dict[tuple[str, int], float]
+    chart: Chart | None
+
+
+def frame_of(line: Part) -> Frame | None:
+    return next(iter(line.sites[0].frames), None)
+
+
+def line_chart(title: str, ranking: Ranking) -> Chart:
+    lines = list(ranking)
+    names = [frame.place if (frame := frame_of(line)) else "outside your code" for line in lines]
+    errors = [line.error for line in lines]
+    if ranking.rest:
+        names, errors = [*names, "all other lines"], [*errors, ranking.rest]
+    return Chart(title, "line", "relative error of the worst leaf", names, list(map(number, errors)))
+
+
+def of_leaves(errors: Errors, found: Sequence[float] | np.ndarray) -> list[float | None]:
+    return [float(error) if np.isfinite(allowed) else None for error, allowed in zip(found, errors.allowed)]
+
+
+def rounding_errors(run: Run) -> RoundingErrors:
+    """Those of a finite run, in its own dtypes."""
+    program = Switched(run.replay, OwnRounding())
+    errors = Errors(program, coarsest_rounding(run.replay.graph))
+    found = errors.of(fingerprints(run.stored_gradients))
+    if not errors.are_healthy(found):
+        errors.allow_for_conditioning()
+    if not program.sites or (errors.worst(found) < NEGLIGIBLE and not program.is_small):
+        return RoundingErrors(of_leaves(errors, found), {}, None)
+    ranking = Ranking(by_line(program.sites), errors.worst_with_only)
+    lines = {key: line.error for line in ranking if (key := line.sites[0].line)}
+    return RoundingErrors(
+        of_leaves(errors, found), lines, line_chart("Rounding error of the gradient, by line", ranking)
+    )

@@ -1,0 +1,190 @@
+"""A gradient's replay with a switch at each operation, which says whether that operation rounds.
+
+    program = Switched(replay, OwnRounding())
+    exact = program([]).gradients                # no operation rounds
+    rounded = program(sites_of_a_line).gradients # only those of one line do
+
+The switches are data, so any number of such runs share one compilation. A small program is compiled whole. A large one
+runs one operation at a time, which frees each value after its last use and does nothing for a switch that is off.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import numpy as np
+
+from .._program import compat
+from .._program.calls import lower
+from .._program.contents import ContentKeys
+from .._program.deadline import check_deadline
+from .._program.finiteness import to_host
+from .._program.interpreter import Interpreter
+from .._program.observe import Observer, Visit
+from .._program.sites import CONTROL, Path, Site, all_sites, bodies
+from .._verify.noise import fingerprint
+from .replay import Replay
+from .run import Experiment
+
+MAX_COMPILED = 400  # operations; with its switch, each becomes about ten
+
+_SWITCHES: Path = ()  # the key in `Interpreter.state` that every site can reach
+_fingerprint = jax.jit(fingerprint)
+
+
+class Arithmetic(Protocol):
+    """What a switch means."""
+
+    def carried(self, value: Any) -> Any:
+        """A value in the dtype in which it passes between operations."""
+        ...
+
+    def rounds(self, site: Site) -> bool:
+        """Whether an operation needs a switch."""
+        ...
+
+    def exact(self, site: Site, operands: Sequence[Any]) -> list[Any]:
+        """Its results with the switch off."""
+        ...
+
+    def rounded(self, site: Site, operands: Sequence[Any]) -> list[Any]:
+        """Its results with the switch on."""
+        ...
+
+    def format_of(self, site: Site) -> Any:
+        """What it then rounds to."""
+        ...
+
+
+class Result(NamedTuple):
+    """One run. Each gradient is a `fingerprint`, and `records` are the observer's."""
+
+    loss: float
+    gradients: list[np.ndarray]
+    records: dict[Path, Any]
+
+
+def fingerprints(arrays: Iterable[Any]) -> list[np.ndarray]:
+    with _context():
+        return [to_host(_fingerprint(array)) for array in arrays]
+
+
+@contextlib.contextmanager
+def _context() -> Iterator[None]:
+    with jax.enable_x64(True), compat.lenient():
+        yield
+
+
+class Switched:
+    """A call runs the replay. It raises Runaway if a loop then doesn't end.
+
+    Attributes:
+        sites: The operations that have a switch, in the program's order.
+        is_small: Whether a run takes next to no time, once the first has been compiled.
+    """
+
+    def __init__(self, replay: Replay, arithmetic: Arithmetic) -> None:
+        self.replay, self.arithmetic = replay, arithmetic
+        needed = replay.graph.upstream(replay.graph.outputs)
+        live = [node.site for node in replay.graph.nodes if not node.link and not needed.isdisjoint(node.outs)]
+        self.sites = [site for site in live if arithmetic.rounds(site)]
+        self.is_small = len(live) <= MAX_COMPILED
+        self._numbers = {site.path: number for number, site in enumerate(self.sites)}
+        self._interpreter = _Carrying(replay, self._step, arithmetic.carried)
+        self._observer: Observer[Any] | None = None
+        self._keys, self._compiled = ContentKeys(), dict[Hashable, Callable[..., Any]]()
+        if any(site.name == "while" for site in all_sites(replay.jaxpr)):
+            _ = replay.iterations  # counted now, while the step's own types are in force
+
+    def __call__(
+        self, rounding: Iterable[Site], values: Sequence[Any] | None = None, observer: Observer[Any] | None = None
+    ) -> Result:
+        """A run in which just the operations in `rounding` round, on the step's own inputs or on other `values`."""
+        check_deadline()
+        switches = np.zeros(len(self.sites), bool)
+        switches[[self._numbers[site.path] for site in rounding]] = True
+        values = list(self.replay.values if values is None else values)
+        interpreter, self._observer = self._interpreter, observer
+        with _context():
+            watched = filter(observer.watches, interpreter.sites) if observer else ()
+            records = {site.path: observer.start(site) for site in watched} if observer else {}
+            interpreter.state = {_SWITCHES: switches, **records}
+            outs = self._in_one_piece((), self._whole, values) if self.is_small else self._whole(values)
+            records, interpreter.state = interpreter.state, {}
+            del records[_SWITCHES]
+            loss, *gradients = map(to_host, outs)
+            return Result(float(loss[0]), gradients, jax.tree.map(to_host, records))
+
+    def _whole(self, values: list[Any]) -> list[jax.Array]:
+        outs = self._interpreter(*values)
+        return [_fingerprint(out) for out in [outs[0], *outs[self.replay.output_count :]]]
+
+    def _step(self, interpreter: Interpreter, site: Site, operands: list[Any]) -> list[Any]:
+        is_stepwise = isinstance(interpreter.state[_SWITCHES], np.ndarray)
+        if site.name in CONTROL:
+
+            def control_flow(operands: list[Any]) -> list[Any]:
+                return interpreter.enter(site, list(map(self.arithmetic.carried, operands)))
+
+            return self._in_one_piece(site.path, control_flow, operands) if is_stepwise else control_flow(operands)
+        if bodies(site.eqn):
+            return interpreter.enter(site, operands)
+
+        number = self._numbers.get(site.path)
+        is_on = False if number is None else interpreter.state[_SWITCHES][number]
+        results = self._by_itself(site, operands, bool(is_on)) if is_stepwise else self._traced(site, operands, is_on)
+        if self._observer and site.path in interpreter.state:
+            visit = lambda operands, results: Visit(site, operands, results, (), (), None)
+            note = jax.jit(lambda record, *values: self._observer and self._observer.note(record, visit(*values)))
+            interpreter.state[site.path] = note(interpreter.state[site.path], operands, results)
+        return results
+
+    def _traced(self, site: Site, operands: list[Any], is_on: Any) -> list[Any]:
+        exact = self.arithmetic.exact(site, operands)
+        if is_on is False:
+            return exact
+        return [jax.lax.select(is_on, *pair) for pair in zip(self.arithmetic.rounded(site, operands), exact)]
+
+    def _by_itself(self, site: Site, operands: list[Any], is_on: bool) -> list[Any]:
+        """The layers of a model share these executables."""
+        check_deadline()
+        key = self._keys.of_operation(site.eqn), tuple(var.aval for var in site.eqn.invars), is_on
+        if key not in self._compiled:
+            apply = self.arithmetic.rounded if is_on else self.arithmetic.exact
+            self._compiled[key] = jax.jit(functools.partial(apply, site))
+        # Python would run far ahead of the device, and reserve the memory of all the results at once.
+        return jax.block_until_ready(self._compiled[key](operands))
+
+    def _in_one_piece(self, path: Path, part: Callable[[list[Any]], list[Any]], operands: list[Any]) -> list[Any]:
+        """Run the whole program or one of its loops, compiled, with the switches and the records as further inputs."""
+        interpreter = self._interpreter
+        state = interpreter.state
+        inputs, tree = jax.tree.flatten((operands, state))
+
+        def flat(*inputs: Any) -> list[Any]:
+            operands, interpreter.state = tree.unflatten(inputs)
+            return [*part(operands), *jax.tree.leaves(interpreter.state)]
+
+        key = path, self._observer
+        if key not in self._compiled:
+            jaxpr, constants = lower(flat, inputs)
+            experiment = Experiment(jaxpr, self.replay, range(len(jaxpr.outvars)), compiled=True)
+            self._compiled[key] = lambda inputs: experiment([*constants, *inputs])
+        outs, of_state = self._compiled[key](inputs), jax.tree.structure(state)
+        count = len(outs) - of_state.num_leaves
+        interpreter.state = {**of_state.unflatten(outs[count:]), _SWITCHES: state[_SWITCHES]}
+        return outs[:count]
+
+
+class _Carrying(Interpreter):
+    """A loop's body must give back the dtypes that it was given."""
+
+    def __init__(self, replay: Replay, rule: Callable[..., list[Any]], carried: Callable[[Any], Any]) -> None:
+        super().__init__(replay.jaxpr, lambda site: rule, inline=True)
+        self._carried = carried
+
+    def body(self, site: Site, branch: int, args: Sequence[Any]) -> list[Any]:
+        outs = super().body(site, branch, args)
+        return list(map(self._carried, outs)) if site.name in CONTROL else outs

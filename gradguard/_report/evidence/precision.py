@@ -1,0 +1,86 @@
+"""Gradients that are right as formulas, and spoiled by rounding."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..model import Frame
+from .place import Element, Place, Scalar
+from .proof import Proof
+
+
+class Mechanism(enum.Enum):
+    """How digits are lost. The values are stored in reports."""
+
+    CANCELLATION = "cancellation"  # nearly equal terms are subtracted, which leaves their rounding
+    ABSORPTION = "absorption"  # a term is small beside the sum that it is added to
+    CAST = "cast"
+    UNDERFLOW = "underflow"
+    OVERFLOW = "overflow"
+    CONDITIONING = "conditioning"  # what follows is very sensitive to an ordinary rounding
+
+
+class Unlocated(enum.Enum):
+    """Why no line is named."""
+
+    UNFINISHED = enum.auto()
+    SPREAD = enum.auto()  # no few lines make the error
+    COMPILER = enum.auto()  # one operation at a time, the gradient is accurate
+
+
+class WorstLeaf(NamedTuple):
+    """A leaf's relative `error` in norm and, if known, the entry that is furthest off, with its two values."""
+
+    name: str
+    error: float
+    element: Element = ()
+    own: Scalar | None = None
+    exact: Scalar | None = None
+
+
+class GuiltyLine(NamedTuple):
+    """A line, and its `share` of the squared error."""
+
+    frame: Frame
+    share: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Culprits:
+    """The fewest lines whose rounding spoils a gradient, the guiltiest first. The rest is said of that one.
+
+    Attributes:
+        place: Where its digits are lost. If `is_at_the_sum`, that is a sum which cancels, perhaps on a later line.
+        error_without: The worst leaf's error if these lines don't round.
+        format: The name of what the operation at `rounds` rounds to, with the relative error `rounding`.
+        factor: How many times larger a sum's terms are than its result, or a sum than the term that it absorbs.
+        in_derivative: Whether the digits are lost in computing the line's derivative, and not its value.
+    """
+
+    place: Place
+    lines: Sequence[GuiltyLine]
+    error_without: float
+    mechanism: Mechanism
+    format: str
+    rounding: float
+    rounds: Place
+    is_at_the_sum: bool
+    factor: float | None
+    in_derivative: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inaccurate:
+    """Rounding spoils the gradient of some leaves.
+
+    Attributes:
+        simulated: The format in words, if the rounding is only that of a simulation.
+    """
+
+    leaves: Sequence[str]
+    worst: WorstLeaf
+    culprits: Culprits | Unlocated
+    proof: Proof | None = None
+    only_without_jit: bool = False
+    simulated: str | None = None

@@ -1,0 +1,167 @@
+"""Messages for gradients that rounding spoils."""
+
+import math
+
+from ..evidence import Inaccurate
+from ..evidence.precision import Culprits, Mechanism, Unlocated, WorstLeaf
+from ..evidence.proof import Means
+from ..kinds import Kind, Phase
+from ..model import Finding, Frame, number, show
+from ..phrases import at, listed, named, starting_with
+from .fix import add_proof
+from .place import at_place
+
+_UNLOCATED = {
+    Unlocated.UNFINISHED: ("Not located: the search for the line did not finish.", ""),
+    Unlocated.SPREAD: (
+        "Not located: the error is spread over many lines, and no few of them cure it.",
+        "Use a wider dtype throughout. gg.gradient_flow gives the error of each line.",
+    ),
+    Unlocated.COMPILER: (
+        "Not located: one operation at a time the gradient is accurate, so the error comes from how jit fuses and "
+        "rearranges them.",
+        "Look for a difference of nearly equal products, and write it so that nothing cancels.",
+    ),
+}
+_ADVICE = {
+    Mechanism.CANCELLATION: "Rewrite it so that no nearly equal terms are subtracted: subtract a common offset first, "
+    "or use a series where the difference is small.",
+    Mechanism.ABSORPTION: "Keep this sum in a wider dtype, or keep the small terms apart from the large one.",
+    Mechanism.CAST: "Keep this value in a wider dtype, and cast a later result instead.",
+    Mechanism.UNDERFLOW: "Rescale, work with logarithms, or use a dtype with more range. In float16, scale the loss.",
+    Mechanism.OVERFLOW: "Rescale, work with logarithms, or use a dtype with more range.",
+    Mechanism.CONDITIONING: "Use a method that is less sensitive, as lstsq is beside the normal equations, or centre "
+    "and scale the inputs.",
+}
+
+
+NOTHING_TO_SIMULATE = "it would round no operation of this loss"
+
+
+def _off(error: float) -> str:
+    """A relative error, as in "the gradient is 89% off"."""
+    if error < 1e-5:
+        return "less than 0.001% off"
+    if error >= 100:
+        return f"off by {_times(error)} times its size" if math.isfinite(error) else "not finite"
+    return f"{100 * error:,.0f}% off" if error >= 0.1 else f"{100 * error:.2g}% off"
+
+
+def simulation_note(error: float, found: Inaccurate | None) -> str:
+    """The outcome of a simulation in one line. `error` is that of the worst leaf."""
+    note = f"the worst leaf's gradient is {_off(error)}"
+    if found is None:
+        return f"{note}, and no line needs float32"
+    return f"{note}; keep {_lines_of(found.culprits)} in float32" if isinstance(found.culprits, Culprits) else note
+
+
+def _lines_of(found: Culprits) -> str:
+    return listed([line.frame.place for line in found.lines], most=len(found.lines))
+
+
+def inaccurate(found: Inaccurate) -> Finding:
+    worst, culprits = found.worst, found.culprits
+    finding = Finding(Kind.INACCURATE, "", leaves=list(found.leaves), details={"error": number(worst.error)})
+    finding.title = f"Inaccurate gradient for {listed(found.leaves)}"
+    if found.simulated:
+        finding.title += f" in {found.simulated}"
+    if worst.own is not None and worst.exact is not None:
+        finding.details |= {"analytic": number(worst.own), "numeric": number(worst.exact)}
+    symptom = _symptom(worst)
+    if found.only_without_jit:
+        symptom += " Under jit, which rounds differently, it is accurate."
+
+    if isinstance(culprits, Unlocated):
+        reason, finding.fix = _UNLOCATED[culprits]
+        finding.cause, finding.details["located"] = f"{symptom} {reason}", False
+        return finding
+    at_place(culprits.place, finding)
+    finding.phase = Phase.BACKWARD if culprits.in_derivative else Phase.FORWARD
+    finding.cause = " ".join([_mechanism(culprits), symptom, _shares(culprits, worst.error)])
+    finding.details |= _stored(culprits, worst.error)
+    advice = _ADVICE[culprits.mechanism]
+    if found.proof:
+        add_proof(finding, found.proof, "")
+        if found.proof.change.means is Means.WRAPPER:
+            finding.fix += f" Better, if you can: {advice[0].lower()}{advice[1:]}"
+    elif found.simulated:
+        finding.fix = f"Keep {_lines_of(culprits)} in float32. The other lines can use {found.simulated}."
+        if culprits.mechanism is Mechanism.UNDERFLOW and culprits.in_derivative:
+            finding.fix += " Scaling the loss up may do instead: simulate the scaled loss to see."
+    else:
+        finding.fix = f"{advice} No edit was found that could be proven."
+    return finding
+
+
+def _symptom(worst: WorstLeaf) -> str:
+    sentence = f"The gradient of {worst.name} is {_off(worst.error)}"
+    if worst.own is None:
+        return sentence + "."
+    return f"{sentence}: you get {show(worst.own)}{at(worst.element)} where 64 bits give {show(worst.exact)}."
+
+
+def _mechanism(found: Culprits) -> str:
+    rounds, narrow = named(found.rounds.operation), found.format
+    if found.in_derivative:
+        rounds = f"the derivative of {rounds}"
+    match found.mechanism:
+        case Mechanism.CANCELLATION:
+            terms = "the terms of its derivative"
+            if found.is_at_the_sum and not found.in_derivative:
+                terms = f"the terms of {named(found.place.operation)}"
+            return (
+                f"Cancellation: {terms} are nearly equal, which magnifies their rounding to {narrow} "
+                f"about {_times(found.factor)} times."
+            )
+        case Mechanism.ABSORPTION if found.factor:
+            return (
+                f"Absorption: {rounds} adds a term to a sum about {_times(found.factor)} times as large, in which "
+                f"{narrow} has too few digits left for it."
+            )
+        case Mechanism.ABSORPTION:
+            return f"Absorption: {rounds} adds up many terms in {narrow}, and the total outgrows what each can change."
+        case Mechanism.CAST:
+            return f"A narrow cast: {rounds} rounds a value to {narrow}, and what follows needs more of its digits."
+        case Mechanism.UNDERFLOW:
+            return f"Underflow: the result of {rounds} is too small for {narrow}."
+        case Mechanism.OVERFLOW:
+            return f"Overflow: the result of {rounds} is too large for {narrow}."
+        case Mechanism.CONDITIONING:
+            return f"Conditioning: {rounds} rounds to {narrow}, and what follows is very sensitive to that."
+
+
+def _times(factor: float | None) -> str:
+    rounded = float(f"{factor or 1:.1g}")
+    return f"{rounded:,.0f}" if rounded < 1e6 else f"{rounded:.0e}"
+
+
+def _digits_lost(found: Culprits, error: float) -> float:
+    return max(math.log10(min(error, 1) / found.rounding), 0)
+
+
+def _is_same_line(first: Frame, second: Frame) -> bool:
+    return (first.file, first.line) == (second.file, second.line)
+
+
+def _shares(found: Culprits, error: float) -> str:
+    def where(frame: Frame) -> str:
+        return "on this line" if _is_same_line(frame, found.place.frames[0]) else f"at {frame.place}"
+
+    first, *others = found.lines
+    digits = f"That is {_digits_lost(found, error):.1f} of {found.format}'s {-math.log10(found.rounding):.1f} digits."
+    shares = [f"Rounding {where(first.frame)} makes {first.share:.0%} of the error"]
+    shares += [f"{where(line.frame)} {line.share:.0%}" for line in others]
+    return f"{digits} {listed(shares, len(shares))}. Without that, the gradient is {_off(found.error_without)}."
+
+
+def _stored(found: Culprits, error: float) -> dict[str, object]:
+    details: dict[str, object] = {
+        "mechanism": found.mechanism.value,
+        "share": number(found.lines[0].share),
+        "digits_lost": round(_digits_lost(found, error), 1),
+        "lines": [{**line.frame.to_dict(), "share": number(line.share)} for line in found.lines],
+    }
+    if not _is_same_line(found.rounds.frames[0], found.place.frames[0]):
+        text = f"{starting_with(found.rounds.operation)} makes the rounding that is left when the terms cancel."
+        details["root"] = {"frames": [f.to_dict() for f in found.rounds.frames], "reason": "rounding", "text": text}
+    return details

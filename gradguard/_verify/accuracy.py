@@ -1,0 +1,188 @@
+"""How much of the user's gradient is rounding error, and how much of that the problem itself excuses.
+
+The error is the gap to the same derivative in 64 bits, leaf by leaf. A large one is no fault if the inputs don't pin
+the gradient down any better. So the inputs are nudged by about their own rounding, and the gradient may be off by as
+much as that moves it:
+
+    (1 - cos(x)) / x**2 at 0.01    off by 2,000%, and moved by 0.0001%    a fault
+    a fit that has converged       off by 80%, and moved by far more      no fault
+"""
+
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .._program.graph import Graph, is_inexact
+from .._program.widen import in_64_bits, wide
+from .noise import fingerprint, signed
+from .own import by_leaf
+from .problem import Problem
+from .rounding import coarsest_rounding, rounding_before_use, tolerance, unit_roundoff
+
+NUDGES = 4  # for a scalar, any one of them may happen to move it very little
+MARGIN = 4  # a gradient may be off by this many times what a nudge does
+# Many operations each add an error, so a healthy float32 program is off by tens of its inputs' roundings. A nudge of
+# 16 allows for that. The errors of real faults are thousands.
+SMALLEST_NUDGE = 16 * unit_roundoff(np.float32)
+# Whole numbers up to this are taken to be exact in data. A nudge would turn a mask or a label into something else.
+_LARGEST_EXACT = 256
+_UNDERFLOW = float(np.finfo(np.float32).tiny)  # a gradient that is smaller is rightly 0
+
+
+class Accuracy(NamedTuple):
+    """An entry for each leaf. Errors are in norm, relative to the true gradient's.
+
+    Attributes:
+        error: That of the user's gradient.
+        allowed: What a healthy one may have. It is infinite if a nudge changes the true gradient entirely.
+        spread: How far a nudge moves the true gradient, in its own units. It is 0 if none was needed.
+        index: The flat index of the entry that is furthest off. `own` and `exact` are its two values.
+    """
+
+    error: Any
+    allowed: Any
+    spread: Any
+    index: Any
+    own: Any
+    exact: Any
+
+    @property
+    def is_spoiled(self) -> Any:
+        return self.error > self.allowed
+
+
+def norms(vectors: Sequence[Any]) -> jax.Array:
+    return jnp.stack([jnp.linalg.norm(vector) for vector in vectors])
+
+
+def distances(found: Sequence[Any], exact: Sequence[Any]) -> jax.Array:
+    return norms([a - b for a, b in zip(found, exact)])
+
+
+def relative(distance: Any, size: Any, xp: ModuleType = jnp) -> Any:
+    """`xp` is NumPy or `jax.numpy`."""
+    return xp.where(distance <= _UNDERFLOW, 0, distance / xp.maximum(size, _UNDERFLOW))
+
+
+def allowed_error(rounding: float, spread: Any, size: Any, xp: ModuleType = jnp) -> Any:
+    """For a gradient of norm `size`, which nudges move by `spread`. One that is zero by cancellation is all noise."""
+    return xp.where(MARGIN * spread >= size, np.inf, xp.maximum(tolerance(rounding), MARGIN * spread / size))
+
+
+def nudged(value: Any, share: Any, stream: Any, is_data: bool) -> jax.Array:
+    """In 64 bits, with each entry changed by up to `share` of itself."""
+    value = wide(value)
+    change = share * signed(0, stream, value.shape)
+    if is_data and not jnp.iscomplexobj(value):
+        change = jnp.where((value == jnp.round(value)) & (jnp.abs(value) <= _LARGEST_EXACT), 0, change)
+    return value * (1 + change)
+
+
+def keeps_the_loss(rounding: float, loss: Any, after: Sequence[Any]) -> Any:
+    """Whether two opposite nudges of the weights, each as large as their cast's rounding, leave the loss no better.
+
+    If so, casting the weights is harmless, and what it does to the gradient is excused: a fit in mixed precision has
+    converged. If not, the cast itself is the fault, as when a decay of 0.999 becomes 1.
+    """
+    return jnp.minimum(*after) >= loss - tolerance(rounding) / 2 * jnp.abs(loss)
+
+
+class _Search(NamedTuple):
+    """The state of the loop over runs. The first run is at the inputs themselves, and gives `exact` and `worst`."""
+
+    run: jax.Array
+    exact: list[jax.Array]
+    worst: list[jax.Array]
+    spread: jax.Array
+    losses: jax.Array  # of the first run, and of the last
+
+
+class _Runs:
+    """The derivative in 64 bits: at the inputs, then nudged by their own rounding, then by that of their casts."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+        self._rounding = coarsest_rounding(Graph(problem.derivative.jaxpr))
+        graph = Graph(problem.value.jaxpr)
+        slots = graph.inputs[len(problem.value.consts) :]
+        self._floats = [i for i, slot in enumerate(slots) if is_inexact(graph.avals[slot])]
+
+        own, cast = np.zeros((2, len(slots)))
+        for i in self._floats:
+            own[i] = cast[i] = max(unit_roundoff(graph.avals[slots[i]].dtype), SMALLEST_NUDGE)
+        for i in problem.indices:
+            cast[i] = max(own[i], rounding_before_use(graph, slots[i]))
+        self._has_casts = bool(np.any(cast > own))
+        pairs = [cast, -cast] * NUDGES if self._has_casts else []
+        self._shares = np.stack([0 * own, *[own] * NUDGES, *pairs])
+        self._streams = np.array([*range(1 + NUDGES), *np.repeat(np.arange(len(pairs) // 2), 2)])
+
+    def _at(self, run: Any, iterations: Any, values: Sequence[Any], weights: Sequence[Any]) -> tuple[Any, Any]:
+        """Each leaf's derivative, and the loss. Both are NaN if a loop runs away."""
+        problem, values = self._problem, list(values)
+        shares, stream = jnp.asarray(self._shares)[run], jnp.asarray(self._streams)[run]
+        for i in self._floats:
+            values[i] = nudged(values[i], shares[i], stream * len(values) + i, is_data=i not in problem.indices)
+
+        def derivative(seeds: list[Any]) -> list[Any]:
+            results, finished = problem.derivative(iterations, *values, *seeds)
+            return [jnp.where(finished, result, jnp.nan) for result in results]
+
+        loss = jnp.zeros(())
+        if self._has_casts:
+            loss = sum(map(jnp.sum, problem.value(iterations, *values)[0]), loss)
+        return by_leaf(problem, derivative, [wide(weight) for weight in weights]), loss
+
+    def __call__(self, iterations: Any, values: Any, weights: Any, own: Any, always: Any) -> Accuracy:
+        """The nudges end as soon as every error is excused, and mostly none is needed. With `always`, all are run."""
+        found = [fingerprint(leaf) for leaf in own]
+
+        def judged(state: _Search) -> tuple[jax.Array, jax.Array]:
+            size = norms(state.exact)
+            allowed = allowed_error(self._rounding, state.spread, size)
+            # Before the first nudge, a true gradient of 0 excuses nothing.
+            allowed = jnp.where(state.run > 1, allowed, tolerance(self._rounding))
+            return relative(distances(found, state.exact), size), allowed
+
+        def goes_on(state: _Search) -> jax.Array:
+            error, allowed = judged(state)
+            return (state.run == 0) | ((always | jnp.any(error > allowed)) & (state.run < len(self._shares)))
+
+        def step(state: _Search) -> _Search:
+            leaves, loss = self._at(state.run, iterations, values, weights)
+            prints, is_first = [fingerprint(leaf) for leaf in leaves], state.run == 0
+            first = (prints, list(map(_furthest, own, leaves)), loss)
+            kept = (state.exact, state.worst, state.losses[0])
+            exact, worst, first_loss = jax.tree.map(lambda new, old: jnp.where(is_first, new, old), first, kept)
+
+            ends_a_pair = (state.run - NUDGES) % 2 == 0
+            is_harmless = keeps_the_loss(self._rounding, first_loss, [state.losses[1], loss])
+            moved = jnp.where((state.run <= NUDGES) | (ends_a_pair & is_harmless), distances(prints, exact), 0)
+            spread = jnp.maximum(state.spread, jnp.where(jnp.isfinite(moved), moved, 0))  # it may leave the domain
+            return _Search(state.run + 1, exact, worst, spread, jnp.stack([first_loss, loss]))
+
+        blank = [jnp.zeros_like(x) for x in found], [jnp.zeros(3)] * len(own), jnp.zeros(len(own)), jnp.zeros(2)
+        end = lax.while_loop(goes_on, step, _Search(jnp.int32(0), *blank))
+        error, allowed = judged(end)
+        return Accuracy(error, allowed, end.spread, *jnp.stack(end.worst, axis=1))
+
+
+def _furthest(own: jax.Array, exact: jax.Array) -> jax.Array:
+    """The index of the entry that is furthest off, and its two values."""
+    own, exact = jnp.ravel(own), jnp.ravel(exact)
+    index = jnp.argmax(jnp.abs(wide(own) - exact))
+    return jnp.stack([index.astype(exact.dtype), wide(own[index]), exact[index]])
+
+
+def accuracy_of(problem: Problem, weights: Sequence[Any], own: Sequence[Any], needs_spread: Any = False) -> Accuracy:
+    """That of the user's `own` derivatives, which are as `by_leaf` gives them for `weights`."""
+    real, whole = (jax.ShapeDtypeStruct((len(own),), dtype) for dtype in (jnp.result_type(float), jnp.int32))
+    run: Callable[..., Accuracy] = _Runs(problem)
+    arguments, tree = jax.tree.flatten((problem.iterations, problem.values, list(weights), list(own), needs_spread))
+    shapes = Accuracy(real, real, real, whole, real, real)
+    return in_64_bits(lambda *arguments: run(*tree.unflatten(arguments)), shapes)(*arguments)

@@ -1,0 +1,67 @@
+"""The directions of finite differences: vectors with an entry for every input.
+
+Each entry is a power of two times a number of a few bits. So bfloat16 holds it exactly, in a quarter of the memory.
+"""
+
+import enum
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .._program.widen import wide
+from .noise import signed
+
+_LEVELS = 128  # random sizes are multiples of 1 / 128, and bfloat16 has 8 bits
+
+
+class Scale(enum.IntEnum):
+    """How large the step of an entry is."""
+
+    OWN = 0  # in proportion to the entry, which keeps its sign and suits any units
+    BROAD = 1  # at least in proportion to its leaf, which shows tiny entries too
+    UNIT = 2  # and at least 1, which shows tiny leaves
+
+
+def typical_size(x: jax.Array) -> jax.Array:
+    mean = jnp.sum(jnp.where(jnp.isfinite(x), jnp.abs(x), 0)) / max(x.size, 1)
+    return jnp.where(mean > 0, mean, 1.0)
+
+
+def _power_of_two_below(size: jax.Array) -> jax.Array:
+    exponent_bits = jax.lax.bitcast_convert_type(size, jnp.uint64) >> 52 << 52
+    return jax.lax.bitcast_convert_type(exponent_bits, jnp.float64)
+
+
+class Directions:
+    """For some real leaves. A `scale` may be traced."""
+
+    def __init__(self, leaves: Sequence[Any], seed: int) -> None:
+        self._leaves, self._seed = [jnp.ravel(leaf) for leaf in leaves], seed
+        self._typical = [typical_size(wide(leaf)) for leaf in self._leaves]
+        self._size = sum(leaf.size for leaf in self._leaves)
+        # bfloat16 has the range of float32, and no more.
+        self._dtype = jnp.float64 if any(leaf.dtype == jnp.float64 for leaf in self._leaves) else jnp.bfloat16
+
+    def none(self) -> jax.Array:
+        return jnp.zeros(self._size, self._dtype)
+
+    def axis(self, i: Any, scale: Any) -> jax.Array:
+        """The direction of one entry."""
+        return jnp.where(jnp.arange(self._size) == i, self._units(scale, None), 0)
+
+    def random(self, stream: Any, scale: Any, leaves: jax.Array | None = None) -> jax.Array:
+        """One that moves every entry of the `leaves` that are true, or of all."""
+        sizes = jnp.round(signed(self._seed, stream, (self._size,)) * _LEVELS) / _LEVELS
+        return sizes.astype(self._dtype) * self._units(scale, leaves)
+
+    def _units(self, scale: Any, leaves: jax.Array | None) -> jax.Array:
+        parts = []
+        for i, (leaf, typical) in enumerate(zip(self._leaves, self._typical)):
+            size = jnp.abs(wide(leaf))
+            size = jnp.where(jnp.isfinite(size) & (size > 0), size, typical)
+            least = jnp.where(scale == Scale.OWN, 0, jnp.maximum(typical, jnp.where(scale == Scale.UNIT, 1, 0)))
+            unit = _power_of_two_below(jnp.maximum(size, least))
+            parts.append((unit if leaves is None else jnp.where(leaves[i], unit, 0)).astype(self._dtype))
+        return jnp.concatenate(parts)

@@ -1,0 +1,60 @@
+"""How coarsely a program rounds, and so how much error its gradient may have."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+
+from .._program.devices import current_platform
+from .._program.graph import Graph, Node, is_inexact
+from .._program.sites import MOVES, PRODUCTS, Site
+
+TF32 = 2.0**-11
+# Unless asked for more, an accelerator rounds the float32 operands of a matrix product to this.
+_DEFAULT_PRODUCTS = {"gpu": TF32, "cuda": TF32, "rocm": TF32, "tpu": 2.0**-8}
+_LEAST_TOLERANCE = 0.01  # no optimizer minds less, and healthy factorisations in float32 come near it
+
+
+def unit_roundoff(dtype: Any) -> float:
+    """The largest relative error of one rounding: 6e-8 in float32, and 0.004 in bfloat16."""
+    return float(jnp.finfo(dtype).eps) / 2
+
+
+def tolerance(rounding: float) -> float:
+    """The relative error that a healthy gradient stays under: 1% in float32, 5% in float16 and 11% in bfloat16."""
+    return max(_LEAST_TOLERANCE, rounding**0.4)
+
+
+def has_default_precision(site: Site) -> bool:
+    """Whether a matrix product leaves it to the device how its operands are rounded."""
+    precision = site.eqn.params.get("precision")
+    return site.name in PRODUCTS and (precision is None or "DEFAULT" in str(precision))
+
+
+def _roundings(graph: Graph, node: Node) -> Iterator[float]:
+    for slot in node.outs:
+        if is_inexact(graph.avals[slot]):
+            yield unit_roundoff(graph.avals[slot].dtype)
+    if node.name == "reduce_precision":
+        yield 2.0 ** -(node.site.eqn.params["mantissa_bits"] + 1)
+    if has_default_precision(node.site) and graph.avals[node.outs[0]].dtype == jnp.float32:
+        yield _DEFAULT_PRODUCTS.get(current_platform(), 0.0)
+
+
+def coarsest_rounding(graph: Graph) -> float:
+    """That of any operation on which the outputs depend."""
+    nodes = graph.search(graph.outputs, forward=False)
+    return max((rounding for node in nodes for rounding in _roundings(graph, node)), default=0.0)
+
+
+def rounding_before_use(graph: Graph, slot: int) -> float:
+    """The coarsest cast of an input itself, as when float32 weights are cast to bfloat16 for each step."""
+
+    def only_moves(node: Node) -> bool:
+        return node.link or node.name in MOVES
+
+    found = 0.0
+    for node in graph.search([slot], forward=True, passable=only_moves):
+        if node.name in ("convert_element_type", "reduce_precision") or node.name in PRODUCTS:
+            found = max([found, *_roundings(graph, node)])
+    return found

@@ -1,0 +1,271 @@
+"""From a traced function to a verdict on each leaf.
+
+Two questions are asked in turn. Is the derivative's formula right? `compare.py` answers that in 64 bits, with finite
+differences. And does the user get what that formula gives? `accuracy.py` answers that.
+"""
+
+import dataclasses
+import sys
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .._program import compat
+from .._program.calls import Traced, is_traced
+from .._program.deadline import check_deadline, current_deadline
+from .._program.widen import in_64_bits
+from .._report.progress import track
+from .accuracy import MARGIN, Accuracy, accuracy_of
+from .compare import Comparison, worst
+from .differences import EVALUATIONS
+from .own import mixing_weights, own_derivatives, own_jacobian
+from .problem import Problem, to_real
+from .result import Code, LeafCheck, Verification
+
+MAX_INPUTS = 20_000
+MAX_ENTRIES = 4_000_000
+SMALL_INPUTS, SMALL_OUTPUTS = 32, 64  # up to here, checking every entry is the default
+CHUNK = 128
+
+# At a kink or a jump, a rounding can choose the other side, and that is no loss of digits.
+_OUTRANK_ROUNDING = (Code.KINK, Code.JUMP, Code.NO_VALUE, Code.WRONG)
+
+Mode = Literal["reverse", "forward"]
+
+
+class _Checks(NamedTuple):
+    """A verdict for each leaf, along the first axis, and if every entry was checked, one for each of those."""
+
+    leaves: LeafCheck
+    evaluations: Any
+    entries: LeafCheck | None
+
+
+def _shapes(*shape: int) -> Any:
+    whole, real = (jax.ShapeDtypeStruct(shape, dtype) for dtype in (jnp.int32, jnp.result_type(float)))
+    fields: list[Any] = [whole, real, whole, real, real, real]
+    return LeafCheck(*fields)
+
+
+def _comparison(problem: Problem, arguments: Sequence[Any], every_row: bool, seed: int) -> Comparison:
+    """From the flat arguments of a 64-bit call: the iterations, the problem's values, and perhaps its own gradient."""
+    iterations, *rest = arguments
+    count = len(problem.values)
+    return Comparison(problem, rest[:count], iterations, every_row, seed, own=rest[count:])
+
+
+def _every_element(problem: Problem, seed: int, arguments: list[Any]) -> LeafCheck:
+    """Verdicts of shape (inputs, outputs)."""
+    size = min(CHUNK, problem.size)
+
+    def chunk(start: jax.Array, *arguments: Any) -> LeafCheck:
+        comparison = _comparison(problem, arguments, True, seed)
+        return lax.map(comparison.element, jnp.minimum(start + jnp.arange(size), problem.size - 1))
+
+    run = in_64_bits(chunk, _shapes(size, problem.out_size))
+    starts = np.arange(0, problem.size, size, dtype=np.int32)
+    if is_traced(problem.values) or compat.is_staging():
+        found = jax.tree.map(jnp.concatenate, lax.map(lambda start: run(start, *arguments), starts))
+    else:
+        # A diagnosis has a progress line of its own.
+        shown = len(starts) > 1 and sys.stderr.isatty() and not current_deadline()
+        parts = []
+        for start in track(starts, "Verifying", shown):
+            check_deadline()
+            parts.append(jax.block_until_ready(run(start, *arguments)))
+        found = jax.tree.map(lambda *xs: jnp.concatenate(xs), *parts)
+    return jax.tree.map(lambda x: x[: problem.size], found)
+
+
+def _sampled(problem: Problem, seed: int, arguments: list[Any]) -> tuple[LeafCheck, jax.Array]:
+    def run(narrow: bool) -> tuple[LeafCheck, jax.Array]:
+        check_deadline()
+        sample = lambda *arguments: _comparison(problem, arguments, False, seed).sample(narrow)
+        return in_64_bits(sample, (_shapes(len(problem.shapes)), jax.ShapeDtypeStruct((), jnp.int32)))(*arguments)
+
+    if not is_traced(problem.values) and not compat.is_staging() and (quick := run(False))[1]:
+        return quick
+    return run(True)
+
+
+def _worst_of(checks: LeafCheck) -> LeafCheck:
+    flat = jax.tree.map(jnp.ravel, checks)
+    position = worst(flat)
+    return jax.tree.map(lambda x: x[position], flat)
+
+
+def _stacked(checks: Sequence[LeafCheck]) -> LeafCheck:
+    return jax.tree.map(lambda *xs: jnp.stack(xs), *checks)
+
+
+def _formula(problem: Problem, exhaustive: bool | None, seed: int, own: Sequence[Any] = ()) -> _Checks:
+    """The verdicts in 64 bits. If the user's `own` derivatives are given, those are the slopes that they show."""
+    is_gradient = problem.out_size == 1 and not problem.forward
+    arguments = [problem.iterations, *problem.values, *(own if is_gradient else ())]
+    entries = None
+    if exhaustive or (exhaustive is None and problem.size <= SMALL_INPUTS and problem.out_size <= SMALL_OUTPUTS):
+        found = entries = _every_element(problem, seed, arguments)
+        evaluations = np.int32(2 * EVALUATIONS * problem.size)
+        if own and not is_gradient:
+            found = entries = dataclasses.replace(entries, analytic=own_jacobian(problem))
+    else:
+        found, evaluations = _sampled(problem, seed, arguments)
+
+    @jax.jit
+    def by_leaf(found: LeafCheck) -> LeafCheck:
+        if entries:
+            spans = map(slice, problem.bounds, problem.bounds[1:])
+            found = _stacked([_worst_of(jax.tree.map(lambda x, span=span: x[span], found)) for span in spans])
+        starts = problem.bounds[:-1].astype(np.int32)
+        return dataclasses.replace(found, index=jnp.where(found.index < 0, -1, found.index - starts))
+
+    return _Checks(by_leaf(found), evaluations, entries)
+
+
+def _with_accuracy(formula: LeafCheck, accuracy: Accuracy, own: Sequence[Any], forward: bool) -> LeafCheck:
+    """The verdicts on what the user gets."""
+    is_spoiled = accuracy.is_spoiled & ~jnp.isin(formula.code, np.int32(_OUTRANK_ROUNDING))
+    spoiled = LeafCheck(
+        code=jnp.full_like(formula.code, Code.INACCURATE),
+        error=jnp.abs(accuracy.own - accuracy.exact) / (jnp.abs(accuracy.own) + jnp.abs(accuracy.exact)),
+        index=jnp.full_like(accuracy.index, -1) if forward else accuracy.index,
+        analytic=accuracy.own,
+        numeric=accuracy.exact,
+        uncertainty=accuracy.spread,
+    )
+    leaves = jax.tree.map(lambda new, old: jnp.where(is_spoiled, new, old), spoiled, formula)
+
+    # Differences can't refute a derivative that changes over their finest steps by as much as it is off.
+    is_noise = jnp.isinf(accuracy.allowed)
+    is_unsteady = is_noise & (MARGIN * accuracy.spread >= jnp.abs(accuracy.exact - formula.numeric))
+    code = jnp.where((leaves.code == Code.WRONG) & is_unsteady, jnp.int32(Code.CHAOS), leaves.code)
+    is_finite = jnp.stack([jnp.all(jnp.isfinite(leaf)) for leaf in own])
+    code = jnp.where(is_finite | (code == Code.NO_VALUE), code, jnp.int32(Code.NONFINITE))
+    return dataclasses.replace(leaves, code=code, rounding=jnp.where(is_noise, 0, accuracy.error))
+
+
+_compiled_with_accuracy = jax.jit(_with_accuracy, static_argnums=3)
+
+
+def _as_the_user_gets_it(
+    problem: Problem, exhaustive: bool | None, seed: int, own: Sequence[Any] | None = None
+) -> tuple[_Checks, Accuracy]:
+    weights = mixing_weights(problem)
+    own = own_derivatives(problem, weights) if own is None else own
+    checks = _formula(problem, exhaustive, seed, own)
+    check_deadline()
+    accuracy = accuracy_of(problem, weights, own, needs_spread=jnp.any(checks.leaves.code == Code.WRONG))
+    return checks._replace(leaves=_compiled_with_accuracy(checks.leaves, accuracy, own, problem.forward)), accuracy
+
+
+def _filled(traced: Traced, indices: Sequence[int]) -> list[int]:
+    return [i for i in indices if jnp.size(traced.values[i])]
+
+
+def _problem(
+    traced: Traced, indices: Sequence[int], outs: Sequence[int], mode: Mode, order: int, exhaustive: bool | None
+) -> Problem:
+    """That of the first derivative. It refuses what would be too large at `order`."""
+    filled = _filled(traced, indices)
+    out_avals: list[Any] = [traced.jaxpr.outvars[i].aval for i in outs]
+    inputs, outputs = sum(jnp.size(traced.values[i]) for i in filled), sum(aval.size for aval in out_avals)
+    if not inputs or not outputs:
+        raise ValueError("There is nothing to verify: the function has no floating-point input or output entries.")
+    if exhaustive and (inputs > MAX_INPUTS or inputs * max(outputs, inputs * (order - 1)) > MAX_ENTRIES):
+        raise ValueError(
+            f"An exhaustive check is limited to {MAX_INPUTS:,} inputs and {MAX_ENTRIES:,} derivatives, but this has "
+            f"{inputs:,} inputs and {outputs:,} outputs. Leave exhaustive out: random directions cost the same at any "
+            "size, and narrow down to the element on failure."
+        )
+    return Problem(traced.jaxpr, traced.values, filled, outs, mode, 1)
+
+
+def _verification(traced: Traced, indices: Sequence[int], problem: Problem, checks: _Checks) -> Verification:
+    @jax.jit
+    def jacobians(matrix: jax.Array) -> list[list[Any]]:
+        blocks = []
+        for rows in jax.vmap(problem.outputs, out_axes=-1)(matrix):
+            lead = rows.shape[:-1]
+            parts = dict(zip(problem.indices, jax.vmap(problem.leaves)(rows.reshape(-1, problem.size))))
+            whole = lambda i, x: x[:, 0] - 1j * x[:, 1] if jnp.iscomplexobj(traced.values[i]) else x
+            shape = lambda i, lead=lead: (*lead, *jnp.shape(traced.values[i]))
+            blocks.append(
+                [whole(i, parts[i]).reshape(shape(i)) if i in parts else jnp.zeros(shape(i)) for i in indices]
+            )
+        return blocks
+
+    @jax.jit
+    def unstacked(leaves: LeafCheck) -> tuple[jax.Array, jax.Array, list[LeafCheck]]:
+        code = jnp.max(leaves.code)
+        return code == Code.RIGHT, code, [jax.tree.map(lambda x, i=i: x[i], leaves) for i in range(len(names))]
+
+    names = [str(traced.names[i]) for i in problem.indices]
+    ok, code, leaves = unstacked(checks.leaves)
+    places = [f"{what} at {site.frames[0].place}" if site.frames else what for site, what in problem.deliberate]
+    limit = f"{problem.limit} can't be widened to 64 bits, so only errors above the uncertainty shown can be seen"
+    return Verification(
+        ok=ok,
+        code=code,
+        leaves=dict(zip(names, leaves)),
+        evaluations=jnp.asarray(checks.evaluations),
+        analytic=checks.entries and jacobians(checks.entries.analytic),
+        numeric=checks.entries and jacobians(checks.entries.numeric),
+        shapes=tuple(zip(names, problem.shapes)),
+        deliberate=", ".join(dict.fromkeys(places)),
+        note=limit if problem.limit else "",
+    )
+
+
+@compat.lenient()
+def verify_traced(
+    traced: Traced,
+    indices: Sequence[int],
+    outs: Sequence[int] = (0,),
+    *,
+    mode: Mode = "reverse",
+    order: int = 1,
+    exhaustive: bool | None = None,
+    seed: int = 0,
+) -> Verification:
+    """Verify outputs `outs` against inputs `indices`. The whole Jacobians, if any, are lists by output, then input."""
+    problem = _problem(traced, indices, outs, mode, order, exhaustive)
+    checks, _ = _as_the_user_gets_it(problem, exhaustive, seed)
+    if order == 2:
+        of_slopes = Problem(traced.jaxpr, traced.values, problem.indices, outs, mode, 2)
+        second, _ = _as_the_user_gets_it(of_slopes, exhaustive, seed)
+        worse = jax.vmap(_worst_of, 1)(_stacked([checks.leaves, second.leaves]))
+        checks = checks._replace(leaves=worse, evaluations=checks.evaluations + second.evaluations)
+    return _verification(traced, indices, problem, checks)
+
+
+@compat.lenient()
+def verify_formula(
+    traced: Traced, indices: Sequence[int], *, exhaustive: bool | None = False, seed: int = 0
+) -> Verification:
+    """Verify only the formula of a loss's gradient. Every slope in the result is from 64 bits."""
+    problem = _problem(traced, indices, (0,), "reverse", 1, exhaustive)
+    return _verification(traced, indices, problem, _formula(problem, exhaustive, seed))
+
+
+@compat.lenient()
+def verify_gradients(traced: Traced, indices: Sequence[int], gradients: Sequence[Any]) -> tuple[Verification, Accuracy]:
+    """Verify the very `gradients` that a step has computed. Leaves with no entries are left out of the results."""
+    problem = _problem(traced, indices, (0,), "reverse", 1, False)
+    checks, accuracy = _as_the_user_gets_it(problem, False, 0, _as_reals(gradients))
+    return _verification(traced, indices, problem, checks), accuracy
+
+
+@compat.lenient()
+def accuracy_of_gradients(traced: Traced, indices: Sequence[int], gradients: Sequence[Any]) -> Accuracy:
+    """The second half of `verify_gradients` alone, which takes no finite differences."""
+    problem = _problem(traced, indices, (0,), "reverse", 1, False)
+    return accuracy_of(problem, mixing_weights(problem), _as_reals(gradients))
+
+
+def _as_reals(gradients: Sequence[Any]) -> list[jax.Array]:
+    """JAX's gradient of a complex leaf is the conjugate of the slopes along its two parts."""
+    return [to_real(jnp.conj(leaf) if jnp.iscomplexobj(leaf) else leaf) for leaf in gradients if jnp.size(leaf)]
