@@ -101,6 +101,8 @@ def _faulty_run(subject: Subject, stages: Stages, seen: Symptom | None) -> Run:
         return reproduce(subject, seen)
     run = look_for_fault(subject, on_fault=lambda faulty: stages.note_run(symptom_of(faulty)))
     stages.note_run(symptom_of(run) if run.bad else None)
+    if not run.bad:
+        run.drop_tape()
     return run
 
 

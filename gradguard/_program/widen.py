@@ -154,7 +154,7 @@ class _Widener(Interpreter):
 def widened(jaxpr: core.Jaxpr) -> Callable[..., list[Any]]:
     """The program on 64-bit values. Call it only inside `in_64_bits`, and don't differentiate it."""
     interpreter = _Widener(jaxpr, lambda site: quiet_rule(site) or _rule, inline=True)
-    return lambda *values: [wide(x) for x in interpreter(*map(wide, values))]
+    return lambda *values: [wide(x) for x in interpreter(*values)]  # an input is widened where it is used
 
 
 # JAX narrows 64-bit types again when it batches or lowers them outside the `enable_x64` context, and a user's `jit`

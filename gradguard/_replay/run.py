@@ -103,6 +103,10 @@ class Run:
     def _record(self, outputs: Sequence[int], fused: bool) -> Tape:
         return Tape(_plan(self.replay.top_level_graph, outputs, fused), self.replay.values)
 
+    def drop_tape(self) -> None:
+        """Free the values of a run that has no NaN to be traced."""
+        self._tape = None
+
     def tapes(self, outputs: Sequence[int]) -> Iterator[Tape]:
         """Records of how some outputs came about. Rounding may differ between them, so a fault may show in only one."""
         yield self._tape or self._record(outputs, fused=self.compiled)

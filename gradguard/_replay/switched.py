@@ -31,7 +31,6 @@ from .run import Experiment
 MAX_COMPILED = 400  # operations; with its switch, each becomes about ten
 
 _SWITCHES: Path = ()  # the key in `Interpreter.state` that every site can reach
-_fingerprint = jax.jit(fingerprint)
 
 
 class Arithmetic(Protocol):
@@ -68,7 +67,7 @@ class Result(NamedTuple):
 
 def fingerprints(arrays: Iterable[Any]) -> list[np.ndarray]:
     with _context():
-        return [to_host(_fingerprint(array)) for array in arrays]
+        return [to_host(fingerprint(array)) for array in arrays]
 
 
 @contextlib.contextmanager
@@ -101,7 +100,10 @@ class Switched:
     def __call__(
         self, rounding: Iterable[Site], values: Sequence[Any] | None = None, observer: Observer[Any] | None = None
     ) -> Result:
-        """A run in which just the operations in `rounding` round, on the step's own inputs or on other `values`."""
+        """A run in which just the operations in `rounding` round, on the step's own inputs or on other `values`.
+
+        An `observer` must watch all of them. It needs a compilation of its own, which is quicker with so few switches.
+        """
         check_deadline()
         switches = np.zeros(len(self.sites), bool)
         switches[[self._numbers[site.path] for site in rounding]] = True
@@ -119,7 +121,7 @@ class Switched:
 
     def _whole(self, values: list[Any]) -> list[jax.Array]:
         outs = self._interpreter(*values)
-        return [_fingerprint(out) for out in [outs[0], *outs[self.replay.output_count :]]]
+        return [fingerprint(out) for out in [outs[0], *outs[self.replay.output_count :]]]
 
     def _step(self, interpreter: Interpreter, site: Site, operands: list[Any]) -> list[Any]:
         is_stepwise = isinstance(interpreter.state[_SWITCHES], np.ndarray)
@@ -133,9 +135,11 @@ class Switched:
             return interpreter.enter(site, operands)
 
         number = self._numbers.get(site.path)
-        is_on = False if number is None else interpreter.state[_SWITCHES][number]
+        is_watched = site.path in interpreter.state
+        has_switch = number is not None and (is_watched or not self._observer)
+        is_on = interpreter.state[_SWITCHES][number] if has_switch else False
         results = self._by_itself(site, operands, bool(is_on)) if is_stepwise else self._traced(site, operands, is_on)
-        if self._observer and site.path in interpreter.state:
+        if self._observer and is_watched:
             visit = lambda operands, results: Visit(site, operands, results, (), (), None)
             note = jax.jit(lambda record, *values: self._observer and self._observer.note(record, visit(*values)))
             interpreter.state[site.path] = note(interpreter.state[site.path], operands, results)

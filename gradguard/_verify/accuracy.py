@@ -18,11 +18,12 @@ import numpy as np
 from jax import lax
 
 from .._program.graph import Graph, is_inexact
-from .._program.widen import in_64_bits, wide
+from .._program.widen import wide
 from .noise import fingerprint, signed
 from .own import by_leaf
 from .problem import Problem
 from .rounding import coarsest_rounding, rounding_before_use, tolerance, unit_roundoff
+from .stepwise import fused, run_in_64_bits
 
 NUDGES = 4  # for a scalar, any one of them may happen to move it very little
 MARGIN = 4  # a gradient may be off by this many times what a nudge does
@@ -74,13 +75,13 @@ def allowed_error(rounding: float, spread: Any, size: Any, xp: ModuleType = jnp)
     return xp.where(MARGIN * spread >= size, np.inf, xp.maximum(tolerance(rounding), MARGIN * spread / size))
 
 
-def nudged(value: Any, share: Any, stream: Any, is_data: bool) -> jax.Array:
-    """In 64 bits, with each entry changed by up to `share` of itself."""
-    value = wide(value)
-    change = share * signed(0, stream, value.shape)
-    if is_data and not jnp.iscomplexobj(value):
-        change = jnp.where((value == jnp.round(value)) & (jnp.abs(value) <= _LARGEST_EXACT), 0, change)
-    return value * (1 + change)
+@fused
+def nudged(value: Any, share: Any, stream: Any, is_data: Any) -> jax.Array:
+    """With each entry changed by up to `share` of itself. A 16-bit array becomes float32, so that this shows."""
+    exact = wide(value)
+    is_whole = (exact == jnp.round(exact.real)) & (jnp.abs(exact) <= _LARGEST_EXACT)
+    change = jnp.where(is_data & is_whole, 0, share * signed(0, stream, exact.shape))
+    return (exact * (1 + change)).astype(jnp.promote_types(value.dtype, jnp.float32))
 
 
 def keeps_the_loss(rounding: float, loss: Any, after: Sequence[Any]) -> Any:
@@ -127,11 +128,15 @@ class _Runs:
         problem, values = self._problem, list(values)
         shares, stream = jnp.asarray(self._shares)[run], jnp.asarray(self._streams)[run]
         for i in self._floats:
-            values[i] = nudged(values[i], shares[i], stream * len(values) + i, is_data=i not in problem.indices)
+            values[i] = nudged(values[i], shares[i], stream * len(values) + i, i not in problem.indices)
 
         def derivative(seeds: list[Any]) -> list[Any]:
             results, finished = problem.derivative(iterations, *values, *seeds)
-            return [jnp.where(finished, result, jnp.nan) for result in results]
+            return (
+                [jnp.where(finished, result, jnp.nan) for result in results]
+                if problem.derivative.has_loops
+                else results
+            )
 
         loss = jnp.zeros(())
         if self._has_casts:
@@ -172,6 +177,7 @@ class _Runs:
         return Accuracy(error, allowed, end.spread, *jnp.stack(end.worst, axis=1))
 
 
+@fused
 def _furthest(own: jax.Array, exact: jax.Array) -> jax.Array:
     """The index of the entry that is furthest off, and its two values."""
     own, exact = jnp.ravel(own), jnp.ravel(exact)
@@ -185,4 +191,4 @@ def accuracy_of(problem: Problem, weights: Sequence[Any], own: Sequence[Any], ne
     run: Callable[..., Accuracy] = _Runs(problem)
     arguments, tree = jax.tree.flatten((problem.iterations, problem.values, list(weights), list(own), needs_spread))
     shapes = Accuracy(real, real, real, whole, real, real)
-    return in_64_bits(lambda *arguments: run(*tree.unflatten(arguments)), shapes)(*arguments)
+    return run_in_64_bits(lambda *arguments: run(*tree.unflatten(arguments)), shapes, arguments, problem.size)

@@ -1,5 +1,6 @@
 """The comparisons themselves. All of this runs on the device, in 64 bits, on one vector that holds every input."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from .directions import Directions, Scale, typical_size
 from .noise import uniform
 from .problem import Problem, Wide
 from .result import Code, LeafCheck
+from .stepwise import fused
 
 RTOL = 1e-4
 SOLVER_RTOL = 5e-3
@@ -37,8 +39,34 @@ class Probe(NamedTuple):
     finished: Array  # whether the derivatives' loops ended
 
 
+@fused
 def _vector(arrays: Sequence[Any]) -> Array:
     return jnp.concatenate([jnp.ravel(wide(x)) for x in arrays])
+
+
+@fused
+def _along(jacobian: Array, direction: Array) -> tuple[Array, Array]:
+    """Each row's slope, and the norm of its terms."""
+    terms = jnp.where(direction == 0, 0, jnp.atleast_2d(jacobian) * wide(direction))
+    return jnp.sum(terms, axis=-1), jnp.linalg.norm(terms, axis=-1)
+
+
+@fused
+def _along_leaves(gradient: Sequence[Array], direction: Array) -> Array:
+    flat = jnp.concatenate([jnp.ravel(leaf) for leaf in gradient])
+    return _along(flat, direction)[0]
+
+
+@fused
+def _uphill(jacobian: Array, direction: Array) -> Array:
+    """The direction with the signs of the first row's slopes, wherever those aren't 0."""
+    return jnp.where(jnp.atleast_2d(jacobian)[0] * wide(direction) < 0, -direction, direction)
+
+
+@fused
+def _within(direction: Array, start: Array, end: Array) -> Array:
+    positions = jnp.arange(direction.size)
+    return jnp.where((start <= positions) & (positions < end), direction, 0)
 
 
 def _most_of_a_slope(slack: float) -> float:
@@ -48,6 +76,13 @@ def _most_of_a_slope(slack: float) -> float:
 
 def _pick(tree: Any, index: Any) -> Any:
     return jax.tree.map(lambda x: x[index], tree)
+
+
+def _evaluate(problem: Problem, iterations: Array, values: Sequence[Any], step: Array, direction: Array) -> Array:
+    """The outputs after a step. Where a loop runs away they are NaN, so the step is dropped as outside the domain."""
+    moved = [wide(values[i]) + step * wide(part) for i, part in zip(problem.indices, problem.leaves(direction))]
+    outs, finished = problem.value(iterations, *substituted(values, problem.indices, moved))
+    return jnp.where(finished, _vector(outs), jnp.nan)
 
 
 def worst(checks: LeafCheck) -> Array:
@@ -78,8 +113,8 @@ class Comparison:
     ) -> None:
         self.problem, self.values, self.iterations = problem, values, iterations
         self.seed, self._own = seed, own
-        self.directions = Directions([values[i] for i in problem.indices], seed)
-        self._outputs = jax.jit(self._evaluate)
+        self.directions = Directions.of([values[i] for i in problem.indices], seed)
+        self._outputs = functools.partial(fused(functools.partial(_evaluate, problem)), iterations, list(values))
         outputs = self._outputs(jnp.zeros(()), self.directions.none())
         self.has_value = jnp.all(jnp.isfinite(outputs))
         self.rows = None if every_row or problem.out_size == 1 else self._mixtures(outputs)
@@ -88,14 +123,6 @@ class Comparison:
         self.slope, self._jacobian = self._analytic(problem.derivative)
         self.undistorted = self._analytic(problem.undistorted)[0] if problem.undistorted else self.slope
         self.total = self.slope(self.directions.random(_FOR_TOTAL, Scale.OWN))[1]
-
-    def _evaluate(self, step: Array, direction: Array) -> Array:
-        """The outputs after a step. Where a loop runs away they are NaN, so it is dropped as outside the domain."""
-        problem = self.problem
-        parts = zip(problem.indices, problem.leaves(direction))
-        moved = [wide(self.values[i]) + step * wide(part) for i, part in parts]
-        outs, finished = problem.value(self.iterations, *substituted(self.values, problem.indices, moved))
-        return jnp.where(finished, _vector(outs), jnp.nan)
 
     def _mixtures(self, outputs: Array) -> Array:
         scale = _vector([jnp.full(y.shape, typical_size(y)) for y in self.problem.outputs(outputs)])
@@ -125,11 +152,13 @@ class Comparison:
             cotangents, finished = derivative(self.iterations, *self.values, *problem.outputs(row))
             return _vector(cotangents), finished
 
-        jacobian, finished = lax.map(pull, jnp.arange(self.centre.size))
+        if self.centre.size == 1:  # stacking a single row would copy it
+            jacobian, finished = pull(jnp.int32(0))
+        else:
+            jacobian, finished = lax.map(pull, jnp.arange(self.centre.size))
 
         def apply(direction: Array) -> tuple[Array, Array, Array]:
-            terms = jnp.where(direction == 0, 0, jacobian * wide(direction))
-            return jnp.sum(terms, axis=1), jnp.linalg.norm(terms, axis=1), finished.all()
+            return *_along(jacobian, direction), finished.all()
 
         return apply, jacobian
 
@@ -138,9 +167,7 @@ class Comparison:
         analytic, terms, finished = self.slope(direction)
         undistorted, _, also_finished = self.undistorted(direction)
         found = estimate(along, self.centre, self.problem.precision)
-        shown = analytic
-        if self._own:
-            shown = jnp.sum(jnp.where(direction == 0, 0, _vector(self._own) * wide(direction)), keepdims=True)
+        shown = _along_leaves(self._own, direction) if self._own else analytic
         return Probe(analytic, shown, undistorted, terms, found, finished & also_finished)
 
     def judge(self, probe: Probe, index: Any = -1, unit: Any = 1.0) -> LeafCheck:
@@ -208,7 +235,6 @@ class Comparison:
 
     def _narrow(self, direction: Array, bounds: Array) -> tuple[LeafCheck, Array]:
         """One leaf's verdict. If its slopes differ, bisection finds the element that adds most to the gap."""
-        positions = jnp.arange(self.problem.size)
 
         def gaps(probe: Probe) -> Array:
             return jnp.stack([probe.analytic - probe.estimate.slope, probe.estimate.kink])
@@ -216,7 +242,7 @@ class Comparison:
         def halve(state: Any) -> Any:
             count, lo, hi, gap, whole = state
             middle = jnp.where(count == 0, hi, (lo + hi) // 2)
-            probe = self.probe(jnp.where((lo <= positions) & (positions < middle), direction, 0))
+            probe = self.probe(_within(direction, lo, middle))
             whole = jax.tree.map(lambda new, old: jnp.where(count == 0, new, old), probe, whole)
             row = jnp.argmax(self._excess(whole))
             part = gaps(probe)[:, row]
@@ -252,19 +278,22 @@ class Comparison:
         direction = self.directions.random(_FOR_DIRECTIONS + number, scale, leaves)
         if self._jacobian is None:
             return direction
-        follows = ((number == 0) | is_late) & (self._jacobian[0] != 0)
-        return jnp.where(follows & ((self._jacobian[0] < 0) != (direction < 0)), -direction, direction)
+        return jnp.where((number == 0) | is_late, _uphill(self._jacobian, direction), direction)
 
     def _shares(self) -> Array:
         """For each leaf, how much it adds to the slope along a direction at its own scale."""
         if len(self.problem.shapes) == 1:
             return jnp.full(1, jnp.inf)  # nothing can hide it
-        direction = self.directions.random(_FOR_TOTAL, Scale.OWN)
         if self._jacobian is None:
             alone = lambda leaves: self.slope(self.directions.random(_FOR_TOTAL, Scale.OWN, leaves))[1].max()
             return lax.map(alone, jnp.eye(len(self.problem.shapes), dtype=bool))
-        parts = zip(self.problem.leaves(self._jacobian[0]), self.problem.leaves(direction))
-        return jnp.stack([jnp.sum(jnp.abs(slopes * wide(steps))) for slopes, steps in parts])
+
+        @fused
+        def by_leaf(jacobian: Array, direction: Array) -> Array:
+            terms = jnp.abs(jnp.atleast_2d(jacobian)[0] * wide(direction))
+            return jnp.stack([jnp.sum(leaf) for leaf in self.problem.leaves(terms)])
+
+        return by_leaf(self._jacobian, self.directions.random(_FOR_TOTAL, Scale.OWN))
 
     def _sampled(self) -> _Sampling:
         """Three directions move all leaves. Each later one moves only those that were too small to show so far.

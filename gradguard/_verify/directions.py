@@ -5,13 +5,15 @@ Each entry is a power of two times a number of a few bits. So bfloat16 holds it 
 
 import enum
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._program.widen import wide
 from .noise import signed
+from .stepwise import fused
 
 _LEVELS = 128  # random sizes are multiples of 1 / 128, and bfloat16 has 8 bits
 
@@ -24,7 +26,9 @@ class Scale(enum.IntEnum):
     UNIT = 2  # and at least 1, which shows tiny leaves
 
 
+@fused
 def typical_size(x: jax.Array) -> jax.Array:
+    x = wide(x)
     mean = jnp.sum(jnp.where(jnp.isfinite(x), jnp.abs(x), 0)) / max(x.size, 1)
     return jnp.where(mean > 0, mean, 1.0)
 
@@ -34,34 +38,46 @@ def _power_of_two_below(size: jax.Array) -> jax.Array:
     return jax.lax.bitcast_convert_type(exponent_bits, jnp.float64)
 
 
-class Directions:
+class Directions(NamedTuple):
     """For some real leaves. A `scale` may be traced."""
 
-    def __init__(self, leaves: Sequence[Any], seed: int) -> None:
-        self._leaves, self._seed = [jnp.ravel(leaf) for leaf in leaves], seed
-        self._typical = [typical_size(wide(leaf)) for leaf in self._leaves]
-        self._size = sum(leaf.size for leaf in self._leaves)
-        # bfloat16 has the range of float32, and no more.
-        self._dtype = jnp.float64 if any(leaf.dtype == jnp.float64 for leaf in self._leaves) else jnp.bfloat16
+    leaves: list[jax.Array]
+    typical: list[jax.Array]
+    seed: Any
+
+    @staticmethod
+    def of(leaves: Sequence[Any], seed: int) -> "Directions":
+        return Directions(list(map(jnp.asarray, leaves)), list(map(typical_size, leaves)), np.uint64(seed))
+
+    @property
+    def size(self) -> int:
+        return sum(leaf.size for leaf in self.leaves)
+
+    @property
+    def dtype(self) -> Any:
+        """bfloat16 has the range of float32, and no more."""
+        return jnp.float64 if any(leaf.dtype == jnp.float64 for leaf in self.leaves) else jnp.bfloat16
 
     def none(self) -> jax.Array:
-        return jnp.zeros(self._size, self._dtype)
+        return jnp.zeros(self.size, self.dtype)
 
+    @fused
     def axis(self, i: Any, scale: Any) -> jax.Array:
         """The direction of one entry."""
-        return jnp.where(jnp.arange(self._size) == i, self._units(scale, None), 0)
+        return jnp.where(jnp.arange(self.size) == i, self._units(scale, None), 0)
 
+    @fused
     def random(self, stream: Any, scale: Any, leaves: jax.Array | None = None) -> jax.Array:
         """One that moves every entry of the `leaves` that are true, or of all."""
-        sizes = jnp.round(signed(self._seed, stream, (self._size,)) * _LEVELS) / _LEVELS
-        return sizes.astype(self._dtype) * self._units(scale, leaves)
+        sizes = jnp.round(signed(self.seed, stream, (self.size,)) * _LEVELS) / _LEVELS
+        return sizes.astype(self.dtype) * self._units(scale, leaves)
 
     def _units(self, scale: Any, leaves: jax.Array | None) -> jax.Array:
         parts = []
-        for i, (leaf, typical) in enumerate(zip(self._leaves, self._typical)):
-            size = jnp.abs(wide(leaf))
+        for i, (leaf, typical) in enumerate(zip(self.leaves, self.typical)):
+            size = jnp.abs(wide(leaf.ravel()))
             size = jnp.where(jnp.isfinite(size) & (size > 0), size, typical)
             least = jnp.where(scale == Scale.OWN, 0, jnp.maximum(typical, jnp.where(scale == Scale.UNIT, 1, 0)))
             unit = _power_of_two_below(jnp.maximum(size, least))
-            parts.append((unit if leaves is None else jnp.where(leaves[i], unit, 0)).astype(self._dtype))
+            parts.append((unit if leaves is None else jnp.where(leaves[i], unit, 0)).astype(self.dtype))
         return jnp.concatenate(parts)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._program.widen import wide
+from .stepwise import fused
 
 # The norm of a longer array is known from its fingerprint to about 2%.
 FINGERPRINT_SIZE = 1024
@@ -26,20 +27,20 @@ def _mixed(z: Any) -> jax.Array:
     return z
 
 
-def uniform(seed: int, stream: Any, shape: tuple[int, ...]) -> jax.Array:
-    """Numbers from 0 to 1. Each `stream`, which may be traced, gives others."""
-    start = np.random.default_rng(seed).integers(2**63, dtype=np.uint64)
-    start = _mixed(start + jnp.asarray(stream, jnp.uint64) * _STRIDE)
+def uniform(seed: Any, stream: Any, shape: tuple[int, ...]) -> jax.Array:
+    """Numbers from 0 to 1. Each `seed` and `stream`, which may be traced, gives others."""
+    start = _mixed(_mixed(jnp.asarray(seed, jnp.uint64) + _STRIDE) + jnp.asarray(stream, jnp.uint64) * _STRIDE)
     bits = _mixed(start + jnp.arange(math.prod(shape), dtype=jnp.uint64) * _STRIDE)
     return ((bits >> 11).astype(jnp.float64) * 2.0**-53).reshape(shape)
 
 
-def signed(seed: int, stream: Any, shape: tuple[int, ...]) -> jax.Array:
+def signed(seed: Any, stream: Any, shape: tuple[int, ...]) -> jax.Array:
     """Numbers of either sign, with sizes from 0.5 to 1. None is so small that it would hide its entry."""
     centred = uniform(seed, stream, shape) - 0.5
     return centred + jnp.where(centred < 0, -0.5, 0.5)
 
 
+@fused
 def fingerprint(x: Any) -> jax.Array:
     """A short 64-bit vector that is linear in `x`, and has about its norm. A short array is its own fingerprint.
 

@@ -85,15 +85,17 @@ class Wide:
             outs, finished = program(program.allowance(own_iterations), *self.consts, *values)
             return [*outs, finished]
 
-        self._bounded = lower(bounded, [np.int32(0), *values]) if program.may_run_away else None
+        self.has_loops = program.may_run_away
+        self._bounded = lower(bounded, [np.int32(0), *values]) if self.has_loops else None
 
     def __call__(self, own_iterations: Any, *values: Any) -> tuple[list[Any], jax.Array]:
         """The outputs in 64 bits, and whether the run finished. `own_iterations` is from `Problem.iterations`."""
-        if self._bounded is None:
-            return widened(self.jaxpr)(*self.consts, *values), jnp.bool_(True)
-        jaxpr, consts = self._bounded
-        *outs, finished = widened(jaxpr)(*consts, own_iterations, *values)
-        return outs, finished
+        with jax.disable_jit(False):  # the user's own loops are always compiled
+            if self._bounded is None:
+                return widened(self.jaxpr)(*self.consts, *values), jnp.bool_(True)
+            jaxpr, consts = self._bounded
+            *outs, finished = widened(jaxpr)(*consts, own_iterations, *values)
+            return outs, finished
 
 
 def _rounded_constants(graph: Graph) -> dict[float, float]:

@@ -25,6 +25,7 @@ from .differences import EVALUATIONS
 from .own import mixing_weights, own_derivatives, own_jacobian
 from .problem import Problem, to_real
 from .result import Code, LeafCheck, Verification
+from .stepwise import is_stepwise, run_in_64_bits
 
 MAX_INPUTS = 20_000
 MAX_ENTRIES = 4_000_000
@@ -85,9 +86,12 @@ def _sampled(problem: Problem, seed: int, arguments: list[Any]) -> tuple[LeafChe
     def run(narrow: bool) -> tuple[LeafCheck, jax.Array]:
         check_deadline()
         sample = lambda *arguments: _comparison(problem, arguments, False, seed).sample(narrow)
-        return in_64_bits(sample, (_shapes(len(problem.shapes)), jax.ShapeDtypeStruct((), jnp.int32)))(*arguments)
+        shapes = _shapes(len(problem.shapes)), jax.ShapeDtypeStruct((), jnp.int32)
+        return run_in_64_bits(sample, shapes, arguments, problem.size)
 
-    if not is_traced(problem.values) and not compat.is_staging() and (quick := run(False))[1]:
+    # Most gradients are right, and then the search for the wrong element need not be compiled.
+    is_compiled_now = not (is_traced(problem.values) or compat.is_staging() or is_stepwise(problem.size, arguments))
+    if is_compiled_now and (quick := run(False))[1]:
         return quick
     return run(True)
 

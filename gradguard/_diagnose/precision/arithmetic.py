@@ -19,7 +19,10 @@ _EXACT = (MOVES | STEPS) - {"convert_element_type"} | set(
     """abs clamp complex conj cummax cummin imag max min neg optimization_barrier real reduce_max reduce_min
     reduce_window_max reduce_window_min scatter select_n sort top_k""".split()
 )
+# These give the nearest number to their exact result. Rounding that is quicker to compile than running them twice more.
+_CORRECTLY_ROUNDED = frozenset({"add", "add_any", "convert_element_type", "div", "mul", "sqrt", "square", "sub"})
 _COMPARISONS = frozenset({"eq", "ge", "gt", "le", "lt", "ne"})
+_FLOAT32 = np.finfo(np.float32)  # XLA flushes its subnormal numbers to zero, and those of any format with its range
 
 
 class Format(NamedTuple):
@@ -34,17 +37,18 @@ class Format(NamedTuple):
     @staticmethod
     def of(dtype: Any) -> "Format":
         info = jnp.finfo(dtype)
-        # XLA flushes float32's subnormal numbers to zero, and so those of any format with its range.
-        smallest = max(float(info.smallest_subnormal), float(np.finfo(np.float32).tiny))
-        return Format(str(info.dtype), unit_roundoff(dtype), smallest, float(info.tiny), float(info.max))
+        figures = map(float, (info.smallest_subnormal, info.tiny, info.max))
+        return Format(str(info.dtype), unit_roundoff(dtype), *figures)
 
     def round(self, x: Any) -> jax.Array:
         """To this format's nearest number, in `x`'s own dtype. XLA would drop a cast there and back."""
         if jnp.iscomplexobj(x):
             return lax.complex(self.round(x.real), self.round(x.imag))
-        y = lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, round(-np.log2(self.rounding)) - 1)
-        below_normal = jnp.round(x / self.smallest) * self.smallest if self.smallest < self.normal else 0
-        y = jnp.where(jnp.abs(x) < self.normal, below_normal, y)
+        mantissa_bits = round(-np.log2(self.rounding)) - 1
+        if self.normal == _FLOAT32.tiny:
+            return lax.reduce_precision(x, _FLOAT32.nexp, mantissa_bits)
+        y = lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, mantissa_bits)  # it knows no subnormal numbers
+        y = jnp.where(jnp.abs(x) < self.normal, jnp.round(x / self.smallest) * self.smallest, y)
         return jnp.where(jnp.abs(y) > self.largest, y * np.inf, y)
 
 
@@ -84,6 +88,8 @@ class OwnRounding:
         return wide_results(site, operands)
 
     def rounded(self, site: Site, operands: Sequence[Any]) -> list[Any]:
+        if site.name in _CORRECTLY_ROUNDED:
+            return [self.format_of(site).round(x) for x in self.exact(site, operands)]
         avals = _avals(site.eqn.invars)
         stored = [_in_format_of(aval, wide(x)) for x, aval in zip(operands, avals)]
         narrow = compat.bind(site.eqn, [x.astype(a.dtype) if is_inexact(a) else x for x, a in zip(stored, avals)])

@@ -1,8 +1,6 @@
 """How far a gradient is off when some of its operations round, and how far it may be."""
 
-import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -77,10 +75,6 @@ class Errors:
                 share = max(share, cast_of_weights) if i in weights else share
                 with jax.enable_x64(True), compat.lenient():
                     value = jnp.asarray(values[i], shape.dtype)
-                    values[i] = _nudged(value, sign * share, stream * len(values) + i, i not in weights)
+                    value = accuracy.nudged(value, sign * share, stream * len(values) + i, i not in weights)
+                    values[i] = value.astype(shape.dtype)
         return self.program([], values)
-
-
-@functools.partial(jax.jit, static_argnums=3)
-def _nudged(value: jax.Array, share: Any, stream: Any, is_data: bool) -> jax.Array:
-    return accuracy.nudged(value, share, stream, is_data).astype(value.dtype)

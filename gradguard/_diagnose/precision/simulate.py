@@ -58,10 +58,10 @@ def simulate(replay: Replay, simulation: Simulation, stages: Stages) -> None:
         )
         update = stages.add(evidence)
         cure = fewest_lines(errors, ranking, MAX_KEPT)
-        culprits = (
-            culprits_of(errors, ranking, cure, explain(program, cure.lines[0], ranking.measure)) if cure else None
-        )
-        update(evidence := dataclasses.replace(evidence, culprits=culprits or Unlocated.SPREAD))
+        culprits = Unlocated.SPREAD
+        if cure:
+            culprits = culprits_of(errors, ranking, cure, explain(program, cure.lines[0], ranking.measure))
+        update(evidence := dataclasses.replace(evidence, culprits=culprits))
 
     status = OutcomeStatus.FAILED if evidence else OutcomeStatus.PASSED
     note = simulation_note(errors.worst(found), evidence) if program.sites else NOTHING_TO_SIMULATE
