@@ -22,6 +22,7 @@ RTOL = 1e-4
 SOLVER_RTOL = 5e-3
 DIRECTIONS = 3
 SMALLEST_ERROR = 0.01  # random directions are added until this much error in any one leaf would show
+_ON_STAIRS = 0.05  # a derivative this close to the slope of a staircase is not refuted by its flat treads
 _RESOLVED = 100  # a slope of this many times its uncertainty is clearly not 0
 _FOR_TOTAL, _FOR_ROWS, _FOR_DIRECTIONS = range(3)  # streams of random numbers
 
@@ -189,6 +190,7 @@ class Comparison:
             (~differs & settled, Code.RIGHT),
             (differs & (jnp.abs(probe.undistorted - found.slope) <= allowed + tolerance), Code.DELIBERATE),
             (~differs | (~settled & (gap < 30 * found.uncertainty)), Code.NOISY),
+            (jnp.abs(probe.analytic - found.coarse) < _ON_STAIRS * jnp.abs(found.coarse), Code.NOISY),
             (bool(problem.deliberate) and problem.undistorted is None, Code.STOPPED),
             (problem.solver & (gap <= SOLVER_RTOL * jnp.maximum(scale, self.total)), Code.SOLVER),
         ]
@@ -231,6 +233,7 @@ class Comparison:
         own, broad = _pick(both, 0), _pick(both, 1)
         agrees = jnp.abs(broad.numeric - own.numeric) <= 4 * own.uncertainty
         better = agrees & (broad.uncertainty < own.uncertainty) & (own.code < Code.KINK)
+        better |= (own.code == Code.NOISY) & (broad.code == Code.RIGHT)
         return jax.tree.map(lambda a, b: jnp.where(better, a, b), broad, own)
 
     def _narrow(self, direction: Array, bounds: Array) -> tuple[LeafCheck, Array]:
@@ -259,7 +262,7 @@ class Comparison:
             return jnp.any((self._excess(probe) > 1) | (self.judge(probe).code != Code.RIGHT))
 
         zeros = jnp.zeros_like(self.centre)
-        blank = Probe(zeros, zeros, zeros, zeros, Estimate(zeros, zeros, zeros, zeros > 0, zeros), jnp.bool_(True))
+        blank = Probe(zeros, zeros, zeros, zeros, Estimate(zeros, zeros, zeros, zeros > 0, zeros, zeros), jnp.bool_(True))
         going = lambda state: (state[0] == 0) | (suspect(state[4]) & (state[2] - state[1] > 1))
         count, lo, _, _, whole = lax.while_loop(going, halve, (jnp.int32(0), bounds[0], bounds[1], jnp.zeros(2), blank))
         leaf = self.judge(whole)

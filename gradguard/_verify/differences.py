@@ -21,6 +21,7 @@ class Estimate(NamedTuple):
     kink: jax.Array  # the right slope less the left one, where they clearly differ; otherwise 0
     jump: jax.Array
     size: jax.Array  # the largest value met
+    coarse: jax.Array  # the slope from the largest steps, if the smallest change nothing at all; otherwise NaN
 
 
 def _extrapolate(column: jax.Array, power: int) -> jax.Array:
@@ -67,4 +68,6 @@ def estimate(along: Callable[[jax.Array], jax.Array], centre: jax.Array, precisi
 
     spread = jnp.abs(above - centre) + jnp.abs(below - centre)
     jump = (spread[-1] > 0.5 * spread[-4]) & (spread[-1] > max(1e-6, 1e3 * precision) * size)
-    return Estimate(slope, uncertainty, kink, jump, size)
+    # A value that has lost most of its digits inside the function moves in stairs, and is flat between them.
+    coarse = jnp.where(central[-1] == 0, second[0], jnp.nan)
+    return Estimate(slope, uncertainty, kink, jump, size, coarse)

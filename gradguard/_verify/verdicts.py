@@ -32,9 +32,6 @@ MAX_ENTRIES = 4_000_000
 SMALL_INPUTS, SMALL_OUTPUTS = 32, 64  # up to here, checking every entry is the default
 CHUNK = 128
 
-# At a kink or a jump, a rounding can choose the other side, and that is no loss of digits.
-_OUTRANK_ROUNDING = (Code.KINK, Code.JUMP, Code.NO_VALUE, Code.WRONG)
-
 Mode = Literal["reverse", "forward"]
 
 
@@ -132,7 +129,8 @@ def _formula(problem: Problem, exhaustive: bool | None, seed: int, own: Sequence
 
 def _with_accuracy(formula: LeafCheck, accuracy: Accuracy, own: Sequence[Any], forward: bool) -> LeafCheck:
     """The verdicts on what the user gets."""
-    is_spoiled = accuracy.is_spoiled & ~jnp.isin(formula.code, np.int32(_OUTRANK_ROUNDING))
+    # Where float32 keeps no digit, differences in 64 bits keep few. They then see kinks and gaps that aren't there.
+    is_spoiled = accuracy.is_spoiled & (formula.code != Code.NO_VALUE)
     spoiled = LeafCheck(
         code=jnp.full_like(formula.code, Code.INACCURATE),
         error=jnp.abs(accuracy.own - accuracy.exact) / (jnp.abs(accuracy.own) + jnp.abs(accuracy.exact)),
