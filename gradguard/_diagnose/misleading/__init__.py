@@ -1,4 +1,4 @@
-"""Gradients that are right, and yet say nothing of what a real step will do."""
+"""Gradients that are right, and yet say nothing of what a real step will do: `chaos`, and moving `switches`."""
 
 from collections.abc import Sequence
 
@@ -6,9 +6,14 @@ import numpy as np
 
 from ..._program.calls import Traced
 from ..._report.evidence import Chaos, MovingSwitch
+from .chaos import chaotic_loops
+from .switches import moving_switches
 
 
 def misleading_gradients(
     traced: Traced, wrt: Sequence[int], gradients: Sequence[np.ndarray]
 ) -> list[Chaos | MovingSwitch]:
-    return []
+    """For a loss whose `gradients`, one for each input in `wrt`, are finite."""
+    by_position = {i: np.asarray(gradient) for i, gradient in zip(wrt, gradients, strict=True)}
+    # In chaos every switch moves, and none of them is the cause.
+    return [*(chaotic_loops(traced, by_position) or moving_switches(traced, by_position))]

@@ -1,1 +1,4 @@
-"""Derivatives that disagree with finite differences: `blame` tests the custom `rules` and the `solvers` in turn."""
+"""Derivatives that disagree with finite differences.
+
+`blame` tests the suspects in turn: custom `rules`, `solvers`, `indices` out of bounds, `ties` and narrow `guards`.
+"""

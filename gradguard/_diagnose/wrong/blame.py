@@ -1,6 +1,7 @@
-"""Verify a loss's gradient, and find the custom rule or the solve that makes it wrong."""
+"""Find what makes a loss's gradient wrong: a custom rule, an index, a tie, a guard or a solve."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 
 from ..._program import compat
 from ..._program.calls import Traced
@@ -8,10 +9,16 @@ from ..._program.graph import Graph, Node
 from ..._program.interpreter import has_user_rule
 from ..._program.observe import loop_depth
 from ..._program.sites import CUSTOM, SEALED
+from ..._report import Frame
 from ..._report.evidence import NotConfirmed, WrongGradient, WrongRule, WrongSolve
 from ..._verify import Code, Verification, deliberate_sites
+from ..twins.decisions import Decisions
+from .entries import worst_entry
+from .guards import narrow_guards
+from .indices import Indices
 from .rules import RuleTests, slopes_of
 from .solvers import blame_solver, is_solver
+from .ties import Ties
 
 # How many calls of a rule in a loop are tested at first, and then if those are right. Most wrong rules are wrong at
 # every call; one that is wrong only in some range needs many.
@@ -19,28 +26,68 @@ FEW, MANY = 12, 4096
 
 # With these outcomes, a kink or chaos elsewhere may be hiding a wrong rule from the test of the whole.
 _MAY_HIDE_A_RULE = (Code.STOPPED, Code.NOISY, Code.EDGE, Code.KINK, Code.JUMP)
+# With these, the finest steps may have stayed inside a narrow guard.
+_MAY_HIDE_A_GUARD = (Code.RIGHT, Code.NOISY, Code.KINK, Code.JUMP)
+_MOST_LEAVES = 8  # of the wrong ones, for which an index or a tie is looked for; each takes a bisection
 
 _Test = Callable[[Node], WrongRule | WrongSolve | None]
 
 
 def wrong_gradients(traced: Traced, wrt: Sequence[int], result: Verification) -> list[WrongGradient | NotConfirmed]:
     """For a loss whose gradient is finite, with the `result` of testing its formula."""
-    if result.ok:
-        return []
-    wrong = [name for name, leaf in result.leaves.items() if leaf.code == Code.WRONG]
-    if not wrong:
-        if int(result.code) in _MAY_HIDE_A_RULE and (found := _Suspects(traced, wrt).blame(thorough=False)):
-            return list(found)
-        doubtful = [name for name, leaf in result.leaves.items() if leaf.code != Code.RIGHT]
-        return [NotConfirmed(doubtful, result.verdict, result.reason)]
+    positions = {str(traced.names[i]): i for i in wrt}
+    codes = {name: int(leaf.code) for name, leaf in result.leaves.items()}
+    decisions = Decisions(traced, wrt)
+    if wrong := [name for name, code in codes.items() if code == Code.WRONG]:
+        wrong.sort(key=lambda name: -float(result.leaves[name].error))
+        return list(_blame(decisions, {name: positions[name] for name in wrong}, result))
 
-    worst = max(wrong, key=lambda name: result.leaves[name].error)
+    if int(result.code) in _MAY_HIDE_A_RULE and (found := _Suspects(traced, wrt).users_rules(thorough=False)):
+        return list(found)
+    guards = narrow_guards(decisions, [positions[name] for name, code in codes.items() if code in _MAY_HIDE_A_GUARD])
+    if guards or result.ok:
+        return list(guards)
+    doubtful = [name for name, code in codes.items() if code != Code.RIGHT]
+    place = None
+    if int(result.code) in (Code.KINK, Code.JUMP):
+        position = positions[max(codes, key=codes.__getitem__)]
+        if entry := worst_entry(traced, position, result):
+            place = Ties(decisions, [position]).true_kink(entry)
+    return [NotConfirmed(doubtful, result.verdict, result.reason, place)]
+
+
+def _blame(decisions: Decisions, wrong: Mapping[str, int], result: Verification) -> list[WrongGradient]:
+    """`wrong` has the position of each wrong leaf, from the worst on."""
+    worst = next(iter(wrong))
     slopes = worst, slopes_of(result, worst)
-    blamed: list[WrongGradient | NotConfirmed] = []
-    for found in _Suspects(traced, wrt).blame(thorough=True):
-        leaves = [name for name in wrong if name in found.leaves]
-        blamed.append(WrongGradient(leaves or wrong, found.culprit, slopes))
-    return blamed or [WrongGradient(wrong, None, slopes)]
+    in_order = [name for name in result.leaves if name in wrong]
+
+    def with_slopes(found: WrongGradient) -> WrongGradient:
+        return WrongGradient([name for name in in_order if name in found.leaves] or in_order, found.culprit, slopes)
+
+    suspects = _Suspects(decisions.traced, decisions.wrt)
+    blamed = list(map(with_slopes, suspects.users_rules(thorough=True)))
+    explained = {name for found in blamed for name in found.leaves}
+    blamed += _without_rules(decisions, {name: i for name, i in wrong.items() if name not in explained}, result)
+    blamed = blamed or list(map(with_slopes, suspects.solves_and_libraries()))
+    return blamed or [WrongGradient(in_order, None, slopes, suspects.has_users_rules)]
+
+
+def _without_rules(decisions: Decisions, wrong: Mapping[str, int], result: Verification) -> list[WrongGradient]:
+    """The indices and the ties that are to blame, each with the leaves in which an experiment has shown that."""
+    names = list(wrong)[:_MOST_LEAVES]
+    moving = [wrong[name] for name in names]
+    indices, ties = Indices(decisions, moving), Ties(decisions, moving)
+    found: dict[Sequence[Frame], WrongGradient] = {}
+    for name in names:
+        entry, slopes = worst_entry(decisions.traced, wrong[name], result), slopes_of(result, name)
+        if entry is None:
+            continue
+        for culprit in indices.blame(entry, slopes) or ties.blame(entry, slopes):
+            key = tuple(culprit.place.frames[:1])
+            first = found.get(key, WrongGradient([], culprit, (name, slopes)))
+            found[key] = dataclasses.replace(first, leaves=[*first.leaves, name])
+    return list(found.values())
 
 
 class _Suspects:
@@ -57,33 +104,33 @@ class _Suspects:
             is_live = not self._perturbed.isdisjoint(node.ins) and not used.isdisjoint(node.outs)
             if is_live and not node.link and node.site.path not in deliberate:
                 self._nodes.append(node)
+        self._tests = RuleTests(traced, graph, self._perturbed)
+        self._calls = [node for node in self._nodes if node.name in CUSTOM and not is_solver(node.site)]
+        self.has_users_rules = any(has_user_rule(node.site) for node in self._calls)
 
-    def blame(self, thorough: bool) -> list[WrongGradient]:
-        """From the first round of tests that finds anything. Unless `thorough`, there is only one round."""
-        rounds = self._rounds()
-        for nodes, test in rounds if thorough else rounds[:1]:
-            found: dict[object, WrongGradient] = {}
-            for node in nodes:
-                function = compat.custom_name(node.site.eqn) if node.name in CUSTOM else node.name
-                if (node.site.line, function) not in found and (culprit := test(node)):
-                    found[node.site.line, function] = WrongGradient(self._leaves_before(node), culprit, None)
-            if found:
-                return list(found.values())
-        return []
+    def users_rules(self, thorough: bool) -> list[WrongGradient]:
+        """If `thorough`, rules in loops that are right at a few calls are tested at many."""
+        users = [node for node in self._calls if has_user_rule(node.site)]
+        found = self._blame(users, lambda node: self._tests.blame(node, FEW))
+        if found or not thorough:
+            return found
+        in_loops = [node for node in users if loop_depth(node.site)]
+        return self._blame(in_loops, lambda node: self._tests.blame(node, MANY))
 
-    def _rounds(self) -> list[tuple[list[Node], _Test]]:
-        """The likeliest and cheapest tests come first."""
+    def solves_and_libraries(self) -> list[WrongGradient]:
+        """These are the least likely suspects, and the dearest to test."""
         solves = [node for node in self._nodes if is_solver(node.site)]
-        calls = [node for node in self._nodes if node.name in CUSTOM and not is_solver(node.site)]
-        users = [node for node in calls if has_user_rule(node.site)]
-        libraries = [node for node in calls if not has_user_rule(node.site)]
-        tests = RuleTests(self._traced, self._graph, self._perturbed)
-        return [
-            (users, lambda node: tests.blame(node, FEW)),
-            ([node for node in users if loop_depth(node.site)], lambda node: tests.blame(node, MANY)),
-            (solves, lambda node: blame_solver(self._traced, self._wrt, node, self._perturbed)),
-            (libraries, lambda node: tests.blame(node, FEW)),
-        ]
+        libraries = [node for node in self._calls if not has_user_rule(node.site)]
+        found = self._blame(solves, lambda node: blame_solver(self._traced, self._wrt, node, self._perturbed))
+        return found or self._blame(libraries, lambda node: self._tests.blame(node, FEW))
+
+    def _blame(self, nodes: Sequence[Node], test: _Test) -> list[WrongGradient]:
+        found: dict[object, WrongGradient] = {}
+        for node in nodes:
+            function = compat.custom_name(node.site.eqn) if node.name in CUSTOM else node.name
+            if (node.site.line, function) not in found and (culprit := test(node)):
+                found[node.site.line, function] = WrongGradient(self._leaves_before(node), culprit, None)
+        return list(found.values())
 
     def _leaves_before(self, node: Node) -> list[str]:
         before = self._graph.upstream(node.ins, self._graph.smooth)

@@ -3,16 +3,44 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .place import Place
+from .place import Element, Place
 
 
 @dataclass(frozen=True, kw_only=True)
 class Chaos:
+    """In the loop at `place`, a change of the leaves grows exponentially while the state stays bounded.
+
+    Attributes:
+        rate: The factor by which it grows in each of the loop's `length` steps.
+        horizon: The number of steps in which a change of the share `step` grows to the whole.
+        promised: How much the gradient says that the loss changes, when each entry moves uphill by the share `step`.
+        real: How much it does change, in the direction where that is more.
+    """
+
     place: Place
     leaves: Sequence[str]
+    rate: float
+    length: int
+    horizon: int
+    step: float
+    promised: float
+    real: float
 
 
 @dataclass(frozen=True, kw_only=True)
 class MovingSwitch:
+    """The switch at `place` moves with the leaves, and the loss jumps whenever it moves by one iteration.
+
+    Attributes:
+        probed: The leaves that `gradient` and `slope` are for.
+        element: The entry that was moved, by `step` to each side. If it is None, every entry was moved uphill by the
+            share `step` of its size.
+    """
+
     place: Place
     leaves: Sequence[str]
+    probed: Sequence[str]
+    element: Element | None
+    step: float
+    gradient: float
+    slope: float

@@ -57,19 +57,60 @@ class WrongSolve:
     rule: Frame | None
 
 
+class Decision(enum.Enum):
+    """The ways in which a program decides something by a value. A gradient takes each as given."""
+
+    BRANCH = enum.auto()  # `where`, `cond`
+    MASK = enum.auto()  # a comparison that is used as a number
+    INDEX = enum.auto()  # from `argmax` or `searchsorted`
+    STEP = enum.auto()  # `sign`, `floor`
+    KINK = enum.auto()  # `maximum`, `abs`, `relu`
+
+
+@dataclass(frozen=True)
+class Tie:
+    """A decision is at its turning point, and the gradient gets a slope that the function doesn't have.
+
+    Attributes:
+        partner: For a kink, the one that cancels it.
+        is_narrow: Whether it is not exactly at that point, but inside a narrow threshold.
+    """
+
+    place: Place
+    decision: Decision
+    partner: Place | None = None
+    is_narrow: bool = False
+
+
+@dataclass(frozen=True)
+class DroppedIndex:
+    """A read is out of bounds on an axis of `size`. `index` is None if it lies before the start."""
+
+    place: Place
+    index: int | None
+    size: int
+
+
 @dataclass(frozen=True)
 class WrongGradient:
-    """The gradient of some leaves is wrong. `worst` is the worst leaf, unless only the culprit could be tested."""
+    """The gradient of some leaves is wrong.
+
+    Attributes:
+        worst: The worst leaf, unless only the culprit could be tested.
+        has_rules: Whether the gradient passes through a custom rule of the user's.
+    """
 
     leaves: Sequence[str]
-    culprit: WrongRule | WrongSolve | None
+    culprit: WrongRule | WrongSolve | Tie | DroppedIndex | None
     worst: tuple[str, Slopes] | None
+    has_rules: bool = False
 
 
 @dataclass(frozen=True)
 class NotConfirmed:
-    """Finite differences could neither confirm nor refute the gradient of some leaves."""
+    """Finite differences could neither confirm nor refute the gradient of some leaves. `place` is the kink's."""
 
     leaves: Sequence[str]
     verdict: str
     reason: str
+    place: Place | None = None

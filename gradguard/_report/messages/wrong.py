@@ -1,9 +1,10 @@
 """Messages for derivatives that disagree with finite differences."""
 
 from ..evidence import Mistake, NotConfirmed, Slopes, WrongGradient, WrongRule, WrongSolve
+from ..evidence.wrong import Decision, DroppedIndex, Tie
 from ..kinds import Kind, Phase, Severity
 from ..model import Finding, number, show
-from ..phrases import at, listed, starting_with
+from ..phrases import at, listed, named, starting_with
 from .place import at_place
 
 # For each mistake: its name under the key "pattern", and a sentence on it.
@@ -19,20 +20,68 @@ _MISTAKES = {
     ),
 }
 
+_GUARD_FIX = (
+    "Give the branch that is taken here the right slope as well as the right value: use the first terms of the "
+    "formula's series, such as x * (1 - x**2 / 6) for sin(x), in place of a constant."
+)
+# For each decision at its turning point: its name under the key "pattern", what happens, and the fix.
+_TIES = {
+    Decision.BRANCH: (
+        "guard",
+        "is exactly at the point where it changes branch. The gradient is that of the branch taken here, whose slope "
+        "is not that of the function around it.",
+        _GUARD_FIX,
+    ),
+    Decision.MASK: (
+        "guard",
+        "applies a mask exactly at the point where it turns. The gradient takes the mask as constant, though it has "
+        "another value nearby.",
+        "Use jnp.where in place of the mask, with a branch for this point that has the right slope.",
+    ),
+    Decision.INDEX: (
+        "tie",
+        "uses an index that is decided by a tie. The gradient takes the index as constant, though it is another one "
+        "nearby.",
+        "Decide the tie once and use that index throughout, or start from values that aren't tied.",
+    ),
+    Decision.STEP: (
+        "tie",
+        "is exactly at its step. The function is smooth there, but the gradient takes this value as constant, though "
+        "it is another one nearby.",
+        "Choose one side for the tie, and use it throughout: with s = jnp.where(x >= 0, 1, -1), write s for "
+        "jnp.sign(x) and s * x for jnp.abs(x).",
+    ),
+    Decision.KINK: (
+        "kink",
+        "is exactly at its kink. The function is smooth there, since {partner} cancels this one. But JAX picks a "
+        "slope for each kink by itself, and those don't cancel.",
+        "Use a form without kinks, such as jax.nn.softplus(x) for max(x, 0) + log1p(exp(-|x|)). Or write each of the "
+        "kinks as a jnp.where on one shared condition, such as x >= 0, so that all take the same side.",
+    ),
+}
+_NARROW_GUARD = (
+    "is inside a narrow threshold here. The gradient is that of the guard's branch, whose slope is not that of the "
+    "formula it stands in for, which any real step reaches."
+)
+
 
 def wrong_gradient(found: WrongGradient) -> Finding:
     if isinstance(found.culprit, WrongRule):
         finding = _wrong_rule(found.culprit)
     elif isinstance(found.culprit, WrongSolve):
         finding = _wrong_solve(found.culprit)
+    elif isinstance(found.culprit, Tie):
+        finding = _tie(found.culprit)
+    elif isinstance(found.culprit, DroppedIndex):
+        finding = _dropped_index(found.culprit)
     else:
-        finding = Finding(Kind.WRONG, "Not located: each custom rule is right at the inputs that were tried.")
+        finding = _not_located(found.has_rules)
     finding.title = f"Wrong gradient for {listed(found.leaves)}"
     finding.phase, finding.leaves = Phase.BACKWARD, list(found.leaves)
 
     if found.worst:
         name, slopes = found.worst
-        if found.culprit is None:
+        if not isinstance(found.culprit, WrongRule | WrongSolve):
             finding.cause += f" For {name}, JAX gives {_slopes(slopes)}."
         finding.details["analytic"] = number(slopes.analytic)
         finding.details["numeric"] = number(slopes.numeric)
@@ -69,8 +118,35 @@ def _wrong_solve(wrong: WrongSolve) -> Finding:
     return at_place(wrong.place, finding)
 
 
+def _tie(tie: Tie) -> Finding:
+    pattern, what, fix = _TIES[tie.decision]
+    partner = "another kink"
+    if tie.partner and tie.partner.frames:
+        partner = f"the kink of {named(tie.partner.operation)} at {tie.partner.frames[0].place}"
+    what = _NARROW_GUARD if tie.is_narrow else what.format(partner=partner)
+    cause = f"{starting_with(tie.place.operation)} {what}"
+    return at_place(tie.place, Finding(Kind.WRONG, cause, fix, details={"pattern": pattern}))
+
+
+def _dropped_index(read: DroppedIndex) -> Finding:
+    index = "An index before the start" if read.index is None else f"The index {read.index}"
+    cause = (
+        f"{index} is out of bounds for an axis of size {read.size}. The forward pass reads the nearest entry instead, "
+        "and the backward pass drops that entry's share of the gradient."
+    )
+    fix = 'Correct the index. If the nearest entry is meant, say so: x.at[i].get(mode="clip"), or jnp.clip the index.'
+    return at_place(read.place, Finding(Kind.WRONG, cause, fix, details={"pattern": "index"}))
+
+
+def _not_located(has_rules: bool) -> Finding:
+    cause = "Not located: no guard, kink or index was found to explain it"
+    if has_rules:
+        cause += ", and each custom rule is right at the inputs that were tried"
+    return Finding(Kind.WRONG, cause + ".")
+
+
 def not_confirmed(found: NotConfirmed) -> Finding:
-    return Finding(
+    finding = Finding(
         Kind.UNVERIFIED,
         f"{found.reason[0].upper()}{found.reason[1:]}.",
         severity=Severity.WARNING,
@@ -78,3 +154,4 @@ def not_confirmed(found: NotConfirmed) -> Finding:
         leaves=list(found.leaves),
         details={"verdict": found.verdict},
     )
+    return at_place(found.place, finding)

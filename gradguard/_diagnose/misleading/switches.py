@@ -1,0 +1,181 @@
+"""Switches whose time moves with the leaves, such as an impact in a simulation with fixed steps.
+
+    v = jnp.where(y < 0, -0.9 * v, v)
+
+A ball that starts a little higher bounces a few steps later. The loss is then a staircase: between its jumps the bounce
+stays in the same step, and that is all that the gradient sees. It is right, and can even have the wrong sign for any
+step that an optimiser would take.
+
+A switch is reported if all of this holds:
+
+- Over two finite steps, and to both sides, the real slope differs from the gradient in the same way.
+- With every decision held, it doesn't. So the gap is no curvature.
+- The gap comes in jumps. A continuous switch, like a leaky ReLU or a spring that starts to push, makes none.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._program.calls import Traced
+from ..._program.graph import Node
+from ..._program.observe import loop_depth
+from ..._program.sites import LOOPS
+from ..._report.evidence import MovingSwitch
+from ..._report.evidence.wrong import Decision
+from ..places import place_of
+from ..twins.decisions import ORDERINGS, Decisions
+from ..twins.held import Held
+from ..twins.run import Direction, entry_sizes, slope_along, uphill
+
+# In units of an entry's size. Each is confirmed by twice itself. Coarse time steps need the long one to move the switch
+# at all, and a loss that curves much needs the short one.
+_STEPS = (0.05, 0.1, 0.0125)
+_LEAST_GAP = 0.2  # of the larger of the gradient and the real slope
+_SAME_GAP = 2.5  # a factor. It is loose since a step spans only a few jumps; a gap from curvature changes by 4.
+_UNEXPLAINED = 0.3  # the share of the gap that may remain with every decision held
+_HALVINGS = 24  # of the step, to close in on a jump. What is left of a continuous change is then 6e-8 of it.
+_LEAST_JUMP = 1e-4  # of the gap over the whole step
+_NOTICED = 1e-2  # the share of a jump at which releasing a decision has brought it back
+_UNROLLED = 32  # a line that runs this often is taken to be in a Python loop over time, and not over layers
+_MOST_PROBES = 12
+
+
+class _Probe(NamedTuple):
+    """A direction to try. For a single entry it has the `element`, and the change of it in a step of 1."""
+
+    direction: Direction
+    element: tuple[int, ...] | None = None
+    unit: float = 1.0
+
+
+class _Gap(NamedTuple):
+    step: float
+    slope: float
+
+
+def moving_switches(traced: Traced, gradients: Mapping[int, np.ndarray]) -> list[MovingSwitch]:
+    decisions = Decisions(traced, list(gradients))
+    suspects = _suspects(decisions)
+    moving = decisions.leaves_before(suspects)
+    if not moving or not (held := Held(decisions, moving)).can_run:
+        return []
+
+    found: dict[object, list[tuple[Node, _Probe, _Gap]]] = {}
+    for probe in _probes(traced, moving, gradients):
+        gap = _steady_gap(held, probe.direction, slope_along(probe.direction, gradients))
+        position = _jumping_decision(held, probe.direction, gap.step) if gap else None
+        if gap and position is not None and (node := decisions.nodes[position]) in suspects:
+            found.setdefault(node.site.line, []).append((node, probe, gap))
+
+    switches = []
+    for cases in found.values():
+        node, probe, gap = cases[0]
+        positions = dict.fromkeys(i for _, other, _ in cases for i in other.direction)
+        switch = MovingSwitch(
+            place=place_of(node.site),
+            leaves=[str(traced.names[i]) for i in positions],
+            probed=[str(traced.names[i]) for i in probe.direction],
+            element=probe.element,
+            step=gap.step * probe.unit,
+            gradient=slope_along(probe.direction, gradients) / probe.unit,
+            slope=gap.slope / probe.unit,
+        )
+        switches.append(switch)
+    return switches
+
+
+def _suspects(decisions: Decisions) -> list[Node]:
+    """The decisions on a threshold that are taken at every step of a loop, or beforehand for all of its steps."""
+    graph = decisions.graph
+    repeats = Counter(tuple(node.site.frames) for node in decisions.nodes)
+    before_a_loop = graph.upstream(node.ins[0] for node in graph.nodes if node.link and node.site.name in LOOPS)
+    suspects = []
+    for node in decisions.nodes:
+        kind, site = decisions.kind(node), node.site
+        is_over_time = loop_depth(site) or repeats[tuple(site.frames)] >= _UNROLLED or node.outs[0] in before_a_loop
+        if kind == Decision.KINK or not is_over_time:
+            continue
+        tests = {test.name for test in decisions.tests(node)}
+        if kind == Decision.STEP or not tests.isdisjoint(ORDERINGS | {"convert_element_type"}):
+            suspects.append(node)
+    return suspects
+
+
+def _probes(traced: Traced, moving: Sequence[int], gradients: Mapping[int, np.ndarray]) -> Iterator[_Probe]:
+    """Single entries while there is room, then whole leaves, then all the rest at once.
+
+    Small leaves come first, since the constants of a simulation would be lost beside a network's weights.
+    """
+    waiting, room = sorted(moving, key=lambda i: gradients[i].size), _MOST_PROBES
+    while waiting and (room > 1 or len(waiting) == 1):
+        i = waiting.pop(0)
+        if gradients[i].size > max(room - len(waiting), 1):
+            room -= 1
+            yield _Probe({i: uphill(traced.values[i], gradients[i])})
+            continue
+        sizes = entry_sizes(traced.values[i])
+        for element in np.ndindex(sizes.shape):
+            step = np.zeros_like(sizes)
+            step[element] = sizes[element]
+            room -= 1
+            yield _Probe({i: step}, element, float(sizes[element]))
+    if waiting:
+        yield _Probe({i: uphill(traced.values[i], gradients[i]) for i in waiting})
+
+
+def _steady_gap(held: Held, direction: Direction, gradient: float) -> _Gap | None:
+    """A step over which the decisions make the slope differ from the gradient, as they do over twice that step."""
+
+    def gap_over(step: float) -> float | None:
+        real = held.sides(direction, step, held.count)
+        gap = real.slope - gradient
+        if not abs(gap) > _LEAST_GAP * max(abs(gradient), abs(real.slope)):
+            return None
+        smooth = held.sides(direction, step, 0)
+        shares = (real.left - smooth.left) / gap, (real.right - smooth.right) / gap
+        is_on_both_sides = all(share > _LEAST_GAP for share in shares)
+        return gap if is_on_both_sides and abs(smooth.slope - gradient) <= _UNEXPLAINED * abs(gap) else None
+
+    for step in _STEPS:
+        gap = gap_over(step)
+        wider = gap_over(2 * step) if gap else None
+        if gap and wider and 1 / _SAME_GAP < wider / gap < _SAME_GAP:
+            # Past a guard that is taken only at this point, the local slope is the real one. On a staircase it isn't.
+            tiny = step * 2.0**-_HALVINGS
+            local = held.change(direction, -step, -step + tiny, 0) + held.change(direction, step, step + tiny, 0)
+            is_staircase = abs(local / (2 * tiny) - (gradient + gap)) > _UNEXPLAINED * abs(gap)
+            return _Gap(step, gradient + gap) if is_staircase else None
+    return None
+
+
+def _jumping_decision(held: Held, direction: Direction, step: float) -> int | None:
+    """Close in on a jump of the loss, and give the position of the decision that makes it. None if there is no jump."""
+
+    def gap(offset: float) -> float:
+        return held.change(direction, 0, offset, held.count) - held.change(direction, 0, offset, 0)
+
+    whole = gap(step)
+    low, high, at_low, at_high = 0.0, step, 0.0, whole
+    for _ in range(_HALVINGS):
+        middle = (low + high) / 2
+        at_middle = gap(middle)
+        if (at_middle - at_low) * whole > (at_high - at_middle) * whole:
+            high, at_high = middle, at_middle
+        else:
+            low, at_low = middle, at_middle
+    jump = abs(at_high - at_low)
+
+    def jumps(released: int) -> bool:
+        return not abs(held.change(direction, low, high, released)) <= _NOTICED * jump
+
+    if not jump > _LEAST_JUMP * abs(whole) or jumps(0):
+        return None
+    # Across so small a step only the guilty decision turns by itself. Others may follow it, but only once it has.
+    smooth, jumping = 0, held.count
+    while jumping - smooth > 1:
+        middle = (smooth + jumping) // 2
+        smooth, jumping = (smooth, middle) if jumps(middle) else (middle, jumping)
+    return smooth

@@ -1,0 +1,101 @@
+"""The places where a program decides something by a value that depends on the differentiated leaves.
+
+A gradient takes every decision as given: which branch of a `where` is taken, which operand of a `maximum` is larger,
+which entry is read. All the ways in which a gradient made of right rules can mislead start at one of them.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from ..._program.calls import Traced
+from ..._program.graph import Graph, Node, is_inexact
+from ..._program.sites import ELEMENTWISE, MOVES, SEALED, STEPS, Path, Site, all_sites, bodies
+from ..._report.evidence.wrong import Decision
+from ..._verify import deliberate_sites
+
+ORDERINGS = frozenset({"lt", "le", "gt", "ge"})
+_KINKS = frozenset(
+    """abs clamp cummax cummin max min reduce_max reduce_min reduce_window_max reduce_window_min sort top_k""".split()
+)
+# These turn a boolean or an integer into a floating-point result.
+_BY_DISCRETE_OPERAND = {
+    "select_n": Decision.BRANCH,
+    "cond": Decision.BRANCH,
+    "convert_element_type": Decision.MASK,
+    "gather": Decision.INDEX,
+    "dynamic_slice": Decision.INDEX,
+    "dynamic_update_slice": Decision.INDEX,
+    "scatter": Decision.INDEX,
+    "scatter-add": Decision.INDEX,
+}
+
+
+def is_discrete(value: Any) -> bool:
+    return jnp.issubdtype(value.dtype, jnp.integer) or jnp.issubdtype(value.dtype, jnp.bool_)
+
+
+def _is_piecewise_function(site: Site) -> bool:
+    """Whether this is a function like `relu`: a few elementwise operations with a kink, and a rule of its own."""
+    if site.name != "custom_jvp_call":
+        return False
+    names = {inner.name for inner in all_sites(bodies(site.eqn)[0].jaxpr) if not bodies(inner.eqn)}
+    return names <= ELEMENTWISE | MOVES and not names.isdisjoint(_KINKS | {"select_n"})
+
+
+class Decisions:
+    """The decisions that the gradient passes through. Those inside a custom derivative are its rule's business.
+
+    Attributes:
+        nodes: The kinks, and then the others, each in the program's order.
+        kinds: What each is, by the path of its site.
+        perturbed: The slots that depend on the leaves in any way.
+        reached: The slots that the backward pass gets to.
+    """
+
+    def __init__(self, traced: Traced, wrt: Sequence[int]) -> None:
+        self.traced, self.wrt = traced, wrt
+        self.graph = graph = Graph(traced.jaxpr, SEALED)
+        self.perturbed = graph.downstream(graph.inputs[i] for i in wrt)
+        self.reached = graph.upstream(graph.outputs[:1], graph.smooth)
+        self.kinds: dict[Path, Decision] = {}
+        self.nodes: list[Node] = []
+        deliberate = {site.path for site, _ in deliberate_sites(traced.jaxpr, wrt)}
+        for node in graph.nodes:
+            path = node.site.path
+            if path not in self.kinds and path not in deliberate and (kind := self._kind(node)):
+                self.kinds[path] = kind
+                self.nodes.append(node)
+        self.nodes.sort(key=lambda node: self.kind(node) != Decision.KINK)
+
+    def kind(self, node: Node) -> Decision:
+        return self.kinds[node.site.path]
+
+    def _kind(self, node: Node) -> Decision | None:
+        avals, site = self.graph.avals, node.site
+        moving = [avals[slot] for slot in node.ins if slot in self.perturbed]
+        if not moving or not any(slot in self.reached and is_inexact(avals[slot]) for slot in node.outs):
+            return None
+        if site.name in _BY_DISCRETE_OPERAND:
+            return _BY_DISCRETE_OPERAND[site.name] if any(map(is_discrete, moving)) else None
+        if site.name in STEPS:
+            return Decision.STEP
+        return Decision.KINK if site.name in _KINKS or _is_piecewise_function(site) else None
+
+    def tests(self, node: Node) -> Iterator[Node]:
+        """The operations, such as comparisons, that make a decision's discrete operands from perturbed floats."""
+        graph = self.graph
+
+        def reads_floats(other: Node) -> bool:
+            return any(is_inexact(graph.avals[slot]) for slot in other.ins)
+
+        discrete = [slot for slot in node.ins if is_discrete(graph.avals[slot])]
+        for other in graph.search(discrete, forward=False, passable=lambda other: not reads_floats(other)):
+            if reads_floats(other) and not self.perturbed.isdisjoint(other.ins):
+                yield other
+
+    def leaves_before(self, nodes: Sequence[Node]) -> list[int]:
+        """The positions of the leaves that some operations depend on."""
+        before = self.graph.upstream(slot for node in nodes for slot in node.ins)
+        return [i for i in self.wrt if self.graph.inputs[i] in before and jnp.size(self.traced.values[i])]

@@ -1,0 +1,110 @@
+"""A program run at two nearby points side by side, in 64 bits.
+
+The two are the lanes of a `vmap`. So at any operation, however deep in loops, a rule can see the value that the first
+lane has there, and nothing has to be stored:
+
+    def rule(interpreter, site, operands):
+        return interpreter.default(site, [of_first(x) for x in operands])   # both lanes compute what the first does
+
+Both points lie on a line through the user's own: `x + offset * direction`.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..._program import compat
+from ..._program.bounded import Rerun
+from ..._program.calls import Traced, lower
+from ..._program.deadline import check_deadline
+from ..._program.derivative import substituted
+from ..._program.executables import shared_jit
+from ..._program.footprint import MAX_BYTES, peak_bytes
+from ..._program.widen import wide, wide_dtype, widened
+
+_LANES = "gradguard_twins"
+_RUNS = 32  # about how many runs an experiment makes; they share the spare iterations of `Rerun`
+
+Direction = Mapping[int, np.ndarray]  # by the position of the input; those that are left out stay as they are
+Program = Callable[[jax.Array, Sequence[Any]], list[jax.Array]]  # of an integer setting and the inputs
+
+
+def of_first(value: Any) -> jax.Array:
+    """Inside a program of `Twins`: what the first lane has for a value."""
+    return lax.all_gather(value, _LANES)[0]
+
+
+def entry_sizes(leaf: Any) -> np.ndarray:
+    """The unit of a step in each entry: its own size or, for a zero, the leaf's mean size, or else 1."""
+    sizes = np.abs(np.asarray(leaf))
+    sizes = np.nan_to_num(sizes.astype(np.promote_types(sizes.dtype, np.float32)), nan=0, posinf=0)
+    return np.where(sizes > 0, sizes, sizes.mean() or 1).astype(sizes.dtype)
+
+
+def uphill(leaf: Any, gradient: np.ndarray) -> np.ndarray:
+    """The direction in which each entry moves by its own size, and adds to the slope."""
+    sizes = entry_sizes(leaf)
+    return np.where(np.real(gradient) < 0, -sizes, sizes)
+
+
+def slope_along(direction: Direction, gradients: Mapping[int, np.ndarray]) -> float:
+    return sum(float(np.sum(np.real(gradients[i]) * step, dtype=np.float64)) for i, step in direction.items())
+
+
+class Twins:
+    """`program` at two points. It is compiled once, for all directions in the inputs at `moving`.
+
+    Attributes:
+        can_run: False if the program can't be batched, or would need too much memory.
+    """
+
+    def __init__(self, traced: Traced, moving: Sequence[int], program: Program) -> None:
+        self._values, self._moving = traced.values, list(moving)
+        self._zeros: dict[int, jax.Array] = {}
+        self._compiled = shared_jit(self._both)
+        self.can_run = False
+        if 2 * peak_bytes(traced.jaxpr, wide_dtype) > MAX_BYTES:
+            return
+
+        def lanes(setting: jax.Array, *values: Any) -> list[jax.Array]:
+            axes = [0 if i in self._moving else None for i in range(len(values))]
+            return jax.vmap(lambda *values: program(setting, values), axes, axis_name=_LANES)(*values)
+
+        with compat.lenient():
+            pairs = [jnp.stack([self._values[i]] * 2) for i in moving]
+            own = [np.int32(0), *substituted(self._values, moving, pairs)]
+            try:
+                rerun = Rerun(lanes, own, _RUNS)
+            except (NotImplementedError, ValueError, RuntimeError):  # a callback or a solver refuses to be batched
+                return
+            self._jaxpr, self._consts = lower(lambda *args: jax.tree.leaves(rerun(*args)), own)
+        self.can_run = True
+
+    def _both(self, setting: Any, offsets: Any, steps: list[Any], consts: list[Any], values: list[Any]) -> list[Any]:
+        pairs = []
+        for i, step in zip(self._moving, steps):
+            pairs.append(jnp.stack([wide(values[i]) + offset * wide(step) for offset in offsets]))
+        return widened(self._jaxpr)(*consts, setting, *substituted(values, self._moving, pairs))
+
+    def _step(self, direction: Direction, i: int) -> Any:
+        """Always in one dtype, so that no direction is compiled anew."""
+        dtype = jnp.promote_types(jnp.result_type(self._values[i]), jnp.float32)
+        if i in direction:
+            return np.asarray(direction[i], dtype)
+        if i not in self._zeros:
+            self._zeros[i] = jnp.zeros(jnp.shape(self._values[i]), dtype)
+        return self._zeros[i]
+
+    def __call__(self, direction: Direction, first: float, second: float, setting: int = 0) -> list[np.ndarray]:
+        """The program's outputs at two offsets, with a leading axis for the lanes. NaN if a loop ran away."""
+        check_deadline()
+        steps = [self._step(direction, i) for i in self._moving]
+        values = [jnp.asarray(value) for value in self._values]
+        with jax.enable_x64(True), compat.lenient():
+            offsets = np.array([first, second], np.float64)
+            *outputs, finished = jax.device_get(self._compiled(np.int32(setting), offsets, steps, self._consts, values))
+        return [output if finished else np.full(output.shape, np.nan) for output in outputs]

@@ -1,0 +1,100 @@
+"""Blame for a decision that is taken exactly at its turning point.
+
+Each rule of JAX's is right, and yet these have the gradient 0 at `x = 0`, where their slope is 1:
+
+    jnp.where(x != 0, jnp.sin(x), 0)    # the guard's branch has the right value, and no slope
+    jax.nn.relu(x) - jax.nn.relu(-x)    # the kinks cancel, and the slopes chosen for them don't
+
+A decision is blamed only if the loss has the gradient's slope with all decisions held, and releasing that one moves it
+towards the true slope. A true kink is found in the same way, by the gap between the slopes on its two sides.
+"""
+
+import functools
+from collections.abc import Sequence
+
+from ..._program.graph import Node
+from ..._report.evidence import Place, Slopes
+from ..._report.evidence.wrong import Decision, Tie
+from ..places import place_of
+from ..twins.decisions import Decisions
+from ..twins.held import Held, causes_of_change
+from ..twins.run import Direction
+from .entries import Entry
+
+# In units of the entry's size. The first crosses hardly any other kink; the others get out of a narrow guard.
+_STEPS = (1e-6, 1e-4, 1e-2)
+_UNEXPLAINED = 0.1  # the share of a gap that an explanation may leave over
+_CLEAR_KINK = 1e-4  # of the slopes; the same as the verifier's tolerance
+
+
+class Ties:
+    """Experiments on the entries of the leaves at `moving`. The program is compiled for the first of them."""
+
+    def __init__(self, decisions: Decisions, moving: Sequence[int]) -> None:
+        self.decisions, self._moving = decisions, moving
+
+    @functools.cached_property
+    def held(self) -> Held | None:
+        if not self.decisions.nodes:
+            return None
+        held = Held(self.decisions, self._moving)
+        return held if held.can_run else None
+
+    def blame(self, entry: Entry, slopes: Slopes) -> list[Tie]:
+        """The decisions that make an entry's gradient differ from its slope."""
+        if not (held := self.held):
+            return []
+        traced = self.decisions.traced
+        direction, unit = entry.direction(traced), entry.unit(traced)
+        analytic, numeric = complex(slopes.analytic).real, complex(slopes.numeric).real
+        allowed = _UNEXPLAINED * abs(numeric - analytic)
+        for step in _STEPS:
+            smooth, real = (held.sides(direction, step * unit, released).slope for released in (0, held.count))
+            # A `stop_gradient` elsewhere shifts both slopes alike, and a second fault leaves the real one as it is.
+            gives_the_gradient = abs(smooth - analytic) <= allowed < abs(real - smooth)
+            if gives_the_gradient or abs((real - smooth) - (numeric - analytic)) <= allowed:
+                return [self.tie(node, direction, step * unit) for node in self.benders(direction, step * unit)]
+        return []
+
+    def benders(self, direction: Direction, step: float) -> list[Node]:
+        """The decisions that change the slope over a step, one for each line."""
+        held, by_line = self.held, {}
+        assert held
+        for i in causes_of_change(lambda released: held.sides(direction, step, released).slope, held.count):
+            node = self.decisions.nodes[i]
+            by_line.setdefault(node.site.line, node)
+        return list(by_line.values())
+
+    def tie(self, node: Node, direction: Direction, step: float) -> Tie:
+        kind = self.decisions.kind(node)
+        partner = self._partner(node, direction, step) if kind == Decision.KINK else None
+        return Tie(place_of(node.site), kind, partner=partner)
+
+    def _partner(self, node: Node, direction: Direction, step: float) -> Place | None:
+        """The decision whose kink cancels that of `node`."""
+        held, position = self.held, self.decisions.nodes.index(node)
+        assert held
+
+        @functools.cache
+        def kink(released: int) -> float:
+            return held.sides(direction, step, released).kink
+
+        own = kink(position + 1) - kink(position)
+        others = lambda released: kink(released) - (own if released > position else 0)
+        if abs(others(held.count) - others(0)) <= _UNEXPLAINED * abs(own) or not own:
+            return None
+        found = causes_of_change(others, held.count)
+        return place_of(self.decisions.nodes[found[0]].site) if found else None
+
+    def true_kink(self, entry: Entry) -> Place | None:
+        """The decision that makes the slopes to the two sides of an entry differ."""
+        if not (held := self.held):
+            return None
+        traced = self.decisions.traced
+        direction, step = entry.direction(traced), _STEPS[0] * entry.unit(traced)
+        smooth, real = held.sides(direction, step, 0), held.sides(direction, step, held.count)
+        is_clear = abs(real.kink) > _CLEAR_KINK * max(abs(real.left), abs(real.right))
+        if not (is_clear and abs(smooth.kink) <= _UNEXPLAINED * abs(real.kink)):
+            return None
+        found = causes_of_change(lambda released: held.sides(direction, step, released).kink, held.count)
+        return place_of(self.decisions.nodes[found[0]].site) if found else None
