@@ -13,6 +13,7 @@ A switch is reported if all of this holds:
 - The gap comes in jumps. A continuous switch, like a leaky ReLU or a spring that starts to push, makes none.
 """
 
+import functools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -31,8 +32,9 @@ from ..twins.held import Held
 from ..twins.run import Direction, entry_sizes, slope_along, uphill
 
 # In units of an entry's size. Each is confirmed by twice itself. Coarse time steps need the long one to move the switch
-# at all, and a loss that curves much needs the short one.
-_STEPS = (0.05, 0.1, 0.0125)
+# at all, and a loss that wiggles, as after several bounces, needs the short ones.
+_USUAL_STEP = 0.05
+_STEPS = _USUAL_STEP * 2.0 ** np.array([0, 1, -1, -2, -3, -4])
 _LEAST_GAP = 0.2  # of the larger of the gradient and the real slope
 _SAME_GAP = 2.5  # a factor. It is loose since a step spans only a few jumps; a gap from curvature changes by 4.
 _UNEXPLAINED = 0.3  # the share of the gap that may remain with every decision held
@@ -40,7 +42,8 @@ _HALVINGS = 24  # of the step, to close in on a jump. What is left of a continuo
 _LEAST_JUMP = 1e-4  # of the gap over the whole step
 _NOTICED = 1e-2  # the share of a jump at which releasing a decision has brought it back
 _UNROLLED = 32  # a line that runs this often is taken to be in a Python loop over time, and not over layers
-_MOST_PROBES = 12
+# Each probe takes several runs, so a model with more than `_LARGE` entries gets few.
+_MOST_PROBES, _MOST_PROBES_IF_LARGE, _LARGE = 12, 3, 1_000_000
 
 
 class _Probe(NamedTuple):
@@ -109,7 +112,8 @@ def _probes(traced: Traced, moving: Sequence[int], gradients: Mapping[int, np.nd
 
     Small leaves come first, since the constants of a simulation would be lost beside a network's weights.
     """
-    waiting, room = sorted(moving, key=lambda i: gradients[i].size), _MOST_PROBES
+    waiting = sorted(moving, key=lambda i: gradients[i].size)
+    room = _MOST_PROBES_IF_LARGE if sum(gradients[i].size for i in moving) > _LARGE else _MOST_PROBES
     while waiting and (room > 1 or len(waiting) == 1):
         i = waiting.pop(0)
         if gradients[i].size > max(room - len(waiting), 1):
@@ -128,9 +132,15 @@ def _probes(traced: Traced, moving: Sequence[int], gradients: Mapping[int, np.nd
 
 def _steady_gap(held: Held, direction: Direction, gradient: float) -> _Gap | None:
     """A step over which the decisions make the slope differ from the gradient, as they do over twice that step."""
+    real_sides = functools.cache(lambda step: held.sides(direction, step, held.count))
 
+    def bears_out_the_gradient(step: float) -> bool:
+        real = real_sides(step)
+        return all(abs(slope - gradient) <= _LEAST_GAP * abs(gradient) for slope in (real.left, real.right))
+
+    @functools.cache
     def gap_over(step: float) -> float | None:
-        real = held.sides(direction, step, held.count)
+        real = real_sides(step)
         gap = real.slope - gradient
         if not abs(gap) > _LEAST_GAP * max(abs(gradient), abs(real.slope)):
             return None
@@ -139,7 +149,9 @@ def _steady_gap(held: Held, direction: Direction, gradient: float) -> _Gap | Non
         is_on_both_sides = all(share > _LEAST_GAP for share in shares)
         return gap if is_on_both_sides and abs(smooth.slope - gradient) <= _UNEXPLAINED * abs(gap) else None
 
-    for step in _STEPS:
+    for step in _STEPS.tolist():
+        if step < _USUAL_STEP and bears_out_the_gradient(2 * step):
+            break
         gap = gap_over(step)
         wider = gap_over(2 * step) if gap else None
         if gap and wider and 1 / _SAME_GAP < wider / gap < _SAME_GAP:

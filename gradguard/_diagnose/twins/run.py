@@ -24,6 +24,10 @@ from ..._program.deadline import check_deadline
 from ..._program.derivative import substituted
 from ..._program.executables import shared_jit
 from ..._program.footprint import MAX_BYTES, peak_bytes
+from ..._program.interpreter import Interpreter
+from ..._program.kernels import try_tracing
+from ..._program.local import quiet_rule
+from ..._program.sites import Site, all_sites
 from ..._program.widen import wide, wide_dtype, widened
 
 _LANES = "gradguard_twins"
@@ -55,6 +59,12 @@ def slope_along(direction: Direction, gradients: Mapping[int, np.ndarray]) -> fl
     return sum(float(np.sum(np.real(gradients[i]) * step, dtype=np.float64)) for i, step in direction.items())
 
 
+def _is_sharded_by_hand(site: Site) -> bool:
+    """A `shard_map` can't reach the lanes of a `vmap` around it, and explicit shardings would have to be matched."""
+    shardings = [getattr(var.aval, "sharding", None) for var in site.eqn.outvars]
+    return site.name == "shard_map" or any(sharding and sharding.mesh.explicit_axes for sharding in shardings)
+
+
 class Twins:
     """`program` at two points. It is compiled once, for all directions in the inputs at `moving`.
 
@@ -67,19 +77,26 @@ class Twins:
         self._zeros: dict[int, jax.Array] = {}
         self._compiled = shared_jit(self._both)
         self.can_run = False
-        if 2 * peak_bytes(traced.jaxpr, wide_dtype) > MAX_BYTES:
+        if (
+            any(map(_is_sharded_by_hand, all_sites(traced.jaxpr)))
+            or 2 * peak_bytes(traced.jaxpr, wide_dtype) > MAX_BYTES
+        ):
             return
 
+        axes = [0 if i in self._moving else None for i in range(len(self._values))]
+
         def lanes(setting: jax.Array, *values: Any) -> list[jax.Array]:
-            axes = [0 if i in self._moving else None for i in range(len(values))]
             return jax.vmap(lambda *values: program(setting, values), axes, axis_name=_LANES)(*values)
 
         with compat.lenient():
-            pairs = [jnp.stack([self._values[i]] * 2) for i in moving]
-            own = [np.int32(0), *substituted(self._values, moving, pairs)]
+            pairs = substituted(self._values, moving, [jnp.stack([self._values[i]] * 2) for i in moving])
+            own = [np.int32(0), *pairs]
             try:
                 rerun = Rerun(lanes, own, _RUNS)
-            except (NotImplementedError, ValueError, RuntimeError):  # a callback or a solver refuses to be batched
+            except Exception:
+                # A callback or a solver may refuse to be batched. If the user's own program doesn't, the fault is ours.
+                if try_tracing(jax.vmap(Interpreter(traced.jaxpr, quiet_rule, sealed=True).__call__, axes), pairs):
+                    raise
                 return
             self._jaxpr, self._consts = lower(lambda *args: jax.tree.leaves(rerun(*args)), own)
         self.can_run = True

@@ -58,23 +58,30 @@ def wrong_gradients(traced: Traced, wrt: Sequence[int], result: Verification) ->
 
 def _blame(decisions: Decisions, wrong: Mapping[str, int], result: Verification) -> list[WrongGradient]:
     """`wrong` has the position of each wrong leaf, from the worst on."""
-    worst = next(iter(wrong))
-    slopes = worst, slopes_of(result, worst)
-    in_order = [name for name in result.leaves if name in wrong]
-
-    def with_slopes(found: WrongGradient) -> WrongGradient:
-        return WrongGradient([name for name in in_order if name in found.leaves] or in_order, found.culprit, slopes)
-
     suspects = _Suspects(decisions.traced, decisions.wrt)
-    blamed = list(map(with_slopes, suspects.users_rules(thorough=True)))
-    explained = {name for found in blamed for name in found.leaves}
-    blamed += _without_rules(decisions, {name: i for name, i in wrong.items() if name not in explained}, result)
-    blamed = blamed or list(map(with_slopes, suspects.solves_and_libraries()))
-    return blamed or [WrongGradient(in_order, None, slopes, suspects.has_users_rules)]
+    blamed: list[WrongGradient] = []
+
+    def unexplained() -> dict[str, int]:
+        explained = {name for found in blamed for name in found.leaves}
+        return {name: position for name, position in wrong.items() if name not in explained}
+
+    def among_the_wrong(found: WrongGradient) -> WrongGradient:
+        """A rule knows only which leaves come before it."""
+        names = [name for name in wrong if name in found.leaves] or list(wrong)
+        in_order = [name for name in result.leaves if name in names]
+        return dataclasses.replace(found, leaves=in_order, worst=(names[0], slopes_of(result, names[0])))
+
+    blamed += map(among_the_wrong, suspects.users_rules(thorough=True))
+    blamed += _without_rules(decisions, unexplained(), result)
+    if unexplained():
+        blamed += map(among_the_wrong, suspects.solves_and_libraries())
+    if rest := unexplained():
+        blamed.append(among_the_wrong(WrongGradient(list(rest), None, None, suspects.has_users_rules)))
+    return blamed
 
 
 def _without_rules(decisions: Decisions, wrong: Mapping[str, int], result: Verification) -> list[WrongGradient]:
-    """The indices and the ties that are to blame, each with the leaves in which an experiment has shown that."""
+    """The indices and the ties that are to blame, each with its leaves."""
     names = list(wrong)[:_MOST_LEAVES]
     moving = [wrong[name] for name in names]
     indices, ties = Indices(decisions, moving), Ties(decisions, moving)
@@ -87,6 +94,9 @@ def _without_rules(decisions: Decisions, wrong: Mapping[str, int], result: Verif
             key = tuple(culprit.place.frames[:1])
             first = found.get(key, WrongGradient([], culprit, (name, slopes)))
             found[key] = dataclasses.replace(first, leaves=[*first.leaves, name])
+    for key, each in found.items():
+        if each.leaves == names:  # it explains every leaf that was tried, and so stands for the others too
+            found[key] = dataclasses.replace(each, leaves=list(wrong))
     return list(found.values())
 
 

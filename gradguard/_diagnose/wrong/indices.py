@@ -85,9 +85,9 @@ class Indices:
         for node in graph.nodes:
             if node.name != "gather" or node.site.eqn.params["mode"] != lax.GatherScatterMode.PROMISE_IN_BOUNDS:
                 continue
-            if node.ins[0] in decisions.perturbed and node.outs[0] in decisions.reached:
-                if graph.avals[node.ins[1]].size:
-                    paths.add(node.site.path)
+            table, indices = node.ins
+            if table in decisions.perturbed and node.outs[0] in decisions.reached and graph.avals[indices].size:
+                paths.add(node.site.path)
         if not paths:
             return []
         program = Observed(self._traced.jaxpr, _Strays(paths))
