@@ -76,15 +76,16 @@ def run_stages(subject: Subject, stages: Stages, options: Options, seen: Symptom
 
         begin_stage(Stage.REPLAYING)
         run = _faulty_run(subject, stages, seen)
+        meaningless: set[str] = set()
         if run.bad:
             _explain_nonfinite(run, stages, options, seen)
         elif options.verify:
-            explain_verification(run, stages, options.was_refuted)
+            meaningless = explain_verification(run, stages, options.was_refuted)
         elif options.simulate:
             with stages.attempt(Stage.SIMULATING):
                 simulate(run.replay, options.simulate, stages)
         if options.flow and (options.tables or not run.bad):
-            _explain_flow(run, stages, options)
+            _explain_flow(run, stages, options, meaningless)
         if options.flow:
             with stages.attempt(Stage.CLAMPED):
                 stages.add_all(clamped_inputs(subject.traced))
@@ -139,7 +140,8 @@ def _explain_nonfinite(run: Run, stages: Stages, options: Options, seen: Symptom
         prove(run, culprit, wide, update, stages.add)
 
 
-def _explain_flow(run: Run, stages: Stages, options: Options) -> None:
+def _explain_flow(run: Run, stages: Stages, options: Options, meaningless: set[str]) -> None:
+    """The size of the `meaningless` leaves' gradients has been explained already."""
     subject, report, flow = run.replay.subject, stages.report, None
     with stages.attempt(Stage.MEASURING):
         if not run.replay.gradient:
@@ -170,10 +172,10 @@ def _explain_flow(run: Run, stages: Stages, options: Options) -> None:
                 explained.update(zero.leaves)
         with stages.attempt(Stage.SCALE):
             problems, charts = scale_problems(Leaves(flow, subject, gradients), options.float16)
-            stages.add_all(problem for problem in problems if not frozen.issuperset(problem.leaves))
+            stages.add_all(problem for problem in problems if not (frozen | meaningless).issuperset(problem.leaves))
             report.charts += charts
     with stages.attempt(Stage.CANCELLATION):
-        stages.add_all(cancellation.evidence(skipped=explained))
+        stages.add_all(cancellation.evidence(skipped=explained | meaningless))
 
     located = [finding.frames[0] for finding in report.findings if finding.frames]
     if flow and located and not report.graph:

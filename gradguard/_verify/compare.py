@@ -262,7 +262,9 @@ class Comparison:
             return jnp.any((self._excess(probe) > 1) | (self.judge(probe).code != Code.RIGHT))
 
         zeros = jnp.zeros_like(self.centre)
-        blank = Probe(zeros, zeros, zeros, zeros, Estimate(zeros, zeros, zeros, zeros > 0, zeros, zeros), jnp.bool_(True))
+        blank = Probe(
+            zeros, zeros, zeros, zeros, Estimate(zeros, zeros, zeros, zeros > 0, zeros, zeros), jnp.bool_(True)
+        )
         going = lambda state: (state[0] == 0) | (suspect(state[4]) & (state[2] - state[1] > 1))
         count, lo, _, _, whole = lax.while_loop(going, halve, (jnp.int32(0), bounds[0], bounds[1], jnp.zeros(2), blank))
         leaf = self.judge(whole)

@@ -24,7 +24,7 @@ from ..._program.graph import Graph, Node, is_inexact
 from ..._program.sites import Site
 from ..._replay.replay import expression_of
 from ..._report.evidence import Mistake, Pattern, Slopes, WrongRule
-from ..._verify import Code, Verification, verify_traced
+from ..._verify import Code, Verification, verify_formula
 from ..places import place_of
 from .samples import samples
 
@@ -108,7 +108,7 @@ class _RuleTest:
     def _verify(self, operands: Sequence[Any], wrt: Sequence[int], **options: Any) -> Verification:
         closed = self._traced.closed
         traced = self._traced.on([*self._traced.values[:closed], *operands])
-        return verify_traced(traced, [closed + i for i in wrt], **options)
+        return verify_formula(traced, [closed + i for i in wrt], **options)
 
     def pattern(self, operands: Sequence[Any], wrong: Sequence[int], result: Verification) -> Pattern | None:
         """A common mistake that would give the `wrong` operands just these derivatives."""

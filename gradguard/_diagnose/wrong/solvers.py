@@ -20,7 +20,7 @@ from ..._program.graph import Node, is_inexact
 from ..._program.observe import Observed, Observer, Visit
 from ..._program.sites import Site
 from ..._report.evidence import WrongSolve
-from ..._verify import Code, verify_traced
+from ..._verify import Code, verify_formula
 from ..places import place_of
 
 _Pick = Callable[[Visit], list[jax.Array]]
@@ -83,5 +83,5 @@ def _is_wrong(traced: Traced, wrt: Sequence[int], site: Site, pick: _Pick) -> bo
         return program.records(*values)[site.path].value
 
     part = Call(mixture, traced.values, {}).trace()
-    result = verify_traced(part, [part.closed + i for i in wrt], exhaustive=False, finite=True)
+    result = verify_formula(part, [part.closed + i for i in wrt])
     return int(result.code) == Code.WRONG
