@@ -69,7 +69,7 @@ def assert_grads(
         return
     blame = Report()
     if result.verdict in ("wrong", "inaccurate"):
-        blame = explained(loss_subject(fun, argnums, has_aux, args, {}), Options(verify=True, was_refuted=True), budget)
+        blame = explained(loss_subject(fun, argnums, has_aux, args, {}), Options(verify=True), budget)
     raise AssertionError(f"{result}\n\n{'' if blame.ok else blame}".strip())
 
 

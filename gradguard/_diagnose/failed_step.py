@@ -178,7 +178,6 @@ class FailedStep:
         options = Options(
             flow=not flagged.keys().isdisjoint((Kind.ZERO, Kind.VANISHING, Kind.EXPLODING)),
             verify=Kind.WRONG in flagged,
-            was_refuted=Kind.WRONG in flagged,
             frozen=self._step.frozen,
             is_known=is_known,
             on_located=self._announce,

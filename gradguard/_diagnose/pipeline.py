@@ -39,7 +39,6 @@ class Options:
     Attributes:
         flow: Zero, vanishing and exploding gradients, and clamped inputs.
         verify: Wrong, inaccurate and misleading gradients.
-        was_refuted: A verifier has already objected to this step's gradient.
         simulate: A narrower format to try the gradient in.
         tables: Add the tables of `gradient_flow`.
         float16: Judge all values as if they were float16.
@@ -51,7 +50,6 @@ class Options:
 
     flow: bool = False
     verify: bool = False
-    was_refuted: bool = False
     simulate: Simulation | None = None
     tables: bool = False
     float16: bool = False
@@ -80,7 +78,7 @@ def run_stages(subject: Subject, stages: Stages, options: Options, seen: Symptom
         if run.bad:
             _explain_nonfinite(run, stages, options, seen)
         elif options.verify:
-            meaningless = explain_verification(run, stages, options.was_refuted)
+            meaningless = explain_verification(run, stages)
         elif options.simulate:
             with stages.attempt(Stage.SIMULATING):
                 simulate(run.replay, options.simulate, stages)
@@ -140,6 +138,21 @@ def _explain_nonfinite(run: Run, stages: Stages, options: Options, seen: Symptom
         prove(run, culprit, wide, update, stages.add)
 
 
+def _add_tables(run: Run, flow: Flow, stages: Stages, in_full: bool) -> None:
+    subject, report, errors = run.replay.subject, stages.report, None
+    if in_full and not run.bad:
+        with stages.attempt(Stage.ROUNDING):
+            errors = rounding_errors(run)
+    with stages.attempt(Stage.TABLES):
+        gradients = run.gradients
+        if in_full:
+            report.tables += [tables.leaf_table(subject, gradients, errors), tables.line_table(flow, errors)]
+        if len(gradients) > 1:
+            report.charts.append(tables.leaf_chart(subject, gradients, flow))
+        if errors and errors.chart:
+            report.charts.append(errors.chart)
+
+
 def _explain_flow(run: Run, stages: Stages, options: Options, meaningless: set[str]) -> None:
     """The size of the `meaningless` leaves' gradients has been explained already."""
     subject, report, flow = run.replay.subject, stages.report, None
@@ -147,19 +160,8 @@ def _explain_flow(run: Run, stages: Stages, options: Options, meaningless: set[s
         if not run.replay.gradient:
             run = Run(Replay(subject, gradient=True))
         flow = options.measured() if options.measured else Flow(subject.traced, subject.wrt, detailed=options.tables)
-    gradients = run.gradients
     if flow:
-        errors = None
-        if options.tables and not run.bad:
-            with stages.attempt(Stage.ROUNDING):
-                errors = rounding_errors(run)
-        with stages.attempt(Stage.TABLES):
-            if options.tables:
-                report.tables += [tables.leaf_table(subject, gradients, errors), tables.line_table(flow, errors)]
-            if len(gradients) > 1:
-                report.charts.append(tables.leaf_chart(subject, gradients, flow))
-            if errors and errors.chart:
-                report.charts.append(errors.chart)
+        _add_tables(run, flow, stages, in_full=options.tables)
     if run.bad:
         return
 
@@ -171,7 +173,7 @@ def _explain_flow(run: Run, stages: Stages, options: Options, meaningless: set[s
                 stages.add(zero)
                 explained.update(zero.leaves)
         with stages.attempt(Stage.SCALE):
-            problems, charts = scale_problems(Leaves(flow, subject, gradients), options.float16)
+            problems, charts = scale_problems(Leaves(flow, subject, run.gradients), options.float16)
             stages.add_all(problem for problem in problems if not (frozen | meaningless).issuperset(problem.leaves))
             report.charts += charts
     with stages.attempt(Stage.CANCELLATION):

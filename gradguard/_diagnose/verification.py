@@ -9,18 +9,18 @@ import numpy as np
 from .._program.subject import Subject
 from .._replay.run import Run
 from .._report.evidence import Chaos, NotConfirmed
-from .._verify import Code, Verification, accuracy_of_gradients, verify_gradients
+from .._verify import Accuracy, Code, Verification, accuracy_without_jit, verify_gradients
 from .misleading import misleading_gradients
 from .precision.blame import explain_inaccuracy
 from .stages import Stage, Stages
 from .wrong.blame import wrong_gradients
 
 
-def explain_verification(run: Run, stages: Stages, was_refuted: bool) -> set[str]:
-    """Judge a finite run as `jit` compiles it. Returns the leaves whose size means nothing, for rounding or chaos.
+def explain_verification(run: Run, stages: Stages) -> set[str]:
+    """Judge a finite run. Returns the leaves whose size means nothing, because of rounding or chaos.
 
-    Args:
-        was_refuted: A verifier has objected to this step. If `jit` gives no cause for that, an eager call may.
+    The user may or may not compile this loss, and XLA skips some roundings. So the gradient is judged as `jit` gives
+    it and, if that is healthy, as an eager call does.
     """
     subject, verified = run.replay.subject, None
     with stages.attempt(Stage.VERIFYING):
@@ -36,17 +36,25 @@ def explain_verification(run: Run, stages: Stages, was_refuted: bool) -> set[str
         for found in misleading_gradients(subject.traced, subject.wrt, run.gradients):
             stages.add(found)
             chaotic.update(found.leaves if isinstance(found, Chaos) else ())
-    spoiled = [name for name, leaf in result.leaves.items() if leaf.code == Code.INACCURATE]
-    with stages.attempt(Stage.VERIFYING):
-        codes = dict.fromkeys(spoiled, Code.RIGHT) | dict.fromkeys(chaotic, Code.CHAOS)
-        _explain_formula(subject, _with_codes(result, codes), chaotic, stages)
-        if was_refuted and not spoiled and result.code != Code.WRONG:
-            run = Run(run.replay, compiled=False)
-            accuracy = accuracy_of_gradients(subject.traced, subject.wrt, run.stored_gradients)
-            spoiled = list(itertools.compress(result.leaves, np.asarray(accuracy.is_spoiled)))
+    spoiled = _spoiled_leaves(subject, accuracy)
+    if result:
+        with stages.attempt(Stage.VERIFYING):
+            spoiled = [name for name in spoiled if result.leaves[name].code == Code.INACCURATE]
+            codes = dict.fromkeys(spoiled, Code.RIGHT) | dict.fromkeys(chaotic, Code.CHAOS)
+            _explain_formula(subject, _with_codes(result, codes), chaotic, stages)
+            if not spoiled and not chaotic and result.code < Code.NO_VALUE:
+                accuracy = accuracy_without_jit(subject.traced, subject.wrt, run.stored_gradients, accuracy)
+                if spoiled := _spoiled_leaves(subject, accuracy):
+                    run = Run(run.replay, compiled=False)
+                    run.drop_tape()
     if spoiled := [name for name in spoiled if name not in chaotic]:
         explain_inaccuracy(run, accuracy, spoiled, stages)
     return chaotic.union(spoiled)
+
+
+def _spoiled_leaves(subject: Subject, accuracy: Accuracy) -> list[str]:
+    filled = [name for name, i in zip(subject.leaves, subject.wrt) if np.size(subject.traced.values[i])]
+    return list(itertools.compress(filled, np.asarray(accuracy.is_spoiled)))
 
 
 def _explain_formula(subject: Subject, result: Verification, chaotic: set[str], stages: Stages) -> None:

@@ -22,7 +22,8 @@ from .sites import Site, all_sites, bodies
 FLOAT64_CALL = "in_float64"  # the primitive of `float64.py`
 _BITWISE = frozenset({"bitcast_convert_type", "nextafter"})
 # These are tied to the bits of their dtype, or to code that JAX can't see. `is_narrow` finds others by trial.
-NARROW = _BITWISE | KERNELS
+# A sampler would draw other numbers in 64 bits.
+NARROW = _BITWISE | KERNELS | {"random_gamma"}
 _TF32_EPS = 2.0**-10  # TensorFloat-32 keeps 10 bits of a float32's mantissa
 _DTYPE_PARAMS = ("dtype", "new_dtype", "out_dtype", "preferred_element_type")
 

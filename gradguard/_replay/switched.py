@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
-from .._program import compat
+from .._program import compat, heap
 from .._program.calls import lower
 from .._program.contents import ContentKeys
 from .._program.deadline import check_deadline
@@ -158,6 +158,8 @@ class Switched:
         if key not in self._compiled:
             apply = self.arithmetic.rounded if is_on else self.arithmetic.exact
             self._compiled[key] = jax.jit(functools.partial(apply, site))
+        if any(getattr(var.aval, "size", 0) > heap.LARGE for var in site.eqn.outvars):
+            heap.release_freed_memory()
         # Python would run far ahead of the device, and reserve the memory of all the results at once.
         return jax.block_until_ready(self._compiled[key](operands))
 

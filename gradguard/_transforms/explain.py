@@ -144,7 +144,8 @@ def explain(
         fun: The loss.
         argnums: As for `jax.grad`. With None, `fun` may return anything, and only its outputs are looked at.
         has_aux: Whether `fun` returns `(loss, aux)`, as for `jax.grad`.
-        verify: Also compare the gradient with finite differences, and name the rule that is wrong.
+        verify: Also compare the gradient with finite differences and with its value in 64 bits. This names the line
+            at which it is wrong or loses its digits, and tells where it is right but misleading, as in chaos.
         frozen: Leaves that are meant to get no gradient: parts of their names, or a test of a name.
         float16: Warn where values or gradients would underflow or overflow in float16, whatever their dtype.
 
@@ -172,6 +173,8 @@ def gradient_flow(
     fun: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False, *, frozen: Selection = ()
 ) -> Callable[..., Report]:
     """Like `explain`, with two tables: statistics of each parameter, and of the value that each line computes.
+
+    Both have the gradient's rounding error, which is also charted by line.
 
     ```python
     def loss(w, x):

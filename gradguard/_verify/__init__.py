@@ -4,14 +4,14 @@ from .accuracy import Accuracy
 from .api import verify_grad, verify_jacobian
 from .problem import deliberate_sites
 from .result import Code, LeafCheck, Verification
-from .verdicts import accuracy_of_gradients, verify_formula, verify_gradients, verify_traced
+from .verdicts import accuracy_without_jit, verify_formula, verify_gradients, verify_traced
 
 __all__ = [
     "Accuracy",
     "Code",
     "LeafCheck",
     "Verification",
-    "accuracy_of_gradients",
+    "accuracy_without_jit",
     "deliberate_sites",
     "verify_formula",
     "verify_grad",

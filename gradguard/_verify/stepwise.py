@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from .._program import compat
 from .._program.calls import is_traced
 from .._program.deadline import check_deadline
+from .._program.heap import release_freed_memory
 from .._program.widen import in_64_bits
 
 MAX_COMPILED_INPUTS = 1 << 22  # entries; compiled whole, each takes about 70 bytes
@@ -49,4 +50,6 @@ def run_in_64_bits(fun: Callable[..., Any], shapes: Any, arguments: list[Any], i
     if not is_stepwise(inputs, arguments):
         return in_64_bits(fun, shapes)(*arguments)
     with jax.enable_x64(True), jax.disable_jit():
-        return jax.tree.map(lambda x, shape: jnp.asarray(x).astype(shape.dtype), fun(*arguments), shapes)
+        result = jax.tree.map(lambda x, shape: jnp.asarray(x).astype(shape.dtype), fun(*arguments), shapes)
+    release_freed_memory()
+    return result

@@ -5,6 +5,8 @@ differences. And does the user get what that formula gives? `accuracy.py` answer
 """
 
 import dataclasses
+import functools
+import itertools
 import sys
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
@@ -17,9 +19,10 @@ from jax import lax
 from .._program import compat
 from .._program.calls import Traced, is_traced
 from .._program.deadline import check_deadline, current_deadline
+from .._program.finiteness import to_host
 from .._program.widen import in_64_bits
 from .._report.progress import track
-from .accuracy import MARGIN, Accuracy, accuracy_of
+from .accuracy import MARGIN, Accuracy, accuracy_of, relative
 from .compare import Comparison, worst
 from .differences import EVALUATIONS
 from .own import mixing_weights, own_derivatives, own_jacobian
@@ -103,9 +106,13 @@ def _stacked(checks: Sequence[LeafCheck]) -> LeafCheck:
     return jax.tree.map(lambda *xs: jnp.stack(xs), *checks)
 
 
+def _is_gradient(problem: Problem) -> bool:
+    return problem.out_size == 1 and not problem.forward
+
+
 def _formula(problem: Problem, exhaustive: bool | None, seed: int, own: Sequence[Any] = ()) -> _Checks:
     """The verdicts in 64 bits. If the user's `own` derivatives are given, those are the slopes that they show."""
-    is_gradient = problem.out_size == 1 and not problem.forward
+    is_gradient = _is_gradient(problem)
     arguments = [problem.iterations, *problem.values, *(own if is_gradient else ())]
     entries = None
     if exhaustive or (exhaustive is None and problem.size <= SMALL_INPUTS and problem.out_size <= SMALL_OUTPUTS):
@@ -127,14 +134,14 @@ def _formula(problem: Problem, exhaustive: bool | None, seed: int, own: Sequence
     return _Checks(by_leaf(found), evaluations, entries)
 
 
-def _with_accuracy(formula: LeafCheck, accuracy: Accuracy, own: Sequence[Any], forward: bool) -> LeafCheck:
+def _with_accuracy(formula: LeafCheck, accuracy: Accuracy, own: Sequence[Any], has_element: bool) -> LeafCheck:
     """The verdicts on what the user gets."""
     # Where float32 keeps no digit, differences in 64 bits keep few. They then see kinks and gaps that aren't there.
     is_spoiled = accuracy.is_spoiled & (formula.code != Code.NO_VALUE)
     spoiled = LeafCheck(
         code=jnp.full_like(formula.code, Code.INACCURATE),
         error=jnp.abs(accuracy.own - accuracy.exact) / (jnp.abs(accuracy.own) + jnp.abs(accuracy.exact)),
-        index=jnp.full_like(accuracy.index, -1) if forward else accuracy.index,
+        index=accuracy.index if has_element else jnp.full_like(accuracy.index, -1),
         analytic=accuracy.own,
         numeric=accuracy.exact,
         uncertainty=accuracy.spread,
@@ -153,6 +160,18 @@ def _with_accuracy(formula: LeafCheck, accuracy: Accuracy, own: Sequence[Any], f
 _compiled_with_accuracy = jax.jit(_with_accuracy, static_argnums=3)
 
 
+@functools.partial(jax.jit, static_argnums=2)
+def _at_furthest_entries(accuracy: Accuracy, entries: LeafCheck, bounds: tuple[int, ...]) -> Accuracy:
+    """A Jacobian is judged on a mixture of its entries. Where all of them are known, one of them is shown instead."""
+    shown = []
+    for start, end in itertools.pairwise(bounds):
+        own, exact = entries.analytic[start:end], entries.numeric[start:end]
+        at = jnp.unravel_index(jnp.argmax(jnp.nan_to_num(jnp.abs(own - exact))), own.shape)
+        shown.append((at[0].astype(jnp.int32), own[at], exact[at]))
+    index, own, exact = map(jnp.stack, zip(*shown))
+    return accuracy._replace(index=index, own=own, exact=exact)
+
+
 def _as_the_user_gets_it(
     problem: Problem, exhaustive: bool | None, seed: int, own: Sequence[Any] | None = None
 ) -> tuple[_Checks, Accuracy]:
@@ -161,7 +180,10 @@ def _as_the_user_gets_it(
     checks = _formula(problem, exhaustive, seed, own)
     check_deadline()
     accuracy = accuracy_of(problem, weights, own, needs_spread=jnp.any(checks.leaves.code == Code.WRONG))
-    return checks._replace(leaves=_compiled_with_accuracy(checks.leaves, accuracy, own, problem.forward)), accuracy
+    has_element = not problem.forward
+    if checks.entries and not _is_gradient(problem):
+        accuracy, has_element = _at_furthest_entries(accuracy, checks.entries, tuple(map(int, problem.bounds))), True
+    return checks._replace(leaves=_compiled_with_accuracy(checks.leaves, accuracy, own, has_element)), accuracy
 
 
 def _filled(traced: Traced, indices: Sequence[int]) -> list[int]:
@@ -254,18 +276,39 @@ def verify_formula(
 
 
 @compat.lenient()
-def verify_gradients(traced: Traced, indices: Sequence[int], gradients: Sequence[Any]) -> tuple[Verification, Accuracy]:
-    """Verify the very `gradients` that a step has computed. Leaves with no entries are left out of the results."""
-    problem = _problem(traced, indices, (0,), "reverse", 1, False)
-    checks, accuracy = _as_the_user_gets_it(problem, False, 0, _as_reals(gradients))
+def verify_gradients(
+    traced: Traced, indices: Sequence[int], gradients: Sequence[Any]
+) -> tuple[Verification | None, Accuracy]:
+    """Verify the very `gradients` that a step has computed. Leaves with no entries are left out of the results.
+
+    Differences take minutes for a large model. So if rounding spoils its gradient, there is no `Verification`.
+    """
+    problem, own = _problem(traced, indices, (0,), "reverse", 1, False), _as_reals(gradients)
+    if is_stepwise(problem.size, own):
+        accuracy = accuracy_of(problem, mixing_weights(problem), own)
+        if np.any(accuracy.is_spoiled):
+            return None, accuracy
+    checks, accuracy = _as_the_user_gets_it(problem, False, 0, own)
     return _verification(traced, indices, problem, checks), accuracy
 
 
 @compat.lenient()
-def accuracy_of_gradients(traced: Traced, indices: Sequence[int], gradients: Sequence[Any]) -> Accuracy:
-    """The second half of `verify_gradients` alone, which takes no finite differences."""
+def accuracy_without_jit(traced: Traced, indices: Sequence[int], gradients: Sequence[Any], known: Accuracy) -> Accuracy:
+    """That of an eager call's gradient. If it is close enough to `gradients`, their `known` accuracy is returned."""
     problem = _problem(traced, indices, (0,), "reverse", 1, False)
-    return accuracy_of(problem, mixing_weights(problem), _as_reals(gradients))
+    weights = mixing_weights(problem)
+    own = own_derivatives(problem, weights)
+    gaps = np.array([_gap(eager, compiled) for eager, compiled in zip(own, _as_reals(gradients))])
+    error, allowed = np.asarray(known.error), np.asarray(known.allowed)
+    with np.errstate(invalid="ignore"):
+        is_close = np.isinf(allowed) | (error + gaps * (1 + error) <= allowed)
+    return known if is_close.all() else accuracy_of(problem, weights, own)
+
+
+def _gap(found: Any, reference: Any) -> float:
+    found, reference = to_host(found), to_host(reference)
+    largest = np.abs(reference).max() or 1  # the squares of a float32 gradient may overflow
+    return float(relative(np.linalg.norm((found - reference) / largest), np.linalg.norm(reference / largest), np))
 
 
 def _as_reals(gradients: Sequence[Any]) -> list[jax.Array]:

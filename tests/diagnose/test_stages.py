@@ -11,7 +11,7 @@ from support import BAD, GOOD, blames, root_loss
 
 import gradguard as gg
 from gradguard import _settings, testing
-from gradguard._diagnose import pipeline
+from gradguard._diagnose import pipeline, verification
 from gradguard._diagnose.fixes import repairs
 from gradguard._program import deadline
 from gradguard._runtime import budget
@@ -37,7 +37,7 @@ def kinds(report):
 @pytest.mark.parametrize(
     ("name", "stage", "kept"),
     [
-        ("wrong_gradients", "verifying", ["zero", "clamped"]),
+        ("verify_gradients", "verifying", ["zero", "clamped"]),
         ("Flow", "flow", ["clamped"]),
         ("explain_zeros", "zero", ["clamped"]),
         ("scale_problems", "vanishing", ["zero", "clamped"]),
@@ -46,8 +46,9 @@ def kinds(report):
     ],
 )
 def test_the_other_stages_still_run(name, stage, kept, monkeypatch, as_for_users):
-    monkeypatch.setattr(pipeline, name, broken)
-    report = gg.explain(stepped, verify=name == "wrong_gradients")(PARAMS)
+    verify = name == "verify_gradients"
+    monkeypatch.setattr(verification if verify else pipeline, name, broken)
+    report = gg.explain(stepped, verify=verify)(PARAMS)
     assert kinds(report) == [*kept, "unverified"]
     note = report.findings[-1]
     assert note.severity == "warning" and stage in note.title and "KeyError: 'our own bug'" in note.cause

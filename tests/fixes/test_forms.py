@@ -20,7 +20,7 @@ import gradguard as gg
 from jax.nn import sigmoid, softmax
 from jax.numpy import cos, cosh, exp, expm1, log, log1p, mean, prod, sin, sinh, sqrt, square, sum, tanh
 from jax.numpy.linalg import det
-from jax.scipy.special import gamma
+from jax.scipy.special import erf, gamma
 """
 
 

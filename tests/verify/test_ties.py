@@ -12,14 +12,14 @@ from gradguard._diagnose.wrong.blame import wrong_gradients
 from gradguard._program.calls import Call
 from gradguard._report.evidence import Slopes, WrongGradient
 from gradguard._report.messages import describe
-from gradguard._verify import verify_traced
+from gradguard._verify import verify_formula
 
 
 def findings(loss, x):
     """Those of the one stage, since all of `explain` takes twice as long."""
     traced = Call(loss, (jnp.asarray(x),), {}).trace()
     wrt = [traced.closed]
-    return list(map(describe, wrong_gradients(traced, wrt, verify_traced(traced, wrt, finite=True))))
+    return list(map(describe, wrong_gradients(traced, wrt, verify_formula(traced, wrt))))
 
 
 def blamed(loss, x, pattern, analytic, numeric):

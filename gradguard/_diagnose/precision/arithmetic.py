@@ -78,7 +78,7 @@ class OwnRounding:
         if not results or site.name in _EXACT or jnp.finfo(results[0]).bits == 64:
             return False
         if site.name == "convert_element_type":
-            return not jnp.can_cast(_avals(site.eqn.invars)[0].dtype, results[0])
+            return not _holds_all_of(results[0], _avals(site.eqn.invars)[0].dtype)
         return not is_narrow(site)
 
     def format_of(self, site: Site) -> Format:
@@ -101,6 +101,13 @@ class OwnRounding:
                 exact = jnp.where(jnp.isfinite(from_stored), exact + (own - from_stored), exact)
             results.append(exact)
         return results
+
+
+def _holds_all_of(dtype: Any, source: Any) -> bool:
+    """Whether a cast from `source` to a floating-point `dtype` is always exact."""
+    if not jnp.issubdtype(source, jnp.inexact):
+        return source == jnp.bool_ or jnp.iinfo(source).bits <= jnp.finfo(dtype).nmant + 1
+    return jnp.finfo(source).nmant <= jnp.finfo(dtype).nmant and jnp.finfo(source).nexp <= jnp.finfo(dtype).nexp
 
 
 def _in_format_of(aval: Any, value: Any) -> Any:

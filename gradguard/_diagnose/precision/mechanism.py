@@ -31,6 +31,7 @@ _ORDINARY = 8  # roundings; an operation whose own result is no further off has 
 _ADDS = frozenset({"add", "add_any", "sub"})
 _ACCUMULATES = PRODUCTS | {"cumsum", "reduce_sum", "reduce_window_sum", "scatter-add"}
 _CASTS = frozenset({"convert_element_type", "iota", "reduce_precision"})
+_MOST_ENTRIES = 1 << 18  # about as many of a sum's are looked at; all of them, in 64 bits, could outweigh the model
 _FLOOR = 1e-300  # keeps the logarithm of 0 finite
 
 
@@ -76,6 +77,15 @@ def _squares(x: Any) -> jax.Array:
     return jnp.sum(jnp.where(jnp.isfinite(x), jnp.abs(wide(x)) ** 2, 0))
 
 
+def _stride(size: int) -> int:
+    """It is odd, so that it doesn't keep to a few columns of a matrix."""
+    return size // _MOST_ENTRIES | 1
+
+
+def _sample(x: Any) -> jax.Array:
+    return jnp.ravel(x)[:: _stride(jnp.size(x))]
+
+
 class _Watcher(Observer[_Record]):
     def __init__(self, program: Switched, suspects: Sequence[Site], sums: Sequence[Site]) -> None:
         self._arithmetic = program.arithmetic
@@ -88,14 +98,15 @@ class _Watcher(Observer[_Record]):
         traces = None
         if site.path in self._sums:
             avals: list[Any] = [var.aval for var in [*site.eqn.invars, *site.eqn.outvars]]
-            prints = [jax.eval_shape(fingerprint, jax.ShapeDtypeStruct(aval.shape, float)) for aval in avals]
+            shapes = [jax.ShapeDtypeStruct(aval.shape, float) for aval in avals]
+            prints = [jax.eval_shape(lambda x: fingerprint(_sample(x)), shape) for shape in shapes]
             traces = _Traces(*[[np.zeros(each.shape) for each in prints]] * 2)
         return _Record(_Own(*np.zeros(len(_Own._fields))) if site.path in self._suspects else None, traces)
 
     def note(self, record: _Record, visit: Visit) -> _Record:
         traces = None
         if record.traces:
-            sizes = [jnp.nan_to_num(jnp.abs(wide(x)), posinf=0) for x in [*visit.operands, *visit.results]]
+            sizes = [jnp.nan_to_num(jnp.abs(wide(_sample(x))), posinf=0) for x in [*visit.operands, *visit.results]]
             traces = _Traces(list(map(fingerprint, sizes)), [fingerprint(jnp.log(x + _FLOOR)) for x in sizes])
         return jax.tree.map(jnp.add, record, _Record(record.own and self._own(visit), traces))
 
@@ -174,7 +185,8 @@ def _by_itself(site: Site, narrow: Format, own: _Own, error: float) -> Explanati
 
 def _gain(site: Site, rounded: _Traces, exact: _Traces, narrow: Format) -> float:
     """How many times larger the relative error of a sum's result is than that of its operands."""
-    counts = [max(math.prod(getattr(var.aval, "shape", ())), 1) for var in [*site.eqn.invars, *site.eqn.outvars]]
+    entries = [math.prod(getattr(var.aval, "shape", ())) for var in [*site.eqn.invars, *site.eqn.outvars]]
+    counts = [max(size // _stride(size), 1) for size in entries]
     in_norm, by_entry = [], []
     for count, *prints in zip(counts, rounded.sizes, exact.sizes, rounded.logarithms, exact.logarithms):
         size, true_size, logarithm, true_logarithm = prints

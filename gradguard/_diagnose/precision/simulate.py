@@ -71,11 +71,11 @@ def simulate(replay: Replay, simulation: Simulation, stages: Stages) -> None:
 
 
 def _leaf_table(subject: Subject, errors: Errors, found: np.ndarray, cure: Cure | None) -> Table:
-    columns = [found, errors.allowed, cure.errors if cure else found]
+    columns = {"error": found, "allowed": errors.allowed} | ({"error with the lines kept": cure.errors} if cure else {})
     rows = []
-    for name, *figures in zip(subject.leaves, *(of_leaves(errors, column) for column in columns)):
+    for name, *figures in zip(subject.leaves, *(of_leaves(errors, column) for column in columns.values())):
         rows.append([name, *(None if figure is None else number(figure) for figure in figures)])
-    return Table("Error by leaf", ["leaf", "error", "allowed", "error with the lines kept"], rows)
+    return Table("Error by leaf", ["leaf", *columns], rows)
 
 
 def _line_table(ranking: Ranking, cure: Cure | None) -> Table:

@@ -38,7 +38,7 @@ MAX_LISTED = 16  # entries of a leaf
 
 
 class _Cancelling(NamedTuple):
-    """Which entries of a leaf's gradient cancel, and the size of the terms at each entry."""
+    """Which entries of a leaf's gradient cancel, and the size of the terms at each of those."""
 
     mask: np.ndarray
     terms: np.ndarray
@@ -52,13 +52,13 @@ class Cancellation:
     """
 
     def __init__(self, run: Run) -> None:
-        self._replay, self._gradients, self._compiled = run.replay, run.gradients, run.compiled
+        self._replay, self._gradients, self._compiled = run.replay, run.stored_gradients, run.compiled
         self._positions = [len(run.replay.constants) + i for i in run.replay.subject.wrt]
 
     def stays_flat(self, leaf: int) -> bool:
         """Whether a gradient that is zero is so nearby as well, and not because its terms cancel."""
         nudged = self._nudged_gradients
-        return nudged is not None and leaf not in self._cancelling and not nudged[leaf].any()
+        return nudged is not None and leaf not in self._cancelling and not to_host(nudged[leaf]).any()
 
     def evidence(self, skipped: set[str]) -> list[Cancelled]:
         names = self._replay.subject.leaves
@@ -70,8 +70,8 @@ class Cancellation:
             if not mask.all():
                 elements[names[leaf]] = np.argwhere(mask)[:MAX_LISTED].tolist()
         leaf, (mask, terms) = next(iter(found.items()))
-        gradient, size = self._gradients[leaf][mask].flat[0], terms[mask].flat[0]
-        return [Cancelled([names[leaf] for leaf in found], elements, gradient, size)]
+        gradient = to_host(self._gradients[leaf])[mask][0]
+        return [Cancelled([names[leaf] for leaf in found], elements, gradient, terms[0])]
 
     @cached_property
     def _wanted(self) -> list[int]:
@@ -92,26 +92,26 @@ class Cancellation:
     def _nudged_values(self) -> list[Any]:
         values, random = self._replay.values, np.random.default_rng(0)
         for position in self._positions:
-            leaf, dtype = to_host(values[position]), jnp.result_type(values[position])
-            share = random.uniform(*_NUDGE, leaf.shape) * random.choice([-1, 1], leaf.shape)
-            values[position] = (leaf + np.where(leaf == 0, _SIZE_OF_ZERO, leaf) * share).astype(dtype)
+            values[position] = _nudged(to_host(values[position]), random).astype(jnp.result_type(values[position]))
         return values
 
     @cached_property
-    def _nudged_gradients(self) -> list[np.ndarray] | None:
+    def _nudged_gradients(self) -> list[Any] | None:
         try:
-            return [to_host(gradient) for gradient in self._plain(self._nudged_values)[1:]]
+            return self._plain(self._nudged_values)[1:]
         except Runaway:
             return None
 
-    def _cancelling_at(self, values: Sequence[Any], gradients: Sequence[np.ndarray]) -> list[_Cancelling]:
+    def _cancelling_at(self, values: Sequence[Any], gradients: Sequence[Any]) -> list[_Cancelling]:
         experiment, noise = self._noisy
         found = []
-        for position, plain, noisy in zip(self._positions, gradients, experiment([*noise, *values])[1:]):
+        for position, stored, noisy in zip(self._positions, gradients, experiment([*noise, *values])[1:]):
             rounding = float(jnp.finfo(jnp.result_type(values[position])).eps)
-            share = np.clip(_ROUNDINGS * rounding, _LEAST_SHARE, _MOST_SHARE)
-            terms = np.abs(to_host(noisy) - plain) / NOISE
-            found.append(_Cancelling((terms > 0) & (np.abs(plain) <= share * terms), terms))
+            share = float(np.clip(_ROUNDINGS * rounding, _LEAST_SHARE, _MOST_SHARE))
+            plain = to_host(stored)
+            terms = np.asarray(np.abs(to_host(noisy) - plain) / NOISE)
+            mask = np.asarray((terms > 0) & (np.abs(plain) <= share * terms))
+            found.append(_Cancelling(mask, terms[mask]))
         return found
 
     @cached_property
@@ -127,7 +127,7 @@ class Cancellation:
         found = {}
         for leaf, (first, second) in enumerate(zip(here, nearby)):
             if (both := first.mask & second.mask).any():
-                found[leaf] = _Cancelling(both, first.terms)
+                found[leaf] = _Cancelling(both, first.terms[both[first.mask]])
         return found
 
     def _loss_ignores(self, entries: dict[int, _Cancelling]) -> bool:
@@ -145,6 +145,14 @@ class Cancellation:
         loss_type: Any = self._replay.subject.traced.jaxpr.outvars[0].aval
         rounding = _LOSS_ROUNDINGS * float(jnp.finfo(loss_type.dtype).eps) * abs(loss)
         return bool(abs(with_these - loss) <= max(rounding, _IDLE_SHARE * abs(with_all - loss)))
+
+
+def _nudged(leaf: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """It is computed in the leaf's own width, since one leaf may be half of a large model."""
+    least, most = _NUDGE
+    share = random.random(leaf.shape, np.float32) * 2 - 1
+    share = np.copysign(least + (most - least) * np.abs(share), share)
+    return leaf + np.where(leaf == 0, _SIZE_OF_ZERO, leaf) * share
 
 
 def _rule_for_noise(site: Site) -> Rule | None:

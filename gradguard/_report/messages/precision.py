@@ -150,7 +150,7 @@ def _shares(found: Culprits, error: float) -> str:
     first, *others = found.lines
     digits = f"That is {_digits_lost(found, error):.1f} of {found.format}'s {-math.log10(found.rounding):.1f} digits."
     shares = [f"Rounding {where(first.frame)} makes {first.share:.0%} of the error"]
-    shares += [f"{where(line.frame)} {line.share:.0%}" for line in others]
+    shares += [f"that {where(line.frame)} makes {line.share:.0%}" for line in others]
     return f"{digits} {listed(shares, len(shares))}. Without that, the gradient is {_off(found.error_without)}."
 
 
