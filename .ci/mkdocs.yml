@@ -24,6 +24,8 @@ nav:
   - Zero gradients: zero.md
   - Vanishing and exploding: exploding.md
   - Wrong gradients: wrong.md
+  - Lost digits: precision.md
+  - Guards, impacts and chaos: simulations.md
   - Before a run: before.md
   - During a run: during.md
   - Many devices: devices.md

@@ -81,7 +81,7 @@ def verdicts(fun, x):
             theirs = "right"
         except AssertionError:
             theirs = "wrong"
-        yield error, verify(x, error).verdict, theirs
+        yield error, verify(x, error).verdict.replace("inaccurate", "wrong"), theirs
 
 
 counts = Counter()

@@ -82,7 +82,7 @@ def checked_value_and_grad(
         min_norm: Also report a leaf whose gradient's norm is at most this. 0 watches for zero gradients alone.
         max_norm: Also warn of a leaf whose gradient's norm is above this.
         frozen: Leaves that are meant to get no gradient: parts of their names, or a test of a name.
-        verify: Compare with finite differences: at every step if True, or at about one step in this many.
+        verify: Report a wrong or inaccurate gradient: at every step if True, or at about one step in this many.
 
     Returns:
         A function that takes the arguments of `fun` and returns `(value, grads)`, or `((value, aux), grads)` with
@@ -191,7 +191,7 @@ def checked_grad(
         min_norm: Also report a leaf whose gradient's norm is at most this. 0 watches for zero gradients alone.
         max_norm: Also warn of a leaf whose gradient's norm is above this.
         frozen: Leaves that are meant to get no gradient: parts of their names, or a test of a name.
-        verify: Compare with finite differences: at every step if True, or at about one step in this many.
+        verify: Report a wrong or inaccurate gradient: at every step if True, or at about one step in this many.
 
     Returns:
         A function that takes the arguments of `fun` and returns `grads`, or `(grads, aux)` with `has_aux`. With

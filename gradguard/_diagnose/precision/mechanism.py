@@ -40,7 +40,8 @@ class Explanation(NamedTuple):
 
     Attributes:
         cancels: For a cancellation, the sum. It may be the same operation.
-        factor: How many times larger the terms of a sum are than what is left, or than the term that is lost.
+        factor: How many times larger the terms of a sum are than what is left, or than the term that is lost. For
+            an operation that is itself ill-conditioned, how many roundings its result is off by.
     """
 
     mechanism: Mechanism
@@ -175,8 +176,12 @@ def _by_itself(site: Site, narrow: Format, own: _Own, error: float) -> Explanati
     # A good part of the gradient's error is already there in the smaller term.
     if _ratio(own.error, own.smaller_term) > max(error / _ORDINARY, _ORDINARY * narrow.rounding):
         return Explanation(Mechanism.ABSORPTION, site, narrow, factor=_ratio(own.result, own.smaller_term))
-    if is_ordinary or site.name not in _ADDS | _ACCUMULATES:
+    if is_ordinary:
         return None
+    if site.name not in _ADDS | _ACCUMULATES:
+        is_enough = own_error > error / _ORDINARY
+        factor = min(own_error, 1) / narrow.rounding
+        return Explanation(Mechanism.CONDITIONING, site, narrow, factor=factor) if is_enough else None
     cancelled = _ratio(own.terms, own.result)
     if own_error <= _ORDINARY * narrow.rounding * cancelled:
         return Explanation(Mechanism.CANCELLATION, site, narrow, site, cancelled)

@@ -126,13 +126,15 @@ def _mechanism(found: Culprits) -> str:
             return f"Underflow: the result of {rounds} is too small for {narrow}."
         case Mechanism.OVERFLOW:
             return f"Overflow: the result of {rounds} is too large for {narrow}."
+        case Mechanism.CONDITIONING if found.factor:
+            return f"Conditioning: {rounds} magnifies rounding to {narrow} about {_times(found.factor)} times."
         case Mechanism.CONDITIONING:
             return f"Conditioning: {rounds} rounds to {narrow}, and what follows is very sensitive to that."
 
 
 def _times(factor: float | None) -> str:
     rounded = float(f"{factor or 1:.1g}")
-    return f"{rounded:,.0f}" if rounded < 1e6 else f"{rounded:.0e}"
+    return f"{rounded:,.0f}" if rounded < 1e9 else f"{rounded:.0e}"
 
 
 def _digits_lost(found: Culprits, error: float) -> float:
