@@ -66,6 +66,7 @@ def test_a_zero_gradient_is_located(name):
 
 
 PATTERNS = {
+    "wrong_bce_zero_logits": "kink",
     "wrong_custom_vjp_missing_transpose": "transpose",
     "wrong_custom_vjp_swapped_cotangents": "swapped",
     "wrong_small_factor_in_one_leaf": "factor",
@@ -73,8 +74,27 @@ PATTERNS = {
 
 
 @pytest.mark.parametrize("name", cases("wrong"))
-def test_a_wrong_rule_is_blamed(name):
+def test_a_wrong_slope_is_blamed(name):
     case = load(name)
     (finding,) = gg.explain(case.loss, verify=True)(*case.make_args()).findings
     assert finding.kind == "wrong" and blames(finding)
     assert finding.details["pattern"] == PATTERNS.get(name)
+
+
+MECHANISMS = {
+    "inaccurate_embedding_sum": "absorption",
+    "inaccurate_one_pass_variance": "cancellation",
+    "inaccurate_rotary_positions": "cast",
+    "inaccurate_running_total": "absorption",
+}
+
+
+@pytest.mark.parametrize("name", cases("inaccurate"))
+def test_lost_digits_are_located_and_cured(name):
+    case = load(name)
+    report = gg.explain(case.loss, verify=True)(*case.make_args())
+    (finding,) = report.findings
+    assert finding.kind == "inaccurate" and blames(finding), report
+    assert finding.details["mechanism"] == MECHANISMS[name] and finding.details["share"] > 0.5
+    assert report.patch()
+    assert gg.Report.from_json(report.to_json()) == report

@@ -78,4 +78,4 @@ def test_a_primitive_of_the_users():
 
 def test_a_rejection_sampler_is_not_called_wrong():
     result = gg.verify_grad(lambda a: jax.random.gamma(jax.random.key(1), a))(1.3)
-    assert result.verdict == "inconclusive" and "rejection sampler" in result.reason
+    assert result.verdict == "inconclusive" and "random_gamma" in result.reason

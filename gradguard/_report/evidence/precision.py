@@ -55,6 +55,7 @@ class Culprits:
         error_without: The worst leaf's error if these lines don't round.
         format: The name of what the operation at `rounds` rounds to, with the relative error `rounding`.
         factor: How many times larger a sum's terms are than its result, or a sum than the term that it absorbs.
+            For conditioning, how many roundings the operation's own result is off by, if that is the cause.
         in_derivative: Whether the digits are lost in computing the line's derivative, and not its value.
     """
 

@@ -1,0 +1,92 @@
+"""The verifiers judge the gradient that the user gets."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from expressions import Oracle, generated
+
+import gradguard as gg
+from gradguard._verify import stepwise
+
+
+def versine(x):
+    return (1 - jnp.cos(x)) / x**2
+
+
+@jax.custom_vjp
+def flipped(x):
+    return x
+
+
+flipped.defvjp(lambda x: (x, None), lambda _, g: (-g,))
+
+
+def test_both_numbers_are_shown():
+    x = jnp.array([0.01, 1.0])
+    result = jax.jit(jax.vmap(gg.verify_grad(versine)))(x)
+    leaf = result.leaves["x"]
+    assert result.ok.tolist() == [False, True] and result.verdict == "inaccurate"
+    np.testing.assert_allclose(leaf.analytic, jax.jit(jax.vmap(jax.grad(versine)))(x), rtol=1e-5)
+    assert leaf.numeric[0] == pytest.approx(-0.01 / 12, rel=1e-3) and leaf.rounding[0] > 1 > 1e-4 > leaf.rounding[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["reverse", "forward"])
+def test_an_inaccurate_jacobian_shows_one_of_its_entries(mode):
+    result = gg.verify_jacobian(versine, mode=mode)(jnp.array([0.5, 0.01]))
+    leaf = result.leaves["x"]
+    assert result.verdict == "inaccurate" and result.element("x") == [1]
+    assert leaf.analytic == result.analytic[1, 1] and leaf.numeric == pytest.approx(-0.01 / 12, rel=1e-2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_large", [False, True])
+def test_no_leaf_hides_behind_a_larger_one(is_large, monkeypatch):
+    if is_large:
+        monkeypatch.setattr(stepwise, "MAX_COMPILED_INPUTS", 0)
+
+    def loss(p):
+        return jnp.sum(p["w"] ** 2) + jnp.sum(flipped(p["tiny"])) + 1e-6 * versine(p["near_zero"])
+
+    params = {"w": np.linspace(1, 2, 20_000, dtype="f"), "tiny": jnp.full(4, 1e-5), "near_zero": jnp.float32(0.01)}
+    leaves = gg.verify_grad(loss)(params).leaves
+    verdicts = {name: leaves[f"p['{name}']"].verdict for name in params}
+    assert verdicts == {"w": "right", "tiny": "wrong", "near_zero": "inaccurate"}
+
+
+@pytest.mark.slow
+def test_a_cast_of_the_weights_is_excused_only_if_the_loss_does_not_mind():
+    random = np.random.default_rng(0)
+    x, y = np.float32(random.normal(size=(200, 3))), np.float32(random.normal(size=200))
+
+    def fit(w):
+        return jnp.mean(((x.astype(jnp.bfloat16) @ w.astype(jnp.bfloat16)).astype(jnp.float32) - y) ** 2)
+
+    def memory(decay):
+        return (decay.astype(jnp.bfloat16).astype(jnp.float32) ** 1000 - 0.2) ** 2
+
+    assert gg.verify_grad(fit)(np.linalg.lstsq(x, y)[0]).verdict == "right"
+    assert gg.verify_grad(memory)(jnp.float32(0.999)).verdict == "inaccurate"
+
+
+@pytest.mark.slow
+def test_a_gamma_draw_is_the_same_in_64_bits():
+    assert gg.verify_grad(lambda x: x * jax.random.gamma(jax.random.key(1), 1.3))(2.0).ok
+
+
+@pytest.mark.slow
+def test_verdicts_agree_with_mpmath():
+    far_off, close = [], []
+    for expression in generated(5, seed=3):
+        variables = tuple(range(expression.arity))
+        verify = jax.jit(gg.verify_grad(expression.in_jax, variables))
+        for point in expression.points(24):
+            oracle, result = Oracle(expression, point), verify(*point)
+            if oracle.fits_float32 and np.isfinite(own := np.float64(result.analytic)).all():
+                if oracle.error_of(own) > 0.1 and oracle.condition < 100:
+                    far_off.append(result.ok)
+                elif oracle.error_of(own) < 1e-5:
+                    close.append(result.ok)
+    assert len(far_off) >= 5 and not any(far_off)
+    assert len(close) >= 20 and np.mean(close) >= 0.95
