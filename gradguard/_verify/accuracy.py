@@ -84,13 +84,20 @@ def nudged(value: Any, share: Any, stream: Any, is_data: Any) -> jax.Array:
     return (exact * (1 + change)).astype(jnp.promote_types(value.dtype, jnp.float32))
 
 
-def keeps_the_loss(rounding: float, loss: Any, after: Sequence[Any]) -> Any:
-    """Whether two opposite nudges of the weights, each as large as their cast's rounding, leave the loss no better.
+def is_harmless_cast(rounding: float, loss: Any, after: Any, moved: Any) -> Any:
+    """Whether casting the weights does no harm, judged by two opposite nudges that are as large as its rounding.
 
-    If so, casting the weights is harmless, and what it does to the gradient is excused: a fit in mixed precision has
-    converged. If not, the cast itself is the fault, as when a decay of 0.999 becomes 1.
+    If neither gives a better loss, a fit in mixed precision has converged, and what the cast does to the gradient is
+    excused. Otherwise the cast is the fault, as when a decay of 0.999 becomes 1. So it is if the minimum is too sharp
+    for the format: the loss gets worse, and one nudge moves the gradient far more than the other.
+
+    Args:
+        after: The loss after each nudge.
+        moved: How far each moves the whole gradient.
     """
-    return jnp.minimum(*after) >= loss - tolerance(rounding) / 2 * jnp.abs(loss)
+    slack = tolerance(rounding) / 2 * jnp.abs(loss)
+    is_sharp = (jnp.max(after) > loss + slack) & (jnp.max(moved) > MARGIN * jnp.min(moved))
+    return (jnp.min(after) >= loss - slack) & ~is_sharp
 
 
 class _Search(NamedTuple):
@@ -101,6 +108,7 @@ class _Search(NamedTuple):
     worst: list[jax.Array]
     spread: jax.Array
     losses: jax.Array  # of the first run, and of the last
+    last_move: jax.Array  # how far the last run moved the whole gradient
 
 
 class _Runs:
@@ -165,14 +173,17 @@ class _Runs:
             kept = (state.exact, state.worst, state.losses[0])
             exact, worst, first_loss = jax.tree.map(lambda new, old: jnp.where(is_first, new, old), first, kept)
 
-            ends_a_pair = (state.run - NUDGES) % 2 == 0
-            is_harmless = keeps_the_loss(self._rounding, first_loss, [state.losses[1], loss])
-            moved = jnp.where((state.run <= NUDGES) | (ends_a_pair & is_harmless), distances(prints, exact), 0)
-            spread = jnp.maximum(state.spread, jnp.where(jnp.isfinite(moved), moved, 0))  # it may leave the domain
-            return _Search(state.run + 1, exact, worst, spread, jnp.stack([first_loss, loss]))
+            moved, ends_a_pair = distances(prints, exact), (state.run - NUDGES) % 2 == 0
+            move = jnp.linalg.norm(moved)
+            pair = jnp.stack([state.losses[1], loss]), jnp.stack([state.last_move, move])
+            counts = (state.run <= NUDGES) | (ends_a_pair & is_harmless_cast(self._rounding, first_loss, *pair))
+            # A nudge may leave the function's domain.
+            spread = jnp.maximum(state.spread, jnp.where(counts & jnp.isfinite(moved), moved, 0))
+            return _Search(state.run + 1, exact, worst, spread, jnp.stack([first_loss, loss]), move)
 
-        blank = [jnp.zeros_like(x) for x in found], [jnp.zeros(3)] * len(own), jnp.zeros(len(own)), jnp.zeros(2)
-        end = lax.while_loop(goes_on, step, _Search(jnp.int32(0), *blank))
+        exact, worst = [jnp.zeros_like(x) for x in found], [jnp.zeros(3)] * len(own)
+        start = _Search(jnp.int32(0), exact, worst, jnp.zeros(len(own)), jnp.zeros(2), jnp.zeros(()))
+        end = lax.while_loop(goes_on, step, start)
         error, allowed = judged(end)
         return Accuracy(error, allowed, end.spread, *jnp.stack(end.worst, axis=1))
 

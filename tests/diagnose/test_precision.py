@@ -48,8 +48,8 @@ def test_a_checked_step_reports_it_with_a_proven_edit():
 def test_an_underflow_after_a_while_loop():
     def loss(w):
         scale = lax.while_loop(lambda s: s > 1e-4, lambda s: s / 2, jnp.float32(1)).astype(jnp.float16)
-        tiny = w.astype(jnp.float16) * scale * scale * 16  # culprit
-        return jnp.sum(jnp.sin(tiny.astype(jnp.float32) * 2**24))
+        tiny = w.astype(jnp.float16) * scale * 0.002  # culprit
+        return jnp.sum((tiny.astype(jnp.float32) * 2**16) ** 2)
 
     assert inaccuracy(loss, jnp.array([0.3, 0.7])).details["mechanism"] == "underflow"
 

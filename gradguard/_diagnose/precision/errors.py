@@ -58,7 +58,9 @@ class Errors:
         runs = [self._nudged(stream, 0.0, 1) for stream in range(accuracy.NUDGES)]
         for stream in range(accuracy.NUDGES if cast_of_weights else 0):
             pair = [self._nudged(stream, cast_of_weights, sign) for sign in (1, -1)]
-            if accuracy.keeps_the_loss(self._rounding, self.exact.loss, [run.loss for run in pair]):
+            losses = np.array([run.loss for run in pair])
+            moves = np.array([np.linalg.norm(self._distances(run.gradients)) for run in pair])
+            if accuracy.is_harmless_cast(self._rounding, self.exact.loss, losses, moves):
                 runs += pair
         moved = np.array([self._distances(run.gradients) for run in runs])
         spread = np.max(moved, axis=0, where=np.isfinite(moved), initial=0)

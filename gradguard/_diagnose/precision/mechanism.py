@@ -145,11 +145,23 @@ def explain(program: Switched, line: Part, measure: Measure) -> Explanation:
         return found
 
     exact = program([], observer=watcher).records
-    for each in sums:
-        gain = _gain(each, records[each.path].traces, exact[each.path].traces, narrow)
-        if gain >= max(math.sqrt(error / narrow.rounding), _ORDINARY):  # at least half of the digits that are lost
-            return Explanation(Mechanism.CANCELLATION, site, narrow, each, gain)
+    gains = [(each, _gain(each, records[each.path].traces, exact[each.path].traces, narrow)) for each in sums]
+    enough = max(math.sqrt(error / narrow.rounding), _ORDINARY)  # at least half of the digits that are lost
+    if cancelling := [(each, gain) for each, gain in gains if gain >= enough]:
+        return Explanation(Mechanism.CANCELLATION, site, narrow, *_nearest_of_the_worst(cancelling))
+
+    # A cast that does as much harm is the cause: it is why the rest of the line is narrow.
+    casts = [group for group in operations if group[0].name in _CASTS]
+    if casts and (cast := next(iter(Ranking(casts, measure)))).error > error / 2:
+        return Explanation(Mechanism.CAST, cast.sites[0], program.arithmetic.format_of(cast.sites[0]))
     return Explanation(Mechanism.CONDITIONING, site, narrow)
+
+
+def _nearest_of_the_worst(gains: Sequence[tuple[Site, float]]) -> tuple[Site, float]:
+    """One rounding may feed several cancellations. Those that the user wrote come before those of the backward pass."""
+    written = [(site, gain) for site, gain in gains if not site.transposed] or gains
+    largest = max(gain for _, gain in written)
+    return next((site, gain) for site, gain in written if gain >= largest / _ORDINARY)
 
 
 def _sums_after(program: Switched, sites: Sequence[Site]) -> list[Site]:
