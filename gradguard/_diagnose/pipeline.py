@@ -22,13 +22,13 @@ from .nonfinite.culprit import locate
 from .nonfinite.reproduce import leaves_spoiled_by, look_for_fault, reproduce, symptom_of
 from .outline import outline
 from .precision.simulate import Simulation, simulate
-from .precision.tables import rounding_errors
+from .precision.tables import RoundingErrors, rounding_errors
 from .roots import with_root
 from .scale import scale_problems
 from .scale.cancelled import Cancellation
 from .scale.leaves import Leaves
 from .stages import Stage, Stages, by_importance
-from .verification import explain_verification
+from .verification import Explained, explain_verification
 from .zero import explain_zeros
 
 
@@ -74,16 +74,16 @@ def run_stages(subject: Subject, stages: Stages, options: Options, seen: Symptom
 
         begin_stage(Stage.REPLAYING)
         run = _faulty_run(subject, stages, seen)
-        meaningless: set[str] = set()
+        verified = Explained()
         if run.bad:
             _explain_nonfinite(run, stages, options, seen)
         elif options.verify:
-            meaningless = explain_verification(run, stages)
+            verified = explain_verification(run, stages)
         elif options.simulate:
             with stages.attempt(Stage.SIMULATING):
                 simulate(run.replay, options.simulate, stages)
         if options.flow and (options.tables or not run.bad):
-            _explain_flow(run, stages, options, meaningless)
+            _explain_flow(run, stages, options, verified)
         if options.flow:
             with stages.attempt(Stage.CLAMPED):
                 stages.add_all(clamped_inputs(subject.traced))
@@ -138,7 +138,7 @@ def _explain_nonfinite(run: Run, stages: Stages, options: Options, seen: Symptom
         prove(run, culprit, wide, update, stages.add)
 
 
-def _add_tables(run: Run, flow: Flow, stages: Stages, in_full: bool) -> None:
+def _add_tables(run: Run, flow: Flow, stages: Stages, in_full: bool) -> RoundingErrors | None:
     subject, report, errors = run.replay.subject, stages.report, None
     if in_full and not run.bad:
         with stages.attempt(Stage.ROUNDING):
@@ -151,26 +151,29 @@ def _add_tables(run: Run, flow: Flow, stages: Stages, in_full: bool) -> None:
             report.charts.append(tables.leaf_chart(subject, gradients, flow))
         if errors and errors.chart:
             report.charts.append(errors.chart)
+    return errors
 
 
-def _explain_flow(run: Run, stages: Stages, options: Options, meaningless: set[str]) -> None:
-    """The size of the `meaningless` leaves' gradients has been explained already."""
+def _explain_flow(run: Run, stages: Stages, options: Options, verified: Explained) -> None:
     subject, report, flow = run.replay.subject, stages.report, None
     with stages.attempt(Stage.MEASURING):
         if not run.replay.gradient:
             run = Run(Replay(subject, gradient=True))
         flow = options.measured() if options.measured else Flow(subject.traced, subject.wrt, detailed=options.tables)
-    if flow:
-        _add_tables(run, flow, stages, in_full=options.tables)
+    errors = _add_tables(run, flow, stages, in_full=options.tables) if flow else None
     if run.bad:
         return
+    if errors and not errors.are_healthy and not options.verify:  # a table that shows a fault needs its finding
+        verified = explain_verification(run, stages)
 
+    meaningless = verified.meaningless
     frozen = set(filter(options.frozen, subject.leaves))
     explained, cancellation = set(frozen), Cancellation(run)
     if flow:
         with stages.attempt(Stage.ZERO):
             for zero in explain_zeros(run, flow, frozen, cancellation.stays_flat):
-                stages.add(zero)
+                if not verified.bent >= set(zero.leaves):
+                    stages.add(zero)
                 explained.update(zero.leaves)
         with stages.attempt(Stage.SCALE):
             problems, charts = scale_problems(Leaves(flow, subject, run.gradients), options.float16)

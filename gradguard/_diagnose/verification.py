@@ -2,13 +2,15 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
+from typing import NamedTuple
 
 import numpy as np
 
 from .._program.subject import Subject
 from .._replay.run import Run
-from .._report.evidence import Chaos, NotConfirmed
+from .._report.evidence import Chaos, NotConfirmed, WrongGradient
+from .._report.evidence.wrong import DroppedIndex, Tie
 from .._verify import Accuracy, Code, Verification, accuracy_without_jit, verify_gradients
 from .misleading import misleading_gradients
 from .precision.blame import explain_inaccuracy
@@ -16,8 +18,15 @@ from .stages import Stage, Stages
 from .wrong.blame import wrong_gradients
 
 
-def explain_verification(run: Run, stages: Stages) -> set[str]:
-    """Judge a finite run. Returns the leaves whose size means nothing, because of rounding or chaos.
+class Explained(NamedTuple):
+    """Leaves whose gradient's size is only a symptom: of rounding or chaos, or of a slope that a tie or index bends."""
+
+    meaningless: Set[str] = frozenset()
+    bent: Set[str] = frozenset()
+
+
+def explain_verification(run: Run, stages: Stages) -> Explained:
+    """Judge a finite run.
 
     The user may or may not compile this loss, and XLA skips some roundings. So the gradient is judged as `jit` gives
     it and, if that is healthy, as an eager call does.
@@ -27,7 +36,7 @@ def explain_verification(run: Run, stages: Stages) -> set[str]:
         run = run if run.compiled else Run(run.replay, compiled=True)
         verified = verify_gradients(subject.traced, subject.wrt, run.stored_gradients)
     if verified is None:
-        return set()
+        return Explained()
     result, accuracy = verified
 
     # Chaos magnifies every rounding and defeats every difference. Those are its symptoms, and aren't reported.
@@ -36,12 +45,12 @@ def explain_verification(run: Run, stages: Stages) -> set[str]:
         for found in misleading_gradients(subject.traced, subject.wrt, run.gradients):
             stages.add(found)
             chaotic.update(found.leaves if isinstance(found, Chaos) else ())
-    spoiled = _spoiled_leaves(subject, accuracy)
+    spoiled, bent = _spoiled_leaves(subject, accuracy), set[str]()
     if result:
         with stages.attempt(Stage.VERIFYING):
             spoiled = [name for name in spoiled if result.leaves[name].code == Code.INACCURATE]
             codes = dict.fromkeys(spoiled, Code.RIGHT) | dict.fromkeys(chaotic, Code.CHAOS)
-            _explain_formula(subject, _with_codes(result, codes), chaotic, stages)
+            bent = _explain_formula(subject, _with_codes(result, codes), chaotic, stages)
             if not spoiled and not chaotic and result.code < Code.NO_VALUE:
                 accuracy = accuracy_without_jit(subject.traced, subject.wrt, run.stored_gradients, accuracy)
                 if spoiled := _spoiled_leaves(subject, accuracy):
@@ -49,7 +58,7 @@ def explain_verification(run: Run, stages: Stages) -> set[str]:
                     run.drop_tape()
     if spoiled := [name for name in spoiled if name not in chaotic]:
         explain_inaccuracy(run, accuracy, spoiled, stages)
-    return chaotic.union(spoiled)
+    return Explained(chaotic.union(spoiled), bent)
 
 
 def _spoiled_leaves(subject: Subject, accuracy: Accuracy) -> list[str]:
@@ -57,10 +66,15 @@ def _spoiled_leaves(subject: Subject, accuracy: Accuracy) -> list[str]:
     return list(itertools.compress(filled, np.asarray(accuracy.is_spoiled)))
 
 
-def _explain_formula(subject: Subject, result: Verification, chaotic: set[str], stages: Stages) -> None:
+def _explain_formula(subject: Subject, result: Verification, chaotic: set[str], stages: Stages) -> set[str]:
+    """Returns the leaves whose slope a tie or an index bends."""
+    bent = set()
     for found in wrong_gradients(subject.traced, subject.wrt, result):
         if not (isinstance(found, NotConfirmed) and chaotic.issuperset(found.leaves)):
             stages.add(found)
+        if isinstance(found, WrongGradient) and isinstance(found.culprit, Tie | DroppedIndex):
+            bent.update(found.leaves)
+    return bent
 
 
 def _with_codes(result: Verification, codes: Mapping[str, Code]) -> Verification:

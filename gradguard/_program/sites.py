@@ -108,6 +108,11 @@ class Site:
         infos: Iterator[Any] = (holder.debug_info for site in self.lineage if (holder := site.holder))
         return any(source.is_array_function(info.func_filename or "") for info in infos)
 
+    @property
+    def in_sampler(self) -> bool:
+        """Whether this is inside a function of `jax.random`."""
+        return any(source.is_random(site.jax_function[0]) for site in self.lineage if site.jax_function)
+
     @cached_property
     def traceback(self) -> Any:
         """Where the equation was traced, or None if JAX's cache gave it the line of another program."""

@@ -68,6 +68,11 @@ def is_jax(file: str) -> bool:
     return file.startswith(_JAX_CORE)
 
 
+def is_random(file: str) -> bool:
+    """Whether a file is part of `jax.random`."""
+    return file.startswith(os.path.join(_JAX_CORE + "src", "random"))
+
+
 def is_builtin(file: str) -> bool:
     """Whether a file is part of JAX's core or of gradguard."""
     return is_jax(file) or file.startswith(str(_OWN) + os.sep)

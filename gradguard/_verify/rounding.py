@@ -13,6 +13,9 @@ TF32 = 2.0**-11
 # Unless asked for more, an accelerator rounds the float32 operands of a matrix product to this.
 _DEFAULT_PRODUCTS = {"gpu": TF32, "cuda": TF32, "rocm": TF32, "tpu": 2.0**-8}
 _LEAST_TOLERANCE = 0.01  # no optimizer minds less, and healthy factorisations in float32 come near it
+# A solver that runs to a tolerance takes other steps in 64 bits, and its results differ by that tolerance, which can't
+# be read from the program. At `rtol=1e-3` an ODE's gradient moves by about 3%. So it is judged as bfloat16 is.
+_SOLVER = 2.0**-8
 
 
 def unit_roundoff(dtype: Any) -> float:
@@ -43,8 +46,17 @@ def _roundings(graph: Graph, node: Node) -> Iterator[float]:
 
 def coarsest_rounding(graph: Graph) -> float:
     """That of any operation on which the outputs depend."""
-    nodes = graph.search(graph.outputs, forward=False)
-    return max((rounding for node in nodes for rounding in _roundings(graph, node)), default=0.0)
+    nodes = list(graph.search(graph.outputs, forward=False))
+    found = max((rounding for node in nodes for rounding in _roundings(graph, node)), default=0.0)
+    return max(found, _SOLVER) if _runs_to_a_tolerance(graph, nodes) else found
+
+
+def _runs_to_a_tolerance(graph: Graph, nodes: list[Node]) -> bool:
+    """Whether floating-point inputs decide when a `while` loop among the `nodes` ends."""
+    passed = {node.ins[0] for node in nodes if node.link and node.site.name == "while"}
+    tests = [slot for slot in passed if getattr(graph.avals[slot], "dtype", None) == jnp.bool_]
+    deciding = graph.upstream(tests)
+    return any(slot in deciding and is_inexact(graph.avals[slot]) for slot in graph.inputs)
 
 
 def rounding_before_use(graph: Graph, slot: int) -> float:

@@ -66,9 +66,11 @@ def test_a_rounding_that_jit_skips_is_still_explained():
     assert ("Under jit" in inaccuracy(loss, w).cause) == is_accurate(jax.jit(jax.grad(loss)))
 
 
+@pytest.mark.slow
 def test_the_flow_charts_the_error_by_line():
-    chart = gg.gradient_flow(versine)(SMALL).charts[-1]
-    line = versine.__code__.co_firstlineno + 1
+    report = gg.gradient_flow(versine)(SMALL)
+    chart, line = report.charts[-1], versine.__code__.co_firstlineno + 1
+    assert [finding.kind for finding in report.findings] == ["inaccurate"]
     assert chart.x[0].endswith(f":{line}") and chart.y[0] > 1 > 0.01 > chart.y[1]
 
 
@@ -126,6 +128,16 @@ def test_a_simulation_names_the_fewest_lines_to_keep_wide():
     _, error, allowed, kept = report.tables[0].rows[0]
     assert kept < allowed < error
     assert gg.simulate_precision(loss, products_only=True)(WEIGHTS, INPUTS).ok
+
+
+def test_a_simulation_keeps_the_dropout_mask_and_a_finite_fill():
+    def loss(w, x, key):
+        scores = jnp.where(jnp.arange(32)[:, None] < 30, x @ w, jnp.finfo(x.dtype).min)
+        kept = jax.random.bernoulli(key, 0.05, (64, *scores.shape))
+        return jnp.mean((kept * jax.nn.softmax(scores) - 0.01) ** 2)
+
+    report = gg.simulate_precision(loss)(WEIGHTS, INPUTS, jax.random.key(0))
+    assert report.ok and report.tables[0].rows[0][1] < 0.02
 
 
 def test_an_unknown_format_is_refused():

@@ -1,5 +1,6 @@
 """The verifiers judge the gradient that the user gets."""
 
+import diffrax as dx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -68,6 +69,21 @@ def test_a_cast_of_the_weights_is_excused_only_if_the_loss_does_not_mind():
 
     assert gg.verify_grad(fit)(np.linalg.lstsq(x, y)[0]).verdict == "right"
     assert gg.verify_grad(memory)(jnp.float32(0.999)).verdict == "inaccurate"
+
+
+@pytest.mark.slow
+def test_an_adaptive_solver_may_take_other_steps_in_64_bits():
+    def predators_and_prey(rates):
+        def field(t, y, _):
+            return y * jnp.stack([rates[0] - rates[1] * y[1], rates[2] * y[0] - rates[3]])
+
+        options = {"saveat": dx.SaveAt(ts=jnp.linspace(0, 10, 20)), "stepsize_controller": dx.PIDController(1e-3, 1e-6)}
+        return jnp.mean((dx.diffeqsolve(dx.ODETerm(field), dx.Tsit5(), 0, 10, 0.1, jnp.ones(2), **options).ys - 2) ** 2)
+
+    verify = jax.jit(gg.verify_grad(predators_and_prey))
+    results = [verify(jnp.array([1.5, 1, 1, 3]) * (1 + i * 1e-6)) for i in range(8)]
+    assert not {result.verdict for result in results} & {"inaccurate", "wrong"}
+    assert max(result.leaves["rates"].rounding for result in results) > 0.01
 
 
 @pytest.mark.slow

@@ -64,6 +64,12 @@ def test_a_narrow_guard_in_a_loop_is_blamed_only_if_its_branch_has_the_wrong_slo
 
 
 @pytest.mark.slow
+def test_a_zero_gradient_is_not_reported_beside_the_guard_that_causes_it():
+    report = gg.explain(lambda x: jnp.where(x != 0, jnp.sin(x), 0.0), verify=True)(0.0)
+    assert [finding.kind for finding in report.findings] == ["wrong"]
+
+
+@pytest.mark.slow
 def test_an_index_past_the_end_in_a_loop():
     def loss(table):
         def step(total, i):

@@ -120,7 +120,8 @@ class Simulated:
     """A program in its own dtypes. An operation that is switched on has its operands and results rounded.
 
     Sums inside one operation stay wide, as they do in an accelerator's matrix products and in `jnp.sum`. A scatter,
-    such as an embedding's gradient, adds into its result, and so does round at every term.
+    such as an embedding's gradient, adds into its result, and so does round at every term. Nothing rounds inside a
+    sampler: it would draw another dropout mask, which is no error.
 
     Args:
         products_only: Round only the operands of matrix products and convolutions.
@@ -133,7 +134,7 @@ class Simulated:
         return value
 
     def rounds(self, site: Site) -> bool:
-        if not any(map(self._is_wider, _avals([*site.eqn.invars, *site.eqn.outvars]))):
+        if site.in_sampler or not any(map(self._is_wider, _avals([*site.eqn.invars, *site.eqn.outvars]))):
             return False
         if self._products_only:
             return has_default_precision(site)
@@ -161,7 +162,12 @@ class Simulated:
 
     def _each_rounded(self, values: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
         each = zip(values, _avals(variables))
-        return [self._format.round(jnp.asarray(x, aval.dtype)) if self._is_wider(aval) else x for x, aval in each]
+        return [self._narrowed(jnp.asarray(x, aval.dtype)) if self._is_wider(aval) else x for x, aval in each]
+
+    def _narrowed(self, x: jax.Array) -> jax.Array:
+        """An attention mask fills with `finfo(dtype).min`, which in a narrower model is still finite."""
+        is_extreme = jnp.abs(x) == jnp.finfo(x.dtype).max
+        return jnp.where(is_extreme, jnp.sign(x) * self._format.largest, self._format.round(x))
 
     def _scattered(self, site: Site, into: jax.Array, indices: jax.Array, terms: jax.Array) -> jax.Array:
         dtype, params = self._format.name, site.eqn.params

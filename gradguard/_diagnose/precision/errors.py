@@ -26,7 +26,8 @@ class Errors:
         self.program, self._rounding = program, rounding
         self.exact = program([])
         self._sizes = np.array([np.linalg.norm(leaf) for leaf in self.exact.gradients])
-        self.allowed = np.full(len(self._sizes), tolerance(rounding))
+        self.tolerance = tolerance(rounding)
+        self.allowed = np.full(len(self._sizes), self.tolerance)
 
     def of(self, gradients: Sequence[np.ndarray]) -> np.ndarray:
         """From their fingerprints. That of a leaf which isn't finite is infinite."""

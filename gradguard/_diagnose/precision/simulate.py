@@ -64,7 +64,8 @@ def simulate(replay: Replay, simulation: Simulation, stages: Stages) -> None:
         update(evidence := dataclasses.replace(evidence, culprits=culprits))
 
     status = OutcomeStatus.FAILED if evidence else OutcomeStatus.PASSED
-    note = simulation_note(errors.worst(found), evidence) if program.sites else NOTHING_TO_SIMULATE
+    error = errors.worst(found)
+    note = simulation_note(error, evidence, error > errors.tolerance) if program.sites else NOTHING_TO_SIMULATE
     report.checks.append(Outcome(simulation.name, status, note))
     report.tables += [_leaf_table(subject, errors, found, cure), _line_table(ranking, cure)]
     report.charts.append(line_chart(f"Error of the gradient in {simulation.name}, by line", ranking))

@@ -19,6 +19,7 @@ NEGLIGIBLE = 1e-4  # a large program isn't run again for each line, to share out
 class RoundingErrors(NamedTuple):
     """Relative errors: of each leaf, or None if its true gradient is only noise, and of the lines that make most."""
 
+    are_healthy: bool
     leaves: list[float | None]
     lines: dict[tuple[str, int], float]
     chart: Chart | None
@@ -48,10 +49,9 @@ def rounding_errors(run: Run) -> RoundingErrors:
     found = errors.of(fingerprints(run.stored_gradients))
     if not errors.are_healthy(found):
         errors.allow_for_conditioning()
+    are_healthy, leaves = errors.are_healthy(found), of_leaves(errors, found)
     if not program.sites or (errors.worst(found) < NEGLIGIBLE and not program.is_small):
-        return RoundingErrors(of_leaves(errors, found), {}, None)
+        return RoundingErrors(are_healthy, leaves, {}, None)
     ranking = Ranking(by_line(program.sites), errors.worst_with_only)
     lines = {key: line.error for line in ranking if (key := line.sites[0].line)}
-    return RoundingErrors(
-        of_leaves(errors, found), lines, line_chart("Rounding error of the gradient, by line", ranking)
-    )
+    return RoundingErrors(are_healthy, leaves, lines, line_chart("Rounding error of the gradient, by line", ranking))

@@ -47,9 +47,11 @@ def _off(error: float) -> str:
     return f"{100 * error:,.0f}% off" if error >= 0.1 else f"{100 * error:.2g}% off"
 
 
-def simulation_note(error: float, found: Inaccurate | None) -> str:
+def simulation_note(error: float, found: Inaccurate | None, is_large: bool) -> str:
     """The outcome of a simulation in one line. `error` is that of the worst leaf."""
     note = f"the worst leaf's gradient is {_off(error)}"
+    if found is None and is_large:
+        return f"{note}, but no line is at fault: rounding just the weights and inputs has a like effect"
     if found is None:
         return f"{note}, and no line needs float32"
     return f"{note}; keep {_lines_of(found.culprits)} in float32" if isinstance(found.culprits, Culprits) else note
@@ -149,10 +151,15 @@ def _shares(found: Culprits, error: float) -> str:
     def where(frame: Frame) -> str:
         return "on this line" if _is_same_line(frame, found.place.frames[0]) else f"at {frame.place}"
 
+    def percent(share: float) -> str:
+        if others and not 0.01 <= share <= 0.99:  # each of these lines is needed for the cure
+            return "under 1%" if share < 0.01 else "over 99%"
+        return f"{share:.0%}"
+
     first, *others = found.lines
     digits = f"That is {_digits_lost(found, error):.1f} of {found.format}'s {-math.log10(found.rounding):.1f} digits."
-    shares = [f"Rounding {where(first.frame)} makes {first.share:.0%} of the error"]
-    shares += [f"that {where(line.frame)} makes {line.share:.0%}" for line in others]
+    shares = [f"Rounding {where(first.frame)} makes {percent(first.share)} of the error"]
+    shares += [f"that {where(line.frame)} makes {percent(line.share)}" for line in others]
     return f"{digits} {listed(shares, len(shares))}. Without that, the gradient is {_off(found.error_without)}."
 
 
