@@ -193,6 +193,8 @@ class Comparison:
             (jnp.abs(probe.analytic - found.coarse) < _ON_STAIRS * jnp.abs(found.coarse), Code.NOISY),
             (bool(problem.deliberate) and problem.undistorted is None, Code.STOPPED),
             (problem.solver & (gap <= SOLVER_RTOL * jnp.maximum(scale, self.total)), Code.SOLVER),
+            # An adaptive solver's error wiggles with its steps. The finest differences follow that; the gradient won't.
+            (problem.solver & (gap <= 2 * found.wander), Code.SOLVER),
         ]
         code = jnp.full(gap.shape, int(Code.WRONG), jnp.int32)
         for holds, outcome in reversed(outcomes):
@@ -263,7 +265,7 @@ class Comparison:
 
         zeros = jnp.zeros_like(self.centre)
         blank = Probe(
-            zeros, zeros, zeros, zeros, Estimate(zeros, zeros, zeros, zeros > 0, zeros, zeros), jnp.bool_(True)
+            zeros, zeros, zeros, zeros, Estimate(zeros, zeros, zeros, zeros > 0, zeros, zeros, zeros), jnp.bool_(True)
         )
         going = lambda state: (state[0] == 0) | (suspect(state[4]) & (state[2] - state[1] > 1))
         count, lo, _, _, whole = lax.while_loop(going, halve, (jnp.int32(0), bounds[0], bounds[1], jnp.zeros(2), blank))

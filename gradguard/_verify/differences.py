@@ -22,6 +22,7 @@ class Estimate(NamedTuple):
     jump: jax.Array
     size: jax.Array  # the largest value met
     coarse: jax.Array  # the slope from the largest steps, if the smallest change nothing at all; otherwise NaN
+    wander: jax.Array  # how far the slopes over the larger steps are from `slope`
 
 
 def _extrapolate(column: jax.Array, power: int) -> jax.Array:
@@ -70,4 +71,5 @@ def estimate(along: Callable[[jax.Array], jax.Array], centre: jax.Array, precisi
     jump = (spread[-1] > 0.5 * spread[-4]) & (spread[-1] > max(1e-6, 1e3 * precision) * size)
     # A value that has lost most of its digits inside the function moves in stairs, and is flat between them.
     coarse = jnp.where(central[-1] == 0, second[0], jnp.nan)
-    return Estimate(slope, uncertainty, kink, jump, size, coarse)
+    wander = jnp.max(_known(jnp.abs(central[: len(central) // 2] - slope), 0), axis=0)
+    return Estimate(slope, uncertainty, kink, jump, size, coarse, wander)

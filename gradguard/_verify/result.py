@@ -34,7 +34,7 @@ _MEANINGS = {
     Code.DELIBERATE: (Verdict.DELIBERATE, "the derivative differs from the slope only through {deliberate}"),
     Code.SOLVER: (
         Verdict.INCONCLUSIVE,
-        "the gap is small enough to come from an iterative solver's tolerance; tighten it",
+        "the gap may come from an iterative solver's tolerance; tighten it",
     ),
     Code.STOPPED: (Verdict.INCONCLUSIVE, "the gap may come from {deliberate}, which hides code that has no derivative"),
     Code.NOISY: (Verdict.INCONCLUSIVE, "the differences do not settle: the function is too rough or too flat here"),

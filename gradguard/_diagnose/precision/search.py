@@ -76,6 +76,10 @@ class Ranking:
                 self.found.append(Part(self._groups[start], -negated))
                 yield self.found[-1]
 
+    def in_order(self) -> list[Part]:
+        """All that iterating gives, sorted: a line's error may exceed that of its group, where two errors cancel."""
+        return sorted(self, key=lambda part: -part.error)
+
     @property
     def rest(self) -> float:
         """The error of all groups that haven't been given. Independent errors add up as squares."""

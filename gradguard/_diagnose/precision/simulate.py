@@ -81,7 +81,7 @@ def _leaf_table(subject: Subject, errors: Errors, found: np.ndarray, cure: Cure 
 
 def _line_table(ranking: Ranking, cure: Cure | None) -> Table:
     kept, rows = cure.lines if cure else [], []
-    for line in ranking:
+    for line in ranking.in_order():
         frame = frame_of(line)
         keep = "float32" if any(line is other for other in kept) else None
         rows.append([frame and frame.place, number(line.error), keep, frame and frame.source.strip()])

@@ -30,7 +30,7 @@ def frame_of(line: Part) -> Frame | None:
 
 
 def line_chart(title: str, ranking: Ranking) -> Chart:
-    lines = list(ranking)
+    lines = ranking.in_order()
     names = [frame.place if (frame := frame_of(line)) else "outside your code" for line in lines]
     errors = [line.error for line in lines]
     if ranking.rest:

@@ -24,8 +24,8 @@ from .ties import Ties
 # every call; one that is wrong only in some range needs many.
 FEW, MANY = 12, 4096
 
-# With these outcomes, a kink or chaos elsewhere may be hiding a wrong rule from the test of the whole.
-_MAY_HIDE_A_RULE = (Code.STOPPED, Code.NOISY, Code.EDGE, Code.KINK, Code.JUMP, Code.CHAOS)
+# With these outcomes, a solver, a kink or chaos elsewhere may be hiding a wrong rule from the test of the whole.
+_MAY_HIDE_A_RULE = (Code.SOLVER, Code.STOPPED, Code.NOISY, Code.EDGE, Code.KINK, Code.JUMP, Code.CHAOS)
 # With these, the finest steps may have stayed inside a narrow guard.
 _MAY_HIDE_A_GUARD = (Code.RIGHT, Code.NOISY, Code.KINK, Code.JUMP)
 _MOST_LEAVES = 8  # of the wrong ones, for which an index or a tie is looked for; each takes a bisection
