@@ -33,7 +33,9 @@ def inaccuracy(loss, *args):
 def test_a_large_model_gets_the_same_report_step_by_step(monkeypatch):
     monkeypatch.setattr(stepwise, "MAX_COMPILED_INPUTS", 0)
     monkeypatch.setattr(switched, "MAX_COMPILED", 0)
-    details = inaccuracy(versine, SMALL).details
+    (finding,) = report_raised_by(lambda: gg.checked_grad(versine, verify=1)(SMALL)).findings
+    details = finding.details
+    assert finding.kind == "inaccurate" and blames(finding)
     assert (details["mechanism"], details["digits_lost"]) == ("cancellation", 7.2) and details["share"] > 0.99
     assert details["numeric"] == pytest.approx(-0.01 / 12, rel=1e-3)
 
