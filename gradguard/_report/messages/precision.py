@@ -99,7 +99,9 @@ def _symptom(worst: WorstLeaf) -> str:
     sentence = f"The gradient of {worst.name} is {_off(worst.error)}"
     if worst.own is None:
         return sentence + "."
-    return f"{sentence}{' in norm' if worst.element else ''}: you get {show(worst.own)}{at(worst.element)} where 64 bits give {show(worst.exact)}."
+    if worst.element:
+        sentence += " in norm"
+    return f"{sentence}: you get {show(worst.own)}{at(worst.element)} where 64 bits give {show(worst.exact)}."
 
 
 def _mechanism(found: Culprits) -> str:
