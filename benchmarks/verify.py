@@ -6,7 +6,6 @@ from collections import Counter
 import jax
 import jax.numpy as jnp
 import jax.scipy as jsp
-import mpmath
 import numpy as np
 from common import table
 from jax.test_util import check_grads
@@ -100,11 +99,3 @@ table(
     ["", "false alarms", "50% caught", "1% caught", "0.1% caught", "correct ones confirmed"],
     rows,
 )
-
-rows = []
-for name, fun, exact in (("jnp.i0", jnp.i0, lambda x: mpmath.besseli(0, x)), ("jnp.sinc", jnp.sinc, mpmath.sincpi)):
-    for x in (0.0, 1e-8, 1e-4):
-        with mpmath.workdps(50):
-            truth = float(mpmath.diff(exact, x))
-        rows.append([name, f"{x:g}", f"{jax.grad(fun)(x):.4g}", f"{truth:.4g}", gg.verify_grad(fun)(x).verdict])
-table("JAX's own float32 derivatives near 0", ["function", "x", "jax.grad", "mpmath", "verdict"], rows)
