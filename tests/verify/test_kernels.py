@@ -119,11 +119,15 @@ def test_a_primitive_that_takes_any_dtype_is_widened():
 
 def test_ordinary_operations_are_widened():
     def fun(a):
-        noise = jax.random.gamma(jax.random.key(0), a[0]) + jax.lax.optimization_barrier(a)
+        noise = jax.random.normal(jax.random.key(0), a.shape) + jax.lax.optimization_barrier(a)
         parts = jnp.linalg.eigh(a)[0], jnp.linalg.solve(a, a), jnp.linalg.qr(a)[1], jnp.fft.fft(a), jnp.sort(a)
         return noise, parts, jax.lax.top_k(a, 1), jnp.cumsum(a), a.at[0].max(1.0), jax.lax.linalg.tridiagonal(a)
 
     assert narrow_names(fun, jnp.eye(3)) <= {"bitcast_convert_type", "nextafter"}
+
+
+def test_a_rejection_sampler_keeps_its_dtype():
+    assert "random_gamma" in narrow_names(lambda a: jax.random.gamma(jax.random.key(0), a), jnp.ones(3))
 
 
 def test_cudnn_attention_keeps_its_dtype(monkeypatch):
