@@ -35,8 +35,8 @@ def is_found_wrong(traced: Traced, indices: Sequence[int], loss: Any, grads: lis
     """Whether this step is picked and its gradient is wrong or inaccurate, worked out as part of the step."""
 
     def is_wrong() -> Any:
-        result, accuracy = verify_gradients(traced, indices, grads)
-        return jnp.any(accuracy.is_spoiled) if result is None else _is_refuted(result)
+        result, _ = verify_gradients(traced, indices, grads)  # None means that rounding spoils the gradient
+        return jnp.bool_(True) if result is None else _is_refuted(result)
 
     if share >= 1:
         return is_wrong()

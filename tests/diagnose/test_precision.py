@@ -23,21 +23,24 @@ def versine(x):
     return jnp.sum(top / x**2)
 
 
-def inaccuracy(loss, *args):
-    (finding,) = gg.explain(loss, verify=True)(*args).findings
+def inaccuracy_in(report):
+    (finding,) = report.findings
     assert (finding.kind, finding.severity) == ("inaccurate", "error") and blames(finding), finding
     return finding
+
+
+def inaccuracy(loss, *args):
+    return inaccuracy_in(gg.explain(loss, verify=True)(*args))
 
 
 @pytest.mark.slow
 def test_a_large_model_gets_the_same_report_step_by_step(monkeypatch):
     monkeypatch.setattr(stepwise, "MAX_COMPILED_INPUTS", 0)
     monkeypatch.setattr(switched, "MAX_COMPILED", 0)
-    (finding,) = report_raised_by(lambda: gg.checked_grad(versine, verify=1)(SMALL)).findings
-    details = finding.details
-    assert finding.kind == "inaccurate" and blames(finding)
-    assert (details["mechanism"], details["digits_lost"]) == ("cancellation", 7.2) and details["share"] > 0.99
-    assert details["numeric"] == pytest.approx(-0.01 / 12, rel=1e-3)
+    raised = report_raised_by(lambda: gg.checked_grad(versine, verify=1)(SMALL))
+    for details in (inaccuracy(versine, SMALL).details, inaccuracy_in(raised).details):
+        assert (details["mechanism"], details["digits_lost"]) == ("cancellation", 7.2) and details["share"] > 0.99
+        assert details["numeric"] == pytest.approx(-0.01 / 12, rel=1e-3)
 
 
 @pytest.mark.slow
