@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.core
@@ -19,6 +19,8 @@ from . import compat, flax_nnx, trees
 from .closure import Closure, constant_names
 from .concrete import with_known_values
 from .detached import Adopt
+from .finiteness import FINITE, Finiteness, worst
+from .graph import is_inexact
 from .leaks import leaving_no_tracer
 
 Arguments = tuple[Sequence[Any], dict[str, Any]]
@@ -62,6 +64,22 @@ def argument_names(fun: Callable[..., Any], count: int) -> list[str]:
     return named[:count] + [f"{rest}[{i}]" for i in range(count - len(named))]
 
 
+class Change(NamedTuple):
+    """A floating-point NNX variable that a call has assigned to in place.
+
+    Attributes:
+        name: As the user reaches it from the arguments, such as `model.layers[0].kernel`.
+        output: The position of its new value among the flat outputs.
+        input: The position of its old value among the call's `arrays`, or None if it is not one of those.
+        held: Without an `input`: how far from finite its old value was.
+    """
+
+    name: str
+    output: int
+    input: int | None
+    held: Finiteness = FINITE
+
+
 class Call:
     """A function and its arguments, taken apart into arrays and the rest.
 
@@ -89,7 +107,7 @@ class Call:
             if is_array(leaf) or (isinstance(leaf, float | complex) and (self.owners[i] in numbers or leaf != leaf))
         ]
         self.closure, self.closed = Closure(), []
-        self._in_place = False
+        self._in_place = self._notes_changes = False
         # The value behind a tracer may be a NumPy array, which a replay must not take for a constant.
         self._from_jax = {i for i in self.positions if isinstance(self.leaves[i], jax.Array)}
 
@@ -129,6 +147,12 @@ class Call:
         """
         other = self.keeping(is_tracer)
         other._in_place = True
+        return other
+
+    def noting_changes(self) -> "Call":
+        """The same call, whose `Layout` lists the `changes` that it makes to the NNX objects in its arguments."""
+        other = copy.copy(self)
+        other._notes_changes = self.structure.definition is not None
         return other
 
     def _is_passed_itself(self, position: int) -> bool:
@@ -189,7 +213,8 @@ class Call:
 
     def _run(self, arrays: Sequence[Any], layout: "Layout") -> list[Any]:
         if self.given and all(map(operator.is_, arrays, self.arrays)) and compat.is_untransformed():
-            return layout.fill(self.fun(*self.given[0], **self.given[1]))
+            outs = layout.fill(self.fun(*self.given[0], **self.given[1]))
+            return self._with_changes(outs, layout, self.leaves, self.given)
         if self.structure.definition is not None:
             return self._on_copies(arrays, layout)
         args, kwargs = self.arguments(arrays)
@@ -209,7 +234,40 @@ class Call:
             )
             if unchanged and not trees.flatten([result]).objects:
                 return layout.fill(result)
-            return layout.fill(result, objects, tag, {id(leaves[i]): i for i in self.structure.in_objects})
+            outs = layout.fill(result, objects, tag, {id(leaves[i]): i for i in self.structure.in_objects})
+            return self._with_changes(outs, layout, leaves, (args, kwargs))
+
+    def _with_changes(self, outs: list[Any], layout: "Layout", before: Sequence[Any], after: Arguments) -> list[Any]:
+        """Compare the arguments `after` the call with their leaves `before` it, and note the changes in the layout.
+
+        Gives the flat outputs, with each new value that was not yet among them.
+        """
+        if not self._notes_changes:
+            return outs
+        now = Call(self.fun, *after)
+        earlier = {self.leaf_names[i]: i for i in self.structure.in_objects}
+        inputs = {position: k for k, position in enumerate(self.positions)}
+        outputs = {id(out): k for k, out in enumerate(outs)}
+        for i in now.structure.in_objects:
+            name, new = now.leaf_names[i], now.leaves[i]
+            position = earlier.get(name)
+            if not (is_array(new) and is_inexact(new)) or (position is not None and new is before[position]):
+                continue
+            if id(new) not in outputs:
+                outputs[id(new)] = len(outs)
+                outs.append(new)
+            change = Change(name.removesuffix(".value"), outputs[id(new)], None)
+            if position is None:
+                # A new variable, such as the masked logits that a layer sows, may start out infinite on purpose.
+                change = change._replace(held=Finiteness.INF)
+            elif position in inputs:
+                change = change._replace(input=inputs[position])
+            else:
+                with jax.ensure_compile_time_eval():
+                    change = change._replace(held=worst(before[position]))
+            layout.changes.append(change)
+        layout.size = len(outs)
+        return outs
 
     def trace(self) -> "Traced":
         return self._trace(*self.flat())
@@ -293,10 +351,12 @@ class Layout:
         count: The number of arrays in the result.
         size: The number of flat outputs. Those after the result's are NNX variables that the function changed, and
             tracers that it left elsewhere.
+        changes: Those of the NNX variables, if the call was `noting_changes`.
     """
 
     count: int
     size: int
+    changes: list[Change]
 
     def fill(
         self, result: Any, objects: Sequence[Any] = (), tag: object = None, given: dict[int, int] | None = None
@@ -320,7 +380,7 @@ class Layout:
             else:
                 self._leaves.append(leaf)
         self._in_result = [i for i, x in enumerate(self._leaves) if x is _OUTPUT and self._structure.owners[i] == 0]
-        self.count, self.size = len(self._in_result), len(outs)
+        self.count, self.size, self.changes = len(self._in_result), len(outs), []
         self._concrete = {i: out for i, out in enumerate(outs) if not is_tracer(out)}
         self._itself = [result] if not objects and not is_traced(leaves) else []
         self._escaped = Closure()
@@ -338,6 +398,12 @@ class Layout:
     def paths(self) -> list[str]:
         """The key path of each array in the result."""
         return [jax.tree_util.keystr(self._structure.paths[i]) for i in self._in_result]
+
+    def name(self, output: int) -> str:
+        """What the user calls a flat output, which is in the result or else one of the `changes`."""
+        if output < self.count:
+            return f"output{self.paths[output]}"
+        return next(change.name for change in self.changes if change.output == output)
 
     def result(self, outs: Sequence[Any], arguments: Arguments | None = None) -> Any:
         """The result's tree, with `outs` for its arrays.

@@ -31,6 +31,7 @@ class Subject:
         callers: The user's frames around the call.
         mesh: The abstract mesh that the call was traced under. For each manual axis, the values have a leading axis.
         shardings: How each input was sharded, if the values no longer say.
+        output_names: Names for some outputs, in place of those like `output[0]`.
     """
 
     traced: Traced
@@ -40,6 +41,7 @@ class Subject:
     callers: Sequence[Frame] = ()
     mesh: jax.sharding.AbstractMesh | None = None
     shardings: Sequence[jax.sharding.Sharding | None] | None = None
+    output_names: dict[int, str] = field(default_factory=dict)
 
     @property
     def leaves(self) -> list[str]:
@@ -58,7 +60,8 @@ class Subject:
             return False
         (position,) = self.watched
         aval: Any = self.traced.jaxpr.outvars[position].aval
-        return not aval.shape and jnp.issubdtype(aval.dtype, jnp.floating)
+        is_returned = position < self.traced.layout.count
+        return is_returned and not aval.shape and jnp.issubdtype(aval.dtype, jnp.floating)
 
     def input_name(self, i: int) -> str:
         if name := self.traced.names[i]:
@@ -69,7 +72,7 @@ class Subject:
     def output_name(self, i: int) -> str:
         if self.is_loss and self.wrt:
             return "the loss"
-        return f"output{self.traced.layout.paths[i]}"
+        return self.output_names.get(i) or self.traced.layout.name(i)
 
     def traced_again(self, adopt: Adopt) -> "Subject":
         """The same call, from running its Python code once more. Raises Gone if that is no longer there."""

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from .._program import compat, flax_nnx
 from .._program.calls import Call, Layout, Traced, is_traced
 from .._program.derivative import check_function, present, with_gaps
-from .._program.finiteness import FINITE, INF, Finiteness
+from .._program.finiteness import FINITE, INF, Finiteness, worst
 from .._program.graph import is_inexact
 from .._program.intercept import Hooks, intercept
 from .._program.subject import Subject
@@ -20,6 +20,7 @@ from .._runtime.detect import Status, are_together, marks
 from .._runtime.step import Signals
 from .._runtime.tripwire import is_set
 from .._settings import settings
+from .nnx_state import all_names, allowance, watched_changes, watched_state, without_inherited
 from .quick import QuickCalls, Watched
 from .recording import Direct, Recorder, Recording, with_jit_methods, wraps
 from .selection import Selection, Selector
@@ -32,7 +33,7 @@ def watched_outputs(layout: Layout, outs: Sequence[Any], allow_inf: Selector | N
     floats = [i for i in range(layout.count) if is_inexact(outs[i])]
     if allow_inf is None:
         return dict.fromkeys(floats, FINITE)
-    names = [f"output{path}" for path in layout.paths]
+    names = all_names(layout)
     may_be_infinite = allow_inf.among(lambda: names)
     return {i: INF if may_be_infinite(names[i]) else FINITE for i in floats}
 
@@ -62,33 +63,57 @@ def _guessed_cotangents(traced: Traced, size: Any, vmaps: int) -> list[Any]:
 class _Checks(Hooks):
     reports_faults = True
 
-    def __init__(self, watch: Watch, watched: Watched) -> None:
-        self.watch, self.watched = watch, watched
+    def __init__(self, watch: Watch, watched: Watched, allow_inf: Selector | None) -> None:
+        self.watch, self.watched, self.allow_inf = watch, watched, allow_inf
 
-    def signals(self, outs: list[Any]) -> tuple[Signals, Any, dict[int, Finiteness]]:
-        watched = self.watched(self.watch.layout, outs)
-        check = outs[-1] if len(outs) > self.watch.layout.size else None
-        arrays, may_be_infinite = [outs[i] for i in watched], tuple(worst == INF for worst in watched.values())
-        measure = _compiled_signals if arrays and are_together(arrays) else _signals
-        signals, flag = measure(arrays, may_be_infinite, check)
-        return signals, flag, watched
+    def signals(self, inputs: Sequence[Any], outs: list[Any]) -> tuple[Signals, Any, dict[int, Finiteness]]:
+        """What the outputs and the changed NNX variables show, whether that is a fault, and which outputs those are."""
+        layout = self.watch.layout
+        changes, allowed = watched_changes(layout), allowance(layout, self.allow_inf)
+        returned = self.watched(layout, outs)
+        watched = returned | {change.output: allowed(change) for change in changes}
+        check = outs[-1] if len(outs) > layout.size else None
+
+        def measure(arrays: list[Any]) -> tuple[Signals, Any, dict[int, Finiteness]]:
+            test = _compiled_signals if arrays and are_together(arrays) else _signals
+            signals, flag = test(arrays, tuple(limit >= INF for limit in watched.values()), check)
+            return signals, flag, watched
+
+        arrays = [outs[i] for i in watched]
+        if not changes:
+            return measure(arrays)
+        if not compat.is_staging() and not is_traced(arrays):
+            # An eager step whose state is all finite needn't read the old values.
+            signals, flag, _ = measure(arrays)
+            if not is_traced([flag]) and not is_set(flag):
+                return signals, flag, watched
+        arguments = inputs[self.watch.offset :]
+        state = [without_inherited(change, outs[change.output], arguments) for change in changes]
+        return measure([*arrays[: len(returned)], *state])
 
     def output_names(self, watched: Sequence[int]) -> list[str]:
-        return [f"output{self.watch.layout.paths[i]}" for i in watched]
+        return [self.watch.layout.name(i) for i in watched]
 
     def outputs(self, inputs: list[Any], outs: list[Any], moving: list[int]) -> tuple[list[Any], Any]:
-        signals, flag, watched = self.signals(outs)
+        signals, flag, watched = self.signals(inputs, outs)
         if not is_traced([flag]) and not is_set(flag):
             return outs, flag
-        offset = self.watch.offset
-        is_loss = list(watched) == [0] and not jnp.shape(outs[0]) and not jnp.iscomplexobj(outs[0])
+        offset, allow_inf = self.watch.offset, self.allow_inf
+        returned = {i: limit for i, limit in watched.items() if i < self.watch.layout.count}
+        is_loss = list(returned) == [0] and not jnp.shape(outs[0]) and not jnp.iscomplexobj(outs[0])
+        # A loss that has failed is diagnosed as a loss, whatever has become of the state beside it.
+        loss = outs[:1] if is_loss and moving and len(watched) > 1 else []
 
-        def subject(traced: Traced, _: Any) -> Subject:
-            return Subject(traced, watched, [traced.closed - offset + i for i in moving] if is_loss else ())
+        def subject(traced: Traced, loss: list[Any]) -> Subject:
+            wrt = [traced.closed - offset + i for i in moving] if is_loss else ()
+            if loss and worst(loss[0]) > returned[0]:
+                return Subject(traced, returned, wrt)
+            # An eager call is traced only now, and its variables may have other positions in that trace.
+            return Subject(traced, returned | watched_state(traced, allow_inf), wrt)
 
         names = lambda: (self.output_names(list(watched)), [])
         state = moving or _like_an_output(inputs, [outs[i] for i in watched])
-        return self.watch.trip(outs, flag, signals, inputs, names, subject, state)
+        return self.watch.trip(outs, flag, signals, inputs, names, subject, state, loss)
 
     def cotangents(self, inputs: list[Any], moving: list[int], given: list[Any], found: list[Any], flag: Any) -> Any:
         offset, exact, watched = self.watch.offset, self.watch.exact, self.watched
@@ -106,13 +131,18 @@ class _Checks(Hooks):
         return self.watch.trip(found, flag, signals, inputs, names, subject, moving, present(given), self)[0]
 
 
+def _inputs(recording: Recording) -> list[Any]:
+    """A call's values after it has run, with copies for those that it donated."""
+    kept = recording.kept if isinstance(recording, Direct) else None
+    return kept or recording.values
+
+
 def _run(recording: Recording, checks: _Checks) -> list[Any]:
     if recording.pure and (compat.is_staging() or is_traced(recording.values)):
         hoist.get_ready()
         return intercept(recording.run, recording.values, recording.out_avals, checks)
     outs = recording.run(*recording.values)
-    kept = recording.kept if isinstance(recording, Direct) else None
-    outs, flag = checks.outputs(kept or recording.values, outs, [])
+    outs, flag = checks.outputs(_inputs(recording), outs, [])
     if not is_traced([flag]) and not is_set(flag):
         checks.watch.wrapper.channel.was_healthy()
     return outs
@@ -124,6 +154,8 @@ def checked(fun: Function, *, on_fault: OnFault = "raise", allow_inf: Selection 
 def checked(*, on_fault: OnFault = "raise", allow_inf: Selection = False) -> Callable[[Function], Function]: ...
 def checked(fun: Any = None, *, on_fault: OnFault = "raise", allow_inf: Selection = False) -> Any:
     """Report the guilty line when a function's outputs, or the gradients that flow back through it, aren't finite.
+
+    NNX variables that it changes in its arguments are watched too. One that held an infinity before may still.
 
     ```python
     @gg.checked
@@ -141,7 +173,8 @@ def checked(fun: Any = None, *, on_fault: OnFault = "raise", allow_inf: Selectio
         fun: A loss, a simulation or a whole train step.
         on_fault: As for `checked_value_and_grad`. A `"status"` covers the outputs and user checks, not gradients.
         allow_inf: Outputs that may be infinite, though not NaN: True for all, parts of names such as `"[1]"` or
-            `"log_prob"`, or a test of a name. Names look like `output[1]['log_prob']`.
+            `"log_prob"`, or a test of a name. Names look like `output[1]['log_prob']`, or `model.kernel` for an NNX
+            variable.
 
     Returns:
         A function with the arguments and the result of `fun`. With `on_fault="status"` it returns `(result, Status)`.
@@ -151,20 +184,32 @@ def checked(fun: Any = None, *, on_fault: OnFault = "raise", allow_inf: Selectio
     allowed = Selector(allow_inf, "allow_inf") if allow_inf else None
     if fun is None:
         return functools.partial(checked, on_fault=on_fault, allow_inf=allow_inf)
-    return watching(fun, on_fault, functools.partial(watched_outputs, allow_inf=allowed))
+    return watching(
+        fun, on_fault, functools.partial(watched_outputs, allow_inf=allowed), with_state=True, allow_inf=allowed
+    )
 
 
 def watching(
-    fun: Callable[..., Any], on_fault: OnFault, choose: Watched, quiet: bool = False, unasked: bool = False
+    fun: Callable[..., Any],
+    on_fault: OnFault,
+    choose: Watched,
+    quiet: bool = False,
+    unasked: bool = False,
+    with_state: bool = False,
+    allow_inf: Selector | None = None,
 ) -> Callable[..., Any]:
-    """`checked`, for the outputs that `choose` gives. The options are those of `Wrapper`."""
+    """`checked`, for the outputs that `choose` gives. `quiet` and `unasked` are as for `Wrapper`.
+
+    `with_state`, it also watches the NNX variables that are changed, of which `allow_inf` chooses some.
+    """
     check_function(fun)
     wrapper, record = Wrapper(fun, on_fault, quiet=quiet, unasked=unasked), Recorder()
     function, module = flax_nnx.unbound(fun)
     quick_call = QuickCalls(fun, choose, record)
 
     def subject(traced: Traced) -> Subject:
-        return Subject(traced, choose(traced.layout, [var.aval for var in traced.jaxpr.outvars]))
+        returned = choose(traced.layout, [var.aval for var in traced.jaxpr.outvars])
+        return Subject(traced, returned | watched_state(traced, allow_inf))
 
     @wraps(fun)
     def checked_fun(*args: Any, **kwargs: Any) -> Any:
@@ -180,14 +225,15 @@ def watching(
             recording = Direct(Call(fun, finished.args, finished.kwargs), record, finished=finished)
         else:
             args = (*module, *args)
-            recording = record(Call(function, args, kwargs))
-        checks = _Checks(Watch(wrapper, recording), choose)
+            call = Call(function, args, kwargs)
+            recording = record(call.noting_changes() if with_state else call)
+        checks = _Checks(Watch(wrapper, recording), choose, allow_inf)
         with beside_debug_nans(wrapper.channel, recording, subject):
             outs = recording.run(*recording.values) if on_fault == "status" else _run(recording, checks)
         result = recording.layout.result(outs, (args, kwargs))
         if on_fault != "status":
             return result
-        signals, _, watched = checks.signals(outs)
+        signals, _, watched = checks.signals(_inputs(recording), outs)
         return result, status(signals, lambda: (checks.output_names(list(watched)), []))
 
     return with_jit_methods(checked_fun, fun)

@@ -26,6 +26,7 @@ from .._report.messages import describe
 from .._runtime.budget import Budget, within
 from .._settings import settings
 from .checked import watched_outputs
+from .nnx_state import watched_state
 from .recording import wraps
 from .selection import Selection, Selector
 
@@ -142,7 +143,8 @@ def explain(
 
     Args:
         fun: The loss.
-        argnums: As for `jax.grad`. With None, `fun` may return anything, and only its outputs are looked at.
+        argnums: As for `jax.grad`. With None, `fun` may return anything, and only its outputs and the NNX
+            variables that it changes are looked at.
         has_aux: Whether `fun` returns `(loss, aux)`, as for `jax.grad`.
         verify: Also compare the gradient with finite differences and with its value in 64 bits. This names the line
             at which it is wrong or loses its digits, and tells where it is right but misleading, as in chaos.
@@ -162,8 +164,8 @@ def explain(
             subject = loss_subject(fun, argnums, has_aux, args, kwargs)
             is_frozen = selector.among(lambda: subject.leaves)
             return explained(subject, Options(flow=True, verify=verify, float16=float16, frozen=is_frozen))
-        traced = Call(fun, args, kwargs).trace_to_diagnose()
-        watched = watched_outputs(traced.layout, [var.aval for var in traced.jaxpr.outvars])
+        traced = Call(fun, args, kwargs).noting_changes().trace_to_diagnose()
+        watched = watched_outputs(traced.layout, [var.aval for var in traced.jaxpr.outvars]) | watched_state(traced)
         return explained(Subject(traced, watched, mesh=jax.sharding.get_abstract_mesh()), Options())
 
     return explain_fun

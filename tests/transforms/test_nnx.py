@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import assert_same, blames, import_nnx
+from support import assert_same, blames, import_nnx, report_raised_by
 
 import gradguard as gg
 
@@ -98,3 +98,62 @@ def test_a_checked_module_changes_its_own_state(part, wrap):
         return jax.tree.leaves((grads, nnx.state(model)))
 
     np.testing.assert_allclose(run(gg.checked), run(lambda f: f), atol=1e-6)
+
+
+def schedule(count):
+    return 1e-2 * jnp.sqrt(1 - count / 1.5)  # culprit
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        lambda step: gg.checked(nnx.jit(step, donate_argnums=(0, 1))),
+        pytest.param(lambda step: nnx.jit(gg.checked(step)), marks=pytest.mark.slow),
+    ],
+    ids=["around jit", "inside jit"],
+)
+def test_a_nan_that_is_written_in_place_fails_its_own_step(check):
+    @check
+    def step(model, optimizer):
+        optimizer.update(model, nnx.grad(lambda model: jnp.mean(model(X) ** 2))(model))
+
+    model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, optax.sgd(schedule), wrt=nnx.Param)
+    step(model, optimizer), step(model, optimizer), gg.wait()
+    finding = report_raised_by(lambda: step(model, optimizer)).findings[0]
+    assert blames(finding) and finding.leaves == ["model.bias", "model.kernel"]
+
+
+class Best(nnx.Module):
+    def __init__(self):
+        self.top, self.unset = nnx.Variable(jnp.full(3, -jnp.inf)), nnx.Variable(jnp.full(2, jnp.nan))
+        self.lowest, self.total = nnx.Variable(float("inf")), nnx.Variable(jnp.ones(()))
+
+    def __call__(self, x):
+        self.top[...] = jnp.roll(self.top[...], 1).at[0].set(x)
+        self.unset[...] = self.unset[...].at[0].set(x)
+        self.lowest.set_value(jnp.maximum(self.lowest.get_value(), x))
+        self.total[...] /= x
+        self.sow(nnx.Intermediate, "masked", jnp.where(X > 3, X, -jnp.inf))
+
+
+@eager_and_jit
+def test_a_variable_fails_only_if_it_gets_worse(wrap):
+    def failed(x, **options):
+        step = wrap(gg.checked(lambda model, x: model(x), on_fault="status", **options))
+        return step(Best(), jnp.float32(x))[1].failed()
+
+    assert failed(2) == failed(0, allow_inf="total") == []
+    assert failed(0) == ["model.total"]
+    assert sorted(failed(np.nan)) == ["model.lowest", "model.top", "model.total"]
+
+
+@pytest.mark.slow
+def test_batch_statistics_are_watched_beside_a_finite_loss():
+    def loss(model, x):
+        model.mean[...] = jnp.log(x.min(0) - 1)  # culprit
+        return jnp.sum(model.scale[...] * x)
+
+    step = nnx.jit(nnx.grad(gg.checked(loss)))
+    finding = report_raised_by(lambda: step(nnx.BatchNorm(2, rngs=nnx.Rngs(0)), X)).findings[0]
+    assert blames(finding) and finding.leaves == ["model.mean"]
