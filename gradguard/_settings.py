@@ -21,6 +21,7 @@ class Settings:
     enabled: bool = os.environ.get("GRADGUARD", "").strip().lower() not in ("off", "0", "false", "no")
     time_budget: float = _Default(120)
     max_host_bytes: int = 2 << 30
+    max_history_bytes: int = 4 << 30
     report_in_loops: bool = False
     capture_dir: Path | None = None
     max_captures: int = 5
@@ -64,6 +65,8 @@ def configure(**changes: Any) -> dict[str, Any]:
             step gets 120, and one that you call, such as `explain` or `audit`, gets 1,800.
         max_host_bytes (int): A jitted step with larger arguments sends only counts to the host, and is not
             replayed. Read when the step is compiled. Default 2 GiB.
+        max_history_bytes (int): The host memory in which each `watch` keeps snapshots and batches, in each process.
+            Read at a step's first call. Default 4 GiB.
         report_in_loops (bool): On a GPU or TPU, report faults and records from inside a compiled loop, as a CPU
             does, and not when it ends. The device then waits for the host in each iteration. Changing it clears
             JAX's caches too. Default False.

@@ -14,8 +14,9 @@ from support import ROOT, python
 import gradguard as gg
 from gradguard._api.import_hook import after_import
 
-LAYERS = ["_settings", "_report", "_program", "_source", "_safe", "_ops", "_repair", "_verify", "_runtime", "_replay"]
+LAYERS = ["_settings", "_report", "_program", "_source", "_safe", "_ops", "_repair", "_verify", "_runtime", "_history"]
 LAYERS += [
+    "_replay",
     "_diagnose",
     "_transforms",
     "_training",

@@ -49,7 +49,7 @@ from .._safe import (
 )
 from .._safe.linalg import EighResult, SVDResult
 from .._settings import configure
-from .._training import GuardState, MonitorState, Record, guard, monitor, probe
+from .._training import GuardState, MonitorState, Record, WatchedStep, guard, monitor, probe, watch
 from .._transforms.check import check, check_balance, check_range, check_shape
 from .._transforms.checked import checked
 from .._transforms.grad import checked_grad, checked_value_and_grad
@@ -81,6 +81,7 @@ __all__ = [
     "Table",
     "Verdict",
     "Verification",
+    "WatchedStep",
     "check",
     "check_balance",
     "check_range",
@@ -124,4 +125,5 @@ __all__ = [
     "verify_grad",
     "verify_jacobian",
     "wait",
+    "watch",
 ]

@@ -42,6 +42,9 @@ class Stage(Word):
     CLAMPED = "looking for clamped inputs"
     REPAIRING = "repairing the gradient"
     LISTING_REPAIRS = "listing the repairs"
+    BATCHES = "looking for a guilty batch"
+    DRIFT = "looking for a leaf that drifted"
+    INSTABILITY = "trying smaller steps"
 
 
 def lacks_a_device(error: BaseException) -> bool:

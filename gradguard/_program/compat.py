@@ -290,6 +290,12 @@ def summed(value: Any) -> Any:
     return value
 
 
+def in_device_memory(value: Any) -> Any:
+    """A traced array that can be computed with, though it may have been offloaded to the host."""
+    is_offloaded = jax.typeof(value).memory_space == jax.memory.Space.Host
+    return jax.device_put(value, jax.memory.Space.Device) if is_offloaded else value
+
+
 def register_unreduced_rule(primitive: core.Primitive, rule: Callable[..., Sequence[Any]]) -> None:
     """Newer JAX replaces each operation on an unreduced array before it compiles. `rule` gives the replacement."""
     methods: Any = primitive

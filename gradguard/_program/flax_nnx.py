@@ -72,6 +72,19 @@ def split(objects: Sequence[Any], tag: object = None) -> tuple[list[Leaf], Defin
     return leaves, Definition(graphdef, jax.tree.structure(state))
 
 
+def flatten(objects: Sequence[Any]) -> tuple[list[Any], Definition]:
+    """Like `split`, with only the values, which takes much less time."""
+    with _nnx().split_context() as context:
+        graphdef, state = context.split(list(objects))
+    values, structure = jax.tree.flatten(state)
+    return values, Definition(graphdef, structure)
+
+
+def update(objects: Sequence[Any], definition: Definition, values: Sequence[Any]) -> None:
+    """Put other arrays into objects, in place."""
+    _nnx().update(list(objects), definition.state.unflatten(values))
+
+
 def _as_written(key: Any) -> Any:
     """A state is nested dicts, but its user writes `model.layers[0]`."""
     return SequenceKey(key.key) if isinstance(key.key, int) else GetAttrKey(str(key.key))

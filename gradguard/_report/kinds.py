@@ -58,6 +58,7 @@ class Kind(Word):
         AUDIT: A detector of `gg.audit` objects.
         VANISHING: A gradient is negligible.
         EXPLODING: A gradient is very large.
+        SPIKE: The loss of a watched run jumped, and stayed high.
         CLAMPED: A safe primitive got an input from well outside its domain.
         UNVERIFIED: Something could not be checked.
     """
@@ -72,6 +73,7 @@ class Kind(Word):
     AUDIT = "audit"
     VANISHING = "vanishing"
     EXPLODING = "exploding"
+    SPIKE = "spike"
     CLAMPED = "clamped"
     UNVERIFIED = "unverified"
 

@@ -7,13 +7,13 @@ Instead the model lays itself out in the classes below, and a renderer adds only
 """
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 
 @dataclass
 class Chart:
-    """The data of one picture in a report: sizes to draw on a logarithmic axis.
+    """The data of one picture in a report: sizes to draw on a logarithmic axis, or a line that goes below 0.
 
     ```python
     chart = gg.Chart("Gradient by layer", "layer", "norm", x=[0, 1, 2], y=[1.0, 0.1, 0.01])
@@ -26,6 +26,7 @@ class Chart:
         y_label: What `y` holds.
         x: Numbers, for a line, or names, for bars. More than 40 names also give a line.
         y: One size for each entry of `x`. NaN and infinity are the strings `"nan"` and `"inf"`.
+        marks: Places to point out on a line, each as `[x, text]`.
     """
 
     title: str
@@ -33,6 +34,11 @@ class Chart:
     y_label: str
     x: list[Any]
     y: list[Any]
+    marks: list[list[Any]] = field(default_factory=list)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The pickles of version 0.1.0 have no marks."""
+        vars(self).update({"marks": [], **state})
 
 
 class Grid(NamedTuple):

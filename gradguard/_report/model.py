@@ -335,7 +335,7 @@ class Report:
             "count": self.count,
             "checks": [vars(check) for check in self.checks],
             "tables": [vars(table) for table in self.tables],
-            "charts": [vars(chart) for chart in self.charts],
+            "charts": [_stored_chart(chart) for chart in self.charts],
             "graph": self.graph,
         }
         return json.dumps(data, indent=1, allow_nan=False)
@@ -496,6 +496,10 @@ class Report:
         return page.fragment(_document(self, with_paths=True))
 
 
+def _stored_chart(chart: Chart) -> dict[str, Any]:
+    return {key: value for key, value in vars(chart).items() if key != "marks" or value}
+
+
 def stored_edits(report: Report) -> list[Edit]:
     return [Edit.from_dict(edit) for finding in report.findings for edit in finding.details.get("edits") or ()]
 
@@ -542,6 +546,7 @@ def _notes(finding: Finding) -> list[Note]:
         Note("Layer", finding.details.get("layer") or ""),
         Note("Cause", finding.cause),
         _root_note(finding.details.get("root") or {}),
+        Note("Origin", (finding.details.get("origin") or {}).get("text") or ""),
         Note("Fix", finding.fix, diff=diff),
     ]
     return [note for note in notes if note.words or note.where or note.diff]

@@ -16,7 +16,8 @@ except ImportError as error:
     raise ImportError("Pictures need matplotlib, which gradguard's `plot` extra installs.") from error
 
 BLUE, RED, AMBER, GREY = "#0969da", "#cf222e", "#bf8700", "#8c959f"
-MAX_LABELS = 40
+MAX_LABELS, MAX_MARKS = 40, 6
+FAR_OUT = 30  # times the upper quartile of a line's sizes
 MAX_SIZE = 1e200  # matplotlib overflows on a logarithmic axis whose margin and ticks reach the end of the floats
 _ROLES = {"culprit": (RED, RED, "white"), "path": ("#fff8c5", AMBER, "black"), "healthy": ("#f6f8fa", GREY, "#59636e")}
 
@@ -57,8 +58,41 @@ def _whole_decades(sizes: list[float]) -> tuple[float, float]:
 
 
 def can_draw(data: Chart) -> bool:
-    """Whether any of a chart's sizes has a place on a logarithmic axis."""
-    return any(not math.isnan(on_log_axis(float(y))) for y in data.y)
+    """Whether any of a chart's values has a place on its axis."""
+    return _is_signed(data) or any(not math.isnan(on_log_axis(float(y))) for y in data.y)
+
+
+def _is_signed(data: Chart) -> bool:
+    """Whether a chart is a line that goes below 0, as a log-likelihood does, and so needs another axis."""
+    return bool(data.x) and not isinstance(data.x[0], str) and any(-math.inf < float(y) < 0 for y in data.y)
+
+
+def _signed_line(axes: Any, data: Chart) -> None:
+    """The axis is linear, but for values so far out that they would flatten the others."""
+    values = [max(min(float(y), MAX_SIZE), -MAX_SIZE) if math.isfinite(float(y)) else math.nan for y in data.y]
+    sizes = sorted(abs(y) for y in values if not math.isnan(y))
+    usual = max(sizes[3 * len(sizes) // 4], 1 / MAX_SIZE)
+    axes.plot(data.x, values, color=BLUE, marker="." if len(values) < 100 else None)
+    axes.axhline(0, color=GREY, linewidth=0.5)
+    if sizes[-1] > FAR_OUT * usual:
+        axes.set_yscale("symlog", linthresh=max(10.0 ** math.ceil(math.log10(usual)), sizes[-1] / 1e100))
+    _cross_out(axes, [at for at, y in zip(data.x, values) if math.isnan(y)], "not finite")
+
+
+def _cross_out(axes: Any, places: list[Any], text: str) -> None:
+    if places:
+        axes.plot(places, [0.03] * len(places), "x", color=RED, transform=axes.get_xaxis_transform(), label=text)
+
+
+def _finish_line(axes: Any, data: Chart) -> None:
+    """The first mark is the one that matters."""
+    for i, (position, text) in enumerate(data.marks[:MAX_MARKS]):
+        style = {"color": GREY, "linestyle": ":"} if i else {"color": RED, "linestyle": "--"}
+        axes.axvline(position, linewidth=1.2, label=" " + label(text, 40), **style)
+    if axes.get_legend_handles_labels()[0]:
+        axes.legend(loc="best", fontsize=9)
+    axes.set(xlabel=label(data.x_label), ylabel=label(data.y_label))
+    axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
 
 
 def chart(data: Chart) -> Figure:
@@ -85,17 +119,17 @@ def chart(data: Chart) -> Figure:
                     va="center",
                     transform=axes.get_yaxis_transform(),
                 )
+    elif _is_signed(data):
+        _signed_line(axes, data)
+        _finish_line(axes, data)
     else:
         x = list(range(len(sizes))) if named else data.x
         axes.plot(x, drawable, color=BLUE, marker="." if len(x) < 100 else None)
-        if lost := [at for at, y in zip(x, drawable) if math.isnan(y)]:
-            edge = axes.get_xaxis_transform()
-            axes.plot(lost, [0.03] * len(lost), "x", color=RED, transform=edge, label="zero or not finite")
-            axes.legend()
-        axes.set(yscale="log", xlabel=label(data.x_label), ylabel=label(data.y_label))
+        _cross_out(axes, [at for at, y in zip(x, drawable) if math.isnan(y)], "zero or not finite")
+        axes.set_yscale("log")
         axes.set_ylim(*_whole_decades(drawable))
         axes.yaxis.set_minor_formatter(NullFormatter())
-        axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
+        _finish_line(axes, data)
     axes.set_title(label(data.title, 90), loc="left", fontsize=11)
     axes.spines[["top", "right"]].set_visible(False)
     return drawn

@@ -54,6 +54,7 @@ _FINDING = fields(
         "layer": nullable(TEXT),
         "edits": nullable(list_of(_EDIT)),
         "root": nullable(_ROOT),
+        "origin": nullable(fields({}, {"text": nullable(TEXT)})),
         "diff": nullable(list_of(_DIFF_LINE)),
     },
 )
@@ -71,6 +72,10 @@ def _chart(chart: Any, place: str) -> None:
     fields({"title": TEXT, "x_label": TEXT, "y_label": TEXT, "x": LIST, "y": list_of(NUMBER)})(chart, place)
     named = bool(chart["x"]) and isinstance(chart["x"][0], str)
     list_of(TEXT if named else _POSITION, length=len(chart["y"]))(chart["x"], f"{place}.x")
+    fields({}, {"marks": list_of(list_of(SCALAR, length=2))})(chart, place)
+    for i, (position, text) in enumerate(chart.get("marks", ())):
+        _POSITION(position, f"{place}.marks[{i}][0]")
+        TEXT(text, f"{place}.marks[{i}][1]")
 
 
 def _graph(graph: Any, place: str) -> None:

@@ -16,13 +16,14 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import jax
 import numpy as np
 
 from .._program import compat, source
 from .._program.deadline import OutOfTime
+from .._report import GradientError
 from . import enclosure, output
 from .budget import EXIT_GRACE_SECONDS, has_stragglers, join_stragglers, within
 from .faults import Fault
@@ -41,6 +42,55 @@ records = Worker("gradguard-records", 10_000)
 
 _runs: dict[tuple["Channel", threading.Thread], Run] = {}
 _platforms: set[str] = set()  # those that checked steps have been compiled for
+
+
+class Watcher(Protocol):
+    """A watched run. It looks at its steps late, so the last few are left to `wait()`."""
+
+    thread: threading.Thread
+
+    @property
+    def is_done(self) -> bool: ...
+
+    def catch_up(self) -> None: ...
+
+
+_watchers: dict[Watcher, None] = {}  # in the order of their first steps, which is the same in every process
+
+
+def add_watcher(watcher: Watcher) -> None:
+    drop_finished_watchers()
+    _watchers[watcher] = None
+    _look_after_cells()
+
+
+def drop_finished_watchers() -> None:
+    for watcher in list(_watchers):
+        if watcher.is_done:
+            _watchers.pop(watcher, None)
+
+
+def _catch_up(is_chosen: Callable[[threading.Thread], bool]) -> None:
+    try:
+        for watcher in list(_watchers):
+            if is_chosen(watcher.thread):
+                watcher.catch_up()
+    finally:
+        drop_finished_watchers()
+
+
+def _catch_up_unasked(is_chosen: Callable[[threading.Thread], bool]) -> list[BaseException]:
+    """Where nothing can be raised. Several processes are left alone: one can't replay without the others."""
+    errors: list[BaseException] = []
+    if _watchers and jax.process_count() == 1:
+        try:
+            _catch_up(is_chosen)
+        except GradientError as error:
+            output.log_report(error.report)
+            errors.append(error)
+        except Exception as error:
+            output.log_unraised(error)
+    return errors
 
 
 def check_policy(on_fault: Any) -> None:
@@ -189,7 +239,10 @@ def wait() -> None:
     Raises:
         GradientError: For a fault under `on_fault="raise"` that has not been raised yet.
     """
-    if not in_background() and (errors := _settle(_is_ours)):
+    if in_background():
+        return
+    _catch_up(_is_ours)
+    if errors := _settle(_is_ours):
         raise errors[0]
 
 
@@ -231,6 +284,10 @@ def _get_ready(placement: Placement) -> None:
     if placement.spans_processes:
         describer.start()
     output.writer.start()
+    _look_after_cells()
+
+
+def _look_after_cells() -> None:
     if shell := _notebook():
         shell.events.register("post_run_cell", _after_cell)
 
@@ -242,6 +299,7 @@ def _notebook() -> Any:
 
 
 def _after_cell(result: Any) -> None:
+    _catch_up_unasked(_is_ours)
     for error in _settle(_is_ours)[:1]:
         output.log_unraised(error)
 
@@ -249,7 +307,8 @@ def _after_cell(result: Any) -> None:
 @atexit.register
 def _at_exit() -> None:
     # A replay that was given up on may occupy the devices for ever.
-    errors = _settle(lambda thread: True, EXIT_GRACE_SECONDS if has_stragglers() else math.inf)
+    errors = [] if has_stragglers() else _catch_up_unasked(lambda thread: True)
+    errors += _settle(lambda thread: True, EXIT_GRACE_SECONDS if has_stragglers() else math.inf)
     join_stragglers()
     if errors:
         first_line = str(errors[0]).partition("\n")[0]
@@ -260,3 +319,4 @@ def _at_exit() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_runs.clear)  # they are the parent's faults
+    os.register_at_fork(after_in_child=_watchers.clear)

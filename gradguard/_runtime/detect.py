@@ -40,13 +40,13 @@ def _readable(x: Any) -> jax.Array:
     return lax.stop_gradient(compat.summed(x) if isinstance(x, jax.Array) else jnp.asarray(x))
 
 
-def _may_reshape(x: jax.Array) -> bool:
+def may_reshape(x: jax.Array) -> bool:
     """Reshaping a sharded array can move it between the devices. Under `jax.export` a size may be a symbol."""
     return jax.device_count() == 1 and jax.typeof(x).sharding.mesh.empty and isinstance(x.size, int)
 
 
 def _is_few(x: jax.Array) -> bool:
-    return _may_reshape(x) and x.size < FEW
+    return may_reshape(x) and x.size < FEW
 
 
 def _flat(x: jax.Array) -> jax.Array:
@@ -58,7 +58,7 @@ def _folded(bad: jax.Array) -> jax.Array:
 
     On a CPU, a few long rows are joined entry by entry. That is about five times as fast as `jnp.any`.
     """
-    if not _may_reshape(bad) or expects_accelerator():
+    if not may_reshape(bad) or expects_accelerator():
         return jnp.any(bad)[None]
     bad, is_folded = _flat(bad), False
     while bad.size > ONE_KERNEL or (bad.size >= FEW and not is_folded):
@@ -73,7 +73,7 @@ def _folded(bad: jax.Array) -> jax.Array:
 def _joined(pieces: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
     """Vectors of booleans end to end, perhaps with false ones after them, and whether any is set."""
     size = sum(piece.size for piece in pieces)
-    if not all(map(_may_reshape, pieces)) or expects_accelerator() or size <= MAX_ROWS:
+    if not all(map(may_reshape, pieces)) or expects_accelerator() or size <= MAX_ROWS:
         bits = lax.concatenate(pieces, 0)
         return bits, jnp.any(bits)
     bits = lax.concatenate([*pieces, jnp.zeros(-size % MAX_ROWS**2, bool)], 0)

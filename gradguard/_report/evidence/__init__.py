@@ -22,6 +22,7 @@ from .nonfinite import (
     Standing,
     Symptom,
 )
+from .origin import RunFault
 from .place import Element, Place, Range, Scalar
 from .precision import Inaccurate
 from .scale import Cancelled, Float16Overflow, Float16Underflow, LargeGradient, Saturated, Trend
@@ -56,6 +57,7 @@ __all__ = [
     "Place",
     "Range",
     "ReturnedConstant",
+    "RunFault",
     "Saturated",
     "Scalar",
     "SeenNonFinite",
@@ -92,4 +94,5 @@ Evidence = (
     | SeenNonFinite
     | NotLocated
     | Unfinished
+    | RunFault
 )

@@ -5,7 +5,7 @@ from typing import Any
 
 from .. import evidence
 from ..model import Finding
-from . import checks, misleading, nonfinite, precision, scale, unlocated, wrong, zero
+from . import checks, misleading, nonfinite, origin, precision, scale, unlocated, wrong, zero
 
 _WORDERS: dict[type, Callable[[Any], Finding]] = {
     evidence.NonFinite: nonfinite.located,
@@ -27,6 +27,7 @@ _WORDERS: dict[type, Callable[[Any], Finding]] = {
     evidence.Flagged: unlocated.flagged,
     evidence.NotLocated: unlocated.not_located,
     evidence.Unfinished: unlocated.unfinished,
+    evidence.RunFault: origin.run_fault,
 }
 
 

@@ -1,0 +1,83 @@
+"""A step's batch: other batches to put in its place, and mixtures of the two."""
+
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ..._history.journal import Entry
+from ..._history.stored import Stored, placed_like
+from ..._program.calls import is_array
+from ..._program.finiteness import to_host
+from ..._program.passive import is_key
+
+
+def _has_rows(value: Any) -> bool:
+    return is_array(value) and not is_key(value) and value.ndim > 0 and value.size > 0
+
+
+def _types(entry: Entry) -> list[Any]:
+    return [leaf.type for leaf in entry.data]
+
+
+def stand_ins(entries: Sequence[Entry], index: int, avoided: Collection[int] = ()) -> list[int]:
+    """The steps whose batches can take the place of one's own: the nearest first, and earlier ones before later.
+
+    Those of the same shapes come before all others, since they need no compiling.
+    """
+    own = entries[index]
+    order = [*range(index - 1, -1, -1), *range(index + 1, len(entries))]
+    others = [i for i in order if i not in avoided and entries[i].inputs.shape == own.inputs.shape]
+    others = [i for i in others if any(a is not b for a, b in zip(entries[i].data, own.data))]
+    types = _types(own)
+    return [i for i in others if _types(entries[i]) == types] or others
+
+
+def with_batch_of(own: Entry, other: Entry) -> list[Stored]:
+    """A step's arguments, with another's batch.
+
+    A learning rate or a key that is passed beside a batch stays the step's own. But where nothing else varies, such a
+    value is what the batch is made from.
+    """
+    varying = [i for i, (a, b) in enumerate(zip(own.data, other.data)) if a is not b]
+    swapped = [i for i in varying if own.data[i].type[0]] or varying
+    return [other.data[i] if i in swapped else leaf for i, leaf in enumerate(own.data)]
+
+
+class Examples:
+    """The rows of a batch along its first axis. Its leaves are those that are as long as the largest one is.
+
+    Attributes:
+        count: The number of rows. It is 0 if the batch has no such axis.
+        rows: The entries of each such leaf, by its position among the step's data.
+    """
+
+    def __init__(self, own: Entry, ordinary: Sequence[Stored]) -> None:
+        self._own, self._ordinary = own, ordinary
+        values = {i: leaf.get() for i, leaf in enumerate(own.data) if leaf is not ordinary[i]}
+        self._values = {i: value for i, value in values.items() if _has_rows(value)}
+        self.count: int = max(self._values.values(), key=lambda value: value.size).shape[0] if self._values else 0
+        self.rows = {i: to_host(value) for i, value in self._values.items() if value.shape[0] == self.count}
+
+    @cached_property
+    def ordinary_rows(self) -> dict[int, np.ndarray] | None:
+        """Those of the ordinary batch, if it has the same shapes."""
+        rows = {i: to_host(self._ordinary[i].get()) for i in self.rows}
+        return rows if all(rows[i].shape == self.rows[i].shape for i in rows) else None
+
+    def repeated(self, row: int) -> dict[int, np.ndarray]:
+        return {i: np.broadcast_to(rows[row], rows.shape) for i, rows in self.rows.items()}
+
+    def mixed(self, kept: Sequence[int], filling: dict[int, np.ndarray]) -> list[Stored]:
+        """The step's data with only some of its rows. The others are those of `filling`."""
+        data = list(self._own.data)
+        for i, rows in self.rows.items():
+            entries = np.array(filling[i])
+            entries[list(kept)] = rows[list(kept)]
+            data[i] = Stored(placed_like(entries, self._values[i]))
+        return data
+
+    def name(self, position: int) -> str:
+        inputs = self._own.inputs
+        return inputs.names[inputs.data[position]]

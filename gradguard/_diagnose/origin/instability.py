@@ -1,0 +1,99 @@
+"""Steps that are too large: the loss grows from step to step, and with smaller updates it doesn't."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..._history.stored import copied
+from ..._replay.rerun import Rerun
+from ..._report.evidence.origin import Instability
+
+FACTORS = (0.5, 0.25, 0.1, 0.01, 0.001)
+TIMID = 0.1  # below this, updates may cure anything by doing nothing, so they must be seen to lower the loss
+WINDOW, SMOOTHING = 20, 5  # steps: of the losses that count as ordinary, and of the median that finds the lowest
+HEADROOM = 3  # a loss is high once it is this many times the largest ordinary one
+GROWTH = 10  # it has blown up once it is this many times that again
+LEAD = 10  # steps before the loss shows it, the oscillation is already growing
+
+
+def instability(rerun: Rerun, index: int, parameters: Sequence[int]) -> Instability | None:
+    """For trouble at the step `index`. `parameters` are the leaves that the loss is computed from."""
+    start = rerun.beginning(index)
+    readings = [entry.reading for entry in rerun.entries[start : index + 1]]
+    has_loss = all(reading.loss is not None for reading in readings)
+    levels = np.array([_level(reading, parameters, has_loss) for reading in readings])
+    if (found := _growth(levels)) is None:
+        return None
+    onset, high = found
+
+    first, last = start + max(onset - LEAD, 0), _last_step(rerun, index)
+    for factor in FACTORS:
+        if _is_cured(rerun, first, last, factor, parameters, high, has_loss):
+            finite = [reading for reading in readings if np.isfinite(reading.sizes[list(parameters)]).all()] or readings
+            growth = finite[-1].sizes / np.maximum(readings[onset].sizes, np.finfo(np.float32).tiny)
+            names = rerun.entries[index].inputs.state_names
+            return Instability(
+                step=rerun.entries[start + onset].number,
+                losses=(float(levels[onset]), float(levels[np.isfinite(levels)].max())) if has_loss else None,
+                factor=factor,
+                replayed=(rerun.entries[first].number, rerun.entries[last].number),
+                leaves=[names[i] for i in sorted(parameters, key=lambda i: -growth[i]) if growth[i] > HEADROOM],
+            )
+    return None
+
+
+def _level(reading: Any, parameters: Sequence[int], has_loss: bool) -> float:
+    return reading.loss if has_loss else float(np.max(reading.sizes[list(parameters)], initial=0))
+
+
+def _growth(levels: np.ndarray) -> tuple[int, float] | None:
+    """The last step at which a level that has blown up was ordinary, and the level above which it is high."""
+    finite = np.flatnonzero(np.isfinite(levels))
+    if len(finite) < 2:
+        return None
+    values = levels[finite]
+    smooth = [np.median(values[max(i - SMOOTHING + 1, 0) : i + 1]) for i in range(len(values))]
+    lowest = int(np.argmin(smooth))
+    ordinary = values[max(lowest - WINDOW, 0) : lowest + 1]
+    top, scale = float(ordinary.max()), float(max(np.abs(ordinary).max(), np.ptp(ordinary)))
+    high = top + (HEADROOM - 1) * scale
+    if np.sum(values[lowest:] > high) < 1 or values[-SMOOTHING:].max() < top + GROWTH * HEADROOM * scale:
+        return None
+    return int(finite[np.flatnonzero(values <= top)[-1]]), high
+
+
+def _last_step(rerun: Rerun, index: int) -> int:
+    """The steps after the trouble are replayed too, so that putting it off doesn't pass for a cure."""
+    last = index
+    while last + 1 < len(rerun.entries) and not rerun.entries[last + 1].edits:
+        last += 1
+    return last
+
+
+@jax.jit
+def _part_way(old: list[jax.Array], new: list[jax.Array], factor: float) -> list[jax.Array]:
+    return [(a + factor * (b - a)).astype(b.dtype) for a, b in zip(old, new)]
+
+
+def _is_cured(
+    rerun: Rerun, first: int, last: int, factor: float, parameters: Sequence[int], high: float, has_loss: bool
+) -> bool:
+    """Only the parameters' updates are scaled, and not the moments', which is what a learning rate does."""
+    state, levels = rerun.state_before(first), []
+    must_descend = has_loss and factor < TIMID
+    at_first = rerun.effect(last, state).reading.loss if must_descend else math.inf
+    for i in range(first, last + 1):
+        old = copied([state[k] for k in parameters])
+        state, measured = rerun.step(i, state)
+        reading = rerun.reading(measured)
+        if reading.bad(rerun.past.allowed):
+            return False
+        levels.append(_level(reading, parameters, has_loss))
+        for k, leaf in zip(parameters, _part_way(old, [state[k] for k in parameters], factor)):
+            state[k] = leaf
+        if i < last:
+            state = rerun.edited(i + 1, state)
+    return max(levels[-2:]) <= high and levels[-1] < (at_first or math.inf)

@@ -1,0 +1,112 @@
+"""The order in which origins are tried. Each is given only if a replay without it was seen to be healthy."""
+
+import statistics
+
+import numpy as np
+
+from ..._history.spikes import Rise
+from ..._history.stored import copied
+from ..._program.deadline import begin_stage
+from ..._program.graph import is_inexact
+from ..._replay.rerun import Data, Rerun, State
+from ..._report.evidence.origin import Disagreement, Origin, UnknownOrigin
+from ..stages import Stage
+from .drift import drift
+from .failing_batch import FailingBatch
+from .instability import HEADROOM, instability
+from .kicks import BASELINE, Suspect, Trouble, earlier_batch
+from .loss import Loss
+
+ROUNDING = 1e-2  # a step that is compiled anew may differ by this much, in 16 bits
+
+
+def disagreement(rerun: Rerun, index: int, state: State) -> Disagreement | None:
+    """How reruns of the failing step differ from the run, or from each other."""
+    first, second = (rerun.effect(index, state) for _ in range(2))
+    if not first.has_failed or not second.has_failed:
+        return Disagreement.NO_FAULT
+    if has_hidden_input(rerun, index):
+        return Disagreement.HIDDEN_INPUT
+    if not np.array_equal(first.reading.values, second.reading.values, equal_nan=True):
+        return Disagreement.OTHER_NUMBERS
+    return None
+
+
+def has_hidden_input(rerun: Rerun, index: int) -> bool:
+    """A step that isn't jitted may read Python's state. Replays would then be of another run than the user's."""
+    if rerun.stepper.is_jitted:
+        return False
+    start = max(i for i in rerun.past.snapshots if i <= index)
+    again, recorded = rerun.effect(start, rerun.state_before(start)).reading, rerun.entries[start].reading
+    if again.loss is None or recorded.loss is None:
+        return not np.allclose(
+            again.sizes, recorded.sizes, ROUNDING, ROUNDING * np.nanmin(again.sizes, initial=1), True
+        )
+    return start < index and not np.isclose(again.loss, recorded.loss, ROUNDING, 1e-6, equal_nan=True)
+
+
+def origin_of_failure(rerun: Rerun, index: int, failing: State) -> Origin:
+    """For the step at `index`, which isn't finite on the state `failing`."""
+
+    def is_gone(state: State, first: Suspect) -> bool:
+        # A run that is only one step further from overflowing is not cured.
+        loss = rerun.effect(index, state, _in_its_place(rerun, index, first)).reading.loss
+        high = first.usual.loss + HEADROOM * max(first.usual.margin, abs(first.usual.loss))
+        return not rerun.effect(index, state).has_failed and (loss is None or loss <= high)
+
+    start = rerun.beginning(index)
+    begin_stage(Stage.BATCHES)
+    own_batch = FailingBatch(rerun, index, failing)
+    found = (
+        own_batch.if_it_always_fails()
+        or earlier_batch(rerun, Trouble(start, index, is_gone))
+        or own_batch.if_it_is_corrupt()
+    )
+    if not found:
+        begin_stage(Stage.DRIFT)
+        found = drift(rerun, index, failing)
+    if not found:
+        begin_stage(Stage.INSTABILITY)
+        found = instability(rerun, index, Loss(rerun, index, failing).parameters)
+    return found or UnknownOrigin(rerun.entries[start].number)
+
+
+def _in_its_place(rerun: Rerun, index: int, suspect: Suspect) -> Data | None:
+    """The ordinary batch that stood in for a suspect, if the step at `index` can take it."""
+    is_alike = rerun.entries[index].inputs.shape == rerun.entries[suspect.position].inputs.shape
+    return suspect.ordinary if is_alike else None
+
+
+def origin_of_rise(rerun: Rerun, jump: int, last: int, rise: Rise) -> Origin | None:
+    """For a loss that jumped at the index `jump`. None if there is no sign that the run has come to harm.
+
+    A healthy loss rises too: with new data, a restarted schedule, an opponent that learns. So it takes a guilty batch,
+    or else a loss that is far worse than ever and a state that is to blame for that.
+    """
+    shown_from = last - (last - jump) // 2 + 1
+
+    def is_gone(state: State, first: Suspect) -> bool:
+        losses, state = [], copied(state)
+        for i in range(shown_from, last + 1):
+            state, measured = rerun.step(i, rerun.edited(i, state))
+            losses.append(rerun.reading(measured).loss or 0.0)
+        return statistics.median(losses) <= min(rise.limit, (rise.usual + rise.level) / 2)
+
+    start = rerun.beginning(last)
+    if jump < start or has_hidden_input(rerun, jump):
+        return None
+    begin_stage(Stage.BATCHES)
+    # Looking further back is for the few rises that are sure to be worth it.
+    first = start if rise.is_severe else max(start, jump - BASELINE)
+    if found := earlier_batch(rerun, Trouble(first, shown_from, is_gone, later_control=last)):
+        return found
+    if not rise.is_severe:
+        return None
+
+    # Counters stay as they are, since the loss may follow a schedule.
+    before, after = rerun.state_before(max(jump - 1, start)), rerun.state_before(last)
+    undamaged = [old if is_inexact(new) else new for old, new in zip(before, after)]
+    if not (rerun.effect(last, undamaged).reading.loss or 0.0) < (rise.usual + rise.level) / HEADROOM:
+        return None
+    begin_stage(Stage.INSTABILITY)
+    return instability(rerun, last, Loss(rerun, last, after).parameters) or UnknownOrigin(rerun.entries[start].number)

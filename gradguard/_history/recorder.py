@@ -1,0 +1,279 @@
+"""Taking a watched step, and writing it into the journal."""
+
+import math
+import operator
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._program.calls import Call
+from .._program.finiteness import worst
+from .._program.graph import is_inexact
+from .._runtime.output import warn
+from .._runtime.placement import expects_accelerator
+from .._settings import settings
+from . import flat, readings
+from .flat import Flat, Results
+from .journal import Entry, Journal, Past, snapshots_that_fit
+from .roles import Inputs, Roles, shapes_of
+from .staged import HoldingStep, abstract_results
+from .stored import Stored, host_bytes
+
+LAG = 8  # steps between taking one and looking at it. The device always has these to work on, so it never runs dry
+BATCH_SHARE = 0.25  # of the memory: a larger batch isn't copied, and so can't be replayed if the step donates it
+
+Reference = Callable[[], Any]
+
+
+def _reference(value: Any) -> Reference:
+    """A weak one, where that can be had: a watch must not keep a state on the device that its caller is done with."""
+    try:
+        return weakref.ref(value)
+    except TypeError:
+        return lambda: value
+
+
+def _is_same(value: Any, earlier: Any) -> bool:
+    return value is earlier or (isinstance(value, int | float) and type(value) is type(earlier) and value == earlier)
+
+
+def _is_restart(state: Sequence[Any], edited: Collection[int]) -> bool:
+    return bool(edited) and all(i in edited for i, leaf in enumerate(state) if is_inexact(leaf))
+
+
+class Recorder:
+    """A run is a series of steps with the same names and shapes in their state. Another state begins a new one.
+
+    Attributes:
+        allowed: For each leaf of the state, how far from finite it was when the run began. That much is no fault.
+        replacement: A state to use in the place of the one that the last step returned.
+        holding: The form of the step that holds its state after a fault, if that is too large for snapshots.
+    """
+
+    def __init__(self, fun: Callable[..., Any], history: int, donated: Callable[[Call], set[int]] | None) -> None:
+        self._fun, self._history, self._donated = fun, history, donated
+        self._roles, self._limit = Roles(fun), math.inf
+        self.journal = Journal(history, 0, math.inf)
+        self.allowed = np.zeros(0, np.int8)
+        self.inputs: Inputs | None = None
+        self.replacement: list[Any] | None = None
+        self.holding: HoldingStep | None = None
+        self.is_holding = False
+        self._count = 0
+        self._shapes: list[Any] = []
+        self._returned: list[Reference] = []
+        self._held: list[Any] = []
+        self._data: list[tuple[Reference, Stored]] = []
+        self._measure: Callable[..., Any] | None = None
+        self._sends_ahead, self._placed = False, None
+        self._warned: set[str] = set()
+
+    def take_apart(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Flat, Inputs]:
+        arguments = flat.flatten((args, kwargs))
+        if not self._roles.are_guessed:
+            self._limit = settings.max_history_bytes
+            if self._donated and not snapshots_that_fit(sum(map(host_bytes, arguments.leaves)), self._limit):
+                # There is no room to copy everything, so the state has to be told from the rest beforehand.
+                self._roles.guess(
+                    arguments, shapes_of(arguments.leaves), abstract_results(self._fun, arguments).returned
+                )
+        elif not self._roles.are_final:
+            self._roles.confirm(arguments)
+        return arguments, self._roles.inputs(arguments)
+
+    def begins_run(self, arguments: Flat, inputs: Inputs) -> bool:
+        if self.inputs is None or (inputs is not self.inputs and inputs.state_names != self.inputs.state_names):
+            return True
+        state = [arguments.leaves[i] for i in inputs.state]
+        if not (edited := self._edited(state)):
+            return False
+        # A state that was let go after a NaN is held again once the caller has restored it.
+        is_restored = self.holding is not None and not self.is_holding and _is_restart(state, edited)
+        return is_restored or shapes_of(state) != self._shapes
+
+    def _edited(self, state: Sequence[Any]) -> list[int]:
+        """The leaves that aren't those which the last step returned."""
+        returned = [reference() for reference in self._returned]
+        if all(map(operator.is_, state, returned)):
+            return []
+        return [i for i, (leaf, earlier) in enumerate(zip(state, returned)) if not _is_same(leaf, earlier)]
+
+    def with_replacement(self, arguments: Flat, positions: Sequence[int]) -> Flat:
+        """Arguments with the state at these positions replaced, but for the leaves that the caller has changed."""
+        if self.replacement is None:
+            return arguments
+        leaves, edited = list(arguments.leaves), self._edited([arguments.leaves[i] for i in positions])
+        for k, (i, leaf) in enumerate(zip(positions, self.replacement)):
+            if k not in edited:
+                leaves[i] = leaf
+        return arguments.shape.build(leaves, arguments.objects)
+
+    def hand_over(self) -> None:
+        """The caller now has the replacement."""
+        if self.replacement is not None:
+            self._note_returned(self.replacement)
+
+    def _note_returned(self, state: list[Any]) -> None:
+        self._returned, self.replacement = [_reference(leaf) for leaf in state], None
+        self._held = state if self.holding else []
+
+    def step(self, arguments: Flat, inputs: Inputs, begins_run: bool) -> tuple[Any, Entry]:
+        """The step's result, and its entry in the journal."""
+        if not self._roles.are_guessed:
+            return self._first_step(arguments)
+        edited = [] if begins_run else self._edited([arguments.leaves[i] for i in inputs.state])
+        arguments = arguments if begins_run else self.with_replacement(arguments, inputs.state)
+        state = [arguments.leaves[i] for i in inputs.state]
+        if begins_run:
+            self._begin_run(arguments, inputs, [worst(leaf) for leaf in state])
+        edits = {i: Stored(state[i]) for i in edited}
+        edits_size = self._keep(list(edits.values()), always=self.journal.has_snapshots)
+        data, size = self._stored_data([arguments.leaves[i] for i in inputs.data])
+        if self.journal.is_due:
+            self.begin_segment([Stored(leaf) for leaf in state])
+
+        if self.holding and self.is_holding:
+            results, measured = self.holding(inputs, arguments)
+        else:
+            results, measured = flat.call(self._fun, arguments), None
+        outputs = self._roles.outputs(inputs, results)
+        entry = Entry(self._count, inputs, outputs, data, edits, _is_restart(state, edits), measured, size + edits_size)
+        return self._finish(entry, results)
+
+    def _first_step(self, arguments: Flat) -> tuple[Any, Entry]:
+        """It isn't known yet which arguments are state, nor which are donated. So all are kept, if they fit."""
+        leaves = arguments.leaves
+        stored, grades, shapes = [Stored(leaf) for leaf in leaves], [worst(leaf) for leaf in leaves], shapes_of(leaves)
+        references, sizes = [_reference(leaf) for leaf in leaves], [leaf.size for leaf in stored]
+        if sum(sizes) <= self._limit:
+            stored = [leaf.secure() for leaf in stored]
+        results = flat.call(self._fun, arguments)
+        self._roles.guess(arguments, shapes, results.returned)
+        inputs = self._roles.inputs(arguments)
+
+        self._start_journal(inputs, [grades[i] for i in inputs.state], sum(sizes[i] for i in inputs.state))
+        self._shapes = [shapes[i] for i in inputs.state]
+        self.begin_segment([stored[i] for i in inputs.state])
+        self._data = [(references[i], stored[i]) for i in inputs.data]
+        data = [stored[i] for i in inputs.data]
+        entry = Entry(self._count, inputs, self._roles.outputs(inputs, results), data, {}, is_restart=False)
+        entry.size = sum(leaf.size for leaf in data)
+        return self._finish(entry, results)
+
+    def _begin_run(self, arguments: Flat, inputs: Inputs, grades: Sequence[int]) -> None:
+        state = [arguments.leaves[i] for i in inputs.state]
+        self._shapes = shapes_of(state)
+        self._start_journal(inputs, grades, sum(map(host_bytes, state)))
+        if not self.journal.has_snapshots and self._donated:
+            call = Call(self._fun, *arguments.tree)
+            donated = {id(call.leaves[i]) for i in self._donated(call)}
+            is_donating = all(id(leaf) in donated for leaf in state if isinstance(leaf, jax.Array))
+            self.holding, self.is_holding = HoldingStep(self._fun, self._roles, self.allowed, is_donating), True
+
+    def _start_journal(self, inputs: Inputs, grades: Sequence[int], size: int) -> None:
+        self.allowed, self.holding, self._measure, self._data = np.array(grades, np.int8), None, None, []
+        self.inputs, self.replacement, self.is_holding = inputs, None, False
+        if snapshots_that_fit(size, self._limit):
+            self.journal = Journal(self._history, size, self._limit, first_step=self._count)
+            return
+        self.journal = Journal(2 * LAG, size, self._limit, first_step=self._count)
+        outcome = "gets its line" if self._donated else "isn't located, since the step isn't jitted"
+        self._warn_once(
+            "state",
+            f"Two snapshots of this state, of {size:,} bytes each, don't fit into max_history_bytes={self._limit:,}. "
+            f"So gg.watch keeps no history: a failing step {outcome}, but no earlier origin is found. "
+            "Raise the limit with gg.configure.",
+        )
+
+    def begin_segment(self, state: list[Stored]) -> None:
+        self.journal.begin_segment(state)
+        if (steps := self.journal.shortened_to) is not None and self.journal.has_snapshots:
+            self._warn_once(
+                "batches",
+                f"gg.watch keeps about {steps} steps and not history={self._history}, since more batches don't fit "
+                f"into max_history_bytes={self._limit:,}. Raise the limit with gg.configure.",
+            )
+
+    def _stored_data(self, values: Sequence[Any]) -> tuple[list[Stored], int]:
+        """Each value, kept safe; and the bytes that this has taken. What was passed last time is kept only once."""
+        earlier = self._data if len(self._data) == len(values) else [None] * len(values)
+        data, fresh = [], []
+        for value, before in zip(values, earlier):
+            if before and _is_same(value, before[0]()) and before[1].holds(value):
+                self.journal.refund(before[1].borrow(value))
+                data.append(before[1])
+                continue
+            if before and before[1].is_borrowed and not before[1].is_lost:
+                fresh.append(before[1])  # a constant that the caller is done with
+            data.append(Stored(value))
+            fresh.append(data[-1])
+        self._data = [(_reference(value), leaf) for value, leaf in zip(values, data)]
+        if sum(leaf.size for leaf in fresh) <= BATCH_SHARE * self._limit:
+            fresh = [leaf.secure() for leaf in fresh]
+        return data, sum(leaf.size for leaf in fresh)
+
+    def _keep(self, edits: list[Stored], always: bool) -> int:
+        """Secure the leaves that the caller has replaced, if there is room. Gives the bytes that they take."""
+        size = sum(leaf.size for leaf in edits)
+        fits = always or size * LAG <= BATCH_SHARE * self._limit
+        for leaf in edits:
+            if fits:
+                leaf.secure()
+            else:
+                leaf.forget()
+        return size if fits else 0
+
+    def _finish(self, entry: Entry, results: Results) -> tuple[Any, Entry]:
+        leaves = results.leaves
+        state, losses = entry.outputs.new_state(leaves), [leaves[i] for i in entry.outputs.losses]
+        if self._measure is None:
+            are_together = readings.can_be_measured_together([*state, *losses])
+            self._measure = readings.measure if are_together else readings.measure_apart
+            self._sends_ahead = are_together and expects_accelerator()
+        if entry.measured is None:
+            entry.measured = self._measure(state, losses)
+        if self._sends_ahead:
+            entry.measured.copy_to_host_async()
+        self._placed = entry.measured
+        self.journal.append(entry)
+        self.inputs, self._count = entry.inputs, self._count + 1
+        self._note_returned(state)
+        if not self._roles.are_final:
+            self._roles.note(entry.inputs, results)
+        elif not state:
+            self._warn_once(
+                "no state",
+                "gg.watch found no state in this step, and checks only its loss. The step must take its state as "
+                "arguments, and return it anew or change NNX objects in place.",
+            )
+        return results.returned.tree, entry
+
+    def past(self, failing: Entry | None = None) -> Past:
+        """The journal. A state that is being held since the `failing` step counts as a snapshot."""
+        past = self.journal.past(self.allowed, self._placed)
+        if failing and self.is_holding:
+            index = past.entries.index(failing)
+            if not any(leaf.is_lost for entry in past.entries[index:] for leaf in entry.edits.values()):
+                held = [Stored(leaf) for leaf in self.replacement or self._held]
+                past.snapshots[index] = [failing.edits.get(i, leaf) for i, leaf in enumerate(held)]
+        return past
+
+    def held_step(self, entry: Entry, state: list[Any]) -> tuple[list[Any], Any]:
+        """A step of the journal once more, in the form that holds its state. Gives the new state, and its reading."""
+        assert self.holding is not None
+        arguments = entry.inputs.shape.build(entry.inputs.joined(state, [leaf.for_step() for leaf in entry.data]))
+        results, measured = self.holding(entry.inputs, arguments)
+        return entry.outputs.new_state(results.leaves), measured
+
+    def end_run(self) -> None:
+        """The next step begins a new one, from whatever state it gets."""
+        self.inputs, self.replacement, self._held = None, None, []
+        self.journal = Journal(self._history, 0, math.inf)
+
+    def _warn_once(self, key: str, message: str) -> None:
+        if key not in self._warned:
+            self._warned.add(key)
+            warn(message)

@@ -1,0 +1,161 @@
+"""The steps of a watched run, run again from its journal, on the devices that they first ran on."""
+
+import bisect
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+
+from .._history.journal import Entry, Past
+from .._history.readings import Reading, measure, size_of
+from .._history.roles import Inputs
+from .._history.staged import QuietStep, flat_step
+from .._history.stored import Stored, copied
+from .._program.calls import NEEDS_VALUES, Call, Traced, is_array
+from .._program.deadline import begin_stage, current_deadline
+from .._program.graph import is_inexact
+from .._program.leaks import leaving_no_tracer
+from .._program.local import NotReplayable, quiet_rule
+from .._program.sites import all_sites, binders
+
+State = list[Any]
+Data = Sequence[Stored]
+
+CLOCK_STEPS = 16  # between two looks at the time budget, each of which is a collective if there are several processes
+
+
+class Stepper:
+    """Takes a step once more, without repeating what it prints or logs. It lasts as long as the watch does."""
+
+    def __init__(self, fun: Callable[..., Any], is_jitted: bool) -> None:
+        self.fun, self.is_jitted = fun, is_jitted
+        self._quiet = QuietStep(fun)
+        self._is_called_itself: dict[Any, bool] = {}
+
+    def call(self, inputs: Inputs, leaves: Sequence[Any]) -> Call:
+        """The step from flat arguments to flat results, with the user's names."""
+        call = Call(flat_step(self.fun, inputs.shape), (list(leaves),), {})
+        call.leaf_names = inputs.names
+        return call
+
+    def __call__(self, inputs: Inputs, leaves: Sequence[Any]) -> list[Any]:
+        is_new = inputs.shape not in self._is_called_itself
+        with leaving_no_tracer([self.fun]) if is_new else contextlib.nullcontext():
+            if is_new:
+                self._is_called_itself[inputs.shape] = self._must_be_called_itself(inputs, leaves)
+            if self._is_called_itself[inputs.shape]:
+                return flat_step(self.fun, inputs.shape)(list(leaves))
+            return self._quiet(inputs.shape, leaves)
+
+    def _must_be_called_itself(self, inputs: Inputs, leaves: Sequence[Any]) -> bool:
+        """The user's own executable is best, since it rounds as the run did, and needs no compiling."""
+        try:
+            jaxpr = self.call(inputs, leaves).trace().jaxpr
+        except NEEDS_VALUES:  # its Python code reads arrays, so there is no one program for all steps
+            return True
+        if not all(isinstance(var.aval, jax.core.ShapedArray) for var in binders(jaxpr)):
+            raise NotReplayable("the step uses a mutable array, whose earlier contents are gone")
+        return self.is_jitted and not any(map(quiet_rule, all_sites(jaxpr)))
+
+
+@jax.jit
+def _changes(old: Sequence[Any], new: Sequence[Any]) -> jax.Array:
+    def change(before: Any, after: Any) -> jax.Array:
+        if not is_inexact(after):
+            return size_of(after)
+        return size_of(jnp.where(after == before, 0, after - before))  # an infinity that stays is no change
+
+    return jnp.stack([*map(change, old, new), jnp.zeros((), jnp.float32)])[:-1]
+
+
+class Effect(NamedTuple):
+    """What one step did.
+
+    Attributes:
+        changes: For each leaf of the state, the most that an entry moved.
+    """
+
+    reading: Reading
+    changes: np.ndarray
+    has_failed: bool
+
+
+class Rerun:
+    """Steps are known by their index in the journal. A state that is passed to `step` may be donated.
+
+    Attributes:
+        steps: How many have been run.
+    """
+
+    def __init__(self, stepper: Stepper, past: Past) -> None:
+        self.stepper, self.past, self.entries = stepper, past, past.entries
+        self.steps = 0
+
+    def index_of(self, number: int) -> int:
+        return bisect.bisect_left(self.entries, number, key=lambda entry: entry.number)
+
+    def beginning(self, index: int) -> int:
+        """The earliest step that has a bearing on this one, and that can be run again."""
+        starts = [start for start in self.past.snapshots if start <= index]
+        if not starts:
+            raise NotReplayable("the state before it was not kept. Raise gg.configure(max_history_bytes=...)")
+        return max([min(starts), *(i for i in range(index + 1) if self.entries[i].is_restart)])
+
+    def step(self, index: int, state: State, data: Data | None = None) -> tuple[State, Any]:
+        """The new state, and what `measure` gives. `data` stands in for the step's own."""
+        entry = self.entries[index]
+        data = entry.data if data is None else data
+        if any(leaf.is_lost for leaf in data):
+            raise NotReplayable("a batch was too large to keep. Raise gg.configure(max_history_bytes=...)")
+        self.steps += 1
+        if self.steps % CLOCK_STEPS == 0 and (deadline := current_deadline()):
+            begin_stage(deadline.stage)
+        results = self.stepper(entry.inputs, entry.inputs.joined(state, [leaf.for_step() for leaf in data]))
+        state = entry.outputs.new_state(results)
+        # Waiting keeps the host from queueing hundreds of states, and CPUs' collectives from running out of threads.
+        return state, jax.block_until_ready(measure(state, [results[i] for i in entry.outputs.losses]))
+
+    def edited(self, index: int, state: State) -> State:
+        """The state as the caller passed it to a step, given what the step before returned."""
+        edits = self.entries[index].edits
+        return [edits[i].for_step() if i in edits else leaf for i, leaf in enumerate(state)]
+
+    def state_before(self, index: int) -> State:
+        self.beginning(index)
+        start = max(start for start in self.past.snapshots if start <= index)
+        state = [leaf.for_step() for leaf in self.past.snapshots[start]]
+        for i in range(start, index):
+            state = self.edited(i + 1, self.step(i, state)[0])
+        return state
+
+    def states(self, start: int, end: int, state: State | None = None) -> Iterator[State]:
+        """The state before each step from `start` to `end`, both included. Read each before asking for the next."""
+        state = self.state_before(start) if state is None else state
+        for i in range(start, end):
+            yield state
+            state = self.edited(i + 1, self.step(i, state)[0])
+        yield state
+
+    def reading(self, measured: Any) -> Reading:
+        return Reading(np.asarray(measured), len(self.past.allowed))
+
+    def attempt(self, index: int, state: State, data: Data | None = None) -> tuple[State, Effect]:
+        """A step that leaves the given state whole."""
+        new, measured = self.step(index, copied(state), data)
+        reading = self.reading(measured)
+        return new, Effect(reading, np.asarray(_changes(state, new)), bool(reading.bad(self.past.allowed)))
+
+    def effect(self, index: int, state: State, data: Data | None = None) -> Effect:
+        return self.attempt(index, state, data)[1]
+
+    def traced(self, index: int, state: State) -> tuple[Traced, dict[int, int]]:
+        """A step's program, and for each of its results that is an array, the position among its outputs."""
+        entry: Entry = self.entries[index]
+        leaves = entry.inputs.joined(state, [leaf.get() for leaf in entry.data])
+        traced = self.stepper.call(entry.inputs, leaves).trace_to_diagnose()
+        results = traced.layout.result([np.int32(i) for i in range(traced.layout.size)])
+        return traced, {i: int(position) for i, position in enumerate(results) if is_array(position)}

@@ -1,0 +1,271 @@
+"""Messages for a watched run: where it went wrong, and what to do about that."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ..evidence import NonFinite, NotLocated
+from ..evidence.origin import (
+    Course,
+    Disagreement,
+    Drift,
+    Feature,
+    GuiltyBatch,
+    Instability,
+    Oddity,
+    Origin,
+    Recovery,
+    RunFault,
+    Spike,
+    UnknownOrigin,
+)
+from ..evidence.proof import Means, Result
+from ..kinds import Kind, Severity
+from ..layout import Chart
+from ..model import Finding, number, show
+from ..phrases import at, listed
+from . import nonfinite, unlocated
+
+MAX_EXAMPLES = 8  # in a sentence
+MAX_POINTS = 2000  # of a chart; a longer history is drawn from its end
+
+_DISAGREEMENTS = {
+    Disagreement.NO_FAULT: (
+        "A rerun of the same step differs: it is healthy. That points to nondeterminism, such as a callback or a "
+        "kernel that adds in a varying order, or to faulty hardware."
+    ),
+    Disagreement.OTHER_NUMBERS: (
+        "A rerun of the same step differs: run twice on the same arguments, it gave other numbers. That points to "
+        "nondeterminism, such as a callback or a kernel that adds in a varying order, or to faulty hardware."
+    ),
+    Disagreement.HIDDEN_INPUT: (
+        "A rerun of an earlier, healthy step differs from the run. That points to nondeterminism: the step depends on "
+        "something besides its arguments, such as a Python variable or NumPy's random numbers."
+    ),
+}
+_NOT_RECOVERED = {
+    Recovery.NO_CURE: "Leaving out a batch is no cure for this, so the run was not rewound.",
+    Recovery.OUT_OF_TRIES: "The run was not rewound, since the tries that recover= allows are used up.",
+    Recovery.STATE_REPLACED: "The run was not rewound, since the state has been replaced outside the step.",
+}
+
+
+def run_fault(found: RunFault) -> Finding:
+    finding = _symptom(found)
+    finding.title = f"Step {found.step}: {finding.title}"
+    finding.details |= {"step": found.step, "origin": _stored(found)}
+    if found.disagreement:
+        finding.details["rerun_differs"] = True
+
+    advice = [_advice(found.origin, found.step), finding.fix]
+    if found.recovery is Recovery.DONE:
+        assert isinstance(found.origin, GuiltyBatch)
+        left_out = [found.origin.step, *found.origin.others]
+        finding.details["left_out"] = left_out
+        advice.insert(0, f"The run was rewound, and goes on without {_numbered('batch', 'batches', left_out)}.")
+    elif found.recovery:
+        advice.append(_NOT_RECOVERED[found.recovery])
+    finding.fix = " ".join(filter(None, advice))
+    return finding
+
+
+def _symptom(found: RunFault) -> Finding:
+    """The finding of the step alone, with a fix only if that doesn't hide the origin."""
+    symptom = found.symptom
+    if isinstance(symptom, Spike):
+        cause = (
+            f"The loss jumped from about {show(symptom.usual, 3)} to {show(symptom.peak, 3)}, and was still about "
+            f"{show(symptom.level, 3)} after {symptom.steps} more steps."
+        )
+        return Finding(Kind.SPIKE, cause, "", Severity.WARNING, "the loss spiked", frames=list(symptom.frames))
+    if isinstance(symptom, NotLocated):
+        return unlocated.not_located(symptom)
+    if isinstance(found.origin, UnknownOrigin):
+        return nonfinite.located(symptom)
+    if _is_a_cure(symptom, found):
+        finding = nonfinite.located(symptom)
+        finding.fix = f"Or mend the line itself. {finding.fix}"
+        return finding
+    finding = nonfinite.located(dataclasses.replace(symptom, proof=None, root=None, is_healthy_in_64_bits=False))
+    finding.fix = ""
+    return finding
+
+
+def _is_a_cure(symptom: NonFinite, found: RunFault) -> bool:
+    """A clamp or a wider dtype would only let a run go on with a damaged state.
+
+    But a stable form of a formula is right whatever reaches it, and so is a slope at a kink that one example sits on.
+    """
+    proof = symptom.proof
+    if proof is None or proof.judgement is None or not proof.is_finite:
+        return False
+    if proof.change.means is Means.FORM:
+        return proof.judgement.result is Result.RIGHT
+    is_own_batch = isinstance(found.origin, GuiltyBatch) and found.origin.step == found.step
+    return (
+        is_own_batch
+        and proof.change.means is Means.FUNCTION
+        and proof.judgement.result.is_proven
+        and proof.same_loss is True
+    )
+
+
+def _stored(found: RunFault) -> dict[str, Any]:
+    origin = found.origin
+    stored: dict[str, Any] = {"kind": "unknown", "step": None, "examples": [], "leaves": []}
+    if isinstance(origin, GuiltyBatch):
+        stored |= {"kind": "batch", "step": origin.step, "examples": list(origin.examples)}
+        stored |= {"leaves": list(origin.leaves), "other_steps": list(origin.others)}
+        if feature := origin.feature:
+            stored["feature"] = {
+                "input": feature.name,
+                "element": list(feature.element),
+                "value": number(feature.value),
+            }
+        text = _batch(origin)
+    elif isinstance(origin, Drift):
+        course = origin.courses[0]
+        stored |= {"kind": "drift", "step": course.steps[0], "leaves": [each.name for each in origin.courses]}
+        stored |= {"element": list(course.element), "values": [number(course.values[0]), number(course.values[-1])]}
+        text = _drift(origin)
+    elif isinstance(origin, Instability):
+        stored |= {"kind": "unstable", "step": origin.step, "leaves": list(origin.leaves), "factor": origin.factor}
+        text = _instability(origin)
+    else:
+        text = _unknown(origin, found.step)
+    if found.disagreement:
+        text += f" {_DISAGREEMENTS[found.disagreement]}"
+    return stored | {"text": text}
+
+
+def _numbered(one: str, many: str, numbers: Sequence[int]) -> str:
+    return f"{one if len(numbers) == 1 else many} {listed(list(map(str, numbers)), MAX_EXAMPLES)}"
+
+
+def _batch(origin: GuiltyBatch) -> str:
+    if origin.examples:
+        sentences = [f"Batch {origin.step}, {_numbered('example', 'examples', origin.examples)}."]
+    else:
+        sentences = [f"Batch {origin.step}. No few examples were found to account for it."]
+    if origin.feature:
+        sentences.append(_feature(origin.feature))
+    if origin.leaves and origin.leap is not None and math.isfinite(origin.leap):
+        sentences.append(f"It moved {origin.leaves[0]} {_times(origin.leap)} times as far as an ordinary batch does.")
+    if origin.others:
+        others = _numbered("batch", "batches", origin.others)
+        sentences.append(f"Replayed with ordinary batches in the place of it and of {others}, the run stays healthy.")
+    else:
+        sentences.append("Replayed with an ordinary batch in its place, the run stays healthy.")
+    return " ".join(sentences)
+
+
+def _times(ratio: float) -> str:
+    return f"{float(f'{ratio:.2g}'):,.0f}" if ratio < 1e6 else f"{ratio:.0e}"
+
+
+def _feature(feature: Feature) -> str:
+    if feature.oddity is Oddity.ZEROS:
+        return f"{feature.name}{at(feature.element)} is all zeros, as no other example is."
+    value, least, most = (x if isinstance(x, int) else show(x) for x in (feature.value, feature.least, feature.most))
+    if feature.oddity is Oddity.NOT_FINITE:
+        return f"{feature.name} is {value}{at(feature.element)}."
+    usual = f"all have {least}" if feature.least == feature.most else f"have {least} to {most}"
+    return f"{feature.name} is {value}{at(feature.element)}, where other examples {usual}."
+
+
+def _course(course: Course) -> str:
+    first, last = course.values[0], course.values[-1]
+    verb, steps = "fell" if last < first else "rose", course.steps[-1] - course.steps[0]
+    return f"{course.name}{at(course.element)} {verb} from {show(first, 3)} to {show(last, 3)} over {steps} steps."
+
+
+def _drift(origin: Drift) -> str:
+    first, *others = origin.courses
+    sentences = [_course(first)]
+    if others:
+        sentences.append(f"{listed([course.name for course in others])} drifted too.")
+    sentences.append(f"Put back as it was at step {origin.restored_from}, the failing step is finite.")
+    return " ".join(sentences)
+
+
+def _instability(origin: Instability) -> str:
+    grew = "the updates grew step after step"
+    if origin.losses:
+        grew = "the loss grew step after step, from {} to {}".format(*(show(loss, 3) for loss in origin.losses))
+    first, last = origin.replayed
+    return (
+        f"The steps are too large, and no batch is to blame. From step {origin.step} on, {grew}. With updates "
+        f"{origin.factor:g} times as large, a replay of steps {first} to {last} stays healthy."
+    )
+
+
+def _unknown(origin: UnknownOrigin, step: int) -> str:
+    if origin.reason:
+        return f"Unknown: {origin.reason}"
+    if origin.since is None:
+        return "Unknown."
+    steps = f"step {step}" if origin.since == step else f"steps {origin.since} to {step}"
+    return f"Unknown: replays of {steps} confirmed no batch, no drifting leaf and no instability."
+
+
+def _advice(origin: Origin, step: int) -> str:
+    if isinstance(origin, Drift):
+        return _parameterisation(origin.courses[0])
+    if isinstance(origin, Instability):
+        return (
+            f"Go back to a checkpoint from before step {origin.step}, and use at most {origin.factor:g} times the "
+            "learning rate that you had there."
+        )
+    if not isinstance(origin, GuiltyBatch):
+        return ""
+    if not origin.examples:
+        what = "the batch"
+    elif len(origin.examples) == 1:
+        what = "that example"
+    else:
+        what = "those examples"
+    if origin.leap is None:
+        return f"Mend or drop {what} where the data is loaded."
+    return f"Mend or drop {what} where the data is loaded. gg.guard(optimizer, spike=10) can skip steps like it."
+
+
+def _parameterisation(course: Course) -> str:
+    """One that can't get to where this entry went."""
+    first, last = course.values[0], course.values[-1]
+    if first > 0 and last < first / 2 and last > -first:
+        return "Keep it positive by its form: train a raw value, and use `1e-3 + jax.nn.softplus(raw)` in its place."
+    if first < 0 and last > first / 2 and last < -first:
+        return "Keep it negative by its form: train a raw value, and use `-1e-3 - jax.nn.softplus(raw)` in its place."
+    if abs(first) < 1 and 0.99 <= abs(last) < 1.5:
+        return (
+            "Keep it below 1 in size by its form: train a raw value, and use `0.999 * jnp.tanh(raw)` in its place, or "
+            "`0.999 * jax.nn.sigmoid(raw)` if it is a share."
+        )
+    return (
+        "Bound it by its form: train a raw value, and use `limit * jnp.tanh(raw / limit)` in its place, with a limit "
+        "that it had passed. Weight decay also holds it back."
+    )
+
+
+def run_charts(
+    found: RunFault, steps: Sequence[int], losses: Sequence[float] | None, sizes: Sequence[float]
+) -> list[Chart]:
+    """The run's loss, or else its state's largest entry, with the origin marked; and the course of a drifting leaf."""
+    origin = found.origin
+    marks: list[list[Any]] = [[found.step, "spike" if isinstance(found.symptom, Spike) else "fails"]]
+    if isinstance(origin, GuiltyBatch):
+        marks.insert(0, [origin.step, f"origin: batch {origin.step}"])
+    elif isinstance(origin, Instability):
+        marks.insert(0, [origin.step, "origin: unstable from here"])
+    elif isinstance(origin, Drift):
+        marks.insert(0, [origin.courses[0].steps[0], "origin: drift from here"])
+
+    def chart(title: str, label: str, x: Sequence[int], y: Sequence[float]) -> Chart:
+        return Chart(title, "step", label, list(x[-MAX_POINTS:]), [number(value) for value in y[-MAX_POINTS:]], marks)
+
+    charts = [chart("The run", "loss", steps, losses) if losses else chart("The run", "largest entry", steps, sizes)]
+    if isinstance(origin, Drift):
+        course = origin.courses[0]
+        charts.append(chart(f"{course.name}{at(course.element)}", "value", course.steps, course.values))
+    return charts

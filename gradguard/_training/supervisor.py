@@ -1,0 +1,265 @@
+"""Looking at a watched run's steps, some steps late, and acting on what they show."""
+
+import contextlib
+import dataclasses
+import threading
+from collections import deque
+from collections.abc import Callable, Collection, Hashable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+
+from .._history import flat
+from .._history.journal import Entry
+from .._history.recorder import LAG, Recorder
+from .._history.spikes import Rise, Spikes
+from .._history.stored import Stored
+from .._program import compat
+from .._program.local import NotReplayable
+from .._report import GradientError, Report
+from .._report.evidence.origin import GuiltyBatch, Recovery
+from .._report.phrases import listed
+from .._runtime import delivery, output
+from .._runtime.delivery import OnFault
+from .._transforms.recording import donated_leaves, is_jitted
+
+if TYPE_CHECKING:
+    from .._diagnose.origin.incident import Incident
+    from .._replay.rerun import Rerun, Stepper
+
+# Replays that a run can do without, such as those of a rise that was harmless, may take this many steps in all, and
+# after that this share of the run's own.
+ALLOWED_STEPS, ALLOWED_SHARE = 1000, 0.02
+
+
+class Options(NamedTuple):
+    """Those of `watch`. `tries` is 0 without `recover`."""
+
+    on_fault: OnFault
+    history: int
+    spikes: bool
+    tries: int
+
+
+def _identity(report: Report) -> Hashable:
+    """Equal for two reports of one trouble, such as a leaf that crosses 0 again."""
+    finding = report.findings[0]
+    origin = finding.details["origin"]
+    return finding.identity, origin["kind"], origin["leaves"][0] if origin["kind"] == "drift" else origin["step"]
+
+
+class Supervisor:
+    """Every process looks at the same step at the same call, so they all replay together, and raise together."""
+
+    def __init__(self, fun: Callable[..., Any], options: Options) -> None:
+        self._fun, self._options = fun, options
+        self._recorder = Recorder(fun, options.history, donated_leaves if is_jitted(fun) else None)
+        self._unseen: deque[Entry] = deque()
+        self._spikes = Spikes(options.history)
+        self._stepper: Stepper | None = None
+        self._mesh: Any = None
+        self._last_failure: Report | None = None
+        self._last_spike: Hashable = None
+        self._is_failing = False  # whether the last step that was looked at failed
+        self._recoveries: deque[int] = deque(maxlen=options.tries)  # the steps at which the latest were needed
+        self._spare_steps = 0  # replayed, and not needed
+        self.thread, self.is_abandoned = threading.current_thread(), False
+
+    def step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not compat.is_untransformed():
+            raise TypeError(
+                "A watched step is called from Python, once for each step. Put gg.watch around jit, scan and vmap, "
+                "and not inside them."
+            )
+        # Whatever is raised is raised before the step, while the caller's state is not yet donated.
+        recorder = self._recorder
+        arguments, inputs = recorder.take_apart(args, kwargs)
+        if begins_run := recorder.begins_run(arguments, inputs):
+            self._look(leaving=0)
+            self._spikes, self._last_failure = Spikes(self._options.history), None
+            self.thread, self._mesh = threading.current_thread(), jax.sharding.get_mesh()
+            delivery.add_watcher(self)
+        else:
+            self._look(leaving=min(LAG - 1, recorder.journal.staying))
+        result, entry = recorder.step(arguments, inputs, begins_run)
+        self._unseen.append(entry)
+        return result
+
+    def settle(self, state: tuple[Any, ...]) -> tuple[Any, ...]:
+        recorder, given = self._recorder, flat.flatten(state)
+        if (inputs := recorder.inputs) is None:
+            return state
+        if len(given.leaves) != len(inputs.carried):
+            raise TypeError(
+                f"settle takes what the step carries, which is {listed(inputs.carried_names, 10) or 'nothing'}, with "
+                f"{len(inputs.carried)} leaves in all. It got {len(given.leaves)}."
+            )
+        self.catch_up()
+        is_state = set(inputs.state)
+        given = recorder.with_replacement(given, [k for k, i in enumerate(inputs.carried) if i in is_state])
+        recorder.hand_over()
+        return given.tree
+
+    def catch_up(self) -> None:
+        """Look at all steps so far. `gg.wait()` calls this too."""
+        self._look(leaving=0)
+        while rise := self._spikes.unfinished():
+            self._on_rise(rise)
+            self._look(leaving=0)
+
+    @property
+    def is_done(self) -> bool:
+        """Whether nobody can call the step any more, and its last steps are known to be healthy."""
+        if not self.is_abandoned or not all(entry.is_ready for entry in self._unseen):
+            return False
+        return not any(entry.reading.bad(self._recorder.allowed) for entry in self._unseen)
+
+    def abandon(self) -> None:
+        """The watched step is gone. Its history goes too, unless `gg.wait()` may yet have a fault to report."""
+        self.is_abandoned = True
+        delivery.drop_finished_watchers()
+
+    def _look(self, leaving: float) -> None:
+        while len(self._unseen) > leaving:
+            entry = self._unseen.popleft()
+            reading = entry.reading
+            if reading.bad(self._recorder.allowed):
+                self._on_failure(entry)
+                continue
+            self._is_failing = False
+            if entry.is_restart:
+                self._spikes, self._last_failure = Spikes(self._options.history), None
+            loss = reading.loss
+            if self._options.spikes and loss is not None and (rise := self._spikes.add(entry.number, loss)):
+                self._on_rise(rise)
+
+    def _can_spare_replays(self, step: int) -> bool:
+        return self._spare_steps <= ALLOWED_STEPS + ALLOWED_SHARE * step
+
+    @contextlib.contextmanager
+    def _replaying(self, failing: Entry | None = None) -> Iterator["Rerun"]:
+        from .._replay.rerun import Rerun, Stepper  # a healthy run doesn't import the diagnosis
+
+        self._stepper = self._stepper or Stepper(self._fun, is_jitted(self._fun))
+        with jax.set_mesh(self._mesh), jax.transfer_guard("allow"), jax.debug_nans(False), jax.debug_infs(False):
+            yield Rerun(self._stepper, self._recorder.past(failing))
+
+    def _on_failure(self, entry: Entry) -> None:
+        from .._diagnose.origin.incident import Failure
+
+        options = self._options
+        must_stop = options.on_fault == "raise" or options.tries > 0
+        if not must_stop:
+            self._spikes.forget()
+        if self._last_failure and not must_stop and (self._is_failing or not self._can_spare_replays(entry.number)):
+            self._last_failure.count += 1
+            self._is_failing = True
+            return self._let_go(entry)
+
+        output.log_line(f"gradguard: step {entry.number} of a watched run is not finite. Looking for its origin.")
+        with self._replaying(entry) as rerun:
+            incident = Failure(rerun, rerun.index_of(entry.number))
+            recovery = self._plan_recovery(incident)
+            report = incident.report(recovery)
+            if recovery is Recovery.DONE:
+                self._rewind(incident)
+        if recovery is Recovery.DONE:
+            return self._deliver(report)
+        if not must_stop:
+            self._spare_steps += rerun.steps
+            self._is_failing = True
+            self._let_go(entry)
+            if self._last_failure and _identity(self._last_failure) == _identity(report):
+                self._last_failure.count += 1
+                return None
+            self._last_failure = report
+            return self._deliver(report)
+
+        self._unseen.clear()
+        self._recorder.end_run()
+        if callable(options.on_fault):
+            options.on_fault(report)
+        raise GradientError(report)
+
+    def _on_rise(self, rise: Rise) -> None:
+        from .._diagnose.origin.incident import Rising
+
+        if not self._recorder.journal.reaches(rise.step) or not (rise.is_severe or self._can_spare_replays(rise.step)):
+            return None
+        with self._replaying() as rerun:
+            incident = Rising(rerun, rise)
+            if incident.origin is None:
+                self._spare_steps += rerun.steps
+                return None
+            recovery = self._plan_recovery(incident)
+            report = incident.report(recovery)
+            if recovery is Recovery.DONE:
+                self._rewind(incident)
+            else:
+                self._spikes.forget()
+        is_new, self._last_spike = _identity(report) != self._last_spike, _identity(report)
+        return self._deliver(report) if is_new else None
+
+    def _deliver(self, report: Report) -> None:
+        if callable(self._options.on_fault):
+            self._options.on_fault(report)
+        else:
+            output.warn(report)
+
+    def _plan_recovery(self, incident: "Incident") -> Recovery | None:
+        origin, rerun, step = incident.origin, incident.rerun, incident.entry.number
+        if not self._options.tries:
+            return None
+        if not isinstance(origin, GuiltyBatch):
+            return Recovery.NO_CURE
+        if any(entry.is_restart for entry in rerun.entries[rerun.index_of(origin.step) + 1 :]):
+            return Recovery.STATE_REPLACED
+        if len(self._recoveries) == self._options.tries and self._recoveries[0] > step - self._options.history:
+            return Recovery.OUT_OF_TRIES
+        self._recoveries.append(step)
+        return Recovery.DONE
+
+    def _rewind(self, incident: "Incident") -> None:
+        origin = incident.origin
+        assert isinstance(origin, GuiltyBatch)
+        self._spikes.rewind(origin.step)
+        self._redo(incident.rerun, origin.step, left_out={origin.step, *origin.others})
+
+    def _let_go(self, failing: Entry) -> None:
+        """A state that was held takes the steps that it sat out, so that the run has the numbers of a plain one."""
+        recorder = self._recorder
+        if recorder.holding is None or not recorder.is_holding:
+            return
+        with self._replaying(failing) as rerun:
+            is_spoiled = min(failing.reading.bad(recorder.allowed)) < len(recorder.allowed)
+            recorder.is_holding = not is_spoiled
+            try:
+                self._redo(rerun, failing.number, left_out=())
+            except NotReplayable as error:
+                output.warn(f"The state was held from step {failing.number} on, and those steps are lost: {error}.")
+                recorder.holding.release()
+                return self._unseen.clear()
+        self._unseen.popleft()  # that is the failing step, which has been dealt with
+
+    def _redo(self, rerun: "Rerun", number: int, left_out: Collection[int]) -> None:
+        """Take the steps from `number` on again. They are journalled and looked at like new ones."""
+        recorder, start = self._recorder, rerun.index_of(number)
+        state, journal = rerun.state_before(start), recorder.journal.rewound(number)
+        unseen: deque[Entry] = deque()
+        edits: dict[int, Stored] = {}  # those of a step that is left out pass to the next
+        if recorder.holding:
+            recorder.holding.release()
+        for i, entry in enumerate(rerun.entries[start:], start):
+            state, edits = rerun.edited(i, state), edits | entry.edits
+            if entry.number in left_out:
+                continue
+            if journal.is_due:
+                journal.begin_segment([Stored(leaf) for leaf in state])
+            state, measured = (
+                recorder.held_step(entry, state) if recorder.is_holding and i > start else rerun.step(i, state)
+            )
+            unseen.append(dataclasses.replace(entry, measured=measured, edits=edits))
+            journal.append(unseen[-1])
+            edits = {}
+        # Only now, so that a Ctrl-C on the way leaves everything as it was.
+        recorder.journal, recorder.replacement, self._unseen = journal, state, unseen

@@ -1,0 +1,137 @@
+"""`watch`: a flight recorder around a train step."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, overload
+
+from .._program import flax_nnx
+from .._program.derivative import check_function
+from .._runtime import delivery
+from .._runtime.delivery import OnFault
+from .._settings import settings
+from .._transforms.recording import with_jit_methods, wraps
+from .supervisor import Options, Supervisor
+
+DEFAULT_TRIES = 10
+
+
+class WatchedStep:
+    """What `watch` returns. Call it as you would the step itself.
+
+    ```python
+    step = gg.watch(jax.jit(lambda w, x: (w - 0.1 * x, jnp.sum(w * x))))
+    w, loss = step(jnp.ones(3), jnp.ones(3))
+    ```
+    """
+
+    def __init__(self, fun: Callable[..., Any], options: Options) -> None:
+        wraps(fun)(self)
+        with_jit_methods(self, fun)
+        self._fun = fun
+        function, self._module = flax_nnx.unbound(fun)
+        self._supervisor = Supervisor(function, options)
+        weakref.finalize(self, self._supervisor.abandon).atexit = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not settings.enabled:
+            return self._fun(*args, **kwargs)
+        return self._supervisor.step((*self._module, *args), kwargs)
+
+    def settle(self, *state: Any) -> Any:
+        """Wait for the steps that haven't been looked at yet, and deal with them. Call it before you save or evaluate.
+
+        ```python
+        step = gg.watch(jax.jit(lambda w, x: (w - 0.1 * x, jnp.sum(w * x))), recover=True)
+        w, loss = step(jnp.ones(3), jnp.ones(3))
+        w = step.settle(w)
+        ```
+
+        Args:
+            *state: What the step carries, in the order of its arguments: `state`, or `params, opt_state`.
+
+        Returns:
+            The same, or else what a recovery has put in its place: one value for one argument, and otherwise a
+            tuple. NNX objects are changed in place.
+
+        Raises:
+            GradientError: As the step itself would have.
+            TypeError: If that is not what the step carries.
+        """
+        if settings.enabled:
+            state = self._supervisor.settle((*self._module, *state))[len(self._module) :]
+        return state[0] if len(state) == 1 else state
+
+
+@overload
+def watch(
+    step: Callable[..., Any],
+    *,
+    on_fault: OnFault = "raise",
+    history: int = 256,
+    spikes: bool = True,
+    recover: bool | int = False,
+) -> WatchedStep: ...
+@overload
+def watch(
+    *, on_fault: OnFault = "raise", history: int = 256, spikes: bool = True, recover: bool | int = False
+) -> Callable[[Callable[..., Any]], WatchedStep]: ...
+def watch(
+    step: Any = None,
+    *,
+    on_fault: OnFault = "raise",
+    history: int = 256,
+    spikes: bool = True,
+    recover: bool | int = False,
+) -> Any:
+    """Record a run, so that a NaN or a lasting spike is traced to the batch, the leaf or the step size that began it.
+
+    The step runs as it is, and a fault is noticed up to 8 steps later. Past steps are then run again, so the step must
+    depend on nothing but its arguments.
+
+    ```python
+    def loss(w, x):
+        return jnp.mean((x @ w - 1) ** 2)
+
+    @jax.jit
+    def train_step(w, x):
+        value, grad = jax.value_and_grad(loss)(w, x)
+        return w - 0.1 * grad, value
+
+    step, w = gg.watch(train_step, recover=True, on_fault=print), jnp.zeros(2)
+    for index in range(20):
+        x = np.random.default_rng(index).random((4, 2), np.float32)
+        x[2, 0] = np.nan if index == 5 else x[2, 0]
+        w, value = step(w, x)
+    assert jnp.isfinite(step.settle(w)).all()
+    ```
+
+    Args:
+        step: A jitted train step. Its state is each argument that it returns anew, and each NNX object. All of that
+            is checked, and so is the loss.
+        on_fault: `"raise"`, `"warn"`, or a function that takes the `Report`. A spike, and a fault that the run has
+            recovered from, are never raised.
+        history: How many steps back an origin can be found. `gg.configure(max_history_bytes=)` bounds the memory.
+        spikes: Whether to look into a loss that jumps and stays high.
+        recover: Rewind to before a guilty batch, leave it out, and go on. A number is the most times that this is
+            done within `history` steps, and True is 10. A NaN that isn't cured so is raised, whatever `on_fault` is.
+
+    Returns:
+        A `WatchedStep`, with the arguments and the result of `step`. Without `step`, a decorator that has these
+        options.
+    """
+    if on_fault == "status":
+        raise ValueError(
+            "on_fault must be 'raise', 'warn' or a function: a watched step learns of a fault too late for 'status'."
+        )
+    delivery.check_policy(on_fault)
+    if isinstance(history, bool) or not isinstance(history, int) or history < 1:
+        raise ValueError(f"history must be a whole number of steps, at least 1, but got {history!r}.")
+    if not isinstance(spikes, bool):
+        raise TypeError(f"spikes must be True or False, but got {spikes!r}.")
+    if not isinstance(recover, int) or recover < 0:
+        raise ValueError(f"recover must be True, False or a number of tries, but got {recover!r}.")
+    if step is None:
+        return functools.partial(watch, on_fault=on_fault, history=history, spikes=spikes, recover=recover)
+    check_function(step)
+    return WatchedStep(step, Options(on_fault, history, spikes, DEFAULT_TRIES if recover is True else int(recover)))
