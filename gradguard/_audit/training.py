@@ -1,5 +1,6 @@
 """Detectors that look at the first loss and gradient, and at a few steps of training."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -210,6 +211,22 @@ def _users_training(setup: Setup, optimizer: Any) -> Callable[[], tuple[Any, flo
     return run
 
 
+def _has_running_statistics(setup: Setup, logits: Callable[..., Any]) -> bool:
+    """Whether the logits depend on an array that the loss doesn't, as in a batch norm that is set for evaluation."""
+
+    def leaves_used_by(fun: Callable[..., Any]) -> list[bool]:
+        def size(model: Any) -> jax.Array:
+            return jnp.sum(jnp.square(jax.tree.leaves(setup.call(fun, model))[0]))
+
+        return [bool(np.any(grad)) for grad in jax.tree.leaves(eqx.filter_jit(eqx.filter_grad(size))(setup.model))]
+
+    try:
+        pairs = zip(leaves_used_by(logits), leaves_used_by(setup.loss))
+    except (TypeError, ValueError, NotImplementedError):  # logits= need not be differentiable, or even traceable
+        return False
+    return any(by_logits and not by_loss for by_logits, by_loss in pairs)
+
+
 def overfit_one_batch(setup: Setup) -> Finding | None:
     """Training goes on past the first 60 steps only while it is getting somewhere."""
     import optax
@@ -219,13 +236,27 @@ def overfit_one_batch(setup: Setup) -> Finding | None:
         setup.skip("the loss is not finite")
     train = (_users_training if setup.train_step else _own_training)(setup, optax.adam(LEARNING_RATE))
 
+    def training_loss(model: Any, lowest: float) -> float:
+        loss = lowest if math.isfinite(lowest) else setup._compiled(setup.loss, model)
+        return float(loss[0] if isinstance(loss, tuple) else loss)
+
+    def cross_entropy(logits: Any) -> float:
+        return float(-np.mean(np.sum(setup._targets * _log_softmax(np.asarray(logits, np.float64)), axis=-1)))
+
+    # Running statistics trail the parameters by hundreds of steps, so what reads them can't show a fit this early.
+    logits_lag = functools.cache(lambda: setup.logits is not None and _has_running_statistics(setup, setup.logits))
+
     def measure(model: Any, lowest: float) -> float:
         if setup.logits is None:
-            loss = lowest if math.isfinite(lowest) else setup._compiled(setup.loss, model)
-            return float(loss[0] if isinstance(loss, tuple) else loss)
+            return training_loss(model, lowest)
+        # Dropout can hide a fit from the logits, and running statistics can hide it from the evaluation.
+        found = [cross_entropy(setup._compiled(setup.logits, model))]
         outputs = setup.evaluate and setup._compiled(setup.evaluate, model)
-        logits = outputs if np.shape(outputs) == setup._logits.shape else setup._compiled(setup.logits, model)
-        return float(-np.mean(np.sum(setup._targets * _log_softmax(np.asarray(logits, np.float64)), axis=-1)))
+        if np.shape(outputs) == setup._logits.shape:
+            found.append(cross_entropy(outputs))
+        if model is not setup.model and min(found) > TARGET and logits_lag():
+            found.append(training_loss(model, lowest))
+        return min(found)
 
     if setup.logits is None:
         what, before, goal = "loss", first, first - LOSS_DROP * abs(first)

@@ -153,3 +153,22 @@ def test_regression_and_contrastive_models_are_silent_and_users_add_detectors():
     assert not failed(gg.audit(model, contrastive, BATCH, skip="correct_gradients"))
     with pytest.raises(ValueError, match="no check named"):
         gg.audit(model, contrastive, BATCH, skip=["typo"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("logits_use_averages", [False, True])
+def test_stale_batch_statistics_dont_hide_a_fit(logits_use_averages):
+    def forward(model, batch, with_averages):
+        hidden = batch["x"] @ model["first"]
+        mean, std = (model["mean"], model["std"]) if with_averages else (hidden.mean(0), hidden.std(0))
+        return jax.nn.relu((hidden - mean) / std) @ model["last"]
+
+    first, last = jax.random.normal(KEYS[2], (4, 32)) / 9, jax.random.normal(KEYS[3], (32, 3)) / 9
+    options = {
+        "model": {"first": first, "last": last, "mean": jnp.zeros(32), "std": jnp.ones(32)},
+        "batch": BATCH | {"x": X / 4 + 1},
+        "logits": lambda model, batch: forward(model, batch, logits_use_averages),
+        "evaluate": lambda model, batch: forward(model, batch, True),
+    }
+    loss = lambda model, batch: cross_entropy(forward(model, batch, False), batch["y"]).mean()
+    assert only("overfit_one_batch", loss, **options) == []
