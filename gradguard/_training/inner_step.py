@@ -1,16 +1,37 @@
 """The step of the optimizer inside a guard: first looked at, and then taken or left."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.extend import core
 
 from .._program import compat
-from .._program.calls import is_array
+from .._program.calls import Call, Traced, is_array
 from .rehearsal import Rehearsal, rehearsal_of
+from .step_results import Group
+
+
+class Outcome(NamedTuple):
+    """What a step would give: its updates, its new state, and the `results` that must be finite."""
+
+    updates: Any
+    new_state: Any
+    results: list[Group]
+
+
+class Repeatable(NamedTuple):
+    """A step that can be run again after a fault. Both functions take its inputs, and neither holds a tracer.
+
+    Attributes:
+        traced: Gives it for a replay on the host.
+        results: Runs it on the device. None if that would be costly.
+    """
+
+    traced: Callable[[Sequence[Any]], Traced]
+    results: Callable[[Sequence[Any]], list[Group]] | None = None
 
 
 def _holds_data(leaf: Any) -> bool:
@@ -34,27 +55,37 @@ class InnerStep:
     """The inner optimizer's step, which is looked at before it is taken.
 
     Attributes:
-        updates: Those that it would give.
-        new_state: The state that it would leave.
+        outcome: What it would give.
     """
 
-    def __init__(self, run: Callable[[], tuple[Any, Any]], old_state: Any) -> None:
-        self._old_state, self._rehearsal = old_state, None
-        rehearsal = rehearsal_of(run)
-        if rehearsal and rehearsal.is_cheap:
-            self._rehearsal = rehearsal
-            self.updates, self.new_state = rehearsal.rehearse()
+    def __init__(self, run: Callable[[], Outcome], old_state: Any) -> None:
+        self._run, self._old_state = run, old_state
+        self._rehearsal = rehearsal = rehearsal_of(run)
+        if rehearsal is None:
+            self.outcome: Outcome = run()
         else:
-            self.updates, self.new_state = rehearsal.perform(rehearsal.inputs) if rehearsal else run()
+            self.outcome = rehearsal.rehearse() if rehearsal.is_cheap else rehearsal.perform(rehearsal.inputs)
+
+    def repeatable(self) -> tuple[Repeatable | None, list[Any]]:
+        """The step, if it can be run again, and the inputs that it then needs."""
+        if (rehearsal := self._rehearsal) and rehearsal.is_pure:
+            repeat = rehearsal.repeater()
+            results = (lambda inputs: repeat(inputs).results) if rehearsal.is_cheap else None
+            return Repeatable(rehearsal.replayer(), results), rehearsal.inputs
+        if rehearsal or not compat.is_untransformed():
+            return None, []
+        # An eager fault is explained at once, while the function still has all that it closes over.
+        run = self._run
+        return Repeatable(lambda _: Call(run, (), {}).trace_to_diagnose()), []
 
     def take_unless(self, skip: jax.Array) -> tuple[Any, Any]:
         """The updates and the new state, or else zeros and the old state.
 
         Selects, unlike a `cond`, leave XLA to round a healthy update as it would without the guard.
         """
-        updates, new_state, settled = self.updates, self.new_state, set()
-        if self._rehearsal:
-            (updates, new_state), settled = self._in_place(self._rehearsal, skip)
+        updates, new_state, settled = self.outcome.updates, self.outcome.new_state, set()
+        if self._rehearsal and self._rehearsal.is_cheap:
+            (updates, new_state, _), settled = self._in_place(self._rehearsal, skip)
         new_leaves, tree = jax.tree.flatten(new_state)
         kept = [
             new if i in settled or new is old or not _holds_data(new) else _old_if(skip, old, new)
@@ -68,7 +99,7 @@ class InnerStep:
         The update is then computed from what is stored, so a moment can be overwritten in place. Also gives the
         positions of the leaves that this has dealt with.
         """
-        variables, tree = jax.tree.flatten(rehearsal.variables()[1])
+        variables, tree = jax.tree.flatten(rehearsal.variables().new_state)
         # The new value comes first in the select. The order in which a CPU's kernel reads its operands decides which
         # product of a sum is rounded, and that must be as without the guard.
         is_taken = ~skip

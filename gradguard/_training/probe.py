@@ -90,6 +90,7 @@ def probe(x: Tree, name: str, sink: RecordSink = _print) -> Tree:
         return x
     outlet = _outlets.setdefault((id(getattr(sink, "__self__", sink)), getattr(sink, "__name__", None)), Outlet([sink]))
     _recent[:] = [*(other for other in _recent[-15:] if other is not outlet), outlet]
+    outlet.meet_caller()
     names, arrays = leaf_names(x, name), [jnp.asarray(leaves[i]) for i in positions]
     hooks = _Probe([names[i] for i in positions], outlet)
     return tree.unflatten(

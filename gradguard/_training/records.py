@@ -12,8 +12,12 @@ class Record(dict[str, Any]):
     """What a sink gets: a flat dict. Histograms are beside it, so that it can go as it is to an experiment tracker.
 
     A monitor's record has `step` and `grad_norm`, and for each leaf `grad_norm/LEAF`, `grad_zeros/LEAF` and, if the
-    parameters are known, `update_ratio/LEAF`. A probe's has the strings `name` and `phase`, and `mean`, `std`, `min`,
-    `max`, `norm` and the shares `zeros` and `nonfinite`.
+    parameters are known, `update_ratio/LEAF`. `max_grad_norm` and `any_nonfinite` cover all steps since the last
+    record, and `skipped` is the count of a guard inside the monitor. Keys that start with `layer/I/` are for one layer
+    of a stack, and those with `seed/I/` for one lane of a `vmap`.
+
+    A probe's has the strings `name` and `phase`, and `mean`, `std`, `min`, `max`, `norm`
+    and the shares `zeros` and `nonfinite`.
 
     ```python
     params, records = {"w": jnp.ones(3)}, []
@@ -46,6 +50,12 @@ class Outlet:
         for sink in self.sinks:
             if not callable(sink):
                 raise TypeError(f"A sink is a function that takes a dict, but got {sink!r}.")
+
+    def meet_caller(self) -> None:
+        """Called on the user's thread, since records reach a sink on another, and MLflow's run is local to a thread."""
+        for sink in self.sinks:
+            if note_run := getattr(sink, "_gradguard_note_run", None):
+                note_run()
 
     def _warn_once(self, key: Any, message: str) -> None:
         if key not in self._warned:

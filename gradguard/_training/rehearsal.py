@@ -6,6 +6,7 @@ of the model. An optimizer's arithmetic costs less than that memory and its traf
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -13,8 +14,8 @@ import jax.core
 from jax import lax
 from jax.extend import core
 
-from .._program import compat
-from .._program.calls import Call, is_tracer
+from .._program import compat, source
+from .._program.calls import Call, Traced, is_tracer
 from .._program.derivative import substituted
 from .._program.interpreter import Interpreter, evaluate
 from .._program.local import quiet_rule
@@ -27,29 +28,48 @@ _FEW = 64
 
 Change = Callable[[jax.Array], jax.Array]
 
+# A traceback ends where the tracing around it began. These go on from there, for the rehearsals that are being traced.
+_outer_tracebacks: ContextVar[tuple[Any, ...]] = ContextVar("outer_tracebacks", default=())
+
+
+def current_tracebacks() -> tuple[Any, ...]:
+    """Those that lead back to the user's call of `update`, even from a guard inside a monitor. Innermost first."""
+    return source.current_traceback(), *_outer_tracebacks.get()
+
 
 class Rehearsal:
     """A function without arguments, traced once under `jit` or its like.
 
     Attributes:
         inputs: The traced values that it closes over.
+        is_pure: Whether all of those are plain arrays, and none is mutable.
         is_cheap: Whether it has no side effect, and does only a few operations for each entry of its arrays.
     """
 
     def __init__(self, fun: Callable[[], Any]) -> None:
-        traced = Call(fun, (), {}).in_place().trace()
+        token = _outer_tracebacks.set(current_tracebacks())
+        try:
+            traced = Call(fun, (), {}).in_place().trace()
+        finally:
+            _outer_tracebacks.reset(token)
         self._jaxpr, self._layout = traced.jaxpr, traced.layout
         self._positions = [i for i, value in enumerate(traced.values) if is_tracer(value)]
         self._constants = substituted(traced.values, self._positions, [None] * len(self._positions))
         self.inputs = [traced.values[i] for i in self._positions]
-        are_arrays = all(isinstance(jax.typeof(x), jax.core.ShapedArray) for x in self.inputs)
-        self.is_cheap = are_arrays and not traced.jaxpr.effects and not any(map(_is_costly, all_sites(traced.jaxpr)))
+        self._blank = traced.on(self._constants)
+        self.is_pure = all(isinstance(jax.typeof(x), jax.core.ShapedArray) for x in self.inputs)
+        self.is_cheap = self.is_pure and not traced.jaxpr.effects and not any(map(_is_costly, all_sites(traced.jaxpr)))
 
     def repeater(self) -> Callable[[Sequence[Any]], Any]:
         """A function from `inputs` to the result, with no check or record on the way. It holds no tracer."""
         layout, constants, positions = self._layout, self._constants, self._positions
         quiet = Interpreter(self._jaxpr, quiet_rule, sealed=True)
         return lambda inputs: layout.result(quiet(*substituted(constants, positions, inputs)))
+
+    def replayer(self) -> Callable[[Sequence[Any]], Traced]:
+        """A function from `inputs` to the traced call, for a diagnosis. It holds no tracer."""
+        blank, positions = self._blank, self._positions
+        return lambda inputs: blank.on(substituted(blank.values, positions, inputs))
 
     def rehearse(self) -> Any:
         """The result, from a run that XLA won't merge with the real one. It has no derivative."""

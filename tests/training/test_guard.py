@@ -1,5 +1,7 @@
+import collections
 import json
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,7 @@ import optax
 import pytest
 from flax import serialization
 from sklearn.datasets import load_digits
-from support import TESTS, assert_same, import_nnx
+from support import TESTS, assert_same, blames, import_nnx
 
 import gradguard as gg
 
@@ -71,6 +73,43 @@ def test_too_many_skips_are_a_fault_and_nothing_gets_through():
     assert run(gg.guard(optax.adam(0.1), max_skips=3, on_fault="status"), [np.nan] * 8)[1].in_a_row == 8
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_an_update_that_would_overflow_a_parameter_is_skipped(wrap):
+    optimizer, params = gg.guard(optax.sgd(1.0)), jnp.array([1, -jnp.inf], jnp.float16)  # one is infinite on purpose
+    state, update = optimizer.init(params), wrap(optimizer.update)
+    for _ in range(2):
+        updates, state = update(jnp.full(2, 4e4, jnp.float32), state, params)
+        params = optax.apply_updates(params, updates)
+    assert params.tolist() == [-4e4, -np.inf] and state.skipped == state.overflowed == 1
+
+
+def schedule(count):
+    return jnp.sqrt(count - 1.0)  # culprit
+
+
+def finding_of(inner, size, wrap=jax.jit, dtype=jnp.float32):
+    reports, params = [], {"w": jnp.full(2, -4e4, dtype)}
+    optimizer = gg.monitor(optax.chain(gg.guard(inner, max_skips=1, on_fault=reports.append)))
+    wrap(lambda *args: optimizer.update(*args))({"w": jnp.full(2, size, dtype)}, optimizer.init(params), params)
+    gg.wait()
+    ((finding,),) = [report.findings for report in reports]
+    assert finding.kind == "skipped" and "checked_grad" not in finding.fix and finding.frames[0].file == __file__
+    return finding
+
+
+@pytest.mark.parametrize("wrap", [pytest.param(lambda f: f, marks=pytest.mark.slow), jax.jit], ids=["eager", "jit"])
+def test_a_nan_from_a_schedule_gets_its_line(wrap):
+    finding = finding_of(optax.sgd(schedule), 1.0, wrap)
+    assert blames(finding) and finding.leaves == ["updates['w']"]
+
+
+@pytest.mark.parametrize("max_host_bytes", [pytest.param(2**20, marks=pytest.mark.slow), 1])
+def test_the_report_names_what_would_not_be_finite(max_host_bytes, settings):
+    settings(max_host_bytes=max_host_bytes)
+    assert finding_of(optax.adam(0.1), 1e25).leaves == ["state.inner[0].nu['w']"]
+    assert finding_of(optax.sgd(1.0), 4e4, dtype=jnp.float16).leaves == ["params['w']"]
+
+
 def test_multisteps_chain_and_extra_arguments():
     steps = optax.MultiSteps(optax.adam(0.1), 2)
     np.testing.assert_allclose(
@@ -109,6 +148,36 @@ def test_the_stored_state_resumes():
     restore = lambda path, _: jnp.array(*stored.pop(jax.tree_util.keystr(path))[::-1])
     _, state = optimizer.update(params, jax.tree.map_with_path(restore, optimizer.init(params)), params)
     assert not stored and (state.step, state.inner.steps, state.inner.skipped) == (4, 4, 1)
+
+
+def by_orbax(folder, stored, like):
+    with pytest.importorskip("orbax.checkpoint").StandardCheckpointer() as checkpointer:
+        checkpointer.save(folder / "state", stored)
+        checkpointer.wait_until_finished()
+        return checkpointer.restore(folder / "state", like)
+
+
+def by_flax(folder, stored, like):
+    return serialization.from_bytes(like, serialization.to_bytes(stored))
+
+
+def by_equinox(folder, stored, like):
+    eqx.tree_serialise_leaves(folder / "state.eqx", stored)
+    return eqx.tree_deserialise_leaves(folder / "state.eqx", like)
+
+
+@pytest.mark.parametrize("restore", [pytest.param(by_orbax, marks=pytest.mark.slow), by_flax, by_equinox])
+def test_a_checkpoint_of_the_first_release_restores_into_a_new_state(restore, tmp_path):
+    """Its classes are spelled out, so that a change to today's can't change them too."""
+    guard = collections.namedtuple(
+        "G", "version steps skipped in_a_row last_reason nonfinite overflowed spiked norms inner"
+    )
+    monitor = collections.namedtuple("M", "version step inner")
+    sample = json.loads((TESTS / "samples" / "state-v1.json").read_text())
+    leaves, params = [jnp.array(value, dtype) for dtype, value in sample.values()], {"w": jnp.ones(2)}
+    adam = jax.tree.structure(optax.adam(0.1).init(params)).unflatten(leaves[11:])
+    stored, like = monitor(*leaves[:2], guard(*leaves[2:11], adam)), gg.monitor(gg.guard(optax.adam(0.1))).init(params)
+    assert_same(restore(tmp_path, stored, like), jax.tree.structure(like).unflatten(leaves))
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,9 @@ from support import GOOD, TESTS, assert_same
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import gradguard as gg
+from gradguard._training.measures import floats_by_path, leaves_of
+from gradguard._training.monitor import _described
+from gradguard._transforms.selection import Selector
 
 
 def train(optimizer, steps, gradient=lambda i: {"w": jnp.array([3.0, 4.0, 0.0, 0.0])}):
@@ -31,6 +34,7 @@ def test_every_sink(tmp_path):
     assert [record["step"] for record in records] == [0, 10, 20]
     assert records[1] == pytest.approx(
         {"step": 10, "grad_norm": 5, "grad_norm/w": 5, "update_ratio/w": 0.025, "grad_zeros/w": 0.5}
+        | {"max_grad_norm": 5, "any_nonfinite": 0}
     )
     counts = gg.sinks.read_jsonl(tmp_path / "run.jsonl")[2]["histograms"]["w"]["counts"]
     assert (counts[0], counts[22], counts[-1], sum(counts)) == (2, 1, 1, 4)
@@ -60,6 +64,67 @@ def test_leaves_that_die_or_drift():
         ("zero", ["dies"]),
         ("exploding", ["grows"]),
     ]
+
+
+@pytest.mark.parametrize("spike", [1e3, 1e25])
+def test_a_record_has_the_worst_since_the_last_and_the_skips(spike):
+    records, sizes = [], {2: spike, 5: np.nan, 6: 7.0, 7: np.inf}
+    optimizer = gg.monitor(optax.chain(gg.guard(optax.sgd(1e-3), max_norm=1.0)), records.append, every=4)
+    train(optimizer, 13, lambda i: {"w": jnp.array([0.6, 0.8]) * sizes.get(i, 1.0)})
+    assert [record["max_grad_norm"] for record in records] == pytest.approx([1, spike, 7, 1], rel=4e-5)
+    assert [(record["any_nonfinite"], record["skipped"]) for record in records] == [(0, 0), (0, 0), (1, 2), (0, 2)]
+
+
+@pytest.mark.parametrize("every", [2, 8])
+def test_under_accumulation_the_ratio_is_that_of_the_last_update(every):
+    records, inner = [], optax.MultiSteps(optax.sgd(1e-3), 3)
+    train(gg.monitor(gg.guard(inner), records.append, every=every), 17, lambda i: {"w": jnp.full(2, 1.0 + i)})
+    # Steps 2, 5, 8 and so on apply the mean of three gradients, which is then their own number.
+    expected = [1e-3 * max(0, step - (step + 1) % 3) for step in range(0, 17, every)]
+    assert [record["update_ratio/w"] for record in records] == pytest.approx(expected, rel=1e-5)
+
+
+def test_each_layer_of_a_stack_and_each_seed():
+    records, depth = [], jnp.arange(1.0, 4.0)
+    grads = {"blocks": {"w": jnp.ones((3, 2, 8)) * depth[:, None, None], "b": jnp.ones((3, 4))}, "in": jnp.ones((2, 3))}
+    optimizer, params = (
+        gg.monitor(gg.guard(optax.sgd(0.01)), records.append, every=2),
+        jax.tree.map(jnp.ones_like, grads),
+    )
+
+    def run(sizes):
+        step = lambda state, size: (optimizer.update(jax.tree.map(lambda x: x * size, grads), state, params)[1], None)
+        return jax.lax.scan(step, optimizer.init(params), sizes)[0]
+
+    jax.jit(jax.vmap(run))(jnp.array([[1, 1, 0], [1, np.nan, 1]]))
+    gg.wait()
+    record = records[1]
+    assert [record[f"layer/{i}/grad_norm/blocks/w"] for i in range(3)] == pytest.approx([4, 8, 12])
+    assert record["layer/2/update_ratio/blocks/w"] == pytest.approx(0.03 / 2**0.5)
+    assert "layer/0/grad_norm/blocks/b" in record and "layer/0/grad_norm/in" not in record
+    per_seed = lambda key: [record[f"seed/{i}/{key}"] for i in range(2)]
+    assert per_seed("skipped") == per_seed("any_nonfinite") == [0, 1]
+    assert per_seed("grad_norm") == pytest.approx([0, record["grad_norm"]])
+    assert per_seed("update_ratio/in") == pytest.approx([0, 0.01])
+    assert per_seed("max_grad_norm") == pytest.approx([record["grad_norm"]] * 2, rel=4e-5)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "stacked", "expected"),
+    [
+        ({"w": (4, 8, 8), "head": (8, 2)}, None, ["w"]),
+        ({"a": (3, 3, 2, 2), "b": (3, 3, 2, 4)}, None, []),
+        ({"a": (8, 8), "b": (8, 8)}, None, []),
+        ({"a": (8, 8), "b": (8, 8)}, "b", ["b"]),
+        ({"w": (4, 8, 8)}, False, []),
+    ],
+)
+def test_which_leaves_are_stacks(shapes, stacked, expected):
+    grads = {name: jnp.ones(shape) for name, shape in shapes.items()}
+    leaves = _described(
+        floats_by_path(grads), leaves_of(grads, None, None), stacked if stacked is None else Selector(stacked, "")
+    )
+    assert [leaf.name for leaf in leaves if leaf.layers] == expected
 
 
 def test_stored_history_and_a_torn_line(tmp_path):

@@ -1,0 +1,191 @@
+"""A monitor's tripwire: from the arrays of a recorded step to the `Record` that its sinks get."""
+
+import functools
+import math
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._report import check_version
+from .._runtime import delivery
+from .._runtime.alarm import Alarm, Levels
+from .._runtime.faults import PlainFault
+from .._runtime.placement import Placement
+from .._runtime.transport import Receive
+from . import measures, worst
+from .measures import Leaf
+from .records import Outlet, Record
+from .trends import Trends
+
+VERSION = 1  # of `MonitorState`
+# More lanes than this are examples or tasks rather than seeds, and would swamp a tracker with keys.
+MAX_SEEDS = 128
+
+
+class Counters(NamedTuple):
+    """The scalars that the tripwire holds before its other arrays. `version` is from before the step."""
+
+    version: Any
+    step: Any
+    is_recorded: Any
+
+
+class Observation(NamedTuple):
+    """What the monitor looks at in one step of the optimizer inside it.
+
+    Attributes:
+        leaves: The arrays of each floating-point gradient.
+        skipped: The steps that its guards have skipped, up to and with this one. None if it has no guard.
+        applied: For each of its `MultiSteps`, whether this step applies the accumulated gradient. None without any.
+    """
+
+    leaves: list[Leaf]
+    skipped: Any
+    applied: Any
+
+
+class LeafInfo(NamedTuple):
+    """What is known of a leaf while the step is traced. `layers` is 0 unless it is a stack."""
+
+    name: str
+    size: int
+    has_ratio: bool
+    layers: int
+
+
+class _Sent(NamedTuple):
+    """What the host gets. Under `vmap`, `counters`, `skipped` and `applied` have a leading axis for each."""
+
+    counters: Counters
+    skipped: Any
+    applied: Any
+    leaves: Any
+    layers: Any
+    seeds: Any
+
+
+class AppliedRatios:
+    """Under gradient accumulation most updates are zero, so a record gets the ratios of the last that was applied."""
+
+    def __init__(self) -> None:
+        self._step, self._ratios = 0, {}
+
+    def fill_in(self, record: Record, is_applied: bool) -> None:
+        if record["step"] < self._step:  # the optimizer has started another run
+            self._ratios.clear()
+        self._step = record["step"]
+        for key, value in record.items():
+            if "update_ratio" in key.split("/"):
+                record[key] = self._ratios[key] = value if value or is_applied else self._ratios.get(key, 0.0)
+
+
+class Recorder(NamedTuple):
+    """What all steps of one monitor share."""
+
+    outlet: Outlet
+    trends: Trends
+    applied: AppliedRatios
+    channel: delivery.Channel
+
+
+Observe = Callable[[list[Any]], Observation]  # from the other arrays that the tripwire holds, in one lane
+
+
+class MonitorAlarm(Alarm):
+    together = comes_first = True
+
+    def __init__(self, leaves: list[LeafInfo], observe: Observe, period: int, recorder: Recorder) -> None:
+        self.leaves, self.observe, self.period, self.recorder = leaves, observe, period, recorder
+
+    def prepare(self, flag: Any, payload: list[Any], levels: Levels, placement: Placement) -> tuple[Any, Receive]:
+        def look(payload: list[Any]) -> tuple[Counters, Observation]:
+            count = len(Counters._fields)
+            return Counters(*payload[:count]), self.observe(payload[count:])
+
+        in_all_lanes, vmaps = look, 0
+        for dims in reversed(levels):
+            if any(dim is not None for dim in dims):
+                in_all_lanes, vmaps = jax.vmap(in_all_lanes, (list(dims),)), vmaps + 1
+        counters, (leaves, skipped, applied) = in_all_lanes(list(payload))
+
+        due = jnp.any(flag) if placement.compiled and not placement.axes else None
+        stacks = [leaf for leaf, info in zip(leaves, self.leaves) if info.layers]
+        has_seeds = vmaps and counters.step.size <= MAX_SEEDS
+        sent = _Sent(
+            counters,
+            skipped,
+            applied,
+            leaves=measures.of_leaves(leaves, due),
+            layers=measures.of_slices(stacks, range(vmaps, vmaps + 1)),
+            seeds=measures.of_slices(leaves, range(vmaps)) if has_seeds else None,
+        )
+        handle = functools.partial(self._handle, threading.current_thread())
+        return sent, self.recorder.outlet.receiver(handle, placement)
+
+    def _handle(self, thread: threading.Thread, sent: _Sent) -> None:
+        sent = jax.tree.map(np.asarray, sent)
+        version = int(np.max(sent.counters.version & worst.FORMAT_BITS))
+        if version > VERSION:
+            # A record has no way to the user's thread, but `gg.wait()` raises whatever stops a fault's report.
+            refuse: Any = lambda found: check_version("This state", found, VERSION)
+            return self.recorder.channel.queue(PlainFault(None, lambda: version, refuse), thread)
+        record = self._record(sent)
+        if sent.applied is not None:
+            self.recorder.applied.fill_in(record, bool(sent.applied.all()))
+        if sent.counters.is_recorded.any():
+            self.recorder.outlet.emit(record)
+            # An empty array has no gradient, and yet hasn't died.
+            self.recorder.trends.observe(record, [leaf.name for leaf in self.leaves if leaf.size])
+
+    def _record(self, sent: _Sent) -> Record:
+        sums, norms, counts, ratios = sent.leaves
+        record = Record(step=int(np.max(sent.counters.step)), grad_norm=math.hypot(*norms.tolist()))
+        for i, leaf in enumerate(self.leaves):
+            record.update(_of_leaf("", leaf, norms[i], ratios[i]))
+            record[f"grad_zeros/{leaf.name}"] = float(sums.zeros[i] / max(sums.size[i], 1))
+            if sums.finite[i]:
+                figures = {"min": sums.least[i], "max": sums.most[i], "mean": sums.mean[i], "std": sums.std[i]}
+                histogram = {key: float(x) for key, x in figures.items()}
+                record.histograms[leaf.name] = histogram | {"counts": counts[i].tolist()}
+
+        seeds = dict(self._seeds(sent))
+        current = [x for key, x in seeds.items() if key.count("/") == 2 and key.endswith("/grad_norm")]
+        record.update(_of_period("", current or [record["grad_norm"]], sent.counters.version, sent.skipped))
+        layers = [(f"layer/{i}/", leaf) for leaf in self.leaves for i in range(leaf.layers)]
+        for k, (prefix, leaf) in enumerate(layers):
+            record.update(_of_leaf(prefix, leaf, *sent.layers[k]))
+        record.update(seeds)
+        return record
+
+    def _seeds(self, sent: _Sent) -> Iterator[tuple[str, Any]]:
+        if sent.seeds is None:
+            return
+        lanes = sent.counters.step.shape
+        table = sent.seeds.reshape(len(self.leaves), *lanes, 2)
+        for lane in np.ndindex(lanes):
+            prefix, rows = f"seed/{'_'.join(map(str, lane))}/", table[:, *lane]
+            norm = math.hypot(*rows[:, 0].tolist())
+            yield f"{prefix}grad_norm", norm
+            for leaf, row in zip(self.leaves, rows):
+                yield from _of_leaf(prefix, leaf, *row)
+            skipped = None if sent.skipped is None else sent.skipped[lane]
+            yield from _of_period(prefix, [norm], sent.counters.version[lane], skipped)
+
+
+def _of_leaf(prefix: str, leaf: LeafInfo, norm: Any, ratio: Any) -> Iterator[tuple[str, float]]:
+    yield f"{prefix}grad_norm/{leaf.name}", float(norm)
+    if leaf.has_ratio:
+        yield f"{prefix}update_ratio/{leaf.name}", float(ratio)
+
+
+def _of_period(prefix: str, norms: list[float], version: Any, skipped: Any) -> Iterator[tuple[str, float]]:
+    """The keys that cover more than the recorded step, whose gradient has these `norms` in its lanes."""
+    largest, was_nonfinite = worst.unpacked(version)
+    yield f"{prefix}max_grad_norm", max([float(np.max(largest)), *filter(math.isfinite, norms)])
+    yield f"{prefix}any_nonfinite", int(np.any(was_nonfinite) or not all(map(math.isfinite, norms)))
+    if skipped is not None:
+        yield f"{prefix}skipped", int(np.sum(skipped))

@@ -1,0 +1,66 @@
+"""What the guard and the monitor share as wrappers of an optax optimizer."""
+
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .._program import compat
+from .._program.calls import is_traced
+from .._program.graph import is_inexact
+from .._report import check_version
+
+if TYPE_CHECKING:
+    import optax
+
+State = TypeVar("State")
+
+
+def as_transformation(optimizer: Any) -> "optax.GradientTransformationExtraArgs":
+    import optax
+
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(f"Expected an optax optimizer, such as optax.adam(1e-3), but got {optimizer!r}.")
+    if isinstance(optimizer, optax.MultiSteps):
+        return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)  # pyright: ignore[reportArgumentType]
+    return optax.with_extra_args_support(optimizer)
+
+
+def check_state(version: Any, supported: int, mask: int = -1) -> None:
+    """Refuse a state of a newer version. A traced version is unknown here, and is left to the step's tripwire.
+
+    `mask` picks the bits that hold the version.
+    """
+    if not is_traced([version]):
+        with jax.ensure_compile_time_eval():  # a jitted function may close over its state
+            check_version("This state", int(np.max(version & mask)), supported)
+
+
+def states_of(kind: type[State], tree: Any) -> list[State]:
+    """The named tuples of one kind in an optimizer's state, at any depth, and within each other too."""
+    found = []
+    for node in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind)):
+        if isinstance(node, kind) and isinstance(node, tuple):
+            found += [node, *states_of(kind, tuple(node))]
+    return found
+
+
+def is_float(leaf: Any) -> bool:
+    """Outside `jit`, a leaf may be a Python number."""
+    return is_inexact(leaf) or isinstance(leaf, float | complex)
+
+
+def floats(tree: Any) -> list[jax.Array]:
+    return [jnp.asarray(leaf) for leaf in jax.tree.leaves(tree) if is_float(leaf)]
+
+
+def everywhere(x: jax.Array) -> jax.Array:
+    """Inside `shard_map` or `pmap`, the largest value on any shard, so that all of them keep the same state."""
+    x, axes = jnp.asarray(x), tuple(compat.manual_axes())
+    if not axes:
+        return x
+    # A collective refuses a mix of axes along which a value varies and others. Where none is known to, it takes all.
+    varying = tuple(axis for axis in axes if axis in compat.varying_axes(x))
+    return lax.pmax(lax.stop_gradient(x).astype(jnp.float32), varying or axes).astype(x.dtype)
