@@ -10,14 +10,15 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
-from ._report import Table, check_version, number, schema
+from ._report import Table, check_version, number, schema, show
 from ._report.files import append_line
 from ._report.text import console
+from ._training.trackers import MlflowSink, Series, WandbSink
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-__all__ = ["jsonl", "plot_history", "read_jsonl", "tensorboard", "terminal"]
+__all__ = ["jsonl", "mlflow", "plot_history", "read_jsonl", "tensorboard", "terminal", "wandb"]
 
 Sink = Callable[[dict[str, Any]], Any]  # the sinks here take any flat dict, not only a `Record`
 
@@ -36,6 +37,17 @@ _VALUE = schema.satisfies(lambda value: isinstance(value, str | int | float), "a
 
 def _leaves(record: Mapping[str, Any]) -> list[str]:
     return [key.removeprefix("grad_norm/") for key in record if key.startswith("grad_norm/")]
+
+
+def _heading(record: Mapping[str, Any]) -> str:
+    parts = [f"Step {record.get('step')}"]
+    if "max_grad_norm" in record:
+        parts.append(f"largest norm since the last record {show(record['max_grad_norm'], 3)}")
+    if record.get("any_nonfinite"):
+        parts.append("a gradient was not finite")
+    if record.get("skipped"):
+        parts.append(f"{record['skipped']} skipped in all")
+    return "; ".join(parts)
 
 
 def terminal(file: IO[str] | None = None) -> Sink:
@@ -66,7 +78,7 @@ def terminal(file: IO[str] | None = None) -> Sink:
             return "".join(blocks[math.ceil(8 * count / max(counts))] for count in counts)
 
         rows = [[name, *(record.get(f"{key}/{name}") for key in _STATISTICS), bars(name)] for name in _leaves(record)]
-        table = Table(f"Step {record.get('step')}", ["leaf", *_STATISTICS.values(), "gradient histogram"], rows)
+        table = Table(_heading(record), ["leaf", *_STATISTICS.values(), "gradient histogram"], rows)
         table = table if rows else Table("Record", list(record), [list(record.values())])
         if not screen.is_terminal:
             return screen.print(table)
@@ -196,7 +208,7 @@ def tensorboard(logdir: str | os.PathLike[str]) -> Sink:
         raise ImportError("This sink needs TensorBoard, which gradguard's `tensorboard` extra installs.") from error
     protos: Any = summary_pb2
     events: Any = event_pb2
-    writer, seen = EventFileWriter(os.fspath(logdir)), {}
+    writer, series = EventFileWriter(os.fspath(logdir)), Series()
 
     def histogram(found: dict[str, Any]) -> Any:
         least, most, counts, total = found["min"], found["max"], found["counts"], sum(found["counts"])
@@ -205,13 +217,8 @@ def tensorboard(logdir: str | os.PathLike[str]) -> Sink:
         return {"min": least, "max": most, "num": total, "bucket_limit": limits, "bucket": counts, **moments}
 
     def sink(record: Any) -> None:
-        prefix = f"{record['name']}/{record['phase']}/" if "phase" in record else ""
-        step = seen[prefix] = record.get("step", seen.get(prefix, -1) + 1)
-        values = [
-            {"tag": prefix + key, "simple_value": x}
-            for key, x in record.items()
-            if key != "step" and not isinstance(x, str)
-        ]
+        _, step, scalars = series.place(record)
+        values = [{"tag": key, "simple_value": x} for key, x in scalars.items()]
         values += [
             {"tag": f"grad/{name}", "histo": histogram(found)}
             for name, found in getattr(record, "histograms", {}).items()
@@ -220,6 +227,50 @@ def tensorboard(logdir: str | os.PathLike[str]) -> Sink:
         writer.flush()
 
     return sink
+
+
+def mlflow(run_id: str | None = None) -> Sink:
+    """Log scalars to an MLflow run, each at its record's step. Needs the `mlflow` extra.
+
+    The run is the one that is active on your thread when the sink is made, when the optimizer's `init` is called, or
+    when the step is traced, whichever is the latest. Call `gg.wait()` before the run ends.
+
+    ```python
+    def train(params, grads):   # inside `with mlflow.start_run():`
+        optimizer = gg.monitor(optax.sgd(0.1), gg.sinks.mlflow())
+        optimizer.update(grads, optimizer.init(params), params)
+        gg.wait()
+    ```
+
+    Args:
+        run_id: The run to log to, instead of the active one.
+
+    Returns:
+        A sink for `gg.monitor` or `gg.probe`.
+    """
+    return MlflowSink(run_id)
+
+
+def wandb(run: Any = None) -> Sink:
+    """Log scalars and histograms to a Weights & Biases run. Needs the `wandb` extra.
+
+    Records arrive late, and W&B drops whatever is logged for a step that has passed. So they are plotted against a
+    metric of their own, `gradguard/step`. Call `gg.wait()` before the run ends.
+
+    ```python
+    def train(params, grads):   # inside `with wandb.init():`
+        optimizer = gg.monitor(optax.sgd(0.1), gg.sinks.wandb())
+        optimizer.update(grads, optimizer.init(params), params)
+        gg.wait()
+    ```
+
+    Args:
+        run: What `wandb.init()` returned. By default `wandb.run` as each record arrives, so the sink may be made first.
+
+    Returns:
+        A sink for `gg.monitor` or `gg.probe`.
+    """
+    return WandbSink(run)
 
 
 def plot_history(history: str | os.PathLike[str] | Iterable[Mapping[str, Any]]) -> "Figure":
