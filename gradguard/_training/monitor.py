@@ -62,18 +62,25 @@ def _observed(grads: Any, updates: Any, params: Any, old: Any, new: Any) -> Obse
     )
 
 
-def _is_last_update(steps_to_record: jax.Array, state: Any, applied: Callable[[], jax.Array]) -> jax.Array:
-    """Whether this step applies an accumulated gradient, and no other will before the next record.
+def _last_update(step: jax.Array, every: Any, state: Any, applied: Callable[[], jax.Array]) -> tuple[jax.Array, int]:
+    """Whether this step may be the last to apply an accumulated gradient before the next record.
 
-    A `MultiSteps` that applies one now has a `mini_step` of k - 1, and applies the next in k steps. `applied` may have
-    to repeat a guard's test, so it is called only in the few steps that leave the question open.
+    A `MultiSteps` that applies one now has a `mini_step` of k - 1, and applies the next in k steps. So its `state`
+    rules out most steps, and `applied` settles the rest. Also gives how many steps at most are picked for each record,
+    or 0 if that is not known.
     """
     import optax
 
     mini_steps = jnp.stack([each.mini_step for each in states_of(optax.MultiStepsState, state)])
-    is_near = steps_to_record <= mini_steps
+    is_near = -step % every <= mini_steps
+    if not states_of(GuardState, state):
+        return jnp.any(is_near & applied()), len(mini_steps)
+    # With a guard, `applied` repeats the guard's test, and so belongs in a branch. But on several devices that branch
+    # would hold collectives, and cost a wait in every step. There the host is left to sort the steps out.
+    if jax.device_count() > 1:
+        return jnp.any(is_near), 0
     never = lambda: jnp.zeros_like(jax.eval_shape(applied))
-    return jnp.any(is_near & lax.cond(jnp.any(is_near), applied, never))
+    return jnp.any(is_near & lax.cond(jnp.any(is_near), applied, never)), len(mini_steps)
 
 
 def _described(grads: dict[Path, jax.Array], leaves: list[Leaf], stacked: Selector | None) -> list[LeafInfo]:
@@ -158,8 +165,8 @@ def monitor(
             )
             steps_between = period
             if like.applied is not None:
-                due |= _is_last_update(-step % every, state.inner, lambda: observe(arrays).applied)
-                steps_between = max(1, period // (1 + len(states_of(optax.MultiStepsState, state.inner))))
+                is_last, count = _last_update(step, every, state.inner, lambda: observe(arrays).applied)
+                due, steps_between = due | is_last, max(1, period // (1 + count)) if count else 1
             alarm = MonitorAlarm(_described(floats, like.leaves, selector), observe, steps_between, recorder)
             return trip(through, due, [*counters, *arrays], alarm)[0]
 
