@@ -51,7 +51,12 @@ class _Recorder(jax.core.Trace):
         def bind(*args: Any) -> Any:
             return primitive.bind(*args, **params)
 
-        return self._both(tracers, bind, bind)
+        def compute(*args: Any) -> Any:
+            # The values are still needed, so a jitted function must not donate them.
+            kept = {"donated_invars": (False,) * len(args)} if "donated_invars" in params else {}
+            return primitive.bind(*args, **(params | kept))
+
+        return self._both(tracers, bind, compute)
 
     def _custom(self, primitive: Any, funs: tuple[Any, ...], tracers: Any, params: Any) -> Any:
         def record(*args: Any) -> Any:

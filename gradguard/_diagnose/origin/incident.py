@@ -12,6 +12,7 @@ from ..._history.spikes import Rise
 from ..._program.calls import Call
 from ..._program.deadline import OutOfTime, until
 from ..._program.finiteness import FINITE, NAN, Finiteness
+from ..._program.graph import is_inexact
 from ..._program.subject import Subject
 from ..._replay.rerun import Rerun, State
 from ..._report import Chart, Finding, Report
@@ -20,6 +21,7 @@ from ..._report.evidence.origin import (
     Disagreement,
     Drift,
     GuiltyBatch,
+    Oddity,
     Origin,
     Recovery,
     RunFault,
@@ -147,17 +149,22 @@ class Failure(Incident):
             report.findings[:0] = behind
         return dataclasses.replace(located, symptom=seen)
 
+    def _line_may_be_at_fault(self) -> bool:
+        """Not if the state was wrecked on the way here, or the data is plainly corrupt."""
+        origin = self.origin
+        if isinstance(origin, GuiltyBatch):
+            is_corrupt = origin.feature is not None and origin.feature.oddity >= Oddity.FAR
+            return origin.step == self.entry.number and not is_corrupt
+        return isinstance(origin, Drift | UnknownOrigin)
+
     def _locate(self, state: State, seen: Symptom, stages: Stages) -> None:
         traced, positions = self.rerun.traced(self.index, state)
         outputs, allowed = self.entry.outputs, self.rerun.past.allowed
         checked = [*((i, FINITE) for i in outputs.losses), *zip(outputs.state, map(Finiteness, allowed))]
         watched = {positions[i]: worst for i, worst in checked if i in positions and worst < NAN}
+        watched = {i: worst for i, worst in watched.items() if is_inexact(traced.jaxpr.outvars[i].aval)}
         subject = Subject(traced, watched, mesh=jax.sharding.get_abstract_mesh())
-
-        # When the state was wrecked on the way here, no change of the failing line is worth proving.
-        is_own_batch = isinstance(self.origin, GuiltyBatch) and self.origin.step == self.entry.number
-        may_be_mended = is_own_batch or isinstance(self.origin, Drift | UnknownOrigin)
-        options = Options(is_known=lambda finding: not may_be_mended)
+        options = Options(is_known=lambda finding: not self._line_may_be_at_fault())  # if it is known, no fix is tried
 
         def task(here: Subject) -> None:
             run_stages(here, stages, options, seen)

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..._history.spikes import ordinary_limit
 from ..._replay.rerun import Data, Effect, Rerun, State
-from ..._report.evidence.origin import GuiltyBatch
+from ..._report.evidence.origin import GuiltyBatch, Oddity
 from .batch import stand_ins, with_batch_of
 from .examples import guilty_examples
 from .loss import Loss
@@ -94,6 +94,9 @@ def earlier_batch(rerun: Rerun, trouble: Trouble) -> GuiltyBatch | None:
 
     avoided = [suspect.position for suspect in suspects]
     examples, feature = guilty_examples(rerun, first.position, first.ordinary, does_harm, avoided)
+    is_corrupt = feature is not None and feature.oddity >= Oddity.FAR
+    if not is_corrupt and not _leaps_earlier_too(rerun, trouble, first, avoided):
+        return None
     names, leaps = rerun.entries[first.position].inputs.state_names, first.leaps[:-1]
     moved = [int(i) for i in np.argsort(-leaps, kind="stable") if leaps[i] > LEAP]
     parameters = set(Loss(rerun, first.position, state).parameters)
@@ -118,7 +121,8 @@ def _replay_without_suspects(rerun: Rerun, trouble: Trouble) -> tuple[list[Suspe
         if len(recent) >= MIN_BASELINE and (len(recent) < BASELINE or i % 4 == 0):  # it changes slowly
             usual = _Usual.of(recent, 0.75)
         is_unusual = usual is None or usual.leaps(effect).max() > UNUSUAL
-        if is_unusual and (suspect := _suspect(rerun, trouble, i, state, effect, usual, suspects)):
+        avoided = [suspect.position for suspect in suspects]
+        if is_unusual and (suspect := _suspect(rerun, trouble, i, state, effect, usual, avoided)):
             suspects.append(suspect)
             new, effect = rerun.attempt(i, state, suspect.ordinary)
         if len(suspects) > MAX_SUSPECTS:
@@ -136,13 +140,13 @@ def _suspect(
     state: State,
     effect: Effect,
     before: _Usual | None,
-    suspects: Sequence[Suspect],
+    avoided: Sequence[int],
 ) -> Suspect | None:
     def on_batch_of(other: int) -> tuple[Data, Effect]:
         data = with_batch_of(rerun.entries[index], rerun.entries[other])
         return data, rerun.effect(index, state, data)
 
-    others = stand_ins(rerun.entries, index, [suspect.position for suspect in suspects])
+    others = stand_ins(rerun.entries, index, avoided)
     controls = [(data, done) for data, done in map(on_batch_of, others[:CONTROLS]) if not done.has_failed]
     if not controls:
         return None
@@ -162,6 +166,13 @@ def _suspect(
         return None
     ordinary, _ = min(controls, key=lambda control: usual.leaps(control[1])[signal])
     return Suspect(index, ordinary, usual, leaps)
+
+
+def _leaps_earlier_too(rerun: Rerun, trouble: Trouble, suspect: Suspect, avoided: Sequence[int]) -> bool:
+    """On the edge of stability, an ordinary batch may tip a run over. On an earlier state it does nothing much."""
+    state = rerun.state_before(max(suspect.position - BASELINE, rerun.beginning(suspect.position)))
+    effect = rerun.effect(suspect.position, state)
+    return effect.has_failed or _suspect(rerun, trouble, suspect.position, state, effect, None, avoided) is not None
 
 
 def _needed(rerun: Rerun, trouble: Trouble, suspects: list[Suspect]) -> list[Suspect]:

@@ -7,13 +7,12 @@ import numpy as np
 from ..._history.spikes import Rise
 from ..._history.stored import copied
 from ..._program.deadline import begin_stage
-from ..._program.graph import is_inexact
 from ..._replay.rerun import Data, Rerun, State
 from ..._report.evidence.origin import Disagreement, Origin, UnknownOrigin
 from ..stages import Stage
 from .drift import drift
 from .failing_batch import FailingBatch
-from .instability import HEADROOM, instability
+from .instability import HEADROOM, LEAD, instability
 from .kicks import BASELINE, Suspect, Trouble, earlier_batch
 from .loss import Loss
 
@@ -103,10 +102,13 @@ def origin_of_rise(rerun: Rerun, jump: int, last: int, rise: Rise) -> Origin | N
     if not rise.is_severe:
         return None
 
-    # Counters stay as they are, since the loss may follow a schedule.
-    before, after = rerun.state_before(max(jump - 1, start)), rerun.state_before(last)
-    undamaged = [old if is_inexact(new) else new for old, new in zip(before, after)]
-    if not (rerun.effect(last, undamaged).reading.loss or 0.0) < (rise.usual + rise.level) / HEADROOM:
+    # What isn't trained stays as it is: a counter that a schedule reads, or a target network that has been renewed.
+    calm = max(jump - LEAD, start)
+    before, after = rerun.state_before(calm), rerun.state_before(last)
+    is_trained = rerun.effect(calm, before).changes > 0
+    undamaged = [old if moves else new for old, new, moves in zip(before, after, is_trained)]
+    losses = [rerun.effect(i, undamaged).reading.loss or 0.0 for i in range(jump, last + 1)]
+    if not max(losses) < (rise.usual + rise.level) / HEADROOM:  # the new batches are hard for the old state too
         return None
     begin_stage(Stage.INSTABILITY)
     return instability(rerun, last, Loss(rerun, last, after).parameters) or UnknownOrigin(rerun.entries[start].number)
