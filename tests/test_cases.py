@@ -47,6 +47,7 @@ def test_a_fault_is_located_and_repaired(name):
     assert np.isfinite(flat(grads)).all() == (repairable and name not in NOT_CONFIRMED)
 
 
+@pytest.mark.rounding
 @pytest.mark.parametrize("name", cases("none"))
 def test_a_healthy_program_is_silent_and_unchanged(name):
     case = load(name)
@@ -57,7 +58,9 @@ def test_a_healthy_program_is_silent_and_unchanged(name):
     assert not report.findings, report
 
 
-@pytest.mark.parametrize("name", cases("zero"))
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.rounding] if "saturated" in name else []) for name in cases("zero")]
+)
 def test_a_zero_gradient_is_located(name):
     case = load(name)
     (finding,) = [finding for finding in gg.explain(case.loss)(*case.make_args()).findings if finding.kind == "zero"]
@@ -89,6 +92,7 @@ MECHANISMS = {
 }
 
 
+@pytest.mark.rounding
 @pytest.mark.parametrize("name", cases("inaccurate"))
 def test_lost_digits_are_located_and_cured(name):
     case = load(name)

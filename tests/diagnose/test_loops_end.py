@@ -100,6 +100,7 @@ def test_differences_that_are_cut_short_are_inconclusive(transform):
 
 
 @pytest.mark.slow
+@pytest.mark.rounding
 def test_a_derivative_that_ends_only_in_32_bits_is_not_called_wrong():
     @jax.custom_vjp
     def same(x):

@@ -135,6 +135,7 @@ def test_a_wrong_gradient_doesnt_hide_in_a_small_update(program):
 
 
 @slow
+@pytest.mark.rounding
 def test_distances_by_expansion_that_rounding_takes_below_zero(program):
     user = program("""
         def loss(x):

@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 
 import gradguard as gg
 
+pytestmark = pytest.mark.rounding
+
 DTYPES = [jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64]
 
 # The twin in JAX, the true function, its domain, and its slopes.

@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 
 import gradguard as gg
 
+pytestmark = pytest.mark.rounding
+
 norm = lambda x: mp.sqrt(sum(v * v for v in x))
 logsumexp = lambda x: max(x) + mp.log(sum(mp.exp(max(v - max(x), -9999)) for v in x))
 EXACT = {

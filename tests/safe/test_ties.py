@@ -7,6 +7,8 @@ import pytest
 
 import gradguard as gg
 
+pytestmark = pytest.mark.rounding
+
 DTYPES = [np.float32, np.complex64, np.float64]
 SINGLE = lambda dtype: np.finfo(dtype).bits == 32
 

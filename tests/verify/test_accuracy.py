@@ -10,6 +10,8 @@ from expressions import Oracle, generated
 import gradguard as gg
 from gradguard._verify import stepwise
 
+pytestmark = pytest.mark.rounding
+
 
 def versine(x):
     return (1 - jnp.cos(x)) / x**2
