@@ -22,6 +22,9 @@ def measure(steps):
         cost = adam_steps.cost(form, steps or None)
         in_loops = f" + {cost.waits_in_loops} an iteration" if cost.waits_in_loops else ""
         cells[form] = f"{cost.waits}{in_loops}, {cost.scratch:.0f} MiB"
+    for form, measured in adam_steps.WATCHED.items():
+        cost = None if steps else measured()  # a watch goes around a `scan`, and not inside it
+        cells[form] = f"{cost.waits}, {cost.scratch:.0f} MiB" if cost else ""
     print(json.dumps(cells))
 
 

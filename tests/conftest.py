@@ -13,14 +13,14 @@ pytest_plugins = ["pytester"]
 os.environ["_GRADGUARD_RAISE_FAILURES"] = "1"
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "rounding: depends on the last bits, so .ci/run keeps LLVM's optimizations on")
+def pytest_sessionstart():
+    # JAX lives to the end, and tracing makes many short-lived objects: don't search either often. The tests themselves
+    # are imported later, since gradguard can't find a frozen function to patch it.
+    gc.freeze()
+    gc.set_threshold(10_000)
 
 
 def pytest_collection_finish():
-    # What is imported by now lives to the end, and tracing makes many short-lived objects: don't search either often.
-    gc.freeze()
-    gc.set_threshold(10_000)
     # .ci/run gives the workers a faster allocator. The processes that tests start keep the system's, as a user's do.
     if "tcmalloc" in os.environ.get("LD_PRELOAD", ""):
         del os.environ["LD_PRELOAD"]

@@ -23,6 +23,13 @@ def test_tank():
     assert re.search(r"in outflow, forward pass, iteration \d\d\d\n +speed = jnp.sqrt", output("tank.py"))
 
 
+def test_corrupt_example():
+    text = output("corrupt_example.py")
+    assert "Batch 120, example 13." in text and 120 < int(re.search(r"Step (\d+): NaN", text)[1]) < 132
+    watched, plain, without = re.findall(r": (\S+)$", text, re.MULTILINE)[-3:]
+    assert plain == "nan" and watched == without and float(watched) < 0.5
+
+
 def test_flowsheet():
     text = output("flowsheet.py")
     for expected in (

@@ -52,7 +52,7 @@ class Entry:
 
     @property
     def is_ready(self) -> bool:
-        return not isinstance(self.measured, jax.Array) or self.measured.is_ready()
+        return isinstance(self.measured, np.ndarray) or self.measured.is_ready()
 
     @property
     def reading(self) -> Reading:

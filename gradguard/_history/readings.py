@@ -75,18 +75,18 @@ def can_be_measured_together(leaves: Sequence[Any]) -> bool:
 
 
 class Reading(NamedTuple):
-    """What `measure` gave, on the host. `count` is the number of the state's leaves."""
+    """What `measure` gave, on the host. `leaves` is the number of the state's leaves."""
 
     values: np.ndarray
-    count: int
+    leaves: int
 
     @property
     def sizes(self) -> np.ndarray:
-        return self.values[: self.count]
+        return self.values[: self.leaves]
 
     @property
     def loss(self) -> float | None:
-        return float(self.values[-1]) if len(self.values) > self.count + 1 else None
+        return float(self.values[-1]) if len(self.values) > self.leaves + 1 else None
 
     def bad(self, allowed: np.ndarray) -> list[int]:
         """The leaves that are further from finite than each is `allowed`, and then the losses that aren't finite."""

@@ -32,7 +32,12 @@ def _is_on_accelerator(array: jax.Array) -> bool:
 
 def copied(values: Sequence[Any]) -> list[Any]:
     """Values that a step may donate, while these stay whole."""
-    return [jax.device_put(x, may_alias=False) if isinstance(x, jax.Array) else x for x in values]
+    return [_copy(x) if isinstance(x, jax.Array) else x for x in values]
+
+
+def _copy(array: jax.Array) -> jax.Array:
+    # Naming the sharding would commit an array to its device. One that spans processes is committed, and needs it.
+    return jax.device_put(array, None if array.is_fully_addressable else array.sharding, may_alias=False)
 
 
 def placed_like(entries: np.ndarray, model: Any) -> Any:
@@ -101,16 +106,15 @@ class Stored:
         elif isinstance(value, jax.Array) and self.size > SMALL_BYTES and _is_on_accelerator(value):
             self._value = _Offloaded(value)
         elif isinstance(value, jax.Array) and not self._is_constant:
-            self._value = jax.device_put(value, may_alias=False)
+            self._value = _copy(value)
         return self
 
     def holds(self, value: Any) -> bool:
         """Whether a value that was passed before is passed again unchanged. A NumPy array may have been overwritten."""
         if self.is_lost:
             return False
-        if isinstance(value, np.ndarray):
-            # Its first entries mostly settle it.
-            return np.array_equal(value.flat[:16], self._value.flat[:16]) and np.array_equal(value, self._value)
+        if isinstance(value, np.ndarray) and isinstance(kept := self._value, np.ndarray):
+            return np.array_equal(value.flat[:16], kept.flat[:16]) and np.array_equal(value, kept)  # the first is quick
         return True
 
     def borrow(self, value: Any) -> int:

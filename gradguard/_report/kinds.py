@@ -170,7 +170,7 @@ class SkipReason(Word):
     Attributes:
         NONE: The step was taken. This is the empty string, so `if state.reason:` tests for a skip.
         NONFINITE: The gradient held a NaN or an infinity. `gg.checked_grad` finds the line.
-        OVERFLOWED: The gradient was finite, but the update or the optimizer's new state would not be.
+        OVERFLOWED: The gradient was finite, but the update, the parameters or the optimizer's new state would not be.
         SPIKED: The gradient's norm was over `spike` times its recent median.
     """
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._program.calls import is_traced
+from .._program.calls import is_array, is_traced
 from .._program.derivative import substituted
 from .._runtime import delivery
 from .._runtime.tripwire import trip
@@ -28,7 +28,13 @@ if TYPE_CHECKING:
     import optax
 
 
-class MonitorState(NamedTuple):
+class _Fields(NamedTuple):
+    version: jax.Array
+    step: jax.Array
+    inner: Any
+
+
+class MonitorState(_Fields):
     """The monitor's state: plain arrays, and the inner optimizer's state.
 
     ```python
@@ -37,15 +43,23 @@ class MonitorState(NamedTuple):
     ```
 
     Attributes:
-        version: In its lowest 8 bits, the format of this state. The others hold the worst gradient since the last
-            record.
         step: The calls of `update` so far.
         inner: The state of the wrapped optimizer.
     """
 
-    version: jax.Array
-    step: jax.Array
-    inner: Any
+    __slots__ = ()
+
+    @property
+    def version(self) -> jax.Array:  # pyright: ignore[reportIncompatibleVariableOverride]
+        """The format of this state.
+
+        ```python
+        assert gg.monitor(optax.adam(1e-3)).init(jnp.ones(3)).version == 1
+        ```
+        """
+        # The array's other bits hold the worst gradient since the last record. In a tree of shardings it is no array.
+        packed = self[0]
+        return packed & worst.FORMAT_BITS if is_array(packed) and packed.dtype.kind == "i" else packed
 
 
 def _observed(grads: Any, updates: Any, params: Any, old: Any, new: Any) -> Observation:
@@ -146,13 +160,14 @@ def monitor(
         return MonitorState(jnp.full((), VERSION, jnp.int32), jnp.zeros((), jnp.int32), inner.init(params))
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, MonitorState]:
-        check_state(state.version, VERSION, worst.FORMAT_BITS)
+        packed = state[0]  # see `worst.py`
+        check_state(packed, VERSION, worst.FORMAT_BITS)
         grads, step = updates, state.step
         if not settings.enabled or not (floats := floats_by_path(grads)):
             updates, stepped = inner.update(grads, state.inner, params, **extra)
-            return updates, MonitorState(state.version, step + 1, stepped)
+            return updates, MonitorState(packed, step + 1, stepped)
         recorder.outlet.meet_caller()
-        counters = Counters(state.version, step, is_recorded=step % every == 0)
+        counters = Counters(packed, step, is_recorded=step % every == 0)
 
         def inner_step() -> tuple[Any, Any, Observation]:
             updates, stepped = inner.update(grads, state.inner, params, **extra)
@@ -160,7 +175,7 @@ def monitor(
 
         def record(through: list[Any], arrays: list[Any], like: Observation, observe: Observe) -> list[Any]:
             due, arrays = (
-                counters.is_recorded | (state.version & worst.FORMAT_BITS > VERSION),
+                counters.is_recorded | (packed & worst.FORMAT_BITS > VERSION),
                 lax.stop_gradient(arrays),
             )
             steps_between = period
@@ -170,7 +185,7 @@ def monitor(
             alarm = MonitorAlarm(_described(floats, like.leaves, selector), observe, steps_between, recorder)
             return trip(through, due, [*counters, *arrays], alarm)[0]
 
-        version = worst.with_gradient(state.version, list(floats.values()), counters.is_recorded)
+        version = worst.with_gradient(packed, list(floats.values()), counters.is_recorded)
         rehearsal = rehearsal_of(inner_step)
         if rehearsal and rehearsal.is_cheap:
             # A record is made from the step's inputs, before the step overwrites them.

@@ -3,9 +3,13 @@
 import h100
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 import gradguard as gg
+from gradguard._history import flat, readings
+from gradguard._history.roles import Roles, shapes_of
+from gradguard._history.staged import HoldingStep
 
 ADAM = optax.adam(1e-3)
 LAYERS, WIDTH, BATCH = 12, 1024, 64
@@ -54,8 +58,8 @@ WITH_CALLBACK = {
 FORMS = PEERS | WITHOUT_CALLBACK | WITH_CALLBACK
 
 
-def cost(form, steps=None):
-    """That of one step, or of a `scan` over several. With more than one device, the parameters are sharded."""
+def jitted_step(form, steps=None):
+    """One step, or a `scan` over several, and its arguments. With more than one device, the parameters are sharded."""
     value_and_grad, optimizer = FORMS[form]
 
     def step(carry, x):
@@ -69,6 +73,30 @@ def cost(form, steps=None):
     carry = jax.tree.map(place, (stack, jax.eval_shape(optimizer.init, stack)))
     options = {"donate_argnums": 0, "out_shardings": (jax.tree.map(lambda x: x.sharding, carry), None)}
     if steps is None:
-        return h100.cost(jax.jit(step, **options), carry, h100.array((BATCH, WIDTH), spec=("data",)))
+        return jax.jit(step, **options), carry, h100.array((BATCH, WIDTH), spec=("data",))
     loop = jax.jit(lambda carry, xs: jax.lax.scan(step, carry, xs), **options)
-    return h100.cost(loop, carry, h100.array((steps, BATCH, WIDTH), spec=(None, "data")))
+    return loop, carry, h100.array((steps, BATCH, WIDTH), spec=(None, "data"))
+
+
+def cost(form, steps=None):
+    return h100.cost(*jitted_step(form, steps))
+
+
+def watched_cost():
+    """A watch runs the plain step, and then a program that reads its results."""
+    step, carry, x = jitted_step("plain JAX")
+    costs = h100.cost(step, carry, x), h100.cost(readings.measure, jax.tree.leaves(carry), [h100.array(())])
+    return h100.Cost(sum(each.waits for each in costs), 0, max(each.scratch for each in costs), costs[1].text)
+
+
+def holding_cost():
+    """For a state that is too large for snapshots, it is one program, which holds the state after a fault."""
+    step, carry, x = jitted_step("plain JAX")
+    arguments, roles = flat.flatten(((carry, x), {})), Roles(step)
+    roles.guess(arguments, shapes_of(arguments.leaves), flat.flatten(jax.eval_shape(step, carry, x)))
+    state = jax.tree.leaves(carry)
+    holding = HoldingStep(step, roles, np.zeros(len(state), np.int8), is_donating=True)
+    return h100.cost(holding.program, roles.inputs(arguments), h100.array((), bool), state, [x])
+
+
+WATCHED = {"`watch`": watched_cost, "`watch`, with no room for snapshots": holding_cost}

@@ -28,6 +28,12 @@ def test_a_step_waits_once_at_most_with_the_scratch_of_a_clipped_one(form):
     assert cost(form).scratch <= SLACK * cost(CLIPPED).scratch
 
 
+@pytest.mark.parametrize("form", adam_steps.WATCHED)
+def test_a_watched_step_never_waits(form):
+    watched = adam_steps.WATCHED[form]()
+    assert watched.waits == 0 and watched.scratch <= SLACK * cost(CLIPPED).scratch
+
+
 @one_device
 @pytest.mark.parametrize("form", adam_steps.WITH_CALLBACK)
 def test_no_parameter_is_copied(form):

@@ -1,0 +1,25 @@
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from support import python
+
+pytestmark = pytest.mark.slow
+
+SCRIPT = Path(__file__).with_name("on_many_devices.py")
+
+
+def test_eight_devices_with_the_copies_of_an_accelerator():
+    run = python(SCRIPT, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8", _GRADGUARD_AS_ACCELERATOR="1")
+    assert run.returncode == 0 and "all passed" in run.stdout, run.stderr[-5000:]
+
+
+def test_two_processes():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    start = lambda index: python(SCRIPT, address, index, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
+    with ThreadPoolExecutor() as pool:
+        runs = list(pool.map(start, range(2)))
+    assert all(run.returncode == 0 and "all passed" in run.stdout for run in runs), [run.stderr[-4000:] for run in runs]
