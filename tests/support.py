@@ -45,6 +45,8 @@ def assert_same(ours, theirs):
     assert jax.tree.structure(ours) == jax.tree.structure(theirs)
     for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs)):
         assert jnp.result_type(a) == jnp.result_type(b)
+        if jnp.issubdtype(jnp.result_type(a), jax.dtypes.prng_key):
+            a, b = jax.random.key_data(a), jax.random.key_data(b)
         np.testing.assert_array_equal(np.asarray(a).astype(complex), np.asarray(b).astype(complex))
 
 

@@ -11,7 +11,7 @@ from ..._history.stored import copied
 from ..._replay.rerun import Rerun
 from ..._report.evidence.origin import Instability
 
-FACTORS = (0.5, 0.25, 0.1, 0.01, 0.001)
+FACTORS = (0.5, 0.25, 0.1, 0.03, 0.01, 0.003, 0.001)
 TIMID = 0.1  # below this, updates may cure anything by doing nothing, so they must be seen to lower the loss
 WINDOW, SMOOTHING = 20, 5  # steps: of the losses that count as ordinary, and of the median that finds the lowest
 HEADROOM = 3  # a loss is high once it is this many times the largest ordinary one

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ..evidence import NonFinite, NotLocated
+from ..evidence import Made, NonFinite, NotLocated
 from ..evidence.origin import (
     Course,
     Disagreement,
@@ -21,7 +21,7 @@ from ..evidence.origin import (
     UnknownOrigin,
 )
 from ..evidence.proof import Means, Result
-from ..kinds import Kind, Severity
+from ..kinds import Kind, Phase, Severity
 from ..layout import Chart
 from ..model import Finding, number, show
 from ..phrases import at, listed
@@ -103,12 +103,8 @@ def _is_a_cure(symptom: NonFinite, found: RunFault) -> bool:
     if proof.change.means is Means.FORM:
         return proof.judgement.result is Result.RIGHT
     is_own_batch = isinstance(found.origin, GuiltyBatch) and found.origin.step == found.step
-    return (
-        is_own_batch
-        and proof.change.means is Means.FUNCTION
-        and proof.judgement.result.is_proven
-        and proof.same_loss is True
-    )
+    is_in_a_slope = isinstance(symptom.origin, Made) and symptom.origin.phase == Phase.BACKWARD
+    return is_own_batch and is_in_a_slope and proof.change.means is Means.FUNCTION and proof.judgement.result.is_proven
 
 
 def _stored(found: RunFault) -> dict[str, Any]:
