@@ -1,6 +1,7 @@
 """Donated Adam steps in each checked form and under the peers, and how to time them against plain JAX."""
 
 import gc
+import itertools
 import statistics
 import time
 
@@ -83,7 +84,7 @@ def discard(record):
     pass
 
 
-PLAIN = Form()
+PLAIN, WATCHED = Form(), Form(wrap=lambda step: gg.watch(jitted(step)))
 FORMS = {
     "`checked_value_and_grad`": Form(gg.checked_value_and_grad),
     "`@checked` on the loss": Form(lambda loss: jax.value_and_grad(gg.checked(loss))),
@@ -93,6 +94,7 @@ FORMS = {
     '`guard(on_fault="status")`': Form(optimizer=lambda: gg.guard(ADAM, on_fault="status")),
     "`monitor`": Form(optimizer=lambda: gg.monitor(ADAM, discard)),
     "a check, a guard and a monitor": Form(gg.checked_value_and_grad, lambda: gg.monitor(gg.guard(ADAM), discard)),
+    "`watch`": WATCHED,
     "any callback, never called": Form(with_idle_callback),
     "optax's `apply_if_finite`": Form(optimizer=lambda: optax.apply_if_finite(ADAM, 25)),
     "`checkify`, float checks": Form(wrap=under_checkify),
@@ -101,10 +103,11 @@ FORMS = {
 
 
 class Loop:
-    """A training loop that goes on from where it last stopped."""
+    """A training loop that goes on from where it last stopped. With `feed`, it takes turns over copies of the batch."""
 
-    def __init__(self, form, loss, args):
-        (params, *self.batch), (self.step, optimizer) = args, form.build(loss)
+    def __init__(self, form, loss, args, feed=None):
+        (params, *batch), (self.step, optimizer) = args, form.build(loss)
+        self.batches = itertools.cycle([feed(batch) for _ in range(STEPS)] if feed else [batch])
         self.params = jax.tree.map(jnp.copy, params)
         self.state = optimizer.init(self.params)
         self.seconds(2)
@@ -112,7 +115,7 @@ class Loop:
     def seconds(self, steps=STEPS):
         start = time.perf_counter()
         for _ in range(steps):
-            self.params, self.state, _ = self.step(self.params, self.state, *self.batch)
+            self.params, self.state, _ = self.step(self.params, self.state, *next(self.batches))
         jax.block_until_ready(self.params)
         return time.perf_counter() - start
 

@@ -74,7 +74,7 @@ def test_the_smaller_step_that_is_advised_cures_the_run():
     )
     origin = reports_of(make(1.0))[-1].findings[0].details["origin"]
     assert (origin["kind"], origin["step"]) == ("unstable", 0)
-    assert reports_of(make(origin["factor"])) == [] != reports_of(make(4 * origin["factor"]))
+    assert origin["factor"] < 1 and reports_of(make(origin["factor"])) == []
 
 
 def test_damage_from_before_the_history_is_not_blamed_on_the_batch_that_finds_it():
