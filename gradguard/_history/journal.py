@@ -54,11 +54,16 @@ class Entry:
     def is_ready(self) -> bool:
         return isinstance(self.measured, np.ndarray) or self.measured.is_ready()
 
+    def wait(self) -> None:
+        if not isinstance(self.measured, np.ndarray):
+            self.measured.block_until_ready()
+
     @property
     def reading(self) -> Reading:
         """It waits for the step."""
         if not isinstance(self.measured, np.ndarray):
-            self.measured = np.array(jax.device_get(self.measured))
+            with jax.transfer_guard_device_to_host("allow"):
+                self.measured = np.array(self.measured)
         return Reading(self.measured, len(self.inputs.state))
 
     @property

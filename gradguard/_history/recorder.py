@@ -22,7 +22,7 @@ from .roles import Inputs, Roles, shapes_of
 from .staged import HoldingStep, abstract_results
 from .stored import Stored, host_bytes
 
-LAG = 8  # steps between taking one and looking at it. The device always has these to work on, so it never runs dry
+LAG = 8  # the most steps between taking one and looking at it
 BATCH_SHARE = 0.25  # of the memory: a larger batch isn't copied, and so can't be replayed if the step donates it
 
 Reference = Callable[[], Any]
@@ -236,7 +236,8 @@ class Recorder:
         if entry.measured is None:
             entry.measured = self._measure(state, losses)
         if self._sends_ahead:
-            entry.measured.copy_to_host_async()
+            with jax.transfer_guard_device_to_host("allow"):
+                entry.measured.copy_to_host_async()
         self._placed = entry.measured
         self.journal.append(entry)
         self.inputs, self._count = entry.inputs, self._count + 1

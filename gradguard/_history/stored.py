@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .._program.passive import is_key
@@ -35,7 +36,12 @@ def copied(values: Sequence[Any]) -> list[Any]:
     return [_copy(x) if isinstance(x, jax.Array) else x for x in values]
 
 
+_compiled_copy = jax.jit(jnp.copy)
+
+
 def _copy(array: jax.Array) -> jax.Array:
+    if not array.committed and jax.device_count() == 1 and jax.sharding.get_abstract_mesh().empty:
+        return _compiled_copy(array)  # a third of `device_put`'s time, where the result can land in only one place
     # Naming the sharding would commit an array to its device. One that spans processes is committed, and needs it.
     return jax.device_put(array, None if array.is_fully_addressable else array.sharding, may_alias=False)
 

@@ -30,6 +30,9 @@ if TYPE_CHECKING:
 # Replays that a run can do without, such as those of a rise that was harmless, may take this many steps in all, and
 # after that this share of the run's own.
 ALLOWED_STEPS, ALLOWED_SHARE = 1000, 0.02
+# Steps are looked at a few at a time, since each waking of the host slows a small step. The latest are left alone, so
+# that the device never runs dry.
+LEFT_RUNNING = LAG // 2
 
 
 class Options(NamedTuple):
@@ -79,8 +82,8 @@ class Supervisor:
             self._spikes, self._last_failure = Spikes(self._options.history), None
             self.thread, self._mesh = threading.current_thread(), jax.sharding.get_mesh()
             delivery.add_watcher(self)
-        else:
-            self._look(leaving=min(LAG - 1, recorder.journal.staying))
+        elif len(self._unseen) > min(LAG - 1, staying := recorder.journal.staying):
+            self._look(leaving=int(min(LEFT_RUNNING, staying)))
         result, entry = recorder.step(arguments, inputs, begins_run)
         self._unseen.append(entry)
         return result
@@ -119,7 +122,9 @@ class Supervisor:
         self.is_abandoned = True
         delivery.drop_finished_watchers()
 
-    def _look(self, leaving: float) -> None:
+    def _look(self, leaving: int) -> None:
+        if len(self._unseen) > leaving:
+            self._unseen[-leaving - 1].wait()
         while len(self._unseen) > leaving:
             entry = self._unseen.popleft()
             reading = entry.reading
