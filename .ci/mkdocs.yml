@@ -28,6 +28,7 @@ nav:
   - Guards, impacts and chaos: simulations.md
   - Before a run: before.md
   - During a run: during.md
+  - Where a run went wrong: watch.md
   - Many devices: devices.md
   - GPUs and TPUs: accelerators.md
   - Command line: cli.md

@@ -181,7 +181,8 @@ def _drift(origin: Drift) -> str:
     sentences = [_course(first)]
     if others:
         sentences.append(f"{listed([course.name for course in others])} drifted too.")
-    sentences.append(f"Put back as it was at step {origin.restored_from}, the failing step is finite.")
+    values = "their values" if others else "its value"
+    sentences.append(f"With {values} from step {origin.restored_from}, the failing step is finite.")
     return " ".join(sentences)
 
 
