@@ -16,6 +16,8 @@ import numpy as np
 from .._program.calls import NEEDS_VALUES, Call, is_array
 from .._program.interpreter import Interpreter
 from .._program.local import quiet_rule
+from .._runtime.placement import expects_accelerator
+from .ending import Ending
 from .flat import Flat, Results, Shape, call
 from .readings import are_bad, measure
 from .roles import Inputs, Roles
@@ -115,14 +117,23 @@ class HoldingStep:
     def __init__(self, fun: Callable[..., Any], roles: Roles, allowed: np.ndarray, is_donating: bool) -> None:
         def step(inputs: Inputs, has_failed: Any, state: list[Any], data: list[Any]) -> Any:
             state = _unpacked(state)
-            results = call(fun, inputs.shape.build(inputs.joined(state, _unpacked(data))))
-            outputs, leaves = roles.outputs(inputs, results), results.leaves
-            measured = measure(outputs.new_state(leaves), [leaves[i] for i in outputs.losses])
+
+            def plain_step() -> tuple[_Fixed, list[Any]]:
+                results = call(fun, inputs.shape.build(inputs.joined(state, _unpacked(data))))
+                return _shapes(results), _packed(results.leaves)
+
+            # A CPU has the memory to store the results, and doing so more often leaves their last bits as they were.
+            ending = Ending(plain_step) if expects_accelerator() else None
+            shapes, packed = ending.result if ending else plain_step()
+            leaves = _unpacked(packed)
+            outputs = roles.outputs(inputs, _results(shapes, leaves))
+            new = outputs.new_state(leaves)
+            measured = measure(ending.again(new) if ending else new, [leaves[i] for i in outputs.losses])
             has_failed = has_failed | jnp.any(are_bad(measured, allowed, jnp))
             for old, i in zip(state, outputs.state):
                 if i is not None and is_array(leaves[i]):
                     leaves[i] = jnp.where(~has_failed, leaves[i], _with_dtype(old, leaves[i].dtype))
-            return has_failed, measured, _shapes(results), _packed(leaves)
+            return has_failed, measured, shapes, _packed(leaves)
 
         self.program = jax.jit(step, static_argnums=0, donate_argnums=(2,) if is_donating else ())
         self._numbers, self._has_failed = _Numbers(), np.False_

@@ -90,7 +90,10 @@ def test_a_restored_state_is_watched_afresh():
 
 
 @pytest.mark.parametrize("policy", ["raise", "handler", "recover"])
-def test_a_state_too_large_for_snapshots_still_gets_its_line(policy, settings):
+@pytest.mark.parametrize("is_accelerator", [False, True])
+def test_a_state_too_large_for_snapshots_still_gets_its_line(policy, is_accelerator, settings, request):
+    if is_accelerator:
+        request.getfixturevalue("as_accelerator")
     settings(max_history_bytes=800_000, max_host_bytes=1)
     wide, reports, size = jax.jit(lambda state, x: with_ballast(state, x), donate_argnums=0), [], 100_000
 
