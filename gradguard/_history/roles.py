@@ -54,6 +54,8 @@ class Inputs:
         names: Those of all leaves, such as `state['params']['w']`.
         carried: The leaves of the arguments that are carried. `state` has those that are arrays or numbers.
         data: All leaves that aren't state: the batch, and whatever else is passed.
+        mirrors: The positions in `data` of arguments that are built like a part of the state, as a target network is.
+            The caller makes those from the state, so they are no batch.
     """
 
     shape: Shape
@@ -64,6 +66,7 @@ class Inputs:
     state: list[int]
     data: list[int]
     state_names: list[str]
+    mirrors: set[int]
     outputs: dict[tuple[Shape, Shape], Outputs] = field(default_factory=dict)
 
     def joined(self, state: Sequence[Any], data: Sequence[Any]) -> list[Any]:
@@ -119,7 +122,8 @@ class Roles:
         state = [i for i in carried if self._is_state(arguments, paths[i], i)]
         data = sorted(set(range(len(paths))).difference(state))
         carried_names = list(dict.fromkeys(root(paths[i]) for i in carried))
-        return Inputs(arguments.shape, paths, names, carried, carried_names, state, data, [names[i] for i in state])
+        state_names, mirrors = [names[i] for i in state], _mirrors(paths, shapes_of(arguments.leaves), state, data)
+        return Inputs(arguments.shape, paths, names, carried, carried_names, state, data, state_names, mirrors)
 
     def _is_state(self, arguments: Flat, path: KeyPath, i: int) -> bool:
         is_in_object = i >= arguments.shape.plain
@@ -146,11 +150,8 @@ class Roles:
 
     def guess(self, arguments: Flat, shapes: Sequence[tuple[int, ...] | None], returned: Flat) -> None:
         """Match each argument with the first part of the result that has its structure and its leaves' `shapes`."""
-        given: dict[Argument, dict[KeyPath, tuple[int, ...]]] = {}
         paths = self.inputs(arguments).paths
-        for path, shape in zip(paths, shapes):
-            if shape is not None:
-                given.setdefault(path[:2], {})[path[2:]] = shape
+        given = _by_argument(paths, shapes)
         free = {path: shape for path, shape in zip(returned.paths(), shapes_of(returned.leaves)) if shape is not None}
         scalars = {path[:2] for path, leaf in zip(paths, arguments.leaves) if len(path) == 2 and _is_float_scalar(leaf)}
 
@@ -199,6 +200,28 @@ def shapes_of(leaves: Sequence[Any]) -> list[tuple[int, ...] | None]:
     return [getattr(leaf, "shape", ()) if _is_numeric(leaf) else None for leaf in leaves]
 
 
+def _by_argument(
+    paths: Sequence[KeyPath], shapes: Sequence[tuple[int, ...] | None]
+) -> dict[Argument, dict[KeyPath, tuple[int, ...]]]:
+    arguments: dict[Argument, dict[KeyPath, tuple[int, ...]]] = {}
+    for path, shape in zip(paths, shapes):
+        if shape is not None:
+            arguments.setdefault(path[:2], {})[path[2:]] = shape
+    return arguments
+
+
+def _mirrors(
+    paths: Sequence[KeyPath], shapes: Sequence[tuple[int, ...] | None], state: Sequence[int], data: Sequence[int]
+) -> set[int]:
+    state_shapes = {paths[i]: shapes[i] or () for i in state}
+    mirrors = set()
+    for argument, leaves in _by_argument([paths[i] for i in data], [shapes[i] for i in data]).items():
+        may_be_a_batch = len({shape[:1] for shape in leaves.values()}) == 1
+        if not may_be_a_batch and _part_like(leaves, state_shapes) is not None:
+            mirrors.update(k for k, i in enumerate(data) if paths[i][:2] == argument)
+    return mirrors
+
+
 def _result_paths(inputs: Inputs, results: Results) -> list[KeyPath]:
     """The objects that a step was given have the paths of the arguments, after `_IN_PLACE`."""
     numbered = inputs.shape.treedef.unflatten(range(inputs.shape.treedef.num_leaves))
@@ -239,11 +262,12 @@ def _part_like(wanted: dict[KeyPath, tuple[int, ...]], result: dict[KeyPath, tup
 def _losses(results: dict[int, tuple[KeyPath, Any]]) -> list[int]:
     """Results with "loss" in their names; or else the first scalar that has no name; or else the only one there is.
 
-    Other metrics are left alone. A precision may be 0 / 0, and a gradient's norm overflows under loss scaling.
+    Other metrics are left alone, and so are the parts of a loss that is itself there. A precision or one class's loss
+    may be 0 / 0, and a gradient's norm overflows under loss scaling.
     """
     floats = {i: path for i, (path, leaf) in results.items() if _is_real(leaf)}
     if named := [i for i, path in floats.items() if _names_a_loss(path)]:
-        return sorted(named, key=lambda i: _last_name(floats[i]) not in ("loss", "total_loss"))
+        return [i for i in named if _last_name(floats[i]) in ("loss", "total_loss")] or named
     scalars = [i for i in floats if not jnp.shape(results[i][1])]
     unnamed = [i for i in scalars if not _last_name(floats[i])]
     if unnamed or len(scalars) == 1:

@@ -13,7 +13,7 @@ MIN_RISE = 0.1  # of the loss itself, for a loss that is so smooth that six devi
 MAD_TO_DEVIATION = 1.4826  # for normal noise
 REFRESH = 4  # steps between two updates of the limit
 # Games, rewards and restarted schedules move a healthy loss, but not this many times past all that it has been.
-SEVERE = 10
+SEVERE, SEVERE_PEAK = 10, 1000  # for where it stays, and for one step
 
 
 class Rise(NamedTuple):
@@ -21,7 +21,7 @@ class Rise(NamedTuple):
 
     Attributes:
         usual: Its median before, and `level` that after. Up to `limit` it counts as ordinary.
-        is_severe: It is now far worse than it ever was.
+        is_severe: It is now far worse than it ever was before, or has been on the way.
     """
 
     step: int
@@ -82,7 +82,8 @@ class Spikes:
             return None
         # A noisy step may have passed the limit just before the real jump.
         step = next(step for step, loss in since if loss > (self._limit + level) / 2)
-        rise = Rise(step, since[-1][0], self._usual, level, self._limit, level > SEVERE * self._highest)
+        is_severe = level > SEVERE * self._highest or max(after) > SEVERE_PEAK * self._highest
+        rise = Rise(step, since[-1][0], self._usual, level, self._limit, is_severe)
         self._start_over()
         return rise
 

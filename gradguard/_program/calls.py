@@ -310,7 +310,7 @@ class Call:
     def _trace(self, flat: Callable[..., list[Any]], layout: "Layout") -> "Traced":
         jaxpr, consts = compat.opened(jax.make_jaxpr(lambda *arrays: compat.boundary(flat, *arrays))(*self._inputs))
         jaxpr, consts = self._with_arguments_as_inputs(jaxpr, consts)
-        inputs = [jnp.asarray(x) if isinstance(x, float | complex) else x for x in self._inputs]
+        inputs = list(map(_as_traced, self._inputs))
         given = [(name, leaf) for name, leaf in zip(self.leaf_names, self.leaves) if is_array(leaf)]
         names = [*constant_names(self.fun, consts, given), *self.closure.names, *self.names]
         return Traced(jaxpr, [*consts, *inputs], names, len(consts) + len(self.closed), layout)
@@ -328,6 +328,13 @@ class Call:
             variables = [*(var for var, _ in constants.values()), *inputs]
             consts = [const for _, const in constants.values()]
         return jaxpr.replace(constvars=[], invars=variables), consts
+
+
+def _as_traced(value: Any) -> Any:
+    """An input with the dtype that it has in the program. A 64-bit run would take NumPy's own for the real one."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "iufc":
+        return value.astype(jax.dtypes.canonicalize_dtype(value.dtype), copy=False)
+    return jnp.asarray(value) if isinstance(value, float | complex) else value
 
 
 def _in_order(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

@@ -2,6 +2,8 @@
 
 import bisect
 import contextlib
+import copy
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +27,7 @@ from .._program.sites import all_sites, binders
 State = list[Any]
 Data = Sequence[Stored]
 
+ADJUSTED = 0.1  # a new state whose leaves all have the old sizes, to this share, was made from the old one
 CLOCK_STEPS = 16  # between two looks at the time budget, each of which is a collective if there are several processes
 
 
@@ -33,7 +36,7 @@ class Stepper:
 
     def __init__(self, fun: Callable[..., Any], is_jitted: bool) -> None:
         self.fun, self.is_jitted = fun, is_jitted
-        self._quiet = QuietStep(fun)
+        self._quiet, self.steps = QuietStep(fun), 0
         self._is_called_itself: dict[Any, bool] = {}
 
     def call(self, inputs: Inputs, leaves: Sequence[Any]) -> Call:
@@ -43,6 +46,7 @@ class Stepper:
         return call
 
     def __call__(self, inputs: Inputs, leaves: Sequence[Any]) -> list[Any]:
+        self.steps += 1
         is_new = inputs.shape not in self._is_called_itself
         with leaving_no_tracer([self.fun]) if is_new else contextlib.nullcontext():
             if is_new:
@@ -85,15 +89,17 @@ class Effect(NamedTuple):
 
 
 class Rerun:
-    """Steps are known by their index in the journal. A state that is passed to `step` may be donated.
-
-    Attributes:
-        steps: How many have been run.
-    """
+    """Steps are known by their index in the journal. A state that is passed to `step` may be donated."""
 
     def __init__(self, stepper: Stepper, past: Past) -> None:
         self.stepper, self.past, self.entries = stepper, past, past.entries
-        self.steps = 0
+        self._first_steps = stepper.steps
+        self._edit_sizes: dict[int, dict[int, float]] = {}
+
+    @property
+    def steps(self) -> int:
+        """How many have been run, those of detours included."""
+        return self.stepper.steps - self._first_steps
 
     def index_of(self, number: int) -> int:
         return bisect.bisect_left(self.entries, number, key=lambda entry: entry.number)
@@ -103,7 +109,48 @@ class Rerun:
         starts = [start for start in self.past.snapshots if start <= index]
         if not starts:
             raise NotReplayable("the state before it was not kept. Raise gg.configure(max_history_bytes=...)")
-        return max([min(starts), *(i for i in range(index + 1) if self.entries[i].is_restart)])
+        return next((i for i in range(index, min(starts), -1) if self._is_another_state(i)), min(starts))
+
+    def _is_another_state(self, index: int) -> bool:
+        """Whether a step got a checkpoint or the like, and not the last step's result, copied or clipped."""
+        if not self.entries[index].is_restart:
+            return False
+        sizes, before = self._sizes_of_edits(index), self.entries[index - 1].reading.sizes
+        return not all(np.isclose(size, before[i], rtol=ADJUSTED, atol=0) for i, size in sizes.items())
+
+    def _sizes_of_edits(self, index: int) -> dict[int, float]:
+        """NaN for those that weren't kept."""
+        if index not in self._edit_sizes:
+            self._edit_sizes[index] = {
+                i: np.nan if leaf.is_lost else float(np.asarray(measure([leaf.get()], ()))[0])
+                for i, leaf in self.entries[index].edits.items()
+            }
+        return self._edit_sizes[index]
+
+    def _may_come_from_the_state(self, index: int, leaf: int) -> bool:
+        """For an edit. A key doesn't, nor a sum that is reset, nor a learning rate that the step only passes on."""
+        entry, size = self.entries[index], self._sizes_of_edits(index)[leaf]
+        is_scalar = entry.edits[leaf].type[0] == ()
+        return size != 0 and not (is_scalar and size == entry.reading.sizes[leaf])
+
+    def detour(self, start: int) -> "Rerun":
+        """The same steps, for a replay that leaves the run's course at `start`. It is this one if nothing changes.
+
+        The caller's loop can't be run again. What it made of the later states, such as clipped parameters or a new
+        target network, would bring the run's damage back, and so is left out.
+        """
+        own, entries, has_changed = self.entries[start], self.entries[: start + 1], False
+        for index, entry in enumerate(self.entries[start + 1 :], start + 1):
+            edits = {i: leaf for i, leaf in entry.edits.items() if not self._may_come_from_the_state(index, i)}
+            mirrors = entry.inputs.mirrors if entry.inputs.shape == own.inputs.shape else ()
+            data = [own.data[i] if i in mirrors else leaf for i, leaf in enumerate(entry.data)]
+            has_changed |= len(edits) < len(entry.edits) or data != entry.data
+            entries.append(dataclasses.replace(entry, edits=edits, data=data))
+        if not has_changed:
+            return self
+        other = copy.copy(self)
+        other.entries = entries
+        return other
 
     def step(self, index: int, state: State, data: Data | None = None) -> tuple[State, Any]:
         """The new state, and what `measure` gives. `data` stands in for the step's own."""
@@ -111,8 +158,7 @@ class Rerun:
         data = entry.data if data is None else data
         if any(leaf.is_lost for leaf in data):
             raise NotReplayable("a batch was too large to keep. Raise gg.configure(max_history_bytes=...)")
-        self.steps += 1
-        if self.steps % CLOCK_STEPS == 0 and (deadline := current_deadline()):
+        if (self.steps + 1) % CLOCK_STEPS == 0 and (deadline := current_deadline()):
             begin_stage(deadline.stage)
         results = self.stepper(entry.inputs, entry.inputs.joined(state, [leaf.for_step() for leaf in data]))
         state = entry.outputs.new_state(results)

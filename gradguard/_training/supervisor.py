@@ -61,6 +61,7 @@ class Supervisor:
         self._spikes = Spikes(options.history)
         self._stepper: Stepper | None = None
         self._mesh: Any = None
+        self._callers_state: list[Any] = []
         self._last_failure: Report | None = None
         self._last_spike: Hashable = None
         self._is_failing = False  # whether the last step that was looked at failed
@@ -83,7 +84,8 @@ class Supervisor:
             self.thread, self._mesh = threading.current_thread(), jax.sharding.get_mesh()
             delivery.add_watcher(self)
         elif len(self._unseen) > min(LAG - 1, staying := recorder.journal.staying):
-            self._look(leaving=int(min(LEFT_RUNNING, staying)))
+            with self._given([arguments.leaves[i] for i in inputs.state]):
+                self._look(leaving=int(min(LEFT_RUNNING, staying)))
         result, entry = recorder.step(arguments, inputs, begins_run)
         self._unseen.append(entry)
         return result
@@ -97,11 +99,22 @@ class Supervisor:
                 f"settle takes what the step carries, which is {listed(inputs.carried_names, 10) or 'nothing'}, with "
                 f"{len(inputs.carried)} leaves in all. It got {len(given.leaves)}."
             )
-        self.catch_up()
         is_state = set(inputs.state)
-        given = recorder.with_replacement(given, [k for k, i in enumerate(inputs.carried) if i in is_state])
+        positions = [k for k, i in enumerate(inputs.carried) if i in is_state]
+        with self._given([given.leaves[k] for k in positions]):
+            self.catch_up()
+        given = recorder.with_replacement(given, positions)
         recorder.hand_over()
         return given.tree
+
+    @contextlib.contextmanager
+    def _given(self, state: list[Any]) -> Iterator[None]:
+        """The caller's state of this moment isn't in the journal yet, and may have been edited too."""
+        self._callers_state = state
+        try:
+            yield
+        finally:
+            self._callers_state = []
 
     def catch_up(self) -> None:
         """Look at all steps so far. `gg.wait()` calls this too."""
@@ -217,7 +230,7 @@ class Supervisor:
             return None
         if not isinstance(origin, GuiltyBatch):
             return Recovery.NO_CURE
-        if any(entry.is_restart for entry in rerun.entries[rerun.index_of(origin.step) + 1 :]):
+        if rerun.detour(rerun.index_of(origin.step)) is not rerun or self._recorder.has_new_arrays(self._callers_state):
             return Recovery.STATE_REPLACED
         if len(self._recoveries) == self._options.tries and self._recoveries[0] > step - self._options.history:
             return Recovery.OUT_OF_TRIES

@@ -253,3 +253,11 @@ def test_a_vmap_inside_jax_is_not_a_lane():
         return jnp.linalg.solve(a[:, None, None], jnp.ones((2, 1, 1))).sum()  # culprit
 
     assert found(loss, BAD).batch_index == []
+
+
+def test_numpys_64_bit_arguments_are_replayed_in_the_dtypes_that_the_step_saw():
+    def pooled(table, tokens, mask):
+        return jnp.sum((table[tokens] * mask).sum(axis=1) / mask.sum(axis=1))
+
+    report = gg.explain(pooled)(jnp.ones(5), np.ones((2, 4), np.int64), np.float64([[1] * 4, [0] * 4]))
+    assert [finding.operation for finding in report.findings] == ["/"]

@@ -221,6 +221,35 @@ def temperature_grows_until_exp_overflows(seed):
 
 
 @listed_in(FAULTY)
+def diffusivity_drifts_past_the_solvers_limit(seed):
+    """There the gradient is huge, and throws it far off."""
+
+    def loss(diffusivity, batch):
+        spread = lambda u, _: (u + diffusivity * (jnp.roll(u, 1, 1) + jnp.roll(u, -1, 1) - 2 * u), None)
+        return jnp.mean(jax.lax.scan(spread, batch["x"], length=1000)[0] ** 2) - diffusivity
+
+    return fitting(loss, optax.sgd(1e-2), jnp.float32(0.106), regression(seed), 200, {"kind": "drift"})
+
+
+@listed_in(FAULTY)
+def predicted_variance_with_too_large_steps(seed):
+    def loss(params, batch):
+        mean, log_scale = mlp(params, batch["x"], jax.nn.relu).T
+        return jnp.mean(log_scale + 0.5 * ((batch["y"] - mean) * jnp.exp(-log_scale)) ** 2)
+
+    optimizer = optax.sgd(0.06, momentum=0.9)
+    return fitting(loss, optimizer, layers(seed, 8, 64, 2), regression(seed), 300, {"kind": "unstable"})
+
+
+@listed_in(FAULTY)
+def adams_rate_jumps(seed):
+    """The loss stays finite, and comes most of the way back."""
+    optimizer = optax.adam(optax.piecewise_constant_schedule(1e-3, {150: 1000.0}))
+    loss, origin = squared_error(jax.nn.relu), {"kind": "unstable"}
+    return fitting(loss, optimizer, layers(seed, 8, 64, 64, 1), regression(seed), 200, origin)
+
+
+@listed_in(FAULTY)
 def too_large_from_the_start(seed):
     loss = squared_error(jax.nn.softplus)
     return fitting(loss, optax.sgd(1.0), layers(seed, 8, 32, 1), regression(seed), 40, {"kind": "unstable"})

@@ -223,3 +223,25 @@ def test_the_guard_and_the_loss_scaler_may_skip_steps_unseen():
     for index in range(6):
         state = watched(*state, batch(index), 1e30 if index == 2 else 8.0)[:2]
     assert watched.settle(*state)[1].skipped == 1
+
+
+def test_a_part_of_the_loss_that_is_only_logged_may_be_nan():
+    @jax.jit
+    def step(state, x):
+        state, value = steps.plain_step(state, x)
+        return state, {"loss": value, "rare_class_loss": jnp.mean(x, where=x > 1e3)}
+
+    assert_recovers(step, new_state, lambda step, state, x, index: step(state, x)[0])
+
+
+def test_a_batch_with_time_in_front_of_its_examples():
+    @jax.jit
+    def step(state, sequences, weights):
+        return steps.plain_step(state, weights[:, None] * sequences.mean(axis=0))
+
+    def call(step, state, x, index):
+        sequences = np.ones((12, *x.shape), np.float32)
+        sequences[10] = x
+        return step(state, sequences, np.ones(len(x), np.float32) + index / 100)[0]
+
+    assert assert_recovers(step, new_state, call).details["origin"]["feature"]["element"][:2] == [10, 3]

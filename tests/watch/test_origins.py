@@ -127,3 +127,20 @@ def test_the_report_can_be_stored_drawn_and_replayed(settings, tmp_path):
     state, batch = gg.load_capture(finding.details["capture"], like=(run.state, None)).args
     assert_same(batch, run.batch(70, None))
     assert_same(state, train(run._replace(steps=70), run.step))
+
+
+def test_a_model_that_grows_confident_gets_a_stable_form_and_no_bound():
+    def loss(params, batch):
+        label, logits = jnp.float32(batch["x"][:, 0] > 0), runs.mlp(params, batch["x"], jax.nn.relu)[:, 0]
+        chance = jax.nn.sigmoid(logits)
+        return -jnp.mean(label * jnp.log(chance) + (1 - label) * jnp.log(1 - chance))
+
+    run = runs.fitting(loss, optax.adam(3e-3), runs.layers(0, 8, 64, 64, 1), runs.regression(0), 300)
+    (report,) = reports_of(run)
+    assert report.findings[0].fix.startswith("Write it with jax.nn.log_sigmoid")
+
+
+def test_a_covariance_gets_a_form_that_stays_positive_definite():
+    loss = lambda matrix, batch: jnp.linalg.cholesky(matrix)[1, 1] + 0 * batch["y"][0]
+    (report,) = reports_of(runs.fitting(loss, optax.adam(1e-2), jnp.eye(2) + 0.1, runs.regression(0), 150))
+    assert report.findings[0].details["origin"]["kind"] == "drift" and "raw @ raw.T" in report.findings[0].fix

@@ -1,5 +1,6 @@
 """A step's batch: other batches to put in its place, and mixtures of the two."""
 
+import math
 from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
@@ -21,6 +22,10 @@ def _types(entry: Entry) -> list[Any]:
     return [leaf.type for leaf in entry.data]
 
 
+def _varying(own: Entry, other: Entry) -> list[int]:
+    return [i for i, (a, b) in enumerate(zip(own.data, other.data)) if a is not b and i not in own.inputs.mirrors]
+
+
 def stand_ins(entries: Sequence[Entry], index: int, avoided: Collection[int] = ()) -> list[int]:
     """The steps whose batches can take the place of one's own: the nearest first, and earlier ones before later.
 
@@ -29,7 +34,7 @@ def stand_ins(entries: Sequence[Entry], index: int, avoided: Collection[int] = (
     own = entries[index]
     order = [*range(index - 1, -1, -1), *range(index + 1, len(entries))]
     others = [i for i in order if i not in avoided and entries[i].inputs.shape == own.inputs.shape]
-    others = [i for i in others if any(a is not b for a, b in zip(entries[i].data, own.data))]
+    others = [i for i in others if _varying(own, entries[i])]
     types = _types(own)
     return [i for i in others if _types(entries[i]) == types] or others
 
@@ -40,30 +45,52 @@ def with_batch_of(own: Entry, other: Entry) -> list[Stored]:
     A learning rate or a key that is passed beside a batch stays the step's own. But where nothing else varies, such a
     value is what the batch is made from.
     """
-    varying = [i for i, (a, b) in enumerate(zip(own.data, other.data)) if a is not b]
+    varying = _varying(own, other)
     swapped = [i for i in varying if own.data[i].type[0]] or varying
     return [other.data[i] if i in swapped else leaf for i, leaf in enumerate(own.data)]
 
 
+def _example_axes(shapes: dict[int, tuple[int, ...]]) -> dict[int, int]:
+    """For each leaf that has examples, their axis. It is the first, unless the batch has time in front of it.
+
+    Inputs of shape (time, examples, features) show that by labels of shape (examples,).
+    """
+    largest = max(shapes.values(), key=math.prod)
+    is_alone = sum(shape[0] == largest[0] for shape in shapes.values()) == 1
+    if is_alone and len(largest) > 2 and largest[1:2] in (shape[:1] for shape in shapes.values() if shape != largest):
+        return {i: shape.index(largest[1]) for i, shape in shapes.items() if largest[1] in shape[:2]}
+    return {i: 0 for i, shape in shapes.items() if shape[0] == largest[0]}
+
+
 class Examples:
-    """The rows of a batch along its first axis. Its leaves are those that are as long as the largest one is.
+    """The rows of a batch.
 
     Attributes:
         count: The number of rows. It is 0 if the batch has no such axis.
-        rows: The entries of each such leaf, by its position among the step's data.
+        rows: The entries of each leaf that has them, with that axis first, by the leaf's position in the step's data.
     """
 
     def __init__(self, own: Entry, ordinary: Sequence[Stored]) -> None:
         self._own, self._ordinary = own, ordinary
         values = {i: leaf.get() for i, leaf in enumerate(own.data) if leaf is not ordinary[i]}
         self._values = {i: value for i, value in values.items() if _has_rows(value)}
-        self.count: int = max(self._values.values(), key=lambda value: value.size).shape[0] if self._values else 0
-        self.rows = {i: to_host(value) for i, value in self._values.items() if value.shape[0] == self.count}
+        self._axes = _example_axes({i: value.shape for i, value in self._values.items()}) if self._values else {}
+        self.rows = {i: self.rows_of(i, self._values[i]) for i in self._axes}
+        self.count = max(map(len, self.rows.values()), default=0)
+
+    def rows_of(self, position: int, value: Any) -> np.ndarray:
+        """A leaf of this batch or of another, on the host, with its examples first. Doing it twice undoes it."""
+        entries = to_host(value)
+        return entries.swapaxes(0, 1) if self._axes[position] else entries
+
+    def as_passed(self, position: int, element: tuple[int, ...]) -> tuple[int, ...]:
+        """The place in a leaf of an entry of its rows."""
+        return (element[1], element[0], *element[2:]) if self._axes[position] and len(element) > 1 else element
 
     @cached_property
     def ordinary_rows(self) -> dict[int, np.ndarray] | None:
         """Those of the ordinary batch, if it has the same shapes."""
-        rows = {i: to_host(self._ordinary[i].get()) for i in self.rows}
+        rows = {i: self.rows_of(i, self._ordinary[i].get()) for i in self.rows}
         return rows if all(rows[i].shape == self.rows[i].shape for i in rows) else None
 
     def repeated(self, row: int) -> dict[int, np.ndarray]:
@@ -75,7 +102,7 @@ class Examples:
         for i, rows in self.rows.items():
             entries = np.array(filling[i])
             entries[list(kept)] = rows[list(kept)]
-            data[i] = Stored(placed_like(entries, self._values[i]))
+            data[i] = Stored(placed_like(self.rows_of(i, entries), self._values[i]))
         return data
 
     def name(self, position: int) -> str:

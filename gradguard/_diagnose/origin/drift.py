@@ -11,6 +11,7 @@ from ..._program.finiteness import to_host
 from ..._program.graph import is_inexact
 from ..._replay.rerun import Rerun, State
 from ..._report.evidence.origin import Course, Drift
+from .kicks import LEAP
 from .subsets import all_guilty, smallest_passing
 
 MIN_STEPS = 5  # fewer are a jump
@@ -18,11 +19,17 @@ MAX_STRIDE = 0.25  # of the whole way, for any one step
 LAST_STEPS = 3  # close to a pole the gradient is huge, and these may throw an entry far past it
 MAX_LEAVES, MAX_ENTRIES = 6, 4  # that are looked for, in all and in each leaf
 MAX_SEARCHED_SIZE = 1 << 20  # a larger leaf isn't copied for each try
+# A run that has only just got past a limit is cured by putting back almost anything. So a drift must also make the
+# earlier state fail, when it is carried on to this many times its length. Otherwise it was a small part of the way.
+ENTRY_REACH, LEAF_REACH = 3, 2
 
 
 class _Entry(NamedTuple):
+    """`is_alone` is false if it only stands for a leaf that has moved as a whole."""
+
     leaf: int
     element: tuple[int, ...]
+    is_alone: bool
 
 
 def drift(rerun: Rerun, index: int, failing: State) -> Drift | None:
@@ -36,15 +43,21 @@ def drift(rerun: Rerun, index: int, failing: State) -> Drift | None:
     else:
         return None
 
-    entries = [_guilty_entry(rerun, index, failing, before, leaves, leaf) for leaf in leaves]
+    entries = [entry for leaf in leaves if (entry := _guilty_entry(rerun, index, failing, before, leaves, leaf))]
+    if not entries:
+        return None
     values = np.array([_values(state, entries) for state in rerun.states(start, index)])
     steps = [entry.number for entry in rerun.entries[start : index + 1]]
     names, ranked = rerun.entries[index].inputs.state_names, []
     for entry, column in zip(entries, values.T.tolist()):
-        course = _from_its_start(Course(names[entry.leaf], entry.element, steps, column), _first_value(rerun, entry))
-        if _is_gradual(course):
-            was, now = column[earlier - start], column[-1]
-            ranked.append((abs(now - was) / (abs(now) + abs(was) or 1), course))
+        course = Course(names[entry.leaf], entry.element, steps, column, entry.is_alone)
+        course = _from_its_start(course, _first_value(rerun, entry))
+        if not _is_gradual(course):
+            course = _until_thrown(course)
+            if course is None or not _is_thrown_only_from_there(rerun, course, entry.leaf, before[entry.leaf]):
+                continue
+        was, now = column[earlier - start], column[-1]
+        ranked.append((abs(now - was) / (abs(now) + abs(was) or 1), course))
     if not ranked:
         return None
     ranked.sort(key=lambda pair: -pair[0])
@@ -61,8 +74,10 @@ def _curing_leaves(rerun: Rerun, index: int, failing: State, before: State) -> l
     return all_guilty(floats, cures, MAX_LEAVES)[0]
 
 
-def _guilty_entry(rerun: Rerun, index: int, failing: State, before: State, leaves: list[int], leaf: int) -> _Entry:
-    """One that has to be put back or, if many do, the one that has moved furthest."""
+def _guilty_entry(
+    rerun: Rerun, index: int, failing: State, before: State, leaves: list[int], leaf: int
+) -> _Entry | None:
+    """One that has to be put back or, if many do, the one that has moved furthest. None if the leaf did little."""
     now, was = to_host(failing[leaf]), to_host(before[leaf])
     with np.errstate(invalid="ignore"):
         order = np.argsort(-np.nan_to_num(np.abs(now - was)).ravel(), kind="stable")[:MAX_SEARCHED_SIZE].tolist()
@@ -70,16 +85,28 @@ def _guilty_entry(rerun: Rerun, index: int, failing: State, before: State, leave
     is_enough = not rerun.effect(index, _put_back(failing, before, [leaf])).has_failed
     base = failing if is_enough else _put_back(failing, before, leaves)
 
+    def fails(state: State, entries: np.ndarray) -> bool:
+        return rerun.effect(index, [*state[:leaf], placed_like(entries, failing[leaf]), *state[leaf + 1 :]]).has_failed
+
     def cures(chosen: list[int]) -> bool:
         entries = np.array(now)
         entries.flat[chosen] = was.flat[chosen]
-        state = list(base)
-        state[leaf] = placed_like(entries, failing[leaf])
-        return not rerun.effect(index, state).has_failed
+        return not fails(base, entries)
 
-    found = smallest_passing(order, cures, MAX_ENTRIES) if 1 < now.size <= MAX_SEARCHED_SIZE else None
-    flat = min(found, key=order.index) if found else order[0]
-    return _Entry(leaf, tuple(map(int, np.unravel_index(flat, now.shape))))
+    earlier = _put_back(failing, before, leaves) if rerun.effect(index, before).has_failed else before
+
+    def is_enough_by_itself(chosen: Any, reach: int) -> bool:
+        arrived, further = np.array(was), np.array(was)
+        arrived.flat[chosen] = now.flat[chosen]
+        with np.errstate(invalid="ignore", over="ignore"):
+            further.flat[chosen] += reach * np.nan_to_num(now.flat[chosen] - was.flat[chosen])
+        return fails(earlier, arrived) or fails(earlier, further)
+
+    found = smallest_passing(order, cures, MAX_ENTRIES) if 1 < now.size <= MAX_SEARCHED_SIZE else order[:1]
+    element = lambda flat: tuple(map(int, np.unravel_index(flat, now.shape)))
+    if found and is_enough_by_itself(found, ENTRY_REACH):
+        return _Entry(leaf, element(min(found, key=order.index)), is_alone=True)
+    return _Entry(leaf, element(order[0]), is_alone=False) if is_enough_by_itself(slice(None), LEAF_REACH) else None
 
 
 def _value(leaf: Any, element: tuple[int, ...]) -> float:
@@ -120,3 +147,21 @@ def _is_gradual(course: Course) -> bool:
         if is_near_zero and strides[:end].max() <= MAX_STRIDE * abs(values[end] - values[0]):
             return True
     return False
+
+
+def _until_thrown(course: Course) -> Course | None:
+    """The course of an entry that crept up to a limit, such as a solver's, where a huge gradient threw it far off."""
+    for end in range(len(course.values) - 1, max(len(course.values) - 1 - LAST_STEPS, MIN_STEPS), -1):
+        crept = course._replace(steps=course.steps[:end], values=course.values[:end], thrown_to=course.values[-1])
+        if course.is_alone and _is_gradual(crept):
+            return crept
+    return None
+
+
+def _is_thrown_only_from_there(rerun: Rerun, course: Course, leaf: int, earlier: Any) -> bool:
+    """If the step also throws the leaf from its `earlier` value, the way that it had come is not the cause."""
+    index = rerun.index_of(course.steps[-1])
+    state = rerun.state_before(index)
+    throw = rerun.effect(index, state).changes[leaf]
+    state[leaf] = earlier
+    return bool(rerun.effect(index, state).changes[leaf] < throw / LEAP)

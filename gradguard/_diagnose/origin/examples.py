@@ -4,9 +4,8 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
-from ..._program.finiteness import to_host
 from ..._replay.rerun import Data, Rerun
-from ..._report.evidence.origin import Feature
+from ..._report.evidence.origin import GuiltyBatch
 from .batch import Examples, stand_ins
 from .features import oddest, rows_far_out
 from .subsets import all_guilty
@@ -20,11 +19,12 @@ DoesHarm = Callable[[Data], bool]
 
 def guilty_examples(
     rerun: Rerun, index: int, ordinary: Data, does_harm: DoesHarm, avoided: Collection[int] = ()
-) -> tuple[list[int], Feature | None]:
-    """The rows without which a batch does no harm, and what stands out in them. `avoided` steps aren't ordinary."""
+) -> GuiltyBatch:
+    """A batch, the rows without which it does no harm, and what stands out in them. `avoided` steps aren't ordinary."""
     examples = Examples(rerun.entries[index], ordinary)
+    step = rerun.entries[index].number
     if not examples.count:
-        return [], None
+        return GuiltyBatch(step=step, examples=[], feature=None)
     compared = _ordinary_rows(rerun, index, examples, avoided)
     rows = _guilty_rows(examples, does_harm, compared)
 
@@ -33,10 +33,10 @@ def guilty_examples(
     for i, batch in examples.rows.items():
         others = np.concatenate([batch[innocent], *compared[i]])
         if len(others) and (found := oddest(examples.name(i), batch, rows or range(examples.count), others)):
-            features.append(found)
-    if not features:
-        return rows, None
-    return rows, max(features, key=lambda found: (found[1].oddity, found[0]))[1]
+            distance, feature = found
+            features.append((distance, feature._replace(element=examples.as_passed(i, feature.element))))
+    _, feature = max(features, key=lambda found: (found[1].oddity, found[0]), default=(0, None))
+    return GuiltyBatch(step=step, examples=rows, is_whole=len(rows) == examples.count > 1, feature=feature)
 
 
 def _ordinary_rows(
@@ -47,7 +47,7 @@ def _ordinary_rows(
     others = [rerun.entries[i] for i in stand_ins(rerun.entries, index, avoided)[:count]]
     compared = {}
     for i, own in examples.rows.items():
-        batches = [to_host(other.data[i].get()) for other in others]
+        batches = [examples.rows_of(i, other.data[i].get()) for other in others]
         compared[i] = [batch for batch in batches if batch.shape[1:] == own.shape[1:] and batch.ndim == own.ndim]
         compared[i] = [batch for batch in compared[i] if not np.isnan(batch).any()] or compared[i]
     return compared

@@ -39,5 +39,4 @@ class FailingBatch:
 
     def _blamed(self) -> GuiltyBatch:
         assert self._ordinary is not None
-        examples, feature = guilty_examples(self._rerun, self._index, self._ordinary, self._fails)
-        return GuiltyBatch(step=self._rerun.entries[self._index].number, examples=examples, feature=feature)
+        return guilty_examples(self._rerun, self._index, self._ordinary, self._fails)

@@ -21,7 +21,6 @@ from ..._report.evidence.origin import (
     Disagreement,
     Drift,
     GuiltyBatch,
-    Oddity,
     Origin,
     Recovery,
     RunFault,
@@ -37,6 +36,7 @@ from ..nonfinite.reproduce import NotReproduced
 from ..pipeline import Options, run_stages
 from ..replay_site import replay_where_it_fits
 from ..stages import Stages, note_failure, why_not
+from .instability import last_ordinary_step
 from .loss import Loss
 from .search import disagreement, origin_of_failure, origin_of_rise
 
@@ -118,6 +118,8 @@ class Failure(Incident):
                 self.origin = origin_of_failure(rerun, index, state)
         if self._failure:
             self.origin = UnknownOrigin(reason=why_not(self._failure))
+        if isinstance(self.origin, UnknownOrigin):
+            self.origin = dataclasses.replace(self.origin, last_ordinary=last_ordinary_step(rerun, index))
 
     def _symptom(self, report: Report) -> NonFinite | NotLocated:
         seen = _seen(
@@ -144,7 +146,8 @@ class Failure(Incident):
             return NotLocated(SeenNonFinite(seen), why_not(next(iter(stages.failures), NotReproduced())))
         report.graph = stages.report.graph
         report.findings += [finding for finding in findings if isinstance(evidence_of(finding), Unfinished)]
-        if isinstance(self.origin, UnknownOrigin):  # a fix for this line may need those for the faults behind it
+        # A fix for this line may need those for the faults behind it.
+        if isinstance(self.origin, UnknownOrigin) and self.origin.last_ordinary is None:
             behind = [finding for finding in findings if isinstance(evidence_of(finding), NonFinite)][1:]
             report.findings[:0] = behind
         return dataclasses.replace(located, symptom=seen)
@@ -153,8 +156,7 @@ class Failure(Incident):
         """Not if the state was wrecked on the way here, or the data is plainly corrupt."""
         origin = self.origin
         if isinstance(origin, GuiltyBatch):
-            is_corrupt = origin.feature is not None and origin.feature.oddity >= Oddity.FAR
-            return origin.step == self.entry.number and not is_corrupt
+            return origin.step == self.entry.number and not origin.is_corrupt
         return isinstance(origin, Drift | UnknownOrigin)
 
     def _locate(self, state: State, seen: Symptom, stages: Stages) -> None:

@@ -29,9 +29,13 @@ def instability(rerun: Rerun, index: int, parameters: Sequence[int]) -> Instabil
         return None
     onset, high = found
 
-    first, last = start + max(onset - LEAD, 0), _last_step(rerun, index)
+    first = start + max(onset - LEAD, 0)
+    detour = rerun.detour(first)
+    last = _last_step(detour, index)
+    if detour is not rerun and _is_cured(detour, first, last, 1.0, parameters, high, has_loss):
+        return None  # the cure was to leave out what the caller did between the steps
     for factor in FACTORS:
-        if _is_cured(rerun, first, last, factor, parameters, high, has_loss):
+        if _is_cured(detour, first, last, factor, parameters, high, has_loss):
             finite = [reading for reading in readings if np.isfinite(reading.sizes[list(parameters)]).all()] or readings
             growth = finite[-1].sizes / np.maximum(readings[onset].sizes, np.finfo(np.float32).tiny)
             names = rerun.entries[index].inputs.state_names
@@ -43,6 +47,13 @@ def instability(rerun: Rerun, index: int, parameters: Sequence[int]) -> Instabil
                 leaves=[names[i] for i in sorted(parameters, key=lambda i: -growth[i]) if growth[i] > HEADROOM],
             )
     return None
+
+
+def last_ordinary_step(rerun: Rerun, index: int) -> int | None:
+    """If the loss had blown up before the step at `index`, the number of the last step at which it hadn't."""
+    losses = [entry.reading.loss for entry in rerun.entries[: index + 1]]
+    found = None if None in losses else _growth(np.array(losses))
+    return None if found is None else rerun.entries[found[0]].number
 
 
 def _level(reading: Any, parameters: Sequence[int], has_loss: bool) -> float:
@@ -60,9 +71,10 @@ def _growth(levels: np.ndarray) -> tuple[int, float] | None:
     ordinary = values[max(lowest - WINDOW, 0) : lowest + 1]
     top, scale = float(ordinary.max()), float(max(np.abs(ordinary).max(), np.ptp(ordinary)))
     high = top + (HEADROOM - 1) * scale
-    if np.sum(values[lowest:] > high) < 1 or values[-SMOOTHING:].max() < top + GROWTH * HEADROOM * scale:
+    onset = np.flatnonzero(values <= top)[-1]
+    if values[onset:].max() <= top + GROWTH * HEADROOM * scale:
         return None
-    return int(finite[np.flatnonzero(values <= top)[-1]]), high
+    return int(finite[onset]), high
 
 
 def _last_step(rerun: Rerun, index: int) -> int:

@@ -5,6 +5,7 @@ they do much less on the very same state, its batch is a suspect, and the replay
 Suspects are guilty only if the trouble then stays away.
 """
 
+import dataclasses
 import statistics
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ import numpy as np
 
 from ..._history.spikes import ordinary_limit
 from ..._replay.rerun import Data, Effect, Rerun, State
-from ..._report.evidence.origin import GuiltyBatch, Oddity
+from ..._report.evidence.origin import GuiltyBatch
 from .batch import stand_ins, with_batch_of
 from .examples import guilty_examples
 from .loss import Loss
@@ -33,13 +34,13 @@ class Trouble(NamedTuple):
     Attributes:
         start: The first step to replay.
         suspects_end: From this step on, no batch is replaced: those are the ones in which the trouble shows.
-        is_gone: Given the state before `suspects_end`, and the first of the suspects.
+        is_gone: Given a detour, its state before `suspects_end`, and the first of the suspects.
         later_control: A step after the suspects whose batch must do much less than theirs, if there is one to ask.
     """
 
     start: int
     suspects_end: int
-    is_gone: Callable[[State, "Suspect"], bool]
+    is_gone: Callable[[Rerun, State, "Suspect"], bool]
     later_control: int | None = None
 
 
@@ -80,10 +81,12 @@ class Suspect(NamedTuple):
 
 def earlier_batch(rerun: Rerun, trouble: Trouble) -> GuiltyBatch | None:
     suspects, state = _replay_without_suspects(rerun, trouble)
-    if not suspects or state is None or not trouble.is_gone(state, suspects[0]):
+    if not suspects or state is None or not trouble.is_gone(rerun.detour(suspects[0].position), state, suspects[0]):
         return None
     del state
     first, *others = _needed(rerun, trouble, suspects)
+    if rerun.detour(first.position) is not rerun and _stays_away(rerun, trouble, first, []):
+        return None  # the cure was to leave out what the caller did between the steps
 
     state, signal = rerun.state_before(first.position), int(np.argmax(first.leaps))
     threshold = np.sqrt(first.strength)  # half way between an ordinary batch and this one, on a logarithmic scale
@@ -93,18 +96,15 @@ def earlier_batch(rerun: Rerun, trouble: Trouble) -> GuiltyBatch | None:
         return effect.has_failed or first.usual.leaps(effect)[signal] > threshold
 
     avoided = [suspect.position for suspect in suspects]
-    examples, feature = guilty_examples(rerun, first.position, first.ordinary, does_harm, avoided)
-    is_corrupt = feature is not None and feature.oddity >= Oddity.FAR
-    if not is_corrupt and not _leaps_earlier_too(rerun, trouble, first, avoided):
+    origin = guilty_examples(rerun, first.position, first.ordinary, does_harm, avoided)
+    if not origin.is_corrupt and not _leaps_earlier_too(rerun, trouble, first, avoided):
         return None
     names, leaps = rerun.entries[first.position].inputs.state_names, first.leaps[:-1]
     moved = [int(i) for i in np.argsort(-leaps, kind="stable") if leaps[i] > LEAP]
     parameters = set(Loss(rerun, first.position, state).parameters)
     moved.sort(key=lambda i: i not in parameters)  # they say more to a user than an optimizer's moments do
-    return GuiltyBatch(
-        step=rerun.entries[first.position].number,
-        examples=examples,
-        feature=feature,
+    return dataclasses.replace(
+        origin,
         leaves=[names[i] for i in moved],
         leap=float(leaps[moved[0]] if moved else first.strength),
         others=[rerun.entries[other.position].number for other in others],
@@ -123,6 +123,7 @@ def _replay_without_suspects(rerun: Rerun, trouble: Trouble) -> tuple[list[Suspe
         is_unusual = usual is None or usual.leaps(effect).max() > UNUSUAL
         avoided = [suspect.position for suspect in suspects]
         if is_unusual and (suspect := _suspect(rerun, trouble, i, state, effect, usual, avoided)):
+            rerun = rerun if suspects else rerun.detour(i)
             suspects.append(suspect)
             new, effect = rerun.attempt(i, state, suspect.ordinary)
         if len(suspects) > MAX_SUSPECTS:
@@ -170,21 +171,28 @@ def _suspect(
 
 def _leaps_earlier_too(rerun: Rerun, trouble: Trouble, suspect: Suspect, avoided: Sequence[int]) -> bool:
     """On the edge of stability, an ordinary batch may tip a run over. On an earlier state it does nothing much."""
-    state = rerun.state_before(max(suspect.position - BASELINE, rerun.beginning(suspect.position)))
-    effect = rerun.effect(suspect.position, state)
-    return effect.has_failed or _suspect(rerun, trouble, suspect.position, state, effect, None, avoided) is not None
+    start, position = rerun.beginning(suspect.position), suspect.position
+
+    def leaps_at(earlier: int) -> bool:
+        state = rerun.state_before(earlier)
+        effect = rerun.effect(position, state)
+        return effect.has_failed or _suspect(rerun, trouble, position, state, effect, None, avoided) is not None
+
+    return leaps_at(max(position - BASELINE, start)) and leaps_at((start + position) // 2)
+
+
+def _stays_away(rerun: Rerun, trouble: Trouble, first: Suspect, replaced: Sequence[Suspect]) -> bool:
+    """Whether the trouble does, on a detour from the `first` suspect on."""
+    ordinary = {suspect.position: suspect.ordinary for suspect in replaced}
+    state, detour = rerun.state_before(first.position), rerun.detour(first.position)
+    for i in range(first.position, trouble.suspects_end):
+        state = detour.edited(i + 1, detour.step(i, state, ordinary.get(i))[0])
+    return trouble.is_gone(detour, state, first)
 
 
 def _needed(rerun: Rerun, trouble: Trouble, suspects: list[Suspect]) -> list[Suspect]:
     """Those that have to be replaced for the trouble to stay away. Real data has harmless outliers too."""
-
-    def is_enough(some: list[Suspect]) -> bool:
-        replaced = {suspect.position: suspect.ordinary for suspect in some}
-        state = rerun.state_before(some[0].position)
-        for i in range(some[0].position, trouble.suspects_end):
-            state = rerun.edited(i + 1, rerun.step(i, state, replaced.get(i))[0])
-        return trouble.is_gone(state, some[0])
-
+    is_enough = lambda some: _stays_away(rerun, trouble, some[0], some)
     weakest_first = sorted(suspects, key=lambda suspect: suspect.strength)
     if len(suspects) == 1 or is_enough(weakest_first[-1:]):
         return weakest_first[-1:]

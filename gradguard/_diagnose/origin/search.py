@@ -8,7 +8,7 @@ from ..._history.spikes import Rise
 from ..._history.stored import copied
 from ..._program.deadline import begin_stage
 from ..._replay.rerun import Data, Rerun, State
-from ..._report.evidence.origin import Disagreement, Origin, UnknownOrigin
+from ..._report.evidence.origin import Disagreement, Drift, Instability, Origin, UnknownOrigin
 from ..stages import Stage
 from .drift import drift
 from .failing_batch import FailingBatch
@@ -47,11 +47,11 @@ def has_hidden_input(rerun: Rerun, index: int) -> bool:
 def origin_of_failure(rerun: Rerun, index: int, failing: State) -> Origin:
     """For the step at `index`, which isn't finite on the state `failing`."""
 
-    def is_gone(state: State, first: Suspect) -> bool:
+    def is_gone(detour: Rerun, state: State, first: Suspect) -> bool:
         # A run that is only one step further from overflowing is not cured.
-        loss = rerun.effect(index, state, _in_its_place(rerun, index, first)).reading.loss
+        loss = detour.effect(index, state, _in_its_place(rerun, index, first)).reading.loss
         high = first.usual.loss + HEADROOM * max(first.usual.margin, abs(first.usual.loss))
-        return not rerun.effect(index, state).has_failed and (loss is None or loss <= high)
+        return not detour.effect(index, state).has_failed and (loss is None or loss <= high)
 
     start = rerun.beginning(index)
     begin_stage(Stage.BATCHES)
@@ -61,13 +61,18 @@ def origin_of_failure(rerun: Rerun, index: int, failing: State) -> Origin:
         or earlier_batch(rerun, Trouble(start, index, is_gone))
         or own_batch.if_it_is_corrupt()
     )
-    if not found:
-        begin_stage(Stage.DRIFT)
-        found = drift(rerun, index, failing)
-    if not found:
-        begin_stage(Stage.INSTABILITY)
-        found = instability(rerun, index, Loss(rerun, index, failing).parameters)
-    return found or UnknownOrigin(rerun.entries[start].number)
+    return found or _origin_in_the_state(rerun, index, failing) or UnknownOrigin(rerun.entries[start].number)
+
+
+def _origin_in_the_state(rerun: Rerun, index: int, failing: State) -> Drift | Instability | None:
+    """Smaller updates also put off a drift, and an unstable run also carries leaves off. What came first decides."""
+    begin_stage(Stage.DRIFT)
+    drifted = drift(rerun, index, failing)
+    begin_stage(Stage.INSTABILITY)
+    unstable = instability(rerun, index, Loss(rerun, index, failing).parameters)
+    if drifted is None or unstable is None:
+        return drifted or unstable
+    return drifted if drifted.courses[0].steps[0] < unstable.step else unstable
 
 
 def _in_its_place(rerun: Rerun, index: int, suspect: Suspect) -> Data | None:
@@ -84,10 +89,10 @@ def origin_of_rise(rerun: Rerun, jump: int, last: int, rise: Rise) -> Origin | N
     """
     shown_from = last - (last - jump) // 2 + 1
 
-    def is_gone(state: State, first: Suspect) -> bool:
+    def is_gone(detour: Rerun, state: State, first: Suspect) -> bool:
         losses, state = [], copied(state)
         for i in range(shown_from, last + 1):
-            state, measured = rerun.step(i, rerun.edited(i, state))
+            state, measured = detour.step(i, detour.edited(i, state))
             losses.append(rerun.reading(measured).loss or 0.0)
         return statistics.median(losses) <= min(rise.limit, (rise.usual + rise.level) / 2)
 

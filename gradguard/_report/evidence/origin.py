@@ -38,6 +38,7 @@ class GuiltyBatch:
 
     Attributes:
         examples: The guilty rows. It is empty if no few rows account for it.
+        is_whole: Those are all of its rows.
         leaves: Those of the state that it moved far more than an ordinary batch does, parameters first.
         leap: How many times as far the first of them moved. None if the batch made its own step fail.
         others: Later steps whose batches had to be replaced as well.
@@ -46,18 +47,31 @@ class GuiltyBatch:
     step: int
     examples: Sequence[int]
     feature: Feature | None
+    is_whole: bool = False
     leaves: Sequence[str] = ()
     leap: float | None = None
     others: Sequence[int] = ()
 
+    @property
+    def is_corrupt(self) -> bool:
+        """Whether its data alone shows that something is wrong with it."""
+        return self.feature is not None and self.feature.oddity >= Oddity.FAR
+
 
 class Course(NamedTuple):
-    """One entry of a leaf, before each of some steps."""
+    """One entry of a leaf, before each of some steps.
+
+    Attributes:
+        is_alone: It accounts for the fault. If not, the leaf does as a whole, and this entry moved furthest.
+        thrown_to: Its value in the failing step, if it leapt there from the end of this course.
+    """
 
     name: str
     element: Element
     steps: Sequence[int]
     values: Sequence[float]
+    is_alone: bool
+    thrown_to: float | None = None
 
 
 @dataclass(frozen=True)
@@ -88,10 +102,15 @@ class Instability:
 
 @dataclass(frozen=True)
 class UnknownOrigin:
-    """Nothing was confirmed in the steps from `since` on. Or else the search stopped, for this `reason`."""
+    """Nothing was confirmed in the steps from `since` on. Or else the search stopped, for this `reason`.
+
+    Attributes:
+        last_ordinary: If the loss had blown up before the failing step, the last step at which it hadn't.
+    """
 
     since: int | None = None
     reason: str = ""
+    last_ordinary: int | None = None
 
 
 Origin = GuiltyBatch | Drift | Instability | UnknownOrigin

@@ -14,7 +14,6 @@ from ..evidence.origin import (
     GuiltyBatch,
     Instability,
     Oddity,
-    Origin,
     Recovery,
     RunFault,
     Spike,
@@ -28,6 +27,7 @@ from ..phrases import at, listed
 from . import nonfinite, unlocated
 
 MAX_EXAMPLES = 8  # in a sentence
+NEAR_ZERO = 0.05  # of where a course began
 MAX_POINTS = 2000  # of a chart; a longer history is drawn from its end
 
 _DISAGREEMENTS = {
@@ -47,7 +47,10 @@ _DISAGREEMENTS = {
 _NOT_RECOVERED = {
     Recovery.NO_CURE: "Leaving out a batch is no cure for this, so the run was not rewound.",
     Recovery.OUT_OF_TRIES: "The run was not rewound, since the tries that recover= allows are used up.",
-    Recovery.STATE_REPLACED: "The run was not rewound, since the state has been replaced outside the step.",
+    Recovery.STATE_REPLACED: (
+        "The run was not rewound, since your loop has changed the state or a copy of it after that batch, and a rewind "
+        "can't repeat that. Make such changes inside the step."
+    ),
 }
 
 
@@ -58,12 +61,14 @@ def run_fault(found: RunFault) -> Finding:
     if found.disagreement:
         finding.details["rerun_differs"] = True
 
-    advice = [_advice(found.origin, found.step), finding.fix]
+    advice = [_advice(found), finding.fix]
     if found.recovery is Recovery.DONE:
         assert isinstance(found.origin, GuiltyBatch)
         left_out = [found.origin.step, *found.origin.others]
         finding.details["left_out"] = left_out
         advice.insert(0, f"The run was rewound, and goes on without {_numbered('batch', 'batches', left_out)}.")
+    elif found.recovery and isinstance(found.origin, UnknownOrigin):
+        advice.append("The run was not rewound, since no guilty batch was found.")
     elif found.recovery:
         advice.append(_NOT_RECOVERED[found.recovery])
     finding.fix = " ".join(filter(None, advice))
@@ -81,11 +86,12 @@ def _symptom(found: RunFault) -> Finding:
         return Finding(Kind.SPIKE, cause, "", Severity.WARNING, "the loss spiked", frames=list(symptom.frames))
     if isinstance(symptom, NotLocated):
         return unlocated.not_located(symptom)
-    if isinstance(found.origin, UnknownOrigin):
+    if isinstance(found.origin, UnknownOrigin) and found.origin.last_ordinary is None:
         return nonfinite.located(symptom)
     if _is_a_cure(symptom, found):
         finding = nonfinite.located(symptom)
-        finding.fix = f"Or mend the line itself. {finding.fix}"
+        if _advice(found):
+            finding.fix = f"Or mend the line itself. {finding.fix}"
         return finding
     finding = nonfinite.located(dataclasses.replace(symptom, proof=None, root=None, is_healthy_in_64_bits=False))
     finding.fix = ""
@@ -130,6 +136,8 @@ def _stored(found: RunFault) -> dict[str, Any]:
         text = _instability(origin)
     else:
         text = _unknown(origin, found.step)
+        if origin.last_ordinary is not None:
+            text += f" The loss had blown up before this step, and was last ordinary at step {origin.last_ordinary}."
     if found.disagreement:
         text += f" {_DISAGREEMENTS[found.disagreement]}"
     return stored | {"text": text}
@@ -140,10 +148,12 @@ def _numbered(one: str, many: str, numbers: Sequence[int]) -> str:
 
 
 def _batch(origin: GuiltyBatch) -> str:
-    if origin.examples:
+    if origin.is_whole:
+        sentences = [f"Batch {origin.step}, all {len(origin.examples)} examples."]
+    elif origin.examples:
         sentences = [f"Batch {origin.step}, {_numbered('example', 'examples', origin.examples)}."]
     else:
-        sentences = [f"Batch {origin.step}. No few examples were found to account for it."]
+        sentences = [f"Batch {origin.step}. The harm was not narrowed down to a few examples."]
     if origin.feature:
         sentences.append(_feature(origin.feature))
     if origin.leaves and origin.leap is not None and math.isfinite(origin.leap):
@@ -173,7 +183,11 @@ def _feature(feature: Feature) -> str:
 def _course(course: Course) -> str:
     first, last = course.values[0], course.values[-1]
     verb, steps = "fell" if last < first else "rose", course.steps[-1] - course.steps[0]
-    return f"{course.name}{at(course.element)} {verb} from {show(first, 3)} to {show(last, 3)} over {steps} steps."
+    way = f"{verb} from {show(first, 3)} to {show(last, 3)} over {steps} steps"
+    if not course.is_alone:
+        return f"{course.name} moved as a whole. Its entry{at(course.element)} {way}."
+    thrown = "" if course.thrown_to is None else f", and was then thrown to {show(course.thrown_to, 3)}"
+    return f"{course.name}{at(course.element)} {way}{thrown}."
 
 
 def _drift(origin: Drift) -> str:
@@ -187,9 +201,9 @@ def _drift(origin: Drift) -> str:
 
 
 def _instability(origin: Instability) -> str:
-    grew = "the updates grew step after step"
+    grew = "the parameters blew up"
     if origin.losses:
-        grew = "the loss grew step after step, from {} to {}".format(*(show(loss, 3) for loss in origin.losses))
+        grew = "the loss grew from {} to {}".format(*(show(loss, 3) for loss in origin.losses))
     first, last = origin.replayed
     return (
         f"The steps are too large, and no batch is to blame. From step {origin.step} on, {grew}. With updates "
@@ -206,38 +220,64 @@ def _unknown(origin: UnknownOrigin, step: int) -> str:
     return f"Unknown: replays of {steps} confirmed no batch, no drifting leaf and no instability."
 
 
-def _advice(origin: Origin, step: int) -> str:
+def _advice(found: RunFault) -> str:
+    origin = found.origin
     if isinstance(origin, Drift):
-        return _parameterisation(origin.courses[0])
+        # Weights grow in healthy training too. If a stable form copes with them, they need no bound.
+        has_stable_form = isinstance(found.symptom, NonFinite) and _is_a_cure(found.symptom, found)
+        course = origin.courses[0]
+        return "" if has_stable_form and not course.is_alone else _parameterisation(course, found.symptom)
     if isinstance(origin, Instability):
-        return (
-            f"Go back to a checkpoint from before step {origin.step}, and use at most {origin.factor:g} times the "
-            "learning rate that you had there."
-        )
+        where = f"Go back to a checkpoint from before step {origin.step}" if origin.step else "Start again"
+        return f"{where}, and use at most {origin.factor:g} times the learning rate that you had there."
+    if isinstance(origin, UnknownOrigin) and origin.last_ordinary is not None:
+        return f"This line is only where it ended. {_where_to_look(origin.last_ordinary)}"
+    if isinstance(origin, UnknownOrigin) and isinstance(found.symptom, Spike):
+        return _where_to_look(found.step - 1)
     if not isinstance(origin, GuiltyBatch):
         return ""
-    if not origin.examples:
+    if origin.is_whole or not origin.examples:
         what = "the batch"
     elif len(origin.examples) == 1:
         what = "that example"
     else:
         what = "those examples"
+    mend = f"Mend or drop {what} where the data is loaded."
     if origin.leap is None:
-        return f"Mend or drop {what} where the data is loaded."
-    return f"Mend or drop {what} where the data is loaded. gg.guard(optimizer, spike=10) can skip steps like it."
+        return mend
+    if origin.feature is None:
+        mend = f"Look at {what}, in which no entry stands out. If the data is sound, lower the learning rate."
+    return f"{mend} gg.guard(optimizer, spike=10) can skip steps like it."
 
 
-def _parameterisation(course: Course) -> str:
+def _where_to_look(last_ordinary: int) -> str:
+    return f"Look at what steps {last_ordinary} and {last_ordinary + 1} were given, and at the learning rate there."
+
+
+def _parameterisation(course: Course, symptom: NonFinite | NotLocated | Spike) -> str:
     """One that can't get to where this entry went."""
     first, last = course.values[0], course.values[-1]
-    if first > 0 and last < first / 2 and last > -first:
+    culprit = symptom.origin if isinstance(symptom, NonFinite) else None
+    if isinstance(culprit, Made) and culprit.primitive == "cholesky" and len(course.element) >= 2:
+        return (
+            "Keep it positive definite by its form: train a raw matrix, and use "
+            "`raw @ raw.T + 1e-3 * jnp.eye(len(raw))` in its place."
+        )
+    if not course.is_alone:
+        return "Hold it back with weight decay, or bound it by its form, as `limit * jnp.tanh(raw / limit)` does."
+    if first > 0 and last < NEAR_ZERO * first and last > -first:
         return "Keep it positive by its form: train a raw value, and use `1e-3 + jax.nn.softplus(raw)` in its place."
-    if first < 0 and last > first / 2 and last < -first:
+    if first < 0 and last > NEAR_ZERO * first and last < -first:
         return "Keep it negative by its form: train a raw value, and use `-1e-3 - jax.nn.softplus(raw)` in its place."
     if abs(first) < 1 and 0.99 <= abs(last) < 1.5:
         return (
             "Keep it below 1 in size by its form: train a raw value, and use `0.999 * jnp.tanh(raw)` in its place, or "
             "`0.999 * jax.nn.sigmoid(raw)` if it is a share."
+        )
+    if 0 < last < first:
+        return (
+            "Give it a floor by its form: train a raw value, and use `floor + jax.nn.softplus(raw)` in its place, with "
+            "a floor that it had passed."
         )
     return (
         "Bound it by its form: train a raw value, and use `limit * jnp.tanh(raw / limit)` in its place, with a limit "
