@@ -93,6 +93,20 @@ def _catch_up_unasked(is_chosen: Callable[[threading.Thread], bool]) -> list[Bas
     return errors
 
 
+_errands: dict[Callable[[], None], threading.Thread] = {}
+
+
+def at_next_wait(thread: threading.Thread, errand: Callable[[], None]) -> None:
+    """Have a thread call `errand` once, when it has waited for the records. At the latest, the process's end does."""
+    _errands[errand] = thread
+
+
+def _run_errands(is_chosen: Callable[[threading.Thread], bool]) -> None:
+    for errand, thread in list(_errands.items()):
+        if is_chosen(thread) and _errands.pop(errand, None):
+            errand()
+
+
 def check_policy(on_fault: Any) -> None:
     allowed = ("raise", "warn", "status")
     if not callable(on_fault) and not (isinstance(on_fault, str) and on_fault in allowed):
@@ -256,6 +270,7 @@ def _settle(is_chosen: Callable[[threading.Thread], bool], patience: float = mat
         with contextlib.suppress(OutOfTime):
             within(patience, _finish_steps, False)
     records.drain()
+    _run_errands(is_chosen)
     for run in list(_runs.values()):
         run.finish()
     errors = _end([key for key in list(_runs) if is_chosen(key[1])])
@@ -320,3 +335,4 @@ def _at_exit() -> None:
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_runs.clear)  # they are the parent's faults
     os.register_at_fork(after_in_child=_watchers.clear)
+    os.register_at_fork(after_in_child=_errands.clear)

@@ -2,14 +2,18 @@
 
 import importlib
 import re
+import threading
 import time
 import urllib.parse
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._runtime import delivery
+
 _MLFLOW_KEY_LENGTH = 240  # it takes 250, and a key that is already taken gets a suffix
+_MAX_HELD = 10_000  # records that wait for an MLflow run: as many as may wait for any sink
 
 
 def _imported(name: str) -> Any:
@@ -38,21 +42,68 @@ def _mlflow_key(key: str) -> str:
     return "/".join(part if part.strip(".") else "_" for part in parts)
 
 
+class _Target(NamedTuple):
+    """An MLflow run, and the store that it is in."""
+
+    run_id: str
+    uri: str
+
+
+class _Entry(NamedTuple):
+    """The numbers of a record, and when it reached the sink, in milliseconds as MLflow counts them."""
+
+    step: int
+    scalars: dict[str, float]
+    time: int
+
+
 class MlflowSink:
+    """MLflow tells only the user's thread which run is active, and a compiled step runs no Python there.
+
+    So the sink notes the run whenever it is on that thread. If that run has ended when a record comes, or there was
+    none, the record is held until the sink is there again, which is in `gg.wait()` at the latest. The store can't be
+    asked instead: a run that it lists as running may be another process's.
+    """
+
     def __init__(self, run_id: str | None) -> None:
         self._mlflow, self._series, self._is_chosen = _imported("mlflow"), Series(), run_id is not None
         self._keys: dict[str, str] = {}  # for each key of a record, what it is logged as
-        # The run and its store are one attribute, so that another thread never sees one without the other.
-        self._target = None if run_id is None else (run_id, self._mlflow.get_tracking_uri())
+        self._target = None if run_id is None else _Target(run_id, self._mlflow.get_tracking_uri())
+        self._caller, self._lock = threading.current_thread(), threading.RLock()
+        self._held: list[_Entry] = []
+        self._warned: set[str] = set()
         self._gradguard_note_run()
 
     def __repr__(self) -> str:
         return "gg.sinks.mlflow()"
 
     def _gradguard_note_run(self) -> None:
-        """Called on the user's thread, which is the only one that knows the active run."""
-        if not self._is_chosen and (run := self._mlflow.active_run()):
-            self._target = run.info.run_id, self._mlflow.get_tracking_uri()
+        """Called on the user's thread. The active run gets the records from now on, and the held ones of its time."""
+        if self._is_chosen:
+            return
+        self._caller, run = threading.current_thread(), self._mlflow.active_run()
+        active = None if run is None else _Target(run.info.run_id, self._mlflow.get_tracking_uri())
+        if active in (None, self._target) and not self._held:
+            return  # an eager step comes here each time, and must not wait for a record to be written
+        with self._lock:
+            self._target, held, self._held = active or self._target, self._held, []
+            own = [entry for entry in held if run is not None and entry.time >= run.info.start_time]
+            try:
+                for entry in own:
+                    self._log(entry)
+            except Exception as error:  # a sink never stops a run
+                self._warn_once("failed", f"The sink {self!r} failed with {error!r}.")
+        if len(own) < len(held):
+            self._warn_once(
+                "no run",
+                f"{self!r} dropped records, since it knew of no active MLflow run for them. Take the steps inside "
+                "mlflow.start_run(), and call gg.wait() before each run ends.",
+            )
+
+    def _warn_once(self, reason: str, message: str) -> None:
+        if reason not in self._warned:
+            self._warned.add(reason)
+            delivery.warn(f"{message} This is not said again.")
 
     def _name(self, keys: Iterable[str], in_files: bool) -> None:
         """Choose what new keys are logged as. A store of files can't have both `grad_norm` and `grad_norm/w`."""
@@ -72,13 +123,32 @@ class MlflowSink:
             taken.add(unique)
 
     def __call__(self, record: Mapping[str, Any]) -> None:
-        if self._target is None:
-            raise RuntimeError("No MLflow run was active. Call mlflow.start_run() before the first step.")
-        run_id, uri = self._target
         _, step, scalars = self._series.place(record)
-        self._name(scalars, in_files=urllib.parse.urlparse(uri).scheme in ("", "file"))
-        now = int(time.time() * 1000)
-        metrics = [self._mlflow.entities.Metric(self._keys[key], float(x), now, step) for key, x in scalars.items()]
+        entry = _Entry(step, scalars, int(time.time() * 1000))
+        with self._lock:
+            if self._is_chosen or (not self._held and self._is_running()):
+                self._log(entry)
+            elif len(self._held) < _MAX_HELD:
+                self._held.append(entry)
+                delivery.at_next_wait(self._caller, self._gradguard_note_run)
+            else:
+                self._warn_once(
+                    "full",
+                    f"{self!r} knows of no active MLflow run, and drops records beyond the {_MAX_HELD} that it holds. "
+                    "Call gg.wait() inside the run, after its first record.",
+                )
+
+    def _is_running(self) -> bool:
+        if self._target is None:
+            return False
+        return self._mlflow.MlflowClient(self._target.uri).get_run(self._target.run_id).info.status == "RUNNING"
+
+    def _log(self, entry: _Entry) -> None:
+        assert self._target is not None
+        run_id, uri = self._target
+        self._name(entry.scalars, in_files=urllib.parse.urlparse(uri).scheme in ("", "file"))
+        metric = self._mlflow.entities.Metric
+        metrics = [metric(self._keys[key], float(x), entry.time, entry.step) for key, x in entry.scalars.items()]
         self._mlflow.MlflowClient(uri).log_batch(run_id, metrics=metrics, synchronous=True)
 
 

@@ -21,12 +21,16 @@ def train(optimizer, after_step=lambda step: None):
     gg.wait()
 
 
-@pytest.mark.slow
-def test_mlflow_gets_each_record_in_the_users_run(tmp_path, monkeypatch):
+@pytest.fixture
+def mlflow(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
-    mlflow = pytest.importorskip("mlflow")
+    return pytest.importorskip("mlflow")
+
+
+@pytest.mark.slow
+def test_mlflow_gets_each_record_in_the_users_run(mlflow):
     sink = gg.sinks.mlflow()  # before there is a run
     optimizer, client = gg.monitor(optax.sgd(0.01), sink, every=2), mlflow.MlflowClient()
     for _ in range(2):
@@ -38,6 +42,26 @@ def test_mlflow_gets_each_record_in_the_users_run(tmp_path, monkeypatch):
     keys = client.get_run(run.info.run_id).data.metrics.keys()
     assert {"grad_norm_total", "grad_norm/odd_0_", "grad_norm/odd_0__2", "layer__h__/forward/nonfinite"} <= keys
     assert len(client.search_runs([run.info.experiment_id])) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_traced_in_a_run", [True, False])
+def test_mlflow_follows_one_compiled_function_through_several_runs(mlflow, is_traced_in_a_run):
+    optimizer = gg.monitor(optax.sgd(0.01), gg.sinks.mlflow())
+    step = jax.jit(lambda grad: optimizer.update(grad, optimizer.init(grad)))
+    if not is_traced_in_a_run:
+        step = step.lower(jnp.float32(0)).compile()
+    runs = []
+    for size in (1, 2):
+        with mlflow.start_run() as run:
+            step(jnp.float32(size))
+            gg.wait()
+        runs.append(run.info.run_id)
+    with pytest.warns(gg.GradientWarning, match="no active MLflow run"):
+        step(jnp.float32(3))
+        gg.wait()
+    histories = [mlflow.MlflowClient().get_metric_history(run, "max_grad_norm") for run in runs]
+    assert [[point.value for point in history] for history in histories] == [[1], [2]]
 
 
 class Run:
