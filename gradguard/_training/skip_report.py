@@ -29,16 +29,24 @@ from .._runtime.transport import Bulk, Receive
 from .._settings import settings
 from .inner_step import Repeatable
 from .rehearsal import current_tracebacks
-from .step_results import PARAMS, Group
+from .step_results import PARAMS, STATE, Group
 
 VERSION = 1  # of `GuardState`
 # `GuardState.last_reason` is an index into this, and is stored in checkpoints. So the order is fixed.
 REASONS = (SkipReason.NONE, SkipReason.NONFINITE, SkipReason.OVERFLOWED, SkipReason.SPIKED)
 
-_FIX_GRADIENT = "To get the guilty line, take the gradient with gg.checked_grad(loss, on_fault='warn')."
+_FIX_GRADIENT = (
+    "To get the guilty line, take the gradient with gg.checked_grad(loss, on_fault='warn'). If the guard is inside an "
+    "accumulator such as optax.MultiSteps, put it around that instead, or one bad batch spoils all later steps."
+)
 _FIX_SPIKE = "Look at the batches of these steps. If the new size is right, raise spike= or max_skips=."
 _FIX_PARAMETERS = "Lower the learning rate, clip with max_norm=, or keep the parameters in a wider dtype."
 _FIX_OPTIMIZER = "Look at the optimizer's schedule and its epsilon, and clip a huge gradient with max_norm=."
+_FIX_BAD_PARAMETER = (
+    "If {name} is meant to be infinite, leave it out of weight decay and whatever else reads the parameters, with "
+    "mask= or optax.masked. Otherwise restore it from a checkpoint in which it is finite."
+)
+_FIX_BAD_STATE = "Restore the optimizer's state from a checkpoint in which {name} is finite, or start it anew."
 _FIND_LINE = "To get the guilty line, call gg.explain(inner.update, argnums=None)(grads, state.inner, params)."
 
 
@@ -52,6 +60,17 @@ class Skips(NamedTuple):
 
 def _by_name(groups: list[Group]) -> Group:
     return {name: x for group in groups for name, x in group.items()}
+
+
+def _fix_for(replayed: Finding) -> str:
+    """The advice for what a replay of the optimizer's step has found."""
+    came_in_bad = replayed.input or ""
+    if came_in_bad.startswith(PARAMS):
+        return _FIX_BAD_PARAMETER.format(name=came_in_bad)
+    if came_in_bad.startswith(STATE):
+        return _FIX_BAD_STATE.format(name=came_in_bad)
+    # Only advice that a replay has tried is better than the general one.
+    return replayed.fix if "proof" in replayed.details else _FIX_OPTIMIZER
 
 
 class SkipAlarm(Alarm):
@@ -125,11 +144,17 @@ class _SkipFault(Fault):
             leaves = [name for name, is_bad in zip(self._alarm.names, data["grads"]) if is_bad]
             fix = _FIX_SPIKE if self._reason == SkipReason.SPIKED else _FIX_GRADIENT
             finding = Finding(Kind.SKIPPED, f"Affected: {listed(leaves)}." if leaves else "", fix, leaves=leaves)
-        opening = f"The guard skipped them all, so the parameters are unharmed. In the last, {self._reason}."
+        count = int(data["skips"].in_a_row)
+        if count == 1:
+            title = "A step was skipped"
+            opening = f"The guard skipped it, since {self._reason}. So the parameters are unharmed."
+        else:
+            title = f"{count} steps in a row were skipped"
+            opening = f"The guard skipped them all, so the parameters are unharmed. In the last, {self._reason}."
         finding = dataclasses.replace(
             finding,
             kind=Kind.SKIPPED,
-            title=f"{int(data['skips'].in_a_row)} steps in a row were skipped",
+            title=title,
             cause=f"{opening} {finding.cause}".strip(),
             frames=finding.frames or callers,
             batch_index=[*np.asarray(data["lane"]).tolist(), *finding.batch_index],
@@ -151,9 +176,10 @@ class _SkipFault(Fault):
             cause = f"The gradient was finite, but the optimizer made a NaN or an infinity in {listed(bad)}."
         if replayed is None or not replayed.details.get("located", True):
             return Finding(Kind.SKIPPED, cause, f"{_FIX_OPTIMIZER} {_FIND_LINE}", leaves=bad)
-        # Only advice that a replay has tried is better than the general one.
-        fix = replayed.fix if "proof" in replayed.details else _FIX_OPTIMIZER
-        return dataclasses.replace(replayed, cause=f"{cause} {replayed.cause}", fix=fix, leaves=bad)
+        # An optimizer's step has neither a forward pass nor layers.
+        details = {key: value for key, value in replayed.details.items() if key != "layer"}
+        cause, fix = f"{cause} {replayed.cause}", _fix_for(replayed)
+        return dataclasses.replace(replayed, cause=cause, fix=fix, leaves=bad, phase=None, details=details)
 
     def _replayed(self, callers: list[Frame]) -> Finding | None:
         """What a replay finds: the step's bad results, and the operation that made them."""

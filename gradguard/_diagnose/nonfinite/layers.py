@@ -11,7 +11,7 @@ import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from ..._program.graph import Graph, Node
+from ..._program.graph import Graph, Node, is_inexact
 from ..._program.sites import LOOPS, Path, Site, loop_counts
 from ..._replay.replay import Replay
 from ..._report.evidence.place import Layer
@@ -69,6 +69,8 @@ def _parameters(replay: Replay, start: Node) -> dict[int, str]:
     """Their names, by slot. Where nothing is differentiated, the largest argument that feeds `start` is the model."""
     graph = replay.graph
     names = {slot: name for i, slot in enumerate(graph.inputs) if (name := replay.input_name(i))}
+    # A counter of steps or a random key is no parameter.
+    names = {slot: name for slot, name in names.items() if is_inexact(graph.avals[slot])}
     if leaves := set(replay.subject.leaves):
         return {slot: name for slot, name in names.items() if name in leaves}
     by_argument: dict[str, dict[int, str]] = collections.defaultdict(dict)
