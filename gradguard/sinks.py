@@ -13,6 +13,7 @@ from typing import IO, TYPE_CHECKING, Any
 from ._report import Table, check_version, number, schema, show
 from ._report.files import append_line
 from ._report.text import console
+from ._training.records import makes_sink
 from ._training.trackers import MlflowSink, Series, WandbSink
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ def _heading(record: Mapping[str, Any]) -> str:
     return "; ".join(parts)
 
 
+@makes_sink
 def terminal(file: IO[str] | None = None) -> Sink:
     """A table of the latest record: redrawn in place on a terminal, and printed anew in a log.
 
@@ -90,6 +92,7 @@ def terminal(file: IO[str] | None = None) -> Sink:
     return sink
 
 
+@makes_sink
 def jsonl(path: str | os.PathLike[str]) -> Sink:
     """Append each record to a JSON Lines file, with its histograms. NaN and inf are written as text.
 
@@ -185,6 +188,7 @@ def read_jsonl(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
     return records
 
 
+@makes_sink
 def tensorboard(logdir: str | os.PathLike[str]) -> Sink:
     """Write scalars and histograms as TensorBoard events. Needs the `tensorboard` extra.
 
@@ -229,11 +233,13 @@ def tensorboard(logdir: str | os.PathLike[str]) -> Sink:
     return sink
 
 
+@makes_sink
 def mlflow(run_id: str | None = None) -> Sink:
     """Log scalars to an MLflow run, each at its record's step. Needs the `mlflow` extra.
 
     The run is the one that is active on your thread when the sink is made, when the optimizer's `init` is called, or
-    when the step is traced, whichever is the latest. Call `gg.wait()` before the run ends.
+    when the step is traced, whichever is the latest. If there was none, or it has ended, records are held for the run
+    that is active at the next `gg.wait()`. So call `gg.wait()` before each run ends.
 
     ```python
     def train(params, grads):   # inside `with mlflow.start_run():`
@@ -251,6 +257,7 @@ def mlflow(run_id: str | None = None) -> Sink:
     return MlflowSink(run_id)
 
 
+@makes_sink
 def wandb(run: Any = None) -> Sink:
     """Log scalars and histograms to a Weights & Biases run. Needs the `wandb` extra.
 

@@ -21,7 +21,7 @@ from .._settings import settings
 from .inner_step import InnerStep, Outcome
 from .skip_report import REASONS, VERSION, SkipAlarm, Skips
 from .step_results import results_of_step
-from .wrapping import as_transformation, check_state, everywhere, floats, is_float
+from .wrapping import as_transformation, check_is_own, check_state, everywhere, floats, is_float
 
 if TYPE_CHECKING:
     import optax
@@ -77,7 +77,12 @@ class GuardState(NamedTuple):
         ```
         """
         check_state(self.version, VERSION)
-        return REASONS[int(self.last_reason)]
+        if np.size(self.last_reason) != 1:
+            raise ValueError(
+                f"This state has lanes of shape {np.shape(self.last_reason)}, as vmap or pmap gives it, and each has "
+                "its own reason. For lane i, read jax.tree.map(lambda x: x[i], state).reason."
+            )
+        return REASONS[int(np.squeeze(self.last_reason))]
 
 
 def _on_floats(fun: Callable[[Any], Any], tree: Any) -> Any:
@@ -122,7 +127,8 @@ def guard(
     ```
 
     Args:
-        optimizer: Any optax transformation. Put the guard outermost, around `MultiSteps` too.
+        optimizer: Any optax transformation. Put the guard around all of it, `MultiSteps` too, and a monitor around
+            the guard.
         max_norm: Clip the gradient to this global norm first. Unlike optax's clipping, this can't overflow.
         spike: Also skip a step whose norm is over this many times the median of the last 20. It starts after 5
             steps.
@@ -147,6 +153,7 @@ def guard(
         return GuardState(version=version, norms=norms, inner=inner.init(params), **counts)
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, GuardState]:
+        check_is_own(state, GuardState._fields, "guard")
         check_state(state.version, VERSION)
         if settings.enabled:
             channel.raise_pending()

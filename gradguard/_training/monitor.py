@@ -22,7 +22,7 @@ from .records import Outlet, RecordSink
 from .rehearsal import rehearsal_of
 from .stacks import Path, guessed_stacks
 from .trends import Trends
-from .wrapping import as_transformation, check_state, states_of
+from .wrapping import as_transformation, check_is_own, check_state, states_of
 
 if TYPE_CHECKING:
     import optax
@@ -139,11 +139,12 @@ def monitor(
     ```
 
     Args:
-        optimizer: Any optax transformation. The update ratio needs `params` to be passed to `update`.
+        optimizer: Any optax transformation. Put the monitor outermost, around a guard and `MultiSteps` too. The update
+            ratio needs `params` to be passed to `update`.
         *sinks: Functions that take a `Record`, which is a flat dict, such as those in `gradguard.sinks`.
         every: Record steps 0, `every`, 2 × `every` and so on.
         stacked: The leaves whose first axis runs over the layers of a `scan`, which are then recorded one by one too:
-            parts of their names, a test of a name, True for all or False for none. By default their shapes decide.
+            parts of their names, a test of a name, True for all or False for none. By default it is a guess.
 
     Returns:
         An optax transformation with the updates of `optimizer`, whose state is a `MonitorState`.
@@ -160,6 +161,7 @@ def monitor(
         return MonitorState(jnp.full((), VERSION, jnp.int32), jnp.zeros((), jnp.int32), inner.init(params))
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, MonitorState]:
+        check_is_own(state, MonitorState._fields, "monitor")
         packed = state[0]  # see `worst.py`
         check_state(packed, VERSION, worst.FORMAT_BITS)
         grads, step = updates, state.step
@@ -167,7 +169,8 @@ def monitor(
             updates, stepped = inner.update(grads, state.inner, params, **extra)
             return updates, MonitorState(packed, step + 1, stepped)
         recorder.outlet.meet_caller()
-        counters = Counters(packed, step, is_recorded=step % every == 0)
+        norm, is_nonfinite = worst.of_step(list(floats.values()))
+        counters = Counters(packed, step, step % every == 0, norm, is_nonfinite)
 
         def inner_step() -> tuple[Any, Any, Observation]:
             updates, stepped = inner.update(grads, state.inner, params, **extra)
@@ -185,7 +188,7 @@ def monitor(
             alarm = MonitorAlarm(_described(floats, like.leaves, selector), observe, steps_between, recorder)
             return trip(through, due, [*counters, *arrays], alarm)[0]
 
-        version = worst.with_gradient(packed, list(floats.values()), counters.is_recorded)
+        version = worst.with_step(packed, norm, is_nonfinite, counters.is_recorded)
         rehearsal = rehearsal_of(inner_step)
         if rehearsal and rehearsal.is_cheap:
             # A record is made from the step's inputs, before the step overwrites them.

@@ -27,11 +27,16 @@ MAX_SEEDS = 128
 
 
 class Counters(NamedTuple):
-    """The scalars that the tripwire holds before its other arrays. `version` is from before the step."""
+    """The scalars that the tripwire holds before its other arrays.
+
+    `version` is from before the step. `norm` and `is_nonfinite` are what `worst.of_step` gives for the step itself.
+    """
 
     version: Any
     step: Any
     is_recorded: Any
+    norm: Any
+    is_nonfinite: Any
 
 
 class Observation(NamedTuple):
@@ -153,8 +158,11 @@ class MonitorAlarm(Alarm):
                 record.histograms[leaf.name] = histogram | {"counts": counts[i].tolist()}
 
         seeds = dict(self._seeds(sent))
-        current = [x for key, x in seeds.items() if key.count("/") == 2 and key.endswith("/grad_norm")]
-        record.update(_of_period("", current or [record["grad_norm"]], sent.counters.version, sent.skipped))
+        if sent.counters.step.ndim:  # under `vmap`, `grad_norm` is that of all lanes together
+            current = [x for key, x in seeds.items() if key.count("/") == 2 and key.endswith("/grad_norm")]
+        else:
+            current = [record["grad_norm"]]
+        record.update(_of_period("", current, sent.counters, sent.skipped))
         layers = [(f"layer/{i}/", leaf) for leaf in self.leaves for i in range(leaf.layers)]
         for k, (prefix, leaf) in enumerate(layers):
             record.update(_of_leaf(prefix, leaf, *sent.layers[k]))
@@ -173,7 +181,7 @@ class MonitorAlarm(Alarm):
             for leaf, row in zip(self.leaves, rows):
                 yield from _of_leaf(prefix, leaf, *row)
             skipped = None if sent.skipped is None else sent.skipped[lane]
-            yield from _of_period(prefix, [norm], sent.counters.version[lane], skipped)
+            yield from _of_period(prefix, [norm], Counters(*(x[lane] for x in sent.counters)), skipped)
 
 
 def _of_leaf(prefix: str, leaf: LeafInfo, norm: Any, ratio: Any) -> Iterator[tuple[str, float]]:
@@ -182,10 +190,15 @@ def _of_leaf(prefix: str, leaf: LeafInfo, norm: Any, ratio: Any) -> Iterator[tup
         yield f"{prefix}update_ratio/{leaf.name}", float(ratio)
 
 
-def _of_period(prefix: str, norms: list[float], version: Any, skipped: Any) -> Iterator[tuple[str, float]]:
-    """The keys that cover more than the recorded step, whose gradient has these `norms` in its lanes."""
-    largest, was_nonfinite = worst.unpacked(version)
-    yield f"{prefix}max_grad_norm", max([float(np.max(largest)), *filter(math.isfinite, norms)])
-    yield f"{prefix}any_nonfinite", int(np.any(was_nonfinite) or not all(map(math.isfinite, norms)))
+def _of_period(prefix: str, norms: list[float], counters: Counters, skipped: Any) -> Iterator[tuple[str, float]]:
+    """The keys that cover more than the recorded step.
+
+    `norms` are those that the record shows for single lanes. They are computed with more care than the one in
+    `counters`, and the largest must not fall short of them.
+    """
+    largest, was_nonfinite = worst.unpacked(counters.version)
+    largest = float(np.max(np.maximum(largest, counters.norm)))
+    yield f"{prefix}max_grad_norm", max([largest, *filter(math.isfinite, norms)])
+    yield f"{prefix}any_nonfinite", int(np.any(was_nonfinite | counters.is_nonfinite))
     if skipped is not None:
         yield f"{prefix}skipped", int(np.sum(skipped))

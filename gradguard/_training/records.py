@@ -1,7 +1,7 @@
 """Statistics on their way from the device to the user's sinks."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 from .._runtime import delivery
 from .._runtime.placement import Placement
@@ -40,6 +40,15 @@ class Record(dict[str, Any]):
 
 
 RecordSink = Callable[[Record], Any]
+Factory = TypeVar("Factory", bound=Callable[..., Any])
+
+_factories: list[Callable[..., Any]] = []
+
+
+def makes_sink(factory: Factory) -> Factory:
+    """Marks a function that returns a sink. Passed as one by mistake, it would take each record and log nothing."""
+    _factories.append(factory)
+    return factory
 
 
 class Outlet:
@@ -50,6 +59,9 @@ class Outlet:
         for sink in self.sinks:
             if not callable(sink):
                 raise TypeError(f"A sink is a function that takes a dict, but got {sink!r}.")
+            if any(sink is factory for factory in _factories):
+                name = f"gg.sinks.{sink.__name__}"
+                raise TypeError(f"{name} makes a sink, and is not one itself. Call it, and pass {name}(...).")
 
     def meet_caller(self) -> None:
         """Called on the user's thread, since records reach a sink on another, and MLflow's run is local to a thread."""

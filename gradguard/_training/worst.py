@@ -24,35 +24,47 @@ from .wrapping import everywhere
 FORMAT_BITS, _NONFINITE_BIT, _NORM_BITS = 0xFF, 0x100, 0x7FFFFE00
 _HALF_OF_LAST_PLACE = 0x100  # added to round a norm to the nearest, which leaves it within 3.1e-5 of itself
 _LARGEST_NORM = 3.4e38  # just under float32's largest, so that rounding can't make it infinite
-# Scaled by this, any float32 has a square that is far from overflowing.
-_SHRINK = 2.0**-70
+# Divided by the largest float to this power, all entries have squares whose sum is far from overflowing. And those of a
+# gradient whose plain sum overflows still have squares that are far from underflowing.
+_SHRINK_POWER = 0.7
 
 
 def _norm(grads: list[jax.Array]) -> jax.Array:
-    """The global norm, as a rule in one pass over the gradients. It overflows only if the result does."""
+    """The global norm, as a rule in one pass over the gradients. It is finite if all their entries are."""
     dtype = jnp.float64 if any(jnp.finfo(x.dtype).bits == 64 for x in grads) else jnp.float32
+    shrink = 2.0 ** -int(_SHRINK_POWER * jnp.finfo(dtype).maxexp)
 
     def scaled_by(factor: float) -> jax.Array:
         sizes = [(jnp.abs(x) if jnp.iscomplexobj(x) else x).astype(dtype) for x in grads]
-        return jnp.sqrt(sum(jnp.sum(jnp.square(x * factor)) for x in sizes)) / factor
+        return jnp.sqrt(sum(jnp.sum(jnp.square(x * factor)) for x in sizes))
+
+    def capped() -> jax.Array:
+        shrunk = scaled_by(shrink)
+        return jnp.where(jnp.isfinite(shrunk), jnp.minimum(shrunk, _LARGEST_NORM * shrink) / shrink, shrunk)
 
     plain = scaled_by(1.0)
     if expects_accelerator() or jax.device_count() > 1:  # a branch may cost a wait, and a GPU fuses the two sums
-        return jnp.where(jnp.isfinite(plain), plain, scaled_by(_SHRINK))
-    return lax.cond(jnp.isfinite(plain), lambda: plain, lambda: scaled_by(_SHRINK))
+        return jnp.where(jnp.isfinite(plain), plain, capped())
+    return lax.cond(jnp.isfinite(plain), lambda: plain, capped)
 
 
 @jax.jit
-def with_gradient(version: jax.Array, grads: list[jax.Array], is_recorded: jax.Array) -> jax.Array:
-    """A state's `version` after one more step. One that is recorded starts afresh."""
+def of_step(grads: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    """Among the shards of one step: the largest finite norm, or else 0, and whether any gradient is not finite."""
     norm = _norm(lax.stop_gradient(grads))
     is_finite = jnp.isfinite(norm)
     size = jnp.where(is_finite, jnp.minimum(norm, _LARGEST_NORM), 0).astype(jnp.float32)
     size, is_bad = everywhere(jnp.stack([size, (~is_finite).astype(jnp.float32)]))
+    return size, is_bad > 0
+
+
+@jax.jit
+def with_step(version: jax.Array, size: jax.Array, is_bad: jax.Array, is_recorded: jax.Array) -> jax.Array:
+    """A state's `version` after one more step, of which `of_step` tells. One that is recorded starts afresh."""
     # Positive floats are ordered as their bits are.
     bits = (lax.bitcast_convert_type(size, jnp.int32) + _HALF_OF_LAST_PLACE).astype(version.dtype) & _NORM_BITS
     largest = jnp.maximum(version & _NORM_BITS, bits)
-    nonfinite = (version & _NONFINITE_BIT) | jnp.where(is_bad > 0, _NONFINITE_BIT, 0).astype(version.dtype)
+    nonfinite = (version & _NONFINITE_BIT) | jnp.where(is_bad, _NONFINITE_BIT, 0).astype(version.dtype)
     return (version & FORMAT_BITS) | jnp.where(is_recorded, 0, largest | nonfinite)
 
 

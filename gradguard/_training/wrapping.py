@@ -1,5 +1,6 @@
 """What the guard and the monitor share as wrappers of an optax optimizer."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
@@ -26,6 +27,16 @@ def as_transformation(optimizer: Any) -> "optax.GradientTransformationExtraArgs"
     if isinstance(optimizer, optax.MultiSteps):
         return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)  # pyright: ignore[reportArgumentType]
     return optax.with_extra_args_support(optimizer)
+
+
+def check_is_own(state: Any, fields: Sequence[str], wrapper: str) -> None:
+    """Refuse a state that lacks the wrapper's fields, such as one from a checkpoint of the plain optimizer."""
+    if not all(hasattr(state, field) for field in fields):
+        raise TypeError(
+            f"The update of gg.{wrapper} needs the {wrapper}'s own state, but got a {type(state).__name__}. If that is "
+            f"the state of the optimizer inside the {wrapper}, pass {wrapper}ed.init(params)._replace(inner=state), "
+            f"where `{wrapper}ed` is what gg.{wrapper} returned. Restore a checkpoint with init(params) as its target."
+        )
 
 
 def check_state(version: Any, supported: int, mask: int = -1) -> None:

@@ -101,6 +101,45 @@ def finding_of(inner, size, wrap=jax.jit, dtype=jnp.float32):
 def test_a_nan_from_a_schedule_gets_its_line(wrap):
     finding = finding_of(optax.sgd(schedule), 1.0, wrap)
     assert blames(finding) and finding.leaves == ["updates['w']"]
+    assert finding.title == "A step was skipped" and finding.phase is None
+
+
+def test_an_infinite_parameter_under_weight_decay_gets_its_own_fix():
+    optimizer, params = gg.guard(optax.adamw(0.1), max_skips=1), {"w": jnp.array([1, -jnp.inf])}
+    with pytest.raises(gg.GradientError) as caught:
+        jax.jit(optimizer.update)({"w": jnp.ones(2)}, optimizer.init(params), params)
+        gg.wait()
+    assert "params['w'] is meant to be infinite" in caught.value.report.findings[0].fix
+
+
+def test_a_counter_is_no_layer():
+    def step(state):
+        return sum(state["moments"]) * schedule(state["count"].astype(float))
+
+    state = {"count": jnp.int32(0), "moments": [jnp.ones(2)] * 8}
+    (finding,) = gg.explain(step, argnums=None)(state).findings
+    assert blames(finding) and not finding.details.get("layer")
+
+
+def test_a_guard_inside_an_accumulator_is_told_to_go_around_it():
+    run(optax.MultiSteps(gg.guard(optax.sgd(0.1), max_skips=2), 2), [np.nan] + [1] * 5)
+    with pytest.raises(gg.GradientError) as caught:
+        gg.wait()
+    assert "MultiSteps" in caught.value.report.findings[0].fix
+
+
+@pytest.mark.parametrize("wrap", [gg.guard, gg.monitor])
+def test_the_inner_optimizers_state_is_refused(wrap):
+    adam, params = optax.adam(0.1), jnp.ones(2)
+    with pytest.raises(TypeError, match=r"_replace\(inner="):
+        wrap(adam).update(params, adam.init(params))
+
+
+def test_each_lane_has_its_own_reason():
+    state = jax.vmap(gg.guard(optax.sgd(0.1)).init)(jnp.ones((3, 2)))
+    with pytest.raises(ValueError, match="vmap"):
+        _ = state.reason
+    assert not jax.tree.map(lambda x: x[1], state).reason
 
 
 @pytest.mark.parametrize("max_host_bytes", [pytest.param(2**20, marks=pytest.mark.slow), 1])

@@ -1,16 +1,21 @@
 import io
+import subprocess
+import sys
 
+import equinox as eqx
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import GOOD, TESTS, assert_same
+from support import GOOD, TESTS, assert_same, import_nnx
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import gradguard as gg
 from gradguard._training.measures import floats_by_path, leaves_of
 from gradguard._training.monitor import _described
+from gradguard._training.stacks import guessed_stacks
 from gradguard._transforms.selection import Selector
 
 
@@ -115,6 +120,9 @@ def test_each_layer_of_a_stack_and_each_seed():
         ({"w": (4, 8, 8), "head": (8, 2)}, None, ["w"]),
         ({"a": (3, 3, 2, 2), "b": (3, 3, 2, 4)}, None, []),
         ({"a": (8, 8), "b": (8, 8)}, None, []),
+        ({"up": (4, 8, 32), "down": (4, 32, 8)}, None, ["down", "up"]),
+        ({"w": (3, 8, 8), "b": (8,)}, None, []),
+        ({"wq": (64, 8, 8), "wk": (64, 8, 8)}, None, []),
         ({"a": (8, 8), "b": (8, 8)}, "b", ["b"]),
         ({"w": (4, 8, 8)}, False, []),
     ],
@@ -125,6 +133,102 @@ def test_which_leaves_are_stacks(shapes, stacked, expected):
         floats_by_path(grads), leaves_of(grads, None, None), stacked if stacked is None else Selector(stacked, "")
     )
     assert [leaf.name for leaf in leaves if leaf.layers] == expected
+
+
+KEY = jax.random.key(0)
+
+
+def linen(module, *shape):
+    return lambda key: module.init(key, jnp.ones(shape))
+
+
+def nnx_attention(key):
+    nnx = import_nnx()
+    return nnx.state(nnx.MultiHeadAttention(8, 64, decode=False, rngs=nnx.Rngs(key)), nnx.Param)
+
+
+def equinox(make, *args, **options):
+    return lambda key: eqx.filter(make(*args, **options, key=key), eqx.is_array)
+
+
+STOCK = {
+    "attention": linen(nn.MultiHeadDotProductAttention(8), 5, 64),
+    "attention with a head a feature": linen(nn.MultiHeadDotProductAttention(8, qkv_features=64), 5, 8),
+    "NNX attention": nnx_attention,
+    "dense": linen(nn.Dense(16), 16),
+    "1-D": linen(nn.Conv(64, (3,)), 1, 5, 64),
+    "2-D": linen(nn.Conv(8, (3, 3)), 1, 5, 5, 8),
+    "Equinox 1-D": equinox(eqx.nn.Conv1d, 3, 64, 3),
+    "Equinox 2-D": equinox(eqx.nn.Conv2d, 32, 64, 3),
+    "Equinox MLP": equinox(eqx.nn.MLP, 8, 8, 16, 1),
+    "Equinox with no bias": equinox(eqx.nn.Linear, 64, 64, use_bias=False),
+}
+UNBIASED = {
+    "attention with no bias": linen(nn.MultiHeadDotProductAttention(8, use_bias=False), 5, 64),
+    "1-D with no bias": linen(nn.Conv(64, (3,), use_bias=False), 1, 5, 64),
+    "Equinox 1-D with no bias": equinox(eqx.nn.Conv1d, 3, 64, 3, use_bias=False),
+}
+
+
+def shapes_of(init, keys):
+    return {path: x.shape for path, x in jax.tree.leaves_with_path(jax.eval_shape(init, keys))}
+
+
+@pytest.mark.parametrize("name", STOCK | UNBIASED)
+def test_a_stock_layer_is_no_stack(name):
+    assert not guessed_stacks(shapes_of((STOCK | UNBIASED)[name], KEY))
+
+
+@pytest.mark.parametrize("name", STOCK)
+def test_a_stack_of_stock_layers_is_one(name):
+    shapes = shapes_of(jax.vmap(STOCK[name]), jax.random.split(KEY, 6))
+    assert guessed_stacks(shapes) == set(shapes)
+
+
+def test_the_worst_of_many_lanes_is_that_of_one():
+    records, grads = [], jnp.ones((129, 4)).at[7].set(3).at[8].set(jnp.nan)
+    optimizer = gg.monitor(optax.sgd(1e-3), records.append)
+    jax.jit(jax.vmap(lambda grad: optimizer.update(grad, optimizer.init(grad))))(grads)
+    gg.wait()
+    assert (records[0]["max_grad_norm"], records[0]["any_nonfinite"]) == (6, 1)
+
+
+UNDER_PMAP = """
+import jax, jax.numpy as jnp, optax, gradguard as gg
+jax.config.update("jax_num_cpu_devices", 2)
+records, grads = [], jnp.array([[1.0], [4.0]])
+optimizer = gg.monitor(optax.sgd(1e-3), records.append, every=2)
+state, update = jax.pmap(optimizer.init)(grads), jax.pmap(optimizer.update)
+for _ in range(3):
+    _, state = update(grads, state)
+gg.wait()
+assert [(record["grad_norm"], record["max_grad_norm"]) for record in records] == [(1, 4), (1, 4)], records
+"""
+
+
+@pytest.mark.slow
+def test_under_pmap_the_worst_is_that_of_any_device():
+    subprocess.run([sys.executable, "-c", UNDER_PMAP], check=True)
+
+
+def test_a_finite_gradient_whose_norm_overflows_is_finite():
+    records, sizes = [], [3e38, 3e38, 1.0]
+    train(gg.monitor(optax.sgd(1e-3), records.append, every=2), 3, lambda i: {"w": jnp.full(10_000, sizes[i])})
+    assert [record["any_nonfinite"] for record in records] == [0, 0]
+    assert [record["max_grad_norm"] for record in records] == pytest.approx([3.4e38] * 2, rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["terminal", "jsonl", "tensorboard", "mlflow", "wandb"])
+def test_a_sink_that_was_not_made_is_refused(name):
+    with pytest.raises(TypeError, match=f"gg.sinks.{name} makes a sink"):
+        gg.monitor(optax.sgd(1.0), getattr(gg.sinks, name))
+
+
+def test_a_resumed_run_goes_on_from_its_step():
+    records, inner = [], optax.sgd(1e-3)
+    optimizer = gg.monitor(inner, records.append)
+    optimizer.update(GOOD, optimizer.init(GOOD)._replace(inner=inner.init(GOOD), step=jnp.int32(300)), 0 * GOOD)
+    assert (records[0]["step"], records[0]["update_ratio/params"]) == (300, 0)
 
 
 def test_stored_history_and_a_torn_line(tmp_path):
