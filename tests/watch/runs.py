@@ -300,6 +300,16 @@ def curriculum(seed):
 
 
 @listed_in(HEALTHY)
+def another_task_now_and_then(seed):
+    def other_task(index, batch, rng):
+        if index % 100 in range(60, 64):
+            batch["y"] = 6 * batch["y"] + 3
+
+    loss = squared_error(jax.nn.relu)
+    return fitting(loss, optax.adam(1e-3), layers(seed, 8, 64, 64, 1), regression(seed, other_task), 400)
+
+
+@listed_in(HEALTHY)
 def full_batch_adam_at_the_edge_of_stability(seed):
     batch = regression(seed, noise=0)(0)
     return fitting(squared_error(), optax.adam(1e-2), layers(seed, 8, 32, 1), lambda index: batch, 1200)

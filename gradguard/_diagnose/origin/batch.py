@@ -59,7 +59,7 @@ def _example_axes(shapes: dict[int, tuple[int, ...]]) -> dict[int, int]:
     is_alone = sum(shape[0] == largest[0] for shape in shapes.values()) == 1
     if is_alone and len(largest) > 2 and largest[1:2] in (shape[:1] for shape in shapes.values() if shape != largest):
         return {i: shape.index(largest[1]) for i, shape in shapes.items() if largest[1] in shape[:2]}
-    return {i: 0 for i, shape in shapes.items() if shape[0] == largest[0]}
+    return {i: 0 for i, shape in shapes.items() if shape[:1] == largest[:1]}
 
 
 class Examples:

@@ -11,6 +11,7 @@ from ..._program.finiteness import to_host
 from ..._program.graph import is_inexact
 from ..._replay.rerun import Rerun, State
 from ..._report.evidence.origin import Course, Drift
+from .instability import last_ordinary_step
 from .kicks import LEAP
 from .subsets import all_guilty, smallest_passing
 
@@ -22,6 +23,7 @@ MAX_SEARCHED_SIZE = 1 << 20  # a larger leaf isn't copied for each try
 # A run that has only just got past a limit is cured by putting back almost anything. So a drift must also make the
 # earlier state fail, when it is carried on to this many times its length. Otherwise it was a small part of the way.
 ENTRY_REACH, LEAF_REACH = 3, 2
+SWEPT = 1000  # times its earlier speed, or its size
 
 
 class _Entry(NamedTuple):
@@ -52,6 +54,8 @@ def drift(rerun: Rerun, index: int, failing: State) -> Drift | None:
     for entry, column in zip(entries, values.T.tolist()):
         course = Course(names[entry.leaf], entry.element, steps, column, entry.is_alone)
         course = _from_its_start(course, _first_value(rerun, entry))
+        if _is_swept_along(course, last_ordinary_step(rerun, index)):
+            continue
         if not _is_gradual(course):
             course = _until_thrown(course)
             if course is None or not _is_thrown_only_from_there(rerun, course, entry.leaf, before[entry.leaf]):
@@ -147,6 +151,17 @@ def _is_gradual(course: Course) -> bool:
         if is_near_zero and strides[:end].max() <= MAX_STRIDE * abs(values[end] - values[0]):
             return True
     return False
+
+
+def _is_swept_along(course: Course, last_ordinary: int | None) -> bool:
+    """Whether an entry got going only once the loss had blown up. Momentum then carries it on, quite smoothly."""
+    if last_ordinary is None or course.steps[-1] - last_ordinary <= LAST_STEPS + 1:
+        return False
+    if last_ordinary <= course.steps[0]:
+        return abs(course.values[-1]) > SWEPT * max(abs(course.values[0]), 1)
+    value = np.interp(last_ordinary, course.steps, course.values)
+    speed_before = abs(value - course.values[0]) / (last_ordinary - course.steps[0])
+    return bool(abs(course.values[-1] - value) / (course.steps[-1] - last_ordinary) > SWEPT * speed_before)
 
 
 def _until_thrown(course: Course) -> Course | None:

@@ -36,12 +36,14 @@ class Trouble(NamedTuple):
         suspects_end: From this step on, no batch is replaced: those are the ones in which the trouble shows.
         is_gone: Given a detour, its state before `suspects_end`, and the first of the suspects.
         later_control: A step after the suspects whose batch must do much less than theirs, if there is one to ask.
+        is_mild: Healthy runs have such trouble too, so only a plain case counts.
     """
 
     start: int
     suspects_end: int
     is_gone: Callable[[Rerun, State, "Suspect"], bool]
     later_control: int | None = None
+    is_mild: bool = False
 
 
 class _Usual(NamedTuple):
@@ -85,6 +87,9 @@ def earlier_batch(rerun: Rerun, trouble: Trouble) -> GuiltyBatch | None:
         return None
     del state
     first, *others = _needed(rerun, trouble, suspects)
+    has_equals = sum(suspect.strength * LEAP > first.strength for suspect in suspects) > 1
+    if trouble.is_mild and (others or has_equals):
+        return None  # what comes several times, as a first reward or another task does, is a part of the data
     if rerun.detour(first.position) is not rerun and _stays_away(rerun, trouble, first, []):
         return None  # the cure was to leave out what the caller did between the steps
 
@@ -97,6 +102,9 @@ def earlier_batch(rerun: Rerun, trouble: Trouble) -> GuiltyBatch | None:
 
     avoided = [suspect.position for suspect in suspects]
     origin = guilty_examples(rerun, first.position, first.ordinary, does_harm, avoided)
+    is_hard = first.leaps[-1] > LEAP  # its own loss is far above those of other batches
+    if trouble.is_mild and not (origin.is_corrupt or is_hard):
+        return None
     if not origin.is_corrupt and not _leaps_earlier_too(rerun, trouble, first, avoided):
         return None
     names, leaps = rerun.entries[first.position].inputs.state_names, first.leaps[:-1]

@@ -102,7 +102,9 @@ def origin_of_rise(rerun: Rerun, jump: int, last: int, rise: Rise) -> Origin | N
     begin_stage(Stage.BATCHES)
     # Looking further back is for the few rises that are sure to be worth it.
     first = start if rise.is_severe else max(start, jump - BASELINE)
-    if found := earlier_batch(rerun, Trouble(first, shown_from, is_gone, later_control=last)):
+    if found := earlier_batch(
+        rerun, Trouble(first, shown_from, is_gone, later_control=last, is_mild=not rise.is_severe)
+    ):
         return found
     if not rise.is_severe:
         return None

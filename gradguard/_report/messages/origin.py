@@ -19,7 +19,7 @@ from ..evidence.origin import (
     Spike,
     UnknownOrigin,
 )
-from ..evidence.proof import Means, Result
+from ..evidence.proof import Basis, Means, Result
 from ..kinds import Kind, Phase, Severity
 from ..layout import Chart
 from ..model import Finding, number, show
@@ -110,7 +110,8 @@ def _is_a_cure(symptom: NonFinite, found: RunFault) -> bool:
         return proof.judgement.result is Result.RIGHT
     is_own_batch = isinstance(found.origin, GuiltyBatch) and found.origin.step == found.step
     is_in_a_slope = isinstance(symptom.origin, Made) and symptom.origin.phase == Phase.BACKWARD
-    return is_own_batch and is_in_a_slope and proof.change.means is Means.FUNCTION and proof.judgement.result.is_proven
+    sets_the_slope = proof.change.means is Means.FUNCTION or proof.judgement.basis is Basis.LIMIT
+    return is_own_batch and is_in_a_slope and sets_the_slope and proof.judgement.result.is_proven
 
 
 def _stored(found: RunFault) -> dict[str, Any]:
