@@ -21,6 +21,7 @@ CORE_TESTS = [
     "tests/training/test_guard.py",
     "tests/transforms/test_check.py",
     "tests/transforms/test_checked.py",
+    "tests/watch/test_watch.py",
 ]
 TEST_SECONDS, TIMING_SECONDS = 170, 280
 LARGE = "large transformer"  # 85 million parameters, which would take a CPU too long
@@ -54,25 +55,25 @@ def run_tests():
 def time_forms():
     """Print one line for each cell, as soon as it is known."""
     import jax
-    from steps import FORMS, PLAIN, STEPS, Loop, step_ratio
+    from steps import FORMS, PLAIN, STEPS, WATCHED, Loop, step_ratio
     from workloads import WORKLOADS, transformer
 
     import gradguard as gg
 
     warnings.simplefilter("ignore", gg.GradientWarning)  # the steps repeat one batch, which looks like drift
-    workloads = dict(WORKLOADS)
+    workloads, forms = dict(WORKLOADS), FORMS | {"`watch`": WATCHED}
     if jax.default_backend() != "cpu":
         workloads[LARGE] = lambda: transformer(layers=12, width=768, heads=12, vocabulary=1024, length=256)
     say = lambda *line: print(json.dumps(line), flush=True)
-    say(f"jax {jax.__version__}, {jax.devices()[0].device_kind}", list(FORMS), list(workloads))
+    say(f"jax {jax.__version__}, {jax.devices()[0].device_kind}", list(forms), list(workloads))
     for name, workload in workloads.items():
         loss, args = workload()
         with ThreadPoolExecutor(os.cpu_count()) as pool:  # XLA compiles on several cores only for several threads
             plain, *loops = pool.map(
-                lambda form, loss=loss, args=args: Loop(form, loss, args), [PLAIN, *FORMS.values()]
+                lambda form, loss=loss, args=args: Loop(form, loss, args), [PLAIN, *forms.values()]
             )
         say("plain JAX, ms", name, min(plain.seconds() for _ in range(3)) / STEPS * 1e3)
-        for form, loop in zip(FORMS, loops):
+        for form, loop in zip(forms, loops):
             say(form, name, step_ratio(loop, plain, seconds=1.5))
 
 

@@ -94,7 +94,6 @@ FORMS = {
     '`guard(on_fault="status")`': Form(optimizer=lambda: gg.guard(ADAM, on_fault="status")),
     "`monitor`": Form(optimizer=lambda: gg.monitor(ADAM, discard)),
     "a check, a guard and a monitor": Form(gg.checked_value_and_grad, lambda: gg.monitor(gg.guard(ADAM), discard)),
-    "`watch`": WATCHED,
     "any callback, never called": Form(with_idle_callback),
     "optax's `apply_if_finite`": Form(optimizer=lambda: optax.apply_if_finite(ADAM, 25)),
     "`checkify`, float checks": Form(wrap=under_checkify),
