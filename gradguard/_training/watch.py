@@ -23,6 +23,9 @@ class WatchedStep:
     step = gg.watch(jax.jit(lambda w, x: (w - 0.1 * x, jnp.sum(w * x))))
     w, loss = step(jnp.ones(3), jnp.ones(3))
     ```
+
+    Attributes:
+        __wrapped__: The step itself, whose calls aren't recorded.
     """
 
     def __init__(self, fun: Callable[..., Any], options: Options) -> None:
