@@ -12,12 +12,10 @@ pytest_plugins = ["pytester"]
 # For a user, a stage of a diagnosis that fails becomes a warning. Here it raises, in subprocesses too.
 os.environ["_GRADGUARD_RAISE_FAILURES"] = "1"
 
-
-def pytest_sessionstart():
-    # JAX lives to the end, and tracing makes many short-lived objects: don't search either often. The tests themselves
-    # are imported later, since gradguard can't find a frozen function to patch it.
-    gc.freeze()
-    gc.set_threshold(10_000)
+# JAX lives to the end, and tracing makes many short-lived objects: don't search either often. This must come before any
+# of the tests' own modules is imported, since gradguard can't find a frozen function to patch it.
+gc.freeze()
+gc.set_threshold(10_000)
 
 
 def pytest_collection_finish():

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .._program import compat
 from .._program.calls import is_array, is_traced
 from .._program.derivative import substituted
 from .._runtime import delivery
@@ -171,6 +172,10 @@ def monitor(
         recorder.outlet.meet_caller()
         norm, is_nonfinite = worst.of_step(list(floats.values()))
         counters = Counters(packed, step, step % every == 0, norm, is_nonfinite)
+        if not compat.manual_axes():
+            # A record finds these for itself. On a GPU, a loop whose records took them from here would need three more
+            # copies of the parameters.
+            counters = counters._replace(norm=jnp.zeros((), jnp.float32), is_nonfinite=jnp.zeros((), bool))
 
         def inner_step() -> tuple[Any, Any, Observation]:
             updates, stepped = inner.update(grads, state.inner, params, **extra)

@@ -30,6 +30,7 @@ class Counters(NamedTuple):
     """The scalars that the tripwire holds before its other arrays.
 
     `version` is from before the step. `norm` and `is_nonfinite` are what `worst.of_step` gives for the step itself.
+    The step fills them in only under `shard_map` or `pmap`, where they take a collective that all shards must reach.
     """
 
     version: Any
@@ -109,7 +110,11 @@ class MonitorAlarm(Alarm):
     def prepare(self, flag: Any, payload: list[Any], levels: Levels, placement: Placement) -> tuple[Any, Receive]:
         def look(payload: list[Any]) -> tuple[Counters, Observation]:
             count = len(Counters._fields)
-            return Counters(*payload[:count]), self.observe(payload[count:])
+            counters, observed = Counters(*payload[:count]), self.observe(payload[count:])
+            if not placement.axes:
+                norm, is_nonfinite = worst.of_step([leaf.grad for leaf in observed.leaves])
+                counters = counters._replace(norm=norm, is_nonfinite=is_nonfinite)
+            return counters, observed
 
         in_all_lanes, vmaps = look, 0
         for dims in reversed(levels):
