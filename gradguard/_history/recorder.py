@@ -12,7 +12,7 @@ import numpy as np
 from .._program.calls import Call
 from .._program.finiteness import worst
 from .._program.graph import is_inexact
-from .._runtime.output import warn
+from .._runtime.output import WarnOnce
 from .._runtime.placement import expects_accelerator
 from .._settings import settings
 from . import flat, readings
@@ -69,7 +69,7 @@ class Recorder:
         self._data: list[tuple[Reference, Stored]] = []
         self._measure: Callable[..., Any] | None = None
         self._sends_ahead, self._placed = False, None
-        self._warned: set[str] = set()
+        self._warn_once = WarnOnce()
 
     def take_apart(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Flat, Inputs]:
         arguments = flat.flatten((args, kwargs))
@@ -278,8 +278,3 @@ class Recorder:
         """The next step begins a new one, from whatever state it gets."""
         self.inputs, self.replacement, self._held = None, None, []
         self.journal = Journal(self._history, 0, math.inf)
-
-    def _warn_once(self, key: str, message: str) -> None:
-        if key not in self._warned:
-            self._warned.add(key)
-            warn(message)

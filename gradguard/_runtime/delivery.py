@@ -38,7 +38,8 @@ from .worker import Worker, in_background
 
 MAX_RUNS = 256  # beyond this, the oldest runs that have nothing left to say are forgotten
 
-records = Worker("gradguard-records", 10_000)
+MAX_WAITING_RECORDS = 10_000
+records = Worker("gradguard-records", MAX_WAITING_RECORDS)
 
 _runs: dict[tuple["Channel", threading.Thread], Run] = {}
 _platforms: set[str] = set()  # those that checked steps have been compiled for

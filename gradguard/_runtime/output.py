@@ -23,6 +23,18 @@ def warn(message: Report | str) -> None:
         log.warning("%s", message)
 
 
+class WarnOnce:
+    """Like `warn`, but only the first message for each key is given."""
+
+    def __init__(self) -> None:
+        self._keys: set[object] = set()
+
+    def __call__(self, key: object, message: str) -> None:
+        if key not in self._keys:
+            self._keys.add(key)
+            warn(message)
+
+
 def log_line(line: str) -> None:
     log.warning("%s", printable(line))
 

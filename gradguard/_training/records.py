@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from .._runtime import delivery
+from .._runtime.output import WarnOnce
 from .._runtime.placement import Placement
 from .._runtime.transport import Receive
 
@@ -55,7 +56,7 @@ class Outlet:
     """Hands records to sinks. Whatever goes wrong is a warning, once, and never stops a run."""
 
     def __init__(self, sinks: Iterable[RecordSink]) -> None:
-        self.sinks, self._warned, self._dropped = list(sinks), set(), 0
+        self.sinks, self._warn_once, self._dropped = list(sinks), WarnOnce(), 0
         for sink in self.sinks:
             if not callable(sink):
                 raise TypeError(f"A sink is a function that takes a dict, but got {sink!r}.")
@@ -68,11 +69,6 @@ class Outlet:
         for sink in self.sinks:
             if note_run := getattr(sink, "_gradguard_note_run", None):
                 note_run()
-
-    def _warn_once(self, key: Any, message: str) -> None:
-        if key not in self._warned:
-            self._warned.add(key)
-            delivery.warn(message)
 
     def emit(self, record: Record) -> None:
         if self._dropped:

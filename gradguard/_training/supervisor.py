@@ -17,7 +17,7 @@ from .._history.stored import Stored
 from .._program import compat
 from .._program.local import NotReplayable
 from .._report import GradientError, Report
-from .._report.evidence.origin import GuiltyBatch, Recovery
+from .._report.evidence.origin import GuiltyBatch, Recovery, UnknownOrigin
 from .._report.phrases import listed
 from .._runtime import delivery, output
 from .._runtime.delivery import OnFault
@@ -228,6 +228,8 @@ class Supervisor:
         origin, rerun, step = incident.origin, incident.rerun, incident.entry.number
         if not self._options.tries:
             return None
+        if isinstance(origin, UnknownOrigin):
+            return Recovery.NO_ORIGIN
         if not isinstance(origin, GuiltyBatch):
             return Recovery.NO_CURE
         if rerun.detour(rerun.index_of(origin.step)) is not rerun or self._recorder.has_new_arrays(self._callers_state):

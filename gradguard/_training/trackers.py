@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._runtime import delivery
+from .._runtime.delivery import MAX_WAITING_RECORDS
+from .._runtime.output import WarnOnce
 
 _MLFLOW_KEY_LENGTH = 240  # it takes 250, and a key that is already taken gets a suffix
-_MAX_HELD = 10_000  # records that wait for an MLflow run: as many as may wait for any sink
 
 
 def _imported(name: str) -> Any:
@@ -71,7 +72,7 @@ class MlflowSink:
         self._target = None if run_id is None else _Target(run_id, self._mlflow.get_tracking_uri())
         self._caller, self._lock = threading.current_thread(), threading.RLock()
         self._held: list[_Entry] = []
-        self._warned: set[str] = set()
+        self._warn_once = WarnOnce()
         self._gradguard_note_run()
 
     def __repr__(self) -> str:
@@ -92,18 +93,13 @@ class MlflowSink:
                 for entry in own:
                     self._log(entry)
             except Exception as error:  # a sink never stops a run
-                self._warn_once("failed", f"The sink {self!r} failed with {error!r}.")
+                self._warn_once("failed", f"The sink {self!r} failed with {error!r}. This is not said again.")
         if len(own) < len(held):
             self._warn_once(
                 "no run",
                 f"{self!r} dropped records, since it knew of no active MLflow run for them. Take the steps inside "
-                "mlflow.start_run(), and call gg.wait() before each run ends.",
+                "mlflow.start_run(), and call gg.wait() before each run ends. This is not said again.",
             )
-
-    def _warn_once(self, reason: str, message: str) -> None:
-        if reason not in self._warned:
-            self._warned.add(reason)
-            delivery.warn(f"{message} This is not said again.")
 
     def _name(self, keys: Iterable[str], in_files: bool) -> None:
         """Choose what new keys are logged as. A store of files can't have both `grad_norm` and `grad_norm/w`."""
@@ -128,14 +124,14 @@ class MlflowSink:
         with self._lock:
             if self._is_chosen or (not self._held and self._is_running()):
                 self._log(entry)
-            elif len(self._held) < _MAX_HELD:
+            elif len(self._held) < MAX_WAITING_RECORDS:
                 self._held.append(entry)
                 delivery.at_next_wait(self._caller, self._gradguard_note_run)
             else:
                 self._warn_once(
                     "full",
-                    f"{self!r} knows of no active MLflow run, and drops records beyond the {_MAX_HELD} that it holds. "
-                    "Call gg.wait() inside the run, after its first record.",
+                    f"{self!r} knows of no active MLflow run, and drops records beyond the {MAX_WAITING_RECORDS} "
+                    "that it holds. Call gg.wait() inside the run, after its first record. This is not said again.",
                 )
 
     def _is_running(self) -> bool:

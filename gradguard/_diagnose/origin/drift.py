@@ -45,16 +45,18 @@ def drift(rerun: Rerun, index: int, failing: State) -> Drift | None:
     else:
         return None
 
-    entries = [entry for leaf in leaves if (entry := _guilty_entry(rerun, index, failing, before, leaves, leaf))]
-    if not entries:
+    healthy = _put_back(failing, before, leaves) if rerun.effect(index, before).has_failed else before
+    found = (_guilty_entry(rerun, index, failing, before, healthy, leaves, leaf) for leaf in leaves)
+    if not (entries := [entry for entry in found if entry]):
         return None
     values = np.array([_values(state, entries) for state in rerun.states(start, index)])
     steps = [entry.number for entry in rerun.entries[start : index + 1]]
     names, ranked = rerun.entries[index].inputs.state_names, []
+    last_ordinary = last_ordinary_step(rerun, index)
     for entry, column in zip(entries, values.T.tolist()):
         course = Course(names[entry.leaf], entry.element, steps, column, entry.is_alone)
         course = _from_its_start(course, _first_value(rerun, entry))
-        if _is_swept_along(course, last_ordinary_step(rerun, index)):
+        if _is_swept_along(course, last_ordinary):
             continue
         if not _is_gradual(course):
             course = _until_thrown(course)
@@ -79,9 +81,12 @@ def _curing_leaves(rerun: Rerun, index: int, failing: State, before: State) -> l
 
 
 def _guilty_entry(
-    rerun: Rerun, index: int, failing: State, before: State, leaves: list[int], leaf: int
+    rerun: Rerun, index: int, failing: State, before: State, healthy: State, leaves: list[int], leaf: int
 ) -> _Entry | None:
-    """One that has to be put back or, if many do, the one that has moved furthest. None if the leaf did little."""
+    """One that has to be put back or, if many do, the one that has moved furthest. None if the leaf did little.
+
+    `healthy` is a state without the drift, on which the step is finite.
+    """
     now, was = to_host(failing[leaf]), to_host(before[leaf])
     with np.errstate(invalid="ignore"):
         order = np.argsort(-np.nan_to_num(np.abs(now - was)).ravel(), kind="stable")[:MAX_SEARCHED_SIZE].tolist()
@@ -97,14 +102,12 @@ def _guilty_entry(
         entries.flat[chosen] = was.flat[chosen]
         return not fails(base, entries)
 
-    earlier = _put_back(failing, before, leaves) if rerun.effect(index, before).has_failed else before
-
     def is_enough_by_itself(chosen: Any, reach: int) -> bool:
         arrived, further = np.array(was), np.array(was)
         arrived.flat[chosen] = now.flat[chosen]
         with np.errstate(invalid="ignore", over="ignore"):
             further.flat[chosen] += reach * np.nan_to_num(now.flat[chosen] - was.flat[chosen])
-        return fails(earlier, arrived) or fails(earlier, further)
+        return fails(healthy, arrived) or fails(healthy, further)
 
     found = smallest_passing(order, cures, MAX_ENTRIES) if 1 < now.size <= MAX_SEARCHED_SIZE else order[:1]
     element = lambda flat: tuple(map(int, np.unravel_index(flat, now.shape)))
@@ -166,9 +169,11 @@ def _is_swept_along(course: Course, last_ordinary: int | None) -> bool:
 
 def _until_thrown(course: Course) -> Course | None:
     """The course of an entry that crept up to a limit, such as a solver's, where a huge gradient threw it far off."""
+    if not course.is_alone:
+        return None
     for end in range(len(course.values) - 1, max(len(course.values) - 1 - LAST_STEPS, MIN_STEPS), -1):
         crept = course._replace(steps=course.steps[:end], values=course.values[:end], thrown_to=course.values[-1])
-        if course.is_alone and _is_gradual(crept):
+        if _is_gradual(crept):
             return crept
     return None
 

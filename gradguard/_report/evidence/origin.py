@@ -139,6 +139,7 @@ class Recovery(enum.Enum):
 
     DONE = enum.auto()
     NO_CURE = enum.auto()  # leaving a batch out is none for this origin
+    NO_ORIGIN = enum.auto()
     OUT_OF_TRIES = enum.auto()
     STATE_REPLACED = enum.auto()  # the caller has passed another state since
 

@@ -46,6 +46,7 @@ _DISAGREEMENTS = {
 }
 _NOT_RECOVERED = {
     Recovery.NO_CURE: "Leaving out a batch is no cure for this, so the run was not rewound.",
+    Recovery.NO_ORIGIN: "The run was not rewound, since no guilty batch was found.",
     Recovery.OUT_OF_TRIES: "The run was not rewound, since the tries that recover= allows are used up.",
     Recovery.STATE_REPLACED: (
         "The run was not rewound, since your loop has changed the state or a copy of it after that batch, and a rewind "
@@ -67,8 +68,6 @@ def run_fault(found: RunFault) -> Finding:
         left_out = [found.origin.step, *found.origin.others]
         finding.details["left_out"] = left_out
         advice.insert(0, f"The run was rewound, and goes on without {_numbered('batch', 'batches', left_out)}.")
-    elif found.recovery and isinstance(found.origin, UnknownOrigin):
-        advice.append("The run was not rewound, since no guilty batch was found.")
     elif found.recovery:
         advice.append(_NOT_RECOVERED[found.recovery])
     finding.fix = " ".join(filter(None, advice))
