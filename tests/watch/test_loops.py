@@ -70,8 +70,8 @@ def test_a_change_that_wrecks_the_state_is_not_blamed_on_an_outlier_before_it():
     data = runs.regression(0, runs.changing({30: ("y", [2], lambda y: y + 40)}))
     run = runs.fitting(runs.squared_error(jax.nn.softplus), optax.sgd(0.03), KICKED.state["params"], data, 70)
     wreck = lambda state: state | {"params": [state["params"][0], jax.tree.map(lambda p: 1e3 * p, state["params"][1])]}
-    with pytest.raises(gg.GradientError) as caught:
-        train(run, gg.watch(run.step, spikes=False), wreck, [40])
+    with pytest.raises(gg.GradientError, match="not rewound, since no guilty batch was found") as caught:
+        train(run, gg.watch(run.step, spikes=False, recover=True), wreck, [40])
     finding = caught.value.report.findings[0]
     assert finding.details["origin"]["kind"] == "unknown"
     assert "steps 40 and 41" in finding.fix and "64" not in finding.fix and "dtype" not in finding.fix
