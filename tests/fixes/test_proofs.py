@@ -209,3 +209,17 @@ def test_a_surrogate_gradient_is_not_called_right(program):
     """)
     report = user.explain(jnp.array([-100.0, 0.5]))
     assert report.patch() == "" and report.findings[0].details["proof"]["verdict"] == "unconfirmed"
+
+
+@slow
+@pytest.mark.parametrize("other, edit", [("x", "jax.nn.softplus(x)"), ("x + 0 * soft", "@gg.in_float64")])
+def test_rounding_counts_against_a_fix_only_where_the_fault_reaches(program, other, edit):
+    user = program(f"""
+        def step(x):
+            soft = jnp.log(1 + jnp.exp(x))
+            return soft, jnp.sqrt({other} + 1e-6) - jnp.sqrt(x)
+    """)
+    with pytest.raises(gg.GradientError) as caught:
+        gg.checked(user.module.step)(jnp.array([100.0, 200.0]))
+        gg.wait()
+    assert edit in caught.value.report.patch()

@@ -117,9 +117,23 @@ class Reference:
             return self._given
         return Wide(Run(Replay(run.replay.subject, gradient=True), run.compiled), self._given.rewrite)
 
+    @cached_property
+    def _bystanders(self) -> set[int]:
+        """Those of the function's own outputs that the fault doesn't reach. Their rounding says nothing about a fix.
+
+        Some are nothing but rounding, as Adam's moments for a bias before a normalization are.
+        """
+        run = self._given.run
+        graph, paths = run.replay.graph, {site.path for site in self._sites}
+        reached = graph.downstream(slot for node in graph.nodes if node.site.path in paths for slot in node.outs)
+        if not reached:
+            return set()
+        watched = enumerate(run.replay.subject.watched)
+        return {place for place, i in watched if i not in run.bad and graph.outputs[i] not in reached}
+
     def _by_same_point(self, wide: Wide, measure: Measure) -> Judgement:
         truth = [as_reals(output) for output in (wide.outputs or {}).values()]
-        error = measure.error_from(lambda block: block.of(truth))
+        error = measure.error_from(lambda block: block.found if block.output in self._bystanders else block.of(truth))
         if error <= self.tolerance:
             return Judgement(Result.RIGHT, error, Basis.SAME_POINT)
         if self._spares_value:
