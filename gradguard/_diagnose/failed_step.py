@@ -103,7 +103,7 @@ class FailedStep:
 
         if np.any(signals.wrong) and self._is_confirmed_wrong():
             found.append(Flagged(Kind.WRONG, names.leaves))
-        norms = dict(zip(names.leaves, map(np.max, signals.norms)))
+        norms = {name: np.max(norm) for name, norm in zip(names.leaves, signals.norms)}
         zero = [name for name in _flagged(names.leaves, signals.small) if norms[name] == 0]
         if zero:
             found.append(Flagged(Kind.ZERO, zero))

@@ -81,6 +81,6 @@ def _with_codes(result: Verification, codes: Mapping[str, Code]) -> Verification
     """The result, with other verdicts for some leaves."""
     leaves = {}
     for name, leaf in result.leaves.items():
-        leaves[name] = dataclasses.replace(leaf, code=np.int32(codes.get(name, leaf.code)))
+        leaves[name] = dataclasses.replace(leaf, code=np.int32(int(codes.get(name, leaf.code))))
     code = max(leaf.code for leaf in leaves.values())
     return dataclasses.replace(result, leaves=leaves, code=code, ok=code == Code.RIGHT)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..model import Frame
 
-Scalar = float | complex | np.generic
+Scalar = float | complex | np.number | np.bool_
 Element = tuple[int, ...]  # the index of one entry of an array
 Range = tuple[float, float]  # the least and the largest entry
 
