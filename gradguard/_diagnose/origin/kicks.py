@@ -63,8 +63,8 @@ class _Usual(NamedTuple):
 
     def leaps(self, effect: Effect) -> np.ndarray:
         """How many times the usual a step did, for each leaf and then for the loss."""
-        done = np.append(effect.changes, abs((effect.reading.loss or 0.0) - self.loss))
-        usual = np.maximum(np.append(self.changes, max(self.margin, abs(self.loss))), 1e-30)
+        done = np.append(effect.changes, [abs((effect.reading.loss or 0.0) - self.loss)])
+        usual = np.maximum(np.append(self.changes, [max(self.margin, abs(self.loss))]), 1e-30)
         return np.nan_to_num(done / usual, nan=0)
 
 
