@@ -18,7 +18,7 @@ import numpy as np
 from jax.extend import core
 
 from ... import _ops
-from ..._program.graph import is_inexact
+from ..._program.graph import Graph, Node, is_inexact
 from ..._program.interpreter import Interpreter
 from ..._program.sites import ELEMENTWISE, Site
 from ..._repair import strong_zeros
@@ -117,6 +117,10 @@ class Reference:
             return self._given
         return Wide(Run(Replay(run.replay.subject, gradient=True), run.compiled), self._given.rewrite)
 
+    def _failing_nodes(self, graph: Graph) -> list[Node]:
+        paths = {site.path for site in self._sites}
+        return [node for node in graph.nodes if node.site.path in paths]
+
     @cached_property
     def _bystanders(self) -> set[int]:
         """Those of the function's own outputs that the fault doesn't reach. Their rounding says nothing about a fix.
@@ -124,8 +128,8 @@ class Reference:
         Some are nothing but rounding, as Adam's moments for a bias before a normalization are.
         """
         run = self._given.run
-        graph, paths = run.replay.graph, {site.path for site in self._sites}
-        reached = graph.downstream(slot for node in graph.nodes if node.site.path in paths for slot in node.outs)
+        graph = run.replay.graph
+        reached = graph.downstream(slot for node in self._failing_nodes(graph) for slot in node.outs)
         if not reached:
             return set()
         watched = enumerate(run.replay.subject.watched)
@@ -176,8 +180,8 @@ class Reference:
         replay, run = wide.run.replay, wide.run
         if replay.subject.wrt:
             return [len(replay.constants) + i for i in replay.subject.wrt]
-        graph, paths = replay.graph, {site.path for site in self._sites}
-        reaching = graph.upstream(slot for node in graph.nodes if node.site.path in paths for slot in node.ins)
+        graph = replay.graph
+        reaching = graph.upstream(slot for node in self._failing_nodes(graph) for slot in node.ins)
         shapes = {run.output(i).shape for i in run.bad}
         inputs = [(i, graph.avals[slot]) for i, slot in enumerate(graph.inputs) if slot in reaching]
         return [i for i, aval in inputs if is_inexact(aval) and (aval.shape in shapes or not self._spares_value)]
