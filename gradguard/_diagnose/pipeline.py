@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from .._program.deadline import begin_stage
+from .._program.library_errors import unless_a_library_raises
 from .._program.subject import Subject
 from .._replay.replay import Replay
 from .._replay.run import Run
@@ -15,10 +16,11 @@ from .._report.messages import describe
 from .._runtime.checks import has_checks
 from .checks.clamped import clamped_inputs
 from .checks.failed import failed_checks
-from .fixes.prove import prove
+from .fixes.prove import Update, prove
 from .flow import tables
 from .flow.measure import Flow
-from .nonfinite.culprit import locate
+from .nonfinite.culprit import Culprit, locate
+from .nonfinite.giving_up import first_error, nan_behind, signal_of_failure
 from .nonfinite.reproduce import leaves_spoiled_by, look_for_fault, reproduce, symptom_of
 from .outline import outline
 from .precision.simulate import Simulation, simulate
@@ -73,7 +75,11 @@ def run_stages(subject: Subject, stages: Stages, options: Options, seen: Symptom
             return
 
         begin_stage(Stage.REPLAYING)
-        run = _faulty_run(subject, stages, seen)
+        run = None
+        with unless_a_library_raises():
+            run = _faulty_run(subject, stages, seen)
+        if run is None:
+            return _explain_error(subject, stages, options)
         verified = Explained()
         if run.bad:
             _explain_nonfinite(run, stages, options, seen)
@@ -105,20 +111,46 @@ def _faulty_run(subject: Subject, stages: Stages, seen: Symptom | None) -> Run:
     return run
 
 
+def _explain_error(subject: Subject, stages: Stages, options: Options) -> None:
+    """For a step in which a library raises."""
+    gave_up, behind = first_error(subject), None
+    stages.finite_is_known = True
+    update = stages.add(gave_up)
+    with stages.attempt(Stage.BEHIND):
+        behind = nan_behind(subject, gave_up)
+    if behind:
+        run, culprit = behind
+        update(culprit.evidence)
+        _follow_up(run, culprit, update, stages, options, seen=None)
+
+
 def _explain_nonfinite(run: Run, stages: Stages, options: Options, seen: Symptom | None) -> None:
-    subject, culprit = run.replay.subject, None
+    culprit = None
     with stages.attempt(Stage.LOCATING):
         culprit = locate(run)
     if culprit is None:
         stages.give_up_locating(stages.failures[-1])
         return
     update = stages.locate(culprit.evidence)
+    with stages.attempt(Stage.BEHIND):
+        if (gave_up := signal_of_failure(run, culprit)) and (behind := nan_behind(run.replay.subject, gave_up)):
+            run, culprit = behind[0], behind[1].updated(symptom=culprit.evidence.symptom)
+            update(culprit.evidence)
+    _follow_up(run, culprit, update, stages, options, seen)
+
+
+def _follow_up(
+    run: Run, culprit: Culprit, update: Update, stages: Stages, options: Options, seen: Symptom | None
+) -> None:
+    """From a fault that has been located to its root and its fix."""
+    subject = run.replay.subject
     finding = describe(culprit.evidence)
     is_new = not options.is_known(finding)
     if is_new and finding.frames:
         options.on_located(finding)
 
-    if subject.wrt and not run.replay.gradient:  # the value is bad, so that alone was replayed
+    has_raised = culprit.evidence.gave_up is not None and bool(culprit.evidence.gave_up.message)
+    if subject.wrt and not run.replay.gradient and not has_raised:  # the value is bad, so that alone was replayed
         with stages.attempt(Stage.SPOILED_LEAVES):
             symptom = dataclasses.replace(culprit.evidence.symptom, leaves=leaves_spoiled_by(run, seen))
             culprit = culprit.updated(symptom=symptom)

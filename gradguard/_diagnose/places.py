@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from .._program.libraries import library_frames
 from .._program.local import SHARD_SCOPE
 from .._program.sites import Site
 from .._report.evidence import Place
@@ -10,7 +11,8 @@ from .._report.evidence import Place
 
 def place_of(site: Site, **position: Any) -> Place:
     """The place of an equation. `position` has further fields of `Place`, such as the iterations."""
-    return dataclasses.replace(Place(site.operation, tuple(site.frames)), **position)
+    place = Place(site.operation, tuple(site.frames), library_frames=tuple(library_frames(site)))
+    return dataclasses.replace(place, **position)
 
 
 def vmap_levels(site: Site) -> list[str | None]:

@@ -26,6 +26,7 @@ class Stage(Word):
     CHECKING = "running your checks"
     REPLAYING = "replaying the step"
     LOCATING = "locating the fault"
+    BEHIND = "looking for a NaN behind a solver's failure"
     SPOILED_LEAVES = "finding the gradients that it spoils"
     OUTLINING = "outlining the program"
     ROOT = "looking for what lies behind the fault"

@@ -1,12 +1,24 @@
 """What gradguard knows about each operation, in one registry.
 
 The algorithms elsewhere ask it, and hold no list of primitives or functions themselves. The entries are in
-`primitives.py`, `jax_functions.py` and `libraries.py`; `gradguard.extend` adds others.
+`primitives.py`, `jax_functions.py`, `libraries.py` and `solvers.py`; `gradguard.extend` adds others.
 """
 
-from . import jax_functions, libraries, primitives
-from .operation import Cause, Operation, Overflow, Remedy, Trait
-from .registry import Match, called, for_gradient, has_trait, matches, of_callee, of_primitive, register, suspicion
+from . import jax_functions, libraries, primitives, solvers
+from .operation import Cause, Operation, Overflow, Remedy, Residual, Trait
+from .registry import (
+    Match,
+    called,
+    for_gradient,
+    has_trait,
+    is_inside,
+    matches,
+    of_callee,
+    of_primitive,
+    register,
+    residual_of,
+    suspicion,
+)
 from .replacements import as_rule
 
 __all__ = [
@@ -15,20 +27,23 @@ __all__ = [
     "Operation",
     "Overflow",
     "Remedy",
+    "Residual",
     "Trait",
     "as_rule",
     "called",
     "for_gradient",
     "has_trait",
     "is_built_in",
+    "is_inside",
     "matches",
     "of_callee",
     "of_primitive",
     "register",
+    "residual_of",
     "suspicion",
 ]
 
-_BUILT_IN = [*primitives.ENTRIES, *jax_functions.ENTRIES, *libraries.ENTRIES]
+_BUILT_IN = [*primitives.ENTRIES, *jax_functions.ENTRIES, *libraries.ENTRIES, *solvers.ENTRIES]
 
 for _keys, _operation in _BUILT_IN:
     for _key in _keys:

@@ -9,6 +9,7 @@ import jax
 from jax.extend.core import Primitive
 
 from .._program.graph import Graph
+from .._program.sites import Site
 from .._report.evidence import Range, Scalar, ZeroReason
 
 # Stands in for a primitive, and is called as JAX calls a primitive's rules: `replacement(*operands, **params)`.
@@ -91,6 +92,7 @@ class Trait(enum.Flag):
     IS_ITS_PRIMITIVE = enum.auto()  # the primitive's remedy replaces the whole call
     CHOOSES = enum.auto()  # users call it to keep a bad value out of the result
     COPIES_CONSTANTS = enum.auto()  # an infinity inside it is one that the caller wrote
+    TESTS_FOR_AN_EVENT = enum.auto()  # a solver stops at the end of the step in which this gives True
     SUBTRACTS_ITS_MAXIMUM = enum.auto()  # the `stop_gradient` inside it changes no derivative
 
 
@@ -116,6 +118,23 @@ class Clamp(NamedTuple):
     operand: int = 0
 
 
+class Residual(NamedTuple):
+    """How far a solver's result is from solving its equation.
+
+    Attributes:
+        size: The largest entry of what should be 0.
+        negligible: That of a result which is as good as converged.
+        count: How many of the solver's first results are the solution.
+    """
+
+    size: Any
+    negligible: Any
+    count: Any
+
+
+MeasureResidual = Callable[[Site, Sequence[Any]], Residual | None]  # None if this solve has none that can be had
+
+
 @dataclass(frozen=True, kw_only=True)
 class Operation:
     """What is known about a primitive or a function. Of several causes, the first that holds is told.
@@ -133,6 +152,7 @@ class Operation:
         flat_from: The operand from which it is flat because it is clipped, if that is not the reason in `flat`.
         is_solved: From its operand's slot: whether being flat at a loss of 0 just means that the problem is solved.
         deliberate: What to call it, if its derivative is meant to differ from its slope.
+        residual: For a solve with an implicit derivative: from its operands, what is left of its equation.
         clamp: For a safe primitive, its domain.
         activation: For an activation function, the kind of statistics to keep: "relu", "tanh" or "logistic".
         symbol: The sign between its two operands.
@@ -151,6 +171,7 @@ class Operation:
     flat_from: float | None = None
     is_solved: Callable[[Measured, int], bool] | None = None
     deliberate: str | None = None
+    residual: MeasureResidual | None = None
     clamp: Clamp | None = None
     activation: str | None = None
     symbol: str | None = None

@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 from jax.extend.core import Primitive
 
-from .._program import definitions, source
-from .._program.functions import Function, aliases, library_calls
+from .._program import compat, definitions, source
+from .._program.functions import Function, aliases, library_calls, stack
 from .._program.sites import CUSTOM, Site
-from .operation import Key, Named, Operation, Trait
+from .operation import Key, MeasureResidual, Named, Operation, Trait
 
 _UNKNOWN = Operation()
 
@@ -118,6 +118,19 @@ def of_callee(site: Site) -> Operation:
     """For a custom call, the entry of the very function that it calls."""
     callee = library_calls(site)[-1:]
     return (_of_function(callee[0]) if callee else None) or _UNKNOWN
+
+
+def is_inside(site: Site, trait: Trait) -> bool:
+    """Whether any function around an equation has a trait, even one that has called the user's own code."""
+    entries = filter(None, map(_of_function, stack(site)))
+    return any(trait in entry.traits for entry in entries)
+
+
+def residual_of(site: Site) -> MeasureResidual | None:
+    """The way to measure an equation's residual, if the equation is a whole solve and no step of one."""
+    if site.name in CUSTOM or compat.is_implicit_solve(site.eqn):
+        return next(filter(None, (match.operation.residual for match in reversed(matches(site)))), None)
+    return of_primitive(site.name).residual
 
 
 def called(site: Site) -> Operation:

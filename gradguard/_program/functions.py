@@ -41,17 +41,16 @@ def aliases(fun: types.FunctionType) -> set[Function]:
 
 def library_calls(site: Site) -> list[Function]:
     """The functions between the user's line and an equation, from the one that the user called inwards."""
-    stack = list(_stack(site))
-    depth = source.library_depth(stack)
-    return stack[:depth][::-1]
+    functions = list(stack(site))
+    return functions[: source.library_depth(functions)][::-1]
 
 
 def is_inside(site: Site, package: str, *names: str) -> bool:
     """Whether an equation comes from one of some functions of a package, which need not have been imported."""
-    return any(function.name in names and function.is_from(package) for function in _stack(site))
+    return any(function.name in names and function.is_from(package) for function in stack(site))
 
 
-def _stack(site: Site) -> Iterator[Function]:
+def stack(site: Site) -> Iterator[Function]:
     """All functions around an equation, innermost first. For a call, the first is the function that it calls."""
     for enclosing in site.lineage:
         if enclosing.name == "jit" or enclosing.name in CUSTOM or compat.is_hijax_custom_call(enclosing.eqn):

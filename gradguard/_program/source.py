@@ -64,6 +64,12 @@ def authorship(file: str) -> int:
     return FRAMEWORK if own or launcher or file.startswith((_STDLIB, "<frozen")) else USER
 
 
+def package_of(file: str) -> str | None:
+    """The installed package that a file is in, if any."""
+    package = _INSTALLED.search(file)
+    return package[1] if package else None
+
+
 def is_jax(file: str) -> bool:
     return file.startswith(_JAX_CORE)
 
@@ -96,7 +102,7 @@ def only_dispatches(file: str) -> bool:
     return path.parent.name in ("_src", "interpreters") or path.name in ("array_methods.py", "ufunc_api.py")
 
 
-def _frame(traceback: Any, code: Any, instruction: int) -> Frame:
+def frame_at(traceback: Any, code: Any, instruction: int) -> Frame:
     line, start, last_line, end = compat.frame_position(traceback, code, instruction)
     source = linecache.getline(code.co_filename, line).rstrip()
     span = None
@@ -114,7 +120,7 @@ def _frames(traceback: Any) -> tuple[Frame, ...]:
         if code is compat.boundary.__code__:
             break
         if authorship(code.co_filename) != FRAMEWORK:
-            found.append(_frame(traceback, code, instruction))
+            found.append(frame_at(traceback, code, instruction))
     return tuple(found)
 
 
@@ -139,7 +145,7 @@ def extents(tracebacks: Iterable[Any]) -> dict[Frame, Extent]:
     for traceback in tracebacks:
         for code, instruction in compat.raw_frames(traceback):
             if authorship(code.co_filename) != FRAMEWORK:
-                frame = _frame(traceback, code, instruction)
+                frame = frame_at(traceback, code, instruction)
                 found.setdefault(frame, compat.frame_position(traceback, code, instruction))
     return found
 

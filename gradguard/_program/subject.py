@@ -32,6 +32,7 @@ class Subject:
         mesh: The abstract mesh that the call was traced under. For each manual axis, the values have a leading axis.
         shardings: How each input was sharded, if the values no longer say.
         output_names: Names for some outputs, in place of those like `output[0]`.
+        failed_call: The user's frames at a library call that gives up. A replay then goes on past its errors.
     """
 
     traced: Traced
@@ -42,6 +43,7 @@ class Subject:
     mesh: jax.sharding.AbstractMesh | None = None
     shardings: Sequence[jax.sharding.Sharding | None] | None = None
     output_names: dict[int, str] = field(default_factory=dict)
+    failed_call: Sequence[Frame] | None = None
 
     @property
     def leaves(self) -> list[str]:

@@ -31,6 +31,7 @@ from .._program.sites import CONTROL, CUSTOM, Path, Site, all_sites, binders
 from .._program.subject import Subject
 from .._report import Frame
 from .meshes import FlatFunction, on_automatic_mesh, traceable
+from .witness import Witnessed
 
 # A gradient keeps the values of every iteration of a scan. Above this, the value alone is replayed where that will do.
 HEAVY_BYTES = 256 << 20
@@ -102,6 +103,8 @@ class Replay:
             self._rewrite(local.on_one_device(self.jaxpr, quiet))
         elif any(map(quiet, all_sites(self.jaxpr))):
             self._rewrite(Interpreter(self.jaxpr, quiet))
+        if subject.failed_call is not None:
+            self._rewrite(Witnessed(self.jaxpr, subject.failed_call, self.output_count if gradient else 0).outputs)
         if after:
             self._rewrite(after(self.jaxpr))
         self.jaxpr = with_gated_callbacks(self.jaxpr)

@@ -8,6 +8,7 @@ import dataclasses
 import json
 import math
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from rich.console import RenderableType
 
 VERSION = 1
+MAX_LIBRARY_CALLS = 6  # of the way to a line in a package; more don't fit on one line of a report
 
 
 def number(value: Any) -> float | int | str:
@@ -541,15 +543,33 @@ def _section(finding: Finding, with_path: bool) -> Section:
 
 def _notes(finding: Finding) -> list[Note]:
     diff = [line.replace("\t", " ") for line in finding.details.get("diff") or ()]
+    root = finding.details.get("root") or {}
     notes = [
+        _library_note(finding.details),
         Note("Input", finding.input or ""),
         Note("Layer", finding.details.get("layer") or ""),
         Note("Cause", finding.cause),
-        _root_note(finding.details.get("root") or {}),
+        _root_note(root),
+        _library_note(root),
         Note("Origin", (finding.details.get("origin") or {}).get("text") or ""),
         Note("Fix", finding.fix, diff=diff),
     ]
     return [note for note in notes if note.words or note.where or note.diff]
+
+
+def _library_note(details: dict[str, Any]) -> Note:
+    """The line inside an installed package, and the functions through which the user's call came to it."""
+    frames = [Frame.from_dict(frame) for frame in details.get("library_frames") or ()]
+    if not frames:
+        return Note("Inside", "")
+    innermost = frames[0]
+    path = re.split(r"(?:site|dist)-packages[/\\]", innermost.file)[-1]
+    named = [frame.function for frame in reversed(frames) if frame.function.isidentifier()]
+    calls = [name for name in dict.fromkeys(named) if not name.startswith("wrapp")]  # as decorators call theirs
+    if len(calls) > MAX_LIBRARY_CALLS:
+        calls = [*calls[: MAX_LIBRARY_CALLS // 2], "...", *calls[-MAX_LIBRARY_CALLS // 2 :]]
+    way = f"Reached by {' > '.join(calls)}." if len(calls) > 1 else ""
+    return Note("Inside", way, f"{path}:{innermost.line} in {innermost.function}", _excerpt(innermost))
 
 
 def _root_note(root: dict[str, Any]) -> Note:

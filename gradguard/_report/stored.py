@@ -30,7 +30,10 @@ _HOP = fields(
     {**_PLACE, "source": TEXT, "phase": nullable(TEXT), "iterations": list_of(INTEGER), "value": SCALAR},
     {"span": _SPAN},
 )
-_ROOT = fields({}, {"frames": list_of(_FRAME), "reason": TEXT, "text": nullable(TEXT)})
+_LIBRARY_FRAMES = nullable(list_of(_FRAME))
+_ROOT = fields(
+    {}, {"frames": list_of(_FRAME), "library_frames": _LIBRARY_FRAMES, "reason": TEXT, "text": nullable(TEXT)}
+)
 _DIFF_LINE = satisfies(lambda line: isinstance(line, str) and line.startswith(("-", "+", " ", "@")), "a line of a diff")
 _TEXT_POSITION = list_of(INTEGER, length=2)
 _EDIT = fields(
@@ -45,6 +48,7 @@ _FINDING = fields(
         "phase": nullable(TEXT),
         "operation": nullable(TEXT),
         "frames": list_of(_FRAME),
+        "library_frames": _LIBRARY_FRAMES,
         "iterations": list_of(INTEGER),
         "batch_index": list_of(INTEGER),
         "leaves": list_of(TEXT),

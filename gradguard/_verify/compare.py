@@ -20,6 +20,9 @@ from .stepwise import fused
 
 RTOL = 1e-4
 SOLVER_RTOL = 5e-3
+# An implicit derivative is that of the exact solution, and differences are those of the iteration as far as it went.
+# For a slow iteration with a tolerance of 1e-6, the two are 1e-4 apart.
+IMPLICIT_RTOL = 1e-3
 DIRECTIONS = 3
 SMALLEST_ERROR = 0.01  # random directions are added until this much error in any one leaf would show
 _ON_STAIRS = 0.05  # a derivative this close to the slope of a staircase is not refuted by its flat treads
@@ -180,7 +183,7 @@ class Comparison:
         gap, allowed = jnp.abs(probe.analytic - found.slope), tolerance + 4 * found.uncertainty
         resolution = 1e-2 * scale + 1e3 * problem.precision * found.size if problem.limit else 1e-9 * found.size
         settled = found.uncertainty <= tolerance + resolution
-        differs = gap > allowed
+        differs, honest_gap = gap > allowed, jnp.abs(probe.undistorted - found.slope)
         outcomes = [
             (~self.has_value | ~probe.finished, Code.NO_VALUE),
             (~jnp.isfinite(probe.analytic), Code.NONFINITE),
@@ -188,7 +191,8 @@ class Comparison:
             (jnp.isinf(found.uncertainty), Code.EDGE),
             (jnp.abs(found.kink) > tolerance, Code.KINK),
             (~differs & settled, Code.RIGHT),
-            (differs & (jnp.abs(probe.undistorted - found.slope) <= allowed + tolerance), Code.DELIBERATE),
+            (problem.is_implicit & settled & (gap <= IMPLICIT_RTOL * scale), Code.RIGHT),
+            (problem.undistorted is not None and differs & (honest_gap <= allowed + tolerance), Code.DELIBERATE),
             (~differs | (~settled & (gap < 30 * found.uncertainty)), Code.NOISY),
             (jnp.abs(probe.analytic - found.coarse) < _ON_STAIRS * jnp.abs(found.coarse), Code.NOISY),
             (bool(problem.deliberate) and problem.undistorted is None, Code.STOPPED),

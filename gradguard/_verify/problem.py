@@ -19,7 +19,7 @@ from .._program.graph import Graph, is_inexact
 from .._program.interpreter import Interpreter, has_user_rule
 from .._program.kernels import only_raises
 from .._program.local import quiet_rule
-from .._program.sites import CUSTOM, MOVES, SEALED, Site, bodies
+from .._program.sites import CUSTOM, MOVES, SEALED, Site, all_sites, bodies
 from .._program.widen import is_narrow, narrow_precision, widened
 from .differences import EVALUATIONS
 
@@ -123,6 +123,11 @@ def _narrow_steps(graph: Graph, moving: set[int]) -> list[tuple[float, str]]:
     return found
 
 
+def _has_iterative_implicit_solve(jaxpr: core.Jaxpr) -> bool:
+    loops = (site for site in all_sites(jaxpr) if site.name == "while")
+    return any(outer.name in SEALED and _ops.residual_of(outer) for loop in loops for outer in loop.lineage)
+
+
 class Problem:
     """A function of real arrays: complex inputs and outputs get a leading axis for their two parts.
 
@@ -133,6 +138,7 @@ class Problem:
         slack: The relative error that rounded constants and kernels in the derivative may cause, however wide the
             arithmetic.
         solver: Whether the result comes from a loop that stops at a tolerance.
+        is_implicit: Whether such a loop is differentiated through its equation, and not through its steps.
     """
 
     def __init__(
@@ -167,6 +173,7 @@ class Problem:
         live = [node for node in graph.nodes if not moving.isdisjoint(node.ins) and not used.isdisjoint(node.outs)]
         self.precision, self.limit = max([(float(np.finfo(np.float64).eps), ""), *_narrow_steps(graph, moving)])
         self.solver = any(node.site.name == "while" for node in live)
+        self.is_implicit = self.solver and _has_iterative_implicit_solve(jaxpr)
         derivative = Graph(self.derivative.jaxpr)
         shared, own = _rounded_constants(graph), _rounded_constants(derivative)
         # A kernel that only the derivative rule calls rounds the slope, though the values are exact.

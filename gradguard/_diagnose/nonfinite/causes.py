@@ -12,6 +12,7 @@ from ..._ops import Cause, Match, Overflow, Remedy, Trait
 from ..._program import source
 from ..._program.functions import library_calls
 from ..._program.graph import is_inexact
+from ..._program.libraries import library_frames
 from ..._program.sites import ELEMENTWISE, MOVES, Site
 from ..._replay.replay import Replay
 from ..._report.evidence import Scalar
@@ -135,7 +136,7 @@ class FailingCall:
         is_of_primitive = cause in (*entry.domain, *entry.singular) and not self.is_of_a_function(cause)
         if not is_of_primitive or not cause.advice or self._site.name not in ELEMENTWISE:
             return cause.advice
-        if is_masked:
+        if is_masked and not library_frames(self._site):
             return _MASK_THE_OPERAND
         if self.hides_the_operation:
             return _AVOID_ARGUMENTS

@@ -44,6 +44,7 @@ class Culprit(NamedTuple):
     site: Site | None = None
     explanation: Explanation | None = None
     root_site: Site | None = None
+    is_constant: bool = False
 
     @property
     def expression(self) -> Frame | None:
@@ -164,7 +165,7 @@ class _Blame:
         made = dataclasses.replace(made, cause=cause.text.removesuffix("."), overflowed=dtype)
         advice = call.advice(cause, made.masked_by is not None, is_forward and surroundings.reads_loop_state(stop))
         evidence = NonFinite(symptom_of(self.run), made, advice=advice, has_remedy=explanation.remedy is not None)
-        return Culprit(evidence, node.site, explanation)
+        return Culprit(evidence, node.site, explanation, is_constant=is_constant)
 
     def _arguments(self, stop: Stop, node: Node, call: FailingCall, is_constant: bool) -> list[Argument] | None:
         """What the user passed to the call, or None if the guilty operation's own operands tell as much."""

@@ -10,6 +10,7 @@ from ... import _ops
 from ..._ops import Trait
 from ..._program.finiteness import FINITE
 from ..._program.graph import Graph, Node, is_inexact
+from ..._program.libraries import own_vmaps
 from ..._program.observe import Observed, Observer, Visit
 from ..._program.sites import Site, bodies, loop_counts
 from ..._replay.replay import Replay, expression_of
@@ -47,9 +48,10 @@ def _lanes(
     entry's first axis of that size is taken. Where there is none, no lane is given.
     """
     levels = vmap_levels(site)
+    users_levels = levels[: max(len(levels) - own_vmaps(site), 0)]
     lanes: list[int] = []
     shard: dict[str, int] = {}
-    if not levels:
+    if not users_levels:
         return lanes, shard
 
     # A derivative's values leave the vmap along the axes that the inputs came in on, so follow the value itself.
@@ -62,7 +64,7 @@ def _lanes(
         start = list(_node_at(replay.graph, site).outs)
 
     free_axes = list(range(len(shape)))
-    for depth, mesh_axis in enumerate(levels):
+    for depth, mesh_axis in enumerate(users_levels):
         sizes = _sizes_leaving_vmap(replay, start, depth, only_backward)
         axis = next((axis for size in sizes for axis in free_axes if shape[axis] == size), None)
         if axis is None:

@@ -11,6 +11,7 @@ from ..._program.observe import loop_depth
 from ..._program.sites import CUSTOM, SEALED
 from ..._report import Frame
 from ..._report.evidence import NotConfirmed, WrongGradient, WrongRule, WrongSolve
+from ..._report.evidence.wrong import Unconverged
 from ..._verify import Code, Verification, deliberate_sites
 from ..twins.decisions import Decisions
 from .entries import worst_entry
@@ -19,6 +20,7 @@ from .indices import Indices
 from .rules import RuleTests, slopes_of
 from .solvers import blame_solver, is_solver
 from .ties import Ties
+from .unconverged import blame_convergence
 
 # How many calls of a rule in a loop are tested at first, and then if those are right. Most wrong rules are wrong at
 # every call; one that is wrong only in some range needs many.
@@ -30,7 +32,7 @@ _MAY_HIDE_A_RULE = (Code.SOLVER, Code.STOPPED, Code.NOISY, Code.EDGE, Code.KINK,
 _MAY_HIDE_A_GUARD = (Code.RIGHT, Code.NOISY, Code.KINK, Code.JUMP)
 _MOST_LEAVES = 8  # of the wrong ones, for which an index or a tie is looked for; each takes a bisection
 
-_Test = Callable[[Node], WrongRule | WrongSolve | None]
+_Test = Callable[[Node], WrongRule | WrongSolve | Unconverged | None]
 
 
 def wrong_gradients(traced: Traced, wrt: Sequence[int], result: Verification) -> list[WrongGradient | NotConfirmed]:
@@ -131,7 +133,8 @@ class _Suspects:
         """These are the least likely suspects, and the dearest to test."""
         solves = [node for node in self._nodes if is_solver(node.site)]
         libraries = [node for node in self._calls if not has_user_rule(node.site)]
-        found = self._blame(solves, lambda node: blame_solver(self._traced, self._wrt, node, self._perturbed))
+        found = self._blame(self._nodes, lambda node: blame_convergence(self._traced, self._wrt, node.site))
+        found = found or self._blame(solves, lambda node: blame_solver(self._traced, self._wrt, node, self._perturbed))
         return found or self._blame(libraries, lambda node: self._tests.blame(node, FEW))
 
     def _blame(self, nodes: Sequence[Node], test: _Test) -> list[WrongGradient]:

@@ -66,13 +66,16 @@ class RuleTests:
             test = self._tests[key]
             result = test.spot_check(*operands)
             if wrong := [i for i in wrt if result.leaves[_name(i)].code == Code.WRONG]:
+                rule = source.definition(*compat.rule_definition(site.eqn))
+                is_users_call = bool(site.frames) and source.authorship(site.frames[0].file) == source.USER
                 return WrongRule(
                     place=place_of(site, iterations=iterations),
                     function=compat.custom_name(site.eqn),
-                    rule=source.definition(*compat.rule_definition(site.eqn)),
+                    rule=rule,
                     arguments=[compat.custom_argument(site.eqn, i) for i in wrong],
                     slopes=slopes_of(result, _name(wrong[0])),
                     pattern=test.pattern(operands, wrong, result),
+                    is_installed=is_users_call and source.package_of(rule.file) is not None,
                 )
         return None
 

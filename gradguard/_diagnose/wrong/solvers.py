@@ -41,7 +41,7 @@ def blame_solver(traced: Traced, wrt: Sequence[int], node: Node, perturbed: set[
         return [operand for operand, slot in zip(visit.operands, node.ins) if slot in perturbed]
 
     site = node.site
-    if not _is_wrong(traced, wrt, site, lambda visit: visit.results) or _is_wrong(
+    if not has_wrong_slope(traced, wrt, site, lambda visit: visit.results) or has_wrong_slope(
         traced, wrt, site, perturbed_operands
     ):
         return None
@@ -74,7 +74,7 @@ class _Mixer(Observer[_Mixture]):
         return _Mixture(jnp.bool_(True), jnp.where(record.was_called, record.value, mixed))
 
 
-def _is_wrong(traced: Traced, wrt: Sequence[int], site: Site, pick: _Pick) -> bool:
+def has_wrong_slope(traced: Traced, wrt: Sequence[int], site: Site, pick: _Pick) -> bool:
     """Whether the derivative is wrong from the leaves up to some values of a site."""
     check_deadline()
     program = Observed(traced.jaxpr, _Mixer(site, pick), differentiable=True)

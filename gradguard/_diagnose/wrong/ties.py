@@ -9,12 +9,21 @@ A decision is blamed only if the loss has the gradient's slope with all decision
 towards the true slope. A true kink is found in the same way, by the gap between the slopes on its two sides.
 """
 
+import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 
+import jax.numpy as jnp
+
+from ..._program.bounded import Rerun
+from ..._program.derivative import substituted, value_and_grads
+from ..._program.executables import shared_jit
 from ..._program.graph import Node
+from ..._program.interpreter import Interpreter
+from ..._program.local import quiet_rule
 from ..._report.evidence import Place, Slopes
-from ..._report.evidence.wrong import Decision, Tie
+from ..._report.evidence.wrong import Decision, Offset, Tie
 from ..places import place_of
 from ..twins.decisions import Decisions
 from ..twins.held import Held, causes_of_change
@@ -24,6 +33,7 @@ from .entries import Entry
 # In units of the entry's size. The first crosses hardly any other kink; the others get out of a narrow guard.
 _STEPS = (1e-6, 1e-4, 1e-2)
 _UNEXPLAINED = 0.1  # the share of a gap that an explanation may leave over
+_RIGHT = 1e-2  # the same as for a proven fix
 _CLEAR_KINK = 1e-4  # of the slopes; the same as the verifier's tolerance
 
 
@@ -53,8 +63,28 @@ class Ties:
             # A `stop_gradient` elsewhere shifts both slopes alike, and a second fault leaves the real one as it is.
             gives_the_gradient = abs(smooth - analytic) <= allowed < abs(real - smooth)
             if gives_the_gradient or abs((real - smooth) - (numeric - analytic)) <= allowed:
-                return [self.tie(node, direction, step * unit) for node in self.benders(direction, step * unit)]
+                ties = [self.tie(node, direction, step * unit) for node in self.benders(direction, step * unit)]
+                if not any(tie.place.library_frames for tie in ties):
+                    return ties
+                way_out = self._way_out(entry, numeric)
+                return [dataclasses.replace(tie, way_out=way_out) for tie in ties]
         return []
+
+    def _way_out(self, entry: Entry, slope: float) -> Offset | None:
+        """The least of a few changes of an entry with which its gradient, in its own dtype, is the true `slope`."""
+        traced, position = self.decisions.traced, entry.position
+        leaf = traced.values[position]
+        if jnp.iscomplexobj(leaf):
+            return None
+        program = value_and_grads(Interpreter(traced.jaxpr, quiet_rule, sealed=True), [position])
+        gradient = shared_jit(Rerun(lambda *values: program(*values)[1][0], traced.values).__call__)
+        for step in _STEPS:
+            step = 10.0 ** round(math.log10(step * entry.unit(traced)))
+            moved = jnp.asarray(leaf).at[entry.element].add(step)
+            found, finished = gradient(*substituted(traced.values, [position], [moved]))
+            if finished and abs(found[entry.element] - slope) <= _RIGHT * abs(slope):
+                return Offset(str(traced.names[position]), entry.element, step, float(found[entry.element]))
+        return None
 
     def benders(self, direction: Direction, step: float) -> list[Node]:
         """The decisions that change the slope over a step, one for each line."""

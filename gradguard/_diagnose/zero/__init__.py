@@ -1,10 +1,11 @@
-"""Leaves whose gradient is all zero: where the flow is cut (`search`), and why (`cuts`, `overflow`, `tolerance`)."""
+"""Leaves whose gradient is all zero: where the flow is cut (`search`), and why (`cuts`, and the others)."""
 
 from collections.abc import Callable
 
 from ..._replay.run import Run
 from ..._report.evidence import ZeroGradient
 from ..flow.measure import Flow
+from .events import behind_events
 from .overflow import behind_overflows
 from .search import zero_gradients
 from .tolerance import behind_tolerance
@@ -19,4 +20,5 @@ def explain_zeros(run: Run, flow: Flow, frozen: set[str], stays_flat: Callable[[
     skipped = behind_tolerance(run, zeros)
     explained = frozen.union(skipped.leaves) if skipped else frozen
     found = behind_overflows(run, flow, zero_gradients(flow, names, gradients, explained, run.loss, stays_flat))
+    found = behind_events(run.replay.subject, found)
     return [skipped, *found] if skipped else found

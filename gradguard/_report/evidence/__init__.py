@@ -8,7 +8,7 @@ Sentences that belong to one operation, such as why a logarithm fails, come from
 here as text. Nothing in this package refers to a jaxpr, so evidence can be copied and pickled with its report.
 """
 
-from .checks import Clamped, FailedCheck
+from .checks import Clamped, FailedCheck, GaveUp
 from .misleading import Chaos, MovingSwitch
 from .nonfinite import (
     CameIn,
@@ -42,6 +42,7 @@ __all__ = [
     "Flagged",
     "Float16Overflow",
     "Float16Underflow",
+    "GaveUp",
     "Inaccurate",
     "LargeGradient",
     "Made",
@@ -89,6 +90,7 @@ Evidence = (
     | Chaos
     | MovingSwitch
     | FailedCheck
+    | GaveUp
     | Clamped
     | Flagged
     | SeenNonFinite

@@ -1,4 +1,4 @@
-"""The user's own checks, and those of the safe primitives."""
+"""The user's own checks, and those of libraries and of the safe primitives."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -22,6 +22,15 @@ class FailedCheck:
     element: Element
     values: Mapping[str, np.ndarray]
     lacks_iteration: bool = False
+
+
+@dataclass(frozen=True)
+class GaveUp:
+    """A library's call has no answer. `message` is that of its error, or empty if it returns a NaN or an infinity."""
+
+    place: Place
+    message: str
+    in_derivative: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..kinds import Phase
 from ..model import Frame
+from .checks import GaveUp
 from .place import Element, Place, Scalar
 from .proof import Proof
 from .roots import Growth, Root
@@ -194,6 +195,7 @@ class NonFinite:
         proof_was_tried: Whether the search for a fix has ended.
         was_given: The value was passed in or written down, and not computed.
         may_be_inherited: It came in with state that an earlier failing step may have left behind.
+        gave_up: The solver that was handed the value, and so had no answer. The value need not reach any output.
     """
 
     symptom: Symptom
@@ -210,3 +212,4 @@ class NonFinite:
     growth: Growth | None = None
     is_healthy_in_64_bits: bool = False
     is_healthy_unfused: bool = False
+    gave_up: GaveUp | None = None

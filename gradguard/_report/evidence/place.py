@@ -33,6 +33,7 @@ class Place:
         iterations: The index in each enclosing loop, outermost first. `lanes` has the same for vmaps.
         shard: The position along each mesh axis.
         layer: In a model with many parameters or with a scanned stack, which part of it this is.
+        library_frames: The calls inside installed packages, from the operation out to the user's line.
     """
 
     operation: str
@@ -41,3 +42,4 @@ class Place:
     lanes: Sequence[int] = ()
     shard: Mapping[str, int] = field(default_factory=dict)
     layer: Layer | None = None
+    library_frames: Sequence[Frame] = ()

@@ -47,6 +47,7 @@ class WrongRule:
     arguments: Sequence[str]
     slopes: Slopes
     pattern: Pattern | None
+    is_installed: bool = False  # the rule is in a library that the user's code calls
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,14 @@ class WrongSolve:
 
     place: Place
     rule: Frame | None
+
+
+@dataclass(frozen=True)
+class Unconverged:
+    """A solve has stopped with this much left of its equation, and its implicit derivative assumes that nothing is."""
+
+    place: Place
+    residual: float
 
 
 class Decision(enum.Enum):
@@ -67,6 +76,15 @@ class Decision(enum.Enum):
     KINK = enum.auto()  # `maximum`, `abs`, `relu`
 
 
+class Offset(NamedTuple):
+    """With `step` added to one entry of a leaf, JAX's gradient for that entry is `slope`."""
+
+    leaf: str
+    element: Sequence[int]
+    step: float
+    slope: float
+
+
 @dataclass(frozen=True)
 class Tie:
     """A decision is at its turning point, and the gradient gets a slope that the function doesn't have.
@@ -74,12 +92,14 @@ class Tie:
     Attributes:
         partner: For a kink, the one that cancels it.
         is_narrow: Whether it is not exactly at that point, but inside a narrow threshold.
+        way_out: For one inside a library, a change of the input with which the gradient is right.
     """
 
     place: Place
     decision: Decision
     partner: Place | None = None
     is_narrow: bool = False
+    way_out: Offset | None = None
 
 
 @dataclass(frozen=True)
@@ -101,7 +121,7 @@ class WrongGradient:
     """
 
     leaves: Sequence[str]
-    culprit: WrongRule | WrongSolve | Tie | DroppedIndex | None
+    culprit: WrongRule | WrongSolve | Unconverged | Tie | DroppedIndex | None
     worst: tuple[str, Slopes] | None
     has_rules: bool = False
 

@@ -30,6 +30,7 @@ class ZeroReason(Word):
     FLAT = "flat"
     OVERFLOW = "overflow"
     TOLERANCE = "tolerance"
+    EVENT = "event"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,6 +23,7 @@ _WORDERS: dict[type, Callable[[Any], Finding]] = {
     evidence.Chaos: misleading.chaos,
     evidence.MovingSwitch: misleading.moving_switch,
     evidence.FailedCheck: checks.failed_check,
+    evidence.GaveUp: checks.gave_up,
     evidence.Clamped: checks.clamped,
     evidence.Flagged: unlocated.flagged,
     evidence.NotLocated: unlocated.not_located,

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ..evidence import Clamped, FailedCheck
+from ..evidence import Clamped, FailedCheck, GaveUp
 from ..kinds import Kind, Phase, Severity
 from ..model import Finding, number, show
-from ..phrases import at
+from ..phrases import at, starting_with
 from .place import at_place
 
 
@@ -32,6 +32,25 @@ def failed_check(found: FailedCheck) -> Finding:
     )
     if found.lacks_iteration:
         finding.fix = "Wrap the function around this loop in gg.checked to get the iteration too."
+    return at_place(found.place, finding)
+
+
+def title_of_error(found: GaveUp) -> str:
+    """A library's message may go on for paragraphs. Its first sentence says what happened."""
+    first, _, _ = found.message.partition(". ")
+    return f"{starting_with(found.place.operation)} raised an error: {first.removesuffix('.')}"
+
+
+def gave_up(found: GaveUp) -> Finding:
+    _, _, advice = found.message.partition(". ")
+    finding = Finding(
+        Kind.CHECK,
+        "No NaN or infinity was found in what it got from your code, so the library's own message stands.",
+        advice,
+        title=title_of_error(found),
+        phase=Phase.BACKWARD if found.in_derivative else Phase.FORWARD,
+        details={"library_error": found.message},
+    )
     return at_place(found.place, finding)
 
 

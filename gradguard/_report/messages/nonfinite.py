@@ -8,6 +8,7 @@ import numpy as np
 from ..evidence import (
     CameIn,
     Conversion,
+    GaveUp,
     Made,
     NonFinite,
     Operands,
@@ -21,6 +22,7 @@ from ..evidence.nonfinite import Argument, BadIndex, InsideCall
 from ..kinds import Kind, Phase, Severity
 from ..model import Finding, number, show
 from ..phrases import at, listed, named, starting_with
+from .checks import title_of_error
 from .fix import add_fix
 from .place import at_place
 from .roots import add_root
@@ -54,6 +56,8 @@ def located(found: NonFinite) -> Finding:
 
     finding.title = _TITLE_PREFIXES[found.standing] + _title(symptom)
     finding.leaves = list(symptom.leaves or symptom.outputs)
+    if found.gave_up:
+        _add_giving_up(finding, found.gave_up)
     if found.standing is Standing.REPAIRED:
         finding.severity = Severity.WARNING
     else:
@@ -66,6 +70,18 @@ def located(found: NonFinite) -> Finding:
         finding.details["given"] = True
     finding.details["path"] = [_path_row(step) for step in found.path]
     return finding
+
+
+def _add_giving_up(finding: Finding, gave_up: GaveUp) -> None:
+    call = named(gave_up.place.operation)
+    if gave_up.in_derivative:
+        call = f"the derivative of {call}"
+    if gave_up.place.frames:
+        call += f" at {gave_up.place.frames[0].place}"
+    finding.cause += f" That went into {call}, which then gave up."
+    if gave_up.message:  # the step has no results
+        finding.title, finding.leaves = title_of_error(gave_up), []
+        finding.details["library_error"] = gave_up.message
 
 
 def location_line(finding: Finding) -> str:
@@ -163,7 +179,8 @@ def _inside_call(made: Made, call: InsideCall) -> str:
     """What the user passed and then, if the cause needs it, the step that failed."""
     subject = starting_with(made.place.operation)
     in_derivative = made.in_slope or made.phase == Phase.BACKWARD
-    if not call.arguments:
+    # Where the failing entry depends on much of a large argument, a few of its parts say less than the library's line.
+    if not call.arguments or (made.place.library_frames and len(call.arguments) > MAX_ARGUMENTS):
         opening = f"{subject} has no finite derivative here" if in_derivative else f"{subject} made {show(made.value)}"
     else:
         opening = f"{subject} got {_arguments(call.arguments, made.spread)}"

@@ -12,6 +12,8 @@ def at_place(place: Place | None, finding: Finding) -> Finding:
     finding.frames = list(place.frames)
     finding.iterations = list(place.iterations)
     finding.batch_index = list(place.lanes)
+    if place.library_frames:
+        finding.details["library_frames"] = [frame.to_dict() for frame in place.library_frames]
     if place.shard:
         finding.details["shard"] = dict(place.shard)
     if layer := place.layer:

@@ -53,7 +53,10 @@ def advice_for(found: NonFinite) -> str:
 
 
 def stored_root(root: Root) -> dict[str, Any]:
-    return {"frames": [frame.to_dict() for frame in root.place.frames], "reason": root.reason, "text": _root(root)}
+    stored = {"frames": [frame.to_dict() for frame in root.place.frames], "reason": root.reason, "text": _root(root)}
+    if root.place.library_frames:
+        stored["library_frames"] = [frame.to_dict() for frame in root.place.library_frames]
+    return stored
 
 
 def _root(root: Root) -> str:

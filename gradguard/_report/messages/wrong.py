@@ -1,7 +1,7 @@
 """Messages for derivatives that disagree with finite differences."""
 
 from ..evidence import Mistake, NotConfirmed, Slopes, WrongGradient, WrongRule, WrongSolve
-from ..evidence.wrong import Decision, DroppedIndex, Tie
+from ..evidence.wrong import Decision, DroppedIndex, Tie, Unconverged
 from ..kinds import Kind, Phase, Severity
 from ..model import Finding, number, show
 from ..phrases import at, listed, named, starting_with
@@ -59,6 +59,7 @@ _TIES = {
         "kinks as a jnp.where on one shared condition, such as x >= 0, so that all take the same side.",
     ),
 }
+_KEEP_AWAY = "That line is the library's, so keep its arguments a little away from this point."
 _NARROW_GUARD = (
     "is inside a narrow threshold here. The gradient is that of the guard's branch, whose slope is not that of the "
     "formula it stands in for, which any real step reaches."
@@ -70,6 +71,8 @@ def wrong_gradient(found: WrongGradient) -> Finding:
         finding = _wrong_rule(found.culprit)
     elif isinstance(found.culprit, WrongSolve):
         finding = _wrong_solve(found.culprit)
+    elif isinstance(found.culprit, Unconverged):
+        finding = _unconverged(found.culprit)
     elif isinstance(found.culprit, Tie):
         finding = _tie(found.culprit)
     elif isinstance(found.culprit, DroppedIndex):
@@ -103,6 +106,8 @@ def _wrong_rule(wrong: WrongRule) -> Finding:
         pattern, sentence = _MISTAKES[wrong.pattern.mistake]
         cause += " " + sentence.format(factor=wrong.pattern.factor, swapped=listed(wrong.pattern.swapped))
     fix = f"Correct the rule at {wrong.rule.place}, and test it with gradguard.testing.assert_grads."
+    if wrong.is_installed:
+        fix = "The rule is the library's. Put the call in a jax.custom_jvp of your own, and tell the library's authors."
     details = {"rule": wrong.rule.to_dict(), "arguments": list(wrong.arguments), "pattern": pattern}
     return at_place(wrong.place, Finding(Kind.WRONG, cause, fix, details=details))
 
@@ -118,13 +123,31 @@ def _wrong_solve(wrong: WrongSolve) -> Finding:
     return at_place(wrong.place, finding)
 
 
+def _unconverged(solve: Unconverged) -> Finding:
+    cause = (
+        f"{starting_with(solve.place.operation)} has not converged: it stopped with a residual of "
+        f"{show(solve.residual, digits=2)}. Its derivative is implicit, and holds only where the residual is 0."
+    )
+    fix = "Give the solver more steps, a tighter tolerance or a better first guess, and check its status."
+    details = {"pattern": "unconverged", "residual": number(solve.residual)}
+    return at_place(solve.place, Finding(Kind.WRONG, cause, fix, details=details))
+
+
 def _tie(tie: Tie) -> Finding:
     pattern, what, fix = _TIES[tie.decision]
     partner = "another kink"
     if tie.partner and tie.partner.frames:
         partner = f"the kink of {named(tie.partner.operation)} at {tie.partner.frames[0].place}"
     what = _NARROW_GUARD if tie.is_narrow else what.format(partner=partner)
-    cause = f"{starting_with(tie.place.operation)} {what}"
+    subject = starting_with(tie.place.operation)
+    if tie.place.library_frames:
+        subject, fix = f"A step inside {named(tie.place.operation)}", _KEEP_AWAY
+    if way := tie.way_out:
+        fix += (
+            f" Replayed with {way.step:.0e} added to {way.leaf}{at(way.element)}: the gradient there is "
+            f"{show(way.slope)}, which is right."
+        )
+    cause = f"{subject} {what}"
     return at_place(tie.place, Finding(Kind.WRONG, cause, fix, details={"pattern": pattern}))
 
 
@@ -135,6 +158,8 @@ def _dropped_index(read: DroppedIndex) -> Finding:
         "and the backward pass drops that entry's share of the gradient."
     )
     fix = 'Correct the index. If the nearest entry is meant, say so: x.at[i].get(mode="clip"), or jnp.clip the index.'
+    if read.place.library_frames:
+        fix = "Check the indices that this call gets, and the sizes of the arrays that they go with."
     return at_place(read.place, Finding(Kind.WRONG, cause, fix, details={"pattern": "index"}))
 
 

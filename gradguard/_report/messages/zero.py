@@ -98,8 +98,22 @@ _WORDINGS = {
         "Compute the value that overflows in a wider dtype, or scale its operands down first. For a norm or a "
         "variance, divide them by their largest entry.",
     ),
+    ZeroReason.EVENT: _Wording(
+        "is stopped by an event, at the end of the step in which that happens. No root finder locates the moment "
+        "inside the step, so the time has no slope",
+        "Give the event a root finder, and a condition that is a real number which crosses 0, as in "
+        "Event(lambda t, y, args, **kwargs: y[0], optimistix.Newton(1e-5, 1e-5)).",
+    ),
     ZeroReason.TOLERANCE: _Wording("", ""),  # these words depend on what was measured
 }
+# The usual fix for these changes the operation itself.
+_NEED_AN_EDIT = (
+    ZeroReason.RULE,
+    ZeroReason.STOP_GRADIENT,
+    ZeroReason.ARGMAX,
+    ZeroReason.INTEGER_CAST,
+    ZeroReason.COMPARISON,
+)
 
 
 def zero_gradient(found: ZeroGradient) -> Finding:
@@ -108,7 +122,7 @@ def zero_gradient(found: ZeroGradient) -> Finding:
     finding = Finding(
         Kind.ZERO,
         f"{_cause(found)} {scope}",
-        _scale_the_solve(found.solve) if found.solve else wording.fix,
+        _fix(found),
         title=f"Zero gradient for {listed(found.leaves)}",
         phase=Phase.BACKWARD,
         leaves=list(found.leaves),
@@ -117,6 +131,17 @@ def zero_gradient(found: ZeroGradient) -> Finding:
     if found.root:
         finding.details["root"] = stored_root(found.root)
     return at_place(found.place, finding)
+
+
+def _fix(found: ZeroGradient) -> str:
+    if found.solve:
+        return _scale_the_solve(found.solve)
+    if found.place and found.place.library_frames and found.reason in _NEED_AN_EDIT:
+        return (
+            "That line is the library's. Look for a differentiable option or variant of this call, or name these "
+            "leaves in frozen= if they are meant to stay fixed."
+        )
+    return _WORDINGS[found.reason].fix
 
 
 def _cause(found: ZeroGradient) -> str:

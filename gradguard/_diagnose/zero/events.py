@@ -1,0 +1,93 @@
+"""Gradients that are zero because a simulation is stopped by an event whose moment is never looked for.
+
+    solution = diffeqsolve(..., event=Event(has_landed))
+    return solution.ts[-1]    # the end of the step in which it landed, which no small change moves
+
+The cut is inside the solver's own derivative rule, where the ordinary search doesn't look.
+"""
+
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+
+from ... import _ops
+from ..._ops import Trait
+from ..._program.executables import shared_jit
+from ..._program.graph import Graph, Node
+from ..._program.observe import Observed, Observer, Visit, loop_depth
+from ..._program.sites import Site
+from ..._program.subject import Subject
+from ..._report.evidence import ZeroGradient, ZeroReason
+from ..places import place_of
+
+# What the ordinary search makes of a solver that passes no gradient back.
+_VAGUE = (ZeroReason.FLAT, ZeroReason.DROPPED, ZeroReason.RULE)
+
+# What the ordinary search makes of a solver that passes no gradient back.
+_VAGUE = (ZeroReason.FLAT, ZeroReason.DROPPED, ZeroReason.RULE)
+
+
+def behind_events(subject: Subject, found: list[ZeroGradient]) -> list[ZeroGradient]:
+    """`found`, with an event as the cause where nothing but a solver's own workings was."""
+    vague = [zero for zero in found if zero.reason in _VAGUE or (zero.place and zero.place.library_frames)]
+    if not vague:
+        return found
+    graph = Graph(subject.traced.jaxpr)
+    tests = [node for node in graph.nodes if not node.link and _ops.is_inside(node.site, Trait.TESTS_FOR_AN_EVENT)]
+    outcomes = dict(_outcomes(graph, tests))
+    if not outcomes:
+        return found
+    has_fired = shared_jit(Observed(subject.traced.jaxpr, _Fired(list(outcomes))).records)(*subject.traced.values)
+    slots = {name: graph.inputs[i] for name, i in zip(subject.leaves, subject.wrt)}
+
+    def event_behind(leaf: str) -> Site | None:
+        """The leaf moves what an event tests for, and reaches the loss in no other way."""
+        moved = graph.downstream([slots[leaf]], graph.smooth)
+        if graph.outputs[0] in moved:
+            return None
+        for site, reader in outcomes.items():
+            own = [node for node in tests if _share_a_loop(node.site, site)]
+            is_tested = any(not moved.isdisjoint(node.ins) for node in own)
+            if has_fired[site.path] and is_tested and graph.outputs[0] in graph.downstream(reader.outs):
+                return reader.site
+        return None
+
+    def explained(zero: ZeroGradient) -> ZeroGradient:
+        events = [event_behind(leaf) for leaf in zero.leaves] if zero in vague else [None]
+        if events[0] is None or None in events:
+            return zero
+        return ZeroGradient(zero.leaves, ZeroReason.EVENT, place_of(events[0]), None)
+
+    return list(map(explained, found))
+
+
+def _outcomes(graph: Graph, tests: list[Node]) -> Iterator[tuple[Site, Node]]:
+    """Each operation that says whether an event has happened, with the solver's own that reads its answer."""
+    inside = {id(node) for node in tests}
+    for node in tests:
+        if graph.avals[node.outs[0]].dtype == bool and loop_depth(node.site):
+            readers = graph.consumers.get(node.outs[0], ())
+            if reader := next((other for other in readers if not other.link and id(other) not in inside), None):
+                yield node.site, reader
+
+
+def _share_a_loop(first: Site, second: Site) -> bool:
+    def innermost_loop(site: Site) -> object:
+        return next((outer.path for outer in site.lineage[1:] if outer.name in ("while", "scan")), None)
+
+    return innermost_loop(first) == innermost_loop(second)
+
+
+class _Fired(Observer[jax.Array]):
+    def __init__(self, sites: list[Site]) -> None:
+        self._paths = {site.path for site in sites}
+
+    def watches(self, site: Site) -> bool:
+        return site.path in self._paths
+
+    def start(self, site: Site) -> jax.Array:
+        return jnp.bool_(False)
+
+    def note(self, record: jax.Array, visit: Visit) -> jax.Array:
+        return record | jnp.any(visit.results[0])

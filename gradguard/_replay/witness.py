@@ -1,0 +1,141 @@
+"""A program in which the NaN that made a solver give up reaches the outputs.
+
+An adaptive solver rejects each step that has a NaN, until it runs out of steps. Its result is then an error, or an
+infinity that it wrote itself, and no NaN leads from there back to the cause. So each value that is *handed* to the
+solver, such as the result of a vector field, gets a *witness*: a number that keeps its first NaN.
+
+    outputs = where(the solver gave up, the witness, outputs)
+
+The ordinary walk then goes from the outputs, through the witness, to the operation and the step that made the NaN.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax.extend import core
+
+from .._program.graph import Node, is_inexact
+from .._program.interpreter import Interpreter, Rule
+from .._program.kernels import is_foreign
+from .._program.library_errors import FIRST_ERROR, PastErrors, is_error_test
+from .._program.sites import MOVES, Path, Site
+from .._report import Frame
+
+# A solver may meet a NaN in a step that is too long, and recover. That NaN is forgotten after this many finite values,
+# or a quarter of all, which is about ten steps of a Runge-Kutta method.
+FORGOTTEN_AFTER = 64
+
+
+class _Witness(NamedTuple):
+    """The first bad entry since a value was last healthy for long, or 0. `since` counts the visits after the latest."""
+
+    value: Any
+    since: Any
+    visits: Any
+
+    @staticmethod
+    def blank() -> "_Witness":
+        return _Witness(jnp.float32(0), jnp.int32(0), jnp.int32(0))
+
+    def after(self, entry: Any, is_over: Any) -> "_Witness":
+        since = jnp.where(jnp.isfinite(entry), self.since + 1, 0)
+        value = jnp.where(since > FORGOTTEN_AFTER, 0, jnp.where(jnp.isfinite(self.value), entry, self.value))
+        return _Witness(*(jnp.where(is_over, old, new) for old, new in zip(self, (value, since, self.visits + 1))))
+
+    @property
+    def at_the_end(self) -> Any:
+        return jnp.where(4 * self.since <= self.visits, self.value, 0)
+
+
+def _bad_entry(array: Any, counts_infinity: bool) -> Any:
+    """The first entry that is bad, as a float32, or 0."""
+    flat = jnp.ravel(jnp.abs(array) if jnp.iscomplexobj(array) else array)
+    is_bad = ~jnp.isfinite(flat) if counts_infinity else jnp.isnan(flat)
+    return jnp.where(is_bad.any(), flat[jnp.argmax(is_bad)], 0).astype(jnp.float32)
+
+
+def _first_bad(numbers: Sequence[Any]) -> Any:
+    return functools.reduce(lambda first, other: jnp.where(jnp.isfinite(first), other, first), numbers, jnp.float32(0))
+
+
+class Witnessed(PastErrors):
+    """A program with the same inputs and outputs, which goes on past a library's errors.
+
+    Args:
+        call: The user's frames at the call that gives up.
+        first_spoiled: The position of the first output that shows it. An error in a derivative spares the values.
+    """
+
+    def __init__(self, jaxpr: core.Jaxpr, call: Sequence[Frame], first_spoiled: int) -> None:
+        self._frames, self._first_spoiled = list(call), first_spoiled
+        self._handed: dict[Path, list[int]] | None = None
+        self._inputs: list[int] = []
+        super().__init__(jaxpr)
+
+    def choose(self, site: Site) -> Rule | None:
+        if self._handed is None:
+            self._handed = self._find_handed()
+        return super().choose(site) or (self._note if site.path in self._handed else None)
+
+    def _is_own(self, node: Node) -> bool:
+        return node.site.frames == self._frames
+
+    def _only_passes_on(self, node: Node) -> bool:
+        if node.link or not self._is_own(node):
+            return node.link
+        types = lambda slots: [self.graph.avals[slot] for slot in slots]
+        is_marker = is_foreign(node.site) and types(node.ins) == types(node.outs)  # such as Equinox's `nonbatchable`
+        return node.name in MOVES or node.name == "select_n" or is_marker
+
+    def _used_by_the_call(self) -> Iterator[int]:
+        """The slots that it computes with, and those that the user's own test for its error has compared."""
+        graph = self.graph
+        is_logic = lambda node: not node.link and not any(is_inexact(graph.avals[slot]) for slot in node.outs)
+        for node in filter(self._is_own, graph.nodes):
+            if not self._only_passes_on(node):
+                yield from node.ins
+            elif node.link and is_error_test(node.site) and not is_inexact(graph.avals[node.ins[0]]):
+                yield from graph.upstream(node.ins, is_logic)
+
+    def _find_handed(self) -> dict[Path, list[int]]:
+        """For each operation that makes such a value, the positions of those among its results."""
+        graph = self.graph
+        is_float = lambda slot: is_inexact(graph.avals[slot]) and graph.avals[slot].size
+        slots = set(filter(is_float, self._used_by_the_call()))
+        queue, handed = list(slots), {}
+        while queue:
+            slot = queue.pop()
+            for node in graph.producers.get(slot, ()):
+                if self._only_passes_on(node):
+                    queue += (fresh := [each for each in filter(is_float, node.ins) if each not in slots])
+                    slots.update(fresh)
+                elif not self._is_own(node):
+                    handed.setdefault(node.site.path, []).append(node.outs.index(slot))
+        self._inputs = [i for i, slot in enumerate(graph.inputs) if slot in slots]
+        return handed
+
+    def _note(self, interpreter: Interpreter, site: Site, operands: list[Any]) -> list[Any]:
+        assert self._handed
+        results = self.default(site, operands)
+        # An infinity that is passed in is a bound or an end time. One that the solver's own callback makes is a fault.
+        is_called_back = site.frames[-len(self._frames) :] == self._frames
+        entry = _first_bad([_bad_entry(results[i], is_called_back) for i in self._handed[site.path]])
+        self.state[site.path] = self.state[site.path].after(entry, is_over=self.state[FIRST_ERROR].test >= 0)
+        return results
+
+    def outputs(self, *values: Any) -> list[Any]:
+        self.state = {path: _Witness.blank() for path in self._handed or ()}
+        outs, first = self.run(values)
+        came_in = [_bad_entry(values[i], counts_infinity=False) for i in self._inputs]
+        witness = _first_bad([*came_in, *(each.at_the_end for each in self.state.values())])
+        self.state = {}  # no tracer may outlive its trace
+
+        def spoiled(out: Any) -> Any:
+            if not is_inexact(out):
+                return out
+            out = jnp.where(first.test >= 0, jnp.nan, out)
+            return jnp.where(jnp.isfinite(out) | jnp.isfinite(witness), out, witness.astype(out.dtype))
+
+        return [*outs[: self._first_spoiled], *map(spoiled, outs[self._first_spoiled :])]
