@@ -13,9 +13,12 @@ from typing import Any
 
 import equinox as eqx
 
-from .stand_ins import CheckedLoss, Function, Handler, check_outermost_calls, pickled_as
+from .losses import CheckedLoss
+from .outer_calls import check_outermost_calls
+from .session import Session
+from .stand_ins import Function, pickled_as
 
-Check = Callable[[Any, Handler], Function]  # from a plain module to a checked function that computes the same
+Check = Callable[[Any, Session], Function]  # from a plain module to a checked function that computes the same
 
 
 def _as_instance_of(kind: type, module: Any) -> Any:
@@ -25,14 +28,14 @@ def _as_instance_of(kind: type, module: Any) -> Any:
 
 
 @functools.cache
-def _checked_class(base: type, check: Check, handler: Handler) -> type:
+def _checked_class(base: type, check: Check, session: Session) -> type:
     """One class for all modules of a kind, since JAX's caches and `jax.tree.map` compare the classes of pytrees."""
     # A module can neither take a new attribute nor, with arrays in it, be hashed. So its check is kept by its `id`.
     checks: dict[int, Function] = {}
 
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if id(self) not in checks:
-            checks[id(self)] = check(_as_instance_of(base, self), handler)
+            checks[id(self)] = check(_as_instance_of(base, self), session)
             weakref.finalize(self, checks.pop, id(self), None).atexit = False
         return checks[id(self)](*args, **kwargs)
 
@@ -49,13 +52,13 @@ def _checked_class(base: type, check: Check, handler: Handler) -> type:
     return type(base)(base.__name__, (base,), {"__module__": base.__module__, **methods})
 
 
-def _check_loss(gradient: Any, handler: Handler) -> Function:
-    return eqx.tree_at(lambda module: module.__wrapped__, gradient, CheckedLoss(gradient.__wrapped__, handler))
+def _check_loss(gradient: Any, session: Session) -> Function:
+    return eqx.tree_at(lambda module: module.__wrapped__, gradient, CheckedLoss(gradient.__wrapped__, session))
 
 
-def checked_filter_grad(gradient: Any, handler: Handler) -> Any:
-    return _as_instance_of(_checked_class(type(gradient), _check_loss, handler), gradient)
+def checked_filter_grad(gradient: Any, session: Session) -> Any:
+    return _as_instance_of(_checked_class(type(gradient), _check_loss, session), gradient)
 
 
-def checked_filter_jit(jitted: Any, handler: Handler) -> Any:
-    return _as_instance_of(_checked_class(type(jitted), check_outermost_calls, handler), jitted)
+def checked_filter_jit(jitted: Any, session: Session) -> Any:
+    return _as_instance_of(_checked_class(type(jitted), check_outermost_calls, session), jitted)

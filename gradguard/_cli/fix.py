@@ -20,6 +20,7 @@ from .._report.schema import MAX_JSON_BYTES
 from .._report.text import console
 from . import launch, patch
 from .run import Faults, starter
+from .session import wait
 
 _STDOUT, _STDERR = 1, 2
 
@@ -62,14 +63,17 @@ def _first_fault(options: argparse.Namespace, save: Callable[[Report], None]) ->
     start, faults, folder = starter(options), Faults(keep_going=False, save=save), os.getcwd()
     linecache.getlines(os.path.join(folder, sys.argv[0]))  # the text that runs, even if the file changes meanwhile
     try:
-        with patch.patched(faults):
+        with patch.patched(faults, options.allow) as session:
             try:
                 start()
             except SystemExit as leaving:
-                patch.wait()
+                session.finish()
                 if leaving.code and not faults.reports:
                     raise
-            patch.wait()
+            except Exception as error:
+                if isinstance(error, GradientError) or faults.caused(error) or not faults.add_behind(error, session):
+                    raise
+            session.finish()
     except BaseException as error:
         if isinstance(error, GradientError) and not faults.reports:  # from one of the script's own checks
             console(sys.stderr).print(error.report)
@@ -79,7 +83,7 @@ def _first_fault(options: argparse.Namespace, save: Callable[[Report], None]) ->
             raise
     finally:
         with contextlib.suppress(GradientError):  # later steps may have failed too
-            patch.wait()
+            wait()
         os.chdir(folder)  # the diff's paths start here
         faults.save()
     return faults.reports[0] if faults.reports else None

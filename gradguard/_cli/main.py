@@ -10,6 +10,7 @@ from typing import Any
 from .._report import Report, printable
 from .._report.files import write_text
 from .._report.schema import MAX_JSON_BYTES
+from .allowed import ALLOW_OPTION
 
 
 def _output(suffix: str) -> Callable[[str], Path]:
@@ -30,13 +31,16 @@ def _parser() -> argparse.ArgumentParser:
     saving.add_argument("--json", type=_output("JSON"), metavar="FILE", help="save the report as JSON")
     saving.add_argument("--html", type=_output("HTML"), metavar="FILE", help="save the report as a page")
 
-    run = commands.add_parser("run", parents=[saving], help="run an unmodified script with its gradients checked")
+    running = argparse.ArgumentParser(add_help=False, parents=[saving])
+    running.add_argument("--allow", **ALLOW_OPTION)
+
+    run = commands.add_parser("run", parents=[running], help="run an unmodified script with its gradients checked")
     run.add_argument("--pdb", action="store_true", help="open a debugger at the fault, with its operands")
     run.add_argument("--keep-going", action="store_true", help="report faults without stopping the script")
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
     run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
 
-    fix = commands.add_parser("fix", parents=[saving], help="run a script, and print the proven fix for its fault")
+    fix = commands.add_parser("fix", parents=[running], help="run a script, and print the proven fix for its fault")
     fix.add_argument("--write", action="store_true", help="also apply the fix to the files")
     fix.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
     fix.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments, or a JSON report")

@@ -1,45 +1,101 @@
 """Checks for code that never imports gradguard: JAX's, Equinox's and Flax's transforms are replaced while it runs.
 
-Only calls from the user's own code are changed, since libraries make NaNs on purpose and handle them. This file is
-loaded before the script, so it imports JAX, and all that needs JAX, only inside its functions.
+What a call of one gets depends on who makes it. The user's own code has its gradients and its jitted calls checked. A
+library has only its gradients checked, since it may well return a NaN on purpose. This file is loaded before the
+script, so it imports JAX, and all that needs JAX, only inside its functions.
 """
 
 import contextlib
+import enum
 import functools
+import os
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 from .._api.import_hook import after_import
-from .._report import Report
+from .session import Handler, Session
 
 Function = Callable[..., Any]
-Handler = Callable[[Report], Any]
-Applier = Callable[[Function, Function, Handler], Any]  # applies a transform to a function, with a check
 
 
-def _grad(transform: Function, fun: Function, handler: Handler) -> Any:
-    from .stand_ins import CheckedLoss, described_as
+class Role(enum.Enum):
+    """What the code that calls a transform is to gradguard."""
 
-    return described_as(transform(fun), transform(CheckedLoss(fun, handler)))
+    USER = enum.auto()
+    TRAINER = enum.auto()  # a library that steps along the gradient of the user's function
+    UNKNOWN = enum.auto()  # any other installed package. It may have ways to deal with a NaN that don't show
+    HELPER = enum.auto()  # it differentiates for the user, whose own call is checked, or for a purpose of its own
 
 
-def _jit(transform: Function, fun: Function, handler: Handler) -> Any:
+# The first part of a path that fits decides. Samplers' integrators leave the domain as a matter of course, thousands of
+# times a second, so only the gradient at their starting point is checked.
+_ROLES = {
+    "blackjax/mcmc/integrators.py": Role.HELPER,
+    "numpyro/infer/hmc_util.py": Role.HELPER,
+    "numpyro/distributions/": Role.HELPER,
+    "numpyro/": Role.TRAINER,
+    "keras/": Role.TRAINER,
+    "flax/training/": Role.TRAINER,
+}
+
+
+class Caller(NamedTuple):
+    role: Role
+    code: types.CodeType
+    line: int
+
+
+@functools.lru_cache(maxsize=4096)
+def _role_of(file: str) -> Role:
+    from .._program import source
+
+    authorship = source.authorship(file)
+    if authorship == source.USER:
+        return Role.USER
+    path = file.replace(os.sep, "/")
+    known = (role for part, role in _ROLES.items() if f"-packages/{part}" in path)
+    return next(known, Role.UNKNOWN if authorship == source.INSTALLED else Role.HELPER)
+
+
+def _caller() -> Caller:
+    """The code that has called the function which asks this."""
+    frame = sys._getframe(2)
+    return Caller(_role_of(frame.f_code.co_filename), frame.f_code, frame.f_lineno)
+
+
+Applier = Callable[[Function, Function, Session, Caller], Any]  # applies a transform to a function, with a check
+
+
+def _grad(transform: Function, fun: Function, session: Session, caller: Caller) -> Any:
+    from .losses import CheckedLoss
+    from .stand_ins import described_as
+
+    return described_as(transform(fun), transform(CheckedLoss(fun, session, caller)))
+
+
+def _jit(transform: Function, fun: Function, session: Session, caller: Caller) -> Any:
+    from .outer_calls import check_outermost_calls, stop_after_a_fault
     from .stand_ins import checked_jit
 
-    return checked_jit(transform(fun), handler)
+    if caller.role is Role.USER:
+        return checked_jit(transform(fun), functools.partial(check_outermost_calls, session=session))
+    if "keras" in caller.code.co_filename.split(os.sep):
+        return checked_jit(transform(fun), functools.partial(stop_after_a_fault, session=session))
+    return transform(fun)
 
 
-def _filter_grad(transform: Function, fun: Function, handler: Handler) -> Any:
+def _filter_grad(transform: Function, fun: Function, session: Session, caller: Caller) -> Any:
     from .equinox_modules import checked_filter_grad
 
-    return checked_filter_grad(transform(fun), handler)
+    return checked_filter_grad(transform(fun), session) if caller.role is Role.USER else transform(fun)
 
 
-def _filter_jit(transform: Function, fun: Function, handler: Handler) -> Any:
+def _filter_jit(transform: Function, fun: Function, session: Session, caller: Caller) -> Any:
     from .equinox_modules import checked_filter_jit
 
-    return checked_filter_jit(transform(fun), handler)
+    return checked_filter_jit(transform(fun), session) if caller.role is Role.USER else transform(fun)
 
 
 _TRANSFORMS: dict[str, dict[str, Applier]] = {
@@ -47,22 +103,23 @@ _TRANSFORMS: dict[str, dict[str, Applier]] = {
     "equinox": {"filter_grad": _filter_grad, "filter_value_and_grad": _filter_grad, "filter_jit": _filter_jit},
     "flax.nnx": {"grad": _grad, "value_and_grad": _grad, "jit": _jit},
 }
+# These differentiate the user's function in ways of their own, and say by an error or a status that they have failed.
+_SOLVERS = {
+    "optimistix": ("fixed_point", "least_squares", "minimise", "root_find"),
+    "diffrax": ("diffeqsolve",),
+    "lineax": ("linear_solve",),
+}
 
 
-def _called_by_user() -> bool:
-    """Whether the function that asks this was called from the user's code."""
-    from .._program import source
-
-    return source.authorship(sys._getframe(2).f_code.co_filename) == source.USER
-
-
-def _replacement(original: Function, apply: Applier, handler: Handler) -> Function:
-    def with_check(transform: Function, fun: Any) -> Any:
-        # What isn't a function gets the library's own error.
-        return apply(transform, fun, handler) if callable(fun) else transform(fun)
-
+def _replacement(original: Function, apply: Applier, session: Session) -> Function:
     def replacement(*args: Any, **kwargs: Any) -> Any:
-        if not _called_by_user():
+        caller = _caller()
+
+        def with_check(transform: Function, fun: Any) -> Any:
+            # What isn't a function gets the library's own error.
+            return apply(transform, fun, session, caller) if callable(fun) else transform(fun)
+
+        if caller.role is Role.HELPER:
             return original(*args, **kwargs)
         if args:
             return with_check(lambda fun: original(fun, *args[1:], **kwargs), args[0])
@@ -72,6 +129,31 @@ def _replacement(original: Function, apply: Applier, handler: Handler) -> Functi
         return functools.partial(with_check, original(**kwargs))  # a decorator with options
 
     return replacement
+
+
+def _solver(original: Function, session: Session) -> Function:
+    def solver(*args: Any, **kwargs: Any) -> Any:
+        if _caller().role is not Role.USER:
+            return original(*args, **kwargs)
+        from .outer_calls import checked_solve
+
+        return checked_solve(original, args, kwargs, session)
+
+    return solver
+
+
+def _whole_run(original: Function, session: Session) -> Function:
+    """For a method that compiles a whole run into one loop. The script mustn't go on to use a bad one."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        import jax
+
+        result = original(*args, **kwargs)
+        jax.block_until_ready(result)
+        session.catch_up()
+        return result
+
+    return run
 
 
 def _eval_shape(original: Function) -> Function:
@@ -84,18 +166,38 @@ def _eval_shape(original: Function) -> Function:
     return eval_shape
 
 
-@contextlib.contextmanager
-def patched(handler: Handler) -> Iterator[None]:
-    """Replace the transforms of the libraries that are imported already, and of the others once they are."""
-    undo = contextlib.ExitStack()
+def _early_importers() -> Iterator[dict[str, Any]]:
+    """The namespaces of the trainers that are imported already, and so have done `from jax import grad`."""
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] in ("keras", "numpyro") and isinstance(module, types.ModuleType):
+            yield vars(module)
 
-    def replace(module: Any, name: str, replacement: Function) -> None:
-        original = getattr(module, name)
+
+@contextlib.contextmanager
+def patched(handler: Handler, rules: Iterable[str] = (), namespace: dict[str, Any] | None = None) -> Iterator[Session]:
+    """Replace the transforms of the libraries that are imported already, and of the others once they are.
+
+    Args:
+        handler: Gets each report.
+        rules: Those of `--allow`.
+        namespace: The user's globals, if they may hold some of the transforms by now.
+    """
+    undo, session = contextlib.ExitStack(), Session(handler, rules)
+
+    def replace(owner: Any, name: str, replacement: Function) -> None:
+        original = getattr(owner, name)
         functools.update_wrapper(replacement, original)
-        # Pickle saves a function as its module and its name, and checks that it is found there.
-        replacement.__module__, replacement.__qualname__ = module.__name__, name
-        setattr(module, name, replacement)
-        undo.callback(setattr, module, name, original)
+        if isinstance(owner, types.ModuleType):
+            # Pickle saves a function as its module and its name, and checks that it is found there.
+            replacement.__module__, replacement.__qualname__ = owner.__name__, name
+        setattr(owner, name, replacement)
+        undo.callback(setattr, owner, name, original)
+        rebind(original, replacement)
+        undo.callback(rebind, replacement, original)
+
+    def rebind(old: Function, new: Function) -> None:
+        for names in [namespace or {}, *_early_importers()]:
+            names.update({name: new for name, value in list(names.items()) if value is old})
 
     def patch(library: str) -> None:
         from .._settings import settings
@@ -103,20 +205,18 @@ def patched(handler: Handler) -> Iterator[None]:
         if not settings.enabled:
             return
         module = sys.modules[library]
-        for name, apply in _TRANSFORMS[library].items():
-            replace(module, name, _replacement(getattr(module, name), apply, handler))
+        for name, apply in _TRANSFORMS.get(library, {}).items():
+            replace(module, name, _replacement(getattr(module, name), apply, session))
+        for name in _SOLVERS.get(library, ()):
+            replace(module, name, _solver(getattr(module, name), session))
         if library == "jax":
             replace(module, "eval_shape", _eval_shape(module.eval_shape))
+        if library == "numpyro.infer.svi":
+            replace(module.SVI, "run", _whole_run(module.SVI.run, session))
 
     with undo:
         # A script may set its environment before it imports a library, so the import is left to it.
-        for library in _TRANSFORMS:
+        for library in [*_TRANSFORMS, *_SOLVERS, "numpyro.infer.svi"]:
             cancel = after_import(library, functools.partial(patch, library))
             undo.callback(cancel)
-        yield
-
-
-def wait() -> None:
-    """`gg.wait`, if any check has been made."""
-    if delivery := sys.modules.get("gradguard._runtime.delivery"):
-        delivery.wait()
+        yield session

@@ -11,6 +11,7 @@ from .._report import GradientError, Report
 from .._report.text import console
 from .._runtime.shutdown import fail_at_exit
 from . import launch, patch
+from .session import Session
 
 
 def _debug(report: Report) -> None:
@@ -41,15 +42,30 @@ class Faults:
         self.reports: list[Report] = []
 
     def __call__(self, report: Report) -> None:
-        # A gradient's fault shows again in the outputs of the step around it.
+        # One seed of a sweep that has diverged does the others no harm.
+        goes_on = self.keep_going or report.findings[0].details.get("spares_lanes", False)
         line = report.findings[0].frames[:1]
-        if self.keep_going and any(line == earlier.findings[0].frames[:1] for earlier in self.reports):
+        if goes_on and any(line == earlier.findings[0].frames[:1] for earlier in self.reports):
             return
+        self.add(report)
+        if not goes_on:
+            raise GradientError(report)
+
+    def add(self, report: Report) -> None:
         self.reports.append(report)
         console(sys.stderr).print(report)
         self.save()  # now, since a script may leave by a way that runs no more of this code
-        if not self.keep_going:
-            raise GradientError(report)
+
+    def add_behind(self, error: BaseException, session: Session) -> bool:
+        """Report what may have led to an error of the script's own. Says whether a report takes that error's place."""
+        if not isinstance(error, Exception):
+            return False
+        if report := session.explain_uncaught(error):
+            self.add(report)
+            return True
+        with contextlib.suppress(GradientError):
+            session.finish()
+        return False
 
     def save(self) -> None:
         first = self.reports[0] if self.reports else Report()
@@ -78,19 +94,22 @@ def run(options: argparse.Namespace, save: Callable[[Report], None]) -> None:
     @atexit.register
     def finish() -> None:
         with patches, contextlib.suppress(GradientError):
-            patch.wait()
+            if faults.reports:
+                session.forget()
+            session.finish()
+        print(session.summary(), file=sys.stderr)
         if succeeded and faults.reports:
             fail_at_exit()
 
-    patches.enter_context(patch.patched(faults))
+    session = patches.enter_context(patch.patched(faults, options.allow))
     try:
         try:
             start()
         except SystemExit as leaving:
             status = leaving.code
-        patch.wait()
+        session.finish()
     except BaseException as error:
-        if not faults.caused(error):
+        if not faults.caused(error) and not faults.add_behind(error, session):
             launch.hide_from_traceback()
             raise
     finally:

@@ -50,6 +50,17 @@ class FailedStep:
             return frozenset(i for i in self._step.state if np.any(arrays[i] >= 0))
         return frozenset(i for i in self._step.state if not _is_gone(arrays[i]) and worst(arrays[i]) != FINITE)
 
+    def bad_outputs(self) -> tuple[str, ...]:
+        return tuple(name for seen in self._seen if isinstance(seen, SeenNonFinite) for name in seen.symptom.outputs)
+
+    def subject(self) -> Subject | None:
+        """The step as it would be replayed, or None if it can't be. Its report then says why."""
+        try:
+            return None if self._shipment.withheld else self._subject
+        except Exception as error:
+            note_failure(error)
+            return None
+
     def signature(self) -> Hashable:
         shipment, findings = self._shipment, [describe(seen) for seen in self._seen]
         flagged = tuple((finding.kind, *finding.leaves) for finding in findings)
@@ -83,6 +94,8 @@ class FailedStep:
         lanes = np.asarray(self._data["lane"])[(0,) * len(shipment.axes)].tolist()
         for finding in report.findings:
             finding.batch_index = [*lanes, *finding.batch_index]
+            if np.any(self._data.get("spares_lanes", False)):
+                finding.details["spares_lanes"] = True
 
         has_arguments = not (shipment.withheld or shipment.axes or isinstance(self._arrays, NotReplayable))
         if settings.capture_dir and has_arguments and not report.ok and not is_known(report.findings[0]):

@@ -67,6 +67,13 @@ class Hooks:
         """Forward mode: from the inputs' tangents and those found for the outputs, the ones to go on with."""
         return found
 
+    def check_tangents(self, inputs: list[Any], moving: list[int], found: list[Any], flag: Any) -> list[Any]:
+        """Forward mode, for hooks that `reports_faults`: the outputs' tangents, unchanged.
+
+        `flag` is that from `outputs`, and is also set if the inputs' tangents weren't finite.
+        """
+        return found
+
     def cotangents(self, inputs: list[Any], moving: list[int], given: list[Any], found: list[Any], flag: Any) -> Any:
         """Reverse mode: from the outputs' cotangents and those found for the inputs, the ones to go on with.
 
@@ -82,6 +89,15 @@ def _largest(arrays: Sequence[Any], dtype: Any) -> Any:
 
 def _moving(values: Sequence[Any], tangents: Sequence[Any]) -> list[int]:
     return [i for i, t in enumerate(tangents) if type(t) is not ad.Zero and is_inexact(jax.typeof(values[i]))]
+
+
+def _checks_tangents(hooks: Hooks) -> bool:
+    """Inside a `shard_map` the mail would come to vary between shards, and so change its type."""
+    return hooks.reports_faults and not compat.manual_axes()
+
+
+def _any_nonfinite(arrays: Sequence[Any]) -> Any:
+    return functools.reduce(jnp.logical_or, [~jnp.isfinite(compat.summed(x)).all() for x in arrays])
 
 
 def _gate(name: str, fun: Callable[..., Sequence[Any]], jvp: Any, batch: Any) -> core.Primitive:
@@ -107,6 +123,10 @@ def _enter_jvp(args: Any, tangents: Any, *, count: int, inputs: int, hooks: Hook
     def forward(*args: Any) -> list[Any]:
         return [*args[inputs:], *map(zeros, mail)]
 
+    def watching(*args: Any) -> list[Any]:
+        *passed, last = forward(*args)
+        return [*passed, jnp.where(_any_nonfinite(args[inputs:]), jnp.nan, last)]
+
     def backward(*args: Any) -> list[Any]:
         found, (*given, flag) = args[inputs : inputs + len(moving)], args[inputs + len(moving) :]
         if all(ct is None for ct in found):
@@ -117,7 +137,8 @@ def _enter_jvp(args: Any, tangents: Any, *, count: int, inputs: int, hooks: Hook
         return [None if ct is None else new for ct, new in zip(found, passed)]
 
     linear = [tangents[i] for i in moving]
-    outs = paired(forward, backward, values, linear, [*map(jax.typeof, linear), *mail], through=len(moving))
+    avals = [*map(jax.typeof, linear), *mail]
+    outs = paired(forward, backward, values, linear, avals, len(moving), watching if _checks_tangents(hooks) else None)
     return args, [*substituted(tangents[:inputs], moving, outs[: len(moving)]), *outs[len(moving) :]]
 
 
@@ -157,6 +178,10 @@ def _leave_jvp(args: Any, tangents: Any, *, count: int, inputs: int, hooks: Hook
         found, given = list(args[inputs:][: len(floats)]), list(args[inputs + len(floats) :][: len(needed)])
         return found if hooks.observes else hooks.tangents(hooks.keys.wrap(args[:inputs]), moving, given, found)
 
+    def watching(flag: Any, *args: Any) -> list[Any]:
+        is_excused = jnp.any(flag) | jnp.isnan(args[-1]).any()
+        return hooks.check_tangents(hooks.keys.wrap(args[:inputs]), moving, forward(flag, *args), is_excused)
+
     def backward(flag: Any, *args: Any) -> list[Any]:
         cts = args[inputs:]
         letters = cts if exact else [zeros(box[0]) + _largest([ct for ct in cts if ct is not None], box[0].dtype)]
@@ -164,7 +189,8 @@ def _leave_jvp(args: Any, tangents: Any, *, count: int, inputs: int, hooks: Hook
 
     linear = [tangents[i] for i in [*floats, *(count + i for i in needed), *range(count + inputs, len(args))]]
     avals = [jax.typeof(outs[i]).to_tangent_aval() for i in floats]
-    passed = paired(forward, backward, [flag, *values], list(map(ad.instantiate_zeros, linear)), avals, len(floats))
+    linear, watch = list(map(ad.instantiate_zeros, linear)), watching if _checks_tangents(hooks) and moving else None
+    passed = paired(forward, backward, [flag, *values], linear, avals, len(floats), watch)
     # An output that has no derivative must not get one: it may go on into a `while_loop`, which has no reverse mode.
     passed = [tangents[i] if type(tangents[i]) is ad.Zero else new for i, new in zip(floats, passed)]
     return outs, substituted(tangents[:count], floats, passed)

@@ -10,6 +10,7 @@ an array of zeros as the norm's cotangent, the gradient would be NaN. So tangent
 out of this operation one by one, and a cotangent that JAX knows to be zero is None, and never an array.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,7 +29,13 @@ _paired.multiple_results = True
 
 
 def paired(
-    fun: Function, transposed: Function, fixed: Sequence[Any], linear: Sequence[Any], avals: Sequence[Any], through: int
+    fun: Function,
+    transposed: Function,
+    fixed: Sequence[Any],
+    linear: Sequence[Any],
+    avals: Sequence[Any],
+    through: int,
+    watching: Function | None = None,
 ) -> list[Any]:
     """`fun(*fixed, *linear)`, with `transposed(*fixed, *cotangents)` standing as its transpose.
 
@@ -39,9 +46,10 @@ def paired(
         linear: The others.
         avals: The types of the results.
         through: How many of the first linear operands only pass through, each to the result at its own position.
+        watching: Is run in place of `fun`, and may look at the values. Only `fun` is ever differentiated or transposed.
     """
     params = {"fun": fun, "transposed": transposed, "count": len(fixed), "avals": tuple(avals), "through": through}
-    return _paired.bind(*fixed, *linear, **params)
+    return _paired.bind(*fixed, *linear, **params, watching=watching or fun)
 
 
 def zeros(aval: Any) -> Any:
@@ -66,9 +74,9 @@ def _without_unused(used: Sequence[bool], eqn: core.JaxprEqn) -> tuple[list[bool
     operands = [i for i in range(len(linear_avals)) if i not in unused]
     results = [i for i in range(len(used)) if i not in unused]
 
-    def fun(*args: Any) -> list[Any]:
+    def forward(fun: Function, *args: Any) -> list[Any]:
         blank = [zeros(aval) if i in unused else None for i, aval in enumerate(linear_avals)]
-        outs = whole["fun"](*args[:count], *substituted(blank, operands, args[count:]))
+        outs = fun(*args[:count], *substituted(blank, operands, args[count:]))
         return [outs[i] for i in results]
 
     def transposed(*args: Any) -> list[Any]:
@@ -76,10 +84,11 @@ def _without_unused(used: Sequence[bool], eqn: core.JaxprEqn) -> tuple[list[bool
         return [cts[i] for i in operands]
 
     avals, through = tuple(whole["avals"][i] for i in results), whole["through"] - len(unused)
+    forwards = {name: functools.partial(forward, whole[name]) for name in ("fun", "watching")}
     return needed, eqn.replace(
         invars=[var for var, is_needed in zip(eqn.invars, needed) if is_needed],
         outvars=[eqn.outvars[i] for i in results],
-        params={"fun": fun, "transposed": transposed, "count": count, "avals": avals, "through": through},
+        params={"transposed": transposed, "count": count, "avals": avals, "through": through, **forwards},
     )
 
 
@@ -93,29 +102,39 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, fun: Function, **pa
 
 
 def _batch(
-    axis: Any, args: Any, dims: Any, *, fun: Function, transposed: Function, count: int, avals: Any, through: int
+    axis: Any,
+    args: Any,
+    dims: Any,
+    *,
+    fun: Function,
+    transposed: Function,
+    watching: Function,
+    count: int,
+    avals: Any,
+    through: int,
 ) -> Any:
     if all(dim is None for dim in dims):
-        return paired(fun, transposed, args[:count], args[count:], avals, through), [None] * len(avals)
+        return paired(fun, transposed, args[:count], args[count:], avals, through, watching), [None] * len(avals)
     linear = [batching.bdim_at_front(x, dim, axis.size) for x, dim in zip(args[count:], dims[count:])]
 
     def mapped(f: Function, extra: int) -> Function:
         return jax.vmap(f, (*dims[:count], *[0] * extra), axis_name=axis.name, axis_size=axis.size)
 
-    fun, transposed = mapped(fun, len(linear)), mapped(transposed, len(avals))
+    fun, watching = mapped(fun, len(linear)), mapped(watching, len(linear))
+    transposed = mapped(transposed, len(avals))
     avals = [core.unmapped_aval(axis.size, 0, aval) for aval in avals]
-    return paired(fun, transposed, args[:count], linear, avals, through), [0] * len(avals)
+    return paired(fun, transposed, args[:count], linear, avals, through, watching), [0] * len(avals)
 
 
 def _jet(primals: Sequence[Any], series: Sequence[Any], *, fun: Function, **_: Any) -> Any:
     return jet.jet(lambda *args: list(fun(*args)), primals, series, factorial_scaled=False)
 
 
-def _lower(ctx: Any, *args: Any, fun: Function, **_: Any) -> Any:
-    return mlir.lower_fun(fun, multiple_results=True)(ctx, *args)
+def _lower(ctx: Any, *args: Any, watching: Function, **_: Any) -> Any:
+    return mlir.lower_fun(watching, multiple_results=True)(ctx, *args)
 
 
-_paired.def_impl(lambda *args, fun, **_: fun(*args))
+_paired.def_impl(lambda *args, watching, **_: watching(*args))
 _paired.def_abstract_eval(lambda *args, avals, **_: avals)
 mlir.register_lowering(_paired, _lower, cacheable=False)
 ad.primitive_transposes[_paired] = _transpose

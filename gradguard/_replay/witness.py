@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax.extend import core
 
+from .._program import compat
 from .._program.graph import Node, is_inexact
 from .._program.interpreter import Interpreter, Rule
 from .._program.kernels import is_foreign
@@ -120,9 +121,14 @@ class Witnessed(PastErrors):
         assert self._handed
         results = self.default(site, operands)
         # An infinity that is passed in is a bound or an end time. One that the solver's own callback makes is a fault.
-        is_called_back = site.frames[-len(self._frames) :] == self._frames
-        entry = _first_bad([_bad_entry(results[i], is_called_back) for i in self._handed[site.path]])
-        self.state[site.path] = self.state[site.path].after(entry, is_over=self.state[FIRST_ERROR].test >= 0)
+        is_called_back = site.frames[len(site.frames) - len(self._frames) :] == self._frames
+        handed = [results[i] for i in self._handed[site.path]]
+
+        def noted(witness: _Witness) -> _Witness:
+            entry = _first_bad([_bad_entry(array, is_called_back) for array in handed])
+            return witness.after(entry, is_over=self.state[FIRST_ERROR].test >= 0)
+
+        self.state[site.path] = compat.boundary(noted, self.state[site.path])  # it is no part of the user's line
         return results
 
     def outputs(self, *values: Any) -> list[Any]:

@@ -59,6 +59,10 @@ class Alarm:
         """On an accelerator, whether running `prepare` in every step costs less than keeping the payload for later."""
         return False
 
+    def is_needed(self) -> bool:
+        """Asked as a program is lowered. If not, the tripwire is left out of it."""
+        return True
+
     def left_out(self, reason: str) -> None:
         """Called instead of `prepare` where a program can't call Python."""
         warn(f"{reason}, so its checks are left out. on_fault='status' keeps them.")
@@ -196,6 +200,8 @@ def pending_call(
 
 def can_call_host(alarm: Alarm, program: Placement) -> bool:
     """Whether a program that is being lowered can sound an alarm. Whatever it won't be able to do is said now."""
+    if not alarm.is_needed():
+        return False
     if program.platform not in ("cpu", "cuda", "rocm", "oneapi", "tpu"):
         alarm.left_out(f"A program for {program.platform} can't call Python")
         return False

@@ -31,6 +31,7 @@ from .output import warn as warn
 from .placement import Placement, has_backend
 from .runs import OnFault as OnFault
 from .runs import Run, describer, explainer
+from .screen import Hold
 from .shutdown import fail_at_exit
 from .stopping import fail_if_ended_early, fail_if_overdue, must_fail_now
 from .transport import Receive
@@ -153,8 +154,10 @@ class Channel:
         if (run := _runs.get(key)) is not None and run.is_idle and not run.errors:
             _end([key])
 
-    def receiver(self, make_fault: Callable[[Callable[[], Any]], Fault], placement: Placement) -> Receive:
-        """What a tripwire calls. `make_fault` gets the thunk for the data."""
+    def receiver(
+        self, make_fault: Callable[[Callable[[], Any]], Fault], placement: Placement, hold: Hold | None = None
+    ) -> Receive:
+        """What a tripwire calls. `make_fault` gets the thunk for the data, and `hold` may keep the fault back."""
         compiler = threading.current_thread()
         compiled_in = getattr(enclosure.on_thread(compiler), "wrapper", None)
         if placement.compiled:
@@ -163,6 +166,8 @@ class Channel:
         def receive(data: Callable[[], Any], repeats: int) -> None:
             fault, thread = make_fault(data), threading.current_thread()
             fault.repeats = repeats
+            if hold and (fault := hold(fault)) is None:
+                return None
             around = enclosure.on_thread(thread)
             if placement.compiled and _is_foreign(thread):
                 # XLA doesn't say who started a program. One on a single CPU keeps that thread waiting, so an enclosure

@@ -11,6 +11,7 @@ from .._program.devices import Device
 from .._program.subject import Subject
 from .._report import Frame
 from .detect import NO_MARKS, Marks
+from .screen import Screen
 
 
 class Signals(NamedTuple):
@@ -61,7 +62,7 @@ class Step(NamedTuple):
 
     Attributes:
         label: The checked function's name, or None if a fault is not to be logged before it has been explained.
-        unasked: Whether the check was put there by `gradguard run`, and not by the user.
+        screen: Set if the check was put there by `gradguard run`, and not by the user.
         subject: Gives the step to diagnose, from the arrays that are sent.
         call: Gives the `Call` with its arguments, from the same arrays.
         state: Which of those arrays an earlier step may have written.
@@ -70,7 +71,7 @@ class Step(NamedTuple):
     """
 
     label: str | None
-    unasked: bool
+    screen: Screen | None
     names: Callable[[], Names]
     subject: Callable[[list[Any]], Subject]
     call: Callable[[list[Any]], Call]

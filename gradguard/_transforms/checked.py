@@ -1,5 +1,7 @@
 """`checked`: any function, with its outputs watched and, if it is differentiated, its gradients too."""
 
+import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, overload
@@ -8,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from .._program import compat, flax_nnx
-from .._program.calls import Call, Layout, Traced, is_traced
+from .._program.calls import Arguments, Call, Layout, Traced, is_traced
 from .._program.derivative import check_function, present, with_gaps
 from .._program.finiteness import FINITE, INF, Finiteness, worst
 from .._program.graph import is_inexact
@@ -17,14 +19,17 @@ from .._program.subject import Subject
 from .._runtime import delivery, hoist
 from .._runtime.delivery import OnFault
 from .._runtime.detect import Status, are_together, marks
+from .._runtime.screen import Heartbeat, Screen
 from .._runtime.step import Signals
-from .._runtime.tripwire import is_set
+from .._runtime.tripwire import is_set, trip
 from .._settings import settings
+from .forward import tangent_name, tangents_subject, without_aux
 from .nnx_state import all_names, allowance, watched_changes, watched_state, without_inherited
 from .quick import QuickCalls, Watched
+from .raised import explaining_errors
 from .recording import Direct, Recorder, Recording, with_jit_methods, wraps
 from .selection import Selection, Selector
-from .watch import Watch, Wrapper, beside_debug_nans, failed, status
+from .watch import Watch, Wrapper, failed, status
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -60,11 +65,20 @@ def _guessed_cotangents(traced: Traced, size: Any, vmaps: int) -> list[Any]:
     return [jnp.full(avals[i].shape, size, avals[i].dtype) if i < count else None for i in floats]
 
 
+@dataclasses.dataclass
+class _Outputs:
+    """What is known of a call's outputs once it has run: which are floating-point, and which must be finite."""
+
+    are_floats: Sequence[bool] = ()
+    finite: Sequence[int] = ()
+
+
 class _Checks(Hooks):
     reports_faults = True
 
     def __init__(self, watch: Watch, watched: Watched, allow_inf: Selector | None) -> None:
         self.watch, self.watched, self.allow_inf = watch, watched, allow_inf
+        self._seen = _Outputs()  # shared with the copies that `vmap` makes
 
     def signals(self, inputs: Sequence[Any], outs: list[Any]) -> tuple[Signals, Any, dict[int, Finiteness]]:
         """What the outputs and the changed NNX variables show, whether that is a fault, and which outputs those are."""
@@ -96,6 +110,8 @@ class _Checks(Hooks):
 
     def outputs(self, inputs: list[Any], outs: list[Any], moving: list[int]) -> tuple[list[Any], Any]:
         signals, flag, watched = self.signals(inputs, outs)
+        self._seen.are_floats = [is_inexact(out) for out in outs]
+        self._seen.finite = [i for i, limit in watched.items() if limit == FINITE and i < self.watch.layout.count]
         if not is_traced([flag]) and not is_set(flag):
             return outs, flag
         offset, allow_inf = self.watch.offset, self.allow_inf
@@ -115,10 +131,26 @@ class _Checks(Hooks):
         state = moving or _like_an_output(inputs, [outs[i] for i in watched])
         return self.watch.trip(outs, flag, signals, inputs, names, subject, state, loss)
 
+    def check_tangents(self, inputs: list[Any], moving: list[int], found: list[Any], flag: Any) -> list[Any]:
+        layout, offset = self.watch.layout, self.watch.offset
+        floats = [i for i, is_float in enumerate(self._seen.are_floats) if is_float]
+        outputs = self._seen.finite if self.watch.exact else without_aux(layout, self._seen.finite)
+        if not outputs:
+            return found
+        signals = Signals(marks([found[floats.index(i)] for i in outputs]))
+
+        def subject(traced: Traced, _: list[Any]) -> Subject:
+            return tangents_subject(traced, [traced.closed - offset + i for i in moving], outputs)
+
+        names = lambda: ([tangent_name(layout, i) for i in outputs], [])
+        return self.watch.trip(found, failed(signals) & ~flag, signals, inputs, names, subject, moving, (), self)[0]
+
     def cotangents(self, inputs: list[Any], moving: list[int], given: list[Any], found: list[Any], flag: Any) -> Any:
         offset, exact, watched = self.watch.offset, self.watch.exact, self.watched
         # A fault in the value is reported already, and one that comes back from the caller is not this function's.
         signals = Signals(gradients=marks(found))
+        if screen := self.watch.wrapper.screen:
+            found, _ = trip(found, ~failed(signals) & ~flag, [], Heartbeat(screen))
         flag = failed(signals) & ~flag & ~failed(Signals(marks(present(given))))
         gaps = [None if ct is None else True for ct in given]  # `subject` outlives the trace, so it holds no tracer
 
@@ -137,6 +169,11 @@ def _inputs(recording: Recording) -> list[Any]:
     return kept or recording.values
 
 
+def _values(recording: Recording) -> list[Any]:
+    """The same, without the tangents that they have under an eager `grad`."""
+    return [jax.lax.stop_gradient(value) if is_traced([value]) else value for value in _inputs(recording)]
+
+
 def _run(recording: Recording, checks: _Checks) -> list[Any]:
     if recording.pure and (compat.is_staging() or is_traced(recording.values)):
         hoist.get_ready()
@@ -153,7 +190,7 @@ def checked(fun: Function, *, on_fault: OnFault = "raise", allow_inf: Selection 
 @overload
 def checked(*, on_fault: OnFault = "raise", allow_inf: Selection = False) -> Callable[[Function], Function]: ...
 def checked(fun: Any = None, *, on_fault: OnFault = "raise", allow_inf: Selection = False) -> Any:
-    """Report the guilty line when a function's outputs, or the gradients that flow back through it, aren't finite.
+    """Report the guilty line when a function's outputs, or the derivatives that flow through it, aren't finite.
 
     NNX variables that it changes in its arguments are watched too. One that held an infinity before may still.
 
@@ -194,16 +231,16 @@ def watching(
     on_fault: OnFault,
     choose: Watched,
     quiet: bool = False,
-    unasked: bool = False,
+    screen: Screen | None = None,
     with_state: bool = False,
     allow_inf: Selector | None = None,
 ) -> Callable[..., Any]:
-    """`checked`, for the outputs that `choose` gives. `quiet` and `unasked` are as for `Wrapper`.
+    """`checked`, for the outputs that `choose` gives. `quiet` and `screen` are as for `Wrapper`.
 
     `with_state`, it also watches the NNX variables that are changed, of which `allow_inf` chooses some.
     """
     check_function(fun)
-    wrapper, record = Wrapper(fun, on_fault, quiet=quiet, unasked=unasked), Recorder()
+    wrapper, record = Wrapper(fun, on_fault, quiet=quiet, screen=screen), Recorder()
     function, module = flax_nnx.unbound(fun)
     quick_call = QuickCalls(fun, choose, record)
 
@@ -211,13 +248,16 @@ def watching(
         returned = choose(traced.layout, [var.aval for var in traced.jaxpr.outvars])
         return Subject(traced, returned | watched_state(traced, allow_inf))
 
+    def explaining(arguments: Callable[[], Arguments]) -> contextlib.AbstractContextManager[None]:
+        return explaining_errors(wrapper, lambda: subject(Call(fun, *arguments()).trace_to_diagnose()))
+
     @wraps(fun)
     def checked_fun(*args: Any, **kwargs: Any) -> Any:
         if not settings.enabled:
             result = fun(*args, **kwargs)
             return (result, Status(jnp.bool_(True), {})) if on_fault == "status" else result
         wrapper.channel.raise_pending()
-        finished = None if module or on_fault == "status" else quick_call(args, kwargs)
+        finished = None if module or on_fault == "status" else quick_call(args, kwargs, explaining)
         if finished and finished.is_healthy:
             wrapper.channel.was_healthy()
             return finished.result
@@ -228,7 +268,7 @@ def watching(
             call = Call(function, args, kwargs)
             recording = record(call.noting_changes() if with_state else call)
         checks = _Checks(Watch(wrapper, recording), choose, allow_inf)
-        with beside_debug_nans(wrapper.channel, recording, subject):
+        with explaining_errors(wrapper, lambda: subject(recording.replayer()(_values(recording)))):
             outs = recording.run(*recording.values) if on_fault == "status" else _run(recording, checks)
         result = recording.layout.result(outs, (args, kwargs))
         if on_fault != "status":

@@ -18,10 +18,11 @@ from .._runtime.step import Signals
 from .._runtime.tripwire import is_set
 from .._safe import global_norm
 from .._settings import settings
+from .raised import explaining_errors
 from .recording import Recorder, Recording, Staged, wraps
 from .selection import Selection, Selector
 from .spot_check import host_verifier, is_found_wrong, is_left_to_host, is_picked
-from .watch import Watch, Wrapper, beside_debug_nans, failed, status
+from .watch import Watch, Wrapper, failed, status
 
 
 def _signals(loss: Any, grads: list[Any], low: float | None, high: float | None, free: tuple[bool, ...]) -> Signals:
@@ -112,7 +113,7 @@ def checked_value_and_grad(
         indices, chosen = [recording.offset + k for k in wrt.chosen], wrt.chosen
         is_frozen = selector.among(lambda: wrt.names)
         subject = lambda traced, _=None: Subject(traced, wrt=[traced.closed + k for k in chosen])
-        with beside_debug_nans(wrapper.channel, recording, subject):
+        with explaining_errors(wrapper, lambda: subject(recording.replayer()(recording.values))):
             outs, grads = value_and_grads(recording.run, indices)(*recording.values)
         free = (
             () if min_norm is None else tuple(not is_frozen(name) and g.size > 0 for name, g in zip(wrt.names, grads))

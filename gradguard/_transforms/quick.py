@@ -6,12 +6,13 @@ which arguments are donated, is worked out once for each structure.
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
 
 from .._program import compat
-from .._program.calls import Call, Layout
+from .._program.calls import Arguments, Call, Layout
 from .._program.derivative import substituted
 from .._program.finiteness import INF, Finiteness
 from .._runtime.detect import any_bad, are_together
@@ -20,6 +21,8 @@ from .._runtime.tripwire import is_set
 from .recording import MAX_SIGNATURES, Finished, copies, delivering_on_error, donated_leaves, is_jitted
 
 Watched = Callable[[Layout, Sequence[Any]], dict[int, Finiteness]]  # the outputs to check, with the worst grade allowed
+# Gives the context for a call, from a function that gets its arguments back if it raises.
+Explaining = Callable[[Callable[[], Arguments]], AbstractContextManager[None]]
 
 
 class _OutputTest(NamedTuple):
@@ -44,7 +47,7 @@ class QuickCalls:
         self._donated: dict[Hashable, list[int]] = {}
         self._tests: dict[Hashable, _OutputTest | None] = {}
 
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Finished | None:
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], explaining: Explaining) -> Finished | None:
         """Make the call and test its result. Gives None, without calling, if it has to be recorded first."""
         if not self._is_suited or not compat.is_untransformed() or compat.is_debugging():
             return None
@@ -62,12 +65,13 @@ class QuickCalls:
         # The copies, the step and the test are all under way before anything is waited for.
         kept = copies([leaves[i] for i in donated]) if donated else []
         enclosure = Enclosure(self._wrapper, checks_only=False)
-        with delivering_on_error(enclosure):
+        as_given = lambda: tree.unflatten(substituted(leaves, donated, kept))
+        with explaining(as_given), delivering_on_error(enclosure):
             result = self._fun(*args, **kwargs)
             is_finite = self._passes(result)
         is_healthy = is_finite and not enclosure.held
         if donated and not is_healthy:
-            args, kwargs = tree.unflatten(substituted(leaves, donated, kept))
+            args, kwargs = as_given()
         return Finished(args, kwargs, result, enclosure, is_healthy)
 
     def _passes(self, result: Any) -> bool:

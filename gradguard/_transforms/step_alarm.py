@@ -27,6 +27,7 @@ class StepAlarm(Alarm):
 
     def __init__(self, channel: Channel, step: Step, signals: Signals) -> None:
         self.channel, self.step, self.may_raise = channel, step, channel.policy != "warn"
+        self.screen = step.screen
         self.series, self.is_sample = channel, step.confirm_wrong is not None
         self.stops_loops = channel.policy == "raise" and step.label is not None
         self._tree = jax.tree.structure(signals)
@@ -34,7 +35,7 @@ class StepAlarm(Alarm):
         self._traceback = source.current_traceback()
 
     def left_out(self, reason: str) -> None:
-        if not self.step.unasked:
+        if not self.screen:
             super().left_out(reason)
 
     def prepares_early(self, payload: list[Any], levels: Levels, placement: Placement) -> bool:
@@ -62,11 +63,19 @@ class StepAlarm(Alarm):
             callers=source.user_frames([self._traceback]),
         )
         data = {"lane": lane, "signals": signals, "arrays": [_first_nan(x) for x in arrays] if withheld else None}
+        if self.screen and self._maps_the_state(levels):
+            data["spares_lanes"] = ~jnp.all(flag)
         for axis, _ in reversed(placement.axes):
             data = jax.tree.map(lambda x, axis=axis: lax.all_gather(x, axis), data)
         if not withheld:
             data["arrays"] = Bulk(arrays) if placement.compiled else arrays
-        return data, self.channel.receiver(lambda thunk: StepFault(shipment, thunk), placement)
+        hold = self.screen and self.screen.holder(self, self.channel.deliver, placement)
+        return data, self.channel.receiver(lambda thunk: StepFault(shipment, thunk), placement, hold)
+
+    def _maps_the_state(self, levels: Levels) -> bool:
+        """Whether each lane of a `vmap` has parameters of its own, as in a sweep, and not just another example."""
+        first = self._tree.num_leaves
+        return any(self.step.state and all(dims[first + i] is not None for i in self.step.state) for dims in levels)
 
 
 def _bytes_to_send(arrays: Sequence[Any], placement: Placement) -> int:

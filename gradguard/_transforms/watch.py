@@ -1,12 +1,11 @@
 """What `checked` and `checked_grad` share: from a recording and the device's signals to a tripwire or a status."""
 
-import contextlib
 import dataclasses
 import functools
 import inspect
 import operator
 import os
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -18,11 +17,10 @@ from .._program.calls import Traced, is_traced
 from .._program.derivative import substituted
 from .._program.intercept import Hooks
 from .._program.subject import Subject
-from .._report import GradientError
 from .._runtime import delivery
-from .._runtime.delivery import Channel, OnFault
+from .._runtime.delivery import OnFault
 from .._runtime.detect import NO_MARKS, Status
-from .._runtime.faults import PlainFault
+from .._runtime.screen import Screen
 from .._runtime.step import Names, Shared, Signals, Step
 from .._runtime.tripwire import is_set, trip
 from .recording import Recording, identity
@@ -39,15 +37,20 @@ class Wrapper:
         on_fault: What to do with its faults.
         kind: Tells apart those that one function keeps separate counts of.
         quiet: Log nothing before a step has been explained, since it may turn out to be harmless.
-        unasked: The check was put there by `gradguard run`, so nothing is said where it has to be left out.
+        screen: For a check that `gradguard run` has put there. Nothing is said where that has to be left out.
     """
 
     def __init__(
-        self, fun: Callable[..., Any], on_fault: OnFault, kind: str = "", quiet: bool = False, unasked: bool = False
+        self,
+        fun: Callable[..., Any],
+        on_fault: OnFault,
+        kind: str = "",
+        quiet: bool = False,
+        screen: Screen | None = None,
     ) -> None:
         self.channel = delivery.channel((identity(fun), kind), on_fault)
         self.label = None if quiet else _label(fun)
-        self.unasked = unasked
+        self.screen = screen
         self.shared = Shared()
 
 
@@ -143,7 +146,7 @@ class Watch:
         written = set(state)
         step = Step(
             label=self.wrapper.label,
-            unasked=self.wrapper.unasked,
+            screen=self.wrapper.screen,
             names=all_names,
             subject=lambda arrays: subject(replayer(arrays[:count]), arrays[count:]),
             call=lambda arrays: caller(arrays[:count]),
@@ -155,26 +158,3 @@ class Watch:
         signals = signals._replace(outputs=signals.outputs.for_sending(), gradients=signals.gradients.for_sending())
         payload = [*jax.tree.leaves(signals), *(values[i] for i in sent), *extra]
         return trip(through, flag, payload, StepAlarm(self.wrapper.channel, step, signals))
-
-
-@contextlib.contextmanager
-def beside_debug_nans(channel: Channel, recording: Recording, subject: Callable[[Traced], Subject]) -> Iterator[None]:
-    """With `jax_debug_nans` on, JAX raises inside an eager call before gradguard sees the result. Explain it anyway."""
-    try:
-        yield
-    except FloatingPointError as error:
-        if (
-            isinstance(error, GradientError)
-            or is_traced(recording.values)
-            or not (jax.debug_nans.value or jax.debug_infs.value)
-        ):
-            raise
-        from .explain import explain_for_error  # a healthy step doesn't import the diagnosis
-
-        report = explain_for_error(error, lambda: subject(recording.replayer()(recording.values)))
-        error.add_note(
-            "jax_debug_nans raised this. It also stops at harmless NaNs: switch it off to let gradguard judge."
-        )
-        if report.findings and channel.policy != "status":
-            channel.deliver(PlainFault(None, lambda: report, lambda report: report))
-        raise

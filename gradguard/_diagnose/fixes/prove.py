@@ -178,7 +178,7 @@ def _same_loss(before: Run, after: Run) -> bool | None:
 def _spares_the_value(run: Run, culprit: Culprit) -> bool:
     """Whether only the derivative is spoiled, which is all that `stabilize` can mend."""
     origin = culprit.evidence.origin
-    if isinstance(origin, Made) and (origin.phase == Phase.BACKWARD or origin.masked_by):
+    if isinstance(origin, Made) and (origin.phase == Phase.BACKWARD or origin.in_slope or origin.masked_by):
         return True
     return not run.bad_values
 

@@ -30,7 +30,7 @@ from .feeding import Marks, all_of, operands_feeding
 from .indices import bad_index
 from .masks import first, only, spread_of
 from .reproduce import NotReproduced, symptom_of
-from .slopes import differentiated_operation
+from .slopes import differentiated_operation, slope_inside_value
 from .walk import Exit, Hop, Stop, Trail, operands_at, trace_back
 
 MAX_PATH = 200  # lines; of a longer path, nobody reads more than the two ends
@@ -120,6 +120,8 @@ class _Blame:
             differentiated = differentiated_operation(replay, stop, FailingCall(replay, hop.site).is_known_whole)
         if differentiated and _is_computed_again(differentiated, hop):
             differentiated, is_forward = None, True
+        elif self.is_computed and is_forward:
+            differentiated = slope_inside_value(replay, stop)
         node = differentiated or stop.node
 
         made = Made(

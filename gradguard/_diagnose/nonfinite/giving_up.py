@@ -32,7 +32,9 @@ def first_error(subject: Subject) -> GaveUp:
 
 def _place_of_call(site: Site) -> Place:
     """The library's own line would be the one that raises, which says nothing."""
-    return place_of(site, library_frames=())
+    place = place_of(site)
+    entered = place.library_frames[-1].function if place.library_frames else "A library"
+    return dataclasses.replace(place, operation=site.written_as or entered, library_frames=())
 
 
 def nan_behind(subject: Subject, gave_up: GaveUp) -> tuple[Run, Culprit] | None:

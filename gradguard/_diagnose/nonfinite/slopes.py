@@ -42,6 +42,21 @@ def differentiated_operation(replay: Replay, stop: Stop, is_one_operation: bool)
     return likeliest(node for node in nearby if not set(stop.node.ins).isdisjoint(node.ins + node.outs))
 
 
+def slope_inside_value(replay: Replay, stop: Stop) -> Node | None:
+    """The same, where the derivative is a part of the value, as a Jacobian is in a solver's step.
+
+    A derivative's equations then look like any others. But they have the very traceback of the operation, and JAX
+    computes a singular slope with other primitives than that.
+    """
+    site = stop.hop.site
+    if "jvp(" not in site.transforms:
+        return None
+    node = differentiated_operation(replay, stop, is_one_operation=False)
+    if node is None or node.site.eqn.source_info.traceback != site.eqn.source_info.traceback:
+        return None
+    return None if _ops.has_trait(node.name, _ops.Trait.IN_SINGULAR_SLOPES) or node.name == site.name else node
+
+
 def _has_singular_point(node: Node) -> bool:
     if node.name == "integer_pow" and node.site.eqn.params["y"] >= 0:
         return False

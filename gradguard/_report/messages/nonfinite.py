@@ -84,6 +84,13 @@ def _add_giving_up(finding: Finding, gave_up: GaveUp) -> None:
         finding.details["library_error"] = gave_up.message
 
 
+def add_streak(finding: Finding, steps: int) -> None:
+    """For a fault that was held back, because the program seemed to deal with it."""
+    if steps > 1:
+        finding.cause += f" This is the first of {steps} failing steps in a row, so the program doesn't get over it."
+        finding.details["streak"] = steps
+
+
 def location_line(finding: Finding) -> str:
     """The line that is logged as soon as a fault is located, while its fix is still being looked for."""
     return f"gradguard: it is at {finding.frames[0].place}. {finding.cause} Looking for a fix."

@@ -1,0 +1,150 @@
+"""The checks that `gradguard run` puts around whole calls: of jitted functions, of trainers' steps, and of solvers."""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .._program import compat
+from .._program.calls import Call, Layout
+from .._program.finiteness import INF, Finiteness
+from .._program.graph import Graph, is_inexact
+from .._program.library_errors import is_library_error
+from .._program.nan_tests import Handling, NanTests
+from .._program.subject import Subject
+from .._report import Report
+from .._report.evidence import NonFinite
+from .._report.messages import evidence_of
+from .._runtime.alarm import Alarm
+from .._runtime.faults import Fault, PlainFault
+from .._runtime.placement import Placement
+from .._runtime.screen import Hold, Screen
+from .._transforms.checked import watching
+from .._transforms.raised import explain_if_uncaught
+from .._transforms.recording import identity
+from .._transforms.step_fault import StepFault
+from .callers import handling_by_callers
+from .session import Session
+from .stand_ins import Function
+
+
+class _OuterScreen(Screen):
+    """For the outputs of a jitted call. Its faults come in eager code, so they can be looked at first."""
+
+    def __init__(self, session: Session, jitted: Function) -> None:
+        shared = session.screen(identity(jitted), is_inner=False)
+        super().__init__(shared.streak, shared.on_fault)
+        self._session, self.faults = session, 0
+        self._known: dict[tuple[str, ...], Handling] = {}
+
+    def holder(self, alarm: Alarm, deliver: Callable[[Fault], None], placement: Placement) -> Hold:
+        def hold(fault: Fault) -> Fault | None:
+            self.faults += 1
+            call = self._session.outer_call
+            if call and self._session.inner_faults > call.inner_faults:
+                # A gradient's check has seen it first, and only a bad value that came into that has an earlier cause.
+                return fault if call.symptom else None
+            return self.hold(fault, max(handling_by_callers(), self._handling_of_outputs(fault)), deliver)
+
+        return hold
+
+    def _handling_of_outputs(self, fault: Fault) -> Handling:
+        """A sampler returns its rejected proposal, for the record. That is a value which it has tested itself."""
+        assert isinstance(fault, StepFault)
+        names = fault.bad_outputs()
+        if names not in self._known and (subject := fault.subject()):
+            graph = Graph(subject.traced.jaxpr)
+            slots = [graph.outputs[i] for i in subject.watched if subject.output_name(i) in names]
+            least = min((NanTests(graph).handling([slot]) for slot in slots), default=Handling.NONE)
+            self._known[names] = Handling.DISCARDED if least >= Handling.DISCARDED else Handling.NONE
+        return self._known.get(names, Handling.NONE)
+
+
+def check_outermost_calls(jitted: Function, session: Session) -> Function:
+    """`jitted`, checked for the NaNs that it makes whenever it is called outside all other transforms."""
+
+    def on_fault(report: Report) -> None:
+        # Missing data that passes through, and a NaN that is returned on purpose, are not faults.
+        evidence = evidence_of(report.findings[0])
+        if not (isinstance(evidence, NonFinite) and evidence.was_given):
+            session.on_outer_report(report)
+
+    def nans_alone(layout: Layout, outs: Sequence[Any]) -> dict[int, Finiteness]:
+        floats = [i for i in range(layout.count) if is_inexact(outs[i])]
+        return {i: INF for i in floats if not session.allowed.covers_output(layout.name(i))}
+
+    @functools.cache  # made on first use, since many jitted functions are only ever called inside others
+    def checked_jitted() -> tuple[Function, _OuterScreen]:
+        screen = _OuterScreen(session, jitted)
+        return watching(jitted, on_fault, nans_alone, quiet=True, screen=screen), screen
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not compat.is_untransformed():
+            return jitted(*args, **kwargs)
+        checked, screen = checked_jitted()
+        faults = screen.faults
+        with session.outermost():
+            result = checked(*args, **kwargs)
+        if screen.faults == faults:
+            screen.streak.end()
+        return result
+
+    return call
+
+
+def stop_after_a_fault(jitted: Function, session: Session) -> Function:
+    """A library's own jitted step. Its results are its own business, but it isn't run on past a gradient's fault."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not compat.is_untransformed():
+            return jitted(*args, **kwargs)
+        with session.outermost():
+            result = jitted(*args, **kwargs)
+        session.catch_up()
+        return result
+
+    return call
+
+
+def _has_succeeded(solution: Any) -> bool:
+    """Each library has a `RESULTS` of its own. For Diffrax, an event is an end as good as any."""
+    library = sys.modules[type(solution).__module__.partition(".")[0]]
+    is_okay = getattr(library, "is_okay", lambda result: result == library.RESULTS.successful)
+    return bool(is_okay(solution.result))
+
+
+def checked_solve(solver: Function, args: tuple[Any, ...], kwargs: dict[str, Any], session: Session) -> Any:
+    """Call a solver, and look for the NaN behind its failure, unless the program goes on to a solve that succeeds."""
+    if not compat.is_untransformed():
+        return solver(*args, **kwargs)
+
+    def subject() -> Subject:
+        # Under `throw=False` a failure is only a status, so the replay is asked to raise.
+        traced = Call(lambda: solver(*args, **kwargs | {"throw": True}), (), {}).trace_to_diagnose()
+        return Subject(traced, {i: INF for i, var in enumerate(traced.jaxpr.outvars[:1]) if is_inexact(var.aval)})
+
+    def explain(_: None) -> Report:
+        from .._transforms.explain import Options, explained  # a healthy solve doesn't import the diagnosis
+
+        report = explained(subject(), Options())
+        return report if report.findings and isinstance(evidence_of(report.findings[0]), NonFinite) else Report()
+
+    def deliver(fault: Fault) -> None:
+        if (report := fault.explain(lambda finding: False)).findings:
+            session.tell(report)
+
+    try:
+        with session.outermost():
+            solution = solver(*args, **kwargs)
+    except Exception as error:
+        if is_library_error(error):
+            explain_if_uncaught(error, subject)
+        raise
+    screen = session.screen((solver.__name__, identity(args[0]) if args else None), is_inner=False)
+    if _has_succeeded(solution):
+        screen.streak.end()
+    elif not screen.streak.is_reported and (
+        lasting := screen.hold(PlainFault(None, lambda: None, explain), Handling.TESTED, deliver)
+    ):
+        deliver(lasting)
+    return solution

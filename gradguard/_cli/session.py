@@ -1,0 +1,147 @@
+"""What all the checks of one script, one test or one notebook have in common.
+
+Each gradient has a check, and so does the jitted call around it. A `Session` decides which of their reports is told,
+and counts the calls. It is loaded before the script, so it imports nothing that needs JAX until there is a check.
+"""
+
+import contextlib
+import dataclasses
+import sys
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from .._report import Report, printable
+from .allowed import Allowed
+
+if TYPE_CHECKING:
+    from .._runtime.screen import Screen, Streak
+
+Handler = Callable[[Report], Any]
+
+
+@dataclasses.dataclass
+class OuterCall:
+    """A call of a jitted function, outside all transformations, that is under way.
+
+    Attributes:
+        inner_faults: How many steps of gradients had failed when it began.
+        symptom: An inner check's report of a bad value that came in. The outer check may find where that was made.
+    """
+
+    inner_faults: int
+    symptom: Report | None = None
+
+
+class _OnThisThread(threading.local):
+    call: OuterCall | None = None
+
+
+class Session:
+    """Hands reports to `handler`, except for those that the `rules` of `--allow` cover.
+
+    Attributes:
+        calls: The checked calls from Python. A gradient that is compiled into other code counts once.
+        inner_faults: The failing steps of all gradients, held or not.
+        has_news: Whether a fault has been sent to be explained, and nobody has waited for it yet.
+    """
+
+    def __init__(self, handler: Handler, rules: Iterable[str] = ()) -> None:
+        self._handler, self.allowed = handler, Allowed(rules)
+        self.calls, self.inner_faults, self.has_news = 0, 0, False
+        self._streaks: dict[Hashable, Streak] = {}
+        self._discarded = 0
+        self._allowed_lines: set[str] = set()
+        self._thread = _OnThisThread()
+
+    @property
+    def outer_call(self) -> OuterCall | None:
+        return self._thread.call
+
+    def screen(self, key: Hashable, is_inner: bool) -> "Screen":
+        from .._runtime.screen import Screen, Streak
+
+        def on_fault(is_held: bool) -> None:
+            self.inner_faults += is_inner
+            self.has_news |= not is_held
+
+        return Screen(self._streaks.setdefault(key, Streak()), on_fault)
+
+    def on_inner_report(self, report: Report) -> None:
+        call = self._thread.call
+        if call and call.symptom is None and report.findings[0].input:
+            call.symptom = report
+        else:
+            self.tell(report)
+
+    def on_outer_report(self, report: Report) -> None:
+        if (call := self._thread.call) and call.symptom:
+            if not report.findings[0].frames:
+                return  # it isn't located, so the inner report says more
+            call.symptom = None
+        self.tell(report)
+
+    @contextlib.contextmanager
+    def outermost(self) -> Iterator[OuterCall]:
+        """Around a checked call of a jitted function."""
+        self.calls += 1
+        before, call = self._thread.call, OuterCall(self.inner_faults)
+        self._thread.call = call
+        try:
+            yield call
+        finally:
+            self._thread.call = before
+            if call.symptom:
+                self.tell(call.symptom)
+
+    def tell(self, report: Report) -> None:
+        line = self.allowed.line_of(report.findings[0])
+        if line is None:
+            self._handler(report)
+        elif line.place not in self._allowed_lines:
+            self._allowed_lines.add(line.place)
+            print(printable(f"gradguard: that is allowed, at {line.place}."), file=sys.stderr)
+
+    def catch_up(self) -> None:
+        """Wait for a fault of compiled code to be explained, so that the program doesn't run on past it."""
+        if self.has_news:
+            self.has_news = False
+            wait()
+
+    def finish(self) -> None:
+        """Deliver all that is under way, and the faults that the program has not got over."""
+        try:
+            wait()
+            for streak in list(self._streaks.values()):
+                streak.settle()
+        finally:
+            self.forget()
+
+    def forget(self) -> None:
+        """Drop what is held. Compiled steps keep their streaks, and so those are only emptied."""
+        for streak in list(self._streaks.values()):
+            self._discarded += streak.discarded
+            streak.clear()
+
+    def explain_uncaught(self, error: BaseException) -> Report | None:
+        """The report on a library's error that a checked call has raised, and that the program didn't catch."""
+        raised = sys.modules.get("gradguard._transforms.raised")
+        report = raised and raised.report_on_uncaught(error)
+        return report if report and report.findings else None
+
+    def summary(self) -> str:
+        if not self.calls:
+            return (
+                "gradguard: warning: no call was checked. Only jax.grad, jax.jit and their like are, and not in other "
+                "processes."
+            )
+        text = f"gradguard: {self.calls:,} {'call was' if self.calls == 1 else 'calls were'} checked."
+        if self._discarded:
+            text += f" The program itself dealt with a NaN or inf in {self._discarded:,} of their results."
+        return text
+
+
+def wait() -> None:
+    """`gg.wait`, if any check has been made."""
+    if delivery := sys.modules.get("gradguard._runtime.delivery"):
+        delivery.wait()

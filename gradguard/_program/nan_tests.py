@@ -1,0 +1,99 @@
+"""Whether a program tests for the NaN that one of its values may hold, and what it then does.
+
+    finite = jnp.isfinite(grads).all()
+    params = jnp.where(finite, params - rate * grads, params)    # a loss scaler discards the step
+
+    accept = jnp.log(uniform) < new_density - old_density        # a NaN fails any comparison,
+    position = jnp.where(accept, proposal, position)             # so a sampler rejects that proposal
+
+This reads only the program's structure, so it says what *may* happen. What did happen is for its caller to watch.
+"""
+
+import enum
+from collections.abc import Iterable, Iterator
+
+from . import source
+from .functions import stack
+from .graph import Graph, Node, is_inexact
+from .observe import loop_depth
+from .sites import LOOPS, MOVES, Site
+
+TESTING_FUNCTIONS = frozenset({"isfinite", "is_finite", "isnan", "isinf", "nan_to_num"})
+# JAX's other functions test for NaN only to pass it on, as `logaddexp` and `sort` do.
+_DECIDING_FUNCTIONS = TESTING_FUNCTIONS | {"where", "_where", "select", "select_n", "cond", "switch", "not_equal"}
+
+
+class Handling(enum.IntEnum):
+    """What a program does about a NaN, from the least to the most."""
+
+    NONE = 0
+    TESTED = 1  # it looks for one, and may do anything then, such as return a flag
+    DISCARDED = 2  # it chooses another value
+    DISCARDED_LATER = 3  # it does so after a loop, all of whose remaining iterations then fail too
+
+
+def _is_the_programs_own(site: Site) -> bool:
+    """Whether an operation is a decision of the user's or a library's, outside of any loss."""
+    if "jvp(" in site.transforms:
+        return False
+    called = None
+    for function in stack(site):
+        if not source.is_jax(function.file):
+            return not source.is_machinery(function.file) and called in (None, *_DECIDING_FUNCTIONS)
+        if not source.only_dispatches(function.file):
+            called = function.name
+    return called in (None, *_DECIDING_FUNCTIONS)
+
+
+class NanTests:
+    """Those of one program. A value is followed within one iteration of each loop, and not into the next."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+
+    def _stays_in_the_step(self, node: Node) -> bool:
+        """Slots are numbered as they are made, so only a link back to a loop's start has an earlier one for its end."""
+        if not node.link or node.site.name not in LOOPS or node.ins[0] < node.outs[0]:
+            return True
+        return not any(other.ins[0] < node.outs[0] for other in self._graph.producers[node.outs[0]])
+
+    def _tests(self, spoiled: set[int]) -> Iterator[Node]:
+        for node in self._graph.nodes:
+            is_test = node.name == "is_finite" or (node.name in ("ne", "eq") and node.ins[0] == node.ins[1])
+            if is_test and node.ins[0] in spoiled and _is_the_programs_own(node.site):
+                yield node
+
+    def _choices(self, spoiled: set[int]) -> Iterator[tuple[Site, int, list[int]]]:
+        """Each select or branch that a spoiled value decides: its predicate, and the alternatives that are clean."""
+        graph = self._graph
+        for node in graph.nodes:
+            if not node.ins or node.ins[0] not in spoiled or is_inexact(graph.avals[node.ins[0]]):
+                continue
+            if node.name == "select_n":
+                alternatives = list(node.ins[1:])
+            elif node.link and node.site.name == "cond":
+                alternatives = [other.ins[0] for other in graph.producers[node.outs[0]] if other is not node]
+            else:
+                continue
+            clean = [slot for slot in alternatives if slot not in spoiled and is_inexact(graph.avals[slot])]
+            if clean and _is_the_programs_own(node.site):
+                yield node.site, node.ins[0], clean
+
+    def _is_constant(self, slot: int) -> bool:
+        while (makers := self._graph.producers.get(slot)) and makers[0].name in MOVES and makers[0].ins:
+            slot = makers[0].ins[0]
+        return slot in self._graph.constants
+
+    def handling(self, slots: Iterable[int], depth: int = 0) -> Handling:
+        """What becomes of a NaN in some values, which are made inside `depth` loops."""
+        graph = self._graph
+        spoiled = graph.downstream(slots, self._stays_in_the_step)
+        tests = list(self._tests(spoiled))
+        is_logic = lambda node: self._stays_in_the_step(node) and not is_inexact(graph.avals[node.outs[0]])
+        outcomes = graph.downstream((node.outs[0] for node in tests), lambda node: bool(node.outs) and is_logic(node))
+        found = Handling.TESTED if tests else Handling.NONE
+        for site, predicate, clean in self._choices(spoiled):
+            # A comparison with a constant for its alternative is a relu or a mask, and not a way back to an old state.
+            if predicate in outcomes or not all(map(self._is_constant, clean)):
+                found = max(found, Handling.DISCARDED_LATER if loop_depth(site) < depth else Handling.DISCARDED)
+        return found
