@@ -14,6 +14,17 @@ from ._api.import_hook import after_import as _after_import
 _after_import("jax", lambda: importlib.import_module("jax.extend"))
 _after_import("jax", lambda: importlib.import_module("._program.retracing", __name__))  # it adds one more
 
+
+def load_ipython_extension(shell: Any) -> None:
+    """IPython calls this for `%load_ext gradguard`."""
+    importlib.import_module("._cli.extension", __name__).load(shell)
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    """IPython calls this for `%unload_ext gradguard`."""
+    importlib.import_module("._cli.extension", __name__).unload()
+
+
 if TYPE_CHECKING:
     from ._api.checking import *  # noqa: F403
     from ._api.diagnosing import *  # noqa: F403

@@ -71,7 +71,9 @@ def _first_fault(options: argparse.Namespace, save: Callable[[Report], None]) ->
                 if leaving.code and not faults.reports:
                     raise
             except Exception as error:
-                if isinstance(error, GradientError) or faults.caused(error) or not faults.add_behind(error, session):
+                if not faults.add_behind(error, session):
+                    if not faults.reports:
+                        session.finish()  # the script may have raised because it saw a NaN
                     raise
             session.finish()
     except BaseException as error:

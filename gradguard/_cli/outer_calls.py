@@ -37,7 +37,7 @@ class _OuterScreen(Screen):
         self._session, self.faults = session, 0
         self._known: dict[tuple[str, ...], Handling] = {}
 
-    def holder(self, alarm: Alarm, deliver: Callable[[Fault], None], placement: Placement) -> Hold:
+    def holder(self, alarm: Alarm, deliver: Callable[[Fault], None], placement: Placement, is_of_value: bool) -> Hold:
         def hold(fault: Fault) -> Fault | None:
             self.faults += 1
             call = self._session.outer_call

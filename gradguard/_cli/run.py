@@ -57,15 +57,10 @@ class Faults:
         self.save()  # now, since a script may leave by a way that runs no more of this code
 
     def add_behind(self, error: BaseException, session: Session) -> bool:
-        """Report what may have led to an error of the script's own. Says whether a report takes that error's place."""
-        if not isinstance(error, Exception):
-            return False
+        """Explain a solver's error that has ended the script. Says whether there is a report to take its place."""
         if report := session.explain_uncaught(error):
             self.add(report)
-            return True
-        with contextlib.suppress(GradientError):
-            session.finish()
-        return False
+        return report is not None
 
     def save(self) -> None:
         first = self.reports[0] if self.reports else Report()
@@ -88,7 +83,7 @@ def starter(options: argparse.Namespace) -> Callable[[], None]:
 def run(options: argparse.Namespace, save: Callable[[Report], None]) -> None:
     start = starter(options)
     faults, patches = Faults(options.keep_going, save), contextlib.ExitStack()
-    status, succeeded = None, False
+    status, succeeded, has_ended = None, False, False
 
     # Registered before any handler of the script's, so it runs after those, and after the script's threads have ended.
     @atexit.register
@@ -97,7 +92,9 @@ def run(options: argparse.Namespace, save: Callable[[Report], None]) -> None:
             if faults.reports:
                 session.forget()
             session.finish()
-        print(session.summary(), file=sys.stderr)
+        # A script that has crashed, or has refused its arguments, keeps its own last line.
+        if faults.reports or succeeded or (has_ended and session.calls):
+            print(session.summary(), file=sys.stderr)
         if succeeded and faults.reports:
             fail_at_exit()
 
@@ -107,6 +104,7 @@ def run(options: argparse.Namespace, save: Callable[[Report], None]) -> None:
             start()
         except SystemExit as leaving:
             status = leaving.code
+        has_ended = True
         session.finish()
     except BaseException as error:
         if not faults.caused(error) and not faults.add_behind(error, session):

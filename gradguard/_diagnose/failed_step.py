@@ -13,6 +13,7 @@ from .._program.finiteness import FINITE, to_host, worst
 from .._program.local import NotReplayable
 from .._program.subject import Subject
 from .._report import Finding, Report
+from .._report.cells import running_shell
 from .._report.evidence import Flagged, NanInput, NotLocated, SeenNonFinite, Symptom, Unfinished
 from .._report.kinds import Kind, Severity
 from .._report.messages import describe, evidence_of
@@ -232,7 +233,7 @@ class FailedStep:
         return stages.report, next(iter(stages.failures), None)
 
     def _announce(self, finding: Finding) -> None:
-        if self._step.label is None:
+        if self._step.label is None or running_shell():  # a cell's output would have the cause twice
             return
         line = location_line(finding)
         if self._shipment.devices:  # a later step of a compiled program may be waiting for this thread

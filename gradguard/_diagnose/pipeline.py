@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from .._program.deadline import begin_stage
 from .._program.library_errors import unless_a_library_raises
+from .._program.source import USER, authorship
 from .._program.subject import Subject
 from .._replay.replay import Replay
 from .._replay.run import Run
@@ -97,7 +98,8 @@ def run_stages(subject: Subject, stages: Stages, options: Options, seen: Symptom
         stages.report.findings = by_importance(stages.report.findings)
         for finding in stages.report.findings:
             if finding.operation:  # a replay's tracebacks end at the checked function
-                finding.frames += [frame for frame in subject.callers if frame not in finding.frames]
+                frames = [*finding.frames, *(frame for frame in subject.callers if frame not in finding.frames)]
+                finding.frames = [frame for frame in frames if authorship(frame.file) == USER] or frames
 
 
 def _faulty_run(subject: Subject, stages: Stages, seen: Symptom | None) -> Run:

@@ -17,6 +17,7 @@ import jax
 from jax.extend import source_info_util
 
 from .._report import Frame
+from .._report.cells import cell_number
 from . import compat
 from .syntax import parse_module
 
@@ -110,7 +111,7 @@ def frame_at(traceback: Any, code: Any, instruction: int) -> Frame:
         encoded = source.encode()
         end = end if last_line == line else len(encoded)
         span = (len(encoded[:start].decode(errors="ignore")), len(encoded[:end].decode(errors="ignore")))
-    return Frame(code.co_filename, line, code.co_name, source, span)
+    return Frame(code.co_filename, line, code.co_name, source, span, cell_number(code.co_filename))
 
 
 @functools.lru_cache(maxsize=CACHED_TRACEBACKS)
@@ -202,7 +203,7 @@ def calling_line() -> tuple[types.CodeType, int] | None:
 
 
 def definition(file: str, line: int, function: str) -> Frame:
-    return Frame(file, line, function, linecache.getline(file, line).rstrip())
+    return Frame(file, line, function, linecache.getline(file, line).rstrip(), cell=cell_number(file))
 
 
 def written_as(frame: Frame) -> str | None:

@@ -30,20 +30,29 @@ FORGOTTEN_AFTER = 64
 
 
 class _Witness(NamedTuple):
-    """The first bad entry since a value was last healthy for long, or 0. `since` counts the visits after the latest."""
+    """The first bad entry since a value was last healthy for long, or 0.
+
+    Attributes:
+        since: The visits after the latest bad one. Like `visits`, it counts only those with a new value: a solver that
+            has shrunk its step to nothing in front of a NaN gets the same finite one for ever.
+        total: The sum of the value at the latest visit, to tell that by.
+    """
 
     value: Any
     since: Any
     visits: Any
+    total: Any
 
     @staticmethod
     def blank() -> "_Witness":
-        return _Witness(jnp.float32(0), jnp.int32(0), jnp.int32(0))
+        return _Witness(jnp.float32(0), jnp.int32(0), jnp.int32(0), jnp.float32(0))
 
-    def after(self, entry: Any, is_over: Any) -> "_Witness":
-        since = jnp.where(jnp.isfinite(entry), self.since + 1, 0)
+    def after(self, entry: Any, total: Any, is_over: Any) -> "_Witness":
+        is_new = (total != self.total).astype(jnp.int32)
+        since = jnp.where(jnp.isfinite(entry), self.since + is_new, 0)
         value = jnp.where(since > FORGOTTEN_AFTER, 0, jnp.where(jnp.isfinite(self.value), entry, self.value))
-        return _Witness(*(jnp.where(is_over, old, new) for old, new in zip(self, (value, since, self.visits + 1))))
+        updated = value, since, self.visits + is_new, total
+        return _Witness(*(jnp.where(is_over, old, new) for old, new in zip(self, updated)))
 
     @property
     def at_the_end(self) -> Any:
@@ -126,7 +135,8 @@ class Witnessed(PastErrors):
 
         def noted(witness: _Witness) -> _Witness:
             entry = _first_bad([_bad_entry(array, is_called_back) for array in handed])
-            return witness.after(entry, is_over=self.state[FIRST_ERROR].test >= 0)
+            total = sum(jnp.sum(jnp.abs(array), dtype=jnp.float32) for array in handed)
+            return witness.after(entry, total, is_over=self.state[FIRST_ERROR].test >= 0)
 
         self.state[site.path] = compat.boundary(noted, self.state[site.path])  # it is no part of the user's line
         return results

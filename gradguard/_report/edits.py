@@ -19,6 +19,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .cells import cell_number, place
+
 Position = tuple[int, int]  # a line from 1, and a character in it from 0
 
 
@@ -88,7 +90,7 @@ def excerpt(lines: Sequence[str], edits: Sequence[Edit]) -> list[str]:
         if change == "insert" and start < len(old):
             rows.append((" ", old[start]))
         margin = min(len(line) - len(line.lstrip()) for _, line in rows if line.strip())
-        shown.append(f"@ {os.path.basename(edits[0].file)}:{start + 1}")
+        shown.append(f"@ {place(edits[0].file, start + 1, cell_number(edits[0].file))}")
         shown += [f"{mark} {line[margin:]}" for mark, line in rows]
     return shown
 

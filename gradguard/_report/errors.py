@@ -23,6 +23,10 @@ class GradientError(FloatingPointError):
         super().__init__(str(report))
         self.report: Report = report
 
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of a traceback. The report has the user's own stack, and the rest is JAX's."""
+        return [f"GradientError: {self}"]
+
     def __reduce__(self) -> tuple[Any, ...]:
         return GradientError, (self.report,)
 

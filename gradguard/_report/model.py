@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from . import page, text
+from . import cells, page, text
 from .edits import Edit, file_changes, unified_diff
 from .files import write_text
 from .kinds import HasWords, Kind, OutcomeStatus, Phase, Severity, without_words
@@ -68,6 +68,7 @@ class Frame:
         function: The name of the function that the line is in.
         source: The text of the line, or empty if it is not known.
         span: The start and the end of the expression in `source`, as for a slice, or None.
+        cell: In a notebook, the execution count of the cell that the line is in. Otherwise None.
     """
 
     file: str
@@ -75,17 +76,18 @@ class Frame:
     function: str
     source: str = ""
     span: tuple[int, int] | None = None
+    cell: int | None = field(default=None, compare=False, repr=False)
 
     @property
     def place(self) -> str:
-        """The file's name, without its folder, and the line.
+        """The file's name, without its folder, and the line. In a notebook it reads `Cell In[3], line 2`.
 
         ```python
         frame = gg.Frame("src/model.py", 12, "loss")
         assert frame.place == "model.py:12"
         ```
         """
-        return f"{os.path.basename(self.file)}:{self.line}"
+        return cells.place(self.file, self.line, self.cell)
 
     def to_dict(self) -> dict[str, Any]:
         """The frame as JSON data.
@@ -96,9 +98,10 @@ class Frame:
         ```
 
         Returns:
-            A dict with a key for each attribute.
+            A dict with a key for each attribute, but for `cell` only in a notebook.
         """
-        return {**vars(self), "span": self.span and list(self.span)}
+        data = {**vars(self), "span": self.span and list(self.span)}
+        return {key: value for key, value in data.items() if key != "cell" or value is not None}
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Frame":
@@ -110,13 +113,14 @@ class Frame:
         ```
 
         Args:
-            data: A dict with `file`, `line` and `function`, and perhaps `source` and `span`. Other keys are ignored.
+            data: A dict with `file`, `line` and `function`, and perhaps the other attributes. Other keys are ignored.
 
         Returns:
             The frame.
         """
         span = data.get("span")
-        return cls(data["file"], data["line"], data["function"], data.get("source", ""), span and tuple(span))
+        place = data["file"], data["line"], data["function"]
+        return cls(*place, data.get("source", ""), span and tuple(span), data.get("cell"))
 
 
 @dataclass

@@ -25,10 +25,10 @@ MAX_DEPTH = 64  # gradguard's own reports have about 7 levels, and Python's recu
 
 _PLACE = {"file": TEXT, "line": INTEGER, "function": TEXT}
 _SPAN = nullable(list_of(INTEGER, length=2))
-_FRAME = fields(_PLACE, {"source": TEXT, "span": _SPAN})
+_FRAME = fields(_PLACE, {"source": TEXT, "span": _SPAN, "cell": nullable(INTEGER)})
 _HOP = fields(
     {**_PLACE, "source": TEXT, "phase": nullable(TEXT), "iterations": list_of(INTEGER), "value": SCALAR},
-    {"span": _SPAN},
+    {"span": _SPAN, "cell": nullable(INTEGER)},
 )
 _LIBRARY_FRAMES = nullable(list_of(_FRAME))
 _ROOT = fields(

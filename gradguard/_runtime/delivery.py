@@ -6,7 +6,7 @@ that ends in an error, the first of these raises it:
 
 - `wait()` on that thread, or the same function's next call from Python;
 - a later failing step of the same function, which stops a loop over a compiled step (see `stopping`);
-- the end of the process. The end of a notebook cell drops it instead, since its report has been shown.
+- the end of the process. The end of a notebook cell shows its report instead.
 """
 
 import atexit
@@ -24,7 +24,8 @@ import numpy as np
 from .._program import compat, source
 from .._program.deadline import OutOfTime
 from .._report import GradientError
-from . import enclosure, output
+from .._report.cells import running_shell
+from . import enclosure, notebook, output
 from .budget import EXIT_GRACE_SECONDS, has_stragglers, join_stragglers, within
 from .faults import Fault
 from .output import warn as warn
@@ -190,7 +191,9 @@ class Channel:
         run.spans_processes |= placement.spans_processes
         if not in_background() and must_fail_now(run, fault, placement):
             run.count_last_step()
-            raise _end([(self, thread)])[0]
+            error = _end([(self, thread)])[0]
+            notebook.note_raised_in_callback(error)
+            raise error
         fail_if_overdue(run, placement)
         run.enqueue(fault)
         fail_if_ended_early(self.policy, fault, placement)
@@ -309,14 +312,9 @@ def _get_ready(placement: Placement) -> None:
 
 
 def _look_after_cells() -> None:
-    if shell := _notebook():
+    if shell := running_shell():
         shell.events.register("post_run_cell", _after_cell)
-
-
-def _notebook() -> Any:
-    """The running IPython shell, if there is one."""
-    ipython = sys.modules.get("IPython")
-    return ipython and ipython.get_ipython()
+        notebook.show_errors_as_reports(shell)
 
 
 def _after_cell(result: Any) -> None:
@@ -334,7 +332,7 @@ def _at_exit() -> None:
     if errors:
         first_line = str(errors[0]).partition("\n")[0]
         print(f"{type(errors[0]).__name__}: {first_line}", file=sys.stderr)
-        if not hasattr(sys, "ps1") and not _notebook():
+        if not hasattr(sys, "ps1") and not running_shell():
             fail_at_exit()
 
 

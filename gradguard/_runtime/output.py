@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable
 
 from .._report import GradientError, GradientWarning, Report, printable
+from .._report.cells import running_shell
 from .._report.text import console
 from .worker import Worker, log
 
@@ -47,9 +48,11 @@ def log_report(report: Report) -> None:
 
 
 def log_unraised(error: BaseException) -> None:
-    """Log an error that will never be raised. A `GradientError` has had its report shown already."""
+    """Log an error that will never be raised. Except in a notebook, a `GradientError` has had its report shown."""
     if not isinstance(error, GradientError):
         aside(lambda: log.error("An error while a fault was handled", exc_info=error))
+    elif running_shell():
+        aside(lambda: log_report(error.report))
 
 
 def aside(work: Callable[[], None]) -> None:

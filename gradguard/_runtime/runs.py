@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from .._report import GradientError, Report, printable
+from .._report.cells import running_shell
 from . import output
 from .faults import Fault, Tally
 from .worker import Worker, in_background
@@ -92,7 +93,8 @@ class Run:
             with self._tallying:
                 report = self._tally.add(fault, steps)
             if report is not None:
-                if self.policy == "raise" and not report.ok:
+                # A notebook shows it once: when it is raised, or else at the end of the cell.
+                if self.policy == "raise" and not report.ok and not running_shell():
                     output.aside(lambda: output.log_report(report))
                 self._act_on(report)
         except BaseException as error:  # the user's own handler may raise anything

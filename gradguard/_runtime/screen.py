@@ -127,11 +127,17 @@ class Screen:
     def __init__(self, streak: Streak, on_fault: Callable[[bool], None]) -> None:
         self.streak, self.outside, self.on_fault = streak, Handling.NONE, on_fault
 
-    def holder(self, alarm: Alarm, deliver: Callable[[Fault], None], placement: Placement) -> Hold:
+    def screens(self, alarm: Alarm) -> bool:
+        return getattr(alarm, "screen", None) is self
+
+    def holder(self, alarm: Alarm, deliver: Callable[[Fault], None], placement: Placement, is_of_value: bool) -> Hold:
         """Called as an alarm is lowered, or as it fires in eager code."""
         handling = self.outside
         if placement.compiled:
-            handling = max(handling, _handling_in_program(lambda other: other is alarm))
+            # A step that is skipped for its gradient takes its loss with it, but not the other way round.
+            handling = max(
+                handling, _handling_in_program(self.screens if is_of_value else lambda other: other is alarm)
+            )
         return functools.partial(self.hold, handling=handling, deliver=deliver)
 
     def hold(self, fault: Fault, handling: Handling, deliver: Callable[[Fault], None]) -> Fault | None:
@@ -149,8 +155,7 @@ class Heartbeat(Alarm):
         self._screen = screen
 
     def is_needed(self) -> bool:
-        is_screened = lambda other: getattr(other, "screen", None) is self._screen
-        return self._screen.outside is not Handling.NONE or _handling_in_program(is_screened) is not Handling.NONE
+        return bool(self._screen.outside or _handling_in_program(self._screen.screens))
 
     def left_out(self, reason: str) -> None:
         pass

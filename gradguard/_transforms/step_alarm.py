@@ -27,7 +27,7 @@ class StepAlarm(Alarm):
 
     def __init__(self, channel: Channel, step: Step, signals: Signals) -> None:
         self.channel, self.step, self.may_raise = channel, step, channel.policy != "warn"
-        self.screen = step.screen
+        self.screen, self._is_of_value = step.screen, bool(step.screen and step.names().outputs)
         self.series, self.is_sample = channel, step.confirm_wrong is not None
         self.stops_loops = channel.policy == "raise" and step.label is not None
         self._tree = jax.tree.structure(signals)
@@ -69,7 +69,7 @@ class StepAlarm(Alarm):
             data = jax.tree.map(lambda x, axis=axis: lax.all_gather(x, axis), data)
         if not withheld:
             data["arrays"] = Bulk(arrays) if placement.compiled else arrays
-        hold = self.screen and self.screen.holder(self, self.channel.deliver, placement)
+        hold = self.screen and self.screen.holder(self, self.channel.deliver, placement, self._is_of_value)
         return data, self.channel.receiver(lambda thunk: StepFault(shipment, thunk), placement, hold)
 
     def _maps_the_state(self, levels: Levels) -> bool:

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import inspect
 import operator
-import os
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._program import compat
+from .._program import compat, source
 from .._program.calls import Traced, is_traced
 from .._program.derivative import substituted
 from .._program.intercept import Hooks
@@ -60,7 +59,7 @@ def _label(fun: Any) -> str:
     if isinstance(fun, functools.partial):
         return _label(fun.func)
     if code := getattr(fun, "__code__", None):
-        return f"{code.co_name} ({os.path.basename(code.co_filename)}:{code.co_firstlineno})"
+        return f"{code.co_name} ({source.definition(code.co_filename, code.co_firstlineno, code.co_name).place})"
     return type(fun).__name__
 
 

@@ -59,7 +59,7 @@ def test_run_finds_the_line(tmp_path, form):
 def test_a_healthy_module_keeps_its_output_and_status(tmp_path):
     script(tmp_path, TRAIN)
     run = python("-m", "gradguard", "run", "-m", "script", "jax", 1, cwd=tmp_path)
-    assert (run.returncode, run.stdout, run.stderr) == (7, "finished\n", "")
+    assert (run.returncode, run.stdout, run.stderr) == (7, "finished\n", "gradguard: 2 calls were checked.\n")
 
 
 def test_the_debugger_has_the_operands(tmp_path):

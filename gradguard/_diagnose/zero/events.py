@@ -24,9 +24,6 @@ from ..places import place_of
 # What the ordinary search makes of a solver that passes no gradient back.
 _VAGUE = (ZeroReason.FLAT, ZeroReason.DROPPED, ZeroReason.RULE)
 
-# What the ordinary search makes of a solver that passes no gradient back.
-_VAGUE = (ZeroReason.FLAT, ZeroReason.DROPPED, ZeroReason.RULE)
-
 
 def behind_events(subject: Subject, found: list[ZeroGradient]) -> list[ZeroGradient]:
     """`found`, with an event as the cause where nothing but a solver's own workings was."""
@@ -35,10 +32,11 @@ def behind_events(subject: Subject, found: list[ZeroGradient]) -> list[ZeroGradi
         return found
     graph = Graph(subject.traced.jaxpr)
     tests = [node for node in graph.nodes if not node.link and _ops.is_inside(node.site, Trait.TESTS_FOR_AN_EVENT)]
-    outcomes = dict(_outcomes(graph, tests))
+    outcomes = list(_outcomes(graph, tests))
     if not outcomes:
         return found
-    has_fired = shared_jit(Observed(subject.traced.jaxpr, _Fired(list(outcomes))).records)(*subject.traced.values)
+    observer = _Fired([outcome.site for outcome, _ in outcomes])
+    has_fired = shared_jit(Observed(subject.traced.jaxpr, observer).records)(*subject.traced.values)
     slots = {name: graph.inputs[i] for name, i in zip(subject.leaves, subject.wrt)}
 
     def event_behind(leaf: str) -> Site | None:
@@ -46,10 +44,11 @@ def behind_events(subject: Subject, found: list[ZeroGradient]) -> list[ZeroGradi
         moved = graph.downstream([slots[leaf]], graph.smooth)
         if graph.outputs[0] in moved:
             return None
-        for site, reader in outcomes.items():
+        for outcome, reader in outcomes:
+            site = outcome.site
             own = [node for node in tests if _share_a_loop(node.site, site)]
             is_tested = any(not moved.isdisjoint(node.ins) for node in own)
-            if has_fired[site.path] and is_tested and graph.outputs[0] in graph.downstream(reader.outs):
+            if has_fired[site.path] and is_tested and graph.outputs[0] in graph.downstream(outcome.outs):
                 return reader.site
         return None
 
@@ -57,19 +56,19 @@ def behind_events(subject: Subject, found: list[ZeroGradient]) -> list[ZeroGradi
         events = [event_behind(leaf) for leaf in zero.leaves] if zero in vague else [None]
         if events[0] is None or None in events:
             return zero
-        return ZeroGradient(zero.leaves, ZeroReason.EVENT, place_of(events[0]), None)
+        return ZeroGradient(zero.leaves, ZeroReason.EVENT, place_of(events[0], library_frames=()), None)
 
     return list(map(explained, found))
 
 
-def _outcomes(graph: Graph, tests: list[Node]) -> Iterator[tuple[Site, Node]]:
+def _outcomes(graph: Graph, tests: list[Node]) -> Iterator[tuple[Node, Node]]:
     """Each operation that says whether an event has happened, with the solver's own that reads its answer."""
     inside = {id(node) for node in tests}
     for node in tests:
         if graph.avals[node.outs[0]].dtype == bool and loop_depth(node.site):
             readers = graph.consumers.get(node.outs[0], ())
             if reader := next((other for other in readers if not other.link and id(other) not in inside), None):
-                yield node.site, reader
+                yield node, reader
 
 
 def _share_a_loop(first: Site, second: Site) -> bool:

@@ -1,0 +1,205 @@
+"""Under `gradguard run`, a NaN that the program deals with passes, and one that it never gets over is reported."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from flax.training.dynamic_scale import DynamicScale
+from jax import lax
+from support import blames
+
+from gradguard._cli import patch
+
+
+@contextlib.contextmanager
+def run(*rules):
+    """Gives the session, with the reports that it has told by the end of the block."""
+    reports = []
+    with patch.patched(reports.append, rules) as session:
+        session.reports = reports
+        yield session
+        session.finish()
+
+
+def half_precision_loss(w):
+    return jnp.mean((jnp.tanh(w.astype(jnp.float16)).astype(jnp.float32) - 1) ** 2) * 50
+
+
+def norm(w):
+    return jnp.linalg.norm(w)  # culprit
+
+
+def scaled_step(loss):
+    def step(w, scale):
+        grads = jax.grad(lambda w: loss(w) * scale)(w)
+        is_good = jnp.isfinite(grads).all()
+        return jnp.where(is_good, w - 1e-3 * grads / scale, w), jnp.where(is_good, scale, scale / 2)
+
+    return step
+
+
+def train(step, steps):
+    state = jnp.zeros(2), jnp.float32(2**16)
+    for _ in range(steps):
+        state = step(*state)
+    return state
+
+
+@pytest.mark.parametrize("form", ["jit", "scan", "accelerator"])
+def test_a_scaler_that_finds_its_level_passes(form, request):
+    if form == "accelerator":
+        request.getfixturevalue("as_accelerator")
+    with run() as session:
+        step = scaled_step(half_precision_loss)
+        if form == "jit":
+            _, scale = train(jax.jit(step), 12)
+        else:
+            (_, scale), _ = lax.scan(lambda state, _: (step(*state), None), train(step, 0), length=12)
+    assert not session.reports and scale == 2**10
+    assert "dealt with a NaN or inf in 6 of their results" in session.summary()
+
+
+def test_a_scaler_that_is_still_coming_down_at_the_end_passes():
+    with run() as session:
+        train(jax.jit(scaled_step(half_precision_loss)), 2)
+    assert not session.reports and session.summary().startswith("gradguard: 2 calls were checked.")
+
+
+@pytest.mark.parametrize("steps", [3, 60])
+def test_a_step_that_flaxs_scaler_always_skips_is_reported(steps):
+    with run() as session:
+
+        @jax.jit
+        def step(w, scaler):
+            scaler, is_good, _, grads = scaler.value_and_grad(norm)(w)
+            return jnp.where(is_good, w - grads, w), scaler
+
+        state = jnp.zeros(2), DynamicScale()
+        for _ in range(steps):
+            state = step(*state)
+    (finding,) = [report.findings[0] for report in session.reports]
+    assert blames(finding) and finding.details["streak"] == min(steps, 50)
+
+
+def test_an_optimizer_that_skips_a_bad_batch_passes():
+    optimizer = optax.apply_if_finite(optax.sgd(0.1), 5)
+    with run() as session:
+
+        @jax.jit
+        def step(w, state, x):
+            loss, grads = jax.value_and_grad(lambda w: jnp.sum(jnp.log(w * x)))(w)
+            updates, state = optimizer.update(grads, state)
+            return w + updates, state, loss
+
+        w = jnp.ones(2)
+        state = optimizer.init(w)
+        for x in (1.0, 0.0, 1.0):
+            w, state, _ = step(w, state, x)
+    assert not session.reports
+
+
+def test_a_sampler_that_rejects_by_a_comparison_passes():
+    energy = lambda x: x - jnp.log(x)
+
+    def transition(x, key):
+        def leapfrog(state, _):
+            x, speed = state
+            return (x + 0.7 * speed, speed - 0.7 * jax.grad(energy)(x + 0.7 * speed)), None
+
+        kick, coin = jax.random.split(key)
+        speed = jax.random.normal(kick)
+        (proposal, last), _ = lax.scan(leapfrog, (x, speed), length=80)
+        gain = energy(x) + speed**2 / 2 - energy(proposal) - last**2 / 2
+        return jnp.where(jnp.log(jax.random.uniform(coin)) < gain, proposal, x), gain
+
+    with run() as session:
+        keys = jax.random.split(jax.random.key(0), 20)
+        x, gains = jax.jit(lambda x: lax.scan(transition, x, keys))(jnp.float32(1))
+    assert not session.reports and x > 0 and (gains != gains).any()
+
+
+def test_a_rejected_proposal_may_be_returned():
+    def transition(x, jump):
+        density = jnp.log(x + jump)
+        return jnp.where(density > jnp.log(x) - 1, x + jump, x), density
+
+    with run() as session:
+        step = jax.jit(transition)
+        densities = [step(jnp.float32(1), jump)[1] for jump in (0.5, -2.0, 0.5)]
+    assert not session.reports and densities[1] != densities[1]
+
+
+def python_loop(batches, stops):
+    gradient, skipped = jax.jit(jax.grad(norm)), 0
+    for batch in batches:
+        grads = gradient(jnp.full(2, batch))
+        if not jnp.isfinite(grads).all():
+            skipped += 1
+            if stops:
+                break
+    return skipped
+
+
+@pytest.mark.parametrize("stops", [False, True])
+def test_a_test_in_python_passes_only_if_the_loop_goes_on(stops):
+    with run() as session:
+        assert python_loop([1.0, 0.0, 1.0], stops) == 1
+    assert [blames(report.findings[0]) for report in session.reports] == [True] * stops
+
+
+def test_keeping_the_best_parameters_discards_nothing():
+    def step(w, best, lowest):
+        loss, grads = jax.value_and_grad(lambda w: jnp.sum(jnp.sqrt(w)))(w)  # culprit
+        return w - 0.6 * grads, jnp.where(loss < lowest, w, best), jnp.minimum(loss, lowest)
+
+    with run() as session:
+        step, state = jax.jit(step), (jnp.ones(1), jnp.ones(1), jnp.float32(9))
+        for _ in range(5):
+            state = step(*state)
+    assert blames(session.reports[0].findings[0])
+
+
+def test_clipping_is_no_test():
+    with run() as session:
+        jax.jit(lambda w: optax.clip_by_global_norm(1.0).update(jax.grad(norm)(w), ())[0])(jnp.zeros(2))
+        assert blames(session.reports[0].findings[0])
+
+
+def test_the_earlier_of_an_inner_and_an_outer_cause_wins():
+    def update(w, index):
+        reward = jnp.log(jnp.abs(index - 3) + jnp.arange(2.0))  # culprit
+        return w - jax.grad(lambda w, reward: jnp.mean((reward - reward.mean()) * w))(w, reward), None
+
+    with run() as session:
+        jax.jit(lambda w: lax.scan(update, w, jnp.arange(5.0))[0])(jnp.ones(2))
+    (report,) = session.reports
+    assert blames(report.findings[0]) and report.findings[0].iterations == [3]
+
+
+def test_only_a_lane_with_its_own_parameters_spares_the_others():
+    distance = lambda w, x: jnp.sqrt(jnp.sum((w - x) ** 2))
+    lanes = jnp.array([[1.0], [0.0]])
+    with run() as session:
+        jax.jit(jax.vmap(jax.grad(distance), (0, None)))(lanes, jnp.zeros(1))
+        jax.jit(jax.vmap(jax.grad(distance), (None, 0)))(jnp.zeros(1), lanes)
+    sweep, examples = (report.findings[0] for report in session.reports)
+    assert sweep.batch_index == examples.batch_index == [1]
+    assert sweep.details["spares_lanes"] and "spares_lanes" not in examples.details
+
+
+def meant(x):
+    return jnp.sqrt(x)  # gradguard: allow
+
+
+def test_lines_and_outputs_can_be_allowed():
+    line = f"cli/test_discarded.py:{norm.__code__.co_firstlineno + 1}"
+    both = lambda x: {"mean": x + 1, "logs": (jnp.log(x),)}
+    with run(line, "output['logs']") as session:
+        jax.grad(norm)(jnp.zeros(2))
+        jax.grad(meant)(0.0)
+        jax.jit(both)(-1.0)
+        assert not session.reports
+        jax.jit(lambda x: {"logs2": jnp.log(x)})(-1.0)
+    assert session.reports[0].findings[0].leaves == ["output['logs2']"]
