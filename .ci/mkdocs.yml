@@ -32,6 +32,12 @@ nav:
   - Many devices: devices.md
   - GPUs and TPUs: accelerators.md
   - Command line: cli.md
+  - Notebooks: notebooks.md
+  - Inside libraries: libraries.md
+  - MuJoCo MJX: mjx.md
+  - Diffrax and Optimistix: solvers.md
+  - NumPyro and BlackJAX: samplers.md
+  - Keras: keras.md
   - Extending: extending.md
   - Coming from other tools: migrating.md
   - Limits: limits.md
