@@ -8,17 +8,22 @@ import optimistix as optx
 import gradguard as gg
 
 
-def level(outlet, root=jnp.sqrt):
-    outflow = diffrax.ODETerm(lambda t, level, outlet: -outlet * root(level))
-    steps = diffrax.PIDController(rtol=1e-4, atol=1e-4)
-    solution = diffrax.diffeqsolve(
-        outflow, diffrax.Heun(), 0.0, 5.0, 0.1, 1.0, outlet, stepsize_controller=steps, max_steps=200
-    )
+def outflow(t, level, outlet):
+    return -outlet * jnp.sqrt(level)
+
+
+def safe_outflow(t, level, outlet):
+    return -outlet * gg.safe_sqrt(level)
+
+
+def last_level(outlet, field=outflow):
+    options = {"stepsize_controller": diffrax.PIDController(rtol=1e-4, atol=1e-4), "max_steps": 200}
+    solution = diffrax.diffeqsolve(diffrax.ODETerm(field), diffrax.Heun(), 0.0, 5.0, 0.1, 1.0, outlet, **options)
     return solution.ys[-1]
 
 
-print(gg.explain(level)(1.0))
-print(f"\nCured: the tank ends at {abs(level(1.0, gg.safe_sqrt)):.3f}\n")
+print(gg.explain(last_level)(1.0))
+print(f"\nCured: the tank ends at {abs(last_level(1.0, safe_outflow)):.3f}\n")
 
 
 def recycle(rate, steps):

@@ -60,7 +60,10 @@ class CheckedLoss:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if _nesting.inside_a_loss:
             return self._plain(*args, **kwargs)
-        self._session.calls += self._session.outer_call is None
+        if call := self._session.outer_call:
+            call.has_traced_a_gradient = True
+        else:
+            self._session.calls += 1
         self._screen.outside = max(self._least, handling_by_callers())
         return self._checked(*args, **kwargs)
 

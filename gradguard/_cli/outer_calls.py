@@ -83,6 +83,7 @@ def check_outermost_calls(jitted: Function, session: Session) -> Function:
             return jitted(*args, **kwargs)
         checked, screen = checked_jitted()
         faults = screen.faults
+        session.calls += 1
         with session.outermost():
             result = checked(*args, **kwargs)
         if screen.faults == faults:
@@ -94,12 +95,16 @@ def check_outermost_calls(jitted: Function, session: Session) -> Function:
 
 def stop_after_a_fault(jitted: Function, session: Session) -> Function:
     """A library's own jitted step. Its results are its own business, but it isn't run on past a gradient's fault."""
+    has_gradient = False
 
     def call(*args: Any, **kwargs: Any) -> Any:
+        nonlocal has_gradient
         if not compat.is_untransformed():
             return jitted(*args, **kwargs)
-        with session.outermost():
+        with session.outermost() as outer:
             result = jitted(*args, **kwargs)
+        has_gradient |= outer.has_traced_a_gradient
+        session.calls += has_gradient
         session.catch_up()
         return result
 
@@ -133,6 +138,7 @@ def checked_solve(solver: Function, args: tuple[Any, ...], kwargs: dict[str, Any
         if (report := fault.explain(lambda finding: False)).findings:
             session.tell(report)
 
+    session.calls += 1
     try:
         with session.outermost():
             solution = solver(*args, **kwargs)

@@ -31,6 +31,7 @@ class OuterCall:
 
     inner_faults: int
     symptom: Report | None = None
+    has_traced_a_gradient: bool = False
 
 
 class _OnThisThread(threading.local):
@@ -84,7 +85,6 @@ class Session:
     @contextlib.contextmanager
     def outermost(self) -> Iterator[OuterCall]:
         """Around a checked call of a jitted function."""
-        self.calls += 1
         before, call = self._thread.call, OuterCall(self.inner_faults)
         self._thread.call = call
         try:
@@ -137,7 +137,7 @@ class Session:
             )
         text = f"gradguard: {self.calls:,} {'call was' if self.calls == 1 else 'calls were'} checked."
         if self._discarded:
-            text += f" The program itself dealt with a NaN or inf in {self._discarded:,} of their results."
+            text += f" The program itself dealt with a NaN or inf at {self._discarded:,} of its steps."
         return text
 
 

@@ -89,6 +89,8 @@ class FailedStep:
 
     def explain(self, is_known: IsKnown) -> Report:
         shipment = self._shipment
+        if self._data["signals"].raises is not None:
+            return self._behind_error(is_known)
         if not self._seen:  # it was picked to be verified, and is right
             return Report()
         report = self._without_replay(shipment.withheld) if shipment.withheld else self._diagnosed(is_known)
@@ -102,6 +104,11 @@ class FailedStep:
         if settings.capture_dir and has_arguments and not report.ok and not is_known(report.findings[0]):
             capture.save_fault(lambda: self._step.call(self._data["arrays"]), report)
         return report
+
+    def _behind_error(self, is_known: IsKnown) -> Report:
+        """The library's error has reached the user, so only a NaN behind it is news."""
+        report = Report() if self._shipment.withheld else self._run_stages(Options(is_known=is_known))[0]
+        return report if report.findings and report.findings[0].kind == Kind.NONFINITE else Report()
 
     @cached_property
     def _seen(self) -> list[_Seen]:

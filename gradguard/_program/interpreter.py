@@ -190,10 +190,10 @@ def by_name(rules: Mapping[str, Rule]) -> Choose:
     return lambda site: rules.get(site.name)
 
 
-def evaluate(jaxpr: core.Jaxpr, values: Sequence[Any]) -> list[Any]:
+def evaluate(jaxpr: core.Jaxpr, values: Sequence[Any], choose: Choose = lambda site: None) -> list[Any]:
     """Evaluate a jaxpr as it is. JAX traces a derivative rule only once, so this is when it must get its own lines."""
     located = compat.with_params(jaxpr, lambda eqn: compat.rules_with_own_lines(eqn) if may_run_user_code(eqn) else {})
-    return Interpreter(located, lambda site: None)(*values)
+    return Interpreter(located, choose)(*values)
 
 
 def may_run_user_code(eqn: core.JaxprEqn) -> bool:

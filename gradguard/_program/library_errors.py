@@ -19,10 +19,10 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from .graph import Graph
+from .graph import Graph, is_inexact
 from .interpreter import Interpreter, Rule
 from .kernels import foreign_body, only_raises
-from .sites import Path, Site, all_sites, bodies
+from .sites import SEALED, Path, Site, all_sites, bodies
 
 FIRST_ERROR: Path = ()  # the key in `Interpreter.state` that every site can reach
 
@@ -140,5 +140,25 @@ def _run_hidden(inner: PastErrors, consts: list[Any], outer: Interpreter, site: 
     return [lax.convert_element_type(out, aval.dtype) for out, aval in zip(outs, avals)]
 
 
-def has_error_tests(jaxpr: core.Jaxpr) -> bool:
-    return any(map(is_error_test, all_sites(jaxpr)))
+def error_calls(jaxpr: core.Jaxpr) -> dict[Path, int]:
+    """The calls of `error_if` that a NaN could set off, each with the position of its predicate among its operands.
+
+    Those inside a `while` loop or a function with a derivative rule are a library's own business, and are left out.
+    """
+
+    def is_reachable(site: Site) -> bool:
+        is_enclosed = any(outer.name in SEALED or outer.name == "while" for outer in site.lineage[1:])
+        return not is_enclosed and only_raises(site)
+
+    paths = {site.path for site in all_sites(jaxpr) if site.name == "custom_jvp_call" and is_reachable(site)}
+    if not paths:
+        return {}
+    graph = Graph(jaxpr, SEALED)
+    from_floats = graph.downstream(slot for slot in graph.inputs if is_inexact(graph.avals[slot]))
+    found = {}
+    for node in graph.nodes:
+        if node.site.path in paths:
+            flags = [i for i, slot in enumerate(node.ins) if graph.avals[slot].dtype == bool]
+            if flags and node.ins[flags[-1]] in from_floats:  # the values that it guards come first
+                found[node.site.path] = flags[-1]
+    return found

@@ -29,6 +29,7 @@ class Alarm:
         may_raise: Whether the function that receives the data may raise, to stop a loop.
         stops_loops: Whether a `while_loop` in which it goes on failing should be ended.
         comes_first: Whether the step goes on to overwrite what it sends, so that its results should wait for it.
+        precedes_an_error: Whether its flag goes on to end the program, and so must wait for it on any version of JAX.
         is_sample: Whether its flag only picks steps to look at. Then no step or lane can stand for another.
         can_wait: Whether the host can be told later, when the loops and calls around the tripwire have ended.
         series: The same for alarms of which a loop need only report the one that fails first, such as those of one
@@ -42,6 +43,7 @@ class Alarm:
     may_raise = False
     stops_loops = False
     comes_first = False
+    precedes_an_error = False
     is_sample = False
     can_wait = True
     series: Hashable | None = None

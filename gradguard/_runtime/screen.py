@@ -6,9 +6,11 @@ of a *streak*, forgets it at the next healthy step, and lets it through if the s
 """
 
 import dataclasses
-import functools
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
+
+from jax.extend import core
 
 from .._program import lowering
 from .._program.graph import Graph
@@ -38,6 +40,10 @@ class Streak:
     Attributes:
         deliver: Hands a fault to the channel that `first` came by.
         discarded: The steps of earlier streaks, which healthy ones have ended.
+        bad_loss: The first step whose loss failed, since its `aux` was last clean. A step that is skipped can still
+            have put a NaN into running statistics.
+        clean_steps: The healthy steps since then, less those whose `aux` has a NaN.
+        has_lingered: Whether there has been any of those.
     """
 
     first: Fault | None = None
@@ -48,11 +54,25 @@ class Streak:
     was_ever_healthy: bool = False
     is_reported: bool = False
     discarded: int = 0
+    bad_loss: Fault | None = None
+    clean_steps: int = 0
+    has_lingered: bool = False
 
     def end(self) -> None:
         """A step was healthy."""
         self.discarded += 0 if self.is_reported else self.length
         self.first, self.last, self.length, self.was_ever_healthy, self.is_reported = None, None, 0, True, False
+
+    def note_bad_loss(self, fault: Fault) -> None:
+        if self.bad_loss is None or self.clean_steps > 0:
+            self.bad_loss, self.clean_steps, self.has_lingered = fault, 0, False
+
+    def note_healthy(self, steps: int) -> None:
+        self.clean_steps += steps
+        self.end()
+
+    def note_bad_aux(self, steps: int) -> None:
+        self.clean_steps, self.has_lingered = self.clean_steps - steps, True
 
     def clear(self) -> None:
         vars(self).update(vars(Streak()))
@@ -63,9 +83,10 @@ class Streak:
         if self.first is None:
             self.first, self.handling, self.deliver = fault, handling, deliver
         self.last, self.length = fault, self.length + fault.repeats
-        # A loop that reports only when it ends doesn't say in which order its iterations failed.
-        is_in_order = fault.repeats == 1 and handling is not Handling.DISCARDED_LATER
-        if self.length < LONG_STREAK or not is_in_order:
+        # A loop that reports only when it ends doesn't say whether its failing iterations were in a row. Many are
+        # to be expected where they are discarded.
+        is_telling = handling is Handling.TESTED or (handling is Handling.DISCARDED and fault.repeats == 1)
+        if self.length < LONG_STREAK or not is_telling:
             return None
         self.is_reported = True
         return _Lasting(self.first, self.length, may_be_scaling=False)
@@ -73,6 +94,9 @@ class Streak:
     def settle(self) -> None:
         """The program is over, so no healthy step will come."""
         first, last, length, was_ever_healthy = self.first, self.last, self.length, self.was_ever_healthy
+        if self.bad_loss and self.has_lingered and self.clean_steps <= 0 and self.deliver and not self.is_reported:
+            self.is_reported = True
+            return self.deliver(_Lasting(self.bad_loss, 1, may_be_scaling=False))
         if first is None or last is None or self.deliver is None or self.is_reported:
             return
         has_spread = self.handling is Handling.DISCARDED and bool(last.bad_state())  # so it wasn't discarded after all
@@ -138,7 +162,13 @@ class Screen:
             handling = max(
                 handling, _handling_in_program(self.screens if is_of_value else lambda other: other is alarm)
             )
-        return functools.partial(self.hold, handling=handling, deliver=deliver)
+
+        def hold(fault: Fault) -> Fault | None:
+            if is_of_value and handling:
+                self.streak.note_bad_loss(fault)
+            return self.hold(fault, handling, deliver)
+
+        return hold
 
     def hold(self, fault: Fault, handling: Handling, deliver: Callable[[Fault], None]) -> Fault | None:
         passed = fault if handling is Handling.NONE else self.streak.add(fault, handling, deliver)
@@ -147,12 +177,12 @@ class Screen:
 
 
 class Heartbeat(Alarm):
-    """Tells a screen of each healthy step. It is left out of a program whose faults aren't held."""
+    """Tells a screen's streak of some steps. It is left out of a program whose faults aren't held."""
 
     together = True
 
-    def __init__(self, screen: Screen) -> None:
-        self._screen = screen
+    def __init__(self, screen: Screen, note: Callable[[int], None]) -> None:
+        self._screen, self._note = screen, note
 
     def is_needed(self) -> bool:
         return bool(self._screen.outside or _handling_in_program(self._screen.screens))
@@ -161,7 +191,10 @@ class Heartbeat(Alarm):
         pass
 
     def prepare(self, flag: Any, payload: list[Any], levels: Levels, placement: Placement) -> tuple[Any, Receive]:
-        return (), lambda data, repeats: self._screen.streak.end()
+        return (), lambda data, repeats: self._note(repeats)
+
+
+_programs: weakref.WeakKeyDictionary[core.Jaxpr, list[tuple[Alarm, Handling]]] = weakref.WeakKeyDictionary()
 
 
 def _handling_in_program(is_chosen: Callable[[Alarm], bool]) -> Handling:
@@ -169,9 +202,10 @@ def _handling_in_program(is_chosen: Callable[[Alarm], bool]) -> Handling:
     jaxpr = lowering.whole_program()
     if jaxpr is None:
         return Handling.NONE
-    graph = Graph(jaxpr)
-    tests, found = NanTests(graph), Handling.NONE
-    for node in graph.nodes:
-        if node.name == TRIPWIRE and is_chosen(node.site.eqn.params["alarm"]):
-            found = max(found, tests.handling(node.outs[:-1], loop_depth(node.site)))
-    return found
+    if jaxpr not in _programs:
+        graph = Graph(jaxpr)
+        tests, tripwires = NanTests(graph), [node for node in graph.nodes if node.name == TRIPWIRE]
+        _programs[jaxpr] = [
+            (node.site.eqn.params["alarm"], tests.handling(node.outs[:-1], loop_depth(node.site))) for node in tripwires
+        ]
+    return max((handling for alarm, handling in _programs[jaxpr] if is_chosen(alarm)), default=Handling.NONE)

@@ -22,6 +22,7 @@ class Signals(NamedTuple):
         check: Whether a `gg.check` failed.
         wrong: Whether the gradient disagrees with finite differences.
         small: For each leaf, whether its gradient's entry in `norms` is at most `min_norm`. `large` is for `max_norm`.
+        raises: Whether a library is about to raise an error. If this is given, nothing else is.
     """
 
     outputs: Marks = NO_MARKS
@@ -32,6 +33,7 @@ class Signals(NamedTuple):
     norms: Sequence[Any] = ()
     small: Sequence[Any] = ()
     large: Sequence[Any] = ()
+    raises: Any = None
 
 
 class Names(NamedTuple):

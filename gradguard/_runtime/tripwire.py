@@ -35,7 +35,9 @@ def _lower(ctx: Any, *args: Any, count: int, alarm: Alarm, **params: Any) -> Seq
     flag, *payload = operands[count:]
     for call in lowering.emit(ctx, find_calls, flag, payload):
         done = cold_branch.emit(ctx, call, shared=program.on_accelerator and alarm.can_wait)
-        if alarm.comes_first:
+        if alarm.precedes_an_error:
+            operands[count] = lowering.emit(ctx, lambda flag, done: flag & (done >= 0), flag, done)
+        elif alarm.comes_first:
             operands = ordering.after(ctx, done, operands[: count + 1])
     return [x.value for x in operands[: count + 1]]
 

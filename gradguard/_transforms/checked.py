@@ -26,7 +26,7 @@ from .._settings import settings
 from .forward import tangent_name, tangents_subject, without_aux
 from .nnx_state import all_names, allowance, watched_changes, watched_state, without_inherited
 from .quick import QuickCalls, Watched
-from .raised import explaining_errors
+from .raised import explaining_errors, send_ahead_of_errors
 from .recording import Direct, Recorder, Recording, with_jit_methods, wraps
 from .selection import Selection, Selector
 from .watch import Watch, Wrapper, failed, status
@@ -112,6 +112,11 @@ class _Checks(Hooks):
         signals, flag, watched = self.signals(inputs, outs)
         self._seen.are_floats = [is_inexact(out) for out in outs]
         self._seen.finite = [i for i, limit in watched.items() if limit == FINITE and i < self.watch.layout.count]
+        if moving and (screen := self.watch.wrapper.screen):
+            aux = [out for i, out in enumerate(outs[: self.watch.layout.count]) if i not in watched and is_inexact(out)]
+            if aux:
+                has_nan = marks(aux, (True,) * len(aux)).any
+                outs, _ = trip(outs, has_nan & ~flag, [], Heartbeat(screen, screen.streak.note_bad_aux))
         if not is_traced([flag]) and not is_set(flag):
             return outs, flag
         offset, allow_inf = self.watch.offset, self.allow_inf
@@ -150,7 +155,7 @@ class _Checks(Hooks):
         # A fault in the value is reported already, and one that comes back from the caller is not this function's.
         signals = Signals(gradients=marks(found))
         if screen := self.watch.wrapper.screen:
-            found, _ = trip(found, ~failed(signals) & ~flag, [], Heartbeat(screen))
+            found, _ = trip(found, ~failed(signals) & ~flag, [], Heartbeat(screen, screen.streak.note_healthy))
         flag = failed(signals) & ~flag & ~failed(Signals(marks(present(given))))
         gaps = [None if ct is None else True for ct in given]  # `subject` outlives the trace, so it holds no tracer
 
@@ -241,6 +246,8 @@ def watching(
     """
     check_function(fun)
     wrapper, record = Wrapper(fun, on_fault, quiet=quiet, screen=screen), Recorder()
+    # Under `gradguard run` an error is explained only if the program doesn't catch it.
+    by_error = None if screen else Wrapper(fun, on_fault, "errors", quiet=True)
     function, module = flax_nnx.unbound(fun)
     quick_call = QuickCalls(fun, choose, record)
 
@@ -267,6 +274,8 @@ def watching(
             args = (*module, *args)
             call = Call(function, args, kwargs)
             recording = record(call.noting_changes() if with_state else call)
+        if by_error:
+            send_ahead_of_errors(by_error, recording, subject)
         checks = _Checks(Watch(wrapper, recording), choose, allow_inf)
         with explaining_errors(wrapper, lambda: subject(recording.replayer()(_values(recording)))):
             outs = recording.run(*recording.values) if on_fault == "status" else _run(recording, checks)

@@ -18,7 +18,7 @@ from .._runtime.step import Signals
 from .._runtime.tripwire import is_set
 from .._safe import global_norm
 from .._settings import settings
-from .raised import explaining_errors
+from .raised import explaining_errors, send_ahead_of_errors
 from .recording import Recorder, Recording, Staged, wraps
 from .selection import Selection, Selector
 from .spot_check import host_verifier, is_found_wrong, is_left_to_host, is_picked
@@ -96,6 +96,7 @@ def checked_value_and_grad(
     wrapper, record = Wrapper(fun, on_fault), Recorder()
     # Steps that pass a threshold have their own run, so that a flood of them can't crowd out a NaN.
     by_norm = None if min_norm is None and max_norm is None else Wrapper(fun, on_fault, "norms", quiet=True)
+    by_error = Wrapper(fun, on_fault, "errors", quiet=True)
     share = min(verify, 1 / verify) if verify else 0
     by_sample = Wrapper(fun, on_fault, "samples", quiet=True) if 0 < share < 1 else None
 
@@ -113,6 +114,7 @@ def checked_value_and_grad(
         indices, chosen = [recording.offset + k for k in wrt.chosen], wrt.chosen
         is_frozen = selector.among(lambda: wrt.names)
         subject = lambda traced, _=None: Subject(traced, wrt=[traced.closed + k for k in chosen])
+        send_ahead_of_errors(by_error, recording, subject)
         with explaining_errors(wrapper, lambda: subject(recording.replayer()(recording.values))):
             outs, grads = value_and_grads(recording.run, indices)(*recording.values)
         free = (
@@ -150,7 +152,7 @@ def checked_value_and_grad(
         wrt = Differentiated(loss_fun, argnums, args, kwargs, holomorphic, allow_int)
         if not settings.enabled:
             return unchecked(wrt)
-        for each in filter(None, (wrapper, by_norm, by_sample)):
+        for each in filter(None, (wrapper, by_error, by_norm, by_sample)):
             each.channel.raise_pending()
         return watched(wrt, record(wrt.call))
 

@@ -1,20 +1,25 @@
-"""An eager call of a checked function that raises, and so has no result to check.
+"""A call of a checked function that raises, and so has no result to check.
 
-JAX does that under `jax_debug_nans`, and Equinox's `error_if` does it for a solver that gives up.
+JAX does that under `jax_debug_nans`, and Equinox's `error_if` does it for a solver that gives up. An eager call
+is explained once it has raised. A compiled one is gone by then, so it sends its arguments just before.
 """
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 
 from .._program import compat
+from .._program.calls import Traced
 from .._program.library_errors import is_library_error
 from .._program.subject import Subject
 from .._report import GradientError, Report
 from .._runtime.faults import PlainFault
-from .watch import Wrapper
+from .._runtime.step import Signals
+from .recording import Recording, Staged
+from .watch import Watch, Wrapper
 
 _EXPLAIN = "_gradguard_explain"  # the attribute of an error that is explained only if nothing catches it
 
@@ -26,6 +31,8 @@ def explaining_errors(wrapper: Wrapper, make_subject: Callable[[], Subject]) -> 
         yield
     except Exception as error:
         is_jaxs = isinstance(error, FloatingPointError) and (jax.debug_nans.value or jax.debug_infs.value)
+        if isinstance(error, GradientError) and is_library_error(cause := error.__context__):
+            raise _as_both(error, cause) from None  # a check further in has explained it
         if isinstance(error, GradientError) or not (is_jaxs or is_library_error(error)):
             raise
         if compat.is_staging():
@@ -55,16 +62,34 @@ def _deliver(wrapper: Wrapper, error: Exception, report: Report) -> None:
     except GradientError as ours:
         if not is_library_error(error):
             raise
-        both = _also_a(type(error))(ours.report)
-        vars(both).update(vars(error))
-        raise both from None
+        raise _as_both(ours, error) from None
+
+
+def _as_both(ours: GradientError, theirs: Any) -> GradientError:
+    """Code that catches a solver's error, to try again with more steps, must go on working."""
+    if isinstance(ours, type(theirs)):
+        return ours
+    both = _also_a(type(theirs))(ours.report)
+    vars(both).update(vars(theirs))
+    return both
 
 
 @functools.cache
 def _also_a(kind: type[Exception]) -> type[GradientError]:
-    """Code that catches a solver's error, to try again with more steps, must go on working."""
     members = {"__module__": GradientError.__module__, "__str__": GradientError.__str__}
     return type("GradientError", (GradientError, kind), members)
+
+
+def send_ahead_of_errors(wrapper: Wrapper, recording: Recording, subject: Callable[[Traced], Subject]) -> None:
+    """Have a staged call send its arguments when a library is about to raise. `wrapper` must be a quiet one."""
+    if not isinstance(recording, Staged) or not recording.pure or wrapper.channel.policy == "status":
+        return
+
+    def before_error(values: Sequence[Any], will_raise: Any) -> Any:
+        watch, signals = Watch(wrapper, recording), Signals(raises=will_raise)
+        return watch.trip([], will_raise, signals, values, lambda: ([], []), lambda traced, _: subject(traced))[1]
+
+    recording.before_error = before_error
 
 
 def explain_if_uncaught(error: Exception, make_subject: Callable[[], Subject]) -> None:

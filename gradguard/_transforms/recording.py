@@ -16,10 +16,11 @@ from .._program import compat
 from .._program.calls import Call, Layout, Traced, is_traced
 from .._program.derivative import substituted
 from .._program.detached import Adopt, detached
-from .._program.interpreter import evaluate
+from .._program.interpreter import Interpreter, evaluate
 from .._program.leaks import leaving_no_tracer
+from .._program.library_errors import error_calls
 from .._program.local import NotReplayable
-from .._program.sites import binders
+from .._program.sites import Site, binders
 from .._runtime.checks import has_checks, run_with_checks_as_data
 from .._runtime.enclosure import Enclosure
 from .._runtime.faults import Fault
@@ -34,6 +35,7 @@ class Recording:
         sent: The positions of the values that the host needs after a fault.
         offset: The position of the first argument among the values.
         pure: Whether none of the values is a mutable array.
+        before_error: Under `jit`, gets the values and the predicate of each `eqx.error_if`, and gives that back.
     """
 
     call: Call
@@ -44,6 +46,7 @@ class Recording:
     out_avals: list[Any] | None = None
     checks = False
     pure = True
+    before_error: Callable[[Sequence[Any], Any], Any] | None = None
 
     def run(self, *values: Any) -> list[Any]:
         raise NotImplementedError
@@ -84,7 +87,17 @@ class Staged(Recording):
         self.out_avals = [var.aval for var in self.traced.jaxpr.outvars]
 
     def run(self, *values: Any) -> list[Any]:
-        return (run_with_checks_as_data if self.checks else evaluate)(self.traced.jaxpr, values)
+        jaxpr, warn = self.traced.jaxpr, self.before_error
+        if self.checks:
+            return run_with_checks_as_data(jaxpr, values)
+        if warn is None or not (calls := error_calls(jaxpr)):
+            return evaluate(jaxpr, values)
+
+        def after_warning(interpreter: Interpreter, site: Site, operands: list[Any]) -> list[Any]:
+            position = calls[site.path]
+            return interpreter.default(site, substituted(operands, [position], [warn(values, operands[position])]))
+
+        return evaluate(jaxpr, values, lambda site: after_warning if site.path in calls else None)
 
     def _blank(self) -> Call:
         blank = super()._blank()

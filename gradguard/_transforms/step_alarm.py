@@ -28,6 +28,8 @@ class StepAlarm(Alarm):
     def __init__(self, channel: Channel, step: Step, signals: Signals) -> None:
         self.channel, self.step, self.may_raise = channel, step, channel.policy != "warn"
         self.screen, self._is_of_value = step.screen, bool(step.screen and step.names().outputs)
+        self.precedes_an_error = signals.raises is not None
+        self.can_wait = not self.precedes_an_error
         self.series, self.is_sample = channel, step.confirm_wrong is not None
         self.stops_loops = channel.policy == "raise" and step.label is not None
         self._tree = jax.tree.structure(signals)

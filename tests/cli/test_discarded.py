@@ -58,7 +58,7 @@ def test_a_scaler_that_finds_its_level_passes(form, request):
         else:
             (_, scale), _ = lax.scan(lambda state, _: (step(*state), None), train(step, 0), length=12)
     assert not session.reports and scale == 2**10
-    assert "dealt with a NaN or inf in 6 of their results" in session.summary()
+    assert "dealt with a NaN or inf at 6 of its steps" in session.summary()
 
 
 def test_a_scaler_that_is_still_coming_down_at_the_end_passes():
@@ -98,6 +98,24 @@ def test_an_optimizer_that_skips_a_bad_batch_passes():
         for x in (1.0, 0.0, 1.0):
             w, state, _ = step(w, state, x)
     assert not session.reports
+
+
+@pytest.mark.parametrize("keeps_a_mean", [False, True])
+def test_a_skipped_step_that_spoils_running_statistics_is_reported(keeps_a_mean):
+    def loss(w, mean, x):
+        return jnp.sum(w * jnp.log(x)), 0.9 * mean + 0.1 * jnp.log(x)  # culprit
+
+    with run() as session:
+
+        @jax.jit
+        def step(w, mean, x):
+            grads, mean = jax.grad(loss, has_aux=True)(w, mean if keeps_a_mean else 0.0, x)
+            return jnp.where(jnp.isfinite(grads), w - grads, w), mean
+
+        state = jnp.float32(1), jnp.float32(0)
+        for x in (1.0, -1.0, 1.0, 2.0):
+            state = step(*state, x)
+    assert [blames(report.findings[0]) for report in session.reports] == [True] * keeps_a_mean
 
 
 def test_a_sampler_that_rejects_by_a_comparison_passes():

@@ -1,4 +1,4 @@
-"""The examples for other libraries, run against those. It needs the `libraries` extra, so pytest runs it only by name."""
+"""The examples for other libraries. They need the `libraries` extra, so pytest runs this file only by name."""
 
 import re
 
@@ -39,7 +39,7 @@ def test_solvers():
     assert (
         "raised an error: The maximum number of solver steps" in text and "A negative number has no real root" in text
     )
-    assert "the tank ends at 0.000" in text and "has not converged" in text and text.endswith("-19.30, which is right")
+    assert "the tank ends at 0.000" in text and "has not converged" in text and text.endswith("-19.35, which is right")
 
 
 @pytest.mark.parametrize(

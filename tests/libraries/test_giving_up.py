@@ -44,6 +44,22 @@ def test_a_checked_call_raises_an_error_that_is_still_the_librarys(form):
     assert isinstance(caught.value, gg.GradientError) and blames(caught.value.report.findings[0])
 
 
+@pytest.mark.parametrize("form", ["checked_grad", "in a scan", "accelerator"])
+def test_inside_jit_the_librarys_error_is_raised_and_then_explained(form, request):
+    if form == "accelerator":
+        request.getfixturevalue("as_accelerator")
+    reports = []
+    gradient = jax.grad(gg.checked(asserted, on_fault=reports.append))
+    step = jax.jit(lambda x: jax.lax.scan(lambda x, _: (x, gradient(x)), x, length=2)[1][0])
+    if form == "checked_grad":
+        step = jax.jit(gg.checked_grad(asserted, on_fault=reports.append))
+    assert step(jnp.array([1.0, 2.0])).tolist() == [1, 0.5]
+    with pytest.raises((RuntimeError, ValueError), match="The log went wrong"):
+        step(MIXED).block_until_ready()
+    gg.wait()
+    assert [blames(report.findings[0]) for report in reports] == [True]
+
+
 def test_a_nan_gradient_that_goes_into_a_linear_solve():
     def loss(side):
         solution = lx.linear_solve(lx.MatrixLinearOperator(2 * jnp.eye(2)), side).value

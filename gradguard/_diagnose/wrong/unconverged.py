@@ -39,4 +39,4 @@ def blame_convergence(traced: Traced, wrt: Sequence[int], site: Site) -> Unconve
     # In a loop, an earlier call has spoiled the slope of what this one gets, so its own can't be tested.
     if not loop_depth(site) and not has_wrong_slope(traced, wrt, site, lambda visit: visit.results[: residual.count]):
         return None
-    return Unconverged(place_of(site, iterations=iterations), float(residual.size))
+    return Unconverged(place_of(site, iterations=iterations, library_frames=()), float(residual.size))
