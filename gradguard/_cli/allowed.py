@@ -1,9 +1,12 @@
 """The lines and the outputs in which the user has said that a NaN is meant."""
 
 import argparse
+import linecache
 import re
+import sys
 from collections.abc import Iterable
 from pathlib import PurePath
+from traceback import walk_stack
 from typing import Any
 
 from .._report import Finding, Frame
@@ -45,6 +48,11 @@ class Allowed:
         """The allowed line on a fault's stack, if there is one. So allowing a call allows all that happens in it."""
         inside = map(Frame.from_dict, finding.details.get("library_frames", ()))
         return next(filter(self._covers, [*finding.frames, *inside]), None)
+
+    def covers_this_call(self) -> bool:
+        """Whether an allowed line is on this thread's stack. A compiled step doesn't know which line has called it."""
+        places = ((frame.f_code.co_filename, line) for frame, line in walk_stack(sys._getframe()))
+        return any(self._covers(Frame(file, line, "", linecache.getline(file, line))) for file, line in places if line)
 
     def _covers(self, frame: Frame) -> bool:
         parts = PurePath(frame.file).parts

@@ -8,22 +8,34 @@
 It can't be known what such code will do. So a test only puts off the report until the program has shown that.
 """
 
+import ast
 import dis
 import functools
+import linecache
+import os
 import sys
 import types
 from traceback import walk_stack
 
-from .._program import source
+from .._program import compat, source
 from .._program.nan_tests import TESTING_FUNCTIONS, Handling
+from .._program.syntax import parse_module
+
+_LINE_SEARCHES = os.path.join("scipy", "optimize", "")  # they back off from a point that gives a NaN
 
 
 def handling_by_callers() -> Handling:
     waiting: set[types.CodeType] = set()  # of these, only the lines that are still to come count
-    for frame, line in walk_stack(sys._getframe()):
+    stack = list(walk_stack(sys._getframe()))
+    # What the functions that are being traced do is in the jaxpr.
+    in_jax = [i for i, (frame, _) in enumerate(stack) if source.is_jax(frame.f_code.co_filename)]
+    first = in_jax[-1] if in_jax and compat.is_staging() else 0
+    for i, (frame, line) in enumerate(stack):
         waiting.add(frame.f_code)
-        if source.is_builtin(frame.f_code.co_filename):
+        if i < first or source.is_builtin(frame.f_code.co_filename):
             continue
+        if _LINE_SEARCHES in frame.f_code.co_filename:
+            return Handling.TESTED
         has_test, names = _named_from(frame.f_code, line)
         functions = (value for value in map(frame.f_globals.get, names) if isinstance(value, types.FunctionType))
         if has_test or any(_tests(function.__code__) for function in functions if function.__code__ not in waiting):
@@ -33,13 +45,15 @@ def handling_by_callers() -> Handling:
 
 @functools.lru_cache(maxsize=4096)
 def _named_from(code: types.CodeType, line: int) -> tuple[bool, frozenset[str]]:
-    """From a line of some code to its end: whether it names a test, and the globals that it reads."""
+    """From a line of some code to its end: whether it has a test, and the globals that it reads."""
     has_test, names = False, set()
     for step in dis.get_instructions(code):
         if not step.positions or (step.positions.lineno or 0) < line:
             continue
         if step.opcode in dis.hasname:
-            has_test |= step.argval in TESTING_FUNCTIONS
+            has_test |= step.argval in TESTING_FUNCTIONS and step.positions.lineno not in _giving_up(code.co_filename)
+        # A NaN fails any comparison, which is how `while not loss(trial) <= bound` steps back.
+        has_test |= step.opname == "COMPARE_OP" and step.positions.lineno == line
         if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
             names.add(step.argval)
         if isinstance(step.argval, types.CodeType) and step.argval.co_name.startswith("<"):  # a lambda or a generator
@@ -54,3 +68,31 @@ def _tests(code: types.CodeType) -> bool:
         return False
     nested = [const for const in code.co_consts if isinstance(const, types.CodeType)]
     return not TESTING_FUNCTIONS.isdisjoint(code.co_names) or any(map(_tests, nested))
+
+
+@functools.lru_cache(maxsize=256)
+def _giving_up(file: str) -> frozenset[int]:
+    """The lines of the tests at which a program ends its loop for a NaN, and so doesn't get over that."""
+    try:
+        tree = parse_module("".join(linecache.getlines(file)))
+    except SyntaxError:  # the file has changed, or is a cell that IPython has rewritten
+        return frozenset()
+    loops = (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While))
+    in_loops = {inner for loop in loops for inner in ast.walk(loop)}
+    lines: set[int] = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Assert) and not _holds_for_a_nan(node.test):
+            lines.update(range(node.lineno, (node.test.end_lineno or 0) + 1))
+        elif isinstance(node, ast.If) and _holds_for_a_nan(node.test):
+            leaves_a_loop = node in in_loops and isinstance(node.body[-1], ast.Break | ast.Return)
+            if leaves_a_loop or isinstance(node.body[-1], ast.Raise):
+                lines.update(range(node.lineno, (node.test.end_lineno or 0) + 1))
+    return frozenset(lines)
+
+
+def _holds_for_a_nan(test: ast.expr) -> bool:
+    """`isnan(x)` and `not isfinite(x)` do."""
+    nodes = list(ast.walk(test))
+    names = {getattr(node, "attr", None) or getattr(node, "id", None) for node in nodes}
+    is_negated = sum(isinstance(node, ast.Not | ast.Invert) for node in nodes) % 2 == 1
+    return names.isdisjoint({"isfinite", "is_finite"}) != is_negated

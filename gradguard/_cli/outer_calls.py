@@ -33,31 +33,56 @@ class _OuterScreen(Screen):
 
     def __init__(self, session: Session, jitted: Function) -> None:
         shared = session.screen(identity(jitted), is_inner=False)
-        super().__init__(shared.streak, shared.on_fault)
+        super().__init__(shared.streak, shared.on_fault, shared.is_allowed)
         self._session, self.faults = session, 0
+        self._dropped: tuple[Fault, Callable[[], None]] | None = None  # with what reports the gradient's own fault
         self._known: dict[tuple[str, ...], Handling] = {}
+
+    def was_healthy(self) -> None:
+        self._dropped = None
+        self.streak.end()
 
     def holder(self, alarm: Alarm, deliver: Callable[[Fault], None], placement: Placement, is_of_value: bool) -> Hold:
         def hold(fault: Fault) -> Fault | None:
             self.faults += 1
-            call = self._session.outer_call
+            if self.is_allowed():
+                return None
+            call, earlier, self._dropped = self._session.outer_call, self._dropped, None
+            if earlier and fault.bad_state() - earlier[0].bad_state():
+                # What the step before returned has come back in, so its NaN was not discarded after all.
+                earlier[1]()
+                return None
             if call and self._session.inner_faults > call.inner_faults:
                 # A gradient's check has seen it first, and only a bad value that came into that has an earlier cause.
+                if self._session.held:
+                    self._dropped = fault, self._session.held
                 return fault if call.symptom else None
             return self.hold(fault, max(handling_by_callers(), self._handling_of_outputs(fault)), deliver)
 
         return hold
 
     def _handling_of_outputs(self, fault: Fault) -> Handling:
-        """A sampler returns its rejected proposal, for the record. That is a value which it has tested itself."""
+        """A sampler returns its rejected proposal, for the record. That comes from a NaN which it has tested itself."""
         assert isinstance(fault, StepFault)
         names = fault.bad_outputs()
-        if names not in self._known and (subject := fault.subject()):
-            graph = Graph(subject.traced.jaxpr)
-            slots = [graph.outputs[i] for i in subject.watched if subject.output_name(i) in names]
-            least = min((NanTests(graph).handling([slot]) for slot in slots), default=Handling.NONE)
-            self._known[names] = Handling.DISCARDED if least >= Handling.DISCARDED else Handling.NONE
-        return self._known.get(names, Handling.NONE)
+        if names not in self._known:
+            self._known[names] = _handling_of_culprit(fault)
+        if self._known[names] is Handling.DISCARDED_LATER:
+            self.streak.was_ever_healthy = True  # one call holds many steps, which needn't all have failed
+        return self._known[names]
+
+
+def _handling_of_culprit(fault: StepFault) -> Handling:
+    subject = fault.subject()
+    graph = subject and Graph(subject.traced.jaxpr)
+    if graph is None or not (tests := NanTests(graph)).has_any():
+        return Handling.NONE
+    findings = fault.explain(is_known=lambda finding: True).findings  # for a known fault, no fix is looked for
+    if not findings or not findings[0].frames:
+        return Handling.NONE
+    guilty = [node for node in graph.nodes if not node.link and node.site.frames[:1] == findings[0].frames[:1]]
+    handling = tests.handling(slot for node in guilty for slot in node.outs)
+    return handling if handling >= Handling.DISCARDED else Handling.NONE
 
 
 def check_outermost_calls(jitted: Function, session: Session) -> Function:
@@ -87,7 +112,7 @@ def check_outermost_calls(jitted: Function, session: Session) -> Function:
         with session.outermost():
             result = checked(*args, **kwargs)
         if screen.faults == faults:
-            screen.streak.end()
+            screen.was_healthy()
         return result
 
     return call

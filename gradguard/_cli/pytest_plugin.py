@@ -48,7 +48,7 @@ def _fail_on_a_fault(item: pytest.Item) -> Generator[None, Any, Any]:
     except Exception as error:
         if (report := session.explain_uncaught(error)) is None:
             raise
-    pytest.fail(f"GradientError: {report}", pytrace=False)
+    pytest.fail(f"GradientError: {report}\n\nIf that is meant, end the line with `# gradguard: allow`.", pytrace=False)
 
 
 def pytest_sessionfinish(session: pytest.Session) -> None:

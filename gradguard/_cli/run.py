@@ -7,7 +7,7 @@ import pdb
 import sys
 from collections.abc import Callable
 
-from .._report import GradientError, Report
+from .._report import GradientError, Report, printable
 from .._report.text import console
 from .._runtime.shutdown import fail_at_exit
 from . import launch, patch
@@ -94,6 +94,8 @@ def run(options: argparse.Namespace, save: Callable[[Report], None]) -> None:
             session.finish()
         # A script that has crashed, or has refused its arguments, keeps its own last line.
         if faults.reports or succeeded or (has_ended and session.calls):
+            if faults.reports and (frames := faults.reports[0].findings[0].frames):
+                print(printable(f"gradguard: if that is meant, pass --allow {frames[0].place}"), file=sys.stderr)
             print(session.summary(), file=sys.stderr)
         if succeeded and faults.reports:
             fail_at_exit()

@@ -44,12 +44,14 @@ class Session:
     Attributes:
         calls: The checked calls from Python. A gradient that is compiled into other code counts once.
         inner_faults: The failing steps of all gradients, held or not.
+        held: If the latest of those is held, a function that reports the first of its streak.
         has_news: Whether a fault has been sent to be explained, and nobody has waited for it yet.
     """
 
     def __init__(self, handler: Handler, rules: Iterable[str] = ()) -> None:
         self._handler, self.allowed = handler, Allowed(rules)
         self.calls, self.inner_faults, self.has_news = 0, 0, False
+        self.held: Callable[[], None] | None = None
         self._streaks: dict[Hashable, Streak] = {}
         self._discarded = 0
         self._allowed_lines: set[str] = set()
@@ -62,11 +64,15 @@ class Session:
     def screen(self, key: Hashable, is_inner: bool) -> "Screen":
         from .._runtime.screen import Screen, Streak
 
-        def on_fault(is_held: bool) -> None:
-            self.inner_faults += is_inner
-            self.has_news |= not is_held
+        streak = self._streaks.setdefault(key, Streak())
 
-        return Screen(self._streaks.setdefault(key, Streak()), on_fault)
+        def on_fault(is_held: bool) -> None:
+            self.has_news |= not is_held
+            if is_inner:
+                self.inner_faults += 1
+                self.held = streak.releaser() if is_held else None
+
+        return Screen(streak, on_fault, self.allowed.covers_this_call)
 
     def on_inner_report(self, report: Report) -> None:
         call = self._thread.call
@@ -96,9 +102,9 @@ class Session:
 
     def tell(self, report: Report) -> None:
         line = self.allowed.line_of(report.findings[0])
-        if line is None:
+        if line is None and not self.allowed.covers_this_call():
             self._handler(report)
-        elif line.place not in self._allowed_lines:
+        elif line and line.place not in self._allowed_lines:
             self._allowed_lines.add(line.place)
             print(printable(f"gradguard: that is allowed, at {line.place}."), file=sys.stderr)
 
@@ -122,6 +128,7 @@ class Session:
         for streak in list(self._streaks.values()):
             self._discarded += streak.discarded
             streak.clear()
+        self.held = None
 
     def explain_uncaught(self, error: BaseException) -> Report | None:
         """The report on a library's error that a checked call has raised, and that the program didn't catch."""

@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator
 from . import source
 from .functions import stack
 from .graph import Graph, Node, is_inexact
+from .local import PASS_THROUGH
 from .observe import loop_depth
 from .sites import LOOPS, MOVES, Site
 
@@ -29,7 +30,7 @@ class Handling(enum.IntEnum):
     NONE = 0
     TESTED = 1  # it looks for one, and may do anything then, such as return a flag
     DISCARDED = 2  # it chooses another value
-    DISCARDED_LATER = 3  # it does so after a loop, all of whose remaining iterations then fail too
+    DISCARDED_LATER = 3  # the same, but with a loop between, so that many failures in a row mean nothing
 
 
 def _is_the_programs_own(site: Site) -> bool:
@@ -63,8 +64,8 @@ class NanTests:
             if is_test and node.ins[0] in spoiled and _is_the_programs_own(node.site):
                 yield node
 
-    def _choices(self, spoiled: set[int]) -> Iterator[tuple[Site, int, list[int]]]:
-        """Each select or branch that a spoiled value decides: its predicate, and the alternatives that are clean."""
+    def _choices(self, spoiled: set[int]) -> Iterator[tuple[Node, list[int]]]:
+        """Each select or branch that a spoiled value decides, with the alternatives that are clean."""
         graph = self._graph
         for node in graph.nodes:
             if not node.ins or node.ins[0] not in spoiled or is_inexact(graph.avals[node.ins[0]]):
@@ -77,23 +78,61 @@ class NanTests:
                 continue
             clean = [slot for slot in alternatives if slot not in spoiled and is_inexact(graph.avals[slot])]
             if clean and _is_the_programs_own(node.site):
-                yield node.site, node.ins[0], clean
+                yield node, clean
 
     def _is_constant(self, slot: int) -> bool:
         while (makers := self._graph.producers.get(slot)) and makers[0].name in MOVES and makers[0].ins:
             slot = makers[0].ins[0]
         return slot in self._graph.constants
 
-    def handling(self, slots: Iterable[int], depth: int = 0) -> Handling:
-        """What becomes of a NaN in some values, which are made inside `depth` loops."""
-        graph = self._graph
+    def has_any(self) -> bool:
+        """Whether the program has a test for NaN, or a choice that any value decides."""
+        everything = set(range(len(self._graph.avals)))
+        decisions = (node for node in self._graph.nodes if node.name == "select_n" or node.site.name == "cond")
+        return any(self._tests(everything)) or any(_is_the_programs_own(node.site) for node in decisions)
+
+    def _reaches_the_next_step(self, slots: list[int], choices: list[Node]) -> bool:
+        """Whether some array that a loop carries gets the NaN all the same, as an optimizer's state may.
+
+        A scalar is let off, since that is mostly a sum for the log.
+        """
+        graph, chosen = self._graph, {node.outs[0] for node in choices}
+        loops = {outer.path for node in choices for outer in node.site.lineage[1:]}
+
+        def passes_a_nan(node: Node) -> bool:
+            is_float = any(is_inexact(graph.avals[slot]) for slot in node.outs)
+            return is_float and chosen.isdisjoint(node.outs) and not node.name.startswith(PASS_THROUGH)
+
+        for node in graph.search(slots, True, lambda node: self._stays_in_the_step(node) and passes_a_nan(node)):
+            goes_back = not self._stays_in_the_step(node) and node.site.path in loops
+            if goes_back and passes_a_nan(node) and graph.avals[node.outs[0]].size > 1:
+                return True
+        return False
+
+    def handling(self, slots: Iterable[int], depth: int | None = None) -> Handling:
+        """What becomes of a NaN in some values, which are made inside `depth` loops.
+
+        Without that, they are results of the whole program, which a loop may have collected from many steps.
+        """
+        graph, slots = self._graph, list(slots)
         spoiled = graph.downstream(slots, self._stays_in_the_step)
         tests = list(self._tests(spoiled))
-        is_logic = lambda node: self._stays_in_the_step(node) and not is_inexact(graph.avals[node.outs[0]])
-        outcomes = graph.downstream((node.outs[0] for node in tests), lambda node: bool(node.outs) and is_logic(node))
-        found = Handling.TESTED if tests else Handling.NONE
-        for site, predicate, clean in self._choices(spoiled):
-            # A comparison with a constant for its alternative is a relu or a mask, and not a way back to an old state.
-            if predicate in outcomes or not all(map(self._is_constant, clean)):
-                found = max(found, Handling.DISCARDED_LATER if loop_depth(site) < depth else Handling.DISCARDED)
-        return found
+
+        def is_logic(node: Node) -> bool:
+            return self._stays_in_the_step(node) and not any(is_inexact(graph.avals[slot]) for slot in node.outs)
+
+        outcomes = graph.downstream((node.outs[0] for node in tests), is_logic)
+        # A comparison with a constant for its alternative is a relu or a mask, and not a way back to an old state.
+        choices = [
+            node
+            for node, clean in self._choices(spoiled)
+            if node.ins[0] in outcomes or not all(map(self._is_constant, clean))
+        ]
+        if not choices:
+            return Handling.TESTED if tests else Handling.NONE
+        outermost = min(loop_depth(node.site) for node in choices)
+        if depth is None:
+            return Handling.DISCARDED_LATER if outermost else Handling.DISCARDED
+        if outermost < depth:
+            return Handling.DISCARDED_LATER
+        return Handling.NONE if self._reaches_the_next_step(slots, choices) else Handling.DISCARDED

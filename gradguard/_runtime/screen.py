@@ -44,6 +44,7 @@ class Streak:
             have put a NaN into running statistics.
         clean_steps: The healthy steps since then, less those whose `aux` has a NaN.
         has_lingered: Whether there has been any of those.
+        longest: Of the streaks that have ended. The healthy step may have been that of another run, with new parameters.
     """
 
     first: Fault | None = None
@@ -57,9 +58,13 @@ class Streak:
     bad_loss: Fault | None = None
     clean_steps: int = 0
     has_lingered: bool = False
+    longest: "Streak | None" = None
 
     def end(self) -> None:
         """A step was healthy."""
+        is_longest = self.length > (self.longest.length if self.longest else 1)
+        if is_longest and not self.is_reported and self.handling < Handling.DISCARDED_LATER:
+            self.longest = dataclasses.replace(self, longest=None)
         self.discarded += 0 if self.is_reported else self.length
         self.first, self.last, self.length, self.was_ever_healthy, self.is_reported = None, None, 0, True, False
 
@@ -91,9 +96,24 @@ class Streak:
         self.is_reported = True
         return _Lasting(self.first, self.length, may_be_scaling=False)
 
+    def releaser(self) -> Callable[[], None]:
+        """A function that reports the present streak, even after healthy steps have ended it."""
+        first, deliver = self.first, self.deliver
+
+        def release() -> None:
+            if first and deliver and not self.is_reported:
+                self.clear()
+                self.is_reported = True
+                deliver(first)
+
+        return release
+
     def settle(self) -> None:
         """The program is over, so no healthy step will come."""
         first, last, length, was_ever_healthy = self.first, self.last, self.length, self.was_ever_healthy
+        if (old := self.longest) and old.first and old.last and old.deliver and old.last.bad_state():
+            self.longest, self.discarded = None, self.discarded - old.length
+            old.deliver(old.first)
         if self.bad_loss and self.has_lingered and self.clean_steps <= 0 and self.deliver and not self.is_reported:
             self.is_reported = True
             return self.deliver(_Lasting(self.bad_loss, 1, may_be_scaling=False))
@@ -143,12 +163,14 @@ class Screen:
     Args:
         streak: It is shared by all wrappers that one line makes of a function.
         on_fault: Is told of each failing step, and whether that is held.
+        is_allowed: Whether the call that is under way may fail.
 
     Attributes:
         outside: What the Python code around the present call may do about a NaN, which no jaxpr shows.
     """
 
-    def __init__(self, streak: Streak, on_fault: Callable[[bool], None]) -> None:
+    def __init__(self, streak: Streak, on_fault: Callable[[bool], None], is_allowed: Callable[[], bool]) -> None:
+        self.is_allowed = is_allowed
         self.streak, self.outside, self.on_fault = streak, Handling.NONE, on_fault
 
     def screens(self, alarm: Alarm) -> bool:
@@ -164,6 +186,8 @@ class Screen:
             )
 
         def hold(fault: Fault) -> Fault | None:
+            if self.is_allowed():
+                return None
             if is_of_value and handling:
                 self.streak.note_bad_loss(fault)
             return self.hold(fault, handling, deliver)

@@ -118,6 +118,25 @@ def test_a_skipped_step_that_spoils_running_statistics_is_reported(keeps_a_mean)
     assert [blames(report.findings[0]) for report in session.reports] == [True] * keeps_a_mean
 
 
+@pytest.mark.parametrize("form", ["jit", "scan"])
+def test_a_nan_that_is_kept_out_of_the_parameters_but_not_out_of_the_optimizer(form):
+    optimizer = optax.adam(0.1)
+    with run() as session:
+
+        def step(state, x):
+            updates, moments = optimizer.update(jax.grad(lambda w: norm(w * x))(state[0]), state[1])
+            return (state[0] + jnp.nan_to_num(updates), moments), None
+
+        state, batches = (jnp.ones(2), optimizer.init(jnp.ones(2))), jnp.array([1.0, 0.0, 1.0, 1.0])
+        if form == "scan":
+            lax.scan(step, state, batches)
+        else:
+            jitted = jax.jit(step)
+            for x in batches:
+                state, _ = jitted(state, x)
+    assert [blames(report.findings[0]) for report in session.reports] == [True]
+
+
 def test_a_sampler_that_rejects_by_a_comparison_passes():
     energy = lambda x: x - jnp.log(x)
 
@@ -149,6 +168,24 @@ def test_a_rejected_proposal_may_be_returned():
     assert not session.reports and densities[1] != densities[1]
 
 
+def test_a_whole_chain_may_return_what_it_made_of_its_rejected_proposals():
+    def transition(x, jump):
+        density = jnp.log(x + jump)
+        return jnp.where(density > jnp.log(x) - 1, x + jump, x), jnp.exp(density)
+
+    with run() as session:
+        _, ratios = jax.jit(lambda jumps: lax.scan(transition, jnp.float32(1), jumps))(jnp.array([0.5, -2.0, 0.5]))
+    assert not session.reports and ratios[1] != ratios[1]
+
+
+def test_a_line_search_may_step_back_from_a_nan():
+    with run() as session:
+        loss, step = jax.jit(lambda x: x - jnp.log(x)), 8.0
+        while not loss(3 - step) <= 1.9:
+            step /= 2
+    assert not session.reports and step == 2
+
+
 def python_loop(batches, stops):
     gradient, skipped = jax.jit(jax.grad(norm)), 0
     for batch in batches:
@@ -160,11 +197,33 @@ def python_loop(batches, stops):
     return skipped
 
 
+def test_a_loop_that_gives_up_at_a_nan_is_reported_at_once():
+    with run() as session:
+        for start in (0.0, 1.0):
+            grads = jax.grad(norm)(jnp.full(2, start))
+            if jnp.isnan(grads).any():
+                break
+        assert blames(session.reports[0].findings[0])
+
+
 @pytest.mark.parametrize("stops", [False, True])
 def test_a_test_in_python_passes_only_if_the_loop_goes_on(stops):
     with run() as session:
         assert python_loop([1.0, 0.0, 1.0], stops) == 1
     assert [blames(report.findings[0]) for report in session.reports] == [True] * stops
+
+
+def test_a_run_that_has_diverged_is_not_forgotten_when_the_next_is_healthy():
+    def fit(w):
+        for _ in range(3):
+            w = w - 0.1 * jax.grad(norm)(w)
+        return jnp.nan_to_num(w)
+
+    with run() as session:
+        fit(jnp.zeros(2))
+        fit(jnp.ones(2))
+        assert not session.reports
+    assert [blames(report.findings[0]) for report in session.reports] == [True]
 
 
 def test_keeping_the_best_parameters_discards_nothing():
@@ -217,6 +276,9 @@ def test_lines_and_outputs_can_be_allowed():
     with run(line, "output['logs']") as session:
         jax.grad(norm)(jnp.zeros(2))
         jax.grad(meant)(0.0)
+        step = jax.jit(jax.grad(lambda x: jnp.sqrt(x)))
+        step(1.0)
+        step(0.0)  # gradguard: allow
         jax.jit(both)(-1.0)
         assert not session.reports
         jax.jit(lambda x: {"logs2": jnp.log(x)})(-1.0)
