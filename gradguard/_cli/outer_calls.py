@@ -40,7 +40,7 @@ class _OuterScreen(Screen):
 
     def was_healthy(self) -> None:
         self._dropped = None
-        self.streak.end()
+        self.streak.note_healthy()
 
     def holder(self, alarm: Alarm, deliver: Callable[[Fault], None], placement: Placement, is_of_value: bool) -> Hold:
         def hold(fault: Fault) -> Fault | None:
@@ -173,7 +173,7 @@ def checked_solve(solver: Function, args: tuple[Any, ...], kwargs: dict[str, Any
         raise
     screen = session.screen((solver.__name__, identity(args[0]) if args else None), is_inner=False)
     if _has_succeeded(solution):
-        screen.streak.end()
+        screen.streak.note_healthy()
     elif not screen.streak.is_reported and (
         lasting := screen.hold(PlainFault(None, lambda: None, explain), Handling.TESTED, deliver)
     ):

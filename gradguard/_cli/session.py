@@ -15,7 +15,8 @@ from .._report import Report, printable
 from .allowed import Allowed
 
 if TYPE_CHECKING:
-    from .._runtime.screen import Screen, Streak
+    from .._runtime.screen import Screen
+    from .._runtime.streaks import Streak
 
 Handler = Callable[[Report], Any]
 
@@ -62,7 +63,8 @@ class Session:
         return self._thread.call
 
     def screen(self, key: Hashable, is_inner: bool) -> "Screen":
-        from .._runtime.screen import Screen, Streak
+        from .._runtime.screen import Screen
+        from .._runtime.streaks import Streak
 
         streak = self._streaks.setdefault(key, Streak())
 
