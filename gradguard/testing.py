@@ -9,6 +9,7 @@ import numpy as np
 
 from ._diagnose.pipeline import Options
 from ._diagnose.stages import Stage, unfinished_stage, why_not
+from ._program import compat
 from ._program.calls import Call, is_array, leaf_names
 from ._program.deadline import OutOfTime
 from ._program.derivative import Argnums
@@ -219,11 +220,8 @@ def assert_no_recompile(step: _Function) -> _Function:
         def listen(event: str, duration_secs: float, **details: Any) -> None:
             events.append(event)
 
-        jax.monitoring.register_event_duration_secs_listener(listen)
-        try:
+        with compat.listening(listen):
             result = step(*args, **kwargs)
-        finally:
-            jax.monitoring.unregister_event_duration_listener(listen)
         before, previous[:] = list(previous), [(call.tree, now)]
         if before and any(event.endswith("jaxpr_to_mlir_module_duration") for event in events):
             tree, then = before[0]

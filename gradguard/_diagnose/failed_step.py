@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from .._program import compat
 from .._program.deadline import OutOfTime, begin_stage
 from .._program.finiteness import FINITE, to_host, worst
 from .._program.local import NotReplayable
@@ -156,7 +157,7 @@ class FailedStep:
             raise arrays
         if any(map(_is_gone, arrays)):
             raise NotReplayable("the step's arguments were donated. Put gg.checked right around the jitted function")
-        with jax.enable_x64(shipment.x64):
+        with compat.enable_x64(shipment.x64):
             subject = self._step.subject(arrays)
         if any(shipment.shardings):
             by_array = {id(array): sharding for array, sharding in zip(arrays, shipment.shardings)}

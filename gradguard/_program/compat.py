@@ -7,13 +7,15 @@ import itertools
 import os
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from traceback import walk_stack
 from typing import Any
 
 import jax
 import jax.api_util
 import jax.core
+import jax.experimental
+import numpy as np
 from jax.extend import core, linear_util, source_info_util
 from jax.interpreters import partial_eval
 
@@ -24,6 +26,81 @@ MAX_KEEPS_NAN = jax.__version_info__ >= (0, 12, 1)
 # On older versions the CPU compiler takes barriers out before it fuses operations and places copies.
 KEEPS_BARRIERS = jax.__version_info__ >= (0, 11, 2)
 _JAX = os.path.dirname(jax.__file__) + os.sep
+# Older JAX passes the functions of a custom call as its first operands, and not as the parameter `subfuns`.
+_FUNCTIONS_ARE_OPERANDS = isinstance(core.Primitive("probe").get_bind_params({}), tuple)
+_WRAPS_KEYS_BY_DTYPE = "dtype" in inspect.signature(jax.random.wrap_key_data).parameters
+
+
+def _from_core(name: str) -> Any:
+    """A name of `jax.extend.core`, which older JAX has in `jax.core`."""
+    return getattr(core if hasattr(core, name) else jax.core, name)
+
+
+new_jaxpr_eqn = _from_core("new_jaxpr_eqn")
+set_current_trace = _from_core("set_current_trace")
+take_current_trace = _from_core("take_current_trace")
+unmapped_aval = _from_core("unmapped_aval")
+_find_top_trace = _from_core("find_top_trace")
+_trace_state = _from_core("get_opaque_trace_state")
+_is_under_jit = _from_core("unsafe_am_i_under_a_jit_DO_NOT_USE")
+
+
+def enable_x64(enabled: bool) -> contextlib.AbstractContextManager[Any]:
+    """Turn 64-bit types on or off in this thread. Before jax 0.8 this is experimental."""
+    home: Any = jax if hasattr(jax, "enable_x64") else jax.experimental
+    return home.enable_x64(enabled)
+
+
+def is_x64() -> bool:
+    """Whether 64-bit types are on in this thread."""
+    config: Any = jax.config
+    return bool(config.jax_enable_x64)
+
+
+def current_mesh() -> jax.sharding.Mesh:
+    """The mesh that `jax.set_mesh` has set, or an empty one. It can't be asked for under a transformation."""
+    if hasattr(jax.sharding, "get_mesh"):
+        return jax.sharding.get_mesh()
+    # Older JAX tells it only to whoever replaces it.
+    empty = jax.sharding.Mesh(np.empty((), object), ())
+    replacement: Any = jax.set_mesh(empty)
+    with replacement:
+        return replacement.prev_mesh if isinstance(replacement.prev_mesh, jax.sharding.Mesh) else empty
+
+
+def wrap_key_data(bits: Any, dtype: Any) -> jax.Array:
+    """Random keys of a dtype, from their bits. Older JAX asks for the generator, and not for the dtype."""
+    if _WRAPS_KEYS_BY_DTYPE:
+        return jax.random.wrap_key_data(bits, dtype=dtype)
+    return jax.random.wrap_key_data(bits, impl=dtype._impl)
+
+
+@contextlib.contextmanager
+def listening(listener: Callable[..., None]) -> Iterator[None]:
+    """Call `listener(event, seconds, **details)` for each event that JAX times meanwhile, such as a compilation."""
+    if hasattr(jax.monitoring, "unregister_event_duration_listener"):
+        add = jax.monitoring.register_event_duration_secs_listener
+        remove = jax.monitoring.unregister_event_duration_listener
+    else:
+        add, remove = _relayed_listeners().append, _relayed_listeners().remove
+    add(listener)
+    try:
+        yield
+    finally:
+        remove(listener)
+
+
+@functools.cache
+def _relayed_listeners() -> list[Callable[..., None]]:
+    """Older JAX can't remove a listener. So it is given just one, which calls those in this list."""
+    listeners: list[Callable[..., None]] = []
+
+    def relay(event: str, duration_secs: float, **details: Any) -> None:
+        for listener in tuple(listeners):
+            listener(event, duration_secs, **details)
+
+    jax.monitoring.register_event_duration_secs_listener(relay)
+    return listeners
 
 
 def opened(closed: Any) -> tuple[Any, list[Any]]:
@@ -80,14 +157,37 @@ def scan_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
 
 def lowered_jaxpr(fun: Callable[..., Any], args: Sequence[Any]) -> Any:
     """`fun` traced, with high-level primitives (`custom_root` on newer JAX) replaced by what they stand for."""
-    return jax.jit(fun).trace(*args).lojax.jaxpr
+    traced = jax.jit(fun).trace(*args)
+    return traced.lojax.jaxpr if hasattr(type(traced), "lojax") else traced.jaxpr
 
 
 def bind(eqn: core.JaxprEqn, args: Sequence[Any], **changes: Any) -> list[Any]:
     """Apply an equation's primitive to `args`, with some of its parameters changed."""
-    params = eqn.primitive.get_bind_params({**eqn.params, **changes})
+    params: Any = eqn.primitive.get_bind_params({**eqn.params, **changes})
+    if _FUNCTIONS_ARE_OPERANDS:
+        functions, params = params
+        args = [*functions, *args]
     result = eqn.primitive.bind(*args, **params)
     return list(result) if eqn.primitive.multiple_results else [result]
+
+
+def bind_custom(primitive: core.Primitive, functions: Sequence[Any], args: Sequence[Any], params: Any) -> Any:
+    """Apply the primitive of a custom call to its function, its rules and its arguments."""
+    if _FUNCTIONS_ARE_OPERANDS:
+        return primitive.bind(*functions, *args, **params)
+    return primitive.bind(*args, subfuns=functions, **params)
+
+
+class Tracer(jax.core.Tracer):
+    """A base for gradguard's own tracers. Newer JAX is given a tracer's type, and older JAX asks for it."""
+
+    if "aval" in inspect.signature(jax.core.Tracer.__init__).parameters:
+        __slots__ = ()
+    else:
+        __slots__ = ("aval",)
+
+        def __init__(self, trace: Any, aval: Any) -> None:
+            self._trace, self.aval = trace, aval
 
 
 def register_dce_rule(primitive: core.Primitive, rule: Callable[[Sequence[bool], core.JaxprEqn], Any]) -> None:
@@ -248,7 +348,7 @@ def lenient() -> Iterator[None]:
 
 def is_staging() -> bool:
     """Whether operations are being recorded into a jaxpr, so that even constants give tracers."""
-    return core.unsafe_am_i_under_a_jit_DO_NOT_USE()  # pyright: ignore[reportPrivateImportUsage]
+    return _is_under_jit()
 
 
 def manual_axes() -> dict[Any, int]:
@@ -259,7 +359,30 @@ def manual_axes() -> dict[Any, int]:
 
 def varying_axes(value: Any) -> frozenset[Any]:
     """The manual mesh axes along which a value's type says that it differs."""
-    return frozenset(jax.typeof(value).manual_axis_type.varying)
+    return varying_axes_of_type(jax.typeof(value))
+
+
+def varying_axes_of_type(aval: Any) -> frozenset[Any]:
+    return frozenset(aval.manual_axis_type.varying if hasattr(aval, "manual_axis_type") else aval.vma)
+
+
+def as_varying(value: Any, axes: tuple[Any, ...]) -> Any:
+    """The same value, with a type which says that it differs along some manual mesh axes."""
+    lax: Any = jax.lax
+    return lax.pcast(value, axes, to="varying") if hasattr(lax, "pcast") else lax.pvary(value, axes)
+
+
+def _manual_type(aval: Any) -> Hashable:
+    """All that a type says about the manual mesh axes. Older JAX keeps a part of it in the sharding."""
+    if hasattr(aval, "manual_axis_type"):
+        return aval.manual_axis_type
+    return aval.vma, aval.sharding.spec.unreduced, aval.sharding.spec.reduced
+
+
+def _unreduced_manual_axes(aval: Any) -> frozenset[Any]:
+    if hasattr(aval, "manual_axis_type"):
+        return aval.manual_axis_type.unreduced
+    return frozenset(aval.sharding.spec.unreduced).intersection(aval.sharding.mesh.manual_axes)
 
 
 def barrier(tree: Any) -> Any:
@@ -271,7 +394,7 @@ def barrier(tree: Any) -> Any:
     alike: dict[Any, list[int]] = {}
     for i, leaf in enumerate(leaves):
         if jax.typeof(leaf).dtype != jax.dtypes.float0:
-            alike.setdefault(jax.typeof(leaf).manual_axis_type, []).append(i)
+            alike.setdefault(_manual_type(jax.typeof(leaf)), []).append(i)
     for group in alike.values():
         for i, passed in zip(group, jax.lax.optimization_barrier([leaves[i] for i in group])):
             leaves[i] = passed
@@ -282,10 +405,10 @@ def summed(value: Any) -> Any:
     """An array whole, if it is *unreduced*: each device then holds one term of it, and only linear operations work."""
     if not isinstance(value, jax.Array) or not isinstance(aval := jax.typeof(value), jax.core.ShapedArray):
         return value
-    if axes := aval.manual_axis_type.unreduced:
+    if axes := _unreduced_manual_axes(aval):
         value = jax.lax.psum(value, tuple(sorted(axes, key=str)))
     if aval.sharding.spec.unreduced or aval.sharding.spec.reduced:
-        spec = jax.P(*aval.sharding.spec.partitions)
+        spec = jax.P(*getattr(aval.sharding.spec, "partitions", aval.sharding.spec))
         value = jax.sharding.reshard(value, jax.NamedSharding(aval.sharding.mesh, spec))
     return value
 
@@ -352,14 +475,14 @@ def is_transposing() -> bool:
 
 def is_live(tracer: jax.core.Tracer) -> bool:
     """Whether a tracer belongs to a transformation that is under way, and not to one that has ended."""
-    trace = core.find_top_trace(())
+    trace = _find_top_trace(())
     while trace is not None and trace is not tracer._trace:
         trace = getattr(trace, "parent_trace", None)
     return trace is not None
 
 
 def is_from_current_trace(tracer: jax.core.Tracer) -> bool:
-    return tracer._trace is core.find_top_trace(())
+    return tracer._trace is _find_top_trace(())
 
 
 def is_debugging() -> bool:
@@ -387,6 +510,6 @@ def device_request() -> Any:
 
 def is_untransformed() -> bool:
     """Whether no JAX transformation at all is under way."""
-    state = core.get_opaque_trace_state()
+    state = _trace_state()
     with jax.core.eval_context():
-        return state == core.get_opaque_trace_state()
+        return state == _trace_state()

@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import jax.core
 import numpy as np
-from jax.extend import core
+
+from . import compat
 
 
-class _Known(jax.core.Tracer):
+class _Known(compat.Tracer):
     """A value that is being recorded into a jaxpr, together with what it is in this call."""
 
     __slots__ = ("recorded", "value")
@@ -36,7 +37,7 @@ class _Recorder(jax.core.Trace):
         self.requires_low = False
 
     def _both(self, args: Sequence[Any], record: Callable[..., Any], compute: Callable[..., Any]) -> Any:
-        with core.set_current_trace(self.parent):
+        with compat.set_current_trace(self.parent):
             recorded = record(*(x.recorded if isinstance(x, _Known) else x for x in args))
         with jax.core.eval_context():
             values = compute(*(x.value if isinstance(x, _Known) else x for x in args))
@@ -60,9 +61,9 @@ class _Recorder(jax.core.Trace):
 
     def _custom(self, primitive: Any, funs: tuple[Any, ...], tracers: Any, params: Any) -> Any:
         def record(*args: Any) -> Any:
-            return primitive.bind(*args, subfuns=funs, **params)
+            return compat.bind_custom(primitive, funs, args, params)
 
-        with core.set_current_trace(self.parent):
+        with compat.set_current_trace(self.parent):
             recorded = record(*(x.recorded if isinstance(x, _Known) else x for x in tracers))
         for store in funs[0].stores:  # the function runs a second time, and may fill each store only once
             if store is not None:
@@ -82,11 +83,11 @@ def with_known_values(fun: Callable[..., list[Any]], values: Sequence[Any]) -> C
     """`fun`, to be traced, with tracers that give up `values` when asked. Only the path taken is recorded."""
 
     def recording(*tracers: Any) -> list[Any]:
-        with core.take_current_trace() as parent:
+        with compat.take_current_trace() as parent:
             trace = _Recorder(parent)
             with jax.core.eval_context():
                 arrays = [jax.numpy.asarray(value) for value in values]
-            with core.set_current_trace(trace):
+            with compat.set_current_trace(trace):
                 outs = fun(*(_Known(trace, *pair) for pair in zip(tracers, arrays)))
         return [out.recorded if isinstance(out, _Known) else out for out in outs]
 

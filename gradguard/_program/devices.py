@@ -8,6 +8,7 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
+from . import compat
 from .passive import is_key
 
 Device = Any  # `jax.Device` is a compiled class, which type checkers don't accept in an annotation
@@ -65,7 +66,7 @@ def uncommitted(value: Any) -> Any:
         return value
     if is_key(value):
         bits = np.asarray(jax.random.key_data(value))
-        return jax.random.wrap_key_data(jnp.asarray(bits), dtype=value.dtype)
+        return compat.wrap_key_data(jnp.asarray(bits), value.dtype)
     return np.asarray(value)
 
 

@@ -102,7 +102,7 @@ def _has_left_its_mesh(avals: Sequence[Any], jaxpr: core.Jaxpr) -> bool:
 
 def _lower(ctx: Any, *args: Any, jaxpr: core.Jaxpr) -> Any:
     def narrowed(*values: Any) -> list[Any]:
-        with jax.enable_x64(own_x64):
+        with compat.enable_x64(own_x64):
             plain, consts = lower(program, values)
         outs = widened(plain)(*consts, *values)
         return [
@@ -114,8 +114,8 @@ def _lower(ctx: Any, *args: Any, jaxpr: core.Jaxpr) -> Any:
         program = on_one_device(jaxpr, quiet_rule)
     else:
         program = Interpreter(jaxpr, lambda site: None)
-    own_x64 = jax.enable_x64.value
-    with jax.enable_x64(True), compat.lenient():
+    own_x64 = compat.is_x64()
+    with compat.enable_x64(True), compat.lenient():
         return mlir.lower_fun(narrowed, multiple_results=True)(ctx, *args)
 
 

@@ -167,7 +167,7 @@ class Interpreter:
 
         def shard(args: list[Any], state: Any) -> Any:
             if params["check_vma"]:
-                state = jax.tree.map(lambda x: lax.pcast(x, axes, to="varying"), state)
+                state = jax.tree.map(lambda x: compat.as_varying(x, axes), state)
             outs, state = self._threaded(site, 0, args, state)
             merge = lambda x: lax.pmax(lax.stop_gradient(x) + jnp.zeros((), jnp.int32), axes).astype(x.dtype)
             return outs, jax.tree.map(merge, state)

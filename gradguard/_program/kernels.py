@@ -10,6 +10,7 @@ from jax import lax
 from jax.extend import core
 from jax.extend.core import primitives
 
+from . import compat
 from .calls import lower
 from .functions import is_inside
 from .graph import is_inexact
@@ -44,7 +45,7 @@ def foreign_body(site: Site) -> tuple[core.Jaxpr, list[Any]] | None:
         return None
     avals: list[Any] = [var.aval for var in eqn.invars]
     shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type) for aval in avals]
-    with jax.enable_x64(any(aval.dtype in (np.float64, np.complex128) for aval in avals if is_inexact(aval))):
+    with compat.enable_x64(any(aval.dtype in (np.float64, np.complex128) for aval in avals if is_inexact(aval))):
         try:
             body = lower(lambda *args: jax.tree.leaves(eqn.primitive.impl(*args, **eqn.params)), shapes)
         except Exception:  # it is their code that fails on tracers, so it is not written in JAX

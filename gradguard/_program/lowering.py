@@ -1,6 +1,7 @@
 """What gradguard's lowering rules need to know about JAX's lowering to StableHLO."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 import jax
 from jax.extend import core
 from jax.interpreters import mlir
+
+from . import compat
 
 
 @dataclass(frozen=True)
@@ -40,10 +43,18 @@ def emit(ctx: Any, fun: Callable[..., Any], *args: Any) -> Any:
     return out_tree.unflatten([Lowered(value, aval) for value, aval in zip(values, avals, strict=True)])
 
 
+def emit_callback(ctx: Any, function: Callable[..., Any], args: Sequence[Any], partitioned: bool) -> None:
+    """Add a call of a Python function on the operands of the equation that is being lowered. It has no results."""
+    options: dict[str, Any] = {"has_side_effect": True, "partitioned": partitioned}
+    if "returns_token" in inspect.signature(mlir.emit_python_callback).parameters:
+        options["returns_token"] = False
+    mlir.emit_python_callback(ctx, function, None, list(args), ctx.avals_in, [], **options)
+
+
 def equation(ctx: Any, params: dict[str, Any]) -> core.JaxprEqn:
     """The equation that is being lowered, which a rule is given only in parts."""
     invars, outvars = ([core.Var(aval) for aval in avals] for avals in (ctx.avals_in, ctx.avals_out))
-    return core.new_jaxpr_eqn(invars, outvars, ctx.primitive, params, frozenset())
+    return compat.new_jaxpr_eqn(invars, outvars, ctx.primitive, params, frozenset())
 
 
 def platform(ctx: Any) -> str:

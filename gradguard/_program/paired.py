@@ -103,7 +103,7 @@ def _batch(
         return jax.vmap(f, (*dims[:count], *[0] * extra), axis_name=axis.name, axis_size=axis.size)
 
     fun, transposed = mapped(fun, len(linear)), mapped(transposed, len(avals))
-    avals = [core.unmapped_aval(axis.size, 0, aval) for aval in avals]
+    avals = [compat.unmapped_aval(axis.size, 0, aval) for aval in avals]
     return paired(fun, transposed, args[:count], linear, avals, through), [0] * len(avals)
 
 

@@ -49,4 +49,4 @@ class Keys:
 
     def wrap(self, values: Sequence[Any]) -> list[Any]:
         pairs = zip(values, self._dtypes, strict=True)
-        return [x if dtype is None else jax.random.wrap_key_data(x, dtype=dtype) for x, dtype in pairs]
+        return [x if dtype is None else compat.wrap_key_data(x, dtype) for x, dtype in pairs]

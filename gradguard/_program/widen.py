@@ -81,7 +81,7 @@ def _fails_in_64_bits(site: Site) -> bool:
         return False
     own_shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
     wide_shapes = [jax.ShapeDtypeStruct(aval.shape, wide_dtype(aval.dtype)) for aval in avals]
-    with jax.enable_x64(True), compat.lenient():
+    with compat.enable_x64(True), compat.lenient():
         # A failure is put down to the dtype only if the same trial passes in the primitive's own. A collective, for
         # one, fails both, since it is taken out of its mesh.
         own = try_tracing(lambda *args: compat.bind(eqn, args), own_shapes)
@@ -175,7 +175,7 @@ def _lower(ctx: Any, *args: Any, fun: Callable[..., Any], outs: Any) -> Any:
     def narrowed(*values: Any) -> list[Any]:
         return [jnp.asarray(x).astype(dtype) for x, (_, dtype) in zip(fun(*values), outs)]
 
-    with jax.enable_x64(True), compat.lenient():
+    with compat.enable_x64(True), compat.lenient():
         return mlir.lower_fun(narrowed, multiple_results=True)(ctx, *args)
 
 

@@ -8,6 +8,8 @@ import jax.core
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
+from .._program import compat
+
 FlatFunction = Callable[..., list[jax.Array]]
 
 
@@ -47,7 +49,7 @@ def _over_all_shards(fun: FlatFunction, avals: Sequence[jax.core.ShapedArray], m
     outer_mesh = mesh.update(axis_types=outer_types)
 
     # If the user's `shard_map` tracked which values vary, those that don't must again be typed as replicated.
-    varying = [aval.manual_axis_type.varying for aval in avals]
+    varying = [compat.varying_axes_of_type(aval) for aval in avals]
     is_tracked = any(varying)
     in_specs = []
     for own_axes in varying:

@@ -72,7 +72,7 @@ def fingerprints(arrays: Iterable[Any]) -> list[np.ndarray]:
 
 @contextlib.contextmanager
 def _context() -> Iterator[None]:
-    with jax.enable_x64(True), compat.lenient():
+    with compat.enable_x64(True), compat.lenient():
         yield
 
 

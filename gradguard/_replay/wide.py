@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from .._program import compat
 from .._program.bounded import Runaway
 from .._program.calls import lower
 from .._program.deadline import spanned_devices
@@ -105,7 +106,7 @@ class Wide:
 
     @contextlib.contextmanager
     def _context(self) -> Iterator[None]:
-        with jax.default_device(self._device), jax.enable_x64(True):
+        with jax.default_device(self._device), compat.enable_x64(True):
             yield
 
 

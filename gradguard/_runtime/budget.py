@@ -47,7 +47,13 @@ def within(seconds: float, task: Callable[[], _Result], x64: bool, values: Seque
     def run() -> _Result:
         quiet = jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow")
         with contextlib.ExitStack() as stack:
-            for context in (until(deadline), jax.enable_x64(x64), jax.default_device(device), compat.lenient(), *quiet):
+            for context in (
+                until(deadline),
+                compat.enable_x64(x64),
+                jax.default_device(device),
+                compat.lenient(),
+                *quiet,
+            ):
                 stack.enter_context(context)
             return task()
 
@@ -93,13 +99,13 @@ class Budget:
 
     def replay(self, task: Callable[[], _Result]) -> _Result:
         """`within` the time that is left."""
-        return within(self.deadline.seconds_left, task, bool(jax.enable_x64.value), self._values)
+        return within(self.deadline.seconds_left, task, compat.is_x64(), self._values)
 
     def run(self, stage: str, task: Callable[[], _Result]) -> _Result:
         """Like `replay`, for a single stage that runs on the caller's mesh, and at its precision."""
         if current_deadline():  # it is one step of a larger task, which already has its thread
             return task()
-        mesh = jax.sharding.get_mesh()
+        mesh = compat.current_mesh()
         precision = jax.default_matmul_precision.value
 
         def staged() -> _Result:

@@ -12,6 +12,8 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import mlir
 
+from .._program import lowering
+
 _EFFECT = jax.debug.DebugEffect()  # it has no order, and JAX allows it in all control flow
 
 _callback = core.Primitive("gradguard-callback")
@@ -20,8 +22,7 @@ _callback.def_effectful_abstract_eval(lambda *avals, **params: ([], {_EFFECT}))
 
 
 def _lower(ctx: Any, *args: Any, function: Callable[..., Any], partitioned: bool) -> list[Any]:
-    options: dict[str, Any] = {"has_side_effect": True, "returns_token": False, "partitioned": partitioned}
-    mlir.emit_python_callback(ctx, function, None, list(args), ctx.avals_in, [], **options)
+    lowering.emit_callback(ctx, function, args, partitioned)
     return []
 
 

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.extend import core
 
 from .._program import compat
@@ -184,7 +183,7 @@ class _AnyFailure(CheckObserver[jax.Array]):
     def start_check(self, site: Site) -> jax.Array:
         # Inside a `shard_map`, a loop's carry must be typed from the start as differing between shards.
         passed = jnp.zeros((), bool)
-        return lax.pcast(passed, tuple(self._varying), to="varying") if self._varying else passed
+        return compat.as_varying(passed, tuple(self._varying)) if self._varying else passed
 
     def note_check(self, record: jax.Array, visit: Visit, failed: jax.Array) -> jax.Array:
         return record | jnp.any(failed)

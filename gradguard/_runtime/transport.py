@@ -98,7 +98,7 @@ def _restored(arrays: Sequence[np.ndarray], types: Sequence[jax.ShapeDtypeStruct
     for like in types:
         plain = jax.eval_shape(jax.random.key_data, like) if is_key(like) else like
         array = np.asarray(next(sent), plain.dtype) if _has_contents(like) else np.zeros(plain.shape, plain.dtype)
-        restored.append(jax.random.wrap_key_data(jnp.asarray(array), dtype=like.dtype) if is_key(like) else array)
+        restored.append(compat.wrap_key_data(jnp.asarray(array), like.dtype) if is_key(like) else array)
     return restored
 
 

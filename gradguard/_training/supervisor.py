@@ -81,7 +81,7 @@ class Supervisor:
         if begins_run := recorder.begins_run(arguments, inputs):
             self._look(leaving=0)
             self._spikes, self._last_failure = Spikes(self._options.history), None
-            self.thread, self._mesh = threading.current_thread(), jax.sharding.get_mesh()
+            self.thread, self._mesh = threading.current_thread(), compat.current_mesh()
             delivery.add_watcher(self)
         elif len(self._unseen) > min(LAG - 1, staying := recorder.journal.staying):
             with self._given([arguments.leaves[i] for i in inputs.state]):

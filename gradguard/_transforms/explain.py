@@ -62,7 +62,7 @@ def explained(subject: Subject, options: Options, budget: Budget | None = None) 
         raise TypeError(
             "explain needs concrete arrays, so call it outside jit, vmap and grad. Inside, use checked_grad."
         )
-    mesh = jax.sharding.get_mesh()
+    mesh = compat.current_mesh()
 
     def diagnosis(stages: Stages) -> None:
         try:
@@ -94,7 +94,7 @@ def explain_for_error(error: Exception, make_subject: Callable[[], Subject]) -> 
     report = Report()
     try:
         subject = make_subject()
-        x64 = bool(jax.enable_x64.value)
+        x64 = compat.is_x64()
         within(settings.time_budget, lambda: run_stages(subject, Stages(report), Options()), x64, subject.traced.values)
     except Exception as failure:
         note_failure(failure)

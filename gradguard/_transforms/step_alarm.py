@@ -30,7 +30,7 @@ class StepAlarm(Alarm):
         self.series, self.is_sample = channel, step.confirm_wrong is not None
         self.stops_loops = channel.policy == "raise" and step.label is not None
         self._tree = jax.tree.structure(signals)
-        self._x64, self._mesh = bool(jax.enable_x64.value), jax.sharding.get_abstract_mesh()
+        self._x64, self._mesh = compat.is_x64(), jax.sharding.get_abstract_mesh()
         self._traceback = source.current_traceback()
 
     def left_out(self, reason: str) -> None:

@@ -49,7 +49,7 @@ def run_in_64_bits(fun: Callable[..., Any], shapes: Any, arguments: list[Any], i
     """The result of `fun`, cast to `shapes`, a pytree of `jax.ShapeDtypeStruct`."""
     if not is_stepwise(inputs, arguments):
         return in_64_bits(fun, shapes)(*arguments)
-    with jax.enable_x64(True), jax.disable_jit():
+    with compat.enable_x64(True), jax.disable_jit():
         result = jax.tree.map(lambda x, shape: jnp.asarray(x).astype(shape.dtype), fun(*arguments), shapes)
     release_freed_memory()
     return result

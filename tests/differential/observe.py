@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import gradguard as gg
+from gradguard._program import compat
 
 
 @dataclasses.dataclass
@@ -69,11 +70,8 @@ def compilations():
         if event == "/jax/core/compile/backend_compile_duration":
             seen.append(details["fun_name"])
 
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
+    with compat.listening(listen):
         yield seen
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def observe(program, form, calls):

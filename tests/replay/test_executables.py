@@ -11,6 +11,7 @@ from jax import lax
 from support import BAD
 
 import gradguard as gg
+from gradguard._program import compat
 from gradguard._program.executables import shared_jit
 
 
@@ -22,9 +23,8 @@ def compilations():
         if "backend_compile" in event:
             events.append(event)
 
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield events
-    jax.monitoring.unregister_event_duration_listener(listen)
+    with compat.listening(listen):
+        yield events
 
 
 def in_a_scan(x):

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -76,7 +75,7 @@ class Errors:
                 # The value keeps its dtype, in which less than two roundings could leave it as it is.
                 share = max(2 * unit_roundoff(shape.dtype), accuracy.SMALLEST_NUDGE)
                 share = max(share, cast_of_weights) if i in weights else share
-                with jax.enable_x64(True), compat.lenient():
+                with compat.enable_x64(True), compat.lenient():
                     value = jnp.asarray(values[i], shape.dtype)
                     value = accuracy.nudged(value, sign * share, stream * len(values) + i, i not in weights)
                     values[i] = value.astype(shape.dtype)

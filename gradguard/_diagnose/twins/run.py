@@ -121,7 +121,7 @@ class Twins:
         check_deadline()
         steps = [self._step(direction, i) for i in self._moving]
         values = [jnp.asarray(value) for value in self._values]
-        with jax.enable_x64(True), compat.lenient():
+        with compat.enable_x64(True), compat.lenient():
             offsets = np.array([first, second], np.float64)
             *outputs, finished = jax.device_get(self._compiled(np.int32(setting), offsets, steps, self._consts, values))
         return [output if finished else np.full(output.shape, np.nan) for output in outputs]
