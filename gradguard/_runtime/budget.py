@@ -45,15 +45,10 @@ def within(seconds: float, task: Callable[[], _Result], x64: bool, values: Seque
     device = jax.default_device.value
 
     def run() -> _Result:
+        arithmetic = compat.enable_x64(x64), jax.default_device(device), compat.lenient()
         quiet = jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow")
         with contextlib.ExitStack() as stack:
-            for context in (
-                until(deadline),
-                compat.enable_x64(x64),
-                jax.default_device(device),
-                compat.lenient(),
-                *quiet,
-            ):
+            for context in (until(deadline), *arithmetic, *quiet):
                 stack.enter_context(context)
             return task()
 

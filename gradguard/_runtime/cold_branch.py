@@ -11,6 +11,7 @@ JAX lowers one equation at a time, and doesn't say which is the last tripwire. S
 down to where it stands, and adds its own to it. A StableHLO branch can use any value that was made before it.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,12 +36,15 @@ class _Conditional:
     is_shared: bool = False
 
     @classmethod
-    def on(cls, index: Any) -> "_Conditional":
-        """An empty one."""
+    def on(cls, index: Any, body: Callable[[], object] = lambda: None) -> "_Conditional":
+        """A new one, whose second branch has what `body` emits."""
         op = stablehlo.CaseOp([index.type], index=index, num_branches=2)
         for number, region in enumerate(op.regions):
             with ir.InsertionPoint(region.blocks.append()):
-                stablehlo.return_([mlir.ir_constant(np.int32(number))])
+                result = mlir.ir_constant(np.int32(number))
+                if number == 1:
+                    body()  # before the block is closed, since older JAX can only add to the end of one
+                stablehlo.return_([result])
         return cls(op, index)
 
     @property
@@ -67,9 +71,7 @@ def emit(ctx: Any, pending: Pending, shared: bool) -> Lowered:
     """
     index = lowering.emit(ctx, lambda call: call.is_due().astype(jnp.int32), pending)
     pending = lowering.emit(ctx, Pending.for_a_branch, pending)
-    own = _Conditional.on(index.value)
-    with ir.InsertionPoint.at_block_terminator(own.taken):
-        lowering.emit(ctx, Pending.call_host, pending)
+    own = _Conditional.on(index.value, lambda: lowering.emit(ctx, Pending.call_host, pending))
     if not shared:
         return own.done
 
