@@ -108,6 +108,24 @@ def opened(closed: Any) -> tuple[Any, list[Any]]:
     return getattr(closed, "jaxpr", closed), list(getattr(closed, "consts", ()))
 
 
+def literal_value(literal: core.Literal) -> Any:
+    """The value of a literal, in a form that keeps its dtype when 64-bit types are turned on or off.
+
+    jax 0.7.2 gives its scalar literals the default dtype whenever they are used again, but not its arrays.
+    """
+    value = literal.val
+    if type(value).__name__ not in ("LiteralInt", "LiteralFloat", "LiteralComplex"):
+        return value
+    return _typed_array_class()(np.asarray(value, value.dtype), weak_type=True)
+
+
+@functools.cache
+def _typed_array_class() -> type:
+    """What JAX wraps a NumPy array in while it traces. It doesn't export the class."""
+    (literal,) = opened(jax.make_jaxpr(lambda: np.float32(0))())[0].outvars
+    return type(literal.val)
+
+
 def is_jaxpr(value: Any) -> bool:
     return isinstance(value, core.Jaxpr) or is_closed(value)
 

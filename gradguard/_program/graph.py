@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax.extend import core
 
+from . import compat
 from .sites import GATES, LOOPS, STEPS, Site, binders, bodies, loop_counts
 
 
@@ -58,7 +59,9 @@ class Graph:
         env = dict(zip(binders(jaxpr), inputs, strict=True))
 
         def read(atom: Any) -> int:
-            return self._constant(atom.aval, atom.val) if isinstance(atom, core.Literal) else env[atom]
+            if isinstance(atom, core.Literal):
+                return self._constant(atom.aval, compat.literal_value(atom))
+            return env[atom]
 
         for site in Site.each(jaxpr, parent, branch):
             env.update(zip(site.eqn.outvars, self._add_site(site, [read(atom) for atom in site.eqn.invars])))

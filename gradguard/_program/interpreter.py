@@ -81,7 +81,7 @@ class Interpreter:
         last_use.update((var, -1) for var in jaxpr.outvars if isinstance(var, core.Var))
 
         def read(atom: Any) -> Any:
-            return atom.val if isinstance(atom, core.Literal) else env[atom]
+            return compat.literal_value(atom) if isinstance(atom, core.Literal) else env[atom]
 
         for i, site in enumerate(Site.each(jaxpr, parent, branch)):
             args, rule = [read(atom) for atom in site.eqn.invars], self._rules.get(site.path)
