@@ -105,7 +105,24 @@ def _relayed_listeners() -> list[Callable[..., None]]:
 
 def opened(closed: Any) -> tuple[Any, list[Any]]:
     """A jaxpr and the values of its constants. Newer JAX has one class for open and closed jaxprs."""
-    return getattr(closed, "jaxpr", closed), list(getattr(closed, "consts", ()))
+    return getattr(closed, "jaxpr", closed), list(map(_unwrapped, getattr(closed, "consts", ())))
+
+
+def _is_wrapped_array(value: Any) -> bool:
+    """Before jax 0.9, a NumPy array in a jaxpr is inside an object that is no array, and has few of their methods."""
+    return type(value).__name__ in ("LiteralArray", "TypedNdArray") and not isinstance(value, np.ndarray)
+
+
+def _unwrapped(value: Any) -> Any:
+    """The NumPy array inside such an object, unless JAX would give that another type."""
+    if _is_wrapped_array(value) and not value.weak_type and value.dtype == jax.dtypes.canonicalize_dtype(value.dtype):
+        return value.val
+    return value
+
+
+def as_result(value: Any) -> Any:
+    """An output of a jaxpr, which may be one of its constants, in a form that a user's code can work with."""
+    return jax.numpy.asarray(value) if _is_wrapped_array(value) else value
 
 
 def literal_value(literal: core.Literal) -> Any:
@@ -115,7 +132,7 @@ def literal_value(literal: core.Literal) -> Any:
     """
     value = literal.val
     if type(value).__name__ not in ("LiteralInt", "LiteralFloat", "LiteralComplex"):
-        return value
+        return _unwrapped(value)
     return _typed_array_class()(np.asarray(value, value.dtype), weak_type=True)
 
 

@@ -193,7 +193,7 @@ def by_name(rules: Mapping[str, Rule]) -> Choose:
 def evaluate(jaxpr: core.Jaxpr, values: Sequence[Any]) -> list[Any]:
     """Evaluate a jaxpr as it is. JAX traces a derivative rule only once, so this is when it must get its own lines."""
     located = compat.with_params(jaxpr, lambda eqn: compat.rules_with_own_lines(eqn) if may_run_user_code(eqn) else {})
-    return Interpreter(located, lambda site: None)(*values)
+    return list(map(compat.as_result, Interpreter(located, lambda site: None)(*values)))
 
 
 def may_run_user_code(eqn: core.JaxprEqn) -> bool:

@@ -8,6 +8,7 @@ import warnings
 import equinox as eqx
 import flax.linen as nn
 import jax
+import jax.export
 import jax.numpy as jnp
 import numpy as np
 import pytest
