@@ -20,6 +20,10 @@ from jax.extend import core, linear_util, source_info_util
 from jax.interpreters import partial_eval
 
 from . import compat_hijax as hijax
+from .compat_versions import warn_if_untested
+
+# Here, so that it comes once, at gradguard's first use, and before anything below can fail.
+warn_if_untested(jax.__version__)
 
 # On older versions a maximum that is fused into a sum on a CPU turns NaN into its other operand.
 MAX_KEEPS_NAN = jax.__version_info__ >= (0, 12, 1)

@@ -10,6 +10,7 @@ from jax._src.interpreters import mlir
 from support import BAD, GOOD, TESTS, blames, python, report_raised_by, root_loss, script
 
 import gradguard as gg
+from gradguard._program import compat
 from gradguard._runtime import alarm, placement, stopping
 from gradguard._runtime.faults import Fault
 from gradguard._runtime.runs import Run
@@ -73,7 +74,7 @@ def test_a_tpu_is_never_left_to_raise_from_a_callback(local_count):
 
 def test_64_bit_values_arrive_whole():
     x = np.array([1.0, -1e-300])
-    with jax.enable_x64(True):
+    with compat.enable_x64(True):
         finding = report_raised_by(lambda: jax.jit(gg.checked(jnp.sqrt))(x)).findings[0]
     assert "-1e-300" in finding.cause
 

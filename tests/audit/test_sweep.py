@@ -1,12 +1,12 @@
 import importlib
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import blames
 
 import gradguard as gg
+from gradguard._program import compat
 
 
 def lmtd(a, b):
@@ -65,7 +65,7 @@ def test_a_grid_in_chunks_is_classed_and_grouped_by_line(monkeypatch):
 
 
 def test_scenarios_and_samples():
-    with jax.enable_x64(True):
+    with compat.enable_x64(True):
         result = gg.sweep(pole, scenarios={"near": {"x": 2}, "far": {"x": 3, "at": 0}}, fixed={"at": 1.0}, wrt="x")
     assert result.table().rows == [["near", 2, 1, "fine"], ["far", 1, 0, "zero"]]
     assert gg.sweep(pole, samples={"x": [2, 3]}, fixed={"at": 1}, wrt="at").norms.tolist() == [2, 0.75]

@@ -6,6 +6,7 @@ from jax import lax
 from support import GOOD, ROOT, blames, load
 
 import gradguard as gg
+from gradguard._program import compat
 
 ZERO = {
     "rounding": (lambda x: jnp.floor(x).sum(), True),  # culprit
@@ -99,7 +100,7 @@ def test_two_factors_that_both_start_at_zero():
 @pytest.mark.parametrize("x64", [True, False])
 def test_the_flowsheets_split_cancels_and_k0_does_not(x64):
     flowsheet = load("flowsheet", ROOT / "examples")
-    with jax.enable_x64(x64):
+    with compat.enable_x64(x64):
         report = gg.explain(flowsheet.objective)(flowsheet.START)
     assert report.ok and [(f.details["reason"], f.leaves) for f in report.findings] == [
         ("cancellation", ["params['split']"])
@@ -144,7 +145,7 @@ def test_reference_programs():
             y = 1.1 * y + 0.1  # culprit
         return y
 
-    with jax.enable_x64(True):
+    with compat.enable_x64(True):
         for x in (10.0, -10.0):
             finding = only_warning(sigmoid, x)
             assert finding.kind == "vanishing" and finding.details["slope"] == pytest.approx(4.54e-5, rel=1e-3)

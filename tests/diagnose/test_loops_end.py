@@ -13,7 +13,7 @@ from jax.experimental.ode import odeint
 from support import blames
 
 import gradguard as gg
-from gradguard._program import bounded
+from gradguard._program import bounded, compat
 from gradguard._program.bounded import Rerun
 
 
@@ -175,6 +175,6 @@ SOLVES = {
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SOLVES)
 def test_a_healthy_adaptive_solve_is_silent(name):
-    with jax.enable_x64(True):
+    with compat.enable_x64(True):
         report = gg.explain(lambda rates: jnp.mean((SOLVES[name](rates) - 1) ** 2))(jnp.array([1.1, 0.9]))
     assert not report.findings, report

@@ -77,7 +77,7 @@ def compilations():
 def observe(program, form, calls):
     observation, traces = Observation(), []
     wide = program.dtype in ("float64", "complex128")
-    with warnings.catch_warnings(record=True) as caught, jax.enable_x64(wide), form.context():
+    with warnings.catch_warnings(record=True) as caught, compat.enable_x64(wide), form.context():
         warnings.simplefilter("always")
         try:
             try:

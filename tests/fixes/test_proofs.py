@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import gradguard as gg
+from gradguard._program import compat
 
 slow = pytest.mark.slow
 
@@ -184,7 +185,7 @@ def test_an_option_of_the_call(program):
     text = (
         "def loss(t):\n    return jax.scipy.linalg.expm(\n        (t * jnp.array([[-1e6, 0], [0, -1]])),\n    )[1, 1]\n"
     )
-    with jax.enable_x64(True):
+    with compat.enable_x64(True):
         user = program(text)
         patched = user.patched(user.explain(1.0))
         assert "]])), max_squarings=32,\n" in patched.text

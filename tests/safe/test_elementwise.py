@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gradguard as gg
+from gradguard._program import compat
 
 pytestmark = pytest.mark.rounding
 
@@ -82,7 +83,7 @@ def test_finite_everywhere_and_right_inside_the_domain(name, dtype):
                         true
                     ), row
 
-    with jax.enable_x64(dtype == jnp.float64), mp.workprec(120):
+    with compat.enable_x64(dtype == jnp.float64), mp.workprec(120):
         check()
 
 
@@ -109,7 +110,7 @@ def test_transforms_nan_and_bounds(name):
 
 
 def test_reference_values():
-    with jax.enable_x64(True):
+    with compat.enable_x64(True):
         assert jax.value_and_grad(gg.safe_log)(0.0, eps=1e-10) == pytest.approx((-23.0259, 0), abs=5e-5)
         assert jax.value_and_grad(gg.safe_log)(0.001) == pytest.approx((-6.9078, 1000), abs=5e-5)
         assert jax.value_and_grad(gg.safe_sqrt)(0.0) == (0, 0)

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gradguard as gg
+from gradguard._program import compat
 
 pytestmark = pytest.mark.rounding
 
@@ -41,7 +42,7 @@ def test_the_whole_range(name, dtype):
                 abs(a - b) <= 8 * float(info.eps) * size for a, b in zip(np.ravel(value).astype(np.float64), truth)
             )
 
-    with jax.enable_x64(dtype == jnp.float64), mp.workprec(1200):
+    with compat.enable_x64(dtype == jnp.float64), mp.workprec(1200):
         check()
 
 
@@ -56,7 +57,7 @@ def test_derivatives_match_the_twin_and_nan_stays(name):
 
 
 def test_reference_values():
-    with jax.enable_x64(True):
+    with compat.enable_x64(True):
         value, grads = jax.value_and_grad(gg.safe_logsumexp)(jnp.array([1000.0, 1001, 1002]))
         assert value == pytest.approx(1002.4076059644444, rel=1e-15)
         np.testing.assert_allclose(grads, [0.09003057, 0.24472847, 0.66524096], atol=5e-9)
@@ -111,7 +112,7 @@ def test_decompositions_at_repeated_values(values, dtype, tolerance):
         return (u * (s**3 + s)) @ vh
 
     cubed = lambda a: a @ h(a) @ a + a
-    with jax.enable_x64(dtype == np.complex128):
+    with compat.enable_x64(dtype == np.complex128):
         square, oblong = (((left * values) @ h(basis)).astype(dtype) for left in (basis, tall))
         for ours, theirs, a in (
             (through_eigh, lambda a: cubed((a + h(a)) / 2), square),

@@ -8,6 +8,7 @@ import pytest
 from support import BAD, GOOD, assert_same, blames, root_loss
 
 import gradguard as gg
+from gradguard._program import compat
 
 
 def scanned(f):
@@ -86,7 +87,7 @@ def test_other_dtypes(dtype):
     def loss(x, key):
         return jnp.sum(jnp.abs(jnp.log(x))) * jax.random.uniform(key)  # culprit
 
-    with jax.enable_x64(dtype in (jnp.float64, jnp.complex128)):
+    with compat.enable_x64(dtype in (jnp.float64, jnp.complex128)):
         key, step = jax.random.key(1), jax.jit(gg.checked_grad(loss))
         good = jnp.array([2, 1e-200 if dtype == jnp.float64 else 3], dtype)
         assert_same(step(good, key), jax.jit(jax.grad(loss))(good, key))

@@ -15,6 +15,7 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 import gradguard as gg
+from gradguard._program import compat
 from gradguard._program.calls import lower
 from gradguard._program.sites import all_sites
 from gradguard._program.widen import is_narrow, widened
@@ -86,7 +87,7 @@ def narrow_names(fun, *args):
 
 def trace_widened(fun, *args):
     jaxpr, consts = lower(lambda *xs: jax.tree.leaves(fun(*xs)), args)
-    with jax.enable_x64(True):
+    with compat.enable_x64(True):
         return jax.make_jaxpr(widened(jaxpr))(*consts, *args)
 
 
