@@ -20,7 +20,8 @@ from jax.extend import core, linear_util, source_info_util
 from jax.interpreters import partial_eval
 
 from . import compat_hijax as hijax
-from .compat_versions import warn_if_untested
+from . import compat_pmap
+from .compat_versions import release, warn_if_untested
 
 # Here, so that it comes once, at gradguard's first use, and before anything below can fail.
 warn_if_untested(jax.__version__)
@@ -337,8 +338,17 @@ def rules_of(fun: Any) -> list[Callable[..., Any]]:
 
 
 def raw_frames(traceback: Any) -> Iterator[tuple[Any, int]]:
-    """The code object and instruction of each frame of a JAX traceback, innermost first."""
-    return zip(*traceback.raw_frames()) if traceback else iter(())
+    """The code object and instruction of each frame of a JAX traceback, innermost first.
+
+    They end where the tracing of the equation's jaxpr began. Older JAX goes on to whoever traced it first, which may
+    have been another program, since jaxprs are cached.
+    """
+    frames = zip(*traceback.raw_frames()) if traceback else ()
+    return itertools.takewhile(lambda frame: not _begins_jaxpr(frame[0]), frames)
+
+
+def _begins_jaxpr(code: types.CodeType) -> bool:
+    return code.co_name in ("trace_to_jaxpr", "trace_to_jaxpr_dynamic") and code.co_filename.startswith(_JAX)
 
 
 def is_custom_call(traceback: Any) -> bool:
@@ -393,7 +403,7 @@ def is_staging() -> bool:
 def manual_axes() -> dict[Any, int]:
     """The mesh axes of the enclosing `shard_map` or `pmap`, with their sizes."""
     mesh = jax.sharding.get_abstract_mesh()
-    return {name: mesh.shape[name] for name in mesh.manual_axes}
+    return dict(compat_pmap.traced_axes()) | {name: mesh.shape[name] for name in mesh.manual_axes}
 
 
 def varying_axes(value: Any) -> frozenset[Any]:
@@ -522,6 +532,11 @@ def is_live(tracer: jax.core.Tracer) -> bool:
 
 def is_from_current_trace(tracer: jax.core.Tracer) -> bool:
     return tracer._trace is _find_top_trace(())
+
+
+def optimizer_takes_every_variable(flax_version: str) -> bool:
+    """Whether `nnx.Optimizer.update` fails on a gradient that has other variables than those which it trains."""
+    return release(flax_version) < (0, 12, 1)
 
 
 def is_debugging() -> bool:

@@ -10,14 +10,14 @@ from .._report import GradientWarning
 NEWEST_TESTED = "0.12.2"
 
 
-def _release(version: str) -> tuple[int, ...]:
+def release(version: str) -> tuple[int, ...]:
     """The three numbers of a version. A nightly build, such as 0.13.0.dev20270101, counts as what it will become."""
     return tuple(int(number) for number in re.findall(r"\d+", version)[:3])
 
 
 def warn_if_untested(version: str) -> None:
     """Warn of a version of JAX that is too new. Where warnings are errors it is logged, since it may well work."""
-    if _release(version) <= _release(NEWEST_TESTED):
+    if release(version) <= release(NEWEST_TESTED):
         return
     message = (
         f"gradguard has been tested with jax up to {NEWEST_TESTED}, and this is jax {version}. "

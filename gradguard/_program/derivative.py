@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from . import compat
+from . import compat, flax_nnx
 from .calls import Call, Traced, is_array, is_tracer
 from .graph import is_inexact
 
@@ -103,6 +103,7 @@ class Differentiated:
             leaves[self.call.positions[k]] = entry
         structure = self.call.structure
         objects = [] if structure.with_objects.isdisjoint(self.numbers) else structure.objects(leaves)
+        flax_nnx.drop_empty_state(objects)
         found = tuple(structure.tree(n, leaves, objects) for n in self.numbers)
         return found[0] if self.single else found
 

@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 import jax
 from jax.tree_util import GetAttrKey, KeyPath, SequenceKey
 
+from . import compat
+
 
 def _nnx() -> Any:
     return sys.modules["flax.nnx"]
@@ -83,6 +85,17 @@ def flatten(objects: Sequence[Any]) -> tuple[list[Any], Definition]:
 def update(objects: Sequence[Any], definition: Definition, values: Sequence[Any]) -> None:
     """Put other arrays into objects, in place."""
     _nnx().update(list(objects), definition.state.unflatten(values))
+
+
+def drop_empty_state(gradients: Sequence[Any]) -> None:
+    """Take the variables that have no gradient out of some modules, if this Flax's optimizer can't pass over them."""
+    if not gradients or not compat.optimizer_takes_every_variable(sys.modules["flax"].__version__):
+        return
+    nnx = _nnx()
+    for node in [node for _, node in nnx.iter_graph(list(gradients)) if isinstance(node, nnx.Pytree)]:
+        for name, held in list(vars(node).items()):
+            if isinstance(held, nnx.Variable) and not isinstance(held, nnx.Param) and not jax.tree.leaves(held):
+                vars(node)[name] = None
 
 
 def _as_written(key: Any) -> Any:

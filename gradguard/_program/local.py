@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from . import compat
+from . import compat, compat_pmap
 from .interpreter import Choose, Interpreter, Rule
 from .sites import GATES, SEALED, Site, all_sites, bodies
 
@@ -22,6 +22,7 @@ COLLECTIVES = frozenset(
     reduce_scatter""".split()
 )
 _PLACEMENT = frozenset({"device_put", "mesh_cast", "pvary", "reshard", "sharding_constraint"})
+_MAPS = ("shard_map", compat_pmap.PRIMITIVE)
 _SHARDING_PARAMS = ("sharding", "out_sharding")
 
 
@@ -88,6 +89,15 @@ def _shard_map(interpreter: Interpreter, site: Site, args: list[Any]) -> list[An
     return [_join(x, spec, sizes) for x, spec in zip(outs, params["out_specs"])]
 
 
+def _classic_pmap(site: Site, args: list[Any], quiet: Choose) -> list[Any]:
+    """No other walk of a program enters this primitive, so its body gets an interpreter of its own."""
+    params = site.eqn.params
+    body, axis = on_one_device(params["call_jaxpr"], quiet), params["axis_name"]
+    options = {"axis_name": axis, "axis_size": params["axis_size"]}
+    mapped = jax.vmap(lambda *xs: body(*xs), tuple(params["in_axes"]), list(params["out_axes"]), **options)
+    return jax.jit(jax.named_scope(f"{SHARD_SCOPE}{axis}")(mapped))(*args)
+
+
 def _off_the_mesh(value: Any) -> Any:
     """A literal can carry a type, with the mesh that it was traced under."""
     if isinstance(value, np.ndarray) and not (aval := jax.typeof(value)).sharding.mesh.empty:
@@ -116,9 +126,9 @@ def _is_placed_jit(site: Site) -> bool:
 def uses_mesh(jaxpr: core.Jaxpr) -> bool:
     def placed(site: Site) -> bool:
         shardings = (getattr(var.aval, "sharding", None) for var in site.eqn.outvars)
-        if _is_placed_jit(site):
+        if _is_placed_jit(site) or site.name in _MAPS:
             return True
-        return site.name in _PLACEMENT or site.name == "shard_map" or any(s and not s.mesh.empty for s in shardings)
+        return site.name in _PLACEMENT or any(s and not s.mesh.empty for s in shardings)
 
     return any(map(placed, all_sites(jaxpr)))
 
@@ -127,7 +137,7 @@ def without_constraints(jaxpr: core.Jaxpr) -> Interpreter | None:
     """A program on automatic mesh axes, fit to be differentiated on one device. None if it can't be had so simply."""
     sites = list(all_sites(jaxpr))
     meshes = (getattr(var.aval, "sharding", None) for site in sites for var in site.eqn.outvars)
-    if any(site.name == "shard_map" for site in sites) or any(s and s.mesh.explicit_axes for s in meshes):
+    if any(site.name in _MAPS for site in sites) or any(s and s.mesh.explicit_axes for s in meshes):
         return None
     placing = [site for site in sites if site.name in _PLACEMENT or _is_placed_jit(site)]
     if any(outer.name in SEALED for site in placing for outer in site.lineage):  # opening it would lose its rule
@@ -138,4 +148,8 @@ def without_constraints(jaxpr: core.Jaxpr) -> Interpreter | None:
 
 def on_one_device(jaxpr: core.Jaxpr, quiet: Choose) -> Interpreter:
     """A differentiated program with its shardings taken out, and each `shard_map` turned into a `vmap`."""
-    return Interpreter(jaxpr, lambda site: quiet(site) or (_shard_map if site.name == "shard_map" else _unplaced))
+    maps: dict[str, Rule] = {
+        "shard_map": _shard_map,
+        compat_pmap.PRIMITIVE: lambda _, site, args: _classic_pmap(site, args, quiet),
+    }
+    return Interpreter(jaxpr, lambda site: quiet(site) or maps.get(site.name, _unplaced))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ import jax
 from jax.extend import core
 from jax.interpreters import mlir
 
-from . import compat
+from . import compat, compat_pmap
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,8 @@ def platform(ctx: Any) -> str:
 
 
 def device_count(ctx: Any) -> int:
+    if pmap_axes := compat_pmap.lowered_axes(ctx):
+        return math.prod(size for _, size in pmap_axes)
     axes = ctx.module_context.axis_context
     return axes.mesh.size if hasattr(axes, "mesh") else getattr(axes, "num_devices", 1)
 

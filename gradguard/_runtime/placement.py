@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from .._program import lowering
+from .._program import compat_pmap, lowering
 from .._settings import treats_cpu_as_accelerator
 
 
@@ -18,6 +18,7 @@ class Placement(NamedTuple):
         local_devices: Those of them that belong to this process. Empty if only their number is known.
         local_count: How many belong to this process.
         mesh: The abstract mesh around it.
+        pmap_axes: Those of the classic `pmap`s around it, which have no mesh.
         in_loop: Whether it is in the body of a `scan` or a `while_loop`.
         in_while: Whether it has been taken out of a `while_loop` that its failures may end.
         hoisted: Whether it calls the host only after the loops and calls around it have ended.
@@ -30,6 +31,7 @@ class Placement(NamedTuple):
     local_devices: tuple[Any, ...] = ()
     local_count: int = 1
     mesh: Any = None
+    pmap_axes: compat_pmap.Axes = ()
     in_loop: bool = False
     in_while: bool = False
     hoisted: bool = False
@@ -38,6 +40,8 @@ class Placement(NamedTuple):
     @property
     def axes(self) -> tuple[tuple[Any, int], ...]:
         """The manual mesh axes around it, with their sizes."""
+        if self.pmap_axes:
+            return self.pmap_axes
         return tuple((name, self.mesh.shape[name]) for name in self.mesh.manual_axes) if self.mesh else ()
 
     @property
@@ -61,7 +65,8 @@ class Placement(NamedTuple):
     def around_here(self, together: bool, in_loop: bool) -> "Placement":
         """The placement of a tripwire that is being traced now, inside the same program."""
         mesh = jax.sharding.get_abstract_mesh()
-        return self._replace(mesh=mesh, in_loop=self.in_loop or in_loop, together=together or not mesh.manual_axes)
+        has_shards = bool(mesh.manual_axes or self.pmap_axes)
+        return self._replace(mesh=mesh, in_loop=self.in_loop or in_loop, together=together or not has_shards)
 
 
 def is_accelerator(platform: str) -> bool:
@@ -83,7 +88,8 @@ def program_placement(ctx: Any) -> Placement:
         local_count = len(local)
     else:
         local, local_count = (), min(count, _local_device_count(platform) or count)
-    return Placement(True, platform, count, local, local_count, in_loop=lowering.is_in_loop(ctx))
+    pmap_axes, in_loop = compat_pmap.lowered_axes(ctx), lowering.is_in_loop(ctx)
+    return Placement(True, platform, count, local, local_count, pmap_axes=pmap_axes, in_loop=in_loop)
 
 
 def _local(devices: list[Any]) -> tuple[Any, ...]:

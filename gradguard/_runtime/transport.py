@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._program import compat
+from .._program import compat, compat_pmap
 from .._program.local import NotReplayable
 from .._program.passive import is_key
 from .callback import call_host
@@ -146,6 +146,8 @@ def _roll_call(axes: Sequence[Any]) -> jax.Array:
 
 def _mesh_of(arrays: Sequence[Any], placement: Placement) -> Any:
     """The program's mesh. If nothing names one, as when only `in_shardings` does, a row of all its devices."""
+    if placement.pmap_axes:
+        return compat_pmap.as_mesh(placement.pmap_axes)
     meshes = [placement.mesh, *(jax.typeof(x).sharding.mesh for x in arrays)]
     row = jax.sharding.AbstractMesh((placement.devices,), ("devices",))
     return next((mesh for mesh in meshes if not mesh.empty), row)

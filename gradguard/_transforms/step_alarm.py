@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._program import compat, source
+from .._program import compat, compat_pmap, source
 from .._program.entries import first_failure
 from .._program.graph import is_inexact
 from .._program.passive import is_key
@@ -57,7 +57,7 @@ class StepAlarm(Alarm):
             shapes=[jnp.shape(x) for x in arrays],
             shardings=_shardings(arrays, placement),
             x64=self._x64,
-            mesh=self._mesh,
+            mesh=compat_pmap.as_mesh(placement.pmap_axes) if placement.pmap_axes else self._mesh,
             devices=placement.local_devices,
             callers=source.user_frames([self._traceback]),
         )

@@ -18,6 +18,8 @@ from support import BAD, GOOD, blames, report_raised_by, root_loss
 
 import gradguard as gg
 
+JIT_MAKES_DECORATORS = jax.__version_info__ >= (0, 8, 1)
+
 
 def scale(x, factor=2):
     """Changes the scale."""
@@ -140,7 +142,10 @@ def test_static_and_donated_arguments(either, options):
     def repeat(x, self):
         return sum(x for _ in self)
 
-    for f in (jax.jit(repeat, **options), jax.jit(**options)(repeat), functools.partial(jax.jit, **options)(repeat)):
+    forms = [jax.jit(repeat, **options), functools.partial(jax.jit, **options)(repeat)]
+    if JIT_MAKES_DECORATORS:
+        forms.append(jax.jit(**options)(repeat))
+    for f in forms:
         first, second = jnp.ones(2), jnp.ones(2)
         assert f(first, "abc").tolist() == f(self=(1, 2, 3), x=second).tolist() == [3, 3]
         assert first.is_deleted() and second.is_deleted()
@@ -199,4 +204,6 @@ FAULTY = {
 def test_a_fault_is_found(patched, form):
     if form == "inline" and jax.__version_info__ < (0, 12, 1):
         pytest.skip("this JAX credits an inlined function's operations to its caller")
+    if form == "decorator" and not JIT_MAKES_DECORATORS:
+        pytest.skip("jax.jit(**options) needs jax 0.8.1")
     assert blames(report_raised_by(FAULTY[form]).findings[0])

@@ -197,6 +197,10 @@ def test_shard_map_with_an_axis_that_the_step_does_not_vary_along(form):
     assert blames(report.findings[0]) and report.count == 1, report
 
 
+unreduced = pytest.mark.skipif(jax.__version_info__ < (0, 8, 2), reason="unreduced gradients need jax 0.8.2")
+
+
+@unreduced
 @pytest.mark.parametrize("form", ["checked_grad", "decorator", "around"])
 def test_a_gradient_that_is_not_summed_yet(form):
     mesh, reports = mesh_of(AxisType.Explicit), []
@@ -217,6 +221,7 @@ def test_a_gradient_that_is_not_summed_yet(form):
     assert blames(report.findings[0]), report
 
 
+@unreduced
 def test_an_input_that_is_not_summed_yet():
     add = gg.checked(lambda total, w, x: total + jax.grad(loss)(w, x), on_fault=(reports := []).append)
     step = jax.jit(lambda w, x, y: jax.sharding.reshard(add(jax.grad(loss)(w, x), w, y), P()))

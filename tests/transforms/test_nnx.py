@@ -132,7 +132,7 @@ class Best(nnx.Module):
     def __call__(self, x):
         self.top[...] = jnp.roll(self.top[...], 1).at[0].set(x)
         self.unset[...] = self.unset[...].at[0].set(x)
-        self.lowest.set_value(jnp.maximum(self.lowest.get_value(), x))
+        nnx.update(self, {"lowest": jnp.maximum(jax.tree.leaves(self.lowest)[0], x)})
         self.total[...] /= x
         self.sow(nnx.Intermediate, "masked", jnp.where(X > 3, X, -jnp.inf))
 

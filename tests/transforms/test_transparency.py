@@ -17,7 +17,8 @@ from support import BAD, GOOD, assert_same, blames, python, report_raised_by, ro
 
 import gradguard as gg
 
-Term = enum.Enum("Term", "a b")
+# Keys that can't be sorted, where JAX's own `grad` takes them.
+Term = (enum.Enum if jax.__version_info__ >= (0, 10, 2) else enum.IntEnum)("Term", "a b")
 FORMS = {"checked_grad": gg.checked_grad, "decorator": lambda f, **how: jax.grad(gg.checked(f), **how)}
 each_form = pytest.mark.parametrize("grad", FORMS.values(), ids=FORMS)
 eager_and_jit = pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])

@@ -1,0 +1,54 @@
+"""The part of `compat` that reads `pmap` in its classic form, which is the default before jax 0.8.
+
+Since then a `pmap` is a `shard_map`, and its axis is a manual axis of the current mesh. The classic one has no mesh. It
+is a primitive of its own, and XLA runs one *replica* of its body on each device. Its axis is treated as a manual one
+all the same, so that the replicas agree on a fault and on a skipped step.
+"""
+
+import os
+import sys
+from collections.abc import Hashable
+from traceback import walk_stack
+from typing import Any
+
+import jax
+import jax.core
+from jax.sharding import AbstractMesh, AxisType
+
+Axes = tuple[tuple[Hashable, int], ...]  # names and sizes, outermost first
+
+PRIMITIVE = "xla_pmap"
+_EXISTS = "jax_pmap_shmap_merge" in jax.config.values  # the flag that chooses between the two forms
+_INTERPRETERS = os.path.join(os.path.dirname(jax.__file__), "_src", "interpreters")
+
+
+def traced_axes() -> Axes:
+    """The axes of the classic `pmap`s whose bodies are being traced.
+
+    JAX lists them together with the named axes of `vmap`s. Only the calls that are tracing them tell the two apart.
+    """
+    core: Any = jax.core
+    if not _EXISTS or not (names := core.unsafe_get_axis_names_DO_NOT_USE()):
+        return ()
+    mapped = set()
+    for frame, _ in walk_stack(sys._getframe()):
+        if frame.f_code.co_filename.startswith(_INTERPRETERS):
+            if frame.f_code.co_name == "stage_parallel_callable":  # one that is about to be compiled
+                mapped.add(frame.f_locals["pci"].axis_name)
+            elif frame.f_code.co_name == "process_map":  # one under another transformation
+                mapped.add(frame.f_locals["params"]["axis_name"])
+    return tuple((name, jax.lax.axis_size(name)) for name in names if name in mapped)
+
+
+def lowered_axes(ctx: Any) -> Axes:
+    """The axes of the classic `pmap`s around an equation that is being lowered."""
+    context = ctx.module_context.axis_context
+    if type(context).__name__ != "ReplicaAxisContext":
+        return ()
+    return tuple(zip(context.axis_env.names, context.axis_env.sizes))
+
+
+def as_mesh(axes: Axes) -> AbstractMesh:
+    """The mesh that a `shard_map` over the same axes would have."""
+    names, sizes = zip(*axes)
+    return AbstractMesh(sizes, names, axis_types=(AxisType.Manual,) * len(axes))
