@@ -187,6 +187,16 @@ def shard_map_axes(eqn: core.JaxprEqn) -> tuple[Any, ...]:
     return tuple(axis for axis in eqn.params["mesh"].axis_names if axis in manual)
 
 
+def remaining_axes(mesh: Any) -> set[Any]:
+    """The `axis_names` of a `shard_map` that makes all of a mesh manual, though it may be inside another.
+
+    Older JAX forgets the outer one's axes while it lowers the inner one, unless they are named again.
+    """
+    if jax.__version_info__ < (0, 10, 2):
+        return set(mesh.axis_names)
+    return set(mesh.axis_names).difference(mesh.manual_axes)
+
+
 def scan_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
     """The numbers of constants and of carries of a scan."""
     if "num_consts" in eqn.params:

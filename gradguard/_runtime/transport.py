@@ -193,7 +193,9 @@ def send(data: Any, repeats: Any, receive: Receive, placement: Placement, may_ra
         device, roll_call = numbers(shard)
         call_host(inbox, _Call(device, shard, roll_call, repeats, shared, pieces), placement.platform)
 
-    on_each_device = functools.partial(jax.shard_map, mesh=mesh, axis_names=set(others), check_vma=False)
+    on_each_device = functools.partial(
+        jax.shard_map, mesh=mesh, axis_names=compat.remaining_axes(mesh), check_vma=False
+    )
     if not others:
         from_each_device(shard, repeats, packing.shared, [Piece(x, []) for x in packing.bulk])
         return

@@ -172,9 +172,11 @@ def guard(
         spoiled = everywhere(any_nonfinite([list(group.values()) for group in inner_step.outcome.results]))
         skip = spoiled | spiked
         came_in = _came_in_bad(grads, spoiled)
-        reason = jnp.where(spoiled, jnp.where(came_in, 1, 2), jnp.where(spiked, 3, 0)).astype(jnp.int32)
+        # These are products since older JAX can't choose between two constants under a `vmap` over a mesh axis.
+        times = lambda flag, number: flag.astype(jnp.int32) * number
+        reason = times(spoiled, 2 - times(came_in, 1)) + times(~spoiled & spiked, 3)
         count = lambda total, event: total + event.astype(jnp.int32)
-        in_a_row = jnp.where(skip, state.in_a_row + 1, 0)
+        in_a_row = times(skip, state.in_a_row + 1)
         if settings.enabled and on_fault != "status":
             names = [name for name, leaf in zip(leaf_names(grads, "grads"), leaves) if is_float(leaf)]
             repeatable, inputs = inner_step.repeatable()

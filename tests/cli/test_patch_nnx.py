@@ -2,11 +2,14 @@
 
 import copy
 import inspect
+from importlib.metadata import version
 
 import jax
 import jax.numpy as jnp
 import pytest
 from support import BAD, GOOD, blames, import_nnx, report_raised_by
+
+from gradguard._program.compat_versions import release
 
 nnx = import_nnx()
 
@@ -40,6 +43,8 @@ def test_a_method_with_options(either):
 
 
 def test_cached_partial(either):
+    if release(version("flax")) < (0, 12, 1):
+        pytest.skip("this Flax fails by itself on nnx.grad inside cached_partial")
     traces, model = [], Model()
     step = nnx.cached_partial(nnx.jit(lambda model, x: traces.append(x) or nnx.grad(loss)(model, x)), model)
     step(GOOD), step(GOOD)

@@ -124,6 +124,8 @@ ROOTS = [
 
 @pytest.mark.parametrize(("loss", "x", "reason", "words"), ROOTS, ids=[row[0].__name__ for row in ROOTS])
 def test_root(loss, x, reason, words):
+    if loss is squashed_action and jnp.tanh(-12.0) > -1:
+        pytest.skip("this XLA's tanh stops short of -1, so there is no fault")
     root = explained(loss, x).details["root"]
     assert root["frames"][0]["source"].endswith("# root")
     assert root["reason"] == reason

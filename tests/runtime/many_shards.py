@@ -189,14 +189,20 @@ def test_a_check_gathers_nothing_to_show_a_value(as_accelerator, kind, mapped):
     assert finding.details["values"] == {"x": 0, "row": 81, "name": 7, "odd": 0} and "x = -0.0" in finding.cause
 
 
-@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
-def test_seeds_that_are_sharded_over_the_devices(kind):
+@pytest.mark.parametrize(("kind", "has_state"), [(AUTO, False), (EXPLICIT, False), (EXPLICIT, True)])
+def test_seeds_that_are_sharded_over_the_devices(kind, has_state):
+    if kind == EXPLICIT and not has_state and jax.__version_info__ < (0, 10, 2):
+        pytest.skip("under a vmap over an explicit axis, jnp.where between values that aren't mapped needs jax 0.10.2")
     reports = []
     optimizer, grad = gg.guard(optax.adam(1e-3)), gg.checked_grad(loss, on_fault=reports.append)
-    step = jax.jit(jax.vmap(lambda w, x: optimizer.update(grad(w, x), optimizer.init(w))[1].last_reason))
+    step = jax.jit(
+        jax.vmap(lambda w, x, state: optimizer.update(grad(w, x), state or optimizer.init(w))[1].last_reason)
+    )
     batches = np.stack([BATCHES[0]] * 6 + [FAULTY, BATCHES[0]])
+    ws = np.stack([W] * 8)
+    states = jax.vmap(optimizer.init)(ws) if has_state else None
     with jax.set_mesh(mesh_of(kind, kind)):
-        reasons = np.asarray(step(*jax.device_put((np.stack([W] * 8), batches), P("a"))))
+        reasons = np.asarray(step(*jax.device_put((ws, batches, states), P("a"))))
         gg.wait()
     assert reasons.tolist() == [0] * 6 + [1, 0]
     assert blames(reports[0].findings[0]) and reports[0].findings[0].batch_index == [6]

@@ -156,5 +156,7 @@ def test_cudnn_attention_keeps_its_dtype(monkeypatch):
     ],
 )
 def test_the_other_kernels_of_jax_keep_their_dtype(name, fun):
+    if name == "scaled_dot" and not hasattr(jax.lax, name):
+        pytest.skip("this JAX has no scaled_dot")
     assert narrow_names(fun, jnp.ones((4, 4))) == {name}
     assert trace_widened(fun, jnp.ones((4, 4))).out_avals[0].dtype == jnp.float64

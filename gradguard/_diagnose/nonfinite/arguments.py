@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..._program import source
+from ..._program import compat, source
 from ..._program.functions import library_calls
 from ..._program.graph import Node, is_inexact
 from ..._program.sites import MOVES, Site
@@ -100,7 +100,7 @@ def _within_this_call(replay: Replay, call: Site, tape: Tape) -> Callable[[Node]
 
 
 def _is_same_code(one: Site, other: Site) -> bool:
-    tracebacks = [[site.traceback for site in each.lineage] for each in (one, other)]
+    tracebacks = [[list(compat.raw_frames(site.traceback)) for site in each.lineage] for each in (one, other)]
     return one.name == other.name and one.traceback is not None and tracebacks[0] == tracebacks[1]
 
 
