@@ -78,3 +78,14 @@ def test_a_constant_result_comes_back_as_an_array():
         return [-result.sum() for result in results]
 
     assert step(1.0) == [-2, -3]
+
+
+@pytest.mark.skipif(jax.config.values.get("jax_pmap_shmap_merge", True), reason="this pmap is a shard_map")
+@pytest.mark.parametrize(
+    "transform",
+    [lambda f: jax.grad(gg.stabilize(f)), gg.in_float64, gg.simulate_precision],
+    ids=["stabilize", "64", "16"],
+)
+def test_what_cannot_enter_a_classic_pmap_names_the_version_that_it_needs(transform):
+    with pytest.raises(NotImplementedError, match="jax 0.8"):
+        transform(lambda x: jax.pmap(jnp.sin)(x).sum())(jnp.ones((1, 2)))

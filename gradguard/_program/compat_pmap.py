@@ -5,9 +5,10 @@ is a primitive of its own, and XLA runs one *replica* of its body on each device
 all the same, so that the replicas agree on a fault and on a skipped step.
 """
 
+import math
 import os
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from traceback import walk_stack
 from typing import Any
 
@@ -43,9 +44,26 @@ def traced_axes() -> Axes:
 def lowered_axes(ctx: Any) -> Axes:
     """The axes of the classic `pmap`s around an equation that is being lowered."""
     context = ctx.module_context.axis_context
-    if type(context).__name__ != "ReplicaAxisContext":
-        return ()
-    return tuple(zip(context.axis_env.names, context.axis_env.sizes))
+    return tuple(zip(context.axis_env.names, context.axis_env.sizes)) if _has_replicas(context) else ()
+
+
+def is_repeated(ctx: Any) -> bool:
+    """Whether several replicas run an equation with no axis to tell them apart, as in a `jit` around a `pmap`."""
+    context = ctx.module_context.axis_context
+    return _has_replicas(context) and context.axis_env.nreps > math.prod(context.axis_env.sizes)
+
+
+def _has_replicas(context: Any) -> bool:
+    return type(context).__name__ == "ReplicaAxisContext"
+
+
+def refuse(feature: str, primitives: Iterable[str]) -> None:
+    """Raise if a program has a classic `pmap` among its primitives, for a feature that must change its body."""
+    if _EXISTS and PRIMITIVE in primitives:
+        raise NotImplementedError(
+            f"{feature} needs the pmap of jax 0.8 or later to take a function that calls pmap, and this is the classic "
+            f"one of jax {jax.__version__}. Apply it inside the pmap, or use jax.shard_map."
+        )
 
 
 def as_mesh(axes: Axes) -> AbstractMesh:

@@ -19,6 +19,7 @@ class Placement(NamedTuple):
         local_count: How many belong to this process.
         mesh: The abstract mesh around it.
         pmap_axes: Those of the classic `pmap`s around it, which have no mesh.
+        is_repeated: Whether each replica of a classic `pmap` elsewhere in the program runs it too, on its own.
         in_loop: Whether it is in the body of a `scan` or a `while_loop`.
         in_while: Whether it has been taken out of a `while_loop` that its failures may end.
         hoisted: Whether it calls the host only after the loops and calls around it have ended.
@@ -32,6 +33,7 @@ class Placement(NamedTuple):
     local_count: int = 1
     mesh: Any = None
     pmap_axes: compat_pmap.Axes = ()
+    is_repeated: bool = False
     in_loop: bool = False
     in_while: bool = False
     hoisted: bool = False
@@ -59,8 +61,11 @@ class Placement(NamedTuple):
 
     @property
     def callback_can_raise(self) -> bool:
-        """A TPU's runtime drops a callback's exception, and the program goes on."""
-        return self.platform != "tpu"
+        """A TPU's runtime drops a callback's exception, and the program goes on.
+
+        A replica that raised on its own would leave the others waiting for it.
+        """
+        return self.platform != "tpu" and not self.is_repeated
 
     def around_here(self, together: bool, in_loop: bool) -> "Placement":
         """The placement of a tripwire that is being traced now, inside the same program."""
@@ -88,8 +93,8 @@ def program_placement(ctx: Any) -> Placement:
         local_count = len(local)
     else:
         local, local_count = (), min(count, _local_device_count(platform) or count)
-    pmap_axes, in_loop = compat_pmap.lowered_axes(ctx), lowering.is_in_loop(ctx)
-    return Placement(True, platform, count, local, local_count, pmap_axes=pmap_axes, in_loop=in_loop)
+    placement = Placement(True, platform, count, local, local_count, in_loop=lowering.is_in_loop(ctx))
+    return placement._replace(pmap_axes=compat_pmap.lowered_axes(ctx), is_repeated=compat_pmap.is_repeated(ctx))
 
 
 def _local(devices: list[Any]) -> tuple[Any, ...]:

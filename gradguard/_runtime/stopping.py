@@ -39,7 +39,7 @@ def must_fail_now(run: Run, fault: Fault, placement: Placement) -> bool:
         return bool(run.errors)
 
     has_error = bool(run.errors) and (number > stop_at or not placement.calls_in_loop)
-    if placement.devices == 1 and not placement.on_accelerator:
+    if placement.devices == 1 and not placement.on_accelerator and not placement.is_repeated:
         if is_due:
             run.wait_for_error(STOP_AT * settings.time_budget)  # enough for the steps before it, unless a handler hangs
         return has_error or (is_due and bool(run.errors))

@@ -5,6 +5,7 @@ from typing import ParamSpec, TypeVar
 
 import jax.core
 
+from .._program import compat_pmap
 from .._program.calls import Call
 from .._program.derivative import check_function
 from .._program.float64 import call_in_float64
@@ -51,6 +52,7 @@ def in_float64(fun: Callable[P, Result]) -> Callable[P, Result]:
             raise TypeError("in_float64 can't take a function that calls io_callback. Move that call out of it.")
         if not all(isinstance(var.aval, jax.core.ShapedArray) for var in binders(traced.jaxpr)):
             raise TypeError("in_float64 can't take a function that uses a mutable array. Pass its value instead.")
+        compat_pmap.refuse("in_float64", (site.name for site in all_sites(traced.jaxpr)))
         return traced.layout.result(call_in_float64(traced.jaxpr, traced.values), (args, kwargs))
 
     return widened

@@ -9,7 +9,9 @@ from jax.typing import DTypeLike
 from .._diagnose.pipeline import Options
 from .._diagnose.precision.arithmetic import TENSOR_FLOAT, Format
 from .._diagnose.precision.simulate import Simulation
+from .._program import compat_pmap
 from .._program.derivative import Argnums, check_function
+from .._program.sites import all_sites
 from .._report import Report
 from .explain import explained, loss_subject
 from .recording import wraps
@@ -66,6 +68,8 @@ def simulate_precision(
 
     @wraps(fun)
     def simulate_fun(*args: Any, **kwargs: Any) -> Report:
-        return explained(loss_subject(fun, argnums, has_aux, args, kwargs), options)
+        subject = loss_subject(fun, argnums, has_aux, args, kwargs)
+        compat_pmap.refuse("simulate_precision", (site.name for site in all_sites(subject.traced.jaxpr)))
+        return explained(subject, options)
 
     return simulate_fun

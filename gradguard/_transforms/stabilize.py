@@ -6,11 +6,12 @@ from typing import Any
 
 from jax.extend import core
 
-from .._program import compat
+from .._program import compat, compat_pmap
 from .._program.calls import Call, is_traced
 from .._program.derivative import Argnums, check_function
 from .._program.intercept import Hooks, intercept
 from .._program.interpreter import evaluate
+from .._program.sites import all_sites
 from .._repair import mended_cotangents, mended_tangents
 from .._report import Report
 from .._runtime.detect import marks
@@ -68,6 +69,7 @@ def stabilize(fun: Callable[..., Any]) -> Callable[..., Any]:
         if not compat.is_staging() and not is_traced(call.arrays) and compat.is_untransformed():
             return fun(*args, **kwargs)
         traced = call.in_place().trace_anyhow()
+        compat_pmap.refuse("stabilize", (site.name for site in all_sites(traced.jaxpr)))
         out_avals = [var.aval for var in traced.jaxpr.outvars]
         outs = intercept(
             lambda *values: evaluate(traced.jaxpr, values), traced.values, out_avals, _Repair(traced.jaxpr)

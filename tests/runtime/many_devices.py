@@ -80,6 +80,20 @@ def test_pmap():
     one_report(step, lambda x: (W, x.reshape(8, 2, 4)), reports)
 
 
+@pytest.mark.filterwarnings("ignore:.*includes a pmap")
+@pytest.mark.parametrize("form", ["inside", "outside"])
+def test_a_loop_over_a_pmap_stops(form):
+    mean = lambda w, x: jax.lax.pmean(loss(w, x), "data")
+    mapped = lambda f: jax.pmap(f, "data", in_axes=(None, 0))
+    step = {
+        "inside": mapped(gg.checked_grad(mean)),
+        "outside": jax.jit(gg.checked_grad(lambda w, x: mapped(mean)(w, x).mean())),
+    }[form]
+    with pytest.raises(gg.GradientError, match="jnp.sqrt got"):
+        for _ in range(10_000):
+            jax.block_until_ready(step(W[:, :8], FAULTY.reshape(8, 2, 4)))
+
+
 def test_a_large_gradient_whose_sum_overflows_is_healthy():
     step = jax.jit(jax.vmap(gg.checked_grad(lambda w, x: w @ x, on_fault="status")))
     x = jnp.full((3, 40_000), 3e38).at[0].set(1.0).at[2, 7].set(jnp.inf)
