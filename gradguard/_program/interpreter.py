@@ -81,7 +81,7 @@ class Interpreter:
         last_use.update((var, -1) for var in jaxpr.outvars if isinstance(var, core.Var))
 
         def read(atom: Any) -> Any:
-            return atom.val if isinstance(atom, core.Literal) else env[atom]
+            return compat.literal_value(atom) if isinstance(atom, core.Literal) else env[atom]
 
         for i, site in enumerate(Site.each(jaxpr, parent, branch)):
             args, rule = [read(atom) for atom in site.eqn.invars], self._rules.get(site.path)
@@ -167,7 +167,7 @@ class Interpreter:
 
         def shard(args: list[Any], state: Any) -> Any:
             if params["check_vma"]:
-                state = jax.tree.map(lambda x: lax.pcast(x, axes, to="varying"), state)
+                state = jax.tree.map(lambda x: compat.as_varying(x, axes), state)
             outs, state = self._threaded(site, 0, args, state)
             merge = lambda x: lax.pmax(lax.stop_gradient(x) + jnp.zeros((), jnp.int32), axes).astype(x.dtype)
             return outs, jax.tree.map(merge, state)
@@ -193,7 +193,7 @@ def by_name(rules: Mapping[str, Rule]) -> Choose:
 def evaluate(jaxpr: core.Jaxpr, values: Sequence[Any], choose: Choose = lambda site: None) -> list[Any]:
     """Evaluate a jaxpr as it is. JAX traces a derivative rule only once, so this is when it must get its own lines."""
     located = compat.with_params(jaxpr, lambda eqn: compat.rules_with_own_lines(eqn) if may_run_user_code(eqn) else {})
-    return Interpreter(located, choose)(*values)
+    return list(map(compat.as_result, Interpreter(located, choose)(*values)))
 
 
 def may_run_user_code(eqn: core.JaxprEqn) -> bool:

@@ -19,6 +19,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from . import compat
 from .graph import Graph, is_inexact
 from .interpreter import Interpreter, Rule
 from .kernels import foreign_body, only_raises
@@ -61,7 +62,7 @@ def _message_number(test: Site, operands: Sequence[Any]) -> Any:
     callback, inputs = _raising_callback(test), bodies(test.eqn)[1].jaxpr.invars
     atom = callback.invars[0] if callback and callback.invars else None
     if isinstance(atom, core.Literal):
-        return atom.val
+        return compat.literal_value(atom)
     return operands[1 + inputs.index(atom)] if atom in inputs else 0
 
 

@@ -122,7 +122,7 @@ def _batch(
 
     fun, watching = mapped(fun, len(linear)), mapped(watching, len(linear))
     transposed = mapped(transposed, len(avals))
-    avals = [core.unmapped_aval(axis.size, 0, aval) for aval in avals]
+    avals = [compat.unmapped_aval(axis.size, 0, aval) for aval in avals]
     return paired(fun, transposed, args[:count], linear, avals, through, watching), [0] * len(avals)
 
 

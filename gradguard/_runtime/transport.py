@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._program import compat
+from .._program import compat, compat_pmap
 from .._program.local import NotReplayable
 from .._program.passive import is_key
 from .callback import call_host
@@ -98,7 +98,7 @@ def _restored(arrays: Sequence[np.ndarray], types: Sequence[jax.ShapeDtypeStruct
     for like in types:
         plain = jax.eval_shape(jax.random.key_data, like) if is_key(like) else like
         array = np.asarray(next(sent), plain.dtype) if _has_contents(like) else np.zeros(plain.shape, plain.dtype)
-        restored.append(jax.random.wrap_key_data(jnp.asarray(array), dtype=like.dtype) if is_key(like) else array)
+        restored.append(compat.wrap_key_data(jnp.asarray(array), like.dtype) if is_key(like) else array)
     return restored
 
 
@@ -146,6 +146,8 @@ def _roll_call(axes: Sequence[Any]) -> jax.Array:
 
 def _mesh_of(arrays: Sequence[Any], placement: Placement) -> Any:
     """The program's mesh. If nothing names one, as when only `in_shardings` does, a row of all its devices."""
+    if placement.pmap_axes:
+        return compat_pmap.as_mesh(placement.pmap_axes)
     meshes = [placement.mesh, *(jax.typeof(x).sharding.mesh for x in arrays)]
     row = jax.sharding.AbstractMesh((placement.devices,), ("devices",))
     return next((mesh for mesh in meshes if not mesh.empty), row)
@@ -191,7 +193,9 @@ def send(data: Any, repeats: Any, receive: Receive, placement: Placement, may_ra
         device, roll_call = numbers(shard)
         call_host(inbox, _Call(device, shard, roll_call, repeats, shared, pieces), placement.platform)
 
-    on_each_device = functools.partial(jax.shard_map, mesh=mesh, axis_names=set(others), check_vma=False)
+    on_each_device = functools.partial(
+        jax.shard_map, mesh=mesh, axis_names=compat.remaining_axes(mesh), check_vma=False
+    )
     if not others:
         from_each_device(shard, repeats, packing.shared, [Piece(x, []) for x in packing.bulk])
         return

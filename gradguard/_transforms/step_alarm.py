@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._program import compat, source
+from .._program import compat, compat_pmap, source
 from .._program.entries import first_failure
 from .._program.graph import is_inexact
 from .._program.passive import is_key
@@ -33,7 +33,7 @@ class StepAlarm(Alarm):
         self.series, self.is_sample = channel, step.confirm_wrong is not None
         self.stops_loops = channel.policy == "raise" and step.label is not None
         self._tree = jax.tree.structure(signals)
-        self._x64, self._mesh = bool(jax.enable_x64.value), jax.sharding.get_abstract_mesh()
+        self._x64, self._mesh = compat.is_x64(), jax.sharding.get_abstract_mesh()
         self._traceback = source.current_traceback()
 
     def left_out(self, reason: str) -> None:
@@ -60,7 +60,7 @@ class StepAlarm(Alarm):
             shapes=[jnp.shape(x) for x in arrays],
             shardings=_shardings(arrays, placement),
             x64=self._x64,
-            mesh=self._mesh,
+            mesh=compat_pmap.as_mesh(placement.pmap_axes) if placement.pmap_axes else self._mesh,
             devices=placement.local_devices,
             callers=source.user_frames([self._traceback]),
         )

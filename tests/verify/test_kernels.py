@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.export
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 import gradguard as gg
+from gradguard._program import compat
 from gradguard._program.calls import lower
 from gradguard._program.sites import all_sites
 from gradguard._program.widen import is_narrow, widened
@@ -85,7 +87,7 @@ def narrow_names(fun, *args):
 
 def trace_widened(fun, *args):
     jaxpr, consts = lower(lambda *xs: jax.tree.leaves(fun(*xs)), args)
-    with jax.enable_x64(True):
+    with compat.enable_x64(True):
         return jax.make_jaxpr(widened(jaxpr))(*consts, *args)
 
 
@@ -154,5 +156,7 @@ def test_cudnn_attention_keeps_its_dtype(monkeypatch):
     ],
 )
 def test_the_other_kernels_of_jax_keep_their_dtype(name, fun):
+    if name == "scaled_dot" and not hasattr(jax.lax, name):
+        pytest.skip("this JAX has no scaled_dot")
     assert narrow_names(fun, jnp.ones((4, 4))) == {name}
     assert trace_widened(fun, jnp.ones((4, 4))).out_avals[0].dtype == jnp.float64
