@@ -3,7 +3,7 @@
 import argparse
 import linecache
 import re
-import sys
+import types
 from collections.abc import Iterable
 from pathlib import PurePath
 from traceback import walk_stack
@@ -49,9 +49,9 @@ class Allowed:
         inside = map(Frame.from_dict, finding.details.get("library_frames", ()))
         return next(filter(self._covers, [*finding.frames, *inside]), None)
 
-    def covers_this_call(self) -> bool:
-        """Whether an allowed line is on this thread's stack. A compiled step doesn't know which line has called it."""
-        places = ((frame.f_code.co_filename, line) for frame, line in walk_stack(sys._getframe()))
+    def covers_call(self, innermost: types.FrameType) -> bool:
+        """Whether an allowed line is on a live stack. A compiled step doesn't know which line has called it."""
+        places = ((frame.f_code.co_filename, line) for frame, line in walk_stack(innermost))
         return any(self._covers(Frame(file, line, "", linecache.getline(file, line))) for file, line in places if line)
 
     def _covers(self, frame: Frame) -> bool:

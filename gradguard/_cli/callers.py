@@ -24,12 +24,13 @@ from .._program.syntax import parse_module
 _LINE_SEARCHES = os.path.join("scipy", "optimize", "")  # they back off from a point that gives a NaN
 
 
-def handling_by_callers() -> Handling:
+def handling_by_callers(innermost: types.FrameType | None = None) -> Handling:
+    """For this thread's stack, or for that from a frame which is waiting for a compiled step."""
     waiting: set[types.CodeType] = set()  # of these, only the lines that are still to come count
-    stack = list(walk_stack(sys._getframe()))
+    stack = list(walk_stack(innermost or sys._getframe()))
     # What the functions that are being traced do is in the jaxpr.
     in_jax = [i for i, (frame, _) in enumerate(stack) if source.is_jax(frame.f_code.co_filename)]
-    first = in_jax[-1] if in_jax and compat.is_staging() else 0
+    first = in_jax[-1] if in_jax and not innermost and compat.is_staging() else 0
     for i, (frame, line) in enumerate(stack):
         waiting.add(frame.f_code)
         if i < first or source.is_builtin(frame.f_code.co_filename):

@@ -19,6 +19,7 @@ from .._runtime.alarm import Alarm
 from .._runtime.faults import Fault, PlainFault
 from .._runtime.placement import Placement
 from .._runtime.screen import Hold, Screen
+from .._runtime.streaks import Streak
 from .._transforms.checked import watching
 from .._transforms.raised import explain_if_uncaught
 from .._transforms.recording import identity
@@ -33,7 +34,7 @@ class _OuterScreen(Screen):
 
     def __init__(self, session: Session, jitted: Function) -> None:
         shared = session.screen(identity(jitted), is_inner=False)
-        super().__init__(shared.streak, shared.on_fault, shared.is_allowed)
+        super().__init__(shared.streak, shared.on_fault, shared.now)
         self._session, self.faults = session, 0
         self._dropped: tuple[Fault, Callable[[], None]] | None = None  # with what reports the gradient's own fault
         self._known: dict[tuple[str, ...], Handling] = {}
@@ -45,7 +46,7 @@ class _OuterScreen(Screen):
     def holder(self, alarm: Alarm, deliver: Callable[[Fault], None], placement: Placement, is_of_value: bool) -> Hold:
         def hold(fault: Fault) -> Fault | None:
             self.faults += 1
-            if self.is_allowed():
+            if self.now() is None:
                 return None
             call, earlier, self._dropped = self._session.outer_call, self._dropped, None
             if earlier and fault.bad_state() - earlier[0].bad_state():
@@ -103,14 +104,20 @@ def check_outermost_calls(jitted: Function, session: Session) -> Function:
         screen = _OuterScreen(session, jitted)
         return watching(jitted, on_fault, nans_alone, quiet=True, screen=screen), screen
 
+    inner_streaks: set[Streak] = set()  # their gradients may have been compiled with no heartbeat
+
     def call(*args: Any, **kwargs: Any) -> Any:
         if not compat.is_untransformed():
             return jitted(*args, **kwargs)
         checked, screen = checked_jitted()
         faults = screen.faults
         session.calls += 1
-        with session.outermost():
+        with session.outermost() as outer:
             result = checked(*args, **kwargs)
+        if session.inner_faults == outer.inner_faults:
+            while inner_streaks:
+                inner_streaks.pop().note_healthy()
+        inner_streaks.update(outer.held)
         if screen.faults == faults:
             screen.was_healthy()
         return result

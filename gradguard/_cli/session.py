@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import sys
 import threading
+import types
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -27,10 +28,14 @@ class OuterCall:
 
     Attributes:
         inner_faults: How many steps of gradients had failed when it began.
+        frame: That of the call, with its callers behind it.
+        held: The streaks of gradients whose faults were held for a test in those callers.
         symptom: An inner check's report of a bad value that came in. The outer check may find where that was made.
     """
 
     inner_faults: int
+    frame: types.FrameType
+    held: "set[Streak]" = dataclasses.field(default_factory=set)
     symptom: Report | None = None
     has_traced_a_gradient: bool = False
 
@@ -56,6 +61,7 @@ class Session:
         self._streaks: dict[Hashable, Streak] = {}
         self._discarded = 0
         self._allowed_lines: set[str] = set()
+        self._latest_call: OuterCall | None = None  # for the threads on which XLA runs some callbacks
         self._thread = _OnThisThread()
 
     @property
@@ -63,8 +69,10 @@ class Session:
         return self._thread.call
 
     def screen(self, key: Hashable, is_inner: bool) -> "Screen":
+        from .._program.nan_tests import Handling
         from .._runtime.screen import Screen
         from .._runtime.streaks import Streak
+        from .callers import handling_by_callers
 
         streak = self._streaks.setdefault(key, Streak())
 
@@ -74,7 +82,17 @@ class Session:
                 self.inner_faults += 1
                 self.held = streak.releaser() if is_held else None
 
-        return Screen(streak, on_fault, self.allowed.covers_this_call)
+        def now() -> Handling | None:
+            """A compiled step may be called from another line than the one at which it was traced."""
+            call = self._thread.call or self._latest_call
+            if self.allowed.covers_call(call.frame if call else sys._getframe()):
+                return None
+            if not (is_inner and call and handling_by_callers(call.frame)):
+                return Handling.NONE
+            call.held.add(streak)
+            return Handling.TESTED
+
+        return Screen(streak, on_fault, now)
 
     def on_inner_report(self, report: Report) -> None:
         call = self._thread.call
@@ -93,18 +111,18 @@ class Session:
     @contextlib.contextmanager
     def outermost(self) -> Iterator[OuterCall]:
         """Around a checked call of a jitted function."""
-        before, call = self._thread.call, OuterCall(self.inner_faults)
-        self._thread.call = call
+        before, call = self._thread.call, OuterCall(self.inner_faults, sys._getframe(2))
+        self._thread.call = self._latest_call = call
         try:
             yield call
         finally:
-            self._thread.call = before
+            self._thread.call = self._latest_call = before
             if call.symptom:
                 self.tell(call.symptom)
 
     def tell(self, report: Report) -> None:
         line = self.allowed.line_of(report.findings[0])
-        if line is None and not self.allowed.covers_this_call():
+        if line is None and not self.allowed.covers_call(sys._getframe()):
             self._handler(report)
         elif line and line.place not in self._allowed_lines:
             self._allowed_lines.add(line.place)

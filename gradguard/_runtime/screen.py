@@ -31,14 +31,14 @@ class Screen:
     Args:
         streak: It is shared by all wrappers that one line makes of a function.
         on_fault: Is told of each failing step, and whether that is held.
-        is_allowed: Whether the call that is under way may fail.
+        now: Gives what the callers of a failing step may do about it, or None if they have allowed it to fail.
 
     Attributes:
         outside: What the Python code around the present call may do about a NaN, which no jaxpr shows.
     """
 
-    def __init__(self, streak: Streak, on_fault: Callable[[bool], None], is_allowed: Callable[[], bool]) -> None:
-        self.is_allowed = is_allowed
+    def __init__(self, streak: Streak, on_fault: Callable[[bool], None], now: Callable[[], Handling | None]) -> None:
+        self.now = now
         self.streak, self.outside, self.on_fault = streak, Handling.NONE, on_fault
 
     def screens(self, alarm: Alarm) -> bool:
@@ -54,11 +54,11 @@ class Screen:
             )
 
         def hold(fault: Fault) -> Fault | None:
-            if self.is_allowed():
+            if (by_callers := self.now()) is None:
                 return None
             if is_of_value and handling:
                 self.streak.note_bad_loss(fault, deliver)
-            return self.hold(fault, handling, deliver)
+            return self.hold(fault, max(handling, by_callers), deliver)
 
         return hold
 

@@ -113,7 +113,7 @@ class _Checks(Hooks):
         self._seen.are_floats = [is_inexact(out) for out in outs]
         self._seen.finite = [i for i, limit in watched.items() if limit == FINITE and i < self.watch.layout.count]
         if moving and (screen := self.watch.wrapper.screen):
-            aux = [out for i, out in enumerate(outs[: self.watch.layout.count]) if i not in watched and is_inexact(out)]
+            aux = [out for i, out in enumerate(outs[: self.watch.layout.size]) if i not in watched and is_inexact(out)]
             if aux:
                 has_nan = marks(aux, (True,) * len(aux)).any
                 outs, _ = trip(outs, has_nan & ~flag, [], Heartbeat(screen, screen.streak.note_bad_aux))

@@ -1,6 +1,7 @@
 """Under `gradguard run`, a NaN that the program deals with passes, and one that it never gets over is reported."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -186,8 +187,14 @@ def test_a_line_search_may_step_back_from_a_nan():
     assert not session.reports and step == 2
 
 
-def python_loop(batches, stops):
-    gradient, skipped = jax.jit(jax.grad(norm)), 0
+def warm_up(gradient):
+    """On another thread, so that no test for NaN is in sight when it is traced."""
+    with ThreadPoolExecutor() as pool:
+        pool.submit(gradient, jnp.full(2, 1.0)).result()
+
+
+def python_loop(gradient, batches, stops):
+    skipped = 0
     for batch in batches:
         grads = gradient(jnp.full(2, batch))
         if not jnp.isfinite(grads).all():
@@ -209,7 +216,9 @@ def test_a_loop_that_gives_up_at_a_nan_is_reported_at_once():
 @pytest.mark.parametrize("stops", [False, True])
 def test_a_test_in_python_passes_only_if_the_loop_goes_on(stops):
     with run() as session:
-        assert python_loop([1.0, 0.0, 1.0], stops) == 1
+        gradient = jax.jit(jax.grad(norm))
+        warm_up(gradient)
+        assert python_loop(gradient, [1.0, 0.0, 1.0], stops) == 1
     assert [blames(report.findings[0]) for report in session.reports] == [True] * stops
 
 

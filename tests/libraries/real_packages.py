@@ -36,9 +36,7 @@ def test_mjx_spin():
 
 def test_solvers():
     text = example("solvers.py")
-    assert (
-        "raised an error: The maximum number of solver steps" in text and "A negative number has no real root" in text
-    )
+    assert "failed: The maximum number of solver steps" in text and "A negative number has no real root" in text
     assert "the tank ends at 0.000" in text and "has not converged" in text and text.endswith("-19.35, which is right")
 
 

@@ -23,7 +23,7 @@ MIXED = jnp.array([1.0, -1.0])
 
 def test_the_nan_behind_an_error_is_explained_quietly(caplog):
     finding = gg.explain(asserted)(MIXED).findings[0]
-    assert blames(finding) and finding.title == "eqx.error_if raised an error: The log went wrong"
+    assert blames(finding) and finding.title == "eqx.error_if failed: The log went wrong"
     assert finding.details["library_error"] == "The log went wrong. Look at x." and not caplog.records
 
 

@@ -38,7 +38,7 @@ def failed_check(found: FailedCheck) -> Finding:
 def title_of_error(found: GaveUp) -> str:
     """A library's message may go on for paragraphs. Its first sentence says what happened."""
     first, _, _ = found.message.partition(". ")
-    return f"{starting_with(found.place.operation)} raised an error: {first.removesuffix('.')}"
+    return f"{starting_with(found.place.operation)} failed: {first.removesuffix('.')}"
 
 
 def gave_up(found: GaveUp) -> Finding:
