@@ -130,6 +130,7 @@ class Streak:
             self.discarded -= old.length
             return old.first, old.deliver
         if (loss := self._bad_loss) and 0 < loss.with_bad_aux >= loss.healthy:
+            self.discarded = max(self.discarded - 1, 0)
             return loss.fault, loss.deliver
         if (row := self._row) is None:
             return None
