@@ -35,13 +35,25 @@ def handling_by_callers(innermost: types.FrameType | None = None) -> Handling:
         waiting.add(frame.f_code)
         if i < first or source.is_builtin(frame.f_code.co_filename):
             continue
-        if _LINE_SEARCHES in frame.f_code.co_filename:
+        if _LINE_SEARCHES in frame.f_code.co_filename or _is_compared(frame.f_code, frame.f_lasti):
             return Handling.TESTED
         has_test, names = _named_from(frame.f_code, line)
         functions = (value for value in map(frame.f_globals.get, names) if isinstance(value, types.FunctionType))
         if has_test or any(_tests(function.__code__) for function in functions if function.__code__ not in waiting):
             return Handling.TESTED
     return Handling.NONE
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_compared(code: types.CodeType, offset: int) -> bool:
+    """Whether a call of the user's is inside a comparison, as in `while not loss(trial) <= bound`. A NaN fails that."""
+    if source.authorship(code.co_filename) != source.USER:
+        return False
+    # One for each two bytes of the code, as a start and an end in the source.
+    spans = [((top or 0, left or 0), (bottom or 0, right or 0)) for top, bottom, left, right in code.co_positions()]
+    start, end = spans[offset // 2]
+    comparisons = (spans[step.offset // 2] for step in dis.get_instructions(code) if step.opname == "COMPARE_OP")
+    return any(first <= start and end <= last for first, last in comparisons)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -53,8 +65,6 @@ def _named_from(code: types.CodeType, line: int) -> tuple[bool, frozenset[str]]:
             continue
         if step.opcode in dis.hasname:
             has_test |= step.argval in TESTING_FUNCTIONS and step.positions.lineno not in _giving_up(code.co_filename)
-        # A NaN fails any comparison, which is how `while not loss(trial) <= bound` steps back.
-        has_test |= step.opname == "COMPARE_OP" and step.positions.lineno == line
         if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
             names.add(step.argval)
         if isinstance(step.argval, types.CodeType) and step.argval.co_name.startswith("<"):  # a lambda or a generator

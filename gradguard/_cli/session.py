@@ -34,7 +34,7 @@ class OuterCall:
     """
 
     inner_faults: int
-    frame: types.FrameType
+    frame: types.FrameType | None
     held: "set[Streak]" = dataclasses.field(default_factory=set)
     symptom: Report | None = None
     has_traced_a_gradient: bool = False
@@ -85,9 +85,10 @@ class Session:
         def now() -> Handling | None:
             """A compiled step may be called from another line than the one at which it was traced."""
             call = self._thread.call or self._latest_call
-            if self.allowed.covers_call(call.frame if call else sys._getframe()):
+            frame = call and call.frame
+            if self.allowed.covers_call(frame or sys._getframe()):
                 return None
-            if not (is_inner and call and handling_by_callers(call.frame)):
+            if not (is_inner and call and frame and handling_by_callers(frame)):
                 return Handling.NONE
             call.held.add(streak)
             return Handling.TESTED
@@ -117,6 +118,7 @@ class Session:
             yield call
         finally:
             self._thread.call = self._latest_call = before
+            call.frame = None  # it refers back to `call`, which would keep the step's arrays until a collection
             if call.symptom:
                 self.tell(call.symptom)
 
