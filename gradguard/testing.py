@@ -144,7 +144,10 @@ def _mismatch(actual: Any, expected: Any, rtol: float | None, atol: float | None
     if not np.any(wrong):
         return None
     with np.errstate(invalid="ignore"):
-        gap = np.where(wrong, np.nan_to_num(np.abs(a * 1.0 - b), nan=np.inf), -1)
+        # Nested in one expression, NumPy's overloads take pyright two minutes.
+        distance: np.ndarray = np.abs(a * 1.0 - b)
+        distance = np.nan_to_num(distance, nan=np.inf)
+    gap = np.where(wrong, distance, -1)
     index = np.unravel_index(np.argmax(gap), a.shape)
     return (
         f"{int(np.sum(wrong))} of {a.size} entries differ (rtol {rtol:g}, atol {atol:g}); the worst is "
