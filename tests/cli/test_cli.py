@@ -1,5 +1,4 @@
 import json
-import signal
 import subprocess
 import sys
 
@@ -74,7 +73,8 @@ def test_the_debugger_has_the_operands(tmp_path):
         None,
         "def f():\n    1 / 0\nf()",
         "def (",
-        f"import os\nos.kill(os.getpid(), {int(signal.SIGINT)})\nprint()",
+        # A process that is started in the background ignores Ctrl-C unless it asks for it.
+        "from signal import *\nsignal(SIGINT, default_int_handler)\nraise_signal(SIGINT)\nprint()",
         "raise SystemExit('words')",
     ],
 )

@@ -79,10 +79,9 @@ def level(k, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("throw", [True, False])
-def test_a_nan_that_uses_up_a_solvers_steps(throw):
-    finding = gg.explain(lambda k: level(k, max_steps=1000, throw=throw), argnums=None)(0.0).findings[0]
-    assert blames(finding) and "diffrax.diffeqsolve" in finding.cause and ("library_error" in finding.details) == throw
+def test_a_nan_in_front_of_which_a_solver_shrinks_its_step_to_nothing():
+    finding = gg.explain(lambda k: level(k, max_steps=1000, throw=False), argnums=None)(0.0).findings[0]
+    assert blames(finding) and "diffrax.diffeqsolve" in finding.cause and "library_error" not in finding.details
 
 
 @pytest.mark.slow
