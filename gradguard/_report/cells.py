@@ -1,4 +1,4 @@
-"""The cells of a notebook, whose code Python knows under made-up file names such as `/tmp/ipykernel_71/3815.py`."""
+"""The cells of a notebook, whose code Python knows under made-up file names such as `ipykernel_71/3815.py`."""
 
 import os
 import re
