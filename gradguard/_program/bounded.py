@@ -20,7 +20,7 @@ from jax.extend import core
 from .calls import lower
 from .executables import shared_jit
 from .interpreter import Interpreter, Rule
-from .kernels import foreign_body, only_raises
+from .kernels import as_results_of, foreign_body, only_raises
 from .sites import Site, all_sites, bodies
 
 # A small change costs a solver that still converges a few times its iterations at most.
@@ -87,9 +87,7 @@ def _give_up(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]
 
 def _run_hidden(inner: _Metered, consts: list[Any], interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
     outs, interpreter.state[_LEFT] = inner.run(interpreter.state[_LEFT], [*consts, *args])
-    # The body may have been traced without 64-bit types, and then counts in narrower integers.
-    avals: list[Any] = [var.aval for var in site.eqn.outvars]
-    return [lax.convert_element_type(out, aval.dtype) for out, aval in zip(outs, avals)]
+    return as_results_of(site, outs)
 
 
 def _work(site: Site) -> int:

@@ -55,6 +55,12 @@ def foreign_body(site: Site) -> tuple[core.Jaxpr, list[Any]] | None:
     return body
 
 
+def as_results_of(site: Site, outs: Sequence[Any]) -> list[Any]:
+    """A `foreign_body` may have been traced without 64-bit types, and then counts in narrower integers."""
+    avals: list[Any] = [var.aval for var in site.eqn.outvars]
+    return [lax.convert_element_type(out, aval.dtype) for out, aval in zip(outs, avals)]
+
+
 def is_foreign(site: Site) -> bool:
     """Whether a primitive is evaluated by a function of another library's."""
     module = getattr(site.eqn.primitive.impl, "__module__", None) or "jax"

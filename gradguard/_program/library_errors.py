@@ -16,13 +16,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.extend import core
 
 from . import compat
 from .graph import Graph, is_inexact
 from .interpreter import Interpreter, Rule
-from .kernels import foreign_body, only_raises
+from .kernels import as_results_of, foreign_body, only_raises
 from .sites import SEALED, Path, Site, all_sites, bodies
 
 FIRST_ERROR: Path = ()  # the key in `Interpreter.state` that every site can reach
@@ -136,9 +135,7 @@ def _run_hidden(inner: PastErrors, consts: list[Any], outer: Interpreter, site: 
         return inner(*consts, *operands), inner.state.pop(FIRST_ERROR)
 
     outs, outer.state[FIRST_ERROR] = hidden(outer.state[FIRST_ERROR], operands)
-    # The body may have been traced without 64-bit types, and then counts in narrower integers.
-    avals: list[Any] = [var.aval for var in site.eqn.outvars]
-    return [lax.convert_element_type(out, aval.dtype) for out, aval in zip(outs, avals)]
+    return as_results_of(site, outs)
 
 
 def error_calls(jaxpr: core.Jaxpr) -> dict[Path, int]:

@@ -58,8 +58,8 @@ def authorship(file: str) -> int:
     """Whose a file is: the user's, an installed package that may be the user's, or a framework's."""
     if file == _DEMO:
         return USER
-    if package := _INSTALLED.search(file):
-        return FRAMEWORK if package[1] in _FRAMEWORKS or package[1] == "gradguard" else INSTALLED
+    if package := package_of(file):
+        return FRAMEWORK if package in _FRAMEWORKS or package == "gradguard" else INSTALLED
     own = os.path.realpath(file).startswith(str(_OWN) + os.sep)
     launcher = Path(file).parent.name == "bin" and Path(file).stem in ("pytest", "gradguard")
     return FRAMEWORK if own or launcher or file.startswith((_STDLIB, "<frozen")) else USER
@@ -98,7 +98,7 @@ def is_machinery(file: str) -> bool:
 def only_dispatches(file: str) -> bool:
     """Whether a file's functions pass a call on and compute nothing, as `jit`, an array's methods and `tree.map` do."""
     if not is_jax(file):
-        return is_machinery(file) or (file.startswith(_STDLIB) and not _INSTALLED.search(file))
+        return is_machinery(file) or (file.startswith(_STDLIB) and not package_of(file))
     path = Path(file)
     return path.parent.name in ("_src", "interpreters") or path.name in ("array_methods.py", "ufunc_api.py")
 
@@ -231,7 +231,6 @@ def written_as(frame: Frame) -> str | None:
 def called_by_user(traceback: Any) -> bool:
     """Whether an operation was asked for by the user's code or by JAX on its behalf, and not by another library."""
     for code, _ in compat.raw_frames(traceback):
-        package = _INSTALLED.search(code.co_filename)
-        if not (package and package[1] == "jax") and not code.co_filename.startswith(_STDLIB + "contextlib"):
+        if package_of(code.co_filename) != "jax" and not code.co_filename.startswith(_STDLIB + "contextlib"):
             return authorship(code.co_filename) != FRAMEWORK
     return False

@@ -69,7 +69,7 @@ def _guessed_cotangents(traced: Traced, size: Any, vmaps: int) -> list[Any]:
 class _Outputs:
     """What is known of a call's outputs once it has run: which are floating-point, and which must be finite."""
 
-    are_floats: Sequence[bool] = ()
+    floats: Sequence[int] = ()
     finite: Sequence[int] = ()
 
 
@@ -110,7 +110,7 @@ class _Checks(Hooks):
 
     def outputs(self, inputs: list[Any], outs: list[Any], moving: list[int]) -> tuple[list[Any], Any]:
         signals, flag, watched = self.signals(inputs, outs)
-        self._seen.are_floats = [is_inexact(out) for out in outs]
+        self._seen.floats = [i for i, out in enumerate(outs) if is_inexact(out)]
         self._seen.finite = [i for i, limit in watched.items() if limit == FINITE and i < self.watch.layout.count]
         if moving and (screen := self.watch.wrapper.screen):
             aux = [out for i, out in enumerate(outs[: self.watch.layout.size]) if i not in watched and is_inexact(out)]
@@ -137,8 +137,7 @@ class _Checks(Hooks):
         return self.watch.trip(outs, flag, signals, inputs, names, subject, state, loss)
 
     def check_tangents(self, inputs: list[Any], moving: list[int], found: list[Any], flag: Any) -> list[Any]:
-        layout, offset = self.watch.layout, self.watch.offset
-        floats = [i for i, is_float in enumerate(self._seen.are_floats) if is_float]
+        layout, offset, floats = self.watch.layout, self.watch.offset, self._seen.floats
         outputs = self._seen.finite if self.watch.exact else without_aux(layout, self._seen.finite)
         if not outputs:
             return found
@@ -154,9 +153,10 @@ class _Checks(Hooks):
         offset, exact, watched = self.watch.offset, self.watch.exact, self.watched
         # A fault in the value is reported already, and one that comes back from the caller is not this function's.
         signals = Signals(gradients=marks(found))
+        has_failed = failed(signals)
         if screen := self.watch.wrapper.screen:
-            found, _ = trip(found, ~failed(signals) & ~flag, [], Heartbeat(screen, screen.streak.note_healthy))
-        flag = failed(signals) & ~flag & ~failed(Signals(marks(present(given))))
+            found, _ = trip(found, ~has_failed & ~flag, [], Heartbeat(screen, screen.streak.note_healthy))
+        flag = has_failed & ~flag & ~failed(Signals(marks(present(given))))
         gaps = [None if ct is None else True for ct in given]  # `subject` outlives the trace, so it holds no tracer
 
         def subject(traced: Traced, cts: list[Any]) -> Subject:

@@ -16,7 +16,7 @@ from ..._ops import Trait
 from ..._program.executables import shared_jit
 from ..._program.graph import Graph, Node
 from ..._program.observe import Observed, Observer, Visit, loop_depth
-from ..._program.sites import Site
+from ..._program.sites import LOOPS, Site
 from ..._program.subject import Subject
 from ..._report.evidence import ZeroGradient, ZeroReason
 from ..places import place_of
@@ -73,7 +73,7 @@ def _outcomes(graph: Graph, tests: list[Node]) -> Iterator[tuple[Node, Node]]:
 
 def _share_a_loop(first: Site, second: Site) -> bool:
     def innermost_loop(site: Site) -> object:
-        return next((outer.path for outer in site.lineage[1:] if outer.name in ("while", "scan")), None)
+        return next((outer.path for outer in site.lineage[1:] if outer.name in LOOPS), None)
 
     return innermost_loop(first) == innermost_loop(second)
 
