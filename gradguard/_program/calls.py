@@ -21,6 +21,7 @@ from .concrete import with_known_values
 from .detached import Adopt
 from .finiteness import FINITE, Finiteness, worst
 from .graph import is_inexact
+from .jax_calls import with_calls_kept
 from .leaks import leaving_no_tracer
 
 Arguments = tuple[Sequence[Any], dict[str, Any]]
@@ -456,4 +457,4 @@ class Traced:
 
 def lower(fun: Callable[..., Sequence[Any]], values: Sequence[Any]) -> tuple[core.Jaxpr, list[Any]]:
     """Trace a flat function to a jaxpr of ordinary primitives. Also gives the constants that precede its inputs."""
-    return compat.opened(compat.lowered_jaxpr(lambda *values: list(fun(*values)), values))
+    return compat.opened(compat.lowered_jaxpr(lambda *values: list(fun(*values)), values, with_calls_kept))

@@ -148,6 +148,24 @@ def _typed_array_class() -> type:
     return type(literal.val)
 
 
+def observe_rounded_scalars(observer: Callable[[Any, Any], None]) -> None:
+    """From now on, call `observer(given, rounded)` whenever JAX casts a scalar constant while it traces.
+
+    JAX has no hook for this, so its rule for folding such a cast is wrapped. The rule's result stays as it is.
+    """
+    rules = inspect.unwrap(partial_eval.dce_jaxpr).__globals__.get("const_fold_rules", {})
+    if (fold := rules.get(jax.lax.convert_element_type_p)) is None:
+        return
+
+    def observed(constants: Sequence[Any], *args: Any) -> Any:
+        folded = fold(constants, *args)
+        if folded:
+            observer(constants[0], folded[0])
+        return folded
+
+    rules[jax.lax.convert_element_type_p] = observed
+
+
 def is_jaxpr(value: Any) -> bool:
     return isinstance(value, core.Jaxpr) or is_closed(value)
 
@@ -205,10 +223,28 @@ def scan_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
     return len(consts), len(carry)
 
 
-def lowered_jaxpr(fun: Callable[..., Any], args: Sequence[Any]) -> Any:
-    """`fun` traced, with high-level primitives (`custom_root` on newer JAX) replaced by what they stand for."""
+def lowered_jaxpr(fun: Callable[..., Any], args: Sequence[Any], prepare: Callable[[Any], Any] | None = None) -> Any:
+    """`fun` traced, with high-level primitives (`custom_root` on newer JAX) replaced by what they stand for.
+
+    If there are any, `prepare` may first change the closed jaxpr.
+    """
     traced = jax.jit(fun).trace(*args)
+    if prepare and is_high(traced.jaxpr) and (prepared := prepare(traced.jaxpr)) is not traced.jaxpr:
+        traced = jax.jit(core.jaxpr_as_fun(prepared)).trace(*jax.tree.leaves(args))
     return traced.lojax.jaxpr if hasattr(type(traced), "lojax") else traced.jaxpr
+
+
+def is_high(closed: Any) -> bool:
+    return getattr(opened(closed)[0], "is_high", False)
+
+
+def as_call_of(eqn: core.JaxprEqn, fun: Callable[..., Any]) -> core.JaxprEqn:
+    """An equation with the same operands, results and line, which does what `fun` does with one primitive."""
+    avals: list[Any] = [var.aval for var in eqn.invars]
+    x64 = is_x64() or any(aval.dtype in (np.float64, np.complex128, np.int64) for aval in avals)
+    with enable_x64(x64), eqn.ctx.manager, jax.disable_jit(False):
+        eqns = opened(jax.make_jaxpr(fun)(*avals))[0].eqns
+    return eqn.replace(primitive=eqns[0].primitive, params=eqns[0].params)
 
 
 def bind(eqn: core.JaxprEqn, args: Sequence[Any], **changes: Any) -> list[Any]:
@@ -285,27 +321,32 @@ def rules_with_own_lines(eqn: core.JaxprEqn) -> dict[str, Any]:
 _RULES = ("bwd", "fwd_jaxpr_thunk", "jvp_jaxpr_fun")
 
 
-def with_params(closed: Any, changes: Callable[[core.JaxprEqn], dict[str, Any]]) -> Any:
+def with_params(
+    closed: Any,
+    changes: Callable[[core.JaxprEqn], dict[str, Any]],
+    replace: Callable[[core.JaxprEqn], core.JaxprEqn | None] = lambda eqn: None,
+) -> Any:
     """A jaxpr with parameters of its equations changed, at any depth. What doesn't change stays the same object.
 
+    Where `replace` gives an equation, that takes the other's place, and nothing inside it is changed.
     The body of a hijax custom call is left as it is. It is never differentiated, and `lowered_jaxpr` opens it.
     """
 
     def param(value: Any) -> Any:
         if hijax.is_checkpoint(value):
-            body = with_params(value.jaxpr, changes)
+            body = with_params(value.jaxpr, changes, replace)
             return value if body is value.jaxpr else hijax.replaced(value, jaxpr=body)
         if type(value) is tuple and value and is_jaxpr(value[0]):
             new = tuple(map(param, value))
             return value if all(a is b for a, b in zip(new, value)) else new
-        return with_params(value, changes) if is_jaxpr(value) else value
+        return with_params(value, changes, replace) if is_jaxpr(value) else value
 
     def equation(eqn: core.JaxprEqn) -> core.JaxprEqn:
         inner = {name: new for name, value in eqn.params.items() if (new := param(value)) is not value}
         return eqn.replace(params={**eqn.params, **changed}) if (changed := inner | changes(eqn)) else eqn
 
     jaxpr, _ = opened(closed)
-    eqns = [equation(eqn) for eqn in jaxpr.eqns]
+    eqns = [replace(eqn) or equation(eqn) for eqn in jaxpr.eqns]
     if all(new is old for new, old in zip(eqns, jaxpr.eqns)):
         return closed
     return (

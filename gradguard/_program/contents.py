@@ -15,13 +15,14 @@ from jax.extend import core, linear_util
 
 from . import compat
 from .calls import is_tracer
+from .constants import as_written
 from .passive import is_key
 from .sites import binders
 
 # A key holds a copy of an array up to this size, such as a mask or a table of coefficients.
 MAX_CONSTANT_BYTES = 64 << 10
-# Parameters that only say how to differentiate. They are made anew by each trace.
-_FOR_DERIVATIVES = frozenset({"out_trees", "policy"})
+# Parameters that only say how to differentiate, or that repeat a jaxpr beside them. They are made anew by each trace.
+_LEFT_OUT = frozenset({"out_trees", "policy", "in_any_dtype"})
 
 
 class ContentKeys:
@@ -41,7 +42,7 @@ class ContentKeys:
 
         def operand(atom: Any) -> Hashable:
             if isinstance(atom, core.Literal):
-                return atom.aval, self.of_array(atom.val)
+                return atom.aval, self.of_array(atom.val), as_written(atom.val)
             return numbers[atom]
 
         equations = []
@@ -54,7 +55,7 @@ class ContentKeys:
 
     def of_operation(self, eqn: core.JaxprEqn) -> Hashable:
         """For an equation apart from its operands."""
-        params = [(name, self._of_param(value)) for name, value in eqn.params.items() if name not in _FOR_DERIVATIVES]
+        params = [(name, self._of_param(value)) for name, value in eqn.params.items() if name not in _LEFT_OUT]
         if id(eqn.ctx) not in self._contexts:
             self._contexts[id(eqn.ctx)] = repr(eqn.ctx)
         return eqn.primitive, tuple(params), self._contexts[id(eqn.ctx)]

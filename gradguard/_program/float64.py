@@ -3,6 +3,9 @@
 The call holds an ordinary jaxpr in the user's own dtypes. Every transformation works on that jaxpr and gives another
 such call, and only lowering widens it. So JAX never sees a 64-bit type that it could narrow again.
 
+Where the function is one of JAX's own that is written by dtype, the call also holds it as `in_any_dtype`. That is
+then what is transformed, and it is traced in 64 bits in place of the jaxpr.
+
 A derivative computes the function's values again, and keeps none from the forward pass: those would have to leave the
 call, and so be rounded.
 """
@@ -13,6 +16,7 @@ from typing import Any
 
 import jax
 import jax.core
+import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
@@ -23,32 +27,71 @@ from .derivative import present, pull_back, substituted, with_gaps
 from .executables import shared_jit
 from .graph import Graph, is_inexact
 from .interpreter import Interpreter, evaluate
+from .jax_calls import FlatFunction, original_of
 from .local import on_one_device, quiet_rule
 from .paired import paired
-from .sites import binders
-from .widen import FLOAT64_CALL, widened
+from .sites import binders, bodies
+from .widen import FLOAT64_CALL, wide_call
 
 _call = core.Primitive(FLOAT64_CALL)
 _call.multiple_results = True
 
 
-def call_in_float64(jaxpr: core.Jaxpr, values: Sequence[Any]) -> list[Any]:
-    """Evaluate a jaxpr in 64 bits. Its results have the dtypes that it was traced with."""
-    return list(_call.bind(*values, jaxpr=jaxpr))
+def call_in_float64(jaxpr: core.Jaxpr, values: Sequence[Any], exact_constants: bool = False) -> list[Any]:
+    """Evaluate a jaxpr as `widened` does. Its results have the dtypes that it was traced with."""
+    return _call.bind(*values, jaxpr=jaxpr, exact_constants=exact_constants, in_any_dtype=None)
 
 
 def run_in_float64(fun: Callable[..., Sequence[Any]], *args: Any) -> list[Any]:
     """The same for a function from pytrees to a sequence of arrays."""
-    jaxpr, consts = compat.opened(jax.make_jaxpr(lambda *args: list(fun(*args)))(*args))
-    return call_in_float64(jaxpr.replace(constvars=[], invars=binders(jaxpr)), [*consts, *jax.tree.leaves(args)])
+    leaves, tree = jax.tree.flatten(args)
+    return _run(lambda *leaves: list(fun(*tree.unflatten(leaves))), *leaves, exact_constants=False, retrace=False)
 
 
-def _as_function(jaxpr: core.Jaxpr) -> Callable[..., list[Any]]:
-    return lambda *values: evaluate(jaxpr, values)
+def _run(fun: FlatFunction, *args: Any, exact_constants: bool, retrace: bool) -> list[Any]:
+    """With `retrace`, `fun` is traced again in 64 bits. It must then be JAX's own, or a transformation of one."""
+    jaxpr, consts = compat.opened(jax.make_jaxpr(fun)(*args))
+    jaxpr = jaxpr.replace(constvars=[], invars=binders(jaxpr))
+    count = len(consts)
+    in_any_dtype = (lambda *values: fun(*values[count:])) if retrace else None
+    return _call.bind(*consts, *args, jaxpr=jaxpr, exact_constants=exact_constants, in_any_dtype=in_any_dtype)
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: core.Jaxpr) -> tuple[list[Any], list[Any]]:
-    outs = call_in_float64(jaxpr, primals)
+def with_jax_calls_sealed(
+    jaxpr: core.Jaxpr, is_sealed: Callable[[core.JaxprEqn], bool] = lambda eqn: True
+) -> core.Jaxpr:
+    """A program for `widened`, in which each operation that JAX writes by dtype is a call of this module's primitive.
+
+    No interpreter can then change such an operation, and its derivatives are those of its 64-bit form. All other
+    equations keep their paths.
+    """
+
+    def seal(eqn: core.JaxprEqn) -> core.JaxprEqn | None:
+        fun = original_of(eqn) if is_sealed(eqn) else None
+        if fun is None or fun.is_differentiated:
+            return None if bodies(eqn) else eqn
+        inputs = [core.Var(atom.aval) for atom in eqn.invars]
+        info = jaxpr.debug_info.with_unknown_names()
+        own = [eqn.replace(invars=inputs)]
+        alone = jaxpr.replace(
+            constvars=[], invars=inputs, outvars=eqn.outvars, eqns=own, effects=eqn.effects, debug_info=info
+        )
+        return eqn.replace(primitive=_call, params={"jaxpr": alone, "exact_constants": True, "in_any_dtype": fun})
+
+    return compat.with_params(jaxpr, lambda eqn: {}, seal)
+
+
+def _transformable(
+    jaxpr: core.Jaxpr, exact_constants: bool, in_any_dtype: FlatFunction | None
+) -> tuple[FlatFunction, FlatFunction]:
+    """The function of a call, and what makes another such call of a transformation of that function."""
+    fun = in_any_dtype or (lambda *values: evaluate(jaxpr, values))
+    return fun, functools.partial(_run, exact_constants=exact_constants, retrace=in_any_dtype is not None)
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[list[Any], list[Any]]:
+    jaxpr, (fun, run) = params["jaxpr"], _transformable(**params)
+    outs = _call.bind(*primals, **params)
     no_tangents = [ad.Zero(jax.typeof(out).to_tangent_aval()) for out in outs]
     wrt = [i for i, t in enumerate(tangents) if type(t) is not ad.Zero and is_inexact(jax.typeof(primals[i]))]
     graph = Graph(jaxpr)
@@ -59,7 +102,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: core.Jaxpr) 
     count = len(primals)
 
     def differentiated(*values: Any) -> list[Any]:
-        everything = evaluate(jaxpr, values)
+        everything = fun(*values)
         return [everything[i] for i in results]
 
     def push_forward(*args: Any) -> list[Any]:
@@ -74,23 +117,26 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: core.Jaxpr) 
         if not present(cotangents):
             return [None] * len(wrt)
 
-        def vjp(*args: Any) -> list[Any]:
-            return pull_back(differentiated, args[:count], wrt, with_gaps(cotangents, args[count:]))[1]
+        gaps = [None if cotangent is None else True for cotangent in cotangents]  # `vjp` may outlive the tracers
 
-        return run_in_float64(vjp, *values, *present(cotangents))
+        def vjp(*args: Any) -> list[Any]:
+            return pull_back(differentiated, args[:count], wrt, with_gaps(gaps, args[count:]))[1]
+
+        return run(vjp, *values, *present(cotangents))
 
     avals = [no_tangents[i].aval for i in results]
     linear = [tangents[i] for i in wrt]
-    found = paired(functools.partial(run_in_float64, push_forward), transposed, primals, linear, avals, through=0)
+    found = paired(functools.partial(run, push_forward), transposed, primals, linear, avals, through=0)
     return outs, substituted(no_tangents, results, found)
 
 
-def _batch(axis: Any, args: Sequence[Any], dims: Sequence[int | None], *, jaxpr: core.Jaxpr) -> Any:
+def _batch(axis: Any, args: Sequence[Any], dims: Sequence[int | None], **params: Any) -> Any:
+    jaxpr, (fun, run) = params["jaxpr"], _transformable(**params)
     names_the_axis = any(getattr(effect, "name", None) == axis.name for effect in jaxpr.effects)
     if all(dim is None for dim in dims) and not names_the_axis:
-        return call_in_float64(jaxpr, args), [None] * len(jaxpr.outvars)
-    mapped = jax.vmap(_as_function(jaxpr), tuple(dims), axis_name=axis.name, axis_size=axis.size)
-    return run_in_float64(mapped, *args), [0] * len(jaxpr.outvars)
+        return _call.bind(*args, **params), [None] * len(jaxpr.outvars)
+    mapped = jax.vmap(fun, tuple(dims), axis_name=axis.name, axis_size=axis.size)
+    return run(mapped, *args), [0] * len(jaxpr.outvars)
 
 
 def _has_left_its_mesh(avals: Sequence[Any], jaxpr: core.Jaxpr) -> bool:
@@ -100,13 +146,15 @@ def _has_left_its_mesh(avals: Sequence[Any], jaxpr: core.Jaxpr) -> bool:
     return was_on_mesh and not any(aval.sharding.mesh.explicit_axes for aval in avals)
 
 
-def _lower(ctx: Any, *args: Any, jaxpr: core.Jaxpr) -> Any:
+def _lower(ctx: Any, *args: Any, jaxpr: core.Jaxpr, **params: Any) -> Any:
     def narrowed(*values: Any) -> list[Any]:
-        with compat.enable_x64(own_x64):
-            plain, consts = lower(program, values)
-        outs = widened(plain)(*consts, *values)
+        plain, consts = jaxpr, []
+        if params["in_any_dtype"] is None:
+            with compat.enable_x64(own_x64):
+                plain, consts = lower(program, values)
+        outs = wide_call([*consts, *values], plain, **params)
         return [
-            lax.convert_element_type(out, aval.dtype) if is_inexact(aval) else out
+            lax.convert_element_type(out, aval.dtype) if jnp.issubdtype(aval.dtype, jnp.number) else out
             for out, aval in zip(outs, ctx.avals_out)
         ]
 
@@ -119,7 +167,7 @@ def _lower(ctx: Any, *args: Any, jaxpr: core.Jaxpr) -> Any:
         return mlir.lower_fun(narrowed, multiple_results=True)(ctx, *args)
 
 
-def _abstract_eval(*avals: Any, jaxpr: core.Jaxpr) -> tuple[list[Any], set[Any]]:
+def _abstract_eval(*avals: Any, jaxpr: core.Jaxpr, **params: Any) -> tuple[list[Any], set[Any]]:
     """Widening leaves prints and checks out. A collective's effect only says which axis it needs, and is kept."""
     results: list[Any] = [var.aval for var in jaxpr.outvars]
     if _has_left_its_mesh(avals, jaxpr):

@@ -75,13 +75,16 @@ class Interpreter:
         body = bodies(site.eqn)[branch]
         return self._run(body.jaxpr, [*body.consts, *args], site, branch)
 
+    def literal(self, atom: core.Literal) -> Any:
+        return compat.literal_value(atom)
+
     def _run(self, jaxpr: core.Jaxpr, values: Sequence[Any], parent: Site | None, branch: int) -> list[Any]:
         env = dict(zip(binders(jaxpr), values, strict=True))
         last_use = {var: i for i, eqn in enumerate(jaxpr.eqns) for var in eqn.invars if isinstance(var, core.Var)}
         last_use.update((var, -1) for var in jaxpr.outvars if isinstance(var, core.Var))
 
         def read(atom: Any) -> Any:
-            return compat.literal_value(atom) if isinstance(atom, core.Literal) else env[atom]
+            return self.literal(atom) if isinstance(atom, core.Literal) else env[atom]
 
         for i, site in enumerate(Site.each(jaxpr, parent, branch)):
             args, rule = [read(atom) for atom in site.eqn.invars], self._rules.get(site.path)

@@ -12,18 +12,25 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import batching, mlir
 
+from .._report import Frame
 from . import compat
+from .calls import lower
+from .constants import as_written, is_lost
 from .graph import is_inexact
 from .interpreter import Interpreter
+from .jax_calls import Original, original_of
+from .jax_constants import Scalar, mathematical_constant, scalar_of, wide_scalars
 from .kernels import KERNELS, ORDINARY, foreign_body, is_foreign, lowers_to_plain_operations, only_raises, try_tracing
 from .local import PASS_THROUGH, quiet_rule
-from .sites import Site, all_sites, bodies
+from .sites import PRODUCTS, Site, all_sites, binders, bodies
 
 FLOAT64_CALL = "in_float64"  # the primitive of `float64.py`
-_BITWISE = frozenset({"bitcast_convert_type", "nextafter"})
+_BITCAST = "bitcast_convert_type"
 # These are tied to the bits of their dtype, or to code that JAX can't see. `is_narrow` finds others by trial.
 # A sampler would draw other numbers in 64 bits.
-NARROW = _BITWISE | KERNELS | {"random_gamma"}
+NARROW = KERNELS | {_BITCAST, "random_gamma"}
+# A 32-bit algorithm is this close to the true value, wherever it holds at all.
+_AGREEMENT = 1e-4
 _TF32_EPS = 2.0**-10  # TensorFloat-32 keeps 10 bits of a float32's mantissa
 _DTYPE_PARAMS = ("dtype", "new_dtype", "out_dtype", "preferred_element_type")
 
@@ -50,7 +57,7 @@ def _wide_jaxpr(closed: Any) -> Any:
 def is_narrow(site: Site) -> bool:
     """Whether an operation has to run in the dtype that it was traced with."""
     eqn = site.eqn
-    if site.name in NARROW:
+    if site.name in NARROW or (site.name == "nextafter" and site.in_sampler):
         return True
     if bodies(eqn) or site.name == FLOAT64_CALL:
         return False
@@ -65,7 +72,12 @@ def is_narrow(site: Site) -> bool:
 
 
 def _is_kernel(site: Site) -> bool:
-    return site.name not in _BITWISE and bool(_float_dtypes(site)) and is_narrow(site) and not only_raises(site)
+    return (
+        site.name not in (_BITCAST, "nextafter")
+        and bool(_float_dtypes(site))
+        and is_narrow(site)
+        and not only_raises(site)
+    )
 
 
 def _float_dtypes(site: Site) -> list[Any]:
@@ -125,7 +137,7 @@ def wide_results(site: Site, args: Sequence[Any]) -> list[Any]:
     """One operation that holds no sub-program, in 64 bits if it can be."""
     eqn: Any = site.eqn
     if site.name == FLOAT64_CALL:
-        return widened(eqn.params["jaxpr"])(*args)
+        return _as_wide_results(eqn, wide_call(args, **eqn.params))
     if is_narrow(site):
         narrow = [jnp.asarray(x, var.aval.dtype) if is_inexact(var.aval) else x for x, var in zip(args, eqn.invars)]
         return [wide(x) for x in compat.bind(eqn, narrow)]
@@ -134,27 +146,103 @@ def wide_results(site: Site, args: Sequence[Any]) -> list[Any]:
         return widened(inner[0])(*inner[1], *args)
     if site.name == "reduce_precision":
         return args
-    outs = _bind_wide(eqn, args)
+    return _as_wide_results(eqn, _bind_wide(eqn, args))
+
+
+def wide_call(
+    args: Sequence[Any], jaxpr: core.Jaxpr, exact_constants: bool, in_any_dtype: Callable[..., list[Any]] | None
+) -> list[Any]:
+    """The results of the primitive of `float64.py`, before they are rounded."""
+    if in_any_dtype:
+        return in_any_dtype(*map(wide, args))
+    consts: list[Any] = []
+    if compat.is_high(jaxpr):
+        avals: list[Any] = [var.aval for var in binders(jaxpr)]
+        with compat.enable_x64(any(aval.dtype in (np.float64, np.complex128, np.int64) for aval in avals)):
+            jaxpr, consts = lower(Interpreter(jaxpr, lambda site: None), avals)
+    return widened(jaxpr, exact_constants)(*consts, *args)
+
+
+def _as_wide_results(eqn: Any, outs: Sequence[Any]) -> list[Any]:
+    """Integers keep the dtype that the program was traced with."""
     return [
         wide(x) if is_inexact(var.aval) or x.dtype == var.aval.dtype else x.astype(var.aval.dtype)
         for x, var in zip(outs, eqn.outvars)
     ]
 
 
-def _rule(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
+def _in_64_bits(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
     if not bodies(site.eqn):
         return wide_results(site, args)
-    return [wide(x) for x in interpreter.enter(site, [wide(x) for x in args])]
+    args = [wide(x) for x in args]
+    original = original_of(site.eqn)
+    if original and not original.is_differentiated:
+        return _as_wide_results(site.eqn, original(*args))
+    outs = [wide(x) for x in interpreter.enter(site, args)]
+    # Of several results, one may mean nothing by itself, as the numerator of `expm`'s approximant doesn't.
+    return _checked_by(original, site, args, outs) if original and original.values == 1 else outs
+
+
+def _checked_by(original: Original, site: Site, args: list[Any], outs: list[Any]) -> list[Any]:
+    """The results of a differentiated call: the function's own values, and what it keeps for the backward pass.
+
+    The derivative was taken of the narrow algorithm. Where that misses the value, its slope is made NaN.
+    """
+    values = original(*args)
+    mixes_entries = any(inner.name in PRODUCTS for inner in all_sites(bodies(site.eqn)[0].jaxpr))
+    misses = []
+    for value, own in zip(values, outs):
+        if value is not None and is_inexact(jax.typeof(value)):
+            scale = jnp.max(jnp.abs(value), initial=0) if mixes_entries else jnp.abs(value)
+            tolerance = max(_AGREEMENT, 8 * narrow_precision(site, []))
+            misses.append(jnp.abs(own - value) > tolerance * scale)
+
+    def kept(own: Any) -> Any:
+        for miss in misses if is_inexact(jax.typeof(own)) else ():
+            own = jnp.where(miss if miss.shape == own.shape else miss.any(), np.nan, own)
+        return own
+
+    return _as_wide_results(site.eqn, [kept(own) if value is None else value for value, own in zip(values, outs)])
 
 
 class _Widener(Interpreter):
+    def __init__(self, jaxpr: core.Jaxpr, exact_constants: bool) -> None:
+        super().__init__(jaxpr, lambda site: quiet_rule(site) or self._rule, inline=True)
+        self._exact_constants = exact_constants
+        # The equations of a derivative have the same lines as the call that they come from.
+        self._scalars: dict[Scalar, dict[tuple[Frame, ...], float]] = {}
+        for site in self.sites:
+            for eqn in site.eqn.params["jaxpr"].eqns if site.eqn.params.get("in_any_dtype") else [site.eqn]:
+                for scalar, value in wide_scalars(eqn).items():
+                    self._scalars.setdefault(scalar, {})[tuple(site.frames)] = value
+
+    def _rule(self, interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
+        for i, atom in enumerate(site.eqn.invars):
+            scalar = scalar_of(site.eqn, atom)
+            if scalar in self._scalars and tuple(site.frames) in self._scalars[scalar]:
+                args[i] = np.float64(self._scalars[scalar][tuple(site.frames)])
+            elif scalar and (number := mathematical_constant(site, atom)):
+                args[i] = np.float64(number)
+        return _in_64_bits(self, site, args)
+
+    def literal(self, atom: core.Literal) -> Any:
+        number = as_written(atom.val)
+        if number is not None and (self._exact_constants or is_lost(atom.val)):
+            return np.asarray(number, wide_dtype(atom.val.dtype))
+        return super().literal(atom)
+
     def body(self, site: Site, branch: int, args: Sequence[Any]) -> list[Any]:
         return [wide(x) for x in super().body(site, branch, args)]
 
 
-def widened(jaxpr: core.Jaxpr) -> Callable[..., list[Any]]:
-    """The program on 64-bit values. Call it only inside `in_64_bits`, and don't differentiate it."""
-    interpreter = _Widener(jaxpr, lambda site: quiet_rule(site) or _rule, inline=True)
+def widened(jaxpr: core.Jaxpr, exact_constants: bool = False) -> Callable[..., list[Any]]:
+    """The program on 64-bit values. Call it only inside `in_64_bits`, and don't differentiate it.
+
+    Args:
+        exact_constants: Give every constant the value that was written, and not only those that their dtype has lost.
+            A reference mustn't: its inputs were rounded too, and `norm(x - 0.3)` at `x = 0.3` would miss its kink.
+    """
+    interpreter = _Widener(jaxpr, exact_constants)
     return lambda *values: [wide(x) for x in interpreter(*values)]  # an input is widened where it is used
 
 

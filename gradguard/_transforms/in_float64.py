@@ -8,7 +8,8 @@ import jax.core
 from .._program import compat_pmap
 from .._program.calls import Call
 from .._program.derivative import check_function
-from .._program.float64 import call_in_float64
+from .._program.float64 import call_in_float64, with_jax_calls_sealed
+from .._program.retracing import float64_context
 from .._program.sites import all_sites, binders
 from .recording import wraps
 
@@ -33,8 +34,9 @@ def in_float64(fun: Callable[P, Result]) -> Callable[P, Result]:
     assert ratio(jnp.float32(100)) == 1   # NaN in float32
     ```
 
-    `fun` is traced in its own dtypes, so those are what `x.dtype` shows, and what its constants are rounded to. Kernels
-    and `pure_callback` keep their dtypes. `jax.debug.print` and `gg.check` inside it are left out.
+    `fun` is traced in its own dtypes, so those are what `x.dtype` shows. Python numbers keep their full value, and
+    JAX's own functions use their 64-bit algorithms. Arrays and NumPy scalars are rounded to the dtypes of the trace,
+    which kernels and `pure_callback` keep too. `jax.debug.print` and `gg.check` inside it are left out.
 
     Args:
         fun: A function or a method. It may close over traced values, and take arguments that aren't arrays.
@@ -47,12 +49,14 @@ def in_float64(fun: Callable[P, Result]) -> Callable[P, Result]:
 
     @wraps(fun)
     def widened(*args: P.args, **kwargs: P.kwargs) -> Result:
-        traced = Call(fun, args, kwargs).in_place().trace_anyhow()
+        with float64_context(True):
+            traced = Call(fun, args, kwargs).in_place().trace_anyhow()
         if any(site.name == "io_callback" for site in all_sites(traced.jaxpr)):
             raise TypeError("in_float64 can't take a function that calls io_callback. Move that call out of it.")
         if not all(isinstance(var.aval, jax.core.ShapedArray) for var in binders(traced.jaxpr)):
             raise TypeError("in_float64 can't take a function that uses a mutable array. Pass its value instead.")
         compat_pmap.refuse("in_float64", (site.name for site in all_sites(traced.jaxpr)))
-        return traced.layout.result(call_in_float64(traced.jaxpr, traced.values), (args, kwargs))
+        outs = call_in_float64(with_jax_calls_sealed(traced.jaxpr), traced.values, exact_constants=True)
+        return traced.layout.result(outs, (args, kwargs))
 
     return widened

@@ -111,5 +111,5 @@ def _in_64_bits(run: Run, readings: Sequence[Reading]) -> list[float]:
 
         return read
 
-    outputs = Wide(run, with_readings_as_outputs).outputs
+    outputs = Wide(run, with_readings_as_outputs, {reading.site.path for reading in readings}).outputs
     return next(iter(outputs.values())).tolist() if outputs else [math.nan] * len(readings)

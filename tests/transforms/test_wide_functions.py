@@ -1,0 +1,112 @@
+"""In 64 bits a program gives what JAX itself gives there, also where JAX's functions are written by dtype."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.scipy import special, stats
+
+import gradguard as gg
+from gradguard._program import compat
+from gradguard._program.calls import lower
+from gradguard._program.widen import widened
+
+SIZES = np.array([1e-200, 1e-60, 1e-7, 0.3, 1.3, 12.3, 20.2, 30.4, 50.3, 95.5, 1e9 + 0.3, 1e60])
+WIDE = np.concatenate([SIZES, -SIZES])
+ILL_CONDITIONED = np.diag([1, 1e-4, 1e-9])
+RHS = np.array([1.0, 2.0, 3.0])
+
+
+def with_slope(fun):
+    def both(x):
+        value, pull_back = jax.vjp(fun, x)
+        return [value, pull_back(jnp.ones_like(value))[0]]
+
+    return both
+
+
+def compare(fun, x, rtol=1e-9):
+    """`fun` is traced in float32 and widened. Nothing is rounded afterwards, so that every entry can be judged."""
+    jaxpr, consts = lower(fun, [jax.ShapeDtypeStruct(x.shape, np.float32)])
+    with compat.enable_x64(True):
+        found, expected = jax.jit(lambda x: (widened(jaxpr, exact_constants=True)(*consts, x), fun(x)))(x)
+    for own, true in zip(map(np.asarray, found), map(np.asarray, expected), strict=True):
+        np.testing.assert_allclose(own[np.isfinite(true)], true[np.isfinite(true)], rtol=rtol, atol=1e-300)
+        assert not np.isfinite(own[np.isinf(true)]).any()
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    "fun",
+    [
+        special.ndtr,
+        stats.cauchy.cdf,
+        jnp.arcsinh,
+        jnp.log10,
+        jax.nn.selu,
+        slow(special.gamma),
+        slow(special.log_ndtr),
+        slow(special.dawsn),
+        slow(special.ndtri),
+        slow(special.i1e),
+        slow(stats.norm.logpdf),
+        slow(jax.nn.gelu),
+    ],
+)
+def test_values_and_slopes_beyond_float32(fun):
+    compare(with_slope(fun), WIDE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fun", "x"),
+    [
+        (jax.vmap(special.ndtr, 1, 1), WIDE.reshape(4, 6)),
+        (lambda x: lax.map(jax.checkpoint(special.ndtr), x), WIDE),
+        (jax.vmap(jax.grad(special.ndtr)), WIDE),
+        (lambda a: jnp.linalg.pinv(a, hermitian=True), ILL_CONDITIONED),
+        (lambda a: jnp.linalg.lstsq(a, RHS)[0], ILL_CONDITIONED),
+    ],
+)
+def test_transformed_calls_and_static_arguments(fun, x):
+    compare(with_slope(fun), x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fun", [jnp.sinc, lambda x: jnp.frexp(x)[0]])
+def test_in_float64_differentiates_the_64_bit_algorithm(fun):
+    jaxpr, consts = lower(with_slope(gg.in_float64(fun)), [jax.ShapeDtypeStruct(WIDE.shape, np.float32)])
+    with compat.enable_x64(True):
+        found, expected = jax.jit(lambda x: (widened(jaxpr)(*consts, x), with_slope(fun)(x)))(WIDE)
+    np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-300)
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered in cast")
+def test_constants_that_float32_cannot_hold():
+    scaled = jax.jit(lambda x: lax.map(lambda y: jnp.maximum(y * 1e-50, 1e-51) * 1e60, x))
+    x = jnp.array([0.0, 3.0])
+    np.testing.assert_allclose(gg.in_float64(scaled)(x), [1e9, 3e10], rtol=1e-6)
+    np.testing.assert_allclose(jax.grad(lambda x: gg.in_float64(scaled)(x).sum())(x), [0, 1e10], rtol=1e-6)
+    for gap in (1e-9, 2e-9):  # the two programs are the same in float32
+        found = gg.in_float64(lambda x, gap=gap: x * (1 + gap) - x)(x[1])
+        np.testing.assert_allclose(found, 3 * gap, rtol=1e-6)
+
+
+def test_a_reference_restores_only_the_constants_that_are_lost():
+    x = np.float32(0.3)
+    jaxpr, consts = lower(lambda x: [x - 0.3, x * 1e-50, (1 - 1e-9) * x], [jnp.asarray(x)])
+    with compat.enable_x64(True):
+        found = widened(jaxpr)(*consts, np.float64(x))
+    assert list(map(float, found)) == [0, float(x) * 1e-50, (1 - 1e-9) * float(x)]
+
+
+@pytest.mark.slow
+def test_a_ratio_of_two_overflows():
+    ratio = gg.in_float64(lambda x: special.gamma(x + 0.5) / special.gamma(x))
+    np.testing.assert_allclose(ratio(jnp.float32(50)), math.exp(math.lgamma(50.5) - math.lgamma(50)), rtol=1e-6)
