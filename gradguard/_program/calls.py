@@ -17,7 +17,7 @@ from jax.extend import core
 
 from . import compat, flax_nnx, trees
 from .closure import Closure, constant_names
-from .concrete import with_known_values
+from .concrete import Compute, with_known_values
 from .detached import Adopt
 from .finiteness import FINITE, Finiteness, worst
 from .graph import is_inexact
@@ -273,8 +273,16 @@ class Call:
     def trace(self) -> "Traced":
         return self._trace(*self.flat())
 
-    def trace_anyhow(self) -> "Traced":
-        """Trace the call even if its Python code needs the values of arrays, provided that those are known."""
+    def trace_anyhow(self, compute: Compute | None = None) -> "Traced":
+        """Trace the call even if its Python code needs the values of arrays, provided that those are known.
+
+        Args:
+            compute: Gives those values for a call `in_place`, if not as the function's own operations would.
+        """
+        if self._in_place and not compat.is_staging():
+            # The caller's objects change as the function runs, so there can be no second attempt.
+            flat, layout = self.flat()
+            return self._trace(with_known_values(flat, self._inputs, compute), layout)
         from_numpy = {
             len(self.closed) + k
             for k, i in enumerate(self.positions)

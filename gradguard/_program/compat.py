@@ -257,11 +257,18 @@ def bind(eqn: core.JaxprEqn, args: Sequence[Any], **changes: Any) -> list[Any]:
     return list(result) if eqn.primitive.multiple_results else [result]
 
 
-def bind_custom(primitive: core.Primitive, functions: Sequence[Any], args: Sequence[Any], params: Any) -> Any:
-    """Apply the primitive of a custom call to its function, its rules and its arguments."""
-    if _FUNCTIONS_ARE_OPERANDS:
-        return primitive.bind(*functions, *args, **params)
-    return primitive.bind(*args, subfuns=functions, **params)
+def current_trace() -> Any:
+    return _find_top_trace(())
+
+
+def without_lines(jaxpr: core.Jaxpr) -> core.Jaxpr:
+    """A jaxpr whose own equations are credited to whoever evaluates it."""
+    return jaxpr.replace(eqns=[eqn.replace(source_info=source_info_util.new_source_info()) for eqn in jaxpr.eqns])
+
+
+def is_probing_a_cast() -> bool:
+    """Whether JAX asks for a tracer's value only to see if it can skip a cast, as it does at nearly every one."""
+    return any(code.co_name == "_convert_element_type" for code in itertools.islice(_running_code(), 5))
 
 
 class Tracer(jax.core.Tracer):
@@ -575,14 +582,14 @@ def is_transposing() -> bool:
 
 def is_live(tracer: jax.core.Tracer) -> bool:
     """Whether a tracer belongs to a transformation that is under way, and not to one that has ended."""
-    trace = _find_top_trace(())
+    trace = current_trace()
     while trace is not None and trace is not tracer._trace:
         trace = getattr(trace, "parent_trace", None)
     return trace is not None
 
 
 def is_from_current_trace(tracer: jax.core.Tracer) -> bool:
-    return tracer._trace is _find_top_trace(())
+    return tracer._trace is current_trace()
 
 
 def optimizer_takes_every_variable(flax_version: str) -> bool:

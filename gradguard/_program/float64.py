@@ -48,6 +48,12 @@ def run_in_float64(fun: Callable[..., Sequence[Any]], *args: Any) -> list[Any]:
     return _run(lambda *leaves: list(fun(*tree.unflatten(leaves))), *leaves, exact_constants=False, retrace=False)
 
 
+def computed_in_float64(jaxpr: core.Jaxpr, values: Sequence[Any]) -> list[Any]:
+    """Evaluate a jaxpr on arrays at once, and leave its results in 64 bits."""
+    with compat.enable_x64(True), compat.lenient():
+        return wide_call(values, jaxpr, exact_constants=True, in_any_dtype=None)
+
+
 def _run(fun: FlatFunction, *args: Any, exact_constants: bool, retrace: bool) -> list[Any]:
     """With `retrace`, `fun` is traced again in 64 bits. It must then be JAX's own, or a transformation of one."""
     jaxpr, consts = compat.opened(jax.make_jaxpr(fun)(*args))

@@ -8,7 +8,7 @@ import jax.core
 from .._program import compat_pmap
 from .._program.calls import Call
 from .._program.derivative import check_function
-from .._program.float64 import call_in_float64, with_jax_calls_sealed
+from .._program.float64 import call_in_float64, computed_in_float64, with_jax_calls_sealed
 from .._program.retracing import float64_context
 from .._program.sites import all_sites, binders
 from .recording import wraps
@@ -50,7 +50,7 @@ def in_float64(fun: Callable[P, Result]) -> Callable[P, Result]:
     @wraps(fun)
     def widened(*args: P.args, **kwargs: P.kwargs) -> Result:
         with float64_context(True):
-            traced = Call(fun, args, kwargs).in_place().trace_anyhow()
+            traced = Call(fun, args, kwargs).in_place().trace_anyhow(computed_in_float64)
         if any(site.name == "io_callback" for site in all_sites(traced.jaxpr)):
             raise TypeError("in_float64 can't take a function that calls io_callback. Move that call out of it.")
         if not all(isinstance(var.aval, jax.core.ShapedArray) for var in binders(traced.jaxpr)):
