@@ -14,10 +14,12 @@ from traceback import walk_stack
 from typing import Any
 
 import jax
+import jaxlib
 from jax.extend import source_info_util
 
 from .._report import Frame
 from .._report.cells import cell_number
+from .._report.installed import is_in_jax, recorded_package
 from . import compat
 from .syntax import parse_module
 
@@ -25,6 +27,7 @@ _OWN = Path(__file__).resolve().parent.parent
 _DEMO = str(_OWN / "_cli" / "demo.py")
 _SAFE = str(_OWN / "_safe") + os.sep
 _JAX_CORE = os.path.join(os.path.dirname(jax.__file__), "_")
+_JAXLIB = tuple(folder + os.sep for folder in jaxlib.__path__)
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\]([^/\\]+)")
 _FRAMEWORKS = frozenset(
@@ -58,17 +61,24 @@ def authorship(file: str) -> int:
     """Whose a file is: the user's, an installed package that may be the user's, or a framework's."""
     if file == _DEMO:
         return USER
+    if Path(file).parent.name == "bin" and Path(file).stem in ("pytest", "gradguard"):
+        return FRAMEWORK
     if package := package_of(file):
         return FRAMEWORK if package in _FRAMEWORKS or package == "gradguard" else INSTALLED
     own = os.path.realpath(file).startswith(str(_OWN) + os.sep)
-    launcher = Path(file).parent.name == "bin" and Path(file).stem in ("pytest", "gradguard")
-    return FRAMEWORK if own or launcher or file.startswith((_STDLIB, "<frozen")) else USER
+    return FRAMEWORK if own or file.startswith((_STDLIB, "<frozen")) else USER
 
 
+@functools.lru_cache(maxsize=4096)
 def package_of(file: str) -> str | None:
-    """The installed package that a file is in, if any."""
-    package = _INSTALLED.search(file)
-    return package[1] if package else None
+    """The installed package that a file is in, if any. JAX counts as one wherever it lies."""
+    if package := _INSTALLED.search(file):
+        return package[1]
+    if file.startswith((_STDLIB, "<")):
+        return None
+    if file.startswith(_JAXLIB):
+        return "jaxlib"
+    return "jax" if is_in_jax(file) else recorded_package(file)
 
 
 def is_jax(file: str) -> bool:

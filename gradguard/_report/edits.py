@@ -14,12 +14,15 @@ import io
 import itertools
 import os
 import re
+import sys
 import tokenize
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from .cells import cell_number, place
+from .installed import is_in_jax, recorded_package
+from .parsing import parsing
 
 Position = tuple[int, int]  # a line from 1, and a character in it from 0
 
@@ -104,12 +107,20 @@ class FileChange(NamedTuple):
 
 
 def file_changes(edits: Iterable[Edit]) -> list[FileChange]:
-    """What some edits would make of their files. Raises ValueError unless all files are as the edits knew them."""
+    """What some edits would make of their files.
+
+    Raises:
+        ValueError: If a file isn't as the edits knew it, belongs to an installed package, or would no longer parse.
+    """
     by_file = itertools.groupby(in_order(edits), lambda edit: edit.file)
     return [_file_change(path, list(own)) for path, own in by_file]
 
 
 def _file_change(path: str, edits: list[Edit]) -> FileChange:
+    if package := "jax" if is_in_jax(path) else recorded_package(path, sys.path):
+        raise ValueError(
+            f"The fix is for {path}, which is part of the installed package {package} and is never edited."
+        )
     has_changed = f"{path} has changed since the fix was proven. Run the program again for a new one."
     try:
         old = Path(path).read_bytes()
@@ -123,7 +134,20 @@ def _file_change(path: str, edits: list[Edit]) -> FileChange:
         raise ValueError(has_changed)
     if collide(edits) or not all((1, 0) <= edit.start <= edit.end < (len(lines) + 1, 0) for edit in edits):
         raise ValueError(f"The fixes for {path} overlap, or lie outside it. Apply one report's at a time.")
-    return FileChange(path, old, applied(lines, edits).encode(encoding))
+    new = applied(lines, edits).encode(encoding)
+    if _is_python(old) and not _is_python(new):
+        raise ValueError(f"With the fix, {path} would no longer be valid Python. Make the report's edit by hand.")
+    return FileChange(path, old, new)
+
+
+def _is_python(data: bytes) -> bool:
+    """It is compiled, since parsing alone lets a misplaced `from __future__` pass."""
+    try:
+        with parsing():
+            compile(data, "<edited>", "exec", dont_inherit=True)
+    except (SyntaxError, ValueError):
+        return False
+    return True
 
 
 def unified_diff(change: FileChange) -> str:

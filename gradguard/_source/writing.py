@@ -9,10 +9,12 @@ text are carried over. Modules are named as in gradguard's manual, and get the n
 import ast
 import re
 from collections.abc import Mapping, Sequence
+from tokenize import COMMENT, NL
 
-from .._program.syntax import parse_expression
-from .._report.edits import Edit, Position
-from .file import SourceFile, bindings, first_line
+from .._program.syntax import parse_expression, parse_module, tokens
+from .._report.edits import Edit, Position, applied
+from .file import SourceFile
+from .imports import existing_name, loads_jax_later, new_import
 
 _MODULES = {"gg": "gradguard", "jax": "jax", "jnp": "jax.numpy"}
 _TIGHT = ast.Name | ast.Constant | ast.Call | ast.Attribute | ast.Subscript  # these never need brackets
@@ -31,47 +33,19 @@ class Writer:
         """How to write a name such as `gg.safe_sqrt` at a node. Its module is imported if need be."""
         first, dot, rest = dotted.partition(".")
         module = _MODULES.get(first, first)
-        return (self._imported_as(module, at) or self._add_import(module, first, at)) + dot + rest
-
-    def _imports_before(self, node: ast.AST) -> list[ast.Import | ast.ImportFrom]:
-        outermost = list(self.file.around(node))[-2:-1] or [node]
-        earlier = self.file.tree.body[: self.file.tree.body.index(outermost[0])]  # pyright: ignore[reportArgumentType]
-        return [statement for statement in earlier if isinstance(statement, ast.Import | ast.ImportFrom)]
-
-    def _imported_as(self, module: str, at: ast.AST) -> str | None:
-        """A global that is this module, from an import above or from an earlier cell, and that nothing hides."""
-        imports = [alias for statement in self._imports_before(at) for alias in statement.names]
-        for name, value in list(self.file.namespace.items()):
-            if type(value) is type(ast) and value.__name__ == module:
-                binders = bindings(self.file.tree, name)
-                is_only_imported = all(isinstance(binder, ast.alias) for binder in binders)
-                if is_only_imported and (not binders or any(binder in imports for binder in binders)):
-                    return name
-        return None
-
-    def _add_import(self, module: str, alias: str, at: ast.AST) -> str:
-        """It goes below the others, since a script may set up its environment before it imports JAX."""
-        statement = f"import {module}" if alias == module else f"import {module} as {alias}"
-        while any(not self._is_import_of(module, binder) for binder in bindings(self.file.tree, alias)):
-            alias += "_"
-            statement = f"import {module} as {alias}"
-        above: Sequence[ast.stmt] = self._imports_before(at)
-        if not above and ast.get_docstring(self.file.tree) is not None:
-            above = self.file.tree.body[:1]
-        line = self.file.end(above[-1])[0] + 1 if above else first_line(self.file.tree.body[0])
-        self.insert((line, 0), statement + "\n", order=-1)  # above a new decorator
-        return alias
-
-    def _is_import_of(self, module: str, binder: ast.AST) -> bool:
-        if not isinstance(binder, ast.alias) or not isinstance(self.file.parents[binder], ast.Import):
-            return False
-        return module == (binder.name if binder.asname else binder.name.partition(".")[0])
+        name = existing_name(self.file, module, at)
+        if name is None:
+            name, edit = new_import(self.file, module, first, at)
+            self.edits.append(edit)
+        return name + dot + rest
 
     def insert(self, position: Position, text: str, order: int = 0) -> None:
         self.edits.append(self.file.edit(position, position, text, order))
 
     def decorate(self, definition: ast.FunctionDef, decorator: str) -> None:
-        """Add a decorator below the others, so that they wrap it."""
+        """Add a decorator below the others, so that they wrap it. None is added where it would load JAX too early."""
+        if loads_jax_later(self.file, definition):
+            return
         indent = self.file.between((definition.lineno, 0), self.file.start(definition))
         self.insert((definition.lineno, 0), f"{indent}@{self.name(decorator, definition)}\n")
 
@@ -79,12 +53,11 @@ class Writer:
         for given in call.keywords:
             if given.arg == keyword:
                 return self.splice(given.value, [value])
-        last = max([*call.args, *call.keywords], key=self.file.end)
-        # Brackets round the last argument are no part of its node.
-        depth = self.file.between(self.file.end(last), self.file.end(call))
-        closing = re.match(r"\)*(?=[^)]*\)\Z)", re.sub(r"#.*", "", depth))
-        line, column = self.file.end(last)
-        return self.insert((line, column + (closing.end() if closing else 0)), f", {keyword}={value}")
+        # Brackets round the last argument are no part of its node, so this goes by the last token.
+        end = self.file.end(call)
+        inside = [token for token in tokens(self.file.lines) if token.end < end and token.type not in (COMMENT, NL)]
+        text = {",": " {},", "(": "{}"}.get(inside[-1].string, ", {}")
+        return self.insert(inside[-1].end, text.format(f"{keyword}={value}"))
 
     def rewrite(self, node: ast.AST, template: str, holes: Mapping[str, ast.AST | Sequence[ast.AST]]) -> None:
         """Replace an expression by a template. A hole that is written `*name` takes any number of arguments."""
@@ -119,20 +92,35 @@ class Writer:
 
     def splice(self, node: ast.AST, parts: Sequence[Part]) -> None:
         """Replace a node by text and other nodes. Those that are already in the right order inside it stay there."""
-        file = self.file
+        edits = self._spliced(node, parts)
+        if isinstance(node, ast.expr):
+            # Without brackets, a line break that was kept may end the statement, or a neighbour may bind more tightly.
+            bracketed = self._spliced(node, ["(", *parts, ")"])
+            if (meant := self._meaning(bracketed)) is not None and self._meaning(edits) != meant:
+                edits = bracketed
+        self.edits += edits
+
+    def _meaning(self, edits: Sequence[Edit]) -> str | None:
+        try:
+            return ast.dump(parse_module(applied(self.file.lines, edits)))
+        except SyntaxError:
+            return None
+
+    def _spliced(self, node: ast.AST, parts: Sequence[Part]) -> list[Edit]:
+        file, edits = self.file, []
         position, end, pending = file.start(node), file.end(node), ""
         depth = len(list(file.around(node)))  # an outer expression opens first and closes last
         for part in parts:
             if isinstance(part, str):
                 pending += part
             elif position <= file.start(part) and file.end(part) <= end:
-                self._replace(position, file.start(part), pending, order=depth)
+                edits += self._replacement(position, file.start(part), pending, order=depth)
                 position, pending = file.end(part), ""
             else:
                 pending += file.text(part)
-        self._replace(position, end, pending, order=-depth)
+        return edits + self._replacement(position, end, pending, order=-depth)
 
-    def _replace(self, start: Position, end: Position, text: str, order: int) -> None:
+    def _replacement(self, start: Position, end: Position, text: str, order: int) -> list[Edit]:
         old = self.file.between(start, end)
         breaks = re.findall(r"([ \t]*#.*)?\n([ \t]*)", old)
         kept = [f"{comment}\n{indent}" for comment, indent in breaks if comment]
@@ -140,8 +128,7 @@ class Writer:
             kept.append(f"\n{breaks[-1][1]}")
         if kept:  # a line may break only inside the new brackets
             text = "".join(kept) + text if order < 0 else text.rstrip() + "".join(kept)
-        if text != old:
-            self.edits.append(self.file.edit(start, end, text, order))
+        return [] if text == old else [self.file.edit(start, end, text, order)]
 
 
 def _stands_alone(name: ast.Name, parent: ast.AST) -> bool:

@@ -90,6 +90,7 @@ def test_damaged_edits_are_refused(edits):
 )
 def test_an_edit_changes_only_its_own_stretch(tmp_path_factory, lines, data):
     path, end = tmp_path_factory.mktemp("edit") / "file.py", data.draw(st.sampled_from(["\n", "\r\n"]))
+    lines = [*lines, "?"]  # in valid Python, an edit at a random place would be refused
     path.write_bytes("".join(line + end for line in lines).encode())
     row = data.draw(st.integers(0, len(lines) - 1))
     start, stop = sorted(data.draw(st.integers(0, len(lines[row]))) for _ in range(2))
