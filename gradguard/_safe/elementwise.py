@@ -261,7 +261,9 @@ def _pow(x: Array, y: Array) -> Array:
 
 def _power_by_base(result: Array, x: Array, y: Array, eps: Array) -> Array:
     x, moved = _base(x, y, eps)
-    return _unless(moved | (y == 0) | ((x == 0) & (y < 1)), x, lambda x: y * _pow(x, y - 1))
+    # At `y == 0` the slope is 0, but it still changes with `y`. It is cut off only where 0 would meet an overflow.
+    overflows = (y == 0) & (jnp.abs(x) < jnp.finfo(x.dtype).tiny ** 0.5)
+    return _unless(moved | overflows | ((x == 0) & (y < 1)), x, lambda x: y * _pow(x, y - 1))
 
 
 def _power_by_exponent(result: Array, x: Array, y: Array, eps: Array) -> Array:
@@ -359,8 +361,13 @@ def _within(x: Array, limit: Any) -> Array:
     return jnp.where(x >= limit, limit, jnp.where(x <= -limit, -limit, x))
 
 
+def _one_minus_square(x: Array) -> Array:
+    """The product is exact near ±1, but its derivative cancels near 0."""
+    return jnp.where(jnp.abs(x) < 0.5, 1 - x * x, (1 - x) * (1 + x))
+
+
 def _arcsin_slope(x: Array, eps: Array) -> Array:
-    return _unless(jnp.abs(x) >= 1 - eps, x, lambda x: lax.rsqrt((1 - x) * (1 + x)), inside=0.0)
+    return _unless(jnp.abs(x) >= 1 - eps, x, lambda x: lax.rsqrt(_one_minus_square(x)), inside=0.0)
 
 
 _arcsin = _primitive(
@@ -372,7 +379,7 @@ _arccos = _primitive(
 _arctanh = _primitive(
     "safe_arctanh",
     lambda x, eps: jnp.arctanh(_within(x, 1 - eps)),
-    [lambda _, x, eps: _unless(jnp.abs(x) > 1 - eps, x, lambda x: 1 / ((1 - x) * (1 + x)), inside=0.0)],
+    [lambda _, x, eps: _unless(jnp.abs(x) > 1 - eps, x, lambda x: 1 / _one_minus_square(x), inside=0.0)],
     overflows=False,
 )
 

@@ -41,8 +41,14 @@ def saturate(x: jax.Array, dtype: Any) -> jax.Array:
 
 
 def binary_scale(largest: jax.Array) -> jax.Array:
-    """A power of two that brings numbers of the given size away from overflow and underflow when squared."""
-    info = jnp.finfo(largest.dtype)
-    edge, factor = 2.0 ** (info.maxexp // 4), 2.0 ** (info.maxexp * 5 // 8)
+    """A power of two that brings numbers of the given size so near 1 that their fourth powers are in range.
+
+    Squares would do for the value and the slope, but a second derivative divides by the square of a sum of squares.
+    """
+    step = jnp.finfo(largest.dtype).maxexp * 5 // 16
     largest = lax.stop_gradient(largest)
-    return jnp.where(largest > edge, 1 / factor, jnp.where(largest < 1 / edge, factor, jnp.ones_like(largest)))
+    scale = jnp.ones_like(largest)
+    for power in (step, 2 * step, 3 * step):
+        edge = 2.0 ** (power - step // 2)
+        scale = jnp.where(largest > edge, 2.0**-power, jnp.where(largest < 1 / edge, 2.0**power, scale))
+    return scale
