@@ -5,18 +5,22 @@ pair up into `(f(w_i) - f(w_j)) / (w_i - w_j)`, whose limit at a tie is `f'(w)`.
 gradient that lacks this limit, and nothing that reaches the rule can restore it. So under differentiation tied values
 are moved apart by about the square root of the dtype's precision, and the quotient becomes a finite difference.
 `ties.py` decides which values those are, and how far they move. All others stay as `jnp` gives them.
+`quotients.py` divides by the gaps, and deals with a quotient that rounding has spoiled.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from .backward import bounded
 from .floats import check_bound, floating, working
-from .ties import separation, uncertainty
+from .quotients import Rounding, adjoint, checked_turns, inverse, turns
+from .ties import Ties, separate, uncertainty
 
 Array = jax.Array
 
@@ -58,33 +62,106 @@ class SVDResult(NamedTuple):
     Vh: Array
 
 
-def _h(x: Array) -> Array:
-    return jnp.conj(jnp.swapaxes(x, -1, -2))
-
-
 def _mm(*matrices: Array) -> Array:
     return functools.reduce(functools.partial(jnp.matmul, precision="highest"), matrices)
 
 
-def _inverse(x: Array) -> Array:
-    small = jnp.abs(x) < jnp.finfo(x.dtype).tiny
-    return jnp.where(small, 0, 1 / jnp.where(small, 1, x))
+Parts = tuple[Array, ...]
+Turns = Callable[[Array, Array], list[Array]]
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _eigh(a: Array, eps: float | None) -> tuple[Array, Array]:
-    values, vectors = jnp.linalg.eigh(a, symmetrize_input=False)
-    return values, vectors
+class _Eigh(NamedTuple):
+    """The steps of an eigendecomposition's derivative. Its parts are the values and the vectors."""
+
+    eps: float | None
+    rounding: Rounding
+    is_singular = False
+
+    def plain(self, a: Array) -> Parts:
+        return tuple(jnp.linalg.eigh(a, symmetrize_input=False))
+
+    def separated(self, a: Array) -> tuple[Parts, Ties]:
+        values, vectors = self.plain(a)
+        noise = uncertainty(a, vectors, values, vectors)
+        values, reflection, ties = separate(values, noise, self.eps, False, self.rounding.least)
+        return (values, _mm(vectors, reflection.astype(a.dtype))), ties
+
+    def tangents(self, parts: Parts, da: Array, turns: Turns) -> Parts:
+        values, vectors = parts
+        dvalues, turn = turns(values, _mm(adjoint(vectors), da, vectors))
+        return dvalues, _mm(vectors, turn)
 
 
-@_eigh.defjvp
-def _eigh_jvp(eps: float | None, primals: Any, tangents: Any) -> Any:
-    values, vectors = _eigh(primals[0], eps)
-    noise = uncertainty(primals[0], vectors, values, vectors)
-    values = values + separation(values, noise, eps, positive=False)
-    change = _mm(_h(vectors), tangents[0], vectors)
-    mixing = _inverse(values[..., None, :] - values[..., :, None]).astype(change.dtype)
-    return (values, vectors), (jnp.diagonal(change, axis1=-2, axis2=-1).real, _mm(vectors, mixing * change))
+class _Svd(NamedTuple):
+    """The same for a singular value decomposition, whose parts are `U`, `S` and `Vh`."""
+
+    eps: float | None
+    rounding: Rounding
+    full: bool
+    is_singular = True
+
+    def plain(self, a: Array) -> Parts:
+        return tuple(jnp.linalg.svd(a, full_matrices=self.full))
+
+    def separated(self, a: Array) -> tuple[Parts, Ties]:
+        whole_u, s, whole_vh = self.plain(a)
+        rank, whole_v = s.shape[-1], adjoint(whole_vh)
+        # The rule divides by a singular value itself only to turn a complex phase, or to leave the thin basis.
+        positive = jnp.iscomplexobj(a) or a.shape[-2] != a.shape[-1]
+        noise = uncertainty(a, whole_u[..., :rank], s, whole_v[..., :rank])
+        s, reflection, ties = separate(s[..., ::-1], noise[..., ::-1], self.eps, positive, self.rounding.least)
+        reflection = reflection[..., ::-1, ::-1].astype(a.dtype)
+        u, v = (jnp.concatenate([_mm(x[..., :rank], reflection), x[..., rank:]], -1) for x in (whole_u, whole_v))
+        return (u, s[..., ::-1], adjoint(v)), Ties(*(x[..., ::-1] for x in ties))
+
+    def tangents(self, parts: Parts, da: Array, turns: Turns) -> Parts:
+        whole_u, s, whole_vh = parts
+        rank = s.shape[-1]
+        u, v = whole_u[..., :rank], adjoint(whole_vh)[..., :rank]
+        ds, together, apart = turns(s, _mm(adjoint(u), da, v))
+
+        def basis(thin: Array, whole: Array, turn: Array, leaving: Array) -> Array:
+            moved = _mm(thin, turn)
+            if thin.shape[-2] > rank:
+                moved += (leaving - _mm(thin, _mm(adjoint(thin), leaving))) * inverse(s)[..., None, :].astype(da.dtype)
+            if not self.full:
+                return moved
+            return jnp.concatenate([moved, -_mm(thin, _mm(adjoint(moved), whole[..., rank:]))], axis=-1)
+
+        du = basis(u, whole_u, together + apart, _mm(da, v))
+        dv = basis(v, adjoint(whole_vh), together - apart, _mm(adjoint(da), u))
+        return du, ds, adjoint(dv)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _decompose(method: _Eigh | _Svd, a: Array) -> Parts:
+    return method.plain(a)
+
+
+@_decompose.defjvp
+def _decompose_jvp(method: _Eigh | _Svd, primals: Any, tangents: Any) -> tuple[Parts, Parts]:
+    if not primals[0].size:
+        parts = method.plain(primals[0])
+        return parts, tuple(map(jnp.zeros_like, parts))
+    parts, ties = _separated(method, primals[0])
+    if method.eps == 0:
+        rule = functools.partial(turns, method.is_singular)
+    else:
+        rule = functools.partial(checked_turns, method.is_singular, method.rounding, ties)
+    return parts, method.tangents(parts, tangents[0], rule)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _separated(method: _Eigh | _Svd, a: Array) -> tuple[Parts, Ties]:
+    """It has a rule of its own so that derivatives of all orders see the same values and vectors."""
+    return method.separated(a)
+
+
+@_separated.defjvp
+def _separated_jvp(method: _Eigh | _Svd, primals: Any, tangents: Any) -> Any:
+    parts, ties = _separated(method, primals[0])
+    moved = method.tangents(parts, tangents[0], functools.partial(turns, method.is_singular))
+    return (parts, ties), (moved, Ties(*(np.zeros(x.shape, jax.dtypes.float0) for x in ties)))
 
 
 def safe_eigh(
@@ -99,8 +176,9 @@ def safe_eigh(
 
     Under differentiation, and only then, tied eigenvalues come back moved apart by about `eps` times their size:
     by default 3e-4 in float32 and 1e-8 in float64. That is also the accuracy of the gradient at a tie. Eigenvalues that
-    rounding can tell apart are left alone, however small beside the largest. `eps=0` moves nothing, and is right only
-    for losses of the eigenvalues or of whole eigenspaces.
+    rounding can tell apart are left alone, however small beside the largest, and zeros move no further than rounding
+    has moved them. A derivative that rounding would spoil, as in bfloat16, is recovered if it can be and is otherwise
+    NaN. `eps=0` moves and checks nothing, and is right only for losses of the eigenvalues or of whole eigenspaces.
 
     ```python
     def loss(a):
@@ -114,7 +192,7 @@ def safe_eigh(
         a: Symmetric or Hermitian matrices, of shape `(..., n, n)`.
         UPLO: The triangle that is read if `symmetrize_input` is false: `"L"`, the default, or `"U"`.
         symmetrize_input: Decompose the mean of `a` and its conjugate transpose.
-        eps: The relative distance by which ties are moved apart.
+        eps: The relative distance by which ties are moved apart. If it is given, zeros move that far too.
         max_grad: Clip each entry of the gradient that flows back to an input to this size. Reverse mode only.
 
     Returns:
@@ -128,49 +206,12 @@ def safe_eigh(
         raise ValueError(f"safe_eigh needs square matrices, but got shape {a.shape}.")
     full = working(a)
     if symmetrize_input:
-        full = full / 2 + _h(full) / 2
+        full = full / 2 + adjoint(full) / 2
     else:
-        lower = jnp.tril(_h(full) if UPLO == "U" else full)
-        full = lower + _h(jnp.tril(lower, -1))
-    values, vectors = _eigh(full, eps)
+        lower = jnp.tril(adjoint(full) if UPLO == "U" else full)
+        full = lower + adjoint(jnp.tril(lower, -1))
+    values, vectors = _decompose(_Eigh(eps, Rounding.of(a.dtype)), full)
     return EighResult(values.astype(jnp.finfo(a.dtype).dtype), vectors.astype(a.dtype))
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
-def _svd(a: Array, full: bool, eps: float | None) -> tuple[Array, Array, Array]:
-    u, s, vh = jnp.linalg.svd(a, full_matrices=full)
-    return u, s, vh
-
-
-@_svd.defjvp
-def _svd_jvp(full: bool, eps: float | None, primals: Any, tangents: Any) -> Any:
-    (a,), (da,) = primals, tangents
-    whole_u, s, whole_vh = _svd(a, full, eps)
-    rank = s.shape[-1]
-    u, v = whole_u[..., :rank], _h(whole_vh)[..., :rank]
-    # The rule divides by a singular value itself only to turn a complex phase, or to leave the thin basis.
-    is_complex = jnp.iscomplexobj(a)
-    positive = is_complex or a.shape[-2] != a.shape[-1]
-    noise = uncertainty(a, u, s, v)
-    s = s + separation(s[..., ::-1], noise[..., ::-1], eps, positive)[..., ::-1]
-    change = _mm(_h(u), da, v)
-    # The Hermitian part of the change turns both bases the same way, and the rest turns them against each other.
-    together = (change + _h(change)) / 2 * _inverse(s[..., None, :] - s[..., :, None]).astype(a.dtype)
-    apart = (change - _h(change)) / 2 * _inverse(s[..., None, :] + s[..., :, None]).astype(a.dtype)
-    if not is_complex:
-        # The diagonal is zero already, but reverse mode would add and subtract a term of size 1/s there.
-        apart = jnp.where(jnp.eye(rank, dtype=bool), 0, apart)
-    inverse = _inverse(s)[..., None, :].astype(a.dtype)
-
-    def basis(thin: Array, whole: Array, turn: Array, leaving: Array) -> Array:
-        moved = _mm(thin, turn)
-        if thin.shape[-2] > rank:
-            moved += (leaving - _mm(thin, _mm(_h(thin), leaving))) * inverse
-        return jnp.concatenate([moved, -_mm(thin, _mm(_h(moved), whole[..., rank:]))], axis=-1) if full else moved
-
-    du = basis(u, whole_u, together + apart, _mm(da, v))
-    dv = basis(v, _h(whole_vh), together - apart, _mm(_h(da), u))
-    return (whole_u, s, whole_vh), (du, jnp.diagonal(change, axis1=-2, axis2=-1).real, _h(dv))
 
 
 def safe_svd(
@@ -201,5 +242,5 @@ def safe_svd(
     real = jnp.finfo(a.dtype).dtype
     if not compute_uv:
         return jnp.linalg.svd(working(a), compute_uv=False).astype(real)
-    u, s, vh = _svd(working(a), full_matrices, eps)
+    u, s, vh = _decompose(_Svd(eps, Rounding.of(a.dtype), full_matrices), working(a))
     return SVDResult(u.astype(a.dtype), s.astype(real), vh.astype(a.dtype))

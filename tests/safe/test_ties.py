@@ -8,8 +8,6 @@ import pytest
 import gradguard as gg
 from gradguard._program import compat
 
-pytestmark = pytest.mark.rounding
-
 DTYPES = [np.float32, np.complex64, np.float64]
 SINGLE = lambda dtype: np.finfo(dtype).bits == 32
 
@@ -130,6 +128,8 @@ def test_close_values_of_a_large_dense_matrix_stay_as_they_are():
 
 @pytest.mark.slow
 def test_the_zeros_of_a_large_gram_matrix_are_tied():
+    """They come apart, but stay within a few times the rounding that `jnp` leaves in them."""
     x = draw(0, np.float32, 40, 256).astype(np.float32)
-    moved, _ = eigenvalues(x.T @ x)
-    assert (np.diff(moved) > 0).all() and moved[215] > 100 * np.abs(moved[0])
+    moved, plain = eigenvalues(x.T @ x)
+    assert (np.diff(moved) > 0).all() and (moved[:216] > plain[:216]).all()
+    assert np.abs(moved[:216]).max() < 3 * np.abs(plain[:216]).max()

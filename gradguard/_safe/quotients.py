@@ -1,0 +1,311 @@
+"""The division by gaps in the derivative of a decomposition, and what to do where rounding spoils it.
+
+In the basis of the vectors, a change of the matrix moves the values by its diagonal, and turns the vectors by its other
+entries over the gaps. For the loss `sum(G * (V f(w) V^T))`, with `G` symmetric and in that basis, the cotangents are
+
+    of the values:  slopes[j]  = G[j, j] * f'(w[j])
+    of the turn:    pull[i, j] = G[i, j] * f(w[j]) * 2
+
+and the gradient needs `G[i, j] * f'(w)` for two close values. There are two ways to get that:
+
+- The *quotient* `(pull[i, j] - pull[j, i]) / gap` is right for any loss. But it cancels, so it fails if the gap is
+  too short for the rounding of the loss's products.
+- The *fit* finds `f' / f` from the diagonals of the cotangents, and multiplies `pull` by it. That needs no gap, but
+  holds only if the loss uses one function of the matrix. Whether it does shows in how well the diagonals fit.
+
+Reverse mode estimates the error of both, takes the better, and gives NaN if that is still too large. Forward mode
+learns nothing of the loss. It has only the quotient, and gives NaN where the gap is too short for an ordinary loss.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .._program.devices import current_platform
+from .._program.paired import paired
+from .ties import TIE_ROUNDINGS, Ties
+
+Array = jax.Array
+
+MAX_ERROR = 0.05  # a derivative whose estimated error is a larger share of its norm is NaN
+MAX_CLOSE = 1 / 16  # of the largest value. Even in bfloat16, a longer gap gives a better quotient than a fit
+MAX_ROUNDING = 0.03  # no product rounds more than this, so a larger asymmetry of `pull` is the loss's own
+# A fit overrules a quotient that ought to be accurate if they differ by this many times the fit's error. That happens
+# if the loss has coarser products than its dtype shows. Two values fit by chance more easily than more of them do.
+OVERRULE, OVERRULE_FOR_TWO = 30, 100
+MAX_EXCESS = 10  # in an irregular basis, the entries of a run's gradient are of one size, to within this factor
+TF32_EPS = 2.0**-10
+_FULL_PRODUCTS = ("highest", "float32", "F32_F32_F32", "F64_F64_F64", "BF16_BF16_F32_X6", "TF32_TF32_F32_X3")
+
+
+class Rounding(NamedTuple):
+    """What is known of the arithmetic of the code that uses a decomposition.
+
+    Attributes:
+        eps: The relative spacing of the numbers that its matrix products take.
+        mantissa: The number of bits to which it gets the values.
+        least: The smallest normal number of its dtype.
+    """
+
+    eps: float
+    mantissa: int
+    least: float
+
+    @classmethod
+    def of(cls, dtype: Any) -> "Rounding":
+        info, platform = jnp.finfo(dtype), current_platform()
+        eps = float(info.eps)
+        if info.bits == 32 and platform != "cpu" and jax.default_matmul_precision.value not in _FULL_PRODUCTS:
+            eps = float(jnp.finfo(jnp.bfloat16).eps) if platform == "tpu" else TF32_EPS
+        return cls(eps, int(info.nmant), float(info.tiny))
+
+    @property
+    def typical(self) -> float:
+        """The root mean square of one rounding's relative error."""
+        return self.eps / 4
+
+
+def adjoint(x: Array) -> Array:
+    return jnp.conj(jnp.swapaxes(x, -1, -2))
+
+
+def inverse(x: Array) -> Array:
+    """The reciprocal, or 0 if there is none."""
+    small = jnp.abs(x) < jnp.finfo(x.dtype).tiny
+    return jnp.where(small, 0, 1 / jnp.where(small, 1, x))
+
+
+def _rows(x: Array) -> Array:
+    return x[..., :, None]
+
+
+def _columns(x: Array) -> Array:
+    return x[..., None, :]
+
+
+def _gaps(values: Array) -> Array:
+    return _columns(values) - _rows(values)
+
+
+def _diagonal(x: Array) -> Array:
+    return jnp.diagonal(x, axis1=-2, axis2=-1).real
+
+
+def _norm(x: Array, axis: int | tuple[int, int] = (-2, -1)) -> Array:
+    """The Euclidean norm in any units, with the reduced axes kept. It is only for estimates, and has no derivative."""
+    x = lax.stop_gradient(x)
+    largest = jnp.max(jnp.abs(x), axis, keepdims=True)
+    unit = jnp.where((largest > 0) & jnp.isfinite(largest), largest, 1)
+    return unit * jnp.sqrt(jnp.sum((jnp.abs(x) / unit) ** 2, axis, keepdims=True))
+
+
+def _largest(values: Array) -> Array:
+    """For each matrix. One of zeros, whose values have been moved by next to nothing, is taken to be of size 1."""
+    largest = jnp.max(jnp.abs(values), axis=-1)[..., None, None]
+    return jnp.where(largest <= 2 * jnp.finfo(values.dtype).tiny ** 0.5, 1, largest)
+
+
+def turns(is_singular: bool, values: Array, change: Array) -> list[Array]:
+    """The tangent of the values, and the turn of the vectors. Singular vectors also turn against each other."""
+    together = (change + adjoint(change)) / 2 * inverse(_gaps(values)).astype(change.dtype)
+    if not is_singular:
+        return [_diagonal(change), together]
+    return [_diagonal(change), together, _apart(values, change)]
+
+
+def _apart(values: Array, x: Array) -> Array:
+    """This linear function is its own transpose."""
+    apart = (x - adjoint(x)) / 2 * inverse(_columns(values) + _rows(values)).astype(x.dtype)
+    # A real diagonal is zero already, but reverse mode would add and subtract a term of size 1/s there.
+    return apart if jnp.iscomplexobj(x) else jnp.where(jnp.eye(x.shape[-1], dtype=bool), 0, apart)
+
+
+def checked_turns(is_singular: bool, rounding: Rounding, ties: Ties, values: Array, change: Array) -> list[Array]:
+    """`turns`, right or NaN in both modes."""
+    dtype = change.dtype
+    forward = functools.partial(_forward, is_singular, rounding)
+
+    def backward(*args: Any) -> list[Array]:
+        return [_backward(rounding, *args).astype(dtype)]
+
+    slopes = jax.typeof(values).to_tangent_aval()
+    avals = [slopes, *[jax.typeof(change)] * (2 if is_singular else 1)]
+    return paired(forward, backward, [values, *ties], [change], avals, through=0)
+
+
+@jax.custom_jvp
+def _last_derivative(source: Array, where: Array) -> Array:
+    """Ones, whose derivative by `source` is NaN `where`: a factor for what can't be differentiated again."""
+    # Under `vmap`, JAX needs the result to be mapped whenever its tangent is. So it has to read both arguments.
+    return jnp.where(where & jnp.isnan(source), source, 1)
+
+
+@_last_derivative.defjvp
+def _last_derivative_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    ones = _last_derivative(*primals)
+    return ones, jnp.where(primals[1], jnp.nan, 0 * ones) * tangents[0]
+
+
+def _as_seen(values: Array, rounding: Rounding) -> Array:
+    """The values as the loss gets them."""
+    return lax.reduce_precision(values, jnp.finfo(values.dtype).nexp, rounding.mantissa)
+
+
+def _close_pairs(values: Array, ties: Ties, rounding: Rounding) -> Array:
+    is_close = jnp.abs(_gaps(values)) <= min(TIE_ROUNDINGS * rounding.eps, MAX_CLOSE) * _largest(values)
+    return ties.pairs() | (is_close & ~jnp.eye(values.shape[-1], dtype=bool))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _forward(
+    is_singular: bool, rounding: Rounding, values: Array, run: Array, at_zero: Array, change: Array
+) -> list[Array]:
+    ties, seen = Ties(run, at_zero), _as_seen(values, rounding)
+    dvalues, together, *apart = turns(is_singular, seen, change)
+
+    # An ordinary loss changes over a distance like the values' own size. Zeros have none, and so get the largest's.
+    is_coarse = rounding.eps > jnp.finfo(values.dtype).eps
+    reach = jnp.where(_columns(at_zero) | is_coarse, _largest(values), _columns(jnp.abs(values)))
+    amplified = rounding.typical * reach / jnp.abs(_gaps(seen))
+    # A change that keeps a tie, as every change of `x` does for the zeros of `x.T @ x`, turns nothing there.
+    size = _norm(change)
+    keeps_tie = ties.pairs() & (jnp.abs(change) <= TIE_ROUNDINGS * jnp.finfo(values.dtype).eps * size)
+    is_short = _close_pairs(values, ties, rounding) & (amplified > MAX_ERROR / 10)
+    error = jnp.where(is_short & ~keeps_tie & (change != 0), amplified * jnp.abs(change), 0)
+    is_lost = (error > 0) & (_norm(error) > MAX_ERROR * size)
+    together, *apart = (jnp.where(is_short & keeps_tie, 0, turn) for turn in (together, *apart))
+    together = jnp.where(is_lost, jnp.nan, together) * _last_derivative(_gaps(values), ties.pairs()).astype(
+        change.dtype
+    )
+    has_short_tie = jnp.any(ties.pairs() & is_short, axis=-1)
+    return [dvalues * _last_derivative(values, has_short_tie), together, *apart]
+
+
+class _Fit(NamedTuple):
+    """For each value, a straight line through points that belong to it and to those close to it.
+
+    Attributes:
+        scatter: How far a point typically is from the line. It is infinite if there are too few to tell.
+        leverage: How far apart the points are along the line.
+    """
+
+    slope: Array
+    scatter: Array
+    leverage: Array
+
+    def error(self, x: Array) -> Array:
+        """That of the slope times `x`, for each pair of values."""
+        error = jnp.where((self.scatter == 0) | (x == 0), self.scatter, self.scatter * (1 + jnp.abs(x) / self.leverage))
+        return jnp.maximum(error, jnp.swapaxes(error, -1, -2))
+
+
+def _fit(x: Array, y: Array, close: Array) -> _Fit:
+    """The better of a line through zero and any line. An offset comes from a term of the loss that has only values."""
+    members = close | jnp.eye(x.shape[-1], dtype=bool)
+    count = jnp.sum(members, axis=-1, keepdims=True).astype(x.dtype)
+    points = [jnp.where(members, _columns(each), 0) for each in (x, y)]
+    centred = [jnp.where(members, each - jnp.sum(each, axis=-1, keepdims=True) / count, 0) for each in points]
+
+    def line(xs: Array, ys: Array, spare: Array) -> _Fit:
+        length = _norm(xs, -1)
+        unit = xs * inverse(length)
+        along = jnp.sum(unit * ys, axis=-1, keepdims=True)
+        scatter = jnp.where(spare > 0, _norm(ys - along * unit, -1) * lax.rsqrt(jnp.maximum(spare, 1)), jnp.inf)
+        return _Fit(along * inverse(length), scatter, length)
+
+    through_zero, with_offset = line(points[0], points[1], count - 1), line(centred[0], centred[1], count - 2)
+    # The offset is taken only if it is needed, since it makes a fit by chance more likely.
+    has_offset = with_offset.scatter < through_zero.scatter / 4
+    slope = jnp.where(has_offset, with_offset.slope, through_zero.slope)
+    return _Fit(slope, jnp.where(has_offset, with_offset.scatter, through_zero.scatter), with_offset.leverage)
+
+
+def _quotient(values: Array, pull: Array) -> Array:
+    return (pull - adjoint(pull)) / 2 * inverse(_gaps(values)).astype(pull.dtype)
+
+
+def _choose(
+    rounding: Rounding, ties: Ties, values: Array, slopes: Array, pull: Array, strength: Array
+) -> tuple[Array, Array, Array]:
+    """The gradient's entries by the fit, where those are better than the quotient, and the error of the better one.
+
+    Args:
+        strength: For each entry of `pull`, the typical size of the terms that it is a sum of.
+    """
+    close, gaps = _close_pairs(values, ties, rounding), _gaps(values)
+    even, odd = (pull + adjoint(pull)) / 2, (pull - adjoint(pull)) / 2
+    quotient = _quotient(values, pull)
+    sizes, slope_gaps = jnp.abs(values), jnp.abs(_gaps(slopes))
+    noise = rounding.typical * (strength + jnp.minimum(_rows(sizes), _columns(sizes)) * slope_gaps)
+    quotient_error = jnp.where(noise == 0, 0, noise / jnp.abs(gaps))
+
+    # Where `f` is about 0, `pull` doesn't show its rounding: near zero `exp(w) - 1` is all rounding, and `w` has none.
+    # An accurate `f` is then in proportion to its slope times the value.
+    value_eps = 2.0**-rounding.mantissa
+    are_small = close if value_eps > jnp.finfo(values.dtype).eps else ties.pairs() & _rows(ties.at_zero)
+    hidden_noise = value_eps * _largest(values) * slope_gaps
+    misfit = _fit(_diagonal(pull) * inverse(values), slopes, are_small)
+    hidden_error = jnp.fmin(misfit.error(even * _columns(inverse(values))), hidden_noise / 4 / jnp.abs(gaps))
+    quotient_error += jnp.where(are_small & (strength <= TIE_ROUNDINGS * hidden_noise), hidden_error, 0)
+
+    fit = _fit(_diagonal(pull), slopes, close)
+    fitted = even * ((fit.slope + jnp.swapaxes(fit.slope, -1, -2)) / 2).astype(pull.dtype)
+    fit_error = fit._replace(scatter=fit.scatter + rounding.typical * jnp.abs(fit.slope) * strength).error(even)
+    is_possible = close & (jnp.abs(odd - fitted * gaps.astype(pull.dtype)) <= MAX_ROUNDING * strength)
+
+    # Whether the products are coarser than expected is asked of a whole run, since one entry may agree by chance.
+    def of_run(x: Array) -> Array:
+        by_row = _norm(jnp.where(ties.pairs(), x, 0), -1)
+        return jnp.maximum(by_row, jnp.swapaxes(by_row, -1, -2))
+
+    are_two = jnp.sum(ties.pairs(), axis=-1, keepdims=True) == 1
+    is_overruled = ties.pairs() & (
+        of_run(quotient - fitted) > jnp.where(are_two, OVERRULE_FOR_TWO, OVERRULE) * of_run(fit_error)
+    )
+    # Without a fit, such products still show in a quotient that is far larger than anything else of its run.
+    expected = of_run(jnp.abs(_rows(slopes)) + jnp.abs(_columns(slopes)) + jnp.abs(fitted))
+    is_implausible = is_possible & ties.pairs() & (of_run(quotient) > MAX_EXCESS * expected)
+    quotient_error += jnp.where(is_implausible, jnp.abs(quotient), 0)
+    is_fitted = is_possible & ((fit_error < quotient_error) | is_overruled)
+    return fitted, is_fitted, jnp.where(is_fitted, fit_error, jnp.where(close, quotient_error, 0))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _backward(rounding: Rounding, values: Array, run: Array, at_zero: Array, slopes: Any, *pulls: Any) -> Array:
+    """The transpose of `turns`. A cotangent that is known to be zero is None."""
+    ties, seen, size = Ties(run, at_zero), _as_seen(values, rounding), values.shape[-1]
+    slopes = jnp.zeros_like(values) if slopes is None else slopes
+    gradient = jnp.where(jnp.eye(size, dtype=bool), _columns(slopes), 0)
+
+    # The next derivative of a loss of the values alone is a quotient of their slopes, which may be too short too.
+    over_gaps = inverse(_gaps(values))
+    spoiled = jnp.where(ties.pairs() & _rows(at_zero), rounding.typical * _columns(slopes) * over_gaps, 0)
+    is_last = _norm(spoiled) > MAX_ERROR * _norm(_gaps(slopes) * over_gaps)
+
+    if pulls[0] is not None:
+        by_column = sum(_norm(pull, -2) for pull in pulls) / size**0.5
+        strength = (by_column + jnp.swapaxes(by_column, -1, -2)) / 2
+        fitted, is_fitted, error = _choose(rounding, ties, *lax.stop_gradient((seen, slopes, pulls[0])), strength)
+        fitted *= _last_derivative(
+            pulls[0] + (_columns(slopes) + _gaps(values)).astype(fitted.dtype), is_fitted & (fitted != 0)
+        )
+        between = jnp.where(is_fitted, fitted, _quotient(seen, pulls[0]))
+        gradient = gradient.astype(between.dtype) + between
+        if len(pulls) == 2:
+            # At zeros, what is left of a cotangent that cancels is rounding. Over so small a sum it would be large.
+            cancels = (
+                jnp.abs(pulls[1] - adjoint(pulls[1])) <= min(TIE_ROUNDINGS * rounding.eps, MAX_ROUNDING) * strength
+            )
+            gradient += jnp.where(_rows(at_zero) & _columns(at_zero) & cancels, 0, _apart(seen, pulls[1]))
+        # Even well separated values leave some rounding, which is all that a gradient of zero consists of.
+        unavoidable = rounding.typical * _norm(strength) / _largest(values)
+        is_lost = (error > 0) & ~(_norm(error) <= MAX_ERROR * _norm(gradient) + unavoidable)
+        gradient = jnp.where(is_lost, jnp.nan, gradient)
+        # A difference of differences is all rounding, however the step is chosen.
+        is_tied = jnp.any(ties.pairs(), axis=-1)
+        involved = _columns(is_tied) | _rows(is_tied & at_zero)
+        is_last |= jnp.any(involved & (sum(map(jnp.abs, pulls)) != 0), axis=(-2, -1), keepdims=True)
+    return gradient * _last_derivative(_columns(values), is_last).astype(gradient.dtype)
