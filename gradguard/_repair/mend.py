@@ -1,5 +1,6 @@
 """The entries of a derivative that aren't finite, replaced where a right value can be found."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,11 +8,14 @@ import jax
 import jax.core
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
 from .._program import compat
 from .._program.calls import is_traced
 from .._program.derivative import present
+from .._program.paired import zeros
+from .curvature import Arrays, checked_tangents
 from .limits import limits
 from .samples import Derivative, ForwardDerivative, ReverseDerivative
 from .shards import Shards
@@ -58,14 +62,13 @@ def _mended(
         constant_inputs, constant_given, wanted = lax.stop_gradient((inputs, given, found))
         with compat.lenient():
             derivative = mode(jaxpr, constant_inputs, wrt, constant_given)
-            strong = derivative.at([*inputs, *present(given)])
+            operands = [*inputs, *present(given)]
+            strong = derivative.at(operands)
             values, are_strong = limits(
                 derivative, lax.stop_gradient(strong), [~jnp.isfinite(x) for x in wanted], shards
             )
-            return [
-                _replaced(old, new.astype(old.dtype), own.astype(old.dtype), is_strong)
-                for old, new, own, is_strong in zip(found, values, strong, are_strong)
-            ]
+            values = [new.astype(old.dtype) for new, old in zip(values, found)]
+            return _replaced(derivative, operands, list(found), values, strong, are_strong)
 
     return lax.cond(shards.any([bad]), mend, lambda: found) if is_traced([bad]) else mend()
 
@@ -74,18 +77,30 @@ def _is_replaced(old: jax.Array, new: jax.Array) -> jax.Array:
     return ~jnp.isfinite(old) & jnp.isfinite(new)
 
 
-@jax.custom_jvp
-def _replaced(old: jax.Array, new: jax.Array, strong: jax.Array, is_strong: jax.Array) -> jax.Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _replaced(
+    derivative: Derivative, operands: list[Any], found: Arrays, values: Arrays, strong: Arrays, are_strong: Arrays
+) -> Arrays:
     """What stays non-finite is JAX's own entry, so that a diagnosis follows it to the user's line."""
-    return jnp.where(_is_replaced(old, new), new, old)
+    return [jnp.where(_is_replaced(old, new), new, old) for old, new in zip(found, values)]
 
 
-@_replaced.defjvp
-def _replaced_jvp(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    """An entry that strong zeros got right has their derivative. A limit or a mean has no known derivative."""
-    old, new, _, is_strong = primals
-    old_tangent, _, strong_tangent, _ = tangents
-    is_replaced = _is_replaced(old, new)
-    # A factor, and not a constant NaN, keeps the tangent linear, which reverse mode needs.
-    otherwise = old_tangent * jnp.where(is_replaced & ~is_strong, jnp.nan, jnp.ones_like(old))
-    return _replaced(*primals), jnp.where(is_replaced & is_strong, strong_tangent, otherwise)
+def _replaced_jvp(derivative: Derivative, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Arrays, Arrays]:
+    """An entry that strong zeros got right may have a derivative. A limit or a mean has none that is known."""
+    operands, found, values, _, are_strong = primals
+    moving = [i for i, tangent in enumerate(tangents[0]) if not isinstance(tangent, SymbolicZero)]
+    old_tangents, own = ([zeros(t.aval) if isinstance(t, SymbolicZero) else t for t in tangents[i]] for i in (1, 3))
+    with compat.lenient():
+        new_tangents, are_right = checked_tangents(derivative, operands, moving, [tangents[0][i] for i in moving], own)
+
+    def tangent(old: jax.Array, new: jax.Array, old_tangent: jax.Array, new_tangent: jax.Array, is_known: Any) -> Any:
+        is_replaced = _is_replaced(old, new)
+        # A factor, and not a constant NaN, keeps the tangent linear, which reverse mode needs.
+        otherwise = old_tangent * jnp.where(is_replaced & ~is_known, jnp.nan, jnp.ones_like(old))
+        return jnp.where(is_replaced & is_known, new_tangent.astype(old.dtype), otherwise)
+
+    are_known = map(jnp.logical_and, are_strong, are_right)
+    return _replaced(derivative, *primals), list(map(tangent, found, values, old_tangents, new_tangents, are_known))
+
+
+_replaced.defjvp(_replaced_jvp, symbolic_zeros=True)

@@ -10,6 +10,7 @@ from jax import lax
 from jax.extend import core
 
 from .._program.derivative import present, substituted
+from .guards import may_have_guard
 from .packing import Packing, map_alike
 from .shards import Shards
 from .strong import StrongDerivative, strong_jvp, strong_vjp
@@ -17,6 +18,8 @@ from .strong import StrongDerivative, strong_jvp, strong_vjp
 # Between two samples, the trapezoid rule is 4% off for a slope that goes as a square root.
 MAX_CURVATURE_ERROR = 0.05
 SAME_MISMATCH = 0.1  # one that comes from rounding or curvature changes several times over between the intervals
+FLOAT64_EPS, BEYOND_NOISE = 2.0**-52, 100
+FROZEN = 1e-3  # a value that changes by less than this share of what its slope predicts has been rounded away
 
 
 class Sample(NamedTuple):
@@ -72,6 +75,12 @@ def _direction(x: Any, seed: jax.Array) -> jax.Array:
     return factor * jnp.where(x == 0, jnp.where(size > 0, size, 1), -x)
 
 
+def directions(operands: Sequence[Any], positions: Sequence[int], line: int = 0) -> list[jax.Array]:
+    """A direction for the operands at some positions. Each number `line` gives another."""
+    seeds = [jnp.float32(i + line * len(operands)) for i in positions]
+    return map_alike(_direction, [promoted(operands[i]) for i in positions], seeds)
+
+
 class Derivative(abc.ABC):
     """A program's strong-zero derivative for given tangents or cotangents, at its inputs and near them.
 
@@ -82,6 +91,7 @@ class Derivative(abc.ABC):
     def __init__(self, jaxpr: core.Jaxpr, inputs: Sequence[Any], wrt: Sequence[int], given: Sequence[Any]) -> None:
         self.operands = [*inputs, *present(given)]
         self.wrt, self._count = wrt, len(inputs)
+        self.may_have_guard = may_have_guard(jaxpr, inputs)
         self._run = self._trace(jaxpr, inputs, wrt, given)
 
     @staticmethod
@@ -96,10 +106,6 @@ class Derivative(abc.ABC):
 
     @abc.abstractmethod
     def _terms(self, inputs: list[Any], given: list[Any], direction: list[jax.Array]) -> Terms: ...
-
-    def direction(self, operands: Sequence[Any]) -> list[jax.Array]:
-        """That of the line, for each of the inputs `wrt`."""
-        return map_alike(_direction, [promoted(operands[i]) for i in self.wrt], list(map(jnp.float32, self.wrt)))
 
     def sample(self, offset: jax.Array, direction: list[jax.Array], operands: Sequence[Any], shards: Shards) -> Sample:
         """At a signed distance from the inputs, in units of `direction`."""
@@ -149,18 +155,39 @@ def _mismatch(first: Sample, second: Sample, distance: jax.Array) -> jax.Array:
     return (second.value - first.value) / distance - (first.slope + second.slope) / 2
 
 
-def check_differences(
-    side: Sequence[Sample], offsets: Sequence[jax.Array], tolerance: float
-) -> tuple[jax.Array, jax.Array]:
-    """Whether the values of a side's three samples confirm their derivatives, and whether they refute them.
+class Differences(NamedTuple):
+    """What the function's values on one side say of its derivatives there.
 
-    Rounding may spoil the test, and then neither holds. A surrogate rule or `stop_gradient` is told from that by a
-    mismatch that is the same in both intervals.
+    Attributes:
+        confirm: They agree.
+        refute: They don't, as under a surrogate rule or `stop_gradient`. If rounding spoils the test, neither holds.
+        are_frozen: The values don't change in spite of their slope, since the step is too short.
+        skip_something: The values don't lead back to the one at the inputs: something lies before the nearest sample.
+    """
+
+    confirm: jax.Array
+    refute: jax.Array
+    are_frozen: jax.Array
+    skip_something: jax.Array
+
+
+def check_differences(
+    side: Sequence[Sample], offsets: Sequence[jax.Array], centre: jax.Array, tolerance: float
+) -> Differences:
+    """For a side's three samples, and the value at the `centre`.
+
+    A surrogate rule is told from rounding by a mismatch that is the same in both intervals.
     """
     near, middle, far = side
     inner, outer = _mismatch(near, middle, offsets[1] - offsets[0]), _mismatch(middle, far, offsets[2] - offsets[1])
     size = (jnp.abs(near.slope + middle.slope) + near.spread + middle.spread) / 2
     # A fixed allowance would be met by chance. This one is tiny unless the slope really changes between the samples.
     curvature = jnp.minimum(jnp.abs(middle.slope - near.slope) / 2, MAX_CURVATURE_ERROR * size)
-    is_confirmed = jnp.isfinite(size) & (jnp.abs(inner) <= curvature + tolerance * size)
-    return is_confirmed, ~is_confirmed & (jnp.abs(inner - outer) < SAME_MISMATCH * jnp.abs(inner))
+    confirm = jnp.isfinite(size) & (jnp.abs(inner) <= curvature + tolerance * size)
+    refute = ~confirm & (jnp.abs(inner - outer) < SAME_MISMATCH * jnp.abs(inner))
+    stand_still = jnp.abs(far.value - near.value) < FROZEN * jnp.abs(far.slope * offsets[2])
+
+    slope_halfway = near.slope - (middle.slope - near.slope) * offsets[0] / (offsets[1] - offsets[0]) / 2
+    skipped = jnp.abs((near.value - centre) / offsets[0] - slope_halfway)
+    noise = jnp.abs(inner) + jnp.abs(outer) + FLOAT64_EPS * (size + jnp.abs(near.value))
+    return Differences(confirm, refute, stand_still & ~confirm & ~refute, skipped > BEYOND_NOISE * noise)

@@ -49,10 +49,11 @@ def stabilize(fun: Callable[..., Any]) -> Callable[..., Any]:
     print(gg.stabilize(loss).repairs(x))   # a Report of the lines that it repairs
     ```
 
-    A step whose derivative isn't finite computes it again with 0 times inf or NaN as 0, and then at 7 to 21 points at
+    A step whose derivative isn't finite computes it again with 0 times inf or NaN as 0, and then at 14 to 70 points at
     and around its inputs, in 64 bits. An entry becomes their limit, or at a kink a slope between the two sides. One
     that is really infinite, too large for its dtype or can't be confirmed stays non-finite. An entry that the
-    zeros alone got right can be differentiated again. The derivative of any other replaced entry is NaN.
+    zeros alone got right can be differentiated again, which is checked in the same way. The derivative of any other
+    replaced entry is NaN.
 
     Args:
         fun: A loss, or any function that is differentiated as a part of one.

@@ -1,5 +1,7 @@
 """The values that `stabilize` gives at singular points, against derivatives that are known."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +21,24 @@ ORIGIN, TARGET = np.zeros(3, np.float32), np.array([0.2, -0.4, 0.4], np.float32)
 
 def gradient(loss, x):
     return jax.jit(jax.grad(gg.stabilize(loss)))(jnp.asarray(x))
+
+
+@functools.cache
+def compiled(losses, transform):
+    """One program for all of the losses, since compiling a repair takes far longer than running it."""
+    return jax.jit(transform(lambda x, which, unit=None: lax.switch(which, losses, x if unit is None else x / unit)))
+
+
+def repaired(loss):
+    return jax.grad(gg.stabilize(loss))
+
+
+def gradient_in(table, name, transform=repaired):
+    """That of one row of a table. Rows whose inputs have the same type share a program."""
+    loss, x = table[name][0], jnp.asarray(table[name][1])
+    kind = lambda x: (jnp.shape(jnp.asarray(x)), jnp.asarray(x).dtype)
+    losses = tuple(row[0] for row in table.values() if kind(row[1]) == kind(x))
+    return compiled(losses, transform)(x.astype(x.dtype), losses.index(loss))
 
 
 def quaternion(v):
@@ -67,9 +87,63 @@ KNOWN = {
 
 @pytest.mark.parametrize("name", KNOWN)
 def test_known_derivatives(name):
-    loss, x, truth = KNOWN[name]
-    assert not np.isfinite(jax.jit(jax.grad(loss))(jnp.asarray(x))).all()
-    np.testing.assert_allclose(gradient(loss, x), truth, rtol=5e-3, atol=1e-4)
+    assert not np.isfinite(gradient_in(KNOWN, name, jax.grad)).all()
+    np.testing.assert_allclose(gradient_in(KNOWN, name), KNOWN[name][2], rtol=5e-3, atol=1e-4)
+
+
+def along_first_axis(profile):
+    """`profile(norm(u))` times the first entry of the direction of `u`."""
+    return lambda u: profile(norm(u)) * u[0] / jnp.where(norm(u) > 0, norm(u), 1)
+
+
+# Each with its slope in the first entry, and the smallest and the largest unit in which that must be found.
+IN_ANY_UNITS = {
+    "saturating": (along_first_axis(jnp.tanh), 1, 1e-18, 1e9),
+    "damped": (along_first_axis(lambda r: jnp.sin(r) * jnp.exp(-(r**2))), 1, 1e-18, 1e9),
+    "beside other terms": (lambda u: along_first_axis(jnp.tanh)(u) + 2 * u[0] + 5, 3, 1e-18, 1e6),
+    "beside a kink": (lambda u: along_first_axis(jnp.tanh)(u) + norm(u), 1, 1e-18, 1e6),
+    "cancelling": (lambda u: jnp.where(u[0] == 0, 1, (jnp.exp(u[0]) - 1) / u[0]), 0.5, 1e-18, 1e3),
+    "on one side": (lambda u: jnp.tanh(jnp.sqrt(u[0])) ** 2, 1, 1e-18, 1e9),
+    "right with strong zeros": (lambda u: jnp.tanh(u[0]) + jnp.tanh(norm(u) ** 2) + 2 * u[0], 3, 1e-18, 1e9),
+    "linear further out": (along_first_axis(lambda r: r**2 / (1 + r)), 0, 1e-18, 1e9),
+    "cusp": (lambda u: jnp.where(u[0] > 0, jnp.sqrt(u[0]), 0), 0, 1e-18, 1e9),
+    "infinite": (lambda u: jnp.tanh(jnp.sqrt(u[0])), np.inf, 1, 0),
+}
+
+
+@pytest.mark.parametrize("name", IN_ANY_UNITS)
+def test_the_limit_or_nothing_in_any_units(name):
+    loss, truth, smallest, largest = IN_ANY_UNITS[name]
+    losses = tuple(row[0] for row in IN_ANY_UNITS.values())
+    for unit in (1e-18, 1e-15, 1e-10, 1e-9, 1e-7, 1e-6, 1e-5, 1e-3, 1.0, 1e3, 1e6, 1e9, 1e12):
+        found = float(compiled(losses, repaired)(jnp.zeros(2), losses.index(loss), unit)[0]) * unit
+        if np.isfinite(found) or smallest <= unit <= largest:
+            assert found == pytest.approx(truth, abs=0.02), unit
+
+
+def test_a_guard_that_is_passed_in_is_looked_past():
+    found = jax.jit(repaired(lambda x, eps: exp_map(x, eps)[2, 1]))(ORIGIN, 1e-8)
+    np.testing.assert_allclose(found, [1, 0, 0], atol=5e-3)
+
+
+def test_second_derivatives_are_right_or_nan():
+    cases = [
+        (lambda u: norm(u) ** 2 * jnp.exp(-u @ u), 2),
+        (lambda u: norm(u) ** 3, 0),
+        (norm, np.nan),
+        (lambda u: (u[0] * u[1] / jnp.where(norm(u) > 0, norm(u), 1)) ** 2, np.nan),  # it depends on the direction
+    ]
+    hessian = compiled(tuple(loss for loss, _ in cases), lambda loss: jax.hessian(gg.stabilize(loss)))
+    for which, (_, curvature) in enumerate(cases):
+        for unit in (1e-10, 1.0, 1e6):
+            np.testing.assert_allclose(hessian(jnp.zeros(2), which, unit) * unit**2, curvature * np.eye(2), atol=1e-3)
+
+
+def test_reverse_over_reverse_through_a_custom_vjp():
+    cube = jax.custom_vjp(lambda x: x**3)
+    cube.defvjp(lambda x: (cube(x), x), lambda x, ct: (3 * x**2 * ct,))
+    loss = lambda x: jnp.where(x > 0, x * jnp.log(x), cube(x) ** 2)
+    assert jax.jit(jax.grad(repaired(loss)))(-1.0) == 30
 
 
 @jax.custom_vjp
@@ -93,7 +167,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_what_is_not_confirmed_stays_a_fault(name):
-    assert not np.isfinite(gradient(*FAULTS[name]))
+    assert not np.isfinite(gradient_in(FAULTS, name))
 
 
 def test_a_surrogate_with_a_small_share_of_the_slope():

@@ -1,0 +1,117 @@
+"""The derivative of an entry that strong zeros have repaired.
+
+That they give the right slope doesn't make their next derivative right: for `norm(x) ** 2` at 0 it is 0, and not 2. So
+it is compared with the one at points very close by, in one irregular direction.
+
+| Nearby, that derivative | Example at 0 | The result |
+|---|---|---|
+| tends to the strong zeros' own, on some side | `where(x > 0, sqrt(x), 0)` | that |
+| has another limit, the same from all sides | `norm(x) ** 2` | that limit |
+| has no limit | `norm(x)` | NaN |
+
+All of this is traced only if a repaired derivative is differentiated again.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .._program.bounded import Rerun
+from .._program.calls import lower
+from .._program.derivative import substituted
+from .._program.float64 import run_in_float64
+from .._program.sites import all_sites
+from .limits import FLOAT64, precision_for
+from .samples import Derivative, directions, promoted
+from .verdict import SHRINKING, SPACING
+
+Arrays = list[jax.Array]
+
+# Cancellation at so short a step can only turn a result into NaN, so it is short enough for any units.
+STEP, STEP_FROM_ZERO = 1e-9, 1e-30
+AGREEMENT = 1e-3
+# In steps along two lines: the inputs, two points ahead, two behind, and one ahead on the second line.
+POINTS = ((0, 0), (1, 0), (SPACING, 0), (-1, 0), (-SPACING, 0), (0, 1))
+
+
+def checked_tangents(
+    derivative: Derivative, operands: Sequence[Any], moving: list[int], tangents: Arrays, own: Arrays
+) -> tuple[Arrays, Arrays]:
+    """The tangents of the strong-zero derivative, and where they are right.
+
+    Args:
+        moving: The positions of the operands that have `tangents`.
+        own: What differentiating the strong zeros makes of those.
+    """
+    precision, _ = precision_for([*own, *tangents])
+    run = run_in_float64 if precision is FLOAT64 else lambda fun, *args: fun(*args)
+    steps = (STEP_FROM_ZERO, STEP) if precision is FLOAT64 else (precision.steps[0],) * 2
+
+    def beside(operands: Sequence[Any], point: Any) -> list[Any]:
+        fixed = lax.stop_gradient(list(operands))
+        lines = [directions(fixed, derivative.wrt, line) for line in range(2)]
+        shifts = [
+            jnp.where(fixed[i] == 0, *steps) * (point[0] * first + point[1] * second)
+            for i, first, second in zip(derivative.wrt, *lines)
+        ]
+        moved = [(operands[i] + shift).astype(operands[i].dtype) for i, shift in zip(derivative.wrt, shifts)]
+        return substituted(operands, derivative.wrt, moved)
+
+    def probe(operands: Sequence[Any], point: jax.Array) -> Arrays:
+        along = [d.astype(t.dtype) for d, t in zip(directions(operands, moving, line=2), tangents)]
+        return list(map(promoted, _push_forward(derivative.at, beside(operands, point), moving, along)))
+
+    constant = lax.stop_gradient(list(operands))
+    bounded = Rerun(probe, (constant, jnp.zeros(2, jnp.float32)), runs=len(POINTS))
+
+    def compare() -> Arrays:
+        samples, finished = lax.map(functools.partial(bounded, constant), jnp.asarray(POINTS, jnp.float32))
+        return [flag & finished.all() for each in samples for flag in _judge(*jnp.unstack(each))]
+
+    flags = run(compare)
+    is_own, has_limit = flags[::2], flags[1::2]
+    if bounded.may_run_away:  # a loop that is bounded can't be differentiated
+        return own, is_own
+    nearby = _push_forward(lambda at: run(lambda at: derivative.at(beside(at, (0, 1))), at), operands, moving, tangents)
+    chosen = [jnp.where(limit & ~same, new, old) for same, limit, new, old in zip(is_own, has_limit, nearby, own)]
+    return chosen, [same | limit for same, limit in zip(is_own, has_limit)]
+
+
+def _push_forward(
+    fun: Callable[[Sequence[Any]], Arrays], operands: Sequence[Any], moving: list[int], tangents: Arrays
+) -> Arrays:
+    """`jax.jvp` in the operands `moving`. A `custom_vjp` has no forward mode, so there reverse mode is used twice."""
+
+    def restricted(*chosen: Any) -> Arrays:
+        return list(fun(substituted(operands, moving, chosen)))
+
+    chosen = [operands[i] for i in moving]
+    trial, _ = lower(lambda *chosen: jax.jvp(restricted, chosen, chosen)[1], chosen)
+    if not any(site.name == "custom_lin" for site in all_sites(trial)):
+        return jax.jvp(restricted, chosen, list(tangents))[1]
+    outs, pull = jax.vjp(restricted, *chosen)
+    return jax.vjp(pull, [jnp.zeros_like(out) for out in outs])[1](tuple(tangents))[0]
+
+
+def _judge(
+    centre: jax.Array,
+    ahead: jax.Array,
+    far_ahead: jax.Array,
+    behind: jax.Array,
+    far_behind: jax.Array,
+    aside: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    """Whether the samples bear the centre out, and whether they have one limit."""
+
+    def agree(x: jax.Array, y: jax.Array) -> jax.Array:
+        return jnp.isfinite(x) & jnp.isfinite(y) & (jnp.abs(x - y) <= AGREEMENT * jnp.abs(y))
+
+    def tends_to_centre(near: jax.Array, far: jax.Array) -> jax.Array:
+        return agree(near, centre) | (jnp.isfinite(far) & (jnp.abs(near - centre) <= SHRINKING * jnp.abs(far - centre)))
+
+    is_own = tends_to_centre(ahead, far_ahead) | tends_to_centre(behind, far_behind)
+    return is_own, agree(far_ahead, ahead) & agree(aside, ahead) & (agree(behind, ahead) | jnp.isnan(behind))

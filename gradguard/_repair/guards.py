@@ -1,0 +1,39 @@
+"""Whether a program may hold a guard, such as the constant in `angle + 1e-8`.
+
+From its values alone, a guarded formula can't be told from one in small units: both have one slope very close to a
+point, and another further out. The further one is meant if there is a guard, and otherwise the closer one.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from .._program.graph import is_inexact
+from .._program.sites import all_sites, binders
+
+LARGEST_GUARD = 1e-4
+_SCALING = frozenset({"mul", "div", "integer_pow"})
+
+
+def may_have_guard(jaxpr: core.Jaxpr, inputs: Sequence[Any]) -> jax.Array:
+    """Whether a tiny scalar, written out or passed in, is used for anything but scaling."""
+    scalars: dict[Any, Any] = dict(zip(binders(jaxpr), inputs))
+    candidates: list[Any] = []
+    for site in all_sites(jaxpr):
+        for var in site.eqn.invars:
+            value = var.val if isinstance(var, core.Literal) else scalars.get(var)
+            if value is None or not is_inexact(var.aval) or np.ndim(value) or site.name in _SCALING:
+                continue
+            if site.name == "convert_element_type":
+                scalars[site.eqn.outvars[0]] = value
+            else:
+                candidates.append(value)
+    written = [abs(x) for x in candidates if not isinstance(x, jax.Array)]
+    found = jnp.asarray(any(0 < size <= LARGEST_GUARD for size in written))
+    for x in {id(x): x for x in candidates if isinstance(x, jax.Array)}.values():
+        found |= (x != 0) & (jnp.abs(x) <= LARGEST_GUARD)
+    return found
