@@ -29,6 +29,7 @@ from .._program.subject import Subject
 from .._replay.tape import SEGMENT_BYTES
 from .._report import Report
 from .stages import Stages, lacks_a_device
+from .subnormals import FlushedOnHost, refuse_flushed_fault
 
 _Result = TypeVar("_Result")
 
@@ -62,9 +63,20 @@ def replay_where_it_fits(
     host = host_device()
     if host is None or device == host:
         return _run_on(device, subject, task)
+    stages = stages or Stages(Report())
     if not (on_request and any(holders)) and not _fits(subject, device):
-        return _run_on(host, subject, task)
-    return _on_device_then_host(device, host, subject, task, stages or Stages(Report()))
+        return _in_place_of(device, host, subject, task, stages)
+    return _on_device_then_host(device, host, subject, task, stages)
+
+
+def _in_place_of(
+    device: Device, host: Device, subject: Subject, task: Callable[[Subject], _Result], stages: Stages
+) -> _Result:
+    """Run a task on the host, and keep its result only if the device would have had the same fault."""
+    result = _run_on(host, subject, task)
+    if device.platform == "gpu":
+        refuse_flushed_fault(stages.report)
+    return result
 
 
 def _on_device_then_host(
@@ -84,11 +96,11 @@ def _on_device_then_host(
         traceback.clear_frames(failure.__traceback__)  # their variables hold the memory that training needs back
     stages.start_over(finite_was_known)
     try:
-        return _run_on(host, subject, task)
+        return _in_place_of(device, host, subject, task, stages)
     except Exception as error:
         # What the device found before it ran out of memory is better than nothing.
         stages.go_back()
-        if results and lacks_a_device(error):
+        if results and (lacks_a_device(error) or isinstance(error, FlushedOnHost)):
             return results[0]
         raise
 

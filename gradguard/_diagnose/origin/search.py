@@ -26,9 +26,21 @@ def disagreement(rerun: Rerun, index: int, state: State) -> Disagreement | None:
         return Disagreement.NO_FAULT
     if has_hidden_input(rerun, index):
         return Disagreement.HIDDEN_INPUT
-    if not np.array_equal(first.reading.values, second.reading.values, equal_nan=True):
+    if not _differ_by_rounding(first.reading.values, second.reading.values):
         return Disagreement.OTHER_NUMBERS
     return None
+
+
+def _differ_by_rounding(first: np.ndarray, second: np.ndarray) -> bool:
+    """A GPU's scatters add in a varying order, so even a healthy one doesn't repeat the last bits of a step.
+
+    That order also decides whether an overflow ends as an infinity or as NaN, and what is left of a sum that cancels.
+    """
+    is_finite = np.isfinite(first)
+    if (is_finite != np.isfinite(second)).any():
+        return False
+    typical = np.median(np.abs(first[is_finite])) if is_finite.any() else 0
+    return np.allclose(first[is_finite], second[is_finite], ROUNDING, ROUNDING**2 * typical)
 
 
 def has_hidden_input(rerun: Rerun, index: int) -> bool:
