@@ -1,6 +1,7 @@
-"""On a machine with a GPU: run the core tests, time every form, and print the table for the manual.
+"""On a machine with a GPU: run the core tests, check the answers of fixes, safe primitives and verifiers, time every
+form, and print the table for the manual. All of it has JAX's default precision, which on a recent GPU is TF32.
 
-It takes under 8 minutes. Each part has a process of its own and a time limit, and a cell that wasn't reached is left
+It takes under 10 minutes. Each part has a process of its own and a time limit, and a cell that wasn't reached is left
 as a dash. Without a GPU it does the same on the CPU, and says so. The status is 1 if anything failed or was cut short.
 """
 
@@ -23,16 +24,15 @@ CORE_TESTS = [
     "tests/transforms/test_checked.py",
     "tests/watch/test_watch.py",
 ]
-TEST_SECONDS, TIMING_SECONDS = 170, 280
+TEST_SECONDS, ANSWER_SECONDS, TIMING_SECONDS = 170, 140, 280
 LARGE = "large transformer"  # 85 million parameters, which would take a CPU too long
-# Several processes share the device, and the tests' tolerances are those of full float32 products.
+# Several processes share the device.
 SHARED = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path[1:]])}
-FOR_TESTS = {"JAX_DEFAULT_MATMUL_PRECISION": "highest"}
 
 
-def run(arguments, seconds, **environment):
+def run(arguments, seconds):
     """What a Python process prints, and whether it succeeded in time."""
-    options = {"cwd": ROOT, "env": os.environ | SHARED | environment, "stdout": subprocess.PIPE, "timeout": seconds}
+    options = {"cwd": ROOT, "env": os.environ | SHARED, "stdout": subprocess.PIPE, "timeout": seconds}
     try:
         done = subprocess.run([sys.executable, *arguments], check=False, **options)
     except subprocess.TimeoutExpired as late:
@@ -45,9 +45,10 @@ def run_tests():
     if missing := [name for name in ("pytest", "hypothesis") if not importlib.util.find_spec(name)]:
         print(f"The core tests were not run: install {' and '.join(missing)}, or the `test` extra.")
         return False
-    workers = ["-n", str(min(os.cpu_count(), 8))] if importlib.util.find_spec("xdist") else []
+    cores = min(os.cpu_count(), 8)
+    workers = ["-n", str(cores)] if cores > 2 and importlib.util.find_spec("xdist") else []
     options = ["-q", "--tb=short", "-m", "not slow", *workers]
-    printed, passed = run(["-m", "pytest", *options, *CORE_TESTS], TEST_SECONDS, **FOR_TESTS)
+    printed, passed = run(["-m", "pytest", *options, *CORE_TESTS], TEST_SECONDS)
     print(f"Core tests: {printed.splitlines()[-1]}" if passed else printed, flush=True)
     return passed
 
@@ -79,6 +80,8 @@ def time_forms():
 
 def main():
     passed = run_tests()
+    answers, are_right = run([str(ROOT / "benchmarks" / "answers.py")], ANSWER_SECONDS)
+    print(answers, end="", flush=True)
     printed, timed = run([__file__, "time"], TIMING_SECONDS)
     if not printed:
         sys.exit("Nothing could be timed.")
@@ -90,7 +93,7 @@ def main():
     rows = [[form, *(cells.get((form, name), "–") for name in workloads)] for form in ["plain JAX, ms", *forms]]
     for row in [["", *workloads], ["---"] * (len(workloads) + 1), *rows]:
         print("| " + " | ".join(row) + " |")
-    sys.exit(not (passed and timed))
+    sys.exit(not (passed and are_right and timed))
 
 
 if sys.argv[1:] == ["time"]:
