@@ -66,6 +66,10 @@ def _mm(*matrices: Array) -> Array:
     return functools.reduce(functools.partial(jnp.matmul, precision="highest"), matrices)
 
 
+def _static(eps: Any) -> float | None:
+    return None if eps is None else float(eps)
+
+
 Parts = tuple[Array, ...]
 Turns = Callable[[Array, Array], list[Array]]
 
@@ -210,7 +214,7 @@ def safe_eigh(
     else:
         lower = jnp.tril(adjoint(full) if UPLO == "U" else full)
         full = lower + adjoint(jnp.tril(lower, -1))
-    values, vectors = _decompose(_Eigh(eps, Rounding.of(a.dtype)), full)
+    values, vectors = _decompose(_Eigh(_static(eps), Rounding.of(a.dtype)), full)
     return EighResult(values.astype(jnp.finfo(a.dtype).dtype), vectors.astype(a.dtype))
 
 
@@ -242,5 +246,5 @@ def safe_svd(
     real = jnp.finfo(a.dtype).dtype
     if not compute_uv:
         return jnp.linalg.svd(working(a), compute_uv=False).astype(real)
-    u, s, vh = _decompose(_Svd(eps, Rounding.of(a.dtype), full_matrices), working(a))
+    u, s, vh = _decompose(_Svd(_static(eps), Rounding.of(a.dtype), full_matrices), working(a))
     return SVDResult(u.astype(a.dtype), s.astype(real), vh.astype(a.dtype))

@@ -94,17 +94,24 @@ def _diagonal(x: Array) -> Array:
     return jnp.diagonal(x, axis1=-2, axis2=-1).real
 
 
-def _norm(x: Array, axis: int | tuple[int, int] = (-2, -1)) -> Array:
-    """The Euclidean norm in any units, with the reduced axes kept. It is only for estimates, and has no derivative."""
-    x = lax.stop_gradient(x)
-    largest = jnp.max(jnp.abs(x), axis, keepdims=True)
-    unit = jnp.where((largest > 0) & jnp.isfinite(largest), largest, 1)
-    return unit * jnp.sqrt(jnp.sum((jnp.abs(x) / unit) ** 2, axis, keepdims=True))
+def _length(x: Array, axis: int | tuple[int, int]) -> Array:
+    return jnp.sqrt(jnp.sum((x * jnp.conj(x)).real, axis, keepdims=True))
+
+
+def _unit(x: Array) -> Array:
+    """The largest size in each matrix, or 1 if that is no number to divide by."""
+    largest = jnp.max(jnp.abs(lax.stop_gradient(x)), (-2, -1), keepdims=True)
+    return jnp.where((largest > 0) & jnp.isfinite(largest), largest, 1)
+
+
+def _norm(x: Array) -> Array:
+    """That of each matrix, in any units. It is only for estimates, and has no derivative."""
+    return _unit(x) * _length(jnp.abs(lax.stop_gradient(x)) / _unit(x), (-2, -1))
 
 
 def _largest(values: Array) -> Array:
     """For each matrix. One of zeros, whose values have been moved by next to nothing, is taken to be of size 1."""
-    largest = jnp.max(jnp.abs(values), axis=-1)[..., None, None]
+    largest = jnp.max(jnp.abs(lax.stop_gradient(values)), axis=-1)[..., None, None]
     return jnp.where(largest <= 2 * jnp.finfo(values.dtype).tiny ** 0.5, 1, largest)
 
 
@@ -210,10 +217,10 @@ def _fit(x: Array, y: Array, close: Array) -> _Fit:
     centred = [jnp.where(members, each - jnp.sum(each, axis=-1, keepdims=True) / count, 0) for each in points]
 
     def line(xs: Array, ys: Array, spare: Array) -> _Fit:
-        length = _norm(xs, -1)
+        length = _length(xs, -1)
         unit = xs * inverse(length)
         along = jnp.sum(unit * ys, axis=-1, keepdims=True)
-        scatter = jnp.where(spare > 0, _norm(ys - along * unit, -1) * lax.rsqrt(jnp.maximum(spare, 1)), jnp.inf)
+        scatter = jnp.where(spare > 0, _length(ys - along * unit, -1) * lax.rsqrt(jnp.maximum(spare, 1)), jnp.inf)
         return _Fit(along * inverse(length), scatter, length)
 
     through_zero, with_offset = line(points[0], points[1], count - 1), line(centred[0], centred[1], count - 2)
@@ -233,6 +240,7 @@ def _choose(
     """The gradient's entries by the fit, where those are better than the quotient, and the error of the better one.
 
     Args:
+        values: As shares of the largest.
         strength: For each entry of `pull`, the typical size of the terms that it is a sum of.
     """
     close, gaps = _close_pairs(values, ties, rounding), _gaps(values)
@@ -246,7 +254,7 @@ def _choose(
     # An accurate `f` is then in proportion to its slope times the value.
     value_eps = 2.0**-rounding.mantissa
     are_small = close if value_eps > jnp.finfo(values.dtype).eps else ties.pairs() & _rows(ties.at_zero)
-    hidden_noise = value_eps * _largest(values) * slope_gaps
+    hidden_noise = value_eps * slope_gaps
     misfit = _fit(_diagonal(pull) * inverse(values), slopes, are_small)
     hidden_error = jnp.fmin(misfit.error(even * _columns(inverse(values))), hidden_noise / 4 / jnp.abs(gaps))
     quotient_error += jnp.where(are_small & (strength <= TIE_ROUNDINGS * hidden_noise), hidden_error, 0)
@@ -258,7 +266,7 @@ def _choose(
 
     # Whether the products are coarser than expected is asked of a whole run, since one entry may agree by chance.
     def of_run(x: Array) -> Array:
-        by_row = _norm(jnp.where(ties.pairs(), x, 0), -1)
+        by_row = _length(jnp.where(ties.pairs(), x, 0), -1)
         return jnp.maximum(by_row, jnp.swapaxes(by_row, -1, -2))
 
     are_two = jnp.sum(ties.pairs(), axis=-1, keepdims=True) == 1
@@ -286,9 +294,15 @@ def _backward(rounding: Rounding, values: Array, run: Array, at_zero: Array, slo
     is_last = _norm(spoiled) > MAX_ERROR * _norm(_gaps(slopes) * over_gaps)
 
     if pulls[0] is not None:
-        by_column = sum(_norm(pull, -2) for pull in pulls) / size**0.5
+        # The estimates square what they get, so they work in units in which values and cotangents are about 1.
+        largest = _largest(values)
+        unit = _unit(jnp.abs(gradient) + sum(map(jnp.abs, pulls)) / largest)
+        scaled = [lax.stop_gradient(pull) / (unit * largest).astype(pull.dtype) for pull in pulls]
+        by_column = sum(_length(pull, -2) for pull in scaled) / size**0.5
         strength = (by_column + jnp.swapaxes(by_column, -1, -2)) / 2
-        fitted, is_fitted, error = _choose(rounding, ties, *lax.stop_gradient((seen, slopes, pulls[0])), strength)
+        in_units = lax.stop_gradient((seen / largest[..., 0], slopes / unit[..., 0]))
+        fitted, is_fitted, error = _choose(rounding, ties, *in_units, scaled[0], strength)
+        fitted *= unit.astype(fitted.dtype)
         fitted *= _last_derivative(
             pulls[0] + (_columns(slopes) + _gaps(values)).astype(fitted.dtype), is_fitted & (fitted != 0)
         )
@@ -297,12 +311,12 @@ def _backward(rounding: Rounding, values: Array, run: Array, at_zero: Array, slo
         if len(pulls) == 2:
             # At zeros, what is left of a cotangent that cancels is rounding. Over so small a sum it would be large.
             cancels = (
-                jnp.abs(pulls[1] - adjoint(pulls[1])) <= min(TIE_ROUNDINGS * rounding.eps, MAX_ROUNDING) * strength
+                jnp.abs(scaled[1] - adjoint(scaled[1])) <= min(TIE_ROUNDINGS * rounding.eps, MAX_ROUNDING) * strength
             )
             gradient += jnp.where(_rows(at_zero) & _columns(at_zero) & cancels, 0, _apart(seen, pulls[1]))
         # Even well separated values leave some rounding, which is all that a gradient of zero consists of.
-        unavoidable = rounding.typical * _norm(strength) / _largest(values)
-        is_lost = (error > 0) & ~(_norm(error) <= MAX_ERROR * _norm(gradient) + unavoidable)
+        unavoidable = rounding.typical * _length(strength, (-2, -1))
+        is_lost = (error > 0) & ~(_norm(error) <= MAX_ERROR * _norm(gradient) / unit + unavoidable)
         gradient = jnp.where(is_lost, jnp.nan, gradient)
         # A difference of differences is all rounding, however the step is chosen.
         is_tied = jnp.any(ties.pairs(), axis=-1)
