@@ -9,8 +9,6 @@ from hypothesis import strategies as st
 import gradguard as gg
 from gradguard._program import compat
 
-pytestmark = pytest.mark.rounding
-
 DTYPES = [jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64]
 
 # The twin in JAX, the true function, its domain, and its slopes.
@@ -155,3 +153,13 @@ def test_clipping_and_scaling():
 def test_nan_survives_fusion_into_a_large_sum(fun):
     x = jnp.ones(100_000).at[5].set(jnp.nan)
     assert jnp.isnan(jax.jit(lambda x: fun(x).sum())(x))
+
+
+def test_curvature_near_zero_and_far_from_it():
+    @jax.jit
+    def curvatures(small, large):
+        of_small = [jax.grad(jax.grad(f))(small) / small for f in (gg.safe_arcsin, gg.safe_arccos, gg.safe_arctanh)]
+        mixed = lambda f, x, y: jax.jacfwd(jax.grad(f), 1)(x, y)
+        return [*of_small, mixed(gg.safe_power, 2.0, 0.0), mixed(gg.safe_arctan2, 0.0, large) * large**2]
+
+    np.testing.assert_allclose(curvatures(1e-10, 1e10), [1, -1, 2, 0.5, -1], rtol=1e-5)

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import mpmath as mp
@@ -8,8 +10,6 @@ from hypothesis import strategies as st
 
 import gradguard as gg
 from gradguard._program import compat
-
-pytestmark = pytest.mark.rounding
 
 norm = lambda x: mp.sqrt(sum(v * v for v in x))
 logsumexp = lambda x: max(x) + mp.log(sum(mp.exp(max(v - max(x), -9999)) for v in x))
@@ -93,6 +93,33 @@ def test_options_match_jnp():
     np.testing.assert_allclose(jax.grad(gg.safe_norm)(x + 2j), jax.grad(jnp.linalg.norm)(x + 2j), rtol=1e-5)
 
 
+def h(x):
+    return x.conj().T
+
+
+def through_eigh(a):
+    w, v = gg.safe_eigh(a)
+    return (v * (w**3 + w)) @ h(v)
+
+
+def through_svd(a):
+    u, s, vh = gg.safe_svd(a, full_matrices=False)
+    return (u * (s**3 + s)) @ vh
+
+
+def cubed(a):
+    return a @ h(a) @ a + a
+
+
+def cubed_hermitian(a):
+    return cubed((a + h(a)) / 2)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def value_and_gradient(f, a, weights):
+    return f(a), jax.grad(lambda a: jnp.sum(weights * f(a)).real)(a)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("values", [[1, 1, 2], [0, 0, 3], [2, 2, 2], [0, 0, 0], [1, 2, 3]])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 5e-3), (np.complex128, 1e-6)])
@@ -101,28 +128,18 @@ def test_decompositions_at_repeated_values(values, dtype, tolerance):
     draw = lambda *shape: (
         random.normal(size=shape) + (1j * random.normal(size=shape) if dtype == np.complex128 else 0)
     ).astype(dtype)
-    basis, tall, h = np.linalg.qr(draw(3, 3))[0], np.linalg.qr(draw(4, 3))[0], lambda x: x.conj().T
-
-    def through_eigh(a):
-        w, v = gg.safe_eigh(a)
-        return (v * (w**3 + w)) @ h(v)
-
-    def through_svd(a):
-        u, s, vh = gg.safe_svd(a, full_matrices=False)
-        return (u * (s**3 + s)) @ vh
-
-    cubed = lambda a: a @ h(a) @ a + a
+    basis, tall = np.linalg.qr(draw(3, 3))[0], np.linalg.qr(draw(4, 3))[0]
     with compat.enable_x64(dtype == np.complex128):
         square, oblong = (((left * values) @ h(basis)).astype(dtype) for left in (basis, tall))
         for ours, theirs, a in (
-            (through_eigh, lambda a: cubed((a + h(a)) / 2), square),
+            (through_eigh, cubed_hermitian, square),
             (through_svd, cubed, oblong),
             (through_svd, cubed, h(oblong)),
         ):
             weights = draw(*a.shape)
-            found, true = (jax.grad(lambda a, f=f, w=weights: jnp.sum(w * f(a)).real)(a) for f in (ours, theirs))
+            (value, found), (true_value, true) = (value_and_gradient(f, a, weights) for f in (ours, theirs))
             np.testing.assert_allclose(found, true, atol=tolerance * np.abs(true).max())
-            np.testing.assert_allclose(ours(a), theirs(a), atol=1e-4)
+            np.testing.assert_allclose(value, true_value, atol=1e-4)
 
 
 @pytest.mark.slow
@@ -132,3 +149,11 @@ def test_decompositions_match_jnp_elsewhere():
         hessian = lambda f: jax.jit(jax.hessian(lambda a: sum(jnp.sum(part**4) for part in f(a))))(a)
         np.testing.assert_allclose(hessian(safe), hessian(twin), rtol=2e-3, atol=2e-3)
         assert all(part.dtype == jnp.bfloat16 for part in safe(a.astype(jnp.bfloat16)))
+
+
+@pytest.mark.parametrize("name", ["norm", "normalize", "std"])
+def test_curvature_in_any_units(name):
+    x, power = np.float32([1, 2, -3]), 0 if name == "normalize" else 1
+    hessian = jax.jit(jax.hessian(getattr(gg, f"safe_{name}")))
+    for unit in (1e-14, 1e-10, 1e-6, 1e6, 1e10, 1e14):
+        np.testing.assert_allclose(hessian(x * unit) * unit ** (2 - power), hessian(x), atol=1e-5)
