@@ -118,8 +118,13 @@ def _is_wrapped_array(value: Any) -> bool:
     return type(value).__name__ in ("LiteralArray", "TypedNdArray") and not isinstance(value, np.ndarray)
 
 
+def inner_array(value: Any) -> Any:
+    """The NumPy array inside such an object, and any other value as it is."""
+    return value.val if _is_wrapped_array(value) else value
+
+
 def _unwrapped(value: Any) -> Any:
-    """The NumPy array inside such an object, unless JAX would give that another type."""
+    """The same, unless JAX would give that array another type."""
     if _is_wrapped_array(value) and not value.weak_type and value.dtype == jax.dtypes.canonicalize_dtype(value.dtype):
         return value.val
     return value

@@ -88,21 +88,21 @@ class _Recorder(jax.core.Trace):
     def __init__(self, parent: Any, compute: Compute) -> None:
         super().__init__()
         self.parent, self._compute = parent, compute
-        self._pending: list[_Step] = []
+        self.pending: list[_Step] = []
         # Otherwise JAX replaces a hijax primitive by its body before this trace sees it, and so loses its rule.
         self.requires_low = False
 
     def value_of(self, tracer: _Known) -> Any:
         if tracer.step.results is None:
             needed = {tracer.step}
-            for step in reversed(self._pending):
+            for step in reversed(self.pending):
                 if step in needed or any(map(_is_mutable, step.operands)):
                     needed |= {step, *(x.step for x in step.operands if isinstance(x, _Known))}
             with jax.core.eval_context():
-                for step in self._pending:
+                for step in self.pending:
                     if step in needed:
                         step.results = self._results(step)
-            self._pending = [step for step in self._pending if step.results is None]
+            self.pending = [step for step in self.pending if step.results is None]
         return _value(tracer)
 
     def _results(self, step: _Step) -> Sequence[Any]:
@@ -122,7 +122,7 @@ class _Recorder(jax.core.Trace):
     def _record(self, fun: Callable[..., list[Any]], operands: Sequence[Any], keeps_tangent: bool = True) -> list[Any]:
         with compat.set_current_trace(self.parent):
             recorded = fun(*(x.recorded if isinstance(x, _Known) else x for x in operands))
-        self._pending.append(step := _Step(fun, operands))
+        self.pending.append(step := _Step(fun, operands))
         has_tangent = keeps_tangent and any(map(_has_tangent, operands))
         return [_Known(self, out, step, i, has_tangent) for i, out in enumerate(recorded)]
 
@@ -208,6 +208,7 @@ def with_known_values(
             inputs = [_Known(trace, x, given, i, _has_tangent(values[i])) for i, x in enumerate(tracers)]
             with compat.set_current_trace(trace):
                 outs = fun(*inputs)
+            trace.pending.clear()  # the steps hold tracers, which JAX would take for leaks
         return [out.recorded if isinstance(out, _Known) else out for out in outs]
 
     return recording

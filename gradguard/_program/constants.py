@@ -18,7 +18,7 @@ _as_written: dict[int, float | complex] = {}  # by the `id` of the rounded value
 
 def as_written(value: Any) -> float | complex | None:
     """The number that a literal's value was rounded from, or None if it is exact or that isn't known."""
-    return _as_written.get(id(value))
+    return _as_written.get(id(compat.inner_array(value)))
 
 
 def is_lost(value: Any) -> bool:
@@ -28,8 +28,10 @@ def is_lost(value: Any) -> bool:
 
 
 def _note(given: Any, rounded: Any) -> None:
-    number = _as_written.get(id(given), given)
-    if not isinstance(number, float | complex) or not jnp.issubdtype(rounded.dtype, jnp.inexact):
+    number, rounded = as_written(given) or given, compat.inner_array(rounded)
+    if not isinstance(number, float | complex) or not isinstance(rounded, np.ndarray):
+        return
+    if not jnp.issubdtype(rounded.dtype, jnp.inexact):
         return
     number = complex(number) if isinstance(number, complex) else float(number)
     if isinstance(number, complex) and not jnp.issubdtype(rounded.dtype, jnp.complexfloating):

@@ -8,6 +8,7 @@ A jaxpr keeps only the name of that function. Its static arguments are gone, and
 both are guessed, and a guess counts only if tracing it gives the computation that the call holds.
 """
 
+import dataclasses
 import functools
 import inspect
 import itertools
@@ -15,7 +16,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.core
@@ -42,7 +43,8 @@ FlatFunction = Callable[..., list[Any]]
 Program = tuple[core.Jaxpr, list[Any]]  # with the values of its constants
 
 
-class Original(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Original:
     """The function that a call came from.
 
     Attributes:
@@ -143,7 +145,7 @@ def _search(body: Body) -> Original | None:
             dynamic = _array_parameters(fun, [name for name in info.arg_names or () if name], len(shapes))
             first = len(shapes) - len(dynamic)  # any inputs before that are constants that the function closes over
             if found := _search_arguments(fun, dynamic, program, shapes[first:]):
-                return found._replace(fun=functools.partial(_on_operands, found.fun, body.operands[first:]))
+                return dataclasses.replace(found, fun=functools.partial(_on_operands, found.fun, body.operands[first:]))
     return None
 
 
