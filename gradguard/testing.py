@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ._diagnose.pipeline import Options
-from ._diagnose.stages import Stage, unfinished_stage, why_not
+from ._diagnose.stages import why_not
 from ._program import compat
 from ._program.calls import Call, is_array, leaf_names
 from ._program.deadline import OutOfTime
@@ -70,12 +70,12 @@ def assert_grads(
         return
     blame = Report()
     if result.verdict in ("wrong", "inaccurate"):
-        blame = explained(loss_subject(fun, argnums, has_aux, args, {}), Options(verify=True), budget)
+        blame = explained(loss_subject(fun, argnums, has_aux, args, {}), Options(eager=True, verify=True), budget)
     raise AssertionError(f"{result}\n\n{'' if blame.ok else blame}".strip())
 
 
 def assert_finite_grads(fun: Callable[..., Any], *args: Any, argnums: Argnums = 0, has_aux: bool = False) -> None:
-    """Assert that the value and the gradient of `fun` at `args` are finite.
+    """Assert that the value and the gradient of `fun` at `args` are finite, both eagerly and under `jit`.
 
     ```python
     gg.testing.assert_finite_grads(lambda x: gg.safe_norm(x), jnp.zeros(3))
@@ -92,9 +92,8 @@ def assert_finite_grads(fun: Callable[..., Any], *args: Any, argnums: Argnums = 
             questions is left open, as when the time budget runs out.
     """
     __tracebackhide__ = True
-    report = explained(loss_subject(fun, argnums, has_aux, args, {}), Options())
-    # A step that can't be replayed is still run, so that warning leaves nothing open. One about `gg.check` does.
-    if not report.ok or any(unfinished_stage(finding) == Stage.CHECKING for finding in report.findings):
+    report = explained(loss_subject(fun, argnums, has_aux, args, {}), Options(eager=True))
+    if not report.ok:
         raise AssertionError(str(report))
 
 

@@ -1,5 +1,6 @@
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from support import BAD, GOOD, root_loss
 
@@ -42,3 +43,15 @@ def test_a_recompile_names_the_argument():
     step(1.0, {"x": GOOD}), step(1.0, {"x": BAD})
     with pytest.raises(AssertionError, match=r"batch\['x'\]: float32\[2\] -> float32\[1\]"):
         step(1.0, {"x": GOOD[:1]})
+
+
+def test_a_nan_that_jit_hides_is_seen_if_an_eager_call_gives_it():
+    def loss(p):
+        return jnp.sum(jnp.sqrt(p * (p > 0).astype(p.dtype)))  # XLA turns the product into a select
+
+    p = np.float32([-1, 0.5])
+    assert np.isnan(jax.grad(loss)(p)).any() and np.isfinite(jax.jit(jax.grad(loss))(p)).all()
+    with pytest.raises(AssertionError, match="sqrt"):
+        testing.assert_finite_grads(loss, p)
+    # A `jit` of the user's own is compiled in an eager call too.
+    testing.assert_finite_grads(jax.jit(lambda p: jnp.sum(jnp.log(p) * (p > 0).astype(p.dtype))), p)

@@ -12,48 +12,57 @@ from .._program.deadline import OutOfTime
 from .._program.derivative import check_function
 from .._report import Finding, Outcome, Report
 from .._report.evidence import Cancelled, Unfinished
-from .._report.kinds import Kind, OutcomeStatus
+from .._report.kinds import Kind, OutcomeStatus, Severity
 from .._report.messages import describe, evidence_of
 from .._runtime.worker import log
 from .._transforms.explain import explained
 from .._transforms.selection import Selection, Selector
 from . import leaks, lints, training
-from .setup import Setup, Skipped
+from .setup import NotRun, Setup, Skipped
 
 Detector = Callable[[Setup], Finding | list[Finding] | str | None]
 
 OUT_OF_TIME = "the audit passed its time budget"
 
 
-def _diagnosed(*kinds: Kind) -> Detector:
+def _require_finished(setup: Setup, findings: list[Finding]) -> None:
+    """End a check that has found nothing, if one of these `unverified` findings says that it didn't run."""
+    for finding in findings:
+        if finding.severity == Severity.ERROR:
+            setup._budget.deadline.begin(unfinished_stage(finding) or "")  # this raises if it was time that stopped it
+            raise NotRun(finding)
+
+
+def _diagnosed(kinds: Collection[Kind], stages: Collection[Stage]) -> Detector:
+    """A check for some `kinds` of the findings that all such checks share. Those come from `stages`."""
+
     def detector(setup: Setup) -> list[Finding]:
         findings = setup._diagnosis.findings
         if Kind.NONFINITE not in kinds and any(finding.kind == Kind.NONFINITE for finding in findings):
             setup.skip("the gradient is not finite")
         # A bias before a normalisation has no effect, and is no reason to stop a run.
-        found = [f for f in findings if f.kind in kinds and not isinstance(evidence_of(f), Cancelled)]
-        stopped = [finding for finding in findings if finding.kind == Kind.UNVERIFIED]
-        if found or not stopped:
+        if found := [f for f in findings if f.kind in kinds and not isinstance(evidence_of(f), Cancelled)]:
             return found
-        setup._budget.deadline.begin(unfinished_stage(stopped[0]) or "")  # this raises if it was time that stopped it
-        if Kind.NONFINITE not in kinds:
-            setup.skip(f"{stopped[0].title}. {stopped[0].cause}")
+        stopped = [finding for finding in findings if finding.kind == Kind.UNVERIFIED]
+        if stopped:
+            setup._budget.deadline.begin(unfinished_stage(stopped[0]) or "")  # time may have run out in any stage
+        _require_finished(setup, [f for f in stopped if unfinished_stage(f) in (Stage.REPLAYING, *stages)])
         return []
 
     return detector
 
 
 def _correct_gradients(setup: Setup) -> list[Finding]:
-    diagnosed = setup._diagnosis.findings
-    if any(finding.kind == Kind.NONFINITE or unfinished_stage(finding) == Stage.REPLAYING for finding in diagnosed):
-        _diagnosed()(setup)  # it skips this check, with the reason
+    _diagnosed([], [])(setup)  # it ends this check if the gradient isn't finite, or the step can't be replayed
     findings = explained(setup._subject, Options(verify=True), setup._budget).findings
     found = [finding for finding in findings if finding.kind in (Kind.WRONG, Kind.INACCURATE, Kind.MISLEADING)]
     doubts = [finding for finding in findings if finding.kind == Kind.UNVERIFIED]
-    if doubts and not found:
-        setup._budget.deadline.begin(unfinished_stage(doubts[0]) or "")  # this raises if it was time that stopped it
+    if found:
+        return found + [doubt for doubt in doubts if doubt.severity == Severity.ERROR]
+    _require_finished(setup, doubts)
+    if doubts:
         setup.skip(doubts[0].cause)
-    return found
+    return []
 
 
 DETECTORS: dict[str, Detector] = {
@@ -66,9 +75,9 @@ DETECTORS: dict[str, Detector] = {
     "init_loss": training.init_loss,
     "logit_grad_scale": training.logit_grad_scale,
     "hidden_nan": lints.hidden_nan,
-    "finite_gradients": _diagnosed(Kind.NONFINITE, Kind.CHECK, Kind.CLAMPED),
-    "unused_params": _diagnosed(Kind.ZERO),
-    "gradient_scale": _diagnosed(Kind.VANISHING, Kind.EXPLODING),
+    "finite_gradients": _diagnosed([Kind.NONFINITE, Kind.CHECK, Kind.CLAMPED], [Stage.CHECKING, Stage.CLAMPED]),
+    "unused_params": _diagnosed([Kind.ZERO], [Stage.MEASURING, Stage.ZERO]),
+    "gradient_scale": _diagnosed([Kind.VANISHING, Kind.EXPLODING], [Stage.MEASURING, Stage.SCALE]),
     "grad_accumulation": training.grad_accumulation,
     "overfit_one_batch": training.overfit_one_batch,
     "correct_gradients": _correct_gradients,
@@ -80,8 +89,13 @@ def _run(name: str, detector: Detector, setup: Setup) -> tuple[Outcome, list[Fin
         result = detector(setup)
     except Skipped as reason:
         return Outcome(name, OutcomeStatus.SKIPPED, str(reason)), []
+    except NotRun as reason:
+        reason.finding.details.setdefault("check", name)
+        return Outcome(name, OutcomeStatus.SKIPPED, str(reason)), [reason.finding]
     except Runaway as error:
-        return Outcome(name, OutcomeStatus.SKIPPED, why_not(error)), []
+        finding = describe(Unfinished(f"running the check {name}", why_not(error), finite_is_known=True))
+        finding.details["check"] = name
+        return Outcome(name, OutcomeStatus.SKIPPED, why_not(error)), [finding]
     except OutOfTime:
         raise
     except Exception as error:  # one broken check must not cost the user the others
@@ -115,7 +129,8 @@ def _run_all(detectors: Mapping[str, Detector], skip: Collection[str], setup: Se
             except OutOfTime:
                 late = OutOfTime(f"running the check {name}")
         report.checks.append(outcome)
-        report.findings += findings
+        # One failed stage may have stopped several checks.
+        report.findings += [new for new in findings if not any(new is old for old in report.findings)]
     if late:
         unchecked = Outcome("finite_gradients", OutcomeStatus.SKIPPED, OUT_OF_TIME) in report.checks
         report.findings.append(describe(Unfinished(late.stage, why_not(late), finite_is_known=not unchecked)))

@@ -15,13 +15,21 @@ from .._diagnose.flow.measure import Flow
 from .._diagnose.pipeline import Options
 from .._program.calls import is_array
 from .._program.subject import Subject
-from .._report import Report
+from .._report import Finding, Report
 from .._runtime.budget import Budget
 from .._transforms.explain import explained, loss_subject
 
 
 class Skipped(Exception):
     """A detector doesn't apply, for the reason given."""
+
+
+class NotRun(Exception):
+    """A check applies, but a stage that it needs has failed. The `unverified` finding says why."""
+
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(f"{finding.title}. {finding.cause}")
+        self.finding = finding
 
 
 def takes_key(fun: Callable[..., Any], position: int) -> bool:
@@ -150,7 +158,7 @@ class Setup:
 
     @cached_property
     def _diagnosis(self) -> Report:
-        options = Options(flow=True, frozen=self.frozen, measured=lambda: self._flow)
+        options = Options(eager=True, flow=True, frozen=self.frozen, measured=lambda: self._flow)
         return explained(self._subject, options, self._budget)
 
     @cached_property

@@ -28,7 +28,7 @@ from .._program.subject import Subject
 from .._replay.replay import Replay
 from .._report import Finding, Report, Table, number, show
 from .._report.evidence import NotLocated, SeenNonFinite, Symptom, Unfinished
-from .._report.kinds import Kind, Severity, Word
+from .._report.kinds import Kind, Word
 from .._report.messages import describe
 from .._report.progress import track
 from .._runtime.budget import Budget
@@ -240,9 +240,6 @@ class Sweep:
         subject = self._function.subject(self._at(flat))
         findings = explained(subject, Options(flow=kind != NONFINITE), budget).findings
         stopped = [finding for finding in findings if finding.kind == Kind.UNVERIFIED]
-        # The sweep itself has seen whether this point is finite.
-        for finding in stopped:
-            finding.severity = Severity.WARNING
         notes += stopped
         wanted = {NONFINITE: Kind.NONFINITE, ZERO: Kind.ZERO, LARGE: Kind.EXPLODING}[kind]
         found = [finding for finding in findings if finding.kind == wanted][:1]

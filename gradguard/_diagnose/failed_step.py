@@ -43,6 +43,7 @@ class FailedStep:
     def __init__(self, shipment: Shipment, data: dict[str, Any]) -> None:
         self._shipment, self._step, self._data = shipment, shipment.step, data
         self._arrays: list[Any] | NotReplayable = data["arrays"]
+        self._unverified: Unfinished | None = None  # set if the step was picked, and then couldn't be verified
 
     def bad_state(self) -> frozenset[int]:
         arrays = self._arrays
@@ -65,6 +66,8 @@ class FailedStep:
 
     def signature(self) -> Hashable:
         shipment, findings = self._shipment, [describe(seen) for seen in self._seen]
+        if self._unverified:
+            findings.append(describe(self._unverified))
         flagged = tuple((finding.kind, *finding.leaves) for finding in findings)
         if shipment.withheld:
             return flagged, tuple(bool(np.any(first >= 0)) for first in self._data["arrays"])
@@ -92,8 +95,8 @@ class FailedStep:
         shipment = self._shipment
         if self._data["signals"].raises is not None:
             return self._behind_error(is_known)
-        if not self._seen:  # it was picked to be verified, and is right
-            return Report()
+        if not self._seen:  # it was picked to be verified, and wasn't found wrong
+            return Report([describe(self._unverified)] if self._unverified else [])
         report = self._without_replay(shipment.withheld) if shipment.withheld else self._diagnosed(is_known)
         lanes = np.asarray(self._data["lane"])[(0,) * len(shipment.axes)].tolist()
         for finding in report.findings:
@@ -153,7 +156,7 @@ class FailedStep:
             return self._replay(confirm)
         except Exception as error:
             note_failure(error)
-            output.warn(f"A step that verify= picked could not be verified: {why_not(error)}")
+            self._unverified = Unfinished(Stage.VERIFYING, why_not(error), finite_is_known=True)
             return False
 
     def _without_replay(self, reason: str) -> Report:
@@ -208,8 +211,9 @@ class FailedStep:
 
         findings, unfinished = [], []
         for finding in report.findings:
-            if isinstance(evidence_of(finding), Unfinished):
-                unfinished.append(finding)
+            if isinstance(stopped := evidence_of(finding), Unfinished):
+                # The device has made the checks that were asked for. These stages only explain its flags.
+                unfinished.append(describe(dataclasses.replace(stopped, was_asked_for=False)))
             elif finding.kind in flagged or finding.severity == Severity.ERROR:
                 findings.append(finding)
         # One flag stands for both ways in which a gradient can fail its verification.

@@ -22,7 +22,7 @@ from .flow import tables
 from .flow.measure import Flow
 from .nonfinite.culprit import Culprit, locate
 from .nonfinite.giving_up import first_error, nan_behind, signal_of_failure
-from .nonfinite.reproduce import leaves_spoiled_by, look_for_fault, reproduce, symptom_of
+from .nonfinite.reproduce import hidden_by_jit, leaves_spoiled_by, look_for_fault, reproduce, symptom_of
 from .outline import outline
 from .precision.simulate import Simulation, simulate
 from .precision.tables import RoundingErrors, rounding_errors
@@ -40,6 +40,7 @@ class Options:
     """What to look for besides NaN, inf and failed checks.
 
     Attributes:
+        eager: A NaN or inf that only an eager call gives. Set it where the user may or may not compile the step.
         flow: Zero, vanishing and exploding gradients, and clamped inputs.
         verify: Wrong, inaccurate and misleading gradients.
         simulate: A narrower format to try the gradient in.
@@ -51,6 +52,7 @@ class Options:
         on_located: Told of a new fault as soon as it has its line, before a fix is looked for.
     """
 
+    eager: bool = False
     flow: bool = False
     verify: bool = False
     simulate: Simulation | None = None
@@ -78,7 +80,7 @@ def run_stages(subject: Subject, stages: Stages, options: Options, seen: Symptom
         begin_stage(Stage.REPLAYING)
         run = None
         with unless_a_library_raises():
-            run = _faulty_run(subject, stages, seen)
+            run = _faulty_run(subject, stages, seen, options.eager)
         if run is None:
             return _explain_error(subject, stages, options)
         verified = Explained()
@@ -102,11 +104,13 @@ def run_stages(subject: Subject, stages: Stages, options: Options, seen: Symptom
                 finding.frames = [frame for frame in frames if authorship(frame.file) == USER] or frames
 
 
-def _faulty_run(subject: Subject, stages: Stages, seen: Symptom | None) -> Run:
+def _faulty_run(subject: Subject, stages: Stages, seen: Symptom | None, eager: bool) -> Run:
     """A run that shows the step's NaN or inf or, if it has none, a healthy one."""
     if seen:
         return reproduce(subject, seen)
     run = look_for_fault(subject, on_fault=lambda faulty: stages.note_run(symptom_of(faulty)))
+    if eager and not run.bad:
+        run = hidden_by_jit(run) or run
     stages.note_run(symptom_of(run) if run.bad else None)
     if not run.bad:
         run.drop_tape()

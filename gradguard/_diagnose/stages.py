@@ -48,6 +48,10 @@ class Stage(Word):
     INSTABILITY = "trying smaller steps"
 
 
+# These only add detail to a finding that is already in the report. Every other stage is a check of its own.
+_DETAILS = (Stage.LOCATING, Stage.BEHIND, Stage.SPOILED_LEAVES, Stage.OUTLINING, Stage.ROOT, Stage.PROVING)
+
+
 def lacks_a_device(error: BaseException) -> bool:
     """Whether a replay failed for want of memory or of a kernel, and not because anything is wrong with it."""
     return is_out_of_memory(error) or kernel_missing_on_cpu(error) is not None
@@ -184,7 +188,7 @@ class Stages:
         except Exception as error:
             note_failure(error)
             self.failures.append(error)
-            self.add(Unfinished(stage, why_not(error), finite_is_known=True))
+            self.add(Unfinished(stage, why_not(error), finite_is_known=True, was_asked_for=stage not in _DETAILS))
 
     def cut_short(self, error: OutOfTime) -> Report:
         """What was found in time. It is a copy, since the diagnosis's thread may still be writing."""

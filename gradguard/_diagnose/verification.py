@@ -3,11 +3,15 @@
 import dataclasses
 import itertools
 from collections.abc import Mapping, Set
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._program.finiteness import to_host
+from .._program.local import is_sharded_by_hand
 from .._program.subject import Subject
+from .._program.unsharded import with_axis_names
+from .._replay.meshes import OffTheMesh, unsharded
 from .._replay.run import Run
 from .._report.evidence import Chaos, NotConfirmed, WrongGradient
 from .._report.evidence.wrong import DroppedIndex, Tie
@@ -31,10 +35,22 @@ def explain_verification(run: Run, stages: Stages) -> Explained:
     The user may or may not compile this loss, and XLA skips some roundings. So the gradient is judged as `jit` gives
     it and, if that is healthy, as an eager call does.
     """
-    subject, verified = run.replay.subject, None
+    loss = None
     with stages.attempt(Stage.VERIFYING):
         run = run if run.compiled else Run(run.replay, compiled=True)
-        verified = verify_gradients(subject.traced, subject.wrt, run.stored_gradients)
+        subject, gradients = run.replay.subject, run.stored_gradients
+        is_on_a_mesh = subject.manual_axes or is_sharded_by_hand(subject.traced.jaxpr)
+        loss = unsharded(subject, gradients) if is_on_a_mesh else OffTheMesh(subject, gradients, {})
+    if loss is None:
+        return Explained()
+    return with_axis_names(loss.axes, lambda: _judge(run, loss.subject, loss.gradients, stages))
+
+
+def _judge(run: Run, subject: Subject, gradients: list[Any], stages: Stages) -> Explained:
+    """`subject` and `gradients` are those of the compiled `run`, in a form that needs no mesh."""
+    verified = None
+    with stages.attempt(Stage.VERIFYING):
+        verified = verify_gradients(subject.traced, subject.wrt, gradients)
     if verified is None:
         return Explained()
     result, accuracy = verified
@@ -42,7 +58,7 @@ def explain_verification(run: Run, stages: Stages) -> Explained:
     # Chaos magnifies every rounding and defeats every difference. Those are its symptoms, and aren't reported.
     chaotic: set[str] = set()
     with stages.attempt(Stage.MISLEADING):
-        for found in misleading_gradients(subject.traced, subject.wrt, run.gradients):
+        for found in misleading_gradients(subject.traced, subject.wrt, list(map(to_host, gradients))):
             stages.add(found)
             chaotic.update(found.leaves if isinstance(found, Chaos) else ())
     spoiled, bent = _spoiled_leaves(subject, accuracy), set[str]()
@@ -52,7 +68,7 @@ def explain_verification(run: Run, stages: Stages) -> Explained:
             codes = dict.fromkeys(spoiled, Code.RIGHT) | dict.fromkeys(chaotic, Code.CHAOS)
             bent = _explain_formula(subject, _with_codes(result, codes), chaotic, stages)
             if not spoiled and not chaotic and result.code < Code.NO_VALUE:
-                accuracy = accuracy_without_jit(subject.traced, subject.wrt, run.stored_gradients, accuracy)
+                accuracy = accuracy_without_jit(subject.traced, subject.wrt, gradients, accuracy)
                 if spoiled := _spoiled_leaves(subject, accuracy):
                     run = Run(run.replay, compiled=False)
                     run.drop_tape()

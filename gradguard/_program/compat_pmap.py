@@ -70,3 +70,11 @@ def as_mesh(axes: Axes) -> AbstractMesh:
     """The mesh that a `shard_map` over the same axes would have."""
     names, sizes = zip(*axes)
     return AbstractMesh(sizes, names, axis_types=(AxisType.Manual,) * len(axes))
+
+
+def all_gather_invariant(x: Any, axis: Hashable) -> Any:
+    """`lax.all_gather`, with a type which says that all shards get the same. Older JAX has a function for it."""
+    lax: Any = jax.lax
+    if hasattr(lax, "all_gather_invariant"):
+        return lax.all_gather_invariant(x, axis)
+    return lax.all_gather(x, axis, to="invarying")

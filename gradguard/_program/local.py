@@ -12,7 +12,7 @@ from jax.extend import core
 
 from . import compat, compat_pmap
 from .interpreter import Choose, Interpreter, Rule
-from .sites import GATES, SEALED, Site, all_sites, bodies
+from .sites import GATES, Site, all_sites, binders, bodies
 
 SHARD_SCOPE = "gradguard_shard:"
 PASS_THROUGH = "gradguard_"  # primitives with this prefix only observe: their first operands are their results
@@ -21,6 +21,7 @@ COLLECTIVES = frozenset(
     """all_gather all_gather_invariant all_to_all axis_index pmax pmin ppermute psum psum_invariant pvary
     reduce_scatter""".split()
 )
+EXCHANGES = COLLECTIVES - {"axis_index", "pvary"}  # those that move numbers between shards
 _PLACEMENT = frozenset({"device_put", "mesh_cast", "pvary", "reshard", "sharding_constraint"})
 _MAPS = ("shard_map", compat_pmap.PRIMITIVE)
 _SHARDING_PARAMS = ("sharding", "out_sharding")
@@ -59,7 +60,8 @@ def _groups(spec: Any, rank: int) -> list[tuple[Any, ...]]:
     return [() if entry is None else entry if isinstance(entry, tuple) else (entry,) for entry in entries]
 
 
-def _split(x: Any, spec: Any, sizes: Mapping[Any, int]) -> Any:
+def split(x: Any, spec: Any, sizes: Mapping[Any, int]) -> Any:
+    """An array as its shards, with a leading axis for each of the mesh axes in `sizes`."""
     shape, labels = [], []
     for dimension, (length, group) in enumerate(zip(jnp.shape(x), _groups(spec, jnp.ndim(x)))):
         shape += [*(sizes[axis] for axis in group), length // math.prod(sizes[axis] for axis in group)]
@@ -71,7 +73,8 @@ def _split(x: Any, spec: Any, sizes: Mapping[Any, int]) -> Any:
     return jnp.broadcast_to(x, (*sizes.values(), *x.shape[len(sizes) :]))
 
 
-def _join(x: Any, spec: Any, sizes: Mapping[Any, int]) -> Any:
+def join(x: Any, spec: Any, sizes: Mapping[Any, int]) -> Any:
+    """The reverse of `split`. Along a mesh axis that `spec` leaves out, the first shard stands for all."""
     groups = _groups(spec, x.ndim - len(sizes))
     kept = [axis for axis in sizes if any(axis in group for group in groups)]
     x = x[tuple(slice(None) if axis in kept else 0 for axis in sizes)]
@@ -83,16 +86,16 @@ def _join(x: Any, spec: Any, sizes: Mapping[Any, int]) -> Any:
 def _shard_map(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
     params = site.eqn.params
     sizes = {axis: params["mesh"].shape[axis] for axis in compat.shard_map_axes(site.eqn)}
-    blocks = [_split(x, spec, sizes) for x, spec in zip(args, params["in_specs"])]
+    blocks = [split(x, spec, sizes) for x, spec in zip(args, params["in_specs"])]
     shard = over_shards(lambda _, *xs: interpreter.body(site, 0, xs), list(sizes))
     outs = jax.jit(shard)(jnp.zeros(tuple(sizes.values())), *blocks)
-    return [_join(x, spec, sizes) for x, spec in zip(outs, params["out_specs"])]
+    return [join(x, spec, sizes) for x, spec in zip(outs, params["out_specs"])]
 
 
-def _classic_pmap(site: Site, args: list[Any], quiet: Choose) -> list[Any]:
-    """No other walk of a program enters this primitive, so its body gets an interpreter of its own."""
+def classic_pmap(site: Site, args: list[Any], body: Interpreter) -> list[Any]:
+    """No other walk of a program enters this primitive, so its body has an interpreter of its own."""
     params = site.eqn.params
-    body, axis = on_one_device(params["call_jaxpr"], quiet), params["axis_name"]
+    axis = params["axis_name"]
     options = {"axis_name": axis, "axis_size": params["axis_size"]}
     mapped = jax.vmap(lambda *xs: body(*xs), tuple(params["in_axes"]), list(params["out_axes"]), **options)
     return jax.jit(jax.named_scope(f"{SHARD_SCOPE}{axis}")(mapped))(*args)
@@ -105,7 +108,18 @@ def _off_the_mesh(value: Any) -> Any:
     return value
 
 
-def _unplaced(interpreter: Interpreter, site: Site, args: list[Any]) -> Sequence[Any]:
+def _permuted(x: Any, axis: Any, pairs: Sequence[tuple[int, int]]) -> Any:
+    """`lax.ppermute`. Under `vmap`, that refuses to leave a shard out, as a pipeline or a halo exchange does."""
+    size = lax.axis_size(axis)
+    sources = np.full(size, size, np.int32)  # a shard that nothing is sent to gets the zeros after the last
+    for source, target in pairs:
+        sources[target] = source
+    every = jnp.concatenate([lax.all_gather(x, axis), jnp.zeros_like(x)[None]])
+    return every[jnp.asarray(sources)[lax.axis_index(axis)]]
+
+
+def unplaced(interpreter: Interpreter, site: Site, args: list[Any]) -> Sequence[Any]:
+    """The rule for an equation that is to run with no mesh. The mesh's axes are those of `vmap`s by then."""
     params, args = site.eqn.params, list(map(_off_the_mesh, args))
     if bodies(site.eqn):
         return interpreter.enter(site, args)
@@ -113,6 +127,8 @@ def _unplaced(interpreter: Interpreter, site: Site, args: list[Any]) -> Sequence
         return args
     if site.name == "psum_invariant":
         return lax.psum(args, params["axes"])
+    if site.name == "ppermute" and len(params["perm"]) < lax.axis_size(params["axis_name"]):
+        return [_permuted(x, params["axis_name"], params["perm"]) for x in args]
     if site.name == "all_gather_invariant":
         return lax.all_gather(args, params["axis_name"], axis=params["all_gather_dimension"], tiled=params["tiled"])
     return compat.bind(site.eqn, args, **{name: None for name in _SHARDING_PARAMS if name in params})
@@ -133,23 +149,19 @@ def uses_mesh(jaxpr: core.Jaxpr) -> bool:
     return any(map(placed, all_sites(jaxpr)))
 
 
-def without_constraints(jaxpr: core.Jaxpr) -> Interpreter | None:
-    """A program on automatic mesh axes, fit to be differentiated on one device. None if it can't be had so simply."""
+def is_sharded_by_hand(jaxpr: core.Jaxpr) -> bool:
+    """Whether a program holds a `shard_map` or a `pmap`, or has arrays on explicit mesh axes."""
     sites = list(all_sites(jaxpr))
-    meshes = (getattr(var.aval, "sharding", None) for site in sites for var in site.eqn.outvars)
-    if any(site.name in _MAPS for site in sites) or any(s and s.mesh.explicit_axes for s in meshes):
-        return None
-    placing = [site for site in sites if site.name in _PLACEMENT or _is_placed_jit(site)]
-    if any(outer.name in SEALED for site in placing for outer in site.lineage):  # opening it would lose its rule
-        return None
-    paths = {site.path for site in placing}
-    return Interpreter(jaxpr, lambda site: _unplaced if site.path in paths else None)
+    variables = [*binders(jaxpr), *(var for site in sites for var in site.eqn.outvars)]
+    shardings = (getattr(var.aval, "sharding", None) for var in variables)
+    return any(site.name in _MAPS for site in sites) or any(s and s.mesh.explicit_axes for s in shardings)
 
 
 def on_one_device(jaxpr: core.Jaxpr, quiet: Choose) -> Interpreter:
     """A differentiated program with its shardings taken out, and each `shard_map` turned into a `vmap`."""
-    maps: dict[str, Rule] = {
-        "shard_map": _shard_map,
-        compat_pmap.PRIMITIVE: lambda _, site, args: _classic_pmap(site, args, quiet),
-    }
-    return Interpreter(jaxpr, lambda site: quiet(site) or maps.get(site.name, _unplaced))
+
+    def pmap(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
+        return classic_pmap(site, args, on_one_device(site.eqn.params["call_jaxpr"], quiet))
+
+    maps: dict[str, Rule] = {"shard_map": _shard_map, compat_pmap.PRIMITIVE: pmap}
+    return Interpreter(jaxpr, lambda site: quiet(site) or maps.get(site.name, unplaced))

@@ -1,5 +1,7 @@
 """A step that ran on a mesh, made fit to be traced and run outside it."""
 
+import contextlib
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +11,10 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
 from .._program import compat
+from .._program.calls import lower
+from .._program.sites import binders
+from .._program.subject import Subject
+from .._program.unsharded import Unsharded, outer_mesh
 
 FlatFunction = Callable[..., list[jax.Array]]
 
@@ -42,11 +48,39 @@ def traceable(fun: FlatFunction, avals: Sequence[jax.core.ShapedArray], mesh: Ab
     return Traceable(fun, shapes, mesh)
 
 
+class OffTheMesh(NamedTuple):
+    """A loss that needs no mesh, and its gradients. Differentiate it `with_axis_names` for these `axes`."""
+
+    subject: Subject
+    gradients: list[Any]
+    axes: dict[Any, int]
+
+
+def unsharded(subject: Subject, gradients: Sequence[Any] = ()) -> OffTheMesh:
+    """The same loss, as `Unsharded` makes it. Its `gradients` get the shapes of its new leaves."""
+    traced, mesh = subject.traced, subject.mesh
+
+    def trace(fun: FlatFunction) -> None:
+        fun, shapes, outside = traceable(fun, [var.aval for var in binders(traced.jaxpr)], mesh)
+        with contextlib.nullcontext() if outside is None else compat.under_mesh(outside):
+            lower(fun, shapes)
+
+    def without_copies(value: Any, own_axes: Sequence[Any]) -> Any:
+        value = on_automatic_mesh(value)
+        return value[tuple(slice(None) if axis in own_axes else 0 for axis in sizes)] if sizes else value
+
+    sizes = {axis: mesh.shape[axis] for axis in subject.manual_axes} if mesh else {}
+    program = Unsharded(traced.jaxpr, subject.wrt, False, sizes, trace)
+    gradients = [without_copies(gradient, program.input_axes[i]) for gradient, i in zip(gradients, subject.wrt)]
+    new, wrt = program.on(traced.on(list(map(without_copies, traced.values, program.input_axes))))
+    subject = dataclasses.replace(subject, traced=new, wrt=wrt, mesh=None, shardings=None)
+    return OffTheMesh(subject, gradients, program.axes_in_rules)
+
+
 def _over_all_shards(fun: FlatFunction, avals: Sequence[jax.core.ShapedArray], mesh: AbstractMesh) -> Traceable:
     """For a function from inside a `shard_map`: one of all shards' values, with a leading axis for each mesh axis."""
     axes = tuple(mesh.manual_axes)
-    outer_types = tuple(AxisType.Auto if kind == AxisType.Manual else kind for kind in mesh.axis_types)
-    outer_mesh = mesh.update(axis_types=outer_types)
+    outside = outer_mesh(mesh)
 
     # If the user's `shard_map` tracked which values vary, those that don't must again be typed as replicated.
     varying = [compat.varying_axes_of_type(aval) for aval in avals]
@@ -61,11 +95,11 @@ def _over_all_shards(fun: FlatFunction, avals: Sequence[jax.core.ShapedArray], m
 
     mapped = jax.shard_map(
         on_one_shard,
-        mesh=outer_mesh,
+        mesh=outside,
         in_specs=tuple(in_specs),
         out_specs=jax.P(*axes),
         axis_names=set(axes),
         check_vma=is_tracked,
     )
     sizes = tuple(mesh.shape[axis] for axis in axes)
-    return Traceable(mapped, [jax.ShapeDtypeStruct((*sizes, *aval.shape), aval.dtype) for aval in avals], outer_mesh)
+    return Traceable(mapped, [jax.ShapeDtypeStruct((*sizes, *aval.shape), aval.dtype) for aval in avals], outside)

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from .._report import GradientError, Report, printable
 from .._report.cells import running_shell
+from .._report.kinds import Kind
 from . import output
 from .faults import Fault, Tally
 from .worker import Worker, in_background
@@ -19,6 +20,11 @@ ALWAYS_KEPT, MAX_WAITING_BYTES, STEP_OVERHEAD_BYTES = 4, 256 << 20, 16 << 10
 explainer = Worker("gradguard-reports")
 # The reports of steps that span processes need no replay. A callback waits for those, so they never queue behind one.
 describer = Worker("gradguard-descriptions")
+
+
+def _shows_a_fault(report: Report) -> bool:
+    """A check that couldn't be made is an error in its report, but no reason to stop training."""
+    return not Report([finding for finding in report.findings if finding.kind != Kind.UNVERIFIED]).ok
 
 
 class _Waiting(NamedTuple):
@@ -94,7 +100,7 @@ class Run:
                 report = self._tally.add(fault, steps)
             if report is not None:
                 # A notebook shows it once: when it is raised, or else at the end of the cell.
-                if self.policy == "raise" and not report.ok and not running_shell():
+                if self.policy == "raise" and _shows_a_fault(report) and not running_shell():
                     output.aside(lambda: output.log_report(report))
                 self._act_on(report)
         except BaseException as error:  # the user's own handler may raise anything
@@ -115,7 +121,7 @@ class Run:
     def _act_on(self, report: Report) -> None:
         if callable(self.policy):
             self.policy(report)
-        elif self.policy == "warn" or report.ok:
+        elif self.policy == "warn" or not _shows_a_fault(report):
             output.warn(report)
         else:
             raise GradientError(report)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from .._diagnose.fixes.repairs import repairs
+from .._diagnose.nonfinite.reproduce import run_plainly
 from .._diagnose.pipeline import Options, run_stages
 from .._diagnose.replay_site import replay_where_it_fits
 from .._diagnose.stages import Stage, Stages, by_importance, note_failure, why_not
@@ -14,14 +15,11 @@ from .._program import compat
 from .._program.callbacks import with_gated_callbacks
 from .._program.calls import Call, is_traced
 from .._program.deadline import OutOfTime
-from .._program.derivative import Argnums, Differentiated, as_loss, check_function, value_and_grads
+from .._program.derivative import Argnums, Differentiated, as_loss, check_function
 from .._program.devices import is_out_of_memory
-from .._program.finiteness import FINITE, to_host, worst
-from .._program.interpreter import Interpreter
-from .._program.local import quiet_rule
 from .._program.subject import Subject
 from .._report import Report
-from .._report.evidence import NotLocated, SeenNonFinite, Symptom, Unfinished
+from .._report.evidence import NotLocated, SeenNonFinite, Unfinished
 from .._report.messages import describe
 from .._runtime.budget import Budget, within
 from .._settings import settings
@@ -29,20 +27,6 @@ from .checked import watched_outputs
 from .nnx_state import watched_state
 from .recording import wraps
 from .selection import Selection, Selector
-
-
-def _as_compiled(subject: Subject) -> Symptom | None:
-    """The fault that the step shows under `jit`, if any."""
-    rule = lambda site: None if site.name == "io_callback" else quiet_rule(site)
-    forward = Interpreter(subject.traced.jaxpr, rule, sealed=True)
-    fun = value_and_grads(forward, subject.wrt) if subject.wrt else lambda *values: (forward(*values), [])
-    outs, grads = jax.jit(fun)(*subject.traced.values)
-    outputs = [subject.output_name(i) for i, allowed in subject.watched.items() if worst(outs[i]) > allowed]
-    leaves = [name for name, grad in zip(subject.leaves, grads) if worst(grad) != FINITE]
-    loss = float(to_host(outs[0])) if subject.wrt else None
-    if not outputs and not leaves:
-        return None
-    return Symptom("NaN or Inf", outputs, leaves, loss)
 
 
 def report_within(budget: Budget, diagnosis: Callable[[Stages], None]) -> Report:
@@ -73,7 +57,7 @@ def explained(subject: Subject, options: Options, budget: Budget | None = None) 
             seen, finite_is_known = None, True
             try:
                 with jax.set_mesh(mesh):
-                    seen = _as_compiled(subject)
+                    seen = run_plainly(subject, options.eager)
             except Exception as plain_error:
                 if not is_out_of_memory(plain_error):
                     raise  # the function can't be differentiated, and this is JAX's own error
@@ -84,7 +68,8 @@ def explained(subject: Subject, options: Options, budget: Budget | None = None) 
             if seen:
                 stages.report.findings.insert(0, describe(NotLocated(SeenNonFinite(seen), why_not(error))))
             else:
-                stages.add(Unfinished(Stage.REPLAYING, why_not(error), finite_is_known))
+                wants_more = options.flow or options.verify or options.simulate is not None
+                stages.add(Unfinished(Stage.REPLAYING, why_not(error), finite_is_known, was_asked_for=wants_more))
 
     return report_within(budget or Budget(subject.traced.values), diagnosis)
 
@@ -163,10 +148,10 @@ def explain(
         if argnums is not None:
             subject = loss_subject(fun, argnums, has_aux, args, kwargs)
             is_frozen = selector.among(lambda: subject.leaves)
-            return explained(subject, Options(flow=True, verify=verify, float16=float16, frozen=is_frozen))
+            return explained(subject, Options(eager=True, flow=True, verify=verify, float16=float16, frozen=is_frozen))
         traced = Call(fun, args, kwargs).noting_changes().trace_to_diagnose()
         watched = watched_outputs(traced.layout, [var.aval for var in traced.jaxpr.outvars]) | watched_state(traced)
-        return explained(Subject(traced, watched, mesh=jax.sharding.get_abstract_mesh()), Options())
+        return explained(Subject(traced, watched, mesh=jax.sharding.get_abstract_mesh()), Options(eager=True))
 
     return explain_fun
 
@@ -201,6 +186,7 @@ def gradient_flow(
     @wraps(fun)
     def flow_fun(*args: Any, **kwargs: Any) -> Report:
         subject = loss_subject(fun, argnums, has_aux, args, kwargs)
-        return explained(subject, Options(flow=True, tables=True, frozen=selector.among(lambda: subject.leaves)))
+        is_frozen = selector.among(lambda: subject.leaves)
+        return explained(subject, Options(eager=True, flow=True, tables=True, frozen=is_frozen))
 
     return flow_fun

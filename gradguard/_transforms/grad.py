@@ -21,7 +21,7 @@ from .._settings import settings
 from .raised import explaining_errors, send_ahead_of_errors
 from .recording import Recorder, Recording, Staged, wraps
 from .selection import Selection, Selector
-from .spot_check import host_verifier, is_found_wrong, is_left_to_host, is_picked
+from .spot_check import give_up_in_step, host_verifier, is_found_wrong, is_left_to_host, is_picked
 from .watch import Watch, Wrapper, failed, status
 
 
@@ -98,7 +98,7 @@ def checked_value_and_grad(
     by_norm = None if min_norm is None and max_norm is None else Wrapper(fun, on_fault, "norms", quiet=True)
     by_error = Wrapper(fun, on_fault, "errors", quiet=True)
     share = min(verify, 1 / verify) if verify else 0
-    by_sample = Wrapper(fun, on_fault, "samples", quiet=True) if 0 < share < 1 else None
+    by_sample = Wrapper(fun, on_fault, "samples", quiet=True) if share else None
 
     def finished(wrt: Differentiated, layout: Layout, outs: Sequence[Any], grads: Sequence[Any]) -> Any:
         value = layout.result(outs, wrt.call.given)
@@ -125,8 +125,11 @@ def checked_value_and_grad(
         signals = signals._replace(check=outs.pop() if recording.checks else None)
         verifies_on_host = bool(verify and grads) and is_left_to_host(recording, share, on_fault != "status")
         if verify and grads and not verifies_on_host:
-            traced = recording.traced if isinstance(recording, Staged) else wrt.call.trace_anyhow()
-            signals = signals._replace(wrong=is_found_wrong(traced, wrt.indices(traced), outs[0], grads, share))
+            try:
+                traced = recording.traced if isinstance(recording, Staged) else wrt.call.trace_anyhow()
+                signals = signals._replace(wrong=is_found_wrong(traced, wrt.indices(traced), outs[0], grads, share))
+            except Exception as error:  # a check that can't be made must not stop training
+                verifies_on_host = give_up_in_step(error, on_fault != "status")
         names = lambda: (["the loss"], wrt.names)
         if on_fault == "status":
             return finished(wrt, recording.layout, outs, grads), status(signals, names)

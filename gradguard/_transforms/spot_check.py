@@ -1,6 +1,6 @@
 """`verify=` of a checked gradient: a comparison with finite differences, at every step or at some."""
 
-import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,9 +10,9 @@ from jax import lax
 
 from .._program import compat
 from .._program.calls import Traced, is_traced
-from .._program.local import uses_mesh, without_constraints
-from .._program.sites import binders
+from .._program.local import uses_mesh
 from .._program.subject import Subject
+from .._program.unsharded import with_axis_names
 from .._runtime.output import warn
 from .._runtime.placement import expects_accelerator
 from .._settings import settings
@@ -23,12 +23,14 @@ from .recording import Recording, Staged
 def is_picked(loss: Any, grads: list[Any], share: float) -> Any:
     """Whether this step is one of the `share` that are verified. With no counter, a hash of its numbers decides."""
     numbers = jnp.stack([jnp.sum(x).real.astype(jnp.float32) for x in lax.stop_gradient([loss, grads[0]])])
+    if axes := tuple(compat.manual_axes()):  # all shards must pick the same steps, since they verify them together
+        numbers = lax.psum(numbers, axes)
     key = jax.random.wrap_key_data(lax.bitcast_convert_type(numbers, jnp.uint32), impl="threefry2x32")
     return jax.random.uniform(key) < share
 
 
 def _is_refuted(result: Verification) -> Any:
-    return (result.code == Code.WRONG) | (result.code == Code.INACCURATE)
+    return (result.code == Code.WRONG) | (result.code == Code.OTHER_VALUE) | (result.code == Code.INACCURATE)
 
 
 def is_found_wrong(traced: Traced, indices: Sequence[int], loss: Any, grads: list[Any], share: float) -> Any:
@@ -48,6 +50,16 @@ def is_found_wrong(traced: Traced, indices: Sequence[int], loss: Any, grads: lis
     return is_wrong() if picked else jnp.bool_(False)
 
 
+def give_up_in_step(error: Exception, has_callback: bool) -> bool:
+    """For a step that can't hold its verification. Returns whether the host is to try, and to report if it can't."""
+    from .._diagnose.stages import note_failure, why_not  # a healthy process never imports the diagnosis
+
+    note_failure(error)
+    if not has_callback:
+        warn(f"verify= checks nothing here: {why_not(error)}")
+    return has_callback
+
+
 def is_left_to_host(recording: Recording, share: float, has_callback: bool) -> bool:
     """Whether the steps that are picked are to be sent to the host, and verified from there.
 
@@ -56,12 +68,13 @@ def is_left_to_host(recording: Recording, share: float, has_callback: bool) -> b
     if share >= 1 or not isinstance(recording, Staged) or not expects_accelerator():
         return False
     size = sum(x.size * x.dtype.itemsize for x in (jax.typeof(recording.values[i]) for i in recording.sent))
+    size *= math.prod(compat.manual_axes().values())
     if not has_callback:
         reason = "on_fault='status' sends nothing to the host"
-    elif not recording.pure or recording.traced.jaxpr.effects:
-        reason = "the loss has side effects"
-    elif jax.process_count() > 1 or compat.manual_axes() or not without_constraints(recording.traced.jaxpr):
-        reason = "the loss runs in several processes, or on manual or explicit mesh axes"
+    elif not recording.pure or any(not hasattr(effect, "name") for effect in recording.traced.jaxpr.effects):
+        reason = "the loss has side effects"  # an effect with a name only says that a collective uses that axis
+    elif jax.process_count() > 1:
+        reason = "the loss runs in several processes"
     elif size > settings.max_host_bytes:
         reason = "the arguments are above max_host_bytes"
     else:
@@ -73,25 +86,20 @@ def is_left_to_host(recording: Recording, share: float, has_callback: bool) -> b
     return False
 
 
-def _for_one_device(traced: Traced) -> Traced:
-    """Training goes on meanwhile, and a second program with collectives could deadlock with it."""
-    if not uses_mesh(traced.jaxpr) or (program := without_constraints(traced.jaxpr)) is None:
-        return traced
-    # As a call it holds its own constants, and so has just the same inputs.
-    avals: list[Any] = [var.aval for var in binders(traced.jaxpr)]
-    shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type) for aval in avals]
-    jaxpr, _ = compat.opened(jax.make_jaxpr(jax.jit(lambda *values: program(*values)))(*shapes))
-    return dataclasses.replace(traced, jaxpr=jaxpr)
-
-
 def host_verifier() -> Callable[[Subject], bool]:
     """A test of whether a step's gradient is wrong. It is compiled once, so all steps must be of the same program."""
     compiled: list[Callable[..., Any]] = []
 
     def is_wrong(subject: Subject) -> bool:
+        from .._replay.meshes import unsharded  # a process whose steps are never picked needs no replays
+
+        axes = {}
+        if subject.manual_axes or uses_mesh(subject.traced.jaxpr):
+            # Training goes on meanwhile, and a second program with collectives could deadlock with it.
+            subject, _, axes = unsharded(subject)
         if not compiled:
-            blank, wrt = _for_one_device(subject.traced).on(()), subject.wrt
+            blank, wrt = subject.traced.on(()), subject.wrt
             compiled.append(jax.jit(lambda values: _is_refuted(verify_traced(blank.on(values), wrt, exhaustive=False))))
-        return bool(compiled[0](subject.traced.values))
+        return bool(with_axis_names(axes, lambda: compiled[0](subject.traced.values)))
 
     return is_wrong

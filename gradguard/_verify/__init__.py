@@ -4,7 +4,7 @@ from .accuracy import Accuracy
 from .api import verify_grad, verify_jacobian
 from .problem import deliberate_sites
 from .result import Code, LeafCheck, Verification
-from .verdicts import accuracy_without_jit, verify_formula, verify_gradients, verify_traced
+from .verdicts import accuracy_without_jit, verify_formula, verify_gradients, verify_traced, verify_values
 
 __all__ = [
     "Accuracy",
@@ -18,4 +18,5 @@ __all__ = [
     "verify_gradients",
     "verify_jacobian",
     "verify_traced",
+    "verify_values",
 ]

@@ -6,6 +6,8 @@ much as that moves it:
 
     (1 - cos(x)) / x**2 at 0.01    off by 2,000%, and moved by 0.0001%    a fault
     a fit that has converged       off by 80%, and moved by far more      no fault
+
+If a leaf passes as a whole, `entries.py` asks the same of each of its entries.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,20 +21,27 @@ from jax import lax
 
 from .._program.graph import Graph, is_inexact
 from .._program.widen import wide
+from .entries import Entries, furthest_entry
 from .noise import fingerprint, signed
-from .own import by_leaf
+from .own import by_leaf, is_by_entry
 from .problem import Problem
-from .rounding import coarsest_rounding, rounding_before_use, tolerance, unit_roundoff
+from .rounding import (
+    MARGIN,
+    SMALLEST_NUDGE,
+    UNDERFLOW,
+    coarsest_rounding,
+    rounding_before_use,
+    tolerance,
+    unit_roundoff,
+)
 from .stepwise import fused, run_in_64_bits
 
 NUDGES = 4  # for a scalar, any one of them may happen to move it very little
-MARGIN = 4  # a gradient may be off by this many times what a nudge does
-# Many operations each add an error, so a healthy float32 program is off by tens of its inputs' roundings. A nudge of
-# 16 allows for that. The errors of real faults are thousands.
-SMALLEST_NUDGE = 16 * unit_roundoff(np.float32)
+# One entry is more easily unlucky than a whole leaf, as when rounding flips a ReLU and no nudge does. So before an
+# entry is called spoiled, this many pairs of opposite nudges are added.
+_PAIRS_FOR_ENTRIES = 4
 # Whole numbers up to this are taken to be exact in data. A nudge would turn a mask or a label into something else.
 _LARGEST_EXACT = 256
-_UNDERFLOW = float(np.finfo(np.float32).tiny)  # a gradient that is smaller is rightly 0
 
 
 class Accuracy(NamedTuple):
@@ -43,6 +52,7 @@ class Accuracy(NamedTuple):
         allowed: What a healthy one may have. It is infinite if a nudge changes the true gradient entirely.
         spread: How far a nudge moves the true gradient, in its own units. It is 0 if none was needed.
         index: The flat index of the entry that is furthest off. `own` and `exact` are its two values.
+        is_of_entry: Whether the leaf passes as a whole, and that entry doesn't. All figures are then the entry's.
     """
 
     error: Any
@@ -51,6 +61,7 @@ class Accuracy(NamedTuple):
     index: Any
     own: Any
     exact: Any
+    is_of_entry: Any
 
     @property
     def is_spoiled(self) -> Any:
@@ -67,7 +78,7 @@ def distances(found: Sequence[Any], exact: Sequence[Any]) -> jax.Array:
 
 def relative(distance: Any, size: Any, xp: ModuleType = jnp) -> Any:
     """`xp` is NumPy or `jax.numpy`."""
-    return xp.where(distance <= _UNDERFLOW, 0, distance / xp.maximum(size, _UNDERFLOW))
+    return xp.where(distance <= UNDERFLOW, 0, distance / xp.maximum(size, UNDERFLOW))
 
 
 def allowed_error(rounding: float, spread: Any, size: Any, xp: ModuleType = jnp) -> Any:
@@ -109,6 +120,7 @@ class _Search(NamedTuple):
     spread: jax.Array
     losses: jax.Array  # of the first run, and of the last
     last_move: jax.Array  # how far the last run moved the whole gradient
+    by_entry: list[jax.Array]  # the arguments of `Entries.worst`, if entries are judged
 
 
 class _Runs:
@@ -128,8 +140,10 @@ class _Runs:
             cast[i] = max(own[i], rounding_before_use(graph, slots[i]))
         self._has_casts = bool(np.any(cast > own))
         pairs = [cast, -cast] * NUDGES if self._has_casts else []
-        self._shares = np.stack([0 * own, *[own] * NUDGES, *pairs])
-        self._streams = np.array([*range(1 + NUDGES), *np.repeat(np.arange(len(pairs) // 2), 2)])
+        self._runs_for_leaves = 1 + NUDGES + len(pairs)
+        self._shares = np.stack([0 * own, *[own] * NUDGES, *pairs, *[own, -own] * _PAIRS_FOR_ENTRIES])
+        paired = [*range(len(pairs) // 2), *range(1 + NUDGES, 1 + NUDGES + _PAIRS_FOR_ENTRIES)]
+        self._streams = np.array([*range(1 + NUDGES), *np.repeat(paired, 2)])
 
     def _at(self, run: Any, iterations: Any, values: Sequence[Any], weights: Sequence[Any]) -> tuple[Any, Any]:
         """Each leaf's derivative, and the loss. Both are NaN if a loop runs away."""
@@ -154,6 +168,9 @@ class _Runs:
     def __call__(self, iterations: Any, values: Any, weights: Any, own: Any, always: Any) -> Accuracy:
         """The nudges end as soon as every error is excused, and mostly none is needed. With `always`, all are run."""
         found = [fingerprint(leaf) for leaf in own]
+        problem, entries = self._problem, None
+        if is_by_entry(problem) and problem.size > len(problem.shapes):
+            entries = Entries([values[i] for i in problem.indices], own, self._rounding)
 
         def judged(state: _Search) -> tuple[jax.Array, jax.Array]:
             size = norms(state.exact)
@@ -164,36 +181,48 @@ class _Runs:
 
         def goes_on(state: _Search) -> jax.Array:
             error, allowed = judged(state)
-            return (state.run == 0) | ((always | jnp.any(error > allowed)) & (state.run < len(self._shares)))
+            for_leaves = (state.run == 0) | ((always | jnp.any(error > allowed)) & (state.run < self._runs_for_leaves))
+            if entries is None:
+                return for_leaves
+            has_bad_entry = jnp.any(entries.excess(*state.by_entry[:2]) > 1, axis=1)
+            return for_leaves | (jnp.any(has_bad_entry & (error <= allowed)) & (state.run < len(self._shares)))
 
         def step(state: _Search) -> _Search:
             leaves, loss = self._at(state.run, iterations, values, weights)
             prints, is_first = [fingerprint(leaf) for leaf in leaves], state.run == 0
-            first = (prints, list(map(_furthest, own, leaves)), loss)
+            first = (prints, list(map(furthest_entry, own, leaves)), loss)
             kept = (state.exact, state.worst, state.losses[0])
             exact, worst, first_loss = jax.tree.map(lambda new, old: jnp.where(is_first, new, old), first, kept)
 
             moved, ends_a_pair = distances(prints, exact), (state.run - NUDGES) % 2 == 0
             move = jnp.linalg.norm(moved)
             pair = jnp.stack([state.losses[1], loss]), jnp.stack([state.last_move, move])
-            counts = (state.run <= NUDGES) | (ends_a_pair & is_harmless_cast(self._rounding, first_loss, *pair))
+            is_for_entries = state.run >= self._runs_for_leaves
+            is_harmless = ends_a_pair & is_harmless_cast(self._rounding, first_loss, *pair)
+            counts = ~is_for_entries & ((state.run <= NUDGES) | is_harmless)
             # A nudge may leave the function's domain.
             spread = jnp.maximum(state.spread, jnp.where(counts & jnp.isfinite(moved), moved, 0))
-            return _Search(state.run + 1, exact, worst, spread, jnp.stack([first_loss, loss]), move)
+
+            by_entry = []
+            if entries:
+                scaled, (centre, most, furthest) = entries.prints(leaves), state.by_entry
+                centre = jnp.where(is_first, scaled, centre)
+                change = jnp.abs(scaled - centre)
+                most = jnp.maximum(most, jnp.where((counts | is_for_entries) & jnp.isfinite(change), change, 0))
+                by_entry = [centre, most, jnp.where(is_first, entries.furthest(leaves), furthest)]
+            return _Search(state.run + 1, exact, worst, spread, jnp.stack([first_loss, loss]), move, by_entry)
 
         exact, worst = [jnp.zeros_like(x) for x in found], [jnp.zeros(3)] * len(own)
-        start = _Search(jnp.int32(0), exact, worst, jnp.zeros(len(own)), jnp.zeros(2), jnp.zeros(()))
+        by_entry = entries.blank() if entries else []
+        start = _Search(jnp.int32(0), exact, worst, jnp.zeros(len(own)), jnp.zeros(2), jnp.zeros(()), by_entry)
         end = lax.while_loop(goes_on, step, start)
         error, allowed = judged(end)
-        return Accuracy(error, allowed, end.spread, *jnp.stack(end.worst, axis=1))
-
-
-@fused
-def _furthest(own: jax.Array, exact: jax.Array) -> jax.Array:
-    """The index of the entry that is furthest off, and its two values."""
-    own, exact = jnp.ravel(own), jnp.ravel(exact)
-    index = jnp.argmax(jnp.abs(wide(own) - exact))
-    return jnp.stack([index.astype(exact.dtype), wide(own[index]), exact[index]])
+        of_leaves = [error, allowed, end.spread, *jnp.stack(end.worst, axis=1)]
+        if entries is None:
+            return Accuracy(*of_leaves, is_of_entry=jnp.zeros(len(own), bool))
+        of_entries = entries.worst(*end.by_entry)
+        is_of_entry = (error <= allowed) & (of_entries.error > of_entries.allowed)
+        return Accuracy(*(jnp.where(is_of_entry, *pair) for pair in zip(of_entries, of_leaves)), is_of_entry)
 
 
 def accuracy_of(problem: Problem, weights: Sequence[Any], own: Sequence[Any], needs_spread: Any = False) -> Accuracy:
@@ -201,5 +230,5 @@ def accuracy_of(problem: Problem, weights: Sequence[Any], own: Sequence[Any], ne
     real, whole = (jax.ShapeDtypeStruct((len(own),), dtype) for dtype in (jnp.result_type(float), jnp.int32))
     run: Callable[..., Accuracy] = _Runs(problem)
     arguments, tree = jax.tree.flatten((problem.iterations, problem.values, list(weights), list(own), needs_spread))
-    shapes = Accuracy(real, real, real, whole, real, real)
+    shapes = Accuracy(real, real, real, whole, real, real, jax.ShapeDtypeStruct((len(own),), bool))
     return run_in_64_bits(lambda *arguments: run(*tree.unflatten(arguments)), shapes, arguments, problem.size)

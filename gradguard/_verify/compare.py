@@ -25,6 +25,9 @@ SOLVER_RTOL = 5e-3
 IMPLICIT_RTOL = 1e-3
 DIRECTIONS = 3
 SMALLEST_ERROR = 0.01  # random directions are added until this much error in any one leaf would show
+# Then each of these gets a direction that moves only the entries whose share of the slope is below it.
+_BANDS = np.array([np.inf, 1e-3, 1e-6, -np.inf])  # relative to the largest share; the first and the last aren't bands
+MAX_BANDED = 100_000  # inputs; a larger model always has such entries, and each direction adds a third to its cost
 _ON_STAIRS = 0.05  # a derivative this close to the slope of a staircase is not refuted by its flat treads
 _RESOLVED = 100  # a slope of this many times its uncertainty is clearly not 0
 _FOR_TOTAL, _FOR_ROWS, _FOR_DIRECTIONS = range(3)  # streams of random numbers
@@ -68,6 +71,13 @@ def _uphill(jacobian: Array, direction: Array) -> Array:
 
 
 @fused
+def _small_entries(jacobian: Array, direction: Array, band: Array) -> Array:
+    """Whether each entry's share of the slope along a direction is below one of the `_BANDS`."""
+    terms = jnp.nan_to_num(jnp.max(jnp.abs(jnp.atleast_2d(jacobian) * wide(direction)), axis=0))
+    return (band == 0) | (terms < jnp.asarray(_BANDS)[band] * jnp.max(terms))
+
+
+@fused
 def _within(direction: Array, start: Array, end: Array) -> Array:
     positions = jnp.arange(direction.size)
     return jnp.where((start <= positions) & (positions < end), direction, 0)
@@ -82,11 +92,13 @@ def _pick(tree: Any, index: Any) -> Any:
     return jax.tree.map(lambda x: x[index], tree)
 
 
-def _evaluate(problem: Problem, iterations: Array, values: Sequence[Any], step: Array, direction: Array) -> Array:
-    """The outputs after a step. Where a loop runs away they are NaN, so the step is dropped as outside the domain."""
+def evaluate(
+    problem: Problem, program: Wide, iterations: Array, values: Sequence[Any], step: Array, direction: Array
+) -> tuple[Array, Array]:
+    """The outputs after a step, and whether the loops ended. If not they are NaN, as outside the domain."""
     moved = [wide(values[i]) + step * wide(part) for i, part in zip(problem.indices, problem.leaves(direction))]
-    outs, finished = problem.value(iterations, *substituted(values, problem.indices, moved))
-    return jnp.where(finished, _vector(outs), jnp.nan)
+    outs, finished = program(iterations, *substituted(values, problem.indices, moved))
+    return jnp.where(finished, _vector(outs), jnp.nan), finished
 
 
 def worst(checks: LeafCheck) -> Array:
@@ -100,6 +112,7 @@ class _Sampling(NamedTuple):
     number: jax.Array
     leaves: jax.Array  # those that the next direction moves
     is_last: jax.Array
+    band: jax.Array  # the position in `_BANDS`
     trouble: jax.Array
     suspect: jax.Array
     first: LeafCheck
@@ -118,7 +131,8 @@ class Comparison:
         self.problem, self.values, self.iterations = problem, values, iterations
         self.seed, self._own = seed, own
         self.directions = Directions.of([values[i] for i in problem.indices], seed)
-        self._outputs = functools.partial(fused(functools.partial(_evaluate, problem)), iterations, list(values))
+        run = fused(functools.partial(evaluate, problem, problem.value))
+        self._outputs = lambda step, direction: run(iterations, list(values), step, direction)[0]
         outputs = self._outputs(jnp.zeros(()), self.directions.none())
         self.has_value = jnp.all(jnp.isfinite(outputs))
         self.rows = None if every_row or problem.out_size == 1 else self._mixtures(outputs)
@@ -195,6 +209,8 @@ class Comparison:
             (problem.undistorted is not None and differs & (honest_gap <= allowed + tolerance), Code.DELIBERATE),
             (~differs | (~settled & (gap < 30 * found.uncertainty)), Code.NOISY),
             (jnp.abs(probe.analytic - found.coarse) < _ON_STAIRS * jnp.abs(found.coarse), Code.NOISY),
+            # A loss that is exactly 0 at every step may be a difference of equal numbers, which hides so small a slope.
+            ((found.size == 0) & (gap < 100 * problem.precision), Code.NOISY),
             (bool(problem.deliberate) and problem.undistorted is None, Code.STOPPED),
             (problem.solver & (gap <= SOLVER_RTOL * jnp.maximum(scale, self.total)), Code.SOLVER),
             # An adaptive solver's error wiggles with its steps. The finest differences follow that; the gradient won't.
@@ -282,14 +298,21 @@ class Comparison:
         check = jax.tree.map(lambda a, b: jnp.where(confirmed, a, b), element, leaf)
         return check, (count + 2 * suspect(whole)) * EVALUATIONS
 
-    def _direction(self, number: Array, leaves: Array, is_last: Array) -> Array:
+    def _direction(self, number: Array, leaves: Array, is_last: Array, band: Array) -> Array:
         """Those of the sampling. Steps that follow the gradient's signs add up, so that an error can't average out."""
         is_broad, is_late = number == DIRECTIONS - 1, number >= DIRECTIONS
         scale = jnp.where(is_last, Scale.UNIT, jnp.where(is_broad, Scale.BROAD, Scale.OWN))
         direction = self.directions.random(_FOR_DIRECTIONS + number, scale, leaves)
         if self._jacobian is None:
             return direction
+        direction = jnp.where(self._in_band(band), direction, 0)
         return jnp.where((number == 0) | is_late, _uphill(self._jacobian, direction), direction)
+
+    def _in_band(self, band: Array) -> Array:
+        """Which entries the direction for one of the `_BANDS` moves."""
+        if self._jacobian is None or self.problem.size > MAX_BANDED:
+            return band == 0
+        return _small_entries(self._jacobian, self.directions.random(_FOR_TOTAL, Scale.OWN), band)
 
     def _shares(self) -> Array:
         """For each leaf, how much it adds to the slope along a direction at its own scale."""
@@ -310,12 +333,13 @@ class Comparison:
         """Three directions move all leaves. Each later one moves only those that were too small to show so far.
 
         When that shows no more of them, a last one takes steps of size 1, for leaves whose values are all but 0.
+        After the leaves come the entries that are too small to show, whichever leaf they are in.
         """
         shares = self._shares()
 
         def step(state: _Sampling) -> _Sampling:
             number = state.number
-            probe = self.probe(self._direction(number, state.leaves, state.is_last))
+            probe = self.probe(self._direction(number, state.leaves, state.is_last, state.band))
             check, excess = self.judge(probe), self._excess(probe)
             # Broad steps may leave the domain, and small leaves may be lost in noise, so those count only for a gap.
             counts = (number < DIRECTIONS - 1) | (excess > 1)
@@ -324,10 +348,13 @@ class Comparison:
             hidden = state.leaves & ~(SMALLEST_ERROR * shares > jnp.min(self._explained(probe)))
             is_stuck = (number >= DIRECTIONS) & jnp.all(hidden == state.leaves)
             moves_on = (number >= DIRECTIONS - 1) & (jnp.maximum(trouble, state.trouble) <= 1)
+            left = hidden & ~state.is_last & (state.band == 0)
+            next_band = moves_on & ~jnp.any(left) & jnp.any(self._in_band(state.band + 1))
             return _Sampling(
                 number=number + 1,
-                leaves=jnp.where(moves_on, hidden & ~state.is_last, state.leaves),
-                is_last=jnp.where(moves_on, is_stuck, state.is_last),
+                leaves=jnp.where(moves_on, left | next_band, state.leaves),
+                is_last=jnp.where(moves_on, is_stuck & ~next_band, state.is_last),
+                band=state.band + next_band,
                 trouble=jnp.maximum(trouble, state.trouble),
                 suspect=jnp.where(trouble > state.trouble, number, state.suspect),
                 first=jax.tree.map(
@@ -341,7 +368,7 @@ class Comparison:
         whole, real = jnp.int32(0), jnp.zeros(())
         blank = LeafCheck(whole, real, whole, real, real, real)
         return lax.while_loop(
-            goes_on, step, _Sampling(whole, jnp.ones(len(shares), bool), jnp.bool_(False), real, whole, blank)
+            goes_on, step, _Sampling(whole, jnp.ones(len(shares), bool), jnp.bool_(False), whole, real, whole, blank)
         )
 
     def sample(self, narrow: bool) -> tuple[LeafCheck, Array]:
@@ -354,7 +381,7 @@ class Comparison:
         spent = 1 + end.number * EVALUATIONS
 
         def each_leaf() -> tuple[LeafCheck, Array]:
-            direction = self._direction(end.suspect, end.leaves, end.is_last)
+            direction = self._direction(end.suspect, end.leaves, end.is_last, end.band)
 
             def check(leaf: tuple[Array, Array]) -> tuple[LeafCheck, Array]:
                 span, is_suspect = leaf

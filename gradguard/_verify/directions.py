@@ -33,6 +33,12 @@ def typical_size(x: jax.Array) -> jax.Array:
     return jnp.where(mean > 0, mean, 1.0)
 
 
+def own_sizes(leaf: jax.Array, typical: jax.Array | None = None) -> jax.Array:
+    """The size of each entry or, for a zero, the leaf's typical size."""
+    size = jnp.abs(wide(leaf))
+    return jnp.where(jnp.isfinite(size) & (size > 0), size, typical_size(leaf) if typical is None else typical)
+
+
 def _power_of_two_below(size: jax.Array) -> jax.Array:
     exponent_bits = jax.lax.bitcast_convert_type(size, jnp.uint64) >> 52 << 52
     return jax.lax.bitcast_convert_type(exponent_bits, jnp.float64)
@@ -75,8 +81,7 @@ class Directions(NamedTuple):
     def _units(self, scale: Any, leaves: jax.Array | None) -> jax.Array:
         parts = []
         for i, (leaf, typical) in enumerate(zip(self.leaves, self.typical)):
-            size = jnp.abs(wide(leaf.ravel()))
-            size = jnp.where(jnp.isfinite(size) & (size > 0), size, typical)
+            size = own_sizes(leaf.ravel(), typical)
             least = jnp.where(scale == Scale.OWN, 0, jnp.maximum(typical, jnp.where(scale == Scale.UNIT, 1, 0)))
             unit = _power_of_two_below(jnp.maximum(size, least))
             parts.append((unit if leaves is None else jnp.where(leaves[i], unit, 0)).astype(self.dtype))

@@ -20,6 +20,7 @@ from .._program.interpreter import Interpreter, has_user_rule
 from .._program.kernels import only_raises
 from .._program.local import quiet_rule
 from .._program.sites import CUSTOM, MOVES, SEALED, Site, all_sites, bodies
+from .._program.unsharded import ONE_SIDED_INSIDE
 from .._program.widen import is_narrow, narrow_precision, widened
 from .differences import EVALUATIONS
 
@@ -51,6 +52,8 @@ def deliberate_sites(jaxpr: core.Jaxpr, indices: Sequence[int]) -> list[tuple[Si
         if site.name == "stop_gradient" and is_inexact(graph.avals[node.ins[0]]):
             if source.called_by_user(site.eqn.source_info.traceback) and not _is_shift(graph, node.ins[0]):
                 found.append((site, "stop_gradient"))
+        elif site.name in CUSTOM and ONE_SIDED_INSIDE in site.transforms:
+            found.append((site, "a rule with a collective in only one direction"))
         elif meant := _known_as_deliberate(site):
             found.append((site, meant))
         elif has_user_rule(site) and _is_surrogate(
@@ -123,6 +126,15 @@ def _narrow_steps(graph: Graph, moving: set[int]) -> list[tuple[float, str]]:
     return found
 
 
+def _pass_a_users_rule(jaxpr: core.Jaxpr, indices: Sequence[int]) -> list[bool]:
+    """For each of some inputs, whether it reaches a custom function that isn't JAX's own."""
+    around = {outer.path for site in all_sites(jaxpr) if has_user_rule(site) for outer in site.lineage}
+    graph = Graph(jaxpr, SEALED)
+    calls = [node for node in graph.nodes if not node.link and node.site.path in around]
+    before = graph.upstream(slot for node in calls for slot in node.ins)
+    return [graph.inputs[i] in before for i in indices]
+
+
 def _has_iterative_implicit_solve(jaxpr: core.Jaxpr) -> bool:
     loops = (site for site in all_sites(jaxpr) if site.name == "while")
     return any(outer.name in SEALED and _ops.residual_of(outer) for loop in loops for outer in loop.lineage)
@@ -139,6 +151,7 @@ class Problem:
             arithmetic.
         solver: Whether the result comes from a loop that stops at a tolerance.
         is_implicit: Whether such a loop is differentiated through its equation, and not through its steps.
+        passes_a_users_rule: For each leaf, whether a rule may give the function another value by way of it.
     """
 
     def __init__(
@@ -164,6 +177,7 @@ class Problem:
         self.out_size = sum(aval.size for aval in self.out_avals)
         self.derivative = self._derivative(plain)
 
+        self.passes_a_users_rule = _pass_a_users_rule(jaxpr, indices) if order == 1 else []
         self.deliberate = deliberate_sites(jaxpr, indices)
         self.undistorted = self._undistorted(jaxpr) if self.deliberate else None
 
@@ -215,6 +229,16 @@ class Problem:
             )
 
         return derivative
+
+    def value_with_rules(self) -> Wide:
+        """The value that comes with the derivative, in which each custom function's is that of its rule."""
+
+        def value(*values: Any) -> list[Any]:
+            restricted = lambda xs: self._plain(*substituted(values, self.indices, xs))
+            moving = [values[i] for i in self.indices]
+            return jax.jvp(restricted, (moving,), (moving,))[0] if self.forward else jax.vjp(restricted, moving)[0]
+
+        return Wide(value, self.values)
 
     @property
     def seed_avals(self) -> list[Any]:

@@ -25,8 +25,9 @@ class Code(enum.IntEnum):
     CHAOS = 8
     NO_VALUE = 9
     INACCURATE = 10
-    WRONG = 11
-    NONFINITE = 12
+    OTHER_VALUE = 11
+    WRONG = 12
+    NONFINITE = 13
 
 
 _MEANINGS = {
@@ -59,6 +60,10 @@ _MEANINGS = {
         Verdict.INACCURATE,
         "rounding spoils the derivative; gg.explain(fun, verify=True) names the line",
     ),
+    Code.OTHER_VALUE: (
+        Verdict.WRONG,
+        "a custom rule returns another value than its function; gg.explain(fun, verify=True) names the line",
+    ),
     Code.WRONG: (Verdict.WRONG, "the derivative differs from the slope; gg.explain(fun, verify=True) names the line"),
     Code.NONFINITE: (Verdict.WRONG, "the derivative is NaN or infinite; gg.explain says why"),
 }
@@ -90,7 +95,8 @@ class LeafCheck:
         numeric: The finite-difference slope or, if the verdict is `inaccurate`, JAX's slope in 64 bits.
         uncertainty: The absolute uncertainty of `numeric`.
         rounding: How far rounding takes the leaf's whole derivative from its value in 64 bits, relative to that value's
-            norm. It is 0 where the derivative is itself only noise, as at a minimum.
+            norm. It is 0 where the derivative is itself only noise, as at a minimum. If only single entries are
+            inaccurate, it is the figure for the worst of those.
     """
 
     code: jax.Array

@@ -23,6 +23,13 @@ def unit_roundoff(dtype: Any) -> float:
     return float(jnp.finfo(dtype).eps) / 2
 
 
+MARGIN = 4  # a gradient may be off by this many times what a nudge of the inputs does to it
+# Many operations each add an error, so a healthy float32 program is off by tens of its inputs' roundings. A nudge of
+# 16 allows for that. The errors of real faults are thousands.
+SMALLEST_NUDGE = 16 * unit_roundoff(jnp.float32)
+UNDERFLOW = float(jnp.finfo(jnp.float32).tiny)  # a gradient that is smaller is rightly 0
+
+
 def tolerance(rounding: float) -> float:
     """The relative error that a healthy gradient stays under: 1% in float32, 5% in float16 and 11% in bfloat16."""
     return max(_LEAST_TOLERANCE, rounding**0.4)

@@ -20,19 +20,23 @@ from .._program import compat
 from .._program.calls import Traced, is_traced
 from .._program.deadline import check_deadline, current_deadline
 from .._program.finiteness import to_host
+from .._program.graph import Graph
 from .._program.widen import in_64_bits
 from .._report.progress import track
-from .accuracy import MARGIN, Accuracy, accuracy_of, relative
+from .accuracy import Accuracy, accuracy_of, relative
 from .compare import Comparison, worst
 from .differences import EVALUATIONS
-from .own import mixing_weights, own_derivatives, own_jacobian
+from .entries import entries_agree
+from .own import SMALL_INPUTS, SMALL_OUTPUTS, is_by_entry, mixing_weights, own_derivatives, own_jacobian
 from .problem import Problem, to_real
 from .result import Code, LeafCheck, Verification
+from .rounding import MARGIN, coarsest_rounding
+from .shards import own_block, without_mesh
 from .stepwise import is_stepwise, run_in_64_bits
+from .values import Values, compare_values
 
 MAX_INPUTS = 20_000
 MAX_ENTRIES = 4_000_000
-SMALL_INPUTS, SMALL_OUTPUTS = 32, 64  # up to here, checking every entry is the default
 CHUNK = 128
 
 Mode = Literal["reverse", "forward"]
@@ -164,9 +168,11 @@ _compiled_with_accuracy = jax.jit(_with_accuracy, static_argnums=3)
 def _at_furthest_entries(accuracy: Accuracy, entries: LeafCheck, bounds: tuple[int, ...]) -> Accuracy:
     """A Jacobian is judged on a mixture of its entries. Where all of them are known, one of them is shown instead."""
     shown = []
-    for start, end in itertools.pairwise(bounds):
+    for leaf, (start, end) in enumerate(itertools.pairwise(bounds)):
         own, exact = entries.analytic[start:end], entries.numeric[start:end]
-        at = jnp.unravel_index(jnp.argmax(jnp.nan_to_num(jnp.abs(own - exact))), own.shape)
+        is_eligible = ~accuracy.is_of_entry[leaf] | (jnp.arange(end - start) == accuracy.index[leaf])
+        gaps = jnp.where(is_eligible[:, None], jnp.nan_to_num(jnp.abs(own - exact)), -1)
+        at = jnp.unravel_index(jnp.argmax(gaps), own.shape)
         shown.append((at[0].astype(jnp.int32), own[at], exact[at]))
     index, own, exact = map(jnp.stack, zip(*shown))
     return accuracy._replace(index=index, own=own, exact=exact)
@@ -180,10 +186,14 @@ def _as_the_user_gets_it(
     checks = _formula(problem, exhaustive, seed, own)
     check_deadline()
     accuracy = accuracy_of(problem, weights, own, needs_spread=jnp.any(checks.leaves.code == Code.WRONG))
-    has_element = not problem.forward
+    has_element = is_by_entry(problem)
     if checks.entries and not _is_gradient(problem):
         accuracy, has_element = _at_furthest_entries(accuracy, checks.entries, tuple(map(int, problem.bounds))), True
-    return checks._replace(leaves=_compiled_with_accuracy(checks.leaves, accuracy, own, has_element)), accuracy
+    leaves = _compiled_with_accuracy(checks.leaves, accuracy, own, has_element)
+    if any(problem.passes_a_users_rule):
+        differs = compare_values(problem).differs & np.array(problem.passes_a_users_rule)
+        leaves = dataclasses.replace(leaves, code=jnp.maximum(leaves.code, differs * np.int32(Code.OTHER_VALUE)))
+    return checks._replace(leaves=leaves), accuracy
 
 
 def _filled(traced: Traced, indices: Sequence[int]) -> list[int]:
@@ -256,6 +266,34 @@ def verify_traced(
     seed: int = 0,
 ) -> Verification:
     """Verify outputs `outs` against inputs `indices`. The whole Jacobians, if any, are lists by output, then input."""
+    if exhaustive is None and compat.manual_axes():  # the default goes by the size of one shard's arguments
+        out_avals: list[Any] = [traced.jaxpr.outvars[i].aval for i in outs]
+        inputs, outputs = sum(jnp.size(traced.values[i]) for i in indices), sum(aval.size for aval in out_avals)
+        exhaustive = (inputs <= SMALL_INPUTS and outputs <= SMALL_OUTPUTS) or None
+
+    def verify(traced: Traced, indices: Sequence[int], _: Any) -> Verification:
+        return _verify(traced, indices, outs, mode, order, exhaustive, seed)
+
+    result, axes = without_mesh(verify, traced, indices, forward=mode == "forward")
+    if result.analytic is None:
+        return result
+
+    def own_blocks(jacobians: list[list[Any]]) -> list[list[Any]]:
+        return [[own_block(x, axes[k], ranks[k]) for k, x in enumerate(by_input)] for by_input in jacobians]
+
+    ranks = [jnp.ndim(traced.values[i]) for i in indices]
+    return dataclasses.replace(result, analytic=own_blocks(result.analytic), numeric=own_blocks(result.numeric))
+
+
+def _verify(
+    traced: Traced,
+    indices: Sequence[int],
+    outs: Sequence[int],
+    mode: Mode,
+    order: int,
+    exhaustive: bool | None,
+    seed: int,
+) -> Verification:
     problem = _problem(traced, indices, outs, mode, order, exhaustive)
     checks, _ = _as_the_user_gets_it(problem, exhaustive, seed)
     if order == 2:
@@ -276,6 +314,12 @@ def verify_formula(
 
 
 @compat.lenient()
+def verify_values(traced: Traced, indices: Sequence[int], outs: Sequence[int]) -> Values:
+    """Compare outputs `outs` with those that the function gives while it is differentiated by inputs `indices`."""
+    return compare_values(_problem(traced, indices, outs, "reverse", 1, False))
+
+
+@compat.lenient()
 def verify_gradients(
     traced: Traced, indices: Sequence[int], gradients: Sequence[Any]
 ) -> tuple[Verification | None, Accuracy]:
@@ -283,6 +327,12 @@ def verify_gradients(
 
     Differences take minutes for a large model. So if rounding spoils its gradient, there is no `Verification`.
     """
+    return without_mesh(_verify_gradients, traced, indices, gradients)[0]
+
+
+def _verify_gradients(
+    traced: Traced, indices: Sequence[int], gradients: Sequence[Any]
+) -> tuple[Verification | None, Accuracy]:
     problem, own = _problem(traced, indices, (0,), "reverse", 1, False), _as_reals(gradients)
     if is_stepwise(problem.size, own):
         accuracy = accuracy_of(problem, mixing_weights(problem), own)
@@ -298,11 +348,15 @@ def accuracy_without_jit(traced: Traced, indices: Sequence[int], gradients: Sequ
     problem = _problem(traced, indices, (0,), "reverse", 1, False)
     weights = mixing_weights(problem)
     own = own_derivatives(problem, weights)
-    gaps = np.array([_gap(eager, compiled) for eager, compiled in zip(own, _as_reals(gradients))])
+    compiled = _as_reals(gradients)
+    gaps = np.array(list(map(_gap, own, compiled)))
+    rounding = coarsest_rounding(Graph(problem.derivative.jaxpr))
+    by_leaf = zip((problem.values[i] for i in problem.indices), own, compiled)
+    by_entry = (entries_agree(to_host(x), to_host(a), to_host(b), rounding) for x, a, b in by_leaf)
     error, allowed = np.asarray(known.error), np.asarray(known.allowed)
     with np.errstate(invalid="ignore"):
         is_close = np.isinf(allowed) | (error + gaps * (1 + error) <= allowed)
-    return known if is_close.all() else accuracy_of(problem, weights, own)
+    return known if is_close.all() and all(by_entry) else accuracy_of(problem, weights, own)
 
 
 def _gap(found: Any, reference: Any) -> float:

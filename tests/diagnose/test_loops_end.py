@@ -126,7 +126,7 @@ def test_training_that_is_cut_short_is_skipped():
     report = gg.audit(jnp.float32(8), lambda w, batch: w * halvings(w), jnp.ones(2), skip=["correct_gradients"])
     (outcome,) = [check for check in report.checks if check.name == "overfit_one_batch"]
     assert outcome.status == "skipped" and "cut short" in outcome.note
-    assert not report.findings, report
+    assert [finding.kind for finding in report.findings] == ["unverified"] and not report.ok, report
 
 
 def predation(t, y, rates):

@@ -4,9 +4,11 @@ import importlib
 import math
 import threading
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import io_callback
 from support import BAD, GOOD, blames, root_loss
 
 import gradguard as gg
@@ -49,9 +51,10 @@ def test_the_other_stages_still_run(name, stage, kept, monkeypatch, as_for_users
     verify = name == "verify_gradients"
     monkeypatch.setattr(verification if verify else pipeline, name, broken)
     report = gg.explain(stepped, verify=verify)(PARAMS)
-    assert kinds(report) == [*kept, "unverified"]
-    note = report.findings[-1]
-    assert note.severity == "warning" and stage in note.title and "KeyError: 'our own bug'" in note.cause
+    note = report.findings.pop(kinds(report).index("unverified"))
+    assert kinds(report) == kept
+    assert stage in note.title and "KeyError: 'our own bug'" in note.cause
+    assert note.severity == ("warning" if name == "outline" else "error")  # a picture is no check
 
 
 @pytest.mark.parametrize("name", ["locate", "outline", "prove"])
@@ -107,7 +110,7 @@ def test_findings_are_kept_when_time_runs_out(stall):
     stall(pipeline, "scale_problems")
     report = gg.gradient_flow(stepped)(PARAMS)
     assert kinds(report) == ["zero", "unverified"] and report.tables
-    assert report.findings[-1].severity == "warning"
+    assert report.findings[-1].severity == "error"
 
 
 def test_the_list_of_repairs_ends(stall):
@@ -158,3 +161,40 @@ def test_a_budget_may_be_infinite(settings):
     settings(time_budget=math.inf)
     assert kinds(gg.explain(root_loss)(BAD)) == ["nonfinite"]
     assert budget.within(math.inf, lambda: 3, False) == 3
+
+
+def test_a_check_that_failed_is_no_pass(monkeypatch, as_for_users):
+    monkeypatch.setattr(verification, "verify_gradients", broken)
+    report = gg.audit(GOOD, lambda w, batch: jnp.sum(w * batch), GOOD, skip="overfit_one_batch")
+    assert not report.ok and kinds(report) == ["unverified"] and "No fault found" not in str(report)
+    assert (report.findings[0].details["check"], report.checks[-1].status) == ("correct_gradients", "skipped")
+
+
+def test_a_stored_warning_stays_one():
+    finding = {"kind": "unverified", "severity": "warning", "cause": "Not all was checked.", "stage": "verifying"}
+    assert gg.Report.from_dict({"version": 1, "ok": True, "findings": [finding]}).ok
+
+
+def logging_loss(x):
+    io_callback(lambda: None, None)
+    return jnp.sum(x**2)
+
+
+def test_a_step_that_cannot_be_replayed_passes_only_as_finite():
+    testing.assert_finite_grads(logging_loss, GOOD)
+    report = gg.explain(logging_loss)(GOOD)
+    assert not report.ok and kinds(report) == ["unverified"]
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_a_step_that_cannot_be_verified_does_not_stop_the_run(transform):
+    reports = []
+    transform(gg.checked_grad(logging_loss, verify=1, on_fault=reports.append))(GOOD)
+    gg.wait()
+    assert [(report.ok, kinds(report)) for report in reports] == [(False, ["unverified"])]
+
+    step = transform(gg.checked_grad(logging_loss, verify=1))
+    with pytest.warns(gg.GradientWarning, match="io_callback"):
+        for _ in range(8):
+            np.testing.assert_array_equal(step(GOOD), 2 * GOOD)
+        gg.wait()

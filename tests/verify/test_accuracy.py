@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from expressions import Oracle, generated
+from support import blames
 
 import gradguard as gg
 from gradguard._verify import stepwise
@@ -108,3 +109,30 @@ def test_verdicts_agree_with_mpmath():
                     close.append(result.ok)
     assert len(far_off) >= 5 and not any(far_off)
     assert len(close) >= 20 and np.mean(close) >= 0.95
+
+
+def test_a_loss_that_rounds_to_zero_in_64_bits_refutes_nothing():
+    assert gg.verify_grad(lambda x: jnp.log(1 + jnp.exp(-x)))(45.0).verdict == "inconclusive"
+
+
+def test_an_entry_is_judged_on_the_scale_of_its_parameter():
+    def loss(p):
+        share, resistance = p[0] / (p[0] + p[1]), p[2] * p[3] / (p[2] + p[3])
+        return share + resistance + jnp.sum(jnp.tanh(p[4:]))
+
+    verify = jax.jit(gg.verify_grad(loss))
+    # The last entry is saturated, and as small beside its neighbour as the spoiled ones are.
+    assert verify(np.float32([1030, 30, 5, 2, 1, 12])).ok
+    for point, entry in [([10300, 3e-4, 5, 2, 1, 1], 0), ([3, 2, 7e6, 0.3, 1, 1], 2)]:
+        result = verify(np.float32(point))
+        assert result.verdict == "inaccurate" and result.element("p") == [entry]
+
+
+@pytest.mark.slow
+def test_the_line_that_spoils_one_entry_is_named():
+    def loss(amounts):
+        return amounts[0] / jnp.sum(amounts)  # culprit
+
+    (finding,) = gg.explain(loss, verify=True)(np.float32([1030, 3e-4])).findings
+    assert finding.kind == "inaccurate" and blames(finding) and "in one entry" in finding.cause
+    assert finding.details["numeric"] == pytest.approx(3e-4 / 1030**2, rel=1e-3)

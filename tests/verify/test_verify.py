@@ -65,7 +65,8 @@ def test_verdicts_under_jit_and_vmap(exhaustive):
 def test_half_precision_is_widened(dtype):
     x = jnp.linspace(0.1, 2, 40, dtype=dtype)
     assert gg.verify_grad(lambda x: jnp.mean(jax.nn.gelu(x) * jax.scipy.special.erf(x)))(x).ok
-    assert gg.verify_grad(lambda x: jnp.sum(off_by(1.0625)(x) ** 2))(x).verdict == "wrong"
+    # Eagerly, a wrong gradient has the verifier compiled twice: first without the search for the wrong entry.
+    assert jax.jit(gg.verify_grad(lambda x: jnp.sum(off_by(1.0625)(x) ** 2)))(x).verdict == "wrong"
 
 
 @pytest.mark.slow
@@ -75,7 +76,7 @@ def test_scales_complex_numbers_modules_and_modes():
     result = gg.verify_grad(loss)(params)
     assert result.ok
     np.testing.assert_allclose(result.numeric["z"], jax.grad(loss)(params)["z"], rtol=1e-5)
-    wrong = gg.verify_grad(lambda p: loss(p, off_by(1.001)), exhaustive=False)(params)
+    wrong = jax.jit(gg.verify_grad(lambda p: loss(p, off_by(1.001)), exhaustive=False))(params)
     assert [leaf.verdict for leaf in wrong.leaves.values()] == ["right", "wrong", "right"]
     model = eqx.nn.MLP(2, 3, 8, 1, jnp.tanh, key=jax.random.key(0))
     assert gg.verify_jacobian(lambda model: {"y": model(GOOD)}, mode="forward", order=2)(model).ok
@@ -136,6 +137,14 @@ def test_a_million_parameters():
     assert gg.verify_grad(lambda w: jnp.mean(jnp.tanh(x @ off_by(3, (12, 34))(w))))(w).element("w") == [12, 34]
     with pytest.raises(ValueError, match="Leave exhaustive out"):
         gg.verify_grad(jnp.sum, exhaustive=True)(w)
+
+
+@pytest.mark.slow
+def test_no_entry_hides_behind_the_others_in_a_random_direction():
+    weights = np.logspace(0, -9, 60, dtype=np.float32)
+    verify = jax.jit(gg.verify_grad(lambda x: jnp.sum(weights * jnp.log1p(off_by(1.1, 57)(x)))))
+    result = verify(np.ones(60, np.float32))
+    assert result.verdict == "wrong" and result.element("x") == [57]
 
 
 @pytest.mark.slow

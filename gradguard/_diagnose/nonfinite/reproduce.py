@@ -2,8 +2,13 @@
 
 from collections.abc import Callable
 
+import jax
 import numpy as np
 
+from ..._program.derivative import value_and_grads
+from ..._program.finiteness import FINITE, to_host, worst
+from ..._program.interpreter import Interpreter
+from ..._program.local import quiet_rule, uses_mesh
 from ..._program.subject import Subject
 from ..._replay.replay import Replay
 from ..._replay.run import Run, is_quick_to_compile
@@ -36,6 +41,38 @@ def look_for_fault(subject: Subject, on_fault: Callable[[Run], None]) -> Run:
         if run.bad or with_gradient is None:
             return run
     return faulty or Run(with_gradient)
+
+
+def run_plainly(subject: Subject, eager: bool) -> Symptom | None:
+    """The fault that the step shows as JAX itself runs it, eagerly or under `jit`. Its side effects are repeated."""
+    rule = lambda site: None if site.name == "io_callback" else quiet_rule(site)
+    forward = Interpreter(subject.traced.jaxpr, rule, sealed=True)
+    fun = value_and_grads(forward, subject.wrt) if subject.wrt else lambda *values: (forward(*values), [])
+    outs, grads = (fun if eager else jax.jit(fun))(*subject.traced.values)
+    outputs = [subject.output_name(i) for i, allowed in subject.watched.items() if worst(outs[i]) > allowed]
+    leaves = [name for name, grad in zip(subject.leaves, grads) if worst(grad) != FINITE]
+    loss = float(to_host(outs[0])) if subject.wrt else None
+    if not outputs and not leaves:
+        return None
+    return Symptom("NaN or Inf", outputs, leaves, loss)
+
+
+def hidden_by_jit(healthy: Run) -> Run | None:
+    """A run with a NaN or inf that an eager call gives, though the compiled program doesn't.
+
+    XLA turns a product with a mask into a select, drops `x - x`, and keeps more digits between fused operations.
+    """
+    if not healthy.compiled:
+        return None
+    replay = healthy.replay
+    stepwise = Run(replay, compiled=False)
+    if not stepwise.bad:
+        return None
+    # That run has also taken the user's own `jit` calls apart. An eager call compiles those.
+    if not uses_mesh(replay.subject.traced.jaxpr):
+        return stepwise if run_plainly(replay.subject, eager=True) else None
+    outputs = Interpreter(replay.jaxpr, lambda site: None)(*replay.values)  # this needs no mesh to be set
+    return stepwise if any(worst(outputs[i]) > stepwise.allowed[i] for i in stepwise.bad) else None
 
 
 def reproduce(subject: Subject, seen: Symptom) -> Run:

@@ -33,9 +33,10 @@ def explain_inaccuracy(run: Run, accuracy: Accuracy, spoiled: Sequence[str], sta
     leaf = max(guilty, key=lambda leaf: by_leaf[leaf].error / by_leaf[leaf].allowed)
     worst = by_leaf[leaf]
     element = np.unravel_index(worst.index % np.prod(shapes[leaf], dtype=int), shapes[leaf])
+    figures = float(worst.error), tuple(map(int, element)), worst.own, worst.exact
     evidence = Inaccurate(
         leaves=spoiled,
-        worst=WorstLeaf(subject.leaves[leaf], float(worst.error), tuple(map(int, element)), worst.own, worst.exact),
+        worst=WorstLeaf(subject.leaves[leaf], *figures, is_of_entry=bool(worst.is_of_entry)),
         culprits=Unlocated.UNFINISHED,
         only_without_jit=not run.compiled,
     )
@@ -43,6 +44,9 @@ def explain_inaccuracy(run: Run, accuracy: Accuracy, spoiled: Sequence[str], sta
 
     with stages.attempt(Stage.ROUNDING):
         errors = Errors(Switched(run.replay, OwnRounding()), coarsest_rounding(run.replay.graph))
+        for i in guilty:
+            if by_leaf[i].is_of_entry:
+                errors.watch_entry(i, int(by_leaf[i].index), float(by_leaf[i].exact))
         # A leaf that is off for another reason, such as a kink, can't be cured here.
         errors.allowed[filled] = [
             np.inf if by_leaf[i].is_spoiled and i not in guilty else by_leaf[i].allowed for i in filled

@@ -10,7 +10,8 @@ from ..._program.graph import is_inexact
 from ..._program.sites import Site
 from ..._replay.switched import Result, Switched
 from ..._verify import accuracy
-from ..._verify.rounding import tolerance, unit_roundoff
+from ..._verify.noise import FINGERPRINT_SIZE
+from ..._verify.rounding import SMALLEST_NUDGE, tolerance, unit_roundoff
 
 
 class Errors:
@@ -25,8 +26,14 @@ class Errors:
         self.program, self._rounding = program, rounding
         self.exact = program([])
         self._sizes = np.array([np.linalg.norm(leaf) for leaf in self.exact.gradients])
+        self._entries: dict[int, int] = {}
         self.tolerance = tolerance(rounding)
         self.allowed = np.full(len(self._sizes), self.tolerance)
+
+    def watch_entry(self, leaf: int, index: int, exact: float) -> None:
+        """From now on, a leaf's error is that of one entry. In a long leaf, the rest of its bin counts with it."""
+        self._entries[leaf] = index % FINGERPRINT_SIZE
+        self._sizes[leaf] = abs(exact)
 
     def of(self, gradients: Sequence[np.ndarray]) -> np.ndarray:
         """From their fingerprints. That of a leaf which isn't finite is infinite."""
@@ -51,7 +58,8 @@ class Errors:
 
     def _distances(self, gradients: Sequence[np.ndarray]) -> np.ndarray:
         with np.errstate(all="ignore"):
-            return np.array([np.linalg.norm(a - b) for a, b in zip(gradients, self.exact.gradients)])
+            gaps = [a - b for a, b in zip(gradients, self.exact.gradients)]
+            return np.array([np.linalg.norm(gap[self._entries.get(i, slice(None))]) for i, gap in enumerate(gaps)])
 
     def allow_for_conditioning(self, cast_of_weights: float = 0.0) -> None:
         """Raise `allowed` by what nudges of the inputs do to the gradient, by the verifiers' rules."""
@@ -73,7 +81,7 @@ class Errors:
         for i, shape in enumerate(replay.input_shapes):
             if is_inexact(shape):
                 # The value keeps its dtype, in which less than two roundings could leave it as it is.
-                share = max(2 * unit_roundoff(shape.dtype), accuracy.SMALLEST_NUDGE)
+                share = max(2 * unit_roundoff(shape.dtype), SMALLEST_NUDGE)
                 share = max(share, cast_of_weights) if i in weights else share
                 with compat.enable_x64(True), compat.lenient():
                     value = jnp.asarray(values[i], shape.dtype)

@@ -1,4 +1,5 @@
 """Derivatives that disagree with finite differences.
 
-`blame` tests the suspects in turn: custom `rules`, `solvers`, `indices` out of bounds, `ties` and narrow `guards`.
+`blame` tests the suspects in turn: custom `rules`, unequal `shards`, `indices` out of bounds, `ties`, `solvers` and
+narrow `guards`.
 """

@@ -9,15 +9,17 @@ from ..._program.graph import Graph, Node
 from ..._program.interpreter import has_user_rule
 from ..._program.observe import loop_depth
 from ..._program.sites import CUSTOM, SEALED
+from ..._program.unsharded import ASSUMED_EQUAL, ONE_SIDED
 from ..._report import Frame
 from ..._report.evidence import NotConfirmed, WrongGradient, WrongRule, WrongSolve
-from ..._report.evidence.wrong import Unconverged
+from ..._report.evidence.wrong import Unconverged, UnequalShards, WrongValue
 from ..._verify import Code, Verification, deliberate_sites
 from ..twins.decisions import Decisions
 from .entries import worst_entry
 from .guards import narrow_guards
 from .indices import Indices
 from .rules import RuleTests, slopes_of
+from .shards import blame_unequal_shards
 from .solvers import blame_solver, is_solver
 from .ties import Ties
 from .unconverged import blame_convergence
@@ -32,7 +34,7 @@ _MAY_HIDE_A_RULE = (Code.SOLVER, Code.STOPPED, Code.NOISY, Code.EDGE, Code.KINK,
 _MAY_HIDE_A_GUARD = (Code.RIGHT, Code.NOISY, Code.KINK, Code.JUMP)
 _MOST_LEAVES = 8  # of the wrong ones, for which an index or a tie is looked for; each takes a bisection
 
-_Test = Callable[[Node], WrongRule | WrongSolve | Unconverged | None]
+_Test = Callable[[Node], WrongRule | WrongValue | WrongSolve | Unconverged | UnequalShards | None]
 
 
 def wrong_gradients(traced: Traced, wrt: Sequence[int], result: Verification) -> list[WrongGradient | NotConfirmed]:
@@ -40,7 +42,7 @@ def wrong_gradients(traced: Traced, wrt: Sequence[int], result: Verification) ->
     positions = {str(traced.names[i]): i for i in wrt}
     codes = {name: int(leaf.code) for name, leaf in result.leaves.items()}
     decisions = Decisions(traced, wrt)
-    if wrong := [name for name, code in codes.items() if code == Code.WRONG]:
+    if wrong := [name for name, code in codes.items() if code in (Code.WRONG, Code.OTHER_VALUE)]:
         wrong.sort(key=lambda name: -float(result.leaves[name].error))
         return list(_blame(decisions, {name: positions[name] for name in wrong}, result))
 
@@ -55,7 +57,7 @@ def wrong_gradients(traced: Traced, wrt: Sequence[int], result: Verification) ->
         position = positions[max(codes, key=codes.__getitem__)]
         if entry := worst_entry(traced, position, result):
             place = Ties(decisions, [position]).true_kink(entry)
-    return [NotConfirmed(doubtful, result.verdict, result.reason, place)]
+    return [NotConfirmed(doubtful, result.verdict, result.reason, place, did_not_run=int(result.code) == Code.NO_VALUE)]
 
 
 def _blame(decisions: Decisions, wrong: Mapping[str, int], result: Verification) -> list[WrongGradient]:
@@ -74,6 +76,9 @@ def _blame(decisions: Decisions, wrong: Mapping[str, int], result: Verification)
         return dataclasses.replace(found, leaves=in_order, worst=(names[0], slopes_of(result, names[0])))
 
     blamed += map(among_the_wrong, suspects.users_rules(thorough=True))
+    blamed += map(among_the_wrong, suspects.unequal_shards())
+    if changed := [name for name in unexplained() if result.leaves[name].code == Code.OTHER_VALUE]:
+        blamed.append(WrongGradient(changed, None, None, changes_value=True))
     blamed += _without_rules(decisions, unexplained(), result)
     if unexplained():
         blamed += map(among_the_wrong, suspects.solves_and_libraries())
@@ -117,8 +122,12 @@ class _Suspects:
             if is_live and not node.link and node.site.path not in deliberate:
                 self._nodes.append(node)
         self._tests = RuleTests(traced, graph, self._perturbed)
-        self._calls = [node for node in self._nodes if node.name in CUSTOM and not is_solver(node.site)]
-        self.has_users_rules = any(has_user_rule(node.site) for node in self._calls)
+        calls = [node for node in self._nodes if node.name in CUSTOM and not is_solver(node.site)]
+        self.has_users_rules = any(has_user_rule(node.site) for node in calls)
+        # These two fail a test on their own even in a healthy program.
+        self._assumed_equal = [node for node in calls if ASSUMED_EQUAL in node.site.transforms]
+        self._one_sided = [node for node in calls if ONE_SIDED in node.site.transforms]
+        self._calls = [node for node in calls if node not in self._assumed_equal + self._one_sided]
 
     def users_rules(self, thorough: bool) -> list[WrongGradient]:
         """If `thorough`, rules in loops that are right at a few calls are tested at many."""
@@ -129,12 +138,16 @@ class _Suspects:
         in_loops = [node for node in users if loop_depth(node.site)]
         return self._blame(in_loops, lambda node: self._tests.blame(node, MANY))
 
+    def unequal_shards(self) -> list[WrongGradient]:
+        return self._blame(self._assumed_equal, lambda node: blame_unequal_shards(self._traced, node.site))
+
     def solves_and_libraries(self) -> list[WrongGradient]:
         """These are the least likely suspects, and the dearest to test."""
         solves = [node for node in self._nodes if is_solver(node.site)]
         libraries = [node for node in self._calls if not has_user_rule(node.site)]
         found = self._blame(self._nodes, lambda node: blame_convergence(self._traced, self._wrt, node.site))
         found = found or self._blame(solves, lambda node: blame_solver(self._traced, self._wrt, node, self._perturbed))
+        found = found or self._blame(self._one_sided, lambda node: self._tests.blame(node, FEW))
         return found or self._blame(libraries, lambda node: self._tests.blame(node, FEW))
 
     def _blame(self, nodes: Sequence[Node], test: _Test) -> list[WrongGradient]:

@@ -21,10 +21,13 @@ from ..._program.deadline import check_deadline
 from ..._program.derivative import substituted
 from ..._program.executables import shared_jit
 from ..._program.graph import Graph, Node, is_inexact
+from ..._program.interpreter import has_user_rule
 from ..._program.sites import Site
 from ..._replay.replay import expression_of
 from ..._report.evidence import Mistake, Pattern, Slopes, WrongRule
-from ..._verify import Code, Verification, verify_formula
+from ..._report.evidence.wrong import WrongValue
+from ..._verify import Code, Verification, verify_formula, verify_values
+from ..._verify.values import Values
 from ..places import place_of
 from .samples import samples
 
@@ -48,7 +51,7 @@ class RuleTests:
         self._traced, self._graph, self._perturbed = traced, graph, perturbed
         self._tests: dict[Hashable, _RuleTest] = {}
 
-    def blame(self, node: Node, most: int) -> WrongRule | None:
+    def blame(self, node: Node, most: int) -> WrongRule | WrongValue | None:
         """Test a rule at up to `most` of its calls."""
         site, avals = node.site, [self._graph.avals[slot] for slot in node.ins]
         wrt = []
@@ -58,15 +61,19 @@ class RuleTests:
         if not wrt:
             return None
 
+        rule = source.definition(*compat.rule_definition(site.eqn))
         key = expression_of(site), compat.rule_definition(site.eqn), tuple(wrt), tuple(map(str, avals))
         for operands, iterations in samples(self._traced, site, most):
             check_deadline()
             if key not in self._tests:
                 self._tests[key] = _RuleTest(site, wrt, operands)
             test = self._tests[key]
+            # The slope that a rule gives is mostly built on its value, so a wrong value is the cause of both.
+            if has_user_rule(site) and (values := jax.device_get(test.values(*operands))).differs:
+                place, function = place_of(site, iterations=iterations), compat.custom_name(site.eqn)
+                return WrongValue(place, function, rule, values.plain, values.by_rules)
             result = test.spot_check(*operands)
             if wrong := [i for i in wrt if result.leaves[_name(i)].code == Code.WRONG]:
-                rule = source.definition(*compat.rule_definition(site.eqn))
                 is_users_call = bool(site.frames) and source.authorship(site.frames[0].file) == source.USER
                 return WrongRule(
                     place=place_of(site, iterations=iterations),
@@ -103,6 +110,11 @@ class _RuleTest:
                 self._weights[i] = jnp.asarray(weights, aval.dtype)
         self._traced = Call(self._mixed, example, {}).trace()
         self.spot_check = shared_jit(lambda *operands: self._verify(operands, wrt, exhaustive=False))
+        self.values = shared_jit(self._values)
+
+    def _values(self, *operands: Any) -> Values:
+        traced = Call(lambda *args: compat.bind(self._site.eqn, args), operands, {}).trace()
+        return verify_values(traced, [traced.closed + i for i in self._wrt], list(self._weights))
 
     def _mixed(self, *args: Any) -> Any:
         results = compat.bind(self._site.eqn, args)

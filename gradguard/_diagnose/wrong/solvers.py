@@ -19,6 +19,7 @@ from ..._program.deadline import check_deadline
 from ..._program.graph import Node, is_inexact
 from ..._program.observe import Observed, Observer, Visit
 from ..._program.sites import Site
+from ..._program.unsharded import IMPLICIT_SOLVE
 from ..._report.evidence import WrongSolve
 from ..._verify import Code, verify_formula
 from ..places import place_of
@@ -33,7 +34,7 @@ def _users_rule(site: Site) -> types.CodeType | None:
 
 
 def is_solver(site: Site) -> bool:
-    return compat.is_implicit_solve(site.eqn) or _users_rule(site) is not None
+    return compat.is_implicit_solve(site.eqn) or IMPLICIT_SOLVE in site.transforms or _users_rule(site) is not None
 
 
 def blame_solver(traced: Traced, wrt: Sequence[int], node: Node, perturbed: set[int]) -> WrongSolve | None:

@@ -30,13 +30,17 @@ class Unlocated(enum.Enum):
 
 
 class WorstLeaf(NamedTuple):
-    """A leaf's relative `error` in norm and, if known, the entry that is furthest off, with its two values."""
+    """A leaf's relative `error` in norm and, if known, the entry that is furthest off, with its two values.
+
+    If `is_of_entry`, the leaf is accurate in norm, and the error is that entry's.
+    """
 
     name: str
     error: float
     element: Element = ()
     own: Scalar | None = None
     exact: Scalar | None = None
+    is_of_entry: bool = False
 
 
 class GuiltyLine(NamedTuple):

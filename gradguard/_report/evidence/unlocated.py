@@ -45,8 +45,14 @@ class NotLocated:
 
 @dataclass(frozen=True)
 class Unfinished:
-    """A stage of the diagnosis failed, or ran out of time. Unless `finite_is_known`, a NaN may have been missed."""
+    """A stage of the diagnosis failed, or ran out of time.
+
+    Attributes:
+        finite_is_known: If not, a NaN may have been missed.
+        was_asked_for: Whether a check that the user wanted is lost, and not only some detail of a finding.
+    """
 
     stage: str
     reason: str
     finite_is_known: bool
+    was_asked_for: bool = True

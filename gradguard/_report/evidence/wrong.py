@@ -51,6 +51,17 @@ class WrongRule:
 
 
 @dataclass(frozen=True)
+class WrongValue:
+    """Where a `function` gives `plain`, its derivative rule returns `by_rule`. `rule` is the one that gives slopes."""
+
+    place: Place
+    function: str
+    rule: Frame
+    plain: Scalar
+    by_rule: Scalar
+
+
+@dataclass(frozen=True)
 class WrongSolve:
     """A right derivative goes into a solve, and a wrong one comes out. `rule` is set if the user wrote one for it."""
 
@@ -64,6 +75,15 @@ class Unconverged:
 
     place: Place
     residual: float
+
+
+@dataclass(frozen=True)
+class UnequalShards:
+    """`out_specs` calls a result replicated, but an entry is `first` on the first shard and `other` on another."""
+
+    place: Place
+    first: Scalar
+    other: Scalar
 
 
 class Decision(enum.Enum):
@@ -118,12 +138,14 @@ class WrongGradient:
     Attributes:
         worst: The worst leaf, unless only the culprit could be tested.
         has_rules: Whether the gradient passes through a custom rule of the user's.
+        changes_value: Whether all that is known is that the loss has another value while it is differentiated.
     """
 
     leaves: Sequence[str]
-    culprit: WrongRule | WrongSolve | Unconverged | Tie | DroppedIndex | None
+    culprit: WrongRule | WrongValue | WrongSolve | Unconverged | UnequalShards | Tie | DroppedIndex | None
     worst: tuple[str, Slopes] | None
     has_rules: bool = False
+    changes_value: bool = False
 
 
 @dataclass(frozen=True)
@@ -134,3 +156,4 @@ class NotConfirmed:
     verdict: str
     reason: str
     place: Place | None = None
+    did_not_run: bool = False  # the function has no value in 64 bits, so nothing at all was compared

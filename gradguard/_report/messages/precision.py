@@ -100,7 +100,7 @@ def _symptom(worst: WorstLeaf) -> str:
     if worst.own is None:
         return sentence + "."
     if worst.element:
-        sentence += " in norm"
+        sentence += " in one entry" if worst.is_of_entry else " in norm"
     return f"{sentence}: you get {show(worst.own)}{at(worst.element)} where 64 bits give {show(worst.exact)}."
 
 

@@ -42,9 +42,8 @@ def unfinished(found: Unfinished) -> Finding:
     title = "The diagnosis is incomplete"
     if found.stage:
         title += f": it stopped while {found.stage}"
-    if found.finite_is_known:
-        severity, lost = Severity.WARNING, "Not all was checked"
-    else:  # a NaN must not pass for `report.ok`
-        severity, lost = Severity.ERROR, "It is not known whether the numbers are finite"
+    lost = "Not all was checked" if found.finite_is_known else "It is not known whether the numbers are finite"
+    # A check that didn't run must not pass for `report.ok`.
+    severity = Severity.ERROR if found.was_asked_for or not found.finite_is_known else Severity.WARNING
     cause = f"{lost}: {found.reason}"
     return Finding(Kind.UNVERIFIED, cause, severity=severity, title=title, details={"stage": str(found.stage)})

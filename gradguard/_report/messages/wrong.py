@@ -1,7 +1,7 @@
 """Messages for derivatives that disagree with finite differences."""
 
 from ..evidence import Mistake, NotConfirmed, Slopes, WrongGradient, WrongRule, WrongSolve
-from ..evidence.wrong import Decision, DroppedIndex, Tie, Unconverged
+from ..evidence.wrong import Decision, DroppedIndex, Tie, Unconverged, UnequalShards, WrongValue
 from ..kinds import Kind, Phase, Severity
 from ..model import Finding, number, show
 from ..phrases import at, listed, named, starting_with
@@ -69,14 +69,20 @@ _NARROW_GUARD = (
 def wrong_gradient(found: WrongGradient) -> Finding:
     if isinstance(found.culprit, WrongRule):
         finding = _wrong_rule(found.culprit)
+    elif isinstance(found.culprit, WrongValue):
+        finding = _wrong_value(found.culprit)
     elif isinstance(found.culprit, WrongSolve):
         finding = _wrong_solve(found.culprit)
     elif isinstance(found.culprit, Unconverged):
         finding = _unconverged(found.culprit)
+    elif isinstance(found.culprit, UnequalShards):
+        finding = _unequal_shards(found.culprit)
     elif isinstance(found.culprit, Tie):
         finding = _tie(found.culprit)
     elif isinstance(found.culprit, DroppedIndex):
         finding = _dropped_index(found.culprit)
+    elif found.changes_value:
+        finding = Finding(Kind.WRONG, "Not located: a custom rule gives the loss another value under jax.grad.")
     else:
         finding = _not_located(found.has_rules)
     finding.title = f"Wrong gradient for {listed(found.leaves)}"
@@ -84,7 +90,7 @@ def wrong_gradient(found: WrongGradient) -> Finding:
 
     if found.worst:
         name, slopes = found.worst
-        if not isinstance(found.culprit, WrongRule | WrongSolve):
+        if not isinstance(found.culprit, WrongRule | WrongValue | WrongSolve):
             finding.cause += f" For {name}, JAX gives {_slopes(slopes)}."
         finding.details["analytic"] = number(slopes.analytic)
         finding.details["numeric"] = number(slopes.numeric)
@@ -112,6 +118,20 @@ def _wrong_rule(wrong: WrongRule) -> Finding:
     return at_place(wrong.place, Finding(Kind.WRONG, cause, fix, details=details))
 
 
+def _wrong_value(wrong: WrongValue) -> Finding:
+    digits = next((n for n in range(4, 10) if show(wrong.by_rule, n) != show(wrong.plain, n)), 9)
+    cause = (
+        f"The derivative rule of {wrong.function} ({wrong.rule.function} at {wrong.rule.place}) returns the value "
+        f"{show(wrong.by_rule, digits)} where {wrong.function} itself gives {show(wrong.plain, digits)}. Under "
+        "differentiation, all that follows is computed from the rule's value."
+    )
+    fix = (
+        f"Make the rule return what {wrong.function} returns, best by calling it. In a custom_vjp that is the fwd rule."
+    )
+    details = {"rule": wrong.rule.to_dict(), "arguments": [], "pattern": "value"}
+    return at_place(wrong.place, Finding(Kind.WRONG, cause, fix, details=details))
+
+
 def _wrong_solve(wrong: WrongSolve) -> Finding:
     subject = starting_with(wrong.place.operation)
     cause = f"{subject} has a wrong derivative: that of its operands is right, and that of its result is not."
@@ -131,6 +151,16 @@ def _unconverged(solve: Unconverged) -> Finding:
     fix = "Give the solver more steps, a tighter tolerance or a better first guess, and check its status."
     details = {"pattern": "unconverged", "residual": number(solve.residual)}
     return at_place(solve.place, Finding(Kind.WRONG, cause, fix, details=details))
+
+
+def _unequal_shards(shards: UnequalShards) -> Finding:
+    cause = (
+        f"The out_specs of this shard_map say that a result is the same on all shards, but it is {show(shards.first)} "
+        f"on the first and {show(shards.other)} on another. The value is the first shard's, and the gradient is the "
+        "mean of all of theirs."
+    )
+    fix = "Reduce the result with lax.pmean or lax.psum, or name the axis in out_specs. check_vma=True tests this."
+    return at_place(shards.place, Finding(Kind.WRONG, cause, fix, details={"pattern": "shards"}))
 
 
 def _tie(tie: Tie) -> Finding:
@@ -174,7 +204,7 @@ def not_confirmed(found: NotConfirmed) -> Finding:
     finding = Finding(
         Kind.UNVERIFIED,
         f"{found.reason[0].upper()}{found.reason[1:]}.",
-        severity=Severity.WARNING,
+        severity=Severity.ERROR if found.did_not_run else Severity.WARNING,
         title=f"The gradient of {listed(found.leaves)} is not confirmed: {found.verdict}",
         leaves=list(found.leaves),
         details={"verdict": found.verdict},

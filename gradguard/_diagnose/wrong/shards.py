@@ -1,0 +1,28 @@
+"""A result of `shard_map` that `out_specs` calls replicated, though it differs between the shards."""
+
+from typing import Any
+
+import numpy as np
+
+from ..._program.calls import Traced
+from ..._program.finiteness import to_host
+from ..._program.sites import Site
+from ..._report.evidence.wrong import UnequalShards
+from ..._verify.rounding import unit_roundoff
+from ..places import place_of
+from .samples import ALWAYS_KEPT, samples
+
+ROUNDINGS = 8  # shards that sum the same terms in another order differ by a few
+
+
+def blame_unequal_shards(traced: Traced, site: Site) -> UnequalShards | None:
+    """For a site in the scope `ASSUMED_EQUAL`. It takes the values of all shards, and gives those of the first."""
+    aval: Any = site.eqn.outvars[0].aval
+    for (operand,), iterations in samples(traced, site, ALWAYS_KEPT):
+        every = to_host(operand)
+        first = np.broadcast_to(every[tuple(map(slice, aval.shape))], every.shape)
+        gaps = np.abs(every - first)
+        if gaps.max(initial=0) > ROUNDINGS * unit_roundoff(aval.dtype) * np.abs(every).max(initial=0):
+            worst = np.unravel_index(np.argmax(gaps), gaps.shape)
+            return UnequalShards(place_of(site, iterations=iterations), first[worst], every[worst])
+    return None

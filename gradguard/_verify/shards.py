@@ -1,0 +1,100 @@
+"""A verifier that is called on a mesh: around a `shard_map`, on explicit axes, or inside a `shard_map` or `pmap`.
+
+Its loops take as many turns as its own numbers need, so shards that each ran one could not meet in a collective. The
+function is verified as it would run on one device instead, and every device comes to the same verdict.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.core
+from jax import lax
+
+from .._program import compat, compat_pmap
+from .._program.calls import Traced, is_tracer
+from .._program.local import is_sharded_by_hand
+from .._program.unsharded import Axes, Unsharded, outer_mesh, with_axis_names
+
+_Result = TypeVar("_Result")
+
+
+def without_mesh(
+    verify: Callable[[Traced, Sequence[int], Sequence[Any]], _Result],
+    traced: Traced,
+    indices: Sequence[int],
+    gradients: Sequence[Any] = (),
+    forward: bool = False,
+) -> tuple[_Result, list[Axes]]:
+    """`verify(traced, indices, gradients)`, for the same function on one device.
+
+    Also gives, for each of the `indices`, the mesh axes along which that input has been gathered.
+    """
+    axes, plain = compat.manual_axes(), [()] * len(indices)
+    by_hand = is_sharded_by_hand(traced.jaxpr)
+    if not axes and not by_hand:
+        return verify(traced, indices, gradients), plain
+    trace = lambda fun: jax.make_jaxpr(lambda *values: fun(*values))(*traced.values)
+    program = Unsharded(traced.jaxpr, indices, forward, axes, trace)
+    if not by_hand and program.shards_are_independent:
+        return verify(traced, indices, gradients), plain
+
+    def on_one_device(values: list[Any], gradients: list[Any]) -> _Result:
+        return with_axis_names(program.axes_in_rules, lambda: verify(*program.on(traced.on(values)), gradients))
+
+    def gathered(values: list[Any], gradients: list[Any]) -> _Result:
+        gather = lambda x, axes: _gathered(x, axes, program.is_tracked)
+        arguments = list(map(gather, values, program.input_axes)), list(map(gather, gradients, leaf_axes))
+        return _without_check_vma(on_one_device, arguments) if program.is_tracked else on_one_device(*arguments)
+
+    leaf_axes = [program.input_axes[i] for i in indices]
+    # An eager `shard_map` would compile each of the verifier's operations by itself.
+    run = jax.jit(gathered) if axes else gathered
+    arguments = jax.tree.map(compat.summed, (traced.values, list(gradients)))
+    if (mesh := _explicit_mesh(traced.values)) is not None:
+        run = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=jax.NamedSharding(mesh, jax.P()))
+    return run(*arguments), leaf_axes
+
+
+def _explicit_mesh(values: Sequence[Any]) -> Any:
+    """The mesh that is set, or else that of one of the arrays, if it has explicit axes."""
+    shardings = [jax.typeof(x).sharding if is_tracer(x) else getattr(x, "sharding", None) for x in values]
+    meshes = [jax.sharding.get_abstract_mesh(), *(s.mesh for s in shardings if isinstance(s, jax.NamedSharding))]
+    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
+
+
+def _gathered(x: Any, axes: Axes, is_tracked: bool) -> Any:
+    """The values of all shards, with a leading axis for each of the mesh's `axes`."""
+    for axis in reversed(axes):
+        x = compat_pmap.all_gather_invariant(x, axis) if is_tracked else lax.all_gather(x, axis)
+    return x
+
+
+def _without_check_vma(fun: Callable[..., _Result], arguments: Any) -> _Result:
+    """Call a function inside a `shard_map`, on values that all shards share, as if `check_vma` were off.
+
+    That check rejects the collectives of a `vmap`. Only another `shard_map` can turn it off, and none may be nested
+    over the same axes. So the function is traced inside one that stands alone, and just its program is run here.
+    """
+    mesh, (leaves, tree) = jax.sharding.get_abstract_mesh(), jax.tree.flatten(arguments)
+    programs = []
+
+    def trace(*leaves: Any) -> None:
+        programs.append(jax.make_jaxpr(lambda *xs: fun(*tree.unflatten(xs)), return_shape=True)(*leaves))
+
+    outside = outer_mesh(mesh)
+    specs: dict[str, Any] = {"in_specs": jax.P(), "out_specs": None, "axis_names": set(mesh.manual_axes)}
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in map(jax.typeof, leaves)]
+    with compat.under_mesh(outside):
+        jax.eval_shape(jax.shard_map(trace, mesh=outside, check_vma=False, **specs), *shapes)
+    ((closed, result),) = programs
+    jaxpr, consts = compat.opened(closed)
+    return jax.tree.structure(result).unflatten(jax.core.eval_jaxpr(jaxpr, consts, *leaves))
+
+
+def own_block(x: jax.Array, axes: Axes, rank: int) -> jax.Array:
+    """This shard's part of an array whose last axes are those of a gathered input, which had this `rank` before."""
+    first = x.ndim - rank - len(axes)
+    for axis in axes:
+        x = lax.dynamic_index_in_dim(x, lax.axis_index(axis), first, keepdims=False)
+    return x
