@@ -2,6 +2,14 @@ import contextlib
 import gc
 import os
 
+# Two thirds of the tests' time is XLA's, and these flags save a third of that. It still rewrites and fuses, but the
+# last bits may differ. No test may depend on them: with XLA_FLAGS set, even to "", the tests get the users' compiler.
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 "
+    "--xla_backend_extra_options=xla_cpu_disable_tiled_emitter",
+)
+
 import jax
 import pytest
 
@@ -29,6 +37,13 @@ def nothing_left_over():
     """A fault that a test leaves pending fails that test, not a later one."""
     yield
     gg.wait()
+
+
+@pytest.fixture(autouse=True)
+def proofs_where_marked(request, monkeypatch):
+    """Proving a fix takes longer than the rest of a diagnosis, so only the tests that are marked `proofs` do it."""
+    if not request.node.get_closest_marker("proofs"):
+        monkeypatch.setattr("gradguard._diagnose.pipeline.prove", lambda *args: None)
 
 
 @pytest.fixture

@@ -22,6 +22,7 @@ def close(ours, theirs):
     return np.allclose(flat(ours), flat(theirs), rtol=1e-3, atol=1e-4 * np.abs(flat(theirs)).max())
 
 
+@pytest.mark.proofs
 @pytest.mark.parametrize("name", FAULTY)
 def test_a_fault_is_located_and_repaired(name):
     case, reports = load(name), []
@@ -47,7 +48,6 @@ def test_a_fault_is_located_and_repaired(name):
     assert np.isfinite(flat(grads)).all() == (repairable and name not in NOT_CONFIRMED)
 
 
-@pytest.mark.rounding
 @pytest.mark.parametrize("name", cases("none"))
 def test_a_healthy_program_is_silent_and_unchanged(name):
     case = load(name)
@@ -58,9 +58,7 @@ def test_a_healthy_program_is_silent_and_unchanged(name):
     assert not report.findings, report
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.rounding] if "saturated" in name else []) for name in cases("zero")]
-)
+@pytest.mark.parametrize("name", cases("zero"))
 def test_a_zero_gradient_is_located(name):
     case = load(name)
     (finding,) = [finding for finding in gg.explain(case.loss)(*case.make_args()).findings if finding.kind == "zero"]
@@ -92,7 +90,6 @@ MECHANISMS = {
 }
 
 
-@pytest.mark.rounding
 @pytest.mark.parametrize("name", cases("inaccurate"))
 def test_lost_digits_are_located_and_cured(name):
     case = load(name)

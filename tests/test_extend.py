@@ -13,6 +13,8 @@ from support import BAD, GOOD, blames
 import gradguard as gg
 from gradguard.extend import Cause, Remedy, register
 
+pytestmark = pytest.mark.proofs
+
 SAFE_ROOT = Remedy("tanks.safe_outflow", {lax.sqrt_p: lambda x, **params: gg.safe_sqrt(x)})
 
 

@@ -2,6 +2,9 @@
 
 In a pattern, a single letter stands for any expression, and `*options` for a reduction's `axis` and `keepdims`. A
 function stands for JAX's of that name, however the user's code spells it. The first pattern that fits is tried first.
+
+A stable form may call a function of `stable_functions.py`, which the patch then adds to the file. It may use a letter
+twice, since the patch gives that operand a name. `tests/fixes/test_forms.py` compares each form with mpmath.
 """
 
 from typing import NamedTuple
@@ -12,20 +15,14 @@ class Form(NamedTuple):
 
     Attributes:
         name: What a report calls it.
-        is_identity: It is the same function, with the same domain. Otherwise it also has values where the pattern has
-            none, and so could hide a fault.
+        is_identity: It is the same function, and has a value or a slope at no further points but where the pattern has
+            a limit. Otherwise it follows a convention at some point, and so could hide a fault.
     """
 
     pattern: str
     stable: str
     name: str
     is_identity: bool = True
-
-
-def _at_zero(pattern: str, series: str, top: str, bottom: str) -> Form:
-    """A quotient that is 0 / 0 at 0. The inner `where` keeps that out of the gradient."""
-    stable = f"jnp.where(x == 0, {series}, {top} / jnp.where(x == 0, 1, {bottom}))"
-    return Form(pattern, stable, "its series at 0", is_identity=False)
 
 
 # Each function, and the ways in which people write it out.
@@ -36,24 +33,24 @@ _SOFTMAXES = [
     ("exp(x) / sum(exp(x), axis=1)[:, None]", "x, axis=1"),
     ("exp(x) / sum(exp(x))", "x, axis=None"),
 ]
-_LOG_SECH_SQUARED = "2 * (jnp.log(2) - jnp.logaddexp(x, -x))"
 
 # Quotients that are 0 / 0 at 0, where they have a limit.
 _QUOTIENTS = [
-    Form("sin(x) / x", "jnp.sinc(x / jnp.pi)", "jnp.sinc", is_identity=False),
-    Form("x / sin(x)", "1 / jnp.sinc(x / jnp.pi)", "jnp.sinc", is_identity=False),
-    Form("x / (k * sin(x))", "1 / (k * jnp.sinc(x / jnp.pi))", "jnp.sinc", is_identity=False),
-    Form("(1 - cos(x)) / square(x)", "jnp.sinc(x / (2 * jnp.pi)) ** 2 / 2", "jnp.sinc", is_identity=False),
-    *(_at_zero(f"{top} / x", "1 + x / 2", "jnp.expm1(x)", "x") for top in ("expm1(x)", "(exp(x) - 1)")),
-    *(_at_zero(f"x / {bottom}", "1 - x / 2", "x", "jnp.expm1(x)") for bottom in ("expm1(x)", "(exp(x) - 1)")),
-    *(_at_zero(f"{top} / x", "1 - x / 2", "-jnp.expm1(-x)", "x") for top in ("-expm1(-x)", "(1 - exp(-x))")),
-    *(_at_zero(f"x / {bottom}", "1 + x / 2", "x", "-jnp.expm1(-x)") for bottom in ("-expm1(-x)", "(1 - exp(-x))")),
-    *(_at_zero(f"{top} / x", "1 - x / 2", "jnp.log1p(x)", "x") for top in ("log1p(x)", "log(1 + x)")),
-    _at_zero("x / (exp(x / k) - 1)", "k - x / 2", "x", "jnp.expm1(x / k)"),
-    _at_zero("x / (1 - exp(-x / k))", "k + x / 2", "x", "-jnp.expm1(-x / k)"),
-    _at_zero("tanh(x) / x", "1", "jnp.tanh(x)", "x"),
-    _at_zero("sinh(x) / x", "1", "jnp.sinh(x)", "x"),
+    ("sin(x) / x", "sin_over_x(x)"),
+    ("x / sin(x)", "1 / sin_over_x(x)"),
+    ("x / (k * sin(x))", "1 / (k * sin_over_x(x))"),
+    ("(1 - cos(x)) / square(x)", "sin_over_x(x / 2) ** 2 / 2"),
+    *((f"{top} / x", "expm1_over_x(x)") for top in ("expm1(x)", "(exp(x) - 1)")),
+    *((f"x / {bottom}", "x_over_expm1(x)") for bottom in ("expm1(x)", "(exp(x) - 1)")),
+    *((f"{top} / x", "expm1_over_x(-x)") for top in ("-expm1(-x)", "(1 - exp(-x))")),
+    *((f"x / {bottom}", "x_over_expm1(-x)") for bottom in ("-expm1(-x)", "(1 - exp(-x))")),
+    *((f"{top} / x", "log1p_over_x(x)") for top in ("log1p(x)", "log(1 + x)")),
+    ("x / (exp(x / k) - 1)", "x_over_expm1(x / k) * k"),
+    ("x / (1 - exp(-x / k))", "x_over_expm1(-x / k) * k"),
+    ("tanh(x) / x", "tanh_over_x(x)"),
+    ("sinh(x) / x", "sinh_over_x(x)"),
 ]
+_SERIES = "its series near 0"
 
 FORMS = [
     *(Form(f"log({sigmoid})", "jax.nn.log_sigmoid(x)", "jax.nn.log_sigmoid") for sigmoid in _SIGMOIDS),
@@ -70,17 +67,17 @@ FORMS = [
     Form("log(exp(x) - 1)", "x + jnp.log(-jnp.expm1(-x))", "jnp.expm1"),
     Form("log(expm1(x))", "x + jnp.log(-jnp.expm1(-x))", "jnp.expm1"),
     Form("log(softmax(x, *options))", "jax.nn.log_softmax(x, *options)", "jax.nn.log_softmax"),
+    Form("log(softmax(x, axis=None))", "jax.nn.log_softmax(x, axis=None)", "jax.nn.log_softmax"),
     *(Form(f"log({written})", f"jax.nn.log_softmax({call})", "jax.nn.log_softmax") for written, call in _SOFTMAXES),
     *(Form(written, f"jax.nn.softmax({call})", "jax.nn.softmax") for written, call in _SOFTMAXES),
     Form("log(sum(exp(x), *options))", "jax.nn.logsumexp(x, *options)", "jax.nn.logsumexp"),
-    Form("log(mean(exp(x)))", "jax.nn.logsumexp(x) - jnp.log(jnp.size(x))", "jax.nn.logsumexp"),
-    Form("log(mean(exp(x), axis=a))", "jax.nn.logsumexp(x, a) - jnp.log(jnp.size(x, a))", "jax.nn.logsumexp"),
-    Form("log(sum(w * exp(x), *options))", "jax.nn.logsumexp(x, *options, b=w)", "jax.nn.logsumexp"),
+    Form("log(mean(exp(x), *options))", "log_mean_exp(x, *options)", "jax.nn.logsumexp"),
+    Form("log(sum(w * exp(x), *options))", "log_weighted_exp(w, x, *options)", "the largest exponent taken out"),
     Form("log(exp(x) + exp(y))", "jnp.logaddexp(x, y)", "jnp.logaddexp"),
     Form("log(exp(x))", "x", "the exponent itself"),
-    Form("log(cosh(x))", "jnp.logaddexp(x, -x) - jnp.log(2)", "jnp.logaddexp"),
-    Form("log(1 - square(tanh(x)))", _LOG_SECH_SQUARED, "jnp.logaddexp"),
-    Form("log1p(-square(tanh(x)))", _LOG_SECH_SQUARED, "jnp.logaddexp"),
+    Form("log(cosh(x))", "log_cosh(x)", "a stable log(cosh(x))"),
+    Form("log(1 - square(tanh(x)))", "-2 * log_cosh(x)", "a stable log(cosh(x))"),
+    Form("log1p(-square(tanh(x)))", "-2 * log_cosh(x)", "a stable log(cosh(x))"),
     Form("(exp(x) - exp(-x)) / (exp(x) + exp(-x))", "jnp.tanh(x)", "jnp.tanh"),
     Form("(exp(2 * x) - 1) / (exp(2 * x) + 1)", "jnp.tanh(x)", "jnp.tanh"),
     Form("sinh(x) / cosh(x)", "jnp.tanh(x)", "jnp.tanh"),
@@ -98,17 +95,35 @@ FORMS = [
     Form("1 + erf(x)", "jax.lax.erfc(-x)", "jax.lax.erfc"),
     Form("mean(square(x), *options) - square(mean(x, *options))", "jnp.var(x, *options)", "jnp.var"),
     Form("square(x) - square(y)", "(x - y) * (x + y)", "a product"),
+    Form("square(norm(x, *options))", "jnp.sum(jnp.square(x), *options)", "a sum of squares"),
     Form("sqrt(square(x) + square(y))", "gg.safe_hypot(x, y)", "gg.safe_hypot", is_identity=False),
-    Form("log(gamma(x))", "jax.lax.lgamma(x)", "jax.lax.lgamma", is_identity=False),
-    Form("log(det(x))", "jnp.linalg.slogdet(x)[1]", "jnp.linalg.slogdet", is_identity=False),
-    Form("log(prod(x, *options))", "jnp.sum(jnp.log(jnp.abs(x)), *options)", "a sum of logarithms", is_identity=False),
-    *_QUOTIENTS,
+    Form("log(gamma(x))", "jax.scipy.special.gammaln(x) + jnp.log(jax.scipy.special.gammasgn(x))", "gammaln"),
+    Form("log(det(x))", "log_determinant(x)", "jnp.linalg.slogdet"),
+    Form("log(prod(x, *options))", "log_product(x, *options)", "a sum of logarithms"),
+    *(Form(pattern, stable, _SERIES) for pattern, stable in _QUOTIENTS),
     # `2 * x / y` is `(2 * x) / y` to Python.
-    *(form._replace(pattern=f"c * {form.pattern}", stable=f"c * {form.stable}") for form in _QUOTIENTS),
+    *(Form(f"c * {pattern}", f"c * {stable}", _SERIES) for pattern, stable in _QUOTIENTS),
+]
+
+# A safe primitive also clamps an operand that is outside its domain, which hides a real fault if the program can give
+# it one. These take the safe primitive's convention at the singular point alone, and leave all other NaNs in place.
+GUARDS = [
+    Form(pattern, stable, "a guard", is_identity=False)
+    for pattern, stable in [
+        ("sqrt(x)", "jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))"),
+        ("x ** y", "power_flat_at_zero(x, y)"),
+        ("x / y", "x / jnp.where((x == 0) & (y == 0), jnp.inf, y)"),
+        ("x * log(y)", "x * jnp.log(jnp.where((x == 0) & (y == 0), 1, y))"),
+        ("log(x)", "jnp.log(jnp.where(x == 0, 1e-30, x))"),
+        ("arccos(x)", "jnp.where(x**2 == 1, jnp.arccos(jnp.sign(x)), jnp.arccos(jnp.where(x**2 == 1, 0, x)))"),
+        ("arcsin(x)", "jnp.where(x**2 == 1, jnp.arcsin(jnp.sign(x)), jnp.arcsin(jnp.where(x**2 == 1, 0, x)))"),
+        ("arccosh(x)", "jnp.where(x == 1, 0, jnp.arccosh(jnp.where(x == 1, 2, x)))"),
+    ]
 ]
 
 # Other names under which JAX has the same functions.
 SYNONYMS = {"expit": "sigmoid", "logistic": "sigmoid", "true_divide": "divide", "pow": "power"}
+SYNONYMS |= {"acos": "arccos", "asin": "arcsin", "acosh": "arccosh"}
 
 # A distribution's module has the logarithm of each of these as a function of its own, with the same arguments.
 LOGARITHMS = {"pdf": "logpdf", "pmf": "logpmf", "cdf": "logcdf", "sf": "logsf", "ndtr": "log_ndtr"}

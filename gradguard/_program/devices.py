@@ -1,5 +1,6 @@
 """The device that this thread computes on, and the errors that say that a program can't run there."""
 
+import functools
 import re
 from typing import Any
 
@@ -68,6 +69,19 @@ def uncommitted(value: Any) -> Any:
         bits = np.asarray(jax.random.key_data(value))
         return compat.wrap_key_data(jnp.asarray(bits), value.dtype)
     return np.asarray(value)
+
+
+@functools.cache
+def product_rounding(precision: Any, device: Device) -> float:
+    """The relative rounding of a float32 matrix product, measured: 2**-10 where a GPU uses TensorFloat-32.
+
+    That depends on the device and on XLA's choices, and no API tells it. Tensor cores take matrices of this size.
+    """
+    steps = 2.0 ** -np.arange(1, 24)
+    column = np.resize(1 + steps, 128).astype(np.float32)
+    multiply = jax.jit(lambda a, b: jnp.matmul(a, b, precision=precision or jax.lax.Precision.DEFAULT))
+    product = multiply(*jax.device_put((np.diag(column), np.eye(128, dtype=np.float32)), device))
+    return float(np.min(steps, initial=1, where=np.diag(product)[: steps.size] == 1 + steps))
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -4,7 +4,9 @@ Compiled, it rounds as the user's `jit` does, but takes as long to compile. One 
 no more to compile than one of its layers, and a patched replay compiles and computes only what the patch changes.
 """
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -64,6 +66,15 @@ def _plan(graph: Graph, outputs: Sequence[int], fused: bool) -> Plan:
     return Plan(graph, [graph.outputs[i] for i in outputs], fused)
 
 
+def _compiled_whole(jaxpr: core.Jaxpr, wanted: Sequence[int]) -> Callable[[Sequence[Any]], list[Any]]:
+    def whole(values: Sequence[Any]) -> list[jax.Array]:
+        outs = jax.core.eval_jaxpr(jaxpr, values[:closed_over], *values[closed_over:])
+        return [outs[i] for i in wanted]
+
+    closed_over = len(jaxpr.constvars)
+    return shared_jit(whole)
+
+
 class Run:
     """The results of a replay. Outputs are known by their position, and the gradients follow the user's own.
 
@@ -82,21 +93,37 @@ class Run:
         gradients = range(replay.output_count, len(replay.jaxpr.outvars))
         self.allowed: dict[int, Finiteness] = replay.subject.watched | dict.fromkeys(gradients, FINITE)
         self._tape: Tape | None = None
-        self._outputs = dict(zip(self.allowed, self._compute(list(self.allowed))))
+        self._keep(self._compute(list(self.allowed)))
+
+    def _keep(self, outputs: Sequence[Any]) -> None:
+        self._outputs = dict(zip(self.allowed, outputs))
         self.bad = [i for i, allowed in self.allowed.items() if worst(self._outputs[i]) > allowed]
+
+    def on(self, values: Sequence[Any]) -> "Run":
+        """The same program on other inputs, without tracing it again. Raises Runaway if a loop then doesn't end."""
+        outputs = self._for_other_inputs(values)
+        other = copy.copy(self)
+        other.replay, other._tape = copy.copy(self.replay), None
+        other.replay._arguments = list(values[len(self.replay.constants) :])
+        other.replay.subject = self.replay.subject.on(other.replay._arguments[: len(self.replay.subject.traced.values)])
+        other._keep(outputs)
+        return other
+
+    @cached_property
+    def _for_other_inputs(self) -> Callable[[Sequence[Any]], list[Any]]:
+        may_run_away = Bounded(self.replay.jaxpr).may_run_away
+        if self.compiled and not self.original and not may_run_away:
+            return _compiled_whole(self.replay.jaxpr, list(self.allowed))
+        # A bounded loop that isn't compiled as a whole would be compiled again at every call.
+        own = (self.original or self).replay
+        return Experiment(self.replay.jaxpr, own, list(self.allowed), self.compiled or may_run_away)
 
     def _compute(self, wanted: list[int]) -> list[Any]:
         replay = self.replay
         if original := self.original:  # it is mostly finite, and then nobody asks for its tape
             return Experiment(replay.jaxpr, original.replay, wanted, self.compiled)(replay.values, original._tape)
         if self.compiled:
-
-            def whole(*values: Any) -> list[jax.Array]:
-                outs = jax.core.eval_jaxpr(replay.jaxpr, values[:closed_over], *values[closed_over:])
-                return [outs[i] for i in wanted]
-
-            closed_over = len(replay.jaxpr.constvars)
-            return shared_jit(whole)(*replay.values)
+            return _compiled_whole(replay.jaxpr, wanted)(replay.values)
         tape = self._tape = self._record(wanted, fused=False)
         return [tape.value(tape.graph.outputs[i]) for i in wanted]
 

@@ -3,10 +3,12 @@
 import ast
 import builtins
 import gc
+import itertools
 import linecache
+import re
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -41,6 +43,7 @@ class SourceFile:
         self.tree = parse_module("".join(self.lines))
         self.parents = {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
         self._digest = digest(self.lines)
+        self._new_names: dict[Hashable, str] = {}
 
     @property
     def namespace(self) -> dict[str, Any]:
@@ -67,6 +70,14 @@ class SourceFile:
 
     def edit(self, start: Position, end: Position, text: str, order: int = 0) -> Edit:
         return Edit(self.name, self._digest, start, end, text, order)
+
+    def new_name(self, stem: str, purpose: Hashable) -> str:
+        """A name that nothing in the file uses. Edits that need one for the same purpose get the same."""
+        if purpose not in self._new_names:
+            taken = {*re.findall(r"\w+", "".join(self.lines)), *self.namespace, *self._new_names.values()}
+            names = itertools.chain([stem], (f"{stem}{number}" for number in itertools.count(2)))
+            self._new_names[purpose] = next(name for name in names if name not in taken)
+        return self._new_names[purpose]
 
     def node_at(self, extent: source.Extent) -> ast.expr | ast.AugAssign | None:
         """The expression that an instruction belongs to.
@@ -144,8 +155,10 @@ def bindings(scope: ast.AST, name: str) -> list[ast.AST]:
                 return node.arg == name
             case ast.alias():
                 return (node.asname or node.name.partition(".")[0]) == name
-            case ast.FunctionDef() | ast.ClassDef():
+            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
                 return node.name == name and node is not scope
+            case ast.ExceptHandler() | ast.MatchAs() | ast.MatchStar():
+                return node.name == name
         return False
 
     return list(filter(binds, ast.walk(scope)))

@@ -4,11 +4,13 @@
     return e / e.sum(-1, keepdims=True)
 
 This fits `exp(x) / sum(exp(x), axis=a, keepdims=True)`. A function is known by what its name stands for, and a variable
-is looked through if its assignment would still give the same at the place of its use.
+is looked through only if nothing can have changed it, or the variables that it was made from, since it was assigned.
 """
 
 import ast
 import functools
+import inspect
+import types
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +22,7 @@ from .file import UNKNOWN, SourceFile, bindings
 _OPERATORS = {ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide", ast.Pow: "power"}
 _COMMUTATIVE = ("add", "multiply")
 _OPTIONS = ("axis", "keepdims")  # only the first may be given by position
+_USUAL_AXIS = {"softmax": -1}  # what a pattern means if it names none; for other functions that is all axes
 
 Holes = Mapping[str, Any]  # a node for each letter, and a list of nodes for `*options`
 
@@ -53,8 +56,17 @@ def receiver(file: SourceFile, call: ast.Call) -> ast.AST | None:
     return method.value if file.value_of(method) is UNKNOWN else None
 
 
+def is_pure(file: SourceFile, node: ast.AST) -> bool:
+    """Whether an expression gives the same each time. A call of anything but JAX may not: dropout draws a new mask."""
+    calls = (inner for inner in ast.walk(node) if isinstance(inner, ast.Call))
+    has_effect = any(
+        isinstance(inner, ast.NamedExpr | ast.Yield | ast.YieldFrom | ast.Await) for inner in ast.walk(node)
+    )
+    return not has_effect and all(jax_name(file, call.func) or receiver(file, call) for call in calls)
+
+
 def assigned_value(file: SourceFile, name: ast.Name) -> ast.expr | None:
-    """The expression that a local variable was given, if that could be written in its place."""
+    """The expression that a local variable was given, if neither it nor any variable in that can have changed since."""
     scope = next(iter(file.definitions_around(name)), None)
     if scope is None:
         return None
@@ -67,19 +79,41 @@ def assigned_value(file: SourceFile, name: ast.Name) -> ast.expr | None:
     follower = next((outer for outer in [use, *file.around(use)] if outer in block), None)
     if follower is None:
         return None  # the assignment may not have run
+    if any(isinstance(outer, ast.GeneratorExp) for outer in file.around(name)):
+        return None  # it may run at any later time
 
     # Inside a loop or a comprehension, what comes later in the text may have run before.
-    is_plain = follower is use and not any(isinstance(node, ast.comprehension) for node in ast.walk(use))
-    limit = file.start(use) if is_plain else file.end(follower)
+    is_simple = follower is use and not hasattr(use, "body")
+    is_simple &= not any(isinstance(node, ast.comprehension | ast.NamedExpr) for node in ast.walk(use))
+    limit = file.start(use) if is_simple else file.end(follower)
+    shared = {each for node in ast.walk(scope) if isinstance(node, ast.Nonlocal | ast.Global) for each in node.names}
     for variable in (node for node in [name, *ast.walk(assignment.value)] if isinstance(node, ast.Name)):
         since = file.end(assignment) if variable is name else file.start(assignment)
-        if any(since <= file.start(binder) < limit for binder in bindings(scope, variable.id)):
+        changes = [*bindings(scope, variable.id), *_changes_in_place(file, scope, variable.id)]
+        if variable.id in shared or any(since <= file.start(change) < limit for change in changes):
             return None
     return assignment.value
 
 
+def _changes_in_place(file: SourceFile, scope: ast.AST, name: str) -> Iterator[ast.AST]:
+    """What may change the object that a variable holds: `x[0] = 1`, `x.scale = 2`, `x.fill(0)` or `shuffle(x)`."""
+    for node in ast.walk(scope):
+        is_target = isinstance(node, ast.Subscript | ast.Attribute) and not isinstance(node.ctx, ast.Load)
+        is_command = isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)
+        if is_target or (is_command and not jax_name(file, node.value.func)):  # pyright: ignore[reportAttributeAccessIssue]
+            uses = (inner for inner in ast.walk(node) if isinstance(inner, ast.Name) and inner.id == name)
+            if any(not isinstance(file.value_of(use), types.ModuleType) for use in uses):
+                yield node
+
+
 def _blocks(node: ast.AST) -> Iterator[list[Any]]:
     return (value for _, value in ast.iter_fields(node) if isinstance(value, list))
+
+
+def defaults_of(function: Any) -> dict[str, Any]:
+    """The default of each parameter that has one, in the order of the signature."""
+    parameters = inspect.signature(function).parameters.values()
+    return {each.name: each.default for each in parameters if each.default is not each.empty}
 
 
 @functools.cache
@@ -108,7 +142,8 @@ class Matcher:
     def _is_same(self, first: Any, second: Any) -> bool:
         if isinstance(first, Mapping):
             return first.keys() == second.keys() and all(self._is_same(first[key], second[key]) for key in first)
-        return ast.dump(self.resolved(first)) == ast.dump(self.resolved(second))
+        first, second = self.resolved(first), self.resolved(second)
+        return first is second or (ast.dump(first) == ast.dump(second) and is_pure(self._file, first))
 
     def _operation(self, node: ast.AST) -> _Operation | None:
         found = self._call(node) if isinstance(node, ast.Call) else _operator(node)
@@ -121,6 +156,7 @@ class Matcher:
 
     def _call(self, call: ast.Call) -> _Operation | None:
         name, arguments = jax_name(self._file, call.func), list(call.args)
+        defaults = defaults_of(self._file.value_of(call.func)) if name else {"axis": None}
         if array := receiver(self._file, call):
             name, arguments = call.func.attr, [array, *arguments]  # pyright: ignore[reportAttributeAccessIssue]
         if name is None or any(isinstance(argument, ast.Starred) for argument in arguments):
@@ -130,7 +166,11 @@ class Matcher:
         options = {keyword.arg or "": keyword.value for keyword in call.keywords}
         if not count <= len(arguments) <= count + 1 or not set(options) <= set(_OPTIONS):
             return None
+        if arguments[count:] and list(defaults)[:1] != ["axis"]:
+            return None  # such as the `ord` of a norm
         options |= dict(zip(_OPTIONS, arguments[count:]))
+        if defaults.get("axis") != _USUAL_AXIS.get(name):  # SciPy's softmax runs over all axes
+            options.setdefault("axis", ast.Constant(defaults.get("axis")))
         return _Operation(name, arguments[:count], options, [*arguments[count:], *call.keywords])
 
     def _fits(self, pattern: ast.AST, node: ast.AST, so_far: Fit) -> Iterator[Fit]:
@@ -157,7 +197,8 @@ class Matcher:
             return
         so_far = so_far._replace(operations=(*so_far.operations, node))
         if wanted.as_written:  # any options, as long as they are the same everywhere
-            if not self._is_same(so_far.holes.get("by keyword", found.options), found.options):
+            are_written = len(found.as_written) == len(found.options)
+            if not are_written or not self._is_same(so_far.holes.get("by keyword", found.options), found.options):
                 return
             holes = {"options": found.as_written, "by keyword": found.options, **so_far.holes}
             so_far, options = so_far._replace(holes=holes), []

@@ -11,6 +11,7 @@ import ast
 import bisect
 import contextlib
 import itertools
+import textwrap
 import threading
 import types
 from collections.abc import Callable, Sequence
@@ -22,6 +23,7 @@ from .._program.switch import switched, with_code
 from .._program.syntax import compile_module, parse_module
 from .._report.edits import Edit, applied, in_order
 from .file import SourceFile, Sources, all_codes, first_line
+from .templates import defines_function
 
 _one_at_a_time = threading.Lock()
 _trial_numbers = itertools.count()
@@ -32,8 +34,11 @@ class _EditedFile:
 
     def __init__(self, file: SourceFile, edits: Sequence[Edit]) -> None:
         self.file = file
-        self._imports = "".join(edit.text for edit in edits if edit.is_import)
-        self._edits = in_order(edit for edit in edits if not edit.is_import)
+        # The module isn't run again, so new imports and new functions are added to its globals apart. As lines of this
+        # file, they leave the blame for a fault inside them with the user's line that calls them.
+        additions = [edit for edit in edits if edit.is_import or defines_function(edit)]
+        self._additions = [compile(textwrap.dedent(edit.text), __file__, "exec") for edit in additions]
+        self._edits = in_order(edit for edit in edits if edit not in additions)
         self._decorators = [edit for edit in self._edits if edit.text.lstrip().startswith("@")]
         tree = self._with_old_positions(applied(file.lines, self._edits))
         self._new_code: dict[types.CodeType, types.CodeType] = {}
@@ -108,7 +113,8 @@ class _EditedFile:
         if new is None or not set(new.co_freevars) <= set(old.co_freevars):
             return None  # it is from an earlier import, or was rewritten, as pytest does with tests
         namespace = dict(function.__globals__)
-        exec(self._imports, namespace)
+        for addition in self._additions:
+            exec(addition, namespace)
         result: Callable[..., Any] = with_code(function, new, namespace)
         for decorator in reversed(self._decorators_of(old)):
             result = eval(decorator, namespace)(result)

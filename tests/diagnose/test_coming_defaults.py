@@ -163,6 +163,7 @@ def test_a_rule_is_kept_where_python_branches_on_a_value():
     assert blames(finding), finding
 
 
+@pytest.mark.proofs
 def test_a_safe_primitive_that_was_first_traced_to_prove_a_fix_warns_at_its_call():
     assert not gg.explain(lambda x: jnp.sqrt(x).sum())(BAD).ok
 

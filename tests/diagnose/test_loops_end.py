@@ -16,6 +16,8 @@ import gradguard as gg
 from gradguard._program import bounded, compat
 from gradguard._program.bounded import Rerun
 
+pytestmark = pytest.mark.proofs
+
 
 @pytest.fixture(autouse=True)
 def no_hang(settings):
@@ -100,7 +102,6 @@ def test_differences_that_are_cut_short_are_inconclusive(transform):
 
 
 @pytest.mark.slow
-@pytest.mark.rounding
 def test_a_derivative_that_ends_only_in_32_bits_is_not_called_wrong():
     @jax.custom_vjp
     def same(x):

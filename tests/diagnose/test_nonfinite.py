@@ -94,6 +94,7 @@ def test_a_late_fault_in_a_long_scan():
     assert (finding.iterations, finding.leaves) == ([90_000], ["x"])
 
 
+@pytest.mark.proofs
 def test_cond_inside_remat_inside_jit():
     @jax.jit
     @jax.checkpoint
@@ -145,6 +146,7 @@ def test_through_diffrax():
     assert found(loss, 1.0).phase == "forward"
 
 
+@pytest.mark.proofs
 def test_a_second_fault_behind_the_first():
     def loss(x):
         first = jnp.sqrt(x[1])  # culprit
@@ -160,6 +162,7 @@ def test_a_second_fault_behind_the_first():
     assert second.details["proof"]["verdict"] == "convention"
 
 
+@pytest.mark.proofs
 def test_a_fix_that_does_not_help_is_not_offered():
     def loss(x):
         return jnp.sum(jnp.exp(x) ** 2)  # culprit

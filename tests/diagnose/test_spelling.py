@@ -9,6 +9,8 @@ from support import BAD, GOOD, blames
 
 import gradguard as gg
 
+pytestmark = pytest.mark.proofs
+
 
 def first_finding(f, x):
     def loss(x):

@@ -48,6 +48,7 @@ def test_huge_logits_are_shown_and_not_taken_for_a_mask():
     assert "logsumexp got entries from 4.49e+09 to 4.34e+10" in cause and "rounding" in cause and "masked" not in cause
 
 
+@pytest.mark.proofs
 def test_an_internal_value_is_labelled_and_gets_no_advice_of_its_own():
     finding = found(lambda x: gammainc(1.0, x).sum(), ROWS[:, 0])
     assert "gammainc got 0.0 in x at [2]" in finding.cause and "Inside the call's derivative, `log`" in finding.cause
@@ -84,6 +85,7 @@ def scanned_label_loss(w, labels):
     return lax.map(lambda row: label_loss(w, row), labels).sum()
 
 
+@pytest.mark.proofs
 @pytest.mark.parametrize("loss", [label_loss, scanned_label_loss, lambda w, y: label_loss(w, y.T.reshape(-1))])
 def test_an_index_is_shown_as_it_came_in(loss):
     finding = found(lambda w, batch: loss(w, batch["y"]), jnp.eye(4), {"y": jnp.array([[1, 2, 3], [-100, 0, 1]])})
@@ -96,6 +98,7 @@ def test_an_index_that_was_computed_says_so():
     assert "the index 3 for an axis of size 3" in cause and "was computed from ids at [1]." in cause
 
 
+@pytest.mark.proofs
 def test_a_smaller_step_is_advised_only_where_the_state_of_a_loop_is_involved():
     def drained(x):
         return lax.fori_loop(0, 9, lambda _, level: level - jnp.sqrt(level), x)

@@ -3,6 +3,8 @@ from support import TESTS, import_nnx, python
 
 from differential.trial import FAMILIES, failures, generate
 
+pytestmark = pytest.mark.proofs
+
 
 def seeds(family, quick, slow):
     marks = lambda seed: [pytest.mark.slow] if seed >= quick else []

@@ -36,6 +36,11 @@ class Program:
         return jax.jit(jax.value_and_grad(self.module.loss))(*args)
 
 
+@pytest.fixture(autouse=True)
+def proofs_where_marked():
+    """All tests in this folder are about fixes."""
+
+
 @pytest.fixture
 def program(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

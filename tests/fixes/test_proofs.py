@@ -18,7 +18,7 @@ RIGHT = {
     "through a variable": (
         "p = jax.nn.sigmoid(2 * x)\n    return jnp.log(1 - p).sum()",
         [0, 20],
-        "jax.nn.log_sigmoid(-(2 * x))",
+        "jax.nn.sigmoid(z := 2 * x)\n    return jax.nn.log_sigmoid(-z)",
         [-1, -2],
     ),
     "softmax": (
@@ -36,8 +36,13 @@ RIGHT = {
         [-2, 2],
     ),
     "density": ("return jnp.log(jax.scipy.stats.norm.pdf(x, scale=2.0)).sum()", [60], "logpdf(x, scale=2.0)", [-15]),
-    "series": ("return (x / (jnp.exp(x) - 1)).sum()", [0], "jnp.where(x == 0, 1 - x / 2", [-0.5]),
-    "rate": ("return (0.1 * (x + 4) / (1 - jnp.exp(-(x + 4) / 10))).sum()", [-4], "10 + (x + 4) / 2", [0.05]),
+    "series": ("return (x / (jnp.exp(x) - 1)).sum()", [0], "(x_over_expm1(x)).sum()", [-0.5]),
+    "rate": (
+        "return (0.1 * (x + 4) / (1 - jnp.exp(-(x + 4) / 10))).sum()",
+        [-4],
+        "x_over_expm1(-(x + 4) / 10) * 10",
+        [0.05],
+    ),
     "both logarithms": (
         "p = jax.nn.sigmoid(x)\n    return jnp.log(p)[0] + jnp.log(1 - p)[1]",
         [0, 20],
@@ -51,16 +56,18 @@ RIGHT = {
         "h.astype(jnp.float32)**2",
         [1e-8 / 2e-8**1.5],
     ),
-    "sinc": ("return (jnp.sin(x) / x + x).sum()", [0], "jnp.sinc(x / jnp.pi)", [1]),
+    "sinc": ("return (jnp.sin(x) / x + x).sum()", [0], "sin_over_x(x) + x", [1]),
     "where trap": ("return jnp.where(x > 0, jnp.sqrt(x), 0).sum()", [-1, 4], "gg.safe_sqrt(x)", [0, 0.25]),
     "edge": ("return (jnp.arccos(x) ** 2).sum()", [1, 1], "@gg.stabilize\ndef loss", [-2, -2]),
     "removable": ("return (jnp.sqrt(x) ** 2).sum()", [0, 4], "@gg.stabilize\ndef loss", [1, 1]),
-    "smooth at zero": ("return jnp.linalg.norm(x) ** 2 + x[0]", [0, 0], "gg.safe_norm(x) ** 2", [1, 0]),
+    "smooth at zero": ("return jnp.linalg.norm(x) ** 2 + x[0]", [0, 0], "jnp.sum(jnp.square(x)) + x[0]", [1, 0]),
+    "curved at zero": ("return jnp.cos(jnp.linalg.norm(x)) + x[0]", [0, 0], "@gg.stabilize\ndef loss", [1, 0]),
+    "product": ("return jnp.log(jnp.prod(x))", [1e-20] * 3, "log_product(x)", [1e20] * 3),
     "range": ("return jnp.log(jnp.prod(x) + x[0] ** 3)", [1e-20] * 3, "gg.in_float64", [2e20, 5e19, 5e19]),
     "16 bits": (
         "h = x.astype(jnp.float16)\n    return jnp.sqrt(jnp.sum(h**2))",
         [300, 400],
-        "h.astype(jnp.float32)**2",
+        "h.astype(jnp.float32)**2)).astype(h.dtype)",
         [0.6, 0.8],
     ),
 }
@@ -136,7 +143,6 @@ def test_a_wrong_gradient_doesnt_hide_in_a_small_update(program):
 
 
 @slow
-@pytest.mark.rounding
 def test_distances_by_expansion_that_rounding_takes_below_zero(program):
     user = program("""
         def loss(x):

@@ -14,6 +14,8 @@ import gradguard as gg
 from gradguard._program import compat
 from gradguard._program.executables import shared_jit
 
+pytestmark = pytest.mark.proofs
+
 
 @pytest.fixture
 def compilations():

@@ -11,6 +11,8 @@ from gradguard._replay import host, tape
 from gradguard._replay.reuse import reusable_values
 from gradguard._replay.tape import Plan, Tape
 
+pytestmark = pytest.mark.proofs
+
 X = np.float32([0.5, 2.0, 3.0])
 
 

@@ -24,6 +24,8 @@ from gradguard._report import Finding, Frame, Report
 from gradguard._runtime.budget import within
 from gradguard._transforms.explain import loss_subject
 
+pytestmark = pytest.mark.proofs
+
 two_devices = pytest.mark.skipif(jax.device_count() < 2, reason="it runs in the process of test_on_two_devices")
 HOST, DEVICE = jax.devices()[0], jax.devices()[-1]
 X = np.array([1.0, -1.0], np.float32)

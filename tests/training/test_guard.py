@@ -104,6 +104,7 @@ def test_a_nan_from_a_schedule_gets_its_line(wrap):
     assert finding.title == "A step was skipped" and finding.phase is None
 
 
+@pytest.mark.proofs
 def test_an_infinite_parameter_under_weight_decay_gets_its_own_fix():
     optimizer, params = gg.guard(optax.adamw(0.1), max_skips=1), {"w": jnp.array([1, -jnp.inf])}
     with pytest.raises(gg.GradientError) as caught:

@@ -68,6 +68,7 @@ def test_forward_mode_through_a_while_loop():
     assert_same(jax.jit(jax.jacfwd(gg.checked(power)))(3.0), jax.jit(jax.jacfwd(power))(3.0))
 
 
+@pytest.mark.proofs
 @pytest.mark.parametrize("donate", [(), (0, 1)])
 def test_a_whole_step_raises_at_the_failing_call(donate):
     optimizer = optax.adam(0.1)

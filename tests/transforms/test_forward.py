@@ -26,6 +26,7 @@ MODES = {
 }
 
 
+@pytest.mark.proofs
 @pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 def test_an_infinite_tangent_is_located(mode):
     assert_same(mode(gg.checked(roots), jnp.asarray(GOOD)), mode(roots, jnp.asarray(GOOD)))

@@ -148,6 +148,7 @@ def test_a_python_nan_is_named_as_an_input():
         gg.checked_grad(lambda x, rate: jnp.sum(x * rate))(GOOD, float("nan"))
 
 
+@pytest.mark.proofs
 @pytest.mark.slow
 def test_everything_runs_under_strict_promotion():
     half, optimizer = GOOD.astype(jnp.bfloat16), gg.monitor(gg.guard(optax.sgd(0.1, 0.9), spike=3, max_norm=1.0))

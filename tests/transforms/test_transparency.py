@@ -17,6 +17,8 @@ from support import BAD, GOOD, assert_same, blames, python, report_raised_by, ro
 
 import gradguard as gg
 
+pytestmark = pytest.mark.proofs
+
 # Keys that can't be sorted, where JAX's own `grad` takes them.
 Term = (enum.Enum if jax.__version_info__ >= (0, 10, 2) else enum.IntEnum)("Term", "a b")
 FORMS = {"checked_grad": gg.checked_grad, "decorator": lambda f, **how: jax.grad(gg.checked(f), **how)}

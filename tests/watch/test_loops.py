@@ -66,6 +66,7 @@ def test_a_learning_rate_that_is_set_in_the_state_is_set_again():
     assert_same(step.settle(train(run, step, slower, [72])), train(run, run.step, slower, [72], without=[70]))
 
 
+@pytest.mark.proofs
 def test_a_change_that_wrecks_the_state_is_not_blamed_on_an_outlier_before_it():
     data = runs.regression(0, runs.changing({30: ("y", [2], lambda y: y + 40)}))
     run = runs.fitting(runs.squared_error(jax.nn.softplus), optax.sgd(0.03), KICKED.state["params"], data, 70)

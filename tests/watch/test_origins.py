@@ -56,6 +56,7 @@ def test_a_recovered_run_is_the_run_without_the_batch(name):
     assert warning.message.report.findings[0].details["left_out"] == [run.origin["step"]]
 
 
+@pytest.mark.proofs
 def test_a_drift_is_told_and_raised_though_the_run_should_recover():
     run, reports = FAULTY["one_scale_drifts_under_adam"](0), []
     with pytest.raises(gg.GradientError) as caught:
@@ -96,6 +97,7 @@ def test_two_batches_that_are_both_to_blame_are_both_left_out():
     assert [report.findings[0].details["left_out"] for report in reports] == [[40, 41]]
 
 
+@pytest.mark.proofs
 @pytest.mark.slow
 def test_a_line_that_one_sound_example_breaks_keeps_its_fix():
     def loss(w, x):
@@ -129,6 +131,7 @@ def test_the_report_can_be_stored_drawn_and_replayed(settings, tmp_path):
     assert_same(state, train(run._replace(steps=70), run.step))
 
 
+@pytest.mark.proofs
 def test_a_model_that_grows_confident_gets_a_stable_form_and_no_bound():
     def loss(params, batch):
         label, logits = jnp.float32(batch["x"][:, 0] > 0), runs.mlp(params, batch["x"], jax.nn.relu)[:, 0]
@@ -140,6 +143,7 @@ def test_a_model_that_grows_confident_gets_a_stable_form_and_no_bound():
     assert report.findings[0].fix.startswith("Write it with jax.nn.log_sigmoid")
 
 
+@pytest.mark.proofs
 def test_a_covariance_gets_a_form_that_stays_positive_definite():
     loss = lambda matrix, batch: jnp.linalg.cholesky(matrix)[1, 1] + 0 * batch["y"][0]
     (report,) = reports_of(runs.fitting(loss, optax.adam(1e-2), jnp.eye(2) + 0.1, runs.regression(0), 150))

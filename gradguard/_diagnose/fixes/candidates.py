@@ -3,6 +3,7 @@
     jax.nn.softplus(x)                  a stable form of the formula
     expm(a, max_squarings=32)           an option of the call
     gg.safe_sqrt(x)                     the operation's remedy
+    jnp.where(x == 0, ...)              the same convention, at the singular point alone
     x.astype(jnp.float32)               a wider dtype for an operand of 16 bits
     gg.stabilize(gammainc)(a, x)        a repaired derivative, for the call and then for the functions around it
     gg.in_float64(lambda: a - b)()      64 bits, for the expression and then for the functions around it
@@ -11,19 +12,21 @@ Nothing here is known to help. Each is a guess that costs one replay, and `prove
 """
 
 import ast
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ... import _ops
+from ... import _ops, _safe
 from ..._ops import Remedy
+from ..._ops.forms import GUARDS
 from ..._program.sites import Site
 from ..._report.edits import Edit
 from ..._report.evidence import Made
 from ..._report.evidence.proof import Change, Means
 from ..._report.kinds import Phase
 from ..._source.file import UNKNOWN, SourceFile, Sources
-from ..._source.patterns import jax_name, receiver
+from ..._source.patterns import defaults_of, is_pure, jax_name, receiver
 from ..._source.writing import Writer
 from ..nonfinite.culprit import Culprit
 from .rewrites import Candidate, casts, stable_forms, wrapped_expression, wrapped_functions
@@ -45,7 +48,10 @@ class Candidates:
         self._calls = sources.calls_of(site) if site else []
         self._root_calls = sources.calls_of(culprit.root_site) if culprit.root_site else []
 
-    def in_order(self, spares_value: bool, is_worth_widening: Callable[[], bool]) -> Iterator[Candidate]:
+    def in_order(
+        self, spares_value: bool, remedy_did_harm: Callable[[], bool], is_worth_widening: Callable[[], bool]
+    ) -> Iterator[Candidate]:
+        """The two functions tell how the candidates so far have done."""
         if self._lost_epsilon:
             yield from casts(self._sources, [self._culprit.root_site, self._lost_epsilon])
         remedies = list(self._remedy())
@@ -53,6 +59,9 @@ class Candidates:
             yield from stable_forms([*self._calls[:1], *self._root_calls[:1]])
             yield from self._options()
             yield from filter(self._is_better_than_wrapping, remedies)
+            if remedy_did_harm():
+                for guard in stable_forms(self._calls[:1], GUARDS):
+                    yield guard._replace(change=guard.change._replace(means=Means.GUARD))
             yield from casts(self._sources, [self._culprit.root_site, self._culprit.site])
         if spares_value:
             yield from self._stabilized()
@@ -124,18 +133,44 @@ def _calling_instead(file: SourceFile, node: Any, remedy: Remedy, is_whole: bool
 
     if is_whole and isinstance(node, ast.BinOp):
         writer.splice(node, [f"{name}(", node.left, ", ", node.right, ")"])
-    elif is_whole and isinstance(node, ast.AugAssign):
+    elif is_whole and isinstance(node, ast.AugAssign) and is_pure(file, node.target):  # it is written twice
         writer.splice(node, [node.target, f" = {name}({file.text(node.target)}, ", node.value, ")"])
     elif is_whole and isinstance(node, ast.Call) and (array := receiver(file, node)):
         arguments = [part for argument in [*node.args, *node.keywords] for part in (", ", argument)]
         writer.splice(node, [f"{name}(", array, *arguments, ")"])
-    elif len(named) == 1:
-        writer.splice(named[0], [name])
-    elif is_whole and (jax_name(file, callee) or _is_library_function(file, callee, remedy)):
-        writer.splice(callee, [name])
+    elif len(named) == 1 or (is_whole and (jax_name(file, callee) or _is_library_function(file, callee, remedy))):
+        old = named[0] if len(named) == 1 else callee
+        missing = _defaults_to_pass(file.value_of(old), remedy, node if old is callee else None)
+        if missing is None:
+            return []
+        writer.splice(old, [name])
+        for keyword, value in missing.items():
+            writer.set_keyword(node, keyword, repr(value))
     else:
         return []
     return writer.edits
+
+
+def _defaults_to_pass(old: Any, remedy: Remedy, call: Any) -> dict[str, Any] | None:
+    """The keywords that a safe primitive needs to mean what a call of `old` did, or None if there is no such way.
+
+    SciPy's softmax runs over all axes, and `gg.safe_softmax` over the last. For a vector, no replay could tell.
+    """
+    if not _ops.is_built_in(remedy):
+        return {}  # a library vouches for its own
+    theirs, ours = defaults_of(old), defaults_of(getattr(_safe, remedy.name.removeprefix("gg.")))
+    missing = {keyword: value for keyword, value in theirs.items() if ours.get(keyword, value) != value}
+    if not isinstance(call, ast.Call):  # the function is handed to another, which calls it
+        return None if missing else {}
+    by_position = list(inspect.signature(old).parameters)[: len(call.args)]
+    options = [keyword for keyword in by_position if keyword in theirs]
+    is_unpacked = any(isinstance(each, ast.Starred) for each in call.args) or any(
+        not each.arg for each in call.keywords
+    )
+    if options != list(ours)[: len(options)] or (missing and is_unpacked):
+        return None
+    given = {*options, *(keyword.arg for keyword in call.keywords)}
+    return {keyword: value for keyword, value in missing.items() if keyword not in given}
 
 
 def _is_library_function(file: SourceFile, callee: ast.AST, remedy: Remedy) -> bool:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..._replay.run import Run
-from ..._replay.wide import Wide
 from ..._report.evidence import Made
 from ..._report.evidence.proof import Judgement, Result
+from ..._report.kinds import Phase
 from ..nonfinite.culprit import Culprit
 from .blind_spots import is_outside_by_rounding, lost_epsilon
 from .reference import Reference
@@ -31,7 +31,7 @@ class Judge:
         if lost_epsilon(self._run, culprit.expression):  # only the edited program has it, if any does
             if lost_epsilon(after, culprit.expression):
                 return Judgement(Result.UNCONFIRMED)
-            return Reference(Wide(after), [], spares_value=False).judge(after)
+            return Reference(reference.programs, after).judge(after)
 
         judgement = reference.judge(after) if reference.has_value else Judgement(Result.MASKS)
         if judgement.result in (Result.MASKS, Result.UNCONFIRMED) and judgement.basis is None:
@@ -54,7 +54,7 @@ class Judge:
         `log(1 + exp(1000))` has none, and its stable form is the same function, so that is its own reference.
         """
         guesses = [culprit for culprit, candidate in attempts if not candidate.is_identity]
-        own = Reference(Wide(after), [], spares_value=False)
+        own = Reference(self.reference.programs, after)
         if not guesses:
             return own.judge(after) if own.has_value else Judgement(Result.UNCONFIRMED)
         if all(culprit.site and is_outside_by_rounding(self._run, culprit.site) for culprit in guesses):
@@ -68,6 +68,14 @@ class Judge:
             return otherwise
         judgement = reference.judge(after)
         return Judgement(Result.NO_VALUE) if judgement.result.is_proven else judgement
+
+
+def spares_the_value(run: Run, culprit: Culprit) -> bool:
+    """Whether only the derivative is spoiled, which is all that `stabilize` can mend."""
+    origin = culprit.evidence.origin
+    if isinstance(origin, Made) and (origin.phase == Phase.BACKWARD or origin.in_slope or origin.masked_by):
+        return True
+    return not run.bad_values
 
 
 def _operands(culprit: Culprit) -> Sequence[complex]:

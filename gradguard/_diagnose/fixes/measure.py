@@ -14,11 +14,17 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from ..._program.devices import current_device, product_rounding
 from ..._program.finiteness import to_host
 from ..._program.graph import is_inexact
+from ..._program.sites import PRODUCTS
 from ..._replay.run import Run
 from .nearby import Arrays, as_reals
 
+# A float32 gradient of an ordinary model is right to 1e-6, and one through a solver or at a tie to about 1e-3. The
+# mistakes that a fix can make, such as a slope of 0, are of size 1.
+TOLERANCE = 1e-2
+ROUNDINGS = 8  # in 16 bits, the tolerance is this many of them instead
 # A gradient that is this many roundings smaller than the others is noise, as that of an attention key's bias is.
 NOISE = 1000
 MAX_FLOOR = 0.1  # in 16 bits, that many roundings would excuse anything
@@ -57,8 +63,18 @@ def outputs_of(run: Run) -> Arrays:
 
 
 def coarsest_rounding(run: Run) -> float:
-    dtypes = {aval.dtype for aval in run.replay.graph.avals if is_inexact(aval)}
-    return max((float(jnp.finfo(dtype).eps) for dtype in dtypes), default=0.0)
+    """That of the step's dtypes, or of its matrix products: by default a GPU gives those fewer bits."""
+    graph = run.replay.graph
+    dtypes = {aval.dtype for aval in graph.avals if is_inexact(aval)}
+    products = [node for node in graph.nodes if node.name in PRODUCTS and graph.avals[node.ins[0]].dtype == np.float32]
+    precisions = {node.site.eqn.params["precision"] for node in products}
+    roundings = [float(jnp.finfo(dtype).eps) for dtype in dtypes]
+    return max([*roundings, *(product_rounding(precision, current_device()) for precision in precisions)], default=0.0)
+
+
+def tolerance_of(run: Run) -> float:
+    """The relative error up to which a changed step counts as right."""
+    return max(TOLERANCE, ROUNDINGS * coarsest_rounding(run))
 
 
 def _rms(x: np.ndarray) -> float:
@@ -94,17 +110,21 @@ class _Magnitude(NamedTuple):
 class Measure:
     """For one changed run.
 
+    Args:
+        of_updates: In a whole train step, errors are relative to each parameter's update.
+
     Attributes:
         found: Its outputs.
         were_bad: For each, the entries that weren't finite before the change.
     """
 
-    def __init__(self, before: Run, after: Run) -> None:
+    def __init__(self, before: Run, after: Run, of_updates: bool = True) -> None:
         self.found, self.before = outputs_of(after), outputs_of(before)
         self.were_bad = [~np.isfinite(output) for output in self.before]
         self.values = len(after.replay.subject.watched)
         self.rounding = coarsest_rounding(before)
-        self._starts = [None if after.replay.subject.wrt else _updated_input(after, x) for x in self.found]
+        has_updates = of_updates and not after.replay.subject.wrt
+        self._starts = [_updated_input(after, x) if has_updates else None for x in self.found]
 
     def errors(self, compare: Comparison, outputs: int | None = None) -> list[float]:
         """For each kind of distance, the largest relative error among the first `outputs`, or among all."""

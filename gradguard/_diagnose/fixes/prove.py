@@ -1,5 +1,7 @@
 """The search for a fix: each candidate is tried, and judged against the reference, until one is right.
 
+One that is right at the failing input must then do no harm at others, which `harm.py` tests.
+
 A change can uncover a second fault, which the first was hiding. In `jnp.sqrt(x[1]) + jnp.arccos(x[0])` both slopes
 may be infinite. The second then gets a finding and a change of its own, and the two are judged together.
 """
@@ -17,16 +19,16 @@ from ..._replay.run import Run
 from ..._replay.wide import Wide
 from ..._report import Frame
 from ..._report.edits import excerpt
-from ..._report.evidence import CameIn, Made, NonFinite, Standing
-from ..._report.evidence.proof import Judgement, Means, Proof, Result
-from ..._report.kinds import Phase
+from ..._report.evidence import CameIn, NonFinite, Standing
+from ..._report.evidence.proof import Harm, Judgement, Means, Proof, Rejected, Result
 from ..._source.file import Sources
 from ..nonfinite.culprit import Culprit, locate
 from ..nonfinite.reproduce import NotReproduced
 from .blind_spots import lost_epsilon
 from .candidates import Candidates
-from .judge import Judge, is_undefined
-from .reference import Reference
+from .harm import judged_elsewhere
+from .judge import Judge, is_undefined, spares_the_value
+from .reference import Reference, WidePrograms
 from .rewrites import Candidate
 from .trials import Attempt, Trial, Trials
 
@@ -55,10 +57,10 @@ class _Outcome(NamedTuple):
     def rank(self) -> tuple[int, float]:
         """Of several, the least is told."""
         if self.judgement is None:
-            return 2, 0
+            return 3, 0
         if self.judgement.result.is_proven:
             return 0, self.judgement.error or 0
-        return (3 if self.judgement.result is Result.WRONG else 1), 0
+        return {Result.HARMFUL: 1, Result.WRONG: 4}.get(self.judgement.result, 2), 0
 
 
 def prove(run: Run, culprit: Culprit, wide: Wide, update: Update, add: Callable[[NonFinite], Update]) -> None:
@@ -78,9 +80,10 @@ class _Search:
         self._run, self._sources = run, Sources()
         self._trials = Trials(run, self._sources)
         site = culprit.site or _first_use(run, culprit)
-        self._reference = Reference(wide, [site] if site else [], _spares_the_value(run, culprit))
+        self._reference = Reference(WidePrograms(wide), run, [site] if site else [], spares_the_value(run, culprit))
         self._judge = Judge(run, self._reference)
         self._flat_slope_error: float | None = None
+        self._harmful_remedy: Rejected | None = None
 
     def best(self, wide: Wide, culprit: Culprit, so_far: _Outcome) -> _Outcome:
         """The best way on from some changes, after which `culprit` spoils the run that `wide` is of."""
@@ -94,8 +97,11 @@ class _Search:
             """It is the last resort: slow on many GPUs, and it only moves the limit."""
             return not any(outcome.is_proven for outcome in outcomes) and wide.is_healthy
 
-        for candidate in candidates.in_order(_spares_the_value(run, culprit), is_worth_widening):
-            outcome = self._alone(candidate, so_far) or self._after(Attempt(culprit, candidate), so_far)
+        def remedy_did_harm() -> bool:
+            return any(outcome.judgement and outcome.judgement.harm is Harm.DOMAIN for outcome in outcomes)
+
+        for candidate in candidates.in_order(spares_the_value(run, culprit), remedy_did_harm, is_worth_widening):
+            outcome = self._alone(candidate, so_far) or self._keeping_dtypes(Attempt(culprit, candidate), so_far)
             if outcome is None:
                 continue
             # What is left of an identity's error is rounding, and can't be a wrong slope.
@@ -114,6 +120,14 @@ class _Search:
         outcome = self._after(Attempt(so_far.attempts[0].culprit, candidate), _Outcome([], []))
         return outcome if outcome and outcome.is_proven else None
 
+    def _keeping_dtypes(self, attempt: Attempt, so_far: _Outcome) -> _Outcome | None:
+        """If a cast widens the step's results too, they are cast back."""
+        outcome = self._after(attempt, so_far)
+        if outcome and outcome.judgement and outcome.judgement.harm is Harm.DTYPE:
+            others = (self._after(attempt._replace(candidate=each), so_far) for each in attempt.candidate.cast_back)
+            return next((other for other in others if other and other.is_proven), outcome)
+        return outcome
+
     def _after(self, attempt: Attempt, so_far: _Outcome) -> _Outcome | None:
         attempts = [*so_far.attempts, attempt]
         if (trial := self._trials(attempts)) is None:
@@ -124,6 +138,12 @@ class _Search:
             is_safe_primitive = len(attempts) == 1 and attempt.candidate.change.means is Means.FUNCTION
             if is_safe_primitive and judgement.result is Result.WRONG and _same_loss(self._run, after):
                 self._flat_slope_error = judgement.error
+            if judgement.result.is_proven:
+                self._reference.free_memory()
+                before = self._reference.with_gradient.run
+                judgement = judged_elsewhere(before, after, attempts, judgement, self._reference.programs)
+            if is_safe_primitive and judgement.harm:
+                self._harmful_remedy = Rejected(attempt.candidate.change, judgement)
             return outcome._replace(judgement=judgement)
         second = _fault_behind(after, attempts) if len(attempts) < MAX_FAULTS else None
         return second and self.best(Wide(after), second.updated(standing=Standing.BEHIND_ANOTHER), outcome)
@@ -133,15 +153,15 @@ class _Search:
         judgement = outcome.judgement
         if judgement is None and not self._reference.has_value and not is_undefined(outcome.attempts[0].culprit):
             judgement = Judgement(Result.MASKS)
-        if judgement and judgement.result in (Result.MASKS, Result.WRONG):
-            # That is said once, of the first change that could be to blame.
+        if judgement and judgement.result.is_refuted:
+            # That is said once, of the first change that could be to blame. An identity can only do harm elsewhere.
             guesses = [i for i, attempt in enumerate(outcome.attempts) if not attempt.candidate.is_identity]
-            if guesses[:1] != [position]:
+            if (guesses or [0] * bool(judgement.harm))[:1] != [position]:
                 judgement = None
         if judgement is None and not after.bad:
             return None
         result = judgement.result if judgement else Result.UNCONFIRMED
-        is_shown = judgement is not None and result not in (Result.MASKS, Result.WRONG)
+        is_shown = judgement is not None and not result.is_refuted
         edits = candidate.edits if is_shown and not is_stand_in else []
         file = self._sources.file(edits[0].file) if edits else None
         can_be_applied = result.is_proven and not any(trial.is_stand_in for trial in outcome.trials)
@@ -157,6 +177,7 @@ class _Search:
             edits=[edit for edit in edits if can_be_applied and os.path.isfile(edit.file)],
             diff=excerpt(file.lines, edits) if file else [],
             flat_slope_error=self._flat_slope_error if candidate.change.means is Means.WRAPPER else None,
+            rejected=self._harmful_remedy if result.is_proven and position == 0 else None,
         )
 
 
@@ -173,14 +194,6 @@ def _same_loss(before: Run, after: Run) -> bool | None:
     if before.loss is None or after.loss is None:
         return None
     return bool(np.isclose(after.loss, before.loss, rtol=SAME_LOSS, atol=1e-12))
-
-
-def _spares_the_value(run: Run, culprit: Culprit) -> bool:
-    """Whether only the derivative is spoiled, which is all that `stabilize` can mend."""
-    origin = culprit.evidence.origin
-    if isinstance(origin, Made) and (origin.phase == Phase.BACKWARD or origin.in_slope or origin.masked_by):
-        return True
-    return not run.bad_values
 
 
 def _first_use(run: Run, culprit: Culprit) -> Site | None:

@@ -18,21 +18,18 @@ import numpy as np
 from jax.extend import core
 
 from ... import _ops
+from ..._program.finiteness import worst
 from ..._program.graph import Graph, Node, is_inexact
-from ..._program.interpreter import Interpreter
 from ..._program.sites import ELEMENTWISE, Site
 from ..._repair import strong_zeros
+from ..._replay.meshes import FlatFunction
 from ..._replay.replay import Replay
 from ..._replay.run import Run
 from ..._replay.wide import Wide
 from ..._report.evidence.proof import Basis, Judgement, Result
-from .measure import Block, Measure, coarsest_rounding
+from .measure import Block, Measure, tolerance_of
 from .nearby import Arrays, Nearby, as_reals
 
-# A float32 gradient of an ordinary model is right to 1e-6, and one through a solver or at a tie to about 1e-3. The
-# mistakes that a fix can make, such as a slope of 0, are of size 1.
-TOLERANCE = 1e-2
-ROUNDINGS = 8  # in 16 bits, the tolerance is this many of them instead
 # A step that is finite in 64 bits may be so by luck: the inputs' own rounding has put it this far from a kink.
 ONE_ROUNDING = 1e-7
 # From the further points to the nearer, a slope with a pole moves away by more than this, even that of `x * log(x)`.
@@ -43,19 +40,45 @@ INSIDE_AN_EPSILON = 1e-12
 DIRECTIONS = 3  # for finite differences; an error would have to be at right angles to all of them
 
 
+Rewrite = Callable[[core.Jaxpr], FlatFunction]
+
+
+class WidePrograms:
+    """The 64-bit runs of one diagnosis. Each program is widened once, at however many inputs it then runs."""
+
+    def __init__(self, *known: Wide) -> None:
+        self._first = {(id(wide.run.replay.jaxpr), wide.rewrite): wide for wide in known}
+
+    def of(self, run: Run, rewrite: Rewrite | None = None) -> Wide:
+        first = self._first.setdefault((id(run.replay.jaxpr), rewrite), Wide(run, rewrite))
+        if first.run is run:
+            return first
+        other = Wide(run, rewrite)
+        if first.is_possible:
+            other._program = first._program
+        return other
+
+
 class Reference:
     """For one failing run.
 
     Args:
-        wide: That run in 64 bits.
         sites: The operations that fail in it.
         spares_value: Only a derivative fails, even if that is inside the function, as in a whole train step.
+        rewrite: Changes the program before it is widened.
     """
 
-    def __init__(self, wide: Wide, sites: Sequence[Site], spares_value: bool) -> None:
-        self._given, self._sites, self._spares_value = wide, sites, spares_value
-        self.tolerance = max(TOLERANCE, ROUNDINGS * coarsest_rounding(wide.run))
-        self._values = range(len(wide.run.replay.subject.watched))
+    def __init__(
+        self,
+        programs: WidePrograms,
+        run: Run,
+        sites: Sequence[Site] = (),
+        spares_value: bool = False,
+        rewrite: Rewrite | None = None,
+    ) -> None:
+        self.programs, self._sites, self._spares_value = programs, sites, spares_value
+        self._given, self.tolerance = programs.of(run, rewrite), tolerance_of(run)
+        self._values = range(len(run.replay.subject.watched))
         self._known_lines: dict[Wide, list[Nearby]] = {}
 
     @cached_property
@@ -86,7 +109,7 @@ class Reference:
         """Compare a changed run, which is finite, with the truth. Call it only if the function `has_value`."""
         if not self._given.is_possible:
             return Judgement(Result.UNCONFIRMED)
-        wide = self._with_gradient if after.replay.gradient else self._given
+        wide = self.with_gradient if after.replay.gradient else self._given
         if not wide.is_possible:
             return Judgement(Result.UNCONFIRMED)
         with np.errstate(all="ignore"):
@@ -97,25 +120,30 @@ class Reference:
                 return self._by_same_point(wide, measure)
             return self._by_neighbours(wide, measure)
 
+    def free_memory(self) -> None:
+        """Forget the runs at nearby points, which take many times the memory of the step's gradient."""
+        self._known_lines.clear()
+
     def with_zero_products(self) -> "Reference | None":
         """That of the function in which 0 times inf or NaN is 0 in its values too, if that has a value."""
-        values = Wide(self._given.run, _strong_where(lambda site: site.name == "mul"))
-        if not values.is_healthy:
+        run = self._given.run
+        outputs = self.programs.of(run, _STRONG_PRODUCTS).outputs
+        if outputs is None or any(worst(outputs[i]) > allowed for i, allowed in run.replay.subject.watched.items()):
             return None
-        return Reference(Wide(self._given.run, _strong_where(lambda site: True)), self._sites, self._spares_value)
+        return Reference(self.programs, run, self._sites, self._spares_value, _STRONG_EVERYWHERE)
 
     def by_differences(self, after: Run) -> Judgement:
         """Compare a gradient with the slope of the loss alone. One that a custom rule makes up is not that."""
         with np.errstate(all="ignore"):
-            wide = self._with_gradient
+            wide = self.with_gradient
             return self._by_differences(wide, Measure(wide.run, after))
 
     @cached_property
-    def _with_gradient(self) -> Wide:
+    def with_gradient(self) -> Wide:
         run = self._given.run
         if run.replay.gradient or not run.replay.subject.wrt:
             return self._given
-        return Wide(Run(Replay(run.replay.subject, gradient=True), run.compiled), self._given.rewrite)
+        return self.programs.of(Run(Replay(run.replay.subject, gradient=True), run.compiled), self._given.rewrite)
 
     def _failing_nodes(self, graph: Graph) -> list[Node]:
         paths = {site.path for site in self._sites}
@@ -165,8 +193,7 @@ class Reference:
 
     @cached_property
     def _strong(self) -> list[Wide]:
-        choices = (lambda site: site.transposed and site.name in ELEMENTWISE, lambda site: site.transposed)
-        return [Wide(self._with_gradient.run, _strong_where(choice)) for choice in choices]
+        return [self.programs.of(self.with_gradient.run, each) for each in (_STRONG_ELEMENTWISE, _STRONG_BACKWARD)]
 
     def _lines(self, wide: Wide) -> list[Nearby]:
         """Through the parameters, and then through the data too."""
@@ -233,7 +260,7 @@ class Reference:
             bad = measure.were_bad[i]
             samples = np.stack([nearby.near[0][i][bad], nearby.near[1][i][bad], other[i][bad]])
             low, high = np.fmin.reduce(samples), np.fmax.reduce(samples)
-            is_small = np.abs(samples).max(axis=0) < np.sqrt(nearby.step)  # a limit of 0 has no relative error
+            is_small = np.fmax.reduce(np.abs(samples)) < np.sqrt(nearby.step)  # a limit of 0 has no relative error
             if np.any((high - low > self.tolerance * np.maximum(abs(low), abs(high))) & ~is_small):
                 return False
         return True
@@ -263,8 +290,14 @@ class Reference:
         return Judgement(Result.KINK if bend > self.tolerance else Result.RIGHT, error, Basis.DIFFERENCES)
 
 
-def _strong_where(is_chosen: Callable[[Site], bool]) -> Callable[[core.Jaxpr], Interpreter]:
+def _strong_where(is_chosen: Callable[[Site], bool]) -> Rewrite:
     return lambda jaxpr: strong_zeros(jaxpr, is_chosen)
+
+
+_STRONG_PRODUCTS = _strong_where(lambda site: site.name == "mul")
+_STRONG_EVERYWHERE = _strong_where(lambda site: True)
+_STRONG_BACKWARD = _strong_where(lambda site: site.transposed)
+_STRONG_ELEMENTWISE = _strong_where(lambda site: site.transposed and site.name in ELEMENTWISE)
 
 
 def _grows(nearby: Nearby) -> bool:

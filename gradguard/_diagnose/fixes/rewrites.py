@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from ..._ops import Remedy
+from ..._ops import Remedy, stable_functions
 from ..._ops.forms import FORMS, LOGARITHMS, SYNONYMS, Form
 from ..._program.graph import is_inexact
 from ..._program.sites import Site
 from ..._report.edits import Edit, collide
 from ..._report.evidence.proof import Change, Means
-from ..._source.file import UNKNOWN, Definition, SourceFile, Sources
+from ..._source.file import UNKNOWN, Definition, SourceFile, Sources, bindings
 from ..._source.patterns import Fit, Matcher, jax_name, receiver
+from ..._source.templates import written
 from ..._source.writing import Writer
 
 # These make their parameters in the first call, which must not happen inside another trace.
@@ -31,22 +32,25 @@ class Candidate(NamedTuple):
         edits: There are none if it can't be written into the source.
         is_identity: In exact arithmetic it changes nothing, so the changed program may be its own reference.
         remedy: Its replacements can stand in for the edits, if those can't be run.
+        cast_back: For a cast: the same, with a later result cast back to the dtype that it had.
     """
 
     change: Change
     edits: Sequence[Edit] = ()
     is_identity: bool = False
     remedy: Remedy | None = None
+    cast_back: Sequence["Candidate"] = ()
 
 
-def stable_forms(expressions: Sequence[Expression]) -> Iterator[Candidate]:
+def stable_forms(expressions: Sequence[Expression], forms: Sequence[Form] = FORMS) -> Iterator[Candidate]:
     """Those that replace one of some guilty expressions, anywhere in its function. Larger ones come first."""
     found: list[tuple[int, Candidate]] = []
     for file, guilty in expressions:
         matcher = Matcher(file, SYNONYMS)
-        fits = list(_fits_within(matcher, next(iter(file.definitions_around(guilty)), guilty)))
+        fits = list(_fits_within(matcher, next(iter(file.definitions_around(guilty)), guilty), forms))
         for node, form, fit in (each for each in fits if guilty in each[2].operations):
-            edits = _rewritten(file, node, form, fit)
+            if not (edits := _rewritten(file, node, form, fit)):
+                continue
             for sibling in fits:  # `log(p)` beside `log(1 - p)` would be the next to fail
                 if _are_siblings((node, form, fit), sibling):
                     more = [*edits, *_rewritten(file, *sibling)]
@@ -56,9 +60,9 @@ def stable_forms(expressions: Sequence[Expression]) -> Iterator[Candidate]:
     yield from (candidate for _, candidate in sorted(found, key=lambda pair: -pair[0]))
 
 
-def _fits_within(matcher: Matcher, scope: ast.AST) -> Iterator[Found]:
+def _fits_within(matcher: Matcher, scope: ast.AST, forms: Sequence[Form]) -> Iterator[Found]:
     for node in filter(matcher.operation, ast.walk(scope)):
-        for form in FORMS:
+        for form in forms:
             if fit := matcher.fit(form.pattern, node):
                 yield node, form, fit
 
@@ -71,9 +75,7 @@ def _are_siblings(first: Found, second: Found) -> bool:
 
 
 def _rewritten(file: SourceFile, node: ast.AST, form: Form, fit: Fit) -> list[Edit]:
-    writer = Writer(file)
-    writer.rewrite(node, form.stable, fit.holes)
-    return writer.edits
+    return written(file, node, form.stable, fit.holes, stable_functions)
 
 
 def _direct_logarithm(matcher: Matcher, file: SourceFile, node: ast.AST) -> Iterator[Candidate]:
@@ -84,24 +86,44 @@ def _direct_logarithm(matcher: Matcher, file: SourceFile, node: ast.AST) -> Iter
         return
     name = LOGARITHMS.get(jax_name(file, call.func) or "")
     if name and hasattr(file.value_of(call.func.value), name):
-        writer, arguments = Writer(file), [*call.args, *call.keywords]
-        writer.rewrite(
-            node, f"module.{name}(x, *rest)", {"module": call.func.value, "x": arguments[0], "rest": arguments[1:]}
-        )
-        yield Candidate(Change(Means.FORM, name), writer.edits, is_identity=True)
+        arguments = [*call.args, *call.keywords]
+        holes = {"module": call.func.value, "x": arguments[0], "rest": arguments[1:]}
+        if edits := written(file, node, f"module.{name}(x, *rest)", holes, stable_functions):
+            yield Candidate(Change(Means.FORM, name), edits, is_identity=True)
 
 
 def casts(sources: Sources, sites: Sequence[Site | None]) -> Iterator[Candidate]:
     """Of the first operand, as far inside as it goes: what is rounded before a cast stays so."""
     for site in filter(None, sites):
         for file, node in sources.calls_of(site)[:1] if has_16_bits(site) else ():
-            operands = []
-            while node := _first_operand(file, node):
-                operands.append(node)
+            operands, inner = [], node
+            while inner := _first_operand(file, inner):
+                operands.append(inner)
             for operand in dict.fromkeys([*operands[-1:], *operands[:1]]):
                 writer = Writer(file)
                 writer.rewrite(operand, "x.astype(jnp.float32)", {"x": operand})
-                yield Candidate(Change(Means.CAST, "float32", _in_words(operand)), writer.edits, is_identity=True)
+                cast = Candidate(Change(Means.CAST, "float32", _in_words(operand)), writer.edits, is_identity=True)
+                yield cast._replace(cast_back=list(_cast_back(file, cast, operand)))
+
+
+def _cast_back(file: SourceFile, cast: Candidate, operand: ast.AST) -> Iterator[Candidate]:
+    """To the operand's dtype: what its function returns, and then what its statement gives."""
+    definition = next(iter(file.definitions_around(operand)), None)
+    if definition is None or not isinstance(operand, ast.Name):
+        return
+    if isinstance(definition, ast.Lambda):
+        results = [definition.body]
+    else:
+        is_reassigned = any(
+            file.end(each) > file.start(file.statement_of(operand)) for each in bindings(definition, operand.id)
+        )
+        last = [] if is_reassigned else [each for each in definition.body[-1:] if isinstance(each, ast.Return)]
+        results = [getattr(statement, "value", None) for statement in [*last, file.statement_of(operand)]]
+    for result in dict.fromkeys(filter(None, results)):
+        writer = Writer(file)
+        writer.splice(result, [result] if isinstance(result, ast.Call | ast.Name) else ["(", result, ")"])
+        writer.insert(file.end(result), f".astype({operand.id}.dtype)")
+        yield cast._replace(edits=[*cast.edits, *writer.edits])
 
 
 def has_16_bits(site: Site) -> bool:

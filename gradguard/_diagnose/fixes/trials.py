@@ -26,8 +26,8 @@ from .stand_ins import StandIns
 
 log = logging.getLogger("gradguard")
 
-# Each costs a trace and a replay. One fault seldom takes more than four.
-MAX_TRIALS = 12
+# Each costs a trace and a replay. One fault seldom takes more than five.
+MAX_TRIALS = 16
 
 
 class Attempt(NamedTuple):

@@ -13,6 +13,7 @@ class Means(enum.Enum):
 
     FUNCTION = enum.auto()  # another one is called, such as a safe primitive
     FORM = enum.auto()  # the formula is written in a stable way
+    GUARD = enum.auto()  # a `where` keeps the operand away from the one point at which the operation fails
     OPTION = enum.auto()  # the call gets a keyword
     CAST = enum.auto()  # an operand gets a wider dtype
     WRAPPER = enum.auto()  # a transformation goes around a call or a function
@@ -40,12 +41,32 @@ class Result(enum.Enum):
     NO_VALUE = enum.auto()  # the operation is undefined, as 0 / 0 is, and stays so at all points nearby
     MASKS = enum.auto()  # the operand is really outside the domain
     WRONG = enum.auto()
+    HARMFUL = enum.auto()  # it cures this step, and breaks something else
     NOT_THE_SLOPE = enum.auto()  # it is what a derivative rule means to give, but the function's slope is another
     UNCONFIRMED = enum.auto()  # there is nothing to compare with
 
     @property
     def is_proven(self) -> bool:
         return self in (Result.RIGHT, Result.KINK, Result.STEEP, Result.NO_VALUE)
+
+    @property
+    def is_refuted(self) -> bool:
+        return self in (Result.MASKS, Result.WRONG, Result.HARMFUL)
+
+
+class Harm(enum.Enum):
+    """What a change breaks, although it cures the failing step. Reports store the name, in lower case."""
+
+    DTYPE = enum.auto()  # a result gets another one
+    QUANTISER = enum.auto()  # a rounding that the program makes on purpose is gone
+    HEALTHY = enum.auto()  # an input that was right gets another value or gradient
+    NEW_FAULT = enum.auto()  # an input that was right gets a NaN or an infinity
+    DOMAIN = enum.auto()  # an input for which the step has no value gets a finite one
+    # With these, a NaN becomes a wrong number.
+    OTHER_ARGUMENTS = enum.auto()  # at the same singular point
+    BESIDE = enum.auto()
+    OTHER_INPUT = enum.auto()
+    CURVATURE = enum.auto()  # in the second derivative, at the failing input
 
 
 class Basis(enum.Enum):
@@ -62,6 +83,14 @@ class Judgement(NamedTuple):
     result: Result
     error: float | None = None
     basis: Basis | None = None
+    harm: Harm | None = None
+
+
+class Rejected(NamedTuple):
+    """A change that the user would think of first, and the harm that it does."""
+
+    change: Change
+    judgement: Judgement
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +107,7 @@ class Proof:
         is_stand_in: The program's source could not be run again, so its operations were replaced in the trace.
         edits: Those of files, which `Report.patch` gives. `diff` has the lines to show, those of notebook cells too.
         flat_slope_error: How far off the gradient is with a safe primitive, if that was tried and is wrong.
+        rejected: A safe primitive that also cures the step, but isn't offered.
     """
 
     change: Change
@@ -91,3 +121,4 @@ class Proof:
     edits: Sequence[Edit] = ()
     diff: Sequence[str] = ()
     flat_slope_error: float | None = None
+    rejected: Rejected | None = None

@@ -1,7 +1,7 @@
 """What to do about a NaN or an infinity."""
 
 from ..evidence import CameIn, Made, NonFinite
-from ..evidence.proof import Basis, Change, Judgement, Means, Proof, Result
+from ..evidence.proof import Basis, Change, Harm, Judgement, Means, Proof, Result
 from ..model import Finding, number, show
 
 _VERDICTS = {
@@ -11,6 +11,7 @@ _VERDICTS = {
     Result.NO_VALUE: "convention",
     Result.MASKS: "masks",
     Result.WRONG: "wrong",
+    Result.HARMFUL: "wrong",
     Result.NOT_THE_SLOPE: "unconfirmed",
     Result.UNCONFIRMED: "unconfirmed",
 }
@@ -18,6 +19,17 @@ _BASES = {
     Basis.SAME_POINT: "a 64-bit run",
     Basis.LIMIT: "its limit in 64 bits",
     Basis.DIFFERENCES: "finite differences in 64 bits",
+}
+_HARMS = {
+    Harm.DTYPE: "change the dtype of a result",
+    Harm.QUANTISER: "remove a rounding that the program makes on purpose",
+    Harm.HEALTHY: "make the result for a healthy input {error} off",
+    Harm.NEW_FAULT: "give a NaN or an infinity for an input that is healthy now",
+    Harm.DOMAIN: "also give a number for an input outside the domain, and so hide a later fault",
+    Harm.OTHER_ARGUMENTS: "be finite but {error} off at the same point, with other values for the other arguments",
+    Harm.BESIDE: "be finite but {error} off just beside this input",
+    Harm.OTHER_INPUT: "be finite but {error} off at another input that fails now",
+    Harm.CURVATURE: "make the second derivative here finite, but {error} off",
 }
 _SMALLEST_ERROR = 1e-9  # the reference itself is no better
 
@@ -44,9 +56,9 @@ def _stored(proof: Proof) -> dict[str, object]:
         "change": proof.change.name,
         "same_loss": proof.same_loss,
         "finite": proof.is_finite,
-        "verdict": _VERDICTS[judgement.result],
+        "verdict": "masks" if judgement.harm is Harm.DOMAIN else _VERDICTS[judgement.result],
         "error": None if judgement.error is None else number(judgement.error),
-    }
+    } | ({"breaks": judgement.harm.name.lower()} if judgement.harm else {})
 
 
 def _advice(found: NonFinite) -> str:
@@ -84,6 +96,8 @@ def _about(proof: Proof) -> list[str]:
         what = "gradient" if proof.same_loss else "result"
         return [f"A safe primitive here is no cure: the {what} would be finite, but {_share(judgement.error)} off."]
     offer = _offer(proof.change)
+    if judgement and judgement.harm:
+        return [f"Not offered: {offer[0].lower()}{offer[1:]}. That cures this step, but would {_harm(judgement)}."]
     if not proof.is_finite and not (judgement and judgement.result.is_proven):
         return [f"To see the next fault, {offer[0].lower()}{offer[1:]}. That is not proven to be right."]
     assert judgement is not None
@@ -98,7 +112,14 @@ def _about(proof: Proof) -> list[str]:
         sentences.append("That moves the limit and doesn't remove it, and many GPUs are slow at 64 bits.")
     if proof.flat_slope_error is not None:
         sentences.append(f"A slope of 0 here, as a safe primitive has, would be {_share(proof.flat_slope_error)} off.")
+    if proof.rejected:
+        sentences.append(f"{proof.rejected.change.name} would {_harm(proof.rejected.judgement)}.")
     return sentences
+
+
+def _harm(judgement: Judgement) -> str:
+    assert judgement.harm is not None
+    return _HARMS[judgement.harm].format(error=_share(judgement.error))
 
 
 def _offer(change: Change) -> str:
@@ -107,6 +128,8 @@ def _offer(change: Change) -> str:
             return f"Use {change.name} here"
         case Means.FORM:
             return f"Write it with {change.name}"
+        case Means.GUARD:
+            return "Guard the operand at this one point"
         case Means.OPTION:
             return f"Pass {change.name}"
         case Means.CAST:

@@ -1,0 +1,81 @@
+"""Whether a patched step's second derivative is right at the failing input.
+
+A safe primitive is flat at its singular point, and so has no curvature there. That can spoil the Hessian of a smooth
+function whose gradient is right: `gg.safe_norm(x) ** 2` has slope 0 at 0, as it should, but curvature 0 for 2.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..._program.bounded import Runaway
+from ..._program.calls import lower
+from ..._program.derivative import substituted
+from ..._program.finiteness import to_host
+from ..._program.graph import is_inexact
+from ..._program.interpreter import evaluate
+from ..._replay.run import Experiment, Run
+from ..._replay.wide import Wide
+from .measure import Block, Measure
+from .nearby import Arrays, Nearby, as_reals
+
+# The points between which slopes are taken, in steps from the failing input.
+_POINTS = (-10, -3, -1, 1, 3, 10)
+
+
+def curvature_error(before: Run, after: Run, moved: Sequence[int]) -> float:
+    """How far the derivative of a patched step's outputs is from their differences, along one line.
+
+    It is 0 if that derivative isn't finite, or if JAX can't take it: the user then gets no wrong number.
+
+    Args:
+        moved: The positions of the patched step's inputs that move along the line.
+    """
+    line = Nearby(Wide(after), moved)
+    found = _derivative(after, moved, [line.direction(i) for i in moved])
+    if found is None or not all(np.isfinite(each).all() for each in found):
+        return 0.0
+    samples = [(t * line.step, line.at(t * line.step)) for t in _POINTS]
+
+    def compare(block: Block) -> tuple[np.ndarray, list[np.ndarray]]:
+        slopes = [(block.of(b) - block.of(a)) / (tb - ta) for (ta, a), (tb, b) in itertools.pairwise(samples)]
+        low, high = np.fmin.reduce(slopes), np.fmax.reduce(slopes)
+        # Where the slopes disagree, a kink lies between the points, and they show nothing.
+        gap = np.abs(block.of(found) - np.clip(block.of(found), low, high)) - (high - low)
+        size = np.maximum(np.abs(low), np.abs(high)) + np.abs(block.found)
+        return size, [np.where(block.were_bad & (gap > 0), gap, 0)]
+
+    return Measure(before, after, of_updates=False).errors(compare)[0]
+
+
+def _derivative(run: Run, moved: Sequence[int], direction: Sequence[np.ndarray]) -> Arrays | None:
+    replay, wanted = run.replay, list(run.allowed)
+    count, shapes = len(replay.values), replay.input_shapes
+
+    def outputs(values: Sequence[Any], chosen: Sequence[Any]) -> list[Any]:
+        outs = evaluate(replay.jaxpr, substituted(values, moved, chosen))
+        return [outs[i] if is_inexact(jax.typeof(outs[i])) else jnp.zeros(jnp.shape(outs[i])) for i in wanted]
+
+    def forward(*args: Any) -> list[Any]:
+        values, chosen = args[:count], [args[i] for i in moved]
+        return jax.jvp(lambda chosen: outputs(values, chosen), (chosen,), (list(args[count:]),))[1]
+
+    def backward(*args: Any) -> list[Any]:
+        """A Hessian is symmetric, so reverse mode gives the same product. It also works through a `custom_vjp`."""
+        values, chosen, own = args[:count], [args[i] for i in moved], len(replay.subject.watched)
+        outs, pull_back = jax.vjp(lambda chosen: outputs(values, chosen)[own:], chosen)
+        return [*map(jnp.zeros_like, outputs(values, chosen)[:own]), *pull_back(list(args[count:]))[0]]
+
+    for mode in (forward, backward):
+        try:
+            jaxpr, constants = lower(mode, [*shapes, *(shapes[i] for i in moved)])
+            experiment = Experiment(jaxpr, replay, range(len(wanted)), run.compiled)
+            tangents = [np.asarray(each, shapes[i].dtype) for i, each in zip(moved, direction)]
+            return [as_reals(to_host(each)) for each in experiment([*constants, *replay.values, *tangents])]
+        except (TypeError, ValueError, NotImplementedError, Runaway):  # JAX's ways to refuse a mode
+            continue
+    return None

@@ -1,0 +1,162 @@
+"""Other inputs for a failing step, to try a patch at. They have the step's shapes, so nothing is compiled again.
+
+They are seeded, and so the same in every diagnosis. An input's NaNs and infinities are masks or bounds, and stay.
+"""
+
+import enum
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from ..._program.finiteness import to_host
+from ..._program.graph import is_inexact
+from ..._program.passive import is_key
+
+DISTANCES = (1e-2, 1e-4, 1e-6, 1e-8)  # from the failing input, relative to the size of its entries
+MAX_GROUPS = 4  # arguments that are moved one at a time
+NUDGE = 2  # roundings
+
+Arrays = dict[int, np.ndarray]  # new values for some inputs, by their positions
+_Redraw = Callable[[np.ndarray], np.ndarray]
+
+
+class Aim(enum.Enum):
+    """What a draw is meant to find. Where it really lands shows only when the program runs."""
+
+    ORDINARY = enum.auto()  # between 0 and 1: inside the domain of most functions, and far from any overflow
+    SIMILAR = enum.auto()  # of the size of the step's own
+    SAME_POINT = enum.auto()  # the failing operation gets the same operands, and all else is new
+    BESIDE = enum.auto()
+    OUTSIDE = enum.auto()
+
+
+class Draw(NamedTuple):
+    aim: Aim
+    arrays: Arrays
+
+
+class Draws:
+    """For one failing step.
+
+    Args:
+        values: The inputs that may change, by their positions.
+        names: The user's name for each.
+        feeding: For each input that the failing operation's operands depend on, the entries that they may depend on.
+        parameters: Those that are differentiated.
+    """
+
+    def __init__(
+        self,
+        values: Mapping[int, Any],
+        names: Mapping[int, str],
+        feeding: Mapping[int, np.ndarray | bool],
+        parameters: Collection[int],
+    ) -> None:
+        self._values = {i: value for i, value in values.items() if not is_key(value) and np.size(value)}
+        self._floats = [i for i, value in self._values.items() if is_inexact(value)]
+        self._names, self._feeding, self._parameters = names, feeding, parameters
+        self._random = np.random.default_rng(0)
+
+    def all(self, few: bool) -> Iterator[Draw]:
+        """With `few`, for a step that is costly to run, each aim gets only the draws that find the most."""
+        for _ in range(1 if few else 2):
+            yield Draw(Aim.ORDINARY, self._everything(lambda x: self._with_zeros_and_ties(self._in_unit_interval(x))))
+        yield Draw(Aim.SIMILAR, self._everything(self._similar))
+        yield Draw(Aim.SAME_POINT, self._around_the_point(self._normal))
+        for group in self._groups()[: 1 if few else MAX_GROUPS]:
+            for distance in DISTANCES[: 2 if few else None]:
+                directions = {i: self._similar(self._array(i)) for i in group}
+                for step in (distance, -distance):
+                    yield Draw(Aim.BESIDE, {i: self._array(i) + step * _finite(directions[i]) for i in group})
+        yield Draw(Aim.OUTSIDE, self._everything(self._normal))
+        if few:
+            return
+
+        yield Draw(Aim.ORDINARY, self._everything(self._in_unit_interval))
+        yield Draw(Aim.SIMILAR, self._everything(lambda x: self._with_zeros_and_ties(self._similar(x))))
+        yield Draw(Aim.SAME_POINT, self._around_the_point(self._in_unit_interval))
+        yield Draw(Aim.SAME_POINT, {i: _scaled(self._array(i), 0.5) for i in self._floats})
+        yield Draw(Aim.OUTSIDE, self._everything(lambda x: 10 * self._normal(x)))
+        # With every input changed, another operation may fail first, and so hide what the patch does.
+        for group in self._groups()[:MAX_GROUPS]:
+            for redraw in (self._with_one_negative, self._with_zeros_and_ties, lambda x: -self._similar(x)):
+                yield Draw(Aim.OUTSIDE, {i: redraw(self._array(i)) for i in group})
+
+    def nudged(self, arrays: Arrays) -> Arrays:
+        """A draw, with the entries that it has changed moved by a few roundings more."""
+        nudged = dict(arrays)
+        for i in set(arrays).intersection(self._floats):
+            rounding = float(jnp.finfo(self._values[i].dtype).eps)
+            nudged[i] = np.where(arrays[i] == self._array(i), arrays[i], _scaled(arrays[i], NUDGE * rounding))
+        return nudged
+
+    def _array(self, i: int) -> np.ndarray:
+        return to_host(self._values[i])
+
+    def _groups(self) -> list[list[int]]:
+        """The inputs that feed the failing operation: the parameters, and then each other argument."""
+        groups: dict[str, list[int]] = {"": []}
+        for i in filter(self._feeding.__contains__, self._floats):
+            argument = "" if i in self._parameters else re.split(r"[.\[]", self._names[i])[0]
+            groups.setdefault(argument, []).append(i)
+        return [group for group in groups.values() if group]
+
+    def _everything(self, redraw: _Redraw, positions: Sequence[int] | None = None) -> Arrays:
+        arrays = {}
+        for i in self._values if positions is None else positions:
+            x = self._array(i)
+            arrays[i] = np.where(np.isfinite(x), redraw(x), x) if i in self._floats else self._other_integers(x)
+        return arrays
+
+    def _around_the_point(self, redraw: _Redraw) -> Arrays:
+        arrays = self._everything(redraw, [i for i in self._values if not np.all(self._feeding.get(i, False))])
+        return {i: np.where(self._feeding.get(i, False), self._array(i), x) for i, x in arrays.items()}
+
+    def _other_integers(self, x: np.ndarray) -> np.ndarray:
+        """Labels and indices are shuffled, so that they stay valid. A single number may choose a branch."""
+        if x.dtype == bool:
+            return self._random.random(x.shape) < 0.7
+        if x.size == 1 and 0 <= x.item() <= 2:
+            return self._random.integers(0, 3, x.shape)
+        return self._random.permutation(x.ravel()).reshape(x.shape)
+
+    def _similar(self, x: np.ndarray) -> np.ndarray:
+        """Each entry within half of its size, and the zeros as large as the others."""
+        return np.where(x == 0, _typical_size(x), x) * self._random.uniform(0.5, 1.5, x.shape)
+
+    def _normal(self, x: np.ndarray) -> np.ndarray:
+        return _typical_size(x) * self._random.normal(size=x.shape)
+
+    def _in_unit_interval(self, x: np.ndarray) -> np.ndarray:
+        return self._random.uniform(0.1, 0.9, x.shape)
+
+    def _with_zeros_and_ties(self, x: np.ndarray) -> np.ndarray:
+        """A third of the entries become 0, and another third equal. A single number becomes 0 every second time."""
+        flat, order = x.ravel().copy(), self._random.permutation(x.size)
+        zeros = max(x.size // 3, int(x.size > 1 or self._random.random() < 0.5))
+        flat[order[zeros : zeros + x.size // 3]] = flat[order[-1]]
+        flat[order[:zeros]] = 0
+        return flat.reshape(x.shape)
+
+    def _with_one_negative(self, x: np.ndarray) -> np.ndarray:
+        flat = np.array(self._similar(x)).ravel()
+        flat[self._random.integers(x.size)] *= -1
+        return flat.reshape(x.shape)
+
+
+def _finite(x: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(x), x, 0)
+
+
+def _typical_size(x: np.ndarray) -> float:
+    sizes = np.abs(_finite(x))
+    return float(sizes.sum(dtype=np.float64) / np.count_nonzero(sizes)) if sizes.any() else 1.0
+
+
+def _scaled(x: np.ndarray, spread: float) -> np.ndarray:
+    """Each entry changes by up to this share. The share depends on its value alone, so zeros and ties remain."""
+    mantissa, _ = np.frexp(np.abs(_finite(x)).astype(np.float64))
+    return x * (1 + spread * np.sin(1e4 * mantissa))

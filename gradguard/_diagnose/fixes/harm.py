@@ -1,0 +1,282 @@
+"""What a patch would break. It has cured the failing step, but it stays in the user's file for every later input.
+
+So the step runs with and without it at other inputs, and these are the ways in which it can fail there:
+
+    without the patch     with it
+    right                 not finite, or less accurate
+    not finite            finite, and not what 64 bits give there or close by
+
+What holds for a stable form in any program is tested once, against mpmath. So is the second derivative of
+`gg.stabilize` and of `gg.in_float64`.
+"""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..._program.bounded import Runaway
+from ..._program.deadline import check_deadline
+from ..._program.devices import devices_of, is_out_of_memory
+from ..._program.footprint import peak_bytes
+from ..._program.graph import Graph, is_inexact
+from ..._replay.replay import Replay, expression_of
+from ..._replay.run import Run
+from ..._report.evidence.proof import Harm, Judgement, Means, Result
+from ..nonfinite.culprit import Culprit, locate
+from ..nonfinite.reproduce import NotReproduced
+from .blind_spots import lost_epsilon
+from .curvature import curvature_error
+from .draws import Aim, Arrays, Draw, Draws
+from .judge import Judge, is_undefined, spares_the_value
+from .measure import Block, Measure, outputs_of, tolerance_of
+from .nearby import as_reals
+from .reference import Reference, WidePrograms
+from .trials import Attempt
+
+COSTLY_BYTES = 64 << 20  # a step that needs more memory than this gets fewer draws
+# A point's distance to itself fails at every input, and judging one draw then takes several 64-bit runs.
+MAX_SINGULAR_DRAWS = 2  # for each aim
+UNDERFLOW = 1e-35  # a float32 result this small may have been flushed to 0 on its way
+NOISE = 0.25  # an error is rounding if a nudge of the inputs changes the result by this share of it
+
+_HARM_OF = dict.fromkeys(Aim, Harm.OTHER_INPUT) | {Aim.SAME_POINT: Harm.OTHER_ARGUMENTS, Aim.BESIDE: Harm.BESIDE}
+
+
+def judged_elsewhere(
+    before: Run, after: Run, attempts: Sequence[Attempt], judgement: Judgement, wide: WidePrograms
+) -> Judgement:
+    """The `judgement` of a patch at the failing input, unless the patch does harm at another.
+
+    Args:
+        before: The failing step. It has a gradient if the patched step, `after`, has one.
+    """
+    with np.errstate(all="ignore"):
+        harmful = _change_of_meaning(before, after) or _OtherInputs(before, after, attempts, judgement, wide).harm()
+    return harmful or judgement
+
+
+def _harmful(harm: Harm, error: float | None = None) -> Judgement:
+    return Judgement(Result.HARMFUL, error, harm=harm)
+
+
+def _change_of_meaning(before: Run, after: Run) -> Judgement | None:
+    """These two are just what 64 bits would do as well, so no comparison with them can show either."""
+
+    def dtypes(replay: Replay) -> list[Any]:
+        return [replay.graph.avals[slot].dtype for slot in replay.graph.outputs[: replay.subject.traced.layout.count]]
+
+    if _quantisers(after.replay) < _quantisers(before.replay):
+        return _harmful(Harm.QUANTISER)
+    return _harmful(Harm.DTYPE) if dtypes(after.replay) != dtypes(before.replay) else None
+
+
+def _quantisers(replay: Replay) -> int:
+    """How many of the user's expressions are there for the sake of their rounding, as `w.astype(fp8)` is."""
+    graph = Graph(replay.subject.traced.jaxpr)
+    computing = {expression_of(node.site) for node in graph.nodes if node.name != "convert_element_type"}
+
+    def bits(slot: int) -> float:
+        return jnp.finfo(graph.avals[slot].dtype).bits if is_inexact(graph.avals[slot]) else np.nan
+
+    found = set()
+    for node in graph.nodes:
+        is_rounding = node.name == "reduce_precision"
+        if node.name == "convert_element_type" and bits(node.outs[0]) < bits(node.ins[0]):
+            # A cast back that is written in the same function undoes all but the rounding. A promotion isn't written.
+            users = [user.site for user in graph.consumers.get(node.outs[0], ())]
+            is_cast_back = bool(users) and not computing.intersection(map(expression_of, users))
+            functions = {(frame.file, frame.function) for site in [node.site, *users] for frame in site.frames[:1]}
+            is_rounding = bits(node.outs[0]) <= 8 or (is_cast_back and len(functions) == 1)
+        if is_rounding:
+            found.add(expression_of(node.site))
+    return len(found)
+
+
+class _OtherInputs:
+    def __init__(
+        self, before: Run, after: Run, attempts: Sequence[Attempt], judgement: Judgement, wide: WidePrograms
+    ) -> None:
+        self._before, self._after, self._attempts, self._verdict = before, after, attempts, judgement.result
+        self._wide, self._tolerance = wide, tolerance_of(before)
+        self._culprit = attempts[0].culprit
+        self._restores_epsilon = lost_epsilon(before, self._culprit.expression) is not None
+        self._counterparts = _counterparts(before.replay, after.replay)
+        self._singular_draws = collections.Counter[Aim]()
+
+        replay, first = before.replay, len(before.replay.constants)
+        self._parameters = [first + i for i in replay.subject.wrt]
+        self._feeding = _feeding(before, self._culprit, self._parameters)
+        values = {i: replay.values[i] for i in self._counterparts}
+        names = {i: replay.input_name(i) or "" for i in values}
+        self._draws = Draws(values, names, self._feeding, self._parameters)
+
+    def harm(self) -> Judgement | None:
+        for draw in self._draws.all(few=peak_bytes(self._before.replay.jaxpr) > COSTLY_BYTES):
+            check_deadline()
+            if harmful := self._at(draw):
+                return harmful
+        return self._in_the_second_derivative()
+
+    def _in_the_second_derivative(self) -> Judgement | None:
+        changes = [candidate for _, candidate in self._attempts if not candidate.is_identity]
+        if self._verdict is not Result.RIGHT or all(each.change.means is Means.WRAPPER for each in changes):
+            return None  # where the slope is only a convention, there is no curvature
+        values = self._before.replay.values
+        positions = self._parameters or [i for i in self._feeding if is_inexact(values[i])]
+        moved = [self._counterparts[i] for i in positions if i in self._counterparts]
+        error = curvature_error(self._before, self._after, moved) if moved else 0.0
+        return _harmful(Harm.CURVATURE, error) if error > self._tolerance else None
+
+    def _at(self, draw: Draw) -> Judgement | None:
+        old, new = _run_at(self._before, draw.arrays), self._patched_at(draw.arrays)
+        if old is None or new is None or (old.bad and new.bad):
+            return None
+        measure = Measure(old, new)
+        if (
+            not old.bad
+            and not new.bad
+            and measure.error_from(lambda block: block.of(measure.before)) <= self._tolerance
+        ):
+            return None
+
+        truth = self._wide.of(new if self._is_its_own_reference(draw.aim) else old)
+        if truth.outputs is not None and truth.is_healthy:
+            outputs = [as_reals(output) for output in truth.outputs.values()]
+            harmful = self._beside_the_truth(old, new, measure, outputs, draw.aim)
+        else:
+            harmful = self._without_truth(old, new, draw.aim) if old.bad else None
+        if harmful and not new.bad and harmful.error is not None and self._is_noise(draw, measure, harmful.error):
+            return None
+        return harmful
+
+    def _is_its_own_reference(self, aim: Aim) -> bool:
+        """Whether the patched step in 64 bits is nearer the truth than the failing one.
+
+        `1 - cos(x)` is 0 at 1e-8 in 64 bits too, and JAX rounds a float16 epsilon away as it traces. Ordinary inputs
+        show that an edit which is meant to keep the formula really does.
+        """
+        is_identity = all(candidate.is_identity for _, candidate in self._attempts)
+        return self._restores_epsilon or (is_identity and aim is not Aim.ORDINARY)
+
+    def _patched_at(self, arrays: Arrays) -> Run | None:
+        return _run_at(self._after, {self._counterparts[i]: array for i, array in arrays.items()})
+
+    def _beside_the_truth(
+        self, old: Run, new: Run, measure: Measure, truth: list[np.ndarray], aim: Aim
+    ) -> Judgement | None:
+        if new.bad:
+            was_right = Measure(old, old).error_from(lambda block: block.of(truth)) <= self._tolerance
+            return _harmful(Harm.NEW_FAULT) if was_right else None
+        if old.bad and self._verdict in (Result.KINK, Result.STEEP) and self._spares_the_value(old):
+            return None  # rounding has put the operand on the kink, where the convention holds
+
+        # How accurate an identity is where the step was finite is a property of its form, and is tested there.
+        is_own_reference = self._is_its_own_reference(aim)
+
+        def compare(block: Block) -> tuple[np.ndarray, list[np.ndarray]]:
+            true = block.of(truth)
+            old_gap = np.inf if is_own_reference else np.abs(block.of(measure.before) - true)
+            allowed = np.where(block.were_bad, UNDERFLOW, 2 * old_gap)
+            return true, [np.fmax(np.abs(block.gap_to(true)) - allowed, 0)]
+
+        (error,) = measure.errors(compare)
+        return _harmful(_HARM_OF[aim] if old.bad else Harm.HEALTHY, error) if error > self._tolerance else None
+
+    def _spares_the_value(self, old: Run) -> bool:
+        if old.replay.gradient:
+            return not old.bad_values
+        culprit = _located(old)
+        return culprit is not None and spares_the_value(old, culprit)
+
+    def _without_truth(self, old: Run, new: Run, aim: Aim) -> Judgement | None:
+        """The step fails in 64 bits too: it is at a singular point, or outside its domain."""
+        if self._singular_draws[aim] >= MAX_SINGULAR_DRAWS and self._spares_the_value(old):
+            return None
+        culprit = _located(old)
+        if culprit is None or (self._verdict is Result.NO_VALUE and is_undefined(culprit)):
+            return None
+        self._singular_draws[aim] += 1
+        sites = [site for site in (culprit.site, self._culprit.site) if site]
+        reference = Reference(self._wide, old, sites, spares_the_value(old, culprit))
+        judgement = Judge(old, reference)([Attempt(culprit, candidate) for _, candidate in self._attempts], new)
+        if judgement.result is Result.MASKS:
+            return _harmful(Harm.DOMAIN)
+        return _harmful(_HARM_OF[aim], judgement.error) if judgement.result is Result.WRONG else None
+
+    def _is_noise(self, draw: Draw, measure: Measure, error: float) -> bool:
+        """A random input can be so badly conditioned that no program gets it right."""
+        nudged = self._patched_at(self._draws.nudged(draw.arrays))
+        if nudged is None or nudged.bad:
+            return False
+        outputs = outputs_of(nudged)
+        return measure.error_from(lambda block: block.of(outputs)) > NOISE * min(error, 1)
+
+
+def _located(run: Run) -> Culprit | None:
+    try:
+        return locate(run)
+    except NotReproduced:
+        return None
+
+
+def _run_at(run: Run, arrays: Arrays) -> Run | None:
+    """None if the program refuses these inputs: a loop doesn't end, a solver gives up, or a callback raises."""
+    values = list(run.replay.values)
+    for i, array in arrays.items():
+        values[i] = _like(values[i], array)
+    try:
+        return run.on(values)
+    except (Runaway, jax.errors.JaxRuntimeError) as error:
+        if is_out_of_memory(error):
+            raise
+        return None
+
+
+def _like(value: Any, array: np.ndarray) -> Any:
+    """An array with the type and the place of an input, since anything else would compile the step again."""
+    aval = jax.typeof(value)
+    array = np.asarray(array).astype(aval.dtype)
+    if aval.weak_type and not aval.shape:
+        return jnp.asarray(array.item())
+    return jax.device_put(array, value.sharding) if devices_of(value) and value.committed else array
+
+
+def _counterparts(before: Replay, after: Replay) -> dict[int, int]:
+    """For each input of the step that can be redrawn, its position in the patched step.
+
+    The arguments come last in both. An array that the function closes over is found by its identity, and one that it
+    makes for itself is no input.
+    """
+    old, new, subject = before.values, after.values, before.subject
+    first = len(before.constants)
+    shift, arguments = len(new) - len(old), first + subject.traced.closed
+    found = {i: i + shift for i in [*(first + i for i in subject.wrt), *range(arguments, len(old))]}
+
+    closed = range(len(after.constants), len(after.constants) + after.subject.traced.closed)
+    used = collections.defaultdict(list)
+    for j in closed:
+        if after.graph.inputs[j] in after.graph.consumers:
+            used[id(after.subject.traced.values[j - closed.start])].append(j)
+    owners = collections.Counter(map(id, subject.traced.values[: subject.traced.closed]))
+    for i, value in enumerate(subject.traced.values[: subject.traced.closed], first):
+        if owners[id(value)] == len(used[id(value)]) == 1:
+            found.setdefault(i, used[id(value)][0])
+    return found
+
+
+def _feeding(run: Run, culprit: Culprit, parameters: Sequence[int]) -> dict[int, np.ndarray | bool]:
+    """The inputs that a culprit's operands depend on. Of a parameter, only the entries whose gradient it spoils."""
+    graph = run.replay.graph
+    nodes = list(run.replay.primal_nodes_of(culprit.expression))
+    nodes = nodes or [node for node in graph.nodes if expression_of(node.site) == culprit.expression]
+    upstream = graph.upstream(slot for node in nodes for slot in node.ins)
+    feeding: dict[int, np.ndarray | bool] = {i: True for i, slot in enumerate(graph.inputs) if slot in upstream}
+    if run.replay.gradient and not run.bad_values:
+        for i, gradient in zip(parameters, run.gradients):
+            if i in feeding:
+                feeding[i] = ~np.isfinite(gradient)
+    return feeding

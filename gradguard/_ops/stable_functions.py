@@ -1,0 +1,96 @@
+"""Functions that a patch adds to the user's file, where a stable form is too long for one expression.
+
+Their text is copied, without the annotations. So each stands alone, and uses no name but `jax` and `jnp`: the user's
+file may have another `sum` or `abs`.
+
+A `where` passes a NaN in its unused branch on to the gradient, which is why each branch gets an operand of its own.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+def sin_over_x(x: Any) -> Any:
+    """sin(x) / x, from its series near 0."""
+    is_small = jnp.abs(x) < 0.05
+    u, v = jnp.where(is_small, x, 0), jnp.where(is_small, 1, x)
+    return jnp.where(is_small, 1 - u**2 / 6 + u**4 / 120 - u**6 / 5040, jnp.sin(v) / v)
+
+
+def sinh_over_x(x: Any) -> Any:
+    """sinh(x) / x, from its series near 0."""
+    is_small = jnp.abs(x) < 0.05
+    u, v = jnp.where(is_small, x, 0), jnp.where(is_small, 1, x)
+    return jnp.where(is_small, 1 + u**2 / 6 + u**4 / 120 + u**6 / 5040, jnp.sinh(v) / v)
+
+
+def tanh_over_x(x: Any) -> Any:
+    """tanh(x) / x, from its series near 0."""
+    is_small = jnp.abs(x) < 0.05
+    u, v = jnp.where(is_small, x, 0), jnp.where(is_small, 1, x)
+    return jnp.where(is_small, 1 - u**2 / 3 + 2 * u**4 / 15 - 17 * u**6 / 315, jnp.tanh(v) / v)
+
+
+def expm1_over_x(x: Any) -> Any:
+    """(exp(x) - 1) / x, from its series near 0."""
+    is_small = jnp.abs(x) < 0.05
+    u, v = jnp.where(is_small, x, 0), jnp.where(is_small, 1, x)
+    return jnp.where(is_small, 1 + u / 2 + u**2 / 6 + u**3 / 24 + u**4 / 120 + u**5 / 720, jnp.expm1(v) / v)
+
+
+def x_over_expm1(x: Any) -> Any:
+    """x / (exp(x) - 1), from its series near 0, and with no overflow for a large x."""
+    is_small = jnp.abs(x) < 0.05
+    u, v = jnp.where(is_small, x, 0), jnp.where(is_small, 1, x)
+    elsewhere = jnp.exp(-jnp.maximum(v, 0)) * jnp.abs(v) / -jnp.expm1(-jnp.abs(v))
+    return jnp.where(is_small, 1 - u / 2 + u**2 / 12 - u**4 / 720, elsewhere)
+
+
+def log1p_over_x(x: Any) -> Any:
+    """log(1 + x) / x, from its series near 0."""
+    is_small = jnp.abs(x) < 0.05
+    u, v = jnp.where(is_small, x, 0), jnp.where(is_small, 1, x)
+    series = 1 - u / 2 + u**2 / 3 - u**3 / 4 + u**4 / 5 - u**5 / 6 + u**6 / 7 - u**7 / 8
+    return jnp.where(is_small, series, jnp.log1p(v) / v)
+
+
+def log_cosh(x: Any) -> Any:
+    """log(cosh(x)), with all its digits near 0, and with no overflow for a large x."""
+    is_small = jnp.abs(x) < 1
+    u, v = jnp.where(is_small, x, 0), jnp.abs(x)
+    return jnp.where(is_small, jnp.log1p(2 * jnp.sinh(u / 2) ** 2), v + jnp.log((1 + jnp.exp(-2 * v)) / 2))
+
+
+def log_mean_exp(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    """log(mean(exp(x))), with no overflow or underflow."""
+    total = jax.nn.logsumexp(x, axis, keepdims=keepdims)
+    return total - jnp.log(jnp.size(x) / jnp.size(total))
+
+
+def log_weighted_exp(weights: Any, x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    """log(sum(weights * exp(x))), with no overflow or underflow. Unlike in logsumexp, a weight of 0 has a slope."""
+    top = jax.lax.stop_gradient(jnp.max(jnp.where(weights == 0, -jnp.inf, x), axis, keepdims=True))
+    top = jnp.where(jnp.isfinite(top), top, 0)
+    largest = jnp.log(jnp.finfo(jnp.result_type(x, float)).max) - 1  # only where a weight is 0 can x be above the top
+    total = jnp.sum(weights * jnp.exp(jnp.minimum(x - top, largest)), axis, keepdims=keepdims)
+    return jnp.log(total) + top.reshape(total.shape)
+
+
+def log_product(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    """log(prod(x)), with no overflow or underflow. It is still NaN for a negative product."""
+    sign = jnp.prod(jnp.sign(x), axis, keepdims=keepdims)
+    return jnp.sum(jnp.log(jnp.abs(x)), axis, keepdims=keepdims) + jnp.log(sign)
+
+
+def log_determinant(matrix: Any) -> Any:
+    """log(det(matrix)), with no overflow or underflow. It is still NaN for a negative determinant."""
+    sign, log_of_size = jnp.linalg.slogdet(matrix)
+    return log_of_size + jnp.log(sign)
+
+
+def power_flat_at_zero(x: Any, y: Any) -> Any:
+    """x ** y, with slope 0 at x = 0 where the true one is infinite."""
+    is_steep = (x == 0) & (y > 0) & (y < 1)
+    return jnp.where(is_steep, 0, jnp.where(is_steep, 1, x) ** y)

@@ -1,0 +1,121 @@
+"""A patch stays in the file, so it must be right at other inputs too. Where the first edit isn't, a better one is."""
+
+import faulty_programs
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import gradguard as gg
+
+slow = pytest.mark.slow
+
+
+def floats(*values):
+    return [jnp.array(value, jnp.float32) for value in values]
+
+
+@pytest.mark.parametrize("seed", [seed if seed < 2 else pytest.param(seed, marks=slow) for seed in range(8)])
+def test_a_generated_fault_gets_a_patch_that_does_no_harm(program, tmp_path, seed):
+    assert faulty_programs.check(seed, tmp_path) not in ("no fault", "no patch")
+
+
+def test_an_operand_that_can_be_negative_is_not_clamped(program):
+    user = program("def loss(x):\n    return jnp.sqrt(x).sum()\n")
+    report = user.explain(*floats([0, 4]))
+    assert "gg.safe_sqrt would also give a number for an input outside the domain" in report.findings[0].fix
+    patched = user.patched(report)
+    assert patched.value_and_grad(*floats([0, 4]))[1].tolist() == [0, 0.25]
+    assert np.isnan(patched.value_and_grad(*floats([-1, 4]))[0])
+
+
+def test_a_change_that_does_harm_is_named_but_not_offered():
+    report = gg.explain(eval("lambda x: jnp.sqrt(x).sum()"))(*floats([0, 4]))  # with no source, there is no better one
+    proof = report.findings[0].details["proof"]
+    assert (proof["verdict"], proof["breaks"]) == ("masks", "domain") and report.patch() == ""
+    assert "Not offered: use gg.safe_sqrt here. That cures this step, but would" in report.findings[0].fix
+
+
+ROTATION = """
+def loss(x, target):
+    v, target = {}
+    angle = jnp.linalg.norm(v)
+    return jnp.sum((jnp.sin(angle) * v / jnp.where(angle > 0, angle, 1) - target) ** 2)
+"""
+
+
+@slow
+@pytest.mark.parametrize("parts", ["x[0], target", "x[0], x[1]"])
+def test_a_slope_that_is_right_only_for_this_target_is_not_offered(program, parts):
+    user, zeros = program(ROTATION.format(parts)), jnp.zeros((2, 3))
+    report = user.explain(zeros, zeros[1])
+    assert "with other values for the other arguments" in report.findings[0].fix, report
+    x = zeros.at[1].set(0.5)
+    np.testing.assert_allclose(user.patched(report).value_and_grad(x, x[1])[1][0], -1, rtol=1e-3)
+
+
+@slow
+def test_a_right_slope_with_a_wrong_curvature_is_not_offered(program):
+    report = program("def loss(x):\n    return jnp.cos(jnp.linalg.norm(x))\n").explain(jnp.zeros(2))
+    assert "gg.safe_norm would make the second derivative here finite, but 100% off" in report.findings[0].fix
+    assert "gg.stabilize" in report.patch()
+
+
+ADAM = """
+def step(w, m, v, g):
+    m = 0.9 * m + 0.1 * g
+    v = 0.999 * v + 0.001 * g**2
+    return w - 0.01 * ((m / 0.1) / (jnp.sqrt(v / 0.001) + 1e-8)).astype(w.dtype), m, v
+"""
+
+
+@slow
+def test_a_cast_that_comes_after_the_underflow_is_not_offered(program):
+    user, zeros = program(ADAM), jnp.zeros(2, jnp.float16)
+    report = gg.explain(user.module.step, argnums=None)(zeros, zeros, zeros, jnp.array([0, 2], jnp.float16))
+    assert "astype(jnp.float32)" not in report.patch(), report
+    if report.patch():
+        w, _, _ = user.patched(report).module.step(zeros, zeros, zeros, jnp.array([0.0026, 2], jnp.float16))
+        assert jnp.abs(w).max() < 0.02
+    else:
+        assert "Not offered" in report.findings[0].fix, report
+
+
+def test_a_loss_that_only_a_wider_dtype_holds_gets_no_patch(program):
+    report = program("def loss(x):\n    return jnp.sum(x**2)\n").explain(jnp.full(2, 300, jnp.float16))
+    assert report.patch() == "" and report.findings[0].details["proof"]["breaks"] == "dtype", report
+
+
+COUNTED = "calls = []\n\ndef noisy(x):\n    calls.append(1)\n    return x\n\ndef loss(x):\n    {}\n"
+
+
+@pytest.mark.parametrize(
+    ("body", "x", "text"),
+    [
+        ("return jnp.log(jnp.exp(noisy(x)) - 1).sum()", [1, 100], "(z := noisy(x)) + jnp.log(-jnp.expm1(-z))"),
+        ("p = jax.nn.sigmoid(noisy(x))\n    return jnp.log(1 - p).sum()", [1, 30], "jax.nn.sigmoid(z := noisy(x))"),
+        pytest.param("return (jnp.sinh(noisy(x)) / jnp.cosh(noisy(x))).sum()", [1, 100], "in_float64", marks=slow),
+    ],
+)
+def test_each_operand_is_evaluated_as_often_as_before(program, body, x, text):
+    user, (x,) = program(COUNTED.format(body)), floats(x)
+    patched = user.patched(user.explain(x))
+    for version in (user.module, patched.module):
+        version.calls.clear()
+        jax.eval_shape(lambda x, loss=version.loss: loss(x), x)
+    assert text in patched.text and patched.module.calls == user.module.calls
+
+
+@pytest.mark.parametrize(
+    ("body", "x"),
+    [
+        ("jnp.log(jax.scipy.special.softmax(x))[0].sum()", [0, 200]),
+        ("jax.scipy.special.softmax(jnp.where(x > 1, x, -jnp.inf))[0].sum() + x.sum()", [0, 0]),
+    ],
+)
+def test_a_default_of_the_replaced_call_is_kept(program, body, x):
+    """For a vector, SciPy's softmax and that of `jax.nn` are the same."""
+    user, matrix = program(f"def loss(x):\n    return {body}\n"), jnp.array([[2.0, 3], [4, 6]])
+    patched = user.patched(user.explain(*floats(x)))
+    assert "axis=None" in patched.text
+    np.testing.assert_allclose(patched.value_and_grad(matrix)[0], user.value_and_grad(matrix)[0], rtol=1e-5)
