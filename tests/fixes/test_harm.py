@@ -29,8 +29,10 @@ def test_an_operand_that_can_be_negative_is_not_clamped(program):
     assert np.isnan(patched.value_and_grad(*floats([-1, 4]))[0])
 
 
-def test_a_change_that_does_harm_is_named_but_not_offered():
-    report = gg.explain(eval("lambda x: jnp.sqrt(x).sum()"))(*floats([0, 4]))  # with no source, there is no better one
+def test_a_change_that_does_harm_is_named_but_not_offered(program):
+    user = program("def loss(x):\n    return jnp.sqrt(x).sum() + 1\n")
+    user.path.write_text(user.text.replace("+ 1", "- 1"))  # no edit can be run now, so there is no better one
+    report = user.explain(*floats([0, 4]))
     proof = report.findings[0].details["proof"]
     assert (proof["verdict"], proof["breaks"]) == ("masks", "domain") and report.patch() == ""
     assert "Not offered: use gg.safe_sqrt here. That cures this step, but would" in report.findings[0].fix

@@ -40,6 +40,9 @@ from .trials import Attempt
 COSTLY_BYTES = 64 << 20  # a step that needs more memory than this gets fewer draws
 # A point's distance to itself fails at every input, and judging one draw then takes several 64-bit runs.
 MAX_SINGULAR_DRAWS = 2  # for each aim
+# A limit is estimated from nearby points, and less well at a random input than at the user's. A wrong slope is mostly
+# off by its whole size. So at a singular point, only this many times the usual tolerance refutes a patch.
+NEAR_SLACK, FAR_SLACK = 3, 10
 UNDERFLOW = 1e-35  # a float32 result this small may have been flushed to 0 on its way
 NOISE = 0.25  # an error is rounding if a nudge of the inputs changes the result by this share of it
 
@@ -205,7 +208,10 @@ class _OtherInputs:
         judgement = Judge(old, reference)([Attempt(culprit, candidate) for _, candidate in self._attempts], new)
         if judgement.result is Result.MASKS:
             return _harmful(Harm.DOMAIN)
-        return _harmful(_HARM_OF[aim], judgement.error) if judgement.result is Result.WRONG else None
+        slack = NEAR_SLACK if aim in (Aim.SAME_POINT, Aim.BESIDE) else FAR_SLACK
+        is_wrong = judgement.result is Result.WRONG and (judgement.error or 0) > slack * self._tolerance
+        is_wrong = is_wrong and not reference.is_at_a_jump
+        return _harmful(_HARM_OF[aim], judgement.error) if is_wrong else None
 
     def _is_noise(self, draw: Draw, measure: Measure, error: float) -> bool:
         """A random input can be so badly conditioned that no program gets it right."""

@@ -6,6 +6,7 @@ A change can uncover a second fault, which the first was hiding. In `jnp.sqrt(x[
 may be infinite. The second then gets a finding and a change of its own, and the two are judged together.
 """
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -83,6 +84,7 @@ class _Search:
         self._reference = Reference(WidePrograms(wide), run, [site] if site else [], spares_the_value(run, culprit))
         self._judge = Judge(run, self._reference)
         self._flat_slope_error: float | None = None
+        self._error_to_beat = math.inf  # a broader change must be clearly better than one that is proven
         self._harmful_remedy: Rejected | None = None
 
     def best(self, wide: Wide, culprit: Culprit, so_far: _Outcome) -> _Outcome:
@@ -139,14 +141,22 @@ class _Search:
             if is_safe_primitive and judgement.result is Result.WRONG and _same_loss(self._run, after):
                 self._flat_slope_error = judgement.error
             if judgement.result.is_proven:
-                self._reference.free_memory()
-                before = self._reference.with_gradient.run
-                judgement = judged_elsewhere(before, after, attempts, judgement, self._reference.programs)
+                if (judgement.error or 0) > self._error_to_beat:
+                    return None
+                judgement = self._elsewhere(attempts, after, judgement)
             if is_safe_primitive and judgement.harm:
                 self._harmful_remedy = Rejected(attempt.candidate.change, judgement)
             return outcome._replace(judgement=judgement)
         second = _fault_behind(after, attempts) if len(attempts) < MAX_FAULTS else None
         return second and self.best(Wide(after), second.updated(standing=Standing.BEHIND_ANOTHER), outcome)
+
+    def _elsewhere(self, attempts: Sequence[Attempt], after: Run, judgement: Judgement) -> Judgement:
+        self._reference.free_memory()
+        before = self._reference.with_gradient.run
+        judgement = judged_elsewhere(before, after, attempts, judgement, self._reference.programs)
+        if judgement.result.is_proven:
+            self._error_to_beat = (judgement.error or 0) / 2
+        return judgement
 
     def proof(self, outcome: _Outcome, position: int) -> Proof | None:
         candidate, (after, is_stand_in) = outcome.attempts[position].candidate, outcome.trials[position]

@@ -9,6 +9,7 @@ finite there only in its value     the singular point is in the data or the stru
 not finite even in its value       there is none, and a change that gives one only masks the fault
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
@@ -87,6 +88,16 @@ class Reference:
         if self._spares_value or not self._given.is_possible or self._given.is_healthy:
             return True
         return any(nearby.is_finite(self._values) for nearby in self._lines(self._given))
+
+    @property
+    def is_at_a_jump(self) -> bool:
+        """Whether a finite value is far from those nearby, as where a mask flips. Then so may its slope be."""
+        own, nearby = list((self._given.outputs or {}).values()), self._lines(self._given)[0]
+        for side, i in itertools.product(nearby.near, self._values if own else ()):
+            value = as_reals(own[i])
+            if np.any(np.abs(side[i] - value) > self.tolerance * np.abs(value) + np.sqrt(nearby.step)):
+                return True
+        return False
 
     @property
     def is_out_of_range(self) -> bool:
