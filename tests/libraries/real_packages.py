@@ -2,9 +2,7 @@
 
 import re
 
-import nbformat
 import pytest
-from nbclient import NotebookClient
 from support import ROOT, python
 
 EXAMPLES = ROOT / "examples"
@@ -60,6 +58,9 @@ def test_a_sampler_finishes():
 
 
 def test_the_notebook():
+    import nbformat
+    from nbclient import NotebookClient
+
     notebook = NotebookClient(nbformat.read(EXAMPLES / "notebook.ipynb", 4), timeout=300).execute()
     *_, failing, page, cured = (cell.outputs for cell in notebook.cells if cell.cell_type == "code")
     shown = "".join(output.get("text", "") + "".join(output.get("traceback", ())) for output in failing)

@@ -24,7 +24,7 @@ from ..._program.devices import devices_of, is_out_of_memory
 from ..._program.footprint import peak_bytes
 from ..._program.graph import Graph, is_inexact
 from ..._replay.replay import Replay, expression_of
-from ..._replay.run import Run
+from ..._replay.run import Run, is_quick_to_compile
 from ..._report.evidence.proof import Harm, Judgement, Means, Result
 from ..nonfinite.culprit import Culprit, locate
 from ..nonfinite.reproduce import NotReproduced
@@ -37,7 +37,7 @@ from .nearby import as_reals
 from .reference import Reference, WidePrograms
 from .trials import Attempt
 
-COSTLY_BYTES = 64 << 20  # a step that needs more memory than this gets fewer draws
+COSTLY_BYTES = 64 << 20  # a step that needs more memory than this, or has very many operations, gets fewer draws
 # A point's distance to itself fails at every input, and judging one draw then takes several 64-bit runs.
 MAX_SINGULAR_DRAWS = 2  # for each aim
 # A limit is estimated from nearby points, and less well at a random input than at the user's. A wrong slope is mostly
@@ -118,7 +118,8 @@ class _OtherInputs:
         self._draws = Draws(values, names, self._feeding, self._parameters)
 
     def harm(self) -> Judgement | None:
-        for draw in self._draws.all(few=peak_bytes(self._before.replay.jaxpr) > COSTLY_BYTES):
+        replay = self._before.replay
+        for draw in self._draws.all(few=not is_quick_to_compile(replay) or peak_bytes(replay.jaxpr) > COSTLY_BYTES):
             check_deadline()
             if harmful := self._at(draw):
                 return harmful
