@@ -15,7 +15,12 @@ from gradguard.extend import Cause, Remedy, register
 
 pytestmark = pytest.mark.proofs
 
-SAFE_ROOT = Remedy("tanks.safe_outflow", {lax.sqrt_p: lambda x, **params: gg.safe_sqrt(x)})
+
+def guarded_root(x, **params):
+    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
+
+
+SAFE_ROOT = Remedy("tanks.safe_outflow", {lax.sqrt_p: guarded_root})
 
 
 def head(level):
