@@ -15,6 +15,7 @@ from collections.abc import Sequence
 
 from .._report.edits import Edit
 from .file import SourceFile, bindings, first_line
+from .imports import existing_name
 from .patterns import Holes, is_pure
 from .writing import Writer
 
@@ -105,8 +106,13 @@ def _add_function(writer: Writer, function: types.FunctionType, at: ast.AST) -> 
 
     parameters = inspect.signature(function).parameters.values()
     signature = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
-    body = inspect.getsource(function).partition("\n")[2]
-    body = re.sub(r"\b(jnp|jax)(?=\.)", lambda module: writer.name(module[0], statements[-1]), body)
+    _, docstring, body = inspect.getsource(function).split("\n", 2)
+    for alias, module in {"jnp": "jax.numpy", "jax": "jax"}.items():
+        if name := existing_name(file, module, statements[-1]):
+            body = re.sub(rf"\b{alias}(?=\.)", name, body)
+        elif f"{alias}." in body:  # at the top of the file, an import might load JAX before its settings are made
+            body = f"    import {module}" + f" as {alias}" * (alias != module) + f"\n{body}"
+    body = f"{docstring}\n{body}"
     if f"def {function.__name__}{signature}:\n{body}" in "".join(file.lines[:line]):
         return function.__name__  # an earlier patch has added it
     name = file.new_name(function.__name__, function)
