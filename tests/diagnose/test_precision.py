@@ -15,8 +15,6 @@ from gradguard._diagnose.precision.search import Ranking
 from gradguard._replay import switched
 from gradguard._verify import stepwise
 
-pytestmark = pytest.mark.rounding
-
 SMALL = np.float32([0.01, 0.02])
 
 

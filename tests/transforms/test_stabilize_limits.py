@@ -263,7 +263,6 @@ def test_on_a_mesh(inside, check_vma):
 
 @pytest.mark.parametrize("has_float64", [True, False])
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-@pytest.mark.rounding
 def test_other_precisions(monkeypatch, dtype, has_float64):
     if not has_float64:
         monkeypatch.setattr(limits, "PLATFORMS_WITH_FLOAT64", ())

@@ -11,8 +11,6 @@ from support import blames
 import gradguard as gg
 from gradguard._verify import stepwise
 
-pytestmark = pytest.mark.rounding
-
 
 def versine(x):
     return (1 - jnp.cos(x)) / x**2

@@ -60,7 +60,6 @@ def test_verdicts_under_jit_and_vmap(exhaustive):
 
 
 @pytest.mark.slow
-@pytest.mark.rounding
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
 def test_half_precision_is_widened(dtype):
     x = jnp.linspace(0.1, 2, 40, dtype=dtype)
@@ -129,7 +128,6 @@ def test_code_that_cannot_be_widened():
 
 
 @pytest.mark.slow
-@pytest.mark.rounding
 def test_a_million_parameters():
     w, x = jax.random.normal(jax.random.key(0), (1000, 1000)) / 30, jax.random.normal(jax.random.key(1), (4, 1000))
     result = gg.verify_grad(lambda w: jnp.mean(jax.nn.relu(x @ w) ** 2))(w)
