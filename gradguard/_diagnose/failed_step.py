@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from .._program import compat
 from .._program.deadline import OutOfTime, begin_stage
 from .._program.finiteness import FINITE, to_host, worst
 from .._program.local import NotReplayable
@@ -181,7 +180,7 @@ class FailedStep:
             raise arrays
         if any(map(_is_gone, arrays)):
             raise NotReplayable("the step's arguments were donated. Put gg.checked right around the jitted function")
-        with compat.enable_x64(shipment.x64):
+        with shipment.arithmetic.applied():
             subject = self._step.subject(arrays)
         if any(shipment.shardings):
             by_array = {id(array): sharding for array, sharding in zip(arrays, shipment.shardings)}
@@ -195,7 +194,8 @@ class FailedStep:
         def placed() -> _Result:
             return replay_where_it_fits(subject, shipment.devices, task, stages)
 
-        return within(settings.time_budget, placed, shipment.x64, subject.traced.values)
+        with shipment.arithmetic.applied():
+            return within(settings.time_budget, placed, subject.traced.values)
 
     def _diagnosed(self, is_known: IsKnown) -> Report:
         """The diagnosis's findings of the kinds that were flagged, and its errors. No flag goes unanswered."""

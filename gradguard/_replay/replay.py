@@ -10,7 +10,8 @@ is known by its `EquationId`.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+import copy
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -144,6 +145,13 @@ class Replay:
     def values(self) -> list[Any]:
         """All inputs of the program, as they were in the failing step."""
         return [*self.constants, *self._arguments]
+
+    def on(self, values: Sequence[Any]) -> "Replay":
+        """The same program, with other `values`."""
+        other = copy.copy(self)
+        other._arguments = list(values[len(self.constants) :])
+        other.subject = self.subject.on(other._arguments[: len(self.subject.traced.values)])
+        return other
 
     @property
     def input_shapes(self) -> list[jax.ShapeDtypeStruct]:

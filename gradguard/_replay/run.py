@@ -103,9 +103,7 @@ class Run:
         """The same program on other inputs, without tracing it again. Raises Runaway if a loop then doesn't end."""
         outputs = self._for_other_inputs(values)
         other = copy.copy(self)
-        other.replay, other._tape = copy.copy(self.replay), None
-        other.replay._arguments = list(values[len(self.replay.constants) :])
-        other.replay.subject = self.replay.subject.on(other.replay._arguments[: len(self.replay.subject.traced.values)])
+        other.replay, other._tape = self.replay.on(values), None
         other._keep(outputs)
         return other
 

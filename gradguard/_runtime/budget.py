@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import jax
 
 from .._program import compat
+from .._program.arithmetic import Arithmetic
 from .._program.callbacks import gate
 from .._program.deadline import Deadline, OutOfTime, begin_stage, current_deadline, spanned_devices, until
 from .._report.progress import StatusLine
@@ -30,10 +31,10 @@ _Result = TypeVar("_Result")
 _stragglers: list[threading.Event] = []
 
 
-def within(seconds: float, task: Callable[[], _Result], x64: bool, values: Sequence[Any] = ()) -> _Result:
+def within(seconds: float, task: Callable[[], _Result], values: Sequence[Any] = ()) -> _Result:
     """Run a task on a thread of its own, and raise what it raises.
 
-    Of the caller's JAX contexts, only the default device is carried over.
+    Of the caller's JAX contexts, only the default device and the `Arithmetic` are carried over.
 
     After `seconds`, raise OutOfTime. The task then stops by itself, once the operation that it is in returns. If any
     of the `values` that it works on spans processes, they all stop together, at the end of a stage.
@@ -42,13 +43,13 @@ def within(seconds: float, task: Callable[[], _Result], x64: bool, values: Seque
     results: list[_Result] = []
     errors: list[BaseException] = []
     done = threading.Event()
-    device = jax.default_device.value
+    device, arithmetic = jax.default_device.value, Arithmetic.current()
 
     def run() -> _Result:
-        arithmetic = compat.enable_x64(x64), jax.default_device(device), compat.lenient()
+        callers = arithmetic.applied(), jax.default_device(device), compat.lenient()
         quiet = jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow")
         with contextlib.ExitStack() as stack:
-            for context in (until(deadline), *arithmetic, *quiet):
+            for context in (until(deadline), *callers, *quiet):
                 stack.enter_context(context)
             return task()
 
@@ -94,18 +95,17 @@ class Budget:
 
     def replay(self, task: Callable[[], _Result]) -> _Result:
         """`within` the time that is left."""
-        return within(self.deadline.seconds_left, task, compat.is_x64(), self._values)
+        return within(self.deadline.seconds_left, task, self._values)
 
     def run(self, stage: str, task: Callable[[], _Result]) -> _Result:
-        """Like `replay`, for a single stage that runs on the caller's mesh, and at its precision."""
+        """Like `replay`, for a single stage that runs on the caller's mesh."""
         if current_deadline():  # it is one step of a larger task, which already has its thread
             return task()
         mesh = compat.current_mesh()
-        precision = jax.default_matmul_precision.value
 
         def staged() -> _Result:
             begin_stage(stage)
-            with jax.set_mesh(mesh), jax.default_matmul_precision(precision):
+            with jax.set_mesh(mesh):
                 return jax.block_until_ready(task())
 
         return self.replay(staged)

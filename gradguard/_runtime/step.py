@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 
+from .._program.arithmetic import Arithmetic
 from .._program.calls import Call
 from .._program.devices import Device
 from .._program.subject import Subject
@@ -92,7 +93,7 @@ class Shipment:
         size: The bytes that it sends.
         withheld: Why it sends only the index of each array's first NaN, if it does.
         shapes: Those of the arrays on the device, as are `shardings`.
-        x64: Whether it was traced with 64-bit types on; `mesh` and `callers` are from then too.
+        arithmetic: What it was traced with; `mesh` and `callers` are from then too.
         devices: The local devices of the compiled program. There are none for an eager call.
         can_be_compared: False once an attempt to make its `signatures` has failed.
     """
@@ -103,7 +104,7 @@ class Shipment:
     withheld: str | None
     shapes: list[tuple[int, ...]]
     shardings: list[jax.sharding.Sharding | None]
-    x64: bool
+    arithmetic: Arithmetic
     mesh: jax.sharding.AbstractMesh
     callers: list[Frame]
     devices: tuple[Device, ...] = ()

@@ -134,4 +134,4 @@ class Writer:
 def _stands_alone(name: ast.Name, parent: ast.AST) -> bool:
     """Whether a place in a template takes any expression without brackets."""
     is_argument = isinstance(parent, ast.Call) and parent.func is not name
-    return is_argument or isinstance(parent, ast.Expression | ast.Lambda | ast.keyword)
+    return is_argument or isinstance(parent, ast.Expression | ast.Lambda | ast.keyword | ast.NamedExpr)

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .._program import compat, source
+from .._program import source
+from .._program.arithmetic import Arithmetic
 from .._program.entries import first_failure
 from .._program.finiteness import FINITE
 from .._program.local import NotReplayable
@@ -87,7 +88,7 @@ class SkipAlarm(Alarm):
     def __init__(self, channel: delivery.Channel, names: list[str], step: Repeatable | None) -> None:
         self.channel, self.names, self.step = channel, names, step
         self.may_raise, self.stops_loops = channel.policy != "warn", channel.policy == "raise"
-        self.x64, self.mesh = compat.is_x64(), jax.sharding.get_abstract_mesh()
+        self.arithmetic, self.mesh = Arithmetic.current(), jax.sharding.get_abstract_mesh()
         self.tracebacks = current_tracebacks()
 
     def prepares_early(self, payload: list[Any], levels: Levels, placement: Placement) -> bool:
@@ -192,7 +193,7 @@ class _SkipFault(Fault):
         if alarm.step is None or inputs is None or isinstance(inputs, NotReplayable):
             return None
         try:
-            with compat.enable_x64(alarm.x64):
+            with alarm.arithmetic.applied():
                 traced = alarm.step.traced(inputs)
                 # The step's outcome, with the position of each flat output in place of its array.
                 positions: dict[str, Any] = _by_name(traced.layout.result(range(traced.layout.size)).results)

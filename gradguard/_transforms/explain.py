@@ -79,8 +79,7 @@ def explain_for_error(error: Exception, make_subject: Callable[[], Subject]) -> 
     report = Report()
     try:
         subject = make_subject()
-        x64 = compat.is_x64()
-        within(settings.time_budget, lambda: run_stages(subject, Stages(report), Options()), x64, subject.traced.values)
+        within(settings.time_budget, lambda: run_stages(subject, Stages(report), Options()), subject.traced.values)
     except Exception as failure:
         note_failure(failure)
         error.add_note(f"gradguard could not replay this call: {failure!r}")

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from .._program import compat, compat_pmap, source
+from .._program.arithmetic import Arithmetic
 from .._program.entries import first_failure
 from .._program.graph import is_inexact
 from .._program.passive import is_key
@@ -33,7 +34,7 @@ class StepAlarm(Alarm):
         self.series, self.is_sample = channel, step.confirm_wrong is not None
         self.stops_loops = channel.policy == "raise" and step.label is not None
         self._tree = jax.tree.structure(signals)
-        self._x64, self._mesh = compat.is_x64(), jax.sharding.get_abstract_mesh()
+        self._arithmetic, self._mesh = Arithmetic.current(), jax.sharding.get_abstract_mesh()
         self._traceback = source.current_traceback()
 
     def left_out(self, reason: str) -> None:
@@ -59,7 +60,7 @@ class StepAlarm(Alarm):
             withheld=withheld,
             shapes=[jnp.shape(x) for x in arrays],
             shardings=_shardings(arrays, placement),
-            x64=self._x64,
+            arithmetic=self._arithmetic,
             mesh=compat_pmap.as_mesh(placement.pmap_axes) if placement.pmap_axes else self._mesh,
             devices=placement.local_devices,
             callers=source.user_frames([self._traceback]),

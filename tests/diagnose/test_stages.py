@@ -160,7 +160,7 @@ def test_the_default_budget_is_longer_on_request():
 def test_a_budget_may_be_infinite(settings):
     settings(time_budget=math.inf)
     assert kinds(gg.explain(root_loss)(BAD)) == ["nonfinite"]
-    assert budget.within(math.inf, lambda: 3, False) == 3
+    assert budget.within(math.inf, lambda: 3) == 3
 
 
 def test_a_check_that_failed_is_no_pass(monkeypatch, as_for_users):

@@ -151,7 +151,7 @@ def test_a_compilation_that_ends_while_python_exits_does_no_harm(tmp_path):
     slow, lowered = SlowToGo(), jax.jit(long).lower(jnp.ones((4, 4)))
     budget.EXIT_GRACE_SECONDS = 0
     try:
-        budget.within(0.1, lowered.compile, False)
+        budget.within(0.1, lowered.compile)
     except OutOfTime:
         print("gave up")
     """

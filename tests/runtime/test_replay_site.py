@@ -150,7 +150,7 @@ class TestTwoDevices:
 
     def test_within_keeps_the_default_device(self):
         with jax.default_device(DEVICE):
-            assert within(10, lambda: jnp.zeros(()).devices(), False) == {DEVICE}
+            assert within(10, lambda: jnp.zeros(()).devices()) == {DEVICE}
 
     def test_arrays_move_to_the_device_with_most_room(self, monkeypatch):
         monkeypatch.setattr(replay_site, "_room", {HOST: 1 << 20, DEVICE: 1 << 30}.get)

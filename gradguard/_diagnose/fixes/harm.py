@@ -12,7 +12,7 @@ What holds for a stable form in any program is tested once, against mpmath. So i
 
 import collections
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,8 +23,10 @@ from ..._program.deadline import check_deadline
 from ..._program.devices import devices_of, is_out_of_memory
 from ..._program.footprint import peak_bytes
 from ..._program.graph import Graph, is_inexact
+from ..._program.sites import Site
 from ..._replay.replay import Replay, expression_of
 from ..._replay.run import Run, is_quick_to_compile
+from ..._report import Frame
 from ..._report.evidence.proof import Harm, Judgement, Means, Result
 from ..nonfinite.culprit import Culprit, locate
 from ..nonfinite.reproduce import NotReproduced
@@ -35,6 +37,7 @@ from .judge import Judge, is_undefined, spares_the_value
 from .measure import Block, Measure, outputs_of, tolerance_of
 from .nearby import as_reals
 from .reference import Reference, WidePrograms
+from .rewrites import Candidate
 from .trials import Attempt
 
 COSTLY_BYTES = 64 << 20  # a step that needs more memory than this, or has very many operations, gets fewer draws
@@ -49,16 +52,22 @@ NOISE = 0.25  # an error is rounding if a nudge of the inputs changes the result
 _HARM_OF = dict.fromkeys(Aim, Harm.OTHER_INPUT) | {Aim.SAME_POINT: Harm.OTHER_ARGUMENTS, Aim.BESIDE: Harm.BESIDE}
 
 
-def judged_elsewhere(
-    before: Run, after: Run, attempts: Sequence[Attempt], judgement: Judgement, wide: WidePrograms
-) -> Judgement:
+class Patch(NamedTuple):
+    """Some changes, with the operation that the first is meant to cure and the expression that holds it."""
+
+    candidates: Sequence[Candidate]
+    site: Site | None
+    expression: Frame | None
+
+
+def judged_elsewhere(before: Run, after: Run, patch: Patch, judgement: Judgement, wide: WidePrograms) -> Judgement:
     """The `judgement` of a patch at the failing input, unless the patch does harm at another.
 
     Args:
         before: The failing step. It has a gradient if the patched step, `after`, has one.
     """
     with np.errstate(all="ignore"):
-        harmful = _change_of_meaning(before, after) or _OtherInputs(before, after, attempts, judgement, wide).harm()
+        harmful = _change_of_meaning(before, after) or _OtherInputs(before, after, patch, judgement, wide).harm()
     return harmful or judgement
 
 
@@ -100,19 +109,16 @@ def _quantisers(replay: Replay) -> int:
 
 
 class _OtherInputs:
-    def __init__(
-        self, before: Run, after: Run, attempts: Sequence[Attempt], judgement: Judgement, wide: WidePrograms
-    ) -> None:
-        self._before, self._after, self._attempts, self._verdict = before, after, attempts, judgement.result
+    def __init__(self, before: Run, after: Run, patch: Patch, judgement: Judgement, wide: WidePrograms) -> None:
+        self._before, self._after, self._patch, self._verdict = before, after, patch, judgement.result
         self._wide, self._tolerance = wide, tolerance_of(before)
-        self._culprit = attempts[0].culprit
-        self._restores_epsilon = lost_epsilon(before, self._culprit.expression) is not None
+        self._restores_epsilon = lost_epsilon(before, patch.expression) is not None
         self._counterparts = _counterparts(before.replay, after.replay)
         self._singular_draws = collections.Counter[Aim]()
 
         replay, first = before.replay, len(before.replay.constants)
         self._parameters = [first + i for i in replay.subject.wrt]
-        self._feeding = _feeding(before, self._culprit, self._parameters)
+        self._feeding = _feeding(before, patch.expression, self._parameters)
         values = {i: replay.values[i] for i in self._counterparts}
         names = {i: replay.input_name(i) or "" for i in values}
         self._draws = Draws(values, names, self._feeding, self._parameters)
@@ -126,7 +132,7 @@ class _OtherInputs:
         return self._in_the_second_derivative()
 
     def _in_the_second_derivative(self) -> Judgement | None:
-        changes = [candidate for _, candidate in self._attempts if not candidate.is_identity]
+        changes = [candidate for candidate in self._patch.candidates if not candidate.is_identity]
         if self._verdict is not Result.RIGHT or all(each.change.means is Means.WRAPPER for each in changes):
             return None  # where the slope is only a convention, there is no curvature
         values = self._before.replay.values
@@ -163,7 +169,7 @@ class _OtherInputs:
         `1 - cos(x)` is 0 at 1e-8 in 64 bits too, and JAX rounds a float16 epsilon away as it traces. Ordinary inputs
         show that an edit which is meant to keep the formula really does.
         """
-        is_identity = all(candidate.is_identity for _, candidate in self._attempts)
+        is_identity = all(candidate.is_identity for candidate in self._patch.candidates)
         return self._restores_epsilon or (is_identity and aim is not Aim.ORDINARY)
 
     def _patched_at(self, arrays: Arrays) -> Run | None:
@@ -204,9 +210,9 @@ class _OtherInputs:
         if culprit is None or (self._verdict is Result.NO_VALUE and is_undefined(culprit)):
             return None
         self._singular_draws[aim] += 1
-        sites = [site for site in (culprit.site, self._culprit.site) if site]
+        sites = [site for site in (culprit.site, self._patch.site) if site]
         reference = Reference(self._wide, old, sites, spares_the_value(old, culprit))
-        judgement = Judge(old, reference)([Attempt(culprit, candidate) for _, candidate in self._attempts], new)
+        judgement = Judge(old, reference)([Attempt(culprit, each) for each in self._patch.candidates], new)
         if judgement.result is Result.MASKS:
             return _harmful(Harm.DOMAIN)
         slack = NEAR_SLACK if aim in (Aim.SAME_POINT, Aim.BESIDE) else FAR_SLACK
@@ -275,14 +281,14 @@ def _counterparts(before: Replay, after: Replay) -> dict[int, int]:
     return found
 
 
-def _feeding(run: Run, culprit: Culprit, parameters: Sequence[int]) -> dict[int, np.ndarray | bool]:
-    """The inputs that a culprit's operands depend on. Of a parameter, only the entries whose gradient it spoils."""
+def _feeding(run: Run, expression: Frame | None, parameters: Sequence[int]) -> dict[int, np.ndarray | bool]:
+    """The inputs that an expression depends on. Of a parameter, only the entries whose gradient isn't finite."""
     graph = run.replay.graph
-    nodes = list(run.replay.primal_nodes_of(culprit.expression))
-    nodes = nodes or [node for node in graph.nodes if expression_of(node.site) == culprit.expression]
+    nodes = list(run.replay.primal_nodes_of(expression))
+    nodes = nodes or [node for node in graph.nodes if expression_of(node.site) == expression]
     upstream = graph.upstream(slot for node in nodes for slot in node.ins)
     feeding: dict[int, np.ndarray | bool] = {i: True for i, slot in enumerate(graph.inputs) if slot in upstream}
-    if run.replay.gradient and not run.bad_values:
+    if run.bad and not run.bad_values:
         for i, gradient in zip(parameters, run.gradients):
             if i in feeding:
                 feeding[i] = ~np.isfinite(gradient)

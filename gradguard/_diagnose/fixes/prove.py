@@ -27,7 +27,7 @@ from ..nonfinite.culprit import Culprit, locate
 from ..nonfinite.reproduce import NotReproduced
 from .blind_spots import lost_epsilon
 from .candidates import Candidates
-from .harm import judged_elsewhere
+from .harm import Patch, judged_elsewhere
 from .judge import Judge, is_undefined, spares_the_value
 from .reference import Reference, WidePrograms
 from .rewrites import Candidate
@@ -153,7 +153,9 @@ class _Search:
     def _elsewhere(self, attempts: Sequence[Attempt], after: Run, judgement: Judgement) -> Judgement:
         self._reference.free_memory()
         before = self._reference.with_gradient.run
-        judgement = judged_elsewhere(before, after, attempts, judgement, self._reference.programs)
+        first = attempts[0].culprit
+        patch = Patch([candidate for _, candidate in attempts], first.site, first.expression)
+        judgement = judged_elsewhere(before, after, patch, judgement, self._reference.programs)
         if judgement.result.is_proven:
             self._error_to_beat = (judgement.error or 0) / 2
         return judgement

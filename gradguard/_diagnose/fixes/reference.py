@@ -52,12 +52,7 @@ class WidePrograms:
 
     def of(self, run: Run, rewrite: Rewrite | None = None) -> Wide:
         first = self._first.setdefault((id(run.replay.jaxpr), rewrite), Wide(run, rewrite))
-        if first.run is run:
-            return first
-        other = Wide(run, rewrite)
-        if first.is_possible:
-            other._program = first._program
-        return other
+        return first if first.run is run else first.on(run)
 
 
 class Reference:

@@ -4,23 +4,28 @@
     positions.astype(jnp.float32)             a cast that keeps the digits
     gg.in_float64(lambda: a**2 - b**2)()      64 bits, for the statement and then for the functions around it
 
-An edit is right if the gradient of the edited program, in the user's own dtypes, is that of the old one in 64 bits.
+An edit is right if the gradient of the edited program, in the user's own dtypes, is that of the old one in 64 bits,
+and if it does no harm at other inputs.
 """
 
 import ast
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from ..._program.sites import Site
+from ..._replay.replay import expression_of
 from ..._replay.run import Run
 from ..._replay.switched import fingerprints
 from ..._report.edits import collide, excerpt
-from ..._report.evidence.proof import Basis, Change, Judgement, Means, Proof, Result
+from ..._report.evidence.proof import Basis, Change, Harm, Judgement, Means, Proof, Result
 from ..._source.file import Sources
 from ..._source.writing import Writer
 from ..fixes import rewrites
+from ..fixes.harm import Patch, judged_elsewhere
+from ..fixes.reference import WidePrograms
 from ..fixes.rewrites import Candidate, Expression
 from ..fixes.trials import Trials
 from .errors import Errors
@@ -30,35 +35,70 @@ GOOD_ENOUGH = 0.5  # with less than this share of the error that is allowed, no 
 _LOSS_SLACK = 0.01  # an edit may leave the loss this much further from its true value
 
 
+class _Outcome(NamedTuple):
+    """An edit that makes this gradient accurate. Its `judgement` covers other inputs too."""
+
+    candidate: Candidate
+    judgement: Judgement
+    loss: float | None
+    is_good_enough: bool
+
+
+class _Search:
+    def __init__(self, run: Run, errors: Errors, sources: Sources, guilty: Site) -> None:
+        self._run, self._errors, self._guilty = run, errors, guilty
+        self._trials, self._wide = Trials(run, sources), WidePrograms()
+
+    def best(self, candidates: Iterable[Candidate]) -> _Outcome | None:
+        """The most accurate edit that does no harm. If all do some, the first."""
+        best = first_harmful = None
+        for candidate in candidates:
+            outcome = self._tried(candidate, best)
+            if outcome and outcome.judgement.harm is Harm.DTYPE:
+                others = (self._tried(each, best) for each in candidate.cast_back)
+                outcome = next((other for other in others if other and not other.judgement.harm), outcome)
+            if outcome and outcome.judgement.harm:
+                first_harmful = first_harmful or outcome
+            elif outcome:
+                best = outcome
+                if best.is_good_enough:
+                    break
+        return best or first_harmful
+
+    def _tried(self, candidate: Candidate, to_beat: _Outcome | None) -> _Outcome | None:
+        run, errors = self._run, self._errors
+        after = self._trials.edited(candidate)
+        if after is None or after.bad or not _is_loss_no_worse(run, after, errors.exact.loss):
+            return None
+        left = errors.of(fingerprints(after.stored_gradients))
+        if not errors.are_healthy(left) or (to_beat and errors.worst(left) >= (to_beat.judgement.error or 0)):
+            return None
+        here = Judgement(Result.RIGHT, errors.worst(left), Basis.SAME_POINT)
+        patch = Patch([candidate], self._guilty, expression_of(self._guilty))
+        judgement = judged_elsewhere(run, after, patch, here, self._wide)
+        return _Outcome(candidate, judgement, after.loss, errors.are_healthy(left / GOOD_ENOUGH))
+
+
 def proven_remedy(run: Run, errors: Errors, lines: Sequence[Sequence[Site]], found: Explanation) -> Proof | None:
     """For the guilty `lines`, of which the first has been explained."""
     sources = Sources()
-    trials, cures = Trials(run, sources), []
-    for candidate in _candidates(sources, lines, found):
-        after = trials.edited(candidate)
-        if after is None or after.bad or not _is_loss_no_worse(run, after, errors.exact.loss):
-            continue
-        left = errors.of(fingerprints(after.stored_gradients))
-        if errors.are_healthy(left):
-            cures.append((errors.worst(left), candidate, after.loss))
-        if errors.are_healthy(left / GOOD_ENOUGH):
-            break
-        del after  # the next trial needs its memory
-    if not cures:
+    outcome = _Search(run, errors, sources, found.cancels or found.rounds).best(_candidates(sources, lines, found))
+    if outcome is None:
         return None
-    error, candidate, loss = min(cures, key=lambda cure: cure[0])
+    candidate, judgement, loss, _ = outcome
+    edits = [] if judgement.harm else candidate.edits
     file = sources.file(candidate.edits[0].file)
     return Proof(
         change=candidate.change,
-        judgement=Judgement(Result.RIGHT, error, Basis.SAME_POINT),
+        judgement=judgement,
         is_finite=True,
         with_gradient=True,
         same_loss=bool(np.isclose(loss, run.loss or 0, rtol=1e-3, atol=0)),
         loss=loss,
         is_differentiated=True,
         is_stand_in=False,
-        edits=[edit for edit in candidate.edits if os.path.isfile(edit.file)],
-        diff=excerpt(file.lines, candidate.edits) if file else [],
+        edits=[edit for edit in edits if os.path.isfile(edit.file)],
+        diff=excerpt(file.lines, edits) if file and edits else [],
     )
 
 

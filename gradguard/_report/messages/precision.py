@@ -4,7 +4,7 @@ import math
 
 from ..evidence import Inaccurate
 from ..evidence.precision import Culprits, Mechanism, Unlocated, WorstLeaf
-from ..evidence.proof import Means
+from ..evidence.proof import Harm, Means
 from ..kinds import Kind, Phase
 from ..model import Finding, Frame, number, show
 from ..phrases import at, listed, named, starting_with
@@ -33,7 +33,10 @@ _ADVICE = {
     Mechanism.CONDITIONING: "Use a method that is less sensitive, as lstsq is beside the normal equations, or centre "
     "and scale the inputs.",
 }
-
+_STRAIGHT_THROUGH = (
+    "If this rounding is meant, let the gradient go around it: `x + jax.lax.stop_gradient(rounded - x)` has the same "
+    "value, and the slope of x."
+)
 
 NOTHING_TO_SIMULATE = "it would round no operation of this loss"
 
@@ -82,7 +85,9 @@ def inaccurate(found: Inaccurate) -> Finding:
     finding.cause = " ".join([_mechanism(culprits), symptom, _shares(culprits, worst.error)])
     finding.details |= _stored(culprits, worst.error)
     advice = _ADVICE[culprits.mechanism]
-    if found.proof:
+    if found.proof and found.proof.judgement and (harm := found.proof.judgement.harm):
+        add_proof(finding, found.proof, _STRAIGHT_THROUGH if harm is Harm.QUANTISER else advice)
+    elif found.proof:
         add_proof(finding, found.proof, "")
         if found.proof.change.means is Means.WRAPPER:
             finding.fix += f" Better, if you can: {advice[0].lower()}{advice[1:]}"
