@@ -117,16 +117,21 @@ class _Loop(NamedTuple):
 
 
 def limits(
-    derivative: Derivative, strong: list[jax.Array], wanted: list[jax.Array], shards: Shards
+    derivative: Derivative,
+    operands: list[Any],
+    strong: list[jax.Array],
+    wanted: list[jax.Array],
+    may_have_guard: jax.Array,
+    shards: Shards,
 ) -> tuple[list[jax.Array], list[jax.Array]]:
     """The derivative at the entries `wanted`, and where that is `strong`, the strong-zero derivative at the inputs.
 
     It isn't finite where no right value is found.
     """
-    precision, eps = precision_for([*strong, *(derivative.operands[i] for i in derivative.wrt)])
+    precision, eps = precision_for([*strong, *(operands[i] for i in derivative.wrt)])
     steps = [*(Step(step, step) for step in precision.steps), *precision.closer]
     closest = len(precision.steps)  # the position of the shortest step, if there is one
-    sample, extras = _bounded(derivative, shards)
+    sample, extras = _bounded(derivative, operands, shards)
 
     packing = Packing(list(map(promoted, strong)))
 
@@ -191,13 +196,13 @@ def limits(
         return [*values, *(state.is_strong for state in states)]
 
     packed = packing.pack(list(map(promoted, strong)))
-    args = list(map(Narrow.of, packed)), packing.pack(wanted), list(map(Narrow.of, derivative.operands))
-    args += extras, shards.any([derivative.may_have_guard])
+    args = list(map(Narrow.of, packed)), packing.pack(wanted), list(map(Narrow.of, operands))
+    args += extras, shards.any([may_have_guard])
     results = run_in_float64(search, *args) if precision is FLOAT64 else search(*args)
     return packing.unpack(results[: len(packed)]), packing.unpack(results[len(packed) :])
 
 
-def _bounded(derivative: Derivative, shards: Shards) -> tuple[Callable[..., Sample], Any]:
+def _bounded(derivative: Derivative, operands: list[Any], shards: Shards) -> tuple[Callable[..., Sample], Any]:
     """`derivative.sample` with bounds on its `while` loops, and a further first argument that it needs.
 
     A run that is cut short gives NaN.
@@ -209,8 +214,8 @@ def _bounded(derivative: Derivative, shards: Shards) -> tuple[Callable[..., Samp
         trees.append(tree)
         return leaves
 
-    no_direction = [jnp.zeros_like(promoted(derivative.operands[i])) for i in derivative.wrt]
-    at_inputs = [jnp.float32(0), *no_direction, *derivative.operands]
+    no_direction = [jnp.zeros_like(promoted(operands[i])) for i in derivative.wrt]
+    at_inputs = [jnp.float32(0), *no_direction, *operands]
     jaxpr, consts = lower(flat, at_inputs)
     program = Bounded(jaxpr, runs=len(OFFSETS) * len(FLOAT64.steps))
     allowance = program.allowance(count_iterations(jaxpr, [*consts, *at_inputs]))

@@ -16,6 +16,7 @@ from .._program.calls import is_traced
 from .._program.derivative import present
 from .._program.paired import zeros
 from .curvature import Arrays, checked_tangents
+from .guards import may_have_guard
 from .limits import limits
 from .samples import Derivative, ForwardDerivative, ReverseDerivative
 from .shards import Shards
@@ -64,9 +65,9 @@ def _mended(
             derivative = mode(jaxpr, constant_inputs, wrt, constant_given)
             operands = [*inputs, *present(given)]
             strong = derivative.at(operands)
-            values, are_strong = limits(
-                derivative, lax.stop_gradient(strong), [~jnp.isfinite(x) for x in wanted], shards
-            )
+            constants, are_bad = [*constant_inputs, *present(constant_given)], [~jnp.isfinite(x) for x in wanted]
+            has_guard = may_have_guard(jaxpr, constant_inputs)
+            values, are_strong = limits(derivative, constants, lax.stop_gradient(strong), are_bad, has_guard, shards)
             values = [new.astype(old.dtype) for new, old in zip(values, found)]
             return _replaced(derivative, operands, list(found), values, strong, are_strong)
 

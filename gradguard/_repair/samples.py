@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from .._program.derivative import present, substituted
-from .guards import may_have_guard
+from .._program.derivative import substituted
 from .packing import Packing, map_alike
 from .shards import Shards
 from .strong import StrongDerivative, strong_jvp, strong_vjp
@@ -84,14 +83,12 @@ def directions(operands: Sequence[Any], positions: Sequence[int], line: int = 0)
 class Derivative(abc.ABC):
     """A program's strong-zero derivative for given tangents or cotangents, at its inputs and near them.
 
-    Attributes:
-        operands: The inputs, and then the tangents or cotangents.
+    Its `operands` are the inputs, and then the tangents or cotangents. It keeps none of them: a derivative rule holds
+    on to it after their trace has ended.
     """
 
     def __init__(self, jaxpr: core.Jaxpr, inputs: Sequence[Any], wrt: Sequence[int], given: Sequence[Any]) -> None:
-        self.operands = [*inputs, *present(given)]
         self.wrt, self._count = wrt, len(inputs)
-        self.may_have_guard = may_have_guard(jaxpr, inputs)
         self._run = self._trace(jaxpr, inputs, wrt, given)
 
     @staticmethod

@@ -143,7 +143,7 @@ class Channel:
         if (run := _runs.get(key)) is None or run.spans_processes or in_background():
             return
         if run.recalled_at is not None:  # steps that are still under way belong to this run too
-            within(math.inf, _finish_steps, False)
+            within(math.inf, _finish_steps)
         if self.policy == "raise":
             run.wait_for_error()
         if run.errors:
@@ -277,7 +277,7 @@ def _settle(is_chosen: Callable[[threading.Thread], bool], patience: float = mat
     """Deliver all that is under way. Then end the runs of the chosen threads, and give their errors."""
     if explainer.started or records.started:
         with contextlib.suppress(OutOfTime):
-            within(patience, _finish_steps, False)
+            within(patience, _finish_steps)
     records.drain()
     _run_errands(is_chosen)
     for run in list(_runs.values()):

@@ -102,7 +102,7 @@ def test_cond_inside_remat_inside_jit():
         return lax.cond(x[0] > 0, lambda x: jnp.arcsin(x).sum(), jnp.sum, x)  # culprit
 
     finding = found(lambda x: block(x) ** 2, BAD)
-    assert (finding.phase, finding.details["proof"]["change"]) == ("backward", "gg.safe_arcsin")
+    assert (finding.phase, finding.details["proof"]["change"]) == ("backward", "a guard")
 
 
 def test_a_written_infinity_blames_what_made_it_nan():

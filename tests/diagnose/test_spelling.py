@@ -41,7 +41,7 @@ def test_a_name_alone_means_nothing():
     norm = jnp.sqrt
 
     def loss(x):
-        return norm(x).sum()
+        return norm(x**2).sum()
 
     assert "Use gg.safe_sqrt here" in gg.explain(loss)(BAD).findings[0].fix
 

@@ -57,6 +57,7 @@ def test_the_other_stages_still_run(name, stage, kept, monkeypatch, as_for_users
     assert note.severity == ("warning" if name == "outline" else "error")  # a picture is no check
 
 
+@pytest.mark.proofs
 @pytest.mark.parametrize("name", ["locate", "outline", "prove"])
 def test_a_nan_outlives_a_failing_stage(name, monkeypatch, as_for_users):
     monkeypatch.setattr(pipeline, name, broken)

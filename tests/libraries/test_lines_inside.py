@@ -4,10 +4,12 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
+import pytest
 
 import gradguard as gg
 
 
+@pytest.mark.proofs
 def test_the_packages_line_is_in_the_text_the_page_and_the_json():
     report = gg.explain(lambda w: optax.tree.norm({"w": w}))(jnp.zeros(3))
     finding = report.to_dict()["findings"][0]

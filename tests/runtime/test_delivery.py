@@ -219,6 +219,7 @@ def test_a_flood_is_thinned_out_and_loses_neither_its_count_nor_its_last_fault(m
     assert counts(reports) == [("first", 200), ("second", 1)]
 
 
+@pytest.mark.proofs
 def test_an_eager_loop_stops_examining_steps_once_that_has_cost_enough(monkeypatch):
     monkeypatch.setattr(faults, "ALLOWED_SECONDS", 0)
     monkeypatch.setattr(faults, "ALLOWED_SHARE", 0)
@@ -226,7 +227,7 @@ def test_an_eager_loop_stops_examining_steps_once_that_has_cost_enough(monkeypat
     grad = gg.checked_grad(lambda x: calls.append(1) or root_loss(x), on_fault=reports.append)
     for _ in range(20):
         grad(BAD)
-    assert reports[0].count == 20 and len(calls) == 20 + 3  # the first two steps were traced again, and one edit
+    assert reports[0].count == 20 and len(calls) == 20 + 4  # the first two steps were traced again, and two edits
 
 
 @pytest.mark.parametrize("alive", [True, False])

@@ -226,7 +226,8 @@ def test_a_checkpoint_of_the_first_release_restores_into_a_new_state(restore, tm
         optax.adamw(0.1),
         optax.sgd(0.1, 0.9),
         optax.lamb(0.1),
-        optax.adam(0.1, mu_dtype=jnp.bfloat16),
+        # Halving is exact, so it makes no difference which product LLVM fuses with the sum. Its choice can vary.
+        optax.adam(0.1, b1=0.5, mu_dtype=jnp.bfloat16),
         optax.contrib.muon(0.1),
     ],
     ids=["adamw", "momentum", "lamb", "16-bit moment", "muon"],

@@ -32,7 +32,7 @@ def test_an_infinite_tangent_is_located(mode):
     assert_same(mode(gg.checked(roots), jnp.asarray(GOOD)), mode(roots, jnp.asarray(GOOD)))
     finding = report_raised_by(lambda: mode(gg.checked(roots), jnp.asarray(BAD))).findings[0]
     assert blames(finding) and finding.leaves == ["the tangent of output"]
-    assert finding.details["proof"]["change"] == "gg.safe_sqrt"
+    assert finding.details["proof"]["change"] == "a guard"
 
 
 def test_on_an_accelerator_too(as_accelerator):

@@ -76,7 +76,7 @@ class Cuts:
             return Cut(ZeroReason.DEAD_RELU, site, slot if largest <= 0 else None)
         if _ops.has_trait(node.name, Trait.SCALES):
             return self._of_product(node, slot)
-        if node.name == "convert_element_type" and flow.graph.avals[slot].dtype.itemsize == 2:
+        if node.name == "convert_element_type" and flow.graph.avals[slot].dtype.itemsize <= 2:
             return Cut(ZeroReason.UNDERFLOW, site, slot)
         if entry.flat in (ZeroReason.MASK, ZeroReason.DROPPED):
             return Cut(entry.flat, site)
