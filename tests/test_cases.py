@@ -61,7 +61,10 @@ def test_a_healthy_program_is_silent_and_unchanged(name):
 @pytest.mark.parametrize("name", cases("zero"))
 def test_a_zero_gradient_is_located(name):
     case = load(name)
-    (finding,) = [finding for finding in gg.explain(case.loss)(*case.make_args()).findings if finding.kind == "zero"]
+    args = case.make_args()
+    # Without fused multiply-adds, XLA's tanh stops just short of 1, and leaves a slope of 4e-7.
+    kind = "zero" if any(not np.any(leaf) for leaf in jax.tree.leaves(jax.grad(case.loss)(*args))) else "vanishing"
+    (finding,) = [finding for finding in gg.explain(case.loss)(*args).findings if finding.kind == kind]
     assert blames(finding)
     assert sorted(finding.leaves) == sorted("params" + leaf for leaf in case.ZERO_LEAVES)
 

@@ -23,6 +23,7 @@ from .._program.deadline import check_deadline
 from .._program.executables import shared_jit
 from .._program.finiteness import to_host, worst
 from .._program.graph import Graph, Node
+from .._program.kernels import is_foreign
 from .._program.sites import Path, bodies
 from . import host
 
@@ -136,6 +137,8 @@ class Plan:
         check_deadline()
         if use_numpy and (results := host.compute(node.site.eqn, operands)) is not None:
             return results
+        if is_foreign(node.site):  # its Python code gets the operands as they are, and may expect JAX's arrays
+            operands = [jax.device_put(x) if isinstance(x, np.ndarray | np.generic) else x for x in operands]
         if not bodies(node.site.eqn):
             return bind(node, operands)  # JAX remembers these by their parameters and types
         if node.site.path not in self._compiled_nodes:

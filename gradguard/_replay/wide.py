@@ -5,7 +5,7 @@ of the step, and accelerators are slow at 64 bits or lack them.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -25,7 +25,7 @@ from .._program.footprint import MAX_BYTES, peak_bytes, total_bytes
 from .._program.graph import is_inexact
 from .._program.kernels import KERNELS
 from .._program.passive import is_key
-from .._program.sites import all_sites, bodies
+from .._program.sites import Path, all_sites, bodies
 from .._program.widen import wide_dtype, widened
 from .meshes import FlatFunction
 from .run import Experiment, Run
@@ -39,16 +39,19 @@ class Wide:
     """The program of a run, widened. Nothing is traced or computed until it is asked for.
 
     Args:
-        rewrite: Turns the program into another with the same inputs and outputs, before it is widened. It doesn't see
-            inside the functions that JAX writes anew for each dtype: once changed, they couldn't be traced in 64 bits.
+        rewrite: Turns the program into another with the same inputs and outputs, before it is widened.
+        needs: Paths of sites that `rewrite` must find. It sees no others inside the functions that JAX writes anew
+            for each dtype, since one that it had changed could no longer be traced in 64 bits.
     """
 
-    def __init__(self, run: Run, rewrite: Callable[[core.Jaxpr], FlatFunction] | None = None) -> None:
-        self.run, self.rewrite = run, rewrite
+    def __init__(
+        self, run: Run, rewrite: Callable[[core.Jaxpr], FlatFunction] | None = None, needs: Collection[Path] = ()
+    ) -> None:
+        self.run, self.rewrite, self._needs = run, rewrite, needs
 
     def on(self, run: Run) -> "Wide":
         """For a run of the same program at other inputs, which isn't widened again."""
-        other = Wide(run, self.rewrite)
+        other = Wide(run, self.rewrite, self._needs)
         if self.is_possible:
             other._program = self._program
         return other
@@ -97,7 +100,9 @@ class Wide:
         replay = self.run.replay
         jaxpr, constants = replay.jaxpr, []
         if self.rewrite:
-            jaxpr = with_jax_calls_sealed(jaxpr, lambda eqn: bool(bodies(eqn)))
+            needed = [site for site in all_sites(jaxpr) if site.path in self._needs]
+            opened = {id(outer.eqn) for site in needed for outer in site.lineage}
+            jaxpr = with_jax_calls_sealed(jaxpr, lambda eqn: bool(bodies(eqn)) and id(eqn) not in opened)
             jaxpr, constants = lower(self.rewrite(jaxpr), replay.input_shapes)
         shapes = [jax.ShapeDtypeStruct(shape.shape, wide_dtype(shape.dtype)) for shape in replay.input_shapes]
         has_while = any(site.name == "while" for site in all_sites(jaxpr))

@@ -46,7 +46,7 @@ def test_a_large_model_gets_the_same_report_step_by_step(monkeypatch):
 @pytest.mark.slow
 def test_a_checked_step_reports_it_with_a_proven_edit():
     report = report_raised_by(lambda: jax.jit(gg.checked_grad(versine, verify=1))(SMALL))
-    assert report.findings[0].kind == "inaccurate" and blames(report.findings[0]) and "jnp.sinc" in report.patch()
+    assert report.findings[0].kind == "inaccurate" and blames(report.findings[0]) and "sin_over_x" in report.patch()
 
 
 @pytest.mark.slow

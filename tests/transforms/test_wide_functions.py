@@ -8,32 +8,19 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.scipy import special, stats
+from wide_functions import WIDE, both_ways, with_slope
 
 import gradguard as gg
 from gradguard._program import compat
 from gradguard._program.calls import lower
 from gradguard._program.widen import widened
 
-SIZES = np.array([1e-200, 1e-60, 1e-7, 0.3, 1.3, 12.3, 20.2, 30.4, 50.3, 95.5, 1e9 + 0.3, 1e60])
-WIDE = np.concatenate([SIZES, -SIZES])
 ILL_CONDITIONED = np.diag([1, 1e-4, 1e-9])
 RHS = np.array([1.0, 2.0, 3.0])
 
 
-def with_slope(fun):
-    def both(x):
-        value, pull_back = jax.vjp(fun, x)
-        return [value, pull_back(jnp.ones_like(value))[0]]
-
-    return both
-
-
 def compare(fun, x, rtol=1e-9):
-    """`fun` is traced in float32 and widened. Nothing is rounded afterwards, so that every entry can be judged."""
-    jaxpr, consts = lower(fun, [jax.ShapeDtypeStruct(x.shape, np.float32)])
-    with compat.enable_x64(True):
-        found, expected = jax.jit(lambda x: (widened(jaxpr, exact_constants=True)(*consts, x), fun(x)))(x)
-    for own, true in zip(map(np.asarray, found), map(np.asarray, expected), strict=True):
+    for own, true in zip(*both_ways(fun, x), strict=True):
         np.testing.assert_allclose(own[np.isfinite(true)], true[np.isfinite(true)], rtol=rtol, atol=1e-300)
         assert not np.isfinite(own[np.isinf(true)]).any()
 

@@ -28,7 +28,7 @@ def is_outside_by_rounding(run: Run, site: Site) -> bool:
     def choose(other: Site) -> Rule | None:
         return _snapped if (other.name, expression_of(other)) == (site.name, expression_of(site)) else None
 
-    outputs = Wide(run, lambda jaxpr: Interpreter(jaxpr, choose)).outputs
+    outputs = Wide(run, lambda jaxpr: Interpreter(jaxpr, choose), needs=[site.path]).outputs
     watched = run.replay.subject.watched
     return outputs is not None and all(worst(outputs[i]) <= allowed for i, allowed in watched.items())
 
