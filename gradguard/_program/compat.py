@@ -273,7 +273,7 @@ def without_lines(jaxpr: core.Jaxpr) -> core.Jaxpr:
 
 def is_probing_a_cast() -> bool:
     """Whether JAX asks for a tracer's value only to see if it can skip a cast, as it does at nearly every one."""
-    return any(code.co_name == "_convert_element_type" for code in itertools.islice(_running_code(), 5))
+    return any(code.co_name == "_convert_element_type" for code in itertools.islice(_running_code(), 7))
 
 
 class Tracer(jax.core.Tracer):

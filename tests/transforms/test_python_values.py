@@ -62,3 +62,13 @@ def test_a_custom_rule_and_a_shard_map_that_close_over_values():
         return y.sum() if y[0] > 0 else 0.0
 
     assert jax.grad(gg.in_float64(loss))(jnp.asarray(X)).tolist() == [6, 6]
+
+
+def test_a_cast_computes_nothing_ahead():
+    calls = []
+
+    def loss(x):
+        offset = jax.pure_callback(lambda: calls.append(1) or np.float32(1), jax.ShapeDtypeStruct((), np.float32))
+        return jnp.sum(x + offset.astype(jnp.float32))
+
+    assert jax.grad(gg.stabilize(loss))(jnp.asarray(X)).tolist() == [1, 1] and calls == [1]
