@@ -93,6 +93,7 @@ def test_no_decision_is_made_by_how_a_call_is_spelled():
             assert not any(ast.unparse(part).endswith("site.operation") for part in inspected), f"{path}:{node.lineno}"
 
 
+@pytest.mark.slow
 def test_a_healthy_step_imports_no_diagnosis():
     code = """
 import sys, jax, optax, gradguard as gg

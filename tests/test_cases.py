@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from support import blames, cases, load
+from support import TESTS, blames, cases, load
 
 import gradguard as gg
 
@@ -11,7 +11,13 @@ pytestmark = pytest.mark.slow
 
 # Its surrogate gradient is not the function's slope, so no repair or fix can be confirmed.
 NOT_CONFIRMED = {"spike_surrogate_custom_vjp"}
-FAULTY = cases("nonfinite")
+
+
+def faulty():
+    """Only a fault of the backward pass is sure to have a patch, so no other is worth a proof."""
+    for name in cases("nonfinite"):
+        is_forward = 'PHASE = "forward"' in (TESTS / "cases" / f"{name}.py").read_text()
+        yield pytest.param(name, marks=[] if is_forward else [pytest.mark.proofs])
 
 
 def flat(tree):
@@ -22,8 +28,7 @@ def close(ours, theirs):
     return np.allclose(flat(ours), flat(theirs), rtol=1e-3, atol=1e-4 * np.abs(flat(theirs)).max())
 
 
-@pytest.mark.proofs
-@pytest.mark.parametrize("name", FAULTY)
+@pytest.mark.parametrize("name", list(faulty()))
 def test_a_fault_is_located_and_repaired(name):
     case, reports = load(name), []
     args = case.make_args()

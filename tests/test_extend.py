@@ -113,6 +113,7 @@ def test_a_function_that_is_passed_in_keeps_its_own_line():
     assert blames(finding) and "logarithm" in finding.cause
 
 
+@pytest.mark.slow
 def test_a_primitive_gets_a_cause_and_a_repair():
     size_p = Primitive("size_of")
     size_p.def_impl(jnp.abs)
@@ -238,6 +239,7 @@ def test_a_remedy_is_judged_by_its_own_slope(make, is_differentiated, root, help
     assert ("tanks.other_speed" in finding.fix) == helps
 
 
+@pytest.mark.slow
 def test_a_rule_that_fails_on_its_own_gets_the_singular_cause():
     @jax.custom_jvp
     def doubled(x):

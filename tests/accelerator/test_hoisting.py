@@ -75,6 +75,7 @@ CONSTRUCTS = {
 }
 
 
+@pytest.mark.slow
 @hypothesis_settings(max_examples=15, deadline=None, derandomize=True)
 @given(st.lists(st.sampled_from(list(CONSTRUCTS)), min_size=1, max_size=3))
 def test_any_nest_of_constructs_has_one_conditional_and_the_same_numbers(names):
@@ -200,6 +201,7 @@ def test_a_check_a_guard_and_a_monitor_share_one_conditional():
     assert [record["step"] for record in records] == [0, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(12,), (3, 4)])
 @pytest.mark.parametrize("seeds", [False, True])
 def test_a_loop_keeps_every_record(shape, seeds):
@@ -279,6 +281,7 @@ def slope_of(factor):
     return lambda x: square(x).sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("factor", "kinds"), [(2, []), (3, ["wrong"])])
 def test_sampled_steps_are_verified_from_the_host(factor, kinds):
     reports = []
@@ -291,6 +294,7 @@ def test_sampled_steps_are_verified_from_the_host(factor, kinds):
     assert all(5 <= report.count <= 30 for report in reports)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:With verify= inside a scan")
 @pytest.mark.parametrize("over", [jax.vmap, lambda grad: lambda xs: lax.map(grad, xs)], ids=["vmap", "scan"])
 def test_every_picked_lane_or_iteration_is_verified(over):

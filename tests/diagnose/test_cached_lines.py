@@ -179,6 +179,7 @@ def test_a_function_that_is_new_keeps_its_own_line(kind):
     assert blames(gg.explain(lambda x: fun(x).sum())(BAD).findings[0])
 
 
+@pytest.mark.slow
 @pytest.mark.proofs
 @pytest.mark.parametrize(("plain", "safe"), [(jnp.log, gg.safe_log), (jnp.sqrt, gg.safe_sqrt)])
 def test_a_safe_primitive_that_was_first_traced_to_prove_a_fix(plain, safe):

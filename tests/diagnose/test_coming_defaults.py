@@ -91,6 +91,7 @@ def test_a_custom_call_reads_like_a_classic_one(make, name, wrap):
     assert [compat.custom_argument(eqn, i) for i in arguments] == ["height", "angle"]
 
 
+@pytest.mark.slow
 def test_a_wrong_rule_is_named():
     wave = wrong_vjp()
     fun = all_at_once(lambda x: wave(x + 1, x))  # culprit
@@ -182,6 +183,7 @@ def test_a_zero_gradient_behind_relu():
     assert finding.kind == "zero" and blames(finding) and "relu" in finding.cause.lower(), finding
 
 
+@pytest.mark.slow
 def test_stabilize():
     def loss(x):
         return jax.checkpoint(lambda x: jnp.where(x > 0, jnp.sqrt(x), jax.nn.relu(x)))(x).sum()

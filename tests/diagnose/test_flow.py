@@ -97,6 +97,7 @@ def test_two_factors_that_both_start_at_zero():
     assert finding.details["reason"] == "zero_init"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("x64", [True, False])
 def test_the_flowsheets_split_cancels_and_k0_does_not(x64):
     flowsheet = load("flowsheet", ROOT / "examples")
@@ -112,6 +113,7 @@ def test_one_element_that_cancels():
     assert finding.details["elements"] == {"x": [[1]]}
 
 
+@pytest.mark.slow
 def test_chaos_is_not_taken_for_cancellation():
     def loss(p):
         def step(s, _):
@@ -130,6 +132,7 @@ def only_warning(fun, *args, **options):
     return report.findings[0]
 
 
+@pytest.mark.slow
 def test_reference_programs():
     def sigmoid(x):
         return jax.nn.sigmoid(x)  # culprit
@@ -201,6 +204,7 @@ def test_float16():
     assert only_warning(loss, GOOD, float16=True).details["reason"] == "float16"
 
 
+@pytest.mark.slow
 def test_the_tables():
     def loss(p, x):
         hidden = jax.nn.relu(x * p["w"])

@@ -76,6 +76,7 @@ def test_a_nudge_that_is_cut_short_gives_no_finding():
     assert not gg.explain(loss)(8.0).findings
 
 
+@pytest.mark.slow
 def test_a_fix_that_is_cut_short_is_not_proven():
     def loss(x):
         root = jnp.sqrt(x)  # culprit

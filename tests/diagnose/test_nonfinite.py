@@ -83,6 +83,7 @@ def test_a_vmap_over_a_later_axis():
     assert finding.batch_index == [4]
 
 
+@pytest.mark.slow
 def test_a_late_fault_in_a_long_scan():
     def loss(x):
         def step(state, t):
@@ -94,6 +95,7 @@ def test_a_late_fault_in_a_long_scan():
     assert (finding.iterations, finding.leaves) == ([90_000], ["x"])
 
 
+@pytest.mark.slow
 @pytest.mark.proofs
 def test_cond_inside_remat_inside_jit():
     @jax.jit
@@ -146,6 +148,7 @@ def test_through_diffrax():
     assert found(loss, 1.0).phase == "forward"
 
 
+@pytest.mark.slow
 @pytest.mark.proofs
 def test_a_second_fault_behind_the_first():
     def loss(x):

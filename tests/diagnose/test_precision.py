@@ -120,6 +120,7 @@ def test_a_simulation_gives_about_the_real_error(dtype):
     assert report.ok and error / 4 < report.tables[0].rows[0][1] < error * 2
 
 
+@pytest.mark.slow
 def test_a_simulation_names_the_fewest_lines_to_keep_wide():
     def loss(w, x):
         hidden = x @ w

@@ -252,6 +252,7 @@ def test_an_unrelated_overflow_is_not_blamed_for_a_zero():
     assert finding.details["reason"] == "dead_relu"
 
 
+@pytest.mark.slow
 def test_zero_behind_gmres():
     def loss(diagonal):
         x, _ = gmres(jnp.diag(diagonal), jnp.ones(3))  # culprit
@@ -261,6 +262,7 @@ def test_zero_behind_gmres():
     assert blames(finding) and finding.details["reason"] == "tolerance"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", [cg, bicgstab])
 def test_the_advice_for_a_tolerance_works(solver):
     def loss(diagonal):

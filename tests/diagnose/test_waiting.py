@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support import python, script
 
-pytestmark = [pytest.mark.slow, pytest.mark.delivery, pytest.mark.proofs]
+pytestmark = [pytest.mark.slow, pytest.mark.proofs]
 
 ENDLESS = """
 import sys, time

@@ -48,6 +48,7 @@ def test_huge_logits_are_shown_and_not_taken_for_a_mask():
     assert "logsumexp got entries from 4.49e+09 to 4.34e+10" in cause and "rounding" in cause and "masked" not in cause
 
 
+@pytest.mark.slow
 @pytest.mark.proofs
 def test_an_internal_value_is_labelled_and_gets_no_advice_of_its_own():
     finding = found(lambda x: gammainc(1.0, x).sum(), ROWS[:, 0])
@@ -69,6 +70,7 @@ def test_of_chained_calls_the_failing_one_is_shown():
     assert "jnp.std got 1.0 in every entry." in found(loss, ROWS[:2]).cause
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batched", [False, True])
 def test_expm_shows_the_matrix_that_it_gave_up_on(batched):
     matrices = np.array([np.eye(2), -1e7 * np.eye(2)], np.float32)
@@ -98,6 +100,7 @@ def test_an_index_that_was_computed_says_so():
     assert "the index 3 for an axis of size 3" in cause and "was computed from ids at [1]." in cause
 
 
+@pytest.mark.slow
 @pytest.mark.proofs
 def test_a_smaller_step_is_advised_only_where_the_state_of_a_loop_is_involved():
     def drained(x):
@@ -205,6 +208,7 @@ def test_the_row_of_an_activation_has_its_result(activation):
     assert (row["saturated"] is not None) == (activation is jax.nn.sigmoid)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("activation", "name"), [(jnp.tanh, "tanh"), (jax.nn.gelu, "gelu"), (jax.nn.relu, "relu")])
 def test_an_activation_inside_a_module_says_so(activation, name):
     mlp = eqx.nn.MLP(2, 1, 3, 1, activation, key=jax.random.key(0))

@@ -14,7 +14,7 @@ def seeds(family, quick, slow):
 @pytest.mark.parametrize(
     ("family", "seed"),
     [
-        *seeds("arrays", quick=16, slow=58),
+        *seeds("arrays", quick=8, slow=66),
         *seeds("linen", quick=1, slow=4),
         *seeds("nnx", quick=2, slow=9),
         *seeds("equinox", quick=1, slow=7),

@@ -52,6 +52,7 @@ def test_the_text_of_an_edit(program, old, new):
     assert patched.text.endswith(f"def loss(x):\n    {new}\n") and not patched.value_and_grad(ZERO)[1].any()
 
 
+@pytest.mark.slow
 def test_names_are_those_that_the_file_imports(program):
     head = "import gradguard as guard\nfrom jax.numpy import exp as e, log as ln, sqrt as root\n"
     user = program("loss = lambda x: ln(e(x[0] + 100) + 1) + root(x[1] * 0)\n", head=head)
@@ -83,6 +84,7 @@ def test_damaged_edits_are_refused(edits):
         gg.Report.from_dict({"version": 1, "findings": [{"kind": "nonfinite", "cause": "", "edits": edits}]})
 
 
+@pytest.mark.slow
 @settings(derandomize=True, max_examples=60, deadline=None)
 @given(
     st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\r\n\0\ufeff#"), max_size=8), min_size=1),

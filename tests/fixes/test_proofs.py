@@ -128,6 +128,7 @@ def loss(rotations):
 """
 
 
+@pytest.mark.slow
 def test_one_wrong_row_doesnt_hide_among_many_right_ones(program):
     user, x = program(ROTATION), jax.random.normal(jax.random.key(0), (30_000, 3)).at[7].set(0)
     report = user.explain(x)
@@ -135,6 +136,7 @@ def test_one_wrong_row_doesnt_hide_among_many_right_ones(program):
     np.testing.assert_allclose(user.patched(report).value_and_grad(x)[1][7], 0.5, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_wrong_gradient_doesnt_hide_in_a_small_update(program):
     user = program(ROTATION + "\ndef step(w):\n    return w - 1e-3 * jax.grad(lambda w: loss(w - 5))(w)\n")
     x, reports = jnp.full((1, 3), 5.0), []
@@ -154,6 +156,7 @@ def test_distances_by_expansion_that_rounding_takes_below_zero(program):
     np.testing.assert_allclose(user.patched(user.explain(x)).value_and_grad(x)[1], true, atol=2e-2)
 
 
+@pytest.mark.slow
 def test_two_faults_are_fixed_and_judged_together(program):
     user = program("def loss(x):\n    return jnp.arccos(x[0]) * 0 + jnp.where(x[1] > 0, jnp.sqrt(x[1]), x[1])\n")
     x = jnp.array([1.0, -1.0])
@@ -164,6 +167,7 @@ def test_two_faults_are_fixed_and_judged_together(program):
     assert patched.text.count("import gradguard") == 1 and patched.value_and_grad(x)[1].tolist() == [0, 1]
 
 
+@pytest.mark.slow
 def test_a_remedy_that_lacks_an_argument_of_the_call_is_not_offered(program):
     user, x = program("def loss(x):\n    return jnp.std(x, where=x > 0)\n"), jnp.array([1.0, 1.0, -1.0])
     report = user.explain(x)
@@ -171,6 +175,7 @@ def test_a_remedy_that_lacks_an_argument_of_the_call_is_not_offered(program):
     assert user.patched(report).value_and_grad(x)[1].tolist() == [0, 0, 0]
 
 
+@pytest.mark.slow
 def test_a_function_in_a_variable_is_not_replaced(program):
     """At another call the variable may hold another function."""
     user = program("def apply(f, x):\n    return f(x)\n\ndef loss(x):\n    return apply(jnp.linalg.norm, x)\n")

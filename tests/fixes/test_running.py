@@ -67,6 +67,7 @@ def test_every_form_of_check_proves_the_real_edit(program, form):
     assert jnp.isnan(jax.grad(user.loss)(ZERO)).all()  # JAX's caches haven't kept the edit
 
 
+@pytest.mark.slow
 def test_a_loss_that_closes_over_tracers_and_keeps_nothing_alive(program):
     user = program(TRAINING).module
     trainer = user.Trainer()
@@ -80,6 +81,7 @@ def test_a_loss_that_closes_over_tracers_and_keeps_nothing_alive(program):
     assert alive() is None
 
 
+@pytest.mark.slow
 def test_a_function_with_side_effects_is_left_with_no_tracer(program):
     user = program("""
         class Stream:

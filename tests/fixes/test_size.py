@@ -62,6 +62,7 @@ def test_a_proof_takes_little_more_than_its_runs():
     assert peak < 22 * sum(each.nbytes for each in x)
 
 
+@pytest.mark.slow
 def test_a_step_too_large_for_64_bits_gets_its_line_and_no_patch(monkeypatch):
     monkeypatch.setattr(wide, "MAX_BYTES", 1000)
     monkeypatch.setattr(trials, "MAX_BYTES", 1000)

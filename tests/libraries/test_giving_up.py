@@ -60,6 +60,7 @@ def test_inside_jit_the_librarys_error_is_raised_and_then_explained(form, reques
     assert [blames(report.findings[0]) for report in reports] == [True]
 
 
+@pytest.mark.slow
 @pytest.mark.proofs
 def test_a_nan_gradient_that_goes_into_a_linear_solve():
     def loss(side):

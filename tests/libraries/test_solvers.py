@@ -27,6 +27,7 @@ def unconverged(loss, *args):
     return finding
 
 
+@pytest.mark.slow
 def test_a_fixed_point_that_is_cut_short_is_reported_with_its_residual():
     k = jnp.array(0.2)
     finding, flow = unconverged(lambda k: recycle(k, 10), k), recycle(k, 10)
@@ -34,6 +35,7 @@ def test_a_fixed_point_that_is_cut_short_is_reported_with_its_residual():
     np.testing.assert_allclose(finding.details["residual"], abs(again(flow, k) - flow), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_converged_fixed_point_passes():
     assert gg.verify_grad(lambda k: recycle(k, 1000))(jnp.array(0.2)).ok
 
@@ -90,6 +92,7 @@ def height(t, y, args, **kwargs):
     return y[0]
 
 
+@pytest.mark.slow
 def test_an_event_without_a_root_finder_is_the_cause_of_its_zero_gradient():
     finding = gg.explain(lambda drag: landing_time(drag, diffrax.Event(height)))(0.02).findings[0]
     assert (finding.kind, finding.details["reason"]) == ("zero", "event")

@@ -55,6 +55,7 @@ def test_any_text_survives_and_stays_text(text):
     assert "\x1b" not in str(report) and "<img" not in report.to_html()
 
 
+@pytest.mark.slow
 def test_colour_only_on_a_terminal(report):
     screen = io.StringIO()
     Console(file=screen, force_terminal=True, color_system="standard", width=300).print(report)

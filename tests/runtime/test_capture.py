@@ -16,6 +16,7 @@ def loss(model, batch, key, *, mode):
     return root_loss(jnp.abs(model(batch["x"])) * batch["mask"]) * jax.random.uniform(key) * (mode == "train")
 
 
+@pytest.mark.slow
 def test_a_fault_replays_from_its_capture(tmp_path, settings):
     settings(capture_dir=tmp_path)
     model = eqx.nn.MLP(2, 2, 3, 1, key=jax.random.key(0))

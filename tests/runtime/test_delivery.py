@@ -83,6 +83,7 @@ def test_a_handlers_error_is_not_lost():
         gg.wait()
 
 
+@pytest.mark.slow
 @pytest.mark.proofs
 def test_threads():
     reports = [[] for _ in range(4)]

@@ -27,6 +27,7 @@ def arrays(draw):
     return x
 
 
+@pytest.mark.slow
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(st.lists(st.tuples(arrays(), st.booleans()), min_size=1, max_size=5))
 def test_marks_agree_with_numpy(cases):

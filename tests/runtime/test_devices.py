@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from support import ROOT, python
 
-pytestmark = [pytest.mark.slow, pytest.mark.delivery]
+pytestmark = pytest.mark.slow
 
 CPUS = {"JAX_PLATFORMS": "cpu"}
 

@@ -5,7 +5,7 @@ import gzip
 import pytest
 from support import python, script
 
-pytestmark = [pytest.mark.slow, pytest.mark.delivery]
+pytestmark = pytest.mark.slow
 
 LAST_STEP_FAILS = """
     import atexit, gzip, sys

@@ -56,6 +56,7 @@ def test_derivatives_match_the_twin_and_nan_stays(name):
     assert jnp.isnan(safe(x.at[0].set(jnp.nan))).all()
 
 
+@pytest.mark.slow
 def test_reference_values():
     with compat.enable_x64(True):
         value, grads = jax.value_and_grad(gg.safe_logsumexp)(jnp.array([1000.0, 1001, 1002]))

@@ -160,6 +160,7 @@ def test_multisteps_chain_and_extra_arguments():
     assert updates.tolist() == [-2, -2] and state[0].inner[1].best_value == 1
 
 
+@pytest.mark.slow
 def test_flax():
     nnx = import_nnx()
     model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))

@@ -89,6 +89,7 @@ def test_under_accumulation_the_ratio_is_that_of_the_last_update(every):
     assert [record["update_ratio/w"] for record in records] == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_each_layer_of_a_stack_and_each_seed():
     records, depth = [], jnp.arange(1.0, 4.0)
     grads = {"blocks": {"w": jnp.ones((3, 2, 8)) * depth[:, None, None], "b": jnp.ones((3, 4))}, "in": jnp.ones((2, 3))}

@@ -41,6 +41,7 @@ def test_a_nan_from_the_caller_is_not_this_functions_fault():
     assert jnp.isnan(jax.jit(jax.grad(lambda x: jnp.sqrt(-gg.checked(root_loss)(x))))(GOOD)).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("inner", "outer"), [(lambda f: f, lambda f: f), (lambda f: f, jax.jit), (jax.jit, jax.jit)])
 def test_grad_of_vmap_names_the_lane_and_shares_the_parameters(inner, outer):
     def total(w, xs, wrap=gg.checked):
@@ -68,6 +69,7 @@ def test_forward_mode_through_a_while_loop():
     assert_same(jax.jit(jax.jacfwd(gg.checked(power)))(3.0), jax.jit(jax.jacfwd(power))(3.0))
 
 
+@pytest.mark.slow
 @pytest.mark.proofs
 @pytest.mark.parametrize("donate", [(), (0, 1)])
 def test_a_whole_step_raises_at_the_failing_call(donate):

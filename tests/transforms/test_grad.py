@@ -105,6 +105,7 @@ def test_huge_finite_gradients_are_healthy():
         assert (grads == large).all()
 
 
+@pytest.mark.slow
 def test_an_equinox_module_with_other_leaves():
     model = eqx.nn.Sequential([eqx.nn.MLP(2, 2, 4, 1, key=jax.random.key(0)), eqx.nn.Dropout(0.5, inference=True)])
     loss = lambda model, x: jnp.sum(model(x) ** 2)

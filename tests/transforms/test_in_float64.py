@@ -92,6 +92,7 @@ def test_collectives():
         np.testing.assert_allclose(jax.jit(jax.grad(lambda x, form=form: form(x)[0]))(x), [0.25, -0.25])
 
 
+@pytest.mark.slow
 def test_it_can_be_explained_and_verified():
     assert gg.explain(gg.in_float64(cubic), verify=True)(X).ok
     report = gg.explain(lambda x: jnp.sqrt(gg.in_float64(cubic)(x) - 1e6))(X)
@@ -107,6 +108,7 @@ def test_effects_that_would_be_repeated_are_refused():
         gg.in_float64(lambda x: x + total[...])(X)
 
 
+@pytest.mark.slow
 def test_stabilize_repairs_what_is_inside():
     assert jax.grad(gg.stabilize(gg.in_float64(lambda x: jnp.where(x > 0, jnp.sqrt(x), x))))(-1.0) == 1
 

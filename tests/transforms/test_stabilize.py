@@ -13,12 +13,14 @@ def two_traps(x):
     return jnp.sum(entropy) + jnp.linalg.norm(x - BAD) + jnp.sum(x**3)  # culprit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("derivative", [jax.grad, gg.checked_grad, jax.jacrev])
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, lambda f: lambda x: jax.vmap(f)(jnp.stack([GOOD, x]))[1]])
 def test_the_repaired_gradient_is_right(derivative, wrap):
     np.testing.assert_allclose(wrap(derivative(gg.stabilize(two_traps)))(jnp.asarray(BAD)), [4, 0], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_forward_mode_and_second_derivatives():
     def loss(x):
         return jnp.linalg.norm(x[1:]) + jnp.where(x[0] > 0, x[0] ** 3, jnp.sqrt(-x[0]))
@@ -29,6 +31,7 @@ def test_forward_mode_and_second_derivatives():
     np.testing.assert_allclose(jax.jacrev(jax.grad(gg.stabilize(root_loss)))(GOOD), jax.hessian(root_loss)(GOOD))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("masked", "curvature"), [(jnp.sqrt, -1 / 32), (lambda x: x * jnp.log(x), 1 / 4)])
 def test_the_hessian_of_a_where_trap(masked, curvature):
     loss = gg.stabilize(lambda x: jnp.sum(jnp.where(x > 0, masked(x), 0) + x**3))
@@ -36,6 +39,7 @@ def test_the_hessian_of_a_where_trap(masked, curvature):
     np.testing.assert_allclose(found, np.diag([-6, 0, 24 + curvature]), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_reverse_over_reverse_through_a_where_trap():
     def loss(x):
         return jnp.where(x > 0, x * jnp.log(x), x**3)
@@ -44,6 +48,7 @@ def test_reverse_over_reverse_through_a_where_trap():
     assert jax.jit(jax.grad(jax.grad(gg.stabilize(loss))))(-1.0) == -6
 
 
+@pytest.mark.slow
 def test_scratch_of_a_healthy_step():
     def loss(weights, x):
         for w in weights:
@@ -55,6 +60,7 @@ def test_scratch_of_a_healthy_step():
     assert memory.temp_size_in_bytes < 26 * memory.output_size_in_bytes
 
 
+@pytest.mark.slow
 def test_repeated_eigenvalues_get_the_true_gradient():
     weights = jnp.arange(9.0).reshape(3, 3)
 
@@ -67,6 +73,7 @@ def test_repeated_eigenvalues_get_the_true_gradient():
     np.testing.assert_allclose(jax.grad(gg.stabilize(loss))(a), truth, atol=0.02)
 
 
+@pytest.mark.slow
 def test_a_masked_lane_with_a_singular_matrix():
     def loss(a):
         solved = jnp.linalg.solve(a[:, None, None] * jnp.eye(2), jnp.ones((2, 2, 1)))
@@ -76,6 +83,7 @@ def test_a_masked_lane_with_a_singular_matrix():
     np.testing.assert_allclose(jax.grad(gg.stabilize(loss))(BAD), [-2, 0])
 
 
+@pytest.mark.slow
 def test_a_really_infinite_gradient_stays_a_fault():
     with pytest.raises(gg.GradientError) as error:
         gg.checked_grad(gg.stabilize(root_loss))(BAD)
@@ -83,12 +91,14 @@ def test_a_really_infinite_gradient_stays_a_fault():
     assert not gg.stabilize(root_loss).repairs(BAD).ok
 
 
+@pytest.mark.slow
 def test_it_lists_its_repairs():
     report = gg.stabilize(two_traps).repairs(BAD)
     assert report.ok and len({finding.frames[0].line for finding in report.findings if blames(finding)}) == 2
     assert not gg.stabilize(two_traps).repairs(GOOD).findings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "loss",
     [

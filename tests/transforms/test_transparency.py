@@ -107,6 +107,7 @@ def test_a_jitted_step_needs_no_implicit_transfer():
     assert result.tolist() == [1, 2]
 
 
+@pytest.mark.slow
 @each_form
 def test_an_empty_array_beside_a_key(grad):
     def loss(w, empty, key):

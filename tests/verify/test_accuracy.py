@@ -24,6 +24,7 @@ def flipped(x):
 flipped.defvjp(lambda x: (x, None), lambda _, g: (-g,))
 
 
+@pytest.mark.slow
 def test_both_numbers_are_shown():
     x = jnp.array([0.01, 1.0])
     result = jax.jit(jax.vmap(gg.verify_grad(versine)))(x)
@@ -113,6 +114,7 @@ def test_a_loss_that_rounds_to_zero_in_64_bits_refutes_nothing():
     assert gg.verify_grad(lambda x: jnp.log(1 + jnp.exp(-x)))(45.0).verdict == "inconclusive"
 
 
+@pytest.mark.slow
 def test_an_entry_is_judged_on_the_scale_of_its_parameter():
     def loss(p):
         share, resistance = p[0] / (p[0] + p[1]), p[2] * p[3] / (p[2] + p[3])

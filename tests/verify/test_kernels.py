@@ -91,6 +91,7 @@ def trace_widened(fun, *args):
         return jax.make_jaxpr(widened(jaxpr))(*consts, *args)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("style", STYLES)
 def test_a_third_party_kernel_is_verified_in_its_own_dtype(style):
     w, x = arguments()
@@ -99,12 +100,14 @@ def test_a_third_party_kernel_is_verified_in_its_own_dtype(style):
     assert "fast_sin" in result.reason and "can't be widened" in result.reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("plain_forward", [False, True])
 def test_a_healthy_bfloat16_kernel_is_not_accused(plain_forward):
     report = gg.explain(model("refuses", jnp.bfloat16, plain_forward=plain_forward), verify=True)(*arguments())
     assert not report.findings, str(report)
 
 
+@pytest.mark.slow
 def test_a_wrong_rule_around_a_kernel_is_still_found():
     report = gg.explain(model("refuses", factor=2.0), verify=True)(*arguments())
     assert [finding.kind for finding in report.findings] == ["wrong"]

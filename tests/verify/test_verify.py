@@ -22,6 +22,7 @@ def relative(a, b):
     return np.max(np.abs(a - b) / (np.abs(a) + np.abs(b) + 1e-10))
 
 
+@pytest.mark.slow
 def test_reference_values():
     with compat.enable_x64(True):
         x = jnp.array([1.0, 2.0, 3.0])
@@ -116,6 +117,7 @@ def test_a_deliberate_mismatch_is_named(change, words):
     assert gg.verify_grad(lambda x: jnp.sum(change(x) * off_by(2)(x)))(GOOD + 0.2).verdict == "wrong"
 
 
+@pytest.mark.slow
 def test_code_that_cannot_be_widened():
     def sine(slope):
         fun = jax.custom_jvp(lambda x: jax.pure_callback(np.sin, jax.ShapeDtypeStruct((), jnp.float32), x))

@@ -45,6 +45,7 @@ def test_parameters_and_moments_apart_with_everything_donated():
     assert finding.input == "x" and finding.leaves[:2] == ["the loss", "w"]
 
 
+@pytest.mark.slow
 def test_equinox_with_the_loss_first():
     @eqx.filter_jit(donate="all")
     def step(model, x, moments):
@@ -61,6 +62,7 @@ def test_equinox_with_the_loss_first():
     assert "model.layers[0].weight" in finding.leaves
 
 
+@pytest.mark.slow
 def test_linen_with_batch_statistics():
     nn, train_state = pytest.importorskip("flax.linen"), pytest.importorskip("flax.training.train_state")
     model = nn.Sequential([nn.Dense(8), nn.BatchNorm(use_running_average=False), nn.Dense(1)])
@@ -83,6 +85,7 @@ def test_linen_with_batch_statistics():
     assert "state.statistics['layers_1']['mean']" in finding.leaves
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [1 << 30, 4000])
 def test_nnx_objects_that_change_in_place(limit, settings, recwarn):
     nnx = import_nnx()
@@ -164,6 +167,7 @@ def test_a_step_that_is_not_jitted_and_reads_its_loss():
     assert_recovers(step, new_state, lambda step, state, x, index: step(state, x)[0])
 
 
+@pytest.mark.slow
 def test_the_copies_that_an_accelerator_gets(as_accelerator):
     """They are in pinned host memory, and come back as they were: free to move, and with their types."""
 

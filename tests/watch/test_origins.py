@@ -37,6 +37,7 @@ def test_the_origin_is_named(name):
         assert "safe_" not in finding.fix and "float64" not in finding.fix and "dtype" not in finding.fix
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", each(HEALTHY))
 def test_a_healthy_run_is_silent_and_unchanged(name):
     run, reports = HEALTHY[name](0), []
@@ -56,6 +57,7 @@ def test_a_recovered_run_is_the_run_without_the_batch(name):
     assert warning.message.report.findings[0].details["left_out"] == [run.origin["step"]]
 
 
+@pytest.mark.slow
 @pytest.mark.proofs
 def test_a_drift_is_told_and_raised_though_the_run_should_recover():
     run, reports = FAULTY["one_scale_drifts_under_adam"](0), []
@@ -131,6 +133,7 @@ def test_the_report_can_be_stored_drawn_and_replayed(settings, tmp_path):
     assert_same(state, train(run._replace(steps=70), run.step))
 
 
+@pytest.mark.slow
 @pytest.mark.proofs
 def test_a_model_that_grows_confident_gets_a_stable_form_and_no_bound():
     def loss(params, batch):
@@ -143,6 +146,7 @@ def test_a_model_that_grows_confident_gets_a_stable_form_and_no_bound():
     assert report.findings[0].fix.startswith("Write it with jax.nn.log_sigmoid")
 
 
+@pytest.mark.slow
 @pytest.mark.proofs
 def test_a_covariance_gets_a_form_that_stays_positive_definite():
     loss = lambda matrix, batch: jnp.linalg.cholesky(matrix)[1, 1] + 0 * batch["y"][0]
