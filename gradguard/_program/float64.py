@@ -76,7 +76,7 @@ def with_jax_calls_sealed(
         fun = original_of(eqn) if is_sealed(eqn) else None
         if fun is None or fun.is_differentiated:
             return None if bodies(eqn) else eqn
-        inputs = [core.Var(atom.aval) for atom in eqn.invars]
+        inputs: list[Any] = [core.Var(atom.aval) for atom in eqn.invars]
         info = jaxpr.debug_info.with_unknown_names()
         own = [eqn.replace(invars=inputs)]
         alone = jaxpr.replace(

@@ -28,10 +28,11 @@ Scalar = tuple[str, float]  # a constant operand: the name of its primitive, and
 
 def scalar_of(eqn: core.JaxprEqn, atom: Any) -> Scalar | None:
     """None unless an operand is a real constant."""
-    if not isinstance(atom, core.Literal) or np.ndim(atom.val) or not jnp.issubdtype(atom.aval.dtype, jnp.floating):
+    aval: Any = atom.aval
+    if not isinstance(atom, core.Literal) or np.ndim(atom.val) or not jnp.issubdtype(aval.dtype, jnp.floating):
         return None
     with np.errstate(all="ignore"):  # a Python float in a jaxpr may be beyond its dtype's range
-        return eqn.primitive.name, float(np.asarray(atom.val).astype(atom.aval.dtype))
+        return eqn.primitive.name, float(np.asarray(atom.val).astype(aval.dtype))
 
 
 def mathematical_constant(site: Site, atom: Any) -> float | None:

@@ -45,8 +45,8 @@ GREATER = (
 class Step(NamedTuple):
     """How far the entries move: most in proportion to their size, and zeros to the typical size in their leaf, or 1."""
 
-    zeros: float
-    others: float
+    zeros: float | jax.Array
+    others: float | jax.Array
 
 
 class Precision(NamedTuple):

@@ -165,7 +165,7 @@ def _separated(method: _Eigh | _Svd, a: Array) -> tuple[Parts, Ties]:
 def _separated_jvp(method: _Eigh | _Svd, primals: Any, tangents: Any) -> Any:
     parts, ties = _separated(method, primals[0])
     moved = method.tangents(parts, tangents[0], functools.partial(turns, method.is_singular))
-    return (parts, ties), (moved, Ties(*(np.zeros(x.shape, jax.dtypes.float0) for x in ties)))
+    return (parts, ties), (moved, jax.tree.map(lambda x: np.zeros(x.shape, jax.dtypes.float0), ties))
 
 
 def safe_eigh(

@@ -222,7 +222,7 @@ class _Runs:
             return Accuracy(*of_leaves, is_of_entry=jnp.zeros(len(own), bool))
         of_entries = entries.worst(*end.by_entry)
         is_of_entry = (error <= allowed) & (of_entries.error > of_entries.allowed)
-        return Accuracy(*(jnp.where(is_of_entry, *pair) for pair in zip(of_entries, of_leaves)), is_of_entry)
+        return Accuracy._make([*(jnp.where(is_of_entry, *pair) for pair in zip(of_entries, of_leaves)), is_of_entry])
 
 
 def accuracy_of(problem: Problem, weights: Sequence[Any], own: Sequence[Any], needs_spread: Any = False) -> Accuracy:

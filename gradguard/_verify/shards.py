@@ -49,7 +49,7 @@ def without_mesh(
 
     leaf_axes = [program.input_axes[i] for i in indices]
     # An eager `shard_map` would compile each of the verifier's operations by itself.
-    run = jax.jit(gathered) if axes else gathered
+    run: Any = jax.jit(gathered) if axes else gathered
     arguments = jax.tree.map(compat.summed, (traced.values, list(gradients)))
     if (mesh := _explicit_mesh(traced.values)) is not None:
         run = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=jax.NamedSharding(mesh, jax.P()))

@@ -145,6 +145,7 @@ def _calling_instead(file: SourceFile, node: Any, remedy: Remedy, is_whole: bool
             return []
         writer.splice(old, [name])
         for keyword, value in missing.items():
+            assert isinstance(node, ast.Call)  # only a call has defaults
             writer.set_keyword(node, keyword, repr(value))
     else:
         return []

@@ -52,13 +52,16 @@ def add_proof(finding: Finding, proof: Proof | None, advice: str) -> None:
 
 def _stored(proof: Proof) -> dict[str, object]:
     judgement = proof.judgement or Judgement(Result.UNCONFIRMED)
-    return {
+    stored: dict[str, object] = {
         "change": proof.change.name,
         "same_loss": proof.same_loss,
         "finite": proof.is_finite,
         "verdict": "masks" if judgement.harm is Harm.DOMAIN else _VERDICTS[judgement.result],
         "error": None if judgement.error is None else number(judgement.error),
-    } | ({"breaks": judgement.harm.name.lower()} if judgement.harm else {})
+    }
+    if judgement.harm:
+        stored["breaks"] = judgement.harm.name.lower()
+    return stored
 
 
 def _advice(found: NonFinite) -> str:
