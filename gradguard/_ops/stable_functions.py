@@ -44,7 +44,8 @@ def x_over_expm1(x: Any) -> Any:
     """x / (exp(x) - 1), from its series near 0, and with no overflow for a large x."""
     is_small = jnp.abs(x) < 0.05
     u, v = jnp.where(is_small, x, 0), jnp.where(is_small, 1, x)
-    elsewhere = jnp.exp(-jnp.maximum(v, 0)) * jnp.abs(v) / -jnp.expm1(-jnp.abs(v))
+    size = jnp.where(v.real < 0, -v, v)
+    elsewhere = jnp.exp(-jnp.where(v.real < 0, 0, v)) * size / -jnp.expm1(-size)
     return jnp.where(is_small, 1 - u / 2 + u**2 / 12 - u**4 / 720, elsewhere)
 
 
@@ -59,8 +60,9 @@ def log1p_over_x(x: Any) -> Any:
 def log_cosh(x: Any) -> Any:
     """log(cosh(x)), with all its digits near 0, and with no overflow for a large x."""
     is_small = jnp.abs(x) < 1
-    u, v = jnp.where(is_small, x, 0), jnp.abs(x)
-    return jnp.where(is_small, jnp.log1p(2 * jnp.sinh(u / 2) ** 2), v + jnp.log((1 + jnp.exp(-2 * v)) / 2))
+    u, v = jnp.where(is_small, x, 0), jnp.where(jnp.real(x) < 0, -x, x)
+    elsewhere = v.real + jnp.log((jnp.exp(v - v.real) + jnp.exp(-v - v.real)) / 2)
+    return jnp.where(is_small, jnp.log1p(2 * jnp.sinh(u / 2) ** 2), elsewhere)
 
 
 def log_mean_exp(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
@@ -94,3 +96,14 @@ def power_flat_at_zero(x: Any, y: Any) -> Any:
     """x ** y, with slope 0 at x = 0 where the true one is infinite."""
     is_steep = (x == 0) & (y > 0) & (y < 1)
     return jnp.where(is_steep, 0, jnp.where(is_steep, 1, x) ** y)
+
+
+def upcast(x: Any) -> Any:
+    """x in float32 if it has 16 bits, and otherwise as it is."""
+    return x.astype(jnp.float32) if jnp.result_type(x) in (jnp.float16, jnp.bfloat16) else x
+
+
+def cast_back(result: Any, *operands: Any) -> Any:
+    """A result in 16 bits again, if that is the dtype that its operands would have given it."""
+    dtype = jnp.result_type(*operands)
+    return result.astype(dtype) if dtype in (jnp.float16, jnp.bfloat16) else result

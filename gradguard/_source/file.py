@@ -79,6 +79,16 @@ class SourceFile:
             self._new_names[purpose] = next(name for name in names if name not in taken)
         return self._new_names[purpose]
 
+    def may_run_without_jax(self, node: ast.AST) -> bool:
+        """Whether a node uses a name that the file imports from JAX or else from NumPy. An edit would suit only one."""
+        for name in (inner.id for inner in ast.walk(self.statement_of(node)) if isinstance(inner, ast.Name)):
+            aliases = [each for each in bindings(self.tree, name) if isinstance(each, ast.alias)]
+            at_top = [alias for alias in aliases if not self.definitions_around(alias)]
+            packages = {(getattr(self.parents[alias], "module", None) or alias.name).split(".")[0] for alias in at_top}
+            if "jax" in packages and len(packages) > 1:
+                return True
+        return False
+
     def node_at(self, extent: source.Extent) -> ast.expr | ast.AugAssign | None:
         """The expression that an instruction belongs to.
 
@@ -191,12 +201,12 @@ class Sources:
         return [found for found in gc.get_referrers(vars(builtins)) if type(found) is types.FunctionType]
 
     def calls_of(self, site: Site) -> list[tuple[SourceFile, ast.expr | ast.AugAssign]]:
-        """The expression that an equation comes from, and then each call that led to it, as far as they can be read."""
+        """The expression that an equation comes from, and each call that led to it, as far as they can be edited."""
         extents, found = source.extents(outer.traceback for outer in site.lineage), []
         for frame in site.frames:
             file = self.file(frame.file)
             node = file.node_at(extents[frame]) if file else None
-            if file is None or node is None:
+            if file is None or node is None or file.may_run_without_jax(node):
                 break
             found.append((file, node))
         return found

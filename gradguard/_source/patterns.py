@@ -65,19 +65,22 @@ def is_pure(file: SourceFile, node: ast.AST) -> bool:
     return not has_effect and all(jax_name(file, call.func) or receiver(file, call) for call in calls)
 
 
-def assigned_value(file: SourceFile, name: ast.Name) -> ast.expr | None:
-    """The expression that a local variable was given, if neither it nor any variable in that can have changed since."""
+def assigned_value(file: SourceFile, name: ast.Name, at: ast.AST) -> ast.expr | None:
+    """The expression that a local variable was given, if that would still give the same at a node.
+
+    The node is where the name is read, or one that uses what was made of it.
+    """
     scope = next(iter(file.definitions_around(name)), None)
     if scope is None:
         return None
-    use = file.statement_of(name)
-    earlier = [node for node in bindings(scope, name.id) if file.end(node) <= file.start(use)]
+    reading, use = file.statement_of(name), file.statement_of(at)
+    earlier = [node for node in bindings(scope, name.id) if file.end(node) <= file.start(reading)]
     assignment = file.parents[max(earlier, key=file.start)] if earlier else None
     if not isinstance(assignment, ast.Assign) or not all(isinstance(each, ast.Name) for each in assignment.targets):
         return None
     block = next(iter(each for each in _blocks(file.parents[assignment]) if assignment in each))
     follower = next((outer for outer in [use, *file.around(use)] if outer in block), None)
-    if follower is None:
+    if follower is None or not any(outer in block for outer in [reading, *file.around(reading)]):
         return None  # the assignment may not have run
     if any(isinstance(outer, ast.GeneratorExp) for outer in file.around(name)):
         return None  # it may run at any later time
@@ -122,20 +125,20 @@ def _parsed(pattern: str) -> ast.expr:
 
 
 class Matcher:
-    """For one file. `synonyms` are other names of the functions that patterns use."""
+    """For one expression. `synonyms` are other names of the functions that patterns use."""
 
-    def __init__(self, file: SourceFile, synonyms: Mapping[str, str]) -> None:
-        self._file, self._synonyms = file, synonyms
+    def __init__(self, file: SourceFile, node: ast.AST, synonyms: Mapping[str, str]) -> None:
+        self._file, self._node, self._synonyms = file, node, synonyms
         self.resolved = functools.cache(self._resolved)
-        self.operation = functools.cache(self._operation)
+        self._operation = functools.cache(self._as_operation)
 
-    def fit(self, pattern: str, node: ast.AST) -> Fit | None:
-        if isinstance(node, ast.Name):
-            return None  # its assignment is the place to change
-        return next(self._fits(_parsed(pattern), node, Fit({}, ())), None)
+    def fit(self, pattern: str) -> Fit | None:
+        if self._operation(self._node) is None:
+            return None  # for a variable, its assignment is the place to change
+        return next(self._fits(_parsed(pattern), self._node, Fit({}, ())), None)
 
     def _resolved(self, node: ast.AST) -> ast.AST:
-        while isinstance(node, ast.Name) and (value := assigned_value(self._file, node)):
+        while isinstance(node, ast.Name) and (value := assigned_value(self._file, node, self._node)):
             node = value
         return node
 
@@ -145,7 +148,7 @@ class Matcher:
         first, second = self.resolved(first), self.resolved(second)
         return first is second or (ast.dump(first) == ast.dump(second) and is_pure(self._file, first))
 
-    def _operation(self, node: ast.AST) -> _Operation | None:
+    def _as_operation(self, node: ast.AST) -> _Operation | None:
         found = self._call(node) if isinstance(node, ast.Call) else _operator(node)
         if found and len(found.operands) == 2:
             left, right = found.operands
@@ -192,7 +195,7 @@ class Matcher:
 
     def _operation_fits(self, pattern: ast.AST, node: ast.AST, so_far: Fit) -> Iterator[Fit]:
         wanted = _pattern_call(pattern) if isinstance(pattern, ast.Call) else _operator(pattern)
-        found = self.operation(node)
+        found = self._operation(node)
         if wanted is None or found is None or wanted.name != found.name:
             return
         so_far = so_far._replace(operations=(*so_far.operations, node))

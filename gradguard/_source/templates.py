@@ -51,7 +51,7 @@ def written(file: SourceFile, node: ast.AST, template: str, holes: Holes, functi
             _name_in_place(writer, holes[name], variable)
 
     for name in re.findall(r"(?<![\w.])(\w+)\(", template):
-        template = _with_words(template, {name: _add_function(writer, getattr(functions, name), node)})
+        template = _with_words(template, {name: add_function(writer, getattr(functions, name), node)})
     writer.rewrite(node, template, {f"_hole_{name}": holes[name] for name in used})
     return writer.edits
 
@@ -95,7 +95,7 @@ def _name_in_place(writer: Writer, operand: ast.AST, variable: str) -> None:
     writer.splice(operand, [f"{variable} := ", operand] if is_argument else [f"({variable} := ", operand, ")"])
 
 
-def _add_function(writer: Writer, function: types.FunctionType, at: ast.AST) -> str:
+def add_function(writer: Writer, function: types.FunctionType, at: ast.AST) -> str:
     """Put a copy of a function above the module's statement that holds a node. Returns its name there."""
     file = writer.file
     statements = [each for each in file.tree.body if each.col_offset == 0 and first_line(each) <= file.start(at)[0]]

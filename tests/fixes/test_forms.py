@@ -54,11 +54,11 @@ def both(tmp_path_factory):
     (folder / "forms.py").write_text(IMPORTS + "".join(functions))
     module = load("forms", folder)
     file = Sources().file(module.__file__)
-    matcher, edits = Matcher(file, SYNONYMS), []
+    edits = []
     definitions = [node for node in file.tree.body if isinstance(node, ast.FunctionDef)]
     for (form, _), definition in zip(texts, definitions, strict=True):
         node = definition.body[0].value.right
-        own = written(file, node, form.stable, matcher.fit(form.pattern, node).holes, stable_functions)
+        own = written(file, node, form.stable, Matcher(file, node, SYNONYMS).fit(form.pattern).holes, stable_functions)
         assert own, form
         edits += own
     edited = {}
@@ -80,6 +80,18 @@ def test_a_form_keeps_the_value_the_shape_and_the_dtype(both, form):
     old, new = both(form, spellings(form)[0])
     narrow = [jax.ShapeDtypeStruct((3, 3), jnp.float32 if "det" in form.pattern else jnp.bfloat16)] * 4
     assert jax.eval_shape(new, *narrow).dtype == jax.eval_shape(old, *narrow).dtype
+
+
+@each_form([form for form in FORMS if not re.search(r"erf|gamma|sqrt|mean\(square", form.pattern)])
+def test_a_form_keeps_its_value_for_complex_operands(both, form):
+    random = np.random.default_rng(0)
+    args = [jnp.array(random.uniform(0.1, 0.9, (3, 3, 2)) @ [1, 2j], jnp.complex64) for _ in range(4)]
+    args[0] *= jnp.array([1, -1, 1])
+    old, new = both(form, spellings(form)[0])
+    with jax.disable_jit():
+        found, expected = new(*args), old(*args)
+    same = jnp.exp if form.pattern.startswith("log") else jnp.asarray  # a logarithm may be on another branch
+    np.testing.assert_allclose(same(found), same(expected), 1e-3)
 
 
 def real_only(function):

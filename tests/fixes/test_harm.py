@@ -75,7 +75,7 @@ def step(w, m, v, g):
 def test_a_cast_that_comes_after_the_underflow_is_not_offered(program):
     user, zeros = program(ADAM), jnp.zeros(2, jnp.float16)
     report = gg.explain(user.module.step, argnums=None)(zeros, zeros, zeros, jnp.array([0, 2], jnp.float16))
-    assert "astype(jnp.float32)" not in report.patch(), report
+    assert "upcast(" not in report.patch(), report
     if report.patch():
         w, _, _ = user.patched(report).module.step(zeros, zeros, zeros, jnp.array([0.0026, 2], jnp.float16))
         assert jnp.abs(w).max() < 0.02
@@ -121,3 +121,40 @@ def test_a_default_of_the_replaced_call_is_kept(program, body, x):
     patched = user.patched(user.explain(*floats(x)))
     assert "axis=None" in patched.text
     np.testing.assert_allclose(patched.value_and_grad(matrix)[0], user.value_and_grad(matrix)[0], rtol=1e-5)
+
+
+@slow
+def test_a_cast_leaves_calls_with_other_types_as_they_were(program):
+    user = program("def loss(y, target):\n    gap = y - target\n    return jnp.mean(gap**2) + jnp.mean(target)\n")
+    half = jnp.zeros(4, jnp.float16)
+    patched = user.patched(user.explain(half.at[0].set(300), half))
+    assert "upcast(" in patched.text
+    for args in [(half + 999, jnp.zeros(4)), (jnp.arange(4), jnp.ones(4, int)), (2.0, 1.0), (half + 1, half)]:
+        np.testing.assert_array_equal(patched.module.loss(*args), user.module.loss(*args), strict=True)
+
+
+CLIPPED_RATIO = "r = jnp.exp(x)\n    return -jnp.mean(jnp.minimum(r * y, jnp.clip(r, 0.8, 1.2) * y))"
+
+
+@slow
+@pytest.mark.parametrize(
+    ("body", "failing", "later"),
+    [
+        (CLIPPED_RATIO, ([99, 0.1], [1, -1]), ([99, 0.1], [-1e-6, -1])),
+        ("return jnp.sum(x * y) / jnp.sum(y)", ([1, 2], [0, 0]), ([1, 2], [1, -1])),
+    ],
+)
+def test_a_later_overflow_is_not_hidden(program, body, failing, later):
+    user = program(f"def loss(x, y):\n    {body}\n")
+    assert np.isinf(user.patched(user.explain(*floats(*failing))).value_and_grad(*floats(*later))[0])
+
+
+def test_a_python_number_that_is_zero_now_may_not_stay_so(program):
+    user, (x,) = program("def loss(x, offset=0.0):\n    return jnp.sqrt(x**2 - offset).sum()\n"), floats([0, 2])
+    assert np.isnan(user.patched(user.explain(x)).module.loss(x, 1.0))
+
+
+def test_a_line_that_may_run_with_numpy_is_not_edited(program):
+    either = "try:\n    import jax.numpy as xp\nexcept ImportError:\n    import numpy as xp\n"
+    report = program(f"{either}def loss(x):\n    return xp.log(1 + xp.exp(x)).sum()\n").explain(*floats([100]))
+    assert not report.ok and report.patch() == ""

@@ -39,15 +39,16 @@ BODIES |= {f"e = jnp.exp(x)\n    {use}": fits for use, fits in USES.items()}
 BODIES[
     "def bump():\n        nonlocal x\n        x += 1\n    e = jnp.exp(x)\n    y = bump()\n    return jnp.log(1 + e)"
 ] = False
+BODIES["e = jnp.exp(x)\n    total = 1 + e\n    y = x / 2\n    return jnp.log(total)"] = True
+BODIES["e = jnp.exp(x)\n    total = 1 + e\n    x = x / 2\n    return jnp.log(total)"] = False
 
 
 def fits(program, bodies, pattern):
     """For each body of a function, whether the pattern is anywhere in it."""
     user = program("".join(f"def f{i}(x, y):\n    {body}\n" for i, body in enumerate(bodies)))
     file = Sources().file(str(user.path))
-    matcher = Matcher(file, SYNONYMS)
     functions = [node for node in file.tree.body if isinstance(node, ast.FunctionDef)]
-    found = [any(matcher.operation(node) and matcher.fit(pattern, node) for node in ast.walk(f)) for f in functions]
+    found = [any(Matcher(file, node, SYNONYMS).fit(pattern) for node in ast.walk(f)) for f in functions]
     return dict(zip(bodies, found, strict=True))
 
 
@@ -65,6 +66,7 @@ def test_a_variable_is_looked_through_only_if_it_cannot_have_changed(program):
                 "u = y(x)\n    return jnp.sin(u) / u": True,
                 "return jnp.sin(y(x)) / y(x)": False,
                 "u = y(x)\n    return jnp.sin(u) / y(x)": False,
+                "u = jnp.abs(x)\n    s = jnp.sin(u)\n    x = y\n    return s / jnp.abs(x)": False,
             },
         ),
         (

@@ -90,4 +90,4 @@ def test_a_lost_epsilon_is_restored_even_if_the_gradient_is_too_large_without_it
     def loss(x):
         return jnp.sum(x[0] / jnp.sqrt(jnp.sum(x**2) + 1e-8))
 
-    assert "astype(jnp.float32)" in gg.explain(loss)(np.full(2, 1e-6, np.float16)).patch()
+    assert "upcast(" in gg.explain(loss)(np.full(2, 1e-6, np.float16)).patch()

@@ -4,7 +4,7 @@
     expm(a, max_squarings=32)           an option of the call
     gg.safe_sqrt(x)                     the operation's remedy
     jnp.where(x == 0, ...)              the same convention, at the singular point alone
-    x.astype(jnp.float32)               a wider dtype for an operand of 16 bits
+    upcast(x)                           a wider dtype for an operand of 16 bits
     gg.stabilize(gammainc)(a, x)        a repaired derivative, for the call and then for the functions around it
     gg.in_float64(lambda: a - b)()      64 bits, for the expression and then for the functions around it
 
@@ -29,7 +29,8 @@ from ..._source.file import UNKNOWN, SourceFile, Sources
 from ..._source.patterns import defaults_of, is_pure, jax_name, receiver
 from ..._source.writing import Writer
 from ..nonfinite.culprit import Culprit
-from .rewrites import Candidate, casts, stable_forms, wrapped_expression, wrapped_functions
+from .casts import casts
+from .rewrites import Candidate, stable_forms, wrapped_expression, wrapped_functions
 
 STABILIZED_LOSS = Candidate(Change(Means.WRAPPER, "gg.stabilize", "the loss"))
 
@@ -40,9 +41,14 @@ class Candidates:
     Args:
         first_use: The operation to start from, if an input is to blame.
         lost_epsilon: A sum whose constant is too small for float16. Only a cast before it brings that back.
+        has_zero_term: The operand holds a Python number that is 0 now, such as the offset in `sqrt(x**2 - offset)`. No
+            draw changes that, and so none could show that a safe primitive hides a fault for another value.
     """
 
-    def __init__(self, sources: Sources, culprit: Culprit, first_use: Site | None, lost_epsilon: Site | None) -> None:
+    def __init__(
+        self, sources: Sources, culprit: Culprit, first_use: Site | None, lost_epsilon: Site | None, has_zero_term: bool
+    ) -> None:
+        self._has_zero_term = has_zero_term
         self._sources, self._culprit, self._lost_epsilon = sources, culprit, lost_epsilon
         site = culprit.site or first_use
         self._calls = sources.calls_of(site) if site else []
@@ -58,16 +64,21 @@ class Candidates:
         if self._culprit.site:
             yield from stable_forms([*self._calls[:1], *self._root_calls[:1]])
             yield from self._options()
+            if self._has_zero_term and remedies:
+                yield from self._guards()
             yield from filter(self._is_better_than_wrapping, remedies)
             if remedy_did_harm():
-                for guard in stable_forms(self._calls[:1], GUARDS):
-                    yield guard._replace(change=guard.change._replace(means=Means.GUARD))
+                yield from self._guards()
             yield from casts(self._sources, [self._culprit.root_site, self._culprit.site])
         if spares_value:
             yield from self._stabilized()
         if self._calls and is_worth_widening():
             yield from self._widened()
         yield from remedies  # one that has no edit is still advice
+
+    def _guards(self) -> Iterator[Candidate]:
+        for guard in stable_forms(self._calls[:1], GUARDS):
+            yield guard._replace(change=guard.change._replace(means=Means.GUARD))
 
     def _is_better_than_wrapping(self, candidate: Candidate) -> bool:
         """A safe primitive that can't be written in is worth less than a wrapper that can."""

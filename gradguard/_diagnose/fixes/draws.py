@@ -66,6 +66,7 @@ class Draws:
             yield Draw(Aim.ORDINARY, self._everything(lambda x: self._with_zeros_and_ties(self._in_unit_interval(x))))
         yield Draw(Aim.SIMILAR, self._everything(self._similar))
         yield Draw(Aim.SAME_POINT, self._around_the_point(self._normal))
+        yield Draw(Aim.SAME_POINT, self._around_the_point(self._opposite))
         for group in self._groups()[: 1 if few else MAX_GROUPS]:
             for distance in DISTANCES[: 2 if few else None]:
                 directions = {i: self._similar(self._array(i)) for i in group}
@@ -82,7 +83,7 @@ class Draws:
         yield Draw(Aim.OUTSIDE, self._everything(lambda x: 10 * self._normal(x)))
         # With every input changed, another operation may fail first, and so hide what the patch does.
         for group in self._groups()[:MAX_GROUPS]:
-            for redraw in (self._with_one_negative, self._with_zeros_and_ties, lambda x: -self._similar(x)):
+            for redraw in (self._with_one_negative, self._with_zeros_and_ties, self._opposite, _cancelling):
                 yield Draw(Aim.OUTSIDE, {i: redraw(self._array(i)) for i in group})
 
     def nudged(self, arrays: Arrays) -> Arrays:
@@ -127,6 +128,9 @@ class Draws:
         """Each entry within half of its size, and the zeros as large as the others."""
         return np.where(x == 0, _typical_size(x), x) * self._random.uniform(0.5, 1.5, x.shape)
 
+    def _opposite(self, x: np.ndarray) -> np.ndarray:
+        return -self._similar(x)
+
     def _normal(self, x: np.ndarray) -> np.ndarray:
         return _typical_size(x) * self._random.normal(size=x.shape)
 
@@ -145,6 +149,13 @@ class Draws:
         flat = np.array(self._similar(x)).ravel()
         flat[self._random.integers(x.size)] *= -1
         return flat.reshape(x.shape)
+
+
+def _cancelling(x: np.ndarray) -> np.ndarray:
+    """Entries whose sum along the last axis is exactly 0, in any order."""
+    count = x.shape[-1] if x.ndim else 1
+    signs = np.where(np.arange(count) < count - count % 2, (-1.0) ** np.arange(count), 0)
+    return np.resize(signs, x.shape) * 2.0 ** np.round(np.log2(_typical_size(x)))
 
 
 def _finite(x: np.ndarray) -> np.ndarray:

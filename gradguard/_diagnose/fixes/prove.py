@@ -25,7 +25,7 @@ from ..._report.evidence.proof import Harm, Judgement, Means, Proof, Rejected, R
 from ..._source.file import Sources
 from ..nonfinite.culprit import Culprit, locate
 from ..nonfinite.reproduce import NotReproduced
-from .blind_spots import lost_epsilon
+from .blind_spots import has_zero_term, lost_epsilon
 from .candidates import Candidates
 from .harm import Patch, judged_elsewhere
 from .judge import Judge, is_undefined, spares_the_value
@@ -93,7 +93,9 @@ class _Search:
         epsilon = lost_epsilon(run, culprit.expression)
         if not epsilon and self._reference.is_out_of_range:  # the reference has lost that epsilon too
             return so_far._replace(left=culprit)
-        candidates = Candidates(self._sources, culprit, _first_use(run, culprit), epsilon)
+        candidates = Candidates(
+            self._sources, culprit, _first_use(run, culprit), epsilon, has_zero_term(run, culprit.expression)
+        )
 
         def is_worth_widening() -> bool:
             """It is the last resort: slow on many GPUs, and it only moves the limit."""

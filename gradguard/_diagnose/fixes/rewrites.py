@@ -1,19 +1,15 @@
-"""Ways to rewrite the user's source that serve any fault of rounding or range: stable forms, casts and wrappers."""
+"""Ways to rewrite the user's source that serve any fault of rounding or range: stable forms and wrappers."""
 
 import ast
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-
 from ..._ops import Remedy, stable_functions
 from ..._ops.forms import FORMS, LOGARITHMS, SYNONYMS, Form
-from ..._program.graph import is_inexact
-from ..._program.sites import Site
 from ..._report.edits import Edit, collide
 from ..._report.evidence.proof import Change, Means
-from ..._source.file import UNKNOWN, Definition, SourceFile, Sources, bindings
-from ..._source.patterns import Fit, Matcher, jax_name, receiver
+from ..._source.file import UNKNOWN, Definition, SourceFile
+from ..._source.patterns import Fit, Matcher, jax_name
 from ..._source.templates import written
 from ..._source.writing import Writer
 
@@ -46,8 +42,7 @@ def stable_forms(expressions: Sequence[Expression], forms: Sequence[Form] = FORM
     """Those that replace one of some guilty expressions, anywhere in its function. Larger ones come first."""
     found: list[tuple[int, Candidate]] = []
     for file, guilty in expressions:
-        matcher = Matcher(file, SYNONYMS)
-        fits = list(_fits_within(matcher, next(iter(file.definitions_around(guilty)), guilty), forms))
+        fits = list(_fits_within(file, next(iter(file.definitions_around(guilty)), guilty), forms))
         for node, form, fit in (each for each in fits if guilty in each[2].operations):
             if not (edits := _rewritten(file, node, form, fit)):
                 continue
@@ -56,14 +51,15 @@ def stable_forms(expressions: Sequence[Expression], forms: Sequence[Form] = FORM
                     more = [*edits, *_rewritten(file, *sibling)]
                     edits = edits if collide(more) else more
             found.append((len(fit.operations), Candidate(Change(Means.FORM, form.name), edits, form.is_identity)))
-        yield from _direct_logarithm(matcher, file, guilty)
+        yield from _direct_logarithm(file, guilty)
     yield from (candidate for _, candidate in sorted(found, key=lambda pair: -pair[0]))
 
 
-def _fits_within(matcher: Matcher, scope: ast.AST, forms: Sequence[Form]) -> Iterator[Found]:
-    for node in filter(matcher.operation, ast.walk(scope)):
+def _fits_within(file: SourceFile, scope: ast.AST, forms: Sequence[Form]) -> Iterator[Found]:
+    for node in ast.walk(scope):
+        matcher = Matcher(file, node, SYNONYMS)
         for form in forms:
-            if fit := matcher.fit(form.pattern, node):
+            if fit := matcher.fit(form.pattern):
                 yield node, form, fit
 
 
@@ -78,9 +74,10 @@ def _rewritten(file: SourceFile, node: ast.AST, form: Form, fit: Fit) -> list[Ed
     return written(file, node, form.stable, fit.holes, stable_functions)
 
 
-def _direct_logarithm(matcher: Matcher, file: SourceFile, node: ast.AST) -> Iterator[Candidate]:
+def _direct_logarithm(file: SourceFile, node: ast.AST) -> Iterator[Candidate]:
     """`log(norm.pdf(x))` as `norm.logpdf(x)`."""
-    fit = matcher.fit("log(x)", node)
+    matcher = Matcher(file, node, SYNONYMS)
+    fit = matcher.fit("log(x)")
     call = matcher.resolved(fit.holes["x"]) if fit else None
     if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Attribute):
         return
@@ -90,60 +87,6 @@ def _direct_logarithm(matcher: Matcher, file: SourceFile, node: ast.AST) -> Iter
         holes = {"module": call.func.value, "x": arguments[0], "rest": arguments[1:]}
         if edits := written(file, node, f"module.{name}(x, *rest)", holes, stable_functions):
             yield Candidate(Change(Means.FORM, name), edits, is_identity=True)
-
-
-def casts(sources: Sources, sites: Sequence[Site | None]) -> Iterator[Candidate]:
-    """Of the first operand, as far inside as it goes: what is rounded before a cast stays so."""
-    for site in filter(None, sites):
-        for file, node in sources.calls_of(site)[:1] if has_16_bits(site) else ():
-            operands, inner = [], node
-            while inner := _first_operand(file, inner):
-                operands.append(inner)
-            for operand in dict.fromkeys([*operands[-1:], *operands[:1]]):
-                writer = Writer(file)
-                writer.rewrite(operand, "x.astype(jnp.float32)", {"x": operand})
-                cast = Candidate(Change(Means.CAST, "float32", _in_words(operand)), writer.edits, is_identity=True)
-                yield cast._replace(cast_back=list(_cast_back(file, cast, operand)))
-
-
-def _cast_back(file: SourceFile, cast: Candidate, operand: ast.AST) -> Iterator[Candidate]:
-    """To the operand's dtype: what its function returns, and then what its statement gives."""
-    definition = next(iter(file.definitions_around(operand)), None)
-    if definition is None or not isinstance(operand, ast.Name):
-        return
-    if isinstance(definition, ast.Lambda):
-        results = [definition.body]
-    else:
-        is_reassigned = any(
-            file.end(each) > file.start(file.statement_of(operand)) for each in bindings(definition, operand.id)
-        )
-        last = [] if is_reassigned else [each for each in definition.body[-1:] if isinstance(each, ast.Return)]
-        results = [getattr(statement, "value", None) for statement in [*last, file.statement_of(operand)]]
-    for result in dict.fromkeys(filter(None, results)):
-        writer = Writer(file)
-        writer.splice(result, [result] if isinstance(result, ast.Call | ast.Name) else ["(", result, ")"])
-        writer.insert(file.end(result), f".astype({operand.id}.dtype)")
-        yield cast._replace(edits=[*cast.edits, *writer.edits])
-
-
-def has_16_bits(site: Site) -> bool:
-    avals: list[Any] = [var.aval for var in [*site.eqn.invars, *site.eqn.outvars]]
-    return any(is_inexact(aval) and jnp.finfo(aval.dtype).bits <= 16 for aval in avals)
-
-
-def _first_operand(file: SourceFile, node: ast.AST) -> ast.AST | None:
-    operands: list[Any] = []
-    if isinstance(node, ast.BinOp):
-        operands = [node.left, node.right]
-    elif isinstance(node, ast.Subscript):
-        operands = [node.value]
-    elif isinstance(node, ast.Call):
-        operands = [receiver(file, node), *node.args]
-    return next((each for each in operands if each and not isinstance(each, ast.Constant | ast.Starred)), None)
-
-
-def _in_words(node: ast.AST) -> str:
-    return ast.unparse(node) if isinstance(node, ast.Name | ast.Attribute) else "the operand"
 
 
 def wrapped_expression(file: SourceFile, node: ast.expr, wrapper: str) -> Candidate:

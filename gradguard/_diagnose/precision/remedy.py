@@ -10,6 +10,7 @@ and if it does no harm at other inputs.
 
 import ast
 import os
+import types
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ from ..._report.evidence.proof import Basis, Change, Harm, Judgement, Means, Pro
 from ..._source.file import Sources
 from ..._source.writing import Writer
 from ..fixes import rewrites
+from ..fixes.casts import casts, has_16_bits
 from ..fixes.harm import Patch, judged_elsewhere
 from ..fixes.reference import WidePrograms
 from ..fixes.rewrites import Candidate, Expression
@@ -113,7 +115,7 @@ def _candidates(sources: Sources, lines: Sequence[Sequence[Site]], found: Explan
     stacks = [calls for site in guilty if (calls := sources.calls_of(site))]
     yield from rewrites.stable_forms([calls[0] for calls in stacks])
     yield from _wider_casts(sources, [site for line in lines for site in line])
-    yield from rewrites.casts(sources, guilty)
+    yield from casts(sources, guilty)
     for (file, node), *_ in stacks[:1]:
         whole = getattr(file.statement_of(node), "value", None)
         if isinstance(whole, ast.expr) and file.definitions_around(whole) == file.definitions_around(node):
@@ -124,14 +126,16 @@ def _candidates(sources: Sources, lines: Sequence[Sequence[Site]], found: Explan
 
 def _wider_casts(sources: Sources, sites: Sequence[Site]) -> Iterator[Candidate]:
     """Every `x.astype(narrow)` on the guilty lines, as `x.astype(jnp.float32)`."""
-    casts = [site for site in sites if site.name == "convert_element_type" and rewrites.has_16_bits(site)]
+    casts = [site for site in sites if site.name == "convert_element_type" and has_16_bits(site)]
     written = dict.fromkeys(call for site in casts if not site.transposed for call in sources.calls_of(site)[:1])
     edits = []
     for file, node in written:
         match node:
             case ast.Call(func=ast.Attribute(attr="astype"), args=[dtype]):
                 writer = Writer(file)
-                writer.rewrite(dtype, "jnp.float32", {})
+                is_fixed = isinstance(dtype, ast.Attribute) and isinstance(file.value_of(dtype.value), types.ModuleType)
+                # A variable may hold a wider dtype in another call.
+                writer.rewrite(dtype, "jnp.float32" if is_fixed else "jnp.promote_types(x, jnp.float32)", {"x": dtype})
                 edits += [edit for edit in writer.edits if edit not in edits]
     if edits and not collide(edits) and len({edit.file for edit in edits}) == 1:
         yield Candidate(Change(Means.CAST, "float32", "it"), edits, is_identity=True)
