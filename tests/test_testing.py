@@ -55,3 +55,11 @@ def test_a_nan_that_jit_hides_is_seen_if_an_eager_call_gives_it():
         testing.assert_finite_grads(loss, p)
     # A `jit` of the user's own is compiled in an eager call too.
     testing.assert_finite_grads(jax.jit(lambda p: jnp.sum(jnp.log(p) * (p > 0).astype(p.dtype))), p)
+
+
+def test_an_eager_call_is_judged_as_it_really_runs():
+    x = jnp.array([0.0, 2.0])
+    testing.assert_finite_grads(lambda w, x: jnp.sum(w * (jnp.log(x) * (x > 0))), x + 1, x)  # XLA makes it a select
+    times = 1.7e9 + np.arange(2.0)  # equal in float32
+    with pytest.raises(AssertionError, match=r"jnp.sqrt got -1.0"):
+        testing.assert_finite_grads(lambda w, t: jnp.sum(w * jnp.sqrt(t[0] - t)), x, times)

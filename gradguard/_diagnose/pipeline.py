@@ -22,7 +22,14 @@ from .flow import tables
 from .flow.measure import Flow
 from .nonfinite.culprit import Culprit, locate
 from .nonfinite.giving_up import first_error, nan_behind, signal_of_failure
-from .nonfinite.reproduce import hidden_by_jit, leaves_spoiled_by, look_for_fault, reproduce, symptom_of
+from .nonfinite.reproduce import (
+    hidden_by_jit,
+    hidden_by_rounding,
+    leaves_spoiled_by,
+    look_for_fault,
+    reproduce,
+    symptom_of,
+)
 from .outline import outline
 from .precision.simulate import Simulation, simulate
 from .precision.tables import RoundingErrors, rounding_errors
@@ -110,7 +117,7 @@ def _faulty_run(subject: Subject, stages: Stages, seen: Symptom | None, eager: b
         return reproduce(subject, seen)
     run = look_for_fault(subject, on_fault=lambda faulty: stages.note_run(symptom_of(faulty)))
     if eager and not run.bad:
-        run = hidden_by_jit(run) or run
+        run = hidden_by_jit(run) or hidden_by_rounding(subject) or run
     stages.note_run(symptom_of(run) if run.bad else None)
     if not run.bad:
         run.drop_tape()

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .._report.evidence import ZeroReason
-from .._safe import backward, elementwise, softmax
+from .._safe import backward, elementwise, linalg, softmax
 from .jax_functions import whatever_the_operand
 from .operation import Cause, Clamp, Entries, Named, Operation, Trait
 
@@ -67,6 +67,7 @@ _SAFE: Entries = [
         Operation(flat=ZeroReason.SATURATION, is_solved=whatever_the_operand, traits=Trait.NORMALISES),
     ),
     ([softmax.safe_logsumexp], Operation(flat=ZeroReason.SATURATION, is_solved=whatever_the_operand)),
+    ([linalg.safe_eigh, linalg.safe_svd], Operation(traits=Trait.MOVES_TIES)),
     ([backward.changed_gradient], Operation(deliberate="gradient clipping or scaling")),
 ]
 

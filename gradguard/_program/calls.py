@@ -283,34 +283,60 @@ class Call:
             # The caller's objects change as the function runs, so there can be no second attempt.
             flat, layout = self.flat()
             return self._trace(with_known_values(flat, self._inputs, compute), layout)
-        from_numpy = {
+        try:
+            return self.trace()
+        except (TypeError, ValueError, IndexError) as error:
+            if any(value is None for value in self._known) or not (self._from_numpy or isinstance(error, NEEDS_VALUES)):
+                raise
+        return self._trace_with_numpy()
+
+    def _trace_with_numpy(self) -> "Traced":
+        flat, layout = self.flat()
+        return self._trace(with_known_values(self._with_numpy(flat), self._known), layout)
+
+    def _with_numpy(self, flat: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
+        """NumPy's arrays reach the function as they are, as in an eager call. Their inputs go unused."""
+        known, from_numpy = self._known, self._from_numpy
+        return lambda *inputs: flat(*(known[k] if k in from_numpy else x for k, x in enumerate(inputs)))
+
+    @property
+    def _known(self) -> list[Any]:
+        return [x.to_concrete_value() if is_tracer(x) else x for x in self._inputs]
+
+    @property
+    def _from_numpy(self) -> set[int]:
+        """The positions among the inputs of NumPy's arrays that aren't differentiated."""
+        return {
             len(self.closed) + k
             for k, i in enumerate(self.positions)
             if not isinstance(self.leaves[i], jax.Array)
             and i not in self._from_jax
             and self.owners[i] not in self.numbers
         }
-        try:
-            return self.trace()
-        except (TypeError, ValueError, IndexError) as error:
-            known = [x.to_concrete_value() if is_tracer(x) else x for x in self._inputs]
-            if any(value is None for value in known) or not (from_numpy or isinstance(error, NEEDS_VALUES)):
-                raise
-        flat, layout = self.flat()
 
-        def with_numpy(*inputs: Any) -> list[Any]:
-            return flat(*(known[k] if k in from_numpy else x for k, x in enumerate(inputs)))
+    @property
+    def has_wider_numpy(self) -> bool:
+        """Whether `jit` would round an argument on which an eager call can still do NumPy's arithmetic in 64 bits."""
+        inputs = self._inputs
+        return any(jnp.result_type(inputs[k]) != np.result_type(inputs[k]) for k in self._from_numpy)
 
-        return self._trace(with_known_values(with_numpy, known), layout)
+    def trace_to_diagnose(self, with_numpy: bool = False) -> "Traced":
+        """`trace_anyhow`, for a trace that the user's program doesn't go on from. The result can be traced `again`.
 
-    def trace_to_diagnose(self) -> "Traced":
-        """`trace_anyhow`, for a trace that the user's program doesn't go on from. The result can be traced `again`."""
+        Args:
+            with_numpy: Leave the arithmetic on NumPy's arrays to NumPy, even if it could be traced.
+        """
 
         def trace() -> Traced:
             with leaving_no_tracer([self.fun, self.given, *self.leaves]):
-                return self.trace_anyhow()
+                return self._trace_with_numpy() if with_numpy else self.trace_anyhow()
 
-        return dataclasses.replace(trace(), again=lambda traced, adopt: trace())
+        return dataclasses.replace(trace(), again=lambda traced, adopt: trace(), call=self)
+
+    def run_to_diagnose(self, *values: Any) -> list[Any]:
+        """The flat outputs of the Python function itself, for the `values` of one of this call's traces."""
+        with leaving_no_tracer([self.fun, self.given, *self.leaves]):
+            return self._with_numpy(self.flat()[0])(*values[len(values) - len(self._inputs) :])
 
     @property
     def _inputs(self) -> list[Any]:
@@ -450,6 +476,7 @@ class Traced:
     Attributes:
         again: Traces the function once more, on the values of the `Traced` that it is given. The new inputs end with
             the old ones that can be differentiated.
+        call: The user's call, if it was traced to be diagnosed.
     """
 
     jaxpr: core.Jaxpr
@@ -458,6 +485,7 @@ class Traced:
     closed: int
     layout: Layout
     again: "Callable[[Traced, Adopt], Traced] | None" = None
+    call: Call | None = None
 
     def on(self, values: Sequence[Any]) -> "Traced":
         return dataclasses.replace(self, values=list(values))

@@ -36,18 +36,22 @@ def scalar_of(eqn: core.JaxprEqn, atom: Any) -> Scalar | None:
 
 
 def mathematical_constant(site: Site, atom: Any) -> float | None:
-    """The number such as pi that an operand was rounded from, where JAX has done that itself and left no note.
+    """The number such as pi or eps that an operand was rounded from, where JAX has done that itself and left no note.
 
     It matters in the tails: with float32's pi, the Cauchy distribution function ends at 1.4e-8 and not at 0.
     """
     scalar = scalar_of(site.eqn, atom)
     if scalar is None or as_written(atom.val) is not None:
         return None
-    number = _rounded_constants(atom.aval.dtype).get(abs(scalar[1])) if atom.aval.dtype.itemsize in (2, 4) else None
+    dtype = atom.aval.dtype
+    is_eps = dtype == np.float32 and scalar[1] == np.finfo(dtype).eps  # `gmres` takes a shorter vector for 0
+    number = _rounded_constants(dtype).get(abs(scalar[1])) if dtype.itemsize in (2, 4) else None
+    if is_eps:
+        number = float(np.finfo(np.float64).eps)
     if number is None:
         return None
     # `jnp.log10` and `jnp.deg2rad` are a product that leaves no frame. In 16 bits, too many factors would look alike.
-    is_factor = site.name == "mul" and atom.aval.dtype == np.float32
+    is_factor = site.name == "mul" and dtype == np.float32 and not is_eps
     is_jaxs = any(source.is_jax(f.file) and (f.is_from("scipy") or f.is_from("nn")) for f in stack(site))
     return math.copysign(number, scalar[1]) if is_factor or is_jaxs else None
 

@@ -108,13 +108,38 @@ def _off_the_mesh(value: Any) -> Any:
     return value
 
 
+def _from_all_shards(x: Any, axes: Any) -> Any:
+    """With a leading axis for the shards. Under `vmap`, `lax.all_gather` takes only one name at a time."""
+    x = x[None]
+    for axis in reversed(jax.tree.leaves(axes)):
+        x = lax.all_gather(x, axis, tiled=True)
+    return x
+
+
+def _exchanged(site: Site, x: Any) -> Any:
+    """A collective that moves blocks, over any number of axes."""
+    params = site.eqn.params
+    every, own = _from_all_shards(x, params["axis_name"]), lax.axis_index(params["axis_name"])
+
+    def own_block(x: Any, dimension: int) -> Any:
+        length = x.shape[dimension] // len(every)
+        return lax.dynamic_slice_in_dim(x, own * length, length, dimension)
+
+    if site.name == "reduce_scatter":
+        block = own_block(every.sum(axis=0, dtype=x.dtype), params["scatter_dimension"])
+        return block if params["tiled"] else block.squeeze(params["scatter_dimension"])
+    if site.name == "all_to_all":
+        return jnp.concatenate(list(own_block(every, params["split_axis"] + 1)), params["concat_axis"])
+    return (jnp.concatenate if params["tiled"] else jnp.stack)(list(every), params["all_gather_dimension"])
+
+
 def _permuted(x: Any, axis: Any, pairs: Sequence[tuple[int, int]]) -> Any:
     """`lax.ppermute`. Under `vmap`, that refuses to leave a shard out, as a pipeline or a halo exchange does."""
     size = lax.axis_size(axis)
     sources = np.full(size, size, np.int32)  # a shard that nothing is sent to gets the zeros after the last
     for source, target in pairs:
         sources[target] = source
-    every = jnp.concatenate([lax.all_gather(x, axis), jnp.zeros_like(x)[None]])
+    every = jnp.concatenate([_from_all_shards(x, axis), jnp.zeros_like(x)[None]])
     return every[jnp.asarray(sources)[lax.axis_index(axis)]]
 
 
@@ -127,8 +152,11 @@ def unplaced(interpreter: Interpreter, site: Site, args: list[Any]) -> Sequence[
         return args
     if site.name == "psum_invariant":
         return lax.psum(args, params["axes"])
-    if site.name == "ppermute" and len(params["perm"]) < lax.axis_size(params["axis_name"]):
+    spans_axes = site.name in EXCHANGES and len(jax.tree.leaves(params.get("axis_name"))) > 1
+    if site.name == "ppermute" and (spans_axes or len(params["perm"]) < lax.axis_size(params["axis_name"])):
         return [_permuted(x, params["axis_name"], params["perm"]) for x in args]
+    if spans_axes and not params.get("axis_index_groups"):
+        return [_exchanged(site, x) for x in args]
     if site.name == "all_gather_invariant":
         return lax.all_gather(args, params["axis_name"], axis=params["all_gather_dimension"], tiled=params["tiled"])
     return compat.bind(site.eqn, args, **{name: None for name in _SHARDING_PARAMS if name in params})

@@ -118,6 +118,7 @@ class Unsharded:
             names=[*[None] * len(consts), *traced.names],
             closed=len(consts) + traced.closed,
             again=None,
+            call=None,
         )
         return new, [len(consts) + i for i in self._wrt]
 

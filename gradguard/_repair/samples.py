@@ -130,6 +130,9 @@ class ReverseDerivative(Derivative):
         results = self._run(*inputs, *given)
         outs, cotangents = results[: len(given)], results[len(given) :]
         values = [jnp.real(promoted(out) * ct) for out, ct in zip(outs, given)]
+        # Where even 64 bits overflow, the strong zeros come from dividing by that infinity, and mean nothing.
+        overflows = jnp.array([jnp.any(jnp.isinf(out) & (ct != 0)) for out, ct in zip(outs, given)]).any()
+        cotangents = [jnp.where(overflows, jnp.nan, ct) for ct in cotangents]
         return cotangents, values, [jnp.real(ct * d) for ct, d in zip(cotangents, direction)]
 
 
@@ -144,7 +147,8 @@ class ForwardDerivative(Derivative):
         results = self._run(*inputs, *given)
         count = len(results) // 2
         along_line = self._run(*inputs, *(d.astype(t.dtype) for d, t in zip(direction, given)))[count:]
-        return results[count:], list(map(jnp.real, results[:count])), list(map(jnp.real, along_line))
+        tangents = [jnp.where(jnp.isinf(out), jnp.nan, t) for out, t in zip(results[:count], results[count:])]
+        return tangents, list(map(jnp.real, results[:count])), list(map(jnp.real, along_line))
 
 
 def _mismatch(first: Sample, second: Sample, distance: jax.Array) -> jax.Array:

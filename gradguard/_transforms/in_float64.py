@@ -53,7 +53,8 @@ def in_float64(fun: Callable[P, Result]) -> Callable[P, Result]:
             traced = Call(fun, args, kwargs).in_place().trace_anyhow(computed_in_float64)
         if any(site.name == "io_callback" for site in all_sites(traced.jaxpr)):
             raise TypeError("in_float64 can't take a function that calls io_callback. Move that call out of it.")
-        if not all(isinstance(var.aval, jax.core.ShapedArray) for var in binders(traced.jaxpr)):
+        made = [var for site in all_sites(traced.jaxpr) if site.name == "new_ref" for var in site.eqn.outvars]
+        if not all(isinstance(var.aval, jax.core.ShapedArray) for var in [*binders(traced.jaxpr), *made]):
             raise TypeError("in_float64 can't take a function that uses a mutable array. Pass its value instead.")
         compat_pmap.refuse("in_float64", (site.name for site in all_sites(traced.jaxpr)))
         outs = call_in_float64(with_jax_calls_sealed(traced.jaxpr), traced.values, exact_constants=True)

@@ -24,6 +24,8 @@ from .._program.unsharded import ONE_SIDED_INSIDE
 from .._program.widen import is_narrow, narrow_precision, widened
 from .differences import EVALUATIONS
 
+_SLACK_AT_TIES = 3e-3  # ten times the step by which `safe_eigh` and `safe_svd` separate tied values in float32
+
 
 def to_real(x: Any) -> jax.Array:
     x = jnp.asarray(x)
@@ -197,6 +199,8 @@ class Problem:
         coarsest = max([self.precision, *(eps for eps, _ in in_rules)])
         exact = all(jnp.finfo(a.dtype).bits == 64 for a in graph.avals if is_inexact(a) and not a.weak_type)
         self.slack = max([1e-13 if exact else 1e-6, 8 * coarsest, *(2 * own[c] for c in own.keys() - shared.keys())])
+        if any(site.name in CUSTOM and _ops.is_inside(site, _ops.Trait.MOVES_TIES) for site in all_sites(jaxpr)):
+            self.slack = max(self.slack, _SLACK_AT_TIES)
 
     def _function(self, program: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
         def fun(*values: Any) -> list[Any]:

@@ -30,7 +30,7 @@ def without_mesh(
 
     Also gives, for each of the `indices`, the mesh axes along which that input has been gathered.
     """
-    axes, plain = compat.manual_axes(), [()] * len(indices)
+    axes, plain = compat.manual_axes() | _named_vmaps(traced), [()] * len(indices)
     by_hand = is_sharded_by_hand(traced.jaxpr)
     if not axes and not by_hand:
         return verify(traced, indices, gradients), plain
@@ -54,6 +54,12 @@ def without_mesh(
     if (mesh := _explicit_mesh(traced.values)) is not None:
         run = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=jax.NamedSharding(mesh, jax.P()))
     return run(*arguments), leaf_axes
+
+
+def _named_vmaps(traced: Traced) -> dict[Any, int]:
+    """The axes around a call that its collectives name, with their sizes. Lanes of a `vmap` then count as shards."""
+    names = [effect.name for effect in traced.jaxpr.effects if type(effect).__name__ == "NamedAxisEffect"]  # pyright: ignore[reportAttributeAccessIssue]
+    return {name: lax.axis_size(name) for name in sorted(names, key=str)}
 
 
 def _explicit_mesh(values: Sequence[Any]) -> Any:

@@ -300,3 +300,9 @@ def test_the_leading_columns_of_a_qr_without_full_rank(shape, mode, derivative):
 def test_the_other_columns_of_a_qr_have_no_derivative():
     a = jnp.array([[1.0, 0], [2, 0], [3, 0]])
     assert not np.isfinite(gradient(lambda a: jnp.linalg.qr(a)[0][0, 1], a)).all()
+
+
+@pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd])
+def test_an_overflow_in_64_bits_is_no_slope_of_zero(derivative):
+    slope = jax.jit(derivative(gg.stabilize(lambda x: jnp.log1p(jnp.exp(x)))))
+    assert slope(100.0) == pytest.approx(1) and np.isnan(slope(800.0))

@@ -97,3 +97,9 @@ def test_a_reference_restores_only_the_constants_that_are_lost():
 def test_a_ratio_of_two_overflows():
     ratio = gg.in_float64(lambda x: special.gamma(x + 0.5) / special.gamma(x))
     np.testing.assert_allclose(ratio(jnp.float32(50)), math.exp(math.lgamma(50.5) - math.lgamma(50)), rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_a_solvers_threshold_is_that_of_64_bits():
+    solve = lambda x: jax.scipy.sparse.linalg.gmres(lambda v: 2 * v, x)[0]
+    np.testing.assert_allclose(gg.in_float64(solve)(jnp.full(2, 1e-10)), 5e-11, rtol=1e-6)

@@ -127,6 +127,20 @@ def test_a_rule_with_collectives_in_a_loop_on_two_axes():
     assert [verify(W, X, factor).verdict for factor in (RIGHT, WRONG)] == ["right", "wrong"]
 
 
+def test_collectives_over_two_axes_at_once():
+    both = ("a", "b")
+
+    def exchanges(x):
+        x = lax.all_gather(x, both)[2] * lax.ppermute(x, both, [(i, (i + 1) % 4) for i in range(4)])
+        return x * lax.all_to_all(jnp.sin(x), both, 0, 0, tiled=True) * lax.psum_scatter(x, both)
+
+    mesh = jax.make_mesh((2, 2), both, axis_types=(AxisType.Auto,) * 2)
+    sharded = lambda x: jax.shard_map(exchanges, mesh=mesh, in_specs=P(both), out_specs=P(both))(x) @ X.ravel()
+    result = gg.verify_grad(sharded)(x := jnp.linspace(0.1, 1, 16))
+    assert result.ok
+    np.testing.assert_allclose(result.numeric, jax.jit(jax.grad(sharded))(x), rtol=1e-3)
+
+
 def test_tensor_parallel_rules_are_no_fault_inside_a_pmap():
     def layer(w, x):
         return jnp.sum(summed_forward(jnp.tanh(x @ summed_backward(w))) ** 2)

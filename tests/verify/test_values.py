@@ -40,3 +40,11 @@ def test_the_rule_with_another_value_is_named():
     (finding,) = gg.explain(loss, verify=True)(0.5).findings
     assert blames(finding) and finding.details["pattern"] == "value"
     assert "returns the value 1.047 where arcsin itself gives 0.5236" in finding.cause
+
+
+@pytest.mark.slow
+def test_a_wrong_value_does_not_hide_behind_large_parameters():
+    sine = jax.custom_vjp(jnp.sin)
+    sine.defvjp(lambda x: (jnp.sin(x) + 1, x), lambda x, g: (g * jnp.cos(x),))
+    (finding,) = gg.explain(lambda x: sine(x[0]) + (x[1] - 1e5), verify=True)(jnp.array([0, 1e5])).findings
+    assert finding.details["pattern"] == "value"

@@ -171,3 +171,21 @@ def test_blame_inside_a_scan_for_a_rule_that_is_wrong_only_late():
     (finding,) = gg.explain(loss, verify=True)(1.01).findings
     assert blames(finding) and finding.iterations[0] >= 20
     assert (finding.details["pattern"], finding.details["arguments"]) == ("sign", ["x"])
+
+
+@pytest.mark.slow
+def test_safe_eigh_at_a_tie_is_right():
+    def loss(a):
+        values, vectors = gg.safe_eigh(a + a.T)
+        return jnp.sum((vectors * jnp.log(values)) @ vectors.T * jnp.arange(9.0).reshape(3, 3))
+
+    assert gg.verify_grad(loss)(jnp.eye(3)).ok
+
+
+@pytest.mark.slow
+def test_inside_a_vmap_whose_axis_the_loss_names():
+    loss = lambda x: jax.lax.pmean(jnp.sin(x), "lanes") ** 2
+    x = jnp.array([0.3, 1.1])
+    result = jax.vmap(gg.verify_grad(loss), axis_name="lanes")(x)
+    assert result.ok.all()
+    np.testing.assert_allclose(result.numeric, jax.vmap(jax.grad(loss), axis_name="lanes")(x), rtol=1e-4)

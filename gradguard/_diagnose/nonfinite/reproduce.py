@@ -1,5 +1,6 @@
 """Getting a replay to show the fault, at the least cost."""
 
+import dataclasses
 from collections.abc import Callable
 
 import jax
@@ -46,7 +47,9 @@ def look_for_fault(subject: Subject, on_fault: Callable[[Run], None]) -> Run:
 def run_plainly(subject: Subject, eager: bool) -> Symptom | None:
     """The fault that the step shows as JAX itself runs it, eagerly or under `jit`. Its side effects are repeated."""
     rule = lambda site: None if site.name == "io_callback" else quiet_rule(site)
-    forward = Interpreter(subject.traced.jaxpr, rule, sealed=True)
+    # The jaxpr doesn't show what an eager call compiles as one, such as the cast and the product in `x * mask`.
+    call = subject.traced.call
+    forward = call.run_to_diagnose if eager and call else Interpreter(subject.traced.jaxpr, rule, sealed=True)
     fun = value_and_grads(forward, subject.wrt) if subject.wrt else lambda *values: (forward(*values), [])
     outs, grads = (fun if eager else jax.jit(fun))(*subject.traced.values)
     outputs = [subject.output_name(i) for i, allowed in subject.watched.items() if worst(outs[i]) > allowed]
@@ -73,6 +76,19 @@ def hidden_by_jit(healthy: Run) -> Run | None:
         return stepwise if run_plainly(replay.subject, eager=True) else None
     outputs = Interpreter(replay.jaxpr, lambda site: None)(*replay.values)  # this needs no mesh to be set
     return stepwise if any(worst(outputs[i]) > stepwise.allowed[i] for i in stepwise.bad) else None
+
+
+def hidden_by_rounding(subject: Subject) -> Run | None:
+    """A run with a NaN or inf that NumPy's arithmetic gives on 64-bit arguments, which `jit` would round first."""
+    old, call = subject.traced, subject.traced.call
+    if call is None or not call.has_wider_numpy:
+        return None
+    new = call.trace_to_diagnose(with_numpy=True)
+    if len(new.jaxpr.eqns) == len(old.jaxpr.eqns):
+        return None  # NumPy has nothing to do
+    wrt = [i + new.closed - old.closed for i in subject.wrt]
+    run = look_for_fault(dataclasses.replace(subject, traced=new, wrt=wrt), on_fault=lambda run: None)
+    return run if run.bad else None
 
 
 def reproduce(subject: Subject, seen: Symptom) -> Run:

@@ -46,7 +46,8 @@ def wrong_gradients(traced: Traced, wrt: Sequence[int], result: Verification) ->
         wrong.sort(key=lambda name: -float(result.leaves[name].error))
         return list(_blame(decisions, {name: positions[name] for name in wrong}, result))
 
-    if int(result.code) in _MAY_HIDE_A_RULE and (found := _Suspects(traced, wrt).users_rules(thorough=False)):
+    suspects = _Suspects(traced, wrt)
+    if found := suspects.users_rules(thorough=False) if int(result.code) in _MAY_HIDE_A_RULE else suspects.values():
         return list(found)
     guards = narrow_guards(decisions, [positions[name] for name, code in codes.items() if code in _MAY_HIDE_A_GUARD])
     if guards or result.ok:
@@ -137,6 +138,11 @@ class _Suspects:
             return found
         in_loops = [node for node in users if loop_depth(node.site)]
         return self._blame(in_loops, lambda node: self._tests.blame(node, MANY))
+
+    def values(self) -> list[WrongGradient]:
+        """In the loss as a whole, a rule's wrong value can hide behind what the other parameters do to that."""
+        users = [node for node in self._calls if has_user_rule(node.site)]
+        return self._blame(users, lambda node: self._tests.blame(node, FEW, slopes=False))
 
     def unequal_shards(self) -> list[WrongGradient]:
         return self._blame(self._assumed_equal, lambda node: blame_unequal_shards(self._traced, node.site))

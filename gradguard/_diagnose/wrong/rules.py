@@ -51,8 +51,8 @@ class RuleTests:
         self._traced, self._graph, self._perturbed = traced, graph, perturbed
         self._tests: dict[Hashable, _RuleTest] = {}
 
-    def blame(self, node: Node, most: int) -> WrongRule | WrongValue | None:
-        """Test a rule at up to `most` of its calls."""
+    def blame(self, node: Node, most: int, slopes: bool = True) -> WrongRule | WrongValue | None:
+        """Test a rule's value at up to `most` of its calls, and with `slopes` its derivative too."""
         site, avals = node.site, [self._graph.avals[slot] for slot in node.ins]
         wrt = []
         for i in range(compat.custom_closed_over(site.eqn), len(avals)):
@@ -72,6 +72,8 @@ class RuleTests:
             if has_user_rule(site) and (values := jax.device_get(test.values(*operands))).differs:
                 place, function = place_of(site, iterations=iterations), compat.custom_name(site.eqn)
                 return WrongValue(place, function, rule, values.plain, values.by_rules)
+            if not slopes:
+                continue
             result = test.spot_check(*operands)
             if wrong := [i for i in wrt if result.leaves[_name(i)].code == Code.WRONG]:
                 is_users_call = bool(site.frames) and source.authorship(site.frames[0].file) == source.USER
