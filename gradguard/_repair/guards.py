@@ -32,7 +32,7 @@ def may_have_guard(jaxpr: core.Jaxpr, inputs: Sequence[Any]) -> jax.Array:
                 scalars[site.eqn.outvars[0]] = value
             else:
                 candidates.append(value)
-    written = [abs(x) for x in candidates if not isinstance(x, jax.Array)]
+    written = [np.abs(x) for x in candidates if not isinstance(x, jax.Array)]
     found = jnp.asarray(any(0 < size <= LARGEST_GUARD for size in written))
     for x in {id(x): x for x in candidates if isinstance(x, jax.Array)}.values():
         found |= (x != 0) & (jnp.abs(x) <= LARGEST_GUARD)

@@ -25,7 +25,7 @@ def replayed_on_the_host(loss, x, stages):
 
 
 def two_faults(x):
-    entropy = jnp.log(jnp.exp(x[0]))
+    entropy = jnp.log(2 * jnp.exp(x[0]))
     return entropy + jnp.log(x[1])
 
 

@@ -282,6 +282,10 @@ def test_other_precisions(monkeypatch, dtype, has_float64):
 )
 def test_the_leading_columns_of_a_qr_without_full_rank(shape, mode, derivative):
     a = np.random.default_rng(0).normal(size=(*shape[:-1], 2)).astype("f")
+    try:
+        jax.eval_shape(jax.grad(lambda a: jnp.linalg.qr(a, mode)[1].sum()), jnp.zeros(shape))
+    except NotImplementedError:
+        pytest.skip("this JAX has no derivative for such a QR")
 
     def loss(a, qr):
         q, r = qr(a)
