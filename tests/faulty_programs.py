@@ -140,7 +140,7 @@ def limit(old, args, direction):
     left, right = 2 * a - b, 2 * c - d
     if not error(left, right) < TOLERANCE / 10:
         return None, None
-    slope = (c - a) / 2e-3
+    slope = (4 * (c - a) / 2e-3 - (d - b) / 4e-3) / 3  # extrapolated, since a quartic has none at 0
     return (left + right) / 2, slope if error((d - c) / 1e-3, (a - b) / 1e-3) < TOLERANCE / 2 else None
 
 
