@@ -175,6 +175,7 @@ SOLVES = {
 
 
 @pytest.mark.slow
+@pytest.mark.matrix
 @pytest.mark.parametrize("name", SOLVES)
 def test_a_healthy_adaptive_solve_is_silent(name):
     with compat.enable_x64(True):

@@ -3,21 +3,20 @@ from support import TESTS, import_nnx, python
 
 from differential.trial import FAMILIES, failures, generate
 
-pytestmark = pytest.mark.proofs
 
-
-def seeds(family, quick, slow):
-    marks = lambda seed: [pytest.mark.slow] if seed >= quick else []
-    return [pytest.param(family, seed, marks=marks(seed)) for seed in range(quick + slow)]
+def seeds(family, quick, slow, matrix):
+    """How many run in the README's command, besides those in `.ci/run`, and besides those in `.ci/matrix`."""
+    marks = [[]] * quick + [[pytest.mark.slow]] * slow + [[pytest.mark.slow, pytest.mark.matrix]] * matrix
+    return [pytest.param(family, seed, marks=own) for seed, own in enumerate(marks)]
 
 
 @pytest.mark.parametrize(
     ("family", "seed"),
     [
-        *seeds("arrays", quick=8, slow=66),
-        *seeds("linen", quick=1, slow=4),
-        *seeds("nnx", quick=2, slow=9),
-        *seeds("equinox", quick=1, slow=7),
+        *seeds("arrays", quick=8, slow=24, matrix=42),
+        *seeds("linen", quick=1, slow=1, matrix=3),
+        *seeds("nnx", quick=2, slow=3, matrix=6),
+        *seeds("equinox", quick=1, slow=2, matrix=5),
     ],
 )
 def test_a_checked_program_behaves_as_the_plain_one(family, seed):
@@ -28,8 +27,9 @@ def test_a_checked_program_behaves_as_the_plain_one(family, seed):
 
 
 @pytest.mark.slow
-def test_on_eight_devices():
-    run = python("-m", "differential", "meshes", 0, 24, cwd=TESTS)
+@pytest.mark.parametrize("seeds", [(0, 8), pytest.param((8, 24), marks=pytest.mark.matrix)])
+def test_on_eight_devices(seeds):
+    run = python("-m", "differential", "meshes", *seeds, cwd=TESTS)
     assert run.returncode == 0, run.stdout + run.stderr
 
 

@@ -36,11 +36,13 @@ def test_a_fixed_point_that_is_cut_short_is_reported_with_its_residual():
 
 
 @pytest.mark.slow
+@pytest.mark.matrix
 def test_a_converged_fixed_point_passes():
     assert gg.verify_grad(lambda k: recycle(k, 1000))(jnp.array(0.2)).ok
 
 
 @pytest.mark.slow
+@pytest.mark.matrix
 def test_the_residual_of_a_vmapped_root_is_that_of_its_worst_lane():
     def roots(targets):
         solve = lambda c: optx.root_find(
@@ -63,6 +65,7 @@ def by_lineax(matrix, side):
 
 
 @pytest.mark.slow
+@pytest.mark.matrix
 def test_conjugate_gradients_that_are_cut_short():
     diagonal, side = jnp.array([1.0, 3.0, 10.0, 30.0, 100.0]), jnp.ones(5)
     finding = unconverged(lambda d: jnp.sum(by_jax(jnp.diag(d), side) ** 2), diagonal)
@@ -76,6 +79,7 @@ def cube_root(c, steps, tangent_solve):
 
 
 @pytest.mark.slow
+@pytest.mark.matrix
 def test_a_converged_root_with_a_wrong_tangent_solve_is_not_called_unconverged():
     finding = gg.explain(lambda c: cube_root(c, 30, lambda g, y: 2 * y / g(1.0)), verify=True)(30.0).findings[0]
     assert finding.kind == "wrong" and finding.details["pattern"] is None
@@ -100,6 +104,7 @@ def test_an_event_without_a_root_finder_is_the_cause_of_its_zero_gradient():
 
 
 @pytest.mark.slow
+@pytest.mark.matrix
 def test_the_advice_for_an_event_cures_it_and_one_that_never_happens_is_not_blamed():
     located = diffrax.Event(height, optx.Newton(1e-5, 1e-5))
     assert jax.grad(landing_time)(0.02, located) > 1
