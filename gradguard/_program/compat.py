@@ -17,7 +17,7 @@ import jax.core
 import jax.experimental
 import numpy as np
 from jax.extend import core, linear_util, source_info_util
-from jax.interpreters import partial_eval
+from jax.interpreters import partial_eval, xla
 
 from . import compat_hijax as hijax
 from . import compat_pmap
@@ -154,10 +154,25 @@ def _typed_array_class() -> type:
 
 
 def observe_rounded_scalars(observer: Callable[[Any, Any], None]) -> None:
-    """From now on, call `observer(given, rounded)` whenever JAX casts a scalar constant while it traces.
+    """From now on, call `observer(given, rounded)` whenever JAX rounds a scalar constant.
 
-    JAX has no hook for this, so its rule for folding such a cast is wrapped. The rule's result stays as it is.
+    JAX has no hook for this. So two of its rules are wrapped, whose results stay as they are: the one that folds the
+    cast of a constant, and the one that gives a NumPy scalar JAX's own dtype.
     """
+
+    def observe_numpy(scalar_type: type) -> None:
+        convert = xla.canonicalize_dtype_handlers[scalar_type]
+
+        def converted(scalar: Any) -> Any:
+            rounded = convert(scalar)
+            observer(scalar, rounded)
+            return rounded
+
+        xla.canonicalize_dtype_handlers[scalar_type] = converted
+
+    observe_numpy(np.float64)
+    observe_numpy(np.complex128)
+
     rules = inspect.unwrap(partial_eval.dce_jaxpr).__globals__.get("const_fold_rules", {})
     if (fold := rules.get(jax.lax.convert_element_type_p)) is None:
         return

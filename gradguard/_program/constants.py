@@ -1,7 +1,7 @@
 """The values of a program's constants before JAX rounded them.
 
 In float32, `x * 1e-50` is traced as `x * 0.0`, and in float16 `x + 1e-8` as `x + 0.0`. The jaxpr keeps no trace of the
-Python number, which a run in 64 bits needs. So when JAX rounds a scalar, the number is noted beside the resulting
+number, which a run in 64 bits needs. So when JAX rounds a scalar, the number is noted beside the resulting
 literal. JAX passes that same object on when it differentiates or vmaps the program.
 """
 

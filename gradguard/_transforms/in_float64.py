@@ -34,9 +34,9 @@ def in_float64(fun: Callable[P, Result]) -> Callable[P, Result]:
     assert ratio(jnp.float32(100)) == 1   # NaN in float32
     ```
 
-    `fun` is traced in its own dtypes, so those are what `x.dtype` shows. Python numbers keep their full value, and
-    JAX's own functions use their 64-bit algorithms. Arrays and NumPy scalars are rounded to the dtypes of the trace,
-    which kernels and `pure_callback` keep too. `jax.debug.print` and `gg.check` inside it are left out.
+    `fun` is traced in its own dtypes, so those are what `x.dtype` shows. Python's and NumPy's numbers keep their full
+    value, and JAX's own functions use their 64-bit algorithms. Arrays are rounded to the dtypes of the trace, which
+    kernels and `pure_callback` keep too. `jax.debug.print` and `gg.check` inside it are left out.
 
     Args:
         fun: A function or a method. It may close over traced values, and take arguments that aren't arrays.

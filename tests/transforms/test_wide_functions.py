@@ -85,6 +85,17 @@ def test_constants_that_float32_cannot_hold():
         np.testing.assert_allclose(found, 3 * gap, rtol=1e-6)
 
 
+@pytest.mark.filterwarnings("ignore:overflow encountered in cast")
+@pytest.mark.parametrize("wrap", [lambda fun: fun, jax.jit])
+def test_numpy_scalars_that_float32_cannot_hold(wrap):
+    def rate(x, floor):
+        return (x * np.exp(-120) + floor) * np.exp(120) + jnp.abs(x * np.complex128(1e-50j)) / 1e-50
+
+    widened_rate = gg.in_float64(lambda x: rate(x, np.exp(-121)))
+    found = wrap(jax.value_and_grad(widened_rate))(jnp.float32(3))
+    np.testing.assert_allclose(found, [6 + math.exp(-1), 2], rtol=1e-6)
+
+
 def test_a_reference_restores_only_the_constants_that_are_lost():
     x = np.float32(0.3)
     jaxpr, consts = lower(lambda x: [x - 0.3, x * 1e-50, (1 - 1e-9) * x], [jnp.asarray(x)])
