@@ -8,6 +8,7 @@ it is compared with the one at points very close by, in one irregular direction.
 | tends to the strong zeros' own, on some side | `where(x > 0, sqrt(x), 0)` | that |
 | has another limit, the same from all sides | `norm(x) ** 2` | that limit |
 | has no limit | `norm(x)` | NaN |
+| has a steady, other value further out | `arccos(cos(x)) ** 2`, whose cosine rounds to 1 very close by | NaN |
 
 All of this is traced only if a repaired derivative is differentiated again.
 """
@@ -25,17 +26,19 @@ from .._program.calls import lower
 from .._program.derivative import substituted
 from .._program.float64 import run_in_float64
 from .._program.sites import all_sites
-from .limits import FLOAT64, precision_for
+from .limits import FLOAT64, GREATER, precision_for
 from .samples import Derivative, directions, promoted
 from .verdict import SHRINKING, SPACING
 
 Arrays = list[jax.Array]
 
-# Cancellation at so short a step can only turn a result into NaN, so it is short enough for any units.
-STEP, STEP_FROM_ZERO = 1e-9, 1e-30
+# These are short enough for any units. But rounding may swallow them, and the long step shows whether it has.
+STEP, STEP_FROM_ZERO, LONG_STEP = 1e-9, 1e-30, 1e-4
 AGREEMENT = 1e-3
-# In steps along two lines: the inputs, two points ahead, two behind, and one ahead on the second line.
-POINTS = ((0, 0), (1, 0), (SPACING, 0), (-1, 0), (-SPACING, 0), (0, 1))
+# Each point is so many short steps along a first line, short steps along a second, and long steps along the first.
+_ON_BOTH_SIDES = (1, SPACING, -1, -SPACING)
+_ASIDE = (0, 1, 0)
+POINTS = ((0, 0, 0), _ASIDE, *((n, 0, 0) for n in _ON_BOTH_SIDES), *((0, 0, n) for n in _ON_BOTH_SIDES))
 
 
 def checked_tangents(
@@ -55,7 +58,7 @@ def checked_tangents(
         fixed = lax.stop_gradient(list(operands))
         lines = [directions(fixed, derivative.wrt, line) for line in range(2)]
         shifts = [
-            jnp.where(fixed[i] == 0, *steps) * (point[0] * first + point[1] * second)
+            jnp.where(fixed[i] == 0, *steps) * (point[0] * first + point[1] * second) + LONG_STEP * point[2] * first
             for i, first, second in zip(derivative.wrt, *lines)
         ]
         moved = [(operands[i] + shift).astype(operands[i].dtype) for i, shift in zip(derivative.wrt, shifts)]
@@ -66,17 +69,17 @@ def checked_tangents(
         return list(map(promoted, _push_forward(derivative.at, beside(operands, point), moving, along)))
 
     constant = lax.stop_gradient(list(operands))
-    bounded = Rerun(probe, (constant, jnp.zeros(2, jnp.float32)), runs=len(POINTS))
+    bounded = Rerun(probe, (constant, jnp.zeros(3, jnp.float32)), runs=len(POINTS))
 
     def compare() -> Arrays:
         samples, finished = lax.map(functools.partial(bounded, constant), jnp.asarray(POINTS, jnp.float32))
-        return [flag & finished.all() for each in samples for flag in _judge(*jnp.unstack(each))]
+        return [flag & finished.all() for each in samples for flag in _judge(jnp.unstack(each))]
 
     flags = run(compare)
     is_own, has_limit = flags[::2], flags[1::2]
     if bounded.may_run_away:  # a loop that is bounded can't be differentiated
         return own, is_own
-    nearby = _push_forward(lambda at: run(lambda at: derivative.at(beside(at, (0, 1))), at), operands, moving, tangents)
+    nearby = _push_forward(lambda at: run(lambda at: derivative.at(beside(at, _ASIDE)), at), operands, moving, tangents)
     chosen = [jnp.where(limit & ~same, new, old) for same, limit, new, old in zip(is_own, has_limit, nearby, own)]
     return chosen, [same | limit for same, limit in zip(is_own, has_limit)]
 
@@ -97,15 +100,9 @@ def _push_forward(
     return jax.vjp(pull, [jnp.zeros_like(out) for out in outs])[1](tuple(tangents))[0]
 
 
-def _judge(
-    centre: jax.Array,
-    ahead: jax.Array,
-    far_ahead: jax.Array,
-    behind: jax.Array,
-    far_behind: jax.Array,
-    aside: jax.Array,
-) -> tuple[jax.Array, jax.Array]:
-    """Whether the samples bear the centre out, and whether they have one limit."""
+def _judge(samples: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    """Whether the samples at the `POINTS` bear the centre out, and whether they have one limit."""
+    centre, aside, ahead, far_ahead, behind, far_behind, *further_out = samples
 
     def agree(x: jax.Array, y: jax.Array) -> jax.Array:
         return jnp.isfinite(x) & jnp.isfinite(y) & (jnp.abs(x - y) <= AGREEMENT * jnp.abs(y))
@@ -113,5 +110,17 @@ def _judge(
     def tends_to_centre(near: jax.Array, far: jax.Array) -> jax.Array:
         return agree(near, centre) | (jnp.isfinite(far) & (jnp.abs(near - centre) <= SHRINKING * jnp.abs(far - centre)))
 
-    is_own = tends_to_centre(ahead, far_ahead) | tends_to_centre(behind, far_behind)
-    return is_own, agree(far_ahead, ahead) & agree(aside, ahead) & (agree(behind, ahead) | jnp.isnan(behind))
+    holds_ahead, holds_behind = ~_lacks_a_term(ahead, *further_out[:2]), ~_lacks_a_term(behind, *further_out[2:])
+    is_own = (tends_to_centre(ahead, far_ahead) & holds_ahead) | (tends_to_centre(behind, far_behind) & holds_behind)
+    has_limit = agree(far_ahead, ahead) & agree(aside, ahead) & (agree(behind, ahead) | jnp.isnan(behind))
+    return is_own, has_limit & holds_ahead
+
+
+def _lacks_a_term(close: jax.Array, long: jax.Array, longer: jax.Array) -> jax.Array:
+    """Whether the samples at the long steps have a term that the close one has lost to rounding.
+
+    A smooth change would grow with the distance, and a function in small units would be far steeper close by.
+    """
+    gap = jnp.abs(long - close)
+    is_steady = jnp.abs(longer - long) < gap / SPACING
+    return is_steady & (gap > 10 * AGREEMENT * jnp.abs(long)) & (jnp.abs(close) < GREATER * jnp.abs(long))

@@ -139,6 +139,18 @@ def test_second_derivatives_are_right_or_nan():
             np.testing.assert_allclose(hessian(jnp.zeros(2), which, unit) * unit**2, curvature * np.eye(2), atol=1e-3)
 
 
+@pytest.mark.slow
+def test_a_curvature_that_rounding_hides_close_by_is_not_zero():
+    """The curvatures are 2, 4 and 4, but `cos(x)` and `1 + x**2` round to 1 at a very short step."""
+
+    def loss(x):
+        angles = jnp.arccos(jnp.cos(x[:2])) ** 2
+        return angles.sum() + norm(x[1:2]) ** 2 + jnp.arccosh(1 + x[2] ** 2) ** 2
+
+    found = jax.jit(lambda x: jax.jvp(jax.grad(gg.stabilize(loss)), [x], [jnp.ones(3)])[1])(jnp.zeros(3))
+    assert (np.isnan(found) | np.isclose(found, [2, 4, 4], rtol=1e-2)).all(), found
+
+
 def test_reverse_over_reverse_through_a_custom_vjp():
     cube = jax.custom_vjp(lambda x: x**3)
     cube.defvjp(lambda x: (cube(x), x), lambda x, ct: (3 * x**2 * ct,))
