@@ -141,7 +141,8 @@ def limit(old, args, direction):
     if not error(left, right) < TOLERANCE / 10:
         return None, None
     slope = (4 * (c - a) / 2e-3 - (d - b) / 4e-3) / 3  # extrapolated, since a quartic has none at 0
-    return (left + right) / 2, slope if error((d - c) / 1e-3, (a - b) / 1e-3) < TOLERANCE / 2 else None
+    centre = (4 * (a + c) - (b + d)) / 6
+    return centre, slope if error((d - c) / 1e-3, (a - b) / 1e-3) < TOLERANCE / 2 else None
 
 
 def compare(old, new, args, random):

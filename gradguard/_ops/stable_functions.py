@@ -40,13 +40,13 @@ def expm1_over_x(x: Any) -> Any:
     return jnp.where(is_small, 1 + u / 2 + u**2 / 6 + u**3 / 24 + u**4 / 120 + u**5 / 720, jnp.expm1(v) / v)
 
 
-def x_over_expm1(x: Any) -> Any:
-    """x / (exp(x) - 1), from its series near 0, and with no overflow for a large x."""
-    is_small = jnp.abs(x) < 0.05
-    u, v = jnp.where(is_small, x, 0), jnp.where(is_small, 1, x)
-    size = jnp.where(v.real < 0, -v, v)
-    elsewhere = jnp.exp(-jnp.where(v.real < 0, 0, v)) * size / -jnp.expm1(-size)
-    return jnp.where(is_small, 1 - u / 2 + u**2 / 12 - u**4 / 720, elsewhere)
+def x_over_expm1(x: Any, scale: Any = 1) -> Any:
+    """x / (exp(x / scale) - 1), from its series near 0, and with no overflow for a large x."""
+    is_small = jnp.abs(x / scale) < 0.05
+    u, v = jnp.where(is_small, x / scale, 0), jnp.where(is_small, 1, x / scale)
+    top = jnp.where(v.real < 0, -x, x) * jnp.exp(-jnp.where(v.real < 0, 0, v))
+    elsewhere = top / -jnp.expm1(jnp.where(v.real < 0, v, -v))
+    return jnp.where(is_small, scale * (1 - u / 2 + u**2 / 12 - u**4 / 720), elsewhere)
 
 
 def log1p_over_x(x: Any) -> Any:

@@ -94,6 +94,19 @@ def test_a_form_keeps_its_value_for_complex_operands(both, form):
     np.testing.assert_allclose(same(found), same(expected), 1e-3)
 
 
+@each_form([form for form in ALL if "sigmoid" not in form.pattern])
+def test_a_form_takes_the_integers_that_its_pattern_takes(both, form):
+    old, new = both(form, spellings(form)[0])
+    args = [jnp.array([[3, 1], [1, 2]]) + i for i in range(4)]
+    with jax.disable_jit():
+        np.testing.assert_allclose(new(*args), old(*args), 2e-3)
+
+
+def test_plancks_law_at_a_temperature_of_zero():
+    energies = jnp.array([1.0, -1.0])
+    assert stable_functions.x_over_expm1(energies, 0.0).tolist() == (energies / jnp.expm1(energies / 0.0)).tolist()
+
+
 def real_only(function):
     def checked(x):
         result = function(x)
@@ -220,9 +233,9 @@ def compare(form, point, letter, true, was, found):
     + [("arccos(x)", -1, 1), ("arcsin(x)", 1, 1), ("arccosh(x)", 1, 1)],
 )
 def test_a_guard_is_flat_at_its_point(both, pattern, x, y):
-    (form,) = [form for form in GUARDS if form.pattern == pattern]
+    form = next(form for form in GUARDS if form.pattern == pattern)
     old, new = both(form, pattern)
     args = tuple(map(jnp.float32, (x, y, 1, 1)))
     with jax.disable_jit():
         (value, slopes), was = jax.value_and_grad(new, (0, 1))(*args), old(*args)
-    assert np.isfinite(value) and (value == was or not np.isfinite(was)) and slopes == (0, 0)
+    assert value == (0 if np.isnan(was) else was) and slopes == (0, 0)

@@ -149,9 +149,42 @@ def test_a_later_overflow_is_not_hidden(program, body, failing, later):
     assert np.isinf(user.patched(user.explain(*floats(*failing))).value_and_grad(*floats(*later))[0])
 
 
-def test_a_python_number_that_is_zero_now_may_not_stay_so(program):
-    user, (x,) = program("def loss(x, offset=0.0):\n    return jnp.sqrt(x**2 - offset).sum()\n"), floats([0, 2])
-    assert np.isnan(user.patched(user.explain(x)).module.loss(x, 1.0))
+@pytest.mark.parametrize(
+    ("body", "now", "later"),
+    [
+        ("return jnp.sqrt(x**2 - option).sum()", 0.0, 1.0),
+        ("return jnp.sqrt(x**2 * option).sum()", 1.0, -0.5),
+        pytest.param("return jnp.arcsin(option * jnp.cos(x)).sum()", 1.0, 1.5, marks=slow),
+        ("y = x**2\n    if option:\n        y = y - 1\n    return jnp.sqrt(y).sum()", False, True),
+    ],
+)
+def test_a_python_number_or_branch_may_later_leave_the_domain(program, body, now, later):
+    user, (x,) = program(f"def loss(x, option):\n    {body}\n"), floats([0, 2])
+    assert np.isnan(user.patched(user.explain(x, now)).module.loss(x, later))
+
+
+def test_a_python_number_under_a_square_needs_no_guard(program):
+    user = program("def loss(x, scale):\n    return jnp.sqrt(2 * jnp.mean((x / scale) ** 2))\n")
+    assert "gg.safe_sqrt" in user.explain(jnp.zeros(2), 3.0).patch()
+
+
+@slow
+@pytest.mark.parametrize("weights", ["prior * jax.nn.sigmoid(mean)", "(prior * mean) ** 2"])
+def test_a_weight_of_zero_gets_no_floor(program, weights):
+    """However likely the data are under a component that is ruled out, it stays so."""
+    user = program(f"""
+        def loss(mean, prior, width):
+            return -jax.nn.logsumexp(jnp.log({weights}) - 0.5 * ((1.9 - mean) / width) ** 2)
+    """)
+    args = floats([1, 2, 3], [0.5, 0, 0.5])
+    patched = user.patched(user.explain(*args, 1.0))
+    np.testing.assert_allclose(patched.module.loss(*args, 0.05), user.module.loss(*args, 0.05), rtol=1e-6)
+
+
+@slow
+def test_a_loss_that_an_overflow_leaves_finite_and_wrong_gets_no_patch(program):
+    report = program("def loss(x):\n    return jnp.tanh(jnp.log(jnp.cosh(x)) / 50).sum()\n").explain(*floats([95]))
+    assert report.patch() == "" and "finite now but 4% off, and becomes 0.955" in report.findings[0].fix, report
 
 
 def test_a_line_that_may_run_with_numpy_is_not_edited(program):

@@ -14,7 +14,7 @@ slow = pytest.mark.slow
 RIGHT = {
     "softplus": ("return jnp.log(1 + jnp.exp(x)).sum()", [0, 100], "jax.nn.softplus(x)", [0.5, 1]),
     "past 64 bits": ("return jnp.log1p(jnp.exp(x)).sum()", [0, 1000], "jax.nn.softplus(x)", [0.5, 1]),
-    "sigmoid": ("return (1 / (1 + jnp.exp(-x))).sum()", [0, -100], "(jax.nn.sigmoid(x)).sum()", [0.25, 0]),
+    "sigmoid": ("return (1 / (1 + jnp.exp(-x))).sum()", [0, -100], "(jax.scipy.special.expit(x)).sum()", [0.25, 0]),
     "through a variable": (
         "p = jax.nn.sigmoid(2 * x)\n    return jnp.log(1 - p).sum()",
         [0, 20],
@@ -40,7 +40,7 @@ RIGHT = {
     "rate": (
         "return (0.1 * (x + 4) / (1 - jnp.exp(-(x + 4) / 10))).sum()",
         [-4],
-        "x_over_expm1(-(x + 4) / 10) * 10",
+        "x_over_expm1(-(x + 4), 10)",
         [0.05],
     ),
     "both logarithms": (

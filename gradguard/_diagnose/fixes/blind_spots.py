@@ -1,14 +1,13 @@
 """What a plain run in 64 bits doesn't show as what it is."""
 
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from ..._program.finiteness import worst
-from ..._program.graph import is_inexact
+from ..._program.graph import Graph, Node
 from ..._program.interpreter import Interpreter, Rule
 from ..._program.sites import MOVES, Site
 from ..._replay.replay import expression_of
@@ -48,21 +47,22 @@ def lost_epsilon(run: Run, expression: Frame | None) -> Site | None:
 
     JAX rounds the `1e-8` in `x + 1e-8` as it traces, so widening the traced program doesn't bring it back.
     """
-    return next((site for site, dtype in _zero_terms(run, expression) if dtype == jnp.float16), None)
-
-
-def has_zero_term(run: Run, expression: Frame | None) -> bool:
-    return any(_zero_terms(run, expression))
-
-
-def _zero_terms(run: Run, expression: Frame | None) -> Iterator[tuple[Site, Any]]:
-    """The user's sums and differences with a constant of 0, in or close before an expression, with its dtype."""
     graph = run.replay.graph
     own = [node for node in graph.nodes if expression_of(node.site) == expression]
     before = graph.search((slot for node in own for slot in node.ins), False)
     for node in [*own, *itertools.islice(before, NEAREST_OPERATIONS)]:
-        for slot in node.ins if node.name in ("add", "sub") and node.site.frames else ():
-            while (makers := graph.producers.get(slot)) and makers[0].name in MOVES:
-                slot = makers[0].ins[0]
-            if slot in graph.constants and is_inexact(graph.avals[slot]) and not np.any(graph.constants[slot]):
-                yield node.site, graph.avals[slot].dtype
+        for slot in constant_operands(graph, node) if node.name in ("add", "sub") and node.site.frames else ():
+            if graph.avals[slot].dtype == jnp.float16 and not np.any(graph.constants[slot]):
+                return node.site
+    return None
+
+
+def constant_operands(graph: Graph, node: Node) -> list[int]:
+    """The slots of the constants that an operation gets, also if they were cast or broadcast on the way."""
+    found = []
+    for slot in node.ins:
+        while (makers := graph.producers.get(slot)) and makers[0].name in MOVES:
+            slot = makers[0].ins[0]
+        if slot in graph.constants:
+            found.append(slot)
+    return found

@@ -41,14 +41,19 @@ class Candidates:
     Args:
         first_use: The operation to start from, if an input is to blame.
         lost_epsilon: A sum whose constant is too small for float16. Only a cast before it brings that back.
-        has_zero_term: The operand holds a Python number that is 0 now, such as the offset in `sqrt(x**2 - offset)`. No
-            draw changes that, and so none could show that a safe primitive hides a fault for another value.
+        has_python_inputs: The operand depends on a Python number or branch. No draw changes those, and so none could
+            show that a safe primitive hides a fault.
     """
 
     def __init__(
-        self, sources: Sources, culprit: Culprit, first_use: Site | None, lost_epsilon: Site | None, has_zero_term: bool
+        self,
+        sources: Sources,
+        culprit: Culprit,
+        first_use: Site | None,
+        lost_epsilon: Site | None,
+        has_python_inputs: bool,
     ) -> None:
-        self._has_zero_term = has_zero_term
+        self._has_python_inputs = has_python_inputs
         self._sources, self._culprit, self._lost_epsilon = sources, culprit, lost_epsilon
         site = culprit.site or first_use
         self._calls = sources.calls_of(site) if site else []
@@ -64,7 +69,9 @@ class Candidates:
         if self._culprit.site:
             yield from stable_forms([*self._calls[:1], *self._root_calls[:1]])
             yield from self._options()
-            if self._has_zero_term and remedies:
+            # A safe logarithm of 0 is finite. That is no cure for a gradient, since it could move a loss that is right.
+            moves_loss = spares_value and any(each.remedy is _ops.of_primitive("log").remedy for each in remedies)
+            if remedies and (self._has_python_inputs or moves_loss):
                 yield from self._guards()
             yield from filter(self._is_better_than_wrapping, remedies)
             if remedy_did_harm():

@@ -27,7 +27,9 @@ class Judge:
         if self._run.replay.subject.wrt and not after.replay.gradient:
             return Judgement(Result.UNCONFIRMED if reference.has_value else Result.MASKS)
         if (moved := self._change_of_loss(after)) > reference.tolerance:
-            return Judgement(Result.WRONG, moved)
+            is_identity = all(candidate.is_identity for _, candidate in attempts)
+            is_right = is_identity and after.replay.gradient and reference.equals(after)
+            return Judgement(Result.OTHER_LOSS if is_right else Result.WRONG, moved)
         if lost_epsilon(self._run, culprit.expression):  # only the edited program has it, if any does
             if lost_epsilon(after, culprit.expression):
                 return Judgement(Result.UNCONFIRMED)
@@ -42,7 +44,7 @@ class Judge:
         return judgement
 
     def _change_of_loss(self, after: Run) -> float:
-        """Relative, and 0 unless the loss was finite. No reference can excuse a change of that."""
+        """Relative, and 0 unless the loss was finite. No patch may change that."""
         old, new = self._run.loss, after.loss
         if old is None or new is None or not np.isfinite(old):
             return 0.0

@@ -25,10 +25,11 @@ from ..._report.evidence.proof import Harm, Judgement, Means, Proof, Rejected, R
 from ..._source.file import Sources
 from ..nonfinite.culprit import Culprit, locate
 from ..nonfinite.reproduce import NotReproduced
-from .blind_spots import has_zero_term, lost_epsilon
+from .blind_spots import lost_epsilon
 from .candidates import Candidates
 from .harm import Patch, judged_elsewhere
 from .judge import Judge, is_undefined, spares_the_value
+from .python_inputs import depends_on_python
 from .reference import Reference, WidePrograms
 from .rewrites import Candidate
 from .trials import Attempt, Trial, Trials
@@ -93,9 +94,8 @@ class _Search:
         epsilon = lost_epsilon(run, culprit.expression)
         if not epsilon and self._reference.is_out_of_range:  # the reference has lost that epsilon too
             return so_far._replace(left=culprit)
-        candidates = Candidates(
-            self._sources, culprit, _first_use(run, culprit), epsilon, has_zero_term(run, culprit.expression)
-        )
+        has_python_inputs = depends_on_python(run, culprit, self._sources)
+        candidates = Candidates(self._sources, culprit, _first_use(run, culprit), epsilon, has_python_inputs)
 
         def is_worth_widening() -> bool:
             """It is the last resort: slow on many GPUs, and it only moves the limit."""

@@ -126,6 +126,12 @@ class Reference:
                 return self._by_same_point(wide, measure)
             return self._by_neighbours(wide, measure)
 
+    def equals(self, after: Run) -> bool:
+        """Whether a changed run with a gradient gives what 64 bits give at this very point."""
+        wide = self.with_gradient
+        with np.errstate(all="ignore"):
+            return wide.is_healthy and self._by_same_point(wide, Measure(wide.run, after)).result is Result.RIGHT
+
     def free_memory(self) -> None:
         """Forget the runs at nearby points, which take many times the memory of the step's gradient."""
         self._known_lines.clear()
@@ -159,12 +165,13 @@ class Reference:
     def _bystanders(self) -> set[int]:
         """Those of the function's own outputs that the fault doesn't reach. Their rounding says nothing about a fix.
 
-        Some are nothing but rounding, as Adam's moments for a bias before a normalization are.
+        Some are nothing but rounding, as Adam's moments for a bias before a normalization are. A loss is never one: an
+        overflow that spoils its gradient can leave it finite and wrong, as in `tanh(log(cosh(x)) / 50)`.
         """
         run = self._given.run
         graph = run.replay.graph
         reached = graph.downstream(slot for node in self._failing_nodes(graph) for slot in node.outs)
-        if not reached:
+        if not reached or run.replay.subject.wrt:
             return set()
         watched = enumerate(run.replay.subject.watched)
         return {place for place, i in watched if i not in run.bad and graph.outputs[i] not in reached}

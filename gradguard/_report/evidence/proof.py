@@ -43,6 +43,7 @@ class Result(enum.Enum):
     WRONG = enum.auto()
     HARMFUL = enum.auto()  # it cures this step, and breaks something else
     NOT_THE_SLOPE = enum.auto()  # it is what a derivative rule means to give, but the function's slope is another
+    OTHER_LOSS = enum.auto()  # it is right, and so moves a loss that was finite but wrong
     UNCONFIRMED = enum.auto()  # there is nothing to compare with
 
     @property

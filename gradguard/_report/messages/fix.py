@@ -13,6 +13,7 @@ _VERDICTS = {
     Result.WRONG: "wrong",
     Result.HARMFUL: "wrong",
     Result.NOT_THE_SLOPE: "unconfirmed",
+    Result.OTHER_LOSS: "unconfirmed",
     Result.UNCONFIRMED: "unconfirmed",
 }
 _BASES = {
@@ -104,6 +105,12 @@ def _about(proof: Proof) -> list[str]:
     if not proof.is_finite and not (judgement and judgement.result.is_proven):
         return [f"To see the next fault, {offer[0].lower()}{offer[1:]}. That is not proven to be right."]
     assert judgement is not None
+    if judgement.result is Result.OTHER_LOSS:
+        return [
+            f"{offer}.",
+            f"The gradient is then right. The loss is finite now but {_share(judgement.error)} off, and becomes "
+            f"{show(proof.loss)}, as in 64 bits. An edit that moves a finite loss is left for you to make.",
+        ]
     if not judgement.result.is_proven:
         return [f"Not proven: {offer[0].lower()}{offer[1:]}.", _doubt(judgement)]
 

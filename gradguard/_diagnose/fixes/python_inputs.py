@@ -1,0 +1,76 @@
+"""Whether Python has a say in a failing operand, through a number in a variable or through a branch.
+
+    jnp.arcsin(n1 / n2 * jnp.sin(angle))        with n1 = n2 = 1.0
+
+No array takes this operand out of the domain, so the step shows no harm in `gg.safe_arcsin` at any other input. With
+n1 = 1.5 it would hide a real fault.
+"""
+
+import ast
+import itertools
+from typing import Any
+
+from ..._program.graph import Node
+from ..._program.sites import PRODUCTS
+from ..._replay.run import Run
+from ..._source.file import UNKNOWN, SourceFile, Sources, bindings
+from ..nonfinite.culprit import Culprit
+from .blind_spots import NEAREST_OPERATIONS, constant_operands
+
+
+def depends_on_python(run: Run, culprit: Culprit, sources: Sources) -> bool:
+    """For the operands of a culprit, as far back as a change could take them out of its domain."""
+    graph, own = run.replay.graph, list(run.replay.primal_nodes_of(culprit.expression))
+    before = graph.search((slot for node in own for slot in node.ins), False, _passes_signs_on)
+    for node in [*own, *filter(_passes_signs_on, itertools.islice(before, NEAREST_OPERATIONS))]:
+        for file, expression in sources.calls_of(node.site)[:1]:
+            if constant_operands(graph, node) and _combines_variables(file, expression):
+                return True
+            if any(_is_chosen_by_a_branch(file, operand) for operand in _operands(expression)):
+                return True
+    return False
+
+
+def _passes_signs_on(node: Node) -> bool:
+    """Behind a square, a sign no longer matters. Behind a product of matrices, the draws give entries of any sign."""
+    is_even_power = node.name == "integer_pow" and node.site.eqn.params["y"] % 2 == 0
+    return not is_even_power and node.name not in {"abs", "square", "exp", *PRODUCTS}
+
+
+def _operands(expression: ast.AST) -> list[Any]:
+    match expression:
+        case ast.BinOp():
+            return [expression.left, expression.right]
+        case ast.AugAssign():
+            return [expression.target, expression.value]
+        case ast.Call():
+            return expression.args
+    return []
+
+
+def _combines_variables(file: SourceFile, expression: ast.AST) -> bool:
+    """Whether an expression is arithmetic with no number written out, such as `2` or `jnp.pi / 2`, on either side."""
+
+    def is_written_out(operand: ast.AST) -> bool:
+        if isinstance(operand, ast.BinOp):
+            return all(map(is_written_out, _operands(operand)))
+        if isinstance(operand, ast.UnaryOp):
+            return is_written_out(operand.operand)
+        is_from_a_module = isinstance(operand, ast.Attribute) and file.value_of(operand) is not UNKNOWN
+        return isinstance(operand, ast.Constant) or is_from_a_module
+
+    return isinstance(expression, ast.BinOp | ast.AugAssign) and not any(map(is_written_out, _operands(expression)))
+
+
+def _is_chosen_by_a_branch(file: SourceFile, operand: ast.AST) -> bool:
+    if not isinstance(operand, ast.Name):
+        return isinstance(operand, ast.IfExp)
+    for definition in file.definitions_around(operand):
+        for binder in bindings(definition, operand.id):
+            statement = file.statement_of(binder)
+            blocks = itertools.takewhile(lambda outer: not isinstance(outer, ast.FunctionDef), file.around(binder))
+            if any(isinstance(outer, ast.If | ast.Match) for outer in blocks):
+                return True
+            if isinstance(statement, ast.Assign | ast.AugAssign) and isinstance(statement.value, ast.IfExp):
+                return True
+    return False
