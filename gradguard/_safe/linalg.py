@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike
 
 from .backward import bounded
@@ -71,7 +72,12 @@ def _static(eps: Any) -> float | None:
 
 
 Parts = tuple[Array, ...]
-Turns = Callable[[Array, Array], list[Array]]
+# From the values, the left vectors, the tangent of the matrix, and the right vectors.
+Turns = Callable[[Array, Array, Array, Array], list[Array]]
+
+
+def _plain_turns(is_singular: bool, values: Array, left: Array, da: Array, right: Array) -> list[Array]:
+    return turns(is_singular, values, _mm(adjoint(left), da, right))
 
 
 class _Eigh(NamedTuple):
@@ -92,7 +98,7 @@ class _Eigh(NamedTuple):
 
     def tangents(self, parts: Parts, da: Array, turns: Turns) -> Parts:
         values, vectors = parts
-        dvalues, turn = turns(values, _mm(adjoint(vectors), da, vectors))
+        dvalues, turn = turns(values, vectors, da, vectors)
         return dvalues, _mm(vectors, turn)
 
 
@@ -122,7 +128,7 @@ class _Svd(NamedTuple):
         whole_u, s, whole_vh = parts
         rank = s.shape[-1]
         u, v = whole_u[..., :rank], adjoint(whole_vh)[..., :rank]
-        ds, together, apart = turns(s, _mm(adjoint(u), da, v))
+        ds, together, apart = turns(s, u, da, v)
 
         def basis(thin: Array, whole: Array, turn: Array, leaving: Array) -> Array:
             moved = _mm(thin, turn)
@@ -148,10 +154,13 @@ def _decompose_jvp(method: _Eigh | _Svd, primals: Any, tangents: Any) -> tuple[P
         parts = method.plain(primals[0])
         return parts, tuple(map(jnp.zeros_like, parts))
     parts, ties = _separated(method, primals[0])
-    if method.eps == 0:
-        rule = functools.partial(turns, method.is_singular)
-    else:
-        rule = functools.partial(checked_turns, method.is_singular, method.rounding, ties)
+
+    def checked(values: Array, left: Array, da: Array, right: Array) -> list[Array]:
+        change = _mm(adjoint(left), da, right)
+        fixed_change = _mm(adjoint(lax.stop_gradient(left)), da, lax.stop_gradient(right))
+        return checked_turns(method.is_singular, method.rounding, ties, values, change, fixed_change)
+
+    rule = functools.partial(_plain_turns, method.is_singular) if method.eps == 0 else checked
     return parts, method.tangents(parts, tangents[0], rule)
 
 
@@ -164,7 +173,7 @@ def _separated(method: _Eigh | _Svd, a: Array) -> tuple[Parts, Ties]:
 @_separated.defjvp
 def _separated_jvp(method: _Eigh | _Svd, primals: Any, tangents: Any) -> Any:
     parts, ties = _separated(method, primals[0])
-    moved = method.tangents(parts, tangents[0], functools.partial(turns, method.is_singular))
+    moved = method.tangents(parts, tangents[0], functools.partial(_plain_turns, method.is_singular))
     return (parts, ties), (moved, jax.tree.map(lambda x: np.zeros(x.shape, jax.dtypes.float0), ties))
 
 

@@ -130,17 +130,40 @@ def _apart(values: Array, x: Array) -> Array:
     return apart if jnp.iscomplexobj(x) else jnp.where(jnp.eye(x.shape[-1], dtype=bool), 0, apart)
 
 
-def checked_turns(is_singular: bool, rounding: Rounding, ties: Ties, values: Array, change: Array) -> list[Array]:
-    """`turns`, right or NaN in both modes."""
-    dtype = change.dtype
-    forward = functools.partial(_forward, is_singular, rounding)
+def checked_turns(
+    is_singular: bool, rounding: Rounding, ties: Ties, values: Array, change: Array, fixed_change: Array
+) -> list[Array]:
+    """`turns`, right or NaN in both modes.
 
-    def backward(*args: Any) -> list[Array]:
-        return [_backward(rounding, *args).astype(dtype)]
+    Args:
+        fixed_change: The same as `change`, from vectors that have no derivative. What reverse mode sends back this way
+            leaves the second derivative alone.
+    """
+    dtype = change.dtype
+
+    def forward(values: Array, run: Array, at_zero: Array, change: Array, _: Array) -> list[Array]:
+        return _forward(is_singular, rounding, values, run, at_zero, change)
+
+    def backward(values: Array, run: Array, at_zero: Array, slopes: Any, *pulls: Any) -> list[Array | None]:
+        uses_values_alone = slopes is not None and pulls[0] is None
+        correction = _toward_the_mean(Ties(run, at_zero), slopes).astype(dtype) if uses_values_alone else None
+        return [_backward(rounding, values, run, at_zero, slopes, *pulls).astype(dtype), correction]
 
     slopes = jax.typeof(values).to_tangent_aval()
     avals = [slopes, *[jax.typeof(change)] * (2 if is_singular else 1)]
-    return paired(forward, backward, [values, *ties], [change], avals, through=0)
+    return paired(forward, backward, [values, *ties], [change, fixed_change], avals, through=0)
+
+
+@jax.jit
+def _toward_the_mean(ties: Ties, slopes: Array) -> Array:
+    """A diagonal matrix that takes the slopes of tied values to their mean.
+
+    The loss has seen the values moved apart, by as much up as down. So the mean is its slope at the tie itself, which
+    matters near a minimum, as for an elastic energy at rest. Zeros move only up, and hardly at all.
+    """
+    slopes, tied = lax.stop_gradient(slopes), ties.pairs() & ~_rows(ties.at_zero)
+    steps = jnp.sum(jnp.where(tied, _gaps(slopes), 0), axis=-1) / (jnp.sum(tied, axis=-1) + 1).astype(slopes.dtype)
+    return jnp.where(jnp.eye(slopes.shape[-1], dtype=bool), _columns(steps), 0)
 
 
 @jax.custom_jvp

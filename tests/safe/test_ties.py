@@ -133,3 +133,12 @@ def test_the_zeros_of_a_large_gram_matrix_are_tied():
     moved, plain = eigenvalues(x.T @ x)
     assert (np.diff(moved) > 0).all() and (moved[:216] > plain[:216]).all()
     assert np.abs(moved[:216]).max() < 3 * np.abs(plain[:216]).max()
+
+
+@pytest.mark.parametrize("values_of", [lambda a: gg.safe_eigh(a)[0], lambda a: gg.safe_svd(a)[1]])
+def test_a_loss_of_tied_values_near_its_minimum(values_of):
+    """An elastic energy close to rest has a smaller slope than the step by which ties are moved apart."""
+    slope = jax.jit(jax.grad(lambda a: jnp.sum((values_of(a) - 1) ** 2)))
+    for stretches in ([1, 1, 1], [1.0001] * 3, [1.001, 0.9997, 0.9997]):
+        a = jnp.diag(jnp.array(stretches, jnp.float32))
+        np.testing.assert_allclose(slope(a), 2 * (a - jnp.eye(3)), atol=1e-6)
