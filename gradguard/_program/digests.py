@@ -93,7 +93,7 @@ def _of_param(value: Any) -> Hashable:
 
 
 def _of_constant(value: Any) -> Digest:
-    if np.ndim(value) or isinstance(value, jax.Array):
+    if np.ndim(value) or isinstance(value, jax.Array) or jax.typeof(value).dtype == jax.dtypes.float0:
         return _of_table(np.shape(value))
     with np.errstate(all="ignore"):  # a Python float in a jaxpr may be beyond its dtype's range
         number = np.asarray(value).astype(jax.typeof(value).dtype).astype(np.complex128)

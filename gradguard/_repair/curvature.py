@@ -35,6 +35,8 @@ Arrays = list[jax.Array]
 # These are short enough for any units. But rounding may swallow them, and the long step shows whether it has.
 STEP, STEP_FROM_ZERO, LONG_STEP = 1e-9, 1e-30, 1e-4
 AGREEMENT = 1e-3
+# A sample sums a whole row of second derivatives. So that a large one hides no other, the centre gets no more slack.
+ROUNDING_IN_64_BITS = 1e-7
 # Each point is so many short steps along a first line, short steps along a second, and long steps along the first.
 _ON_BOTH_SIDES = (1, SPACING, -1, -SPACING)
 _ASIDE = (0, 1, 0)
@@ -72,8 +74,9 @@ def checked_tangents(
     bounded = Rerun(probe, (constant, jnp.zeros(3, jnp.float32)), runs=len(POINTS))
 
     def compare() -> Arrays:
+        rounding = ROUNDING_IN_64_BITS if precision is FLOAT64 else AGREEMENT
         samples, finished = lax.map(functools.partial(bounded, constant), jnp.asarray(POINTS, jnp.float32))
-        return [flag & finished.all() for each in samples for flag in _judge(jnp.unstack(each))]
+        return [flag & finished.all() for each in samples for flag in _judge(jnp.unstack(each), rounding)]
 
     flags = run(compare)
     is_own, has_limit = flags[::2], flags[1::2]
@@ -100,15 +103,16 @@ def _push_forward(
     return jax.vjp(pull, [jnp.zeros_like(out) for out in outs])[1](tuple(tangents))[0]
 
 
-def _judge(samples: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+def _judge(samples: Sequence[jax.Array], rounding: float) -> tuple[jax.Array, jax.Array]:
     """Whether the samples at the `POINTS` bear the centre out, and whether they have one limit."""
     centre, aside, ahead, far_ahead, behind, far_behind, *further_out = samples
 
-    def agree(x: jax.Array, y: jax.Array) -> jax.Array:
-        return jnp.isfinite(x) & jnp.isfinite(y) & (jnp.abs(x - y) <= AGREEMENT * jnp.abs(y))
+    def agree(x: jax.Array, y: jax.Array, tolerance: float = AGREEMENT) -> jax.Array:
+        return jnp.isfinite(x) & jnp.isfinite(y) & (jnp.abs(x - y) <= tolerance * jnp.abs(y))
 
     def tends_to_centre(near: jax.Array, far: jax.Array) -> jax.Array:
-        return agree(near, centre) | (jnp.isfinite(far) & (jnp.abs(near - centre) <= SHRINKING * jnp.abs(far - centre)))
+        comes_closer = jnp.isfinite(far) & (jnp.abs(near - centre) <= SHRINKING * jnp.abs(far - centre))
+        return comes_closer | agree(near, centre, rounding)
 
     holds_ahead, holds_behind = ~_lacks_a_term(ahead, *further_out[:2]), ~_lacks_a_term(behind, *further_out[2:])
     is_own = (tends_to_centre(ahead, far_ahead) & holds_ahead) | (tends_to_centre(behind, far_behind) & holds_behind)

@@ -125,7 +125,8 @@ def judge(
         is_confirmed: Whether the function's differences bear the samples out. If not, only `strong` can be the value.
         is_frozen: Whether the function's value stands still in spite of its slope, as it does if the step is too short.
     """
-    centre = jnp.where(jnp.isfinite(centre), centre, strong)
+    has_slope = jnp.isfinite(centre)  # at a pole, as of `1 / norm(x)`, the samples have none, and no convention holds
+    centre = jnp.where(has_slope, centre, strong)
     has_centre = jnp.isfinite(centre)
     a, b = _Side(ahead, centre, typical, tolerances), _Side(behind, centre, typical, tolerances)
     is_two_sided = a.exists & b.exists
@@ -147,7 +148,7 @@ def judge(
     centre_is_a_slope = a.tends_to_centre | b.tends_to_centre | (jnp.abs(near - centre) <= drift)
     is_vertical = a.diverges & b.diverges & (spread <= STEADY * drift) & ~a.is_near_centre
     is_lawful = on_every_side(a.is_lawful, b.is_lawful)
-    convention = jnp.where(is_two_sided & is_lawful & ~is_vertical & ~is_frozen, strong, jnp.nan)
+    convention = jnp.where(has_slope & is_two_sided & is_lawful & ~is_vertical & ~is_frozen, strong, jnp.nan)
     cases = [
         (is_limit, mean(a.limit, b.limit)),
         (is_centre, centre),

@@ -151,6 +151,22 @@ def test_a_curvature_that_rounding_hides_close_by_is_not_zero():
     assert (np.isnan(found) | np.isclose(found, [2, 4, 4], rtol=1e-2)).all(), found
 
 
+@pytest.mark.slow
+def test_a_large_second_derivative_hides_no_small_one():
+    hessian = jax.jit(jax.hessian(gg.stabilize(lambda p: norm(p[:1]) ** 2 + 1e4 * p[0] * p[1])))
+    np.testing.assert_allclose(hessian(jnp.array([0.0, 1.0])), [[2, 1e4], [1e4, 0]], rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_the_hessian_of_a_healthy_decomposition():
+    loss, a = lambda a: jnp.sum(jnp.linalg.eigvalsh(a) ** 2), jnp.array([[2.0, 0.3], [0.3, 1.0]])
+    np.testing.assert_allclose(jax.hessian(gg.stabilize(loss))(a), jax.hessian(loss)(a), atol=1e-5)
+
+
+def test_a_pole_gets_no_slope():
+    assert np.isnan(jax.jit(jax.grad(gg.stabilize(lambda x: 1 / norm(x))))(jnp.zeros(2))).all()
+
+
 def test_reverse_over_reverse_through_a_custom_vjp():
     cube = jax.custom_vjp(lambda x: x**3)
     cube.defvjp(lambda x: (cube(x), x), lambda x, ct: (3 * x**2 * ct,))
