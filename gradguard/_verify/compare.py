@@ -29,7 +29,7 @@ SMALLEST_ERROR = 0.01  # random directions are added until this much error in an
 _BANDS = np.array([np.inf, 1e-3, 1e-6, -np.inf])  # relative to the largest share; the first and the last aren't bands
 MAX_BANDED = 100_000  # inputs; a larger model always has such entries, and each direction adds a third to its cost
 _ON_STAIRS = 0.05  # a derivative this close to the slope of a staircase is not refuted by its flat treads
-_RESOLVED = 100  # a slope of this many times its uncertainty is clearly not 0
+_RESOLVED = 8  # a slope of this many times its uncertainty is clearly not 0
 _FOR_TOTAL, _FOR_ROWS, _FOR_DIRECTIONS = range(3)  # streams of random numbers
 
 Array = jax.Array

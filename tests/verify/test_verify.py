@@ -189,3 +189,11 @@ def test_inside_a_vmap_whose_axis_the_loss_names():
     result = jax.vmap(gg.verify_grad(loss), axis_name="lanes")(x)
     assert result.ok.all()
     np.testing.assert_allclose(result.numeric, jax.vmap(jax.grad(loss), axis_name="lanes")(x), rtol=1e-4)
+
+
+def test_a_wrong_sign_in_a_small_term_beside_a_large_loss():
+    square = jax.custom_vjp(lambda x: x**2)
+    square.defvjp(lambda x: (x**2, x), lambda x, ct: (-2 * x * ct,))
+    params = {"w": jnp.array([300.0, -500.0, 800.0]), "b": jnp.array([0.005, -0.01, 0.008])}
+    result = gg.verify_grad(lambda p: jnp.sum(p["w"] ** 2) + 1e-4 * jnp.sum(square(p["b"])))(params)
+    assert [leaf.verdict for leaf in result.leaves.values()] == ["wrong", "right"]
