@@ -137,12 +137,11 @@ def limit(old, args, direction):
     """The loss and gradient beside a singular point, and the gradient's slope. None unless the sides agree."""
     at = lambda step: old([args[0] + step * direction, *args[1:]], np.float64)
     (a, b), (c, d) = [at(-1e-3), at(-2e-3)], [at(1e-3), at(2e-3)]
-    left, right = 2 * a - b, 2 * c - d
+    left, right = 3 * (a - b) + at(-3e-3), 3 * (c - d) + at(3e-3)
     if not error(left, right) < TOLERANCE / 10:
         return None, None
     slope = (4 * (c - a) / 2e-3 - (d - b) / 4e-3) / 3  # extrapolated, since a quartic has none at 0
-    centre = (4 * (a + c) - (b + d)) / 6
-    return centre, slope if error((d - c) / 1e-3, (a - b) / 1e-3) < TOLERANCE / 2 else None
+    return (left + right) / 2, slope if error((d - c) / 1e-3, (a - b) / 1e-3) < TOLERANCE / 2 else None
 
 
 def compare(old, new, args, random):

@@ -73,11 +73,15 @@ def log_mean_exp(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
 
 def log_weighted_exp(weights: Any, x: Any, axis: Any = None, keepdims: bool = False) -> Any:
     """log(sum(weights * exp(x))), with no overflow or underflow. Unlike in logsumexp, a weight of 0 has a slope."""
+    dtype = jnp.result_type(weights, x, float)
+    x = jnp.asarray(x, jnp.promote_types(dtype, jnp.float32))
     top = jax.lax.stop_gradient(jnp.max(jnp.where(weights == 0, -jnp.inf, x), axis, keepdims=True))
     top = jnp.where(jnp.isfinite(top), top, 0)
-    largest = jnp.log(jnp.finfo(jnp.result_type(x, float)).max) - 1  # only where a weight is 0 can x be above the top
-    total = jnp.sum(weights * jnp.exp(jnp.minimum(x - top, largest)), axis, keepdims=keepdims)
-    return jnp.log(total) + top.reshape(total.shape)
+    # Where that slope overflows, a root stands in for the term: it is 0 too, and infinitely steep.
+    is_steep = (weights == 0) & jnp.isinf(jnp.exp(x - top))
+    terms = weights * jnp.exp(jnp.where(is_steep, 0, x - top))
+    total = jnp.sum(jnp.where(is_steep, jnp.sqrt(jnp.where(is_steep, weights, 1)), terms), axis, keepdims=keepdims)
+    return (jnp.log(total) + top.reshape(total.shape)).astype(dtype)
 
 
 def log_product(x: Any, axis: Any = None, keepdims: bool = False) -> Any:

@@ -107,6 +107,12 @@ def test_plancks_law_at_a_temperature_of_zero():
     assert stable_functions.x_over_expm1(energies, 0.0).tolist() == (energies / jnp.expm1(energies / 0.0)).tolist()
 
 
+@pytest.mark.parametrize(("dtype", "x", "slope"), [("float16", [11, -2], 4424), ("float32", [100, 0], np.inf)])
+def test_the_slope_for_a_weight_of_zero_is_right_or_overflows(dtype, x, slope):
+    found = jax.jit(jax.grad(stable_functions.log_weighted_exp))(jnp.array([0, 100], dtype), jnp.array(x, dtype))
+    np.testing.assert_allclose(found, [slope, 0.01], rtol=2e-3)
+
+
 def real_only(function):
     def checked(x):
         result = function(x)

@@ -58,8 +58,10 @@ def test_a_slope_that_is_right_only_for_this_target_is_not_offered(program, part
 
 @slow
 def test_a_right_slope_with_a_wrong_curvature_is_not_offered(program):
-    report = program("def loss(x):\n    return jnp.cos(jnp.linalg.norm(x))\n").explain(jnp.zeros(2))
-    assert "gg.safe_norm would make the second derivative here finite, but 100% off" in report.findings[0].fix
+    """The stiff term must not hide that."""
+    user = program("def loss(x):\n    return jnp.cos(jnp.linalg.norm(x[:2] - x[2])) + 1000 * x[2] ** 2\n")
+    report = user.explain(jnp.zeros(3))
+    assert "gg.safe_norm would make the second derivative here finite, but" in report.findings[0].fix
     assert "gg.stabilize" in report.patch()
 
 
@@ -185,6 +187,17 @@ def test_a_weight_of_zero_gets_no_floor(program, weights):
 def test_a_loss_that_an_overflow_leaves_finite_and_wrong_gets_no_patch(program):
     report = program("def loss(x):\n    return jnp.tanh(jnp.log(jnp.cosh(x)) / 50).sum()\n").explain(*floats([95]))
     assert report.patch() == "" and "finite now but 4% off, and becomes 0.955" in report.findings[0].fix, report
+
+
+@slow
+def test_two_points_that_meet_later_are_not_hidden(program):
+    user = program("""
+        def loss(x):
+            r = jnp.linalg.norm(x[:, None] - x[None], axis=-1)
+            return jnp.where(jnp.triu(jnp.ones((3, 3), bool), 1), 1 / r, 0).sum()
+    """)
+    apart, met = floats([[0, 0], [1, 0], [0, 2]], [[0, 0], [0, 0], [0, 2]])
+    assert np.isinf(user.patched(user.explain(apart)).module.loss(met))
 
 
 def test_a_line_that_may_run_with_numpy_is_not_edited(program):

@@ -39,6 +39,7 @@ def curvature_error(before: Run, after: Run, moved: Sequence[int]) -> float:
     found = _derivative(after, moved, [line.direction(i) for i in moved])
     if found is None or not all(np.isfinite(each).all() for each in found):
         return 0.0
+    measure = Measure(before, after, of_updates=False)
     samples = [(t * line.step, line.at(t * line.step)) for t in _POINTS]
 
     def compare(block: Block) -> tuple[np.ndarray, list[np.ndarray]]:
@@ -47,9 +48,11 @@ def curvature_error(before: Run, after: Run, moved: Sequence[int]) -> float:
         # Where the slopes disagree, a kink lies between the points, and they show nothing.
         gap = np.abs(block.of(found) - np.clip(block.of(found), low, high)) - (high - low)
         size = np.maximum(np.abs(low), np.abs(high)) + np.abs(block.found)
-        return size, [np.where(block.were_bad & (gap > 0), gap, 0)]
+        # Each entry is held to its own size, so that a stiff term hides no other, down to the rounding of the largest.
+        size = np.maximum(size, measure.noise_share * np.fmax.reduce(size, initial=0))
+        return np.ones_like(size), [np.where(block.were_bad & (gap > 0), gap / size, 0)]
 
-    return Measure(before, after, of_updates=False).errors(compare)[0]
+    return measure.errors(compare)[0]
 
 
 def _derivative(run: Run, moved: Sequence[int], direction: Sequence[np.ndarray]) -> Arrays | None:

@@ -85,6 +85,8 @@ class Draws:
         for group in self._groups()[:MAX_GROUPS]:
             for redraw in (self._with_one_negative, self._with_zeros_and_ties, self._opposite, _cancelling):
                 yield Draw(Aim.OUTSIDE, {i: redraw(self._array(i)) for i in group})
+            if matrices := [i for i in group if np.ndim(self._values[i]) > 1]:
+                yield Draw(Aim.OUTSIDE, {i: _with_equal_rows(self._array(i)) for i in matrices})
 
     def nudged(self, arrays: Arrays) -> Arrays:
         """A draw, with the entries that it has changed moved by a few roundings more."""
@@ -149,6 +151,11 @@ class Draws:
         flat = np.array(self._similar(x)).ravel()
         flat[self._random.integers(x.size)] *= -1
         return flat.reshape(x.shape)
+
+
+def _with_equal_rows(x: np.ndarray) -> np.ndarray:
+    """Every second row is a copy of the one before, as if two points had met."""
+    return np.take(x, np.arange(x.shape[-2]) // 2 * 2, axis=-2)
 
 
 def _cancelling(x: np.ndarray) -> np.ndarray:

@@ -116,6 +116,7 @@ class Measure:
     Attributes:
         found: Its outputs.
         were_bad: For each, the entries that weren't finite before the change.
+        noise_share: A result below this share of the others may be all rounding.
     """
 
     def __init__(self, before: Run, after: Run, of_updates: bool = True) -> None:
@@ -123,13 +124,14 @@ class Measure:
         self.were_bad = [~np.isfinite(output) for output in self.before]
         self.values = len(after.replay.subject.watched)
         self.rounding = coarsest_rounding(before)
+        self.noise_share = min(NOISE * self.rounding, MAX_FLOOR)
         has_updates = of_updates and not after.replay.subject.wrt
         self._starts = [_updated_input(after, x) if has_updates else None for x in self.found]
 
     def errors(self, compare: Comparison, outputs: int | None = None) -> list[float]:
         """For each kind of distance, the largest relative error among the first `outputs`, or among all."""
         measured = [self._magnitudes(i, compare) for i in range(len(self.found))[:outputs]]
-        share = min(NOISE * self.rounding, MAX_FLOOR)
+        share = self.noise_share
         gradient_floor = share * max((size.overall.value for size, _ in measured[self.values :]), default=0.0)
         errors = []
         for i, (size, gaps) in enumerate(measured):
