@@ -245,3 +245,10 @@ def test_a_guard_is_flat_at_its_point(both, pattern, x, y):
     with jax.disable_jit():
         (value, slopes), was = jax.value_and_grad(new, (0, 1))(*args), old(*args)
     assert value == (0 if np.isnan(was) else was) and slopes == (0, 0)
+
+
+def test_the_second_guard_of_a_logarithm_is_finite_and_flat_at_zero(both):
+    _, form = [form for form in GUARDS if form.pattern == "log(x)"]
+    with jax.disable_jit():
+        value, slope = jax.value_and_grad(both(form, "log(x)")[1])(*map(jnp.float32, (0, 1, 1, 1)))
+    assert np.isfinite(value) and slope == 0

@@ -58,7 +58,13 @@ def test_a_slope_that_is_right_only_for_this_target_is_not_offered(program, part
 
 @slow
 def test_a_right_slope_with_a_wrong_curvature_is_not_offered(program):
-    """The stiff term must not hide that."""
+    report = program("def loss(x):\n    return jnp.cos(jnp.linalg.norm(x))\n").explain(jnp.zeros(2))
+    assert "gg.safe_norm would make the second derivative here finite, but 100% off" in report.findings[0].fix
+    assert "gg.stabilize" in report.patch()
+
+
+@slow
+def test_a_stiff_term_hides_no_wrong_curvature(program):
     user = program("def loss(x):\n    return jnp.cos(jnp.linalg.norm(x[:2] - x[2])) + 1000 * x[2] ** 2\n")
     report = user.explain(jnp.zeros(3))
     assert "gg.safe_norm would make the second derivative here finite, but" in report.findings[0].fix
