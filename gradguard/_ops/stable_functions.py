@@ -42,8 +42,9 @@ def expm1_over_x(x: Any) -> Any:
 
 def x_over_expm1(x: Any, scale: Any = 1) -> Any:
     """x / (exp(x / scale) - 1), from its series near 0, and with no overflow for a large x."""
-    is_small = jnp.abs(x / scale) < 0.05
-    u, v = jnp.where(is_small, x / scale, 0), jnp.where(is_small, 1, x / scale)
+    ratio = x / scale
+    is_small = jnp.abs(ratio) < 0.05
+    u, v = jnp.where(is_small, ratio, 0), jnp.where(is_small, 1, ratio)
     top = jnp.where(v.real < 0, -x, x) * jnp.exp(-jnp.where(v.real < 0, 0, v))
     elsewhere = top / -jnp.expm1(jnp.where(v.real < 0, v, -v))
     return jnp.where(is_small, scale * (1 - u / 2 + u**2 / 12 - u**4 / 720), elsewhere)

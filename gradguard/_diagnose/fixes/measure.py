@@ -131,12 +131,13 @@ class Measure:
     def errors(self, compare: Comparison, outputs: int | None = None) -> list[float]:
         """For each kind of distance, the largest relative error among the first `outputs`, or among all."""
         measured = [self._magnitudes(i, compare) for i in range(len(self.found))[:outputs]]
-        share = self.noise_share
-        gradient_floor = share * max((size.overall.value for size, _ in measured[self.values :]), default=0.0)
+        gradient_floor = self.noise_share * max(
+            (size.overall.value for size, _ in measured[self.values :]), default=0.0
+        )
         errors = []
         for i, (size, gaps) in enumerate(measured):
             floor = gradient_floor if i >= self.values else 0.0
-            floor = max(floor, share * size.overall.value, float(np.finfo(np.float32).tiny))
+            floor = max(floor, self.noise_share * size.overall.value, float(np.finfo(np.float32).tiny))
             errors.append([max(far.value / max(large.value, floor) for far, large in zip(gap, size)) for gap in gaps])
         return [max(kind) for kind in zip(*errors)]
 
