@@ -16,6 +16,7 @@ from .._report import GradientError, Report, printable
 from .._report.edits import FileChange, file_changes, unified_diff
 from .._report.files import write_atomically
 from .._report.model import stored_edits
+from .._report.on_request import complete
 from .._report.schema import MAX_JSON_BYTES
 from .._report.text import console
 from . import launch, patch
@@ -78,6 +79,7 @@ def _first_fault(options: argparse.Namespace, save: Callable[[Report], None]) ->
             session.finish()
     except BaseException as error:
         if isinstance(error, GradientError) and not faults.reports:  # from one of the script's own checks
+            complete(error.report)
             console(sys.stderr).print(error.report)
             faults.reports.append(error.report)
         if not faults.caused(error):

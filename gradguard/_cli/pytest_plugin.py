@@ -7,6 +7,7 @@ from typing import Any
 import pytest
 
 from .._report import GradientError, Report
+from .._report.on_request import complete
 from . import patch
 from .allowed import ALLOW_OPTION
 from .session import Session
@@ -44,7 +45,7 @@ def _fail_on_a_fault(item: pytest.Item) -> Generator[None, Any, Any]:
         finally:
             session.finish()
     except GradientError as error:
-        report = error.report
+        complete(report := error.report)
     except Exception as error:
         if (report := session.explain_uncaught(error)) is None:
             raise

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 
 from .._report import GradientError, Report, printable
+from .._report.on_request import complete
 from .._report.text import console
 from .._runtime.shutdown import fail_at_exit
 from . import launch, patch
@@ -47,6 +48,8 @@ class Faults:
         line = report.findings[0].frames[:1]
         if goes_on and any(line == earlier.findings[0].frames[:1] for earlier in self.reports):
             return
+        if not goes_on:
+            complete(report)
         self.add(report)
         if not goes_on:
             raise GradientError(report)

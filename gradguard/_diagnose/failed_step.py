@@ -18,6 +18,7 @@ from .._report.evidence import Flagged, NanInput, NotLocated, SeenNonFinite, Sym
 from .._report.kinds import Kind, Severity
 from .._report.messages import describe, evidence_of
 from .._report.messages.nonfinite import location_line
+from .._report.on_request import leave_rest_for_request
 from .._runtime import capture, output
 from .._runtime.budget import within
 from .._runtime.faults import IsKnown
@@ -96,16 +97,25 @@ class FailedStep:
             return self._behind_error(is_known)
         if not self._seen:  # it was picked to be verified, and wasn't found wrong
             return Report([describe(self._unverified)] if self._unverified else [])
+        report = self._report(is_known)
+        if subject := self._step.subject_on_request:
+            step = self._step._replace(subject=subject, label=None)
+            again = FailedStep(dataclasses.replace(shipment, step=step), self._data)
+            leave_rest_for_request(report, lambda: again._report(is_known=lambda finding: False))
+
+        has_arguments = not (shipment.withheld or shipment.axes or isinstance(self._arrays, NotReplayable))
+        if settings.capture_dir and has_arguments and not report.ok and not is_known(report.findings[0]):
+            capture.save_fault(lambda: self._step.call(self._data["arrays"]), report)
+        return report
+
+    def _report(self, is_known: IsKnown) -> Report:
+        shipment = self._shipment
         report = self._without_replay(shipment.withheld) if shipment.withheld else self._diagnosed(is_known)
         lanes = np.asarray(self._data["lane"])[(0,) * len(shipment.axes)].tolist()
         for finding in report.findings:
             finding.batch_index = [*lanes, *finding.batch_index]
             if np.any(self._data.get("spares_lanes", False)):
                 finding.details["spares_lanes"] = True
-
-        has_arguments = not (shipment.withheld or shipment.axes or isinstance(self._arrays, NotReplayable))
-        if settings.capture_dir and has_arguments and not report.ok and not is_known(report.findings[0]):
-            capture.save_fault(lambda: self._step.call(self._data["arrays"]), report)
         return report
 
     def _behind_error(self, is_known: IsKnown) -> Report:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.tree_util import KeyPath
 
 from .._program import flax_nnx
@@ -81,22 +82,59 @@ def flatten(tree: Any) -> Flat:
     return Flat(tree, plain + held, Shape(treedef, slots, definition), objects)
 
 
+class Step(NamedTuple):
+    """The user's step, and what picks the loss from its result, if they have said."""
+
+    fun: Callable[..., Any]
+    loss: Callable[[Any], Any] | None
+    is_jitted: bool
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether its Python code is only ever traced. If not, it must run just once for each step."""
+        return self.is_jitted and not jax.config.values["jax_disable_jit"]
+
+
 class Results(NamedTuple):
-    """What a step leaves: the tree that it returns, and the NNX objects that it was given, as they now are."""
+    """What a step leaves.
+
+    Attributes:
+        returned: The tree that it returns.
+        in_place: The NNX objects that it was given, as they now are.
+        chosen: The loss, if the user picks that.
+    """
 
     returned: Flat
     in_place: Flat
+    chosen: list[Any]
 
     @property
     def leaves(self) -> list[Any]:
-        return self.returned.leaves + self.in_place.leaves
+        return self.returned.leaves + self.in_place.leaves + self.chosen
+
+
+def is_real(leaf: Any) -> bool:
+    return isinstance(leaf, float) or (hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating))
 
 
 _NO_OBJECTS = Flat((), [], Shape(jax.tree.structure(())), ())
 
 
-def call(fun: Callable[..., Any], arguments: Flat) -> Results:
+def call(step: Step, arguments: Flat) -> Results:
     """Call a step. The tree of `arguments` is `(args, kwargs)`."""
     args, kwargs = arguments.tree
-    returned = flatten(fun(*args, **kwargs))
-    return Results(returned, flatten(list(arguments.objects)) if arguments.objects else _NO_OBJECTS)
+    result = step.fun(*args, **kwargs)
+    in_place = flatten(list(arguments.objects)) if arguments.objects else _NO_OBJECTS
+    return Results(flatten(result), in_place, [_chosen_loss(step.loss, result)] if step.loss else [])
+
+
+def _chosen_loss(choose: Callable[[Any], Any], result: Any) -> Any:
+    wanted = "loss= must take the step's whole result, and give one floating-point array"
+    try:
+        loss = choose(result)
+    except Exception as error:
+        first_line = str(error).partition("\n")[0]
+        raise TypeError(f"{wanted}, but it raised {type(error).__name__}: {first_line}") from error
+    if not is_real(loss):
+        raise TypeError(f"{wanted}, but it gave {getattr(loss, 'dtype', type(loss).__name__)}.")
+    return loss

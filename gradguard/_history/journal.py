@@ -11,12 +11,14 @@ import copy
 import dataclasses
 import math
 from collections import deque
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from .logged import Program
 from .readings import Reading
 from .roles import Inputs, Outputs
 from .stored import Stored
@@ -34,11 +36,12 @@ class Entry:
 
     Attributes:
         number: Which call it was, from 0.
-        data: The arguments that aren't state.
+        data: The arguments that aren't state, and then the constants of its `program`.
         edits: The leaves of the state that the caller had replaced since the step before.
         is_restart: Those are all of its floats, as when a checkpoint is restored. Earlier steps then have no bearing.
         measured: The result of `measure`, which stays on the device until the step is looked at.
         size: The bytes of those arguments that no earlier step had.
+        program: What it computed, if it isn't jitted as a whole. `passed` and `from_last_step` are as in `Logged`.
     """
 
     number: int
@@ -49,6 +52,36 @@ class Entry:
     is_restart: bool
     measured: Any = None
     size: int = 0
+    program: Program | None = None
+    passed: Mapping[int, int] = field(default_factory=dict)
+    from_last_step: Collection[int] = ()
+
+    @property
+    def mirrors(self) -> set[int]:
+        """The positions in `data` of what comes from a state, and so is no batch."""
+        return self.inputs.mirrors.union(len(self.inputs.data) + k for k in self.from_last_step)
+
+    @property
+    def names(self) -> list[str]:
+        """Those of its `leaves`."""
+        names, constants = self.inputs.names, self.data[len(self.inputs.data) :]
+        unnamed = [f"an array of shape {leaf.type[0]} that the step's Python code supplies" for leaf in constants]
+        return [*names, *(names[self.passed[k]] if k in self.passed else name for k, name in enumerate(unnamed))]
+
+    def data_name(self, position: int) -> str:
+        count = len(self.inputs.data)
+        return self.names[self.inputs.data[position] if position < count else len(self.inputs.names) + position - count]
+
+    def leaves(self, state: Sequence[Any], data: Sequence[Any]) -> list[Any]:
+        """The flat arguments, and then the constants."""
+        count = len(self.inputs.data)
+        return [*self.inputs.joined(state, data[:count]), *data[count:]]
+
+    def is_like(self, other: "Entry") -> bool:
+        """Whether this step can be run on the other's data. A logged one can't be traced anew for other shapes."""
+        if self.inputs.shape != other.inputs.shape or len(self.data) != len(other.data):
+            return False
+        return self.program is None or all(a.type == b.type for a, b in zip(self.data, other.data))
 
     @property
     def is_ready(self) -> bool:
@@ -86,6 +119,7 @@ class Past(NamedTuple):
         first_state: That with which the run began, if it was kept. `first_step` is the number of that call.
         allowed: For each leaf of the state, the worst `Finiteness` that is no fault.
         placed: A small array on all of the step's devices.
+        refills_buffers: The loop has passed a NumPy array again with other entries. It may do that while a step runs.
     """
 
     entries: list[Entry]
@@ -94,6 +128,7 @@ class Past(NamedTuple):
     first_step: int
     allowed: np.ndarray
     placed: Any
+    refills_buffers: bool
 
 
 def snapshots_that_fit(state_bytes: int, limit: float) -> int:
@@ -173,13 +208,13 @@ class Journal:
         """Whether a step is still here."""
         return any(entry.number == number for segment in self._segments for entry in segment.entries)
 
-    def past(self, allowed: np.ndarray, placed: Any) -> Past:
+    def past(self, allowed: np.ndarray, placed: Any, refills_buffers: bool) -> Past:
         entries, snapshots = [], {}
         for segment in self._segments:
             if segment.snapshot is not None and segment.entries:
                 snapshots[len(entries)] = segment.snapshot
             entries += segment.entries
-        return Past(entries, snapshots, self._first_state, self._first_step, allowed, placed)
+        return Past(entries, snapshots, self._first_state, self._first_step, allowed, placed, refills_buffers)
 
     def rewound(self, number: int) -> "Journal":
         """A copy without the step that has this number, and all later ones."""

@@ -2,7 +2,6 @@
 
 import math
 import operator
-import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -10,14 +9,16 @@ import jax
 import numpy as np
 
 from .._program.calls import Call
-from .._program.finiteness import worst
+from .._program.finiteness import NAN, worst
 from .._program.graph import is_inexact
 from .._runtime.output import WarnOnce
 from .._runtime.placement import expects_accelerator
 from .._settings import settings
 from . import flat, readings
-from .flat import Flat, Results
+from .feedback import Reference, Returned, reference, states_among
+from .flat import Flat, Results, Step
 from .journal import Entry, Journal, Past, snapshots_that_fit
+from .logged import StepLogger
 from .roles import Inputs, Roles, shapes_of
 from .staged import HoldingStep, abstract_results
 from .stored import Stored, host_bytes
@@ -25,15 +26,16 @@ from .stored import Stored, host_bytes
 LAG = 8  # the most steps between taking one and looking at it
 BATCH_SHARE = 0.25  # of the memory: a larger batch isn't copied, and so can't be replayed if the step donates it
 
-Reference = Callable[[], Any]
+
+_Kept = tuple[Reference, Stored]  # a value as it was passed, and as it is kept
 
 
-def _reference(value: Any) -> Reference:
-    """A weak one, where that can be had: a watch must not keep a state on the device that its caller is done with."""
-    try:
-        return weakref.ref(value)
-    except TypeError:
-        return lambda: value
+def _secure_if(has_room: bool, leaves: Sequence[Stored]) -> None:
+    for leaf in leaves:
+        if has_room:
+            leaf.secure()
+        else:
+            leaf.keep_unless_it_may_change()
 
 
 def _is_same(value: Any, earlier: Any) -> bool:
@@ -53,9 +55,9 @@ class Recorder:
         holding: The form of the step that holds its state after a fault, if that is too large for snapshots.
     """
 
-    def __init__(self, fun: Callable[..., Any], history: int, donated: Callable[[Call], set[int]] | None) -> None:
-        self._fun, self._history, self._donated = fun, history, donated
-        self._roles, self._limit = Roles(fun), math.inf
+    def __init__(self, step: Step, history: int, donated: Callable[[Call], set[int]]) -> None:
+        self._step, self._history, self._donated = step, history, donated
+        self._roles, self._limit, self._logger = Roles(step.fun), math.inf, StepLogger()
         self.journal = Journal(history, 0, math.inf)
         self.allowed = np.zeros(0, np.int8)
         self.inputs: Inputs | None = None
@@ -64,9 +66,12 @@ class Recorder:
         self.is_holding = False
         self._count = 0
         self._shapes: list[Any] = []
-        self._returned: list[Reference] = []
+        self._returned = Returned()
+        self._failed_names: list[str] | None = None  # of the state, if the last run was ended by a fault
+        self._refills_buffers = False
         self._held: list[Any] = []
-        self._data: list[tuple[Reference, Stored]] = []
+        self._data: list[_Kept] = []
+        self._constants: list[_Kept] = []
         self._measure: Callable[..., Any] | None = None
         self._sends_ahead, self._placed = False, None
         self._warn_once = WarnOnce()
@@ -75,11 +80,11 @@ class Recorder:
         arguments = flat.flatten((args, kwargs))
         if not self._roles.are_guessed:
             self._limit = settings.max_history_bytes
-            if self._donated and not snapshots_that_fit(sum(map(host_bytes, arguments.leaves)), self._limit):
-                # There is no room to copy everything, so the state has to be told from the rest beforehand.
-                self._roles.guess(
-                    arguments, shapes_of(arguments.leaves), abstract_results(self._fun, arguments).returned
-                )
+            fits = snapshots_that_fit(sum(map(host_bytes, arguments.leaves)), self._limit)
+            if self._step.is_compiled and (self._step.loss or not fits):
+                results = abstract_results(self._step, arguments)  # a bad `loss=` raises here, with nothing donated
+                if not fits:  # there is no room to copy everything, so the state must be told from the rest beforehand
+                    self._roles.guess(arguments, shapes_of(arguments.leaves), results.returned)
         elif not self._roles.are_final:
             self._roles.confirm(arguments)
         return arguments, self._roles.inputs(arguments)
@@ -92,11 +97,13 @@ class Recorder:
             return False
         # A state that was let go after a NaN is held again once the caller has restored it.
         is_restored = self.holding is not None and not self.is_holding and _is_restart(state, edited)
-        return is_restored or shapes_of(state) != self._shapes
+        # Once a leaf that came in with a NaN has been put right, a NaN in it is a fault.
+        is_mended = any(self.allowed[i] == NAN and worst(state[i]) != NAN for i in edited)
+        return is_restored or is_mended or shapes_of(state) != self._shapes
 
     def _edited(self, state: Sequence[Any]) -> list[int]:
         """The leaves that aren't those which the last step returned."""
-        returned = [reference() for reference in self._returned]
+        returned = [each() for each in self._returned.references]
         if all(map(operator.is_, state, returned)):
             return []
         return [i for i, (leaf, earlier) in enumerate(zip(state, returned)) if not _is_same(leaf, earlier)]
@@ -122,7 +129,7 @@ class Recorder:
             self._note_returned(self.replacement)
 
     def _note_returned(self, state: list[Any]) -> None:
-        self._returned, self.replacement = [_reference(leaf) for leaf in state], None
+        self._returned.references, self.replacement = [reference(leaf) for leaf in state], None
         self._held = state if self.holding else []
 
     def step(self, arguments: Flat, inputs: Inputs, begins_run: bool) -> tuple[Any, Entry]:
@@ -136,26 +143,30 @@ class Recorder:
             self._begin_run(arguments, inputs, [worst(leaf) for leaf in state])
         edits = {i: Stored(state[i]) for i in edited}
         edits_size = self._keep(list(edits.values()), always=self.journal.has_snapshots)
-        data, size = self._stored_data([arguments.leaves[i] for i in inputs.data])
+        values = [arguments.leaves[i] for i in inputs.data]
+        inputs.mirrors.update(states_among(values))
+        self._data, size = self._stored(values, self._data)
         if self.journal.is_due:
             self.begin_segment([Stored(leaf) for leaf in state])
 
         if self.holding and self.is_holding:
             results, measured = self.holding(inputs, arguments)
         else:
-            results, measured = flat.call(self._fun, arguments), None
-        outputs = self._roles.outputs(inputs, results)
+            results, measured = self._call(arguments), None
+        outputs, data = self._roles.outputs(inputs, results), [leaf for _, leaf in self._data]
         entry = Entry(self._count, inputs, outputs, data, edits, _is_restart(state, edits), measured, size + edits_size)
-        return self._finish(entry, results)
+        return self._finish(entry, arguments, results)
+
+    def _call(self, arguments: Flat) -> Results:
+        return flat.call(self._step, arguments) if self._step.is_compiled else self._logger.run(self._step, arguments)
 
     def _first_step(self, arguments: Flat) -> tuple[Any, Entry]:
         """It isn't known yet which arguments are state, nor which are donated. So all are kept, if they fit."""
         leaves = arguments.leaves
         stored, grades, shapes = [Stored(leaf) for leaf in leaves], [worst(leaf) for leaf in leaves], shapes_of(leaves)
-        references, sizes = [_reference(leaf) for leaf in leaves], [leaf.size for leaf in stored]
-        if sum(sizes) <= self._limit:
-            stored = [leaf.secure() for leaf in stored]
-        results = flat.call(self._fun, arguments)
+        references, sizes = [reference(leaf) for leaf in leaves], [leaf.size for leaf in stored]
+        _secure_if(sum(sizes) <= self._limit, stored)
+        results = self._call(arguments)
         self._roles.guess(arguments, shapes, results.returned)
         inputs = self._roles.inputs(arguments)
 
@@ -166,17 +177,19 @@ class Recorder:
         data = [stored[i] for i in inputs.data]
         entry = Entry(self._count, inputs, self._roles.outputs(inputs, results), data, {}, is_restart=False)
         entry.size = sum(leaf.size for leaf in data)
-        return self._finish(entry, results)
+        return self._finish(entry, arguments, results)
 
     def _begin_run(self, arguments: Flat, inputs: Inputs, grades: Sequence[int]) -> None:
         state = [arguments.leaves[i] for i in inputs.state]
-        self._shapes = shapes_of(state)
+        if inputs.state_names == self._failed_names:  # the caller may go on from the damaged state
+            grades = np.minimum(grades, self.allowed).tolist()
+        self._shapes, self._failed_names = shapes_of(state), None
         self._start_journal(inputs, grades, sum(map(host_bytes, state)))
-        if not self.journal.has_snapshots and self._donated:
-            call = Call(self._fun, *arguments.tree)
+        if not self.journal.has_snapshots and self._step.is_compiled:
+            call = Call(self._step.fun, *arguments.tree)
             donated = {id(call.leaves[i]) for i in self._donated(call)}
             is_donating = all(id(leaf) in donated for leaf in state if isinstance(leaf, jax.Array))
-            self.holding, self.is_holding = HoldingStep(self._fun, self._roles, self.allowed, is_donating), True
+            self.holding, self.is_holding = HoldingStep(self._step, self._roles, self.allowed, is_donating), True
 
     def _start_journal(self, inputs: Inputs, grades: Sequence[int], size: int) -> None:
         self.allowed, self.holding, self._measure, self._data = np.array(grades, np.int8), None, None, []
@@ -185,7 +198,7 @@ class Recorder:
             self.journal = Journal(self._history, size, self._limit, first_step=self._count)
             return
         self.journal = Journal(2 * LAG, size, self._limit, first_step=self._count)
-        outcome = "gets its line" if self._donated else "isn't located, since the step isn't jitted"
+        outcome = "gets its line" if self._step.is_compiled else "isn't located, since the step isn't jitted"
         self._warn_once(
             "state",
             f"Two snapshots of this state, of {size:,} bytes each, don't fit into max_history_bytes={self._limit:,}. "
@@ -202,23 +215,24 @@ class Recorder:
                 f"into max_history_bytes={self._limit:,}. Raise the limit with gg.configure.",
             )
 
-    def _stored_data(self, values: Sequence[Any]) -> tuple[list[Stored], int]:
+    def _stored(self, values: Sequence[Any], last_time: list[_Kept]) -> tuple[list[_Kept], int]:
         """Each value, kept safe; and the bytes that this has taken. What was passed last time is kept only once."""
-        earlier = self._data if len(self._data) == len(values) else [None] * len(values)
+        earlier = last_time if len(last_time) == len(values) else [None] * len(values)
         data, fresh = [], []
         for value, before in zip(values, earlier):
-            if before and _is_same(value, before[0]()) and before[1].holds(value):
+            is_same, is_numpy = before and _is_same(value, before[0]()), isinstance(value, np.ndarray)
+            if before and (is_same or is_numpy) and before[1].holds(value):
                 self.journal.refund(before[1].borrow(value))
                 data.append(before[1])
                 continue
+            self._refills_buffers |= bool(is_same and is_numpy)
             if before and before[1].is_borrowed and not before[1].is_lost:
                 fresh.append(before[1])  # a constant that the caller is done with
             data.append(Stored(value))
             fresh.append(data[-1])
-        self._data = [(_reference(value), leaf) for value, leaf in zip(values, data)]
-        if sum(leaf.size for leaf in fresh) <= BATCH_SHARE * self._limit:
-            fresh = [leaf.secure() for leaf in fresh]
-        return data, sum(leaf.size for leaf in fresh)
+        _secure_if(sum(leaf.size for leaf in fresh) <= BATCH_SHARE * self._limit, fresh)
+        size = sum(leaf.size for leaf in fresh if not leaf.is_lost)
+        return [(reference(value), leaf) for value, leaf in zip(values, data)], size
 
     def _keep(self, edits: list[Stored], always: bool) -> int:
         """Secure the leaves that the caller has replaced, if there is room. Gives the bytes that they take."""
@@ -231,7 +245,16 @@ class Recorder:
                 leaf.forget()
         return size if fits else 0
 
-    def _finish(self, entry: Entry, results: Results) -> tuple[Any, Entry]:
+    def _add_log(self, entry: Entry, arguments: Flat, results: Results) -> None:
+        logged = self._logger.finish(arguments, results, entry.inputs, entry.outputs)
+        self._constants, size = self._stored(logged.constants, self._constants)
+        entry.data += [leaf for _, leaf in self._constants]
+        entry.program, entry.passed, entry.from_last_step = logged.program, logged.passed, logged.from_last_step
+        entry.size += size + logged.size
+
+    def _finish(self, entry: Entry, arguments: Flat, results: Results) -> tuple[Any, Entry]:
+        if not self._step.is_compiled:
+            self._add_log(entry, arguments, results)
         leaves = results.leaves
         state, losses = entry.outputs.new_state(leaves), [leaves[i] for i in entry.outputs.losses]
         if self._measure is None:
@@ -259,7 +282,7 @@ class Recorder:
 
     def past(self, failing: Entry | None = None) -> Past:
         """The journal. A state that is being held since the `failing` step counts as a snapshot."""
-        past = self.journal.past(self.allowed, self._placed)
+        past = self.journal.past(self.allowed, self._placed, self._refills_buffers)
         if failing and self.is_holding:
             index = past.entries.index(failing)
             if not any(leaf.is_lost for entry in past.entries[index:] for leaf in entry.edits.values()):
@@ -275,6 +298,7 @@ class Recorder:
         return entry.outputs.new_state(results.leaves), measured
 
     def end_run(self) -> None:
-        """The next step begins a new one, from whatever state it gets."""
+        """After a fault. The next step begins a new one, from whatever state it gets."""
+        self._failed_names = self.inputs.state_names if self.inputs else self._failed_names
         self.inputs, self.replacement, self._held = None, None, []
         self.journal = Journal(self._history, 0, math.inf)

@@ -5,7 +5,8 @@ No convention is imposed. An argument is *carried* if the step returns a tree ju
     params, opt_state, loss = step(params, opt_state, batch)   # {params: result[0], opt_state: result[1]}
     loss, model = step(model, batch)                           # {model: result[1]}
 
-That is a guess, since a prediction may look like a batch. The next call shows which results really come back.
+That is a guess, since a prediction may look like a batch. The next call shows which results really come back: as they
+are, or clipped or copied on the way.
 """
 
 import re
@@ -16,11 +17,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import DictKey, GetAttrKey, KeyPath, SequenceKey, keystr
 
 from .._program.calls import argument_names, is_array
 from .._program.graph import is_inexact
-from .flat import Flat, Results, Shape
+from .feedback import MIN_ENTRIES, is_made_from
+from .flat import Flat, Results, Shape, is_real
 
 MAX_SHAPES = 64  # of arguments, for which the roles are remembered
 MAX_UNCONFIRMED_CALLS = 4  # a step may be called a few times to compile or time it, before its results come back
@@ -54,8 +57,8 @@ class Inputs:
         names: Those of all leaves, such as `state['params']['w']`.
         carried: The leaves of the arguments that are carried. `state` has those that are arrays or numbers.
         data: All leaves that aren't state: the batch, and whatever else is passed.
-        mirrors: The positions in `data` of arguments that are built like a part of the state, as a target network is.
-            The caller makes those from the state, so they are no batch.
+        mirrors: The positions in `data` of arguments that are built like a part of the state, as a target network is,
+            or that have been a watched step's state. The caller makes those from a state, so they are no batch.
     """
 
     shape: Shape
@@ -90,6 +93,7 @@ class Roles:
         self._known: dict[Shape, Inputs] = {}
         self._latest: Inputs | None = None
         self._last_results: list[tuple[weakref.ref[Any], KeyPath]] = []
+        self._largest_results: dict[Argument, tuple[KeyPath, jax.Array]] = {}  # with the path within the argument
         self._unconfirmed_calls = MAX_UNCONFIRMED_CALLS
 
     @property
@@ -143,6 +147,8 @@ class Roles:
             prefix = carried.get(path[:2], (_IN_PLACE, *path[:2]))
             state.append(position.get((*prefix, *path[2:])))
 
+        if results.chosen:
+            return Outputs(state, [len(results.leaves) - 1], ["the loss"])
         others = set(range(len(results.returned.leaves))).difference(state)
         losses = _losses({i: (paths[i], results.returned.leaves[i]) for i in sorted(others)})
         names = ["the loss"] if len(losses) == 1 else [f"output{keystr(paths[i])}" for i in losses]
@@ -168,7 +174,16 @@ class Roles:
         """Remember a call's results, to see which of them the next call gets."""
         self._unconfirmed_calls -= 1
         pairs = zip(results.leaves, _result_paths(inputs, results))
-        self._last_results = [(weakref.ref(leaf), path) for leaf, path in pairs if isinstance(leaf, jax.Array)]
+        arrays = [] if self.are_final else [(leaf, path) for leaf, path in pairs if isinstance(leaf, jax.Array)]
+        self._last_results = [(weakref.ref(leaf), path) for leaf, path in arrays]
+        # What the caller clips or copies is gone by the next call, so one array of each argument is held until then.
+        floats = sorted((pair for pair in arrays if is_inexact(pair[0])), key=lambda pair: pair[0].size)
+        self._largest_results = {
+            argument: (path[len(prefix) :], leaf)
+            for argument, prefix in (self._carried or {}).items()
+            for leaf, path in floats
+            if path[: len(prefix)] == prefix and leaf.size >= MIN_ENTRIES
+        }
 
     def confirm(self, arguments: Flat) -> None:
         """Correct the guess by the results that have come back."""
@@ -183,14 +198,22 @@ class Roles:
         if not is_seen:
             return
 
-        self._unconfirmed_calls, self._last_results = 0, []
+        leaves = dict(zip(paths, arguments.leaves))
         for argument, prefix in (self._carried or {}).items():
-            # Parameters that are clipped between two steps don't come back as they are, and yet are state.
-            is_lone_array = argument in paths and not _is_first(argument)
-            if not is_lone_array and prefix not in fed_back.values():
-                fed_back.setdefault(argument, prefix)
+            if argument not in fed_back and prefix not in fed_back.values() and self._has_come_back(argument, leaves):
+                fed_back[argument] = prefix
+        self._unconfirmed_calls, self._last_results, self._largest_results = 0, [], {}
         if fed_back != self._carried:
             self._adopt(fed_back)
+
+    def _has_come_back(self, argument: Argument, leaves: dict[KeyPath, Any]) -> bool:
+        """For an argument that isn't the very result which it looks like. Where values can't tell, its place does."""
+        within, result = self._largest_results.get(argument, ((), None))
+        verdict = None if result is None else is_made_from(leaves.get((*argument, *within)), result)
+        if verdict is not None:
+            return verdict
+        shapes = {np.shape(leaf)[:1] for path, leaf in leaves.items() if path[:2] == argument and _is_numeric(leaf)}
+        return _is_first(argument) or len(shapes) > 1  # the leaves of a batch all have a row for each example
 
     def _adopt(self, carried: dict[Argument, KeyPath]) -> None:
         self._carried, self._known, self._latest = carried, {}, None
@@ -265,7 +288,7 @@ def _losses(results: dict[int, tuple[KeyPath, Any]]) -> list[int]:
     Other metrics are left alone, and so are the parts of a loss that is itself there. A precision or one class's loss
     may be 0 / 0, and a gradient's norm overflows under loss scaling.
     """
-    floats = {i: path for i, (path, leaf) in results.items() if _is_real(leaf)}
+    floats = {i: path for i, (path, leaf) in results.items() if is_real(leaf)}
     if named := [i for i, path in floats.items() if _names_a_loss(path)]:
         return [i for i in named if _last_name(floats[i]) in ("loss", "total_loss")] or named
     scalars = [i for i in floats if not jnp.shape(results[i][1])]
@@ -274,10 +297,6 @@ def _losses(results: dict[int, tuple[KeyPath, Any]]) -> list[int]:
         return (unnamed or scalars)[:1]
     # Under `pmap`, or a `vmap` over seeds, the loss has one entry for each.
     return [i for i in floats if len(floats) == 1 and jnp.ndim(results[i][1]) == 1]
-
-
-def _is_real(leaf: Any) -> bool:
-    return isinstance(leaf, float) or (hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating))
 
 
 def _last_name(path: KeyPath) -> str:

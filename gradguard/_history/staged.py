@@ -18,7 +18,7 @@ from .._program.interpreter import Interpreter
 from .._program.local import quiet_rule
 from .._runtime.placement import expects_accelerator
 from .ending import Ending
-from .flat import Flat, Results, Shape, call
+from .flat import Flat, Results, Shape, Step, call
 from .readings import are_bad, measure
 from .roles import Inputs, Roles
 
@@ -67,20 +67,21 @@ class _Numbers:
 
 
 def _shapes(results: Results) -> _Fixed:
-    return _Fixed((results.returned.shape, results.in_place.shape, len(results.returned.leaves)), tuple)
+    count = len(results.returned.leaves)
+    return _Fixed((results.returned.shape, results.in_place.shape, count, count + len(results.in_place.leaves)), tuple)
 
 
 def _results(shapes: _Fixed, leaves: Sequence[Any], objects: Sequence[Any] = ()) -> Results:
-    returned, in_place, count = shapes.value
-    return Results(returned.build(leaves[:count]), in_place.build(leaves[count:], objects))
+    returned, in_place, count, end = shapes.value
+    return Results(returned.build(leaves[:count]), in_place.build(leaves[count:end], objects), list(leaves[end:]))
 
 
-def flat_step(fun: Callable[..., Any], shape: Shape) -> Callable[[list[Any]], list[Any]]:
+def flat_step(fun: Step, shape: Shape) -> Callable[[list[Any]], list[Any]]:
     """The step, from the leaves of its arguments to those of its results. It works on copies of NNX objects."""
     return lambda leaves: call(fun, shape.build(leaves)).leaves
 
 
-def abstract_results(fun: Callable[..., Any], arguments: Flat) -> Results:
+def abstract_results(fun: Step, arguments: Flat) -> Results:
     """What a step would leave, with a `ShapeDtypeStruct` for each array."""
 
     def step(leaves: list[Any]) -> tuple[_Fixed, list[Any]]:
@@ -94,7 +95,7 @@ def abstract_results(fun: Callable[..., Any], arguments: Flat) -> Results:
 class QuietStep:
     """Like `flat_step`, compiled, and with no print, check or record."""
 
-    def __init__(self, fun: Callable[..., Any]) -> None:
+    def __init__(self, fun: Step) -> None:
         def step(shape: Shape, leaves: list[Any]) -> list[Any]:
             traced = Call(flat_step(fun, shape), (_unpacked(leaves),), {}).trace()
             outs = Interpreter(traced.jaxpr, quiet_rule, sealed=True)(*traced.values)
@@ -114,7 +115,7 @@ class HoldingStep:
         is_donating: Whether the step donates its state.
     """
 
-    def __init__(self, fun: Callable[..., Any], roles: Roles, allowed: np.ndarray, is_donating: bool) -> None:
+    def __init__(self, fun: Step, roles: Roles, allowed: np.ndarray, is_donating: bool) -> None:
         def step(inputs: Inputs, has_failed: Any, state: list[Any], data: list[Any]) -> Any:
             state = _unpacked(state)
 

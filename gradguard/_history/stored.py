@@ -115,13 +115,30 @@ class Stored:
             self._value = _copy(value)
         return self
 
+    def keep_unless_it_may_change(self) -> None:
+        """For a value that is too large to copy. A loader may fill a NumPy array again, so that counts as lost."""
+        if self.is_borrowed and isinstance(self._value, np.ndarray):
+            self.forget()
+
+    @property
+    def is_from_jax(self) -> bool:
+        return isinstance(self._value, jax.Array | _Offloaded)
+
+    @property
+    def is_surely_unchanged(self) -> bool:
+        """A batch that was only borrowed may share its memory with a loader's buffer, even if it is JAX's array."""
+        return self._is_constant or not (self.is_borrowed and self.size)
+
     def holds(self, value: Any) -> bool:
-        """Whether a value that was passed before is passed again unchanged. A NumPy array may have been overwritten."""
+        """Whether a NumPy array has these entries. Any other value is taken to be the one that was passed before."""
         if self.is_lost:
             return False
-        if isinstance(value, np.ndarray) and isinstance(kept := self._value, np.ndarray):
-            return np.array_equal(value.flat[:16], kept.flat[:16]) and np.array_equal(value, kept)  # the first is quick
-        return True
+        if not isinstance(value, np.ndarray):
+            return True
+        kept = self._value
+        if not isinstance(kept, np.ndarray) or (value.shape, value.dtype) != self.type:
+            return False
+        return value.flat[:16].tobytes() == kept.flat[:16].tobytes() and np.array_equal(value, kept)  # the first is quick
 
     def borrow(self, value: Any) -> int:
         """Give up the copy of a JAX array that is passed again, and so is not donated. Gives the bytes saved."""

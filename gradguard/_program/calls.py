@@ -23,6 +23,7 @@ from .finiteness import FINITE, Finiteness, worst
 from .graph import is_inexact
 from .jax_calls import with_calls_kept
 from .leaks import leaving_no_tracer
+from .operation_log import OperationLog
 
 Arguments = tuple[Sequence[Any], dict[str, Any]]
 
@@ -333,6 +334,22 @@ class Call:
 
         return dataclasses.replace(trace(), again=lambda traced, adopt: trace(), call=self)
 
+    def trace_log(self, log: OperationLog, layout: "Layout") -> "Traced":
+        """The call as it once ran, from its log. None of its Python code is run."""
+        if log.has_raised:
+            (layout := Layout()).fill(np.zeros(()))
+        passed = log.inputs_among_constants(self._inputs)
+
+        def flat(*inputs: Any) -> list[Any]:
+            return log.replay(inputs, log.constants | {number: inputs[i] for number, i in passed.items()})
+
+        traced = self._trace(flat, layout)
+        names = [
+            name or (f"a NumPy array of shape {value.shape}" if isinstance(value, np.ndarray) else None)
+            for name, value in zip(traced.names, traced.values)
+        ]
+        return dataclasses.replace(traced, names=names, log=log)
+
     def run_to_diagnose(self, *values: Any) -> list[Any]:
         """The flat outputs of the Python function itself, for the `values` of one of this call's traces."""
         with leaving_no_tracer([self.fun, self.given, *self.leaves]):
@@ -477,6 +494,7 @@ class Traced:
         again: Traces the function once more, on the values of the `Traced` that it is given. The new inputs end with
             the old ones that can be differentiated.
         call: The user's call, if it was traced to be diagnosed.
+        log: That of an eager call, if this was traced from it. The Python code must then not be run again.
     """
 
     jaxpr: core.Jaxpr
@@ -486,6 +504,7 @@ class Traced:
     layout: Layout
     again: "Callable[[Traced, Adopt], Traced] | None" = None
     call: Call | None = None
+    log: OperationLog | None = None
 
     def on(self, values: Sequence[Any]) -> "Traced":
         return dataclasses.replace(self, values=list(values))

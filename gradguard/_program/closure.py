@@ -171,16 +171,17 @@ def constant_names(fun: Callable[..., Any], constants: Sequence[Any], known: Seq
         array = getattr(constant, "val", constant)  # JAX wraps NumPy arrays
         if name := by_identity.get(id(constant)) or by_identity.get(id(array)):
             return name
-        return next((name for name, value in known if _is_cast_of(value, array)), None)
+        return next((name for name, value in candidates if isinstance(value, np.ndarray) and is_copy_of(value, array)), None)
 
     return [name_of(constant) for constant in constants]
 
 
-def _is_cast_of(given: Any, constant: Any) -> bool:
-    """Whether JAX made a constant from a NumPy array, as it does to narrow one of 64 bits."""
-    if not isinstance(given, np.ndarray) or not isinstance(constant, np.ndarray) or given.shape != constant.shape:
+def is_copy_of(given: Any, constant: Any) -> bool:
+    """Whether a constant is a copy of a NumPy array or a Python float, perhaps narrowed from 64 bits."""
+    if not all(isinstance(value, np.ndarray | np.generic | float) for value in (given, constant)):
         return False
-    if given.dtype.kind != constant.dtype.kind:
+    given, constant = np.asarray(given), np.asarray(constant)
+    if (given.shape, given.dtype.kind) != (constant.shape, constant.dtype.kind):
         return False
     with np.errstate(all="ignore"):
         return given.astype(constant.dtype).tobytes() == constant.tobytes()

@@ -44,9 +44,9 @@ def _from_core(name: str) -> Any:
 new_jaxpr_eqn = _from_core("new_jaxpr_eqn")
 set_current_trace = _from_core("set_current_trace")
 take_current_trace = _from_core("take_current_trace")
+trace_state = _from_core("get_opaque_trace_state")
 unmapped_aval = _from_core("unmapped_aval")
 _find_top_trace = _from_core("find_top_trace")
-_trace_state = _from_core("get_opaque_trace_state")
 _is_under_jit = _from_core("unsafe_am_i_under_a_jit_DO_NOT_USE")
 
 
@@ -642,6 +642,6 @@ def device_request() -> Any:
 
 def is_untransformed() -> bool:
     """Whether no JAX transformation at all is under way."""
-    state = _trace_state()
+    state = trace_state()
     with jax.core.eval_context():
-        return state == _trace_state()
+        return state == trace_state()

@@ -1,69 +1,95 @@
 """The steps of a watched run, run again from its journal, on the devices that they first ran on."""
 
 import bisect
-import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import core
 
+from .._history.flat import Step
 from .._history.journal import Entry, Past
 from .._history.readings import Reading, measure, size_of
-from .._history.roles import Inputs
 from .._history.staged import QuietStep, flat_step
 from .._history.stored import Stored, copied
-from .._program.calls import NEEDS_VALUES, Call, Traced, is_array
+from .._program.calls import Call, Traced, is_array
 from .._program.deadline import begin_stage, current_deadline
 from .._program.graph import is_inexact
-from .._program.leaks import leaving_no_tracer
+from .._program.interpreter import Interpreter
 from .._program.local import NotReplayable, quiet_rule
-from .._program.sites import all_sites, binders
+from .._program.operation_log import Operation
+from .._program.sites import Site, all_sites, binders
 
 State = list[Any]
 Data = Sequence[Stored]
 
 ADJUSTED = 0.1  # a new state whose leaves all have the old sizes, to this share, was made from the old one
+MAX_KNOWN_OPERATIONS = 4096
 CLOCK_STEPS = 16  # between two looks at the time budget, each of which is a collective if there are several processes
 
 
 class Stepper:
     """Takes a step once more, without repeating what it prints or logs. It lasts as long as the watch does."""
 
-    def __init__(self, fun: Callable[..., Any], is_jitted: bool) -> None:
-        self.fun, self.is_jitted = fun, is_jitted
-        self._quiet, self.steps = QuietStep(fun), 0
-        self._is_called_itself: dict[Any, bool] = {}
+    def __init__(self, step: Step) -> None:
+        self.step, self.steps, self.has_compiled_anew = step, 0, False
+        self._quiet = QuietStep(step)
+        self._is_silent: dict[Any, bool] = {}
+        self._quiet_operations: dict[Hashable, Callable[..., Sequence[Any]] | None] = {}
 
-    def call(self, inputs: Inputs, leaves: Sequence[Any]) -> Call:
+    def traced(self, entry: Entry, leaves: Sequence[Any]) -> Traced:
         """The step from flat arguments to flat results, with the user's names."""
-        call = Call(flat_step(self.fun, inputs.shape), (list(leaves),), {})
-        call.leaf_names = inputs.names
-        return call
+        fun = entry.program.run if entry.program else flat_step(self.step, entry.inputs.shape)
+        call = Call(fun, (list(leaves),), {})
+        call.leaf_names = entry.names
+        return dataclasses.replace(call.trace(), log=entry.program.log) if entry.program else call.trace_to_diagnose()
 
-    def __call__(self, inputs: Inputs, leaves: Sequence[Any]) -> list[Any]:
+    def __call__(self, entry: Entry, leaves: Sequence[Any]) -> list[Any]:
+        """The user's own executables are best, since they round as the run did, and need no compiling."""
         self.steps += 1
-        is_new = inputs.shape not in self._is_called_itself
-        with leaving_no_tracer([self.fun]) if is_new else contextlib.nullcontext():
-            if is_new:
-                self._is_called_itself[inputs.shape] = self._must_be_called_itself(inputs, leaves)
-            if self._is_called_itself[inputs.shape]:
-                return flat_step(self.fun, inputs.shape)(list(leaves))
-            return self._quiet(inputs.shape, leaves)
+        if entry.program:
+            return entry.program.run(leaves, self._apply_quietly)
+        shape = entry.inputs.shape
+        if shape not in self._is_silent:
+            self._is_silent[shape] = not _with_side_effects(self.traced(entry, leaves).jaxpr)
+        if self._is_silent[shape]:
+            return flat_step(self.step, shape)(list(leaves))
+        self.has_compiled_anew = True
+        return self._quiet(shape, leaves)
 
-    def _must_be_called_itself(self, inputs: Inputs, leaves: Sequence[Any]) -> bool:
-        """The user's own executable is best, since it rounds as the run did, and needs no compiling."""
-        try:
-            jaxpr = self.call(inputs, leaves).trace().jaxpr
-        except NEEDS_VALUES:  # its Python code reads arrays, so there is no one program for all steps
-            return True
-        if not all(isinstance(var.aval, jax.core.ShapedArray) for var in binders(jaxpr)):
-            raise NotReplayable("the step uses a mutable array, whose earlier contents are gone")
-        return self.is_jitted and not any(map(quiet_rule, all_sites(jaxpr)))
+    def _apply_quietly(self, operation: Operation, operands: list[Any]) -> Sequence[Any]:
+        key = operation.kind, *map(jax.typeof, operands)
+        if key not in self._quiet_operations:
+            if len(self._quiet_operations) >= MAX_KNOWN_OPERATIONS:
+                self._quiet_operations.clear()
+            self._quiet_operations[key] = self._quiet_form(operation, operands)
+        return (self._quiet_operations[key] or operation.apply)(*operands)
+
+    def _quiet_form(self, operation: Operation, operands: list[Any]) -> Callable[..., Sequence[Any]] | None:
+        """None for an operation that has no side effect."""
+        traced = Call(operation.apply, operands, {}).trace()
+        if not (sites := _with_side_effects(traced.jaxpr)):
+            return None
+
+        def quiet(*operands: Any) -> list[Any]:
+            traced = Call(operation.apply, operands, {}).trace()
+            return Interpreter(traced.jaxpr, quiet_rule, sealed=True)(*traced.values)
+
+        if all(len(site.lineage) == 1 for site in sites):  # a print of its own, with nothing to compile around it
+            return quiet
+        self.has_compiled_anew = True
+        return jax.jit(quiet)
+
+
+def _with_side_effects(jaxpr: core.Jaxpr) -> list[Site]:
+    if not all(isinstance(var.aval, jax.core.ShapedArray) for var in binders(jaxpr)):
+        raise NotReplayable("the step uses a mutable array, whose earlier contents are gone")
+    return [site for site in all_sites(jaxpr) if quiet_rule(site)]
 
 
 @jax.jit
@@ -142,7 +168,7 @@ class Rerun:
         own, entries, has_changed = self.entries[start], self.entries[: start + 1], False
         for index, entry in enumerate(self.entries[start + 1 :], start + 1):
             edits = {i: leaf for i, leaf in entry.edits.items() if not self._may_come_from_the_state(index, i)}
-            mirrors = entry.inputs.mirrors if entry.inputs.shape == own.inputs.shape else ()
+            mirrors = entry.mirrors if entry.is_like(own) else ()
             data = [own.data[i] if i in mirrors else leaf for i, leaf in enumerate(entry.data)]
             has_changed |= len(edits) < len(entry.edits) or data != entry.data
             entries.append(dataclasses.replace(entry, edits=edits, data=data))
@@ -160,7 +186,7 @@ class Rerun:
             raise NotReplayable("a batch was too large to keep. Raise gg.configure(max_history_bytes=...)")
         if (self.steps + 1) % CLOCK_STEPS == 0 and (deadline := current_deadline()):
             begin_stage(deadline.stage)
-        results = self.stepper(entry.inputs, entry.inputs.joined(state, [leaf.for_step() for leaf in data]))
+        results = self.stepper(entry, entry.leaves(state, [leaf.for_step() for leaf in data]))
         state = entry.outputs.new_state(results)
         # Waiting keeps the host from queueing hundreds of states, and CPUs' collectives from running out of threads.
         return state, jax.block_until_ready(measure(state, [results[i] for i in entry.outputs.losses]))
@@ -189,6 +215,10 @@ class Rerun:
     def reading(self, measured: Any) -> Reading:
         return Reading(np.asarray(measured), len(self.past.allowed))
 
+    def reading_again(self, index: int) -> Reading:
+        """What a replay gives for a step, to be compared with what the run gave."""
+        return self.reading(self.step(index, self.state_before(index))[1])
+
     def attempt(self, index: int, state: State, data: Data | None = None) -> tuple[State, Effect]:
         """A step that leaves the given state whole."""
         new, measured = self.step(index, copied(state), data)
@@ -201,7 +231,6 @@ class Rerun:
     def traced(self, index: int, state: State) -> tuple[Traced, dict[int, int]]:
         """A step's program, and for each of its results that is an array, the position among its outputs."""
         entry: Entry = self.entries[index]
-        leaves = entry.inputs.joined(state, [leaf.get() for leaf in entry.data])
-        traced = self.stepper.call(entry.inputs, leaves).trace_to_diagnose()
+        traced = self.stepper.traced(entry, entry.leaves(state, [leaf.get() for leaf in entry.data]))
         results = traced.layout.result([np.int32(i) for i in range(traced.layout.size)])
         return traced, {i: int(position) for i, position in enumerate(results) if is_array(position)}

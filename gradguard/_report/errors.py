@@ -1,8 +1,10 @@
 """The exception and the warning that carry a report."""
 
+import sys
 from typing import Any
 
 from .model import Report
+from .on_request import complete
 
 
 class GradientError(FloatingPointError):
@@ -23,9 +25,16 @@ class GradientError(FloatingPointError):
         super().__init__(str(report))
         self.report: Report = report
 
+    def __str__(self) -> str:
+        if getattr(sys, "last_value", None) is self:  # nothing has caught it
+            complete(self.report)
+            self.args = (str(self.report),)
+        return super().__str__()
+
     def _render_traceback_(self) -> list[str]:
         """IPython shows this in place of a traceback. The report has the user's own stack, and the rest is JAX's."""
-        return [f"GradientError: {self}"]
+        complete(self.report)
+        return [f"GradientError: {self.report}"]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return GradientError, (self.report,)

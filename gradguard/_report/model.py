@@ -298,6 +298,7 @@ class Report:
     tables: list[Table] = field(default_factory=list)
     charts: list[Chart] = field(default_factory=list)
     graph: dict[str, Any] | None = None
+    _rest = cast(Any, None)  # see on_request.py. It is no field, so it is neither compared nor stored
 
     @property
     def ok(self) -> bool:
@@ -448,6 +449,8 @@ class Report:
     def patch(self) -> str:
         """The proven fixes, as a diff that `git apply` or `patch -p1` takes in the working folder.
 
+        If the fault is of an eager call, this is when its function is run again, to try edits of it.
+
         ```python
         report = gg.Report([gg.Finding("audit", "The labels are all 0.")])
         assert report.patch() == ""
@@ -459,6 +462,8 @@ class Report:
         Raises:
             ValueError: If one of the files has changed since, or is gone.
         """
+        if self._rest:
+            self._rest(self)
         return "".join(map(unified_diff, file_changes(stored_edits(self))))
 
     def text(self, *, path: bool = False) -> str:

@@ -55,7 +55,7 @@ class Watcher(Protocol):
     @property
     def is_done(self) -> bool: ...
 
-    def catch_up(self) -> None: ...
+    def catch_up(self, is_ending: bool) -> None: ...
 
 
 _watchers: dict[Watcher, None] = {}  # in the order of their first steps, which is the same in every process
@@ -73,21 +73,21 @@ def drop_finished_watchers() -> None:
             _watchers.pop(watcher, None)
 
 
-def _catch_up(is_chosen: Callable[[threading.Thread], bool]) -> None:
+def _catch_up(is_chosen: Callable[[threading.Thread], bool], is_ending: bool = False) -> None:
     try:
         for watcher in list(_watchers):
             if is_chosen(watcher.thread):
-                watcher.catch_up()
+                watcher.catch_up(is_ending)
     finally:
         drop_finished_watchers()
 
 
-def _catch_up_unasked(is_chosen: Callable[[threading.Thread], bool]) -> list[BaseException]:
+def _catch_up_unasked(is_chosen: Callable[[threading.Thread], bool], is_ending: bool) -> list[BaseException]:
     """Where nothing can be raised. Several processes are left alone: one can't replay without the others."""
     errors: list[BaseException] = []
     if _watchers and jax.process_count() == 1:
         try:
-            _catch_up(is_chosen)
+            _catch_up(is_chosen, is_ending)
         except GradientError as error:
             output.log_report(error.report)
             errors.append(error)
@@ -318,7 +318,7 @@ def _look_after_cells() -> None:
 
 
 def _after_cell(result: Any) -> None:
-    _catch_up_unasked(_is_ours)
+    _catch_up_unasked(_is_ours, is_ending=False)
     for error in _settle(_is_ours)[:1]:
         output.log_unraised(error)
 
@@ -326,7 +326,7 @@ def _after_cell(result: Any) -> None:
 @atexit.register
 def _at_exit() -> None:
     # A replay that was given up on may occupy the devices for ever.
-    errors = [] if has_stragglers() else _catch_up_unasked(lambda thread: True)
+    errors = [] if has_stragglers() else _catch_up_unasked(lambda thread: True, is_ending=True)
     errors += _settle(lambda thread: True, EXIT_GRACE_SECONDS if has_stragglers() else math.inf)
     join_stragglers()
     if errors:

@@ -67,6 +67,7 @@ class Step(NamedTuple):
         label: The checked function's name, or None if a fault is not to be logged before it has been explained.
         screen: Set if the check was put there by `gradguard run`, and not by the user.
         subject: Gives the step to diagnose, from the arrays that are sent.
+        subject_on_request: Set if that comes from the log of an eager call. It runs the call's Python code again.
         call: Gives the `Call` with its arguments, from the same arrays.
         state: Which of those arrays an earlier step may have written.
         frozen: Whether the leaf of a name is meant to get no gradient.
@@ -77,6 +78,7 @@ class Step(NamedTuple):
     screen: Screen | None
     names: Callable[[], Names]
     subject: Callable[[list[Any]], Subject]
+    subject_on_request: Callable[[list[Any]], Subject] | None
     call: Callable[[list[Any]], Call]
     state: Sequence[int]
     frozen: Callable[[str], bool]

@@ -20,6 +20,7 @@ from .._program import compat, lowering, passive
 from .._program.calls import is_traced
 from .._program.derivative import substituted
 from .._program.local import PASS_THROUGH, TRIPWIRE
+from .._program.operation_log import is_being_logged
 from . import cold_branch, hoist, ordering
 from .alarm import Alarm, Levels
 from .placement import Placement, program_placement
@@ -111,12 +112,15 @@ ad.primitive_transposes[_tie] = lambda cts, x, flag: [
 
 def trip(values: Sequence[Any], flag: Any, payload: Sequence[Any], alarm: Alarm) -> tuple[list[Any], Any]:
     """`values` and `flag`, unchanged. If any entry of the flag is set, `alarm` gets the payload."""
-    if not compat.is_staging() and not is_traced([*values, flag, *payload]):
-        if is_set(flag):
-            _fire_eagerly(flag, payload, alarm, levels=())
-        return list(values), flag
-    hoist.get_ready()
     passing, keys = [i for i, x in enumerate(values) if not passive.is_key(x)], passive.Keys(payload)
+    if not compat.is_staging() and not is_traced([*values, flag, *payload]):
+        if not is_set(flag):
+            return list(values), flag
+        if alarm.message is None or not is_being_logged():
+            _fire_eagerly(flag, payload, alarm, levels=())
+            return list(values), flag
+        passing = []  # the checked function around a failed check finds it in its log
+    hoist.get_ready()
     *passed, flag = _tripwire.bind(
         *(values[i] for i in passing),
         flag,

@@ -14,7 +14,7 @@ from .._runtime import delivery
 from .._runtime.delivery import OnFault
 from .._runtime.detect import any_nonfinite, marks
 from .._runtime.placement import expects_accelerator
-from .._runtime.tripwire import trip
+from .._runtime.tripwire import is_set, trip
 from .._safe import global_norm
 from .._safe.backward import clipping
 from .._settings import settings
@@ -168,7 +168,7 @@ def guard(
             updates, new_state = inner.update(clipped, state.inner, params, **extra)
             return Outcome(updates, new_state, results_of_step(grads, updates, params, new_state, state.inner))
 
-        inner_step = InnerStep(run_inner, state.inner)
+        inner_step = InnerStep(run_inner, state.inner, lambda: is_set(state.in_a_row + 1 >= max_skips))
         spoiled = everywhere(any_nonfinite([list(group.values()) for group in inner_step.outcome.results]))
         skip = spoiled | spiked
         came_in = _came_in_bad(grads, spoiled)

@@ -10,6 +10,7 @@ from jax.extend import core
 
 from .._program import compat
 from .._program.calls import Call, Traced, is_array
+from .._program.operation_log import OperationLog
 from .rehearsal import Rehearsal, rehearsal_of
 from .step_results import Group
 
@@ -54,15 +55,23 @@ def _old_if(skipped: jax.Array, old: Any, new: Any) -> jax.Array:
 class InnerStep:
     """The inner optimizer's step, which is looked at before it is taken.
 
+    Args:
+        may_be_reported: Asked in eager code, which then has to be logged as it runs if it is to be replayed.
+
     Attributes:
         outcome: What it would give.
     """
 
-    def __init__(self, run: Callable[[], Outcome], old_state: Any) -> None:
-        self._run, self._old_state = run, old_state
+    def __init__(self, run: Callable[[], Outcome], old_state: Any, may_be_reported: Callable[[], bool]) -> None:
+        self._old_state, self._logged = old_state, None
         self._rehearsal = rehearsal = rehearsal_of(run)
-        if rehearsal is None:
-            self.outcome: Outcome = run()
+        if rehearsal is None and compat.is_untransformed() and may_be_reported():
+            call, log = Call(run, (), {}), OperationLog()
+            flat, layout = call.flat()
+            self.outcome: Outcome = layout.result(log.run(flat, []), ((), {}))
+            self._logged = call, log, layout
+        elif rehearsal is None:
+            self.outcome = run()
         else:
             self.outcome = rehearsal.rehearse() if rehearsal.is_cheap else rehearsal.perform(rehearsal.inputs)
 
@@ -72,11 +81,10 @@ class InnerStep:
             repeat = rehearsal.repeater()
             results = (lambda inputs: repeat(inputs).results) if rehearsal.is_cheap else None
             return Repeatable(rehearsal.replayer(), results), rehearsal.inputs
-        if rehearsal or not compat.is_untransformed():
+        if self._logged is None:
             return None, []
-        # An eager fault is explained at once, while the function still has all that it closes over.
-        run = self._run
-        return Repeatable(lambda _: Call(run, (), {}).trace_to_diagnose()), []
+        call, log, layout = self._logged
+        return Repeatable(lambda _: call.trace_log(log, layout)), []
 
     def take_unless(self, skip: jax.Array) -> tuple[Any, Any]:
         """The updates and the new state, or else zeros and the old state.

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 
 from .._history import flat
+from .._history.flat import Step
 from .._history.journal import Entry
 from .._history.recorder import LAG, Recorder
 from .._history.spikes import Rise, Spikes
@@ -17,11 +18,12 @@ from .._history.stored import Stored
 from .._program import compat
 from .._program.local import NotReplayable
 from .._report import GradientError, Report
-from .._report.evidence.origin import GuiltyBatch, Recovery, UnknownOrigin
+from .._report.evidence.origin import GuiltyBatch, Recovery, RunFault, UnknownOrigin
+from .._report.messages import describe, evidence_of
 from .._report.phrases import listed
 from .._runtime import delivery, output
 from .._runtime.delivery import OnFault
-from .._transforms.recording import donated_leaves, is_jitted
+from .._transforms.recording import donated_leaves
 
 if TYPE_CHECKING:
     from .._diagnose.origin.incident import Incident
@@ -42,6 +44,7 @@ class Options(NamedTuple):
     history: int
     spikes: bool
     tries: int
+    loss: Callable[[Any], Any] | None
 
 
 def _identity(report: Report) -> Hashable:
@@ -54,14 +57,18 @@ def _identity(report: Report) -> Hashable:
 class Supervisor:
     """Every process looks at the same step at the same call, so they all replay together, and raise together."""
 
-    def __init__(self, fun: Callable[..., Any], options: Options) -> None:
-        self._fun, self._options = fun, options
-        self._recorder = Recorder(fun, options.history, donated_leaves if is_jitted(fun) else None)
+    def __init__(self, fun: Callable[..., Any], is_jitted: bool, options: Options) -> None:
+        self._step, self._options = Step(fun, options.loss, is_jitted), options
+        self._recorder = Recorder(self._step, options.history, donated_leaves)
         self._unseen: deque[Entry] = deque()
         self._spikes = Spikes(options.history)
         self._stepper: Stepper | None = None
         self._mesh: Any = None
         self._callers_state: list[Any] = []
+        self._is_ending = False  # whether the run will make no further call, at which it could get a rewound state
+        self._rewound: RunFault | None = None  # a recovery whose state the caller hasn't got yet
+        self._rise: Rise | None = None  # one that is still to be looked into
+        self._warn_once = output.WarnOnce()
         self._last_failure: Report | None = None
         self._last_spike: Hashable = None
         self._is_failing = False  # whether the last step that was looked at failed
@@ -79,15 +86,22 @@ class Supervisor:
         recorder = self._recorder
         arguments, inputs = recorder.take_apart(args, kwargs)
         if begins_run := recorder.begins_run(arguments, inputs):
-            self._look(leaving=0)
+            self.catch_up(is_ending=True)
             self._spikes, self._last_failure = Spikes(self._options.history), None
             self.thread, self._mesh = threading.current_thread(), compat.current_mesh()
             delivery.add_watcher(self)
-        elif len(self._unseen) > min(LAG - 1, staying := recorder.journal.staying):
+        elif len(self._unseen) > min(LAG - 1, staying := recorder.journal.staying) or self._rewound:
             with self._given([arguments.leaves[i] for i in inputs.state]):
                 self._look(leaving=int(min(LEFT_RUNNING, staying)))
         result, entry = recorder.step(arguments, inputs, begins_run)
         self._unseen.append(entry)
+        self._rewound = None
+        if self._options.spikes and not entry.outputs.losses:
+            self._warn_once(
+                "no loss",
+                "gg.watch can't tell which of this step's results is the loss, so it won't see a spike. Say which, as "
+                "in loss=lambda result: result[1]['mse'], or pass spikes=False.",
+            )
         return result
 
     def settle(self, state: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -105,28 +119,54 @@ class Supervisor:
             self.catch_up()
         given = recorder.with_replacement(given, positions)
         recorder.hand_over()
+        self._rewound = None
         return given.tree
 
     @contextlib.contextmanager
     def _given(self, state: list[Any]) -> Iterator[None]:
         """The caller's state of this moment isn't in the journal yet, and may have been edited too."""
+        if self._rewound and self._recorder.has_new_arrays(state):
+            self._take_back_recovery(Recovery.STATE_REPLACED)
         self._callers_state = state
         try:
             yield
         finally:
             self._callers_state = []
 
-    def catch_up(self) -> None:
-        """Look at all steps so far. `gg.wait()` calls this too."""
-        self._look(leaving=0)
-        while rise := self._spikes.unfinished():
-            self._on_rise(rise)
+    def catch_up(self, is_ending: bool = False) -> None:
+        """Look at all steps so far. `gg.wait()` calls this too.
+
+        Args:
+            is_ending: The program is at its end, or has begun another run.
+        """
+        self._is_ending = is_ending or self.is_abandoned
+        try:
+            if self._rewound and self._is_ending:
+                self._take_back_recovery(Recovery.RUN_ENDED)
             self._look(leaving=0)
+            while rise := self._spikes.unfinished():
+                self._rise = rise
+                self._look(leaving=0)
+        finally:
+            self._is_ending = False
+
+    def _take_back_recovery(self, reason: Recovery) -> None:
+        """`gg.wait()` has rewound the run, and the caller can't be given that state after all."""
+        assert self._rewound is not None
+        self._stop(Report([describe(dataclasses.replace(self._rewound, recovery=reason))]))
+
+    def _stop(self, report: Report) -> None:
+        self._unseen.clear()
+        self._recorder.end_run()
+        self._spikes, self._rewound, self._rise = Spikes(self._options.history), None, None
+        if callable(self._options.on_fault):
+            self._options.on_fault(report)
+        raise GradientError(report)
 
     @property
     def is_done(self) -> bool:
         """Whether nobody can call the step any more, and its last steps are known to be healthy."""
-        if not self.is_abandoned or not all(entry.is_ready for entry in self._unseen):
+        if not self.is_abandoned or self._rewound or not all(entry.is_ready for entry in self._unseen):
             return False
         return not any(entry.reading.bad(self._recorder.allowed) for entry in self._unseen)
 
@@ -138,18 +178,23 @@ class Supervisor:
     def _look(self, leaving: int) -> None:
         if len(self._unseen) > leaving:
             self._unseen[-leaving - 1].wait()
-        while len(self._unseen) > leaving:
-            entry = self._unseen.popleft()
+        while self._rise or len(self._unseen) > leaving:
+            if self._rise:
+                self._on_rise(self._rise)
+                continue
+            # A step stays among the unseen until it has been dealt with, so that Ctrl-C doesn't lose its fault.
+            entry = self._unseen[0]
             reading = entry.reading
             if reading.bad(self._recorder.allowed):
                 self._on_failure(entry)
                 continue
+            self._unseen.popleft()
             self._is_failing = False
             if entry.is_restart:
                 self._spikes, self._last_failure = Spikes(self._options.history), None
             loss = reading.loss
-            if self._options.spikes and loss is not None and (rise := self._spikes.add(entry.number, loss)):
-                self._on_rise(rise)
+            if self._options.spikes and loss is not None:
+                self._rise = self._spikes.add(entry.number, loss)
 
     def _can_spare_replays(self, step: int) -> bool:
         return self._spare_steps <= ALLOWED_STEPS + ALLOWED_SHARE * step
@@ -158,7 +203,7 @@ class Supervisor:
     def _replaying(self, failing: Entry | None = None) -> Iterator["Rerun"]:
         from .._replay.rerun import Rerun, Stepper  # a healthy run doesn't import the diagnosis
 
-        self._stepper = self._stepper or Stepper(self._fun, is_jitted(self._fun))
+        self._stepper = self._stepper or Stepper(self._step)
         with jax.set_mesh(self._mesh), jax.transfer_guard("allow"), jax.debug_nans(False), jax.debug_infs(False):
             yield Rerun(self._stepper, self._recorder.past(failing))
 
@@ -180,7 +225,7 @@ class Supervisor:
             recovery = self._plan_recovery(incident)
             report = incident.report(recovery)
             if recovery is Recovery.DONE:
-                self._rewind(incident)
+                self._rewind(incident, report)
         if recovery is Recovery.DONE:
             return self._deliver(report)
         if not must_stop:
@@ -192,29 +237,26 @@ class Supervisor:
                 return None
             self._last_failure = report
             return self._deliver(report)
-
-        self._unseen.clear()
-        self._recorder.end_run()
-        if callable(options.on_fault):
-            options.on_fault(report)
-        raise GradientError(report)
+        return self._stop(report)
 
     def _on_rise(self, rise: Rise) -> None:
         from .._diagnose.origin.incident import Rising
 
         if not self._recorder.journal.reaches(rise.step) or not (rise.is_severe or self._can_spare_replays(rise.step)):
+            self._rise = None
             return None
         with self._replaying() as rerun:
             incident = Rising(rerun, rise)
             if incident.origin is None:
-                self._spare_steps += rerun.steps
+                self._spare_steps, self._rise = self._spare_steps + rerun.steps, None
                 return None
             recovery = self._plan_recovery(incident)
             report = incident.report(recovery)
             if recovery is Recovery.DONE:
-                self._rewind(incident)
+                self._rewind(incident, report)
             else:
                 self._spikes.forget()
+        self._rise = None
         is_new, self._last_spike = _identity(report) != self._last_spike, _identity(report)
         return self._deliver(report) if is_new else None
 
@@ -225,6 +267,8 @@ class Supervisor:
             output.warn(report)
 
     def _plan_recovery(self, incident: "Incident") -> Recovery | None:
+        from .._diagnose.origin.rewinding import obstacle
+
         origin, rerun, step = incident.origin, incident.rerun, incident.entry.number
         if not self._options.tries:
             return None
@@ -232,23 +276,25 @@ class Supervisor:
             return Recovery.NO_ORIGIN
         if not isinstance(origin, GuiltyBatch):
             return Recovery.NO_CURE
-        if rerun.detour(rerun.index_of(origin.step)) is not rerun or self._recorder.has_new_arrays(self._callers_state):
+        if self._recorder.has_new_arrays(self._callers_state):
             return Recovery.STATE_REPLACED
         if len(self._recoveries) == self._options.tries and self._recoveries[0] > step - self._options.history:
             return Recovery.OUT_OF_TRIES
-        self._recoveries.append(step)
-        return Recovery.DONE
+        return obstacle(rerun, rerun.index_of(origin.step)) or (Recovery.RUN_ENDED if self._is_ending else Recovery.DONE)
 
-    def _rewind(self, incident: "Incident") -> None:
-        origin = incident.origin
-        assert isinstance(origin, GuiltyBatch)
-        self._spikes.rewind(origin.step)
+    def _rewind(self, incident: "Incident", report: Report) -> None:
+        origin, found = incident.origin, evidence_of(report.findings[0])
+        assert isinstance(origin, GuiltyBatch) and isinstance(found, RunFault)
         self._redo(incident.rerun, origin.step, left_out={origin.step, *origin.others})
+        self._spikes.rewind(origin.step)
+        self._recoveries.append(incident.entry.number)
+        self._rewound = found
 
     def _let_go(self, failing: Entry) -> None:
         """A state that was held takes the steps that it sat out, so that the run has the numbers of a plain one."""
         recorder = self._recorder
         if recorder.holding is None or not recorder.is_holding:
+            self._unseen.popleft()
             return
         with self._replaying(failing) as rerun:
             is_spoiled = min(failing.reading.bad(recorder.allowed)) < len(recorder.allowed)

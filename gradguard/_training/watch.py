@@ -1,16 +1,21 @@
 """`watch`: a flight recorder around a train step."""
 
 import functools
+import inspect
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any, overload
 
+import jax
+
 from .._program import flax_nnx
 from .._program.derivative import check_function
+from .._program.local import NotReplayable
 from .._runtime import delivery
 from .._runtime.delivery import OnFault
 from .._settings import settings
-from .._transforms.recording import with_jit_methods, wraps
+from .._transforms.recording import is_jitted, with_jit_methods, wraps
 from .supervisor import Options, Supervisor
 
 DEFAULT_TRIES = 10
@@ -28,13 +33,32 @@ class WatchedStep:
         __wrapped__: The step itself, whose calls aren't recorded.
     """
 
-    def __init__(self, fun: Callable[..., Any], options: Options) -> None:
+    def __init__(self, fun: Callable[..., Any], options: Options, supervisor: Supervisor | None = None) -> None:
         wraps(fun)(self)
         with_jit_methods(self, fun)
-        self._fun = fun
+        self._fun, self._options = fun, options
         function, self._module = flax_nnx.unbound(fun)
-        self._supervisor = Supervisor(function, options)
-        weakref.finalize(self, self._supervisor.abandon).atexit = False
+        self._supervisor = supervisor or Supervisor(function, is_jitted(function), options)
+        self._of_instances: dict[int, Supervisor] = {}  # by `id`, since an object needn't be hashable
+        if supervisor is None:
+            weakref.finalize(self, self._supervisor.abandon).atexit = False
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        """As a method, each object has a run of its own. But a pytree, which each step makes anew, is just state."""
+        if instance is None:
+            return self
+        method, is_module = types.MethodType(self._fun, instance), isinstance(instance, flax_nnx.object_types())
+        if not (is_module or jax.tree_util.all_leaves([instance])) or not type(instance).__weakrefoffset__:
+            return types.MethodType(self, instance)
+        if (key := id(instance)) not in self._of_instances:
+            function = self._fun if is_module else _weakly_bound(method)
+            self._of_instances[key] = Supervisor(function, is_jitted(self._fun), self._options)
+            weakref.finalize(instance, _abandon, self._of_instances, key).atexit = False
+        return WatchedStep(method, self._options, self._of_instances[key])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle watches the same step with the same options, and has no history yet."""
+        return WatchedStep, (self._fun, self._options)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not settings.enabled:
@@ -66,6 +90,23 @@ class WatchedStep:
         return state[0] if len(state) == 1 else state
 
 
+def _weakly_bound(method: types.MethodType) -> Callable[..., Any]:
+    """The class holds each object's history, which must not keep that object alive."""
+    function, reference = method.__func__, weakref.ref(method.__self__)
+
+    def bound(*args: Any, **kwargs: Any) -> Any:
+        if (instance := reference()) is None:
+            raise NotReplayable("the object whose method it is has gone. Call settle at the end of the run")
+        return function(instance, *args, **kwargs)
+
+    bound.__signature__ = inspect.signature(method)  # pyright: ignore[reportFunctionMemberAccess]
+    return bound
+
+
+def _abandon(supervisors: dict[int, Supervisor], key: int) -> None:
+    supervisors.pop(key).abandon()
+
+
 @overload
 def watch(
     step: Callable[..., Any],
@@ -74,10 +115,16 @@ def watch(
     history: int = 256,
     spikes: bool = True,
     recover: bool | int = False,
+    loss: Callable[[Any], Any] | None = None,
 ) -> WatchedStep: ...
 @overload
 def watch(
-    *, on_fault: OnFault = "raise", history: int = 256, spikes: bool = True, recover: bool | int = False
+    *,
+    on_fault: OnFault = "raise",
+    history: int = 256,
+    spikes: bool = True,
+    recover: bool | int = False,
+    loss: Callable[[Any], Any] | None = None,
 ) -> Callable[[Callable[..., Any]], WatchedStep]: ...
 def watch(
     step: Any = None,
@@ -86,11 +133,12 @@ def watch(
     history: int = 256,
     spikes: bool = True,
     recover: bool | int = False,
+    loss: Callable[[Any], Any] | None = None,
 ) -> Any:
     """Record a run, so that a NaN or a lasting spike is traced to the batch, the leaf or the step size that began it.
 
-    The step runs as it is, and a fault is noticed up to 8 steps later. Past steps are then run again, so the step must
-    depend on nothing but its arguments.
+    The step runs as it is, and a fault is noticed up to 8 steps later. Past steps are then replayed, without running
+    the Python code of a step that isn't jitted.
 
     ```python
     def loss(w, x):
@@ -110,7 +158,7 @@ def watch(
     ```
 
     Args:
-        step: A jitted train step. Its state is each argument that it returns anew, and each NNX object. All of that
+        step: A train step, best a jitted one. Its state is each argument that it returns anew, and each NNX object. All of that
             is checked, and so is the loss.
         on_fault: `"raise"`, `"warn"`, or a function that takes the `Report`. A spike, and a fault that the run has
             recovered from, are never raised.
@@ -118,6 +166,8 @@ def watch(
         spikes: Whether to look into a loss that jumps and stays high.
         recover: Rewind to before a guilty batch, leave it out, and go on. A number is the most times that this is
             done within `history` steps, and True is 10. A NaN that isn't cured so is raised, whatever `on_fault` is.
+        loss: Picks the loss from the step's result, as `lambda result: result[1]["mse"]` does. By default it is found
+            by its name, or as the only scalar.
 
     Returns:
         A `WatchedStep`, with the arguments and the result of `step`. Without `step`, a decorator that has these
@@ -134,7 +184,10 @@ def watch(
         raise TypeError(f"spikes must be True or False, but got {spikes!r}.")
     if not isinstance(recover, int) or recover < 0:
         raise ValueError(f"recover must be True, False or a number of tries, but got {recover!r}.")
+    if loss is not None and not callable(loss):
+        raise TypeError(f"loss must be a function that picks it from the step's result, but got {loss!r}.")
     if step is None:
-        return functools.partial(watch, on_fault=on_fault, history=history, spikes=spikes, recover=recover)
+        return functools.partial(watch, on_fault=on_fault, history=history, spikes=spikes, recover=recover, loss=loss)
     check_function(step)
-    return WatchedStep(step, Options(on_fault, history, spikes, DEFAULT_TRIES if recover is True else int(recover)))
+    tries = DEFAULT_TRIES if recover is True else int(recover)
+    return WatchedStep(step, Options(on_fault, history, spikes, tries, loss))

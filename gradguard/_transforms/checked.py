@@ -126,10 +126,11 @@ class _Checks(Hooks):
         loss = outs[:1] if is_loss and moving and len(watched) > 1 else []
 
         def subject(traced: Traced, loss: list[Any]) -> Subject:
-            wrt = [traced.closed - offset + i for i in moving] if is_loss else ()
+            has_gradient = is_loss and (traced.log is None or traced.log.has_all_rules)
+            wrt = [traced.closed - offset + i for i in moving] if has_gradient else ()
             if loss and worst(loss[0]) > returned[0]:
                 return Subject(traced, returned, wrt)
-            # An eager call is traced only now, and its variables may have other positions in that trace.
+            # A jitted function is traced only now, and its variables may have other positions in that trace.
             return Subject(traced, returned | watched_state(traced, allow_inf), wrt)
 
         names = lambda: (self.output_names(list(watched)), [])
@@ -245,7 +246,7 @@ def watching(
     `with_state`, it also watches the NNX variables that are changed, of which `allow_inf` chooses some.
     """
     check_function(fun)
-    wrapper, record = Wrapper(fun, on_fault, quiet=quiet, screen=screen), Recorder()
+    wrapper, record = Wrapper(fun, on_fault, quiet=quiet, screen=screen), Recorder(fun)
     # Under `gradguard run` an error is explained only if the program doesn't catch it.
     by_error = None if screen else Wrapper(fun, on_fault, "errors", quiet=True)
     function, module = flax_nnx.unbound(fun)
@@ -256,7 +257,7 @@ def watching(
         return Subject(traced, returned | watched_state(traced, allow_inf))
 
     def explaining(arguments: Callable[[], Arguments]) -> contextlib.AbstractContextManager[None]:
-        return explaining_errors(wrapper, lambda: subject(Call(fun, *arguments()).trace_to_diagnose()))
+        return explaining_errors(wrapper, lambda _: subject(Call(fun, *arguments()).trace_to_diagnose()))
 
     @wraps(fun)
     def checked_fun(*args: Any, **kwargs: Any) -> Any:
@@ -277,7 +278,7 @@ def watching(
         if by_error:
             send_ahead_of_errors(by_error, recording, subject)
         checks = _Checks(Watch(wrapper, recording), choose, allow_inf)
-        with explaining_errors(wrapper, lambda: subject(recording.replayer()(_values(recording)))):
+        with explaining_errors(wrapper, lambda on_request: subject(recording.replayer(on_request)(_values(recording)))):
             outs = recording.run(*recording.values) if on_fault == "status" else _run(recording, checks)
         result = recording.layout.result(outs, (args, kwargs))
         if on_fault != "status":

@@ -19,6 +19,7 @@ from .._program.derivative import Argnums, Differentiated, as_loss, check_functi
 from .._program.devices import is_out_of_memory
 from .._program.subject import Subject
 from .._report import Report
+from .._report.on_request import leave_rest_for_request
 from .._report.evidence import NotLocated, SeenNonFinite, Unfinished
 from .._report.messages import describe
 from .._runtime.budget import Budget, within
@@ -74,12 +75,16 @@ def explained(subject: Subject, options: Options, budget: Budget | None = None) 
     return report_within(budget or Budget(subject.traced.values), diagnosis)
 
 
-def explain_for_error(error: Exception, make_subject: Callable[[], Subject]) -> Report:
+def explain_for_error(error: Exception, make_subject: Callable[[bool], Subject], on_request: bool) -> Report:
     """Diagnose a call that has raised `error`. If that fails, the error gets a note, and nothing else is raised."""
     report = Report()
     try:
-        subject = make_subject()
-        within(settings.time_budget, lambda: run_stages(subject, Stages(report), Options()), subject.traced.values)
+        subject = make_subject(on_request)
+        log = subject.traced.log
+        options = Options(is_known=lambda finding: bool(log and log.has_raised))  # half a call can't prove a fix
+        within(settings.time_budget, lambda: run_stages(subject, Stages(report), options), subject.traced.values)
+        if log:
+            leave_rest_for_request(report, lambda: explain_for_error(error, make_subject, on_request=True))
     except Exception as failure:
         note_failure(failure)
         error.add_note(f"gradguard could not replay this call: {failure!r}")

@@ -19,7 +19,7 @@ from .._runtime.tripwire import is_set
 from .._safe import global_norm
 from .._settings import settings
 from .raised import explaining_errors, send_ahead_of_errors
-from .recording import Recorder, Recording, Staged, wraps
+from .recording import Recorder, Recording, wraps
 from .selection import Selection, Selector
 from .spot_check import give_up_in_step, host_verifier, is_found_wrong, is_left_to_host, is_picked
 from .watch import Watch, Wrapper, failed, status
@@ -93,7 +93,7 @@ def checked_value_and_grad(
     delivery.check_policy(on_fault)
     _check_options(min_norm, max_norm, verify)
     selector, loss_fun = Selector(frozen, "frozen"), (as_real_loss if holomorphic else as_loss)(fun, has_aux)
-    wrapper, record = Wrapper(fun, on_fault), Recorder()
+    wrapper, record = Wrapper(fun, on_fault), Recorder(fun)
     # Steps that pass a threshold have their own run, so that a flood of them can't crowd out a NaN.
     by_norm = None if min_norm is None and max_norm is None else Wrapper(fun, on_fault, "norms", quiet=True)
     by_error = Wrapper(fun, on_fault, "errors", quiet=True)
@@ -115,7 +115,7 @@ def checked_value_and_grad(
         is_frozen = selector.among(lambda: wrt.names)
         subject = lambda traced, _=None: Subject(traced, wrt=[traced.closed + k for k in chosen])
         send_ahead_of_errors(by_error, recording, subject)
-        with explaining_errors(wrapper, lambda: subject(recording.replayer()(recording.values))):
+        with explaining_errors(wrapper, lambda on_request: subject(recording.replayer(on_request)(recording.values))):
             outs, grads = value_and_grads(recording.run, indices)(*recording.values)
         free = (
             () if min_norm is None else tuple(not is_frozen(name) and g.size > 0 for name, g in zip(wrt.names, grads))
@@ -126,7 +126,7 @@ def checked_value_and_grad(
         verifies_on_host = bool(verify and grads) and is_left_to_host(recording, share, on_fault != "status")
         if verify and grads and not verifies_on_host:
             try:
-                traced = recording.traced if isinstance(recording, Staged) else wrt.call.trace_anyhow()
+                traced = recording.trace(recording.values)
                 signals = signals._replace(wrong=is_found_wrong(traced, wrt.indices(traced), outs[0], grads, share))
             except Exception as error:  # a check that can't be made must not stop training
                 verifies_on_host = give_up_in_step(error, on_fault != "status")

@@ -25,8 +25,11 @@ _EXPLAIN = "_gradguard_explain"  # the attribute of an error that is explained o
 
 
 @contextlib.contextmanager
-def explaining_errors(wrapper: Wrapper, make_subject: Callable[[], Subject]) -> Iterator[None]:
-    """Around a call. The error goes on as it was, unless the call's `on_fault` raises another."""
+def explaining_errors(wrapper: Wrapper, make_subject: Callable[[bool], Subject]) -> Iterator[None]:
+    """Around a call. The error goes on as it was, unless the call's `on_fault` raises another.
+
+    `make_subject` is told whether the user has asked for all that can be found, as `jax_debug_nans` does.
+    """
     try:
         yield
     except Exception as error:
@@ -38,20 +41,20 @@ def explaining_errors(wrapper: Wrapper, make_subject: Callable[[], Subject]) -> 
         if compat.is_staging():
             raise
         if wrapper.screen and not is_jaxs:
-            explain_if_uncaught(error, make_subject)
+            explain_if_uncaught(error, functools.partial(make_subject, True))
             raise
         if is_jaxs:
             error.add_note(
                 "jax_debug_nans raised this. It also stops at harmless NaNs: switch it off to let gradguard judge."
             )
-        _deliver(wrapper, error, _explained(error, make_subject))
+        _deliver(wrapper, error, _explained(error, make_subject, on_request=is_jaxs))
         raise
 
 
-def _explained(error: Exception, make_subject: Callable[[], Subject]) -> Report:
+def _explained(error: Exception, make_subject: Callable[[bool], Subject], on_request: bool) -> Report:
     from .explain import explain_for_error  # a healthy step doesn't import the diagnosis
 
-    return explain_for_error(error, make_subject)
+    return explain_for_error(error, make_subject, on_request)
 
 
 def _deliver(wrapper: Wrapper, error: Exception, report: Report) -> None:
@@ -94,7 +97,7 @@ def send_ahead_of_errors(wrapper: Wrapper, recording: Recording, subject: Callab
 
 def explain_if_uncaught(error: Exception, make_subject: Callable[[], Subject]) -> None:
     """For a check that the user didn't ask for. Their program may expect the error, and a replay takes seconds."""
-    setattr(error, _EXPLAIN, functools.partial(_explained, error, make_subject))
+    setattr(error, _EXPLAIN, functools.partial(_explained, error, lambda _: make_subject(), True))
 
 
 def report_on_uncaught(error: BaseException) -> Report | None:

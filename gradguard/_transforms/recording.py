@@ -20,6 +20,7 @@ from .._program.interpreter import Interpreter, evaluate
 from .._program.leaks import leaving_no_tracer
 from .._program.library_errors import error_calls
 from .._program.local import NotReplayable
+from .._program.operation_log import OperationLog
 from .._program.sites import Site, binders
 from .._runtime.checks import has_checks, run_with_checks_as_data
 from .._runtime.enclosure import Enclosure
@@ -35,6 +36,7 @@ class Recording:
         sent: The positions of the values that the host needs after a fault.
         offset: The position of the first argument among the values.
         pure: Whether none of the values is a mutable array.
+        log: That of a function whose Python code runs eagerly, and so must run only once.
         before_error: Under `jit`, gets the values and the predicate of each `eqx.error_if`, and gives that back.
     """
 
@@ -46,13 +48,22 @@ class Recording:
     out_avals: list[Any] | None = None
     checks = False
     pure = True
+    log: OperationLog | None = None
     before_error: Callable[[Sequence[Any], Any], Any] | None = None
 
     def run(self, *values: Any) -> list[Any]:
         raise NotImplementedError
 
-    def replayer(self) -> Callable[[Sequence[Any]], Traced]:
-        """A function from the sent values to the traced call. It holds no tracer."""
+    def replayer(self, on_request: bool = False) -> Callable[[Sequence[Any]], Traced]:
+        """A function from the sent values to the traced call. It holds no tracer.
+
+        Args:
+            on_request: The user has asked for all that can be found, so even a function with a `log` is run again.
+        """
+        raise NotImplementedError
+
+    def trace(self, values: Sequence[Any]) -> Traced:
+        """The call that has just run on these values, which may be tracers."""
         raise NotImplementedError
 
     def namer(self) -> Callable[[], list[str]]:
@@ -99,6 +110,9 @@ class Staged(Recording):
 
         return evaluate(jaxpr, values, lambda site: after_warning if site.path in calls else None)
 
+    def trace(self, values: Sequence[Any]) -> Traced:
+        return self.traced
+
     def _blank(self) -> Call:
         blank = super()._blank()
         del blank.fun  # the jaxpr has replaced it, and it may close over tracers
@@ -107,7 +121,7 @@ class Staged(Recording):
     def namer(self) -> Callable[[], list[str]]:
         return [name or "a closed-over array" for name in self.traced.names].copy
 
-    def replayer(self) -> Callable[[Sequence[Any]], Traced]:
+    def replayer(self, on_request: bool = False) -> Callable[[Sequence[Any]], Traced]:
         sent, pure = self.sent, self.pure
         blank = self.traced.on([None if i in sent or is_traced([x]) else x for i, x in enumerate(self.values)])
         make_fun = detached(self.call.fun, self.values[: self.offset])
@@ -155,13 +169,14 @@ class Finished(NamedTuple):
 
 
 class Direct(Recording):
-    """Otherwise it is simply called, and traced only after a fault."""
+    """Otherwise it is simply called. After a fault a jitted function is traced, and any other has left a log."""
 
     def __init__(
-        self, call: Call, wrapper: Hashable, donated: Sequence[int] = (), finished: Finished | None = None
+        self, call: Call, wrapper: "Recorder", donated: Sequence[int] = (), finished: Finished | None = None
     ) -> None:
         self.call, self.values, self.offset = call, [*call.closed, *call.arrays], len(call.closed)
         self._wrapper, self._finished = wrapper, finished
+        self.log = None if wrapper.is_compiled else OperationLog()
         self._flat, self.layout = call.flat()
         self.sent = list(range(len(self.values)))
         self.kept = substituted(self.values, donated, copies([self.values[i] for i in donated])) if donated else None
@@ -172,7 +187,7 @@ class Direct(Recording):
         else:
             enclosure = Enclosure(self._wrapper, checks_only=not is_jitted(self.call.fun))
             with delivering_on_error(enclosure):
-                outs = self._flat(*values)
+                outs = self.log.run(self._flat, values) if self.log else self._flat(*values)
                 if not is_traced(outs):
                     jax.block_until_ready(outs)
         checks = [(channel, fault) for channel, fault in enclosure.held.items() if fault.is_check]
@@ -180,9 +195,9 @@ class Direct(Recording):
         if not checks:
             return outs
         try:
-            traced = self.caller()(self.kept or values).trace_anyhow()
+            traced = self.trace(self.kept or values)
             failed = _confirmation(traced)(*traced.values) if has_checks(traced.jaxpr) else None
-        except (TypeError, ValueError, RuntimeError, IndexError):  # it can't be traced, so the checks stand as they are
+        except (NotReplayable, TypeError, ValueError, RuntimeError, IndexError):  # the checks then stand as they are
             failed = None
         if failed is None:
             _deliver(checks)
@@ -190,8 +205,14 @@ class Direct(Recording):
         self.checks = True
         return [*outs, failed]
 
-    def replayer(self) -> Callable[[Sequence[Any]], Traced]:
-        caller = self.caller()
+    def trace(self, values: Sequence[Any]) -> Traced:
+        call = self.caller()(values)
+        return call.trace_log(self.log, self.layout) if self.log else call.trace_anyhow()
+
+    def replayer(self, on_request: bool = False) -> Callable[[Sequence[Any]], Traced]:
+        caller, log, layout = self.caller(), self.log, self.layout
+        if log and not on_request:
+            return lambda arrays: caller(arrays).trace_log(log, layout)
 
         def traced(arrays: Sequence[Any]) -> Traced:
             found = caller(arrays).trace_to_diagnose()
@@ -268,15 +289,21 @@ def donated_leaves(call: Call) -> set[int]:
 class Recorder:
     """Chooses how each call of one checked function is recorded."""
 
-    def __init__(self) -> None:
+    def __init__(self, fun: Callable[..., Any]) -> None:
+        self._is_jitted = is_jitted(fun)
         self._donated: dict[Hashable, set[int]] = {}
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether the function's Python code is only ever traced, and so may be traced again."""
+        return self._is_jitted and not jax.config.values["jax_disable_jit"]
 
     def __call__(self, call: Call) -> Recording:
         if compat.is_staging():
             return Staged(call.in_place())
         if not compat.is_untransformed():
             return Direct(call.with_closure(), self)
-        if not is_jitted(call.fun) or jax.config.values["jax_disable_jit"]:
+        if not self.is_compiled:
             return Direct(call, self)
         signature = call.tree, tuple(isinstance(leaf, jax.Array) for leaf in call.leaves)
         if (donated := self._donated.get(signature)) is None:

@@ -112,6 +112,7 @@ class Watch:
         self.wrapper, self.frozen, self.layout, self.offset = wrapper, frozen, recording.layout, recording.offset
         self.exact, self._sent = recording.out_avals is not None, recording.sent
         self._replayer, self._caller, self.names = recording.replayer(), recording.caller(), recording.namer()
+        self._replayer_on_request = recording.log and recording.replayer(on_request=True)
 
     def trip(
         self,
@@ -130,10 +131,14 @@ class Watch:
         `state` lists the values that earlier steps may have written. Given `hooks`, the values hold all lanes of
         their vmaps.
         """
-        sent, replayer, caller = self._sent, self._replayer, self._caller
-        if hooks and hooks.vmaps:
-            replayer = functools.partial(_all_lanes, replayer, hooks, sent, len(values))
+        sent, caller, total = self._sent, self._caller, len(values)
         count, known = len(sent), self.names
+
+        def subject_by(replayer: Callable[..., Traced]) -> Callable[[list[Any]], Subject]:
+            if hooks and hooks.vmaps:
+                replayer = functools.partial(_all_lanes, replayer, hooks, sent, total)
+            return lambda arrays: subject(replayer(arrays[:count]), arrays[count:])
+
         if is_traced([flag]):
             every = known()
             fixed = Names(*names(), [every[i] for i in sent])
@@ -147,7 +152,8 @@ class Watch:
             label=self.wrapper.label,
             screen=self.wrapper.screen,
             names=all_names,
-            subject=lambda arrays: subject(replayer(arrays[:count]), arrays[count:]),
+            subject=subject_by(self._replayer),
+            subject_on_request=self._replayer_on_request and subject_by(self._replayer_on_request),
             call=lambda arrays: caller(arrays[:count]),
             state=[k for k, i in enumerate(sent) if i in written],
             frozen=self.frozen,

@@ -62,7 +62,8 @@ def test_every_form_of_check_proves_the_real_edit(program, form):
     code = user.length.__wrapped__.__code__
     jax.block_until_ready(FORMS[form](user.loss, reports.append))
     gg.wait()
-    assert is_real(reports[0]), reports[0]
+    assert is_real(reports[0]) == (form != "eager")  # eager code is run again only when a patch is asked for
+    assert reports[0].patch() and is_real(reports[0]), reports[0]
     assert user.length.__wrapped__.__code__ is code and not vars(user.length.__wrapped__)
     assert jnp.isnan(jax.grad(user.loss)(ZERO)).all()  # JAX's caches haven't kept the edit
 

@@ -14,6 +14,7 @@ from support import BAD, GOOD, blames, root_loss
 
 import gradguard as gg
 from gradguard._diagnose import pipeline
+from gradguard._program.operation_log import OperationLog
 from gradguard._runtime import faults, runs
 from gradguard._runtime.placement import expects_accelerator
 
@@ -224,11 +225,12 @@ def test_a_flood_is_thinned_out_and_loses_neither_its_count_nor_its_last_fault(m
 def test_an_eager_loop_stops_examining_steps_once_that_has_cost_enough(monkeypatch):
     monkeypatch.setattr(faults, "ALLOWED_SECONDS", 0)
     monkeypatch.setattr(faults, "ALLOWED_SHARE", 0)
-    calls, reports = [], []
-    grad = gg.checked_grad(lambda x: calls.append(1) or root_loss(x), on_fault=reports.append)
+    examined, reports, replay = [], [], OperationLog.replay
+    monkeypatch.setattr(OperationLog, "replay", lambda *args: examined.append(1) or replay(*args))
+    grad = gg.checked_grad(root_loss, on_fault=reports.append)
     for _ in range(20):
         grad(BAD)
-    assert reports[0].count == 20 and len(calls) == 20 + 4  # the first two steps were traced again, and two edits
+    assert reports[0].count == 20 and len(examined) == 2
 
 
 @pytest.mark.parametrize("alive", [True, False])
@@ -306,16 +308,12 @@ def test_the_fault_of_a_thread_that_has_ended_is_not_lost():
         gg.wait()
 
 
-def test_a_line_is_logged_before_the_replay(caplog):
-    logged_at_replay = []
-
-    def loss(x):
-        logged_at_replay[:] = logged_at_replay or caplog.messages
-        return root_loss(x)
-
-    gg.checked_grad(loss, on_fault=lambda report: None)(BAD)
+def test_a_line_is_logged_before_the_replay(caplog, monkeypatch):
+    logged_at_replay, replay = [], OperationLog.replay
+    monkeypatch.setattr(OperationLog, "replay", lambda *args: logged_at_replay.extend(caplog.messages) or replay(*args))
+    gg.checked_grad(root_loss, on_fault=lambda report: None)(BAD)
     (line,) = logged_at_replay
-    assert "a fault in loss (test_delivery.py:" in line
+    assert "a fault in root_loss (support.py:" in line
 
 
 @pytest.mark.parametrize("transform", [lambda fun: fun, jax.jit], ids=["eager", "jit"])

@@ -30,7 +30,9 @@ MODES = {
 @pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 def test_an_infinite_tangent_is_located(mode):
     assert_same(mode(gg.checked(roots), jnp.asarray(GOOD)), mode(roots, jnp.asarray(GOOD)))
-    finding = report_raised_by(lambda: mode(gg.checked(roots), jnp.asarray(BAD))).findings[0]
+    report = report_raised_by(lambda: mode(gg.checked(roots), jnp.asarray(BAD)))
+    assert report.patch()
+    finding = report.findings[0]
     assert blames(finding) and finding.leaves == ["the tangent of output"]
     assert finding.details["proof"]["change"] == "a guard"
 

@@ -23,7 +23,8 @@ def _types(entry: Entry) -> list[Any]:
 
 
 def _varying(own: Entry, other: Entry) -> list[int]:
-    return [i for i, (a, b) in enumerate(zip(own.data, other.data)) if a is not b and i not in own.inputs.mirrors]
+    mirrors = own.mirrors | other.mirrors
+    return [i for i, (a, b) in enumerate(zip(own.data, other.data)) if a is not b and i not in mirrors]
 
 
 def stand_ins(entries: Sequence[Entry], index: int, avoided: Collection[int] = ()) -> list[int]:
@@ -33,7 +34,7 @@ def stand_ins(entries: Sequence[Entry], index: int, avoided: Collection[int] = (
     """
     own = entries[index]
     order = [*range(index - 1, -1, -1), *range(index + 1, len(entries))]
-    others = [i for i in order if i not in avoided and entries[i].inputs.shape == own.inputs.shape]
+    others = [i for i in order if i not in avoided and own.is_like(entries[i])]
     others = [i for i in others if _varying(own, entries[i])]
     types = _types(own)
     return [i for i in others if _types(entries[i]) == types] or others
@@ -106,5 +107,7 @@ class Examples:
         return data
 
     def name(self, position: int) -> str:
-        inputs = self._own.inputs
-        return inputs.names[inputs.data[position]]
+        return self._own.data_name(position)
+
+    def is_argument(self, position: int) -> bool:
+        return position < len(self._own.inputs.data)

@@ -34,8 +34,9 @@ def guilty_examples(
         others = np.concatenate([batch[innocent], *compared[i]])
         if len(others) and (found := oddest(examples.name(i), batch, rows or range(examples.count), others)):
             distance, feature = found
-            features.append((distance, feature._replace(element=examples.as_passed(i, feature.element))))
-    _, feature = max(features, key=lambda found: (found[1].oddity, found[0]), default=(0, None))
+            rank = feature.oddity, examples.is_argument(i), distance
+            features.append((rank, feature._replace(element=examples.as_passed(i, feature.element))))
+    _, feature = max(features, key=lambda found: found[0], default=(0, None))
     return GuiltyBatch(step=step, examples=rows, is_whole=len(rows) == examples.count > 1, feature=feature)
 
 

@@ -76,6 +76,7 @@ class Incident:
             origin=self.origin,
             disagreement=self._disagreement,
             recovery=recovery,
+            is_logged=self.entry.program is not None,
         )
         report.findings.insert(0, describe(found))
         report.charts = self._charts(found)
@@ -98,8 +99,9 @@ class Incident:
         """The guilty batch, or else the failing one, and the state before it."""
         index = self.rerun.index_of(self.origin.step) if isinstance(self.origin, GuiltyBatch) else self.index
         entry = self.rerun.entries[index]
-        leaves = entry.inputs.joined(self.rerun.state_before(index), [leaf.get() for leaf in entry.data])
-        return Call(self.rerun.stepper.fun, *entry.inputs.shape.build(leaves).tree)
+        data = [leaf.get() for leaf in entry.data[: len(entry.inputs.data)]]
+        leaves = entry.inputs.joined(self.rerun.state_before(index), data)
+        return Call(self.rerun.stepper.step.fun, *entry.inputs.shape.build(leaves).tree)
 
 
 class Failure(Incident):
@@ -112,9 +114,8 @@ class Failure(Incident):
         with self._searching():
             state = rerun.state_before(index)
             self._disagreement = disagreement(rerun, index, state)
-            if self._disagreement is not Disagreement.NO_FAULT:
-                self._state = state
             if self._disagreement in (None, Disagreement.OTHER_NUMBERS):
+                self._state = state
                 self.origin = origin_of_failure(rerun, index, state)
         if self._failure:
             self.origin = UnknownOrigin(reason=why_not(self._failure))

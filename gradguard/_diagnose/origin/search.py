@@ -23,15 +23,13 @@ def disagreement(rerun: Rerun, index: int, state: State) -> Disagreement | None:
     """How reruns of the failing step differ from the run, or from each other."""
     first, second = (rerun.effect(index, state) for _ in range(2))
     if not first.has_failed or not second.has_failed:
-        return Disagreement.NO_FAULT
-    if has_hidden_input(rerun, index):
-        return Disagreement.HIDDEN_INPUT
-    if not _differ_by_rounding(first.reading.values, second.reading.values):
+        return Disagreement.NO_FAULT if _repeats_the_run(rerun, index) else Disagreement.NOT_REPEATED
+    if not differ_by_rounding(first.reading.values, second.reading.values):
         return Disagreement.OTHER_NUMBERS
     return None
 
 
-def _differ_by_rounding(first: np.ndarray, second: np.ndarray) -> bool:
+def differ_by_rounding(first: np.ndarray, second: np.ndarray) -> bool:
     """A GPU's scatters add in a varying order, so even a healthy one doesn't repeat the last bits of a step.
 
     That order also decides whether an overflow ends as an infinity or as NaN, and what is left of a sum that cancels.
@@ -43,17 +41,15 @@ def _differ_by_rounding(first: np.ndarray, second: np.ndarray) -> bool:
     return np.allclose(first[is_finite], second[is_finite], ROUNDING, ROUNDING**2 * typical)
 
 
-def has_hidden_input(rerun: Rerun, index: int) -> bool:
-    """A step that isn't jitted may read Python's state. Replays would then be of another run than the user's."""
-    if rerun.stepper.is_jitted:
-        return False
+def _repeats_the_run(rerun: Rerun, index: int) -> bool:
+    """Whether a rerun of a step is sure to be the very computation of the run, on the very same bits."""
     start = max(i for i in rerun.past.snapshots if i <= index)
-    again, recorded = rerun.effect(start, rerun.state_before(start)).reading, rerun.entries[start].reading
-    if again.loss is None or recorded.loss is None:
-        return not np.allclose(
-            again.sizes, recorded.sizes, ROUNDING, ROUNDING * np.nanmin(again.sizes, initial=1), True
-        )
-    return start < index and not np.isclose(again.loss, recorded.loss, ROUNDING, 1e-6, equal_nan=True)
+    data = [leaf for entry in rerun.entries[start : index + 1] for leaf in entry.data]
+    if rerun.stepper.has_compiled_anew or rerun.past.refills_buffers or not all(x.is_surely_unchanged for x in data):
+        return False
+    return start == index or np.array_equal(
+        rerun.reading_again(index - 1).values, rerun.entries[index - 1].reading.values, equal_nan=True
+    )
 
 
 def origin_of_failure(rerun: Rerun, index: int, failing: State) -> Origin:
@@ -89,8 +85,7 @@ def _origin_in_the_state(rerun: Rerun, index: int, failing: State) -> Drift | In
 
 def _in_its_place(rerun: Rerun, index: int, suspect: Suspect) -> Data | None:
     """The ordinary batch that stood in for a suspect, if the step at `index` can take it."""
-    is_alike = rerun.entries[index].inputs.shape == rerun.entries[suspect.position].inputs.shape
-    return suspect.ordinary if is_alike else None
+    return suspect.ordinary if rerun.entries[index].is_like(rerun.entries[suspect.position]) else None
 
 
 def origin_of_rise(rerun: Rerun, jump: int, last: int, rise: Rise) -> Origin | None:
@@ -109,7 +104,7 @@ def origin_of_rise(rerun: Rerun, jump: int, last: int, rise: Rise) -> Origin | N
         return statistics.median(losses) <= min(rise.limit, (rise.usual + rise.level) / 2)
 
     start = rerun.beginning(last)
-    if jump < start or has_hidden_input(rerun, jump):
+    if jump < start:
         return None
     begin_stage(Stage.BATCHES)
     # Looking further back is for the few rises that are sure to be worth it.

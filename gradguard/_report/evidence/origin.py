@@ -131,7 +131,7 @@ class Disagreement(enum.Enum):
 
     NO_FAULT = enum.auto()  # the trouble didn't come again
     OTHER_NUMBERS = enum.auto()  # the step was run twice on the same arguments, with two results
-    HIDDEN_INPUT = enum.auto()  # a healthy step gave other numbers than in the run
+    NOT_REPEATED = enum.auto()  # the trouble didn't come again, but the rerun was not exactly the step of the run
 
 
 class Recovery(enum.Enum):
@@ -142,14 +142,24 @@ class Recovery(enum.Enum):
     NO_ORIGIN = enum.auto()
     OUT_OF_TRIES = enum.auto()
     STATE_REPLACED = enum.auto()  # the caller has passed another state since
+    SPOILED_ARGUMENT = enum.auto()  # another argument has gone bad since, and stayed so
+    PYTHON = enum.auto()  # the step's Python code might have done otherwise without the batch
+    NOT_KEPT = enum.auto()  # a later step's arguments
+    UNLIKE_RUN = enum.auto()  # a replay gives other numbers than the run did
+    RUN_ENDED = enum.auto()  # nobody is left to get the rewound state
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunFault:
-    """A step of a watched run that failed, or at which a spike began."""
+    """A step of a watched run that failed, or at which a spike began.
+
+    Attributes:
+        is_logged: The step isn't jitted as a whole, so its operations were replayed without its Python code.
+    """
 
     step: int
     symptom: NonFinite | NotLocated | Spike
     origin: Origin
     disagreement: Disagreement | None = None
     recovery: Recovery | None = None
+    is_logged: bool = False

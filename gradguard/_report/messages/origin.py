@@ -39,9 +39,9 @@ _DISAGREEMENTS = {
         "A rerun of the same step differs: run twice on the same arguments, it gave other numbers. That points to "
         "nondeterminism, such as a callback or a kernel that adds in a varying order, or to faulty hardware."
     ),
-    Disagreement.HIDDEN_INPUT: (
-        "A rerun of an earlier, healthy step differs from the run. That points to nondeterminism: the step depends on "
-        "something besides its arguments, such as a Python variable or NumPy's random numbers."
+    Disagreement.NOT_REPEATED: (
+        "A rerun of the step is healthy, but it is not known to be exactly what the run computed. Rounding may explain "
+        "that, or a loader that fills its buffer again while a step is still reading it."
     ),
 }
 _NOT_RECOVERED = {
@@ -51,6 +51,22 @@ _NOT_RECOVERED = {
     Recovery.STATE_REPLACED: (
         "The run was not rewound, since your loop has changed the state or a copy of it after that batch, and a rewind "
         "can't repeat that. Make such changes inside the step."
+    ),
+    Recovery.SPOILED_ARGUMENT: (
+        "The run was not rewound, since an argument is still not finite in the latest step. Your loop may be making it "
+        "from a damaged state, which a rewind can't undo."
+    ),
+    Recovery.PYTHON: (
+        "The run was not rewound, since the step's Python code reads the state, computes a part of it, or depends on "
+        "something besides its arguments. Pass such values as arguments, and put gg.watch around the jitted function."
+    ),
+    Recovery.NOT_KEPT: (
+        "The run was not rewound, since a later batch was too large to keep. Raise gg.configure(max_history_bytes=...)."
+    ),
+    Recovery.UNLIKE_RUN: "The run was not rewound, since a replay of its steps gives other numbers than it had.",
+    Recovery.RUN_ENDED: (
+        "The run ended with the damaged state, since it never took a rewound one. To get that, end the loop with "
+        "`state = step.settle(state)`."
     ),
 }
 
@@ -70,6 +86,8 @@ def run_fault(found: RunFault) -> Finding:
         advice.insert(0, f"The run was rewound, and goes on without {_numbered('batch', 'batches', left_out)}.")
     elif found.recovery:
         advice.append(_NOT_RECOVERED[found.recovery])
+    if found.is_logged and isinstance(found.symptom, NonFinite) and found.symptom.proof_was_tried:
+        advice.append("Edits of the source are tried only for a jitted step: put gg.watch right around jax.jit.")
     finding.fix = " ".join(filter(None, advice))
     return finding
 
