@@ -237,9 +237,7 @@ def tensorboard(logdir: str | os.PathLike[str]) -> Sink:
 def mlflow(run_id: str | None = None) -> Sink:
     """Log scalars to an MLflow run, each at its record's step. Needs the `mlflow` extra.
 
-    The run is the one that is active on your thread when the sink is made, when the optimizer's `init` is called, or
-    when the step is traced, whichever is the latest. If there was none, or it has ended, records are held for the run
-    that is active at the next `gg.wait()`. So call `gg.wait()` before each run ends.
+    A record goes to the run that was active when its step was taken, even if that has ended by the time it is written.
 
     ```python
     def train(params, grads):   # inside `with mlflow.start_run():`
@@ -258,11 +256,12 @@ def mlflow(run_id: str | None = None) -> Sink:
 
 
 @makes_sink
-def wandb(run: Any = None) -> Sink:
+def wandb(run: Any = None, *, commit: bool = False) -> Sink:
     """Log scalars and histograms to a Weights & Biases run. Needs the `wandb` extra.
 
-    Records arrive late, and W&B drops whatever is logged for a step that has passed. So they are plotted against a
-    metric of their own, `gradguard/step`. Call `gg.wait()` before the run ends.
+    W&B drops whatever is logged for a step that has passed, so the sink never moves the run's counter. A record joins
+    the row that is open, and is plotted against a metric of its own, `gradguard/step`. If that row has a record
+    already, it waits for a later one, or for the end of the run.
 
     ```python
     def train(params, grads):   # inside `with wandb.init():`
@@ -272,12 +271,13 @@ def wandb(run: Any = None) -> Sink:
     ```
 
     Args:
-        run: What `wandb.init()` returned. By default `wandb.run` as each record arrives, so the sink may be made first.
+        run: What `wandb.init()` returned. By default `wandb.run` as each step is taken, so the sink may be made first.
+        commit: Give each record a row of its own, at once. That moves the counter, so pass no `step=` to W&B then.
 
     Returns:
         A sink for `gg.monitor` or `gg.probe`.
     """
-    return WandbSink(run)
+    return WandbSink(run, commit)
 
 
 def plot_history(history: str | os.PathLike[str] | Iterable[Mapping[str, Any]]) -> "Figure":

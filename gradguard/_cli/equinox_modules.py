@@ -53,7 +53,19 @@ def _checked_class(base: type, check: Check, session: Session) -> type:
 
 
 def _check_loss(gradient: Any, session: Session) -> Function:
-    return eqx.tree_at(lambda module: module.__wrapped__, gradient, CheckedLoss(gradient.__wrapped__, session))
+    """The loss is in one of its fields, or for `filter_grad` in a module inside it."""
+    loss = gradient.__wrapped__
+
+    def with_check(module: Any) -> Any:
+        other = _as_instance_of(type(module), module)
+        for name, field in vars(module).items():
+            if field is loss:
+                vars(other)[name] = CheckedLoss(loss, session)
+            elif isinstance(field, eqx.Module) and getattr(field, "__wrapped__", None) is loss:
+                vars(other)[name] = with_check(field)
+        return other
+
+    return with_check(gradient)
 
 
 def checked_filter_grad(gradient: Any, session: Session) -> Any:

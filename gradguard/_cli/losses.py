@@ -7,10 +7,8 @@ from typing import Any
 from .._program.calls import Layout
 from .._program.finiteness import FINITE, Finiteness
 from .._program.graph import is_inexact
-from .._program.nan_tests import Handling
 from .._transforms.checked import watching
 from .._transforms.recording import identity, wraps
-from .callers import handling_by_callers
 from .patch import Caller, Role
 from .session import Session
 from .stand_ins import Function, pickled_as
@@ -37,7 +35,7 @@ class CheckedLoss:
     """
 
     # Slots keep these out of `__dict__`, which `functools.wraps` copies to other functions.
-    __slots__ = ("_plain", "_checked", "_session", "_screen", "_least", "__dict__", "__weakref__")
+    __slots__ = ("_plain", "_checked", "_session", "__dict__", "__weakref__")
 
     def __init__(self, loss: Function, session: Session, caller: Caller | None = None) -> None:
         @wraps(loss)
@@ -51,9 +49,8 @@ class CheckedLoss:
             return tuple(result) if isinstance(result, tuple | list) else result
 
         self._plain, self._session = loss, session
-        self._screen = session.screen((identity(loss), caller), is_inner=True)
-        self._least = Handling.TESTED if caller and caller.role is Role.UNKNOWN else Handling.NONE
-        self._checked = watching(outermost, session.on_inner_report, _loss_alone, screen=self._screen)
+        screen = session.screen((identity(loss), caller), is_of_a_package=bool(caller and caller.role is not Role.USER))
+        self._checked = watching(outermost, session.on_inner_report, _loss_alone, screen=screen)
         wraps(loss)(self)
         vars(self).update(getattr(loss, "__dict__", {}), __wrapped__=loss)
 
@@ -64,7 +61,6 @@ class CheckedLoss:
             call.has_traced_a_gradient = True
         else:
             self._session.calls += 1
-        self._screen.outside = max(self._least, handling_by_callers())
         return self._checked(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:

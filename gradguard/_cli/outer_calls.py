@@ -1,89 +1,72 @@
-"""The checks that `gradguard run` puts around whole calls: of jitted functions, of trainers' steps, and of solvers."""
+"""The checks that `gradguard run` puts around whole calls: of jitted functions, of loops, and of solvers."""
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, cast
+
+import jax
 
 from .._program import compat
 from .._program.calls import Call, Layout
-from .._program.finiteness import INF, Finiteness
-from .._program.graph import Graph, is_inexact
+from .._program.finiteness import FINITE, INF, NAN, Finiteness, worst
+from .._program.graph import is_inexact
 from .._program.library_errors import is_library_error
-from .._program.nan_tests import Handling, NanTests
 from .._program.subject import Subject
 from .._report import Report
-from .._report.evidence import NonFinite
+from .._report.evidence import NonFinite, NotLocated
 from .._report.messages import evidence_of
-from .._runtime.alarm import Alarm
 from .._runtime.faults import Fault, PlainFault
 from .._runtime.placement import Placement
-from .._runtime.screen import Hold, Screen
-from .._runtime.streaks import Streak
+from .._runtime.screen import Held, Hold, Screen
+from .._runtime.streaks import LONG_STREAK, Deliver
 from .._transforms.checked import watching
 from .._transforms.raised import explain_if_uncaught
 from .._transforms.recording import identity
-from .._transforms.step_fault import StepFault
-from .callers import handling_by_callers
+from .results import CallOfProgram, LoweringOfProgram
 from .session import Session
 from .stand_ins import Function
 
 
-class _OuterScreen(Screen):
-    """For the outputs of a jitted call. Its faults come in eager code, so they can be looked at first."""
+class _ResultsScreen(Screen):
+    """For the results of a jitted call. Its fault is left with the call, which has all that is needed to judge it."""
 
-    def __init__(self, session: Session, jitted: Function) -> None:
-        shared = session.screen(identity(jitted), is_inner=False)
-        super().__init__(shared.streak, shared.on_fault, shared.now)
-        self._session, self.faults = session, 0
-        self._dropped: tuple[Fault, Callable[[], None]] | None = None  # with what reports the gradient's own fault
-        self._known: dict[tuple[str, ...], Handling] = {}
+    def __init__(self, session: Session) -> None:
+        self._session = session
 
-    def was_healthy(self) -> None:
-        self._dropped = None
-        self.streak.note_healthy()
-
-    def holder(self, alarm: Alarm, deliver: Callable[[Fault], None], placement: Placement, is_of_value: bool) -> Hold:
-        def hold(fault: Fault) -> Fault | None:
-            self.faults += 1
-            if self.now() is None:
-                return None
-            call, earlier, self._dropped = self._session.outer_call, self._dropped, None
-            if earlier and fault.bad_state() - earlier[0].bad_state():
-                # What the step before returned has come back in, so its NaN was not discarded after all.
-                earlier[1]()
-                return None
-            if call and self._session.inner_faults > call.inner_faults:
-                # A gradient's check has seen it first, and only a bad value that came into that has an earlier cause.
-                if self._session.held:
-                    self._dropped = fault, self._session.held
-                return fault if call.symptom else None
-            return self.hold(fault, max(handling_by_callers(), self._handling_of_outputs(fault)), deliver)
+    def holder(self, deliver: Deliver, placement: Placement) -> Hold:
+        def hold(fault: Fault) -> None:
+            if (call := self._session.outer_call) and not self._session.is_allowed_now():
+                call.returned_a_nan = Held(fault, deliver)
 
         return hold
 
-    def _handling_of_outputs(self, fault: Fault) -> Handling:
-        """A sampler returns its rejected proposal, for the record. That comes from a NaN which it has tested itself."""
-        assert isinstance(fault, StepFault)
-        names = fault.bad_outputs()
-        if names not in self._known:
-            self._known[names] = _handling_of_culprit(fault)
-        if self._known[names] is Handling.DISCARDED_LATER:
-            self.streak.was_ever_healthy = True  # one call holds many steps, which needn't all have failed
-        return self._known[names]
 
+def judged_call(
+    fun: Function, args: tuple[Any, ...], kwargs: dict[str, Any], session: Session, key: Hashable, checked: Any = None
+) -> Any:
+    """Call a compiled function, and let its results decide about the faults of the gradients in it.
 
-def _handling_of_culprit(fault: StepFault) -> Handling:
-    subject = fault.subject()
-    graph = subject and Graph(subject.traced.jaxpr)
-    if graph is None or not (tests := NanTests(graph)).has_any():
-        return Handling.NONE
-    findings = fault.explain(is_known=lambda finding: True).findings  # for a known fault, no fix is looked for
-    if not findings or not findings[0].frames:
-        return Handling.NONE
-    guilty = [node for node in graph.nodes if not node.link and node.site.frames[:1] == findings[0].frames[:1]]
-    handling = tests.handling(slot for node in guilty for slot in node.outs)
-    return handling if handling >= Handling.DISCARDED else Handling.NONE
+    Args:
+        key: The same for all calls of one function.
+        checked: Is called in its place, to check the results themselves.
+    """
+    if compat.is_staging():
+        return fun(*args, **kwargs)
+    results, program = session.results(key), CallOfProgram(fun, args, kwargs)
+    fed_back = results.fed_back(program)
+    with session.outermost(program) as call:
+        result = (checked or fun)(*args, **kwargs)
+        results.has_gradient |= call.has_traced_a_gradient
+        session.calls += bool(checked or results.has_gradient)
+        if results.has_gradient and not checked:
+            jax.block_until_ready(result)
+            session.catch_up()
+        results.judge(program, result, call.failed, call.returned_a_nan, fed_back)
+        # A bad value that came into a gradient has an earlier cause, which the check of the whole call may find.
+        if call.symptom and (own := call.returned_a_nan):
+            own.deliver(own.fault)
+    return result
 
 
 def check_outermost_calls(jitted: Function, session: Session) -> Function:
@@ -92,55 +75,61 @@ def check_outermost_calls(jitted: Function, session: Session) -> Function:
     def on_fault(report: Report) -> None:
         # Missing data that passes through, and a NaN that is returned on purpose, are not faults.
         evidence = evidence_of(report.findings[0])
-        if not (isinstance(evidence, NonFinite) and evidence.was_given):
-            session.on_outer_report(report)
+        if isinstance(evidence, NonFinite) and evidence.was_given:
+            return
+        if isinstance(evidence, NotLocated) and _was_given_a_nan(session):
+            return
+        session.on_outer_report(report)
 
     def nans_alone(layout: Layout, outs: Sequence[Any]) -> dict[int, Finiteness]:
         floats = [i for i in range(layout.count) if is_inexact(outs[i])]
         return {i: INF for i in floats if not session.allowed.covers_output(layout.name(i))}
 
     @functools.cache  # made on first use, since many jitted functions are only ever called inside others
-    def checked_jitted() -> tuple[Function, _OuterScreen]:
-        screen = _OuterScreen(session, jitted)
-        return watching(jitted, on_fault, nans_alone, quiet=True, screen=screen), screen
+    def checked_jitted() -> Function:
+        return watching(jitted, on_fault, nans_alone, quiet=True, screen=_ResultsScreen(session))
 
-    inner_streaks: set[Streak] = set()  # their gradients may have been compiled with no heartbeat
+    key = identity(jitted)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if not compat.is_untransformed():
-            return jitted(*args, **kwargs)
-        checked, screen = checked_jitted()
-        faults = screen.faults
+        return judged_call(jitted, args, kwargs, session, key, checked_jitted() if compat.is_untransformed() else None)
+
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        with session.outermost(LoweringOfProgram(jitted, args, kwargs)) as lowering:
+            lowering.is_only_lowered = True
+            lowered = plain.lower(*args, **kwargs)
+        session.calls += lowering.has_traced_a_gradient
+        return lowered
+
+    if hasattr(plain := cast(Any, jitted), "trace"):
+        vars(call)["lower"] = lower
+    return call
+
+
+def _was_given_a_nan(session: Session) -> bool:
+    """For a call that can't be replayed. Nothing then shows that it has made a NaN of its own."""
+    call = session.outer_call
+    arrays = call.program.taken_apart().arrays if call and call.program else []
+    return any(worst(x) == NAN for x in arrays if not (isinstance(x, jax.Array) and x.is_deleted()))
+
+
+def judge_gradients_in(jitted: Function, session: Session) -> Function:
+    """A library's own jitted step. A NaN in its results is its own business, unless that comes from a gradient."""
+    return lambda *args, **kwargs: judged_call(jitted, args, kwargs, session, identity(jitted))
+
+
+def judged_run(run: Callable[[], Any], session: Session) -> Any:
+    """NumPyro's `SVI.run`, which takes all the steps. Its parameters show whether it has got over a fault."""
+    with session.outermost(None) as call:
+        result = jax.block_until_ready(run())
         session.calls += 1
-        with session.outermost() as outer:
-            result = checked(*args, **kwargs)
-        if session.inner_faults == outer.inner_faults:
-            while inner_streaks:
-                inner_streaks.pop().note_healthy()
-        inner_streaks.update(outer.held)
-        if screen.faults == faults:
-            screen.was_healthy()
-        return result
-
-    return call
-
-
-def stop_after_a_fault(jitted: Function, session: Session) -> Function:
-    """A library's own jitted step. Its results are its own business, but it isn't run on past a gradient's fault."""
-    has_gradient = False
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        nonlocal has_gradient
-        if not compat.is_untransformed():
-            return jitted(*args, **kwargs)
-        with session.outermost() as outer:
-            result = jitted(*args, **kwargs)
-        has_gradient |= outer.has_traced_a_gradient
-        session.calls += has_gradient
+        is_spoiled = any(worst(leaf) != FINITE for leaf in jax.tree.leaves(result.params))
+        for streak, held in call.failed.items():
+            if is_spoiled and not streak.is_reported:
+                streak.report(held.fault, held.deliver)
+            streak.note_discarded(rows_count=True)
         session.catch_up()
-        return result
-
-    return call
+    return result
 
 
 def _has_succeeded(solution: Any) -> bool:
@@ -172,17 +161,17 @@ def checked_solve(solver: Function, args: tuple[Any, ...], kwargs: dict[str, Any
 
     session.calls += 1
     try:
-        with session.outermost():
+        with session.outermost(None):
             solution = solver(*args, **kwargs)
     except Exception as error:
         if is_library_error(error):
             explain_if_uncaught(error, subject)
         raise
-    screen = session.screen((solver.__name__, identity(args[0]) if args else None), is_inner=False)
+    streak = session.streak((solver.__name__, identity(args[0]) if args else None))
     if _has_succeeded(solution):
-        screen.streak.note_healthy()
-    elif not screen.streak.is_reported and (
-        lasting := screen.hold(PlainFault(None, lambda: None, explain), Handling.TESTED, deliver)
+        streak.note_healthy()
+    elif not streak.is_reported and (
+        lasting := streak.add(PlainFault(None, lambda: None, explain), deliver, LONG_STREAK)
     ):
         deliver(lasting)
     return solution

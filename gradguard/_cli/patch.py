@@ -24,8 +24,7 @@ class Role(enum.Enum):
     """What the code that calls a transform is to gradguard."""
 
     USER = enum.auto()
-    TRAINER = enum.auto()  # a library that steps along the gradient of the user's function
-    UNKNOWN = enum.auto()  # any other installed package. It may have ways to deal with a NaN that don't show
+    PACKAGE = enum.auto()  # an installed one. It may have ways to deal with a NaN that don't show
     HELPER = enum.auto()  # it differentiates for the user, whose own call is checked, or for a purpose of its own
 
 
@@ -35,9 +34,9 @@ _ROLES = {
     "blackjax/mcmc/integrators.py": Role.HELPER,
     "numpyro/infer/hmc_util.py": Role.HELPER,
     "numpyro/distributions/": Role.HELPER,
-    "numpyro/": Role.TRAINER,
-    "keras/": Role.TRAINER,
-    "flax/training/": Role.TRAINER,
+    "numpyro/": Role.PACKAGE,
+    "keras/": Role.PACKAGE,
+    "flax/training/": Role.PACKAGE,
 }
 
 
@@ -56,7 +55,7 @@ def _role_of(file: str) -> Role:
         return Role.USER
     path = file.replace(os.sep, "/")
     known = (role for part, role in _ROLES.items() if f"-packages/{part}" in path)
-    return next(known, Role.UNKNOWN if authorship == source.INSTALLED else Role.HELPER)
+    return next(known, Role.PACKAGE if authorship == source.INSTALLED else Role.HELPER)
 
 
 def _caller() -> Caller:
@@ -76,13 +75,13 @@ def _grad(transform: Function, fun: Function, session: Session, caller: Caller) 
 
 
 def _jit(transform: Function, fun: Function, session: Session, caller: Caller) -> Any:
-    from .outer_calls import check_outermost_calls, stop_after_a_fault
+    from .outer_calls import check_outermost_calls, judge_gradients_in
     from .stand_ins import checked_jit
 
     if caller.role is Role.USER:
         return checked_jit(transform(fun), functools.partial(check_outermost_calls, session=session))
     if "keras" in caller.code.co_filename.split(os.sep):
-        return checked_jit(transform(fun), functools.partial(stop_after_a_fault, session=session))
+        return checked_jit(transform(fun), functools.partial(judge_gradients_in, session=session))
     return transform(fun)
 
 
@@ -146,14 +145,24 @@ def _whole_run(original: Function, session: Session) -> Function:
     """For a method that compiles a whole run into one loop. The script mustn't go on to use a bad one."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        import jax
+        from .outer_calls import judged_run
 
-        result = original(*args, **kwargs)
-        jax.block_until_ready(result)
-        session.catch_up()
-        return result
+        return judged_run(lambda: original(*args, **kwargs), session)
 
     return run
+
+
+def _loop(original: Function, session: Session) -> Function:
+    """Outside `jit`, each of JAX's loops is a compiled call of its own."""
+
+    def loop(*args: Any, **kwargs: Any) -> Any:
+        if (caller := _caller()).role is not Role.USER:
+            return original(*args, **kwargs)
+        from .outer_calls import judged_call
+
+        return judged_call(original, args, kwargs, session, caller)
+
+    return loop
 
 
 def _eval_shape(original: Function) -> Function:
@@ -211,6 +220,8 @@ def patched(handler: Handler, rules: Iterable[str] = (), namespace: dict[str, An
             replace(module, name, _solver(getattr(module, name), session))
         if library == "jax":
             replace(module, "eval_shape", _eval_shape(module.eval_shape))
+            for name in ("fori_loop", "map", "scan", "while_loop"):
+                replace(module.lax, name, _loop(getattr(module.lax, name), session))
         if library == "numpyro.infer.svi":
             replace(module.SVI, "run", _whole_run(module.SVI.run, session))
 

@@ -16,28 +16,36 @@ from .._report import Report, printable
 from .allowed import Allowed
 
 if TYPE_CHECKING:
-    from .._runtime.screen import Screen
+    from .._program.discarding import Choices
+    from .._runtime.screen import Held, Screen
     from .._runtime.streaks import Streak
+    from .results import CallOfProgram, Results
 
 Handler = Callable[[Report], Any]
 
 
 @dataclasses.dataclass
 class OuterCall:
-    """A call of a jitted function, outside all transformations, that is under way.
+    """A call of a compiled function that is under way.
 
     Attributes:
-        inner_faults: How many steps of gradients had failed when it began.
+        program: The call itself, unless it is a library's whole run.
         frame: That of the call, with its callers behind it.
-        held: The streaks of gradients whose faults were held for a test in those callers.
+        failed: The gradients that have failed in it.
+        returned_a_nan: Set by the check of its results.
         symptom: An inner check's report of a bad value that came in. The outer check may find where that was made.
     """
 
-    inner_faults: int
+    program: "CallOfProgram | None"
     frame: types.FrameType | None
-    held: "set[Streak]" = dataclasses.field(default_factory=set)
+    failed: "dict[Streak, Held]" = dataclasses.field(default_factory=dict)
+    returned_a_nan: "Held | None" = None
     symptom: Report | None = None
     has_traced_a_gradient: bool = False
+    is_only_lowered: bool = False
+
+    def choices(self) -> "Choices | None":
+        return self.program and self.program.choices
 
 
 class _OnThisThread(threading.local):
@@ -49,15 +57,13 @@ class Session:
 
     Attributes:
         calls: The checked calls from Python. A gradient that is compiled into other code counts once.
-        inner_faults: The failing steps of all gradients, held or not.
-        held: If the latest of those is held, a function that reports the first of its streak.
         has_news: Whether a fault has been sent to be explained, and nobody has waited for it yet.
     """
 
     def __init__(self, handler: Handler, rules: Iterable[str] = ()) -> None:
         self._handler, self.allowed = handler, Allowed(rules)
-        self.calls, self.inner_faults, self.has_news = 0, 0, False
-        self.held: Callable[[], None] | None = None
+        self.calls, self.has_news = 0, False
+        self._results: dict[Hashable, Results] = {}
         self._streaks: dict[Hashable, Streak] = {}
         self._discarded = 0
         self._allowed_lines: set[str] = set()
@@ -68,32 +74,36 @@ class Session:
     def outer_call(self) -> OuterCall | None:
         return self._thread.call
 
-    def screen(self, key: Hashable, is_inner: bool) -> "Screen":
-        from .._program.nan_tests import Handling
-        from .._runtime.screen import Screen
+    def streak(self, key: Hashable) -> "Streak":
         from .._runtime.streaks import Streak
-        from .callers import handling_by_callers
 
-        streak = self._streaks.setdefault(key, Streak())
+        return self._streaks.setdefault(key, Streak())
 
-        def on_fault(is_held: bool) -> None:
-            self.has_news |= not is_held
-            if is_inner:
-                self.inner_faults += 1
-                self.held = streak.releaser() if is_held else None
+    def results(self, key: Hashable) -> "Results":
+        """What judges the calls of a compiled function. A loop may jit that anew at each step."""
+        from .results import Results
 
-        def now() -> Handling | None:
-            """A compiled step may be called from another line than the one at which it was traced."""
-            call = self._thread.call or self._latest_call
-            frame = call and call.frame
-            if self.allowed.covers_call(frame or sys._getframe()):
-                return None
-            if not (is_inner and call and frame and handling_by_callers(frame)):
-                return Handling.NONE
-            call.held.add(streak)
-            return Handling.TESTED
+        if key not in self._results:
+            self._results[key] = Results(self.streak(key), self.allowed)
+        return self._results[key]
 
-        return Screen(streak, on_fault, now)
+    def screen(self, key: Hashable, is_of_a_package: bool) -> "Screen":
+        from .._runtime.screen import Screen
+
+        def on_passed() -> None:
+            self.has_news = True
+
+        return Screen(self.streak(key), self._current_call, self.is_allowed_now, on_passed, is_of_a_package)
+
+    def _current_call(self) -> OuterCall | None:
+        from .._runtime.delivery import is_foreign
+
+        return self._latest_call if is_foreign(threading.current_thread()) else self._thread.call
+
+    def is_allowed_now(self) -> bool:
+        """A compiled step may be called from another line than the one at which it was traced."""
+        call = self._current_call()
+        return self.allowed.covers_call((call and call.frame) or sys._getframe())
 
     def on_inner_report(self, report: Report) -> None:
         call = self._thread.call
@@ -110,9 +120,9 @@ class Session:
         self.tell(report)
 
     @contextlib.contextmanager
-    def outermost(self) -> Iterator[OuterCall]:
-        """Around a checked call of a jitted function."""
-        before, call = self._thread.call, OuterCall(self.inner_faults, sys._getframe(2))
+    def outermost(self, program: "CallOfProgram | None") -> Iterator[OuterCall]:
+        """Around a call whose results are looked at."""
+        before, call = self._thread.call, OuterCall(program, sys._getframe(2))
         self._thread.call = self._latest_call = call
         try:
             yield call
@@ -150,7 +160,8 @@ class Session:
         for streak in list(self._streaks.values()):
             self._discarded += streak.discarded
             streak.clear()
-        self.held = None
+        for results in list(self._results.values()):
+            results.forget()
 
     def explain_uncaught(self, error: BaseException) -> Report | None:
         """The report on a library's error that a checked call has raised, and that the program didn't catch."""

@@ -39,7 +39,7 @@ class CheckedJit:
         return self._checked(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._plain, name)
+        return vars(self._checked).get(name) or getattr(self._plain, name)
 
     @property
     def __class__(self) -> type:  # pyright: ignore[reportIncompatibleMethodOverride]

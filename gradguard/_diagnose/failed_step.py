@@ -53,17 +53,6 @@ class FailedStep:
             return frozenset(i for i in self._step.state if np.any(arrays[i] >= 0))
         return frozenset(i for i in self._step.state if not _is_gone(arrays[i]) and worst(arrays[i]) != FINITE)
 
-    def bad_outputs(self) -> tuple[str, ...]:
-        return tuple(name for seen in self._seen if isinstance(seen, SeenNonFinite) for name in seen.symptom.outputs)
-
-    def subject(self) -> Subject | None:
-        """The step as it would be replayed, or None if it can't be. Its report then says why."""
-        try:
-            return None if self._shipment.withheld else self._subject
-        except Exception as error:
-            note_failure(error)
-            return None
-
     def signature(self) -> Hashable:
         shipment, findings = self._shipment, [describe(seen) for seen in self._seen]
         if self._unverified:

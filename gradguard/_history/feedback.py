@@ -50,7 +50,9 @@ def is_made_from(argument: Any, result: Any) -> bool | None:
     """
     if np.shape(argument) != result.shape or result.is_deleted():
         return None
-    rows = [to_host(x).real.reshape(len(result), -1)[:MAX_ENTRIES, :MIN_ENTRIES].astype(float) for x in (argument, result)]
+    rows = [
+        to_host(x).real.reshape(len(result), -1)[:MAX_ENTRIES, :MIN_ENTRIES].astype(float) for x in (argument, result)
+    ]
     with np.errstate(all="ignore"):
         new, old = (x - x.mean(axis=0) for x in rows)
         correlation = np.sum(new * old) / np.sqrt(np.sum(new**2) * np.sum(old**2))

@@ -171,7 +171,9 @@ def constant_names(fun: Callable[..., Any], constants: Sequence[Any], known: Seq
         array = getattr(constant, "val", constant)  # JAX wraps NumPy arrays
         if name := by_identity.get(id(constant)) or by_identity.get(id(array)):
             return name
-        return next((name for name, value in candidates if isinstance(value, np.ndarray) and is_copy_of(value, array)), None)
+        return next(
+            (name for name, value in candidates if isinstance(value, np.ndarray) and is_copy_of(value, array)), None
+        )
 
     return [name_of(constant) for constant in constants]
 

@@ -42,10 +42,12 @@ def call_in_float64(jaxpr: core.Jaxpr, values: Sequence[Any], exact_constants: b
     return _call.bind(*values, jaxpr=jaxpr, exact_constants=exact_constants, in_any_dtype=None)
 
 
-def run_in_float64(fun: Callable[..., Sequence[Any]], *args: Any) -> list[Any]:
+def run_in_float64(fun: Callable[..., Sequence[Any]], *args: Any, exact_constants: bool = False) -> list[Any]:
     """The same for a function from pytrees to a sequence of arrays."""
     leaves, tree = jax.tree.flatten(args)
-    return _run(lambda *leaves: list(fun(*tree.unflatten(leaves))), *leaves, exact_constants=False, retrace=False)
+    return _run(
+        lambda *leaves: list(fun(*tree.unflatten(leaves))), *leaves, exact_constants=exact_constants, retrace=False
+    )
 
 
 def computed_in_float64(jaxpr: core.Jaxpr, values: Sequence[Any]) -> list[Any]:

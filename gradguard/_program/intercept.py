@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from . import compat, passive
+from . import compat, keeping, passive
 from .calls import is_tracer
 from .derivative import substituted
 from .graph import is_inexact
@@ -34,13 +34,14 @@ class Hooks:
         observes: Whether the hooks leave every number as it is, so that a replay can do without them. If they do,
             `tangents` is never called.
         reports_faults: Whether `outputs` sets a tripwire for faults.
+        has_users_checks: Whether the last output says if a `gg.check` has failed. It is then kept, used or not.
         keys: Which inputs are random keys. They pass the gates as their bits, and the methods get them back as keys.
         vmaps: Those applied before differentiation, innermost first: the inputs' axes, the name and the size.
             `outputs` sees one lane; the other methods see all, with the outputs' lanes first.
     """
 
     observes = True
-    reports_faults = False
+    reports_faults = has_users_checks = False
     keys: passive.Keys
     vmaps: tuple[tuple[tuple[int | None, ...], Any, int], ...] = ()
 
@@ -212,6 +213,7 @@ def _leave_batch(axis: Any, args: Any, dims: Any, *, count: int, inputs: int, ho
 
 _enter = _gate(GATES[0], lambda *args, **_: args, _enter_jvp, _enter_batch)
 _leave = _gate(GATES[1], _leave_impl, _leave_jvp, _leave_batch)
+keeping.register(_leave, has_marker=lambda hooks, **_: hooks.has_users_checks)
 
 
 def intercept(fun: Any, inputs: Sequence[Any], out_avals: Sequence[Any] | None, hooks: Hooks) -> list[Any]:
@@ -237,4 +239,6 @@ def intercept(fun: Any, inputs: Sequence[Any], out_avals: Sequence[Any] | None, 
         devices=compat.device_request(),
         **params,
     )
+    if hooks.has_users_checks:
+        keeping.keep(left[-1])
     return substituted(outs, passing, [left[i] for i in passing])

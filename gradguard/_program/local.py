@@ -45,7 +45,9 @@ def quiet_rule(site: Site) -> Rule | None:
         return None
     if site.name in ("debug_callback", "debug_print", "inspect_sharding") or site.name.startswith(PASS_THROUGH):
         return _identity
-    return _refuse if site.name == "io_callback" else None
+    if site.name == "io_callback":  # one that only logs can be left out
+        return _refuse if site.eqn.outvars else _identity
+    return None
 
 
 def over_shards(fun: Callable[..., Any], axes: Sequence[Any]) -> Callable[..., Any]:

@@ -3,10 +3,8 @@
 import dataclasses
 import inspect
 import math
-import sys
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from traceback import walk_stack
 from typing import Any
 
 import jax
@@ -107,11 +105,3 @@ def wrap_rules(names: Collection[str], wrap: Callable[[Callable[..., Any]], Call
             rule = wrap(entry.rule)
             mlir.register_lowering(primitive, rule, cacheable=False)
             entries[primitive] = dataclasses.replace(entry, rule=rule)  # with all else that JAX had registered
-
-
-def whole_program() -> core.Jaxpr | None:
-    """The jaxpr that this thread is lowering. A rule is given only its own equation, so it is read from JAX's frame."""
-    for frame, _ in walk_stack(sys._getframe()):
-        if frame.f_code.co_name == "lower_jaxpr_to_module" and (closed := frame.f_locals.get("jaxpr")) is not None:
-            return getattr(closed, "jaxpr", closed)
-    return None

@@ -341,7 +341,9 @@ class _Logging(compat_eager.UnseenTrace):
         try:
             with compat.set_current_trace(self.parent_trace):
                 outs = apply(*args)
-        except Exception:  # a solver has given up, perhaps. One number stands for the results that there would have been
+        except (
+            Exception
+        ):  # a solver has given up, perhaps. One number stands for the results that there would have been
             self._note(lambda *values: [_total(apply(*values))], object(), operands, [None])
             raise
         self._note(apply, kind, operands, outs)
@@ -403,13 +405,15 @@ class _Logging(compat_eager.UnseenTrace):
         return result
 
     def process_shard_map(self, primitive: Any, fun: Any, tracers: Any, /, **params: Any) -> Any:
-        return self._call(lambda f, xs: compat.current_trace().process_shard_map(primitive, f, xs, **params), fun, tracers)
+        return self._call(
+            lambda f, xs: compat.current_trace().process_shard_map(primitive, f, xs, **params), fun, tracers
+        )
 
     def process_call(self, primitive: Any, fun: Any, tracers: Any, params: Any, /) -> Any:
         return self._call(lambda f, xs: compat.current_trace().process_call(primitive, f, xs, params), fun, tracers)
 
     def process_map(self, primitive: Any, fun: Any, tracers: Any, params: Any, /) -> Any:
-        """Older JAX's `pmap`. It compiles the function, and finds it again in its cache only if that is left as it is."""
+        """Older JAX's `pmap`. It compiles the function, and finds it in its cache only if that is left as it is."""
 
         def apply(*args: Any) -> list[Any]:
             compat_eager.empty_stores(fun)

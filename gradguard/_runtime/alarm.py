@@ -24,7 +24,9 @@ class Alarm:
     """What a tripwire sends, and to whom.
 
     Attributes:
+        screen: Set for a check that `gradguard run` has put there, which holds back some faults.
         message: Set for a user's check, which an enclosing `checked` takes over.
+        is_users: Whether it stands for a `gg.check`. Then it is kept even if nothing uses the values that pass it.
         together: Inside a `shard_map`, whether all shards act as one when any of their flags is set.
         may_raise: Whether the function that receives the data may raise, to stop a loop.
         stops_loops: Whether a `while_loop` in which it goes on failing should be ended.
@@ -38,7 +40,9 @@ class Alarm:
             It is 1 if that isn't known. None for a fault, of which a loop need only send the first and a count.
     """
 
+    screen: Any = None
     message: str | None = None
+    is_users = False
     together = False
     may_raise = False
     stops_loops = False
@@ -67,6 +71,11 @@ class Alarm:
 
     def left_out(self, reason: str) -> None:
         """Called instead of `prepare` where a program can't call Python."""
+        if self.is_users:
+            raise NotImplementedError(
+                f"{reason}, so it can't hold a gg.check. Put gg.checked(..., on_fault='status') around the function, "
+                "which returns the outcome as data, or leave all checks out with gg.configure(enabled=False)."
+            )
         warn(f"{reason}, so its checks are left out. on_fault='status' keeps them.")
 
 

@@ -9,7 +9,7 @@ Here the check fails in lanes whose result is then thrown away. A `CheckObserver
 is told only of failures in lanes that count.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -23,7 +23,9 @@ from .._program.graph import Graph, Node
 from .._program.interpreter import Interpreter, Rule, evaluate
 from .._program.local import TRIPWIRE, quiet_rule
 from .._program.observe import Observed, Observer, Record, Visit
+from .._program.paired import zeros
 from .._program.sites import MOVES, SEALED, Site, all_sites
+from . import tripwire
 
 
 def is_check(site: Site) -> bool:
@@ -187,6 +189,34 @@ class _AnyFailure(CheckObserver[jax.Array]):
 
     def note_check(self, record: jax.Array, visit: Visit, failed: jax.Array) -> jax.Array:
         return record | jnp.any(failed)
+
+
+class _FirstOperands(CheckObserver[list[jax.Array]]):
+    """Keeps each check's flag and the values that it shows, from the first time that it fails."""
+
+    def start_check(self, site: Site) -> list[jax.Array]:
+        avals: list[Any] = [var.aval for var in site.eqn.invars[site.eqn.params["count"] :]]
+        return [zeros(aval) for aval in avals]
+
+    def note_check(self, record: list[jax.Array], visit: Visit, failed: jax.Array) -> list[jax.Array]:
+        now = [failed, *visit.operands[visit.site.eqn.params["count"] + 1 :]]
+        return [jnp.where(jnp.any(record[0]), earlier, later) for earlier, later in zip(record, now)]
+
+
+def repeat_checks(jaxpr: core.Jaxpr, values: Sequence[Any], run: Callable[..., Sequence[Any]]) -> None:
+    """Make the checks of a program that runs where they are left out. `run(fun, *values)` runs a function there."""
+    sites: list[Site] = []
+
+    def operands(*values: Any) -> list[jax.Array]:
+        _, checks = _FirstOperands(jaxpr).observe(values)
+        sites[:] = [site for site, _ in checks]
+        return [x for _, record in checks for x in record]
+
+    found = iter(run(operands, *jax.lax.stop_gradient(list(values))))
+    for site in sites:
+        own = [next(found) for _ in site.eqn.invars[site.eqn.params["count"] :]]
+        with compat.provenance(site.eqn, site.traceback):
+            tripwire.bind([], own, *(site.eqn.params[name] for name in ("alarm", "keys", "levels")))
 
 
 def run_with_checks_as_data(jaxpr: core.Jaxpr, values: Sequence[Any]) -> list[jax.Array]:

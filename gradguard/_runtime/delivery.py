@@ -40,8 +40,7 @@ from .worker import Worker, in_background
 
 MAX_RUNS = 256  # beyond this, the oldest runs that have nothing left to say are forgotten
 
-MAX_WAITING_RECORDS = 10_000
-records = Worker("gradguard-records", MAX_WAITING_RECORDS)
+records = Worker("gradguard-records")
 
 _runs: dict[tuple["Channel", threading.Thread], Run] = {}
 _platforms: set[str] = set()  # those that checked steps have been compiled for
@@ -94,20 +93,6 @@ def _catch_up_unasked(is_chosen: Callable[[threading.Thread], bool], is_ending: 
         except Exception as error:
             output.log_unraised(error)
     return errors
-
-
-_errands: dict[Callable[[], None], threading.Thread] = {}
-
-
-def at_next_wait(thread: threading.Thread, errand: Callable[[], None]) -> None:
-    """Have a thread call `errand` once, when it has waited for the records. At the latest, the process's end does."""
-    _errands[errand] = thread
-
-
-def _run_errands(is_chosen: Callable[[threading.Thread], bool]) -> None:
-    for errand, thread in list(_errands.items()):
-        if is_chosen(thread) and _errands.pop(errand, None):
-            errand()
 
 
 def check_policy(on_fault: Any) -> None:
@@ -170,7 +155,7 @@ class Channel:
             if hold and (fault := hold(fault)) is None:
                 return None
             around = enclosure.on_thread(thread)
-            if placement.compiled and _is_foreign(thread):
+            if placement.compiled and is_foreign(thread):
                 # XLA doesn't say who started a program. One on a single CPU keeps that thread waiting, so an enclosure
                 # there is its own. Any other may be an earlier step, which is still running.
                 is_waited_for = placement.devices == 1 and placement.platform == "cpu"
@@ -226,7 +211,7 @@ def _name_of(function: Any) -> str | None:
     return getattr(function, "__name__", None)
 
 
-def _is_foreign(thread: threading.Thread) -> bool:
+def is_foreign(thread: threading.Thread) -> bool:
     """Whether Python didn't start a thread, as it didn't those on which XLA runs some callbacks."""
     return isinstance(thread, threading._DummyThread)
 
@@ -269,8 +254,14 @@ def wait() -> None:
         raise errors[0]
 
 
+def wait_for_steps() -> None:
+    """Block until the steps that are under way have made their records. The sinks may not have got those yet."""
+    if records.started and not in_background() and compat.is_untransformed():
+        within(math.inf, _finish_steps)
+
+
 def _is_ours(thread: threading.Thread) -> bool:
-    return thread is threading.current_thread() or _is_foreign(thread) or not thread.is_alive()
+    return thread is threading.current_thread() or is_foreign(thread) or not thread.is_alive()
 
 
 def _settle(is_chosen: Callable[[threading.Thread], bool], patience: float = math.inf) -> list[BaseException]:
@@ -279,7 +270,6 @@ def _settle(is_chosen: Callable[[threading.Thread], bool], patience: float = mat
         with contextlib.suppress(OutOfTime):
             within(patience, _finish_steps)
     records.drain()
-    _run_errands(is_chosen)
     for run in list(_runs.values()):
         run.finish()
     errors = _end([key for key in list(_runs) if is_chosen(key[1])])
@@ -339,4 +329,3 @@ def _at_exit() -> None:
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_runs.clear)  # they are the parent's faults
     os.register_at_fork(after_in_child=_watchers.clear)
-    os.register_at_fork(after_in_child=_errands.clear)

@@ -1,28 +1,52 @@
-"""Holding back the faults that a program deals with itself, for checks that the user didn't ask for.
+"""Holding back the faults that a program may deal with itself, for checks that the user didn't ask for.
 
-A loss scaler overflows now and then, and a sampler steps outside its domain. Both test for that and carry on, so one
-failing step means nothing. But a scaler that skips every step is training nothing. So a `Screen` keeps the first fault
-of a *streak*, forgets it at the next healthy step, and lets it through if the streak goes on.
+A loss scaler overflows now and then, and a sampler steps outside its domain. Both throw that step away and carry on.
+So a fault inside a compiled call waits for the call's results, which show whether it was thrown away. Where those can't
+be seen, as inside another package, it waits to see whether a healthy step follows.
 """
 
-import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
-from jax.extend import core
-
-from .._program import lowering
-from .._program.graph import Graph
+from .._program.discarding import Choices
+from .._program.graph import Node
 from .._program.local import TRIPWIRE
-from .._program.nan_tests import Handling, NanTests
 from .._program.observe import loop_depth
 from .alarm import Alarm, Levels
 from .faults import Fault
 from .placement import Placement
-from .streaks import Deliver, Streak
+from .stopping import STOP_AT_IN_LOOP
+from .streaks import LONG_STREAK, Deliver, Streak
 from .transport import Receive
 
 Hold = Callable[[Fault], Fault | None]  # gives the fault to deal with now, if any. It runs inside a callback
+
+
+class Held(NamedTuple):
+    """The first fault of one gradient in a call.
+
+    Attributes:
+        counts_all_steps: False if it is in a loop whose healthy iterations aren't counted.
+    """
+
+    fault: Fault
+    deliver: Deliver
+    counts_all_steps: bool = True
+
+
+class CompiledCall(Protocol):
+    """A call of a compiled function that is under way, and whose results will be looked at.
+
+    Attributes:
+        is_only_lowered: It is compiled ahead of time, so the results of its later calls won't be seen.
+    """
+
+    failed: dict[Streak, Held]
+    is_only_lowered: bool
+
+    def choices(self) -> Choices | None:
+        """Those of its program, if that can be had."""
+        ...
 
 
 class Screen:
@@ -30,74 +54,77 @@ class Screen:
 
     Args:
         streak: It is shared by all wrappers that one line makes of a function.
-        on_fault: Is told of each failing step, and whether that is held.
-        now: Gives what the callers of a failing step may do about it, or None if they have allowed it to fail.
-
-    Attributes:
-        outside: What the Python code around the present call may do about a NaN, which no jaxpr shows.
+        current_call: Gives the compiled call that is under way.
+        is_allowed: Whether the user has allowed that call to fail, or else the eager code that is running.
+        on_passed: Is told of each fault that isn't held.
+        holds_eager_faults: For a gradient that another package takes, which may well try again.
     """
 
-    def __init__(self, streak: Streak, on_fault: Callable[[bool], None], now: Callable[[], Handling | None]) -> None:
-        self.now = now
-        self.streak, self.outside, self.on_fault = streak, Handling.NONE, on_fault
+    def __init__(
+        self,
+        streak: Streak,
+        current_call: Callable[[], CompiledCall | None],
+        is_allowed: Callable[[], bool],
+        on_passed: Callable[[], None],
+        holds_eager_faults: bool,
+    ) -> None:
+        self.streak, self._current_call, self._is_allowed = streak, current_call, is_allowed
+        self._on_passed, self._holds_eager_faults = on_passed, holds_eager_faults
 
-    def screens(self, alarm: Alarm) -> bool:
-        return getattr(alarm, "screen", None) is self
-
-    def holder(self, alarm: Alarm, deliver: Deliver, placement: Placement, is_of_value: bool) -> Hold:
+    def holder(self, deliver: Deliver, placement: Placement) -> Hold:
         """Called as an alarm is lowered, or as it fires in eager code."""
-        handling = self.outside
+        counts_all_steps = not (placement.compiled and placement.in_loop) or self.needs_heartbeat()
+        lowered = self._current_call()
         if placement.compiled:
-            # A step that is skipped for its gradient takes its loss with it, but not the other way round.
-            handling = max(
-                handling, _handling_in_program(self.screens if is_of_value else lambda other: other is alarm)
-            )
+            may_be_dealt_with = not (lowered and lowered.is_only_lowered) or self.needs_heartbeat()
+        else:
+            may_be_dealt_with = self._holds_eager_faults
 
         def hold(fault: Fault) -> Fault | None:
-            if (by_callers := self.now()) is None:
+            if self._is_allowed():
                 return None
-            if is_of_value and handling:
-                self.streak.note_bad_loss(fault, deliver)
-            return self.hold(fault, max(handling, by_callers), deliver)
+            if call := self._current_call() if placement.compiled else None:
+                call.failed.setdefault(self.streak, Held(fault, deliver, counts_all_steps))
+                # Only a loop that has no way to discard a step is stopped before its results are known.
+                passed = self.streak.add(fault, deliver, None if counts_all_steps else STOP_AT_IN_LOOP)
+            elif may_be_dealt_with:
+                passed = self.streak.add(fault, deliver, LONG_STREAK)
+            else:
+                passed = fault
+            if passed:
+                self._on_passed()
+            return passed
 
         return hold
 
-    def hold(self, fault: Fault, handling: Handling, deliver: Deliver) -> Fault | None:
-        passed = fault if handling is Handling.NONE else self.streak.add(fault, handling, deliver)
-        self.on_fault(passed is None)
-        return passed
+    def needs_heartbeat(self) -> bool:
+        """Asked as a program is lowered. Outside a loop, a call that ends without a fault says as much."""
+        call = self._current_call()
+        if call is None or (choices := call.choices()) is None:
+            return True
+        unseen = [node for node in tripwires_of(self.streak, choices) if call.is_only_lowered or loop_depth(node.site)]
+        return bool(unseen and choices.decided_by(slot for node in unseen for slot in node.outs[:-1]))
+
+
+def tripwires_of(streak: Streak, choices: Choices) -> list[Node]:
+    """Those of one gradient, and of its loss."""
+    screens = ((node, node.site.eqn.params["alarm"].screen) for node in choices.graph.nodes if node.name == TRIPWIRE)
+    return [node for node, screen in screens if screen and screen.streak is streak]
 
 
 class Heartbeat(Alarm):
-    """Tells a screen's streak of some steps. It is left out of a program whose faults aren't held."""
+    """Counts a healthy step, so that a row of failing ones is known to have ended."""
 
     together = True
 
-    def __init__(self, screen: Screen, note: Callable[[int], None]) -> None:
-        self._screen, self._note = screen, note
+    def __init__(self, screen: Screen) -> None:
+        self._screen = screen
 
     def is_needed(self) -> bool:
-        return bool(self._screen.outside or _handling_in_program(self._screen.screens))
+        return self._screen.needs_heartbeat()
 
     def left_out(self, reason: str) -> None:
         pass
 
     def prepare(self, flag: Any, payload: list[Any], levels: Levels, placement: Placement) -> tuple[Any, Receive]:
-        return (), lambda data, repeats: self._note(repeats)
-
-
-_programs: weakref.WeakKeyDictionary[core.Jaxpr, list[tuple[Alarm, Handling]]] = weakref.WeakKeyDictionary()
-
-
-def _handling_in_program(is_chosen: Callable[[Alarm], bool]) -> Handling:
-    """What the program that is being lowered does about a NaN in the values that pass some of its tripwires."""
-    jaxpr = lowering.whole_program()
-    if jaxpr is None:
-        return Handling.NONE
-    if jaxpr not in _programs:
-        graph = Graph(jaxpr)
-        tests, tripwires = NanTests(graph), [node for node in graph.nodes if node.name == TRIPWIRE]
-        _programs[jaxpr] = [
-            (node.site.eqn.params["alarm"], tests.handling(node.outs[:-1], loop_depth(node.site))) for node in tripwires
-        ]
-    return max((handling for alarm, handling in _programs[jaxpr] if is_chosen(alarm)), default=Handling.NONE)
+        return (), lambda data, repeats: self._screen.streak.note_healthy()

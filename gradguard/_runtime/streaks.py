@@ -1,14 +1,13 @@
 """The failing steps of one gradient, while it isn't known whether the program gets over them.
 
 Only the first fault of a row is kept to be explained. A healthy step ends the row and forgets it. What is left when the
-program is over, or has lasted too long before that, is reported. All but `settle` runs inside callbacks, and so can't
-look at a fault's arrays.
+program is over, or has lasted too long before that, is reported. `add` and `note_healthy` run inside callbacks,
+and so can't look at a fault's arrays.
 """
 
 import dataclasses
 from collections.abc import Callable, Hashable
 
-from .._program.nan_tests import Handling
 from .._report import Finding, Report
 from .._report.evidence import Made, NonFinite
 from .._report.evidence.roots import RootReason
@@ -24,32 +23,19 @@ Deliver = Callable[[Fault], None]  # hands a fault to the channel that it came b
 
 @dataclasses.dataclass
 class _Row:
-    """Failing steps with no healthy one between."""
+    """Failing steps with no healthy one between.
+
+    Attributes:
+        is_sure: False if a loop has reported only when it ended, and so hasn't said whether they were in a row.
+        is_discarded: The results of the call that held the last step have shown that it was thrown away.
+    """
 
     first: Fault
     last: Fault
-    handling: Handling
     deliver: Deliver
     length: int = 0
-
-    @property
-    def has_spread(self) -> bool:
-        """Whether the NaN has reached the parameters. Inside a leapfrog loop that is to be expected."""
-        return self.handling is not Handling.DISCARDED_LATER and bool(self.last.bad_state())
-
-
-@dataclasses.dataclass
-class _BadLoss:
-    """A step whose loss failed. Even if it was skipped, it may have put a NaN into running statistics.
-
-    Attributes:
-        healthy: The steps since, whose loss and gradient were finite. `with_bad_aux` counts those of them with a NaN.
-    """
-
-    fault: Fault
-    deliver: Deliver
-    healthy: int = 0
-    with_bad_aux: int = 0
+    is_sure: bool = True
+    is_discarded: bool = False
 
 
 class Streak:
@@ -67,77 +53,57 @@ class Streak:
         self.was_ever_healthy, self.is_reported, self.discarded = False, False, 0
         self._row: _Row | None = None
         self._longest: _Row | None = None  # of those that have ended
-        self._bad_loss: _BadLoss | None = None
 
-    def add(self, fault: Fault, handling: Handling, deliver: Deliver) -> Fault | None:
-        """Hold a fault. Gives the one to report, if it is time for that."""
+    def add(self, fault: Fault, deliver: Deliver, limit: int | None) -> Fault | None:
+        """Hold a fault. Gives the one to report, if `limit` steps in a row have failed."""
         if self.is_reported:
             return fault
-        row = self._row = self._row or _Row(fault, fault, handling, deliver)
-        row.last, row.length = fault, row.length + fault.repeats
-        # A loop that reports only when it ends doesn't say whether its failing iterations were in a row. Many are
-        # to be expected where they are discarded.
-        is_telling = handling is Handling.TESTED or (handling is Handling.DISCARDED and fault.repeats == 1)
-        if row.length < LONG_STREAK or not is_telling:
+        row = self._row = self._row or _Row(fault, fault, deliver)
+        row.last, row.deliver, row.length, row.is_discarded = fault, deliver, row.length + fault.repeats, False
+        row.is_sure &= fault.repeats == 1
+        if limit is None or row.length < limit or not row.is_sure:
             return None
         self._forget_for_a_report()
         return _Lasting(row.first, row.length, may_be_scaling=False)
 
-    def note_healthy(self, steps: int = 1) -> None:
+    def note_healthy(self) -> None:
         if row := self._row:
             self.discarded += row.length
-            if row.length > (self._longest.length if self._longest else 1):
+            if not row.is_discarded and row.length > (self._longest.length if self._longest else 1):
                 self._longest = row
-        if self._bad_loss:
-            self._bad_loss.healthy += steps
         self._row, self.was_ever_healthy, self.is_reported = None, True, False
 
-    def note_bad_loss(self, fault: Fault, deliver: Deliver) -> None:
-        earlier = self._bad_loss
-        if not self.is_reported and (earlier is None or earlier.healthy > earlier.with_bad_aux):
-            self._bad_loss = _BadLoss(fault, deliver)
+    def note_discarded(self, rows_count: bool) -> None:
+        """A call has thrown its failing steps away. If `rows_count`, too many of them in a row are still reported."""
+        rows, self._longest = [self._longest, self._row], None
+        if self._row:
+            self._row.is_discarded = True
+        if not rows_count:
+            return self.note_healthy()
+        for row in filter(None, rows):
+            if row.is_sure and row.length >= LONG_STREAK:
+                return self.report(_Lasting(row.first, row.length, may_be_scaling=False), row.deliver)
+        return None
 
-    def note_bad_aux(self, steps: int) -> None:
-        if self._bad_loss:
-            self._bad_loss.with_bad_aux += steps
+    def report(self, fault: Fault, deliver: Deliver) -> None:
+        """One of its faults has turned out to do harm."""
+        self._forget_for_a_report()
+        deliver(fault)
 
     def _forget_for_a_report(self) -> None:
-        self._row, self._longest, self._bad_loss, self.is_reported = None, None, None, True
-
-    def releaser(self) -> Callable[[], None]:
-        """A function that reports the present row, even after a healthy step has ended it."""
-        row = self._row
-
-        def release() -> None:
-            if row and not self.is_reported:
-                self.discarded -= 0 if row is self._row else row.length
-                self._forget_for_a_report()
-                row.deliver(row.first)
-
-        return release
+        self._row, self._longest, self.is_reported = None, None, True
 
     def settle(self) -> None:
         """The program is over, so no healthy step will come."""
-        if found := self._not_got_over():
-            self._forget_for_a_report()
-            fault, deliver = found
-            deliver(fault)
+        old, row = self._longest, self._row
+        if old and old.last.bad_state():  # the NaN had reached the parameters, so the healthy step was another run's
+            self.discarded -= old.length
+            self.report(old.first, old.deliver)
+        elif row and not (row.is_discarded and self.was_ever_healthy):
+            may_be_scaling = row.is_discarded and row.length < LONG_STREAK
+            self.report(_Lasting(row.first, row.length, may_be_scaling), row.deliver)
         else:
             self.note_healthy()
-
-    def _not_got_over(self) -> tuple[Fault, Deliver] | None:
-        if (old := self._longest) and old.has_spread:  # the healthy step after it was another run's
-            self.discarded -= old.length
-            return old.first, old.deliver
-        if (loss := self._bad_loss) and 0 < loss.with_bad_aux >= loss.healthy:
-            self.discarded = max(self.discarded - 1, 0)
-            return loss.fault, loss.deliver
-        if (row := self._row) is None:
-            return None
-        is_certain = row.handling is Handling.TESTED or row.has_spread
-        if not is_certain and self.was_ever_healthy:
-            return None
-        return _Lasting(row.first, row.length, may_be_scaling=not is_certain and row.length < LONG_STREAK), row.deliver
 
 
 class _Lasting(Fault):

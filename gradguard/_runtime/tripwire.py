@@ -3,6 +3,8 @@
 A `cond` around a callback has an effect, which takes `jit` off its fast path. The tripwire has none: values
 flow through it, and it becomes that `cond` only when it is lowered. Like any pure operation it is dropped if its
 results aren't used, so it also ties tangents and cotangents to itself.
+
+A user's check is the exception: it is kept even as a bare statement. See `keeping.py`.
 """
 
 import functools
@@ -16,7 +18,7 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from .._program import compat, lowering, passive
+from .._program import compat, keeping, lowering, passive
 from .._program.calls import is_traced
 from .._program.derivative import substituted
 from .._program.local import PASS_THROUGH, TRIPWIRE
@@ -88,6 +90,7 @@ _tripwire = core.Primitive(TRIPWIRE)
 _tripwire.multiple_results = True
 _tripwire.def_impl(_impl)
 _tripwire.def_abstract_eval(lambda *avals, count, **_: avals[: count + 1])
+keeping.register(_tripwire, has_marker=lambda alarm, **_: alarm.is_users)
 mlir.register_lowering(_tripwire, _lower, cacheable=False)
 batching.fancy_primitive_batchers[_tripwire] = _batch
 ad.primitive_jvps[_tripwire] = _jvp
@@ -110,6 +113,19 @@ ad.primitive_transposes[_tie] = lambda cts, x, flag: [
 ]
 
 
+def bind(values: list[Any], others: list[Any], alarm: Alarm, keys: passive.Keys, levels: Levels) -> list[Any]:
+    """Gives `values` and the flag. `others` are that flag, and the payload as `keys` has unwrapped it."""
+    markers = [np.False_] if alarm.is_users else []
+    where = {"in_loop": compat.is_tracing_loop(), "devices": compat.device_request()}
+    count = len(values) + len(markers)
+    *passed, flag = _tripwire.bind(
+        *values, *markers, *others, count=count, alarm=alarm, keys=keys, levels=levels, **where
+    )
+    if markers:
+        keeping.keep(passed.pop())
+    return [*passed, flag]
+
+
 def trip(values: Sequence[Any], flag: Any, payload: Sequence[Any], alarm: Alarm) -> tuple[list[Any], Any]:
     """`values` and `flag`, unchanged. If any entry of the flag is set, `alarm` gets the payload."""
     passing, keys = [i for i, x in enumerate(values) if not passive.is_key(x)], passive.Keys(payload)
@@ -121,15 +137,5 @@ def trip(values: Sequence[Any], flag: Any, payload: Sequence[Any], alarm: Alarm)
             return list(values), flag
         passing = []  # the checked function around a failed check finds it in its log
     hoist.get_ready()
-    *passed, flag = _tripwire.bind(
-        *(values[i] for i in passing),
-        flag,
-        *keys.unwrap(payload),
-        count=len(passing),
-        alarm=alarm,
-        keys=keys,
-        levels=(),
-        in_loop=compat.is_tracing_loop(),
-        devices=compat.device_request(),
-    )
+    *passed, flag = bind([values[i] for i in passing], [flag, *keys.unwrap(payload)], alarm, keys, levels=())
     return substituted(values, passing, passed), flag

@@ -20,19 +20,19 @@ def in_background() -> bool:
 
 
 class Worker:
-    """A daemon thread with a queue of `size` tasks, or of any number.
+    """A daemon thread with a queue of tasks.
 
     An executor would refuse the last task, at interpreter exit.
     """
 
-    def __init__(self, name: str, size: int = 0) -> None:
-        self._name, self._size = name, size
+    def __init__(self, name: str) -> None:
+        self._name = name
         self._reset()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._reset)  # a child has none of its parent's threads
 
     def _reset(self) -> None:
-        self._tasks: queue.Queue[Callable[[], None]] = queue.Queue(self._size)
+        self._tasks: queue.Queue[Callable[[], None]] = queue.Queue()
         self._starting, self.started = threading.Lock(), False
 
     def start(self) -> None:
@@ -53,14 +53,13 @@ class Worker:
                 del task
                 self._tasks.task_done()
 
-    def offer(self, task: Callable[[], None]) -> bool:
-        """Queue a task, unless the queue is full."""
+    def offer(self, task: Callable[[], None]) -> None:
         self.start()
-        try:
-            self._tasks.put_nowait(task)
-        except queue.Full:
-            return False
-        return True
+        self._tasks.put(task)
+
+    @property
+    def waiting(self) -> int:
+        return self._tasks.qsize()
 
     def drain(self) -> None:
         if not in_background():

@@ -59,15 +59,19 @@ def _unsharded(x: jax.Array) -> jax.NamedSharding | None:
     return jax.NamedSharding(mesh, jax.P()) if mesh.explicit_axes else None
 
 
+def histogram(grad: jax.Array, sums: stats.Sums) -> jax.Array:
+    """The counts of its finite entries, in equal bins over the range that `sums` has."""
+    x = (jnp.abs(grad) if jnp.iscomplexobj(grad) else grad).astype(float)
+    width = jnp.where(sums.most > sums.least, sums.most / BINS - sums.least / BINS, 1)
+    bins = jnp.where(jnp.isfinite(x), jnp.clip(x / width - sums.least / width, 0, BINS - 1), BINS).astype(jnp.int32)
+    return jnp.zeros(BINS, jnp.int32).at[bins].add(1, mode="drop", out_sharding=_unsharded(bins))
+
+
 @jax.jit
 def _measure(grad: jax.Array) -> Any:
     """A gradient's sums, its norm and its histogram."""
     sums = stats.sums(grad)
-    x = (jnp.abs(grad) if jnp.iscomplexobj(grad) else grad).astype(float)
-    width = jnp.where(sums.most > sums.least, sums.most / BINS - sums.least / BINS, 1)
-    bins = jnp.where(jnp.isfinite(x), jnp.clip(x / width - sums.least / width, 0, BINS - 1), BINS).astype(jnp.int32)
-    whole = _unsharded(bins)
-    return sums, stats.norm(grad), jnp.zeros(BINS, jnp.int32).at[bins].add(1, mode="drop", out_sharding=whole)
+    return sums, stats.norm(grad), histogram(grad, sums)
 
 
 @jax.jit

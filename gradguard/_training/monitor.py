@@ -15,11 +15,11 @@ from .._runtime import delivery
 from .._runtime.tripwire import trip
 from .._settings import settings
 from .._transforms.selection import Selection, Selector
-from . import worst
+from . import whole_leaves, worst
 from .guard import GuardState
 from .measures import Leaf, floats_by_path, leaves_of
 from .monitor_alarm import VERSION, AppliedRatios, Counters, LeafInfo, MonitorAlarm, Observation, Observe, Recorder
-from .records import Outlet, RecordSink
+from .records import Outlet, RecordSink, meet_caller
 from .rehearsal import rehearsal_of
 from .stacks import Path, guessed_stacks
 from .trends import Trends
@@ -106,7 +106,7 @@ def _described(grads: dict[Path, jax.Array], leaves: list[Leaf], stacked: Select
         is_stacked = stacked.among(lambda: list(names.values()))
         stacks = {path for path, grad in grads.items() if grad.ndim and is_stacked(names[path])}
     return [
-        LeafInfo(names[path], grad.size, leaf.param is not None, layers=len(grad) if path in stacks else 0)
+        LeafInfo(names[path], grad.size, leaf.param is not None, len(grad) if path in stacks else 0)
         for (path, grad), leaf in zip(grads.items(), leaves)
     ]
 
@@ -158,7 +158,7 @@ def monitor(
     period = 1 if is_traced([every]) else int(np.asarray(every))
 
     def init(params: Any) -> MonitorState:
-        recorder.outlet.meet_caller()
+        meet_caller()
         return MonitorState(jnp.full((), VERSION, jnp.int32), jnp.zeros((), jnp.int32), inner.init(params))
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, MonitorState]:
@@ -169,7 +169,7 @@ def monitor(
         if not settings.enabled or not (floats := floats_by_path(grads)):
             updates, stepped = inner.update(grads, state.inner, params, **extra)
             return updates, MonitorState(packed, step + 1, stepped)
-        recorder.outlet.meet_caller()
+        meet_caller()
         norm, is_nonfinite = worst.of_step(list(floats.values()))
         counters = Counters(packed, step, step % every == 0, norm, is_nonfinite)
         if not compat.manual_axes():
@@ -190,7 +190,8 @@ def monitor(
             if like.applied is not None:
                 is_last, count = _last_update(step, every, state.inner, lambda: observe(arrays).applied)
                 due, steps_between = due | is_last, max(1, period // (1 + count)) if count else 1
-            alarm = MonitorAlarm(_described(floats, like.leaves, selector), observe, steps_between, recorder)
+            splits = whole_leaves.splits_of(leaves_of(grads, params, params))
+            alarm = MonitorAlarm(_described(floats, like.leaves, selector), splits, observe, steps_between, recorder)
             return trip(through, due, [*counters, *arrays], alarm)[0]
 
         version = worst.with_step(packed, norm, is_nonfinite, counters.is_recorded)

@@ -16,7 +16,7 @@ from .._runtime.alarm import Alarm, Levels
 from .._runtime.faults import PlainFault
 from .._runtime.placement import Placement
 from .._runtime.transport import Receive
-from . import measures, worst
+from . import measures, whole_leaves, worst
 from .measures import Leaf
 from .records import Outlet, Record
 from .trends import Trends
@@ -72,6 +72,7 @@ class _Sent(NamedTuple):
     leaves: Any
     layers: Any
     seeds: Any
+    is_split: Any  # for each leaf, whether each device has only a block of it
 
 
 class AppliedRatios:
@@ -104,7 +105,15 @@ Observe = Callable[[list[Any]], Observation]  # from the other arrays that the t
 class MonitorAlarm(Alarm):
     together = comes_first = True
 
-    def __init__(self, leaves: list[LeafInfo], observe: Observe, period: int, recorder: Recorder) -> None:
+    def __init__(
+        self,
+        leaves: list[LeafInfo],
+        splits: list[whole_leaves.Split],
+        observe: Observe,
+        period: int,
+        recorder: Recorder,
+    ) -> None:
+        self.splits = splits
         self.leaves, self.observe, self.period, self.recorder = leaves, observe, period, recorder
 
     def prepare(self, flag: Any, payload: list[Any], levels: Levels, placement: Placement) -> tuple[Any, Receive]:
@@ -122,16 +131,21 @@ class MonitorAlarm(Alarm):
                 in_all_lanes, vmaps = jax.vmap(in_all_lanes, (list(dims),)), vmaps + 1
         counters, (leaves, skipped, applied) = in_all_lanes(list(payload))
 
-        due = jnp.any(flag) if placement.compiled and not placement.axes else None
+        if axes := [axis for axis, _ in placement.axes]:
+            measured, is_split = whole_leaves.of_leaves(leaves, self.splits, axes)
+        else:
+            measured = measures.of_leaves(leaves, jnp.any(flag) if placement.compiled else None)
+            is_split = None
         stacks = [leaf for leaf, info in zip(leaves, self.leaves) if info.layers]
         has_seeds = vmaps and counters.step.size <= MAX_SEEDS
         sent = _Sent(
             counters,
             skipped,
             applied,
-            leaves=measures.of_leaves(leaves, due),
+            leaves=measured,
             layers=measures.of_slices(stacks, range(vmaps, vmaps + 1)),
             seeds=measures.of_slices(leaves, range(vmaps)) if has_seeds else None,
+            is_split=is_split,
         )
         handle = functools.partial(self._handle, threading.current_thread())
         return sent, self.recorder.outlet.receiver(handle, placement)
@@ -162,15 +176,18 @@ class MonitorAlarm(Alarm):
                 histogram = {key: float(x) for key, x in figures.items()}
                 record.histograms[leaf.name] = histogram | {"counts": counts[i].tolist()}
 
-        seeds = dict(self._seeds(sent))
+        # Nothing says along which of its axes a leaf is split, so a block's layers and lanes may not be the leaf's.
+        is_split = np.zeros(len(self.leaves), bool) if sent.is_split is None else sent.is_split
+        seeds = {} if is_split.any() else dict(self._seeds(sent))
         if sent.counters.step.ndim:  # under `vmap`, `grad_norm` is that of all lanes together
             current = [x for key, x in seeds.items() if key.count("/") == 2 and key.endswith("/grad_norm")]
         else:
             current = [record["grad_norm"]]
         record.update(_of_period("", current, sent.counters, sent.skipped))
-        layers = [(f"layer/{i}/", leaf) for leaf in self.leaves for i in range(leaf.layers)]
-        for k, (prefix, leaf) in enumerate(layers):
-            record.update(_of_leaf(prefix, leaf, *sent.layers[k]))
+        layers = [(i, leaf, split) for leaf, split in zip(self.leaves, is_split) for i in range(leaf.layers)]
+        for k, (i, leaf, split) in enumerate(layers):
+            if not split:
+                record.update(_of_leaf(f"layer/{i}/", leaf, *sent.layers[k]))
         record.update(seeds)
         return record
 

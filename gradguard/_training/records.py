@@ -1,12 +1,17 @@
 """Statistics on their way from the device to the user's sinks."""
 
-from collections.abc import Callable, Iterable
+import threading
+import types
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from .._runtime import delivery
 from .._runtime.output import WarnOnce
 from .._runtime.placement import Placement
 from .._runtime.transport import Receive
+
+MANY_RECORDS = 100_000
 
 
 class Record(dict[str, Any]):
@@ -52,11 +57,42 @@ def makes_sink(factory: Factory) -> Factory:
     return factory
 
 
+class Tracker:
+    """A sink whose records belong to a run. They reach it late, so the run is noted as soon as a step has made one."""
+
+    def __init__(self) -> None:
+        _trackers.add(self)
+        meet_caller()
+
+    def run_of(self, thread: threading.Thread, may_be_late: bool) -> Any:
+        """The run that is active on a thread. If the step `may_be_late`, the thread may have gone on meanwhile."""
+        raise NotImplementedError
+
+    def run_of_record(self) -> Any:
+        """That of the record which is being handed to the sinks."""
+        runs = _on_this_thread.runs
+        return runs[self] if self in runs else self.run_of(threading.current_thread(), may_be_late=False)
+
+
+class _OnThisThread(threading.local):
+    runs: Mapping[Tracker, Any] = types.MappingProxyType({})
+
+
+_trackers: weakref.WeakSet[Tracker] = weakref.WeakSet()  # not just an outlet's own, since a function may wrap one
+_on_this_thread = _OnThisThread()
+
+
+def meet_caller() -> None:
+    """On the user's thread: show the trackers its run, since a step on a GPU may make its records after that ends."""
+    for tracker in list(_trackers):
+        tracker.run_of(threading.current_thread(), may_be_late=False)
+
+
 class Outlet:
     """Hands records to sinks. Whatever goes wrong is a warning, once, and never stops a run."""
 
     def __init__(self, sinks: Iterable[RecordSink]) -> None:
-        self.sinks, self._warn_once, self._dropped = list(sinks), WarnOnce(), 0
+        self.sinks, self._warn_once = list(sinks), WarnOnce()
         for sink in self.sinks:
             if not callable(sink):
                 raise TypeError(f"A sink is a function that takes a dict, but got {sink!r}.")
@@ -64,15 +100,11 @@ class Outlet:
                 name = f"gg.sinks.{sink.__name__}"
                 raise TypeError(f"{name} makes a sink, and is not one itself. Call it, and pass {name}(...).")
 
-    def meet_caller(self) -> None:
-        """Called on the user's thread, since records reach a sink on another, and MLflow's run is local to a thread."""
-        for sink in self.sinks:
-            if note_run := getattr(sink, "_gradguard_note_run", None):
-                note_run()
-
     def emit(self, record: Record) -> None:
-        if self._dropped:
-            self._warn_once("dropped", "Records come faster than the sinks take them, so some are dropped.")
+        if delivery.records.waiting > MANY_RECORDS:
+            self._warn_once(
+                "slow", f"Over {MANY_RECORDS:,} records are waiting in memory for the sinks. None is dropped."
+            )
         for i, sink in enumerate(self.sinks):
             try:
                 sink(record)
@@ -87,7 +119,16 @@ class Outlet:
             return lambda data, repeats: handle(data())
         delivery.records.start()
 
+        compiler, may_be_late = threading.current_thread(), placement.devices > 1 or placement.on_accelerator
+
         def receive(data: Callable[[], Any], repeats: int) -> None:
-            self._dropped += not delivery.records.offer(lambda: handle(data()))
+            thread = compiler if delivery.is_foreign(threading.current_thread()) else threading.current_thread()
+            runs = {tracker: tracker.run_of(thread, may_be_late) for tracker in list(_trackers)}
+
+            def task() -> None:
+                _on_this_thread.runs = runs
+                handle(data())
+
+            delivery.records.offer(task)
 
         return receive

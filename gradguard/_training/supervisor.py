@@ -280,7 +280,9 @@ class Supervisor:
             return Recovery.STATE_REPLACED
         if len(self._recoveries) == self._options.tries and self._recoveries[0] > step - self._options.history:
             return Recovery.OUT_OF_TRIES
-        return obstacle(rerun, rerun.index_of(origin.step)) or (Recovery.RUN_ENDED if self._is_ending else Recovery.DONE)
+        return obstacle(rerun, rerun.index_of(origin.step)) or (
+            Recovery.RUN_ENDED if self._is_ending else Recovery.DONE
+        )
 
     def _rewind(self, incident: "Incident", report: Report) -> None:
         origin, found = incident.origin, evidence_of(report.findings[0])

@@ -1,20 +1,26 @@
 """The sinks for experiment trackers. Records reach them late, and on another thread than the user's."""
 
+import atexit
+import functools
 import importlib
 import re
 import threading
 import time
+import types
 import urllib.parse
+from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._runtime import delivery
-from .._runtime.delivery import MAX_WAITING_RECORDS
 from .._runtime.output import WarnOnce
+from .records import Tracker
 
 _MLFLOW_KEY_LENGTH = 240  # it takes 250, and a key that is already taken gets a suffix
+_BEFORE_THE_LAST_MESSAGES = 1  # W&B's `TeardownStage.EARLY`
+_MANY_WAITING = 100
 
 
 def _imported(name: str) -> Any:
@@ -50,56 +56,37 @@ class _Target(NamedTuple):
     uri: str
 
 
-class _Entry(NamedTuple):
-    """The numbers of a record, and when it reached the sink, in milliseconds as MLflow counts them."""
+@functools.cache
+def _wait_for_steps_before_each_run() -> None:
+    """Steps on a GPU run behind Python, and must not end in the next run. MLflow asks for tags as that starts."""
+    from mlflow.tracking.context import registry
 
-    step: int
-    scalars: dict[str, float]
-    time: int
+    provider = types.SimpleNamespace(in_context=delivery.wait_for_steps)  # it gives None, and so is asked for no tag
+    registry._run_context_provider_registry.register(lambda: provider)
 
 
-class MlflowSink:
-    """MLflow tells only the user's thread which run is active, and a compiled step runs no Python there.
-
-    So the sink notes the run whenever it is on that thread. If that run has ended when a record comes, or there was
-    none, the record is held until the sink is there again, which is in `gg.wait()` at the latest. The store can't be
-    asked instead: a run that it lists as running may be another process's.
-    """
+class MlflowSink(Tracker):
+    """Each thread has its own active run, and a record comes on another thread than the user's."""
 
     def __init__(self, run_id: str | None) -> None:
-        self._mlflow, self._series, self._is_chosen = _imported("mlflow"), Series(), run_id is not None
+        self._mlflow, self._series, self._warn_once = _imported("mlflow"), Series(), WarnOnce()
         self._keys: dict[str, str] = {}  # for each key of a record, what it is logged as
-        self._target = None if run_id is None else _Target(run_id, self._mlflow.get_tracking_uri())
-        self._caller, self._lock = threading.current_thread(), threading.RLock()
-        self._held: list[_Entry] = []
-        self._warn_once = WarnOnce()
-        self._gradguard_note_run()
+        self._chosen = None if run_id is None else _Target(run_id, self._mlflow.get_tracking_uri())
+        self._latest: _Target | None = None
+        _wait_for_steps_before_each_run()
+        super().__init__()
 
     def __repr__(self) -> str:
         return "gg.sinks.mlflow()"
 
-    def _gradguard_note_run(self) -> None:
-        """Called on the user's thread. The active run gets the records from now on, and the held ones of its time."""
-        if self._is_chosen:
-            return
-        self._caller, run = threading.current_thread(), self._mlflow.active_run()
-        active = None if run is None else _Target(run.info.run_id, self._mlflow.get_tracking_uri())
-        if active in (None, self._target) and not self._held:
-            return  # an eager step comes here each time, and must not wait for a record to be written
-        with self._lock:
-            self._target, held, self._held = active or self._target, self._held, []
-            own = [entry for entry in held if run is not None and entry.time >= run.info.start_time]
-            try:
-                for entry in own:
-                    self._log(entry)
-            except Exception as error:  # a sink never stops a run
-                self._warn_once("failed", f"The sink {self!r} failed with {error!r}. This is not said again.")
-        if len(own) < len(held):
-            self._warn_once(
-                "no run",
-                f"{self!r} dropped records, since it knew of no active MLflow run for them. Take the steps inside "
-                "mlflow.start_run(), and call gg.wait() before each run ends. This is not said again.",
-            )
+    def run_of(self, thread: threading.Thread, may_be_late: bool) -> _Target | None:
+        if self._chosen:
+            return self._chosen
+        # MLflow has no public way to ask for the run of another thread.
+        runs = self._mlflow.tracking.fluent._active_run_stack.get_all_thread_values().get(thread.ident, [])[-1:]
+        if runs or not may_be_late:
+            self._latest = _Target(runs[0].info.run_id, self._mlflow.get_tracking_uri()) if runs else None
+        return self._latest
 
     def _name(self, keys: Iterable[str], in_files: bool) -> None:
         """Choose what new keys are logged as. A store of files can't have both `grad_norm` and `grad_norm/w`."""
@@ -120,67 +107,99 @@ class MlflowSink:
 
     def __call__(self, record: Mapping[str, Any]) -> None:
         _, step, scalars = self._series.place(record)
-        entry = _Entry(step, scalars, int(time.time() * 1000))
-        with self._lock:
-            if self._is_chosen or (not self._held and self._is_running()):
-                self._log(entry)
-            elif len(self._held) < MAX_WAITING_RECORDS:
-                self._held.append(entry)
-                delivery.at_next_wait(self._caller, self._gradguard_note_run)
-            else:
-                self._warn_once(
-                    "full",
-                    f"{self!r} knows of no active MLflow run, and drops records beyond the {MAX_WAITING_RECORDS} "
-                    "that it holds. Call gg.wait() inside the run, after its first record. This is not said again.",
-                )
-
-    def _is_running(self) -> bool:
-        if self._target is None:
-            return False
-        return self._mlflow.MlflowClient(self._target.uri).get_run(self._target.run_id).info.status == "RUNNING"
-
-    def _log(self, entry: _Entry) -> None:
-        assert self._target is not None
-        run_id, uri = self._target
-        self._name(entry.scalars, in_files=urllib.parse.urlparse(uri).scheme in ("", "file"))
-        metric = self._mlflow.entities.Metric
-        metrics = [metric(self._keys[key], float(x), entry.time, entry.step) for key, x in entry.scalars.items()]
-        self._mlflow.MlflowClient(uri).log_batch(run_id, metrics=metrics, synchronous=True)
+        if (target := self.run_of_record()) is None:
+            return self._warn_once(
+                "no run",
+                f"{self!r} dropped a record, since there was no active MLflow run when its step was taken. Take the "
+                "steps inside mlflow.start_run(). This is not said again.",
+            )
+        self._name(scalars, in_files=urllib.parse.urlparse(target.uri).scheme in ("", "file"))
+        metric, now = self._mlflow.entities.Metric, int(time.time() * 1000)
+        metrics = [metric(self._keys[key], float(x), now, step) for key, x in scalars.items()]
+        self._mlflow.MlflowClient(target.uri).log_batch(target.run_id, metrics=metrics, synchronous=True)
+        return None
 
 
-class WandbSink:
-    """A run has one counter of steps, which only goes up, and is the user's: whatever they log behind it is dropped.
-
-    So a record is not given a `step=`. It joins the row that is open, with its own step as one more metric.
-    """
+class _Rows:
+    """The records for one W&B run. A row holds one of each series, so the others wait for the user's next rows."""
 
     def __init__(self, run: Any) -> None:
-        self._wandb, self._chosen, self._series = _imported("wandb"), run, Series()
-        self._run: Any = None
+        self._run, self._lock = run, threading.Lock()
+        self._waiting: dict[str, deque[dict[str, Any]]] = defaultdict(deque)
+        self._last_rows: dict[str, int] = {}  # for each series, the run's step when it last wrote
         self._defined: set[str] = set()
-        self._rows: dict[str, int] = {}  # for each series, the run's step when it last wrote
+        # Nothing can be logged to a run that has finished. W&B's own integrations have it call them in the same way.
+        if (hooks := getattr(run, "_teardown_hooks", None)) is not None:
+            hooks.append(types.SimpleNamespace(call=self._finish, stage=_BEFORE_THE_LAST_MESSAGES))
+        atexit.register(self._finish)
+
+    def add(self, axis: str, row: dict[str, Any], commit: bool) -> int:
+        """Gives the number of records that are left waiting."""
+        with self._lock:
+            for key in row.keys() - self._defined - {axis}:
+                self._run.define_metric(key, step_metric=axis)
+            self._defined |= row.keys()
+            if commit or getattr(getattr(self._run, "settings", None), "mode", None) == "shared":  # it has no counter
+                self._run.log(row)
+                return 0
+            self._waiting[axis].append(row)
+            self._fill_open_row()
+            return len(self._waiting[axis])
+
+    def _fill_open_row(self) -> None:
+        for axis, rows in self._waiting.items():
+            if rows and self._last_rows.get(axis) != self._run.step:
+                self._run.log(rows.popleft(), commit=False)
+                self._last_rows[axis] = self._run.step  # only now, since the user may have closed the row meanwhile
+
+    def _finish(self) -> None:
+        """The user logs nothing more, so the counter is free."""
+        atexit.unregister(self._finish)
+        delivery.wait_for_steps()
+        delivery.records.drain()
+        with self._lock:
+            while any(self._waiting.values()):
+                self._run.log({}, commit=True)
+                self._last_rows.clear()
+                self._fill_open_row()
+
+
+class WandbSink(Tracker):
+    """A run has one counter of steps, which only goes up, and is the user's: whatever they log behind it is dropped.
+
+    So a record is not given a `step=`, and closes no row. It joins the open one, with its own step as one more metric.
+    """
+
+    def __init__(self, run: Any, commit: bool) -> None:
+        self._wandb, self._chosen, self._commit, self._series = _imported("wandb"), run, commit, Series()
+        self._run: Any = None
+        self._rows: _Rows | None = None
+        self._warn_once = WarnOnce()
+        super().__init__()
 
     def __repr__(self) -> str:
         return "gg.sinks.wandb()"
 
-    def __call__(self, record: Mapping[str, Any]) -> None:
+    def run_of(self, thread: threading.Thread, may_be_late: bool) -> _Rows | None:
         run = self._wandb.run if self._chosen is None else self._chosen
-        if run is None:
-            raise RuntimeError("No W&B run is active. Call wandb.init() first, and gg.wait() before the run ends.")
         if run is not self._run:
-            self._run, self._defined, self._rows = run, set(), {}
+            self._run, self._rows = run, None if run is None else _Rows(run)
+        return self._rows
+
+    def __call__(self, record: Mapping[str, Any]) -> None:
+        if (rows := self.run_of_record()) is None:
+            raise RuntimeError("No W&B run was active when the step was taken. Call wandb.init() first.")
         prefix, step, scalars = self._series.place(record)
         histograms = {f"grad/{name}": self._histogram(x) for name, x in getattr(record, "histograms", {}).items()}
-        row, axis = scalars | histograms, f"{prefix or 'gradguard/'}step"
-        for key in row.keys() - self._defined:
-            run.define_metric(key.replace("*", "_"), step_metric=axis)
-        self._defined |= row.keys()
-
-        if self._rows.get(prefix) == run.step:  # the last record is still in the open row, and would be overwritten
-            run.log({}, commit=True)
-        self._rows[prefix] = run.step
+        axis = f"{prefix or 'gradguard/'}step"
         # W&B reads a star in a metric's name as a pattern.
-        run.log({key.replace("*", "_"): x for key, x in row.items()} | {axis: step}, commit=False)
+        row = {key.replace("*", "_"): x for key, x in (scalars | histograms).items()} | {axis: step}
+        if rows.add(axis, row, self._commit) > _MANY_WAITING:
+            self._warn_once(
+                "waiting",
+                f"{self!r} adds one record to each row that you log, so the rest appear only when the run finishes. "
+                "If you never pass step= to W&B, use gg.sinks.wandb(commit=True).",
+            )
 
     def _histogram(self, found: Mapping[str, Any]) -> Any:
         edges = np.linspace(found["min"], found["max"], len(found["counts"]) + 1)

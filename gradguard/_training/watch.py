@@ -158,8 +158,8 @@ def watch(
     ```
 
     Args:
-        step: A train step, best a jitted one. Its state is each argument that it returns anew, and each NNX object. All of that
-            is checked, and so is the loss.
+        step: A train step, best a jitted one. Its state is each argument that it returns anew, and each NNX object.
+            All of that is checked, and so is the loss.
         on_fault: `"raise"`, `"warn"`, or a function that takes the `Report`. A spike, and a fault that the run has
             recovered from, are never raised.
         history: How many steps back an origin can be found. `gg.configure(max_history_bytes=)` bounds the memory.

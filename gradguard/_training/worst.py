@@ -18,7 +18,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .._program import compat
 from .._runtime.placement import expects_accelerator
+from . import whole_leaves
 from .wrapping import everywhere
 
 FORMAT_BITS, _NONFINITE_BIT, _NORM_BITS = 0xFF, 0x100, 0x7FFFFE00
@@ -48,10 +50,19 @@ def _norm(grads: list[jax.Array]) -> jax.Array:
     return lax.cond(jnp.isfinite(plain), lambda: plain, capped)
 
 
+def _norms_of_blocks(grads: list[jax.Array], axes: list[Any]) -> jax.Array:
+    """Inside `shard_map` or `pmap`: that of each leaf on each shard, or 0 for a copy."""
+    norms = whole_leaves.of_all_shards(jnp.stack([_norm([x]).astype(float) for x in grads]), axes)
+    marks = whole_leaves.bits(norms)
+    counts = [whole_leaves.counted(marks[..., i], axes, compat.varying_axes(x)) for i, x in enumerate(grads)]
+    return jnp.where(jnp.stack(counts, axis=-1), norms, 0)
+
+
 @jax.jit
 def of_step(grads: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    """Among the shards of one step: the largest finite norm, or else 0, and whether any gradient is not finite."""
-    norm = _norm(lax.stop_gradient(grads))
+    """The norm of one step's whole gradient, or 0 if that isn't finite, and whether it isn't."""
+    grads = lax.stop_gradient(grads)
+    norm = _norm([_norms_of_blocks(grads, axes)] if (axes := list(compat.manual_axes())) else grads)
     is_finite = jnp.isfinite(norm)
     size = jnp.where(is_finite, jnp.minimum(norm, _LARGEST_NORM), 0).astype(jnp.float32)
     size, is_bad = everywhere(jnp.stack([size, (~is_finite).astype(jnp.float32)]))

@@ -30,7 +30,7 @@ MAX_SHOWN = 6
 
 
 class _CheckAlarm(Alarm):
-    may_raise = stops_loops = True
+    is_users = may_raise = stops_loops = True
 
     def __init__(self, message: str, operation: str, labels: Sequence[str]) -> None:
         self.message, self.operation, self.labels = message, operation, labels
@@ -72,9 +72,7 @@ def _check(x: Tree, condition: Any, message: str, operation: str, shown: dict[st
     leaves, tree = jax.tree.flatten(x)
     positions = [i for i, leaf in enumerate(leaves) if is_array(leaf) or isinstance(leaf, float)]
     if not positions:
-        raise TypeError(
-            "A check is tied to a value, so its first argument must hold an array. Use the result in its place."
-        )
+        raise TypeError("A check is tied to a value, so its first argument must hold an array.")
     named = [pair for label, value in shown.items() for pair in zip(leaf_names(value, label), jax.tree.leaves(value))]
     numeric = lambda v: isinstance(v, int | float) or (is_array(v) and not jnp.issubdtype(v.dtype, jax.dtypes.prng_key))
     named = [(label, value) for label, value in named if numeric(value)][:MAX_SHOWN]
@@ -85,7 +83,7 @@ def _check(x: Tree, condition: Any, message: str, operation: str, shown: dict[st
 
 
 def check(x: Tree, condition: Any, message: str, /, **values: Any) -> Tree:
-    """Return `x`, and report a fault if any entry of `condition` is false. Use the result, or JAX may drop the check.
+    """Return `x`, and report a fault if any entry of `condition` is false. The result needn't be used.
 
     ```python
     def drain(level, outflow):
@@ -123,7 +121,7 @@ def check_range(x: Tree, low: Any = None, high: Any = None, name: str = "x") -> 
         name: What a report calls `x`.
 
     Returns:
-        `x`, with the same values. As with `gg.check`, use it, or JAX may drop the check.
+        `x`, with the same values.
     """
     limits = {label: bound for label, bound in (("low", low), ("high", high)) if bound is not None}
     said = {label: f"{bound:g}" if isinstance(bound, int | float) else label for label, bound in limits.items()}
@@ -160,7 +158,7 @@ def check_balance(
         atol: The difference allowed on top of that.
 
     Returns:
-        `x`, with the same values. As with `gg.check`, use it, or JAX may drop the check.
+        `x`, with the same values.
     """
     if not (rtol >= 0 and atol >= 0):
         raise ValueError(f"rtol and atol must be zero or positive, but got {rtol!r} and {atol!r}.")

@@ -112,11 +112,6 @@ class _Checks(Hooks):
         signals, flag, watched = self.signals(inputs, outs)
         self._seen.floats = [i for i, out in enumerate(outs) if is_inexact(out)]
         self._seen.finite = [i for i, limit in watched.items() if limit == FINITE and i < self.watch.layout.count]
-        if moving and (screen := self.watch.wrapper.screen):
-            aux = [out for i, out in enumerate(outs[: self.watch.layout.size]) if i not in watched and is_inexact(out)]
-            if aux:
-                has_nan = marks(aux, (True,) * len(aux)).any
-                outs, _ = trip(outs, has_nan & ~flag, [], Heartbeat(screen, screen.streak.note_bad_aux))
         if not is_traced([flag]) and not is_set(flag):
             return outs, flag
         offset, allow_inf = self.watch.offset, self.allow_inf
@@ -156,7 +151,7 @@ class _Checks(Hooks):
         signals = Signals(gradients=marks(found))
         has_failed = failed(signals)
         if screen := self.watch.wrapper.screen:
-            found, _ = trip(found, ~has_failed & ~flag, [], Heartbeat(screen, screen.streak.note_healthy))
+            found, _ = trip(found, ~has_failed & ~flag, [], Heartbeat(screen))
         flag = has_failed & ~flag & ~failed(Signals(marks(present(given))))
         gaps = [None if ct is None else True for ct in given]  # `subject` outlives the trace, so it holds no tracer
 
@@ -183,6 +178,7 @@ def _values(recording: Recording) -> list[Any]:
 def _run(recording: Recording, checks: _Checks) -> list[Any]:
     if recording.pure and (compat.is_staging() or is_traced(recording.values)):
         hoist.get_ready()
+        checks.has_users_checks = recording.checks
         return intercept(recording.run, recording.values, recording.out_avals, checks)
     outs = recording.run(*recording.values)
     outs, flag = checks.outputs(_inputs(recording), outs, [])

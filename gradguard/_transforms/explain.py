@@ -19,9 +19,9 @@ from .._program.derivative import Argnums, Differentiated, as_loss, check_functi
 from .._program.devices import is_out_of_memory
 from .._program.subject import Subject
 from .._report import Report
-from .._report.on_request import leave_rest_for_request
 from .._report.evidence import NotLocated, SeenNonFinite, Unfinished
 from .._report.messages import describe
+from .._report.on_request import leave_rest_for_request
 from .._runtime.budget import Budget, within
 from .._settings import settings
 from .checked import watched_outputs

@@ -1,5 +1,6 @@
 """`in_float64`: more precision and range for one function, in a program that doesn't use 64-bit types."""
 
+import functools
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
@@ -8,9 +9,10 @@ import jax.core
 from .._program import compat_pmap
 from .._program.calls import Call
 from .._program.derivative import check_function
-from .._program.float64 import call_in_float64, computed_in_float64, with_jax_calls_sealed
+from .._program.float64 import call_in_float64, computed_in_float64, run_in_float64, with_jax_calls_sealed
 from .._program.retracing import float64_context
-from .._program.sites import all_sites, binders
+from .._program.sites import SEALED, all_sites, binders
+from .._runtime.checks import is_check, repeat_checks
 from .recording import wraps
 
 P = ParamSpec("P")
@@ -36,7 +38,8 @@ def in_float64(fun: Callable[P, Result]) -> Callable[P, Result]:
 
     `fun` is traced in its own dtypes, so those are what `x.dtype` shows. Python's and NumPy's numbers keep their full
     value, and JAX's own functions use their 64-bit algorithms. Arrays are rounded to the dtypes of the trace, which
-    kernels and `pure_callback` keep too. `jax.debug.print` and `gg.check` inside it are left out.
+    kernels and `pure_callback` keep too. A `gg.check` inside it sees the 64-bit values. `jax.debug.print`
+    is left out.
 
     Args:
         fun: A function or a method. It may close over traced values, and take arguments that aren't arrays.
@@ -57,7 +60,13 @@ def in_float64(fun: Callable[P, Result]) -> Callable[P, Result]:
         if not all(isinstance(var.aval, jax.core.ShapedArray) for var in [*binders(traced.jaxpr), *made]):
             raise TypeError("in_float64 can't take a function that uses a mutable array. Pass its value instead.")
         compat_pmap.refuse("in_float64", (site.name for site in all_sites(traced.jaxpr)))
-        outs = call_in_float64(with_jax_calls_sealed(traced.jaxpr), traced.values, exact_constants=True)
+        checks = [site for site in all_sites(traced.jaxpr) if is_check(site)]
+        if any(outer.name in SEALED for site in checks for outer in site.lineage):
+            raise TypeError("in_float64 can't keep a gg.check that is inside a custom function. Move it out of that.")
+        jaxpr = with_jax_calls_sealed(traced.jaxpr)
+        if checks:
+            repeat_checks(jaxpr, traced.values, functools.partial(run_in_float64, exact_constants=True))
+        outs = call_in_float64(jaxpr, traced.values, exact_constants=True)
         return traced.layout.result(outs, (args, kwargs))
 
     return widened

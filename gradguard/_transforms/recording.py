@@ -320,8 +320,10 @@ def wraps(fun: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     state, and are not.
     """
     # An Equinox module that has been through `jax.tree.map` has placeholders for these.
-    unusable = {name for name in ("__name__", "__qualname__") if not isinstance(getattr(fun, name, None), str)}
-    assigned = [name for name in functools.WRAPPER_ASSIGNMENTS if name not in unusable]
+    types = {"__name__": str, "__qualname__": str, "__annotations__": dict, "__type_params__": tuple}
+    assigned = [
+        name for name in functools.WRAPPER_ASSIGNMENTS if isinstance(getattr(fun, name, None), types.get(name, object))
+    ]
     return functools.wraps(fun, assigned, functools.WRAPPER_UPDATES if inspect.isfunction(fun) else ())
 
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._program import compat
+from .._program import compat, keeping
 from .._program.calls import Traced, is_traced
 from .._program.local import uses_mesh
 from .._program.subject import Subject
@@ -71,7 +71,9 @@ def is_left_to_host(recording: Recording, share: float, has_callback: bool) -> b
     size *= math.prod(compat.manual_axes().values())
     if not has_callback:
         reason = "on_fault='status' sends nothing to the host"
-    elif not recording.pure or any(not hasattr(effect, "name") for effect in recording.traced.jaxpr.effects):
+    elif not recording.pure or not all(
+        hasattr(each, "name") or each is keeping.EFFECT for each in recording.traced.jaxpr.effects
+    ):
         reason = "the loss has side effects"  # an effect with a name only says that a collective uses that axis
     elif jax.process_count() > 1:
         reason = "the loss runs in several processes"

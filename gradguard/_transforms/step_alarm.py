@@ -28,7 +28,8 @@ class StepAlarm(Alarm):
 
     def __init__(self, channel: Channel, step: Step, signals: Signals) -> None:
         self.channel, self.step, self.may_raise = channel, step, channel.policy != "warn"
-        self.screen, self._is_of_value = step.screen, bool(step.screen and step.names().outputs)
+        self.screen, self.is_of_value = step.screen, bool(step.screen and step.names().outputs)
+        self.is_users = signals.check is not None
         self.precedes_an_error = signals.raises is not None
         self.can_wait = not self.precedes_an_error
         self.series, self.is_sample = channel, step.confirm_wrong is not None
@@ -38,7 +39,7 @@ class StepAlarm(Alarm):
         self._traceback = source.current_traceback()
 
     def left_out(self, reason: str) -> None:
-        if not self.screen:
+        if self.is_users or not self.screen:
             super().left_out(reason)
 
     def prepares_early(self, payload: list[Any], levels: Levels, placement: Placement) -> bool:
@@ -72,7 +73,7 @@ class StepAlarm(Alarm):
             data = jax.tree.map(lambda x, axis=axis: lax.all_gather(x, axis), data)
         if not withheld:
             data["arrays"] = Bulk(arrays) if placement.compiled else arrays
-        hold = self.screen and self.screen.holder(self, self.channel.deliver, placement, self._is_of_value)
+        hold = self.screen and self.screen.holder(self.channel.deliver, placement)
         return data, self.channel.receiver(lambda thunk: StepFault(shipment, thunk), placement, hold)
 
     def _maps_the_state(self, levels: Levels) -> bool:

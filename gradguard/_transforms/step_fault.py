@@ -4,7 +4,6 @@ from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from .._program.subject import Subject
 from .._report import Finding, Report
 from .._runtime.faults import Fault, IsKnown
 from .._runtime.step import Shipment
@@ -37,12 +36,6 @@ class StepFault(Fault):
 
     def bad_state(self) -> frozenset[int]:
         return self._step.bad_state()
-
-    def bad_outputs(self) -> tuple[str, ...]:
-        return self._step.bad_outputs()
-
-    def subject(self) -> Subject | None:
-        return self._step.subject()
 
     def signature(self) -> Hashable:
         return self._step.signature()

@@ -1,0 +1,185 @@
+"""What `gradguard run` makes of the faults in a compiled call, once the call has returned.
+
+A NaN passes if the results show that it was thrown away, and if it doesn't last: it must not go on in the state, nor
+come again at every step.
+"""
+
+import weakref
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from .._program import compat
+from .._program.calls import Call, Layout, Traced, is_traced
+from .._program.discarding import Choices, Fate
+from .._program.finiteness import FINITE, worst
+from .._program.graph import Graph, is_inexact
+from .._program.observe import loop_depth
+from .._runtime.faults import Fault
+from .._runtime.screen import Held, tripwires_of
+from .._runtime.streaks import Streak
+from .allowed import Allowed
+
+
+class CallOfProgram:
+    """One call of a jitted function, or of a loop such as `lax.scan`. Nothing is worked out until it is needed."""
+
+    def __init__(self, fun: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._fun, self._args, self._kwargs = fun, args, kwargs
+
+    def taken_apart(self) -> Call:
+        """As the arguments are now. NNX objects change in the call."""
+        return Call(self._fun, self._args, self._kwargs)
+
+    @cached_property
+    def traced(self) -> Traced:
+        """JAX has the function's trace in its cache."""
+        return self.taken_apart().keeping(lambda leaf: isinstance(leaf, jax.Array)).noting_changes().trace()
+
+    @cached_property
+    def choices(self) -> Choices:
+        return Choices(Graph(self.traced.jaxpr))
+
+    @cached_property
+    def positions(self) -> dict[str, int]:
+        """Those of the program's results, by their names."""
+        layout = self.traced.layout
+        return {layout.name(i): i for i in range(layout.count)} | {each.name: each.output for each in layout.changes}
+
+    def bad_results(self, result: Any, allowed: Allowed) -> dict[str, Any]:
+        """The arrays that aren't finite, in the result and in the NNX objects among the arguments."""
+        layout, call = Layout(), self.taken_apart()
+        outs = layout.fill(result)
+        named = {layout.name(i): outs[i] for i in range(layout.count)}
+        named |= {call.leaf_names[i].removesuffix(".value"): call.leaves[i] for i in call.structure.in_objects}
+        return {name: x for name, x in named.items() if not allowed.covers_output(name) and _is_bad(x)}
+
+    def passes_on(self, argument: str, result: str) -> bool:
+        graph, names = self.choices.graph, self.traced.names
+        if argument not in names or result not in self.positions:
+            return False
+        return graph.outputs[self.positions[result]] in graph.downstream([graph.inputs[names.index(argument)]])
+
+
+class LoweringOfProgram(CallOfProgram):
+    """A call of a jitted function's `lower`, whose arguments may be just shapes."""
+
+    @cached_property
+    def choices(self) -> Choices:
+        jitted: Any = self._fun
+        return Choices(Graph(compat.opened(jitted.trace(*self._args, **self._kwargs).jaxpr)[0]))
+
+
+def _is_bad(array: Any) -> bool:
+    if not (is_traced([array]) and is_inexact(array)):
+        return worst(array) != FINITE
+    lanes: list[Any] = []  # under an eager `vmap`, a callback is the way to a tracer's values
+    jax.debug.callback(lanes.append, ~jnp.isfinite(array).all())
+    return any(lanes)
+
+
+class _Returned(NamedTuple):
+    """Arrays with a NaN that was discarded, but also returned. `report` is for when they turn out to be state."""
+
+    arrays: dict[str, weakref.ref[Any]]
+    report: Callable[[], None]
+
+
+class Results:
+    """Judges the calls of one compiled function.
+
+    Attributes:
+        has_gradient: Whether a checked gradient has been traced into it.
+    """
+
+    def __init__(self, own: Streak, allowed: Allowed) -> None:
+        self.has_gradient, self._allowed = False, allowed
+        self._own = own  # for the NaNs in its results that no gradient's check has seen
+        self.forget()
+
+    def forget(self) -> None:
+        self._failing: set[Streak] = set()
+        self._was_ever_healthy = False
+        self._fates: dict[Hashable, Fate] = {}
+        self._returned: _Returned | None = None
+
+    def fed_back(self, call: CallOfProgram) -> dict[str, str]:
+        """Before a call: for each bad result of the last one that is among its arguments, that argument's name."""
+        if self._returned is None:
+            return {}
+        arguments = call.taken_apart()
+        names = dict(zip(map(id, arguments.leaves), arguments.leaf_names))
+        return {
+            name: names[id(x)]
+            for name, ref in self._returned.arrays.items()
+            if (x := ref()) is not None and id(x) in names
+        }
+
+    def judge(
+        self, call: CallOfProgram, result: Any, failed: dict[Streak, Held], own: Held | None, fed_back: dict[str, str]
+    ) -> None:
+        """After a call: report the faults in it, or let them pass.
+
+        Args:
+            failed: Those of its gradients.
+            own: Set if it has returned a NaN, and that is checked.
+        """
+        earlier, self._returned = self._returned, None
+        for streak in self._failing.difference(failed):
+            streak.note_healthy()
+        self._failing = set(failed)
+        if not (own or failed or fed_back):
+            self._was_ever_healthy = True
+            return self._own.note_healthy()
+
+        bad = call.bad_results(result, self._allowed)
+        if earlier and any(name in bad and call.passes_on(argument, name) for name, argument in fed_back.items()):
+            return earlier.report()
+        for streak, held in failed.items():
+            if not streak.is_reported:
+                self._settle(streak, held, bad, self._fate_of_gradient(call, streak, bad))
+        if own and not failed:
+            self._own.add(own.fault, own.deliver, limit=None)
+            self._settle(self._own, own, bad, self._fate_of_result(call, own.fault, bad))
+        return None
+
+    def _settle(self, streak: Streak, held: Held, bad: dict[str, Any], fate: Fate) -> None:
+        if fate is Fate.KEPT:
+            return streak.report(held.fault, held.deliver)
+        streak.was_ever_healthy |= self._was_ever_healthy
+        if arrays := {name: weakref.ref(x) for name, x in bad.items() if isinstance(x, jax.Array)}:
+            self._returned = _Returned(arrays, lambda: streak.report(held.fault, held.deliver))
+        return streak.note_discarded(rows_count=held.counts_all_steps and fate is Fate.DISCARDED)
+
+    def _fate_of_gradient(self, call: CallOfProgram, streak: Streak, bad: dict[str, Any]) -> Fate:
+        if (key := (streak, *bad)) not in self._fates:
+            tripwires = tripwires_of(streak, call.choices)
+            values, gradients = [], []
+            for node in tripwires:
+                (values if node.site.eqn.params["alarm"].is_of_value else gradients).extend(node.outs[:-1])
+            depth = max((loop_depth(node.site) for node in tripwires), default=0)
+            self._fates[key] = call.choices.fate(_positions(call, bad), values, gradients, depth)
+        return self._fates[key]
+
+    def _fate_of_result(self, call: CallOfProgram, fault: Fault, bad: dict[str, Any]) -> Fate:
+        """A sampler returns its rejected proposal, for the record. That comes from a NaN which it has thrown away."""
+        if (key := tuple(bad)) in self._fates:
+            return self._fates[key]
+        choices, fate = call.choices, Fate.KEPT
+        if choices.has_any():
+            findings = fault.explain(is_known=lambda finding: True).findings  # for a known fault, no fix is looked for
+            line = findings[0].frames[:1] if findings else []
+            guilty = [node for node in choices.graph.nodes if line and not node.link and node.site.frames[:1] == line]
+            fate = choices.fate(_positions(call, bad), [slot for node in guilty for slot in node.outs])
+            # One call of a loop holds many steps, which needn't all have failed.
+            if fate is Fate.DISCARDED and any(loop_depth(node.site) for node in guilty):
+                fate = Fate.DISCARDED_AFTER_A_LOOP
+        self._fates[key] = fate
+        return fate
+
+
+def _positions(call: CallOfProgram, bad: dict[str, Any]) -> set[int]:
+    return {call.positions[name] for name in bad if name in call.positions}
