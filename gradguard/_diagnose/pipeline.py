@@ -179,6 +179,8 @@ def _follow_up(
     with stages.attempt(Stage.ROOT):
         culprit = with_root(run, culprit, wide)
         update(culprit.evidence)
+    if subject.traced.log and not subject.traced.log.holds_at_other_inputs:
+        return
     with stages.attempt(Stage.PROVING):
         prove(run, culprit, wide, update, stages.add)
 

@@ -15,6 +15,7 @@ import numpy as np
 from .._program import compat_eager
 from .._program.closure import is_copy_of
 from .._program.graph import is_inexact
+from .._program.logging_trace import run_logged
 from .._program.operation_log import Apply, OperationLog, as_logged
 from . import flat
 from .flat import Flat, Results, Step
@@ -89,7 +90,7 @@ class StepLogger:
             return []
 
         with compat_eager.noting_reads(lambda array: read.append((array, len(log.operations)))):
-            log.run(take_step, arguments.leaves)
+            run_logged(log, take_step, arguments.leaves)
         self._last_log, self._log, self._read = self._log, log, read
         return results[0]
 

@@ -18,6 +18,8 @@ from .._program.graph import is_inexact
 from .._runtime.detect import FEW, MAX_ROWS, are_together, may_reshape
 from .._runtime.placement import expects_accelerator
 
+ADJUSTED = 0.1  # a new state whose leaves all have the old sizes, to this share, was made from the old one
+
 
 def _largest(bits: jax.Array) -> jax.Array:
     """`jnp.max`. On a CPU, a few long rows are first joined entry by entry, which is twice as fast."""
@@ -93,6 +95,11 @@ class Reading(NamedTuple):
         if np.isfinite(self.values).all():
             return []
         return np.flatnonzero(are_bad(self.values, allowed)).tolist()
+
+
+def are_alike(sizes: Any, earlier: Any) -> bool:
+    """Whether the leaves of a state have about the sizes that they had, and so weren't taken from a checkpoint."""
+    return np.shape(sizes) == np.shape(earlier) and np.allclose(sizes, earlier, rtol=ADJUSTED, atol=0)
 
 
 def are_bad(values: Any, allowed: Any, xp: Any = np) -> Any:

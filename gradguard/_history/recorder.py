@@ -109,9 +109,11 @@ class Recorder:
         return [i for i, (leaf, earlier) in enumerate(zip(state, returned)) if not _is_same(leaf, earlier)]
 
     def has_new_arrays(self, state: Sequence[Any]) -> bool:
-        """Whether the caller has changed parameters or the like since the last step, and not just set them to 0."""
-        edited = (state[i] for i in self._edited(state))
-        return any(is_inexact(leaf) and np.ndim(leaf) and leaf.any() for leaf in edited)
+        """Whether the caller has changed parameters or the like since the last step, and not just reset a sum to 0."""
+        edited = self._edited(state)
+        return _is_restart(state, edited) or any(
+            is_inexact(state[i]) and np.ndim(state[i]) and state[i].any() for i in edited
+        )
 
     def with_replacement(self, arguments: Flat, positions: Sequence[int]) -> Flat:
         """Arguments with the state at these positions replaced, but for the leaves that the caller has changed."""

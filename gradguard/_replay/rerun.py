@@ -14,7 +14,7 @@ from jax.extend import core
 
 from .._history.flat import Step
 from .._history.journal import Entry, Past
-from .._history.readings import Reading, measure, size_of
+from .._history.readings import Reading, are_alike, measure, size_of
 from .._history.staged import QuietStep, flat_step
 from .._history.stored import Stored, copied
 from .._program.calls import Call, Traced, is_array
@@ -28,7 +28,6 @@ from .._program.sites import Site, all_sites, binders
 State = list[Any]
 Data = Sequence[Stored]
 
-ADJUSTED = 0.1  # a new state whose leaves all have the old sizes, to this share, was made from the old one
 MAX_KNOWN_OPERATIONS = 4096
 CLOCK_STEPS = 16  # between two looks at the time budget, each of which is a collective if there are several processes
 
@@ -142,7 +141,7 @@ class Rerun:
         if not self.entries[index].is_restart:
             return False
         sizes, before = self._sizes_of_edits(index), self.entries[index - 1].reading.sizes
-        return not all(np.isclose(size, before[i], rtol=ADJUSTED, atol=0) for i, size in sizes.items())
+        return not are_alike(list(sizes.values()), before[list(sizes)])
 
     def _sizes_of_edits(self, index: int) -> dict[int, float]:
         """NaN for those that weren't kept."""

@@ -33,7 +33,7 @@ from .placement import Placement, has_backend
 from .runs import OnFault as OnFault
 from .runs import Run, describer, explainer
 from .screen import Hold
-from .shutdown import fail_at_exit
+from .shutdown import at_end_of_forked_worker, fail_at_exit
 from .stopping import fail_if_ended_early, fail_if_overdue, must_fail_now
 from .transport import Receive
 from .worker import Worker, in_background
@@ -56,6 +56,8 @@ class Watcher(Protocol):
 
     def catch_up(self, is_ending: bool) -> None: ...
 
+    def end_without_replays(self) -> None: ...
+
 
 _watchers: dict[Watcher, None] = {}  # in the order of their first steps, which is the same in every process
 
@@ -63,7 +65,7 @@ _watchers: dict[Watcher, None] = {}  # in the order of their first steps, which 
 def add_watcher(watcher: Watcher) -> None:
     drop_finished_watchers()
     _watchers[watcher] = None
-    _look_after_cells()
+    _look_after_the_end()
 
 
 def drop_finished_watchers() -> None:
@@ -75,16 +77,18 @@ def drop_finished_watchers() -> None:
 def _catch_up(is_chosen: Callable[[threading.Thread], bool], is_ending: bool = False) -> None:
     try:
         for watcher in list(_watchers):
-            if is_chosen(watcher.thread):
+            if is_ending and jax.process_count() > 1:  # one can't replay without the others
+                watcher.end_without_replays()
+            elif is_chosen(watcher.thread):
                 watcher.catch_up(is_ending)
     finally:
         drop_finished_watchers()
 
 
 def _catch_up_unasked(is_chosen: Callable[[threading.Thread], bool], is_ending: bool) -> list[BaseException]:
-    """Where nothing can be raised. Several processes are left alone: one can't replay without the others."""
+    """Where nothing can be raised."""
     errors: list[BaseException] = []
-    if _watchers and jax.process_count() == 1:
+    if _watchers and (is_ending or jax.process_count() == 1):
         try:
             _catch_up(is_chosen, is_ending)
         except GradientError as error:
@@ -298,10 +302,12 @@ def _get_ready(placement: Placement) -> None:
     if placement.spans_processes:
         describer.start()
     output.writer.start()
-    _look_after_cells()
+    _look_after_the_end()
 
 
-def _look_after_cells() -> None:
+def _look_after_the_end() -> None:
+    """That of a notebook's cell, or of a forked process, neither of which runs Python's exit handlers."""
+    at_end_of_forked_worker(_last_errors)
     if shell := running_shell():
         shell.events.register("post_run_cell", _after_cell)
         notebook.show_errors_as_reports(shell)
@@ -315,6 +321,12 @@ def _after_cell(result: Any) -> None:
 
 @atexit.register
 def _at_exit() -> None:
+    if _last_errors() and not hasattr(sys, "ps1") and not running_shell():
+        fail_at_exit()
+
+
+def _last_errors() -> bool:
+    """Deliver all that is left as the process ends, and say whether there was an error."""
     # A replay that was given up on may occupy the devices for ever.
     errors = [] if has_stragglers() else _catch_up_unasked(lambda thread: True, is_ending=True)
     errors += _settle(lambda thread: True, EXIT_GRACE_SECONDS if has_stragglers() else math.inf)
@@ -322,8 +334,7 @@ def _at_exit() -> None:
     if errors:
         first_line = str(errors[0]).partition("\n")[0]
         print(f"{type(errors[0]).__name__}: {first_line}", file=sys.stderr)
-        if not hasattr(sys, "ps1") and not running_shell():
-            fail_at_exit()
+    return bool(errors)
 
 
 if hasattr(os, "register_at_fork"):

@@ -8,6 +8,7 @@ import ctypes
 import os
 import signal
 import sys
+from collections.abc import Callable
 from typing import Any, TextIO
 
 
@@ -21,6 +22,29 @@ def fail_at_exit() -> None:
     # The C library runs these after Python's own shutdown, the last one first: `fflush(NULL)`, then `_exit(1)`.
     register(library._exit, ctypes.c_void_p(1), None)
     register(library.fflush, None, None)
+
+
+_workers: set[int] = set()  # the ids of those that have been seen to
+
+
+def at_end_of_forked_worker(has_failed: Callable[[], bool]) -> None:
+    """A forked `multiprocessing` worker leaves by `os._exit`. Have it ask `has_failed` first, and then exit with 1."""
+    processes = sys.modules.get("multiprocessing")
+    if not processes or not processes.parent_process() or os.getpid() in _workers:
+        return
+    _workers.add(os.getpid())
+    if processes.get_start_method() == "spawn":  # that one ends as any script does
+        return
+
+    def finish() -> None:
+        if has_failed():
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(1)
+
+    from multiprocessing import util
+
+    util.Finalize(None, finish, exitpriority=-1000)  # after its queues have sent all that they hold
 
 
 class _Unflushable:

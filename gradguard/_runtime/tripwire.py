@@ -22,7 +22,7 @@ from .._program import compat, keeping, lowering, passive
 from .._program.calls import is_traced
 from .._program.derivative import substituted
 from .._program.local import PASS_THROUGH, TRIPWIRE
-from .._program.operation_log import is_being_logged
+from .._program.logging_trace import is_being_logged
 from . import cold_branch, hoist, ordering
 from .alarm import Alarm, Levels
 from .placement import Placement, program_placement

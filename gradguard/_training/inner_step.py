@@ -10,9 +10,11 @@ from jax.extend import core
 
 from .._program import compat
 from .._program.calls import Call, Traced, is_array
+from .._program.logging_trace import run_logged
 from .._program.operation_log import OperationLog
 from .rehearsal import Rehearsal, rehearsal_of
 from .step_results import Group
+from .wrapping import MonitorFields, states_of
 
 
 class Outcome(NamedTuple):
@@ -64,11 +66,14 @@ class InnerStep:
 
     def __init__(self, run: Callable[[], Outcome], old_state: Any, may_be_reported: Callable[[], bool]) -> None:
         self._old_state, self._logged = old_state, None
+        # A monitor inside the guard has seen a skipped step too, so its counters move on.
+        counters = {id(x) for state in states_of(MonitorFields, old_state) for x in state[:2]}
+        self._counters = {i for i, leaf in enumerate(jax.tree.leaves(old_state)) if id(leaf) in counters}
         self._rehearsal = rehearsal = rehearsal_of(run)
         if rehearsal is None and compat.is_untransformed() and may_be_reported():
             call, log = Call(run, (), {}), OperationLog()
             flat, layout = call.flat()
-            self.outcome: Outcome = layout.result(log.run(flat, []), ((), {}))
+            self.outcome: Outcome = layout.result(run_logged(log, flat, []), ((), {}))
             self._logged = call, log, layout
         elif rehearsal is None:
             self.outcome = run()
@@ -96,7 +101,7 @@ class InnerStep:
             (updates, new_state, _), settled = self._in_place(self._rehearsal, skip)
         new_leaves, tree = jax.tree.flatten(new_state)
         kept = [
-            new if i in settled or new is old or not _holds_data(new) else _old_if(skip, old, new)
+            new if i in settled | self._counters or new is old or not _holds_data(new) else _old_if(skip, old, new)
             for i, (new, old) in enumerate(zip(new_leaves, tree.flatten_up_to(self._old_state)))
         ]
         return jax.tree.map(functools.partial(_zero_if, skip), updates), tree.unflatten(kept)
@@ -113,6 +118,8 @@ class InnerStep:
         is_taken = ~skip
         computed, changes, settled = rehearsal.computed(), {}, set()
         for i, (var, old) in enumerate(zip(variables, tree.flatten_up_to(self._old_state))):
+            if i in self._counters:
+                continue
             if isinstance(var, core.Var) and var in computed and var not in changes and _has_type(old, var.aval, skip):
                 changes[var] = lambda new, old=old: jnp.where(is_taken, new, old)
                 settled.add(i)

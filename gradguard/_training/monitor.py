@@ -1,7 +1,7 @@
 """Per-leaf statistics of a run. Between two records, a step computes only its gradient's norm."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -23,19 +23,13 @@ from .records import Outlet, RecordSink, meet_caller
 from .rehearsal import rehearsal_of
 from .stacks import Path, guessed_stacks
 from .trends import Trends
-from .wrapping import as_transformation, check_is_own, check_state, states_of
+from .wrapping import MonitorFields, as_transformation, check_is_own, check_state, states_of
 
 if TYPE_CHECKING:
     import optax
 
 
-class _Fields(NamedTuple):
-    version: jax.Array
-    step: jax.Array
-    inner: Any
-
-
-class MonitorState(_Fields):
+class MonitorState(MonitorFields):
     """The monitor's state: plain arrays, and the inner optimizer's state.
 
     ```python

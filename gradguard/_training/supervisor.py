@@ -8,10 +8,12 @@ from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
+import numpy as np
 
 from .._history import flat
 from .._history.flat import Step
 from .._history.journal import Entry
+from .._history.readings import are_alike
 from .._history.recorder import LAG, Recorder
 from .._history.spikes import Rise, Spikes
 from .._history.stored import Stored
@@ -46,6 +48,11 @@ class Options(NamedTuple):
     tries: int
     loss: Callable[[Any], Any] | None
 
+    @property
+    def must_stop(self) -> bool:
+        """Whether a NaN that isn't cured is raised."""
+        return self.on_fault == "raise" or self.tries > 0
+
 
 def _identity(report: Report) -> Hashable:
     """Equal for two reports of one trouble, such as a leaf that crosses 0 again."""
@@ -68,6 +75,7 @@ class Supervisor:
         self._is_ending = False  # whether the run will make no further call, at which it could get a rewound state
         self._rewound: RunFault | None = None  # a recovery whose state the caller hasn't got yet
         self._rise: Rise | None = None  # one that is still to be looked into
+        self._last_sizes = np.zeros(0)  # of the state's leaves, in the last healthy step
         self._warn_once = output.WarnOnce()
         self._last_failure: Report | None = None
         self._last_spike: Hashable = None
@@ -150,6 +158,17 @@ class Supervisor:
         finally:
             self._is_ending = False
 
+    def end_without_replays(self) -> None:
+        """Like `catch_up` at the program's end, if there are other processes, which may have ended already."""
+        if self._rewound:
+            self._take_back_recovery(Recovery.RUN_ENDED)
+        allowed = self._recorder.allowed
+        failed = next((entry for entry in self._unseen if entry.reading.bad(allowed)), None)
+        if failed is not None:
+            from .._diagnose.origin.incident import unexplained
+
+            (self._stop if self._options.must_stop else self._deliver)(unexplained(failed, allowed))
+
     def _take_back_recovery(self, reason: Recovery) -> None:
         """`gg.wait()` has rewound the run, and the caller can't be given that state after all."""
         assert self._rewound is not None
@@ -190,7 +209,9 @@ class Supervisor:
                 continue
             self._unseen.popleft()
             self._is_failing = False
-            if entry.is_restart:
+            # A state whose leaves all keep their sizes was only clipped or copied by the loop.
+            sizes, self._last_sizes = self._last_sizes, reading.sizes
+            if entry.is_restart and not are_alike(sizes, reading.sizes):
                 self._spikes, self._last_failure = Spikes(self._options.history), None
             loss = reading.loss
             if self._options.spikes and loss is not None:
@@ -210,8 +231,7 @@ class Supervisor:
     def _on_failure(self, entry: Entry) -> None:
         from .._diagnose.origin.incident import Failure
 
-        options = self._options
-        must_stop = options.on_fault == "raise" or options.tries > 0
+        must_stop = self._options.must_stop
         if not must_stop:
             self._spikes.forget()
         if self._last_failure and not must_stop and (self._is_failing or not self._can_spare_replays(entry.number)):

@@ -1,7 +1,7 @@
 """What the guard and the monitor share as wrappers of an optax optimizer."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,14 @@ if TYPE_CHECKING:
     import optax
 
 State = TypeVar("State")
+
+
+class MonitorFields(NamedTuple):
+    """Those of a `MonitorState`."""
+
+    version: jax.Array
+    step: jax.Array
+    inner: Any
 
 
 def as_transformation(optimizer: Any) -> "optax.GradientTransformationExtraArgs":

@@ -10,6 +10,7 @@ from jax import lax
 from .._program import compat
 from .._program.calls import Layout, is_traced
 from .._program.derivative import Argnums, Differentiated, as_loss, as_real_loss, check_function, value_and_grads
+from .._program.local import NotReplayable
 from .._program.subject import Subject
 from .._runtime import delivery
 from .._runtime.delivery import OnFault
@@ -21,7 +22,7 @@ from .._settings import settings
 from .raised import explaining_errors, send_ahead_of_errors
 from .recording import Recorder, Recording, wraps
 from .selection import Selection, Selector
-from .spot_check import give_up_in_step, host_verifier, is_found_wrong, is_left_to_host, is_picked
+from .spot_check import USES_NUMPY, give_up_in_step, host_verifier, is_found_wrong, is_left_to_host, is_picked
 from .watch import Watch, Wrapper, failed, status
 
 
@@ -126,6 +127,8 @@ def checked_value_and_grad(
         verifies_on_host = bool(verify and grads) and is_left_to_host(recording, share, on_fault != "status")
         if verify and grads and not verifies_on_host:
             try:
+                if recording.log and not recording.log.holds_at_other_inputs:
+                    raise NotReplayable(USES_NUMPY)
                 traced = recording.trace(recording.values)
                 signals = signals._replace(wrong=is_found_wrong(traced, wrt.indices(traced), outs[0], grads, share))
             except Exception as error:  # a check that can't be made must not stop training

@@ -20,6 +20,7 @@ from .._program.interpreter import Interpreter, evaluate
 from .._program.leaks import leaving_no_tracer
 from .._program.library_errors import error_calls
 from .._program.local import NotReplayable
+from .._program.logging_trace import run_logged
 from .._program.operation_log import OperationLog
 from .._program.sites import Site, binders
 from .._runtime.checks import has_checks, run_with_checks_as_data
@@ -187,7 +188,7 @@ class Direct(Recording):
         else:
             enclosure = Enclosure(self._wrapper, checks_only=not is_jitted(self.call.fun))
             with delivering_on_error(enclosure):
-                outs = self.log.run(self._flat, values) if self.log else self._flat(*values)
+                outs = run_logged(self.log, self._flat, values) if self.log else self._flat(*values)
                 if not is_traced(outs):
                     jax.block_until_ready(outs)
         checks = [(channel, fault) for channel, fault in enclosure.held.items() if fault.is_check]

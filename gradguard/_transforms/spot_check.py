@@ -10,7 +10,7 @@ from jax import lax
 
 from .._program import compat, keeping
 from .._program.calls import Traced, is_traced
-from .._program.local import uses_mesh
+from .._program.local import NotReplayable, uses_mesh
 from .._program.subject import Subject
 from .._program.unsharded import with_axis_names
 from .._runtime.output import warn
@@ -18,6 +18,8 @@ from .._runtime.placement import expects_accelerator
 from .._settings import settings
 from .._verify import Code, Verification, verify_gradients, verify_traced
 from .recording import Recording, Staged
+
+USES_NUMPY = "a custom function computes with NumPy, which a replay can't do"
 
 
 def is_picked(loss: Any, grads: list[Any], share: float) -> Any:
@@ -95,6 +97,8 @@ def host_verifier() -> Callable[[Subject], bool]:
     def is_wrong(subject: Subject) -> bool:
         from .._replay.meshes import unsharded  # a process whose steps are never picked needs no replays
 
+        if subject.traced.log and not subject.traced.log.holds_at_other_inputs:
+            raise NotReplayable(USES_NUMPY)
         axes = {}
         if subject.manual_axes or uses_mesh(subject.traced.jaxpr):
             # Training goes on meanwhile, and a second program with collectives could deadlock with it.

@@ -1,14 +1,15 @@
 """Under `gradguard run`, a NaN that the program deals with passes, and one that it never gets over is reported."""
 
 import contextlib
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from flax.training.dynamic_scale import DynamicScale
 from jax import lax
+from jax.experimental import io_callback
 from support import blames
 
 from gradguard._cli import patch
@@ -179,60 +180,62 @@ def test_a_whole_chain_may_return_what_it_made_of_its_rejected_proposals():
     assert not session.reports and ratios[1] != ratios[1]
 
 
-def test_a_line_search_may_step_back_from_a_nan():
+@pytest.mark.parametrize("transform", [lambda fun: fun, lambda fun: jax.jit(fun)], ids=["eager", "jit"])
+def test_a_nan_that_comes_back_to_python_is_reported_unless_it_is_allowed(transform):
     with run() as session:
-        loss, step = jax.jit(lambda x: x - jnp.log(x)), 8.0
-        while not loss(3 - step) <= 1.9:
-            step /= 2
-    assert not session.reports and step == 2
-
-
-def warm_up(gradient):
-    """On another thread, so that no test for NaN is in sight when it is traced."""
-    with ThreadPoolExecutor() as pool:
-        pool.submit(gradient, jnp.full(2, 1.0)).result()
-
-
-def python_loop(gradient, batches, stops):
-    skipped = 0
-    for batch in batches:
-        grads = gradient(jnp.full(2, batch))
-        if not jnp.isfinite(grads).all():
-            skipped += 1
-            if stops:
-                break
-    return skipped
-
-
-def test_a_loop_that_gives_up_at_a_nan_is_reported_at_once():
-    with run() as session:
-        for start in (0.0, 1.0):
-            grads = jax.grad(norm)(jnp.full(2, start))
-            if jnp.isnan(grads).any():
-                break
-        assert blames(session.reports[0].findings[0])
-
-
-@pytest.mark.parametrize("stops", [False, True])
-def test_a_test_in_python_passes_only_if_the_loop_goes_on(stops):
-    with run() as session:
-        gradient = jax.jit(jax.grad(norm))
-        warm_up(gradient)
-        assert python_loop(gradient, [1.0, 0.0, 1.0], stops) == 1
-    assert [blames(report.findings[0]) for report in session.reports] == [True] * stops
-
-
-def test_a_run_that_has_diverged_is_not_forgotten_when_the_next_is_healthy():
-    def fit(w):
-        for _ in range(3):
-            w = w - 0.1 * jax.grad(norm)(w)
-        return jnp.nan_to_num(w)
-
-    with run() as session:
-        fit(jnp.zeros(2))
-        fit(jnp.ones(2))
+        gradient = transform(jax.grad(norm))
+        for start in (1.0, 0.0, 1.0):
+            assert jnp.isnan(gradient(jnp.full(2, start))).any() == (start == 0)  # gradguard: allow
         assert not session.reports
-    assert [blames(report.findings[0]) for report in session.reports] == [True]
+        if jnp.isnan(gradient(jnp.zeros(2))).any():
+            assert blames(session.reports[0].findings[0])
+
+
+POINTS = jnp.array([[1.0, 1.0], [0.0, 0.0], [1.0, 1.0]])
+DISCARDING = {
+    "nanmean": lambda: jax.jit(lambda xs: jnp.nanmean(jax.vmap(jax.grad(norm))(xs)))(POINTS),
+    "mask": lambda: jax.jit(lambda xs: lax.map(lambda x: jnp.where(x != 0, jax.grad(norm)(x), 0), xs))(POINTS),
+    "fori_loop": lambda: lax.fori_loop(0, 3, lambda i, w: w + jnp.nan_to_num(jax.grad(norm)(POINTS[i])), jnp.ones(2)),
+}
+KEEPING = {
+    "map": lambda: lax.map(jax.grad(norm), POINTS),
+    "vmap of jit": lambda: jax.vmap(jax.jit(jax.grad(norm)))(POINTS),
+    "argmax": lambda: jax.jit(lambda x: jnp.argmax(jax.grad(norm)(x)))(POINTS[1]),
+    "sort": lambda: jax.jit(lambda x: jnp.sort(jax.grad(norm)(x)))(POINTS[1]),
+    "logaddexp": lambda: jax.jit(lambda x: jnp.logaddexp(jax.grad(norm)(x), x))(POINTS[1]),
+}
+
+
+@pytest.mark.parametrize("form", [*DISCARDING, *KEEPING])
+def test_a_calls_results_decide(form):
+    with run() as session:
+        (DISCARDING | KEEPING)[form]()
+        assert [blames(report.findings[0]) for report in session.reports] == [True] * (form in KEEPING)
+        session.forget()  # a single call doesn't show whether the fault lasts
+
+
+@pytest.mark.parametrize("form", ["vmap of jit", "compiled"])
+def test_a_scaler_passes_however_its_step_is_called(form):
+    with run() as session:
+        step, state = jax.jit(scaled_step(half_precision_loss)), train(None, 0)
+        if form == "compiled":
+            step = step.lower(*state).compile()
+        else:
+            step, state = jax.vmap(step), jax.tree.map(lambda x: x[None], state)
+        for _ in range(8):
+            state = step(*state)
+    assert not session.reports and "at 6 of its steps" in session.summary()
+
+
+@pytest.mark.parametrize("has_result", [False, True])
+def test_missing_data_passes_beside_a_callback(has_result):
+    def convert(x):
+        count = io_callback(lambda: np.float32(0) if has_result else None, x[0] if has_result else None)
+        return x - (count if has_result else 1)
+
+    with run() as session:
+        jax.jit(convert)(jnp.array([1.0, jnp.nan]))
+    assert not session.reports
 
 
 def test_keeping_the_best_parameters_discards_nothing():

@@ -115,3 +115,10 @@ FAULTY = {
 @pytest.mark.parametrize("form", FAULTY)
 def test_a_fault_is_found(patched, form):
     assert blames(report_raised_by(FAULTY[form]).findings[0])
+
+
+def test_the_gradient_of_a_jitted_custom_function(either):
+    square = eqx.filter_custom_vjp(lambda x: x**2)
+    square.def_fwd(lambda perturbed, x: (x**2, None))
+    square.def_bwd(lambda residual, g, perturbed, x: 2 * x * g)
+    assert eqx.filter_grad(eqx.filter_jit(square))(jnp.array(3.0)) == 6

@@ -1,6 +1,9 @@
+import random
+
 import pytest
 from support import TESTS, import_nnx, python
 
+from differential.side_effects import Loop
 from differential.trial import FAMILIES, failures, generate
 
 
@@ -24,6 +27,17 @@ def test_a_checked_program_behaves_as_the_plain_one(family, seed):
         import_nnx()
     found = failures(family, seed)
     assert not found, "\n\n".join(map(str, found))
+
+
+@pytest.mark.proofs
+@pytest.mark.parametrize(("family", "seed"), seeds("loops", quick=5, slow=9, matrix=42))
+def test_no_side_effect_is_repeated(family, seed, tmp_path_factory):
+    loop = Loop.draw(seed, random.Random(f"{family} {seed}"))
+    plain, _ = loop.run(tmp_path_factory.mktemp("plain"), is_checked=False)
+    checked, reports = loop.run(tmp_path_factory.mktemp("checked"), is_checked=True)
+    assert checked == plain, loop
+    errors = [report.findings[0] for report in reports if not report.ok]
+    assert bool(errors) == (loop.fault in ("batch", "slope")) and all(each.frames for each in errors[:1]), loop
 
 
 @pytest.mark.slow

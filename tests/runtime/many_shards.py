@@ -222,3 +222,22 @@ def test_a_sharded_step_is_verified_on_one_device(as_accelerator):
         step(jax.device_put(BATCHES[0] + i, NamedSharding(mesh, P("a")))).block_until_ready()
     gg.wait()
     assert [report.findings[0].kind for report in reports] == ["wrong"]
+
+
+@pytest.mark.parametrize("typed", [True, False])
+def test_a_monitor_inside_shard_map_has_the_whole_leaves_figures(typed):
+    specs = {"both": P("a", "b"), "rows": P("a"), "copies": P()} | ({"ones": P("b")} if typed else {})
+    grads = {name: np.ones((8, 16), np.float32) if name == "ones" else MATRIX - 40 for name in specs}
+    params, records = jax.tree.map(lambda x: x[::-1] + 1, grads), []
+    optimizer = gg.monitor(optax.sgd(0.1), records.append, every=2)
+    options = {"in_specs": (specs, P(), specs), "out_specs": (specs, P()), "check_vma": typed}
+    for update in (optimizer.update, jax.shard_map(optimizer.update, mesh=mesh_of(AUTO, AUTO), **options)):
+        state, update = optimizer.init(params), jax.jit(update)
+        for scale in (1, 3, 2):
+            _, state = jax.block_until_ready(update(jax.tree.map(lambda x, k=scale: k * x, grads), state, params))
+        gg.wait()
+    _, whole, _, sharded = records
+    assert dict(sharded) == pytest.approx(dict(whole), rel=1e-4)
+    for name, histogram in whole.histograms.items():
+        assert sharded.histograms[name].pop("counts") == histogram.pop("counts")
+        assert sharded.histograms[name] == pytest.approx(histogram, rel=1e-4, abs=1e-5)

@@ -85,3 +85,17 @@ def test_a_corrected_notebook_cell_runs(tmp_path):
     """
     run = python(script(tmp_path, code), IPYTHONDIR=str(tmp_path))
     assert run.returncode == 0 and "jnp.sqrt got 0.0" in run.stderr.partition("next cell")[0], run.stderr
+
+
+def test_a_forked_worker_whose_last_step_fails(tmp_path):
+    text = """
+        import multiprocessing, sys
+        def work():
+            import jax, jax.numpy as jnp, gradguard as gg
+            jax.jit(gg.checked_grad(jnp.sqrt))(0.0)
+        worker = multiprocessing.get_context("fork").Process(target=work)
+        worker.start(), worker.join()
+        sys.exit(worker.exitcode)
+    """
+    run = python(script(tmp_path, text))
+    assert run.returncode == 1 and "Its slope there is infinite" in run.stderr, run.stderr

@@ -1,5 +1,6 @@
 import collections
 import json
+import re
 
 import equinox as eqx
 import jax
@@ -267,3 +268,27 @@ def test_the_inner_optimizer_is_traced_once_and_its_side_effects_run_once():
     jax.block_until_ready(jax.jit(optimizer.update)(jnp.ones(3), optimizer.init(jnp.ones(3))))
     jax.effects_barrier()
     assert traces == calls == [1]
+
+
+def test_the_first_skip_is_logged_and_then_a_share_that_grows(caplog):
+    optimizer = gg.guard(optax.sgd(0.1))
+    is_bad = np.concatenate([np.arange(3000) % 200 == 7, np.arange(600) % 20 == 0, np.arange(300) % 10 > 0])
+    step = lambda state, bad: (optimizer.update(jnp.where(bad, jnp.nan, 1.0), state)[1], None)
+    jax.block_until_ready(jax.lax.scan(step, optimizer.init(1.0), is_bad))
+    gg.wait()
+    first, *later = caplog.messages
+    assert "skipped step 7, since the gradient was not finite" in first
+    shares = [10 / int(re.search(r"10 of the last ([\d,]+) steps", line)[1].replace(",", "")) for line in later]
+    assert shares == sorted(shares) and 0.01 <= shares[0] < 0.05 and shares[-1] > 0.5 and len(shares) < 10
+
+
+@pytest.mark.parametrize("transform", [lambda fun: fun, jax.jit], ids=["eager", "jit"])
+def test_a_monitor_inside_the_guard_counts_the_skipped_steps(transform):
+    records = []
+    optimizer = gg.guard(gg.monitor(optax.adam(0.1), records.append, every=2))
+    state, update = optimizer.init(jnp.ones(2)), transform(optimizer.update)
+    for value in (1.0, jnp.nan, 1.0, 1.0, 1.0):
+        _, state = update(jnp.full(2, value), state)
+    gg.wait()
+    assert [(record["step"], record["any_nonfinite"]) for record in records] == [(0, 0), (2, 1), (4, 0)]
+    assert state.inner.inner[0].count == 4

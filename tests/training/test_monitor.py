@@ -1,6 +1,7 @@
 import io
 import subprocess
 import sys
+import threading
 
 import equinox as eqx
 import flax.linen as nn
@@ -197,18 +198,19 @@ def test_the_worst_of_many_lanes_is_that_of_one():
 UNDER_PMAP = """
 import jax, jax.numpy as jnp, optax, gradguard as gg
 jax.config.update("jax_num_cpu_devices", 2)
-records, grads = [], jnp.array([[1.0], [4.0]])
+records, grads = [], jnp.array([[3.0], [4.0]])
 optimizer = gg.monitor(optax.sgd(1e-3), records.append, every=2)
 state, update = jax.pmap(optimizer.init)(grads), jax.pmap(optimizer.update)
-for _ in range(3):
-    _, state = update(grads, state)
+for same in (False, False, True):
+    _, state = update(grads * 0 + 1 if same else grads, state)
 gg.wait()
-assert [(record["grad_norm"], record["max_grad_norm"]) for record in records] == [(1, 4), (1, 4)], records
+found = [(round(record["grad_norm"], 3), round(record["max_grad_norm"], 3)) for record in records]
+assert found == [(5, 5), (1, 5)], records
 """
 
 
 @pytest.mark.slow
-def test_under_pmap_the_worst_is_that_of_any_device():
+def test_under_pmap_blocks_that_differ_are_added_up_and_copies_are_not():
     subprocess.run([sys.executable, "-c", UNDER_PMAP], check=True)
 
 
@@ -264,3 +266,14 @@ def test_a_probe_sees_both_directions(wrap):
 def test_a_probe_prints_by_default(capsys):
     gg.probe({"a": GOOD}, "state")
     assert capsys.readouterr().err.startswith("state['a'] forward: mean=2.5  std=1.5")
+
+
+@pytest.mark.slow
+def test_a_slow_sink_loses_no_record():
+    steps, is_over = [], threading.Event()
+    optimizer = gg.monitor(optax.sgd(0.1), lambda record: is_over.wait() and steps.append(record["step"]), every=1)
+    step = lambda state, _: (optimizer.update(GOOD, state)[1], None)
+    jax.block_until_ready(jax.lax.scan(step, optimizer.init(GOOD), length=10_100))
+    is_over.set()
+    gg.wait()
+    assert steps == list(range(10_100))

@@ -1,7 +1,6 @@
-"""The sinks for MLflow, with a real store in a folder, and for Weights & Biases, with a stand-in."""
+"""The sinks for MLflow and for Weights & Biases, with the real clients and local stores."""
 
-import sys
-import types
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -64,43 +63,46 @@ def test_mlflow_follows_one_compiled_function_through_several_runs(mlflow, is_tr
     assert [[point.value for point in history] for history in histories] == [[1], [2]]
 
 
-class Run:
-    """Keeps rows as W&B does: what is logged for a step that has passed is dropped."""
-
-    def __init__(self):
-        self.rows, self.axes, self.step = {}, {}, 0
-
-    def define_metric(self, name, step_metric):
-        self.axes[name] = step_metric
-
-    def log(self, data, step=None, commit=None):
-        if step is not None and step < self.step:
-            return
-        self.step = self.step if step is None else step
-        self.rows.setdefault(self.step, {}).update(data)
-        self.step += step is None if commit is None else commit
-
-    def series(self, axis, key):
-        return [(row.get(axis, step), row[key]) for step, row in self.rows.items() if key in row]
+@pytest.mark.slow
+def test_mlflow_gets_records_in_its_default_store_after_their_run_has_ended(mlflow, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    monkeypatch.chdir(tmp_path)
+    is_over, sink, runs = threading.Event(), gg.sinks.mlflow(), []
+    optimizer = gg.monitor(optax.sgd(0.01), lambda record: is_over.wait() and sink(record))
+    step = jax.jit(lambda grad: optimizer.update(grad, optimizer.init(grad)))
+    for size in (1, 2):
+        with mlflow.start_run() as run:
+            step(jnp.float32(size))
+        runs.append(run.info.run_id)
+    is_over.set()
+    gg.wait()
+    histories = [mlflow.MlflowClient().get_metric_history(run, "grad_norm") for run in runs]
+    assert [[point.value for point in history] for history in histories] == [[1], [2]]
 
 
-def test_wandb_gets_late_records_and_drops_none_of_the_users(monkeypatch):
-    wandb = types.SimpleNamespace(run=None, Histogram=lambda np_histogram: np_histogram)
-    monkeypatch.setitem(sys.modules, "wandb", wandb)
-    sink, records = gg.sinks.wandb(), []
-    train(gg.monitor(optax.sgd(0.01), records.append, every=2))
-    with pytest.raises(RuntimeError, match="wandb.init"):
-        sink(records[0])
-
-    run = wandb.run = Run()
-    for step in range(8):
-        run.log({"loss": 1}, step=step)
-        if step in (3, 5, 7):
-            sink(records[(step - 3) // 2])
-    assert len(run.series("", "loss")) == 8 and run.axes["grad_norm/w"] == "gradguard/step"
-    assert run.series("gradguard/step", "grad_norm/w") == [(0, 5), (2, 15), (4, 25)]
-
-    run = wandb.run = Run()  # the user logs nothing
-    for record in records:
-        sink(record)
-    assert run.series("gradguard/step", "grad_norm/w") == [(0, 5), (2, 15), (4, 25)]
+@pytest.mark.slow
+def test_wandb_gets_every_record_in_its_run_and_keeps_its_counter(tmp_path, monkeypatch):
+    for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
+        monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    wandb = pytest.importorskip("wandb")
+    settings = wandb.Settings(mode="offline", silent=True, console="off", x_disable_stats=True, x_disable_meta=True)
+    optimizer = gg.monitor(optax.sgd(0.01), gg.sinks.wandb(), every=2)
+    try:
+        for waits in (True, False):
+            with wandb.init(settings=settings) as run:
+                rows, log = {}, run.log
+                run.log = lambda row, run=run, rows=rows, log=log, **options: (
+                    log(row, **options) or rows.setdefault(run.step, {}).update(row)
+                )
+                state, update = optimizer.init(PARAMS), jax.jit(optimizer.update)
+                for _ in range(7):
+                    _, state = update(PARAMS, state)
+                if waits:
+                    gg.wait()
+                    assert run.step == 0
+                    run.log({"accuracy": 0.5}, step=0, commit=False)
+            assert [row["gradguard/step"] for row in rows.values()] == [0, 2, 4, 6]
+            assert ("accuracy" in rows[0]) == waits
+    finally:
+        wandb.teardown()

@@ -1,7 +1,8 @@
 import jax
+import jax.export
 import jax.numpy as jnp
 import pytest
-from support import GOOD, blames
+from support import GOOD, blames, report_raised_by
 
 import gradguard as gg
 
@@ -82,3 +83,49 @@ def test_helpers():
         gg.check_shape(GOOD, (3,))
     with pytest.raises(TypeError, match="boolean"):
         gg.check(GOOD, GOOD, "not a condition")
+
+
+def statement(p):
+    gg.check_range(p, 0, 1, name="p")  # culprit
+
+
+def beside(fun):
+    return lambda p: (fun(p), 2 * p)[1]
+
+
+BARE = {
+    "jit": jax.jit(beside(statement)),
+    "inner jit under grad": jax.jit(jax.grad(beside(jax.jit(statement)))),
+    "cond under grad": jax.jit(jax.grad(beside(lambda p: jax.lax.cond(p > 0, statement, lambda p: None, p)))),
+    "scan": jax.jit(beside(lambda p: jax.lax.map(statement, p[None]))),
+    "vmap of checkpoint": lambda p: jax.jit(jax.vmap(jax.grad(jax.checkpoint(beside(statement)))))(p[None]),
+    "checked": jax.jit(beside(gg.checked(beside(statement)))),
+    "in_float64": gg.in_float64(beside(statement)),
+    "grad of in_float64": jax.jit(jax.grad(gg.in_float64(beside(lambda p: jax.lax.map(statement, p[None]))))),
+    "stabilize": jax.jit(jax.grad(gg.stabilize(beside(statement)))),
+}
+
+
+@pytest.mark.parametrize("form", BARE)
+def test_a_bare_statement_is_kept(form):
+    jax.block_until_ready(BARE[form](jnp.float32(0.5)))
+    gg.wait()
+    finding = report_raised_by(lambda: jax.block_until_ready(BARE[form](jnp.float32(7)))).findings[0]
+    assert blames(finding) and "p must be at least 0" in finding.title + finding.cause
+
+
+def test_a_check_whose_result_is_used_leaves_jit_on_its_fast_path():
+    compiled = lambda fun: jax.jit(fun).lower(0.5).compile()._executable.unsafe_call.has_unordered_effects
+    assert not compiled(lambda p: gg.check_range(p, 0, 1)) and compiled(beside(statement))
+
+
+def test_a_check_inside_in_float64_sees_64_bits():
+    assert gg.in_float64(lambda x: gg.check_range(x**2 - (x - 1) ** 2, 8193, 8193))(jnp.float32(4097)) == 8193
+
+
+def test_an_export_refuses_a_check_unless_it_is_data():
+    for fun in (beside(statement), gg.checked(beside(statement))):
+        with pytest.raises(NotImplementedError, match="on_fault='status'"):
+            jax.export.export(jax.jit(fun))(0.5)
+    exported = jax.export.export(jax.jit(gg.checked(beside(statement), on_fault="status")))(0.5)
+    assert exported.call(0.5)[1].ok and not exported.call(7.0)[1].ok

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import jax
 import numpy as np
 
-from ..._history.readings import Reading
+from ..._history.journal import Entry
 from ..._history.spikes import Rise
 from ..._program.calls import Call
 from ..._program.deadline import OutOfTime, until
@@ -123,9 +123,7 @@ class Failure(Incident):
             self.origin = dataclasses.replace(self.origin, last_ordinary=last_ordinary_step(rerun, index))
 
     def _symptom(self, report: Report) -> NonFinite | NotLocated:
-        seen = _seen(
-            self.entry.reading, self.rerun.past.allowed, self.entry.inputs.state_names, self.entry.outputs.loss_names
-        )
+        seen = _seen(self.entry, self.rerun.past.allowed)
         if self._state is None:
             reason = why_not(self._failure) if self._failure else "a replay of the step was finite."
             return NotLocated(SeenNonFinite(seen), reason)
@@ -175,8 +173,16 @@ class Failure(Incident):
         Budget(traced.values).replay(lambda: replay_where_it_fits(subject, (), task, stages, on_request=True))
 
 
-def _seen(reading: Reading, allowed: np.ndarray, state_names: list[str], loss_names: list[str]) -> Symptom:
-    bad, names = reading.bad(allowed), [*state_names, *loss_names]
+def unexplained(entry: Entry, allowed: np.ndarray) -> Report:
+    """For a failing step that one of several processes sees only as it ends."""
+    reason = "a replay needs all processes, and this one is ending. Call step.settle in each, after the loop."
+    symptom = NotLocated(SeenNonFinite(_seen(entry, allowed)), reason)
+    return Report([describe(RunFault(step=entry.number, symptom=symptom, origin=UnknownOrigin()))])
+
+
+def _seen(entry: Entry, allowed: np.ndarray) -> Symptom:
+    reading, state_names = entry.reading, entry.inputs.state_names
+    bad, names = reading.bad(allowed), [*state_names, *entry.outputs.loss_names]
     losses_first = sorted(bad, key=lambda i: i < len(state_names))
     return Symptom("NaN" if np.isnan(reading.values[bad]).any() else "Inf", [names[i] for i in losses_first])
 

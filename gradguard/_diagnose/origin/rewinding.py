@@ -16,7 +16,7 @@ def obstacle(rerun: Rerun, guilty: int) -> Recovery | None:
         return Recovery.NOT_KEPT
     if _python_has_a_say(rerun.entries[max(guilty - 1, 0) :]):
         return Recovery.PYTHON
-    if rerun.detour(guilty) is not rerun:
+    if rerun.detour(guilty) is not rerun or any(entry.is_restart for entry in later[1:]):
         return Recovery.STATE_REPLACED
     if _feeds_on_the_damage(later):
         return Recovery.SPOILED_ARGUMENT
