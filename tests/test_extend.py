@@ -234,7 +234,7 @@ def test_a_remedy_is_judged_by_its_own_slope(make, is_differentiated, root, help
         return x - jax.grad(loss)(x)
 
     with pytest.raises(gg.GradientError) as caught:
-        gg.checked(step)(BAD) if is_differentiated else gg.checked_grad(loss)(BAD)
+        gg.checked(step)(BAD) if is_differentiated else gg.checked_grad(loss)(jnp.asarray(BAD))
     (finding,) = caught.value.report.findings
     assert ("tanks.other_speed" in finding.fix) == helps
 

@@ -1,6 +1,7 @@
 """The checks that `gradguard run` puts around whole calls: of jitted functions, of loops, and of solvers."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, cast
@@ -54,7 +55,7 @@ def judged_call(
     if compat.is_staging():
         return fun(*args, **kwargs)
     results, program = session.results(key), CallOfProgram(fun, args, kwargs)
-    fed_back = results.fed_back(program)
+    bad_arguments = results.bad_arguments(program)
     with session.outermost(program) as call:
         result = (checked or fun)(*args, **kwargs)
         results.has_gradient |= call.has_traced_a_gradient
@@ -62,11 +63,20 @@ def judged_call(
         if results.has_gradient and not checked:
             jax.block_until_ready(result)
             session.catch_up()
-        results.judge(program, result, call.failed, call.returned_a_nan, fed_back)
+        results.judge(program, result, call.failed, call.returned_a_nan, bad_arguments)
         # A bad value that came into a gradient has an earlier cause, which the check of the whole call may find.
         if call.symptom and (own := call.returned_a_nan):
             own.deliver(own.fault)
     return result
+
+
+def judged_loop(loop: Function, args: tuple[Any, ...], kwargs: dict[str, Any], session: Session, key: Hashable) -> Any:
+    """The same for one of JAX's loops. Only under a `jit` does JAX keep the trace of a `map`'s body."""
+    if loop.__name__ != "map" or compat.is_staging():
+        return judged_call(loop, args, kwargs, session, key)
+    options = inspect.signature(loop).bind(*args, **kwargs).arguments
+    xs = options.pop("xs")
+    return judged_call(jax.jit(lambda xs: loop(xs=xs, **options)), (xs,), {}, session, key)
 
 
 def check_outermost_calls(jitted: Function, session: Session) -> Function:

@@ -158,9 +158,9 @@ def _loop(original: Function, session: Session) -> Function:
     def loop(*args: Any, **kwargs: Any) -> Any:
         if (caller := _caller()).role is not Role.USER:
             return original(*args, **kwargs)
-        from .outer_calls import judged_call
+        from .outer_calls import judged_loop
 
-        return judged_call(original, args, kwargs, session, caller)
+        return judged_loop(original, args, kwargs, session, caller)
 
     return loop
 

@@ -4,7 +4,6 @@ A NaN passes if the results show that it was thrown away, and if it doesn't last
 come again at every step.
 """
 
-import weakref
 from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -18,6 +17,7 @@ from .._program.discarding import Choices, Fate
 from .._program.finiteness import FINITE, worst
 from .._program.graph import Graph, is_inexact
 from .._program.observe import loop_depth
+from .._program.sites import bodies
 from .._runtime.faults import Fault
 from .._runtime.screen import Held, tripwires_of
 from .._runtime.streaks import Streak
@@ -43,25 +43,35 @@ class CallOfProgram:
     def choices(self) -> Choices:
         return Choices(Graph(self.traced.jaxpr))
 
+    @property
+    def identity(self) -> Hashable:
+        """The same for calls of one compiled program. Other static arguments give another."""
+        return tuple(body.jaxpr for eqn in self.traced.jaxpr.eqns for body in bodies(eqn))
+
     @cached_property
     def positions(self) -> dict[str, int]:
         """Those of the program's results, by their names."""
         layout = self.traced.layout
         return {layout.name(i): i for i in range(layout.count)} | {each.name: each.output for each in layout.changes}
 
-    def bad_results(self, result: Any, allowed: Allowed) -> dict[str, Any]:
-        """The arrays that aren't finite, in the result and in the NNX objects among the arguments."""
+    def bad_results(self, result: Any, allowed: Allowed) -> list[str]:
+        """The names of the arrays that aren't finite, in the result and in the NNX objects among the arguments."""
         layout, call = Layout(), self.taken_apart()
         outs = layout.fill(result)
         named = {layout.name(i): outs[i] for i in range(layout.count)}
         named |= {call.leaf_names[i].removesuffix(".value"): call.leaves[i] for i in call.structure.in_objects}
-        return {name: x for name, x in named.items() if not allowed.covers_output(name) and _is_bad(x)}
+        return [name for name, x in named.items() if not allowed.covers_output(name) and _is_bad(x)]
 
-    def passes_on(self, argument: str, result: str) -> bool:
-        graph, names = self.choices.graph, self.traced.names
-        if argument not in names or result not in self.positions:
+    def carries_on(self, arguments: list[str], result: str) -> bool:
+        """Whether a result is made from one of some arguments that has its shape, as a state is from the last."""
+        if result not in self.positions:
             return False
-        return graph.outputs[self.positions[result]] in graph.downstream([graph.inputs[names.index(argument)]])
+        graph = self.choices.graph
+        slot = graph.outputs[self.positions[result]]
+        given = [each for each, name in zip(graph.inputs, self.traced.names) if name in arguments]
+        return slot in self.choices.reached_by_a_nan(
+            x for x in given if graph.avals[x].shape == graph.avals[slot].shape
+        )
 
 
 class LoweringOfProgram(CallOfProgram):
@@ -82,9 +92,9 @@ def _is_bad(array: Any) -> bool:
 
 
 class _Returned(NamedTuple):
-    """Arrays with a NaN that was discarded, but also returned. `report` is for when they turn out to be state."""
+    """Results with a NaN that was discarded, but also returned. `report` is for when they turn out to be state."""
 
-    arrays: dict[str, weakref.ref[Any]]
+    names: list[str]
     report: Callable[[], None]
 
 
@@ -106,20 +116,15 @@ class Results:
         self._fates: dict[Hashable, Fate] = {}
         self._returned: _Returned | None = None
 
-    def fed_back(self, call: CallOfProgram) -> dict[str, str]:
-        """Before a call: for each bad result of the last one that is among its arguments, that argument's name."""
+    def bad_arguments(self, call: CallOfProgram) -> list[str]:
+        """Before a call: those that aren't finite, if the last call has returned a NaN that they may come from."""
         if self._returned is None:
-            return {}
+            return []
         arguments = call.taken_apart()
-        names = dict(zip(map(id, arguments.leaves), arguments.leaf_names))
-        return {
-            name: names[id(x)]
-            for name, ref in self._returned.arrays.items()
-            if (x := ref()) is not None and id(x) in names
-        }
+        return [name for name, leaf in zip(arguments.leaf_names, arguments.leaves) if _is_bad(leaf)]
 
     def judge(
-        self, call: CallOfProgram, result: Any, failed: dict[Streak, Held], own: Held | None, fed_back: dict[str, str]
+        self, call: CallOfProgram, result: Any, failed: dict[Streak, Held], own: Held | None, bad_arguments: list[str]
     ) -> None:
         """After a call: report the faults in it, or let them pass.
 
@@ -131,12 +136,12 @@ class Results:
         for streak in self._failing.difference(failed):
             streak.note_healthy()
         self._failing = set(failed)
-        if not (own or failed or fed_back):
+        if not (own or failed or bad_arguments):
             self._was_ever_healthy = True
             return self._own.note_healthy()
 
         bad = call.bad_results(result, self._allowed)
-        if earlier and any(name in bad and call.passes_on(argument, name) for name, argument in fed_back.items()):
+        if earlier and any(call.carries_on(bad_arguments, name) for name in earlier.names if name in bad):
             return earlier.report()
         for streak, held in failed.items():
             if not streak.is_reported:
@@ -146,16 +151,16 @@ class Results:
             self._settle(self._own, own, bad, self._fate_of_result(call, own.fault, bad))
         return None
 
-    def _settle(self, streak: Streak, held: Held, bad: dict[str, Any], fate: Fate) -> None:
+    def _settle(self, streak: Streak, held: Held, bad: list[str], fate: Fate) -> None:
         if fate is Fate.KEPT:
             return streak.report(held.fault, held.deliver)
         streak.was_ever_healthy |= self._was_ever_healthy
-        if arrays := {name: weakref.ref(x) for name, x in bad.items() if isinstance(x, jax.Array)}:
-            self._returned = _Returned(arrays, lambda: streak.report(held.fault, held.deliver))
+        if bad:
+            self._returned = _Returned(bad, lambda: streak.report(held.fault, held.deliver))
         return streak.note_discarded(rows_count=held.counts_all_steps and fate is Fate.DISCARDED)
 
-    def _fate_of_gradient(self, call: CallOfProgram, streak: Streak, bad: dict[str, Any]) -> Fate:
-        if (key := (streak, *bad)) not in self._fates:
+    def _fate_of_gradient(self, call: CallOfProgram, streak: Streak, bad: list[str]) -> Fate:
+        if (key := (call.identity, streak, *bad)) not in self._fates:
             tripwires = tripwires_of(streak, call.choices)
             values, gradients = [], []
             for node in tripwires:
@@ -164,9 +169,9 @@ class Results:
             self._fates[key] = call.choices.fate(_positions(call, bad), values, gradients, depth)
         return self._fates[key]
 
-    def _fate_of_result(self, call: CallOfProgram, fault: Fault, bad: dict[str, Any]) -> Fate:
+    def _fate_of_result(self, call: CallOfProgram, fault: Fault, bad: list[str]) -> Fate:
         """A sampler returns its rejected proposal, for the record. That comes from a NaN which it has thrown away."""
-        if (key := tuple(bad)) in self._fates:
+        if (key := (call.identity, *bad)) in self._fates:
             return self._fates[key]
         choices, fate = call.choices, Fate.KEPT
         if choices.has_any():
@@ -181,5 +186,5 @@ class Results:
         return fate
 
 
-def _positions(call: CallOfProgram, bad: dict[str, Any]) -> set[int]:
+def _positions(call: CallOfProgram, bad: list[str]) -> set[int]:
     return {call.positions[name] for name in bad if name in call.positions}

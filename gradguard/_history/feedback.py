@@ -43,7 +43,7 @@ def states_among(values: Sequence[Any]) -> list[int]:
     return [i for key, i in positions.items() if key in returned]
 
 
-def is_made_from(argument: Any, result: Any) -> bool | None:
+def is_made_from(argument: Any, result: Any, least: float = MIN_CORRELATION) -> bool | None:
     """Whether an argument is an earlier result, copied, clipped or scaled. None if their values can't tell.
 
     Another batch has nothing in common with a prediction, once each column's mean is taken out.
@@ -56,4 +56,4 @@ def is_made_from(argument: Any, result: Any) -> bool | None:
     with np.errstate(all="ignore"):
         new, old = (x - x.mean(axis=0) for x in rows)
         correlation = np.sum(new * old) / np.sqrt(np.sum(new**2) * np.sum(old**2))
-    return bool(correlation > MIN_CORRELATION) if np.isfinite(correlation) else None
+    return bool(correlation > least) if np.isfinite(correlation) else None

@@ -41,6 +41,7 @@ class Entry:
         is_restart: Those are all of its floats, as when a checkpoint is restored. Earlier steps then have no bearing.
         measured: The result of `measure`, which stays on the device until the step is looked at.
         size: The bytes of those arguments that no earlier step had.
+        follows_a_read: The loop has read some array's value since the step before. It is known only with `recover`.
         program: What it computed, if it isn't jitted as a whole. `passed` and `from_last_step` are as in `Logged`.
     """
 
@@ -52,6 +53,7 @@ class Entry:
     is_restart: bool
     measured: Any = None
     size: int = 0
+    follows_a_read: bool = False
     program: Program | None = None
     passed: Mapping[int, int] = field(default_factory=dict)
     from_last_step: Collection[int] = ()
@@ -65,7 +67,7 @@ class Entry:
     def names(self) -> list[str]:
         """Those of its `leaves`."""
         names, constants = self.inputs.names, self.data[len(self.inputs.data) :]
-        unnamed = [f"an array of shape {leaf.type[0]} that the step's Python code supplies" for leaf in constants]
+        unnamed = [f"a value of shape {leaf.type[0]} from the step's Python code" for leaf in constants]
         return [*names, *(names[self.passed[k]] if k in self.passed else name for k, name in enumerate(unnamed))]
 
     def data_name(self, position: int) -> str:

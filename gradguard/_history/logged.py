@@ -33,7 +33,7 @@ class Program:
         constants: The log's numbers for the values that follow a step's arguments in its `data`.
         results: Which of the step's flat results the log's outputs are: the new state and the losses.
         kept: The other results that are state, each with the argument that it is unchanged from.
-        reads_state: Python has read a value that comes from the state, and has then gone on to compute.
+        reads_state: Python has read a value that comes from the state, such as the loss, and may have acted on it.
         makes_state: Python has made a part of the new state, as it does for a counter that is an `int`.
     """
 
@@ -79,7 +79,7 @@ class StepLogger:
 
     def __init__(self) -> None:
         self._log = self._last_log = OperationLog()
-        self._read: list[tuple[jax.Array, int]] = []  # with the number of operations before
+        self._read: list[jax.Array] = []
         self._programs: deque[Program] = deque(maxlen=RECENT_PROGRAMS)
 
     def run(self, step: Step, arguments: Flat) -> Results:
@@ -89,7 +89,7 @@ class StepLogger:
             results.append(flat.call(step, arguments))
             return []
 
-        with compat_eager.noting_reads(lambda array: read.append((array, len(log.operations)))):
+        with compat_eager.noting_reads(read.append):
             run_logged(log, take_step, arguments.leaves)
         self._last_log, self._log, self._read = self._log, log, read
         return results[0]
@@ -98,7 +98,7 @@ class StepLogger:
         log, read, self._read = self._log, self._read, []
         given, leaves = arguments.leaves, results.leaves
         from_state = log.downstream(inputs.state)
-        reads_state = any(log.number_of(array) in from_state and before < len(log.operations) for array, before in read)
+        reads_state = any(log.number_of(array) in from_state for array in read)
 
         wanted, kept, makes_state = {i: _read_from(leaves[i], read) for i in outputs.losses}, [], False
         for name, argument, result in zip(inputs.state_names, inputs.state, outputs.state):
@@ -111,7 +111,7 @@ class StepLogger:
             if log.number_of(leaves[result]) is None:
                 makes_state = True
                 if is_inexact(leaves[result]) or isinstance(leaves[result], float):
-                    log.give_up(f"the step doesn't compute {name} with JAX's operations or a jitted function")
+                    log.give_up(f"the new {name} comes from NumPy, or from a function that was compiled ahead of time")
         log.set_outputs(list(wanted.values()))
 
         numbers, constants = tuple(log.constants), list(log.constants.values())
@@ -127,12 +127,14 @@ class StepLogger:
 
 
 def _is_equal(given: Any, constant: Any) -> bool:
+    if isinstance(given, np.ndarray) and isinstance(constant, np.ndarray):  # it may be reshaped, as for a `pmap`
+        return is_copy_of(given.ravel(), constant.ravel()) if given.size == constant.size else False
     return given == constant if isinstance(given, int) and isinstance(constant, int) else is_copy_of(given, constant)
 
 
-def _read_from(result: Any, read: Sequence[tuple[jax.Array, int]]) -> Any:
+def _read_from(result: Any, read: Sequence[jax.Array]) -> Any:
     """The array behind a result such as `float(loss)`, or else the result itself."""
     if isinstance(result, jax.Array):
         return result
-    arrays = (array for array, _ in read if array.shape == np.shape(result) and not array.is_deleted())
+    arrays = (array for array in read if array.shape == np.shape(result) and not array.is_deleted())
     return next((array for array in arrays if is_inexact(array) and is_copy_of(result, np.asarray(array))), result)

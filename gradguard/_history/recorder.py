@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from .._program.calls import Call
-from .._program.finiteness import NAN, worst
+from .._program.finiteness import INF, NAN, worst
 from .._program.graph import is_inexact
 from .._runtime.output import WarnOnce
 from .._runtime.placement import expects_accelerator
@@ -44,6 +44,12 @@ def _is_same(value: Any, earlier: Any) -> bool:
 
 def _is_restart(state: Sequence[Any], edited: Collection[int]) -> bool:
     return bool(edited) and all(i in edited for i, leaf in enumerate(state) if is_inexact(leaf))
+
+
+def _allowed(state: Sequence[Any], grades: Sequence[int]) -> list[int]:
+    """A NaN in a new state may mark what isn't set yet. In all of its arrays, it is damage."""
+    arrays = [grade for leaf, grade in zip(state, grades) if is_inexact(leaf) and leaf.size > 1]
+    return [min(grade, INF) for grade in grades] if arrays and min(arrays) == NAN else list(grades)
 
 
 class Recorder:
@@ -142,7 +148,7 @@ class Recorder:
         arguments = arguments if begins_run else self.with_replacement(arguments, inputs.state)
         state = [arguments.leaves[i] for i in inputs.state]
         if begins_run:
-            self._begin_run(arguments, inputs, [worst(leaf) for leaf in state])
+            self._begin_run(arguments, inputs, _allowed(state, [worst(leaf) for leaf in state]))
         edits = {i: Stored(state[i]) for i in edited}
         edits_size = self._keep(list(edits.values()), always=self.journal.has_snapshots)
         values = [arguments.leaves[i] for i in inputs.data]
@@ -172,7 +178,8 @@ class Recorder:
         self._roles.guess(arguments, shapes, results.returned)
         inputs = self._roles.inputs(arguments)
 
-        self._start_journal(inputs, [grades[i] for i in inputs.state], sum(sizes[i] for i in inputs.state))
+        allowed = _allowed([leaves[i] for i in inputs.state], [grades[i] for i in inputs.state])
+        self._start_journal(inputs, allowed, sum(sizes[i] for i in inputs.state))
         self._shapes = [shapes[i] for i in inputs.state]
         self.begin_segment([stored[i] for i in inputs.state])
         self._data = [(references[i], stored[i]) for i in inputs.data]

@@ -59,6 +59,7 @@ class Inputs:
         data: All leaves that aren't state: the batch, and whatever else is passed.
         mirrors: The positions in `data` of arguments that are built like a part of the state, as a target network is,
             or that have been a watched step's state. The caller makes those from a state, so they are no batch.
+        like_the_state: The same for each such argument that could also be a batch, since its leaves have one length.
     """
 
     shape: Shape
@@ -70,6 +71,7 @@ class Inputs:
     data: list[int]
     state_names: list[str]
     mirrors: set[int]
+    like_the_state: list[list[int]]
     outputs: dict[tuple[Shape, Shape], Outputs] = field(default_factory=dict)
 
     def joined(self, state: Sequence[Any], data: Sequence[Any]) -> list[Any]:
@@ -92,6 +94,7 @@ class Roles:
         self._carried: dict[Argument, KeyPath] | None = None  # where each comes back
         self._known: dict[Shape, Inputs] = {}
         self._latest: Inputs | None = None
+        self._paths: tuple[Shape, list[KeyPath]] | None = None
         self._last_results: list[tuple[weakref.ref[Any], KeyPath]] = []
         self._largest_results: dict[Argument, tuple[KeyPath, jax.Array]] = {}  # with the path within the argument
         self._unconfirmed_calls = MAX_UNCONFIRMED_CALLS
@@ -115,7 +118,10 @@ class Roles:
         return self._latest
 
     def _new_inputs(self, arguments: Flat) -> Inputs:
-        paths, positional = arguments.paths(), argument_names(self._fun, len(arguments.tree[0]))
+        # The roles are worked out anew after a first call, in which the step may have changed a dict that it was given.
+        if self._paths is None or self._paths[0] != arguments.shape:
+            self._paths = arguments.shape, arguments.paths()
+        paths, positional = self._paths[1], argument_names(self._fun, len(arguments.tree[0]))
 
         def root(path: KeyPath) -> str:
             return positional[path[1].idx] if isinstance(path[1], SequenceKey) else path[1].key
@@ -126,8 +132,11 @@ class Roles:
         state = [i for i in carried if self._is_state(arguments, paths[i], i)]
         data = sorted(set(range(len(paths))).difference(state))
         carried_names = list(dict.fromkeys(root(paths[i]) for i in carried))
-        state_names, mirrors = [names[i] for i in state], _mirrors(paths, shapes_of(arguments.leaves), state, data)
-        return Inputs(arguments.shape, paths, names, carried, carried_names, state, data, state_names, mirrors)
+        state_names, alike = (
+            [names[i] for i in state],
+            _built_like_the_state(paths, shapes_of(arguments.leaves), state, data),
+        )
+        return Inputs(arguments.shape, paths, names, carried, carried_names, state, data, state_names, *alike)
 
     def _is_state(self, arguments: Flat, path: KeyPath, i: int) -> bool:
         is_in_object = i >= arguments.shape.plain
@@ -161,11 +170,16 @@ class Roles:
         free = {path: shape for path, shape in zip(returned.paths(), shapes_of(returned.leaves)) if shape is not None}
         scalars = {path[:2] for path, leaf in zip(paths, arguments.leaves) if len(path) == 2 and _is_float_scalar(leaf)}
 
+        not_floats = {path for path, leaf in zip(paths, arguments.leaves) if not is_real(leaf)}
+        losses = {path for path, leaf in zip(returned.paths(), returned.leaves) if _is_float_scalar(leaf)}
+
         carried = {}
         for argument in sorted(given, key=_written_order):
             if argument in scalars and not _is_first(argument):  # a learning rate looks just like a loss
                 continue
-            if (prefix := _part_like(given[argument], free)) is not None:
+            # A key or an index has the shape of a loss too.
+            choices = {path: free[path] for path in free if argument not in not_floats or path not in losses}
+            if (prefix := _part_like(given[argument], choices)) is not None:
                 carried[argument] = prefix
                 free = {path: shape for path, shape in free.items() if path[: len(prefix)] != prefix}
         self._adopt(carried)
@@ -198,6 +212,13 @@ class Roles:
         if not is_seen:
             return
 
+        # A target network may start out as the parameters. A result is the state of just one argument.
+        guessed = {
+            prefix: argument for argument, prefix in (self._carried or {}).items() if fed_back.get(argument) == prefix
+        }
+        fed_back = {
+            argument: prefix for argument, prefix in fed_back.items() if guessed.get(prefix, argument) == argument
+        }
         leaves = dict(zip(paths, arguments.leaves))
         for argument, prefix in (self._carried or {}).items():
             if argument not in fed_back and prefix not in fed_back.values() and self._has_come_back(argument, leaves):
@@ -233,16 +254,21 @@ def _by_argument(
     return arguments
 
 
-def _mirrors(
+def _built_like_the_state(
     paths: Sequence[KeyPath], shapes: Sequence[tuple[int, ...] | None], state: Sequence[int], data: Sequence[int]
-) -> set[int]:
+) -> tuple[set[int], list[list[int]]]:
+    """`Inputs.mirrors` and `Inputs.like_the_state`."""
     state_shapes = {paths[i]: shapes[i] or () for i in state}
-    mirrors = set()
+    mirrors, undecided = set(), []
     for argument, leaves in _by_argument([paths[i] for i in data], [shapes[i] for i in data]).items():
-        may_be_a_batch = len({shape[:1] for shape in leaves.values()}) == 1
-        if not may_be_a_batch and _part_like(leaves, state_shapes) is not None:
-            mirrors.update(k for k, i in enumerate(data) if paths[i][:2] == argument)
-    return mirrors
+        if _part_like(leaves, state_shapes) is None:
+            continue
+        positions = [k for k, i in enumerate(data) if paths[i][:2] == argument]
+        if len({shape[:1] for shape in leaves.values()}) == 1:
+            undecided.append(positions)
+        else:
+            mirrors.update(positions)
+    return mirrors, undecided
 
 
 def _result_paths(inputs: Inputs, results: Results) -> list[KeyPath]:

@@ -186,6 +186,11 @@ def observe_rounded_scalars(observer: Callable[[Any, Any], None]) -> None:
     rules[jax.lax.convert_element_type_p] = observed
 
 
+def is_ref(value: Any) -> bool:
+    """Whether a value is a mutable array. Its own class has had several names."""
+    return type(getattr(value, "aval", None)).__name__ == "AbstractRef"
+
+
 def is_jaxpr(value: Any) -> bool:
     return isinstance(value, core.Jaxpr) or is_closed(value)
 

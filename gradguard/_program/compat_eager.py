@@ -20,6 +20,7 @@ import jax.core
 from . import compat
 
 # NumPy reads an array on a CPU through the buffer protocol, which is a method only from Python 3.12 on.
+SEES_ALL_READS = sys.version_info >= (3, 12)
 _READING_METHODS = """__array__ __bool__ __buffer__ __complex__ __dlpack__ __float__ __index__ __int__ item tobytes
     tolist""".split()
 
@@ -62,6 +63,7 @@ def _let_meshes_be_set() -> None:
 
 class _Readers(threading.local):
     callbacks: tuple[Callable[[jax.Array], None], ...] = ()
+    count = 0
 
 
 _readers = _Readers()
@@ -79,11 +81,18 @@ def noting_reads(callback: Callable[[jax.Array], None]) -> Iterator[None]:
         _readers.callbacks = before
 
 
+def count_reads() -> int:
+    """A number that grows whenever this thread reads an array in that way."""
+    _wrap_reading_methods()
+    return _readers.count
+
+
 @functools.cache
 def _wrap_reading_methods() -> None:
     def noting(method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
         def read(array: jax.Array, *args: Any, **kwargs: Any) -> Any:
+            _readers.count += 1
             for callback in _readers.callbacks:
                 callback(array)
             return method(array, *args, **kwargs)

@@ -11,8 +11,11 @@ results come from the choice, and their values show whether it has worked.
 """
 
 import enum
+import math
 from collections.abc import Collection, Iterable
 
+from .calls import Traced
+from .finiteness import NAN, Finiteness, worst
 from .graph import Graph, Node, is_inexact
 from .local import PASS_THROUGH
 from .observe import loop_depth
@@ -92,14 +95,32 @@ class Choices:
                 found.append(node)
         return found
 
-    def _is_carried(self, position: int) -> bool:
-        """Whether a result is an array that a loop carries, like an optimizer's state. A scalar is mostly a log."""
-        graph, slot = self.graph, self.graph.outputs[position]
-        while (makers := graph.producers.get(slot)) and makers[0].name.startswith(PASS_THROUGH):
-            slot = makers[0].ins[makers[0].outs.index(slot)]
-        if not makers or not makers[0].link or makers[0].site.name not in LOOPS or graph.avals[slot].size <= 1:
-            return False
-        return graph.avals[slot].shape == graph.avals[makers[0].ins[0]].shape
+    def _passes_a_nan(self, node: Node) -> bool:
+        return any(is_inexact(self.graph.avals[slot]) for slot in node.outs)
+
+    def reached_by_a_nan(self, slots: Iterable[int]) -> set[int]:
+        """The values that a NaN in some others can get into, also in later iterations. A comparison stops it."""
+        return self.graph.downstream(slots, self._passes_a_nan)
+
+    def _lasts_in_a_loop(self, bad: Collection[int], sources: list[int], choices: list[Node]) -> bool:
+        """Whether a bad result comes from a loop's state that gets the NaN past the choices, as Adam's may."""
+        graph, chosen = self.graph, {node.outs[0] for node in choices}
+        loops = {outer.path for node in choices for outer in node.site.lineage[1:]}
+
+        def goes_past(node: Node) -> bool:
+            return self._passes_a_nan(node) and chosen.isdisjoint(node.outs) and not node.name.startswith(PASS_THROUGH)
+
+        def in_this_step(node: Node) -> bool:
+            return goes_past(node) and (self._stays_in_the_step(node) or node.site.path not in loops)
+
+        for node in graph.search(sources, True, in_this_step):
+            if goes_past(node) and not in_this_step(node):
+                later = graph.downstream(
+                    node.outs, lambda other: in_this_step(other) or other.name.startswith(PASS_THROUGH)
+                )
+                if node.ins[0] in later and any(graph.outputs[i] in later for i in bad):
+                    return True
+        return False
 
     def fate(self, bad: Collection[int], values: list[int], gradients: list[int] | None = None, depth: int = 0) -> Fate:
         """What has become of a NaN in some values, and in the gradients that come from them.
@@ -108,21 +129,31 @@ class Choices:
             bad: The positions of the call's results that are not finite.
             depth: The number of loops around the values.
         """
-        sources = values if gradients is None else [*values, *gradients]
-        results = self._results_of(sources)
-        if not results or any(map(self._is_carried, results.intersection(bad))):
-            return Fate.KEPT
-        are_finite = results.isdisjoint(bad)
-        choices = self.decided_by(sources) if are_finite else self._that_have_worked(bad, values, gradients)
-        if not (are_finite or choices):
-            return Fate.KEPT
+        sources, outputs = [*values, *(gradients or ())], self.graph.outputs
+        choices, reached = self.decided_by(sources), self.reached_by_a_nan(sources)
+        if any(outputs[i] in reached for i in bad):
+            choices = self._that_have_worked(bad, values, gradients)
+            if not choices or self._lasts_in_a_loop(bad, sources, choices):
+                return Fate.KEPT
+        elif reached.isdisjoint(outputs) and not any(self._results_of(node.outs) for node in choices):
+            return Fate.KEPT  # results such as an accuracy are finite whatever they come from
         is_later = any(loop_depth(node.site) < depth for node in choices)
         return Fate.DISCARDED_AFTER_A_LOOP if is_later else Fate.DISCARDED
 
     def _that_have_worked(self, bad: Collection[int], values: list[int], gradients: list[int] | None) -> list[Node]:
-        choices = self.decided_by(gradients or values)
+        choices, avals = self.decided_by(gradients or values), self.graph.avals
         if gradients and self._results_of(gradients).isdisjoint(bad):
             # None of the gradient's NaN has come out, so a test of the loss alone will do, if it chooses the update.
             updated = self._reached(gradients)
             choices += [node for node in self.decided_by(values) if node.outs[0] in updated]
+        if gradients:  # to clean a metric discards no step
+            shapes = [avals[slot].shape for slot in gradients if is_inexact(avals[slot])]
+            choices = [node for node in choices if avals[node.outs[0]].size >= max(map(math.prod, shapes), default=0)]
         return [node for node in choices if (made := self._results_of(node.outs)) and made.isdisjoint(bad)]
+
+
+def made_if_any(traced: Traced, watched: dict[int, Finiteness], failing: Collection[int]) -> dict[int, Finiteness]:
+    """Of a call's `failing` results, those that no NaN in its inputs can reach. If there are none, all `watched`."""
+    choices = Choices(graph := Graph(traced.jaxpr))
+    reached = choices.reached_by_a_nan(slot for slot, x in zip(graph.inputs, traced.values) if worst(x) == NAN)
+    return {i: watched[i] for i in failing if graph.outputs[i] not in reached} or watched

@@ -28,9 +28,9 @@ from .executables import shared_jit
 from .graph import Graph, is_inexact
 from .interpreter import Interpreter, evaluate
 from .jax_calls import FlatFunction, original_of
-from .local import on_one_device, quiet_rule
+from .local import TRIPWIRE, on_one_device, quiet_rule
 from .paired import paired
-from .sites import binders, bodies
+from .sites import GATES, all_sites, binders, bodies
 from .widen import FLOAT64_CALL, wide_call
 
 _call = core.Primitive(FLOAT64_CALL)
@@ -60,9 +60,22 @@ def _run(fun: FlatFunction, *args: Any, exact_constants: bool, retrace: bool) ->
     """With `retrace`, `fun` is traced again in 64 bits. It must then be JAX's own, or a transformation of one."""
     jaxpr, consts = compat.opened(jax.make_jaxpr(fun)(*args))
     jaxpr = jaxpr.replace(constvars=[], invars=binders(jaxpr))
+    if exact_constants:
+        refuse_lost_checks(jaxpr)  # a rule's show only now
     count = len(consts)
     in_any_dtype = (lambda *values: fun(*values[count:])) if retrace else None
     return _call.bind(*consts, *args, jaxpr=jaxpr, exact_constants=exact_constants, in_any_dtype=in_any_dtype)
+
+
+def refuse_lost_checks(jaxpr: core.Jaxpr) -> None:
+    """For the user's `in_float64`. Nothing inside the call can reach Python."""
+    for site in all_sites(jaxpr):
+        alarm = site.eqn.params["alarm"] if site.name == TRIPWIRE else None
+        if alarm and alarm.message is not None and not alarm.is_repeated:
+            raise TypeError("in_float64 can't keep a gg.check that is in a custom function or its rule. Move it out.")
+        is_gate = site.name in GATES and site.eqn.params["hooks"].reports_faults
+        if (alarm and alarm.series and not alarm.screen) or (is_gate and not site.eqn.params["hooks"].screen):
+            raise TypeError("in_float64 can't hold a checked function. Put gg.checked around it instead.")
 
 
 def with_jax_calls_sealed(

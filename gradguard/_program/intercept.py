@@ -35,6 +35,7 @@ class Hooks:
             `tangents` is never called.
         reports_faults: Whether `outputs` sets a tripwire for faults.
         has_users_checks: Whether the last output says if a `gg.check` has failed. It is then kept, used or not.
+        screen: Set if `gradguard run` has put the hooks there, and not the user.
         keys: Which inputs are random keys. They pass the gates as their bits, and the methods get them back as keys.
         vmaps: Those applied before differentiation, innermost first: the inputs' axes, the name and the size.
             `outputs` sees one lane; the other methods see all, with the outputs' lanes first.
@@ -42,6 +43,7 @@ class Hooks:
 
     observes = True
     reports_faults = has_users_checks = False
+    screen: Any = None
     keys: passive.Keys
     vmaps: tuple[tuple[tuple[int | None, ...], Any, int], ...] = ()
 

@@ -24,6 +24,7 @@ COLLECTIVES = frozenset(
 EXCHANGES = COLLECTIVES - {"axis_index", "pvary"}  # those that move numbers between shards
 _PLACEMENT = frozenset({"device_put", "mesh_cast", "pvary", "reshard", "sharding_constraint"})
 _MAPS = ("shard_map", compat_pmap.PRIMITIVE)
+USES_A_REF = "the step uses a mutable array, whose earlier contents are gone"
 _SHARDING_PARAMS = ("sharding", "out_sharding")
 
 

@@ -1,15 +1,18 @@
 """Writing an `OperationLog`: a trace that passes each operation on, and notes it on the way."""
 
 import functools
+import inspect
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import linear_util, source_info_util
 
 from . import compat, compat_eager, source
+from .closure import is_copy_of
 from .local import NotReplayable
 from .operation_log import Context, Operation, OperationLog, total
 
@@ -36,29 +39,33 @@ class _HeldFunction:
 
     def __init__(self, fun: Any, outer: OperationLog | None = None) -> None:
         self._info, self._outer = getattr(fun, "debug_info", None), outer
-        # JAX's and gradguard's own rules have no side effects, so they may be called when they have no log.
-        is_builtin = self._info is not None and source.is_builtin(self._info.func_filename or "")
-        self._builtin = fun if is_builtin else None
+        self._builtin = fun if _is_builtin(fun) else None
+        self._passed: dict[int, int] = {}  # the log's constants that are arguments from NumPy or Python, and which
         self.log: OperationLog | None = None
         self._types: list[Any] = []
         self._rebuild: Callable[[list[Any]], Any] = list
 
     def wrapped(self, fun: Callable[..., Any]) -> Any:
-        return fun if self._info is None else linear_util.wrap_init(fun, debug_info=self._info)
+        if self._info is None:
+            return fun
+        # Older JAX would ask the function for the names of its results, though only its rule may have run.
+        return linear_util.wrap_init(fun, debug_info=self._info._replace(result_paths=None))
 
-    def logging(self, fun: Any) -> Any:
-        """What JAX gets in the place of the function."""
+    def logging(self, fun: Any, differentiated: Sequence[int] = ()) -> Any:
+        """What JAX gets in the place of the function. `differentiated` are the positions of such arguments."""
 
         def leaves(*args: Any) -> list[Any]:
             found, self._rebuild = compat_eager.taken_apart(compat_eager.call_flat(fun, args))
             return found
 
-        def logged(*given: Any) -> Any:
-            args = _as_arrays(given)
+        def logged(*args: Any) -> Any:
             self._types = [jax.typeof(arg) if isinstance(arg, jax.Array) else None for arg in args]
             log = self.log = OperationLog(self._outer)
             with compat_eager.noting_reads(log.note_read):
                 outs = run_logged(log, leaves, args)
+            self._passed = {n: i for n, value in log.constants.items() for i, x in enumerate(args) if _is(value, x)}
+            # Arithmetic on a NumPy array or on a Python float doesn't show in a log.
+            log.has_left_jax |= any(not isinstance(args[i], jax.Array) for i in differentiated)
             return self._rebuild(outs)
 
         return self.wrapped(logged)
@@ -82,7 +89,8 @@ class _HeldFunction:
         # JAX passes a marker for a tangent that it knows to be zero, and may know more of them in a replay.
         pairs = zip(args, self._types)
         inputs = [jnp.zeros(aval.shape, aval.dtype) if aval and _is_zero_marker(x) else x for x, aval in pairs]
-        return self.log.replay(inputs, self.log.constants | dict(zip(self.log.closed_over, closed)))
+        passed = {number: inputs[i] for number, i in self._passed.items() if i < len(inputs) and inputs[i] is not None}
+        return self.log.replay(inputs, self.log.constants | passed | dict(zip(self.log.closed_over, closed)))
 
     def replaying(self, closed: Sequence[Any] = ()) -> Any:
         """What JAX gets in a replay."""
@@ -91,10 +99,22 @@ class _HeldFunction:
         return self.wrapped(lambda *args: self._rebuild(self.replayed(args, closed)))
 
 
-def _as_arrays(values: Sequence[Any]) -> list[Any]:
-    """NumPy's and Python's numbers as JAX's arrays. Arithmetic on those would not show in a log."""
-    is_number = lambda x: isinstance(compat.inner_array(x), np.ndarray | np.generic | float | complex)
-    return [jnp.asarray(x) if is_number(x) and getattr(x, "dtype", None) != jax.dtypes.float0 else x for x in values]
+def _is_builtin(fun: Any) -> bool:
+    """JAX's and gradguard's own functions have no side effects. But `defjvps` and its like only wrap the user's."""
+    file = getattr(getattr(fun, "debug_info", None), "func_filename", None) or ""
+    return source.is_builtin(file) and file != inspect.getfile(jax.custom_gradient)
+
+
+def _is(constant: Any, argument: Any) -> bool:
+    """A log has a copy of a NumPy array, and any other constant itself."""
+    if isinstance(constant, np.ndarray) and constant.ndim:
+        return is_copy_of(compat.inner_array(argument), constant)
+    return constant is argument and type(constant) not in (bool, int)
+
+
+def _as_operands(values: Sequence[Any]) -> list[Any]:
+    """A log's copy of a NumPy array isn't of the class that JAX has for constants."""
+    return [jnp.asarray(x) if type(x) is np.ndarray else x for x in values]
 
 
 def _is_zero_marker(value: Any) -> bool:
@@ -114,23 +134,27 @@ class _Logging(compat_eager.UnseenTrace):
         self._scopes = source_info_util.current_name_stack().stack
 
     def _note(self, apply: Callable[..., Any], kind: Hashable, operands: Sequence[int], outs: Sequence[Any]) -> None:
+        self._log.note(self._operation(apply, kind, operands, outs))
+
+    def _operation(
+        self, apply: Callable[..., Any], kind: Hashable, operands: Sequence[int], outs: Sequence[Any]
+    ) -> Operation:
         info = source_info_util.current()
         with compat.set_current_trace(self.parent_trace):
             context = Context.current()
         scopes, outer = info.name_stack, len(self._scopes)
         scopes = scopes[outer:] if scopes.stack[:outer] == self._scopes else scopes
         results, changed = tuple(map(self._log.add, outs)), None if context == self._context else context
-        self._log.note(Operation(apply, kind, tuple(operands), results, info.traceback, scopes, changed))
+        return Operation(apply, kind, tuple(operands), results, info.traceback, scopes, changed)
 
     def _computed(self, apply: Callable[..., list[Any]], kind: Hashable, args: Sequence[Any]) -> list[Any]:
         operands = [self._log.number(arg) for arg in args]
         try:
             with compat.set_current_trace(self.parent_trace):
                 outs = apply(*args)
-        except (
-            Exception
-        ):  # a solver has given up, perhaps. One number stands for the results that there would have been
-            self._note(lambda *values: [total(apply(*values))], object(), operands, [None])
+        except Exception:
+            # A solver may have given up. If that ends the call, one number stands for this operation's results.
+            self._log.failed = self._operation(lambda *values: [total(apply(*values))], object(), operands, [None])
             raise
         self._note(apply, kind, operands, outs)
         return outs
@@ -142,12 +166,25 @@ class _Logging(compat_eager.UnseenTrace):
     def stage_value(self, val: Any) -> Any:
         return val if self._log.number_of(val) is not None else self._computed(_staged, _staged, [val])[0]
 
+    def _builtin_call(self, process: Callable[..., Any], funs: Sequence[Any], args: Sequence[Any]) -> Any:
+        """A transformation of one of JAX's own. A replay calls it again, since its rule may compute with NumPy."""
+        held = list(map(_HeldFunction, funs))
+
+        def apply(*values: Any) -> list[Any]:
+            return list(process(*(each.replaying() for each in held), _as_operands(values)))
+
+        return self._computed(apply, object(), args)
+
     def _custom_call(self, process: Callable[..., Any], funs: Sequence[Any], args: Sequence[Any], flags: bool) -> Any:
         """`funs` are the function and its rules. With `flags`, the first rule gets a flag after each argument."""
+        if all(map(_is_builtin, funs)) and any(isinstance(arg, jax.core.Tracer) for arg in args):
+            return self._builtin_call(process, funs, args)
         operands = [self._log.number(arg) for arg in args]
-        function, *rules = held = [_HeldFunction(funs[0], self._log), *map(_HeldFunction, funs[1:])]
+        function, *rules = [_HeldFunction(funs[0], self._log), *map(_HeldFunction, funs[1:])]
+        differentiated = [i * (2 if flags else 1) for i, arg in enumerate(args) if isinstance(arg, jax.core.Tracer)]
+        logging = [function.logging(funs[0]), rules[0].logging(funs[1], differentiated)]
         with compat.set_current_trace(self.parent_trace):
-            outs = process(*(each.logging(fun) for each, fun in zip(held, funs)), list(args))
+            outs = process(*logging, *(rule.logging(fun) for rule, fun in zip(rules[1:], funs[2:])), list(args))
         count, size = len(args), len(outs)
 
         def value_of_the_rule(*args: Any) -> list[Any]:
@@ -157,7 +194,7 @@ class _Logging(compat_eager.UnseenTrace):
 
         def apply(*values: Any) -> list[Any]:
             fun = function.replaying(values[count:]) if function.log else function.wrapped(value_of_the_rule)
-            return list(process(fun, *(rule.replaying() for rule in rules), _as_arrays(values[:count])))
+            return list(process(fun, *(rule.replaying() for rule in rules), _as_operands(values[:count])))
 
         self._log.held += [function, *rules] if rules[0].log else [function]
         self._note(apply, _kind_of_call(function), [*operands, *function.closed_over], outs)
@@ -183,7 +220,7 @@ class _Logging(compat_eager.UnseenTrace):
             result = process(body.logging(fun), list(args))
 
         def apply(*values: Any) -> list[Any]:
-            return list(process(body.replaying(values[count:]), _as_arrays(values[:count])))
+            return list(process(body.replaying(values[count:]), _as_operands(values[:count])))
 
         self._log.held.append(body)
         self._note(apply, _kind_of_call(body), [*operands, *body.closed_over], list(result))

@@ -20,10 +20,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import source_info_util
 
-from . import compat
+from . import compat, compat_eager
 from .closure import is_copy_of
 from .graph import is_inexact
-from .local import NotReplayable
+from .local import USES_A_REF, NotReplayable
 
 MAX_OPERATIONS = 100_000  # each takes about a kilobyte
 MAX_CONSTANT_BYTES = 2 << 30
@@ -88,6 +88,8 @@ class OperationLog:
         outputs: The number of each value that the function returned.
         closed_over: For each value that is one of the outer log's, its number there.
         held: The Python functions that its primitives hold: bodies, and the rules that a derivative has needed.
+        has_left_jax: Python or NumPy may have computed with one of its values.
+        failed: The last operation, if that has raised an error.
         lacks: Why the call can't be replayed, if it can't.
         has_raised: Whether the function ended with an error. Its one output is then the sum of all that was unused.
     """
@@ -105,7 +107,8 @@ class OperationLog:
         self._not_from_jax: list[int] = []
         self.closed_over: dict[int, int] = {}
         self.held: list[Any] = []
-        self._was_read = False
+        self.has_left_jax = False
+        self.failed: Operation | None = None
 
     def set_inputs(self, inputs: Sequence[Any]) -> None:
         self._inputs = len(inputs)
@@ -121,6 +124,8 @@ class OperationLog:
         self.constants, self._copies = dict.fromkeys(self.constants), {}
 
     def end_with_a_sum(self) -> None:
+        if self.failed:
+            self.note(self.failed)
         used = {number for each in self.operations for number in each.operands}
         unused = tuple(number for each in self.operations for number in each.results if number not in used)
         self.has_raised, self.outputs = True, [self.add(None)]
@@ -139,6 +144,8 @@ class OperationLog:
     def add(self, value: Any) -> int:
         """Give a new number to a value."""
         number, self._count = self._count, self._count + 1
+        if compat.is_ref(value):
+            self.give_up(USES_A_REF)
         if isinstance(value, jax.Array | jax.core.Tracer) and not self.lacks:
             self._numbers[id(value)] = weakref.ref(value), number
         return number
@@ -183,6 +190,7 @@ class OperationLog:
         self.operations, self.constants, self._numbers = [], {}, {}
 
     def note(self, operation: Operation) -> None:
+        self.failed = None
         if len(self.operations) >= MAX_OPERATIONS:
             self.give_up(f"the function runs over {MAX_OPERATIONS:,} operations outside jit, which were not kept")
         if not self.lacks:
@@ -194,16 +202,16 @@ class OperationLog:
         return not any(each.is_missing for each in self.held)
 
     def note_read(self, array: jax.Array) -> None:
-        self._was_read |= self.number_of(array) is not None
+        self.has_left_jax |= self.number_of(array) is not None
 
     @property
     def holds_at_other_inputs(self) -> bool:
         """False if a custom function may have computed with NumPy, whose results a replay takes for constants."""
         logs = [each.log for each in self.held if each.log]
-        has_numpy = any(
-            isinstance(value, np.ndarray) and value.ndim for log in logs for value in log.constants.values()
-        )
-        return not has_numpy and all(not log._was_read and log.holds_at_other_inputs for log in logs)
+        is_numpy = lambda value: isinstance(value, np.ndarray) and value.ndim > 0
+        if not compat_eager.SEES_ALL_READS and any(is_numpy(x) for log in logs for x in log.constants.values()):
+            return False
+        return all(not log.has_left_jax and log.holds_at_other_inputs for log in logs)
 
     @property
     def program(self) -> Hashable:

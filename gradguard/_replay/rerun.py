@@ -3,6 +3,7 @@
 import bisect
 import copy
 import dataclasses
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from .._program.calls import Call, Traced, is_array
 from .._program.deadline import begin_stage, current_deadline
 from .._program.graph import is_inexact
 from .._program.interpreter import Interpreter
-from .._program.local import NotReplayable, quiet_rule
+from .._program.local import USES_A_REF, NotReplayable, quiet_rule
 from .._program.operation_log import Operation
 from .._program.sites import Site, all_sites, binders
 
@@ -44,7 +45,9 @@ class Stepper:
     def traced(self, entry: Entry, leaves: Sequence[Any]) -> Traced:
         """The step from flat arguments to flat results, with the user's names."""
         fun = entry.program.run if entry.program else flat_step(self.step, entry.inputs.shape)
-        call = Call(fun, (list(leaves),), {})
+        # As an array, a number that Python has supplied gets a name, and isn't taken for one that is written down.
+        is_bad_number = lambda x: entry.program and isinstance(x, float) and not math.isfinite(x)
+        call = Call(fun, ([jnp.asarray(x) if is_bad_number(x) else x for x in leaves],), {})
         call.leaf_names = entry.names
         return dataclasses.replace(call.trace(), log=entry.program.log) if entry.program else call.trace_to_diagnose()
 
@@ -87,7 +90,7 @@ class Stepper:
 
 def _with_side_effects(jaxpr: core.Jaxpr) -> list[Site]:
     if not all(isinstance(var.aval, jax.core.ShapedArray) for var in binders(jaxpr)):
-        raise NotReplayable("the step uses a mutable array, whose earlier contents are gone")
+        raise NotReplayable(USES_A_REF)
     return [site for site in all_sites(jaxpr) if quiet_rule(site)]
 
 

@@ -27,6 +27,7 @@ class Alarm:
         screen: Set for a check that `gradguard run` has put there, which holds back some faults.
         message: Set for a user's check, which an enclosing `checked` takes over.
         is_users: Whether it stands for a `gg.check`. Then it is kept even if nothing uses the values that pass it.
+        is_repeated: Whether such a check is inside `in_float64`, and is made again outside.
         together: Inside a `shard_map`, whether all shards act as one when any of their flags is set.
         may_raise: Whether the function that receives the data may raise, to stop a loop.
         stops_loops: Whether a `while_loop` in which it goes on failing should be ended.
@@ -42,7 +43,7 @@ class Alarm:
 
     screen: Any = None
     message: str | None = None
-    is_users = False
+    is_users = is_repeated = False
     together = False
     may_raise = False
     stops_loops = False

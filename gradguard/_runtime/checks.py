@@ -77,6 +77,24 @@ class _Guard(NamedTuple):
     branch: int
 
 
+def _guards_on_the_way_in(graph: Graph, check: Node) -> list[_Guard]:
+    """A vmapped branch gets each operand as `select(is_taken, x, stop_gradient(x))`. A bare check has only those."""
+
+    def is_of_a_cond(node: Node) -> bool:
+        return node.name == "select_n" and not node.site.transposed and is_inside(node.site, "jax", *_BRANCHING)
+
+    def enters_a_branch(node: Node) -> bool:
+        stopped = graph.origin(node.ins[1], ()) if is_of_a_cond(node) and len(node.ins) == 3 else None
+        return stopped is not None and stopped.name == "stop_gradient" and stopped.ins[0] == node.ins[2]
+
+    flag = check.ins[check.site.eqn.params["count"]]
+    guards = []
+    for node in graph.search([flag], False, lambda node: enters_a_branch(node) or not is_of_a_cond(node)):
+        if enters_a_branch(node) and (made := graph.origin(node.ins[0], MOVES)):
+            guards.append(_Guard(made.outs[0], 1))
+    return guards
+
+
 def _guards_of(graph: Graph, check: Node) -> list[_Guard]:
     """For a check in vmapped branches: the choice of each that is around it, innermost first."""
     earlier = {id(node) for node in graph.nodes[: next(i for i, node in enumerate(graph.nodes) if node is check)]}
@@ -95,7 +113,7 @@ def _guards_of(graph: Graph, check: Node) -> list[_Guard]:
     def is_within_branch(node: Node) -> bool:
         return not node.site.transposed and choice_slot(node) is None
 
-    slots, guards = list(check.outs[:-1]), []
+    slots, guards = list(check.outs[:-1]), _guards_on_the_way_in(graph, check)
     while True:
         reached = graph.downstream(slots, is_within_branch)
         found, merged = set(), []
@@ -212,6 +230,8 @@ def repeat_checks(jaxpr: core.Jaxpr, values: Sequence[Any], run: Callable[..., S
         sites[:] = [site for site, _ in checks]
         return [x for _, record in checks for x in record]
 
+    for site in filter(is_check, all_sites(jaxpr)):
+        site.eqn.params["alarm"].is_repeated = not any(outer.name in SEALED for outer in site.lineage)
     found = iter(run(operands, *jax.lax.stop_gradient(list(values))))
     for site in sites:
         own = [next(found) for _ in site.eqn.invars[site.eqn.params["count"] :]]

@@ -19,7 +19,7 @@ from .._safe import global_norm
 from .._safe.backward import clipping
 from .._settings import settings
 from .inner_step import InnerStep, Outcome
-from .skip_log import Counts, SkipLogAlarm, log_for
+from .skip_log import Counts, SkipLog, SkipLogAlarm
 from .skip_report import REASONS, VERSION, SkipAlarm, Skips
 from .step_results import results_of_step
 from .wrapping import as_transformation, check_is_own, check_state, everywhere, floats, is_float
@@ -118,7 +118,7 @@ def guard(
     """Wrap an optimizer so that a bad step costs one batch: its updates are zero, and the inner state stays as it was.
 
     A step is bad if its gradient, its update or the state that it would leave is not finite. If `update` is
-    given the parameters, so is a step that would overflow them. The first skip is logged, and so is a growing share.
+    given the parameters, so is a step that would overflow them. The first skip is logged, and later their share.
 
     ```python
     optimizer = gg.guard(optax.adam(1e-3), max_norm=1.0, spike=10)
@@ -147,7 +147,7 @@ def guard(
         if value is not None and not is_traced([value]) and not np.all(np.asarray(value) > least):
             raise ValueError(f"{name} must be above {least}, but got {value!r}.")
     inner, channel = as_transformation(optimizer), delivery.channel("guard", on_fault)
-    log = log_for(channel.origin)
+    log = SkipLog()
 
     def init(params: Any) -> GuardState:
         counts = {name: jnp.zeros((), jnp.int32) for name in GuardState._fields[1:-2]}
@@ -186,7 +186,7 @@ def guard(
             fault = (in_a_row >= max_skips) | (state.version > VERSION)
             (in_a_row, skip), _ = trip([in_a_row, skip], fault, payload, SkipAlarm(channel, names, repeatable))
             counts = Counts(state.steps + 1, count(state.skipped, skip), reason)
-            (skip,), _ = trip([skip], skip, counts, SkipLogAlarm(log))
+            (skip,), _ = trip([skip], skip & counts.is_due, counts, SkipLogAlarm(log))
         updates, stepped = inner_step.take_unless(skip)
         return updates, GuardState(
             version=state.version,

@@ -19,7 +19,7 @@ from . import whole_leaves, worst
 from .guard import GuardState
 from .measures import Leaf, floats_by_path, leaves_of
 from .monitor_alarm import VERSION, AppliedRatios, Counters, LeafInfo, MonitorAlarm, Observation, Observe, Recorder
-from .records import Outlet, RecordSink, meet_caller
+from .records import Outlet, RecordSink
 from .rehearsal import rehearsal_of
 from .stacks import Path, guessed_stacks
 from .trends import Trends
@@ -152,7 +152,7 @@ def monitor(
     period = 1 if is_traced([every]) else int(np.asarray(every))
 
     def init(params: Any) -> MonitorState:
-        meet_caller()
+        recorder.outlet.meet_caller()
         return MonitorState(jnp.full((), VERSION, jnp.int32), jnp.zeros((), jnp.int32), inner.init(params))
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, MonitorState]:
@@ -163,8 +163,9 @@ def monitor(
         if not settings.enabled or not (floats := floats_by_path(grads)):
             updates, stepped = inner.update(grads, state.inner, params, **extra)
             return updates, MonitorState(packed, step + 1, stepped)
-        meet_caller()
-        norm, is_nonfinite = worst.of_step(list(floats.values()))
+        recorder.outlet.meet_caller()
+        splits = whole_leaves.splits_of(leaves_of(grads, params, params))
+        norm, is_nonfinite = worst.of_step(list(floats.values()), splits)
         counters = Counters(packed, step, step % every == 0, norm, is_nonfinite)
         if not compat.manual_axes():
             # A record finds these for itself. On a GPU, a loop whose records took them from here would need three more
@@ -184,7 +185,6 @@ def monitor(
             if like.applied is not None:
                 is_last, count = _last_update(step, every, state.inner, lambda: observe(arrays).applied)
                 due, steps_between = due | is_last, max(1, period // (1 + count)) if count else 1
-            splits = whole_leaves.splits_of(leaves_of(grads, params, params))
             alarm = MonitorAlarm(_described(floats, like.leaves, selector), splits, observe, steps_between, recorder)
             return trip(through, due, [*counters, *arrays], alarm)[0]
 

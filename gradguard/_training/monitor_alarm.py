@@ -108,7 +108,7 @@ class MonitorAlarm(Alarm):
     def __init__(
         self,
         leaves: list[LeafInfo],
-        splits: list[whole_leaves.Split],
+        splits: tuple[whole_leaves.Split, ...],
         observe: Observe,
         period: int,
         recorder: Recorder,
@@ -121,7 +121,7 @@ class MonitorAlarm(Alarm):
             count = len(Counters._fields)
             counters, observed = Counters(*payload[:count]), self.observe(payload[count:])
             if not placement.axes:
-                norm, is_nonfinite = worst.of_step([leaf.grad for leaf in observed.leaves])
+                norm, is_nonfinite = worst.of_step([leaf.grad for leaf in observed.leaves], self.splits)
                 counters = counters._replace(norm=norm, is_nonfinite=is_nonfinite)
             return counters, observed
 

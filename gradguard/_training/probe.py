@@ -18,7 +18,7 @@ from .._runtime.placement import Placement
 from .._runtime.transport import Receive
 from .._runtime.tripwire import trip
 from .._settings import settings
-from .records import Outlet, Record, RecordSink, meet_caller
+from .records import Outlet, Record, RecordSink
 
 Tree = TypeVar("Tree")
 
@@ -90,7 +90,7 @@ def probe(x: Tree, name: str, sink: RecordSink = _print) -> Tree:
         return x
     outlet = _outlets.setdefault((id(getattr(sink, "__self__", sink)), getattr(sink, "__name__", None)), Outlet([sink]))
     _recent[:] = [*(other for other in _recent[-15:] if other is not outlet), outlet]
-    meet_caller()
+    outlet.meet_caller()
     names, arrays = leaf_names(x, name), [jnp.asarray(leaves[i]) for i in positions]
     hooks = _Probe([names[i] for i in positions], outlet)
     return tree.unflatten(

@@ -61,17 +61,18 @@ class Tracker:
     """A sink whose records belong to a run. They reach it late, so the run is noted as soon as a step has made one."""
 
     def __init__(self) -> None:
+        self.maker = threading.current_thread()
+        self.run_of([self.maker], may_be_late=False)
         _trackers.add(self)
-        meet_caller()
 
-    def run_of(self, thread: threading.Thread, may_be_late: bool) -> Any:
-        """The run that is active on a thread. If the step `may_be_late`, the thread may have gone on meanwhile."""
+    def run_of(self, threads: list[threading.Thread], may_be_late: bool) -> Any:
+        """That of the first of some threads which has one. If the step `may_be_late`, the run may have just ended."""
         raise NotImplementedError
 
     def run_of_record(self) -> Any:
         """That of the record which is being handed to the sinks."""
         runs = _on_this_thread.runs
-        return runs[self] if self in runs else self.run_of(threading.current_thread(), may_be_late=False)
+        return runs[self] if self in runs else self.run_of([threading.current_thread(), self.maker], False)
 
 
 class _OnThisThread(threading.local):
@@ -82,23 +83,24 @@ _trackers: weakref.WeakSet[Tracker] = weakref.WeakSet()  # not just an outlet's 
 _on_this_thread = _OnThisThread()
 
 
-def meet_caller() -> None:
-    """On the user's thread: show the trackers its run, since a step on a GPU may make its records after that ends."""
-    for tracker in list(_trackers):
-        tracker.run_of(threading.current_thread(), may_be_late=False)
-
-
 class Outlet:
     """Hands records to sinks. Whatever goes wrong is a warning, once, and never stops a run."""
 
     def __init__(self, sinks: Iterable[RecordSink]) -> None:
         self.sinks, self._warn_once = list(sinks), WarnOnce()
+        self._caller = threading.current_thread()
         for sink in self.sinks:
             if not callable(sink):
                 raise TypeError(f"A sink is a function that takes a dict, but got {sink!r}.")
             if any(sink is factory for factory in _factories):
                 name = f"gg.sinks.{sink.__name__}"
                 raise TypeError(f"{name} makes a sink, and is not one itself. Call it, and pass {name}(...).")
+
+    def meet_caller(self) -> None:
+        """On the user's thread. The trackers see its run, since a step on a GPU may end after that does."""
+        self._caller = threading.current_thread()
+        for tracker in list(_trackers):
+            tracker.run_of([self._caller, tracker.maker], may_be_late=False)
 
     def emit(self, record: Record) -> None:
         if delivery.records.waiting > MANY_RECORDS:
@@ -119,11 +121,12 @@ class Outlet:
             return lambda data, repeats: handle(data())
         delivery.records.start()
 
-        compiler, may_be_late = threading.current_thread(), placement.devices > 1 or placement.on_accelerator
+        may_be_late = placement.devices > 1 or placement.on_accelerator
 
         def receive(data: Callable[[], Any], repeats: int) -> None:
-            thread = compiler if delivery.is_foreign(threading.current_thread()) else threading.current_thread()
-            runs = {tracker: tracker.run_of(thread, may_be_late) for tracker in list(_trackers)}
+            # XLA may call this on a thread of its own. The step is then that of whoever has used the monitor last.
+            threads = [threading.current_thread(), self._caller]
+            runs = {tracker: tracker.run_of([*threads, tracker.maker], may_be_late) for tracker in list(_trackers)}
 
             def task() -> None:
                 _on_this_thread.runs = runs

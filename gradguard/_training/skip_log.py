@@ -1,8 +1,8 @@
-"""The guard's log lines: one for its first skip, and one more whenever the share of skipped steps has doubled."""
+"""The guard's log lines: one for its first skip, and one with their share whenever the skips have doubled.
 
-import functools
-from collections import deque
-from collections.abc import Hashable
+The guard's state alone says when a line is due. So the host hears of few steps, and needn't tell runs apart.
+"""
+
 from typing import Any, NamedTuple
 
 from .._program.entries import first_failure
@@ -12,8 +12,7 @@ from .._runtime.placement import Placement
 from .._runtime.transport import Receive
 from .skip_report import REASONS
 
-RECENT_SKIPS = 10  # a share is that of the steps which hold the last so many
-LEAST_SHARE = 0.01
+SECOND_LINE_AT = 8  # skips
 
 
 class Counts(NamedTuple):
@@ -23,45 +22,34 @@ class Counts(NamedTuple):
     skipped: Any
     reason: Any
 
+    @property
+    def is_due(self) -> Any:
+        is_power_of_two = self.skipped & (self.skipped - 1) == 0
+        return (self.skipped == 1) | (is_power_of_two & (self.skipped >= SECOND_LINE_AT))
+
 
 class SkipLog:
-    """Is told of each skipped step of one guard."""
+    """That of one guard."""
 
     def __init__(self) -> None:
-        self._recent: deque[Counts] = deque(maxlen=RECENT_SKIPS + 1)
-        self._next_share: float | None = None  # until the first line
+        self._last = Counts(0, 0, 0)
 
-    def add(self, counts: Counts, repeats: int) -> None:
-        """`repeats` is above 1 for a loop that tells only of its first skip, and of how many there were."""
-        if self._recent and counts.steps <= self._recent[-1].steps:  # the optimizer has started another run
-            self._recent.clear()
-            self._next_share = None
-        self._recent.append(counts)
-        since = f"since {REASONS[counts.reason]}"
-        if self._next_share is None:
-            self._next_share = LEAST_SHARE
-            more = f", and {repeats - 1:,} more in the same loop" if repeats > 1 else ""
-            line = (
-                f"skipped step {counts.steps - 1:,}, {since}{more}. It will say so again if the share of skips grows."
-            )
-            return output.log_line(f"gradguard: the guard {line}")
-        earlier = next((each for each in reversed(self._recent) if counts.skipped - each.skipped >= RECENT_SKIPS), None)
-        if earlier is None:
-            return None
-        skipped, steps = counts.skipped - earlier.skipped, counts.steps - earlier.steps
-        if skipped / steps >= self._next_share:
-            self._next_share = min(2 * skipped / steps, (1 + skipped / steps) / 2 + LEAST_SHARE)
-            output.log_line(
-                f"gradguard: the guard skipped {skipped:,} of the last {steps:,} steps, and {counts.skipped:,} of "
-                f"{counts.steps:,} in all. The last was skipped {since}."
-            )
-        return None
-
-
-@functools.lru_cache(maxsize=256)
-def log_for(origin: Hashable) -> SkipLog:
-    """One for all guards from one line, since `optax.inject_hyperparams` makes a guard anew in each step."""
-    return SkipLog()
+    def add(self, counts: Counts, lane: list[int], repeats: int) -> None:
+        """`repeats` is above 1 for a loop that tells only of the first line that is due in it, and of their number."""
+        last = self._last
+        is_behind_another_lane = lane and counts.skipped <= last.skipped and counts.steps >= last.steps
+        if counts == last or is_behind_another_lane:  # inside `MultiSteps`, a guard takes a step several times
+            return
+        self._last, since = counts, f"since {REASONS[counts.reason]}"
+        if counts.skipped == 1:
+            line = f"skipped step {counts.steps - 1:,}, {since}. It will say so again as the skips add up."
+        else:
+            share = f"{counts.skipped:,} of {counts.steps:,} steps ({counts.skipped / counts.steps:.1%})"
+            line = f"has skipped {share}, the last {since}."
+        if repeats > 1:
+            at_least = max(counts.skipped, SECOND_LINE_AT // 2) << (repeats - 1)
+            line += "" if lane else f" By the end of that loop it had skipped at least {at_least:,}."
+        output.log_line(f"gradguard: {f'in vmap lane {lane}, ' if lane else ''}the guard {line}")
 
 
 class SkipLogAlarm(Alarm):
@@ -77,9 +65,12 @@ class SkipLogAlarm(Alarm):
 
     def prepare(self, flag: Any, payload: list[Any], levels: Levels, placement: Placement) -> tuple[Any, Receive]:
         def add(data: Any, repeats: int) -> None:
-            self._log.add(Counts(*map(int, data())), repeats)
+            lane, counts = data()
+            self._log.add(Counts(*map(int, counts)), [int(i) for i in lane], repeats)
+
+        def later(data: Any, repeats: int) -> None:
+            delivery.records.offer(lambda: add(data, repeats))
 
         if placement.compiled:
             delivery.records.start()
-        later = lambda data, repeats: delivery.records.offer(lambda: add(data, repeats))
-        return first_failure(flag, payload, levels)[1], later if placement.compiled else add
+        return first_failure(flag, payload, levels), later if placement.compiled else add

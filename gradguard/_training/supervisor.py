@@ -17,7 +17,7 @@ from .._history.readings import are_alike
 from .._history.recorder import LAG, Recorder
 from .._history.spikes import Rise, Spikes
 from .._history.stored import Stored
-from .._program import compat
+from .._program import compat, compat_eager
 from .._program.local import NotReplayable
 from .._report import GradientError, Report
 from .._report.evidence.origin import GuiltyBatch, Recovery, RunFault, UnknownOrigin
@@ -76,6 +76,7 @@ class Supervisor:
         self._rewound: RunFault | None = None  # a recovery whose state the caller hasn't got yet
         self._rise: Rise | None = None  # one that is still to be looked into
         self._last_sizes = np.zeros(0)  # of the state's leaves, in the last healthy step
+        self._reads = 0  # of arrays, on this thread, by the end of the last step
         self._warn_once = output.WarnOnce()
         self._last_failure: Report | None = None
         self._last_spike: Hashable = None
@@ -91,7 +92,7 @@ class Supervisor:
                 "and not inside them."
             )
         # Whatever is raised is raised before the step, while the caller's state is not yet donated.
-        recorder = self._recorder
+        recorder, has_read = self._recorder, self._count_reads() > self._reads
         arguments, inputs = recorder.take_apart(args, kwargs)
         if begins_run := recorder.begins_run(arguments, inputs):
             self.catch_up(is_ending=True)
@@ -103,7 +104,7 @@ class Supervisor:
                 self._look(leaving=int(min(LEFT_RUNNING, staying)))
         result, entry = recorder.step(arguments, inputs, begins_run)
         self._unseen.append(entry)
-        self._rewound = None
+        self._rewound, self._reads, entry.follows_a_read = None, self._count_reads(), has_read
         if self._options.spikes and not entry.outputs.losses:
             self._warn_once(
                 "no loss",
@@ -111,6 +112,9 @@ class Supervisor:
                 "in loss=lambda result: result[1]['mse'], or pass spikes=False.",
             )
         return result
+
+    def _count_reads(self) -> int:
+        return compat_eager.count_reads() if self._options.tries else 0
 
     def settle(self, state: tuple[Any, ...]) -> tuple[Any, ...]:
         recorder, given = self._recorder, flat.flatten(state)
@@ -222,11 +226,14 @@ class Supervisor:
 
     @contextlib.contextmanager
     def _replaying(self, failing: Entry | None = None) -> Iterator["Rerun"]:
-        from .._replay.rerun import Rerun, Stepper  # a healthy run doesn't import the diagnosis
+        from .._diagnose.origin.batch import find_followers  # a healthy run doesn't import the diagnosis
+        from .._replay.rerun import Rerun, Stepper
 
         self._stepper = self._stepper or Stepper(self._step)
         with jax.set_mesh(self._mesh), jax.transfer_guard("allow"), jax.debug_nans(False), jax.debug_infs(False):
-            yield Rerun(self._stepper, self._recorder.past(failing))
+            past = self._recorder.past(failing)
+            find_followers(past.entries)
+            yield Rerun(self._stepper, past)
 
     def _on_failure(self, entry: Entry) -> None:
         from .._diagnose.origin.incident import Failure

@@ -8,6 +8,7 @@ import threading
 import time
 import types
 import urllib.parse
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from .records import Tracker
 
 _MLFLOW_KEY_LENGTH = 240  # it takes 250, and a key that is already taken gets a suffix
 _BEFORE_THE_LAST_MESSAGES = 1  # W&B's `TeardownStage.EARLY`
-_MANY_WAITING = 100
+_MANY_WAITING = 20
 
 
 def _imported(name: str) -> Any:
@@ -79,11 +80,12 @@ class MlflowSink(Tracker):
     def __repr__(self) -> str:
         return "gg.sinks.mlflow()"
 
-    def run_of(self, thread: threading.Thread, may_be_late: bool) -> _Target | None:
+    def run_of(self, threads: list[threading.Thread], may_be_late: bool) -> _Target | None:
         if self._chosen:
             return self._chosen
         # MLflow has no public way to ask for the run of another thread.
-        runs = self._mlflow.tracking.fluent._active_run_stack.get_all_thread_values().get(thread.ident, [])[-1:]
+        stacks = self._mlflow.tracking.fluent._active_run_stack.get_all_thread_values()
+        runs = [run for thread in threads for run in stacks.get(thread.ident, [])[-1:]]
         if runs or not may_be_late:
             self._latest = _Target(runs[0].info.run_id, self._mlflow.get_tracking_uri()) if runs else None
         return self._latest
@@ -164,6 +166,10 @@ class _Rows:
                 self._fill_open_row()
 
 
+# By the `id` of a run, since several sinks may share it. The run's hook keeps them alive for as long as it lasts.
+_rows: weakref.WeakValueDictionary[int, _Rows] = weakref.WeakValueDictionary()
+
+
 class WandbSink(Tracker):
     """A run has one counter of steps, which only goes up, and is the user's: whatever they log behind it is dropped.
 
@@ -172,19 +178,15 @@ class WandbSink(Tracker):
 
     def __init__(self, run: Any, commit: bool) -> None:
         self._wandb, self._chosen, self._commit, self._series = _imported("wandb"), run, commit, Series()
-        self._run: Any = None
-        self._rows: _Rows | None = None
         self._warn_once = WarnOnce()
         super().__init__()
 
     def __repr__(self) -> str:
         return "gg.sinks.wandb()"
 
-    def run_of(self, thread: threading.Thread, may_be_late: bool) -> _Rows | None:
+    def run_of(self, threads: list[threading.Thread], may_be_late: bool) -> _Rows | None:
         run = self._wandb.run if self._chosen is None else self._chosen
-        if run is not self._run:
-            self._run, self._rows = run, None if run is None else _Rows(run)
-        return self._rows
+        return None if run is None else _rows.get(id(run)) or _rows.setdefault(id(run), _Rows(run))
 
     def __call__(self, record: Mapping[str, Any]) -> None:
         if (rows := self.run_of_record()) is None:

@@ -1,7 +1,9 @@
 """`watch`: a flight recorder around a train step."""
 
+import copy
 import functools
 import inspect
+import sys
 import types
 import weakref
 from collections.abc import Callable
@@ -56,9 +58,18 @@ class WatchedStep:
             weakref.finalize(instance, _abandon, self._of_instances, key).atexit = False
         return WatchedStep(method, self._options, self._of_instances[key])
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy or a pickle watches the same step with the same options, and has no history yet."""
-        return WatchedStep, (self._fun, self._options)
+    def __copy__(self) -> "WatchedStep":
+        """It watches the same step with the same options, and has no history yet."""
+        return WatchedStep(self._fun, self._options)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "WatchedStep":
+        return WatchedStep(*copy.deepcopy((self._fun, self._options), memo))
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """As a decorator it has taken over its function's name, by which a function is pickled."""
+        name = getattr(self, "__qualname__", "")
+        is_named = getattr(sys.modules.get(self.__module__), name, None) is self
+        return name if is_named else (WatchedStep, (self._fun, self._options))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not settings.enabled:
@@ -166,8 +177,8 @@ def watch(
         spikes: Whether to look into a loss that jumps and stays high.
         recover: Rewind to before a guilty batch, leave it out, and go on. A number is the most times that this is
             done within `history` steps, and True is 10. A NaN that isn't cured so is raised, whatever `on_fault` is.
-        loss: Picks the loss from the step's result, as `lambda result: result[1]["mse"]` does. By default it is found
-            by its name, or as the only scalar.
+        loss: Picks the loss from the step's result, as `lambda result: result[1]["mse"]` does. It is traced and
+            replayed with the step. By default the loss is found by its name, or as the only scalar.
 
     Returns:
         A `WatchedStep`, with the arguments and the result of `step`. Without `step`, a decorator that has these

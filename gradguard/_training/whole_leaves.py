@@ -4,8 +4,8 @@ A leaf may be split along a mesh axis, or the same on all its devices, and must 
 which, unless `check_vma` is off or the map is a `pmap`. There its values do: blocks that differ aren't copies.
 """
 
-from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,19 +18,15 @@ from . import measures
 from .measures import Leaf
 
 Axes = Sequence[Any]
+Split = frozenset[Any]  # the mesh axes along which a leaf's type says that it differs
 
 
-class Split(NamedTuple):
-    """The mesh axes along which the types of a gradient and of its parameter say that they differ."""
+def splits_of(leaves: Sequence[Leaf]) -> tuple[Split, ...]:
+    """Ask this as the step is traced. When it is lowered, the types may no longer say.
 
-    grad: Collection[Any]
-    param: Collection[Any]
-
-
-def splits_of(leaves: Sequence[Leaf]) -> list[Split]:
-    """Ask this as the step is traced. When it is lowered, the types may no longer say."""
-    varying = lambda x: () if x is None else compat.varying_axes(x)
-    return [Split(varying(leaf.grad), varying(leaf.param)) for leaf in leaves]
+    A gradient's type may say that it differs though it was averaged, so its parameter's comes first.
+    """
+    return tuple(compat.varying_axes(leaf.grad if leaf.param is None else leaf.param) for leaf in leaves)
 
 
 def of_all_shards(tree: Any, axes: Axes) -> Any:
@@ -40,7 +36,7 @@ def of_all_shards(tree: Any, axes: Axes) -> Any:
     return tree
 
 
-def counted(marks: jax.Array, axes: Axes, split: Collection[Any]) -> jax.Array:
+def counted(marks: jax.Array, axes: Axes, split: Split) -> jax.Array:
     """For each shard, whether it is no copy of an earlier one. `marks` has a number for each one's block."""
     counts = jnp.ones(marks.shape, bool)
     for dimension, axis in enumerate(axes):
@@ -70,17 +66,16 @@ def _merged(sums: stats.Sums, counts: jax.Array) -> stats.Sums:
 
 
 def _measure(leaf: Leaf, split: Split, axes: Axes) -> tuple[Any, jax.Array]:
-    counts = counted(of_all_shards(_checksum(leaf.grad), axes), axes, split.grad)
+    mark = _checksum(leaf.grad) if leaf.param is None else _checksum(leaf.grad) + 3 * _checksum(leaf.param)
+    counts = counted(of_all_shards(mark, axes), axes, split)
     sums = _merged(of_all_shards(stats.sums(leaf.grad), axes), counts)
     bins = of_all_shards(measures.histogram(leaf.grad, sums), axes)
     histogram = jnp.sum(jnp.where(counts[..., None], bins, 0), axis=range(len(axes)))
-    ratio, is_split = jnp.zeros(()), counts.sum() > 1
+    ratio = jnp.zeros(())
     if leaf.update is not None and leaf.param is not None:
-        own = counted(of_all_shards(_checksum(leaf.param), axes), axes, split.param)
-        size = _norm(leaf.param, own, axes)
-        ratio = jnp.where(size > 0, _norm(leaf.update, own, axes) / jnp.where(size > 0, size, 1), 0)
-        is_split |= own.sum() > 1
-    return (sums, _norm(leaf.grad, counts, axes), histogram, ratio), is_split
+        size = _norm(leaf.param, counts, axes)
+        ratio = jnp.where(size > 0, _norm(leaf.update, counts, axes) / jnp.where(size > 0, size, 1), 0)
+    return (sums, _norm(leaf.grad, counts, axes), histogram, ratio), counts.sum() > 1
 
 
 def of_leaves(leaves: Sequence[Leaf], splits: Sequence[Split], axes: Axes) -> tuple[Any, jax.Array]:

@@ -11,6 +11,8 @@ number of the format needs 8. So the rest hold what there is to remember:
 Those are all zero after a record, and in a state that was stored without them.
 """
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -50,19 +52,19 @@ def _norm(grads: list[jax.Array]) -> jax.Array:
     return lax.cond(jnp.isfinite(plain), lambda: plain, capped)
 
 
-def _norms_of_blocks(grads: list[jax.Array], axes: list[Any]) -> jax.Array:
+def _norms_of_blocks(grads: list[jax.Array], splits: Sequence[whole_leaves.Split], axes: list[Any]) -> jax.Array:
     """Inside `shard_map` or `pmap`: that of each leaf on each shard, or 0 for a copy."""
     norms = whole_leaves.of_all_shards(jnp.stack([_norm([x]).astype(float) for x in grads]), axes)
     marks = whole_leaves.bits(norms)
-    counts = [whole_leaves.counted(marks[..., i], axes, compat.varying_axes(x)) for i, x in enumerate(grads)]
+    counts = [whole_leaves.counted(marks[..., i], axes, split) for i, split in enumerate(splits)]
     return jnp.where(jnp.stack(counts, axis=-1), norms, 0)
 
 
-@jax.jit
-def of_step(grads: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
+@functools.partial(jax.jit, static_argnums=1)
+def of_step(grads: list[jax.Array], splits: tuple[whole_leaves.Split, ...]) -> tuple[jax.Array, jax.Array]:
     """The norm of one step's whole gradient, or 0 if that isn't finite, and whether it isn't."""
     grads = lax.stop_gradient(grads)
-    norm = _norm([_norms_of_blocks(grads, axes)] if (axes := list(compat.manual_axes())) else grads)
+    norm = _norm([_norms_of_blocks(grads, splits, axes)] if (axes := list(compat.manual_axes())) else grads)
     is_finite = jnp.isfinite(norm)
     size = jnp.where(is_finite, jnp.minimum(norm, _LARGEST_NORM), 0).astype(jnp.float32)
     size, is_bad = everywhere(jnp.stack([size, (~is_finite).astype(jnp.float32)]))

@@ -115,7 +115,7 @@ def check_range(x: Tree, low: Any = None, high: Any = None, name: str = "x") -> 
     ```
 
     Args:
-        x: Any pytree. Its arrays and floats are checked.
+        x: Any pytree. Its arrays and numbers are checked.
         low: The lowest value allowed, or None for no limit. An array is broadcast against each leaf.
         high: The highest value allowed, in the same way.
         name: What a report calls `x`.
@@ -131,10 +131,13 @@ def check_range(x: Tree, low: Any = None, high: Any = None, name: str = "x") -> 
         label = name + jax.tree_util.keystr(path)
         inside = (leaf == leaf) & (True if low is None else leaf >= low) & (True if high is None else leaf <= high)
         shown = {label: leaf} | {key: bound for key, bound in limits.items() if said[key] == key}
-        return _check(leaf, inside, f"{label} must be {words or 'a number'}", "gg.check_range", shown)
+        message, is_int = f"{label} must be {words or 'a number'}", type(leaf) is int
+        checked = _check(float(leaf) if is_int else leaf, inside, message, "gg.check_range", shown)
+        return leaf if is_int else checked
 
     return jax.tree.map_with_path(
-        lambda path, leaf: one(path, leaf) if is_array(leaf) or isinstance(leaf, float) else leaf, x
+        lambda path, leaf: one(path, leaf) if is_array(leaf) or isinstance(leaf, float) or type(leaf) is int else leaf,
+        x,
     )
 
 
@@ -163,7 +166,8 @@ def check_balance(
     if not (rtol >= 0 and atol >= 0):
         raise ValueError(f"rtol and atol must be zero or positive, but got {rtol!r} and {atol!r}.")
     into, out = (sum(side) if isinstance(side, list | tuple) else side for side in (inflow, outflow))
-    balanced = jnp.abs(into - out) <= atol + rtol * jnp.maximum(jnp.abs(into), jnp.abs(out))
+    gap = jnp.abs(into - out)
+    balanced = jnp.isfinite(gap) & (gap <= atol + rtol * jnp.maximum(jnp.abs(into), jnp.abs(out)))
     shown = {"inflow": into, "outflow": out, "difference": into - out}
     return _check(x, balanced, f"{name} must balance", "gg.check_balance", shown)
 

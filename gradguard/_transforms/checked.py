@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from .._program import compat, flax_nnx
 from .._program.calls import Arguments, Call, Layout, Traced, is_traced
 from .._program.derivative import check_function, present, with_gaps
+from .._program.discarding import made_if_any
 from .._program.finiteness import FINITE, INF, Finiteness, worst
 from .._program.graph import is_inexact
 from .._program.intercept import Hooks, intercept
@@ -78,6 +79,7 @@ class _Checks(Hooks):
 
     def __init__(self, watch: Watch, watched: Watched, allow_inf: Selector | None) -> None:
         self.watch, self.watched, self.allow_inf = watch, watched, allow_inf
+        self.screen = watch.wrapper.screen
         self._seen = _Outputs()  # shared with the copies that `vmap` makes
 
     def signals(self, inputs: Sequence[Any], outs: list[Any]) -> tuple[Signals, Any, dict[int, Finiteness]]:
@@ -120,11 +122,15 @@ class _Checks(Hooks):
         # A loss that has failed is diagnosed as a loss, whatever has become of the state beside it.
         loss = outs[:1] if is_loss and moving and len(watched) > 1 else []
 
+        failing = [] if is_traced([flag]) else [i for i, is_bad in zip(watched, signals.outputs) if is_bad]
+
         def subject(traced: Traced, loss: list[Any]) -> Subject:
             has_gradient = is_loss and (traced.log is None or traced.log.has_all_rules)
             wrt = [traced.closed - offset + i for i in moving] if has_gradient else ()
             if loss and worst(loss[0]) > returned[0]:
                 return Subject(traced, returned, wrt)
+            if self.screen and not moving:  # missing data passes there, and must not hide a NaN that the call has made
+                return Subject(traced, made_if_any(traced, returned, failing))
             # A jitted function is traced only now, and its variables may have other positions in that trace.
             return Subject(traced, returned | watched_state(traced, allow_inf), wrt)
 
@@ -150,7 +156,7 @@ class _Checks(Hooks):
         # A fault in the value is reported already, and one that comes back from the caller is not this function's.
         signals = Signals(gradients=marks(found))
         has_failed = failed(signals)
-        if screen := self.watch.wrapper.screen:
+        if screen := self.screen:
             found, _ = trip(found, ~has_failed & ~flag, [], Heartbeat(screen))
         flag = has_failed & ~flag & ~failed(Signals(marks(present(given))))
         gaps = [None if ct is None else True for ct in given]  # `subject` outlives the trace, so it holds no tracer

@@ -9,7 +9,15 @@ from jax import lax
 
 from .._program import compat
 from .._program.calls import Layout, is_traced
-from .._program.derivative import Argnums, Differentiated, as_loss, as_real_loss, check_function, value_and_grads
+from .._program.derivative import (
+    Argnums,
+    Differentiated,
+    as_loss,
+    as_real_loss,
+    check_function,
+    substituted,
+    value_and_grads,
+)
 from .._program.local import NotReplayable
 from .._program.subject import Subject
 from .._runtime import delivery
@@ -116,6 +124,10 @@ def checked_value_and_grad(
         is_frozen = selector.among(lambda: wrt.names)
         subject = lambda traced, _=None: Subject(traced, wrt=[traced.closed + k for k in chosen])
         send_ahead_of_errors(by_error, recording, subject)
+        if verify and recording.log:  # a custom rule's arithmetic on NumPy's arrays would not show in the log
+            recording.values = substituted(
+                recording.values, indices, [jnp.asarray(recording.values[i]) for i in indices]
+            )
         with explaining_errors(wrapper, lambda on_request: subject(recording.replayer(on_request)(recording.values))):
             outs, grads = value_and_grads(recording.run, indices)(*recording.values)
         free = (

@@ -9,10 +9,16 @@ import jax.core
 from .._program import compat_pmap
 from .._program.calls import Call
 from .._program.derivative import check_function
-from .._program.float64 import call_in_float64, computed_in_float64, run_in_float64, with_jax_calls_sealed
+from .._program.float64 import (
+    call_in_float64,
+    computed_in_float64,
+    refuse_lost_checks,
+    run_in_float64,
+    with_jax_calls_sealed,
+)
 from .._program.retracing import float64_context
-from .._program.sites import SEALED, all_sites, binders
-from .._runtime.checks import is_check, repeat_checks
+from .._program.sites import all_sites, binders
+from .._runtime.checks import has_checks, repeat_checks
 from .recording import wraps
 
 P = ParamSpec("P")
@@ -60,12 +66,10 @@ def in_float64(fun: Callable[P, Result]) -> Callable[P, Result]:
         if not all(isinstance(var.aval, jax.core.ShapedArray) for var in [*binders(traced.jaxpr), *made]):
             raise TypeError("in_float64 can't take a function that uses a mutable array. Pass its value instead.")
         compat_pmap.refuse("in_float64", (site.name for site in all_sites(traced.jaxpr)))
-        checks = [site for site in all_sites(traced.jaxpr) if is_check(site)]
-        if any(outer.name in SEALED for site in checks for outer in site.lineage):
-            raise TypeError("in_float64 can't keep a gg.check that is inside a custom function. Move it out of that.")
         jaxpr = with_jax_calls_sealed(traced.jaxpr)
-        if checks:
+        if has_checks(jaxpr):
             repeat_checks(jaxpr, traced.values, functools.partial(run_in_float64, exact_constants=True))
+        refuse_lost_checks(jaxpr)
         outs = call_in_float64(jaxpr, traced.values, exact_constants=True)
         return traced.layout.result(outs, (args, kwargs))
 

@@ -19,7 +19,7 @@ from .._program.detached import Adopt, detached
 from .._program.interpreter import Interpreter, evaluate
 from .._program.leaks import leaving_no_tracer
 from .._program.library_errors import error_calls
-from .._program.local import NotReplayable
+from .._program.local import USES_A_REF, NotReplayable
 from .._program.logging_trace import run_logged
 from .._program.operation_log import OperationLog
 from .._program.sites import Site, binders
@@ -130,7 +130,7 @@ class Staged(Recording):
 
         def traced(arrays: Sequence[Any]) -> Traced:
             if not pure:
-                raise NotReplayable("the step uses a mutable array, whose earlier contents are gone")
+                raise NotReplayable(USES_A_REF)
             lead = jnp.shape(arrays[0])[: jnp.ndim(arrays[0]) - binders(blank.jaxpr)[sent[0]].aval.ndim] if sent else ()  # pyright: ignore[reportAttributeAccessIssue]
             kept = [jnp.broadcast_to(x, (*lead, *jnp.shape(x))) if lead and x is not None else x for x in blank.values]
             return blank.on(substituted(kept, sent, arrays))
@@ -331,4 +331,6 @@ def wraps(fun: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 def identity(fun: Any) -> Any:
     """What stays the same when a function is defined again on each turn of a loop."""
     fun = inspect.unwrap(fun)
+    if isinstance(fun, functools.partial):
+        return identity(fun.func)
     return getattr(fun, "__code__", None) or type(fun)

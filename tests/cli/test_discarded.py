@@ -116,7 +116,7 @@ def test_a_skipped_step_that_spoils_running_statistics_is_reported(keeps_a_mean)
 
         state = jnp.float32(1), jnp.float32(0)
         for x in (1.0, -1.0, 1.0, 2.0):
-            state = step(*state, x)
+            state = jax.device_get(step(*state, x))
     assert [blames(report.findings[0]) for report in session.reports] == [True] * keeps_a_mean
 
 
@@ -191,6 +191,11 @@ def test_a_nan_that_comes_back_to_python_is_reported_unless_it_is_allowed(transf
             assert blames(session.reports[0].findings[0])
 
 
+def keeps_a_scalar(state, x):
+    grads = jax.grad(lambda w: norm(w * x))(state[0])
+    return (state[0] - jnp.nan_to_num(grads), state[1] + grads.sum()), None
+
+
 POINTS = jnp.array([[1.0, 1.0], [0.0, 0.0], [1.0, 1.0]])
 DISCARDING = {
     "nanmean": lambda: jax.jit(lambda xs: jnp.nanmean(jax.vmap(jax.grad(norm))(xs)))(POINTS),
@@ -200,6 +205,9 @@ DISCARDING = {
 KEEPING = {
     "map": lambda: lax.map(jax.grad(norm), POINTS),
     "vmap of jit": lambda: jax.vmap(jax.jit(jax.grad(norm)))(POINTS),
+    "accuracy": lambda: jax.jit(lambda x: jnp.mean(x - jax.grad(norm)(x) > 0))(POINTS[1]),
+    "clean metric": lambda: jax.jit(lambda x: (g := jax.grad(norm)(x), jnp.nan_to_num(g.sum())))(POINTS[1]),
+    "scalar state": lambda: lax.scan(keeps_a_scalar, (jnp.ones(2), 0.0), POINTS)[0][1] / 2,
     "argmax": lambda: jax.jit(lambda x: jnp.argmax(jax.grad(norm)(x)))(POINTS[1]),
     "sort": lambda: jax.jit(lambda x: jnp.sort(jax.grad(norm)(x)))(POINTS[1]),
     "logaddexp": lambda: jax.jit(lambda x: jnp.logaddexp(jax.grad(norm)(x), x))(POINTS[1]),
@@ -295,3 +303,20 @@ def test_lines_and_outputs_can_be_allowed():
         assert not session.reports
         jax.jit(lambda x: {"logs2": jnp.log(x)})(-1.0)
     assert session.reports[0].findings[0].leaves == ["output['logs2']"]
+
+
+def test_a_nan_that_is_given_does_not_hide_one_that_is_made():
+    def step(best, w):
+        return best, jnp.sqrt(w)  # culprit
+
+    with run() as session:
+        for w in (1.0, -1.0):
+            jax.jit(step)(jnp.float32(jnp.nan), jnp.float32(w))
+    assert [blames(report.findings[0]) for report in session.reports] == [True]
+
+
+def test_the_body_of_a_map_is_traced_once():
+    traces = []
+    with run() as session:
+        lax.map(lambda x: traces.append(1) or jnp.nan_to_num(jax.grad(norm)(x)), POINTS)
+    assert not session.reports and traces == [1]

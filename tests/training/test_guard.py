@@ -1,6 +1,5 @@
 import collections
 import json
-import re
 
 import equinox as eqx
 import jax
@@ -270,16 +269,22 @@ def test_the_inner_optimizer_is_traced_once_and_its_side_effects_run_once():
     assert traces == calls == [1]
 
 
-def test_the_first_skip_is_logged_and_then_a_share_that_grows(caplog):
+@pytest.mark.parametrize("lanes", [None, 3])
+def test_the_first_skip_of_each_run_is_logged_and_then_their_share(caplog, lanes):
     optimizer = gg.guard(optax.sgd(0.1))
-    is_bad = np.concatenate([np.arange(3000) % 200 == 7, np.arange(600) % 20 == 0, np.arange(300) % 10 > 0])
     step = lambda state, bad: (optimizer.update(jnp.where(bad, jnp.nan, 1.0), state)[1], None)
-    jax.block_until_ready(jax.lax.scan(step, optimizer.init(1.0), is_bad))
+    train = lambda is_bad: jax.lax.scan(step, optimizer.init(1.0), is_bad)
+    is_bad = np.concatenate([np.arange(500) == 7, np.arange(100) % 10 > 0])
+    for _ in range(2):
+        jax.block_until_ready(
+            jax.vmap(train)(np.stack([np.roll(is_bad, i) & (np.arange(600) > 5) for i in range(3)]))
+            if lanes
+            else train(is_bad)
+        )
     gg.wait()
-    first, *later = caplog.messages
-    assert "skipped step 7, since the gradient was not finite" in first
-    shares = [10 / int(re.search(r"10 of the last ([\d,]+) steps", line)[1].replace(",", "")) for line in later]
-    assert shares == sorted(shares) and 0.01 <= shares[0] < 0.05 and shares[-1] > 0.5 and len(shares) < 10
+    lines = caplog.messages
+    assert len(lines) == 10 and lines[:5] == lines[5:] and ("vmap lane [0]" in lines[0]) == bool(lanes)
+    assert "skipped step 7, since the gradient was not finite" in lines[0] and "64 of 570 steps (11.2%)" in lines[4]
 
 
 @pytest.mark.parametrize("transform", [lambda fun: fun, jax.jit], ids=["eager", "jit"])

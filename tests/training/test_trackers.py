@@ -87,7 +87,7 @@ def test_wandb_gets_every_record_in_its_run_and_keeps_its_counter(tmp_path, monk
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     wandb = pytest.importorskip("wandb")
     settings = wandb.Settings(mode="offline", silent=True, console="off", x_disable_stats=True, x_disable_meta=True)
-    optimizer = gg.monitor(optax.sgd(0.01), gg.sinks.wandb(), every=2)
+    optimizer = gg.monitor(optax.sgd(0.01), gg.sinks.wandb(), gg.sinks.wandb(), every=2)  # they share the run's rows
     try:
         for waits in (True, False):
             with wandb.init(settings=settings) as run:
@@ -102,7 +102,22 @@ def test_wandb_gets_every_record_in_its_run_and_keeps_its_counter(tmp_path, monk
                     gg.wait()
                     assert run.step == 0
                     run.log({"accuracy": 0.5}, step=0, commit=False)
-            assert [row["gradguard/step"] for row in rows.values()] == [0, 2, 4, 6]
+            assert [row["gradguard/step"] for row in rows.values()] == [0, 0, 2, 2, 4, 4, 6, 6]
             assert ("accuracy" in rows[0]) == waits
     finally:
         wandb.teardown()
+
+
+@pytest.mark.slow
+def test_mlflow_gets_the_records_of_a_worker_in_its_own_run_or_else_in_the_makers(mlflow):
+    def trial():
+        with mlflow.start_run() as own:
+            runs.append(own)
+            train(optimizer)
+
+    with mlflow.start_run() as run:
+        runs, optimizer = [run], gg.monitor(optax.sgd(0.01), gg.sinks.mlflow())
+        for work in (lambda: train(optimizer), trial):
+            worker = threading.Thread(target=work)
+            worker.start(), worker.join()
+    assert [len(mlflow.MlflowClient().get_metric_history(each.info.run_id, "max_grad_norm")) for each in runs] == [1, 1]

@@ -129,3 +129,25 @@ def test_an_export_refuses_a_check_unless_it_is_data():
             jax.export.export(jax.jit(fun))(0.5)
     exported = jax.export.export(jax.jit(gg.checked(beside(statement), on_fault="status")))(0.5)
     assert exported.call(0.5)[1].ok and not exported.call(7.0)[1].ok
+
+
+def test_a_bare_check_does_not_count_in_a_lane_that_is_discarded():
+    branches = lambda p: jax.lax.cond(p < 5, beside(statement), lambda p: p, p)
+    step = jax.jit(gg.checked(jax.vmap(branches)))
+    step(jnp.array([0.5, 7.0]))
+    gg.wait()
+    assert report_raised_by(lambda: step(jnp.array([7.0, 2.0]))).findings[0].batch_index == [1]
+
+
+def test_in_float64_refuses_the_checks_that_it_cannot_keep():
+    tap = jax.custom_vjp(lambda x: x)
+    tap.defvjp(lambda x: (x, None), lambda _, g: (gg.check_range(g, 0, 1),))
+    for fun in (jax.grad(gg.in_float64(tap)), jax.jit(gg.in_float64(gg.checked(jnp.log)))):
+        with pytest.raises(TypeError, match="in_float64 can't"):
+            fun(2.0)
+
+
+def test_an_infinite_side_does_not_balance_and_an_int_has_a_range():
+    assert type(gg.check_range(1, 0, 1)) is int
+    for check in (lambda: gg.check_balance(1.0, jnp.inf, 1.0), lambda: gg.check_range({"n": 5}, 0, 1)):
+        report_raised_by(check)

@@ -104,3 +104,29 @@ def test_a_rule_in_numpy_is_not_called_wrong():
     reports = []
     gg.checked_grad(lambda x: sine(x).sum(), verify=True, on_fault=reports.append)(GOOD)
     assert [report.findings[0].kind for report in reports] == ["unverified"]
+
+
+def test_a_rule_gets_numpys_own_arrays_and_a_caught_error_leaves_the_log_whole():
+    @jax.custom_vjp
+    def masked(x, mask):
+        return x * mask
+
+    def forward(x, mask):
+        assert isinstance(mask, np.ndarray)
+        return masked(x, mask), mask
+
+    masked.defvjp(forward, lambda mask, g: (g * mask, None))
+
+    def loss(x):
+        with pytest.raises(TypeError):
+            jax.lax.add(x, jnp.ones(3))
+        return root_loss(jax.nn.relu(masked(x, BAD)) - 1)
+
+    assert blames(report_raised_by(lambda: gg.checked_grad(loss)(GOOD)).findings[0])
+
+
+@pytest.mark.slow
+def test_a_wrong_rule_is_found_at_a_python_float():
+    square = jax.custom_jvp(lambda x: x**2)
+    square.defjvp(lambda primals, tangents: (primals[0] ** 2, primals[0] * tangents[0]))
+    assert report_raised_by(lambda: gg.checked_grad(square, verify=True)(3.0)).findings[0].kind == "wrong"

@@ -40,7 +40,12 @@ def train(step, count=24, without=(), bad=(12,)):
 
 def logs(w, x):
     w, loss = update(w, x)
-    return w, {"loss": np.asarray(loss)[()], "note": f"{loss:.2f}"}
+    return w, {"loss": loss, "note": f"{loss:.2f}"}
+
+
+def skips(w, x):
+    new, loss = update(w, x)
+    return w if float(loss) > 99 else new, loss
 
 
 def reads(w, x):
@@ -66,6 +71,8 @@ STEPS = {
     "eager": (lambda: lambda w, x: plain_update(w, jnp.asarray(x)), True),
     "partial": (lambda: functools.partial(update, rate=0.2), True),
     "logs": (lambda: logs, True),
+    "reshapes": (lambda: lambda w, x: update(w, x.reshape(2, 4, 4)), True),
+    "skips": (lambda: skips, False),
     "reads": (lambda: reads, False),
     "counts": (counts, False),
     "averages": (averages, False),
@@ -82,7 +89,7 @@ def test_a_step_that_is_not_jitted_is_rewound_only_if_python_has_no_say(make, is
     else:
         with pytest.raises(gg.GradientError, match="not rewound"):
             step.settle(train(step))
-    assert origins(reports) == [("batch", 12, [2])]
+    assert origins(reports)[0][:2] == ("batch", 12)
     assert reports[0].findings[0].details["origin"]["feature"]["input"] == "x"
 
 
@@ -131,10 +138,10 @@ def test_ctrl_c_during_a_search_keeps_the_fault(monkeypatch):
 @pytest.mark.parametrize("begins_damaged", [False, True])
 def test_a_damaged_state_does_not_blind_the_watch(begins_damaged):
     step, raised = gg.watch(jax.jit(lambda w, x: plain_update(w, x)[0]), spikes=False), []
-    w = jnp.full(4, jnp.nan if begins_damaged else 0)
+    w = jnp.full(1, jnp.nan if begins_damaged else 0)
     for index in range(50):
         try:
-            w = step(jnp.ones(4) if index == 14 else w, batch(index, bad=[2, 40]))
+            w = step(jnp.ones(1) if index == 14 else w, batch(index, bad=[2, 40]))
         except gg.GradientError as error:
             raised.append(error.report.findings[0].details["step"])
     assert max(raised) > 30
@@ -227,3 +234,49 @@ def test_a_copy_has_the_options_and_no_history(duplicate):
     train(step, 3)
     with pytest.raises(gg.GradientError, match="Step 12"):
         train(duplicate(step))
+
+
+@pytest.mark.parametrize("reacts", [False, True])
+def test_a_schedule_is_replayed_but_not_a_rate_that_reacts_to_the_damage(reacts):
+    def train(step, without=()):
+        w, rate = jnp.zeros(4), 0.1
+        for index in range(24):
+            rate *= 1 if reacts else 0.99
+            if index not in without:
+                w, loss = step(w, batch(index), rate)
+                rate *= 1 if float(loss) < 99 or not reacts else 0.5
+        return w
+
+    step = gg.watch(update, recover=True, on_fault=lambda report: None)
+    if reacts:
+        with pytest.raises(gg.GradientError, match="your loop has read"):
+            train(step)
+    else:
+        assert_same(step.settle(train(step)), train(update, without=[12]))
+
+
+def test_a_target_that_follows_the_parameters_is_no_batch_though_it_has_the_shape_of_one():
+    reports, w = [], jnp.arange(4.0)
+    kicked = jax.jit(lambda w, target, x: plain_update(w, x + jnp.arange(4.0) + 0.1 * target))
+    step, target = gg.watch(kicked, recover=True, on_fault=reports.append), w
+    for index in range(70):
+        w, _ = step(w, target, batch(index, ()) * (1 + 9 * (index == 50)))
+        target = w if index == 0 else 0.9 * target + 0.1 * w
+    step.settle(w)
+    assert origins(reports)[0][:2] == ("batch", 50) and "not rewound" in reports[0].findings[0].fix
+
+
+def test_a_key_is_not_taken_for_the_loss_and_a_step_may_add_to_its_batch(recwarn):
+    def step(w, key, data):
+        data["noise"] = jax.random.normal(key)
+        return update(w, data["x"] + data["noise"])
+
+    watched = gg.watch(step)
+    train(lambda w, x: watched(w, jax.random.key(0), {"x": x}), 6)
+    assert not recwarn
+
+
+def test_a_state_that_is_all_nan_from_the_start_is_a_fault():
+    step = gg.watch(jax.jit(lambda w: w + 1), spikes=False)
+    with pytest.raises(gg.GradientError, match="Step 0"):
+        step.settle(step(jnp.full(2, jnp.nan)))

@@ -164,7 +164,9 @@ def test_a_step_that_is_not_jitted_and_reads_its_loss():
         state, value = steps.step(state, x)
         return state, float(value)
 
-    assert_recovers(step, new_state, lambda step, state, x, index: step(state, x)[0])
+    with pytest.raises(gg.GradientError, match="not rewound") as caught:
+        steps.train(gg.watch(step, recover=True), 20, bad=[5])
+    assert origins([caught.value.report]) == [("batch", 5, [3])]
 
 
 @pytest.mark.slow

@@ -1,17 +1,23 @@
 """A step's batch: other batches to put in its place, and mixtures of the two."""
 
+import itertools
 import math
 from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
+import jax
 import numpy as np
 
+from ..._history.feedback import is_made_from
 from ..._history.journal import Entry
 from ..._history.stored import Stored, placed_like
 from ..._program.calls import is_array
 from ..._program.finiteness import to_host
+from ..._program.graph import is_inexact
 from ..._program.passive import is_key
+
+COMPARED_VALUES, SLOW_CHANGE = 8, 0.9  # the pairs of values in a row that are compared, and their least correlation
 
 
 def _has_rows(value: Any) -> bool:
@@ -25,6 +31,23 @@ def _types(entry: Entry) -> list[Any]:
 def _varying(own: Entry, other: Entry) -> list[int]:
     mirrors = own.mirrors | other.mirrors
     return [i for i, (a, b) in enumerate(zip(own.data, other.data)) if a is not b and i not in mirrors]
+
+
+def find_followers(entries: Sequence[Entry]) -> None:
+    """Tell which arguments that could be either are copies of the state: each value is much like the one before."""
+    for inputs in dict.fromkeys(entry.inputs for entry in entries):
+        for positions in inputs.like_the_state:
+            own = [entry for entry in entries if entry.inputs is inputs]
+            largest = max(positions, key=lambda i: own[0].data[i].size)
+            values = [leaf for leaf in dict.fromkeys(entry.data[largest] for entry in own) if not leaf.is_lost]
+            pairs = itertools.islice(itertools.pairwise(leaf.get() for leaf in values), COMPARED_VALUES)
+            verdicts = [is_made_from(new, old, SLOW_CHANGE) for old, new in pairs if _is_float_array(old)]
+            if verdicts.count(True) > verdicts.count(False):
+                inputs.mirrors.update(positions)
+
+
+def _is_float_array(value: Any) -> bool:
+    return isinstance(value, jax.Array) and is_inexact(value) and value.size > 2
 
 
 def stand_ins(entries: Sequence[Entry], index: int, avoided: Collection[int] = ()) -> list[int]:

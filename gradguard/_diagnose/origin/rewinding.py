@@ -1,12 +1,21 @@
 """Whether taking the steps after a guilty batch again gives just what a run without that batch would have."""
 
+import itertools
+from collections import defaultdict
+from typing import Any
+
+import jax.numpy as jnp
+
+from ..._history.flat import is_real
 from ..._history.journal import Entry
-from ..._program.finiteness import FINITE, worst
+from ..._program.finiteness import FINITE, to_host, worst
+from ..._program.passive import is_key
 from ..._replay.rerun import Rerun
 from ..._report.evidence.origin import Recovery
 from .search import differ_by_rounding
 
 LASTING = 4  # steps in a row
+COURSE, SWERVE = 16, 4  # a schedule moves by no more than this many times what it has in so many earlier steps
 
 
 def obstacle(rerun: Rerun, guilty: int) -> Recovery | None:
@@ -18,8 +27,12 @@ def obstacle(rerun: Rerun, guilty: int) -> Recovery | None:
         return Recovery.PYTHON
     if rerun.detour(guilty) is not rerun or any(entry.is_restart for entry in later[1:]):
         return Recovery.STATE_REPLACED
+    if _edits_what_the_step_advances(rerun, guilty):
+        return Recovery.STATE_REPLACED
     if _feeds_on_the_damage(later):
         return Recovery.SPOILED_ARGUMENT
+    if any(entry.follows_a_read for entry in later[1:]) and _has_reacted(rerun.entries, guilty):
+        return Recovery.LOOP_REACTED
     # The last steps that were finite in the run show whether a replay computes what the run did.
     for index in range(max(guilty - 1, rerun.beginning(guilty)), guilty + 1):
         if not differ_by_rounding(rerun.reading_again(index).values, rerun.entries[index].reading.values):
@@ -40,6 +53,42 @@ def _python_has_a_say(entries: list[Entry]) -> bool:
         for k, (own, earlier) in enumerate(zip(entry.data[count:], first.data[count:])):
             if own is not earlier and not (k in entry.passed and k in first.passed):
                 return True
+    return False
+
+
+def _edits_what_the_step_advances(rerun: Rerun, guilty: int) -> bool:
+    """Whether the loop has replaced a key or a counter that the step moves on too, and so made it from the step's."""
+    edited = {
+        i for entry in rerun.entries[guilty + 1 :] for i, leaf in entry.edits.items() if _is_key_or_count(leaf.get())
+    }
+    if not edited:
+        return False
+    before = rerun.state_before(guilty)
+    after, _ = rerun.attempt(guilty, before)
+    return any(not jnp.array_equal(before[i], after[i]) for i in edited)
+
+
+def _is_key_or_count(value: Any) -> bool:
+    """A count that is set to 0 is the same in any run."""
+    return is_key(value) or (not is_real(value) and bool(to_host(value).any()))
+
+
+def _has_reacted(entries: list[Entry], guilty: int) -> bool:
+    """Whether a number that the loop passes, such as a learning rate, has left its course after the guilty batch."""
+    courses: dict[tuple[bool, int], list[tuple[int, float]]] = defaultdict(list)
+    for index, entry in enumerate(entries[max(guilty - COURSE, 0) :], max(guilty - COURSE, 0)):
+        for is_edit, leaves in ((False, enumerate(entry.data)), (True, entry.edits.items())):
+            for i, leaf in leaves:
+                if leaf.type[0] == () and not leaf.is_lost and is_real(value := leaf.get()):
+                    courses[is_edit, i].append((index, float(to_host(value))))
+    for (is_edit, _), course in courses.items():
+        moves = [(index > guilty, abs(new - old)) for (_, old), (index, new) in itertools.pairwise(course)]
+        earlier, later = (
+            max((move for is_late, move in moves if is_late == side), default=0) for side in (False, True)
+        )
+        is_new_edit = is_edit and course[0][0] > guilty and course[0][1] != 0
+        if is_new_edit or later > SWERVE * earlier:
+            return True
     return False
 
 

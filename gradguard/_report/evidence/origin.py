@@ -143,6 +143,7 @@ class Recovery(enum.Enum):
     OUT_OF_TRIES = enum.auto()
     STATE_REPLACED = enum.auto()  # the caller has passed another state since
     SPOILED_ARGUMENT = enum.auto()  # another argument has gone bad since, and stayed so
+    LOOP_REACTED = enum.auto()  # it has read the damaged run's values, and changed a number that it passes
     PYTHON = enum.auto()  # the step's Python code might have done otherwise without the batch
     NOT_KEPT = enum.auto()  # a later step's arguments
     UNLIKE_RUN = enum.auto()  # a replay gives other numbers than the run did

@@ -57,8 +57,13 @@ _NOT_RECOVERED = {
         "from a damaged state, which a rewind can't undo."
     ),
     Recovery.PYTHON: (
-        "The run was not rewound, since the step's Python code reads the state, computes a part of it, or depends on "
-        "something besides its arguments. Pass such values as arguments, and put gg.watch around the jitted function."
+        "The run was not rewound, since the step's Python code can't be run again. It reads the loss or the state, "
+        "makes a part of the state, or gives JAX something that varies besides its arguments as they are. Do that "
+        "outside the step, and put gg.watch right around the jitted function."
+    ),
+    Recovery.LOOP_REACTED: (
+        "The run was not rewound, since your loop has read values after that batch, and has changed a number that it "
+        "passes, such as the learning rate. Without that batch it might not have."
     ),
     Recovery.NOT_KEPT: (
         "The run was not rewound, since a later batch was too large to keep. Raise gg.configure(max_history_bytes=...)."
@@ -86,8 +91,8 @@ def run_fault(found: RunFault) -> Finding:
         advice.insert(0, f"The run was rewound, and goes on without {_numbered('batch', 'batches', left_out)}.")
     elif found.recovery:
         advice.append(_NOT_RECOVERED[found.recovery])
-    if found.is_logged and isinstance(found.symptom, NonFinite) and found.symptom.proof_was_tried:
-        advice.append("Edits of the source are tried only for a jitted step: put gg.watch right around jax.jit.")
+    if found.is_logged and isinstance(found.symptom, NonFinite) and found.recovery is not Recovery.PYTHON:
+        advice.append("The step's Python code was not run again. To have edits of it tried, jit it or call gg.explain.")
     finding.fix = " ".join(filter(None, advice))
     return finding
 
