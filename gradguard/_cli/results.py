@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._program import compat
 from .._program.calls import Call, Layout, Traced, is_traced
@@ -37,7 +38,7 @@ class CallOfProgram:
     @cached_property
     def traced(self) -> Traced:
         """JAX has the function's trace in its cache."""
-        return self.taken_apart().keeping(lambda leaf: isinstance(leaf, jax.Array)).noting_changes().trace()
+        return self.taken_apart().keeping(lambda leaf: isinstance(leaf, jax.Array | np.ndarray)).noting_changes().trace()
 
     @cached_property
     def choices(self) -> Choices:

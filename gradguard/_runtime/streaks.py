@@ -17,6 +17,7 @@ from .faults import Fault, IsKnown
 
 # A scaler that starts at 2**32, and halves its scale at each overflow, has found its level well before this many steps.
 LONG_STREAK = 50
+LAST_STREAK = 10  # a program that ends with so many failing steps hasn't got over them
 
 Deliver = Callable[[Fault], None]  # hands a fault to the channel that it came by
 
@@ -99,7 +100,7 @@ class Streak:
         if old and old.last.bad_state():  # the NaN had reached the parameters, so the healthy step was another run's
             self.discarded -= old.length
             self.report(old.first, old.deliver)
-        elif row and not (row.is_discarded and self.was_ever_healthy):
+        elif row and not (row.is_discarded and self.was_ever_healthy and (row.length < LAST_STREAK or not row.is_sure)):
             may_be_scaling = row.is_discarded and row.length < LONG_STREAK
             self.report(_Lasting(row.first, row.length, may_be_scaling), row.deliver)
         else:
