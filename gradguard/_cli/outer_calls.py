@@ -10,7 +10,7 @@ import jax
 
 from .._program import compat
 from .._program.calls import Call, Layout
-from .._program.finiteness import FINITE, INF, NAN, Finiteness, worst
+from .._program.finiteness import INF, NAN, Finiteness, worst
 from .._program.graph import is_inexact
 from .._program.library_errors import is_library_error
 from .._program.subject import Subject
@@ -25,7 +25,7 @@ from .._transforms.checked import watching
 from .._transforms.raised import explain_if_uncaught
 from .._transforms.recording import identity
 from .results import CallOfProgram, LoweringOfProgram
-from .session import Session
+from .session import OuterCall, Session
 from .stand_ins import Function
 
 
@@ -133,13 +133,18 @@ def judged_run(run: Callable[[], Any], session: Session) -> Any:
     with session.outermost(None) as call:
         result = jax.block_until_ready(run())
         session.calls += 1
-        is_spoiled = any(worst(leaf) != FINITE for leaf in jax.tree.leaves(result.params))
-        for streak, held in call.failed.items():
-            if is_spoiled and not streak.is_reported:
-                streak.report(held.fault, held.deliver)
-            streak.note_discarded(rows_count=True)
         session.catch_up()
+        _judge_by(result.params, call)
     return result
+
+
+def _judge_by(outcome: Any, call: OuterCall) -> None:
+    """For a library's call, whose program isn't known. A solver pads its outcome with infinities."""
+    is_spoiled = call.failed and any(worst(leaf) == NAN for leaf in jax.tree.leaves(outcome))
+    for streak, held in call.failed.items():
+        if is_spoiled and not streak.is_reported:
+            streak.report(held.fault, held.deliver)
+        streak.note_discarded(rows_count=True)
 
 
 def _has_succeeded(solution: Any) -> bool:
@@ -171,8 +176,9 @@ def checked_solve(solver: Function, args: tuple[Any, ...], kwargs: dict[str, Any
 
     session.calls += 1
     try:
-        with session.outermost(None):
+        with session.outermost(None) as call:
             solution = solver(*args, **kwargs)
+            _judge_by(jax.block_until_ready(solution), call)
     except Exception as error:
         if is_library_error(error):
             explain_if_uncaught(error, subject)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._program import compat
-from .._program.calls import Call, Layout, Traced, is_traced
+from .._program.calls import NEEDS_VALUES, Call, Layout, Traced, is_array, is_traced
 from .._program.discarding import Choices, Fate
 from .._program.finiteness import FINITE, worst
 from .._program.graph import Graph, is_inexact
@@ -38,7 +38,11 @@ class CallOfProgram:
     @cached_property
     def traced(self) -> Traced:
         """JAX has the function's trace in its cache."""
-        return self.taken_apart().keeping(lambda leaf: isinstance(leaf, jax.Array | np.ndarray)).noting_changes().trace()
+        call = self.taken_apart().noting_changes()
+        try:
+            return call.keeping(lambda leaf: isinstance(leaf, jax.Array | np.ndarray)).trace()
+        except NEEDS_VALUES:  # a NumPy array is a setting, such as a loop's length
+            return call.keeping(lambda leaf: isinstance(leaf, jax.Array)).trace()
 
     @cached_property
     def choices(self) -> Choices:
@@ -85,6 +89,8 @@ class LoweringOfProgram(CallOfProgram):
 
 
 def _is_bad(array: Any) -> bool:
+    if not is_array(array):
+        return False
     if not (is_traced([array]) and is_inexact(array)):
         return worst(array) != FINITE
     lanes: list[Any] = []  # under an eager `vmap`, a callback is the way to a tracer's values

@@ -88,12 +88,12 @@ class Session:
         return self._results[key]
 
     def screen(self, key: Hashable, is_of_a_package: bool) -> "Screen":
-        from .._runtime.screen import Screen
+        from .._runtime.screen import GradientScreen
 
         def on_passed() -> None:
             self.has_news = True
 
-        return Screen(self.streak(key), self._current_call, self.is_allowed_now, on_passed, is_of_a_package)
+        return GradientScreen(self.streak(key), self._current_call, self.is_allowed_now, on_passed, is_of_a_package)
 
     def _current_call(self) -> OuterCall | None:
         from .._runtime.delivery import is_foreign

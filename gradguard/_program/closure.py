@@ -198,7 +198,7 @@ def _named_by(fun: Any) -> Iterator[tuple[str, Any]]:
             scope[name] = cell.cell_contents
     for root, value in scope.items():
         try:
-            leaves = jax.tree.leaves_with_path(value)
+            leaves = jax.tree.leaves_with_path(value, lambda node: isinstance(node, Iterator))  # or JAX would warn
         except (TypeError, ValueError):  # not a valid pytree, such as a dict whose keys can't be sorted
             continue
         yield from ((root + jax.tree_util.keystr(path), leaf) for path, leaf in leaves if hasattr(leaf, "dtype"))

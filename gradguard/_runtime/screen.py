@@ -50,7 +50,15 @@ class CompiledCall(Protocol):
 
 
 class Screen:
-    """Stands between one checked function and its channel.
+    """Stands between one checked function and its channel."""
+
+    def holder(self, deliver: Deliver, placement: Placement) -> Hold:
+        """Called as an alarm is lowered, or as it fires in eager code."""
+        raise NotImplementedError
+
+
+class GradientScreen(Screen):
+    """That of a loss and its gradient.
 
     Args:
         streak: It is shared by all wrappers that one line makes of a function.
@@ -72,7 +80,6 @@ class Screen:
         self._on_passed, self._holds_eager_faults = on_passed, holds_eager_faults
 
     def holder(self, deliver: Deliver, placement: Placement) -> Hold:
-        """Called as an alarm is lowered, or as it fires in eager code."""
         counts_all_steps = not (placement.compiled and placement.in_loop) or self.needs_heartbeat()
         lowered = self._current_call()
         if placement.compiled:
@@ -117,7 +124,7 @@ class Heartbeat(Alarm):
 
     together = True
 
-    def __init__(self, screen: Screen) -> None:
+    def __init__(self, screen: GradientScreen) -> None:
         self._screen = screen
 
     def is_needed(self) -> bool:

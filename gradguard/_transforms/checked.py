@@ -20,7 +20,7 @@ from .._program.subject import Subject
 from .._runtime import delivery, hoist
 from .._runtime.delivery import OnFault
 from .._runtime.detect import Status, are_together, marks
-from .._runtime.screen import Heartbeat, Screen
+from .._runtime.screen import GradientScreen, Heartbeat, Screen
 from .._runtime.step import Signals
 from .._runtime.tripwire import is_set, trip
 from .._settings import settings
@@ -156,7 +156,7 @@ class _Checks(Hooks):
         # A fault in the value is reported already, and one that comes back from the caller is not this function's.
         signals = Signals(gradients=marks(found))
         has_failed = failed(signals)
-        if screen := self.screen:
+        if isinstance(screen := self.screen, GradientScreen):
             found, _ = trip(found, ~has_failed & ~flag, [], Heartbeat(screen))
         flag = has_failed & ~flag & ~failed(Signals(marks(present(given))))
         gaps = [None if ct is None else True for ct in given]  # `subject` outlives the trace, so it holds no tracer

@@ -320,3 +320,8 @@ def test_the_body_of_a_map_is_traced_once():
     with run() as session:
         lax.map(lambda x: traces.append(1) or jnp.nan_to_num(jax.grad(norm)(x)), POINTS)
     assert not session.reports and traces == [1]
+
+
+def test_a_loop_whose_length_is_a_numpy_array_runs():
+    with run():
+        assert lax.scan(lambda w, _: (w - jax.grad(norm)(w), None), jnp.ones(2), length=np.array(1))[0].shape == (2,)

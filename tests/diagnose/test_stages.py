@@ -177,8 +177,16 @@ def test_a_stored_warning_stays_one():
 
 
 def logging_loss(x):
-    io_callback(lambda: None, None)
-    return jnp.sum(x**2)
+    return jnp.sum(x**2) + io_callback(lambda: np.float32(0), jax.ShapeDtypeStruct((), np.float32))
+
+
+@pytest.mark.proofs
+def test_a_callback_that_only_logs_is_left_out_of_replays():
+    calls, reports = [], []
+    loss = lambda x: io_callback(lambda: calls.append(1), None) or jnp.sum(jnp.sqrt(x))
+    jax.jit(gg.checked_grad(loss, on_fault=reports.append))(0 * GOOD)
+    gg.wait()
+    assert reports[0].findings[0].frames and calls == [1]
 
 
 def test_a_step_that_cannot_be_replayed_passes_only_as_finite():

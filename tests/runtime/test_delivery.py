@@ -95,7 +95,7 @@ def test_threads():
     [thread.join() for thread in threads]
     gg.wait()
     assert [[(blames(r.findings[0]), r.count) for r in mine] for mine in reports] == [[(True, 2)]] * 4
-    assert len({mine[0].findings[0].fix for mine in reports}) == 1
+    assert len({(mine[0].patch(), mine[0].findings[0].fix) for mine in reports}) == 1
 
 
 def test_donated_arguments_arrive_unchanged():
