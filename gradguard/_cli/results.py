@@ -159,12 +159,12 @@ class Results:
         return None
 
     def _settle(self, streak: Streak, held: Held, bad: list[str], fate: Fate) -> None:
-        if fate is Fate.KEPT:
+        if fate is Fate.KEPT or (fate is Fate.ONLY_HIDDEN and held.counts_all_steps and streak.has_failed_again):
             return streak.report(held.fault, held.deliver)
         streak.was_ever_healthy |= self._was_ever_healthy
         if bad:
             self._returned = _Returned(bad, lambda: streak.report(held.fault, held.deliver))
-        return streak.note_discarded(rows_count=held.counts_all_steps and fate is Fate.DISCARDED)
+        return streak.note_discarded(rows_count=held.counts_all_steps and fate is not Fate.DISCARDED_AFTER_A_LOOP)
 
     def _fate_of_gradient(self, call: CallOfProgram, streak: Streak, bad: list[str]) -> Fate:
         if (key := (call.identity, streak, *bad)) not in self._fates:

@@ -23,6 +23,10 @@ from .roles import Inputs, Outputs
 
 RECENT_PROGRAMS = 8  # a step that is like one of these shares it
 OPERATION_BYTES = 1024
+_OUT_OF_SIGHT = (
+    "the new {name} comes from NumPy, or from a function that was compiled ahead of time, and so can't be replayed. "
+    "Compute it with jax.numpy or jax.jit"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +115,7 @@ class StepLogger:
             if log.number_of(leaves[result]) is None:
                 makes_state = True
                 if is_inexact(leaves[result]) or isinstance(leaves[result], float):
-                    log.give_up(f"the new {name} comes from NumPy, or from a function that was compiled ahead of time")
+                    log.give_up(_OUT_OF_SIGHT.format(name=name))
         log.set_outputs(list(wanted.values()))
 
         numbers, constants = tuple(log.constants), list(log.constants.values())

@@ -16,6 +16,7 @@ from typing import Any
 
 import jax
 import jax.core
+import numpy as np
 
 from . import compat
 
@@ -79,6 +80,16 @@ def noting_reads(callback: Callable[[jax.Array], None]) -> Iterator[None]:
         yield
     finally:
         _readers.callbacks = before
+
+
+def read_unnoted(array: jax.Array) -> np.ndarray:
+    """An array's values, for gradguard itself. That must not count as a read by the user's code."""
+    before = _readers.callbacks, _readers.count
+    _readers.callbacks = ()
+    try:
+        return np.asarray(array)
+    finally:
+        _readers.callbacks, _readers.count = before
 
 
 def count_reads() -> int:

@@ -27,6 +27,7 @@ class Fate(enum.Enum):
 
     KEPT = enum.auto()
     DISCARDED = enum.auto()
+    ONLY_HIDDEN = enum.auto()  # it may stay in a loop's state, while an earlier state is returned, such as the best one
     DISCARDED_AFTER_A_LOOP = enum.auto()  # as after a leapfrog's, in which many failing steps in a row mean nothing
 
 
@@ -102,8 +103,8 @@ class Choices:
         """The values that a NaN in some others can get into, also in later iterations. A comparison stops it."""
         return self.graph.downstream(slots, self._passes_a_nan)
 
-    def _lasts_in_a_loop(self, bad: Collection[int], sources: list[int], choices: list[Node]) -> bool:
-        """Whether a bad result comes from a loop's state that gets the NaN past the choices, as Adam's may."""
+    def _lasts_in_a_loop(self, ends: list[int], sources: list[int], choices: list[Node]) -> bool:
+        """Whether one of the `ends` comes from a loop's state that gets the NaN past the choices, as Adam's may."""
         graph, chosen = self.graph, {node.outs[0] for node in choices}
         loops = {outer.path for node in choices for outer in node.site.lineage[1:]}
 
@@ -118,7 +119,7 @@ class Choices:
                 later = graph.downstream(
                     node.outs, lambda other: in_this_step(other) or other.name.startswith(PASS_THROUGH)
                 )
-                if node.ins[0] in later and any(graph.outputs[i] in later for i in bad):
+                if node.ins[0] in later and not later.isdisjoint(ends):
                     return True
         return False
 
@@ -133,12 +134,13 @@ class Choices:
         choices, reached = self.decided_by(sources), self.reached_by_a_nan(sources)
         if any(outputs[i] in reached for i in bad):
             choices = self._that_have_worked(bad, values, gradients)
-            if not choices or self._lasts_in_a_loop(bad, sources, choices):
+            if not choices or self._lasts_in_a_loop([outputs[i] for i in bad], sources, choices):
                 return Fate.KEPT
         elif reached.isdisjoint(outputs) and not any(self._results_of(node.outs) for node in choices):
             return Fate.KEPT  # results such as an accuracy are finite whatever they come from
-        is_later = any(loop_depth(node.site) < depth for node in choices)
-        return Fate.DISCARDED_AFTER_A_LOOP if is_later else Fate.DISCARDED
+        if any(loop_depth(node.site) < depth for node in choices):
+            return Fate.DISCARDED_AFTER_A_LOOP
+        return Fate.ONLY_HIDDEN if depth and self._lasts_in_a_loop(sources, sources, choices) else Fate.DISCARDED
 
     def _that_have_worked(self, bad: Collection[int], values: list[int], gradients: list[int] | None) -> list[Node]:
         choices, avals = self.decided_by(gradients or values), self.graph.avals

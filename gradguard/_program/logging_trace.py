@@ -21,7 +21,7 @@ def run_logged(log: OperationLog, fun: Callable[..., Sequence[Any]], inputs: Seq
     """Call `fun(*inputs)`, and write what it does into an empty log."""
     log.set_inputs(inputs)
     try:
-        with compat.set_current_trace(_Logging(log)):
+        with compat.set_current_trace(_Logging(log)), compat_eager.noting_reads(log.note_read):
             outs = list(compat.boundary(fun, *inputs))
     except Exception:
         log.end_with_a_sum()
@@ -61,8 +61,7 @@ class _HeldFunction:
         def logged(*args: Any) -> Any:
             self._types = [jax.typeof(arg) if isinstance(arg, jax.Array) else None for arg in args]
             log = self.log = OperationLog(self._outer)
-            with compat_eager.noting_reads(log.note_read):
-                outs = run_logged(log, leaves, args)
+            outs = run_logged(log, leaves, args)
             self._passed = {n: i for n, value in log.constants.items() for i, x in enumerate(args) if _is(value, x)}
             # Arithmetic on a NumPy array or on a Python float doesn't show in a log.
             log.has_left_jax |= any(not isinstance(args[i], jax.Array) for i in differentiated)

@@ -12,7 +12,7 @@ import contextlib
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import jax
 import jax.core
@@ -105,6 +105,7 @@ class OperationLog:
         self._numbers: dict[int, tuple[weakref.ref[Any], int]] = {}  # by the `id` of an array
         self._copies: dict[Hashable, Any] = {}  # the numbers of NumPy's arrays, by their first entries
         self._not_from_jax: list[int] = []
+        self._read_non_finite: dict[int, jax.Array] = {}  # kept alive, so that their copies can be recognised
         self.closed_over: dict[int, int] = {}
         self.held: list[Any] = []
         self.has_left_jax = False
@@ -118,6 +119,7 @@ class OperationLog:
 
     def set_outputs(self, outs: Sequence[Any]) -> None:
         self.outputs = [self.number(out) for out in outs]
+        self._read_non_finite = {}
 
     def forget_constants(self) -> None:
         """For a caller that keeps them itself, and passes them to `replay`."""
@@ -154,7 +156,8 @@ class OperationLog:
         """That of an operand, which becomes a constant if it is new."""
         if (number := self.number_of(value)) is not None:
             return number
-        if isinstance(array := compat.inner_array(value), np.ndarray) and array.ndim:
+        array = compat.inner_array(value)
+        if isinstance(array, np.ndarray) and (array.ndim or (self._read_non_finite and _is_non_finite(array))):
             return self._number_of_copy(array)
         number = self.add(value)
         if self._outer and self._outer._has_met(value):
@@ -170,9 +173,21 @@ class OperationLog:
         key = array.shape, array.dtype, array.flat[:16].tobytes()
         number = self._copies.get(key)
         if number not in self.constants or not is_copy_of(array, self.constants[number]):
+            if _is_non_finite(array) and (original := self._original_of(array)) is not None:
+                return original
             number = self._copies[key] = self.add(array)
             self._keep(number, np.array(array))
         return number
+
+    def _original_of(self, copy: np.ndarray) -> int | None:
+        """The computed array that a NumPy array was read from, as by `jax.device_get`. Only its faults are followed."""
+        for reference, number in list(self._numbers.values()):
+            array = reference()
+            if not _is_readable(array) or (array.shape, array.dtype) != (copy.shape, copy.dtype):
+                continue
+            if self.has_computed(array) and is_copy_of(compat_eager.read_unnoted(array), copy):
+                return number
+        return None
 
     def _has_met(self, value: Any) -> bool:
         return self.number_of(value) is not None or (self._outer is not None and self._outer._has_met(value))
@@ -202,7 +217,11 @@ class OperationLog:
         return not any(each.is_missing for each in self.held)
 
     def note_read(self, array: jax.Array) -> None:
-        self.has_left_jax |= self.number_of(array) is not None
+        if (number := self.number_of(array)) is None:
+            return
+        self.has_left_jax = True
+        if _is_readable(array) and is_inexact(array) and _is_non_finite(compat_eager.read_unnoted(array)):
+            self._read_non_finite[number] = array
 
     @property
     def holds_at_other_inputs(self) -> bool:
@@ -260,6 +279,15 @@ class OperationLog:
 
 def _is_deleted(value: Any) -> bool:
     return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer) and value.is_deleted()
+
+
+def _is_readable(value: Any) -> TypeGuard[jax.Array]:
+    is_concrete = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+    return is_concrete and not value.is_deleted() and value.is_fully_addressable
+
+
+def _is_non_finite(array: np.ndarray) -> bool:
+    return is_inexact(array) and not np.isfinite(array).all()
 
 
 def total(values: Sequence[Any]) -> jax.Array:

@@ -14,6 +14,7 @@ _HOW_TO_GET_IT = (
     "Your function was called eagerly, and has not been run again. report.patch() and gg.explain do that, to try edits "
     "of its source."
 )
+_MAY_BE_MADE_UNSEEN = "It may also have been made during the call, by NumPy or by a function compiled ahead of time."
 _NOT_AGAIN = "Run again, your function did not fail in this way, so no edit of its source could be tried."
 
 
@@ -41,6 +42,8 @@ def leave_rest_for_request(report: Report, diagnose: Callable[[], Report]) -> No
     """`diagnose` gives the whole report."""
     first = next(iter(report.findings), None)
     if first and first.kind in (Kind.NONFINITE, Kind.WRONG, Kind.INACCURATE):
+        if (first.input or "").startswith(("a NumPy array", "a closed-over")):  # an input without a name
+            first.fix = f"{first.fix} {_MAY_BE_MADE_UNSEEN}"
         first.fix = f"{first.fix} {_HOW_TO_GET_IT}".strip()
         report._rest = _Rest(diagnose)
 

@@ -67,6 +67,11 @@ class Streak:
         self._forget_for_a_report()
         return _Lasting(row.first, row.length, may_be_scaling=False)
 
+    @property
+    def has_failed_again(self) -> bool:
+        """Whether the last two steps have both failed."""
+        return self._row is not None and self._row.length > 1
+
     def note_healthy(self) -> None:
         if row := self._row:
             self.discarded += row.length

@@ -55,7 +55,7 @@ class SkipLog:
 class SkipLogAlarm(Alarm):
     """Its payload is `Counts`."""
 
-    together = True
+    together = comes_first = True  # it shares its conditional with the tripwires that read the old state
 
     def __init__(self, log: SkipLog) -> None:
         self._log = log

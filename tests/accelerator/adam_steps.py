@@ -95,7 +95,9 @@ def holding_cost():
     arguments, roles = flat.flatten(((carry, x), {})), Roles(step)
     roles.guess(arguments, shapes_of(arguments.leaves), flat.flatten(jax.eval_shape(step, carry, x)))
     state = jax.tree.leaves(carry)
-    holding = HoldingStep(step, roles, np.zeros(len(state), np.int8), is_donating=True)
+    holding = HoldingStep(
+        flat.Step(step, loss=None, is_jitted=True), roles, np.zeros(len(state), np.int8), is_donating=True
+    )
     return h100.cost(holding.program, roles.inputs(arguments), h100.array((), bool), state, [x])
 
 

@@ -315,6 +315,25 @@ def test_a_nan_that_is_given_does_not_hide_one_that_is_made():
     assert [blames(report.findings[0]) for report in session.reports] == [True]
 
 
+@pytest.mark.parametrize("loop", ["scan", "early stopping"])
+def test_a_diverged_loop_that_returns_its_best_state_is_reported(loop):
+    def step(state):
+        w, best, lowest, waited = state
+        value, grad = jax.value_and_grad(lambda w: jnp.sqrt(w) + (w - 0.1) ** 2)(w)  # culprit
+        is_best = value < lowest
+        return w - 0.1 * grad, jnp.where(is_best, w, best), jnp.minimum(value, lowest), (waited + 1) * ~is_best
+
+    def fit(w):
+        if loop == "scan":
+            return lax.scan(lambda state, _: (step(state), None), (w, w, jnp.inf, 0), length=7)[0][1]
+        return lax.while_loop(lambda state: state[3] < 3, step, (w, w, jnp.inf, 0))[1]
+
+    with run() as session:
+        assert jnp.isfinite(jax.jit(fit)(0.3))
+    assert blames(session.reports[0].findings[0])
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 8), reason="older JAX has another cache of traces while it lowers")
 def test_the_body_of_a_map_is_traced_once():
     traces = []
     with run() as session:

@@ -82,6 +82,7 @@ def test_a_function_that_is_jitted_twice_compiles_once(either):
     assert names.count("jit(body)") == 1
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 8), reason="older JAX has another cache of traces while it lowers")
 def test_a_jitted_loss_is_traced_once(either):
     traces = []
     loss = jax.jit(lambda x: traces.append(x) or x.sum())

@@ -202,8 +202,8 @@ def test_a_check_inside_a_checkpoint(accelerator, request):
 
     step = jax.jit(jax.grad(lambda x: in_a_scan(jax.checkpoint(block))(x).sum()))
     np.testing.assert_allclose(step(GOOD), 4 * GOOD)
-    if accelerator:  # the calls to the host have left the loops. One is of the forward pass, and one of its repetition
-        assert step.lower(GOOD).as_text().count("callback") == 2
+    if accelerator:  # the calls to the host have left the loops. The repeated forward pass may have its own
+        assert step.lower(GOOD).as_text().count("callback") in (1, 2)
     with pytest.raises(gg.GradientError, match="x must be positive") as caught:
         step(BAD)
         gg.wait()

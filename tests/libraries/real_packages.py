@@ -49,7 +49,7 @@ def test_a_trainer_is_stopped(name, guilty, cured):
     run = under_gradguard(name)
     assert (run.returncode, run.stdout) == (1, "") and f"Cause  {guilty}" in run.stderr
     run = under_gradguard(name, "--cured")
-    assert run.returncode == 0 and cured in run.stdout and "calls were checked" in run.stderr
+    assert run.returncode == 0 and cured in run.stdout and re.search("[1-9].* checked", run.stderr)
 
 
 def test_a_sampler_finishes():

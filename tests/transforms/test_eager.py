@@ -125,6 +125,18 @@ def test_a_rule_gets_numpys_own_arrays_and_a_caught_error_leaves_the_log_whole()
     assert blames(report_raised_by(lambda: gg.checked_grad(loss)(GOOD)).findings[0])
 
 
+@pytest.mark.parametrize("read", [jax.device_get, np.asarray, lambda x: jnp.asarray(np.asarray(x)) * 2])
+def test_a_nan_is_followed_through_a_copy_on_the_host(read):
+    checked = gg.checked(lambda x: read(jax.grad(root_loss)(x)))
+    assert blames(report_raised_by(lambda: checked(jnp.asarray(BAD))).findings[0])
+
+
+def test_a_nan_that_numpy_has_made_is_not_said_to_be_only_an_input():
+    with np.errstate(invalid="ignore"):
+        finding = report_raised_by(lambda: gg.checked(lambda x: np.sqrt(np.asarray(-x)))(GOOD)).findings[0]
+    assert "made during the call, by NumPy" in finding.fix
+
+
 @pytest.mark.slow
 def test_a_wrong_rule_is_found_at_a_python_float():
     square = jax.custom_jvp(lambda x: x**2)

@@ -63,7 +63,8 @@ _NOT_RECOVERED = {
     ),
     Recovery.LOOP_REACTED: (
         "The run was not rewound, since your loop has read values after that batch, and has changed a number that it "
-        "passes, such as the learning rate. Without that batch it might not have."
+        "passes, such as the learning rate. Without that batch it might not have. If it follows a fixed schedule, "
+        "compute it in the step, or give the schedule to the optimizer."
     ),
     Recovery.NOT_KEPT: (
         "The run was not rewound, since a later batch was too large to keep. Raise gg.configure(max_history_bytes=...)."
