@@ -38,7 +38,8 @@ def must_fail_now(run: Run, fault: Fault, placement: Placement) -> bool:
         run.wait_for_error()
         return bool(run.errors)
 
-    has_error = bool(run.errors) and (number > stop_at or not placement.calls_in_loop)
+    may_be_the_same_step = placement.calls_in_loop or fault.is_check  # `jax.checkpoint` runs a check twice
+    has_error = bool(run.errors) and (number > stop_at or not may_be_the_same_step)
     if placement.devices == 1 and not placement.on_accelerator and not placement.is_repeated:
         if is_due:
             run.wait_for_error(STOP_AT * settings.time_budget)  # enough for the steps before it, unless a handler hangs

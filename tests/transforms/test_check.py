@@ -5,6 +5,10 @@ import pytest
 from support import GOOD, blames, report_raised_by
 
 import gradguard as gg
+from gradguard._runtime import stopping
+from gradguard._runtime.faults import PlainFault
+from gradguard._runtime.placement import Placement
+from gradguard._runtime.runs import Run
 
 
 def drain(level):
@@ -151,3 +155,11 @@ def test_an_infinite_side_does_not_balance_and_an_int_has_a_range():
     assert type(gg.check_range(1, 0, 1)) is int
     for check in (lambda: gg.check_balance(1.0, jnp.inf, 1.0), lambda: gg.check_range({"n": 5}, 0, 1)):
         report_raised_by(check)
+
+
+def test_a_check_that_a_checkpoint_repeats_does_not_fail_its_own_step():
+    run, fault = Run("raise"), PlainFault("a check failed", lambda: None, lambda data: gg.Report(), is_check=True)
+    run.steps, run.errors = 1, [ValueError("the report of the forward pass")]
+    assert not stopping.must_fail_now(run, fault, Placement(compiled=True))
+    run.steps = stopping.STOP_AT
+    assert stopping.must_fail_now(run, fault, Placement(compiled=True))
