@@ -138,9 +138,8 @@ class Stored:
         kept = self._value
         if not isinstance(kept, np.ndarray) or (value.shape, value.dtype) != self.type:
             return False
-        return value.flat[:16].tobytes() == kept.flat[:16].tobytes() and np.array_equal(
-            value, kept
-        )  # the first is quick
+        begins_alike = value.flat[:16].tobytes() == kept.flat[:16].tobytes()  # this is quick
+        return begins_alike and np.array_equal(value, kept)
 
     def borrow(self, value: Any) -> int:
         """Give up the copy of a JAX array that is passed again, and so is not donated. Gives the bytes saved."""

@@ -22,6 +22,7 @@ from jax.extend import source_info_util
 
 from . import compat, compat_eager
 from .closure import is_copy_of
+from .finiteness import FINITE, worst
 from .graph import is_inexact
 from .local import USES_A_REF, NotReplayable
 
@@ -157,7 +158,7 @@ class OperationLog:
         if (number := self.number_of(value)) is not None:
             return number
         array = compat.inner_array(value)
-        if isinstance(array, np.ndarray) and (array.ndim or (self._read_non_finite and _is_non_finite(array))):
+        if isinstance(array, np.ndarray) and (array.ndim or (self._read_non_finite and worst(array) != FINITE)):
             return self._number_of_copy(array)
         number = self.add(value)
         if self._outer and self._outer._has_met(value):
@@ -173,7 +174,7 @@ class OperationLog:
         key = array.shape, array.dtype, array.flat[:16].tobytes()
         number = self._copies.get(key)
         if number not in self.constants or not is_copy_of(array, self.constants[number]):
-            if _is_non_finite(array) and (original := self._original_of(array)) is not None:
+            if worst(array) != FINITE and (original := self._original_of(array)) is not None:
                 return original
             number = self._copies[key] = self.add(array)
             self._keep(number, np.array(array))
@@ -220,7 +221,7 @@ class OperationLog:
         if (number := self.number_of(array)) is None:
             return
         self.has_left_jax = True
-        if _is_readable(array) and is_inexact(array) and _is_non_finite(compat_eager.read_unnoted(array)):
+        if _is_readable(array) and is_inexact(array) and worst(compat_eager.read_unnoted(array)) != FINITE:
             self._read_non_finite[number] = array
 
     @property
@@ -284,10 +285,6 @@ def _is_deleted(value: Any) -> bool:
 def _is_readable(value: Any) -> TypeGuard[jax.Array]:
     is_concrete = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
     return is_concrete and not value.is_deleted() and value.is_fully_addressable
-
-
-def _is_non_finite(array: np.ndarray) -> bool:
-    return is_inexact(array) and not np.isfinite(array).all()
 
 
 def total(values: Sequence[Any]) -> jax.Array:

@@ -128,7 +128,6 @@ def bind(values: list[Any], others: list[Any], alarm: Alarm, keys: passive.Keys,
 
 def trip(values: Sequence[Any], flag: Any, payload: Sequence[Any], alarm: Alarm) -> tuple[list[Any], Any]:
     """`values` and `flag`, unchanged. If any entry of the flag is set, `alarm` gets the payload."""
-    passing, keys = [i for i, x in enumerate(values) if not passive.is_key(x)], passive.Keys(payload)
     if not compat.is_staging() and not is_traced([*values, flag, *payload]):
         if not is_set(flag):
             return list(values), flag
@@ -136,6 +135,9 @@ def trip(values: Sequence[Any], flag: Any, payload: Sequence[Any], alarm: Alarm)
             _fire_eagerly(flag, payload, alarm, levels=())
             return list(values), flag
         passing = []  # the checked function around a failed check finds it in its log
+    else:
+        passing = [i for i, x in enumerate(values) if not passive.is_key(x)]
     hoist.get_ready()
+    keys = passive.Keys(payload)
     *passed, flag = bind([values[i] for i in passing], [flag, *keys.unwrap(payload)], alarm, keys, levels=())
     return substituted(values, passing, passed), flag

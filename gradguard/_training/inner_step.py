@@ -101,7 +101,9 @@ class InnerStep:
             (updates, new_state, _), settled = self._in_place(self._rehearsal, skip)
         new_leaves, tree = jax.tree.flatten(new_state)
         kept = [
-            new if i in settled | self._counters or new is old or not _holds_data(new) else _old_if(skip, old, new)
+            new
+            if i in settled or i in self._counters or new is old or not _holds_data(new)
+            else _old_if(skip, old, new)
             for i, (new, old) in enumerate(zip(new_leaves, tree.flatten_up_to(self._old_state)))
         ]
         return jax.tree.map(functools.partial(_zero_if, skip), updates), tree.unflatten(kept)
