@@ -71,7 +71,7 @@ cuda_environment() {
 }
 
 compile_for_h100() {  # how many GPUs, arguments
-  H100_COUNT=$1 "$work/cuda/bin/pytest" -q -p h100 tests/accelerator/compiled_for_h100.py "${@:2}"
+  H100_COUNT=$1 "$work/cuda/bin/pytest" -q -p h100 tests/device/compiled_for_h100.py "${@:2}"
 }
 
 works_when_installed() (  # environment, requirement

@@ -8,7 +8,7 @@ from steps import Form, Loop, jitted, step_ratio
 from workloads import WORKLOADS
 
 import gradguard as gg
-from gradguard._cli import patch
+from gradguard._cli.patching import patch
 
 
 def in_python(step):

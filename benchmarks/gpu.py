@@ -16,12 +16,12 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 CORE_TESTS = [
-    "tests/accelerator/test_hoisting.py",
-    "tests/runtime/test_delivery.py",
-    "tests/runtime/test_detect.py",
+    "tests/device/test_hoisting.py",
+    "tests/delivery/test_delivery.py",
+    "tests/device/test_detect.py",
     "tests/training/test_guard.py",
-    "tests/transforms/test_check.py",
-    "tests/transforms/test_checked.py",
+    "tests/check/test_check.py",
+    "tests/checked/test_checked.py",
     "tests/watch/test_watch.py",
 ]
 TEST_SECONDS, ANSWER_SECONDS, TIMING_SECONDS = 170, 140, 280

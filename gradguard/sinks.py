@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
-from ._report import Table, check_version, number, schema, show
-from ._report.files import append_line
-from ._report.text import console
+from ._report import Table, check_version, number, show
+from ._report.display.text import console
+from ._report.storage import schema
+from ._report.storage.files import append_line
 from ._training.records import makes_sink
 from ._training.trackers import MlflowSink, Series, WandbSink
 
@@ -298,7 +299,7 @@ def plot_history(history: str | os.PathLike[str] | Iterable[Mapping[str, Any]]) 
     Raises:
         ValueError: If there is no record of a monitor.
     """
-    from ._report import pictures
+    from ._report.display import pictures
 
     records = read_jsonl(history) if isinstance(history, str | os.PathLike) else history
     records = [record for record in records if "step" in record]

@@ -7,17 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ._calls.call import Call, leaf_names
+from ._calls.derivative import Argnums
+from ._calls.wrapping import wraps
+from ._checked.selection import Selection
+from ._delivery.budget import Budget
+from ._delivery.deadline import OutOfTime
 from ._diagnose.pipeline import Options
+from ._diagnose.reports import explained, loss_subject
 from ._diagnose.stages import why_not
-from ._program import compat
-from ._program.calls import Call, is_array, leaf_names
-from ._program.deadline import OutOfTime
-from ._program.derivative import Argnums
+from ._explain.explain import explain
+from ._jax.arrays import is_array
+from ._jax.config import listening
 from ._report import Report, printable, show
-from ._runtime.budget import Budget
-from ._transforms.explain import explain, explained, loss_subject
-from ._transforms.recording import wraps
-from ._transforms.selection import Selection
 from ._verify import Verification, verify_traced
 from ._verify.api import verifier
 
@@ -222,7 +224,7 @@ def assert_no_recompile(step: _Function) -> _Function:
         def listen(event: str, duration_secs: float, **details: Any) -> None:
             events.append(event)
 
-        with compat.listening(listen):
+        with listening(listen):
             result = step(*args, **kwargs)
         before, previous[:] = list(previous), [(call.tree, now)]
         if before and any(event.endswith("jaxpr_to_mlir_module_duration") for event in events):

@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import gradguard as gg
-from gradguard._program import compat
+from gradguard._jax.config import enable_x64
 
 # An expression in `u`, and a value that breaks it: in some entries, or in a whole row.
 ELEMENTWISE = {
@@ -116,7 +116,7 @@ class Version:
 
     def __call__(self, args, dtype=np.float32):
         """The loss, and then the gradient."""
-        with compat.enable_x64(dtype is np.float64):
+        with enable_x64(dtype is np.float64):
             value, gradient = self._both(*(np.asarray(a, dtype) for a in args))
         assert value.dtype == dtype
         return np.append(value, gradient).astype(float)

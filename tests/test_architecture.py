@@ -4,51 +4,52 @@ import importlib.machinery
 import inspect
 import sys
 import typing
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
-from public_names import public_objects
+from public_names import SUBMODULES, public_objects
 from support import ROOT, python
 
 import gradguard as gg
-from gradguard._api.import_hook import after_import
+from gradguard._process.import_hook import after_import
 
-LAYERS = ["_settings", "_report", "_program", "_source", "_safe", "_ops", "_repair", "_verify", "_runtime", "_history"]
-LAYERS += [
-    "_replay",
-    "_diagnose",
-    "_transforms",
-    "_training",
-    "_audit",
-    "_api",
-    "extend",
-    "sinks",
-    "testing",
-    "_cli",
-    "__init__",
-    "__main__",
-]
+# Each imports only from those before it.
+LAYERS = """
+    _settings _process _report _jax _source _jaxpr _calls _safe _delivery _device _check _float64 _ops _replay _repair
+    _verify _diagnose _checked _explain _stabilize _training _watch _audit _sweep extend sinks testing _cli __init__
+    __main__
+""".split()
 SOURCES = sorted(ROOT.glob("gradguard/**/*.py"))
 
 
-def test_imports_point_one_way():
-    for path in SOURCES:
-        parts = path.relative_to(ROOT / "gradguard").with_suffix("").parts
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level == len(parts):
-                target = (node.module or node.names[0].name).partition(".")[0]
-                assert LAYERS.index(target) <= LAYERS.index(parts[0]), f"{path} imports {target}"
-
-
-def test_the_report_has_no_import_cycle():
+def imported_files(path):
     """Imports inside functions, and those only for type checkers, count too."""
-    imports = {}
-    for path in ROOT.glob("gradguard/_report/*.py"):
-        imports[path.stem] = set()
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level == 1:
-                imports[path.stem] |= {node.module} if node.module else {alias.name for alias in node.names}
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            base = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+            for alias in node.names:
+                candidates = [(base / alias.name).with_suffix(".py"), base / alias.name / "__init__.py"]
+                yield next(filter(Path.exists, [*candidates, base / "__init__.py", base.with_suffix(".py")]))
+
+
+def layer_of(path):
+    return path.relative_to(ROOT / "gradguard").parts[0].removesuffix(".py")
+
+
+def test_imports_point_one_way():
+    upward = [
+        f"{path} imports {other}"
+        for path in SOURCES
+        for other in imported_files(path)
+        if LAYERS.index(layer_of(other)) > LAYERS.index(layer_of(path))
+    ]
+    assert upward == []
+
+
+def test_there_is_no_import_cycle():
+    imports = {path: set(imported_files(path)) for path in SOURCES}
     graphlib.TopologicalSorter(imports).prepare()  # raises a CycleError that lists the cycle
 
 
@@ -101,7 +102,7 @@ loss = gg.stabilize(lambda x: gg.safe_sqrt(gg.check(x, x > 0, "positive")))
 optimizer = gg.monitor(gg.guard(optax.sgd(0.1)), lambda record: None)
 step = jax.jit(lambda x: optimizer.update(gg.checked_grad(loss)(x), optimizer.init(x), x)[0])
 gg.checked(step)(1.0), gg.wait()
-print([name for name in sys.modules if name.startswith(("gradguard._diagnose", "gradguard._replay"))])
+print([name for name in sys.modules if name.startswith("gradguard._diagnose")])
 """
     run = python("-c", code)
     assert run.stdout.splitlines()[-1:] == ["[]"], run.stderr
@@ -113,9 +114,8 @@ def test_no_private_jax_import():
 
 def test_every_public_name_is_documented():
     reference = (ROOT / "docs" / "api.md").read_text()
-    assert [
-        name for name in gg.__all__ if not getattr(gg, name).__doc__ or f"gradguard.{name}\n" not in reference
-    ] == []
+    names = set(gg.__all__) - set(SUBMODULES)
+    assert [name for name in names if not getattr(gg, name).__doc__ or f"gradguard.{name}\n" not in reference] == []
 
 
 @pytest.mark.slow

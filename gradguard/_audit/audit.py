@@ -5,18 +5,18 @@ from typing import Any
 
 import jax
 
+from .._calls.derivative import check_function
+from .._checked.selection import Selection, Selector
+from .._delivery.deadline import OutOfTime
+from .._delivery.worker import log
 from .._diagnose.pipeline import Options
+from .._diagnose.reports import explained
 from .._diagnose.stages import Stage, by_importance, note_failure, unfinished_stage, why_not
-from .._program.bounded import Runaway
-from .._program.deadline import OutOfTime
-from .._program.derivative import check_function
+from .._replay.bounded import Runaway
 from .._report import Finding, Outcome, Report
 from .._report.evidence import Cancelled, Unfinished
 from .._report.kinds import Kind, OutcomeStatus, Severity
 from .._report.messages import describe, evidence_of
-from .._runtime.worker import log
-from .._transforms.explain import explained
-from .._transforms.selection import Selection, Selector
 from . import leaks, lints, training
 from .setup import NotRun, Setup, Skipped
 

@@ -1,7 +1,7 @@
 """The findings of the audit's own detectors, which word them themselves, as a user's detectors do."""
 
 from .._diagnose.places import place_of
-from .._program.sites import Site
+from .._jaxpr.sites import Site
 from .._report import Finding
 from .._report.kinds import Kind
 from .._report.messages.place import at_place

@@ -6,11 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._program.calls import Call, is_array, lower
-from .._program.graph import Graph, Node, is_inexact
-from .._program.interpreter import Interpreter
-from .._program.local import quiet_rule
-from .._program.sites import CONTROL
+from .._calls.call import Call
+from .._jax.arrays import is_array, is_inexact
+from .._jaxpr.flat import lower
+from .._jaxpr.graph import Graph, Node
+from .._jaxpr.interpreter import Interpreter
+from .._jaxpr.rewrite.local import quiet_rule
+from .._jaxpr.sites import CONTROL
 from .._replay.tape import Plan, Tape
 from .._report import Finding, show
 from .findings import objection

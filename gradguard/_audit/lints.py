@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from .._program.functions import is_inside
-from .._program.graph import Graph, Node, is_inexact
-from .._program.sites import ELEMENTWISE, LOOPS, MOVES, SEALED, Site
+from .._jax.arrays import is_inexact
+from .._jaxpr.graph import Graph, Node
+from .._jaxpr.identify.functions import is_inside
+from .._jaxpr.sites import ELEMENTWISE, LOOPS, MOVES, SEALED, Site
 from .._report import Finding
 from .._report.phrases import starting_with
 from .findings import objection

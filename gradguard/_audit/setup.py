@@ -11,13 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._calls.subject import Subject
+from .._delivery.budget import Budget
 from .._diagnose.flow.measure import Flow
 from .._diagnose.pipeline import Options
-from .._program.calls import is_array
-from .._program.subject import Subject
+from .._diagnose.reports import explained, loss_subject
+from .._jax.arrays import is_array
 from .._report import Finding, Report
-from .._runtime.budget import Budget
-from .._transforms.explain import explained, loss_subject
 
 
 class Skipped(Exception):

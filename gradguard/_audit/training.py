@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._program.bounded import Rerun, Runaway
-from .._program.calls import leaf_names
-from .._program.derivative import substituted, value_and_grads
-from .._program.interpreter import Interpreter
-from .._program.local import quiet_rule
+from .._calls.call import leaf_names
+from .._jaxpr.flat import substituted, value_and_grads
+from .._jaxpr.interpreter import Interpreter
+from .._jaxpr.rewrite.local import quiet_rule
+from .._replay.bounded import Rerun, Runaway
 from .._report import Finding, show
 from .setup import Setup, copied, takes_key
 

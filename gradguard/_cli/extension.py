@@ -4,10 +4,10 @@ import contextlib
 import sys
 from typing import Any
 
+from .._delivery import notebook
 from .._report import GradientError, Report
-from .._report.text import console
-from .._runtime import notebook
-from . import patch
+from .._report.display.text import console
+from .patching import patch
 
 _loaded = contextlib.ExitStack()
 

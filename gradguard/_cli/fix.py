@@ -13,15 +13,16 @@ from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from .._report import GradientError, Report, printable
+from .._report.display.text import console
 from .._report.edits import FileChange, file_changes, unified_diff
-from .._report.files import write_atomically
 from .._report.model import stored_edits
 from .._report.on_request import complete
-from .._report.schema import MAX_JSON_BYTES
-from .._report.text import console
-from . import launch, patch
+from .._report.storage.files import write_atomically
+from .._report.storage.schema import MAX_JSON_BYTES
+from . import launch
+from .patching import patch
+from .patching.session import wait
 from .run import Faults, starter
-from .session import wait
 
 _STDOUT, _STDERR = 1, 2
 

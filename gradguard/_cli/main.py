@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from .._report import Report, printable
-from .._report.files import write_text
-from .._report.schema import MAX_JSON_BYTES
-from .allowed import ALLOW_OPTION
+from .._report.storage.files import write_text
+from .._report.storage.schema import MAX_JSON_BYTES
+from .patching.allowed import ALLOW_OPTION
 
 
 def _output(suffix: str) -> Callable[[str], Path]:
@@ -63,8 +63,8 @@ def _capture_report(path: Path) -> Report:
     """A capture's report, with the statistics of its arguments."""
     import jax
 
-    from .._runtime.capture import load_capture
-    from .._runtime.stats import tree_stats
+    from .._delivery.capture import load_capture
+    from .._device.stats import tree_stats
 
     def measurable(leaf: Any) -> Any:
         """A Python integer, such as a seed, may be too long for a JAX array."""

@@ -8,9 +8,9 @@ import pytest
 
 from .._report import GradientError, Report
 from .._report.on_request import complete
-from . import patch
-from .allowed import ALLOW_OPTION
-from .session import Session
+from .patching import patch
+from .patching.allowed import ALLOW_OPTION
+from .patching.session import Session
 
 _SESSION = pytest.StashKey[Session]()
 

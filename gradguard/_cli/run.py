@@ -7,12 +7,13 @@ import pdb
 import sys
 from collections.abc import Callable
 
+from .._process.exit import fail_at_exit
 from .._report import GradientError, Report, printable
+from .._report.display.text import console
 from .._report.on_request import complete
-from .._report.text import console
-from .._runtime.shutdown import fail_at_exit
-from . import launch, patch
-from .session import Session
+from . import launch
+from .patching import patch
+from .patching.session import Session
 
 
 def _debug(report: Report) -> None:

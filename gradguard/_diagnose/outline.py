@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Collection
 from typing import Any
 
-from .._program.graph import Graph, Node
+from .._jaxpr.graph import Graph, Node
 from .._report import Frame
 
 MAX_MARKED = 14  # lines on the path that get a box of their own, so that the picture fits on a screen

@@ -4,17 +4,17 @@ import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .._program.deadline import begin_stage
-from .._program.library_errors import unless_a_library_raises
-from .._program.source import USER, authorship
-from .._program.subject import Subject
+from .._calls.subject import Subject
+from .._check.observer import has_checks
+from .._delivery.deadline import begin_stage
+from .._jaxpr.identify.library_errors import unless_a_library_raises
 from .._replay.replay import Replay
 from .._replay.run import Run
 from .._replay.wide import Wide
 from .._report import Finding
 from .._report.evidence import Symptom
 from .._report.messages import describe
-from .._runtime.checks import has_checks
+from .._source.frames import USER, authorship
 from .checks.clamped import clamped_inputs
 from .checks.failed import failed_checks
 from .fixes.prove import Update, prove

@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Any
 
-from .._program.libraries import library_frames
-from .._program.local import SHARD_SCOPE
-from .._program.sites import Site
+from .._jaxpr.identify.libraries import library_frames
+from .._jaxpr.rewrite.local import SHARD_SCOPE
+from .._jaxpr.sites import Site
 from .._report.evidence import Place
 
 

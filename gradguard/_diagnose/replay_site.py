@@ -14,18 +14,11 @@ from typing import Any, TypeVar
 import jax
 from jax.extend import core
 
-from .._program import compat
-from .._program.derivative import present
-from .._program.devices import (
-    Device,
-    current_device,
-    devices_of,
-    host_device,
-    is_committed_elsewhere,
-    is_out_of_memory,
-)
-from .._program.sites import binders, bodies
-from .._program.subject import Subject
+from .._calls.subject import Subject
+from .._jax.meshes import shard_map_axes
+from .._jaxpr.devices import Device, current_device, devices_of, host_device, is_committed_elsewhere, is_out_of_memory
+from .._jaxpr.flat import present
+from .._jaxpr.sites import binders, bodies
 from .._replay.tape import SEGMENT_BYTES
 from .._report import Report
 from .stages import Stages, lacks_a_device
@@ -169,7 +162,7 @@ def _bytes_made(jaxpr: core.Jaxpr, differentiated: bool) -> int:
         if eqn.primitive.name == "scan" and differentiated:
             inner *= eqn.params["length"]  # the backward pass reads the values of every iteration
         elif eqn.primitive.name == "shard_map":
-            inner *= math.prod(eqn.params["mesh"].shape[axis] for axis in compat.shard_map_axes(eqn))
+            inner *= math.prod(eqn.params["mesh"].shape[axis] for axis in shard_map_axes(eqn))
         results = sum(map(_bytes, eqn.outvars))
         # A call's results are among the values of its body, while a scan stacks them up besides.
         total += inner + results if eqn.primitive.name == "scan" else max(inner, results)

@@ -5,10 +5,10 @@ import copy
 import logging
 from collections.abc import Callable, Iterable, Iterator
 
-from .._program.bounded import Runaway
-from .._program.deadline import OutOfTime, begin_stage
-from .._program.devices import host_device, is_out_of_memory, kernel_missing_on_cpu
-from .._program.local import NotReplayable
+from .._delivery.deadline import OutOfTime, begin_stage
+from .._jaxpr.devices import host_device, is_out_of_memory, kernel_missing_on_cpu
+from .._jaxpr.rewrite.local import NotReplayable
+from .._replay.bounded import Runaway
 from .._report import Finding, Report
 from .._report.evidence import Evidence, NonFinite, NotLocated, SeenNonFinite, Symptom, Unfinished
 from .._report.kinds import Severity, Word

@@ -6,7 +6,7 @@ XLA's code for a CPU reads and writes subnormal numbers as zero, and its code fo
 
 import jax.numpy as jnp
 
-from .._program.local import NotReplayable
+from .._jaxpr.rewrite.local import NotReplayable
 from .._report import Report
 from .._report.evidence import Made, NonFinite
 from .._report.evidence.roots import RootReason

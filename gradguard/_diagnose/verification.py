@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._program.finiteness import to_host
-from .._program.local import is_sharded_by_hand
-from .._program.subject import Subject
-from .._program.unsharded import with_axis_names
+from .._calls.subject import Subject
+from .._jaxpr.finiteness import to_host
+from .._jaxpr.rewrite.local import is_sharded_by_hand
 from .._replay.meshes import OffTheMesh, unsharded
 from .._replay.run import Run
+from .._replay.unsharded import with_axis_names
 from .._report.evidence import Chaos, NotConfirmed, WrongGradient
 from .._report.evidence.wrong import DroppedIndex, Tie
 from .._verify import Accuracy, Code, Verification, accuracy_without_jit, verify_gradients

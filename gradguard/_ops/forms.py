@@ -4,7 +4,7 @@ In a pattern, a single letter stands for any expression, and `*options` for a re
 function stands for JAX's of that name, however the user's code spells it. The first pattern that fits is tried first.
 
 A stable form may call a function of `stable_functions.py`, which the patch then adds to the file. It may use a letter
-twice, since the patch gives that operand a name. `tests/fixes/test_forms.py` compares each form with mpmath.
+twice, since the patch gives that operand a name. `tests/diagnose/fixes/test_forms.py` compares each form with mpmath.
 """
 
 from typing import NamedTuple

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol
 import jax
 from jax.extend.core import Primitive
 
-from .._program.graph import Graph
-from .._program.sites import Site
+from .._jaxpr.graph import Graph
+from .._jaxpr.sites import Site
 from .._report.evidence import Range, Scalar, ZeroReason
 
 # Stands in for a primitive, and is called as JAX calls a primitive's rules: `replacement(*operands, **params)`.

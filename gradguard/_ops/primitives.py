@@ -8,7 +8,7 @@ from jax import lax
 from jax.extend.core import Primitive
 
 from .. import _safe as safe
-from .._program.sites import MOVES, PRODUCTS, STEPS
+from .._jaxpr.sites import MOVES, PRODUCTS, STEPS
 from .._report.evidence import Scalar, ZeroReason
 from . import replacements
 from .operation import Cause, Entries, Measured, Operation, Overflow, Remedy, Trait

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._program import compat
+from .._jax.config import lenient
 
 Array = jax.Array
 
@@ -32,10 +32,10 @@ def qr(matrix: Array, *, full_matrices: bool, pivoting: bool = False, **params: 
     @deficient.defjvp
     def deficient_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[list[Array], list[Array]]:
         q, r = deficient(*primals)
-        with compat.lenient():
+        with lenient():
             return [q, r], _tangents(primals[0], q, r, tangents[0])
 
-    with compat.lenient():
+    with lenient():
         q, r = deficient(matrix)
         has_full_rank = _is_leading(r)[..., -1, None, None]
         own_q, own_r = decompose(jnp.where(has_full_rank, matrix, jnp.eye(*matrix.shape[-2:], dtype=matrix.dtype)))

@@ -13,9 +13,10 @@ from typing import NamedTuple
 
 from jax.extend.core import Primitive
 
-from .._program import compat, definitions, source
-from .._program.functions import Function, aliases, library_calls, stack
-from .._program.sites import CUSTOM, Site
+from .._jax.custom_rules import is_implicit_solve
+from .._jaxpr.identify.functions import Function, aliases, library_calls, stack
+from .._jaxpr.sites import CUSTOM, Site
+from .._source import definitions, frames
 from .operation import Key, MeasureResidual, Named, Operation, Trait
 
 _UNKNOWN = Operation()
@@ -100,7 +101,7 @@ def matches(site: Site, calls: Sequence[Function] | None = None) -> list[Match]:
         if operation := _of_function(function):
             found.append(Match(operation, function.name, is_outermost))
             is_outermost = False
-        elif not source.only_dispatches(function.file) and not source.is_decorator(function):
+        elif not frames.only_dispatches(function.file) and not frames.is_decorator(function):
             is_outermost = False
     return [*found, Match(of_primitive(site.name), site.name)]
 
@@ -128,7 +129,7 @@ def is_inside(site: Site, trait: Trait) -> bool:
 
 def residual_of(site: Site) -> MeasureResidual | None:
     """The way to measure an equation's residual, if the equation is a whole solve and no step of one."""
-    if site.name in CUSTOM or compat.is_implicit_solve(site.eqn):
+    if site.name in CUSTOM or is_implicit_solve(site.eqn):
         return next(filter(None, (match.operation.residual for match in reversed(matches(site)))), None)
     return of_primitive(site.name).residual
 

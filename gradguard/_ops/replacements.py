@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
 
-from .._program.interpreter import Interpreter, Rule
-from .._program.sites import Site
+from .._jaxpr.interpreter import Interpreter, Rule
+from .._jaxpr.sites import Site
 from .._safe import safe_eigh, safe_power, safe_svd
 from .._safe.floats import saturate
 from .operation import Replacement

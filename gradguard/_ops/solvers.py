@@ -12,13 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from .._program import compat, compat_solves
-from .._program.calls import lower
-from .._program.derivative import substituted
-from .._program.graph import is_inexact
-from .._program.kernels import foreign_body
-from .._program.observe import Observed, Observer, Visit
-from .._program.sites import Site, all_sites
+from .._jax.arrays import is_inexact
+from .._jax.custom_rules import custom_closed_over
+from .._jax.equations import bind
+from .._jax.solves import equation_of_solve
+from .._jaxpr.flat import lower, substituted
+from .._jaxpr.identify.kernels import foreign_body
+from .._jaxpr.observe import Observed, Observer, Visit
+from .._jaxpr.sites import Site, all_sites
 from .operation import Entries, Named, Operation, Residual, Trait
 
 # A solution that is off by this share of its size counts as unconverged. That is 1,000 roundings in float32, and about
@@ -40,11 +41,11 @@ def _residual(equation: Callable[[Any], Any], solution: Any) -> Residual:
 
 
 def _of_jax(site: Site, operands: Sequence[Any]) -> Residual | None:
-    posed = compat_solves.equation(site.eqn, operands)
+    posed = equation_of_solve(site.eqn, operands)
     if posed is None:
         return None
     equation, count = posed
-    return _residual(equation, compat.bind(site.eqn, operands)[:count])
+    return _residual(equation, bind(site.eqn, operands)[:count])
 
 
 def _is_lineax_solve(primitive: core.Primitive, params: dict[str, Any]) -> bool:
@@ -96,13 +97,11 @@ class _Operands(Observer[list[jax.Array]]):
 
 def _of_optimistix(site: Site, operands: Sequence[Any]) -> Residual | None:
     """Only its derivative rule has the equation, which it hands to Lineax as a function and a point."""
-    floats = [
-        i for i, operand in enumerate(operands) if is_inexact(operand) and i >= compat.custom_closed_over(site.eqn)
-    ]
+    floats = [i for i, operand in enumerate(operands) if is_inexact(operand) and i >= custom_closed_over(site.eqn)]
 
     def derivative(*operands: Any) -> list[Any]:
         moving = [operands[i] for i in floats]
-        solve = lambda *moving: list(filter(is_inexact, compat.bind(site.eqn, substituted(operands, floats, moving))))
+        solve = lambda *moving: list(filter(is_inexact, bind(site.eqn, substituted(operands, floats, moving))))
         return jax.jvp(solve, moving, moving)[1]
 
     def measure(operator: Any, *others: Any) -> Residual | None:

@@ -21,11 +21,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._program.bounded import Rerun
-from .._program.calls import lower
-from .._program.derivative import substituted
-from .._program.float64 import run_in_float64
-from .._program.sites import all_sites
+from .._float64.primitive import run_in_float64
+from .._jaxpr.flat import lower, substituted
+from .._jaxpr.sites import all_sites
+from .._replay.bounded import Rerun
 from .limits import FLOAT64, GREATER, precision_for
 from .samples import Derivative, directions, promoted
 from .verdict import SHRINKING, SPACING

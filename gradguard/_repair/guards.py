@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from .._program.graph import is_inexact
-from .._program.sites import all_sites, binders
+from .._jax.arrays import is_inexact
+from .._jaxpr.sites import all_sites, binders
 
 LARGEST_GUARD = 1e-4
 _SCALING = frozenset({"mul", "div", "integer_pow"})

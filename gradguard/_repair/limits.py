@@ -14,10 +14,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._program.bounded import Bounded, count_iterations
-from .._program.calls import lower
-from .._program.devices import current_platform
-from .._program.float64 import run_in_float64
+from .._float64.primitive import run_in_float64
+from .._jaxpr.devices import current_platform
+from .._jaxpr.flat import lower
+from .._replay.bounded import Bounded, count_iterations
 from .packing import Packing, map_alike
 from .samples import (
     Derivative,

@@ -11,10 +11,10 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
-from .._program import compat
-from .._program.calls import is_traced
-from .._program.derivative import present
-from .._program.paired import zeros
+from .._jax.arrays import is_traced
+from .._jax.config import lenient
+from .._jaxpr.flat import present
+from .._jaxpr.rewrite.paired import zeros
 from .curvature import Arrays, checked_tangents
 from .guards import may_have_guard
 from .limits import limits
@@ -61,7 +61,7 @@ def _mended(
 
     def mend() -> list[Any]:
         constant_inputs, constant_given, wanted = lax.stop_gradient((inputs, given, found))
-        with compat.lenient():
+        with lenient():
             derivative = mode(jaxpr, constant_inputs, wrt, constant_given)
             operands = [*inputs, *present(given)]
             strong = derivative.at(operands)
@@ -91,7 +91,7 @@ def _replaced_jvp(derivative: Derivative, primals: Sequence[Any], tangents: Sequ
     operands, found, values, _, are_strong = primals
     moving = [i for i, tangent in enumerate(tangents[0]) if not isinstance(tangent, SymbolicZero)]
     old_tangents, own = ([zeros(t.aval) if isinstance(t, SymbolicZero) else t for t in tangents[i]] for i in (1, 3))
-    with compat.lenient():
+    with lenient():
         new_tangents, are_right = checked_tangents(derivative, operands, moving, [tangents[0][i] for i in moving], own)
 
     def tangent(old: jax.Array, new: jax.Array, old_tangent: jax.Array, new_tangent: jax.Array, is_known: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._program import compat
+from .._jax.meshes import varying_axes
 
 SMALL = 2**16  # entries. A larger array may be split over devices, and flattening it would gather it on each
 
@@ -36,7 +36,7 @@ class Packing:
         groups: dict[Hashable, list[int]] = {}
         for i, aval in enumerate(self._avals):
             layout = None if self._is_small[i] else (aval.shape, aval.sharding.spec)
-            groups.setdefault((aval.dtype, compat.varying_axes(like[i]), layout), []).append(i)
+            groups.setdefault((aval.dtype, varying_axes(like[i]), layout), []).append(i)
         self._groups = list(groups.values())
 
     def pack(self, arrays: Sequence[jax.Array]) -> list[jax.Array]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from .._program.derivative import substituted
+from .._jaxpr.flat import substituted
 from .packing import Packing, map_alike
 from .shards import Shards
 from .strong import StrongDerivative, strong_jvp, strong_vjp

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from .._program import compat
-from .._program.local import COLLECTIVES
-from .._program.sites import all_sites
+from .._jax.meshes import manual_axes, varying_axes
+from .._jaxpr.rewrite.local import COLLECTIVES
+from .._jaxpr.sites import all_sites
 
 
 class Shards:
@@ -24,9 +24,9 @@ class Shards:
     """
 
     def __init__(self, jaxpr: core.Jaxpr, arrays: Sequence[Any]) -> None:
-        self._axes = tuple(compat.manual_axes())
+        self._axes = tuple(manual_axes())
         if self._axes:
-            are_alike = len({compat.varying_axes(x) for x in arrays}) <= 1
+            are_alike = len({varying_axes(x) for x in arrays}) <= 1
             if are_alike and not any(site.name in COLLECTIVES for site in all_sites(jaxpr)):
                 self._axes = ()
 
@@ -42,6 +42,6 @@ class Shards:
     def _reduced(self, collective: Callable[..., Any], value: Any) -> Any:
         axes = self._axes
         # With `check_vma`, types tell which values all shards hold alike. Those count once.
-        if axes and compat.varying_axes(lax.axis_index(axes[0])):
-            axes = tuple(axis for axis in axes if axis in compat.varying_axes(value))
+        if axes and varying_axes(lax.axis_index(axes[0])):
+            axes = tuple(axis for axis in axes if axis in varying_axes(value))
         return collective(value, axes) if axes else value

@@ -11,14 +11,14 @@ import jax
 from jax.extend import core
 
 from .. import _ops
-from .._program.calls import lower
-from .._program.derivative import present, pull_back, substituted, with_gaps
-from .._program.float64 import run_in_float64
-from .._program.graph import Graph, is_inexact
-from .._program.interpreter import Interpreter, Rule
-from .._program.local import quiet_rule
-from .._program.sites import Site
-from .._program.widen import FLOAT64_CALL
+from .._float64.primitive import run_in_float64
+from .._float64.widen import FLOAT64_CALL
+from .._jax.arrays import is_inexact
+from .._jaxpr.flat import lower, present, pull_back, substituted, with_gaps
+from .._jaxpr.graph import Graph
+from .._jaxpr.interpreter import Interpreter, Rule
+from .._jaxpr.rewrite.local import quiet_rule
+from .._jaxpr.sites import Site
 
 StrongDerivative = Callable[..., list[Any]]
 

@@ -17,7 +17,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from .._program.devices import current_device, devices_of
+from .._jaxpr.devices import current_device, devices_of
 
 # NumPy makes several passes on one core. For larger arrays, XLA's speed pays for its compilation.
 MAX_ENTRIES = 1 << 20

@@ -16,13 +16,13 @@ import jax.core
 import jax.numpy as jnp
 from jax import lax
 
-from .._program import finiteness
-from .._program.bounded import Rerun
-from .._program.deadline import check_deadline
-from .._program.executables import shared_jit
-from .._program.graph import is_inexact
-from .._program.interpreter import masked_update
-from .._program.sites import Body, Site, all_sites, bodies, loop_counts
+from .._delivery.deadline import check_deadline
+from .._jax.arrays import is_inexact
+from .._jaxpr import finiteness
+from .._jaxpr.compile.executables import shared_jit
+from .._jaxpr.interpreter import masked_update
+from .._jaxpr.sites import Body, Site, all_sites, bodies, loop_counts
+from .bounded import Rerun
 
 _FOREVER = 2**31 - 1  # the most that a 32-bit step can count
 # On the way to a step, a state is saved whenever this share of the way is left. A walk mostly goes back one step at a

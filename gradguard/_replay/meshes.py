@@ -10,11 +10,11 @@ import jax.core
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
-from .._program import compat
-from .._program.calls import lower
-from .._program.sites import binders
-from .._program.subject import Subject
-from .._program.unsharded import Unsharded, outer_mesh
+from .._calls.subject import Subject
+from .._jax.meshes import under_mesh, varying_axes_of_type
+from .._jaxpr.flat import lower
+from .._jaxpr.sites import binders
+from .unsharded import Unsharded, outer_mesh
 
 FlatFunction = Callable[..., list[jax.Array]]
 
@@ -62,7 +62,7 @@ def unsharded(subject: Subject, gradients: Sequence[Any] = ()) -> OffTheMesh:
 
     def trace(fun: FlatFunction) -> None:
         fun, shapes, outside = traceable(fun, [var.aval for var in binders(traced.jaxpr)], mesh)
-        with contextlib.nullcontext() if outside is None else compat.under_mesh(outside):
+        with contextlib.nullcontext() if outside is None else under_mesh(outside):
             lower(fun, shapes)
 
     def without_copies(value: Any, own_axes: Sequence[Any]) -> Any:
@@ -83,7 +83,7 @@ def _over_all_shards(fun: FlatFunction, avals: Sequence[jax.core.ShapedArray], m
     outside = outer_mesh(mesh)
 
     # If the user's `shard_map` tracked which values vary, those that don't must again be typed as replicated.
-    varying = [compat.varying_axes_of_type(aval) for aval in avals]
+    varying = [varying_axes_of_type(aval) for aval in avals]
     is_tracked = any(varying)
     in_specs = []
     for own_axes in varying:

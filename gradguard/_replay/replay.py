@@ -19,18 +19,21 @@ import jax
 import jax.core
 from jax.extend import core
 
-from .._program import compat, local
-from .._program.bounded import count_iterations
-from .._program.callbacks import with_gated_callbacks
-from .._program.calls import lower
-from .._program.derivative import present, pull_back, value_and_grads, with_gaps
-from .._program.devices import uncommitted
-from .._program.footprint import total_bytes
-from .._program.graph import Graph, Node, is_inexact
-from .._program.interpreter import Choose, Interpreter, Rule, may_run_user_code
-from .._program.sites import CONTROL, CUSTOM, Path, Site, all_sites, binders
-from .._program.subject import Subject
+from .._calls.subject import Subject
+from .._jax.arrays import is_inexact
+from .._jax.custom_rules import rules_with_own_lines
+from .._jax.equations import bind
+from .._jax.meshes import under_mesh
+from .._jaxpr.compile.footprint import total_bytes
+from .._jaxpr.devices import uncommitted
+from .._jaxpr.flat import lower, present, pull_back, value_and_grads, with_gaps
+from .._jaxpr.graph import Graph, Node
+from .._jaxpr.interpreter import Choose, Interpreter, Rule, may_run_user_code
+from .._jaxpr.rewrite import local
+from .._jaxpr.rewrite.callbacks import with_gated_callbacks
+from .._jaxpr.sites import CONTROL, CUSTOM, Path, Site, all_sites, binders
 from .._report import Frame
+from .bounded import count_iterations
 from .meshes import FlatFunction, on_automatic_mesh, traceable
 from .witness import Witnessed
 
@@ -94,7 +97,7 @@ class Replay:
 
         forward = Interpreter(subject.traced.jaxpr, choose, sealed=True)
         fun, shapes, mesh = traceable(self._differentiated(forward), self._argument_types(), subject.mesh)
-        with contextlib.nullcontext() if mesh is None else compat.under_mesh(mesh):
+        with contextlib.nullcontext() if mesh is None else under_mesh(mesh):
             self.jaxpr, consts = lower(fun, shapes)
         # A derivative rule may have closed over an array on another device than the replay's.
         self.constants = [on_automatic_mesh(uncommitted(const)) for const in consts]
@@ -241,6 +244,6 @@ def _with_own_lines(interpreter: Interpreter, site: Site, args: list[Any]) -> li
     """The `jit` keeps the line of a custom call, while the equations of its rule get their own."""
 
     def rule_call(*args: Any) -> list[Any]:
-        return compat.bind(site.eqn, args, **compat.rules_with_own_lines(site.eqn))
+        return bind(site.eqn, args, **rules_with_own_lines(site.eqn))
 
     return jax.jit(rule_call)(*args)

@@ -10,8 +10,8 @@ holds across two traces of a program, even where a patch has added equations bef
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from .._program.contents import ContentKeys
-from .._program.graph import Graph
+from .._jaxpr.compile.contents import ContentKeys
+from .._jaxpr.graph import Graph
 from .tape import Tape, Values
 
 

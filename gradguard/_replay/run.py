@@ -14,11 +14,11 @@ import jax.core
 import numpy as np
 from jax.extend import core
 
-from .._program.bounded import Bounded, Runaway
-from .._program.executables import shared_jit
-from .._program.finiteness import FINITE, INF, Finiteness, to_host, worst
-from .._program.graph import Graph
-from .._program.sites import CONTROL
+from .._jaxpr.compile.executables import shared_jit
+from .._jaxpr.finiteness import FINITE, INF, Finiteness, to_host, worst
+from .._jaxpr.graph import Graph
+from .._jaxpr.sites import CONTROL
+from .bounded import Bounded, Runaway
 from .replay import Replay
 from .reuse import reusable_values
 from .tape import Plan, Tape

@@ -16,15 +16,16 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
-from .._program import compat, heap
-from .._program.calls import lower
-from .._program.contents import ContentKeys
-from .._program.deadline import check_deadline
-from .._program.finiteness import to_host
-from .._program.interpreter import Interpreter
-from .._program.observe import Observer, Visit
-from .._program.sites import CONTROL, Path, Site, all_sites, bodies
-from .._verify.noise import fingerprint
+from .._delivery.deadline import check_deadline
+from .._float64.noise import fingerprint
+from .._jax.config import enable_x64, lenient
+from .._jaxpr.compile.contents import ContentKeys
+from .._jaxpr.finiteness import to_host
+from .._jaxpr.flat import lower
+from .._jaxpr.interpreter import Interpreter
+from .._jaxpr.observe import Observer, Visit
+from .._jaxpr.sites import CONTROL, Path, Site, all_sites, bodies
+from .._process import heap
 from .replay import Replay
 from .run import Experiment
 
@@ -72,7 +73,7 @@ def fingerprints(arrays: Iterable[Any]) -> list[np.ndarray]:
 
 @contextlib.contextmanager
 def _context() -> Iterator[None]:
-    with compat.enable_x64(True), compat.lenient():
+    with enable_x64(True), lenient():
         yield
 
 

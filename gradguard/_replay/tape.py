@@ -18,13 +18,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._program import compat
-from .._program.deadline import check_deadline
-from .._program.executables import shared_jit
-from .._program.finiteness import to_host, worst
-from .._program.graph import Graph, Node
-from .._program.kernels import is_foreign
-from .._program.sites import Path, bodies
+from .._delivery.deadline import check_deadline
+from .._jax.equations import bind
+from .._jaxpr.compile.executables import shared_jit
+from .._jaxpr.finiteness import to_host, worst
+from .._jaxpr.graph import Graph, Node
+from .._jaxpr.identify.kernels import is_foreign
+from .._jaxpr.sites import Path, bodies
 from . import host
 
 # All values of one segment are alive together. Smaller segments would mean more values that cross them.
@@ -118,11 +118,11 @@ class Plan:
         for node in nodes:
             check_deadline()
             operands = [known[slot] for slot in node.ins]
-            results = bind(node, operands)
+            results = run_node(node, operands)
             known.update(zip(node.outs, results))
             if node.name == "mul" and self.kept.isdisjoint(node.outs):
                 # A product that is stored is rounded. Store a copy, so that the sum after it can still be fused.
-                results = bind(node, jax.lax.optimization_barrier(operands))
+                results = run_node(node, jax.lax.optimization_barrier(operands))
             made.update(zip(node.outs, results))
         return made
 
@@ -140,16 +140,16 @@ class Plan:
         if is_foreign(node.site):  # its Python code gets the operands as they are, and may expect JAX's arrays
             operands = [jax.device_put(x) if isinstance(x, np.ndarray | np.generic) else x for x in operands]
         if not bodies(node.site.eqn):
-            return bind(node, operands)  # JAX remembers these by their parameters and types
+            return run_node(node, operands)  # JAX remembers these by their parameters and types
         if node.site.path not in self._compiled_nodes:
-            self._compiled_nodes[node.site.path] = shared_jit(functools.partial(bind, node))
+            self._compiled_nodes[node.site.path] = shared_jit(functools.partial(run_node, node))
         return self._compiled_nodes[node.site.path](operands)
 
 
-def bind(node: Node, operands: Sequence[Any]) -> list[jax.Array]:
+def run_node(node: Node, operands: Sequence[Any]) -> list[jax.Array]:
     """Run one operation."""
     with node.site.eqn.ctx.manager:
-        return compat.bind(node.site.eqn, operands)
+        return bind(node.site.eqn, operands)
 
 
 class Tape:

@@ -14,19 +14,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from .._program import compat
-from .._program.bounded import Runaway
-from .._program.calls import lower
-from .._program.deadline import spanned_devices
-from .._program.devices import current_device, host_device
-from .._program.finiteness import to_host, worst
-from .._program.float64 import with_jax_calls_sealed
-from .._program.footprint import MAX_BYTES, peak_bytes, total_bytes
-from .._program.graph import is_inexact
-from .._program.kernels import KERNELS
-from .._program.passive import is_key
-from .._program.sites import Path, all_sites, bodies
-from .._program.widen import wide_dtype, widened
+from .._delivery.deadline import spanned_devices
+from .._float64.primitive import with_jax_calls_sealed
+from .._float64.widen import wide_dtype, widened
+from .._jax.arrays import is_inexact, is_key
+from .._jax.config import enable_x64
+from .._jaxpr.compile.footprint import MAX_BYTES, peak_bytes, total_bytes
+from .._jaxpr.devices import current_device, host_device
+from .._jaxpr.finiteness import to_host, worst
+from .._jaxpr.flat import lower
+from .._jaxpr.identify.kernels import KERNELS
+from .._jaxpr.sites import Path, all_sites, bodies
+from .bounded import Runaway
 from .meshes import FlatFunction
 from .run import Experiment, Run
 
@@ -121,7 +120,7 @@ class Wide:
 
     @contextlib.contextmanager
     def _context(self) -> Iterator[None]:
-        with jax.default_device(self._device), compat.enable_x64(True):
+        with jax.default_device(self._device), enable_x64(True):
             yield
 
 

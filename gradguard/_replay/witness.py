@@ -16,12 +16,13 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax.extend import core
 
-from .._program import compat
-from .._program.graph import Node, is_inexact
-from .._program.interpreter import Interpreter, Rule
-from .._program.kernels import is_foreign
-from .._program.library_errors import FIRST_ERROR, PastErrors, is_error_test
-from .._program.sites import MOVES, Path, Site
+from .._jax.arrays import is_inexact
+from .._jax.tracebacks import boundary
+from .._jaxpr.graph import Node
+from .._jaxpr.identify.kernels import is_foreign
+from .._jaxpr.identify.library_errors import FIRST_ERROR, PastErrors, is_error_test
+from .._jaxpr.interpreter import Interpreter, Rule
+from .._jaxpr.sites import MOVES, Path, Site
 from .._report import Frame
 
 # A solver may meet a NaN in a step that is too long, and recover. That NaN is forgotten after this many finite values,
@@ -138,7 +139,7 @@ class Witnessed(PastErrors):
             total = sum(jnp.sum(jnp.abs(array), dtype=jnp.float32) for array in handed)
             return witness.after(entry, total, is_over=self.state[FIRST_ERROR].test >= 0)
 
-        self.state[site.path] = compat.boundary(noted, self.state[site.path])  # it is no part of the user's line
+        self.state[site.path] = boundary(noted, self.state[site.path])  # it is no part of the user's line
         return results
 
     def outputs(self, *values: Any) -> list[Any]:

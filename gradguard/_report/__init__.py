@@ -1,11 +1,11 @@
 """Findings as plain data, and their text, JSON and HTML forms. Knows no jaxpr."""
 
+from .display.layout import Chart
+from .display.text import printable
 from .errors import GradientError, GradientWarning
 from .kinds import Kind, OutcomeStatus, Phase, Severity, SkipReason, Verdict
-from .layout import Chart
 from .model import Finding, Frame, Outcome, Report, Table, number, show
-from .schema import check_version
-from .text import printable
+from .storage.schema import check_version
 
 __all__ = [
     "Chart",

@@ -13,13 +13,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from . import cells, page, text
+from . import cells
+from .display import page, text
+from .display.layout import Chart, Document, Excerpt, Grid, Note, Section
 from .edits import Edit, file_changes, unified_diff
-from .files import write_text
 from .kinds import HasWords, Kind, OutcomeStatus, Phase, Severity, without_words
-from .layout import Chart, Document, Excerpt, Grid, Note, Section
-from .schema import POSITIVE, Damaged, check_size, check_version, parse
-from .stored import check_report
+from .storage.files import write_text
+from .storage.schema import POSITIVE, Damaged, check_size, check_version, parse
+from .storage.stored import check_report
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

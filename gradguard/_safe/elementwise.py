@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from .._program import compat
+from .._jax.versions import MAX_KEEPS_NAN
 from .backward import bounded
 from .floats import binary_scale, check_bound, floating, saturate, working
 
@@ -57,7 +57,7 @@ def _unless(edge: Array, x: Array, slope: Callable[[Array], Array], inside: floa
 
 def _floor(x: Array, floor: Array) -> Array:
     """A maximum fuses with what follows it, where a select costs another pass over memory."""
-    return jnp.maximum(x, floor) if compat.MAX_KEEPS_NAN else jnp.where(x <= floor, floor, x)
+    return jnp.maximum(x, floor) if MAX_KEEPS_NAN else jnp.where(x <= floor, floor, x)
 
 
 def _below(x: Array, floor: Array) -> Array:

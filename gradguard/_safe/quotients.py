@@ -24,8 +24,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._program.devices import current_platform
-from .._program.paired import paired
+from .._jaxpr.devices import current_platform
+from .._jaxpr.rewrite.paired import paired
 from .ties import TIE_ROUNDINGS, Ties
 
 Array = jax.Array

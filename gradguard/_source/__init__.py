@@ -1,1 +1,1 @@
-"""The user's source as something to edit: its syntax, what its names stand for, and running it with edits in place."""
+"""The user's source code: which line an operation came from, and what is written there."""

@@ -7,16 +7,16 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from .._program.calls import is_array, leaf_names
-from .._program.derivative import substituted
-from .._program.graph import is_inexact
-from .._program.intercept import Hooks, intercept
+from .._calls.call import leaf_names
+from .._delivery.faults import Receive
+from .._device import stats
+from .._device.alarm import Alarm, Levels
+from .._device.tripwire import trip
+from .._jax.arrays import is_array, is_inexact
+from .._jax.placement import Placement
+from .._jaxpr.flat import substituted
+from .._jaxpr.rewrite.intercept import Hooks, intercept
 from .._report import Phase, printable, show
-from .._runtime import stats
-from .._runtime.alarm import Alarm, Levels
-from .._runtime.placement import Placement
-from .._runtime.transport import Receive
-from .._runtime.tripwire import trip
 from .._settings import settings
 from .records import Outlet, Record, RecordSink
 

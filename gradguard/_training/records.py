@@ -6,10 +6,10 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from .._runtime import delivery
-from .._runtime.output import WarnOnce
-from .._runtime.placement import Placement
-from .._runtime.transport import Receive
+from .._delivery import channel
+from .._delivery.faults import Receive
+from .._delivery.output import WarnOnce
+from .._jax.placement import Placement
 
 MANY_RECORDS = 100_000
 
@@ -103,7 +103,7 @@ class Outlet:
             tracker.run_of([self._caller, tracker.maker], may_be_late=False)
 
     def emit(self, record: Record) -> None:
-        if delivery.records.waiting > MANY_RECORDS:
+        if channel.records.waiting > MANY_RECORDS:
             self._warn_once(
                 "slow", f"Over {MANY_RECORDS:,} records are waiting in memory for the sinks. None is dropped."
             )
@@ -119,7 +119,7 @@ class Outlet:
         """What a tripwire calls, to have `handle` get its data."""
         if not placement.compiled:
             return lambda data, repeats: handle(data())
-        delivery.records.start()
+        channel.records.start()
 
         may_be_late = placement.devices > 1 or placement.on_accelerator
 
@@ -132,6 +132,6 @@ class Outlet:
                 _on_this_thread.runs = runs
                 handle(data())
 
-            delivery.records.offer(task)
+            channel.records.offer(task)
 
         return receive

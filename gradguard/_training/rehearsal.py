@@ -14,12 +14,15 @@ import jax.core
 from jax import lax
 from jax.extend import core
 
-from .._program import compat, source
-from .._program.calls import Call, Traced, is_tracer
-from .._program.derivative import substituted
-from .._program.interpreter import Interpreter, evaluate
-from .._program.local import quiet_rule
-from .._program.sites import LOOPS, PRODUCTS, Site, all_sites
+from .._calls.call import Call, Traced
+from .._jax.arrays import is_tracer
+from .._jax.meshes import barrier
+from .._jax.tracing import is_staging
+from .._jaxpr.flat import substituted
+from .._jaxpr.interpreter import Interpreter, evaluate
+from .._jaxpr.rewrite.local import quiet_rule
+from .._jaxpr.sites import LOOPS, PRODUCTS, Site, all_sites
+from .._source import frames
 
 # An optimizer with any of these does real work, as Muon, Shampoo and a line search do, and is not run twice.
 _COSTLY = PRODUCTS | {"cholesky", "eig", "eigh", "ffi_call", "lu", "pallas_call", "pure_callback", "qr", "sort", "svd"}
@@ -34,7 +37,7 @@ _outer_tracebacks: ContextVar[tuple[Any, ...]] = ContextVar("outer_tracebacks", 
 
 def current_tracebacks() -> tuple[Any, ...]:
     """Those that lead back to the user's call of `update`, even from a guard inside a monitor. Innermost first."""
-    return source.current_traceback(), *_outer_tracebacks.get()
+    return frames.current_traceback(), *_outer_tracebacks.get()
 
 
 class Rehearsal:
@@ -73,7 +76,7 @@ class Rehearsal:
 
     def rehearse(self) -> Any:
         """The result, from a run that XLA won't merge with the real one. It has no derivative."""
-        return self.repeater()(compat.barrier(lax.stop_gradient(self.inputs)))
+        return self.repeater()(barrier(lax.stop_gradient(self.inputs)))
 
     def variables(self) -> Any:
         """The result's pytree, with the program's variables for its arrays."""
@@ -105,4 +108,4 @@ def _is_costly(site: Site) -> bool:
 
 def rehearsal_of(fun: Callable[[], Any]) -> Rehearsal | None:
     """None in eager code, which keeps all results in memory anyway."""
-    return Rehearsal(fun) if compat.is_staging() else None
+    return Rehearsal(fun) if is_staging() else None

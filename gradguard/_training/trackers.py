@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._runtime import delivery
-from .._runtime.output import WarnOnce
+from .._delivery import channel
+from .._delivery.output import WarnOnce
 from .records import Tracker
 
 _MLFLOW_KEY_LENGTH = 240  # it takes 250, and a key that is already taken gets a suffix
@@ -62,7 +62,7 @@ def _wait_for_steps_before_each_run() -> None:
     """Steps on a GPU run behind Python, and must not end in the next run. MLflow asks for tags as that starts."""
     from mlflow.tracking.context import registry
 
-    provider = types.SimpleNamespace(in_context=delivery.wait_for_steps)  # it gives None, and so is asked for no tag
+    provider = types.SimpleNamespace(in_context=channel.wait_for_steps)  # it gives None, and so is asked for no tag
     registry._run_context_provider_registry.register(lambda: provider)
 
 
@@ -157,8 +157,8 @@ class _Rows:
     def _finish(self) -> None:
         """The user logs nothing more, so the counter is free."""
         atexit.unregister(self._finish)
-        delivery.wait_for_steps()
-        delivery.records.drain()
+        channel.wait_for_steps()
+        channel.records.drain()
         with self._lock:
             while any(self._waiting.values()):
                 self._run.log({}, commit=True)

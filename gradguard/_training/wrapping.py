@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._program import compat
-from .._program.calls import is_traced
-from .._program.graph import is_inexact
+from .._jax.arrays import is_inexact, is_traced
+from .._jax.meshes import manual_axes, varying_axes
 from .._report import check_version
 
 if TYPE_CHECKING:
@@ -77,9 +76,9 @@ def floats(tree: Any) -> list[jax.Array]:
 
 def everywhere(x: jax.Array) -> jax.Array:
     """Inside `shard_map` or `pmap`, the largest value on any shard, so that all of them keep the same state."""
-    x, axes = jnp.asarray(x), tuple(compat.manual_axes())
+    x, axes = jnp.asarray(x), tuple(manual_axes())
     if not axes:
         return x
     # A collective refuses a mix of axes along which a value varies and others. Where none is known to, it takes all.
-    varying = tuple(axis for axis in axes if axis in compat.varying_axes(x))
+    varying = tuple(axis for axis in axes if axis in varying_axes(x))
     return lax.pmax(lax.stop_gradient(x).astype(jnp.float32), varying or axes).astype(x.dtype)

@@ -19,10 +19,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._program.graph import Graph, is_inexact
-from .._program.widen import wide
+from .._float64.noise import fingerprint, signed
+from .._float64.stepwise import fused, run_in_64_bits
+from .._float64.widen import wide
+from .._jax.arrays import is_inexact
+from .._jaxpr.graph import Graph
 from .entries import Entries, furthest_entry
-from .noise import fingerprint, signed
 from .own import by_leaf, is_by_entry
 from .problem import Problem
 from .rounding import (
@@ -34,7 +36,6 @@ from .rounding import (
     tolerance,
     unit_roundoff,
 )
-from .stepwise import fused, run_in_64_bits
 
 NUDGES = 4  # for a scalar, any one of them may happen to move it very little
 # One entry is more easily unlucky than a whole leaf, as when rounding flips a ReLU and no nudge does. So before an

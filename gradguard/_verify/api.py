@@ -5,8 +5,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from .._program.derivative import Argnums, Differentiated, as_loss, check_function
-from .._program.graph import is_inexact
+from .._calls.derivative import Argnums, Differentiated, as_loss, check_function
+from .._jax.arrays import is_inexact
 from .result import Verification
 from .verdicts import Mode, verify_traced
 

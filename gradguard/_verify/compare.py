@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._program.derivative import substituted
-from .._program.widen import wide
+from .._float64.noise import uniform
+from .._float64.stepwise import fused
+from .._float64.widen import wide
+from .._jaxpr.flat import substituted
 from .differences import EVALUATIONS, Estimate, estimate
 from .directions import Directions, Scale, typical_size
-from .noise import uniform
 from .problem import Problem, Wide
 from .result import Code, LeafCheck
-from .stepwise import fused
 
 RTOL = 1e-4
 SOLVER_RTOL = 5e-3

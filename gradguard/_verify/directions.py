@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._program.widen import wide
-from .noise import signed
-from .stepwise import fused
+from .._float64.noise import signed
+from .._float64.stepwise import fused
+from .._float64.widen import wide
 
 _LEVELS = 128  # random sizes are multiples of 1 / 128, and bfloat16 has 8 bits
 

@@ -16,12 +16,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._program.widen import wide
+from .._float64.noise import FINGERPRINT_SIZE, fingerprint
+from .._float64.stepwise import fused
+from .._float64.widen import wide
 from .directions import own_sizes
-from .noise import FINGERPRINT_SIZE, fingerprint
 from .own import SMALL_INPUTS
 from .rounding import MARGIN, SMALLEST_NUDGE, UNDERFLOW, tolerance, unit_roundoff
-from .stepwise import fused
 
 # Among many entries, some are further off than the leaf as a whole. So one entry may be off by more than a leaf.
 _LEAST_TOLERANCE = 0.03

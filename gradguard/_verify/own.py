@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._program import compat
+from .._jax.meshes import barrier
 from .problem import Problem
 
 SMALL_INPUTS, SMALL_OUTPUTS = 32, 64  # up to here, checking every entry is the default
@@ -60,7 +60,7 @@ def by_leaf(problem: Problem, derivative: Linear, weights: Sequence[Any]) -> lis
 
 def own_derivatives(problem: Problem, weights: Sequence[Any]) -> list[jax.Array]:
     """As for `by_leaf`. The barrier keeps XLA from skipping their last rounding, which the user's results have."""
-    return compat.barrier(by_leaf(problem, _derivative(problem), weights))
+    return barrier(by_leaf(problem, _derivative(problem), weights))
 
 
 def own_jacobian(problem: Problem) -> jax.Array:

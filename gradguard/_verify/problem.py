@@ -11,17 +11,17 @@ import numpy as np
 from jax.extend import core
 
 from .. import _ops
-from .._program import source
-from .._program.bounded import Bounded, count_iterations
-from .._program.calls import lower
-from .._program.derivative import substituted
-from .._program.graph import Graph, is_inexact
-from .._program.interpreter import Interpreter, has_user_rule
-from .._program.kernels import only_raises
-from .._program.local import quiet_rule
-from .._program.sites import CUSTOM, MOVES, SEALED, Site, all_sites, bodies
-from .._program.unsharded import ONE_SIDED_INSIDE
-from .._program.widen import is_narrow, narrow_precision, widened
+from .._float64.widen import is_narrow, narrow_precision, widened
+from .._jax.arrays import is_inexact
+from .._jaxpr.flat import lower, substituted
+from .._jaxpr.graph import Graph
+from .._jaxpr.identify.kernels import only_raises
+from .._jaxpr.interpreter import Interpreter, has_user_rule
+from .._jaxpr.rewrite.local import quiet_rule
+from .._jaxpr.sites import CUSTOM, MOVES, SEALED, Site, all_sites, bodies
+from .._replay.bounded import Bounded, count_iterations
+from .._replay.unsharded import ONE_SIDED_INSIDE
+from .._source import frames
 from .differences import EVALUATIONS
 
 _SLACK_AT_TIES = 3e-3  # ten times the step by which `safe_eigh` and `safe_svd` separate tied values in float32
@@ -52,7 +52,7 @@ def deliberate_sites(jaxpr: core.Jaxpr, indices: Sequence[int]) -> list[tuple[Si
         if node.link or moving.isdisjoint(node.ins) or used.isdisjoint(node.outs):
             continue
         if site.name == "stop_gradient" and is_inexact(graph.avals[node.ins[0]]):
-            if source.called_by_user(site.eqn.source_info.traceback) and not _is_shift(graph, node.ins[0]):
+            if frames.called_by_user(site.eqn.source_info.traceback) and not _is_shift(graph, node.ins[0]):
                 found.append((site, "stop_gradient"))
         elif site.name in CUSTOM and ONE_SIDED_INSIDE in site.transforms:
             found.append((site, "a rule with a collective in only one direction"))

@@ -5,9 +5,10 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from .._program.devices import current_platform
-from .._program.graph import Graph, Node, is_inexact
-from .._program.sites import MOVES, PRODUCTS, Site
+from .._jax.arrays import is_inexact
+from .._jaxpr.devices import current_platform
+from .._jaxpr.graph import Graph, Node
+from .._jaxpr.sites import MOVES, PRODUCTS, Site
 
 TF32 = 2.0**-11
 # Unless asked for more, an accelerator rounds the float32 operands of a matrix product to this.

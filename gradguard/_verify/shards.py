@@ -11,10 +11,13 @@ import jax
 import jax.core
 from jax import lax
 
-from .._program import compat, compat_pmap
-from .._program.calls import Traced, is_tracer
-from .._program.local import is_sharded_by_hand
-from .._program.unsharded import Axes, Unsharded, outer_mesh, with_axis_names
+from .._calls.call import Traced
+from .._jax import pmap
+from .._jax.arrays import is_tracer
+from .._jax.equations import opened
+from .._jax.meshes import manual_axes, summed, under_mesh
+from .._jaxpr.rewrite.local import is_sharded_by_hand
+from .._replay.unsharded import Axes, Unsharded, outer_mesh, with_axis_names
 
 _Result = TypeVar("_Result")
 
@@ -30,7 +33,7 @@ def without_mesh(
 
     Also gives, for each of the `indices`, the mesh axes along which that input has been gathered.
     """
-    axes, plain = compat.manual_axes() | _named_vmaps(traced), [()] * len(indices)
+    axes, plain = manual_axes() | _named_vmaps(traced), [()] * len(indices)
     by_hand = is_sharded_by_hand(traced.jaxpr)
     if not axes and not by_hand:
         return verify(traced, indices, gradients), plain
@@ -50,7 +53,7 @@ def without_mesh(
     leaf_axes = [program.input_axes[i] for i in indices]
     # An eager `shard_map` would compile each of the verifier's operations by itself.
     run: Any = jax.jit(gathered) if axes else gathered
-    arguments = jax.tree.map(compat.summed, (traced.values, list(gradients)))
+    arguments = jax.tree.map(summed, (traced.values, list(gradients)))
     if (mesh := _explicit_mesh(traced.values)) is not None:
         run = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=jax.NamedSharding(mesh, jax.P()))
     return run(*arguments), leaf_axes
@@ -72,7 +75,7 @@ def _explicit_mesh(values: Sequence[Any]) -> Any:
 def _gathered(x: Any, axes: Axes, is_tracked: bool) -> Any:
     """The values of all shards, with a leading axis for each of the mesh's `axes`."""
     for axis in reversed(axes):
-        x = compat_pmap.all_gather_invariant(x, axis) if is_tracked else lax.all_gather(x, axis)
+        x = pmap.all_gather_invariant(x, axis) if is_tracked else lax.all_gather(x, axis)
     return x
 
 
@@ -91,10 +94,10 @@ def _without_check_vma(fun: Callable[..., _Result], arguments: Any) -> _Result:
     outside = outer_mesh(mesh)
     specs: dict[str, Any] = {"in_specs": jax.P(), "out_specs": None, "axis_names": set(mesh.manual_axes)}
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in map(jax.typeof, leaves)]
-    with compat.under_mesh(outside):
+    with under_mesh(outside):
         jax.eval_shape(jax.shard_map(trace, mesh=outside, check_vma=False, **specs), *shapes)
     ((closed, result),) = programs
-    jaxpr, consts = compat.opened(closed)
+    jaxpr, consts = opened(closed)
     return jax.tree.structure(result).unflatten(jax.core.eval_jaxpr(jaxpr, consts, *leaves))
 
 

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from .._float64.stepwise import fused, run_in_64_bits
 from .compare import RTOL, SOLVER_RTOL, evaluate
 from .directions import Directions, Scale
 from .problem import Problem
-from .stepwise import fused, run_in_64_bits
 
 _NUDGES = 4  # along any one direction, the value may happen to stay as it is
 

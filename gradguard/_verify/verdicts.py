@@ -16,13 +16,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._program import compat
-from .._program.calls import Traced, is_traced
-from .._program.deadline import check_deadline, current_deadline
-from .._program.finiteness import to_host
-from .._program.graph import Graph
-from .._program.widen import in_64_bits
-from .._report.progress import track
+from .._calls.call import Traced
+from .._delivery.deadline import check_deadline, current_deadline
+from .._float64.stepwise import is_stepwise, run_in_64_bits
+from .._float64.widen import in_64_bits
+from .._jax.arrays import is_traced
+from .._jax.config import lenient
+from .._jax.meshes import manual_axes
+from .._jax.tracing import is_staging
+from .._jaxpr.finiteness import to_host
+from .._jaxpr.graph import Graph
+from .._report.display.progress import track
 from .accuracy import Accuracy, accuracy_of, relative
 from .compare import Comparison, worst
 from .differences import EVALUATIONS
@@ -32,7 +36,6 @@ from .problem import Problem, to_real
 from .result import Code, LeafCheck, Verification
 from .rounding import MARGIN, coarsest_rounding
 from .shards import own_block, without_mesh
-from .stepwise import is_stepwise, run_in_64_bits
 from .values import Values, compare_values
 
 MAX_INPUTS = 20_000
@@ -73,7 +76,7 @@ def _every_element(problem: Problem, seed: int, arguments: list[Any]) -> LeafChe
 
     run = in_64_bits(chunk, _shapes(size, problem.out_size))
     starts = np.arange(0, problem.size, size, dtype=np.int32)
-    if is_traced(problem.values) or compat.is_staging():
+    if is_traced(problem.values) or is_staging():
         found = jax.tree.map(jnp.concatenate, lax.map(lambda start: run(start, *arguments), starts))
     else:
         # A diagnosis has a progress line of its own.
@@ -94,7 +97,7 @@ def _sampled(problem: Problem, seed: int, arguments: list[Any]) -> tuple[LeafChe
         return run_in_64_bits(sample, shapes, arguments, problem.size)
 
     # Most gradients are right, and then the search for the wrong element need not be compiled.
-    is_compiled_now = not (is_traced(problem.values) or compat.is_staging() or is_stepwise(problem.size, arguments))
+    is_compiled_now = not (is_traced(problem.values) or is_staging() or is_stepwise(problem.size, arguments))
     if is_compiled_now and (quick := run(False))[1]:
         return quick
     return run(True)
@@ -254,7 +257,7 @@ def _verification(traced: Traced, indices: Sequence[int], problem: Problem, chec
     )
 
 
-@compat.lenient()
+@lenient()
 def verify_traced(
     traced: Traced,
     indices: Sequence[int],
@@ -266,7 +269,7 @@ def verify_traced(
     seed: int = 0,
 ) -> Verification:
     """Verify outputs `outs` against inputs `indices`. The whole Jacobians, if any, are lists by output, then input."""
-    if exhaustive is None and compat.manual_axes():  # the default goes by the size of one shard's arguments
+    if exhaustive is None and manual_axes():  # the default goes by the size of one shard's arguments
         out_avals: list[Any] = [traced.jaxpr.outvars[i].aval for i in outs]
         inputs, outputs = sum(jnp.size(traced.values[i]) for i in indices), sum(aval.size for aval in out_avals)
         exhaustive = (inputs <= SMALL_INPUTS and outputs <= SMALL_OUTPUTS) or None
@@ -304,7 +307,7 @@ def _verify(
     return _verification(traced, indices, problem, checks)
 
 
-@compat.lenient()
+@lenient()
 def verify_formula(
     traced: Traced, indices: Sequence[int], *, exhaustive: bool | None = False, seed: int = 0
 ) -> Verification:
@@ -313,13 +316,13 @@ def verify_formula(
     return _verification(traced, indices, problem, _formula(problem, exhaustive, seed))
 
 
-@compat.lenient()
+@lenient()
 def verify_values(traced: Traced, indices: Sequence[int], outs: Sequence[int]) -> Values:
     """Compare outputs `outs` with those that the function gives while it is differentiated by inputs `indices`."""
     return compare_values(_problem(traced, indices, outs, "reverse", 1, False))
 
 
-@compat.lenient()
+@lenient()
 def verify_gradients(
     traced: Traced, indices: Sequence[int], gradients: Sequence[Any]
 ) -> tuple[Verification | None, Accuracy]:
@@ -342,7 +345,7 @@ def _verify_gradients(
     return _verification(traced, indices, problem, checks), accuracy
 
 
-@compat.lenient()
+@lenient()
 def accuracy_without_jit(traced: Traced, indices: Sequence[int], gradients: Sequence[Any], known: Accuracy) -> Accuracy:
     """That of an eager call's gradient. If it is close enough to `gradients`, their `known` accuracy is returned."""
     problem = _problem(traced, indices, (0,), "reverse", 1, False)

@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 import gradguard as gg
-from gradguard._cli import patch
+from gradguard._cli.patching import patch
 
 
 def stop(report):

@@ -12,7 +12,7 @@ from jax import lax
 from jax.experimental import io_callback
 from support import blames
 
-from gradguard._cli import patch
+from gradguard._cli.patching import patch
 
 
 @contextlib.contextmanager

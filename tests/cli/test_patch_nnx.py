@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import pytest
 from support import BAD, GOOD, blames, import_nnx, report_raised_by
 
-from gradguard._program.compat_versions import release
+from gradguard._jax.versions import release
 
 nnx = import_nnx()
 

@@ -13,8 +13,9 @@ from jax.experimental.ode import odeint
 from support import blames
 
 import gradguard as gg
-from gradguard._program import bounded, compat
-from gradguard._program.bounded import Rerun
+from gradguard._jax.config import enable_x64
+from gradguard._replay import bounded
+from gradguard._replay.bounded import Rerun
 
 pytestmark = pytest.mark.proofs
 
@@ -178,6 +179,6 @@ SOLVES = {
 @pytest.mark.matrix
 @pytest.mark.parametrize("name", SOLVES)
 def test_a_healthy_adaptive_solve_is_silent(name):
-    with compat.enable_x64(True):
+    with enable_x64(True):
         report = gg.explain(lambda rates: jnp.mean((SOLVES[name](rates) - 1) ** 2))(jnp.array([1.1, 0.9]))
     assert not report.findings, report

@@ -4,16 +4,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from jax import lax
 from support import blames, report_raised_by
 
 import gradguard as gg
 from gradguard._diagnose.precision.arithmetic import Format
 from gradguard._diagnose.precision.search import Ranking
+from gradguard._float64 import stepwise
 from gradguard._replay import switched
-from gradguard._verify import stepwise
 
 SMALL = np.float32([0.01, 0.02])
 

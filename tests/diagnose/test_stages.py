@@ -13,12 +13,11 @@ from support import BAD, GOOD, blames, root_loss
 
 import gradguard as gg
 from gradguard import _settings, testing
+from gradguard._delivery import budget, deadline
 from gradguard._diagnose import pipeline, verification
-from gradguard._diagnose.fixes import repairs
-from gradguard._program import deadline
-from gradguard._runtime import budget
+from gradguard._stabilize import repairs
 
-sweeps = importlib.import_module("gradguard._audit.sweep")
+sweeps = importlib.import_module("gradguard._sweep.sweep")
 
 
 def broken(*args, **kwargs):

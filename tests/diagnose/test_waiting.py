@@ -93,7 +93,7 @@ def test_a_terminal_shows_the_stage_and_is_cleared(tmp_path):
 
 def test_a_background_diagnosis_shows_nothing_on_a_terminal(tmp_path):
     call = """
-from gradguard._runtime.worker import enter_background
+from gradguard._delivery.worker import enter_background
 enter_background()
 gg.configure(time_budget=8)
 gg.explain(loss)(1.0)
@@ -136,7 +136,7 @@ def test_a_compilation_that_ends_while_python_exits_does_no_harm(tmp_path):
     program = """
     import time
     import jax, jax.numpy as jnp
-    from gradguard._program.deadline import OutOfTime
+    from gradguard._delivery.deadline import OutOfTime
     from gradguard._runtime import budget, delivery
 
     class SlowToGo:

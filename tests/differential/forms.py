@@ -5,7 +5,7 @@ import contextlib
 import jax.numpy as jnp
 
 import gradguard as gg
-from gradguard._cli import patch
+from gradguard._cli.patching import patch
 
 
 class Form:

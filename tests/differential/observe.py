@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import gradguard as gg
-from gradguard._program import compat
+from gradguard._jax.config import enable_x64, listening
 
 
 @dataclasses.dataclass
@@ -70,14 +70,14 @@ def compilations():
         if event == "/jax/core/compile/backend_compile_duration":
             seen.append(details["fun_name"])
 
-    with compat.listening(listen):
+    with listening(listen):
         yield seen
 
 
 def observe(program, form, calls):
     observation, traces = Observation(), []
     wide = program.dtype in ("float64", "complex128")
-    with warnings.catch_warnings(record=True) as caught, compat.enable_x64(wide), form.context():
+    with warnings.catch_warnings(record=True) as caught, enable_x64(wide), form.context():
         warnings.simplefilter("always")
         try:
             try:

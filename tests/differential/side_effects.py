@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import gradguard as gg
-from gradguard._cli import patch
+from gradguard._cli.patching import patch
 from gradguard._cli.run import Faults
 
 FORMS = ("checked_grad", "checked loss", "checked step", "watch", "run", "verify", "caught")

@@ -10,7 +10,7 @@ import pytest
 from support import blames
 
 import gradguard as gg
-from gradguard._cli import patch
+from gradguard._cli.patching import patch
 
 
 def asserted(x):

@@ -4,13 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from hypothesis.extra.numpy import arrays
 from jax import lax
 
 import gradguard as gg
-from gradguard._program import compat
+from gradguard._jax.equations import bind
 from gradguard._replay import host
 from gradguard._replay.run import MAX_COMPILED
 
@@ -47,7 +46,7 @@ def both_ways(fun, *inputs):
     values = dict(zip(JAXPRS[fun].invars, inputs))
     for eqn in JAXPRS[fun].eqns:
         operands = [atom.val if hasattr(atom, "val") else values[atom] for atom in eqn.invars]
-        ours, theirs = host.compute(eqn, operands), compat.bind(eqn, operands)
+        ours, theirs = host.compute(eqn, operands), bind(eqn, operands)
         assert ours is not None, eqn
         values.update(zip(eqn.outvars, theirs))
         for a, b in zip(ours, map(np.asarray, theirs), strict=True):

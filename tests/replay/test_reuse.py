@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from gradguard._program.graph import Graph
-from gradguard._program.sites import CONTROL
+from gradguard._jaxpr.graph import Graph
+from gradguard._jaxpr.sites import CONTROL
 from gradguard._replay import host, tape
 from gradguard._replay.reuse import reusable_values
 from gradguard._replay.tape import Plan, Tape

@@ -6,13 +6,12 @@ import zipfile
 import jax
 import jax.numpy as jnp
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from support import BAD, TESTS, root_loss
 
 import gradguard as gg
 from gradguard._cli.main import main
-from gradguard._report.schema import MAX_JSON_BYTES
+from gradguard._report.storage.schema import MAX_JSON_BYTES
 
 SAMPLES = TESTS / "samples"
 CAPTURE = (SAMPLES / "capture-v1.gradguard").read_bytes()

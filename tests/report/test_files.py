@@ -8,7 +8,7 @@ from support import TESTS, python
 
 import gradguard as gg
 from gradguard._cli.main import main
-from gradguard._runtime import capture
+from gradguard._delivery import capture
 
 resource = pytest.importorskip("resource")
 

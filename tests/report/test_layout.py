@@ -7,7 +7,7 @@ import pytest
 from rich.console import Console
 
 import gradguard as gg
-from gradguard._report import pictures
+from gradguard._report.display import pictures
 
 FRAME = gg.Frame("src/m.py", 3, "loss", "\td = 1 - c  # `<b>`", (5, 10)).to_dict()
 ROOT = {"frames": [FRAME], "reason": "cancellation", "text": "The `-` gave <0>."}

@@ -7,8 +7,7 @@ import subprocess
 
 import jax.numpy as jnp
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from rich.console import Console
 from support import BAD, TESTS, root_loss
 

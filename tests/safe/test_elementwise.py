@@ -3,11 +3,10 @@ import jax.numpy as jnp
 import mpmath as mp
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import gradguard as gg
-from gradguard._program import compat
+from gradguard._jax.config import enable_x64
 
 DTYPES = [jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64]
 
@@ -81,7 +80,7 @@ def test_finite_everywhere_and_right_inside_the_domain(name, dtype):
                         true
                     ), row
 
-    with compat.enable_x64(dtype == jnp.float64), mp.workprec(120):
+    with enable_x64(dtype == jnp.float64), mp.workprec(120):
         check()
 
 
@@ -108,7 +107,7 @@ def test_transforms_nan_and_bounds(name):
 
 
 def test_reference_values():
-    with compat.enable_x64(True):
+    with enable_x64(True):
         assert jax.value_and_grad(gg.safe_log)(0.0, eps=1e-10) == pytest.approx((-23.0259, 0), abs=5e-5)
         assert jax.value_and_grad(gg.safe_log)(0.001) == pytest.approx((-6.9078, 1000), abs=5e-5)
         assert jax.value_and_grad(gg.safe_sqrt)(0.0) == (0, 0)

@@ -5,11 +5,10 @@ import jax.numpy as jnp
 import mpmath as mp
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import gradguard as gg
-from gradguard._program import compat
+from gradguard._jax.config import enable_x64
 
 norm = lambda x: mp.sqrt(sum(v * v for v in x))
 logsumexp = lambda x: max(x) + mp.log(sum(mp.exp(max(v - max(x), -9999)) for v in x))
@@ -42,7 +41,7 @@ def test_the_whole_range(name, dtype):
                 abs(a - b) <= 8 * float(info.eps) * size for a, b in zip(np.ravel(value).astype(np.float64), truth)
             )
 
-    with compat.enable_x64(dtype == jnp.float64), mp.workprec(1200):
+    with enable_x64(dtype == jnp.float64), mp.workprec(1200):
         check()
 
 
@@ -58,7 +57,7 @@ def test_derivatives_match_the_twin_and_nan_stays(name):
 
 @pytest.mark.slow
 def test_reference_values():
-    with compat.enable_x64(True):
+    with enable_x64(True):
         value, grads = jax.value_and_grad(gg.safe_logsumexp)(jnp.array([1000.0, 1001, 1002]))
         assert value == pytest.approx(1002.4076059644444, rel=1e-15)
         np.testing.assert_allclose(grads, [0.09003057, 0.24472847, 0.66524096], atol=5e-9)
@@ -130,7 +129,7 @@ def test_decompositions_at_repeated_values(values, dtype, tolerance):
         random.normal(size=shape) + (1j * random.normal(size=shape) if dtype == np.complex128 else 0)
     ).astype(dtype)
     basis, tall = np.linalg.qr(draw(3, 3))[0], np.linalg.qr(draw(4, 3))[0]
-    with compat.enable_x64(dtype == np.complex128):
+    with enable_x64(dtype == np.complex128):
         square, oblong = (((left * values) @ h(basis)).astype(dtype) for left in (basis, tall))
         for ours, theirs, a in (
             (through_eigh, cubed_hermitian, square),

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gradguard as gg
-from gradguard._program import compat
+from gradguard._jax.config import enable_x64
 
 DTYPES = [np.float32, np.complex64, np.float64]
 SINGLE = lambda dtype: np.finfo(dtype).bits == 32
@@ -52,7 +52,7 @@ def test_resolved_values_stay_as_they_are(dtype):
         *rotated([wide, 2, 1], dtype),
     ]
     batch = np.concatenate([np.array(matrices) * scale for scale in (1e-18, 1, 1e18)]).astype(dtype)
-    with compat.enable_x64(not SINGLE(dtype)):
+    with enable_x64(not SINGLE(dtype)):
         np.testing.assert_array_equal(*eigenvalues(batch))
         np.testing.assert_array_equal(*singular_values(np.pad(batch, ((0, 0), (0, 2), (0, 0)))))
 
@@ -60,7 +60,7 @@ def test_resolved_values_stay_as_they_are(dtype):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 5e-3), (np.float64, 2e-6)])
 def test_a_log_determinant_beside_a_large_value(dtype, tolerance):
     values = np.array([[1e6, 3, 2, 1], [1e6, 2, 1, 1], [1e6, 1, 1, 1], [1e12, 1, 1e-12, 1e-12]])
-    with compat.enable_x64(not SINGLE(dtype)):
+    with enable_x64(not SINGLE(dtype)):
         for spectrum in (lambda a: gg.safe_eigh(a)[0], lambda a: gg.safe_svd(a)[1]):
             both = jax.jit(jax.value_and_grad(lambda a, spectrum=spectrum: jnp.log(spectrum(a)).sum()))
             value, slopes = both((np.eye(4) * values[:, None]).astype(dtype))
@@ -105,9 +105,9 @@ def test_ties_split_by_rounding_keep_their_gradient(spectra, dtype):
     ):
         weights = draw(2, dtype, *a.shape)
         gradient = lambda f, a, weights=weights: jax.jit(jax.grad(lambda a: (weights * f(a)).real.sum()))(a)
-        with compat.enable_x64(True):
+        with enable_x64(True):
             true = np.asarray(gradient(theirs, a.astype(weights.dtype)))
-        with compat.enable_x64(not SINGLE(dtype)):
+        with enable_x64(not SINGLE(dtype)):
             found = np.asarray(gradient(ours, a))
         errors = np.abs(found - true).max((1, 2)) / np.abs(true).max((1, 2))
         assert errors.max() < (1e-2 if SINGLE(dtype) else 1e-6)

@@ -14,10 +14,10 @@ from support import GOOD, TESTS, assert_same, import_nnx
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import gradguard as gg
-from gradguard._training.measures import floats_by_path, leaves_of
-from gradguard._training.monitor import _described
-from gradguard._training.stacks import guessed_stacks
-from gradguard._transforms.selection import Selector
+from gradguard._checked.selection import Selector
+from gradguard._training.monitor.measures import floats_by_path, leaves_of
+from gradguard._training.monitor.stacks import guessed_stacks
+from gradguard._training.monitor.transform import _described
 
 
 def train(optimizer, steps, gradient=lambda i: {"w": jnp.array([3.0, 4.0, 0.0, 0.0])}):

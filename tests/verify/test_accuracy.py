@@ -9,7 +9,7 @@ from expressions import Oracle, generated
 from support import blames
 
 import gradguard as gg
-from gradguard._verify import stepwise
+from gradguard._float64 import stepwise
 
 
 def versine(x):

@@ -15,10 +15,10 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 import gradguard as gg
-from gradguard._program import compat
-from gradguard._program.calls import lower
-from gradguard._program.sites import all_sites
-from gradguard._program.widen import is_narrow, widened
+from gradguard._float64.widen import is_narrow, widened
+from gradguard._jax.config import enable_x64
+from gradguard._jaxpr.flat import lower
+from gradguard._jaxpr.sites import all_sites
 
 STYLES = ["refuses", "gives_float32", "fails_to_lower", "calls_out", "numpy_impl", "compiles_itself", "wrapped"]
 
@@ -87,7 +87,7 @@ def narrow_names(fun, *args):
 
 def trace_widened(fun, *args):
     jaxpr, consts = lower(lambda *xs: jax.tree.leaves(fun(*xs)), args)
-    with compat.enable_x64(True):
+    with enable_x64(True):
         return jax.make_jaxpr(widened(jaxpr))(*consts, *args)
 
 

@@ -7,9 +7,9 @@ from jax import lax
 from support import blames
 
 import gradguard as gg
+from gradguard._calls.call import Call
 from gradguard._diagnose.twins.held import causes_of_change
 from gradguard._diagnose.wrong.blame import wrong_gradients
-from gradguard._program.calls import Call
 from gradguard._report.evidence import Slopes, WrongGradient
 from gradguard._report.messages import describe
 from gradguard._verify import verify_formula

@@ -6,7 +6,7 @@ import pytest
 from support import GOOD, blames
 
 import gradguard as gg
-from gradguard._program import compat
+from gradguard._jax.config import enable_x64
 
 
 def off_by(factor, where=...):
@@ -24,7 +24,7 @@ def relative(a, b):
 
 @pytest.mark.slow
 def test_reference_values():
-    with compat.enable_x64(True):
+    with enable_x64(True):
         x = jnp.array([1.0, 2.0, 3.0])
         result = gg.verify_grad(lambda x: jnp.sum(x**2) + jnp.prod(jnp.sin(x)))(x)
         np.testing.assert_allclose(result.numeric, [2.06933162, 3.95058323, 5.24250981], atol=5e-9)

@@ -8,7 +8,7 @@ from support import assert_same
 from watch.steps import batch, loss
 
 import gradguard as gg
-from gradguard._history.ending import Ending
+from gradguard._watch.history.ending import Ending
 
 OPTIMIZERS = {
     "clipped": optax.chain(optax.clip_by_global_norm(0.1), optax.adamw(optax.linear_schedule(0.1, 0.0, 10))),

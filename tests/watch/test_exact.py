@@ -14,7 +14,7 @@ from support import assert_same, python, script
 from watch.steps import origins
 
 import gradguard as gg
-from gradguard._diagnose.origin import incident
+from gradguard._watch.origin import incident
 
 
 def plain_update(w, x, rate=0.1):

@@ -5,10 +5,10 @@ import types
 import numpy as np
 import pytest
 
-from gradguard._diagnose.origin.search import disagreement
-from gradguard._history.readings import Reading
-from gradguard._replay.rerun import Effect
 from gradguard._report.evidence.origin import Disagreement
+from gradguard._watch.history.readings import Reading
+from gradguard._watch.origin.rerun import Effect
+from gradguard._watch.origin.search import disagreement
 
 FIRST = [np.inf, 0.5, 2.0, 3.0, 1e-9]
 

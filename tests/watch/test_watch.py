@@ -15,7 +15,7 @@ from watch import steps
 from watch.steps import batch, new_state, origins, train
 
 import gradguard as gg
-from gradguard._diagnose.origin.subsets import all_guilty
+from gradguard._watch.origin.subsets import all_guilty
 
 
 def test_it_raises_eight_steps_late_before_the_state_is_donated():

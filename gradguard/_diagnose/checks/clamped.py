@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from ... import _ops
-from ..._program import compat
-from ..._program.calls import Traced
-from ..._program.executables import shared_jit
-from ..._program.observe import Observed, Observer, Visit, loop_depth
-from ..._program.sites import CUSTOM, Site
+from ..._calls.call import Traced
+from ..._jax.custom_rules import custom_name
+from ..._jaxpr.compile.executables import shared_jit
+from ..._jaxpr.observe import Observed, Observer, Visit, loop_depth
+from ..._jaxpr.sites import CUSTOM, Site
 from ..._report.evidence import Clamped
 from ..places import place_of
 
@@ -59,7 +59,7 @@ def clamped_inputs(traced: Traced) -> list[Clamped]:
 
     found: dict[Any, Clamped] = {}
     for site in program.sites:
-        record, clamp, function = records[site.path], _ops.of_callee(site).clamp, compat.custom_name(site.eqn)
+        record, clamp, function = records[site.path], _ops.of_callee(site).clamp, custom_name(site.eqn)
         if clamp is None or not record.entries or (site.line, function) in found:
             continue
         result: Any = site.eqn.outvars[0].aval

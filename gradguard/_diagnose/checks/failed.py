@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._program.entries import first_failure
-from ..._program.executables import shared_jit
-from ..._program.observe import Visit, loop_depth
-from ..._program.sites import Site
-from ..._program.subject import Subject
+from ..._calls.subject import Subject
+from ..._check.observer import CheckObserver, at_element, quiet_but_for_checks
+from ..._jaxpr.compile.executables import shared_jit
+from ..._jaxpr.entries import first_failure
+from ..._jaxpr.observe import Visit, loop_depth
+from ..._jaxpr.sites import Site
 from ..._replay.replay import Replay
 from ..._report.evidence import FailedCheck, Place
-from ..._runtime.checks import CheckObserver, at_element, quiet_but_for_checks
 from ..places import vmap_levels
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ..._program.finiteness import worst
-from ..._program.graph import Graph, Node
-from ..._program.interpreter import Interpreter, Rule
-from ..._program.sites import MOVES, Site
+from ..._jaxpr.finiteness import worst
+from ..._jaxpr.graph import Graph, Node
+from ..._jaxpr.interpreter import Interpreter, Rule
+from ..._jaxpr.sites import MOVES, Site
 from ..._replay.replay import expression_of
 from ..._replay.run import Run
 from ..._replay.wide import Wide

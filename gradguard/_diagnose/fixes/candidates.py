@@ -18,19 +18,19 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ... import _ops, _safe
+from ..._jaxpr.sites import Site
 from ..._ops import Remedy
 from ..._ops.forms import GUARDS
-from ..._program.sites import Site
 from ..._report.edits import Edit
 from ..._report.evidence import Made
 from ..._report.evidence.proof import Change, Means
 from ..._report.kinds import Phase
-from ..._source.file import UNKNOWN, SourceFile, Sources
-from ..._source.patterns import defaults_of, is_pure, jax_name, receiver
-from ..._source.writing import Writer
 from ..nonfinite.culprit import Culprit
 from .casts import casts
 from .rewrites import Candidate, stable_forms, wrapped_expression, wrapped_functions
+from .source.file import UNKNOWN, SourceFile, Sources
+from .source.patterns import defaults_of, is_pure, jax_name, receiver
+from .source.writing import Writer
 
 STABILIZED_LOSS = Candidate(Change(Means.WRAPPER, "gg.stabilize", "the loss"))
 

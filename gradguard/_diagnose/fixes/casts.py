@@ -10,15 +10,15 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from ..._jax.arrays import is_inexact
+from ..._jaxpr.sites import Site
 from ..._ops import stable_functions
-from ..._program.graph import is_inexact
-from ..._program.sites import Site
 from ..._report.evidence.proof import Change, Means
-from ..._source.file import SourceFile, Sources, bindings
-from ..._source.patterns import assigned_value, is_pure, jax_name, receiver
-from ..._source.templates import add_function
-from ..._source.writing import Writer
 from .rewrites import Candidate
+from .source.file import SourceFile, Sources, bindings
+from .source.patterns import assigned_value, is_pure, jax_name, receiver
+from .source.templates import add_function
+from .source.writing import Writer
 
 
 def casts(sources: Sources, sites: Sequence[Site | None]) -> Iterator[Candidate]:

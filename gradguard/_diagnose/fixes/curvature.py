@@ -12,12 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._program.bounded import Runaway
-from ..._program.calls import lower
-from ..._program.derivative import substituted
-from ..._program.finiteness import to_host
-from ..._program.graph import is_inexact
-from ..._program.interpreter import evaluate
+from ..._jax.arrays import is_inexact
+from ..._jaxpr.finiteness import to_host
+from ..._jaxpr.flat import lower, substituted
+from ..._jaxpr.interpreter import evaluate
+from ..._replay.bounded import Runaway
 from ..._replay.run import Experiment, Run
 from ..._replay.wide import Wide
 from .measure import Block, Measure

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from ..._program.finiteness import to_host
-from ..._program.graph import is_inexact
-from ..._program.passive import is_key
+from ..._jax.arrays import is_inexact, is_key
+from ..._jaxpr.finiteness import to_host
 
 DISTANCES = (1e-2, 1e-4, 1e-6, 1e-8)  # from the failing input, relative to the size of its entries
 MAX_GROUPS = 4  # arguments that are moved one at a time

@@ -18,12 +18,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._program.bounded import Runaway
-from ..._program.deadline import check_deadline
-from ..._program.devices import devices_of, is_out_of_memory
-from ..._program.footprint import peak_bytes
-from ..._program.graph import Graph, is_inexact
-from ..._program.sites import Site
+from ..._delivery.deadline import check_deadline
+from ..._jax.arrays import is_inexact
+from ..._jaxpr.compile.footprint import peak_bytes
+from ..._jaxpr.devices import devices_of, is_out_of_memory
+from ..._jaxpr.graph import Graph
+from ..._jaxpr.sites import Site
+from ..._replay.bounded import Runaway
 from ..._replay.replay import Replay, expression_of
 from ..._replay.run import Run, is_quick_to_compile
 from ..._report import Frame

@@ -14,10 +14,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from ..._program.devices import current_device, product_rounding
-from ..._program.finiteness import to_host
-from ..._program.graph import is_inexact
-from ..._program.sites import PRODUCTS
+from ..._jax.arrays import is_inexact
+from ..._jaxpr.devices import current_device, product_rounding
+from ..._jaxpr.finiteness import to_host
+from ..._jaxpr.sites import PRODUCTS
 from ..._replay.run import Run
 from .nearby import Arrays, as_reals
 

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..._jaxpr.sites import Site
 from ..._ops import Overflow
-from ..._program.sites import Site
 from ..._replay.replay import expression_of
 from ..._replay.run import Run
 from ..._replay.wide import Wide
@@ -22,7 +22,6 @@ from ..._report import Frame
 from ..._report.edits import excerpt
 from ..._report.evidence import CameIn, NonFinite, Standing
 from ..._report.evidence.proof import Harm, Judgement, Means, Proof, Rejected, Result
-from ..._source.file import Sources
 from ..nonfinite.culprit import Culprit, locate
 from ..nonfinite.reproduce import NotReproduced
 from .blind_spots import lost_epsilon
@@ -32,6 +31,7 @@ from .judge import Judge, is_undefined, spares_the_value
 from .python_inputs import depends_on_python
 from .reference import Reference, WidePrograms
 from .rewrites import Candidate
+from .source.file import Sources
 from .trials import Attempt, Trial, Trials
 
 MAX_FAULTS = 3  # each costs replays, and the user will run again after fixing these

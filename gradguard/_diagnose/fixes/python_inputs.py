@@ -10,12 +10,12 @@ import ast
 import itertools
 from typing import Any
 
-from ..._program.graph import Node
-from ..._program.sites import PRODUCTS
+from ..._jaxpr.graph import Node
+from ..._jaxpr.sites import PRODUCTS
 from ..._replay.run import Run
-from ..._source.file import UNKNOWN, SourceFile, Sources, bindings
 from ..nonfinite.culprit import Culprit
 from .blind_spots import NEAREST_OPERATIONS, constant_operands
+from .source.file import UNKNOWN, SourceFile, Sources, bindings
 
 
 def depends_on_python(run: Run, culprit: Culprit, sources: Sources) -> bool:

@@ -19,9 +19,10 @@ import numpy as np
 from jax.extend import core
 
 from ... import _ops
-from ..._program.finiteness import worst
-from ..._program.graph import Graph, Node, is_inexact
-from ..._program.sites import ELEMENTWISE, Site
+from ..._jax.arrays import is_inexact
+from ..._jaxpr.finiteness import worst
+from ..._jaxpr.graph import Graph, Node
+from ..._jaxpr.sites import ELEMENTWISE, Site
 from ..._repair import strong_zeros
 from ..._replay.meshes import FlatFunction
 from ..._replay.replay import Replay

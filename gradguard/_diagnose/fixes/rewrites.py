@@ -8,10 +8,10 @@ from ..._ops import Remedy, stable_functions
 from ..._ops.forms import FORMS, LOGARITHMS, SYNONYMS, Form
 from ..._report.edits import Edit, collide
 from ..._report.evidence.proof import Change, Means
-from ..._source.file import UNKNOWN, Definition, SourceFile
-from ..._source.patterns import Fit, Matcher, jax_name
-from ..._source.templates import written
-from ..._source.writing import Writer
+from .source.file import UNKNOWN, Definition, SourceFile
+from .source.patterns import Fit, Matcher, jax_name
+from .source.templates import written
+from .source.writing import Writer
 
 # These make their parameters in the first call, which must not happen inside another trace.
 _STATEFUL_MODULES = ("flax", "haiku")

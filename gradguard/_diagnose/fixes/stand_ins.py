@@ -15,11 +15,11 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from ... import _ops
+from ..._calls.subject import Subject
+from ..._jax.arrays import is_inexact
+from ..._jaxpr.interpreter import Choose, Interpreter, Rule
+from ..._jaxpr.sites import SEALED, Site, all_sites
 from ..._ops import Remedy, Trait
-from ..._program.graph import is_inexact
-from ..._program.interpreter import Choose, Interpreter, Rule
-from ..._program.sites import SEALED, Site, all_sites
-from ..._program.subject import Subject
 from ..._repair import repair_rule, strong_zeros
 from ..._replay.replay import Replay, expression_of
 from ..._replay.run import Run

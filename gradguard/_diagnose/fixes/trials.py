@@ -9,19 +9,19 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from ..._program.deadline import OutOfTime, check_deadline
-from ..._program.detached import Gone
-from ..._program.devices import is_out_of_memory
-from ..._program.footprint import MAX_BYTES, peak_bytes
-from ..._program.subject import Subject
+from ..._calls.detached import Gone
+from ..._calls.subject import Subject
+from ..._delivery.deadline import OutOfTime, check_deadline
+from ..._jaxpr.compile.footprint import MAX_BYTES, peak_bytes
+from ..._jaxpr.devices import is_out_of_memory
 from ..._replay.replay import Replay
 from ..._replay.run import Run, changed_run
 from ..._report.edits import Edit, collide
-from ..._source.file import Sources
-from ..._source.running import Edited
 from ..nonfinite.culprit import Culprit
 from .candidates import STABILIZED_LOSS
 from .rewrites import Candidate
+from .source.file import Sources
+from .source.running import Edited
 from .stand_ins import StandIns
 
 log = logging.getLogger("gradguard")

@@ -5,10 +5,11 @@ the `tanh` inside `eqx.nn.MLP` is the activation, and gets a row, as "tanh insid
 """
 
 from ... import _ops
-from ..._program import compat, source
-from ..._program.functions import Function, library_calls
-from ..._program.graph import Graph, Node
-from ..._program.sites import CUSTOM, Site
+from ..._jax.custom_rules import custom_name
+from ..._jaxpr.graph import Graph, Node
+from ..._jaxpr.identify.functions import Function, library_calls
+from ..._jaxpr.sites import CUSTOM, Site
+from ..._source import frames
 
 # JAX's activation functions that are made of several operations.
 _COMPOSITE = frozenset(
@@ -38,13 +39,13 @@ def is_activation(graph: Graph, node: Node) -> bool:
 def function_name(site: Site) -> str:
     if function := _composite(site):
         return function.name
-    return compat.custom_name(site.eqn) if site.name in CUSTOM else site.name
+    return custom_name(site.eqn) if site.name in CUSTOM else site.name
 
 
 def is_inside_a_call(graph: Graph, node: Node) -> bool:
     """Whether an activation is a step of the function that the user's line calls, and not that function itself."""
-    called = next((each for each in library_calls(node.site) if not source.only_dispatches(each.file)), None)
+    called = next((each for each in library_calls(node.site) if not frames.only_dispatches(each.file)), None)
     if called is None or called == _composite(node.site):
         return False
     users = [user for slot in node.outs for user in graph.consumers.get(slot, ()) if not user.link]
-    return not source.is_builtin(called.file) or any(user.site.frames == node.site.frames for user in users)
+    return not frames.is_builtin(called.file) or any(user.site.frames == node.site.frames for user in users)

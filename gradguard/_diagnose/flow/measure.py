@@ -16,17 +16,18 @@ import numpy as np
 from jax import lax
 
 from ... import _ops
-from ..._program.calls import Traced
-from ..._program.deadline import check_deadline
-from ..._program.executables import shared_jit
-from ..._program.finiteness import to_host
-from ..._program.graph import Graph, Node, is_inexact
-from ..._program.interpreter import Interpreter
-from ..._program.local import quiet_rule
-from ..._program.observe import Observed, Observer, Visit
-from ..._program.sites import SEALED, Site
+from ..._calls.call import Traced
+from ..._delivery.deadline import check_deadline
+from ..._device import stats
+from ..._jax.arrays import is_inexact
+from ..._jaxpr.compile.executables import shared_jit
+from ..._jaxpr.finiteness import to_host
+from ..._jaxpr.graph import Graph, Node
+from ..._jaxpr.interpreter import Interpreter
+from ..._jaxpr.observe import Observed, Observer, Visit
+from ..._jaxpr.rewrite.local import quiet_rule
+from ..._jaxpr.sites import SEALED, Site
 from ..._report.evidence import Range
-from ..._runtime import stats
 from .activations import is_activation, statistics_kind
 from .taps import SINK_SIZE, Backflow, tap
 

@@ -7,10 +7,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ..._program.finiteness import to_host
-from ..._program.subject import Subject
+from ..._calls.subject import Subject
+from ..._device import stats
+from ..._jaxpr.finiteness import to_host
 from ..._report import Chart, Table, number
-from ..._runtime import stats
 from ..precision.tables import RoundingErrors
 from . import activations
 from .measure import Flow

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..._program.calls import Traced
+from ..._calls.call import Traced
 from ..._report.evidence import Chaos, MovingSwitch
 from .chaos import chaotic_loops
 from .switches import moving_switches

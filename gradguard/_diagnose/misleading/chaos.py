@@ -19,11 +19,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._program.calls import Traced
-from ..._program.graph import Graph, is_inexact
-from ..._program.interpreter import Interpreter, Rule
-from ..._program.local import quiet_rule
-from ..._program.sites import LOOPS, Path, Site, loop_counts
+from ..._calls.call import Traced
+from ..._jax.arrays import is_inexact
+from ..._jaxpr.graph import Graph
+from ..._jaxpr.interpreter import Interpreter, Rule
+from ..._jaxpr.rewrite.local import quiet_rule
+from ..._jaxpr.sites import LOOPS, Path, Site, loop_counts
 from ..._report.evidence import Chaos
 from ..places import place_of
 from ..twins.run import Twins, of_first, slope_along, uphill

@@ -20,10 +20,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._program.calls import Traced
-from ..._program.graph import Node
-from ..._program.observe import loop_depth
-from ..._program.sites import LOOPS
+from ..._calls.call import Traced
+from ..._jaxpr.graph import Node
+from ..._jaxpr.observe import loop_depth
+from ..._jaxpr.sites import LOOPS
 from ..._report.evidence import MovingSwitch
 from ..._report.evidence.wrong import Decision
 from ..places import place_of

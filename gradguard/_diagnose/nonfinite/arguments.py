@@ -10,13 +10,15 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..._program import compat, source
-from ..._program.functions import library_calls
-from ..._program.graph import Node, is_inexact
-from ..._program.sites import MOVES, Site
+from ..._jax.arrays import is_inexact
+from ..._jax.tracebacks import raw_frames
+from ..._jaxpr.graph import Node
+from ..._jaxpr.identify.functions import library_calls
+from ..._jaxpr.sites import MOVES, Site
 from ..._replay.replay import Replay
 from ..._replay.tape import Tape
 from ..._report.evidence.nonfinite import Argument
+from ..._source import frames
 from .feeding import Entries, Marks, all_of, follow, outside
 from .walk import Enclosure
 
@@ -85,7 +87,7 @@ def _within_this_call(replay: Replay, call: Site, tape: Tape) -> Callable[[Node]
     """
     earlier: set[int] = set()
     functions = library_calls(call)
-    if functions and source.is_jax(functions[0].file) and not call.transposed:
+    if functions and frames.is_jax(functions[0].file) and not call.transposed:
         computing = [
             node
             for node in tape.graph.nodes
@@ -100,7 +102,7 @@ def _within_this_call(replay: Replay, call: Site, tape: Tape) -> Callable[[Node]
 
 
 def _is_same_code(one: Site, other: Site) -> bool:
-    tracebacks = [[list(compat.raw_frames(site.traceback)) for site in each.lineage] for each in (one, other)]
+    tracebacks = [[list(raw_frames(site.traceback)) for site in each.lineage] for each in (one, other)]
     return one.name == other.name and one.traceback is not None and tracebacks[0] == tracebacks[1]
 
 

@@ -8,15 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from ... import _ops
+from ..._jax.arrays import is_inexact
+from ..._jaxpr.identify.functions import library_calls
+from ..._jaxpr.identify.libraries import library_frames
+from ..._jaxpr.sites import ELEMENTWISE, MOVES, Site
 from ..._ops import Cause, Match, Overflow, Remedy, Trait
-from ..._program import source
-from ..._program.functions import library_calls
-from ..._program.graph import is_inexact
-from ..._program.libraries import library_frames
-from ..._program.sites import ELEMENTWISE, MOVES, Site
 from ..._replay.replay import Replay
 from ..._report.evidence import Scalar
 from ..._report.evidence.nonfinite import Argument
+from ..._source import frames
 
 log = logging.getLogger("gradguard")
 
@@ -107,7 +107,7 @@ class FailingCall:
             return bool(self._primitives) and self._site.name in ELEMENTWISE - MOVES - self._primitives
         # An operator has several primitives too where its derivative is a part of the value, as in Newton's method.
         stacks = [library_calls(site) for site in self._value_sites]
-        return any(not source.only_dispatches(function.file) for stack in stacks for function in stack)
+        return any(not frames.only_dispatches(function.file) for stack in stacks for function in stack)
 
     def in_view_of(self, explanation: Explanation, arguments: Sequence[Argument]) -> Explanation:
         """A softmax whose sum is 0 looks fully masked from the inside. Only its arguments show that it is not."""

@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ... import _ops
+from ..._jaxpr.graph import Node
+from ..._jaxpr.sites import ELEMENTWISE, MOVES, Site
 from ..._ops import Trait
-from ..._program.graph import Node
-from ..._program.sites import ELEMENTWISE, MOVES, Site
 from ..._replay.run import Run
 from ..._replay.tape import Tape
 from ..._report import Frame

@@ -13,11 +13,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..._delivery.deadline import check_deadline
+from ..._jax.arrays import is_inexact
+from ..._jax.equations import bind
+from ..._jaxpr.graph import Node
+from ..._jaxpr.sites import ELEMENTWISE, MOVES, bodies, loop_counts
 from ..._ops import Trait, has_trait
-from ..._program import compat
-from ..._program.deadline import check_deadline
-from ..._program.graph import Node, is_inexact
-from ..._program.sites import ELEMENTWISE, MOVES, bodies, loop_counts
 from ..._replay.tape import Tape
 from .masks import Mask, unbroadcast
 from .sources import wired_to
@@ -122,7 +123,7 @@ def _copied_to(node: Node, tape: Tape, which: int, mask: Mask) -> dict[int, Mask
     indices = [tape.value(slot) for slot in node.ins[count:]]
 
     def move(copied: list[jax.Array]) -> jax.Array:
-        return compat.bind(node.site.eqn, [*copied, *indices])[which]
+        return bind(node.site.eqn, [*copied, *indices])[which]
 
     _, pull_back = jax.vjp(move, [np.ones(tape.graph.avals[slot].shape, np.float32) for slot in node.ins[:count]])
     (cotangents,) = pull_back(np.asarray(mask, np.float32))

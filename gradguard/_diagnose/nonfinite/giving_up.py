@@ -3,11 +3,11 @@
 import contextlib
 import dataclasses
 
-from ..._program.executables import shared_jit
-from ..._program.kernels import only_raises
-from ..._program.library_errors import PastErrors
-from ..._program.sites import Site, all_sites
-from ..._program.subject import Subject
+from ..._calls.subject import Subject
+from ..._jaxpr.compile.executables import shared_jit
+from ..._jaxpr.identify.kernels import only_raises
+from ..._jaxpr.identify.library_errors import PastErrors
+from ..._jaxpr.sites import Site, all_sites
 from ..._replay.replay import Replay
 from ..._replay.run import Run
 from ..._report.evidence import CameIn, GaveUp, Place

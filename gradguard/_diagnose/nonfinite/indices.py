@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..._program.graph import Node
-from ..._program.sites import ELEMENTWISE, MOVES
+from ..._jaxpr.graph import Node
+from ..._jaxpr.sites import ELEMENTWISE, MOVES
 from ..._replay.replay import Replay
 from ..._report.evidence.nonfinite import BadIndex
 from .arguments import name_of, passed_entries

@@ -11,8 +11,9 @@ import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from ..._program.graph import Graph, Node, is_inexact
-from ..._program.sites import LOOPS, Path, Site, loop_counts
+from ..._jax.arrays import is_inexact
+from ..._jaxpr.graph import Graph, Node
+from ..._jaxpr.sites import LOOPS, Path, Site, loop_counts
 from ..._replay.replay import Replay
 from ..._report.evidence.place import Layer
 

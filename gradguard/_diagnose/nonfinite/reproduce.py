@@ -6,11 +6,11 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from ..._program.derivative import value_and_grads
-from ..._program.finiteness import FINITE, to_host, worst
-from ..._program.interpreter import Interpreter
-from ..._program.local import quiet_rule, uses_mesh
-from ..._program.subject import Subject
+from ..._calls.subject import Subject
+from ..._jaxpr.finiteness import FINITE, to_host, worst
+from ..._jaxpr.flat import value_and_grads
+from ..._jaxpr.interpreter import Interpreter
+from ..._jaxpr.rewrite.local import quiet_rule, uses_mesh
 from ..._replay.replay import Replay
 from ..._replay.run import Run, is_quick_to_compile
 from ..._report.evidence import Symptom

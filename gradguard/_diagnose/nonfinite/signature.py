@@ -11,18 +11,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ..._calls.subject import Subject
+from ..._check.observer import condition_failed, is_check, passed_through, quiet_but_for_checks
+from ..._jax.arrays import is_inexact
+from ..._jaxpr import finiteness
+from ..._jaxpr.compile.executables import shared_jit
+from ..._jaxpr.devices import uncommitted
+from ..._jaxpr.finiteness import FINITE, to_host, worst
+from ..._jaxpr.interpreter import Interpreter
+from ..._jaxpr.observe import Observed, Observer, Visit
+from ..._jaxpr.sites import Site, bodies
 from ..._ops import Trait, has_trait
-from ..._program import finiteness
-from ..._program.devices import uncommitted
-from ..._program.executables import shared_jit
-from ..._program.finiteness import FINITE, to_host, worst
-from ..._program.graph import is_inexact
-from ..._program.interpreter import Interpreter
-from ..._program.observe import Observed, Observer, Visit
-from ..._program.sites import Site, bodies
-from ..._program.subject import Subject
 from ..._replay.replay import EquationId, Replay, replay_arguments
-from ..._runtime.checks import condition_failed, is_check, passed_through, quiet_but_for_checks
 
 
 class MakesNonFinite(Observer[jax.Array]):

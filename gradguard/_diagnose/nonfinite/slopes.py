@@ -7,8 +7,8 @@ division to the same place in the source as the root, and that is how the root i
 from collections.abc import Iterable
 
 from ... import _ops
-from ..._program.graph import Node
-from ..._program.sites import Site
+from ..._jaxpr.graph import Node
+from ..._jaxpr.sites import Site
 from ..._replay.replay import Replay, expression_of
 from .walk import Stop
 

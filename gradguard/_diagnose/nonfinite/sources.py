@@ -15,15 +15,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from ..._jax.arrays import is_inexact
+from ..._jax.equations import bind
+from ..._jaxpr.compile.executables import shared_jit
+from ..._jaxpr.finiteness import FINITE, to_host
+from ..._jaxpr.flat import lower
+from ..._jaxpr.graph import Graph, Node
+from ..._jaxpr.sites import CONTROL, ELEMENTWISE
 from ..._ops import Trait, has_trait
-from ..._program import compat
-from ..._program.calls import lower
-from ..._program.executables import shared_jit
-from ..._program.finiteness import FINITE, to_host
-from ..._program.graph import Graph, Node, is_inexact
-from ..._program.sites import CONTROL, ELEMENTWISE
 from ..._replay import host
-from ..._replay.tape import Plan, Tape, bind
+from ..._replay.tape import Plan, Tape, run_node
 from .masks import Mask, fewest, unbroadcast
 
 Sources = dict[int, Mask]  # by the position of the operand
@@ -90,7 +91,7 @@ def wiring(eqn: core.JaxprEqn, which: int, on_host: bool) -> Callable[..., list[
     def reached(mask: jax.Array, *indices: jax.Array) -> list[jax.Array]:
         def operation(floats: list[jax.Array]) -> jax.Array:
             next_float, next_index = iter(floats), iter(indices)
-            return compat.bind(eqn, [next(next_float if is_inexact(aval) else next_index) for aval in avals])[which]
+            return bind(eqn, [next(next_float if is_inexact(aval) else next_index) for aval in avals])[which]
 
         result, pullback = jax.vjp(operation, [jnp.ones(aval.shape, aval.dtype) for aval in avals if is_inexact(aval)])
         (cotangents,) = pullback(mask.astype(result.dtype))
@@ -116,7 +117,7 @@ def _by_experiment(node: Node, tape: Tape, bad: Sources, which: int, mask: Mask)
         for position, array in arrays.items():
             replaced = bad[position] & ~kept.get(position, np.False_)
             operands[position] = jnp.asarray(np.where(replaced, 1, array), tape.graph.avals[node.ins[position]].dtype)
-        result = to_host(bind(node, operands)[which])
+        result = to_host(run_node(node, operands)[which])
         return not np.isfinite(result[mask]).all()
 
     if spoils({}):  # the experiment shows nothing, as for the Cholesky factor of a matrix with ones put in

@@ -7,12 +7,13 @@ import jax
 import numpy as np
 
 from ... import _ops
+from ..._jax.arrays import is_inexact
+from ..._jaxpr.finiteness import FINITE
+from ..._jaxpr.graph import Graph, Node
+from ..._jaxpr.identify.libraries import own_vmaps
+from ..._jaxpr.observe import Observed, Observer, Visit
+from ..._jaxpr.sites import Site, bodies, loop_counts
 from ..._ops import Trait
-from ..._program.finiteness import FINITE
-from ..._program.graph import Graph, Node, is_inexact
-from ..._program.libraries import own_vmaps
-from ..._program.observe import Observed, Observer, Visit
-from ..._program.sites import Site, bodies, loop_counts
 from ..._replay.replay import Replay, expression_of
 from ..._report import Frame
 from ..._report.evidence import Place

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._jaxpr.finiteness import FINITE, NAN, to_host
+from ..._jaxpr.graph import Graph, Node
+from ..._jaxpr.sites import CONTROL, ELEMENTWISE, MOVES, bodies
 from ..._ops import Trait, has_trait
-from ..._program.finiteness import FINITE, NAN, to_host
-from ..._program.graph import Graph, Node
-from ..._program.sites import CONTROL, ELEMENTWISE, MOVES, bodies
 from ..._replay.replay import expression_of
-from ..._replay.tape import Tape, bind
+from ..._replay.tape import Tape, run_node
 from .masks import Mask, fewest, unbroadcast
 
 
@@ -44,7 +44,7 @@ def of_selection(node: Node, position: int, tape: Tape, mask: Mask) -> Trigger |
         """Whether the constant is chosen even if some outcomes of some comparisons are the other way round."""
         outcomes: dict[int, Any] = {}
         for step in logic:
-            results = bind(step, [outcomes[slot] if slot in outcomes else tape.value(slot) for slot in step.ins])
+            results = run_node(step, [outcomes[slot] if slot in outcomes else tape.value(slot) for slot in step.ins])
             for slot, result in zip(step.outs, results):
                 outcomes[slot] = to_host(result) ^ flipped.get(slot, False)
         return bool(((outcomes[condition] == position - 1) & mask).any())

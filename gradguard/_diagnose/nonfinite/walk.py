@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from ..._program import finiteness
-from ..._program.deadline import check_deadline
-from ..._program.finiteness import FINITE, INF, NAN, Finiteness, to_host
-from ..._program.graph import Graph, Node
-from ..._program.sites import CONTROL, ELEMENTWISE, LOOPS, Path, Site, bodies, loop_counts
+from ..._delivery.deadline import check_deadline
+from ..._jaxpr import finiteness
+from ..._jaxpr.finiteness import FINITE, INF, NAN, Finiteness, to_host
+from ..._jaxpr.graph import Graph, Node
+from ..._jaxpr.sites import CONTROL, ELEMENTWISE, LOOPS, Path, Site, bodies, loop_counts
 from ..._replay.loops import Loop, State
 from ..._replay.tape import Plan, Tape
 from ..._report.evidence import Element, Scalar

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..._program import compat
-from ..._program.graph import is_inexact
-from ..._program.sites import MOVES, STEPS, Site
-from ..._program.widen import is_narrow, wide, wide_results
+from ..._float64.widen import is_narrow, wide, wide_results
+from ..._jax.arrays import is_inexact
+from ..._jax.equations import bind
+from ..._jaxpr.sites import MOVES, STEPS, Site
 from ..._verify.rounding import TF32, has_default_precision, unit_roundoff
 
 # Each entry of the result is a whole number, or a copy of an operand's entry but for its sign.
@@ -92,7 +92,7 @@ class OwnRounding:
             return [self.format_of(site).round(x) for x in self.exact(site, operands)]
         avals = _avals(site.eqn.invars)
         stored = [_in_format_of(aval, wide(x)) for x, aval in zip(operands, avals)]
-        narrow = compat.bind(site.eqn, [x.astype(a.dtype) if is_inexact(a) else x for x, a in zip(stored, avals)])
+        narrow = bind(site.eqn, [x.astype(a.dtype) if is_inexact(a) else x for x, a in zip(stored, avals)])
         results = []
         each = zip(self.exact(site, operands), narrow, self.exact(site, stored), _avals(site.eqn.outvars))
         for exact, own, from_stored, aval in each:
@@ -149,7 +149,7 @@ class Simulated:
     def exact(self, site: Site, operands: Sequence[Any]) -> list[Any]:
         # A Python number would be taken for 64 bits here.
         typed = [jnp.asarray(x, a.dtype) if is_inexact(a) else x for x, a in zip(operands, _avals(site.eqn.invars))]
-        results = zip(compat.bind(site.eqn, typed), _avals(site.eqn.outvars))
+        results = zip(bind(site.eqn, typed), _avals(site.eqn.outvars))
         return [x if x.dtype == aval.dtype else x.astype(aval.dtype) for x, aval in results]
 
     def rounded(self, site: Site, operands: Sequence[Any]) -> list[Any]:

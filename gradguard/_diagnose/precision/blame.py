@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..._program.sites import Site
+from ..._jaxpr.sites import Site
 from ..._replay.run import Run
 from ..._replay.switched import Switched
 from ..._report.evidence import Inaccurate

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from ..._program import compat
-from ..._program.graph import is_inexact
-from ..._program.sites import Site
+from ..._float64.noise import FINGERPRINT_SIZE
+from ..._jax.arrays import is_inexact
+from ..._jax.config import enable_x64, lenient
+from ..._jaxpr.sites import Site
 from ..._replay.switched import Result, Switched
 from ..._verify import accuracy
-from ..._verify.noise import FINGERPRINT_SIZE
 from ..._verify.rounding import SMALLEST_NUDGE, tolerance, unit_roundoff
 
 
@@ -83,7 +83,7 @@ class Errors:
                 # The value keeps its dtype, in which less than two roundings could leave it as it is.
                 share = max(2 * unit_roundoff(shape.dtype), SMALLEST_NUDGE)
                 share = max(share, cast_of_weights) if i in weights else share
-                with compat.enable_x64(True), compat.lenient():
+                with enable_x64(True), lenient():
                     value = jnp.asarray(values[i], shape.dtype)
                     value = accuracy.nudged(value, sign * share, stream * len(values) + i, i not in weights)
                     values[i] = value.astype(shape.dtype)

@@ -14,15 +14,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..._float64.noise import fingerprint
+from ..._float64.widen import wide
+from ..._jax.arrays import is_inexact
+from ..._jaxpr.observe import Observer, Visit
+from ..._jaxpr.sites import PRODUCTS, Site
 from ..._ops import Trait, has_trait
-from ..._program.graph import is_inexact
-from ..._program.observe import Observer, Visit
-from ..._program.sites import PRODUCTS, Site
-from ..._program.widen import wide
 from ..._replay.replay import expression_of
 from ..._replay.switched import Switched
 from ..._report.evidence.precision import Mechanism
-from ..._verify.noise import fingerprint
 from .arithmetic import Format
 from .search import Measure, Part, Ranking, grouped
 

@@ -16,19 +16,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._program.sites import Site
+from ..._jaxpr.sites import Site
 from ..._replay.replay import expression_of
 from ..._replay.run import Run
 from ..._replay.switched import fingerprints
 from ..._report.edits import collide, excerpt
 from ..._report.evidence.proof import Basis, Change, Harm, Judgement, Means, Proof, Result
-from ..._source.file import Sources
-from ..._source.writing import Writer
 from ..fixes import rewrites
 from ..fixes.casts import casts, has_16_bits
 from ..fixes.harm import Patch, judged_elsewhere
 from ..fixes.reference import WidePrograms
 from ..fixes.rewrites import Candidate, Expression
+from ..fixes.source.file import Sources
+from ..fixes.source.writing import Writer
 from ..fixes.trials import Trials
 from .errors import Errors
 from .mechanism import Explanation

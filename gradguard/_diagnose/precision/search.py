@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._program.sites import Site
+from ..._jaxpr.sites import Site
 from .errors import Errors
 
 Group = list[Site]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._program.subject import Subject
+from ..._calls.subject import Subject
 from ..._replay.replay import Replay
 from ..._replay.switched import Switched
 from ..._report import Outcome, Table, number

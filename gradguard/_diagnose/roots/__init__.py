@@ -4,8 +4,8 @@
 overflows, `growth` measures how its operand became so large.
 """
 
-from ..._program.graph import Node
-from ..._program.sites import ELEMENTWISE
+from ..._jaxpr.graph import Node
+from ..._jaxpr.sites import ELEMENTWISE
 from ..._replay.run import Run
 from ..._replay.wide import Wide
 from ..._report.evidence import Made

@@ -17,10 +17,10 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 
 from ... import _ops
+from ..._delivery.deadline import check_deadline
+from ..._jaxpr.graph import Node
+from ..._jaxpr.sites import CONTROL, LOOPS, MOVES, Site
 from ..._ops import Trait
-from ..._program.deadline import check_deadline
-from ..._program.graph import Node
-from ..._program.sites import CONTROL, LOOPS, MOVES, Site
 from ..._report.evidence import Element
 from ..._report.evidence.roots import RootReason
 from .constants import is_mask, vanished_constant

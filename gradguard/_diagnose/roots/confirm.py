@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from ..._program.observe import Observed, Observer, Visit
-from ..._program.sites import Site
+from ..._jaxpr.observe import Observed, Observer, Visit
+from ..._jaxpr.sites import Site
 from ..._replay.meshes import FlatFunction
 from ..._replay.run import Run
 from ..._replay.wide import Wide

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..._program.graph import Node
-from ..._program.sites import MOVES
-from ..._program.syntax import parse_expression
+from ..._jaxpr.graph import Node
+from ..._jaxpr.sites import MOVES
+from ..._source.syntax import parse_expression
 from .entries import Entry, operands_of
 
 MASK_SIZE = 1e8  # no score is this large, so it is a mask even if it was passed in

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from ..._jax.arrays import is_inexact
+from ..._jaxpr.graph import Node
+from ..._jaxpr.sites import ELEMENTWISE
 from ..._ops import Trait, has_trait
-from ..._program.graph import Node, is_inexact
-from ..._program.sites import ELEMENTWISE
 from ..._replay import host
 from ..._report.evidence import Element
 from ..nonfinite.sources import wiring

@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._program.deadline import check_deadline
-from ..._program.functions import library_calls
-from ..._program.graph import Node, is_inexact
-from ..._program.sites import CONTROL, LOOPS, MOVES, Site
+from ..._delivery.deadline import check_deadline
+from ..._jax.arrays import is_inexact
+from ..._jaxpr.graph import Node
+from ..._jaxpr.identify.functions import library_calls
+from ..._jaxpr.sites import CONTROL, LOOPS, MOVES, Site
 from ..._report.evidence.roots import Growth, Pace, Size
 from ..places import place_of
 from .scopes import Carry, Operand, Scope

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._program.finiteness import to_host
-from ..._program.graph import Graph, Node
-from ..._program.sites import CONTROL, LOOPS, Path, Site, bodies
+from ..._jaxpr.finiteness import to_host
+from ..._jaxpr.graph import Graph, Node
+from ..._jaxpr.sites import CONTROL, LOOPS, Path, Site, bodies
 from ..._replay.loops import Loop
 from ..._replay.run import Run
 from ..._replay.tape import Plan, Tape

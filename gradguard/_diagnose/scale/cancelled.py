@@ -14,13 +14,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..._jax.arrays import is_inexact
+from ..._jaxpr.finiteness import to_host
+from ..._jaxpr.flat import lower
+from ..._jaxpr.interpreter import Interpreter, Rule
+from ..._jaxpr.sites import Site
 from ..._ops import Trait, has_trait
-from ..._program.bounded import Runaway
-from ..._program.calls import lower
-from ..._program.finiteness import to_host
-from ..._program.graph import is_inexact
-from ..._program.interpreter import Interpreter, Rule
-from ..._program.sites import Site
+from ..._replay.bounded import Runaway
 from ..._replay.run import Experiment, Run
 from ..._report.evidence import Cancelled
 

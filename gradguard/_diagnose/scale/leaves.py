@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._program.finiteness import to_host
-from ..._program.graph import Node
-from ..._program.sites import Path
-from ..._program.subject import Subject
+from ..._calls.subject import Subject
+from ..._jaxpr.finiteness import to_host
+from ..._jaxpr.graph import Node
+from ..._jaxpr.sites import Path
 from ..flow.measure import Flow
 
 

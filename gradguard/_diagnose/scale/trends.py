@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._program.graph import Node, is_inexact
-from ..._program.sites import MOVES, PRODUCTS, Path, Site
+from ..._jax.arrays import is_inexact
+from ..._jaxpr.graph import Node
+from ..._jaxpr.sites import MOVES, PRODUCTS, Path, Site
 from ..._replay.replay import expression_of
 from ..._report import Chart, Frame, number
 from ..._report.evidence import Trend

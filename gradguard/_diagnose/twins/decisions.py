@@ -9,9 +9,10 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from ..._program.calls import Traced
-from ..._program.graph import Graph, Node, is_inexact
-from ..._program.sites import ELEMENTWISE, MOVES, SEALED, STEPS, Path, Site, all_sites, bodies
+from ..._calls.call import Traced
+from ..._jax.arrays import is_inexact
+from ..._jaxpr.graph import Graph, Node
+from ..._jaxpr.sites import ELEMENTWISE, MOVES, SEALED, STEPS, Path, Site, all_sites, bodies
 from ..._report.evidence.wrong import Decision
 from ..._verify import deliberate_sites
 

@@ -18,12 +18,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..._program import compat
-from ..._program.derivative import substituted
-from ..._program.graph import is_inexact
-from ..._program.interpreter import Interpreter, Rule
-from ..._program.local import quiet_rule
-from ..._program.sites import Site
+from ..._jax.arrays import is_inexact
+from ..._jax.equations import bind
+from ..._jaxpr.flat import substituted
+from ..._jaxpr.interpreter import Interpreter, Rule
+from ..._jaxpr.rewrite.local import quiet_rule
+from ..._jaxpr.sites import Site
 from ..._report.evidence.wrong import Decision
 from .decisions import Decisions, is_discrete
 from .run import Direction, Twins, of_first
@@ -101,7 +101,7 @@ def _same_slope(is_held: jax.Array, interpreter: Interpreter, site: Site, args: 
     firsts = [of_first(args[i]) for i in floats]
     # The `where` is for infinite bounds, whose difference would be NaN.
     moves = [jnp.where(args[i] == first, 0, args[i] - first) for i, first in zip(floats, firsts)]
-    bases, tangents = jax.jvp(lambda xs: compat.bind(site.eqn, substituted(args, floats, xs)), [firsts], [moves])
+    bases, tangents = jax.jvp(lambda xs: bind(site.eqn, substituted(args, floats, xs)), [firsts], [moves])
     results = []
     for free, base, tangent in zip(interpreter.default(site, args), bases, tangents):
         results.append(_either(is_held, base + tangent, free) if is_inexact(free) else free)

@@ -17,18 +17,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..._program import compat
-from ..._program.bounded import Rerun
-from ..._program.calls import Traced, lower
-from ..._program.deadline import check_deadline
-from ..._program.derivative import substituted
-from ..._program.executables import shared_jit
-from ..._program.footprint import MAX_BYTES, peak_bytes
-from ..._program.interpreter import Interpreter
-from ..._program.kernels import try_tracing
-from ..._program.local import quiet_rule
-from ..._program.sites import Site, all_sites
-from ..._program.widen import wide, wide_dtype, widened
+from ..._calls.call import Traced
+from ..._delivery.deadline import check_deadline
+from ..._float64.widen import wide, wide_dtype, widened
+from ..._jax.config import enable_x64, lenient
+from ..._jaxpr.compile.executables import shared_jit
+from ..._jaxpr.compile.footprint import MAX_BYTES, peak_bytes
+from ..._jaxpr.flat import lower, substituted
+from ..._jaxpr.identify.kernels import try_tracing
+from ..._jaxpr.interpreter import Interpreter
+from ..._jaxpr.rewrite.local import quiet_rule
+from ..._jaxpr.sites import Site, all_sites
+from ..._replay.bounded import Rerun
 
 _LANES = "gradguard_twins"
 _RUNS = 32  # about how many runs an experiment makes; they share the spare iterations of `Rerun`
@@ -88,7 +88,7 @@ class Twins:
         def lanes(setting: jax.Array, *values: Any) -> list[jax.Array]:
             return jax.vmap(lambda *values: program(setting, values), axes, axis_name=_LANES)(*values)
 
-        with compat.lenient():
+        with lenient():
             pairs = substituted(self._values, moving, [jnp.stack([self._values[i]] * 2) for i in moving])
             own = [np.int32(0), *pairs]
             try:
@@ -121,7 +121,7 @@ class Twins:
         check_deadline()
         steps = [self._step(direction, i) for i in self._moving]
         values = [jnp.asarray(value) for value in self._values]
-        with compat.enable_x64(True), compat.lenient():
+        with enable_x64(True), lenient():
             offsets = np.array([first, second], np.float64)
             *outputs, finished = jax.device_get(self._compiled(np.int32(setting), offsets, steps, self._consts, values))
         return [output if finished else np.full(output.shape, np.nan) for output in outputs]

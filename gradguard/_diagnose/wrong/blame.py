@@ -3,13 +3,13 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
-from ..._program import compat
-from ..._program.calls import Traced
-from ..._program.graph import Graph, Node
-from ..._program.interpreter import has_user_rule
-from ..._program.observe import loop_depth
-from ..._program.sites import CUSTOM, SEALED
-from ..._program.unsharded import ASSUMED_EQUAL, ONE_SIDED
+from ..._calls.call import Traced
+from ..._jax.custom_rules import custom_name
+from ..._jaxpr.graph import Graph, Node
+from ..._jaxpr.interpreter import has_user_rule
+from ..._jaxpr.observe import loop_depth
+from ..._jaxpr.sites import CUSTOM, SEALED
+from ..._replay.unsharded import ASSUMED_EQUAL, ONE_SIDED
 from ..._report import Frame
 from ..._report.evidence import NotConfirmed, WrongGradient, WrongRule, WrongSolve
 from ..._report.evidence.wrong import Unconverged, UnequalShards, WrongValue
@@ -159,7 +159,7 @@ class _Suspects:
     def _blame(self, nodes: Sequence[Node], test: _Test) -> list[WrongGradient]:
         found: dict[object, WrongGradient] = {}
         for node in nodes:
-            function = compat.custom_name(node.site.eqn) if node.name in CUSTOM else node.name
+            function = custom_name(node.site.eqn) if node.name in CUSTOM else node.name
             if (node.site.line, function) not in found and (culprit := test(node)):
                 found[node.site.line, function] = WrongGradient(self._leaves_before(node), culprit, None)
         return list(found.values())

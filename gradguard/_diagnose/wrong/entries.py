@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from ..._program.calls import Traced
+from ..._calls.call import Traced
 from ..._verify import Verification
 from ..twins.run import Direction, entry_sizes
 

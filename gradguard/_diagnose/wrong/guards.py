@@ -18,10 +18,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._program.executables import shared_jit
-from ..._program.graph import Node
-from ..._program.observe import Observed, Observer, Visit
-from ..._program.sites import MOVES, Path, Site
+from ..._jaxpr.compile.executables import shared_jit
+from ..._jaxpr.graph import Node
+from ..._jaxpr.observe import Observed, Observer, Visit
+from ..._jaxpr.sites import MOVES, Path, Site
 from ..._report.evidence import Slopes, WrongGradient
 from ..._report.evidence.wrong import Decision, Tie
 from ..places import place_of

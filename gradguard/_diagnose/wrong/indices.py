@@ -15,14 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..._program.bounded import Rerun
-from ..._program.deadline import check_deadline
-from ..._program.derivative import value_and_grads
-from ..._program.executables import shared_jit
-from ..._program.interpreter import Interpreter, Rule
-from ..._program.local import quiet_rule
-from ..._program.observe import Observed, Observer, Visit, loop_depth
-from ..._program.sites import Path, Site
+from ..._delivery.deadline import check_deadline
+from ..._jaxpr.compile.executables import shared_jit
+from ..._jaxpr.flat import value_and_grads
+from ..._jaxpr.interpreter import Interpreter, Rule
+from ..._jaxpr.observe import Observed, Observer, Visit, loop_depth
+from ..._jaxpr.rewrite.local import quiet_rule
+from ..._jaxpr.sites import Path, Site
+from ..._replay.bounded import Rerun
 from ..._report.evidence import Slopes
 from ..._report.evidence.wrong import DroppedIndex
 from ..places import place_of

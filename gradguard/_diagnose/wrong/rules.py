@@ -14,18 +14,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._program import compat, source
-from ..._program.bounded import Rerun
-from ..._program.calls import Call, Traced
-from ..._program.deadline import check_deadline
-from ..._program.derivative import substituted
-from ..._program.executables import shared_jit
-from ..._program.graph import Graph, Node, is_inexact
-from ..._program.interpreter import has_user_rule
-from ..._program.sites import Site
+from ..._calls.call import Call, Traced
+from ..._delivery.deadline import check_deadline
+from ..._jax.arrays import is_inexact
+from ..._jax.custom_rules import custom_argument, custom_closed_over, custom_name, rule_definition
+from ..._jax.equations import bind
+from ..._jaxpr.compile.executables import shared_jit
+from ..._jaxpr.flat import substituted
+from ..._jaxpr.graph import Graph, Node
+from ..._jaxpr.interpreter import has_user_rule
+from ..._jaxpr.sites import Site
+from ..._replay.bounded import Rerun
 from ..._replay.replay import expression_of
 from ..._report.evidence import Mistake, Pattern, Slopes, WrongRule
 from ..._report.evidence.wrong import WrongValue
+from ..._source import frames
 from ..._verify import Code, Verification, verify_formula, verify_values
 from ..._verify.values import Values
 from ..places import place_of
@@ -55,14 +58,14 @@ class RuleTests:
         """Test a rule's value at up to `most` of its calls, and with `slopes` its derivative too."""
         site, avals = node.site, [self._graph.avals[slot] for slot in node.ins]
         wrt = []
-        for i in range(compat.custom_closed_over(site.eqn), len(avals)):
+        for i in range(custom_closed_over(site.eqn), len(avals)):
             if node.ins[i] in self._perturbed and is_inexact(avals[i]) and avals[i].size:
                 wrt.append(i)
         if not wrt:
             return None
 
-        rule = source.definition(*compat.rule_definition(site.eqn))
-        key = expression_of(site), compat.rule_definition(site.eqn), tuple(wrt), tuple(map(str, avals))
+        rule = frames.definition(*rule_definition(site.eqn))
+        key = expression_of(site), rule_definition(site.eqn), tuple(wrt), tuple(map(str, avals))
         for operands, iterations in samples(self._traced, site, most):
             check_deadline()
             if key not in self._tests:
@@ -70,21 +73,21 @@ class RuleTests:
             test = self._tests[key]
             # The slope that a rule gives is mostly built on its value, so a wrong value is the cause of both.
             if has_user_rule(site) and (values := jax.device_get(test.values(*operands))).differs:
-                place, function = place_of(site, iterations=iterations), compat.custom_name(site.eqn)
+                place, function = place_of(site, iterations=iterations), custom_name(site.eqn)
                 return WrongValue(place, function, rule, values.plain, values.by_rules)
             if not slopes:
                 continue
             result = test.spot_check(*operands)
             if wrong := [i for i in wrt if result.leaves[_name(i)].code == Code.WRONG]:
-                is_users_call = bool(site.frames) and source.authorship(site.frames[0].file) == source.USER
+                is_users_call = bool(site.frames) and frames.authorship(site.frames[0].file) == frames.USER
                 return WrongRule(
                     place=place_of(site, iterations=iterations),
-                    function=compat.custom_name(site.eqn),
+                    function=custom_name(site.eqn),
                     rule=rule,
-                    arguments=[compat.custom_argument(site.eqn, i) for i in wrong],
+                    arguments=[custom_argument(site.eqn, i) for i in wrong],
                     slopes=slopes_of(result, _name(wrong[0])),
                     pattern=test.pattern(operands, wrong, result),
-                    is_installed=is_users_call and source.package_of(rule.file) is not None,
+                    is_installed=is_users_call and frames.package_of(rule.file) is not None,
                 )
         return None
 
@@ -115,11 +118,11 @@ class _RuleTest:
         self.values = shared_jit(self._values)
 
     def _values(self, *operands: Any) -> Values:
-        traced = Call(lambda *args: compat.bind(self._site.eqn, args), operands, {}).trace()
+        traced = Call(lambda *args: bind(self._site.eqn, args), operands, {}).trace()
         return verify_values(traced, [traced.closed + i for i in self._wrt], list(self._weights))
 
     def _mixed(self, *args: Any) -> Any:
-        results = compat.bind(self._site.eqn, args)
+        results = bind(self._site.eqn, args)
         return sum(jnp.sum((weights * results[i]).real) for i, weights in self._weights.items())
 
     def _verify(self, operands: Sequence[Any], wrt: Sequence[int], **options: Any) -> Verification:
@@ -136,7 +139,7 @@ class _RuleTest:
         first = wrong[0]
         for other in true.keys() & wrong[1:]:
             if _are_same(by_rule[first], true[other]) and _are_same(by_rule[other], true[first]):
-                names = [compat.custom_argument(self._site.eqn, i) for i in (first, other)]
+                names = [custom_argument(self._site.eqn, i) for i in (first, other)]
                 return Pattern(Mistake.SWAPPED, swapped=names)
 
         given, right = by_rule[first], true[first]
@@ -173,7 +176,7 @@ class _RuleTest:
         if others or not weights.shape == operands[i].shape == by_rule.shape:
             return False
         step = _JACOBIAN_STEP * (float(jnp.abs(operands[i]).mean()) or 1.0)
-        call = Rerun(lambda x: compat.bind(self._site.eqn, substituted(operands, [i], [x]))[result], [operands[i]])
+        call = Rerun(lambda x: bind(self._site.eqn, substituted(operands, [i], [x]))[result], [operands[i]])
         above, above_finished = call(operands[i] + step * weights)
         below, below_finished = call(operands[i] - step * weights)
         if not (above_finished and below_finished):

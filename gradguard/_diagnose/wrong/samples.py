@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._program.calls import Traced
-from ..._program.executables import shared_jit
-from ..._program.observe import Observed, Observer, Visit, loop_depth
-from ..._program.sites import Site
+from ..._calls.call import Traced
+from ..._jaxpr.compile.executables import shared_jit
+from ..._jaxpr.observe import Observed, Observer, Visit, loop_depth
+from ..._jaxpr.sites import Site
 
 MAX_BYTES = 64 << 20  # of all samples together
 ALWAYS_KEPT = 12  # calls, however large their operands

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from ..._program.calls import Traced
-from ..._program.finiteness import to_host
-from ..._program.sites import Site
+from ..._calls.call import Traced
+from ..._jaxpr.finiteness import to_host
+from ..._jaxpr.sites import Site
 from ..._report.evidence.wrong import UnequalShards
 from ..._verify.rounding import unit_roundoff
 from ..places import place_of

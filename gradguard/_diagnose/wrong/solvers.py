@@ -13,14 +13,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import ad
 
-from ..._program import compat, source
-from ..._program.calls import Call, Traced
-from ..._program.deadline import check_deadline
-from ..._program.graph import Node, is_inexact
-from ..._program.observe import Observed, Observer, Visit
-from ..._program.sites import Site
-from ..._program.unsharded import IMPLICIT_SOLVE
+from ..._calls.call import Call, Traced
+from ..._delivery.deadline import check_deadline
+from ..._jax.arrays import is_inexact
+from ..._jax.custom_rules import is_implicit_solve
+from ..._jaxpr.graph import Node
+from ..._jaxpr.observe import Observed, Observer, Visit
+from ..._jaxpr.sites import Site
+from ..._replay.unsharded import IMPLICIT_SOLVE
 from ..._report.evidence import WrongSolve
+from ..._source import frames
 from ..._verify import Code, verify_formula
 from ..places import place_of
 
@@ -30,11 +32,11 @@ _Pick = Callable[[Visit], list[jax.Array]]
 def _users_rule(site: Site) -> types.CodeType | None:
     """The code of a primitive's JVP rule, if the user wrote it."""
     code = getattr(ad.primitive_jvps.get(site.eqn.primitive), "__code__", None)
-    return code if code and source.authorship(code.co_filename) != source.FRAMEWORK else None
+    return code if code and frames.authorship(code.co_filename) != frames.FRAMEWORK else None
 
 
 def is_solver(site: Site) -> bool:
-    return compat.is_implicit_solve(site.eqn) or IMPLICIT_SOLVE in site.transforms or _users_rule(site) is not None
+    return is_implicit_solve(site.eqn) or IMPLICIT_SOLVE in site.transforms or _users_rule(site) is not None
 
 
 def blame_solver(traced: Traced, wrt: Sequence[int], node: Node, perturbed: set[int]) -> WrongSolve | None:
@@ -47,7 +49,7 @@ def blame_solver(traced: Traced, wrt: Sequence[int], node: Node, perturbed: set[
     ):
         return None
     code = _users_rule(site)
-    rule = source.definition(code.co_filename, code.co_firstlineno, code.co_name) if code else None
+    rule = frames.definition(code.co_filename, code.co_firstlineno, code.co_name) if code else None
     return WrongSolve(place_of(site), rule)
 
 

@@ -16,12 +16,12 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 
-from ..._program.bounded import Rerun
-from ..._program.derivative import substituted, value_and_grads
-from ..._program.executables import shared_jit
-from ..._program.graph import Node
-from ..._program.interpreter import Interpreter
-from ..._program.local import quiet_rule
+from ..._jaxpr.compile.executables import shared_jit
+from ..._jaxpr.flat import substituted, value_and_grads
+from ..._jaxpr.graph import Node
+from ..._jaxpr.interpreter import Interpreter
+from ..._jaxpr.rewrite.local import quiet_rule
+from ..._replay.bounded import Rerun
 from ..._report.evidence import Place, Slopes
 from ..._report.evidence.wrong import Decision, Offset, Tie
 from ..places import place_of

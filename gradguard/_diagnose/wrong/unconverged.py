@@ -6,11 +6,11 @@ from typing import Any
 import jax
 
 from ... import _ops
+from ..._calls.call import Traced
+from ..._delivery.deadline import check_deadline
+from ..._jaxpr.observe import loop_depth
+from ..._jaxpr.sites import Site
 from ..._ops import Residual
-from ..._program.calls import Traced
-from ..._program.deadline import check_deadline
-from ..._program.observe import loop_depth
-from ..._program.sites import Site
 from ..._report.evidence.wrong import Unconverged
 from ..places import place_of
 from .samples import samples

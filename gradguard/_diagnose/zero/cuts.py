@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from ... import _ops
+from ..._jax.arrays import is_inexact
+from ..._jaxpr.graph import Node
+from ..._jaxpr.sites import MOVES, Site, all_sites, bodies
 from ..._ops import Trait
-from ..._program.graph import Node, is_inexact
-from ..._program.sites import MOVES, Site, all_sites, bodies
 from ..._report.evidence import ZeroReason
 from ..flow.measure import Flow
 

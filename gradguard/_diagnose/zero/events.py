@@ -12,12 +12,12 @@ import jax
 import jax.numpy as jnp
 
 from ... import _ops
+from ..._calls.subject import Subject
+from ..._jaxpr.compile.executables import shared_jit
+from ..._jaxpr.graph import Graph, Node
+from ..._jaxpr.observe import Observed, Observer, Visit, loop_depth
+from ..._jaxpr.sites import LOOPS, Site
 from ..._ops import Trait
-from ..._program.executables import shared_jit
-from ..._program.graph import Graph, Node
-from ..._program.observe import Observed, Observer, Visit, loop_depth
-from ..._program.sites import LOOPS, Site
-from ..._program.subject import Subject
 from ..._report.evidence import ZeroGradient, ZeroReason
 from ..places import place_of
 

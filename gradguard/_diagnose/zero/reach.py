@@ -13,12 +13,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._program.deadline import check_deadline
-from ..._program.derivative import substituted
-from ..._program.finiteness import to_host
-from ..._program.interpreter import Interpreter
-from ..._program.observe import Observed, Observer, Visit
-from ..._program.sites import Site
+from ..._delivery.deadline import check_deadline
+from ..._jaxpr.finiteness import to_host
+from ..._jaxpr.flat import substituted
+from ..._jaxpr.interpreter import Interpreter
+from ..._jaxpr.observe import Observed, Observer, Visit
+from ..._jaxpr.sites import Site
 from ..flow.measure import Flow
 
 _Sensors = dict[int, Any]  # by slot

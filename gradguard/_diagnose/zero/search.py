@@ -16,9 +16,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ... import _ops
+from ..._jax.arrays import is_inexact
+from ..._jaxpr.graph import Node
+from ..._jaxpr.sites import MOVES
 from ..._ops import Trait
-from ..._program.graph import Node, is_inexact
-from ..._program.sites import MOVES
 from ..._report.evidence import ZeroGradient, ZeroReason
 from ..flow.measure import Flow
 from ..places import place_of

@@ -16,12 +16,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._program.bounded import Rerun
-from ..._program.executables import shared_jit
-from ..._program.finiteness import to_host
-from ..._program.interpreter import Interpreter
-from ..._program.observe import Observed, Observer, Visit
-from ..._program.sites import Site, all_sites
+from ..._jaxpr.compile.executables import shared_jit
+from ..._jaxpr.finiteness import to_host
+from ..._jaxpr.interpreter import Interpreter
+from ..._jaxpr.observe import Observed, Observer, Visit
+from ..._jaxpr.sites import Site, all_sites
+from ..._replay.bounded import Rerun
 from ..._replay.run import Run
 from ..._report.evidence import ZeroGradient, ZeroReason
 from ..._report.evidence.zero import SkippedSolve

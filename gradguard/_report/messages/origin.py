@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from ..display.layout import Chart
 from ..evidence import Made, NonFinite, NotLocated
 from ..evidence.origin import (
     Course,
@@ -21,7 +22,6 @@ from ..evidence.origin import (
 )
 from ..evidence.proof import Basis, Means, Result
 from ..kinds import Kind, Phase, Severity
-from ..layout import Chart
 from ..model import Finding, number, show
 from ..phrases import at, listed
 from . import nonfinite, unlocated

@@ -1,0 +1,1 @@
+"""Taking a user's call apart into arrays and the rest, and tracing it without changing anything."""

@@ -1,0 +1,156 @@
+"""A function that can be called again after the trace in which it was defined has ended.
+
+    @jax.jit
+    def step(params, batch):
+        loss = lambda params: model.apply(params, batch)    # closes over `model`, and over tracers
+
+To prove a fix, `loss` is traced once more, long after `batch` has gone. It can't simply be kept: JAX takes a tracer
+that stays alive for a leak, and the compiled step would keep `model` alive, and so perhaps itself, for ever. What is
+kept is a recipe. It has a gap for each tracer, and holds the user's other objects weakly.
+"""
+
+import functools
+import types
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+
+from .._process.code_switch import code_of
+from .closure import MAX_PLACES, Closure
+
+SMALL_BYTES = 1 << 20  # an array up to this size is kept, since it may be a local constant that nothing else holds
+
+Adopt = Callable[[types.FunctionType], None]  # is shown each function that is made anew
+
+
+class Gone(Exception):
+    """The function can't be made again."""
+
+
+class _Making(NamedTuple):
+    values: Sequence[Any]
+    adopt: Adopt
+    made: dict[int, Any]
+
+
+Recipe = Callable[[_Making], Any]
+
+
+def detached(fun: Callable[..., Any], values: Sequence[Any]) -> Callable[[Sequence[Any], Adopt], Callable[..., Any]]:
+    """A way to make `fun` again, with other values for the tracers among `values`. That may raise Gone."""
+    try:
+        recipe = _Recipes(values).of(fun)
+    except (Gone, RecursionError):
+        recipe = _gone
+    return lambda values, adopt: recipe(_Making(values, adopt, {}))
+
+
+def _gone(making: _Making) -> Any:
+    raise Gone
+
+
+def _kept(value: Any) -> Recipe:
+    return lambda making: value
+
+
+class _Recipes:
+    """No recipe may refer to this object, or to what it was made from."""
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        self._positions = {id(value): i for i, value in enumerate(values)}
+        self._functions: set[int] = set()
+        self._places_left = MAX_PLACES
+
+    def of(self, value: Any) -> Recipe:
+        if isinstance(value, jax.core.Tracer):
+            return self._of_tracer(value)
+        if isinstance(value, types.FunctionType):
+            return self._of_function(value)
+        if isinstance(value, types.MethodType):
+            function, owner = self.of(value.__func__), self.of(value.__self__)
+            return lambda making: types.MethodType(function(making), owner(making))
+        if type(value) is functools.partial:
+            function, args, keywords = self.of(value.func), self.of(value.args), self.of(value.keywords)
+            return lambda making: functools.partial(function(making), *args(making), **keywords(making))
+        if isinstance(value, jax.Array | np.ndarray):
+            is_kept = id(value) in self._positions or value.nbytes <= SMALL_BYTES
+            return _kept(value) if is_kept else _weak(value)
+        if isinstance(value, type | types.ModuleType | str | bytes | int | float | None):
+            return _kept(value)
+        return self._of_object(value)
+
+    def _of_tracer(self, tracer: jax.core.Tracer) -> Recipe:
+        position, aval = self._positions.get(id(tracer)), jax.typeof(tracer)
+        if position is not None:
+            return lambda making: making.values[position]
+        if not isinstance(aval, jax.core.ShapedArray):
+            raise Gone
+        return lambda making: jnp.zeros(aval.shape, aval.dtype)  # the function computes nothing from it
+
+    def _of_object(self, value: Any) -> Recipe:
+        """A pytree is taken apart. Any other object is referred to."""
+        self._places_left -= 1
+        if self._places_left < 0 or (isinstance(value, list | tuple | dict) and len(value) > MAX_PLACES):
+            raise Gone  # it can reach a whole data set, and tracing must stay cheap
+        if type(value) is dict:  # as a pytree it would lose its order
+            entries = {key: self.of(entry) for key, entry in value.items()}
+            return lambda making: {key: entry(making) for key, entry in entries.items()}
+        try:
+            children, structure = jax.tree.flatten(value, is_leaf=lambda node: node is not value)
+        except Exception as error:  # the user's own code for flattening may raise anything
+            raise Gone from error
+        if len(children) == 1 and children[0] is value:
+            return _weak(value)
+        parts = [self.of(child) for child in children]
+        return lambda making: structure.unflatten([part(making) for part in parts])
+
+    def _of_function(self, fun: types.FunctionType) -> Recipe:
+        key = id(fun)
+        if "<locals>" not in code_of(fun).co_qualname:
+            return _kept(fun)
+        if key in self._functions:  # it was met before, perhaps in its own closure
+            return lambda making: making.made[key]
+        self._functions.add(key)
+        code, namespace, name = code_of(fun), fun.__globals__, fun.__name__
+        defaults, keyword_defaults = self.of(fun.__defaults__), self.of(fun.__kwdefaults__)
+        contents = [self._of_cell(cell) for cell in fun.__closure__ or ()]
+
+        def make(making: _Making) -> types.FunctionType:
+            cells = tuple(types.CellType() for _ in contents)
+            new = making.made[key] = types.FunctionType(code, namespace, name, closure=cells)
+            new.__defaults__, new.__kwdefaults__ = defaults(making), keyword_defaults(making)
+            for cell, content in zip(cells, contents):
+                if content:
+                    cell.cell_contents = content(making)
+            making.adopt(new)
+            return new
+
+        return make
+
+    def _of_cell(self, cell: types.CellType) -> Recipe | None:
+        try:
+            content = cell.cell_contents
+        except ValueError:  # the variable is not assigned yet
+            return None
+        return self.of(content)
+
+
+def _weak(value: Any) -> Recipe:
+    try:
+        reference = weakref.ref(value)
+    except TypeError:
+        if Closure.find({"": value}, lambda tracer: True)[1]:
+            raise Gone from None
+        return _kept(value)
+
+    def alive(making: _Making) -> Any:
+        if (found := reference()) is None:
+            raise Gone
+        return found
+
+    return alive

@@ -1,0 +1,1 @@
+"""`gg.check` and its relatives: conditions that the user states."""

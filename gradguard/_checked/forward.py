@@ -1,0 +1,59 @@
+"""A checked function under forward mode: the step to diagnose when a tangent isn't finite."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .._calls.call import Layout, Traced
+from .._calls.subject import Subject
+from .._jax.equations import opened
+from .._jax.tracebacks import boundary
+from .._jaxpr.finiteness import FINITE
+from .._jaxpr.flat import substituted
+from .._jaxpr.interpreter import evaluate
+
+
+def without_aux(layout: Layout, outputs: Sequence[int]) -> list[int]:
+    """Outside `jit`, JAX computes the tangent of an `aux` before it drops it. So a pair is taken to end in one."""
+    firsts = {path[:3] for path in layout.paths}
+    if firsts != {"[0]", "[1]"}:
+        return list(outputs)
+    return [i for i in outputs if layout.paths[i].startswith("[0]")]
+
+
+def tangent_name(layout: Layout, output: int) -> str:
+    return f"the tangent of {layout.name(output)}"
+
+
+def tangents_subject(traced: Traced, moving: Sequence[int], outputs: Sequence[int]) -> Subject:
+    """The call with the tangents of some outputs as further ones, for a tangent of 1 in the inputs at `moving`.
+
+    Any other would do as well: an infinite slope gives an infinity or a NaN, whatever it is multiplied by.
+    """
+    count = len(traced.jaxpr.outvars)
+
+    def differentiated(plain: Traced) -> Traced:
+        positions = [i + plain.closed - traced.closed for i in moving]
+
+        @jax.jit  # as a call it holds its own constants, and so has just the same inputs
+        def with_tangents(*values: Any) -> list[Any]:
+            def chosen(*primals: Any) -> tuple[list[Any], list[Any]]:
+                outs = evaluate(plain.jaxpr, substituted(values, positions, primals))
+                return [outs[i] for i in outputs], outs[:count]
+
+            primals = [values[i] for i in positions]
+            _, tangents, outs = jax.jvp(chosen, primals, [jnp.ones_like(x) for x in primals], has_aux=True)
+            return [*outs, *tangents]
+
+        jaxpr, _ = opened(jax.make_jaxpr(lambda *values: boundary(with_tangents, *values))(*plain.values))
+        return dataclasses.replace(plain, jaxpr=jaxpr)
+
+    again = traced.again
+    whole = dataclasses.replace(
+        differentiated(traced), again=again and (lambda _, adopt: differentiated(again(traced, adopt)))
+    )
+    names = {count + k: tangent_name(traced.layout, i) for k, i in enumerate(outputs)}
+    return Subject(whole, dict.fromkeys(names, FINITE), output_names=names)

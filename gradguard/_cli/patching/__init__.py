@@ -1,0 +1,1 @@
+"""Checks for code that never imports gradguard, put in by replacing the transforms that it calls."""

@@ -1,0 +1,223 @@
+"""The cheap test on the device, and the status that returns it as data."""
+
+import functools
+import itertools
+import operator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .._jax.meshes import summed
+from .._jax.placement import expects_accelerator
+
+# Arrays with fewer entries are put end to end and tested in one kernel, since each kernel takes time to compile and to
+# launch. Copying this many entries takes less than either.
+FEW = 4096
+# XLA's CPU compiler turns a reduction over more entries than this into windows, which it doesn't vectorise.
+MAX_ROWS = 32
+ONE_KERNEL = MAX_ROWS**3  # this many booleans make a cube, which it reduces whole
+
+
+def _is_bad(x: jax.Array, may_be_infinite: bool = False) -> jax.Array:
+    """Which entries are NaN or, unless they may be, infinite.
+
+    They are read in their own dtype, with no arithmetic. A compiler may drop a conversion, and the overflow with it,
+    and under fast math it folds `x - x` or `x * 0` to zero.
+    """
+    if jnp.iscomplexobj(x):
+        return _is_bad(x.real, may_be_infinite) | _is_bad(x.imag, may_be_infinite)
+    return lax.ne(x, x) if may_be_infinite else lax.bitwise_not(lax.is_finite(x))
+
+
+def _readable(x: Any) -> jax.Array:
+    return lax.stop_gradient(summed(x) if isinstance(x, jax.Array) else jnp.asarray(x))
+
+
+def may_reshape(x: jax.Array) -> bool:
+    """Reshaping a sharded array can move it between the devices. Under `jax.export` a size may be a symbol."""
+    return jax.device_count() == 1 and jax.typeof(x).sharding.mesh.empty and isinstance(x.size, int)
+
+
+def _is_few(x: jax.Array) -> bool:
+    return may_reshape(x) and x.size < FEW
+
+
+def _flat(x: jax.Array) -> jax.Array:
+    return x if x.ndim == 1 else lax.reshape(x, (x.size,))
+
+
+def _folded(bad: jax.Array) -> jax.Array:
+    """A short vector of booleans, in which one is set if any of these is.
+
+    On a CPU, a few long rows are joined entry by entry. That is about five times as fast as `jnp.any`.
+    """
+    if not may_reshape(bad) or expects_accelerator():
+        return jnp.any(bad)[None]
+    bad, is_folded = _flat(bad), False
+    while bad.size > ONE_KERNEL or (bad.size >= FEW and not is_folded):
+        rows = max(count for count in range(1, MAX_ROWS + 1) if bad.size % count == 0)
+        if rows == 1:
+            return jnp.any(bad)[None]
+        bad = lax.optimization_barrier(jnp.any(bad.reshape(rows, -1), axis=0))  # or XLA makes one reduction of them
+        is_folded = True
+    return bad
+
+
+def _joined(pieces: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    """Vectors of booleans end to end, perhaps with false ones after them, and whether any is set."""
+    size = sum(piece.size for piece in pieces)
+    if not all(map(may_reshape, pieces)) or expects_accelerator() or size <= MAX_ROWS:
+        bits = lax.concatenate(pieces, 0)
+        return bits, jnp.any(bits)
+    bits = lax.concatenate([*pieces, jnp.zeros(-size % MAX_ROWS**2, bool)], 0)
+    if size > ONE_KERNEL:
+        return bits, jnp.any(_folded(bits))
+    return bits, jnp.any(lax.optimization_barrier(bits.reshape(-1, MAX_ROWS, MAX_ROWS)))
+
+
+@functools.partial(jax.jit, static_argnums=1, inline=True)  # so it is traced once for each shape
+def _bits(x: jax.Array, may_be_infinite: bool) -> jax.Array:
+    return _folded(_is_bad(x, may_be_infinite))
+
+
+@functools.partial(jax.jit, inline=True)
+def _joint_bits(arrays: Sequence[jax.Array]) -> jax.Array:
+    bad = functools.reduce(operator.or_, [_is_bad(_readable(x)) for x in arrays])
+    # On a CPU, arithmetic that is fused into a reduction isn't vectorised.
+    return _folded(bad if expects_accelerator() else lax.optimization_barrier(bad))
+
+
+def any_nonfinite(groups: Sequence[Sequence[Any]]) -> jax.Array:
+    """Whether any array isn't finite. Those of a group have one shape, and are tested in one pass.
+
+    That suits arrays which are computed from each other, and needn't be stored at all.
+    """
+    return _joined([_joint_bits(list(group)) for group in groups])[1] if groups else jnp.bool_(False)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Marks:
+    """For each of some arrays, whether it holds a NaN or an infinity. Iterating gives these flags.
+
+    A step needs only to know whether any does. So the flags aren't worked out until they are asked for, which is on the
+    host, after a fault.
+
+    Attributes:
+        any: Whether any array does. It is None in marks that are `for_sending`.
+        bits: Along the last axis, some for each array. It is marked if one of its own is set.
+        spans: For each array, the start and the end of its bits.
+    """
+
+    any: Any
+    bits: Any
+    spans: tuple[tuple[int, int], ...] = field(metadata={"static": True})
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self.bits[..., start:end].any(axis=-1) for start, end in self.spans)
+
+    def for_sending(self) -> "Marks":
+        """Without what the host can work out, since each operand of a callback is a kernel to compile."""
+        return Marks(None, self.bits, self.spans)
+
+
+NO_MARKS = Marks(np.False_, np.zeros(0, bool), ())
+
+
+@functools.partial(jax.jit, static_argnums=1, inline=True)
+def _marks(arrays: Sequence[Any], may_be_infinite: tuple[bool, ...]) -> Marks:
+    pieces: list[jax.Array] = []
+    lengths: dict[int, int] = {}  # for each array, in the order of the pieces: the number of its bits
+    small: dict[tuple[Any, bool], dict[int, jax.Array]] = defaultdict(dict)
+    for i, (x, allowed) in enumerate(zip(map(_readable, arrays), may_be_infinite)):
+        if _is_few(x):
+            small[x.dtype, allowed][i] = _flat(x)
+        else:
+            pieces.append(_bits(x, allowed))
+            lengths[i] = pieces[-1].size
+    for (_, allowed), members in small.items():
+        pieces.append(_is_bad(lax.concatenate(list(members.values()), 0), allowed))
+        lengths |= {i: x.size for i, x in members.items()}
+
+    ends = dict(zip(lengths, itertools.accumulate(lengths.values())))
+    bits, is_any = _joined(pieces)
+    return Marks(is_any, bits, tuple((ends[i] - lengths[i], ends[i]) for i in range(len(arrays))))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def any_bad(arrays: Sequence[jax.Array], may_be_infinite: tuple[bool, ...]) -> jax.Array:
+    """Only `marks(...).any`, for arrays that `are_together`."""
+    return _marks(arrays, may_be_infinite).any
+
+
+def marks(arrays: Sequence[Any], may_be_infinite: tuple[bool, ...] = ()) -> Marks:
+    """Test some arrays, in one compiled program if they can all go into one."""
+    allowed = may_be_infinite or (False,) * len(arrays)
+    if not arrays:
+        return NO_MARKS
+    if are_together(arrays):
+        return _marks(list(arrays), allowed)
+    flags = [_mark_apart(x, infinite) for x, infinite in zip(arrays, allowed)]
+    bits = jnp.stack(flags) if any(isinstance(flag, jax.core.Tracer) for flag in flags) else np.array(flags)
+    return Marks(bits.any(), bits, tuple((i, i + 1) for i in range(len(arrays))))
+
+
+def are_together(arrays: Sequence[Any]) -> bool:
+    """Whether arrays can be the arguments of one `jit`: none is on other devices, or would be narrowed on the way."""
+    concrete = [x for x in arrays if not isinstance(x, jax.core.Tracer)]
+    if not all(isinstance(x, jax.Array) for x in concrete):
+        return False
+    shardings = {x.sharding for x in concrete if x.committed}
+    return len({_devices_in_order(sharding) for sharding in shardings}) <= 1
+
+
+def _devices_in_order(sharding: jax.sharding.Sharding) -> tuple[Any, ...]:
+    if isinstance(sharding, jax.NamedSharding) and isinstance(sharding.mesh, jax.sharding.Mesh):
+        return tuple(sharding.mesh.devices.flat)
+    return tuple(sharding.device_set)
+
+
+def _mark_apart(x: Any, may_be_infinite: bool) -> Any:
+    if isinstance(x, jax.Array):
+        found = _marks([x], (may_be_infinite,)).any
+        return found if isinstance(found, jax.core.Tracer) else jax.device_get(found)
+    return np.isnan(x).any() if may_be_infinite else ~np.isfinite(x).all()
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Status:
+    """What `on_fault="status"` returns beside the result: a pytree of booleans. `gg.explain` says more.
+
+    ```python
+    grad, status = jax.jit(gg.checked_grad(lambda x: jnp.sqrt(x), on_fault="status"))(0.0)
+    assert not status.ok
+    ```
+
+    Attributes:
+        ok: Whether the step was healthy.
+        passed: The same by name, for each output and gradient, and for each further test that was asked for.
+    """
+
+    ok: jax.Array
+    passed: dict[str, jax.Array]
+
+    def failed(self) -> list[str]:
+        """The names that did not pass. Call it outside `jit`.
+
+        ```python
+        grad, status = jax.jit(gg.checked_grad(lambda x: jnp.sqrt(x), on_fault="status"))(0.0)
+        print(status.failed())
+        ```
+
+        Returns:
+            The keys of `passed` that are false, under `vmap` in any lane.
+        """
+        return [name for name, passed in self.passed.items() if not np.all(passed)]

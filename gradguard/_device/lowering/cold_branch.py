@@ -1,0 +1,93 @@
+"""The one conditional that holds all of a step's calls to the host.
+
+A conditional around a Python callback can't be part of a CUDA graph. The host must read its predicate, and so waits
+for the device, in every step. Several tripwires would mean several waits, so they share one conditional:
+
+    if due_1 or due_2:          # a healthy step waits here, and nowhere else
+        if due_1: call_1()
+        if due_2: call_2()
+
+JAX lowers one equation at a time, and doesn't say which is the last tripwire. So each moves the shared conditional
+down to where it stands, and adds its own to it. A StableHLO branch can use any value that was made before it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import mlir
+
+from ..._jax import lowering
+from ..._jax.lowering import Lowered
+from ..alarm import Pending
+
+
+@dataclass
+class _Conditional:
+    """A `stablehlo.case` whose second branch is taken if `index` is 1."""
+
+    op: Any
+    index: Any
+    is_shared: bool = False
+
+    @classmethod
+    def on(cls, index: Any, body: Callable[[], object] = lambda: None) -> "_Conditional":
+        """A new one, whose second branch has what `body` emits."""
+        op = stablehlo.CaseOp([index.type], index=index, num_branches=2)
+        for number, region in enumerate(op.regions):
+            with ir.InsertionPoint(region.blocks.append()):
+                result = mlir.ir_constant(np.int32(number))
+                if number == 1:
+                    body()  # before the block is closed, since older JAX can only add to the end of one
+                stablehlo.return_([result])
+        return cls(op, index)
+
+    @property
+    def done(self) -> Lowered:
+        """The number of the branch that was taken, which is ready once that has run."""
+        return Lowered(self.op.results[0], jax.core.ShapedArray((), np.int32))
+
+    @property
+    def taken(self) -> Any:
+        """The block that runs when the call is due."""
+        return self.op.regions[1].blocks[0]
+
+    def take_in(self, other: "_Conditional") -> None:
+        other.op.operation.move_before(self.taken.operations[len(self.taken.operations) - 1])
+
+
+def emit(ctx: Any, pending: Pending, shared: bool) -> Lowered:
+    """In a lowering rule: emit a call, to be made if it is due. Gives a number that is ready once that is over.
+
+    Args:
+        ctx: The rule's context.
+        pending: The call, with `Lowered` values for its arrays.
+        shared: Put it into one conditional with the earlier calls of the same block.
+    """
+    index = lowering.emit(ctx, lambda call: call.is_due().astype(jnp.int32), pending)
+    pending = lowering.emit(ctx, Pending.for_a_branch, pending)
+    own = _Conditional.on(index.value, lambda: lowering.emit(ctx, Pending.call_host, pending))
+    if not shared:
+        return own.done
+
+    conditionals, key = lowering.memory(ctx), (__name__, ir.InsertionPoint.current.block)
+    if (earlier := conditionals.get(key)) is None:
+        conditionals[key] = own
+        return own.done
+    earlier.done.value.replace_all_uses_with(earlier.index)  # what waited for it would now come before it
+    either = stablehlo.OrOp(earlier.index, own.index)
+    if earlier.is_shared:
+        outer = earlier
+        outer.op.operation.move_after(either.operation)
+        outer.op.operands[0] = outer.index = either.result
+    else:
+        outer = conditionals[key] = _Conditional.on(either.result)
+        outer.is_shared = True
+        outer.take_in(earlier)
+    outer.take_in(own)
+    return outer.done

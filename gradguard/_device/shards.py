@@ -1,0 +1,131 @@
+"""Sharded arrays, sent piece by piece and put together on the host.
+
+Gathering an array in the branch that a fault takes would reserve room for all of it on every device, in every step. So
+each device sends the piece that it holds. To say where that piece belongs, it also sends its pieces of `arange(n)`,
+one for each dimension, which are sharded as that dimension is. For a matrix whose 8 rows lie on two devices:
+
+    device 0 sends x[0:4], [0, 1, 2, 3] and all the column numbers
+    device 1 sends x[4:8], [4, 5, 6, 7] and all the column numbers
+"""
+
+import math
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .._jaxpr.rewrite.local import NotReplayable
+
+# All devices reach a callback within moments of each other. One that hasn't after this long has failed.
+ARRIVAL_SECONDS = 60.0
+
+
+class Piece(NamedTuple):
+    """An array, and for each of its dimensions the positions along it. They are doubled, to leave a bit free."""
+
+    array: Any
+    positions: list[Any]
+
+
+def as_it_lies(x: jax.Array) -> Piece:
+    """An array with positions that are sharded as it is, even on automatic axes, where only XLA knows how that is.
+
+    XLA shards what is computed from an array as it shards that array. So each position gets a meaningless lowest bit
+    that comes from the entries at it, and which no compiler can see through.
+    """
+    is_nonzero = x != jnp.zeros((), x.dtype)
+    positions = []
+    for dimension, length in enumerate(x.shape):
+        bit = jnp.any(is_nonzero, axis=[d for d in range(x.ndim) if d != dimension])
+        positions.append(_positions(length) + bit.astype(jnp.uint32))
+    return Piece(x, positions)
+
+
+def _positions(length: int) -> jax.Array:
+    return 2 * lax.iota(jnp.uint32, length)
+
+
+def split_evenly(x: jax.Array, mesh: Any) -> tuple[Piece, Piece]:
+    """An array with its positions, and their specs for a `shard_map` over all axes of the mesh that aren't yet manual.
+
+    Explicit axes split it as its type says. The automatic ones split the first other dimension that they divide.
+    """
+    spec: list[Any] = list(jax.typeof(x).sharding.spec) if mesh.explicit_axes else [None] * x.ndim
+    parts = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
+    divisible = [d for d, length in enumerate(x.shape) if spec[d] is None and length % parts == 0]
+    positions = [_positions(length) for length in x.shape]
+    if mesh.explicit_axes:
+        positions = [jax.sharding.reshard(p, jax.NamedSharding(mesh, jax.P(axes))) for p, axes in zip(positions, spec)]
+    if mesh.auto_axes and divisible:
+        spec[divisible[0]] = tuple(mesh.auto_axes)
+    return Piece(x, positions), Piece(jax.P(*spec), [jax.P(axes) for axes in spec])
+
+
+class Assembly:
+    """The arrays of one failing step, while the callbacks of this process's devices bring their pieces.
+
+    Args:
+        shapes: Those of the arrays, as the step sees them.
+        manual_sizes: The sizes of the manual mesh axes. Each array gets a leading dimension for each.
+        expected: The number of devices that will call.
+
+    Attributes:
+        arrived: The devices that have called.
+        error: What the first of them raised, for the others to raise too.
+    """
+
+    def __init__(self, shapes: Sequence[tuple[int, ...]], manual_sizes: Sequence[int], expected: int) -> None:
+        self.arrived: set[int] = set()
+        self.error: Exception | None = None
+        self._shapes, self._manual_sizes, self._missing = shapes, tuple(manual_sizes), expected
+        self._arrays: dict[int, np.ndarray] = {}
+        self._written: set[tuple[Any, ...]] = set()
+        self._shared: tuple[int, list[np.ndarray]] | None = None
+        self._is_whole = True
+        self._changed = threading.Condition()
+
+    def add(self, device: int, shard: int, shared: Sequence[np.ndarray], pieces: Sequence[Piece]) -> None:
+        """Copy in what one device has sent. Of the arrays that are `shared` by all, the first device's are kept."""
+        place = np.unravel_index(shard, self._manual_sizes) if self._manual_sizes else ()
+        with self._changed:
+            if self._shared is None or device < self._shared[0]:
+                self._shared = device, [np.array(x) for x in shared]
+            for i, piece in enumerate(pieces):
+                self._write(i, place, piece)
+            self._missing -= 1
+            self._changed.notify_all()
+
+    def _write(self, i: int, place: tuple[Any, ...], piece: Piece) -> None:
+        array, shape = np.asarray(piece.array), self._shapes[i]
+        if i not in self._arrays:
+            self._arrays[i] = np.empty((*self._manual_sizes, *shape), array.dtype)
+        starts = []
+        for dimension, length in enumerate(shape):
+            if array.shape[dimension] == length:
+                starts.append(0)
+            elif len(piece.positions[dimension]) == array.shape[dimension]:
+                starts.append(int(piece.positions[dimension][0]) // 2)
+            else:
+                self._is_whole = False
+                return
+        key = (i, place, *starts)
+        if key not in self._written:  # a replicated array comes from every device
+            self._written.add(key)
+            # XLA pads the last pieces of an array that its devices don't divide.
+            sizes = [max(0, min(size, length - start)) for size, length, start in zip(array.shape, shape, starts)]
+            target = tuple(slice(start, start + size) for start, size in zip(starts, sizes))
+            self._arrays[i][(*place, *target, ...)] = array[(*map(slice, sizes), ...)]
+
+    def result(self) -> tuple[list[np.ndarray], list[np.ndarray] | NotReplayable]:
+        """Wait for all devices. Gives the shared arrays, and either the sharded ones or why they aren't to be had."""
+        with self._changed:
+            has_all = self._changed.wait_for(lambda: not self._missing, ARRIVAL_SECONDS)
+            assert self._shared is not None
+            if not has_all or not self._is_whole:
+                reason = "not all shards of the step's arguments reached the host. Call gg.explain on them"
+                return self._shared[1], NotReplayable(reason)
+            return self._shared[1], [self._arrays[i] for i in range(len(self._shapes))]

@@ -1,0 +1,212 @@
+"""One of the user's files, as the running program knows it."""
+
+import ast
+import builtins
+import gc
+import itertools
+import linecache
+import re
+import sys
+import types
+from collections.abc import Hashable, Iterator
+from functools import cached_property
+from typing import Any
+
+from ...._jaxpr.sites import Site
+from ...._process.code_switch import code_of
+from ...._report.edits import Edit, Position, digest
+from ...._source import frames
+from ...._source.syntax import parse_module
+
+Definition = ast.FunctionDef | ast.Lambda
+UNKNOWN = object()  # what a name stands for, if only running the code would tell
+
+
+def all_codes(code: types.CodeType) -> Iterator[types.CodeType]:
+    """A code object, and those of the functions that are defined in it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from all_codes(constant)
+
+
+class SourceFile:
+    """A file or a notebook cell.
+
+    Attributes:
+        functions: The living functions that were defined in it.
+    """
+
+    def __init__(self, name: str, functions: list[types.FunctionType]) -> None:
+        self.name, self.functions = name, functions
+        self.lines = linecache.getlines(name)
+        self.tree = parse_module("".join(self.lines))
+        self.parents = {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
+        self._digest = digest(self.lines)
+        self._new_names: dict[Hashable, str] = {}
+
+    @property
+    def namespace(self) -> dict[str, Any]:
+        """Its global variables. If it has been run more than once, those of the last run that is still imported."""
+        spaces = [function.__globals__ for function in self.functions]
+        imported = [space for space in spaces if _is_imported(space)]
+        return (imported or spaces or [{}])[-1]
+
+    def start(self, node: Any) -> Position:
+        return self._position(node.lineno, node.col_offset)
+
+    def end(self, node: Any) -> Position:
+        return self._position(node.end_lineno, node.end_col_offset)
+
+    def _position(self, line: int, byte: int) -> Position:
+        return line, len(self.lines[line - 1].encode()[:byte].decode())
+
+    def between(self, start: Position, end: Position) -> str:
+        text = "".join(self.lines[start[0] - 1 : end[0] - 1]) + self.lines[end[0] - 1][: end[1]]
+        return text[start[1] :]
+
+    def text(self, node: ast.AST) -> str:
+        return self.between(self.start(node), self.end(node))
+
+    def edit(self, start: Position, end: Position, text: str, order: int = 0) -> Edit:
+        return Edit(self.name, self._digest, start, end, text, order)
+
+    def new_name(self, stem: str, purpose: Hashable) -> str:
+        """A name that nothing in the file uses. Edits that need one for the same purpose get the same."""
+        if purpose not in self._new_names:
+            taken = {*re.findall(r"\w+", "".join(self.lines)), *self.namespace, *self._new_names.values()}
+            names = itertools.chain([stem], (f"{stem}{number}" for number in itertools.count(2)))
+            self._new_names[purpose] = next(name for name in names if name not in taken)
+        return self._new_names[purpose]
+
+    def may_run_without_jax(self, node: ast.AST) -> bool:
+        """Whether a node uses a name that the file imports from JAX or else from NumPy. An edit would suit only one."""
+        for name in (inner.id for inner in ast.walk(self.statement_of(node)) if isinstance(inner, ast.Name)):
+            aliases = [each for each in bindings(self.tree, name) if isinstance(each, ast.alias)]
+            at_top = [alias for alias in aliases if not self.definitions_around(alias)]
+            packages = {(getattr(self.parents[alias], "module", None) or alias.name).split(".")[0] for alias in at_top}
+            if "jax" in packages and len(packages) > 1:
+                return True
+        return False
+
+    def node_at(self, extent: frames.Extent) -> ast.expr | ast.AugAssign | None:
+        """The expression that an instruction belongs to.
+
+        For a method that is called on a later line than its object, Python starts the extent at the method's name. So
+        this is the smallest expression that has the same end and covers the start.
+        """
+        line, byte, *end = extent
+        ending = [node for node in self._by_end.get(tuple(end), ()) if (node.lineno, node.col_offset) <= (line, byte)]
+        return max(ending, key=lambda node: (node.lineno, node.col_offset), default=None)
+
+    @cached_property
+    def _by_end(self) -> dict[tuple[Any, ...], list[ast.expr | ast.AugAssign]]:
+        index: dict[tuple[Any, ...], list[ast.expr | ast.AugAssign]] = {}
+        for node in self.parents:
+            if isinstance(node, ast.expr | ast.AugAssign):
+                index.setdefault((node.end_lineno, node.end_col_offset), []).append(node)
+        return index
+
+    def around(self, node: ast.AST) -> Iterator[ast.AST]:
+        """The nodes that enclose one, innermost first."""
+        while node in self.parents:
+            node = self.parents[node]
+            yield node
+
+    def definitions_around(self, node: ast.AST) -> list[Definition]:
+        return [outer for outer in self.around(node) if isinstance(outer, Definition)]
+
+    def statement_of(self, node: ast.AST) -> ast.AST:
+        return next(outer for outer in [node, *self.around(node)] if isinstance(outer, ast.stmt))
+
+    def value_of(self, node: ast.AST) -> Any:
+        """What a dotted name such as `jnp.linalg.norm` stands for, if it is the same at every call."""
+        if isinstance(node, ast.Attribute):
+            owner = self.value_of(node.value)
+            return vars(owner).get(node.attr, UNKNOWN) if isinstance(owner, types.ModuleType) else UNKNOWN
+        if not isinstance(node, ast.Name):
+            return UNKNOWN
+        for definition in self.definitions_around(node):
+            if binders := bindings(definition, node.id):
+                return self._bound_by(binders[0]) if len(binders) == 1 else UNKNOWN
+        return self.namespace.get(node.id, UNKNOWN)
+
+    def _bound_by(self, binder: ast.AST) -> Any:
+        """What an import or an assignment such as `exp, log = jnp.exp, jnp.log` gives a local variable."""
+        statement = self.statement_of(binder)
+        if isinstance(statement, ast.Assign):
+            targets, values = (getattr(side, "elts", [side]) for side in (statement.targets[0], statement.value))
+            value = dict(zip(targets, values)).get(binder) if len(targets) == len(values) else None
+            return self.value_of(value) if isinstance(value, ast.Attribute) else UNKNOWN
+        if not isinstance(binder, ast.alias):
+            return UNKNOWN
+        if isinstance(statement, ast.ImportFrom):
+            return getattr(sys.modules.get(statement.module or ""), binder.name, UNKNOWN)
+        return sys.modules.get(binder.name if binder.asname else binder.name.partition(".")[0], UNKNOWN)
+
+
+def first_line(statement: ast.stmt) -> int:
+    """That of its first decorator, if it has one."""
+    return min(node.lineno for node in [statement, *getattr(statement, "decorator_list", ())])
+
+
+def _is_imported(namespace: dict[str, Any]) -> bool:
+    return namespace is getattr(sys.modules.get(namespace.get("__name__", "")), "__dict__", None)
+
+
+def bindings(scope: ast.AST, name: str) -> list[ast.AST]:
+    """Everything within a function or a module, at any depth, that gives a name a value."""
+
+    def binds(node: ast.AST) -> bool:
+        match node:
+            case ast.Name(ctx=ast.Store()):
+                return node.id == name
+            case ast.arg():
+                return node.arg == name
+            case ast.alias():
+                return (node.asname or node.name.partition(".")[0]) == name
+            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+                return node.name == name and node is not scope
+            case ast.ExceptHandler() | ast.MatchAs() | ast.MatchStar():
+                return node.name == name
+        return False
+
+    return list(filter(binds, ast.walk(scope)))
+
+
+class Sources:
+    """The files that one diagnosis has opened."""
+
+    def __init__(self) -> None:
+        self._files: dict[str, SourceFile | None] = {}
+
+    def file(self, name: str) -> SourceFile | None:
+        """None unless it is the user's own, and can be read."""
+        if name not in self._files:
+            self._files[name] = self._open(name)
+        return self._files[name]
+
+    def _open(self, name: str) -> SourceFile | None:
+        if frames.authorship(name) != frames.USER or not linecache.getlines(name):
+            return None
+        try:
+            return SourceFile(name, [function for function in self._functions if code_of(function).co_filename == name])
+        except SyntaxError:  # it has been changed since it was imported, or is a cell with a notebook's own syntax
+            return None
+
+    @cached_property
+    def _functions(self) -> list[types.FunctionType]:
+        # Every function refers to the builtins. `gc.get_objects` would also hand out the half-built tuples of other
+        # threads, which breaks those threads.
+        return [found for found in gc.get_referrers(vars(builtins)) if type(found) is types.FunctionType]
+
+    def calls_of(self, site: Site) -> list[tuple[SourceFile, ast.expr | ast.AugAssign]]:
+        """The expression that an equation comes from, and each call that led to it, as far as they can be edited."""
+        extents, found = frames.extents(outer.traceback for outer in site.lineage), []
+        for frame in site.frames:
+            file = self.file(frame.file)
+            node = file.node_at(extents[frame]) if file else None
+            if file is None or node is None or file.may_run_without_jax(node):
+                break
+            found.append((file, node))
+        return found

@@ -1,0 +1,210 @@
+"""A call whose floating-point operations all run in 64 bits, and which can be differentiated to any order.
+
+The call holds an ordinary jaxpr in the user's own dtypes. Every transformation works on that jaxpr and gives another
+such call, and only lowering widens it. So JAX never sees a 64-bit type that it could narrow again.
+
+Where the function is one of JAX's own that is written by dtype, the call also holds it as `in_any_dtype`. That is
+then what is transformed, and it is traced in 64 bits in place of the jaxpr.
+
+A derivative computes the function's values again, and keeps none from the forward pass: those would have to leave the
+call, and so be rounded.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.core
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from .._jax.arrays import is_inexact
+from .._jax.config import enable_x64, is_x64, lenient
+from .._jax.equations import opened, with_params
+from .._jaxpr.compile.executables import shared_jit
+from .._jaxpr.flat import lower, present, pull_back, substituted, with_gaps
+from .._jaxpr.graph import Graph
+from .._jaxpr.identify.jax_calls import FlatFunction, original_of
+from .._jaxpr.interpreter import Interpreter, evaluate
+from .._jaxpr.rewrite.local import TRIPWIRE, on_one_device, quiet_rule
+from .._jaxpr.rewrite.paired import paired
+from .._jaxpr.sites import GATES, all_sites, binders, bodies
+from .widen import FLOAT64_CALL, wide_call
+
+_call = core.Primitive(FLOAT64_CALL)
+_call.multiple_results = True
+
+
+def call_in_float64(jaxpr: core.Jaxpr, values: Sequence[Any], exact_constants: bool = False) -> list[Any]:
+    """Evaluate a jaxpr as `widened` does. Its results have the dtypes that it was traced with."""
+    return _call.bind(*values, jaxpr=jaxpr, exact_constants=exact_constants, in_any_dtype=None)
+
+
+def run_in_float64(fun: Callable[..., Sequence[Any]], *args: Any, exact_constants: bool = False) -> list[Any]:
+    """The same for a function from pytrees to a sequence of arrays."""
+    leaves, tree = jax.tree.flatten(args)
+    return _run(
+        lambda *leaves: list(fun(*tree.unflatten(leaves))), *leaves, exact_constants=exact_constants, retrace=False
+    )
+
+
+def computed_in_float64(jaxpr: core.Jaxpr, values: Sequence[Any]) -> list[Any]:
+    """Evaluate a jaxpr on arrays at once, and leave its results in 64 bits."""
+    with enable_x64(True), lenient():
+        return wide_call(values, jaxpr, exact_constants=True, in_any_dtype=None)
+
+
+def _run(fun: FlatFunction, *args: Any, exact_constants: bool, retrace: bool) -> list[Any]:
+    """With `retrace`, `fun` is traced again in 64 bits. It must then be JAX's own, or a transformation of one."""
+    jaxpr, consts = opened(jax.make_jaxpr(fun)(*args))
+    jaxpr = jaxpr.replace(constvars=[], invars=binders(jaxpr))
+    if exact_constants:
+        refuse_lost_checks(jaxpr)  # a rule's show only now
+    count = len(consts)
+    in_any_dtype = (lambda *values: fun(*values[count:])) if retrace else None
+    return _call.bind(*consts, *args, jaxpr=jaxpr, exact_constants=exact_constants, in_any_dtype=in_any_dtype)
+
+
+def refuse_lost_checks(jaxpr: core.Jaxpr) -> None:
+    """For the user's `in_float64`. Nothing inside the call can reach Python."""
+    for site in all_sites(jaxpr):
+        alarm = site.eqn.params["alarm"] if site.name == TRIPWIRE else None
+        if alarm and alarm.message is not None and not alarm.is_repeated:
+            raise TypeError("in_float64 can't keep a gg.check that is in a custom function or its rule. Move it out.")
+        is_gate = site.name in GATES and site.eqn.params["hooks"].reports_faults
+        if (alarm and alarm.series and not alarm.screen) or (is_gate and not site.eqn.params["hooks"].screen):
+            raise TypeError("in_float64 can't hold a checked function. Put gg.checked around it instead.")
+
+
+def with_jax_calls_sealed(
+    jaxpr: core.Jaxpr, is_sealed: Callable[[core.JaxprEqn], bool] = lambda eqn: True
+) -> core.Jaxpr:
+    """A program for `widened`, in which each operation that JAX writes by dtype is a call of this module's primitive.
+
+    No interpreter can then change such an operation, and its derivatives are those of its 64-bit form. All other
+    equations keep their paths.
+    """
+
+    def seal(eqn: core.JaxprEqn) -> core.JaxprEqn | None:
+        fun = original_of(eqn) if is_sealed(eqn) else None
+        if fun is None or fun.is_differentiated:
+            return None if bodies(eqn) else eqn
+        inputs: list[Any] = [core.Var(atom.aval) for atom in eqn.invars]
+        info = jaxpr.debug_info.with_unknown_names()
+        own = [eqn.replace(invars=inputs)]
+        alone = jaxpr.replace(
+            constvars=[], invars=inputs, outvars=eqn.outvars, eqns=own, effects=eqn.effects, debug_info=info
+        )
+        return eqn.replace(primitive=_call, params={"jaxpr": alone, "exact_constants": True, "in_any_dtype": fun})
+
+    return with_params(jaxpr, lambda eqn: {}, seal)
+
+
+def _transformable(
+    jaxpr: core.Jaxpr, exact_constants: bool, in_any_dtype: FlatFunction | None
+) -> tuple[FlatFunction, FlatFunction]:
+    """The function of a call, and what makes another such call of a transformation of that function."""
+    fun = in_any_dtype or (lambda *values: evaluate(jaxpr, values))
+    return fun, functools.partial(_run, exact_constants=exact_constants, retrace=in_any_dtype is not None)
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[list[Any], list[Any]]:
+    jaxpr, (fun, run) = params["jaxpr"], _transformable(**params)
+    outs = _call.bind(*primals, **params)
+    no_tangents = [ad.Zero(jax.typeof(out).to_tangent_aval()) for out in outs]
+    wrt = [i for i, t in enumerate(tangents) if type(t) is not ad.Zero and is_inexact(jax.typeof(primals[i]))]
+    graph = Graph(jaxpr)
+    dependent = graph.downstream(graph.inputs[i] for i in wrt)
+    results = [i for i, out in enumerate(outs) if is_inexact(jax.typeof(out)) and graph.outputs[i] in dependent]
+    if not results:
+        return outs, no_tangents
+    count = len(primals)
+
+    def differentiated(*values: Any) -> list[Any]:
+        everything = fun(*values)
+        return [everything[i] for i in results]
+
+    def push_forward(*args: Any) -> list[Any]:
+        def restricted(chosen: list[Any]) -> list[Any]:
+            return differentiated(*substituted(args[:count], wrt, chosen))
+
+        return jax.jvp(restricted, ([args[i] for i in wrt],), (list(args[count:]),))[1]
+
+    # The transpose is traced from the function, and not from `push_forward`, which a `custom_vjp` doesn't have.
+    def transposed(*args: Any) -> list[Any]:
+        values, cotangents = args[:count], args[count:]
+        if not present(cotangents):
+            return [None] * len(wrt)
+
+        gaps = [None if cotangent is None else True for cotangent in cotangents]  # `vjp` may outlive the tracers
+
+        def vjp(*args: Any) -> list[Any]:
+            return pull_back(differentiated, args[:count], wrt, with_gaps(gaps, args[count:]))[1]
+
+        return run(vjp, *values, *present(cotangents))
+
+    avals = [no_tangents[i].aval for i in results]
+    linear = [tangents[i] for i in wrt]
+    found = paired(functools.partial(run, push_forward), transposed, primals, linear, avals, through=0)
+    return outs, substituted(no_tangents, results, found)
+
+
+def _batch(axis: Any, args: Sequence[Any], dims: Sequence[int | None], **params: Any) -> Any:
+    jaxpr, (fun, run) = params["jaxpr"], _transformable(**params)
+    names_the_axis = any(getattr(effect, "name", None) == axis.name for effect in jaxpr.effects)
+    if all(dim is None for dim in dims) and not names_the_axis:
+        return _call.bind(*args, **params), [None] * len(jaxpr.outvars)
+    mapped = jax.vmap(fun, tuple(dims), axis_name=axis.name, axis_size=axis.size)
+    return run(mapped, *args), [0] * len(jaxpr.outvars)
+
+
+def _has_left_its_mesh(avals: Sequence[Any], jaxpr: core.Jaxpr) -> bool:
+    """Whether a call that was traced on explicit mesh axes is now in a replay, which runs on one device."""
+    traced: list[Any] = [var.aval for var in binders(jaxpr)]
+    was_on_mesh = any(aval.sharding.mesh.explicit_axes for aval in traced)
+    return was_on_mesh and not any(aval.sharding.mesh.explicit_axes for aval in avals)
+
+
+def _lower(ctx: Any, *args: Any, jaxpr: core.Jaxpr, **params: Any) -> Any:
+    def narrowed(*values: Any) -> list[Any]:
+        plain, consts = jaxpr, []
+        if params["in_any_dtype"] is None:
+            with enable_x64(own_x64):
+                plain, consts = lower(program, values)
+        outs = wide_call([*consts, *values], plain, **params)
+        return [
+            lax.convert_element_type(out, aval.dtype) if jnp.issubdtype(aval.dtype, jnp.number) else out
+            for out, aval in zip(outs, ctx.avals_out)
+        ]
+
+    if _has_left_its_mesh(ctx.avals_in, jaxpr):
+        program = on_one_device(jaxpr, quiet_rule)
+    else:
+        program = Interpreter(jaxpr, lambda site: None)
+    own_x64 = is_x64()
+    with enable_x64(True), lenient():
+        return mlir.lower_fun(narrowed, multiple_results=True)(ctx, *args)
+
+
+def _abstract_eval(*avals: Any, jaxpr: core.Jaxpr, **params: Any) -> tuple[list[Any], set[Any]]:
+    """Widening leaves prints and checks out. A collective's effect only says which axis it needs, and is kept."""
+    results: list[Any] = [var.aval for var in jaxpr.outvars]
+    if _has_left_its_mesh(avals, jaxpr):
+        results = [jax.core.ShapedArray(aval.shape, aval.dtype, weak_type=aval.weak_type) for aval in results]
+    return results, {effect for effect in jaxpr.effects if hasattr(effect, "name")}
+
+
+def _is_high(*avals: Any, **params: Any) -> bool:
+    """JAX needn't open the call to replace the high-level primitives in it, since `_lower` does that."""
+    return False
+
+
+_call.def_impl(lambda *args, **params: shared_jit(functools.partial(_call.bind, **params))(*args))
+_call.def_effectful_abstract_eval(_abstract_eval)
+_call.is_high = _is_high
+mlir.register_lowering(_call, _lower, cacheable=False)
+ad.primitive_jvps[_call] = _jvp
+batching.fancy_primitive_batchers[_call] = _batch

@@ -1,0 +1,56 @@
+"""Two ways to run the same 64-bit code: compiled whole, or with Python taking each step.
+
+Compiled whole, a verifier works under `jit` and `vmap`. But XLA lifts all that it can out of a loop and keeps it, which
+for a large model is many 64-bit copies of the weights. So on concrete arrays, a large problem runs under
+`jax.disable_jit`. Its loops are then Python's, and only the functions that are marked `fused` are compiled.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+
+from .._delivery.deadline import check_deadline
+from .._jax.arrays import is_traced
+from .._jax.config import enable_x64
+from .._jax.tracing import is_staging
+from .._process.heap import release_freed_memory
+from .widen import in_64_bits
+
+MAX_COMPILED_INPUTS = 1 << 22  # entries; compiled whole, each takes about 70 bytes
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def fused(fun: _Function) -> _Function:
+    """`jax.jit`, even while Python takes the steps. Pass large arrays as arguments, or they are compiled in."""
+    jitted = jax.jit(fun)
+
+    @functools.wraps(fun)
+    def call(*args: Any) -> Any:
+        check_deadline()
+        with jax.disable_jit(False):
+            return jax.block_until_ready(jitted(*args)) if _is_concrete(args) else jitted(*args)
+
+    return cast(_Function, call)
+
+
+def _is_concrete(values: Any) -> bool:
+    return not is_staging() and not is_traced(jax.tree.leaves(values))
+
+
+def is_stepwise(inputs: int, arguments: Any) -> bool:
+    """For a problem with so many differentiated entries."""
+    return inputs > MAX_COMPILED_INPUTS and _is_concrete(arguments)
+
+
+def run_in_64_bits(fun: Callable[..., Any], shapes: Any, arguments: list[Any], inputs: int) -> Any:
+    """The result of `fun`, cast to `shapes`, a pytree of `jax.ShapeDtypeStruct`."""
+    if not is_stepwise(inputs, arguments):
+        return in_64_bits(fun, shapes)(*arguments)
+    with enable_x64(True), jax.disable_jit():
+        result = jax.tree.map(lambda x, shape: jnp.asarray(x).astype(shape.dtype), fun(*arguments), shapes)
+    release_freed_memory()
+    return result

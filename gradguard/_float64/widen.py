@@ -1,0 +1,302 @@
+"""A program evaluated in 64 bits, without the user switching them on."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+from jax.interpreters import batching, mlir
+
+from .._jax.arrays import is_inexact
+from .._jax.config import enable_x64, lenient
+from .._jax.equations import bind, is_closed, is_high, is_jaxpr, opened
+from .._jaxpr.compile.constants import as_written, is_lost
+from .._jaxpr.flat import lower
+from .._jaxpr.identify.jax_calls import Original, original_of
+from .._jaxpr.identify.kernels import (
+    KERNELS,
+    ORDINARY,
+    foreign_body,
+    is_foreign,
+    lowers_to_plain_operations,
+    only_raises,
+    try_tracing,
+)
+from .._jaxpr.interpreter import Interpreter
+from .._jaxpr.rewrite.local import PASS_THROUGH, quiet_rule
+from .._jaxpr.sites import PRODUCTS, Site, all_sites, binders, bodies
+from .._report import Frame
+from .jax_constants import Scalar, mathematical_constant, scalar_of, wide_scalars
+
+FLOAT64_CALL = "in_float64"  # the primitive of `float64.py`
+_BITCAST = "bitcast_convert_type"
+# These are tied to the bits of their dtype, or to code that JAX can't see. `is_narrow` finds others by trial.
+# A sampler would draw other numbers in 64 bits.
+NARROW = KERNELS | {_BITCAST, "random_gamma"}
+# A 32-bit algorithm is this close to the true value, wherever it holds at all.
+_AGREEMENT = 1e-4
+_TF32_EPS = 2.0**-10  # TensorFloat-32 keeps 10 bits of a float32's mantissa
+_DTYPE_PARAMS = ("dtype", "new_dtype", "out_dtype", "preferred_element_type")
+
+
+def wide_dtype(dtype: Any) -> Any:
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        return dtype
+    return np.dtype(np.complex128 if jnp.issubdtype(dtype, jnp.complexfloating) else np.float64)
+
+
+def wide(value: Any) -> Any:
+    """A floating-point value in 64 bits, and any other as it is."""
+    aval = jax.typeof(value)
+    return lax.convert_element_type(value, wide_dtype(aval.dtype)) if is_inexact(aval) else value
+
+
+def _wide_jaxpr(closed: Any) -> Any:
+    jaxpr, consts = opened(closed)
+    shapes = [jax.ShapeDtypeStruct(var.aval.shape, wide_dtype(var.aval.dtype)) for var in jaxpr.invars]
+    traced = jax.make_jaxpr(lambda *args: widened(jaxpr)(*consts, *args))(*shapes)
+    return traced if is_closed(closed) else traced.jaxpr
+
+
+def is_narrow(site: Site) -> bool:
+    """Whether an operation has to run in the dtype that it was traced with."""
+    eqn = site.eqn
+    if site.name in NARROW or (site.name == "nextafter" and site.in_sampler):
+        return True
+    if bodies(eqn) or site.name == FLOAT64_CALL:
+        return False
+    if any(map(_holds_arrays, eqn.params.values())):
+        return True
+    if site.name in ORDINARY or site.name.startswith(PASS_THROUGH) or not _float_dtypes(site):
+        return False
+    if (inner := foreign_body(site)) is not None:
+        # Libraries often wrap a kernel in a second primitive, which carries its batching and sharding rules.
+        return any(map(_is_kernel, all_sites(inner[0])))
+    return _fails_in_64_bits(site)
+
+
+def _is_kernel(site: Site) -> bool:
+    return (
+        site.name not in (_BITCAST, "nextafter")
+        and bool(_float_dtypes(site))
+        and is_narrow(site)
+        and not only_raises(site)
+    )
+
+
+def _float_dtypes(site: Site) -> list[Any]:
+    avals: list[Any] = [var.aval for var in [*site.eqn.invars, *site.eqn.outvars]]
+    return [aval.dtype for aval in avals if is_inexact(aval)]
+
+
+def _fails_in_64_bits(site: Site) -> bool:
+    """Try an unknown primitive: it must take 64-bit operands, give 64-bit results, and call no foreign code."""
+    eqn = site.eqn
+    avals: list[Any] = [var.aval for var in eqn.invars]
+    if not all(isinstance(aval, jax.core.ShapedArray) for aval in avals):
+        return False
+    own_shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
+    wide_shapes = [jax.ShapeDtypeStruct(aval.shape, wide_dtype(aval.dtype)) for aval in avals]
+    with enable_x64(True), lenient():
+        # A failure is put down to the dtype only if the same trial passes in the primitive's own. A collective, for
+        # one, fails both, since it is taken out of its mesh.
+        own = try_tracing(lambda *args: bind(eqn, args), own_shapes)
+        if own is None:
+            return False
+        trial = try_tracing(lambda *args: _bind_wide(eqn, args), wide_shapes)
+        if trial is None or any(out.dtype != wide_dtype(out.dtype) for out in trial.out_info):
+            return True
+        is_plain = lowers_to_plain_operations(trial)
+        if is_plain is None:
+            return is_foreign(site) or lowers_to_plain_operations(own) is not None
+        return not is_plain
+
+
+def narrow_precision(site: Site, moving: Sequence[bool]) -> float:
+    """The relative precision of a narrow operation: that of the coarsest among its results and `moving` operands."""
+    operands = [var for var, moves in zip(site.eqn.invars, moving) if moves]
+    avals: list[Any] = [var.aval for var in [*operands, *site.eqn.outvars]]
+    steps = [float(jnp.finfo(aval.dtype).eps) for aval in avals if is_inexact(aval)]
+    if site.eqn.params.get("cudnn_allow_tf32"):
+        steps.append(_TF32_EPS)
+    return max(steps, default=0.0)
+
+
+def _holds_arrays(param: Any) -> bool:
+    return is_jaxpr(param) and any(var.aval.shape for var in opened(param)[0].invars)
+
+
+def _bind_wide(eqn: Any, args: Sequence[Any]) -> list[Any]:
+    """Apply a primitive to 64-bit operands, with the parameters that name a dtype changed to match."""
+    changes = {name: wide_dtype(eqn.params[name]) for name in _DTYPE_PARAMS if eqn.params.get(name) is not None}
+    changes |= {name: _wide_jaxpr(value) for name, value in eqn.params.items() if is_jaxpr(value)}
+    if "precision" in eqn.params:
+        changes["precision"] = None
+    if "weak_type" in eqn.params and is_inexact(eqn.outvars[0].aval):
+        changes["weak_type"] = False
+    return bind(eqn, args, **changes)
+
+
+def wide_results(site: Site, args: Sequence[Any]) -> list[Any]:
+    """One operation that holds no sub-program, in 64 bits if it can be."""
+    eqn: Any = site.eqn
+    if site.name == FLOAT64_CALL:
+        return _as_wide_results(eqn, wide_call(args, **eqn.params))
+    if is_narrow(site):
+        narrow = [jnp.asarray(x, var.aval.dtype) if is_inexact(var.aval) else x for x, var in zip(args, eqn.invars)]
+        return [wide(x) for x in bind(eqn, narrow)]
+    args = [wide(x) for x in args]
+    if (inner := foreign_body(site)) is not None:
+        return widened(inner[0])(*inner[1], *args)
+    if site.name == "reduce_precision":
+        return args
+    return _as_wide_results(eqn, _bind_wide(eqn, args))
+
+
+def wide_call(
+    args: Sequence[Any], jaxpr: core.Jaxpr, exact_constants: bool, in_any_dtype: Callable[..., list[Any]] | None
+) -> list[Any]:
+    """The results of the primitive of `float64.py`, before they are rounded."""
+    if in_any_dtype:
+        return in_any_dtype(*map(wide, args))
+    consts: list[Any] = []
+    if is_high(jaxpr):
+        avals: list[Any] = [var.aval for var in binders(jaxpr)]
+        with enable_x64(any(aval.dtype in (np.float64, np.complex128, np.int64) for aval in avals)):
+            jaxpr, consts = lower(Interpreter(jaxpr, lambda site: None), avals)
+    return widened(jaxpr, exact_constants)(*consts, *args)
+
+
+def _as_wide_results(eqn: Any, outs: Sequence[Any]) -> list[Any]:
+    """Integers keep the dtype that the program was traced with."""
+    return [
+        wide(x) if is_inexact(var.aval) or x.dtype == var.aval.dtype else x.astype(var.aval.dtype)
+        for x, var in zip(outs, eqn.outvars)
+    ]
+
+
+def _in_64_bits(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
+    if not bodies(site.eqn):
+        return wide_results(site, args)
+    args = [wide(x) for x in args]
+    original = original_of(site.eqn)
+    if original and not original.is_differentiated:
+        return _as_wide_results(site.eqn, original(*args))
+    outs = [wide(x) for x in interpreter.enter(site, args)]
+    # Of several results, one may mean nothing by itself, as the numerator of `expm`'s approximant doesn't.
+    return _checked_by(original, site, args, outs) if original and original.values == 1 else outs
+
+
+def _checked_by(original: Original, site: Site, args: list[Any], outs: list[Any]) -> list[Any]:
+    """The results of a differentiated call: the function's own values, and what it keeps for the backward pass.
+
+    The derivative was taken of the narrow algorithm. Where that misses the value, its slope is made NaN.
+    """
+    values = original(*args)
+    mixes_entries = any(inner.name in PRODUCTS for inner in all_sites(bodies(site.eqn)[0].jaxpr))
+    misses = []
+    for value, own in zip(values, outs):
+        if value is not None and is_inexact(jax.typeof(value)):
+            scale = jnp.max(jnp.abs(value), initial=0) if mixes_entries else jnp.abs(value)
+            tolerance = max(_AGREEMENT, 8 * narrow_precision(site, []))
+            misses.append(jnp.abs(own - value) > tolerance * scale)
+
+    def kept(own: Any) -> Any:
+        for miss in misses if is_inexact(jax.typeof(own)) else ():
+            own = jnp.where(miss if miss.shape == own.shape else miss.any(), np.nan, own)
+        return own
+
+    return _as_wide_results(site.eqn, [kept(own) if value is None else value for value, own in zip(values, outs)])
+
+
+class _Widener(Interpreter):
+    def __init__(self, jaxpr: core.Jaxpr, exact_constants: bool) -> None:
+        super().__init__(jaxpr, lambda site: quiet_rule(site) or self._rule, inline=True)
+        self._exact_constants = exact_constants
+        # The equations of a derivative have the same lines as the call that they come from.
+        self._scalars: dict[Scalar, dict[tuple[Frame, ...], float]] = {}
+        for site in self.sites:
+            for eqn in site.eqn.params["jaxpr"].eqns if site.eqn.params.get("in_any_dtype") else [site.eqn]:
+                for scalar, value in wide_scalars(eqn).items():
+                    self._scalars.setdefault(scalar, {})[tuple(site.frames)] = value
+
+    def _rule(self, interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
+        for i, atom in enumerate(site.eqn.invars):
+            scalar = scalar_of(site.eqn, atom)
+            if scalar in self._scalars and tuple(site.frames) in self._scalars[scalar]:
+                args[i] = np.float64(self._scalars[scalar][tuple(site.frames)])
+            elif scalar and (number := mathematical_constant(site, atom)):
+                args[i] = np.float64(number)
+        return _in_64_bits(self, site, args)
+
+    def literal(self, atom: core.Literal) -> Any:
+        number = as_written(atom.val)
+        if number is not None and (self._exact_constants or is_lost(atom.val)):
+            return np.asarray(number, wide_dtype(atom.val.dtype))
+        return super().literal(atom)
+
+    def body(self, site: Site, branch: int, args: Sequence[Any]) -> list[Any]:
+        return [wide(x) for x in super().body(site, branch, args)]
+
+
+def widened(jaxpr: core.Jaxpr, exact_constants: bool = False) -> Callable[..., list[Any]]:
+    """The program on 64-bit values. Call it only inside `in_64_bits`, and don't differentiate it.
+
+    Args:
+        exact_constants: Give every constant the value that was written, and not only those that their dtype has lost.
+            A reference mustn't: its inputs were rounded too, and `norm(x - 0.3)` at `x = 0.3` would miss its kink.
+    """
+    interpreter = _Widener(jaxpr, exact_constants)
+    return lambda *values: [wide(x) for x in interpreter(*values)]  # an input is widened where it is used
+
+
+# JAX narrows 64-bit types again when it batches or lowers them outside the `enable_x64` context, and a user's `jit`
+# does both after that context has ended. So the function stays opaque until it is lowered.
+_wide_call = core.Primitive("wide_call")
+_wide_call.multiple_results = True
+_wide_call.def_abstract_eval(lambda *args, fun, outs: [jax.core.ShapedArray(shape, dtype) for shape, dtype in outs])
+_wide_call.def_impl(lambda *args, **params: _compiled(**params)(*args))
+
+
+@functools.lru_cache(maxsize=8)
+def _compiled(**params: Any) -> Callable[..., Any]:
+    return jax.jit(functools.partial(_wide_call.bind, **params))
+
+
+def _lower(ctx: Any, *args: Any, fun: Callable[..., Any], outs: Any) -> Any:
+    def narrowed(*values: Any) -> list[Any]:
+        return [jnp.asarray(x).astype(dtype) for x, (_, dtype) in zip(fun(*values), outs)]
+
+    with enable_x64(True), lenient():
+        return mlir.lower_fun(narrowed, multiple_results=True)(ctx, *args)
+
+
+def _batch(args: Sequence[Any], dims: Sequence[int | None], **params: Any) -> Any:
+    def lane(mapped: list[Any]) -> Any:
+        return _wide_call.bind(*(x if d is None else m for x, m, d in zip(args, mapped, dims)), **params)
+
+    outs = lax.map(lane, [None if d is None else jnp.moveaxis(x, d, 0) for x, d in zip(args, dims)])
+    return outs, [0] * len(outs)
+
+
+mlir.register_lowering(_wide_call, _lower, cacheable=False)
+batching.primitive_batchers[_wide_call] = _batch
+
+
+def in_64_bits(fun: Callable[..., Any], shapes: Any) -> Callable[..., Any]:
+    """`fun` as a function that runs with 64-bit types switched on, also under `jit` and `vmap`.
+
+    Its result is cast to `shapes`, a pytree of `jax.ShapeDtypeStruct`. No gradient flows through it.
+    """
+    leaves, tree = jax.tree.flatten(shapes)
+    outs = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+
+    def flat(*values: Any) -> list[Any]:
+        return jax.tree.leaves(fun(*values))
+
+    return lambda *values: tree.unflatten(_wide_call.bind(*lax.stop_gradient(values), fun=flat, outs=outs))

@@ -1,0 +1,90 @@
+"""JAX's settings that change what tracing a function gives. Each thread has its own."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.api_util
+import jax.core
+import jax.experimental
+
+
+class TracingSettings(NamedTuple):
+    """Those of the user's call, for the thread that traces their function again.
+
+    Attributes:
+        x64: Whether 64-bit types are on.
+        matmul_precision: As `jax.default_matmul_precision` has set it.
+    """
+
+    x64: bool
+    matmul_precision: str | None
+
+    @staticmethod
+    def current() -> "TracingSettings":
+        return TracingSettings(is_x64(), jax.default_matmul_precision.value)
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        with enable_x64(self.x64), jax.default_matmul_precision(self.matmul_precision):
+            yield
+
+
+def enable_x64(enabled: bool) -> contextlib.AbstractContextManager[Any]:
+    """Turn 64-bit types on or off in this thread. Before jax 0.8 this is experimental."""
+    home: Any = jax if hasattr(jax, "enable_x64") else jax.experimental
+    return home.enable_x64(enabled)
+
+
+def is_x64() -> bool:
+    """Whether 64-bit types are on in this thread."""
+    config: Any = jax.config
+    return bool(config.jax_enable_x64)
+
+
+@contextlib.contextmanager
+def listening(listener: Callable[..., None]) -> Iterator[None]:
+    """Call `listener(event, seconds, **details)` for each event that JAX times meanwhile, such as a compilation."""
+    if hasattr(jax.monitoring, "unregister_event_duration_listener"):
+        add = jax.monitoring.register_event_duration_secs_listener
+        remove = jax.monitoring.unregister_event_duration_listener
+    else:
+        add, remove = _relayed_listeners().append, _relayed_listeners().remove
+    add(listener)
+    try:
+        yield
+    finally:
+        remove(listener)
+
+
+@functools.cache
+def _relayed_listeners() -> list[Callable[..., None]]:
+    """Older JAX can't remove a listener. So it is given just one, which calls those in this list."""
+    listeners: list[Callable[..., None]] = []
+
+    def relay(event: str, duration_secs: float, **details: Any) -> None:
+        for listener in tuple(listeners):
+            listener(event, duration_secs, **details)
+
+    jax.monitoring.register_event_duration_secs_listener(relay)
+    return listeners
+
+
+@contextlib.contextmanager
+def lenient() -> Iterator[None]:
+    """For gradguard's own arithmetic, which a user's strict promotion rules aren't meant for."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
+def is_debugging() -> bool:
+    """Whether one of JAX's own debugging modes is on, in which a jitted function may run op by op."""
+    return bool(jax.debug_nans.value or jax.debug_infs.value or jax.config.jax_disable_jit)  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def caches_compilations() -> bool:
+    """Whether JAX's persistent compilation cache is on."""
+    values = jax.config.values
+    return bool(values["jax_enable_compilation_cache"] and values["jax_compilation_cache_dir"])

@@ -1,0 +1,93 @@
+"""What an equation says about the `custom_jvp` or `custom_vjp` function that it calls."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.api_util
+import jax.core
+import jax.experimental
+from jax.extend import core, linear_util
+
+from . import hijax
+from .equations import is_recomputation, opened, primitive_name
+from .tracebacks import boundary
+from .versions import JAX_FOLDER
+
+
+def rules_with_own_lines(eqn: core.JaxprEqn) -> dict[str, Any]:
+    """The rules of a custom call, changed so that their equations point at their own lines, not at the call."""
+    if (op := hijax.operation(eqn)) is not None:
+        return {"_prim": hijax.with_rules_through(op, boundary)}
+
+    def located(rule: Any) -> Any:
+        return linear_util.wrap_init(lambda *args: boundary(rule.call_wrapped, *args), debug_info=rule.debug_info)
+
+    return {name: located(eqn.params[name]) for name in _RULES if name in eqn.params}
+
+
+_RULES = ("bwd", "fwd_jaxpr_thunk", "jvp_jaxpr_fun")
+
+
+def _function_info(eqn: core.JaxprEqn) -> Any:
+    op = hijax.operation(eqn)
+    return opened(eqn.params["call_jaxpr"])[0].debug_info if op is None else hijax.function_info(op)
+
+
+def custom_name(eqn: core.JaxprEqn) -> str:
+    """The name of the function behind a custom call."""
+    return _function_info(eqn).func_name
+
+
+def is_implicit_solve(eqn: core.JaxprEqn) -> bool:
+    """Whether an equation is a `custom_linear_solve` or a `custom_root`, which older JAX makes a custom call."""
+    if primitive_name(eqn) == "custom_jvp_call":
+        return custom_name(eqn) == "_custom_root"
+    return eqn.primitive.name == "custom_linear_solve" or type(eqn.params.get("_prim")).__name__ == "CustomRoot"
+
+
+def rule_definition(eqn: core.JaxprEqn) -> tuple[str, int, str]:
+    """The file, line and name of a custom call's derivative rule."""
+    if (op := hijax.operation(eqn)) is not None:
+        info = jax.api_util.debug_info("a derivative rule", hijax.users_rule(op), (), {})
+    else:
+        info = (eqn.params.get("bwd") or eqn.params["jvp_jaxpr_fun"]).debug_info
+    return info.func_filename or "", info.func_lineno or 0, info.func_name
+
+
+def rules_of(fun: Any) -> list[Callable[..., Any]]:
+    """The functions that were given to a custom function's `defjvp`, `defjvps` or `defvjp`."""
+    rules = [getattr(fun, name, None) for name in ("jvp", "fwd", "bwd")]
+    if inspect.isfunction(jvp := rules[0]) and jvp.__code__.co_filename.startswith(
+        JAX_FOLDER
+    ):  # `defjvps` makes this one
+        rules += inspect.getclosurevars(jvp).nonlocals.get("jvps", ())
+    return [rule for rule in rules if callable(rule)]
+
+
+def is_hijax_custom_call(eqn: core.JaxprEqn) -> bool:
+    """Whether an equation is one, or what `lowered_jaxpr` leaves of one: a plain call of its body, with no rule.
+
+    JAX traces such a body with `jit`, and so caches it with its lines.
+    """
+    if eqn.primitive.name != "eval_jaxpr":
+        return hijax.operation(eqn) is not None and primitive_name(eqn) in ("custom_jvp_call", "custom_vjp_call")
+    jaxpr, _ = opened(eqn.params["call_jaxpr"])
+    return jaxpr.debug_info.traced_for == "jit" and not is_recomputation(jaxpr)
+
+
+def custom_closed_over(eqn: core.JaxprEqn) -> int:
+    """How many of a custom call's first operands are values that its function closes over. No rule covers those."""
+    op = hijax.operation(eqn)
+    return eqn.params["num_consts"] if op is None else sum(hijax.closed_over(op))
+
+
+def custom_argument(eqn: core.JaxprEqn, position: int) -> str:
+    """The name of the parameter of a custom function that an operand stands for, as far as JAX still knows it."""
+    position -= custom_closed_over(eqn)
+    count = len(eqn.invars) - custom_closed_over(eqn)
+    for info in (_function_info(eqn), getattr(eqn.params.get("fwd_jaxpr_thunk"), "debug_info", None)):
+        if info and info.arg_names and len(names := [name for name in info.arg_names if name]) == count:
+            return names[position]
+    return f"argument {position}"

@@ -1,0 +1,66 @@
+"""What gradguard's identity primitives do under the transformations that know only JAX's own primitives."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.api_util
+import jax.core
+import jax.experimental
+from jax.experimental import jet
+from jax.extend import core
+from jax.interpreters import partial_eval, partial_eval as pe
+
+from .arrays import is_inexact
+from .tracing import is_transposing
+
+
+def register(primitive: core.Primitive, count_results: Callable[..., int]) -> None:
+    """Add rules for a primitive whose results are its first operands. `count_results` gets its parameters."""
+
+    def jet_rule(primals: Sequence[Any], series: Sequence[Any], **params: Any) -> Any:
+        results = primitive.bind(*primals, **params)
+        return results, [terms if is_inexact(x) else jet.zero_series for x, terms in zip(results, series)]
+
+    def partial_eval_rule(trace: Any, *tracers: Any, **params: Any) -> Any:
+        # `jax.linear_transpose` never runs its function forwards, so there is nothing to check. Left in, a check would
+        # keep operations alive that aren't linear, such as the loss beside a gradient.
+        if not all(tracer.is_known() for tracer in tracers) and is_transposing():
+            return list(tracers[: count_results(**params)])
+        return trace.default_process_primitive(primitive, tracers, params)
+
+    jet.jet_rules[primitive] = jet_rule
+    pe.custom_partial_eval_rules[primitive] = partial_eval_rule
+
+
+def register_dce_rule(primitive: core.Primitive, rule: Callable[[Sequence[bool], core.JaxprEqn], Any]) -> None:
+    """`rule` gets which results are used, and the equation. Newer JAX passes a further argument between the two."""
+    rules: Any = partial_eval.dce_rules
+    rules[primitive] = lambda used, *others: rule(used, others[-1])
+
+
+def register_unreduced_rule(primitive: core.Primitive, rule: Callable[..., Sequence[Any]]) -> None:
+    """Newer JAX replaces each operation on an unreduced array before it compiles. `rule` gives the replacement."""
+    methods: Any = primitive
+    methods.is_high = lambda *avals, **_: any(aval.is_high for aval in avals)
+    methods.to_lojax = rule
+
+
+def on_terms(fun: Callable[[list[Any]], Sequence[Any]], values: Sequence[Any]) -> list[Any]:
+    """For such a rule: apply a function whose results are like its arguments to the plain arrays behind `values`."""
+    avals: list[Any] = [jax.typeof(value) for value in values]
+    results = fun([aval.lower_val(value)[0] for aval, value in zip(avals, values)])
+    return [aval.raise_val(result) for aval, result in zip(avals, results)]
+
+
+@functools.cache
+def device_request() -> Any:
+    """A parameter for a primitive whose lowering needs to know the program's devices.
+
+    JAX passes them on only if it finds a call such as `inspect_array_sharding` in some jaxpr among the parameters.
+    """
+    if jax.device_count() == 1:
+        return None
+    with jax.core.eval_context(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        return jax.make_jaxpr(lambda x: jax.debug.inspect_array_sharding(x, callback=print))(0)

@@ -1,0 +1,1 @@
+"""Reading and interpreting a jaxpr, with everything that is nested in it."""

@@ -1,0 +1,88 @@
+"""Compiled programs, shared among all replays that compute the same thing.
+
+JAX finds a compiled program by the identity of a Python function, and a diagnosis builds its functions anew each time.
+So here the key is the content of the jaxpr:
+
+    shared_jit(lambda x: jnp.sqrt(x) + 1)(a)   # traces and compiles
+    shared_jit(lambda y: jnp.sqrt(y) + 1)(b)   # only traces
+
+A second explanation of one fault then compiles nothing, and the replay of a fix compiles only the loops that it
+changes. The key leaves out source lines and derivative rules, so such a program is run, and never transformed.
+"""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.core
+from jax.extend import core
+
+from ..._jax.arrays import is_traced
+from ..._jax.tracing import is_staging
+from ..flat import lower
+from ..sites import binders
+from .contents import ContentKeys
+
+# One explanation needs about ten programs, and one more for each distinct loop. An executable can take tens of MB.
+MAX_PROGRAMS = 64
+
+
+def shared_jit(fun: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `jax.jit`, for a function of pytrees of arrays."""
+    by_signature: dict[Hashable, Callable[..., Any]] = {}
+    ordinary = jax.jit(fun)
+
+    def call(*args: Any) -> Any:
+        leaves, tree = jax.tree.flatten(args)
+        if is_staging() or is_traced(leaves):
+            return ordinary(*args)
+        signature = tree, tuple(map(jax.typeof, leaves))
+        if signature not in by_signature:
+            by_signature[signature] = _prepare(fun, tree, leaves)
+        return by_signature[signature](*leaves)
+
+    return call
+
+
+def _prepare(fun: Callable[..., Any], tree: Any, leaves: list[Any]) -> Callable[..., Any]:
+    result_trees = []
+
+    def flat(*leaves: Any) -> list[Any]:
+        results, result_tree = jax.tree.flatten(fun(*tree.unflatten(leaves)))
+        result_trees.append(result_tree)
+        return results
+
+    jaxpr, consts = lower(flat, leaves)
+    # Newer JAX keeps the constants in the jaxpr. As plain inputs, they don't stay alive in the cache.
+    info = jaxpr.debug_info.with_unknown_names()
+    content = Content(core.Jaxpr([], binders(jaxpr), jaxpr.outvars, jaxpr.eqns, jaxpr.effects, info))
+    # A constant of a nested jaxpr is part of the executable, and the cache must not keep a user's large array alive.
+    executable = _jitted(content) if content.holds_large_constant else _remembered(content)
+    return lambda *leaves: result_trees[0].unflatten(executable(*consts, *leaves))
+
+
+def _jitted(content: "Content") -> Callable[..., list[jax.Array]]:
+    def replay(*values: Any) -> list[Any]:
+        return jax.core.eval_jaxpr(content.jaxpr, (), *values)
+
+    return jax.jit(replay)
+
+
+_remembered = functools.lru_cache(maxsize=MAX_PROGRAMS)(_jitted)
+
+
+class Content:
+    """A jaxpr that is equal to another if both compute the same from the same inputs and constants."""
+
+    def __init__(self, jaxpr: core.Jaxpr) -> None:
+        keys = ContentKeys()
+        self.jaxpr, self._key = jaxpr, keys.of_jaxpr(jaxpr)
+        self.holds_large_constant = keys.met_large_constant
+        self._hash = hash(self._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Content) and self._key == other._key

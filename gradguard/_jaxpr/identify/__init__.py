@@ -1,0 +1,1 @@
+"""Which function or library an equation came from, whatever the user's code calls it."""

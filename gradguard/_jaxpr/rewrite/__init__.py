@@ -1,0 +1,1 @@
+"""Changes to a jaxpr that keep its values: without side effects, or with hooks on its derivatives."""

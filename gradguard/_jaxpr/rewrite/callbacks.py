@@ -1,0 +1,61 @@
+"""A gate in front of a replay's `pure_callback`s, which is shut when Python exits.
+
+A replay that was given up on may still be running then. If it is inside a Python callback, or enters one, while the
+interpreter is being taken down, the process aborts. So its next callback waits at the gate for ever instead.
+"""
+
+import dataclasses
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from jax.extend import core
+
+from ..._jax.equations import with_params
+
+
+class _Gate:
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._inside, self._open = 0, True
+
+    def __enter__(self) -> None:
+        with self._changed:
+            if self._open:
+                self._inside += 1
+                return
+        threading.Event().wait()
+
+    def __exit__(self, *exception: object) -> None:
+        with self._changed:
+            self._inside -= 1
+            self._changed.notify_all()
+
+    def shut(self, seconds: float) -> None:
+        """Let no more callbacks in, and wait up to `seconds` for those inside to return."""
+        with self._changed:
+            self._open = False
+            self._changed.wait_for(lambda: not self._inside, seconds)
+
+
+gate = _Gate()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Gated:
+    """Equal for equal callbacks, so that JAX's caches still work."""
+
+    callback: Callable[..., Any]
+
+    def __call__(self, *args: Any) -> Any:
+        with gate:
+            return self.callback(*args)
+
+
+def with_gated_callbacks(jaxpr: core.Jaxpr) -> core.Jaxpr:
+    def changes(eqn: core.JaxprEqn) -> dict[str, Any]:
+        if eqn.primitive.name != "pure_callback" or isinstance(eqn.params["callback"], _Gated):
+            return {}
+        return {"callback": _Gated(eqn.params["callback"])}
+
+    return with_params(jaxpr, changes)

@@ -1,0 +1,179 @@
+"""Equations in their place in a program, and the sub-programs that they hold."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from jax.extend import core
+
+from .._jax.custom_rules import is_hijax_custom_call
+from .._jax.equations import called_jaxpr, opened, primitive_name, scan_counts, transforms
+from .._report import Frame
+from .._source import cached_lines, frames
+
+Path = tuple[int, ...]
+
+GATES = ("gradguard_enter", "gradguard_leave")  # identities that mark where a wrapped function starts and ends
+LOOPS = frozenset({"scan", "while"})
+CONTROL = LOOPS | {"cond"}
+CUSTOM = frozenset({"custom_jvp_call", "custom_vjp_call"})
+SEALED = CUSTOM | {"custom_linear_solve"}  # their derivative is not that of their body
+REMAT = frozenset({"remat2", "remat", "checkpoint"})
+CALLS = CUSTOM | REMAT | {"jit", "pjit", "closed_call", "core_call", "call", "eval_jaxpr", "shard_map"}
+
+ELEMENTWISE = frozenset(
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp
+    complex conj convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor
+    ge gt igamma igammac imag integer_pow is_finite le lgamma log log1p log2 logistic lt max min mul
+    name ne neg nextafter not or polygamma pow real reduce_precision regularized_incomplete_beta rem
+    round rsqrt select_n sign sin sinh sqrt square stop_gradient sub tan tanh zeta""".split()
+)
+# These copy their operand's entries to other places, and compute nothing.
+MOVES = frozenset(
+    """broadcast_in_dim concatenate convert_element_type copy dynamic_slice dynamic_update_slice gather
+    name pad reshape rev slice split squeeze stack stop_gradient tile transpose unstack""".split()
+)
+PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
+STEPS = frozenset({"ceil", "floor", "round", "sign"})
+
+
+class Body(NamedTuple):
+    """A sub-program. `operands[i]` is the operand of the enclosing equation that feeds its input `i`."""
+
+    jaxpr: core.Jaxpr
+    consts: list[Any]
+    operands: Sequence[int]
+
+
+def binders(jaxpr: core.Jaxpr) -> list[Any]:
+    return [*jaxpr.constvars, *jaxpr.invars]
+
+
+def bodies(eqn: core.JaxprEqn) -> list[Body]:
+    """The sub-programs that an equation runs: a cond's branches; a while's body, then its test; else one or none."""
+    name, params, count = primitive_name(eqn), eqn.params, len(eqn.invars)
+    if name == "cond":
+        return [Body(*opened(branch), range(1, count)) for branch in params["branches"]]
+    if name == "while":
+        tested, start = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        return [
+            Body(*opened(params["body_jaxpr"]), range(tested, count)),
+            Body(*opened(params["cond_jaxpr"]), [*range(tested), *range(start, count)]),
+        ]
+    if name == "custom_linear_solve":
+        lengths = params["const_lengths"]
+        start = lengths.matvec + lengths.vecmat
+        operands = [*range(start, start + lengths.solve), *range(sum(lengths), count)]
+        return [Body(*opened(params["jaxprs"].solve), operands)]
+    if name == "scan" or name in CALLS:
+        closed, operands = called_jaxpr(eqn)
+        return [Body(*opened(closed), operands)]
+    return []
+
+
+def loop_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
+    """How many of the inputs of a loop's body are constants, and how many then are carried."""
+    return scan_counts(eqn) if eqn.primitive.name == "scan" else (eqn.params["body_nconsts"], len(eqn.outvars))
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """An equation at one place in a program. A jaxpr that is called twice has two sites for each equation."""
+
+    eqn: core.JaxprEqn
+    parent: "Site | None"
+    path: Path
+
+    @staticmethod
+    def each(jaxpr: core.Jaxpr, parent: "Site | None" = None, branch: int = 0) -> Iterator["Site"]:
+        prefix = (*parent.path, branch) if parent else ()
+        return (Site(eqn, parent, (*prefix, i)) for i, eqn in enumerate(jaxpr.eqns))
+
+    @cached_property
+    def name(self) -> str:
+        return primitive_name(self.eqn)
+
+    @property
+    def lineage(self) -> list["Site"]:
+        """This site and those that enclose it, innermost first."""
+        return [self, *self.parent.lineage] if self.parent else [self]
+
+    @property
+    def holder(self) -> core.Jaxpr | None:
+        """The sub-program that this equation is in."""
+        return bodies(self.parent.eqn)[self.path[-2]].jaxpr if self.parent else None
+
+    @property
+    def in_array_function(self) -> bool:
+        """Whether this is inside one of JAX's own functions, or a safe primitive."""
+        infos: Iterator[Any] = (holder.debug_info for site in self.lineage if (holder := site.holder))
+        return any(frames.is_array_function(info.func_filename or "") for info in infos)
+
+    @property
+    def in_sampler(self) -> bool:
+        """Whether this is inside a function of `jax.random`."""
+        return any(frames.is_random(site.jax_function[0]) for site in self.lineage if site.jax_function)
+
+    @cached_property
+    def traceback(self) -> Any:
+        """Where the equation was traced, or None if JAX's cache gave it the line of another program."""
+        foreign = self.has_a_rules_line or (self.parent and self.parent._in_foreign_builtin)
+        return None if foreign else self.eqn.source_info.traceback
+
+    @cached_property
+    def _in_foreign_builtin(self) -> bool:
+        """Whether no line inside this equation, at any depth, can be trusted."""
+        if self.parent and self.parent._in_foreign_builtin:
+            return True
+        is_cached = self.name == "jit" or is_hijax_custom_call(self.eqn)
+        return is_cached and cached_lines.is_foreign_builtin(bodies(self.eqn)[0].jaxpr)
+
+    @cached_property
+    def _traced_in_a_rule(self) -> list[bool]:
+        return [cached_lines.was_traced_in_a_rule(body.jaxpr) for body in bodies(self.eqn)]
+
+    @property
+    def has_a_rules_line(self) -> bool:
+        """Whether the body that holds this equation was first traced inside a derivative rule."""
+        return self.parent is not None and self.parent._traced_in_a_rule[self.path[-2]]
+
+    @cached_property
+    def frames(self) -> list[Frame]:
+        return frames.user_frames(site.traceback for site in self.lineage)
+
+    @cached_property
+    def jax_function(self) -> tuple[str, str] | None:
+        """The file and name of the function, if this is a call of one that JAX itself has jitted."""
+        info: Any = bodies(self.eqn)[0].jaxpr.debug_info if self.name == "jit" else None
+        return (info.func_filename, info.func_name) if info and frames.is_jax(info.func_filename or "") else None
+
+    @property
+    def line(self) -> tuple[str, int] | None:
+        return (self.frames[0].file, self.frames[0].line) if self.frames else None
+
+    @property
+    def written_as(self) -> str | None:
+        """The operator or the function as the user's line spells it, if its source can be read."""
+        return frames.written_as(self.frames[0]) if self.frames else None
+
+    @property
+    def operation(self) -> str:
+        return self.written_as or self.name
+
+    @cached_property
+    def transforms(self) -> list[str]:
+        return (self.parent.transforms if self.parent else []) + transforms(self.eqn)
+
+    @property
+    def transposed(self) -> bool:
+        """Whether this runs in a backward pass, and not as a forward value that is computed again there."""
+        return "transpose(" in self.transforms and "rematted_computation" not in self.transforms
+
+
+def all_sites(jaxpr: core.Jaxpr, parent: Site | None = None, branch: int = 0) -> Iterator[Site]:
+    """Every site of a program, each before those inside it."""
+    for site in Site.each(jaxpr, parent, branch):
+        yield site
+        for i, body in enumerate(bodies(site.eqn)):
+            yield from all_sites(body.jaxpr, site, i)

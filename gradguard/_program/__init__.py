@@ -1,1 +1,0 @@
-"""The jaxpr toolkit: tracing, source lines, data flow, the interpreter, replay and widening."""

@@ -1,0 +1,156 @@
+"""Bounds on the `while` loops of a replay that changes values.
+
+A loop that runs to a tolerance is known to end only on the user's own values. Add noise to an ODE solver's sums, and
+its steps shrink for ever. XLA can't be interrupted, so the bound has to be part of the program: all of its loops draw
+on one allowance of iterations, and all stop when that is used up. What such a run gives is no evidence of anything.
+
+Bound a program after it is differentiated. The loops of custom rules and their backward passes are then in its jaxpr.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+
+from .._jaxpr.compile.executables import shared_jit
+from .._jaxpr.flat import lower
+from .._jaxpr.identify.kernels import as_results_of, foreign_body, only_raises
+from .._jaxpr.interpreter import Interpreter, Rule
+from .._jaxpr.sites import Site, all_sites, bodies
+
+# A small change costs a solver that still converges a few times its iterations at most.
+GROWTH = 10
+# The user's own loop may have ended at once, on a NaN or from a warm start. So a run also gets as many iterations as
+# fit into this many array entries read and written, which is about a second's work, but never fewer than MIN_SPARE.
+SPARE_WORK = 2**30
+MIN_SPARE = 1000
+OPERATION_WORK = 32  # starting an operation costs about as much as this many entries
+UNLIMITED = 2**30  # iterations; twice this would overflow the 32-bit count
+
+_LEFT = ()  # the key in `Interpreter.state` that every site can reach
+
+
+class Runaway(Exception):
+    """A replay with changed values was cut short, so it shows nothing."""
+
+
+def is_error_callback(site: Site) -> bool:
+    """Whether this is the callback of Equinox's `error_if`, by which Diffrax, Optimistix and Lineax give up."""
+    return site.name == "pure_callback" and only_raises(site)
+
+
+class _Metered(Interpreter):
+    """Takes one from the allowance at every iteration. If `enforced`, loops stop when none is left."""
+
+    def __init__(self, jaxpr: core.Jaxpr, enforced: bool) -> None:
+        self.enforced = enforced
+        super().__init__(jaxpr, self._choose, inline=True)
+
+    def _choose(self, site: Site) -> Rule | None:
+        if any(outer.name == "shard_map" for outer in site.lineage):
+            return None  # shards would run out at different times, and then wait for each other in a collective
+        if site.name == "while":
+            return Interpreter.enter
+        if is_error_callback(site):
+            return _give_up if self.enforced else None
+        if not bodies(site.eqn) and (hidden := foreign_body(site)):
+            inner = _Metered(hidden[0], self.enforced)
+            return functools.partial(_run_hidden, inner, hidden[1]) if inner.sites else None
+        return None
+
+    def body(self, site: Site, branch: int, args: Sequence[Any]) -> list[Any]:
+        outs = super().body(site, branch, args)
+        if site.name == "while" and branch == 0:
+            self.state[_LEFT] = self.state[_LEFT] - 1
+        elif site.name == "while" and self.enforced:
+            return [outs[0] & (self.state[_LEFT] > 0)]
+        return outs
+
+    def run(self, allowance: Any, values: Sequence[Any]) -> tuple[list[Any], jax.Array]:
+        """The outputs, and what is left of the allowance."""
+        self.state = {_LEFT: jnp.asarray(allowance, jnp.int32)}
+        outs = self(*values)
+        return outs, self.state.pop(_LEFT)
+
+
+def _give_up(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
+    """A solver that would raise at its own limit ends the run in the same way as ours."""
+    interpreter.state[_LEFT] = jnp.zeros((), jnp.int32)
+    avals: list[Any] = [var.aval for var in site.eqn.outvars]
+    return [jnp.zeros(aval.shape, aval.dtype) for aval in avals]
+
+
+def _run_hidden(inner: _Metered, consts: list[Any], interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
+    outs, interpreter.state[_LEFT] = inner.run(interpreter.state[_LEFT], [*consts, *args])
+    return as_results_of(site, outs)
+
+
+def _work(site: Site) -> int:
+    """A rough cost of an operation, or of one iteration if it is a `while` loop."""
+    if not bodies(site.eqn):
+        return OPERATION_WORK + sum(getattr(var.aval, "size", 0) for var in [*site.eqn.invars, *site.eqn.outvars])
+    once = sum(_work(inner) for body in bodies(site.eqn) for inner in Site.each(body.jaxpr))
+    return once * site.eqn.params["length"] if site.name == "scan" else once
+
+
+def count_iterations(jaxpr: core.Jaxpr, values: Sequence[Any]) -> Any:
+    """How many iterations all of a program's `while` loops take together, on values for which they are known to end."""
+    program = _Metered(jaxpr, enforced=False)
+    if not program.sites:
+        return np.int32(0)
+    return shared_jit(lambda values: UNLIMITED - program.run(UNLIMITED, lax.stop_gradient(values))[1])(list(values))
+
+
+class Bounded:
+    """A program whose loops end. Don't differentiate it, or `vmap` it: a solver may forbid a batched loop test.
+
+    Args:
+        runs: How many runs share the spare work, for a caller that makes many.
+
+    Attributes:
+        may_run_away: Whether there is anything to bound. If not, this is the program as it was.
+    """
+
+    def __init__(self, jaxpr: core.Jaxpr, runs: int = 1) -> None:
+        self._program = _Metered(jaxpr, enforced=True)
+        self.may_run_away = bool(self._program.sites)
+        iteration = max((_work(site) for site in all_sites(jaxpr) if site.name == "while"), default=SPARE_WORK)
+        self._spare = max(MIN_SPARE, SPARE_WORK // (runs * max(iteration, OPERATION_WORK)))
+
+    def allowance(self, own_iterations: Any) -> jax.Array:
+        """The iterations that a run gets, given those of the unchanged program."""
+        return GROWTH * jnp.minimum(jnp.int32(own_iterations), UNLIMITED // GROWTH) + self._spare
+
+    def __call__(self, allowance: Any, *values: Any) -> tuple[list[Any], jax.Array]:
+        """The outputs, and whether the run finished."""
+        outs, left = self._program.run(allowance, values)
+        return outs, left > 0
+
+
+class Rerun:
+    """A function of pytrees, bounded for calls on other arguments than `own`, on which it is known to end.
+
+    A call gives the result and whether it finished, also under `jit`. `runs` is as for `Bounded`.
+    """
+
+    def __init__(self, fun: Callable[..., Any], own: Sequence[Any], runs: int = 1) -> None:
+        leaves, tree = jax.tree.flatten(tuple(own))
+        self._result: Any = None  # the structure of the result, which tracing shows
+
+        def flat(*leaves: Any) -> list[Any]:
+            outs, self._result = jax.tree.flatten(fun(*tree.unflatten(leaves)))
+            return outs
+
+        jaxpr, self._consts = lower(flat, leaves)
+        self._program = Bounded(jaxpr, runs)
+        self.may_run_away = self._program.may_run_away
+        self._allowance = self._program.allowance(count_iterations(jaxpr, [*self._consts, *leaves]))
+
+    def __call__(self, *args: Any) -> tuple[Any, jax.Array]:
+        outs, finished = self._program(self._allowance, *self._consts, *jax.tree.leaves(args))
+        return self._result.unflatten(outs), finished

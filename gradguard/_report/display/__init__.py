@@ -1,0 +1,1 @@
+"""A report as terminal text, as a web page and as pictures."""

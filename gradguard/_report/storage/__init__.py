@@ -1,0 +1,1 @@
+"""Writing files safely, and checking what is read from them."""

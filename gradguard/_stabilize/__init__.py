@@ -1,0 +1,1 @@
+"""`gg.stabilize`. The repairs that it makes are in `_repair`."""

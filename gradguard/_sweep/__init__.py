@@ -1,0 +1,1 @@
+"""`gg.sweep`: a function's value and gradient over a range of inputs."""

@@ -1,1 +1,0 @@
-"""The transforms that users wrap their functions in."""

@@ -1,0 +1,1 @@
+"""`gg.watch`. `history/` runs in every step, and `origin/` after a failure."""

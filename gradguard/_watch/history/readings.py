@@ -1,0 +1,108 @@
+"""The few numbers that a watched step leaves for the host: the size of each leaf, and the loss.
+
+They come from a program of their own, which reads the step's results. So the step is the user's own executable, with
+its rounding, its donation and its scratch memory.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..._device.detect import FEW, MAX_ROWS, are_together, may_reshape
+from ..._jax.arrays import in_device_memory, is_inexact
+from ..._jax.meshes import summed
+from ..._jax.placement import expects_accelerator
+from ..._jaxpr.finiteness import of_entries
+
+ADJUSTED = 0.1  # a new state whose leaves all have the old sizes, to this share, was made from the old one
+
+
+def _largest(bits: jax.Array) -> jax.Array:
+    """`jnp.max`. On a CPU, a few long rows are first joined entry by entry, which is twice as fast."""
+    if may_reshape(bits) and not expects_accelerator():
+        bits = bits.ravel()
+        while bits.size >= FEW:
+            rows = max(count for count in range(1, MAX_ROWS + 1) if bits.size % count == 0)
+            if rows == 1:
+                break
+            bits = lax.optimization_barrier(jnp.max(bits.reshape(rows, -1), axis=0))
+    return jnp.max(bits, initial=0)
+
+
+def _as_float32(x: jax.Array) -> jax.Array:
+    """A finite number stays finite."""
+    if x.dtype.itemsize > 4:
+        limit = float(np.finfo(np.float32).max)
+        x = jnp.where(jnp.isfinite(x), jnp.clip(x, -limit, limit), x)
+    return x.astype(jnp.float32)
+
+
+def size_of(x: Any) -> jax.Array:
+    """An array's largest magnitude, which is NaN if any entry is. It is 0 for what holds no floats.
+
+    Without their signs, the bits of floats are in the same order as integers, with NaN above infinity. A maximum of
+    floats won't do, since on some CPUs it drops a NaN.
+    """
+    if not is_inexact(x):
+        return jnp.zeros((), jnp.float32)
+    x = summed(in_device_memory(x))
+    parts = [x.real, x.imag] if jnp.iscomplexobj(x) else [x]
+    bits = [_largest(lax.bitcast_convert_type(_as_float32(part), jnp.int32) & 0x7FFFFFFF) for part in parts]
+    return lax.bitcast_convert_type(jnp.max(jnp.stack(bits)), jnp.float32)
+
+
+@jax.jit
+def measure(state: Sequence[Any], losses: Sequence[Any]) -> jax.Array:
+    """The sizes of the state's leaves and of the losses, and then the mean of the first loss."""
+    loss = jnp.zeros((), jnp.float32)
+    if losses:
+        first = _as_float32(summed(losses[0]))
+        loss = jnp.sum(first / max(first.size, 1))
+    return jnp.stack([*map(size_of, [*state, *losses]), loss])
+
+
+def measure_apart(state: Sequence[Any], losses: Sequence[Any]) -> Any:
+    """`measure`, for leaves on different devices, which can't be the arguments of one program."""
+    sizes = [measure([x], ()) for x in [*state, *losses]]
+    loss = measure((), losses[:1])
+    return np.array([*(size[0] for size in jax.device_get(sizes)), jax.device_get(loss)[-1]])
+
+
+def can_be_measured_together(leaves: Sequence[Any]) -> bool:
+    return are_together([x for x in leaves if isinstance(x, jax.Array)])
+
+
+class Reading(NamedTuple):
+    """What `measure` gave, on the host. `leaves` is the number of the state's leaves."""
+
+    values: np.ndarray
+    leaves: int
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return self.values[: self.leaves]
+
+    @property
+    def loss(self) -> float | None:
+        return float(self.values[-1]) if len(self.values) > self.leaves + 1 else None
+
+    def bad(self, allowed: np.ndarray) -> list[int]:
+        """The leaves that are further from finite than each is `allowed`, and then the losses that aren't finite."""
+        if np.isfinite(self.values).all():
+            return []
+        return np.flatnonzero(are_bad(self.values, allowed)).tolist()
+
+
+def are_alike(sizes: Any, earlier: Any) -> bool:
+    """Whether the leaves of a state have about the sizes that they had, and so weren't taken from a checkpoint."""
+    return np.shape(sizes) == np.shape(earlier) and np.allclose(sizes, earlier, rtol=ADJUSTED, atol=0)
+
+
+def are_bad(values: Any, allowed: Any, xp: Any = np) -> Any:
+    """A flag for each size in a reading. `xp` is NumPy or `jax.numpy`."""
+    grades = of_entries(values[:-1], xp)
+    return grades > xp.concatenate([allowed, xp.zeros(len(grades) - len(allowed), np.int8)])

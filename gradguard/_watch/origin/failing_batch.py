@@ -1,0 +1,42 @@
+"""Whether the batch of the failing step is itself to blame.
+
+That the step is finite on another batch proves little: the state may have been damaged long before, in a place that
+only this batch reads. So the batch must also fail on the state that the run began with, or be plainly corrupt.
+"""
+
+from ..._report.evidence.origin import GuiltyBatch, Oddity
+from .batch import stand_ins, with_batch_of
+from .examples import guilty_examples
+from .rerun import Data, Rerun, State
+
+TRIES = 4  # for an ordinary batch, since the neighbours of a corrupt one may be corrupt too
+
+
+class FailingBatch:
+    """The batch of the step at `index`, which fails on `state`."""
+
+    def __init__(self, rerun: Rerun, index: int, state: State) -> None:
+        self._rerun, self._index, self._state = rerun, index, state
+        own = rerun.entries[index]
+        others = (with_batch_of(own, rerun.entries[i]) for i in stand_ins(rerun.entries, index)[:TRIES])
+        self._ordinary = next((data for data in others if not self._fails(data)), None)
+
+    def _fails(self, data: Data | None, state: State | None = None) -> bool:
+        return self._rerun.effect(self._index, state or self._state, data).has_failed
+
+    def if_it_always_fails(self) -> GuiltyBatch | None:
+        first = self._rerun.past.first_state
+        if self._ordinary is None or first is None:
+            return None
+        state = [leaf.get() for leaf in first]
+        return self._blamed() if self._fails(None, state) and not self._fails(self._ordinary, state) else None
+
+    def if_it_is_corrupt(self) -> GuiltyBatch | None:
+        if self._ordinary is None:
+            return None
+        origin = self._blamed()
+        return origin if origin.feature and origin.feature.oddity > Oddity.JUST_OUTSIDE else None
+
+    def _blamed(self) -> GuiltyBatch:
+        assert self._ordinary is not None
+        return guilty_examples(self._rerun, self._index, self._ordinary, self._fails)
