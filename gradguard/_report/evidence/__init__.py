@@ -23,7 +23,7 @@ from .nonfinite import (
     Symptom,
 )
 from .origin import RunFault
-from .place import Element, Place, Range, Scalar
+from .place import Element, Evidence, Place, Range, Scalar
 from .precision import Inaccurate
 from .scale import Cancelled, Float16Overflow, Float16Underflow, LargeGradient, Saturated, Trend
 from .unlocated import Flagged, NanInput, NotLocated, SeenNonFinite, Unfinished
@@ -74,27 +74,3 @@ __all__ = [
     "ZeroGradient",
     "ZeroReason",
 ]
-
-Evidence = (
-    NonFinite
-    | ZeroGradient
-    | Trend
-    | Saturated
-    | LargeGradient
-    | Float16Underflow
-    | Float16Overflow
-    | Cancelled
-    | WrongGradient
-    | NotConfirmed
-    | Inaccurate
-    | Chaos
-    | MovingSwitch
-    | FailedCheck
-    | GaveUp
-    | Clamped
-    | Flagged
-    | SeenNonFinite
-    | NotLocated
-    | Unfinished
-    | RunFault
-)

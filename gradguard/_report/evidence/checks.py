@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .place import Element, Place, Scalar
+from .place import Element, Evidence, Place, Scalar
 
 
 @dataclass(frozen=True)
-class FailedCheck:
+class FailedCheck(Evidence):
     """A `gg.check` failed.
 
     Attributes:
@@ -25,7 +25,7 @@ class FailedCheck:
 
 
 @dataclass(frozen=True)
-class GaveUp:
+class GaveUp(Evidence):
     """A library's call has no answer. `message` is that of its error, or empty if it returns a NaN or an infinity."""
 
     place: Place
@@ -34,7 +34,7 @@ class GaveUp:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Clamped:
+class Clamped(Evidence):
     """A safe primitive got `count` entries from well outside its domain, the first of which is `value`."""
 
     place: Place

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .place import Element, Place
+from .place import Element, Evidence, Place
 
 
 @dataclass(frozen=True, kw_only=True)
-class Chaos:
+class Chaos(Evidence):
     """In the loop at `place`, a change of the leaves grows exponentially while the state stays bounded.
 
     Attributes:
@@ -28,7 +28,7 @@ class Chaos:
 
 
 @dataclass(frozen=True, kw_only=True)
-class MovingSwitch:
+class MovingSwitch(Evidence):
     """The switch at `place` moves with the leaves, and the loss jumps whenever it moves by one iteration.
 
     Attributes:

@@ -10,7 +10,7 @@ import numpy as np
 from ..kinds import Phase
 from ..model import Frame
 from .checks import GaveUp
-from .place import Element, Place, Scalar
+from .place import Element, Evidence, Place, Scalar
 from .proof import Proof
 from .roots import Growth, Root
 
@@ -182,7 +182,7 @@ class Standing(enum.Enum):
 
 
 @dataclass(frozen=True)
-class NonFinite:
+class NonFinite(Evidence):
     """A NaN or an infinity, traced to its origin.
 
     Attributes:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..model import Frame
 from .nonfinite import NonFinite
-from .place import Element
+from .place import Element, Evidence
 from .unlocated import NotLocated
 
 
@@ -151,7 +151,7 @@ class Recovery(enum.Enum):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunFault:
+class RunFault(Evidence):
     """A step of a watched run that failed, or at which a spike began.
 
     Attributes:

@@ -43,3 +43,7 @@ class Place:
     shard: Mapping[str, int] = field(default_factory=dict)
     layer: Layer | None = None
     library_frames: Sequence[Frame] = ()
+
+
+class Evidence:
+    """The base of each class that `messages.describe` can turn into a finding."""

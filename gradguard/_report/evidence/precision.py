@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..model import Frame
-from .place import Element, Place, Scalar
+from .place import Element, Evidence, Place, Scalar
 from .proof import Proof
 
 
@@ -76,7 +76,7 @@ class Culprits:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Inaccurate:
+class Inaccurate(Evidence):
     """Rounding spoils the gradient of some leaves.
 
     Attributes:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from ..kinds import Kind
 from ..model import Frame
-from .place import Place, Range, Scalar
+from .place import Evidence, Place, Range, Scalar
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trend:
+class Trend(Evidence):
     """A gradient grows or shrinks geometrically: by `rate` at each of `length` stages, and by `total` over all.
 
     The stages are the steps of a scan if `in_scan`, and otherwise layers. `place` is the operation that does the most.
@@ -26,7 +26,7 @@ class Trend:
 
 
 @dataclass(frozen=True)
-class Saturated:
+class Saturated(Evidence):
     """A squashing function got operands so far out that it passes on only `slope` of the gradient."""
 
     place: Place
@@ -36,7 +36,7 @@ class Saturated:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LargeGradient:
+class LargeGradient(Evidence):
     """Of some large gradients, `largest` has this `norm` for entries of about `typical`. `place` gives it `gain`."""
 
     place: Place
@@ -48,7 +48,7 @@ class LargeGradient:
 
 
 @dataclass(frozen=True)
-class Float16Underflow:
+class Float16Underflow(Evidence):
     """A gradient's entries are of about the size `typical`, which float16 can't hold."""
 
     place: Place
@@ -57,7 +57,7 @@ class Float16Underflow:
 
 
 @dataclass(frozen=True)
-class Float16Overflow:
+class Float16Overflow(Evidence):
     """A value, or else its gradient, is too large for float16."""
 
     place: Place
@@ -66,7 +66,7 @@ class Float16Overflow:
 
 
 @dataclass(frozen=True)
-class Cancelled:
+class Cancelled(Evidence):
     """The gradients of some leaves are what is left of much larger terms.
 
     Attributes:

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from ..kinds import Kind
 from .nonfinite import Symptom
-from .place import Element
+from .place import Element, Evidence
 
 
 @dataclass(frozen=True)
-class Flagged:
+class Flagged(Evidence):
     """The device raised a flag of this kind for some leaves. `norms` are given for those that passed a bound."""
 
     kind: Kind
@@ -19,7 +19,7 @@ class Flagged:
 
 
 @dataclass(frozen=True)
-class SeenNonFinite:
+class SeenNonFinite(Evidence):
     """A NaN or an infinity that has been seen, but not traced."""
 
     symptom: Symptom
@@ -35,7 +35,7 @@ class NanInput(NamedTuple):
 
 
 @dataclass(frozen=True)
-class NotLocated:
+class NotLocated(Evidence):
     """What was seen, and the `reason` that no more can be said."""
 
     seen: Flagged | SeenNonFinite
@@ -44,7 +44,7 @@ class NotLocated:
 
 
 @dataclass(frozen=True)
-class Unfinished:
+class Unfinished(Evidence):
     """A stage of the diagnosis failed, or ran out of time.
 
     Attributes:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..model import Frame
-from .place import Place, Scalar
+from .place import Evidence, Place, Scalar
 
 
 class Slopes(NamedTuple):
@@ -132,7 +132,7 @@ class DroppedIndex:
 
 
 @dataclass(frozen=True)
-class WrongGradient:
+class WrongGradient(Evidence):
     """The gradient of some leaves is wrong.
 
     Attributes:
@@ -149,7 +149,7 @@ class WrongGradient:
 
 
 @dataclass(frozen=True)
-class NotConfirmed:
+class NotConfirmed(Evidence):
     """Finite differences could neither confirm nor refute the gradient of some leaves. `place` is the kink's."""
 
     leaves: Sequence[str]

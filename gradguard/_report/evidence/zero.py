@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..kinds import Word
-from .place import Place, Range
+from .place import Evidence, Place, Range
 from .roots import Root
 
 
@@ -51,7 +51,7 @@ class SkippedSolve:
 
 
 @dataclass(frozen=True)
-class ZeroGradient:
+class ZeroGradient(Evidence):
     """Some leaves get no gradient, because of the operation at `place`, whose operand had this range.
 
     Attributes:

@@ -6,9 +6,11 @@ from ..evidence import Clamped, FailedCheck, GaveUp
 from ..kinds import Kind, Phase, Severity
 from ..model import Finding, number, show
 from ..phrases import at, starting_with
+from .dispatch import to_finding
 from .place import at_place
 
 
+@to_finding.register
 def failed_check(found: FailedCheck) -> Finding:
     shown: list[str] = []
     stored: dict[str, Any] = {}
@@ -41,6 +43,7 @@ def title_of_error(found: GaveUp) -> str:
     return f"{starting_with(found.place.operation)} failed: {first.removesuffix('.')}"
 
 
+@to_finding.register
 def gave_up(found: GaveUp) -> Finding:
     _, _, advice = found.message.partition(". ")
     finding = Finding(
@@ -54,6 +57,7 @@ def gave_up(found: GaveUp) -> Finding:
     return at_place(found.place, finding)
 
 
+@to_finding.register
 def clamped(found: Clamped) -> Finding:
     entries = "entry was" if found.count == 1 else "entries were"
     finding = Finding(

@@ -6,9 +6,11 @@ from ..evidence import Chaos, MovingSwitch
 from ..kinds import Kind, Severity
 from ..model import Finding, number, show
 from ..phrases import at, listed, starting_with
+from .dispatch import to_finding
 from .place import at_place
 
 
+@to_finding.register
 def chaos(found: Chaos) -> Finding:
     digits = 2 + max(math.ceil(-math.log10(found.rate - 1)), 1)  # so that 1.00045 isn't shown as 1.0
     cause = (
@@ -35,6 +37,7 @@ def chaos(found: Chaos) -> Finding:
     return at_place(found.place, finding)
 
 
+@to_finding.register
 def moving_switch(found: MovingSwitch) -> Finding:
     if found.element is None:
         subject, step = f"Moving all of {listed(found.probed)} uphill", f"{100 * found.step:.3g}% of each entry"

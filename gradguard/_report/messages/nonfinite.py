@@ -23,6 +23,7 @@ from ..kinds import Kind, Phase, Severity
 from ..model import Finding, number, show
 from ..phrases import at, listed, named, starting_with
 from .checks import title_of_error
+from .dispatch import to_finding
 from .fix import add_fix
 from .place import at_place
 from .roots import add_root
@@ -37,6 +38,7 @@ _TITLE_PREFIXES = {
 }
 
 
+@to_finding.register
 def seen(found: SeenNonFinite) -> Finding:
     symptom = found.symptom
     finding = Finding(Kind.NONFINITE, "", title=_title(symptom), leaves=list(symptom.leaves or symptom.outputs))
@@ -45,6 +47,7 @@ def seen(found: SeenNonFinite) -> Finding:
     return finding
 
 
+@to_finding.register
 def located(found: NonFinite) -> Finding:
     origin, symptom = found.origin, found.symptom
     if isinstance(origin, Made):

@@ -25,6 +25,7 @@ from ..kinds import Kind, Phase, Severity
 from ..model import Finding, number, show
 from ..phrases import at, listed
 from . import nonfinite, unlocated
+from .dispatch import to_finding
 
 MAX_EXAMPLES = 8  # in a sentence
 NEAR_ZERO = 0.05  # of where a course began
@@ -77,6 +78,7 @@ _NOT_RECOVERED = {
 }
 
 
+@to_finding.register
 def run_fault(found: RunFault) -> Finding:
     finding = _symptom(found)
     finding.title = f"Step {found.step}: {finding.title}"

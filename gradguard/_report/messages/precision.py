@@ -8,6 +8,7 @@ from ..evidence.proof import Harm, Means
 from ..kinds import Kind, Phase
 from ..model import Finding, Frame, number, show
 from ..phrases import at, listed, named, starting_with
+from .dispatch import to_finding
 from .fix import add_proof
 from .place import at_place
 
@@ -64,6 +65,7 @@ def _lines_of(found: Culprits) -> str:
     return listed([line.frame.place for line in found.lines], most=len(found.lines))
 
 
+@to_finding.register
 def inaccurate(found: Inaccurate) -> Finding:
     worst, culprits = found.worst, found.culprits
     finding = Finding(Kind.INACCURATE, "", leaves=list(found.leaves), details={"error": number(worst.error)})

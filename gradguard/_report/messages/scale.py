@@ -7,6 +7,7 @@ from ..evidence import Cancelled, Float16Overflow, Float16Underflow, LargeGradie
 from ..kinds import Kind, Phase, Severity
 from ..model import Finding, number, show
 from ..phrases import at, listed, starting_with
+from .dispatch import to_finding
 from .place import at_place
 
 _TREND_FIXES = {
@@ -22,6 +23,7 @@ def _warning(kind: Kind, place: Place | None, leaves: Sequence[str], cause: str,
     return at_place(place, finding)
 
 
+@to_finding.register
 def trend(found: Trend) -> Finding:
     verb = "grows" if found.kind == Kind.EXPLODING else "shrinks to"
     digits = 2 if abs(found.rate - 1) > _NEAR_ONE else 5
@@ -35,6 +37,7 @@ def trend(found: Trend) -> Finding:
     return _warning(found.kind, found.place, found.leaves, cause, fix, rate=found.rate, total=number(found.total))
 
 
+@to_finding.register
 def saturated(found: Saturated) -> Finding:
     least, largest = found.operand
     got = show(largest) if least == largest else f"{show(least)} to {show(largest)}"
@@ -44,6 +47,7 @@ def saturated(found: Saturated) -> Finding:
     return _warning(Kind.VANISHING, found.place, found.leaves, cause, fix, slope=found.slope)
 
 
+@to_finding.register
 def large_gradient(found: LargeGradient) -> Finding:
     cause = (
         f"The gradient of {found.largest} has norm {show(found.norm, 3)}, for entries of about "
@@ -54,18 +58,21 @@ def large_gradient(found: LargeGradient) -> Finding:
     return _warning(Kind.EXPLODING, found.place, found.leaves, cause, fix, **figures)
 
 
+@to_finding.register
 def float16_underflow(found: Float16Underflow) -> Finding:
     cause = f"The gradient here has entries of about {show(found.typical, 2)}, and float16 rounds all below 3e-08 to 0."
     fix = "Scale the loss up, and the gradient down again afterwards, or use bfloat16."
     return _warning(Kind.VANISHING, found.place, found.leaves, cause, fix, reason="float16")
 
 
+@to_finding.register
 def float16_overflow(found: Float16Overflow) -> Finding:
     cause = f"The {'gradient' if found.in_gradient else 'value'} here passes 65504, the largest float16."
     fix = "Rescale, keep this operation in float32, or use bfloat16."
     return _warning(Kind.EXPLODING, found.place, found.leaves, cause, fix, reason="float16")
 
 
+@to_finding.register
 def cancelled(found: Cancelled) -> Finding:
     labels = []
     for name in found.leaves:

@@ -5,10 +5,12 @@ from ..kinds import Kind, Severity
 from ..model import Finding, number, show
 from ..phrases import at, listed
 from . import nonfinite
+from .dispatch import to_finding
 
 _BOUNDS = {Kind.VANISHING: "below min_norm", Kind.EXPLODING: "above max_norm"}
 
 
+@to_finding.register
 def flagged(found: Flagged) -> Finding:
     finding = Finding(found.kind, "", leaves=list(found.leaves))
     if found.kind == Kind.CHECK:
@@ -24,6 +26,7 @@ def flagged(found: Flagged) -> Finding:
     return finding
 
 
+@to_finding.register
 def not_located(found: NotLocated) -> Finding:
     finding = flagged(found.seen) if isinstance(found.seen, Flagged) else nonfinite.seen(found.seen)
     finding.cause = f"Not located: {found.reason}"
@@ -38,6 +41,7 @@ def not_located(found: NotLocated) -> Finding:
     return finding
 
 
+@to_finding.register
 def unfinished(found: Unfinished) -> Finding:
     title = "The diagnosis is incomplete"
     if found.stage:

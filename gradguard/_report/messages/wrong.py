@@ -5,6 +5,7 @@ from ..evidence.wrong import Decision, DroppedIndex, Tie, Unconverged, UnequalSh
 from ..kinds import Kind, Phase, Severity
 from ..model import Finding, number, show
 from ..phrases import at, listed, named, starting_with
+from .dispatch import to_finding
 from .place import at_place
 
 # For each mistake: its name under the key "pattern", and a sentence on it.
@@ -66,6 +67,7 @@ _NARROW_GUARD = (
 )
 
 
+@to_finding.register
 def wrong_gradient(found: WrongGradient) -> Finding:
     if isinstance(found.culprit, WrongRule):
         finding = _wrong_rule(found.culprit)
@@ -200,6 +202,7 @@ def _not_located(has_rules: bool) -> Finding:
     return Finding(Kind.WRONG, cause + ".")
 
 
+@to_finding.register
 def not_confirmed(found: NotConfirmed) -> Finding:
     finding = Finding(
         Kind.UNVERIFIED,

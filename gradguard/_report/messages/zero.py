@@ -7,6 +7,7 @@ from ..evidence.zero import SkippedSolve
 from ..kinds import Kind, Phase
 from ..model import Finding, show
 from ..phrases import listed, starting_with
+from .dispatch import to_finding
 from .place import at_place
 from .roots import stored_root
 
@@ -116,6 +117,7 @@ _NEED_AN_EDIT = (
 )
 
 
+@to_finding.register
 def zero_gradient(found: ZeroGradient) -> Finding:
     wording = _WORDINGS[found.reason]
     scope = "This holds for every input." if wording.every_input else "This holds for these inputs; others may differ."

@@ -1,0 +1,1 @@
+"""Messages of `gg.monitor`."""
