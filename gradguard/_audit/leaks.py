@@ -13,6 +13,7 @@ from .._jaxpr.graph import Graph, Node
 from .._jaxpr.interpreter import Interpreter
 from .._jaxpr.rewrite.local import quiet_rule
 from .._jaxpr.sites import CONTROL
+from .._replay.runner import is_quick_to_compile
 from .._replay.tape import Plan, Tape
 from .._report import Finding, show
 from .findings import objection
@@ -22,7 +23,6 @@ from .setup import Setup
 # taken for rounding.
 ROUNDING = 1e-5
 # Compiling takes longer as a program grows, and these tapes run only once. From this size on they aren't fused.
-MAX_FUSED_NODES = 300
 
 
 def _model_function(setup: Setup) -> Callable[..., Any]:
@@ -72,7 +72,7 @@ def _tapes(setup: Setup, fun: Callable[..., Any], batch: Any) -> tuple[list[Node
     traced = plain.trace_anyhow()
     jaxpr, consts = lower(Interpreter(traced.jaxpr, quiet_rule), traced.values)
     graph = Graph(jaxpr, CONTROL)
-    plan = Plan(graph, graph.outputs, fused=len(graph.nodes) < MAX_FUSED_NODES)
+    plan = Plan(graph, graph.outputs, fused=is_quick_to_compile(len(graph.nodes), cost_of_each=2))
     fixed = [*consts, *traced.values[: traced.closed]]
     nodes = [node for segment in plan.segments for node in segment if is_inexact(graph.avals[node.outs[0]])]
     return nodes, Tape(plan, [*fixed, *plain.arrays]), Tape(plan, [*fixed, *other.arrays])

@@ -14,7 +14,7 @@ from .._calls.call import leaf_names
 from .._jaxpr.flat import substituted, value_and_grads
 from .._jaxpr.interpreter import Interpreter
 from .._jaxpr.rewrite.local import quiet_rule
-from .._replay.bounded import Rerun, Runaway
+from .._replay.bounded import BoundedFunction, Runaway
 from .._report import Finding, show
 from .setup import Setup, copied, takes_key
 
@@ -169,7 +169,7 @@ def _own_training(setup: Setup, optimizer: Any) -> Callable[[], tuple[Any, float
     traced, moving = subject.traced, subject.wrt
     both = value_and_grads(Interpreter(traced.jaxpr, quiet_rule, sealed=True), moving)
     # Training can lead to parameters at which a solver never ends.
-    bounded = setup._budget.run(TRAINING, lambda: Rerun(both, traced.values, runs=STEPS))
+    bounded = setup._budget.run(TRAINING, lambda: BoundedFunction(both, traced.values, runs=STEPS))
 
     @jax.jit
     def train(params: Any, state: Any, values: Any) -> Any:

@@ -8,9 +8,9 @@ from .._calls.subject import Subject
 from .._check.observer import has_checks
 from .._delivery.deadline import begin_stage
 from .._jaxpr.identify.library_errors import unless_a_library_raises
+from .._replay.float64_run import Float64Run
 from .._replay.replay import Replay
 from .._replay.run import Run
-from .._replay.wide import Wide
 from .._report import Finding
 from .._report.evidence import Symptom
 from .._report.messages import describe
@@ -175,7 +175,7 @@ def _follow_up(
         with stages.attempt(Stage.OUTLINING):
             path = {(step.frame.file, step.frame.line) for step in culprit.evidence.path}
             stages.report.graph = outline(run.replay.graph, (expression.file, expression.line), path)
-    wide = Wide(run)
+    wide = Float64Run(run)
     with stages.attempt(Stage.ROOT):
         culprit = with_root(run, culprit, wide)
         update(culprit.evidence)

@@ -1,13 +1,19 @@
-"""A call whose floating-point operations all run in 64 bits, and which can be differentiated to any order.
+"""The primitive that runs a function in 64 bits, inside a program that doesn't have 64-bit types switched on.
 
-The call holds an ordinary jaxpr in the user's own dtypes. Every transformation works on that jaxpr and gives another
-such call, and only lowering widens it. So JAX never sees a 64-bit type that it could narrow again.
-
-Where the function is one of JAX's own that is written by dtype, the call also holds it as `in_any_dtype`. That is
-then what is transformed, and it is traced in 64 bits in place of the jaxpr.
+`enable_x64` alone can't do that. JAX batches, differentiates and lowers a jaxpr after the `with` block has ended, and
+then narrows its types again. So the primitive holds an ordinary jaxpr in the user's own dtypes. Each transformation
+works on that jaxpr and gives another such call, and only the lowering rule widens it.
 
 A derivative computes the function's values again, and keeps none from the forward pass: those would have to leave the
 call, and so be rounded.
+
+The primitive's parameters:
+    jaxpr: The function, in the user's dtypes.
+    exact_constants: As for `widened`.
+    in_any_dtype: The Python function, if it is one of JAX's own that chooses its algorithm by dtype. It is then what is
+        transformed, and it is traced in 64 bits in place of the jaxpr.
+    opaque: A Python function that is traced only when the call is lowered. The jaxpr then only gives the types of the
+        results. See `with_x64`.
 """
 
 import functools
@@ -36,11 +42,16 @@ from .widen import FLOAT64_CALL, wide_call
 
 _call = core.Primitive(FLOAT64_CALL)
 _call.multiple_results = True
+_DEFAULTS = {"exact_constants": False, "in_any_dtype": None, "opaque": None}
+
+
+def _bind(values: Sequence[Any], jaxpr: core.Jaxpr, **params: Any) -> list[Any]:
+    return _call.bind(*values, jaxpr=jaxpr, **(_DEFAULTS | params))
 
 
 def call_in_float64(jaxpr: core.Jaxpr, values: Sequence[Any], exact_constants: bool = False) -> list[Any]:
     """Evaluate a jaxpr as `widened` does. Its results have the dtypes that it was traced with."""
-    return _call.bind(*values, jaxpr=jaxpr, exact_constants=exact_constants, in_any_dtype=None)
+    return _bind(values, jaxpr, exact_constants=exact_constants)
 
 
 def run_in_float64(fun: Callable[..., Sequence[Any]], *args: Any, exact_constants: bool = False) -> list[Any]:
@@ -54,7 +65,26 @@ def run_in_float64(fun: Callable[..., Sequence[Any]], *args: Any, exact_constant
 def computed_in_float64(jaxpr: core.Jaxpr, values: Sequence[Any]) -> list[Any]:
     """Evaluate a jaxpr on arrays at once, and leave its results in 64 bits."""
     with enable_x64(True), lenient():
-        return wide_call(values, jaxpr, exact_constants=True, in_any_dtype=None)
+        return wide_call(values, jaxpr, exact_constants=True)
+
+
+def with_x64(fun: Callable[..., Any], shapes: Any) -> Callable[..., Any]:
+    """`fun` as a function that runs with 64-bit types switched on, also under `jit` and `vmap`.
+
+    This is for gradguard's own code that asks for float64 by name, and so can't be traced with those types off. The
+    result is cast to `shapes`, a pytree of `jax.ShapeDtypeStruct`. No gradient flows through it.
+    """
+    leaves, tree = jax.tree.flatten(shapes)
+
+    def opaque(*values: Any) -> list[Any]:
+        return jax.tree.leaves(fun(*values))
+
+    @jax.jit
+    def call(*values: Any) -> Any:
+        zeros = jax.make_jaxpr(lambda *_: [jnp.zeros(leaf.shape, leaf.dtype) for leaf in leaves])(*values)
+        return tree.unflatten(_bind(lax.stop_gradient(values), opened(zeros)[0], opaque=opaque))
+
+    return call
 
 
 def _run(fun: FlatFunction, *args: Any, exact_constants: bool, retrace: bool) -> list[Any]:
@@ -65,7 +95,7 @@ def _run(fun: FlatFunction, *args: Any, exact_constants: bool, retrace: bool) ->
         refuse_lost_checks(jaxpr)  # a rule's show only now
     count = len(consts)
     in_any_dtype = (lambda *values: fun(*values[count:])) if retrace else None
-    return _call.bind(*consts, *args, jaxpr=jaxpr, exact_constants=exact_constants, in_any_dtype=in_any_dtype)
+    return _bind([*consts, *args], jaxpr, exact_constants=exact_constants, in_any_dtype=in_any_dtype)
 
 
 def refuse_lost_checks(jaxpr: core.Jaxpr) -> None:
@@ -98,13 +128,14 @@ def with_jax_calls_sealed(
         alone = jaxpr.replace(
             constvars=[], invars=inputs, outvars=eqn.outvars, eqns=own, effects=eqn.effects, debug_info=info
         )
-        return eqn.replace(primitive=_call, params={"jaxpr": alone, "exact_constants": True, "in_any_dtype": fun})
+        params = _DEFAULTS | {"jaxpr": alone, "exact_constants": True, "in_any_dtype": fun}
+        return eqn.replace(primitive=_call, params=params)
 
     return with_params(jaxpr, lambda eqn: {}, seal)
 
 
 def _transformable(
-    jaxpr: core.Jaxpr, exact_constants: bool, in_any_dtype: FlatFunction | None
+    jaxpr: core.Jaxpr, exact_constants: bool, in_any_dtype: FlatFunction | None, opaque: None
 ) -> tuple[FlatFunction, FlatFunction]:
     """The function of a call, and what makes another such call of a transformation of that function."""
     fun = in_any_dtype or (lambda *values: evaluate(jaxpr, values))
@@ -153,12 +184,22 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tupl
 
 
 def _batch(axis: Any, args: Sequence[Any], dims: Sequence[int | None], **params: Any) -> Any:
-    jaxpr, (fun, run) = params["jaxpr"], _transformable(**params)
+    jaxpr = params["jaxpr"]
     names_the_axis = any(getattr(effect, "name", None) == axis.name for effect in jaxpr.effects)
     if all(dim is None for dim in dims) and not names_the_axis:
         return _call.bind(*args, **params), [None] * len(jaxpr.outvars)
+    if params["opaque"]:
+        return _one_after_another(args, dims, params), [0] * len(jaxpr.outvars)
+    fun, run = _transformable(**params)
     mapped = jax.vmap(fun, tuple(dims), axis_name=axis.name, axis_size=axis.size)
     return run(mapped, *args), [0] * len(jaxpr.outvars)
+
+
+def _one_after_another(args: Sequence[Any], dims: Sequence[int | None], params: dict[str, Any]) -> list[Any]:
+    """`vmap` of a call as a loop over the batch, for a function that can't be traced before it is lowered."""
+    batched = [i for i, dim in enumerate(dims) if dim is not None]
+    rows = [jnp.moveaxis(args[i], dims[i] or 0, 0) for i in batched]
+    return lax.map(lambda row: _call.bind(*substituted(args, batched, row), **params), rows)
 
 
 def _has_left_its_mesh(avals: Sequence[Any], jaxpr: core.Jaxpr) -> bool:

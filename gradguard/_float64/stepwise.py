@@ -17,7 +17,7 @@ from .._jax.arrays import is_traced
 from .._jax.config import enable_x64
 from .._jax.tracing import is_staging
 from .._process.heap import release_freed_memory
-from .widen import in_64_bits
+from .primitive import with_x64
 
 MAX_COMPILED_INPUTS = 1 << 22  # entries; compiled whole, each takes about 70 bytes
 
@@ -49,7 +49,7 @@ def is_stepwise(inputs: int, arguments: Any) -> bool:
 def run_in_64_bits(fun: Callable[..., Any], shapes: Any, arguments: list[Any], inputs: int) -> Any:
     """The result of `fun`, cast to `shapes`, a pytree of `jax.ShapeDtypeStruct`."""
     if not is_stepwise(inputs, arguments):
-        return in_64_bits(fun, shapes)(*arguments)
+        return with_x64(fun, shapes)(*arguments)
     with enable_x64(True), jax.disable_jit():
         result = jax.tree.map(lambda x, shape: jnp.asarray(x).astype(shape.dtype), fun(*arguments), shapes)
     release_freed_memory()

@@ -1,6 +1,5 @@
 """A program evaluated in 64 bits, without the user switching them on."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,14 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
-from jax.interpreters import batching, mlir
 
 from .._jax.arrays import is_inexact
 from .._jax.config import enable_x64, lenient
 from .._jax.equations import bind, is_closed, is_high, is_jaxpr, opened
 from .._jaxpr.compile.constants import as_written, is_lost
 from .._jaxpr.flat import lower
-from .._jaxpr.identify.jax_calls import Original, original_of
+from .._jaxpr.identify.jax_calls import FlatFunction, Original, original_of
 from .._jaxpr.identify.kernels import (
     KERNELS,
     ORDINARY,
@@ -68,7 +66,9 @@ def is_narrow(site: Site) -> bool:
     eqn = site.eqn
     if site.name in NARROW or (site.name == "nextafter" and site.in_sampler):
         return True
-    if bodies(eqn) or site.name == FLOAT64_CALL:
+    if site.name == FLOAT64_CALL:
+        return eqn.params["opaque"] is not None
+    if bodies(eqn):
         return False
     if any(map(_holds_arrays, eqn.params.values())):
         return True
@@ -145,11 +145,11 @@ def _bind_wide(eqn: Any, args: Sequence[Any]) -> list[Any]:
 def wide_results(site: Site, args: Sequence[Any]) -> list[Any]:
     """One operation that holds no sub-program, in 64 bits if it can be."""
     eqn: Any = site.eqn
-    if site.name == FLOAT64_CALL:
-        return _as_wide_results(eqn, wide_call(args, **eqn.params))
     if is_narrow(site):
         narrow = [jnp.asarray(x, var.aval.dtype) if is_inexact(var.aval) else x for x, var in zip(args, eqn.invars)]
         return [wide(x) for x in bind(eqn, narrow)]
+    if site.name == FLOAT64_CALL:
+        return _as_wide_results(eqn, wide_call(args, **eqn.params))
     args = [wide(x) for x in args]
     if (inner := foreign_body(site)) is not None:
         return widened(inner[0])(*inner[1], *args)
@@ -159,9 +159,15 @@ def wide_results(site: Site, args: Sequence[Any]) -> list[Any]:
 
 
 def wide_call(
-    args: Sequence[Any], jaxpr: core.Jaxpr, exact_constants: bool, in_any_dtype: Callable[..., list[Any]] | None
+    args: Sequence[Any],
+    jaxpr: core.Jaxpr,
+    exact_constants: bool,
+    in_any_dtype: FlatFunction | None = None,
+    opaque: FlatFunction | None = None,
 ) -> list[Any]:
-    """The results of the primitive of `float64.py`, before they are rounded."""
+    """The results of the primitive in `primitive.py`, before they are rounded. That file explains the parameters."""
+    if opaque:
+        return opaque(*args)
     if in_any_dtype:
         return in_any_dtype(*map(wide, args))
     consts: list[Any] = []
@@ -253,50 +259,3 @@ def widened(jaxpr: core.Jaxpr, exact_constants: bool = False) -> Callable[..., l
     """
     interpreter = _Widener(jaxpr, exact_constants)
     return lambda *values: [wide(x) for x in interpreter(*values)]  # an input is widened where it is used
-
-
-# JAX narrows 64-bit types again when it batches or lowers them outside the `enable_x64` context, and a user's `jit`
-# does both after that context has ended. So the function stays opaque until it is lowered.
-_wide_call = core.Primitive("wide_call")
-_wide_call.multiple_results = True
-_wide_call.def_abstract_eval(lambda *args, fun, outs: [jax.core.ShapedArray(shape, dtype) for shape, dtype in outs])
-_wide_call.def_impl(lambda *args, **params: _compiled(**params)(*args))
-
-
-@functools.lru_cache(maxsize=8)
-def _compiled(**params: Any) -> Callable[..., Any]:
-    return jax.jit(functools.partial(_wide_call.bind, **params))
-
-
-def _lower(ctx: Any, *args: Any, fun: Callable[..., Any], outs: Any) -> Any:
-    def narrowed(*values: Any) -> list[Any]:
-        return [jnp.asarray(x).astype(dtype) for x, (_, dtype) in zip(fun(*values), outs)]
-
-    with enable_x64(True), lenient():
-        return mlir.lower_fun(narrowed, multiple_results=True)(ctx, *args)
-
-
-def _batch(args: Sequence[Any], dims: Sequence[int | None], **params: Any) -> Any:
-    def lane(mapped: list[Any]) -> Any:
-        return _wide_call.bind(*(x if d is None else m for x, m, d in zip(args, mapped, dims)), **params)
-
-    outs = lax.map(lane, [None if d is None else jnp.moveaxis(x, d, 0) for x, d in zip(args, dims)])
-    return outs, [0] * len(outs)
-
-
-mlir.register_lowering(_wide_call, _lower, cacheable=False)
-batching.primitive_batchers[_wide_call] = _batch
-
-
-def in_64_bits(fun: Callable[..., Any], shapes: Any) -> Callable[..., Any]:
-    """`fun` as a function that runs with 64-bit types switched on, also under `jit` and `vmap`.
-
-    Its result is cast to `shapes`, a pytree of `jax.ShapeDtypeStruct`. No gradient flows through it.
-    """
-    leaves, tree = jax.tree.flatten(shapes)
-    outs = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
-
-    def flat(*values: Any) -> list[Any]:
-        return jax.tree.leaves(fun(*values))
-
-    return lambda *values: tree.unflatten(_wide_call.bind(*lax.stop_gradient(values), fun=flat, outs=outs))

@@ -24,7 +24,7 @@ from jax import lax
 from .._float64.primitive import run_in_float64
 from .._jaxpr.flat import lower, substituted
 from .._jaxpr.sites import all_sites
-from .._replay.bounded import Rerun
+from .._replay.bounded import BoundedFunction
 from .limits import FLOAT64, GREATER, precision_for
 from .samples import Derivative, directions, promoted
 from .verdict import SHRINKING, SPACING
@@ -70,7 +70,7 @@ def checked_tangents(
         return list(map(promoted, _push_forward(derivative.at, beside(operands, point), moving, along)))
 
     constant = lax.stop_gradient(list(operands))
-    bounded = Rerun(probe, (constant, jnp.zeros(3, jnp.float32)), runs=len(POINTS))
+    bounded = BoundedFunction(probe, (constant, jnp.zeros(3, jnp.float32)), runs=len(POINTS))
 
     def compare() -> Arrays:
         rounding = ROUNDING_IN_64_BITS if precision is FLOAT64 else AGREEMENT

@@ -16,8 +16,7 @@ from jax import lax
 
 from .._float64.primitive import run_in_float64
 from .._jaxpr.devices import current_platform
-from .._jaxpr.flat import lower
-from .._replay.bounded import Bounded, count_iterations
+from .._replay.bounded import BoundedFunction
 from .packing import Packing, map_alike
 from .samples import (
     Derivative,
@@ -207,27 +206,15 @@ def _bounded(derivative: Derivative, operands: list[Any], shards: Shards) -> tup
 
     A run that is cut short gives NaN.
     """
-    trees, count = [], len(derivative.wrt)
-
-    def flat(offset: jax.Array, *values: Any) -> list[jax.Array]:
-        leaves, tree = jax.tree.flatten(derivative.sample(offset, list(values[:count]), values[count:], shards))
-        trees.append(tree)
-        return leaves
-
     no_direction = [jnp.zeros_like(promoted(operands[i])) for i in derivative.wrt]
-    at_inputs = [jnp.float32(0), *no_direction, *operands]
-    jaxpr, consts = lower(flat, at_inputs)
-    program = Bounded(jaxpr, runs=len(OFFSETS) * len(FLOAT64.steps))
-    allowance = program.allowance(count_iterations(jaxpr, [*consts, *at_inputs]))
+    unbounded = lambda offset, direction, operands: derivative.sample(offset, direction, operands, shards)
+    bounded = BoundedFunction(unbounded, (jnp.float32(0), no_direction, operands), len(OFFSETS) * len(FLOAT64.steps))
 
     def sample(extras: Any, offset: jax.Array, direction: list[jax.Array], operands: list[Any]) -> Sample:
-        allowance, consts = extras
-        outs, finished = program(allowance, *consts, offset, *direction, *operands)
-        if program.may_run_away:
-            outs = [jnp.where(finished, out, jnp.nan) for out in outs]
-        return trees[0].unflatten(outs)
+        found, finished = bounded(offset, direction, operands, **extras)
+        return jax.tree.map(lambda x: jnp.where(finished, x, jnp.nan), found) if bounded.may_run_away else found
 
-    return sample, (allowance, list(consts))
+    return sample, {"iterations": bounded.iterations, "consts": bounded.consts}
 
 
 def _update_rows(update: Callable[..., _Search], state: _Search, *others: Any) -> _Search:

@@ -17,6 +17,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from .._float64.widen import widened
 from .._jaxpr.compile.executables import shared_jit
 from .._jaxpr.flat import lower
 from .._jaxpr.identify.kernels import as_results_of, foreign_body, only_raises
@@ -106,7 +107,7 @@ def count_iterations(jaxpr: core.Jaxpr, values: Sequence[Any]) -> Any:
     return shared_jit(lambda values: UNLIMITED - program.run(UNLIMITED, lax.stop_gradient(values))[1])(list(values))
 
 
-class Bounded:
+class BoundedProgram:
     """A program whose loops end. Don't differentiate it, or `vmap` it: a solver may forbid a batched loop test.
 
     Args:
@@ -122,35 +123,69 @@ class Bounded:
         iteration = max((_work(site) for site in all_sites(jaxpr) if site.name == "while"), default=SPARE_WORK)
         self._spare = max(MIN_SPARE, SPARE_WORK // (runs * max(iteration, OPERATION_WORK)))
 
-    def allowance(self, own_iterations: Any) -> jax.Array:
-        """The iterations that a run gets, given those of the unchanged program."""
-        return GROWTH * jnp.minimum(jnp.int32(own_iterations), UNLIMITED // GROWTH) + self._spare
-
-    def __call__(self, allowance: Any, *values: Any) -> tuple[list[Any], jax.Array]:
-        """The outputs, and whether the run finished."""
+    def __call__(self, own_iterations: Any, *values: Any) -> tuple[list[Any], jax.Array]:
+        """The outputs, and whether the run finished. `own_iterations` are those that the unchanged program takes."""
+        allowance = GROWTH * jnp.minimum(jnp.int32(own_iterations), UNLIMITED // GROWTH) + self._spare
         outs, left = self._program.run(allowance, values)
         return outs, left > 0
 
 
-class Rerun:
-    """A function of pytrees, bounded for calls on other arguments than `own`, on which it is known to end.
+class BoundedFunction:
+    """A function of pytrees whose `while` loops end, on any arguments. It can be called under `jit`.
 
-    A call gives the result and whether it finished, also under `jit`. `runs` is as for `Bounded`.
+        solve = BoundedFunction(solver, [x])     # it is known to end on x
+        result, finished = solve(x + noise)      # if not finished, the result means nothing
+
+    Args:
+        own: Arguments on which the function is known to end. Its iterations there set the allowance of other calls.
+        runs: As for `BoundedProgram`.
+        float64: Run every floating-point operation in 64 bits. Calls must then have 64-bit types switched on.
+        count_now: If false, `iterations` is counted when it is first used. That must not be inside a later trace.
+
+    Attributes:
+        jaxpr, consts: The function as it was traced, without the bounds.
     """
 
-    def __init__(self, fun: Callable[..., Any], own: Sequence[Any], runs: int = 1) -> None:
-        leaves, tree = jax.tree.flatten(tuple(own))
+    def __init__(
+        self, fun: Callable[..., Any], own: Sequence[Any], runs: int = 1, float64: bool = False, count_now: bool = True
+    ) -> None:
+        self._own, tree = jax.tree.flatten(tuple(own))
         self._result: Any = None  # the structure of the result, which tracing shows
 
         def flat(*leaves: Any) -> list[Any]:
             outs, self._result = jax.tree.flatten(fun(*tree.unflatten(leaves)))
             return outs
 
-        jaxpr, self._consts = lower(flat, leaves)
-        self._program = Bounded(jaxpr, runs)
+        self.jaxpr, self.consts = lower(flat, self._own)
+        self._program = BoundedProgram(self.jaxpr, runs)
         self.may_run_away = self._program.may_run_away
-        self._allowance = self._program.allowance(count_iterations(jaxpr, [*self._consts, *leaves]))
+        self._run = self._widened() if float64 else self._bounded
+        if count_now:
+            _ = self.iterations
 
-    def __call__(self, *args: Any) -> tuple[Any, jax.Array]:
-        outs, finished = self._program(self._allowance, *self._consts, *jax.tree.leaves(args))
+    @functools.cached_property
+    def iterations(self) -> Any:
+        """How many the `while` loops take on the function's own arguments."""
+        return count_iterations(self.jaxpr, [*self.consts, *self._own])
+
+    def _bounded(self, iterations: Any, *values: Any) -> list[Any]:
+        outs, finished = self._program(iterations, *values)
+        return [*outs, finished]
+
+    def _widened(self) -> Callable[..., list[Any]]:
+        if not self.may_run_away:
+            return lambda iterations, *values: [*widened(self.jaxpr)(*values), jnp.bool_(True)]
+        jaxpr, consts = lower(self._bounded, [np.int32(0), *self.consts, *self._own])
+        return lambda *args: widened(jaxpr)(*consts, *args)
+
+    def __call__(self, *args: Any, iterations: Any = None, consts: Sequence[Any] | None = None) -> tuple[Any, Any]:
+        """The result, and whether the run finished.
+
+        Code that can't close over tracers, such as the body of a 64-bit call, passes `iterations` and `consts` itself.
+        """
+        iterations = self.iterations if iterations is None else iterations
+        with jax.disable_jit(False):  # the user's own loops are always compiled
+            *outs, finished = self._run(
+                iterations, *(self.consts if consts is None else consts), *jax.tree.leaves(args)
+            )
         return self._result.unflatten(outs), finished

@@ -22,7 +22,7 @@ from .._jaxpr import finiteness
 from .._jaxpr.compile.executables import shared_jit
 from .._jaxpr.interpreter import masked_update
 from .._jaxpr.sites import Body, Site, all_sites, bodies, loop_counts
-from .bounded import Rerun
+from .bounded import BoundedFunction
 
 _FOREVER = 2**31 - 1  # the most that a 32-bit step can count
 # On the way to a step, a state is saved whenever this share of the way is left. A walk mostly goes back one step at a
@@ -111,8 +111,8 @@ class Loop:
         start = self._start(carry)
         if not any(site.name == "while" for site in all_sites(self.bodies[0].jaxpr)):
             return self._advance(start, stop)
-        rerun = Rerun(self._advance_to, (self.operands, self.at(0), jnp.int32(stop)))
-        state, finished = rerun(self.operands, start, jnp.int32(stop))
+        advance = BoundedFunction(self._advance_to, (self.operands, self.at(0), jnp.int32(stop)))
+        state, finished = advance(self.operands, start, jnp.int32(stop))
         return state if finished else None
 
     def end(self) -> State:

@@ -35,7 +35,7 @@ from .._jaxpr.sites import CONTROL, CUSTOM, Path, Site, all_sites, binders
 from .._report import Frame
 from .bounded import count_iterations
 from .meshes import FlatFunction, on_automatic_mesh, traceable
-from .witness import Witnessed
+from .solver_nan import Witnessed
 
 # A gradient keeps the values of every iteration of a scan. Above this, the value alone is replayed where that will do.
 HEAVY_BYTES = 256 << 20

@@ -1,78 +1,17 @@
-"""A replay, run: either compiled as a whole, or one operation at a time.
-
-Compiled, it rounds as the user's `jit` does, but takes as long to compile. One operation at a time, a deep model costs
-no more to compile than one of its layers, and a patched replay compiles and computes only what the patch changes.
-"""
+"""A replay that has been run: its outputs, which of them are not finite, and tapes of how they came about."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
-import jax
-import jax.core
 import numpy as np
-from jax.extend import core
 
-from .._jaxpr.compile.executables import shared_jit
 from .._jaxpr.finiteness import FINITE, INF, Finiteness, to_host, worst
-from .._jaxpr.graph import Graph
-from .._jaxpr.sites import CONTROL
-from .bounded import Bounded, Runaway
+from .bounded import BoundedProgram, Runaway
 from .replay import Replay
-from .reuse import reusable_values
+from .runner import Runner, is_quick_to_compile
 from .tape import Plan, Tape
-
-# Up to this many operations, compiling takes about a second on a CPU. That is worth it to see what `jit` sees.
-MAX_COMPILED = 700
-
-
-def is_quick_to_compile(replay: Replay) -> bool:
-    return len(replay.graph.nodes) <= MAX_COMPILED
-
-
-class Experiment:
-    """A changed program, whose loops are bounded by those of the `original`.
-
-    A call gives the outputs at the positions `wanted`, or raises Runaway if it had to be cut short.
-    """
-
-    def __init__(self, jaxpr: core.Jaxpr, original: Replay, wanted: Sequence[int], compiled: bool) -> None:
-        self._program, self._original = Bounded(jaxpr), original
-        self._plan = None
-        if not compiled and not self._program.may_run_away:
-            self._plan = _plan(Graph(jaxpr, CONTROL), wanted, fused=False)
-
-        def run(allowance: jax.Array, *values: Any) -> tuple[list[jax.Array], jax.Array]:
-            outs, finished = self._program(allowance, *values)
-            return [outs[i] for i in wanted], finished
-
-        self._run = shared_jit(run) if compiled else run
-
-    def __call__(self, values: Sequence[Any], tape: Tape | None = None) -> list[Any]:
-        """What a `tape` of the original has kept isn't computed again, unless the program is compiled as a whole."""
-        if self._plan:
-            return self._plan.results(values, reusable_values(tape, self._plan.graph, values) if tape else None)
-        # Counting the original's iterations compiles one more program, and most runs end on their spare ones alone.
-        outs, finished = self._run(self._program.allowance(0), *values)
-        if not finished:
-            outs, finished = self._run(self._program.allowance(self._original.iterations), *values)
-        if not finished:
-            raise Runaway
-        return outs
-
-
-def _plan(graph: Graph, outputs: Sequence[int], fused: bool) -> Plan:
-    return Plan(graph, [graph.outputs[i] for i in outputs], fused)
-
-
-def _compiled_whole(jaxpr: core.Jaxpr, wanted: Sequence[int]) -> Callable[[Sequence[Any]], list[Any]]:
-    def whole(values: Sequence[Any]) -> list[jax.Array]:
-        outs = jax.core.eval_jaxpr(jaxpr, values[:closed_over], *values[closed_over:])
-        return [outs[i] for i in wanted]
-
-    closed_over = len(jaxpr.constvars)
-    return shared_jit(whole)
 
 
 class Run:
@@ -89,7 +28,7 @@ class Run:
 
     def __init__(self, replay: Replay, compiled: bool | None = None, original: "Run | None" = None) -> None:
         self.replay, self.original = replay, original
-        self.compiled = is_quick_to_compile(replay) if compiled is None else compiled
+        self.compiled = is_quick_to_compile(len(replay.graph.nodes)) if compiled is None else compiled
         gradients = range(replay.output_count, len(replay.jaxpr.outvars))
         self.allowed: dict[int, Finiteness] = replay.subject.watched | dict.fromkeys(gradients, FINITE)
         self._tape: Tape | None = None
@@ -108,25 +47,23 @@ class Run:
         return other
 
     @cached_property
-    def _for_other_inputs(self) -> Callable[[Sequence[Any]], list[Any]]:
-        may_run_away = Bounded(self.replay.jaxpr).may_run_away
-        if self.compiled and not self.original and not may_run_away:
-            return _compiled_whole(self.replay.jaxpr, list(self.allowed))
+    def _for_other_inputs(self) -> Runner:
         # A bounded loop that isn't compiled as a whole would be compiled again at every call.
-        own = (self.original or self).replay
-        return Experiment(self.replay.jaxpr, own, list(self.allowed), self.compiled or may_run_away)
+        compiled = self.compiled or BoundedProgram(self.replay.jaxpr).may_run_away
+        return Runner(self.replay.jaxpr, list(self.allowed), compiled, (self.original or self).replay)
 
     def _compute(self, wanted: list[int]) -> list[Any]:
         replay = self.replay
-        if original := self.original:  # it is mostly finite, and then nobody asks for its tape
-            return Experiment(replay.jaxpr, original.replay, wanted, self.compiled)(replay.values, original._tape)
+        if original := self.original:  # a changed step is mostly finite, and then nobody asks for its tape
+            return Runner(replay.jaxpr, wanted, self.compiled, original.replay)(replay.values, original._tape)
         if self.compiled:
-            return _compiled_whole(replay.jaxpr, wanted)(replay.values)
+            return Runner(replay.jaxpr, wanted, compiled=True)(replay.values)
         tape = self._tape = self._record(wanted, fused=False)
         return [tape.value(tape.graph.outputs[i]) for i in wanted]
 
     def _record(self, outputs: Sequence[int], fused: bool) -> Tape:
-        return Tape(_plan(self.replay.top_level_graph, outputs, fused), self.replay.values)
+        graph = self.replay.top_level_graph
+        return Tape(Plan(graph, [graph.outputs[i] for i in outputs], fused), self.replay.values)
 
     def drop_tape(self) -> None:
         """Free the values of a run that has no NaN to be traced."""

@@ -27,14 +27,12 @@ from .._jaxpr.observe import Observer, Visit
 from .._jaxpr.sites import CONTROL, Path, Site, all_sites, bodies
 from .._process import heap
 from .replay import Replay
-from .run import Experiment
-
-MAX_COMPILED = 400  # operations; with its switch, each becomes about ten
+from .runner import Runner, is_quick_to_compile
 
 _SWITCHES: Path = ()  # the key in `Interpreter.state` that every site can reach
 
 
-class Arithmetic(Protocol):
+class Rounding(Protocol):
     """What a switch means."""
 
     def carried(self, value: Any) -> Any:
@@ -58,7 +56,7 @@ class Arithmetic(Protocol):
         ...
 
 
-class Result(NamedTuple):
+class SwitchedResult(NamedTuple):
     """One run. Each gradient is a `fingerprint`, and `records` are the observer's."""
 
     loss: float
@@ -77,7 +75,7 @@ def _context() -> Iterator[None]:
         yield
 
 
-class Switched:
+class SwitchedRounding:
     """A call runs the replay. It raises Runaway if a loop then doesn't end.
 
     Attributes:
@@ -85,12 +83,12 @@ class Switched:
         is_small: Whether a run takes next to no time, once the first has been compiled.
     """
 
-    def __init__(self, replay: Replay, arithmetic: Arithmetic) -> None:
+    def __init__(self, replay: Replay, arithmetic: Rounding) -> None:
         self.replay, self.arithmetic = replay, arithmetic
         needed = replay.graph.upstream(replay.graph.outputs)
         live = [node.site for node in replay.graph.nodes if not node.link and not needed.isdisjoint(node.outs)]
         self.sites = [site for site in live if arithmetic.rounds(site)]
-        self.is_small = len(live) <= MAX_COMPILED
+        self.is_small = is_quick_to_compile(len(live), cost_of_each=1.75)
         self._numbers = {site.path: number for number, site in enumerate(self.sites)}
         self._interpreter = _Carrying(replay, self._step, arithmetic.carried)
         self._observer: Observer[Any] | None = None
@@ -100,7 +98,7 @@ class Switched:
 
     def __call__(
         self, rounding: Iterable[Site], values: Sequence[Any] | None = None, observer: Observer[Any] | None = None
-    ) -> Result:
+    ) -> SwitchedResult:
         """A run in which just the operations in `rounding` round, on the step's own inputs or on other `values`.
 
         An `observer` must watch all of them. It needs a compilation of its own, which is quicker with so few switches.
@@ -118,7 +116,7 @@ class Switched:
             records, interpreter.state = interpreter.state, {}
             del records[_SWITCHES]
             loss, *gradients = map(to_host, outs)
-            return Result(float(loss[0]), gradients, jax.tree.map(to_host, records))
+            return SwitchedResult(float(loss[0]), gradients, jax.tree.map(to_host, records))
 
     def _whole(self, values: list[Any]) -> list[jax.Array]:
         outs = self._interpreter(*values)
@@ -177,8 +175,8 @@ class Switched:
         key = path, self._observer
         if key not in self._compiled:
             jaxpr, constants = lower(flat, inputs)
-            experiment = Experiment(jaxpr, self.replay, range(len(jaxpr.outvars)), compiled=True)
-            self._compiled[key] = lambda inputs: experiment([*constants, *inputs])
+            runner = Runner(jaxpr, range(len(jaxpr.outvars)), compiled=True, original=self.replay)
+            self._compiled[key] = lambda inputs: runner([*constants, *inputs])
         outs, of_state = self._compiled[key](inputs), jax.tree.structure(state)
         count = len(outs) - of_state.num_leaves
         interpreter.state = {**of_state.unflatten(outs[count:]), _SWITCHES: state[_SWITCHES]}

@@ -17,7 +17,7 @@ from .._jax.arrays import is_inexact
 from .._jaxpr.interpreter import Interpreter
 from .._jaxpr.rewrite.local import quiet_rule
 from .._jaxpr.sites import Site
-from .._replay.bounded import Rerun
+from .._replay.bounded import BoundedFunction
 
 SPECIAL = 2048  # special points cost one evaluation each, so many are tried
 SAME_KIND_SHARE = 0.25  # of them have one kind for all coordinates, such as all 0, which is rare by chance
@@ -114,7 +114,9 @@ def candidates(
     if not count:
         return
     width = (high - low).astype(dtype)
-    sloped = Rerun(jax.value_and_grad(lambda x, hazard: margins(x)[hazard]), (known, np.int32(0)), STARTS * ITERATIONS)
+    sloped = BoundedFunction(
+        jax.value_and_grad(lambda x, hazard: margins(x)[hazard]), (known, np.int32(0)), STARTS * ITERATIONS
+    )
 
     def descend(x: jax.Array, hazard: jax.Array, stride: jax.Array) -> jax.Array:
         def step(x: jax.Array, _: Any) -> tuple[jax.Array, jax.Array]:

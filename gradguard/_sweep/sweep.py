@@ -27,7 +27,7 @@ from .._jaxpr.graph import Graph
 from .._jaxpr.interpreter import Interpreter
 from .._jaxpr.observe import Observed
 from .._jaxpr.rewrite.local import quiet_rule
-from .._replay.bounded import Rerun
+from .._replay.bounded import BoundedFunction
 from .._replay.replay import Replay
 from .._report import Finding, Report, Table, number, show
 from .._report.display.progress import track
@@ -430,7 +430,7 @@ def _search(function: _Function, box: _Box, known: np.ndarray, seed: int) -> Poi
     fun = lambda x: function.fun(**function.fixed, **box.named(x))
     vectorised = lambda points: function.evaluate(points, math.inf)[3]
     alone = lambda point: vectorised({name: x[None] for name, x in point.items()})[0]
-    bounded = Rerun(alone, [box.points(known)], runs=SPECIAL)
+    bounded = BoundedFunction(alone, [box.points(known)], runs=SPECIAL)
 
     @jax.jit
     def one_by_one(points: Point) -> jax.Array:

@@ -154,16 +154,16 @@ class _Runs:
             values[i] = nudged(values[i], shares[i], stream * len(values) + i, i not in problem.indices)
 
         def derivative(seeds: list[Any]) -> list[Any]:
-            results, finished = problem.derivative(iterations, *values, *seeds)
+            results, finished = problem.derivative(*values, *seeds, iterations=iterations)
             return (
                 [jnp.where(finished, result, jnp.nan) for result in results]
-                if problem.derivative.has_loops
+                if problem.derivative.may_run_away
                 else results
             )
 
         loss = jnp.zeros(())
         if self._has_casts:
-            loss = sum(map(jnp.sum, problem.value(iterations, *values)[0]), loss)
+            loss = sum(map(jnp.sum, problem.value(*values, iterations=iterations)[0]), loss)
         return by_leaf(problem, derivative, [wide(weight) for weight in weights]), loss
 
     def __call__(self, iterations: Any, values: Any, weights: Any, own: Any, always: Any) -> Accuracy:

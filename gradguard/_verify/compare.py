@@ -13,9 +13,10 @@ from .._float64.noise import uniform
 from .._float64.stepwise import fused
 from .._float64.widen import wide
 from .._jaxpr.flat import substituted
+from .._replay.bounded import BoundedFunction
 from .differences import EVALUATIONS, Estimate, estimate
 from .directions import Directions, Scale, typical_size
-from .problem import Problem, Wide
+from .problem import Problem
 from .result import Code, LeafCheck
 
 RTOL = 1e-4
@@ -93,11 +94,11 @@ def _pick(tree: Any, index: Any) -> Any:
 
 
 def evaluate(
-    problem: Problem, program: Wide, iterations: Array, values: Sequence[Any], step: Array, direction: Array
+    problem: Problem, program: BoundedFunction, iterations: Array, values: Sequence[Any], step: Array, direction: Array
 ) -> tuple[Array, Array]:
     """The outputs after a step, and whether the loops ended. If not they are NaN, as outside the domain."""
     moved = [wide(values[i]) + step * wide(part) for i, part in zip(problem.indices, problem.leaves(direction))]
-    outs, finished = program(iterations, *substituted(values, problem.indices, moved))
+    outs, finished = program(*substituted(values, problem.indices, moved), iterations=iterations)
     return jnp.where(finished, _vector(outs), jnp.nan), finished
 
 
@@ -149,7 +150,9 @@ class Comparison:
     def _mix(self, outputs: Array) -> Array:
         return outputs if self.rows is None else self.rows @ outputs
 
-    def _analytic(self, derivative: Wide) -> tuple[Callable[[Array], tuple[Array, Array, Array]], Array | None]:
+    def _analytic(
+        self, derivative: BoundedFunction
+    ) -> tuple[Callable[[Array], tuple[Array, Array, Array]], Array | None]:
         """A function of a direction and, in reverse mode, the Jacobian.
 
         The function gives the slopes, the size of their terms, and whether the derivative's loops ended.
@@ -158,7 +161,7 @@ class Comparison:
         if problem.forward:
 
             def push(direction: Array) -> tuple[Array, Array, Array]:
-                tangents, finished = derivative(self.iterations, *self.values, *problem.leaves(direction))
+                tangents, finished = derivative(*self.values, *problem.leaves(direction), iterations=self.iterations)
                 tangent = _vector(tangents)
                 terms = jnp.abs(tangent) if self.rows is None else jnp.abs(self.rows) @ jnp.abs(tangent)
                 return self._mix(tangent), terms, finished
@@ -167,7 +170,7 @@ class Comparison:
 
         def pull(i: Array) -> tuple[Array, Array]:
             row = (jnp.arange(problem.out_size) == i).astype(jnp.float64) if self.rows is None else self.rows[i]
-            cotangents, finished = derivative(self.iterations, *self.values, *problem.outputs(row))
+            cotangents, finished = derivative(*self.values, *problem.outputs(row), iterations=self.iterations)
             return _vector(cotangents), finished
 
         if self.centre.size == 1:  # stacking a single row would copy it

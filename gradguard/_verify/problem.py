@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any
 
 import jax
@@ -11,15 +10,15 @@ import numpy as np
 from jax.extend import core
 
 from .. import _ops
-from .._float64.widen import is_narrow, narrow_precision, widened
+from .._float64.widen import is_narrow, narrow_precision
 from .._jax.arrays import is_inexact
-from .._jaxpr.flat import lower, substituted
+from .._jaxpr.flat import substituted
 from .._jaxpr.graph import Graph
 from .._jaxpr.identify.kernels import only_raises
 from .._jaxpr.interpreter import Interpreter, has_user_rule
 from .._jaxpr.rewrite.local import quiet_rule
 from .._jaxpr.sites import CUSTOM, MOVES, SEALED, Site, all_sites, bodies
-from .._replay.bounded import Bounded, count_iterations
+from .._replay.bounded import BoundedFunction
 from .._replay.unsharded import ONE_SIDED_INSIDE
 from .._source import frames
 from .differences import EVALUATIONS
@@ -79,28 +78,9 @@ def _is_shift(graph: Graph, slot: int) -> bool:
     return any(_ops.Trait.SUBTRACTS_ITS_MAXIMUM in match.operation.traits for match in _ops.matches(node.site))
 
 
-class Wide:
-    """A flat function, traced in its own dtypes. Its loops are bounded: in 64 bits they may not end."""
-
-    def __init__(self, fun: Callable[..., Sequence[Any]], values: Sequence[Any]) -> None:
-        self.jaxpr, self.consts = lower(fun, values)
-        program = Bounded(self.jaxpr, runs=EVALUATIONS)
-
-        def bounded(own_iterations: Any, *values: Any) -> list[Any]:
-            outs, finished = program(program.allowance(own_iterations), *self.consts, *values)
-            return [*outs, finished]
-
-        self.has_loops = program.may_run_away
-        self._bounded = lower(bounded, [np.int32(0), *values]) if self.has_loops else None
-
-    def __call__(self, own_iterations: Any, *values: Any) -> tuple[list[Any], jax.Array]:
-        """The outputs in 64 bits, and whether the run finished. `own_iterations` is from `Problem.iterations`."""
-        with jax.disable_jit(False):  # the user's own loops are always compiled
-            if self._bounded is None:
-                return widened(self.jaxpr)(*self.consts, *values), jnp.bool_(True)
-            jaxpr, consts = self._bounded
-            *outs, finished = widened(jaxpr)(*consts, own_iterations, *values)
-            return outs, finished
+def _in_64_bits(fun: Callable[..., Sequence[Any]], values: Sequence[Any]) -> BoundedFunction:
+    """A flat function for the verifier to evaluate. Its loops are bounded, since in 64 bits they may not end."""
+    return BoundedFunction(fun, values, EVALUATIONS, float64=True, count_now=False)
 
 
 def _rounded_constants(graph: Graph) -> dict[float, float]:
@@ -174,7 +154,7 @@ class Problem:
         self.size = int(self.bounds[-1])
 
         self._plain = plain = self._function(Interpreter(jaxpr, quiet_rule, sealed=True))
-        self.value = Wide(plain, self.values)
+        self.value = _in_64_bits(plain, self.values)
         self.out_avals: list[Any] = [var.aval for var in self.value.jaxpr.outvars]
         self.out_size = sum(aval.size for aval in self.out_avals)
         self.derivative = self._derivative(plain)
@@ -234,7 +214,7 @@ class Problem:
 
         return derivative
 
-    def value_with_rules(self) -> Wide:
+    def value_with_rules(self) -> BoundedFunction:
         """The value that comes with the derivative, in which each custom function's is that of its rule."""
 
         def value(*values: Any) -> list[Any]:
@@ -242,7 +222,7 @@ class Problem:
             moving = [values[i] for i in self.indices]
             return jax.jvp(restricted, (moving,), (moving,))[0] if self.forward else jax.vjp(restricted, moving)[0]
 
-        return Wide(value, self.values)
+        return _in_64_bits(value, self.values)
 
     @property
     def seed_avals(self) -> list[Any]:
@@ -252,13 +232,13 @@ class Problem:
     def _seeds(self) -> list[Any]:
         return [jnp.ones(aval.shape, aval.dtype) for aval in self.seed_avals]
 
-    def _derivative(self, fun: Callable[..., list[Any]]) -> Wide:
-        derivative = Wide(self._linear(fun), [*self.values, *self._seeds()])
+    def _derivative(self, fun: Callable[..., list[Any]]) -> BoundedFunction:
+        derivative = _in_64_bits(self._linear(fun), [*self.values, *self._seeds()])
         if any(node.name == "custom_lin" for node in Graph(derivative.jaxpr).nodes):
             raise TypeError("The function holds a custom_vjp, which has no forward mode. Use mode='reverse'.")
         return derivative
 
-    def _undistorted(self, jaxpr: core.Jaxpr) -> Wide | None:
+    def _undistorted(self, jaxpr: core.Jaxpr) -> BoundedFunction | None:
         paths = {site.path for site, _ in self.deliberate}
         if any(_ops.of_primitive(site.name).deliberate for site, _ in self.deliberate):
             return None  # a primitive has no body whose true slope could be taken
@@ -273,10 +253,10 @@ class Problem:
         except (ValueError, TypeError, NotImplementedError, RuntimeError):  # what was stopped can't be differentiated
             return None
 
-    @cached_property
+    @property
     def iterations(self) -> Any:
         """How many the `while` loops of the value and its derivative take, as the user runs them."""
-        return count_iterations(self.derivative.jaxpr, [*self.derivative.consts, *self.values, *self._seeds()])
+        return self.derivative.iterations
 
     def leaves(self, x: jax.Array) -> list[jax.Array]:
         """A vector of all inputs, cut into the leaves' shapes."""

@@ -18,8 +18,8 @@ from jax import lax
 
 from .._calls.call import Traced
 from .._delivery.deadline import check_deadline, current_deadline
+from .._float64.primitive import with_x64
 from .._float64.stepwise import is_stepwise, run_in_64_bits
-from .._float64.widen import in_64_bits
 from .._jax.arrays import is_traced
 from .._jax.config import lenient
 from .._jax.meshes import manual_axes
@@ -74,7 +74,7 @@ def _every_element(problem: Problem, seed: int, arguments: list[Any]) -> LeafChe
         comparison = _comparison(problem, arguments, True, seed)
         return lax.map(comparison.element, jnp.minimum(start + jnp.arange(size), problem.size - 1))
 
-    run = in_64_bits(chunk, _shapes(size, problem.out_size))
+    run = with_x64(chunk, _shapes(size, problem.out_size))
     starts = np.arange(0, problem.size, size, dtype=np.int32)
     if is_traced(problem.values) or is_staging():
         found = jax.tree.map(jnp.concatenate, lax.map(lambda start: run(start, *arguments), starts))

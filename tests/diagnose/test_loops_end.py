@@ -15,7 +15,7 @@ from support import blames
 import gradguard as gg
 from gradguard._jax.config import enable_x64
 from gradguard._replay import bounded
-from gradguard._replay.bounded import Rerun
+from gradguard._replay.bounded import BoundedFunction
 
 pytestmark = pytest.mark.proofs
 
@@ -52,7 +52,7 @@ NESTS = {
 
 @pytest.mark.parametrize("nest", NESTS)
 def test_loops_are_bounded_at_any_depth(nest):
-    rerun = Rerun(NESTS[nest], [np.float32(8)])
+    rerun = BoundedFunction(NESTS[nest], [np.float32(8)])
     result, finished = rerun(np.float32(64))
     assert finished and result == NESTS[nest](np.float32(64))
     assert not rerun(np.float32(7))[1]
@@ -61,13 +61,13 @@ def test_loops_are_bounded_at_any_depth(nest):
 def test_the_bound_grows_with_the_loop_as_the_user_runs_it(monkeypatch):
     monkeypatch.setattr(bounded, "SPARE_WORK", 1)
     count_to = lambda n: lax.while_loop(lambda i: i < n, lambda i: i + 1, 0)
-    rerun = Rerun(count_to, [np.int32(5000)])
+    rerun = BoundedFunction(count_to, [np.int32(5000)])
     assert rerun(np.int32(20_000)) == (20_000, True)
     assert not rerun(np.int32(200_000))[1]
 
 
 def test_a_solver_that_gives_up_is_cut_short_and_does_not_raise():
-    rerun = Rerun(lambda x: eqx.error_if(x, x < 0, "no convergence"), [np.float32(1)])
+    rerun = BoundedFunction(lambda x: eqx.error_if(x, x < 0, "no convergence"), [np.float32(1)])
     assert rerun(np.float32(2)) == (2, True)
     assert not rerun(np.float32(-1))[1]
 

@@ -11,7 +11,7 @@ from support import blames
 import gradguard as gg
 from gradguard._calls.call import Call
 from gradguard._diagnose.misleading import misleading_gradients
-from gradguard._diagnose.twins.run import Twins
+from gradguard._diagnose.two_points.run import TwoPoints
 from gradguard._report.messages import describe
 
 
@@ -92,5 +92,5 @@ def test_nothing_is_run_without_a_suspect(monkeypatch):
         first = jax.nn.leaky_relu(w)
         return lax.fori_loop(0, 12, lambda _, h: jax.nn.relu(w * h), w) + first
 
-    monkeypatch.setattr(Twins, "__init__", None)
+    monkeypatch.setattr(TwoPoints, "__init__", None)
     assert findings(layers, 0.9) == []

@@ -35,7 +35,7 @@ def inaccuracy(loss, *args):
 @pytest.mark.slow
 def test_a_large_model_gets_the_same_report_step_by_step(monkeypatch):
     monkeypatch.setattr(stepwise, "MAX_COMPILED_INPUTS", 0)
-    monkeypatch.setattr(switched, "MAX_COMPILED", 0)
+    monkeypatch.setattr(switched, "is_quick_to_compile", lambda *args, **kwargs: False)
     raised = report_raised_by(lambda: gg.checked_grad(versine, verify=1)(SMALL))
     for details in (inaccuracy(versine, SMALL).details, inaccuracy_in(raised).details):
         assert (details["mechanism"], details["digits_lost"]) == ("cancellation", 7.2) and details["share"] > 0.99

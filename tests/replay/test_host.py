@@ -11,7 +11,7 @@ from jax import lax
 import gradguard as gg
 from gradguard._jax.equations import bind
 from gradguard._replay import host
-from gradguard._replay.run import MAX_COMPILED
+from gradguard._replay.runner import MAX_COMPILED
 
 TINY = float(np.finfo(np.float32).tiny)
 EDGES = st.sampled_from([0.0, -0.0, 1.0, -1.0, TINY, 1.5 * TINY, 2.0**-100, 2.0**127, np.inf, -np.inf, np.nan])

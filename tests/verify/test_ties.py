@@ -8,7 +8,7 @@ from support import blames
 
 import gradguard as gg
 from gradguard._calls.call import Call
-from gradguard._diagnose.twins.held import causes_of_change
+from gradguard._diagnose.two_points.held import causes_of_change
 from gradguard._diagnose.wrong.blame import wrong_gradients
 from gradguard._report.evidence import Slopes, WrongGradient
 from gradguard._report.messages import describe

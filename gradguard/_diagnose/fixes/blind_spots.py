@@ -10,9 +10,9 @@ from ..._jaxpr.finiteness import worst
 from ..._jaxpr.graph import Graph, Node
 from ..._jaxpr.interpreter import Interpreter, Rule
 from ..._jaxpr.sites import MOVES, Site
+from ..._replay.float64_run import Float64Run
 from ..._replay.replay import expression_of
 from ..._replay.run import Run
-from ..._replay.wide import Wide
 from ..._report import Frame
 
 ROUNDING_IN_64_BITS = 1e-12  # what is left of terms of moderate size that should cancel
@@ -29,7 +29,7 @@ def is_outside_by_rounding(run: Run, site: Site) -> bool:
     def choose(other: Site) -> Rule | None:
         return _snapped if (other.name, expression_of(other)) == (site.name, expression_of(site)) else None
 
-    outputs = Wide(run, lambda jaxpr: Interpreter(jaxpr, choose), needs=[site.path]).outputs
+    outputs = Float64Run(run, lambda jaxpr: Interpreter(jaxpr, choose), needs=[site.path]).outputs
     watched = run.replay.subject.watched
     return outputs is not None and all(worst(outputs[i]) <= allowed for i, allowed in watched.items())
 

@@ -17,8 +17,9 @@ from ..._jaxpr.finiteness import to_host
 from ..._jaxpr.flat import lower, substituted
 from ..._jaxpr.interpreter import evaluate
 from ..._replay.bounded import Runaway
-from ..._replay.run import Experiment, Run
-from ..._replay.wide import Wide
+from ..._replay.float64_run import Float64Run
+from ..._replay.run import Run
+from ..._replay.runner import Runner
 from .measure import Block, Measure
 from .nearby import Arrays, Nearby, as_reals
 
@@ -34,7 +35,7 @@ def curvature_error(before: Run, after: Run, moved: Sequence[int]) -> float:
     Args:
         moved: The positions of the patched step's inputs that move along the line.
     """
-    line = Nearby(Wide(after), moved)
+    line = Nearby(Float64Run(after), moved)
     found = _derivative(after, moved, [line.direction(i) for i in moved])
     if found is None or not all(np.isfinite(each).all() for each in found):
         return 0.0
@@ -75,9 +76,9 @@ def _derivative(run: Run, moved: Sequence[int], direction: Sequence[np.ndarray])
     for mode in (forward, backward):
         try:
             jaxpr, constants = lower(mode, [*shapes, *(shapes[i] for i in moved)])
-            experiment = Experiment(jaxpr, replay, range(len(wanted)), run.compiled)
+            runner = Runner(jaxpr, range(len(wanted)), run.compiled, original=replay)
             tangents = [np.asarray(each, shapes[i].dtype) for i, each in zip(moved, direction)]
-            return [as_reals(to_host(each)) for each in experiment([*constants, *replay.values, *tangents])]
+            return [as_reals(to_host(each)) for each in runner([*constants, *replay.values, *tangents])]
         except (TypeError, ValueError, NotImplementedError, Runaway):  # JAX's ways to refuse a mode
             continue
     return None

@@ -26,7 +26,8 @@ from ..._jaxpr.graph import Graph
 from ..._jaxpr.sites import Site
 from ..._replay.bounded import Runaway
 from ..._replay.replay import Replay, expression_of
-from ..._replay.run import Run, is_quick_to_compile
+from ..._replay.run import Run
+from ..._replay.runner import is_quick_to_compile
 from ..._report import Frame
 from ..._report.evidence.proof import Harm, Judgement, Means, Result
 from ..nonfinite.culprit import Culprit, locate
@@ -126,7 +127,9 @@ class _OtherInputs:
 
     def harm(self) -> Judgement | None:
         replay = self._before.replay
-        for draw in self._draws.all(few=not is_quick_to_compile(replay) or peak_bytes(replay.jaxpr) > COSTLY_BYTES):
+        for draw in self._draws.all(
+            few=not is_quick_to_compile(len(replay.graph.nodes)) or peak_bytes(replay.jaxpr) > COSTLY_BYTES
+        ):
             check_deadline()
             if harmful := self._at(draw):
                 return harmful

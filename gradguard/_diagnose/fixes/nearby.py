@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ..._replay.wide import Wide
+from ..._replay.float64_run import Float64Run
 
 # Far enough that 64 bits still hold six digits of a quantity of second order, such as `1 - cos(angle)`, and that an
 # epsilon of 1e-8 beside a norm plays no part. Near enough that curvature doesn't.
@@ -38,7 +38,7 @@ class Nearby:
 
     def __init__(
         self,
-        wide: Wide,
+        wide: Float64Run,
         moved: Sequence[int],
         moves_zeros: bool = True,
         step: float = STEP,

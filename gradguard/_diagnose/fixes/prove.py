@@ -15,9 +15,9 @@ import numpy as np
 
 from ..._jaxpr.sites import Site
 from ..._ops import Overflow
+from ..._replay.float64_run import Float64Run
 from ..._replay.replay import expression_of
 from ..._replay.run import Run
-from ..._replay.wide import Wide
 from ..._report import Frame
 from ..._report.edits import excerpt
 from ..._report.evidence import CameIn, NonFinite, Standing
@@ -65,7 +65,7 @@ class _Outcome(NamedTuple):
         return {Result.HARMFUL: 1, Result.WRONG: 4}.get(self.judgement.result, 2), 0
 
 
-def prove(run: Run, culprit: Culprit, wide: Wide, update: Update, add: Callable[[NonFinite], Update]) -> None:
+def prove(run: Run, culprit: Culprit, wide: Float64Run, update: Update, add: Callable[[NonFinite], Update]) -> None:
     """`update` a culprit's evidence with the best fix, and `add` any faults that were hiding behind it."""
     search = _Search(run, culprit, wide)
     outcome = search.best(wide, culprit, _Outcome([], []))
@@ -78,7 +78,7 @@ def prove(run: Run, culprit: Culprit, wide: Wide, update: Update, add: Callable[
 
 
 class _Search:
-    def __init__(self, run: Run, culprit: Culprit, wide: Wide) -> None:
+    def __init__(self, run: Run, culprit: Culprit, wide: Float64Run) -> None:
         self._run, self._sources = run, Sources()
         self._trials = Trials(run, self._sources)
         site = culprit.site or _first_use(run, culprit)
@@ -88,7 +88,7 @@ class _Search:
         self._error_to_beat = math.inf  # a broader change must be clearly better than one that is proven
         self._harmful_remedy: Rejected | None = None
 
-    def best(self, wide: Wide, culprit: Culprit, so_far: _Outcome) -> _Outcome:
+    def best(self, wide: Float64Run, culprit: Culprit, so_far: _Outcome) -> _Outcome:
         """The best way on from some changes, after which `culprit` spoils the run that `wide` is of."""
         run, outcomes = wide.run, []
         epsilon = lost_epsilon(run, culprit.expression)
@@ -150,7 +150,7 @@ class _Search:
                 self._harmful_remedy = Rejected(attempt.candidate.change, judgement)
             return outcome._replace(judgement=judgement)
         second = _fault_behind(after, attempts) if len(attempts) < MAX_FAULTS else None
-        return second and self.best(Wide(after), second.updated(standing=Standing.BEHIND_ANOTHER), outcome)
+        return second and self.best(Float64Run(after), second.updated(standing=Standing.BEHIND_ANOTHER), outcome)
 
     def _elsewhere(self, attempts: Sequence[Attempt], after: Run, judgement: Judgement) -> Judgement:
         self._reference.free_memory()

@@ -24,10 +24,10 @@ from ..._jaxpr.finiteness import worst
 from ..._jaxpr.graph import Graph, Node
 from ..._jaxpr.sites import ELEMENTWISE, Site
 from ..._repair import strong_zeros
+from ..._replay.float64_run import Float64Run
 from ..._replay.meshes import FlatFunction
 from ..._replay.replay import Replay
 from ..._replay.run import Run
-from ..._replay.wide import Wide
 from ..._report.evidence.proof import Basis, Judgement, Result
 from .measure import Block, Measure, tolerance_of
 from .nearby import Arrays, Nearby, as_reals
@@ -48,11 +48,11 @@ Rewrite = Callable[[core.Jaxpr], FlatFunction]
 class WidePrograms:
     """The 64-bit runs of one diagnosis. Each program is widened once, at however many inputs it then runs."""
 
-    def __init__(self, *known: Wide) -> None:
+    def __init__(self, *known: Float64Run) -> None:
         self._first = {(id(wide.run.replay.jaxpr), wide.rewrite): wide for wide in known}
 
-    def of(self, run: Run, rewrite: Rewrite | None = None) -> Wide:
-        first = self._first.setdefault((id(run.replay.jaxpr), rewrite), Wide(run, rewrite))
+    def of(self, run: Run, rewrite: Rewrite | None = None) -> Float64Run:
+        first = self._first.setdefault((id(run.replay.jaxpr), rewrite), Float64Run(run, rewrite))
         return first if first.run is run else first.on(run)
 
 
@@ -76,7 +76,7 @@ class Reference:
         self.programs, self._sites, self._spares_value = programs, sites, spares_value
         self._given, self.tolerance = programs.of(run, rewrite), tolerance_of(run)
         self._values = range(len(run.replay.subject.watched))
-        self._known_lines: dict[Wide, list[Nearby]] = {}
+        self._known_lines: dict[Float64Run, list[Nearby]] = {}
 
     @cached_property
     def has_value(self) -> bool:
@@ -152,7 +152,7 @@ class Reference:
             return self._by_differences(wide, Measure(wide.run, after))
 
     @cached_property
-    def with_gradient(self) -> Wide:
+    def with_gradient(self) -> Float64Run:
         run = self._given.run
         if run.replay.gradient or not run.replay.subject.wrt:
             return self._given
@@ -177,7 +177,7 @@ class Reference:
         watched = enumerate(run.replay.subject.watched)
         return {place for place, i in watched if i not in run.bad and graph.outputs[i] not in reached}
 
-    def _by_same_point(self, wide: Wide, measure: Measure) -> Judgement:
+    def _by_same_point(self, wide: Float64Run, measure: Measure) -> Judgement:
         truth = [as_reals(output) for output in (wide.outputs or {}).values()]
         error = measure.error_from(lambda block: block.found if block.output in self._bystanders else block.of(truth))
         if error <= self.tolerance:
@@ -188,14 +188,14 @@ class Reference:
                 return found
         return Judgement(Result.WRONG, error, Basis.SAME_POINT)
 
-    def _by_neighbours(self, wide: Wide, measure: Measure) -> Judgement:
+    def _by_neighbours(self, wide: Float64Run, measure: Measure) -> Judgement:
         unknown = [i for i, bad in enumerate(measure.were_bad) if i not in self._values or bad.any()]
         for nearby in self._lines_for_gradient(wide):
             if nearby.is_finite(unknown):
                 return self._by_limit(nearby, measure)
         return self._by_differences(wide, measure)
 
-    def _lines_for_gradient(self, wide: Wide) -> Iterator[Nearby]:
+    def _lines_for_gradient(self, wide: Float64Run) -> Iterator[Nearby]:
         """Beside the point, what is still singular is structural. A strong zero is right for that, and only for that.
 
         It doesn't cancel a slope that is undefined, as at a tie of eigenvalues. Those in sums of products cost several
@@ -206,17 +206,17 @@ class Reference:
         return (self._lines(program)[moves_data] for program in programs)
 
     @cached_property
-    def _strong(self) -> list[Wide]:
+    def _strong(self) -> list[Float64Run]:
         return [self.programs.of(self.with_gradient.run, each) for each in (_STRONG_ELEMENTWISE, _STRONG_BACKWARD)]
 
-    def _lines(self, wide: Wide) -> list[Nearby]:
+    def _lines(self, wide: Float64Run) -> list[Nearby]:
         """Through the parameters, and then through the data too."""
         if wide not in self._known_lines:
             floats = [i for i, value in enumerate(wide.run.replay.values) if is_inexact(value)]
             self._known_lines[wide] = [Nearby(wide, self._parameters(wide)), Nearby(wide, floats, moves_zeros=False)]
         return self._known_lines[wide]
 
-    def _parameters(self, wide: Wide) -> list[int]:
+    def _parameters(self, wide: Float64Run) -> list[int]:
         """Where nothing is differentiated, they are the inputs that reach the fault and are like a bad output."""
         replay, run = wide.run.replay, wide.run
         if replay.subject.wrt:
@@ -279,7 +279,7 @@ class Reference:
                 return False
         return True
 
-    def _by_differences(self, wide: Wide, measure: Measure) -> Judgement:
+    def _by_differences(self, wide: Float64Run, measure: Measure) -> Judgement:
         subject = wide.run.replay.subject
         if not (subject.wrt and subject.is_loss and wide.run.replay.gradient and wide.outputs):
             return Judgement(Result.UNCONFIRMED)

@@ -27,12 +27,12 @@ from ..._jaxpr.interpreter import Interpreter
 from ..._jaxpr.observe import Observed, Observer, Visit
 from ..._jaxpr.rewrite.local import quiet_rule
 from ..._jaxpr.sites import SEALED, Site
+from ..._replay.runner import is_quick_to_compile
 from ..._report.evidence import Range
 from .activations import is_activation, statistics_kind
 from .taps import SINK_SIZE, Backflow, tap
 
 MAX_POINTS = 256  # of a scan's gradient by iteration, which is about what a chart can show
-MAX_COMPILED = 200  # taps; a larger model repeats its shapes, and runs sooner one operation at a time
 
 
 class Flow:
@@ -97,7 +97,7 @@ class Flow:
 
     def compiled_if_small(self, fun: Callable[..., Any]) -> Callable[..., Any]:
         """For a function that does something at each of the measured operations."""
-        return shared_jit(fun) if len(self.nodes) <= MAX_COMPILED else fun
+        return shared_jit(fun) if is_quick_to_compile(len(self.nodes), cost_of_each=3.5) else fun
 
     def _measure(self, detailed: list[Node]) -> None:
         def loss(sinks: dict[int, jax.Array], values: list[Any]) -> tuple[jax.Array, Any]:

@@ -27,7 +27,7 @@ from ..._jaxpr.rewrite.local import quiet_rule
 from ..._jaxpr.sites import LOOPS, Path, Site, loop_counts
 from ..._report.evidence import Chaos
 from ..places import place_of
-from ..twins.run import Twins, of_first, slope_along, uphill
+from ..two_points.run import TwoPoints, of_first, slope_along, uphill
 
 MIN_STEPS = 16  # with fewer, exponential growth can't be told from any other
 MAX_STEPS = 2**16  # that are recorded
@@ -61,7 +61,7 @@ def chaotic_loops(traced: Traced, gradients: Mapping[int, np.ndarray]) -> list[C
     if not moving:
         return []
     loops = sorted(carries, key=lambda site: site.path)  # an outer loop comes before those in it
-    twins = Twins(traced, moving, lambda _, values: _Recorder(traced, loops).run(values))
+    twins = TwoPoints(traced, moving, lambda _, values: _Recorder(traced, loops).run(values))
     if not twins.can_run:
         return []
 

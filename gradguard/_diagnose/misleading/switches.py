@@ -27,9 +27,9 @@ from ..._jaxpr.sites import LOOPS
 from ..._report.evidence import MovingSwitch
 from ..._report.evidence.wrong import Decision
 from ..places import place_of
-from ..twins.decisions import ORDERINGS, Decisions
-from ..twins.held import Held
-from ..twins.run import Direction, entry_sizes, slope_along, uphill
+from ..two_points.decisions import ORDERINGS, Decisions
+from ..two_points.held import Held
+from ..two_points.run import Direction, entry_sizes, slope_along, uphill
 
 # In units of an entry's size. Each is confirmed by twice itself. Coarse time steps need the long one to move the switch
 # at all, and a loss that wiggles, as after several bounces, needs the short ones.

@@ -12,12 +12,9 @@ from ..._jaxpr.flat import value_and_grads
 from ..._jaxpr.interpreter import Interpreter
 from ..._jaxpr.rewrite.local import quiet_rule, uses_mesh
 from ..._replay.replay import Replay
-from ..._replay.run import Run, is_quick_to_compile
+from ..._replay.run import Run
+from ..._replay.runner import is_quick_to_compile
 from ..._report.evidence import Symptom
-
-# When the device has already seen a fault, a replay can try the quick way first: it knows what it must find. Below this
-# many operations, that saves too little to give up the rounding of `jit`.
-MAX_COMPILED_FIRST = 200
 
 
 class NotReproduced(Exception):
@@ -101,7 +98,8 @@ def reproduce(subject: Subject, seen: Symptom) -> Run:
 
     for make_replay in replays:
         replay, stepwise = make_replay(), None
-        if len(replay.graph.nodes) > MAX_COMPILED_FIRST:
+        # The fault to look for is known, so the quicker way can be tried first, even on a fairly small program.
+        if not is_quick_to_compile(len(replay.graph.nodes), cost_of_each=3.5):
             stepwise = Run(replay, compiled=False)
             if stepwise.bad and _agrees(stepwise, seen):
                 return stepwise
@@ -141,6 +139,8 @@ def leaves_spoiled_by(run: Run, seen: Symptom | None) -> list[str]:
         return list(seen.leaves)
     with_gradient = Replay(subject, gradient=True)
     if not with_gradient.is_heavy:
-        return Run(with_gradient, compiled=run.compiled and is_quick_to_compile(with_gradient)).bad_leaves
+        return Run(
+            with_gradient, compiled=run.compiled and is_quick_to_compile(len(with_gradient.graph.nodes))
+        ).bad_leaves
     used, arguments = graph.upstream(graph.outputs[:1]), graph.inputs[len(run.replay.constants) :]
     return [name for name, i in zip(subject.leaves, subject.wrt) if arguments[i] in used]

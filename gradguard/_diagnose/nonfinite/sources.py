@@ -20,11 +20,12 @@ from ..._jax.equations import bind
 from ..._jaxpr.compile.executables import shared_jit
 from ..._jaxpr.finiteness import FINITE, to_host
 from ..._jaxpr.flat import lower
-from ..._jaxpr.graph import Graph, Node
-from ..._jaxpr.sites import CONTROL, ELEMENTWISE
+from ..._jaxpr.graph import Node
+from ..._jaxpr.sites import ELEMENTWISE
 from ..._ops import Trait, has_trait
 from ..._replay import host
-from ..._replay.tape import Plan, Tape, run_node
+from ..._replay.runner import Runner
+from ..._replay.tape import Tape, run_node
 from .masks import Mask, fewest, unbroadcast
 
 Sources = dict[int, Mask]  # by the position of the operand
@@ -103,9 +104,8 @@ def wiring(eqn: core.JaxprEqn, which: int, on_host: bool) -> Callable[..., list[
     shapes = [jax.ShapeDtypeStruct(result_aval.shape, bool)]
     shapes += [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals if not is_inexact(aval)]
     jaxpr, consts = lower(reached, shapes)
-    graph = Graph(jaxpr, CONTROL)
-    plan = Plan(graph, graph.outputs, fused=False)
-    return lambda *values: plan.results([*consts, *values])
+    runner = Runner(jaxpr, range(len(jaxpr.outvars)), compiled=False)
+    return lambda *values: runner([*consts, *values])
 
 
 def _by_experiment(node: Node, tape: Tape, bad: Sources, which: int, mask: Mask) -> Sources:

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..._jaxpr.sites import Site
 from ..._replay.run import Run
-from ..._replay.switched import Switched
+from ..._replay.switched import SwitchedRounding
 from ..._report.evidence import Inaccurate
 from ..._report.evidence.precision import Culprits, GuiltyLine, Unlocated, WorstLeaf
 from ..._verify import Accuracy
@@ -43,7 +43,7 @@ def explain_inaccuracy(run: Run, accuracy: Accuracy, spoiled: Sequence[str], sta
     update = stages.add(evidence)
 
     with stages.attempt(Stage.ROUNDING):
-        errors = Errors(Switched(run.replay, OwnRounding()), coarsest_rounding(run.replay.graph))
+        errors = Errors(SwitchedRounding(run.replay, OwnRounding()), coarsest_rounding(run.replay.graph))
         for i in guilty:
             if by_leaf[i].is_of_entry:
                 errors.watch_entry(i, int(by_leaf[i].index), float(by_leaf[i].exact))

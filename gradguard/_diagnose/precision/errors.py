@@ -9,7 +9,7 @@ from ..._float64.noise import FINGERPRINT_SIZE
 from ..._jax.arrays import is_inexact
 from ..._jax.config import enable_x64, lenient
 from ..._jaxpr.sites import Site
-from ..._replay.switched import Result, Switched
+from ..._replay.switched import SwitchedResult, SwitchedRounding
 from ..._verify import accuracy
 from ..._verify.rounding import SMALLEST_NUDGE, tolerance, unit_roundoff
 
@@ -22,7 +22,7 @@ class Errors:
         allowed: What a healthy gradient may have. It starts as the `tolerance` of the coarsest `rounding`.
     """
 
-    def __init__(self, program: Switched, rounding: float) -> None:
+    def __init__(self, program: SwitchedRounding, rounding: float) -> None:
         self.program, self._rounding = program, rounding
         self.exact = program([])
         self._sizes = np.array([np.linalg.norm(leaf) for leaf in self.exact.gradients])
@@ -75,7 +75,7 @@ class Errors:
         with np.errstate(all="ignore"):
             self.allowed = accuracy.allowed_error(self._rounding, spread, self._sizes, np)
 
-    def _nudged(self, stream: int, cast_of_weights: float, sign: int) -> Result:
+    def _nudged(self, stream: int, cast_of_weights: float, sign: int) -> SwitchedResult:
         replay = self.program.replay
         values, weights = replay.values, {len(replay.constants) + i for i in replay.subject.wrt}
         for i, shape in enumerate(replay.input_shapes):

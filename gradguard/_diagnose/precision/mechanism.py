@@ -21,7 +21,7 @@ from ..._jaxpr.observe import Observer, Visit
 from ..._jaxpr.sites import PRODUCTS, Site
 from ..._ops import Trait, has_trait
 from ..._replay.replay import expression_of
-from ..._replay.switched import Switched
+from ..._replay.switched import SwitchedRounding
 from ..._report.evidence.precision import Mechanism
 from .arithmetic import Format
 from .search import Measure, Part, Ranking, grouped
@@ -88,7 +88,7 @@ def _sample(x: Any) -> jax.Array:
 
 
 class _Watcher(Observer[_Record]):
-    def __init__(self, program: Switched, suspects: Sequence[Site], sums: Sequence[Site]) -> None:
+    def __init__(self, program: SwitchedRounding, suspects: Sequence[Site], sums: Sequence[Site]) -> None:
         self._arithmetic = program.arithmetic
         self._suspects, self._sums = ({site.path for site in sites} for sites in (suspects, sums))
 
@@ -131,7 +131,7 @@ class _Watcher(Observer[_Record]):
         )
 
 
-def explain(program: Switched, line: Part, measure: Measure) -> Explanation:
+def explain(program: SwitchedRounding, line: Part, measure: Measure) -> Explanation:
     """For a line, given the `measure` that ranked it."""
     operations = grouped(line.sites, lambda site: (expression_of(site), site.name, site.transposed))
     suspects, error = next(iter(Ranking(operations, measure))) if len(operations) > 1 else line
@@ -164,7 +164,7 @@ def _nearest_of_the_worst(gains: Sequence[tuple[Site, float]]) -> tuple[Site, fl
     return next((site, gain) for site, gain in written if gain >= largest / _ORDINARY)
 
 
-def _sums_after(program: Switched, sites: Sequence[Site]) -> list[Site]:
+def _sums_after(program: SwitchedRounding, sites: Sequence[Site]) -> list[Site]:
     graph, paths = program.replay.graph, {site.path for site in sites}
     results = [slot for node in graph.nodes if node.site.path in paths for slot in node.outs]
     later = (node for node in graph.search(results, forward=True) if has_trait(node.name, Trait.SUMS))

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..._calls.subject import Subject
 from ..._replay.replay import Replay
-from ..._replay.switched import Switched
+from ..._replay.switched import SwitchedRounding
 from ..._report import Outcome, Table, number
 from ..._report.evidence import Inaccurate
 from ..._report.evidence.precision import Unlocated, WorstLeaf
@@ -40,7 +40,7 @@ class Simulation(NamedTuple):
 def simulate(replay: Replay, simulation: Simulation, stages: Stages) -> None:
     """For a step whose own gradient is finite. That is the reference."""
     subject, report, rounding = replay.subject, stages.report, simulation.narrow.rounding
-    program = Switched(replay, Simulated(*simulation))
+    program = SwitchedRounding(replay, Simulated(*simulation))
     errors = Errors(program, max(rounding, coarsest_rounding(replay.graph)))
     found = errors.with_only(program.sites)
     if not errors.are_healthy(found):

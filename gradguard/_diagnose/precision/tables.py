@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._replay.run import Run
-from ..._replay.switched import Switched, fingerprints
+from ..._replay.switched import SwitchedRounding, fingerprints
 from ..._report import Chart, Frame, number
 from ..._verify.rounding import coarsest_rounding
 from .arithmetic import OwnRounding
@@ -44,7 +44,7 @@ def of_leaves(errors: Errors, found: Sequence[float] | np.ndarray) -> list[float
 
 def rounding_errors(run: Run) -> RoundingErrors:
     """Those of a finite run, in its own dtypes."""
-    program = Switched(run.replay, OwnRounding())
+    program = SwitchedRounding(run.replay, OwnRounding())
     errors = Errors(program, coarsest_rounding(run.replay.graph))
     found = errors.of(fingerprints(run.stored_gradients))
     if not errors.are_healthy(found):

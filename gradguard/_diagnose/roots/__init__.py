@@ -6,8 +6,8 @@ overflows, `growth` measures how its operand became so large.
 
 from ..._jaxpr.graph import Node
 from ..._jaxpr.sites import ELEMENTWISE
+from ..._replay.float64_run import Float64Run
 from ..._replay.run import Run
-from ..._replay.wide import Wide
 from ..._report.evidence import Made
 from ..._report.evidence.roots import RootReason
 from ..._report.messages.roots import advice_for
@@ -25,7 +25,7 @@ _VISITS_IF_HEALTHY, _VISITS_OTHERWISE = 8000, 300
 _FRAGILE = (RootReason.CANCELLATION, RootReason.FUSION)  # what a change in the order of rounding can bring about
 
 
-def with_root(run: Run, culprit: Culprit, wide: Wide) -> Culprit:
+def with_root(run: Run, culprit: Culprit, wide: Float64Run) -> Culprit:
     """A culprit, with what lies behind it and with advice for that."""
     made = culprit.evidence.origin
     if not isinstance(made, Made) or culprit.site is None or culprit.evidence.was_given or made.infinite_input:

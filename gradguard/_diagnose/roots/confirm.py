@@ -11,9 +11,9 @@ from jax.extend import core
 
 from ..._jaxpr.observe import Observed, Observer, Visit
 from ..._jaxpr.sites import Site
+from ..._replay.float64_run import Float64Run
 from ..._replay.meshes import FlatFunction
 from ..._replay.run import Run
-from ..._replay.wide import Wide
 from ..._report.evidence.roots import Root, RootReason
 from ..nonfinite.causes import FailingCall
 from ..places import place_of
@@ -111,5 +111,5 @@ def _in_64_bits(run: Run, readings: Sequence[Reading]) -> list[float]:
 
         return read
 
-    outputs = Wide(run, with_readings_as_outputs, {reading.site.path for reading in readings}).outputs
+    outputs = Float64Run(run, with_readings_as_outputs, {reading.site.path for reading in readings}).outputs
     return next(iter(outputs.values())).tolist() if outputs else [math.nan] * len(readings)

@@ -21,7 +21,8 @@ from ..._jaxpr.interpreter import Interpreter, Rule
 from ..._jaxpr.sites import Site
 from ..._ops import Trait, has_trait
 from ..._replay.bounded import Runaway
-from ..._replay.run import Experiment, Run
+from ..._replay.run import Run
+from ..._replay.runner import Runner
 from ..._report.evidence import Cancelled
 
 NOISE = 2.0**-6  # the smallest power of two that still shows in bfloat16, with its 8 bits
@@ -79,14 +80,14 @@ class Cancellation:
         return [0, *range(self._replay.output_count, len(self._replay.jaxpr.outvars))]
 
     @cached_property
-    def _plain(self) -> Experiment:
-        return Experiment(self._replay.jaxpr, self._replay, self._wanted, self._compiled)
+    def _plain(self) -> Runner:
+        return Runner(self._replay.jaxpr, self._wanted, self._compiled, original=self._replay)
 
     @cached_property
-    def _noisy(self) -> tuple[Experiment, list[Any]]:
+    def _noisy(self) -> tuple[Runner, list[Any]]:
         """The program with noise in its backward sums, and that noise, which it takes as its first inputs."""
         jaxpr, noise = lower(Interpreter(self._replay.jaxpr, _rule_for_noise, inline=True), self._replay.input_shapes)
-        return Experiment(jaxpr, self._replay, self._wanted, self._compiled), noise
+        return Runner(jaxpr, self._wanted, self._compiled, original=self._replay), noise
 
     @cached_property
     def _nudged_values(self) -> list[Any]:
@@ -103,9 +104,9 @@ class Cancellation:
             return None
 
     def _cancelling_at(self, values: Sequence[Any], gradients: Sequence[Any]) -> list[_Cancelling]:
-        experiment, noise = self._noisy
+        runner, noise = self._noisy
         found = []
-        for position, stored, noisy in zip(self._positions, gradients, experiment([*noise, *values])[1:]):
+        for position, stored, noisy in zip(self._positions, gradients, runner([*noise, *values])[1:]):
             rounding = float(jnp.finfo(jnp.result_type(values[position])).eps)
             share = float(np.clip(_ROUNDINGS * rounding, _LEAST_SHARE, _MOST_SHARE))
             plain = to_host(stored)

@@ -14,7 +14,7 @@ from ..._report import Frame
 from ..._report.evidence import NotConfirmed, WrongGradient, WrongRule, WrongSolve
 from ..._report.evidence.wrong import Unconverged, UnequalShards, WrongValue
 from ..._verify import Code, Verification, deliberate_sites
-from ..twins.decisions import Decisions
+from ..two_points.decisions import Decisions
 from .entries import worst_entry
 from .guards import narrow_guards
 from .indices import Indices

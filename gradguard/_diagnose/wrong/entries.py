@@ -7,7 +7,7 @@ import numpy as np
 
 from ..._calls.call import Traced
 from ..._verify import Verification
-from ..twins.run import Direction, entry_sizes
+from ..two_points.run import Direction, entry_sizes
 
 
 class Entry(NamedTuple):

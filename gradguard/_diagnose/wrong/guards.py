@@ -25,9 +25,9 @@ from ..._jaxpr.sites import MOVES, Path, Site
 from ..._report.evidence import Slopes, WrongGradient
 from ..._report.evidence.wrong import Decision, Tie
 from ..places import place_of
-from ..twins.decisions import ORDERINGS, Decisions
-from ..twins.held import Held
-from ..twins.run import Direction, entry_sizes
+from ..two_points.decisions import ORDERINGS, Decisions
+from ..two_points.held import Held
+from ..two_points.run import Direction, entry_sizes
 from .entries import Entry
 from .ties import Ties
 

@@ -22,12 +22,12 @@ from ..._jaxpr.interpreter import Interpreter, Rule
 from ..._jaxpr.observe import Observed, Observer, Visit, loop_depth
 from ..._jaxpr.rewrite.local import quiet_rule
 from ..._jaxpr.sites import Path, Site
-from ..._replay.bounded import Rerun
+from ..._replay.bounded import BoundedFunction
 from ..._report.evidence import Slopes
 from ..._report.evidence.wrong import DroppedIndex
 from ..places import place_of
-from ..twins.decisions import Decisions
-from ..twins.held import causes_of_change
+from ..two_points.decisions import Decisions
+from ..two_points.held import causes_of_change
 from .entries import Entry
 
 _LEAST_SHARE = 0.25  # of the gap, which clipping must close. A second fault may account for the rest.
@@ -109,7 +109,7 @@ class Indices:
 
             return value_and_grads(Interpreter(self._traced.jaxpr, choose, sealed=True), self._moving)(*values)[1]
 
-        return shared_jit(Rerun(gradients, [np.int32(0), self._traced.values]))
+        return shared_jit(BoundedFunction(gradients, [np.int32(0), self._traced.values]))
 
     def blame(self, entry: Entry, slopes: Slopes) -> list[DroppedIndex]:
         """The reads that make an entry's gradient differ from its slope."""

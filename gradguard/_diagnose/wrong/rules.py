@@ -24,7 +24,7 @@ from ..._jaxpr.flat import substituted
 from ..._jaxpr.graph import Graph, Node
 from ..._jaxpr.interpreter import has_user_rule
 from ..._jaxpr.sites import Site
-from ..._replay.bounded import Rerun
+from ..._replay.bounded import BoundedFunction
 from ..._replay.replay import expression_of
 from ..._report.evidence import Mistake, Pattern, Slopes, WrongRule
 from ..._report.evidence.wrong import WrongValue
@@ -176,7 +176,7 @@ class _RuleTest:
         if others or not weights.shape == operands[i].shape == by_rule.shape:
             return False
         step = _JACOBIAN_STEP * (float(jnp.abs(operands[i]).mean()) or 1.0)
-        call = Rerun(lambda x: bind(self._site.eqn, substituted(operands, [i], [x]))[result], [operands[i]])
+        call = BoundedFunction(lambda x: bind(self._site.eqn, substituted(operands, [i], [x]))[result], [operands[i]])
         above, above_finished = call(operands[i] + step * weights)
         below, below_finished = call(operands[i] - step * weights)
         if not (above_finished and below_finished):

@@ -21,13 +21,13 @@ from ..._jaxpr.flat import substituted, value_and_grads
 from ..._jaxpr.graph import Node
 from ..._jaxpr.interpreter import Interpreter
 from ..._jaxpr.rewrite.local import quiet_rule
-from ..._replay.bounded import Rerun
+from ..._replay.bounded import BoundedFunction
 from ..._report.evidence import Place, Slopes
 from ..._report.evidence.wrong import Decision, Offset, Tie
 from ..places import place_of
-from ..twins.decisions import Decisions
-from ..twins.held import Held, causes_of_change
-from ..twins.run import Direction
+from ..two_points.decisions import Decisions
+from ..two_points.held import Held, causes_of_change
+from ..two_points.run import Direction
 from .entries import Entry
 
 # In units of the entry's size. The first crosses hardly any other kink; the others get out of a narrow guard.
@@ -77,7 +77,7 @@ class Ties:
         if jnp.iscomplexobj(leaf):
             return None
         program = value_and_grads(Interpreter(traced.jaxpr, quiet_rule, sealed=True), [position])
-        gradient = shared_jit(Rerun(lambda *values: program(*values)[1][0], traced.values).__call__)
+        gradient = shared_jit(BoundedFunction(lambda *values: program(*values)[1][0], traced.values))
         for step in _STEPS:
             step = 10.0 ** round(math.log10(step * entry.unit(traced)))
             moved = jnp.asarray(leaf).at[entry.element].add(step)

@@ -10,9 +10,9 @@ import math
 
 import numpy as np
 
+from ..._replay.float64_run import Float64Run
 from ..._replay.replay import Replay
 from ..._replay.run import Run
-from ..._replay.wide import Wide
 from ..._report.evidence import Place, ZeroGradient, ZeroReason
 from ..._report.evidence.roots import RootReason
 from ..flow.measure import Flow
@@ -29,7 +29,7 @@ def behind_overflows(run: Run, flow: Flow, found: list[ZeroGradient]) -> list[Ze
     """The same evidence, with an overflow as the reason wherever it is one."""
     if not found or not any(_is_infinite(flow, node.outs[0]) for node in flow.nodes.values()):
         return found
-    wide = Wide(run).outputs
+    wide = Float64Run(run).outputs
     if wide is None:
         return found
     names, start = run.replay.subject.leaves, run.replay.output_count

@@ -21,7 +21,7 @@ from ..._jaxpr.finiteness import to_host
 from ..._jaxpr.interpreter import Interpreter
 from ..._jaxpr.observe import Observed, Observer, Visit
 from ..._jaxpr.sites import Site, all_sites
-from ..._replay.bounded import Rerun
+from ..._replay.bounded import BoundedFunction
 from ..._replay.run import Run
 from ..._report.evidence import ZeroGradient, ZeroReason
 from ..._report.evidence.zero import SkippedSolve
@@ -48,7 +48,7 @@ def behind_tolerance(run: Run, zeros: Sequence[int]) -> ZeroGradient | None:
         outputs = Interpreter(replay.jaxpr, lambda site: rules.get(site.path))(*values)
         return [outputs[replay.output_count + i] for i in zeros]
 
-    scaled = shared_jit(Rerun(gradients, ([np.float32(1)] * len(skipped), replay.values)).__call__)
+    scaled = shared_jit(BoundedFunction(gradients, ([np.float32(1)] * len(skipped), replay.values)))
     site, size = next(iter(skipped.items()))
     tries: list[tuple[float, list[np.ndarray]]] = []
     is_settled = False

@@ -26,7 +26,7 @@ from ..._jaxpr.rewrite.local import quiet_rule
 from ..._jaxpr.sites import Site
 from ..._report.evidence.wrong import Decision
 from .decisions import Decisions, is_discrete
-from .run import Direction, Twins, of_first
+from .run import Direction, TwoPoints, of_first
 
 _SECOND_CAUSE = 0.25  # the share of a change for which the smaller half of a bisection is searched as well
 _MOST_CAUSES = 4
@@ -59,7 +59,7 @@ class Held:
         self._decisions = decisions
         self._positions = {node.site.path: i for i, node in enumerate(decisions.nodes)}
         self.count = len(decisions.nodes)
-        self._twins = Twins(decisions.traced, moving, self._loss)
+        self._twins = TwoPoints(decisions.traced, moving, self._loss)
         self.can_run = self._twins.can_run
 
     def _loss(self, released: jax.Array, values: Sequence[Any]) -> list[jax.Array]:

@@ -19,26 +19,26 @@ from jax import lax
 
 from ..._calls.call import Traced
 from ..._delivery.deadline import check_deadline
-from ..._float64.widen import wide, wide_dtype, widened
+from ..._float64.widen import wide, wide_dtype
 from ..._jax.config import enable_x64, lenient
 from ..._jaxpr.compile.executables import shared_jit
 from ..._jaxpr.compile.footprint import MAX_BYTES, peak_bytes
-from ..._jaxpr.flat import lower, substituted
+from ..._jaxpr.flat import substituted
 from ..._jaxpr.identify.kernels import try_tracing
 from ..._jaxpr.interpreter import Interpreter
 from ..._jaxpr.rewrite.local import quiet_rule
 from ..._jaxpr.sites import Site, all_sites
-from ..._replay.bounded import Rerun
+from ..._replay.bounded import BoundedFunction
 
 _LANES = "gradguard_twins"
-_RUNS = 32  # about how many runs an experiment makes; they share the spare iterations of `Rerun`
+_RUNS = 32  # about how many runs an experiment makes; they share the spare iterations of `BoundedFunction`
 
 Direction = Mapping[int, np.ndarray]  # by the position of the input; those that are left out stay as they are
 Program = Callable[[jax.Array, Sequence[Any]], list[jax.Array]]  # of an integer setting and the inputs
 
 
 def of_first(value: Any) -> jax.Array:
-    """Inside a program of `Twins`: what the first lane has for a value."""
+    """Inside a program of `TwoPoints`: what the first lane has for a value."""
     return lax.all_gather(value, _LANES)[0]
 
 
@@ -65,7 +65,7 @@ def _is_sharded_by_hand(site: Site) -> bool:
     return site.name == "shard_map" or any(sharding and sharding.mesh.explicit_axes for sharding in shardings)
 
 
-class Twins:
+class TwoPoints:
     """`program` at two points. It is compiled once, for all directions in the inputs at `moving`.
 
     Attributes:
@@ -92,20 +92,19 @@ class Twins:
             pairs = substituted(self._values, moving, [jnp.stack([self._values[i]] * 2) for i in moving])
             own = [np.int32(0), *pairs]
             try:
-                rerun = Rerun(lanes, own, _RUNS)
+                self._program = BoundedFunction(lanes, own, _RUNS, float64=True)
             except Exception:
                 # A callback or a solver may refuse to be batched. If the user's own program doesn't, the fault is ours.
                 if try_tracing(jax.vmap(Interpreter(traced.jaxpr, quiet_rule, sealed=True).__call__, axes), pairs):
                     raise
                 return
-            self._jaxpr, self._consts = lower(lambda *args: jax.tree.leaves(rerun(*args)), own)
         self.can_run = True
 
-    def _both(self, setting: Any, offsets: Any, steps: list[Any], consts: list[Any], values: list[Any]) -> list[Any]:
+    def _both(self, setting: Any, offsets: Any, steps: list[Any], values: list[Any]) -> tuple[list[Any], Any]:
         pairs = []
         for i, step in zip(self._moving, steps):
             pairs.append(jnp.stack([wide(values[i]) + offset * wide(step) for offset in offsets]))
-        return widened(self._jaxpr)(*consts, setting, *substituted(values, self._moving, pairs))
+        return self._program(setting, *substituted(values, self._moving, pairs))
 
     def _step(self, direction: Direction, i: int) -> Any:
         """Always in one dtype, so that no direction is compiled anew."""
@@ -123,5 +122,5 @@ class Twins:
         values = [jnp.asarray(value) for value in self._values]
         with enable_x64(True), lenient():
             offsets = np.array([first, second], np.float64)
-            *outputs, finished = jax.device_get(self._compiled(np.int32(setting), offsets, steps, self._consts, values))
+            outputs, finished = jax.device_get(self._compiled(np.int32(setting), offsets, steps, values))
         return [output if finished else np.full(output.shape, np.nan) for output in outputs]

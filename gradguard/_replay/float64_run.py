@@ -27,14 +27,15 @@ from .._jaxpr.identify.kernels import KERNELS
 from .._jaxpr.sites import Path, all_sites, bodies
 from .bounded import Runaway
 from .meshes import FlatFunction
-from .run import Experiment, Run
+from .run import Run
+from .runner import Runner
 
 KEPT_RUNS = 4  # to find a limit, the outputs at two distances on either side of the inputs are held together
 
 Outputs = dict[int, np.ndarray]  # by their position in the replay, like `Run.allowed`
 
 
-class Wide:
+class Float64Run:
     """The program of a run, widened. Nothing is traced or computed until it is asked for.
 
     Args:
@@ -48,9 +49,9 @@ class Wide:
     ) -> None:
         self.run, self.rewrite, self._needs = run, rewrite, needs
 
-    def on(self, run: Run) -> "Wide":
+    def on(self, run: Run) -> "Float64Run":
         """For a run of the same program at other inputs, which isn't widened again."""
-        other = Wide(run, self.rewrite, self._needs)
+        other = Float64Run(run, self.rewrite, self._needs)
         if self.is_possible:
             other._program = self._program
         return other
@@ -87,15 +88,15 @@ class Wide:
 
     def at(self, inputs: Sequence[Any]) -> Outputs | None:
         """The outputs at other inputs, or None if a loop then doesn't end."""
-        experiment, constants = self._program
+        runner, constants = self._program
         with self._context():
             try:
-                return dict(zip(self.run.allowed, map(to_host, experiment([*constants, *inputs]))))
+                return dict(zip(self.run.allowed, map(to_host, runner([*constants, *inputs]))))
             except Runaway:
                 return None
 
     @cached_property
-    def _program(self) -> tuple[Experiment, list[Any]]:
+    def _program(self) -> tuple[Runner, list[Any]]:
         replay = self.run.replay
         jaxpr, constants = replay.jaxpr, []
         if self.rewrite:
@@ -110,8 +111,8 @@ class Wide:
         with self._context():
             wide_jaxpr, constants = lower(lambda *values: widened(jaxpr)(*constants, *values), shapes)
             # A bounded loop that isn't compiled as a whole would be compiled again at every call.
-            experiment = Experiment(wide_jaxpr, replay, list(self.run.allowed), compiled=has_while)
-            return experiment, [_on_host(constant) for constant in constants]
+            runner = Runner(wide_jaxpr, list(self.run.allowed), compiled=has_while, original=replay)
+            return runner, [_on_host(constant) for constant in constants]
 
     @cached_property
     def _device(self) -> Any:
