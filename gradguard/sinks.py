@@ -1,19 +1,15 @@
-"""Places for the records of `gg.monitor` and `gg.probe` to go, and a plot of a run."""
+"""Sinks, which receive the records of `gg.monitor` and `gg.probe`, and a plot of a recorded run."""
 
 import atexit
-import json
 import math
 import os
-import re
 import time
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
-from ._report import Table, check_version, number, show
+from ._report import Table, show
 from ._report.display.text import console
-from ._report.storage import schema
-from ._report.storage.files import append_line
+from ._report.storage.history import LEAF_STATISTICS, append_record, read_records
 from ._training.records import makes_sink
 from ._training.trackers import MlflowSink, Series, WandbSink
 
@@ -24,17 +20,9 @@ __all__ = ["jsonl", "mlflow", "plot_history", "read_jsonl", "tensorboard", "term
 
 Sink = Callable[[dict[str, Any]], Any]  # the sinks here take any flat dict, not only a `Record`
 
-_VERSION = 1
-_STATISTICS = {"grad_norm": "gradient norm", "update_ratio": "update / parameter", "grad_zeros": "share of zeros"}
 _BLOCKS = " ▁▂▃▄▅▆▇█"
 _ASCII_BLOCKS = " .:-=+*#@"
 _MAX_LEGEND = 12
-
-_LINE_START = '{"version": '
-_HISTOGRAM = schema.fields(
-    {**dict.fromkeys(("min", "max", "mean", "std"), schema.NUMBER), "counts": schema.list_of(schema.INTEGER)}
-)
-_VALUE = schema.satisfies(lambda value: isinstance(value, str | int | float), "a number or text")
 
 
 def _leaves(record: Mapping[str, Any]) -> list[str]:
@@ -50,6 +38,18 @@ def _heading(record: Mapping[str, Any]) -> str:
     if record.get("skipped"):
         parts.append(f"{record['skipped']} skipped in all")
     return "; ".join(parts)
+
+
+def _record_table(record: Mapping[str, Any], blocks: str) -> Table:
+    """A row for each leaf of a monitor's record. `blocks` are the characters of a histogram's bars, lowest first."""
+    rows = []
+    for name in _leaves(record):
+        counts = getattr(record, "histograms", {}).get(name, {}).get("counts", [])
+        bars = "".join(blocks[math.ceil(8 * count / max(counts))] for count in counts)
+        rows.append([name, *(record.get(f"{key}/{name}") for key in LEAF_STATISTICS), bars])
+    if not rows:  # a probe's record, for one, has no leaves
+        return Table("Record", list(record), [list(record.values())])
+    return Table(_heading(record), ["leaf", *LEAF_STATISTICS.values(), "gradient histogram"], rows)
 
 
 @makes_sink
@@ -71,20 +71,14 @@ def terminal(file: IO[str] | None = None) -> Sink:
     """
     from rich.live import Live
 
-    screen = console(file)
-    live = Live(console=screen, auto_refresh=False, vertical_overflow="ellipsis")
-    blocks = _ASCII_BLOCKS if screen.options.ascii_only else _BLOCKS
+    output = console(file)
+    live = Live(console=output, auto_refresh=False, vertical_overflow="ellipsis")
+    blocks = _ASCII_BLOCKS if output.options.ascii_only else _BLOCKS
 
     def sink(record: Any) -> None:
-        def bars(name: str) -> str:
-            counts = getattr(record, "histograms", {}).get(name, {}).get("counts", [])
-            return "".join(blocks[math.ceil(8 * count / max(counts))] for count in counts)
-
-        rows = [[name, *(record.get(f"{key}/{name}") for key in _STATISTICS), bars(name)] for name in _leaves(record)]
-        table = Table(_heading(record), ["leaf", *_STATISTICS.values(), "gradient histogram"], rows)
-        table = table if rows else Table("Record", list(record), [list(record.values())])
-        if not screen.is_terminal:
-            return screen.print(table)
+        table = _record_table(record, blocks)
+        if not output.is_terminal:
+            return output.print(table)
         if not live.is_started:
             live.start()
             atexit.register(live.stop)
@@ -110,49 +104,7 @@ def jsonl(path: str | os.PathLike[str]) -> Sink:
     Returns:
         A sink for `gg.monitor` or `gg.probe`.
     """
-
-    def sink(record: Any) -> None:
-        values = {key: value if isinstance(value, str) else number(value) for key, value in record.items()}
-        line = json.dumps(
-            {"version": _VERSION, **values, "histograms": getattr(record, "histograms", {})}, allow_nan=False
-        )
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        append_line(path, line)
-
-    return sink
-
-
-def _is_unfinished(line: str) -> bool:
-    """Whether a line is blank, or a record that is sound up to where it breaks off."""
-    line = line.rstrip("\n\0 \t")  # after a power cut, what never reached the disk reads as zeros
-    if not _LINE_START.startswith(line[: len(_LINE_START)]):
-        return False
-    try:
-        json.loads(line)
-    except json.JSONDecodeError as error:
-        # The parser stops at the end, or at the last word if that is half a string, an escape or a number.
-        return re.fullmatch(r'"([^"\\]|\\.)*+\\?|[\w.+\\-]*', line[error.pos :]) is not None
-    except (RecursionError, ValueError):
-        return False
-    return False
-
-
-def _checked_record(record: Any, where: str) -> dict[str, Any]:
-    """A parsed line, with NaN and the infinities as floats again."""
-    schema.fields({"version": schema.POSITIVE})(record, "record")
-    check_version(where, record["version"], _VERSION)
-    from_monitor = "grad_norm" in record
-    for key, value in record.items():
-        place = f"record[{key!r}]"
-        if key == "histograms":
-            schema.dict_of(_HISTOGRAM)(value, place)
-        elif from_monitor and (key == "step" or key.partition("/")[0] in _STATISTICS):
-            schema.NUMBER(value, place)
-        else:
-            _VALUE(value, place)
-        if value in ("nan", "inf", "-inf") and key != "name":
-            record[key] = float(value)
-    return record
+    return lambda record: append_record(path, record)
 
 
 def read_jsonl(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
@@ -173,20 +125,7 @@ def read_jsonl(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
     Raises:
         ValueError: If a line is damaged in another way, is longer than 64 MiB or has a newer version.
     """
-    records = []
-    with open(path, encoding="utf-8-sig", errors="replace") as file:
-        lines = iter(lambda: file.readline(schema.MAX_JSON_BYTES + 1), "")
-        for count, line in enumerate(lines, 1):
-            where = f"Line {count} of {path}"
-            schema.check_size(where, len(line))
-            try:
-                if "\N{REPLACEMENT CHARACTER}" in line:
-                    raise schema.Damaged("it is not UTF-8 text")
-                records.append(_checked_record(schema.parse(line), where))
-            except schema.Damaged as error:
-                if not _is_unfinished(line):
-                    raise ValueError(f"{where} is not a gradguard record, or is damaged: {error}.") from error
-    return records
+    return read_records(path)
 
 
 @makes_sink
@@ -307,9 +246,9 @@ def plot_history(history: str | os.PathLike[str] | Iterable[Mapping[str, Any]]) 
         raise ValueError("There is no record of a monitor to plot.")
     names, steps = _leaves(records[0]), [record["step"] for record in records]
     figure = pictures.figure(9, 7)
-    panels = figure.subplots(len(_STATISTICS), sharex=True)
+    panels = figure.subplots(len(LEAF_STATISTICS), sharex=True)
     lines = []
-    for axes, (key, title) in zip(panels, _STATISTICS.items()):
+    for axes, (key, title) in zip(panels, LEAF_STATISTICS.items()):
         series = [[record.get(f"{key}/{name}", math.nan) for record in records] for name in names]
         logarithmic = key != "grad_zeros" and any(0 < y < math.inf for ys in series for y in ys)
         if logarithmic:

@@ -15,10 +15,9 @@ from typing import NoReturn
 from .._report import GradientError, Report, printable
 from .._report.display.text import console
 from .._report.edits import FileChange, file_changes, unified_diff
-from .._report.model import stored_edits
-from .._report.on_request import complete
+from .._report.report import complete, stored_edits
 from .._report.storage.files import write_atomically
-from .._report.storage.schema import MAX_JSON_BYTES
+from .._report.storage.reading import MAX_JSON_BYTES
 from . import launch
 from .patching import patch
 from .patching.session import wait

@@ -9,7 +9,7 @@ from typing import Any
 
 from .._report import Report, printable
 from .._report.storage.files import write_text
-from .._report.storage.schema import MAX_JSON_BYTES
+from .._report.storage.reading import MAX_JSON_BYTES
 from .patching.allowed import ALLOW_OPTION
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 
 from .._report import GradientError, Report
-from .._report.on_request import complete
+from .._report.report import complete
 from .patching import patch
 from .patching.allowed import ALLOW_OPTION
 from .patching.session import Session

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from .._process.exit import fail_at_exit
 from .._report import GradientError, Report, printable
 from .._report.display.text import console
-from .._report.on_request import complete
+from .._report.report import complete
 from . import launch
 from .patching import patch
 from .patching.session import Session

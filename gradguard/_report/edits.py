@@ -54,12 +54,13 @@ class Edit(NamedTuple):
 
 
 def digest(lines: Iterable[str]) -> str:
+    """The SHA-256 of a file's text, whichever line ends it has."""
     text = "".join(line.rstrip("\r\n") + "\n" for line in lines)
     return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
 
 
 def in_order(edits: Iterable[Edit]) -> list[Edit]:
-    """Each once, as they follow each other in the text."""
+    """Sort edits by their place in the text, and drop duplicates."""
     return sorted(set(edits), key=lambda edit: (edit.file, edit.start, edit.end, edit.order, edit.text))
 
 
@@ -70,7 +71,7 @@ def collide(edits: Iterable[Edit]) -> bool:
 
 
 def applied(lines: Sequence[str], edits: Iterable[Edit]) -> str:
-    """The text of one file with its edits. New lines end as its first one does."""
+    """The text of one file after some edits. New lines get the line end of its first line."""
     text, starts = "".join(lines), [0, *itertools.accumulate(map(len, lines))]
     line_end = lines[0][len(lines[0].rstrip("\r\n")) :] or "\n"
     parts, done = [], 0
@@ -82,7 +83,10 @@ def applied(lines: Sequence[str], edits: Iterable[Edit]) -> str:
 
 
 def excerpt(lines: Sequence[str], edits: Sequence[Edit]) -> list[str]:
-    """The lines that some edits of one file change, to show in a report. A new decorator comes with its `def`."""
+    """A short diff of some edits of one file, to show in a report. It leaves out new imports and the indentation.
+
+    An inserted line is followed by the next old one, so that a new decorator is shown with its `def`.
+    """
     old = [line.rstrip("\n") for line in lines]
     new = applied(lines, [edit for edit in edits if not edit.is_import]).split("\n")[:-1]
     shown = []
@@ -107,17 +111,18 @@ class FileChange(NamedTuple):
 
 
 def file_changes(edits: Iterable[Edit]) -> list[FileChange]:
-    """What some edits would make of their files.
+    """Work out the new content of each file that some edits change. Nothing is written.
 
     Raises:
-        ValueError: If a file isn't as the edits knew it, belongs to an installed package, or would no longer parse.
+        ValueError: If a file has changed since, belongs to an installed package, or would not be valid Python.
     """
     by_file = itertools.groupby(in_order(edits), lambda edit: edit.file)
     return [_file_change(path, list(own)) for path, own in by_file]
 
 
 def _file_change(path: str, edits: list[Edit]) -> FileChange:
-    if package := "jax" if is_in_jax(path) else recorded_package(path, sys.path):
+    package = "jax" if is_in_jax(path) else recorded_package(path, sys.path)
+    if package:
         raise ValueError(
             f"The fix is for {path}, which is part of the installed package {package} and is never edited."
         )
@@ -128,7 +133,7 @@ def _file_change(path: str, edits: list[Edit]) -> FileChange:
         lines = io.StringIO(old.decode(encoding), newline="").readlines()
     except OSError as error:
         raise ValueError(f"The fix is for {path}, which can't be read: {error.strerror}.") from error
-    except (SyntaxError, UnicodeError) as error:  # it was valid Python when it ran
+    except (SyntaxError, UnicodeError) as error:  # it could be decoded when it ran
         raise ValueError(has_changed) from error
     if {edit.sha256 for edit in edits} != {digest(lines)}:
         raise ValueError(has_changed)
@@ -141,7 +146,7 @@ def _file_change(path: str, edits: list[Edit]) -> FileChange:
 
 
 def _is_python(data: bytes) -> bool:
-    """It is compiled, since parsing alone lets a misplaced `from __future__` pass."""
+    """Whether some source compiles. `ast.parse` would let a misplaced `from __future__` pass."""
     try:
         with parsing():
             compile(data, "<edited>", "exec", dont_inherit=True)
@@ -151,13 +156,13 @@ def _is_python(data: bytes) -> bool:
 
 
 def unified_diff(change: FileChange) -> str:
-    """For `git apply` or `patch -p1` in the working folder. Bytes that aren't UTF-8 are kept as surrogates."""
+    """A diff for `git apply` or `patch -p1` in the working folder. Bytes that aren't UTF-8 are kept as surrogates."""
 
     def lines(data: bytes) -> list[str]:
         return re.findall(r"[^\n]*\n|[^\n]+", data.decode(errors="surrogateescape"))  # git knows no other line end
 
     name = Path(os.path.relpath(os.path.realpath(change.path))).as_posix()
     if " " in name:
-        name += "\t"  # which tells where the name ends
+        name += "\t"  # a tab tells `patch` where the name ends
     rows = difflib.unified_diff(lines(change.old), lines(change.new), f"a/{name}", f"b/{name}")
     return "".join(row if row.endswith("\n") else f"{row}\n\\ No newline at end of file\n" for row in rows)

@@ -3,8 +3,7 @@
 import sys
 from typing import Any
 
-from .model import Report
-from .on_request import complete
+from .report import Report, complete
 
 
 class GradientError(FloatingPointError):
@@ -26,7 +25,8 @@ class GradientError(FloatingPointError):
         self.report: Report = report
 
     def __str__(self) -> str:
-        if getattr(sys, "last_value", None) is self:  # nothing has caught it
+        # Python sets `last_value` when an uncaught error ends the program. The user's code can then safely run again.
+        if getattr(sys, "last_value", None) is self:
             complete(self.report)
             self.args = (str(self.report),)
         return super().__str__()

@@ -13,7 +13,7 @@ from pathlib import Path
 
 
 def recorded_package(file: str, other_folders: Iterable[str] = ()) -> str | None:
-    """The package that a RECORD lists a file under, or for a file such as a script, the distribution's name.
+    """The installed package that a file belongs to, or None. For a script in `bin/`, it is the distribution's name.
 
     Args:
         other_folders: Where to look for distributions, besides the folders around the file.
@@ -21,7 +21,8 @@ def recorded_package(file: str, other_folders: Iterable[str] = ()) -> str | None
     paths = dict.fromkeys([os.path.abspath(file), os.path.realpath(file)])
     around = [folder for path in paths for folder in Path(path).parents]
     # An environment's scripts and data lie outside the folder that its RECORDs are in.
-    for folder in [*around, *(inner for outer in around for inner in _site_packages(outer)), *map(Path, other_folders)]:
+    site_packages = [inner for outer in around for inner in _site_packages(outer)]
+    for folder in [*around, *site_packages, *map(Path, other_folders)]:
         with contextlib.suppress(OSError):
             listed = _listed_in(folder.absolute(), folder.stat().st_mtime_ns)
             if package := next((listed[path] for path in paths if path in listed), None):
@@ -44,7 +45,7 @@ def _site_packages(prefix: Path) -> list[Path]:
 
 @functools.lru_cache(maxsize=256)
 def _listed_in(folder: Path, changed_at: int) -> dict[str, str]:
-    """The package of each Python file that the distributions in a folder list. An install changes the folder's time."""
+    """Map each file in the RECORDs of a folder to its package. `changed_at` renews the cache after an install."""
     listed = {}
     for record in folder.glob("*.dist-info/RECORD"):
         with (

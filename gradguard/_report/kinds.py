@@ -1,41 +1,31 @@
-"""The fixed words of a report. Each member equals its text, so `finding.kind == "zero"` and `Kind.ZERO` both work."""
+"""The public enumerations. Each member equals its text, so a kind can be compared with `"zero"` or with `Kind.ZERO`."""
 
 import enum
-from typing import Any, ClassVar
+from typing import Any
 
 
 class Word(enum.StrEnum):
-    """An enumeration that also prints as its text does, inside lists and dicts too."""
+    """A `StrEnum` whose `repr` is that of its text, so that a list prints as `['zero']`."""
 
     def __repr__(self) -> str:
         return repr(self.value)
 
-
-class HasWords:
-    """A base for a dataclass whose fields in `_WORDS` turn known text into members. Other text stays as it is."""
-
-    _WORDS: ClassVar[dict[str, type[Word]]]
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        # A subclass of `str` is left alone: it may be a member of the user's own enumeration.
-        if name in self._WORDS and type(value) is str:
-            value = next((word for word in self._WORDS[name] if word == value), value)
-        super().__setattr__(name, value)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Pickle would go around `__setattr__`, and the pickles of version 0.1.0 hold plain text."""
-        for name, value in state.items():
-            setattr(self, name, value)
+    @classmethod
+    def _member_for(cls, value: Any) -> Any:
+        """The member that equals a string, or else `value` itself."""
+        if type(value) is not str:  # a subclass of `str` may be a member of the user's own enumeration
+            return value
+        return next((member for member in cls if member == value), value)
 
 
-def without_words(data: Any) -> Any:
-    """Nested dicts, lists and tuples with each member replaced by its text. Writers of YAML, for one, need that."""
+def with_plain_strings(data: Any) -> Any:
+    """Copy nested dicts, lists and tuples, with each member replaced by its text. YAML writers need that."""
     if isinstance(data, Word):
         return data.value
     if type(data) is dict:
-        return {without_words(key): without_words(value) for key, value in data.items()}
+        return {with_plain_strings(key): with_plain_strings(value) for key, value in data.items()}
     if type(data) in (list, tuple):
-        return type(data)(map(without_words, data))
+        return type(data)(map(with_plain_strings, data))
     return data
 
 

@@ -14,6 +14,6 @@ _lock = threading.RLock()
 
 @contextlib.contextmanager
 def parsing() -> Iterator[None]:
-    """It also hides the text's warnings, which Python gave when it first read it."""
+    """Hold the lock, and hide any `SyntaxWarning`: Python showed it already when it first read the file."""
     with _lock, warnings.catch_warnings(action="ignore", category=SyntaxWarning):
         yield

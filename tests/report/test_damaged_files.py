@@ -11,7 +11,7 @@ from support import BAD, TESTS, root_loss
 
 import gradguard as gg
 from gradguard._cli.main import main
-from gradguard._report.storage.schema import MAX_JSON_BYTES
+from gradguard._report.storage.reading import MAX_JSON_BYTES
 
 SAMPLES = TESTS / "samples"
 CAPTURE = (SAMPLES / "capture-v1.gradguard").read_bytes()
@@ -83,13 +83,16 @@ def test_a_mutated_report_is_refused_or_prints(data):
 @pytest.mark.parametrize(
     ("place", "value", "words"),
     [
-        (("findings", 0, "frames", 0, "file"), None, r"findings\[0\].frames\[0\].file should be text, but is None"),
-        (("findings", 0, "path", 0, "source"), DELETE, r"path\[0\] has no 'source'"),
+        (("findings", 0, "frames", 0, "file"), None, r"findings\[0\].frames\[0\].file, expected `str`, got `null`"),
+        (("findings", 0, "path", 0, "source"), DELETE, r"path\[0\], object missing required field `source`"),
         (("findings", 0, "extra"), json.loads("[" * 100 + "]" * 100), "nested too deeply"),
         (("tables", 0, "rows", 1), [1], r"rows\[1\] should have 2 items"),
-        (("charts", 0, "y", 0), "big", r"y\[0\] should be a number"),
+        (("charts", 0, "y", 0), "big", r"y\[0\], invalid enum value 'big'"),
+        (("charts", 0, "y", 0), "\ud800", "not valid Unicode"),
+        (("charts", 0, "x", 0), "name", "all names or all numbers"),
+        (("checks", 0, "extra"), 1, r"checks\[0\], .* `extra`"),
         (("graph", "edges", 0), [1, 1], "should join two"),
-        (("version",), 0, "version should be"),
+        (("version",), 0, "report.version, expected `int` >= 1"),
     ],
 )
 def test_a_reports_damage_is_named(place, value, words):
@@ -167,7 +170,7 @@ def test_a_mutated_manifest_is_refused_or_loads(path, call):
     ("change", "words"),
     [
         ({"shape": [10**9, 10**9]}, "does not have the size"),
-        ({"shape": [-1, -2]}, "an integer from 0"),
+        ({"shape": [-1, -2]}, r"items\[0\].shape\[0\], expected `int` >= 0"),
         ({"shape": [0, 2**62]}, "impossible shape"),
         ({"dtype": "object"}, "doesn't hold numbers"),
         ({"dtype": "(99999999,)f4"}, "doesn't hold numbers"),
@@ -218,6 +221,12 @@ def test_a_mutated_history_is_refused_or_holds_numbers(path, record):
         assert "Line 4" in str(error)
         return
     assert all(type(value) in (int, float) for key, value in record.items() if key != "histograms")
+
+
+def test_any_name_of_a_leaf_is_read_back(tmp_path):
+    record = {"step": 0, "grad_norm": 1.0, "grad_norm/\udce9": float("inf")}
+    gg.sinks.jsonl(tmp_path / "run.jsonl")(record)
+    assert gg.sinks.read_jsonl(tmp_path / "run.jsonl") == [{"version": 1, **record, "histograms": {}}]
 
 
 def test_a_history_torn_anywhere_loses_only_that_line(path):

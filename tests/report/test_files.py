@@ -8,7 +8,7 @@ from support import TESTS, python
 
 import gradguard as gg
 from gradguard._cli.main import main
-from gradguard._delivery import capture
+from gradguard._delivery.capture_format import write_capture
 
 resource = pytest.importorskip("resource")
 
@@ -18,7 +18,7 @@ WRITERS = {
     "save.json": REPORT.save,
     "cli.json": lambda path: main(["show", str(SAMPLE), "--json", str(path)]),
     "cli.html": lambda path: main(["show", str(SAMPLE), "--html", str(path)]),
-    "x.gradguard": lambda path: capture.save(path, (1.0,), {}, REPORT),
+    "x.gradguard": lambda path: write_capture(path, (1.0,), {}, REPORT),
 }
 
 

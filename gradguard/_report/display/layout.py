@@ -1,14 +1,19 @@
-"""What is on the page when a report is shown, whatever the medium.
+"""Decides what a report shows, and in which order, for both the terminal and the web page.
 
-A `Report` prints itself, so `model.py` imports the renderers, `text.py` and `page.py`. They can't import it back.
-Instead the model lays itself out in the classes below, and a renderer adds only escaping, colours and spacing:
+A report lays itself out as a `Document`. Then `text.py` and `page.py` add only escaping, colours and spacing:
 
     Report  ->  Document  ->  terminal text, or HTML
 """
 
-from collections.abc import Callable, Collection
+import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from ..kinds import Severity
+from ..model import Finding, Frame, show
+
+MAX_LIBRARY_CALLS = 6  # function names in a "Reached by" sentence; more don't fit on one line
 
 
 @dataclass
@@ -36,27 +41,26 @@ class Chart:
     y: list[Any]
     marks: list[list[Any]] = field(default_factory=list)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """The pickles of version 0.1.0 have no marks."""
-        vars(self).update({"marks": [], **state})
-
 
 class Grid(NamedTuple):
-    """A table. Its values become text only through `cell`, since a terminal shows few of a long table's rows.
+    """A table. Renderers apply `cell_text` to its values themselves, since a terminal shows few of a long table's rows.
 
     Attributes:
-        sentences: The positions of the columns that hold sentences, in which backticks mark code.
+        prose_columns: The positions of the columns that hold sentences, in which backticks mark code.
     """
 
     title: str
     columns: list[str]
     rows: list[list[Any]]
-    cell: Callable[[Any], str]
-    sentences: Collection[int] = ()
+    prose_columns: Collection[int] = ()
 
     def is_numeric(self, column: int) -> bool:
         """Whether a column is aligned to the right, with its heading. NaN and the infinities are stored as text."""
         return any(isinstance(row[column], int | float) or row[column] in ("nan", "inf", "-inf") for row in self.rows)
+
+
+def cell_text(value: Any) -> str:
+    return "" if value is None else show(value, 3)
 
 
 class Excerpt(NamedTuple):
@@ -89,7 +93,7 @@ class Section(NamedTuple):
     Attributes:
         where: The line, pass, iteration and so on, such as "model.py:12 in loss, backward pass". It may be empty.
         callers: The calls that led there, innermost first, such as "train.py:40 in step".
-        path: The lines from the culprit to the output, if they are to be shown.
+        path: The lines from the guilty one to the output, if they are to be shown.
     """
 
     title: str
@@ -110,3 +114,90 @@ class Document(NamedTuple):
     tables: list[Grid]
     charts: list[Chart]
     graph: dict[str, Any] | None
+
+
+def section_for(finding: Finding, with_path: bool) -> Section:
+    calls = [f"{frame.place} in {frame.function}" for frame in finding.frames]
+    path = finding.details.get("path")
+    return Section(
+        title=finding.title or finding.kind,
+        is_error=finding.severity == Severity.ERROR,
+        where=", ".join(calls[:1] + _position(finding)),
+        excerpt=_excerpt(finding.frames[0]) if finding.frames else None,
+        callers=calls[1:],
+        notes=_notes(finding),
+        path=_path_grid(path) if with_path and path else None,
+    )
+
+
+def _notes(finding: Finding) -> list[Note]:
+    diff = [line.replace("\t", " ") for line in finding.details.get("diff") or ()]
+    root = finding.details.get("root") or {}
+    notes = [
+        _library_note(finding.details),
+        Note("Input", finding.input or ""),
+        Note("Layer", finding.details.get("layer") or ""),
+        Note("Cause", finding.cause),
+        _root_note(root),
+        _library_note(root),
+        Note("Origin", (finding.details.get("origin") or {}).get("text") or ""),
+        Note("Fix", finding.fix, diff=diff),
+    ]
+    return [note for note in notes if note.words or note.where or note.diff]
+
+
+def _library_note(details: dict[str, Any]) -> Note:
+    """The line inside an installed package, and the functions through which the user's call came to it."""
+    frames = [Frame.from_dict(frame) for frame in details.get("library_frames") or ()]
+    if not frames:
+        return Note("Inside", "")
+    innermost = frames[0]
+    path = re.split(r"(?:site|dist)-packages[/\\]", innermost.file)[-1]
+    named = [frame.function for frame in reversed(frames) if frame.function.isidentifier()]
+    calls = [name for name in dict.fromkeys(named) if not name.startswith("wrapp")]  # a decorator's `wrapper`
+    if len(calls) > MAX_LIBRARY_CALLS:
+        calls = [*calls[: MAX_LIBRARY_CALLS // 2], "...", *calls[-MAX_LIBRARY_CALLS // 2 :]]
+    way = f"Reached by {' > '.join(calls)}." if len(calls) > 1 else ""
+    return Note("Inside", way, f"{path}:{innermost.line} in {innermost.function}", _excerpt(innermost))
+
+
+def _root_note(root: dict[str, Any]) -> Note:
+    words = root.get("text") or ""
+    if not root.get("frames"):
+        return Note("Root", words)
+    frame = Frame.from_dict(root["frames"][0])
+    return Note("Root", words, f"{frame.place} in {frame.function}", _excerpt(frame))
+
+
+def _position(finding: Finding) -> list[str]:
+    """The pass, loop iteration, vmap index and shard of a finding, as far as it has them."""
+    parts = []
+    if finding.phase:
+        parts.append(f"{finding.phase} pass")
+    if finding.iterations:
+        parts.append(f"iteration {_nested(finding.iterations)}")
+    if finding.batch_index:
+        parts.append(f"vmap lane {_nested(finding.batch_index)}")
+    if shard := finding.details.get("shard"):
+        parts.append("shard " + ", ".join(f"{axis}={index}" for axis, index in shard.items()))
+    return parts
+
+
+def _nested(indices: list[int]) -> str:
+    return " > ".join(map(str, indices))
+
+
+def _excerpt(frame: Frame) -> Excerpt | None:
+    if not frame.source:
+        return None
+    source = frame.source.replace("\t", " ")
+    start, end = frame.span or (len(source) - len(source.lstrip()), len(source))
+    return Excerpt(source[:start].lstrip(), source[start:end], source[end:].rstrip())
+
+
+def _path_grid(path: list[dict[str, Any]]) -> Grid:
+    rows = []
+    for line in path:
+        place = Frame.from_dict(line).place
+        rows.append([place, line["phase"], _nested(line["iterations"]), line["value"], line["source"].strip()])
+    return Grid("From the culprit to the output", ["line", "pass", "iteration", "value", "source"], rows)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from html import escape
 from typing import Any
 
-from .layout import Chart, Document, Excerpt, Grid, Note, Section
+from .layout import Chart, Document, Excerpt, Grid, Note, Section, cell_text
 from .text import printable
 
 _STYLE = """<style>
@@ -42,7 +42,7 @@ def _safe(value: Any) -> str:
 
 
 def _sentences(words: Any) -> str:
-    """Escaping comes first, so nothing between the backticks can be markup."""
+    """Escape some prose, and then turn its backticks into `<code>`. In that order, the code can't hold markup."""
     return re.sub(r"`([^`]+)`", r"<code>\1</code>", _safe(words))
 
 
@@ -50,8 +50,8 @@ def table(data: Grid, opened: bool = True) -> str:
     classes = [" class=number" if data.is_numeric(i) else "" for i in range(len(data.columns))]
 
     def cell(column: int, value: Any) -> str:
-        words = data.cell(value)
-        if column in data.sentences:
+        words = cell_text(value)
+        if column in data.prose_columns:
             return f"<td class=sentences>{_sentences(words)}</td>"
         return f"<td{classes[column]}>{_safe(words)}</td>"
 
@@ -95,8 +95,8 @@ def _section(section: Section) -> str:
     return f"{opening}{''.join(parts)}</section>"
 
 
-def _instead_of(chart: Chart) -> str:
-    """A sentence for a chart whose axes would be empty."""
+def _nothing_to_draw(chart: Chart) -> str:
+    """The sentence that replaces a chart whose axes would be empty."""
     kinds = sorted({f"{float(y):g}".replace("nan", "NaN") for y in chart.y})
     reason = f"every {chart.y_label} is {' or '.join(kinds)}" if kinds else "it has no values"
     return f"<p><b>{_safe(chart.title)}</b>: nothing to draw, since {_safe(reason)}.</p>"
@@ -118,11 +118,12 @@ def _pictures(report: Document) -> list[str]:
         if pictures.can_draw(chart):
             parts.append(f"<figure>{pictures.svg(pictures.chart(chart))}</figure>")
         else:
-            parts.append(_instead_of(chart))
+            parts.append(_nothing_to_draw(chart))
     return parts
 
 
 def fragment(report: Document) -> str:
+    """HTML to put inside another page, such as a notebook."""
     parts = [table(report.checks)] if report.checks else []
     parts += [_section(section) for section in report.sections] or ["<p>No fault found.</p>"]
     if report.failed_steps != 1:
@@ -133,6 +134,7 @@ def fragment(report: Document) -> str:
 
 
 def page(report: Document) -> str:
+    """A whole HTML document."""
     return (
         "<!doctype html><html lang=en><head><meta charset=utf-8>"
         "<meta name=viewport content='width=device-width,initial-scale=1'>"

@@ -10,6 +10,7 @@ DELAY_SECONDS = 1.0  # a shorter wait needs no explanation, and the line would o
 
 
 def track(items: Any, description: str, shown: bool) -> Iterable[Any]:
+    """Iterate over `items`, with a progress bar if `shown`."""
     if not shown:
         return items
     from rich import progress
@@ -29,7 +30,10 @@ def _terminal_width() -> int | None:
 
 
 class StatusLine:
-    """One line with a stage and the time so far, which is rewritten in place and erased at the end."""
+    """One line on the terminal with the current stage of a diagnosis and the time so far.
+
+    It is rewritten in place, and erased when the `with` block ends.
+    """
 
     def __init__(self, wanted: bool) -> None:
         self._width = _terminal_width() if wanted else None

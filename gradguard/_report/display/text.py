@@ -1,4 +1,8 @@
-"""Reports as terminal text. Users' words only ever enter as `Text`, so none is read as markup."""
+"""Reports as terminal text, through rich.
+
+Every string is wrapped in rich's `Text`, so that a leaf named "[bold]" isn't read as markup. rich is imported inside
+the functions, so that a run which prints no report doesn't wait for it to load.
+"""
 
 import io
 import re
@@ -6,7 +10,7 @@ import sys
 import textwrap
 from typing import IO, TYPE_CHECKING, Any
 
-from .layout import Document, Excerpt, Grid, Note, Section
+from .layout import Document, Excerpt, Grid, Note, Section, cell_text
 
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType
@@ -17,17 +21,20 @@ MAX_CALLERS = 5
 MAX_ROWS = 80
 _MARGIN = 9  # where a paragraph starts, after its label
 _DIFF_STYLES = {"-": "red", "+": "green", "@": "dim"}
-# Terminal codes, line breaks, marks that reverse the direction of text, and halves of characters.
+# Terminal codes, line breaks, marks that reverse the direction of text, and lone surrogates.
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: Any) -> str:
-    """`text` with control characters spelled out."""
+    """Replace control characters by their escape sequences, so that a file's text can't drive the terminal."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
-class _Escaping:
-    """A stream that spells out what its encoding lacks, as `sys.stderr` does. The user's stream is not reconfigured."""
+class _EscapingStream:
+    """Wraps a stream, and writes an escape sequence for each character that its encoding lacks, as `sys.stderr` does.
+
+    `stream.reconfigure(errors=...)` would do the same, but would also change the user's own output.
+    """
 
     def __init__(self, stream: IO[str]) -> None:
         self._stream = stream
@@ -41,13 +48,15 @@ class _Escaping:
 
 
 def console(file: IO[str] | None = None) -> "Console":
+    """A rich console that writes to `file`, or else to standard output, whatever its encoding."""
     from rich.console import Console
 
-    stream: Any = _Escaping(file or sys.stdout)
+    stream: Any = _EscapingStream(file or sys.stdout)
     return Console(file=stream, width=None if stream.isatty() else 200, highlight=False)
 
 
 def plain(renderable: "RenderableType") -> str:
+    """Render to a string without colour codes."""
     from rich.console import Console
 
     buffer = io.StringIO()
@@ -70,7 +79,7 @@ def table(data: Grid) -> "RenderableType":
     if len(rows) > MAX_ROWS:
         rows = [*rows[: MAX_ROWS // 2], [f"... {len(rows) - MAX_ROWS} more rows"], *rows[-MAX_ROWS // 2 :]]
     for row in rows:
-        grid.add_row(*(Text(printable(data.cell(value))) for value in row))
+        grid.add_row(*(Text(printable(cell_text(value))) for value in row))
     return Group(Text(printable(data.title), "bold"), grid)
 
 

@@ -1,4 +1,4 @@
-"""What all evidence is made of."""
+"""What all kinds of evidence share: their base class, and the place where something happened."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,9 +14,10 @@ Range = tuple[float, float]  # the least and the largest entry
 
 
 class Layer(NamedTuple):
-    """A part of a model: the parameter that was used last or, if a layer has used none yet, that layer itself.
+    """Says how far into a model an operation is, by the path of the last parameter that was used before it.
 
-    In a scanned stack, the path has the layer's index: `model.layers[2].attn.weight`.
+    If a scan runs a stack of layers, the path has the layer's index: `model.layers[2].attn.weight`. If that layer has
+    used no parameter yet, the path is that of the layer, and `is_parameter` is false.
     """
 
     path: str
@@ -30,7 +31,8 @@ class Place:
     Attributes:
         operation: As the user wrote it, such as "jnp.sqrt" or "/". It is only ever shown, and decides nothing.
         frames: The user's call stack, innermost first.
-        iterations: The index in each enclosing loop, outermost first. `lanes` has the same for vmaps.
+        iterations: The index in each enclosing loop, outermost first.
+        lanes: The index along each enclosing `vmap`, outermost first.
         shard: The position along each mesh axis.
         layer: In a model with many parameters or with a scanned stack, which part of it this is.
         library_frames: The calls inside installed packages, from the operation out to the user's line.

@@ -29,5 +29,8 @@ def describe(found: Evidence) -> Finding:
 
 
 def evidence_of(finding: Finding) -> Evidence | None:
-    """What a finding was made from. Decide by this, and never by its text or `details`. A loaded finding has none."""
+    """The evidence that a finding was made from, or None for one that was loaded or made by the user.
+
+    Code that depends on what was found should look at this, and never at the finding's text or `details`.
+    """
     return finding._evidence

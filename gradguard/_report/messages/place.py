@@ -5,7 +5,7 @@ from ..model import Finding
 
 
 def at_place(place: Place | None, finding: Finding) -> Finding:
-    """`finding`, with the fields of `place` filled in."""
+    """Copy `place` into the fields of `finding`, and return that finding."""
     if place is None:
         return finding
     finding.operation = place.operation

@@ -19,8 +19,8 @@ _STDOUT, _STDERR = 1, 2
 def write_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """Like `open(path, "wb")`, but `path` keeps its old content until the new one is complete.
 
-    The content goes to a draft in the same folder, which then takes the file's name. A symbolic link is followed, and
-    an existing file keeps its mode. What can't be replaced, such as a pipe, is written directly.
+    The content goes to a temporary file, the draft, in the same folder, which then takes the file's name. A symbolic
+    link is followed, and an existing file keeps its mode. What can't be replaced, such as a pipe, is written directly.
     """
     target = Path(os.path.realpath(path))
     try:
@@ -64,7 +64,7 @@ def _can_replace(target: Path, existing: os.stat_result) -> bool:
 
 @contextlib.contextmanager
 def _create(draft: Path) -> Iterator[BinaryIO]:
-    """A new file. Where Linux allows, it has no name until it is complete, so that even a kill leaves nothing."""
+    """Open a new file. Where Linux allows, it has no name until it is complete, so even a kill leaves nothing."""
     descriptor = None
     if hasattr(os, "O_TMPFILE") and os.path.isdir(_OPEN_FILES):
         with contextlib.suppress(OSError):  # not every file system has unnamed files
@@ -75,7 +75,7 @@ def _create(draft: Path) -> Iterator[BinaryIO]:
         return
     with open(descriptor, "wb") as file:
         yield file
-        # Python follows the link in /proc only if it is given a folder's descriptor.
+        # A hard link to its entry in /proc gives it a name. `os.link` follows that entry only if it gets `src_dir_fd`.
         open_files = os.open(_OPEN_FILES, os.O_RDONLY)
         try:
             os.link(str(descriptor), draft, src_dir_fd=open_files, follow_symlinks=True)

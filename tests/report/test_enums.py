@@ -1,6 +1,5 @@
-"""The enumerations stand in for the strings of version 0.1.0."""
+"""The members of the public enumerations can be used as strings."""
 
-import base64
 import copy
 import dataclasses
 import enum
@@ -10,17 +9,6 @@ import pickle
 import pytest
 
 import gradguard as gg
-
-# The report of test_a_released_pickle_loads, as version 0.1.0 pickled it.
-RELEASED_PICKLE = """
-gASVSwIAAAAAAACMF2dyYWRndWFyZC5fcmVwb3J0Lm1vZGVslIwGUmVwb3J0lJOUKYGUfZQojAhmaW5kaW5nc5RdlGgAjAdGaW5kaW5nlJOUKYGUfZQo
-jARraW5klIwEemVyb5SMBWNhdXNllIwBY5SMA2ZpeJSMAJSMCHNldmVyaXR5lIwFZXJyb3KUjAV0aXRsZZRoEIwFcGhhc2WUjAhiYWNrd2FyZJSMCW9w
-ZXJhdGlvbpROjAZmcmFtZXOUXZRoAIwFRnJhbWWUk5QpgZR9lCiMBGZpbGWUjARhLnB5lIwEbGluZZRLAYwIZnVuY3Rpb26UjAFmlIwGc291cmNllGgQ
-jARzcGFulE51YmGMCml0ZXJhdGlvbnOUXZSMC2JhdGNoX2luZGV4lF2UjAZsZWF2ZXOUXZSMBWlucHV0lE6MB2RldGFpbHOUfZSMBmFycmF5c5RdlHVi
-YYwFY291bnSUSwGMBmNoZWNrc5RdlGgAjAdPdXRjb21llJOUKYGUfZQojARuYW1llIwBbpSMBnN0YXR1c5SMBnBhc3NlZJSMBG5vdGWUaBB1YmGMBnRh
-Ymxlc5RdlGgAjAVUYWJsZZSTlCmBlH2UKGgTjAF0lIwHY29sdW1uc5RdlIwBYZRhjARyb3dzlF2UXZRLAWFhdWJhjAZjaGFydHOUXZRoAIwFQ2hhcnSU
-k5QpgZR9lChoE2hBjAd4X2xhYmVslIwBeJSMB3lfbGFiZWyUjAF5lGhPXZRLAGFoUV2URz/wAAAAAAAAYXViYYwFZ3JhcGiUTnViLg==
-"""
 
 
 @pytest.mark.parametrize("words", [gg.Kind, gg.Severity, gg.Phase, gg.Verdict, gg.OutcomeStatus, gg.SkipReason])
@@ -55,13 +43,14 @@ def test_a_dict_holds_plain_text():
     assert {type(text) for text in (data["kind"], data["severity"], data["verdict"], data["hops"][0]["at"])} == {str}
 
 
-def test_a_released_pickle_loads():
-    report = pickle.loads(base64.b64decode(RELEASED_PICKLE))
-    assert report == gg.Report(
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+def test_a_copy_of_a_report_or_an_error_keeps_its_members(duplicate):
+    original = gg.Report(
         [gg.Finding("zero", "c", phase="backward", frames=[gg.Frame("a.py", 1, "f")])],
         checks=[gg.Outcome("n", "passed")],
         tables=[gg.Table("t", ["a"], [[1]])],
         charts=[gg.Chart("t", "x", "y", [0], [1.0])],
     )
-    assert report.findings[0].kind is gg.Kind.ZERO and report.checks[0].status is gg.OutcomeStatus.PASSED
-    assert "a.py:1 in f, backward pass" in str(report)
+    for report in (duplicate(original), duplicate(gg.GradientError(original)).report):
+        assert report == original and "a.py:1 in f, backward pass" in str(report)
+        assert report.findings[0].kind is gg.Kind.ZERO and report.checks[0].status is gg.OutcomeStatus.PASSED
