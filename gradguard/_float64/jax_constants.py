@@ -68,7 +68,7 @@ def _rounded_constants(dtype: Any) -> dict[float, float]:
 
 
 def wide_scalars(eqn: core.JaxprEqn) -> dict[Scalar, float]:
-    """Those that differ in 64 bits, in the derivative of an equation that JAX writes by dtype."""
+    """For a call of a JAX function: each constant in its derivative that differs in 64 bits, with that value."""
     original = original_of(eqn)
     if original is None or (eqn.primitive.name == "jit" and not original.is_differentiated):
         return {}

@@ -1,7 +1,7 @@
-"""Random numbers for 64-bit programs, and fingerprints that are made with them.
+"""Random numbers for 64-bit programs, and short random summaries of large arrays.
 
-They come from a hash of each entry's position. `jax.random` would take longer to compile than all the rest, and a hash
-fuses with whatever uses it, so that no array of noise is ever stored. Use these only with 64-bit types switched on.
+The numbers come from a hash of each entry's position. `jax.random` would take longer to compile than all the rest, and
+a hash fuses with whatever uses it, so that no array of noise is ever stored. 64-bit types must be switched on.
 """
 
 import math
@@ -14,7 +14,7 @@ import numpy as np
 from .stepwise import fused
 from .widen import wide
 
-# The norm of a longer array is known from its fingerprint to about 2%.
+# The norm of a longer array is known from its sketch to about 2%.
 FINGERPRINT_SIZE = 1024
 
 _STRIDE = np.uint64(0x9E3779B97F4A7C15)
@@ -42,10 +42,10 @@ def signed(seed: Any, stream: Any, shape: tuple[int, ...]) -> jax.Array:
 
 @fused
 def fingerprint(x: Any) -> jax.Array:
-    """A short 64-bit vector that is linear in `x`, and has about its norm. A short array is its own fingerprint.
+    """A count sketch of `x`: a short 64-bit vector that is linear in `x`, and has about its norm.
 
     The entries get random signs and are summed into a fixed number of bins. So two gradients of a large model can be
-    compared without keeping either.
+    compared without keeping either. A short array is its own sketch.
     """
     x = jnp.ravel(wide(x))
     if jnp.iscomplexobj(x):

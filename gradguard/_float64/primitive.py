@@ -55,7 +55,7 @@ def call_in_float64(jaxpr: core.Jaxpr, values: Sequence[Any], exact_constants: b
 
 
 def run_in_float64(fun: Callable[..., Sequence[Any]], *args: Any, exact_constants: bool = False) -> list[Any]:
-    """The same for a function from pytrees to a sequence of arrays."""
+    """Call a function from pytrees to a sequence of arrays in 64 bits. Its results keep their dtypes."""
     leaves, tree = jax.tree.flatten(args)
     return _run(
         lambda *leaves: list(fun(*tree.unflatten(leaves))), *leaves, exact_constants=exact_constants, retrace=False
@@ -92,14 +92,14 @@ def _run(fun: FlatFunction, *args: Any, exact_constants: bool, retrace: bool) ->
     jaxpr, consts = opened(jax.make_jaxpr(fun)(*args))
     jaxpr = jaxpr.replace(constvars=[], invars=binders(jaxpr))
     if exact_constants:
-        refuse_lost_checks(jaxpr)  # a rule's show only now
+        refuse_lost_checks(jaxpr)  # checks inside a custom rule appear only once it has been differentiated
     count = len(consts)
     in_any_dtype = (lambda *values: fun(*values[count:])) if retrace else None
     return _bind([*consts, *args], jaxpr, exact_constants=exact_constants, in_any_dtype=in_any_dtype)
 
 
 def refuse_lost_checks(jaxpr: core.Jaxpr) -> None:
-    """For the user's `in_float64`. Nothing inside the call can reach Python."""
+    """Raise a TypeError for a check that would be dropped, since nothing in a 64-bit call can reach Python."""
     for site in all_sites(jaxpr):
         alarm = site.eqn.params["alarm"] if site.name == TRIPWIRE else None
         if alarm and alarm.message is not None and not alarm.is_repeated:
@@ -112,10 +112,10 @@ def refuse_lost_checks(jaxpr: core.Jaxpr) -> None:
 def with_jax_calls_sealed(
     jaxpr: core.Jaxpr, is_sealed: Callable[[core.JaxprEqn], bool] = lambda eqn: True
 ) -> core.Jaxpr:
-    """A program for `widened`, in which each operation that JAX writes by dtype is a call of this module's primitive.
+    """Wrap each call of a JAX function that chooses its algorithm by dtype in this module's primitive.
 
-    No interpreter can then change such an operation, and its derivatives are those of its 64-bit form. All other
-    equations keep their paths.
+    No interpreter can then change such a call, and its derivatives are those of its 64-bit algorithm. All other
+    equations keep their paths. `is_sealed` can leave some calls open.
     """
 
     def seal(eqn: core.JaxprEqn) -> core.JaxprEqn | None:
@@ -137,7 +137,7 @@ def with_jax_calls_sealed(
 def _transformable(
     jaxpr: core.Jaxpr, exact_constants: bool, in_any_dtype: FlatFunction | None, opaque: None
 ) -> tuple[FlatFunction, FlatFunction]:
-    """The function of a call, and what makes another such call of a transformation of that function."""
+    """The function that a call runs, and `_run` with the options to make a new call of a transformation of it."""
     fun = in_any_dtype or (lambda *values: evaluate(jaxpr, values))
     return fun, functools.partial(_run, exact_constants=exact_constants, retrace=in_any_dtype is not None)
 

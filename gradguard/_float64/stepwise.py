@@ -1,8 +1,8 @@
-"""Two ways to run the same 64-bit code: compiled whole, or with Python taking each step.
+"""Running the verifier's 64-bit code: compiled whole or, for a large model, with Python taking each step.
 
 Compiled whole, a verifier works under `jit` and `vmap`. But XLA lifts all that it can out of a loop and keeps it, which
 for a large model is many 64-bit copies of the weights. So on concrete arrays, a large problem runs under
-`jax.disable_jit`. Its loops are then Python's, and only the functions that are marked `fused` are compiled.
+`jax.disable_jit`. Its loops are then Python's, and only the functions that are marked `always_jit` are compiled.
 """
 
 import functools
@@ -25,7 +25,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def fused(fun: _Function) -> _Function:
-    """`jax.jit`, even while Python takes the steps. Pass large arrays as arguments, or they are compiled in."""
+    """`jax.jit`, even under `jax.disable_jit`. Pass large arrays as arguments, or they are compiled in."""
     jitted = jax.jit(fun)
 
     @functools.wraps(fun)
@@ -42,12 +42,15 @@ def _is_concrete(values: Any) -> bool:
 
 
 def is_stepwise(inputs: int, arguments: Any) -> bool:
-    """For a problem with so many differentiated entries."""
+    """Whether Python takes the steps, for a problem with this many differentiated entries."""
     return inputs > MAX_COMPILED_INPUTS and _is_concrete(arguments)
 
 
 def run_in_64_bits(fun: Callable[..., Any], shapes: Any, arguments: list[Any], inputs: int) -> Any:
-    """The result of `fun`, cast to `shapes`, a pytree of `jax.ShapeDtypeStruct`."""
+    """Call `fun` with 64-bit types switched on, and cast its result to `shapes`, a pytree of `jax.ShapeDtypeStruct`.
+
+    `inputs` is the number of differentiated entries, which decides whether it is compiled whole.
+    """
     if not is_stepwise(inputs, arguments):
         return with_x64(fun, shapes)(*arguments)
     with enable_x64(True), jax.disable_jit():

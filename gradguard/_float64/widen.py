@@ -1,4 +1,8 @@
-"""A program evaluated in 64 bits, without the user switching them on."""
+"""Evaluating a jaxpr with every floating-point operation in 64 bits: "widening" it.
+
+Casting the inputs isn't enough. Dtypes are also written into parameters and constants, some operations exist only in
+their own dtype (they are "narrow"), and many of JAX's functions choose their algorithm by dtype while they are traced.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -31,7 +35,7 @@ from .._jaxpr.sites import PRODUCTS, Site, all_sites, binders, bodies
 from .._report import Frame
 from .jax_constants import Scalar, mathematical_constant, scalar_of, wide_scalars
 
-FLOAT64_CALL = "in_float64"  # the primitive of `float64.py`
+FLOAT64_CALL = "in_float64"  # the primitive of `primitive.py`
 _BITCAST = "bitcast_convert_type"
 # These are tied to the bits of their dtype, or to code that JAX can't see. `is_narrow` finds others by trial.
 # A sampler would draw other numbers in 64 bits.
@@ -81,6 +85,7 @@ def is_narrow(site: Site) -> bool:
 
 
 def _is_kernel(site: Site) -> bool:
+    """Whether a narrow operation does floating-point work, unlike a bitcast or the callback that raises an error."""
     return (
         site.name not in (_BITCAST, "nextafter")
         and bool(_float_dtypes(site))
@@ -118,7 +123,7 @@ def _fails_in_64_bits(site: Site) -> bool:
 
 
 def narrow_precision(site: Site, moving: Sequence[bool]) -> float:
-    """The relative precision of a narrow operation: that of the coarsest among its results and `moving` operands."""
+    """The machine epsilon of a narrow operation: the largest among its results and its `moving` operands."""
     operands = [var for var, moves in zip(site.eqn.invars, moving) if moves]
     avals: list[Any] = [var.aval for var in [*operands, *site.eqn.outvars]]
     steps = [float(jnp.finfo(aval.dtype).eps) for aval in avals if is_inexact(aval)]
@@ -179,7 +184,7 @@ def wide_call(
 
 
 def _as_wide_results(eqn: Any, outs: Sequence[Any]) -> list[Any]:
-    """Integers keep the dtype that the program was traced with."""
+    """Widen an equation's floating-point results. Integers get back the dtype that the program was traced with."""
     return [
         wide(x) if is_inexact(var.aval) or x.dtype == var.aval.dtype else x.astype(var.aval.dtype)
         for x, var in zip(outs, eqn.outvars)
@@ -199,9 +204,11 @@ def _in_64_bits(interpreter: Interpreter, site: Site, args: list[Any]) -> list[A
 
 
 def _checked_by(original: Original, site: Site, args: list[Any], outs: list[Any]) -> list[Any]:
-    """The results of a differentiated call: the function's own values, and what it keeps for the backward pass.
+    """The results of a call of one of JAX's functions that has already been differentiated.
 
-    The derivative was taken of the narrow algorithm. Where that misses the value, its slope is made NaN.
+    Such a call returns the function's values, and what the backward pass needs. The values come from `original`, traced
+    again in 64 bits. The rest can only come from `outs`, the 32-bit algorithm run in 64 bits. Where that algorithm
+    misses the true value, its slope can't be trusted either, and so is made NaN.
     """
     values = original(*args)
     mixes_entries = any(inner.name in PRODUCTS for inner in all_sites(bodies(site.eqn)[0].jaxpr))
@@ -221,6 +228,8 @@ def _checked_by(original: Original, site: Site, args: list[Any], outs: list[Any]
 
 
 class _Widener(Interpreter):
+    """The interpreter behind `widened`. It also gives constants the values that they would have in a 64-bit trace."""
+
     def __init__(self, jaxpr: core.Jaxpr, exact_constants: bool) -> None:
         super().__init__(jaxpr, lambda site: quiet_rule(site) or self._rule, inline=True)
         self._exact_constants = exact_constants
@@ -251,11 +260,12 @@ class _Widener(Interpreter):
 
 
 def widened(jaxpr: core.Jaxpr, exact_constants: bool = False) -> Callable[..., list[Any]]:
-    """The program on 64-bit values. Call it only inside `in_64_bits`, and don't differentiate it.
+    """The program on 64-bit values. Call it only with 64-bit types switched on, and don't differentiate it.
 
     Args:
-        exact_constants: Give every constant the value that was written, and not only those that their dtype has lost.
-            A reference mustn't: its inputs were rounded too, and `norm(x - 0.3)` at `x = 0.3` would miss its kink.
+        exact_constants: Give every constant the value that the user wrote. Otherwise only those get it that their dtype
+            has turned into 0 or infinity. A reference must leave this off: its inputs were rounded too, and
+            `norm(x - 0.3)` at `x = float32(0.3)` would miss its kink.
     """
     interpreter = _Widener(jaxpr, exact_constants)
     return lambda *values: [wide(x) for x in interpreter(*values)]  # an input is widened where it is used

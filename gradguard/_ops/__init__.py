@@ -1,7 +1,8 @@
-"""What gradguard knows about each operation, in one registry.
+"""The registry: what gradguard knows about each primitive and library function, such as why it can give a NaN.
 
-The algorithms elsewhere ask it, and hold no list of primitives or functions themselves. The entries are in
-`primitives.py`, `jax_functions.py`, `libraries.py` and `solvers.py`; `gradguard.extend` adds others.
+The algorithms elsewhere ask it, and hold no list of primitives or functions themselves. `operation.py` has the fields
+of an entry. The entries are in `primitives.py`, `jax_functions.py`, `libraries.py` and `solvers.py`, and
+`gradguard.extend` adds others.
 """
 
 from . import jax_functions, libraries, primitives, solvers

@@ -1,4 +1,4 @@
-"""The form of an entry."""
+"""An entry of the registry, `Operation`, and the types of its fields."""
 
 import enum
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -138,25 +138,26 @@ MeasureResidual = Callable[[Site, Sequence[Any]], Residual | None]  # None if th
 
 @dataclass(frozen=True, kw_only=True)
 class Operation:
-    """What is known about a primitive or a function. Of several causes, the first that holds is told.
+    """What is known about a primitive or a function. Of several causes, a report gives the first that holds.
 
     Attributes:
         domain: Why its result can be NaN or infinite, for finite operands.
         singular: Why its derivative can be, where its result is finite.
         infinity: Why it returns an infinity or a NaN on purpose, as a sign that it has no answer.
-        overflows: From the operands at the failing entry and the result: whether that is merely too large.
+        overflows: Gets the operands and the result at the failing entry, and says whether the true result is finite.
         remedy: What to use instead.
         options: Keywords of a function that may cure it, with the values to try. None changes a finite result.
         repair: What `stabilize` differentiates in its place, because its slope is undefined and not just infinite.
         strong_zero: What `stabilize` runs in its place inside a derivative, so that 0 times anything is 0.
         flat: Why it can pass back no gradient at all.
         flat_from: The operand from which it is flat because it is clipped, if that is not the reason in `flat`.
-        is_solved: From its operand's slot: whether being flat at a loss of 0 just means that the problem is solved.
+        is_solved: Gets a measured run and its operand's slot. True if being flat at a loss of 0 is no fault, as for a
+            hinge loss whose margin is met.
         deliberate: What to call it, if its derivative is meant to differ from its slope.
-        residual: For a solve with an implicit derivative: from its operands, what is left of its equation.
+        residual: For a solve with an implicit derivative: measures how far its result is from solving its equation.
         clamp: For a safe primitive, its domain.
         activation: For an activation function, the kind of statistics to keep: "relu", "tanh" or "logistic".
-        symbol: The sign between its two operands.
+        symbol: For a binary operator, how it is written, such as "/".
         inner: For a function: the primitives inside it that `flat` and `activation` speak of, besides its custom call.
     """
 

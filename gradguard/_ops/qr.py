@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .._jax.config import lenient
+from .._safe.quotients import adjoint
 
 Array = jax.Array
 
@@ -47,10 +48,6 @@ def _is_leading(r: Array) -> Array:
     return jnp.cumsum(jnp.diagonal(r, axis1=-2, axis2=-1) == 0, axis=-1) == 0
 
 
-def _adjoint(x: Array) -> Array:
-    return jnp.conj(jnp.swapaxes(x, -1, -2))
-
-
 def _product(x: Array, y: Array) -> Array:
     return jnp.matmul(x, y, precision=lax.Precision.HIGHEST)
 
@@ -71,11 +68,11 @@ def _tangents(matrix: Array, q: Array, r: Array, tangent: Array) -> list[Array]:
     basis = jnp.where(columns, q[..., :size], 0)
     triangle = jnp.where(columns, r[..., :size, :size], identity)
     solved = lax.linalg.triangular_solve(triangle, jnp.where(columns, tangent[..., :size], 0))
-    within = _product(_adjoint(basis), solved)
+    within = _product(adjoint(basis), solved)
     below = jnp.tril(within, -1)
-    rotation = below - _adjoint(below) + identity * (within - jnp.conj(within)) / 2
+    rotation = below - adjoint(below) + identity * (within - jnp.conj(within)) / 2
     dq = _product(basis, rotation - within) + solved
-    dr = jnp.triu(_product(_adjoint(dq), matrix) + _product(_adjoint(basis), tangent))
+    dr = jnp.triu(_product(adjoint(dq), matrix) + _product(adjoint(basis), tangent))
 
     # The other rows of R move only if a column leaves the span of the leading ones, or is outside it already.
     anything = _mixed(_mixed(tangent, -1), -2)

@@ -63,7 +63,7 @@ def has_trait(primitive: str, trait: Trait) -> bool:
 
 
 def suspicion(primitive: str) -> int:
-    """A rank for primitives with singular points, to choose among several in one expression. The lowest is blamed."""
+    """A rank for primitives with singular points. Of several in one expression, the one with the lowest is blamed."""
     if has_trait(primitive, Trait.FROM_A_LIBRARY):
         return -1
     return list(_primitives).index(primitive)
@@ -107,7 +107,7 @@ def matches(site: Site, calls: Sequence[Function] | None = None) -> list[Match]:
 
 
 def for_gradient(site: Site) -> Operation:
-    """The entry that says why an equation may be flat: that of a function which it is the core of, or its own."""
+    """The entry that says why an equation may pass no gradient: that of a function like `relu`, or its own."""
     *functions, primitive = matches(site)
     for operation, _, _ in functions:
         if operation.flat and (site.name in CUSTOM or site.name in operation.inner):
@@ -128,7 +128,7 @@ def is_inside(site: Site, trait: Trait) -> bool:
 
 
 def residual_of(site: Site) -> MeasureResidual | None:
-    """The way to measure an equation's residual, if the equation is a whole solve and no step of one."""
+    """The function that measures a solve's residual, if the equation is a whole solve and not one step of it."""
     if site.name in CUSTOM or is_implicit_solve(site.eqn):
         return next(filter(None, (match.operation.residual for match in reversed(matches(site)))), None)
     return of_primitive(site.name).residual

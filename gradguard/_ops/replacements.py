@@ -104,14 +104,15 @@ def strong_product(primitive: Primitive) -> Replacement:
 
     def replacement(x: Array, y: Array, **params: Any) -> Array:
         def mended() -> Array:
-            # One more product counts such meetings: a finite factor weighs 1, unless it is zero.
+            # The same product of weights finds them: a zero weighs 0, any other finite factor 1, and the rest a huge
+            # number. So an entry is huge just if a non-finite factor in it meets one that isn't zero.
             weights = [jnp.where(jnp.isfinite(a), a != 0, _NOT_FINITE).astype(jnp.float32) for a in (x, y)]
             counting = {**params, "preferred_element_type": jnp.dtype("float32"), "precision": None}
             meetings = primitive.bind(*weights, **counting)
             of_finite_factors = primitive.bind(*(jnp.where(jnp.isfinite(a), a, 0) for a in (x, y)), **params)
             return jnp.where(meetings >= _NOT_FINITE / 2, jnp.nan, of_finite_factors)
 
-        # Testing the operands spares a copy of the result, and a healthy step reserves this workspace too.
+        # Test the operands and not the result, which would need a copy: XLA reserves that memory in healthy steps too.
         any_not_finite = jnp.isnan(jnp.sum(x * 0)) | jnp.isnan(jnp.sum(y * 0))
         return lax.cond(any_not_finite, mended, lambda: primitive.bind(x, y, **params))
 

@@ -24,7 +24,7 @@ from .operation import Entries, Named, Operation, Residual, Trait
 
 # A solution that is off by this share of its size counts as unconverged. That is 1,000 roundings in float32, and about
 # the least that puts a gradient off by enough to be called wrong.
-_NUDGE = 1e-4
+_UNCONVERGED = 1e-4
 _SMALLEST_SIZE = 1e-2  # a solution near 0 has no size of its own
 
 
@@ -33,10 +33,11 @@ def _largest(tree: Any) -> jax.Array:
 
 
 def _residual(equation: Callable[[Any], Any], solution: Any) -> Residual:
-    random, step = np.random.default_rng(0), _NUDGE * jnp.maximum(_largest(solution), _SMALLEST_SIZE)
-    nudged = jax.tree.map(lambda x: x + (step * random.choice([-1.0, 1.0], x.shape)).astype(x.dtype), solution)
+    """The residual at a solution, beside the residual that moving the solution by `_UNCONVERGED` of its size causes."""
+    random, step = np.random.default_rng(0), _UNCONVERGED * jnp.maximum(_largest(solution), _SMALLEST_SIZE)
+    moved = jax.tree.map(lambda x: x + (step * random.choice([-1.0, 1.0], x.shape)).astype(x.dtype), solution)
     here = equation(solution)
-    change = jax.tree.map(jnp.subtract, equation(nudged), here)
+    change = jax.tree.map(jnp.subtract, equation(moved), here)
     return Residual(_largest(here), _largest(change), len(jax.tree.leaves(solution)))
 
 
@@ -57,14 +58,17 @@ def _is_lineax_solve(primitive: core.Primitive, params: dict[str, Any]) -> bool:
 def _on_lineax_arguments(
     measure: Callable[..., Residual | None], params: dict[str, Any], operands: Sequence[Any]
 ) -> Residual | None:
-    """Call `measure` with the operator, the state, the vector and so on, of which the primitive has only the arrays."""
+    """Call `measure` with the arguments of a Lineax solve: the operator, the state, the vector and so on.
+
+    The primitive's operands are only their arrays, and Equinox puts them together again.
+    """
     from equinox.internal import filter_primitive_def  # slow to import, and Lineax has done so by now
 
     if "prim" not in params:
         return filter_primitive_def(measure)(*operands, **params | {"flatten": lambda result: result})
-    one_lane = lambda *lane: _on_lineax_arguments(measure, dict(params["params"]), lane)
-    lanes = jax.vmap(one_lane, params["__batch_axes"], axis_size=params["__axis_size"])(*operands)
-    return lanes and jax.tree.map(lambda x: x[jnp.argmax(lanes.size - lanes.negligible)], lanes)
+    one_example = lambda *example: _on_lineax_arguments(measure, dict(params["params"]), example)
+    batch = jax.vmap(one_example, params["__batch_axes"], axis_size=params["__axis_size"])(*operands)
+    return batch and jax.tree.map(lambda x: x[jnp.argmax(batch.size - batch.negligible)], batch)
 
 
 def _of_lineax(site: Site, operands: Sequence[Any]) -> Residual | None:
@@ -80,7 +84,7 @@ def _of_lineax(site: Site, operands: Sequence[Any]) -> Residual | None:
     return _on_lineax_arguments(measure, site.eqn.params, operands)
 
 
-class _Operands(Observer[list[jax.Array]]):
+class _LastOperands(Observer[list[jax.Array]]):
     def __init__(self, site: Site) -> None:
         self._site = site
 
@@ -96,7 +100,11 @@ class _Operands(Observer[list[jax.Array]]):
 
 
 def _of_optimistix(site: Site, operands: Sequence[Any]) -> Residual | None:
-    """Only its derivative rule has the equation, which it hands to Lineax as a function and a point."""
+    """The residual of an Optimistix solve.
+
+    The equation appears only in the derivative rule, which hands it to Lineax as a function and a point. So the solve
+    is differentiated, and the operands of that linear solve are read.
+    """
     floats = [i for i, operand in enumerate(operands) if is_inexact(operand) and i >= custom_closed_over(site.eqn)]
 
     def derivative(*operands: Any) -> list[Any]:
@@ -112,7 +120,7 @@ def _of_optimistix(site: Site, operands: Sequence[Any]) -> Residual | None:
     if not solves:
         return None
     last = solves[-1]  # earlier ones are steps of the solver itself
-    arrays = Observed(jaxpr, _Operands(last)).records(*consts, *operands)[last.path]
+    arrays = Observed(jaxpr, _LastOperands(last)).records(*consts, *operands)[last.path]
     return _on_lineax_arguments(measure, last.eqn.params, arrays)
 
 

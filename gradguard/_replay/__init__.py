@@ -1,1 +1,5 @@
-"""Running a step again: as a whole, value by value, or wound to one iteration of a loop."""
+"""Running a step again, to look inside it.
+
+`replay.py` builds the program, `runner.py` runs a program, and `run.py` holds the result. `tape.py` and `loops.py` give
+access to intermediate values. The rest are variations: in 64 bits, with some roundings switched off, or off the mesh.
+"""

@@ -33,7 +33,7 @@ MIN_SPARE = 1000
 OPERATION_WORK = 32  # starting an operation costs about as much as this many entries
 UNLIMITED = 2**30  # iterations; twice this would overflow the 32-bit count
 
-_LEFT = ()  # the key in `Interpreter.state` that every site can reach
+_LEFT = ()  # the key of the remaining iterations in `Interpreter.state`; the empty path is visible from every site
 
 
 class Runaway(Exception):
@@ -45,8 +45,8 @@ def is_error_callback(site: Site) -> bool:
     return site.name == "pure_callback" and only_raises(site)
 
 
-class _Metered(Interpreter):
-    """Takes one from the allowance at every iteration. If `enforced`, loops stop when none is left."""
+class _CountingInterpreter(Interpreter):
+    """An interpreter that counts `while` iterations down from an allowance. If `enforced`, loops stop at zero."""
 
     def __init__(self, jaxpr: core.Jaxpr, enforced: bool) -> None:
         self.enforced = enforced
@@ -60,7 +60,7 @@ class _Metered(Interpreter):
         if is_error_callback(site):
             return _give_up if self.enforced else None
         if not bodies(site.eqn) and (hidden := foreign_body(site)):
-            inner = _Metered(hidden[0], self.enforced)
+            inner = _CountingInterpreter(hidden[0], self.enforced)
             return functools.partial(_run_hidden, inner, hidden[1]) if inner.sites else None
         return None
 
@@ -80,13 +80,16 @@ class _Metered(Interpreter):
 
 
 def _give_up(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
-    """A solver that would raise at its own limit ends the run in the same way as ours."""
+    """In place of a solver's "too many steps" error: use up the allowance, so that the run counts as unfinished."""
     interpreter.state[_LEFT] = jnp.zeros((), jnp.int32)
     avals: list[Any] = [var.aval for var in site.eqn.outvars]
     return [jnp.zeros(aval.shape, aval.dtype) for aval in avals]
 
 
-def _run_hidden(inner: _Metered, consts: list[Any], interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
+def _run_hidden(
+    inner: _CountingInterpreter, consts: list[Any], interpreter: Interpreter, site: Site, args: list[Any]
+) -> list[Any]:
+    """Run the body of another library's primitive, which may hold loops of its own, on the same allowance."""
     outs, interpreter.state[_LEFT] = inner.run(interpreter.state[_LEFT], [*consts, *args])
     return as_results_of(site, outs)
 
@@ -101,24 +104,24 @@ def _work(site: Site) -> int:
 
 def count_iterations(jaxpr: core.Jaxpr, values: Sequence[Any]) -> Any:
     """How many iterations all of a program's `while` loops take together, on values for which they are known to end."""
-    program = _Metered(jaxpr, enforced=False)
+    program = _CountingInterpreter(jaxpr, enforced=False)
     if not program.sites:
         return np.int32(0)
     return shared_jit(lambda values: UNLIMITED - program.run(UNLIMITED, lax.stop_gradient(values))[1])(list(values))
 
 
 class BoundedProgram:
-    """A program whose loops end. Don't differentiate it, or `vmap` it: a solver may forbid a batched loop test.
+    """A jaxpr whose `while` loops all end. Don't differentiate it, or `vmap` it: a solver may forbid a batched test.
 
     Args:
-        runs: How many runs share the spare work, for a caller that makes many.
+        runs: How many calls will be made. They share the spare iterations, so that all together take about a second.
 
     Attributes:
         may_run_away: Whether there is anything to bound. If not, this is the program as it was.
     """
 
     def __init__(self, jaxpr: core.Jaxpr, runs: int = 1) -> None:
-        self._program = _Metered(jaxpr, enforced=True)
+        self._program = _CountingInterpreter(jaxpr, enforced=True)
         self.may_run_away = bool(self._program.sites)
         iteration = max((_work(site) for site in all_sites(jaxpr) if site.name == "while"), default=SPARE_WORK)
         self._spare = max(MIN_SPARE, SPARE_WORK // (runs * max(iteration, OPERATION_WORK)))

@@ -36,12 +36,13 @@ Outputs = dict[int, np.ndarray]  # by their position in the replay, like `Run.al
 
 
 class Float64Run:
-    """The program of a run, widened. Nothing is traced or computed until it is asked for.
+    """The 64-bit counterpart of a `Run`. Nothing is traced or computed until it is asked for.
 
     Args:
         rewrite: Turns the program into another with the same inputs and outputs, before it is widened.
-        needs: Paths of sites that `rewrite` must find. It sees no others inside the functions that JAX writes anew
-            for each dtype, since one that it had changed could no longer be traced in 64 bits.
+        needs: The paths of the sites that `rewrite` has to see. Functions such as `gamma` choose their algorithm by
+            dtype, and are traced again in 64 bits. That can't be done once one has been rewritten, so their insides
+            are hidden from `rewrite` unless they hold one of these sites.
     """
 
     def __init__(
@@ -50,7 +51,7 @@ class Float64Run:
         self.run, self.rewrite, self._needs = run, rewrite, needs
 
     def on(self, run: Run) -> "Float64Run":
-        """For a run of the same program at other inputs, which isn't widened again."""
+        """The same for another run of the same program. The widened program is shared."""
         other = Float64Run(run, self.rewrite, self._needs)
         if self.is_possible:
             other._program = self._program
@@ -58,13 +59,13 @@ class Float64Run:
 
     @cached_property
     def is_possible(self) -> bool:
-        """It must fit the host. And it needs whole arrays, not the parts of those that lie in several processes."""
+        """Whether the run fits the host's memory, and no input is spread over several processes."""
         jaxpr = self.run.replay.jaxpr
         kept = KEPT_RUNS * total_bytes([jaxpr.outvars[i] for i in self.run.allowed], wide_dtype)
         return peak_bytes(jaxpr, wide_dtype) + kept <= MAX_BYTES and not spanned_devices(self.run.replay.values)
 
     def inputs(self) -> list[Any]:
-        """The step's own. The floating-point ones are NumPy arrays of 64 bits, which are made anew for each run."""
+        """The step's inputs, as new NumPy arrays. The floating-point ones have 64 bits."""
         with self._context():
             return [_on_host(value) for value in self.run.replay.values]
 
@@ -74,7 +75,7 @@ class Float64Run:
 
     @cached_property
     def outputs(self) -> Outputs | None:
-        """Those at the step's own inputs, or None if they can't be had."""
+        """The outputs at the step's own inputs, or None if they can't be computed."""
         return self.at(self.inputs()) if self.is_possible else None
 
     @property

@@ -1,4 +1,4 @@
-"""A loop that can be wound to any iteration, keeping only a logarithmic number of its states.
+"""A loop that can be run up to any iteration, keeping only a logarithmic number of its states.
 
 As it runs, it notes for each carried entry the step at which it last changed between finite, infinite and NaN. So one
 pass tells where to look:
@@ -25,7 +25,7 @@ from .._jaxpr.sites import Body, Site, all_sites, bodies, loop_counts
 from .bounded import BoundedFunction
 
 _FOREVER = 2**31 - 1  # the most that a 32-bit step can count
-# On the way to a step, a state is saved whenever this share of the way is left. A walk mostly goes back one step at a
+# On the way to a step, a state is saved whenever this share of the way is left. A search mostly goes back one step at a
 # time, so a small share saves few states and repeats little.
 _SHARE_LEFT = 1 / 8
 
@@ -81,7 +81,7 @@ class Loop:
 
     def _advance_to(self, operands: list[Any], state: State, stop: jax.Array) -> State:
         def running(state: State) -> jax.Array:
-            """Under `vmap`, a `while_loop` has one answer for each lane."""
+            """Whether the loop goes on. Under `vmap`, a `while_loop` has one answer for each batch element."""
             if self.site.name == "scan":
                 return jnp.bool_(True)
             test_constants = operands[: self.site.eqn.params["cond_nconsts"]]
@@ -119,7 +119,10 @@ class Loop:
         return self._advance(self._saved[0], self.length)
 
     def at(self, step: int) -> State:
-        """The state before iteration `step`. Calls come with falling steps, so states are saved ever closer to it."""
+        """The state before iteration `step`.
+
+        The next call mostly asks for a slightly earlier step, so states are saved ever closer to this one.
+        """
         self._saved = [state for state in self._saved if int(state.step) <= step]
         while (gap := step - int(self._saved[-1].step)) > 0:
             state = self._advance(self._saved[-1], step - int(gap * _SHARE_LEFT))

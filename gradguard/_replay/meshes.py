@@ -49,7 +49,7 @@ def traceable(fun: FlatFunction, avals: Sequence[jax.core.ShapedArray], mesh: Ab
 
 
 class OffTheMesh(NamedTuple):
-    """A loss that needs no mesh, and its gradients. Differentiate it `with_axis_names` for these `axes`."""
+    """A loss that needs no mesh, and its gradients. To differentiate it, use `with_axis_names(axes, ...)`."""
 
     subject: Subject
     gradients: list[Any]
@@ -78,7 +78,10 @@ def unsharded(subject: Subject, gradients: Sequence[Any] = ()) -> OffTheMesh:
 
 
 def _over_all_shards(fun: FlatFunction, avals: Sequence[jax.core.ShapedArray], mesh: AbstractMesh) -> Traceable:
-    """For a function from inside a `shard_map`: one of all shards' values, with a leading axis for each mesh axis."""
+    """Turn a function from inside a `shard_map` into one of all shards' values.
+
+    Its arguments and results have a leading axis for each mesh axis.
+    """
     axes = tuple(mesh.manual_axes)
     outside = outer_mesh(mesh)
 

@@ -35,7 +35,7 @@ from .._jaxpr.sites import CONTROL, CUSTOM, Path, Site, all_sites, binders
 from .._report import Frame
 from .bounded import count_iterations
 from .meshes import FlatFunction, on_automatic_mesh, traceable
-from .solver_nan import Witnessed
+from .solver_nan import WithSolverNan
 
 # A gradient keeps the values of every iteration of a scan. Above this, the value alone is replayed where that will do.
 HEAVY_BYTES = 256 << 20
@@ -71,9 +71,9 @@ class Replay:
     """A program that gives a subject's outputs and then, with `gradient`, its gradients.
 
     Args:
-        before: Rules for equations of the user's function, applied before it is differentiated.
+        before: Interpreter rules for equations of the user's function, applied before it is differentiated.
         after: Turns the finished program into another with the same inputs and outputs.
-        quiet: Rules that take out side effects.
+        quiet: Interpreter rules that take out side effects.
 
     Attributes:
         constants: The program's first inputs, which tracing has added.
@@ -108,7 +108,7 @@ class Replay:
         elif any(map(quiet, all_sites(self.jaxpr))):
             self._rewrite(Interpreter(self.jaxpr, quiet))
         if subject.failed_call is not None:
-            self._rewrite(Witnessed(self.jaxpr, subject.failed_call, self.output_count if gradient else 0).outputs)
+            self._rewrite(WithSolverNan(self.jaxpr, subject.failed_call, self.output_count if gradient else 0).outputs)
         if after:
             self._rewrite(after(self.jaxpr))
         self.jaxpr = with_gated_callbacks(self.jaxpr)
@@ -188,12 +188,12 @@ class Replay:
 
     @cached_property
     def iterations(self) -> int:
-        """How many its `while` loops take, all together. Ask only a replay that isn't changed, since it must end."""
+        """How many iterations its `while` loops take together. Don't ask a changed replay, which may never end."""
         return int(count_iterations(self.jaxpr, self.values))
 
     @property
     def is_heavy(self) -> bool:
-        """Whether its scans stack up so much that it should be run only if there is no other way."""
+        """Whether its scans stack up so many bytes that it should be run only if there is no other way."""
         scans = [site for site in all_sites(self.jaxpr) if site.name == "scan"]
         return total_bytes(var for site in scans for var in site.eqn.outvars) > HEAVY_BYTES
 
@@ -232,8 +232,9 @@ def _rule_to_keep_lines(site: Site) -> Rule | None:
     """The rule that a site needs, if any, for its derivative to be credited to the right line."""
     if may_run_user_code(site.eqn):
         return _with_own_lines
-    # Differentiation hides foreign lines among true ones, and makes those of a lone custom call look foreign. Any rule
-    # makes the interpreter trace the enclosing body again, with just the lines that can be trusted.
+    # JAX caches traces, so an equation may carry the line of another caller (see `_source/cached_lines.py`). That can
+    # be told before differentiation, but not after it. Giving the site any rule makes the interpreter trace the
+    # enclosing body again, with just the lines that can be trusted.
     is_lone_custom_call = site.name in CUSTOM and site.holder is not None and len(site.holder.eqns) == 1
     if (site.has_a_rules_line or is_lone_custom_call) and not site.in_array_function:
         return Interpreter.default
@@ -241,7 +242,7 @@ def _rule_to_keep_lines(site: Site) -> Rule | None:
 
 
 def _with_own_lines(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
-    """The `jit` keeps the line of a custom call, while the equations of its rule get their own."""
+    """Evaluate a custom call inside a `jit`, which keeps the call's line while the rule's equations get their own."""
 
     def rule_call(*args: Any) -> list[Any]:
         return bind(site.eqn, args, **rules_with_own_lines(site.eqn))

@@ -25,7 +25,12 @@ from .._jaxpr.sites import CUSTOM, Body, Site, bodies
 
 
 class RulePrograms:
-    """The derivative rule of one site, traced on its `operands` and `results`. Only those at `moving` have tangents.
+    """The derivative rule of a custom call, as plain programs.
+
+    Args:
+        operands, results: Tracers for those of the site, on its mesh.
+        moving: The positions of the operands that have tangents.
+        forward: Whether the rule is wanted for forward mode.
 
     Attributes:
         exchanges_forward: Whether shards exchange values while the function's value is computed.

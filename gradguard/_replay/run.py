@@ -15,15 +15,16 @@ from .tape import Plan, Tape
 
 
 class Run:
-    """The results of a replay. Outputs are known by their position, and the gradients follow the user's own.
+    """The outputs of a replay, known by their positions. The function's own come first, and then the gradients.
 
     Args:
-        compiled: By default, only a small program is.
-        original: For a replay that changes values, the unchanged run. If this one runs away, Runaway is raised.
+        compiled: Whether to compile it as a whole. By default, only a small program is.
+        original: If this replay is a changed one, the run of the unchanged step. Its loops bound this one's, and
+            Runaway is raised if they don't end in time.
 
     Attributes:
-        allowed: The worst that each of the checked outputs may be.
-        bad: The outputs that are worse than that.
+        allowed: For each output that is checked, whether it must be finite or may be infinite.
+        bad: The positions of the outputs that are less finite than is allowed.
     """
 
     def __init__(self, replay: Replay, compiled: bool | None = None, original: "Run | None" = None) -> None:
@@ -66,11 +67,14 @@ class Run:
         return Tape(Plan(graph, [graph.outputs[i] for i in outputs], fused), self.replay.values)
 
     def drop_tape(self) -> None:
-        """Free the values of a run that has no NaN to be traced."""
+        """Free the intermediate values, once it is clear that no NaN has to be followed back through them."""
         self._tape = None
 
     def tapes(self, outputs: Sequence[int]) -> Iterator[Tape]:
-        """Records of how some outputs came about. Rounding may differ between them, so a fault may show in only one."""
+        """Two tapes for some outputs, one compiled and one operation at a time, the one like this run first.
+
+        They round differently, so a fault may show in only one.
+        """
         yield self._tape or self._record(outputs, fused=self.compiled)
         yield self._record(outputs, fused=not self.compiled)
 
@@ -103,11 +107,12 @@ class Run:
 
     @property
     def stored_gradients(self) -> list[Any]:
-        """In their own dtypes, wherever they are."""
+        """The gradients in their own dtypes. They may be on a device."""
         return [self._outputs[i] for i in self.allowed if i >= self.replay.output_count]
 
     @property
     def gradients(self) -> list[np.ndarray]:
+        """The gradients as NumPy arrays."""
         return [self.output(i) for i in self.allowed if i >= self.replay.output_count]
 
 

@@ -1,12 +1,12 @@
 """A program in which the NaN that made a solver give up reaches the outputs.
 
 An adaptive solver rejects each step that has a NaN, until it runs out of steps. Its result is then an error, or an
-infinity that it wrote itself, and no NaN leads from there back to the cause. So each value that is *handed* to the
-solver, such as the result of a vector field, gets a *witness*: a number that keeps its first NaN.
+infinity that it wrote itself, and no NaN leads from there back to the cause. So for each value that is handed to the
+solver, such as the result of a vector field, the program keeps the first NaN that it held, and ends with
 
-    outputs = where(the solver gave up, the witness, outputs)
+    outputs = where(the solver gave up, the NaN that was kept, outputs)
 
-The ordinary walk then goes from the outputs, through the witness, to the operation and the step that made the NaN.
+Following the NaN back from the outputs then leads to the operation and the step that made it.
 """
 
 import functools
@@ -30,13 +30,15 @@ from .._report import Frame
 FORGOTTEN_AFTER = 64
 
 
-class _Witness(NamedTuple):
-    """The first bad entry since a value was last healthy for long, or 0.
+class _KeptNan(NamedTuple):
+    """What is kept of one value that the solver gets again and again.
 
     Attributes:
-        since: The visits after the latest bad one. Like `visits`, it counts only those with a new value: a solver that
-            has shrunk its step to nothing in front of a NaN gets the same finite one for ever.
-        total: The sum of the value at the latest visit, to tell that by.
+        value: The first NaN or infinity since the value was last finite for a long time, or 0.
+        since: How often the value has been finite after the latest bad one.
+        visits: How often the solver has got it. This and `since` count only a value that differs from the one before:
+            a solver that has shrunk its step to nothing in front of a NaN gets the same finite value for ever.
+        total: The sum of the latest value, to tell whether the next one differs.
     """
 
     value: Any
@@ -45,15 +47,15 @@ class _Witness(NamedTuple):
     total: Any
 
     @staticmethod
-    def blank() -> "_Witness":
-        return _Witness(jnp.float32(0), jnp.int32(0), jnp.int32(0), jnp.float32(0))
+    def blank() -> "_KeptNan":
+        return _KeptNan(jnp.float32(0), jnp.int32(0), jnp.int32(0), jnp.float32(0))
 
-    def after(self, entry: Any, total: Any, is_over: Any) -> "_Witness":
+    def after(self, entry: Any, total: Any, is_over: Any) -> "_KeptNan":
         is_new = (total != self.total).astype(jnp.int32)
         since = jnp.where(jnp.isfinite(entry), self.since + is_new, 0)
         value = jnp.where(since > FORGOTTEN_AFTER, 0, jnp.where(jnp.isfinite(self.value), entry, self.value))
         updated = value, since, self.visits + is_new, total
-        return _Witness(*(jnp.where(is_over, old, new) for old, new in zip(self, updated)))
+        return _KeptNan(*(jnp.where(is_over, old, new) for old, new in zip(self, updated)))
 
     @property
     def at_the_end(self) -> Any:
@@ -71,12 +73,13 @@ def _first_bad(numbers: Sequence[Any]) -> Any:
     return functools.reduce(lambda first, other: jnp.where(jnp.isfinite(first), other, first), numbers, jnp.float32(0))
 
 
-class Witnessed(PastErrors):
-    """A program with the same inputs and outputs, which goes on past a library's errors.
+class WithSolverNan(PastErrors):
+    """A program with the same inputs and outputs, which goes on past a library's errors and returns the NaN instead.
 
     Args:
         call: The user's frames at the call that gives up.
-        first_spoiled: The position of the first output that shows it. An error in a derivative spares the values.
+        first_spoiled: The position of the first output that gets the NaN. If the error is raised in a derivative, the
+            function's own outputs come before it and stay as they are.
     """
 
     def __init__(self, jaxpr: core.Jaxpr, call: Sequence[Frame], first_spoiled: int) -> None:
@@ -101,7 +104,7 @@ class Witnessed(PastErrors):
         return node.name in MOVES or node.name == "select_n" or is_marker
 
     def _used_by_the_call(self) -> Iterator[int]:
-        """The slots that it computes with, and those that the user's own test for its error has compared."""
+        """The slots that the solver's call computes with, and those that the user's own `error_if` has compared."""
         graph = self.graph
         is_logic = lambda node: not node.link and not any(is_inexact(graph.avals[slot]) for slot in node.outs)
         for node in filter(self._is_own, graph.nodes):
@@ -111,7 +114,7 @@ class Witnessed(PastErrors):
                 yield from graph.upstream(node.ins, is_logic)
 
     def _find_handed(self) -> dict[Path, list[int]]:
-        """For each operation that makes such a value, the positions of those among its results."""
+        """For each operation outside the solver that makes a value for it, which of its results those are."""
         graph = self.graph
         is_float = lambda slot: is_inexact(graph.avals[slot]) and graph.avals[slot].size
         slots = set(filter(is_float, self._used_by_the_call()))
@@ -134,25 +137,25 @@ class Witnessed(PastErrors):
         is_called_back = site.frames[len(site.frames) - len(self._frames) :] == self._frames
         handed = [results[i] for i in self._handed[site.path]]
 
-        def noted(witness: _Witness) -> _Witness:
+        def noted(kept: _KeptNan) -> _KeptNan:
             entry = _first_bad([_bad_entry(array, is_called_back) for array in handed])
             total = sum(jnp.sum(jnp.abs(array), dtype=jnp.float32) for array in handed)
-            return witness.after(entry, total, is_over=self.state[FIRST_ERROR].test >= 0)
+            return kept.after(entry, total, is_over=self.state[FIRST_ERROR].test >= 0)
 
         self.state[site.path] = boundary(noted, self.state[site.path])  # it is no part of the user's line
         return results
 
     def outputs(self, *values: Any) -> list[Any]:
-        self.state = {path: _Witness.blank() for path in self._handed or ()}
+        self.state = {path: _KeptNan.blank() for path in self._handed or ()}
         outs, first = self.run(values)
         came_in = [_bad_entry(values[i], counts_infinity=False) for i in self._inputs]
-        witness = _first_bad([*came_in, *(each.at_the_end for each in self.state.values())])
+        kept = _first_bad([*came_in, *(each.at_the_end for each in self.state.values())])
         self.state = {}  # no tracer may outlive its trace
 
         def spoiled(out: Any) -> Any:
             if not is_inexact(out):
                 return out
             out = jnp.where(first.test >= 0, jnp.nan, out)
-            return jnp.where(jnp.isfinite(out) | jnp.isfinite(witness), out, witness.astype(out.dtype))
+            return jnp.where(jnp.isfinite(out) | jnp.isfinite(kept), out, kept.astype(out.dtype))
 
         return [*outs[: self._first_spoiled], *map(spoiled, outs[self._first_spoiled :])]

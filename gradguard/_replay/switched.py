@@ -1,11 +1,11 @@
-"""A gradient's replay with a switch at each operation, which says whether that operation rounds.
+"""A replay with a switch at each operation, which says whether that operation rounds.
 
-    program = Switched(replay, OwnRounding())
+    program = SwitchedRounding(replay, OwnRounding())
     exact = program([]).gradients                # no operation rounds
     rounded = program(sites_of_a_line).gradients # only those of one line do
 
-The switches are data, so any number of such runs share one compilation. A small program is compiled whole. A large one
-runs one operation at a time, which frees each value after its last use and does nothing for a switch that is off.
+The switches are an array that is passed in, so any number of such runs share one compilation. A small program is
+compiled whole. A large one runs one operation at a time, which frees each value after its last use.
 """
 
 import contextlib
@@ -29,11 +29,11 @@ from .._process import heap
 from .replay import Replay
 from .runner import Runner, is_quick_to_compile
 
-_SWITCHES: Path = ()  # the key in `Interpreter.state` that every site can reach
+_SWITCHES: Path = ()  # their key in `Interpreter.state`; the empty path is visible from every site
 
 
-class Rounding(Protocol):
-    """What a switch means."""
+class RoundingModel(Protocol):
+    """What an operation computes with its switch off, and with it on."""
 
     def carried(self, value: Any) -> Any:
         """A value in the dtype in which it passes between operations."""
@@ -52,12 +52,17 @@ class Rounding(Protocol):
         ...
 
     def format_of(self, site: Site) -> Any:
-        """What it then rounds to."""
+        """The floating-point format that an operation rounds to when it is switched on."""
         ...
 
 
 class SwitchedResult(NamedTuple):
-    """One run. Each gradient is a `fingerprint`, and `records` are the observer's."""
+    """The result of one run.
+
+    Attributes:
+        gradients: A `sketch` of each leaf's gradient.
+        records: What the observer has recorded, by the path of each site that it watches.
+    """
 
     loss: float
     gradients: list[np.ndarray]
@@ -76,14 +81,14 @@ def _context() -> Iterator[None]:
 
 
 class SwitchedRounding:
-    """A call runs the replay. It raises Runaway if a loop then doesn't end.
+    """A gradient's replay that can be called with any set of operations rounding. See the top of this file.
 
     Attributes:
         sites: The operations that have a switch, in the program's order.
         is_small: Whether a run takes next to no time, once the first has been compiled.
     """
 
-    def __init__(self, replay: Replay, arithmetic: Rounding) -> None:
+    def __init__(self, replay: Replay, arithmetic: RoundingModel) -> None:
         self.replay, self.arithmetic = replay, arithmetic
         needed = replay.graph.upstream(replay.graph.outputs)
         live = [node.site for node in replay.graph.nodes if not node.link and not needed.isdisjoint(node.outs)]
@@ -99,9 +104,12 @@ class SwitchedRounding:
     def __call__(
         self, rounding: Iterable[Site], values: Sequence[Any] | None = None, observer: Observer[Any] | None = None
     ) -> SwitchedResult:
-        """A run in which just the operations in `rounding` round, on the step's own inputs or on other `values`.
+        """Run the replay with just the operations in `rounding` rounding. Raises Runaway if a loop then doesn't end.
 
-        An `observer` must watch all of them. It needs a compilation of its own, which is quicker with so few switches.
+        Args:
+            values: Other inputs than the step's own.
+            observer: It must watch all of `rounding`. The program is then compiled again, with switches only at the
+                sites that it watches.
         """
         check_deadline()
         switches = np.zeros(len(self.sites), bool)
@@ -145,13 +153,14 @@ class SwitchedRounding:
         return results
 
     def _traced(self, site: Site, operands: list[Any], is_on: Any) -> list[Any]:
+        """One operation inside a compiled program: both versions are computed, and the switch selects."""
         exact = self.arithmetic.exact(site, operands)
         if is_on is False:
             return exact
         return [jax.lax.select(is_on, *pair) for pair in zip(self.arithmetic.rounded(site, operands), exact)]
 
     def _by_itself(self, site: Site, operands: list[Any], is_on: bool) -> list[Any]:
-        """The layers of a model share these executables."""
+        """One operation outside any compiled program. Equal operations, as in a model's layers, share an executable."""
         check_deadline()
         key = self._keys.of_operation(site.eqn), tuple(var.aval for var in site.eqn.invars), is_on
         if key not in self._compiled:
@@ -184,7 +193,7 @@ class SwitchedRounding:
 
 
 class _Carrying(Interpreter):
-    """A loop's body must give back the dtypes that it was given."""
+    """An interpreter that casts the results of a loop's body as its inputs were cast, since JAX needs them equal."""
 
     def __init__(self, replay: Replay, rule: Callable[..., list[Any]], carried: Callable[[Any], Any]) -> None:
         super().__init__(replay.jaxpr, lambda site: rule, inline=True)

@@ -8,7 +8,8 @@ computed again when one of its other values is asked for:
     tape.finiteness[slot]   # known for every value
     tape.array(slot)        # may run one segment
 
-A loop or a branch is a single operation here. `loops.py` and the walk open those.
+A loop or a branch is a single operation here. To look inside one, make a tape of its body; `loops.py` gives
+the body's inputs at any iteration.
 """
 
 import functools
@@ -34,7 +35,9 @@ Values = dict[int, Any]  # by slot
 
 
 class Plan:
-    """The nodes that some slots need, cut into segments that each make a bounded number of bytes.
+    """How to record a tape: the nodes that the `wanted` slots need, cut into segments of a bounded size in bytes.
+
+    A plan keeps its compiled code, so make one for a program and use it for all of that program's tapes.
 
     Args:
         fused: Compile each segment as a whole, which rounds as `jit` does. Otherwise run one operation at a time.
@@ -75,14 +78,14 @@ class Plan:
         return [node for segment in self.segments for node in segment]
 
     def given(self, inputs: Sequence[Any]) -> Values:
-        """The values that are there before any segment has run."""
+        """The values of the inputs and the constants, by slot."""
         return {**self.graph.constants, **dict(zip(self.graph.inputs, inputs, strict=True))}
 
     def results(self, inputs: Sequence[Any], ready: Values | None = None) -> list[Any]:
-        """The wanted values alone, one operation at a time. Each other value is freed after its last use.
+        """Compute just the wanted values, one operation at a time. Each other value is freed after its last use.
 
         Args:
-            ready: Values that need not be computed.
+            ready: Values that are already known, and need not be computed.
         """
         known = self.given(inputs)
         use_numpy = host.can_stand_in(known.values())
@@ -106,7 +109,7 @@ class Plan:
         return nodes[::-1]
 
     def run(self, index: int, known: Values, use_numpy: bool) -> Values:
-        """All values that a segment makes."""
+        """Run segment `index`, and give all the values that it makes."""
         nodes = self.segments[index]
         if not self.fused:
             return self._one_at_a_time(nodes, known, use_numpy)
@@ -121,7 +124,8 @@ class Plan:
             results = run_node(node, operands)
             known.update(zip(node.outs, results))
             if node.name == "mul" and self.kept.isdisjoint(node.outs):
-                # A product that is stored is rounded. Store a copy, so that the sum after it can still be fused.
+                # XLA fuses `a * b + c` into one instruction with one rounding, but not if the product is an output too.
+                # So the output is a second copy of the product, and the sum rounds as in the user's program.
                 results = run_node(node, jax.lax.optimization_barrier(operands))
             made.update(zip(node.outs, results))
         return made
@@ -153,10 +157,10 @@ def run_node(node: Node, operands: Sequence[Any]) -> list[jax.Array]:
 
 
 class Tape:
-    """A finished run of a plan.
+    """A finished run, in which the value of any slot can be looked at.
 
     Attributes:
-        finiteness: For each slot, that of its worst entry.
+        finiteness: For each slot, whether its value is finite, holds an infinity, or holds a NaN.
     """
 
     def __init__(self, plan: Plan, inputs: Sequence[Any]) -> None:
@@ -177,7 +181,7 @@ class Tape:
         self._segment = self.plan.run(index, self._kept, self._use_numpy)
 
     def value(self, slot: int) -> Any:
-        """A value in its own dtype, wherever it is."""
+        """The value of a slot, in its own dtype. It may be on a device."""
         if slot in self._kept:
             return self._kept[slot]
         if slot not in self._segment:
@@ -185,5 +189,5 @@ class Tape:
         return self._segment[slot]
 
     def array(self, slot: int) -> np.ndarray:
-        """A value as NumPy can compute with it."""
+        """The value of a slot as a NumPy array."""
         return to_host(self.value(slot))

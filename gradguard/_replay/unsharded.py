@@ -38,8 +38,8 @@ from .rule_programs import RulePrograms
 ASSUMED_EQUAL = "gradguard_assumed_equal"  # a result that `out_specs` calls replicated, under `check_vma=False`
 IMPLICIT_SOLVE = "gradguard_implicit_solve"
 # Under `check_vma=False`, tensor-parallel code pairs rules that have a collective in only one direction. Such a rule is
-# not its function's derivative. Around the `shard_map`, the whole gradient must be right all the same. Inside it, those
-# rules also change which function is differentiated, and nothing says into what.
+# not its function's derivative. If the gradient is taken around the `shard_map`, it must be right all the same
+# (ONE_SIDED). If it is taken inside, those rules change which function is differentiated, so it can't be verified.
 ONE_SIDED = "gradguard_one_sided"
 ONE_SIDED_INSIDE = "gradguard_one_sided_inside"
 
@@ -227,7 +227,7 @@ def _over_shards(fun: FlatFunction, sizes: Mapping[Any, int], input_axes: Sequen
 
 
 def _batched(x: Any, axes: Axes) -> Any:
-    """The same value, with a copy of its own in each lane of the `vmap`s of these names."""
+    """The same value, batched along the `vmap`s with these axis names, so that each shard has a copy of its own."""
     for axis in axes if is_inexact(jax.typeof(x)) else ():
         x = jnp.broadcast_to(x, (lax.axis_size(axis), *jnp.shape(x)))[lax.axis_index(axis)]
     return x

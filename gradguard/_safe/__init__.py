@@ -1,4 +1,4 @@
-"""Safe primitives. They need only JAX."""
+"""The `safe_*` functions, whose derivatives are finite at singular points, and `clip_gradient` and `scale_gradient`."""
 
 from .backward import clip_by_norm, clip_gradient, global_norm, scale_gradient
 from .branch import safe_where

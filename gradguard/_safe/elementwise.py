@@ -56,7 +56,7 @@ def _unless(edge: Array, x: Array, slope: Callable[[Array], Array], inside: floa
 
 
 def _floor(x: Array, floor: Array) -> Array:
-    """A maximum fuses with what follows it, where a select costs another pass over memory."""
+    """`x`, but at least `floor`. A maximum fuses with what follows it, and a select costs another pass over memory."""
     return jnp.maximum(x, floor) if MAX_KEEPS_NAN else jnp.where(x <= floor, floor, x)
 
 
@@ -362,7 +362,7 @@ def _within(x: Array, limit: Any) -> Array:
 
 
 def _one_minus_square(x: Array) -> Array:
-    """The product is exact near ±1, but its derivative cancels near 0."""
+    """`1 - x**2`. The form `(1 - x) * (1 + x)` is exact near ±1, but its derivative cancels near 0."""
     return jnp.where(jnp.abs(x) < 0.5, 1 - x * x, (1 - x) * (1 + x))
 
 

@@ -20,7 +20,7 @@ from jax.typing import ArrayLike
 
 from .backward import bounded
 from .floats import check_bound, floating, working
-from .quotients import Rounding, adjoint, checked_turns, inverse, turns
+from .quotients import LossPrecision, adjoint, checked_turns, inverse, turns
 from .ties import Ties, separate, uncertainty
 
 Array = jax.Array
@@ -84,7 +84,7 @@ class _Eigh(NamedTuple):
     """The steps of an eigendecomposition's derivative. Its parts are the values and the vectors."""
 
     eps: float | None
-    rounding: Rounding
+    rounding: LossPrecision
     is_singular = False
 
     def plain(self, a: Array) -> Parts:
@@ -103,10 +103,10 @@ class _Eigh(NamedTuple):
 
 
 class _Svd(NamedTuple):
-    """The same for a singular value decomposition, whose parts are `U`, `S` and `Vh`."""
+    """The steps of a singular value decomposition's derivative. Its parts are `U`, `S` and `Vh`."""
 
     eps: float | None
-    rounding: Rounding
+    rounding: LossPrecision
     full: bool
     is_singular = True
 
@@ -166,7 +166,10 @@ def _decompose_jvp(method: _Eigh | _Svd, primals: Any, tangents: Any) -> tuple[P
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _separated(method: _Eigh | _Svd, a: Array) -> tuple[Parts, Ties]:
-    """It has a rule of its own so that derivatives of all orders see the same values and vectors."""
+    """The decomposition with its ties moved apart.
+
+    It has a rule of its own, so that derivatives of all orders see the same values and vectors.
+    """
     return method.separated(a)
 
 
@@ -223,7 +226,7 @@ def safe_eigh(
     else:
         lower = jnp.tril(adjoint(full) if UPLO == "U" else full)
         full = lower + adjoint(jnp.tril(lower, -1))
-    values, vectors = _decompose(_Eigh(_static(eps), Rounding.of(a.dtype)), full)
+    values, vectors = _decompose(_Eigh(_static(eps), LossPrecision.of(a.dtype)), full)
     return EighResult(values.astype(jnp.finfo(a.dtype).dtype), vectors.astype(a.dtype))
 
 
@@ -255,5 +258,5 @@ def safe_svd(
     real = jnp.finfo(a.dtype).dtype
     if not compute_uv:
         return jnp.linalg.svd(working(a), compute_uv=False).astype(real)
-    u, s, vh = _decompose(_Svd(_static(eps), Rounding.of(a.dtype), full_matrices), working(a))
+    u, s, vh = _decompose(_Svd(_static(eps), LossPrecision.of(a.dtype), full_matrices), working(a))
     return SVDResult(u.astype(a.dtype), s.astype(real), vh.astype(a.dtype))

@@ -1,12 +1,14 @@
-"""The division by gaps in the derivative of a decomposition, and what to do where rounding spoils it.
+"""Dividing by the gaps between eigenvalues in a derivative, and what to do where rounding spoils that.
 
-In the basis of the vectors, a change of the matrix moves the values by its diagonal, and turns the vectors by its other
-entries over the gaps. For the loss `sum(G * (V f(w) V^T))`, with `G` symmetric and in that basis, the cotangents are
+Written in the basis of the eigenvectors V, a change of the matrix moves the eigenvalues w by its diagonal. Its other
+entries, each divided by a gap `w[j] - w[i]`, rotate the eigenvectors: the code calls that rotation a *turn*.
 
-    of the values:  slopes[j]  = G[j, j] * f'(w[j])
-    of the turn:    pull[i, j] = G[i, j] * f(w[j]) * 2
+Take the loss `sum(G * (V f(w) V^T))`, with G symmetric and in that basis. The cotangents are
 
-and the gradient needs `G[i, j] * f'(w)` for two close values. There are two ways to get that:
+    of the eigenvalues:  slopes[j]  = G[j, j] * f'(w[j])
+    of the turn:         pull[i, j] = G[i, j] * f(w[j]) * 2
+
+and for two close eigenvalues the gradient needs `G[i, j] * f'(w)`. There are two ways to get that:
 
 - The *quotient* `(pull[i, j] - pull[j, i]) / gap` is right for any loss. But it cancels, so it fails if the gap is
   too short for the rounding of the loss's products.
@@ -15,6 +17,7 @@ and the gradient needs `G[i, j] * f'(w)` for two close values. There are two way
 
 Reverse mode estimates the error of both, takes the better, and gives NaN if that is still too large. Forward mode
 learns nothing of the loss. It has only the quotient, and gives NaN where the gap is too short for an ordinary loss.
+The same holds for singular values. A *run* is a group of neighbouring values that are tied: see `ties.py`.
 """
 
 import functools
@@ -41,13 +44,13 @@ TF32_EPS = 2.0**-10
 _FULL_PRODUCTS = ("highest", "float32", "F32_F32_F32", "F64_F64_F64", "BF16_BF16_F32_X6", "TF32_TF32_F32_X3")
 
 
-class Rounding(NamedTuple):
-    """What is known of the arithmetic of the code that uses a decomposition.
+class LossPrecision(NamedTuple):
+    """How precisely the code that uses a decomposition computes.
 
     Attributes:
-        eps: The relative spacing of the numbers that its matrix products take.
-        mantissa: The number of bits to which it gets the values.
-        least: The smallest normal number of its dtype.
+        eps: The machine epsilon of its matrix products. On a GPU or a TPU that may be larger than its dtype's.
+        mantissa: The number of mantissa bits of the dtype in which it gets the eigenvalues.
+        least: The smallest normal number of that dtype.
     """
 
     eps: float
@@ -55,7 +58,7 @@ class Rounding(NamedTuple):
     least: float
 
     @classmethod
-    def of(cls, dtype: Any) -> "Rounding":
+    def of(cls, dtype: Any) -> "LossPrecision":
         info, platform = jnp.finfo(dtype), current_platform()
         eps = float(info.eps)
         if info.bits == 32 and platform != "cpu" and jax.default_matmul_precision.value not in _FULL_PRODUCTS:
@@ -105,12 +108,12 @@ def _unit(x: Array) -> Array:
 
 
 def _norm(x: Array) -> Array:
-    """That of each matrix, in any units. It is only for estimates, and has no derivative."""
+    """The Frobenius norm of each matrix, without overflow. It is only for estimates, and has no derivative."""
     return _unit(x) * _length(jnp.abs(lax.stop_gradient(x)) / _unit(x), (-2, -1))
 
 
 def _largest(values: Array) -> Array:
-    """For each matrix. One of zeros, whose values have been moved by next to nothing, is taken to be of size 1."""
+    """The largest eigenvalue of each matrix in size. For a matrix of zeros it is 1."""
     largest = jnp.max(jnp.abs(lax.stop_gradient(values)), axis=-1)[..., None, None]
     return jnp.where(largest <= 2 * jnp.finfo(values.dtype).tiny ** 0.5, 1, largest)
 
@@ -124,20 +127,20 @@ def turns(is_singular: bool, values: Array, change: Array) -> list[Array]:
 
 
 def _apart(values: Array, x: Array) -> Array:
-    """This linear function is its own transpose."""
+    """How the left and right singular vectors turn against each other. This linear function is its own transpose."""
     apart = (x - adjoint(x)) / 2 * inverse(_columns(values) + _rows(values)).astype(x.dtype)
     # A real diagonal is zero already, but reverse mode would add and subtract a term of size 1/s there.
     return apart if jnp.iscomplexobj(x) else jnp.where(jnp.eye(x.shape[-1], dtype=bool), 0, apart)
 
 
 def checked_turns(
-    is_singular: bool, rounding: Rounding, ties: Ties, values: Array, change: Array, fixed_change: Array
+    is_singular: bool, rounding: LossPrecision, ties: Ties, values: Array, change: Array, fixed_change: Array
 ) -> list[Array]:
-    """`turns`, right or NaN in both modes.
+    """`turns`, with a derivative that is either right or NaN, in forward and in reverse mode.
 
     Args:
-        fixed_change: The same as `change`, from vectors that have no derivative. What reverse mode sends back this way
-            leaves the second derivative alone.
+        fixed_change: The same as `change`, but computed from vectors that have no derivative. A correction that reverse
+            mode sends back this way leaves the second derivative alone.
     """
     dtype = change.dtype
 
@@ -168,7 +171,7 @@ def _toward_the_mean(ties: Ties, slopes: Array) -> Array:
 
 @jax.custom_jvp
 def _last_derivative(source: Array, where: Array) -> Array:
-    """Ones, whose derivative by `source` is NaN `where`: a factor for what can't be differentiated again."""
+    """An array of ones whose derivative is NaN `where`. Multiply by it what must not be differentiated once more."""
     # Under `vmap`, JAX needs the result to be mapped whenever its tangent is. So it has to read both arguments.
     return jnp.where(where & jnp.isnan(source), source, 1)
 
@@ -179,19 +182,19 @@ def _last_derivative_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     return ones, jnp.where(primals[1], jnp.nan, 0 * ones) * tangents[0]
 
 
-def _as_seen(values: Array, rounding: Rounding) -> Array:
-    """The values as the loss gets them."""
+def _as_seen(values: Array, rounding: LossPrecision) -> Array:
+    """The eigenvalues, rounded to the dtype in which the loss gets them."""
     return lax.reduce_precision(values, jnp.finfo(values.dtype).nexp, rounding.mantissa)
 
 
-def _close_pairs(values: Array, ties: Ties, rounding: Rounding) -> Array:
+def _close_pairs(values: Array, ties: Ties, rounding: LossPrecision) -> Array:
     is_close = jnp.abs(_gaps(values)) <= min(TIE_ROUNDINGS * rounding.eps, MAX_CLOSE) * _largest(values)
     return ties.pairs() | (is_close & ~jnp.eye(values.shape[-1], dtype=bool))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _forward(
-    is_singular: bool, rounding: Rounding, values: Array, run: Array, at_zero: Array, change: Array
+    is_singular: bool, rounding: LossPrecision, values: Array, run: Array, at_zero: Array, change: Array
 ) -> list[Array]:
     ties, seen = Ties(run, at_zero), _as_seen(values, rounding)
     dvalues, together, *apart = turns(is_singular, seen, change)
@@ -258,7 +261,7 @@ def _quotient(values: Array, pull: Array) -> Array:
 
 
 def _choose(
-    rounding: Rounding, ties: Ties, values: Array, slopes: Array, pull: Array, strength: Array
+    rounding: LossPrecision, ties: Ties, values: Array, slopes: Array, pull: Array, strength: Array
 ) -> tuple[Array, Array, Array]:
     """The gradient's entries by the fit, where those are better than the quotient, and the error of the better one.
 
@@ -305,7 +308,7 @@ def _choose(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _backward(rounding: Rounding, values: Array, run: Array, at_zero: Array, slopes: Any, *pulls: Any) -> Array:
+def _backward(rounding: LossPrecision, values: Array, run: Array, at_zero: Array, slopes: Any, *pulls: Any) -> Array:
     """The transpose of `turns`. A cotangent that is known to be zero is None."""
     ties, seen, size = Ties(run, at_zero), _as_seen(values, rounding), values.shape[-1]
     slopes = jnp.zeros_like(values) if slopes is None else slopes

@@ -116,7 +116,7 @@ def test_a_gpu_is_expected_to_have_tf32_products(monkeypatch):
     error = errors(gradient_of(gg.safe_eigh)(loss, np.float32(MATRICES)), sum(true_gradient(*term) for term in terms))
     assert not (error > 0.1).any() and error[-8:].max() < 1e-2
     with jax.default_matmul_precision("highest"):
-        assert quotients.Rounding.of(jnp.float32).eps == np.finfo(np.float32).eps
+        assert quotients.LossPrecision.of(jnp.float32).eps == np.finfo(np.float32).eps
 
 
 @pytest.mark.slow

@@ -1,6 +1,6 @@
 """Loops in which a tiny change of the leaves grows exponentially, while the state itself doesn't.
 
-Two runs start a hair apart, and every loop records how far apart its carries are, and how far they move in a step:
+Two runs start very close. Every loop records how far apart their carries are, and how far they move in a step:
 
     apart   1e-12  1e-10  1e-8  1e-6      apart   1e-12  1e-10  1e-8  1e-6
     moved   0.5    0.7    0.4   0.6       moved   1e-3   1e-1   1e1   1e3
@@ -31,7 +31,9 @@ from ..two_points.run import TwoPoints, of_first, slope_along, uphill
 
 MIN_STEPS = 16  # with fewer, exponential growth can't be told from any other
 MAX_STEPS = 2**16  # that are recorded
-_HAIR = 1e-12  # of each entry: thousands of 64-bit roundings, and yet with room to grow by nine orders of magnitude
+_FIRST_GAP = (
+    1e-12  # of each entry: thousands of 64-bit roundings, and yet with room to grow by nine orders of magnitude
+)
 REAL_STEP = 1e-2  # of each entry. The horizon is where a change of this size has grown to that of the state.
 _OVERSTATED = 10.0  # how many times the slope over a real step the gradient must be
 _SATURATED = 1e-2  # runs that are this share of a step's movement apart no longer part at their own rate
@@ -41,14 +43,19 @@ _LATE_GROWTH, _EARLY_GROWTH = 12.0, 2.0
 _STILL_MOVING = 1e-2  # of its fastest movement; a state that has come to rest isn't chaotic
 
 
-class _History(NamedTuple):
-    """A loop's steps, over all the times that it runs. `distances[step, carry]` is how far apart, and how far moved."""
+class _LoopDistances(NamedTuple):
+    """What is recorded of one loop, over all the times that it runs.
+
+    Attributes:
+        steps: How many steps it has taken.
+        distances: For each step and carry: how far apart the two runs are, and how far the carry moved in that step.
+    """
 
     steps: jax.Array
     distances: jax.Array
 
 
-class _Growth(NamedTuple):
+class _Divergence(NamedTuple):
     rate: float
     total: float  # in the steps that were measured
 
@@ -61,19 +68,19 @@ def chaotic_loops(traced: Traced, gradients: Mapping[int, np.ndarray]) -> list[C
     if not moving:
         return []
     loops = sorted(carries, key=lambda site: site.path)  # an outer loop comes before those in it
-    twins = TwoPoints(traced, moving, lambda _, values: _Recorder(traced, loops).run(values))
-    if not twins.can_run:
+    points = TwoPoints(traced, moving, lambda _, values: _DistanceRecorder(traced, loops).run(values))
+    if not points.can_run:
         return []
 
     direction = {i: uphill(traced.values[i], gradients[i]) for i in moving}
-    _, *records = twins(direction, 0, _HAIR)
+    _, *records = points(direction, 0, _FIRST_GAP)
     for loop, steps, distances in zip(loops, records[::2], records[1::2]):
         length = int(np.nan_to_num(steps[1]))
         by_carry = np.moveaxis(distances[1, : min(length, MAX_STEPS)], 0, -1)
         growths = [growth for apart, moved in by_carry if (growth := _exponential_growth(apart, moved))]
         if not growths:
             continue
-        changes = [np.diff(twins(direction, 0, side * REAL_STEP)[0].ravel())[0] for side in (-1, 1)]
+        changes = [np.diff(points(direction, 0, side * REAL_STEP)[0].ravel())[0] for side in (-1, 1)]
         promised, real = slope_along(direction, gradients) * REAL_STEP, float(np.max(np.abs(changes)))
         if not promised > _OVERSTATED * real:
             return []
@@ -115,13 +122,13 @@ def _perturbed_carries(graph: Graph, wrt: Sequence[int]) -> dict[Site, list[int]
 
 
 def _distance(a: Any, b: Any) -> jax.Array:
-    """Solvers fill what they haven't computed yet with infinities, which are left out."""
+    """The largest finite difference between entries. Solvers fill what they haven't computed yet with infinities."""
     gaps = jnp.abs(a - b).astype(float)
     return jnp.max(jnp.where(jnp.isfinite(gaps), gaps, 0), initial=0)
 
 
-class _Recorder(Interpreter):
-    """Keeps a `_History` of some loops. An `Observer` would see a loop only from outside, and not each of its steps."""
+class _DistanceRecorder(Interpreter):
+    """Records `_LoopDistances` of some loops. An `Observer` would see only a loop's end, and not each of its steps."""
 
     def __init__(self, traced: Traced, loops: Sequence[Site]) -> None:
         self._loops: dict[Path, Site] = {loop.path: loop for loop in loops}
@@ -139,20 +146,20 @@ class _Recorder(Interpreter):
                 if is_inexact(jax.typeof(new)):
                     row.append([_distance(new, of_first(new)), _distance(new, old)])
             steps, distances = self.state[site.path]
-            self.state[site.path] = _History(steps + 1, distances.at[steps].set(jnp.array(row), mode="drop"))
+            self.state[site.path] = _LoopDistances(steps + 1, distances.at[steps].set(jnp.array(row), mode="drop"))
         return results
 
     def run(self, values: Sequence[Any]) -> list[jax.Array]:
-        """The loss, and then the fields of each loop's history."""
+        """The loss, and then the fields of each loop's `_LoopDistances`."""
         for path, loop in self._loops.items():
             floats = sum(is_inexact(var.aval) for var in loop.eqn.outvars[: loop_counts(loop.eqn)[1]])
-            self.state[path] = _History(jnp.int32(0), jnp.zeros((_most_steps(loop), floats, 2)))
+            self.state[path] = _LoopDistances(jnp.int32(0), jnp.zeros((_most_steps(loop), floats, 2)))
         loss = self(*values)[0]
         return [loss, *(field for path in self._loops for field in self.state.pop(path))]
 
 
-def _exponential_growth(apart: np.ndarray, moved: np.ndarray) -> _Growth | None:
-    """How one carry's two runs part, if that is exponential and far outgrows the carry's own movement."""
+def _exponential_growth(apart: np.ndarray, moved: np.ndarray) -> _Divergence | None:
+    """How fast one carry's two runs part, if they do so exponentially, and far faster than its own movement grows."""
     if len(apart) < MIN_STEPS or not apart.any():
         return None
     saturated = np.flatnonzero(apart > _SATURATED * moved.max())
@@ -167,4 +174,4 @@ def _exponential_growth(apart: np.ndarray, moved: np.ndarray) -> _Growth | None:
     if not grows or moved[middle:end].max() < _STILL_MOVING * fastest[-1]:
         return None
     exponent = np.polyfit(np.arange(start, end), np.log(widest[start:]), 1)[0]
-    return _Growth(math.exp(exponent), relative[-1] / relative[start])
+    return _Divergence(math.exp(exponent), relative[-1] / relative[start])

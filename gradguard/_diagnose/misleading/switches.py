@@ -9,10 +9,11 @@ step that an optimiser would take.
 A switch is reported if all of this holds:
 
 - Over two finite steps, and to both sides, the real slope differs from the gradient in the same way.
-- With every decision held, it doesn't. So the gap is no curvature.
+- With every branch held as it is at the start (`two_points/held.py`), it doesn't. So the gap isn't from curvature.
 - The gap comes in jumps. A continuous switch, like a leaky ReLU or a spring that starts to push, makes none.
 """
 
+import bisect
 import functools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,8 +32,8 @@ from ..two_points.decisions import ORDERINGS, Decisions
 from ..two_points.held import Held
 from ..two_points.run import Direction, entry_sizes, slope_along, uphill
 
-# In units of an entry's size. Each is confirmed by twice itself. Coarse time steps need the long one to move the switch
-# at all, and a loss that wiggles, as after several bounces, needs the short ones.
+# The steps to try, in units of an entry's size. What one shows must also show over twice that step. Coarse time steps
+# need a long one to move the switch at all, and a loss that wiggles, as after several bounces, needs a short one.
 _USUAL_STEP = 0.05
 _STEPS = _USUAL_STEP * 2.0 ** np.array([0, 1, -1, -2, -3, -4])
 _LEAST_GAP = 0.2  # of the larger of the gradient and the real slope
@@ -46,7 +47,7 @@ _UNROLLED = 32  # a line that runs this often is taken to be in a Python loop ov
 _MOST_PROBES, _MOST_PROBES_IF_LARGE, _LARGE = 12, 3, 1_000_000
 
 
-class _Probe(NamedTuple):
+class _TriedDirection(NamedTuple):
     """A direction to try. For a single entry it has the `element`, and the change of it in a step of 1."""
 
     direction: Direction
@@ -54,7 +55,9 @@ class _Probe(NamedTuple):
     unit: float = 1.0
 
 
-class _Gap(NamedTuple):
+class _RealSlope(NamedTuple):
+    """The slope of the loss over a `step` to each side."""
+
     step: float
     slope: float
 
@@ -66,7 +69,7 @@ def moving_switches(traced: Traced, gradients: Mapping[int, np.ndarray]) -> list
     if not moving or not (held := Held(decisions, moving)).can_run:
         return []
 
-    found: dict[object, list[tuple[Node, _Probe, _Gap]]] = {}
+    found: dict[object, list[tuple[Node, _TriedDirection, _RealSlope]]] = {}
     for probe in _probes(traced, moving, gradients):
         gap = _steady_gap(held, probe.direction, slope_along(probe.direction, gradients))
         position = _jumping_decision(held, probe.direction, gap.step) if gap else None
@@ -107,8 +110,8 @@ def _suspects(decisions: Decisions) -> list[Node]:
     return suspects
 
 
-def _probes(traced: Traced, moving: Sequence[int], gradients: Mapping[int, np.ndarray]) -> Iterator[_Probe]:
-    """Single entries while there is room, then whole leaves, then all the rest at once.
+def _probes(traced: Traced, moving: Sequence[int], gradients: Mapping[int, np.ndarray]) -> Iterator[_TriedDirection]:
+    """The directions to try: single entries while there is room, then whole leaves, then all the rest at once.
 
     Small leaves come first, since the constants of a simulation would be lost beside a network's weights.
     """
@@ -118,19 +121,19 @@ def _probes(traced: Traced, moving: Sequence[int], gradients: Mapping[int, np.nd
         i = waiting.pop(0)
         if gradients[i].size > max(room - len(waiting), 1):
             room -= 1
-            yield _Probe({i: uphill(traced.values[i], gradients[i])})
+            yield _TriedDirection({i: uphill(traced.values[i], gradients[i])})
             continue
         sizes = entry_sizes(traced.values[i])
         for element in np.ndindex(sizes.shape):
             step = np.zeros_like(sizes)
             step[element] = sizes[element]
             room -= 1
-            yield _Probe({i: step}, element, float(sizes[element]))
+            yield _TriedDirection({i: step}, element, float(sizes[element]))
     if waiting:
-        yield _Probe({i: uphill(traced.values[i], gradients[i]) for i in waiting})
+        yield _TriedDirection({i: uphill(traced.values[i], gradients[i]) for i in waiting})
 
 
-def _steady_gap(held: Held, direction: Direction, gradient: float) -> _Gap | None:
+def _steady_gap(held: Held, direction: Direction, gradient: float) -> _RealSlope | None:
     """A step over which the decisions make the slope differ from the gradient, as they do over twice that step."""
     real_sides = functools.cache(lambda step: held.sides(direction, step, held.count))
 
@@ -159,7 +162,7 @@ def _steady_gap(held: Held, direction: Direction, gradient: float) -> _Gap | Non
             tiny = step * 2.0**-_HALVINGS
             local = held.change(direction, -step, -step + tiny, 0) + held.change(direction, step, step + tiny, 0)
             is_staircase = abs(local / (2 * tiny) - (gradient + gap)) > _UNEXPLAINED * abs(gap)
-            return _Gap(step, gradient + gap) if is_staircase else None
+            return _RealSlope(step, gradient + gap) if is_staircase else None
     return None
 
 
@@ -186,8 +189,4 @@ def _jumping_decision(held: Held, direction: Direction, step: float) -> int | No
     if not jump > _LEAST_JUMP * abs(whole) or jumps(0):
         return None
     # Across so small a step only the guilty decision turns by itself. Others may follow it, but only once it has.
-    smooth, jumping = 0, held.count
-    while jumping - smooth > 1:
-        middle = (smooth + jumping) // 2
-        smooth, jumping = (smooth, middle) if jumps(middle) else (middle, jumping)
-    return smooth
+    return bisect.bisect_left(range(held.count), True, lo=1, key=jumps) - 1

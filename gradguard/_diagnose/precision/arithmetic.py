@@ -1,4 +1,4 @@
-"""The two meanings of a switch: an operation's own rounding in the user's program, or a simulated narrow format."""
+"""The two rounding models for `SwitchedRounding`: the program's own rounding, and that of a simulated narrow format."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,19 +14,26 @@ from ..._jax.equations import bind
 from ..._jaxpr.sites import MOVES, STEPS, Site
 from ..._verify.rounding import TF32, has_default_precision, unit_roundoff
 
-# Each entry of the result is a whole number, or a copy of an operand's entry but for its sign.
+# These never round: each entry of the result is a whole number, or a copy of an operand's entry but for its sign.
 _EXACT = (MOVES | STEPS) - {"convert_element_type"} | set(
     """abs clamp complex conj cummax cummin imag max min neg optimization_barrier real reduce_max reduce_min
     reduce_window_max reduce_window_min scatter select_n sort top_k""".split()
 )
-# These give the nearest number to their exact result. Rounding that is quicker to compile than running them twice more.
+# These give the nearest number to their exact result. So it is enough to round that, which is quicker to compile than
+# the two further runs of the operation that the others need.
 _CORRECTLY_ROUNDED = frozenset({"add", "add_any", "convert_element_type", "div", "mul", "sqrt", "square", "sub"})
 _COMPARISONS = frozenset({"eq", "ge", "gt", "le", "lt", "ne"})
 _FLOAT32 = np.finfo(np.float32)  # XLA flushes its subnormal numbers to zero, and those of any format with its range
 
 
 class Format(NamedTuple):
-    """A floating-point format. `smallest` is its least positive number, and `normal` the least with all digits."""
+    """A floating-point format.
+
+    Attributes:
+        rounding: The largest relative error of one rounding.
+        smallest: The least positive number, which is subnormal.
+        normal: The least positive number that has all the format's digits.
+    """
 
     name: str
     rounding: float
@@ -41,7 +48,7 @@ class Format(NamedTuple):
         return Format(str(info.dtype), unit_roundoff(dtype), *figures)
 
     def round(self, x: Any) -> jax.Array:
-        """To this format's nearest number, in `x`'s own dtype. XLA would drop a cast there and back."""
+        """Round to this format's nearest number, and keep the dtype of `x`. XLA would drop a cast there and back."""
         if jnp.iscomplexobj(x):
             return lax.complex(self.round(x.real), self.round(x.imag))
         mantissa_bits = round(-np.log2(self.rounding)) - 1
@@ -64,10 +71,10 @@ def _float_dtypes(variables: Sequence[Any]) -> list[Any]:
 
 
 class OwnRounding:
-    """All values are held in 64 bits. An operation that is switched on adds the error that it makes in its own dtypes.
+    """Values are held in 64 bits. An operation that is switched on adds the error that it makes in its own dtypes.
 
     It doesn't round its operands too. If it did, every later 16-bit line would share the blame for a narrow cast.
-    With all switches on each value is a narrow one anyway, and the run is the user's own, one operation at a time.
+    With all switches on, each value is a narrow one anyway, and the run is the user's own, one operation at a time.
     """
 
     def carried(self, value: Any) -> Any:
@@ -96,6 +103,7 @@ class OwnRounding:
         results = []
         each = zip(self.exact(site, operands), narrow, self.exact(site, stored), _avals(site.eqn.outvars))
         for exact, own, from_stored, aval in each:
+            # The operation's own error is its narrow result less its exact result, both from the same narrow operands.
             if is_inexact(aval):
                 own = _in_format_of(aval, wide(own))
                 exact = jnp.where(jnp.isfinite(from_stored), exact + (own - from_stored), exact)

@@ -15,10 +15,10 @@ from ..._verify.rounding import coarsest_rounding
 from ..places import place_of
 from ..stages import Stage, Stages
 from .arithmetic import OwnRounding
-from .errors import Errors
-from .mechanism import Explanation, explain
-from .remedy import proven_remedy
-from .search import Cure, Measure, Ranking, by_line, fewest_lines
+from .edit import proven_edit
+from .errors import GradientErrors
+from .mechanism import DigitLoss, how_digits_are_lost
+from .search import GuiltyLines, Measure, Ranking, by_line, fewest_lines
 
 MAX_LINES = 4  # if it takes more to cure the gradient, no line is to blame
 
@@ -43,7 +43,7 @@ def explain_inaccuracy(run: Run, accuracy: Accuracy, spoiled: Sequence[str], sta
     update = stages.add(evidence)
 
     with stages.attempt(Stage.ROUNDING):
-        errors = Errors(SwitchedRounding(run.replay, OwnRounding()), coarsest_rounding(run.replay.graph))
+        errors = GradientErrors(SwitchedRounding(run.replay, OwnRounding()), coarsest_rounding(run.replay.graph))
         for i in guilty:
             if by_leaf[i].is_of_entry:
                 errors.watch_entry(i, int(by_leaf[i].index), float(by_leaf[i].exact))
@@ -58,20 +58,20 @@ def explain_inaccuracy(run: Run, accuracy: Accuracy, spoiled: Sequence[str], sta
         cure = fewest_lines(errors, ranking, MAX_LINES)
         if cure is None:
             return update(dataclasses.replace(evidence, culprits=Unlocated.SPREAD))
-        found = explain(errors.program, cure.lines[0], ranking.measure)
+        found = how_digits_are_lost(errors.program, cure.lines[0], ranking.measure)
         update(evidence := dataclasses.replace(evidence, culprits=culprits_of(errors, ranking, cure, found)))
         with stages.attempt(Stage.PROVING):
-            proof = proven_remedy(run, errors, [line.sites for line in cure.lines], found)
+            proof = proven_edit(run, errors, [line.sites for line in cure.lines], found)
             update(dataclasses.replace(evidence, proof=proof))
 
 
-def _worst_among(errors: Errors, leaves: np.ndarray) -> Measure:
-    """The measure of some operations: the largest error that they make in any of the `leaves` that are true."""
+def _worst_among(errors: GradientErrors, leaves: np.ndarray) -> Measure:
+    """A function that gives the largest error that some operations make, in the leaves where `leaves` is true."""
     return lambda sites: float(np.max(errors.with_only(sites), where=leaves, initial=0))
 
 
-def culprits_of(errors: Errors, ranking: Ranking, cure: Cure, found: Explanation) -> Culprits:
-    """The evidence for a cure, whose first line has been explained."""
+def culprits_of(errors: GradientErrors, ranking: Ranking, cure: GuiltyLines, found: DigitLoss) -> Culprits:
+    """The evidence for the guilty lines. `found` says how the first of them loses its digits."""
     culprit = _where_digits_are_lost(found)
     return Culprits(
         place=place_of(culprit),
@@ -87,7 +87,7 @@ def culprits_of(errors: Errors, ranking: Ranking, cure: Cure, found: Explanation
     )
 
 
-def _where_digits_are_lost(found: Explanation) -> Site:
+def _where_digits_are_lost(found: DigitLoss) -> Site:
     """One ordinary rounding is harmless until a subtraction leaves little else. That is then the line to rewrite."""
     cancels = found.cancels
     is_written_out = cancels is not None and bool(cancels.frames) and not cancels.transposed

@@ -14,12 +14,13 @@ from ..._verify import accuracy
 from ..._verify.rounding import SMALLEST_NUDGE, tolerance, unit_roundoff
 
 
-class Errors:
-    """Measurements of one switched program. Errors are relative, in norm, and there is one for each leaf.
+class GradientErrors:
+    """Measures the error of a gradient with some operations rounding. An error is relative, in norm, for each leaf.
 
     Attributes:
         exact: The run in which nothing rounds.
-        allowed: What a healthy gradient may have. It starts as the `tolerance` of the coarsest `rounding`.
+        allowed: The error that each leaf of a healthy gradient may have. It starts as the `tolerance` of `rounding`,
+            which is the relative error of the program's coarsest operation.
     """
 
     def __init__(self, program: SwitchedRounding, rounding: float) -> None:
@@ -31,23 +32,25 @@ class Errors:
         self.allowed = np.full(len(self._sizes), self.tolerance)
 
     def watch_entry(self, leaf: int, index: int, exact: float) -> None:
-        """From now on, a leaf's error is that of one entry. In a long leaf, the rest of its bin counts with it."""
+        """From now on, measure only one entry of a leaf. In a long leaf, the rest of its sketch's bin counts too."""
         self._entries[leaf] = index % FINGERPRINT_SIZE
         self._sizes[leaf] = abs(exact)
 
     def of(self, gradients: Sequence[np.ndarray]) -> np.ndarray:
-        """From their fingerprints. That of a leaf which isn't finite is infinite."""
+        """The errors of gradients that are given as sketches. That of a leaf which isn't finite is infinite."""
         return np.nan_to_num(accuracy.relative(self._distances(gradients), self._sizes, np), nan=np.inf, posinf=np.inf)
 
     def with_only(self, sites: Sequence[Site]) -> np.ndarray:
+        """The errors if only these operations round."""
         return self.of(self.program(sites).gradients)
 
     def without(self, sites: Sequence[Site]) -> np.ndarray:
+        """The errors if all but these operations round."""
         exact = {site.path for site in sites}
         return self.with_only([site for site in self.program.sites if site.path not in exact])
 
     def worst(self, errors: np.ndarray) -> float:
-        """The largest, leaving out the leaves whose true gradient is only noise."""
+        """The largest error, leaving out the leaves whose true gradient is only noise."""
         return float(np.max(errors, where=np.isfinite(self.allowed), initial=0))
 
     def worst_with_only(self, sites: Sequence[Site]) -> float:
@@ -62,10 +65,13 @@ class Errors:
             return np.array([np.linalg.norm(gap[self._entries.get(i, slice(None))]) for i, gap in enumerate(gaps)])
 
     def allow_for_conditioning(self, cast_of_weights: float = 0.0) -> None:
-        """Raise `allowed` by what nudges of the inputs do to the gradient, by the verifiers' rules."""
-        runs = [self._nudged(stream, 0.0, 1) for stream in range(accuracy.NUDGES)]
+        """Raise `allowed` by how much the exact gradient moves when the inputs change by their own rounding.
+
+        No program can be more accurate than that. `cast_of_weights` is the rounding of a cast of the weights.
+        """
+        runs = [self._perturbed(stream, 0.0, 1) for stream in range(accuracy.NUDGES)]
         for stream in range(accuracy.NUDGES if cast_of_weights else 0):
-            pair = [self._nudged(stream, cast_of_weights, sign) for sign in (1, -1)]
+            pair = [self._perturbed(stream, cast_of_weights, sign) for sign in (1, -1)]
             losses = np.array([run.loss for run in pair])
             moves = np.array([np.linalg.norm(self._distances(run.gradients)) for run in pair])
             if accuracy.is_harmless_cast(self._rounding, self.exact.loss, losses, moves):
@@ -75,7 +81,8 @@ class Errors:
         with np.errstate(all="ignore"):
             self.allowed = accuracy.allowed_error(self._rounding, spread, self._sizes, np)
 
-    def _nudged(self, stream: int, cast_of_weights: float, sign: int) -> SwitchedResult:
+    def _perturbed(self, stream: int, cast_of_weights: float, sign: int) -> SwitchedResult:
+        """An exact run, with each input changed at random by about its own rounding."""
         replay = self.program.replay
         values, weights = replay.values, {len(replay.constants) + i for i in replay.subject.wrt}
         for i, shape in enumerate(replay.input_shapes):

@@ -1,8 +1,8 @@
-"""How a line loses its digits.
+"""How a line loses its digits: by cancellation, absorption, a cast, underflow, overflow or bad conditioning.
 
-First the line's guiltiest operation is found. One more run then looks at what that operation does to its own result,
-which shows an underflow, or a term that is lost in a sum. If it makes just one ordinary rounding, something later must
-magnify that. So the run also looks for a sum whose result is far worse than its operands: a cancellation.
+First the line's operation with the largest error is found. One more run then looks at what that operation does to its
+own result, which shows an underflow, or a term that is lost in a sum. If it makes just one ordinary rounding, something
+later must magnify that. So the run also looks for a sum whose result is far worse than its operands: a cancellation.
 """
 
 import itertools
@@ -24,7 +24,7 @@ from ..._replay.replay import expression_of
 from ..._replay.switched import SwitchedRounding
 from ..._report.evidence.precision import Mechanism
 from .arithmetic import Format
-from .search import Measure, Part, Ranking, grouped
+from .search import Measure, RankedGroup, Ranking, grouped
 
 MAX_SUMS = 32  # the nearest after the operation; a cancellation is seldom far from the rounding that it magnifies
 _ORDINARY = 8  # roundings; an operation whose own result is no further off has done nothing wrong
@@ -35,7 +35,7 @@ _MOST_ENTRIES = 1 << 18  # about as many of a sum's are looked at; all of them, 
 _FLOOR = 1e-300  # keeps the logarithm of 0 finite
 
 
-class Explanation(NamedTuple):
+class DigitLoss(NamedTuple):
     """The operation that `rounds`, and how that spoils the gradient.
 
     Attributes:
@@ -51,8 +51,8 @@ class Explanation(NamedTuple):
     factor: float | None = None
 
 
-class _Own(NamedTuple):
-    """Sums of squares over all visits of an operation: of its error, its result and so on."""
+class _OwnError(NamedTuple):
+    """What an operation does to its own result. Each field is a sum of squares, over all entries and iterations."""
 
     error: Any
     result: Any
@@ -62,16 +62,16 @@ class _Own(NamedTuple):
     smaller_term: Any
 
 
-class _Traces(NamedTuple):
-    """For each operand of a sum and then its result: fingerprints of the entries' sizes, and of their logarithms."""
+class _SumSketches(NamedTuple):
+    """Sketches of the operands of a sum and then of its result: of the entries' sizes, and of their logarithms."""
 
     sizes: list[Any]
     logarithms: list[Any]
 
 
-class _Record(NamedTuple):
-    own: _Own | None
-    traces: _Traces | None
+class _RoundingRecord(NamedTuple):
+    own: _OwnError | None
+    sketches: _SumSketches | None
 
 
 def _squares(x: Any) -> jax.Array:
@@ -79,7 +79,7 @@ def _squares(x: Any) -> jax.Array:
 
 
 def _stride(size: int) -> int:
-    """It is odd, so that it doesn't keep to a few columns of a matrix."""
+    """The step with which a large array is sampled. It is odd, so that it doesn't keep to a few columns of a matrix."""
     return size // _MOST_ENTRIES | 1
 
 
@@ -87,7 +87,9 @@ def _sample(x: Any) -> jax.Array:
     return jnp.ravel(x)[:: _stride(jnp.size(x))]
 
 
-class _Watcher(Observer[_Record]):
+class _RoundingObserver(Observer[_RoundingRecord]):
+    """Records the own error of the `suspects`, and sketches of the `sums` that follow them."""
+
     def __init__(self, program: SwitchedRounding, suspects: Sequence[Site], sums: Sequence[Site]) -> None:
         self._arithmetic = program.arithmetic
         self._suspects, self._sums = ({site.path for site in sites} for sites in (suspects, sums))
@@ -95,23 +97,25 @@ class _Watcher(Observer[_Record]):
     def watches(self, site: Site) -> bool:
         return site.path in self._suspects or site.path in self._sums
 
-    def start(self, site: Site) -> _Record:
-        traces = None
+    def start(self, site: Site) -> _RoundingRecord:
+        sketches = None
         if site.path in self._sums:
             avals: list[Any] = [var.aval for var in [*site.eqn.invars, *site.eqn.outvars]]
             shapes = [jax.ShapeDtypeStruct(aval.shape, float) for aval in avals]
-            prints = [jax.eval_shape(lambda x: fingerprint(_sample(x)), shape) for shape in shapes]
-            traces = _Traces(*[[np.zeros(each.shape) for each in prints]] * 2)
-        return _Record(_Own(*np.zeros(len(_Own._fields))) if site.path in self._suspects else None, traces)
+            parts = [jax.eval_shape(lambda x: fingerprint(_sample(x)), shape) for shape in shapes]
+            sketches = _SumSketches(*[[np.zeros(each.shape) for each in parts]] * 2)
+        return _RoundingRecord(
+            _OwnError(*np.zeros(len(_OwnError._fields))) if site.path in self._suspects else None, sketches
+        )
 
-    def note(self, record: _Record, visit: Visit) -> _Record:
-        traces = None
-        if record.traces:
+    def note(self, record: _RoundingRecord, visit: Visit) -> _RoundingRecord:
+        sketches = None
+        if record.sketches:
             sizes = [jnp.nan_to_num(jnp.abs(wide(_sample(x))), posinf=0) for x in [*visit.operands, *visit.results]]
-            traces = _Traces(list(map(fingerprint, sizes)), [fingerprint(jnp.log(x + _FLOOR)) for x in sizes])
-        return jax.tree.map(jnp.add, record, _Record(record.own and self._own(visit), traces))
+            sketches = _SumSketches(list(map(fingerprint, sizes)), [fingerprint(jnp.log(x + _FLOOR)) for x in sizes])
+        return jax.tree.map(jnp.add, record, _RoundingRecord(record.own and self._own(visit), sketches))
 
-    def _own(self, visit: Visit) -> _Own:
+    def _own(self, visit: Visit) -> _OwnError:
         site, narrow = visit.site, self._arithmetic.format_of(visit.site)
         exact, found = wide(self._arithmetic.exact(site, visit.operands)[0]), wide(visit.results[0])
         exact, found = (x if is_inexact(x) else x.astype(float) for x in (exact, found))
@@ -121,7 +125,7 @@ class _Watcher(Observer[_Record]):
             terms, smaller = wide(sizes[0]) + wide(sizes[1]), jnp.minimum(*(jnp.abs(wide(x)) for x in sizes))
         elif site.name in _ACCUMULATES:
             terms = self._arithmetic.exact(site, sizes)[0]
-        return _Own(
+        return _OwnError(
             error=_squares(found - exact),
             result=_squares(exact),
             underflowed=_squares(jnp.where(jnp.abs(exact) < narrow.normal, found - exact, 0)),
@@ -131,34 +135,37 @@ class _Watcher(Observer[_Record]):
         )
 
 
-def explain(program: SwitchedRounding, line: Part, measure: Measure) -> Explanation:
-    """For a line, given the `measure` that ranked it."""
+def how_digits_are_lost(program: SwitchedRounding, line: RankedGroup, measure: Measure) -> DigitLoss:
+    """How a line loses its digits. `measure` gives the error of the gradient if only some operations round."""
     operations = grouped(line.sites, lambda site: (expression_of(site), site.name, site.transposed))
     suspects, error = next(iter(Ranking(operations, measure))) if len(operations) > 1 else line
     sums = _sums_after(program, suspects)
-    watcher = _Watcher(program, suspects, sums)
-    records = program(suspects, observer=watcher).records
+    observer = _RoundingObserver(program, suspects, sums)
+    records = program(suspects, observer=observer).records
     site = max(suspects, key=lambda each: _ratio(records[each.path].own.error, records[each.path].own.result))
     narrow = program.arithmetic.format_of(site)
     error = min(error, 1.0)
     if found := _by_itself(site, narrow, records[site.path].own, error):
         return found
 
-    exact = program([], observer=watcher).records
-    gains = [(each, _gain(each, records[each.path].traces, exact[each.path].traces, narrow)) for each in sums]
+    exact = program([], observer=observer).records
+    gains = [(each, _gain(each, records[each.path].sketches, exact[each.path].sketches, narrow)) for each in sums]
     enough = max(math.sqrt(error / narrow.rounding), _ORDINARY)  # at least half of the digits that are lost
     if cancelling := [(each, gain) for each, gain in gains if gain >= enough]:
-        return Explanation(Mechanism.CANCELLATION, site, narrow, *_nearest_of_the_worst(cancelling))
+        return DigitLoss(Mechanism.CANCELLATION, site, narrow, *_nearest_of_the_worst(cancelling))
 
     # A cast that does as much harm is the cause: it is why the rest of the line is narrow.
     casts = [group for group in operations if group[0].name in _CASTS]
     if casts and (cast := next(iter(Ranking(casts, measure)))).error > error / 2:
-        return Explanation(Mechanism.CAST, cast.sites[0], program.arithmetic.format_of(cast.sites[0]))
-    return Explanation(Mechanism.CONDITIONING, site, narrow)
+        return DigitLoss(Mechanism.CAST, cast.sites[0], program.arithmetic.format_of(cast.sites[0]))
+    return DigitLoss(Mechanism.CONDITIONING, site, narrow)
 
 
 def _nearest_of_the_worst(gains: Sequence[tuple[Site, float]]) -> tuple[Site, float]:
-    """One rounding may feed several cancellations. Those that the user wrote come before those of the backward pass."""
+    """Of the cancellations that one rounding feeds, the first that is about as bad as the worst.
+
+    Those that the user wrote come before those of the backward pass.
+    """
     written = [(site, gain) for site, gain in gains if not site.transposed] or gains
     largest = max(gain for _, gain in written)
     return next((site, gain) for site, gain in written if gain >= largest / _ORDINARY)
@@ -175,38 +182,38 @@ def _ratio(squares: float, of: float) -> float:
     return math.sqrt(squares / of) if of else 0.0
 
 
-def _by_itself(site: Site, narrow: Format, own: _Own, error: float) -> Explanation | None:
+def _by_itself(site: Site, narrow: Format, own: _OwnError, error: float) -> DigitLoss | None:
     """The mechanism, if the operation's own result shows it. `error` is what the operation does to the gradient."""
     own_error = _ratio(own.error, own.result)
     is_ordinary = own_error <= _ORDINARY * narrow.rounding
     if own.overflowed:
-        return Explanation(Mechanism.OVERFLOW, site, narrow)
+        return DigitLoss(Mechanism.OVERFLOW, site, narrow)
     if own.underflowed > own.error / 2:
-        return Explanation(Mechanism.UNDERFLOW, site, narrow)
+        return DigitLoss(Mechanism.UNDERFLOW, site, narrow)
     if site.name in _CASTS:
-        return Explanation(Mechanism.CAST, site, narrow)
+        return DigitLoss(Mechanism.CAST, site, narrow)
     # A good part of the gradient's error is already there in the smaller term.
     if _ratio(own.error, own.smaller_term) > max(error / _ORDINARY, _ORDINARY * narrow.rounding):
-        return Explanation(Mechanism.ABSORPTION, site, narrow, factor=_ratio(own.result, own.smaller_term))
+        return DigitLoss(Mechanism.ABSORPTION, site, narrow, factor=_ratio(own.result, own.smaller_term))
     if is_ordinary:
         return None
     if site.name not in _ADDS | _ACCUMULATES:
         is_enough = own_error > error / _ORDINARY
         factor = min(own_error, 1) / narrow.rounding
-        return Explanation(Mechanism.CONDITIONING, site, narrow, factor=factor) if is_enough else None
+        return DigitLoss(Mechanism.CONDITIONING, site, narrow, factor=factor) if is_enough else None
     cancelled = _ratio(own.terms, own.result)
     if own_error <= _ORDINARY * narrow.rounding * cancelled:
-        return Explanation(Mechanism.CANCELLATION, site, narrow, site, cancelled)
-    return Explanation(Mechanism.ABSORPTION, site, narrow)
+        return DigitLoss(Mechanism.CANCELLATION, site, narrow, site, cancelled)
+    return DigitLoss(Mechanism.ABSORPTION, site, narrow)
 
 
-def _gain(site: Site, rounded: _Traces, exact: _Traces, narrow: Format) -> float:
+def _gain(site: Site, rounded: _SumSketches, exact: _SumSketches, narrow: Format) -> float:
     """How many times larger the relative error of a sum's result is than that of its operands."""
     entries = [math.prod(getattr(var.aval, "shape", ())) for var in [*site.eqn.invars, *site.eqn.outvars]]
     counts = [max(size // _stride(size), 1) for size in entries]
     in_norm, by_entry = [], []
-    for count, *prints in zip(counts, rounded.sizes, exact.sizes, rounded.logarithms, exact.logarithms):
-        size, true_size, logarithm, true_logarithm = prints
+    for count, *parts in zip(counts, rounded.sizes, exact.sizes, rounded.logarithms, exact.logarithms):
+        size, true_size, logarithm, true_logarithm = parts
         in_norm.append(np.linalg.norm(size - true_size) / max(np.linalg.norm(true_size), _FLOOR))
         by_entry.append(np.linalg.norm(logarithm - true_logarithm) / math.sqrt(count))
 

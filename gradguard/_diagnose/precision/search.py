@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._jaxpr.sites import Site
-from .errors import Errors
+from .errors import GradientErrors
 
 Group = list[Site]
 Measure = Callable[[Sequence[Site]], float]
@@ -21,7 +21,7 @@ Measure = Callable[[Sequence[Site]], float]
 SINGLED_OUT = 12  # a chart's worth of lines; the search ends after the runs that so many could take
 
 
-class Part(NamedTuple):
+class RankedGroup(NamedTuple):
     """Some operations, and the error if only they round."""
 
     sites: Group
@@ -40,17 +40,19 @@ def by_line(sites: Sequence[Site]) -> list[Group]:
 
 
 class Ranking:
-    """Iterating gives the groups with their errors, the largest first. Runs are made only as they are needed.
+    """Groups of operations, such as lines, in the order of the error that each makes, the largest first.
+
+    Iterating makes runs only as they are needed.
 
     Attributes:
-        found: Those that have been given so far.
+        found: The groups that iterating has given so far.
     """
 
     def __init__(self, groups: Sequence[Group], measure: Measure) -> None:
         self._groups, self.measure = groups, measure
         self._runs_left = 2 * SINGLED_OUT * math.ceil(math.log2(len(groups) + 1))
         self._heap: list[tuple[float, int, int]] = []  # minus the error, and a range of the groups
-        self.found: list[Part] = []
+        self.found: list[RankedGroup] = []
         self._halve(0, len(groups))
 
     def _halve(self, start: int, end: int) -> None:
@@ -63,7 +65,7 @@ class Ranking:
     def _sites(self, start: int, end: int) -> Group:
         return [site for group in self._groups[start:end] for site in group]
 
-    def __iter__(self) -> Iterator[Part]:
+    def __iter__(self) -> Iterator[RankedGroup]:
         yield from list(self.found)
         while self._heap:
             negated, start, end = self._heap[0]
@@ -73,10 +75,10 @@ class Ranking:
             if end - start > 1:
                 self._halve(start, end)
             else:
-                self.found.append(Part(self._groups[start], -negated))
+                self.found.append(RankedGroup(self._groups[start], -negated))
                 yield self.found[-1]
 
-    def in_order(self) -> list[Part]:
+    def in_order(self) -> list[RankedGroup]:
         """All that iterating gives, sorted: a line's error may exceed that of its group, where two errors cancel."""
         return sorted(self, key=lambda part: -part.error)
 
@@ -85,29 +87,32 @@ class Ranking:
         """The error of all groups that haven't been given. Independent errors add up as squares."""
         return math.hypot(*(negated for negated, _, _ in self._heap))
 
-    def share_of(self, part: Part) -> float:
-        """Of the squared error."""
+    def share_of(self, part: RankedGroup) -> float:
+        """A group's share of the squared error."""
         errors = [*(each.error for each in self.found), self.rest]
         if math.isinf(part.error):
             return 1 / errors.count(math.inf)
         return (part.error / math.hypot(*errors)) ** 2 if part.error else 0.0
 
 
-class Cure(NamedTuple):
-    """The fewest lines without whose rounding the gradient is healthy, and each leaf's error then."""
+class GuiltyLines(NamedTuple):
+    """The fewest lines without whose rounding the gradient is healthy, and each leaf's error without them."""
 
-    lines: list[Part]
+    lines: list[RankedGroup]
     errors: np.ndarray
 
 
-def fewest_lines(errors: Errors, ranking: Ranking, most: int) -> Cure | None:
-    """Lines are taken from the top until the gradient is healthy, and any that it stays healthy without are dropped."""
+def fewest_lines(errors: GradientErrors, ranking: Ranking, most: int) -> GuiltyLines | None:
+    """Take lines from the top of the ranking until the gradient is healthy without them, or give None after `most`.
 
-    def cured_by(lines: list[Part]) -> Cure | None:
+    Any of those that turn out not to be needed are then dropped.
+    """
+
+    def cured_by(lines: list[RankedGroup]) -> GuiltyLines | None:
         left = errors.without([site for line in lines for site in line.sites])
-        return Cure(lines, left) if errors.are_healthy(left) else None
+        return GuiltyLines(lines, left) if errors.are_healthy(left) else None
 
-    taken: list[Part] = []
+    taken: list[RankedGroup] = []
     for line in ranking:
         if not line.sites[0].frames:
             continue  # the user has no line to change

@@ -18,16 +18,16 @@ from ..._verify.rounding import coarsest_rounding
 from ..stages import Stages
 from .arithmetic import Format, Simulated
 from .blame import culprits_of
-from .errors import Errors
-from .mechanism import explain
-from .search import Cure, Ranking, by_line, fewest_lines
+from .errors import GradientErrors
+from .mechanism import how_digits_are_lost
+from .search import GuiltyLines, Ranking, by_line, fewest_lines
 from .tables import frame_of, line_chart, of_leaves
 
 MAX_KEPT = 16  # lines; if it takes more, the model as a whole needs the wider format
 
 
 class Simulation(NamedTuple):
-    """What to simulate."""
+    """The format to simulate, and whether only the operands of matrix products are rounded to it."""
 
     narrow: Format
     products_only: bool
@@ -38,10 +38,10 @@ class Simulation(NamedTuple):
 
 
 def simulate(replay: Replay, simulation: Simulation, stages: Stages) -> None:
-    """For a step whose own gradient is finite. That is the reference."""
+    """Add the errors in a narrow format to the report. The step's own gradient must be finite: it is the reference."""
     subject, report, rounding = replay.subject, stages.report, simulation.narrow.rounding
     program = SwitchedRounding(replay, Simulated(*simulation))
-    errors = Errors(program, max(rounding, coarsest_rounding(replay.graph)))
+    errors = GradientErrors(program, max(rounding, coarsest_rounding(replay.graph)))
     found = errors.with_only(program.sites)
     if not errors.are_healthy(found):
         errors.allow_for_conditioning(cast_of_weights=rounding)
@@ -60,7 +60,7 @@ def simulate(replay: Replay, simulation: Simulation, stages: Stages) -> None:
         cure = fewest_lines(errors, ranking, MAX_KEPT)
         culprits = Unlocated.SPREAD
         if cure:
-            culprits = culprits_of(errors, ranking, cure, explain(program, cure.lines[0], ranking.measure))
+            culprits = culprits_of(errors, ranking, cure, how_digits_are_lost(program, cure.lines[0], ranking.measure))
         update(evidence := dataclasses.replace(evidence, culprits=culprits))
 
     status = OutcomeStatus.FAILED if evidence else OutcomeStatus.PASSED
@@ -71,7 +71,7 @@ def simulate(replay: Replay, simulation: Simulation, stages: Stages) -> None:
     report.charts.append(line_chart(f"Error of the gradient in {simulation.name}, by line", ranking))
 
 
-def _leaf_table(subject: Subject, errors: Errors, found: np.ndarray, cure: Cure | None) -> Table:
+def _leaf_table(subject: Subject, errors: GradientErrors, found: np.ndarray, cure: GuiltyLines | None) -> Table:
     columns = {"error": found, "allowed": errors.allowed} | ({"error with the lines kept": cure.errors} if cure else {})
     rows = []
     for name, *figures in zip(subject.leaves, *(of_leaves(errors, column) for column in columns.values())):
@@ -79,7 +79,7 @@ def _leaf_table(subject: Subject, errors: Errors, found: np.ndarray, cure: Cure 
     return Table("Error by leaf", ["leaf", *columns], rows)
 
 
-def _line_table(ranking: Ranking, cure: Cure | None) -> Table:
+def _line_table(ranking: Ranking, cure: GuiltyLines | None) -> Table:
     kept, rows = cure.lines if cure else [], []
     for line in ranking.in_order():
         frame = frame_of(line)

@@ -10,14 +10,19 @@ from ..._replay.switched import SwitchedRounding, fingerprints
 from ..._report import Chart, Frame, number
 from ..._verify.rounding import coarsest_rounding
 from .arithmetic import OwnRounding
-from .errors import Errors
-from .search import Part, Ranking, by_line
+from .errors import GradientErrors
+from .search import RankedGroup, Ranking, by_line
 
 NEGLIGIBLE = 1e-4  # a large program isn't run again for each line, to share out an error below this
 
 
 class RoundingErrors(NamedTuple):
-    """Relative errors: of each leaf, or None if its true gradient is only noise, and of the lines that make most."""
+    """The relative errors of a gradient.
+
+    Attributes:
+        leaves: That of each leaf, or None if its true gradient is only noise.
+        lines: Those that the worst lines make, by file and line number.
+    """
 
     are_healthy: bool
     leaves: list[float | None]
@@ -25,7 +30,7 @@ class RoundingErrors(NamedTuple):
     chart: Chart | None
 
 
-def frame_of(line: Part) -> Frame | None:
+def frame_of(line: RankedGroup) -> Frame | None:
     return next(iter(line.sites[0].frames), None)
 
 
@@ -38,14 +43,14 @@ def line_chart(title: str, ranking: Ranking) -> Chart:
     return Chart(title, "line", "relative error of the worst leaf", names, list(map(number, errors)))
 
 
-def of_leaves(errors: Errors, found: Sequence[float] | np.ndarray) -> list[float | None]:
+def of_leaves(errors: GradientErrors, found: Sequence[float] | np.ndarray) -> list[float | None]:
     return [float(error) if np.isfinite(allowed) else None for error, allowed in zip(found, errors.allowed)]
 
 
 def rounding_errors(run: Run) -> RoundingErrors:
-    """Those of a finite run, in its own dtypes."""
+    """The errors of a finite run, in its own dtypes."""
     program = SwitchedRounding(run.replay, OwnRounding())
-    errors = Errors(program, coarsest_rounding(run.replay.graph))
+    errors = GradientErrors(program, coarsest_rounding(run.replay.graph))
     found = errors.of(fingerprints(run.stored_gradients))
     if not errors.are_healthy(found):
         errors.allow_for_conditioning()

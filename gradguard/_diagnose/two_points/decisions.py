@@ -46,7 +46,7 @@ def _is_piecewise_function(site: Site) -> bool:
 
 
 class Decisions:
-    """The decisions that the gradient passes through. Those inside a custom derivative are its rule's business.
+    """The decisions that a gradient passes through. Those inside a custom derivative are left out: its rule decides.
 
     Attributes:
         nodes: The kinks, and then the others, each in the program's order.

@@ -49,7 +49,7 @@ class Sides(NamedTuple):
 
 
 class Held:
-    """A loss whose decisions can be held. `released` counts from the start of `Decisions.nodes`.
+    """The loss, with the first `released` of `Decisions.nodes` decided freely, and the others held.
 
     Attributes:
         count: The number of decisions. With that many released, the loss is the user's own.
@@ -59,8 +59,8 @@ class Held:
         self._decisions = decisions
         self._positions = {node.site.path: i for i, node in enumerate(decisions.nodes)}
         self.count = len(decisions.nodes)
-        self._twins = TwoPoints(decisions.traced, moving, self._loss)
-        self.can_run = self._twins.can_run
+        self._points = TwoPoints(decisions.traced, moving, self._loss)
+        self.can_run = self._points.can_run
 
     def _loss(self, released: jax.Array, values: Sequence[Any]) -> list[jax.Array]:
         def choose(site: Site) -> Rule | None:
@@ -73,11 +73,11 @@ class Held:
 
     def change(self, direction: Direction, start: float, end: float, released: int) -> float:
         """How much the loss changes between two offsets, with the decisions of the first."""
-        before, after = self._twins(direction, start, end, released)[0].ravel()
+        before, after = self._points(direction, start, end, released)[0].ravel()
         return float(after) - float(before)
 
     def sides(self, direction: Direction, step: float, released: int) -> Sides:
-        value, below = map(float, self._twins(direction, 0, -step, released)[0].ravel())
+        value, below = map(float, self._points(direction, 0, -step, released)[0].ravel())
         return Sides((value - below) / step, self.change(direction, 0, step, released) / step, value)
 
 
@@ -96,7 +96,7 @@ def _same_result(is_held: jax.Array, interpreter: Interpreter, site: Site, args:
 
 
 def _same_slope(is_held: jax.Array, interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
-    """A kink becomes its tangent at the first lane, with whatever slope JAX gives it at a tie."""
+    """A kink becomes its tangent at the first point, with whatever slope JAX gives it at a tie."""
     floats = [i for i, x in enumerate(args) if is_inexact(jax.typeof(x))]
     firsts = [of_first(args[i]) for i in floats]
     # The `where` is for infinite bounds, whose difference would be NaN.

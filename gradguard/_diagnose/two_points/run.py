@@ -1,10 +1,10 @@
 """A program run at two nearby points side by side, in 64 bits.
 
-The two are the lanes of a `vmap`. So at any operation, however deep in loops, a rule can see the value that the first
-lane has there, and nothing has to be stored:
+The two points are a batch of two under `vmap`. So at any operation, however deep in loops, an interpreter rule can see
+the value that the first point has there, and nothing has to be stored:
 
     def rule(interpreter, site, operands):
-        return interpreter.default(site, [of_first(x) for x in operands])   # both lanes compute what the first does
+        return interpreter.default(site, [of_first(x) for x in operands])   # both compute what the first does
 
 Both points lie on a line through the user's own: `x + offset * direction`.
 """
@@ -30,7 +30,7 @@ from ..._jaxpr.rewrite.local import quiet_rule
 from ..._jaxpr.sites import Site, all_sites
 from ..._replay.bounded import BoundedFunction
 
-_LANES = "gradguard_twins"
+_AXIS = "gradguard_two_points"
 _RUNS = 32  # about how many runs an experiment makes; they share the spare iterations of `BoundedFunction`
 
 Direction = Mapping[int, np.ndarray]  # by the position of the input; those that are left out stay as they are
@@ -38,8 +38,8 @@ Program = Callable[[jax.Array, Sequence[Any]], list[jax.Array]]  # of an integer
 
 
 def of_first(value: Any) -> jax.Array:
-    """Inside a program of `TwoPoints`: what the first lane has for a value."""
-    return lax.all_gather(value, _LANES)[0]
+    """Inside a program of `TwoPoints`: what a value is at the first point."""
+    return lax.all_gather(value, _AXIS)[0]
 
 
 def entry_sizes(leaf: Any) -> np.ndarray:
@@ -60,7 +60,7 @@ def slope_along(direction: Direction, gradients: Mapping[int, np.ndarray]) -> fl
 
 
 def _is_sharded_by_hand(site: Site) -> bool:
-    """A `shard_map` can't reach the lanes of a `vmap` around it, and explicit shardings would have to be matched."""
+    """Whether a site rules out the `vmap`: `shard_map` can't reach its axis, and explicit shardings wouldn't match."""
     shardings = [getattr(var.aval, "sharding", None) for var in site.eqn.outvars]
     return site.name == "shard_map" or any(sharding and sharding.mesh.explicit_axes for sharding in shardings)
 
@@ -85,14 +85,14 @@ class TwoPoints:
 
         axes = [0 if i in self._moving else None for i in range(len(self._values))]
 
-        def lanes(setting: jax.Array, *values: Any) -> list[jax.Array]:
-            return jax.vmap(lambda *values: program(setting, values), axes, axis_name=_LANES)(*values)
+        def batched(setting: jax.Array, *values: Any) -> list[jax.Array]:
+            return jax.vmap(lambda *values: program(setting, values), axes, axis_name=_AXIS)(*values)
 
         with lenient():
             pairs = substituted(self._values, moving, [jnp.stack([self._values[i]] * 2) for i in moving])
             own = [np.int32(0), *pairs]
             try:
-                self._program = BoundedFunction(lanes, own, _RUNS, float64=True)
+                self._program = BoundedFunction(batched, own, _RUNS, float64=True)
             except Exception:
                 # A callback or a solver may refuse to be batched. If the user's own program doesn't, the fault is ours.
                 if try_tracing(jax.vmap(Interpreter(traced.jaxpr, quiet_rule, sealed=True).__call__, axes), pairs):
@@ -107,7 +107,7 @@ class TwoPoints:
         return self._program(setting, *substituted(values, self._moving, pairs))
 
     def _step(self, direction: Direction, i: int) -> Any:
-        """Always in one dtype, so that no direction is compiled anew."""
+        """The direction's part for input `i`. It always has one dtype, so that a new direction compiles nothing."""
         dtype = jnp.promote_types(jnp.result_type(self._values[i]), jnp.float32)
         if i in direction:
             return np.asarray(direction[i], dtype)
@@ -116,7 +116,7 @@ class TwoPoints:
         return self._zeros[i]
 
     def __call__(self, direction: Direction, first: float, second: float, setting: int = 0) -> list[np.ndarray]:
-        """The program's outputs at two offsets, with a leading axis for the lanes. NaN if a loop ran away."""
+        """The program's outputs at two offsets, with a leading axis for the two. They are NaN if a loop ran away."""
         check_deadline()
         steps = [self._step(direction, i) for i in self._moving]
         values = [jnp.asarray(value) for value in self._values]

@@ -52,12 +52,14 @@ class GuiltyLine(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Culprits:
-    """The fewest lines whose rounding spoils a gradient, the guiltiest first. The rest is said of that one.
+    """The fewest lines whose rounding spoils a gradient, the worst first. The other fields describe that first line.
 
     Attributes:
         place: Where its digits are lost. If `is_at_the_sum`, that is a sum which cancels, perhaps on a later line.
         error_without: The worst leaf's error if these lines don't round.
-        format: The name of what the operation at `rounds` rounds to, with the relative error `rounding`.
+        rounds: The operation whose rounding starts the loss.
+        format: The name of the format that it rounds to.
+        rounding: The relative error of one rounding in that format.
         factor: How many times larger a sum's terms are than its result, or a sum than the term that it absorbs.
             For conditioning, how many roundings the operation's own result is off by, if that is the cause.
         in_derivative: Whether the digits are lost in computing the line's derivative, and not its value.

@@ -15,7 +15,7 @@ from .place import at_place
 _UNLOCATED = {
     Unlocated.UNFINISHED: ("Not located: the search for the line did not finish.", ""),
     Unlocated.SPREAD: (
-        "Not located: the error is spread over many lines, and no few of them cure it.",
+        "Not located: the error is spread over many lines, so computing a few of them exactly doesn't remove it.",
         "Use a wider dtype throughout. gg.gradient_flow gives the error of each line.",
     ),
     Unlocated.COMPILER: (
@@ -31,8 +31,8 @@ _ADVICE = {
     Mechanism.CAST: "Keep this value in a wider dtype, and cast a later result instead.",
     Mechanism.UNDERFLOW: "Rescale, work with logarithms, or use a dtype with more range. In float16, scale the loss.",
     Mechanism.OVERFLOW: "Rescale, work with logarithms, or use a dtype with more range.",
-    Mechanism.CONDITIONING: "Use a method that is less sensitive, as lstsq is beside the normal equations, or centre "
-    "and scale the inputs.",
+    Mechanism.CONDITIONING: "Use a method that is less sensitive to rounding, such as lstsq in place of the normal "
+    "equations, or centre and scale the inputs.",
 }
 _STRAIGHT_THROUGH = (
     "If this rounding is meant, let the gradient go around it: `x + jax.lax.stop_gradient(rounded - x)` has the same "
@@ -130,7 +130,7 @@ def _mechanism(found: Culprits) -> str:
                 f"{narrow} has too few digits left for it."
             )
         case Mechanism.ABSORPTION:
-            return f"Absorption: {rounds} adds up many terms in {narrow}, and the total outgrows what each can change."
+            return f"Absorption: {rounds} adds up many terms in {narrow}, until one term no longer changes the total."
         case Mechanism.CAST:
             return f"A narrow cast: {rounds} rounds a value to {narrow}, and what follows needs more of its digits."
         case Mechanism.UNDERFLOW:

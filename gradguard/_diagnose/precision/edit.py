@@ -30,14 +30,14 @@ from ..fixes.rewrites import Candidate, Expression
 from ..fixes.source.file import Sources
 from ..fixes.source.writing import Writer
 from ..fixes.trials import Trials
-from .errors import Errors
-from .mechanism import Explanation
+from .errors import GradientErrors
+from .mechanism import DigitLoss
 
 GOOD_ENOUGH = 0.5  # with less than this share of the error that is allowed, no other edit is tried
 _LOSS_SLACK = 0.01  # an edit may leave the loss this much further from its true value
 
 
-class _Outcome(NamedTuple):
+class _AccurateEdit(NamedTuple):
     """An edit that makes this gradient accurate. Its `judgement` covers other inputs too."""
 
     candidate: Candidate
@@ -46,12 +46,12 @@ class _Outcome(NamedTuple):
     is_good_enough: bool
 
 
-class _Search:
-    def __init__(self, run: Run, errors: Errors, sources: Sources, guilty: Site) -> None:
+class _EditSearch:
+    def __init__(self, run: Run, errors: GradientErrors, sources: Sources, guilty: Site) -> None:
         self._run, self._errors, self._guilty = run, errors, guilty
         self._trials, self._wide = Trials(run, sources), WidePrograms()
 
-    def best(self, candidates: Iterable[Candidate]) -> _Outcome | None:
+    def best(self, candidates: Iterable[Candidate]) -> _AccurateEdit | None:
         """The most accurate edit that does no harm. If all do some, the first."""
         best = first_harmful = None
         for candidate in candidates:
@@ -67,7 +67,7 @@ class _Search:
                     break
         return best or first_harmful
 
-    def _tried(self, candidate: Candidate, to_beat: _Outcome | None) -> _Outcome | None:
+    def _tried(self, candidate: Candidate, to_beat: _AccurateEdit | None) -> _AccurateEdit | None:
         run, errors = self._run, self._errors
         after = self._trials.edited(candidate)
         if after is None or after.bad or not _is_loss_no_worse(run, after, errors.exact.loss):
@@ -78,13 +78,13 @@ class _Search:
         here = Judgement(Result.RIGHT, errors.worst(left), Basis.SAME_POINT)
         patch = Patch([candidate], self._guilty, expression_of(self._guilty))
         judgement = judged_elsewhere(run, after, patch, here, self._wide)
-        return _Outcome(candidate, judgement, after.loss, errors.are_healthy(left / GOOD_ENOUGH))
+        return _AccurateEdit(candidate, judgement, after.loss, errors.are_healthy(left / GOOD_ENOUGH))
 
 
-def proven_remedy(run: Run, errors: Errors, lines: Sequence[Sequence[Site]], found: Explanation) -> Proof | None:
-    """For the guilty `lines`, of which the first has been explained."""
+def proven_edit(run: Run, errors: GradientErrors, lines: Sequence[Sequence[Site]], found: DigitLoss) -> Proof | None:
+    """The best edit of the guilty `lines`, with its proof. `found` says how the first of them loses its digits."""
     sources = Sources()
-    outcome = _Search(run, errors, sources, found.cancels or found.rounds).best(_candidates(sources, lines, found))
+    outcome = _EditSearch(run, errors, sources, found.cancels or found.rounds).best(_candidates(sources, lines, found))
     if outcome is None:
         return None
     candidate, judgement, loss, _ = outcome
@@ -110,7 +110,7 @@ def _is_loss_no_worse(before: Run, after: Run, exact: float) -> bool:
     return abs(after.loss - exact) <= abs(before.loss - exact) + _LOSS_SLACK * abs(exact)
 
 
-def _candidates(sources: Sources, lines: Sequence[Sequence[Site]], found: Explanation) -> Iterator[Candidate]:
+def _candidates(sources: Sources, lines: Sequence[Sequence[Site]], found: DigitLoss) -> Iterator[Candidate]:
     guilty = [site for site in (found.cancels, found.rounds) if site]
     stacks = [calls for site in guilty if (calls := sources.calls_of(site))]
     yield from rewrites.stable_forms([calls[0] for calls in stacks])
