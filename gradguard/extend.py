@@ -23,7 +23,7 @@ def register(
     remedy: Remedy | None = None,
     repair: Callable[..., Any] | None = None,
 ) -> None:
-    """Add an entry for a function or a primitive. It changes reports, and never the function or its numbers.
+    """Describe how a function or a primitive can fail. This changes reports, and never the function or its numbers.
 
     A fault inside a registered function is reported at the line that calls it, under whatever name. Registering it
     again replaces the fields that are given.
@@ -41,7 +41,7 @@ def register(
     Args:
         operation: A function, a method or a JAX primitive. `jax.jit`, `jax.custom_jvp` and decorators that use
             `functools.wraps` are seen through.
-        domain: Why its result can be NaN or infinite. Of several causes, the first that holds is told.
+        domain: Why its result can be NaN or infinite. Of several causes, the first that holds is reported.
         singular: Why its derivative can be, where its result is finite.
         infinity: Why it returns an infinity or a NaN on purpose. Without this, such a constant is taken for a mask,
             and the blame goes to the later operation that turns it into NaN.
@@ -80,7 +80,7 @@ def _causes(argument: str, given: Any) -> tuple[Cause, ...]:
 
 
 def _cause(argument: str, cause: Any) -> Cause:
-    """A cause that has been checked, and whose advice ends so that another sentence can follow."""
+    """Validate a cause, and end its advice with a full stop, so that another sentence can follow."""
     if not isinstance(cause, Cause):
         raise TypeError(f"{argument} must be a Cause or a list of them, but got {cause!r}.")
     if not (isinstance(cause.text, str) and cause.text and isinstance(cause.advice, str)):

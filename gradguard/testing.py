@@ -18,7 +18,7 @@ from ._diagnose.reports import explained, loss_subject
 from ._diagnose.stages import why_not
 from ._explain.explain import explain
 from ._jax.arrays import is_array
-from ._jax.config import listening
+from ._jax.compile_events import record_compilations
 from ._report import Report, printable, show
 from ._verify import Verification, verify_traced
 from ._verify.api import verifier
@@ -27,7 +27,7 @@ __all__ = ["assert_close", "assert_finite_grads", "assert_grads", "assert_no_rec
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-# (rtol, atol) by the width of a number's mantissa
+# (rtol, atol) by the bits of the mantissa: bfloat16, float16, float32 and float64
 _TOLERANCES = {7: (1.6e-2, 1e-5), 10: (1e-3, 1e-5), 23: (1.3e-6, 1e-5), 52: (1e-7, 1e-7)}
 
 
@@ -66,9 +66,8 @@ def assert_grads(
         result = verifier(fun, argnums, has_aux, True, verify_in_time, **options)(*args)
     except OutOfTime as error:
         raise AssertionError(f"The gradient is not confirmed: {why_not(error)}") from None
-    if all(
-        leaf.verdict in ("right", *([allow] if isinstance(allow, str) else allow)) for leaf in result.leaves.values()
-    ):
+    accepted = {"right", allow} if isinstance(allow, str) else {"right", *allow}
+    if all(leaf.verdict in accepted for leaf in result.leaves.values()):
         return
     blame = Report()
     if result.verdict in ("wrong", "inaccurate"):
@@ -121,17 +120,21 @@ def assert_nonzero_grads(
     """
     __tracebackhide__ = True
     report = explain(fun, argnums, has_aux, frozen=frozen)(*args)
-    if failures := [
-        finding for finding in report.findings if finding.severity == "error" or finding.kind == "unverified"
-    ]:
+    failures = [finding for finding in report.findings if finding.severity == "error" or finding.kind == "unverified"]
+    if failures:
         raise AssertionError(str(Report(failures)))
 
 
+def _to_numpy(leaf: Any) -> np.ndarray:
+    is_key = is_array(leaf) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(leaf) if is_key else leaf)
+
+
 def _mismatch(actual: Any, expected: Any, rtol: float | None, atol: float | None) -> str | None:
+    """Describe how two leaves differ, or return None if they agree."""
     if not all(is_array(x) or isinstance(x, int | float | complex) for x in (actual, expected)):
         return None if actual == expected else f"{actual!r}, expected {expected!r}"
-    keys = lambda x: is_array(x) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
-    a, b = (np.asarray(jax.random.key_data(x) if keys(x) else x) for x in (actual, expected))
+    a, b = _to_numpy(actual), _to_numpy(expected)
     if a.shape != b.shape:
         return f"shape {a.shape}, expected {b.shape}"
     widths = [jnp.finfo(x.dtype).nmant for x in (a, b) if jnp.issubdtype(x.dtype, jnp.inexact)]
@@ -184,16 +187,34 @@ def assert_close(actual: Any, expected: Any, *, rtol: float | None = None, atol:
         raise AssertionError("\n".join(lines))
 
 
-def _signature(call: Call) -> dict[str, str]:
-    def describe(leaf: Any) -> str:
-        if not is_array(leaf):
-            return repr(leaf)
-        spread = len(getattr(getattr(leaf, "sharding", None), "device_set", ())) > 1
-        return f"{leaf.dtype}{list(leaf.shape)}{' (weakly typed)' * jax.typeof(leaf).weak_type}" + (
-            f" on {leaf.sharding}" if spread else ""
-        )
+def _describe_argument(leaf: Any) -> str:
+    """The properties of a leaf on which `jit`'s cache depends."""
+    if not is_array(leaf):
+        return repr(leaf)
+    text = f"{leaf.dtype}{list(leaf.shape)}"
+    if jax.typeof(leaf).weak_type:
+        text += " (weakly typed)"
+    if len(getattr(getattr(leaf, "sharding", None), "device_set", ())) > 1:
+        text += f" on {leaf.sharding}"
+    return text
 
-    return dict(zip(call.leaf_names, map(describe, call.leaves)))
+
+class _ArgumentTypes:
+    """The structure and the types of a call's arguments. It doesn't keep their arrays alive."""
+
+    def __init__(self, call: Call) -> None:
+        self.tree = call.tree
+        self.leaves = dict(zip(call.leaf_names, map(_describe_argument, call.leaves)))
+
+    def changes_since(self, before: "_ArgumentTypes") -> list[str]:
+        changes = []
+        for name in before.leaves | self.leaves:
+            old, new = before.leaves.get(name, "absent"), self.leaves.get(name, "absent")
+            if old != new:
+                changes.append(f"{name}: {old} -> {new}")
+        if not changes and before.tree != self.tree:
+            changes.append(f"the structure: {before.tree} -> {self.tree}")
+        return changes
 
 
 def assert_no_recompile(step: _Function) -> _Function:
@@ -213,26 +234,18 @@ def assert_no_recompile(step: _Function) -> _Function:
         A function with the arguments and the result of `step`. A later call that compiles runs to its end, and then
         raises an `AssertionError`.
     """
-    previous: list[tuple[Any, dict[str, str]]] = []
+    latest: _ArgumentTypes | None = None
 
     @wraps(step)
     def watched(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        call, events = Call(step, args, kwargs), []
-        now = _signature(call)
-
-        def listen(event: str, duration_secs: float, **details: Any) -> None:
-            events.append(event)
-
-        with listening(listen):
+        nonlocal latest
+        now = _ArgumentTypes(Call(step, args, kwargs))
+        with record_compilations() as compilations:
             result = step(*args, **kwargs)
-        before, previous[:] = list(previous), [(call.tree, now)]
-        if before and any(event.endswith("jaxpr_to_mlir_module_duration") for event in events):
-            tree, then = before[0]
-            changed = [name for name in {**then, **now} if then.get(name) != now.get(name)]
-            lines = [f"{name}: {then.get(name, 'absent')} -> {now.get(name, 'absent')}" for name in changed]
-            lines = lines or ([f"the structure: {tree} -> {call.tree}"] if tree != call.tree else [])
-            lines = lines or [
+        before, latest = latest, now
+        if before and compilations:
+            lines = now.changes_since(before) or [
                 "no argument changed: is the function built or jitted anew on each call, or an array moved to a device?"
             ]
             raise AssertionError("\n  ".join(["The step compiled again.", *map(printable, lines)]))

@@ -1,4 +1,4 @@
-"""The command line and the pytest plugin. Nothing here imports JAX before the user's own code does."""
+"""The command line, the pytest plugin and the notebook extension. None imports JAX before the user's code does."""
 
 from .main import main
 

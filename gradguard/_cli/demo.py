@@ -1,4 +1,4 @@
-"""`gradguard demo`: points are fitted to distances, and each one's distance to itself spoils the gradient."""
+"""`gradguard demo`: fit points to their distances. Each point's distance to itself, sqrt(0), gives a NaN gradient."""
 
 from collections.abc import Callable
 

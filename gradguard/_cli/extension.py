@@ -15,7 +15,7 @@ _loaded = contextlib.ExitStack()
 def _stop(report: Report) -> None:
     if not report.findings[0].details.get("spares_lanes"):
         raise GradientError(report)
-    console(sys.stderr).print(report)  # the other seeds of a sweep go on
+    console(sys.stderr).print(report)  # under a `vmap` over seeds, the others go on
 
 
 def load(shell: Any) -> None:

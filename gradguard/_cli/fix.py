@@ -48,7 +48,7 @@ def _stored_report(path: str) -> Report:
 
 @contextlib.contextmanager
 def _output_to_stderr() -> Iterator[None]:
-    """By descriptor, so that it holds for compiled code and for other processes too."""
+    """Redirect the file descriptor, and not just `sys.stdout`, to cover compiled code and child processes too."""
     saved = os.dup(_STDOUT)
     os.dup2(_STDERR, _STDOUT)
     try:
@@ -62,7 +62,7 @@ def _output_to_stderr() -> Iterator[None]:
 
 def _first_fault(options: argparse.Namespace, save: Callable[[Report], None]) -> Report | None:
     start, faults, folder = starter(options), Faults(keep_going=False, save=save), os.getcwd()
-    linecache.getlines(os.path.join(folder, sys.argv[0]))  # the text that runs, even if the file changes meanwhile
+    linecache.getlines(os.path.join(folder, sys.argv[0]))  # cache the text that runs: the file may change
     try:
         with patch.patched(faults, options.allow) as session:
             try:
@@ -72,7 +72,7 @@ def _first_fault(options: argparse.Namespace, save: Callable[[Report], None]) ->
                 if leaving.code and not faults.reports:
                     raise
             except Exception as error:
-                if not faults.add_behind(error, session):
+                if not faults.explain_error(error, session):
                     if not faults.reports:
                         session.finish()  # the script may have raised because it saw a NaN
                     raise
@@ -94,6 +94,7 @@ def _first_fault(options: argparse.Namespace, save: Callable[[Report], None]) ->
 
 
 def _offer(report: Report, write: bool) -> None:
+    """Print the diff of a report's proven fixes, and apply it if `write` is set."""
     try:
         changes = file_changes(stored_edits(report))
     except ValueError as error:

@@ -15,7 +15,9 @@ from collections.abc import Callable
 from types import ModuleType, TracebackType
 from typing import Any
 
-# What the interpreter itself calls for `python -m`. It runs a module in the namespace of the present `__main__`.
+# What the interpreter itself calls, by this name, for `python -m`. It runs a module in the namespace of the present
+# `__main__`. It is private, but no public function gives the same error messages and tracebacks as `python -m`.
+# tests/cli/test_launch.py compares the two.
 _run_as_main = runpy._run_module_as_main  # pyright: ignore[reportAttributeAccessIssue]
 
 
@@ -70,7 +72,7 @@ def _run_file(file: str, namespace: dict[str, Any]) -> None:
 
 
 def hide_from_traceback() -> None:
-    """Have the exception that now ends the script printed without the frames of this runner."""
+    """Leave gradguard's own frames out of the traceback of the exception that is about to end the script."""
     hook = sys.excepthook  # the script may have set its own
 
     def without_runner(kind: type[BaseException], error: BaseException, entry: TracebackType | None) -> None:

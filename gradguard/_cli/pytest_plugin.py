@@ -34,6 +34,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
         early_config.add_cleanup(patches.close)
 
 
+@pytest.hookimpl(wrapper=True)
 def _fail_on_a_fault(item: pytest.Item) -> Generator[None, Any, Any]:
     """Waits for the faults of one phase of a test, so that none of them is blamed on a later one."""
     session = item.config.stash.get(_SESSION, None)
@@ -52,6 +53,9 @@ def _fail_on_a_fault(item: pytest.Item) -> Generator[None, Any, Any]:
     pytest.fail(f"GradientError: {report}\n\nIf that is meant, end the line with `# gradguard: allow`.", pytrace=False)
 
 
+pytest_runtest_setup = pytest_runtest_call = pytest_runtest_teardown = _fail_on_a_fault
+
+
 def pytest_sessionfinish(session: pytest.Session) -> None:
     """A worker of pytest-xdist sends its count to the process that prints the summary."""
     config = session.config
@@ -68,18 +72,3 @@ def pytest_testnodedown(node: Any) -> None:
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
     if session := config.stash.get(_SESSION, None):
         terminalreporter.write_line(session.summary(), yellow=not session.calls)
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_setup(item: pytest.Item) -> Generator[None, Any, Any]:
-    return (yield from _fail_on_a_fault(item))
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
-    return (yield from _fail_on_a_fault(item))
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, Any, Any]:
-    return (yield from _fail_on_a_fault(item))

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 
 from .._process.exit import fail_at_exit
-from .._report import GradientError, Report, printable
+from .._report import Frame, GradientError, Report, printable
 from .._report.display.text import console
 from .._report.report import complete
 from . import launch
@@ -17,7 +17,11 @@ from .patching.session import Session
 
 
 def _debug(report: Report) -> None:
-    """The step was compiled and is gone, so the debugger gets a frame made to look like the guilty line."""
+    """Open pdb at the guilty line, with its operands as variables.
+
+    A compiled step has no Python frame to stop in. So this makes one, by raising an error from code that has the guilty
+    line's file name, function name and line number.
+    """
     finding = report.findings[0]
     names = {
         "report": report,
@@ -25,13 +29,11 @@ def _debug(report: Report) -> None:
         "operands": finding.arrays,
         "element": tuple(finding.details.get("element", ())),
     }
-    frame = finding.frames[0] if finding.frames else None
-    code = compile(
-        "\n" * (frame.line - 1 if frame else 0) + "raise FloatingPointError", frame.file if frame else "<fault>", "exec"
-    )
+    frame = finding.frames[0] if finding.frames else Frame("<fault>", 1, "fault")
+    code = compile("\n" * (frame.line - 1) + "raise FloatingPointError", frame.file, "exec")
     print(f"At hand: {', '.join(names)}, np", file=sys.stderr)
     try:
-        exec(code.replace(co_name=frame.function if frame else "fault"), {**names, "np": sys.modules["numpy"]})
+        exec(code.replace(co_name=frame.function), {**names, "np": sys.modules["numpy"]})
     except FloatingPointError as error:
         pdb.post_mortem(error.__traceback__ and error.__traceback__.tb_next)
 
@@ -44,7 +46,7 @@ class Faults:
         self.reports: list[Report] = []
 
     def __call__(self, report: Report) -> None:
-        # One seed of a sweep that has diverged does the others no harm.
+        # Under a `vmap` over seeds, one that diverges does the others no harm.
         goes_on = self.keep_going or report.findings[0].details.get("spares_lanes", False)
         line = report.findings[0].frames[:1]
         if goes_on and any(line == earlier.findings[0].frames[:1] for earlier in self.reports):
@@ -60,19 +62,20 @@ class Faults:
         console(sys.stderr).print(report)
         self.save()  # now, since a script may leave by a way that runs no more of this code
 
-    def add_behind(self, error: BaseException, session: Session) -> bool:
-        """Explain a solver's error that has ended the script. Says whether there is a report to take its place."""
+    def explain_error(self, error: BaseException, session: Session) -> bool:
+        """Explain a solver's error that has ended the script. Returns whether a report now takes its place."""
         if report := session.explain_uncaught(error):
             self.add(report)
         return report is not None
 
     def save(self) -> None:
+        """Save the findings of all the faults so far as one report."""
         first = self.reports[0] if self.reports else Report()
         findings = [finding for report in self.reports for finding in report.findings]
         self._save(Report(findings, first.count, graph=first.graph))
 
     def caused(self, error: BaseException) -> bool:
-        # A fault that has to stop a compiled loop comes out as JAX's error.
+        """Whether an error comes from a reported fault. One that stops a compiled loop is wrapped in JAX's error."""
         return bool(self.reports) and (isinstance(error, GradientError) or "GradientError" in str(error))
 
 
@@ -113,7 +116,7 @@ def run(options: argparse.Namespace, save: Callable[[Report], None]) -> None:
         has_ended = True
         session.finish()
     except BaseException as error:
-        if not faults.caused(error) and not faults.add_behind(error, session):
+        if not faults.caused(error) and not faults.explain_error(error, session):
             launch.hide_from_traceback()
             raise
     finally:

@@ -1,1 +1,4 @@
-"""Checks for code that never imports gradguard, put in by replacing the transforms that it calls."""
+"""Checks code that never imports gradguard, by replacing `jax.grad`, `jax.jit` and the like while it runs.
+
+`patch.patched` is the way in, for `gradguard run`, the pytest plugin and the notebook extension.
+"""

@@ -32,8 +32,8 @@ ALLOW_OPTION: dict[str, Any] = {
 }
 
 
-class Allowed:
-    """From rules such as `train.py:12` and `output[1]['energy']`, and from `# gradguard: allow` comments."""
+class AllowList:
+    """Where a NaN may pass: by rules such as `train.py:12` or `output[1]`, and by `# gradguard: allow` comments."""
 
     def __init__(self, rules: Iterable[str] = ()) -> None:
         lines = {rule: _LINE.fullmatch(rule) for rule in rules}
@@ -41,7 +41,7 @@ class Allowed:
         self._outputs = [rule for rule, line in lines.items() if not line]
 
     def covers_output(self, name: str) -> bool:
-        """A rule also covers what is inside the output that it names."""
+        """Whether an output is allowed. The rule `output[1]` also covers `output[1]['energy']`."""
         return any(name == rule or name.startswith((f"{rule}[", f"{rule}.")) for rule in self._outputs)
 
     def line_of(self, finding: Finding) -> Frame | None:
@@ -50,7 +50,10 @@ class Allowed:
         return next(filter(self._covers, [*finding.frames, *inside]), None)
 
     def covers_call(self, innermost: types.FrameType) -> bool:
-        """Whether an allowed line is on a live stack. A compiled step doesn't know which line has called it."""
+        """Whether an allowed line is on a live Python stack.
+
+        A finding has only the stack at which its step was traced, and the step may be called from another line later.
+        """
         places = ((frame.f_code.co_filename, line) for frame, line in walk_stack(innermost))
         return any(self._covers(Frame(file, line, "", linecache.getline(file, line))) for file, line in places if line)
 

@@ -8,45 +8,49 @@ import types
 from typing import NamedTuple
 
 
-class Role(enum.Enum):
-    """What the code that calls a transform is to gradguard."""
+class CallerRole(enum.Enum):
+    """Whose code has called a transform, which decides how much of the call is checked."""
 
-    USER = enum.auto()
-    PACKAGE = enum.auto()  # an installed one. It may have ways to deal with a NaN that don't show
-    HELPER = enum.auto()  # it differentiates for the user, whose own call is checked, or for a purpose of its own
+    USER = enum.auto()  # gradients and jitted calls are checked
+    PACKAGE = enum.auto()  # only gradients are, and a NaN is reported only if it lasts: the package may recover from it
+    UNCHECKED = enum.auto()  # a framework that differentiates inside a checked call, or for a purpose of its own
 
 
-# The first part of a path that fits decides. Samplers' integrators leave the domain as a matter of course, thousands of
-# times a second, so only the gradient at their starting point is checked.
+# An installed package is a PACKAGE, and a framework such as Optax or Flax is UNCHECKED, unless it is listed here. The
+# first matching path decides. A sampler's integrator leaves the domain as a matter of course, thousands of times a
+# second, so only the gradient at its starting point is checked.
 _ROLES = {
-    "blackjax/mcmc/integrators.py": Role.HELPER,
-    "numpyro/infer/hmc_util.py": Role.HELPER,
-    "numpyro/distributions/": Role.HELPER,
-    "numpyro/": Role.PACKAGE,
-    "keras/": Role.PACKAGE,
-    "flax/training/": Role.PACKAGE,
+    "blackjax/mcmc/integrators.py": CallerRole.UNCHECKED,
+    "numpyro/infer/hmc_util.py": CallerRole.UNCHECKED,
+    "numpyro/distributions/": CallerRole.UNCHECKED,
+    "numpyro/": CallerRole.PACKAGE,
+    "flax/training/": CallerRole.PACKAGE,
 }
 
 
 class Caller(NamedTuple):
-    role: Role
+    """One line that calls a transform. It also serves as a key for that line."""
+
+    role: CallerRole
     code: types.CodeType
     line: int
 
 
 @functools.lru_cache(maxsize=4096)
-def _role_of(file: str) -> Role:
+def _role_of(file: str) -> CallerRole:
     from ..._source import frames
 
     authorship = frames.authorship(file)
     if authorship == frames.USER:
-        return Role.USER
+        return CallerRole.USER
     path = file.replace(os.sep, "/")
-    known = (role for part, role in _ROLES.items() if f"-packages/{part}" in path)
-    return next(known, Role.PACKAGE if authorship == frames.INSTALLED else Role.HELPER)
+    for part, role in _ROLES.items():
+        if f"-packages/{part}" in path:
+            return role
+    return CallerRole.PACKAGE if authorship == frames.INSTALLED else CallerRole.UNCHECKED
 
 
 def current_caller() -> Caller:
-    """The code that has called the function which asks this."""
+    """Called from a replacement such as that of `jax.grad`, this gives the code that called the replacement."""
     frame = sys._getframe(2)
     return Caller(_role_of(frame.f_code.co_filename), frame.f_code, frame.f_lineno)

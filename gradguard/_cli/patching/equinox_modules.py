@@ -13,15 +13,16 @@ from typing import Any
 
 import equinox as eqx
 
+from .jitted_calls import check_outermost_calls
 from .losses import CheckedLoss
-from .outer_calls import check_outermost_calls
 from .session import Session
-from .stand_ins import Function, pickled_as
+from .wrappers import Function, pickled_as
 
 Check = Callable[[Any, Session], Function]  # from a plain module to a checked function that computes the same
 
 
 def _as_instance_of(kind: type, module: Any) -> Any:
+    """A shallow copy of a module, with `kind` as its class."""
     other = object.__new__(kind)
     vars(other).update(vars(module))
     return other
@@ -29,7 +30,7 @@ def _as_instance_of(kind: type, module: Any) -> Any:
 
 @functools.cache
 def _checked_class(base: type, check: Check, session: Session) -> type:
-    """One class for all modules of a kind, since JAX's caches and `jax.tree.map` compare the classes of pytrees."""
+    """The checked subclass of `base`. It is cached, since JAX's caches and `jax.tree.map` compare pytrees' classes."""
     # A module can neither take a new attribute nor, with arrays in it, be hashed. So its check is kept by its `id`.
     checks: dict[int, Function] = {}
 
@@ -53,7 +54,10 @@ def _checked_class(base: type, check: Check, session: Session) -> type:
 
 
 def _check_loss(gradient: Any, session: Session) -> Function:
-    """The loss is in one of its fields, or for `filter_grad` in a module inside it."""
+    """Copy the module that `eqx.filter_value_and_grad` or `eqx.filter_grad` made, with its loss checked.
+
+    The first holds the loss in a field. The second holds a module of the first kind.
+    """
     loss = gradient.__wrapped__
 
     def with_check(module: Any) -> Any:

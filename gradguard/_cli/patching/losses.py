@@ -9,20 +9,20 @@ from ..._calls.wrapping import identity, wraps
 from ..._checked.checked import watching
 from ..._jax.arrays import is_inexact
 from ..._jaxpr.finiteness import FINITE, Finiteness
-from .callers import Caller, Role
+from .callers import Caller, CallerRole
 from .session import Session
-from .stand_ins import Function, pickled_as
+from .wrappers import Function, pickled_as
 
 
-class _Nesting(threading.local):
+class _LossNesting(threading.local):
     inside_a_loss = False
 
 
-_nesting = _Nesting()
+_nesting = _LossNesting()
 
 
 def _loss_alone(layout: Layout, outs: Sequence[Any]) -> dict[int, Finiteness]:
-    """The first array of a result is the loss, unless that is a Python number and the array belongs to `aux`."""
+    """Select the loss, and not `aux`, as the output to check. If the loss is a Python number, there is none."""
     if layout.count and layout.paths[0] in ("", "[0]") and is_inexact(outs[0]):
         return {0: FINITE}
     return {}
@@ -49,8 +49,9 @@ class CheckedLoss:
             return tuple(result) if isinstance(result, tuple | list) else result
 
         self._plain, self._session = loss, session
-        screen = session.screen((identity(loss), caller), is_of_a_package=bool(caller and caller.role is not Role.USER))
-        self._checked = watching(outermost, session.on_inner_report, _loss_alone, screen=screen)
+        is_of_a_package = caller is not None and caller.role is not CallerRole.USER
+        fault_filter = session.gradient_filter((identity(loss), caller), is_of_a_package)
+        self._checked = watching(outermost, session.on_inner_report, _loss_alone, screen=fault_filter)
         wraps(loss)(self)
         vars(self).update(getattr(loss, "__dict__", {}), __wrapped__=loss)
 

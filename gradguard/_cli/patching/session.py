@@ -1,7 +1,8 @@
-"""What all the checks of one script, one test or one notebook have in common.
+"""The state that all the checks of one script, one test suite or one notebook share.
 
-Each gradient has a check, and so does the jitted call around it. A `Session` decides which of their reports is told,
-and counts the calls. It is loaded before the script, so it imports nothing that needs JAX until there is a check.
+Each gradient has a check (the inner one), and so does the jitted call around it (the outer one). A `Session` decides
+which of their reports the user gets, and counts the calls. This file is loaded before the user's script, so whatever
+needs JAX is imported only inside the functions here.
 """
 
 import contextlib
@@ -13,13 +14,14 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from ..._report import Report, printable
-from .allowed import Allowed
+from .allowed import AllowList
 
 if TYPE_CHECKING:
     from ..._checked.discarded.discarding import Choices
     from ..._checked.discarded.screen import Held, Screen
     from ..._checked.discarded.streaks import Streak
-    from .results import CallOfProgram, Results
+    from .program import JittedCall
+    from .results import ResultsJudge
 
 Handler = Callable[[Report], Any]
 
@@ -29,14 +31,15 @@ class OuterCall:
     """A call of a compiled function that is under way.
 
     Attributes:
-        program: The call itself, unless it is a library's whole run.
-        frame: That of the call, with its callers behind it.
-        failed: The gradients that have failed in it.
-        returned_a_nan: Set by the check of its results.
+        program: The function and its arguments, or None for a solver or `SVI.run`, whose jaxpr isn't known.
+        frame: The Python frame that makes the call.
+        failed: The first fault of each gradient that has failed in it.
+        returned_a_nan: The fault from the check of its results, if there is one.
         symptom: An inner check's report of a bad value that came in. The outer check may find where that was made.
+        is_only_lowered: It is a call of `.lower`, so nothing runs.
     """
 
-    program: "CallOfProgram | None"
+    program: "JittedCall | None"
     frame: types.FrameType | None
     failed: "dict[Streak, Held]" = dataclasses.field(default_factory=dict)
     returned_a_nan: "Held | None" = None
@@ -48,7 +51,7 @@ class OuterCall:
         return self.program and self.program.choices
 
 
-class _OnThisThread(threading.local):
+class _CallOnThisThread(threading.local):
     call: OuterCall | None = None
 
 
@@ -57,43 +60,47 @@ class Session:
 
     Attributes:
         calls: The checked calls from Python. A gradient that is compiled into other code counts once.
-        has_news: Whether a fault has been sent to be explained, and nobody has waited for it yet.
     """
 
     def __init__(self, handler: Handler, rules: Iterable[str] = ()) -> None:
-        self._handler, self.allowed = handler, Allowed(rules)
-        self.calls, self.has_news = 0, False
-        self._results: dict[Hashable, Results] = {}
-        self._streaks: dict[Hashable, Streak] = {}
+        self._handler, self.allowed = handler, AllowList(rules)
+        self.calls = 0
+        self._has_pending_fault = False  # one is being explained, and nobody has waited for it yet
+        self._judges: dict[Hashable, ResultsJudge] = {}
+        self._failures: dict[Hashable, Streak] = {}
         self._discarded = 0
         self._allowed_lines: set[str] = set()
         self._latest_call: OuterCall | None = None  # for the threads on which XLA runs some callbacks
-        self._thread = _OnThisThread()
+        self._thread = _CallOnThisThread()
 
     @property
     def outer_call(self) -> OuterCall | None:
         return self._thread.call
 
-    def streak(self, key: Hashable) -> "Streak":
+    def failures_of(self, key: Hashable) -> "Streak":
+        """What counts the failing steps in a row of one gradient, jitted function or solver."""
         from ..._checked.discarded.streaks import Streak
 
-        return self._streaks.setdefault(key, Streak())
+        return self._failures.setdefault(key, Streak())
 
-    def results(self, key: Hashable) -> "Results":
-        """What judges the calls of a compiled function. A loop may jit that anew at each step."""
-        from .results import Results
+    def judge(self, key: Hashable) -> "ResultsJudge":
+        """The judge of one function's calls. It is kept here, since a loop may jit the function anew at each step."""
+        from .results import ResultsJudge
 
-        if key not in self._results:
-            self._results[key] = Results(self.streak(key), self.allowed)
-        return self._results[key]
+        if key not in self._judges:
+            self._judges[key] = ResultsJudge(self.failures_of(key), self.allowed)
+        return self._judges[key]
 
-    def screen(self, key: Hashable, is_of_a_package: bool) -> "Screen":
+    def gradient_filter(self, key: Hashable, is_of_a_package: bool) -> "Screen":
+        """What holds back a gradient's faults until it is known whether the program has discarded them."""
         from ..._checked.discarded.screen import GradientScreen
 
         def on_passed() -> None:
-            self.has_news = True
+            self._has_pending_fault = True
 
-        return GradientScreen(self.streak(key), self._current_call, self.is_allowed_now, on_passed, is_of_a_package)
+        return GradientScreen(
+            self.failures_of(key), self._current_call, self.is_allowed_now, on_passed, is_of_a_package
+        )
 
     def _current_call(self) -> OuterCall | None:
         from ..._delivery.channel import is_foreign
@@ -101,11 +108,12 @@ class Session:
         return self._latest_call if is_foreign(threading.current_thread()) else self._thread.call
 
     def is_allowed_now(self) -> bool:
-        """A compiled step may be called from another line than the one at which it was traced."""
+        """Whether the call that is under way was made from an allowed line."""
         call = self._current_call()
         return self.allowed.covers_call((call and call.frame) or sys._getframe())
 
     def on_inner_report(self, report: Report) -> None:
+        """A gradient has failed. If a bad input is to blame, wait: the outer check may find where it was made."""
         call = self._thread.call
         if call and call.symptom is None and report.findings[0].input:
             call.symptom = report
@@ -113,15 +121,16 @@ class Session:
             self.tell(report)
 
     def on_outer_report(self, report: Report) -> None:
+        """A jitted call has returned a NaN. If this report names a line, it replaces the inner one that waits."""
         if (call := self._thread.call) and call.symptom:
             if not report.findings[0].frames:
-                return  # it isn't located, so the inner report says more
+                return
             call.symptom = None
         self.tell(report)
 
     @contextlib.contextmanager
-    def outermost(self, program: "CallOfProgram | None") -> Iterator[OuterCall]:
-        """Around a call whose results are looked at."""
+    def outermost(self, program: "JittedCall | None") -> Iterator[OuterCall]:
+        """Make a new `OuterCall` the current one. An inner report that still waits at the end is delivered then."""
         before, call = self._thread.call, OuterCall(program, sys._getframe(2))
         self._thread.call = self._latest_call = call
         try:
@@ -133,6 +142,7 @@ class Session:
                 self.tell(call.symptom)
 
     def tell(self, report: Report) -> None:
+        """Pass a report to the handler, unless its line is allowed."""
         line = self.allowed.line_of(report.findings[0])
         if line is None and not self.allowed.covers_call(sys._getframe()):
             self._handler(report)
@@ -142,26 +152,26 @@ class Session:
 
     def catch_up(self) -> None:
         """Wait for a fault of compiled code to be explained, so that the program doesn't run on past it."""
-        if self.has_news:
-            self.has_news = False
+        if self._has_pending_fault:
+            self._has_pending_fault = False
             wait()
 
     def finish(self) -> None:
-        """Deliver all that is under way, and the faults that the program has not got over."""
+        """Deliver all that is under way, and the faults from which the program has not recovered."""
         try:
             wait()
-            for streak in list(self._streaks.values()):
-                streak.settle()
+            for failures in list(self._failures.values()):
+                failures.settle()
         finally:
             self.forget()
 
     def forget(self) -> None:
-        """Drop what is held. Compiled steps keep their streaks, and so those are only emptied."""
-        for streak in list(self._streaks.values()):
-            self._discarded += streak.discarded
-            streak.clear()
-        for results in list(self._results.values()):
-            results.forget()
+        """Drop the faults that are held back. Compiled steps refer to the counters, so those are emptied in place."""
+        for failures in list(self._failures.values()):
+            self._discarded += failures.discarded
+            failures.clear()
+        for judge in list(self._judges.values()):
+            judge.forget()
 
     def explain_uncaught(self, error: BaseException) -> Report | None:
         """The report on a library's error that a checked call has raised, and that the program didn't catch."""
@@ -182,6 +192,6 @@ class Session:
 
 
 def wait() -> None:
-    """`gg.wait`, if any check has been made."""
+    """Call `gg.wait`, unless nothing has been checked. That would import JAX into a script that doesn't use it."""
     if delivery := sys.modules.get("gradguard._delivery.channel"):
         delivery.wait()

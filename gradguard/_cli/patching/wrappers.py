@@ -1,6 +1,6 @@
-"""Objects that take the place of a jitted function under `gradguard run`, and check its calls.
+"""Wrappers that `gradguard run` returns in place of a jitted function, and that check its calls.
 
-The script doesn't know of them, so all else that it does with one must work as it does with the plain object.
+The script doesn't know of them, so `.lower`, `isinstance`, copying and pickling must work as with the plain function.
 """
 
 import copy
@@ -19,11 +19,11 @@ def pickled_as(plain: Any) -> tuple[Any, ...]:
     return operator.getitem, ((plain,), 0)
 
 
-def described_as(plain: Function, stand_in: Function) -> Function:
-    """`functools.wraps`, except that `__wrapped__` is the same as that of `plain`: the user's own function."""
-    functools.update_wrapper(stand_in, plain)
-    vars(stand_in).update(vars(plain))
-    return stand_in
+def with_metadata_of(plain: Function, wrapper: Function) -> Function:
+    """Like `functools.wraps(plain)`, but `__wrapped__` stays what it is for `plain`: the user's own function."""
+    functools.update_wrapper(wrapper, plain)
+    vars(wrapper).update(vars(plain))
+    return wrapper
 
 
 class CheckedJit:
@@ -39,11 +39,12 @@ class CheckedJit:
         return self._checked(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
+        # The checked function may bring its own version of a method, as it does for `lower`.
         return vars(self._checked).get(name) or getattr(self._plain, name)
 
     @property
     def __class__(self) -> type:  # pyright: ignore[reportIncompatibleMethodOverride]
-        """`isinstance` asks this too, as `jax.export.export` does for `jax.stages.Wrapped`."""
+        """This makes `isinstance` see the plain function's class. `jax.export.export`, for one, tests for it."""
         return type(self._plain)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -73,15 +74,15 @@ class CheckedJit:
 
 
 def checked_jit(jitted: Any, check: Check) -> Function:
+    wrapper = CheckedJit(jitted, check)
     if not isinstance(jitted, types.FunctionType):
-        return CheckedJit(jitted, check)
-    # `jax.pmap` returns an ordinary function. Only another one is pickled as that is, by its name.
-    stand_in = CheckedJit(jitted, check)
+        return wrapper
 
+    # `jax.pmap` returns an ordinary function, which is pickled by its name. Only another function behaves the same.
     def mapped(*args: Any, **kwargs: Any) -> Any:
-        return stand_in(*args, **kwargs)
+        return wrapper(*args, **kwargs)
 
-    return described_as(jitted, mapped)
+    return with_metadata_of(jitted, mapped)
 
 
 def unchecked(fun: Function) -> Function:
