@@ -17,11 +17,11 @@ from .._report.display.text import console
 from .._report.edits import FileChange, file_changes, unified_diff
 from .._report.report import complete, stored_edits
 from .._report.storage.files import write_atomically
-from .._report.storage.reading import MAX_JSON_BYTES
 from . import launch
 from .patching import patch
 from .patching.session import wait
 from .run import Faults, starter
+from .stored_reports import read_report
 
 _STDOUT, _STDERR = 1, 2
 
@@ -30,20 +30,17 @@ def fix(options: argparse.Namespace, save: Callable[[Report], None]) -> None:
     if options.script[1:] == ["--write"]:  # it would go to the script, which seldom has such an option
         options.script, options.write = options.script[:1], True
     if not options.module and options.script[0].lower().endswith(".json"):
-        return _offer(_stored_report(options.script[0]), options.write)
-    with _output_to_stderr():
-        report = _first_fault(options, save)
+        try:
+            report = read_report(options.script[0])
+        except (OSError, ValueError) as error:
+            _fail(str(error))
+    else:
+        with _output_to_stderr():
+            report = _first_fault(options, save)
     if report is None:
-        return _say("no fault found, so there is nothing to fix.")
-    return _offer(report, options.write)
-
-
-def _stored_report(path: str) -> Report:
-    try:
-        with open(path, "rb") as file:
-            return Report.from_json(file.read(MAX_JSON_BYTES + 1))
-    except (OSError, ValueError) as error:
-        _fail(str(error))
+        _say("no fault found, so there is nothing to fix.")
+    else:
+        _offer(report, options.write)
 
 
 @contextlib.contextmanager

@@ -2,26 +2,22 @@
 
 import argparse
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
 from .._report import Report, printable
 from .._report.storage.files import write_text
 from .patching.allowed import ALLOW_OPTION
-from .show import show
+from .stored_reports import read_report
 
 
-def _output(suffix: str) -> Callable[[str], Path]:
+def _output_path(text: str) -> Path:
     """An argparse `type` for a file to write. A missing folder is refused at once, and not after a long run."""
-
-    def path(text: str) -> Path:
-        if not Path(text).resolve().parent.is_dir():
-            raise argparse.ArgumentTypeError(f"the folder for the {suffix} file {text!r} doesn't exist")
-        # Absolute, since a script may change folder. Not resolved, since /dev/stdout may lead to a pipe with no name.
-        return Path(text).absolute()
-
-    return path
+    if not Path(text).resolve().parent.is_dir():
+        raise argparse.ArgumentTypeError(f"the folder for the file {text!r} doesn't exist")
+    # Absolute, since a script may change folder. Not resolved, since /dev/stdout may lead to a pipe with no name.
+    return Path(text).absolute()
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -29,8 +25,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=metadata.version("gradguard"))
     commands = parser.add_subparsers(dest="command", required=True)
     saving = argparse.ArgumentParser(add_help=False)
-    saving.add_argument("--json", type=_output("JSON"), metavar="FILE", help="save the report as JSON")
-    saving.add_argument("--html", type=_output("HTML"), metavar="FILE", help="save the report as a page")
+    saving.add_argument("--json", type=_output_path, metavar="FILE", help="save the report as JSON")
+    saving.add_argument("--html", type=_output_path, metavar="FILE", help="save the report as a page")
 
     running = argparse.ArgumentParser(add_help=False, parents=[saving])
     running.add_argument("--allow", **ALLOW_OPTION)
@@ -46,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     fix.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments, or a JSON report")
 
     showing = commands.add_parser("show", parents=[saving], help="print a capture or a JSON report")
-    showing.add_argument("file", type=Path)
+    showing.add_argument("file")
     showing.add_argument("--path", action="store_true", help="also list each line from the guilty one to the output")
 
     commands.add_parser("demo", parents=[saving], help="catch, explain and fix a NaN gradient")
@@ -64,7 +60,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             if path:
                 write_text(path, text())
 
-    # Each command is imported only when it is chosen: the demo imports JAX, which `run` must leave to the script.
+    # These are imported only when they are chosen: the demo imports JAX, which `run` must leave to the script.
     if options.command == "run":
         from .run import run
 
@@ -79,6 +75,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         save(demo())
     else:
         try:
-            show(options, save)
+            report = read_report(options.file)
+            report.show(path=options.path)
+            save(report)
         except (OSError, ValueError) as error:
             sys.exit(printable(f"gradguard: {error}"))

@@ -215,7 +215,7 @@ class _CaptureReader:
             raise Damaged("its arrays claim more bytes than the file has")
         array = np.frombuffer(self._archive.read(member), dtype).reshape(node.shape)
         if node.key is not None:
-            return jax.random.wrap_key_data(array, impl=node.key)
+            return jax.random.wrap_key_data(jnp.asarray(array), impl=node.key)
         # Outside 64-bit mode JAX would round a float64 array, so that one stays NumPy's.
         return jnp.asarray(array) if jax.dtypes.canonicalize_dtype(dtype) == dtype else array
 

@@ -291,7 +291,7 @@ def _stored_chart(chart: Chart) -> dict[str, Any]:
 
 
 def complete(report: Report) -> None:
-    """Run the part of a report's diagnosis that was put off, if there is one. `on_request.py` says why there may be."""
+    """Run the part of a report's diagnosis that was put off, if there is one. `deferred.py` says why there may be."""
     if deferred := report._deferred:
         report._deferred = None
         deferred(report)

@@ -1,27 +1,22 @@
-"""`gradguard show`: print a stored report, or the report in a capture."""
+"""Opening the file that `gradguard show` or `gradguard fix` is given."""
 
-import argparse
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from .._report import Report
 from .._report.storage.reading import MAX_JSON_BYTES
 
 
-def show(options: argparse.Namespace, save: Callable[[Report], None]) -> None:
-    with open(options.file, "rb") as file:
+def read_report(path: str) -> Report:
+    """Read a JSON report, or the report in a capture."""
+    with open(path, "rb") as file:
         start = file.read(2)
         if start == b"PK":  # a zip file
-            report = _capture_report(options.file)
-        else:
-            # With `start`, this is just enough of a huge file to have it refused.
-            report = Report.from_json(start + file.read(MAX_JSON_BYTES))
-    report.show(path=options.path)
-    save(report)
+            return _capture_report(path)
+        # With `start`, this is just enough of a huge file to have it refused.
+        return Report.from_json(start + file.read(MAX_JSON_BYTES))
 
 
-def _capture_report(path: Path) -> Report:
+def _capture_report(path: str) -> Report:
     """A capture's report, with the statistics of its arguments."""
     import jax
 

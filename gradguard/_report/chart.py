@@ -1,0 +1,1 @@
+"""The data of a picture in a report. `display/pictures.py` draws it."""

@@ -1,0 +1,1 @@
+"""Scalars as JSON holds them, and as a message shows them."""
