@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Hashable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import jax
 
@@ -59,7 +59,7 @@ def _judged_call(
         if judge.has_gradient and not checked:
             jax.block_until_ready(result)
             session.catch_up()
-        judge.judge(program, result, call.failed, call.returned_a_nan, bad_arguments)
+        judge.after_call(program, result, call.failed, call.returned_a_nan, bad_arguments)
         # A bad value that came into a gradient has an earlier cause, which the check of the whole call may find.
         if call.symptom and (own := call.returned_a_nan):
             own.deliver(own.fault)
@@ -110,7 +110,8 @@ def check_outermost_calls(jitted: Function, session: Session) -> Function:
         session.calls += lowering.has_traced_a_gradient
         return lowered
 
-    if hasattr(plain := cast(Any, jitted), "trace"):
+    plain: Any = jitted
+    if hasattr(plain, "trace"):  # `JittedLowering` needs that method
         vars(call)["lower"] = lower
     return call
 

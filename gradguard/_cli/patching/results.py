@@ -49,10 +49,10 @@ class ResultsJudge:
         """Before a call: its arguments that aren't finite. They are read only if the last call returned a NaN."""
         return call.bad_arguments() if self._returned else []
 
-    def judge(
+    def after_call(
         self, call: JittedCall, result: Any, failed: dict[Streak, Held], own: Held | None, bad_arguments: list[str]
     ) -> None:
-        """After a call: report the faults in it, or let them pass.
+        """Report the faults in a call, or let them pass.
 
         Args:
             failed: The first fault of each gradient that failed in the call.
