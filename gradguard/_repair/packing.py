@@ -1,4 +1,4 @@
-"""Many arrays as a few, so that code which treats all entries alike is compiled once and not for each leaf."""
+"""Packing many arrays into a few, so that elementwise code is compiled once and not for each leaf."""
 
 import itertools
 from collections.abc import Callable, Hashable, Sequence
@@ -49,20 +49,15 @@ class Packing:
         return packed
 
     def join_small(self, arrays: Sequence[jax.Array]) -> list[jax.Array]:
-        """For a sum over all entries, which isn't worth a copy of the large arrays."""
+        """Join the small arrays alone. For a sum over all entries, stacking the large ones isn't worth the copy."""
         small = [x for x, is_small in zip(arrays, self._is_small) if is_small]
         large = [x for x, is_small in zip(arrays, self._is_small) if not is_small]
         return [*Packing(small).pack(small), *large]
 
     def pack_scalars(self, scalars: Sequence[jax.Array]) -> list[jax.Array]:
-        """One number for each array, packed so that each row broadcasts against that row of the arrays."""
-        packed = []
-        for group in self._groups:
-            if self._is_small[group[0]]:
-                packed.append(jnp.concatenate([jnp.broadcast_to(scalars[i], self._avals[i].size) for i in group])[None])
-            else:
-                packed.append(jnp.stack([scalars[i] for i in group]))
-        return packed
+        """Pack one number for each array, so that each row broadcasts against that row of the packed arrays."""
+        layouts = zip(scalars, self._avals, self._is_small)
+        return self.pack([jnp.broadcast_to(x, aval.size) if is_small else x for x, aval, is_small in layouts])
 
     def unpack(self, packed: Sequence[jax.Array]) -> list[jax.Array]:
         arrays: dict[int, jax.Array] = {}

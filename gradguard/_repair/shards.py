@@ -1,6 +1,6 @@
 """Decisions that the shards of an enclosing `shard_map` have to take together.
 
-A repair runs the function again, collectives included. If one shard did that alone, it would wait for ever.
+A repair runs the function again, collectives included. If one shard did that alone, it would wait for ever in a `psum`.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,10 +17,13 @@ from .._jaxpr.sites import all_sites
 
 
 class Shards:
-    """Reductions of scalars over arrays and over shards. Shards that share nothing are left to themselves.
+    """Reduces a list of values to one scalar, which is the same on all shards.
+
+    If the program doesn't communicate between shards, each decides for itself, and no collective is added.
 
     Args:
-        arrays: The tangents and cotangents at both ends of the program.
+        arrays: The tangents and cotangents at both ends of the program. If they vary over different mesh axes, the
+            derivative communicates even though the program doesn't.
     """
 
     def __init__(self, jaxpr: core.Jaxpr, arrays: Sequence[Any]) -> None:

@@ -1,9 +1,10 @@
-"""Compact storage for the search, because XLA reserves its scratch in healthy steps too.
+"""Compact storage for the search for a limit. XLA reserves the search's memory in healthy steps too.
 
-In the search every floating-point array has 64 bits, but an integer array keeps its width. So an array that needs only
-32 bits waits between the iterations of a loop as the integers with the same bits.
+The search runs in 64 bits, which widens every floating-point array but no integer array. So an array for which 32 bits
+are enough is bitcast to uint32 while it waits between the iterations of a loop.
 """
 
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -11,15 +12,16 @@ import jax.numpy as jnp
 from jax import lax
 
 
-@jax.tree_util.register_pytree_node_class
-class Narrow:
-    """An array that stays float32 in a 64-bit program. One of any other dtype is held as it is."""
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Kept32:
+    """A float32 array that keeps its 32 bits in a 64-bit program. One of any other dtype is held as it is."""
 
-    def __init__(self, data: Any, is_bits: bool) -> None:
-        self.data, self.is_bits = data, is_bits
+    data: Any
+    is_bits: bool = field(metadata={"static": True})
 
     @classmethod
-    def of(cls, x: Any) -> "Narrow":
+    def of(cls, x: Any) -> "Kept32":
         if jax.typeof(x).dtype == jnp.float32:
             return cls(lax.bitcast_convert_type(x, jnp.uint32), True)
         return cls(x, False)
@@ -28,20 +30,17 @@ class Narrow:
         return lax.bitcast_convert_type(self.data, jnp.float32) if self.is_bits else self.data
 
     def read_in_loop(self, index: jax.Array) -> jax.Array:
-        """XLA would move a plain `read` out of the loop and keep the wide copy. A zero that it can't see stops that."""
+        """`read`, for a loop with this counter.
+
+        XLA would move a plain `read` out of the loop, and keep the 64-bit copy all the while. Adding a zero that
+        depends on the counter stops that.
+        """
         if not self.is_bits:
             return self.data
-        return Narrow(self.data + (index < 0).astype(jnp.uint32), True).read()
-
-    def tree_flatten(self) -> tuple[tuple[Any], bool]:
-        return (self.data,), self.is_bits
-
-    @classmethod
-    def tree_unflatten(cls, is_bits: bool, children: tuple[Any]) -> "Narrow":
-        return cls(children[0], is_bits)
+        return Kept32(self.data + (index < 0).astype(jnp.uint32), True).read()
 
 
-class Line(NamedTuple):
+class LineSamples(NamedTuple):
     """The seven samples of one packed array: three ahead, three behind, each nearest first, and then the centre.
 
     Attributes:
@@ -50,30 +49,30 @@ class Line(NamedTuple):
     """
 
     anchors: jax.Array
-    gaps: Narrow
+    gaps: Kept32
 
     @classmethod
-    def empty(cls, like: jax.Array) -> "Line":
+    def empty(cls, like: jax.Array) -> "LineSamples":
         zeros = jnp.zeros_like(like)[:, None]
-        return cls(jnp.repeat(zeros, 3, axis=1), Narrow.of(jnp.repeat(zeros, 4, axis=1)))
+        return cls(jnp.repeat(zeros, 3, axis=1), Kept32.of(jnp.repeat(zeros, 4, axis=1)))
 
-    def with_sample(self, index: jax.Array, sample: jax.Array) -> "Line":
-        """Samples have to come in order."""
+    def with_sample(self, index: jax.Array, sample: jax.Array) -> "LineSamples":
+        """Store the sample with this index. A side's anchor has to be stored before its other samples."""
         side, rank = index // 3, index % 3
 
-        def with_anchor(line: Line) -> Line:
-            return Line(lax.dynamic_update_index_in_dim(line.anchors, sample, side, 1), line.gaps)
+        def with_anchor(line: LineSamples) -> LineSamples:
+            return LineSamples(lax.dynamic_update_index_in_dim(line.anchors, sample, side, 1), line.gaps)
 
-        def with_gap(line: Line) -> Line:
+        def with_gap(line: LineSamples) -> LineSamples:
             anchor = lax.dynamic_index_in_dim(line.anchors, side, 1, keepdims=False)
-            gap = Narrow.of((sample - anchor) / _unit(anchor))
+            gap = Kept32.of((sample - anchor) / _unit(anchor))
             data = lax.dynamic_update_index_in_dim(line.gaps.data, gap.data, 2 * side + rank - 1, 1)
-            return Line(line.anchors, Narrow(data, gap.is_bits))
+            return LineSamples(line.anchors, Kept32(data, gap.is_bits))
 
         return lax.cond(rank == 0, with_anchor, with_gap, self)
 
     def samples(self) -> tuple[jax.Array, list[jax.Array], list[jax.Array]]:
-        """The centre, the samples ahead and those behind, of a line whose first axis has been mapped away."""
+        """The centre, the samples ahead and those behind. Call it on one row, without the first axis."""
         ahead, behind, centre = jnp.unstack(self.anchors)
         gaps = jnp.unstack(self.gaps.read())
 

@@ -1,11 +1,13 @@
-"""The lines that `stabilize` repairs at given arguments: one fault is located and cleared, then the next."""
+"""`gg.stabilize(loss).repairs(...)`: a report of the lines that are repaired at given arguments.
+
+One fault hides those behind it. So each is located and then replaced by zeros, until the replay is finite.
+"""
 
 import contextlib
 from collections.abc import Collection
 from typing import Any
 
 import jax.numpy as jnp
-from jax.extend import core
 
 from .._calls.subject import Subject
 from .._delivery.budget import Budget
@@ -23,7 +25,9 @@ from .._jaxpr.flat import value_and_grads
 from .._jaxpr.interpreter import Interpreter, Rule
 from .._jaxpr.rewrite.local import quiet_rule
 from .._jaxpr.sites import ELEMENTWISE, Site
-from .._repair import mended_cotangents, repair_rule, strong_zeros
+from .._repair.repair import repaired
+from .._repair.samples import StrongVJP
+from .._repair.strong_zeros import repair_rule, strong_zeros
 from .._replay.replay import Replay, expression_of
 from .._replay.run import Run, changed_run
 from .._report import Frame, Report
@@ -41,9 +45,9 @@ def repairs(subject: Subject, stages: Stages) -> None:
         return
     begin_stage(Stage.REPAIRING)
     unrepaired = None
-    if run.bad_values or not _is_mended(run):
-        # Strong zeros clear away the faults that are repaired. If they leave none, their result wasn't confirmed.
-        strong = changed_run(run, Replay(subject, True, repair_rule, _with_strong_zeros))
+    if run.bad_values or not _is_repaired(run):
+        # With strong zeros, only the faults that can't be repaired are left. If none is, the limit didn't confirm them.
+        strong = changed_run(run, Replay(subject, True, repair_rule, strong_zeros))
         unrepaired = strong if strong and strong.bad else run
 
     stages.note_run(symptom_of(unrepaired) if unrepaired else None)
@@ -56,25 +60,21 @@ def repairs(subject: Subject, stages: Stages) -> None:
         _list_repairs(run, stages)
 
 
-def _is_mended(run: Run) -> bool:
+def _is_repaired(run: Run) -> bool:
     """Whether `stabilize` makes the gradient of a loss finite. This runs the code that `stabilize` runs."""
     subject = run.replay.subject
     jaxpr = subject.traced.jaxpr
 
-    def mended(values: list[Any]) -> list[Any]:
+    def gradient_of(values: list[Any]) -> list[Any]:
         outs, found = value_and_grads(Interpreter(jaxpr, quiet_rule, sealed=True), subject.wrt)(*values)
         others = [None for var in jaxpr.outvars[1:] if is_inexact(var.aval)]
         given = [jnp.ones_like(outs[0]), *others]
-        return mended_cotangents(lambda: jaxpr, values, list(subject.wrt), given, found, True)
+        return repaired(StrongVJP, lambda: jaxpr, values, list(subject.wrt), given, found, True)
 
     with contextlib.nullcontext() if subject.mesh is None else under_mesh(subject.mesh):
         # Fusion changes rounding, so this is compiled as a whole only if the run that has shown the fault was.
-        gradients = (shared_jit(mended) if run.compiled else mended)(subject.traced.values)
+        gradients = (shared_jit(gradient_of) if run.compiled else gradient_of)(subject.traced.values)
     return all(worst(gradient) == FINITE for gradient in gradients)
-
-
-def _with_strong_zeros(jaxpr: core.Jaxpr) -> Interpreter:
-    return strong_zeros(jaxpr, lambda site: site.transposed)
 
 
 def _list_repairs(run: Run | None, stages: Stages) -> None:
@@ -93,13 +93,13 @@ def _run_without(run: Run, expressions: Collection[Frame | None]) -> Run | None:
 
     def choose(site: Site) -> Rule | None:
         is_arithmetic = site.name in ELEMENTWISE and is_inexact(site.eqn.outvars[0].aval)
-        return _cleared if is_arithmetic and expression_of(site) in expressions else None
+        return _zero_for_own_nan if is_arithmetic and expression_of(site) in expressions else None
 
     changed = Replay(run.replay.subject, gradient=True, after=lambda jaxpr: Interpreter(jaxpr, choose))
     return changed_run(run, changed)
 
 
-def _cleared(interpreter: Interpreter, site: Site, operands: list[Any]) -> list[Any]:
+def _zero_for_own_nan(interpreter: Interpreter, site: Site, operands: list[Any]) -> list[Any]:
     (result,) = interpreter.default(site, operands)
     is_kept = jnp.isfinite(result)
     for operand in operands:
@@ -108,7 +108,6 @@ def _cleared(interpreter: Interpreter, site: Site, operands: list[Any]) -> list[
 
 
 def explain_repairs(subject: Subject) -> Report:
-    """The lines that `stabilize` repairs in a step."""
 
     def diagnosis(stages: Stages) -> None:
         replay_where_it_fits(subject, (), lambda here: repairs(here, stages), stages, on_request=True)

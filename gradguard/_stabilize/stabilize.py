@@ -16,11 +16,14 @@ from .._jax.tracing import is_staging, is_untransformed
 from .._jaxpr.interpreter import evaluate
 from .._jaxpr.rewrite.intercept import Hooks, intercept
 from .._jaxpr.sites import all_sites
-from .._repair import mended_cotangents, mended_tangents
+from .._repair.repair import repaired
+from .._repair.samples import StrongJVP, StrongVJP
 from .._report import Report
 
 
-class _Repair(Hooks):
+class _RepairHooks(Hooks):
+    """Repairs the tangents and cotangents that JAX computes for one call."""
+
     observes = False
 
     def __init__(self, jaxpr: core.Jaxpr) -> None:
@@ -28,17 +31,17 @@ class _Repair(Hooks):
 
     def tangents(self, inputs: list[Any], moving: list[int], given: list[Any], found: list[Any]) -> list[Any]:
         program = functools.partial(self.mapped, self.jaxpr, inputs)
-        return mended_tangents(program, inputs, moving, given, found, marks(found).any)
+        return repaired(StrongJVP, program, inputs, moving, given, found, marks(found).any)
 
     def cotangents(self, inputs: list[Any], moving: list[int], given: list[Any], found: list[Any], flag: Any) -> Any:
         program = functools.partial(self.mapped, self.jaxpr, inputs)
-        return mended_cotangents(program, inputs, moving, given, found, marks(found).any)
+        return repaired(StrongVJP, program, inputs, moving, given, found, marks(found).any)
 
 
 def stabilize(fun: Callable[..., Any]) -> Callable[..., Any]:
     """The same function, with the NaN and inf in its derivatives replaced wherever a right value can be confirmed.
 
-    That cures the `where` trap, masked lanes, a norm at zero, removable singularities, repeated eigenvalues and a QR
+    That cures the `where` trap, masked entries, a norm at zero, removable singularities, repeated eigenvalues and a QR
     without full rank, also inside loops and libraries. Values don't change, nor do entries that were finite.
 
     ```python
@@ -51,11 +54,12 @@ def stabilize(fun: Callable[..., Any]) -> Callable[..., Any]:
     print(gg.stabilize(loss).repairs(x))   # a Report of the lines that it repairs
     ```
 
-    A step whose derivative isn't finite computes it again with 0 times inf or NaN as 0, and then at 14 to 70 points at
-    and around its inputs, in 64 bits. An entry becomes their limit, or at a kink a slope between the two sides. One
-    that is really infinite, too large for its dtype or can't be confirmed stays non-finite. An entry that the
-    zeros alone got right can be differentiated again, which is checked in the same way. The derivative of any other
-    replaced entry is NaN.
+    If a derivative isn't finite, it is computed again with 0 times inf or NaN counted as 0, and then in 64 bits at 14
+    to 70 points at and around the inputs. An entry becomes the limit of those, or at a kink a slope between the two
+    sides. An entry stays non-finite if it is really infinite, is too large for its dtype, or can't be confirmed.
+
+    An entry that the first of these steps already got right can be differentiated again, and that is checked at nearby
+    points too. The derivative of any other replaced entry is NaN.
 
     Args:
         fun: A loss, or any function that is differentiated as a part of one.
@@ -75,7 +79,7 @@ def stabilize(fun: Callable[..., Any]) -> Callable[..., Any]:
         pmap.refuse("stabilize", (site.name for site in all_sites(traced.jaxpr)))
         out_avals = [var.aval for var in traced.jaxpr.outvars]
         outs = intercept(
-            lambda *values: evaluate(traced.jaxpr, values), traced.values, out_avals, _Repair(traced.jaxpr)
+            lambda *values: evaluate(traced.jaxpr, values), traced.values, out_avals, _RepairHooks(traced.jaxpr)
         )
         return traced.layout.result(outs, (args, kwargs))
 

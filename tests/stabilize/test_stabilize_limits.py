@@ -11,7 +11,7 @@ from jax.scipy.special import gammainc
 from support import load
 
 import gradguard as gg
-from gradguard._repair import limits
+from gradguard._repair import limit_search
 
 pytestmark = pytest.mark.slow  # each compiles a repair
 
@@ -293,7 +293,7 @@ def test_on_a_mesh(inside, check_vma):
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_other_precisions(monkeypatch, dtype, has_float64):
     if not has_float64:
-        monkeypatch.setattr(limits, "PLATFORMS_WITH_FLOAT64", ())
+        monkeypatch.setattr(limit_search, "PLATFORMS_WITH_FLOAT64", ())
     found = gradient(lambda x: jnp.sum(jnp.sqrt(x) ** 2), jnp.zeros(2, dtype))
     assert found.dtype == dtype
     np.testing.assert_allclose(found.astype("f"), 1, rtol=2e-2)

@@ -20,8 +20,8 @@ from ..._replay.bounded import Runaway
 from ..._replay.float64_run import Float64Run
 from ..._replay.run import Run
 from ..._replay.runner import Runner
-from .measure import Block, Measure
-from .nearby import Arrays, Nearby, as_reals
+from .measure import Block, FlatOutputs, Measure, as_reals
+from .nearby import NearbyPoints
 
 # The points between which slopes are taken, in steps from the failing input.
 _POINTS = (-10, -3, -1, 1, 3, 10)
@@ -35,7 +35,7 @@ def curvature_error(before: Run, after: Run, moved: Sequence[int]) -> float:
     Args:
         moved: The positions of the patched step's inputs that move along the line.
     """
-    line = Nearby(Float64Run(after), moved)
+    line = NearbyPoints(Float64Run(after), moved)
     found = _derivative(after, moved, [line.direction(i) for i in moved])
     if found is None or not all(np.isfinite(each).all() for each in found):
         return 0.0
@@ -55,7 +55,7 @@ def curvature_error(before: Run, after: Run, moved: Sequence[int]) -> float:
     return measure.errors(compare)[0]
 
 
-def _derivative(run: Run, moved: Sequence[int], direction: Sequence[np.ndarray]) -> Arrays | None:
+def _derivative(run: Run, moved: Sequence[int], direction: Sequence[np.ndarray]) -> FlatOutputs | None:
     replay, wanted = run.replay, list(run.allowed)
     count, shapes = len(replay.values), replay.input_shapes
 

@@ -36,8 +36,7 @@ from .blind_spots import lost_epsilon
 from .curvature import curvature_error
 from .draws import Aim, Arrays, Draw, Draws
 from .judge import Judge, is_undefined, spares_the_value
-from .measure import Block, Measure, outputs_of, tolerance_of
-from .nearby import as_reals
+from .measure import Block, Measure, as_reals, outputs_of, tolerance_of
 from .reference import Reference, WidePrograms
 from .rewrites import Candidate
 from .trials import Attempt

@@ -7,8 +7,7 @@ Every entry is compared, one block at a time. A comparison makes a dozen arrays 
 would take many times the memory of its step.
 """
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -19,7 +18,6 @@ from ..._jaxpr.devices import current_device, product_rounding
 from ..._jaxpr.finiteness import to_host
 from ..._jaxpr.sites import PRODUCTS
 from ..._replay.run import Run
-from .nearby import Arrays, as_reals
 
 # A float32 gradient of an ordinary model is right to 1e-6, and one through a solver or at a tie to about 1e-3. The
 # mistakes that a fix can make, such as a slope of 0, are of size 1.
@@ -30,6 +28,16 @@ NOISE = 1000
 MAX_FLOOR = 0.1  # in 16 bits, that many roundings would excuse anything
 PROBE = 256  # entries that are enough to tell which input an output is the update of
 BLOCK = 1 << 15  # entries; several passes over this many stay in a core's cache
+
+FlatOutputs = list[np.ndarray]  # a run's watched outputs and then its gradients, each as `as_reals` gives it
+
+
+def as_reals(array: np.ndarray) -> np.ndarray:
+    """Flatten an array, with a complex entry as two. Complex numbers have no order, so none lies between two others."""
+    array = np.ravel(array)
+    if np.iscomplexobj(array):
+        return np.concatenate([np.real(array), np.imag(array)])
+    return array
 
 
 class Block(NamedTuple):
@@ -45,7 +53,7 @@ class Block(NamedTuple):
     found: np.ndarray
     were_bad: np.ndarray
 
-    def of(self, outputs: Arrays) -> np.ndarray:
+    def of(self, outputs: FlatOutputs) -> np.ndarray:
         """The same entries of another run's outputs."""
         return outputs[self.output][self.entries].astype(np.float64, copy=False)
 
@@ -58,7 +66,7 @@ class Block(NamedTuple):
 Comparison = Callable[[Block], tuple[np.ndarray, Sequence[np.ndarray]]]
 
 
-def outputs_of(run: Run) -> Arrays:
+def outputs_of(run: Run) -> FlatOutputs:
     return [as_reals(run.output(i)) for i in run.allowed]
 
 
@@ -77,34 +85,10 @@ def tolerance_of(run: Run) -> float:
     return max(TOLERANCE, ROUNDINGS * coarsest_rounding(run))
 
 
-def _rms(x: np.ndarray) -> float:
+def _rms(x: np.ndarray, count: int) -> float:
+    """`sqrt(sum(x**2) / count)`, without an overflow in the squares."""
     largest = np.abs(x).max(initial=0)
-    return float(largest * np.sqrt(np.mean(np.square(x / largest)))) if 0 < largest < np.inf else float(largest)
-
-
-class _Rms(NamedTuple):
-    """The root mean square of `entries` numbers."""
-
-    value: float = 0.0
-    entries: int = 0
-
-    def including(self, x: np.ndarray) -> "_Rms":
-        if not x.size:
-            return self
-        total = self.entries + x.size
-        return _Rms(
-            math.hypot(self.value * math.sqrt(self.entries / total), _rms(x) * math.sqrt(x.size / total)), total
-        )
-
-
-class _Magnitude(NamedTuple):
-    """Of a quantity over one output: at all its entries, and at those that were bad."""
-
-    overall: _Rms = _Rms()
-    where_bad: _Rms = _Rms()
-
-    def including(self, x: np.ndarray, were_bad: np.ndarray) -> "_Magnitude":
-        return _Magnitude(self.overall.including(x), self.where_bad.including(x[were_bad]))
+    return float(largest * np.sqrt(np.sum(np.square(x / largest)) / count)) if 0 < largest < np.inf else float(largest)
 
 
 class Measure:
@@ -129,16 +113,14 @@ class Measure:
         self._starts = [_updated_input(after, x) if has_updates else None for x in self.found]
 
     def errors(self, compare: Comparison, outputs: int | None = None) -> list[float]:
-        """For each kind of distance, the largest relative error among the first `outputs`, or among all."""
+        """For each kind of distance that `compare` gives, the largest relative error in the first `outputs`, or all."""
         measured = [self._magnitudes(i, compare) for i in range(len(self.found))[:outputs]]
-        gradient_floor = self.noise_share * max(
-            (size.overall.value for size, _ in measured[self.values :]), default=0.0
-        )
+        largest_gradient = max((size[0] for size, *_ in measured[self.values :]), default=0.0)
         errors = []
-        for i, (size, gaps) in enumerate(measured):
-            floor = gradient_floor if i >= self.values else 0.0
-            floor = max(floor, self.noise_share * size.overall.value, float(np.finfo(np.float32).tiny))
-            errors.append([max(far.value / max(large.value, floor) for far, large in zip(gap, size)) for gap in gaps])
+        for i, (size, *gaps) in enumerate(measured):
+            scale = largest_gradient if i >= self.values else size[0]
+            floor = max(self.noise_share * scale, float(np.finfo(np.float32).tiny))
+            errors.append([float(np.max(gap / np.maximum(size, floor))) for gap in gaps])
         return [max(kind) for kind in zip(*errors)]
 
     def error_from(self, truth: Callable[[Block], np.ndarray], outputs: int | None = None) -> float:
@@ -152,27 +134,24 @@ class Measure:
         """How much the change has moved those of the function's own outputs that were finite."""
         return self.error_from(lambda block: np.where(block.were_bad, block.found, block.of(self.before)), self.values)
 
-    def _magnitudes(self, output: int, compare: Comparison) -> tuple[_Magnitude, list[_Magnitude]]:
-        """Those of the truth, and of each kind of distance from it."""
-        start, of_size, of_gaps = self._starts[output], _Magnitude(), []
-        for block in self._blocks(output):
-            size, gaps = compare(block)
-            if start is not None:  # an update is rounded as it is added
-                size = size - start[block.entries]
-                gaps = [np.maximum(np.abs(gap) - 2 * self.rounding * np.abs(block.found), 0) for gap in gaps]
-            of_size = of_size.including(np.where(np.isfinite(size), size, 0), block.were_bad)
-            of_gaps = [
-                so_far.including(np.where(np.isnan(gap), np.inf, gap), block.were_bad)
-                for so_far, gap in zip(of_gaps or [_Magnitude()] * len(gaps), gaps)
-            ]
-        return of_size, of_gaps
+    def _magnitudes(self, output: int, compare: Comparison) -> np.ndarray:
+        """Root mean squares, with a row for the truth and then one for each kind of distance from it.
 
-    def _blocks(self, output: int) -> Iterator[Block]:
-        """An empty output has one too."""
-        found, were_bad = self.found[output], self.were_bad[output]
-        for first in range(0, max(found.size, 1), BLOCK):
+        The first column is over all entries of the output, and the second over those that weren't finite.
+        """
+        start, found, were_bad = self._starts[output], self.found[output], self.were_bad[output]
+        counts = np.maximum([found.size, np.count_nonzero(were_bad)], 1)
+        shares = []
+        for first in range(0, counts[0], BLOCK):  # an empty output has one block too
             entries = slice(first, first + BLOCK)
-            yield Block(output, entries, found[entries].astype(np.float64), were_bad[entries])
+            block = Block(output, entries, found[entries].astype(np.float64), were_bad[entries])
+            size, gaps = compare(block)
+            if start is not None:  # an update is rounded as it is added to its parameter
+                size = size - start[entries]
+                gaps = [np.maximum(np.abs(gap) - 2 * self.rounding * np.abs(block.found), 0) for gap in gaps]
+            rows = [np.where(np.isfinite(size), size, 0), *(np.where(np.isnan(gap), np.inf, gap) for gap in gaps)]
+            shares.append([[_rms(x, counts[0]), _rms(x[block.were_bad], counts[1])] for x in rows])
+        return np.hypot.reduce(shares)
 
 
 def _updated_input(run: Run, output: np.ndarray) -> np.ndarray | None:
@@ -181,11 +160,11 @@ def _updated_input(run: Run, output: np.ndarray) -> np.ndarray | None:
     Beside the parameters themselves, a gradient that is wholly wrong would look like a small error.
     """
     probe = output[:PROBE].astype(np.float64)
-    start, least = None, _rms(np.nan_to_num(probe))
+    start, least = None, _rms(np.nan_to_num(probe), probe.size)
     for value in run.replay.values:
         if is_inexact(value) and np.size(value) == output.size > 0 and not np.iscomplexobj(value):
             candidate = np.ravel(value)
-            distance = _rms(probe - candidate[:PROBE].astype(np.float64))
+            distance = _rms(probe - candidate[:PROBE].astype(np.float64), probe.size)
             if distance < least / 2:
                 start, least = candidate, distance
     return None if start is None else to_host(start)

@@ -9,6 +9,8 @@ finite there only in its value     the singular point is in the data or the stru
 not finite even in its value       there is none, and a change that gives one only masks the fault
 """
 
+import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -23,20 +25,18 @@ from ..._jax.arrays import is_inexact
 from ..._jaxpr.finiteness import worst
 from ..._jaxpr.graph import Graph, Node
 from ..._jaxpr.sites import ELEMENTWISE, Site
-from ..._repair import strong_zeros
+from ..._repair.limit_rule import SHRINKING, Trend
+from ..._repair.strong_zeros import strong_zeros
 from ..._replay.float64_run import Float64Run
 from ..._replay.meshes import FlatFunction
 from ..._replay.replay import Replay
 from ..._replay.run import Run
 from ..._report.evidence.proof import Basis, Judgement, Result
-from .measure import Block, Measure, tolerance_of
-from .nearby import Arrays, Nearby, as_reals
+from .measure import Block, FlatOutputs, Measure, as_reals, tolerance_of
+from .nearby import NearbyPoints
 
 # A step that is finite in 64 bits may be so by luck: the inputs' own rounding has put it this far from a kink.
 ONE_ROUNDING = 1e-7
-# From the further points to the nearer, a slope with a pole moves away by more than this, even that of `x * log(x)`.
-DIVERGES = 1.1
-CONVERGES = 0.5  # and one that tends to a value like the root of the distance comes closer by a factor of 0.32
 # The slope of `x / (x.std() + 1e-8)` looks like a pole until the step is well below that epsilon.
 INSIDE_AN_EPSILON = 1e-12
 DIRECTIONS = 3  # for finite differences; an error would have to be at right angles to all of them
@@ -76,7 +76,7 @@ class Reference:
         self.programs, self._sites, self._spares_value = programs, sites, spares_value
         self._given, self.tolerance = programs.of(run, rewrite), tolerance_of(run)
         self._values = range(len(run.replay.subject.watched))
-        self._known_lines: dict[Float64Run, list[Nearby]] = {}
+        self._known_lines: dict[Float64Run, list[NearbyPoints]] = {}
 
     @cached_property
     def has_value(self) -> bool:
@@ -183,7 +183,7 @@ class Reference:
         if error <= self.tolerance:
             return Judgement(Result.RIGHT, error, Basis.SAME_POINT)
         if self._spares_value:
-            nearby = Nearby(wide, self._parameters(wide), step=ONE_ROUNDING)
+            nearby = NearbyPoints(wide, self._parameters(wide), step=ONE_ROUNDING)
             if nearby.is_finite(range(len(truth))) and (found := self._by_limit(nearby, measure)).result is Result.KINK:
                 return found
         return Judgement(Result.WRONG, error, Basis.SAME_POINT)
@@ -195,7 +195,7 @@ class Reference:
                 return self._by_limit(nearby, measure)
         return self._by_differences(wide, measure)
 
-    def _lines_for_gradient(self, wide: Float64Run) -> Iterator[Nearby]:
+    def _lines_for_gradient(self, wide: Float64Run) -> Iterator[NearbyPoints]:
         """Beside the point, what is still singular is structural. A strong zero is right for that, and only for that.
 
         It doesn't cancel a slope that is undefined, as at a tie of eigenvalues. Those in sums of products cost several
@@ -207,13 +207,16 @@ class Reference:
 
     @cached_property
     def _strong(self) -> list[Float64Run]:
-        return [self.programs.of(self.with_gradient.run, each) for each in (_STRONG_ELEMENTWISE, _STRONG_BACKWARD)]
+        return [self.programs.of(self.with_gradient.run, each) for each in (_STRONG_ELEMENTWISE, strong_zeros)]
 
-    def _lines(self, wide: Float64Run) -> list[Nearby]:
+    def _lines(self, wide: Float64Run) -> list[NearbyPoints]:
         """Through the parameters, and then through the data too."""
         if wide not in self._known_lines:
             floats = [i for i, value in enumerate(wide.run.replay.values) if is_inexact(value)]
-            self._known_lines[wide] = [Nearby(wide, self._parameters(wide)), Nearby(wide, floats, moves_zeros=False)]
+            self._known_lines[wide] = [
+                NearbyPoints(wide, self._parameters(wide)),
+                NearbyPoints(wide, floats, moves_zeros=False),
+            ]
         return self._known_lines[wide]
 
     def _parameters(self, wide: Float64Run) -> list[int]:
@@ -227,7 +230,7 @@ class Reference:
         inputs = [(i, graph.avals[slot]) for i, slot in enumerate(graph.inputs) if slot in reaching]
         return [i for i, aval in inputs if is_inexact(aval) and (aval.shape in shapes or not self._spares_value)]
 
-    def _by_limit(self, nearby: Nearby, measure: Measure) -> Judgement:
+    def _by_limit(self, nearby: NearbyPoints, measure: Measure) -> Judgement:
         if not self._spares_value and not self._values_have_limit(nearby, measure):
             return Judgement(Result.MASKS, basis=Basis.LIMIT)
 
@@ -240,36 +243,36 @@ class Reference:
             return Judgement(Result.RIGHT, error, Basis.LIMIT)
         return self._by_trend(nearby, measure)
 
-    def _by_trend(self, nearby: Nearby, measure: Measure) -> Judgement:
+    def _by_trend(self, nearby: NearbyPoints, measure: Measure) -> Judgement:
         """The sides differ, or the limit isn't reached yet. Further points show which way each entry is going."""
 
         def compare(block: Block) -> tuple[np.ndarray, list[np.ndarray]]:
             near, far = self._sides(nearby.near, block), self._sides(nearby.far, block)
             is_slope = self._spares_value or block.output not in self._values
-            tends = near.distance <= CONVERGES * far.distance
-            diverges = is_slope & block.were_bad & (near.distance > DIVERGES * far.distance)
-            gap = np.where(tends | diverges, 0, near.outside)
+            distance = Trend(near.distance, far.distance)
+            diverges = is_slope & block.were_bad & distance.grows
+            gap = np.where(distance.converges | diverges, 0, near.outside)
             pole = np.where(diverges, near.distance, 0)
-            kink = np.where(near.width > CONVERGES * far.width, near.width, 0)
+            kink = np.where(Trend(near.width, far.width).converges | np.isnan(far.width), 0, near.width)
             return near.size, [gap, pole, kink]
 
         error, pole, kink = measure.errors(compare)
         if error > self.tolerance:
             if nearby.step > INSIDE_AN_EPSILON and _grows(nearby):
-                return self._by_limit(nearby.with_step(INSIDE_AN_EPSILON), measure)
+                return self._by_limit(dataclasses.replace(nearby, step=INSIDE_AN_EPSILON), measure)
             return Judgement(Result.WRONG, error, Basis.LIMIT)
         if pole > self.tolerance:
             return Judgement(Result.STEEP, error, Basis.LIMIT)
         return Judgement(Result.KINK if kink > self.tolerance else Result.RIGHT, error, Basis.LIMIT)
 
-    def _sides(self, samples: tuple[Arrays, Arrays], block: Block) -> "_Sides":
+    def _sides(self, samples: tuple[FlatOutputs, FlatOutputs], block: Block) -> "_Sides":
         """Of the function's own outputs, what was finite is known better than any limit."""
         sides = _Sides(block.found, *map(block.of, samples))
         return sides.only(block.were_bad) if block.output in self._values else sides
 
-    def _values_have_limit(self, nearby: Nearby, measure: Measure) -> bool:
+    def _values_have_limit(self, nearby: NearbyPoints, measure: Measure) -> bool:
         """A quotient of two small numbers can be the same on both sides of one line, and another on the next."""
-        other = nearby.in_another_direction().at(nearby.step)
+        other = dataclasses.replace(nearby, seed=nearby.seed + 1).at(nearby.step)
         for i in self._values:
             bad = measure.were_bad[i]
             samples = np.stack([nearby.near[0][i][bad], nearby.near[1][i][bad], other[i][bad]])
@@ -289,7 +292,7 @@ class Reference:
         spoiled = [i for i, bad in zip(parameters, measure.were_bad[measure.values :]) if bad.any()] or parameters
         error = bend = 0.0
         for seed in range(DIRECTIONS):
-            nearby = Nearby(wide, spoiled, seed=seed, both_signs=True)
+            nearby = NearbyPoints(wide, spoiled, seed=seed, both_signs=True)
             ahead, behind = (weight * (side[0].sum() - loss) / nearby.step for side in nearby.near)
             # JAX's gradient for a complex input is the conjugate of the direction in which the loss grows.
             terms = (gradients[i] * as_reals(np.conj(nearby.direction(i))) for i in spoiled)
@@ -304,20 +307,17 @@ class Reference:
         return Judgement(Result.KINK if bend > self.tolerance else Result.RIGHT, error, Basis.DIFFERENCES)
 
 
-def _strong_where(is_chosen: Callable[[Site], bool]) -> Rewrite:
-    return lambda jaxpr: strong_zeros(jaxpr, is_chosen)
+_STRONG_PRODUCTS = functools.partial(strong_zeros, applies_to=lambda site: site.name == "mul")
+_STRONG_EVERYWHERE = functools.partial(strong_zeros, applies_to=lambda site: True)
+_STRONG_ELEMENTWISE = functools.partial(
+    strong_zeros, applies_to=lambda site: site.transposed and site.name in ELEMENTWISE
+)
 
 
-_STRONG_PRODUCTS = _strong_where(lambda site: site.name == "mul")
-_STRONG_EVERYWHERE = _strong_where(lambda site: True)
-_STRONG_BACKWARD = _strong_where(lambda site: site.transposed)
-_STRONG_ELEMENTWISE = _strong_where(lambda site: site.transposed and site.name in ELEMENTWISE)
-
-
-def _grows(nearby: Nearby) -> bool:
+def _grows(nearby: NearbyPoints) -> bool:
     """Whether some output gets much larger as the point is neared."""
-    pairs = zip(nearby.near[0], nearby.far[0])
-    return any(np.linalg.norm(near) > np.linalg.norm(far) / CONVERGES for near, far in pairs)
+    norms = zip(map(np.linalg.norm, nearby.near[0]), map(np.linalg.norm, nearby.far[0]))
+    return any(far < SHRINKING * near for near, far in norms)
 
 
 class _Sides:

@@ -20,7 +20,7 @@ from ..._jax.arrays import is_inexact
 from ..._jaxpr.interpreter import Choose, Interpreter, Rule
 from ..._jaxpr.sites import SEALED, Site, all_sites
 from ..._ops import Remedy, Trait
-from ..._repair import repair_rule, strong_zeros
+from ..._repair.strong_zeros import repair_rule, strong_zeros
 from ..._replay.replay import Replay, expression_of
 from ..._replay.run import Run
 from ..._report.evidence import Made
@@ -78,7 +78,7 @@ class StandIns:
     def _replay(self, gradient: bool) -> Replay:
         def rewrite(jaxpr: core.Jaxpr) -> Interpreter:
             if self.has_strong_zeros:
-                return strong_zeros(jaxpr, lambda site: site.transposed)
+                return strong_zeros(jaxpr)
             return Interpreter(jaxpr, _first_of(self.after))
 
         is_rewritten = self.after or self.has_strong_zeros

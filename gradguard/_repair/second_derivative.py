@@ -1,9 +1,9 @@
-"""The derivative of an entry that strong zeros have repaired.
+"""The second derivative, for an entry whose first derivative strong zeros have repaired.
 
-That they give the right slope doesn't make their next derivative right: for `norm(x) ** 2` at 0 it is 0, and not 2. So
-it is compared with the one at points very close by, in one irregular direction.
+Strong zeros can give the right slope and a wrong second derivative: for `norm(x) ** 2` at 0 they give 0, and it is 2.
+So theirs is compared with the second derivative at points very close by, in one irregular direction.
 
-| Nearby, that derivative | Example at 0 | The result |
+| Nearby, the second derivative | Example at 0 | The result |
 |---|---|---|
 | tends to the strong zeros' own, on some side | `where(x > 0, sqrt(x), 0)` | that |
 | has another limit, the same from all sides | `norm(x) ** 2` | that limit |
@@ -25,35 +25,33 @@ from .._float64.primitive import run_in_float64
 from .._jaxpr.flat import lower, substituted
 from .._jaxpr.sites import all_sites
 from .._replay.bounded import BoundedFunction
-from .limits import FLOAT64, GREATER, precision_for
-from .samples import Derivative, directions, promoted
-from .verdict import SHRINKING, SPACING
+from .limit_rule import SPACING, Trend
+from .limit_search import FLOAT64, STEEPER, steps_for
+from .samples import Arrays, StrongDerivative, directions, promoted
 
-Arrays = list[jax.Array]
-
-# These are short enough for any units. But rounding may swallow them, and the long step shows whether it has.
+# The first two are short enough for inputs in any units. Rounding may swallow them, which the long step then shows.
 STEP, STEP_FROM_ZERO, LONG_STEP = 1e-9, 1e-30, 1e-4
 AGREEMENT = 1e-3
-# A sample sums a whole row of second derivatives. So that a large one hides no other, the centre gets no more slack.
+# A sample sums a whole row of the Hessian. A looser tolerance would let a large entry hide a wrong small one.
 ROUNDING_IN_64_BITS = 1e-7
-# Each point is so many short steps along a first line, short steps along a second, and long steps along the first.
+# A point is three counts: short steps along one line, short steps along a second line, and long steps along the first.
 _ON_BOTH_SIDES = (1, SPACING, -1, -SPACING)
 _ASIDE = (0, 1, 0)
 POINTS = ((0, 0, 0), _ASIDE, *((n, 0, 0) for n in _ON_BOTH_SIDES), *((0, 0, n) for n in _ON_BOTH_SIDES))
 
 
 def checked_tangents(
-    derivative: Derivative, operands: Sequence[Any], moving: list[int], tangents: Arrays, own: Arrays
+    derivative: StrongDerivative, operands: Sequence[Any], moving: list[int], tangents: Arrays, own: Arrays
 ) -> tuple[Arrays, Arrays]:
-    """The tangents of the strong-zero derivative, and where they are right.
+    """The tangents of the strong-zero derivative, and flags for where they are right.
 
     Args:
         moving: The positions of the operands that have `tangents`.
-        own: What differentiating the strong zeros makes of those.
+        own: What JAX gets by differentiating the strong-zero derivative, which is to be checked.
     """
-    precision, _ = precision_for([*own, *tangents])
-    run = run_in_float64 if precision is FLOAT64 else lambda fun, *args: fun(*args)
-    steps = (STEP_FROM_ZERO, STEP) if precision is FLOAT64 else (precision.steps[0],) * 2
+    plan, _ = steps_for([*own, *tangents])
+    run = run_in_float64 if plan is FLOAT64 else lambda fun, *args: fun(*args)
+    steps = (STEP_FROM_ZERO, STEP) if plan is FLOAT64 else (plan.ordinary[0],) * 2
 
     def beside(operands: Sequence[Any], point: Any) -> list[Any]:
         fixed = lax.stop_gradient(list(operands))
@@ -73,13 +71,13 @@ def checked_tangents(
     bounded = BoundedFunction(probe, (constant, jnp.zeros(3, jnp.float32)), runs=len(POINTS))
 
     def compare() -> Arrays:
-        rounding = ROUNDING_IN_64_BITS if precision is FLOAT64 else AGREEMENT
+        rounding = ROUNDING_IN_64_BITS if plan is FLOAT64 else AGREEMENT
         samples, finished = lax.map(functools.partial(bounded, constant), jnp.asarray(POINTS, jnp.float32))
-        return [flag & finished.all() for each in samples for flag in _judge(jnp.unstack(each), rounding)]
+        return [flag & finished.all() for each in samples for flag in _compare_samples(jnp.unstack(each), rounding)]
 
     flags = run(compare)
     is_own, has_limit = flags[::2], flags[1::2]
-    if bounded.may_run_away:  # a loop that is bounded can't be differentiated
+    if bounded.may_run_away:  # the nearby value would need a bounded loop, which can't be differentiated
         return own, is_own
     nearby = _push_forward(lambda at: run(lambda at: derivative.at(beside(at, _ASIDE)), at), operands, moving, tangents)
     chosen = [jnp.where(limit & ~same, new, old) for same, limit, new, old in zip(is_own, has_limit, nearby, own)]
@@ -95,22 +93,22 @@ def _push_forward(
         return list(fun(substituted(operands, moving, chosen)))
 
     chosen = [operands[i] for i in moving]
-    trial, _ = lower(lambda *chosen: jax.jvp(restricted, chosen, chosen)[1], chosen)
-    if not any(site.name == "custom_lin" for site in all_sites(trial)):
+    forward, _ = lower(lambda *chosen: jax.jvp(restricted, chosen, chosen)[1], chosen)
+    if not any(site.name == "custom_lin" for site in all_sites(forward)):
         return jax.jvp(restricted, chosen, list(tangents))[1]
     outs, pull = jax.vjp(restricted, *chosen)
     return jax.vjp(pull, [jnp.zeros_like(out) for out in outs])[1](tuple(tangents))[0]
 
 
-def _judge(samples: Sequence[jax.Array], rounding: float) -> tuple[jax.Array, jax.Array]:
-    """Whether the samples at the `POINTS` bear the centre out, and whether they have one limit."""
+def _compare_samples(samples: Sequence[jax.Array], rounding: float) -> tuple[jax.Array, jax.Array]:
+    """Whether the samples at the `POINTS` confirm the one at the centre, and whether they have a common limit."""
     centre, aside, ahead, far_ahead, behind, far_behind, *further_out = samples
 
     def agree(x: jax.Array, y: jax.Array, tolerance: float = AGREEMENT) -> jax.Array:
         return jnp.isfinite(x) & jnp.isfinite(y) & (jnp.abs(x - y) <= tolerance * jnp.abs(y))
 
     def tends_to_centre(near: jax.Array, far: jax.Array) -> jax.Array:
-        comes_closer = jnp.isfinite(far) & (jnp.abs(near - centre) <= SHRINKING * jnp.abs(far - centre))
+        comes_closer = jnp.isfinite(far) & Trend(jnp.abs(near - centre), jnp.abs(far - centre)).shrinks
         return comes_closer | agree(near, centre, rounding)
 
     holds_ahead, holds_behind = ~_lacks_a_term(ahead, *further_out[:2]), ~_lacks_a_term(behind, *further_out[2:])
@@ -122,8 +120,9 @@ def _judge(samples: Sequence[jax.Array], rounding: float) -> tuple[jax.Array, ja
 def _lacks_a_term(close: jax.Array, long: jax.Array, longer: jax.Array) -> jax.Array:
     """Whether the samples at the long steps have a term that the close one has lost to rounding.
 
-    A smooth change would grow with the distance, and a function in small units would be far steeper close by.
+    Two other reasons for a difference are ruled out. A smooth change would grow with the distance, and a function that
+    changes on a tiny scale would be far steeper close by.
     """
     gap = jnp.abs(long - close)
     is_steady = jnp.abs(longer - long) < gap / SPACING
-    return is_steady & (gap > 10 * AGREEMENT * jnp.abs(long)) & (jnp.abs(close) < GREATER * jnp.abs(long))
+    return is_steady & (gap > 10 * AGREEMENT * jnp.abs(long)) & (jnp.abs(close) < STEEPER * jnp.abs(long))

@@ -1,4 +1,4 @@
-"""The entries of a derivative that aren't finite, replaced where a right value can be found."""
+"""Replacing the entries of a derivative that aren't finite, wherever a right value can be found."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -15,36 +15,15 @@ from .._jax.arrays import is_traced
 from .._jax.config import lenient
 from .._jaxpr.flat import present
 from .._jaxpr.rewrite.paired import zeros
-from .curvature import Arrays, checked_tangents
-from .guards import may_have_guard
-from .limits import limits
-from .samples import Derivative, ForwardDerivative, ReverseDerivative
+from .epsilons import may_have_epsilon
+from .limit_search import find_limits
+from .samples import Arrays, StrongDerivative
+from .second_derivative import checked_tangents
 from .shards import Shards
 
 
-def mended_cotangents(
-    program: Callable[[], core.Jaxpr], inputs: list[Any], wrt: list[int], given: list[Any], found: list[Any], bad: Any
-) -> list[Any]:
-    """JAX's cotangents of the inputs `wrt`, mended.
-
-    Args:
-        program: Gives the function's jaxpr. An eager call that is healthy doesn't ask for it.
-        given: The cotangents of the floating-point outputs, with None for zero.
-        found: What JAX made of them.
-        bad: Whether any of that isn't finite.
-    """
-    return _mended(ReverseDerivative, program, inputs, wrt, given, found, bad)
-
-
-def mended_tangents(
-    program: Callable[[], core.Jaxpr], inputs: list[Any], wrt: list[int], given: list[Any], found: list[Any], bad: Any
-) -> list[Any]:
-    """JAX's tangents of the floating-point outputs, mended. `given` are those of the inputs `wrt`."""
-    return _mended(ForwardDerivative, program, inputs, wrt, given, found, bad)
-
-
-def _mended(
-    mode: type[Derivative],
+def repaired(
+    mode: type[StrongDerivative],
     program: Callable[[], core.Jaxpr],
     inputs: list[Any],
     wrt: list[int],
@@ -52,6 +31,15 @@ def _mended(
     found: list[Any],
     bad: Any,
 ) -> list[Any]:
+    """JAX's tangents or cotangents, with the NaNs and infinities replaced where that is possible.
+
+    Args:
+        mode: `StrongJVP` or `StrongVJP`.
+        program: Gives the function's jaxpr. An eager call that is healthy doesn't ask for it.
+        given: The tangents of the inputs `wrt`, or the cotangents of the floating-point outputs with None for zero.
+        found: What JAX made of them.
+        bad: Whether any of that isn't finite.
+    """
     if not is_traced([bad]) and not bad:
         return found
     if not all(isinstance(jax.typeof(x), jax.core.ShapedArray) for x in inputs):
@@ -59,19 +47,19 @@ def _mended(
     jaxpr = program()
     shards = Shards(jaxpr, [*present(given), *found])
 
-    def mend() -> list[Any]:
+    def repair() -> list[Any]:
         constant_inputs, constant_given, wanted = lax.stop_gradient((inputs, given, found))
         with lenient():
             derivative = mode(jaxpr, constant_inputs, wrt, constant_given)
             operands = [*inputs, *present(given)]
             strong = derivative.at(operands)
             constants, are_bad = [*constant_inputs, *present(constant_given)], [~jnp.isfinite(x) for x in wanted]
-            has_guard = may_have_guard(jaxpr, constant_inputs)
-            values, are_strong = limits(derivative, constants, lax.stop_gradient(strong), are_bad, has_guard, shards)
+            epsilon = may_have_epsilon(jaxpr, constant_inputs)
+            values, are_strong = find_limits(derivative, constants, lax.stop_gradient(strong), are_bad, epsilon, shards)
             values = [new.astype(old.dtype) for new, old in zip(values, found)]
             return _replaced(derivative, operands, list(found), values, strong, are_strong)
 
-    return lax.cond(shards.any([bad]), mend, lambda: found) if is_traced([bad]) else mend()
+    return lax.cond(shards.any([bad]), repair, lambda: found) if is_traced([bad]) else repair()
 
 
 def _is_replaced(old: jax.Array, new: jax.Array) -> jax.Array:
@@ -80,14 +68,19 @@ def _is_replaced(old: jax.Array, new: jax.Array) -> jax.Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _replaced(
-    derivative: Derivative, operands: list[Any], found: Arrays, values: Arrays, strong: Arrays, are_strong: Arrays
+    derivative: StrongDerivative, operands: list[Any], found: Arrays, values: Arrays, strong: Arrays, are_strong: Arrays
 ) -> Arrays:
-    """What stays non-finite is JAX's own entry, so that a diagnosis follows it to the user's line."""
+    """Put `values` into `found`. The other arguments are there for the JVP rule.
+
+    An entry that can't be repaired stays JAX's own, so that a diagnosis can follow its NaN back to the user's line.
+    """
     return [jnp.where(_is_replaced(old, new), new, old) for old, new in zip(found, values)]
 
 
-def _replaced_jvp(derivative: Derivative, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Arrays, Arrays]:
-    """An entry that strong zeros got right may have a derivative. A limit or a mean has none that is known."""
+def _replaced_jvp(
+    derivative: StrongDerivative, primals: Sequence[Any], tangents: Sequence[Any]
+) -> tuple[Arrays, Arrays]:
+    """An entry that strong zeros got right may be differentiated again. For a limit or a mean, the result is NaN."""
     operands, found, values, _, are_strong = primals
     moving = [i for i, tangent in enumerate(tangents[0]) if not isinstance(tangent, SymbolicZero)]
     old_tangents, own = ([zeros(t.aval) if isinstance(t, SymbolicZero) else t for t in tangents[i]] for i in (1, 3))
