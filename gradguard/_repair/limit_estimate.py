@@ -21,7 +21,7 @@ import jax
 import jax.numpy as jnp
 
 from .differences import DifferenceCheck
-from .limit_rule import STEADY, Trend
+from .limit_rule import STEADY, DistanceTrend
 
 JUMP = 3  # beside a jump the derivative grows 4 times from sample to sample, and beside a vertical tangent less
 REGULAR = 0.15  # beside a jump or a cusp the samples follow a power or a logarithm, to within this share
@@ -77,8 +77,8 @@ class _SampledSide:
     ) -> None:
         near, middle, far = samples
         noise, negligible = tolerances.noise * (jnp.abs(near) + typical), tolerances.around(near, typical)
-        gap = Trend(jnp.abs(near - centre), jnp.abs(middle - centre), noise)
-        drift = Trend(jnp.abs(near - middle), jnp.abs(middle - far), noise)
+        gap = DistanceTrend(jnp.abs(near - centre), jnp.abs(middle - centre), noise)
+        drift = DistanceTrend(jnp.abs(near - middle), jnp.abs(middle - far), noise)
         self.near, self.gap, self.drift, self.noise = near, gap.near, drift.near, noise
         self.exists = jnp.isfinite(near) & jnp.isfinite(middle)
 
@@ -99,7 +99,7 @@ class _SampledSide:
 
         # Samples that drift more as they go out are extrapolated, as a geometric series. Otherwise the drift comes from
         # an epsilon or from cancellation, from which the further ones suffer less.
-        can_extrapolate = is_monotonic & Trend(drift.near, drift.far).converges
+        can_extrapolate = is_monotonic & DistanceTrend(drift.near, drift.far).converges
         extrapolated = near + (near - middle) * (drift.near / (drift.far - drift.near))
         self.limit = jnp.where(has_centre, jnp.where(can_extrapolate, extrapolated, middle), near)
 

@@ -1,11 +1,11 @@
 """How the limit of a derivative at a singular point is taken, for NumPy and JAX arrays alike.
 
 The derivative is sampled on a line through the inputs, along `inward_direction`, on both sides of the point. Each
-sample is `SPACING` times as far out as the one before. Then `Trend` tells how some distance, such as that between the
-samples and a proposed slope, changes as the point is neared: it goes to 0, it stays, or it grows.
+sample is `SPACING` times as far out as the one before. Then `DistanceTrend` tells how a distance, such as that from
+the samples to a proposed slope, changes as the point is neared: it goes to 0, it stays, or it grows.
 
 `gg.stabilize` does this on the device (`limit_estimate.py`), and the proof of a fix on the host
-(`_diagnose/fixes/reference.py`). They ask different questions, and so differ in three things:
+(`_diagnose/fixes/limit_check.py`). They ask different questions, and so differ in three things:
 
 - `stabilize` has to find the slope. It takes three samples a side, to extrapolate. A proof only checks the slope that a
   patch gives. Two are enough for that, and each is a whole gradient in 64 bits that the host has to hold.
@@ -29,7 +29,7 @@ SHRINKING = 0.8  # p = 0.2 gives 0.76
 STEADY = 0.05
 
 
-class Trend(NamedTuple):
+class DistanceTrend(NamedTuple):
     """A distance at a sample `near` the singular point, and at the next one, which is `SPACING` times as `far` out.
 
     Each property is an array of flags, one for each entry. The first three say that the distance goes to 0, from the

@@ -25,7 +25,7 @@ from .._float64.primitive import run_in_float64
 from .._jaxpr.flat import lower, substituted
 from .._jaxpr.sites import all_sites
 from .._replay.bounded import BoundedFunction
-from .limit_rule import SPACING, Trend
+from .limit_rule import SPACING, DistanceTrend
 from .limit_search import FLOAT64, STEEPER, steps_for
 from .samples import Arrays, StrongDerivative, directions, promoted
 
@@ -108,7 +108,7 @@ def _compare_samples(samples: Sequence[jax.Array], rounding: float) -> tuple[jax
         return jnp.isfinite(x) & jnp.isfinite(y) & (jnp.abs(x - y) <= tolerance * jnp.abs(y))
 
     def tends_to_centre(near: jax.Array, far: jax.Array) -> jax.Array:
-        comes_closer = jnp.isfinite(far) & Trend(jnp.abs(near - centre), jnp.abs(far - centre)).shrinks
+        comes_closer = jnp.isfinite(far) & DistanceTrend(jnp.abs(near - centre), jnp.abs(far - centre)).shrinks
         return comes_closer | agree(near, centre, rounding)
 
     holds_ahead, holds_behind = ~_lacks_a_term(ahead, *further_out[:2]), ~_lacks_a_term(behind, *further_out[2:])

@@ -2,8 +2,8 @@
 
     jax.nn.softplus(x)                  a stable form of the formula
     expm(a, max_squarings=32)           an option of the call
-    gg.safe_sqrt(x)                     the operation's remedy
-    jnp.where(x == 0, ...)              the same convention, at the singular point alone
+    gg.safe_sqrt(x)                     the operation's remedy, a safe function to call instead
+    jnp.where(x == 0, ...)              the remedy's value and slope, but only at the singular point
     upcast(x)                           a wider dtype for an operand of 16 bits
     gg.stabilize(gammainc)(a, x)        a repaired derivative, for the call and then for the functions around it
     gg.in_float64(lambda: a - b)()      64 bits, for the expression and then for the functions around it
@@ -36,13 +36,13 @@ STABILIZED_LOSS = Candidate(Change(Means.WRAPPER, "gg.stabilize", "the loss"))
 
 
 class Candidates:
-    """Those for one culprit.
+    """The candidates for one failing operation.
 
     Args:
         first_use: The operation to start from, if an input is to blame.
         lost_epsilon: A sum whose constant is too small for float16. Only a cast before it brings that back.
-        has_python_inputs: The operand depends on a Python number or branch. No draw changes those, and so none could
-            show that a safe primitive hides a fault.
+        has_python_inputs: The operand depends on a Python number or branch. Only arrays are varied in the tests for
+            regressions, so those couldn't show that a safe primitive hides a fault.
     """
 
     def __init__(
@@ -60,9 +60,9 @@ class Candidates:
         self._root_calls = sources.calls_of(culprit.root_site) if culprit.root_site else []
 
     def in_order(
-        self, spares_value: bool, remedy_did_harm: Callable[[], bool], is_worth_widening: Callable[[], bool]
+        self, spares_value: bool, remedy_hides_faults: Callable[[], bool], is_worth_widening: Callable[[], bool]
     ) -> Iterator[Candidate]:
-        """The two functions tell how the candidates so far have done."""
+        """Yield the candidates, best first. The two callbacks tell how those so far have done in their trials."""
         if self._lost_epsilon:
             yield from casts(self._sources, [self._culprit.root_site, self._lost_epsilon])
         remedies = list(self._remedy())
@@ -74,7 +74,7 @@ class Candidates:
             if remedies and (self._has_python_inputs or moves_loss):
                 yield from self._guards()
             yield from filter(self._is_better_than_wrapping, remedies)
-            if remedy_did_harm():
+            if remedy_hides_faults():
                 yield from self._guards()
             yield from casts(self._sources, [self._culprit.root_site, self._culprit.site])
         if spares_value:
@@ -88,7 +88,7 @@ class Candidates:
             yield guard._replace(change=guard.change._replace(means=Means.GUARD))
 
     def _is_better_than_wrapping(self, candidate: Candidate) -> bool:
-        """A safe primitive that can't be written in is worth less than a wrapper that can."""
+        """Whether to try a remedy before the wrappers. A safe primitive that has no edit comes after them."""
         is_from_library = candidate.remedy is not None and not _ops.is_built_in(candidate.remedy)
         return bool(candidate.edits) or not self._calls or is_from_library
 
@@ -105,6 +105,7 @@ class Candidates:
         if explanation is None or (remedy := explanation.remedy) is None:
             return
         is_operator = bool(self._calls) and isinstance(self._calls[0][1], ast.BinOp | ast.AugAssign)
+        # If the operation is inside a function of JAX's, as `sqrt` is in `jnp.std`, the remedy can't replace the call.
         is_whole = is_operator or explanation.inside is None
         edits = _calling_instead(*self._calls[0], remedy, is_whole) if self._calls else []
         if edits or is_whole:
@@ -119,13 +120,17 @@ class Candidates:
         yield STABILIZED_LOSS
 
     def _widened(self) -> Iterator[Candidate]:
-        """A value is rounded again as it leaves what is widened, so that has to hold the root and the culprit."""
+        """Put `gg.in_float64` around the expression, and then around the functions that hold it.
+
+        Its results are rounded again. So it has to enclose both the failing operation and the root cause.
+        """
         origin, calls = self._culprit.evidence.origin, self._calls
         file, node = calls[0]
         roots = [root for _, root in self._root_calls]
         holds_root = not roots or any(root in set(ast.walk(node)) for root in roots)
         if holds_root and isinstance(node, ast.expr) and isinstance(origin, Made):
             overflows = origin.overflowed and origin.phase == Phase.FORWARD
+            # A result that is too large would overflow again as it is cast back, so the whole statement is widened.
             whole = getattr(file.statement_of(node), "value", None) if overflows else node
             if isinstance(whole, ast.expr) and file.definitions_around(whole) == file.definitions_around(node):
                 yield wrapped_expression(file, whole, "gg.in_float64")
@@ -176,16 +181,14 @@ def _defaults_to_pass(old: Any, remedy: Remedy, call: Any) -> dict[str, Any] | N
     SciPy's softmax runs over all axes, and `gg.safe_softmax` over the last. For a vector, no replay could tell.
     """
     if not _ops.is_built_in(remedy):
-        return {}  # a library vouches for its own
+        return {}  # the library that registered the remedy has to match the defaults itself
     theirs, ours = defaults_of(old), defaults_of(getattr(_safe, remedy.name.removeprefix("gg.")))
     missing = {keyword: value for keyword, value in theirs.items() if ours.get(keyword, value) != value}
     if not isinstance(call, ast.Call):  # the function is handed to another, which calls it
         return None if missing else {}
     by_position = list(inspect.signature(old).parameters)[: len(call.args)]
     options = [keyword for keyword in by_position if keyword in theirs]
-    is_unpacked = any(isinstance(each, ast.Starred) for each in call.args) or any(
-        not each.arg for each in call.keywords
-    )
+    is_unpacked = any(isinstance(each, ast.Starred) for each in call.args) or not all(k.arg for k in call.keywords)
     if options != list(ours)[: len(options)] or (missing and is_unpacked):
         return None
     given = {*options, *(keyword.arg for keyword in call.keywords)}

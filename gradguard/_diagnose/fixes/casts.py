@@ -22,7 +22,7 @@ from .source.writing import Writer
 
 
 def casts(sources: Sources, sites: Sequence[Site | None]) -> Iterator[Candidate]:
-    """Of the first operand, as far inside as it goes: what is rounded before a cast stays so."""
+    """Cast the first operand of each site's expression, the innermost first: a later cast can't undo a rounding."""
     for site in filter(None, sites):
         for file, node in sources.calls_of(site)[:1] if has_16_bits(site) else ():
             operands, inner = [], node
@@ -36,8 +36,8 @@ def casts(sources: Sources, sites: Sequence[Site | None]) -> Iterator[Candidate]
 
 
 def _cast_back(file: SourceFile, cast: Candidate, operand: ast.AST) -> Iterator[Candidate]:
-    """What the operand's function returns, and then what its statement gives."""
-    definition = next(iter(file.definitions_around(operand)), None)
+    """The same cast, with the old dtype restored in what the function returns, or else in the statement's value."""
+    definition = file.function_around(operand)
     if definition is None:
         return
     if isinstance(definition, ast.Lambda):
@@ -46,7 +46,7 @@ def _cast_back(file: SourceFile, cast: Candidate, operand: ast.AST) -> Iterator[
         last = [each for each in definition.body[-1:] if isinstance(each, ast.Return)]
         results = [getattr(statement, "value", None) for statement in [*last, file.statement_of(operand)]]
     for result in dict.fromkeys(filter(None, results)):
-        promoted = _Promoted(file, definition, operand, result).of(result)
+        promoted = _DtypeSources(file, definition, operand, result).of(result)
         if promoted:
             writer = Writer(file)
             name = add_function(writer, stable_functions.cast_back, result)
@@ -54,8 +54,8 @@ def _cast_back(file: SourceFile, cast: Candidate, operand: ast.AST) -> Iterator[
             yield cast._replace(edits=[*cast.edits, *writer.edits])
 
 
-class _Promoted:
-    """The values that give a `result` its dtype, as they were before an `operand` was cast."""
+class _DtypeSources:
+    """Finds the variables whose dtypes decided that of a `result`, before an `operand` was cast."""
 
     def __init__(self, file: SourceFile, definition: ast.AST, operand: ast.AST, result: ast.AST) -> None:
         self._file, self._definition, self._result = file, definition, result
@@ -64,7 +64,7 @@ class _Promoted:
         )
 
     def of(self, node: ast.AST) -> list[str] | None:
-        """Their text. None if the dtype doesn't follow from promotion alone, or if one can't be written again."""
+        """Their source text. None if the dtype doesn't follow from promotion alone, or one can't be evaluated again."""
         file = self._file
         match node:
             case ast.Constant() | ast.Compare():

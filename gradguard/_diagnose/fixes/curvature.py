@@ -1,7 +1,7 @@
 """Whether a patched step's second derivative is right at the failing input.
 
 A safe primitive is flat at its singular point, and so has no curvature there. That can spoil the Hessian of a smooth
-function whose gradient is right: `gg.safe_norm(x) ** 2` has slope 0 at 0, as it should, but curvature 0 for 2.
+function whose gradient is right: `gg.safe_norm(x) ** 2` has slope 0 at 0, as it should, but curvature 0 instead of 2.
 """
 
 import itertools
@@ -20,15 +20,15 @@ from ..._replay.bounded import Runaway
 from ..._replay.float64_run import Float64Run
 from ..._replay.run import Run
 from ..._replay.runner import Runner
-from .measure import Block, FlatOutputs, Measure, as_reals
 from .nearby import NearbyPoints
+from .output_errors import FlatOutputs, OutputBlock, OutputErrors, as_reals
 
 # The points between which slopes are taken, in steps from the failing input.
 _POINTS = (-10, -3, -1, 1, 3, 10)
 
 
 def curvature_error(before: Run, after: Run, moved: Sequence[int]) -> float:
-    """How far the derivative of a patched step's outputs is from their differences, along one line.
+    """How far the derivative of a patched step's outputs, its gradient included, is from their finite differences.
 
     It is 0 if that derivative isn't finite, or if JAX can't take it: the user then gets no wrong number.
 
@@ -39,16 +39,16 @@ def curvature_error(before: Run, after: Run, moved: Sequence[int]) -> float:
     found = _derivative(after, moved, [line.direction(i) for i in moved])
     if found is None or not all(np.isfinite(each).all() for each in found):
         return 0.0
-    measure = Measure(before, after, of_updates=False)
+    measure = OutputErrors(before, after, of_updates=False)
     samples = [(t * line.step, line.at(t * line.step)) for t in _POINTS]
 
-    def compare(block: Block) -> tuple[np.ndarray, list[np.ndarray]]:
+    def compare(block: OutputBlock) -> tuple[np.ndarray, list[np.ndarray]]:
         slopes = [(block.of(b) - block.of(a)) / (tb - ta) for (ta, a), (tb, b) in itertools.pairwise(samples)]
         low, high = np.fmin.reduce(slopes), np.fmax.reduce(slopes)
         # Where the slopes disagree, a kink lies between the points, and they show nothing.
         gap = np.abs(block.of(found) - np.clip(block.of(found), low, high)) - (high - low)
         size = np.maximum(np.abs(low), np.abs(high)) + np.abs(block.found)
-        # Each entry is held to its own size, so that a stiff term hides no other, down to the rounding of the largest.
+        # Each error is relative to its own entry, so that a large one hides no other, unless that entry is mere noise.
         size = np.maximum(size, measure.noise_share * np.fmax.reduce(size, initial=0))
         return np.ones_like(size), [np.where(block.were_bad & (gap > 0), gap / size, 0)]
 
@@ -56,6 +56,7 @@ def curvature_error(before: Run, after: Run, moved: Sequence[int]) -> float:
 
 
 def _derivative(run: Run, moved: Sequence[int], direction: Sequence[np.ndarray]) -> FlatOutputs | None:
+    """The derivative of a run's outputs along a direction, or None if JAX can take it in neither mode."""
     replay, wanted = run.replay, list(run.allowed)
     count, shapes = len(replay.values), replay.input_shapes
 

@@ -1,13 +1,13 @@
-"""What a patch would break. It has cured the failing step, but it stays in the user's file for every later input.
+"""Tests of what a patch would break. It has cured the failing step, but stays in the user's file for every later input.
 
-So the step runs with and without it at other inputs, and these are the ways in which it can fail there:
+So the step runs with and without it at other inputs. These are the regressions that it can cause there:
 
     without the patch     with it
     right                 not finite, or less accurate
     not finite            finite, and not what 64 bits give there or close by
 
-What holds for a stable form in any program is tested once, against mpmath. So is the second derivative of
-`gg.stabilize` and of `gg.in_float64`.
+What doesn't depend on the user's program is left to gradguard's own tests: the accuracy of each stable form, and the
+second derivatives of `gg.stabilize` and `gg.in_float64`.
 """
 
 import collections
@@ -30,27 +30,30 @@ from ..._replay.run import Run
 from ..._replay.runner import is_quick_to_compile
 from ..._report import Frame
 from ..._report.evidence.proof import Harm, Judgement, Means, Result
-from ..nonfinite.culprit import Culprit, locate
-from ..nonfinite.reproduce import NotReproduced
-from .blind_spots import lost_epsilon
 from .curvature import curvature_error
-from .draws import Aim, Arrays, Draw, Draws
-from .judge import Judge, is_undefined, spares_the_value
-from .measure import Block, Measure, as_reals, outputs_of, tolerance_of
+from .evaluate import evaluate_trial, is_undefined, spares_the_value, try_to_locate
+from .hidden_rounding import lost_epsilon
+from .other_inputs import InputGenerator, InputRegion, NewInputs
+from .output_errors import OutputBlock, OutputErrors, as_reals, outputs_of, tolerance_of
 from .reference import Reference, WidePrograms
 from .rewrites import Candidate
-from .trials import Attempt
+from .trials import FixAttempt
 
-COSTLY_BYTES = 64 << 20  # a step that needs more memory than this, or has very many operations, gets fewer draws
-# A point's distance to itself fails at every input, and judging one draw then takes several 64-bit runs.
-MAX_SINGULAR_DRAWS = 2  # for each aim
+COSTLY_BYTES = (
+    64 << 20
+)  # a step that needs more memory than this, or has very many operations, is tested at fewer inputs
+# A point's distance to itself fails at every input, and checking a patch at each then takes several 64-bit runs.
+MAX_SINGULAR_INPUTS = 2  # for each region
 # A limit is estimated from nearby points, and less well at a random input than at the user's. A wrong slope is mostly
 # off by its whole size. So at a singular point, only this many times the usual tolerance refutes a patch.
 NEAR_SLACK, FAR_SLACK = 3, 10
 UNDERFLOW = 1e-35  # a float32 result this small may have been flushed to 0 on its way
-NOISE = 0.25  # an error is rounding if a nudge of the inputs changes the result by this share of it
+NOISE = 0.25  # an error is rounding if rounding the inputs differently changes the result by this share of it
 
-_HARM_OF = dict.fromkeys(Aim, Harm.OTHER_INPUT) | {Aim.SAME_POINT: Harm.OTHER_ARGUMENTS, Aim.BESIDE: Harm.BESIDE}
+_KIND_IN = dict.fromkeys(InputRegion, Harm.OTHER_INPUT) | {
+    InputRegion.SAME_POINT: Harm.OTHER_ARGUMENTS,
+    InputRegion.BESIDE: Harm.BESIDE,
+}
 
 
 class Patch(NamedTuple):
@@ -62,29 +65,32 @@ class Patch(NamedTuple):
 
 
 def judged_elsewhere(before: Run, after: Run, patch: Patch, judgement: Judgement, wide: WidePrograms) -> Judgement:
-    """The `judgement` of a patch at the failing input, unless the patch does harm at another.
+    """Test a patch at other inputs. Gives the first regression, or else `judgement`, which is for the failing input.
 
     Args:
         before: The failing step. It has a gradient if the patched step, `after`, has one.
     """
     with np.errstate(all="ignore"):
-        harmful = _change_of_meaning(before, after) or _OtherInputs(before, after, patch, judgement, wide).harm()
-    return harmful or judgement
+        return (
+            _change_of_meaning(before, after)
+            or _RegressionSearch(before, after, patch, judgement, wide).run()
+            or judgement
+        )
 
 
-def _harmful(harm: Harm, error: float | None = None) -> Judgement:
-    return Judgement(Result.HARMFUL, error, harm=harm)
+def _regression(kind: Harm, error: float | None = None) -> Judgement:
+    return Judgement(Result.BREAKS_OTHERS, error, None, kind)
 
 
 def _change_of_meaning(before: Run, after: Run) -> Judgement | None:
-    """These two are just what 64 bits would do as well, so no comparison with them can show either."""
+    """Whether a patch removes a deliberate rounding or widens a result. 64 bits do so too, and can't show either."""
 
     def dtypes(replay: Replay) -> list[Any]:
         return [replay.graph.avals[slot].dtype for slot in replay.graph.outputs[: replay.subject.traced.layout.count]]
 
     if _quantisers(after.replay) < _quantisers(before.replay):
-        return _harmful(Harm.QUANTISER)
-    return _harmful(Harm.DTYPE) if dtypes(after.replay) != dtypes(before.replay) else None
+        return _regression(Harm.QUANTISER)
+    return _regression(Harm.DTYPE) if dtypes(after.replay) != dtypes(before.replay) else None
 
 
 def _quantisers(replay: Replay) -> int:
@@ -99,7 +105,8 @@ def _quantisers(replay: Replay) -> int:
     for node in graph.nodes:
         is_rounding = node.name == "reduce_precision"
         if node.name == "convert_element_type" and bits(node.outs[0]) < bits(node.ins[0]):
-            # A cast back that is written in the same function undoes all but the rounding. A promotion isn't written.
+            # `x.astype(bfloat16).astype(float32)` in one function does nothing but round. If the cast back shares its
+            # expression with arithmetic, it is JAX's type promotion, and the user didn't write it.
             users = [user.site for user in graph.consumers.get(node.outs[0], ())]
             is_cast_back = bool(users) and not computing.intersection(map(expression_of, users))
             functions = {(frame.file, frame.function) for site in [node.site, *users] for frame in site.frames[:1]}
@@ -109,137 +116,129 @@ def _quantisers(replay: Replay) -> int:
     return len(found)
 
 
-class _OtherInputs:
+class _RegressionSearch:
+    """Runs the original and the patched step at one generated input after another, until the patch does worse."""
+
     def __init__(self, before: Run, after: Run, patch: Patch, judgement: Judgement, wide: WidePrograms) -> None:
         self._before, self._after, self._patch, self._verdict = before, after, patch, judgement.result
         self._wide, self._tolerance = wide, tolerance_of(before)
         self._restores_epsilon = lost_epsilon(before, patch.expression) is not None
         self._counterparts = _counterparts(before.replay, after.replay)
-        self._singular_draws = collections.Counter[Aim]()
+        self._singular_inputs = collections.Counter[InputRegion]()
 
         replay, first = before.replay, len(before.replay.constants)
         self._parameters = [first + i for i in replay.subject.wrt]
         self._feeding = _feeding(before, patch.expression, self._parameters)
         values = {i: replay.values[i] for i in self._counterparts}
         names = {i: replay.input_name(i) or "" for i in values}
-        self._draws = Draws(values, names, self._feeding, self._parameters)
+        self._inputs = InputGenerator(values, names, self._feeding, self._parameters)
 
-    def harm(self) -> Judgement | None:
+    def run(self) -> Judgement | None:
         replay = self._before.replay
-        for draw in self._draws.all(
-            few=not is_quick_to_compile(len(replay.graph.nodes)) or peak_bytes(replay.jaxpr) > COSTLY_BYTES
-        ):
+        is_costly = not is_quick_to_compile(len(replay.graph.nodes)) or peak_bytes(replay.jaxpr) > COSTLY_BYTES
+        for region, arrays in self._inputs.all(few=is_costly):
             check_deadline()
-            if harmful := self._at(draw):
-                return harmful
+            if found := self._at(region, arrays):
+                return found
         return self._in_the_second_derivative()
 
     def _in_the_second_derivative(self) -> Judgement | None:
         changes = [candidate for candidate in self._patch.candidates if not candidate.is_identity]
         if self._verdict is not Result.RIGHT or all(each.change.means is Means.WRAPPER for each in changes):
-            return None  # where the slope is only a convention, there is no curvature
+            return None  # a conventional slope has no true curvature, and wrappers have tests of their own
         values = self._before.replay.values
         positions = self._parameters or [i for i in self._feeding if is_inexact(values[i])]
         moved = [self._counterparts[i] for i in positions if i in self._counterparts]
         error = curvature_error(self._before, self._after, moved) if moved else 0.0
-        return _harmful(Harm.CURVATURE, error) if error > self._tolerance else None
+        return _regression(Harm.CURVATURE, error) if error > self._tolerance else None
 
-    def _at(self, draw: Draw) -> Judgement | None:
-        old, new = _run_at(self._before, draw.arrays), self._patched_at(draw.arrays)
+    def _at(self, region: InputRegion, arrays: NewInputs) -> Judgement | None:
+        old, new = _run_at(self._before, arrays), self._patched_at(arrays)
         if old is None or new is None or (old.bad and new.bad):
             return None
-        measure = Measure(old, new)
-        if (
-            not old.bad
-            and not new.bad
-            and measure.error_from(lambda block: block.of(measure.before)) <= self._tolerance
-        ):
+        measure = OutputErrors(old, new)
+        are_finite = not old.bad and not new.bad
+        if are_finite and measure.error_from(lambda block: block.of(measure.before)) <= self._tolerance:
             return None
 
-        truth = self._wide.of(new if self._is_its_own_reference(draw.aim) else old)
+        truth = self._wide.of(new if self._is_its_own_reference(region) else old)
         if truth.outputs is not None and truth.is_healthy:
             outputs = [as_reals(output) for output in truth.outputs.values()]
-            harmful = self._beside_the_truth(old, new, measure, outputs, draw.aim)
+            found = self._against_the_truth(old, new, measure, outputs, region)
         else:
-            harmful = self._without_truth(old, new, draw.aim) if old.bad else None
-        if harmful and not new.bad and harmful.error is not None and self._is_noise(draw, measure, harmful.error):
+            found = self._without_truth(old, new, region) if old.bad else None
+        if found and not new.bad and found.error is not None and self._is_noise(arrays, measure, found.error):
             return None
-        return harmful
+        return found
 
-    def _is_its_own_reference(self, aim: Aim) -> bool:
-        """Whether the patched step in 64 bits is nearer the truth than the failing one.
+    def _is_its_own_reference(self, region: InputRegion) -> bool:
+        """Whether the truth is the patched step in 64 bits, and not the original in 64 bits.
 
-        `1 - cos(x)` is 0 at 1e-8 in 64 bits too, and JAX rounds a float16 epsilon away as it traces. Ordinary inputs
-        show that an edit which is meant to keep the formula really does.
+        The original can be wrong even there: `1 - cos(x)` is 0 at 1e-8, and a float16 epsilon is lost in tracing. At
+        ordinary inputs the original is still used, to show that an edit which should keep the formula really does.
         """
         is_identity = all(candidate.is_identity for candidate in self._patch.candidates)
-        return self._restores_epsilon or (is_identity and aim is not Aim.ORDINARY)
+        return self._restores_epsilon or (is_identity and region is not InputRegion.ORDINARY)
 
-    def _patched_at(self, arrays: Arrays) -> Run | None:
+    def _patched_at(self, arrays: NewInputs) -> Run | None:
         return _run_at(self._after, {self._counterparts[i]: array for i, array in arrays.items()})
 
-    def _beside_the_truth(
-        self, old: Run, new: Run, measure: Measure, truth: list[np.ndarray], aim: Aim
+    def _against_the_truth(
+        self, old: Run, new: Run, measure: OutputErrors, truth: list[np.ndarray], region: InputRegion
     ) -> Judgement | None:
         if new.bad:
-            was_right = Measure(old, old).error_from(lambda block: block.of(truth)) <= self._tolerance
-            return _harmful(Harm.NEW_FAULT) if was_right else None
+            was_right = OutputErrors(old, old).error_from(lambda block: block.of(truth)) <= self._tolerance
+            return _regression(Harm.NEW_FAULT) if was_right else None
         if old.bad and self._verdict in (Result.KINK, Result.STEEP) and self._spares_the_value(old):
             return None  # rounding has put the operand on the kink, where the convention holds
 
-        # How accurate an identity is where the step was finite is a property of its form, and is tested there.
-        is_own_reference = self._is_its_own_reference(aim)
+        # Where the step was finite, the patch may be twice as far off as the original was. If the patch is its own
+        # reference, any error passes there: the accuracy of a stable form is tested once, against mpmath.
+        is_own_reference = self._is_its_own_reference(region)
 
-        def compare(block: Block) -> tuple[np.ndarray, list[np.ndarray]]:
+        def compare(block: OutputBlock) -> tuple[np.ndarray, list[np.ndarray]]:
             true = block.of(truth)
             old_gap = np.inf if is_own_reference else np.abs(block.of(measure.before) - true)
             allowed = np.where(block.were_bad, UNDERFLOW, 2 * old_gap)
             return true, [np.fmax(np.abs(block.gap_to(true)) - allowed, 0)]
 
         (error,) = measure.errors(compare)
-        return _harmful(_HARM_OF[aim] if old.bad else Harm.HEALTHY, error) if error > self._tolerance else None
+        return _regression(_KIND_IN[region] if old.bad else Harm.HEALTHY, error) if error > self._tolerance else None
 
     def _spares_the_value(self, old: Run) -> bool:
         if old.replay.gradient:
             return not old.bad_values
-        culprit = _located(old)
+        culprit = try_to_locate(old)
         return culprit is not None and spares_the_value(old, culprit)
 
-    def _without_truth(self, old: Run, new: Run, aim: Aim) -> Judgement | None:
+    def _without_truth(self, old: Run, new: Run, region: InputRegion) -> Judgement | None:
         """The step fails in 64 bits too: it is at a singular point, or outside its domain."""
-        if self._singular_draws[aim] >= MAX_SINGULAR_DRAWS and self._spares_the_value(old):
+        if self._singular_inputs[region] >= MAX_SINGULAR_INPUTS and self._spares_the_value(old):
             return None
-        culprit = _located(old)
+        culprit = try_to_locate(old)
         if culprit is None or (self._verdict is Result.NO_VALUE and is_undefined(culprit)):
             return None
-        self._singular_draws[aim] += 1
+        self._singular_inputs[region] += 1
         sites = [site for site in (culprit.site, self._patch.site) if site]
         reference = Reference(self._wide, old, sites, spares_the_value(old, culprit))
-        judgement = Judge(old, reference)([Attempt(culprit, each) for each in self._patch.candidates], new)
+        judgement = evaluate_trial(old, reference, [FixAttempt(culprit, each) for each in self._patch.candidates], new)
         if judgement.result is Result.MASKS:
-            return _harmful(Harm.DOMAIN)
-        slack = NEAR_SLACK if aim in (Aim.SAME_POINT, Aim.BESIDE) else FAR_SLACK
+            return _regression(Harm.DOMAIN)
+        slack = NEAR_SLACK if region in (InputRegion.SAME_POINT, InputRegion.BESIDE) else FAR_SLACK
         is_wrong = judgement.result is Result.WRONG and (judgement.error or 0) > slack * self._tolerance
         is_wrong = is_wrong and not reference.is_at_a_jump
-        return _harmful(_HARM_OF[aim], judgement.error) if is_wrong else None
+        return _regression(_KIND_IN[region], judgement.error) if is_wrong else None
 
-    def _is_noise(self, draw: Draw, measure: Measure, error: float) -> bool:
-        """A random input can be so badly conditioned that no program gets it right."""
-        nudged = self._patched_at(self._draws.nudged(draw.arrays))
-        if nudged is None or nudged.bad:
+    def _is_noise(self, arrays: NewInputs, measure: OutputErrors, error: float) -> bool:
+        """Whether an error is due to an input that is so badly conditioned that no program would get it right."""
+        perturbed = self._patched_at(self._inputs.perturbed(arrays))
+        if perturbed is None or perturbed.bad:
             return False
-        outputs = outputs_of(nudged)
+        outputs = outputs_of(perturbed)
         return measure.error_from(lambda block: block.of(outputs)) > NOISE * min(error, 1)
 
 
-def _located(run: Run) -> Culprit | None:
-    try:
-        return locate(run)
-    except NotReproduced:
-        return None
-
-
-def _run_at(run: Run, arrays: Arrays) -> Run | None:
+def _run_at(run: Run, arrays: NewInputs) -> Run | None:
     """None if the program refuses these inputs: a loop doesn't end, a solver gives up, or a callback raises."""
     values = list(run.replay.values)
     for i, array in arrays.items():

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..._repair.limit_rule import SPACING, inward_direction
 from ..._replay.float64_run import Float64Run
-from .measure import FlatOutputs, as_reals
+from .output_errors import FlatOutputs, as_reals
 
 # Far enough that 64 bits still hold six digits of a quantity of second order, such as `1 - cos(angle)`, and that an
 # epsilon of 1e-8 beside a norm plays no part. Near enough that curvature doesn't.

@@ -1,9 +1,9 @@
-"""The search for a fix: each candidate is tried, and judged against the reference, until one is right.
+"""The search for a fix: each candidate is tried and compared with the reference, until one is right.
 
-One that is right at the failing input must then do no harm at others, which `harm.py` tests.
+One that is right at the failing input must then break nothing at others, which `regressions.py` tests.
 
 A change can uncover a second fault, which the first was hiding. In `jnp.sqrt(x[1]) + jnp.arccos(x[0])` both slopes
-may be infinite. The second then gets a finding and a change of its own, and the two are judged together.
+may be infinite. The second then gets a finding and a change of its own, and the two are proven together.
 """
 
 import math
@@ -21,18 +21,17 @@ from ..._replay.run import Run
 from ..._report import Frame
 from ..._report.edits import excerpt
 from ..._report.evidence import CameIn, NonFinite, Standing
-from ..._report.evidence.proof import Harm, Judgement, Means, Proof, Rejected, Result
-from ..nonfinite.culprit import Culprit, locate
-from ..nonfinite.reproduce import NotReproduced
-from .blind_spots import lost_epsilon
+from ..._report.evidence.proof import Harm, Judgement, Means, Proof, RejectedChange, Result
+from ..nonfinite.culprit import Culprit
 from .candidates import Candidates
+from .evaluate import evaluate_trial, is_undefined, spares_the_value, try_to_locate
 from .harm import Patch, judged_elsewhere
-from .judge import Judge, is_undefined, spares_the_value
+from .hidden_rounding import lost_epsilon
 from .python_inputs import depends_on_python
 from .reference import Reference, WidePrograms
 from .rewrites import Candidate
 from .source.file import Sources
-from .trials import Attempt, Trial, Trials
+from .trials import FixAttempt, Trial, Trials
 
 MAX_FAULTS = 3  # each costs replays, and the user will run again after fixing these
 # Two losses count as the same within this. It covers the shift by which safe_eigh and safe_svd separate tied values.
@@ -43,10 +42,13 @@ GOOD_ENOUGH = 0.1
 Update = Callable[[NonFinite], None]  # puts newer evidence in the place of a fault's earlier one
 
 
-class _Outcome(NamedTuple):
-    """Changes for one fault after another, with the run after each. Either they are judged, or a fault is `left`."""
+class _FixOutcome(NamedTuple):
+    """Changes for one fault after another, with the run after each.
 
-    attempts: Sequence[Attempt]
+    Either the last run is finite and has a `judgement`, or a fault is `left` for which nothing helped.
+    """
+
+    attempts: Sequence[FixAttempt]
     trials: Sequence[Trial]
     judgement: Judgement | None = None
     left: Culprit | None = None
@@ -57,19 +59,19 @@ class _Outcome(NamedTuple):
 
     @property
     def rank(self) -> tuple[int, float]:
-        """Of several, the least is told."""
+        """A key that sorts the outcome to report first. Among proven ones, that has the smallest error."""
         if self.judgement is None:
             return 3, 0
         if self.judgement.result.is_proven:
             return 0, self.judgement.error or 0
-        return {Result.HARMFUL: 1, Result.WRONG: 4}.get(self.judgement.result, 2), 0
+        return {Result.BREAKS_OTHERS: 1, Result.WRONG: 4}.get(self.judgement.result, 2), 0
 
 
 def prove(run: Run, culprit: Culprit, wide: Float64Run, update: Update, add: Callable[[NonFinite], Update]) -> None:
     """`update` a culprit's evidence with the best fix, and `add` any faults that were hiding behind it."""
-    search = _Search(run, culprit, wide)
-    outcome = search.best(wide, culprit, _Outcome([], []))
-    tell = update
+    search = _FixSearch(run, culprit, wide)
+    outcome = search.best(wide, culprit, _FixOutcome([], []))
+    tell = update  # the first fault has a finding already, and each later one needs its own
     for position, (each, _) in enumerate(outcome.attempts):
         tell(each.updated(proof=search.proof(outcome, position), proof_was_tried=True).evidence)
         tell = add
@@ -77,19 +79,20 @@ def prove(run: Run, culprit: Culprit, wide: Float64Run, update: Update, add: Cal
         tell(outcome.left.updated(proof_was_tried=True).evidence)
 
 
-class _Search:
+class _FixSearch:
+    """Tries the candidates for one failing run, and goes on to the faults that they uncover."""
+
     def __init__(self, run: Run, culprit: Culprit, wide: Float64Run) -> None:
         self._run, self._sources = run, Sources()
         self._trials = Trials(run, self._sources)
         site = culprit.site or _first_use(run, culprit)
         self._reference = Reference(WidePrograms(wide), run, [site] if site else [], spares_the_value(run, culprit))
-        self._judge = Judge(run, self._reference)
         self._flat_slope_error: float | None = None
         self._error_to_beat = math.inf  # a broader change must be clearly better than one that is proven
-        self._harmful_remedy: Rejected | None = None
+        self._harmful_remedy: RejectedChange | None = None
 
-    def best(self, wide: Float64Run, culprit: Culprit, so_far: _Outcome) -> _Outcome:
-        """The best way on from some changes, after which `culprit` spoils the run that `wide` is of."""
+    def best(self, wide: Float64Run, culprit: Culprit, so_far: _FixOutcome) -> _FixOutcome:
+        """The best outcome after the changes `so_far`. `wide` is the run with those, in which `culprit` fails."""
         run, outcomes = wide.run, []
         epsilon = lost_epsilon(run, culprit.expression)
         if not epsilon and self._reference.is_out_of_range:  # the reference has lost that epsilon too
@@ -98,61 +101,61 @@ class _Search:
         candidates = Candidates(self._sources, culprit, _first_use(run, culprit), epsilon, has_python_inputs)
 
         def is_worth_widening() -> bool:
-            """It is the last resort: slow on many GPUs, and it only moves the limit."""
+            """`gg.in_float64` is the last resort: it is slow on many GPUs, and 64 bits can overflow too."""
             return not any(outcome.is_proven for outcome in outcomes) and wide.is_healthy
 
-        def remedy_did_harm() -> bool:
+        def remedy_hides_faults() -> bool:
             return any(outcome.judgement and outcome.judgement.harm is Harm.DOMAIN for outcome in outcomes)
 
-        for candidate in candidates.in_order(spares_the_value(run, culprit), remedy_did_harm, is_worth_widening):
-            outcome = self._alone(candidate, so_far) or self._keeping_dtypes(Attempt(culprit, candidate), so_far)
+        for candidate in candidates.in_order(spares_the_value(run, culprit), remedy_hides_faults, is_worth_widening):
+            outcome = self._alone(candidate, so_far) or self._keeping_dtypes(FixAttempt(culprit, candidate), so_far)
             if outcome is None:
                 continue
             # What is left of an identity's error is rounding, and can't be a wrong slope.
-            if outcome.is_proven and (
-                candidate.is_identity or outcome.rank[1] <= GOOD_ENOUGH * self._reference.tolerance
-            ):
+            is_good_enough = candidate.is_identity or outcome.rank[1] <= GOOD_ENOUGH * self._reference.tolerance
+            if outcome.is_proven and is_good_enough:
                 return outcome
             if _is_worth_telling(outcome):
                 outcomes.append(outcome)
         return min(outcomes, key=lambda outcome: outcome.rank, default=so_far._replace(left=culprit))
 
-    def _alone(self, candidate: Candidate, so_far: _Outcome) -> _Outcome | None:
-        """A wrapper for a later fault may cure the earlier ones too, whose changes are then needless."""
+    def _alone(self, candidate: Candidate, so_far: _FixOutcome) -> _FixOutcome | None:
+        """Try a wrapper without the changes so far. One for a later fault may cure the earlier ones too."""
         if not so_far.attempts or candidate.change.means is not Means.WRAPPER:
             return None
-        outcome = self._after(Attempt(so_far.attempts[0].culprit, candidate), _Outcome([], []))
+        outcome = self._after(FixAttempt(so_far.attempts[0].culprit, candidate), _FixOutcome([], []))
         return outcome if outcome and outcome.is_proven else None
 
-    def _keeping_dtypes(self, attempt: Attempt, so_far: _Outcome) -> _Outcome | None:
-        """If a cast widens the step's results too, they are cast back."""
+    def _keeping_dtypes(self, attempt: FixAttempt, so_far: _FixOutcome) -> _FixOutcome | None:
+        """Try an attempt. If it is a cast that widens the step's results, also try casting those back."""
         outcome = self._after(attempt, so_far)
         if outcome and outcome.judgement and outcome.judgement.harm is Harm.DTYPE:
             others = (self._after(attempt._replace(candidate=each), so_far) for each in attempt.candidate.cast_back)
             return next((other for other in others if other and other.is_proven), outcome)
         return outcome
 
-    def _after(self, attempt: Attempt, so_far: _Outcome) -> _Outcome | None:
+    def _after(self, attempt: FixAttempt, so_far: _FixOutcome) -> _FixOutcome | None:
+        """Try one more attempt on top of those so far."""
         attempts = [*so_far.attempts, attempt]
         if (trial := self._trials(attempts)) is None:
             return None
-        outcome, after = _Outcome(attempts, [*so_far.trials, trial]), trial.run
+        outcome, after = _FixOutcome(attempts, [*so_far.trials, trial]), trial.run
         if not after.bad:
-            judgement = self._judge(attempts, after)
+            judgement = evaluate_trial(self._run, self._reference, attempts, after)
             is_safe_primitive = len(attempts) == 1 and attempt.candidate.change.means is Means.FUNCTION
             if is_safe_primitive and judgement.result is Result.WRONG and _same_loss(self._run, after):
                 self._flat_slope_error = judgement.error
             if judgement.result.is_proven:
                 if (judgement.error or 0) > self._error_to_beat:
                     return None
-                judgement = self._elsewhere(attempts, after, judgement)
+                judgement = self._at_other_inputs(attempts, after, judgement)
             if is_safe_primitive and judgement.harm:
-                self._harmful_remedy = Rejected(attempt.candidate.change, judgement)
+                self._harmful_remedy = RejectedChange(attempt.candidate.change, judgement)
             return outcome._replace(judgement=judgement)
         second = _fault_behind(after, attempts) if len(attempts) < MAX_FAULTS else None
         return second and self.best(Float64Run(after), second.updated(standing=Standing.BEHIND_ANOTHER), outcome)
 
-    def _elsewhere(self, attempts: Sequence[Attempt], after: Run, judgement: Judgement) -> Judgement:
+    def _at_other_inputs(self, attempts: Sequence[FixAttempt], after: Run, judgement: Judgement) -> Judgement:
         self._reference.free_memory()
         before = self._reference.with_gradient.run
         first = attempts[0].culprit
@@ -162,23 +165,25 @@ class _Search:
             self._error_to_beat = (judgement.error or 0) / 2
         return judgement
 
-    def proof(self, outcome: _Outcome, position: int) -> Proof | None:
-        candidate, (after, is_stand_in) = outcome.attempts[position].candidate, outcome.trials[position]
+    def proof(self, outcome: _FixOutcome, position: int) -> Proof | None:
+        """The evidence for one of an outcome's changes, or None if there is nothing to say about it."""
+        candidate, (after, only_in_jaxpr) = outcome.attempts[position].candidate, outcome.trials[position]
         judgement = outcome.judgement
         if judgement is None and not self._reference.has_value and not is_undefined(outcome.attempts[0].culprit):
             judgement = Judgement(Result.MASKS)
         if judgement and judgement.result.is_refuted:
-            # That is said once, of the first change that could be to blame. An identity can only do harm elsewhere.
-            guesses = [i for i, attempt in enumerate(outcome.attempts) if not attempt.candidate.is_identity]
-            if (guesses or [0] * bool(judgement.harm))[:1] != [position]:
+            # That is said once, of the first change that could be to blame. An identity can't be wrong at the failing
+            # input, but it can cause a regression.
+            guesses = (i for i, attempt in enumerate(outcome.attempts) if not attempt.candidate.is_identity)
+            if next(guesses, 0 if judgement.harm else None) != position:
                 judgement = None
         if judgement is None and not after.bad:
             return None
         result = judgement.result if judgement else Result.UNCONFIRMED
         is_shown = judgement is not None and not result.is_refuted
-        edits = candidate.edits if is_shown and not is_stand_in else []
+        edits = candidate.edits if is_shown and not only_in_jaxpr else []
         file = self._sources.file(edits[0].file) if edits else None
-        can_be_applied = result.is_proven and not any(trial.is_stand_in for trial in outcome.trials)
+        can_be_applied = result.is_proven and not any(trial.only_in_jaxpr for trial in outcome.trials)
         return Proof(
             change=candidate.change,
             judgement=judgement,
@@ -187,7 +192,7 @@ class _Search:
             same_loss=_same_loss(self._run, after),
             loss=after.loss,
             is_differentiated=bool(after.replay.subject.wrt),
-            is_stand_in=is_stand_in,
+            is_stand_in=only_in_jaxpr,
             edits=[edit for edit in edits if can_be_applied and os.path.isfile(edit.file)],
             diff=excerpt(file.lines, edits) if file else [],
             flat_slope_error=self._flat_slope_error if candidate.change.means is Means.WRAPPER else None,
@@ -195,13 +200,12 @@ class _Search:
         )
 
 
-def _is_worth_telling(outcome: _Outcome) -> bool:
-    """That a change is no cure is news only for the one that the user would think of by themselves."""
+def _is_worth_telling(outcome: _FixOutcome) -> bool:
+    """That a change is no cure is reported only for one that the user would think of too, such as `gg.safe_log`."""
     if outcome.judgement and outcome.judgement.result not in (Result.WRONG, Result.MASKS):
         return True
-    return all(candidate.remedy or candidate.is_identity for _, candidate in outcome.attempts) and (
-        outcome.left is not None or outcome.attempts[-1].candidate.remedy is not None
-    )
+    are_obvious = all(candidate.remedy or candidate.is_identity for _, candidate in outcome.attempts)
+    return are_obvious and (outcome.left is not None or outcome.attempts[-1].candidate.remedy is not None)
 
 
 def _same_loss(before: Run, after: Run) -> bool | None:
@@ -217,18 +221,15 @@ def _first_use(run: Run, culprit: Culprit) -> Site | None:
     return next((node.site for node in run.replay.graph.nodes if expression_of(node.site) == culprit.expression), None)
 
 
-def _fault_behind(after: Run, attempts: Sequence[Attempt]) -> Culprit | None:
+def _fault_behind(after: Run, attempts: Sequence[FixAttempt]) -> Culprit | None:
     """The fault that is left after some changes, if it is another one and not the same trouble moved along."""
     last, candidate = attempts[-1]
     if candidate.change.means is Means.WRAPPER:
         return None  # a wrapper further out is the next thing to try
-    try:
-        second = locate(after)
-    except NotReproduced:
+    second = try_to_locate(after)
+    if second is None or second.expression in [None, *(culprit.expression for culprit, _ in attempts)]:
         return None
-    if second.expression is None or second.expression in [culprit.expression for culprit, _ in attempts]:
-        return None
-    if candidate.change.means is Means.FORM and last.expression and _overlap(second.expression, last.expression):
+    if candidate.change.means is Means.FORM and _overlap(second.expression, last.expression):
         return None  # it is in the new form
     if second.site and second.explanation and isinstance(second.explanation.cause, Overflow):
         # A safe primitive may give the largest finite number, which overflows in the next operation that uses it.
@@ -239,7 +240,7 @@ def _fault_behind(after: Run, attempts: Sequence[Attempt]) -> Culprit | None:
     return second
 
 
-def _overlap(first: Frame, second: Frame) -> bool:
-    if (first.file, first.line) != (second.file, second.line) or not (first.span and second.span):
+def _overlap(first: Frame | None, second: Frame | None) -> bool:
+    if not (first and second and first.span and second.span) or (first.file, first.line) != (second.file, second.line):
         return False
     return first.span[0] < second.span[1] and second.span[0] < first.span[1]

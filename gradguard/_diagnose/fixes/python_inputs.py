@@ -1,9 +1,9 @@
-"""Whether Python has a say in a failing operand, through a number in a variable or through a branch.
+"""Whether a failing operand depends on a Python number in a variable, or on a Python `if`.
 
     jnp.arcsin(n1 / n2 * jnp.sin(angle))        with n1 = n2 = 1.0
 
-No array takes this operand out of the domain, so the step shows no harm in `gg.safe_arcsin` at any other input. With
-n1 = 1.5 it would hide a real fault.
+No array takes this operand out of the domain, so `gg.safe_arcsin` passes all tests at other inputs. But with n1 = 1.5
+it would hide a real fault.
 """
 
 import ast
@@ -14,12 +14,12 @@ from ..._jaxpr.graph import Node
 from ..._jaxpr.sites import PRODUCTS
 from ..._replay.run import Run
 from ..nonfinite.culprit import Culprit
-from .blind_spots import NEAREST_OPERATIONS, constant_operands
+from .hidden_rounding import NEAREST_OPERATIONS, constant_operands
 from .source.file import UNKNOWN, SourceFile, Sources, bindings
 
 
 def depends_on_python(run: Run, culprit: Culprit, sources: Sources) -> bool:
-    """For the operands of a culprit, as far back as a change could take them out of its domain."""
+    """Look at the failing operation and at those before it, as far back as one could change the operand's sign."""
     graph, own = run.replay.graph, list(run.replay.primal_nodes_of(culprit.expression))
     before = graph.search((slot for node in own for slot in node.ins), False, _passes_signs_on)
     for node in [*own, *filter(_passes_signs_on, itertools.islice(before, NEAREST_OPERATIONS))]:
@@ -32,7 +32,7 @@ def depends_on_python(run: Run, culprit: Culprit, sources: Sources) -> bool:
 
 
 def _passes_signs_on(node: Node) -> bool:
-    """Behind a square, a sign no longer matters. Behind a product of matrices, the draws give entries of any sign."""
+    """False for a square or the like, and for a matrix product, to which random inputs already give any sign."""
     is_even_power = node.name == "integer_pow" and node.site.eqn.params["y"] % 2 == 0
     return not is_even_power and node.name not in {"abs", "square", "exp", *PRODUCTS}
 

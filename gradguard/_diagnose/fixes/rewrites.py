@@ -1,15 +1,15 @@
-"""Ways to rewrite the user's source that serve any fault of rounding or range: stable forms and wrappers."""
+"""Ways to rewrite the user's source that help with any fault of rounding or range: stable forms and wrappers."""
 
 import ast
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ..._ops import Remedy, stable_functions
-from ..._ops.forms import FORMS, LOGARITHMS, SYNONYMS, Form
+from ..._ops import Remedy
+from ..._ops.forms import FORMS, LOGARITHMS, Form
 from ..._report.edits import Edit, collide
 from ..._report.evidence.proof import Change, Means
 from .source.file import UNKNOWN, Definition, SourceFile
-from .source.patterns import Fit, Matcher, jax_name
+from .source.patterns import PatternFit, PatternMatcher, jax_name
 from .source.templates import written
 from .source.writing import Writer
 
@@ -18,7 +18,7 @@ _STATEFUL_MODULES = ("flax", "haiku")
 MAX_WRAPPED = 2  # functions from each end of the call stack; those between add replays, and seldom a better place
 
 Expression = tuple[SourceFile, Any]
-Found = tuple[ast.AST, Form, Fit]
+Found = tuple[ast.AST, Form, PatternFit]
 
 
 class Candidate(NamedTuple):
@@ -26,8 +26,8 @@ class Candidate(NamedTuple):
 
     Attributes:
         edits: There are none if it can't be written into the source.
-        is_identity: In exact arithmetic it changes nothing, so the changed program may be its own reference.
-        remedy: Its replacements can stand in for the edits, if those can't be run.
+        is_identity: In exact arithmetic it changes nothing, so the changed program in 64 bits can be the truth.
+        remedy: The function that it calls instead. If the edits can't be run, that can be put into the jaxpr.
         cast_back: For a cast: the same, with a later result cast back to the dtype that it had.
     """
 
@@ -39,12 +39,12 @@ class Candidate(NamedTuple):
 
 
 def stable_forms(expressions: Sequence[Expression], forms: Sequence[Form] = FORMS) -> Iterator[Candidate]:
-    """Those that replace one of some guilty expressions, anywhere in its function. Larger ones come first."""
+    """The stable forms of the formulas that one of some expressions is a part of, the largest first."""
     found: list[tuple[int, Candidate]] = []
     for file, guilty in expressions:
-        fits = list(_fits_within(file, next(iter(file.definitions_around(guilty)), guilty), forms))
-        for node, form, fit in (each for each in fits if guilty in each[2].operations):
-            if not (edits := _rewritten(file, node, form, fit)):
+        fits = list(_fits_within(file, file.function_around(guilty) or guilty, forms))
+        for node, form, fit in fits:
+            if guilty not in fit.operations or not (edits := _rewritten(file, node, form, fit)):
                 continue
             for sibling in fits:  # `log(p)` beside `log(1 - p)` would be the next to fail
                 if _are_siblings((node, form, fit), sibling):
@@ -57,7 +57,7 @@ def stable_forms(expressions: Sequence[Expression], forms: Sequence[Form] = FORM
 
 def _fits_within(file: SourceFile, scope: ast.AST, forms: Sequence[Form]) -> Iterator[Found]:
     for node in ast.walk(scope):
-        matcher = Matcher(file, node, SYNONYMS)
+        matcher = PatternMatcher(file, node)
         for form in forms:
             if fit := matcher.fit(form.pattern):
                 yield node, form, fit
@@ -70,13 +70,13 @@ def _are_siblings(first: Found, second: Found) -> bool:
     return are_apart and form.name == other_form.name and not set(fit.operations).isdisjoint(other_fit.operations)
 
 
-def _rewritten(file: SourceFile, node: ast.AST, form: Form, fit: Fit) -> list[Edit]:
-    return written(file, node, form.stable, fit.holes, stable_functions)
+def _rewritten(file: SourceFile, node: ast.AST, form: Form, fit: PatternFit) -> list[Edit]:
+    return written(file, node, form.stable, fit.holes)
 
 
 def _direct_logarithm(file: SourceFile, node: ast.AST) -> Iterator[Candidate]:
     """`log(norm.pdf(x))` as `norm.logpdf(x)`."""
-    matcher = Matcher(file, node, SYNONYMS)
+    matcher = PatternMatcher(file, node)
     fit = matcher.fit("log(x)")
     call = matcher.resolved(fit.holes["x"]) if fit else None
     if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Attribute):
@@ -85,11 +85,12 @@ def _direct_logarithm(file: SourceFile, node: ast.AST) -> Iterator[Candidate]:
     if name and hasattr(file.value_of(call.func.value), name):
         arguments = [*call.args, *call.keywords]
         holes = {"module": call.func.value, "x": arguments[0], "rest": arguments[1:]}
-        if edits := written(file, node, f"module.{name}(x, *rest)", holes, stable_functions):
+        if edits := written(file, node, f"module.{name}(x, *rest)", holes):
             yield Candidate(Change(Means.FORM, name), edits, is_identity=True)
 
 
 def wrapped_expression(file: SourceFile, node: ast.expr, wrapper: str) -> Candidate:
+    """Put `gg.stabilize` or `gg.in_float64`, which `wrapper` names, around an expression."""
     writer = Writer(file)
     # Only the function is wrapped, unless its arguments are computed here and must be widened too.
     if (
@@ -104,6 +105,7 @@ def wrapped_expression(file: SourceFile, node: ast.expr, wrapper: str) -> Candid
 
 
 def wrapped_functions(calls: Sequence[Expression], wrapper: str) -> Iterator[Candidate]:
+    """Put a wrapper on one function of a call stack after another, innermost first."""
     functions: dict[Definition, SourceFile] = {}
     for file, node in calls:
         for definition in file.definitions_around(node)[:1]:

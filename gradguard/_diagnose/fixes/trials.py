@@ -1,7 +1,7 @@
 """The failing step, run again with some changes.
 
 An edit is tried as the user would try it: their Python code runs with the edited text, and JAX traces and
-differentiates what that calls. Only where the code can't be run again does a stand-in take its place.
+differentiates what that calls. Only where the code can't be run again is the jaxpr changed instead.
 """
 
 import logging
@@ -10,7 +10,6 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ..._calls.detached import Gone
-from ..._calls.subject import Subject
 from ..._delivery.deadline import OutOfTime, check_deadline
 from ..._jaxpr.compile.footprint import MAX_BYTES, peak_bytes
 from ..._jaxpr.devices import is_out_of_memory
@@ -19,10 +18,10 @@ from ..._replay.run import Run, changed_run
 from ..._report.edits import Edit, collide
 from ..nonfinite.culprit import Culprit
 from .candidates import STABILIZED_LOSS
+from .jaxpr_changes import replay_with
 from .rewrites import Candidate
 from .source.file import Sources
-from .source.running import Edited
-from .stand_ins import StandIns
+from .source.running import EditedCode
 
 log = logging.getLogger("gradguard")
 
@@ -30,22 +29,22 @@ log = logging.getLogger("gradguard")
 MAX_TRIALS = 16
 
 
-class Attempt(NamedTuple):
-    """A candidate for a culprit."""
+class FixAttempt(NamedTuple):
+    """A candidate change, and the failing operation that it is meant to cure."""
 
     culprit: Culprit
     candidate: Candidate
 
 
 class Trial(NamedTuple):
-    """The run with some attempts, and whether the last of them was only a stand-in."""
+    """The run with some attempts, and whether the last of them was made in the jaxpr instead of the source."""
 
     run: Run
-    is_stand_in: bool
+    only_in_jaxpr: bool
 
 
 class Trials:
-    """All those of one failing `run`."""
+    """Runs one failing step with changes, up to `MAX_TRIALS` times and with no combination twice."""
 
     def __init__(self, run: Run, sources: Sources) -> None:
         self._run, self._sources = run, sources
@@ -53,60 +52,63 @@ class Trials:
         self._left = MAX_TRIALS
         self._has_run_an_edit, self._can_edit = False, run.replay.subject.traced.again is not None
 
-    def __call__(self, attempts: Sequence[Attempt]) -> Trial | None:
-        """None if the changed program raises, runs away or is too large, or if the last change can't be made."""
-        check_deadline()
-        last = attempts[-1].candidate
-        key = tuple(tuple(candidate.edits) or candidate.change for _, candidate in attempts)
-        edits = [edit for _, candidate in attempts for edit in candidate.edits]
-        if not self._left or key in self._tried or collide(edits):
-            return None
-        if last is STABILIZED_LOSS and self._has_run_an_edit:
+    def __call__(self, attempts: Sequence[FixAttempt]) -> Trial | None:
+        """None if the changed program raises, doesn't end or is too large, or if the last change can't be made."""
+        candidates = [attempt.candidate for attempt in attempts]
+        if candidates[-1] is STABILIZED_LOSS and self._has_run_an_edit:
             return None  # the edits that wrap the user's functions have been tried
-        self._tried.add(key)
+        if not self._is_new(candidates):
+            return None
 
-        stood_in = [attempt for attempt in attempts if not attempt.candidate.edits]
-        replay = self._edited(edits, stood_in) if edits and self._can_edit else None
-        if not (edits and self._can_edit):
-            if not all(candidate.remedy or candidate is STABILIZED_LOSS for _, candidate in attempts):
+        edits = [edit for candidate in candidates for edit in candidate.edits]
+        without_edits = [attempt for attempt in attempts if not attempt.candidate.edits]
+        replay = self._edited(edits, without_edits) if edits and self._can_edit else None
+        if not (edits and self._can_edit):  # `_edited` may just have found out that the source can't be run
+            if not all(candidate.remedy or candidate is STABILIZED_LOSS for candidate in candidates):
                 return None
-            replay = self._replay(self._run.replay.subject, attempts)
-        self._left -= 1
-        after = changed_run(self._run, replay) if replay and self._fits(replay) else None
-        return after and Trial(after, is_stand_in=not (last.edits and self._can_edit))
+            replay = replay_with(attempts, self._run.replay.subject, self._run)
+        after = self._changed_run(replay)
+        return after and Trial(after, only_in_jaxpr=not (candidates[-1].edits and self._can_edit))
 
     def edited(self, candidate: Candidate) -> Run | None:
-        """The run with one candidate's edits. Nothing stands in for those if they can't be run."""
-        check_deadline()
-        edits = list(candidate.edits)
-        if not (self._left and self._can_edit and edits) or (tuple(edits),) in self._tried or collide(edits):
-            return None
-        self._tried.add((tuple(edits),))
-        self._left -= 1
-        replay = self._edited(edits, [])
-        return changed_run(self._run, replay) if replay and self._fits(replay) else None
+        """The run with one candidate's edits. If those can't be run, no change of the jaxpr is tried instead."""
+        if self._can_edit and candidate.edits and self._is_new([candidate]):
+            return self._changed_run(self._edited(list(candidate.edits), []))
+        return None
 
-    def _fits(self, changed: Replay) -> bool:
-        """A wrapper around a large model needs many times the memory of the step."""
-        return peak_bytes(changed.jaxpr) <= self._own_bytes + MAX_BYTES
+    def _is_new(self, candidates: Sequence[Candidate]) -> bool:
+        """Whether a combination is still to be tried. It then counts as tried."""
+        check_deadline()
+        key = tuple(tuple(candidate.edits) or candidate.change for candidate in candidates)
+        if not self._left or key in self._tried or collide([edit for each in candidates for edit in each.edits]):
+            return False
+        self._tried.add(key)
+        return True
+
+    def _changed_run(self, changed: Replay | None) -> Run | None:
+        self._left -= 1
+        # `gg.stabilize` or `gg.in_float64` around a large model needs many times the memory of the step.
+        if changed is None or peak_bytes(changed.jaxpr) > self._own_bytes + MAX_BYTES:
+            return None
+        return changed_run(self._run, changed)
 
     @cached_property
     def _own_bytes(self) -> int:
         return peak_bytes(self._run.replay.jaxpr)
 
-    def _edited(self, edits: list[Edit], stood_in: Sequence[Attempt]) -> Replay | None:
+    def _edited(self, edits: list[Edit], without_edits: Sequence[FixAttempt]) -> Replay | None:
         try:
             # JAX runs a derivative rule only as it differentiates, so that has to happen under the edits too.
-            with Edited(self._sources, edits) as edited:
+            with EditedCode(self._sources, edits) as edited:
                 subject = self._run.replay.subject.traced_again(edited.adopt)
                 if not edited.switched:
                     raise Gone
-                replay = self._replay(subject, stood_in)
+                replay = replay_with(without_edits, subject, self._run)
         except Gone:
             self._can_edit = False
             return None
         except Exception as error:  # the user's code may raise anything, such as for an option that a remedy lacks
-            _pass_on_if_ours(error)
+            _reraise_if_out_of_resources(error)
             log.debug("The program doesn't run with the edits %s", edits, exc_info=error)
             self._can_edit = self._has_run_an_edit or self._runs_unedited
             return None
@@ -115,21 +117,16 @@ class Trials:
 
     @cached_property
     def _runs_unedited(self) -> bool:
+        """Whether the user's code can be traced again at all. If so, an error with an edit is that edit's fault."""
         try:
-            with Edited(self._sources, []) as edited:
+            with EditedCode(self._sources, []) as edited:
                 self._run.replay.subject.traced_again(edited.adopt)
         except Exception as error:
-            _pass_on_if_ours(error)
+            _reraise_if_out_of_resources(error)
             return False
         return True
 
-    def _replay(self, subject: Subject, stood_in: Sequence[Attempt]) -> Replay:
-        stand_ins = StandIns(subject)
-        for culprit, candidate in stood_in:
-            stand_ins = stand_ins.with_remedy(culprit, candidate.remedy) if candidate.remedy else stand_ins.stabilized()
-        return stand_ins.replay_like(self._run)
 
-
-def _pass_on_if_ours(error: Exception) -> None:
+def _reraise_if_out_of_resources(error: Exception) -> None:
     if isinstance(error, OutOfTime) or is_out_of_memory(error):
         raise error

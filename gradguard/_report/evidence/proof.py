@@ -1,4 +1,4 @@
-"""What a replay with a change in it has shown."""
+"""What a trial has shown: the change that was tried, and how its result compares with the truth."""
 
 import enum
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from ..edits import Edit
 
 
 class Means(enum.Enum):
-    """What kind of change it is."""
+    """The kind of a change."""
 
     FUNCTION = enum.auto()  # another one is called, such as a safe primitive
     FORM = enum.auto()  # the formula is written in a stable way
@@ -39,9 +39,9 @@ class Result(enum.Enum):
     KINK = enum.auto()  # the slope differs from side to side, and this one lies between
     STEEP = enum.auto()  # the true slope is infinite in some entries, and the others are right
     NO_VALUE = enum.auto()  # the operation is undefined, as 0 / 0 is, and stays so at all points nearby
-    MASKS = enum.auto()  # the operand is really outside the domain
-    WRONG = enum.auto()
-    HARMFUL = enum.auto()  # it cures this step, and breaks something else
+    MASKS = enum.auto()  # the operand is really outside the domain, and the change only hides that
+    WRONG = enum.auto()  # it is finite, but not what 64 bits give
+    BREAKS_OTHERS = enum.auto()  # it cures this step, and breaks something else
     NOT_THE_SLOPE = enum.auto()  # it is what a derivative rule means to give, but the function's slope is another
     OTHER_LOSS = enum.auto()  # it is right, and so moves a loss that was finite but wrong
     UNCONFIRMED = enum.auto()  # there is nothing to compare with
@@ -52,34 +52,34 @@ class Result(enum.Enum):
 
     @property
     def is_refuted(self) -> bool:
-        return self in (Result.MASKS, Result.WRONG, Result.HARMFUL)
+        return self in (Result.MASKS, Result.WRONG, Result.BREAKS_OTHERS)
 
 
 class Harm(enum.Enum):
     """What a change breaks, although it cures the failing step. Reports store the name, in lower case."""
 
-    DTYPE = enum.auto()  # a result gets another one
+    DTYPE = enum.auto()  # a result gets another dtype
     QUANTISER = enum.auto()  # a rounding that the program makes on purpose is gone
     HEALTHY = enum.auto()  # an input that was right gets another value or gradient
     NEW_FAULT = enum.auto()  # an input that was right gets a NaN or an infinity
     DOMAIN = enum.auto()  # an input for which the step has no value gets a finite one
-    # With these, a NaN becomes a wrong number.
-    OTHER_ARGUMENTS = enum.auto()  # at the same singular point
-    BESIDE = enum.auto()
-    OTHER_INPUT = enum.auto()
+    # With the rest, a NaN becomes a wrong number:
+    OTHER_ARGUMENTS = enum.auto()  # at the same singular point, with other values for the other arguments
+    BESIDE = enum.auto()  # very close to the failing input
+    OTHER_INPUT = enum.auto()  # anywhere else
     CURVATURE = enum.auto()  # in the second derivative, at the failing input
 
 
 class Basis(enum.Enum):
-    """What stood for the truth. All are in 64 bits."""
+    """What was taken as the truth. Each is computed in 64 bits."""
 
-    SAME_POINT = enum.auto()
+    SAME_POINT = enum.auto()  # a run at the failing input
     LIMIT = enum.auto()  # from points nearby
-    DIFFERENCES = enum.auto()
+    DIFFERENCES = enum.auto()  # finite differences of the loss
 
 
 class Judgement(NamedTuple):
-    """A result, with the largest relative `error` of any output or leaf."""
+    """A verdict on a change, with the largest relative `error` of any output or leaf."""
 
     result: Result
     error: float | None = None
@@ -87,8 +87,8 @@ class Judgement(NamedTuple):
     harm: Harm | None = None
 
 
-class Rejected(NamedTuple):
-    """A change that the user would think of first, and the harm that it does."""
+class RejectedChange(NamedTuple):
+    """A change that the user would think of first, and what it breaks."""
 
     change: Change
     judgement: Judgement
@@ -99,14 +99,15 @@ class Proof:
     """A change that was replayed, and made its fault go away.
 
     Attributes:
-        judgement: That of the step with the changes for all faults. It is None if one of them has no change.
+        judgement: For the step with the changes for all its faults together. None if one of those has no change.
         is_finite: Whether everything became finite. If not, this fault is gone and another one shows.
         with_gradient: Whether the replay included the gradient.
         same_loss: None if the step has no loss.
         loss: What the loss became.
         is_differentiated: Whether that number is a loss, and not just a function's result.
-        is_stand_in: The program's source could not be run again, so its operations were replaced in the trace.
-        edits: Those of files, which `Report.patch` gives. `diff` has the lines to show, those of notebook cells too.
+        is_stand_in: The program's source could not be run again, so the change was made in its jaxpr.
+        edits: The edits of files, for `Report.patch`.
+        diff: The changed lines to show, those of notebook cells too.
         flat_slope_error: How far off the gradient is with a safe primitive, if that was tried and is wrong.
         rejected: A safe primitive that also cures the step, but isn't offered.
     """
@@ -122,4 +123,4 @@ class Proof:
     edits: Sequence[Edit] = ()
     diff: Sequence[str] = ()
     flat_slope_error: float | None = None
-    rejected: Rejected | None = None
+    rejected: RejectedChange | None = None

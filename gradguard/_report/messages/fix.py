@@ -1,4 +1,4 @@
-"""What to do about a NaN or an infinity."""
+"""The words of a finding's `fix`: advice, and what the trial of a change has shown."""
 
 from ..evidence import CameIn, Made, NonFinite
 from ..evidence.proof import Basis, Change, Harm, Judgement, Means, Proof, Result
@@ -11,7 +11,7 @@ _VERDICTS = {
     Result.NO_VALUE: "convention",
     Result.MASKS: "masks",
     Result.WRONG: "wrong",
-    Result.HARMFUL: "wrong",
+    Result.BREAKS_OTHERS: "wrong",
     Result.NOT_THE_SLOPE: "unconfirmed",
     Result.OTHER_LOSS: "unconfirmed",
     Result.UNCONFIRMED: "unconfirmed",
@@ -21,7 +21,7 @@ _BASES = {
     Basis.LIMIT: "its limit in 64 bits",
     Basis.DIFFERENCES: "finite differences in 64 bits",
 }
-_HARMS = {
+_REGRESSIONS = {
     Harm.DTYPE: "change the dtype of a result",
     Harm.QUANTISER: "remove a rounding that the program makes on purpose",
     Harm.HEALTHY: "make the result for a healthy input {error} off",
@@ -40,9 +40,10 @@ def add_fix(finding: Finding, found: NonFinite) -> None:
 
 
 def add_proof(finding: Finding, proof: Proof | None, advice: str) -> None:
+    """Set a finding's `fix` to some advice and the words for a proof, and store the proof in its details."""
     sentences = [advice]
     if proof:
-        sentences += _about(proof)
+        sentences += _sentences_about(proof)
         finding.details["proof"] = _stored(proof)
     if proof and proof.diff:
         finding.details["diff"] = list(proof.diff)
@@ -66,7 +67,7 @@ def _stored(proof: Proof) -> dict[str, object]:
 
 
 def _advice(found: NonFinite) -> str:
-    """What is to be said besides a change that has been tried."""
+    """General advice, which comes before the words about a change that was tried."""
     origin, proof = found.origin, found.proof
     result = proof.judgement.result if proof and proof.judgement else None
     if isinstance(origin, CameIn):
@@ -91,24 +92,26 @@ def _advice(found: NonFinite) -> str:
     return "" if origin.in_slope and found.has_remedy else found.advice
 
 
-def _about(proof: Proof) -> list[str]:
+def _sentences_about(proof: Proof) -> list[str]:
     judgement = proof.judgement
     if judgement and judgement.result is Result.MASKS:
         why = "has no limit at this point" if judgement.basis else "has no value in 64 bits either, nor close by"
         return [f"A safe primitive here would only mask the fault: the step {why}."]
     if judgement and judgement.result is Result.WRONG:
         what = "gradient" if proof.same_loss else "result"
-        return [f"A safe primitive here is no cure: the {what} would be finite, but {_share(judgement.error)} off."]
+        return [f"A safe primitive here is no cure: the {what} would be finite, but {_percent(judgement.error)} off."]
     offer = _offer(proof.change)
     if judgement and judgement.harm:
-        return [f"Not offered: {offer[0].lower()}{offer[1:]}. That cures this step, but would {_harm(judgement)}."]
+        return [
+            f"Not offered: {offer[0].lower()}{offer[1:]}. That cures this step, but would {_regression(judgement)}."
+        ]
     if not proof.is_finite and not (judgement and judgement.result.is_proven):
         return [f"To see the next fault, {offer[0].lower()}{offer[1:]}. That is not proven to be right."]
     assert judgement is not None
     if judgement.result is Result.OTHER_LOSS:
         return [
             f"{offer}.",
-            f"The gradient is then right. The loss is finite now but {_share(judgement.error)} off, and becomes "
+            f"The gradient is then right. The loss is finite now but {_percent(judgement.error)} off, and becomes "
             f"{show(proof.loss)}, as in 64 bits. An edit that moves a finite loss is left for you to make.",
         ]
     if not judgement.result.is_proven:
@@ -119,17 +122,19 @@ def _about(proof: Proof) -> list[str]:
         return [f"{offer}.", f"{replayed}, this fault is gone and the next one shows. They are proven together."]
     sentences = [f"{offer}.", f"{replayed}: {_outcome(proof, judgement)}."]
     if proof.change.name == "gg.in_float64":
-        sentences.append("That moves the limit and doesn't remove it, and many GPUs are slow at 64 bits.")
+        sentences.append("64 bits overflow and round too, only later, and many GPUs are slow at 64 bits.")
     if proof.flat_slope_error is not None:
-        sentences.append(f"A slope of 0 here, as a safe primitive has, would be {_share(proof.flat_slope_error)} off.")
+        sentences.append(
+            f"A slope of 0 here, as a safe primitive has, would be {_percent(proof.flat_slope_error)} off."
+        )
     if proof.rejected:
-        sentences.append(f"{proof.rejected.change.name} would {_harm(proof.rejected.judgement)}.")
+        sentences.append(f"{proof.rejected.change.name} would {_regression(proof.rejected.judgement)}.")
     return sentences
 
 
-def _harm(judgement: Judgement) -> str:
+def _regression(judgement: Judgement) -> str:
     assert judgement.harm is not None
-    return _HARMS[judgement.harm].format(error=_share(judgement.error))
+    return _REGRESSIONS[judgement.harm].format(error=_percent(judgement.error))
 
 
 def _offer(change: Change) -> str:
@@ -175,5 +180,5 @@ def _outcome(proof: Proof, judgement: Judgement) -> str:
     return f"{loss}{what} right, within {max(judgement.error, _SMALLEST_ERROR):.0e} of {_BASES[judgement.basis]}"
 
 
-def _share(error: float | None) -> str:
+def _percent(error: float | None) -> str:
     return "far" if error is None or not error < 10 else f"{error:.0%}"

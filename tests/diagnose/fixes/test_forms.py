@@ -14,10 +14,10 @@ from hypothesis.extra.numpy import arrays
 from support import load
 
 from gradguard._diagnose.fixes.source.file import Sources
-from gradguard._diagnose.fixes.source.patterns import Matcher
+from gradguard._diagnose.fixes.source.patterns import PatternMatcher
 from gradguard._diagnose.fixes.source.templates import written
 from gradguard._ops import stable_functions
-from gradguard._ops.forms import FORMS, GUARDS, SYNONYMS
+from gradguard._ops.forms import FORMS, GUARDS
 from gradguard._report.edits import applied
 
 ALL = [*FORMS, *GUARDS]
@@ -57,7 +57,7 @@ def both(tmp_path_factory):
     definitions = [node for node in file.tree.body if isinstance(node, ast.FunctionDef)]
     for (form, _), definition in zip(texts, definitions, strict=True):
         node = definition.body[0].value.right
-        own = written(file, node, form.stable, Matcher(file, node, SYNONYMS).fit(form.pattern).holes, stable_functions)
+        own = written(file, node, form.stable, PatternMatcher(file, node).fit(form.pattern).holes)
         assert own, form
         edits += own
     edited = {}

@@ -5,8 +5,7 @@ import ast
 import pytest
 
 from gradguard._diagnose.fixes.source.file import Sources
-from gradguard._diagnose.fixes.source.patterns import Matcher
-from gradguard._ops.forms import SYNONYMS
+from gradguard._diagnose.fixes.source.patterns import PatternMatcher
 
 # What stands between `e = jnp.exp(x)` and its use, and whether it can be looked through.
 BETWEEN = {
@@ -48,7 +47,7 @@ def fits(program, bodies, pattern):
     user = program("".join(f"def f{i}(x, y):\n    {body}\n" for i, body in enumerate(bodies)))
     file = Sources().file(str(user.path))
     functions = [node for node in file.tree.body if isinstance(node, ast.FunctionDef)]
-    found = [any(Matcher(file, node, SYNONYMS).fit(pattern) for node in ast.walk(f)) for f in functions]
+    found = [any(PatternMatcher(file, node).fit(pattern) for node in ast.walk(f)) for f in functions]
     return dict(zip(bodies, found, strict=True))
 
 

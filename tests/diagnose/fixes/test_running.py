@@ -11,7 +11,7 @@ import pytest
 import gradguard as gg
 from gradguard._calls.detached import detached
 from gradguard._diagnose.fixes.source.file import Sources
-from gradguard._diagnose.fixes.source.running import Edited
+from gradguard._diagnose.fixes.source.running import EditedCode
 
 ZERO = jnp.zeros(2)
 TRAINING = """
@@ -103,7 +103,7 @@ def test_a_function_with_side_effects_is_left_with_no_tracer(program):
 def test_other_threads_run_the_old_code_meanwhile(program):
     user, sources = program("def loss(x, *, k=1):\n    return x + k\n"), Sources()
     file, results = sources.file(str(user.path)), []
-    with Edited(sources, [file.edit((6, 13), (6, 14), "-")]):
+    with EditedCode(sources, [file.edit((6, 13), (6, 14), "-")]):
         other = threading.Thread(target=lambda: results.append(user.module.loss(5)))
         other.start(), other.join()
         results.append(user.module.loss(5))
@@ -112,10 +112,10 @@ def test_other_threads_run_the_old_code_meanwhile(program):
 
 def test_a_diagnosis_that_starts_during_another_trial_finds_the_function(program):
     user, earlier = program("def loss(x):\n    return x + 1\n"), Sources()
-    with Edited(earlier, [earlier.file(str(user.path)).edit((6, 13), (6, 14), "-")]):
+    with EditedCode(earlier, [earlier.file(str(user.path)).edit((6, 13), (6, 14), "-")]):
         later = Sources()
         file = later.file(str(user.path))
-    with Edited(later, [file.edit((6, 13), (6, 14), "*")]):
+    with EditedCode(later, [file.edit((6, 13), (6, 14), "*")]):
         assert user.module.loss(5) == 5
 
 
@@ -123,9 +123,9 @@ def test_a_closure_that_is_recorded_during_another_trial_keeps_its_own_code(prog
     user, sources = program("def scaled(k):\n    return lambda x: x + k\n"), Sources()
     loss = user.module.scaled(2)
     file = sources.file(str(user.path))
-    with Edited(sources, [file.edit((6, 23), (6, 24), "-")]):
+    with EditedCode(sources, [file.edit((6, 23), (6, 24), "-")]):
         make = detached(loss, [])
-    with Edited(sources, [file.edit((6, 23), (6, 24), "*")]) as edited:
+    with EditedCode(sources, [file.edit((6, 23), (6, 24), "*")]) as edited:
         assert make([], edited.adopt)(5) == 10
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gradguard as gg
-from gradguard._diagnose.fixes import measure, trials
+from gradguard._diagnose.fixes import output_errors, trials
 from gradguard._float64.widen import wide_dtype
 from gradguard._jaxpr.compile.footprint import peak_bytes
 from gradguard._replay import float64_run
@@ -42,7 +42,7 @@ def test_the_peak_counts_what_is_alive_together():
 def test_the_size_of_a_block_changes_no_verdict(monkeypatch):
     x = rows_with_zero(7, 3, zero=6)
     whole = proof_of(gg.explain(norms)(x))
-    monkeypatch.setattr(measure, "BLOCK", 4)
+    monkeypatch.setattr(output_errors, "BLOCK", 4)
     in_blocks = proof_of(gg.explain(norms)(x))
     assert in_blocks["verdict"] == whole["verdict"] == "convention"
     assert in_blocks["error"] == pytest.approx(whole["error"], rel=1e-6)

@@ -1,4 +1,4 @@
-"""One of the user's files, as the running program knows it."""
+"""The user's files: their syntax trees, what their names stand for, and the expression that an equation comes from."""
 
 import ast
 import builtins
@@ -59,6 +59,7 @@ class SourceFile:
         return self._position(node.end_lineno, node.end_col_offset)
 
     def _position(self, line: int, byte: int) -> Position:
+        """`ast` counts columns in bytes of UTF-8, and an edit counts characters."""
         return line, len(self.lines[line - 1].encode()[:byte].decode())
 
     def between(self, start: Position, end: Position) -> str:
@@ -80,7 +81,10 @@ class SourceFile:
         return self._new_names[purpose]
 
     def may_run_without_jax(self, node: ast.AST) -> bool:
-        """Whether a node uses a name that the file imports from JAX or else from NumPy. An edit would suit only one."""
+        """Whether a node's statement uses a name that is imported from JAX or, as a fallback, from NumPy or the like.
+
+        An edit that calls JAX would break the fallback.
+        """
         for name in (inner.id for inner in ast.walk(self.statement_of(node)) if isinstance(inner, ast.Name)):
             aliases = [each for each in bindings(self.tree, name) if isinstance(each, ast.alias)]
             at_top = [alias for alias in aliases if not self.definitions_around(alias)]
@@ -90,10 +94,10 @@ class SourceFile:
         return False
 
     def node_at(self, extent: frames.Extent) -> ast.expr | ast.AugAssign | None:
-        """The expression that an instruction belongs to.
+        """The expression at the position that Python records for a bytecode instruction.
 
-        For a method that is called on a later line than its object, Python starts the extent at the method's name. So
-        this is the smallest expression that has the same end and covers the start.
+        For a method that is called on a later line than its object, that position starts at the method's name. So this
+        is the smallest expression that has the same end and covers the start.
         """
         line, byte, *end = extent
         ending = [node for node in self._by_end.get(tuple(end), ()) if (node.lineno, node.col_offset) <= (line, byte)]
@@ -115,6 +119,9 @@ class SourceFile:
 
     def definitions_around(self, node: ast.AST) -> list[Definition]:
         return [outer for outer in self.around(node) if isinstance(outer, Definition)]
+
+    def function_around(self, node: ast.AST) -> Definition | None:
+        return next(iter(self.definitions_around(node)), None)
 
     def statement_of(self, node: ast.AST) -> ast.AST:
         return next(outer for outer in [node, *self.around(node)] if isinstance(outer, ast.stmt))
@@ -146,12 +153,22 @@ class SourceFile:
 
 
 def first_line(statement: ast.stmt) -> int:
-    """That of its first decorator, if it has one."""
+    """The line on which a statement begins, counting its decorators."""
     return min(node.lineno for node in [statement, *getattr(statement, "decorator_list", ())])
 
 
 def _is_imported(namespace: dict[str, Any]) -> bool:
     return namespace is getattr(sys.modules.get(namespace.get("__name__", "")), "__dict__", None)
+
+
+def block_of(parent: ast.AST, child: ast.AST) -> list[Any]:
+    """The list in a node that holds a child, such as the `else` block of an `if`. It is empty if none does."""
+    return next((block for _, block in ast.iter_fields(parent) if isinstance(block, list) and child in block), [])
+
+
+def bound_name(alias: ast.alias) -> str:
+    """The variable that an import binds: `jax` for `import jax.numpy`, and `jnp` if `as jnp` follows."""
+    return alias.asname or alias.name.partition(".")[0]
 
 
 def bindings(scope: ast.AST, name: str) -> list[ast.AST]:
@@ -164,7 +181,7 @@ def bindings(scope: ast.AST, name: str) -> list[ast.AST]:
             case ast.arg():
                 return node.arg == name
             case ast.alias():
-                return (node.asname or node.name.partition(".")[0]) == name
+                return bound_name(node) == name
             case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
                 return node.name == name and node is not scope
             case ast.ExceptHandler() | ast.MatchAs() | ast.MatchStar():
@@ -181,7 +198,7 @@ class Sources:
         self._files: dict[str, SourceFile | None] = {}
 
     def file(self, name: str) -> SourceFile | None:
-        """None unless it is the user's own, and can be read."""
+        """The file with this name. None unless it is the user's own, and can be read."""
         if name not in self._files:
             self._files[name] = self._open(name)
         return self._files[name]
@@ -196,8 +213,14 @@ class Sources:
 
     @cached_property
     def _functions(self) -> list[types.FunctionType]:
-        # Every function refers to the builtins. `gc.get_objects` would also hand out the half-built tuples of other
-        # threads, which breaks those threads.
+        """All Python functions that are alive in this process.
+
+        To try an edit, every function made from the edited text has to get the new code. Many can't be reached from
+        their module: closures, lambdas, and functions that only a decorator or a `jit` still holds. A traceback has
+        just their code objects, and Python has no way from those to the functions but the garbage collector.
+        """
+        # Every function refers to the builtins. `gc.get_objects` would also hand out the tuples that other threads are
+        # still building, and CPython then raises a SystemError in those threads.
         return [found for found in gc.get_referrers(vars(builtins)) if type(found) is types.FunctionType]
 
     def calls_of(self, site: Site) -> list[tuple[SourceFile, ast.expr | ast.AugAssign]]:

@@ -1,10 +1,12 @@
 """The name that an edit can use for a module, and where its import goes if the file has none.
 
 A new import must change nothing else. It takes a name that nobody uses, and it never loads JAX earlier than the file
-did, since a script's settings in `os.environ` count only until then. `import gradguard` by itself doesn't load JAX.
+did, since a script's settings in `os.environ` take effect only if they come before JAX's import.
+`import gradguard` by itself doesn't load JAX.
 """
 
 import ast
+import itertools
 import sys
 import types
 from collections.abc import Iterator, Sequence
@@ -13,23 +15,23 @@ from tokenize import NEWLINE
 from ...._report.edits import Edit
 from ...._source import frames
 from ...._source.syntax import tokens
-from .file import SourceFile, bindings, first_line
+from .file import SourceFile, bindings, block_of, bound_name, first_line
 
 _FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef
-_BEFORE_OTHER_INSERTIONS = -1  # such as a new decorator
+_BEFORE_OTHER_INSERTIONS = -1  # the order among edits at one position, such as a new decorator
 
 
 def existing_name(file: SourceFile, module: str, at: ast.AST) -> str | None:
-    """A name that stands for a module whenever a node runs."""
+    """A name that is sure to stand for a module whenever the node `at` runs, if the file has one."""
     earlier = list(_imports_before(file, at))
-    names = [_bound_name(alias) for alias in earlier if _bound_module(file, alias) == module]
+    names = [bound_name(alias) for alias in earlier if _bound_module(file, alias) == module]
     # A star import or an earlier cell of a notebook may have given it too.
     names += [name for name, value in list(file.namespace.items()) if _is_module(value, module)]
     for name in names:
         scopes = [outer for outer in file.around(at) if isinstance(outer, _FUNCTIONS | ast.Lambda | ast.Module)]
         binders = next(filter(None, (bindings(scope, name) for scope in scopes)), [])
         is_bound_in_time = not binders or any(binder in earlier for binder in binders)
-        if is_bound_in_time and _is_only(file, name, module):
+        if is_bound_in_time and _means_only(file, name, module):
             return name
     return None
 
@@ -38,20 +40,19 @@ def new_import(file: SourceFile, module: str, name: str, at: ast.AST) -> tuple[s
     """Import a module for a node, as `name` if that is free. Gives the name that it got, and the edit."""
     above = _top_level_statements_before(file, at)
     loads_jax = module.partition(".")[0] == "jax"
-    is_global = not loads_jax or any(
-        _imports_jax(each) for each in above if isinstance(each, ast.Import | ast.ImportFrom)
-    )
+    is_global = not loads_jax or any(map(_imports_jax, above))
     statement = _statement_to_precede(file, at)
     function = next((outer for outer in file.around(statement) if isinstance(outer, _FUNCTIONS)), None)
     # An import in a function makes the name local there, also in the lines above it.
     used_locally = set() if is_global or function is None else set(_identifiers(function))
-    while not _is_only(file, name, module) or _is_used_elsewhere(file, name, module) or name in used_locally:
+    while not _means_only(file, name, module) or _is_used_elsewhere(file, name, module) or name in used_locally:
         name += "_"
     text = f"import {module}" if name == module else f"import {module} as {name}"
 
     if is_global:
         position = _line_for_imports(file, above), 0
         return name, file.edit(position, position, text + "\n", _BEFORE_OTHER_INSERTIONS)
+    # Otherwise the import goes right before the statement: on a line of its own if it can, or else with a semicolon.
     line, start = first_line(statement), file.start(statement)
     indent = file.between((start[0], 0), start)
     starts_its_line = not indent.strip() and not (line > 1 and file.lines[line - 2].endswith("\\\n"))
@@ -64,21 +65,15 @@ def loads_jax_later(file: SourceFile, definition: ast.FunctionDef) -> bool:
     """Whether a file puts off its import of JAX until after a `def`, so that a decorator there would load it early."""
     if any(_imports_jax(file.parents[alias]) for alias in _imports_before(file, definition)):
         return False
-    return any(
-        _imports_jax(node) and (node.lineno > definition.lineno or file.definitions_around(node))
-        for node in file.parents
-        if isinstance(node, ast.stmt)
-    )
+    imports = [node for node in file.parents if isinstance(node, ast.stmt) and _imports_jax(node)]
+    return any(node.lineno > definition.lineno or file.definitions_around(node) for node in imports)
 
 
 def _imports_before(file: SourceFile, node: ast.AST) -> Iterator[ast.alias]:
-    """Those that have run whenever a node does: above it in its own block, or in a block around it."""
-    inner = node
-    for outer in file.around(node):
-        for _, block in ast.iter_fields(outer):
-            if isinstance(block, list) and inner in block and not isinstance(outer, ast.ClassDef):
-                yield from _imports_in(block[: block.index(inner)])
-        inner = outer
+    """The imports that have run whenever a node does: those above it in its own block, or in a block around it."""
+    for inner, outer in itertools.pairwise([node, *file.around(node)]):
+        if (block := block_of(outer, inner)) and not isinstance(outer, ast.ClassDef):
+            yield from _imports_in(block[: block.index(inner)])
 
 
 def _imports_in(statements: Sequence[ast.AST]) -> Iterator[ast.alias]:
@@ -95,17 +90,13 @@ def _imports_jax(node: ast.AST) -> bool:
     return isinstance(node, ast.Import) and any(alias.name.partition(".")[0] == "jax" for alias in node.names)
 
 
-def _bound_name(alias: ast.alias) -> str:
-    return alias.asname or alias.name.partition(".")[0]
-
-
 def _bound_module(file: SourceFile, alias: ast.alias) -> str | None:
     statement = file.parents[alias]
     if not isinstance(statement, ast.ImportFrom):
-        return alias.name if alias.asname else _bound_name(alias)
+        return alias.name if alias.asname else bound_name(alias)
     if not statement.level and (name := f"{statement.module}.{alias.name}") in sys.modules:
         return name
-    value = file.namespace.get(_bound_name(alias))  # a module that another one passes on
+    value = file.namespace.get(bound_name(alias))  # a module that another one passes on
     return value.__name__ if isinstance(value, types.ModuleType) else None
 
 
@@ -113,11 +104,11 @@ def _is_module(value: object, module: str) -> bool:
     return isinstance(value, types.ModuleType) and value.__name__ == module
 
 
-def _is_only(file: SourceFile, name: str, module: str) -> bool:
+def _means_only(file: SourceFile, name: str, module: str) -> bool:
     """Whether nothing in the file gives a name another meaning than this module, or deletes it."""
     for node in file.parents:
         if isinstance(node, ast.alias):
-            if _bound_name(node) == name and _bound_module(file, node) != module:
+            if bound_name(node) == name and _bound_module(file, node) != module:
                 return False
         elif name in _own_identifiers(node) and not isinstance(getattr(node, "ctx", None), ast.Load):
             return False
@@ -135,7 +126,7 @@ def _is_used_elsewhere(file: SourceFile, name: str, module: str) -> bool:
 
 def _identifiers(scope: ast.AST) -> Iterator[str]:
     for node in ast.walk(scope):
-        yield from [_bound_name(node)] if isinstance(node, ast.alias) else _own_identifiers(node)
+        yield from [bound_name(node)] if isinstance(node, ast.alias) else _own_identifiers(node)
 
 
 def _own_identifiers(node: ast.AST) -> list[str]:
@@ -145,7 +136,7 @@ def _own_identifiers(node: ast.AST) -> list[str]:
 
 
 def _top_level_statements_before(file: SourceFile, node: ast.AST) -> list[ast.stmt]:
-    """Those whose line ends before the top-level statement around a node begins."""
+    """The top-level statements that end on an earlier line than the one around a node begins."""
     outermost = [node, *file.around(node)][-2]
     assert isinstance(outermost, ast.stmt)
     earlier = file.tree.body[: file.tree.body.index(outermost)]
@@ -155,7 +146,7 @@ def _top_level_statements_before(file: SourceFile, node: ast.AST) -> list[ast.st
 
 
 def _line_for_imports(file: SourceFile, above: Sequence[ast.stmt]) -> int:
-    """Below the last import, which may be in a `try` or an `if`. Without one, below the docstring or any comments."""
+    """The line below the last import, even one in a `try` or an `if`. Without one, below the docstring or comments."""
     for statement in reversed(above):
         inside = [] if isinstance(statement, _FUNCTIONS | ast.ClassDef) else ast.walk(statement)
         if any(isinstance(node, ast.alias) for node in inside):

@@ -1,10 +1,11 @@
-"""Whether an expression is of a known pattern, whatever the names in it and however it is spread over statements.
+"""Matching an expression against a pattern, whatever the names in it and however it is spread over statements.
 
     e = exp(scores)                       # with `from jax.numpy import exp`
     return e / e.sum(-1, keepdims=True)
 
-This fits `exp(x) / sum(exp(x), axis=a, keepdims=True)`. A function is known by what its name stands for, and a variable
-is looked through only if nothing can have changed it, or the variables that it was made from, since it was assigned.
+This fits `exp(x) / sum(exp(x), axis=a, keepdims=True)`, whose letters are *holes* that any expression can fill. A
+function is known by what its name stands for. A variable is replaced by its value only if nothing can have changed it,
+or the variables that it was made from, since it was assigned.
 """
 
 import ast
@@ -16,8 +17,9 @@ from typing import Any, NamedTuple
 
 import jax
 
+from ...._ops.forms import SYNONYMS
 from ...._source.syntax import parse_expression
-from .file import UNKNOWN, SourceFile, bindings
+from .file import UNKNOWN, SourceFile, bindings, block_of
 
 _OPERATORS = {ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide", ast.Pow: "power"}
 _COMMUTATIVE = ("add", "multiply")
@@ -27,14 +29,16 @@ _USUAL_AXIS = {"softmax": -1}  # what a pattern means if it names none; for othe
 Holes = Mapping[str, Any]  # a node for each letter, and a list of nodes for `*options`
 
 
-class Fit(NamedTuple):
+class PatternFit(NamedTuple):
     """What the letters of a pattern stand for, and the nodes that its operations were found at."""
 
     holes: Holes
     operations: tuple[ast.AST, ...]
 
 
-class _Operation(NamedTuple):
+class _WrittenOperation(NamedTuple):
+    """A call, a method call or an operator in one common form, so that `x * y` equals `jnp.multiply(x, y)`."""
+
     name: str
     operands: Sequence[ast.AST]
     options: Mapping[str, ast.AST] = {}
@@ -58,19 +62,19 @@ def receiver(file: SourceFile, call: ast.Call) -> ast.AST | None:
 
 def is_pure(file: SourceFile, node: ast.AST) -> bool:
     """Whether an expression gives the same each time. A call of anything but JAX may not: dropout draws a new mask."""
-    calls = (inner for inner in ast.walk(node) if isinstance(inner, ast.Call))
-    has_effect = any(
-        isinstance(inner, ast.NamedExpr | ast.Yield | ast.YieldFrom | ast.Await) for inner in ast.walk(node)
+    if any(isinstance(inner, ast.NamedExpr | ast.Yield | ast.YieldFrom | ast.Await) for inner in ast.walk(node)):
+        return False
+    return all(
+        jax_name(file, call.func) or receiver(file, call) for call in ast.walk(node) if isinstance(call, ast.Call)
     )
-    return not has_effect and all(jax_name(file, call.func) or receiver(file, call) for call in calls)
 
 
 def assigned_value(file: SourceFile, name: ast.Name, at: ast.AST) -> ast.expr | None:
-    """The expression that a local variable was given, if that would still give the same at a node.
+    """The expression that a local variable was assigned, if evaluating it again at the node `at` would give the same.
 
-    The node is where the name is read, or one that uses what was made of it.
+    That node is where the name is read, or a later one that uses a value made from it.
     """
-    scope = next(iter(file.definitions_around(name)), None)
+    scope = file.function_around(name)
     if scope is None:
         return None
     reading, use = file.statement_of(name), file.statement_of(at)
@@ -78,7 +82,7 @@ def assigned_value(file: SourceFile, name: ast.Name, at: ast.AST) -> ast.expr | 
     assignment = file.parents[max(earlier, key=file.start)] if earlier else None
     if not isinstance(assignment, ast.Assign) or not all(isinstance(each, ast.Name) for each in assignment.targets):
         return None
-    block = next(iter(each for each in _blocks(file.parents[assignment]) if assignment in each))
+    block = block_of(file.parents[assignment], assignment)
     follower = next((outer for outer in [use, *file.around(use)] if outer in block), None)
     if follower is None or not any(outer in block for outer in [reading, *file.around(reading)]):
         return None  # the assignment may not have run
@@ -109,10 +113,6 @@ def _changes_in_place(file: SourceFile, scope: ast.AST, name: str) -> Iterator[a
                 yield node
 
 
-def _blocks(node: ast.AST) -> Iterator[list[Any]]:
-    return (value for _, value in ast.iter_fields(node) if isinstance(value, list))
-
-
 def defaults_of(function: Any) -> dict[str, Any]:
     """The default of each parameter that has one, in the order of the signature."""
     parameters = inspect.signature(function).parameters.values()
@@ -124,20 +124,21 @@ def _parsed(pattern: str) -> ast.expr:
     return parse_expression(pattern).body
 
 
-class Matcher:
-    """For one expression. `synonyms` are other names of the functions that patterns use."""
+class PatternMatcher:
+    """Matches patterns against one expression of a file."""
 
-    def __init__(self, file: SourceFile, node: ast.AST, synonyms: Mapping[str, str]) -> None:
-        self._file, self._node, self._synonyms = file, node, synonyms
+    def __init__(self, file: SourceFile, node: ast.AST) -> None:
+        self._file, self._node = file, node
         self.resolved = functools.cache(self._resolved)
         self._operation = functools.cache(self._as_operation)
 
-    def fit(self, pattern: str) -> Fit | None:
+    def fit(self, pattern: str) -> PatternFit | None:
         if self._operation(self._node) is None:
             return None  # for a variable, its assignment is the place to change
-        return next(self._fits(_parsed(pattern), self._node, Fit({}, ())), None)
+        return next(self._fits(_parsed(pattern), self._node, PatternFit({}, ())), None)
 
     def _resolved(self, node: ast.AST) -> ast.AST:
+        """The expression that a variable was assigned, if that still holds. Any other node stays as it is."""
         while isinstance(node, ast.Name) and (value := assigned_value(self._file, node, self._node)):
             node = value
         return node
@@ -148,23 +149,23 @@ class Matcher:
         first, second = self.resolved(first), self.resolved(second)
         return first is second or (ast.dump(first) == ast.dump(second) and is_pure(self._file, first))
 
-    def _as_operation(self, node: ast.AST) -> _Operation | None:
+    def _as_operation(self, node: ast.AST) -> _WrittenOperation | None:
         found = self._call(node) if isinstance(node, ast.Call) else _operator(node)
         if found and len(found.operands) == 2:
             left, right = found.operands
             is_second_power = found.name == "power" and isinstance(right, ast.Constant) and right.value == 2
             if is_second_power or (found.name == "multiply" and self._is_same(left, right)):
-                return _Operation("square", [left])
+                return _WrittenOperation("square", [left])
         return found
 
-    def _call(self, call: ast.Call) -> _Operation | None:
+    def _call(self, call: ast.Call) -> _WrittenOperation | None:
         name, arguments = jax_name(self._file, call.func), list(call.args)
         defaults = defaults_of(self._file.value_of(call.func)) if name else {"axis": None}
         if array := receiver(self._file, call):
             name, arguments = call.func.attr, [array, *arguments]  # pyright: ignore[reportAttributeAccessIssue]
         if name is None or any(isinstance(argument, ast.Starred) for argument in arguments):
             return None
-        name = self._synonyms.get(name, name)
+        name = SYNONYMS.get(name, name)
         count = 2 if name in _OPERATORS.values() else 1
         options = {keyword.arg or "": keyword.value for keyword in call.keywords}
         if not count <= len(arguments) <= count + 1 or not set(options) <= set(_OPTIONS):
@@ -174,9 +175,10 @@ class Matcher:
         options |= dict(zip(_OPTIONS, arguments[count:]))
         if defaults.get("axis") != _USUAL_AXIS.get(name):  # SciPy's softmax runs over all axes
             options.setdefault("axis", ast.Constant(defaults.get("axis")))
-        return _Operation(name, arguments[:count], options, [*arguments[count:], *call.keywords])
+        return _WrittenOperation(name, arguments[:count], options, [*arguments[count:], *call.keywords])
 
-    def _fits(self, pattern: ast.AST, node: ast.AST, so_far: Fit) -> Iterator[Fit]:
+    def _fits(self, pattern: ast.AST, node: ast.AST, so_far: PatternFit) -> Iterator[PatternFit]:
+        """Yield each way in which a node fits a part of a pattern, given the holes that are filled `so_far`."""
         if isinstance(pattern, ast.Name):
             if pattern.id not in so_far.holes:
                 yield so_far._replace(holes={**so_far.holes, pattern.id: node})
@@ -193,13 +195,13 @@ class Matcher:
         else:
             yield from self._operation_fits(pattern, node, so_far)
 
-    def _operation_fits(self, pattern: ast.AST, node: ast.AST, so_far: Fit) -> Iterator[Fit]:
+    def _operation_fits(self, pattern: ast.AST, node: ast.AST, so_far: PatternFit) -> Iterator[PatternFit]:
         wanted = _pattern_call(pattern) if isinstance(pattern, ast.Call) else _operator(pattern)
         found = self._operation(node)
         if wanted is None or found is None or wanted.name != found.name:
             return
         so_far = so_far._replace(operations=(*so_far.operations, node))
-        if wanted.as_written:  # any options, as long as they are the same everywhere
+        if wanted.as_written:  # the pattern says `*options`, which takes any, as long as they are the same everywhere
             are_written = len(found.as_written) == len(found.options)
             if not are_written or not self._is_same(so_far.holes.get("by keyword", found.options), found.options):
                 return
@@ -209,10 +211,11 @@ class Matcher:
             options = [(wanted.options[key], found.options[key]) for key in found.options]
         else:
             return
-        for operands in [found.operands, found.operands[::-1]][: 1 + (found.name in _COMMUTATIVE)]:
-            yield from self._all_fit([*zip(wanted.operands, operands), *options], so_far)
+        yield from self._all_fit([*zip(wanted.operands, found.operands), *options], so_far)
+        if found.name in _COMMUTATIVE:
+            yield from self._all_fit([*zip(wanted.operands, reversed(found.operands)), *options], so_far)
 
-    def _all_fit(self, pairs: list[tuple[ast.AST, ast.AST]], so_far: Fit) -> Iterator[Fit]:
+    def _all_fit(self, pairs: list[tuple[ast.AST, ast.AST]], so_far: PatternFit) -> Iterator[PatternFit]:
         if not pairs:
             yield so_far
             return
@@ -220,14 +223,14 @@ class Matcher:
             yield from self._all_fit(pairs[1:], fit)
 
 
-def _operator(node: ast.AST) -> _Operation | None:
+def _operator(node: ast.AST) -> _WrittenOperation | None:
     if isinstance(node, ast.BinOp) and type(node.op) in _OPERATORS:
-        return _Operation(_OPERATORS[type(node.op)], [node.left, node.right])  # pyright: ignore[reportArgumentType]
+        return _WrittenOperation(_OPERATORS[type(node.op)], [node.left, node.right])  # pyright: ignore[reportArgumentType]
     if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
-        return _Operation("negative", [node.operand])
+        return _WrittenOperation("negative", [node.operand])
     return None
 
 
-def _pattern_call(call: ast.Call) -> _Operation:
+def _pattern_call(call: ast.Call) -> _WrittenOperation:
     options = {keyword.arg or "": keyword.value for keyword in call.keywords}
-    return _Operation(ast.unparse(call.func), call.args[:1], options, call.args[1:])
+    return _WrittenOperation(ast.unparse(call.func), call.args[:1], options, call.args[1:])

@@ -1,6 +1,6 @@
 """Running the user's program with edits in place, while its files and all other threads stay as they are.
 
-    with Edited(sources, edits) as edited:
+    with EditedCode(sources, edits) as edited:
         jax.make_jaxpr(loss)(params)        # traces the edited text
 
 The edited text is compiled, and each function that it changes is switched to its new code. That code is given the old
@@ -34,8 +34,8 @@ class _EditedFile:
 
     def __init__(self, file: SourceFile, edits: Sequence[Edit]) -> None:
         self.file = file
-        # The module isn't run again, so new imports and new functions are added to its globals apart. As lines of this
-        # file, they leave the blame for a fault inside them with the user's line that calls them.
+        # The module isn't run again, so new imports and new functions are run in a copy of its globals. They get this
+        # file's name, so that a fault inside them is blamed on the user's line that calls them.
         additions = [edit for edit in edits if edit.is_import or defines_function(edit)]
         self._additions = [compile(textwrap.dedent(edit.text), __file__, "exec") for edit in additions]
         self._edits = in_order(edit for edit in edits if edit not in additions)
@@ -49,6 +49,7 @@ class _EditedFile:
                 self._pair(*(compile_module(ast.Module([statement], []), file.name) for statement in (old, new)))
 
     def _with_old_positions(self, text: str) -> ast.Module:
+        """Parse the edited text, and give each node the position in the old text that it corresponds to."""
         old_lines = [line.encode() for line in self.file.lines]
         old_starts = [0, *itertools.accumulate(map(len, old_lines))]
         new_starts = [0, *itertools.accumulate(len(line) + 1 for line in text.encode().split(b"\n"))]
@@ -79,6 +80,8 @@ class _EditedFile:
         return tree
 
     def _pair(self, old: types.CodeType, new: types.CodeType) -> None:
+        """Record `new` as the edited version of `old`, and likewise for the functions that are defined in them."""
+
         def inner(code: types.CodeType) -> dict[tuple[str, int], list[types.CodeType]]:
             found: dict[tuple[str, int], list[types.CodeType]] = {}
             for constant in code.co_consts:
@@ -94,7 +97,7 @@ class _EditedFile:
                     self._pair(*pair)
 
     def _decorators_of(self, code: types.CodeType) -> list[str]:
-        """Those that the edits add to this very function. Its `def` has been run, so they must be applied apart."""
+        """The decorators that the edits add to a function. Its `def` isn't run again, so they are applied by hand."""
         definitions = {node.lineno: node for node in self.file.parents if isinstance(node, ast.FunctionDef)}
         found = []
         for edit in self._decorators:
@@ -121,11 +124,11 @@ class _EditedFile:
         return result
 
 
-class Edited(contextlib.ExitStack):
-    """While it is entered, this thread runs the edited code.
+class EditedCode(contextlib.ExitStack):
+    """A context in which this thread runs the edited code.
 
     Attributes:
-        switched: How many functions have taken it. None does if the text is no longer that of the code which runs.
+        switched: How many functions have got new code. None has if the file was changed after it was imported.
     """
 
     def __init__(self, sources: Sources, edits: Sequence[Edit]) -> None:
@@ -136,7 +139,7 @@ class Edited(contextlib.ExitStack):
                 self._files[name] = _EditedFile(file, list(own))
         self.switched = 0
 
-    def __enter__(self) -> "Edited":
+    def __enter__(self) -> "EditedCode":
         while not _one_at_a_time.acquire(timeout=0.1):
             check_deadline()
         self.callback(_one_at_a_time.release)
@@ -151,7 +154,7 @@ class Edited(contextlib.ExitStack):
         return self
 
     def adopt(self, function: types.FunctionType) -> None:
-        """Have a function follow the edits, if they are in it."""
+        """Switch a function to its edited code, if the edits change it."""
         file = self._files.get(function.__code__.co_filename)
         edited = file.edited(function) if file else None
         if edited is not None:

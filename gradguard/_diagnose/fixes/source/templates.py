@@ -13,6 +13,7 @@ import re
 import types
 from collections.abc import Sequence
 
+from ...._ops import stable_functions
 from ...._report.edits import Edit
 from .file import SourceFile, bindings, first_line
 from .imports import existing_name
@@ -20,18 +21,17 @@ from .patterns import Holes, is_pure
 from .writing import Writer
 
 
-def written(file: SourceFile, node: ast.AST, template: str, holes: Holes, functions: types.ModuleType) -> list[Edit]:
+def written(file: SourceFile, node: ast.AST, template: str, holes: Holes) -> list[Edit]:
     """The edits that replace a node by a template, or none if they would change what is evaluated.
 
-    Args:
-        functions: Those that the template may call by their bare names. The edits add them to the file.
+    The template may call a function of `stable_functions` by its bare name. The edits then copy that into the file.
     """
     writer, inside = Writer(file), set(ast.walk(node))
     used = [name for name in dict.fromkeys(_words(template)) if name in holes]
     parts = {name: holes[name] if isinstance(holes[name], Sequence) else [holes[name]] for name in used}
     with_effects = [part for name in used for part in parts[name] if part in inside and not is_pure(file, part)]
     if with_effects != sorted(with_effects, key=file.start):
-        return []
+        return []  # the template would change the order of their side effects
 
     # From here on, the names in the template are the file's. So the holes get names that no file has.
     template = _with_words(template, {name: f"_hole_{name}" for name in used})
@@ -51,7 +51,7 @@ def written(file: SourceFile, node: ast.AST, template: str, holes: Holes, functi
             _name_in_place(writer, holes[name], variable)
 
     for name in re.findall(r"(?<![\w.])(\w+)\(", template):
-        template = _with_words(template, {name: add_function(writer, getattr(functions, name), node)})
+        template = _with_words(template, {name: add_function(writer, getattr(stable_functions, name), node)})
     writer.rewrite(node, template, {f"_hole_{name}": holes[name] for name in used})
     return writer.edits
 
@@ -104,6 +104,7 @@ def add_function(writer: Writer, function: types.FunctionType, at: ast.AST) -> s
     while line - 1 > end_of_previous and file.lines[line - 2].startswith("#"):
         line -= 1  # a comment stays with its statement
 
+    # The copy has no annotations, and calls JAX by the names that this file has for it.
     parameters = inspect.signature(function).parameters.values()
     signature = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
     _, docstring, body = inspect.getsource(function).split("\n", 2)

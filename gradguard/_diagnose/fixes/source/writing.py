@@ -1,4 +1,4 @@
-"""From "this expression should read so" to edits that change as little text as they can.
+"""Turning the new form of an expression into edits that change as little text as they can.
 
     Writer(file).rewrite(node, "gg.safe_divide(a, b)", {"a": node.left, "b": node.right})
 
@@ -101,6 +101,7 @@ class Writer:
         self.edits += edits
 
     def _meaning(self, edits: Sequence[Edit]) -> str | None:
+        """The syntax tree of the file with some edits, as a string to compare. None for a syntax error."""
         try:
             return ast.dump(parse_module(applied(self.file.lines, edits)))
         except SyntaxError:
@@ -121,6 +122,7 @@ class Writer:
         return edits + self._replacement(position, end, pending, order=-depth)
 
     def _replacement(self, start: Position, end: Position, text: str, order: int) -> list[Edit]:
+        """The edit, if one is needed, that replaces some text and keeps the comments and a line break in it."""
         old = self.file.between(start, end)
         breaks = re.findall(r"([ \t]*#.*)?\n([ \t]*)", old)
         kept = [f"{comment}\n{indent}" for comment, indent in breaks if comment]

@@ -1,4 +1,4 @@
-"""What a plain run in 64 bits doesn't show as what it is."""
+"""Two faults of rounding that a run in 64 bits has too, so that it would take them for real singular points."""
 
 import itertools
 from typing import Any
@@ -22,19 +22,22 @@ _EDGES = {"sqrt": 0, "pow": 0, "acos": 1, "asin": 1, "acosh": 1}  # how large an
 
 
 def is_outside_by_rounding(run: Run, site: Site) -> bool:
-    """Whether 64 bits, too, leave an operation's domain only by rounding, as `|a|² + |b|² - 2ab` does for a == b."""
+    """Whether an operand is outside its domain only by rounding, in 64 bits too.
+
+    An example is `sqrt(|a|² + |b|² - 2ab)` for a == b. The test moves operands that are very near the edge onto it.
+    """
     if site.name not in _EDGES:
         return False
 
     def choose(other: Site) -> Rule | None:
-        return _snapped if (other.name, expression_of(other)) == (site.name, expression_of(site)) else None
+        return _snapped_to_edge if (other.name, expression_of(other)) == (site.name, expression_of(site)) else None
 
     outputs = Float64Run(run, lambda jaxpr: Interpreter(jaxpr, choose), needs=[site.path]).outputs
     watched = run.replay.subject.watched
     return outputs is not None and all(worst(outputs[i]) <= allowed for i, allowed in watched.items())
 
 
-def _snapped(interpreter: Interpreter, site: Site, operands: list[Any]) -> list[Any]:
+def _snapped_to_edge(interpreter: Interpreter, site: Site, operands: list[Any]) -> list[Any]:
     x, edge = operands[0], _EDGES[site.name]
     if not jnp.iscomplexobj(x):
         is_at_edge = jnp.abs(jnp.abs(x) - edge).astype(jnp.float32) < ROUNDING_IN_64_BITS
@@ -43,9 +46,9 @@ def _snapped(interpreter: Interpreter, site: Site, operands: list[Any]) -> list[
 
 
 def lost_epsilon(run: Run, expression: Frame | None) -> Site | None:
-    """A sum with a float16 constant of 0, close before an expression.
+    """Find a sum with a float16 constant of 0, in an expression or shortly before it.
 
-    JAX rounds the `1e-8` in `x + 1e-8` as it traces, so widening the traced program doesn't bring it back.
+    In float16, JAX rounds the `1e-8` in `x + 1e-8` to 0 as it traces. Widening the jaxpr doesn't bring it back.
     """
     graph = run.replay.graph
     own = [node for node in graph.nodes if expression_of(node.site) == expression]

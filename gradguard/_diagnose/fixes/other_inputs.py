@@ -1,4 +1,4 @@
-"""Other inputs for a failing step, to try a patch at. They have the step's shapes, so nothing is compiled again.
+"""Other inputs for a failing step, to test a patch at. They have the step's shapes, so nothing is compiled again.
 
 They are seeded, and so the same in every diagnosis. An input's NaNs and infinities are masks or bounds, and stay.
 """
@@ -6,45 +6,41 @@ They are seeded, and so the same in every diagnosis. An input's NaNs and infinit
 import enum
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from ..._jax.arrays import is_inexact, is_key
 from ..._jaxpr.finiteness import to_host
+from ..._repair.limit_rule import finite_or_zero, nonzero_size
 
 DISTANCES = (1e-2, 1e-4, 1e-6, 1e-8)  # from the failing input, relative to the size of its entries
 MAX_GROUPS = 4  # arguments that are moved one at a time
-NUDGE = 2  # roundings
+PERTURBATION = 2  # times `eps`
 
-Arrays = dict[int, np.ndarray]  # new values for some inputs, by their positions
+NewInputs = dict[int, np.ndarray]  # new values for some inputs, by their positions
 _Redraw = Callable[[np.ndarray], np.ndarray]
 
 
-class Aim(enum.Enum):
-    """What a draw is meant to find. Where it really lands shows only when the program runs."""
+class InputRegion(enum.Enum):
+    """The region that generated inputs are meant to lie in. Whether they do shows only when the program runs."""
 
     ORDINARY = enum.auto()  # between 0 and 1: inside the domain of most functions, and far from any overflow
-    SIMILAR = enum.auto()  # of the size of the step's own
+    SIMILAR = enum.auto()  # each entry is about as large as at the failing input
     SAME_POINT = enum.auto()  # the failing operation gets the same operands, and all else is new
-    BESIDE = enum.auto()
-    OUTSIDE = enum.auto()
+    BESIDE = enum.auto()  # very close to the failing input
+    OUTSIDE = enum.auto()  # outside the domain: with negative entries, zeros, ties or sums of 0
 
 
-class Draw(NamedTuple):
-    aim: Aim
-    arrays: Arrays
-
-
-class Draws:
-    """For one failing step.
+class InputGenerator:
+    """Generates the inputs for one failing step.
 
     Args:
         values: The inputs that may change, by their positions.
         names: The user's name for each.
         feeding: For each input that the failing operation's operands depend on, the entries that they may depend on.
-        parameters: Those that are differentiated.
+        parameters: The positions of those that are differentiated.
     """
 
     def __init__(
@@ -59,41 +55,44 @@ class Draws:
         self._names, self._feeding, self._parameters = names, feeding, parameters
         self._random = np.random.default_rng(0)
 
-    def all(self, few: bool) -> Iterator[Draw]:
-        """With `few`, for a step that is costly to run, each aim gets only the draws that find the most."""
+    def all(self, few: bool) -> Iterator[tuple[InputRegion, NewInputs]]:
+        """With `few`, for a costly step, each region gets only the inputs that refute the most patches."""
         for _ in range(1 if few else 2):
-            yield Draw(Aim.ORDINARY, self._everything(lambda x: self._with_zeros_and_ties(self._in_unit_interval(x))))
-        yield Draw(Aim.SIMILAR, self._everything(self._similar))
-        yield Draw(Aim.SAME_POINT, self._around_the_point(self._normal))
-        yield Draw(Aim.SAME_POINT, self._around_the_point(self._opposite))
+            yield InputRegion.ORDINARY, self._redrawn(lambda x: self._with_zeros_and_ties(self._in_unit_interval(x)))
+        yield InputRegion.SIMILAR, self._redrawn(self._similar)
+        yield InputRegion.SAME_POINT, self._keeping_the_operands(self._normal)
+        yield InputRegion.SAME_POINT, self._keeping_the_operands(self._opposite)
         for group in self._groups()[: 1 if few else MAX_GROUPS]:
             for distance in DISTANCES[: 2 if few else None]:
                 directions = {i: self._similar(self._array(i)) for i in group}
                 for step in (distance, -distance):
-                    yield Draw(Aim.BESIDE, {i: self._array(i) + step * _finite(directions[i]) for i in group})
-        yield Draw(Aim.OUTSIDE, self._everything(self._normal))
+                    yield (
+                        InputRegion.BESIDE,
+                        {i: self._array(i) + step * finite_or_zero(directions[i], np) for i in group},
+                    )
+        yield InputRegion.OUTSIDE, self._redrawn(self._normal)
         if few:
             return
 
-        yield Draw(Aim.ORDINARY, self._everything(self._in_unit_interval))
-        yield Draw(Aim.SIMILAR, self._everything(lambda x: self._with_zeros_and_ties(self._similar(x))))
-        yield Draw(Aim.SAME_POINT, self._around_the_point(self._in_unit_interval))
-        yield Draw(Aim.SAME_POINT, {i: _scaled(self._array(i), 0.5) for i in self._floats})
-        yield Draw(Aim.OUTSIDE, self._everything(lambda x: 10 * self._normal(x)))
+        yield InputRegion.ORDINARY, self._redrawn(self._in_unit_interval)
+        yield InputRegion.SIMILAR, self._redrawn(lambda x: self._with_zeros_and_ties(self._similar(x)))
+        yield InputRegion.SAME_POINT, self._keeping_the_operands(self._in_unit_interval)
+        yield InputRegion.SAME_POINT, {i: _scaled(self._array(i), 0.5) for i in self._floats}
+        yield InputRegion.OUTSIDE, self._redrawn(lambda x: 10 * self._normal(x))
         # With every input changed, another operation may fail first, and so hide what the patch does.
         for group in self._groups()[:MAX_GROUPS]:
             for redraw in (self._with_one_negative, self._with_zeros_and_ties, self._opposite, _cancelling):
-                yield Draw(Aim.OUTSIDE, {i: redraw(self._array(i)) for i in group})
+                yield InputRegion.OUTSIDE, {i: redraw(self._array(i)) for i in group}
             if matrices := [i for i in group if np.ndim(self._values[i]) > 1]:
-                yield Draw(Aim.OUTSIDE, {i: _with_equal_rows(self._array(i)) for i in matrices})
+                yield InputRegion.OUTSIDE, {i: _with_equal_rows(self._array(i)) for i in matrices}
 
-    def nudged(self, arrays: Arrays) -> Arrays:
-        """A draw, with the entries that it has changed moved by a few roundings more."""
-        nudged = dict(arrays)
+    def perturbed(self, arrays: NewInputs) -> NewInputs:
+        """Generated inputs, with the entries that differ from the original ones moved by about a rounding error."""
+        perturbed = dict(arrays)
         for i in set(arrays).intersection(self._floats):
             rounding = float(jnp.finfo(self._values[i].dtype).eps)
-            nudged[i] = np.where(arrays[i] == self._array(i), arrays[i], _scaled(arrays[i], NUDGE * rounding))
-        return nudged
+            perturbed[i] = np.where(arrays[i] == self._array(i), arrays[i], _scaled(arrays[i], PERTURBATION * rounding))
+        return perturbed
 
     def _array(self, i: int) -> np.ndarray:
         return to_host(self._values[i])
@@ -106,15 +105,16 @@ class Draws:
             groups.setdefault(argument, []).append(i)
         return [group for group in groups.values() if group]
 
-    def _everything(self, redraw: _Redraw, positions: Sequence[int] | None = None) -> Arrays:
+    def _redrawn(self, redraw: _Redraw, positions: Sequence[int] | None = None) -> NewInputs:
         arrays = {}
         for i in self._values if positions is None else positions:
             x = self._array(i)
             arrays[i] = np.where(np.isfinite(x), redraw(x), x) if i in self._floats else self._other_integers(x)
         return arrays
 
-    def _around_the_point(self, redraw: _Redraw) -> Arrays:
-        arrays = self._everything(redraw, [i for i in self._values if not np.all(self._feeding.get(i, False))])
+    def _keeping_the_operands(self, redraw: _Redraw) -> NewInputs:
+        """New values for all entries but those that the failing operation depends on."""
+        arrays = self._redrawn(redraw, [i for i in self._values if not np.all(self._feeding.get(i, False))])
         return {i: np.where(self._feeding.get(i, False), self._array(i), x) for i, x in arrays.items()}
 
     def _other_integers(self, x: np.ndarray) -> np.ndarray:
@@ -164,16 +164,11 @@ def _cancelling(x: np.ndarray) -> np.ndarray:
     return np.resize(signs, x.shape) * 2.0 ** np.round(np.log2(_typical_size(x)))
 
 
-def _finite(x: np.ndarray) -> np.ndarray:
-    return np.where(np.isfinite(x), x, 0)
-
-
 def _typical_size(x: np.ndarray) -> float:
-    sizes = np.abs(_finite(x))
-    return float(sizes.sum(dtype=np.float64) / np.count_nonzero(sizes)) if sizes.any() else 1.0
+    return float(nonzero_size(np.abs(x).astype(np.float64), np))
 
 
 def _scaled(x: np.ndarray, spread: float) -> np.ndarray:
     """Each entry changes by up to this share. The share depends on its value alone, so zeros and ties remain."""
-    mantissa, _ = np.frexp(np.abs(_finite(x)).astype(np.float64))
+    mantissa, _ = np.frexp(np.abs(finite_or_zero(x, np)).astype(np.float64))
     return x * (1 + spread * np.sin(1e4 * mantissa))

@@ -1,7 +1,7 @@
 """How far the outputs of a changed step are from what they should be.
 
-Each array is judged by itself, so that none hides behind a larger one. So are the entries that were not finite, so
-that one wrong row doesn't hide among a million right ones.
+Each array gets a relative error of its own, so that none hides behind a larger one. So do its entries that were not
+finite, so that one wrong row doesn't hide among a million right ones.
 
 Every entry is compared, one block at a time. A comparison makes a dozen arrays of 64 bits, and for a whole model those
 would take many times the memory of its step.
@@ -22,10 +22,10 @@ from ..._replay.run import Run
 # A float32 gradient of an ordinary model is right to 1e-6, and one through a solver or at a tie to about 1e-3. The
 # mistakes that a fix can make, such as a slope of 0, are of size 1.
 TOLERANCE = 1e-2
-ROUNDINGS = 8  # in 16 bits, the tolerance is this many of them instead
-# A gradient that is this many roundings smaller than the others is noise, as that of an attention key's bias is.
+ROUNDINGS = 8  # in 16 bits, the tolerance is this many times `eps` instead
+# A gradient that is below this many times `eps` of the others is noise, as that of an attention key's bias is.
 NOISE = 1000
-MAX_FLOOR = 0.1  # in 16 bits, that many roundings would excuse anything
+MAX_FLOOR = 0.1  # in 16 bits, that much would excuse anything
 PROBE = 256  # entries that are enough to tell which input an output is the update of
 BLOCK = 1 << 15  # entries; several passes over this many stay in a core's cache
 
@@ -40,7 +40,7 @@ def as_reals(array: np.ndarray) -> np.ndarray:
     return array
 
 
-class Block(NamedTuple):
+class OutputBlock(NamedTuple):
     """Some entries of one output.
 
     Attributes:
@@ -63,7 +63,7 @@ class Block(NamedTuple):
 
 
 # Gives the size of the truth at each entry of a block, and one or more kinds of distance from it.
-Comparison = Callable[[Block], tuple[np.ndarray, Sequence[np.ndarray]]]
+BlockComparison = Callable[[OutputBlock], tuple[np.ndarray, Sequence[np.ndarray]]]
 
 
 def outputs_of(run: Run) -> FlatOutputs:
@@ -71,7 +71,7 @@ def outputs_of(run: Run) -> FlatOutputs:
 
 
 def coarsest_rounding(run: Run) -> float:
-    """That of the step's dtypes, or of its matrix products: by default a GPU gives those fewer bits."""
+    """The largest `eps` among the step's dtypes and its matrix products, which by default get fewer bits on a GPU."""
     graph = run.replay.graph
     dtypes = {aval.dtype for aval in graph.avals if is_inexact(aval)}
     products = [node for node in graph.nodes if node.name in PRODUCTS and graph.avals[node.ins[0]].dtype == np.float32]
@@ -91,15 +91,16 @@ def _rms(x: np.ndarray, count: int) -> float:
     return float(largest * np.sqrt(np.sum(np.square(x / largest)) / count)) if 0 < largest < np.inf else float(largest)
 
 
-class Measure:
-    """For one changed run.
+class OutputErrors:
+    """The outputs of a run before and after a change, ready to be compared with some truth.
 
     Args:
-        of_updates: In a whole train step, errors are relative to each parameter's update.
+        of_updates: In a whole train step, make errors relative to each parameter's update, and not to the parameter.
 
     Attributes:
-        found: Its outputs.
+        found: The outputs after the change.
         were_bad: For each, the entries that weren't finite before the change.
+        values: How many are the function's own. The rest are gradients.
         noise_share: A result below this share of the others may be all rounding.
     """
 
@@ -112,7 +113,7 @@ class Measure:
         has_updates = of_updates and not after.replay.subject.wrt
         self._starts = [_updated_input(after, x) if has_updates else None for x in self.found]
 
-    def errors(self, compare: Comparison, outputs: int | None = None) -> list[float]:
+    def errors(self, compare: BlockComparison, outputs: int | None = None) -> list[float]:
         """For each kind of distance that `compare` gives, the largest relative error in the first `outputs`, or all."""
         measured = [self._magnitudes(i, compare) for i in range(len(self.found))[:outputs]]
         largest_gradient = max((size[0] for size, *_ in measured[self.values :]), default=0.0)
@@ -123,8 +124,10 @@ class Measure:
             errors.append([float(np.max(gap / np.maximum(size, floor))) for gap in gaps])
         return [max(kind) for kind in zip(*errors)]
 
-    def error_from(self, truth: Callable[[Block], np.ndarray], outputs: int | None = None) -> float:
-        def compare(block: Block) -> tuple[np.ndarray, list[np.ndarray]]:
+    def error_from(self, truth: Callable[[OutputBlock], np.ndarray], outputs: int | None = None) -> float:
+        """The largest relative error, given the true values for each block."""
+
+        def compare(block: OutputBlock) -> tuple[np.ndarray, list[np.ndarray]]:
             true = truth(block)
             return true, [block.gap_to(true)]
 
@@ -134,23 +137,23 @@ class Measure:
         """How much the change has moved those of the function's own outputs that were finite."""
         return self.error_from(lambda block: np.where(block.were_bad, block.found, block.of(self.before)), self.values)
 
-    def _magnitudes(self, output: int, compare: Comparison) -> np.ndarray:
+    def _magnitudes(self, output: int, compare: BlockComparison) -> np.ndarray:
         """Root mean squares, with a row for the truth and then one for each kind of distance from it.
 
         The first column is over all entries of the output, and the second over those that weren't finite.
         """
         start, found, were_bad = self._starts[output], self.found[output], self.were_bad[output]
-        counts = np.maximum([found.size, np.count_nonzero(were_bad)], 1)
+        count, bad_count = found.size, int(np.count_nonzero(were_bad))
         shares = []
-        for first in range(0, counts[0], BLOCK):  # an empty output has one block too
+        for first in range(0, max(count, 1), BLOCK):  # an empty output has one block too
             entries = slice(first, first + BLOCK)
-            block = Block(output, entries, found[entries].astype(np.float64), were_bad[entries])
+            block = OutputBlock(output, entries, found[entries].astype(np.float64), were_bad[entries])
             size, gaps = compare(block)
             if start is not None:  # an update is rounded as it is added to its parameter
                 size = size - start[entries]
                 gaps = [np.maximum(np.abs(gap) - 2 * self.rounding * np.abs(block.found), 0) for gap in gaps]
             rows = [np.where(np.isfinite(size), size, 0), *(np.where(np.isnan(gap), np.inf, gap) for gap in gaps)]
-            shares.append([[_rms(x, counts[0]), _rms(x[block.were_bad], counts[1])] for x in rows])
+            shares.append([[_rms(x, count), _rms(x[block.were_bad], bad_count)] for x in rows])
         return np.hypot.reduce(shares)
 
 

@@ -1,0 +1,111 @@
+"""Whether a changed step's outputs are the limit of the original's, at a point where those aren't finite.
+
+The limit is taken by the rule in `_repair/limit_rule.py`.
+"""
+
+import dataclasses
+from functools import cached_property
+
+import numpy as np
+
+from ..._repair.limit_rule import SHRINKING, DistanceTrend
+from ..._report.evidence.proof import Basis, Judgement, Result
+from .nearby import NearbyPoints
+from .output_errors import FlatOutputs, OutputBlock, OutputErrors
+
+# The slope of `x / (x.std() + 1e-8)` looks like a pole until the step is well below that epsilon.
+INSIDE_AN_EPSILON = 1e-12
+
+
+def compare_with_limit(nearby: NearbyPoints, measure: OutputErrors, tolerance: float, spares_value: bool) -> Judgement:
+    """Compare the outputs of a changed step, which `measure` holds, with the original's at points `nearby`.
+
+    Args:
+        spares_value: Only a derivative fails. So an output that isn't finite is a slope, or is made from one.
+    """
+    if not spares_value and not _values_have_limit(nearby, measure, tolerance):
+        return Judgement(Result.MASKS, basis=Basis.LIMIT)
+
+    def sides(samples: tuple[FlatOutputs, FlatOutputs], block: OutputBlock) -> _BothSides:
+        first, second = map(block.of, samples)
+        if block.output < measure.values:  # a value that was finite is known better than any limit, and counts as right
+            first, second = (np.where(block.were_bad, side, block.found) for side in (first, second))
+        return _BothSides(block.found, first, second)
+
+    def by_nearest(block: OutputBlock) -> tuple[np.ndarray, list[np.ndarray]]:
+        near = sides(nearby.near, block)
+        return near.size, [near.found - (near.low + near.high) / 2, near.width]
+
+    error, width = measure.errors(by_nearest)
+    if max(error, width) <= tolerance:
+        return Judgement(Result.RIGHT, error, Basis.LIMIT)
+
+    # The sides differ, or the limit isn't reached yet. The further points show which way each entry is going.
+    def by_trend(block: OutputBlock) -> tuple[np.ndarray, list[np.ndarray]]:
+        near, far = sides(nearby.near, block), sides(nearby.far, block)
+        distance = DistanceTrend(near.distance, far.distance)
+        is_slope = spares_value or block.output >= measure.values
+        diverges = is_slope & block.were_bad & distance.grows
+        sides_meet = DistanceTrend(near.width, far.width).converges | np.isnan(far.width)
+        gap = np.where(distance.converges | diverges, 0, near.outside)
+        return near.size, [gap, np.where(diverges, near.distance, 0), np.where(sides_meet, 0, near.width)]
+
+    error, pole, kink = measure.errors(by_trend)
+    if error > tolerance:
+        if nearby.step > INSIDE_AN_EPSILON and _is_smaller_further_out(nearby):
+            closer = dataclasses.replace(nearby, step=INSIDE_AN_EPSILON)
+            return compare_with_limit(closer, measure, tolerance, spares_value)
+        return Judgement(Result.WRONG, error, Basis.LIMIT)
+    if pole > tolerance:
+        return Judgement(Result.STEEP, error, Basis.LIMIT)
+    return Judgement(Result.KINK if kink > tolerance else Result.RIGHT, error, Basis.LIMIT)
+
+
+def _values_have_limit(nearby: NearbyPoints, measure: OutputErrors, tolerance: float) -> bool:
+    """This takes a second line too: a quotient such as `x[0] / x[1]` is the same on both sides of 0 on any one line."""
+    other = dataclasses.replace(nearby, seed=nearby.seed + 1).at(nearby.step)
+    for i, bad in enumerate(measure.were_bad[: measure.values]):
+        samples = np.stack([nearby.near[0][i][bad], nearby.near[1][i][bad], other[i][bad]])
+        low, high = np.fmin.reduce(samples), np.fmax.reduce(samples)
+        size = np.maximum(np.abs(low), np.abs(high))
+        if np.any(
+            (high - low > tolerance * size) & (size >= np.sqrt(nearby.step))
+        ):  # a limit of 0 has no relative error
+            return False
+    return True
+
+
+def _is_smaller_further_out(nearby: NearbyPoints) -> bool:
+    """Whether some output looks as it does beside a pole."""
+    norms = zip(map(np.linalg.norm, nearby.near[0]), map(np.linalg.norm, nearby.far[0]))
+    return any(far < SHRINKING * near for near, far in norms)
+
+
+class _BothSides:
+    """Entries of an output on the two sides of the point, beside what a changed run `found` there.
+
+    Where only one side is finite, it stands for both.
+
+    Attributes:
+        low, high: The lesser and the greater of the two sides.
+        size: The one of larger magnitude, which errors are relative to.
+    """
+
+    def __init__(self, found: np.ndarray, first: np.ndarray, second: np.ndarray) -> None:
+        first, second = (np.where(np.isfinite(side) | (side == found), side, np.nan) for side in (first, second))
+        is_same_infinity = np.isinf(found) & ((first == found) | (second == found))
+        self.found, self.low, self.high = (
+            np.where(is_same_infinity, 0, x) for x in (found, np.fmin(first, second), np.fmax(first, second))
+        )
+        self.width = self.high - self.low
+        self.size = np.where(np.abs(self.low) > np.abs(self.high), self.low, self.high)
+
+    @property
+    def outside(self) -> np.ndarray:
+        """How far `found` is from lying between the sides."""
+        return np.abs(self.found - np.clip(self.found, self.low, self.high))
+
+    @cached_property
+    def distance(self) -> np.ndarray:
+        """How far `found` is from the side that is further from it."""
+        return np.maximum(np.abs(self.low - self.found), np.abs(self.high - self.found))
