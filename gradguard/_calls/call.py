@@ -1,13 +1,17 @@
-"""A function with its arguments, and the same traced to a jaxpr with named inputs."""
+"""A user's function with its arguments, taken apart into arrays and the rest, and then traced to a jaxpr.
+
+call = Call(loss, (params, batch), {}, numbers=[0])
+traced = call.trace()                       # a jaxpr, with a value and a name for each of its inputs
+result = traced.layout.result(outputs)      # the pytree that `loss` returns, from the jaxpr's outputs
+"""
 
 import copy
 import dataclasses
-import inspect
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.core
@@ -15,19 +19,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from .._jax.arrays import is_array, is_inexact, is_traced, is_tracer
+from .._jax.arrays import is_array, is_inexact, is_tracer
 from .._jax.equations import opened
 from .._jax.tracebacks import boundary
-from .._jax.tracing import is_from_current_trace, is_live, is_staging, is_untransformed
-from .._jaxpr.finiteness import FINITE, Finiteness, worst
+from .._jax.tracing import is_live, is_staging, is_untransformed
+from .._jaxpr.finiteness import Finiteness, worst
+from .._jaxpr.flat import substituted
+from .._jaxpr.sites import binders
 from . import flax_nnx, trees
-from .closure import Closure, constant_names
+from .closure import Closure
 from .concrete import Compute, with_known_values
 from .detached import Adopt
+from .layout import Arguments, Change, Layout, in_order
 from .leaks import leaving_no_tracer
+from .names import argument_names, constant_names, leaf_names as leaf_names
 from .operation_log import OperationLog
-
-Arguments = tuple[Sequence[Any], dict[str, Any]]
 
 NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
@@ -37,48 +43,19 @@ NEEDS_VALUES = (
 )
 
 
-def leaf_names(tree: Any, root: str) -> list[str]:
-    return [root + jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
-
-
-def argument_names(fun: Callable[..., Any], count: int) -> list[str]:
-    """The names of a function's first `count` positional arguments."""
-    try:
-        parameters = list(inspect.signature(fun).parameters.values())
-    except (TypeError, ValueError):
-        parameters = []
-    named = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    rest = next((p.name for p in parameters if p.kind == p.VAR_POSITIONAL), "args")
-    return named[:count] + [f"{rest}[{i}]" for i in range(count - len(named))]
-
-
-class Change(NamedTuple):
-    """A floating-point NNX variable that a call has assigned to in place.
-
-    Attributes:
-        name: As the user reaches it from the arguments, such as `model.layers[0].kernel`.
-        output: The position of its new value among the flat outputs.
-        input: The position of its old value among the call's `arrays`, or None if it is not one of those.
-        held: Without an `input`: how far from finite its old value was.
-    """
-
-    name: str
-    output: int
-    input: int | None
-    held: Finiteness = FINITE
-
-
 class Call:
-    """A function and its arguments, taken apart into arrays and the rest.
+    """A function and its arguments, taken apart into arrays and the rest. Methods that change it return a copy.
 
     Args:
         numbers: The positions of the arguments that are differentiated. Their Python floats count as arrays, as they do
             for `jax.grad`. A NaN counts anywhere, so that a report can name it.
 
     Attributes:
-        leaves: Those of the positional arguments, and then of the keywords in sorted order.
+        given: The caller's own arguments, or None once their arrays have been `replaced`.
+        leaves: The leaves of the positional arguments, and then of the keywords in sorted order.
+        owners: For each leaf, the index of its argument in that order.
         positions: The leaves that are inputs of the flat function. The others reach `fun` as they are.
-        closed: Values that `fun` closes over, which `closure` can put in their places. See `with_closure`.
+        closed: Tracers that `fun` closes over, which `closure` can put other values in for. See `with_closure`.
     """
 
     def __init__(
@@ -87,17 +64,18 @@ class Call:
         self.fun, self.numbers = fun, numbers
         self.given: Arguments | None = (args, kwargs)
         self._count, self._keywords = len(args), list(kwargs)
-        self.leaves, self.structure, _ = trees.flatten(_in_order(args, kwargs), numbers)
+        self.leaves, self.structure, _ = trees.flatten(in_order(args, kwargs), numbers)
         self.owners = self.structure.owners
-        self.positions = [
-            i
-            for i, leaf in enumerate(self.leaves)
-            if is_array(leaf) or (isinstance(leaf, float | complex) and (self.owners[i] in numbers or leaf != leaf))
-        ]
+        self.positions = [i for i, leaf in enumerate(self.leaves) if is_array(leaf) or self._is_float_input(i)]
         self.closure, self.closed = Closure(), []
         self._in_place = self._notes_changes = False
         # The value behind a tracer may be a NumPy array, which a replay must not take for a constant.
         self._from_jax = {i for i in self.positions if isinstance(self.leaves[i], jax.Array)}
+
+    def _is_float_input(self, position: int) -> bool:
+        """Whether a leaf is a Python float that is differentiated, or is NaN."""
+        leaf = self.leaves[position]
+        return isinstance(leaf, float | complex) and (self.owners[position] in self.numbers or leaf != leaf)
 
     @property
     def tree(self) -> tuple[Any, ...]:
@@ -106,15 +84,18 @@ class Call:
 
     @property
     def arrays(self) -> list[Any]:
+        """The leaves that are inputs."""
         return [self.leaves[i] for i in self.positions]
 
     @cached_property
     def leaf_names(self) -> list[str]:
+        """Each leaf as the user would write it, such as `params['w']`."""
         roots = [*argument_names(self.fun, self._count), *sorted(self._keywords)]
         return [roots[owner] + jax.tree_util.keystr(path) for owner, path in zip(self.owners, self.structure.paths)]
 
     @property
     def names(self) -> list[str]:
+        """The names of the `arrays`."""
         return [self.leaf_names[i] for i in self.positions]
 
     def keeping(self, test: Callable[[Any], bool]) -> "Call":
@@ -144,11 +125,12 @@ class Call:
         return other
 
     def _is_passed_itself(self, position: int) -> bool:
+        """Whether the function gets the caller's own leaf and no tracer, so that its container isn't copied."""
         owner = self.owners[position]
         return self._in_place and owner not in self.numbers and owner not in self.structure.with_objects
 
     def with_closure(self) -> "Call":
-        """The same call, with the tracers that the function can reach in other ways as its first inputs."""
+        """The same call, with the tracers that the function closes over or its objects hold as its first inputs."""
         other, name = copy.copy(self), getattr(self.fun, "__name__", "self")
         opaque = {self.leaf_names[i]: leaf for i, leaf in enumerate(self.leaves) if not is_array(leaf)}
         other.closure, other.closed = Closure.find({name: self.fun, **opaque}, is_live)
@@ -162,29 +144,26 @@ class Call:
         return other
 
     def _leaves_with(self, arrays: Sequence[Any]) -> list[Any]:
-        leaves = list(self.leaves)
-        for i, array in zip(self.positions, arrays, strict=True):
-            leaves[i] = array
-        return leaves
+        return substituted(self.leaves, self.positions, arrays)
 
     def arguments(self, arrays: Sequence[Any], objects: Sequence[Any] | None = None) -> Arguments:
         """The arguments with other arrays in them, and with `objects` for their NNX objects.
 
-        One that is unchanged is the caller's own object.
+        An argument in which nothing changes is the caller's own object.
         """
         leaves, structure = self._leaves_with(arrays), self.structure
         objects = structure.objects(leaves) if objects is None else objects
         if self.given is None:
             values = [structure.tree(i, leaves, objects) for i in range(len(structure.trees))]
         else:
-            values = _in_order(*self.given)
+            values = in_order(*self.given)
             changed = {owner for owner, new, old in zip(self.owners, leaves, self.leaves) if new is not old}
             for i in changed | structure.with_objects:
                 values[i] = structure.tree(i, leaves, objects)
         keywords = dict(zip(sorted(self._keywords), values[self._count :]))
         return tuple(values[: self._count]), {name: keywords[name] for name in self._keywords}
 
-    def flat(self) -> tuple[Callable[..., list[Any]], "Layout"]:
+    def flat(self) -> tuple[Callable[..., list[Any]], Layout]:
         """The call as a function from arrays to arrays. Running it fills in the layout of its result."""
         layout = Layout()
 
@@ -199,8 +178,9 @@ class Call:
 
         return flat, layout
 
-    def _run(self, arrays: Sequence[Any], layout: "Layout") -> list[Any]:
+    def _run(self, arrays: Sequence[Any], layout: Layout) -> list[Any]:
         if self.given and all(map(operator.is_, arrays, self.arrays)) and is_untransformed():
+            # Nothing is traced or replaced, so the function gets the caller's own objects.
             outs = layout.fill(self.fun(*self.given[0], **self.given[1]))
             return self._with_changes(outs, layout, self.leaves, self.given)
         if self.structure.definition is not None:
@@ -208,7 +188,7 @@ class Call:
         args, kwargs = self.arguments(arrays)
         return layout.fill(self.fun(*args, **kwargs))
 
-    def _on_copies(self, arrays: Sequence[Any], layout: "Layout") -> list[Any]:
+    def _on_copies(self, arrays: Sequence[Any], layout: Layout) -> list[Any]:
         """Call the function on copies of its NNX objects. What it changes in them becomes further outputs."""
         leaves = self._leaves_with(arrays)
         before = [leaves[i] for i in self.structure.in_objects]
@@ -225,7 +205,7 @@ class Call:
             outs = layout.fill(result, objects, tag, {id(leaves[i]): i for i in self.structure.in_objects})
             return self._with_changes(outs, layout, leaves, (args, kwargs))
 
-    def _with_changes(self, outs: list[Any], layout: "Layout", before: Sequence[Any], after: Arguments) -> list[Any]:
+    def _with_changes(self, outs: list[Any], layout: Layout, before: Sequence[Any], after: Arguments) -> list[Any]:
         """Compare the arguments `after` the call with their leaves `before` it, and note the changes in the layout.
 
         Gives the flat outputs, with each new value that was not yet among them.
@@ -264,7 +244,7 @@ class Call:
         """Trace the call even if its Python code needs the values of arrays, provided that those are known.
 
         Args:
-            compute: Gives those values for a call `in_place`, if not as the function's own operations would.
+            compute: For a call `in_place`, another way to compute those values than with the function's own operations.
         """
         if self._in_place and not is_staging():
             # The caller's objects change as the function runs, so there can be no second attempt.
@@ -282,12 +262,13 @@ class Call:
         return self._trace(with_known_values(self._with_numpy(flat), self._known), layout)
 
     def _with_numpy(self, flat: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
-        """NumPy's arrays reach the function as they are, as in an eager call. Their inputs go unused."""
+        """`flat`, which gets NumPy's arrays as they are, as in an eager call. Their inputs go unused."""
         known, from_numpy = self._known, self._from_numpy
         return lambda *inputs: flat(*(known[k] if k in from_numpy else x for k, x in enumerate(inputs)))
 
     @property
     def _known(self) -> list[Any]:
+        """The concrete value of each input, or None where a tracer has none."""
         return [x.to_concrete_value() if is_tracer(x) else x for x in self._inputs]
 
     @property
@@ -308,7 +289,7 @@ class Call:
         return any(jnp.result_type(inputs[k]) != np.result_type(inputs[k]) for k in self._from_numpy)
 
     def trace_to_diagnose(self, with_numpy: bool = False) -> "Traced":
-        """`trace_anyhow`, for a trace that the user's program doesn't go on from. The result can be traced `again`.
+        """`trace_anyhow` for a diagnosis: it leaves no tracer in the user's objects, and can be traced `again`.
 
         Args:
             with_numpy: Leave the arithmetic on NumPy's arrays to NumPy, even if it could be traced.
@@ -320,10 +301,11 @@ class Call:
 
         return dataclasses.replace(trace(), again=lambda traced, adopt: trace(), call=self)
 
-    def trace_log(self, log: OperationLog, layout: "Layout") -> "Traced":
-        """The call as it once ran, from its log. None of its Python code is run."""
+    def trace_log(self, log: OperationLog, layout: Layout) -> "Traced":
+        """Trace the operations that an eager call has logged. None of the user's Python code is run."""
         if log.has_raised:
-            (layout := Layout()).fill(np.zeros(()))
+            layout = Layout()
+            layout.fill(np.zeros(()))  # the one output of such a log is a scalar
         passed = log.inputs_among_constants(self._inputs)
 
         def flat(*inputs: Any) -> list[Any]:
@@ -345,7 +327,7 @@ class Call:
     def _inputs(self) -> list[Any]:
         return [*self.closed, *self.arrays]
 
-    def _trace(self, flat: Callable[..., list[Any]], layout: "Layout") -> "Traced":
+    def _trace(self, flat: Callable[..., list[Any]], layout: Layout) -> "Traced":
         jaxpr, consts = opened(jax.make_jaxpr(lambda *arrays: boundary(flat, *arrays))(*self._inputs))
         jaxpr, consts = self._with_arguments_as_inputs(jaxpr, consts)
         inputs = list(map(_as_traced, self._inputs))
@@ -354,8 +336,12 @@ class Call:
         return Traced(jaxpr, [*consts, *inputs], names, len(consts) + len(self.closed), layout)
 
     def _with_arguments_as_inputs(self, jaxpr: core.Jaxpr, consts: list[Any]) -> tuple[core.Jaxpr, list[Any]]:
-        """An argument that was passed itself has become a constant, beside an unused input. Make it that input."""
-        variables = [*jaxpr.constvars, *jaxpr.invars]
+        """A jaxpr whose constants are its first inputs, and those constants.
+
+        A leaf that `_is_passed_itself` has been traced as a constant, and its input is unused. The constant's variable
+        takes that input's place.
+        """
+        variables = binders(jaxpr)
         constants = {id(const): (var, const) for var, const in zip(variables, consts)}
         inputs = variables[len(consts) :]
         # The effects of a mutable array refer to its position, which must then stay as it is.
@@ -375,112 +361,20 @@ def _as_traced(value: Any) -> Any:
     return jnp.asarray(value) if isinstance(value, float | complex) else value
 
 
-def _in_order(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    return [*args, *(kwargs[name] for name in sorted(kwargs))]
-
-
-_OUTPUT = object()  # marks a leaf that is one of the flat outputs
-
-
-@dataclass(frozen=True)
-class _Unchanged:
-    """Marks an array of an NNX object that is still the arguments' leaf at this position."""
-
-    position: int
-
-
-class Layout:
-    """How a function's flat outputs make up its result. It holds no tracer.
-
-    Attributes:
-        count: The number of arrays in the result.
-        size: The number of flat outputs. Those after the result's are NNX variables that the function changed, and
-            tracers that it left elsewhere.
-        changes: Those of the NNX variables, if the call was `noting_changes`.
-    """
-
-    count: int
-    size: int
-    changes: list[Change]
-
-    def fill(
-        self, result: Any, objects: Sequence[Any] = (), tag: object = None, given: dict[int, int] | None = None
-    ) -> list[Any]:
-        """Take a result apart, and give the flat outputs.
-
-        Args:
-            result: What the function returned.
-            objects: The copies of NNX objects that it got, if they have to be written back.
-            tag: That under which they were made.
-            given: The arrays that they were made with: each one's position among the arguments' leaves, by its `id`.
-        """
-        leaves, self._structure, _ = trees.flatten([result, list(objects)], tag=tag)
-        self._writes_back, self._leaves, outs = bool(objects), [], []
-        for leaf, owner in zip(leaves, self._structure.owners):
-            if owner == 1 and given and id(leaf) in given:
-                self._leaves.append(_Unchanged(given[id(leaf)]))
-            elif is_array(leaf):
-                self._leaves.append(_OUTPUT)
-                outs.append(leaf)
-            else:
-                self._leaves.append(leaf)
-        self._in_result = [i for i, x in enumerate(self._leaves) if x is _OUTPUT and self._structure.owners[i] == 0]
-        self.count, self.size, self.changes = len(self._in_result), len(outs), []
-        self._concrete = {i: out for i, out in enumerate(outs) if not is_tracer(out)}
-        self._itself = [result] if not objects and not is_traced(leaves) else []
-        self._escaped = Closure()
-        return outs
-
-    def add_escaped(self, roots: Sequence[Any]) -> list[Any]:
-        """Further outputs: the tracers of the current trace that `roots`, or the result's other objects, now hold."""
-        opaque = [leaf for leaf in self._leaves if leaf is not _OUTPUT]
-        self._escaped, tracers = Closure.find({"": [*roots, *opaque]}, is_from_current_trace)
-        self._escaped.assign([None] * len(tracers))  # so that JAX doesn't take them for leaks
-        self.size += len(tracers)
-        return tracers
-
-    @cached_property
-    def paths(self) -> list[str]:
-        """The key path of each array in the result."""
-        return [jax.tree_util.keystr(self._structure.paths[i]) for i in self._in_result]
-
-    def name(self, output: int) -> str:
-        """What the user calls a flat output, which is in the result or else one of the `changes`."""
-        if output < self.count:
-            return f"output{self.paths[output]}"
-        return next(change.name for change in self.changes if change.output == output)
-
-    def result(self, outs: Sequence[Any], arguments: Arguments | None = None) -> Any:
-        """The result's tree, with `outs` for its arrays.
-
-        Given the caller's `arguments`, this finishes the call: whatever the function returned that wasn't traced comes
-        back as that very object, and changes to NNX objects are written back.
-        """
-        if arguments is not None:
-            self._escaped.assign(outs[self.size - len(self._escaped.names) : self.size])
-            self._escaped = Closure()
-            if self._itself:
-                return self._itself.pop()
-            outs = [self._concrete.get(i, out) for i, out in enumerate(outs)]
-        arrays = iter(outs)
-        leaves = [next(arrays) if leaf is _OUTPUT else leaf for leaf in self._leaves]
-        if arguments is None or not self._writes_back:
-            return self._structure.tree(0, leaves, self._structure.objects(leaves))
-        given, _, originals = trees.flatten(_in_order(*arguments))
-        leaves = [given[leaf.position] if isinstance(leaf, _Unchanged) else leaf for leaf in leaves]
-        with flax_nnx.tracking(originals) as tag:
-            return self._structure.tree(0, leaves, self._structure.objects(leaves, tag, inner=False))
-
-
 @dataclass(frozen=True)
 class Traced:
-    """A traced call. Its inputs are the `closed` arrays that the function closed over, then the argument arrays.
+    """A call as a jaxpr, with the values to run it on.
 
     Attributes:
+        jaxpr: Its inputs are the arrays that the function closed over, and then those in its arguments.
+        values: One for each input.
+        names: What the user calls each input, where that is known.
+        closed: How many inputs come before the arguments' arrays.
+        layout: How the outputs make up the function's result.
         again: Traces the function once more, on the values of the `Traced` that it is given. The new inputs end with
             the old ones that can be differentiated.
         call: The user's call, if it was traced to be diagnosed.
-        log: That of an eager call, if this was traced from it. The Python code must then not be run again.
+        log: The log of an eager call, if this was traced from one. The Python code must then not be run again.
     """
 
     jaxpr: core.Jaxpr

@@ -32,7 +32,7 @@ class Differentiated:
     `holomorphic` and `allow_int` are as for `jax.grad`.
 
     Attributes:
-        chosen: Their indices among the call's arrays.
+        chosen: The indices of the differentiated arrays among the call's `arrays`.
     """
 
     def __init__(
@@ -68,6 +68,7 @@ class Differentiated:
             self._refuse_reals()
 
     def _refuse_integers(self, exempt: set[int]) -> None:
+        """Raise for an integer leaf, unless it is `exempt` and its argument has floats too."""
         call = self.call
         with_floats = {call.owners[i] for i in self._floats}
         for i in self._integers:
@@ -96,7 +97,7 @@ class Differentiated:
         return [traced.closed + k for k in self.chosen]
 
     def tree(self, entries: Sequence[Any]) -> Any:
-        """One entry for each chosen array, in the shape that `jax.grad` returns."""
+        """The pytree that `jax.grad` would return, with one of `entries` for each chosen array."""
         leaves: list[Any] = [None] * len(self.call.leaves)
         for i in self._integers if self._allow_int else ():
             leaves[i] = np.zeros(jnp.shape(self.call.leaves[i]), jax.dtypes.float0)

@@ -1,4 +1,4 @@
-"""A function that can be called again after the trace in which it was defined has ended.
+"""Keeping a function so that it can be called again after the trace in which it was defined has ended.
 
     @jax.jit
     def step(params, batch):
@@ -6,7 +6,8 @@
 
 To prove a fix, `loss` is traced once more, long after `batch` has gone. It can't simply be kept: JAX takes a tracer
 that stays alive for a leak, and the compiled step would keep `model` alive, and so perhaps itself, for ever. What is
-kept is a recipe. It has a gap for each tracer, and holds the user's other objects weakly.
+kept is a `Recipe`: a function that builds `loss` again, from new values for the tracers and from weak references to the
+user's other objects.
 """
 
 import functools
@@ -21,7 +22,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._process.code_switch import code_of
-from .closure import MAX_PLACES, Closure
+from .closure import Closure
+from .places import MAX_PLACES
 
 SMALL_BYTES = 1 << 20  # an array up to this size is kept, since it may be a local constant that nothing else holds
 
@@ -29,37 +31,44 @@ Adopt = Callable[[types.FunctionType], None]  # is shown each function that is m
 
 
 class Gone(Exception):
-    """The function can't be made again."""
+    """The function can't be built again, for example because an object that it needs has been garbage collected."""
 
 
-class _Making(NamedTuple):
+class _Rebuilding(NamedTuple):
+    """What the recipes share while a function is built again.
+
+    Attributes:
+        values: What takes the place of the tracers.
+        made: The new functions so far, by the `id` of their originals.
+    """
+
     values: Sequence[Any]
     adopt: Adopt
     made: dict[int, Any]
 
 
-Recipe = Callable[[_Making], Any]
+Recipe = Callable[[_Rebuilding], Any]
 
 
 def detached(fun: Callable[..., Any], values: Sequence[Any]) -> Callable[[Sequence[Any], Adopt], Callable[..., Any]]:
-    """A way to make `fun` again, with other values for the tracers among `values`. That may raise Gone."""
+    """A function that builds `fun` again, given other values for the tracers among `values`. It may raise `Gone`."""
     try:
         recipe = _Recipes(values).of(fun)
     except (Gone, RecursionError):
         recipe = _gone
-    return lambda values, adopt: recipe(_Making(values, adopt, {}))
+    return lambda values, adopt: recipe(_Rebuilding(values, adopt, {}))
 
 
-def _gone(making: _Making) -> Any:
+def _gone(state: _Rebuilding) -> Any:
     raise Gone
 
 
 def _kept(value: Any) -> Recipe:
-    return lambda making: value
+    return lambda state: value
 
 
 class _Recipes:
-    """No recipe may refer to this object, or to what it was made from."""
+    """Writes the recipe for a value. No recipe may refer to this object, or it would keep `values` alive."""
 
     def __init__(self, values: Sequence[Any]) -> None:
         self._positions = {id(value): i for i, value in enumerate(values)}
@@ -73,10 +82,10 @@ class _Recipes:
             return self._of_function(value)
         if isinstance(value, types.MethodType):
             function, owner = self.of(value.__func__), self.of(value.__self__)
-            return lambda making: types.MethodType(function(making), owner(making))
+            return lambda state: types.MethodType(function(state), owner(state))
         if type(value) is functools.partial:
             function, args, keywords = self.of(value.func), self.of(value.args), self.of(value.keywords)
-            return lambda making: functools.partial(function(making), *args(making), **keywords(making))
+            return lambda state: functools.partial(function(state), *args(state), **keywords(state))
         if isinstance(value, jax.Array | np.ndarray):
             is_kept = id(value) in self._positions or value.nbytes <= SMALL_BYTES
             return _kept(value) if is_kept else _weak(value)
@@ -87,19 +96,19 @@ class _Recipes:
     def _of_tracer(self, tracer: jax.core.Tracer) -> Recipe:
         position, aval = self._positions.get(id(tracer)), jax.typeof(tracer)
         if position is not None:
-            return lambda making: making.values[position]
+            return lambda state: state.values[position]
         if not isinstance(aval, jax.core.ShapedArray):
             raise Gone
-        return lambda making: jnp.zeros(aval.shape, aval.dtype)  # the function computes nothing from it
+        return lambda state: jnp.zeros(aval.shape, aval.dtype)  # the function computes nothing from it
 
     def _of_object(self, value: Any) -> Recipe:
-        """A pytree is taken apart. Any other object is referred to."""
+        """A pytree is built again from its children. Any other object is referred to weakly."""
         self._places_left -= 1
         if self._places_left < 0 or (isinstance(value, list | tuple | dict) and len(value) > MAX_PLACES):
             raise Gone  # it can reach a whole data set, and tracing must stay cheap
         if type(value) is dict:  # as a pytree it would lose its order
             entries = {key: self.of(entry) for key, entry in value.items()}
-            return lambda making: {key: entry(making) for key, entry in entries.items()}
+            return lambda state: {key: entry(state) for key, entry in entries.items()}
         try:
             children, structure = jax.tree.flatten(value, is_leaf=lambda node: node is not value)
         except Exception as error:  # the user's own code for flattening may raise anything
@@ -107,27 +116,28 @@ class _Recipes:
         if len(children) == 1 and children[0] is value:
             return _weak(value)
         parts = [self.of(child) for child in children]
-        return lambda making: structure.unflatten([part(making) for part in parts])
+        return lambda state: structure.unflatten([part(state) for part in parts])
 
     def _of_function(self, fun: types.FunctionType) -> Recipe:
+        """A nested function is built again, with new closure cells. One at a module's top level is just kept."""
         key = id(fun)
         if "<locals>" not in code_of(fun).co_qualname:
             return _kept(fun)
         if key in self._functions:  # it was met before, perhaps in its own closure
-            return lambda making: making.made[key]
+            return lambda state: state.made[key]
         self._functions.add(key)
         code, namespace, name = code_of(fun), fun.__globals__, fun.__name__
         defaults, keyword_defaults = self.of(fun.__defaults__), self.of(fun.__kwdefaults__)
         contents = [self._of_cell(cell) for cell in fun.__closure__ or ()]
 
-        def make(making: _Making) -> types.FunctionType:
+        def make(state: _Rebuilding) -> types.FunctionType:
             cells = tuple(types.CellType() for _ in contents)
-            new = making.made[key] = types.FunctionType(code, namespace, name, closure=cells)
-            new.__defaults__, new.__kwdefaults__ = defaults(making), keyword_defaults(making)
+            new = state.made[key] = types.FunctionType(code, namespace, name, closure=cells)
+            new.__defaults__, new.__kwdefaults__ = defaults(state), keyword_defaults(state)
             for cell, content in zip(cells, contents):
                 if content:
-                    cell.cell_contents = content(making)
-            making.adopt(new)
+                    cell.cell_contents = content(state)
+            state.adopt(new)
             return new
 
         return make
@@ -141,6 +151,7 @@ class _Recipes:
 
 
 def _weak(value: Any) -> Recipe:
+    """A recipe that doesn't keep a value alive. One that allows no weak reference is kept, unless it holds a tracer."""
     try:
         reference = weakref.ref(value)
     except TypeError:
@@ -148,7 +159,7 @@ def _weak(value: Any) -> Recipe:
             raise Gone from None
         return _kept(value)
 
-    def alive(making: _Making) -> Any:
+    def alive(state: _Rebuilding) -> Any:
         if (found := reference()) is None:
             raise Gone
         return found

@@ -5,7 +5,10 @@ would get a separate copy for each attribute. So it crosses into a trace as NNX'
 
     split the caller's objects -> merge copies inside -> call -> split the copies -> merge into the caller's objects
 
-Flax is not a dependency. Nothing here imports it, since its objects exist only where the user has.
+That takes `split_context`, `merge_context` and `update_context`, which NNX exports mainly for those transforms.
+`tests/jax_details/test_libraries.py` holds what is assumed of them.
+
+Flax is not a dependency. Nothing here imports it, since its objects exist only if the user has imported it.
 """
 
 import contextlib
@@ -17,7 +20,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.tree_util import GetAttrKey, KeyPath, SequenceKey
 
-from .._jax.versions import optimizer_takes_every_variable
+from .._jax.versions import release
 
 
 def _nnx() -> Any:
@@ -25,7 +28,7 @@ def _nnx() -> Any:
 
 
 def object_types() -> tuple[type, ...]:
-    """The classes of modules and variables."""
+    """The classes of NNX's modules and variables, or none if NNX has not been imported."""
     nnx = sys.modules.get("flax.nnx")
     return () if nnx is None else (nnx.Pytree, nnx.Variable)
 
@@ -39,7 +42,7 @@ def unbound(fun: Callable[..., Any]) -> tuple[Callable[..., Any], tuple[Any, ...
     return fun, ()
 
 
-class Leaf(NamedTuple):
+class NnxLeaf(NamedTuple):
     """One array of some objects.
 
     Attributes:
@@ -55,13 +58,13 @@ class Leaf(NamedTuple):
 
 
 class Definition(NamedTuple):
-    """All there is to some objects, but for their arrays."""
+    """The structure of some NNX objects: all but their arrays."""
 
     graphdef: Any
     state: Any  # the pytree structure of their `nnx.State`
 
 
-def split(objects: Sequence[Any], tag: object = None) -> tuple[list[Leaf], Definition]:
+def split(objects: Sequence[Any], tag: object = None) -> tuple[list[NnxLeaf], Definition]:
     """Take objects apart together, so that a variable which they share appears once. `tag` is that of `tracking`."""
     nnx = _nnx()
     with nnx.split_context(tag) as context:
@@ -70,7 +73,7 @@ def split(objects: Sequence[Any], tag: object = None) -> tuple[list[Leaf], Defin
     for (owner, *attributes), held in jax.tree.leaves_with_path(state, lambda x: isinstance(x, nnx.Variable)):
         is_state = isinstance(held, nnx.Variable) and not isinstance(held, nnx.Param)
         for within, value in jax.tree.leaves_with_path(held):
-            leaves.append(Leaf(value, owner.key, (*map(_as_written, attributes), *within), is_state))
+            leaves.append(NnxLeaf(value, owner.key, (*map(_as_written, attributes), *within), is_state))
     return leaves, Definition(graphdef, jax.tree.structure(state))
 
 
@@ -88,18 +91,21 @@ def update(objects: Sequence[Any], definition: Definition, values: Sequence[Any]
 
 
 def drop_empty_state(gradients: Sequence[Any]) -> None:
-    """Take the variables that have no gradient out of some modules, if this Flax's optimizer can't pass over them."""
-    if not gradients or not optimizer_takes_every_variable(sys.modules["flax"].__version__):
+    """Take the variables that have no gradient out of some modules.
+
+    Before Flax 0.12.1, `nnx.Optimizer.update` fails on a gradient that has other variables than those which it trains.
+    """
+    if not gradients or release(sys.modules["flax"].__version__) >= (0, 12, 1):
         return
     nnx = _nnx()
     for node in [node for _, node in nnx.iter_graph(list(gradients)) if isinstance(node, nnx.Pytree)]:
         for name, held in list(vars(node).items()):
             if isinstance(held, nnx.Variable) and not isinstance(held, nnx.Param) and not jax.tree.leaves(held):
-                vars(node)[name] = None
+                vars(node)[name] = None  # straight into `__dict__`, so that nothing else about the module changes
 
 
 def _as_written(key: Any) -> Any:
-    """A state is nested dicts, but its user writes `model.layers[0]`."""
+    """A key of an `nnx.State`, which is nested dicts, as its user writes it in `model.layers[0]`."""
     return SequenceKey(key.key) if isinstance(key.key, int) else GetAttrKey(str(key.key))
 
 

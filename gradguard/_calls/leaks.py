@@ -10,6 +10,7 @@ stay, since they may be another thread's.
 
 import collections
 import contextlib
+import itertools
 import types
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -18,21 +19,20 @@ import jax
 import jax.core
 
 from .._process.code_switch import code_of
-from .._source import frames
-from .closure import MAX_PLACES, NOT_SEARCHED, Place, item, places, unwrapped
-
-_MISSING = object()
+from .._source.files import USER, authorship
+from .places import MAX_PLACES, NOT_SEARCHED, UNSET, MutablePlace, item, places, unwrapped
 
 
 @contextlib.contextmanager
 def leaving_no_tracer(roots: Sequence[Any]) -> Iterator[None]:
+    """A context that ends by taking out any tracer that has been stored in what `roots` can reach."""
     noted, containers = _reachable(roots)
     sizes = list(map(len, containers))
     try:
         yield
     finally:
         for place, before in noted:
-            if (now := _content(place)) is not before and before is not _MISSING and _holds_tracer(now):
+            if (now := place.content()) is not before and before is not UNSET and _holds_tracer(now):
                 place.set(before)
         for container, size in zip(containers, sizes):
             added = range(size, len(container)) if isinstance(container, list) else list(container)[size:]
@@ -41,7 +41,7 @@ def leaving_no_tracer(roots: Sequence[Any]) -> Iterator[None]:
                     del container[key]
 
 
-def _reachable(roots: Sequence[Any]) -> tuple[list[tuple[Place, Any]], list[Any]]:
+def _reachable(roots: Sequence[Any]) -> tuple[list[tuple[MutablePlace, Any]], list[Any]]:
     """The nearest places with their contents, and the lists and dicts, to which more may be added."""
     noted, containers, seen, queue = [], [], set(), collections.deque(roots)
     while queue and len(noted) < MAX_PLACES:
@@ -55,24 +55,18 @@ def _reachable(roots: Sequence[Any]) -> tuple[list[tuple[Place, Any]], list[Any]
                 queue.append(vars(holder).get("__wrapped__"))
             elif type(holder) in (list, dict):
                 containers.append(holder)
-            for _, place in zip(range(MAX_PLACES), _with_globals(holder)):
-                noted.append((place, content := _content(place)))
+            for place in itertools.islice(_with_globals(holder), MAX_PLACES):
+                noted.append((place, content := place.content()))
                 queue.append(content)
     return noted, containers
 
 
-def _with_globals(holder: Any) -> Iterator[Place]:
+def _with_globals(holder: Any) -> Iterator[MutablePlace]:
+    """The places in an object. For a function of the user's, the global variables that it names count too."""
     yield from places(holder, "")
-    if isinstance(holder, types.FunctionType) and frames.authorship(code_of(holder).co_filename) == frames.USER:
+    if isinstance(holder, types.FunctionType) and authorship(code_of(holder).co_filename) == USER:
         namespace = holder.__globals__
         yield from (item(name, namespace, name) for name in code_of(holder).co_names if name in namespace)
-
-
-def _content(place: Place) -> Any:
-    try:
-        return place.get()
-    except (AttributeError, LookupError, ValueError):  # it is not assigned
-        return _MISSING
 
 
 def _holds_tracer(value: Any) -> bool:

@@ -21,16 +21,17 @@ from .detached import Adopt, Gone
 
 @dataclass(frozen=True)
 class Subject:
-    """A traced call, with what is watched and what is differentiated.
+    """A traced call, with the outputs that are checked and the inputs that are differentiated.
 
     Attributes:
-        watched: For each output that is checked, the worst that it may be.
+        watched: For each output that is checked, the worst that it may be: `FINITE`, or `INF` if infinities are
+            allowed.
         wrt: The positions of the inputs that are differentiated.
         cotangents: Those of the floating-point outputs, with None for one that isn't differentiated. Without them, the
             first output is a loss.
         callers: The user's frames around the call.
         mesh: The abstract mesh that the call was traced under. For each manual axis, the values have a leading axis.
-        shardings: How each input was sharded, if the values no longer say.
+        shardings: How each input was sharded, if the values have since been gathered.
         output_names: Names for some outputs, in place of those like `output[0]`.
         failed_call: The user's frames at a library call that gives up. A replay then goes on past its errors.
     """

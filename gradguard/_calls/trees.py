@@ -26,22 +26,22 @@ def _is_reordered(node: Any) -> bool:
     return type(node) is dict and _sorted_keys(node) != list(node)
 
 
-class _Dict(NamedTuple):
+class _OrderedDictDef(NamedTuple):
     """A dict that JAX would reorder: its keys as they were, and its values in the order of their leaves."""
 
     keys: list[Any]
-    values: dict[Any, "_Tree"]
+    values: dict[Any, "_OrderedTreeDef"]
 
     def unflatten(self, parts: Iterator[Any]) -> dict[Any, Any]:
         values = {key: tree.unflatten(parts) for key, tree in self.values.items()}
         return {key: values[key] for key in self.keys}
 
 
-class _Tree(NamedTuple):
-    """A pytree's structure, down to its parts: leaves and NNX objects. `dicts` has an entry for each of its leaves."""
+class _OrderedTreeDef(NamedTuple):
+    """A pytree's structure that remembers the order of its dicts. `dicts` has an entry for each leaf of `treedef`."""
 
     treedef: Any
-    dicts: list[_Dict | None]
+    dicts: list[_OrderedDictDef | None]
 
     def unflatten(self, parts: Iterator[Any]) -> Any:
         return self.treedef.unflatten(
@@ -49,7 +49,8 @@ class _Tree(NamedTuple):
         )
 
 
-def _take_apart(tree: Any, keep_order: bool) -> tuple[list[tuple[KeyPath, Any]], _Tree]:
+def _take_apart(tree: Any, keep_order: bool) -> tuple[list[tuple[KeyPath, Any]], _OrderedTreeDef]:
+    """The parts of a tree with their paths, and its structure. A *part* is a leaf, or a whole NNX object."""
     objects = flax_nnx.object_types()
 
     def stops(node: Any) -> bool:
@@ -66,28 +67,28 @@ def _take_apart(tree: Any, keep_order: bool) -> tuple[list[tuple[KeyPath, Any]],
         for key in _sorted_keys(node) or node:
             inner, values[key] = _take_apart(node[key], keep_order)
             parts += [((*path, DictKey(key), *rest), part) for rest, part in inner]
-        dicts.append(_Dict(list(node), values))
-    return parts, _Tree(treedef, dicts)
+        dicts.append(_OrderedDictDef(list(node), values))
+    return parts, _OrderedTreeDef(treedef, dicts)
 
 
 @dataclass
-class Structure:
-    """What several trees are, but for their leaves. It holds no array.
+class StructureOfTrees:
+    """The structure of several pytrees that were flattened together. It holds no array.
 
     Attributes:
         owners: For each leaf, the index of its tree.
-        paths: For each leaf, the way to it within that tree.
+        paths: For each leaf, its key path within that tree.
         state: The leaves that are NNX variables and aren't trained.
         trees: Each tree's structure.
         parts: For each tree, where its parts are: `(False, i)` is leaf `i`, and `(True, i)` is NNX object `i`.
         in_objects: The leaves that NNX objects hold.
-        definition: That of the NNX objects, if there are any.
+        definition: The structure of the NNX objects, if there are any.
     """
 
     owners: list[int]
     paths: list[KeyPath]
     state: set[int]
-    trees: list[_Tree]
+    trees: list[_OrderedTreeDef]
     parts: list[list[tuple[bool, int]]]
     in_objects: list[int]
     definition: flax_nnx.Definition | None
@@ -109,24 +110,24 @@ class Structure:
         return self.trees[index].unflatten(parts)
 
 
-class Flat(NamedTuple):
+class FlatTrees(NamedTuple):
     leaves: list[Any]
-    structure: Structure
+    structure: StructureOfTrees
     objects: list[Any]  # the NNX objects themselves
 
 
-def flatten(trees: Sequence[Any], differentiated: Collection[int] = (), tag: object = None) -> Flat:
+def flatten(trees: Sequence[Any], differentiated: Collection[int] = (), tag: object = None) -> FlatTrees:
     """Take trees apart together. Those that are `differentiated` get their keys sorted, as `jax.grad` sorts them."""
     taken = [_take_apart(tree, keep_order=i not in differentiated) for i, tree in enumerate(trees)]
     object_types = flax_nnx.object_types()
     objects = [part for parts, _ in taken for _, part in parts if isinstance(part, object_types)]
     held, definition = flax_nnx.split(objects, tag) if objects else ([], None)
-    held_by: list[list[flax_nnx.Leaf]] = [[] for _ in objects]
+    held_by: list[list[flax_nnx.NnxLeaf]] = [[] for _ in objects]
     for leaf in held:
         held_by[leaf.owner].append(leaf)
 
     leaves, object_count = [], 0
-    structure = Structure([], [], set(), [tree for _, tree in taken], [[] for _ in taken], [], definition)
+    structure = StructureOfTrees([], [], set(), [tree for _, tree in taken], [[] for _ in taken], [], definition)
 
     def add(value: Any, owner: int, path: KeyPath) -> int:
         leaves.append(value)
@@ -146,4 +147,4 @@ def flatten(trees: Sequence[Any], differentiated: Collection[int] = (), tag: obj
                 if leaf.is_state:
                     structure.state.add(position)
             object_count += 1
-    return Flat(leaves, structure, objects)
+    return FlatTrees(leaves, structure, objects)

@@ -27,7 +27,7 @@ def with_jit_methods(wrapper: Callable[..., Any], fun: Any) -> Callable[..., Any
 
 
 def donated_leaves(call: Call) -> set[int]:
-    """The leaves that a jitted function will overwrite. They are copied first, so that the step can be replayed."""
+    """The leaves that a call donates to a jitted function. They must be copied first if the step is to be replayed."""
     call = call.keeping(lambda leaf: isinstance(leaf, jax.Array))
     if not call.positions:
         return set()
@@ -56,7 +56,7 @@ def wraps(fun: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
 
 def identity(fun: Any) -> Any:
-    """What stays the same when a function is defined again on each turn of a loop."""
+    """A key that stays the same when a function is defined again on each turn of a loop: its code or its class."""
     fun = inspect.unwrap(fun)
     if isinstance(fun, functools.partial):
         return identity(fun.func)

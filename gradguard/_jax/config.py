@@ -1,4 +1,4 @@
-"""JAX's settings that change what tracing a function gives. Each thread has its own."""
+"""Reading and setting JAX's configuration, most of which is separate for each thread."""
 
 import contextlib
 import functools
@@ -6,13 +6,23 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
-import jax.api_util
-import jax.core
 import jax.experimental
 
 
+def enable_x64(enabled: bool) -> contextlib.AbstractContextManager[Any]:
+    """Turn 64-bit types on or off in this thread. Before jax 0.8 this is experimental."""
+    home: Any = jax if hasattr(jax, "enable_x64") else jax.experimental
+    return home.enable_x64(enabled)
+
+
+def is_x64() -> bool:
+    """Whether 64-bit types are on in this thread."""
+    config: Any = jax.config
+    return bool(config.jax_enable_x64)
+
+
 class TracingSettings(NamedTuple):
-    """Those of the user's call, for the thread that traces their function again.
+    """The settings that change what tracing a function gives, to carry them to the thread that traces it again.
 
     Attributes:
         x64: Whether 64-bit types are on.
@@ -32,16 +42,22 @@ class TracingSettings(NamedTuple):
             yield
 
 
-def enable_x64(enabled: bool) -> contextlib.AbstractContextManager[Any]:
-    """Turn 64-bit types on or off in this thread. Before jax 0.8 this is experimental."""
-    home: Any = jax if hasattr(jax, "enable_x64") else jax.experimental
-    return home.enable_x64(enabled)
+@contextlib.contextmanager
+def lenient() -> Iterator[None]:
+    """Allow implicit dtype and rank promotion. A user's strict rules aren't meant for gradguard's own arithmetic."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
 
 
-def is_x64() -> bool:
-    """Whether 64-bit types are on in this thread."""
-    config: Any = jax.config
-    return bool(config.jax_enable_x64)
+def is_debugging() -> bool:
+    """Whether one of JAX's own debugging modes is on, in which a jitted function may run op by op."""
+    return bool(jax.debug_nans.value or jax.debug_infs.value or jax.config.jax_disable_jit)  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def caches_compilations() -> bool:
+    """Whether JAX's persistent compilation cache is on."""
+    values = jax.config.values
+    return bool(values["jax_enable_compilation_cache"] and values["jax_compilation_cache_dir"])
 
 
 @contextlib.contextmanager
@@ -61,7 +77,7 @@ def listening(listener: Callable[..., None]) -> Iterator[None]:
 
 @functools.cache
 def _relayed_listeners() -> list[Callable[..., None]]:
-    """Older JAX can't remove a listener. So it is given just one, which calls those in this list."""
+    """A list of listeners that one permanent listener calls, since older JAX can't remove a listener."""
     listeners: list[Callable[..., None]] = []
 
     def relay(event: str, duration_secs: float, **details: Any) -> None:
@@ -70,21 +86,3 @@ def _relayed_listeners() -> list[Callable[..., None]]:
 
     jax.monitoring.register_event_duration_secs_listener(relay)
     return listeners
-
-
-@contextlib.contextmanager
-def lenient() -> Iterator[None]:
-    """For gradguard's own arithmetic, which a user's strict promotion rules aren't meant for."""
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        yield
-
-
-def is_debugging() -> bool:
-    """Whether one of JAX's own debugging modes is on, in which a jitted function may run op by op."""
-    return bool(jax.debug_nans.value or jax.debug_infs.value or jax.config.jax_disable_jit)  # pyright: ignore[reportAttributeAccessIssue]
-
-
-def caches_compilations() -> bool:
-    """Whether JAX's persistent compilation cache is on."""
-    values = jax.config.values
-    return bool(values["jax_enable_compilation_cache"] and values["jax_compilation_cache_dir"])

@@ -6,33 +6,15 @@ from typing import Any
 
 import jax
 import jax.api_util
-import jax.core
-import jax.experimental
 from jax.extend import core, linear_util
 
 from . import hijax
-from .equations import is_recomputation, opened, primitive_name
+from .debug_info import is_jitted_body, is_recomputation, place_in
+from .equations import opened, primitive_name
+from .source_files import JAX_FOLDER
 from .tracebacks import boundary
-from .versions import JAX_FOLDER
-
-
-def rules_with_own_lines(eqn: core.JaxprEqn) -> dict[str, Any]:
-    """The rules of a custom call, changed so that their equations point at their own lines, not at the call."""
-    if (op := hijax.operation(eqn)) is not None:
-        return {"_prim": hijax.with_rules_through(op, boundary)}
-
-    def located(rule: Any) -> Any:
-        return linear_util.wrap_init(lambda *args: boundary(rule.call_wrapped, *args), debug_info=rule.debug_info)
-
-    return {name: located(eqn.params[name]) for name in _RULES if name in eqn.params}
-
 
 _RULES = ("bwd", "fwd_jaxpr_thunk", "jvp_jaxpr_fun")
-
-
-def _function_info(eqn: core.JaxprEqn) -> Any:
-    op = hijax.operation(eqn)
-    return opened(eqn.params["call_jaxpr"])[0].debug_info if op is None else hijax.function_info(op)
 
 
 def custom_name(eqn: core.JaxprEqn) -> str:
@@ -40,41 +22,10 @@ def custom_name(eqn: core.JaxprEqn) -> str:
     return _function_info(eqn).func_name
 
 
-def is_implicit_solve(eqn: core.JaxprEqn) -> bool:
-    """Whether an equation is a `custom_linear_solve` or a `custom_root`, which older JAX makes a custom call."""
-    if primitive_name(eqn) == "custom_jvp_call":
-        return custom_name(eqn) == "_custom_root"
-    return eqn.primitive.name == "custom_linear_solve" or type(eqn.params.get("_prim")).__name__ == "CustomRoot"
-
-
-def rule_definition(eqn: core.JaxprEqn) -> tuple[str, int, str]:
-    """The file, line and name of a custom call's derivative rule."""
-    if (op := hijax.operation(eqn)) is not None:
-        info = jax.api_util.debug_info("a derivative rule", hijax.users_rule(op), (), {})
-    else:
-        info = (eqn.params.get("bwd") or eqn.params["jvp_jaxpr_fun"]).debug_info
-    return info.func_filename or "", info.func_lineno or 0, info.func_name
-
-
-def rules_of(fun: Any) -> list[Callable[..., Any]]:
-    """The functions that were given to a custom function's `defjvp`, `defjvps` or `defvjp`."""
-    rules = [getattr(fun, name, None) for name in ("jvp", "fwd", "bwd")]
-    if inspect.isfunction(jvp := rules[0]) and jvp.__code__.co_filename.startswith(
-        JAX_FOLDER
-    ):  # `defjvps` makes this one
-        rules += inspect.getclosurevars(jvp).nonlocals.get("jvps", ())
-    return [rule for rule in rules if callable(rule)]
-
-
-def is_hijax_custom_call(eqn: core.JaxprEqn) -> bool:
-    """Whether an equation is one, or what `lowered_jaxpr` leaves of one: a plain call of its body, with no rule.
-
-    JAX traces such a body with `jit`, and so caches it with its lines.
-    """
-    if eqn.primitive.name != "eval_jaxpr":
-        return hijax.operation(eqn) is not None and primitive_name(eqn) in ("custom_jvp_call", "custom_vjp_call")
-    jaxpr, _ = opened(eqn.params["call_jaxpr"])
-    return jaxpr.debug_info.traced_for == "jit" and not is_recomputation(jaxpr)
+def _function_info(eqn: core.JaxprEqn) -> Any:
+    """JAX's `DebugInfo` for the function behind a custom call."""
+    op = hijax.operation(eqn)
+    return opened(eqn.params["call_jaxpr"])[0].debug_info if op is None else hijax.function_info(op)
 
 
 def custom_closed_over(eqn: core.JaxprEqn) -> int:
@@ -91,3 +42,54 @@ def custom_argument(eqn: core.JaxprEqn, position: int) -> str:
         if info and info.arg_names and len(names := [name for name in info.arg_names if name]) == count:
             return names[position]
     return f"argument {position}"
+
+
+def rule_definition(eqn: core.JaxprEqn) -> tuple[str, int, str]:
+    """The file, line and name of a custom call's derivative rule."""
+    if (op := hijax.operation(eqn)) is not None:
+        info = jax.api_util.debug_info("a derivative rule", hijax.users_rule(op), (), {})
+    else:
+        info = (eqn.params.get("bwd") or eqn.params["jvp_jaxpr_fun"]).debug_info
+    return place_in(info)
+
+
+def rules_of(fun: Any) -> list[Callable[..., Any]]:
+    """The functions that were given to a custom function's `defjvp`, `defjvps` or `defvjp`."""
+    rules = [getattr(fun, name, None) for name in ("jvp", "fwd", "bwd")]
+    jvp = rules[0]
+    if inspect.isfunction(jvp) and jvp.__code__.co_filename.startswith(JAX_FOLDER):
+        # `defjvps` makes one rule of JAX's own, which closes over the user's.
+        rules += inspect.getclosurevars(jvp).nonlocals.get("jvps", ())
+    return [rule for rule in rules if callable(rule)]
+
+
+def rules_with_own_lines(eqn: core.JaxprEqn) -> dict[str, Any]:
+    """New parameters for a custom call, with which its rules' equations get the rules' own source lines.
+
+    JAX would give them the line that calls the custom function.
+    """
+    if (op := hijax.operation(eqn)) is not None:
+        return {"_prim": hijax.with_rules_through(op, boundary)}
+
+    def located(rule: Any) -> Any:
+        return linear_util.wrap_init(lambda *args: boundary(rule.call_wrapped, *args), debug_info=rule.debug_info)
+
+    return {name: located(eqn.params[name]) for name in _RULES if name in eqn.params}
+
+
+def is_implicit_solve(eqn: core.JaxprEqn) -> bool:
+    """Whether an equation is a `custom_linear_solve` or a `custom_root`, which older JAX makes a custom call."""
+    if primitive_name(eqn) == "custom_jvp_call":
+        return custom_name(eqn) == "_custom_root"
+    return eqn.primitive.name == "custom_linear_solve" or type(eqn.params.get("_prim")).__name__ == "CustomRoot"
+
+
+def is_hijax_custom_call(eqn: core.JaxprEqn) -> bool:
+    """Whether an equation is a hijax custom call, or the plain call that `lowered_jaxpr` makes of one.
+
+    JAX traces the body of such a call with `jit`, and so caches it with its source lines.
+    """
+    if eqn.primitive.name != "eval_jaxpr":
+        return hijax.operation(eqn) is not None and primitive_name(eqn) in ("custom_jvp_call", "custom_vjp_call")
+    jaxpr, _ = opened(eqn.params["call_jaxpr"])
+    return is_jitted_body(jaxpr) and not is_recomputation(jaxpr)

@@ -1,26 +1,37 @@
 """Reading and changing a jaxpr's equations, whose parameters have other names in each version of JAX."""
 
+import contextlib
 import functools
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.api_util
-import jax.core
-import jax.experimental
 import numpy as np
 from jax.extend import core
 
 from . import hijax
 from .arrays import without_wrapper
 from .config import enable_x64, is_x64
-from .versions import JAX_FOLDER, from_core
+from .versions import from_core
 
 # Older JAX passes the functions of a custom call as its first operands, and not as the parameter `subfuns`.
 _FUNCTIONS_ARE_OPERANDS = isinstance(core.Primitive("probe").get_bind_params({}), tuple)
 new_jaxpr_eqn = from_core("new_jaxpr_eqn")
 unmapped_aval = from_core("unmapped_aval")
+
+
+def is_jaxpr(value: Any) -> bool:
+    return isinstance(value, core.Jaxpr) or is_closed(value)
+
+
+def is_closed(value: Any) -> bool:
+    """Whether a value is a closed jaxpr. On newer JAX, which has one class for both kinds, every jaxpr is."""
+    return isinstance(value, core.ClosedJaxpr)  # pyright: ignore[reportPrivateImportUsage]
+
+
+def is_high(closed: Any) -> bool:
+    """Whether a jaxpr holds high-level (hijax) primitives or types, which JAX replaces before it compiles."""
+    return getattr(opened(closed)[0], "is_high", False)
 
 
 def opened(closed: Any) -> tuple[Any, list[Any]]:
@@ -46,16 +57,8 @@ def _typed_array_class() -> type:
     return type(literal.val)
 
 
-def is_jaxpr(value: Any) -> bool:
-    return isinstance(value, core.Jaxpr) or is_closed(value)
-
-
-def is_closed(value: Any) -> bool:
-    return isinstance(value, core.ClosedJaxpr)  # pyright: ignore[reportPrivateImportUsage]
-
-
 def primitive_name(eqn: core.JaxprEqn) -> str:
-    """The name of an equation's primitive. A custom call or a checkpoint has its classic one in either form."""
+    """The name of an equation's primitive. For the forms in `hijax.py`, it is the classic name: `custom_vjp_call`."""
     op = hijax.operation(eqn)
     return eqn.primitive.name if op is None else hijax.classic_name(op)
 
@@ -67,7 +70,16 @@ def called_jaxpr(eqn: core.JaxprEqn) -> tuple[Any, Sequence[int]]:
     return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"], range(len(eqn.invars))
 
 
+def scan_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
+    """The numbers of constants and of carries of a scan."""
+    if "num_consts" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    consts, carry, _ = eqn.params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
 def is_hijax_checkpoint(eqn: core.JaxprEqn) -> bool:
+    """Whether an equation is a `jax.checkpoint` in the form of `hijax.py`."""
     op = hijax.operation(eqn)
     return op is not None and hijax.is_checkpoint(hijax.unbatched(op))
 
@@ -79,12 +91,26 @@ def checkpoint_options(eqn: core.JaxprEqn) -> dict[str, Any]:
     return {"policy": params["policy"], "prevent_cse": bool(params.get("prevent_cse", True))}
 
 
-def scan_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
-    """The numbers of constants and of carries of a scan."""
-    if "num_consts" in eqn.params:
-        return eqn.params["num_consts"], eqn.params["num_carry"]
-    consts, carry, _ = eqn.params["ft_in"].unpack()
-    return len(consts), len(carry)
+def settings_of(eqn: core.JaxprEqn) -> contextlib.AbstractContextManager[Any]:
+    """A context with the settings that an equation was traced under, such as its mesh and `compute_on`."""
+    return eqn.ctx.manager
+
+
+def settings_key(eqn: core.JaxprEqn, known: dict[int, str]) -> str:
+    """Equal for equations with the same settings. Most share one object for those, so its key is kept in `known`."""
+    if id(eqn.ctx) not in known:
+        known[id(eqn.ctx)] = repr(eqn.ctx)
+    return known[id(eqn.ctx)]
+
+
+def bind(eqn: core.JaxprEqn, args: Sequence[Any], **changes: Any) -> list[Any]:
+    """Apply an equation's primitive to `args`, with some of its parameters changed."""
+    params: Any = eqn.primitive.get_bind_params({**eqn.params, **changes})
+    if _FUNCTIONS_ARE_OPERANDS:
+        functions, params = params
+        args = [*functions, *args]
+    result = eqn.primitive.bind(*args, **params)
+    return list(result) if eqn.primitive.multiple_results else [result]
 
 
 def lowered_jaxpr(fun: Callable[..., Any], args: Sequence[Any], prepare: Callable[[Any], Any] | None = None) -> Any:
@@ -98,27 +124,19 @@ def lowered_jaxpr(fun: Callable[..., Any], args: Sequence[Any], prepare: Callabl
     return traced.lojax.jaxpr if hasattr(type(traced), "lojax") else traced.jaxpr
 
 
-def is_high(closed: Any) -> bool:
-    return getattr(opened(closed)[0], "is_high", False)
-
-
 def as_call_of(eqn: core.JaxprEqn, fun: Callable[..., Any]) -> core.JaxprEqn:
-    """An equation with the same operands, results and line, which does what `fun` does with one primitive."""
+    """A copy of an equation that applies `fun` instead. That must trace to one primitive, as a `jit` does."""
     avals: list[Any] = [var.aval for var in eqn.invars]
     x64 = is_x64() or any(aval.dtype in (np.float64, np.complex128, np.int64) for aval in avals)
-    with enable_x64(x64), eqn.ctx.manager, jax.disable_jit(False):
+    with enable_x64(x64), settings_of(eqn), jax.disable_jit(False):
         eqns = opened(jax.make_jaxpr(fun)(*avals))[0].eqns
     return eqn.replace(primitive=eqns[0].primitive, params=eqns[0].params)
 
 
-def bind(eqn: core.JaxprEqn, args: Sequence[Any], **changes: Any) -> list[Any]:
-    """Apply an equation's primitive to `args`, with some of its parameters changed."""
-    params: Any = eqn.primitive.get_bind_params({**eqn.params, **changes})
-    if _FUNCTIONS_ARE_OPERANDS:
-        functions, params = params
-        args = [*functions, *args]
-    result = eqn.primitive.bind(*args, **params)
-    return list(result) if eqn.primitive.multiple_results else [result]
+def with_constants_as_inputs(jaxpr: core.Jaxpr) -> core.Jaxpr:
+    """A jaxpr whose constants are its first inputs. Newer JAX otherwise keeps their values in it, and so alive."""
+    inputs, info = [*jaxpr.constvars, *jaxpr.invars], jaxpr.debug_info.with_unknown_names()
+    return core.Jaxpr([], inputs, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, info)
 
 
 def with_params(
@@ -128,8 +146,11 @@ def with_params(
 ) -> Any:
     """A jaxpr with parameters of its equations changed, at any depth. What doesn't change stays the same object.
 
-    Where `replace` gives an equation, that takes the other's place, and nothing inside it is changed.
     The body of a hijax custom call is left as it is. It is never differentiated, and `lowered_jaxpr` opens it.
+
+    Args:
+        changes: Gives the parameters to change in an equation.
+        replace: May give another equation to take its place. Nothing inside that one is changed.
     """
 
     def param(value: Any) -> Any:
@@ -149,17 +170,6 @@ def with_params(
     eqns = [replace(eqn) or equation(eqn) for eqn in jaxpr.eqns]
     if all(new is old for new, old in zip(eqns, jaxpr.eqns)):
         return closed
-    return (
-        closed.replace(eqns=eqns) if isinstance(closed, core.Jaxpr) else closed.replace(jaxpr=jaxpr.replace(eqns=eqns))
-    )
-
-
-def is_recomputation(jaxpr: core.Jaxpr) -> bool:
-    """Whether this is what a hijax checkpoint computes again in the backward pass. Its lines are copied, not traced."""
-    info: Any = jaxpr.debug_info
-    return info.traced_for == "jit" and info.func_filename == os.path.join(JAX_FOLDER, "_src", "ad_checkpoint.py")
-
-
-def transforms(eqn: core.JaxprEqn) -> list[str]:
-    """An equation's name stack, outermost first. Transforms end in `(`; the rest are named scopes."""
-    return [item.name + "(" * (type(item).__name__ == "Transform") for item in eqn.source_info.name_stack.stack]
+    if isinstance(closed, core.Jaxpr):
+        return closed.replace(eqns=eqns)
+    return closed.replace(jaxpr=jaxpr.replace(eqns=eqns))

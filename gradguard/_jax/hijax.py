@@ -1,7 +1,7 @@
-"""The part of `compat` that reads custom rules and checkpoints in their coming form, as *hijax* primitives.
+"""Reading custom rules and checkpoints in JAX's coming form, as *hijax* (high-level) primitives.
 
-Under the flags `jax_custom_jvp3`, `jax_custom_vjp3` and `jax_remat3`, all of them are one primitive. What used to be
-the equation's name and parameters are the class and attributes of an object, here called its *operation*:
+Under the flags `jax_custom_jvp3`, `jax_custom_vjp3` and `jax_remat3`, all of them are one primitive. The classic
+equation's name and parameters are then the class and attributes of an object, here called the *operation*:
 
     custom_vjp_call[call_jaxpr=..., bwd=...] x   ->   call_hi_primitive[_prim=CustomVJPTraced(traced, fwd, bwd)] x
 
@@ -33,7 +33,7 @@ CUSTOM_CALLS = ("custom_jvp3.__call__", "custom_vjp3.__call__")
 
 
 def operation(eqn: core.JaxprEqn) -> Operation | None:
-    """That of an equation which stands for one of the classic primitives. None for any other equation."""
+    """The operation of an equation that stands for one of the classic primitives. None for any other equation."""
     if eqn.primitive.name != "call_hi_primitive":
         return None
     op = eqn.params["_prim"]
@@ -41,7 +41,7 @@ def operation(eqn: core.JaxprEqn) -> Operation | None:
 
 
 def _is_batched(op: Operation) -> bool:
-    """Before jax 0.12, `vmap` wraps an operation in another. Since then it makes a new one of the same class."""
+    """Whether this is the wrapper that `vmap` puts around an operation before jax 0.12."""
     return type(op).__name__ == "VmapOf"
 
 
@@ -94,7 +94,7 @@ def body(op: Operation) -> tuple[Any, Sequence[int]]:
 
 
 def _batched_body(op: Operation) -> Any:
-    """JAX keeps no jaxpr for a wrapped operation. It is traced once, so that its variables stay the same objects."""
+    """The jaxpr of such a wrapper. JAX keeps none, so it is traced here: once, so its variables stay the same."""
 
     def expanded(*operands: Any) -> list[Any]:
         return jax.tree.leaves(op.expand(*op.in_tree.unflatten(operands)))

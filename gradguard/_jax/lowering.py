@@ -1,9 +1,11 @@
-"""What gradguard's lowering rules need to know about JAX's lowering to StableHLO."""
+"""What gradguard's lowering rules need to know about JAX's lowering to StableHLO.
 
-import dataclasses
+Throughout, `ctx` is the `LoweringRuleContext` that JAX passes to a rule.
+"""
+
 import inspect
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +15,8 @@ from jax.interpreters import mlir
 
 from . import pmap
 from .equations import new_jaxpr_eqn
+from .patches.lowering_rules import wrap_rules as wrap_rules
+from .tracebacks import scope_names
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,7 @@ class Lowered:
 
 
 def operands(ctx: Any, args: Sequence[Any]) -> list[Lowered]:
-    """Those of the equation that is being lowered."""
+    """The operands of the equation that is being lowered, with their types."""
     return [Lowered(value, aval) for value, aval in zip(args, ctx.avals_in, strict=True)]
 
 
@@ -65,6 +69,7 @@ def platform(ctx: Any) -> str:
 
 
 def device_count(ctx: Any) -> int:
+    """The number of devices that the program runs on, in all processes."""
     if pmap_axes := pmap.lowered_axes(ctx):
         return math.prod(size for _, size in pmap_axes)
     axes = ctx.module_context.axis_context
@@ -72,7 +77,7 @@ def device_count(ctx: Any) -> int:
 
 
 def devices(ctx: Any) -> list[Any]:
-    """The program's devices, or none if JAX doesn't say. See `compat.device_request`."""
+    """The program's devices, or none if JAX doesn't say. `primitives.device_request` makes it say."""
     axes = ctx.module_context.axis_context
     if hasattr(axes, "mesh"):
         return list(axes.mesh.devices.flat) if isinstance(axes.mesh, jax.sharding.Mesh) else []
@@ -81,7 +86,7 @@ def devices(ctx: Any) -> list[Any]:
 
 def is_in_loop(ctx: Any) -> bool:
     """Whether an equation is being lowered into a loop, which JAX marks with a scope of its own."""
-    return any(type(item).__name__ == "Scope" and item.name == "while" for item in ctx.name_stack.stack)
+    return "while" in scope_names(ctx.name_stack)
 
 
 def is_exporting(ctx: Any) -> bool:
@@ -92,17 +97,3 @@ def is_exporting(ctx: Any) -> bool:
 def memory(ctx: Any) -> dict[Any, Any]:
     """A dict that all rules share while one program is lowered, and that is dropped afterwards."""
     return ctx.module_context.cached_primitive_lowerings
-
-
-def wrap_rules(names: Collection[str], wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-    """Replace the lowering rule of each of JAX's primitives with one of these names by `wrap(rule)`.
-
-    JAX lowers a cached rule into a function of its own, and copies that. These rules have to see the very block that
-    they add to, so they are no longer cached.
-    """
-    entries = mlir._lowerings  # pyright: ignore[reportPrivateImportUsage]
-    for primitive, entry in list(entries.items()):
-        if primitive.name in names:
-            rule = wrap(entry.rule)
-            mlir.register_lowering(primitive, rule, cacheable=False)
-            entries[primitive] = dataclasses.replace(entry, rule=rule)  # with all else that JAX had registered

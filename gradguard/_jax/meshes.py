@@ -5,9 +5,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import jax
-import jax.api_util
 import jax.core
-import jax.experimental
 import numpy as np
 from jax.extend import core
 
@@ -23,6 +21,19 @@ def current_mesh() -> jax.sharding.Mesh:
     replacement: Any = jax.set_mesh(empty)
     with replacement:
         return replacement.prev_mesh if isinstance(replacement.prev_mesh, jax.sharding.Mesh) else empty
+
+
+def under_mesh(mesh: Any) -> contextlib.AbstractContextManager[Any]:
+    """A context to trace under an abstract mesh. It does nothing if the mesh is empty or is the current one."""
+    if mesh.empty or mesh == jax.sharding.get_abstract_mesh():
+        return contextlib.nullcontext()
+    return jax.sharding.use_abstract_mesh(mesh)
+
+
+def manual_axes() -> dict[Any, int]:
+    """The mesh axes of the enclosing `shard_map` or `pmap`, with their sizes."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return dict(pmap.traced_axes()) | {name: mesh.shape[name] for name in mesh.manual_axes}
 
 
 def shard_map_axes(eqn: core.JaxprEqn) -> tuple[Any, ...]:
@@ -41,12 +52,6 @@ def remaining_axes(mesh: Any) -> set[Any]:
     return set(mesh.axis_names).difference(mesh.manual_axes)
 
 
-def manual_axes() -> dict[Any, int]:
-    """The mesh axes of the enclosing `shard_map` or `pmap`, with their sizes."""
-    mesh = jax.sharding.get_abstract_mesh()
-    return dict(pmap.traced_axes()) | {name: mesh.shape[name] for name in mesh.manual_axes}
-
-
 def varying_axes(value: Any) -> frozenset[Any]:
     """The manual mesh axes along which a value's type says that it differs."""
     return varying_axes_of_type(jax.typeof(value))
@@ -57,22 +62,9 @@ def varying_axes_of_type(aval: Any) -> frozenset[Any]:
 
 
 def as_varying(value: Any, axes: tuple[Any, ...]) -> Any:
-    """The same value, with a type which says that it differs along some manual mesh axes."""
+    """The same value, with a type which says that it differs along some manual mesh axes (`lax.pcast`)."""
     lax: Any = jax.lax
     return lax.pcast(value, axes, to="varying") if hasattr(lax, "pcast") else lax.pvary(value, axes)
-
-
-def _manual_type(aval: Any) -> Hashable:
-    """All that a type says about the manual mesh axes. Older JAX keeps a part of it in the sharding."""
-    if hasattr(aval, "manual_axis_type"):
-        return aval.manual_axis_type
-    return aval.vma, aval.sharding.spec.unreduced, aval.sharding.spec.reduced
-
-
-def _unreduced_manual_axes(aval: Any) -> frozenset[Any]:
-    if hasattr(aval, "manual_axis_type"):
-        return aval.manual_axis_type.unreduced
-    return frozenset(aval.sharding.spec.unreduced).intersection(aval.sharding.mesh.manual_axes)
 
 
 def barrier(tree: Any) -> Any:
@@ -91,8 +83,18 @@ def barrier(tree: Any) -> Any:
     return structure.unflatten(leaves)
 
 
+def _manual_type(aval: Any) -> Hashable:
+    """All that a type says about the manual mesh axes. Older JAX keeps a part of it in the sharding."""
+    if hasattr(aval, "manual_axis_type"):
+        return aval.manual_axis_type
+    return aval.vma, aval.sharding.spec.unreduced, aval.sharding.spec.reduced
+
+
 def summed(value: Any) -> Any:
-    """An array whole, if it is *unreduced*: each device then holds one term of it, and only linear operations work."""
+    """An array with its terms added up if it is *unreduced*, and any other value as it is.
+
+    Each device holds one term of an unreduced array, so only linear operations work on it, and `isfinite` doesn't.
+    """
     if not isinstance(value, jax.Array) or not isinstance(aval := jax.typeof(value), jax.core.ShapedArray):
         return value
     if axes := _unreduced_manual_axes(aval):
@@ -103,8 +105,7 @@ def summed(value: Any) -> Any:
     return value
 
 
-def under_mesh(mesh: Any) -> contextlib.AbstractContextManager[Any]:
-    """Trace under an abstract mesh, unless there is none or it is the current one."""
-    if mesh.empty or mesh == jax.sharding.get_abstract_mesh():
-        return contextlib.nullcontext()
-    return jax.sharding.use_abstract_mesh(mesh)
+def _unreduced_manual_axes(aval: Any) -> frozenset[Any]:
+    if hasattr(aval, "manual_axis_type"):
+        return aval.manual_axis_type.unreduced
+    return frozenset(aval.sharding.spec.unreduced).intersection(aval.sharding.mesh.manual_axes)

@@ -9,7 +9,7 @@ from . import lowering, pmap
 
 
 class Placement(NamedTuple):
-    """The surroundings of one tripwire.
+    """The surroundings of one tripwire, which decide how it calls the host.
 
     Attributes:
         compiled: Whether it is part of a compiled program, and not run eagerly.
@@ -18,12 +18,12 @@ class Placement(NamedTuple):
         local_devices: Those of them that belong to this process. Empty if only their number is known.
         local_count: How many belong to this process.
         mesh: The abstract mesh around it.
-        pmap_axes: Those of the classic `pmap`s around it, which have no mesh.
+        pmap_axes: The axes of the classic `pmap`s around it, which have no mesh.
         is_repeated: Whether each replica of a classic `pmap` elsewhere in the program runs it too, on its own.
         in_loop: Whether it is in the body of a `scan` or a `while_loop`.
         in_while: Whether it has been taken out of a `while_loop` that its failures may end.
         hoisted: Whether it calls the host only after the loops and calls around it have ended.
-        together: Whether all shards act as one, as they always do where there are no manual axes.
+        together: Whether all shards agree on the flag and act as one. They always do where there are no manual axes.
     """
 
     compiled: bool
@@ -61,9 +61,9 @@ class Placement(NamedTuple):
 
     @property
     def callback_can_raise(self) -> bool:
-        """A TPU's runtime drops a callback's exception, and the program goes on.
+        """Whether an exception in a callback stops the program.
 
-        A replica that raised on its own would leave the others waiting for it.
+        A TPU's runtime drops it. And a `pmap` replica that raised on its own would leave the others waiting for it.
         """
         return self.platform != "tpu" and not self.is_repeated
 
@@ -80,12 +80,12 @@ def is_accelerator(platform: str) -> bool:
 
 
 def expects_accelerator() -> bool:
-    """Whether what is being traced is likely to run on one. Only lowering knows, so use this for tuning alone."""
+    """Whether what is being traced is likely to run on an accelerator. It is a guess, so use it only for tuning."""
     return is_accelerator(jax.default_backend())
 
 
 def program_placement(ctx: Any) -> Placement:
-    """What a lowering rule's context tells of the program."""
+    """The placement of the equation that is being lowered."""
     platform, count = lowering.platform(ctx), lowering.device_count(ctx)
     devices = lowering.devices(ctx) or _backend_devices(platform, count)
     if devices:
@@ -102,7 +102,7 @@ def _local(devices: list[Any]) -> tuple[Any, ...]:
 
 
 def _backend_devices(platform: str, count: int) -> list[Any]:
-    """A program that takes as many devices as its backend has takes them all."""
+    """All of a backend's devices, if the program runs on that many. Otherwise it isn't known which it takes."""
     devices = jax.devices(platform) if has_backend(platform) else []
     return devices if len(devices) == count else []
 

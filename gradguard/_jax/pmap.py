@@ -1,4 +1,4 @@
-"""The part of `compat` that reads `pmap` in its classic form, which is the default before jax 0.8.
+"""Reading `pmap` in its classic form, which is the default before jax 0.8.
 
 Since then a `pmap` is a `shard_map`, and its axis is a manual axis of the current mesh. The classic one has no mesh. It
 is a primitive of its own, and XLA runs one *replica* of its body on each device. Its axis is treated as a manual one
@@ -6,7 +6,6 @@ all the same, so that the replicas agree on a fault and on a skipped step.
 """
 
 import math
-import os
 import sys
 from collections.abc import Hashable, Iterable
 from traceback import walk_stack
@@ -16,17 +15,20 @@ import jax
 import jax.core
 from jax.sharding import AbstractMesh, AxisType
 
+from .source_files import private_path
+
 Axes = tuple[tuple[Hashable, int], ...]  # names and sizes, outermost first
 
 PRIMITIVE = "xla_pmap"
 _EXISTS = "jax_pmap_shmap_merge" in jax.config.values  # the flag that chooses between the two forms
-_INTERPRETERS = os.path.join(os.path.dirname(jax.__file__), "_src", "interpreters")
+_INTERPRETERS = private_path("interpreters")
 
 
 def traced_axes() -> Axes:
     """The axes of the classic `pmap`s whose bodies are being traced.
 
-    JAX lists them together with the named axes of `vmap`s. Only the calls that are tracing them tell the two apart.
+    JAX lists them together with the named axes of `vmap`s. To tell the two apart, this looks on Python's stack for
+    JAX's functions that trace a `pmap`.
     """
     core: Any = jax.core
     if not _EXISTS or not (names := core.unsafe_get_axis_names_DO_NOT_USE()):

@@ -1,23 +1,25 @@
-"""What gradguard's identity primitives do under the transformations that know only JAX's own primitives."""
+"""Rules that gradguard's primitives need in JAX's less known tables: `jet`, partial evaluation, dead code removal."""
 
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.api_util
 import jax.core
-import jax.experimental
 from jax.experimental import jet
 from jax.extend import core
-from jax.interpreters import partial_eval, partial_eval as pe
+from jax.interpreters import partial_eval
 
 from .arrays import is_inexact
 from .tracing import is_transposing
 
 
 def register(primitive: core.Primitive, count_results: Callable[..., int]) -> None:
-    """Add rules for a primitive whose results are its first operands. `count_results` gets its parameters."""
+    """Let a primitive that returns its first operands unchanged work under `jet` and `jax.linear_transpose`.
+
+    Args:
+        count_results: Gives the number of its results from its parameters.
+    """
 
     def jet_rule(primals: Sequence[Any], series: Sequence[Any], **params: Any) -> Any:
         results = primitive.bind(*primals, **params)
@@ -31,24 +33,31 @@ def register(primitive: core.Primitive, count_results: Callable[..., int]) -> No
         return trace.default_process_primitive(primitive, tracers, params)
 
     jet.jet_rules[primitive] = jet_rule
-    pe.custom_partial_eval_rules[primitive] = partial_eval_rule
+    partial_eval.custom_partial_eval_rules[primitive] = partial_eval_rule
 
 
 def register_dce_rule(primitive: core.Primitive, rule: Callable[[Sequence[bool], core.JaxprEqn], Any]) -> None:
-    """`rule` gets which results are used, and the equation. Newer JAX passes a further argument between the two."""
+    """Set a primitive's rule for dead code elimination.
+
+    `rule` gets which results are used, and the equation. It gives which operands are needed, and the equation to keep
+    or None. Newer JAX passes a further argument, which is left out.
+    """
     rules: Any = partial_eval.dce_rules
     rules[primitive] = lambda used, *others: rule(used, others[-1])
 
 
 def register_unreduced_rule(primitive: core.Primitive, rule: Callable[..., Sequence[Any]]) -> None:
-    """Newer JAX replaces each operation on an unreduced array before it compiles. `rule` gives the replacement."""
+    """Let a primitive take unreduced arrays, of which each device holds one term.
+
+    Newer JAX replaces each operation on such an array before it compiles. `rule` gives the replacement.
+    """
     methods: Any = primitive
     methods.is_high = lambda *avals, **_: any(aval.is_high for aval in avals)
     methods.to_lojax = rule
 
 
 def on_terms(fun: Callable[[list[Any]], Sequence[Any]], values: Sequence[Any]) -> list[Any]:
-    """For such a rule: apply a function whose results are like its arguments to the plain arrays behind `values`."""
+    """For such a rule: apply `fun` to the plain arrays behind `values`. Its results must be like its arguments."""
     avals: list[Any] = [jax.typeof(value) for value in values]
     results = fun([aval.lower_val(value)[0] for aval, value in zip(avals, values)])
     return [aval.raise_val(result) for aval, result in zip(avals, results)]

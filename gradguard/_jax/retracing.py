@@ -1,7 +1,8 @@
-"""Keys in JAX's caches, under which functions that JAX has already traced are traced anew.
+"""Two more keys in JAX's caches, under which a function that JAX has already traced is traced anew.
 
-Adding a key makes JAX miss its caches once, and isn't safe while another thread uses JAX. So this module is imported
-together with JAX itself.
+The alternative, `jax.clear_caches`, would make the user's whole program compile again. Adding a key makes JAX miss its
+caches once too, and isn't safe while another thread uses JAX. So this module is imported together with JAX itself,
+before anything is cached.
 """
 
 import jax

@@ -1,4 +1,4 @@
-"""The part of `compat` that reads the equation of a `custom_linear_solve` or a `custom_root` out of its parameters."""
+"""Reading the system of equations that a `custom_linear_solve` or a `custom_root` solves out of its parameters."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ Equation = Callable[[list[Any]], list[Any]]  # from the leaves of a solution to 
 
 
 def equation_of_solve(eqn: core.JaxprEqn, operands: Sequence[Any]) -> tuple[Equation, int] | None:
-    """What a solve is meant to make 0, and how many of its first results are the solution.
+    """The residual function that a solve is meant to make 0, and how many of its first results are the solution.
 
     It is None for a `custom_root` on older JAX, which keeps the function inside its derivative rule.
     """

@@ -1,46 +1,20 @@
-"""The Python traceback that JAX keeps with each equation: reading it, and setting it while tracing."""
+"""The Python traceback and the named scopes that JAX keeps with each equation: reading and setting them."""
 
 import contextlib
 import itertools
-import os
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from jax.extend import core, source_info_util
 
 from . import hijax
-from .versions import JAX_FOLDER
+from .source_files import JAX_FOLDER, is_custom_derivatives
 
 
-def without_lines(jaxpr: core.Jaxpr) -> core.Jaxpr:
-    """A jaxpr whose own equations are credited to whoever evaluates it."""
-    return jaxpr.replace(eqns=[eqn.replace(source_info=source_info_util.new_source_info()) for eqn in jaxpr.eqns])
-
-
-@contextlib.contextmanager
-def provenance(eqn: core.JaxprEqn, traceback: Any) -> Iterator[None]:
-    """Credit whatever is traced inside to the scopes of `eqn` and to `traceback`. None keeps the current line."""
-    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    with source_info_util.user_context(traceback, name_stack=names):
-        yield
-
-
-class _NoTraceback:
-    """`user_context` ignores None, but JAX takes a fresh traceback whenever the current one is false."""
-
-    def __bool__(self) -> bool:
-        return False
-
-    def as_python_traceback(self) -> None:
-        return None
-
-
-def boundary(fun: Callable[..., Any], *args: Any) -> Any:
-    """Call `fun` so that what it traces is credited to its own lines. Tracebacks are read up to this frame."""
-    cleared: Any = _NoTraceback()
-    with source_info_util.user_context(cleared):
-        return fun(*args)
+def current_traceback() -> Any:
+    """The traceback that JAX would give an equation that is traced here."""
+    return source_info_util.current().traceback
 
 
 def raw_frames(traceback: Any) -> Iterator[tuple[Any, int]]:
@@ -54,19 +28,76 @@ def raw_frames(traceback: Any) -> Iterator[tuple[Any, int]]:
 
 
 def _begins_jaxpr(code: types.CodeType) -> bool:
+    """Whether this is one of JAX's functions that trace a Python function to a jaxpr."""
     return code.co_name in ("trace_to_jaxpr", "trace_to_jaxpr_dynamic") and code.co_filename.startswith(JAX_FOLDER)
+
+
+def own_frames(traceback: Any) -> Iterator[tuple[types.CodeType, int]]:
+    """The `raw_frames` up to the innermost call of `boundary`. Those beyond it belong to whoever called gradguard."""
+    return itertools.takewhile(lambda frame: frame[0] is not boundary.__code__, raw_frames(traceback))
+
+
+def frame_position(traceback: Any, code: Any, instruction: int) -> tuple[int, int, int, int]:
+    """The first line, first byte, last line and last byte of an instruction's expression."""
+    return type(traceback).code_addr2location(code, instruction)
 
 
 def is_custom_call(traceback: Any) -> bool:
     """Whether a traceback ends in the call of a `custom_jvp` or `custom_vjp` function."""
     codes = (code for code, _ in raw_frames(traceback))
     inside_jax = itertools.takewhile(lambda code: code.co_filename.startswith(JAX_FOLDER), codes)
-    return any(
-        os.path.basename(code.co_filename) == "custom_derivatives.py" or code.co_qualname in hijax.CUSTOM_CALLS
-        for code in inside_jax
-    )
+    return any(is_custom_derivatives(code.co_filename) or code.co_qualname in hijax.CUSTOM_CALLS for code in inside_jax)
 
 
-def frame_position(traceback: Any, code: Any, instruction: int) -> tuple[int, int, int, int]:
-    """The first line, first byte, last line and last byte of an instruction's expression."""
-    return type(traceback).code_addr2location(code, instruction)
+def scope_names(name_stack: Any) -> list[str]:
+    """A name stack, outermost first. A transformation ends in a parenthesis: `["jvp(", "my_scope"]`."""
+    return [item.name + "(" * (type(item).__name__ == "Transform") for item in name_stack.stack]
+
+
+def scopes_inside(outer: Any) -> Any:
+    """The part of the current name stack that has been entered since it was `outer`."""
+    scopes, depth = source_info_util.current_name_stack(), len(outer.stack)
+    return scopes[depth:] if scopes.stack[:depth] == outer.stack else scopes
+
+
+def is_backward_pass(names: Collection[str]) -> bool:
+    """Whether `scope_names` are those of a backward pass, and not of a forward value that is computed again there."""
+    return "transpose(" in names and "rematted_computation" not in names
+
+
+def provenance(eqn: core.JaxprEqn, traceback: Any) -> contextlib.AbstractContextManager[Any]:
+    """A context in which whatever is traced gets the scopes of `eqn`, and `traceback` unless that is None."""
+    return traced_at(traceback, eqn.source_info.name_stack)
+
+
+def traced_at(traceback: Any, scopes: Any) -> contextlib.AbstractContextManager[Any]:
+    """The same, with a name stack that is added to the current one."""
+    return source_info_util.user_context(traceback, name_stack=source_info_util.current_name_stack() + scopes)
+
+
+def without_lines(jaxpr: core.Jaxpr) -> core.Jaxpr:
+    """A jaxpr whose equations have no traceback, so that they get the line of whoever evaluates it."""
+    return jaxpr.replace(eqns=[eqn.replace(source_info=source_info_util.new_source_info()) for eqn in jaxpr.eqns])
+
+
+def boundary(fun: Callable[..., Any], *args: Any) -> Any:
+    """Call `fun` so that what it traces gets its own source lines, even inside `provenance` or a derivative rule.
+
+    This function's frame also marks where `own_frames` stops reading a traceback.
+    """
+    cleared: Any = _NoTraceback()
+    with source_info_util.user_context(cleared):
+        return fun(*args)
+
+
+class _NoTraceback:
+    """Clears the current traceback.
+
+    `user_context` ignores None, but JAX takes a fresh traceback whenever the current one is false.
+    """
+
+    def __bool__(self) -> bool:
+        return False
+
+    def as_python_traceback(self) -> None:
+        return None

@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-import os
 import sys
 import types
 from collections.abc import Iterator
@@ -10,10 +9,9 @@ from traceback import walk_stack
 from typing import Any
 
 import jax
-import jax.api_util
 import jax.core
-import jax.experimental
 
+from .source_files import private_path
 from .versions import from_core
 
 set_current_trace = from_core("set_current_trace")
@@ -21,49 +19,23 @@ take_current_trace = from_core("take_current_trace")
 trace_state = from_core("get_opaque_trace_state")
 _find_top_trace = from_core("find_top_trace")
 _is_under_jit = from_core("unsafe_am_i_under_a_jit_DO_NOT_USE")
+_LOOPS_FILE = private_path("lax", "control_flow", "loops.py")
 
 
 def current_trace() -> Any:
     return _find_top_trace(())
 
 
-def is_probing_a_cast() -> bool:
-    """Whether JAX asks for a tracer's value only to see if it can skip a cast, as it does at nearly every one."""
-    return any(code.co_name == "_convert_element_type" for code in itertools.islice(running_code(), 7))
-
-
-class Tracer(jax.core.Tracer):
-    """A base for gradguard's own tracers. Newer JAX is given a tracer's type, and older JAX asks for it."""
-
-    if "aval" in inspect.signature(jax.core.Tracer.__init__).parameters:
-        __slots__ = ()
-    else:
-        __slots__ = ("aval",)
-
-        def __init__(self, trace: Any, aval: Any) -> None:
-            self._trace, self.aval = trace, aval
+def is_untransformed() -> bool:
+    """Whether no JAX transformation at all is under way."""
+    state = trace_state()
+    with jax.core.eval_context():
+        return state == trace_state()
 
 
 def is_staging() -> bool:
-    """Whether operations are being recorded into a jaxpr, so that even constants give tracers."""
+    """Whether operations are being recorded into a jaxpr, as under `jit`, so that even constants give tracers."""
     return _is_under_jit()
-
-
-def running_code() -> Iterator[types.CodeType]:
-    """The code of each frame on this thread's stack. JAX has no other way to tell what a trace is for."""
-    return (frame.f_code for frame, _ in walk_stack(sys._getframe()))
-
-
-def is_tracing_loop() -> bool:
-    """Whether the body of a `scan` or `while_loop` is being traced."""
-    loops = os.path.join("jax", "_src", "lax", "control_flow", "loops.py")
-    return any(code.co_filename.endswith(loops) for code in running_code())
-
-
-def is_transposing() -> bool:
-    """Whether `jax.linear_transpose` is tracing its function."""
-    api = inspect.getfile(inspect.unwrap(jax.linear_transpose))
-    return any(code.co_filename == api and code.co_name.endswith("linear_transpose") for code in running_code())
 
 
 def is_live(tracer: jax.core.Tracer) -> bool:
@@ -78,8 +50,25 @@ def is_from_current_trace(tracer: jax.core.Tracer) -> bool:
     return tracer._trace is current_trace()
 
 
-def is_untransformed() -> bool:
-    """Whether no JAX transformation at all is under way."""
-    state = trace_state()
-    with jax.core.eval_context():
-        return state == trace_state()
+def is_tracing_loop() -> bool:
+    """Whether the body of a `scan` or `while_loop` is being traced."""
+    return any(code.co_filename == _LOOPS_FILE for code in _running_code())
+
+
+def is_transposing() -> bool:
+    """Whether `jax.linear_transpose` is tracing its function."""
+    api = inspect.getfile(inspect.unwrap(jax.linear_transpose))
+    return any(code.co_filename == api and code.co_name.endswith("linear_transpose") for code in _running_code())
+
+
+def is_probing_a_cast() -> bool:
+    """Whether JAX asks for a tracer's value only to see if it can skip a cast, as it does at nearly every cast.
+
+    Call this straight from a tracer's `to_concrete_value`, since only the nearest frames are searched.
+    """
+    return any(code.co_name == "_convert_element_type" for code in itertools.islice(_running_code(), 7))
+
+
+def _running_code() -> Iterator[types.CodeType]:
+    """The code of each frame on this thread's stack. JAX has no other way to tell what a trace is for."""
+    return (frame.f_code for frame, _ in walk_stack(sys._getframe()))

@@ -1,15 +1,12 @@
 """Which version of JAX this is, and a warning if gradguard has not been tested with it."""
 
 import logging
-import os
 import re
 import warnings
 from typing import Any
 
 import jax
-import jax.api_util
 import jax.core
-import jax.experimental
 from jax.extend import core
 
 from .._report import GradientWarning
@@ -44,14 +41,8 @@ warn_if_untested(jax.__version__)
 MAX_KEEPS_NAN = jax.__version_info__ >= (0, 12, 1)
 # On older versions the CPU compiler takes barriers out before it fuses operations and places copies.
 KEEPS_BARRIERS = jax.__version_info__ >= (0, 11, 2)
-JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 
 
 def from_core(name: str) -> Any:
     """A name of `jax.extend.core`, which older JAX has in `jax.core`."""
     return getattr(core if hasattr(core, name) else jax.core, name)
-
-
-def optimizer_takes_every_variable(flax_version: str) -> bool:
-    """Whether `nnx.Optimizer.update` fails on a gradient that has other variables than those which it trains."""
-    return release(flax_version) < (0, 12, 1)

@@ -1,26 +1,16 @@
-"""The device that this thread computes on, and the errors that say that a program can't run there."""
+"""The device that this thread computes on, and the devices that hold a value."""
 
 import functools
-import re
 from typing import Any
 
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 
-from .._jax.arrays import is_key, wrap_key_data
+from .._jax.arrays import is_concrete, is_key, wrap_key_data
+from .._jax.runtime_errors import is_out_of_memory as is_out_of_memory, kernel_missing_on_cpu as kernel_missing_on_cpu
 
 Device = Any  # `jax.Device` is a compiled class, which type checkers don't accept in an annotation
-
-# JAX has no exception classes for these, and raises several built-in ones. So they are told by their words.
-_OUT_OF_MEMORY = re.compile(r"RESOURCE_EXHAUSTED|Out of memory (allocating|while trying)")
-_NO_CPU_KERNEL = (
-    re.compile(r"rule for primitive '(?P<name>[^']+)' not found for platform cpu"),
-    re.compile(r"No FFI handler registered for (?P<name>\S+) on a platform Host"),
-    re.compile(r"No registered implementation for .*custom call to (?P<name>\S+) for Host"),
-)
-_NO_CPU_PALLAS = "Only interpret mode is supported on CPU backend"
 
 
 def current_device() -> Device:
@@ -49,19 +39,17 @@ def host_device() -> Device | None:
 
 def devices_of(value: Any) -> set[Device]:
     """The devices that hold a value. There are none for a NumPy array, a scalar or a tracer."""
-    if isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer):
-        return value.sharding.device_set
-    return set()
+    return value.sharding.device_set if is_concrete(value) else set()
 
 
 def is_committed_elsewhere(value: Any, device: Device) -> bool:
-    """Whether a value is on one other device, and would draw every operation on it there."""
+    """Whether a value is committed to one other device, so that JAX would run every operation on it there."""
     holders = devices_of(value)
     return len(holders) == 1 and device not in holders and value.committed
 
 
 def uncommitted(value: Any) -> Any:
-    """A constant in a form that follows the other operands, if it would draw them away from the current device."""
+    """A constant that lets operations run on the current device: a copy, if it is committed to another."""
     if not is_committed_elsewhere(value, current_device()):
         return value
     if is_key(value):
@@ -76,21 +64,9 @@ def product_rounding(precision: Any, device: Device) -> float:
 
     That depends on the device and on XLA's choices, and no API tells it. Tensor cores take matrices of this size.
     """
+    # Multiply the numbers 1 + 2**-k by the identity, and see which of them come back unchanged.
     steps = 2.0 ** -np.arange(1, 24)
     column = np.resize(1 + steps, 128).astype(np.float32)
     multiply = jax.jit(lambda a, b: jnp.matmul(a, b, precision=precision or jax.lax.Precision.DEFAULT))
     product = multiply(*jax.device_put((np.diag(column), np.eye(128, dtype=np.float32)), device))
     return float(np.min(steps, initial=1, where=np.diag(product)[: steps.size] == 1 + steps))
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, RuntimeError | ValueError) and bool(_OUT_OF_MEMORY.search(str(error)))
-
-
-def kernel_missing_on_cpu(error: BaseException) -> str | None:
-    """What to call the kernel, if an error says that one has no version for the CPU."""
-    message = str(error)
-    for pattern in _NO_CPU_KERNEL:
-        if match := pattern.search(message):
-            return f"the kernel {match['name']}"
-    return "a Pallas kernel" if _NO_CPU_PALLAS in message else None

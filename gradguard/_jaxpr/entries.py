@@ -58,9 +58,10 @@ def take(x: Any, position: Any, axis: int) -> Any:
 
 
 def first_failure(flag: Any, payload: Sequence[Any], levels: Sequence[Sequence[int | None]]) -> tuple[Any, list[Any]]:
-    """The index of a flag's first true entry, lanes first, and the payload in those lanes.
+    """The index of a flag's first true entry, and the `payload` arrays for that element of the batch.
 
-    `levels` gives, for each vmap from the outermost, the mapped axis of each array in the payload.
+    The flag has one leading axis for each enclosing `vmap`. `levels` gives, for each of those from the outermost, the
+    mapped axis of each array in the payload.
     """
     index = first_true(flag)
     for i, dims in enumerate(levels):

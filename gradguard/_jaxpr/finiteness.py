@@ -1,4 +1,4 @@
-"""How far from finite a value is, and values brought to the host to be looked at."""
+"""Whether a value is finite, infinite or NaN, and bringing a value to the host to look at it."""
 
 import enum
 from types import ModuleType
@@ -23,7 +23,10 @@ FINITE, INF, NAN = Finiteness
 
 
 def to_host(value: Any) -> np.ndarray:
-    """A value as NumPy can compute with it. Every process must ask together for one that spans processes."""
+    """A value as a NumPy array, with floats of under 32 bits widened so that NumPy can compute with them.
+
+    If the value spans processes, all of them must call this together.
+    """
     if isinstance(value, jax.Array) and not value.is_fully_addressable and not value.is_fully_replicated:
         from jax.experimental import multihost_utils
 
@@ -45,7 +48,7 @@ def _worst_on_device(value: jax.Array) -> jax.Array:
 
 
 def worst(value: Any) -> Finiteness:
-    """That of an array's worst entry. Integers, booleans and keys are finite."""
+    """The `Finiteness` of an array's worst entry. Integers, booleans and keys are finite."""
     if not is_inexact(value) and not isinstance(value, float | complex):
         return FINITE
     if isinstance(value, jax.Array) and (len(value.devices()) > 1 or next(iter(value.devices())).platform != "cpu"):

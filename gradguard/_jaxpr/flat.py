@@ -1,10 +1,9 @@
-"""Functions from a list of arrays to a list of arrays, as a jaxpr is: tracing and differentiating them."""
+"""Tracing and differentiating *flat* functions, which take arrays and return a list of arrays, as a jaxpr does."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.core
 from jax.extend import core
 
 from .._jax.arrays import is_inexact
@@ -35,7 +34,7 @@ def value_and_grads(fun: Callable[..., Sequence[Any]], indices: Sequence[int]) -
 
 
 def present(values: Sequence[Any]) -> list[Any]:
-    """Those that aren't None."""
+    """The values that aren't None."""
     return [value for value in values if value is not None]
 
 

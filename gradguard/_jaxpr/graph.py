@@ -13,7 +13,11 @@ from .sites import GATES, LOOPS, STEPS, Site, binders, bodies, loop_counts
 
 
 class Node(NamedTuple):
-    """An operation from some slots to others. A link only passes a value into, around or out of control flow."""
+    """An operation from some slots to others.
+
+    Attributes:
+        link: Whether it computes nothing, and only passes a value into, around or out of the loop or `cond` at `site`.
+    """
 
     site: Site
     ins: tuple[int, ...]
@@ -29,7 +33,19 @@ Passable = Callable[[Node], bool]
 
 
 class Graph:
-    """Every value has a numbered slot. Calls dissolve, unless their primitive is in `closed`: those stay nodes."""
+    """The data flow of a jaxpr, with its calls inlined. Each value has a number, its *slot*.
+
+    A loop's body appears once, with links from its results back to its inputs, so the graph may have cycles.
+
+    Args:
+        closed: The names of primitives that stay single nodes, though they have a body.
+        parent: For the graph of a body alone, the site that holds it, so that the sites get their full paths.
+        branch: Which of that site's bodies it is.
+
+    Attributes:
+        avals: The type of each slot.
+        constants: The value of each slot that is a literal or a constant of a body.
+    """
 
     def __init__(
         self, jaxpr: core.Jaxpr, closed: Collection[str] = (), parent: Site | None = None, branch: int = 0
@@ -51,6 +67,7 @@ class Graph:
         return slot
 
     def _add(self, jaxpr: core.Jaxpr, inputs: Sequence[int], parent: Site | None, branch: int) -> list[int]:
+        """Add the nodes of a jaxpr whose inputs are in these slots, and give the slots of its outputs."""
         env = dict(zip(binders(jaxpr), inputs, strict=True))
 
         def read(atom: Any) -> int:
@@ -100,6 +117,7 @@ class Graph:
 
     @cached_property
     def producers(self) -> dict[int, list[Node]]:
+        """The nodes that write each slot. There are several for a loop's carry or the result of a `cond`."""
         return self._index(lambda node: node.outs)
 
     @cached_property
@@ -114,9 +132,9 @@ class Graph:
         return index
 
     def search(self, slots: Iterable[int], forward: bool, passable: Passable | None = None) -> Iterator[Node]:
-        """Nodes that read (or, going backward, write) what can be reached from `slots`, nearest first.
+        """The nodes that can be reached from `slots`, nearest first: forward to readers, or back to writers.
 
-        A node that is not passable is given, but not gone through.
+        A node that is not `passable` is yielded, but the search doesn't go on through it.
         """
         index = self.consumers if forward else self.producers
         queue = deque(slots)
@@ -150,7 +168,10 @@ class Graph:
         return floats and node.name not in STEPS and node.name != "stop_gradient"
 
     def origin(self, slot: int, through: Collection[str]) -> Node | None:
-        """The node that made a value, looking past the primitives in `through`."""
+        """The node that made a value, following the first operand of the primitives in `through`.
+
+        It is None for an input, a constant, or a value that control flow can bring from several places.
+        """
         while len(made := self.producers.get(slot, ())) == 1:
             if made[0].name not in through or not made[0].ins:
                 return made[0]

@@ -1,6 +1,16 @@
-"""The one interpreter: it evaluates a jaxpr, with rules in place of chosen equations at any depth."""
+"""Evaluating a jaxpr with rules in place of chosen equations, at any depth.
 
-from collections.abc import Callable, Mapping, Sequence
+This replaces every square root, also inside loops and jitted functions:
+
+    def safe(interpreter, site, operands):
+        return [safe_sqrt(*operands)]
+
+    outputs = Interpreter(jaxpr, lambda site: safe if site.name == "sqrt" else None)(*values)
+
+The interpreter builds the control flow again around the rules, so the result can be compiled and transformed.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,10 +20,19 @@ from jax.extend import core
 
 from .._jax.arrays import as_result
 from .._jax.custom_rules import custom_name, rule_definition, rules_with_own_lines
-from .._jax.equations import bind, checkpoint_options, is_hijax_checkpoint, literal_value, primitive_name, with_params
+from .._jax.debug_info import file_of
+from .._jax.equations import (
+    bind,
+    checkpoint_options,
+    is_hijax_checkpoint,
+    literal_value,
+    primitive_name,
+    settings_of,
+    with_params,
+)
 from .._jax.meshes import as_varying, shard_map_axes
 from .._jax.tracebacks import provenance
-from .._source import frames
+from .._source.files import is_builtin, is_framework
 from .devices import current_platform
 from .sites import CUSTOM, REMAT, SEALED, Body, Path, Site, all_sites, binders, bodies, loop_counts
 
@@ -22,19 +41,22 @@ Choose = Callable[[Site], Rule | None]
 
 
 class Interpreter:
-    """Evaluates a jaxpr on arrays or tracers. Only sub-programs that hold an equation with a rule are opened.
+    """Evaluates a jaxpr on arrays or tracers. A call or loop is entered only if it holds an equation with a rule.
 
     Args:
-        jaxpr: The program.
+        jaxpr: The program. Its constants are passed as the first values.
         choose: Gives the rule for a site, or None to leave it as it is.
-        sealed: Leave functions with custom derivatives closed, so that the result differentiates like the original.
-        inline: Dissolve opened calls. Otherwise each stays a `jit`, which keeps its caller's line.
+        sealed: Don't enter functions with custom derivatives, so that the result differentiates like the original.
+        inline: Inline the calls that are entered. Otherwise each stays a `jit`, which keeps its caller's line.
 
     Attributes:
-        state: Arrays that rules may read and replace, even inside control flow. An entry's key is the path of the
-            site that uses it, or `()`. Entries are set before the run, and keep their shapes and dtypes.
+        sites: The sites that have a rule.
+        state: Arrays that rules may read and replace, even inside control flow. An entry's key is the path of the site
+            that uses it, or `()` for one that all share. Entries are set before the run, and keep their shapes and
+            dtypes.
         iterations: While a rule runs, the index in each enclosing loop, outermost first.
-        running: While a rule runs, the lanes that each enclosing vmapped `while_loop` still updates.
+        running: While a rule runs, each enclosing `while_loop`'s condition. Under `vmap`, it says which elements of the
+            batch are still being updated.
     """
 
     def __init__(self, jaxpr: core.Jaxpr, choose: Choose, *, sealed: bool = False, inline: bool = False) -> None:
@@ -63,12 +85,13 @@ class Interpreter:
         """What an equation does without a rule of its own."""
         if site.path in self._opened:
             return self.enter(site, args)
-        with site.eqn.ctx.manager:
+        with settings_of(site.eqn):
             return bind(site.eqn, args)
 
     def enter(self, site: Site, args: Sequence[Any]) -> list[Any]:
         """Run an equation's sub-programs through this interpreter."""
         rebuild = {"scan": self._scan, "while": self._while, "cond": self._cond, "shard_map": self._shard_map}
+        # Only the state of the sites inside, and the entry that all share, is carried through the control flow.
         mine = {key: value for key, value in self.state.items() if key[: len(site.path)] == site.path or not key}
         rest = self.state
         outs, mine = rebuild.get(site.name, self._call)(site, bodies(site.eqn), list(args), mine)
@@ -77,14 +100,17 @@ class Interpreter:
         return list(outs)
 
     def body(self, site: Site, branch: int, args: Sequence[Any]) -> list[Any]:
+        """Run one of a site's bodies once, on these inputs."""
         body = bodies(site.eqn)[branch]
         return self._run(body.jaxpr, [*body.consts, *args], site, branch)
 
     def literal(self, atom: core.Literal) -> Any:
+        """The value that a literal stands for. A subclass may give another."""
         return literal_value(atom)
 
     def _run(self, jaxpr: core.Jaxpr, values: Sequence[Any], parent: Site | None, branch: int) -> list[Any]:
         env = dict(zip(binders(jaxpr), values, strict=True))
+        # On concrete arrays, dropping each value after its last use frees its memory.
         last_use = {var: i for i, eqn in enumerate(jaxpr.eqns) for var in eqn.invars if isinstance(var, core.Var)}
         last_use.update((var, -1) for var in jaxpr.outvars if isinstance(var, core.Var))
 
@@ -101,7 +127,8 @@ class Interpreter:
                     env.pop(var, None)
         return [read(atom) for atom in jaxpr.outvars]
 
-    def _threaded(self, site: Site, branch: int, args: Sequence[Any], state: Any, index: Any = None) -> Any:
+    def _body_with_state(self, site: Site, branch: int, args: Sequence[Any], state: Any, index: Any = None) -> Any:
+        """A body as a pure function that takes and returns the state, as JAX's control flow needs it."""
         self.state = dict(state)
         outer = self.iterations
         self.iterations = outer if index is None else [*outer, index]
@@ -111,7 +138,7 @@ class Interpreter:
 
     def _call(self, site: Site, inner: list[Body], args: list[Any], state: Any) -> Any:
         def call(args: list[Any], state: Any) -> Any:
-            return self._threaded(site, 0, args, state)
+            return self._body_with_state(site, 0, args, state)
 
         params = site.eqn.params
         name = custom_name(site.eqn) if site.name in CUSTOM else str(params.get("name", site.name))
@@ -133,7 +160,7 @@ class Interpreter:
 
         def step(loop: Any, xs: list[Any]) -> Any:
             i, carry, state = loop
-            outs, state = self._threaded(site, 0, [*args[:fixed], *carry, *xs], state, i)
+            outs, state = self._body_with_state(site, 0, [*args[:fixed], *carry, *xs], state, i)
             return (i - 1 if reverse else i + 1, outs[:carried], state), outs[carried:]
 
         start = (jnp.int32(length - 1 if reverse else 0), args[fixed : fixed + carried], state)
@@ -145,13 +172,13 @@ class Interpreter:
         tested, first = site.eqn.params["cond_nconsts"], len(args) - len(site.eqn.outvars)
 
         def test(i: Any, carry: list[Any], state: Any) -> Any:
-            (going,), state = self._threaded(site, 1, [*args[:tested], *carry], state, i)
+            (going,), state = self._body_with_state(site, 1, [*args[:tested], *carry], state, i)
             return i, going, carry, state
 
         def step(loop: Any) -> Any:
             i, going, carry, state = loop
             self.running.append(going)
-            outs, state = self._threaded(site, 0, [*args[tested:first], *carry], state, i)
+            outs, state = self._body_with_state(site, 0, [*args[tested:first], *carry], state, i)
             self.running.pop()
             return test(i + 1, masked_update(going, outs, carry), state)
 
@@ -161,9 +188,8 @@ class Interpreter:
         return carry, state
 
     def _cond(self, site: Site, inner: list[Body], args: list[Any], state: Any) -> Any:
-        branches = [lambda state, i=i: self._threaded(site, i, args[1:], state) for i in range(len(inner))]
-        if site.eqn.params.get("branches_platforms"):
-            named = site.eqn.params["branches_platforms"]
+        branches = [lambda state, i=i: self._body_with_state(site, i, args[1:], state) for i in range(len(inner))]
+        if named := site.eqn.params.get("branches_platforms"):  # this is a `lax.platform_dependent`
             platform = current_platform()
             return next(b for b, names in zip(branches, named) if names is None or platform in names)(state)
         return lax.switch(args[0], branches, state)
@@ -176,7 +202,8 @@ class Interpreter:
         def shard(args: list[Any], state: Any) -> Any:
             if params["check_vma"]:
                 state = jax.tree.map(lambda x: as_varying(x, axes), state)
-            outs, state = self._threaded(site, 0, args, state)
+            outs, state = self._body_with_state(site, 0, args, state)
+            # Adding an int32 zero turns a boolean into a number, which `pmax` needs.
             merge = lambda x: lax.pmax(lax.stop_gradient(x) + jnp.zeros((), jnp.int32), axes).astype(x.dtype)
             return outs, jax.tree.map(merge, state)
 
@@ -187,30 +214,30 @@ class Interpreter:
 
 
 def masked_update(going: Any, new: Sequence[Any], old: Sequence[Any]) -> list[Any]:
-    """A vmapped `while_loop` tests each lane, and keeps the old carry in those that have finished."""
+    """The next carry of a vmapped `while_loop`: `new` where it is still `going`, and `old` where it has finished."""
     if not jnp.ndim(going):
         return list(new)
-    lanes = tuple(range(going.ndim))
-    return [lax.select(lax.broadcast_in_dim(going, jnp.shape(a), lanes), a, b) for a, b in zip(new, old)]
-
-
-def by_name(rules: Mapping[str, Rule]) -> Choose:
-    return lambda site: rules.get(site.name)
+    batch_axes = tuple(range(going.ndim))
+    return [lax.select(lax.broadcast_in_dim(going, jnp.shape(a), batch_axes), a, b) for a, b in zip(new, old)]
 
 
 def evaluate(jaxpr: core.Jaxpr, values: Sequence[Any], choose: Choose = lambda site: None) -> list[Any]:
-    """Evaluate a jaxpr as it is. JAX traces a derivative rule only once, so this is when it must get its own lines."""
+    """Evaluate a jaxpr in the place of the user's function, so that it can be differentiated as that would be.
+
+    Derivative rules are made to keep their own source lines. JAX traces a rule only once, so that can't be done later.
+    """
     located = with_params(jaxpr, lambda eqn: rules_with_own_lines(eqn) if may_run_user_code(eqn) else {})
     return list(map(as_result, Interpreter(located, choose)(*values)))
 
 
 def may_run_user_code(eqn: core.JaxprEqn) -> bool:
     """Whether an equation has a derivative rule that is the user's, or a library's that may call theirs."""
-    return primitive_name(eqn) in CUSTOM and not frames.is_builtin(rule_definition(eqn)[0])
+    return primitive_name(eqn) in CUSTOM and not is_builtin(rule_definition(eqn)[0])
 
 
 def has_user_rule(site: Site) -> bool:
+    """Whether a site is a custom call whose function or rule is written outside JAX and the well-known libraries."""
     if site.name not in CUSTOM:
         return False
-    files = rule_definition(site.eqn)[0], bodies(site.eqn)[0].jaxpr.debug_info.func_filename
-    return any(file and frames.authorship(file) != frames.FRAMEWORK for file in files)
+    files = rule_definition(site.eqn)[0], file_of(bodies(site.eqn)[0].jaxpr)
+    return any(file and not is_framework(file) for file in files)

@@ -27,7 +27,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from .interpreter import Interpreter, Rule
-from .rewrite.local import quiet_rule
+from .rewrite.side_effects import quiet_rule
 from .sites import LOOPS, Path, Site
 
 Record = TypeVar("Record")
@@ -36,11 +36,11 @@ _CLOCK: Path = ()  # the key in `Interpreter.state` that every site can reach
 
 
 class Visit(NamedTuple):
-    """One run of an equation.
+    """One run of an equation, as an observer sees it.
 
     Attributes:
         iterations: The index in each enclosing loop, outermost first.
-        running: The lanes that each enclosing vmapped `while_loop` still updates.
+        running: Each enclosing `while_loop`'s condition. Under `vmap`, it says which elements are still being updated.
         time: How many visits came before this one, if the observer `needs_time`.
     """
 
@@ -82,11 +82,11 @@ class Observed(Generic[Record]):
     """A program that also returns an observer's records, by the path of their site.
 
     Args:
-        differentiable: Don't look inside functions that have a custom derivative, since opening one loses its rule.
+        differentiable: Don't look inside functions that have a custom derivative, since entering one loses its rule.
         inline: As for `Interpreter`.
 
     Attributes:
-        sites: Those that are watched, in the program's order.
+        sites: The sites that are watched, in the program's order.
     """
 
     def __init__(

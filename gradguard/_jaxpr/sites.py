@@ -8,17 +8,23 @@ from typing import Any, NamedTuple
 from jax.extend import core
 
 from .._jax.custom_rules import is_hijax_custom_call
-from .._jax.equations import called_jaxpr, opened, primitive_name, scan_counts, transforms
+from .._jax.debug_info import definition_of, file_of
+from .._jax.equations import called_jaxpr, opened, primitive_name, scan_counts
+from .._jax.source_files import is_jax, is_random
+from .._jax.tracebacks import is_backward_pass, scope_names
 from .._report import Frame
 from .._source import cached_lines, frames
+from .._source.files import is_array_function
 
+# The index of each equation around a site, each followed by that of the body that is entered, and then the site's own.
+# (3, 1, 0) is the first equation in the second branch of the fourth.
 Path = tuple[int, ...]
 
-GATES = ("gradguard_enter", "gradguard_leave")  # identities that mark where a wrapped function starts and ends
+GATES = ("gradguard_enter", "gradguard_leave")  # at the start and the end of a function with `Hooks`
 LOOPS = frozenset({"scan", "while"})
 CONTROL = LOOPS | {"cond"}
 CUSTOM = frozenset({"custom_jvp_call", "custom_vjp_call"})
-SEALED = CUSTOM | {"custom_linear_solve"}  # their derivative is not that of their body
+SEALED = CUSTOM | {"custom_linear_solve"}  # their derivative is not that of their body, so inlining them changes it
 REMAT = frozenset({"remat2", "remat", "checkpoint"})
 CALLS = CUSTOM | REMAT | {"jit", "pjit", "closed_call", "core_call", "call", "eval_jaxpr", "shard_map"}
 
@@ -35,7 +41,7 @@ MOVES = frozenset(
     name pad reshape rev slice split squeeze stack stop_gradient tile transpose unstack""".split()
 )
 PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
-STEPS = frozenset({"ceil", "floor", "round", "sign"})
+STEPS = frozenset({"ceil", "floor", "round", "sign"})  # step functions, whose derivative is zero
 
 
 class Body(NamedTuple):
@@ -47,6 +53,7 @@ class Body(NamedTuple):
 
 
 def binders(jaxpr: core.Jaxpr) -> list[Any]:
+    """All inputs of a jaxpr: its constants, then its arguments."""
     return [*jaxpr.constvars, *jaxpr.invars]
 
 
@@ -79,7 +86,11 @@ def loop_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    """An equation at one place in a program. A jaxpr that is called twice has two sites for each equation."""
+    """An equation at one place in a program. A jaxpr that is called twice has two sites for each equation.
+
+    Attributes:
+        parent: The call, loop or `cond` that holds it, or None at the top level.
+    """
 
     eqn: core.JaxprEqn
     parent: "Site | None"
@@ -87,6 +98,7 @@ class Site:
 
     @staticmethod
     def each(jaxpr: core.Jaxpr, parent: "Site | None" = None, branch: int = 0) -> Iterator["Site"]:
+        """The sites of a jaxpr's own equations. For a nested jaxpr, it is body number `branch` of `parent`."""
         prefix = (*parent.path, branch) if parent else ()
         return (Site(eqn, parent, (*prefix, i)) for i, eqn in enumerate(jaxpr.eqns))
 
@@ -107,13 +119,12 @@ class Site:
     @property
     def in_array_function(self) -> bool:
         """Whether this is inside one of JAX's own functions, or a safe primitive."""
-        infos: Iterator[Any] = (holder.debug_info for site in self.lineage if (holder := site.holder))
-        return any(frames.is_array_function(info.func_filename or "") for info in infos)
+        return any(is_array_function(file_of(holder)) for site in self.lineage if (holder := site.holder))
 
     @property
     def in_sampler(self) -> bool:
         """Whether this is inside a function of `jax.random`."""
-        return any(frames.is_random(site.jax_function[0]) for site in self.lineage if site.jax_function)
+        return any(is_random(site.jax_function[0]) for site in self.lineage if site.jax_function)
 
     @cached_property
     def traceback(self) -> Any:
@@ -123,7 +134,7 @@ class Site:
 
     @cached_property
     def _in_foreign_builtin(self) -> bool:
-        """Whether no line inside this equation, at any depth, can be trusted."""
+        """Whether this is, or is inside, a function of JAX's that was cached with another program's lines."""
         if self.parent and self.parent._in_foreign_builtin:
             return True
         is_cached = self.name == "jit" or is_hijax_custom_call(self.eqn)
@@ -140,13 +151,16 @@ class Site:
 
     @cached_property
     def frames(self) -> list[Frame]:
+        """The user's call stack at this equation, innermost first."""
         return frames.user_frames(site.traceback for site in self.lineage)
 
     @cached_property
     def jax_function(self) -> tuple[str, str] | None:
         """The file and name of the function, if this is a call of one that JAX itself has jitted."""
-        info: Any = bodies(self.eqn)[0].jaxpr.debug_info if self.name == "jit" else None
-        return (info.func_filename, info.func_name) if info and frames.is_jax(info.func_filename or "") else None
+        if self.name != "jit":
+            return None
+        file, _, name = definition_of(bodies(self.eqn)[0].jaxpr)
+        return (file, name) if is_jax(file) else None
 
     @property
     def line(self) -> tuple[str, int] | None:
@@ -159,16 +173,18 @@ class Site:
 
     @property
     def operation(self) -> str:
+        """What to call the operation in a report. Use `name` to decide anything."""
         return self.written_as or self.name
 
     @cached_property
     def transforms(self) -> list[str]:
-        return (self.parent.transforms if self.parent else []) + transforms(self.eqn)
+        """The transformations and named scopes around the equation, outermost first: `["jvp(", "my_scope"]`."""
+        return (self.parent.transforms if self.parent else []) + scope_names(self.eqn.source_info.name_stack)
 
     @property
     def transposed(self) -> bool:
         """Whether this runs in a backward pass, and not as a forward value that is computed again there."""
-        return "transpose(" in self.transforms and "rematted_computation" not in self.transforms
+        return is_backward_pass(self.transforms)
 
 
 def all_sites(jaxpr: core.Jaxpr, parent: Site | None = None, branch: int = 0) -> Iterator[Site]:

@@ -1,4 +1,4 @@
-"""The Python code that a registered function consists of.
+"""The Python code that belongs to a function which is registered with `gg.extend`.
 
     @jax.custom_jvp
     @with_units
@@ -21,6 +21,7 @@ from typing import Any
 from .._jax.custom_rules import rules_of
 from .._process.code_switch import code_of
 from . import frames
+from .files import is_framework
 
 
 def entry_points(fun: Callable[..., Any]) -> list[types.FunctionType]:
@@ -29,14 +30,14 @@ def entry_points(fun: Callable[..., Any]) -> list[types.FunctionType]:
     if not isinstance(layers[-1], types.FunctionType):
         return []
     rules = [list(_layers(rule))[-1] for layer in layers for rule in rules_of(layer)]
-    return [layers[-1], *filter(_is_foreign, rules)]
+    return [layers[-1], *filter(_is_outside_frameworks, rules)]
 
 
 def treat_as_library(fun: Callable[..., Any]) -> None:
-    """From now on, blame the line that calls `fun`. For a framework's functions, that is so already."""
-    functions = list(filter(_is_foreign, entry_points(fun)))
+    """Have reports blame the line that calls `fun`, and not its own. For a framework's functions they do so anyway."""
+    functions = list(filter(_is_outside_frameworks, entry_points(fun)))
     wrappers = list(_layers(fun))[:-1]
-    decorators = {code_of(wrapper) for wrapper in filter(_is_foreign, wrappers)}
+    decorators = {code_of(wrapper) for wrapper in filter(_is_outside_frameworks, wrappers)}
     parts = _parts(functions) | decorators
     for function in functions:
         frames.treat_as_library(code_of(function), parts, decorators)
@@ -53,9 +54,9 @@ def _layers(fun: Any) -> Iterator[Any]:
         yield from _layers(fun.__wrapped__)
 
 
-def _is_foreign(fun: Any) -> bool:
+def _is_outside_frameworks(fun: Any) -> bool:
     """Whether this is a Python function of neither JAX nor another framework."""
-    return isinstance(fun, types.FunctionType) and frames.authorship(code_of(fun).co_filename) != frames.FRAMEWORK
+    return isinstance(fun, types.FunctionType) and not is_framework(code_of(fun).co_filename)
 
 
 def _parts(functions: list[types.FunctionType]) -> set[types.CodeType]:

@@ -1,4 +1,4 @@
-"""Parsing and compiling the user's text again, on any thread."""
+"""Python's parser and compiler, made safe to call on any thread. `parsing` says what that takes."""
 
 import ast
 import tokenize

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._jax.arrays import inner_array
-from ..._jax.rounded_scalars import observe_rounded_scalars
+from ..._jax.patches.rounded_scalars import observe_rounded_scalars
 
 _as_written: dict[int, float | complex] = {}  # by the `id` of the rounded value, as long as that is alive
 
@@ -29,6 +29,7 @@ def is_lost(value: Any) -> bool:
 
 
 def _note(given: Any, rounded: Any) -> None:
+    """Remember a number that JAX has rounded, if that changed it. It may be the result of an earlier rounding."""
     number, rounded = as_written(given) or given, inner_array(rounded)
     if not isinstance(number, float | complex) or not isinstance(rounded, np.ndarray):
         return
@@ -37,7 +38,7 @@ def _note(given: Any, rounded: Any) -> None:
     number = complex(number) if isinstance(number, complex) else float(number)
     if isinstance(number, complex) and not jnp.issubdtype(rounded.dtype, jnp.complexfloating):
         number = number.real
-    if number == number and number != np.asarray(rounded).item():
+    if number == number and number != np.asarray(rounded).item():  # it is no NaN, and it has changed
         _as_written[id(rounded)] = number
         weakref.finalize(rounded, _as_written.pop, id(rounded), None)
 

@@ -3,7 +3,8 @@
     keys = ContentKeys()
     keys.of_jaxpr(trace(lambda x: x + 1)) == keys.of_jaxpr(trace(lambda y: y + 1))
 
-A key leaves out source lines and derivative rules. So it speaks for running a program, and not for transforming it.
+A key leaves out source lines and derivative rules. So programs with equal keys give the same results, but may have
+different derivatives.
 """
 
 from collections.abc import Hashable
@@ -14,7 +15,7 @@ import numpy as np
 from jax.extend import core, linear_util
 
 from ..._jax.arrays import is_key, is_tracer
-from ..._jax.equations import is_jaxpr, opened
+from ..._jax.equations import is_jaxpr, opened, settings_key
 from ..sites import binders
 from .constants import as_written
 
@@ -25,7 +26,7 @@ _LEFT_OUT = frozenset({"out_trees", "policy", "in_any_dtype"})
 
 
 class ContentKeys:
-    """Makes the keys. Some objects go into one by their `id`, so it holds only while what it was made of is alive.
+    """Makes such keys. Some objects go into a key by their `id`, so it is valid only while its jaxpr is alive.
 
     Attributes:
         met_large_constant: Whether one of those objects is an array that is too large to copy.
@@ -34,7 +35,7 @@ class ContentKeys:
     def __init__(self) -> None:
         self.met_large_constant = False
         self._nested: dict[int, Hashable] = {}  # a deep model calls the same jaxprs again and again
-        self._contexts: dict[int, str] = {}  # and most of its equations share one context
+        self._settings: dict[int, str] = {}
 
     def of_jaxpr(self, jaxpr: core.Jaxpr) -> Hashable:
         numbers = {var: i for i, var in enumerate(binders(jaxpr))}
@@ -53,11 +54,9 @@ class ContentKeys:
         return inputs, tuple(equations), tuple(map(operand, jaxpr.outvars))
 
     def of_operation(self, eqn: core.JaxprEqn) -> Hashable:
-        """For an equation apart from its operands."""
+        """The key of an equation's primitive and parameters, without its operands."""
         params = [(name, self._of_param(value)) for name, value in eqn.params.items() if name not in _LEFT_OUT]
-        if id(eqn.ctx) not in self._contexts:
-            self._contexts[id(eqn.ctx)] = repr(eqn.ctx)
-        return eqn.primitive, tuple(params), self._contexts[id(eqn.ctx)]
+        return eqn.primitive, tuple(params), settings_key(eqn, self._settings)
 
     def _of_param(self, value: Any) -> Hashable:
         if value is None or isinstance(value, int | str):  # most are, and the tests below are slower
@@ -80,7 +79,7 @@ class ContentKeys:
         return type(value), value
 
     def of_array(self, value: Any) -> Hashable:
-        """Bytes tell 0.0 from -0.0, and make a NaN equal to itself."""
+        """The key of an array. It holds the bytes, which tell 0.0 from -0.0 and make a NaN equal to itself."""
         if is_tracer(value):  # left behind in a part that only a derivative would run, such as a solve's `matvec`
             return jax.typeof(value)
         if is_key(value):

@@ -19,9 +19,9 @@ import jax.core
 from jax.extend import core
 
 from ..._jax.arrays import is_traced
+from ..._jax.equations import with_constants_as_inputs
 from ..._jax.tracing import is_staging
 from ..flat import lower
-from ..sites import binders
 from .contents import ContentKeys
 
 # One explanation needs about ten programs, and one more for each distinct loop. An executable can take tens of MB.
@@ -29,50 +29,23 @@ MAX_PROGRAMS = 64
 
 
 def shared_jit(fun: Callable[..., Any]) -> Callable[..., Any]:
-    """Like `jax.jit`, for a function of pytrees of arrays."""
-    by_signature: dict[Hashable, Callable[..., Any]] = {}
+    """Like `jax.jit`, but functions that trace to the same jaxpr share one executable. All leaves must be arrays."""
+    by_types: dict[Hashable, Callable[..., Any]] = {}
     ordinary = jax.jit(fun)
 
     def call(*args: Any) -> Any:
         leaves, tree = jax.tree.flatten(args)
         if is_staging() or is_traced(leaves):
             return ordinary(*args)
-        signature = tree, tuple(map(jax.typeof, leaves))
-        if signature not in by_signature:
-            by_signature[signature] = _prepare(fun, tree, leaves)
-        return by_signature[signature](*leaves)
+        types = tree, tuple(map(jax.typeof, leaves))
+        if types not in by_types:
+            by_types[types] = _prepare(fun, tree, leaves)
+        return by_types[types](*leaves)
 
     return call
 
 
-def _prepare(fun: Callable[..., Any], tree: Any, leaves: list[Any]) -> Callable[..., Any]:
-    result_trees = []
-
-    def flat(*leaves: Any) -> list[Any]:
-        results, result_tree = jax.tree.flatten(fun(*tree.unflatten(leaves)))
-        result_trees.append(result_tree)
-        return results
-
-    jaxpr, consts = lower(flat, leaves)
-    # Newer JAX keeps the constants in the jaxpr. As plain inputs, they don't stay alive in the cache.
-    info = jaxpr.debug_info.with_unknown_names()
-    content = Content(core.Jaxpr([], binders(jaxpr), jaxpr.outvars, jaxpr.eqns, jaxpr.effects, info))
-    # A constant of a nested jaxpr is part of the executable, and the cache must not keep a user's large array alive.
-    executable = _jitted(content) if content.holds_large_constant else _remembered(content)
-    return lambda *leaves: result_trees[0].unflatten(executable(*consts, *leaves))
-
-
-def _jitted(content: "Content") -> Callable[..., list[jax.Array]]:
-    def replay(*values: Any) -> list[Any]:
-        return jax.core.eval_jaxpr(content.jaxpr, (), *values)
-
-    return jax.jit(replay)
-
-
-_remembered = functools.lru_cache(maxsize=MAX_PROGRAMS)(_jitted)
-
-
-class Content:
+class _JaxprByContent:
     """A jaxpr that is equal to another if both compute the same from the same inputs and constants."""
 
     def __init__(self, jaxpr: core.Jaxpr) -> None:
@@ -85,4 +58,30 @@ class Content:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Content) and self._key == other._key
+        return isinstance(other, _JaxprByContent) and self._key == other._key
+
+
+def _prepare(fun: Callable[..., Any], tree: Any, leaves: list[Any]) -> Callable[..., Any]:
+    """Trace `fun`, and give a function of its arguments' leaves that runs the shared executable."""
+    result_trees = []
+
+    def flat(*leaves: Any) -> list[Any]:
+        results, result_tree = jax.tree.flatten(fun(*tree.unflatten(leaves)))
+        result_trees.append(result_tree)
+        return results
+
+    jaxpr, consts = lower(flat, leaves)
+    content = _JaxprByContent(with_constants_as_inputs(jaxpr))
+    # A constant of a nested jaxpr is part of the executable, and the cache must not keep a user's large array alive.
+    executable = _jitted(content) if content.holds_large_constant else _remembered(content)
+    return lambda *leaves: result_trees[0].unflatten(executable(*consts, *leaves))
+
+
+def _jitted(content: _JaxprByContent) -> Callable[..., list[jax.Array]]:
+    def replay(*values: Any) -> list[Any]:
+        return jax.core.eval_jaxpr(content.jaxpr, (), *values)
+
+    return jax.jit(replay)
+
+
+_remembered = functools.lru_cache(maxsize=MAX_PROGRAMS)(_jitted)

@@ -1,7 +1,7 @@
-"""The memory that a program needs, reckoned from its types before it is run.
+"""Estimating the memory that a program needs from its types, before it is run.
 
-A device that runs out of memory raises an error, which ends only the diagnosis. A host that does has the whole process
-killed. So what is run there to look for a cause or a fix must be known to fit.
+A device that runs out of memory raises an error, which ends only the diagnosis. When the host runs out, the operating
+system kills the whole process. So what is run there to look for a cause or a fix must be known to fit.
 """
 
 from collections.abc import Callable, Iterable
@@ -24,12 +24,16 @@ def total_bytes(variables: Iterable[Any], stored: Stored = lambda dtype: dtype) 
 
 
 def peak_bytes(jaxpr: core.Jaxpr, stored: Stored = lambda dtype: dtype) -> int:
-    """The most that is alive at once, inputs included, if the operations run in order and none is fused."""
+    """The most memory in use at once, inputs included, if the operations run in order and none is fused."""
     return total_bytes(binders(jaxpr), stored) + _peak_of_own_values(jaxpr, stored)
 
 
 def _peak_of_own_values(jaxpr: core.Jaxpr, stored: Stored) -> int:
-    """It goes from the end, so a value comes alive at its last use, and is gone once its equation is passed."""
+    """The same without the inputs.
+
+    This goes through the equations backwards, so a value is added at its last use, and removed at the equation that
+    makes it.
+    """
     inputs = set(binders(jaxpr))
 
     def own(atoms: Iterable[Any]) -> set[core.Var]:

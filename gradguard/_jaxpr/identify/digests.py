@@ -1,8 +1,8 @@
-"""Digests that are equal for two values if they are computed alike, even where `vmap` has laid them out differently.
+"""Hashes that are equal for two values if they are computed alike, even where `vmap` has laid them out differently.
 
-Unlike the keys of `contents.py`, they ignore how calls are nested, when an array is transposed or broadcast on its way
-through elementwise operations, and the entries of constant arrays. They tell which function a jaxpr came from, and
-are no key for running it.
+`jax_calls.py` compares them to tell which function a jaxpr came from. Unlike the keys of `compile/contents.py`, they
+ignore how calls are nested, at which point an array is transposed or broadcast between elementwise operations, and the
+entries of constant arrays. So equal digests don't promise equal results.
 """
 
 from collections.abc import Hashable, Sequence
@@ -23,7 +23,7 @@ _POINTWISE = ELEMENTWISE | set(
 _IGNORED_PARAMS = frozenset({"sharding", "out_sharding", "precision", "weak_type"})
 
 
-class Axis(NamedTuple):
+class DigestAxis(NamedTuple):
     """An axis of an array, and the axis of an input that it runs along.
 
     Attributes:
@@ -36,14 +36,19 @@ class Axis(NamedTuple):
 
 
 class Digest(NamedTuple):
-    """`axes` is empty for a constant, however it has been broadcast."""
+    """How a value is computed.
+
+    Attributes:
+        formula: A hash of the operations that lead to it.
+        axes: Where its axes come from. It is empty for a constant, however that has been broadcast.
+    """
 
     formula: int
-    axes: frozenset[Axis]
+    axes: frozenset[DigestAxis]
 
 
 def digests(jaxpr: core.Jaxpr, consts: Sequence[Any], arguments: int | None = None) -> list[Digest]:
-    """One for each output. Any inputs before the last `arguments` are taken for constant arrays."""
+    """The digest of each output. Any inputs before the last `arguments` are taken for constant arrays."""
     avals: list[Any] = [var.aval for var in binders(jaxpr)[len(consts) :]]
     first = 0 if arguments is None else len(avals) - arguments
     tables = [_of_table(aval.shape) for aval in avals[:first]]
@@ -51,8 +56,8 @@ def digests(jaxpr: core.Jaxpr, consts: Sequence[Any], arguments: int | None = No
     return _of_jaxpr(jaxpr, [*map(_of_constant, consts), *tables, *inputs])
 
 
-def _own_axes(source: int, aval: Any) -> frozenset[Axis]:
-    return frozenset(Axis(source, axis, axis) for axis in range(getattr(aval, "ndim", 0)))
+def _own_axes(source: int, aval: Any) -> frozenset[DigestAxis]:
+    return frozenset(DigestAxis(source, axis, axis) for axis in range(getattr(aval, "ndim", 0)))
 
 
 def _of_jaxpr(jaxpr: core.Jaxpr, inputs: Sequence[Digest]) -> list[Digest]:
@@ -101,4 +106,5 @@ def _of_constant(value: Any) -> Digest:
 
 
 def _of_table(shape: tuple[int, ...]) -> Digest:
+    """The digest of a constant array, of which only the shape counts."""
     return Digest(hash(("table", shape)), frozenset())

@@ -15,7 +15,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..._jax.custom_rules import is_hijax_custom_call
-from ..._jax.tracebacks import boundary, raw_frames
+from ..._jax.debug_info import definition_of
+from ..._jax.tracebacks import own_frames
 from ..._process.code_switch import code_of
 from ..._source import frames
 from ..sites import CUSTOM, Site, bodies
@@ -56,17 +57,12 @@ def stack(site: Site) -> Iterator[Function]:
     """All functions around an equation, innermost first. For a call, the first is the function that it calls."""
     for enclosing in site.lineage:
         if enclosing.name == "jit" or enclosing.name in CUSTOM or is_hijax_custom_call(enclosing.eqn):
-            info: Any = bodies(enclosing.eqn)[0].jaxpr.debug_info
-            if info.func_filename:
-                yield Function(info.func_filename, info.func_lineno or 0, info.func_name)
+            called = Function(*definition_of(bodies(enclosing.eqn)[0].jaxpr))
+            if called.file:
+                yield called
         yield from _in_traceback(enclosing.traceback)
 
 
 @functools.lru_cache(maxsize=frames.CACHED_TRACEBACKS)
 def _in_traceback(traceback: Any) -> tuple[Function, ...]:
-    found = []
-    for code, _ in raw_frames(traceback):
-        if code is boundary.__code__:
-            break
-        found.append(Function(code.co_filename, code.co_firstlineno, code.co_name))
-    return tuple(found)
+    return tuple(Function(code.co_filename, code.co_firstlineno, code.co_name) for code, _ in own_frames(traceback))

@@ -12,8 +12,6 @@ import dataclasses
 import functools
 import inspect
 import itertools
-import sys
-import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -24,12 +22,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from ..._jax.arrays import is_inexact
+from ..._jax.arrays import is_inexact, shape_and_dtype
 from ..._jax.config import enable_x64, lenient
 from ..._jax.custom_rules import custom_name
+from ..._jax.debug_info import argument_names_of, file_of, name_of, takes_closed_over
 from ..._jax.equations import as_call_of, bind, is_high, lowered_jaxpr, opened, primitive_name, with_params
+from ..._jax.source_files import numerical_functions_named
 from ..._jax.tracebacks import provenance
-from ..._source import frames
+from ..._source.files import is_builtin
 from ..interpreter import Interpreter
 from ..sites import CUSTOM, Body, all_sites, binders, bodies
 from .digests import PLAIN_CALLS, Digest, digests
@@ -41,7 +41,6 @@ MAX_VMAPS = 2  # around a function that doesn't broadcast its arguments by itsel
 _TIED_TO_DTYPE = frozenset({"bitcast_convert_type", "nextafter", "call_hi_primitive"})
 # The derivative rules of these primitives hold thresholds, series or constants for one dtype.
 _SLOPE_BY_DTYPE = frozenset("acosh asinh atan2 bessel_i0e bessel_i1e cbrt erf erf_inv erfc exp2 log2".split())
-_NUMERICAL_PACKAGES = frozenset({"lax", "nn", "numpy", "scipy", "third_party"})
 
 FlatFunction = Callable[..., list[Any]]
 Program = tuple[core.Jaxpr, list[Any]]  # with the values of its constants
@@ -78,7 +77,7 @@ _found: "weakref.WeakKeyDictionary[core.Jaxpr, Original | None]" = weakref.WeakK
 
 
 def original_of(eqn: core.JaxprEqn) -> Original | None:
-    """None unless an equation is a function or a primitive of JAX's that may depend on the dtype."""
+    """The function to call again in 64 bits, if an equation is one of JAX's functions that may depend on the dtype."""
     if eqn.primitive.name in _SLOPE_BY_DTYPE and _is_narrow_float(eqn.outvars[0].aval):
         return _of_primitive(eqn.primitive, tuple(eqn.params.items()))
     if primitive_name(eqn) not in PLAIN_CALLS:
@@ -115,38 +114,37 @@ def with_calls_kept(closed: Any) -> Any:
 
 
 def has_inexact_constants(jaxpr: core.Jaxpr, consts: Sequence[Any]) -> bool:
-    """Whether a program may have been written for one dtype: it isn't if it holds only numbers such as 0.5 and 3."""
+    """Whether a program may have been written for one dtype. One that holds only numbers such as 0.5 and 3 was not."""
     if any(site.name in _TIED_TO_DTYPE for site in all_sites(jaxpr)):
         return True
     return not all(np.isinf(x) or (abs(x) < 2**24 and (8 * x).is_integer()) for x in _numbers(jaxpr, consts))
 
 
 def _may_depend_on_dtype(body: Body) -> bool:
-    info: Any = body.jaxpr.debug_info
     inputs = binders(body.jaxpr)[len(body.consts) :]
     # An interpreter that has opened a call gives it gradguard's own file, and keeps the name.
-    if not frames.is_builtin(info.func_filename or "") or not any(_is_narrow_float(var.aval) for var in inputs):
+    if not is_builtin(file_of(body.jaxpr)) or not any(_is_narrow_float(var.aval) for var in inputs):
         return False
-    if not _functions_named(info.func_name):
+    if not numerical_functions_named(name_of(body.jaxpr)):
         return False
-    takes_tables = info.traced_for != "jit" and "" in (info.arg_names or ())  # a custom call's constants are operands
-    return takes_tables or has_inexact_constants(body.jaxpr, body.consts)
+    # A custom call's tables of coefficients are its operands, and so can't be looked at.
+    return takes_closed_over(body.jaxpr) or has_inexact_constants(body.jaxpr, body.consts)
 
 
 def _search(body: Body) -> Original | None:
-    info: Any = body.jaxpr.debug_info
+    """Try JAX's functions that have the body's name, until one traces to the same computation."""
     avals: list[Any] = [var.aval for var in binders(body.jaxpr)[len(body.consts) :]]
     if not all(isinstance(aval, jax.core.ShapedArray) for aval in avals):
         return None
-    shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type) for aval in avals]
+    shapes = list(map(shape_and_dtype, avals))
     inner: list[Any] = [var.aval for site in all_sites(body.jaxpr) for var in site.eqn.outvars]
     had_x64 = any(str(getattr(aval, "dtype", "")) in ("float64", "int64") for aval in [*avals, *inner])
     with enable_x64(had_x64), lenient(), jax.disable_jit(False):
         program = body.jaxpr, body.consts
         if is_high(body.jaxpr):
             program = _trace(functools.partial(_evaluate, *program), shapes) or program
-        for fun in _functions_named(info.func_name):
-            dynamic = _array_parameters(fun, [name for name in info.arg_names or () if name], len(shapes))
+        for fun in numerical_functions_named(name_of(body.jaxpr)):
+            dynamic = _array_parameters(fun, argument_names_of(body.jaxpr), len(shapes))
             first = len(shapes) - len(dynamic)  # any inputs before that are constants that the function closes over
             if found := _search_arguments(fun, dynamic, program, shapes[first:]):
                 return dataclasses.replace(found, fun=functools.partial(_on_operands, found.fun, body.operands[first:]))
@@ -162,6 +160,7 @@ def _search_arguments(
 ) -> Original | None:
     """How `fun` was called to give a program, whose last inputs are its `dynamic` parameters."""
     wanted, numbers = _results(program, len(dynamic)), _numbers(*program)
+    # A static integer, such as the order of a polynomial, tends to show up among the program's constants.
     integers = sorted({0, 1, 2, *(int(abs(x)) for x in numbers if abs(x) < 1000 and x == int(x))})
     for guess in itertools.islice(_with_static_arguments(fun, dynamic, integers), MAX_GUESSES):
         mapped = (_vmapped(guess, [shape.shape for shape in shapes], depth) for depth in range(1, MAX_VMAPS + 1))
@@ -175,11 +174,12 @@ def _search_arguments(
                 values = sum(is_inexact(var.aval) for var in traced[0].outvars)
                 return Original(candidate, outputs, values)
             if not _numbers(traced[0], ()) <= numbers:
-                break  # no vmap would change those
+                break  # this guess has constants that the program lacks, and no vmap would change those
     return None
 
 
 def _results(program: Program, arguments: int) -> list[tuple[Digest, tuple[int, ...]]]:
+    """The digest and the shape of each output of a program."""
     avals: list[Any] = [var.aval for var in program[0].outvars]
     return list(zip(digests(*program, arguments), (aval.shape for aval in avals)))
 
@@ -205,18 +205,6 @@ def _numbers(jaxpr: core.Jaxpr, consts: Sequence[Any]) -> set[float]:
 
 def _is_concrete_number(value: Any) -> bool:
     return not isinstance(value, jax.core.Tracer) and jnp.issubdtype(jax.typeof(value).dtype, jnp.number)
-
-
-def _functions_named(name: str) -> list[Callable[..., Any]]:
-    found = [vars(module).get(name) for module in _numerical_modules(len(sys.modules))]
-    return list({id(fun): fun for fun in found if callable(fun) and inspect.isfunction(inspect.unwrap(fun))}.values())
-
-
-@functools.lru_cache(maxsize=1)
-def _numerical_modules(imported: int) -> list[types.ModuleType]:
-    """Those behind `jax.numpy`, `jax.scipy`, `jax.nn` and `jax.lax`. They are listed anew after any import."""
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith("jax._") and module]
-    return [module for module in modules if not _NUMERICAL_PACKAGES.isdisjoint(module.__name__.split("."))]
 
 
 def _array_parameters(fun: Callable[..., Any], names: Sequence[str], operands: int) -> list[str]:
@@ -250,13 +238,18 @@ def _with_static_arguments(
 
 
 def _is_annotated(parameter: inspect.Parameter, *kinds: type) -> bool:
+    """Whether a parameter has one of these types, by its annotation or its default."""
     return any(parameter.annotation in (kind, kind.__name__) or type(parameter.default) is kind for kind in kinds)
 
 
 def _broadcasting(
     fun: FlatFunction, inputs: Sequence[jax.ShapeDtypeStruct], result: Digest, shape: tuple[int, ...]
 ) -> Iterator[FlatFunction]:
-    """An elementwise function under any vmaps is that function, on arguments that are laid out like its result."""
+    """The guess that `fun` is elementwise: under any vmaps it is then itself, on arguments broadcast like its result.
+
+    This yields nothing if the axes of the `result` rule that out.
+    """
+    # For each input, the axes of the result that its own axes run along.
     places = [[axis.axis for axis in sorted(result.axes) if axis.source == position] for position in range(len(inputs))]
     if [len(own) for own in places] != [x.ndim for x in inputs]:
         return
@@ -276,8 +269,8 @@ def _vmapped(fun: FlatFunction, shapes: Sequence[tuple[int, ...]], depth: int) -
         for axes in itertools.product(*([axis, None] if axis < len(shape) else [None] for shape in shapes)):
             if len({shape[axis] for shape, own in zip(shapes, axes) if own is not None}) != 1:
                 continue
-            lanes = [shape if own is None else shape[:axis] + shape[axis + 1 :] for shape, own in zip(shapes, axes)]
-            for inner in _vmapped(fun, lanes, depth - 1):
+            unbatched = [shape if own is None else shape[:axis] + shape[axis + 1 :] for shape, own in zip(shapes, axes)]
+            for inner in _vmapped(fun, unbatched, depth - 1):
                 yield from (jax.vmap(inner, axes, result_axis) for result_axis in {0, axis})
 
 

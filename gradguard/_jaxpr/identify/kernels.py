@@ -1,6 +1,5 @@
-"""Primitives whose code JAX can't see: the kernels of JAX's own, and the bodies of other libraries' primitives."""
+"""Primitives whose code isn't in the jaxpr: JAX's own kernels, and the primitives of other libraries."""
 
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,32 +9,21 @@ from jax import lax
 from jax.extend import core
 from jax.extend.core import primitives
 
-from ..._jax.arrays import is_inexact
+from ..._jax.arrays import is_inexact, shape_and_dtype
 from ..._jax.config import enable_x64
+from ..._jax.equinox_errors import ERROR_IF_FUNCTIONS
+from ..._jax.kernel_names import FOREIGN_CALL, KERNELS as KERNELS
 from ..flat import lower
 from ..sites import ELEMENTWISE, MOVES, Site, all_sites
 from .functions import is_inside
 
-_CUDNN = """dot_product_attention_bwd dot_product_attention_fwd dot_product_attention_fp8_bwd
-    dot_product_attention_fp8_fwd scaled_matmul""".split()
-
-# These run code that was written or compiled for the dtypes that they were traced with. Most claim to take any dtype
-# until they are compiled for their device, so no trial would find them.
-KERNELS = frozenset(
-    """buffer_callback call_exported call_tf cudnn_fusion custom_partitioning ffi_call mosaic_gpu_p mpmd_map
-    pallas_call pure_callback rnn_bwd rnn_fwd scaled_dot tpu_custom_call triton_kernel_call""".split()
-).union(_CUDNN, (f"{name}_wrapper" for name in _CUDNN))
-
-# JAX's ordinary operations, which take every floating-point dtype and need no trial.
+# JAX's ordinary operations, which take every floating-point dtype.
 ORDINARY = (ELEMENTWISE | MOVES).union(
     value.name
     for module in (primitives, lax, lax.linalg)
     for value in vars(module).values()
     if isinstance(value, core.Primitive)
 )
-
-# A call of foreign code in StableHLO. Custom calls also serve as annotations, which compute nothing.
-_FOREIGN_CALL = re.compile(r"custom_call @(?!Sharding|SPMD|LayoutConstraint|annotate_|xla\.sdy)")
 
 
 def foreign_body(site: Site) -> tuple[core.Jaxpr, list[Any]] | None:
@@ -44,7 +32,7 @@ def foreign_body(site: Site) -> tuple[core.Jaxpr, list[Any]] | None:
     if not is_foreign(site) or not any(is_inexact(var.aval) for var in eqn.invars):
         return None
     avals: list[Any] = [var.aval for var in eqn.invars]
-    shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type) for aval in avals]
+    shapes = list(map(shape_and_dtype, avals))
     with enable_x64(any(aval.dtype in (np.float64, np.complex128) for aval in avals if is_inexact(aval))):
         try:
             body = lower(lambda *args: jax.tree.leaves(eqn.primitive.impl(*args, **eqn.params)), shapes)
@@ -56,7 +44,7 @@ def foreign_body(site: Site) -> tuple[core.Jaxpr, list[Any]] | None:
 
 
 def as_results_of(site: Site, outs: Sequence[Any]) -> list[Any]:
-    """A `foreign_body` may have been traced without 64-bit types, and then counts in narrower integers."""
+    """The outputs of a `foreign_body` in the site's dtypes. Traced without 64-bit types, it gives narrower integers."""
     avals: list[Any] = [var.aval for var in site.eqn.outvars]
     return [lax.convert_element_type(out, aval.dtype) for out, aval in zip(outs, avals)]
 
@@ -81,9 +69,9 @@ def lowers_to_plain_operations(traced: jax.stages.Traced) -> bool | None:
         text = traced.lower().as_text()
     except Exception:  # as in `try_tracing`
         return None
-    return not _FOREIGN_CALL.search(text)
+    return not FOREIGN_CALL.search(text)
 
 
 def only_raises(site: Site) -> bool:
-    """Equinox's `error_if` holds a callback that runs only to raise."""
-    return is_inside(site, "equinox", "branched_error_if_impl", "branched_error_if", "error_if")
+    """Whether a site is part of Equinox's `error_if`, whose callback runs only to raise an error."""
+    return is_inside(site, "equinox", *ERROR_IF_FUNCTIONS)

@@ -10,39 +10,28 @@ JAX's own core is left out. Its functions are the operations that a report speak
 
 import functools
 import itertools
-import os
 import types
 from typing import Any, NamedTuple
 
-from ..._jax.tracebacks import boundary, raw_frames
+from ..._jax.library_files import is_plumbing
+from ..._jax.source_files import is_vmapped_function
+from ..._jax.tracebacks import own_frames
 from ..._report import Frame
 from ..._source import frames
+from ..._source.files import INSTALLED, authorship, is_builtin, package_of
 from ..sites import Site
 
-# These pass a call on or spell out an operator. The line that uses one says more than any line in it.
-_PLUMBING = tuple(
-    os.sep + os.path.join(*path.split("/"))
-    for path in """jaxtyping/ beartype/ typeguard/ equinox/internal/ equinox/_jit.py equinox/_ad.py equinox/_errors.py
-    equinox/_module/ equinox/_make_jaxpr.py equinox/_vmap_pmap.py flax/linen/module.py flax/core/ flax/nnx/transforms/
-    haiku/_src/module.py keras/src/backend/ keras/src/ops/ keras/src/utils/traceback_utils.py""".split()
-)
-_VMAP = "vmap_f"  # the function that `jax.vmap` returns
 
-
-class _Call(NamedTuple):
+class _StackFrame(NamedTuple):
     traceback: Any
     code: types.CodeType
     instruction: int
 
 
-def _calls_inside(site: Site) -> list[_Call]:
-    """The stack of an equation, from the innermost call up to the user's line, without that."""
-    calls = []
-    for enclosing in site.lineage:
-        for code, instruction in raw_frames(enclosing.traceback):
-            if code is boundary.__code__:
-                break
-            calls.append(_Call(enclosing.traceback, code, instruction))
+def _calls_inside(site: Site) -> list[_StackFrame]:
+    """The stack of an equation, from the innermost call up to the user's line, which is left out."""
+    tracebacks = [enclosing.traceback for enclosing in site.lineage]
+    calls = [_StackFrame(traceback, *frame) for traceback in tracebacks for frame in own_frames(traceback)]
     if not site.frames:
         return calls
     stack = [(call.code.co_filename, call.code.co_firstlineno, call.code.co_name) for call in calls]
@@ -51,12 +40,11 @@ def _calls_inside(site: Site) -> list[_Call]:
 
 @functools.lru_cache(maxsize=4096)
 def _is_library(file: str) -> bool:
-    is_plumbing = any(part in file for part in _PLUMBING)
-    return frames.package_of(file) is not None and not frames.is_builtin(file) and not is_plumbing
+    return package_of(file) is not None and not is_builtin(file) and not is_plumbing(file)
 
 
 def library_frames(site: Site) -> list[Frame]:
-    """Innermost first. There are none for an operation that the user's line asks of JAX itself."""
+    """The library's frames, innermost first. There are none if the user's line calls JAX itself."""
     calls = [call for call in _calls_inside(site) if _is_library(call.code.co_filename)]
     return [frames.frame_at(*call) for call in calls]
 
@@ -64,9 +52,9 @@ def library_frames(site: Site) -> list[Frame]:
 def own_vmaps(site: Site) -> int:
     """How many of the vmaps around an equation a library has applied for its own ends, as MJX does to its contacts.
 
-    Those of a framework don't count, since it may be applying them for the user.
+    A framework's vmaps don't count, since it may be applying them for the user.
     """
     codes = [call.code for call in _calls_inside(site)]
-    codes = [code for code in codes if code.co_name == _VMAP or _is_library(code.co_filename)]
-    callers = [caller for code, caller in itertools.pairwise(codes) if code.co_name == _VMAP]
-    return sum(frames.authorship(caller.co_filename) == frames.INSTALLED for caller in callers)
+    codes = [code for code in codes if is_vmapped_function(code) or _is_library(code.co_filename)]
+    callers = [caller for code, caller in itertools.pairwise(codes) if is_vmapped_function(code)]
+    return sum(authorship(caller.co_filename) == INSTALLED for caller in callers)

@@ -1,25 +1,24 @@
-"""The errors that a library raises from inside a compiled program.
+"""Running a program past the errors that a library raises from inside it.
 
-Diffrax, Optimistix and Lineax give up through Equinox's `error_if`, which is traced as
-
-    lax.cond(has_failed, callback_that_raises, lambda: x)
-
-That ends the program before it has any output in which a NaN could be seen.
+Diffrax, Optimistix and Lineax give up through Equinox's `error_if`. That ends the program before it has any output in
+which a NaN could be seen. Here a *test* is the `cond` of an `error_if`, which decides whether to raise.
 """
 
-import contextlib
 import functools
-import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend import core
 
 from ..._jax.arrays import is_inexact
-from ..._jax.equations import literal_value
+from ..._jax.equinox_errors import (
+    error_message,
+    is_library_error as is_library_error,
+    message_number,
+    unless_a_library_raises as unless_a_library_raises,
+)
 from ..graph import Graph
 from ..interpreter import Interpreter, Rule
 from ..sites import SEALED, Path, Site, all_sites, bodies
@@ -28,65 +27,30 @@ from .kernels import as_results_of, foreign_body, only_raises
 FIRST_ERROR: Path = ()  # the key in `Interpreter.state` that every site can reach
 
 
-def is_library_error(error: BaseException | None) -> bool:
-    """Under `eqx.filter_jit` it has a class of Equinox's. Under `jax.jit` it is JAX's own error, which quotes that."""
-    return isinstance(error, RuntimeError | ValueError) and "EquinoxRuntimeError" in f"{type(error).__name__} {error}"
-
-
-@contextlib.contextmanager
-def unless_a_library_raises() -> Iterator[None]:
-    """Leave a block quietly at such an error, without the page of traceback that JAX logs for a callback's."""
-    logger = logging.getLogger(jax.pure_callback.__module__)
-    is_other = lambda record: not (record.exc_info and is_library_error(record.exc_info[1]))
-    logger.addFilter(is_other)
-    try:
-        yield
-    except Exception as error:
-        if not is_library_error(error):
-            raise
-    finally:
-        logger.removeFilter(is_other)
-
-
 def is_error_test(site: Site) -> bool:
     return site.name == "cond" and only_raises(site)
 
 
-def _raising_callback(test: Site) -> core.JaxprEqn | None:
-    """There is none under `EQX_ON_ERROR=nan`."""
-    return next((eqn for eqn in bodies(test.eqn)[1].jaxpr.eqns if eqn.primitive.name == "pure_callback"), None)
-
-
-def _message_number(test: Site, operands: Sequence[Any]) -> Any:
-    """One test can have several messages, and its callback is told which."""
-    callback, inputs = _raising_callback(test), bodies(test.eqn)[1].jaxpr.invars
-    atom = callback.invars[0] if callback and callback.invars else None
-    if isinstance(atom, core.Literal):
-        return literal_value(atom)
-    return operands[1 + inputs.index(atom)] if atom in inputs else 0
-
-
-def _message(test: Site, number: int) -> str:
-    if callback := _raising_callback(test):
-        try:
-            callback.params["callback"](np.int32(number))
-        except RuntimeError as error:
-            return " ".join(str(error).partition("\n\n\n")[0].split())  # the rest is advice on Equinox's tracebacks
-    return ""
-
-
 class FirstError(NamedTuple):
-    """The position of the test that failed first among `PastErrors.tests`, or -1, and the number of its message."""
+    """Which error a run has met first.
+
+    Attributes:
+        test: Its position among `PastErrors.tests`, or -1 if there was none.
+        message: Which of that test's messages it would raise.
+    """
 
     test: Any
     message: Any
 
 
 class PastErrors(Interpreter):
-    """Goes on where a library would raise, and notes where that first happened.
+    """An interpreter that goes on where a library would raise, and notes where that first happened.
+
+    Args:
+        outer: For the body of a library's own primitive, the interpreter around it and that primitive's site.
 
     Attributes:
-        tests: Each test, with the equation of this program that stands for it. The two differ if the test is hidden in
+        tests: Each test, with the site of the whole program that stands for it. The two differ if the test is hidden in
             a library's own primitive, as Lineax's are.
     """
 
@@ -104,7 +68,7 @@ class PastErrors(Interpreter):
             return None
         if is_error_test(site):
             self.tests.append((site, self._holder or site))
-            return functools.partial(_pass, len(self.tests) - 1)
+            return functools.partial(_note_and_go_on, len(self.tests) - 1)
         if not bodies(site.eqn) and (hidden := foreign_body(site)):
             inner = PastErrors(hidden[0], (self, self._holder or site))
             return functools.partial(_run_hidden, inner, hidden[1]) if inner.sites else None
@@ -118,18 +82,21 @@ class PastErrors(Interpreter):
     def raised(self, first: FirstError) -> tuple[Site, str]:
         """The equation and the message of an error that a run has met."""
         test, site = self.tests[int(first.test)]
-        return site, _message(test, int(first.message))
+        return site, error_message(test.eqn, int(first.message))
 
 
-def _pass(position: int, interpreter: Interpreter, site: Site, operands: list[Any]) -> list[Any]:
+def _note_and_go_on(position: int, interpreter: Interpreter, site: Site, operands: list[Any]) -> list[Any]:
+    """The rule for a test: note whether it is the first to fail, and take the branch that doesn't raise."""
     first = interpreter.state[FIRST_ERROR]
     is_first = (operands[0] > 0) & (first.test < 0)
-    found = FirstError(position, _message_number(site, operands))
+    found = FirstError(position, message_number(site.eqn, operands))
     interpreter.state[FIRST_ERROR] = FirstError(*(jnp.where(is_first, jnp.int32(a), b) for a, b in zip(found, first)))
     return interpreter.body(site, 0, operands[1:])
 
 
 def _run_hidden(inner: PastErrors, consts: list[Any], outer: Interpreter, site: Site, operands: list[Any]) -> list[Any]:
+    """The rule for a library's primitive that has tests inside: run its body with `inner`."""
+
     @jax.jit  # a call keeps the user's line for the operations inside
     def hidden(first: FirstError, operands: list[Any]) -> tuple[list[Any], FirstError]:
         inner.state = {FIRST_ERROR: first}

@@ -1,7 +1,8 @@
-"""A gate in front of a replay's `pure_callback`s, which is shut when Python exits.
+"""Keeping a replay's `pure_callback`s from running while Python exits.
 
 A replay that was given up on may still be running then. If it is inside a Python callback, or enters one, while the
-interpreter is being taken down, the process aborts. So its next callback waits at the gate for ever instead.
+interpreter is being taken down, the process aborts. So each callback passes a barrier, which is shut at exit. The next
+callback then waits there for ever.
 """
 
 import dataclasses
@@ -14,7 +15,9 @@ from jax.extend import core
 from ..._jax.equations import with_params
 
 
-class _Gate:
+class _ExitBarrier:
+    """A context manager that counts the callbacks inside it, and blocks new ones once it is shut."""
+
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._inside, self._open = 0, True
@@ -24,7 +27,7 @@ class _Gate:
             if self._open:
                 self._inside += 1
                 return
-        threading.Event().wait()
+        threading.Event().wait()  # until the process ends
 
     def __exit__(self, *exception: object) -> None:
         with self._changed:
@@ -38,12 +41,12 @@ class _Gate:
             self._changed.wait_for(lambda: not self._inside, seconds)
 
 
-gate = _Gate()
+gate = _ExitBarrier()
 
 
 @dataclasses.dataclass(frozen=True)
-class _Gated:
-    """Equal for equal callbacks, so that JAX's caches still work."""
+class _BehindBarrier:
+    """A callback that passes the barrier first. It is equal for equal callbacks, so that JAX's caches still work."""
 
     callback: Callable[..., Any]
 
@@ -53,9 +56,11 @@ class _Gated:
 
 
 def with_gated_callbacks(jaxpr: core.Jaxpr) -> core.Jaxpr:
+    """A jaxpr whose `pure_callback`s pass the barrier, at any depth."""
+
     def changes(eqn: core.JaxprEqn) -> dict[str, Any]:
-        if eqn.primitive.name != "pure_callback" or isinstance(eqn.params["callback"], _Gated):
+        if eqn.primitive.name != "pure_callback" or isinstance(eqn.params["callback"], _BehindBarrier):
             return {}
-        return {"callback": _Gated(eqn.params["callback"])}
+        return {"callback": _BehindBarrier(eqn.params["callback"])}
 
     return with_params(jaxpr, changes)

@@ -1,8 +1,14 @@
-"""Hooks on the derivatives of a function, in both modes, that leave the function to JAX's own rules.
+"""Hooks on the values and derivatives of a function, in forward and reverse mode. JAX still differentiates it as usual.
 
-`custom_vjp` would refuse forward mode. Instead the inputs go through one identity and the outputs through another.
-The first also makes a "mailbox" that the second takes in. When the tangent program is transposed the mailbox flows
-the other way, and so carries the outputs' cotangents to where the inputs' cotangents arrive.
+`custom_vjp` would refuse forward mode. Instead the inputs go through one identity primitive, and the outputs through
+another:
+
+    inputs, carriers = enter(inputs, zeros)
+    outputs = leave(fun(*inputs), inputs, carriers)
+
+The *carriers* are arrays of zeros whose only purpose is to connect the two. When JAX transposes the tangent program,
+their cotangents flow from `leave` back to `enter`. So they bring the outputs' cotangents, and a flag, to where the
+inputs' cotangents arrive, and one hook can see all of them.
 """
 
 import copy
@@ -29,9 +35,10 @@ from .paired import paired, zeros
 
 
 class Hooks:
-    """What to do with a function's values and derivatives. `moving` lists the inputs that are differentiated.
+    """What to do with a function's values and derivatives. Subclasses override the methods, which are traced.
 
-    The methods are traced like any JAX code. Derivatives are given for floating-point outputs only.
+    Derivatives are given for floating-point outputs only. In each method, `moving` lists the positions of the inputs
+    that are differentiated.
 
     Attributes:
         observes: Whether the hooks leave every number as it is, so that a replay can do without them. If they do,
@@ -39,9 +46,10 @@ class Hooks:
         reports_faults: Whether `outputs` sets a tripwire for faults.
         has_users_checks: Whether the last output says if a `gg.check` has failed. It is then kept, used or not.
         screen: Set if `gradguard run` has put the hooks there, and not the user.
-        keys: Which inputs are random keys. They pass the gates as their bits, and the methods get them back as keys.
-        vmaps: Those applied before differentiation, innermost first: the inputs' axes, the name and the size.
-            `outputs` sees one lane; the other methods see all, with the outputs' lanes first.
+        keys: Which inputs are random keys. They pass the two primitives as their bits, and the methods get keys again.
+        vmaps: The vmaps that were applied before differentiation, innermost first: the inputs' axes, the name and the
+            size. `outputs` sees one element of the batch. The other methods see all, with the outputs' batch axes
+            first.
     """
 
     observes = True
@@ -66,7 +74,7 @@ class Hooks:
         return opened(jax.make_jaxpr(jax.jit(lambda *values: fun(*values)))(*values))[0]
 
     def outputs(self, inputs: list[Any], outs: list[Any], moving: list[int]) -> tuple[list[Any], Any]:
-        """Gives the outputs, and a boolean that is handed to `cotangents`."""
+        """From the function's outputs: the ones to go on with, and a flag that is handed to `cotangents`."""
         return outs, jnp.zeros((), bool)
 
     def tangents(self, inputs: list[Any], moving: list[int], given: list[Any], found: list[Any]) -> list[Any]:
@@ -89,16 +97,26 @@ class Hooks:
 
 
 def _largest(arrays: Sequence[Any], dtype: Any) -> Any:
+    """The entry of the largest magnitude in some arrays, or a NaN if there is one."""
     entries = jnp.concatenate([jnp.zeros(1, dtype), *(jnp.ravel(x).real.astype(dtype) for x in arrays)])
     return entries[jnp.argmax(jnp.abs(entries))]
 
 
 def _moving(values: Sequence[Any], tangents: Sequence[Any]) -> list[int]:
+    """The positions of the floating-point values whose tangents aren't known to be zero."""
     return [i for i, t in enumerate(tangents) if type(t) is not ad.Zero and is_inexact(jax.typeof(values[i]))]
 
 
+def _tangent_types(values: Sequence[Any]) -> list[Any]:
+    return [jax.typeof(value).to_tangent_aval() for value in values]
+
+
 def _checks_tangents(hooks: Hooks) -> bool:
-    """Inside a `shard_map` the mail would come to vary between shards, and so change its type."""
+    """Whether forward-mode tangents are checked.
+
+    Inside a `shard_map` they aren't. The flag's carrier would differ between shards, and so no longer have the type
+    that it was declared with.
+    """
     return hooks.reports_faults and not manual_axes()
 
 
@@ -106,31 +124,33 @@ def _any_nonfinite(arrays: Sequence[Any]) -> Any:
     return functools.reduce(jnp.logical_or, [~jnp.isfinite(summed(x)).all() for x in arrays])
 
 
-def _gate(name: str, fun: Callable[..., Sequence[Any]], jvp: Any, batch: Any) -> core.Primitive:
+def _boundary_primitive(name: str, fun: Callable[..., Sequence[Any]], jvp: Any, batch: Any) -> core.Primitive:
     """A primitive whose results are its first `count` operands. Differentiating it makes it go away."""
-    gate = core.Primitive(name)
-    gate.multiple_results = True
-    gate.def_impl(fun)
-    gate.def_abstract_eval(lambda *avals, count, **_: avals[:count])
+    primitive = core.Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(fun)
+    primitive.def_abstract_eval(lambda *avals, count, **_: avals[:count])
     lowering = lambda ctx, *args, **params: mlir.lower_fun(fun, multiple_results=True)(ctx, *args, **params)
-    mlir.register_lowering(gate, lowering, cacheable=False)
-    ad.primitive_jvps[gate] = jvp
-    batching.fancy_primitive_batchers[gate] = batch
-    primitives.register(gate, lambda count, **_: count)
-    register_unreduced_rule(gate, lambda *args, **params: jax.jit(functools.partial(fun, **params))(*args))
-    return gate
+    mlir.register_lowering(primitive, lowering, cacheable=False)
+    ad.primitive_jvps[primitive] = jvp
+    batching.fancy_primitive_batchers[primitive] = batch
+    primitives.register(primitive, lambda count, **_: count)
+    register_unreduced_rule(primitive, lambda *args, **params: jax.jit(functools.partial(fun, **params))(*args))
+    return primitive
 
 
 def _enter_jvp(args: Any, tangents: Any, *, count: int, inputs: int, hooks: Hooks) -> Any:
-    values, mail = args[:inputs], [jax.typeof(letter).to_tangent_aval() for letter in args[inputs:]]
+    """The operands are the function's `inputs`, and then the carriers."""
+    values, carriers = args[:inputs], _tangent_types(args[inputs:])
     if not (moving := _moving(values, tangents[:inputs])):
         return args, tangents
 
     def forward(*args: Any) -> list[Any]:
-        return [*args[inputs:], *map(zeros, mail)]
+        return [*args[inputs:], *map(zeros, carriers)]
 
     def watching(*args: Any) -> list[Any]:
         *passed, last = forward(*args)
+        # A NaN in the last carrier tells `_leave` that the tangents were not finite when they came in.
         return [*passed, jnp.where(_any_nonfinite(args[inputs:]), jnp.nan, last)]
 
     def backward(*args: Any) -> list[Any]:
@@ -143,23 +163,24 @@ def _enter_jvp(args: Any, tangents: Any, *, count: int, inputs: int, hooks: Hook
         return [None if ct is None else new for ct, new in zip(found, passed)]
 
     linear = [tangents[i] for i in moving]
-    avals = [*map(jax.typeof, linear), *mail]
+    avals = [*map(jax.typeof, linear), *carriers]
     outs = paired(forward, backward, values, linear, avals, len(moving), watching if _checks_tangents(hooks) else None)
     return args, [*substituted(tangents[:inputs], moving, outs[: len(moving)]), *outs[len(moving) :]]
 
 
 def _enter_batch(axis: Any, args: Any, dims: Any, *, count: int, inputs: int, hooks: Hooks) -> Any:
-    """Inputs that aren't mapped stay so: a checked loss under `vmap` must not copy the parameters for each lane."""
+    """Inputs that aren't mapped stay so: a checked loss under `vmap` must not copy the parameters for each example."""
     if any(dim is not None for dim in dims):
-        if axis.size == 0:  # there is no lane to watch
+        if axis.size == 0:  # the batch is empty
             return args, dims
-        mail = [batching.bdim_at_front(x, dim, axis.size) for x, dim in zip(args[inputs:], dims[inputs:])]
-        args, hooks = [*args[:inputs], *mail], hooks.under_vmap(dims[:inputs], axis)
-        dims = [*dims[:inputs], *[0] * len(mail)]
+        carriers = [batching.bdim_at_front(x, dim, axis.size) for x, dim in zip(args[inputs:], dims[inputs:])]
+        args, hooks = [*args[:inputs], *carriers], hooks.under_vmap(dims[:inputs], axis)
+        dims = [*dims[:inputs], *[0] * len(carriers)]
     return _enter.bind(*args, count=count, inputs=inputs, hooks=hooks), dims
 
 
 def _outputs(hooks: Hooks, values: Sequence[Any], outs: Sequence[Any], moving: list[int]) -> tuple[list[Any], Any]:
+    """Call `hooks.outputs` on each element of the batch."""
     fun: Any = lambda values, outs: hooks.outputs(hooks.keys.wrap(values), list(outs), moving)
     for dims, name, size in hooks.vmaps:
         fun = jax.vmap(fun, (dims, 0), axis_name=name, axis_size=size)
@@ -171,10 +192,11 @@ def _leave_impl(*args: Any, count: int, inputs: int, hooks: Hooks, **_: Any) -> 
 
 
 def _leave_jvp(args: Any, tangents: Any, *, count: int, inputs: int, hooks: Hooks, exact: bool, **_: Any) -> Any:
-    values, box = (
-        args[count : count + inputs],
-        [jax.typeof(letter).to_tangent_aval() for letter in args[count + inputs :]],
-    )
+    """The operands are the function's `count` outputs, its `inputs`, and then the carriers.
+
+    With `exact`, there is a carrier for each output's cotangent. Otherwise one scalar stands for all.
+    """
+    values, carriers = args[count : count + inputs], _tangent_types(args[count + inputs :])
     moving = _moving(values, tangents[count : count + inputs])
     outs, flag = _outputs(hooks, values, args[:count], moving)
     floats = [i for i, out in enumerate(outs) if is_inexact(jax.typeof(out))]
@@ -190,12 +212,15 @@ def _leave_jvp(args: Any, tangents: Any, *, count: int, inputs: int, hooks: Hook
 
     def backward(flag: Any, *args: Any) -> list[Any]:
         cts = args[inputs:]
-        letters = cts if exact else [zeros(box[0]) + _largest([ct for ct in cts if ct is not None], box[0].dtype)]
-        return [*cts, *[None] * len(needed), *letters, zeros(box[-1]) + jnp.any(flag).astype(box[-1].dtype)]
+        carried = (
+            cts if exact else [zeros(carriers[0]) + _largest([ct for ct in cts if ct is not None], carriers[0].dtype)]
+        )
+        return [*cts, *[None] * len(needed), *carried, zeros(carriers[-1]) + jnp.any(flag).astype(carriers[-1].dtype)]
 
     linear = [tangents[i] for i in [*floats, *(count + i for i in needed), *range(count + inputs, len(args))]]
-    avals = [jax.typeof(outs[i]).to_tangent_aval() for i in floats]
-    linear, watch = list(map(ad.instantiate_zeros, linear)), watching if _checks_tangents(hooks) and moving else None
+    avals = _tangent_types([outs[i] for i in floats])
+    linear = list(map(ad.instantiate_zeros, linear))
+    watch = watching if _checks_tangents(hooks) and moving else None
     passed = paired(forward, backward, [flag, *values], linear, avals, len(floats), watch)
     # An output that has no derivative must not get one: it may go on into a `while_loop`, which has no reverse mode.
     passed = [tangents[i] if type(tangents[i]) is ad.Zero else new for i, new in zip(floats, passed)]
@@ -211,13 +236,12 @@ def _leave_batch(axis: Any, args: Any, dims: Any, *, count: int, inputs: int, ho
     given = range(count, count + inputs)
     args = [x if i in given else batching.bdim_at_front(x, dims[i], axis.size) for i, x in enumerate(args)]
     outs = _leave.bind(*args, hooks=hooks.under_vmap(dims[count : count + inputs], axis), **params)
-    return [x[0] if dim is None else x for x, dim in zip(outs, dims)], [
-        dim if dim is None else 0 for dim in dims[:count]
-    ]
+    outs = [x[0] if dim is None else x for x, dim in zip(outs, dims)]  # an output that wasn't batched stays so
+    return outs, [None if dim is None else 0 for dim in dims[:count]]
 
 
-_enter = _gate(GATES[0], lambda *args, **_: args, _enter_jvp, _enter_batch)
-_leave = _gate(GATES[1], _leave_impl, _leave_jvp, _leave_batch)
+_enter = _boundary_primitive(GATES[0], lambda *args, **_: args, _enter_jvp, _enter_batch)
+_leave = _boundary_primitive(GATES[1], _leave_impl, _leave_jvp, _leave_batch)
 keeping.register(_leave, has_marker=lambda hooks, **_: hooks.has_users_checks)
 
 
@@ -227,13 +251,16 @@ def intercept(fun: Any, inputs: Sequence[Any], out_avals: Sequence[Any] | None, 
     If the types aren't known, one number stands for all of the outputs' cotangents: their largest entry.
     """
     scalar = jax.core.ShapedArray((), jnp.result_type(float))
-    mail = [scalar] if out_avals is None else [aval.to_tangent_aval() for aval in out_avals if is_inexact(aval)]
-    typed = mail[0] if mail else scalar
-    mail.append(typed.update(shape=(), dtype=scalar.dtype, sharding=typed.sharding.update(spec=jax.P())))
+    carriers = [scalar] if out_avals is None else [aval.to_tangent_aval() for aval in out_avals if is_inexact(aval)]
+    # The last carrier holds the flag. It takes its mesh from the first.
+    typed = carriers[0] if carriers else scalar
+    carriers.append(typed.update(shape=(), dtype=scalar.dtype, sharding=typed.sharding.update(spec=jax.P())))
     hooks.keys = Keys(inputs)
     params = {"inputs": len(inputs), "hooks": hooks}
-    entered = _enter.bind(*hooks.keys.unwrap(inputs), *map(zeros, mail), count=len(inputs) + len(mail), **params)
-    # Only what may have a derivative needs to come from the gate. The rest stays what it was, such as a NumPy array.
+    entered = _enter.bind(
+        *hooks.keys.unwrap(inputs), *map(zeros, carriers), count=len(inputs) + len(carriers), **params
+    )
+    # Only what may have a derivative needs to come from `_enter`. The rest stays what it was, such as a NumPy array.
     outs = fun(*(new if is_tracer(old) and is_inexact(old) else old for new, old in zip(entered, inputs)))
     passing = [i for i, out in enumerate(outs) if not is_key(out)]
     left = _leave.bind(

@@ -15,7 +15,7 @@ from jax.interpreters import batching, mlir
 
 from ..._jax import primitives
 from ..._jax.primitives import register_dce_rule
-from .local import PASS_THROUGH
+from .side_effects import PASS_THROUGH
 
 EFFECT = jax.debug.DebugEffect()  # JAX allows this kind in all control flow
 
@@ -30,12 +30,16 @@ register_dce_rule(_keep, lambda used, eqn: ([True], eqn.replace(effects=set())))
 
 
 def keep(marker: Any) -> None:
-    """Keep the operation that this boolean has passed through."""
+    """Keep the operation that this boolean has passed through, even if its other results are unused."""
     _keep.bind(marker)
 
 
 def register(primitive: core.Primitive, has_marker: Callable[..., bool]) -> None:
-    """For a primitive that passes on its first `count` operands. If it `has_marker`, that is the last of those."""
+    """Let a primitive that returns its first `count` operands be kept by `keep`.
+
+    Args:
+        has_marker: Says from its parameters whether the last of those operands is a marker.
+    """
 
     def dce_rule(used: Sequence[bool], eqn: core.JaxprEqn) -> tuple[list[bool], core.JaxprEqn | None]:
         if not any(used):

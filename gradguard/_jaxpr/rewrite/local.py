@@ -1,4 +1,8 @@
-"""A program made fit for replay: on one device, and with no side effect."""
+"""Running a sharded program on one device.
+
+Shardings are dropped, and each `shard_map` or `pmap` becomes a `vmap` with the same axis names. Most collectives then
+work as they are. Those that `vmap` can't do are written out here.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -14,11 +18,16 @@ from ..._jax.equations import bind
 from ..._jax.meshes import shard_map_axes
 from ..._jax.pmap import PRIMITIVE
 from ..interpreter import Choose, Interpreter, Rule
-from ..sites import GATES, Site, all_sites, binders, bodies
+from ..sites import Site, all_sites, binders, bodies
+from .side_effects import (
+    PASS_THROUGH as PASS_THROUGH,
+    TRIPWIRE as TRIPWIRE,
+    USES_A_REF as USES_A_REF,
+    NotReplayable as NotReplayable,
+    quiet_rule as quiet_rule,
+)
 
 SHARD_SCOPE = "gradguard_shard:"
-PASS_THROUGH = "gradguard_"  # primitives with this prefix only observe: their first operands are their results
-TRIPWIRE = PASS_THROUGH + "tripwire"
 COLLECTIVES = frozenset(
     """all_gather all_gather_invariant all_to_all axis_index pmax pmin ppermute psum psum_invariant pvary
     reduce_scatter""".split()
@@ -26,34 +35,10 @@ COLLECTIVES = frozenset(
 EXCHANGES = COLLECTIVES - {"axis_index", "pvary"}  # those that move numbers between shards
 _PLACEMENT = frozenset({"device_put", "mesh_cast", "pvary", "reshard", "sharding_constraint"})
 _MAPS = ("shard_map", PRIMITIVE)
-USES_A_REF = "the step uses a mutable array, whose earlier contents are gone"
 _SHARDING_PARAMS = ("sharding", "out_sharding")
 
 
-class NotReplayable(Exception):
-    """The step can't be run again, for the reason given."""
-
-
-def _identity(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
-    return args[: len(site.eqn.outvars)]
-
-
-def _refuse(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
-    raise NotReplayable("the step calls io_callback, and a replay would repeat its side effects")
-
-
-def quiet_rule(site: Site) -> Rule | None:
-    """Drops prints and gradguard's own observers."""
-    if site.name in GATES and not site.eqn.params["hooks"].observes:
-        return None
-    if site.name in ("debug_callback", "debug_print", "inspect_sharding") or site.name.startswith(PASS_THROUGH):
-        return _identity
-    if site.name == "io_callback":  # one that only logs can be left out
-        return _refuse if site.eqn.outvars else _identity
-    return None
-
-
-def over_shards(fun: Callable[..., Any], axes: Sequence[Any]) -> Callable[..., Any]:
+def _over_shards(fun: Callable[..., Any], axes: Sequence[Any]) -> Callable[..., Any]:
     """Run a per-shard function on arrays with one leading axis for each mesh axis. Collectives work as on a mesh."""
     for axis in reversed(axes):
         fun = jax.named_scope(f"{SHARD_SCOPE}{axis}")(jax.vmap(fun, axis_name=axis))
@@ -61,12 +46,14 @@ def over_shards(fun: Callable[..., Any], axes: Sequence[Any]) -> Callable[..., A
 
 
 def _groups(spec: Any, rank: int) -> list[tuple[Any, ...]]:
+    """The mesh axes that each dimension of an array is split over, from its `PartitionSpec`."""
     entries = [*spec, *[None] * (rank - len(spec))]
     return [() if entry is None else entry if isinstance(entry, tuple) else (entry,) for entry in entries]
 
 
 def split(x: Any, spec: Any, sizes: Mapping[Any, int]) -> Any:
     """An array as its shards, with a leading axis for each of the mesh axes in `sizes`."""
+    # Each dimension is reshaped into its mesh axes and what is left of it. Then the mesh axes move to the front.
     shape, labels = [], []
     for dimension, (length, group) in enumerate(zip(jnp.shape(x), _groups(spec, jnp.ndim(x)))):
         shape += [*(sizes[axis] for axis in group), length // math.prod(sizes[axis] for axis in group)]
@@ -92,13 +79,14 @@ def _shard_map(interpreter: Interpreter, site: Site, args: list[Any]) -> list[An
     params = site.eqn.params
     sizes = {axis: params["mesh"].shape[axis] for axis in shard_map_axes(site.eqn)}
     blocks = [split(x, spec, sizes) for x, spec in zip(args, params["in_specs"])]
-    shard = over_shards(lambda _, *xs: interpreter.body(site, 0, xs), list(sizes))
+    shard = _over_shards(lambda _, *xs: interpreter.body(site, 0, xs), list(sizes))
+    # The zeros give the vmaps their sizes, even if the body has no operand.
     outs = jax.jit(shard)(jnp.zeros(tuple(sizes.values())), *blocks)
     return [join(x, spec, sizes) for x, spec in zip(outs, params["out_specs"])]
 
 
 def classic_pmap(site: Site, args: list[Any], body: Interpreter) -> list[Any]:
-    """No other walk of a program enters this primitive, so its body has an interpreter of its own."""
+    """A classic `pmap` as a `vmap`. `bodies` doesn't enter this primitive, so its body has its own interpreter."""
     params = site.eqn.params
     axis = params["axis_name"]
     options = {"axis_name": axis, "axis_size": params["axis_size"]}
@@ -107,14 +95,14 @@ def classic_pmap(site: Site, args: list[Any], body: Interpreter) -> list[Any]:
 
 
 def _off_the_mesh(value: Any) -> Any:
-    """A literal can carry a type, with the mesh that it was traced under."""
+    """A literal without the mesh that it was traced under, which its type can carry."""
     if isinstance(value, np.ndarray) and not (aval := jax.typeof(value)).sharding.mesh.empty:
         return np.array(value, aval.dtype)
     return value
 
 
 def _from_all_shards(x: Any, axes: Any) -> Any:
-    """With a leading axis for the shards. Under `vmap`, `lax.all_gather` takes only one name at a time."""
+    """`x` from every shard, along a new leading axis. Under `vmap`, `lax.all_gather` takes only one name at a time."""
     x = x[None]
     for axis in reversed(jax.tree.leaves(axes)):
         x = lax.all_gather(x, axis, tiled=True)
@@ -122,7 +110,7 @@ def _from_all_shards(x: Any, axes: Any) -> Any:
 
 
 def _exchanged(site: Site, x: Any) -> Any:
-    """A collective that moves blocks, over any number of axes."""
+    """A `reduce_scatter`, `all_to_all` or `all_gather` over several mesh axes at once, which `vmap` can't do."""
     params = site.eqn.params
     every, own = _from_all_shards(x, params["axis_name"]), lax.axis_index(params["axis_name"])
 
@@ -173,6 +161,8 @@ def _is_placed_jit(site: Site) -> bool:
 
 
 def uses_mesh(jaxpr: core.Jaxpr) -> bool:
+    """Whether anything in a program refers to a mesh or places an array, so that it needs `on_one_device`."""
+
     def placed(site: Site) -> bool:
         shardings = (getattr(var.aval, "sharding", None) for var in site.eqn.outvars)
         if _is_placed_jit(site) or site.name in _MAPS:

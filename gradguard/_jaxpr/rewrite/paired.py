@@ -23,20 +23,20 @@ from ..._jax.equations import unmapped_aval
 from ..._jax.primitives import register_dce_rule, register_unreduced_rule
 from ..flat import substituted
 
-Function = Callable[..., Sequence[Any]]
+_FlatFunction = Callable[..., Sequence[Any]]
 
 _paired = core.Primitive("paired_linear")
 _paired.multiple_results = True
 
 
 def paired(
-    fun: Function,
-    transposed: Function,
+    fun: _FlatFunction,
+    transposed: _FlatFunction,
     fixed: Sequence[Any],
     linear: Sequence[Any],
     avals: Sequence[Any],
     through: int,
-    watching: Function | None = None,
+    watching: _FlatFunction | None = None,
 ) -> list[Any]:
     """`fun(*fixed, *linear)`, with `transposed(*fixed, *cotangents)` standing as its transpose.
 
@@ -47,7 +47,8 @@ def paired(
         linear: The others.
         avals: The types of the results.
         through: How many of the first linear operands only pass through, each to the result at its own position.
-        watching: Is run in place of `fun`, and may look at the values. Only `fun` is ever differentiated or transposed.
+        watching: Is run in place of `fun`, and needn't be linear: it may check the values. Only `fun` is ever
+            differentiated or transposed.
     """
     params = {"fun": fun, "transposed": transposed, "count": len(fixed), "avals": tuple(avals), "through": through}
     return _paired.bind(*fixed, *linear, **params, watching=watching or fun)
@@ -57,7 +58,7 @@ def zeros(aval: Any) -> Any:
     return ad.instantiate_zeros(ad.Zero(aval))
 
 
-def _transpose(cts: Sequence[Any], *args: Any, transposed: Function, count: int, **_: Any) -> list[Any]:
+def _transpose(cts: Sequence[Any], *args: Any, transposed: _FlatFunction, count: int, **_: Any) -> list[Any]:
     results = transposed(*args[:count], *(None if type(ct) is ad.Zero else ct for ct in cts))
     return [None] * count + [ct if ad.is_undefined_primal(x) else None for x, ct in zip(args[count:], results)]
 
@@ -75,7 +76,7 @@ def _without_unused(used: Sequence[bool], eqn: core.JaxprEqn) -> tuple[list[bool
     operands = [i for i in range(len(linear_avals)) if i not in unused]
     results = [i for i in range(len(used)) if i not in unused]
 
-    def forward(fun: Function, *args: Any) -> list[Any]:
+    def forward(fun: _FlatFunction, *args: Any) -> list[Any]:
         blank = [zeros(aval) if i in unused else None for i, aval in enumerate(linear_avals)]
         outs = fun(*args[:count], *substituted(blank, operands, args[count:]))
         return [outs[i] for i in results]
@@ -93,7 +94,7 @@ def _without_unused(used: Sequence[bool], eqn: core.JaxprEqn) -> tuple[list[bool
     )
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, fun: Function, **params: Any) -> Any:
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, fun: _FlatFunction, **params: Any) -> Any:
     # What only passes through doesn't depend on the fixed operands. Any other linear function may.
     relevant = tangents[params["count"] :] if params["through"] else tangents
     if all(type(t) is ad.Zero for t in relevant):
@@ -107,9 +108,9 @@ def _batch(
     args: Any,
     dims: Any,
     *,
-    fun: Function,
-    transposed: Function,
-    watching: Function,
+    fun: _FlatFunction,
+    transposed: _FlatFunction,
+    watching: _FlatFunction,
     count: int,
     avals: Any,
     through: int,
@@ -118,7 +119,7 @@ def _batch(
         return paired(fun, transposed, args[:count], args[count:], avals, through, watching), [None] * len(avals)
     linear = [batching.bdim_at_front(x, dim, axis.size) for x, dim in zip(args[count:], dims[count:])]
 
-    def mapped(f: Function, extra: int) -> Function:
+    def mapped(f: _FlatFunction, extra: int) -> _FlatFunction:
         return jax.vmap(f, (*dims[:count], *[0] * extra), axis_name=axis.name, axis_size=axis.size)
 
     fun, watching = mapped(fun, len(linear)), mapped(watching, len(linear))
@@ -127,11 +128,11 @@ def _batch(
     return paired(fun, transposed, args[:count], linear, avals, through, watching), [0] * len(avals)
 
 
-def _jet(primals: Sequence[Any], series: Sequence[Any], *, fun: Function, **_: Any) -> Any:
+def _jet(primals: Sequence[Any], series: Sequence[Any], *, fun: _FlatFunction, **_: Any) -> Any:
     return jet.jet(lambda *args: list(fun(*args)), primals, series, factorial_scaled=False)
 
 
-def _lower(ctx: Any, *args: Any, watching: Function, **_: Any) -> Any:
+def _lower(ctx: Any, *args: Any, watching: _FlatFunction, **_: Any) -> Any:
     return mlir.lower_fun(watching, multiple_results=True)(ctx, *args)
 
 

@@ -1,23 +1,21 @@
-"""Seeing a scalar constant before JAX rounds it to 32 bits."""
+"""Seeing a scalar constant before JAX rounds it to 32 bits or fewer.
+
+In float32, `x * 1e-50` is traced as `x * 0.0`, and a run in 64 bits needs the number that the user wrote. JAX has no
+hook for this. So two of its rules are wrapped, whose results stay as they are: the one that gives a NumPy scalar JAX's
+own dtype, and the one that folds the cast of a constant.
+"""
 
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.api_util
-import jax.core
-import jax.experimental
 import numpy as np
 from jax.interpreters import partial_eval, xla
 
 
 def observe_rounded_scalars(observer: Callable[[Any, Any], None]) -> None:
-    """From now on, call `observer(given, rounded)` whenever JAX rounds a scalar constant.
-
-    JAX has no hook for this. So two of its rules are wrapped, whose results stay as they are: the one that folds the
-    cast of a constant, and the one that gives a NumPy scalar JAX's own dtype.
-    """
+    """For the rest of the process, call `observer(given, rounded)` whenever JAX rounds a scalar constant."""
 
     def observe_numpy(scalar_type: type) -> None:
         convert = xla.canonicalize_dtype_handlers[scalar_type]
@@ -32,6 +30,7 @@ def observe_rounded_scalars(observer: Callable[[Any, Any], None]) -> None:
     observe_numpy(np.float64)
     observe_numpy(np.complex128)
 
+    # Without this rule, constants only lose their exact values in 64-bit runs. That is no reason to fail at import.
     rules = inspect.unwrap(partial_eval.dce_jaxpr).__globals__.get("const_fold_rules", {})
     if (fold := rules.get(jax.lax.convert_element_type_p)) is None:
         return
