@@ -9,8 +9,17 @@ from jax.ad_checkpoint import checkpoint_name
 from support import BAD, GOOD, blames
 
 import gradguard as gg
-from gradguard._jax.custom_rules import custom_argument, custom_closed_over, custom_name, rule_definition
-from gradguard._jax.equations import opened
+from gradguard._jax.custom_rules import (
+    custom_argument,
+    custom_closed_over,
+    custom_name,
+    is_hijax_custom_call,
+    rule_definition,
+)
+from gradguard._jax.debug_info import is_recomputation
+from gradguard._jax.equations import checkpoint_options, is_hijax_checkpoint, opened
+from gradguard._jax.tracebacks import is_custom_call
+from gradguard._jaxpr.flat import lower
 from gradguard._jaxpr.sites import all_sites
 from gradguard._source import frames
 
@@ -91,6 +100,20 @@ def test_a_custom_call_reads_like_a_classic_one(make, name, wrap):
     assert frames.definition(*rule_definition(eqn)).source.endswith("# the rule")
     arguments = range(custom_closed_over(eqn), len(eqn.invars))
     assert [custom_argument(eqn, i) for i in arguments] == ["height", "angle"]
+
+
+def test_a_custom_call_is_known_by_its_traceback():
+    for make in (wrong_vjp, wrong_jvp):
+        (eqn,) = jax.make_jaxpr(make())(GOOD, GOOD).eqns
+        assert is_hijax_custom_call(eqn) and is_custom_call(eqn.source_info.traceback)
+
+
+def test_a_checkpoint_and_what_it_computes_again_are_recognised():
+    block = jax.checkpoint(lambda x: lax.sin(lax.exp(x)), prevent_cse=False)
+    (eqn,) = jax.make_jaxpr(block)(GOOD).eqns
+    assert is_hijax_checkpoint(eqn) and checkpoint_options(eqn)["policy"] is None
+    jaxpr, _ = lower(lambda x: [jax.grad(lambda x: block(x).sum())(x)], [GOOD])
+    assert any(is_recomputation(site.holder) for site in all_sites(jaxpr) if site.holder)
 
 
 @pytest.mark.slow
