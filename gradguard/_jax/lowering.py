@@ -85,7 +85,10 @@ def devices(ctx: Any) -> list[Any]:
 
 
 def is_in_loop(ctx: Any) -> bool:
-    """Whether an equation is being lowered into a loop, which JAX marks with a scope of its own."""
+    """Whether an equation is being lowered straight into a loop, which JAX marks with a scope of its own.
+
+    A `scan`'s body is lowered as a function apart, without that scope. `tracing.is_tracing_loop` covers it.
+    """
     return "while" in scope_names(ctx.name_stack)
 
 

@@ -1,6 +1,7 @@
 """Canaries for what gradguard learns of meshes, loops and devices while a program is traced or lowered."""
 
 import jax
+import jax.export
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -43,7 +44,6 @@ def answer_while_lowering(question, wrap=lambda f: f, lower=lambda f: f.lower(X)
         (lambda f: f, False),
         (lambda f: lambda x: lax.cond(x[0] > 0, f, f, x), False),
         (lambda f: lambda x: lax.while_loop(lambda x: x[0] < 0, f, x), True),
-        (lambda f: lambda x: lax.scan(lambda x, _: (f(x), None), x, length=3), True),
     ],
 )
 def test_a_lowering_rule_knows_where_it_is(wrap, in_loop):
