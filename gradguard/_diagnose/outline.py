@@ -1,6 +1,6 @@
-"""A program as a small graph of the user's lines, for the picture.
+"""A program as a small graph of the user's lines, for a report's picture.
 
-A line that runs in every layer is one box, and each run of healthy lines folds into one:
+A line that runs in every layer is one box, and consecutive healthy lines are folded into one:
 
     [12 healthy lines in embed, block] -> [model.py:40  d = jnp.sqrt(sq)] -> [model.py:41  return d.mean()]
 """
@@ -18,7 +18,12 @@ Line = tuple[str, int]
 
 
 def outline(graph: Graph, culprit: Line, path: Collection[Line] | None = None) -> dict[str, Any] | None:
-    """The lines in the order that they first run. Without a `path`, all that the culprit feeds counts as one."""
+    """The boxes and edges for `Report.graph`, or None if the culprit's line isn't in the forward pass.
+
+    Args:
+        culprit: The line that is to blame.
+        path: The lines that the bad value went through. By default, all that depend on the culprit.
+    """
     forward = [(node.site.line, node) for node in graph.nodes if node.site.line and _is_forward(node)]
     frames: dict[Line, Frame] = {}
     for line, node in forward:
@@ -57,7 +62,7 @@ def _label(frames: list[Frame], role: str) -> str:
 
 
 def _edges(graph: Graph, box_of: dict[Line, int]) -> list[list[int]]:
-    """Which box feeds which, also through operations that are in none."""
+    """The pairs of boxes of which the second reads a value of the first, also through operations that have no box."""
     comes_from: dict[int, set[int]] = {}  # by slot
     edges = set()
     for node in graph.nodes:

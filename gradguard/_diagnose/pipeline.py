@@ -1,4 +1,7 @@
-"""Which diagnoses run, and in what order. Each writes into the report at once, so that a late one loses nothing."""
+"""Which searches a diagnosis runs, and in what order.
+
+Each writes its findings into the report at once, so that they are kept if a later search fails or time runs out.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -21,7 +24,7 @@ from .fixes.prove import Update, prove
 from .flow import tables
 from .flow.measure import Flow
 from .nonfinite.culprit import Culprit, locate
-from .nonfinite.giving_up import first_error, nan_behind, signal_of_failure
+from .nonfinite.library_failures import first_error, nan_behind, signal_of_failure
 from .nonfinite.reproduce import (
     hidden_by_jit,
     hidden_by_rounding,
@@ -33,30 +36,30 @@ from .nonfinite.reproduce import (
 from .outline import outline
 from .precision.simulate import Simulation, simulate
 from .precision.tables import RoundingErrors, rounding_errors
-from .roots import with_root
-from .scale import scale_problems
+from .roots.explain import with_root
 from .scale.cancelled import Cancellation
-from .scale.leaves import Leaves
+from .scale.explain import scale_problems
+from .scale.leaves import LeafGradients
 from .stages import Stage, Stages, by_importance
 from .verification import Explained, explain_verification
-from .zero import explain_zeros
+from .zero.explain import explain_zeros
 
 
 @dataclass(frozen=True)
 class Options:
-    """What to look for besides NaN, inf and failed checks.
+    """What a diagnosis looks for besides NaN, inf and failed checks.
 
     Attributes:
-        eager: A NaN or inf that only an eager call gives. Set it where the user may or may not compile the step.
-        flow: Zero, vanishing and exploding gradients, and clamped inputs.
-        verify: Wrong, inaccurate and misleading gradients.
+        eager: Look for a NaN or inf that only an eager call gives. Set it if the user may not compile the step.
+        flow: Look for zero, vanishing and exploding gradients, and for clamped inputs.
+        verify: Look for wrong, inaccurate and misleading gradients.
         simulate: A narrower format to try the gradient in.
-        tables: Add the tables of `gradient_flow`.
+        tables: Add the tables of `gg.gradient_flow`.
         float16: Judge all values as if they were float16.
-        frozen: Whether the leaf of a name is meant to get no gradient.
-        measured: Gives the step's `Flow`, if the caller needs that too.
+        frozen: From a leaf's name, whether it is meant to get no gradient.
+        measured: Returns the step's `Flow`, for a caller that needs it too and so measures it itself.
         is_known: Whether a fault has been reported before, and so isn't worth proving a fix for.
-        on_located: Told of a new fault as soon as it has its line, before a fix is looked for.
+        on_located: Called with a new fault as soon as its line is known, before a fix is looked for.
     """
 
     eager: bool = False
@@ -106,13 +109,13 @@ def run_stages(subject: Subject, stages: Stages, options: Options, seen: Symptom
     finally:
         stages.report.findings = by_importance(stages.report.findings)
         for finding in stages.report.findings:
-            if finding.operation:  # a replay's tracebacks end at the checked function
+            if finding.operation:  # a replay's tracebacks end at the checked function, so add its callers
                 frames = [*finding.frames, *(frame for frame in subject.callers if frame not in finding.frames)]
                 finding.frames = [frame for frame in frames if authorship(frame.file) == USER] or frames
 
 
 def _faulty_run(subject: Subject, stages: Stages, seen: Symptom | None, eager: bool) -> Run:
-    """A run that shows the step's NaN or inf or, if it has none, a healthy one."""
+    """A run that shows the step's NaN or inf or, if it has none, a healthy run."""
     if seen:
         return reproduce(subject, seen)
     run = look_for_fault(subject, on_fault=lambda faulty: stages.note_run(symptom_of(faulty)))
@@ -125,7 +128,7 @@ def _faulty_run(subject: Subject, stages: Stages, seen: Symptom | None, eager: b
 
 
 def _explain_error(subject: Subject, stages: Stages, options: Options) -> None:
-    """For a step in which a library raises."""
+    """Diagnose a step in which a library raises an error, and look for a NaN that made it do so."""
     gave_up, behind = first_error(subject), None
     stages.finite_is_known = True
     update = stages.add(gave_up)
@@ -134,7 +137,7 @@ def _explain_error(subject: Subject, stages: Stages, options: Options) -> None:
     if behind:
         run, culprit = behind
         update(culprit.evidence)
-        _follow_up(run, culprit, update, stages, options, seen=None)
+        _find_root_and_fix(run, culprit, update, stages, options, seen=None)
 
 
 def _explain_nonfinite(run: Run, stages: Stages, options: Options, seen: Symptom | None) -> None:
@@ -149,13 +152,13 @@ def _explain_nonfinite(run: Run, stages: Stages, options: Options, seen: Symptom
         if (gave_up := signal_of_failure(run, culprit)) and (behind := nan_behind(run.replay.subject, gave_up)):
             run, culprit = behind[0], behind[1].updated(symptom=culprit.evidence.symptom)
             update(culprit.evidence)
-    _follow_up(run, culprit, update, stages, options, seen)
+    _find_root_and_fix(run, culprit, update, stages, options, seen)
 
 
-def _follow_up(
+def _find_root_and_fix(
     run: Run, culprit: Culprit, update: Update, stages: Stages, options: Options, seen: Symptom | None
 ) -> None:
-    """From a fault that has been located to its root and its fix."""
+    """For a fault that has been located: find the gradients that it spoils, its root cause, and a fix."""
     subject = run.replay.subject
     finding = describe(culprit.evidence)
     is_new = not options.is_known(finding)
@@ -175,17 +178,19 @@ def _follow_up(
         with stages.attempt(Stage.OUTLINING):
             path = {(step.frame.file, step.frame.line) for step in culprit.evidence.path}
             stages.report.graph = outline(run.replay.graph, (expression.file, expression.line), path)
-    wide = Float64Run(run)
+    float64_run = Float64Run(run)
     with stages.attempt(Stage.ROOT):
-        culprit = with_root(run, culprit, wide)
+        culprit = with_root(run, culprit, float64_run)
         update(culprit.evidence)
+    # If an eager call computed with NumPy, a replay holds those results as constants, which a trial would not update.
     if subject.traced.log and not subject.traced.log.holds_at_other_inputs:
         return
     with stages.attempt(Stage.PROVING):
-        prove(run, culprit, wide, update, stages.add)
+        prove(run, culprit, float64_run, update, stages.add)
 
 
 def _add_tables(run: Run, flow: Flow, stages: Stages, in_full: bool) -> RoundingErrors | None:
+    """Add the charts and, if `in_full`, the tables. Returns the rounding errors that were measured for those."""
     subject, report, errors = run.replay.subject, stages.report, None
     if in_full and not run.bad:
         with stages.attempt(Stage.ROUNDING):
@@ -202,6 +207,7 @@ def _add_tables(run: Run, flow: Flow, stages: Stages, in_full: bool) -> Rounding
 
 
 def _explain_flow(run: Run, stages: Stages, options: Options, verified: Explained) -> None:
+    """Look for zero, vanishing and exploding gradients. `verified` has the leaves that are explained already."""
     subject, report, flow = run.replay.subject, stages.report, None
     with stages.attempt(Stage.MEASURING):
         if not run.replay.gradient:
@@ -210,9 +216,10 @@ def _explain_flow(run: Run, stages: Stages, options: Options, verified: Explaine
     errors = _add_tables(run, flow, stages, in_full=options.tables) if flow else None
     if run.bad:
         return
-    if errors and not errors.are_healthy and not options.verify:  # a table that shows a fault needs its finding
+    if errors and not errors.are_healthy and not options.verify:  # if a table shows a large error, explain it
         verified = explain_verification(run, stages)
 
+    # Each leaf is reported once, for its first cause, and not at all if the user has frozen it.
     meaningless = verified.meaningless
     frozen = set(filter(options.frozen, subject.leaves))
     explained, cancellation = set(frozen), Cancellation(run)
@@ -223,7 +230,7 @@ def _explain_flow(run: Run, stages: Stages, options: Options, verified: Explaine
                     stages.add(zero)
                 explained.update(zero.leaves)
         with stages.attempt(Stage.SCALE):
-            problems, charts = scale_problems(Leaves(flow, subject, run.gradients), options.float16)
+            problems, charts = scale_problems(LeafGradients(flow, subject, run.gradients), options.float16)
             stages.add_all(problem for problem in problems if not (frozen | meaningless).issuperset(problem.leaves))
             report.charts += charts
     with stages.attempt(Stage.CANCELLATION):

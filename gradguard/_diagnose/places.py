@@ -1,8 +1,9 @@
-"""Where an equation is, in the user's terms."""
+"""Where an equation is, in the user's terms: its line, and the vmaps around it."""
 
 import dataclasses
 from typing import Any
 
+from .._jaxpr.graph import Graph, Node
 from .._jaxpr.identify.libraries import library_frames
 from .._jaxpr.rewrite.local import SHARD_SCOPE
 from .._jaxpr.sites import Site
@@ -10,13 +11,22 @@ from .._report.evidence import Place
 
 
 def place_of(site: Site, **position: Any) -> Place:
-    """The place of an equation. `position` has further fields of `Place`, such as the iterations."""
+    """The `Place` of an equation. `position` sets further fields of it, such as `iterations`."""
     place = Place(site.operation, tuple(site.frames), library_frames=tuple(library_frames(site)))
     return dataclasses.replace(place, **position)
 
 
+def node_at(graph: Graph, site: Site) -> Node:
+    """The node of a graph for a site, which may come from another graph of the same program."""
+    return next(node for node in graph.nodes if node.site.path == site.path and not node.link)
+
+
 def vmap_levels(site: Site) -> list[str | None]:
-    """The vmaps around a site, outermost first: a mesh axis for one that stands for a `shard_map`, else None."""
+    """The vmaps around a site, outermost first.
+
+    A replay turns each axis of a `shard_map` into a vmap. Such a one is given as the name of its mesh axis, and a real
+    `vmap` as None.
+    """
     # Those inside JAX's own functions, such as jnp.linalg.solve, mean nothing to the user.
     outermost_of_jax = next((outer for outer in reversed(site.lineage) if outer.jax_function), site)
     levels: list[str | None] = []

@@ -1,8 +1,8 @@
-"""Where a replay runs: on one of the step's own devices, or on the host if they lack the memory.
+"""Choosing the device for a replay: one of the step's own, or the host if they lack the memory.
 
 Left alone, JAX would replay every step on the first device, which may belong to other work. The step's own device is
-the better place, since it has the step's kernels and rounds as the step did. But training goes on there meanwhile, so
-a replay may take only the memory that training has never needed.
+the better place, since it has the step's kernels and rounds as the step did. But training goes on there meanwhile, so a
+replay may take only the memory that training has never needed.
 """
 
 import dataclasses
@@ -16,6 +16,7 @@ from jax.extend import core
 
 from .._calls.subject import Subject
 from .._jax.meshes import shard_map_axes
+from .._jaxpr.compile.footprint import total_bytes
 from .._jaxpr.devices import Device, current_device, devices_of, host_device, is_committed_elsewhere, is_out_of_memory
 from .._jaxpr.flat import present
 from .._jaxpr.sites import binders, bodies
@@ -37,19 +38,21 @@ def replay_where_it_fits(
 ) -> _Result:
     """Run `task` on a device with room for it, and once more on the host if it still runs out of memory.
 
-    Call it inside `within`, since JAX's default device is local to a thread.
+    Call it in the diagnosis's own thread, since JAX's default device is local to a thread.
 
     Args:
         subject: The step. `task` gets it with its arrays moved to the chosen device.
         devices: The local devices of the program that failed. If there are none, those of the subject's arrays.
         task: The replay. It may be called twice.
-        stages: Those that `task` writes to, if any. They hide a stage's lack of memory, and start over for the host.
-        on_request: The user waits for the result, so nothing is training, and arrays on a device are replayed there.
+        stages: The `Stages` that `task` writes to, if any. A stage that runs out of memory doesn't raise, but shows up
+            there. They are emptied for the second try.
+        on_request: The user waits for the result, so nothing is training. Arrays that are on a device are then replayed
+            there without an estimate of the memory.
     """
-    holders = [devices_of(value) for value in _arrays(subject)]
+    placements = [devices_of(value) for value in _arrays(subject)]
     device = max(devices or _own_devices(subject), key=_room)
-    if any(len(some) > 1 for some in holders):
-        # Such a replay runs on the mesh, and nothing is moved. One process could not go to the host without the others.
+    if any(len(some) > 1 for some in placements):
+        # Sharded arrays stay on their mesh. Of several processes, one could not move to the host without the others.
         with jax.default_device(device):
             return task(subject)
 
@@ -57,12 +60,12 @@ def replay_where_it_fits(
     if host is None or device == host:
         return _run_on(device, subject, task)
     stages = stages or Stages(Report())
-    if not (on_request and any(holders)) and not _fits(subject, device):
-        return _in_place_of(device, host, subject, task, stages)
+    if not (on_request and any(placements)) and not _fits(subject, device):
+        return _on_host_instead_of(device, host, subject, task, stages)
     return _on_device_then_host(device, host, subject, task, stages)
 
 
-def _in_place_of(
+def _on_host_instead_of(
     device: Device, host: Device, subject: Subject, task: Callable[[Subject], _Result], stages: Stages
 ) -> _Result:
     """Run a task on the host, and keep its result only if the device would have had the same fault."""
@@ -89,7 +92,7 @@ def _on_device_then_host(
         traceback.clear_frames(failure.__traceback__)  # their variables hold the memory that training needs back
     stages.start_over(finite_was_known)
     try:
-        return _in_place_of(device, host, subject, task, stages)
+        return _on_host_instead_of(device, host, subject, task, stages)
     except Exception as error:
         # What the device found before it ran out of memory is better than nothing.
         stages.go_back()
@@ -115,17 +118,17 @@ def _arrays(subject: Subject) -> list[Any]:
 
 
 def _own_devices(subject: Subject) -> list[Device]:
-    """Where an eager call ran. As in JAX, committed arrays decide that, and then the default device if one is set."""
+    """The devices that an eager call ran on. As in JAX, committed arrays decide, and then a default device if set."""
     placed = [value for value in _arrays(subject) if devices_of(value)]
     deciding = [value for value in placed if value.committed]
-    if not deciding and jax.default_device.value is None:
+    if not deciding and jax.config.jax_default_device is None:
         deciding = placed
     local = {device for value in deciding for device in value.sharding.addressable_devices}
     return sorted(local, key=lambda device: device.id) or [current_device()]
 
 
 def _room(device: Device) -> float:
-    """The bytes that nothing has needed so far. The peak counts, since the next training step will reach it again."""
+    """The bytes of a device that have never been in use. The next training step will reach the same peak again."""
     stats = device.memory_stats()
     if not stats or not stats.get("bytes_limit"):  # a CPU, or an allocator that keeps no account
         return math.inf
@@ -138,17 +141,17 @@ def _fits(subject: Subject, device: Device) -> bool:
 
 
 def _bytes_needed(subject: Subject) -> int:
-    """An estimate of a replay's memory. It errs on the high side: the host costs only time, and the device a run.
+    """An estimate of a replay's memory. It errs on the high side, since a full device could end the training.
 
-    A tape keeps the values that cross its segments. In a gradient those are the ones that the backward pass reads,
-    which is roughly every second one. Two tapes are alive while a fix is proved, so every value counts once.
+    A tape keeps the values that cross its segments. In a gradient those are the residuals, which is roughly every
+    second value. Two tapes are alive while a fix is proved, so every value counts once.
     """
     jaxpr = subject.traced.jaxpr
-    inputs = [_bytes(var) for var in binders(jaxpr)]
-    gradients = sum(inputs[i] for i in subject.wrt)
+    inputs = binders(jaxpr)
+    gradients = total_bytes(inputs[i] for i in subject.wrt)
     made = _bytes_made(jaxpr, differentiated=bool(subject.wrt))
     segment = min(made, SEGMENT_BYTES)  # all values of the segment that is being looked at are alive together
-    one_shard = sum(inputs) + made + 2 * (gradients + segment)
+    one_shard = total_bytes(inputs) + made + 2 * (gradients + segment)
     if subject.mesh is None:
         return one_shard
     return one_shard * math.prod(subject.mesh.shape[axis] for axis in subject.mesh.manual_axes)
@@ -163,14 +166,7 @@ def _bytes_made(jaxpr: core.Jaxpr, differentiated: bool) -> int:
             inner *= eqn.params["length"]  # the backward pass reads the values of every iteration
         elif eqn.primitive.name == "shard_map":
             inner *= math.prod(eqn.params["mesh"].shape[axis] for axis in shard_map_axes(eqn))
-        results = sum(map(_bytes, eqn.outvars))
-        # A call's results are among the values of its body, while a scan stacks them up besides.
+        results = total_bytes(eqn.outvars)
+        # A call's results are among the values of its body, but a scan's stacked results are extra.
         total += inner + results if eqn.primitive.name == "scan" else max(inner, results)
     return total
-
-
-def _bytes(var: core.Var) -> int:
-    aval: Any = var.aval
-    if not hasattr(aval, "dtype"):  # such as a token
-        return 0
-    return math.prod(aval.shape) * aval.dtype.itemsize

@@ -1,4 +1,4 @@
-"""Running a whole diagnosis for a caller that waits for its report."""
+"""Running a whole diagnosis within a time budget, for a caller that waits for its report."""
 
 import dataclasses
 from collections.abc import Callable
@@ -27,7 +27,7 @@ from .stages import Stage, Stages, by_importance, note_failure, why_not
 
 
 def report_within(budget: Budget, diagnosis: Callable[[Stages], None]) -> Report:
-    """The report of a diagnosis, or as much of it as there is when the budget is spent."""
+    """Run a diagnosis and return its report, or as much of it as there is when the time budget is spent."""
     stages = Stages(Report())
     try:
         budget.replay(lambda: diagnosis(stages))
@@ -38,7 +38,7 @@ def report_within(budget: Budget, diagnosis: Callable[[Stages], None]) -> Report
 
 
 def explained(subject: Subject, options: Options, budget: Budget | None = None) -> Report:
-    """Diagnose a step that nothing is known of yet. `budget` is that of a larger task, if this is a part of one."""
+    """Diagnose a step that may or may not have a fault. Pass a `budget` to share it with a larger task."""
     if is_traced(subject.traced.values) or is_staging():
         raise TypeError(
             "explain needs concrete arrays, so call it outside jit, vmap and grad. Inside, use checked_grad."
@@ -51,6 +51,7 @@ def explained(subject: Subject, options: Options, budget: Budget | None = None) 
         except OutOfTime:
             raise
         except Exception as error:
+            # The replay failed. Plain JAX can still tell whether the step is finite.
             seen, finite_is_known = None, True
             try:
                 with jax.set_mesh(mesh):
@@ -72,12 +73,19 @@ def explained(subject: Subject, options: Options, budget: Budget | None = None) 
 
 
 def explain_for_error(error: Exception, make_subject: Callable[[bool], Subject], on_request: bool) -> Report:
-    """Diagnose a call that has raised `error`. If that fails, the error gets a note, and nothing else is raised."""
+    """Diagnose a call that has raised `error`. If that fails, the error gets a note, and nothing else is raised.
+
+    Args:
+        make_subject: Traces the call. It is passed `on_request`.
+        on_request: The user has asked for the full diagnosis. An eager call's first report leaves part of it until
+            then.
+    """
     report = Report()
     try:
         subject = make_subject(on_request)
         log = subject.traced.log
-        options = Options(is_known=lambda finding: bool(log and log.has_raised))  # half a call can't prove a fix
+        # An eager call that raised was only recorded up to there, which is not enough to prove a fix.
+        options = Options(is_known=lambda finding: bool(log and log.has_raised))
         within(settings.time_budget, lambda: run_stages(subject, Stages(report), options), subject.traced.values)
         if log:
             leave_rest_for_request(report, lambda: explain_for_error(error, make_subject, on_request=True))
@@ -88,6 +96,7 @@ def explain_for_error(error: Exception, make_subject: Callable[[bool], Subject],
 
 
 def loss_subject(fun: Callable[..., Any], argnums: Argnums, has_aux: bool, args: Any, kwargs: Any) -> Subject:
+    """Trace a loss at its arguments, with `argnums` and `has_aux` as for `jax.grad`."""
     wrt = Differentiated(as_loss(fun, has_aux), argnums, args, kwargs)
     traced = wrt.call.trace_to_diagnose()
     traced = dataclasses.replace(traced, jaxpr=with_gated_callbacks(traced.jaxpr))

@@ -1,4 +1,4 @@
-"""The stages of a diagnosis. One that fails costs the user only its own findings, and the report says so."""
+"""The stages of a diagnosis. If one fails, the others still run, and the report says which findings are missing."""
 
 import contextlib
 import copy
@@ -20,7 +20,7 @@ log = logging.getLogger("gradguard")
 
 
 class Stage(Word):
-    """What a diagnosis is doing, as the progress line and a report on an unfinished stage say it."""
+    """What a diagnosis is doing, in the words of the progress line and of the finding for an unfinished stage."""
 
     COMPARING = "comparing this step with earlier ones"
     CHECKING = "running your checks"
@@ -29,7 +29,7 @@ class Stage(Word):
     BEHIND = "looking for a NaN behind a solver's failure"
     SPOILED_LEAVES = "finding the gradients that it spoils"
     OUTLINING = "outlining the program"
-    ROOT = "looking for what lies behind the fault"
+    ROOT = "looking for the root cause"
     PROVING = "proving a fix"
     VERIFYING = "verifying the gradient"
     ROUNDING = "finding the lines that lose digits"
@@ -48,7 +48,8 @@ class Stage(Word):
     INSTABILITY = "trying smaller steps"
 
 
-# These only add detail to a finding that is already in the report. Every other stage is a check of its own.
+# These only add detail to a finding that is already in the report, so their failure is a warning. Any other stage is a
+# check that was asked for, and its failure is an error.
 _DETAILS = (Stage.LOCATING, Stage.BEHIND, Stage.SPOILED_LEAVES, Stage.OUTLINING, Stage.ROOT, Stage.PROVING)
 
 
@@ -58,7 +59,7 @@ def lacks_a_device(error: BaseException) -> bool:
 
 
 def note_failure(error: BaseException) -> None:
-    """Call this wherever a diagnosis's exception is caught. Under gradguard's tests it raises an unexpected one."""
+    """Log an exception that a diagnosis has caught. In gradguard's own tests, an unexpected one is raised again."""
     expected = isinstance(error, NotReplayable | NotReproduced | OutOfTime | Runaway) or lacks_a_device(error)
     if raises_own_failures() and not expected:
         raise error
@@ -66,7 +67,7 @@ def note_failure(error: BaseException) -> None:
 
 
 def why_not(error: BaseException) -> str:
-    """The reason that a diagnosis gave up."""
+    """The reason that a diagnosis stopped, for the user. It continues a sentence such as "Not located: "."""
     if isinstance(error, OutOfTime):
         when = f" while {error.stage}" if error.stage else ""
         return f"the diagnosis passed its time budget{when}. Raise it with gg.configure(time_budget=...)."
@@ -95,7 +96,7 @@ def why_not(error: BaseException) -> str:
 
 
 def by_importance(findings: list[Finding]) -> list[Finding]:
-    """Errors before warnings, and among each, what was found before what could not be looked at."""
+    """Sort errors before warnings. Within each, faults come before notes on unfinished stages."""
 
     def rank(finding: Finding) -> tuple[bool, bool]:
         return finding.severity != Severity.ERROR, unfinished_stage(finding) is not None
@@ -104,17 +105,20 @@ def by_importance(findings: list[Finding]) -> list[Finding]:
 
 
 def unfinished_stage(finding: Finding) -> str | None:
-    """The stage that failed or was cut short, if that is what a finding says."""
+    """If a finding says that a stage failed or ran out of time, that stage."""
     evidence = evidence_of(finding)
     return evidence.stage if isinstance(evidence, Unfinished) else None
 
 
 class Stages:
-    """A diagnosis under way.
+    """A diagnosis in progress: its report so far, and the stages that have failed.
+
+        with stages.attempt(Stage.CLAMPED):
+            stages.add_all(clamped_inputs(traced))
 
     Attributes:
-        failures: What the stages that failed have raised.
-        finite_is_known: Whether the report can be trusted to have a finding if the numbers are not finite.
+        failures: The exceptions of the stages that failed.
+        finite_is_known: Whether the step has been checked for NaN and inf, so that a report without any means none.
     """
 
     def __init__(self, report: Report) -> None:
@@ -124,7 +128,7 @@ class Stages:
         self._earlier: Stages | None = None
 
     def add(self, evidence: Evidence) -> Callable[[Evidence], None]:
-        """Put evidence into the report. The function that this returns replaces it, when more is known."""
+        """Add a finding to the report. Returns a function that replaces it, to call when more is known."""
         finding = describe(evidence)
         self.report.findings.append(finding)
 
@@ -140,13 +144,13 @@ class Stages:
             self.add(each)
 
     def note_run(self, symptom: Symptom | None) -> None:
-        """A replay has shown whether the numbers are finite. If not, say so at once, in case time runs out."""
+        """Record whether a replay was finite. If it wasn't, add a finding without a line, in case time runs out."""
         if symptom and not self.finite_is_known:
             self.add(NotLocated(SeenNonFinite(symptom), why_not(OutOfTime())))
         self.finite_is_known = True
 
     def locate(self, evidence: NonFinite) -> Callable[[Evidence], None]:
-        """Like `add`, in place of what `note_run` has put into the report."""
+        """Like `add`, but in place of the finding without a line that `note_run` has added."""
         update = self.add(evidence)
         self.report.findings = [
             other for other in self.report.findings if not isinstance(evidence_of(other), NotLocated)
@@ -154,7 +158,7 @@ class Stages:
         return update
 
     def give_up_locating(self, error: BaseException) -> bool:
-        """Say why a fault that `note_run` was told of isn't located. Returns whether there is one."""
+        """Put the reason into the finding that `note_run` has added. Returns whether there is such a finding."""
         for i, finding in enumerate(self.report.findings):
             if isinstance(noted := evidence_of(finding), NotLocated):
                 self.report.findings[i] = describe(NotLocated(noted.seen, why_not(error)))
@@ -167,7 +171,7 @@ class Stages:
         self.report, self.failures, self.finite_is_known = Report(), [], finite_is_known
 
     def go_back(self) -> None:
-        """Give up the second try for the first, unless it has already found more."""
+        """Return to the first try's report, unless the second has already found more."""
         best = self._best_try()
         self.report, self.failures, self.finite_is_known = best.report, best.failures, best.finite_is_known
 
@@ -179,7 +183,7 @@ class Stages:
 
     @contextlib.contextmanager
     def attempt(self, stage: Stage) -> Iterator[None]:
-        """Run a block as one stage. If it fails, the code after the block still runs. If time is up, none does."""
+        """Run a block as one stage. An exception in it becomes a finding, and only `OutOfTime` is passed on."""
         begin_stage(stage)
         try:
             yield
@@ -191,7 +195,7 @@ class Stages:
             self.add(Unfinished(stage, why_not(error), finite_is_known=True, was_asked_for=stage not in _DETAILS))
 
     def cut_short(self, error: OutOfTime) -> Report:
-        """What was found in time. It is a copy, since the diagnosis's thread may still be writing."""
+        """The report of what was found in time. It is a copy, since the diagnosis's thread may still be writing."""
         best = self._best_try()
         note = describe(Unfinished(error.stage, why_not(error), best.finite_is_known))
         report = best.report

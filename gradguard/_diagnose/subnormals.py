@@ -1,6 +1,6 @@
-"""Faults that only the host has, when it replays a GPU's step.
+"""Recognising a fault that only the host has, when it replays a GPU's step.
 
-XLA's code for a CPU reads and writes subnormal numbers as zero, and its code for a GPU keeps them. So on the host
+XLA's code for a CPU flushes subnormal numbers to zero, and its code for a GPU keeps them. So on the host
 `log(exp(-95.0))` is infinite, and may hide the fault that the GPU really had.
 """
 
@@ -14,11 +14,11 @@ from .._report.messages import evidence_of
 
 
 class FlushedOnHost(NotReplayable):
-    """The replay's fault comes from a number that the step's own device would have kept."""
+    """The replay's fault comes from a subnormal number that the step's own device would have kept."""
 
 
 def refuse_flushed_fault(report: Report) -> None:
-    """Empty a report from the host, and raise, if its first fault depends on flushing."""
+    """If the first NaN or inf in a report from the host comes from a flushed number, empty the report and raise."""
     for finding in report.findings:
         if not isinstance(evidence := evidence_of(finding), NonFinite):
             continue
@@ -34,7 +34,7 @@ def refuse_flushed_fault(report: Report) -> None:
 
 def _depends_on_flushing(evidence: NonFinite) -> bool:
     root, made = evidence.root, evidence.origin
-    if root and root.reason is RootReason.UNDERFLOW and root.dtype != "float16":  # a CPU computes that in float32
+    if root and root.reason is RootReason.UNDERFLOW and root.dtype != "float16":  # a CPU computes float16 in float32
         info = jnp.finfo(root.dtype)
         return root.exact is None or abs(root.exact) > float(info.smallest_subnormal) / 2
     # An argument can be subnormal already.

@@ -1,4 +1,4 @@
-"""`explain` and `gradient_flow`: the diagnosis on request."""
+"""`gg.explain` and `gg.gradient_flow`, which diagnose a loss at given arguments."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""`simulate_precision`: what a narrower format would do to a gradient, without converting the model."""
+"""`gg.simulate_precision`: what a narrower format would do to a gradient, without converting the model."""
 
 from collections.abc import Callable
 from typing import Any

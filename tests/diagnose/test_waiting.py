@@ -137,7 +137,7 @@ def test_a_compilation_that_ends_while_python_exits_does_no_harm(tmp_path):
     import time
     import jax, jax.numpy as jnp
     from gradguard._delivery.deadline import OutOfTime
-    from gradguard._runtime import budget, delivery
+    from gradguard._delivery import budget, channel
 
     class SlowToGo:
         def __del__(self, sleep=time.sleep):

@@ -1,1 +1,1 @@
-"""Conditions that the user stated with `gg.check`, and those that safe primitives imply."""
+"""The evidence for a failed `gg.check`, and for a safe function such as `gg.safe_log` that had to clamp its input."""

@@ -1,4 +1,7 @@
-"""Safe primitives that were given input from well outside their domain."""
+"""Safe functions that got input from well outside their domain, such as `gg.safe_sqrt(-3.0)`.
+
+They clamp it and give a finite result, which may hide a bug.
+"""
 
 from typing import Any, NamedTuple
 
@@ -16,7 +19,7 @@ from ..._report.evidence import Clamped
 from ..places import place_of
 
 
-class _Outside(NamedTuple):
+class _OutsideDomain(NamedTuple):
     """How many entries were outside, and the flat index, value and iterations of the first."""
 
     entries: jax.Array
@@ -25,16 +28,16 @@ class _Outside(NamedTuple):
     iterations: jax.Array
 
 
-class _Clamps(Observer[_Outside]):
+class _FindClampedInputs(Observer[_OutsideDomain]):
     def watches(self, site: Site) -> bool:
         if site.name not in CUSTOM or _ops.of_callee(site).clamp is None:
             return False
         return not any(outer.name == "shard_map" for outer in site.lineage)  # the shards' records can't be merged
 
-    def start(self, site: Site) -> _Outside:
-        return _Outside(jnp.int32(0), jnp.int32(0), jnp.zeros((), float), jnp.zeros(loop_depth(site), jnp.int32))
+    def start(self, site: Site) -> _OutsideDomain:
+        return _OutsideDomain(jnp.int32(0), jnp.int32(0), jnp.zeros((), float), jnp.zeros(loop_depth(site), jnp.int32))
 
-    def note(self, record: _Outside, visit: Visit) -> _Outside:
+    def note(self, record: _OutsideDomain, visit: Visit) -> _OutsideDomain:
         clamp, operands = _ops.of_callee(visit.site).clamp, [jnp.asarray(operand) for operand in visit.operands]
         assert clamp is not None
         outside, shown, _ = jnp.broadcast_arrays(
@@ -43,7 +46,7 @@ class _Clamps(Observer[_Outside]):
         if outside.size == 0:
             return record
         index = jnp.argmax(outside).astype(jnp.int32)
-        now = _Outside(
+        now = _OutsideDomain(
             record.entries, index, shown.ravel()[index].astype(float), jnp.asarray(visit.iterations, jnp.int32)
         )
         first = jax.tree.map(lambda earlier, later: jnp.where(record.entries > 0, earlier, later), record, now)
@@ -51,8 +54,8 @@ class _Clamps(Observer[_Outside]):
 
 
 def clamped_inputs(traced: Traced) -> list[Clamped]:
-    """One for each line and safe primitive."""
-    program = Observed(traced.jaxpr, _Clamps())
+    """Run a call, and return one piece of evidence for each line and safe function that clamped such input."""
+    program = Observed(traced.jaxpr, _FindClampedInputs())
     if not program.sites:
         return []
     records = jax.device_get(shared_jit(program.records)(*traced.values))

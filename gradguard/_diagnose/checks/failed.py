@@ -1,4 +1,4 @@
-"""The first failure of each `gg.check` in a step, with its iteration, its lane and its values."""
+"""The first failure of each `gg.check` in a step: its iteration, its index in each `vmap`, and the values to show."""
 
 from typing import Any, NamedTuple
 
@@ -17,8 +17,14 @@ from ..._report.evidence import FailedCheck, Place
 from ..places import vmap_levels
 
 
-class _Failure(NamedTuple):
-    """`position` has the lane in each vmap, and then the entry. `shown` are the user's values there."""
+class _CheckFailure(NamedTuple):
+    """The first failure of one check.
+
+    Attributes:
+        time: How many checks had run before it.
+        position: The index in each vmap, followed by that of the failing entry.
+        shown: The values that the user passed to the check, at that position.
+    """
 
     happened: jax.Array
     time: jax.Array
@@ -27,34 +33,34 @@ class _Failure(NamedTuple):
     shown: list[jax.Array]
 
 
-def _failure(site: Site, failed: jax.Array, values: list[Any], time: Any, iterations: Any) -> _Failure:
+def _failure(site: Site, failed: jax.Array, values: list[Any], time: Any, iterations: Any) -> _CheckFailure:
     levels = site.eqn.params["levels"]
-    index, in_lane = first_failure(failed, values, levels)
-    shown = at_element(in_lane, failed.shape[len(levels) :], index[len(levels) :])
-    return _Failure(jnp.any(failed), jnp.int32(time), jnp.asarray(iterations, jnp.int32), index, shown)
+    index, unbatched = first_failure(failed, values, levels)
+    shown = at_element(unbatched, failed.shape[len(levels) :], index[len(levels) :])
+    return _CheckFailure(jnp.any(failed), jnp.int32(time), jnp.asarray(iterations, jnp.int32), index, shown)
 
 
-class _FirstFailures(CheckObserver[_Failure]):
+class _FirstFailures(CheckObserver[_CheckFailure]):
     needs_time = True
 
-    def start_check(self, site: Site) -> _Failure:
+    def start_check(self, site: Site) -> _CheckFailure:
         avals: list[Any] = [var.aval for var in site.eqn.invars[site.eqn.params["count"] :]]
         failed, *values = [jnp.zeros(aval.shape, aval.dtype) for aval in avals]
         return _failure(site, failed, values, 0, [0] * loop_depth(site))
 
-    def note_check(self, record: _Failure, visit: Visit, failed: jax.Array) -> _Failure:
+    def note_check(self, record: _CheckFailure, visit: Visit, failed: jax.Array) -> _CheckFailure:
         values = visit.operands[visit.site.eqn.params["count"] + 1 :]
         now = _failure(visit.site, failed, values, visit.time, visit.iterations)
         return jax.tree.map(lambda earlier, later: jnp.where(record.happened, earlier, later), record, now)
 
 
 def failed_checks(subject: Subject) -> list[FailedCheck]:
-    """The earliest comes first."""
+    """Replay a step, and return the evidence for each check that fails in it, the earliest first."""
     replay = Replay(subject, gradient=False, quiet=quiet_but_for_checks)
     observer = _FirstFailures(replay.jaxpr)
     sites: list[Site] = []
 
-    def failures(*values: Any) -> list[_Failure]:
+    def failures(*values: Any) -> list[_CheckFailure]:
         _, checks = observer.observe(values)
         sites[:] = [site for site, _ in checks]
         return [failure for _, failure in checks]
@@ -64,13 +70,13 @@ def failed_checks(subject: Subject) -> list[FailedCheck]:
     return [_evidence(site, failure) for site, failure in in_order if failure.happened]
 
 
-def _evidence(site: Site, failure: _Failure) -> FailedCheck:
+def _evidence(site: Site, failure: _CheckFailure) -> FailedCheck:
     alarm, depth = site.eqn.params["alarm"], len(site.eqn.params["levels"])
-    lanes, element = failure.position[:depth].tolist(), tuple(failure.position[depth:].tolist())
+    batch_index, element = failure.position[:depth].tolist(), tuple(failure.position[depth:].tolist())
 
     shard, mesh_axes = {}, vmap_levels(site)
     if len(mesh_axes) == depth:  # a replay turns each axis of a `shard_map` into a vmap
-        shard = {axis: lane for axis, lane in zip(mesh_axes, lanes) if axis}
-        lanes = [lane for axis, lane in zip(mesh_axes, lanes) if not axis]
-    place = Place(alarm.operation, site.frames, failure.iterations.tolist(), lanes, shard)
+        shard = {axis: i for axis, i in zip(mesh_axes, batch_index) if axis}
+        batch_index = [i for axis, i in zip(mesh_axes, batch_index) if not axis]
+    place = Place(alarm.operation, site.frames, failure.iterations.tolist(), batch_index, shard)
     return FailedCheck(place, alarm.message, element, dict(zip(alarm.labels, map(np.asarray, failure.shown))))

@@ -1,1 +1,1 @@
-"""Measurements of a finite gradient on its way back, which the zero and scale diagnoses and the tables all read."""
+"""Measuring each value of a loss and its gradient, for `zero/`, `scale/` and the tables of `gg.gradient_flow`."""

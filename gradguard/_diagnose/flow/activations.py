@@ -1,4 +1,4 @@
-"""Which operations give the result of an activation function, and what to call them.
+"""Which operations give the result of an activation function, and what the table of `gg.gradient_flow` calls them.
 
 `jax.nn.gelu` has a `tanh` inside it, whose range and saturation say nothing about the result that the user sees. But
 the `tanh` inside `eqx.nn.MLP` is the activation, and gets a row, as "tanh inside mlp".
@@ -19,6 +19,7 @@ _COMPOSITE = frozenset(
 
 
 def _composite(site: Site) -> Function | None:
+    """The activation function of several operations that a site is inside, if any."""
     return next((called for called in library_calls(site) if called.name in _COMPOSITE and called.is_from("jax")), None)
 
 
@@ -32,8 +33,7 @@ def is_activation(graph: Graph, node: Node) -> bool:
     function = _composite(node.site)
     if function is None:
         return bool(_ops.for_gradient(node.site).activation)
-    users = [user for slot in node.outs for user in graph.consumers.get(slot, ()) if not user.link]
-    return not any(user.site.frames == node.site.frames and _composite(user.site) == function for user in users)
+    return not any(_composite(user.site) == function for user in _users_in_same_call(graph, node))
 
 
 def function_name(site: Site) -> str:
@@ -43,9 +43,13 @@ def function_name(site: Site) -> str:
 
 
 def is_inside_a_call(graph: Graph, node: Node) -> bool:
-    """Whether an activation is a step of the function that the user's line calls, and not that function itself."""
+    """Whether an activation is only a part of the function that the user's line calls."""
     called = next((each for each in library_calls(node.site) if not frames.only_dispatches(each.file)), None)
     if called is None or called == _composite(node.site):
         return False
+    return not frames.is_builtin(called.file) or bool(_users_in_same_call(graph, node))
+
+
+def _users_in_same_call(graph: Graph, node: Node) -> list[Node]:
     users = [user for slot in node.outs for user in graph.consumers.get(slot, ()) if not user.link]
-    return not frames.is_builtin(called.file) or any(user.site.frames == node.site.frames for user in users)
+    return [user for user in users if user.site.frames == node.site.frames]

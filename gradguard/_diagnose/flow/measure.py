@@ -1,9 +1,11 @@
-"""One run of a loss that measures every value going forward, and its gradient coming back.
+"""One run of a loss that measures the range of every value in the forward pass, and its gradient in the backward pass.
 
-flow = Flow(traced, wrt=[0])
-(tanh,) = [node for node in flow.graph.nodes if node.name == "tanh"]
-flow.extent(tanh.ins[0])                                  # (18.0, 31.5)
-flow.gradient(tanh.ins[0]), flow.gradient(tanh.outs[0])   # (0.0, 1.7): this is where it stops
+    flow = Flow(traced, wrt=[0])
+    (tanh,) = [node for node in flow.graph.nodes if node.name == "tanh"]
+    flow.extent(tanh.ins[0])                                  # (18.0, 31.5)
+    flow.gradient(tanh.ins[0]), flow.gradient(tanh.outs[0])   # (0.0, 1.7): the gradient stops at this tanh
+
+The measurements are given by the slots of `flow.graph`.
 """
 
 import math
@@ -30,25 +32,28 @@ from ..._jaxpr.sites import SEALED, Site
 from ..._replay.runner import is_quick_to_compile
 from ..._report.evidence import Range
 from .activations import is_activation, statistics_kind
-from .taps import SINK_SIZE, Backflow, tap
+from .gradient_stats import SUMS_SIZE, GradientStats, measure_gradient
 
 MAX_POINTS = 256  # of a scan's gradient by iteration, which is about what a chart can show
 
 
 class Flow:
-    """The measurements, by slot of `graph`. Values inside custom functions, and gradients in while loops, have none.
+    """The range of each value of a loss, and the size of its gradient.
+
+    Values inside functions with a custom derivative aren't measured, and neither are gradients inside a `while_loop`.
 
     Args:
         detailed: Also keep `statistics`.
 
     Attributes:
         leaves: The slots of the differentiated inputs.
-        perturbed: The slots that a derivative can reach from those.
+        perturbed: The slots that depend on those differentiably.
         used: The slots that the loss depends on.
         nodes: The operations that are measured, by path.
-        carried: For each value that a scan's body makes and carries, that scan.
-        backflow: What came back to a value. For one that is carried, `by_iteration` has the same along the scan.
-        statistics: For the last value of each line.
+        carried: For each value that a scan's body computes as its next carry, that scan.
+        backflow: The statistics of each value's gradient.
+        by_iteration: The same for each value in `carried`, as arrays along the scan.
+        statistics: The sums for the mean, the share of zeros and so on, of each of the `line_results`.
     """
 
     def __init__(self, traced: Traced, wrt: Sequence[int], detailed: bool = False) -> None:
@@ -61,8 +66,8 @@ class Flow:
         self.carried = self._find_carried()
         self._given = dict(zip(graph.inputs, traced.values)) | graph.constants
         self._ranges: dict[int, Range] = {}
-        self.backflow: dict[int, Backflow] = {}
-        self.by_iteration: dict[int, Backflow] = {}
+        self.backflow: dict[int, GradientStats] = {}
+        self.by_iteration: dict[int, GradientStats] = {}
         self.statistics: dict[int, stats.Sums] = {}
         self._measure(self.line_results() if detailed else [])
 
@@ -70,6 +75,7 @@ class Flow:
         return not node.link and not quiet_rule(node.site) and not self.used.isdisjoint(self.floats_of(node))
 
     def floats_of(self, node: Node) -> list[int]:
+        """The slots of a node's floating-point and complex results."""
         return [slot for slot in node.outs if is_inexact(self.graph.avals[slot])]
 
     def _find_carried(self) -> dict[int, Site]:
@@ -86,7 +92,7 @@ class Flow:
         return carried
 
     def line_results(self) -> list[Node]:
-        """Nodes whose value is used on another line, and activation functions."""
+        """The nodes that get a row in the table: those whose value is used on another line, and activations."""
 
         def leaves_its_line(node: Node) -> bool:
             users = [user for slot in node.outs for user in self.graph.consumers.get(slot, ())]
@@ -96,39 +102,41 @@ class Flow:
         return [node for node in nodes if leaves_its_line(node) or is_activation(self.graph, node)]
 
     def compiled_if_small(self, fun: Callable[..., Any]) -> Callable[..., Any]:
-        """For a function that does something at each of the measured operations."""
+        """`fun`, compiled unless the program is large. It is for one that adds work to each measured operation."""
         return shared_jit(fun) if is_quick_to_compile(len(self.nodes), cost_of_each=3.5) else fun
 
     def _measure(self, detailed: list[Node]) -> None:
-        def loss(sinks: dict[int, jax.Array], values: list[Any]) -> tuple[jax.Array, Any]:
-            program = Observed(self.traced.jaxpr, _Measures(self, sinks, detailed), differentiable=True, inline=True)
-            outs, records = program(*values)
+        def loss(accumulators: dict[int, jax.Array], values: list[Any]) -> tuple[jax.Array, Any]:
+            observer = _MeasureValues(self, accumulators, detailed)
+            outs, records = Observed(self.traced.jaxpr, observer, differentiable=True, inline=True)(*values)
             return jnp.asarray(outs[0]), records
 
-        results = self.compiled_if_small(jax.grad(loss, has_aux=True))(self._empty_sinks(), self.traced.values)
-        sinks, records = jax.tree.map(to_host, results)
+        results = self.compiled_if_small(jax.grad(loss, has_aux=True))(self._empty_accumulators(), self.traced.values)
+        accumulators, records = jax.tree.map(to_host, results)
         for path, record in records.items():
             for slot, (least, largest) in record.ranges.items():
                 self._ranges[slot] = float(least), float(largest)
             if record.statistics is not None:
                 self.statistics[self.floats_of(self.nodes[path])[0]] = record.statistics
-        for slot, sums in sinks.items():
-            self.backflow[slot] = Backflow.from_sink(np.reshape(sums, (-1, SINK_SIZE)).sum(axis=0, dtype=np.float64))
+        for slot, sums in accumulators.items():
+            total = np.reshape(sums, (-1, SUMS_SIZE)).sum(axis=0, dtype=np.float64)
+            self.backflow[slot] = GradientStats.from_sums(total)
             if slot in self.carried:
-                self.by_iteration[slot] = Backflow.from_sink(sums)
+                self.by_iteration[slot] = GradientStats.from_sums(sums)
 
-    def _empty_sinks(self) -> dict[int, np.ndarray]:
-        sinks = {}
+    def _empty_accumulators(self) -> dict[int, np.ndarray]:
+        accumulators = {}
         for node in self.nodes.values():
             if any(outer.name == "while" for outer in node.site.lineage):
-                continue  # it has no reverse mode
+                continue  # a `while_loop` has no reverse mode
             for slot in self.perturbed.intersection(self.floats_of(node)):
+                # A carry has one row of sums for each group of iterations.
                 points = (min(self.carried[slot].eqn.params["length"], MAX_POINTS),) if slot in self.carried else ()
-                sinks[slot] = np.zeros((*points, SINK_SIZE), jnp.result_type(float))
-        return sinks
+                accumulators[slot] = np.zeros((*points, SUMS_SIZE), jnp.result_type(float))
+        return accumulators
 
     def gradient(self, slot: int) -> float | None:
-        """The norm of a value's gradient."""
+        """The norm of a value's gradient, or None if that wasn't measured."""
         return float(self.backflow[slot].norm) if slot in self.backflow else None
 
     def never_ran(self, slot: int) -> bool:
@@ -158,55 +166,55 @@ class Flow:
         return (float(array.min()), float(array.max())) if array.size else None
 
 
-class _Record(NamedTuple):
+class _ValueRecord(NamedTuple):
     ranges: dict[int, tuple[Any, Any]]  # by slot
     statistics: stats.Sums | None
 
 
-class _Measures(Observer[_Record]):
-    """Keeps the range of each value, and puts a tap on each that has a sink."""
+class _MeasureValues(Observer[_ValueRecord]):
+    """Keeps the range of each value, and applies `measure_gradient` to each that has an accumulator."""
 
-    def __init__(self, flow: Flow, sinks: dict[int, jax.Array], detailed: list[Node]) -> None:
-        self._flow, self._sinks = flow, sinks
+    def __init__(self, flow: Flow, accumulators: dict[int, jax.Array], detailed: list[Node]) -> None:
+        self._flow, self._accumulators = flow, accumulators
         self._detailed = {node.site.path for node in detailed}
 
     def watches(self, site: Site) -> bool:
         return site.path in self._flow.nodes
 
-    def start(self, site: Site) -> _Record:
+    def start(self, site: Site) -> _ValueRecord:
         real = jnp.result_type(float)
         empty = np.array(np.inf, real), np.array(-np.inf, real)
         ranges = dict.fromkeys(self._flow.floats_of(self._flow.nodes[site.path]), empty)
-        return _Record(ranges, stats.empty() if site.path in self._detailed else None)
+        return _ValueRecord(ranges, stats.empty() if site.path in self._detailed else None)
 
     def run(self, interpreter: Interpreter, site: Site, operands: list[jax.Array]) -> list[jax.Array]:
         check_deadline()
         if _ops.has_trait(site.name, _ops.Trait.REFUSES_COTANGENTS):
-            operands = lax.stop_gradient(operands)  # a tap further on would send it one
+            operands = lax.stop_gradient(operands)  # a measurement further on would send it a cotangent
         results = interpreter.default(site, operands)
         for i, slot in enumerate(self._flow.nodes[site.path].outs):
-            if slot not in self._sinks:
+            if slot not in self._accumulators:
                 continue
-            sink = self._sinks[slot]
+            accumulator = self._accumulators[slot]
             if slot in self._flow.carried:
-                iterations_per_point = math.ceil(self._flow.carried[slot].eqn.params["length"] / len(sink))
-                sink = sink[interpreter.iterations[-1] // iterations_per_point]
-            results[i] = tap(results[i], sink)
+                iterations_per_point = math.ceil(self._flow.carried[slot].eqn.params["length"] / len(accumulator))
+                accumulator = accumulator[interpreter.iterations[-1] // iterations_per_point]
+            results[i] = measure_gradient(results[i], accumulator)
         return results
 
-    def note(self, record: _Record, visit: Visit) -> _Record:
+    def note(self, record: _ValueRecord, visit: Visit) -> _ValueRecord:
         node = self._flow.nodes[visit.site.path]
         values = {slot: lax.stop_gradient(x) for slot, x in zip(node.outs, visit.results) if slot in record.ranges}
-        ranges = {slot: _widened(record.ranges[slot], value) for slot, value in values.items()}
+        ranges = {slot: _extended(record.ranges[slot], value) for slot, value in values.items()}
         if record.statistics is None:
-            return _Record(ranges, None)
+            return _ValueRecord(ranges, None)
         now = stats.sums(values[self._flow.floats_of(node)[0]], statistics_kind(visit.site))
-        return _Record(ranges, stats.merge(record.statistics, now))
+        return _ValueRecord(ranges, stats.merge(record.statistics, now))
 
 
 @jax.jit
-def _widened(extent: tuple[jax.Array, jax.Array], value: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """A range, widened to hold a value. Both ends come from one reduction."""
+def _extended(extent: tuple[jax.Array, jax.Array], value: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A range, extended to hold all entries of a value. Both ends come from one reduction."""
     value = (jnp.abs(value) if jnp.iscomplexobj(value) else value).astype(extent[0].dtype)
 
     def union(left: Any, right: Any) -> tuple[jax.Array, jax.Array]:

@@ -1,4 +1,4 @@
-"""The tables and the chart of `gradient_flow`."""
+"""The tables and the chart of `gg.gradient_flow`."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -25,6 +25,7 @@ def _figure(value: float | None) -> float | int | str | None:
 
 
 def leaf_table(subject: Subject, gradients: Sequence[np.ndarray], errors: RoundingErrors | None) -> Table:
+    """A row for each differentiated leaf, with statistics of it and of its gradient."""
     rows, of_leaves = [], errors.leaves if errors else [None] * len(gradients)
     for name, i, gradient, error in zip(subject.leaves, subject.wrt, gradients, of_leaves):
         leaf = jnp.asarray(subject.traced.values[i])
@@ -36,6 +37,7 @@ def leaf_table(subject: Subject, gradients: Sequence[np.ndarray], errors: Roundi
 
 
 def line_table(flow: Flow, errors: RoundingErrors | None) -> Table:
+    """A row for the result of each of the user's lines, each time that the line is traced."""
     rows, calls = [], Counter()
     for node in flow.line_results():
         site, slot = node.site, flow.floats_of(node)[0]

@@ -1,4 +1,8 @@
-"""Asking the registry why an operation failed, and what to use instead."""
+"""Asking the registry why an operation failed, and what to use in its place.
+
+The registry knows primitives such as `sqrt`, and functions such as `jnp.linalg.norm`. What it says about the function
+that the user called is preferred to what it says about the primitive that fails inside.
+"""
 
 import logging
 from collections.abc import Sequence
@@ -15,12 +19,12 @@ from ..._jaxpr.sites import ELEMENTWISE, MOVES, Site
 from ..._ops import Cause, Match, Overflow, Remedy, Trait
 from ..._replay.replay import Replay
 from ..._report.evidence import Scalar
-from ..._report.evidence.nonfinite import Argument
+from ..._report.evidence.nonfinite import PassedArgument
 from ..._source import frames
 
 log = logging.getLogger("gradguard")
 
-# These can befall any operation, and so belong to no entry.
+# These causes can apply to any operation, so they are not in the registry.
 _OVERFLOW = Overflow(
     "The result overflows", "Rescale the inputs or the weights, work with logarithms, or use a wider dtype."
 )
@@ -29,7 +33,7 @@ _OVERFLOW_BACKWARD = Overflow(
     "The gradient overflows", "Rescale the loss or the values that it is computed from, or use a wider dtype."
 )
 _UNDEFINED = Cause(
-    "That has no defined value", "Mask with a large finite number, or handle the infinite entries apart."
+    "That has no defined value", "Mask with a large finite number, or handle the infinite entries separately."
 )
 _UNKNOWN = Cause("It made this from finite operands", "Check that the operands are inside its domain.")
 _WRITTEN = Cause("It is a constant written here", "Mask it before it reaches the output, or use a finite one.")
@@ -45,17 +49,17 @@ _MAXIMUM_ROUNDED = Cause(
 # exp leaves float32's range at about 100, and only numbers at least this large have a rounding error near that.
 _LARGE_LOGIT = 1e8
 
-# A primitive's own advice is about an operand that the user can't reach if it is inside a library's function.
+# These take the place of a primitive's own advice, or add to it. See `FailingCall.advice`.
 _AVOID_ARGUMENTS = "Keep the arguments of this call away from such values."
 _MASK_THE_OPERAND = "Mask the operand too: a second where, before this, can give the masked entries a harmless value."
 _FROM_LOOP_STATE = "The loop's state feeds it: if an earlier iteration overshot, use a smaller or bounded step."
 
 
 class Explanation(NamedTuple):
-    """A cause, and a remedy to try.
+    """Why an operation failed, and the function that the registry suggests in its place.
 
     Attributes:
-        inside: If the user's call holds more than what the remedy replaces, the name of that part.
+        inside: If the suggestion replaces only a part of the user's call, the name of that part.
     """
 
     cause: Cause
@@ -64,21 +68,23 @@ class Explanation(NamedTuple):
 
 
 class FailingCall:
-    """The call on the user's line that holds a failing equation."""
+    """The call on the user's line that contains a failing equation, such as the `jnp.std(x)` around a `sqrt`."""
 
     def __init__(self, replay: Replay, site: Site) -> None:
         self._site = site
         # The same line may call different functions at different times, so the callers must be the same too.
         sites = [node.site for node in replay.graph.nodes if not node.link and node.site.frames == site.frames]
-        # A line inside a derivative rule has no part in the value, and has no derivative of its own either.
+        # A line inside a custom derivative rule has no primal equations, so all of its equations count.
         self._value_sites = list(filter(replay.is_primal, sites)) or sites
 
     @cached_property
     def _matches(self) -> list[Match]:
+        """What the registry knows of the functions around the equation, outermost first, and last of its primitive."""
         found = _ops.matches(self._site)
         if len(found) > 1 or not self._value_sites:
             return found
-        # The equations of a derivative rule don't say whose rule it is. But all that compute the value are inside it.
+        # The traceback of an equation in a derivative rule doesn't show the function that the rule belongs to. But
+        # that function is on the stack of every equation that computes the call's value.
         stacks = [library_calls(site) for site in self._value_sites]
         shared = [function for function in stacks[0] if all(function in stack for stack in stacks)]
         return _ops.matches(self._site, shared)
@@ -89,18 +95,18 @@ class FailingCall:
 
     @cached_property
     def _primitives(self) -> set[str]:
-        """Those that the call computes its floating-point value with."""
+        """The primitives with which the call computes its floating-point value."""
         computing = [site for site in self._value_sites if site.name not in MOVES]
         return {site.name for site in computing if any(is_inexact(var.aval) for var in site.eqn.outvars)}
 
     @property
     def is_one_operation(self) -> bool:
-        """Whether the call computes one primitive, as `jnp.sqrt` does. `jnp.log10` has a product too."""
+        """Whether the call computes with one primitive, as `jnp.sqrt` does. `jnp.log10` has a product too."""
         return len(self._primitives) <= 1 or self._has_trait(Trait.IS_ITS_PRIMITIVE)
 
     @property
     def hides_the_operation(self) -> bool:
-        """Whether the failing equation is only a step of the call, or of its derivative, with operands of its own."""
+        """Whether the failing equation is inside the call or its derivative, with operands that the user never saw."""
         if not self._site.frames:
             return False
         if self.is_one_operation:
@@ -109,8 +115,12 @@ class FailingCall:
         stacks = [library_calls(site) for site in self._value_sites]
         return any(not frames.only_dispatches(function.file) for stack in stacks for function in stack)
 
-    def in_view_of(self, explanation: Explanation, arguments: Sequence[Argument]) -> Explanation:
-        """A softmax whose sum is 0 looks fully masked from the inside. Only its arguments show that it is not."""
+    def revised_for(self, arguments: Sequence[PassedArgument], explanation: Explanation) -> Explanation:
+        """Correct an explanation in the light of the call's arguments.
+
+        Inside a softmax, a sum of 0 looks as if every entry were masked. Huge finite arguments show that it is
+        rounding.
+        """
         if len(arguments) != 1 or Trait.SUBTRACTS_ITS_MAXIMUM not in _ops.called(self._site).traits:
             return explanation
         largest = np.abs(arguments[0].largest)
@@ -118,41 +128,41 @@ class FailingCall:
             return explanation._replace(cause=_MAXIMUM_ROUNDED)
         return explanation
 
-    def is_of_a_function(self, cause: Cause) -> bool:
-        """Whether a cause speaks of a whole function, and not of the primitive that fails in it."""
+    def is_about_function(self, cause: Cause) -> bool:
+        """Whether a cause's text is about a whole function, and not about the primitive that fails in it."""
         entries = [match.operation for match in self._matches[:-1]]
         if cause in (_ON_PURPOSE, _MAXIMUM_ROUNDED):
             return True
         return any(cause in (*each.domain, *each.singular, each.infinity) for each in entries)
 
-    def advice(self, cause: Cause, is_masked: bool, reads_loop_state: bool) -> str:
+    def advice(self, cause: Cause, is_masked: bool, reads_carry: bool) -> str:
         """A cause's advice, fitted to what the user can change here.
 
         Args:
             is_masked: A `where` keeps the failing entry out of the value.
-            reads_loop_state: The operands depend on what earlier iterations of a loop have computed.
+            reads_carry: The operands depend on what earlier iterations of a loop have computed.
         """
         entry = self._matches[-1].operation
-        is_of_primitive = cause in (*entry.domain, *entry.singular) and not self.is_of_a_function(cause)
+        is_of_primitive = cause in (*entry.domain, *entry.singular) and not self.is_about_function(cause)
         if not is_of_primitive or not cause.advice or self._site.name not in ELEMENTWISE:
             return cause.advice
         if is_masked and not library_frames(self._site):
             return _MASK_THE_OPERAND
-        if self.hides_the_operation:
+        if self.hides_the_operation:  # the advice would be about an operand that the user can't reach
             return _AVOID_ARGUMENTS
-        if reads_loop_state and not isinstance(cause, Overflow):
+        if reads_carry and not isinstance(cause, Overflow):
             return f"{cause.advice} {_FROM_LOOP_STATE}"
         return cause.advice
 
     @property
     def is_known_whole(self) -> bool:
-        """Whether the call is a single operation, or a function that has a remedy of its own."""
+        """Whether the call is a single operation, or a function for which the registry has a replacement."""
         outermost = self._matches[0]
         return self.is_one_operation or (outermost.is_called_directly and outermost.operation.remedy is not None)
 
     @property
     def signals_failure(self) -> bool:
-        """Whether a constant here is a function's way to say that it has no answer."""
+        """Whether a constant NaN or infinity here is a function's way to say that it has no answer."""
         return any(match.operation.infinity for match in self._matches)
 
     @property
@@ -161,22 +171,22 @@ class FailingCall:
         return not self.signals_failure and (self.is_one_operation or self._has_trait(Trait.COPIES_CONSTANTS))
 
     def why_constant(self) -> Explanation:
-        """For a NaN or an infinity that was never computed."""
+        """Explain a NaN or an infinity that is a constant, and was never computed."""
         for match in self._matches:
             if match.operation.infinity:
                 return Explanation(match.operation.infinity)
         return Explanation(_WRITTEN if self.copies_constant else _ON_PURPOSE)
 
     def why_converted(self, operands: Sequence[Scalar]) -> Explanation:
-        """For a NaN that was made from an infinity which the user wrote or passed in."""
+        """Explain a NaN that was made from an infinity which the user wrote or passed in."""
         return self._from_functions(operands, in_slope=False) or Explanation(_UNDEFINED)
 
     def why_failed(self, operands: Sequence[Scalar], in_slope: bool, in_derivative: bool) -> Explanation:
-        """For a value, or a slope, that isn't finite although the operands are.
+        """Explain a result, or a slope, that isn't finite although the operands are.
 
         Args:
             in_slope: It is the slope of this equation that fails, and not its result.
-            in_derivative: The call's value doesn't depend on what fails. That holds for all of a derivative rule.
+            in_derivative: Only the call's derivative depends on what fails, as for any equation of a derivative rule.
         """
         if specific := self._from_functions(operands, in_slope or in_derivative):
             return specific
@@ -188,6 +198,7 @@ class FailingCall:
         return self._with_remedy(cause, primitive)
 
     def _from_functions(self, operands: Sequence[Scalar], in_slope: bool) -> Explanation | None:
+        """The explanation from the outermost function that has a cause for these operands, if any has."""
         for i, match in enumerate(self._matches[:-1]):
             if cause := self._cause_in(match, operands, in_slope):
                 return self._with_remedy(cause, next(filter(self._has_remedy, self._matches[i:]), match))
@@ -213,6 +224,7 @@ class FailingCall:
 
 
 def _holds(cause: Cause, operands: Sequence[Scalar]) -> bool:
+    """Whether the operands meet a cause's condition."""
     if cause.when is None:
         return True
     if not operands:

@@ -1,44 +1,66 @@
-"""From the trail of a walk to evidence: which operation is to blame, and why.
+"""Deciding which operation is to blame for a NaN or an infinity, the *culprit*, and collecting the evidence about it.
 
-The end of the trail is usually the culprit, with two exceptions:
+The operation at which the walk ends is usually the culprit, with two exceptions:
 
     jnp.where(mask, scores, -jnp.inf) * 0    # the infinity is meant, so the blame is on the `*` that makes it NaN
-    jax.grad(jnp.sqrt)(0.0)                  # the trail ends at a division, and the blame is on the root's slope
+    jax.grad(jnp.sqrt)(0.0)                  # the walk ends at a division, and the blame is on the root's slope
 """
 
 import contextlib
 import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ... import _ops
+from ..._jax.arrays import is_inexact
 from ..._jaxpr.graph import Node
-from ..._jaxpr.sites import ELEMENTWISE, MOVES, Site
+from ..._jaxpr.sites import ELEMENTWISE, LOOPS, MOVES, Site
 from ..._ops import Trait
+from ..._replay.replay import Replay
 from ..._replay.run import Run
-from ..._replay.tape import Tape
 from ..._report import Frame
-from ..._report.evidence import CameIn, Conversion, Made, NonFinite, Operands, PathStep, ReturnedConstant
-from ..._report.evidence.nonfinite import Argument, InsideCall
+from ..._report.evidence import (
+    CameIn,
+    Conversion,
+    Made,
+    NonFinite,
+    Operands,
+    PathStep,
+    Place,
+    ReturnedConstant,
+    Spread,
+)
+from ..._report.evidence.nonfinite import InsideCall, PassedArgument
 from ..._report.kinds import Phase
-from ..places import place_of
-from . import surroundings
-from .arguments import arguments
+from ..places import node_at, place_of
+from ..values.dependencies import all_entries, operand_entries
+from ..values.masks import MarkedEntries, first, only
+from ..values.scope import Scope
+from .bad_index import bad_index
+from .batch_index import batch_index
+from .call_arguments import passed_arguments
 from .causes import Explanation, FailingCall, why_overflowed
-from .feeding import Marks, all_of, operands_feeding
-from .indices import bad_index
-from .masks import first, only, spread_of
+from .inside_derivative import differentiated_operation, slope_inside_value
+from .layers import layer_of
+from .masking_where import masking_where
 from .reproduce import NotReproduced, symptom_of
-from .slopes import differentiated_operation, slope_inside_value
-from .walk import Exit, Hop, Stop, Trail, operands_at, trace_back
+from .surroundings import input_sharding, shard_chosen_by_xla, shard_of
+from .walk import Hop, ScopedHop, Walk, operands_at
 
 MAX_PATH = 200  # lines; of a longer path, nobody reads more than the two ends
 MAX_KEPT = 4_000_000  # entries of the culprit's operands that a finding holds on to, which is 16 MB in float32
 
 
 class Culprit(NamedTuple):
-    """The evidence, and what a fix needs if an operation is to blame: its site, and what its entry says."""
+    """The evidence about a NaN or an infinity, with the parts of the program that the search for a fix needs.
+
+    Attributes:
+        site: The operation to blame. None if the value came in as an argument, or is a returned constant.
+        root_site: The earlier operation that is the root cause, once `roots/` has found one.
+        is_constant: The operation didn't compute the value, but took it from a constant.
+    """
 
     evidence: NonFinite
     site: Site | None = None
@@ -48,7 +70,7 @@ class Culprit(NamedTuple):
 
     @property
     def expression(self) -> Frame | None:
-        """The expression that the report points at."""
+        """The expression in the user's source that the report points at."""
         origin, place = self.evidence.origin, None
         if isinstance(origin, Made):
             place = origin.place
@@ -57,91 +79,99 @@ class Culprit(NamedTuple):
         return place.frames[0] if place and place.frames else None
 
     def updated(self, **changes: object) -> "Culprit":
-        """The same, with some fields of its evidence changed."""
+        """A copy with some fields of its evidence changed."""
         return self._replace(evidence=dataclasses.replace(self.evidence, **changes))
 
 
 def locate(run: Run) -> Culprit:
-    """Find what spoiled a run's outputs. A value comes before a gradient."""
+    """Find what spoiled a run's outputs. If both a value and a gradient are bad, it starts from the value."""
     bad = run.bad_values or run.bad
     for tape in run.tapes(bad):
         allowed = {tape.graph.outputs[i]: run.allowed[i] for i in bad}
         too_bad = {slot: limit for slot, limit in allowed.items() if tape.finiteness[slot] > limit}
-        with contextlib.suppress(NotReproduced):
-            trail, way_in = trace_back(tape, too_bad)
-            return _Blame(run, tape, trail, way_in).culprit()
+        with contextlib.suppress(NotReproduced):  # the other tape rounds differently, and may show it
+            return _WalkReader(run, Walk(tape, too_bad)).culprit()
     raise NotReproduced
 
 
-class _Blame:
-    """Reads one trail. `way_in` is the input of the program at which it ends, if it does."""
+class _WalkReader:
+    """Turns a finished walk into a `Culprit`.
 
-    def __init__(self, run: Run, tape: Tape, trail: Trail, way_in: Exit | None) -> None:
-        self.run, self.replay, self.tape, self.trail, self.way_in = run, run.replay, tape, trail, way_in
-        self.input_name = self.replay.input_name(way_in.position) if way_in else None
-        self.is_passed_in = way_in is not None and self.replay.is_passed_in(way_in.position)
-        self.is_computed = way_in is None and not trail.ends_at_constant
+    Attributes:
+        is_computed: The walk ended at an operation with finite operands, and not at an input or a constant.
+        input_name: The name of the input at which it ended, if it did and that is not a constant of the replay.
+        is_passed_in: That input is an argument, or an array that the function closes over under a known name.
+    """
+
+    def __init__(self, run: Run, walk: Walk) -> None:
+        self.run, self.replay, self.walk = run, run.replay, walk
+        self.is_computed = walk.input is None and not walk.ends_at_constant
+        self.input_name, self.is_passed_in = None, False
+        if walk.input:
+            position = walk.input.scope.graph.inputs.index(walk.input.slot)
+            self.input_name, self.is_passed_in = self.replay.input_name(position), self.replay.is_passed_in(position)
 
     def culprit(self) -> Culprit:
-        stop = self._guilty_stop()
-        if stop:
-            culprit = self._made(stop)
-        elif self.way_in and self.input_name:
-            culprit = Culprit(NonFinite(symptom_of(self.run), self._came_in(self.way_in, self.input_name)))
+        failing = self._hop_to_blame()
+        if failing:
+            culprit = self._made(failing)
+        elif self.walk.input and self.input_name:
+            culprit = Culprit(NonFinite(symptom_of(self.run), self._came_in(self.walk.input, self.input_name)))
         else:
             culprit = Culprit(NonFinite(symptom_of(self.run), ReturnedConstant()))
 
         subject, was_given = self.replay.subject, False
-        if not self.is_computed and not self.trail.converter:
-            was_given = stop is None or FailingCall(self.replay, stop.hop.site).copies_constant
+        if not self.is_computed and not self.walk.inf_to_nan:
+            was_given = failing is None or FailingCall(self.replay, failing.hop.site).copies_constant
         is_state = self.input_name is not None and (self.input_name in subject.leaves or not subject.wrt)
-        return culprit.updated(path=self._path(stop), was_given=was_given, may_be_inherited=is_state)
+        return culprit.updated(path=self._path(failing), was_given=was_given, may_be_inherited=is_state)
 
-    def _guilty_stop(self) -> Stop | None:
-        """The operation to blame, or None if that is an input or a bare constant."""
-        last, converter = self.trail.last, self.trail.converter
+    def _hop_to_blame(self) -> ScopedHop | None:
+        """None if the blame is on an input, or on a constant that no operation has touched."""
+        last, inf_to_nan, came_in = self.walk.last, self.walk.inf_to_nan, self.walk.input
         if self.is_computed or last is None:
             return last
-        if self.way_in and self.input_name:
-            came_in = self.tape.array(self.tape.graph.inputs[self.way_in.position])[self.way_in.mask]
-            if converter is None or np.isnan(came_in).any():
-                return None
+        if came_in and self.input_name and (inf_to_nan is None or np.isnan(came_in.array[came_in.mask]).any()):
+            return None
         is_meant = self.is_passed_in or not FailingCall(self.replay, last.hop.site).signals_failure
-        return converter if is_meant and converter else last
+        return inf_to_nan if is_meant and inf_to_nan else last
 
-    def _made(self, stop: Stop) -> Culprit:
-        replay, hop = self.replay, stop.hop
-        is_constant = not self.is_computed and stop is not self.trail.converter
+    def _made(self, failing: ScopedHop) -> Culprit:
+        """The culprit, where an operation is to blame: that of `failing`, or the one in whose derivative that is."""
+        replay, walk, hop = self.replay, self.walk, failing.hop
+        is_constant = not self.is_computed and failing is not walk.inf_to_nan
         overflowed = self.is_computed and _has_overflowed(hop)
         is_forward = replay.is_primal(hop.site)
 
         differentiated = None
         if self.is_computed and not is_forward and (not overflowed or _ops.of_primitive(hop.site.name).singular):
-            differentiated = differentiated_operation(replay, stop, FailingCall(replay, hop.site).is_known_whole)
+            differentiated = differentiated_operation(replay, failing, FailingCall(replay, hop.site).is_known_whole)
         if differentiated and _is_computed_again(differentiated, hop):
             differentiated, is_forward = None, True
         elif self.is_computed and is_forward:
-            differentiated = slope_inside_value(replay, stop)
-        node = differentiated or stop.node
+            differentiated = slope_inside_value(replay, failing)
+        node = differentiated or failing.node
 
+        # A scalar constant has an index only once the same call has selected it into an array.
+        selections = self._selections_in_call(hop) if is_constant and not hop.element else []
         made = Made(
-            place=surroundings.full_place(replay, stop, node),
+            place=_place(replay, failing, node),
             phase=Phase.FORWARD if is_forward else Phase.BACKWARD,
             primitive=node.name,
             cause="",
-            element=self._element_of_constant(hop) if is_constant else hop.element,
+            element=selections[0].element if selections else hop.element,
             value=hop.value,
             step=_operands(hop),
             in_slope=differentiated is not None,
-            conversion=self._conversion(stop),
-            stopped_solver=self.trail.stopped_solver.operation if self.trail.stopped_solver else None,
-            masked_by=self._masking_where(stop._replace(node=node), is_forward),
-            arrays=_whole_operands(stop, node),
+            conversion=self._conversion(failing),
+            stopped_solver=walk.stopped_solver.operation if walk.stopped_solver else None,
+            masked_by=self._masking_where(failing.scope, node, is_forward),
+            arrays=_whole_operands(failing, node),
         )
         if not is_constant:
-            made = _with_operands(made, stop, node)
-        if self.way_in and self.input_name and self.is_passed_in:
-            made = dataclasses.replace(made, infinite_input=(self.input_name, first(self.way_in.mask)))
+            made = _with_operands(made, failing, node)
+        if walk.input and self.input_name and self.is_passed_in:
+            made = dataclasses.replace(made, infinite_input=(self.input_name, first(walk.input.mask)))
 
         call, operands = FailingCall(replay, node.site), made.operands.values if made.operands else ()
         if not operands and node.name == hop.site.name == "pow":  # its derivative is a power of the same base
@@ -155,53 +185,53 @@ class _Blame:
         else:
             explanation = call.why_failed(operands, made.in_slope, in_derivative=not is_forward)
 
-        if self.is_computed and (index := bad_index(replay, stop)):
+        if self.is_computed and (index := bad_index(replay, failing)):
             made = dataclasses.replace(made, bad_index=index)
-        elif (passed := self._arguments(stop, node, call, is_constant)) is not None:
-            explanation = call.in_view_of(explanation, passed)
-            inside_call = InsideCall(passed, cause_is_of_step=not call.is_of_a_function(explanation.cause))
+        elif (passed := self._arguments(failing, node, call, is_constant)) is not None:
+            explanation = call.revised_for(passed, explanation)
+            inside_call = InsideCall(passed, cause_is_of_step=not call.is_about_function(explanation.cause))
             made = dataclasses.replace(made, inside_call=inside_call)
 
         cause = explanation.cause
-        dtype = str(stop.tape.graph.avals[stop.slot].dtype) if isinstance(cause, _ops.Overflow) else None
+        dtype = str(failing.scope.graph.avals[failing.slot].dtype) if isinstance(cause, _ops.Overflow) else None
         made = dataclasses.replace(made, cause=cause.text.removesuffix("."), overflowed=dtype)
-        advice = call.advice(cause, made.masked_by is not None, is_forward and surroundings.reads_loop_state(stop))
+        reads_carry = is_forward and _reads_carry(failing.scope, failing.node.ins)
+        advice = call.advice(cause, made.masked_by is not None, reads_carry)
         evidence = NonFinite(symptom_of(self.run), made, advice=advice, has_remedy=explanation.remedy is not None)
         return Culprit(evidence, node.site, explanation, is_constant=is_constant)
 
-    def _arguments(self, stop: Stop, node: Node, call: FailingCall, is_constant: bool) -> list[Argument] | None:
-        """What the user passed to the call, or None if the guilty operation's own operands tell as much."""
+    def _arguments(
+        self, failing: ScopedHop, node: Node, call: FailingCall, is_constant: bool
+    ) -> list[PassedArgument] | None:
+        """What the user passed to the call, or None if the culprit's own operands tell as much."""
         if is_constant:
             if call.copies_constant:
                 return None
-            return arguments(self.replay, node.site, stop.tape, stop.enclosures, self._deciding_entries(stop)) or None
+            return passed_arguments(self.replay, node.site, failing.scope, self._deciding_entries(failing)) or None
         if not call.hides_the_operation:
             return None
-        return arguments(self.replay, node.site, stop.tape, stop.enclosures, _failing_operands(stop, node))
+        return passed_arguments(self.replay, node.site, failing.scope, _failing_operands(failing, node))
 
-    def _deciding_entries(self, stop: Stop) -> Marks:
-        """The entries of the test by which a function chose to return a constant."""
-        for later in reversed(self.trail.hops):
-            if later.site.frames == stop.hop.site.frames and _ops.has_trait(later.site.name, Trait.SELECTS):
-                for node in stop.tape.plan.nodes:
-                    if node.site.path == later.site.path:
-                        shape = stop.tape.graph.avals[node.ins[0]].shape
-                        return {node.ins[0]: only(later.element if shape else (), shape)}
-        return {}
+    def _selections_in_call(self, hop: Hop) -> list[Hop]:
+        """The selects of the same call that the value went through, in the order in which they ran."""
+        same_call = [other for other in reversed(self.walk.hops) if other.site.frames == hop.site.frames]
+        return [other for other in same_call if _ops.has_trait(other.site.name, Trait.SELECTS)]
 
-    def _element_of_constant(self, hop: Hop) -> tuple[int, ...]:
-        """A scalar constant has entries only once the same call has selected it into an array."""
-        if not hop.element:
-            for later in reversed(self.trail.hops):
-                if later.site.frames == hop.site.frames and _ops.has_trait(later.site.name, Trait.SELECTS):
-                    return later.element
-        return hop.element
+    def _deciding_entries(self, failing: ScopedHop) -> list[MarkedEntries]:
+        """The entry of the condition by which a function chose to return a constant."""
+        scope = failing.scope
+        for selection in self._selections_in_call(failing.hop):
+            for node in scope.tape.plan.nodes:
+                if node.site.path == selection.site.path:
+                    shape = scope.graph.avals[node.ins[0]].shape
+                    return [MarkedEntries(scope, node.ins[0], only(selection.element if shape else (), shape))]
+        return []
 
-    def _conversion(self, stop: Stop) -> Conversion | None:
-        if self.trail.converter is None or self.trail.converter is stop:
+    def _conversion(self, failing: ScopedHop) -> Conversion | None:
+        if self.walk.inf_to_nan is None or self.walk.inf_to_nan is failing:
             return None
-        hop = self.trail.converter.hop
-        is_elsewhere = bool(hop.site.frames) and hop.site.line != stop.hop.site.line
+        hop = self.walk.inf_to_nan.hop
+        is_elsewhere = bool(hop.site.frames) and hop.site.line != failing.hop.site.line
         frame = hop.site.frames[0] if is_elsewhere else None
         return Conversion(hop.site.operation, _operands(hop), hop.site.transposed, frame)
 
@@ -209,48 +239,47 @@ class _Blame:
     def _loss_is_bad(self) -> bool:
         return self.run.loss is not None and not np.isfinite(self.run.loss)
 
-    def _masking_where(self, stop: Stop, is_forward: bool) -> Frame | None:
-        """The `where` of the well-known trap: it hides a value, and its zero cotangent then meets that one's slope."""
-        backward = [hop for hop in reversed(self.trail.hops) if hop.site.transposed]
+    def _masking_where(self, scope: Scope, node: Node, is_forward: bool) -> Frame | None:
+        """The `where` that hides the culprit from the loss, if only the gradient is bad."""
+        backward = [hop for hop in reversed(self.walk.hops) if hop.site.transposed]
         if self._loss_is_bad or not backward:
             return None
-        if not is_forward:
-            product = next(
-                (hop for hop in backward if _ops.has_trait(hop.site.name, Trait.SCALES) and hop.operands), None
-            )
-            if product is None or not any(operand == 0 for operand in product.operands):
+        if not is_forward:  # a bad slope is behind a `where` only if the cotangent that it multiplies is 0
+            products = [hop for hop in backward if _ops.has_trait(hop.site.name, Trait.SCALES) and hop.operands]
+            if not products or 0 not in products[0].operands:
                 return None
-        return surroundings.masking_where(self.replay, stop, is_forward)
+        return masking_where(self.replay, scope, node, value_is_bad=is_forward)
 
-    def _came_in(self, way_in: Exit, name: str) -> CameIn:
-        replay, element = self.replay, first(way_in.mask)
-        array = self.tape.array(self.tape.graph.inputs[way_in.position])
+    def _came_in(self, entries: MarkedEntries, name: str) -> CameIn:
+        replay, element, array = self.replay, first(entries.mask), entries.array
+        # The replay of a `shard_map`'s body has a leading axis for each mesh axis.
         shard = dict(zip(map(str, replay.subject.manual_axes), element))
         if not shard:
-            shard = surroundings.shard_of(surroundings.input_sharding(replay, way_in.position), array.shape, element)
+            position = entries.scope.graph.inputs.index(entries.slot)
+            shard = shard_of(input_sharding(replay, position), array.shape, element)
 
-        uses = [hop for hop in reversed(self.trail.hops) if hop.site.frames]
+        uses = [hop for hop in reversed(self.walk.hops) if hop.site.frames]
         computing = [hop for hop in uses if hop.site.name not in MOVES]
         use = next(iter(computing or uses), None)
 
-        masked_by, last = None, self.trail.last
+        masked_by, last = None, self.walk.last
         if last and self.run.loss is not None and not self._loss_is_bad:
-            masked_by = surroundings.masking_where(replay, last, not last.hop.site.transposed)
+            masked_by = masking_where(replay, last.scope, last.node, value_is_bad=not last.hop.site.transposed)
         return CameIn(
             name=name,
             is_parameter=name in replay.subject.leaves,
             element=element,
             value=array[element],
-            spread=spread_of(array),
+            spread=_count_nonfinite(array),
             shard=shard,
             first_use=place_of(use.site, iterations=use.iterations) if use else None,
             masked_by=masked_by,
         )
 
-    def _path(self, start: Stop | None) -> list[PathStep]:
+    def _path(self, start: ScopedHop | None) -> list[PathStep]:
         """Each line from the culprit to the output, with the last value that it has there."""
         hops = []
-        for hop in self.trail.hops:
+        for hop in self.walk.hops:
             hops.append(hop)
             if start and hop is start.hop:
                 break
@@ -272,17 +301,49 @@ class _Blame:
         return path
 
 
+def _place(replay: Replay, failing: ScopedHop, culprit: Node) -> Place:
+    """The place of `failing`, under the name of the `culprit`, in whose derivative it may be."""
+    hop = failing.hop
+    indices, shard = batch_index(replay, failing)
+    return place_of(
+        hop.site,
+        operation=hop.site.written_as or culprit.name,
+        iterations=hop.iterations,
+        lanes=indices,
+        shard=shard or shard_chosen_by_xla(replay, failing),
+        layer=layer_of(replay, node_at(replay.graph, hop.site), hop.iterations),
+    )
+
+
 def _has_overflowed(hop: Hop) -> bool:
     overflows = _ops.of_primitive(hop.site.name).overflows
     return overflows is not None and overflows(hop.operands, hop.value)
 
 
 def _is_computed_again(differentiated: Node, hop: Hop) -> bool:
-    """Whether a library's backward pass has just repeated the value, as a checkpointed solver does.
+    """Whether a library's backward pass has just recomputed the primal value, as a checkpointed solver does.
 
-    A quotient or a power also appears in its own derivative, and so proves nothing.
+    The same primitive is the sign of that, except for a quotient or a power, which appears in its own derivative.
     """
     return differentiated.name == hop.site.name and hop.site.name not in ("div", "integer_pow", "pow")
+
+
+def _reads_carry(scope: Scope, slots: Sequence[int]) -> bool:
+    """Whether some values depend on what earlier iterations of the innermost loop around them have computed."""
+    if scope.parent is None or scope.holder is None:
+        return False
+    sources = {slot: source for slot in scope.graph.upstream(slots) if (source := scope.source(slot))}
+    if scope.holder.name not in LOOPS:
+        return _reads_carry(scope.parent, [source.slot for source in sources.values()])
+    carried = [slot for slot, source in sources.items() if source.carry is not None]
+    return scope.step > 0 and any(is_inexact(scope.graph.avals[slot]) for slot in carried)
+
+
+def _count_nonfinite(array: np.ndarray) -> Spread:
+    """Count the bad entries. If they are just the diagonal, that hints at each point's distance to itself."""
+    bad = ~np.isfinite(array)
+    is_square = bad.ndim == 2 and bad.shape[0] == bad.shape[1]
+    return Spread(int(bad.sum()), bad.size, is_square and np.array_equal(bad, np.eye(len(bad), dtype=bool)))
 
 
 def _operands(hop: Hop) -> Operands:
@@ -290,42 +351,36 @@ def _operands(hop: Hop) -> Operands:
     return Operands(hop.operands, symbol)
 
 
-def _is_on_tape(node: Node, tape: Tape) -> bool:
-    """Whether a tape has an operation's operands. It holds one loop body, and only what the bad outputs need."""
-    is_in_graph = any(node is maker for maker in tape.graph.producers.get(node.outs[0], ()))
-    return is_in_graph and all(slot in tape.finiteness for slot in node.ins)
-
-
-def _with_operands(made: Made, stop: Stop, node: Node) -> Made:
-    """Add what the guilty operation got. That isn't known if it ran in another loop than its derivative."""
-    tape, avals = stop.tape, stop.tape.graph.avals
-    if not _is_on_tape(node, tape):
+def _with_operands(made: Made, failing: ScopedHop, culprit: Node) -> Made:
+    """Add what the culprit got. That isn't known if it ran in another loop than its derivative."""
+    scope, avals = failing.scope, failing.scope.graph.avals
+    if not scope.has_operands(culprit):
         return made
-    if node.name in ELEMENTWISE and avals[node.outs[0]].shape == avals[stop.slot].shape:
-        at_element = stop.hop._replace(site=node.site, operands=operands_at(node, tape, stop.hop.element))
-        return dataclasses.replace(made, operands=_operands(at_element), spread=spread_of(tape.array(stop.slot)))
+    if culprit.name in ELEMENTWISE and avals[culprit.outs[0]].shape == failing.shape:
+        hop = failing.hop._replace(site=culprit.site, operands=operands_at(culprit, scope, failing.hop.element))
+        return dataclasses.replace(made, operands=_operands(hop), spread=_count_nonfinite(scope.array(failing.slot)))
 
-    floats = [slot for slot in node.ins if avals[slot].size and np.issubdtype(tape.array(slot).dtype, np.inexact)]
-    largest = [np.max(np.abs(tape.array(slot))) for slot in floats]
+    floats = [slot for slot in culprit.ins if avals[slot].size and is_inexact(avals[slot])]
+    largest = [np.max(np.abs(scope.array(slot))) for slot in floats]
     # Size explains an overflow, and says nothing of an operation that has a domain, such as a decomposition.
-    tell_largest = bool(largest) and not _ops.of_primitive(node.name).domain
+    tell_largest = bool(largest) and not _ops.of_primitive(culprit.name).domain
     return dataclasses.replace(made, largest_operands=largest, tell_largest=tell_largest)
 
 
-def _failing_operands(stop: Stop, node: Node) -> Marks:
-    """The entries that the guilty operation read or, if it isn't on the tape, those that its derivative did."""
-    tape, avals = stop.tape, stop.tape.graph.avals
-    failing = only(stop.hop.element, avals[stop.slot].shape)
-    if node is stop.node or not _is_on_tape(node, tape):
-        return operands_feeding(stop.node, tape, stop.slot, failing)
-    if node.name in ELEMENTWISE and avals[node.outs[0]].shape == failing.shape:
-        return operands_feeding(node, tape, node.outs[0], failing)
-    return all_of(tape, node.ins)
+def _failing_operands(failing: ScopedHop, culprit: Node) -> list[MarkedEntries]:
+    """The entries that the culprit read or, if it is in another scope, those that its derivative did."""
+    scope = failing.scope
+    entry = MarkedEntries(scope, failing.slot, only(failing.hop.element, failing.shape))
+    if culprit is failing.node or not scope.has_operands(culprit):
+        return operand_entries(failing.node, entry)
+    if culprit.name in ELEMENTWISE and scope.graph.avals[culprit.outs[0]].shape == failing.shape:
+        return operand_entries(culprit, entry._replace(slot=culprit.outs[0]))
+    return all_entries(scope, culprit.ins)
 
 
-def _whole_operands(stop: Stop, node: Node) -> list[np.ndarray]:
-    tape = stop.tape
-    slots = node.ins if _is_on_tape(node, tape) else stop.node.ins
-    if sum(tape.graph.avals[slot].size for slot in slots) > MAX_KEPT:
+def _whole_operands(failing: ScopedHop, culprit: Node) -> list[np.ndarray]:
+    scope = failing.scope
+    slots = culprit.ins if scope.has_operands(culprit) else failing.node.ins
+    if sum(scope.graph.avals[slot].size for slot in slots) > MAX_KEPT:
         return []
-    return [np.array(tape.array(slot)) for slot in slots]
+    return [np.array(scope.array(slot)) for slot in slots]

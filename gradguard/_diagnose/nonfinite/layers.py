@@ -1,4 +1,4 @@
-"""Which layer of a model an operation is in, told by the parameter that was used last before it.
+"""Which layer of a model an operation is in, named after the last parameter that was used before it.
 
 A stack of layers that is scanned has one leaf for the same parameter of all its layers. The iteration then says which
 layer it is, and goes into the name where the user would have had a list:
@@ -8,7 +8,7 @@ layer it is, and goes into the name where the user would have had a list:
 
 import collections
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from ..._jax.arrays import is_inexact
@@ -22,8 +22,8 @@ MIN_LAYERED_LEAVES = 8  # with fewer parameters, the line alone says which layer
 Parts = tuple[str, ...]  # of a leaf's name: ("params", "['layers']", ".weight")
 
 
-class _Slice(NamedTuple):
-    """One layer's part of a stacked parameter. `indices` has one for each scan that cuts it, outermost first."""
+class _LayerSlice(NamedTuple):
+    """One layer's slice of a stacked parameter. `indices` has one for each scan that slices it, outermost first."""
 
     name: str
     indices: tuple[int, ...]
@@ -34,17 +34,17 @@ def layer_of(replay: Replay, start: Node, iterations: Sequence[int]) -> Layer | 
     graph = replay.graph
     start = _in_forward_pass(replay, start)
     parameters = _parameters(replay, start)
-    # A loop that carries nothing maps over a batch.
+    # A loop that carries nothing maps over a batch, and is no stack of layers.
     index_in = {loop.path: index for loop, index in zip(_loops(start.site), iterations) if loop_counts(loop.eqn)[1]}
     slices = _slices(graph, parameters, index_in)
-    # A series over time looks like a stack too. So a layer must have more than scalars and, where nothing is
-    # differentiated to tell parameters from data, a matrix.
+    # A scan over a time series looks like a stack too. So a layer must have a slice that is at least a vector. If
+    # nothing is differentiated, parameters can't be told from data, and it must have a matrix.
     least_rank = 1 if replay.subject.wrt else 2
     if any(len(graph.avals[slot].shape) >= least_rank for slot in slices):
         return _in_stack(graph, start, slices, parameters.values())
     if len(parameters) < MIN_LAYERED_LEAVES:
         return None
-    slot = _last_used(start, [*graph.search(start.ins, False)], parameters)
+    slot = _last_used(start, graph.search(start.ins, False), parameters)
     return None if slot is None else Layer(parameters[slot], is_parameter=True)
 
 
@@ -53,7 +53,7 @@ def _loops(site: Site) -> list[Site]:
 
 
 def _in_forward_pass(replay: Replay, node: Node) -> Node:
-    """A scan's backward pass is another scan, which reads stored values. The parameters are seen in the first."""
+    """For a node in a scan's backward pass, which reads only residuals, a node of the same line in the forward scan."""
     loops = _loops(node.site)
     if not any(loop.transposed for loop in loops):
         return node
@@ -67,7 +67,11 @@ def _in_forward_pass(replay: Replay, node: Node) -> Node:
 
 
 def _parameters(replay: Replay, start: Node) -> dict[int, str]:
-    """Their names, by slot. Where nothing is differentiated, the largest argument that feeds `start` is the model."""
+    """The names of the parameters, by slot.
+
+    If nothing is differentiated, the model is taken to be the argument with the most leaves among those that `start`
+    depends on.
+    """
     graph = replay.graph
     names = {slot: name for i, slot in enumerate(graph.inputs) if (name := replay.input_name(i))}
     # A counter of steps or a random key is no parameter.
@@ -81,9 +85,9 @@ def _parameters(replay: Replay, start: Node) -> dict[int, str]:
     return max((leaves for leaves in by_argument.values() if not feeding.isdisjoint(leaves)), key=len, default={})
 
 
-def _slices(graph: Graph, parameters: dict[int, str], index_in: dict[Path, int]) -> dict[int, _Slice]:
-    """By slot, the slices of parameters that some scans are working on."""
-    known = {slot: _Slice(name, ()) for slot, name in parameters.items()}
+def _slices(graph: Graph, parameters: dict[int, str], index_in: dict[Path, int]) -> dict[int, _LayerSlice]:
+    """The slices of parameters inside the scans at the paths of `index_in`, by slot."""
+    known = {slot: _LayerSlice(name, ()) for slot, name in parameters.items()}
     for node in graph.nodes:
         if len(node.ins) != 1 or node.ins[0] not in known:
             continue
@@ -97,12 +101,14 @@ def _slices(graph: Graph, parameters: dict[int, str], index_in: dict[Path, int])
     return {slot: part for slot, part in known.items() if part.indices}
 
 
-def _in_stack(graph: Graph, start: Node, slices: dict[int, _Slice], parameters: Collection[str]) -> Layer | None:
+def _in_stack(graph: Graph, start: Node, slices: dict[int, _LayerSlice], parameters: Collection[str]) -> Layer | None:
+    """The layer of `start` in a scanned stack, with the last parameter that this iteration has used, if any."""
+
     def stays_in_this_iteration(node: Node) -> bool:
         return not (node.link and any(node.site.path == loop.path for loop in _loops(start.site)))
 
     stacked = {_parts(part.name) for part in slices.values()}
-    slot = _last_used(start, [*graph.search(start.ins, False, stays_in_this_iteration)], slices)
+    slot = _last_used(start, graph.search(start.ins, False, stays_in_this_iteration), slices)
     part = next(iter(slices.values())) if slot is None else slices[slot]
     parts = _parts(part.name)
     depth = _depth_of_stack(parts, stacked, {_parts(name) for name in parameters})
@@ -112,7 +118,8 @@ def _in_stack(graph: Graph, start: Node, slices: dict[int, _Slice], parameters: 
     return Layer(layer + "".join(parts[depth:]), is_parameter=True)
 
 
-def _last_used(start: Node, before: list[Node], slots: Collection[int]) -> int | None:
+def _last_used(start: Node, before: Iterable[Node], slots: Collection[int]) -> int | None:
+    """The first of `slots` that `start` reads, or else that the nearest node `before` it does."""
     return next((slot for node in [start, *before] for slot in node.ins if slot in slots), None)
 
 
@@ -124,10 +131,10 @@ def _parts(name: str) -> Parts:
 
 
 def _depth_of_stack(leaf: Parts, stacked: set[Parts], parameters: set[Parts]) -> int:
-    """How many parts of a stacked leaf's name make the name of the stack.
+    """How many parts of a stacked leaf's name are the name of the stack: 2 for `model.layers.attn.weight`.
 
-    A pytree doesn't say. It is a subtree whose leaves are all stacked, and is taken to be the first that has several
-    children, since `model` and `model.encoder` may hold nothing but `model.encoder.layers`.
+    A pytree doesn't say. The stack is a subtree whose leaves are all stacked. The first of those with several children
+    is taken, since `model` and `model.encoder` may hold nothing but `model.encoder.layers`.
     """
 
     def below(depth: int) -> set[Parts]:
@@ -137,7 +144,8 @@ def _depth_of_stack(leaf: Parts, stacked: set[Parts], parameters: set[Parts]) ->
     if not depths:
         return len(leaf)
     depth = next((depth for depth in depths if below(depth) != below(depth + 1)), depths[-1])
-    # If that has only arrays in it, then it is the one module of a layer, unless there is no other name above it.
+    # A subtree of only arrays, such as `model.layers.linear`, is a layer's one module, and the stack is its parent.
+    # But the parent must not be the argument itself.
     has_only_arrays = all(len(other) == depth + 1 for other in below(depth))
     if has_only_arrays and depth - 1 in depths and depth > 2:
         return depth - 1

@@ -1,4 +1,7 @@
-"""Getting a replay to show the fault, at the least cost."""
+"""Getting a replay to show a NaN or an infinity, with as little compiling and memory as possible.
+
+A compiled program and the same operations run one at a time round differently, so a fault may show in only one of them.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -18,14 +21,14 @@ from ..._report.evidence import Symptom
 
 
 class NotReproduced(Exception):
-    """Looked at more closely, the value was finite after all."""
+    """The NaN or infinity didn't show when the step was run again."""
 
 
 def look_for_fault(subject: Subject, on_fault: Callable[[Run], None]) -> Run:
-    """A run of a step that nothing is known of.
+    """Run a step that may or may not have a fault.
 
-    If the value is at fault, the run is of the value alone, since that stores nothing for a backward pass. `on_fault`
-    is told before that second run, during which time may run out.
+    If the value itself is bad, the run that is returned is of the value alone, which keeps no residuals. `on_fault`
+    gets the run with the gradient before that, since time may run out during the second.
     """
     with_gradient = Replay(subject, gradient=True) if subject.wrt else None
     faulty = None
@@ -42,7 +45,7 @@ def look_for_fault(subject: Subject, on_fault: Callable[[Run], None]) -> Run:
 
 
 def run_plainly(subject: Subject, eager: bool) -> Symptom | None:
-    """The fault that the step shows as JAX itself runs it, eagerly or under `jit`. Its side effects are repeated."""
+    """Run the step with plain JAX, eagerly or under `jit`, and say what isn't finite. Its `io_callback`s run again."""
     rule = lambda site: None if site.name == "io_callback" else quiet_rule(site)
     # The jaxpr doesn't show what an eager call compiles as one, such as the cast and the product in `x * mask`.
     call = subject.traced.call
@@ -58,7 +61,7 @@ def run_plainly(subject: Subject, eager: bool) -> Symptom | None:
 
 
 def hidden_by_jit(healthy: Run) -> Run | None:
-    """A run with a NaN or inf that an eager call gives, though the compiled program doesn't.
+    """Look for a NaN or inf that an eager call gives, though the compiled program doesn't.
 
     XLA turns a product with a mask into a select, drops `x - x`, and keeps more digits between fused operations.
     """
@@ -68,7 +71,7 @@ def hidden_by_jit(healthy: Run) -> Run | None:
     stepwise = Run(replay, compiled=False)
     if not stepwise.bad:
         return None
-    # That run has also taken the user's own `jit` calls apart. An eager call compiles those.
+    # That run has also taken the user's own `jit` calls apart, while an eager call compiles those. So confirm it.
     if not uses_mesh(replay.subject.traced.jaxpr):
         return stepwise if run_plainly(replay.subject, eager=True) else None
     outputs = Interpreter(replay.jaxpr, lambda site: None)(*replay.values)  # this needs no mesh to be set
@@ -76,7 +79,10 @@ def hidden_by_jit(healthy: Run) -> Run | None:
 
 
 def hidden_by_rounding(subject: Subject) -> Run | None:
-    """A run with a NaN or inf that NumPy's arithmetic gives on 64-bit arguments, which `jit` would round first."""
+    """Look for a NaN or inf that an eager call gives because it computes in NumPy with float64 arguments.
+
+    Under `jit` those arguments are rounded to float32 first, and JAX does the arithmetic.
+    """
     old, call = subject.traced, subject.traced.call
     if call is None or not call.has_wider_numpy:
         return None
@@ -89,16 +95,14 @@ def hidden_by_rounding(subject: Subject) -> Run | None:
 
 
 def reproduce(subject: Subject, seen: Symptom) -> Run:
-    """A run that shows the fault which the device has seen."""
-    replays = []
-    if subject.watched and (seen.outputs or not subject.wrt):
-        replays.append(lambda: Replay(subject, gradient=False))
-    if subject.wrt:
-        replays.append(lambda: Replay(subject, gradient=True))
-
-    for make_replay in replays:
-        replay, stepwise = make_replay(), None
-        # The fault to look for is known, so the quicker way can be tried first, even on a fairly small program.
+    """A run that shows the fault which the device has seen. Raises `NotReproduced` if there is none."""
+    value_may_be_bad = bool(subject.watched and (seen.outputs or not subject.wrt))
+    for gradient, is_worth_trying in ((False, value_may_be_bad), (True, bool(subject.wrt))):
+        if not is_worth_trying:
+            continue
+        replay, stepwise = Replay(subject, gradient), None
+        # Running one operation at a time saves compiling, but rounds differently. Here that can be checked against what
+        # the device saw, so it is tried first even on a fairly small program.
         if not is_quick_to_compile(len(replay.graph.nodes), cost_of_each=3.5):
             stepwise = Run(replay, compiled=False)
             if stepwise.bad and _agrees(stepwise, seen):
@@ -121,7 +125,7 @@ def _agrees(run: Run, seen: Symptom) -> bool:
 
 
 def symptom_of(run: Run) -> Symptom:
-    """What a faulty run's results show."""
+    """Describe which of a run's outputs and gradients aren't finite."""
     masks = [run.bad_entries(i) for i in run.bad]
     return Symptom(
         value="NaN" if any(np.isnan(run.output(i)).any() for i in run.bad) else "Inf",
@@ -133,14 +137,15 @@ def symptom_of(run: Run) -> Symptom:
 
 
 def leaves_spoiled_by(run: Run, seen: Symptom | None) -> list[str]:
-    """The gradients that a non-finite loss spoils. If finding out would take much memory: all that it depends on."""
+    """The leaves whose gradient is bad, for a run of a non-finite loss alone.
+
+    If computing the gradient would take much memory, all leaves that the loss depends on are named.
+    """
     subject, graph = run.replay.subject, run.replay.graph
     if seen and seen.loss is not None:  # a step that reports its loss has checked its gradients too
         return list(seen.leaves)
     with_gradient = Replay(subject, gradient=True)
     if not with_gradient.is_heavy:
-        return Run(
-            with_gradient, compiled=run.compiled and is_quick_to_compile(len(with_gradient.graph.nodes))
-        ).bad_leaves
+        return Run(with_gradient, compiled=None if run.compiled else False).bad_leaves
     used, arguments = graph.upstream(graph.outputs[:1]), graph.inputs[len(run.replay.constants) :]
     return [name for name, i in zip(subject.leaves, subject.wrt) if arguments[i] in used]

@@ -1,8 +1,8 @@
 """A quick way to tell whether two failing steps have the same fault.
 
-A diagnosis takes seconds, and a run may fail thousands of times. A step's *signature* comes from running it once more,
-compiled, with a flag for each operation whose result is worse than its operands. For `sqrt(a) + log(b)` it holds the
-`sqrt` where `a` is negative, and the `log` where `b` is.
+A diagnosis takes seconds, and a run may fail thousands of times. So each failing step is only run once more, compiled,
+with a flag for each operation whose result is worse than its operands. For `sqrt(a) + log(b)` that flags the `sqrt` if
+`a` is negative, and the `log` if `b` is. Steps with the same flags need only one diagnosis.
 """
 
 from collections.abc import Hashable, Sequence
@@ -26,7 +26,7 @@ from ..._replay.replay import EquationId, Replay, replay_arguments
 
 
 class MakesNonFinite(Observer[jax.Array]):
-    """Whether an operation has ever made a NaN or an infinity, or a check has ever failed.
+    """Records whether each operation has ever made a NaN or an infinity, and whether each `gg.check` has ever failed.
 
     Args:
         counts_conversions: Whether turning an infinity into NaN counts too.
@@ -64,10 +64,10 @@ def _worst_of(values: Sequence[Any]) -> jax.Array:
 
 
 class Signatures:
-    """Made from one step, and then called on any step of the same program.
+    """Finds the operations that fail in a step. It is made from one step, and can be called on any of the same program.
 
     Attributes:
-        program: Equal for steps that it can be called on.
+        program: The `program_of` the steps that it can be called on.
     """
 
     def __init__(self, subject: Subject) -> None:
@@ -89,9 +89,9 @@ class Signatures:
         return str(subject.traced.jaxpr), tuple(subject.wrt), gaps, subject.mesh
 
     def __call__(self, subject: Subject) -> Hashable:
-        """The guilty operations, and how far from finite each input is."""
+        """A key that is equal for the same fault: the failing operations, and which inputs have NaN or inf."""
         arguments = replay_arguments(subject, gradient=bool(subject.wrt))
         constants = map(uncommitted, self._constants)  # this step may be replayed elsewhere than the first
         flags = to_host(self._flags(*constants, *arguments))
-        guilty = frozenset(equation for equation, flag in zip(self._equations, flags) if flag)
-        return guilty, tuple(map(worst, arguments))
+        failing = frozenset(equation for equation, flag in zip(self._equations, flags) if flag)
+        return failing, tuple(map(worst, arguments))

@@ -4,13 +4,12 @@
     z = y * 0             # [0.0, nan]    here the infinity became NaN
     return jnp.sum(z)     # nan           the walk starts here
 
-It follows one value at a time, with a mask of the entries that really reach the output. Where several operands are
-causes, it takes the one whose fault began first. In a loop it jumps to the iteration at which a carried entry went bad.
+It follows one value at a time, with a mask of the entries that really reach the output. If several operands are bad, it
+takes the one that went bad first. In a loop it jumps to the iteration at which a carried entry went bad.
 """
 
 import math
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,27 +17,30 @@ import numpy as np
 from ..._delivery.deadline import check_deadline
 from ..._jaxpr import finiteness
 from ..._jaxpr.finiteness import FINITE, INF, NAN, Finiteness, to_host
-from ..._jaxpr.graph import Graph, Node
-from ..._jaxpr.sites import CONTROL, ELEMENTWISE, LOOPS, Path, Site, bodies, loop_counts
+from ..._jaxpr.graph import Node
+from ..._jaxpr.sites import CONTROL, ELEMENTWISE, LOOPS, Site
 from ..._replay.loops import Loop, State
-from ..._replay.tape import Plan, Tape
+from ..._replay.tape import Tape
 from ..._report.evidence import Element, Scalar
-from . import triggers
-from .masks import Mask, first
+from ..values.masks import MarkedEntries, Mask, first, unbroadcast_index
+from ..values.scope import Scope
+from .bad_operands import bad_operands
+from .nan_in_condition import nan_that_chose_a_constant, nan_that_ended_a_loop
 from .reproduce import NotReproduced
-from .sources import sources
 
-# A value's *onset* is the position of the first operation that may have made it non-finite. Inputs have none, and
-# are ranked like this: the state that an earlier iteration left comes before what is given from outside. An infinity
-# that the user wrote or passed in is probably a mask or a bound, and so comes after every operation.
+# To tell which value went bad first, each has an *onset*: the position of the first operation that may have made it
+# non-finite. The inputs of a scope get these instead. A carry that an earlier iteration left comes before what is given
+# from outside. An infinity that the user wrote or passed in is probably a mask or a bound, so it comes last of all.
 CARRIED, GIVEN, WRITTEN = -2, -1, math.inf
+
+Onsets = dict[int, float]  # by slot
 
 
 class Hop(NamedTuple):
-    """An operation on the way, at the first of its entries that reach the output.
+    """An operation that the walk passed, with the first of its bad entries that reach the output.
 
     Attributes:
-        operands: At that entry, if the operation is elementwise.
+        operands: What it got at that entry, if it is elementwise.
     """
 
     site: Site
@@ -48,175 +50,98 @@ class Hop(NamedTuple):
     operands: list[Scalar]
 
 
-class Enclosure(NamedTuple):
-    """A loop or a branch that the walk has gone into, with the tape that it is on.
-
-    Attributes:
-        branch: Which of its sub-programs ran.
-        iteration: For a loop, the position in its scanned inputs.
-    """
-
-    tape: Tape
-    node: Node
-    branch: int
-    iteration: int | None
-
-
-class Stop(NamedTuple):
-    """A hop, with the tape to look around it. Only two are kept, since a tape holds much memory.
-
-    Attributes:
-        enclosures: The loops and branches around it, outermost first.
-    """
+class ScopedHop(NamedTuple):
+    """A hop, with its node, its result's slot and its scope, so that the values around it can be read."""
 
     hop: Hop
-    tape: Tape
+    scope: Scope
     node: Node
     slot: int
-    enclosures: tuple[Enclosure, ...] = ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.scope.graph.avals[self.slot].shape
 
 
-class Exit(NamedTuple):
-    """The walk leaves an operation or a program through these entries of one of its inputs."""
+class Walk:
+    """Walks back from one of the slots in `allowed`, each of which is worse than it is allowed to be.
 
-    position: int
-    mask: Mask
-
-
-@dataclass
-class Trail:
-    """The way that a walk went.
+    Only two hops keep their scope, since that holds much memory.
 
     Attributes:
-        hops: From the output backwards.
+        hops: The operations passed, from the output backwards.
         last: The final one.
-        converter: The last one to turn an infinity into NaN.
-        ends_at_constant: The value was written down, and not computed.
-        stopped_solver: The way leads through the test of this solver's loop.
+        inf_to_nan: The one nearest to the origin that turned an infinity into NaN.
+        input: The entries of the program's input at which the walk ended, if the value came in from outside.
+        ends_at_constant: The value is a constant of the program.
+        stopped_solver: The operation that failed because the NaN had ended its solver's loop early.
     """
 
-    hops: list[Hop] = field(default_factory=list)
-    last: Stop | None = None
-    converter: Stop | None = None
-    ends_at_constant: bool = False
-    stopped_solver: Site | None = None
+    def __init__(self, tape: Tape, allowed: dict[int, Finiteness]) -> None:
+        if not allowed:
+            raise NotReproduced
+        self.hops: list[Hop] = []
+        self.last: ScopedHop | None = None
+        self.inf_to_nan: ScopedHop | None = None
+        self.ends_at_constant = False
+        self.stopped_solver: Site | None = None
 
+        scope = Scope(tape)
+        onsets = _onsets(scope, [WRITTEN if tape.finiteness[slot] == INF else GIVEN for slot in tape.graph.inputs])
+        # The earliest fault; then NaN before inf; then the smallest array, which is the quickest to follow.
+        slot = min(allowed, key=lambda slot: (onsets[slot], -tape.finiteness[slot], tape.graph.avals[slot].size))
+        mask = np.asarray(finiteness.of_entries(tape.array(slot)) > allowed[slot])
+        self.input = self._back(MarkedEntries(scope, slot, mask), onsets)
 
-def trace_back(tape: Tape, allowed: dict[int, Finiteness]) -> tuple[Trail, Exit | None]:
-    """Walk back from one of some slots, each of which is worse than it is `allowed` to be.
+    # Each of these methods returns the entries to go on from, or None once the origin is found.
 
-    Returns:
-        The trail and, if the value came in from outside, the input through which it did.
-    """
-    if not allowed:
-        raise NotReproduced
-    onsets = [WRITTEN if tape.finiteness[slot] == INF else GIVEN for slot in tape.graph.inputs]
-    scope = _Scope(tape, onsets, iterations=())
-
-    def priority(slot: int) -> tuple[float, int, int]:
-        """The earliest fault; then NaN before inf; then the smallest array, which is the quickest to follow."""
-        return scope.onset[slot], -tape.finiteness[slot], tape.graph.avals[slot].size
-
-    slot = min(allowed, key=priority)
-    walk = _Walk(tape.plan.fused)
-    mask = np.asarray(finiteness.of_entries(tape.array(slot)) > allowed[slot])
-    return walk.trail, walk.back(scope, slot, mask)
-
-
-def operands_at(node: Node, tape: Tape, element: Element) -> list[Scalar]:
-    """What an elementwise operation got at one entry. Any other gives nothing."""
-    if node.name not in ELEMENTWISE:
-        return []
-    operands = []
-    for slot in node.ins:
-        array = tape.array(slot)
-        operands.append(array[tuple(0 if size == 1 else i for i, size in zip(element, array.shape))])
-    return operands
-
-
-class _Scope:
-    """One run of the program or of a sub-program, with the onset of each of its values."""
-
-    def __init__(
-        self, tape: Tape, input_onsets: list[float], iterations: tuple[int, ...], enclosures: tuple[Enclosure, ...] = ()
-    ) -> None:
-        self.tape, self.iterations, self.enclosures = tape, iterations, enclosures
-        self.onset: dict[int, float] = dict.fromkeys(tape.graph.constants, WRITTEN)
-        self.onset.update(zip(tape.graph.inputs, input_onsets))
-        for position, node in enumerate(tape.plan.nodes):
-            bad_operands = [self.onset[slot] for slot in node.ins if tape.finiteness[slot] != FINITE]
-            inherited = min(bad_operands, default=position)
-            for slot in node.outs:
-                # A written infinity stays one as it is passed on, but not once it has turned into NaN.
-                may_be_made_here = tape.finiteness[slot] == NAN or node.name in CONTROL
-                self.onset[slot] = min(inherited, position) if may_be_made_here else inherited
-
-    def is_written(self, slot: int) -> bool:
-        return self.tape.finiteness[slot] == INF and self.onset[slot] == WRITTEN
-
-
-class _Walk:
-    def __init__(self, fused: bool) -> None:
-        self.trail, self._fused = Trail(), fused
-        self._plans: dict[tuple[Path, int, int], Plan] = {}
-
-    def back(self, scope: _Scope, slot: int, mask: Mask) -> Exit | None:
-        """Walk back within a scope. None means that the origin was found, and is the end of the trail."""
-        tape = scope.tape
-        while True:
+    def _back(self, start: MarkedEntries, onsets: Onsets) -> MarkedEntries | None:
+        """Walk as far as an input of the scope."""
+        scope, entries = start.scope, start
+        while entries:
             check_deadline()
-            mask = _worst_entries(tape.array(slot), mask)
-            if slot in tape.graph.constants:
-                self.trail.ends_at_constant = True
+            entries = _worst_entries(entries)
+            if entries.slot in scope.graph.constants:
+                self.ends_at_constant = True
                 return None
-            if slot not in tape.graph.producers:
-                return Exit(tape.graph.inputs.index(slot), mask)
-
-            (node,) = tape.graph.producers[slot]
+            node = scope.maker(entries.slot)
+            if node is None:
+                return entries
             if node.name in LOOPS:
-                way_in = self._through_loop(scope, node, node.outs.index(slot), mask)
+                entries = self._through_loop(node, entries, onsets)
             elif node.name in CONTROL:
-                way_in = self._through_cond(scope, node, node.outs.index(slot), mask)
+                result = node.outs.index(entries.slot)
+                inner = self._through_body(scope.enter(node, result=result), result, entries.mask, onsets)
+                entries = inner.outside() if inner else None
             else:
-                way_in = self._through_operation(scope, node, slot, mask)
-                if trigger := self._trigger(tape, node, way_in, mask):
-                    self.trail.converter = None  # what came after the test is only a consequence
-                    slot, mask = trigger
-                    continue
-            if way_in is None:
-                return None
-            slot, mask = node.ins[way_in.position], way_in.mask
+                entries = self._through_operation(node, entries, onsets)
+            scope.forget_bodies()  # the walk never comes back to them
+        return None
 
-    def _trigger(self, tape: Tape, node: Node, way_in: Exit | None, mask: Mask) -> triggers.Trigger | None:
-        if way_in is not None:
-            return triggers.of_selection(node, way_in.position, tape, mask)
-        if trigger := triggers.of_solver(node, tape):
-            self.trail.stopped_solver = node.site
-        return trigger
+    def _through_operation(self, node: Node, result: MarkedEntries, onsets: Onsets) -> MarkedEntries | None:
+        scope, element = result.scope, first(result.mask)
+        hop = Hop(node.site, scope.iterations, element, result.array[element], operands_at(node, scope, element))
+        self.hops.append(hop)
+        self.last = ScopedHop(hop, scope, node, result.slot)
 
-    def _through_operation(self, scope: _Scope, node: Node, slot: int, mask: Mask) -> Exit | None:
-        tape, element = scope.tape, first(mask)
-        hop = Hop(node.site, scope.iterations, element, tape.array(slot)[element], operands_at(node, tape, element))
-        self.trail.hops.append(hop)
-        self.trail.last = Stop(hop, tape, node, slot, scope.enclosures)
+        bad = bad_operands(node, result)
+        if not bad:
+            if tested := nan_that_ended_a_loop(node, scope):
+                self.stopped_solver, self.inf_to_nan = node.site, None
+            return tested
 
-        found = sources(node, tape, slot, mask)
-        if not found:
-            return None
-        with_nan = [position for position in found if np.isnan(tape.array(node.ins[position])[found[position]]).any()]
+        with_nan = [position for position in bad if np.isnan(scope.array(node.ins[position])[bad[position]]).any()]
         if np.isnan(hop.value) and not with_nan:
-            self.trail.converter = self.trail.last
-        position = min(with_nan or found, key=lambda position: scope.onset[node.ins[position]])
-        return Exit(position, found[position])
+            self.inf_to_nan = self.last
+        position = min(with_nan or bad, key=lambda position: onsets[node.ins[position]])
+        if tested := nan_that_chose_a_constant(node, position, result):
+            self.inf_to_nan = None  # what came after the condition is only a consequence
+            return tested
+        return MarkedEntries(scope, node.ins[position], bad[position])
 
-    def _through_cond(self, scope: _Scope, node: Node, result: int, mask: Mask) -> Exit | None:
-        branch, *args = [scope.tape.value(slot) for slot in node.ins]
-        way_in = self._through_body(scope, node, int(to_host(branch)), args, result, mask, scope.iterations)
-        return None if way_in is None else Exit(way_in.position + 1, way_in.mask)
-
-    def _through_loop(self, scope: _Scope, node: Node, result: int, mask: Mask) -> Exit | None:
-        loop = Loop(node.site, [scope.tape.value(slot) for slot in node.ins])
-        operand_of = loop.bodies[0].operands
+    def _through_loop(self, node: Node, entries: MarkedEntries, onsets: Onsets) -> MarkedEntries | None:
+        scope, result, mask = entries.scope, node.outs.index(entries.slot), entries.mask
+        loop = scope.loop(node)
         state = loop.end() if result < loop.carried else None
         while True:
             if state is None:  # a scan's stacked output: take the earliest iteration that has a marked entry
@@ -226,69 +151,70 @@ class _Walk:
             else:
                 step, mask = _first_bad_iteration(loop, state, result, mask)
                 if step < 0:
-                    return Exit(operand_of[loop.fixed + result], mask)
+                    return MarkedEntries(scope, scope.first_carry(node, result), mask)
 
-            state = loop.at(step)
-            args, iterations = loop.body_inputs(loop.operands, state), (*scope.iterations, loop.index(step))
-            way_in = self._through_body(scope, node, 0, args, result, mask, iterations)
-            if way_in is None:
+            inner = self._through_body(scope.enter(node, step, result), result, mask, onsets)
+            if inner is None:
                 return None
-            result, mask = way_in.position - loop.fixed, way_in.mask
-            if result < 0:  # one of the loop's constants
-                return Exit(operand_of[way_in.position], mask)
-            if result >= loop.carried:  # one slice of a scanned input
-                stacked = np.zeros((loop.length, *mask.shape), bool)
-                stacked[loop.index(step)] = mask
-                return Exit(operand_of[way_in.position], stacked)
+            source = inner.scope.source(inner.slot)
+            if source is None or source.carry is None:
+                return inner.outside()
+            # The carry was bad before this iteration, so look for an earlier one.
+            state, result, mask = loop.at(step), source.carry, inner.mask
 
-    def _through_body(
-        self,
-        scope: _Scope,
-        node: Node,
-        branch: int,
-        args: list[Any],
-        result: int,
-        mask: Mask,
-        iterations: tuple[int, ...],
-    ) -> Exit | None:
-        """Walk back through one run of a sub-program. An exit's position counts `args`."""
-        body, key = bodies(node.site.eqn)[branch], (node.site.path, branch, result)
-        if key not in self._plans:
-            graph = Graph(body.jaxpr, CONTROL, node.site, branch)
-            self._plans[key] = Plan(graph, [graph.outputs[result]], self._fused)
-        tape = Tape(self._plans[key], [*body.consts, *args])
-
-        fixed, carried = loop_counts(node.site.eqn) if node.name in LOOPS else (0, 0)
-        onsets = [WRITTEN] * len(body.consts)
-        for position, (operand, slot) in enumerate(zip(body.operands, tape.graph.inputs[len(body.consts) :])):
-            if scope.is_written(node.ins[operand]) and tape.finiteness[slot] == INF:
-                onsets.append(WRITTEN)
-            elif fixed <= position < fixed + carried:
-                onsets.append(CARRIED)
-            else:
-                onsets.append(GIVEN)
-
-        enclosure = Enclosure(scope.tape, node, branch, iterations[-1] if node.name in LOOPS else None)
-        inner = _Scope(tape, onsets, iterations, (*scope.enclosures, enclosure))
-        way_in = self.back(inner, tape.graph.outputs[result], mask)
-        if way_in is None:
+    def _through_body(self, body: Scope, result: int, mask: Mask, outer_onsets: Onsets) -> MarkedEntries | None:
+        """Walk from one result of a loop's body or of a branch as far as one of its inputs."""
+        onsets = _onsets(body, [_onset_of_input(body, slot, outer_onsets) for slot in body.graph.inputs])
+        inner = self._back(MarkedEntries(body, body.graph.outputs[result], mask), onsets)
+        if inner and body.source(inner.slot) is None:  # a constant that the body's jaxpr closes over
+            self.ends_at_constant = True
             return None
-        if way_in.position < len(body.consts):
-            self.trail.ends_at_constant = True
-            return None
-        return Exit(way_in.position - len(body.consts), way_in.mask)
+        return inner
 
 
-def _worst_entries(value: np.ndarray, mask: Mask) -> Mask:
+def operands_at(node: Node, scope: Scope, element: Element) -> list[Scalar]:
+    """What an elementwise operation got at one entry. For any other operation the list is empty."""
+    if node.name not in ELEMENTWISE:
+        return []
+    return [array[unbroadcast_index(element, array.shape)] for array in map(scope.array, node.ins)]
+
+
+def _onsets(scope: Scope, of_inputs: list[float]) -> Onsets:
+    tape = scope.tape
+    onsets = dict.fromkeys(tape.graph.constants, WRITTEN) | dict(zip(tape.graph.inputs, of_inputs))
+    for position, node in enumerate(tape.plan.nodes):
+        inherited = min((onsets[slot] for slot in node.ins if tape.finiteness[slot] != FINITE), default=position)
+        for slot in node.outs:
+            # A written infinity stays one as it is passed on, but not once it has turned into NaN.
+            may_be_made_here = tape.finiteness[slot] == NAN or node.name in CONTROL
+            onsets[slot] = min(inherited, position) if may_be_made_here else inherited
+    return onsets
+
+
+def _onset_of_input(body: Scope, slot: int, outer_onsets: Onsets) -> float:
+    source = body.source(slot)
+    if source is None:
+        return WRITTEN
+    is_infinite = body.tape.finiteness[slot] == source.scope.tape.finiteness[source.slot] == INF
+    if is_infinite and outer_onsets[source.slot] == WRITTEN:
+        return WRITTEN
+    return GIVEN if source.carry is None else CARRIED
+
+
+def _worst_entries(entries: MarkedEntries) -> MarkedEntries:
     """Of the marked entries, those that are NaN or, if there are none, infinite."""
-    for worst in (np.isnan, np.isinf):
-        if (entries := np.asarray(mask & worst(value))).any():
-            return entries
+    array = entries.array
+    for is_bad in (np.isnan, np.isinf):
+        if (mask := np.asarray(entries.mask & is_bad(array))).any():
+            return entries._replace(mask=mask)
     raise NotReproduced
 
 
 def _first_bad_iteration(loop: Loop, state: State, result: int, mask: Mask) -> tuple[int, Mask]:
-    """The first iteration that spoiled any of some carried entries, and those. It is -1 if they came in that way."""
+    """The first iteration at which any marked entry of a carry went bad, and the entries that did so there.
+
+    The iteration is -1 if they were bad in the initial carry.
+    """
     value, since = to_host(state.carry[result]), to_host(state.since[result])
     mask = mask & ~np.isfinite(value)
     if not mask.any():

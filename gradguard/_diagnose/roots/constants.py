@@ -1,4 +1,4 @@
-"""Numbers that the user wrote down: a mask's, which is meant to give 0, and an epsilon, which is not."""
+"""Constants that the user wrote: a mask's -1e4, which is meant to underflow, and an epsilon, which is not."""
 
 import ast
 from collections.abc import Sequence
@@ -8,30 +8,30 @@ import numpy as np
 from ..._jaxpr.graph import Node
 from ..._jaxpr.sites import MOVES
 from ..._source.syntax import parse_expression
-from .entries import Entry, operands_of
+from .single_entries import SingleEntry, operands_of
 
 MASK_SIZE = 1e8  # no score is this large, so it is a mask even if it was passed in
-_MAX_STEPS = 12  # between a mask's constant and the `exp` of a softmax
-_HAND_ON_A_MASK = MOVES | set("add div max min mul neg select_n sub".split())
+_MAX_OPERATIONS = 12  # between a mask's constant and the `exp` of a softmax
+_KEEP_A_MASK_LARGE = MOVES | set("add div max min mul neg select_n sub".split())
 
 
-def is_mask(entry: Entry) -> bool:
-    """Whether a number owes its size to a constant, as `where(mask, scores, -1e4)` does."""
+def is_mask(entry: SingleEntry) -> bool:
+    """Whether a number owes its size to a large constant, as in `where(mask, scores, -1e4)`."""
     size = abs(entry.value)
     if size >= MASK_SIZE:
         return True
-    for _ in range(_MAX_STEPS):
+    for _ in range(_MAX_OPERATIONS):
         node = entry.maker
-        if node is None or node.name not in _HAND_ON_A_MASK or not (operands := operands_of(entry, node)):
+        if node is None or node.name not in _KEEP_A_MASK_LARGE or not (operands := operands_of(entry, node)):
             break
         entry = max(operands, key=lambda operand: abs(operand.value))
     return entry.slot in entry.scope.graph.constants and size / 2 < abs(entry.value) < 2 * size
 
 
-def vanished_constant(node: Node, operands: Sequence[Entry]) -> float | None:
-    """The `1e-8` of `variance + 1e-8` in float16.
+def vanished_constant(node: Node, operands: Sequence[SingleEntry]) -> float | None:
+    """A constant in an operation's source that is 0 in its dtype, such as the `1e-8` of `variance + 1e-8` in float16.
 
-    JAX rounds it as it traces, so the program has just a 0. Only the source still has the number.
+    JAX rounds it as it traces, so the jaxpr has just a 0. Only the source still has the number.
     """
     zeros = [entry for entry in operands if entry.value == 0 and entry.slot in entry.scope.graph.constants]
     frame = node.site.frames[0] if node.site.frames else None

@@ -1,9 +1,11 @@
 """How a value came to be so large that it overflowed.
 
-From the operation that overflowed, go back to its largest operand, again and again. Where that is a loop's state, read
-its size at earlier iterations. Where the same line comes by many times, as in unrolled layers, read it at each.
+From the operation that overflowed, go back to its largest operand, again and again. If that is a loop's carry, read its
+size at earlier iterations. If the same line is passed many times, as in unrolled layers, read its size at each. A
+value's size is that of its largest finite entry.
 """
 
+import bisect
 import itertools
 import math
 from collections import defaultdict
@@ -17,21 +19,24 @@ from ..._jax.arrays import is_inexact
 from ..._jaxpr.graph import Node
 from ..._jaxpr.identify.functions import library_calls
 from ..._jaxpr.sites import CONTROL, LOOPS, MOVES, Site
-from ..._report.evidence.roots import Growth, Pace, Size
+from ..._report.evidence.roots import Growth, GrowthPace, SizeAtStep
 from ..places import place_of
-from .scopes import Carry, Operand, Scope
+from ..values.scope import Scope
 
-MAX_SAMPLES = 64  # of a loop's iterations. Each winds the loop once
+MAX_SAMPLES = 64  # iterations at which a carry is read. Each runs a part of the loop again
 MIN_GROWTH = 30.0  # healthy values vary by less than this, and in float16 an overflow needs little more
 MIN_REPEATS = 3  # with fewer sizes, growth can't be told from a jump
-JUMP_SHARE = 0.8  # of all growth, in orders of magnitude, at one step. Repeated squaring has 0.5 at its last
+# A step is a jump if it has this share of all growth, in orders of magnitude. Repeated squaring has 0.5 at its last.
+JUMP_SHARE = 0.8
 LEVEL = 2.0  # sizes within this factor count as the same
 # Growth is steady unless one half of it has this many times the other's orders of magnitude.
 UNEVEN = 3.0
 MODEST = 1e3  # a weight or a constant up to this is a factor of the growth, and not the thing that grows
 
 
-class _Made(NamedTuple):
+class _OperationSizes(NamedTuple):
+    """The size of an operation's result, and of its largest operand."""
+
     site: Site
     iterations: tuple[int, ...]
     size: float
@@ -40,14 +45,14 @@ class _Made(NamedTuple):
 
 def growth_before(scope: Scope, node: Node) -> Growth | None:
     """The greatest growth on the way to an operation, if there is any to speak of."""
-    way = _Way()
-    position = way.largest_operand(scope, node)
+    path = _LargestOperandPath()
+    position = path.largest_operand(scope, node)
     while position:
         check_deadline()
-        position = way.back(*position)
-    found = [growth for growth in (*way.in_loops, _over_repeats(way.made)) if growth]
-    # A jump that is found in one operation has a line, and so is preferred to the same one in a loop's state.
-    jump = _in_one_operation(way.made)
+        position = path.back(*position)
+    found = [growth for growth in (*path.in_loops, _over_repeats(path.made)) if growth]
+    # A jump that is found in one operation has a line, and so is preferred to the same one in a loop's carry.
+    jump = _in_one_operation(path.made)
     greatest = max(found, key=_orders, default=None)
     if jump and (greatest is None or _orders(jump) >= JUMP_SHARE * _orders(greatest)):
         return jump
@@ -55,27 +60,33 @@ def growth_before(scope: Scope, node: Node) -> Growth | None:
 
 
 def _orders(growth: Growth) -> float:
+    """By how many orders of magnitude a value grew."""
     return math.log10(growth.last.size) - math.log10(growth.first.size)
 
 
 def _size(array: np.ndarray) -> float:
-    """That of the largest finite entry."""
     sizes = np.abs(array)
     largest = float(sizes.max(initial=0))
     return largest if math.isfinite(largest) else float(sizes.max(initial=0, where=np.isfinite(sizes)))
 
 
-class _Way:
-    """What was measured on the way back, the latest first."""
+class _LargestOperandPath:
+    """Goes back through the largest operands, one value at a time.
+
+    Attributes:
+        made: The operations that it has passed, the latest first.
+        in_loops: For each loop that it has passed, the growth there, if any.
+    """
 
     def __init__(self) -> None:
-        self.made: list[_Made] = []
+        self.made: list[_OperationSizes] = []
         self.in_loops: list[Growth | None] = []
 
     def largest_operand(self, scope: Scope, node: Node) -> tuple[Scope, int] | None:
         def rank(slot: int) -> tuple[bool, float]:
-            size, maker = _size(scope.array(slot)), scope.graph.origin(slot, MOVES)
-            is_given = maker is None and not isinstance(scope.source(slot), Carry)
+            size, source = _size(scope.array(slot)), scope.source(slot)
+            is_carried = source is not None and source.carry is not None
+            is_given = scope.graph.origin(slot, MOVES) is None and not is_carried
             return size > MODEST or not is_given, size
 
         slots = [slot for slot in node.ins if is_inexact(scope.graph.avals[slot])]
@@ -84,6 +95,7 @@ class _Way:
         return (scope, slots[0]) if slots else None
 
     def back(self, scope: Scope, slot: int) -> tuple[Scope, int] | None:
+        """The value to look at after this one, or None at an input or a constant."""
         node = scope.maker(slot)
         if node is None:
             return self._out_of_body(scope, slot)
@@ -91,13 +103,13 @@ class _Way:
             operand = self.largest_operand(scope, node)
             if operand and node.name not in MOVES:
                 sizes = _size(scope.array(slot)), _size(scope.array(operand[1]))
-                self.made.append(_Made(node.site, scope.iterations, *sizes))
+                self.made.append(_OperationSizes(node.site, scope.iterations, *sizes))
             return operand
 
         result, step = node.outs.index(slot), 0
         if node.name in LOOPS:
             if result < scope.loop(node).carried:
-                return self._through_state(scope, node, result, scope.length(node))
+                return self._through_carry(scope, node, result, scope.length(node))
             sizes = [_size(row) for row in scope.array(slot)]
             if not sizes:
                 return None
@@ -106,26 +118,27 @@ class _Way:
         return body, body.graph.outputs[result]
 
     def _out_of_body(self, scope: Scope, slot: int) -> tuple[Scope, int] | None:
-        parent, holder, source = scope.parent, scope.holder, scope.source(slot)
-        if parent and holder and isinstance(source, Carry):
-            return self._through_state(parent, holder, source.position, scope.step)
-        if not (parent and holder and isinstance(source, Operand)):
+        source = scope.source(slot)
+        if source is None:
             return None
-        if source.row is not None and scope.step:
-            rows, loop = parent.array(source.slot), parent.loop(holder)
+        if source.carry is not None:
+            return self._through_carry(source.scope, source.node, source.carry, scope.step)
+        if source.row is not None and scope.step:  # is this slice of a scanned input far larger than the earlier ones?
+            rows, loop = source.scope.array(source.slot), source.scope.loop(source.node)
             earlier = _size(rows[loop.index(np.arange(scope.step))])
-            now = Size(_size(rows[source.row]), source.row)
+            now = SizeAtStep(_size(rows[source.row]), source.row)
             if 0 < earlier < now.size / MIN_GROWTH:
-                first, place = Size(earlier, loop.index(scope.step - 1)), place_of(holder.site)
-                self.in_loops.append(Growth(pace=Pace.INPUT_JUMPS, place=place, first=first, last=now))
-        return parent, source.slot
+                first, place = SizeAtStep(earlier, loop.index(scope.step - 1)), place_of(source.node.site)
+                self.in_loops.append(Growth(pace=GrowthPace.INPUT_JUMPS, place=place, first=first, last=now))
+        return source.scope, source.slot
 
-    def _through_state(self, scope: Scope, node: Node, position: int, steps: int) -> tuple[Scope, int]:
+    def _through_carry(self, scope: Scope, node: Node, position: int, steps: int) -> tuple[Scope, int]:
         self.in_loops.append(_over_iterations(scope, node, position, steps))
         return scope, scope.first_carry(node, position)
 
 
 def _over_iterations(scope: Scope, node: Node, position: int, steps: int) -> Growth | None:
+    """The growth of one array of a loop's carry over its first `steps` iterations."""
     sizes: dict[int, float] = {}
 
     def size_after(step: int) -> float:
@@ -136,24 +149,23 @@ def _over_iterations(scope: Scope, node: Node, position: int, steps: int) -> Gro
 
     if steps < 2:
         return None
-    for step in np.linspace(steps - 1, 0, min(steps, MAX_SAMPLES)):  # a loop winds back quicker than forth
+    for step in np.linspace(steps - 1, 0, min(steps, MAX_SAMPLES)):  # `Loop.at` is quickest with falling steps
         size_after(round(step))
     start = _start_of_growth(sizes)
     if start is None:
         return None
-    # If one step makes most of the growth, it is the one that passes halfway. Bisect for that.
-    before, after, halfway = start, steps - 1, math.sqrt(sizes[start]) * math.sqrt(sizes[steps - 1])
-    while after - before > 1:
-        middle = (before + after) // 2
-        before, after = (middle, after) if size_after(middle) < halfway else (before, middle)
+    # If one step makes most of the growth, it is the one that passes the geometric mean. The bisection is run only so
+    # that `sizes` gets the steps on both sides of that one.
+    halfway = math.sqrt(sizes[start]) * math.sqrt(sizes[steps - 1])
+    bisect.bisect_left(range(steps - 1), halfway, lo=start + 1, key=size_after)
 
     pace, first, last = _pace(sizes, start)
     index = scope.loop(node).index
     return Growth(
         pace=pace,
         place=place_of(node.site),
-        first=Size(sizes[first], index(first)),
-        last=Size(sizes[last], index(last)),
+        first=SizeAtStep(sizes[first], index(first)),
+        last=SizeAtStep(sizes[last], index(last)),
         is_gradient=node.site.transposed,
     )
 
@@ -166,23 +178,23 @@ def _start_of_growth(sizes: dict[int, float]) -> int | None:
     return max(step for step, size in sizes.items() if 0 < size < LEVEL * least)
 
 
-def _pace(sizes: dict[int, float], start: int) -> tuple[Pace, int, int]:
+def _pace(sizes: dict[int, float], start: int) -> tuple[GrowthPace, int, int]:
     """How a value grew from `start` on, and between which steps."""
     logs = {step: math.log(sizes[step]) for step in sorted(sizes) if step >= start and sizes[step]}
     end = max(logs)
     for before, after in itertools.pairwise(logs):
         if after == before + 1 and logs[after] - logs[before] >= JUMP_SHARE * (logs[end] - logs[start]):
-            return Pace.JUMPS, before, after
+            return GrowthPace.JUMPS, before, after
     halfway = float(np.interp((start + end) / 2, list(logs), list(logs.values())))
     early, late = halfway - logs[start], logs[end] - halfway
     if early > UNEVEN * late:
-        return Pace.SLOWS, start, end
-    return (Pace.QUICKENS if late > UNEVEN * early else Pace.STEADY), start, end
+        return GrowthPace.SLOWS, start, end
+    return (GrowthPace.QUICKENS if late > UNEVEN * early else GrowthPace.STEADY), start, end
 
 
-def _over_repeats(made: Sequence[_Made]) -> Growth | None:
-    """The growth from one run of an expression to the next."""
-    visits: dict[object, list[_Made]] = defaultdict(list)
+def _over_repeats(made: Sequence[_OperationSizes]) -> Growth | None:
+    """The greatest growth from one run of an expression to the next, as in a Python loop over layers."""
+    visits: dict[object, list[_OperationSizes]] = defaultdict(list)
     for each in reversed(made):
         if each.site.frames:
             # One call of the user's can hold the same primitive several times, but at different places inside it.
@@ -198,8 +210,8 @@ def _over_repeats(made: Sequence[_Made]) -> Growth | None:
             growth = Growth(
                 pace=pace,
                 place=place_of(site),
-                first=Size(sizes[first], first),
-                last=Size(sizes[last], last),
+                first=SizeAtStep(sizes[first], first),
+                last=SizeAtStep(sizes[last], last),
                 is_gradient=site.transposed,
                 is_unrolled=True,
             )
@@ -207,17 +219,17 @@ def _over_repeats(made: Sequence[_Made]) -> Growth | None:
     return max(found, key=_orders, default=None)
 
 
-def _in_one_operation(made: Sequence[_Made]) -> Growth | None:
-    """An operation that gave nearly all the size that arrived at the overflow."""
+def _in_one_operation(made: Sequence[_OperationSizes]) -> Growth | None:
+    """The growth in a single operation, if one made nearly all of the size that arrived at the overflow."""
     if not made or not made[0].size > MODEST:
         return None
     for each in made:
         if each.site.frames and each.size / max(each.operand_size, 1) >= made[0].size ** JUMP_SHARE:
             return Growth(
-                pace=Pace.OPERATION_JUMPS,
+                pace=GrowthPace.OPERATION_JUMPS,
                 place=place_of(each.site, iterations=each.iterations),
-                first=Size(each.operand_size or 1.0, 0),
-                last=Size(each.size, 1),
+                first=SizeAtStep(each.operand_size or 1.0, 0),
+                last=SizeAtStep(each.size, 1),
                 is_gradient=each.site.transposed,
             )
     return None

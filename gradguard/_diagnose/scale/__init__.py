@@ -1,27 +1,5 @@
-"""Gradients that vanish or explode: along a loop or through layers, at one operation, in float16, or by cancelling."""
+"""Gradients that vanish or explode.
 
-from ..._report import Chart
-from ..._report.evidence import Float16Overflow, Float16Underflow, LargeGradient, Saturated, Trend
-from ..._report.kinds import Kind
-from . import operations, trends
-from .leaves import Leaves
-
-Problem = Trend | Saturated | LargeGradient | Float16Underflow | Float16Overflow
-
-MAX_SCAN_CHARTS = 6  # a model that scans in every layer would otherwise fill pages
-
-
-def scale_problems(leaves: Leaves, as_float16: bool) -> tuple[list[Problem], list[Chart]]:
-    """The evidence, and charts of the gradient by layer and by iteration. `as_float16` judges every dtype as that."""
-    in_scans, scan_charts = trends.along_scans(leaves)
-    in_layers, layer_charts = trends.through_layers(leaves)
-    found: list[Problem] = [*in_scans, *in_layers]
-
-    # A trend explains more than its largest step would.
-    kinds = {trend.kind for trend in [*in_scans, *in_layers]}
-    if Kind.VANISHING not in kinds:
-        found += operations.saturated(leaves)
-    if Kind.EXPLODING not in kinds:
-        found += operations.large(leaves)
-    found += operations.beyond_float16(leaves, as_float16)
-    return found, [*layer_charts, *scan_charts[:MAX_SCAN_CHARTS]]
+`explain.py` is the way in to `trends.py`, for a loop or a stack of layers, and `operations.py`, for a single operation
+and for float16. `cancelled.py` finds gradients that are only the rounding error of terms that cancel.
+"""

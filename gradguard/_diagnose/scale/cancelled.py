@@ -2,8 +2,9 @@
 
     jax.nn.softmax(scores + bias)    # a scalar bias has no effect, and its gradient is rounding error: say 3e-9
 
-Is 3e-9 small? That depends on the terms that it is the sum of, and those are measured: every sum in the backward pass
-gets a little relative noise. Terms of size 1 then leave about `NOISE` in the gradient, where they no longer cancel.
+Whether 3e-9 is small depends on the terms that it is the sum of. To measure those, each term of every sum in the
+backward pass is multiplied by a random factor of about `1 ± NOISE`. Terms of size 1 then fail to cancel, and change the
+gradient by about `NOISE`.
 """
 
 from collections.abc import Sequence
@@ -26,19 +27,21 @@ from ..._replay.runner import Runner
 from ..._report.evidence import Cancelled
 
 NOISE = 2.0**-6  # the smallest power of two that still shows in bfloat16, with its 8 bits
-# A gradient is negligible within this many roundings of its terms, which allows for long sums. The share is kept
-# between two bounds: in float64 real gradients can be far above rounding and still mean nothing, and in 16 bits real
-# gradients are often within it.
+# A gradient is negligible if it is within this many rounding errors of its terms, which allows for long sums. As a
+# share of the terms, that is clipped to two bounds: in float64 a gradient can be far above rounding and still mean
+# nothing, and in 16 bits real gradients are often within it.
 _ROUNDINGS, _LEAST_SHARE, _MOST_SHARE = 32, 1e-8, 1e-5
-# Parameters are nudged by this share of themselves: enough to leave a minimum, and too little to leave a flat region.
-_NUDGE = (0.02, 0.05)
-_SIZE_OF_ZERO = 0.1  # a parameter that is 0 is nudged as if it were this, a usual size for a weight
-# Nudging idle entries may change the loss by this many roundings, or by this share of what nudging all entries does.
+# For a nearby point, each parameter is moved by a share of itself in this range. That is enough to leave a minimum, and
+# too little to leave a flat region.
+_MOVE = (0.02, 0.05)
+_SIZE_OF_ZERO = 0.1  # a parameter that is 0 is moved as if it were this, a usual size for a weight
+# Moving entries that have no effect may change the loss by this many rounding errors, or by this share of what moving
+# all entries does.
 _LOSS_ROUNDINGS, _IDLE_SHARE = 64, 1e-4
 MAX_LISTED = 16  # entries of a leaf
 
 
-class _Cancelling(NamedTuple):
+class _CancellingEntries(NamedTuple):
     """Which entries of a leaf's gradient cancel, and the size of the terms at each of those."""
 
     mask: np.ndarray
@@ -46,10 +49,10 @@ class _Cancelling(NamedTuple):
 
 
 class Cancellation:
-    """Experiments on one gradient program: with noise in its sums, and at parameters that are nudged a little.
+    """Runs a gradient again: with noise in its sums, and at nearby parameters.
 
-    An experiment that makes a loop run away shows nothing, so what rests on it is not claimed. Leaves are known by
-    their position among the differentiated ones.
+    Leaves are given by their position among the differentiated ones. If such a run makes a `while_loop` go on for too
+    long, it shows nothing, and nothing is reported.
     """
 
     def __init__(self, run: Run) -> None:
@@ -57,11 +60,12 @@ class Cancellation:
         self._positions = [len(run.replay.constants) + i for i in run.replay.subject.wrt]
 
     def stays_flat(self, leaf: int) -> bool:
-        """Whether a gradient that is zero is so nearby as well, and not because its terms cancel."""
-        nudged = self._nudged_gradients
-        return nudged is not None and leaf not in self._cancelling and not to_host(nudged[leaf]).any()
+        """Whether a gradient that is zero is so at nearby parameters too, and not because its terms cancel."""
+        moved = self._nearby_gradients
+        return moved is not None and leaf not in self._cancelling and not to_host(moved[leaf]).any()
 
     def evidence(self, skipped: set[str]) -> list[Cancelled]:
+        """The evidence for all leaves but the `skipped` that have entries with no effect on the loss."""
         names = self._replay.subject.leaves
         found = {leaf: entries for leaf, entries in self._cancelling.items() if names[leaf] not in skipped}
         if not found or not self._loss_ignores(found):
@@ -76,7 +80,7 @@ class Cancellation:
 
     @cached_property
     def _wanted(self) -> list[int]:
-        """The loss, and then the gradients."""
+        """The positions of the loss and of the gradients among the replay's outputs."""
         return [0, *range(self._replay.output_count, len(self._replay.jaxpr.outvars))]
 
     @cached_property
@@ -90,20 +94,20 @@ class Cancellation:
         return Runner(jaxpr, self._wanted, self._compiled, original=self._replay), noise
 
     @cached_property
-    def _nudged_values(self) -> list[Any]:
+    def _nearby_values(self) -> list[Any]:
         values, random = self._replay.values, np.random.default_rng(0)
         for position in self._positions:
-            values[position] = _nudged(to_host(values[position]), random).astype(jnp.result_type(values[position]))
+            values[position] = _moved(to_host(values[position]), random).astype(jnp.result_type(values[position]))
         return values
 
     @cached_property
-    def _nudged_gradients(self) -> list[Any] | None:
+    def _nearby_gradients(self) -> list[Any] | None:
         try:
-            return self._plain(self._nudged_values)[1:]
+            return self._plain(self._nearby_values)[1:]
         except Runaway:
             return None
 
-    def _cancelling_at(self, values: Sequence[Any], gradients: Sequence[Any]) -> list[_Cancelling]:
+    def _cancelling_at(self, values: Sequence[Any], gradients: Sequence[Any]) -> list[_CancellingEntries]:
         runner, noise = self._noisy
         found = []
         for position, stored, noisy in zip(self._positions, gradients, runner([*noise, *values])[1:]):
@@ -112,34 +116,37 @@ class Cancellation:
             plain = to_host(stored)
             terms = np.asarray(np.abs(to_host(noisy) - plain) / NOISE)
             mask = np.asarray((terms > 0) & (np.abs(plain) <= share * terms))
-            found.append(_Cancelling(mask, terms[mask]))
+            found.append(_CancellingEntries(mask, terms[mask]))
         return found
 
     @cached_property
-    def _cancelling(self) -> dict[int, _Cancelling]:
+    def _cancelling(self) -> dict[int, _CancellingEntries]:
         """The entries that cancel here and nearby too, and so not by chance or at a minimum."""
         try:
             here = self._cancelling_at(self._replay.values, self._gradients)
-            if not any(entries.mask.any() for entries in here) or self._nudged_gradients is None:
+            if not any(entries.mask.any() for entries in here) or self._nearby_gradients is None:
                 return {}
-            nearby = self._cancelling_at(self._nudged_values, self._nudged_gradients)
+            nearby = self._cancelling_at(self._nearby_values, self._nearby_gradients)
         except Runaway:
             return {}
         found = {}
         for leaf, (first, second) in enumerate(zip(here, nearby)):
             if (both := first.mask & second.mask).any():
-                found[leaf] = _Cancelling(both, first.terms[both[first.mask]])
+                found[leaf] = _CancellingEntries(both, first.terms[both[first.mask]])
         return found
 
-    def _loss_ignores(self, entries: dict[int, _Cancelling]) -> bool:
-        """Whether the loss stays put when just these entries are nudged. In a chaotic program noise proves nothing."""
-        partly_nudged = self._replay.values
+    def _loss_ignores(self, entries: dict[int, _CancellingEntries]) -> bool:
+        """Whether the loss stays the same when just these entries are moved.
+
+        This rules out a chaotic program, in which noise changes any gradient greatly.
+        """
+        partly_moved = self._replay.values
         for leaf, (mask, _) in entries.items():
             position = self._positions[leaf]
-            nudged = self._nudged_values[position]
-            partly_nudged[position] = np.where(mask, nudged, np.asarray(partly_nudged[position], nudged.dtype))
+            moved = self._nearby_values[position]
+            partly_moved[position] = np.where(mask, moved, np.asarray(partly_moved[position], moved.dtype))
         try:
-            points = self._replay.values, partly_nudged, self._nudged_values
+            points = self._replay.values, partly_moved, self._nearby_values
             loss, with_these, with_all = [to_host(self._plain(values)[0]) for values in points]
         except Runaway:
             return False
@@ -148,9 +155,9 @@ class Cancellation:
         return bool(abs(with_these - loss) <= max(rounding, _IDLE_SHARE * abs(with_all - loss)))
 
 
-def _nudged(leaf: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """It is computed in the leaf's own width, since one leaf may be half of a large model."""
-    least, most = _NUDGE
+def _moved(leaf: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """A leaf with each entry moved a little. It stays in its own precision, since it may be half of a large model."""
+    least, most = _MOVE
     share = random.random(leaf.shape, np.float32) * 2 - 1
     share = np.copysign(least + (most - least) * np.abs(share), share)
     return leaf + np.where(leaf == 0, _SIZE_OF_ZERO, leaf) * share

@@ -1,4 +1,4 @@
-"""The differentiated leaves with the sizes of their gradients, and the paths from them through a program."""
+"""The differentiated leaves with the sizes of their gradients, and the paths from them to the loss."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,12 +12,12 @@ from ..._jaxpr.sites import Path
 from ..flow.measure import Flow
 
 
-class Leaves:
-    """The leaves of a flow.
+class LeafGradients:
+    """The names and sizes of a flow's leaves, and the sizes of their gradients.
 
     Attributes:
-        sizes: The typical entry of each, or 1 where all are zero.
-        norms: Those of their gradients.
+        sizes: The mean absolute entry of each leaf, or 1 if all are zero.
+        norms: The norm of each leaf's gradient.
     """
 
     def __init__(self, flow: Flow, subject: Subject, gradients: Sequence[np.ndarray]) -> None:
@@ -35,19 +35,19 @@ class Leaves:
         return self.flow.gradient(slot)
 
     def feeding(self, slots: Sequence[int]) -> list[str]:
-        """The names of those whose gradient passes through any of some values."""
+        """The names of the leaves whose gradient passes through any of some values."""
         before = self.flow.graph.upstream(slots, self.flow.graph.smooth)
         return [name for name, slot in zip(self.names, self.flow.leaves) if slot in before]
 
 
-class Step(NamedTuple):
+class PathNode(NamedTuple):
     """An operation on a path, and the one of its results that the path goes on with."""
 
     node: Node
     result: int
 
 
-def longest_path(flow: Flow, starts: Sequence[int], end: int, within: Path = ()) -> list[Step]:
+def longest_path(flow: Flow, starts: Sequence[int], end: int, within: Path = ()) -> list[PathNode]:
     """The longest differentiable path from any of `starts` to `end`, inside the site at `within`.
 
     In a residual network that is the path through every layer, and not the shortcut.
@@ -68,6 +68,6 @@ def longest_path(flow: Flow, starts: Sequence[int], end: int, within: Path = ())
     path = []
     while end in reached_by:
         node, operand = reached_by[end]
-        path.append(Step(node, end))
+        path.append(PathNode(node, end))
         end = operand
     return path[::-1]

@@ -8,9 +8,9 @@ import numpy as np
 from ... import _ops
 from ..._ops import Trait
 from ..._report.evidence import Float16Overflow, Float16Underflow, LargeGradient, Saturated
-from ..flow.taps import FLOAT16_MAX
+from ..flow.gradient_stats import FLOAT16_MAX
 from ..places import place_of
-from .leaves import Leaves, longest_path
+from .leaves import LeafGradients, longest_path
 
 SATURATED_SLOPE = 1e-4  # tanh has this at 5.3, and the logistic function at 9.2
 MIN_SATURATED_INPUT = 3.0  # nearer to 0, a small ratio of norms comes from something else, such as a mask
@@ -20,8 +20,8 @@ LARGE = 1e6
 _FLOAT16_COARSE = 2.0**-20
 
 
-def saturated(leaves: Leaves) -> list[Saturated]:
-    """The first squashing function that lets almost nothing through, if there is one."""
+def saturated(leaves: LeafGradients) -> list[Saturated]:
+    """The first function such as `tanh` that passes almost none of the gradient back, if there is one."""
     flow = leaves.flow
     for node in flow.nodes.values():
         if not _ops.has_trait(node.name, Trait.SQUASHES) or node.ins[0] not in flow.perturbed:
@@ -34,14 +34,18 @@ def saturated(leaves: Leaves) -> list[Saturated]:
     return []
 
 
-def large(leaves: Leaves) -> list[LargeGradient]:
-    """A gradient is large if it is so both by itself and for a change in proportion to the parameter."""
+def large(leaves: LeafGradients) -> list[LargeGradient]:
+    """The evidence for gradients above `LARGE`, if there are any.
+
+    A parameter that is smaller than 1 naturally has a larger gradient, so its gradient is multiplied by its size first.
+    """
     flow = leaves.flow
     effects = [norm * min(size, 1.0) for norm, size in zip(leaves.norms, leaves.sizes)]
     if max(effects, default=0) <= LARGE:
         return []
     i = int(np.argmax(effects))
 
+    # Blame the operation that multiplies the gradient by the most on its way back to that leaf.
     gains, of_operand = [], leaves.norms[i]
     for node, result in longest_path(flow, [flow.leaves[i]], flow.graph.outputs[0]):
         of_result = flow.gradient(result)
@@ -62,22 +66,23 @@ def large(leaves: Leaves) -> list[LargeGradient]:
     return [evidence]
 
 
-def beyond_float16(leaves: Leaves, as_float16: bool) -> list[Float16Underflow | Float16Overflow]:
+def beyond_float16(leaves: LeafGradients, as_float16: bool) -> list[Float16Underflow | Float16Overflow]:
     """The first underflow and the first overflow that the gradient meets on its way back."""
     flow = leaves.flow
     found: dict[type, Float16Underflow | Float16Overflow] = {}
     for node in reversed(flow.nodes.values()):
         slot = node.outs[0]
-        back, is_float16 = flow.backflow.get(slot), flow.graph.avals[slot].dtype == jnp.float16
-        if back is None or not back.nonzero or not (as_float16 or is_float16):
+        measured, is_float16 = flow.backflow.get(slot), flow.graph.avals[slot].dtype == jnp.float16
+        if measured is None or not measured.nonzero or not (as_float16 or is_float16):
             continue
         least, largest = flow.extent(slot) or (0, 0)
-        typical = float(back.norm / math.sqrt(back.nonzero / back.runs))
-        underflows = back.below_float16 > back.nonzero / 2 or (is_float16 and typical < _FLOAT16_COARSE)
-        overflows = back.above_float16 or FLOAT16_MAX < max(-least, largest) < math.inf
+        # The root mean square of the gradient's entries that aren't 0.
+        typical = float(measured.norm / math.sqrt(measured.nonzero / measured.runs))
+        underflows = measured.below_float16 > measured.nonzero / 2 or (is_float16 and typical < _FLOAT16_COARSE)
+        overflows = measured.above_float16 or FLOAT16_MAX < max(-least, largest) < math.inf
         if underflows and Float16Underflow not in found:
             found[Float16Underflow] = Float16Underflow(place_of(node.site), leaves.feeding([slot]), typical)
         elif overflows and not underflows and Float16Overflow not in found:
-            in_gradient = bool(back.above_float16)
+            in_gradient = bool(measured.above_float16)
             found[Float16Overflow] = Float16Overflow(place_of(node.site), leaves.feeding([slot]), in_gradient)
     return list(found.values())

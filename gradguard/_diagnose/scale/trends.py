@@ -1,6 +1,6 @@
 """Gradients that grow or shrink geometrically, along a scan or through a stack of layers.
 
-Given the gradient's norms in the order that it meets the stages:
+A *stage* here is one iteration or one layer. Given the gradient's norms in the order of the backward pass:
 
     1, 3, 9, 27, 81, 243     exploding, 3× a stage
     1, 2, 3, ..., 250        not a fault: a sum that piles up gains little in its later half
@@ -22,9 +22,10 @@ from ..._report.evidence import Trend
 from ..._report.kinds import Kind
 from ..flow.measure import Flow
 from ..places import place_of
-from .leaves import Leaves, Step, longest_path
+from .leaves import LeafGradients, PathNode, longest_path
 
-# Over a whole loop or stack. Healthy recurrent models forget by several orders of magnitude, while few grow by two.
+# The factors over a whole loop or stack that count as a fault. In healthy recurrent models the gradient shrinks by
+# several orders of magnitude, while in few it grows by two.
 GROWTH, DECAY = 50.0, 1e-5
 MIN_STAGES = 6  # with fewer, each half is too short to tell a trend from one large step
 # Each half of the stages must have this share of the whole change, in logarithms. An even trend has 1/2.
@@ -33,13 +34,14 @@ _LATE_GROWTH = 5.0  # over the later half; a sum of equal terms grows 2× there,
 _MAX_EXPONENT = 700  # math.exp raises a little above this
 
 
-class _Change(NamedTuple):
+class _GeometricChange(NamedTuple):
     kind: Kind
     rate: float  # for each stage
     total: float
 
 
-def _geometric_change(norms: Sequence[float] | np.ndarray) -> _Change | None:
+def _geometric_change(norms: Sequence[float] | np.ndarray) -> _GeometricChange | None:
+    """The growth or decay of some norms, if it is large and spread over both halves of them."""
     values = np.asarray(norms, np.float64)
     stages = np.flatnonzero((values > 0) & np.isfinite(values))
     if len(stages) < MIN_STAGES:
@@ -49,14 +51,14 @@ def _geometric_change(norms: Sequence[float] | np.ndarray) -> _Change | None:
     total, early, late = logs[-1] - logs[0], middle - logs[0], logs[-1] - middle
     rate = math.exp(total / (stages[-1] - stages[0]))
     if total > math.log(GROWTH) and min(early, late) > _GROWTH_SHARE * total and late > math.log(_LATE_GROWTH):
-        return _Change(Kind.EXPLODING, rate, math.exp(min(total, _MAX_EXPONENT)))
+        return _GeometricChange(Kind.EXPLODING, rate, math.exp(min(total, _MAX_EXPONENT)))
     if total < math.log(DECAY) and max(early, late) < _DECAY_SHARE * total:
-        return _Change(Kind.VANISHING, rate, math.exp(total))
+        return _GeometricChange(Kind.VANISHING, rate, math.exp(total))
     return None
 
 
-def _most_guilty(flow: Flow, path: Sequence[Step], kind: Kind) -> Site | None:
-    """The expression that gains or loses the most, over all the times that a path runs it."""
+def _largest_contributor(flow: Flow, path: Sequence[PathNode], kind: Kind) -> Site | None:
+    """The expression that amplifies or shrinks the gradient the most, over all the times that a path runs it."""
     log_gains: dict[Frame, float] = defaultdict(float)
     sites, of_operand = {}, None
     for node, result in path:
@@ -73,7 +75,8 @@ def _most_guilty(flow: Flow, path: Sequence[Step], kind: Kind) -> Site | None:
     return sites[extreme(log_gains, key=log_gains.__getitem__)]
 
 
-def along_scans(leaves: Leaves) -> tuple[list[Trend], list[Chart]]:
+def along_scans(leaves: LeafGradients) -> tuple[list[Trend], list[Chart]]:
+    """The trends and charts of the gradient of each scan's carry, by iteration."""
     flow = leaves.flow
     carries: dict[Path, list[int]] = defaultdict(list)
     for slot in flow.by_iteration:
@@ -99,7 +102,7 @@ def along_scans(leaves: Leaves) -> tuple[list[Trend], list[Chart]]:
             continue
         trend = Trend(
             kind=change.kind,
-            place=place_of(_most_guilty_in_body(flow, scan, links, slots, change.kind) or scan),
+            place=place_of(_contributor_in_body(flow, scan, links, slots, change.kind) or scan),
             leaves=leaves.feeding(slots),
             rate=change.rate ** (1 / stride),
             total=change.total,
@@ -112,7 +115,10 @@ def along_scans(leaves: Leaves) -> tuple[list[Trend], list[Chart]]:
 
 
 def _only_forgets_its_start(flow: Flow, links: list[Node], length: int) -> bool:
-    """Forgetting a fixed start is what a converging iteration is for. Inputs or parameters are another matter."""
+    """Whether a scan has no scanned floats, and no initial carry that depends on a leaf.
+
+    A vanishing gradient is then no fault: a converging iteration is meant to forget its starting guess.
+    """
     for link in links:
         (source,), (target,) = link.ins, link.outs
         if source > target or source in flow.carried:
@@ -124,14 +130,15 @@ def _only_forgets_its_start(flow: Flow, links: list[Node], length: int) -> bool:
     return True
 
 
-def _most_guilty_in_body(flow: Flow, scan: Site, links: list[Node], carries: list[int], kind: Kind) -> Site | None:
+def _contributor_in_body(flow: Flow, scan: Site, links: list[Node], carries: list[int], kind: Kind) -> Site | None:
     feedback = [link for link in links if link.ins[0] in carries and len(flow.graph.producers[link.outs[0]]) > 1]
     path = longest_path(flow, [link.outs[0] for link in feedback], carries[0], within=scan.path)
     # The path is a cycle: the operand of its first step is the result of its last.
-    return _most_guilty(flow, [*path[-1:], *path], kind)
+    return _largest_contributor(flow, [*path[-1:], *path], kind)
 
 
-def through_layers(leaves: Leaves) -> tuple[list[Trend], list[Chart]]:
+def through_layers(leaves: LeafGradients) -> tuple[list[Trend], list[Chart]]:
+    """The trend and the chart of the gradient along the longest path from a leaf to the loss, outside scans."""
     flow = leaves.flow
     path = longest_path(flow, flow.leaves, flow.graph.outputs[0])
     layers, are_products = _layer_positions(path)
@@ -142,9 +149,10 @@ def through_layers(leaves: Leaves) -> tuple[list[Trend], list[Chart]]:
     chart = Chart("Gradient by layer", x_label, "gradient norm", list(range(len(layers))), list(map(number, norms)))
 
     change = _geometric_change(norms[::-1])
-    site = _most_guilty(flow, path[layers[0] : layers[-1] + 1], change.kind) if change else None
+    site = _largest_contributor(flow, path[layers[0] : layers[-1] + 1], change.kind) if change else None
     if change is None or site is None:
         return [], [chart]
+    # The leaves of the first half of the layers are the ones that suffer.
     early = leaves.feeding([path[layers[len(layers) // 2]].result])
     trend = Trend(
         kind=change.kind, place=place_of(site), leaves=early, rate=change.rate, total=change.total, length=len(layers)
@@ -152,8 +160,11 @@ def through_layers(leaves: Leaves) -> tuple[list[Trend], list[Chart]]:
     return [trend], [chart]
 
 
-def _layer_positions(path: list[Step]) -> tuple[list[int], bool]:
-    """One step for each layer, and whether those are matrix products. If not, they are the most repeated operation."""
+def _layer_positions(path: list[PathNode]) -> tuple[list[int], bool]:
+    """One position on the path for each layer, and whether those are matrix products.
+
+    If there are too few products, the operation that the path repeats most often marks the layers.
+    """
     product = "product"
     kinds: dict[int, Hashable] = {}
     counts: Counter[Hashable] = Counter()

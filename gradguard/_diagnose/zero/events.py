@@ -1,32 +1,31 @@
-"""Gradients that are zero because a simulation is stopped by an event whose moment is never looked for.
+"""Gradients that are zero because an ODE solver stops at an event, without a root finder for its exact time.
 
     solution = diffeqsolve(..., event=Event(has_landed))
     return solution.ts[-1]    # the end of the step in which it landed, which no small change moves
 
-The cut is inside the solver's own derivative rule, where the ordinary search doesn't look.
+The gradient is blocked inside the solver's own derivative rule, where `search.py` doesn't look.
 """
 
 from collections.abc import Iterator
 
-import jax
 import jax.numpy as jnp
 
 from ... import _ops
 from ..._calls.subject import Subject
-from ..._jaxpr.compile.executables import shared_jit
 from ..._jaxpr.graph import Graph, Node
-from ..._jaxpr.observe import Observed, Observer, Visit, loop_depth
-from ..._jaxpr.sites import LOOPS, Site
+from ..._jaxpr.observe import loop_depth
+from ..._jaxpr.sites import LOOPS, Path, Site
 from ..._ops import Trait
 from ..._report.evidence import ZeroGradient, ZeroReason
 from ..places import place_of
+from ..values.largest import largest_at
 
-# What the ordinary search makes of a solver that passes no gradient back.
+# The reasons that `search.py` gives for a solver that passes no gradient back.
 _VAGUE = (ZeroReason.FLAT, ZeroReason.DROPPED, ZeroReason.RULE)
 
 
 def behind_events(subject: Subject, found: list[ZeroGradient]) -> list[ZeroGradient]:
-    """`found`, with an event as the cause where nothing but a solver's own workings was."""
+    """The same evidence, with an event as the reason wherever it only pointed into a solver that was stopped by one."""
     vague = [zero for zero in found if zero.reason in _VAGUE or (zero.place and zero.place.library_frames)]
     if not vague:
         return found
@@ -35,18 +34,18 @@ def behind_events(subject: Subject, found: list[ZeroGradient]) -> list[ZeroGradi
     outcomes = list(_outcomes(graph, tests))
     if not outcomes:
         return found
-    observer = _Fired([outcome.site for outcome, _ in outcomes])
-    has_fired = shared_jit(Observed(subject.traced.jaxpr, observer).records)(*subject.traced.values)
+    sites, traced = [outcome.site for outcome, _ in outcomes], subject.traced
+    has_fired = largest_at(sites, lambda visit: jnp.any(visit.results[0]), traced.jaxpr, traced.values)
     slots = {name: graph.inputs[i] for name, i in zip(subject.leaves, subject.wrt)}
 
     def event_behind(leaf: str) -> Site | None:
-        """The leaf moves what an event tests for, and reaches the loss in no other way."""
+        """The event that fired and whose condition depends on the leaf, if the loss does so in no other way."""
         moved = graph.downstream([slots[leaf]], graph.smooth)
         if graph.outputs[0] in moved:
             return None
         for outcome, reader in outcomes:
             site = outcome.site
-            own = [node for node in tests if _share_a_loop(node.site, site)]
+            own = [node for node in tests if _innermost_loop(node.site) == _innermost_loop(site)]
             is_tested = any(not moved.isdisjoint(node.ins) for node in own)
             if has_fired[site.path] and is_tested and graph.outputs[0] in graph.downstream(outcome.outs):
                 return reader.site
@@ -62,7 +61,7 @@ def behind_events(subject: Subject, found: list[ZeroGradient]) -> list[ZeroGradi
 
 
 def _outcomes(graph: Graph, tests: list[Node]) -> Iterator[tuple[Node, Node]]:
-    """Each operation that says whether an event has happened, with the solver's own that reads its answer."""
+    """Each operation that says whether an event has happened, with the solver's operation that reads its answer."""
     inside = {id(node) for node in tests}
     for node in tests:
         if graph.avals[node.outs[0]].dtype == bool and loop_depth(node.site):
@@ -71,22 +70,5 @@ def _outcomes(graph: Graph, tests: list[Node]) -> Iterator[tuple[Node, Node]]:
                 yield node, reader
 
 
-def _share_a_loop(first: Site, second: Site) -> bool:
-    def innermost_loop(site: Site) -> object:
-        return next((outer.path for outer in site.lineage[1:] if outer.name in LOOPS), None)
-
-    return innermost_loop(first) == innermost_loop(second)
-
-
-class _Fired(Observer[jax.Array]):
-    def __init__(self, sites: list[Site]) -> None:
-        self._paths = {site.path for site in sites}
-
-    def watches(self, site: Site) -> bool:
-        return site.path in self._paths
-
-    def start(self, site: Site) -> jax.Array:
-        return jnp.bool_(False)
-
-    def note(self, record: jax.Array, visit: Visit) -> jax.Array:
-        return record | jnp.any(visit.results[0])
+def _innermost_loop(site: Site) -> Path | None:
+    return next((outer.path for outer in site.lineage[1:] if outer.name in LOOPS), None)

@@ -2,7 +2,7 @@
 
     x / jnp.linalg.norm(x)    # for x near 1e20 the squares are inf, and so the result and its gradient are 0
 
-The search for a cut sees only a flat division there. The overflow is found by chasing that operation's operands.
+`search.py` sees only a division with a slope of 0 there. The overflow is found by following its operands back.
 """
 
 import dataclasses
@@ -16,13 +16,13 @@ from ..._replay.run import Run
 from ..._report.evidence import Place, ZeroGradient, ZeroReason
 from ..._report.evidence.roots import RootReason
 from ..flow.measure import Flow
-from ..nonfinite.masks import first
-from ..roots.chase import MAX_SUSPECTS, Chase, Flaw, Suspect
-from ..roots.confirm import confirm
-from ..roots.entries import Entry, is_real
-from ..roots.scopes import Scope
+from ..roots.check_in_float64 import confirm
+from ..roots.single_entries import SingleEntry, is_real
+from ..roots.suspects import MAX_SUSPECTS, Flaw, Suspect, SuspectSearch
+from ..values.masks import first
+from ..values.scope import Scope
 
-_VISITS = 2000  # an overflow is mostly a few operations before the cut, so this is ample
+_VISITS = 2000  # an overflow is mostly a few operations before the blocked gradient, so this is ample
 
 
 def behind_overflows(run: Run, flow: Flow, found: list[ZeroGradient]) -> list[ZeroGradient]:
@@ -33,6 +33,7 @@ def behind_overflows(run: Run, flow: Flow, found: list[ZeroGradient]) -> list[Ze
     if wide is None:
         return found
     names, start = run.replay.subject.leaves, run.replay.output_count
+    # The leaves that have a gradient in 64 bits.
     cured = {name for i, name in enumerate(names) if np.isfinite(wide[start + i]).all() and wide[start + i].any()}
     if not any(cured.intersection(zero.leaves) for zero in found):
         return found
@@ -49,7 +50,7 @@ def behind_overflows(run: Run, flow: Flow, found: list[ZeroGradient]) -> list[Ze
 
 
 def _merged(found: list[ZeroGradient]) -> list[ZeroGradient]:
-    """One overflow may cut different leaves off at different places. It is told once."""
+    """Join the evidence that has the same overflow as its cause, though it blocks its leaves at different places."""
     by_cause: dict[object, ZeroGradient] = {}
     for i, zero in enumerate(found):
         cause = tuple(zero.root.place.frames) if zero.root else i
@@ -65,7 +66,7 @@ def _is_infinite(flow: Flow, slot: int) -> bool:
 
 def _overflows_before(top: Scope, replay: Replay, place: Place) -> list[Suspect]:
     """The overflows behind the zeros and infinities that the call at a place gets."""
-    chase, suspects = Chase(_VISITS), []
+    search, suspects = SuspectSearch(_VISITS), []
     for candidate in replay.graph.nodes:
         if candidate.link or candidate.site.frames != list(place.frames):
             continue
@@ -78,7 +79,7 @@ def _overflows_before(top: Scope, replay: Replay, place: Place) -> list[Suspect]
             array = scope.array(slot)
             for flaw, entries in ((Flaw.INFINITE, np.isinf(array)), (Flaw.ZERO, array == 0)):
                 if entries.any():
-                    suspects += chase.suspects(Entry.at(scope, slot, first(np.asarray(entries))), flaw)
+                    suspects += search.suspects(SingleEntry.at(scope, slot, first(np.asarray(entries))), flaw)
     overflows = [suspect for suspect in suspects if suspect.reason is RootReason.OVERFLOW]
-    # A call's later operations see the same overflow, and also that it is only a step inside the call.
+    # The same overflow is found from several operations of the call. Prefer a suspect that is marked as inside it.
     return sorted(overflows, key=lambda suspect: not suspect.is_inner)[:MAX_SUSPECTS]

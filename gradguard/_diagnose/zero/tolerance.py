@@ -19,13 +19,14 @@ import numpy as np
 from ..._jaxpr.compile.executables import shared_jit
 from ..._jaxpr.finiteness import to_host
 from ..._jaxpr.interpreter import Interpreter
-from ..._jaxpr.observe import Observed, Observer, Visit
+from ..._jaxpr.observe import Visit
 from ..._jaxpr.sites import Site, all_sites
 from ..._replay.bounded import BoundedFunction
 from ..._replay.run import Run
 from ..._report.evidence import ZeroGradient, ZeroReason
 from ..._report.evidence.zero import SkippedSolve
 from ..places import place_of
+from ..values.largest import largest_at
 
 # The right-hand side is brought to each of these sizes in turn. Most tolerances are meant for the first.
 _SIZES = (1e0, 1e2, 1e4, 1e6, 1e8)
@@ -33,12 +34,12 @@ _SAME_GRADIENT = 1e-2  # relative to its largest entry: what an iterative solve 
 
 
 def behind_tolerance(run: Run, zeros: Sequence[int]) -> ZeroGradient | None:
-    """Those of the leaves at the positions `zeros` that get a gradient once the skipped solves are scaled."""
+    """The evidence for those leaves at the positions `zeros` that get a gradient once the skipped solves are scaled."""
     replay = run.replay
     solves = [site for site in all_sites(replay.jaxpr) if _is_solve(site)]
     if not solves:
         return None
-    sizes = shared_jit(Observed(replay.jaxpr, _Skipped()).records)(*replay.values)
+    sizes = largest_at(solves, _size_if_skipped, replay.jaxpr, replay.values)
     skipped = {site: size for site in solves if (size := float(sizes[site.path])) > 0}
     if not skipped:
         return None
@@ -51,7 +52,7 @@ def behind_tolerance(run: Run, zeros: Sequence[int]) -> ZeroGradient | None:
     scaled = shared_jit(BoundedFunction(gradients, ([np.float32(1)] * len(skipped), replay.values)))
     site, size = next(iter(skipped.items()))
     tries: list[tuple[float, list[np.ndarray]]] = []
-    is_settled = False
+    is_settled = False  # whether two scales in a row gave the same gradient
     for target in _SIZES:
         scales = [target / 10.0 ** math.floor(math.log10(each)) for each in skipped.values()]
         if max(scales) > float(np.finfo(np.float32).max):
@@ -78,12 +79,12 @@ def _are_same(ours: list[np.ndarray], theirs: list[np.ndarray]) -> bool:
 
 
 def _is_solve(site: Site) -> bool:
-    """A replay that has changed anything inside a solve, as it does in `cg`, holds it as a `jit` of the same name."""
+    """Whether a site is a linear solve. If a replay has changed its body, as for `cg`, it is a `jit` so named."""
     return "custom_linear_solve" in (site.name, site.eqn.params.get("name")) and _side_count(site) > 0
 
 
 def _side_count(site: Site) -> int:
-    """A solve's last operands are its right-hand side, and its first results the solution, of the same types."""
+    """How many arrays a solve's right-hand side has: its last operands, with the types of its first results."""
 
     def types(variables: Sequence[Any]) -> list[tuple[object, ...]]:
         return [(var.aval.shape, var.aval.dtype) for var in variables]
@@ -97,6 +98,7 @@ def _right_hand_side(site: Site, operands: Sequence[Any]) -> list[Any]:
 
 
 def _scaled(scale: jax.Array, interpreter: Interpreter, site: Site, operands: list[Any]) -> list[Any]:
+    """An interpreter's rule that solves for `scale` times the right-hand side, and scales the solution back."""
     sides = [(side * scale).astype(side.dtype) for side in _right_hand_side(site, operands)]
     results = interpreter.default(site, [*operands[: -len(sides)], *sides])
     return [*((result / scale).astype(result.dtype) for result in results[: len(sides)]), *results[len(sides) :]]
@@ -106,16 +108,7 @@ def _largest(arrays: Sequence[jax.Array]) -> jax.Array:
     return jnp.max(jnp.stack([jnp.max(jnp.abs(array), initial=0).astype(float) for array in arrays]))
 
 
-class _Skipped(Observer[jax.Array]):
-    """Keeps, for each solve, the largest right-hand side for which it gave all zeros."""
-
-    def watches(self, site: Site) -> bool:
-        return _is_solve(site)
-
-    def start(self, site: Site) -> jax.Array:
-        return jnp.zeros((), float)
-
-    def note(self, record: jax.Array, visit: Visit) -> jax.Array:
-        sides = _right_hand_side(visit.site, visit.operands)
-        is_skipped = _largest(visit.results[: len(sides)]) == 0
-        return jnp.maximum(record, jnp.where(is_skipped, _largest(sides), 0))
+def _size_if_skipped(visit: Visit) -> jax.Array:
+    """The largest entry of a solve's right-hand side if its solution is all zeros, and otherwise 0."""
+    sides = _right_hand_side(visit.site, visit.operands)
+    return jnp.where(_largest(visit.results[: len(sides)]) == 0, _largest(sides), 0)

@@ -1,4 +1,4 @@
-"""NaN and inf."""
+"""The evidence for a NaN or an infinity. `NonFinite` holds all of it."""
 
 import enum
 from collections.abc import Mapping, Sequence
@@ -17,11 +17,12 @@ from .roots import Growth, Root
 
 @dataclass(frozen=True)
 class Symptom:
-    """What the results of a step show.
+    """Which results of a step aren't finite.
 
     Attributes:
         value: "NaN", "Inf", or "NaN or Inf" if only the device's flags are known.
-        outputs: The names of those that aren't finite. `leaves` has the same for gradients.
+        outputs: The names of the bad outputs.
+        leaves: The names of the leaves with a bad gradient.
         entries: How many entries of those arrays aren't finite, and how many they have in all.
     """
 
@@ -48,7 +49,7 @@ class Operands(NamedTuple):
 
 
 class Conversion(NamedTuple):
-    """The later operation at which an infinity became NaN. `frame` is None if that is on the culprit's own line."""
+    """The later operation at which an infinity became NaN. `frame` is None if it is on the line that is blamed."""
 
     operation: str
     operands: Operands
@@ -56,7 +57,7 @@ class Conversion(NamedTuple):
     frame: Frame | None
 
 
-class Argument(NamedTuple):
+class PassedArgument(NamedTuple):
     """The part of a library call's argument that feeds the failing entry.
 
     Attributes:
@@ -76,14 +77,15 @@ class Argument(NamedTuple):
 
 
 class InsideCall(NamedTuple):
-    """The operation that fails is one step of a library's function, and so its operands are not the user's.
+    """The operation that fails is internal to a library's function, so the user has never seen its operands.
 
     Attributes:
         arguments: What the user passed. It is empty if that can't be had.
-        cause_is_of_step: The cause speaks of that step, and not of the function, so the step must be told too.
+        cause_is_of_step: The cause's text is about that operation, and not about the function, so the message must name
+            it.
     """
 
-    arguments: Sequence[Argument]
+    arguments: Sequence[PassedArgument]
     cause_is_of_step: bool
 
 
@@ -104,21 +106,21 @@ class BadIndex(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Made:
-    """An operation made the value.
+    """An operation made the NaN or the infinity `value`, at the index `element` of its result.
 
     Attributes:
         cause: Why, as a sentence without its full stop.
+        step: The operands of the equation that gave `value`. If `in_slope`, that is a part of the derivative's formula.
         overflowed: The dtype that was too small, if that is the cause.
         in_slope: The operation's own result is fine, and its derivative is not.
-        operands: What it got at `element`, if it is elementwise. `spread` then describes its result.
-        largest_operands: Otherwise, the largest magnitude in each operand. They are told only if `tell_largest`.
-        step: The elementary operation that gave `value`. In a slope, that is a part of the derivative's formula.
-        stopped_solver: The call whose loop ended early because it tested this NaN.
+        operands: What it got at `element`, if it is elementwise. `spread` then counts the bad entries of its result.
+        largest_operands: Otherwise, the largest magnitude in each operand. The message has them only if `tell_largest`.
+        stopped_solver: The call whose loop ended early because its condition met this NaN.
         masked_by: The `where` that keeps the value out of the loss.
         infinite_input: The name and entry of the argument that brought in the infinity, if this turned one into NaN.
         arrays: The whole operands, if they are small.
-        inside_call: What the user passed, if the operation is only a step of the function that they called.
-        bad_index: The index for which the operation had nothing to read.
+        inside_call: What the user passed, if the operation is internal to the function that they called.
+        bad_index: The index that was out of bounds, if that is the cause.
     """
 
     place: Place
@@ -186,15 +188,15 @@ class NonFinite(Evidence):
     """A NaN or an infinity, traced to its origin.
 
     Attributes:
-        advice: What the operation's entry recommends.
-        has_remedy: Whether the entry also has a remedy, which is offered only with a `proof`.
-        root: The earlier operation that made the culprit's operand bad.
+        advice: What the registry recommends for the operation.
+        has_remedy: Whether the registry also has a replacement for it. That is offered only with a `proof`.
+        proof_was_tried: Whether the search for a fix has ended.
+        was_given: The value was passed in or is a constant, and was not computed.
+        may_be_inherited: It came in with state that an earlier failing step may have left behind.
+        root: The root cause: the earlier operation that made the failing one's operand bad.
         growth: How the value that overflowed came to be so large.
         is_healthy_in_64_bits: The step was seen to be finite in 64 bits.
         is_healthy_unfused: It was seen to be finite when run one operation at a time.
-        proof_was_tried: Whether the search for a fix has ended.
-        was_given: The value was passed in or written down, and not computed.
-        may_be_inherited: It came in with state that an earlier failing step may have left behind.
         gave_up: The solver that was handed the value, and so had no answer. The value need not reach any output.
     """
 

@@ -1,4 +1,4 @@
-"""What lies behind a fault: an earlier rounding, or a value that has grown."""
+"""The evidence for the root cause of a fault: an earlier rounding, or a value that has grown."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,13 +20,13 @@ class RootReason(Word):
 
 @dataclass(frozen=True, kw_only=True)
 class Root:
-    """The earlier operation whose rounding made the operand on which the culprit fails.
+    """The earlier operation whose rounding made the operand on which a later one fails.
 
     Attributes:
         value: What it gave at `element`, in `dtype`.
-        exact: The same entry of the step in 64 bits, unless that is no better.
+        exact: The same entry when the step is run in 64 bits, unless that is no better.
         operands: What it got, if those are one or two numbers.
-        is_inner: It is a step inside the user's call, and `value` is not that call's result.
+        is_inner: It is an operation inside the user's call, and `value` is not that call's result.
         constant: The number in the source that became 0, if that is the underflow.
     """
 
@@ -41,7 +41,7 @@ class Root:
     constant: float | None = None
 
 
-class Pace(Word):
+class GrowthPace(Word):
     """How a value became large."""
 
     STEADY = "steady"  # by about the same factor at each step
@@ -49,10 +49,10 @@ class Pace(Word):
     SLOWS = "slows"  # as a running total does
     JUMPS = "jumps"  # at one step
     INPUT_JUMPS = "input_jumps"  # one slice of what a scan runs over is far larger than those before
-    OPERATION_JUMPS = "operation_jumps"
+    OPERATION_JUMPS = "operation_jumps"  # in a single operation
 
 
-class Size(NamedTuple):
+class SizeAtStep(NamedTuple):
     """A value's largest finite entry, at one iteration or one run of a line."""
 
     size: float
@@ -64,13 +64,13 @@ class Growth:
     """A value went from one size to another, in the loop or the operation at `place`.
 
     Attributes:
-        is_unrolled: The steps are not iterations, but count the times that the value passed that operation.
+        is_unrolled: There is no JAX loop. The steps count the times that the value passed that operation.
     """
 
-    pace: Pace
+    pace: GrowthPace
     place: Place
-    first: Size
-    last: Size
+    first: SizeAtStep
+    last: SizeAtStep
     is_gradient: bool = False
     is_unrolled: bool = False
 
@@ -80,5 +80,5 @@ class Growth:
 
     @property
     def factor(self) -> float:
-        """For each step, as a geometric mean."""
+        """The factor of growth for each step, as a geometric mean."""
         return self.last.size ** (1 / self.steps) / self.first.size ** (1 / self.steps)

@@ -1,4 +1,4 @@
-"""Vanishing and exploding gradients."""
+"""The evidence for vanishing and exploding gradients."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,9 +10,12 @@ from .place import Evidence, Place, Range, Scalar
 
 @dataclass(frozen=True, kw_only=True)
 class Trend(Evidence):
-    """A gradient grows or shrinks geometrically: by `rate` at each of `length` stages, and by `total` over all.
+    """A gradient grows or shrinks geometrically, along a scan or through layers.
 
-    The stages are the steps of a scan if `in_scan`, and otherwise layers. `place` is the operation that does the most.
+    Attributes:
+        place: The operation that contributes the most.
+        rate: The factor for each of the `length` iterations or layers. `total` is that over all of them.
+        scan: The line of the scan, if `in_scan` and it is known.
     """
 
     kind: Kind
@@ -27,7 +30,7 @@ class Trend(Evidence):
 
 @dataclass(frozen=True)
 class Saturated(Evidence):
-    """A squashing function got operands so far out that it passes on only `slope` of the gradient."""
+    """A function such as `tanh` got operands so far from 0 that it passes back only `slope` times the gradient."""
 
     place: Place
     leaves: Sequence[str]
@@ -37,7 +40,13 @@ class Saturated(Evidence):
 
 @dataclass(frozen=True, kw_only=True)
 class LargeGradient(Evidence):
-    """Of some large gradients, `largest` has this `norm` for entries of about `typical`. `place` gives it `gain`."""
+    """Some leaves have a very large gradient.
+
+    Attributes:
+        place: The operation that amplifies it the most, by the factor `gain`.
+        largest: The name of the worst leaf. Its gradient has this `norm`, and its own entries are of the size
+            `typical`.
+    """
 
     place: Place
     leaves: Sequence[str]
@@ -58,7 +67,7 @@ class Float16Underflow(Evidence):
 
 @dataclass(frozen=True)
 class Float16Overflow(Evidence):
-    """A value, or else its gradient, is too large for float16."""
+    """A value or, if `in_gradient`, its gradient is too large for float16."""
 
     place: Place
     leaves: Sequence[str]
@@ -67,10 +76,10 @@ class Float16Overflow(Evidence):
 
 @dataclass(frozen=True)
 class Cancelled(Evidence):
-    """The gradients of some leaves are what is left of much larger terms.
+    """The gradients of some leaves are only the rounding error of much larger terms that cancel.
 
     Attributes:
-        elements: For a leaf in which only some entries cancel, the first of those.
+        elements: For each leaf in which only some entries cancel, the indices of the first few.
         gradient: That of the first leaf, at its first such entry. `terms` is the size of what cancels there.
     """
 

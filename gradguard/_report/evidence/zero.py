@@ -1,4 +1,4 @@
-"""Gradients that are all zero."""
+"""The evidence for gradients that are all zero."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from .roots import Root
 
 
 class ZeroReason(Word):
-    """Why no gradient gets past an operation. Where several paths are cut, the earliest reason here is told."""
+    """Why no gradient gets past an operation. If several paths are blocked, the first reason here is reported."""
 
     DEAD_RELU = "dead_relu"
     SINGLE = "single"
@@ -52,10 +52,12 @@ class SkippedSolve:
 
 @dataclass(frozen=True)
 class ZeroGradient(Evidence):
-    """Some leaves get no gradient, because of the operation at `place`, whose operand had this range.
+    """Some leaves get no gradient, because of the operation at `place`.
 
     Attributes:
-        root: The overflow in the forward pass, if that is the reason. `solve` is the same for a tolerance.
+        operand: The range of its operand, if that explains it.
+        root: The overflow in the forward pass, if that is the reason.
+        solve: The solve that was skipped, if a tolerance is the reason.
     """
 
     leaves: Sequence[str]

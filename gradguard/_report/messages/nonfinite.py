@@ -18,7 +18,7 @@ from ..evidence import (
     Standing,
     Symptom,
 )
-from ..evidence.nonfinite import Argument, BadIndex, InsideCall
+from ..evidence.nonfinite import BadIndex, InsideCall, PassedArgument
 from ..kinds import Kind, Phase, Severity
 from ..model import Finding, number, show
 from ..phrases import at, listed, named, starting_with
@@ -88,7 +88,7 @@ def _add_giving_up(finding: Finding, gave_up: GaveUp) -> None:
 
 
 def add_streak(finding: Finding, steps: int) -> None:
-    """For a fault that was held back, because the program seemed to deal with it."""
+    """Say how many steps in a row failed, for a fault that was held back because the program seemed to handle it."""
     if steps > 1:
         finding.cause += f" This is the first of {steps} failing steps in a row, so the program doesn't get over it."
         finding.details["streak"] = steps
@@ -116,11 +116,7 @@ def _title(symptom: Symptom) -> str:
 
 
 def _made(made: Made) -> Finding:
-    sentences = [_what_happened(made)]
-    if made.overflowed:
-        sentences.append(f"{made.cause} {made.overflowed}.")
-    else:
-        sentences.append(f"{made.cause}.")
+    sentences = [_what_happened(made), f"{made.cause} {made.overflowed}." if made.overflowed else f"{made.cause}."]
     if made.bad_index and made.bad_index.source:
         name, element = made.bad_index.source
         verb = "was computed from" if made.bad_index.is_computed else "came from"
@@ -186,10 +182,10 @@ def _out_of_bounds(made: Made, index: BadIndex) -> str:
 
 
 def _inside_call(made: Made, call: InsideCall) -> str:
-    """What the user passed and then, if the cause needs it, the step that failed."""
+    """What the user passed and then, if the cause needs it, the operation inside the call that failed."""
     subject = starting_with(made.place.operation)
     in_derivative = made.in_slope or made.phase == Phase.BACKWARD
-    # Where the failing entry depends on much of a large argument, a few of its parts say less than the library's line.
+    # If the failing entry depends on many arrays, such as all of a model's, the library's own line says more.
     if not call.arguments or (made.place.library_frames and len(call.arguments) > MAX_ARGUMENTS):
         opening = f"{subject} has no finite derivative here" if in_derivative else f"{subject} made {show(made.value)}"
     else:
@@ -200,7 +196,7 @@ def _inside_call(made: Made, call: InsideCall) -> str:
         return f"{opening}."
 
     step = f"`{made.primitive}`"
-    # With no argument before it, an internal value would be taken for one. And an overflow needs none.
+    # Show the internal operands only after the arguments, so that they aren't taken for those. An overflow needs none.
     if made.operands and call.arguments and not made.overflowed:
         step = _formula(made.operands) if made.operands.symbol else f"{step} of {_formula(made.operands)}"
     if made.in_slope:
@@ -209,7 +205,7 @@ def _inside_call(made: Made, call: InsideCall) -> str:
     return f"{opening}. {where}, {step} gave {show(made.value)}."
 
 
-def _arguments(arguments: Sequence[Argument], spread: Spread | None) -> str:
+def _arguments(arguments: Sequence[PassedArgument], spread: Spread | None) -> str:
     if len(arguments) == 1:
         (argument,) = arguments
         if spread and argument.entries == 1 and spread.size == argument.size:
@@ -227,7 +223,7 @@ def _arguments(arguments: Sequence[Argument], spread: Spread | None) -> str:
     return f"{', '.join(parts[:-1])}, and {parts[-1]}"
 
 
-def _argument(argument: Argument, unnamed: str = "") -> str:
+def _argument(argument: PassedArgument, unnamed: str = "") -> str:
     """Such as "0.0 at [1]", "all zeros at [2, :]", "-inf in all of [1, :]" or "entries from 1.0 to 2.0 in x"."""
     block = ""
     if argument.entries < argument.size:

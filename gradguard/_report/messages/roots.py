@@ -1,9 +1,9 @@
-"""Messages for what lies behind a fault."""
+"""Messages for the root cause of a fault, and for the growth before an overflow."""
 
 from typing import Any
 
 from ..evidence import NonFinite, Place
-from ..evidence.roots import Growth, Pace, Root, RootReason
+from ..evidence.roots import Growth, GrowthPace, Root, RootReason
 from ..model import Finding, show
 from ..phrases import at, named, starting_with
 
@@ -26,6 +26,7 @@ _WIDEN = "Compute this, and what it starts from, in a wider dtype."
 
 
 def add_root(finding: Finding, found: NonFinite) -> None:
+    """Add the root cause or the growth to a finding, and whether the step is finite without `jit` or in 64 bits."""
     sentences = [finding.cause]
     if found.root:
         finding.details["root"] = stored_root(found.root)
@@ -40,11 +41,11 @@ def add_root(finding: Finding, found: NonFinite) -> None:
 
 
 def advice_for(found: NonFinite) -> str:
-    """What to do, given what was measured. Without a root or a growth, that is the culprit's own advice."""
+    """What to do, given what was measured. Without a root cause or a growth, that is the registry's advice."""
     if root := found.root:
         if root.constant:
             return f"Use a constant that {root.dtype} can hold, or compute this in a wider dtype."
-        # If 64 bits fail too, the root's operand is far out, and neither its dtype nor its form is the cure.
+        # If 64 bits fail too, the root's operand is far out, and neither a wider dtype nor a stable formula helps.
         if found.is_healthy_in_64_bits or root.reason is RootReason.FUSION:
             return _ROOT_ADVICE[root.reason]
     if found.growth is None:
@@ -53,6 +54,7 @@ def advice_for(found: NonFinite) -> str:
 
 
 def stored_root(root: Root) -> dict[str, Any]:
+    """A root cause as a finding's `details["root"]`."""
     stored = {"frames": [frame.to_dict() for frame in root.place.frames], "reason": root.reason, "text": _root(root)}
     if root.place.library_frames:
         stored["library_frames"] = [frame.to_dict() for frame in root.place.library_frames]
@@ -88,6 +90,7 @@ def _why(root: Root) -> str:
 
 
 def _exact(value: float) -> str:
+    """Show a value from 64 bits. One near 1 is shown as "1 - 9.4e-14", since its digits would all be nines."""
     distance = abs(value) - 1
     if distance == 0 or abs(distance) > _NEAR_ONE:
         return show(value, digits=6 if abs(value) > 1 else 4)
@@ -104,31 +107,31 @@ def _growth(growth: Growth) -> str:
     where = f" at {growth.place.frames[0].place}" if growth.place.frames else ""
     operation = f"{named(growth.place.operation)}{where}"
     subject = "On its way back, the gradient" if growth.is_gradient else "The value"
-    if growth.pace is Pace.OPERATION_JUMPS:
-        return f"{subject} did not grow by degrees: it jumped to {last} in {operation}{_when(growth.place)}."
-    if growth.pace is Pace.INPUT_JUMPS:
+    if growth.pace is GrowthPace.OPERATION_JUMPS:
+        return f"{subject} did not grow gradually: it jumped to {last} in {operation}{_when(growth.place)}."
+    if growth.pace is GrowthPace.INPUT_JUMPS:
         return (
-            f"What the loop{where} runs over jumps to {last} at iteration {growth.last.step}, from at most {first} "
+            f"The input of the loop{where} jumps to {last} at iteration {growth.last.step}, from at most {first} "
             "before."
         )
 
     if growth.is_unrolled:
-        if growth.pace is Pace.JUMPS:
+        if growth.pace is GrowthPace.JUMPS:
             return f"{subject} jumped from {first} to {last} between two passes through {operation}."
         span = f"from {first} to {last} over {growth.steps} passes through {operation}"
         return f"{subject} grew {span}, {_rate(growth, 'a pass')}."
     if not growth.is_gradient:
         subject = f"The state of the loop{where}"
-    if growth.pace is Pace.JUMPS:
-        return f"{subject} did not grow by degrees: it jumped from {first} to {last} at iteration {growth.last.step}."
+    if growth.pace is GrowthPace.JUMPS:
+        return f"{subject} did not grow gradually: it jumped from {first} to {last} at iteration {growth.last.step}."
     span = f"from {first} at iteration {growth.first.step} to {last} at iteration {growth.last.step}"
     return f"{subject} grew {span}, {_rate(growth, 'an iteration')}."
 
 
 def _rate(growth: Growth, each: str) -> str:
-    if growth.pace is Pace.SLOWS:
+    if growth.pace is GrowthPace.SLOWS:
         return f"by {show((growth.last.size - growth.first.size) / growth.steps, digits=2)} {each} on average"
-    if growth.pace is Pace.QUICKENS:
+    if growth.pace is GrowthPace.QUICKENS:
         return "ever faster"
     # Two digits of what is added at each step, so that 1.0043 isn't shown as 1.
     factor = 1 + float(f"{growth.factor - 1:.2g}") if growth.factor < 2 else float(f"{growth.factor:.2g}")
@@ -136,11 +139,11 @@ def _rate(growth: Growth, each: str) -> str:
 
 
 def _growth_advice(growth: Growth) -> str | None:
-    if growth.pace is Pace.INPUT_JUMPS:
+    if growth.pace is GrowthPace.INPUT_JUMPS:
         return f"Check the loop's input at iteration {growth.last.step}."
-    if growth.pace in (Pace.JUMPS, Pace.OPERATION_JUMPS):
+    if growth.pace in (GrowthPace.JUMPS, GrowthPace.OPERATION_JUMPS):
         return "Look at what is computed where it jumps: a divisor may be near 0, or an input out of scale."
-    if growth.pace is Pace.SLOWS:
+    if growth.pace is GrowthPace.SLOWS:
         return _WIDEN
     if growth.is_gradient and not growth.is_unrolled:
         return (

@@ -1,4 +1,4 @@
-"""Single entries of a run's values, and the entries that each was computed from."""
+"""Single entries of a run's arrays, and the entries that each was computed from."""
 
 import math
 from typing import Any, NamedTuple
@@ -10,16 +10,17 @@ from ..._jax.arrays import is_inexact
 from ..._jaxpr.graph import Node
 from ..._jaxpr.sites import ELEMENTWISE
 from ..._ops import Trait, has_trait
-from ..._replay import host
 from ..._report.evidence import Element
-from ..nonfinite.sources import wiring
-from .scopes import Scope
+from ..values.dependencies import masks_by_derivative
+from ..values.masks import MarkedEntries, only, unbroadcast_index
+from ..values.scope import Scope
 
-MAX_TERMS = 4096  # of one sum or product. Part of one proves nothing, so a longer one is not looked into
+# A sum or product with more terms is not looked into at all, since a part of its terms would prove nothing.
+MAX_TERMS = 4096
 
 
-class Entry(NamedTuple):
-    """One number of a run."""
+class SingleEntry(NamedTuple):
+    """One real number of a run: the entry `element` of the value `slot` in a scope."""
 
     scope: Scope
     slot: int
@@ -27,8 +28,8 @@ class Entry(NamedTuple):
     value: float
 
     @staticmethod
-    def at(scope: Scope, slot: int, element: Element) -> "Entry":
-        return Entry(scope, slot, element, float(scope.array(slot)[element]))
+    def at(scope: Scope, slot: int, element: Element) -> "SingleEntry":
+        return SingleEntry(scope, slot, element, float(scope.array(slot)[element]))
 
     @property
     def dtype(self) -> Any:
@@ -40,15 +41,15 @@ class Entry(NamedTuple):
 
 
 def is_real(scope: Scope, slot: int) -> bool:
+    """Whether a value has a floating-point dtype that isn't complex."""
     return is_inexact(scope.graph.avals[slot]) and jnp.issubdtype(scope.graph.avals[slot].dtype, jnp.floating)
 
 
-def elementwise_operands(scope: Scope, node: Node, element: Element) -> list[Entry]:
-    """The real operands at one entry of the result. Of a `where`, just the one that it takes."""
+def elementwise_operands(scope: Scope, node: Node, element: Element) -> list[SingleEntry]:
+    """The real operands at one entry of the result. For a `where`, just the one that it takes."""
 
-    def at(slot: int) -> Entry:
-        shape = scope.graph.avals[slot].shape
-        return Entry.at(scope, slot, tuple(0 if size == 1 else i for i, size in zip(element, shape)))
+    def at(slot: int) -> SingleEntry:
+        return SingleEntry.at(scope, slot, unbroadcast_index(element, scope.graph.avals[slot].shape))
 
     slots = node.ins
     if has_trait(node.name, Trait.SELECTS):
@@ -56,34 +57,33 @@ def elementwise_operands(scope: Scope, node: Node, element: Element) -> list[Ent
     return [at(slot) for slot in slots if is_real(scope, slot)]
 
 
-def operands_of(entry: Entry, node: Node) -> list[Entry]:
-    """All entries that feed one entry, operand by operand. There are none where that isn't known."""
+def operands_of(entry: SingleEntry, node: Node) -> list[SingleEntry]:
+    """All entries that `node` computed one entry from, operand by operand. The list is empty if that isn't known."""
     scope = entry.scope
     if node.name in ELEMENTWISE:
         return elementwise_operands(scope, node, entry.element)
     floats = [slot for slot in node.ins if is_inexact(scope.graph.avals[slot])]
-    has_fixed_wiring = has_trait(node.name, Trait.FIXED_WIRING) or node.name == "cumprod"
-    if not has_fixed_wiring or not floats or not all(is_real(scope, slot) for slot in floats):
+    reads_fixed_entries = has_trait(node.name, Trait.FIXED_WIRING) or node.name == "cumprod"
+    if not reads_fixed_entries or not floats or not all(is_real(scope, slot) for slot in floats):
         return []
     if node.name == "dot_general":
         return _row_and_column(entry, node) if len(floats) == 2 else []
 
-    mask = np.zeros(scope.graph.avals[entry.slot].shape, bool)
-    mask[entry.element] = True
-    indices = [scope.array(slot) for slot in node.ins if slot not in floats]
-    feeding = wiring(node.site.eqn, node.outs.index(entry.slot), host.can_stand_in(()))(mask, *indices)
-    if sum(np.count_nonzero(entries) for entries in feeding) > MAX_TERMS:
+    result = MarkedEntries(scope, entry.slot, only(entry.element, scope.graph.avals[entry.slot].shape))
+    masks = masks_by_derivative(node, result)
+    if sum(np.count_nonzero(mask) for mask in masks.values()) > MAX_TERMS:
         return []
     operands = []
-    for slot, entries in zip(floats, feeding):
+    for position, mask in masks.items():
+        slot = node.ins[position]
         array = scope.array(slot)
-        for element in map(tuple, np.argwhere(np.asarray(entries)).tolist()):
-            operands.append(Entry(scope, slot, element, float(array[element])))
+        for element in map(tuple, np.argwhere(mask).tolist()):
+            operands.append(SingleEntry(scope, slot, element, float(array[element])))
     return operands
 
 
-def _row_and_column(entry: Entry, node: Node) -> list[Entry]:
-    """The left factors of a matrix product's terms, and then the right ones in the same order."""
+def _row_and_column(entry: SingleEntry, node: Node) -> list[SingleEntry]:
+    """The left factors of the terms of a matrix product's entry, and then the right ones in the same order."""
     summed, batch = node.site.eqn.params["dimension_numbers"]
     lengths = [entry.scope.graph.avals[node.ins[0]].shape[axis] for axis in summed[0]]
     if math.prod(lengths) > MAX_TERMS:
@@ -97,5 +97,5 @@ def _row_and_column(entry: Entry, node: Node) -> list[Entry]:
         for term in np.ndindex(*lengths):
             index.update(zip(summed_axes, term))
             element = tuple(index[axis] for axis in range(array.ndim))
-            factors.append(Entry(entry.scope, slot, element, float(array[element])))
+            factors.append(SingleEntry(entry.scope, slot, element, float(array[element])))
     return factors

@@ -1,4 +1,8 @@
-"""Looking behind a library that has given up, whether it raised an error or returned a NaN or an infinity to say so."""
+"""Finding the user's NaN behind a library's failure.
+
+A solver that is handed a NaN gives up. It raises an error through Equinox's `error_if`, or returns a NaN or an infinity
+of its own. Either hides the NaN that it was handed, which is the fault to report.
+"""
 
 import contextlib
 import dataclasses
@@ -17,7 +21,7 @@ from .reproduce import NotReproduced
 
 
 def first_error(subject: Subject) -> GaveUp:
-    """The error that a step raises."""
+    """The first error that a library raises in a step: in the value or, if that has none, in the gradient."""
     for gradient in (False, True) if subject.wrt else (False,):
         replay = Replay(subject, gradient)
         program = PastErrors(replay.jaxpr)
@@ -31,14 +35,14 @@ def first_error(subject: Subject) -> GaveUp:
 
 
 def _place_of_call(site: Site) -> Place:
-    """The library's own line would be the one that raises, which says nothing."""
+    """The place of the user's call. The library's own line would be the one that raises, which says nothing."""
     place = place_of(site)
     entered = place.library_frames[-1].function if place.library_frames else "A library"
     return dataclasses.replace(place, operation=site.written_as or entered, library_frames=())
 
 
 def nan_behind(subject: Subject, gave_up: GaveUp) -> tuple[Run, Culprit] | None:
-    """The NaN or the infinity that a call was still being handed when it gave up, and a run that shows it."""
+    """The NaN or infinity that a call was being handed when it gave up, with a run that shows it, if there was one."""
     run = Run(Replay(dataclasses.replace(subject, failed_call=gave_up.place.frames), gave_up.in_derivative))
     with contextlib.suppress(NotReproduced):
         culprit = locate(run)
@@ -49,7 +53,7 @@ def nan_behind(subject: Subject, gave_up: GaveUp) -> tuple[Run, Culprit] | None:
 
 
 def signal_of_failure(run: Run, culprit: Culprit) -> GaveUp | None:
-    """If the culprit is a constant by which a solver says that it has no answer, that solver."""
+    """The solver that gave up, if the culprit is the constant NaN or infinity that it returns to say so."""
     site = culprit.site
     if site is None or not culprit.is_constant or not site.frames:
         return None

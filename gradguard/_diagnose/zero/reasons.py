@@ -1,7 +1,7 @@
 """Why one operation passes no gradient back.
 
-A *structural* cut, such as `jnp.floor` or `argmax`, holds for every input. A *dynamic* one holds for these values: a
-relu whose inputs are all negative, or a product with a mask of zeros. Mostly the operation's entry names the reason.
+A *structural* reason, as for `jnp.floor` or `argmax`, holds for every input. A *dynamic* one holds for these values: a
+relu whose inputs are all negative, or a product with a mask of zeros. Mostly the registry names the reason.
 """
 
 from dataclasses import dataclass
@@ -23,8 +23,8 @@ _STRUCTURAL = (ZeroReason.STOP_GRADIENT, ZeroReason.ROUNDING, ZeroReason.ARGMAX)
 _UNDERFLOW_MARGIN = 1e3
 
 
-class Cut(NamedTuple):
-    """A place where the gradient stops.
+class Blocker(NamedTuple):
+    """An operation that passes no gradient back, and why.
 
     Attributes:
         reason: None if the zero is harmless.
@@ -36,12 +36,12 @@ class Cut(NamedTuple):
     operand: int | None = None
 
 
-HARMLESS = Cut(None)
+HARMLESS = Blocker(None)
 
 
 @dataclass(frozen=True)
-class Cuts:
-    """Explains the cuts of one step.
+class BlockerReasons:
+    """Explains the blockers of one step.
 
     Attributes:
         learning: The slots of the leaves that do get a gradient.
@@ -52,6 +52,7 @@ class Cuts:
     loss: float | None
 
     def structural(self, node: Node) -> ZeroReason | None:
+        """Why a node passes no gradient for any input, or None if it can pass one."""
         graph = self.flow.graph
         if node.link or graph.smooth(node):
             return None
@@ -59,41 +60,42 @@ class Cuts:
             return reason
         return ZeroReason.COMPARISON if graph.avals[node.outs[0]].dtype == bool else ZeroReason.INTEGER_CAST
 
-    def dynamic(self, node: Node, slot: int) -> Cut:
+    def dynamic(self, node: Node, slot: int) -> Blocker:
         """Why a node that gets a gradient passes none to its operand `slot`."""
-        flow, site, entry = self.flow, node.site, _ops.for_gradient(node.site)
+        flow, site, known = self.flow, node.site, _ops.for_gradient(node.site)
         is_rectifier = self._is_rectifier(node)
         if self._normalises_one_entry(node):
-            return Cut(ZeroReason.SINGLE, site)
-        may_be_solved = self.loss == 0 and (is_rectifier or entry.flat == ZeroReason.SATURATION)
-        if may_be_solved and entry.is_solved and entry.is_solved(flow, slot):
+            return Blocker(ZeroReason.SINGLE, site)
+        # A hinge loss of 0 is flat because there is nothing left to learn, which is no fault.
+        may_be_solved = self.loss == 0 and (is_rectifier or known.flat == ZeroReason.SATURATION)
+        if may_be_solved and known.is_solved and known.is_solved(flow, slot):
             return HARMLESS
 
         if is_rectifier:
             _, largest = flow.extent(slot) or (0, 0)
-            if entry.flat_from is not None and largest >= entry.flat_from:
-                return Cut(ZeroReason.CLIP, site, slot)
+            if known.flat_from is not None and largest >= known.flat_from:
+                return Blocker(ZeroReason.CLIP, site, slot)
             # Positive entries that no gradient arrives at would make the range look like a contradiction.
-            return Cut(ZeroReason.DEAD_RELU, site, slot if largest <= 0 else None)
+            return Blocker(ZeroReason.DEAD_RELU, site, slot if largest <= 0 else None)
         if _ops.has_trait(node.name, Trait.SCALES):
             return self._of_product(node, slot)
         if node.name == "convert_element_type" and flow.graph.avals[slot].dtype.itemsize <= 2:
-            return Cut(ZeroReason.UNDERFLOW, site, slot)
-        if entry.flat in (ZeroReason.MASK, ZeroReason.DROPPED):
-            return Cut(entry.flat, site)
-        is_at_singular_point = entry.clamp is not None and self._is_zero(slot)  # where a safe slope is 0 by convention
-        if entry.flat is None or entry.flat in _STRUCTURAL or is_at_singular_point:
-            return Cut(ZeroReason.FLAT, site, slot)
-        return Cut(entry.flat, site, slot)
+            return Blocker(ZeroReason.UNDERFLOW, site, slot)
+        if known.flat in (ZeroReason.MASK, ZeroReason.DROPPED):
+            return Blocker(known.flat, site)
+        is_at_singular_point = known.clamp is not None and self._is_zero(slot)  # where a safe slope is 0 by convention
+        if known.flat is None or known.flat in _STRUCTURAL or is_at_singular_point:
+            return Blocker(ZeroReason.FLAT, site, slot)
+        return Blocker(known.flat, site, slot)
 
     def _is_zero(self, slot: int) -> bool:
         return self.flow.extent(slot) == (0, 0)
 
     def _is_rectifier(self, node: Node) -> bool:
         """Whether a node is a relu, or one that is written out as `maximum(x, 0)` or `where(x > 0, x, 0)`."""
-        flow, entry = self.flow, _ops.for_gradient(node.site)
-        if entry is not _ops.of_primitive(node.name):  # it is part of a function that says what it is
-            return entry.flat == ZeroReason.DEAD_RELU
+        flow, known = self.flow, _ops.for_gradient(node.site)
+        if known is not _ops.of_primitive(node.name):  # it is inside a function that the registry knows
+            return known.flat == ZeroReason.DEAD_RELU
         if node.name == "max":
             return any(self._is_zero(slot) and slot not in flow.perturbed for slot in node.ins)
         if node.name != "select_n" or len(node.ins) != 3:
@@ -113,42 +115,43 @@ class Cuts:
         total: Any = next((site.eqn for site in inside + beside if site.name == "reduce_sum"), None)
         return total is not None and total.invars[0].aval.size == total.outvars[0].aval.size
 
-    def _of_product(self, node: Node, slot: int) -> Cut:
+    def _of_product(self, node: Node, slot: int) -> Blocker:
+        """Why a product or a quotient passes no gradient to its operand `slot`."""
         flow = self.flow
         others = [other for other in node.ins if other != slot]
-        for other in filter(self._is_zero, others):
-            return self._of_zero_factor(node, other)
+        if zero_factors := list(filter(self._is_zero, others)):
+            return self._of_zero_factor(node, zero_factors[0])
 
         factor = max(map(abs, flow.extent(others[0]) or (1,))) if others else 1
         if node.name == "div" and slot == node.ins[0]:
             factor = 1 / factor
         smallest = float(jnp.finfo(flow.graph.avals[slot].dtype).tiny)
         if (flow.gradient(node.outs[0]) or 1) * factor < _UNDERFLOW_MARGIN * smallest:
-            return Cut(ZeroReason.UNDERFLOW, node.site)
-        return Cut(ZeroReason.FLAT, node.site, slot)
+            return Blocker(ZeroReason.UNDERFLOW, node.site)
+        return Blocker(ZeroReason.FLAT, node.site, slot)
 
-    def _of_zero_factor(self, product: Node, factor: int) -> Cut:
+    def _of_zero_factor(self, product: Node, factor: int) -> Blocker:
         """A product passes nothing back because its other factor is zero. The blame is where those zeros began."""
         flow = self.flow
         zeros, makers = self._where_zeros_begin(factor)
         if not self.learning.isdisjoint(zeros):
-            return HARMLESS  # the factor starts at zero and will move, as an adapter's does
+            return HARMLESS  # the factor starts at zero and will move, as in LoRA
         for maker in makers:
             if self._is_rectifier(maker):
                 operand = next((slot for slot in maker.ins if slot in flow.perturbed), maker.ins[0])
-                return Cut(ZeroReason.DEAD_RELU, maker.site, operand)
+                return Blocker(ZeroReason.DEAD_RELU, maker.site, operand)
             if maker.outs[0] not in flow.perturbed:
                 continue
             if _ops.for_gradient(maker.site).flat in (ZeroReason.SATURATION, ZeroReason.UNDERFLOW):
-                return Cut(ZeroReason.UNDERFLOW, maker.site, maker.ins[0])
+                return Blocker(ZeroReason.UNDERFLOW, maker.site, maker.ins[0])
             if _ops.has_trait(maker.name, Trait.SELECTS):
-                return Cut(ZeroReason.MASK, maker.site)
+                return Blocker(ZeroReason.MASK, maker.site)
             if maker.name in ("add", "sub"):  # a residual that is exactly zero, as at a minimum
-                return Cut(ZeroReason.FLAT, product.site)
-        return Cut(ZeroReason.MASK if zeros.isdisjoint(flow.leaves) else ZeroReason.ZERO_INIT, product.site)
+                return Blocker(ZeroReason.FLAT, product.site)
+        return Blocker(ZeroReason.MASK if zeros.isdisjoint(flow.leaves) else ZeroReason.ZERO_INIT, product.site)
 
     def _where_zeros_begin(self, slot: int) -> tuple[set[int], list[Node]]:
-        """The all-zero values that lead to one, and the nodes that made such a value from others."""
+        """The all-zero values that lead to the all-zero `slot`, and the nodes that first made one of those."""
         graph = self.flow.graph
         zeros, queue, makers = {slot}, [slot], []
         while queue:

@@ -1,28 +1,29 @@
-"""From a step of a derivative back to the operation that is being differentiated.
+"""From a failing equation inside a derivative back to the operation that is being differentiated.
 
 The gradient of `jnp.sqrt(x)` at 0 fails in a division, `0.5 / sqrt(x)`, which the user never wrote. JAX credits that
-division to the same place in the source as the root, and that is how the root is found.
+division to the same place in the source as the square root, and that is how the square root is found.
 """
 
 from collections.abc import Iterable
 
 from ... import _ops
+from ..._jax.derivative_lines import have_same_origin
 from ..._jaxpr.graph import Node
 from ..._jaxpr.sites import Site
 from ..._replay.replay import Replay, expression_of
-from .walk import Stop
+from .walk import ScopedHop
 
 # The most operations between a value and the singular factor of its derivative, as in `rsqrt(1 - x**2)` for `arcsin`.
 MAX_RULE_DEPTH = 3
 
 
-def differentiated_operation(replay: Replay, stop: Stop, is_one_operation: bool) -> Node | None:
-    """The operation with a singular point whose derivative holds `stop`, if there is one.
+def differentiated_operation(replay: Replay, failing: ScopedHop, is_one_operation: bool) -> Node | None:
+    """The operation whose derivative `failing` is a part of, if that derivative can be infinite or NaN.
 
     Args:
         is_one_operation: Whether the user's expression is a single operation, and not a library call that holds many.
     """
-    site = stop.hop.site
+    site = failing.hop.site
 
     def likeliest(nodes: Iterable[Node]) -> Node | None:
         def rank(node: Node) -> tuple[int, bool]:
@@ -32,27 +33,27 @@ def differentiated_operation(replay: Replay, stop: Stop, is_one_operation: bool)
         found = min(suspects, key=rank, default=None)
         return None if found is None or found.site.path == site.path else found
 
-    nearby = _nearby(stop)
+    nearby = _nearby(failing)
     candidates = [*nearby, *replay.primal_nodes_of(expression_of(site))]
-    traceback = site.eqn.source_info.traceback
-    if found := likeliest(node for node in candidates if node.site.eqn.source_info.traceback == traceback):
+    if found := likeliest(node for node in candidates if have_same_origin(node.site.eqn, site.eqn)):
         return found
     if is_one_operation:
         return likeliest(candidates)
-    return likeliest(node for node in nearby if not set(stop.node.ins).isdisjoint(node.ins + node.outs))
+    # In a library call with many operations, trust only one that makes or shares an operand of the failing equation.
+    return likeliest(node for node in nearby if not set(failing.node.ins).isdisjoint(node.ins + node.outs))
 
 
-def slope_inside_value(replay: Replay, stop: Stop) -> Node | None:
-    """The same, where the derivative is a part of the value, as a Jacobian is in a solver's step.
+def slope_inside_value(replay: Replay, failing: ScopedHop) -> Node | None:
+    """Like `differentiated_operation`, where the loss itself contains a derivative, as a Newton step has a Jacobian.
 
-    A derivative's equations then look like any others. But they have the very traceback of the operation, and JAX
-    computes a singular slope with other primitives than that.
+    The derivative's equations then look like any others of the forward pass. Two things give them away: they have the
+    traceback of the operation, and JAX computes an infinite slope with other primitives than that operation's.
     """
-    site = stop.hop.site
+    site = failing.hop.site
     if "jvp(" not in site.transforms:
         return None
-    node = differentiated_operation(replay, stop, is_one_operation=False)
-    if node is None or node.site.eqn.source_info.traceback != site.eqn.source_info.traceback:
+    node = differentiated_operation(replay, failing, is_one_operation=False)
+    if node is None or not have_same_origin(node.site.eqn, site.eqn):
         return None
     return None if _ops.has_trait(node.name, _ops.Trait.IN_SINGULAR_SLOPES) or node.name == site.name else node
 
@@ -64,19 +65,19 @@ def _has_singular_point(node: Node) -> bool:
 
 
 def _can_explain(node: Node, failing: Site) -> bool:
-    """The slope of `exp` is `exp` itself. So if another operation is the first to fail, that slope was finite."""
+    """False for `exp` if another primitive fails: its slope is `exp` itself, which would have overflowed first."""
     only_overflows = all(isinstance(cause, _ops.Overflow) for cause in _ops.of_primitive(node.name).singular)
     return not only_overflows or node.name == failing.name or _ops.has_trait(node.name, _ops.Trait.FROM_A_LIBRARY)
 
 
-def _nearby(stop: Stop) -> list[Node]:
-    """The operations of the same expression that read or make what led up to `stop`."""
-    graph, expression = stop.tape.graph, expression_of(stop.hop.site)
-    near = set(stop.node.ins)
+def _nearby(failing: ScopedHop) -> list[Node]:
+    """The operations of the same expression that read or make a value shortly before `failing`."""
+    graph, expression = failing.scope.graph, expression_of(failing.hop.site)
+    near = set(failing.node.ins)
     for _ in range(MAX_RULE_DEPTH):
         for slot in list(near):
             for maker in graph.producers.get(slot, ()):
                 if expression_of(maker.site) == expression:
                     near.update(maker.ins)
-    touching = [node for node in stop.tape.plan.nodes if not near.isdisjoint(node.ins + node.outs)]
+    touching = [node for node in failing.scope.tape.plan.nodes if not near.isdisjoint(node.ins + node.outs)]
     return [node for node in touching if expression_of(node.site) == expression]

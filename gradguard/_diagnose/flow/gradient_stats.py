@@ -1,11 +1,12 @@
-"""A tap: an identity that measures the gradient which passes through it.
+"""Measuring the gradient of an intermediate value, without a callback.
 
-It gets the measurement out of the backward pass as a gradient itself, that of an extra argument, the *sink*:
+`measure_gradient` is an identity with an extra argument, the accumulator. Its backward rule returns some sums over the
+value's cotangent as if they were the accumulator's gradient, and so `jax.grad` brings them out:
 
-    sums = jax.grad(lambda sink: rest_of_loss(tap(value, sink)))(np.zeros(SINK_SIZE))
-    Backflow.from_sink(sums).norm    # of the gradient of `value`
+    sums = jax.grad(lambda accumulator: rest_of_loss(measure_gradient(value, accumulator)))(np.zeros(SUMS_SIZE))
+    GradientStats.from_sums(sums).norm    # of the gradient of `value`
 
-Gradients add up over the iterations of a loop, and so a sink holds only sums.
+JAX adds up gradients over the iterations of a loop, so only sums can be measured in this way.
 """
 
 from typing import NamedTuple
@@ -16,7 +17,7 @@ import numpy as np
 from jax import lax
 
 FLOAT16_TINY, FLOAT16_MAX = 2.0**-24, 65504.0
-SINK_SIZE = 7
+SUMS_SIZE = 7
 
 # Squares are summed at three scales, so that one of the sums neither overflows nor underflows in float32. The plain
 # one is trusted between these bounds, which leave room for many entries on either side.
@@ -24,15 +25,15 @@ _SHIFT = 2.0**70
 _PLAIN_LEAST, _PLAIN_MOST = 2.0**-60, 2.0**100
 
 
-class Backflow(NamedTuple):
-    """A value's gradient, over all the times that the value was computed.
+class GradientStats(NamedTuple):
+    """Statistics of a value's gradient, over all the times that the value was computed.
 
     Attributes:
-        norm: Its root-mean-square norm.
+        norm: The root mean square of its norms.
         runs: How many times that was.
-        nonzero: A count of entries, as are the next two.
-        below_float16: Those that float16 would round to 0.
-        above_float16: Those that it would round to infinity.
+        nonzero: The number of entries that weren't 0.
+        below_float16: How many of those float16 would round to 0.
+        above_float16: How many it would round to infinity.
     """
 
     norm: np.ndarray
@@ -42,16 +43,16 @@ class Backflow(NamedTuple):
     above_float16: np.ndarray
 
     @staticmethod
-    def from_sink(sums: np.ndarray) -> "Backflow":
+    def from_sums(sums: np.ndarray) -> "GradientStats":
         runs, scaled_down, plain, scaled_up, *counts = np.moveaxis(sums.astype(np.float64), -1, 0)
         too_large, too_small = plain > _PLAIN_MOST, plain < _PLAIN_LEAST
         squares = np.select([too_large, too_small], [scaled_down * _SHIFT**2, scaled_up / _SHIFT**2], plain)
-        return Backflow(np.sqrt(squares / np.maximum(runs, 1)), runs, *counts)
+        return GradientStats(np.sqrt(squares / np.maximum(runs, 1)), runs, *counts)
 
 
 @jax.jit
 def _sums(cotangent: jax.Array) -> jax.Array:
-    """All in one reduction, since compiling a tap takes time in proportion to its kernels."""
+    """The sums that `from_sums` reads. They come from one reduction, since each kernel adds to the compile time."""
     size = jnp.abs(cotangent).astype(float)
     terms = []
     for scale in (1 / _SHIFT, 1, _SHIFT):
@@ -68,8 +69,8 @@ def _sums(cotangent: jax.Array) -> jax.Array:
 
 
 @jax.custom_vjp
-def tap(value: jax.Array, sink: jax.Array) -> jax.Array:
+def measure_gradient(value: jax.Array, accumulator: jax.Array) -> jax.Array:
     return value
 
 
-tap.defvjp(lambda value, sink: (value, None), lambda _, cotangent: (cotangent, _sums(cotangent)))
+measure_gradient.defvjp(lambda value, accumulator: (value, None), lambda _, cotangent: (cotangent, _sums(cotangent)))

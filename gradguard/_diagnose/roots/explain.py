@@ -1,0 +1,66 @@
+"""Adding the root cause to a fault that has been located."""
+
+from ..._jaxpr.graph import Node
+from ..._jaxpr.sites import ELEMENTWISE
+from ..._replay.float64_run import Float64Run
+from ..._replay.run import Run
+from ..._report.evidence import Made
+from ..._report.evidence.roots import RootReason
+from ..._report.messages.roots import advice_for
+from ..nonfinite.culprit import Culprit
+from ..values.scope import Scope
+from .check_in_float64 import confirm
+from .growth import growth_before
+from .single_entries import elementwise_operands
+from .suspects import Flaw, Suspect, SuspectSearch
+
+_ENDS_AT_ONE = {"acos", "acosh", "asin", "atanh", "erf_inv", "log1p"}  # their domains end at 1 or -1, and not at 0
+_NEAR_ONE = 0.05  # rounding takes a number no further past 1: a few steps of bfloat16
+# A step that is finite in 64 bits must have a root cause, which is worth some seconds of searching. In any other step,
+# most zeros are meant.
+_VISITS_IF_HEALTHY, _VISITS_OTHERWISE = 8000, 300
+_SENSITIVE_TO_FUSION = (RootReason.CANCELLATION, RootReason.FUSION)
+
+
+def with_root(run: Run, culprit: Culprit, wide: Float64Run) -> Culprit:
+    """The culprit, with its root cause or its operand's growth if one is found, and with advice to match."""
+    made = culprit.evidence.origin
+    if not isinstance(made, Made) or culprit.site is None or culprit.evidence.was_given or made.infinite_input:
+        return culprit
+    is_healthy = wide.is_healthy
+    culprit = culprit.updated(is_healthy_in_64_bits=is_healthy)
+    top = Scope.of(run)
+    failing = top.find(culprit.site, made.place.iterations) if top and culprit.site else None
+
+    if made.overflowed:
+        culprit = culprit.updated(growth=growth_before(*failing) if failing else None)
+    else:
+        search = SuspectSearch(_VISITS_IF_HEALTHY if is_healthy else _VISITS_OTHERWISE)
+        suspects = _suspects(search, *failing, made) if failing else []
+        if not is_healthy:
+            suspects = [suspect for suspect in suspects if suspect.is_certain]
+        if found := confirm(run, suspects, needs_wide_value=is_healthy):
+            culprit = culprit.updated(root=found.root)._replace(root_site=found.site)
+        # Does it fail only under `jit`? That takes one more replay, so ask only where rounding is known to matter.
+        may_be_fused = found.root.reason in _SENSITIVE_TO_FUSION if found else is_healthy
+        if run.compiled and may_be_fused:
+            culprit = culprit.updated(is_healthy_unfused=not Run(run.replay, compiled=False).bad)
+    return culprit.updated(advice=advice_for(culprit.evidence))
+
+
+def _suspects(search: SuspectSearch, scope: Scope, node: Node, made: Made) -> list[Suspect]:
+    """The suspects behind the operand that is outside an elementwise operation's domain, or at its edge."""
+    shape = scope.graph.avals[node.outs[0]].shape
+    fits = len(shape) == len(made.element) and all(i < size for i, size in zip(made.element, shape))
+    if node.name not in ELEMENTWISE or not fits:
+        return []
+    operands = elementwise_operands(scope, node, made.element)
+    if not operands:
+        return []
+    # A quotient fails on its divisor, and any other operation on its first operand.
+    operand = operands[-1] if node.name in ("div", "rem") else operands[0]
+    if node.name in _ENDS_AT_ONE:
+        return search.suspects(operand, Flaw.ONE) if abs(abs(operand.value) - 1) < _NEAR_ONE else []
+    if operand.value == 0:
+        return search.suspects(operand, Flaw.ZERO)
+    return search.suspects(operand, Flaw.SIGN) if operand.value < 0 else []

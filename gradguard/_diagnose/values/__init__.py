@@ -1,0 +1,4 @@
+"""Looking at the values of a replay, and at which of their entries were computed from which.
+
+The searches in `nonfinite/` and `roots/` both go backwards through a program with these.
+"""
