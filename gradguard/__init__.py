@@ -16,7 +16,9 @@ __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 # gradguard needs `jax.extend`, which imports part of Pallas, which adds two options to the key of JAX's caches. If
 # that first happened while a jitted step was being traced, the step's next call would miss the cache and compile again.
 _after_import("jax", lambda: importlib.import_module("jax.extend"))
-_after_import("jax", lambda: importlib.import_module("._jax.retracing", __name__))  # it adds one more
+_after_import(
+    "jax", lambda: importlib.import_module("._jax.retracing", __name__)
+)  # this adds further options to that key
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -7,19 +7,23 @@ from typing import Any
 
 import jax
 
-# Someone who calls `explain` can watch it and interrupt it, and a large model takes minutes to compile. So unless they
-# set a budget, it is only there to end a diagnosis that nobody is watching.
+# The seconds for a diagnosis that the user calls, such as `explain`, if they have set no budget. It is long, since a
+# large model takes minutes to compile and they can press Ctrl-C. It only ends a diagnosis that nobody is watching.
 DEFAULT_BUDGET_ON_REQUEST = 1800.0
 
 
-class _Default(float):
-    """A number that the user didn't choose. It stays so when `configure` returns it and is given it back."""
+class _DefaultSeconds(float):
+    """NonFiniteFlags a `time_budget` that the user didn't choose. The mark survives `configure(**configure(...))`."""
+
+
+# These change what a step compiles to. JAX doesn't know of them, so its caches are cleared when they change.
+_SWITCHES = ("enabled", "report_in_loops")
 
 
 @dataclasses.dataclass
 class Settings:
     enabled: bool = os.environ.get("GRADGUARD", "").strip().lower() not in ("off", "0", "false", "no")
-    time_budget: float = _Default(120)
+    time_budget: float = _DefaultSeconds(120)
     max_host_bytes: int = 2 << 30
     max_history_bytes: int = 4 << 30
     report_in_loops: bool = False
@@ -32,17 +36,17 @@ settings = Settings()
 
 
 def budget_on_request() -> float:
-    """The seconds for a diagnosis that the user calls, as against one that holds up a checked step."""
-    return DEFAULT_BUDGET_ON_REQUEST if isinstance(settings.time_budget, _Default) else settings.time_budget
+    """The seconds for a diagnosis that the user calls, such as `explain`. A checked step's gets `time_budget`."""
+    return DEFAULT_BUDGET_ON_REQUEST if isinstance(settings.time_budget, _DefaultSeconds) else settings.time_budget
 
 
 def raises_own_failures() -> bool:
-    """Whether gradguard raises its own failures. Its tests switch that on, in a way that subprocesses inherit."""
+    """Whether an error inside a diagnosis is raised, and not just reported. The tests set this variable."""
     return os.environ.get("_GRADGUARD_RAISE_FAILURES") == "1"
 
 
 def treats_cpu_as_accelerator() -> bool:
-    """Whether a CPU's programs are compiled and stopped as a GPU's are. So the tests run what a GPU would."""
+    """Whether a CPU's programs are compiled and stopped as a GPU's are. The tests set this, to run without a GPU."""
     return os.environ.get("_GRADGUARD_AS_ACCELERATOR") == "1"
 
 
@@ -85,7 +89,7 @@ def configure(**changes: Any) -> dict[str, Any]:
     for name, value in changes.items():
         if name not in known:
             raise TypeError(f"configure() has no setting {name!r}. The settings are: {', '.join(known)}.")
-        if name in ("enabled", "report_in_loops"):
+        if name in _SWITCHES:
             if not isinstance(value, bool):
                 raise TypeError(f"{name} must be True or False, but got {value!r}.")
         elif name == "capture_dir":
@@ -94,6 +98,6 @@ def configure(**changes: Any) -> dict[str, Any]:
             raise ValueError(f"{name} must be a positive number, but got {value!r}.")
     before = {name: known[name] for name in changes}
     known.update(changes)
-    if any(before[name] != known[name] for name in ("enabled", "report_in_loops") if name in before):
+    if any(before[name] != known[name] for name in _SWITCHES if name in before):
         jax.clear_caches()
     return before

@@ -1,4 +1,4 @@
-"""The user's own invariants."""
+"""`gg.check`, `check_range`, `check_balance` and `check_shape`. All but the last set a tripwire."""
 
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -13,7 +13,7 @@ from .._delivery import channel
 from .._delivery.faults import PlainFault, Receive
 from .._device.alarm import Alarm, Levels
 from .._device.tripwire import trip
-from .._jax.arrays import is_array
+from .._jax.arrays import is_array, is_key
 from .._jax.placement import Placement
 from .._jaxpr.entries import first_failure
 from .._jaxpr.flat import substituted
@@ -26,11 +26,13 @@ from .observer import at_element
 
 Tree = TypeVar("Tree")
 
-MAX_SHOWN = 6
+MAX_SHOWN = 6  # the most values that a report shows beside a failed check
 
 
 class _CheckAlarm(Alarm):
-    is_users = may_raise = stops_loops = True
+    """Sends the position of a check's first failing entry, and the values to show there. That needs no replay."""
+
+    has_user_check = may_raise = stops_loops = True
 
     def __init__(self, message: str, operation: str, labels: Sequence[str]) -> None:
         self.message, self.operation, self.labels = message, operation, labels
@@ -73,11 +75,14 @@ def _check(x: Tree, condition: Any, message: str, operation: str, shown: dict[st
     positions = [i for i, leaf in enumerate(leaves) if is_array(leaf) or isinstance(leaf, float)]
     if not positions:
         raise TypeError("A check is tied to a value, so its first argument must hold an array.")
-    named = [pair for label, value in shown.items() for pair in zip(leaf_names(value, label), jax.tree.leaves(value))]
-    numeric = lambda v: isinstance(v, int | float) or (is_array(v) and not jnp.issubdtype(v.dtype, jax.dtypes.prng_key))
-    named = [(label, value) for label, value in named if numeric(value)][:MAX_SHOWN]
-    alarm = _CheckAlarm(message, operation, [label for label, _ in named])
-    payload = [lax.stop_gradient(jnp.asarray(value)) for _, value in named]
+    labels, payload = [], []
+    for name, value in shown.items():
+        for label, leaf in zip(leaf_names(value, name), jax.tree.leaves(value)):
+            is_numeric = isinstance(leaf, int | float) or (is_array(leaf) and not is_key(leaf))
+            if is_numeric and len(labels) < MAX_SHOWN:
+                labels.append(label)
+                payload.append(lax.stop_gradient(jnp.asarray(leaf)))
+    alarm = _CheckAlarm(message, operation, labels)
     through, _ = trip([leaves[i] for i in positions], ~jnp.asarray(condition), payload, alarm)
     return tree.unflatten(substituted(leaves, positions, through))
 
@@ -123,22 +128,27 @@ def check_range(x: Tree, low: Any = None, high: Any = None, name: str = "x") -> 
     Returns:
         `x`, with the same values.
     """
-    limits = {label: bound for label, bound in (("low", low), ("high", high)) if bound is not None}
-    said = {label: f"{bound:g}" if isinstance(bound, int | float) else label for label, bound in limits.items()}
-    words = " and ".join(f"{'at least' if label == 'low' else 'at most'} {text}" for label, text in said.items())
+    phrases, array_bounds = [], {}  # a number is written into the message, and an array is shown at the failing entry
+    for label, relation, bound in (("low", "at least", low), ("high", "at most", high)):
+        if isinstance(bound, int | float):
+            phrases.append(f"{relation} {bound:g}")
+        elif bound is not None:
+            phrases.append(f"{relation} {label}")
+            array_bounds[label] = bound
+    requirement = " and ".join(phrases) or "a number"
 
-    def one(path: Any, leaf: Any) -> Any:
+    def check_leaf(path: Any, leaf: Any) -> Any:
+        is_int = type(leaf) is int
+        if not (is_array(leaf) or isinstance(leaf, float) or is_int):
+            return leaf
         label = name + jax.tree_util.keystr(path)
         inside = (leaf == leaf) & (True if low is None else leaf >= low) & (True if high is None else leaf <= high)
-        shown = {label: leaf} | {key: bound for key, bound in limits.items() if said[key] == key}
-        message, is_int = f"{label} must be {words or 'a number'}", type(leaf) is int
-        checked = _check(float(leaf) if is_int else leaf, inside, message, "gg.check_range", shown)
+        tied_to = float(leaf) if is_int else leaf  # a check can't be tied to a Python integer
+        shown = {label: leaf} | array_bounds
+        checked = _check(tied_to, inside, f"{label} must be {requirement}", "gg.check_range", shown)
         return leaf if is_int else checked
 
-    return jax.tree.map_with_path(
-        lambda path, leaf: one(path, leaf) if is_array(leaf) or isinstance(leaf, float) or type(leaf) is int else leaf,
-        x,
-    )
+    return jax.tree.map_with_path(check_leaf, x)
 
 
 def check_balance(

@@ -1,16 +1,18 @@
-"""The user's own checks, seen from an enclosing `checked`, which knows their iteration and whether they count.
+"""Running a program with its `gg.check`s taken out, and their outcomes returned as data. `gg.checked` does that.
 
-A `gg.check` is a tripwire with a message. Left to itself it calls the host when it fails. But under `vmap`, a `cond`
-runs both branches for every lane:
+A `gg.check` is a tripwire with a message, and by itself calls the host whenever its condition is false. But under
+`vmap`, a `cond` runs both branches for every lane:
 
     jax.vmap(lambda x: lax.cond(x > 0, lambda: gg.check(x, x > 0, "positive"), lambda: x))
 
-Here the check fails in lanes whose result is then thrown away. A `CheckObserver` takes the checks out of a program, and
-is told only of failures in lanes that count.
+Here the check fails in lanes whose result is then thrown away. A `CheckObserver` sees the whole program, so it can
+ignore those lanes, and it also knows the iteration of a loop in which a check fails.
 """
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,26 +22,33 @@ from .._device import tripwire
 from .._jax.meshes import as_varying, varying_axes
 from .._jax.tracebacks import provenance
 from .._jaxpr.entries import take
-from .._jaxpr.graph import Graph, Node
-from .._jaxpr.identify.functions import is_inside
-from .._jaxpr.interpreter import Interpreter, Rule, evaluate
+from .._jaxpr.graph import Graph
+from .._jaxpr.interpreter import Interpreter, Rule
 from .._jaxpr.observe import Observed, Observer, Record, Visit
 from .._jaxpr.rewrite.local import TRIPWIRE, quiet_rule
 from .._jaxpr.rewrite.paired import zeros
-from .._jaxpr.sites import MOVES, SEALED, Site, all_sites
+from .._jaxpr.sites import SEALED, Site, all_sites
+from .vmapped_branches import branch_conditions
 
 
 def is_check(site: Site) -> bool:
     return site.name == TRIPWIRE and site.eqn.params["alarm"].message is not None
 
 
+def _is_in_custom_function(site: Site) -> bool:
+    return any(outer.name in SEALED for outer in site.lineage)
+
+
 def has_checks(jaxpr: core.Jaxpr) -> bool:
-    """Whether there is one outside all custom functions. Those can't be opened without losing their rule."""
-    checks = filter(is_check, all_sites(jaxpr))
-    return any(not any(outer.name in SEALED for outer in site.lineage) for site in checks)
+    """Whether a program has a check that can be taken out.
+
+    One in a custom function can't, or its rule would be lost.
+    """
+    return any(is_check(site) and not _is_in_custom_function(site) for site in all_sites(jaxpr))
 
 
 def quiet_but_for_checks(site: Site) -> Rule | None:
+    """Interpreter rules that remove a program's side effects and tripwires, but keep its `gg.check`s."""
     return None if is_check(site) else quiet_rule(site)
 
 
@@ -47,15 +56,20 @@ def quiet_but_for_checks(site: Site) -> Rule | None:
 
 
 def passed_through(site: Site, operands: list[jax.Array]) -> list[jax.Array]:
+    """A tripwire's results, for an interpreter that doesn't run it."""
     return operands[: site.eqn.params["count"] + 1]
 
 
 def condition_failed(visit: Visit) -> jax.Array:
+    """A check's flag, which is true where its condition is false."""
     return jnp.asarray(visit.operands[visit.site.eqn.params["count"]])
 
 
 def at_element(values: Sequence[Any], shape: Sequence[int], element: jax.Array) -> list[jax.Array]:
-    """Each value at a condition's failing entry. One of another shape gives its least and largest entries."""
+    """Pick the entry of each value that belongs to `element` of a condition with this `shape`.
+
+    For a value that doesn't broadcast to that shape, it returns the least and the largest entry instead.
+    """
 
     def pick(value: jax.Array) -> jax.Array:
         offset = len(shape) - value.ndim  # as in broadcasting, its axes are the condition's last ones
@@ -71,123 +85,72 @@ def at_element(values: Sequence[Any], shape: Sequence[int], element: jax.Array) 
     return [pick(jnp.asarray(value)) for value in values]
 
 
-class _Guard(NamedTuple):
-    """A check counts in the lanes where the value in `slot` picks this `branch`."""
-
-    slot: int
-    branch: int
-
-
-def _guards_on_the_way_in(graph: Graph, check: Node) -> list[_Guard]:
-    """A vmapped branch gets each operand as `select(is_taken, x, stop_gradient(x))`. A bare check has only those."""
-
-    def is_of_a_cond(node: Node) -> bool:
-        return node.name == "select_n" and not node.site.transposed and is_inside(node.site, "jax", *_BRANCHING)
-
-    def enters_a_branch(node: Node) -> bool:
-        stopped = graph.origin(node.ins[1], ()) if is_of_a_cond(node) and len(node.ins) == 3 else None
-        return stopped is not None and stopped.name == "stop_gradient" and stopped.ins[0] == node.ins[2]
-
-    flag = check.ins[check.site.eqn.params["count"]]
-    guards = []
-    for node in graph.search([flag], False, lambda node: enters_a_branch(node) or not is_of_a_cond(node)):
-        if enters_a_branch(node) and (made := graph.origin(node.ins[0], MOVES)):
-            guards.append(_Guard(made.outs[0], 1))
-    return guards
-
-
-def _guards_of(graph: Graph, check: Node) -> list[_Guard]:
-    """For a check in vmapped branches: the choice of each that is around it, innermost first."""
-    earlier = {id(node) for node in graph.nodes[: next(i for i, node in enumerate(graph.nodes) if node is check)]}
-
-    def choice_slot(node: Node) -> int | None:
-        """If this `select_n` merges a vmapped cond whose choice was made before the check: the slot of that choice."""
-        if node.name != "select_n" or node.site.transposed or not is_inside(node.site, "jax", *_BRANCHING):
-            return None
-        slot = node.ins[0]
-        while len(makers := graph.producers.get(slot, ())) == 1:
-            if id(makers[0]) in earlier or makers[0].name not in MOVES:
-                break
-            slot = makers[0].ins[0]
-        return slot if not makers or id(makers[0]) in earlier else None
-
-    def is_within_branch(node: Node) -> bool:
-        return not node.site.transposed and choice_slot(node) is None
-
-    slots, guards = list(check.outs[:-1]), _guards_on_the_way_in(graph, check)
-    while True:
-        reached = graph.downstream(slots, is_within_branch)
-        found, merged = set(), []
-        for node in graph.search(slots, True, is_within_branch):
-            if (choice := choice_slot(node)) is not None:
-                found.update(_Guard(choice, branch) for branch, slot in enumerate(node.ins[1:]) if slot in reached)
-                merged += node.outs
-        # The check is in a branch only if everything that it leads to goes through that one branch's merges.
-        if len(found) != 1 or not reached.isdisjoint(graph.outputs):
-            return guards
-        guards += found
-        slots = merged
-
-
-_BRANCHING = ("cond", "switch", "_cond", "_switch_internal", "_cond_batching_rule")
-
-
 class CheckObserver(Observer[Record | None]):
-    """Watches the checks of one program, and the values that say which lanes count. Only checks have records."""
+    """Runs a program without its checks, and keeps a record for each check. A subclass says what that holds."""
 
     keeps_effects = True
 
     def __init__(self, jaxpr: core.Jaxpr) -> None:
         self._graph = graph = Graph(jaxpr, SEALED)
-        self._guards = {}
+        self._conditions = {}  # for each check's path
         for node in graph.nodes:
             if not node.link and is_check(node.site):
-                self._guards[node.site.path] = _guards_of(graph, node) if node.site.eqn.params["levels"] else []
-        self._choice_slots = {guard.slot for guards in self._guards.values() for guard in guards}
-        makers = [node for slot in self._choice_slots for node in graph.producers.get(slot, ()) if not node.link]
-        self._choice_makers = {node.site.path: node for node in makers}
-        self._choices: dict[int, Any] = {}
+                self._conditions[node.site.path] = (
+                    branch_conditions(graph, node) if node.site.eqn.params["levels"] else []
+                )
+        # The values that choose the branches are read as the program runs: from its inputs, or from their equations.
+        self._index_slots = {condition.slot for conditions in self._conditions.values() for condition in conditions}
+        makers = [node for slot in self._index_slots for node in graph.producers.get(slot, ()) if not node.link]
+        self._index_makers = {node.site.path: node for node in makers}
+        self._indices: dict[int, Any] = {}
         self._program = Observed(jaxpr, self, differentiable=True)
 
     def start_check(self, site: Site) -> Record:
+        """A check's record before it has run."""
         raise NotImplementedError
 
     def note_check(self, record: Record, visit: Visit, failed: jax.Array) -> Record:
-        """`failed` is true where the condition is false, in lanes that count."""
+        """A check's record after one more run. `failed` is true where the condition is false, in lanes that count."""
         raise NotImplementedError
 
     def observe(self, values: Sequence[Any]) -> tuple[list[jax.Array], list[tuple[Site, Record]]]:
-        """Run the program. It gives its outputs, and each check with its record."""
+        """Run the program. Returns its outputs, and each check with its record."""
         given = {**self._graph.constants, **dict(zip(self._graph.inputs, values))}
-        self._choices = {slot: given[slot] for slot in self._choice_slots if slot in given}
+        self._indices = {slot: given[slot] for slot in self._index_slots if slot in given}
         outs, records = self._program(*values)
-        self._choices = {}
-        checks: list[Any] = [(site, records[site.path]) for site in self._program.sites if site.path in self._guards]
+        self._indices = {}
+        checks: list[Any] = [
+            (site, records[site.path]) for site in self._program.sites if site.path in self._conditions
+        ]
         return outs, checks
 
     def watches(self, site: Site) -> bool:
-        return site.path in self._guards or site.path in self._choice_makers
+        return site.path in self._conditions or site.path in self._index_makers
 
     def start(self, site: Site) -> Record | None:
-        return self.start_check(site) if site.path in self._guards else None
+        return self.start_check(site) if site.path in self._conditions else None
 
     def run(self, interpreter: Interpreter, site: Site, operands: list[jax.Array]) -> list[jax.Array]:
-        return passed_through(site, operands) if site.path in self._guards else interpreter.default(site, operands)
+        return passed_through(site, operands) if site.path in self._conditions else interpreter.default(site, operands)
 
     def note(self, record: Record | None, visit: Visit) -> Record | None:
         path = visit.site.path
         if record is None:
-            self._choices.update(zip(self._choice_makers[path].outs, visit.results))
+            self._indices.update(zip(self._index_makers[path].outs, visit.results))
             return None
         failed = condition_failed(visit)
-        taken = [self._choices[slot] == branch for slot, branch in self._guards[path] if slot in self._choices]
+        taken = [self._indices[slot] == branch for slot, branch in self._conditions[path] if slot in self._indices]
         for counting in [*taken, *visit.running]:
             failed = _only_in_lanes(failed, counting)
         return self.note_check(record, visit, failed)
 
 
 def _only_in_lanes(failed: jax.Array, counting: jax.Array) -> jax.Array:
-    """`counting` has the lanes as its leading axes, perhaps followed by axes of size 1. So must `failed`."""
+    """Clear `failed` in the lanes where `counting` is false.
+
+    `counting` has one axis for each `vmap`, perhaps followed by axes of size 1. If those aren't the leading axes of
+    `failed`, the lanes can't be matched, and all failures count.
+    """
     lanes = jnp.shape(counting)
     while lanes[-1:] == (1,) and failed.shape[: len(lanes)] != lanes:
         lanes = lanes[:-1]
@@ -196,7 +159,7 @@ def _only_in_lanes(failed: jax.Array, counting: jax.Array) -> jax.Array:
     return failed & jnp.reshape(counting, lanes + (1,) * (failed.ndim - len(lanes)))
 
 
-class _AnyFailure(CheckObserver[jax.Array]):
+class _AnyCheckFailed(CheckObserver[jax.Array]):
     def __init__(self, jaxpr: core.Jaxpr, values: Sequence[Any]) -> None:
         super().__init__(jaxpr)
         self._varying = frozenset().union(*map(varying_axes, values))
@@ -210,8 +173,8 @@ class _AnyFailure(CheckObserver[jax.Array]):
         return record | jnp.any(failed)
 
 
-class _FirstOperands(CheckObserver[list[jax.Array]]):
-    """Keeps each check's flag and the values that it shows, from the first time that it fails."""
+class _FirstFailureOperands(CheckObserver[list[jax.Array]]):
+    """Records each check's flag and the values that it shows, as they were when it first failed."""
 
     def start_check(self, site: Site) -> list[jax.Array]:
         avals: list[Any] = [var.aval for var in site.eqn.invars[site.eqn.params["count"] :]]
@@ -223,16 +186,19 @@ class _FirstOperands(CheckObserver[list[jax.Array]]):
 
 
 def repeat_checks(jaxpr: core.Jaxpr, values: Sequence[Any], run: Callable[..., Sequence[Any]]) -> None:
-    """Make the checks of a program that runs where they are left out. `run(fun, *values)` runs a function there."""
+    """Add a program's checks to the current trace, for a program that runs where they can't call the host.
+
+    That is the case inside `gg.in_float64`. `run(fun, *values)` runs a function there, to compute the checks' operands.
+    """
     sites: list[Site] = []
 
     def operands(*values: Any) -> list[jax.Array]:
-        _, checks = _FirstOperands(jaxpr).observe(values)
+        _, checks = _FirstFailureOperands(jaxpr).observe(values)
         sites[:] = [site for site, _ in checks]
         return [x for _, record in checks for x in record]
 
     for site in filter(is_check, all_sites(jaxpr)):
-        site.eqn.params["alarm"].is_repeated = not any(outer.name in SEALED for outer in site.lineage)
+        site.eqn.params["alarm"].is_repeated = not _is_in_custom_function(site)
     found = iter(run(operands, *jax.lax.stop_gradient(list(values))))
     for site in sites:
         own = [next(found) for _ in site.eqn.invars[site.eqn.params["count"] :]]
@@ -241,11 +207,6 @@ def repeat_checks(jaxpr: core.Jaxpr, values: Sequence[Any], run: Callable[..., S
 
 
 def run_with_checks_as_data(jaxpr: core.Jaxpr, values: Sequence[Any]) -> list[jax.Array]:
-    """A program's outputs, and after them whether any of its checks failed."""
-    if not has_checks(jaxpr):
-        return [*evaluate(jaxpr, values), jnp.zeros((), bool)]
-    outs, checks = _AnyFailure(jaxpr, values).observe(values)
-    any_failed = checks[0][1]
-    for _, failed in checks[1:]:
-        any_failed |= failed
-    return [*outs, any_failed]
+    """Run a program that `has_checks`. Returns its outputs, followed by whether any check failed."""
+    outs, checks = _AnyCheckFailed(jaxpr, values).observe(values)
+    return [*outs, functools.reduce(operator.or_, [failed for _, failed in checks])]

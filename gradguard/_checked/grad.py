@@ -14,31 +14,32 @@ from .._calls.wrapping import wraps
 from .._delivery import channel
 from .._delivery.channel import OnFault
 from .._device.detect import Status, are_together, marks
-from .._device.tripwire import is_set
-from .._jax.arrays import is_traced
 from .._jax.meshes import summed
 from .._jaxpr.flat import substituted, value_and_grads
-from .._jaxpr.rewrite.local import NotReplayable
 from .._safe import global_norm
 from .._settings import settings
+from .flags import StepFlags, is_known_clear
 from .raised import explaining_errors, send_ahead_of_errors
-from .recording import Recorder, Recording
+from .recording import CallRecorder, Recording
+from .reporter import Reporter
 from .selection import Selection, Selector
-from .spot_check import USES_NUMPY, give_up_in_step, host_verifier, is_found_wrong, is_left_to_host, is_picked
-from .step import Signals
-from .wrapper import Watch, Wrapper, failed, status
+from .tripwires import CallTripwires
+from .verify_option import host_verifier, is_picked, verify_in_step
 
 
-def _signals(loss: Any, grads: list[Any], low: float | None, high: float | None, free: tuple[bool, ...]) -> Signals:
-    signals = Signals(marks([loss]), marks(grads), lax.stop_gradient(loss))
-    if low is None and high is None:
-        return signals
+def _gradient_flags(
+    loss: Any, grads: list[Any], min_norm: float | None, max_norm: float | None, needs_gradient: tuple[bool, ...]
+) -> StepFlags:
+    flags = StepFlags(marks([loss]), marks(grads), lax.stop_gradient(loss))
+    if min_norm is None and max_norm is None:
+        return flags
     norms = [global_norm([lax.stop_gradient(summed(grad))]) for grad in grads]
-    small = [] if low is None else [(norm <= low) & watched for norm, watched in zip(norms, free)]
-    return signals._replace(norms=norms, small=small, large=[] if high is None else [norm > high for norm in norms])
+    small = [] if min_norm is None else [(norm <= min_norm) & needed for norm, needed in zip(norms, needs_gradient)]
+    large = [] if max_norm is None else [norm > max_norm for norm in norms]
+    return flags._replace(norms=norms, small=small, large=large)
 
 
-_compiled_signals = jax.jit(_signals, static_argnums=(2, 3, 4), inline=True)
+_jitted_gradient_flags = jax.jit(_gradient_flags, static_argnums=(2, 3, 4), inline=True)
 
 
 def _check_options(min_norm: Any, max_norm: Any, verify: Any) -> None:
@@ -97,77 +98,79 @@ def checked_value_and_grad(
     channel.check_policy(on_fault)
     _check_options(min_norm, max_norm, verify)
     selector, loss_fun = Selector(frozen, "frozen"), (as_real_loss if holomorphic else as_loss)(fun, has_aux)
-    wrapper, record = Wrapper(fun, on_fault), Recorder(fun)
-    # Steps that pass a threshold have their own run, so that a flood of them can't crowd out a NaN.
-    by_norm = None if min_norm is None and max_norm is None else Wrapper(fun, on_fault, "norms", quiet=True)
-    by_error = Wrapper(fun, on_fault, "errors", quiet=True)
-    share = min(verify, 1 / verify) if verify else 0
-    by_sample = Wrapper(fun, on_fault, "samples", quiet=True) if share else None
+    share = min(verify, 1 / verify) if verify else 0  # of the steps that are verified
+    reporter, record = Reporter(fun, on_fault), CallRecorder(fun)
+    # Other kinds of fault are counted separately, so that a flood of large norms, say, can't crowd out a NaN.
+    error_reporter = Reporter(fun, on_fault, "errors", quiet=True)
+    norm_reporter = None if min_norm is None and max_norm is None else Reporter(fun, on_fault, "norms", quiet=True)
+    sample_reporter = Reporter(fun, on_fault, "samples", quiet=True) if share else None
 
-    def finished(wrt: Differentiated, layout: Layout, outs: Sequence[Any], grads: Sequence[Any]) -> Any:
+    def as_result(wrt: Differentiated, layout: Layout, outs: Sequence[Any], grads: Sequence[Any]) -> Any:
         value = layout.result(outs, wrt.call.given)
         return value[1] if holomorphic else value, wrt.tree(grads)
 
-    def unchecked(wrt: Differentiated) -> Any:
+    def run_unchecked(wrt: Differentiated) -> Any:
         flat, layout = wrt.call.flat()
         outs, grads = value_and_grads(flat, wrt.chosen)(*wrt.call.arrays)
-        result = finished(wrt, layout, outs, grads)
+        result = as_result(wrt, layout, outs, grads)
         return (result, Status(jnp.bool_(True), {})) if on_fault == "status" else result
 
-    def watched(wrt: Differentiated, recording: Recording) -> Any:
-        indices, chosen = [recording.offset + k for k in wrt.chosen], wrt.chosen
+    def run_checked(wrt: Differentiated, recording: Recording) -> Any:
+        chosen = wrt.chosen  # `subject` outlives the trace, so it can't refer to `wrt`, which holds tracers
+        indices = [recording.offset + k for k in chosen]
         is_frozen = selector.among(lambda: wrt.names)
         subject = lambda traced, _=None: Subject(traced, wrt=[traced.closed + k for k in chosen])
-        send_ahead_of_errors(by_error, recording, subject)
+        subject_of_error = lambda on_request: subject(recording.trace_maker(on_request)(recording.values))
+
+        # Compute the value and the gradient.
+        send_ahead_of_errors(error_reporter, recording, subject)
         if verify and recording.log:  # a custom rule's arithmetic on NumPy's arrays would not show in the log
-            recording.values = substituted(
-                recording.values, indices, [jnp.asarray(recording.values[i]) for i in indices]
-            )
-        with explaining_errors(wrapper, lambda on_request: subject(recording.replayer(on_request)(recording.values))):
+            as_jax = [jnp.asarray(recording.values[i]) for i in indices]
+            recording.values = substituted(recording.values, indices, as_jax)
+        with explaining_errors(reporter, subject_of_error):
             outs, grads = value_and_grads(recording.run, indices)(*recording.values)
-        free = (
-            () if min_norm is None else tuple(not is_frozen(name) and g.size > 0 for name, g in zip(wrt.names, grads))
-        )
-        measure = _compiled_signals if are_together([outs[0], *grads]) else _signals
-        signals = measure(outs[0], grads, min_norm, max_norm, free)
-        signals = signals._replace(check=outs.pop() if recording.checks else None)
-        verifies_on_host = bool(verify and grads) and is_left_to_host(recording, share, on_fault != "status")
-        if verify and grads and not verifies_on_host:
-            try:
-                if recording.log and not recording.log.holds_at_other_inputs:
-                    raise NotReplayable(USES_NUMPY)
-                traced = recording.trace(recording.values)
-                signals = signals._replace(wrong=is_found_wrong(traced, wrt.indices(traced), outs[0], grads, share))
-            except Exception as error:  # a check that can't be made must not stop training
-                verifies_on_host = give_up_in_step(error, on_fault != "status")
+
+        # Test them.
+        loss, needs_gradient = outs[0], ()
+        if min_norm is not None:
+            needs_gradient = tuple(not is_frozen(name) and grad.size > 0 for name, grad in zip(wrt.names, grads))
+        flags_of = _jitted_gradient_flags if are_together([loss, *grads]) else _gradient_flags
+        flags = flags_of(loss, grads, min_norm, max_norm, needs_gradient)
+        flags = flags._replace(check=outs.pop() if recording.checks else None)
+        if verify and grads:
+            flags = flags._replace(wrong=verify_in_step(recording, wrt, loss, grads, share, on_fault != "status"))
         names = lambda: (["the loss"], wrt.names)
         if on_fault == "status":
-            return finished(wrt, recording.layout, outs, grads), status(signals, names)
-        grave = signals._replace(norms=(), small=(), large=())
-        through, alarms = [*outs, *grads], [(wrapper, grave, failed(grave), indices)]
-        if by_norm:
-            sizes = Signals(norms=signals.norms, small=signals.small, large=signals.large)
-            alarms.append((by_norm, sizes, failed(sizes) & ~alarms[0][2], []))
-        for to, seen, flag, state in alarms:
-            if not is_traced([flag]) and not is_set(flag):
+            return as_result(wrt, recording.layout, outs, grads), flags.as_status(*names())
+
+        # Pass them through a tripwire for each reporter. A step with a NaN goes only to the first.
+        def trip(to: Reporter, through: list[Any], flag: Any, details: StepFlags, state: Sequence[int]) -> list[Any]:
+            if is_known_clear(flag):
                 to.channel.was_healthy()
-                continue
-            watch = Watch(to, recording, is_frozen)
-            through, _ = watch.trip(through, flag, seen, recording.values, names, subject, state)
-        if verifies_on_host and by_sample:
-            picked = is_picked(outs[0], grads, share) & ~alarms[0][2]
-            watch = Watch(by_sample, recording, is_frozen, confirm_wrong=host_verifier())
-            through, _ = watch.trip(through, picked, Signals(wrong=picked), recording.values, names, subject)
-        return finished(wrt, recording.layout, through[: len(outs)], through[len(outs) :])
+                return through
+            tripwires = CallTripwires(to, recording, is_frozen)
+            return tripwires.trip(through, flag, details, recording.values, names, subject, state=state)[0]
+
+        without_norms = flags._replace(norms=(), small=(), large=())
+        has_failed = without_norms.any_set()
+        through = trip(reporter, [*outs, *grads], has_failed, without_norms, indices)
+        if norm_reporter:
+            only_norms = StepFlags(norms=flags.norms, small=flags.small, large=flags.large)
+            through = trip(norm_reporter, through, only_norms.any_set() & ~has_failed, only_norms, ())
+        if sample_reporter and grads and flags.wrong is None:
+            picked = is_picked(loss, grads, share) & ~has_failed
+            tripwires = CallTripwires(sample_reporter, recording, is_frozen, confirm_wrong=host_verifier())
+            through, _ = tripwires.trip(through, picked, StepFlags(wrong=picked), recording.values, names, subject)
+        return as_result(wrt, recording.layout, through[: len(outs)], through[len(outs) :])
 
     @wraps(fun)
     def value_and_grad(*args: Any, **kwargs: Any) -> Any:
         wrt = Differentiated(loss_fun, argnums, args, kwargs, holomorphic, allow_int)
         if not settings.enabled:
-            return unchecked(wrt)
-        for each in filter(None, (wrapper, by_error, by_norm, by_sample)):
+            return run_unchecked(wrt)
+        for each in filter(None, (reporter, error_reporter, norm_reporter, sample_reporter)):
             each.channel.raise_pending()
-        return watched(wrt, record(wrt.call))
+        return run_checked(wrt, record(wrt.call))
 
     return value_and_grad
 

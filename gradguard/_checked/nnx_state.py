@@ -5,25 +5,17 @@ its arguments. So those are watched too. But state may hold an infinity on purpo
 for "not set yet". A variable therefore fails only if it comes out further from finite than it went in.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from .._calls.call import Change, Layout, Traced
 from .._device.detect import marks
-from .._jax.arrays import is_inexact, is_tracer
+from .._jax.arrays import is_inexact
 from .._jaxpr.finiteness import FINITE, INF, NAN, Finiteness, worst
+from .donation import is_deleted
 from .selection import Selector
-
-Allowed = Callable[[Change], Finiteness]  # the worst that the user allows a variable to be
-
-
-def watched_changes(layout: Layout) -> list[Change]:
-    """One change for each flat output that is not part of the result, and so isn't watched as that."""
-    first = {change.output: change for change in reversed(layout.changes) if change.output >= layout.count}
-    return [first[output] for output in sorted(first)]
 
 
 def all_names(layout: Layout) -> list[str]:
@@ -31,26 +23,27 @@ def all_names(layout: Layout) -> list[str]:
     return [*map(layout.name, range(layout.count)), *(change.name for change in layout.changes)]
 
 
-def allowance(layout: Layout, allow_inf: Selector | None) -> Allowed:
-    if allow_inf is None or not layout.changes:
-        return lambda change: change.held
-    may_be_infinite = allow_inf.among(lambda: all_names(layout))
-    return lambda change: max(change.held, INF if may_be_infinite(change.name) else FINITE)
-
-
-def _is_deleted(array: Any) -> bool:
-    return isinstance(array, jax.Array) and not is_tracer(array) and array.is_deleted()
+def state_limits(layout: Layout, allow_inf: Selector | None) -> dict[Change, Finiteness]:
+    """The changed variables that aren't also returned, with the worst that each may be whatever the inputs hold."""
+    if not layout.changes:
+        return {}
+    may_be_infinite = allow_inf.among(lambda: all_names(layout)) if allow_inf else lambda name: False
+    # Variables that hold the same array share an output, which is checked under the name of the first.
+    by_output = {change.output: change for change in reversed(layout.changes) if change.output >= layout.count}
+    changes = [by_output[output] for output in sorted(by_output)]
+    return {change: max(change.held, INF if may_be_infinite(change.name) else FINITE) for change in changes}
 
 
 def without_inherited(change: Change, new: Any, arrays: Sequence[Any]) -> Any:
-    """A variable's new value, with zeros for the kinds of non-finite entry that it held among the call's `arrays`.
+    """A variable's new value, with NaNs and infinities set to 0 if its old value, among `arrays`, had some too.
 
-    They are not matched entry by entry, since a buffer that is padded with `-inf` may be sorted or rolled.
+    An old NaN excuses both, and an old infinity only infinities. They are not matched entry by entry, since a buffer
+    that is padded with `-inf` may be sorted or rolled.
     """
     if change.input is None:
         return jnp.zeros_like(new) if change.held == NAN else new
     old = arrays[change.input]
-    if _is_deleted(old):  # it was donated somewhere inside the function, and may have held an infinity
+    if is_deleted(old):  # it was donated somewhere inside the function, and may have held an infinity
         return jnp.where(jnp.isinf(new), 0, new)
     if not is_inexact(old) and not isinstance(old, float | complex):
         return new
@@ -59,10 +52,13 @@ def without_inherited(change: Change, new: Any, arrays: Sequence[Any]) -> Any:
 
 
 def watched_state(traced: Traced, allow_inf: Selector | None = None) -> dict[int, Finiteness]:
-    """For a replay, whose inputs are known: the worst that each changed variable may be, by its flat output."""
-    allowed, watched = allowance(traced.layout, allow_inf), {}
-    for change in watched_changes(traced.layout):
+    """The changed variables that a replay is to check, by their flat outputs, with the worst that each may be.
+
+    A replay's inputs are concrete, so it can tell from them what each variable held before.
+    """
+    watched = {}
+    for change, allowed in state_limits(traced.layout, allow_inf).items():
         held = FINITE if change.input is None else worst(traced.values[traced.closed + change.input])
-        if (limit := max(held, allowed(change))) < NAN:
+        if (limit := max(held, allowed)) < NAN:
             watched[change.output] = limit
     return watched

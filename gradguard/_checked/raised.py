@@ -1,7 +1,7 @@
-"""A call of a checked function that raises, and so has no result to check.
+"""Explaining a call of a checked function that raises, and so has no result to check.
 
-JAX does that under `jax_debug_nans`, and Equinox's `error_if` does it for a solver that gives up. An eager call
-is explained once it has raised. A compiled one is gone by then, so it sends its arguments just before.
+JAX raises under `jax_debug_nans`, and Equinox's `error_if` does for a solver that gives up. An eager call is explained
+once it has raised. A compiled step's arguments are lost by then, so it sends them to the host just before.
 """
 
 import contextlib
@@ -17,37 +17,37 @@ from .._delivery.faults import PlainFault
 from .._jax.tracing import is_staging
 from .._jaxpr.identify.library_errors import is_library_error
 from .._report import GradientError, Report
-from .recording import Recording, Staged
-from .step import Signals
-from .wrapper import Watch, Wrapper
+from .flags import StepFlags
+from .recording import Recording, StagedRecording
+from .reporter import Reporter
+from .tripwires import CallTripwires
 
-_EXPLAIN = "_gradguard_explain"  # the attribute of an error that is explained only if nothing catches it
+_EXPLAIN = "_gradguard_explain"  # an attribute that `explain_if_uncaught` sets on an error
 
 
 @contextlib.contextmanager
-def explaining_errors(wrapper: Wrapper, make_subject: Callable[[bool], Subject]) -> Iterator[None]:
-    """Around a call. The error goes on as it was, unless the call's `on_fault` raises another.
+def explaining_errors(reporter: Reporter, make_subject: Callable[[bool], Subject]) -> Iterator[None]:
+    """Explain such an error from inside the block. It is raised again, unless `on_fault` raises a `GradientError`.
 
-    `make_subject` is told whether the user has asked for all that can be found, as `jax_debug_nans` does.
+    `make_subject` is told whether it may run the function's Python code again. Switching on `jax_debug_nans` counts as
+    asking for that.
     """
     try:
         yield
     except Exception as error:
-        is_jaxs = isinstance(error, FloatingPointError) and (jax.debug_nans.value or jax.debug_infs.value)
+        is_from_debug_nans = isinstance(error, FloatingPointError) and (jax.debug_nans.value or jax.debug_infs.value)
         if isinstance(error, GradientError) and is_library_error(cause := error.__context__):
             raise _as_both(error, cause) from None  # a check further in has explained it
-        if isinstance(error, GradientError) or not (is_jaxs or is_library_error(error)):
+        if isinstance(error, GradientError) or is_staging() or not (is_from_debug_nans or is_library_error(error)):
             raise
-        if is_staging():
-            raise
-        if wrapper.screen and not is_jaxs:
+        if reporter.fault_filter and not is_from_debug_nans:
             explain_if_uncaught(error, functools.partial(make_subject, True))
             raise
-        if is_jaxs:
+        if is_from_debug_nans:
             error.add_note(
                 "jax_debug_nans raised this. It also stops at harmless NaNs: switch it off to let gradguard judge."
             )
-        _deliver(wrapper, error, _explained(error, make_subject, on_request=is_jaxs))
+        _deliver(reporter, error, _explained(error, make_subject, on_request=is_from_debug_nans))
         raise
 
 
@@ -57,11 +57,11 @@ def _explained(error: Exception, make_subject: Callable[[bool], Subject], on_req
     return explain_for_error(error, make_subject, on_request)
 
 
-def _deliver(wrapper: Wrapper, error: Exception, report: Report) -> None:
-    if not report.findings or wrapper.channel.policy == "status":
+def _deliver(reporter: Reporter, error: Exception, report: Report) -> None:
+    if not report.findings or reporter.channel.policy == "status":
         return
     try:
-        wrapper.channel.deliver(PlainFault(None, lambda: report, lambda report: report))
+        reporter.channel.deliver(PlainFault(None, lambda: report, lambda report: report))
     except GradientError as ours:
         if not is_library_error(error):
             raise
@@ -69,34 +69,40 @@ def _deliver(wrapper: Wrapper, error: Exception, report: Report) -> None:
 
 
 def _as_both(ours: GradientError, theirs: Any) -> GradientError:
-    """Code that catches a solver's error, to try again with more steps, must go on working."""
+    """A `GradientError` that is also an instance of the library's error.
+
+    Code that catches a solver's error, to try again with more steps, must go on working.
+    """
     if isinstance(ours, type(theirs)):
         return ours
-    both = _also_a(type(theirs))(ours.report)
+    both = _subclass_of_both(type(theirs))(ours.report)
     vars(both).update(vars(theirs))
     return both
 
 
 @functools.cache
-def _also_a(kind: type[Exception]) -> type[GradientError]:
+def _subclass_of_both(kind: type[Exception]) -> type[GradientError]:
     members = {"__module__": GradientError.__module__, "__str__": GradientError.__str__}
     return type("GradientError", (GradientError, kind), members)
 
 
-def send_ahead_of_errors(wrapper: Wrapper, recording: Recording, subject: Callable[[Traced], Subject]) -> None:
-    """Have a staged call send its arguments when a library is about to raise. `wrapper` must be a quiet one."""
-    if not isinstance(recording, Staged) or not recording.pure or wrapper.channel.policy == "status":
+def send_ahead_of_errors(reporter: Reporter, recording: Recording, subject: Callable[[Traced], Subject]) -> None:
+    """Have a compiled step send its arguments when a library is about to raise. The `reporter` must be quiet."""
+    if not isinstance(recording, StagedRecording) or not recording.pure or reporter.channel.policy == "status":
         return
 
     def before_error(values: Sequence[Any], will_raise: Any) -> Any:
-        watch, signals = Watch(wrapper, recording), Signals(raises=will_raise)
-        return watch.trip([], will_raise, signals, values, lambda: ([], []), lambda traced, _: subject(traced))[1]
+        tripwires, flags = CallTripwires(reporter, recording), StepFlags(raises=will_raise)
+        return tripwires.trip([], will_raise, flags, values, lambda: ([], []), lambda traced, _: subject(traced))[1]
 
     recording.before_error = before_error
 
 
 def explain_if_uncaught(error: Exception, make_subject: Callable[[], Subject]) -> None:
-    """For a check that the user didn't ask for. Their program may expect the error, and a replay takes seconds."""
+    """Attach the means to explain an error, for `report_on_uncaught` to use.
+
+    `gradguard run` doesn't explain it at once, since the program may expect the error and a replay takes seconds.
+    """
     setattr(error, _EXPLAIN, functools.partial(_explained, error, lambda _: make_subject(), True))
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 
-from .._delivery import channel
+from .._delivery.output import warn
 from .._report.phrases import listed
 
 Selection = bool | str | Sequence[str] | Callable[[str], bool]
@@ -42,7 +42,10 @@ class Selector:
         self._texts = list(texts)
 
     def among(self, names: Callable[[], Sequence[str]]) -> Callable[[str], bool]:
-        """The test of a name, given all of them. Names take time to spell out, so they are asked for only if needed."""
+        """Return a test of whether a name is selected.
+
+        `names` returns all names, and is called only if they are needed.
+        """
         if callable(self._selection):
             return self._selection
         if not self._texts:
@@ -54,7 +57,7 @@ class Selector:
         for text in fragments:
             if text not in self._warned and not any(text in name for name in known):
                 self._warned.add(text)
-                channel.warn(f"{self._argument}={text!r} matches nothing. The names are: {listed(known) or 'none'}.")
+                warn(f"{self._argument}={text!r} matches nothing. The names are: {listed(known) or 'none'}.")
 
         def selected(name: str) -> bool:
             return not whole.isdisjoint(path_parts(name)) or any(text in name for text in fragments)

@@ -1,1 +1,5 @@
-"""How a report gets from a failing step to the user: threads, time limits, errors, warnings and captures."""
+"""How a report gets from a failing step to the user: threads, time limits, errors, warnings and captures.
+
+A tripwire hands a `Fault` to its function's `Channel`. The channel puts it in a `FaultQueue`, whose `Deduplicator` has
+it explained unless an earlier step had the same fault. `stopping` and `waiting` decide where the error is then raised.
+"""

@@ -4,10 +4,9 @@ Nothing interrupts XLA while it compiles or runs. So a diagnosis gets a thread o
 that keeps the caller free to show progress, to give up at the deadline, and to see Ctrl-C.
 """
 
-import contextlib
 import threading
-import time
 from collections.abc import Callable, Sequence
+from concurrent import futures
 from typing import Any, TypeVar
 
 import jax
@@ -23,12 +22,12 @@ from .worker import enter_background, in_background
 
 POLL_SECONDS = 0.1  # often enough that the clock on the progress line looks live
 EXIT_GRACE_SECONDS = 0.5  # enough for a diagnosis that is between two operations to stop
-EXIT_PATIENCE_SECONDS = 60.0  # where it isn't safe to leave one behind; few compilations take longer
+EXIT_PATIENCE_SECONDS = 60.0  # the longest wait for a diagnosis at exit; few compilations take longer
 
 _Result = TypeVar("_Result")
 
-# An event for each task that was given up on, set when its thread leaves. `Thread.is_alive` is wrong after Ctrl-C.
-_stragglers: list[threading.Event] = []
+# The tasks that were given up on, and are still running. `Thread.is_alive` can't tell: it is wrong after Ctrl-C.
+_abandoned: set[futures.Future[Any]] = set()
 
 
 def within(seconds: float, task: Callable[[], _Result], values: Sequence[Any] = ()) -> _Result:
@@ -40,61 +39,60 @@ def within(seconds: float, task: Callable[[], _Result], values: Sequence[Any] = 
     of the `values` that it works on spans processes, they all stop together, at the end of a stage.
     """
     deadline = Deadline(seconds, spanned_devices(values))
-    results: list[_Result] = []
-    errors: list[BaseException] = []
-    done = threading.Event()
-    device, arithmetic = jax.default_device.value, TracingSettings.current()
+    future: futures.Future[_Result] = futures.Future()
+    device, tracing = jax.default_device.value, TracingSettings.current()
 
     def run() -> _Result:
-        callers = arithmetic.applied(), jax.default_device(device), lenient()
-        quiet = jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow")
-        with contextlib.ExitStack() as stack:
-            for context in (until(deadline), *callers, *quiet):
-                stack.enter_context(context)
+        with (
+            until(deadline),
+            tracing.applied(),
+            jax.default_device(device),
+            lenient(),
+            jax.debug_nans(False),
+            jax.debug_infs(False),
+            jax.transfer_guard("allow"),
+        ):
             return task()
 
-    def apart() -> None:
+    def run_in_background() -> None:
         enter_background()
         try:
-            results.append(run())
+            future.set_result(run())
         except BaseException as error:
-            errors.append(error)
-        finally:
-            done.set()
+            future.set_exception(error)
 
     try:
         try:
-            threading.Thread(target=apart, name="gradguard-replay", daemon=True).start()
+            threading.Thread(target=run_in_background, name="gradguard-replay", daemon=True).start()
         except RuntimeError:  # Python starts no thread while it exits
-            done.set()
+            future.cancel()
             return run()
-        _wait(done, deadline)
+        with StatusLine(wanted=not in_background()) as line:
+            while futures.wait([future], POLL_SECONDS).not_done:
+                if deadline.must_stop_now():
+                    raise OutOfTime(deadline.stage)
+                line.show(deadline.stage)
     finally:
-        if not done.is_set():
+        if not future.done():
             deadline.abandoned = True
-            _stragglers.append(done)
-    if errors:
-        raise errors[0]
-    return results[0]
-
-
-def _wait(done: threading.Event, deadline: Deadline) -> None:
-    with StatusLine(wanted=not in_background()) as line:
-        while not done.wait(POLL_SECONDS):
-            if deadline.must_stop_now():
-                raise OutOfTime(deadline.stage)
-            line.show(deadline.stage)
+            _abandoned.add(future)
+            future.add_done_callback(_abandoned.discard)
+    return future.result()
 
 
 class Budget:
-    """The time for one call by the user, such as an audit, which all of its parts share. `values` are its arrays."""
+    """The time for one call by the user, such as an audit, which all of its parts share.
+
+    Args:
+        values: The call's arrays. They tell whether several processes have to stop together.
+    """
 
     def __init__(self, values: Sequence[Any] = ()) -> None:
         self._values = values
         self.deadline = Deadline(budget_on_request(), spanned_devices(values))
 
     def replay(self, task: Callable[[], _Result]) -> _Result:
-        """`within` the time that is left."""
+        """Run a task with `within`, in the time that is left."""
         return within(self.deadline.seconds_left, task, self._values)
 
     def run(self, stage: str, task: Callable[[], _Result]) -> _Result:
@@ -111,20 +109,19 @@ class Budget:
         return self.replay(staged)
 
 
-def has_stragglers() -> bool:
-    return not _all_leave_within(0)
+def has_abandoned_tasks() -> bool:
+    return bool(_abandoned)
 
 
-def join_stragglers() -> None:
-    """Called as Python exits, which must neither wait for a task that was given up on, nor crash because of it."""
-    if _all_leave_within(EXIT_GRACE_SECONDS):
+def leave_abandoned_tasks() -> None:
+    """At exit: see to it that Python neither waits long for a task that was given up on, nor crashes because of it."""
+    if _all_end_within(EXIT_GRACE_SECONDS):
         return
-    gate.shut(EXIT_PATIENCE_SECONDS)
-    _all_leave_within(EXIT_GRACE_SECONDS)  # a replay that is between two callbacks reaches the gate meanwhile
+    gate.shut(EXIT_PATIENCE_SECONDS)  # from here on, a replay that is about to call Python blocks for ever
+    _all_end_within(EXIT_GRACE_SECONDS)  # time for a replay that is between two callbacks to get that far
     if not make_safe_to_leave_behind(EXIT_PATIENCE_SECONDS):
-        _all_leave_within(EXIT_PATIENCE_SECONDS)
+        _all_end_within(EXIT_PATIENCE_SECONDS)
 
 
-def _all_leave_within(seconds: float) -> bool:
-    end = time.monotonic() + seconds
-    return all(done.wait(max(end - time.monotonic(), 0)) for done in _stragglers)
+def _all_end_within(seconds: float) -> bool:
+    return not futures.wait(_abandoned.copy(), seconds).not_done

@@ -1,4 +1,4 @@
-"""What a running diagnosis shares with the thread that waits for it: its stage, and when it has to stop."""
+"""The deadline of a running diagnosis, which it checks as it goes, and the stage that it has reached."""
 
 import contextlib
 import threading
@@ -21,7 +21,7 @@ class OutOfTime(Exception):
 
 
 def spanned_devices(values: Sequence[Any]) -> list[Any]:
-    """The devices of those values that lie in several processes. All of these processes then diagnose together."""
+    """The devices of the arrays that are sharded over several processes. Those processes diagnose together."""
     devices = set()
     for value in values:
         if isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer) and not value.is_fully_addressable:
@@ -39,10 +39,10 @@ def _in_any_process(flag: bool, devices: Sequence[Any]) -> bool:
 
 
 class Deadline:
-    """The end of a time budget.
+    """The end of a time budget. A diagnosis shares it with the thread that waits for the result.
 
     Processes that diagnose together must stop at the same point, or one would wait in a collective that the others
-    never join. Their clocks differ, so they stop only between stages, where they take a vote.
+    never join. Their clocks differ, so they stop only between stages, where all stop if any is out of time.
 
     Attributes:
         devices: From `spanned_devices`. It is empty if this process works alone.
@@ -50,9 +50,9 @@ class Deadline:
         abandoned: Nobody waits for the result any more, as after Ctrl-C.
     """
 
-    def __init__(self, seconds: float, devices: Sequence[Any] = (), stage: str = "") -> None:
+    def __init__(self, seconds: float, devices: Sequence[Any] = ()) -> None:
         self.end = time.monotonic() + seconds
-        self.devices, self.stage = devices, stage
+        self.devices, self.stage = devices, ""
         self.abandoned = False
 
     @property

@@ -1,4 +1,4 @@
-"""What gradguard says by itself: log lines and warnings."""
+"""Writing gradguard's log lines and warnings."""
 
 import sys
 import threading
@@ -17,7 +17,7 @@ writer = Worker("gradguard-log")
 
 
 def warn(message: Report | str) -> None:
-    """A warning that never stops a run, even where warnings are errors."""
+    """Issue a `GradientWarning`. Where warnings are errors it is logged instead, so that it never stops training."""
     try:
         warnings.warn_explicit(GradientWarning(message), GradientWarning, "gradguard", 0, registry={})
     except GradientWarning:
@@ -36,8 +36,12 @@ class WarnOnce:
             warn(message)
 
 
-def log_line(line: str) -> None:
-    log.warning("%s", printable(line))
+def log_line(line: str, may_hold_up_a_step: bool = False) -> None:
+    """Log one line. If a running step may be waiting for the current thread, the log thread has to write it."""
+    if may_hold_up_a_step:
+        on_log_thread(lambda: log_line(line))
+    else:
+        log.warning("%s", printable(line))
 
 
 def log_report(report: Report) -> None:
@@ -50,16 +54,16 @@ def log_report(report: Report) -> None:
 def log_unraised(error: BaseException) -> None:
     """Log an error that will never be raised. Except in a notebook, a `GradientError` has had its report shown."""
     if not isinstance(error, GradientError):
-        aside(lambda: log.error("An error while a fault was handled", exc_info=error))
+        on_log_thread(lambda: log.error("An error while a fault was handled", exc_info=error))
     elif running_shell():
-        aside(lambda: log_report(error.report))
+        on_log_thread(lambda: log_report(error.report))
 
 
-def aside(work: Callable[[], None]) -> None:
-    """Have something short done on behalf of a thread that a running step may be waiting for.
+def on_log_thread(work: Callable[[], None]) -> None:
+    """Run something short on the log thread, and wait a moment for it. Use it where a step may be waiting for us.
 
-    `logging.info("%s", loss)` holds a handler's lock while it waits for the step. So a callback that took the same lock
-    would never return, and another thread has to do the work.
+    The user's `logging.info("%s", loss)` holds a handler's lock while it waits for the step that computes `loss`. If
+    that step's callback logged something itself, it would wait for the same lock for ever.
     """
     done = threading.Event()
 

@@ -1,10 +1,11 @@
 """Background threads, with queues that callbacks can feed without waiting."""
 
 import logging
-import os
 import queue
 import threading
 from collections.abc import Callable
+
+from .._process.fork import after_fork
 
 log = logging.getLogger("gradguard")
 _local = threading.local()
@@ -19,17 +20,22 @@ def in_background() -> bool:
     return getattr(_local, "background", False)
 
 
+def is_foreign(thread: threading.Thread) -> bool:
+    """Whether a thread was started outside Python, like those on which XLA runs some callbacks."""
+    return isinstance(thread, threading._DummyThread)
+
+
 class Worker:
     """A daemon thread with a queue of tasks.
 
-    An executor would refuse the last task, at interpreter exit.
+    A `ThreadPoolExecutor` won't do: it refuses tasks once Python is exiting, which is when a last step's fault may
+    come.
     """
 
     def __init__(self, name: str) -> None:
         self._name = name
         self._reset()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._reset)  # a child has none of its parent's threads
+        after_fork(self._reset)  # a child has none of its parent's threads
 
     def _reset(self) -> None:
         self._tasks: queue.Queue[Callable[[], None]] = queue.Queue()
@@ -50,10 +56,11 @@ class Worker:
             except Exception:
                 log.exception("gradguard failed to deliver a report")
             finally:
-                del task
+                del task  # or it would keep its arrays alive until the next task comes
                 self._tasks.task_done()
 
     def offer(self, task: Callable[[], None]) -> None:
+        """Queue a task, without waiting for it."""
         self.start()
         self._tasks.put(task)
 
@@ -62,5 +69,6 @@ class Worker:
         return self._tasks.qsize()
 
     def drain(self) -> None:
+        """Wait until all tasks are done. gradguard's own threads don't wait, since they might wait for themselves."""
         if not in_background():
             self._tasks.join()

@@ -1,4 +1,4 @@
-"""What a tripwire sends, and the call to the host that it is waiting to make."""
+"""`Alarm`, which says what a tripwire sends, and `PendingCall`, the form that a tripwire has while it is lowered."""
 
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
@@ -18,34 +18,41 @@ from .._jax.placement import Placement, has_backend
 from .._jaxpr.entries import without_first_true
 from .transport import send
 
-Levels = tuple[tuple[int | None, ...], ...]  # for each vmap, outermost first: the mapped axis of each payload array
+# For each `vmap` around a tripwire, outermost first: the mapped axis of each array of the payload, or None.
+Levels = tuple[tuple[int | None, ...], ...]
 Prepare = Callable[[list[Any]], tuple[Any, Receive]]
 
 
 class Alarm:
-    """What a tripwire sends, and to whom.
+    """What a tripwire sends to the host when its flag is set, and who receives it.
+
+    Each use of a tripwire has a subclass.
 
     Attributes:
-        screen: Set for a check that `gradguard run` has put there, which holds back some faults.
-        message: Set for a user's check, which an enclosing `checked` takes over.
-        is_users: Whether it stands for a `gg.check`. Then it is kept even if nothing uses the values that pass it.
-        is_repeated: Whether such a check is inside `in_float64`, and is made again outside.
-        together: Inside a `shard_map`, whether all shards act as one when any of their flags is set.
+        fault_filter: The `FaultFilter` of a check that `gradguard run` has added.
+        message: That of a `gg.check`, and None for any other tripwire. An enclosing `checked` takes such a check over.
+        has_user_check: Whether the flag includes a `gg.check`'s. The tripwire is then kept even if its results are
+            unused.
+        is_checked_outside: Whether this `gg.check` is inside `in_float64`, which has made it again outside.
+        together: Inside a `shard_map`, whether all shards call the host when the flag is set in any of them.
         may_raise: Whether the function that receives the data may raise, to stop a loop.
-        stops_loops: Whether a `while_loop` in which it goes on failing should be ended.
-        comes_first: Whether the step goes on to overwrite what it sends, so that its results should wait for it.
-        precedes_an_error: Whether its flag goes on to end the program, and so must wait for it on any version of JAX.
-        is_sample: Whether its flag only picks steps to look at. Then no step or lane can stand for another.
-        can_wait: Whether the host can be told later, when the loops and calls around the tripwire have ended.
-        series: The same for alarms of which a loop need only report the one that fails first, such as those of one
-            function's value and gradient. They then share the copies that the loop keeps.
-        period: For an alarm that sends records, none of which may be lost: about how many steps lie between two.
-            It is 1 if that isn't known. None for a fault, of which a loop need only send the first and a count.
+        stops_loops: Whether a `while_loop` should be left if the flag is set in very many of its iterations.
+        comes_first: Whether the step goes on to overwrite the arrays that are sent. It should then wait for the
+            tripwire, or XLA would copy them. See `lowering/ordering.py`.
+        precedes_an_error: Whether the flag goes on into a library's error, which must wait until the host has been
+            called.
+        is_sample: Whether the flag only picks steps to be verified. Then each step and each lane must be sent, and not
+            just the first.
+        can_wait: Whether the host can be called later, when the loops and calls around the tripwire have ended.
+        series: A key that is equal for alarms of which a loop need only report the one that fails first, such as those
+            of one function's value and gradient. They share the arrays that the loop keeps.
+        period: None for a fault, of which a loop need only send the first and a count. For records, none of which may
+            be lost, it is about the number of steps between two, or 1 if that isn't known.
     """
 
     screen: Any = None
     message: str | None = None
-    is_users = is_repeated = False
+    has_user_check = is_repeated = False
     together = False
     may_raise = False
     stops_loops = False
@@ -57,24 +64,30 @@ class Alarm:
     period: int | None = None
 
     def prepare(self, flag: Any, payload: list[Any], levels: Levels, placement: Placement) -> tuple[Any, Receive]:
-        """Traced on the device once the flag is set. Gives a pytree to send, and the function that receives it.
+        """Return the pytree to send and the function that receives it. This is traced, to run only if the flag is set.
 
-        That function gets a thunk for the pytree. In a compiled program it runs in the callback, so it must not call
-        the thunk or use JAX: that can deadlock.
+        The receiver gets a function that returns the pytree. In a compiled program it runs inside the callback, so it
+        must leave that function, and any other use of JAX, to another thread. Otherwise it can deadlock.
+
+        Args:
+            flag: The tripwire's flag, with a leading axis for each `vmap`.
+            payload: The arrays that were given to `trip`.
+            levels: How each `vmap` around the tripwire has mapped the payload.
+            placement: Where the tripwire is in the program.
         """
         raise NotImplementedError
 
     def prepares_early(self, payload: list[Any], levels: Levels, placement: Placement) -> bool:
-        """On an accelerator, whether running `prepare` in every step costs less than keeping the payload for later."""
+        """Whether to run `prepare` in every step on an accelerator, since that costs less than keeping the payload."""
         return False
 
     def is_needed(self) -> bool:
-        """Asked as a program is lowered. If not, the tripwire is left out of it."""
+        """Whether the tripwire is to be part of the program that is being lowered."""
         return True
 
     def left_out(self, reason: str) -> None:
-        """Called instead of `prepare` where a program can't call Python."""
-        if self.is_users:
+        """Tell the user that the tripwire is left out, since this program can't call Python."""
+        if self.has_user_check:
             raise NotImplementedError(
                 f"{reason}, so it can't hold a gg.check. Put gg.checked(..., on_fault='status') around the function, "
                 "which returns the outcome as data, or leave all checks out with gg.configure(enabled=False)."
@@ -83,16 +96,16 @@ class Alarm:
 
 
 @dataclass(frozen=True, eq=False)
-class Route:
-    """The part of a pending call that is known when the program is traced.
+class CallSpec:
+    """The static part of a `PendingCall`.
 
     Attributes:
-        prepare: From the arrays that were kept, gives a pytree to send and the function that receives it.
-        iterations: For records that a loop has collected: the most iterations that they can come from.
-        shard_maps: Those that the call has been taken out of, outermost first: the mesh and the axes of each. Its
+        prepare: Takes the arrays that were kept, and returns the pytree to send and the function that receives it.
+        iterations: If the arrays hold a loop's records, the most iterations that they can come from.
+        shard_maps: The mesh and the axes of each `shard_map` that the call has been moved out of, outermost first. Its
             arrays have a leading dimension for each of these axes.
-        parts: For the calls of one series while a loop carries them as one: the route of each, and the positions of
-            its count and its arrays among those that are kept.
+        parts: If several calls of one `Alarm.series` have been joined for a loop to carry, the spec of each, and the
+            positions of its count and its arrays in `kept`.
     """
 
     alarm: Alarm
@@ -100,10 +113,10 @@ class Route:
     prepare: Prepare
     iterations: int | None = None
     shard_maps: tuple[tuple[Any, tuple[Any, ...]], ...] = ()
-    parts: tuple[tuple["Route", list[int]], ...] = ()
+    parts: tuple[tuple["CallSpec", list[int]], ...] = ()
 
     def on_shards(self, fun: Callable[..., Any]) -> Callable[..., Any]:
-        """`fun`, run on each shard of arrays that were taken out of a `shard_map`, as if they were still inside."""
+        """Wrap `fun` in the `shard_map`s that the call has been moved out of, so that it sees one shard's arrays."""
         for mesh, axes in reversed(self.shard_maps):
             fun = _back_inside(fun, mesh, axes)
         return fun
@@ -118,49 +131,53 @@ def _back_inside(fun: Callable[..., Any], mesh: Any, axes: tuple[Any, ...]) -> C
         own = jax.tree.map(lambda x: lax.squeeze(x, range(len(axes))), args)
         return with_leading_dimensions(fun(*own), len(axes))
 
-    spec = jax.P(*axes)
-    return jax.shard_map(shard, mesh=mesh, in_specs=spec, out_specs=spec, axis_names=set(axes), check_vma=False)
+    partition = jax.P(*axes)
+    return jax.shard_map(
+        shard, mesh=mesh, in_specs=partition, out_specs=partition, axis_names=set(axes), check_vma=False
+    )
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Pending:
-    """A call to the host that may turn out to be needed. It is a pytree, so it can be returned from a sub-program.
+class PendingCall:
+    """A call to the host that is to be made if `count` is above zero.
+
+    It is a pytree, so a loop or a branch can return it, and the call can be made after that.
 
     Attributes:
         count: How many times the tripwire's flag was set.
-        kept: The arrays that the call needs.
+        kept: The arrays that the call needs. The first is the flag, unless the alarm has prepared them already.
     """
 
     count: Any
     kept: list[Any]
-    route: Route = dataclasses.field(metadata={"static": True})
+    spec: CallSpec = dataclasses.field(metadata={"static": True})
 
     def is_due(self) -> jax.Array:
         return jnp.any(self.count > 0)
 
-    def for_a_branch(self) -> "Pending":
-        """The same call, with arrays that a conditional can safely take.
+    def for_a_branch(self) -> "PendingCall":
+        """The same call, with arrays that can safely be the operands of a conditional.
 
         XLA's GPU compiler leaves the shardings of the program's arguments on a conditional's operands, and then fails
-        if one of those turns out to be unused. What comes out of a barrier has no sharding yet.
+        if one of those turns out to be unused. So they go through a barrier, whose results have no sharding yet.
         """
-        return barrier(self) if self.route.placement.on_accelerator else self
+        return barrier(self) if self.spec.placement.on_accelerator else self
 
     def call_host(self) -> None:
-        """Trace the call, in a branch that is taken only if it is due."""
-        route = self.route
+        """Trace the call itself. The caller puts it in a branch that is taken only if it `is_due`."""
+        spec = self.spec
 
         def call_once(count: Any, kept: list[Any]) -> None:
-            data, receive = route.prepare(kept)
-            send(
-                data, count if route.placement.hoisted else np.int32(1), receive, route.placement, route.alarm.may_raise
-            )
+            data, receive = spec.prepare(kept)
+            repeats = count if spec.placement.hoisted else np.int32(1)
+            send(data, repeats, receive, spec.placement, spec.alarm.may_raise)
 
         def call(count: Any, kept: list[Any]) -> None:
-            if not (route.alarm.is_sample and jnp.ndim(kept[0])):
+            if not (spec.alarm.is_sample and jnp.ndim(kept[0])):
                 return call_once(count, kept)
 
+            # Each lane of a `vmap` that was picked is sent by itself.
             def first_lane(flag: jax.Array) -> jax.Array:
                 call_once(count, [flag, *kept[1:]])
                 return without_first_true(flag)
@@ -171,10 +188,10 @@ class Pending:
             lax.cond(count > 0, call, lambda *_: None, count, kept)
 
         with lenient():
-            if route.shard_maps:
-                route.on_shards(call_from_shard)(self.count, self.kept)
+            if spec.shard_maps:
+                spec.on_shards(call_from_shard)(self.count, self.kept)
             else:
-                with under_mesh(route.placement.mesh):
+                with under_mesh(spec.placement.mesh):
                     call(self.count, self.kept)
 
     def call_host_if_due(self) -> None:
@@ -182,7 +199,8 @@ class Pending:
 
 
 def _in_any_shard(flag: Any, axes: Sequence[Any]) -> Any:
-    # A collective refuses a mix of axes along which a value varies and others. Where none is known to, it takes all.
+    # `pmax` raises if the flag varies along some of its axes and not along others. If it is typed as varying along
+    # none, as under `check_vma=False`, all axes can be given.
     varying = [axis for axis in axes if axis in varying_axes(flag)]
     return lax.pmax(flag.astype(jnp.int32), tuple(varying or axes)) > 0
 
@@ -194,8 +212,8 @@ def pending_call(
     restore: Callable[[list[Any]], list[Any]],
     levels: Levels,
     placement: Placement,
-) -> Pending:
-    """Trace what a tripwire does in every step. `restore` turns its operands into the payload that `alarm` expects."""
+) -> PendingCall:
+    """Trace the part of a tripwire that runs in every step. `restore` turns its operands back into the payload."""
     with lenient():
         if placement.axes and alarm.together:
             flag = _in_any_shard(flag, [axis for axis, _ in placement.axes])
@@ -205,15 +223,15 @@ def pending_call(
             return alarm.prepare(kept[0], restore(kept[1:]), levels, placement)
 
         if not (placement.on_accelerator and alarm.prepares_early(payload, levels, placement)):
-            return Pending(count, [flag, *payload], Route(alarm, placement, prepare))
+            return PendingCall(count, [flag, *payload], CallSpec(alarm, placement, prepare))
         data, receive = prepare([flag, *payload])
     leaves, tree = jax.tree.flatten(data)
-    route = Route(alarm, placement, lambda kept: (tree.unflatten(kept), receive))
-    return Pending(count, [jnp.asarray(leaf) for leaf in leaves], route)
+    spec = CallSpec(alarm, placement, lambda kept: (tree.unflatten(kept), receive))
+    return PendingCall(count, [jnp.asarray(leaf) for leaf in leaves], spec)
 
 
 def can_call_host(alarm: Alarm, program: Placement) -> bool:
-    """Whether a program that is being lowered can sound an alarm. Whatever it won't be able to do is said now."""
+    """Whether the program that is being lowered gets this alarm's callback. Warns of what won't work there."""
     if not alarm.is_needed():
         return False
     if program.platform not in ("cpu", "cuda", "rocm", "oneapi", "tpu"):

@@ -30,16 +30,16 @@ mlir.register_lowering(_callback, _lower, cacheable=False)
 
 
 def call_host(function: Callable[[Any], None], operands: Any, platform: str, partitioned: bool = False) -> None:
-    """Trace a call of `function` on a pytree of arrays. It must copy those that it keeps.
+    """Trace a call of a Python function on a pytree of arrays.
 
     Args:
-        function: Is called by each device. The program must have only one, or be inside a `shard_map` over all axes,
-            unless it is `partitioned`.
+        function: Is called by each device, and must copy the arrays that it keeps. Unless the call is `partitioned`,
+            the program must have only one device, or be inside a `shard_map` over all axes.
         operands: A pytree of arrays.
         platform: What the program is lowered for.
         partitioned: Let each device pass its own shards, however XLA has laid them out. A TPU can't.
     """
-    if platform == "tpu":  # there a callback is made of sends to the host, whose sharding only JAX can spell
+    if platform == "tpu":  # there a callback is lowered to sends, which need shardings that only JAX can set
         jax.debug.callback(lambda operands: function(jax.tree.map(np.asarray, operands)), operands)
         return
     leaves, tree = jax.tree.flatten(operands)

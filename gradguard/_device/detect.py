@@ -1,4 +1,4 @@
-"""The cheap test on the device, and the status that returns it as data."""
+"""Testing arrays for NaN and infinity on the device. This runs in every healthy step, so it is tuned for speed."""
 
 import functools
 import itertools
@@ -9,20 +9,20 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .._jax.arrays import is_traced, is_tracer
 from .._jax.meshes import summed
 from .._jax.placement import expects_accelerator
 
-# Arrays with fewer entries are put end to end and tested in one kernel, since each kernel takes time to compile and to
-# launch. Copying this many entries takes less than either.
+# Arrays with fewer entries than this are concatenated and tested in one kernel. Copying them takes less time than it
+# would to compile and to launch a kernel for each.
 FEW = 4096
 # XLA's CPU compiler turns a reduction over more entries than this into windows, which it doesn't vectorise.
 MAX_ROWS = 32
-ONE_KERNEL = MAX_ROWS**3  # this many booleans make a cube, which it reduces whole
+ONE_KERNEL = MAX_ROWS**3  # so many booleans can be reshaped to a cube, which XLA reduces in one vectorised kernel
 
 
 def _is_bad(x: jax.Array, may_be_infinite: bool = False) -> jax.Array:
@@ -37,16 +37,13 @@ def _is_bad(x: jax.Array, may_be_infinite: bool = False) -> jax.Array:
 
 
 def _readable(x: Any) -> jax.Array:
+    """An array that can be tested: without a derivative, and summed if it is sharded as `unreduced`."""
     return lax.stop_gradient(summed(x) if isinstance(x, jax.Array) else jnp.asarray(x))
 
 
 def may_reshape(x: jax.Array) -> bool:
-    """Reshaping a sharded array can move it between the devices. Under `jax.export` a size may be a symbol."""
+    """Whether a reshape is free. It could move a sharded array between devices, and can't take a symbolic size."""
     return jax.device_count() == 1 and jax.typeof(x).sharding.mesh.empty and isinstance(x.size, int)
-
-
-def _is_few(x: jax.Array) -> bool:
-    return may_reshape(x) and x.size < FEW
 
 
 def _flat(x: jax.Array) -> jax.Array:
@@ -54,9 +51,9 @@ def _flat(x: jax.Array) -> jax.Array:
 
 
 def _folded(bad: jax.Array) -> jax.Array:
-    """A short vector of booleans, in which one is set if any of these is.
+    """Shrink an array of booleans to a short vector, in which some entry is true if any of the array's is.
 
-    On a CPU, a few long rows are joined entry by entry. That is about five times as fast as `jnp.any`.
+    On a CPU it is reshaped to a few long rows, which are or-ed together. That is about five times as fast as `jnp.any`.
     """
     if not may_reshape(bad) or expects_accelerator():
         return jnp.any(bad)[None]
@@ -65,13 +62,14 @@ def _folded(bad: jax.Array) -> jax.Array:
         rows = max(count for count in range(1, MAX_ROWS + 1) if bad.size % count == 0)
         if rows == 1:
             return jnp.any(bad)[None]
-        bad = lax.optimization_barrier(jnp.any(bad.reshape(rows, -1), axis=0))  # or XLA makes one reduction of them
+        # Without the barrier, XLA would merge these reductions back into one.
+        bad = lax.optimization_barrier(jnp.any(bad.reshape(rows, -1), axis=0))
         is_folded = True
     return bad
 
 
 def _joined(pieces: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    """Vectors of booleans end to end, perhaps with false ones after them, and whether any is set."""
+    """Concatenate vectors of booleans, perhaps padded with False. Returns that, and whether any entry is true."""
     size = sum(piece.size for piece in pieces)
     if not all(map(may_reshape, pieces)) or expects_accelerator() or size <= MAX_ROWS:
         bits = lax.concatenate(pieces, 0)
@@ -95,25 +93,26 @@ def _joint_bits(arrays: Sequence[jax.Array]) -> jax.Array:
 
 
 def any_nonfinite(groups: Sequence[Sequence[Any]]) -> jax.Array:
-    """Whether any array isn't finite. Those of a group have one shape, and are tested in one pass.
+    """Whether any array holds a NaN or an infinity. The arrays of a group have one shape, and are tested in one pass.
 
-    That suits arrays which are computed from each other, and needn't be stored at all.
+    That suits arrays which are computed from each other, since XLA then needn't store them at all.
     """
     return _joined([_joint_bits(list(group)) for group in groups])[1] if groups else jnp.bool_(False)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Marks:
-    """For each of some arrays, whether it holds a NaN or an infinity. Iterating gives these flags.
+class NonFiniteFlags:
+    """Which of some arrays hold a NaN or an infinity. Iterating over it gives one boolean for each array.
 
-    A step needs only to know whether any does. So the flags aren't worked out until they are asked for, which is on the
-    host, after a fault.
+    A healthy step only needs `any`. So the flag of each array is computed from `bits` only when it is asked for, which
+    is on the host after a fault.
 
     Attributes:
-        any: Whether any array does. It is None in marks that are `for_sending`.
-        bits: Along the last axis, some for each array. It is marked if one of its own is set.
-        spans: For each array, the start and the end of its bits.
+        any: Whether any array is not finite. It is None after `for_sending`.
+        bits: Booleans, with a stretch of the last axis for each array. An array is flagged if any in its stretch is
+            true.
+        spans: The start and the end of each array's stretch.
     """
 
     any: Any
@@ -123,21 +122,21 @@ class Marks:
     def __iter__(self) -> Iterator[Any]:
         return (self.bits[..., start:end].any(axis=-1) for start, end in self.spans)
 
-    def for_sending(self) -> "Marks":
-        """Without what the host can work out, since each operand of a callback is a kernel to compile."""
-        return Marks(None, self.bits, self.spans)
+    def for_sending(self) -> "NonFiniteFlags":
+        """Drop `any`. The host can compute it, and each operand of a callback costs a kernel to compile."""
+        return NonFiniteFlags(None, self.bits, self.spans)
 
 
-NO_MARKS = Marks(np.False_, np.zeros(0, bool), ())
+NO_FLAGS = NonFiniteFlags(np.False_, np.zeros(0, bool), ())
 
 
 @functools.partial(jax.jit, static_argnums=1, inline=True)
-def _marks(arrays: Sequence[Any], may_be_infinite: tuple[bool, ...]) -> Marks:
+def _flags(arrays: Sequence[Any], may_be_infinite: tuple[bool, ...]) -> NonFiniteFlags:
     pieces: list[jax.Array] = []
-    lengths: dict[int, int] = {}  # for each array, in the order of the pieces: the number of its bits
+    lengths: dict[int, int] = {}  # the number of bits of each array, in the order of `pieces`
     small: dict[tuple[Any, bool], dict[int, jax.Array]] = defaultdict(dict)
     for i, (x, allowed) in enumerate(zip(map(_readable, arrays), may_be_infinite)):
-        if _is_few(x):
+        if may_reshape(x) and x.size < FEW:
             small[x.dtype, allowed][i] = _flat(x)
         else:
             pieces.append(_bits(x, allowed))
@@ -148,30 +147,33 @@ def _marks(arrays: Sequence[Any], may_be_infinite: tuple[bool, ...]) -> Marks:
 
     ends = dict(zip(lengths, itertools.accumulate(lengths.values())))
     bits, is_any = _joined(pieces)
-    return Marks(is_any, bits, tuple((ends[i] - lengths[i], ends[i]) for i in range(len(arrays))))
+    return NonFiniteFlags(is_any, bits, tuple((ends[i] - lengths[i], ends[i]) for i in range(len(arrays))))
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def any_bad(arrays: Sequence[jax.Array], may_be_infinite: tuple[bool, ...]) -> jax.Array:
-    """Only `marks(...).any`, for arrays that `are_together`."""
-    return _marks(arrays, may_be_infinite).any
+def any_flagged(arrays: Sequence[jax.Array], may_be_infinite: tuple[bool, ...]) -> jax.Array:
+    """The same as `nonfinite_flags(...).any`, but with a single result to fetch. The arrays must be `are_together`."""
+    return _flags(arrays, may_be_infinite).any
 
 
-def marks(arrays: Sequence[Any], may_be_infinite: tuple[bool, ...] = ()) -> Marks:
-    """Test some arrays, in one compiled program if they can all go into one."""
+def marks(arrays: Sequence[Any], may_be_infinite: tuple[bool, ...] = ()) -> NonFiniteFlags:
+    """Test arrays for NaN, and for infinity too unless their entry in `may_be_infinite` is true."""
     allowed = may_be_infinite or (False,) * len(arrays)
     if not arrays:
-        return NO_MARKS
+        return NO_FLAGS
     if are_together(arrays):
-        return _marks(list(arrays), allowed)
-    flags = [_mark_apart(x, infinite) for x, infinite in zip(arrays, allowed)]
-    bits = jnp.stack(flags) if any(isinstance(flag, jax.core.Tracer) for flag in flags) else np.array(flags)
-    return Marks(bits.any(), bits, tuple((i, i + 1) for i in range(len(arrays))))
+        return _flags(list(arrays), allowed)
+    flags = [_flag_separately(x, infinite) for x, infinite in zip(arrays, allowed)]
+    bits = jnp.stack(flags) if is_traced(flags) else np.array(flags)
+    return NonFiniteFlags(bits.any(), bits, tuple((i, i + 1) for i in range(len(arrays))))
 
 
 def are_together(arrays: Sequence[Any]) -> bool:
-    """Whether arrays can be the arguments of one `jit`: none is on other devices, or would be narrowed on the way."""
-    concrete = [x for x in arrays if not isinstance(x, jax.core.Tracer)]
+    """Whether arrays can be the arguments of one `jit`.
+
+    They can't if they are committed to different devices. Nor can a NumPy array, which might overflow in 32 bits.
+    """
+    concrete = [x for x in arrays if not is_tracer(x)]
     if not all(isinstance(x, jax.Array) for x in concrete):
         return False
     shardings = {x.sharding for x in concrete if x.committed}
@@ -184,10 +186,10 @@ def _devices_in_order(sharding: jax.sharding.Sharding) -> tuple[Any, ...]:
     return tuple(sharding.device_set)
 
 
-def _mark_apart(x: Any, may_be_infinite: bool) -> Any:
+def _flag_separately(x: Any, may_be_infinite: bool) -> Any:
     if isinstance(x, jax.Array):
-        found = _marks([x], (may_be_infinite,)).any
-        return found if isinstance(found, jax.core.Tracer) else jax.device_get(found)
+        found = _flags([x], (may_be_infinite,)).any
+        return found if is_tracer(found) else jax.device_get(found)
     return np.isnan(x).any() if may_be_infinite else ~np.isfinite(x).all()
 
 

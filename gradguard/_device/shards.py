@@ -24,35 +24,35 @@ from .._jaxpr.rewrite.local import NotReplayable
 ARRIVAL_SECONDS = 60.0
 
 
-class Piece(NamedTuple):
-    """An array, and for each of its dimensions the positions along it. They are doubled, to leave a bit free."""
+class ArrayPiece(NamedTuple):
+    """An array, and the indices along each of its dimensions. These are doubled: see `with_positions`."""
 
     array: Any
     positions: list[Any]
 
 
-def as_it_lies(x: jax.Array) -> Piece:
-    """An array with positions that are sharded as it is, even on automatic axes, where only XLA knows how that is.
+def with_positions(x: jax.Array) -> ArrayPiece:
+    """Pair an array with indices that are sharded as it is, even on automatic axes, where only XLA knows how that is.
 
-    XLA shards what is computed from an array as it shards that array. So each position gets a meaningless lowest bit
-    that comes from the entries at it, and which no compiler can see through.
+    XLA shards what is computed from an array as it shards that array. So the indices are doubled, and get a lowest bit
+    that is computed from the array. The host ignores that bit, but the compiler can't optimize it away.
     """
     is_nonzero = x != jnp.zeros((), x.dtype)
     positions = []
     for dimension, length in enumerate(x.shape):
         bit = jnp.any(is_nonzero, axis=[d for d in range(x.ndim) if d != dimension])
         positions.append(_positions(length) + bit.astype(jnp.uint32))
-    return Piece(x, positions)
+    return ArrayPiece(x, positions)
 
 
 def _positions(length: int) -> jax.Array:
     return 2 * lax.iota(jnp.uint32, length)
 
 
-def split_evenly(x: jax.Array, mesh: Any) -> tuple[Piece, Piece]:
-    """An array with its positions, and their specs for a `shard_map` over all axes of the mesh that aren't yet manual.
+def split_evenly(x: jax.Array, mesh: Any) -> tuple[ArrayPiece, ArrayPiece]:
+    """Pair an array with its indices. Returns them, and their specs for a `shard_map` over the axes that aren't manual.
 
-    Explicit axes split it as its type says. The automatic ones split the first other dimension that they divide.
+    Explicit axes split the array as its type says. The automatic ones split the first other dimension that they divide.
     """
     spec: list[Any] = list(jax.typeof(x).sharding.spec) if mesh.explicit_axes else [None] * x.ndim
     parts = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
@@ -62,11 +62,11 @@ def split_evenly(x: jax.Array, mesh: Any) -> tuple[Piece, Piece]:
         positions = [jax.sharding.reshard(p, jax.NamedSharding(mesh, jax.P(axes))) for p, axes in zip(positions, spec)]
     if mesh.auto_axes and divisible:
         spec[divisible[0]] = tuple(mesh.auto_axes)
-    return Piece(x, positions), Piece(jax.P(*spec), [jax.P(axes) for axes in spec])
+    return ArrayPiece(x, positions), ArrayPiece(jax.P(*spec), [jax.P(axes) for axes in spec])
 
 
-class Assembly:
-    """The arrays of one failing step, while the callbacks of this process's devices bring their pieces.
+class ShardAssembler:
+    """Puts one failing step's arrays together, from the pieces that the callbacks of this process's devices bring.
 
     Args:
         shapes: Those of the arrays, as the step sees them.
@@ -75,7 +75,7 @@ class Assembly:
 
     Attributes:
         arrived: The devices that have called.
-        error: What the first of them raised, for the others to raise too.
+        error: What the first device's callback raised, for the others to raise too.
     """
 
     def __init__(self, shapes: Sequence[tuple[int, ...]], manual_sizes: Sequence[int], expected: int) -> None:
@@ -88,8 +88,11 @@ class Assembly:
         self._is_whole = True
         self._changed = threading.Condition()
 
-    def add(self, device: int, shard: int, shared: Sequence[np.ndarray], pieces: Sequence[Piece]) -> None:
-        """Copy in what one device has sent. Of the arrays that are `shared` by all, the first device's are kept."""
+    def add(self, device: int, shard: int, shared: Sequence[np.ndarray], pieces: Sequence[ArrayPiece]) -> None:
+        """Copy in what one device has sent.
+
+        All devices send the `shared` arrays, and the lowest-numbered one's are kept.
+        """
         place = np.unravel_index(shard, self._manual_sizes) if self._manual_sizes else ()
         with self._changed:
             if self._shared is None or device < self._shared[0]:
@@ -99,7 +102,7 @@ class Assembly:
             self._missing -= 1
             self._changed.notify_all()
 
-    def _write(self, i: int, place: tuple[Any, ...], piece: Piece) -> None:
+    def _write(self, i: int, place: tuple[Any, ...], piece: ArrayPiece) -> None:
         array, shape = np.asarray(piece.array), self._shapes[i]
         if i not in self._arrays:
             self._arrays[i] = np.empty((*self._manual_sizes, *shape), array.dtype)
@@ -109,7 +112,7 @@ class Assembly:
                 starts.append(0)
             elif len(piece.positions[dimension]) == array.shape[dimension]:
                 starts.append(int(piece.positions[dimension][0]) // 2)
-            else:
+            else:  # XLA has sharded the indices differently from the array
                 self._is_whole = False
                 return
         key = (i, place, *starts)
@@ -121,7 +124,10 @@ class Assembly:
             self._arrays[i][(*place, *target, ...)] = array[(*map(slice, sizes), ...)]
 
     def result(self) -> tuple[list[np.ndarray], list[np.ndarray] | NotReplayable]:
-        """Wait for all devices. Gives the shared arrays, and either the sharded ones or why they aren't to be had."""
+        """Wait for all devices.
+
+        Returns the shared arrays, and either the sharded ones or the reason that they are missing.
+        """
         with self._changed:
             has_all = self._changed.wait_for(lambda: not self._missing, ARRIVAL_SECONDS)
             assert self._shared is not None

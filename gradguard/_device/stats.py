@@ -1,4 +1,4 @@
-"""Statistics of arrays, in a form that adds up over the iterations of a loop."""
+"""Statistics of arrays, in a form that can be merged over the iterations of a loop, and `gg.tree_stats`."""
 
 import functools
 from typing import Any, NamedTuple
@@ -9,17 +9,25 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._calls.call import leaf_names
+from .._jax.arrays import is_key
 from .._jaxpr.finiteness import to_host
 from .._report import Table, number
 from .._safe import global_norm
 
-SATURATED = 0.97
-ACTIVATIONS = frozenset({"relu", "relu6", "tanh", "logistic"})
+SATURATED = 0.97  # a tanh counts as saturated above this magnitude, and a sigmoid likewise once it is scaled to [-1, 1]
 COLUMNS = ["mean", "std", "min", "max", "zeros", "non-finite"]
 
 
 class Sums(NamedTuple):
-    """Counts are floats. `mean`, `std`, `least` and `most` are over the finite entries."""
+    """The statistics of one array. All are floats, also the counts.
+
+    Attributes:
+        finite: The number of finite entries. `mean`, `std`, `least` and `most` are over these.
+        zeros: The number of entries that are 0.
+        units: For the result of a ReLU, the length of its last axis. `dead` counts the units that are 0 for every
+            example.
+        saturated: For the result of a tanh or a sigmoid, the number of entries near the ends of its range.
+    """
 
     size: Any
     finite: Any
@@ -34,12 +42,13 @@ class Sums(NamedTuple):
 
 
 def empty() -> Sums:
+    """The statistics of no entries, which `merge` can start from."""
     return Sums(*np.array([0, 0, 0, 0, np.inf, -np.inf, 0, 0, 0, 0], jnp.result_type(float)))
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def sums(x: jax.Array, function: str = "") -> Sums:
-    """For the result of an activation `function`, a unit is a position on the last axis."""
+    """Compute an array's statistics. `function` names the activation function whose result it is, if any."""
     x = (jnp.abs(x) if jnp.iscomplexobj(x) else jnp.asarray(x)).astype(float)
     finite = jnp.isfinite(x)
     count = jnp.sum(finite, dtype=float)
@@ -58,6 +67,7 @@ def sums(x: jax.Array, function: str = "") -> Sums:
 
 @jax.jit
 def merge(a: Sums, b: Sums) -> Sums:
+    """The statistics of two arrays taken together."""
     share = b.finite / jnp.maximum(a.finite + b.finite, 1)
     gap = b.mean - a.mean
     std = global_norm([a.std * jnp.sqrt(1 - share), b.std * jnp.sqrt(share), gap * jnp.sqrt(share * (1 - share))])
@@ -68,7 +78,7 @@ def merge(a: Sums, b: Sums) -> Sums:
 
 
 def row(found: Sums) -> list[Any]:
-    """The values for `COLUMNS`."""
+    """The values for `COLUMNS`, as Python numbers."""
     found = jax.tree.map(to_host, found)
     size = max(float(found.size), 1)
     figures = [number(x) if found.finite else None for x in (found.mean, found.std, found.least, found.most)]
@@ -93,7 +103,7 @@ def tree_stats(tree: Any, name: str = "") -> Table:
     """
     rows = []
     for label, leaf in zip(leaf_names(tree, name), jax.tree.leaves(tree)):
-        if eqx.is_array_like(leaf) and not jnp.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key):
+        if eqx.is_array_like(leaf) and not is_key(leaf):
             x = jnp.asarray(leaf)
             rows.append([label or "value", str(x.shape), str(x.dtype), *row(sums(x)), number(to_host(norm(x)))])
     return Table(name or "Statistics", ["leaf", "shape", "dtype", *COLUMNS, "norm"], rows)

@@ -1,4 +1,4 @@
-"""Arrays on their way from a compiled program to the host, on one device or on many."""
+"""Sending a pytree of arrays from a compiled program to the host, from one device or from many."""
 
 import functools
 import math
@@ -19,40 +19,44 @@ from .._jax.meshes import remaining_axes, under_mesh
 from .._jax.placement import Placement
 from .._jaxpr.rewrite.local import NotReplayable
 from .callback import call_host
-from .shards import Assembly, Piece, as_it_lies, split_evenly
+from .shards import ArrayPiece, ShardAssembler, split_evenly, with_positions
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Bulk:
-    """Marks the arrays that are too large to gather. Each device sends its shards of them.
+    """Wraps the arrays of a pytree that are too large to gather on each device. Each device sends its shards of them.
 
-    They arrive as a list of whole arrays, with a leading dimension for each manual mesh axis, or as a `NotReplayable`
-    that says why they didn't. Everything else that is sent is replicated first, or else taken from the first shard.
+    On the host it is replaced by a list of whole arrays, with a leading dimension for each manual mesh axis, or by a
+    `NotReplayable` that says why they didn't arrive. The rest of the pytree is replicated before it is sent, or else
+    taken from the first shard.
     """
 
     arrays: Sequence[Any]
 
 
-class _Call(NamedTuple):
-    """The operands of one device's callback.
+class _CallbackOperands(NamedTuple):
+    """What one device passes to its callback.
 
     Attributes:
         device: Its number within the mesh.
         shard: Its number along the manual axes alone.
-        roll_call: See `_roll_call`.
+        synchronized: The result of `_synchronize`. It is an operand only so that the callback waits for it.
+        repeats: The number of failing iterations that this call stands for.
+        shared: The arrays that are the same on all devices.
+        pieces: Its shards of the `Bulk` arrays.
     """
 
     device: Any
     shard: Any
-    roll_call: Any
+    synchronized: Any
     repeats: Any
     shared: list[Any]
-    pieces: list[Piece]
+    pieces: list[ArrayPiece]
 
 
-class _Packing:
-    """A pytree as flat lists of plain arrays, and the way back."""
+class _FlatPayload:
+    """A pytree flattened into arrays that a callback can take: the `shared` ones, and those of its one `Bulk`."""
 
     def __init__(self, data: Any, manual_sizes: Sequence[int]) -> None:
         leaves, self._tree = jax.tree.flatten(data, is_leaf=lambda node: isinstance(node, Bulk))
@@ -64,12 +68,12 @@ class _Packing:
         self._bulk_types = [jax.ShapeDtypeStruct((*manual_sizes, *x.shape), x.dtype) for x in bulk]
         self.shared, self.bulk = _plain_arrays(shared), _plain_arrays(bulk)
 
-    def unpacker(self) -> Callable[[Assembly], Any]:
-        """A function that gives the pytree. It outlives the trace, so it holds no tracer."""
+    def unpacker(self) -> Callable[[ShardAssembler], Any]:
+        """A function that rebuilds the pytree on the host. It outlives the trace, so it must not refer to a tracer."""
         tree, is_bulk, shared_types, bulk_types = self._tree, self._is_bulk, self._shared_types, self._bulk_types
 
-        def unpack(assembly: Assembly) -> Any:
-            shared, bulk = assembly.result()
+        def unpack(assembler: ShardAssembler) -> Any:
+            shared, bulk = assembler.result()
             if not isinstance(bulk, NotReplayable):
                 bulk = _restored(bulk, bulk_types)
             others = iter(_restored(shared, shared_types))
@@ -83,7 +87,7 @@ def _as_array(x: Any) -> Any:
 
 
 def _has_contents(x: Any) -> bool:
-    """An array without any isn't sent: XLA gives an empty operand of a callback a sharding that it then refuses."""
+    """Whether an array has any bytes to send. XLA gives a callback's empty operand a sharding that it then refuses."""
     return x.size > 0 and x.dtype != jax.dtypes.float0
 
 
@@ -101,44 +105,45 @@ def _restored(arrays: Sequence[np.ndarray], types: Sequence[jax.ShapeDtypeStruct
     return restored
 
 
-class _Inbox:
-    """The callback of one tripwire. It sorts the calls of the devices into steps, and has each step received once."""
+class _HostCallback:
+    """The callback of one tripwire. Every device calls it, and it calls `receive` once for each failing step."""
 
-    def __init__(self, packing: _Packing, receive: Receive, placement: Placement) -> None:
-        self._unpack, self._receive = packing.unpacker(), receive
-        self._shapes, self._manual_sizes = [x.shape for x in packing.bulk], [size for _, size in placement.axes]
+    def __init__(self, payload: _FlatPayload, receive: Receive, placement: Placement) -> None:
+        self._unpack, self._receive = payload.unpacker(), receive
+        self._shapes, self._manual_sizes = [x.shape for x in payload.bulk], [size for _, size in placement.axes]
         self._together = placement.together
         self._expected = placement.local_count if placement.together else 1
-        self._open: list[Assembly] = []
+        self._open: list[ShardAssembler] = []
         self._lock = threading.Lock()
 
-    def __call__(self, call: _Call) -> None:
+    def __call__(self, call: _CallbackOperands) -> None:
         device = int(call.device.item())
         if not self._together and device:  # the devices of one shard, along automatic axes, all have the same to say
             return
         with self._lock:
             # A device calls once in a step, so its call belongs to the oldest step that it hasn't called for.
-            assembly = next((step for step in self._open if device not in step.arrived), None)
-            if is_first := assembly is None:
-                assembly = Assembly(self._shapes, self._manual_sizes, self._expected)
-                self._open.append(assembly)
-            assembly.arrived.add(device)
-            if len(assembly.arrived) == self._expected:
-                self._open.remove(assembly)
-            assembly.add(device, int(call.shard), call.shared, call.pieces)
+            assembler = next((step for step in self._open if device not in step.arrived), None)
+            if is_first := assembler is None:
+                assembler = ShardAssembler(self._shapes, self._manual_sizes, self._expected)
+                self._open.append(assembler)
+            assembler.arrived.add(device)
+            if len(assembler.arrived) == self._expected:
+                self._open.remove(assembler)
+            assembler.add(device, int(call.shard), call.shared, call.pieces)
             if is_first:
                 try:
-                    self._receive(functools.partial(self._unpack, assembly), int(call.repeats))
+                    self._receive(functools.partial(self._unpack, assembler), int(call.repeats))
                 except Exception as error:
-                    assembly.error = error
-        if assembly.error is not None:  # every device fails, so that none waits for the others in a later collective
-            raise assembly.error
+                    assembler.error = error
+        if assembler.error is not None:  # every device fails, so that none waits for the others in a later collective
+            raise assembler.error
 
 
-def _roll_call(axes: Sequence[Any]) -> jax.Array:
-    """A collective of all devices. XLA runs collectives in one order, and the branch that holds this one with them.
+def _synchronize(axes: Sequence[Any]) -> jax.Array:
+    """A collective of all devices, for a callback that may raise.
 
-    So when the callback beside it raises, no device has begun a collective that the others will now never join.
+    If a callback raises while another device is already in a later collective, that device waits for ever. XLA runs
+    collectives in one order on all devices, so with this one in the callback's branch no later one can have begun.
     """
     return lax.psum(lax.axis_index(tuple(axes)), tuple(axes))
 
@@ -159,53 +164,58 @@ def _replicated(x: jax.Array, mesh: Any) -> jax.Array:
     return lax.with_sharding_constraint(x, whole) if mesh.auto_axes else x
 
 
-def _sends_as_it_lies(mesh: Any, placement: Placement) -> bool:
-    """Whether XLA is left to pass each device its shards, as it must be where only XLA knows them. A TPU can't."""
+def _leaves_sharding_to_xla(mesh: Any, placement: Placement) -> bool:
+    """Whether each device passes the shards that XLA has given it. On automatic axes only XLA knows them."""
     return mesh.are_all_axes_auto and placement.platform != "tpu"
 
 
 def send(data: Any, repeats: Any, receive: Receive, placement: Placement, may_raise: bool) -> None:
-    """Trace callbacks that hand a pytree to `receive`: once in each process, or in each shard if they act apart."""
-    packing = _Packing(data, [size for _, size in placement.axes])
-    inbox, zero = _Inbox(packing, receive, placement), np.int32(0)
+    """Trace callbacks that hand a pytree to `receive`.
+
+    That is called once in each process, or once for each shard of a `shard_map` if they don't act `together`.
+    """
+    payload = _FlatPayload(data, [size for _, size in placement.axes])
+    callback, zero = _HostCallback(payload, receive, placement), np.int32(0)
     if placement.devices == 1:
-        pieces = [Piece(x, []) for x in packing.bulk]
-        call_host(inbox, _Call(zero, zero, zero, repeats, packing.shared, pieces), placement.platform)
+        pieces = [ArrayPiece(x, []) for x in payload.bulk]
+        call_host(callback, _CallbackOperands(zero, zero, zero, repeats, payload.shared, pieces), placement.platform)
         return
 
-    mesh = _mesh_of([*packing.bulk, *packing.shared], placement)
+    mesh = _mesh_of([*payload.bulk, *payload.shared], placement)
     manual = tuple(mesh.manual_axes)
     others = tuple(axis for axis in mesh.axis_names if axis not in manual)
     shard = lax.axis_index(manual) if manual else zero
 
     def numbers(shard: Any) -> tuple[Any, Any]:
-        """A device's number and the roll call, inside a `shard_map` over the other axes."""
+        """This device's number and its `synchronized`. Call it where all mesh axes are manual."""
         device = lax.axis_index(others) if others else zero
         if not placement.together:
             return device, zero
         device += shard * math.prod(mesh.shape[axis] for axis in others)
         if not may_raise:
             return device, zero
-        return device, _roll_call(others or manual) + (_roll_call(manual) if others and manual else 0)
+        return device, _synchronize(others or manual) + (_synchronize(manual) if others and manual else 0)
 
-    def from_each_device(shard: Any, repeats: Any, shared: list[Any], pieces: list[Piece]) -> None:
-        device, roll_call = numbers(shard)
-        call_host(inbox, _Call(device, shard, roll_call, repeats, shared, pieces), placement.platform)
+    def from_each_device(shard: Any, repeats: Any, shared: list[Any], pieces: list[ArrayPiece]) -> None:
+        device, synchronized = numbers(shard)
+        call_host(callback, _CallbackOperands(device, shard, synchronized, repeats, shared, pieces), placement.platform)
 
     on_each_device = functools.partial(jax.shard_map, mesh=mesh, axis_names=remaining_axes(mesh), check_vma=False)
     if not others:
-        from_each_device(shard, repeats, packing.shared, [Piece(x, []) for x in packing.bulk])
+        from_each_device(shard, repeats, payload.shared, [ArrayPiece(x, []) for x in payload.bulk])
         return
     with under_mesh(mesh):
-        shared = [_replicated(x, mesh) for x in packing.shared]
-        if packing.bulk and _sends_as_it_lies(mesh, placement):
+        shared = [_replicated(x, mesh) for x in payload.shared]
+        if payload.bulk and _leaves_sharding_to_xla(mesh, placement):
             # A `shard_map` has to be told how each array is split, and a wrong guess moves it between the devices.
             specs = {"in_specs": (), "out_specs": (jax.P(others), jax.P())}
-            device, roll_call = on_each_device(lambda: (numbers(zero)[0][None], numbers(zero)[1]), **specs)()
-            call = _Call(device, shard, roll_call, repeats, shared, [as_it_lies(x) for x in packing.bulk])
-            call_host(inbox, call, placement.platform, partitioned=True)
+            device, synchronized = on_each_device(lambda: (numbers(zero)[0][None], numbers(zero)[1]), **specs)()
+            call = _CallbackOperands(
+                device, shard, synchronized, repeats, shared, [with_positions(x) for x in payload.bulk]
+            )
+            call_host(callback, call, placement.platform, partitioned=True)
         else:
-            split = [split_evenly(x, mesh) for x in packing.bulk]
+            split = [split_evenly(x, mesh) for x in payload.bulk]
             in_specs = jax.P(), jax.P(), jax.P(), [spec for _, spec in split]
             mapped = on_each_device(from_each_device, in_specs=in_specs, out_specs=None)
             mapped(shard, jnp.asarray(repeats), shared, [piece for piece, _ in split])

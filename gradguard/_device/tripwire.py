@@ -4,7 +4,9 @@ A `cond` around a callback has an effect, which takes `jit` off its fast path. T
 flow through it, and it becomes that `cond` only when it is lowered. Like any pure operation it is dropped if its
 results aren't used, so it also ties tangents and cotangents to itself.
 
-A user's check is the exception: it is kept even as a bare statement. See `keeping.py`.
+A `gg.check` is the exception: it is kept even if its result is unused. See `_jaxpr/rewrite/keeping.py`.
+
+The operands are `count` values, then the flag, then the payload. The results are those values and the flag.
 """
 
 import functools
@@ -43,7 +45,7 @@ def _lower(ctx: Any, *args: Any, count: int, alarm: Alarm, **params: Any) -> Seq
     flag, *payload = operands[count:]
     for call in lowering.emit(ctx, find_calls, flag, payload):
         done = cold_branch.emit(ctx, call, shared=program.on_accelerator and alarm.can_wait)
-        if alarm.precedes_an_error:
+        if alarm.precedes_an_error:  # `done` is never negative, but the flag has to wait for it
             operands[count] = lowering.emit(ctx, lambda flag, done: flag & (done >= 0), flag, done)
         elif alarm.comes_first:
             operands = ordering.after(ctx, done, operands[: count + 1])
@@ -95,14 +97,15 @@ _tripwire = core.Primitive(TRIPWIRE)
 _tripwire.multiple_results = True
 _tripwire.def_impl(_impl)
 _tripwire.def_abstract_eval(lambda *avals, count, **_: avals[: count + 1])
-keeping.register(_tripwire, has_marker=lambda alarm, **_: alarm.is_users)
+keeping.register(_tripwire, has_marker=lambda alarm, **_: alarm.has_user_check)
 mlir.register_lowering(_tripwire, _lower, cacheable=False)
 batching.fancy_primitive_batchers[_tripwire] = _batch
 ad.primitive_jvps[_tripwire] = _jvp
 primitives.register(_tripwire, lambda count, **_: count + 1)
 register_unreduced_rule(_tripwire, _on_unreduced)
 
-# The identity on its first operand. Using it keeps the second, a tripwire's flag, and so that tripwire, in the program.
+# `tie(x, flag)` returns `x`. Tangents go through it, so that a program which uses only the gradient still depends on a
+# tripwire's flag, and JAX doesn't drop that tripwire as dead code.
 _tie = core.Primitive(PASS_THROUGH + "tie")
 _tie.multiple_results = True
 _tie.def_impl(lambda x, flag: [x])
@@ -119,8 +122,11 @@ ad.primitive_transposes[_tie] = lambda cts, x, flag: [
 
 
 def bind(values: list[Any], others: list[Any], alarm: Alarm, keys: Keys, levels: Levels) -> list[Any]:
-    """Gives `values` and the flag. `others` are that flag, and the payload as `keys` has unwrapped it."""
-    markers = [np.False_] if alarm.is_users else []
+    """Bind the primitive, and return `values` followed by the flag.
+
+    `others` is the flag and then the unwrapped payload.
+    """
+    markers = [np.False_] if alarm.has_user_check else []
     where = {"in_loop": is_tracing_loop(), "devices": device_request()}
     count = len(values) + len(markers)
     *passed, flag = _tripwire.bind(
@@ -132,17 +138,20 @@ def bind(values: list[Any], others: list[Any], alarm: Alarm, keys: Keys, levels:
 
 
 def trip(values: Sequence[Any], flag: Any, payload: Sequence[Any], alarm: Alarm) -> tuple[list[Any], Any]:
-    """`values` and `flag`, unchanged. If any entry of the flag is set, `alarm` gets the payload."""
+    """Set a tripwire: if any entry of `flag` is true, `alarm` gets the payload.
+
+    Returns `values` and `flag` unchanged. Go on with those, or the tripwire is dropped as dead code.
+    """
     if not is_staging() and not is_traced([*values, flag, *payload]):
         if not is_set(flag):
             return list(values), flag
         if alarm.message is None or not is_being_logged():
             _fire_eagerly(flag, payload, alarm, levels=())
             return list(values), flag
-        passing = []  # the checked function around a failed check finds it in its log
+        passing = []  # bind it anyway, so that an eager `checked` around the check finds it in its operation log
     else:
         passing = [i for i, x in enumerate(values) if not is_key(x)]
-    hoist.get_ready()
+    hoist.enable()
     keys = Keys(payload)
     *passed, flag = bind([values[i] for i in passing], [flag, *keys.unwrap(payload)], alarm, keys, levels=())
     return substituted(values, passing, passed), flag

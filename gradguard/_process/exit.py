@@ -1,15 +1,22 @@
-"""Two things that an exit handler can't do in Python alone: fail the exit status, and leave a thread inside XLA.
+"""What has to happen as Python exits: failing the exit status, and leaving behind a thread that is inside XLA.
 
-Python has chosen its status by the time the handlers run, and ignores what they raise. `os._exit` there would skip the
-other handlers, and lose whatever open files haven't written yet. The C library's own exit functions run after all that.
+An `atexit` handler can do neither in Python alone. Python has chosen its status by the time that the handlers run, and
+ignores what they raise. Calling `os._exit` there would skip the other handlers, and lose what open files haven't
+written yet. So this registers exit functions with the C library, which run after all of that.
 """
 
+import atexit
 import ctypes
 import os
 import signal
 import sys
 from collections.abc import Callable
 from typing import Any, TextIO
+
+
+def at_exit(has_failed: Callable[[], bool]) -> None:
+    """Call `has_failed` as Python exits, and fail the exit status if it returns True."""
+    atexit.register(lambda: has_failed() and fail_at_exit())
 
 
 def fail_at_exit() -> None:
@@ -24,31 +31,8 @@ def fail_at_exit() -> None:
     register(library.fflush, None, None)
 
 
-_workers: set[int] = set()  # the ids of those that have been seen to
-
-
-def at_end_of_forked_worker(has_failed: Callable[[], bool]) -> None:
-    """A forked `multiprocessing` worker leaves by `os._exit`. Have it ask `has_failed` first, and then exit with 1."""
-    processes = sys.modules.get("multiprocessing")
-    if not processes or not processes.parent_process() or os.getpid() in _workers:
-        return
-    _workers.add(os.getpid())
-    if processes.get_start_method() == "spawn":  # that one ends as any script does
-        return
-
-    def finish() -> None:
-        if has_failed():
-            sys.stdout.flush()
-            sys.stderr.flush()
-            os._exit(1)
-
-    from multiprocessing import util
-
-    util.Finalize(None, finish, exitpriority=-1000)  # after its queues have sent all that they hold
-
-
 class _Unflushable:
-    """For systems without that function: Python exits with 120 if it can't flush standard error."""
+    """A stream that fails its last flush. Python then exits with 120, which serves where `__cxa_atexit` is missing."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -63,13 +47,14 @@ class _Unflushable:
 
 
 def make_safe_to_leave_behind(patience: float) -> bool:
-    """Let Python exit as usual while a thread is inside XLA, and say whether that is possible on this system."""
+    """Let Python exit as usual while a thread is inside XLA. Returns False without glibc, where that can't be done."""
     try:
         c = ctypes.CDLL("libc.so.6")
     except OSError:
         return False
-    # Python kills a thread that comes back from XLA during its exit, and unwinding its C++ frames then aborts or
-    # crashes. Let it sleep instead, as Python 3.14 does by itself. If the main thread crashes, the alarm ends it.
+    # Python kills a thread that returns from XLA during the exit, and unwinding its C++ frames then raises one of these
+    # signals. With `pause` as the handler that thread sleeps instead, as it does by itself from Python 3.14 on. If it
+    # is the main thread that crashes, it would sleep for ever too, so SIGALRM ends the process after `patience`.
     for crash in (signal.SIGABRT, signal.SIGSEGV):
         c.signal(int(crash), c.pause)
     signal.alarm(int(patience))

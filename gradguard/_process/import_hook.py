@@ -14,7 +14,7 @@ def after_import(name: str, action: Callable[[], object]) -> Callable[[], None]:
     Returns:
         A function that cancels the call, if it is still to come.
     """
-    finder = _Finder(name, action)
+    finder = _HookFinder(name, action)
     if sys.modules.get(name) is not None:
         action()
     else:
@@ -22,11 +22,11 @@ def after_import(name: str, action: Callable[[], object]) -> Callable[[], None]:
     return finder.remove
 
 
-class _Finder:
-    """Finds one module as Python would, and gives it a `_Loader`.
+class _HookFinder:
+    """An import finder that finds one module as Python would, and wraps its loader in a `_NotifyingLoader`.
 
-    It stays in place until the module has run. A library may only be asking whether the module is installed, and an
-    import that fails may be tried again.
+    It stays in `sys.meta_path` until the module has run, since being found isn't being imported: a library may only be
+    asking whether the module is installed, and an import that fails may be tried again.
     """
 
     def __init__(self, name: str, action: Callable[[], object]) -> None:
@@ -44,7 +44,7 @@ class _Finder:
         finally:
             self._is_searching = False
         if spec is not None and spec.loader is not None:
-            loader: Any = _Loader(spec, self._finish)
+            loader: Any = _NotifyingLoader(spec, self._finish)
             spec.loader = loader
         return spec
 
@@ -58,8 +58,11 @@ class _Finder:
             self._action()
 
 
-class _Loader:
-    """Stands in for a module's loader until the module runs. The real one is unchanged: other modules may share it."""
+class _NotifyingLoader:
+    """Wraps a module's loader, to call `then` after the module has run.
+
+    The real loader may be shared, so it is not changed.
+    """
 
     def __init__(self, spec: ModuleSpec, then: Callable[[], None]) -> None:
         self._real: Any = spec.loader

@@ -6,8 +6,8 @@ from support import GOOD, blames, report_raised_by
 
 import gradguard as gg
 from gradguard._delivery import stopping
+from gradguard._delivery.fault_queue import FaultQueue
 from gradguard._delivery.faults import PlainFault
-from gradguard._delivery.runs import Run
 from gradguard._jax.placement import Placement
 
 
@@ -158,8 +158,11 @@ def test_an_infinite_side_does_not_balance_and_an_int_has_a_range():
 
 
 def test_a_check_that_a_checkpoint_repeats_does_not_fail_its_own_step():
-    run, fault = Run("raise"), PlainFault("a check failed", lambda: None, lambda data: gg.Report(), is_check=True)
-    run.steps, run.errors = 1, [ValueError("the report of the forward pass")]
-    assert not stopping.must_fail_now(run, fault, Placement(compiled=True))
-    run.steps = stopping.STOP_AT
-    assert stopping.must_fail_now(run, fault, Placement(compiled=True))
+    queue, fault = (
+        FaultQueue("raise"),
+        PlainFault("a check failed", lambda: None, lambda data: gg.Report(), is_check=True),
+    )
+    queue.steps, queue.errors = 1, [ValueError("the report of the forward pass")]
+    assert not stopping.must_fail_now(queue, fault, Placement(compiled=True))
+    queue.steps = stopping.STOP_AT
+    assert stopping.must_fail_now(queue, fault, Placement(compiled=True))

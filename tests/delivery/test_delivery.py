@@ -14,7 +14,7 @@ from support import BAD, GOOD, blames, root_loss
 
 import gradguard as gg
 from gradguard._calls.operation_log import OperationLog
-from gradguard._delivery import faults, runs
+from gradguard._delivery import deduplicate, fault_queue
 from gradguard._diagnose import pipeline
 from gradguard._jax.placement import expects_accelerator
 
@@ -211,7 +211,7 @@ def test_two_checks_in_one_function_have_their_own_reports():
 
 
 def test_a_flood_is_thinned_out_and_loses_neither_its_count_nor_its_last_fault(monkeypatch):
-    monkeypatch.setattr(runs, "MAX_WAITING_BYTES", 1)
+    monkeypatch.setattr(fault_queue, "MAX_WAITING_BYTES", 1)
     reports, go_on = [], threading.Event()
     step = jax.jit(gg.checked_grad(two_roots, on_fault=lambda report: reports.append(report) or go_on.wait(60)))
     for scales in [FIRST] * 200 + [SECOND]:
@@ -223,8 +223,8 @@ def test_a_flood_is_thinned_out_and_loses_neither_its_count_nor_its_last_fault(m
 
 @pytest.mark.proofs
 def test_an_eager_loop_stops_examining_steps_once_that_has_cost_enough(monkeypatch):
-    monkeypatch.setattr(faults, "ALLOWED_SECONDS", 0)
-    monkeypatch.setattr(faults, "ALLOWED_SHARE", 0)
+    monkeypatch.setattr(deduplicate, "ALLOWED_SECONDS", 0)
+    monkeypatch.setattr(deduplicate, "ALLOWED_SHARE", 0)
     examined, reports, replay = [], [], OperationLog.replay
     monkeypatch.setattr(OperationLog, "replay", lambda *args: examined.append(1) or replay(*args))
     grad = gg.checked_grad(root_loss, on_fault=reports.append)

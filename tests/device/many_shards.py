@@ -41,7 +41,7 @@ class Sender(Alarm):
 def either_way(request, monkeypatch):
     """The second is how a TPU sends."""
     if request.param == "split evenly":
-        monkeypatch.setattr(transport, "_sends_as_it_lies", lambda mesh, placement: False)
+        monkeypatch.setattr(transport, "_leaves_sharding_to_xla", lambda mesh, placement: False)
 
 
 @pytest.mark.parametrize("kinds", [(AUTO, AUTO), (EXPLICIT, EXPLICIT), (AUTO, EXPLICIT)])
@@ -98,8 +98,10 @@ FAULTY = np.where(np.arange(8)[:, None] == 5, 0, BATCHES[0]).astype(np.float32) 
 
 def test_a_shard_that_never_arrives_is_not_guessed(monkeypatch):
     monkeypatch.setattr(shards, "ARRIVAL_SECONDS", 0.1)
-    add = shards.Assembly.add
-    monkeypatch.setattr(shards.Assembly, "add", lambda self, device, *rest: device == 3 or add(self, device, *rest))
+    add = shards.ShardAssembler.add
+    monkeypatch.setattr(
+        shards.ShardAssembler, "add", lambda self, device, *rest: device == 3 or add(self, device, *rest)
+    )
     x = jax.device_put(FAULTY, NamedSharding(mesh_of(AUTO, AUTO), P("a")))
     finding = report_raised_by(lambda: jax.jit(gg.checked_grad(loss))(W, x)).findings[0]
     assert finding.cause.startswith("Not located: not all shards") and finding.leaves == ["w"]

@@ -12,7 +12,7 @@ from jax import lax
 from support import BAD, GOOD, assert_same, blames, report_raised_by, root_loss
 
 import gradguard as gg
-from gradguard._delivery import runs
+from gradguard._delivery import fault_queue
 from gradguard._device.lowering import collect
 
 pytestmark = pytest.mark.usefixtures("as_accelerator")
@@ -261,8 +261,10 @@ def test_a_probe_still_reports_each_iteration():
 
 
 def test_no_callback_waits_for_a_replay(monkeypatch):
-    waited_in_callback, wait_for_error = [], runs.Run.wait_for_error
-    monkeypatch.setattr(runs.Run, "wait_for_error", lambda *args: waited_in_callback.append(1) or wait_for_error(*args))
+    waited_in_callback, wait_for_error = [], fault_queue.FaultQueue.wait_for_error
+    monkeypatch.setattr(
+        fault_queue.FaultQueue, "wait_for_error", lambda *args: waited_in_callback.append(1) or wait_for_error(*args)
+    )
     step = jax.jit(gg.checked_grad(root_loss))
     for _ in range(5):
         step(BAD).block_until_ready()

@@ -11,8 +11,8 @@ from support import BAD, GOOD, TESTS, blames, python, report_raised_by, root_los
 
 import gradguard as gg
 from gradguard._delivery import stopping
+from gradguard._delivery.fault_queue import FaultQueue
 from gradguard._delivery.faults import Fault
-from gradguard._delivery.runs import Run
 from gradguard._device import alarm
 from gradguard._jax import placement
 from gradguard._jax.config import enable_x64
@@ -67,11 +67,11 @@ def test_a_tpu_without_a_cpu_backend_says_so_when_it_is_compiled(monkeypatch):
 @pytest.mark.parametrize("local_count", [8, 4])
 def test_a_tpu_is_never_left_to_raise_from_a_callback(local_count):
     where = placement.Placement(True, "tpu", devices=8, local_count=local_count, in_loop=True)
-    run = Run("raise")
-    run.errors, run.recalled_at = [FloatingPointError()], 1
-    for run.steps in (4, 999, 1999):
-        assert not stopping.must_fail_now(run, Fault(), where)
-        stopping.fail_if_overdue(run, where)
+    queue = FaultQueue("raise")
+    queue.errors, queue.cleared_caches_at = [FloatingPointError()], 1
+    for queue.steps in (4, 999, 1999):
+        assert not stopping.must_fail_now(queue, Fault(), where)
+        stopping.fail_if_overdue(queue, where)
 
 
 def test_64_bit_values_arrive_whole():
@@ -85,7 +85,7 @@ SHARDED_FOR_TPU = """
 import sys, warnings
 import jax, numpy as np
 from accelerator.test_platforms import lowered_for, train_step
-from gradguard._runtime import placement
+from gradguard._jax import placement
 
 hosts = int(sys.argv[1])
 if hosts > 1:

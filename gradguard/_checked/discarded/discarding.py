@@ -6,8 +6,9 @@
     accept = jnp.log(uniform) < new_density - old_density        # a NaN fails any comparison,
     position = jnp.where(accept, proposal, position)             # so a sampler rejects that proposal
 
-Such a call may still return the NaN for the record, as its loss or as the rejected proposal. The program shows which
-results come from the choice, and their values show whether it has worked.
+A *choice* is a `select_n` or a `cond`. Such a call may still return the NaN for the record, as its loss or as the
+rejected proposal. The program shows which results come from the choice, and their values show whether it has kept the
+NaN out.
 """
 
 import enum
@@ -28,18 +29,25 @@ class Fate(enum.Enum):
 
     KEPT = enum.auto()
     DISCARDED = enum.auto()
-    ONLY_HIDDEN = enum.auto()  # it may stay in a loop's state, while an earlier state is returned, such as the best one
-    DISCARDED_AFTER_A_LOOP = enum.auto()  # as after a leapfrog's, in which many failing steps in a row mean nothing
+    # The NaN may stay in a loop's state, while the call returns an earlier state, such as the best one so far.
+    ONLY_HIDDEN = enum.auto()
+    # A whole inner loop was discarded, as a sampler rejects a trajectory. Its many failing steps count as one.
+    DISCARDED_AFTER_A_LOOP = enum.auto()
 
 
 class Choices:
-    """Those of one program. A value is followed within one iteration of each loop, and not into the next."""
+    """Finds the choices in one program that can throw a NaN away.
+
+    Unless a method says otherwise, it follows a value within one iteration of each loop, and not into the next. A value
+    is called *spoiled* if it is computed from the NaN.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
 
     def _stays_in_the_step(self, node: Node) -> bool:
-        """Slots are numbered as they are made, so only a link back to a loop's start has an earlier one for its end."""
+        """False for a link that carries a value from the end of a loop's body back to its start."""
+        # Slots are numbered in the order of the program, so only such a link leads to a slot that was made earlier.
         if not node.link or node.site.name not in LOOPS or node.ins[0] < node.outs[0]:
             return True
         return not any(other.ins[0] < node.outs[0] for other in self.graph.producers[node.outs[0]])
@@ -58,7 +66,7 @@ class Choices:
         return slot in self.graph.constants
 
     def _outcomes_of_tests(self, spoiled: set[int]) -> set[int]:
-        """The flags that come from asking whether a spoiled value is finite, or equal to itself."""
+        """The booleans and counters that come from testing whether a spoiled value is finite, or equal to itself."""
         graph = self.graph
 
         def is_test(node: Node) -> bool:
@@ -72,12 +80,12 @@ class Choices:
         )
 
     def has_any(self) -> bool:
-        """Whether the program has a select or a branch outside its losses."""
+        """Whether the program has a choice outside the functions that it differentiates."""
         choices = (node for node in self.graph.nodes if node.name == "select_n" or node.site.name == "cond")
         return any("jvp(" not in node.site.transforms for node in choices)
 
     def decided_by(self, slots: Iterable[int]) -> list[Node]:
-        """The selects and branches that some values decide, and that have an alternative which is free of them."""
+        """The choices whose predicate comes from some values, and that have an alternative free of them."""
         graph, spoiled = self.graph, self._reached(slots)
         outcomes = self._outcomes_of_tests(spoiled)
         found = []
@@ -91,7 +99,7 @@ class Choices:
             else:
                 continue
             clean = [slot for slot in alternatives if slot not in spoiled and is_inexact(graph.avals[slot])]
-            # A comparison with a constant for its alternative is a relu or a mask, and not a way back to an old state.
+            # Choosing a constant after a comparison is a relu or a mask. It doesn't go back to an old state.
             is_way_back = clean and (node.ins[0] in outcomes or not all(map(self._is_constant, clean)))
             if is_way_back and "jvp(" not in node.site.transforms:
                 found.append(node)
@@ -105,7 +113,10 @@ class Choices:
         return self.graph.downstream(slots, self._passes_a_nan)
 
     def _lasts_in_a_loop(self, ends: list[int], sources: list[int], choices: list[Node]) -> bool:
-        """Whether one of the `ends` comes from a loop's state that gets the NaN past the choices, as Adam's may."""
+        """Whether the NaN gets around the choices into a loop's state, stays there, and reaches one of `ends`.
+
+        That happens if a step keeps the old parameters, but not Adam's old moments.
+        """
         graph, chosen = self.graph, {node.outs[0] for node in choices}
         loops = {outer.path for node in choices for outer in node.site.lineage[1:]}
 
@@ -129,34 +140,39 @@ class Choices:
 
         Args:
             bad: The positions of the call's results that are not finite.
+            values: The slots that hold the NaN, such as a loss.
+            gradients: The slots of their gradients.
             depth: The number of loops around the values.
         """
         sources, outputs = [*values, *(gradients or ())], self.graph.outputs
         choices, reached = self.decided_by(sources), self.reached_by_a_nan(sources)
         if any(outputs[i] in reached for i in bad):
-            choices = self._that_have_worked(bad, values, gradients)
+            choices = self._choices_that_worked(bad, values, gradients)
             if not choices or self._lasts_in_a_loop([outputs[i] for i in bad], sources, choices):
                 return Fate.KEPT
         elif reached.isdisjoint(outputs) and not any(self._results_of(node.outs) for node in choices):
-            return Fate.KEPT  # results such as an accuracy are finite whatever they come from
+            return Fate.KEPT  # no result can show the NaN: an accuracy, say, is finite whatever it comes from
         if any(loop_depth(node.site) < depth for node in choices):
             return Fate.DISCARDED_AFTER_A_LOOP
         return Fate.ONLY_HIDDEN if depth and self._lasts_in_a_loop(sources, sources, choices) else Fate.DISCARDED
 
-    def _that_have_worked(self, bad: Collection[int], values: list[int], gradients: list[int] | None) -> list[Node]:
+    def _choices_that_worked(self, bad: Collection[int], values: list[int], gradients: list[int] | None) -> list[Node]:
+        """The choices that the NaN has decided, and from which only finite results come."""
         choices, avals = self.decided_by(gradients or values), self.graph.avals
         if gradients and self._results_of(gradients).isdisjoint(bad):
             # None of the gradient's NaN has come out, so a test of the loss alone will do, if it chooses the update.
             updated = self._reached(gradients)
             choices += [node for node in self.decided_by(values) if node.outs[0] in updated]
-        if gradients:  # to clean a metric discards no step
+        if gradients:  # a choice that is smaller than the gradient only cleans a metric, and discards no step
             shapes = [avals[slot].shape for slot in gradients if is_inexact(avals[slot])]
             choices = [node for node in choices if avals[node.outs[0]].size >= max(map(math.prod, shapes), default=0)]
         return [node for node in choices if (made := self._results_of(node.outs)) and made.isdisjoint(bad)]
 
 
-def made_if_any(traced: Traced, watched: dict[int, Finiteness], failing: Collection[int]) -> dict[int, Finiteness]:
-    """Of a call's `failing` results, those that no NaN in its inputs can reach. If there are none, all `watched`."""
+def without_passed_nans(
+    traced: Traced, watched: dict[int, Finiteness], failing: Collection[int]
+) -> dict[int, Finiteness]:
+    """The `failing` results that no NaN in the call's inputs can reach. If there is none, all that are `watched`."""
     choices = Choices(graph := Graph(traced.jaxpr))
     reached = choices.reached_by_a_nan(slot for slot, x in zip(graph.inputs, traced.values) if worst(x) == NAN)
     return {i: watched[i] for i in failing if graph.outputs[i] not in reached} or watched

@@ -20,10 +20,11 @@ from .streaks import LONG_STREAK, Deliver, Streak
 
 
 class Held(NamedTuple):
-    """The first fault of one gradient in a call.
+    """The first fault of one gradient in a call, kept until the call's results are known.
 
     Attributes:
-        counts_all_steps: False if it is in a loop whose healthy iterations aren't counted.
+        deliver: Reports it after all.
+        counts_all_steps: False if it is in a loop whose healthy iterations aren't reported to the host.
     """
 
     fault: Fault
@@ -35,6 +36,7 @@ class CompiledCall(Protocol):
     """A call of a compiled function that is under way, and whose results will be looked at.
 
     Attributes:
+        failed: The first fault of each gradient that has failed in it.
         is_only_lowered: It is compiled ahead of time, so the results of its later calls won't be seen.
     """
 
@@ -42,93 +44,103 @@ class CompiledCall(Protocol):
     is_only_lowered: bool
 
     def choices(self) -> Choices | None:
-        """Those of its program, if that can be had."""
+        """The choices in its program, or None if that isn't known."""
         ...
 
 
 class Screen:
-    """Stands between one checked function and its channel."""
+    """Decides which faults of one checked function go on to its channel."""
 
     def holder(self, deliver: Deliver, placement: Placement) -> Hold:
-        """Called as an alarm is lowered, or as it fires in eager code."""
+        """Return the function that sees each fault of one tripwire, as that is lowered or fires in eager code.
+
+        `deliver` can report a fault later that the function has held back.
+        """
         raise NotImplementedError
 
 
 class GradientScreen(Screen):
-    """That of a loss and its gradient.
+    """The filter for a loss and its gradient.
 
     Args:
-        streak: It is shared by all wrappers that one line makes of a function.
-        current_call: Gives the compiled call that is under way.
+        tracker: Keeps the faults. It is shared by all wrappers that one line makes of a function.
+        current_call: Returns the compiled call that is under way.
         is_allowed: Whether the user has allowed that call to fail, or else the eager code that is running.
-        on_passed: Is told of each fault that isn't held.
-        holds_eager_faults: For a gradient that another package takes, which may well try again.
+        on_passed: Is called for each fault that goes on to the channel.
+        holds_eager_faults: True for a gradient that another package takes, since that may well try again.
     """
 
     def __init__(
         self,
-        streak: Streak,
+        tracker: Streak,
         current_call: Callable[[], CompiledCall | None],
         is_allowed: Callable[[], bool],
         on_passed: Callable[[], None],
         holds_eager_faults: bool,
     ) -> None:
-        self.streak, self._current_call, self._is_allowed = streak, current_call, is_allowed
+        self.tracker, self._current_call, self._is_allowed = tracker, current_call, is_allowed
         self._on_passed, self._holds_eager_faults = on_passed, holds_eager_faults
 
     def holder(self, deliver: Deliver, placement: Placement) -> Hold:
-        counts_all_steps = not (placement.compiled and placement.in_loop) or self.needs_heartbeat()
-        lowered = self._current_call()
+        counts_all_steps = not (placement.compiled and placement.in_loop) or self.must_report_healthy_steps()
+        being_lowered = self._current_call()
         if placement.compiled:
-            may_be_dealt_with = not (lowered and lowered.is_only_lowered) or self.needs_heartbeat()
+            may_be_dealt_with = (
+                not (being_lowered and being_lowered.is_only_lowered) or self.must_report_healthy_steps()
+            )
         else:
             may_be_dealt_with = self._holds_eager_faults
 
-        def hold(fault: Fault) -> Fault | None:
+        def keep_back(fault: Fault) -> Fault | None:
             if self._is_allowed():
                 return None
             if call := self._current_call() if placement.compiled else None:
-                call.failed.setdefault(self.streak, Held(fault, deliver, counts_all_steps))
-                # Only a loop that has no way to discard a step is stopped before its results are known.
-                passed = self.streak.add(fault, deliver, None if counts_all_steps else STOP_AT_IN_LOOP)
+                call.failed.setdefault(self.tracker, Held(fault, deliver, counts_all_steps))
+                # Wait for the call's results, unless this is a loop that has no way to discard a step and keeps
+                # failing.
+                passed = self.tracker.add(fault, deliver, None if counts_all_steps else STOP_AT_IN_LOOP)
             elif may_be_dealt_with:
-                passed = self.streak.add(fault, deliver, LONG_STREAK)
+                passed = self.tracker.add(fault, deliver, LONG_STREAK)
             else:
                 passed = fault
             if passed:
                 self._on_passed()
             return passed
 
-        return hold
+        return keep_back
 
-    def needs_heartbeat(self) -> bool:
-        """Asked as a program is lowered. Outside a loop, a call that ends without a fault says as much."""
+    def must_report_healthy_steps(self) -> bool:
+        """Whether the program that is being lowered needs a `HealthyStepAlarm`.
+
+        It does if it can discard steps whose results we don't see. Otherwise a call that ends without a fault is enough
+        to show that its step was healthy.
+        """
         call = self._current_call()
         if call is None or (choices := call.choices()) is None:
             return True
-        unseen = [node for node in tripwires_of(self.streak, choices) if call.is_only_lowered or loop_depth(node.site)]
+        unseen = [node for node in tripwires_of(self.tracker, choices) if call.is_only_lowered or loop_depth(node.site)]
         return bool(unseen and choices.decided_by(slot for node in unseen for slot in node.outs[:-1]))
 
 
-def tripwires_of(streak: Streak, choices: Choices) -> list[Node]:
-    """Those of one gradient, and of its loss."""
-    screens = ((node, node.site.eqn.params["alarm"].screen) for node in choices.graph.nodes if node.name == TRIPWIRE)
-    return [node for node, screen in screens if screen and screen.streak is streak]
+def tripwires_of(tracker: Streak, choices: Choices) -> list[Node]:
+    """The tripwires in a program whose faults go to `tracker`: those of one gradient and of its loss."""
+    filters = ((node, node.site.eqn.params["alarm"].screen) for node in choices.graph.nodes if node.name == TRIPWIRE)
+    return [node for node, fault_filter in filters if fault_filter and fault_filter.tracker is tracker]
 
 
-class Heartbeat(Alarm):
-    """Counts a healthy step, so that a row of failing ones is known to have ended."""
+class HealthyStepAlarm(Alarm):
+    """Calls the host at each healthy step, so that a run of failed ones is known to have ended."""
 
     together = True
 
-    def __init__(self, screen: GradientScreen) -> None:
-        self._screen = screen
+    def __init__(self, fault_filter: GradientScreen) -> None:
+        self._filter = fault_filter
 
     def is_needed(self) -> bool:
-        return self._screen.needs_heartbeat()
+        return self._filter.must_report_healthy_steps()
 
     def left_out(self, reason: str) -> None:
         pass
 
     def prepare(self, flag: Any, payload: list[Any], levels: Levels, placement: Placement) -> tuple[Any, Receive]:
-        return (), lambda data, repeats: self._screen.streak.note_healthy()
+        return (), lambda data, repeats: self._filter.tracker.note_healthy()

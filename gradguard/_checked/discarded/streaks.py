@@ -1,8 +1,9 @@
-"""The failing steps of one gradient, while it isn't known whether the program gets over them.
+"""Tracking the failing steps of one gradient, while it isn't known whether the program gets over them.
 
-Only the first fault of a row is kept to be explained. A healthy step ends the row and forgets it. What is left when the
-program is over, or has lasted too long before that, is reported. `add` and `note_healthy` run inside callbacks,
-and so can't look at a fault's arrays.
+A *row* is a sequence of failing steps with no healthy one between. Only its first fault is kept to be explained, and a
+healthy step forgets it. A row is reported if it grows too long, or if the program ends with it.
+
+`add` and `note_healthy` run inside callbacks, and so can't look at a fault's arrays.
 """
 
 import dataclasses
@@ -15,36 +16,37 @@ from ..._report.evidence.roots import RootReason
 from ..._report.messages import evidence_of
 from ..._report.messages.nonfinite import add_streak
 
-# A scaler that starts at 2**32, and halves its scale at each overflow, has found its level well before this many steps.
+# This many failing steps in a row are reported, even if each is discarded. A loss scaler that starts at 2**32, and
+# halves its scale at each overflow, has found its level well before.
 LONG_STREAK = 50
-LAST_STREAK = 10  # a program that ends with so many failing steps hasn't got over them
+MAX_FAILURES_AT_END = 10  # a program that ends with so many failing steps hasn't got over them
 
 Deliver = Callable[[Fault], None]  # hands a fault to the channel that it came by
 
 
 @dataclasses.dataclass
-class _Row:
+class _FailuresInARow:
     """Failing steps with no healthy one between.
 
     Attributes:
-        is_sure: False if a loop has reported only when it ended, and so hasn't said whether they were in a row.
-        is_discarded: The results of the call that held the last step have shown that it was thrown away.
+        is_surely_in_a_row: False if a loop has sent only a count when it ended, so there may have been healthy steps.
+        is_discarded: Whether the results of the last step's call have shown that it was thrown away.
     """
 
     first: Fault
     last: Fault
     deliver: Deliver
     length: int = 0
-    is_sure: bool = True
+    is_surely_in_a_row: bool = True
     is_discarded: bool = False
 
 
 class Streak:
-    """What is held for one gradient.
+    """Holds back the faults of one gradient.
 
     Attributes:
-        is_reported: Whether the present row has been. Its further faults are then not held.
-        discarded: The steps of the rows that healthy ones have ended.
+        is_reported: Whether the current row has been reported. Its further faults are then not held back.
+        discarded: The number of failing steps that a healthy one has followed.
     """
 
     def __init__(self) -> None:
@@ -52,20 +54,23 @@ class Streak:
 
     def clear(self) -> None:
         self.was_ever_healthy, self.is_reported, self.discarded = False, False, 0
-        self._row: _Row | None = None
-        self._longest: _Row | None = None  # of those that have ended
+        self._row: _FailuresInARow | None = None
+        self._longest: _FailuresInARow | None = None  # of the rows that a healthy step has ended
 
     def add(self, fault: Fault, deliver: Deliver, limit: int | None) -> Fault | None:
-        """Hold a fault. Gives the one to report, if `limit` steps in a row have failed."""
+        """Hold back a fault.
+
+        Returns a fault to report if `limit` steps in a row have failed, or the row has a report.
+        """
         if self.is_reported:
             return fault
-        row = self._row = self._row or _Row(fault, fault, deliver)
+        row = self._row = self._row or _FailuresInARow(fault, fault, deliver)
         row.last, row.deliver, row.length, row.is_discarded = fault, deliver, row.length + fault.repeats, False
-        row.is_sure &= fault.repeats == 1
-        if limit is None or row.length < limit or not row.is_sure:
+        row.is_surely_in_a_row &= fault.repeats == 1
+        if limit is None or row.length < limit or not row.is_surely_in_a_row:
             return None
         self._forget_for_a_report()
-        return _Lasting(row.first, row.length, may_be_scaling=False)
+        return _LastingFault(row.first, row.length, may_be_scaling=False)
 
     @property
     def has_failed_again(self) -> bool:
@@ -80,19 +85,19 @@ class Streak:
         self._row, self.was_ever_healthy, self.is_reported = None, True, False
 
     def note_discarded(self, rows_count: bool) -> None:
-        """A call has thrown its failing steps away. If `rows_count`, too many of them in a row are still reported."""
+        """Note that a call has thrown its failing steps away. With `rows_count`, a long row is reported even so."""
         rows, self._longest = [self._longest, self._row], None
         if self._row:
             self._row.is_discarded = True
         if not rows_count:
             return self.note_healthy()
         for row in filter(None, rows):
-            if row.is_sure and row.length >= LONG_STREAK:
-                return self.report(_Lasting(row.first, row.length, may_be_scaling=False), row.deliver)
+            if row.is_surely_in_a_row and row.length >= LONG_STREAK:
+                return self.report(_LastingFault(row.first, row.length, may_be_scaling=False), row.deliver)
         return None
 
     def report(self, fault: Fault, deliver: Deliver) -> None:
-        """One of its faults has turned out to do harm."""
+        """Report a fault that was held back, and has turned out to do harm."""
         self._forget_for_a_report()
         deliver(fault)
 
@@ -100,20 +105,28 @@ class Streak:
         self._row, self._longest, self.is_reported = None, None, True
 
     def settle(self) -> None:
-        """The program is over, so no healthy step will come."""
+        """Report or drop what is still held, when the program is over."""
         old, row = self._longest, self._row
         if old and old.last.bad_state():  # the NaN had reached the parameters, so the healthy step was another run's
             self.discarded -= old.length
             self.report(old.first, old.deliver)
-        elif row and not (row.is_discarded and self.was_ever_healthy and (row.length < LAST_STREAK or not row.is_sure)):
+        elif row and not self._is_harmless_at_end(row):
             may_be_scaling = row.is_discarded and row.length < LONG_STREAK
-            self.report(_Lasting(row.first, row.length, may_be_scaling), row.deliver)
+            self.report(_LastingFault(row.first, row.length, may_be_scaling), row.deliver)
         else:
             self.note_healthy()
 
+    def _is_harmless_at_end(self, row: _FailuresInARow) -> bool:
+        """Whether the program's last steps were only a few, and discarded, in a run that was otherwise healthy."""
+        may_be_few = row.length < MAX_FAILURES_AT_END or not row.is_surely_in_a_row
+        return row.is_discarded and self.was_ever_healthy and may_be_few
 
-class _Lasting(Fault):
-    """The first fault of a streak. If it `may_be_scaling`, an overflow is only a scaler that was still coming down."""
+
+class _LastingFault(Fault):
+    """The first fault of a row, whose report says how long the row was.
+
+    With `may_be_scaling` an overflow gets no report, since it may come from a loss scale that was still being lowered.
+    """
 
     def __init__(self, first: Fault, length: int, may_be_scaling: bool) -> None:
         self._first, self._length, self._may_be_scaling = first, length, may_be_scaling

@@ -24,12 +24,16 @@ from jax.interpreters import mlir
 
 from ..._jax import lowering
 from ..._jax.lowering import Lowered
-from ..alarm import Pending
+from ..alarm import PendingCall
 
 
 @dataclass
 class _Conditional:
-    """A `stablehlo.case` whose second branch is taken if `index` is 1."""
+    """A `stablehlo.case` with two branches. The second is taken if `index` is 1, and each returns its own number.
+
+    Attributes:
+        is_shared: Whether it is the outer conditional, which holds those of several tripwires.
+    """
 
     op: Any
     index: Any
@@ -37,7 +41,7 @@ class _Conditional:
 
     @classmethod
     def on(cls, index: Any, body: Callable[[], object] = lambda: None) -> "_Conditional":
-        """A new one, whose second branch has what `body` emits."""
+        """Emit one. `body` emits the operations of its second branch."""
         op = stablehlo.CaseOp([index.type], index=index, num_branches=2)
         for number, region in enumerate(op.regions):
             with ir.InsertionPoint(region.blocks.append()):
@@ -58,20 +62,24 @@ class _Conditional:
         return self.op.regions[1].blocks[0]
 
     def take_in(self, other: "_Conditional") -> None:
+        """Move another conditional to the end of the branch that runs when a call is due."""
         other.op.operation.move_before(self.taken.operations[len(self.taken.operations) - 1])
 
 
-def emit(ctx: Any, pending: Pending, shared: bool) -> Lowered:
-    """In a lowering rule: emit a call, to be made if it is due. Gives a number that is ready once that is over.
+def emit(ctx: Any, pending: PendingCall, shared: bool) -> Lowered:
+    """Emit a conditional that makes a call to the host if it is due. Use it in a lowering rule.
 
     Args:
         ctx: The rule's context.
         pending: The call, with `Lowered` values for its arrays.
         shared: Put it into one conditional with the earlier calls of the same block.
+
+    Returns:
+        A number that is 0 or 1. An operation that uses it runs after the conditional.
     """
     index = lowering.emit(ctx, lambda call: call.is_due().astype(jnp.int32), pending)
-    pending = lowering.emit(ctx, Pending.for_a_branch, pending)
-    own = _Conditional.on(index.value, lambda: lowering.emit(ctx, Pending.call_host, pending))
+    pending = lowering.emit(ctx, PendingCall.for_a_branch, pending)
+    own = _Conditional.on(index.value, lambda: lowering.emit(ctx, PendingCall.call_host, pending))
     if not shared:
         return own.done
 
@@ -79,7 +87,9 @@ def emit(ctx: Any, pending: Pending, shared: bool) -> Lowered:
     if (earlier := conditionals.get(key)) is None:
         conditionals[key] = own
         return own.done
-    earlier.done.value.replace_all_uses_with(earlier.index)  # what waited for it would now come before it
+    # The earlier conditional is about to move down, past the operations that use its result. Its index is the same
+    # number, and stays where it is.
+    earlier.done.value.replace_all_uses_with(earlier.index)
     either = stablehlo.OrOp(earlier.index, own.index)
     if earlier.is_shared:
         outer = earlier

@@ -1,4 +1,4 @@
-"""Calls to the host, taken out of the loops, branches and nested functions of a program for an accelerator.
+"""Moving tripwires out of loops, branches and nested functions, when a program is lowered for an accelerator.
 
 Where a tripwire stands, the device waits for the host: in a `scan`, once in every iteration. So as a sub-program is
 lowered, its tripwires are taken out, and what they would have sent comes back as further results:
@@ -13,7 +13,8 @@ lowered, its tripwires are taken out, and what they would have sent comes back a
 The last line then joins the step's other calls, in `cold_branch`. This happens after all transformations, so it changes
 no derivative, and a diagnosis never sees it.
 
-A primitive can't reach the loop around it. So JAX's lowering rules for control flow are wrapped, the first time that a
+A primitive's lowering rule can't reach the loop around it. So JAX's lowering rules for control flow are wrapped, the
+first time that a
 tripwire is traced for an accelerator. Equations that hold no tripwire go straight to JAX's own rule.
 """
 
@@ -39,17 +40,17 @@ from ..._jaxpr.rewrite.local import TRIPWIRE
 from ..._jaxpr.rewrite.paired import zeros
 from ..._jaxpr.sites import CALLS, CONTROL, GATES, LOOPS, REMAT, Body, Site, bodies, loop_counts
 from ..._settings import settings
-from ..alarm import Pending, can_call_host, pending_call, with_leading_dimensions
+from ..alarm import PendingCall, can_call_host, pending_call, with_leading_dimensions
 from . import cold_branch, ordering
-from .collect import Collector, collector_for, joined
+from .collect import LoopCollector, collector_for, joined
 
-Opened = tuple[list[Any], list[Pending]]  # a sub-program's results, and the calls that it would have made
+Hoisted = tuple[list[Any], list[PendingCall]]  # a sub-program's results, and the calls that it would have made
 
-_OPENABLE = CALLS | CONTROL
-_LEAVE = GATES[1]  # where `checked` isn't differentiated, this gate becomes a tripwire as it is lowered
+_HOISTS_FROM = CALLS | CONTROL
+_LEAVE = GATES[1]  # the identity on the outputs of `checked`; if it isn't differentiated, it lowers to a tripwire
 
 # For each value of `report_in_loops`: the jaxprs that have been searched, and whether they hold a tripwire.
-_searched: dict[bool, weakref.WeakKeyDictionary[core.Jaxpr, bool]] = {
+_holds_tripwire: dict[bool, weakref.WeakKeyDictionary[core.Jaxpr, bool]] = {
     False: weakref.WeakKeyDictionary(),
     True: weakref.WeakKeyDictionary(),
 }
@@ -62,12 +63,12 @@ def _has_tripwire(eqn: core.JaxprEqn) -> bool:
         return eqn.params["alarm"].can_wait
     if name == _LEAVE:
         return eqn.params["hooks"].reports_faults
-    if name not in _OPENABLE or (name in LOOPS and settings.report_in_loops) or _fixes_layouts(eqn):
+    if name not in _HOISTS_FROM or (name in LOOPS and settings.report_in_loops) or _fixes_layouts(eqn):
         return False
     if not all(isinstance(var.aval, jax.core.ShapedArray) for var in eqn.invars):  # such as a mutable array
         return False
     inner = bodies(eqn)[:1] if name == "while" else bodies(eqn)  # the host waits for a `while_loop`'s test anyway
-    searched = _searched[settings.report_in_loops]
+    searched = _holds_tripwire[settings.report_in_loops]
     for body in inner:
         if body.jaxpr not in searched:
             searched[body.jaxpr] = any(map(_has_tripwire, body.jaxpr.eqns))
@@ -79,13 +80,13 @@ def _fixes_layouts(eqn: core.JaxprEqn) -> bool:
     return any(layout is not None for name in ("in_layouts", "out_layouts") for layout in eqn.params.get(name, ()))
 
 
-def _run(body: Body, args: Sequence[Any], program: Placement) -> Opened:
-    """Evaluate a sub-program without its tripwires."""
-    calls: list[Pending] = []
+def _run(body: Body, args: Sequence[Any], program: Placement) -> Hoisted:
+    """Evaluate a sub-program without its tripwires, and return their pending calls beside its results."""
+    calls: list[PendingCall] = []
 
     def rule(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
         with site.eqn.ctx.manager:
-            outs, found = _open(site.eqn, args, program)
+            outs, found = _hoist_from(site.eqn, args, program)
         calls.extend(found)
         return outs
 
@@ -93,24 +94,24 @@ def _run(body: Body, args: Sequence[Any], program: Placement) -> Opened:
     return interpreter(*body.consts, *args), calls
 
 
-def _open(eqn: core.JaxprEqn, args: list[Any], program: Placement) -> Opened:
+def _hoist_from(eqn: core.JaxprEqn, args: list[Any], program: Placement) -> Hoisted:
+    """The same for one equation that `_has_tripwire`."""
     name = eqn.primitive.name
     if name == TRIPWIRE:
         count = eqn.params["count"]
         return args[: count + 1], calls_of_tripwire(args[count], args[count + 1 :], program, **eqn.params)
-    if name == _LEAVE:
+    if name == _LEAVE:  # trace it as it would be lowered, to get at its tripwire
         expanded = jax.make_jaxpr(functools.partial(eqn.primitive.impl, **eqn.params))(*args)
         return _run(Body(*opened(expanded), ()), args, program)
-    openers = {"scan": _scan, "while": _while, "cond": _cond, "shard_map": _shard_map, "jit": _jit}
-    if name in REMAT:
-        return _remat(eqn, args, program)
-    if name in openers:
-        return openers[name](eqn, args, program)
+    hoisters = {"scan": _scan, "while": _while, "cond": _cond, "shard_map": _shard_map, "jit": _jit}
+    hoisters |= dict.fromkeys(REMAT, _remat)
+    if name in hoisters:
+        return hoisters[name](eqn, args, program)
     return _run(bodies(eqn)[0], args, program)
 
 
-def calls_of_tripwire(flag: Any, payload: Sequence[Any], program: Placement, **params: Any) -> list[Pending]:
-    """The call that a tripwire with these operands and parameters may make, if there is any."""
+def calls_of_tripwire(flag: Any, payload: Sequence[Any], program: Placement, **params: Any) -> list[PendingCall]:
+    """The pending call of a tripwire with these operands and parameters, or none if it is left out of the program."""
     alarm = params["alarm"]
     if not jnp.size(flag) or not can_call_host(alarm, program):
         return []
@@ -121,7 +122,7 @@ def calls_of_tripwire(flag: Any, payload: Sequence[Any], program: Placement, **p
     return [pending_call(alarm, flag, list(payload), restore, params["levels"], placement)]
 
 
-def _jit(eqn: core.JaxprEqn, args: list[Any], program: Placement) -> Opened:
+def _jit(eqn: core.JaxprEqn, args: list[Any], program: Placement) -> Hoisted:
     """A nested `jit` is inlined, as XLA would inline it. Its shardings become constraints."""
 
     def constrained(values: Sequence[Any], shardings: Sequence[Any]) -> list[Any]:
@@ -132,8 +133,11 @@ def _jit(eqn: core.JaxprEqn, args: list[Any], program: Placement) -> Opened:
     return constrained(outs, eqn.params["out_shardings"]), calls
 
 
-def _remat(eqn: core.JaxprEqn, args: list[Any], program: Placement) -> Opened:
-    """All that is left of a `checkpoint` by now is the barrier which keeps XLA from reusing the forward pass."""
+def _remat(eqn: core.JaxprEqn, args: list[Any], program: Placement) -> Hoisted:
+    """A `jax.checkpoint` is inlined too.
+
+    At lowering it is only a barrier, which keeps XLA from reusing the forward pass.
+    """
     prevent_cse = eqn.params["prevent_cse"]
     behind = prevent_cse if isinstance(prevent_cse, tuple) else [prevent_cse] * len(args)
     if eqn.params["differentiated"] and any(behind):
@@ -142,10 +146,10 @@ def _remat(eqn: core.JaxprEqn, args: list[Any], program: Placement) -> Opened:
     return _run(bodies(eqn)[0], args, program)
 
 
-def _shard_map(eqn: core.JaxprEqn, args: list[Any], program: Placement) -> Opened:
+def _shard_map(eqn: core.JaxprEqn, args: list[Any], program: Placement) -> Hoisted:
     params, axes = eqn.params, shard_map_axes(eqn)
 
-    def shard(*args: Any) -> Opened:
+    def shard(*args: Any) -> Hoisted:
         outs, calls = _run(bodies(eqn)[0], args, program)
         return outs, with_leading_dimensions(calls, len(axes))
 
@@ -153,33 +157,34 @@ def _shard_map(eqn: core.JaxprEqn, args: list[Any], program: Placement) -> Opene
     mapped = jax.shard_map(shard, mesh=params["mesh"], axis_names=set(axes), check_vma=params["check_vma"], **specs)
     outs, calls = mapped(*args)
 
-    def outside(call: Pending) -> Pending:
-        shard_maps = ((params["mesh"], axes), *call.route.shard_maps)
-        return dataclasses.replace(call, route=dataclasses.replace(call.route, shard_maps=shard_maps))
+    def outside(call: PendingCall) -> PendingCall:
+        shard_maps = ((params["mesh"], axes), *call.spec.shard_maps)
+        return dataclasses.replace(call, spec=dataclasses.replace(call.spec, shard_maps=shard_maps))
 
     return outs, [outside(call) for call in calls]
 
 
-class _Traced:
-    """The body of a loop or a branch, traced without its tripwires.
+class _TracedBody:
+    """The body of a loop or a branch, traced without its tripwires. Calling it returns its results and their calls.
 
     A call often needs arrays that came in from outside, such as the parameters under a loop over microbatches. Those
-    are still at hand afterwards, and carrying them would copy them. So they are None among the results.
+    are still at hand afterwards, and returning them would copy them. So they are None in the calls that this returns,
+    until `with_outside` puts them back.
 
     Args:
         body: The sub-program.
         program: Where it runs.
-        unchanged: The values of its first inputs, which are the same outside.
-        is_loop: Whether it is run again and again.
+        unchanged: The values of its first inputs, which come from outside and are the same in each iteration.
+        is_loop: Whether it is a loop's body.
 
     Attributes:
-        calls: The calls that it gives, with types in place of arrays.
+        calls: The calls that it returns, with types in place of arrays.
     """
 
     def __init__(self, body: Body, program: Placement, unchanged: Sequence[Any], is_loop: bool) -> None:
         avals = [var.aval for var in body.jaxpr.invars[len(body.jaxpr.invars) - len(body.operands) :]]
 
-        def run(*args: Any) -> Opened:
+        def run(*args: Any) -> Hoisted:
             outs, calls = _run(body, args, program._replace(in_loop=program.in_loop or is_loop))
             return outs, joined(calls) if is_loop else calls
 
@@ -191,54 +196,56 @@ class _Traced:
         self._outside = [[outside.get(id(var)) for var in call.kept] for call in calls]
         self.calls = jax.tree.map(lambda var: var.aval, self._without_outside(calls))
 
-    def _without_outside(self, calls: Sequence[Pending]) -> list[Pending]:
+    def _without_outside(self, calls: Sequence[PendingCall]) -> list[PendingCall]:
         return [
             dataclasses.replace(call, kept=[x if known is None else None for x, known in zip(call.kept, outside)])
             for call, outside in zip(calls, self._outside)
         ]
 
-    def with_outside(self, i: int, call: Pending) -> Pending:
+    def with_outside(self, i: int, call: PendingCall) -> PendingCall:
         """The `i`th call, with the arrays from outside back in their places."""
         kept = [x if known is None else known for x, known in zip(call.kept, self._outside[i], strict=True)]
         return dataclasses.replace(call, kept=kept)
 
-    def __call__(self, *args: Any) -> Opened:
+    def __call__(self, *args: Any) -> Hoisted:
         flat = Interpreter(self._body.jaxpr, lambda site: None)(*self._body.consts, *args)
         outs, calls = self._tree.unflatten(flat)
         return outs, self._without_outside(calls)
 
-    def collectors(self, length: int | None) -> list[Collector]:
-        """What gathers each call over the iterations of a loop of this length."""
-        fill = lambda i: functools.partial(self.with_outside, i)
-        return [collector_for(call, fill(i), length) for i, call in enumerate(self.calls)]
+    def collectors(self, length: int | None) -> list[LoopCollector]:
+        """A collector for each call, in a loop of this length."""
+        return [
+            collector_for(call, functools.partial(self.with_outside, i), length) for i, call in enumerate(self.calls)
+        ]
 
 
-def _cond(eqn: core.JaxprEqn, args: list[Any], program: Placement) -> Opened:
+def _cond(eqn: core.JaxprEqn, args: list[Any], program: Placement) -> Hoisted:
     index, *operands = args
-    if platforms := eqn.params.get("branches_platforms"):
+    if platforms := eqn.params.get("branches_platforms"):  # `lax.platform_dependent`: the branch is known already
         taken = next(i for i, names in enumerate(platforms) if names is None or program.platform in names)
         return _run(bodies(eqn)[taken], operands, program)
-    branches = [_Traced(body, program, operands, is_loop=False) for body in bodies(eqn)]
+    branches = [_TracedBody(body, program, operands, is_loop=False) for body in bodies(eqn)]
 
-    def run_branch(taken: _Traced) -> tuple[list[Any], list[list[Pending]]]:
+    def run_branch(taken: _TracedBody) -> tuple[list[Any], list[list[PendingCall]]]:
         outs, calls = taken(*operands)
+        # All branches must return the same structure, so the other branches' calls come back as zeros.
         return outs, [calls if branch is taken else jax.tree.map(zeros, branch.calls) for branch in branches]
 
     outs, calls = lax.switch(index, [functools.partial(run_branch, branch) for branch in branches])
     return outs, [branch.with_outside(i, call) for branch, own in zip(branches, calls) for i, call in enumerate(own)]
 
 
-def _collected(collectors: Sequence[Collector], states: Sequence[Any], calls: Sequence[Pending]) -> list[Any]:
+def _collected(collectors: Sequence[LoopCollector], states: Sequence[Any], calls: Sequence[PendingCall]) -> list[Any]:
     return [collector.add(state, call) for collector, state, call in zip(collectors, states, calls)]
 
 
-def _finished(collectors: Sequence[Collector], states: Sequence[Any]) -> list[Pending]:
+def _finished(collectors: Sequence[LoopCollector], states: Sequence[Any]) -> list[PendingCall]:
     return [call for collector, state in zip(collectors, states) for call in collector.finish(state)]
 
 
-def _scan(eqn: core.JaxprEqn, args: list[Any], program: Placement) -> Opened:
+def _scan(eqn: core.JaxprEqn, args: list[Any], program: Placement) -> Hoisted:
     fixed, carried = loop_counts(eqn)
-    body = _Traced(bodies(eqn)[0], program, args[:fixed], is_loop=True)
+    body = _TracedBody(bodies(eqn)[0], program, args[:fixed], is_loop=True)
     collectors = body.collectors(eqn.params["length"])
 
     def step(loop: tuple[list[Any], list[Any]], xs: list[Any]) -> Any:
@@ -252,10 +259,10 @@ def _scan(eqn: core.JaxprEqn, args: list[Any], program: Placement) -> Opened:
     return [*carry, *ys], _finished(collectors, states)
 
 
-def _while(eqn: core.JaxprEqn, args: list[Any], program: Placement) -> Opened:
+def _while(eqn: core.JaxprEqn, args: list[Any], program: Placement) -> Hoisted:
     tested, first = eqn.params["cond_nconsts"], len(args) - len(eqn.outvars)
     step_body, test_body = bodies(eqn)
-    body = _Traced(step_body, program._replace(in_while=True), args[tested:first], is_loop=True)
+    body = _TracedBody(step_body, program._replace(in_while=True), args[tested:first], is_loop=True)
     collectors = body.collectors(None)
 
     def test(carry: list[Any]) -> Any:
@@ -290,10 +297,10 @@ def _hoisting(jax_rule: Callable[..., Any]) -> Callable[..., Any]:
         if not _has_tripwire(eqn):
             return jax_rule(ctx, *args, **params)
         program = program_placement(ctx)._replace(hoisted=not settings.report_in_loops)
-        outs, calls = lowering.emit(ctx, lambda args: _open(eqn, args, program), lowering.operands(ctx, args))
+        outs, calls = lowering.emit(ctx, lambda args: _hoist_from(eqn, args, program), lowering.operands(ctx, args))
         for call in calls:
             done = cold_branch.emit(ctx, call, shared=True)
-            if call is calls[-1] and any(each.route.alarm.comes_first for each in calls):
+            if call is calls[-1] and any(each.spec.alarm.comes_first for each in calls):
                 outs = ordering.after(ctx, done, outs)
         return [out.value for out in outs]
 
@@ -302,10 +309,13 @@ def _hoisting(jax_rule: Callable[..., Any]) -> Callable[..., Any]:
 
 @functools.cache
 def _wrap_rules() -> None:
-    lowering.wrap_rules(_OPENABLE, _hoisting)
+    lowering.wrap_rules(_HOISTS_FROM, _hoisting)
 
 
-def get_ready() -> None:
-    """Call this when a tripwire, or something that will become one, is traced."""
+def enable() -> None:
+    """Wrap JAX's lowering rules, if there is an accelerator.
+
+    Call it when a tripwire, or a checked function, is traced.
+    """
     if expects_accelerator():
         _wrap_rules()

@@ -1,4 +1,4 @@
-"""`verify=` of a checked gradient: a comparison with finite differences, at every step or at some."""
+"""The `verify=` option of `checked_grad`: comparing the gradient with finite differences, at every step or at some."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from .._calls.call import Traced
+from .._calls.derivative import Differentiated
+from .._calls.operation_log import OperationLog
 from .._calls.subject import Subject
 from .._delivery.output import warn
 from .._jax.arrays import is_traced
@@ -19,13 +21,14 @@ from .._jaxpr.rewrite.local import NotReplayable, uses_mesh
 from .._replay.unsharded import with_axis_names
 from .._settings import settings
 from .._verify import Code, Verification, verify_gradients, verify_traced
-from .recording import Recording, Staged
-
-USES_NUMPY = "a custom function computes with NumPy, which a replay can't do"
+from .recording import Recording, StagedRecording
 
 
 def is_picked(loss: Any, grads: list[Any], share: float) -> Any:
-    """Whether this step is one of the `share` that are verified. With no counter, a hash of its numbers decides."""
+    """Whether this step is one of the `share` that are verified.
+
+    There is no state to count steps in, so a hash of the loss and the gradient decides.
+    """
     numbers = jnp.stack([jnp.sum(x).real.astype(jnp.float32) for x in lax.stop_gradient([loss, grads[0]])])
     if axes := tuple(manual_axes()):  # all shards must pick the same steps, since they verify them together
         numbers = lax.psum(numbers, axes)
@@ -37,9 +40,35 @@ def _is_refuted(result: Verification) -> Any:
     return (result.code == Code.WRONG) | (result.code == Code.OTHER_VALUE) | (result.code == Code.INACCURATE)
 
 
-def is_found_wrong(traced: Traced, indices: Sequence[int], loss: Any, grads: list[Any], share: float) -> Any:
-    """Whether this step is picked and its gradient is wrong or inaccurate, worked out as part of the step."""
+def _refuse_numpy_rules(log: OperationLog | None) -> None:
+    """Finite differences run the function at other inputs, where what NumPy has computed in an eager call is stale."""
+    if log and not log.holds_at_other_inputs:
+        raise NotReplayable("a custom function computes with NumPy, which a replay can't do")
 
+
+def verify_in_step(
+    recording: Recording, wrt: Differentiated, loss: Any, grads: list[Any], share: float, has_callback: bool
+) -> Any | None:
+    """A flag that is true if this step is picked and its gradient is wrong or inaccurate.
+
+    Returns None if that isn't computed in the step. If it `has_callback`, the host is then to verify the picked steps.
+    """
+    if _is_left_to_host(recording, share, has_callback):
+        return None
+    try:
+        _refuse_numpy_rules(recording.log)
+        traced = recording.trace(recording.values)
+        return _is_picked_and_wrong(traced, wrt.indices(traced), loss, grads, share)
+    except Exception as error:  # a check that can't be made must not stop training
+        from .._diagnose.stages import note_failure, why_not  # a healthy process never imports the diagnosis
+
+        note_failure(error)
+        if not has_callback:
+            warn(f"verify= checks nothing here: {why_not(error)}")
+        return None
+
+
+def _is_picked_and_wrong(traced: Traced, indices: Sequence[int], loss: Any, grads: list[Any], share: float) -> Any:
     def is_wrong() -> Any:
         result, _ = verify_gradients(traced, indices, grads)  # None means that rounding spoils the gradient
         return jnp.bool_(True) if result is None else _is_refuted(result)
@@ -54,22 +83,14 @@ def is_found_wrong(traced: Traced, indices: Sequence[int], loss: Any, grads: lis
     return is_wrong() if picked else jnp.bool_(False)
 
 
-def give_up_in_step(error: Exception, has_callback: bool) -> bool:
-    """For a step that can't hold its verification. Returns whether the host is to try, and to report if it can't."""
-    from .._diagnose.stages import note_failure, why_not  # a healthy process never imports the diagnosis
+def _is_left_to_host(recording: Recording, share: float, has_callback: bool) -> bool:
+    """Whether to send the picked steps to the host and verify them from there.
 
-    note_failure(error)
-    if not has_callback:
-        warn(f"verify= checks nothing here: {why_not(error)}")
-    return has_callback
+    Warns if that would be better, but can't be.
 
-
-def is_left_to_host(recording: Recording, share: float, has_callback: bool) -> bool:
-    """Whether the steps that are picked are to be sent to the host, and verified from there.
-
-    On an accelerator, a 64-bit run inside the step would reserve its memory in every step, and make each wait.
+    On an accelerator, a 64-bit run inside the step would reserve its memory in every step, and make each step wait.
     """
-    if share >= 1 or not isinstance(recording, Staged) or not expects_accelerator():
+    if share >= 1 or not isinstance(recording, StagedRecording) or not expects_accelerator():
         return False
     size = sum(x.size * x.dtype.itemsize for x in (jax.typeof(recording.values[i]) for i in recording.sent))
     size *= math.prod(manual_axes().values())
@@ -93,14 +114,13 @@ def is_left_to_host(recording: Recording, share: float, has_callback: bool) -> b
 
 
 def host_verifier() -> Callable[[Subject], bool]:
-    """A test of whether a step's gradient is wrong. It is compiled once, so all steps must be of the same program."""
+    """Return a test of whether a step's gradient is wrong. It is compiled once, so all steps must be of one program."""
     compiled: list[Callable[..., Any]] = []
 
     def is_wrong(subject: Subject) -> bool:
         from .._replay.meshes import unsharded  # a process whose steps are never picked needs no replays
 
-        if subject.traced.log and not subject.traced.log.holds_at_other_inputs:
-            raise NotReplayable(USES_NUMPY)
+        _refuse_numpy_rules(subject.traced.log)
         axes = {}
         if subject.manual_axes or uses_mesh(subject.traced.jaxpr):
             # Training goes on meanwhile, and a second program with collectives could deadlock with it.

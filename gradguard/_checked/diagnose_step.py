@@ -1,4 +1,4 @@
-"""A failing step of a checked function, on the host: from what the device sent to a report."""
+"""Diagnosing a checked function's failing step on the host: from what the device has sent to a report."""
 
 import dataclasses
 from collections.abc import Callable, Hashable
@@ -28,129 +28,144 @@ from .._report.messages import describe, evidence_of
 from .._report.messages.nonfinite import location_line
 from .._report.on_request import leave_rest_for_request
 from .._settings import settings
-from .step import Shipment, Signals
+from .donation import is_deleted
+from .fault_info import SentData, TripwireInfo
+from .flags import StepFlags
 
 _Result = TypeVar("_Result")
-_Seen = Flagged | SeenNonFinite
+_DeviceEvidence = Flagged | SeenNonFinite
 
 
 class FailedStep:
-    """The methods of a `Fault`, for a step's `data`: its "signals", its vmap "lane", and its "arrays".
+    """Does the work of a `StepFault`. See `Fault` for its public methods.
 
-    If the shipment withholds the arrays, each is replaced by the flat index of its first NaN, or -1.
+    Args:
+        info: What was known before the step ran.
+        data: What it has sent.
+        on_request: The user has asked for the rest of an eager call's diagnosis, which may run its Python code again.
     """
 
-    def __init__(self, shipment: Shipment, data: dict[str, Any]) -> None:
-        self._shipment, self._step, self._data = shipment, shipment.step, data
-        self._arrays: list[Any] | NotReplayable = data["arrays"]
+    def __init__(self, info: TripwireInfo, data: SentData, on_request: bool = False) -> None:
+        self._info, self._step, self._data, self._on_request = info, info.step, data, on_request
+        self._arrays: list[Any] | NotReplayable = data.arrays
         self._unverified: Unfinished | None = None  # set if the step was picked, and then couldn't be verified
 
     def bad_state(self) -> frozenset[int]:
         arrays = self._arrays
         if isinstance(arrays, NotReplayable):
             return frozenset()
-        if self._shipment.withheld:
+        if self._info.withheld:
             return frozenset(i for i in self._step.state if np.any(arrays[i] >= 0))
-        return frozenset(i for i in self._step.state if not _is_gone(arrays[i]) and worst(arrays[i]) != FINITE)
+        return frozenset(i for i in self._step.state if not is_deleted(arrays[i]) and worst(arrays[i]) != FINITE)
 
     def signature(self) -> Hashable:
-        shipment, findings = self._shipment, [describe(seen) for seen in self._seen]
+        info, findings = self._info, [describe(seen) for seen in self._seen]
         if self._unverified:
             findings.append(describe(self._unverified))
         flagged = tuple((finding.kind, *finding.leaves) for finding in findings)
-        if shipment.withheld:
-            return flagged, tuple(bool(np.any(first >= 0)) for first in self._data["arrays"])
+        if info.withheld:  # without a replay, all that is known is which arguments held a NaN
+            return flagged, tuple(bool(np.any(first >= 0)) for first in self._data.arrays)
         kinds = tuple(finding.kind for finding in findings)
-        if not shipment.can_be_compared or not {Kind.NONFINITE, Kind.CHECK}.intersection(kinds):
+        if not info.can_be_grouped or not {Kind.NONFINITE, Kind.CHECK}.intersection(kinds):
             return flagged
         try:
             return kinds, self._replay(self._guilty_operations)
         except Exception as error:  # such a step can't be located either, and its report says why
             note_failure(error)
-            shipment.can_be_compared = False
+            info.can_be_grouped = False
             return flagged
 
     def _guilty_operations(self, subject: Subject) -> Hashable:
+        """A key for the operations that made this step's NaN, or failed a check.
+
+        It takes one replay and no diagnosis.
+        """
         begin_stage(Stage.COMPARING)
-        shipment, shared = self._shipment, self._step.shared
-        if shipment.signatures is None:
-            # An eager function has a new shipment for each failing step, though mostly of the same program.
-            if shared.signatures is None or shared.signatures.program != Signatures.program_of(subject):
-                shared.signatures = Signatures(subject)
-            shipment.signatures = shared.signatures
-        return shipment.signatures(subject)
+        info, reporter = self._info, self._step.reporter
+        if info.fault_grouping is None:
+            # Each failing call of an eager function has a new tripwire, but usually the same program as the last one.
+            if reporter.fault_grouping is None or reporter.fault_grouping.program != Signatures.program_of(subject):
+                reporter.fault_grouping = Signatures(subject)
+            info.fault_grouping = reporter.fault_grouping
+        return info.fault_grouping(subject)
 
     def explain(self, is_known: IsKnown) -> Report:
-        shipment = self._shipment
-        if self._data["signals"].raises is not None:
-            return self._behind_error(is_known)
+        info = self._info
+        if self._data.flags.raises is not None:
+            return self._report_behind_error(is_known)
         if not self._seen:  # it was picked to be verified, and wasn't found wrong
             return Report([describe(self._unverified)] if self._unverified else [])
         report = self._report(is_known)
-        if subject := self._step.subject_on_request:
-            step = self._step._replace(subject=subject, label=None)
-            again = FailedStep(dataclasses.replace(shipment, step=step), self._data)
+        if self._step.subject_on_request:
+            again = FailedStep(info, self._data, on_request=True)
             leave_rest_for_request(report, lambda: again._report(is_known=lambda finding: False))
 
-        has_arguments = not (shipment.withheld or shipment.axes or isinstance(self._arrays, NotReplayable))
+        has_arguments = not (info.withheld or info.placement.axes or isinstance(self._arrays, NotReplayable))
         if settings.capture_dir and has_arguments and not report.ok and not is_known(report.findings[0]):
-            capture.save_fault(lambda: self._step.call(self._data["arrays"]), report)
+            capture.save_fault(lambda: self._step.call(self._data.arrays), report)
         return report
 
     def _report(self, is_known: IsKnown) -> Report:
-        shipment = self._shipment
-        report = self._without_replay(shipment.withheld) if shipment.withheld else self._diagnosed(is_known)
-        lanes = np.asarray(self._data["lane"])[(0,) * len(shipment.axes)].tolist()
+        info = self._info
+        report = self._without_replay(info.withheld) if info.withheld else self._diagnosed(is_known)
+        # All shards have the same lane, so take the first shard's.
+        lanes = np.asarray(self._data.lane)[(0,) * len(info.placement.axes)].tolist()
         for finding in report.findings:
             finding.batch_index = [*lanes, *finding.batch_index]
-            if np.any(self._data.get("spares_lanes", False)):
+            if np.any(self._data.spares_lanes):
                 finding.details["spares_lanes"] = True
         return report
 
-    def _behind_error(self, is_known: IsKnown) -> Report:
-        """The library's error has reached the user, so only a NaN behind it is news."""
-        report = Report() if self._shipment.withheld else self._run_stages(Options(is_known=is_known))[0]
+    def _report_behind_error(self, is_known: IsKnown) -> Report:
+        """For a step in which a library raised.
+
+        The user has that error already, so report only a NaN that caused it.
+        """
+        report = Report() if self._info.withheld else self._run_stages(Options(is_known=is_known))[0]
         return report if report.findings and report.findings[0].kind == Kind.NONFINITE else Report()
 
     @cached_property
-    def _seen(self) -> list[_Seen]:
-        """What the signals say, with no replay."""
-        signals: Signals = jax.tree.map(to_host, self._data["signals"])
-        names = self._step.names()
-        found: list[_Seen] = [Flagged(Kind.CHECK)] if np.any(signals.check) else []
-        outputs, leaves = _flagged(names.outputs, signals.outputs), _flagged(names.leaves, signals.gradients)
+    def _seen(self) -> list[_DeviceEvidence]:
+        """The evidence in the step's flags.
+
+        It is empty for a step that was picked to be verified and wasn't found wrong.
+        """
+        flags: StepFlags = jax.tree.map(to_host, self._data.flags)
+        names = self._step.names
+        found: list[_DeviceEvidence] = [Flagged(Kind.CHECK)] if np.any(flags.check) else []
+        outputs, leaves = _flagged_names(names.outputs, flags.outputs), _flagged_names(names.leaves, flags.gradients)
         if outputs or leaves:
-            loss = None if signals.loss is None else float(np.mean(signals.loss))
-            shard = self._first_failing_shard((signals.outputs if outputs else signals.gradients).bits)
+            loss = None if flags.loss is None else float(np.mean(flags.loss))
+            shard = self._first_failing_shard((flags.outputs if outputs else flags.gradients).bits)
             return [*found, SeenNonFinite(Symptom("NaN or Inf", outputs, leaves, loss), shard)]
 
-        if np.any(signals.wrong) and self._is_confirmed_wrong():
+        if np.any(flags.wrong) and self._is_confirmed_wrong():
             found.append(Flagged(Kind.WRONG, names.leaves))
-        norms = {name: np.max(norm) for name, norm in zip(names.leaves, signals.norms)}
-        zero = [name for name in _flagged(names.leaves, signals.small) if norms[name] == 0]
+        norms = {name: np.max(norm) for name, norm in zip(names.leaves, flags.norms)}
+        zero = [name for name in _flagged_names(names.leaves, flags.small) if norms[name] == 0]
         if zero:
             found.append(Flagged(Kind.ZERO, zero))
-        for kind, flags in ((Kind.VANISHING, signals.small), (Kind.EXPLODING, signals.large)):
-            if leaves := [name for name in _flagged(names.leaves, flags) if name not in zero]:
+        for kind, beyond in ((Kind.VANISHING, flags.small), (Kind.EXPLODING, flags.large)):
+            if leaves := [name for name in _flagged_names(names.leaves, beyond) if name not in zero]:
                 found.append(Flagged(kind, leaves, [norms[name] for name in leaves]))
         return found
 
     def _first_failing_shard(self, bits: np.ndarray) -> dict[str, int]:
-        """Inside a `shard_map`, unless all shards fail."""
+        """Inside a `shard_map`, the mesh coordinates of the first failing shard. Empty if all shards fail."""
         failing = bits.any(axis=-1)
-        if not self._shipment.axes or failing.all():
+        if not self._info.placement.axes or failing.all():
             return {}
         return self._named_axes(np.argwhere(failing)[0])
 
     def _named_axes(self, coordinates: Any) -> dict[str, int]:
-        return {str(axis): int(i) for (axis, _), i in zip(self._shipment.axes, coordinates)}
+        return {str(axis): int(i) for (axis, _), i in zip(self._info.placement.axes, coordinates)}
 
     def _is_confirmed_wrong(self) -> bool:
         if (confirm := self._step.confirm_wrong) is None:
             return True
         try:
-            if self._shipment.withheld:
-                raise NotReplayable(self._shipment.withheld.removesuffix("."))
+            if self._info.withheld:
+                raise NotReplayable(self._info.withheld.removesuffix("."))
             return self._replay(confirm)
         except Exception as error:
             note_failure(error)
@@ -163,8 +178,9 @@ class FailedStep:
         return Report([describe(each) for each in evidence])
 
     def _nan_input(self) -> NanInput | None:
-        shipment = self._shipment
-        inputs = zip(self._step.names().arrays, self._data["arrays"], shipment.shapes, shipment.shardings)
+        """For a step whose arguments were withheld: the first that held a NaN, if any did."""
+        info = self._info
+        inputs = zip(self._step.names.arrays, self._data.arrays, info.shapes, info.shardings)
         for name, first_nan, shape, sharding in inputs:
             if np.any(first_nan >= 0):
                 coordinates = tuple(np.argwhere(np.asarray(first_nan) >= 0)[0])
@@ -174,30 +190,34 @@ class FailedStep:
 
     @cached_property
     def _subject(self) -> Subject:
-        shipment, arrays = self._shipment, self._arrays
+        info, arrays = self._info, self._arrays
         if isinstance(arrays, NotReplayable):
             raise arrays
-        if any(map(_is_gone, arrays)):
+        if any(map(is_deleted, arrays)):
             raise NotReplayable("the step's arguments were donated. Put gg.checked right around the jitted function")
-        with shipment.arithmetic.applied():
-            subject = self._step.subject(arrays)
-        if any(shipment.shardings):
-            by_array = {id(array): sharding for array, sharding in zip(arrays, shipment.shardings)}
+        make_subject = (self._on_request and self._step.subject_on_request) or self._step.subject
+        with info.tracing.applied():
+            subject = make_subject(arrays)
+        if any(info.shardings):
+            by_array = {id(array): sharding for array, sharding in zip(arrays, info.shardings)}
             subject = dataclasses.replace(subject, shardings=[by_array.get(id(x)) for x in subject.traced.values])
-        return dataclasses.replace(subject, callers=shipment.callers, mesh=shipment.mesh)
+        return dataclasses.replace(subject, callers=info.callers, mesh=info.mesh)
 
     def _replay(self, task: Callable[[Subject], _Result], stages: Stages | None = None) -> _Result:
         """Run a task on this step, within the time budget and on a device that has room."""
-        subject, shipment = self._subject, self._shipment
+        subject, info = self._subject, self._info
 
         def placed() -> _Result:
-            return replay_where_it_fits(subject, shipment.devices, task, stages)
+            return replay_where_it_fits(subject, info.placement.local_devices, task, stages)
 
-        with shipment.arithmetic.applied():
+        with info.tracing.applied():
             return within(settings.time_budget, placed, subject.traced.values)
 
     def _diagnosed(self, is_known: IsKnown) -> Report:
-        """The diagnosis's findings of the kinds that were flagged, and its errors. No flag goes unanswered."""
+        """Run the diagnosis, and keep its errors and its findings of the kinds that the device flagged.
+
+        A flag that the diagnosis doesn't explain gets a finding too, which says why it wasn't located.
+        """
         flagged = {describe(seen).kind: seen for seen in self._seen}
         options = Options(
             flow=not flagged.keys().isdisjoint((Kind.ZERO, Kind.VANISHING, Kind.EXPLODING)),
@@ -230,10 +250,10 @@ class FailedStep:
         return report
 
     def _run_stages(self, options: Options) -> tuple[Report, Exception | None]:
-        """What the diagnosis found, and the first thing that went wrong in it."""
+        """Returns what the diagnosis has found, and the first exception that cut it short, if any."""
         symptom = next((seen.symptom for seen in self._seen if isinstance(seen, SeenNonFinite)), None)
         stages = Stages(Report())
-        stages.finite_is_known = True  # the device has told
+        stages.finite_is_known = True  # the device has tested that
         try:
             self._replay(lambda subject: run_stages(subject, stages, options, symptom), stages)
         except OutOfTime as error:
@@ -244,18 +264,10 @@ class FailedStep:
         return stages.report, next(iter(stages.failures), None)
 
     def _announce(self, finding: Finding) -> None:
-        if self._step.label is None or running_shell():  # a cell's output would have the cause twice
-            return
-        line = location_line(finding)
-        if self._shipment.devices:  # a later step of a compiled program may be waiting for this thread
-            output.aside(lambda: output.log_line(line))
-        else:
-            output.log_line(line)
+        # In a notebook the report follows in the same cell, which would then show the cause twice.
+        if self._step.reporter.label is not None and not self._on_request and not running_shell():
+            output.log_line(location_line(finding), may_hold_up_a_step=bool(self._info.placement.local_devices))
 
 
-def _flagged(names: list[str], flags: Any) -> list[str]:
+def _flagged_names(names: list[str], flags: Any) -> list[str]:
     return [name for name, flag in zip(names, flags) if np.any(flag)]
-
-
-def _is_gone(array: Any) -> bool:
-    return isinstance(array, jax.Array) and array.is_deleted()

@@ -1,4 +1,4 @@
-"""A checked function under forward mode: the step to diagnose when a tangent isn't finite."""
+"""`checked` under forward mode (`jax.jvp`): the subject to diagnose when a tangent isn't finite."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -17,7 +17,10 @@ from .._jaxpr.interpreter import evaluate
 
 
 def without_aux(layout: Layout, outputs: Sequence[int]) -> list[int]:
-    """Outside `jit`, JAX computes the tangent of an `aux` before it drops it. So a pair is taken to end in one."""
+    """If a result is a pair, only the outputs in its first half, since the second is probably an `aux`.
+
+    Outside `jit`, JAX computes the tangent of an `aux` before it drops it, and a NaN in that is no fault.
+    """
     firsts = {path[:3] for path in layout.paths}
     if firsts != {"[0]", "[1]"}:
         return list(outputs)
@@ -29,16 +32,17 @@ def tangent_name(layout: Layout, output: int) -> str:
 
 
 def tangents_subject(traced: Traced, moving: Sequence[int], outputs: Sequence[int]) -> Subject:
-    """The call with the tangents of some outputs as further ones, for a tangent of 1 in the inputs at `moving`.
+    """A subject whose outputs are the call's, followed by the tangents of those at `outputs`.
 
-    Any other would do as well: an infinite slope gives an infinity or a NaN, whatever it is multiplied by.
+    The inputs at `moving` get a tangent of 1. Any other would do as well: an infinite slope gives an infinity or a NaN,
+    whatever it is multiplied by.
     """
     count = len(traced.jaxpr.outvars)
 
     def differentiated(plain: Traced) -> Traced:
         positions = [i + plain.closed - traced.closed for i in moving]
 
-        @jax.jit  # as a call it holds its own constants, and so has just the same inputs
+        @jax.jit  # a jitted call holds its own constants, so the new jaxpr has the same inputs as the old
         def with_tangents(*values: Any) -> list[Any]:
             def chosen(*primals: Any) -> tuple[list[Any], list[Any]]:
                 outs = evaluate(plain.jaxpr, substituted(values, positions, primals))
