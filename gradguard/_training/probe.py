@@ -1,4 +1,4 @@
-"""The identity, with a report of what passes through it in either direction."""
+"""`gg.probe`: the identity, which reports statistics of a value and of its gradient."""
 
 import sys
 import weakref
@@ -18,7 +18,7 @@ from .._jaxpr.flat import substituted
 from .._jaxpr.rewrite.intercept import Hooks, intercept
 from .._report import Phase, printable, show
 from .._settings import settings
-from .records import Outlet, Record, RecordSink
+from .records import Record, RecordSink, SinkGroup
 
 Tree = TypeVar("Tree")
 
@@ -31,40 +31,40 @@ def _print(record: dict[str, Any]) -> None:
 
 
 class _ProbeAlarm(Alarm):
-    can_wait = False  # it calls the host every time, so there is no wait to save
+    can_wait = False  # it calls the host in every step, so putting that off would save nothing
 
-    def __init__(self, names: list[str], phase: Phase, outlet: Outlet) -> None:
-        self.names, self.phase, self.outlet = names, phase, outlet
+    def __init__(self, names: list[str], phase: Phase, sinks: SinkGroup) -> None:
+        self.names, self.phase, self.sinks = names, phase, sinks
 
     def prepare(self, flag: Any, payload: list[Any], levels: Levels, placement: Placement) -> tuple[Any, Receive]:
         def handle(data: Any) -> None:
             for name, (sums, norm) in zip(self.names, data):
                 figures = [float("nan" if x is None else x) for x in stats.row(sums)]
                 phase = self.phase.value  # a record goes to other libraries, so it holds only built-in types
-                self.outlet.emit(Record(name=name, phase=phase, **dict(zip(_KEYS, figures)), norm=float(norm)))
+                self.sinks.emit(Record(name=name, phase=phase, **dict(zip(_KEYS, figures)), norm=float(norm)))
 
-        return [(stats.sums(x), stats.norm(x)) for x in payload], self.outlet.receiver(handle, placement)
+        return [(stats.sums(x), stats.norm(x)) for x in payload], self.sinks.receiver(handle, placement)
 
 
-class _Probe(Hooks):
-    def __init__(self, names: list[str], outlet: Outlet) -> None:
-        self.names, self.outlet = names, outlet
+class _ProbeHooks(Hooks):
+    def __init__(self, names: list[str], sinks: SinkGroup) -> None:
+        self.names, self.sinks = names, sinks
 
     def outputs(self, inputs: list[Any], outs: list[Any], moving: list[int]) -> tuple[list[Any], Any]:
-        return trip(outs, jnp.bool_(True), outs, _ProbeAlarm(self.names, Phase.FORWARD, self.outlet))
+        return trip(outs, jnp.bool_(True), outs, _ProbeAlarm(self.names, Phase.FORWARD, self.sinks))
 
     def cotangents(self, inputs: list[Any], moving: list[int], given: list[Any], found: list[Any], flag: Any) -> Any:
-        return trip(found, flag, found, _ProbeAlarm([self.names[i] for i in moving], Phase.BACKWARD, self.outlet))[0]
+        return trip(found, flag, found, _ProbeAlarm([self.names[i] for i in moving], Phase.BACKWARD, self.sinks))[0]
 
 
-_outlets: weakref.WeakValueDictionary[Any, Outlet] = weakref.WeakValueDictionary()
-_recent: list[Outlet] = []  # keeps an eager probe's outlet alive between calls, so that a failing sink warns once
+_sink_groups: weakref.WeakValueDictionary[Any, SinkGroup] = weakref.WeakValueDictionary()
+_recent: list[SinkGroup] = []  # keeps an eager probe's outlet alive between calls, so that a failing sink warns once
 
 
 def probe(x: Tree, name: str, sink: RecordSink = _print) -> Tree:
     """Return `x`, and report its statistics going forward and those of its gradient coming back.
 
-    Under `vmap` a record covers all lanes; in a `scan` each iteration makes one. `gg.wait()` waits for them.
+    Under `vmap` a record covers the whole batch; in a `scan` each iteration makes one. `gg.wait()` waits for them.
 
     ```python
     records = []
@@ -88,11 +88,13 @@ def probe(x: Tree, name: str, sink: RecordSink = _print) -> Tree:
     positions = [i for i, leaf in enumerate(leaves) if is_array(leaf) and is_inexact(leaf)]
     if not settings.enabled or not positions:
         return x
-    outlet = _outlets.setdefault((id(getattr(sink, "__self__", sink)), getattr(sink, "__name__", None)), Outlet([sink]))
-    _recent[:] = [*(other for other in _recent[-15:] if other is not outlet), outlet]
-    outlet.meet_caller()
+    sinks = _sink_groups.setdefault(
+        (id(getattr(sink, "__self__", sink)), getattr(sink, "__name__", None)), SinkGroup([sink])
+    )
+    _recent[:] = [*(other for other in _recent[-15:] if other is not sinks), sinks]
+    sinks.note_caller()
     names, arrays = leaf_names(x, name), [jnp.asarray(leaves[i]) for i in positions]
-    hooks = _Probe([names[i] for i in positions], outlet)
+    hooks = _ProbeHooks([names[i] for i in positions], sinks)
     return tree.unflatten(
         substituted(leaves, positions, intercept(lambda *xs: xs, arrays, list(map(jax.typeof, arrays)), hooks))
     )

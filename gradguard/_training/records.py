@@ -1,9 +1,9 @@
-"""Statistics on their way from the device to the user's sinks."""
+"""The records of `gg.monitor` and `gg.probe`, and their way from the device to the user's sinks."""
 
 import threading
-import types
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from .._delivery import channel
@@ -20,7 +20,7 @@ class Record(dict[str, Any]):
     A monitor's record has `step` and `grad_norm`, and for each leaf `grad_norm/LEAF`, `grad_zeros/LEAF` and, if the
     parameters are known, `update_ratio/LEAF`. `max_grad_norm` and `any_nonfinite` cover all steps since the last
     record, and `skipped` is the count of a guard inside the monitor. Keys that start with `layer/I/` are for one layer
-    of a stack, and those with `seed/I/` for one lane of a `vmap`.
+    of a stack, and those with `seed/I/` for one index of a `vmap`.
 
     A probe's has the strings `name` and `phase`, and `mean`, `std`, `min`, `max`, `norm`
     and the shares `zeros` and `nonfinite`.
@@ -52,13 +52,20 @@ _factories: list[Callable[..., Any]] = []
 
 
 def makes_sink(factory: Factory) -> Factory:
-    """Marks a function that returns a sink. Passed as one by mistake, it would take each record and log nothing."""
+    """Mark a function that returns a sink. Passed as a sink by mistake, it would take each record and log nothing."""
     _factories.append(factory)
     return factory
 
 
-class Tracker:
-    """A sink whose records belong to a run. They reach it late, so the run is noted as soon as a step has made one."""
+class TrackerSink:
+    """A sink for an experiment tracker, whose records must go to the run that was active when the step was taken.
+
+    A record reaches the sink later, and on another thread. So the run is looked up as soon as the step makes the
+    record.
+
+    Attributes:
+        maker: The thread that made the sink. Its run is used if the step's thread has none.
+    """
 
     def __init__(self) -> None:
         self.maker = threading.current_thread()
@@ -66,25 +73,26 @@ class Tracker:
         _trackers.add(self)
 
     def run_of(self, threads: list[threading.Thread], may_be_late: bool) -> Any:
-        """That of the first of some threads which has one. If the step `may_be_late`, the run may have just ended."""
+        """The active run of the first of these threads that has one.
+
+        `may_be_late` says that the device runs behind Python, so that the step's run may have ended just now.
+        """
         raise NotImplementedError
 
     def run_of_record(self) -> Any:
-        """That of the record which is being handed to the sinks."""
-        runs = _on_this_thread.runs
+        """The run of the record that is being handed to the sinks."""
+        runs = _runs_of_record.get({})
         return runs[self] if self in runs else self.run_of([threading.current_thread(), self.maker], False)
 
 
-class _OnThisThread(threading.local):
-    runs: Mapping[Tracker, Any] = types.MappingProxyType({})
+# All of them, and not just those in a `SinkGroup`, since a user's function may wrap one.
+_trackers: weakref.WeakSet[TrackerSink] = weakref.WeakSet()
+# The run in which each tracker must log the record that is being handed to the sinks.
+_runs_of_record: ContextVar[Mapping[TrackerSink, Any]] = ContextVar("runs_of_record")
 
 
-_trackers: weakref.WeakSet[Tracker] = weakref.WeakSet()  # not just an outlet's own, since a function may wrap one
-_on_this_thread = _OnThisThread()
-
-
-class Outlet:
-    """Hands records to sinks. Whatever goes wrong is a warning, once, and never stops a run."""
+class SinkGroup:
+    """The sinks of one monitor or probe. If one fails, that is a warning, once, and never stops the training."""
 
     def __init__(self, sinks: Iterable[RecordSink]) -> None:
         self.sinks, self._warn_once = list(sinks), WarnOnce()
@@ -96,8 +104,11 @@ class Outlet:
                 name = f"gg.sinks.{sink.__name__}"
                 raise TypeError(f"{name} makes a sink, and is not one itself. Call it, and pass {name}(...).")
 
-    def meet_caller(self) -> None:
-        """On the user's thread. The trackers see its run, since a step on a GPU may end after that does."""
+    def note_caller(self) -> None:
+        """Call this on the user's thread.
+
+        Trackers note its run now, since a step on a GPU may end after the run does.
+        """
         self._caller = threading.current_thread()
         for tracker in list(_trackers):
             tracker.run_of([self._caller, tracker.maker], may_be_late=False)
@@ -116,7 +127,7 @@ class Outlet:
                 )
 
     def receiver(self, handle: Callable[[Any], None], placement: Placement) -> Receive:
-        """What a tripwire calls, to have `handle` get its data."""
+        """The function for a tripwire to call. It has `handle` get the data, on the records' thread if compiled."""
         if not placement.compiled:
             return lambda data, repeats: handle(data())
         channel.records.start()
@@ -129,7 +140,7 @@ class Outlet:
             runs = {tracker: tracker.run_of([*threads, tracker.maker], may_be_late) for tracker in list(_trackers)}
 
             def task() -> None:
-                _on_this_thread.runs = runs
+                _runs_of_record.set(runs)
                 handle(data())
 
             channel.records.offer(task)

@@ -1,4 +1,8 @@
-"""The sinks for experiment trackers. Records reach them late, and on another thread than the user's."""
+"""The sinks for MLflow and for Weights & Biases. Records reach them late, and on another thread than the user's.
+
+Neither library has a public way to cope with that, so three private hooks are used. Each has its reason beside it, and
+a test in `tests/training/test_trackers.py` that fails if it goes away.
+"""
 
 import atexit
 import functools
@@ -17,11 +21,11 @@ import numpy as np
 
 from .._delivery import channel
 from .._delivery.output import WarnOnce
-from .records import Tracker
+from .records import TrackerSink
 
 _MLFLOW_KEY_LENGTH = 240  # it takes 250, and a key that is already taken gets a suffix
 _BEFORE_THE_LAST_MESSAGES = 1  # W&B's `TeardownStage.EARLY`
-_MANY_WAITING = 20
+_MANY_WAITING = 20  # records that may wait for a row of W&B's before the user is warned
 
 
 def _imported(name: str) -> Any:
@@ -32,25 +36,28 @@ def _imported(name: str) -> Any:
 
 
 class Series:
-    """Tells apart the monitor and the probes that share a sink. A probe has no step, so its records are counted."""
+    """Gives a step and a prefix to each record of the monitor and the probes that share a sink.
+
+    A probe's records have no step, so they are counted.
+    """
 
     def __init__(self) -> None:
         self._steps: dict[str, int] = {}
 
     def place(self, record: Mapping[str, Any]) -> tuple[str, int, dict[str, float]]:
-        """The prefix of a record's keys, its step, and its numbers under their full keys."""
+        """The prefix of a record's keys, its step, and its numbers under their prefixed keys."""
         prefix = f"{record['name']}/{record['phase']}/" if "phase" in record else ""
         step = self._steps[prefix] = int(record.get("step", self._steps.get(prefix, -1) + 1))
         return prefix, step, {prefix + key: x for key, x in record.items() if key != "step" and not isinstance(x, str)}
 
 
 def _mlflow_key(key: str) -> str:
-    """A key in MLflow's alphabet. It must also be a plain relative path, with no part that is empty or all dots."""
+    """A key with only the characters that MLflow allows. It must also be a relative path with no empty or `..` part."""
     parts = [re.sub(r"[^\w.\- ]", "_", part) for part in key[-_MLFLOW_KEY_LENGTH:].split("/")]
     return "/".join(part if part.strip(".") else "_" for part in parts)
 
 
-class _Target(NamedTuple):
+class _MlflowRun(NamedTuple):
     """An MLflow run, and the store that it is in."""
 
     run_id: str
@@ -59,39 +66,44 @@ class _Target(NamedTuple):
 
 @functools.cache
 def _wait_for_steps_before_each_run() -> None:
-    """Steps on a GPU run behind Python, and must not end in the next run. MLflow asks for tags as that starts."""
+    """Have `mlflow.start_run` wait for running steps, so that their records don't land in the new run.
+
+    Steps on a GPU run behind Python. MLflow has no hook for the start of a run, but it then asks its context providers
+    for tags. The public way to add one is an entry point, which would load gradguard in every program that uses MLflow.
+    So the private registry is used.
+    """
     from mlflow.tracking.context import registry
 
     provider = types.SimpleNamespace(in_context=channel.wait_for_steps)  # it gives None, and so is asked for no tag
     registry._run_context_provider_registry.register(lambda: provider)
 
 
-class MlflowSink(Tracker):
-    """Each thread has its own active run, and a record comes on another thread than the user's."""
+class MlflowSink(TrackerSink):
+    """Logs each record to the run `run_id`, or else to the active run of the thread that took the step."""
 
     def __init__(self, run_id: str | None) -> None:
         self._mlflow, self._series, self._warn_once = _imported("mlflow"), Series(), WarnOnce()
         self._keys: dict[str, str] = {}  # for each key of a record, what it is logged as
-        self._chosen = None if run_id is None else _Target(run_id, self._mlflow.get_tracking_uri())
-        self._latest: _Target | None = None
+        self._chosen = None if run_id is None else _MlflowRun(run_id, self._mlflow.get_tracking_uri())
+        self._latest: _MlflowRun | None = None
         _wait_for_steps_before_each_run()
         super().__init__()
 
     def __repr__(self) -> str:
         return "gg.sinks.mlflow()"
 
-    def run_of(self, threads: list[threading.Thread], may_be_late: bool) -> _Target | None:
+    def run_of(self, threads: list[threading.Thread], may_be_late: bool) -> _MlflowRun | None:
         if self._chosen:
             return self._chosen
         # MLflow has no public way to ask for the run of another thread.
         stacks = self._mlflow.tracking.fluent._active_run_stack.get_all_thread_values()
         runs = [run for thread in threads for run in stacks.get(thread.ident, [])[-1:]]
         if runs or not may_be_late:
-            self._latest = _Target(runs[0].info.run_id, self._mlflow.get_tracking_uri()) if runs else None
+            self._latest = _MlflowRun(runs[0].info.run_id, self._mlflow.get_tracking_uri()) if runs else None
         return self._latest
 
     def _name(self, keys: Iterable[str], in_files: bool) -> None:
-        """Choose what new keys are logged as. A store of files can't have both `grad_norm` and `grad_norm/w`."""
+        """Choose the MLflow name of each new key. A file store can't have both `grad_norm` and `grad_norm/w`."""
         new = {key: _mlflow_key(key) for key in keys if key not in self._keys}
         if not new:
             return
@@ -122,26 +134,32 @@ class MlflowSink(Tracker):
         return None
 
 
-class _Rows:
-    """The records for one W&B run. A row holds one of each series, so the others wait for the user's next rows."""
+class _WandbRows:
+    """The records for one W&B run.
+
+    A row of W&B's has one value for each key, and so takes one record of each monitor or probe. Further ones wait until
+    the user has moved on to another row, or the run finishes.
+    """
 
     def __init__(self, run: Any) -> None:
         self._run, self._lock = run, threading.Lock()
         self._waiting: dict[str, deque[dict[str, Any]]] = defaultdict(deque)
-        self._last_rows: dict[str, int] = {}  # for each series, the run's step when it last wrote
+        self._last_rows: dict[str, int] = {}  # for each step axis, the run's step when a record was last logged
         self._defined: set[str] = set()
-        # Nothing can be logged to a run that has finished. W&B's own integrations have it call them in the same way.
+        # Waiting records must be logged before the run finishes, and W&B has no public hook for that. Its own
+        # integrations use this private list.
         if (hooks := getattr(run, "_teardown_hooks", None)) is not None:
             hooks.append(types.SimpleNamespace(call=self._finish, stage=_BEFORE_THE_LAST_MESSAGES))
         atexit.register(self._finish)
 
     def add(self, axis: str, row: dict[str, Any], commit: bool) -> int:
-        """Gives the number of records that are left waiting."""
+        """Log a record or queue it. Returns how many are left waiting on its step `axis`."""
         with self._lock:
             for key in row.keys() - self._defined - {axis}:
                 self._run.define_metric(key, step_metric=axis)
             self._defined |= row.keys()
-            if commit or getattr(getattr(self._run, "settings", None), "mode", None) == "shared":  # it has no counter
+            # A run in shared mode has no step of its own to keep.
+            if commit or getattr(getattr(self._run, "settings", None), "mode", None) == "shared":
                 self._run.log(row)
                 return 0
             self._waiting[axis].append(row)
@@ -155,7 +173,7 @@ class _Rows:
                 self._last_rows[axis] = self._run.step  # only now, since the user may have closed the row meanwhile
 
     def _finish(self) -> None:
-        """The user logs nothing more, so the counter is free."""
+        """Log all waiting records. The user logs nothing more, so advancing the run's step does no harm."""
         atexit.unregister(self._finish)
         channel.wait_for_steps()
         channel.records.drain()
@@ -167,13 +185,14 @@ class _Rows:
 
 
 # By the `id` of a run, since several sinks may share it. The run's hook keeps them alive for as long as it lasts.
-_rows: weakref.WeakValueDictionary[int, _Rows] = weakref.WeakValueDictionary()
+_rows: weakref.WeakValueDictionary[int, _WandbRows] = weakref.WeakValueDictionary()
 
 
-class WandbSink(Tracker):
-    """A run has one counter of steps, which only goes up, and is the user's: whatever they log behind it is dropped.
+class WandbSink(TrackerSink):
+    """Logs records to a W&B run, without advancing its step.
 
-    So a record is not given a `step=`, and closes no row. It joins the open one, with its own step as one more metric.
+    That step only goes up, and W&B drops whatever the user logs at an earlier one. So a record is not given a `step=`,
+    and commits no row. It joins the open row, with its own step as one more metric.
     """
 
     def __init__(self, run: Any, commit: bool) -> None:
@@ -184,9 +203,9 @@ class WandbSink(Tracker):
     def __repr__(self) -> str:
         return "gg.sinks.wandb()"
 
-    def run_of(self, threads: list[threading.Thread], may_be_late: bool) -> _Rows | None:
+    def run_of(self, threads: list[threading.Thread], may_be_late: bool) -> _WandbRows | None:
         run = self._wandb.run if self._chosen is None else self._chosen
-        return None if run is None else _rows.get(id(run)) or _rows.setdefault(id(run), _Rows(run))
+        return None if run is None else _rows.get(id(run)) or _rows.setdefault(id(run), _WandbRows(run))
 
     def __call__(self, record: Mapping[str, Any]) -> None:
         if (rows := self.run_of_record()) is None:

@@ -19,7 +19,7 @@ State = TypeVar("State")
 
 
 class MonitorFields(NamedTuple):
-    """Those of a `MonitorState`."""
+    """The fields of `MonitorState`. They are here so that a guard can recognise a monitor inside it."""
 
     version: jax.Array
     step: jax.Array
@@ -47,7 +47,7 @@ def check_is_own(state: Any, fields: Sequence[str], wrapper: str) -> None:
 
 
 def check_state(version: Any, supported: int, mask: int = -1) -> None:
-    """Refuse a state of a newer version. A traced version is unknown here, and is left to the step's tripwire.
+    """Refuse a state from a newer release. A traced version can't be read here, so the step's tripwire checks it.
 
     `mask` picks the bits that hold the version.
     """
@@ -57,7 +57,7 @@ def check_state(version: Any, supported: int, mask: int = -1) -> None:
 
 
 def states_of(kind: type[State], tree: Any) -> list[State]:
-    """The named tuples of one kind in an optimizer's state, at any depth, and within each other too."""
+    """All named tuples of one class in an optimizer's state, at any depth, including those within each other."""
     found = []
     for node in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind)):
         if isinstance(node, kind) and isinstance(node, tuple):
@@ -66,7 +66,7 @@ def states_of(kind: type[State], tree: Any) -> list[State]:
 
 
 def is_float(leaf: Any) -> bool:
-    """Outside `jit`, a leaf may be a Python number."""
+    """Whether a leaf is real or complex floating-point. Outside `jit`, it may be a Python number."""
     return is_inexact(leaf) or isinstance(leaf, float | complex)
 
 
@@ -74,7 +74,13 @@ def floats(tree: Any) -> list[jax.Array]:
     return [jnp.asarray(leaf) for leaf in jax.tree.leaves(tree) if is_float(leaf)]
 
 
-def everywhere(x: jax.Array) -> jax.Array:
+def with_dtype(value: Any, dtype: Any) -> jax.Array:
+    """`value` as an array of this dtype. Unlike `astype`, it keeps a weak type if the dtype is already right."""
+    value = jnp.asarray(value)
+    return value if value.dtype == dtype else value.astype(dtype)
+
+
+def max_over_shards(x: jax.Array) -> jax.Array:
     """Inside `shard_map` or `pmap`, the largest value on any shard, so that all of them keep the same state."""
     x, axes = jnp.asarray(x), tuple(manual_axes())
     if not axes:

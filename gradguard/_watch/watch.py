@@ -1,4 +1,4 @@
-"""`watch`: a flight recorder around a train step."""
+"""`gg.watch` and the `WatchedStep` that it returns. The work is done by a `RunWatcher`."""
 
 import copy
 import functools
@@ -18,7 +18,7 @@ from .._delivery import channel
 from .._delivery.channel import OnFault
 from .._jaxpr.rewrite.local import NotReplayable
 from .._settings import settings
-from .supervisor import Options, Supervisor
+from .watcher import RunWatcher, WatchOptions
 
 DEFAULT_TRIES = 10
 
@@ -35,18 +35,21 @@ class WatchedStep:
         __wrapped__: The step itself, whose calls aren't recorded.
     """
 
-    def __init__(self, fun: Callable[..., Any], options: Options, supervisor: Supervisor | None = None) -> None:
+    def __init__(self, fun: Callable[..., Any], options: WatchOptions, watcher: RunWatcher | None = None) -> None:
         wraps(fun)(self)
         with_jit_methods(self, fun)
         self._fun, self._options = fun, options
         function, self._module = flax_nnx.unbound(fun)
-        self._supervisor = supervisor or Supervisor(function, is_jitted(function), options)
-        self._of_instances: dict[int, Supervisor] = {}  # by `id`, since an object needn't be hashable
-        if supervisor is None:
-            weakref.finalize(self, self._supervisor.abandon).atexit = False
+        self._watcher = watcher or RunWatcher(function, is_jitted(function), options)
+        self._of_instances: dict[int, RunWatcher] = {}  # by `id`, since an object needn't be hashable
+        if watcher is None:
+            weakref.finalize(self, self._watcher.abandon).atexit = False
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        """As a method, each object has a run of its own. But a pytree, which each step makes anew, is just state."""
+        """Bind it as a method. Each object then gets a history of its own.
+
+        The exception is a pytree, such as an Equinox module. Each step returns a new one, so it is just more state.
+        """
         if instance is None:
             return self
         method, is_module = types.MethodType(self._fun, instance), isinstance(instance, flax_nnx.object_types())
@@ -54,19 +57,19 @@ class WatchedStep:
             return types.MethodType(self, instance)
         if (key := id(instance)) not in self._of_instances:
             function = self._fun if is_module else _weakly_bound(method)
-            self._of_instances[key] = Supervisor(function, is_jitted(self._fun), self._options)
+            self._of_instances[key] = RunWatcher(function, is_jitted(self._fun), self._options)
             weakref.finalize(instance, _abandon, self._of_instances, key).atexit = False
         return WatchedStep(method, self._options, self._of_instances[key])
 
     def __copy__(self) -> "WatchedStep":
-        """It watches the same step with the same options, and has no history yet."""
+        """A copy watches the same step with the same options, and starts with no history."""
         return WatchedStep(self._fun, self._options)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "WatchedStep":
         return WatchedStep(*copy.deepcopy((self._fun, self._options), memo))
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        """As a decorator it has taken over its function's name, by which a function is pickled."""
+        """If it decorates a module's function, pickle it by that name, as the function would have been."""
         name = getattr(self, "__qualname__", "")
         is_named = getattr(sys.modules.get(self.__module__), name, None) is self
         return name if is_named else (WatchedStep, (self._fun, self._options))
@@ -74,7 +77,7 @@ class WatchedStep:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not settings.enabled:
             return self._fun(*args, **kwargs)
-        return self._supervisor.step((*self._module, *args), kwargs)
+        return self._watcher.step((*self._module, *args), kwargs)
 
     def settle(self, *state: Any) -> Any:
         """Wait for the steps that haven't been looked at yet, and deal with them. Call it before you save or evaluate.
@@ -97,12 +100,12 @@ class WatchedStep:
             TypeError: If that is not what the step carries.
         """
         if settings.enabled:
-            state = self._supervisor.settle((*self._module, *state))[len(self._module) :]
+            state = self._watcher.settle((*self._module, *state))[len(self._module) :]
         return state[0] if len(state) == 1 else state
 
 
 def _weakly_bound(method: types.MethodType) -> Callable[..., Any]:
-    """The class holds each object's history, which must not keep that object alive."""
+    """`method`, with a weak reference to its object. The class holds the history, which must not keep that alive."""
     function, reference = method.__func__, weakref.ref(method.__self__)
 
     def bound(*args: Any, **kwargs: Any) -> Any:
@@ -114,8 +117,8 @@ def _weakly_bound(method: types.MethodType) -> Callable[..., Any]:
     return bound
 
 
-def _abandon(supervisors: dict[int, Supervisor], key: int) -> None:
-    supervisors.pop(key).abandon()
+def _abandon(watchers: dict[int, RunWatcher], key: int) -> None:
+    watchers.pop(key).abandon()
 
 
 @overload
@@ -201,4 +204,4 @@ def watch(
         return functools.partial(watch, on_fault=on_fault, history=history, spikes=spikes, recover=recover, loss=loss)
     check_function(step)
     tries = DEFAULT_TRIES if recover is True else int(recover)
-    return WatchedStep(step, Options(on_fault, history, spikes, tries, loss))
+    return WatchedStep(step, WatchOptions(on_fault, history, spikes, tries, loss))

@@ -1,6 +1,7 @@
 """The sinks for MLflow and for Weights & Biases, with the real clients and local stores."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,8 @@ import optax
 import pytest
 
 import gradguard as gg
+from gradguard._delivery import channel
+from gradguard._training import trackers
 
 PARAMS = {"w": jnp.array([3.0, 4.0]), "odd[0]": jnp.ones(1), "odd(0)": jnp.ones(1)}
 
@@ -80,32 +83,35 @@ def test_mlflow_gets_records_in_its_default_store_after_their_run_has_ended(mlfl
     assert [[point.value for point in history] for history in histories] == [[1], [2]]
 
 
-@pytest.mark.slow
-def test_wandb_gets_every_record_in_its_run_and_keeps_its_counter(tmp_path, monkeypatch):
+@pytest.fixture
+def start_wandb_run(tmp_path, monkeypatch):
     for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
         monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     wandb = pytest.importorskip("wandb")
     settings = wandb.Settings(mode="offline", silent=True, console="off", x_disable_stats=True, x_disable_meta=True)
+    yield lambda: wandb.init(settings=settings)
+    wandb.teardown()
+
+
+@pytest.mark.slow
+def test_wandb_gets_every_record_in_its_run_and_keeps_its_counter(start_wandb_run):
     optimizer = gg.monitor(optax.sgd(0.01), gg.sinks.wandb(), gg.sinks.wandb(), every=2)  # they share the run's rows
-    try:
-        for waits in (True, False):
-            with wandb.init(settings=settings) as run:
-                rows, log = {}, run.log
-                run.log = lambda row, run=run, rows=rows, log=log, **options: (
-                    log(row, **options) or rows.setdefault(run.step, {}).update(row)
-                )
-                state, update = optimizer.init(PARAMS), jax.jit(optimizer.update)
-                for _ in range(7):
-                    _, state = update(PARAMS, state)
-                if waits:
-                    gg.wait()
-                    assert run.step == 0
-                    run.log({"accuracy": 0.5}, step=0, commit=False)
-            assert [row["gradguard/step"] for row in rows.values()] == [0, 0, 2, 2, 4, 4, 6, 6]
-            assert ("accuracy" in rows[0]) == waits
-    finally:
-        wandb.teardown()
+    for waits in (True, False):
+        with start_wandb_run() as run:
+            rows, log = {}, run.log
+            run.log = lambda row, run=run, rows=rows, log=log, **options: (
+                log(row, **options) or rows.setdefault(run.step, {}).update(row)
+            )
+            state, update = optimizer.init(PARAMS), jax.jit(optimizer.update)
+            for _ in range(7):
+                _, state = update(PARAMS, state)
+            if waits:
+                gg.wait()
+                assert run.step == 0
+                run.log({"accuracy": 0.5}, step=0, commit=False)
+        assert [row["gradguard/step"] for row in rows.values()] == [0, 0, 2, 2, 4, 4, 6, 6]
+        assert ("accuracy" in rows[0]) == waits
 
 
 @pytest.mark.slow
@@ -121,3 +127,34 @@ def test_mlflow_gets_the_records_of_a_worker_in_its_own_run_or_else_in_the_maker
             worker = threading.Thread(target=work)
             worker.start(), worker.join()
     assert [len(mlflow.MlflowClient().get_metric_history(each.info.run_id, "max_grad_norm")) for each in runs] == [1, 1]
+
+
+# The sinks rely on three private hooks. Each of these tests fails if one of them goes away.
+
+
+@pytest.mark.slow
+def test_mlflow_has_steps_waited_for_before_it_starts_a_run(mlflow, monkeypatch):
+    from mlflow.tracking.context.registry import _run_context_provider_registry as providers
+
+    active_runs = []
+    monkeypatch.setattr(providers, "_registry", list(providers._registry))
+    monkeypatch.setattr(channel, "wait_for_steps", lambda: active_runs.append(mlflow.active_run()))
+    trackers._wait_for_steps_before_each_run.__wrapped__()
+    with mlflow.start_run():
+        assert active_runs == [None]
+
+
+@pytest.mark.slow
+def test_mlflow_tells_the_active_run_of_another_thread(mlflow):
+    sink, own_thread = trackers.MlflowSink(run_id=None), threading.current_thread()
+    with mlflow.start_run() as run, ThreadPoolExecutor(1) as pool:
+        assert pool.submit(sink.run_of, [own_thread], may_be_late=False).result().run_id == run.info.run_id
+
+
+@pytest.mark.slow
+def test_wandb_has_waiting_records_logged_as_a_run_finishes(start_wandb_run):
+    with start_wandb_run() as run:
+        rows = trackers._WandbRows(run)
+        waiting = [rows.add("own/step", {"own/step": step}, commit=False) for step in range(2)]
+        assert waiting == [0, 1]
+    assert not rows._waiting["own/step"]

@@ -14,7 +14,7 @@ from support import assert_same, python, script
 from watch.steps import origins
 
 import gradguard as gg
-from gradguard._watch.origin import incident
+from gradguard._watch.origin import investigation
 
 
 def plain_update(w, x, rate=0.1):
@@ -129,7 +129,7 @@ def test_ctrl_c_during_a_search_keeps_the_fault(monkeypatch):
 
     step = gg.watch(update, recover=True, on_fault=lambda report: None)
     w = train(step, 13)
-    monkeypatch.setattr(incident, "origin_of_failure", interrupt)
+    monkeypatch.setattr(investigation, "origin_of_failure", interrupt)
     with pytest.raises(KeyboardInterrupt):
         step.settle(w)
     assert_same(step.settle(w), train(update, 12))

@@ -145,7 +145,7 @@ def test_an_array_that_is_passed_at_every_step_takes_no_room(settings):
 def test_it_keeps_neither_the_state_nor_its_history_alive():
     step = gg.watch(steps.step)
     state = step.settle(train(step, 3))
-    left = weakref.ref(state["w"]), weakref.ref(step._supervisor)
+    left = weakref.ref(state["w"]), weakref.ref(step._watcher)
     del state
     assert left[0]() is None
     del step

@@ -1,4 +1,4 @@
-"""Where a watched run went wrong."""
+"""What `gg.watch` has established about where a run began to go wrong."""
 
 import enum
 from collections.abc import Sequence
@@ -12,17 +12,17 @@ from .unlocated import NotLocated
 
 
 class Oddity(enum.IntEnum):
-    """How an entry of an example differs from those of other examples. The later, the more it says."""
+    """How an entry of an example differs from those of other examples. Later members are stronger signs of bad data."""
 
     JUST_OUTSIDE = enum.auto()  # an integer past the range of all others, as a label may be
-    SIGN = enum.auto()  # all others are positive
+    SIGN = enum.auto()  # it is zero or negative, and all others are positive
     ZEROS = enum.auto()  # the whole example is zero, and no other is
     FAR = enum.auto()
     NOT_FINITE = enum.auto()
 
 
-class Feature(NamedTuple):
-    """The entry of a batch that stands out. `least` and `most` are the range of its like in ordinary examples."""
+class OddEntry(NamedTuple):
+    """The entry of a batch that stands out. `least` and `most` are the range that it has in ordinary examples."""
 
     name: str
     element: Element
@@ -34,36 +34,36 @@ class Feature(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class GuiltyBatch:
-    """With an ordinary batch in the place of this one, the trouble didn't come.
+    """A batch without which the run is healthy: it was replayed with an ordinary batch in its place.
 
     Attributes:
-        examples: The guilty rows. It is empty if no few rows account for it.
-        is_whole: Those are all of its rows.
-        leaves: Those of the state that it moved far more than an ordinary batch does, parameters first.
-        leap: How many times as far the first of them moved. None if the batch made its own step fail.
+        examples: The guilty rows. Empty if the harm wasn't narrowed down to a few.
+        is_whole: Whether those are all of its rows.
+        leaves: The leaves of the state that it moved far more than an ordinary batch does, parameters first.
+        move_ratio: How many times as far the first of them moved. None if the batch made its own step fail.
         others: Later steps whose batches had to be replaced as well.
     """
 
     step: int
     examples: Sequence[int]
-    feature: Feature | None
+    odd_entry: OddEntry | None
     is_whole: bool = False
     leaves: Sequence[str] = ()
-    leap: float | None = None
+    move_ratio: float | None = None
     others: Sequence[int] = ()
 
     @property
     def is_corrupt(self) -> bool:
         """Whether its data alone shows that something is wrong with it."""
-        return self.feature is not None and self.feature.oddity >= Oddity.FAR
+        return self.odd_entry is not None and self.odd_entry.oddity >= Oddity.FAR
 
 
-class Course(NamedTuple):
-    """One entry of a leaf, before each of some steps.
+class Trajectory(NamedTuple):
+    """The values that one entry of a leaf had before each of some steps.
 
     Attributes:
-        is_alone: It accounts for the fault. If not, the leaf does as a whole, and this entry moved furthest.
-        thrown_to: Its value in the failing step, if it leapt there from the end of this course.
+        is_alone: Whether this entry accounts for the fault. If not, the whole leaf does, and this entry moved furthest.
+        thrown_to: Its value in the failing step, if it jumped there from the end of the trajectory.
     """
 
     name: str
@@ -76,9 +76,9 @@ class Course(NamedTuple):
 
 @dataclass(frozen=True)
 class Drift:
-    """With these leaves put back to their values at `restored_from`, the failing step is finite."""
+    """Leaves that moved gradually. With their values from the step `restored_from`, the failing step is finite."""
 
-    courses: Sequence[Course]
+    trajectories: Sequence[Trajectory]
     restored_from: int
 
 
@@ -87,8 +87,8 @@ class Instability:
     """The loss grew step after step, and didn't with the updates scaled by `factor`.
 
     Attributes:
-        step: The last at which it was ordinary.
-        losses: At that step, and the highest finite one. None if the step returns no loss.
+        step: The last step at which the loss was ordinary.
+        losses: The loss at that step, and the highest finite one. None if the step returns no loss.
         replayed: The first and the last step that were run with smaller updates.
         leaves: The parameters that grew, the worst first.
     """
@@ -102,7 +102,7 @@ class Instability:
 
 @dataclass(frozen=True)
 class UnknownOrigin:
-    """Nothing was confirmed in the steps from `since` on. Or else the search stopped, for this `reason`.
+    """No origin was confirmed in the steps from `since` on, or else the search stopped, for this `reason`.
 
     Attributes:
         last_ordinary: If the loss had blown up before the failing step, the last step at which it hadn't.
@@ -116,7 +116,7 @@ class UnknownOrigin:
 Origin = GuiltyBatch | Drift | Instability | UnknownOrigin
 
 
-class Spike(NamedTuple):
+class LossSpike(NamedTuple):
     """A loss that jumped to `peak` from around `usual`, and stayed near `level` for some `steps`."""
 
     usual: float
@@ -127,27 +127,27 @@ class Spike(NamedTuple):
 
 
 class Disagreement(enum.Enum):
-    """How a rerun differed."""
+    """How a replay of the failing step differed from the run."""
 
-    NO_FAULT = enum.auto()  # the trouble didn't come again
+    NO_FAULT = enum.auto()  # the replay was finite
     OTHER_NUMBERS = enum.auto()  # the step was run twice on the same arguments, with two results
-    NOT_REPEATED = enum.auto()  # the trouble didn't come again, but the rerun was not exactly the step of the run
+    NOT_REPEATED = enum.auto()  # the replay was finite, but may not be exactly what the run computed
 
 
 class Recovery(enum.Enum):
     """What came of `recover=True`."""
 
     DONE = enum.auto()
-    NO_CURE = enum.auto()  # leaving a batch out is none for this origin
+    NO_CURE = enum.auto()  # the origin is not a batch, so leaving one out wouldn't help
     NO_ORIGIN = enum.auto()
     OUT_OF_TRIES = enum.auto()
     STATE_REPLACED = enum.auto()  # the caller has passed another state since
     SPOILED_ARGUMENT = enum.auto()  # another argument has gone bad since, and stayed so
-    LOOP_REACTED = enum.auto()  # it has read the damaged run's values, and changed a number that it passes
+    LOOP_REACTED = enum.auto()  # the loop has read the damaged run's values, and changed a number that it passes
     PYTHON = enum.auto()  # the step's Python code might have done otherwise without the batch
-    NOT_KEPT = enum.auto()  # a later step's arguments
+    NOT_KEPT = enum.auto()  # a later step's arguments were too large to keep
     UNLIKE_RUN = enum.auto()  # a replay gives other numbers than the run did
-    RUN_ENDED = enum.auto()  # nobody is left to get the rewound state
+    RUN_ENDED = enum.auto()  # no further call will come, to which the rewound state could be passed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,7 +159,7 @@ class RunFault(Evidence):
     """
 
     step: int
-    symptom: NonFinite | NotLocated | Spike
+    symptom: NonFinite | NotLocated | LossSpike
     origin: Origin
     disagreement: Disagreement | None = None
     recovery: Recovery | None = None

@@ -8,16 +8,16 @@ from typing import Any
 from ..display.layout import Chart
 from ..evidence import Made, NonFinite, NotLocated
 from ..evidence.origin import (
-    Course,
     Disagreement,
     Drift,
-    Feature,
     GuiltyBatch,
     Instability,
+    LossSpike,
+    OddEntry,
     Oddity,
     Recovery,
     RunFault,
-    Spike,
+    Trajectory,
     UnknownOrigin,
 )
 from ..evidence.proof import Basis, Means, Result
@@ -28,7 +28,7 @@ from . import nonfinite, unlocated
 from .dispatch import to_finding
 
 MAX_EXAMPLES = 8  # in a sentence
-NEAR_ZERO = 0.05  # of where a course began
+NEAR_ZERO = 0.05  # a trajectory has reached 0 once it is below this share of its first value
 MAX_POINTS = 2000  # of a chart; a longer history is drawn from its end
 
 _DISAGREEMENTS = {
@@ -101,9 +101,9 @@ def run_fault(found: RunFault) -> Finding:
 
 
 def _symptom(found: RunFault) -> Finding:
-    """The finding of the step alone, with a fix only if that doesn't hide the origin."""
+    """The finding for the failing step itself. It has a fix only if that wouldn't hide the origin."""
     symptom = found.symptom
-    if isinstance(symptom, Spike):
+    if isinstance(symptom, LossSpike):
         cause = (
             f"The loss jumped from about {show(symptom.usual, 3)} to {show(symptom.peak, 3)}, and was still about "
             f"{show(symptom.level, 3)} after {symptom.steps} more steps."
@@ -124,9 +124,10 @@ def _symptom(found: RunFault) -> Finding:
 
 
 def _is_a_cure(symptom: NonFinite, found: RunFault) -> bool:
-    """A clamp or a wider dtype would only let a run go on with a damaged state.
+    """Whether the proven fix for the failing line is worth offering, though the run's origin lies elsewhere.
 
-    But a stable form of a formula is right whatever reaches it, and so is a slope at a kink that one example sits on.
+    A clamp or a wider dtype would only let the run go on with a damaged state. But a stable form of a formula is right
+    whatever reaches it, and so is a safe derivative at a singular point that one example sits on.
     """
     proof = symptom.proof
     if proof is None or proof.judgement is None or not proof.is_finite:
@@ -140,22 +141,24 @@ def _is_a_cure(symptom: NonFinite, found: RunFault) -> bool:
 
 
 def _stored(found: RunFault) -> dict[str, Any]:
+    """The finding's `details["origin"]`."""
     origin = found.origin
     stored: dict[str, Any] = {"kind": "unknown", "step": None, "examples": [], "leaves": []}
     if isinstance(origin, GuiltyBatch):
         stored |= {"kind": "batch", "step": origin.step, "examples": list(origin.examples)}
         stored |= {"leaves": list(origin.leaves), "other_steps": list(origin.others)}
-        if feature := origin.feature:
+        if entry := origin.odd_entry:
             stored["feature"] = {
-                "input": feature.name,
-                "element": list(feature.element),
-                "value": number(feature.value),
+                "input": entry.name,
+                "element": list(entry.element),
+                "value": number(entry.value),
             }
         text = _batch(origin)
     elif isinstance(origin, Drift):
-        course = origin.courses[0]
-        stored |= {"kind": "drift", "step": course.steps[0], "leaves": [each.name for each in origin.courses]}
-        stored |= {"element": list(course.element), "values": [number(course.values[0]), number(course.values[-1])]}
+        trajectory = origin.trajectories[0]
+        stored |= {"kind": "drift", "step": trajectory.steps[0], "leaves": [each.name for each in origin.trajectories]}
+        first, last = trajectory.values[0], trajectory.values[-1]
+        stored |= {"element": list(trajectory.element), "values": [number(first), number(last)]}
         text = _drift(origin)
     elif isinstance(origin, Instability):
         stored |= {"kind": "unstable", "step": origin.step, "leaves": list(origin.leaves), "factor": origin.factor}
@@ -180,10 +183,11 @@ def _batch(origin: GuiltyBatch) -> str:
         sentences = [f"Batch {origin.step}, {_numbered('example', 'examples', origin.examples)}."]
     else:
         sentences = [f"Batch {origin.step}. The harm was not narrowed down to a few examples."]
-    if origin.feature:
-        sentences.append(_feature(origin.feature))
-    if origin.leaves and origin.leap is not None and math.isfinite(origin.leap):
-        sentences.append(f"It moved {origin.leaves[0]} {_times(origin.leap)} times as far as an ordinary batch does.")
+    if origin.odd_entry:
+        sentences.append(_odd_entry(origin.odd_entry))
+    if origin.leaves and origin.move_ratio is not None and math.isfinite(origin.move_ratio):
+        times = _times(origin.move_ratio)
+        sentences.append(f"It moved {origin.leaves[0]} {times} times as far as an ordinary batch does.")
     if origin.others:
         others = _numbered("batch", "batches", origin.others)
         sentences.append(f"Replayed with ordinary batches in the place of it and of {others}, the run stays healthy.")
@@ -196,31 +200,31 @@ def _times(ratio: float) -> str:
     return f"{float(f'{ratio:.2g}'):,.0f}" if ratio < 1e6 else f"{ratio:.0e}"
 
 
-def _feature(feature: Feature) -> str:
-    if feature.oddity is Oddity.ZEROS:
-        return f"{feature.name}{at(feature.element)} is all zeros, as no other example is."
-    value, least, most = (x if isinstance(x, int) else show(x) for x in (feature.value, feature.least, feature.most))
-    if feature.oddity is Oddity.NOT_FINITE:
-        return f"{feature.name} is {value}{at(feature.element)}."
-    usual = f"all have {least}" if feature.least == feature.most else f"have {least} to {most}"
-    return f"{feature.name} is {value}{at(feature.element)}, where other examples {usual}."
+def _odd_entry(entry: OddEntry) -> str:
+    if entry.oddity is Oddity.ZEROS:
+        return f"{entry.name}{at(entry.element)} is all zeros, as no other example is."
+    value, least, most = (x if isinstance(x, int) else show(x) for x in (entry.value, entry.least, entry.most))
+    if entry.oddity is Oddity.NOT_FINITE:
+        return f"{entry.name} is {value}{at(entry.element)}."
+    usual = f"all have {least}" if entry.least == entry.most else f"have {least} to {most}"
+    return f"{entry.name} is {value}{at(entry.element)}, where other examples {usual}."
 
 
-def _course(course: Course) -> str:
-    first, last = course.values[0], course.values[-1]
-    verb, steps = "fell" if last < first else "rose", course.steps[-1] - course.steps[0]
+def _trajectory(trajectory: Trajectory) -> str:
+    first, last = trajectory.values[0], trajectory.values[-1]
+    verb, steps = "fell" if last < first else "rose", trajectory.steps[-1] - trajectory.steps[0]
     way = f"{verb} from {show(first, 3)} to {show(last, 3)} over {steps} steps"
-    if not course.is_alone:
-        return f"{course.name} moved as a whole. Its entry{at(course.element)} {way}."
-    thrown = "" if course.thrown_to is None else f", and was then thrown to {show(course.thrown_to, 3)}"
-    return f"{course.name}{at(course.element)} {way}{thrown}."
+    if not trajectory.is_alone:
+        return f"{trajectory.name} moved as a whole. Its entry{at(trajectory.element)} {way}."
+    thrown = "" if trajectory.thrown_to is None else f", and was then thrown to {show(trajectory.thrown_to, 3)}"
+    return f"{trajectory.name}{at(trajectory.element)} {way}{thrown}."
 
 
 def _drift(origin: Drift) -> str:
-    first, *others = origin.courses
-    sentences = [_course(first)]
+    first, *others = origin.trajectories
+    sentences = [_trajectory(first)]
     if others:
-        sentences.append(f"{listed([course.name for course in others])} drifted too.")
+        sentences.append(f"{listed([trajectory.name for trajectory in others])} drifted too.")
     values = "their values" if others else "its value"
     sentences.append(f"With {values} from step {origin.restored_from}, the failing step is finite.")
     return " ".join(sentences)
@@ -251,14 +255,14 @@ def _advice(found: RunFault) -> str:
     if isinstance(origin, Drift):
         # Weights grow in healthy training too. If a stable form copes with them, they need no bound.
         has_stable_form = isinstance(found.symptom, NonFinite) and _is_a_cure(found.symptom, found)
-        course = origin.courses[0]
-        return "" if has_stable_form and not course.is_alone else _parameterisation(course, found.symptom)
+        trajectory = origin.trajectories[0]
+        return "" if has_stable_form and not trajectory.is_alone else _parameterisation(trajectory, found.symptom)
     if isinstance(origin, Instability):
         where = f"Go back to a checkpoint from before step {origin.step}" if origin.step else "Start again"
         return f"{where}, and use at most {origin.factor:g} times the learning rate that you had there."
     if isinstance(origin, UnknownOrigin) and origin.last_ordinary is not None:
         return f"This line is only where it ended. {_where_to_look(origin.last_ordinary)}"
-    if isinstance(origin, UnknownOrigin) and isinstance(found.symptom, Spike):
+    if isinstance(origin, UnknownOrigin) and isinstance(found.symptom, LossSpike):
         return _where_to_look(found.step - 1)
     if not isinstance(origin, GuiltyBatch):
         return ""
@@ -269,9 +273,9 @@ def _advice(found: RunFault) -> str:
     else:
         what = "those examples"
     mend = f"Mend or drop {what} where the data is loaded."
-    if origin.leap is None:
+    if origin.move_ratio is None:
         return mend
-    if origin.feature is None:
+    if origin.odd_entry is None:
         mend = f"Look at {what}, in which no entry stands out. If the data is sound, lower the learning rate."
     return f"{mend} gg.guard(optimizer, spike=10) can skip steps like it."
 
@@ -280,16 +284,16 @@ def _where_to_look(last_ordinary: int) -> str:
     return f"Look at what steps {last_ordinary} and {last_ordinary + 1} were given, and at the learning rate there."
 
 
-def _parameterisation(course: Course, symptom: NonFinite | NotLocated | Spike) -> str:
-    """One that can't get to where this entry went."""
-    first, last = course.values[0], course.values[-1]
+def _parameterisation(trajectory: Trajectory, symptom: NonFinite | NotLocated | LossSpike) -> str:
+    """Advice on a parameterisation that can't get to where this entry went."""
+    first, last = trajectory.values[0], trajectory.values[-1]
     culprit = symptom.origin if isinstance(symptom, NonFinite) else None
-    if isinstance(culprit, Made) and culprit.primitive == "cholesky" and len(course.element) >= 2:
+    if isinstance(culprit, Made) and culprit.primitive == "cholesky" and len(trajectory.element) >= 2:
         return (
             "Keep it positive definite by its form: train a raw matrix, and use "
             "`raw @ raw.T + 1e-3 * jnp.eye(len(raw))` in its place."
         )
-    if not course.is_alone:
+    if not trajectory.is_alone:
         return "Hold it back with weight decay, or bound it by its form, as `limit * jnp.tanh(raw / limit)` does."
     if first > 0 and last < NEAR_ZERO * first and last > -first:
         return "Keep it positive by its form: train a raw value, and use `1e-3 + jax.nn.softplus(raw)` in its place."
@@ -314,21 +318,21 @@ def _parameterisation(course: Course, symptom: NonFinite | NotLocated | Spike) -
 def run_charts(
     found: RunFault, steps: Sequence[int], losses: Sequence[float] | None, sizes: Sequence[float]
 ) -> list[Chart]:
-    """The run's loss, or else its state's largest entry, with the origin marked; and the course of a drifting leaf."""
+    """A chart of the run's loss, or else of its state's largest entry, and one of the entry that drifted, if any."""
     origin = found.origin
-    marks: list[list[Any]] = [[found.step, "spike" if isinstance(found.symptom, Spike) else "fails"]]
+    marks: list[list[Any]] = [[found.step, "spike" if isinstance(found.symptom, LossSpike) else "fails"]]
     if isinstance(origin, GuiltyBatch):
         marks.insert(0, [origin.step, f"origin: batch {origin.step}"])
     elif isinstance(origin, Instability):
         marks.insert(0, [origin.step, "origin: unstable from here"])
     elif isinstance(origin, Drift):
-        marks.insert(0, [origin.courses[0].steps[0], "origin: drift from here"])
+        marks.insert(0, [origin.trajectories[0].steps[0], "origin: drift from here"])
 
     def chart(title: str, label: str, x: Sequence[int], y: Sequence[float]) -> Chart:
         return Chart(title, "step", label, list(x[-MAX_POINTS:]), [number(value) for value in y[-MAX_POINTS:]], marks)
 
     charts = [chart("The run", "loss", steps, losses) if losses else chart("The run", "largest entry", steps, sizes)]
     if isinstance(origin, Drift):
-        course = origin.courses[0]
-        charts.append(chart(f"{course.name}{at(course.element)}", "value", course.steps, course.values))
+        trajectory = origin.trajectories[0]
+        charts.append(chart(f"{trajectory.name}{at(trajectory.element)}", "value", trajectory.steps, trajectory.values))
     return charts

@@ -1,4 +1,4 @@
-"""`gg.guard`. A pickled optimizer state finds `GuardState` by this package's name, so both have to stay."""
+"""`gg.guard`. Pickles from earlier releases look for `GuardState` in this package, so it must stay exported here."""
 
 from .transform import GuardState, guard
 

@@ -1,6 +1,6 @@
-"""The guard's log lines: one for its first skip, and one with their share whenever the skips have doubled.
+"""The guard's log lines: one for its first skip, and one with the share of skipped steps whenever they have doubled.
 
-The guard's state alone says when a line is due. So the host hears of few steps, and needn't tell runs apart.
+The guard's state alone says when a line is due. So the host is called in few steps, and needn't tell runs apart.
 """
 
 from typing import Any, NamedTuple
@@ -10,13 +10,13 @@ from ..._delivery.faults import Receive
 from ..._device.alarm import Alarm, Levels
 from ..._jax.placement import Placement
 from ..._jaxpr.entries import first_failure
-from .skip_report import REASONS
+from .skip_alarm import REASONS
 
 SECOND_LINE_AT = 8  # skips
 
 
-class Counts(NamedTuple):
-    """Those of a guard's state after a skipped step."""
+class SkipCounts(NamedTuple):
+    """The counts in a guard's state after a skipped step."""
 
     steps: Any
     skipped: Any
@@ -29,16 +29,19 @@ class Counts(NamedTuple):
 
 
 class SkipLog:
-    """That of one guard."""
+    """Writes the lines of one guard."""
 
     def __init__(self) -> None:
-        self._last = Counts(0, 0, 0)
+        self._last = SkipCounts(0, 0, 0)
 
-    def add(self, counts: Counts, lane: list[int], repeats: int) -> None:
-        """`repeats` is above 1 for a loop that tells only of the first line that is due in it, and of their number."""
+    def add(self, counts: SkipCounts, vmap_index: list[int], repeats: int) -> None:
+        """Log a line, unless it says nothing new.
+
+        On an accelerator, a loop sends only the first line that is due in it. `repeats` is how many were due.
+        """
         last = self._last
-        is_behind_another_lane = lane and counts.skipped <= last.skipped and counts.steps >= last.steps
-        if counts == last or is_behind_another_lane:  # inside `MultiSteps`, a guard takes a step several times
+        is_behind_another = vmap_index and counts.skipped <= last.skipped and counts.steps >= last.steps
+        if counts == last or is_behind_another:  # inside `MultiSteps`, a guard takes a step several times
             return
         self._last, since = counts, f"since {REASONS[counts.reason]}"
         if counts.skipped == 1:
@@ -48,12 +51,12 @@ class SkipLog:
             line = f"has skipped {share}, the last {since}."
         if repeats > 1:
             at_least = max(counts.skipped, SECOND_LINE_AT // 2) << (repeats - 1)
-            line += "" if lane else f" By the end of that loop it had skipped at least {at_least:,}."
-        output.log_line(f"gradguard: {f'in vmap lane {lane}, ' if lane else ''}the guard {line}")
+            line += "" if vmap_index else f" By the end of that loop it had skipped at least {at_least:,}."
+        output.log_line(f"gradguard: {f'in vmap lane {vmap_index}, ' if vmap_index else ''}the guard {line}")
 
 
 class SkipLogAlarm(Alarm):
-    """Its payload is `Counts`."""
+    """Sends `SkipCounts` to a `SkipLog`."""
 
     together = comes_first = True  # it shares its conditional with the tripwires that read the old state
 
@@ -61,12 +64,12 @@ class SkipLogAlarm(Alarm):
         self._log = log
 
     def left_out(self, reason: str) -> None:
-        """The guard's other tripwire has said that."""
+        """Don't warn that the program can't call Python, since `SkipAlarm` has done so."""
 
     def prepare(self, flag: Any, payload: list[Any], levels: Levels, placement: Placement) -> tuple[Any, Receive]:
         def add(data: Any, repeats: int) -> None:
-            lane, counts = data()
-            self._log.add(Counts(*map(int, counts)), [int(i) for i in lane], repeats)
+            vmap_index, counts = data()
+            self._log.add(SkipCounts(*map(int, counts)), [int(i) for i in vmap_index], repeats)
 
         def later(data: Any, repeats: int) -> None:
             channel.records.offer(lambda: add(data, repeats))

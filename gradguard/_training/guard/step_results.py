@@ -1,4 +1,4 @@
-"""All that an optimizer's step would leave behind, which must be finite for the guard to take it."""
+"""Lists the arrays that an optimizer's step would leave behind. All must be finite for the guard to take it."""
 
 from typing import Any
 
@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import keystr
 
+from ..._report.evidence.guard import GRADS, PARAMS, STATE, UPDATES
 from ..wrapping import floats, is_float, states_of
 
 # Arrays of one shape, which are tested in one pass. Their names are those of a report: `grads['w']`, `updates['w']`,
 # `state.inner[0].nu['w']`, and `params['w']` for a parameter once its update is added.
 Group = dict[str, jax.Array]
-GRADS, UPDATES, STATE, PARAMS = "grads", "updates", "state.inner", "params"
 
 
 def _named_floats(tree: Any, root: str) -> Group:
@@ -19,6 +19,7 @@ def _named_floats(tree: Any, root: str) -> Group:
 
 
 def _unless_it_was_infinite(new: jax.Array, old: Any) -> jax.Array:
+    """`new`, with 0 wherever `old` wasn't finite either, so that those entries pass the check."""
     return jnp.where(jnp.isfinite(old), new, 0)
 
 
@@ -69,12 +70,11 @@ def results_of_step(grads: Any, updates: Any, params: Any, new: Any, old: Any) -
         add([{name: x} for name, x in arrays.items()], per_parameter)
 
     moved = _moved(params, updates)
-    add(
-        [{name: x} | moved.get(name, {}) for name, x in _named_floats(updates, UPDATES).items()],
-        is_per_parameter(updates),
-    )
+    with_new_params = [{name: x} | moved.get(name, {}) for name, x in _named_floats(updates, UPDATES).items()]
+    add(with_new_params, is_per_parameter(updates))
 
-    # MultiSteps takes in a huge gradient without harm, and then overflows at every attempt to apply it.
+    # `MultiSteps` accumulates a huge gradient without harm, and then overflows each time that it applies it, as Adam
+    # squares it. So it has to be kept out now.
     for state in states_of(optax.MultiStepsState, new):
         for name, x in _named_floats(state.acc_grads, "the square of the accumulated gradient").items():
             others.append({name: jnp.square(x)})

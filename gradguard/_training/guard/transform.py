@@ -1,4 +1,4 @@
-"""An optax transformation that skips bad steps."""
+"""`gg.guard`: an optax transformation that skips bad steps."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -18,16 +18,17 @@ from ..._report import SkipReason
 from ..._safe import global_norm
 from ..._safe.backward import clipping
 from ..._settings import settings
-from ..wrapping import as_transformation, check_is_own, check_state, everywhere, floats, is_float
-from .inner_step import InnerStep, Outcome
-from .skip_log import Counts, SkipLog, SkipLogAlarm
-from .skip_report import REASONS, VERSION, SkipAlarm, Skips
+from ..wrapping import as_transformation, check_is_own, check_state, floats, is_float, max_over_shards
+from .inner_step import InnerOutcome, InnerStep
+from .skip_alarm import REASONS, VERSION, SkipAlarm, SkipStatus
+from .skip_log import SkipCounts, SkipLog, SkipLogAlarm
 from .step_results import results_of_step
 
 if TYPE_CHECKING:
     import optax
 
-WINDOW, WARM_UP = 20, 5
+WINDOW = 20  # `spike=` compares a gradient's norm with the median of this many earlier ones
+WARM_UP = 5  # it does nothing until it has this many
 
 
 class GuardState(NamedTuple):
@@ -80,26 +81,38 @@ class GuardState(NamedTuple):
         check_state(self.version, VERSION)
         if np.size(self.last_reason) != 1:
             raise ValueError(
-                f"This state has lanes of shape {np.shape(self.last_reason)}, as vmap or pmap gives it, and each has "
-                "its own reason. For lane i, read jax.tree.map(lambda x: x[i], state).reason."
+                f"This state is a batch of shape {np.shape(self.last_reason)}, as vmap or pmap gives it, and each "
+                "member has its own reason. For member i, read jax.tree.map(lambda x: x[i], state).reason."
             )
         return REASONS[int(np.squeeze(self.last_reason))]
+
+
+# Pickles of a checkpoint then name the public path, which stays valid wherever the class is defined.
+GuardState.__module__ = "gradguard"
 
 
 def _on_floats(fun: Callable[[Any], Any], tree: Any) -> Any:
     return jax.tree.map(lambda leaf: fun(leaf) if is_float(leaf) else leaf, tree)
 
 
-def _came_in_bad(grads: Any, spoiled: jax.Array) -> jax.Array:
-    """Whether the gradient of a spoiled step was itself not finite. A CPU saves that pass in a healthy step."""
-    is_bad = lambda: everywhere(marks(floats(grads)).any)
-    if not is_traced([spoiled]):
-        return jnp.asarray(is_bad() if spoiled else False)
-    return is_bad() if expects_accelerator() or jax.device_count() > 1 else lax.cond(spoiled, is_bad, lambda: spoiled)
+def _came_in_bad(grads: Any, is_nonfinite: jax.Array) -> jax.Array:
+    """Whether the gradient itself was not finite, in a step where something `is_nonfinite`.
+
+    On one CPU device this is in a branch, which spares a healthy step a pass over the gradients.
+    """
+    is_bad = lambda: max_over_shards(marks(floats(grads)).any)
+    if not is_traced([is_nonfinite]):
+        return jnp.asarray(is_bad() if is_nonfinite else False)
+    if expects_accelerator() or jax.device_count() > 1:
+        return is_bad()
+    return lax.cond(is_nonfinite, is_bad, lambda: is_nonfinite)
 
 
 def _spike(norms: jax.Array, norm: jax.Array, factor: float | jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Skipped norms enter the history too, so a lasting change of scale moves the median within half a window."""
+    """Whether `norm` is a spike, and the recent `norms` with it added.
+
+    The norms of skipped steps are added too, so a lasting change of scale moves the median within half a window.
+    """
     filled = jnp.sum(norms >= 0)
     median = jnp.sort(norms)[WINDOW - 1 - filled // 2]
     history = jnp.where(jnp.isfinite(norm), jnp.concatenate([norms[1:], norm[None]]), norms)
@@ -162,30 +175,31 @@ def guard(
         grads, leaves = updates, jax.tree.leaves(updates)
         spiked, norms = jnp.bool_(False), state.norms
         if spike is not None:
-            spiked, norms = _spike(norms, everywhere(global_norm(floats(grads)).astype(jnp.float32)), spike)
+            spiked, norms = _spike(norms, max_over_shards(global_norm(floats(grads)).astype(jnp.float32)), spike)
         clip = None if max_norm is None else clipping(floats(grads), max_norm).apply
 
-        def run_inner() -> Outcome:
+        def run_inner() -> InnerOutcome:
             clipped = grads if clip is None else _on_floats(clip, grads)
             updates, new_state = inner.update(clipped, state.inner, params, **extra)
-            return Outcome(updates, new_state, results_of_step(grads, updates, params, new_state, state.inner))
+            return InnerOutcome(updates, new_state, results_of_step(grads, updates, params, new_state, state.inner))
 
         inner_step = InnerStep(run_inner, state.inner, lambda: is_set(state.in_a_row + 1 >= max_skips))
-        spoiled = everywhere(any_nonfinite([list(group.values()) for group in inner_step.outcome.results]))
-        skip = spoiled | spiked
-        came_in = _came_in_bad(grads, spoiled)
-        # These are products since older JAX can't choose between two constants under a `vmap` over a mesh axis.
+        is_nonfinite = max_over_shards(any_nonfinite([list(group.values()) for group in inner_step.outcome.results]))
+        skip = is_nonfinite | spiked
+        came_in = _came_in_bad(grads, is_nonfinite)
+        # `reason` is an index into `REASONS`. It is computed with products, since older JAX can't select between two
+        # constants under a `vmap` over a mesh axis.
         times = lambda flag, number: flag.astype(jnp.int32) * number
-        reason = times(spoiled, 2 - times(came_in, 1)) + times(~spoiled & spiked, 3)
+        reason = times(is_nonfinite, 2 - times(came_in, 1)) + times(~is_nonfinite & spiked, 3)
         count = lambda total, event: total + event.astype(jnp.int32)
         in_a_row = times(skip, state.in_a_row + 1)
         if settings.enabled and on_fault != "status":
             names = [name for name, leaf in zip(leaf_names(grads, "grads"), leaves) if is_float(leaf)]
             repeatable, inputs = inner_step.repeatable()
-            payload = [*Skips(state.version, in_a_row, reason), *lax.stop_gradient([*floats(grads), *inputs])]
+            payload = [*SkipStatus(state.version, in_a_row, reason), *lax.stop_gradient([*floats(grads), *inputs])]
             fault = (in_a_row >= max_skips) | (state.version > VERSION)
             (in_a_row, skip), _ = trip([in_a_row, skip], fault, payload, SkipAlarm(to_user, names, repeatable))
-            counts = Counts(state.steps + 1, count(state.skipped, skip), reason)
+            counts = SkipCounts(state.steps + 1, count(state.skipped, skip), reason)
             (skip,), _ = trip([skip], skip & counts.is_due, counts, SkipLogAlarm(log))
         updates, stepped = inner_step.take_unless(skip)
         return updates, GuardState(

@@ -1,4 +1,7 @@
-"""`gg.monitor`. A pickled optimizer state finds `MonitorState` by this package's name, so both have to stay."""
+"""`gg.monitor`.
+
+Pickles from earlier releases look for `MonitorState` in this package, so it must stay exported here.
+"""
 
 from .transform import MonitorState, monitor
 

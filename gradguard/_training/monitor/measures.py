@@ -16,8 +16,8 @@ from .stacks import Path
 BINS = 30
 
 
-class Leaf(NamedTuple):
-    """A gradient with its update and its parameter. Those are both None unless both are known."""
+class LeafArrays(NamedTuple):
+    """A gradient with its update and its parameter. Those two are None unless both are known."""
 
     grad: jax.Array
     update: jax.Array | None
@@ -41,26 +41,26 @@ def _by_path_ending(tree: Any) -> dict[Path, jax.Array]:
     return endings | exact
 
 
-def leaves_of(grads: Any, updates: Any, params: Any) -> list[Leaf]:
-    """The arrays of each floating-point gradient."""
+def leaves_of(grads: Any, updates: Any, params: Any) -> list[LeafArrays]:
+    """Each floating-point gradient, with its update and its parameter."""
     leaves = []
     updates, params = _by_path_ending(updates), _by_path_ending(params)
     for path, grad in floats_by_path(grads).items():
         if path in updates and path in params:
-            leaves.append(Leaf(grad, updates[path], params[path]))
+            leaves.append(LeafArrays(grad, updates[path], params[path]))
         else:
-            leaves.append(Leaf(grad, None, None))
+            leaves.append(LeafArrays(grad, None, None))
     return leaves
 
 
 def _unsharded(x: jax.Array) -> jax.NamedSharding | None:
-    """Under explicit sharding, what a small result is given so that it can be put beside those of other leaves."""
+    """Under explicit sharding, the replicated sharding, so that small results of different leaves can be stacked."""
     mesh = jax.typeof(x).sharding.mesh
     return jax.NamedSharding(mesh, jax.P()) if mesh.explicit_axes else None
 
 
 def histogram(grad: jax.Array, sums: stats.Sums) -> jax.Array:
-    """The counts of its finite entries, in equal bins over the range that `sums` has."""
+    """The counts of a gradient's finite entries, in equal bins over the range that `sums` has."""
     x = (jnp.abs(grad) if jnp.iscomplexobj(grad) else grad).astype(float)
     width = jnp.where(sums.most > sums.least, sums.most / BINS - sums.least / BINS, 1)
     bins = jnp.where(jnp.isfinite(x), jnp.clip(x / width - sums.least / width, 0, BINS - 1), BINS).astype(jnp.int32)
@@ -76,7 +76,10 @@ def _measure(grad: jax.Array) -> Any:
 
 @jax.jit
 def _apart(due: jax.Array, grad: jax.Array) -> Any:
-    """`_measure` in a branch that is always taken. Otherwise XLA keeps the scratch arrays of all leaves at once."""
+    """`_measure`, inside a `cond` that is always taken.
+
+    Otherwise XLA keeps the scratch arrays of all leaves at once.
+    """
     return lax.cond(due, _measure, lambda grad: jax.tree.map(jnp.zeros_like, _measure(grad)), grad)
 
 
@@ -87,15 +90,16 @@ def _update_ratio(update: jax.Array | None, param: jax.Array | None) -> jax.Arra
     size = stats.norm(param)
     divisor = jnp.where(size > 0, size, 1)
     if expects_accelerator():
-        # The careful norm reads the update twice, and so has it stored. This one covers ratios from 1e-19 to 1e19.
+        # `stats.norm` reads the update twice, which makes XLA store it. This reads it once, and is right for ratios
+        # from 1e-19 to 1e19.
         return jnp.where(size > 0, jnp.sqrt(jnp.sum(jnp.square(jnp.abs(update).astype(float) / divisor))), 0)
     return jnp.where(size > 0, stats.norm(update) / divisor, 0)
 
 
-def of_leaves(leaves: Sequence[Leaf], due: jax.Array | None) -> Any:
+def of_leaves(leaves: Sequence[LeafArrays], due: jax.Array | None) -> Any:
     """The sums, the norms, the histograms and the update ratios, each with a row for each leaf.
 
-    One array for each statistic keeps the callback's operands few. `due` is a traced True, if there is one at hand.
+    One array for each statistic keeps the callback's operands few. In a compiled program, `due` is a traced True.
     """
     measure = _measure if due is None else functools.partial(_apart, due)
     measured = [(*measure(grad), _update_ratio(update, param)) for grad, update, param in leaves]
@@ -114,7 +118,7 @@ def _norm_over(axes: Sequence[int], x: jax.Array, scale: jax.Array | None = None
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _of_slices(leaf: Leaf, kept: range) -> jax.Array:
+def _of_slices(leaf: LeafArrays, kept: range) -> jax.Array:
     axes = [axis for axis in range(leaf.grad.ndim) if axis not in kept]
     norm = _norm_over(axes, leaf.grad)
     ratio = jnp.zeros_like(norm)
@@ -126,6 +130,6 @@ def _of_slices(leaf: Leaf, kept: range) -> jax.Array:
     return jnp.stack([norm.ravel(), ratio.ravel()], axis=1)
 
 
-def of_slices(leaves: Sequence[Leaf], kept: range) -> jax.Array | None:
-    """A row with the gradient's norm and the update ratio, for each index of the `kept` axes of each leaf in turn."""
+def of_slices(leaves: Sequence[LeafArrays], kept: range) -> jax.Array | None:
+    """The gradient's norm and the update ratio per layer or seed: a row for each leaf and index of the `kept` axes."""
     return jnp.concatenate([_of_slices(leaf, kept) for leaf in leaves]) if leaves else None

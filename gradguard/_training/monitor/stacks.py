@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from jax.tree_util import GetAttrKey, keystr
 
-Path = tuple[Any, ...]  # of a leaf in a pytree
+Path = tuple[Any, ...]  # the key path of a leaf
 Shape = tuple[int, ...]
 
 # A longer first axis is more likely a width or a vocabulary than a depth.
@@ -27,19 +27,19 @@ _MAX_WINDOW = 31
 _BIAS_NAMES = ("b", "bias")
 
 
-class _Parameter(NamedTuple):
+class _NamedShape(NamedTuple):
     module: Path
     name: str
     shape: Shape
 
 
-def _parameter(path: Path, shape: Shape) -> _Parameter:
+def _parameter(path: Path, shape: Shape) -> _NamedShape:
     if path and path[-1] == GetAttrKey("value"):  # Flax keeps an array in a box
         path = path[:-1]
-    return _Parameter(path[:-1], keystr(path[-1:], simple=True), shape)
+    return _NamedShape(path[:-1], keystr(path[-1:], simple=True), shape)
 
 
-def _is_stacked_vector(leaf: _Parameter, others: Sequence[_Parameter]) -> bool:
+def _is_stacked_vector(leaf: _NamedShape, others: Sequence[_NamedShape]) -> bool:
     """Whether a leaf is a bias or a norm's scale for each layer, which is the surest sign of a stack."""
     if leaf.shape[1] == 1 or leaf.name == "kernel":
         return False
@@ -49,7 +49,7 @@ def _is_stacked_vector(leaf: _Parameter, others: Sequence[_Parameter]) -> bool:
     return not any(other.name == "kernel" and other.shape[1:] == leaf.shape for other in others)
 
 
-def _is_stacked_matrix(leaf: _Parameter, biases: Mapping[Path, Shape]) -> bool:
+def _is_stacked_matrix(leaf: _NamedShape, biases: Mapping[Path, Shape]) -> bool:
     """Whether a leaf has three axes, and can't be taken for a plain convolution or a projection onto heads."""
     if len(leaf.shape) != 3 or leaf.name == "kernel":
         return False
@@ -60,7 +60,7 @@ def _is_stacked_matrix(leaf: _Parameter, biases: Mapping[Path, Shape]) -> bool:
     return bias is None or (len(bias) > 1 and bias[0] == first and bias[1] > 1)
 
 
-def _is_one_stack(leaves: Sequence[_Parameter], biases: Mapping[Path, Shape]) -> bool:
+def _is_one_stack(leaves: Sequence[_NamedShape], biases: Mapping[Path, Shape]) -> bool:
     """Whether the leaves of a subtree are those of one layer, each with one more axis in front."""
     shapes = [leaf.shape for leaf in leaves]
     ranks = [len(shape) for shape in shapes]

@@ -1,4 +1,4 @@
-"""Per-leaf statistics of a run. Between two records, a step computes only its gradient's norm."""
+"""`gg.monitor`: statistics of each leaf over a run. Between two records, a step computes only its gradient's norm."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -16,14 +16,15 @@ from ..._jax.meshes import manual_axes
 from ..._jaxpr.flat import substituted
 from ..._settings import settings
 from ..guard.transform import GuardState
-from ..records import Outlet, RecordSink
-from ..rehearsal import rehearsal_of
+from ..records import RecordSink, SinkGroup
+from ..traced_step import trace_if_staging
 from ..wrapping import MonitorFields, as_transformation, check_is_own, check_state, states_of
-from . import whole_leaves, worst
-from .alarm import VERSION, AppliedRatios, Counters, LeafInfo, MonitorAlarm, Observation, Observe, Recorder
-from .measures import Leaf, floats_by_path, leaves_of
+from . import sharded, worst_gradient
+from .alarm import VERSION, MonitorAlarm, MonitorHostState, MonitorObservation, Observe
+from .measures import LeafArrays, floats_by_path, leaves_of
+from .record_keys import AppliedRatios, LeafInfo, MonitorCounters
 from .stacks import Path, guessed_stacks
-from .trends import Trends
+from .trends import TrendDetector
 
 if TYPE_CHECKING:
     import optax
@@ -54,17 +55,21 @@ class MonitorState(MonitorFields):
         """
         # The array's other bits hold the worst gradient since the last record. In a tree of shardings it is no array.
         packed = self[0]
-        return packed & worst.FORMAT_BITS if is_array(packed) and packed.dtype.kind == "i" else packed
+        return packed & worst_gradient.FORMAT_BITS if is_array(packed) and packed.dtype.kind == "i" else packed
 
 
-def _observed(grads: Any, updates: Any, params: Any, old: Any, new: Any) -> Observation:
-    """For a step of the inner optimizer, from its `old` state to the `new`."""
+# Pickles of a checkpoint then name the public path, which stays valid wherever the class is defined.
+MonitorState.__module__ = "gradguard"
+
+
+def _observed(grads: Any, updates: Any, params: Any, old: Any, new: Any) -> MonitorObservation:
+    """What the monitor looks at in a step of the inner optimizer, from its `old` state to the `new`."""
     import optax
 
     guards = states_of(GuardState, new)
     accumulators = zip(states_of(optax.MultiStepsState, old), states_of(optax.MultiStepsState, new))
     applied = [after.gradient_step != before.gradient_step for before, after in accumulators]
-    return Observation(
+    return MonitorObservation(
         leaves_of(grads, updates, params),
         skipped=sum(guard.skipped for guard in guards) if guards else None,
         applied=jnp.stack(applied) if applied else None,
@@ -74,9 +79,9 @@ def _observed(grads: Any, updates: Any, params: Any, old: Any, new: Any) -> Obse
 def _last_update(step: jax.Array, every: Any, state: Any, applied: Callable[[], jax.Array]) -> tuple[jax.Array, int]:
     """Whether this step may be the last to apply an accumulated gradient before the next record.
 
-    A `MultiSteps` that applies one now has a `mini_step` of k - 1, and applies the next in k steps. So its `state`
-    rules out most steps, and `applied` settles the rest. Also gives how many steps at most are picked for each record,
-    or 0 if that is not known.
+    Such a step is sent to the host too, for its update ratios. A `MultiSteps` that applies a gradient now has a
+    `mini_step` of k - 1, and applies the next in k steps. So its `state` rules out most steps, and `applied` settles
+    the rest. Also returns the most steps that are picked for each record, or 0 if that is not known.
     """
     import optax
 
@@ -92,7 +97,7 @@ def _last_update(step: jax.Array, every: Any, state: Any, applied: Callable[[], 
     return jnp.any(is_near & lax.cond(jnp.any(is_near), applied, never)), len(mini_steps)
 
 
-def _described(grads: dict[Path, jax.Array], leaves: list[Leaf], stacked: Selector | None) -> list[LeafInfo]:
+def _described(grads: dict[Path, jax.Array], leaves: list[LeafArrays], stacked: Selector | None) -> list[LeafInfo]:
     names = {path: jax.tree_util.keystr(path, simple=True, separator="/") or "params" for path in grads}
     if stacked is None:
         stacks = guessed_stacks({path: grad.shape for path, grad in grads.items()})
@@ -106,7 +111,7 @@ def _described(grads: dict[Path, jax.Array], leaves: list[Leaf], stacked: Select
 
 
 def _check_every(every: Any) -> None:
-    """`optax.inject_hyperparams` passes an array, which is traced under `jit`."""
+    """Refuse a bad `every`. `optax.inject_hyperparams` passes it as an array, which is traced under `jit`."""
     if is_traced([every]):
         return
     value = np.asarray(every)
@@ -148,58 +153,60 @@ def monitor(
 
     _check_every(every)
     inner, selector = as_transformation(optimizer), None if stacked is None else Selector(stacked, "stacked")
-    recorder = Recorder(Outlet(sinks), Trends(), AppliedRatios(), channel.Channel("raise"))
+    host = MonitorHostState(SinkGroup(sinks), TrendDetector(), AppliedRatios(), channel.Channel("raise"))
     period = 1 if is_traced([every]) else int(np.asarray(every))
 
     def init(params: Any) -> MonitorState:
-        recorder.outlet.meet_caller()
+        host.sinks.note_caller()
         return MonitorState(jnp.full((), VERSION, jnp.int32), jnp.zeros((), jnp.int32), inner.init(params))
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, MonitorState]:
         check_is_own(state, MonitorState._fields, "monitor")
-        packed = state[0]  # see `worst.py`
-        check_state(packed, VERSION, worst.FORMAT_BITS)
+        packed = state[0]  # `version` with all of its bits; see `worst_gradient.py`
+        check_state(packed, VERSION, worst_gradient.FORMAT_BITS)
         grads, step = updates, state.step
         if not settings.enabled or not (floats := floats_by_path(grads)):
             updates, stepped = inner.update(grads, state.inner, params, **extra)
             return updates, MonitorState(packed, step + 1, stepped)
-        recorder.outlet.meet_caller()
-        splits = whole_leaves.splits_of(leaves_of(grads, params, params))
-        norm, is_nonfinite = worst.of_step(list(floats.values()), splits)
-        counters = Counters(packed, step, step % every == 0, norm, is_nonfinite)
+        host.sinks.note_caller()
+        splits = sharded.splits_of(leaves_of(grads, params, params))
+        norm, is_nonfinite = worst_gradient.of_step(list(floats.values()), splits)
+        counters = MonitorCounters(packed, step, step % every == 0, norm, is_nonfinite)
         if not manual_axes():
-            # A record finds these for itself. On a GPU, a loop whose records took them from here would need three more
-            # copies of the parameters.
+            # A record computes these two again. On a GPU, a loop whose records took them from here would need three
+            # more copies of the parameters.
             counters = counters._replace(norm=jnp.zeros((), jnp.float32), is_nonfinite=jnp.zeros((), bool))
 
-        def inner_step() -> tuple[Any, Any, Observation]:
+        def inner_step() -> tuple[Any, Any, MonitorObservation]:
             updates, stepped = inner.update(grads, state.inner, params, **extra)
             return updates, stepped, _observed(grads, updates, params, state.inner, stepped)
 
-        def record(through: list[Any], arrays: list[Any], like: Observation, observe: Observe) -> list[Any]:
-            due, arrays = (
-                counters.is_recorded | (packed & worst.FORMAT_BITS > VERSION),
-                lax.stop_gradient(arrays),
-            )
+        def record(through: list[Any], arrays: list[Any], like: MonitorObservation, observe: Observe) -> list[Any]:
+            """Add the tripwire, which `observe`s the `arrays` if a record is due. Returns `through`, routed past it."""
+            # The host also has to hear of a state from a newer release, so that it can refuse it.
+            due = counters.is_recorded | (packed & worst_gradient.FORMAT_BITS > VERSION)
+            arrays = lax.stop_gradient(arrays)
             steps_between = period
             if like.applied is not None:
                 is_last, count = _last_update(step, every, state.inner, lambda: observe(arrays).applied)
-                due, steps_between = due | is_last, max(1, period // (1 + count)) if count else 1
-            alarm = MonitorAlarm(_described(floats, like.leaves, selector), splits, observe, steps_between, recorder)
+                due = due | is_last
+                steps_between = max(1, period // (1 + count)) if count else 1
+            alarm = MonitorAlarm(_described(floats, like.leaves, selector), splits, observe, host, steps_between)
             return trip(through, due, [*counters, *arrays], alarm)[0]
 
-        version = worst.with_step(packed, norm, is_nonfinite, counters.is_recorded)
-        rehearsal = rehearsal_of(inner_step)
-        if rehearsal and rehearsal.is_cheap:
-            # A record is made from the step's inputs, before the step overwrites them.
-            repeat, inputs = rehearsal.repeater(), rehearsal.inputs
+        version = worst_gradient.with_step(packed, norm, is_nonfinite, counters.is_recorded)
+        traced = trace_if_staging(inner_step)
+        if traced and traced.is_cheap:
+            # The tripwire gets the step's inputs before they are overwritten, and repeats the step for a record.
+            repeat, inputs = traced.repeater(), traced.inputs
             ids = set(map(id, floats.values()))
             gradients = [i for i, x in enumerate(inputs) if id(x) in ids]
             through = [step, *(inputs[i] for i in gradients)]
-            counted, *passed = record(through, inputs, rehearsal.variables()[2], lambda arrays: repeat(arrays)[2])
-            updates, stepped, _ = rehearsal.perform(substituted(inputs, gradients, passed))
+            counted, *passed = record(through, inputs, traced.variables()[2], lambda arrays: repeat(arrays)[2])
+            updates, stepped, _ = traced.run(substituted(inputs, gradients, passed))
         else:
-            updates, stepped, observed = rehearsal.perform(rehearsal.inputs) if rehearsal else inner_step()
+            # The step is taken once, and a record is made from its results.
+            updates, stepped, observed = traced.run(traced.inputs) if traced else inner_step()
             arrays, tree = jax.tree.flatten(observed)
             (counted,) = record([step], arrays, observed, tree.unflatten)
         return updates, MonitorState(version, counted + 1, stepped)

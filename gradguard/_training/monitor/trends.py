@@ -1,55 +1,64 @@
-"""The monitor's warnings, for leaves that die or drift over several records."""
+"""Finds leaves whose gradient dies, fades or grows over several of a monitor's records, and warns of them."""
 
 import math
 import statistics
 from collections import defaultdict, deque
 
 from ..._delivery import channel
-from ..._report import Finding, Kind, Report, Severity
-from ..._report.phrases import listed
+from ..._report import Kind, Report
+from ..._report.evidence.monitor import (
+    MAX_GROWTH,
+    MAX_UPDATE_RATIO,
+    MIN_SHARE,
+    RECORDS_IN_A_ROW,
+    LastingProblem,
+    LeafProblem,
+)
+from ..._report.messages import describe
 from ..records import Record
 
-PERSISTENCE, BASELINE = 3, 5  # records
-GROWTH, FADE, FAST, SETTLED = 100.0, 1e-4, 0.1, 50
+BASELINE_RECORDS = 5  # a leaf's first records with a gradient, which later ones are compared with
+WARM_UP_STEPS = 50  # until then large updates are normal, since a bias that starts at 0 is still tiny
 
 
-class Trends:
-    """Warns once for each leaf that dies or drifts. It keeps a fixed number of records."""
+class TrendDetector:
+    """Warns once for each leaf and each `Kind` of problem. Its memory doesn't grow with the length of the run."""
 
     def __init__(self) -> None:
-        self.first: dict[str, list[tuple[float, float]]] = defaultdict(list)
-        self.recent: dict[str, deque[tuple[float, float, float]]] = defaultdict(lambda: deque(maxlen=PERSISTENCE))
-        self.warned: set[tuple[str, Kind]] = set()
+        # For each leaf: its gradient's norm, that norm's share of the global one and, in `_recent`, its update ratio.
+        self._first: dict[str, list[tuple[float, float]]] = defaultdict(list)
+        self._recent: dict[str, deque[tuple[float, float, float]]] = defaultdict(lambda: deque(maxlen=RECORDS_IN_A_ROW))
+        self._warned: set[tuple[str, Kind]] = set()
 
-    def _trouble(self, name: str, step: int) -> tuple[Kind, str] | None:
-        recent, first = self.recent[name], self.first[name]
-        if len(recent) < PERSISTENCE:
+    def observe(self, record: Record, names: list[str]) -> None:
+        total, step = record["grad_norm"], record["step"]
+        if not math.isfinite(total):
+            return
+        leaves_with: dict[LeafProblem, list[str]] = defaultdict(list)
+        for name in names:
+            norm = record[f"grad_norm/{name}"]
+            self._recent[name].append((norm, norm / (total or 1), record.get(f"update_ratio/{name}", 0)))
+            if norm and len(self._first[name]) < BASELINE_RECORDS:
+                self._first[name].append((norm, norm / total))
+            if (problem := self._problem(name, step)) and (name, problem.kind) not in self._warned:
+                self._warned.add((name, problem.kind))
+                leaves_with[problem].append(name)
+        for problem, leaves in leaves_with.items():
+            channel.warn(Report([describe(LastingProblem(problem, leaves, step))]))
+
+    def _problem(self, name: str, step: int) -> LeafProblem | None:
+        recent, first = self._recent[name], self._first[name]
+        if len(recent) < RECORDS_IN_A_ROW:
             return None
         norms, shares, ratios = zip(*recent)
         if not any(norms):
-            return Kind.ZERO, "has had no gradient"
-        if step >= SETTLED and min(ratios) > FAST:
-            return Kind.EXPLODING, f"has moved by more than {FAST:.0%} of its size a step"
-        if len(first) == BASELINE:
-            norm, share = (statistics.median(column) for column in zip(*first))
-            if min(norms) > GROWTH * norm:
-                return Kind.EXPLODING, f"has had a gradient over {GROWTH:g} times that at the start"
-            if max(shares) < FADE * share:
-                return Kind.VANISHING, f"has had under {FADE:g} of the share of the gradient that it started with"
+            return LeafProblem.NO_GRADIENT
+        if step >= WARM_UP_STEPS and min(ratios) > MAX_UPDATE_RATIO:
+            return LeafProblem.LARGE_UPDATES
+        if len(first) == BASELINE_RECORDS:
+            first_norm, first_share = map(statistics.median, zip(*first))
+            if min(norms) > MAX_GROWTH * first_norm:
+                return LeafProblem.GROWN
+            if max(shares) < MIN_SHARE * first_share:
+                return LeafProblem.FADED
         return None
-
-    def observe(self, record: Record, names: list[str]) -> None:
-        found, total = defaultdict(list), record["grad_norm"]
-        for name in names if math.isfinite(total) else ():
-            norm = record[f"grad_norm/{name}"]
-            self.recent[name].append((norm, norm / (total or 1), record.get(f"update_ratio/{name}", 0)))
-            if norm and len(self.first[name]) < BASELINE:
-                self.first[name].append((norm, norm / total))
-            if (trouble := self._trouble(name, record["step"])) and (name, trouble[0]) not in self.warned:
-                self.warned.add((name, trouble[0]))
-                found[trouble].append(name)
-        for (kind, words), leaves in found.items():
-            cause = f"Up to step {record['step']}, for {PERSISTENCE} records, {leaves[0]} {words}."
-            title = f"{listed(leaves)} {'died' if kind == Kind.ZERO else 'drifted'}"
-            fix = "Call gg.explain on the loss at the current parameters."
-            channel.warn(Report([Finding(kind, cause, fix, Severity.WARNING, title, leaves=leaves)]))

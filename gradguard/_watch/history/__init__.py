@@ -1,1 +1,5 @@
-"""What `watch` keeps of a run, and how it reads a step's results. All of it runs in healthy steps."""
+"""What `gg.watch` does in every step: it tells the state from the batch, measures the results, and keeps both.
+
+Start with `recorder.py`. Throughout, *state* is what a step gets and returns anew, such as parameters, and *data* is
+all its other arguments. An *edit* is a leaf of the state that the caller has replaced between two steps.
+"""

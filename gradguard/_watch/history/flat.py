@@ -1,7 +1,7 @@
-"""A step's arguments and results as lists of leaves, quickly enough to be done at every step.
+"""Calls the user's step, with its arguments and results flattened to lists of leaves, NNX objects included.
 
-`_program/trees.py` does the same with names and key order, which takes longer than a small step does. Here the names
-are worked out only for a structure that is new.
+`_calls/trees.py` also flattens arguments, but works out names and key order, which takes longer than a small step does.
+This is quick enough for every step, and paths are computed only for a structure that is new.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,74 +16,74 @@ from ..._calls import flax_nnx
 
 
 @dataclass(frozen=True)
-class Shape:
-    """All there is to a pytree with NNX objects in it, but for its leaves.
-
-    The leaves that the objects hold come after all the others.
+class TreeStructure:
+    """A treedef for a pytree that may have NNX objects in it. The objects' leaves come after all the others.
 
     Attributes:
-        treedef: With each object as a leaf. `slots` has their positions.
+        treedef: The tree's, with each object counted as one leaf.
+        object_positions: Which leaves of `treedef` are objects.
+        definition: What NNX needs to rebuild the objects.
     """
 
     treedef: Any
-    slots: tuple[int, ...] = ()
+    object_positions: tuple[int, ...] = ()
     definition: flax_nnx.Definition | None = None
 
     @property
     def plain(self) -> int:
-        """The number of leaves that no object holds."""
-        return self.treedef.num_leaves - len(self.slots)
+        """The number of leaves that are outside NNX objects."""
+        return self.treedef.num_leaves - len(self.object_positions)
 
-    def build(self, leaves: Sequence[Any], objects: Sequence[Any] = ()) -> "Flat":
-        """The tree with these leaves. Given `objects` are changed in place, and otherwise new ones are made."""
+    def build(self, leaves: Sequence[Any], objects: Sequence[Any] = ()) -> "FlatTree":
+        """The tree with these leaves. If NNX `objects` are given they are updated in place, and else made anew."""
         parts = list(leaves[: self.plain])
         if self.definition is not None:
             if objects:
                 flax_nnx.update(objects, self.definition, leaves[self.plain :])
             else:
                 objects = flax_nnx.merge(self.definition, leaves[self.plain :])
-        for slot, part in zip(self.slots, objects):
-            parts.insert(slot, part)
-        return Flat(self.treedef.unflatten(parts), list(leaves), self, objects)
+        for position, part in zip(self.object_positions, objects):
+            parts.insert(position, part)
+        return FlatTree(self.treedef.unflatten(parts), list(leaves), self, objects)
 
 
-class Flat(NamedTuple):
-    """A tree, taken apart."""
+class FlatTree(NamedTuple):
+    """A pytree with its leaves, its structure, and the NNX objects in it."""
 
     tree: Any
     leaves: list[Any]
-    shape: Shape
+    structure: TreeStructure
     objects: Sequence[Any]
 
     def paths(self) -> list[KeyPath]:
-        """The way to each leaf."""
+        """The key path of each leaf."""
         object_types = flax_nnx.object_types()
         parts = [path for path, _ in jax.tree.leaves_with_path(self.tree, lambda x: isinstance(x, object_types))]
-        paths = [path for i, path in enumerate(parts) if i not in self.shape.slots]
+        paths = [path for i, path in enumerate(parts) if i not in self.structure.object_positions]
         if self.objects:
             held, _ = flax_nnx.split(self.objects)
-            paths += [(*parts[self.shape.slots[leaf.owner]], *leaf.path) for leaf in held]
+            paths += [(*parts[self.structure.object_positions[leaf.owner]], *leaf.path) for leaf in held]
         return paths
 
 
-def flatten(tree: Any) -> Flat:
+def flatten(tree: Any) -> FlatTree:
     object_types = flax_nnx.object_types()
     if not object_types:
         leaves, treedef = jax.tree.flatten(tree)
-        return Flat(tree, leaves, Shape(treedef), ())
+        return FlatTree(tree, leaves, TreeStructure(treedef), ())
 
     parts, treedef = jax.tree.flatten(tree, lambda x: isinstance(x, object_types))
-    slots = tuple(i for i, part in enumerate(parts) if isinstance(part, object_types))
-    if not slots:
-        return Flat(tree, parts, Shape(treedef), ())
-    objects = [parts[i] for i in slots]
+    object_positions = tuple(i for i, part in enumerate(parts) if isinstance(part, object_types))
+    if not object_positions:
+        return FlatTree(tree, parts, TreeStructure(treedef), ())
+    objects = [parts[i] for i in object_positions]
     held, definition = flax_nnx.flatten(objects)
     plain = [part for part in parts if not isinstance(part, object_types)]
-    return Flat(tree, plain + held, Shape(treedef, slots, definition), objects)
+    return FlatTree(tree, plain + held, TreeStructure(treedef, object_positions, definition), objects)
 
 
 class Step(NamedTuple):
-    """The user's step, and what picks the loss from its result, if they have said."""
+    """The user's step function, and the `loss=` function that they gave to `gg.watch`, if any."""
 
     fun: Callable[..., Any]
     loss: Callable[[Any], Any] | None
@@ -91,21 +91,21 @@ class Step(NamedTuple):
 
     @property
     def is_compiled(self) -> bool:
-        """Whether its Python code is only ever traced. If not, it must run just once for each step."""
+        """Whether its Python code is only ever traced. If not, that code must run exactly once for each step."""
         return self.is_jitted and not jax.config.values["jax_disable_jit"]
 
 
-class Results(NamedTuple):
-    """What a step leaves.
+class StepResults(NamedTuple):
+    """All that a step has computed.
 
     Attributes:
         returned: The tree that it returns.
-        in_place: The NNX objects that it was given, as they now are.
-        chosen: The loss, if the user picks that.
+        in_place: The NNX objects that it was given, as they are after the step.
+        chosen: What `loss=` picked from the result, as a list of one. Empty without `loss=`.
     """
 
-    returned: Flat
-    in_place: Flat
+    returned: FlatTree
+    in_place: FlatTree
     chosen: list[Any]
 
     @property
@@ -113,19 +113,19 @@ class Results(NamedTuple):
         return self.returned.leaves + self.in_place.leaves + self.chosen
 
 
-def is_real(leaf: Any) -> bool:
+def is_real_float(leaf: Any) -> bool:
     return isinstance(leaf, float) or (hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating))
 
 
-_NO_OBJECTS = Flat((), [], Shape(jax.tree.structure(())), ())
+_NO_OBJECTS = FlatTree((), [], TreeStructure(jax.tree.structure(())), ())
 
 
-def call(step: Step, arguments: Flat) -> Results:
+def call(step: Step, arguments: FlatTree) -> StepResults:
     """Call a step. The tree of `arguments` is `(args, kwargs)`."""
     args, kwargs = arguments.tree
     result = step.fun(*args, **kwargs)
     in_place = flatten(list(arguments.objects)) if arguments.objects else _NO_OBJECTS
-    return Results(flatten(result), in_place, [_chosen_loss(step.loss, result)] if step.loss else [])
+    return StepResults(flatten(result), in_place, [_chosen_loss(step.loss, result)] if step.loss else [])
 
 
 def _chosen_loss(choose: Callable[[Any], Any], result: Any) -> Any:
@@ -135,6 +135,6 @@ def _chosen_loss(choose: Callable[[Any], Any], result: Any) -> Any:
     except Exception as error:
         first_line = str(error).partition("\n")[0]
         raise TypeError(f"{wanted}, but it raised {type(error).__name__}: {first_line}") from error
-    if not is_real(loss):
+    if not is_real_float(loss):
         raise TypeError(f"{wanted}, but it gave {getattr(loss, 'dtype', type(loss).__name__)}.")
     return loss

@@ -1,7 +1,7 @@
-"""The few numbers that a watched step leaves for the host: the size of each leaf, and the loss.
+"""The few numbers that the host gets from each watched step: the loss, and the size of each leaf.
 
-They come from a program of their own, which reads the step's results. So the step is the user's own executable, with
-its rounding, its donation and its scratch memory.
+A leaf's *size* is its largest magnitude, and so is not finite if any entry isn't. The numbers are computed by a small
+separate program. So the step remains the user's own executable, with its rounding, donation and scratch memory.
 """
 
 from collections.abc import Sequence
@@ -12,17 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..._device.detect import FEW, MAX_ROWS, are_together, may_reshape
+from ..._device.detect import FEW, MAX_ROWS, may_reshape
 from ..._jax.arrays import in_device_memory, is_inexact
 from ..._jax.meshes import summed
 from ..._jax.placement import expects_accelerator
 from ..._jaxpr.finiteness import of_entries
 
-ADJUSTED = 0.1  # a new state whose leaves all have the old sizes, to this share, was made from the old one
+ADJUSTED = 0.1  # relative; a new state whose sizes are all this close to the old ones was made from the old one
 
 
 def _largest(bits: jax.Array) -> jax.Array:
-    """`jnp.max`. On a CPU, a few long rows are first joined entry by entry, which is twice as fast."""
+    """`jnp.max`. On a CPU it is twice as fast to fold the array into a few long rows, and take their maximum first."""
     if may_reshape(bits) and not expects_accelerator():
         bits = bits.ravel()
         while bits.size >= FEW:
@@ -34,7 +34,7 @@ def _largest(bits: jax.Array) -> jax.Array:
 
 
 def _as_float32(x: jax.Array) -> jax.Array:
-    """A finite number stays finite."""
+    """Convert to float32, clipping so that a finite float64 stays finite."""
     if x.dtype.itemsize > 4:
         limit = float(np.finfo(np.float32).max)
         x = jnp.where(jnp.isfinite(x), jnp.clip(x, -limit, limit), x)
@@ -42,10 +42,10 @@ def _as_float32(x: jax.Array) -> jax.Array:
 
 
 def size_of(x: Any) -> jax.Array:
-    """An array's largest magnitude, which is NaN if any entry is. It is 0 for what holds no floats.
+    """An array's largest magnitude, which is NaN if any entry is. It is 0 for a leaf that holds no floats.
 
-    Without their signs, the bits of floats are in the same order as integers, with NaN above infinity. A maximum of
-    floats won't do, since on some CPUs it drops a NaN.
+    It is found with an integer maximum: without the sign, the bits of floats are ordered as integers are, with NaN
+    above infinity. A maximum of floats won't do, since on some CPUs it drops a NaN.
     """
     if not is_inexact(x):
         return jnp.zeros((), jnp.float32)
@@ -57,7 +57,7 @@ def size_of(x: Any) -> jax.Array:
 
 @jax.jit
 def measure(state: Sequence[Any], losses: Sequence[Any]) -> jax.Array:
-    """The sizes of the state's leaves and of the losses, and then the mean of the first loss."""
+    """One vector with the size of each leaf of the state, the size of each loss, and the mean of the first loss."""
     loss = jnp.zeros((), jnp.float32)
     if losses:
         first = _as_float32(summed(losses[0]))
@@ -72,12 +72,8 @@ def measure_apart(state: Sequence[Any], losses: Sequence[Any]) -> Any:
     return np.array([*(size[0] for size in jax.device_get(sizes)), jax.device_get(loss)[-1]])
 
 
-def can_be_measured_together(leaves: Sequence[Any]) -> bool:
-    return are_together([x for x in leaves if isinstance(x, jax.Array)])
-
-
-class Reading(NamedTuple):
-    """What `measure` gave, on the host. `leaves` is the number of the state's leaves."""
+class StepSummary(NamedTuple):
+    """What `measure` gave for one step, on the host. `leaves` is the number of leaves in the state."""
 
     values: np.ndarray
     leaves: int
@@ -91,7 +87,7 @@ class Reading(NamedTuple):
         return float(self.values[-1]) if len(self.values) > self.leaves + 1 else None
 
     def bad(self, allowed: np.ndarray) -> list[int]:
-        """The leaves that are further from finite than each is `allowed`, and then the losses that aren't finite."""
+        """The positions in `values` of leaves that are further from finite than `allowed`, and of non-finite losses."""
         if np.isfinite(self.values).all():
             return []
         return np.flatnonzero(are_bad(self.values, allowed)).tolist()
@@ -103,6 +99,6 @@ def are_alike(sizes: Any, earlier: Any) -> bool:
 
 
 def are_bad(values: Any, allowed: Any, xp: Any = np) -> Any:
-    """A flag for each size in a reading. `xp` is NumPy or `jax.numpy`."""
+    """For each size that `measure` gave, whether it is a fault. `xp` is NumPy or `jax.numpy`."""
     grades = of_entries(values[:-1], xp)
     return grades > xp.concatenate([allowed, xp.zeros(len(grades) - len(allowed), np.int8)])

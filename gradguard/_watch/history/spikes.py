@@ -1,4 +1,4 @@
-"""Watching a run's loss for a rise that lasts. Only a replay can tell whether such a rise is a fault."""
+"""Detects a jump of the loss that lasts. Whether such a rise is a fault is then decided by a replay."""
 
 import math
 import statistics
@@ -6,22 +6,25 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-BASELINE, MIN_BASELINE = 32, 12  # the steps that a loss is compared with
-FOLLOWING, MIN_FOLLOWING = 12, 4  # the steps after a jump that show whether it lasts; the fewest, when a run ends
-DEVIATIONS = 6  # as in OLMo, MaxText and Levanter
-MIN_RISE = 0.1  # of the loss itself, for a loss that is so smooth that six deviations are nothing
-MAD_TO_DEVIATION = 1.4826  # for normal noise
+BASELINE, MIN_BASELINE = 32, 12  # how many earlier losses a new one is compared with
+FOLLOWING, MIN_FOLLOWING = 12, 4  # how many steps must show that a jump lasts; the fewest, if the run ends first
+DEVIATIONS = 6  # how far above the median a jump is, as in OLMo, MaxText and Levanter
+MIN_RISE = 0.1  # relative to the loss, for one that is so smooth that six deviations are nothing
+MAD_TO_DEVIATION = 1.4826  # from the median absolute deviation to the standard one, for normal noise
 REFRESH = 4  # steps between two updates of the limit
-# Games, rewards and restarted schedules move a healthy loss, but not this many times past all that it has been.
-SEVERE, SEVERE_PEAK = 10, 1000  # for where it stays, and for one step
+# A rise is severe if the loss settles at `SEVERE` times its highest earlier level, or peaks at `SEVERE_PEAK` times
+# that. Opponents, rewards and restarted schedules move a healthy loss too, but not that far.
+SEVERE, SEVERE_PEAK = 10, 1000
 
 
-class Rise(NamedTuple):
+class LossRise(NamedTuple):
     """A loss that jumped at `step`, and was still high at `last`.
 
     Attributes:
-        usual: Its median before, and `level` that after. Up to `limit` it counts as ordinary.
-        is_severe: It is now far worse than it ever was before, or has been on the way.
+        usual: Its median before the jump.
+        level: Its median after the jump.
+        limit: The highest loss that counted as ordinary.
+        is_severe: Whether it is, or has been on the way, far worse than ever before.
     """
 
     step: int
@@ -33,17 +36,17 @@ class Rise(NamedTuple):
 
 
 def ordinary_limit(losses: Sequence[float]) -> float:
-    """The highest loss that is like these. A few outliers among them don't move it."""
+    """The highest loss that is ordinary among these. A few outliers in them don't move it."""
     middle = statistics.median(losses)
     deviation = MAD_TO_DEVIATION * statistics.median(abs(loss - middle) for loss in losses)
     return middle + max(DEVIATIONS * deviation, MIN_RISE * abs(middle))
 
 
-class Spikes:
-    """Is given each step's loss, in order.
+class SpikeDetector:
+    """Is given each step's loss in order, and returns a `LossRise` once a jump has lasted.
 
     Args:
-        memory: The number of steps that it can be rewound by.
+        memory: How many steps `rewind` can go back.
     """
 
     def __init__(self, memory: int) -> None:
@@ -52,7 +55,7 @@ class Spikes:
         self._usual = self._highest = 0.0
         self._since_jump: int | None = None  # the number of losses after one that passed the limit
 
-    def add(self, step: int, loss: float) -> Rise | None:
+    def add(self, step: int, loss: float) -> LossRise | None:
         if not self._losses:
             self._highest = max(self._highest, abs(loss))
         self._losses.append((step, loss))
@@ -71,8 +74,8 @@ class Spikes:
             self._start_over()
         return None
 
-    def unfinished(self) -> Rise | None:
-        """The rise that is being followed, if it has lasted so far. It is given only once."""
+    def unfinished(self) -> LossRise | None:
+        """The rise that is being followed, if it has lasted so far. It is returned only once."""
         if self._since_jump is None or self._since_jump < MIN_FOLLOWING:
             return None
         since = self._latest(self._since_jump + 1)
@@ -83,7 +86,7 @@ class Spikes:
         # A noisy step may have passed the limit just before the real jump.
         step = next(step for step, loss in since if loss > (self._limit + level) / 2)
         is_severe = level > SEVERE * self._highest or max(after) > SEVERE_PEAK * self._highest
-        rise = Rise(step, since[-1][0], self._usual, level, self._limit, is_severe)
+        rise = LossRise(step, since[-1][0], self._usual, level, self._limit, is_severe)
         self._start_over()
         return rise
 
@@ -94,7 +97,7 @@ class Spikes:
         self._start_over()
 
     def forget(self) -> None:
-        """After a report, or from another state, the losses so far are no measure of the next ones."""
+        """Forget all losses. After a report, or with another state, they say nothing about the next ones."""
         self._losses.clear()
         self._start_over()
 
@@ -102,6 +105,7 @@ class Spikes:
         return [self._losses[i] for i in range(-min(count, len(self._losses)), 0)]
 
     def _start_over(self) -> None:
+        """Stop following a jump, and compute the limit from the latest losses."""
         self._since_jump, self._age, self._limit = None, 0, math.inf
         losses = [loss for _, loss in self._latest(BASELINE)]
         if len(losses) >= MIN_BASELINE:

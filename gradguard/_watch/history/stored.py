@@ -1,4 +1,4 @@
-"""Arguments of a step, kept on the host until they are needed again. Nothing here waits for a device."""
+"""Keeps a step's arguments in host memory until a replay needs them. Nothing here waits for a device."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _FORGOTTEN = object()
 
 
 def host_bytes(value: Any) -> int:
-    """What keeping a value takes in this process. It is the same in all processes that have equally many devices."""
+    """The host memory that a copy of a value takes. It is the same in all processes that have equally many devices."""
     if isinstance(value, np.ndarray):
         return value.nbytes
     if not isinstance(value, jax.Array):
@@ -32,7 +32,7 @@ def _is_on_accelerator(array: jax.Array) -> bool:
 
 
 def copied(values: Sequence[Any]) -> list[Any]:
-    """Values that a step may donate, while these stay whole."""
+    """Copies of the JAX arrays among some values, for a step that may donate them."""
     return [_copy(x) if isinstance(x, jax.Array) else x for x in values]
 
 
@@ -41,13 +41,15 @@ _compiled_copy = jax.jit(jnp.copy)
 
 def _copy(array: jax.Array) -> jax.Array:
     if not array.committed and jax.device_count() == 1 and jax.sharding.get_abstract_mesh().empty:
-        return _compiled_copy(array)  # a third of `device_put`'s time, where the result can land in only one place
-    # Naming the sharding would commit an array to its device. One that spans processes is committed, and needs it.
+        # With one device the result can land nowhere else, and this takes a third of the time of `device_put`.
+        return _compiled_copy(array)
+    # Naming the sharding would commit the copy to its device, so that is done only where JAX requires it: for an array
+    # that spans processes, which is committed anyway.
     return jax.device_put(array, None if array.is_fully_addressable else array.sharding, may_alias=False)
 
 
 def placed_like(entries: np.ndarray, model: Any) -> Any:
-    """An array with these entries, and with the dtype and the devices of another."""
+    """An array with these entries, and with the dtype and the sharding of `model`."""
     entries = np.array(entries, getattr(model, "dtype", None))
     if not isinstance(model, jax.Array):
         return entries
@@ -55,9 +57,10 @@ def placed_like(entries: np.ndarray, model: Any) -> Any:
 
 
 def _placed(shape: tuple[int, ...], sharding: jax.sharding.Sharding, is_committed: bool, part: Any) -> jax.Array:
+    """A JAX array whose shards are `part(index)`."""
     if is_committed:
         return jax.make_array_from_callback(shape, sharding, part)
-    with jax.default_device(next(iter(sharding.device_set))):  # it must be free to follow a step's other arguments
+    with jax.default_device(next(iter(sharding.device_set))):  # uncommitted, like the original
         return jax.device_put(part((slice(None),) * len(shape)))
 
 
@@ -76,6 +79,7 @@ class _Offloaded:
         }
 
     def _name(self, index: Sequence[slice]) -> tuple[Any, ...]:
+        """A hashable form of a shard's index."""
         return tuple(part.indices(length) for part, length in zip(index, self._like[0]))
 
     def on_device(self) -> jax.Array:
@@ -83,15 +87,15 @@ class _Offloaded:
         return array if self._key_type is None else jax.random.wrap_key_data(array, impl=self._key_type)
 
 
-class Stored:
+class StoredLeaf:
     """One leaf of a step's arguments.
 
-    It starts out *borrowed*: it is the caller's own object. That is right for what is passed at every step, such as a
-    frozen model, which then costs nothing. All else must be `secure`d before the step donates it, or a data loader
-    fills its buffer again.
+    It starts out *borrowed*: it is the caller's own object. That is enough for what is passed at every step, such as a
+    frozen model, which then costs no memory. Anything else must be copied with `secure`, before the step donates it or
+    a data loader fills its buffer again.
 
     Attributes:
-        size: The bytes of host memory that it takes once it is secure.
+        size: The bytes of host memory that its copy takes.
         type: Its shape and its dtype.
     """
 
@@ -102,7 +106,8 @@ class Stored:
         self.is_borrowed, self._is_constant = True, False
         self.type = getattr(value, "shape", ()), getattr(value, "dtype", None)
 
-    def secure(self) -> "Stored":
+    def secure(self) -> "StoredLeaf":
+        """Replace a borrowed value by a copy."""
         value = self._value
         if not self.is_borrowed or self.is_lost:
             return self
@@ -116,7 +121,7 @@ class Stored:
         return self
 
     def keep_unless_it_may_change(self) -> None:
-        """For a value that is too large to copy. A loader may fill a NumPy array again, so that counts as lost."""
+        """For a value that is too large to copy. A NumPy array is dropped, since a loader may fill it again."""
         if self.is_borrowed and isinstance(self._value, np.ndarray):
             self.forget()
 
@@ -126,11 +131,11 @@ class Stored:
 
     @property
     def is_surely_unchanged(self) -> bool:
-        """A batch that was only borrowed may share its memory with a loader's buffer, even if it is JAX's array."""
+        """False for a batch that wasn't copied. Even as a JAX array, it may share its memory with a loader's buffer."""
         return self._is_constant or not (self.is_borrowed and self.size)
 
     def holds(self, value: Any) -> bool:
-        """Whether a NumPy array has these entries. Any other value is taken to be the one that was passed before."""
+        """Whether this still equals `value`. Only a NumPy array is compared, since nothing else changes in place."""
         if self.is_lost:
             return False
         if not isinstance(value, np.ndarray):
@@ -138,18 +143,18 @@ class Stored:
         kept = self._value
         if not isinstance(kept, np.ndarray) or (value.shape, value.dtype) != self.type:
             return False
-        begins_alike = value.flat[:16].tobytes() == kept.flat[:16].tobytes()  # this is quick
+        begins_alike = value.flat[:16].tobytes() == kept.flat[:16].tobytes()  # a quick way out for a new batch
         return begins_alike and np.array_equal(value, kept)
 
     def borrow(self, value: Any) -> int:
-        """Give up the copy of a JAX array that is passed again, and so is not donated. Gives the bytes saved."""
+        """Drop the copy of a JAX array that is passed again, and so isn't donated. Returns the bytes saved."""
         if self._is_constant or not isinstance(value, jax.Array):
             return 0
         self._value, self.is_borrowed, self._is_constant = value, True, True
         return self.size
 
     def forget(self) -> None:
-        """For a value that is too large to keep."""
+        """Drop a value that is too large to keep."""
         self._value = _FORGOTTEN
 
     @property
@@ -158,11 +163,11 @@ class Stored:
         return self._value is _FORGOTTEN or (isinstance(self._value, jax.Array) and self._value.is_deleted())
 
     def get(self) -> Any:
-        """The value as it was passed, to be read."""
+        """The value, on its devices. It must not be donated."""
         return self._value.on_device() if isinstance(self._value, _Offloaded) else self._value
 
     def for_step(self) -> Any:
-        """The same, for a step that may donate it."""
+        """The value, or a copy of it that a step may donate."""
         if self._is_constant or isinstance(self._value, _Offloaded):
             return self.get()
         return copied([self._value])[0]

@@ -1,1 +1,5 @@
-"""Where a watched run went wrong: at a batch, in a leaf that drifted, or with steps that were too large."""
+"""Finds where a watched run began to go wrong: at a batch, in a leaf that drifted, or with steps that were too large.
+
+`investigation.py` makes the report, and `search.py` tries the kinds of origin in turn. All of them experiment on a
+`HistoryReplay`. A batch or an example is called *guilty* once a replay without it has been healthy.
+"""

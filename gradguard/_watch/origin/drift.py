@@ -1,4 +1,8 @@
-"""A leaf that moved, a little at each step, to where the step fails."""
+"""Finds a leaf of the state that moved, a little at each step, to where the step fails: a scale that creeps below 0.
+
+A leaf is suspected if the failing step is finite with that leaf *put back* to its value in an earlier snapshot. Then
+the entry to blame is looked for, and its trajectory must turn out to be gradual.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,94 +12,101 @@ import numpy as np
 
 from ..._jax.arrays import is_inexact
 from ..._jaxpr.finiteness import to_host
-from ..._report.evidence.origin import Course, Drift
+from ..._report.evidence.origin import Drift, Trajectory
 from ..history.stored import placed_like
+from .earlier_batch import OUTLIER_RATIO
+from .history_replay import HistoryReplay, State
 from .instability import last_ordinary_step
-from .kicks import LEAP
-from .rerun import Rerun, State
 from .subsets import all_guilty, smallest_passing
 
-MIN_STEPS = 5  # fewer are a jump
-MAX_STRIDE = 0.25  # of the whole way, for any one step
-LAST_STEPS = 3  # close to a pole the gradient is huge, and these may throw an entry far past it
-MAX_LEAVES, MAX_ENTRIES = 6, 4  # that are looked for, in all and in each leaf
-MAX_SEARCHED_SIZE = 1 << 20  # a larger leaf isn't copied for each try
-# A run that has only just got past a limit is cured by putting back almost anything. So a drift must also make the
-# earlier state fail, when it is carried on to this many times its length. Otherwise it was a small part of the way.
+MIN_STEPS = 5  # a move in fewer steps is a jump, and no drift
+MAX_STRIDE = 0.25  # the largest share of the whole move that one step may make
+LAST_STEPS = 3  # near a singularity the gradient is huge, so the last few steps may throw an entry far past it
+MAX_LEAVES, MAX_ENTRIES = 6, 4  # the most leaves to blame, and the most entries in each
+MAX_SEARCHED_SIZE = 1 << 20  # the entries of a larger leaf aren't searched, since each try copies it
+# A run that has only just crossed a limit is cured by putting back almost anything. So a drift must also make the
+# earlier state fail by itself, at the latest when it is extended by this many times its length.
 ENTRY_REACH, LEAF_REACH = 3, 2
-SWEPT = 1000  # times its earlier speed, or its size
+SWEPT_RATIO = 1000  # see `_is_swept_along`
 
 
-class _Entry(NamedTuple):
-    """`is_alone` is false if it only stands for a leaf that has moved as a whole."""
+class _DriftingEntry(NamedTuple):
+    """One entry of a leaf. `is_alone` is false if the leaf moved as a whole, and this entry just moved furthest."""
 
     leaf: int
     element: tuple[int, ...]
     is_alone: bool
 
 
-def drift(rerun: Rerun, index: int, failing: State) -> Drift | None:
-    """The leaves that make the step at `index` finite when they are put back, if they came a long way by degrees."""
-    start = rerun.beginning(index)
-    # The less has to be undone, the more it says. At the start of a run, any leaf that is put back may be a cure.
-    for earlier in sorted((i for i in rerun.past.snapshots if start <= i <= index - MIN_STEPS), reverse=True):
-        before = [leaf.get() for leaf in rerun.past.snapshots[earlier]]
-        if leaves := _curing_leaves(rerun, index, failing, before):
+def drift(replay: HistoryReplay, index: int, failing: State) -> Drift | None:
+    """The drift that made the step at `index` fail on the state `failing`, if there is one."""
+    start = replay.beginning(index)
+    # The latest snapshot is tried first. Going back to the start of a run proves less, since almost any leaf that is
+    # put back that far may be a cure.
+    for earlier in sorted((i for i in replay.past.snapshots if start <= i <= index - MIN_STEPS), reverse=True):
+        before = [leaf.get() for leaf in replay.past.snapshots[earlier]]
+        if leaves := _curing_leaves(replay, index, failing, before):
             break
     else:
         return None
 
-    healthy = _put_back(failing, before, leaves) if rerun.effect(index, before).has_failed else before
-    found = (_guilty_entry(rerun, index, failing, before, healthy, leaves, leaf) for leaf in leaves)
+    healthy = _put_back(failing, before, leaves) if replay.effect(index, before).has_failed else before
+    found = (_guilty_entry(replay, index, failing, before, healthy, leaves, leaf) for leaf in leaves)
     if not (entries := [entry for entry in found if entry]):
         return None
-    values = np.array([_values(state, entries) for state in rerun.states(start, index)])
-    steps = [entry.number for entry in rerun.entries[start : index + 1]]
-    names, ranked = rerun.entries[index].inputs.state_names, []
-    last_ordinary = last_ordinary_step(rerun, index)
-    for entry, column in zip(entries, values.T.tolist()):
-        course = Course(names[entry.leaf], entry.element, steps, column, entry.is_alone)
-        course = _from_its_start(course, _first_value(rerun, entry))
-        if _is_swept_along(course, last_ordinary):
+    state, values = replay.state_before(start), []
+    for i in range(start, index + 1):
+        values.append([_value(state[entry.leaf], entry.element) for entry in entries])
+        if i < index:
+            state = replay.advance(i, state)
+    del state  # later replays need the memory
+    steps = [record.number for record in replay.records[start : index + 1]]
+    names, ranked = replay.records[index].inputs.state_names, []
+    last_ordinary = last_ordinary_step(replay, index)
+    for entry, column in zip(entries, map(list, zip(*values))):
+        trajectory = Trajectory(names[entry.leaf], entry.element, steps, column, entry.is_alone)
+        trajectory = _from_its_start(trajectory, replay, entry.leaf)
+        if _is_swept_along(trajectory, last_ordinary):
             continue
-        if not _is_gradual(course):
-            course = _until_thrown(course)
-            if course is None or not _is_thrown_only_from_there(rerun, course, entry.leaf, before[entry.leaf]):
+        if not _is_gradual(trajectory):
+            trajectory = _until_thrown(trajectory)
+            if trajectory is None or not _is_thrown_only_from_there(replay, trajectory, entry.leaf, before[entry.leaf]):
                 continue
         was, now = column[earlier - start], column[-1]
-        ranked.append((abs(now - was) / (abs(now) + abs(was) or 1), course))
+        ranked.append((abs(now - was) / (abs(now) + abs(was) or 1), trajectory))
     if not ranked:
         return None
     ranked.sort(key=lambda pair: -pair[0])
-    return Drift([course for _, course in ranked], rerun.entries[earlier].number)
+    return Drift([trajectory for _, trajectory in ranked], replay.records[earlier].number)
 
 
 def _put_back(failing: State, before: State, leaves: Sequence[int]) -> State:
     return [before[i] if i in leaves else leaf for i, leaf in enumerate(failing)]
 
 
-def _curing_leaves(rerun: Rerun, index: int, failing: State, before: State) -> list[int]:
+def _curing_leaves(replay: HistoryReplay, index: int, failing: State, before: State) -> list[int]:
     floats = [i for i, leaf in enumerate(failing) if is_inexact(leaf) and leaf.size]
-    cures = lambda leaves: not rerun.effect(index, _put_back(failing, before, leaves)).has_failed
+    cures = lambda leaves: not replay.effect(index, _put_back(failing, before, leaves)).has_failed
     return all_guilty(floats, cures, MAX_LEAVES)[0]
 
 
 def _guilty_entry(
-    rerun: Rerun, index: int, failing: State, before: State, healthy: State, leaves: list[int], leaf: int
-) -> _Entry | None:
-    """One that has to be put back or, if many do, the one that has moved furthest. None if the leaf did little.
+    replay: HistoryReplay, index: int, failing: State, before: State, healthy: State, leaves: list[int], leaf: int
+) -> _DriftingEntry | None:
+    """The entry of `leaf` that has to be put back or, if many do, the one that has moved furthest.
 
-    `healthy` is a state without the drift, on which the step is finite.
+    None if the leaf's drift by itself does no harm to `healthy`, which is an undrifted state on which the step is
+    finite.
     """
     now, was = to_host(failing[leaf]), to_host(before[leaf])
     with np.errstate(invalid="ignore"):
         order = np.argsort(-np.nan_to_num(np.abs(now - was)).ravel(), kind="stable")[:MAX_SEARCHED_SIZE].tolist()
     # Other leaves are put back too, if this one is no cure by itself.
-    is_enough = not rerun.effect(index, _put_back(failing, before, [leaf])).has_failed
+    is_enough = not replay.effect(index, _put_back(failing, before, [leaf])).has_failed
     base = failing if is_enough else _put_back(failing, before, leaves)
 
     def fails(state: State, entries: np.ndarray) -> bool:
-        return rerun.effect(index, [*state[:leaf], placed_like(entries, failing[leaf]), *state[leaf + 1 :]]).has_failed
+        return replay.effect(index, [*state[:leaf], placed_like(entries, failing[leaf]), *state[leaf + 1 :]]).has_failed
 
     def cures(chosen: list[int]) -> bool:
         entries = np.array(now)
@@ -112,8 +123,12 @@ def _guilty_entry(
     found = smallest_passing(order, cures, MAX_ENTRIES) if 1 < now.size <= MAX_SEARCHED_SIZE else order[:1]
     element = lambda flat: tuple(map(int, np.unravel_index(flat, now.shape)))
     if found and is_enough_by_itself(found, ENTRY_REACH):
-        return _Entry(leaf, element(min(found, key=order.index)), is_alone=True)
-    return _Entry(leaf, element(order[0]), is_alone=False) if is_enough_by_itself(slice(None), LEAF_REACH) else None
+        return _DriftingEntry(leaf, element(min(found, key=order.index)), is_alone=True)
+    return (
+        _DriftingEntry(leaf, element(order[0]), is_alone=False)
+        if is_enough_by_itself(slice(None), LEAF_REACH)
+        else None
+    )
 
 
 def _value(leaf: Any, element: tuple[int, ...]) -> float:
@@ -122,33 +137,25 @@ def _value(leaf: Any, element: tuple[int, ...]) -> float:
     return float(abs(value) if np.iscomplexobj(value) else value)
 
 
-def _values(state: State, entries: Sequence[_Entry]) -> list[float]:
-    return [_value(state[entry.leaf], entry.element) for entry in entries]
-
-
-def _first_value(rerun: Rerun, entry: _Entry) -> tuple[int, float] | None:
-    first = rerun.past.first_state
-    return None if first is None else (rerun.past.first_step, _value(first[entry.leaf].get(), entry.element))
-
-
-def _from_its_start(course: Course, first: tuple[int, float] | None) -> Course:
-    """A course from where it was furthest from its end. That may be the start of the run, before the history."""
-    steps, values = list(course.steps), list(course.values)
-    if first and first[0] < steps[0]:
-        steps, values = [first[0], *steps], [first[1], *values]
+def _from_its_start(trajectory: Trajectory, replay: HistoryReplay, leaf: int) -> Trajectory:
+    """Cut a trajectory so that it starts where it was furthest from its end. That may be the run's first state."""
+    steps, values = list(trajectory.steps), list(trajectory.values)
+    if replay.past.first_state is not None and replay.past.first_step < steps[0]:
+        steps.insert(0, replay.past.first_step)
+        values.insert(0, _value(replay.past.first_state[leaf].get(), trajectory.element))
     settled = values[: max(len(values) - LAST_STEPS, 1)]
     start = int(np.argmax(np.abs(np.array(settled) - settled[-1])))
-    return course._replace(steps=steps[start:], values=values[start:])
+    return trajectory._replace(steps=steps[start:], values=values[start:])
 
 
-def _is_gradual(course: Course) -> bool:
-    values = np.array(course.values)
+def _is_gradual(trajectory: Trajectory) -> bool:
+    values = np.array(trajectory.values)
     if len(values) <= MIN_STEPS or not np.isfinite(values).all():
         return False
-    strides = np.abs(np.diff(values)) / np.diff(course.steps)
+    strides = np.abs(np.diff(values)) / np.diff(trajectory.steps)
     if strides.max() <= MAX_STRIDE * abs(values[-1] - values[0]):
         return True
-    # It may also have crept up to 0, and been thrown from there.
+    # It may also have crept towards 0, and been thrown from there in the last steps.
     for end in range(len(values) - 2, max(len(values) - 2 - LAST_STEPS, MIN_STEPS), -1):
         is_near_zero = abs(values[end]) < MAX_STRIDE * abs(values[0])
         if is_near_zero and strides[:end].max() <= MAX_STRIDE * abs(values[end] - values[0]):
@@ -156,32 +163,39 @@ def _is_gradual(course: Course) -> bool:
     return False
 
 
-def _is_swept_along(course: Course, last_ordinary: int | None) -> bool:
-    """Whether an entry got going only once the loss had blown up. Momentum then carries it on, quite smoothly."""
-    if last_ordinary is None or course.steps[-1] - last_ordinary <= LAST_STEPS + 1:
+def _is_swept_along(trajectory: Trajectory, last_ordinary: int | None) -> bool:
+    """Whether an entry took off only once the loss had blown up, and so is an effect and not the cause.
+
+    Momentum makes such a move look gradual. But it is then `SWEPT_RATIO` times as fast, or as large, as before.
+    """
+    if last_ordinary is None or trajectory.steps[-1] - last_ordinary <= LAST_STEPS + 1:
         return False
-    if last_ordinary <= course.steps[0]:
-        return abs(course.values[-1]) > SWEPT * max(abs(course.values[0]), 1)
-    value = np.interp(last_ordinary, course.steps, course.values)
-    speed_before = abs(value - course.values[0]) / (last_ordinary - course.steps[0])
-    return bool(abs(course.values[-1] - value) / (course.steps[-1] - last_ordinary) > SWEPT * speed_before)
+    if last_ordinary <= trajectory.steps[0]:
+        return abs(trajectory.values[-1]) > SWEPT_RATIO * max(abs(trajectory.values[0]), 1)
+    value = np.interp(last_ordinary, trajectory.steps, trajectory.values)
+    speed_before = abs(value - trajectory.values[0]) / (last_ordinary - trajectory.steps[0])
+    return bool(
+        abs(trajectory.values[-1] - value) / (trajectory.steps[-1] - last_ordinary) > SWEPT_RATIO * speed_before
+    )
 
 
-def _until_thrown(course: Course) -> Course | None:
-    """The course of an entry that crept up to a limit, such as a solver's, where a huge gradient threw it far off."""
-    if not course.is_alone:
+def _until_thrown(trajectory: Trajectory) -> Trajectory | None:
+    """The gradual part of a trajectory that crept up to a limit, such as a solver's, where a huge gradient threw it."""
+    if not trajectory.is_alone:
         return None
-    for end in range(len(course.values) - 1, max(len(course.values) - 1 - LAST_STEPS, MIN_STEPS), -1):
-        crept = course._replace(steps=course.steps[:end], values=course.values[:end], thrown_to=course.values[-1])
+    for end in range(len(trajectory.values) - 1, max(len(trajectory.values) - 1 - LAST_STEPS, MIN_STEPS), -1):
+        crept = trajectory._replace(
+            steps=trajectory.steps[:end], values=trajectory.values[:end], thrown_to=trajectory.values[-1]
+        )
         if _is_gradual(crept):
             return crept
     return None
 
 
-def _is_thrown_only_from_there(rerun: Rerun, course: Course, leaf: int, earlier: Any) -> bool:
-    """If the step also throws the leaf from its `earlier` value, the way that it had come is not the cause."""
-    index = rerun.index_of(course.steps[-1])
-    state = rerun.state_before(index)
-    throw = rerun.effect(index, state).changes[leaf]
+def _is_thrown_only_from_there(replay: HistoryReplay, trajectory: Trajectory, leaf: int, earlier: Any) -> bool:
+    """False if the step also throws the leaf from its `earlier` value. Then the drift is not the cause."""
+    index = replay.index_of(trajectory.steps[-1])
+    state = replay.state_before(index)
+    throw = replay.effect(index, state).changes[leaf]
     state[leaf] = earlier
-    return bool(rerun.effect(index, state).changes[leaf] < throw / LEAP)
+    return bool(replay.effect(index, state).changes[leaf] < throw / OUTLIER_RATIO)

@@ -5,26 +5,27 @@ only this batch reads. So the batch must also fail on the state that the run beg
 """
 
 from ..._report.evidence.origin import GuiltyBatch, Oddity
-from .batch import stand_ins, with_batch_of
+from .batch import substitutes, with_batch_of
 from .examples import guilty_examples
-from .rerun import Data, Rerun, State
+from .history_replay import Data, HistoryReplay, State
 
-TRIES = 4  # for an ordinary batch, since the neighbours of a corrupt one may be corrupt too
+TRIES = 4  # batches that are tried as an ordinary one, since the neighbours of a corrupt batch may be corrupt too
 
 
 class FailingBatch:
-    """The batch of the step at `index`, which fails on `state`."""
+    """Tests of the batch of the step at `index`, which fails on `state`."""
 
-    def __init__(self, rerun: Rerun, index: int, state: State) -> None:
-        self._rerun, self._index, self._state = rerun, index, state
-        own = rerun.entries[index]
-        others = (with_batch_of(own, rerun.entries[i]) for i in stand_ins(rerun.entries, index)[:TRIES])
+    def __init__(self, replay: HistoryReplay, index: int, state: State) -> None:
+        self._rerun, self._index, self._state = replay, index, state
+        own = replay.records[index]
+        others = (with_batch_of(own, replay.records[i]) for i in substitutes(replay.records, index)[:TRIES])
         self._ordinary = next((data for data in others if not self._fails(data)), None)
 
     def _fails(self, data: Data | None, state: State | None = None) -> bool:
         return self._rerun.effect(self._index, state or self._state, data).has_failed
 
     def if_it_always_fails(self) -> GuiltyBatch | None:
+        """Blame the batch if it fails on the run's first state too, where an ordinary batch doesn't."""
         first = self._rerun.past.first_state
         if self._ordinary is None or first is None:
             return None
@@ -32,10 +33,11 @@ class FailingBatch:
         return self._blamed() if self._fails(None, state) and not self._fails(self._ordinary, state) else None
 
     def if_it_is_corrupt(self) -> GuiltyBatch | None:
+        """Blame the batch if one of its entries clearly stands out."""
         if self._ordinary is None:
             return None
         origin = self._blamed()
-        return origin if origin.feature and origin.feature.oddity > Oddity.JUST_OUTSIDE else None
+        return origin if origin.odd_entry and origin.odd_entry.oddity > Oddity.JUST_OUTSIDE else None
 
     def _blamed(self) -> GuiltyBatch:
         assert self._ordinary is not None

@@ -1,67 +1,75 @@
-"""Steps that are too large: the loss grows from step to step, and with smaller updates it doesn't."""
+"""Finds that the learning rate is too high: the loss grows from step to step, and with smaller updates it doesn't.
+
+The *level* of a step is its loss or, if it returns none, the largest magnitude in its parameters.
+"""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
 from ..._report.evidence.origin import Instability
+from ..history.readings import StepSummary
 from ..history.stored import copied
-from .rerun import Rerun
+from .history_replay import HistoryReplay
 
-FACTORS = (0.5, 0.25, 0.1, 0.03, 0.01, 0.003, 0.001)
-TIMID = 0.1  # below this, updates may cure anything by doing nothing, so they must be seen to lower the loss
-WINDOW, SMOOTHING = 20, 5  # steps: of the losses that count as ordinary, and of the median that finds the lowest
+FACTORS = (0.5, 0.25, 0.1, 0.03, 0.01, 0.003, 0.001)  # the updates are scaled by each in turn
+TINY_FACTOR = 0.1  # smaller updates may avoid any failure by doing nothing, so they must also lower the loss
+# The lowest level is found with a running median over `SMOOTHING` steps. The `WINDOW` steps before it are ordinary.
+WINDOW, SMOOTHING = 20, 5
 HEADROOM = 3  # a loss is high once it is this many times the largest ordinary one
 GROWTH = 10  # it has blown up once it is this many times that again
-LEAD = 10  # steps before the loss shows it, the oscillation is already growing
+LEAD = 10  # an oscillation is already growing this many steps before the loss shows it
 
 
-def instability(rerun: Rerun, index: int, parameters: Sequence[int]) -> Instability | None:
-    """For trouble at the step `index`. `parameters` are the leaves that the loss is computed from."""
-    start = rerun.beginning(index)
-    readings = [entry.reading for entry in rerun.entries[start : index + 1]]
-    has_loss = all(reading.loss is not None for reading in readings)
-    levels = np.array([_level(reading, parameters, has_loss) for reading in readings])
+def instability(replay: HistoryReplay, index: int, parameters: Sequence[int]) -> Instability | None:
+    """The instability that led up to the step at `index`, if any. `parameters` are the leaves that the loss reads."""
+    start = replay.beginning(index)
+    summaries = [record.summary for record in replay.records[start : index + 1]]
+    has_loss = all(summary.loss is not None for summary in summaries)
+    levels = np.array([_level(summary, parameters, has_loss) for summary in summaries])
     if (found := _growth(levels)) is None:
         return None
     onset, high = found
 
     first = start + max(onset - LEAD, 0)
-    detour = rerun.detour(first)
-    last = _last_step(detour, index)
-    if detour is not rerun and _is_cured(detour, first, last, 1.0, parameters, high, has_loss):
-        return None  # the cure was to leave out what the caller did between the steps
+    diverged = replay.diverging_at(first)
+    last = _last_step(diverged, index)
+    if diverged is not replay and _is_cured(diverged, first, last, 1.0, parameters, high, has_loss):
+        return None  # just leaving out the caller's edits is a cure, so a smaller factor would prove nothing
     for factor in FACTORS:
-        if _is_cured(detour, first, last, factor, parameters, high, has_loss):
-            finite = [reading for reading in readings if np.isfinite(reading.sizes[list(parameters)]).all()] or readings
-            growth = finite[-1].sizes / np.maximum(readings[onset].sizes, np.finfo(np.float32).tiny)
-            names = rerun.entries[index].inputs.state_names
+        if _is_cured(diverged, first, last, factor, parameters, high, has_loss):
+            finite = [
+                summary for summary in summaries if np.isfinite(summary.sizes[list(parameters)]).all()
+            ] or summaries
+            growth = finite[-1].sizes / np.maximum(summaries[onset].sizes, np.finfo(np.float32).tiny)
+            names = replay.records[index].inputs.state_names
             return Instability(
-                step=rerun.entries[start + onset].number,
+                step=replay.records[start + onset].number,
                 losses=(float(levels[onset]), float(levels[np.isfinite(levels)].max())) if has_loss else None,
                 factor=factor,
-                replayed=(rerun.entries[first].number, rerun.entries[last].number),
+                replayed=(replay.records[first].number, replay.records[last].number),
                 leaves=[names[i] for i in sorted(parameters, key=lambda i: -growth[i]) if growth[i] > HEADROOM],
             )
     return None
 
 
-def last_ordinary_step(rerun: Rerun, index: int) -> int | None:
+def last_ordinary_step(replay: HistoryReplay, index: int) -> int | None:
     """If the loss had blown up before the step at `index`, the number of the last step at which it hadn't."""
-    losses = [entry.reading.loss for entry in rerun.entries[: index + 1]]
+    losses = [record.summary.loss for record in replay.records[: index + 1]]
     found = None if None in losses else _growth(np.array(losses))
-    return None if found is None else rerun.entries[found[0]].number
+    return None if found is None else replay.records[found[0]].number
 
 
-def _level(reading: Any, parameters: Sequence[int], has_loss: bool) -> float:
-    return reading.loss if has_loss else float(np.max(reading.sizes[list(parameters)], initial=0))
+def _level(summary: StepSummary, parameters: Sequence[int], has_loss: bool) -> float:
+    if has_loss and summary.loss is not None:
+        return summary.loss
+    return float(np.max(summary.sizes[list(parameters)], initial=0))
 
 
 def _growth(levels: np.ndarray) -> tuple[int, float] | None:
-    """The last step at which a level that has blown up was ordinary, and the level above which it is high."""
+    """If the level has blown up: the last step at which it was ordinary, and the threshold for a high level."""
     finite = np.flatnonzero(np.isfinite(levels))
     if len(finite) < 2:
         return None
@@ -77,10 +85,10 @@ def _growth(levels: np.ndarray) -> tuple[int, float] | None:
     return int(finite[onset]), high
 
 
-def _last_step(rerun: Rerun, index: int) -> int:
-    """The steps after the trouble are replayed too, so that putting it off doesn't pass for a cure."""
+def _last_step(replay: HistoryReplay, index: int) -> int:
+    """How far to replay. Later steps are included, so that a failure that is only put off doesn't pass for a cure."""
     last = index
-    while last + 1 < len(rerun.entries) and not rerun.entries[last + 1].edits:
+    while last + 1 < len(replay.records) and not replay.records[last + 1].edits:
         last += 1
     return last
 
@@ -91,21 +99,24 @@ def _part_way(old: list[jax.Array], new: list[jax.Array], factor: float) -> list
 
 
 def _is_cured(
-    rerun: Rerun, first: int, last: int, factor: float, parameters: Sequence[int], high: float, has_loss: bool
+    replay: HistoryReplay, first: int, last: int, factor: float, parameters: Sequence[int], high: float, has_loss: bool
 ) -> bool:
-    """Only the parameters' updates are scaled, and not the moments', which is what a learning rate does."""
-    state, levels = rerun.state_before(first), []
-    must_descend = has_loss and factor < TIMID
-    at_first = rerun.effect(last, state).reading.loss if must_descend else math.inf
+    """Whether the steps from `first` to `last` end below `high`, with their updates scaled by `factor`.
+
+    As with a lower learning rate, only the parameters' updates are scaled, and not those of the optimizer's moments.
+    """
+    state, levels = replay.state_before(first), []
+    must_descend = has_loss and factor < TINY_FACTOR
+    at_first = replay.effect(last, state).summary.loss if must_descend else math.inf
     for i in range(first, last + 1):
         old = copied([state[k] for k in parameters])
-        state, measured = rerun.step(i, state)
-        reading = rerun.reading(measured)
-        if reading.bad(rerun.past.allowed):
+        state, measured = replay.step(i, state)
+        summary = replay.summary(measured)
+        if summary.bad(replay.past.allowed):
             return False
-        levels.append(_level(reading, parameters, has_loss))
+        levels.append(_level(summary, parameters, has_loss))
         for k, leaf in zip(parameters, _part_way(old, [state[k] for k in parameters], factor)):
             state[k] = leaf
         if i < last:
-            state = rerun.edited(i + 1, state)
+            state = replay.edited(i + 1, state)
     return max(levels[-2:]) <= high and levels[-1] < (at_first or math.inf)

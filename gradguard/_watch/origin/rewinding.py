@@ -1,4 +1,8 @@
-"""Whether taking the steps after a guilty batch again gives just what a run without that batch would have."""
+"""Decides whether a run can be rewound.
+
+It can if taking the steps after the guilty batch again gives just what a run without that batch would have. The
+caller's loop is not run again, so anything that it may have done in reaction to the damage is an obstacle.
+"""
 
 import itertools
 from collections import defaultdict
@@ -9,103 +13,111 @@ import jax.numpy as jnp
 from ..._jax.arrays import is_key
 from ..._jaxpr.finiteness import FINITE, to_host, worst
 from ..._report.evidence.origin import Recovery
-from ..history.flat import is_real
-from ..history.journal import Entry
-from .rerun import Rerun
-from .search import differ_by_rounding
+from ..history.flat import is_real_float
+from ..history.step_history import StepRecord
+from .history_replay import HistoryReplay
+from .search import agree_up_to_rounding
 
-LASTING = 4  # steps in a row
-COURSE, SWERVE = 16, 4  # a schedule moves by no more than this many times what it has in so many earlier steps
+LASTING = 4  # an argument that is non-finite in more steps in a row than this has gone bad for good
+SCHEDULE_STEPS, SCHEDULE_JUMP = (
+    16,
+    4,
+    # A number that follows a schedule changes by at most `SCHEDULE_JUMP` times its largest change in the last
+    # `SCHEDULE_STEPS` steps.
+)
 
 
-def obstacle(rerun: Rerun, guilty: int) -> Recovery | None:
-    """What stands in the way of a rewind to the step at this index."""
-    later = rerun.entries[guilty:]
-    if any(leaf.is_lost for entry in later for leaf in [*entry.data, *entry.edits.values()]):
+def obstacle(replay: HistoryReplay, guilty: int) -> Recovery | None:
+    """Why the run can't be rewound to the step at the index `guilty`. None if it can."""
+    later = replay.records[guilty:]
+    if any(leaf.is_lost for record in later for leaf in [*record.data, *record.edits.values()]):
         return Recovery.NOT_KEPT
-    if _python_has_a_say(rerun.entries[max(guilty - 1, 0) :]):
+    if _python_might_differ(replay.records[max(guilty - 1, 0) :]):
         return Recovery.PYTHON
-    if rerun.detour(guilty) is not rerun or any(entry.is_restart for entry in later[1:]):
+    is_replaced = replay.diverging_at(guilty) is not replay or any(record.is_restart for record in later[1:])
+    if is_replaced or _edits_what_the_step_advances(replay, guilty):
         return Recovery.STATE_REPLACED
-    if _edits_what_the_step_advances(rerun, guilty):
-        return Recovery.STATE_REPLACED
-    if _feeds_on_the_damage(later):
+    if _has_spoiled_argument(later):
         return Recovery.SPOILED_ARGUMENT
-    if any(entry.follows_a_read for entry in later[1:]) and _has_reacted(rerun.entries, guilty):
+    if any(record.follows_a_read for record in later[1:]) and _has_reacted(replay.records, guilty):
         return Recovery.LOOP_REACTED
     # The last steps that were finite in the run show whether a replay computes what the run did.
-    for index in range(max(guilty - 1, rerun.beginning(guilty)), guilty + 1):
-        if not differ_by_rounding(rerun.reading_again(index).values, rerun.entries[index].reading.values):
+    for index in range(max(guilty - 1, replay.beginning(guilty)), guilty + 1):
+        if not agree_up_to_rounding(replay.replayed_summary(index).values, replay.records[index].summary.values):
             return Recovery.UNLIKE_RUN
     return None
 
 
-def _python_has_a_say(entries: list[Entry]) -> bool:
-    """A log shows what Python did in the damaged run. It must have done the same in each step, whatever the state."""
-    first_of_its_types: dict[object, Entry] = {}
-    for entry in entries:
-        if (program := entry.program) is None:
+def _python_might_differ(records: list[StepRecord]) -> bool:
+    """Whether the Python code of a step that isn't jitted might have done something else with another state.
+
+    Its log only shows what it did in the damaged run. That is trusted if it was the same in each step.
+    """
+    first_of_its_types: dict[object, StepRecord] = {}
+    for record in records:
+        if (program := record.program) is None:
             continue
-        count = len(entry.inputs.data)
-        first = first_of_its_types.setdefault((entry.inputs, *(leaf.type for leaf in entry.data[:count])), entry)
+        count = len(record.inputs.data)
+        first = first_of_its_types.setdefault((record.inputs, *(leaf.type for leaf in record.data[:count])), record)
         if program.reads_state or program.makes_state or program is not first.program:
             return True
-        for k, (own, earlier) in enumerate(zip(entry.data[count:], first.data[count:])):
-            if own is not earlier and not (k in entry.passed and k in first.passed):
+        for k, (own, earlier) in enumerate(zip(record.data[count:], first.data[count:])):
+            if own is not earlier and not (k in record.passed and k in first.passed):
                 return True
     return False
 
 
-def _edits_what_the_step_advances(rerun: Rerun, guilty: int) -> bool:
-    """Whether the loop has replaced a key or a counter that the step moves on too, and so made it from the step's."""
+def _edits_what_the_step_advances(replay: HistoryReplay, guilty: int) -> bool:
+    """Whether the loop has replaced a key or a counter that the step advances too, and so made it from the step's."""
     edited = {
-        i for entry in rerun.entries[guilty + 1 :] for i, leaf in entry.edits.items() if _is_key_or_count(leaf.get())
+        i for record in replay.records[guilty + 1 :] for i, leaf in record.edits.items() if _is_key_or_count(leaf.get())
     }
     if not edited:
         return False
-    before = rerun.state_before(guilty)
-    after, _ = rerun.attempt(guilty, before)
+    before = replay.state_before(guilty)
+    after, _ = replay.attempt(guilty, before)
     return any(not jnp.array_equal(before[i], after[i]) for i in edited)
 
 
 def _is_key_or_count(value: Any) -> bool:
-    """A count that is set to 0 is the same in any run."""
-    return is_key(value) or (not is_real(value) and bool(to_host(value).any()))
+    """A count that is reset to 0 is left out, since it is the same in any run."""
+    return is_key(value) or (not is_real_float(value) and bool(to_host(value).any()))
 
 
-def _has_reacted(entries: list[Entry], guilty: int) -> bool:
-    """Whether a number that the loop passes, such as a learning rate, has left its course after the guilty batch."""
-    courses: dict[tuple[bool, int], list[tuple[int, float]]] = defaultdict(list)
-    for index, entry in enumerate(entries[max(guilty - COURSE, 0) :], max(guilty - COURSE, 0)):
-        for is_edit, leaves in ((False, enumerate(entry.data)), (True, entry.edits.items())):
+def _has_reacted(records: list[StepRecord], guilty: int) -> bool:
+    """Whether a scalar that the loop passes, such as a learning rate, has left its schedule after the guilty batch."""
+    scalars: dict[tuple[bool, int], list[tuple[int, float]]] = defaultdict(list)
+    for index, record in enumerate(records[max(guilty - SCHEDULE_STEPS, 0) :], max(guilty - SCHEDULE_STEPS, 0)):
+        for is_edit, leaves in ((False, enumerate(record.data)), (True, record.edits.items())):
             for i, leaf in leaves:
-                if leaf.type[0] == () and not leaf.is_lost and is_real(value := leaf.get()):
-                    courses[is_edit, i].append((index, float(to_host(value))))
-    for (is_edit, _), course in courses.items():
-        moves = [(index > guilty, abs(new - old)) for (_, old), (index, new) in itertools.pairwise(course)]
-        earlier, later = (
-            max((move for is_late, move in moves if is_late == side), default=0) for side in (False, True)
-        )
-        is_new_edit = is_edit and course[0][0] > guilty and course[0][1] != 0
-        if is_new_edit or later > SWERVE * earlier:
+                if leaf.type[0] == () and not leaf.is_lost and is_real_float(value := leaf.get()):
+                    scalars[is_edit, i].append((index, float(to_host(value))))
+    for (is_edit, _), values in scalars.items():
+        moves = [(index, abs(new - old)) for (_, old), (index, new) in itertools.pairwise(values)]
+        earlier = max((move for index, move in moves if index <= guilty), default=0)
+        later = max((move for index, move in moves if index > guilty), default=0)
+        is_new_edit = is_edit and values[0][0] > guilty and values[0][1] != 0
+        if is_new_edit or later > SCHEDULE_JUMP * earlier:
             return True
     return False
 
 
-def _feeds_on_the_damage(entries: list[Entry]) -> bool:
-    """Whether the loop seems to make an argument from a damaged state, as with another network or an agent's rollouts.
+def _has_spoiled_argument(records: list[StepRecord]) -> bool:
+    """Whether the loop seems to make an argument from a damaged state, such as another network or an agent's rollouts.
 
-    Such an argument goes bad and stays so. Leaving out those steps would drop healthy batches, and cure nothing.
+    Such an argument becomes non-finite and stays so. Leaving out those steps would drop healthy batches, and cure
+    nothing.
     """
-    guilty, latest = entries[0], entries[-1]
-    if len(entries) == 1 or not all(entry.is_like(guilty) for entry in entries):
+    guilty, latest = records[0], records[-1]
+    if len(records) == 1 or not all(record.is_like(guilty) for record in records):
         return False
-    is_bad = lambda entry, i: worst(entry.data[i].get()) != FINITE
+    is_bad = lambda record, i: worst(record.data[i].get()) != FINITE
     varying = [i for i, leaf in enumerate(latest.data) if leaf is not guilty.data[i]]
     bad = [i for i in varying if is_bad(latest, i)]
     if not all(is_bad(guilty, i) for i in bad):
         return True
-    # It may also have come from a state that another step has damaged. A loader's bad batches are mostly NumPy's.
+    # An argument that was bad from the guilty step on may come from a state that another step has damaged. Only JAX
+    # arrays are suspected of that, since a loader's bad batches are mostly NumPy's.
     from_jax = [i for i in bad if latest.data[i].is_from_jax]
-    has_lasted = any(all(is_bad(entry, i) for entry in entries) for i in from_jax)
-    return has_lasted and len(entries) > LASTING and len(bad) < len(varying)
+    has_lasted = any(all(is_bad(record, i) for record in records) for i in from_jax)
+    return has_lasted and len(records) > LASTING and len(bad) < len(varying)

@@ -1,4 +1,4 @@
-"""The order in which origins are tried. Each is given only if a replay without it was seen to be healthy."""
+"""Tries the kinds of origin in turn. One is returned only if a replay without it was seen to be healthy."""
 
 import statistics
 
@@ -7,32 +7,33 @@ import numpy as np
 from ..._delivery.deadline import begin_stage
 from ..._diagnose.stages import Stage
 from ..._report.evidence.origin import Disagreement, Drift, Instability, Origin, UnknownOrigin
-from ..history.spikes import Rise
+from ..history.spikes import LossRise
 from ..history.stored import copied
 from .drift import drift
+from .earlier_batch import BASELINE, BatchSearch, OutlierBatch, earlier_batch
 from .failing_batch import FailingBatch
+from .history_replay import HistoryReplay, State
 from .instability import HEADROOM, LEAD, instability
-from .kicks import BASELINE, Suspect, Trouble, earlier_batch
-from .loss import Loss
-from .rerun import Data, Rerun, State
+from .loss_graph import LossGraph
 
-ROUNDING = 1e-2  # a step that is compiled anew may differ by this much, in 16 bits
+ROUNDING = 1e-2  # relative; a 16-bit step that is compiled anew may differ by this much
 
 
-def disagreement(rerun: Rerun, index: int, state: State) -> Disagreement | None:
-    """How reruns of the failing step differ from the run, or from each other."""
-    first, second = (rerun.effect(index, state) for _ in range(2))
+def disagreement(replay: HistoryReplay, index: int, state: State) -> Disagreement | None:
+    """Run the failing step twice more, and say how that differs from the run, or the first time from the second."""
+    first, second = (replay.effect(index, state) for _ in range(2))
     if not first.has_failed or not second.has_failed:
-        return Disagreement.NO_FAULT if _repeats_the_run(rerun, index) else Disagreement.NOT_REPEATED
-    if not differ_by_rounding(first.reading.values, second.reading.values):
+        return Disagreement.NO_FAULT if _repeats_the_run(replay, index) else Disagreement.NOT_REPEATED
+    if not agree_up_to_rounding(first.summary.values, second.summary.values):
         return Disagreement.OTHER_NUMBERS
     return None
 
 
-def differ_by_rounding(first: np.ndarray, second: np.ndarray) -> bool:
-    """A GPU's scatters add in a varying order, so even a healthy one doesn't repeat the last bits of a step.
+def agree_up_to_rounding(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether two summaries of one step differ by no more than rounding explains.
 
-    That order also decides whether an overflow ends as an infinity or as NaN, and what is left of a sum that cancels.
+    A GPU's scatters add in a varying order, so even a healthy GPU doesn't repeat the last bits of a step. That order
+    also decides whether an overflow ends as an infinity or as NaN, and what is left of a sum that cancels.
     """
     is_finite = np.isfinite(first)
     if (is_finite != np.isfinite(second)).any():
@@ -41,88 +42,89 @@ def differ_by_rounding(first: np.ndarray, second: np.ndarray) -> bool:
     return np.allclose(first[is_finite], second[is_finite], ROUNDING, ROUNDING**2 * typical)
 
 
-def _repeats_the_run(rerun: Rerun, index: int) -> bool:
-    """Whether a rerun of a step is sure to be the very computation of the run, on the very same bits."""
-    start = max(i for i in rerun.past.snapshots if i <= index)
-    data = [leaf for entry in rerun.entries[start : index + 1] for leaf in entry.data]
-    if rerun.stepper.has_compiled_anew or rerun.past.refills_buffers or not all(x.is_surely_unchanged for x in data):
+def _repeats_the_run(replay: HistoryReplay, index: int) -> bool:
+    """Whether a replay of a step is sure to use the run's own executable, on exactly the same bits."""
+    start = replay.snapshot_before(index)
+    data = [leaf for record in replay.records[start : index + 1] for leaf in record.data]
+    if replay.runner.has_compiled_anew or replay.past.refills_buffers or not all(x.is_surely_unchanged for x in data):
         return False
     return start == index or np.array_equal(
-        rerun.reading_again(index - 1).values, rerun.entries[index - 1].reading.values, equal_nan=True
+        replay.replayed_summary(index - 1).values, replay.records[index - 1].summary.values, equal_nan=True
     )
 
 
-def origin_of_failure(rerun: Rerun, index: int, failing: State) -> Origin:
-    """For the step at `index`, which isn't finite on the state `failing`."""
+def origin_of_failure(replay: HistoryReplay, index: int, failing: State) -> Origin:
+    """The origin for the step at `index`, whose results aren't finite when it gets the state `failing`."""
 
-    def is_gone(detour: Rerun, state: State, first: Suspect) -> bool:
-        # A run that is only one step further from overflowing is not cured.
-        loss = detour.effect(index, state, _in_its_place(rerun, index, first)).reading.loss
+    def is_cured(diverged: HistoryReplay, state: State, first: OutlierBatch) -> bool:
+        # The loss must be ordinary too. A run that is just one step further from overflowing is not cured.
+        fits = replay.records[index].is_like(replay.records[first.position])
+        loss = diverged.effect(index, state, first.ordinary if fits else None).summary.loss
         high = first.usual.loss + HEADROOM * max(first.usual.margin, abs(first.usual.loss))
-        return not detour.effect(index, state).has_failed and (loss is None or loss <= high)
+        return not diverged.effect(index, state).has_failed and (loss is None or loss <= high)
 
-    start = rerun.beginning(index)
+    start = replay.beginning(index)
     begin_stage(Stage.BATCHES)
-    own_batch = FailingBatch(rerun, index, failing)
+    own_batch = FailingBatch(replay, index, failing)
     found = (
         own_batch.if_it_always_fails()
-        or earlier_batch(rerun, Trouble(start, index, is_gone))
+        or earlier_batch(replay, BatchSearch(start, index, is_cured))
         or own_batch.if_it_is_corrupt()
     )
-    return found or _origin_in_the_state(rerun, index, failing) or UnknownOrigin(rerun.entries[start].number)
+    return found or _origin_in_the_state(replay, index, failing) or UnknownOrigin(replay.records[start].number)
 
 
-def _origin_in_the_state(rerun: Rerun, index: int, failing: State) -> Drift | Instability | None:
-    """Smaller updates also put off a drift, and an unstable run also carries leaves off. What came first decides."""
+def _origin_in_the_state(replay: HistoryReplay, index: int, failing: State) -> Drift | Instability | None:
+    """A drift or an instability. If both are confirmed, the one that began first.
+
+    Each can look like the other: smaller updates also put off a drift, and an unstable run also carries leaves off.
+    """
     begin_stage(Stage.DRIFT)
-    drifted = drift(rerun, index, failing)
+    drifted = drift(replay, index, failing)
     begin_stage(Stage.INSTABILITY)
-    unstable = instability(rerun, index, Loss(rerun, index, failing).parameters)
+    unstable = instability(replay, index, LossGraph(replay, index, failing).parameters)
     if drifted is None or unstable is None:
         return drifted or unstable
-    return drifted if drifted.courses[0].steps[0] < unstable.step else unstable
+    return drifted if drifted.trajectories[0].steps[0] < unstable.step else unstable
 
 
-def _in_its_place(rerun: Rerun, index: int, suspect: Suspect) -> Data | None:
-    """The ordinary batch that stood in for a suspect, if the step at `index` can take it."""
-    return suspect.ordinary if rerun.entries[index].is_like(rerun.entries[suspect.position]) else None
+def origin_of_rise(replay: HistoryReplay, jump: int, last: int, rise: LossRise) -> Origin | None:
+    """The origin for a loss that jumped at the index `jump`. None if there is no sign that the run has come to harm.
 
-
-def origin_of_rise(rerun: Rerun, jump: int, last: int, rise: Rise) -> Origin | None:
-    """For a loss that jumped at the index `jump`. None if there is no sign that the run has come to harm.
-
-    A healthy loss rises too: with new data, a restarted schedule, an opponent that learns. So it takes a guilty batch,
-    or else a loss that is far worse than ever and a state that is to blame for that.
+    A healthy loss rises too: with new data, a restarted schedule, or an opponent that learns. So a rise is reported
+    only if a batch is guilty, or else if the loss is far worse than ever and the state is to blame for that.
     """
     shown_from = last - (last - jump) // 2 + 1
 
-    def is_gone(detour: Rerun, state: State, first: Suspect) -> bool:
+    def is_cured(diverged: HistoryReplay, state: State, first: OutlierBatch) -> bool:
         losses, state = [], copied(state)
         for i in range(shown_from, last + 1):
-            state, measured = detour.step(i, detour.edited(i, state))
-            losses.append(rerun.reading(measured).loss or 0.0)
+            state, measured = diverged.step(i, diverged.edited(i, state))
+            losses.append(replay.summary(measured).loss or 0.0)
         return statistics.median(losses) <= min(rise.limit, (rise.usual + rise.level) / 2)
 
-    start = rerun.beginning(last)
+    start = replay.beginning(last)
     if jump < start:
         return None
     begin_stage(Stage.BATCHES)
-    # Looking further back is for the few rises that are sure to be worth it.
+    # The whole history is searched only for a severe rise, which is rare and worth the time.
     first = start if rise.is_severe else max(start, jump - BASELINE)
-    if found := earlier_batch(
-        rerun, Trouble(first, shown_from, is_gone, later_control=last, is_mild=not rise.is_severe)
-    ):
+    search = BatchSearch(first, shown_from, is_cured, later_control=last, is_mild=not rise.is_severe)
+    if found := earlier_batch(replay, search):
         return found
     if not rise.is_severe:
         return None
 
-    # What isn't trained stays as it is: a counter that a schedule reads, or a target network that has been renewed.
+    # See whether the state from before the rise does better on the later batches. Leaves that aren't trained keep their
+    # later values, such as a counter that a schedule reads, or a target network that has been renewed.
     calm = max(jump - LEAD, start)
-    before, after = rerun.state_before(calm), rerun.state_before(last)
-    is_trained = rerun.effect(calm, before).changes > 0
+    before, after = replay.state_before(calm), replay.state_before(last)
+    is_trained = replay.effect(calm, before).changes > 0
     undamaged = [old if moves else new for old, new, moves in zip(before, after, is_trained)]
-    losses = [rerun.effect(i, undamaged).reading.loss or 0.0 for i in range(jump, last + 1)]
+    losses = [replay.effect(i, undamaged).summary.loss or 0.0 for i in range(jump, last + 1)]
     if not max(losses) < (rise.usual + rise.level) / HEADROOM:  # the new batches are hard for the old state too
         return None
     begin_stage(Stage.INSTABILITY)
-    return instability(rerun, last, Loss(rerun, last, after).parameters) or UnknownOrigin(rerun.entries[start].number)
+    return instability(replay, last, LossGraph(replay, last, after).parameters) or UnknownOrigin(
+        replay.records[start].number
+    )

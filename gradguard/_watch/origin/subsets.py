@@ -1,34 +1,29 @@
-"""Finding the few items that matter among many, by trying them in groups."""
+"""Finds the few items that matter among many, by testing them in groups."""
 
+import bisect
 from collections.abc import Callable, Sequence
 
-Test = Callable[[list[int]], bool]
+SubsetTest = Callable[[list[int]], bool]
 
 
-def smallest_passing(items: Sequence[int], passes: Test, most: int) -> list[int] | None:
-    """Some of the items that pass a test together, and of which none can be spared. None if it takes over `most`.
+def smallest_passing(items: Sequence[int], passes: SubsetTest, most: int) -> list[int] | None:
+    """A subset of the items that passes a test, and from which none can be left out. None if it needs over `most`.
 
-    All of them together must pass. Each one that is found takes as many tries as a binary search does.
+    All the items together must pass. Each one that is found takes a binary search.
     """
     found, rest = [], list(items)
     while rest and not passes(found):
         if len(found) == most:
             return None
-        # The shortest start of the rest that passes ends with an item that is needed.
-        failing, passing = 0, len(rest)
-        while passing - failing > 1:
-            middle = (failing + passing) // 2
-            if passes(found + rest[:middle]):
-                passing = middle
-            else:
-                failing = middle
-        found.append(rest[passing - 1])
-        rest = rest[: passing - 1]
+        # The shortest prefix of the rest that passes ends with an item that is needed.
+        length = bisect.bisect_left(range(len(rest)), True, lo=1, key=lambda n: passes(found + rest[:n]))
+        found.append(rest[length - 1])
+        del rest[length - 1 :]
     return sorted(found)
 
 
-def all_guilty(items: Sequence[int], passes: Test, most: int) -> tuple[list[int], bool]:
-    """The items without which the rest no longer pass a test, up to `most`, and whether that is all of them."""
+def all_guilty(items: Sequence[int], passes: SubsetTest, most: int) -> tuple[list[int], bool]:
+    """Up to `most` items without which the rest don't pass a test, and whether those are all that have to go."""
     found, rest = [], list(items)
     while rest and passes(rest):
         group = smallest_passing(rest, passes, most - len(found))

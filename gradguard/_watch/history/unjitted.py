@@ -1,7 +1,8 @@
-"""A watched step that isn't jitted as a whole. Its Python code may save a checkpoint or draw a batch, so it runs once.
+"""Logs a watched step that isn't jitted as a whole, so that it can be replayed without its Python code.
 
-What JAX computed in it is written down, and a replay runs those operations. Whatever they got besides the step's
-arguments, such as a learning rate from a Python variable, is kept with the step's batch.
+That code may save a checkpoint or draw a batch, so it must run only once. The JAX operations in it are logged, and a
+replay runs those. What they got besides the step's arguments, such as a learning rate from a Python variable, is called
+a *constant* here, and is kept with the step's batch.
 """
 
 from collections import deque
@@ -18,27 +19,28 @@ from ..._calls.operation_log import Apply, OperationLog, as_logged
 from ..._jax import eager
 from ..._jax.arrays import is_inexact
 from . import flat
-from .flat import Flat, Results, Step
-from .roles import Inputs, Outputs
+from .flat import FlatTree, Step, StepResults
+from .roles import InputRoles, OutputRoles
 
-RECENT_PROGRAMS = 8  # a step that is like one of these shares it
-OPERATION_BYTES = 1024
-_OUT_OF_SIGHT = (
+RECENT_PROGRAMS = 8  # a step with the same operations as one of these shares its `LoggedProgram`
+OPERATION_BYTES = 1024  # an estimate of the memory that one logged operation takes
+_NOT_COMPUTED_BY_JAX = (
     "the new {name} comes from NumPy, or from a function that was compiled ahead of time, and so can't be replayed. "
     "Compute it with jax.numpy or jax.jit"
 )
 
 
 @dataclass(frozen=True, eq=False)
-class Program:
-    """What steps with the same operations share.
+class LoggedProgram:
+    """The JAX operations of a step, without the values that they got.
 
     Attributes:
-        constants: The log's numbers for the values that follow a step's arguments in its `data`.
-        results: Which of the step's flat results the log's outputs are: the new state and the losses.
-        kept: The other results that are state, each with the argument that it is unchanged from.
-        reads_state: Python has read a value that comes from the state, such as the loss, and may have acted on it.
-        makes_state: Python has made a part of the new state, as it does for a counter that is an `int`.
+        constants: The numbers by which the log knows the constants.
+        results: For each of the log's outputs, its position in the step's flat results. They are new state and losses.
+        kept: The leaves of the state that the step returns unchanged, as pairs of the result's and argument's
+            positions.
+        reads_state: Python has read a value that depends on the state, such as the loss, and may have acted on it.
+        makes_state: Python has computed a part of the new state, as it does for a counter that is an `int`.
     """
 
     log: OperationLog
@@ -51,27 +53,27 @@ class Program:
     def _all_but_the_log(self) -> tuple[Any, ...]:
         return self.constants, self.results, self.kept, self.reads_state, self.makes_state
 
-    def is_like(self, other: "Program") -> bool:
+    def is_like(self, other: "LoggedProgram") -> bool:
         return self._all_but_the_log() == other._all_but_the_log() and self.log.program == other.log.program
 
     def run(self, leaves: Sequence[Any], apply: Apply = as_logged) -> list[Any]:
-        """From the flat arguments and the constants to the flat results. Those that a watch ignores are None."""
+        """The flat results, from the flat arguments and the constants. Any that is neither state nor loss is None."""
         count = len(leaves) - len(self.constants)
         outs = self.log.replay(leaves[:count], dict(zip(self.constants, leaves[count:])), apply)
         found = dict(zip(self.results, outs)) | {result: leaves[argument] for result, argument in self.kept}
         return [found.get(i) for i in range(max(found, default=-1) + 1)]
 
 
-class Logged(NamedTuple):
-    """One step.
+class LoggedStep(NamedTuple):
+    """The log of one step.
 
     Attributes:
-        passed: For each constant that is just a NumPy array or a number among the arguments, which leaf it is.
-        from_last_step: The constants that the step before has computed. Python has carried them over, as a state.
-        size: The bytes of the program, if it is new.
+        passed: For each constant that equals a NumPy array or a number among the arguments, that argument's position.
+        from_last_step: The constants that the step before had computed. They are state that Python carries over.
+        size: The bytes of the program if it is new, and otherwise 0.
     """
 
-    program: Program
+    program: LoggedProgram
     constants: list[Any]
     passed: dict[int, int]
     from_last_step: set[int]
@@ -79,14 +81,14 @@ class Logged(NamedTuple):
 
 
 class StepLogger:
-    """Call `run`, and then `finish` once the roles of the results are known."""
+    """Logs one step after another. Call `run`, and then `finish` once it is known which results are the new state."""
 
     def __init__(self) -> None:
         self._log = self._last_log = OperationLog()
         self._read: list[jax.Array] = []
-        self._programs: deque[Program] = deque(maxlen=RECENT_PROGRAMS)
+        self._programs: deque[LoggedProgram] = deque(maxlen=RECENT_PROGRAMS)
 
-    def run(self, step: Step, arguments: Flat) -> Results:
+    def run(self, step: Step, arguments: FlatTree) -> StepResults:
         log, read, results = OperationLog(), [], []
 
         def take_step(*_: Any) -> list[Any]:
@@ -98,7 +100,7 @@ class StepLogger:
         self._last_log, self._log, self._read = self._log, log, read
         return results[0]
 
-    def finish(self, arguments: Flat, results: Results, inputs: Inputs, outputs: Outputs) -> Logged:
+    def finish(self, arguments: FlatTree, results: StepResults, inputs: InputRoles, outputs: OutputRoles) -> LoggedStep:
         log, read, self._read = self._log, self._read, []
         given, leaves = arguments.leaves, results.leaves
         from_state = log.downstream(inputs.state)
@@ -115,19 +117,19 @@ class StepLogger:
             if log.number_of(leaves[result]) is None:
                 makes_state = True
                 if is_inexact(leaves[result]) or isinstance(leaves[result], float):
-                    log.give_up(_OUT_OF_SIGHT.format(name=name))
+                    log.give_up(_NOT_COMPUTED_BY_JAX.format(name=name))
         log.set_outputs(list(wanted.values()))
 
         numbers, constants = tuple(log.constants), list(log.constants.values())
         log.forget_constants()
-        new = Program(log, numbers, tuple(wanted), tuple(kept), reads_state, makes_state)
+        new = LoggedProgram(log, numbers, tuple(wanted), tuple(kept), reads_state, makes_state)
         program = next((known for known in self._programs if known.is_like(new)), new)
         if program is new:
             self._programs.appendleft(new)
         pairs = [(k, i) for k in range(len(constants)) for i in inputs.data if not isinstance(given[i], jax.Array)]
         passed = {k: i for k, i in pairs if _is_equal(given[i], constants[k])}
         carried = {k for k, constant in enumerate(constants) if self._last_log.has_computed(constant)}
-        return Logged(program, constants, passed, carried, OPERATION_BYTES * len(log.operations) * (program is new))
+        return LoggedStep(program, constants, passed, carried, OPERATION_BYTES * len(log.operations) * (program is new))
 
 
 def _is_equal(given: Any, constant: Any) -> bool:
@@ -137,7 +139,7 @@ def _is_equal(given: Any, constant: Any) -> bool:
 
 
 def _read_from(result: Any, read: Sequence[jax.Array]) -> Any:
-    """The array behind a result such as `float(loss)`, or else the result itself."""
+    """The JAX array that Python has turned into a result such as `float(loss)`, or else the result itself."""
     if isinstance(result, jax.Array):
         return result
     arrays = (array for array in read if array.shape == np.shape(result) and not array.is_deleted())

@@ -1,4 +1,4 @@
-"""Which of a step's arguments come from a state, and so are no batch."""
+"""Recognises arguments that the loop has made from a step's state. They must not be taken for a batch."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -11,31 +11,34 @@ from ..._jaxpr.finiteness import to_host
 
 Reference = Callable[[], Any]
 
-MIN_ENTRIES, MAX_ENTRIES = 16, 1 << 16  # that are compared
-MIN_CORRELATION = 0.7  # clipping all entries of normal noise leaves 0.8
+MIN_ENTRIES, MAX_ENTRIES = 16, 1 << 16  # for a correlation; smaller arrays say too little
+MIN_CORRELATION = 0.7  # normal noise still has a correlation of 0.8 with its signs
 
 
 def reference(value: Any) -> Reference:
-    """A weak one, where that can be had: a watch must not keep a state on the device that its caller is done with."""
+    """A weak reference, so that a watch keeps no old state on the device. For a Python number it is a strong one."""
     try:
         return weakref.ref(value)
     except TypeError:
         return lambda: value
 
 
-class Returned:
-    """The state that a watched step has returned last."""
+class LastReturnedState:
+    """Weak references to the leaves of the state that one watched step has returned last."""
 
     def __init__(self) -> None:
         self.references: list[Reference] = []
         _of_all_watches.add(self)
 
 
-_of_all_watches: weakref.WeakSet[Returned] = weakref.WeakSet()
+_of_all_watches: weakref.WeakSet[LastReturnedState] = weakref.WeakSet()
 
 
 def states_among(values: Sequence[Any]) -> list[int]:
-    """The positions of arrays that some watched step has just returned as its state, as a GAN's other half has."""
+    """The positions of arrays that any watched step has just returned as its state.
+
+    In a GAN, for example, the generator's step is passed the discriminator's parameters.
+    """
     positions = {id(value): i for i, value in enumerate(values) if isinstance(value, jax.Array)}
     if not positions:
         return []
@@ -44,9 +47,9 @@ def states_among(values: Sequence[Any]) -> list[int]:
 
 
 def is_made_from(argument: Any, result: Any, least: float = MIN_CORRELATION) -> bool | None:
-    """Whether an argument is an earlier result, copied, clipped or scaled. None if their values can't tell.
+    """Whether an argument is an earlier result that was copied, clipped or scaled. None if the values can't tell.
 
-    Another batch has nothing in common with a prediction, once each column's mean is taken out.
+    The two must be correlated once each column's mean is taken out. A new batch and an old prediction are not.
     """
     if np.shape(argument) != result.shape or result.is_deleted():
         return None

@@ -1,13 +1,14 @@
-"""The entrywise arithmetic that a step ends with, done a second time.
+"""Finds the elementwise operations that a train step ends with, so that they can be computed twice.
 
-A step that holds its state must see all of its results before it writes any. Storing them for that would take two
-copies of the parameters under Adam. So the optimizer's arithmetic is done once to be looked at, and once to be written:
+A `HoldingStep` must check all of its results before it overwrites any of its state. Storing them meanwhile would take
+two copies of the parameters under Adam. So the optimizer's arithmetic is done once to be checked, and once to be kept:
 
     gradients --+-- barrier -- update -- measure -- has it failed?
                 |                                        |
                 +------------- update ---------------- select
 
-The guard does the same with `Rehearsal`. It is handed the optimizer, while here that has to be found in the step.
+`gg.guard` is handed the optimizer, and so simply runs all of it twice, with `TracedStep.preview`. Here the optimizer is
+somewhere inside the user's step. It is taken to be all that follows the last operations which aren't elementwise.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,15 +17,15 @@ from typing import Any, NamedTuple
 import jax
 from jax import lax
 
-from ..._calls.call import Call
 from ..._jax.arrays import is_tracer
 from ..._jax.meshes import barrier
 from ..._jaxpr.interpreter import Interpreter, Rule
 from ..._jaxpr.sites import ELEMENTWISE, Site
+from ..._training.traced_step import TracedStep
 
 
-class _Made(NamedTuple):
-    """`value` is kept so that its `id` stays its own."""
+class _TailValue(NamedTuple):
+    """The result of an elementwise operation, and how to compute it again. Holding `value` keeps its `id` unique."""
 
     value: Any
     operation: Callable[[list[Any]], Any]
@@ -32,7 +33,7 @@ class _Made(NamedTuple):
 
 
 def _is_plain(sharding: Any) -> bool:
-    """Whether a `jit`'s sharding can be a constraint instead. One that isn't specified is no `Sharding`."""
+    """Whether a `jit`'s sharding can be replaced by a sharding constraint. An unspecified one is no `Sharding`."""
     if isinstance(sharding, jax.NamedSharding):
         return sharding.mesh.are_all_axes_auto and sharding.memory_kind in (None, "device")
     return not isinstance(sharding, jax.sharding.Sharding)
@@ -43,26 +44,29 @@ def _is_plain_jit(site: Site) -> bool:
     return site.name == "jit" and all(map(_is_plain, [*params["in_shardings"], *params["out_shardings"]]))
 
 
-class Ending:
-    """Runs a function without arguments under `jit`, and notes which of its values are made entry by entry.
+class ElementwiseTail:
+    """Runs a function without arguments, inside `jit`, and notes each value that an elementwise operation makes.
+
+    Nested `jit`s are inlined on the way, since the user's step is usually one.
 
     Attributes:
-        result: The function's.
+        result: What the function returned.
     """
 
     def __init__(self, fun: Callable[[], Any]) -> None:
-        self._made: dict[int, _Made] = {}  # in the order in which they were made
-        traced = Call(fun, (), {}).in_place().trace()
-        outs = Interpreter(traced.jaxpr, self._choose)(*traced.values)
-        self.result = traced.layout.result(outs, ((), {}))
+        self._made: dict[int, _TailValue] = {}  # in the order in which they were made
+        traced = TracedStep(fun)
+        self.result = traced.run(traced.inputs, self._choose)
 
     def again(self, values: Sequence[Any]) -> list[Any]:
-        """Some of its results, from operations that XLA won't merge with the first ones."""
+        """Compute some of the results again. The operands pass a barrier, so that XLA doesn't merge the two."""
         needed = {id(value): value for value in values}
         for key, made in reversed(self._made.items()):
             if key in needed:
                 needed.update((id(operand), operand) for operand in made.operands)
-        copies = barrier({key: x for key, x in needed.items() if is_tracer(x) and key not in self._made})
+        operands = {key: x for key, x in needed.items() if is_tracer(x) and key not in self._made}
+        # As a list, since JAX would sort a dict by `id`, and so compile another program in each process.
+        copies = dict(zip(operands, barrier(list(operands.values()))))
         for key, made in self._made.items():
             if key in needed:
                 copies[key] = made.operation([copies.get(id(operand), operand) for operand in made.operands])
@@ -78,7 +82,7 @@ class Ending:
     def _noted(self, operation: Callable[[list[Any]], Any], operands: list[Any]) -> Any:
         value = operation(operands)
         if not any(value is operand for operand in operands):
-            self._made[id(value)] = _Made(value, operation, operands)
+            self._made[id(value)] = _TailValue(value, operation, operands)
         return value
 
     def _entrywise(self, interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from gradguard._report.evidence.origin import Disagreement
-from gradguard._watch.history.readings import Reading
-from gradguard._watch.origin.rerun import Effect
+from gradguard._watch.history.readings import StepSummary
+from gradguard._watch.origin.history_replay import StepEffect
 from gradguard._watch.origin.search import disagreement
 
 FIRST = [np.inf, 0.5, 2.0, 3.0, 1e-9]
@@ -23,6 +23,6 @@ FIRST = [np.inf, 0.5, 2.0, 3.0, 1e-9]
     ],
 )
 def test_only_more_than_rounding_points_to_the_hardware(second, expected):
-    effects = (Effect(Reading(np.float32(values), 4), np.zeros(4), True) for values in (FIRST, second))
-    rerun = types.SimpleNamespace(effect=lambda *_: next(effects), stepper=types.SimpleNamespace(is_jitted=True))
-    assert disagreement(rerun, 0, []) is expected
+    effects = (StepEffect(StepSummary(np.float32(values), 4), np.zeros(4), True) for values in (FIRST, second))
+    replay = types.SimpleNamespace(effect=lambda *_: next(effects), runner=types.SimpleNamespace(is_jitted=True))
+    assert disagreement(replay, 0, []) is expected

@@ -22,8 +22,8 @@ from jax import lax
 
 from ..._jax.meshes import manual_axes
 from ..._jax.placement import expects_accelerator
-from ..wrapping import everywhere
-from . import whole_leaves
+from ..wrapping import max_over_shards
+from . import sharded
 
 FORMAT_BITS, _NONFINITE_BIT, _NORM_BITS = 0xFF, 0x100, 0x7FFFFE00
 _HALF_OF_LAST_PLACE = 0x100  # added to round a norm to the nearest, which leaves it within 3.1e-5 of itself
@@ -34,7 +34,7 @@ _SHRINK_POWER = 0.7
 
 
 def _norm(grads: list[jax.Array]) -> jax.Array:
-    """The global norm, as a rule in one pass over the gradients. It is finite if all their entries are."""
+    """The global norm, in one pass over the gradients unless that overflows. It is finite if all their entries are."""
     dtype = jnp.float64 if any(jnp.finfo(x.dtype).bits == 64 for x in grads) else jnp.float32
     shrink = 2.0 ** -int(_SHRINK_POWER * jnp.finfo(dtype).maxexp)
 
@@ -52,28 +52,31 @@ def _norm(grads: list[jax.Array]) -> jax.Array:
     return lax.cond(jnp.isfinite(plain), lambda: plain, capped)
 
 
-def _norms_of_blocks(grads: list[jax.Array], splits: Sequence[whole_leaves.Split], axes: list[Any]) -> jax.Array:
-    """Inside `shard_map` or `pmap`: that of each leaf on each shard, or 0 for a copy."""
-    norms = whole_leaves.of_all_shards(jnp.stack([_norm([x]).astype(float) for x in grads]), axes)
-    marks = whole_leaves.bits(norms)
-    counts = [whole_leaves.counted(marks[..., i], axes, split) for i, split in enumerate(splits)]
+def _norms_of_blocks(grads: list[jax.Array], splits: Sequence[sharded.Split], axes: list[Any]) -> jax.Array:
+    """Inside `shard_map` or `pmap`, the norm of each leaf on each shard. It is 0 for a shard that copies another."""
+    norms = sharded.gathered(jnp.stack([_norm([x]).astype(float) for x in grads]), axes)
+    checksums = sharded.bits(norms)
+    counts = [sharded.distinct_shards(checksums[..., i], axes, split) for i, split in enumerate(splits)]
     return jnp.where(jnp.stack(counts, axis=-1), norms, 0)
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def of_step(grads: list[jax.Array], splits: tuple[whole_leaves.Split, ...]) -> tuple[jax.Array, jax.Array]:
-    """The norm of one step's whole gradient, or 0 if that isn't finite, and whether it isn't."""
+def of_step(grads: list[jax.Array], splits: tuple[sharded.Split, ...]) -> tuple[jax.Array, jax.Array]:
+    """The global norm of one step's gradient, or 0 if that isn't finite, and a flag that is set if it isn't."""
     grads = lax.stop_gradient(grads)
     norm = _norm([_norms_of_blocks(grads, splits, axes)] if (axes := list(manual_axes())) else grads)
     is_finite = jnp.isfinite(norm)
     size = jnp.where(is_finite, jnp.minimum(norm, _LARGEST_NORM), 0).astype(jnp.float32)
-    size, is_bad = everywhere(jnp.stack([size, (~is_finite).astype(jnp.float32)]))
+    size, is_bad = max_over_shards(jnp.stack([size, (~is_finite).astype(jnp.float32)]))
     return size, is_bad > 0
 
 
 @jax.jit
 def with_step(version: jax.Array, size: jax.Array, is_bad: jax.Array, is_recorded: jax.Array) -> jax.Array:
-    """A state's `version` after one more step, of which `of_step` tells. One that is recorded starts afresh."""
+    """A state's `version`, updated with what `of_step` gave.
+
+    After a recorded step, only the format's number is left.
+    """
     # Positive floats are ordered as their bits are.
     bits = (lax.bitcast_convert_type(size, jnp.int32) + _HALF_OF_LAST_PLACE).astype(version.dtype) & _NORM_BITS
     largest = jnp.maximum(version & _NORM_BITS, bits)

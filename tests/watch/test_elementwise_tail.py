@@ -8,7 +8,7 @@ from support import assert_same
 from watch.steps import batch, loss
 
 import gradguard as gg
-from gradguard._watch.history.ending import Ending
+from gradguard._watch.history.elementwise_tail import ElementwiseTail
 
 OPTIMIZERS = {
     "clipped": optax.chain(optax.clip_by_global_norm(0.1), optax.adamw(optax.linear_schedule(0.1, 0.0, 10))),
@@ -29,8 +29,8 @@ def test_both_are_the_steps_results_and_the_gradient_is_taken_once(name):
 
     @jax.jit
     def twice(*args):
-        ending = Ending(lambda: step(*args))
-        return ending.result, ending.again(ending.result)
+        tail = ElementwiseTail(lambda: step(*args))
+        return tail.result, tail.again(tail.result)
 
     args = jnp.ones(4), optimizer.init(jnp.ones(4)), batch(0)
     first, second = twice(*args)

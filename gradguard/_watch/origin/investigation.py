@@ -1,4 +1,4 @@
-"""From a watched step that failed, or a loss that rose, to a report."""
+"""Makes the report for a watched step that failed, or for a loss that rose."""
 
 import contextlib
 import dataclasses
@@ -24,59 +24,65 @@ from ..._report.evidence.origin import (
     Disagreement,
     Drift,
     GuiltyBatch,
+    LossSpike,
     Origin,
     Recovery,
     RunFault,
-    Spike,
     UnknownOrigin,
 )
 from ..._report.messages import describe, evidence_of
 from ..._report.messages.origin import run_charts
 from ..._settings import settings
-from ..history.journal import Entry
-from ..history.spikes import Rise
+from ..history.spikes import LossRise
+from ..history.step_history import StepRecord
+from .history_replay import HistoryReplay, State
 from .instability import last_ordinary_step
-from .loss import Loss
-from .rerun import Rerun, State
+from .loss_graph import LossGraph
 from .search import disagreement, origin_of_failure, origin_of_rise
 
 
-class Incident:
-    """Trouble at the step `index` of a journal. The origin is looked for first, since it decides which fixes apply.
+class Investigation:
+    """The search for what went wrong at the step `index` of the history, and its report.
+
+    The origin is looked for first, when this is made, since it decides which fixes of the failing line make sense.
 
     Attributes:
         origin: None for a rise of the loss that turned out to be harmless.
     """
 
-    def __init__(self, rerun: Rerun, index: int) -> None:
-        self.rerun, self.index, self.entry = rerun, index, rerun.entries[index]
+    def __init__(self, replay: HistoryReplay, index: int) -> None:
+        self.replay, self.index, self.record = replay, index, replay.records[index]
         self.origin: Origin | None = None
         self._disagreement: Disagreement | None = None
         self._failure: Exception | None = None
 
     @contextlib.contextmanager
     def _searching(self) -> Iterator[None]:
-        """Replays run on the caller's thread, so that several processes start their collectives in one order."""
+        """Apply the time budget, and keep any error for the report.
+
+        Replays run on the caller's thread, so that several processes start their collectives in the same order.
+        """
         try:
-            with until(Budget([self.rerun.past.placed]).deadline):
+            with until(Budget([self.replay.past.placed]).deadline):
                 yield
         except Exception as error:
             note_failure(error)
             self._failure = error
 
-    def _symptom(self, report: Report) -> NonFinite | NotLocated | Spike:
+    def _symptom(self, report: Report) -> NonFinite | NotLocated | LossSpike:
+        """What went wrong in the step itself. Further findings about it are added to `report`."""
         raise NotImplementedError
 
     def report(self, recovery: Recovery | None = None) -> Report:
         assert self.origin is not None
         report = Report()
         found = RunFault(
-            step=self.entry.number,
+            step=self.record.number,
             symptom=self._symptom(report),
             origin=self.origin,
             disagreement=self._disagreement,
             recovery=recovery,
-            is_logged=self.entry.program is not None,
+            is_logged=self.record.program is not None,
         )
         report.findings.insert(0, describe(found))
         report.charts = self._charts(found)
@@ -85,52 +91,52 @@ class Incident:
         return report
 
     def _charts(self, found: RunFault) -> list[Chart]:
-        entries = self.rerun.entries[: self._last_shown() + 1]
-        readings = [entry.reading for entry in entries]
-        losses = [loss for reading in readings if (loss := reading.loss) is not None]
-        sizes = [float(np.max(reading.sizes, initial=0)) for reading in readings]
-        steps = [entry.number for entry in entries]
+        records = self.replay.records[: self._last_shown() + 1]
+        summaries = [record.summary for record in records]
+        losses = [loss for summary in summaries if (loss := summary.loss) is not None]
+        sizes = [float(np.max(summary.sizes, initial=0)) for summary in summaries]
+        steps = [record.number for record in records]
         return run_charts(found, steps, losses if len(losses) == len(steps) else None, sizes)
 
     def _last_shown(self) -> int:
         return self.index
 
     def _call_to_capture(self) -> Call:
-        """The guilty batch, or else the failing one, and the state before it."""
-        index = self.rerun.index_of(self.origin.step) if isinstance(self.origin, GuiltyBatch) else self.index
-        entry = self.rerun.entries[index]
-        data = [leaf.get() for leaf in entry.data[: len(entry.inputs.data)]]
-        leaves = entry.inputs.joined(self.rerun.state_before(index), data)
-        return Call(self.rerun.stepper.step.fun, *entry.inputs.shape.build(leaves).tree)
+        """The step with the guilty batch, or else the failing step, with the state that it got."""
+        index = self.replay.index_of(self.origin.step) if isinstance(self.origin, GuiltyBatch) else self.index
+        record = self.replay.records[index]
+        data = [leaf.get() for leaf in record.data[: len(record.inputs.data)]]
+        leaves = record.inputs.joined(self.replay.state_before(index), data)
+        return Call(self.replay.runner.step.fun, *record.inputs.structure.build(leaves).tree)
 
 
-class Failure(Incident):
-    """A step that left a NaN or an infinity."""
+class FailureInvestigation(Investigation):
+    """For a step that left a NaN or an infinity."""
 
-    def __init__(self, rerun: Rerun, index: int) -> None:
-        super().__init__(rerun, index)
+    def __init__(self, replay: HistoryReplay, index: int) -> None:
+        super().__init__(replay, index)
         self._state: State | None = None
         self.origin = UnknownOrigin()
         with self._searching():
-            state = rerun.state_before(index)
-            self._disagreement = disagreement(rerun, index, state)
+            state = replay.state_before(index)
+            self._disagreement = disagreement(replay, index, state)
             if self._disagreement in (None, Disagreement.OTHER_NUMBERS):
                 self._state = state
-                self.origin = origin_of_failure(rerun, index, state)
+                self.origin = origin_of_failure(replay, index, state)
         if self._failure:
             self.origin = UnknownOrigin(reason=why_not(self._failure))
         if isinstance(self.origin, UnknownOrigin):
-            self.origin = dataclasses.replace(self.origin, last_ordinary=last_ordinary_step(rerun, index))
+            self.origin = dataclasses.replace(self.origin, last_ordinary=last_ordinary_step(replay, index))
 
     def _symptom(self, report: Report) -> NonFinite | NotLocated:
-        seen = _seen(self.entry, self.rerun.past.allowed)
+        seen = _seen(self.record, self.replay.past.allowed)
         if self._state is None:
             reason = why_not(self._failure) if self._failure else "a replay of the step was finite."
             return NotLocated(SeenNonFinite(seen), reason)
         stages = Stages(Report())
         stages.finite_is_known = True
         try:
-            state, self._state = self._state, None  # a rewind needs the room
+            state, self._state = self._state, None  # a rewind will need the memory
             self._locate(state, seen, stages)
         except OutOfTime as error:
             stages.report = stages.cut_short(error)
@@ -145,22 +151,23 @@ class Failure(Incident):
             return NotLocated(SeenNonFinite(seen), why_not(next(iter(stages.failures), NotReproduced())))
         report.graph = stages.report.graph
         report.findings += [finding for finding in findings if isinstance(evidence_of(finding), Unfinished)]
-        # A fix for this line may need those for the faults behind it.
+        # If the line itself is to be fixed, the faults that show up once it is are reported too.
         if isinstance(self.origin, UnknownOrigin) and self.origin.last_ordinary is None:
             behind = [finding for finding in findings if isinstance(evidence_of(finding), NonFinite)][1:]
             report.findings[:0] = behind
         return dataclasses.replace(located, symptom=seen)
 
     def _line_may_be_at_fault(self) -> bool:
-        """Not if the state was wrecked on the way here, or the data is plainly corrupt."""
+        """False if the state was damaged on the way here, or the data is plainly corrupt."""
         origin = self.origin
         if isinstance(origin, GuiltyBatch):
-            return origin.step == self.entry.number and not origin.is_corrupt
+            return origin.step == self.record.number and not origin.is_corrupt
         return isinstance(origin, Drift | UnknownOrigin)
 
     def _locate(self, state: State, seen: Symptom, stages: Stages) -> None:
-        traced, positions = self.rerun.traced(self.index, state)
-        outputs, allowed = self.entry.outputs, self.rerun.past.allowed
+        """Find the failing step's guilty line, as `gg.explain` would. The findings go to `stages`."""
+        traced, positions = self.replay.traced(self.index, state)
+        outputs, allowed = self.record.outputs, self.replay.past.allowed
         checked = [*((i, FINITE) for i in outputs.losses), *zip(outputs.state, map(Finiteness, allowed))]
         watched = {positions[i]: worst for i, worst in checked if i in positions and worst < NAN}
         watched = {i: worst for i, worst in watched.items() if is_inexact(traced.jaxpr.outvars[i].aval)}
@@ -173,35 +180,38 @@ class Failure(Incident):
         Budget(traced.values).replay(lambda: replay_where_it_fits(subject, (), task, stages, on_request=True))
 
 
-def unexplained(entry: Entry, allowed: np.ndarray) -> Report:
-    """For a failing step that one of several processes sees only as it ends."""
+def unexplained(record: StepRecord, allowed: np.ndarray) -> Report:
+    """The report for a failing step that one of several processes sees only as it exits, too late for a replay."""
     reason = "a replay needs all processes, and this one is ending. Call step.settle in each, after the loop."
-    symptom = NotLocated(SeenNonFinite(_seen(entry, allowed)), reason)
-    return Report([describe(RunFault(step=entry.number, symptom=symptom, origin=UnknownOrigin()))])
+    symptom = NotLocated(SeenNonFinite(_seen(record, allowed)), reason)
+    return Report([describe(RunFault(step=record.number, symptom=symptom, origin=UnknownOrigin()))])
 
 
-def _seen(entry: Entry, allowed: np.ndarray) -> Symptom:
-    reading, state_names = entry.reading, entry.inputs.state_names
-    bad, names = reading.bad(allowed), [*state_names, *entry.outputs.loss_names]
+def _seen(record: StepRecord, allowed: np.ndarray) -> Symptom:
+    """Which results of a step aren't finite, losses first."""
+    summary, state_names = record.summary, record.inputs.state_names
+    bad, names = summary.bad(allowed), [*state_names, *record.outputs.loss_names]
     losses_first = sorted(bad, key=lambda i: i < len(state_names))
-    return Symptom("NaN" if np.isnan(reading.values[bad]).any() else "Inf", [names[i] for i in losses_first])
+    return Symptom("NaN" if np.isnan(summary.values[bad]).any() else "Inf", [names[i] for i in losses_first])
 
 
-class Rising(Incident):
-    """A loss that jumped, and stayed high."""
+class RiseInvestigation(Investigation):
+    """For a loss that jumped, and stayed high."""
 
-    def __init__(self, rerun: Rerun, rise: Rise) -> None:
-        super().__init__(rerun, rerun.index_of(rise.step))
-        self._rise, self._last = rise, rerun.index_of(rise.last)
+    def __init__(self, replay: HistoryReplay, rise: LossRise) -> None:
+        super().__init__(replay, replay.index_of(rise.step))
+        self._rise, self._last = rise, replay.index_of(rise.last)
         with self._searching():
-            self.origin = origin_of_rise(rerun, self.index, self._last, rise)
+            self.origin = origin_of_rise(replay, self.index, self._last, rise)
         if self._failure and rise.is_severe:
             self.origin = UnknownOrigin(reason=why_not(self._failure))
 
     def _last_shown(self) -> int:
         return self._last
 
-    def _symptom(self, report: Report) -> Spike:
-        losses = [entry.reading.loss or 0.0 for entry in self.rerun.entries[self.index : self._last + 1]]
-        frames = () if self._failure else Loss(self.rerun, self.index, self.rerun.state_before(self.index)).frames
-        return Spike(self._rise.usual, max(losses), self._rise.level, self._last - self.index, frames)
+    def _symptom(self, report: Report) -> LossSpike:
+        losses = [record.summary.loss or 0.0 for record in self.replay.records[self.index : self._last + 1]]
+        frames = (
+            () if self._failure else LossGraph(self.replay, self.index, self.replay.state_before(self.index)).frames
+        )
+        return LossSpike(self._rise.usual, max(losses), self._rise.level, self._last - self.index, frames)
