@@ -58,7 +58,8 @@ class _ProbeHooks(Hooks):
 
 
 _sink_groups: weakref.WeakValueDictionary[Any, SinkGroup] = weakref.WeakValueDictionary()
-_recent: list[SinkGroup] = []  # keeps an eager probe's outlet alive between calls, so that a failing sink warns once
+# Keeps the groups of eager probes alive between calls, so that a failing sink is warned of only once.
+_recent: list[SinkGroup] = []
 
 
 def probe(x: Tree, name: str, sink: RecordSink = _print) -> Tree:
@@ -88,13 +89,12 @@ def probe(x: Tree, name: str, sink: RecordSink = _print) -> Tree:
     positions = [i for i, leaf in enumerate(leaves) if is_array(leaf) and is_inexact(leaf)]
     if not settings.enabled or not positions:
         return x
-    sinks = _sink_groups.setdefault(
-        (id(getattr(sink, "__self__", sink)), getattr(sink, "__name__", None)), SinkGroup([sink])
-    )
+    # A bound method such as `records.append` is a new object each time, so a sink is known by its owner and its name.
+    key = id(getattr(sink, "__self__", sink)), getattr(sink, "__name__", None)
+    sinks = _sink_groups.setdefault(key, SinkGroup([sink]))
     _recent[:] = [*(other for other in _recent[-15:] if other is not sinks), sinks]
     sinks.note_caller()
     names, arrays = leaf_names(x, name), [jnp.asarray(leaves[i]) for i in positions]
     hooks = _ProbeHooks([names[i] for i in positions], sinks)
-    return tree.unflatten(
-        substituted(leaves, positions, intercept(lambda *xs: xs, arrays, list(map(jax.typeof, arrays)), hooks))
-    )
+    probed = intercept(lambda *xs: xs, arrays, list(map(jax.typeof, arrays)), hooks)
+    return tree.unflatten(substituted(leaves, positions, probed))

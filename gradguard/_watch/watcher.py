@@ -30,11 +30,13 @@ from .history.recorder import LAG, RunRecorder
 from .history.spikes import LossRise, SpikeDetector
 from .history.step_history import StepRecord
 from .history.stored import StoredLeaf
+from .origin.batch import find_state_copies
+from .origin.history_replay import HistoryReplay
+from .origin.rewinding import obstacle
+from .origin.step_runner import StepRunner
 
-if TYPE_CHECKING:
-    from .origin.history_replay import HistoryReplay
+if TYPE_CHECKING:  # it imports the diagnosis, which a healthy run shouldn't have to load
     from .origin.investigation import Investigation
-    from .origin.step_runner import StepRunner
 
 # Optional replays, such as those that find a rise of the loss to be harmless, have a budget: this many steps, plus this
 # share of the steps that the run has taken.
@@ -77,7 +79,7 @@ class RunWatcher:
         self._recorder = RunRecorder(self._step, options.history)
         self._unchecked: deque[StepRecord] = deque()
         self._spikes = SpikeDetector(options.history)
-        self._runner: StepRunner | None = None
+        self._runner = StepRunner(self._step)
         self._mesh: Any = None
         self._callers_state: list[Any] = []
         self._is_ending = False  # whether no further call will come, to which a rewound state could be passed
@@ -107,9 +109,9 @@ class RunWatcher:
             self._spikes, self._last_failure = SpikeDetector(self._options.history), None
             self.thread, self._mesh = threading.current_thread(), current_mesh()
             channel.add_watcher(self)
-        elif len(self._unchecked) > min(LAG - 1, kept_after_next := recorder.history.kept_after_next) or self._rewound:
+        elif len(self._unchecked) > min(LAG - 1, kept := recorder.history.kept_after_next) or self._rewound:
             with self._given([arguments.leaves[i] for i in inputs.state]):
-                self._check_steps(leaving=int(min(LEFT_RUNNING, kept_after_next)))
+                self._check_steps(leaving=int(min(LEFT_RUNNING, kept)))
         result, record = recorder.step(arguments, inputs, begins_run)
         self._unchecked.append(record)
         self._rewound, self._reads, record.follows_a_read = None, self._count_reads(), has_read
@@ -227,8 +229,8 @@ class RunWatcher:
                 continue
             self._unchecked.popleft()
             self._is_failing = False
-            # The loop passed a whole new state. If its leaves have about the old sizes, it is the old one, clipped or
-            # copied. Otherwise it is a checkpoint, and earlier losses say nothing about it.
+            # A whole new state whose leaves have about the old sizes is the old one, clipped or copied. Any other is
+            # a checkpoint, and earlier losses say nothing about it.
             if record.is_restart and not are_alike(self._last_sizes, summary.sizes):
                 self._spikes, self._last_failure = SpikeDetector(self._options.history), None
             self._last_sizes = summary.sizes
@@ -240,13 +242,8 @@ class RunWatcher:
         return self._spare_steps <= ALLOWED_STEPS + ALLOWED_SHARE * step
 
     @contextlib.contextmanager
-    def _replaying(self, failing: StepRecord | None = None) -> Iterator["HistoryReplay"]:
+    def _replaying(self, failing: StepRecord | None = None) -> Iterator[HistoryReplay]:
         """A replay of the history, under the run's mesh and without the JAX settings that would make it raise."""
-        from .origin.batch import find_state_copies  # a healthy run doesn't import the diagnosis
-        from .origin.history_replay import HistoryReplay
-        from .origin.step_runner import StepRunner
-
-        self._runner = self._runner or StepRunner(self._step)
         with jax.set_mesh(self._mesh), jax.transfer_guard("allow"), jax.debug_nans(False), jax.debug_infs(False):
             past = self._recorder.past(failing)
             find_state_copies(past.records)
@@ -258,6 +255,7 @@ class RunWatcher:
         must_stop = self._options.must_stop
         if not must_stop:
             self._spikes.forget()
+        # Without `must_stop` a run may go on failing for ever, so not each of its failures is investigated.
         if self._last_failure and not must_stop and (self._is_failing or not self._can_spare_replays(record.number)):
             self._last_failure.count += 1
             self._is_failing = True
@@ -266,9 +264,7 @@ class RunWatcher:
 
         output.log_line(f"gradguard: step {record.number} of a watched run is not finite. Looking for its origin.")
         with self._replaying(record) as replay:
-            report, has_recovered = self._report_and_recover(
-                FailureInvestigation(replay, replay.index_of(record.number))
-            )
+            report, has_recovered = self._report_and_recover(FailureInvestigation(replay, record.number))
         if has_recovered:
             self._deliver(report)
             return
@@ -310,8 +306,6 @@ class RunWatcher:
 
     def _plan_recovery(self, investigation: "Investigation") -> Recovery | None:
         """`Recovery.DONE` if the run can be rewound, or else the reason that it can't. None without `recover=`."""
-        from .origin.rewinding import obstacle
-
         origin, replay, step = investigation.origin, investigation.replay, investigation.record.number
         if not self._options.tries:
             return None
@@ -351,8 +345,8 @@ class RunWatcher:
             self._unchecked.popleft()
             return
         with self._replaying(failing) as replay:
-            is_spoiled = min(failing.summary.bad(recorder.allowed)) < len(recorder.allowed)
-            recorder.is_holding = not is_spoiled
+            # If only the loss was bad, later steps may be healthy, and holding goes on. A bad state stays bad.
+            recorder.is_holding = min(failing.summary.bad(recorder.allowed)) >= len(recorder.allowed)
             try:
                 self._redo(replay, failing.number, left_out=())
             except NotReplayable as error:
@@ -362,7 +356,7 @@ class RunWatcher:
                 return
         self._unchecked.popleft()  # that is the failing step, which has been dealt with
 
-    def _redo(self, replay: "HistoryReplay", number: int, left_out: Collection[int]) -> None:
+    def _redo(self, replay: HistoryReplay, number: int, left_out: Collection[int]) -> None:
         """Take the steps from `number` on again, but for those `left_out`. They are recorded and checked anew."""
         recorder, start = self._recorder, replay.index_of(number)
         state, history = replay.state_before(start), recorder.history.rewound(number)

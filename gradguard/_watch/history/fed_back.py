@@ -11,7 +11,8 @@ from ..._jaxpr.finiteness import to_host
 
 Reference = Callable[[], Any]
 
-MIN_ENTRIES, MAX_ENTRIES = 16, 1 << 16  # for a correlation; smaller arrays say too little
+MIN_ENTRIES = 16  # a smaller array says too little to be compared
+MAX_ROWS, MAX_COLUMNS = 1 << 16, 16  # of a larger one, only so many are
 MIN_CORRELATION = 0.7  # normal noise still has a correlation of 0.8 with its signs
 
 
@@ -53,10 +54,8 @@ def is_made_from(argument: Any, result: Any, least: float = MIN_CORRELATION) -> 
     """
     if np.shape(argument) != result.shape or result.is_deleted():
         return None
-    rows = [
-        to_host(x).real.reshape(len(result), -1)[:MAX_ENTRIES, :MIN_ENTRIES].astype(float) for x in (argument, result)
-    ]
+    sample = lambda x: to_host(x).real.reshape(len(result), -1)[:MAX_ROWS, :MAX_COLUMNS].astype(float)
     with np.errstate(all="ignore"):
-        new, old = (x - x.mean(axis=0) for x in rows)
+        new, old = (x - x.mean(axis=0) for x in (sample(argument), sample(result)))
         correlation = np.sum(new * old) / np.sqrt(np.sum(new**2) * np.sum(old**2))
     return bool(correlation > least) if np.isfinite(correlation) else None

@@ -19,6 +19,7 @@ from ..._jax.placement import expects_accelerator
 from ..._jaxpr.finiteness import of_entries
 
 ADJUSTED = 0.1  # relative; a new state whose sizes are all this close to the old ones was made from the old one
+ROUNDING = 1e-2  # relative; a 16-bit step that is compiled anew may differ by this much
 
 
 def _largest(bits: jax.Array) -> jax.Array:
@@ -96,6 +97,19 @@ class StepSummary(NamedTuple):
 def are_alike(sizes: Any, earlier: Any) -> bool:
     """Whether the leaves of a state have about the sizes that they had, and so weren't taken from a checkpoint."""
     return np.shape(sizes) == np.shape(earlier) and np.allclose(sizes, earlier, rtol=ADJUSTED, atol=0)
+
+
+def agree_up_to_rounding(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether two summaries of one step differ by no more than rounding explains.
+
+    A GPU's scatters add in a varying order, so even a healthy GPU doesn't repeat the last bits of a step. That order
+    also decides whether an overflow ends as an infinity or as NaN, and what is left of a sum that cancels.
+    """
+    is_finite = np.isfinite(first)
+    if (is_finite != np.isfinite(second)).any():
+        return False
+    typical = np.median(np.abs(first[is_finite])) if is_finite.any() else 0
+    return np.allclose(first[is_finite], second[is_finite], ROUNDING, ROUNDING**2 * typical)
 
 
 def are_bad(values: Any, allowed: Any, xp: Any = np) -> Any:

@@ -35,11 +35,12 @@ _Kept = tuple[Reference, StoredLeaf]  # a value as it was passed, and as it is k
 
 
 def _secure_if(has_room: bool, leaves: Sequence[StoredLeaf]) -> None:
+    """Copy the leaves. Without room they stay borrowed, but a NumPy array is dropped, since a loader may refill it."""
     for leaf in leaves:
         if has_room:
             leaf.secure()
-        else:
-            leaf.keep_unless_it_may_change()
+        elif leaf.is_borrowed and isinstance(leaf.get(), np.ndarray):
+            leaf.forget()
 
 
 def _is_same(value: Any, earlier: Any) -> bool:
@@ -86,10 +87,10 @@ class RunRecorder:
         self._count = 0
         self._shapes: list[Any] = []
         self._returned = LastReturnedState()
-        self._failed_names: list[str] | None = None  # of the state, if the last run was ended by a fault
+        self._failed_names: list[str] | None = None  # the state's names, if the last run was ended by a fault
         self._refills_buffers = False
         self._held: list[Any] = []  # the last state that `holding` returned
-        self._data: list[_Kept] = []  # the last step's
+        self._data: list[_Kept] = []  # of the last step, like `_constants`
         self._constants: list[_Kept] = []
         self._measure: Callable[..., Any] | None = None
         self._sends_ahead, self._placed = False, None
@@ -131,9 +132,8 @@ class RunRecorder:
     def has_new_arrays(self, state: Sequence[Any]) -> bool:
         """Whether the caller has replaced parameters or the like since the last step. Zeroing a sum doesn't count."""
         edited = self._edited(state)
-        return _is_restart(state, edited) or any(
-            is_inexact(state[i]) and np.ndim(state[i]) and state[i].any() for i in edited
-        )
+        arrays = (state[i] for i in edited if is_inexact(state[i]) and np.ndim(state[i]))
+        return _is_restart(state, edited) or any(array.any() for array in arrays)
 
     def with_replacement(self, arguments: FlatTree, positions: Sequence[int]) -> FlatTree:
         """The arguments, with `replacement` for the state at these positions. Leaves that the caller changed stay."""
@@ -178,9 +178,8 @@ class RunRecorder:
         else:
             results, measured = self._call(arguments), None
         outputs, data = self._roles.outputs(inputs, results), [leaf for _, leaf in self._data]
-        record = StepRecord(
-            self._count, inputs, outputs, data, edits, _is_restart(state, edits), measured, size + edits_size
-        )
+        is_restart = _is_restart(state, edits)
+        record = StepRecord(self._count, inputs, outputs, data, edits, is_restart, measured, size + edits_size)
         return self._finish(record, arguments, results)
 
     def _call(self, arguments: FlatTree) -> StepResults:
@@ -189,11 +188,8 @@ class RunRecorder:
     def _first_step(self, arguments: FlatTree) -> tuple[Any, StepRecord]:
         """`step`, before it is known which arguments are state or are donated. So all are copied, if they fit."""
         leaves = arguments.leaves
-        stored, grades, shapes = (
-            [StoredLeaf(leaf) for leaf in leaves],
-            [worst(leaf) for leaf in leaves],
-            shapes_of(leaves),
-        )
+        stored = [StoredLeaf(leaf) for leaf in leaves]
+        grades, shapes = [worst(leaf) for leaf in leaves], shapes_of(leaves)
         references, sizes = [reference(leaf) for leaf in leaves], [leaf.size for leaf in stored]
         _secure_if(sum(sizes) <= self._limit, stored)
         results = self._call(arguments)
@@ -230,7 +226,9 @@ class RunRecorder:
             self.history = StepHistory(self._length, size, self._limit, first_step=self._count)
             return
         self.history = StepHistory(2 * LAG, size, self._limit, first_step=self._count)
-        outcome = "gets its line" if self._step.is_compiled else "isn't located, since the step isn't jitted"
+        outcome = (
+            "is still traced to its line" if self._step.is_compiled else "isn't located, since the step isn't jitted"
+        )
         self._warn_once(
             "state",
             f"Two snapshots of this state, of {size:,} bytes each, don't fit into max_history_bytes={self._limit:,}. "
@@ -252,14 +250,16 @@ class RunRecorder:
         earlier = last_time if len(last_time) == len(values) else [None] * len(values)
         data, fresh = [], []
         for value, before in zip(values, earlier):
-            is_same, is_numpy = before and _is_same(value, before[0]()), isinstance(value, np.ndarray)
-            if before and (is_same or is_numpy) and before[1].holds(value):
-                self.history.refund(before[1].borrow(value))
-                data.append(before[1])
-                continue
-            self._refills_buffers |= bool(is_same and is_numpy)
-            if before and before[1].is_borrowed and not before[1].is_lost:
-                fresh.append(before[1])  # it wasn't copied while each step was passed it, but that has ended
+            if before:
+                passed, kept = before
+                is_same, is_numpy = _is_same(value, passed()), isinstance(value, np.ndarray)
+                if (is_same or is_numpy) and kept.holds(value):
+                    self.history.refund(kept.borrow(value))
+                    data.append(kept)
+                    continue
+                self._refills_buffers |= is_same and is_numpy
+                if kept.is_borrowed and not kept.is_lost:
+                    fresh.append(kept)  # it needed no copy while each step was passed it, but that has ended
             data.append(StoredLeaf(value))
             fresh.append(data[-1])
         _secure_if(sum(leaf.size for leaf in fresh) <= BATCH_SHARE * self._limit, fresh)
@@ -296,7 +296,7 @@ class RunRecorder:
             self._sends_ahead = on_same_devices and expects_accelerator()
         if record.measured is None:
             record.measured = self._measure(state, losses)
-        if self._sends_ahead:
+        if self._sends_ahead:  # so that checking the step won't have to wait for a transfer
             with jax.transfer_guard_device_to_host("allow"):
                 record.measured.copy_to_host_async()
         self._placed = record.measured
@@ -326,10 +326,8 @@ class RunRecorder:
     def held_step(self, record: StepRecord, state: list[Any]) -> tuple[list[Any], Any]:
         """Take a recorded step again with `holding`. Returns the new state, and what `measure` gave."""
         assert self.holding is not None
-        arguments = record.inputs.structure.build(
-            record.inputs.joined(state, [leaf.for_step() for leaf in record.data])
-        )
-        results, measured = self.holding(record.inputs, arguments)
+        leaves = record.inputs.joined(state, [leaf.for_step() for leaf in record.data])
+        results, measured = self.holding(record.inputs, record.inputs.structure.build(leaves))
         return record.outputs.new_state(results.leaves), measured
 
     def end_run(self) -> None:

@@ -273,12 +273,10 @@ def _built_like_the_state(
 
 def _result_paths(inputs: InputRoles, results: StepResults) -> list[KeyPath]:
     """The path of each flat result. One in an NNX argument has `_IN_PLACE`, and then its path as an argument."""
-    numbered = inputs.structure.treedef.unflatten(range(inputs.structure.treedef.num_leaves))
-    parts = [path for path, _ in jax.tree.leaves_with_path(numbered)] if inputs.structure.object_positions else []
-    in_place = [
-        (_IN_PLACE, *parts[inputs.structure.object_positions[first.idx]], *rest)
-        for first, *rest in results.in_place.paths()
-    ]
+    treedef, positions = inputs.structure.treedef, inputs.structure.object_positions
+    numbered = treedef.unflatten(range(treedef.num_leaves))
+    parts = [path for path, _ in jax.tree.leaves_with_path(numbered)] if positions else []
+    in_place = [(_IN_PLACE, *parts[positions[first.idx]], *rest) for first, *rest in results.in_place.paths()]
     return results.returned.paths() + in_place
 
 

@@ -120,11 +120,6 @@ class StoredLeaf:
             self._value = _copy(value)
         return self
 
-    def keep_unless_it_may_change(self) -> None:
-        """For a value that is too large to copy. A NumPy array is dropped, since a loader may fill it again."""
-        if self.is_borrowed and isinstance(self._value, np.ndarray):
-            self.forget()
-
     @property
     def is_from_jax(self) -> bool:
         return isinstance(self._value, jax.Array | _Offloaded)

@@ -7,7 +7,7 @@ a *constant* here, and is kept with the step's batch.
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -30,7 +30,7 @@ _NOT_COMPUTED_BY_JAX = (
 )
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class LoggedProgram:
     """The JAX operations of a step, without the values that they got.
 
@@ -43,18 +43,15 @@ class LoggedProgram:
         makes_state: Python has computed a part of the new state, as it does for a counter that is an `int`.
     """
 
-    log: OperationLog
+    log: OperationLog = field(compare=False)
     constants: tuple[int, ...]
     results: tuple[int, ...]
     kept: tuple[tuple[int, int], ...]
     reads_state: bool
     makes_state: bool
 
-    def _all_but_the_log(self) -> tuple[Any, ...]:
-        return self.constants, self.results, self.kept, self.reads_state, self.makes_state
-
     def is_like(self, other: "LoggedProgram") -> bool:
-        return self._all_but_the_log() == other._all_but_the_log() and self.log.program == other.log.program
+        return self == other and self.log.program == other.log.program
 
     def run(self, leaves: Sequence[Any], apply: Apply = as_logged) -> list[Any]:
         """The flat results, from the flat arguments and the constants. Any that is neither state nor loss is None."""

@@ -124,11 +124,9 @@ def _guilty_entry(
     element = lambda flat: tuple(map(int, np.unravel_index(flat, now.shape)))
     if found and is_enough_by_itself(found, ENTRY_REACH):
         return _DriftingEntry(leaf, element(min(found, key=order.index)), is_alone=True)
-    return (
-        _DriftingEntry(leaf, element(order[0]), is_alone=False)
-        if is_enough_by_itself(slice(None), LEAF_REACH)
-        else None
-    )
+    if is_enough_by_itself(slice(None), LEAF_REACH):
+        return _DriftingEntry(leaf, element(order[0]), is_alone=False)
+    return None
 
 
 def _value(leaf: Any, element: tuple[int, ...]) -> float:
@@ -168,25 +166,23 @@ def _is_swept_along(trajectory: Trajectory, last_ordinary: int | None) -> bool:
 
     Momentum makes such a move look gradual. But it is then `SWEPT_RATIO` times as fast, or as large, as before.
     """
-    if last_ordinary is None or trajectory.steps[-1] - last_ordinary <= LAST_STEPS + 1:
+    steps, values = trajectory.steps, trajectory.values
+    if last_ordinary is None or steps[-1] - last_ordinary <= LAST_STEPS + 1:
         return False
-    if last_ordinary <= trajectory.steps[0]:
-        return abs(trajectory.values[-1]) > SWEPT_RATIO * max(abs(trajectory.values[0]), 1)
-    value = np.interp(last_ordinary, trajectory.steps, trajectory.values)
-    speed_before = abs(value - trajectory.values[0]) / (last_ordinary - trajectory.steps[0])
-    return bool(
-        abs(trajectory.values[-1] - value) / (trajectory.steps[-1] - last_ordinary) > SWEPT_RATIO * speed_before
-    )
+    if last_ordinary <= steps[0]:
+        return abs(values[-1]) > SWEPT_RATIO * max(abs(values[0]), 1)
+    value = np.interp(last_ordinary, steps, values)
+    speed_before = abs(value - values[0]) / (last_ordinary - steps[0])
+    return bool(abs(values[-1] - value) / (steps[-1] - last_ordinary) > SWEPT_RATIO * speed_before)
 
 
 def _until_thrown(trajectory: Trajectory) -> Trajectory | None:
     """The gradual part of a trajectory that crept up to a limit, such as a solver's, where a huge gradient threw it."""
     if not trajectory.is_alone:
         return None
-    for end in range(len(trajectory.values) - 1, max(len(trajectory.values) - 1 - LAST_STEPS, MIN_STEPS), -1):
-        crept = trajectory._replace(
-            steps=trajectory.steps[:end], values=trajectory.values[:end], thrown_to=trajectory.values[-1]
-        )
+    steps, values = trajectory.steps, trajectory.values
+    for end in range(len(values) - 1, max(len(values) - 1 - LAST_STEPS, MIN_STEPS), -1):
+        crept = trajectory._replace(steps=steps[:end], values=values[:end], thrown_to=values[-1])
         if _is_gradual(crept):
             return crept
     return None

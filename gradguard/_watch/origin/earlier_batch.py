@@ -89,12 +89,9 @@ class OutlierBatch(NamedTuple):
 
 
 def earlier_batch(replay: HistoryReplay, search: BatchSearch) -> GuiltyBatch | None:
+    """The first guilty batch among those that `search` covers, with its guilty examples."""
     outliers, state = _replay_without_outliers(replay, search)
-    if (
-        not outliers
-        or state is None
-        or not search.is_cured(replay.diverging_at(outliers[0].position), state, outliers[0])
-    ):
+    if not outliers or not search.is_cured(replay.diverging_at(outliers[0].position), state, outliers[0]):
         return None
     del state
     first, *others = _needed(replay, search, outliers)
@@ -104,6 +101,7 @@ def earlier_batch(replay: HistoryReplay, search: BatchSearch) -> GuiltyBatch | N
     if replay.diverging_at(first.position) is not replay and _is_cured_without(replay, search, first, []):
         return None  # just leaving out the caller's edits is a cure, so the batch is not shown to matter
 
+    # An example does harm if it moves what the whole batch moved most unusually: one of the leaves, or the loss.
     state, signal = replay.state_before(first.position), int(np.argmax(first.ratios))
     threshold = np.sqrt(first.strength)  # half way between an ordinary batch and this one, on a logarithmic scale
 
@@ -130,8 +128,8 @@ def earlier_batch(replay: HistoryReplay, search: BatchSearch) -> GuiltyBatch | N
     )
 
 
-def _replay_without_outliers(replay: HistoryReplay, search: BatchSearch) -> tuple[list[OutlierBatch], State | None]:
-    """The outliers, and the state before `search_end` once they are replaced. That is None if there are too many."""
+def _replay_without_outliers(replay: HistoryReplay, search: BatchSearch) -> tuple[list[OutlierBatch], State]:
+    """The outliers, and the state before `search_end` once they are replaced. With too many, there are none."""
     outliers: list[OutlierBatch] = []
     recent: deque[StepEffect] = deque(maxlen=BASELINE)
     state, usual = replay.state_before(search.start), None
@@ -146,7 +144,7 @@ def _replay_without_outliers(replay: HistoryReplay, search: BatchSearch) -> tupl
             outliers.append(outlier)
             new, effect = replay.attempt(i, state, outlier.ordinary)
         if len(outliers) > MAX_OUTLIERS:
-            return outliers, None
+            return [], state
         if not effect.has_failed:
             recent.append(effect)
         state = replay.edited(i + 1, new)
@@ -174,9 +172,7 @@ def _as_outlier(
         return None
     usual = _UsualEffect.of([done for _, done in controls], 0.5)
     if before:  # a leaf that only some batches move, such as an expert's, may have stood still in all controls
-        usual = usual._replace(
-            changes=np.maximum(usual.changes, before.changes), margin=max(usual.margin, before.margin)
-        )
+        usual = _UsualEffect(np.maximum(usual.changes, before.changes), usual.loss, max(usual.margin, before.margin))
     ratios = usual.ratios(effect)
     if ratios.max() <= OUTLIER_RATIO:
         return None

@@ -40,9 +40,7 @@ def instability(replay: HistoryReplay, index: int, parameters: Sequence[int]) ->
         return None  # just leaving out the caller's edits is a cure, so a smaller factor would prove nothing
     for factor in FACTORS:
         if _is_cured(diverged, first, last, factor, parameters, high, has_loss):
-            finite = [
-                summary for summary in summaries if np.isfinite(summary.sizes[list(parameters)]).all()
-            ] or summaries
+            finite = [each for each in summaries if np.isfinite(each.sizes[list(parameters)]).all()] or summaries
             growth = finite[-1].sizes / np.maximum(summaries[onset].sizes, np.finfo(np.float32).tiny)
             names = replay.records[index].inputs.state_names
             return Instability(

@@ -42,7 +42,7 @@ from .search import disagreement, origin_of_failure, origin_of_rise
 
 
 class Investigation:
-    """The search for what went wrong at the step `index` of the history, and its report.
+    """The search for what went wrong at the step with this `number`, and its report.
 
     The origin is looked for first, when this is made, since it decides which fixes of the failing line make sense.
 
@@ -50,8 +50,9 @@ class Investigation:
         origin: None for a rise of the loss that turned out to be harmless.
     """
 
-    def __init__(self, replay: HistoryReplay, index: int) -> None:
-        self.replay, self.index, self.record = replay, index, replay.records[index]
+    def __init__(self, replay: HistoryReplay, number: int) -> None:
+        self.replay, self.index = replay, replay.index_of(number)
+        self.record, self._last = replay.records[self.index], self.index  # `_last` is where the charts end
         self.origin: Origin | None = None
         self._disagreement: Disagreement | None = None
         self._failure: Exception | None = None
@@ -91,15 +92,12 @@ class Investigation:
         return report
 
     def _charts(self, found: RunFault) -> list[Chart]:
-        records = self.replay.records[: self._last_shown() + 1]
+        records = self.replay.records[: self._last + 1]
         summaries = [record.summary for record in records]
         losses = [loss for summary in summaries if (loss := summary.loss) is not None]
         sizes = [float(np.max(summary.sizes, initial=0)) for summary in summaries]
         steps = [record.number for record in records]
         return run_charts(found, steps, losses if len(losses) == len(steps) else None, sizes)
-
-    def _last_shown(self) -> int:
-        return self.index
 
     def _call_to_capture(self) -> Call:
         """The step with the guilty batch, or else the failing step, with the state that it got."""
@@ -113,8 +111,9 @@ class Investigation:
 class FailureInvestigation(Investigation):
     """For a step that left a NaN or an infinity."""
 
-    def __init__(self, replay: HistoryReplay, index: int) -> None:
-        super().__init__(replay, index)
+    def __init__(self, replay: HistoryReplay, number: int) -> None:
+        super().__init__(replay, number)
+        index = self.index
         self._state: State | None = None
         self.origin = UnknownOrigin()
         with self._searching():
@@ -199,19 +198,15 @@ class RiseInvestigation(Investigation):
     """For a loss that jumped, and stayed high."""
 
     def __init__(self, replay: HistoryReplay, rise: LossRise) -> None:
-        super().__init__(replay, replay.index_of(rise.step))
+        super().__init__(replay, rise.step)
         self._rise, self._last = rise, replay.index_of(rise.last)
         with self._searching():
             self.origin = origin_of_rise(replay, self.index, self._last, rise)
         if self._failure and rise.is_severe:
             self.origin = UnknownOrigin(reason=why_not(self._failure))
 
-    def _last_shown(self) -> int:
-        return self._last
-
     def _symptom(self, report: Report) -> LossSpike:
-        losses = [record.summary.loss or 0.0 for record in self.replay.records[self.index : self._last + 1]]
-        frames = (
-            () if self._failure else LossGraph(self.replay, self.index, self.replay.state_before(self.index)).frames
-        )
+        replay, index = self.replay, self.index
+        losses = [record.summary.loss or 0.0 for record in replay.records[index : self._last + 1]]
+        frames = () if self._failure else LossGraph(replay, index, replay.state_before(index)).frames
         return LossSpike(self._rise.usual, max(losses), self._rise.level, self._last - self.index, frames)

@@ -14,17 +14,13 @@ from ..._jax.arrays import is_key
 from ..._jaxpr.finiteness import FINITE, to_host, worst
 from ..._report.evidence.origin import Recovery
 from ..history.flat import is_real_float
+from ..history.readings import agree_up_to_rounding
 from ..history.step_history import StepRecord
 from .history_replay import HistoryReplay
-from .search import agree_up_to_rounding
 
 LASTING = 4  # an argument that is non-finite in more steps in a row than this has gone bad for good
-SCHEDULE_STEPS, SCHEDULE_JUMP = (
-    16,
-    4,
-    # A number that follows a schedule changes by at most `SCHEDULE_JUMP` times its largest change in the last
-    # `SCHEDULE_STEPS` steps.
-)
+SCHEDULE_STEPS = 16  # before the guilty batch, which show how fast a scalar usually changes
+SCHEDULE_JUMP = 4  # a scalar that then changes this many times as fast has left its schedule
 
 
 def obstacle(replay: HistoryReplay, guilty: int) -> Recovery | None:
@@ -69,9 +65,8 @@ def _python_might_differ(records: list[StepRecord]) -> bool:
 
 def _edits_what_the_step_advances(replay: HistoryReplay, guilty: int) -> bool:
     """Whether the loop has replaced a key or a counter that the step advances too, and so made it from the step's."""
-    edited = {
-        i for record in replay.records[guilty + 1 :] for i, leaf in record.edits.items() if _is_key_or_count(leaf.get())
-    }
+    later = replay.records[guilty + 1 :]
+    edited = {i for record in later for i, leaf in record.edits.items() if _is_key_or_count(leaf.get())}
     if not edited:
         return False
     before = replay.state_before(guilty)
@@ -87,7 +82,8 @@ def _is_key_or_count(value: Any) -> bool:
 def _has_reacted(records: list[StepRecord], guilty: int) -> bool:
     """Whether a scalar that the loop passes, such as a learning rate, has left its schedule after the guilty batch."""
     scalars: dict[tuple[bool, int], list[tuple[int, float]]] = defaultdict(list)
-    for index, record in enumerate(records[max(guilty - SCHEDULE_STEPS, 0) :], max(guilty - SCHEDULE_STEPS, 0)):
+    start = max(guilty - SCHEDULE_STEPS, 0)
+    for index, record in enumerate(records[start:], start):
         for is_edit, leaves in ((False, enumerate(record.data)), (True, record.edits.items())):
             for i, leaf in leaves:
                 if leaf.type[0] == () and not leaf.is_lost and is_real_float(value := leaf.get()):

@@ -7,6 +7,7 @@ import numpy as np
 from ..._delivery.deadline import begin_stage
 from ..._diagnose.stages import Stage
 from ..._report.evidence.origin import Disagreement, Drift, Instability, Origin, UnknownOrigin
+from ..history.readings import agree_up_to_rounding
 from ..history.spikes import LossRise
 from ..history.stored import copied
 from .drift import drift
@@ -15,8 +16,6 @@ from .failing_batch import FailingBatch
 from .history_replay import HistoryReplay, State
 from .instability import HEADROOM, LEAD, instability
 from .loss_graph import LossGraph
-
-ROUNDING = 1e-2  # relative; a 16-bit step that is compiled anew may differ by this much
 
 
 def disagreement(replay: HistoryReplay, index: int, state: State) -> Disagreement | None:
@@ -27,19 +26,6 @@ def disagreement(replay: HistoryReplay, index: int, state: State) -> Disagreemen
     if not agree_up_to_rounding(first.summary.values, second.summary.values):
         return Disagreement.OTHER_NUMBERS
     return None
-
-
-def agree_up_to_rounding(first: np.ndarray, second: np.ndarray) -> bool:
-    """Whether two summaries of one step differ by no more than rounding explains.
-
-    A GPU's scatters add in a varying order, so even a healthy GPU doesn't repeat the last bits of a step. That order
-    also decides whether an overflow ends as an infinity or as NaN, and what is left of a sum that cancels.
-    """
-    is_finite = np.isfinite(first)
-    if (is_finite != np.isfinite(second)).any():
-        return False
-    typical = np.median(np.abs(first[is_finite])) if is_finite.any() else 0
-    return np.allclose(first[is_finite], second[is_finite], ROUNDING, ROUNDING**2 * typical)
 
 
 def _repeats_the_run(replay: HistoryReplay, index: int) -> bool:
@@ -125,6 +111,5 @@ def origin_of_rise(replay: HistoryReplay, jump: int, last: int, rise: LossRise) 
     if not max(losses) < (rise.usual + rise.level) / HEADROOM:  # the new batches are hard for the old state too
         return None
     begin_stage(Stage.INSTABILITY)
-    return instability(replay, last, LossGraph(replay, last, after).parameters) or UnknownOrigin(
-        replay.records[start].number
-    )
+    parameters = LossGraph(replay, last, after).parameters
+    return instability(replay, last, parameters) or UnknownOrigin(replay.records[start].number)

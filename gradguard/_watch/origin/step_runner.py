@@ -42,16 +42,16 @@ class StepRunner:
 
     def traced(self, record: StepRecord, leaves: Sequence[Any]) -> Traced:
         """The step's jaxpr, from flat arguments to flat results, with the user's names for the arguments."""
-        fun = record.program.run if record.program else _flat_step(self.step, record.inputs.structure)
-        if record.program:
-            # A NaN or an infinity that Python supplied is made an array. The report can then name it as an input,
-            # where it would otherwise be taken for a literal in the source.
-            leaves = [jnp.asarray(x) if isinstance(x, float) and not math.isfinite(x) else x for x in leaves]
-        named = Call(fun, (list(leaves),), {})
+        if record.program is None:
+            named = Call(_flat_step(self.step, record.inputs.structure), (list(leaves),), {})
+            named.leaf_names = record.names
+            return named.trace_to_diagnose()
+        # A NaN or an infinity that Python supplied is made an array. The report can then name it as an input, where it
+        # would otherwise be taken for a literal in the source.
+        leaves = [jnp.asarray(x) if isinstance(x, float) and not math.isfinite(x) else x for x in leaves]
+        named = Call(record.program.run, (leaves,), {})
         named.leaf_names = record.names
-        return (
-            dataclasses.replace(named.trace(), log=record.program.log) if record.program else named.trace_to_diagnose()
-        )
+        return dataclasses.replace(named.trace(), log=record.program.log)
 
     def __call__(self, record: StepRecord, leaves: Sequence[Any]) -> list[Any]:
         """The flat results.
