@@ -1,4 +1,4 @@
-"""The audit: every detector in turn, the cheapest first, into one report."""
+"""`gg.audit`: runs every detector in turn, the cheapest first, and gathers one report."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -9,88 +9,48 @@ from .._calls.derivative import check_function
 from .._checked.selection import Selection, Selector
 from .._delivery.deadline import OutOfTime
 from .._delivery.worker import log
-from .._diagnose.pipeline import Options
-from .._diagnose.reports import explained
-from .._diagnose.stages import Stage, by_importance, note_failure, unfinished_stage, why_not
+from .._diagnose.stages import by_importance, note_failure, why_not
 from .._replay.bounded import Runaway
 from .._report import Finding, Outcome, Report
-from .._report.evidence import Cancelled, Unfinished
-from .._report.kinds import Kind, OutcomeStatus, Severity
-from .._report.messages import describe, evidence_of
-from . import leaks, lints, training
-from .setup import NotRun, Setup, Skipped
+from .._report.evidence import Evidence, Unfinished
+from .._report.evidence.audit import DetectorCrashed, DetectorFailed
+from .._report.kinds import OutcomeStatus
+from .._report.messages import describe
+from . import gradients, leaks, lints, training, untrained
+from .cached_setup import CachedSetup
+from .setup import CheckSkipped, Setup
 
-Detector = Callable[[Setup], Finding | list[Finding] | str | None]
+Detector = Callable[[Setup], Finding | list[Finding] | str | None]  # one of the user's
+_AnyDetector = Callable[[CachedSetup], Evidence | Finding | list[Finding] | str | None]
 
 OUT_OF_TIME = "the audit passed its time budget"
 
-
-def _require_finished(setup: Setup, findings: list[Finding]) -> None:
-    """End a check that has found nothing, if one of these `unverified` findings says that it didn't run."""
-    for finding in findings:
-        if finding.severity == Severity.ERROR:
-            setup._budget.deadline.begin(unfinished_stage(finding) or "")  # this raises if it was time that stopped it
-            raise NotRun(finding)
-
-
-def _diagnosed(kinds: Collection[Kind], stages: Collection[Stage]) -> Detector:
-    """A check for some `kinds` of the findings that all such checks share. Those come from `stages`."""
-
-    def detector(setup: Setup) -> list[Finding]:
-        findings = setup._diagnosis.findings
-        if Kind.NONFINITE not in kinds and any(finding.kind == Kind.NONFINITE for finding in findings):
-            setup.skip("the gradient is not finite")
-        # A bias before a normalisation has no effect, and is no reason to stop a run.
-        if found := [f for f in findings if f.kind in kinds and not isinstance(evidence_of(f), Cancelled)]:
-            return found
-        stopped = [finding for finding in findings if finding.kind == Kind.UNVERIFIED]
-        if stopped:
-            setup._budget.deadline.begin(unfinished_stage(stopped[0]) or "")  # time may have run out in any stage
-        _require_finished(setup, [f for f in stopped if unfinished_stage(f) in (Stage.REPLAYING, *stages)])
-        return []
-
-    return detector
-
-
-def _correct_gradients(setup: Setup) -> list[Finding]:
-    _diagnosed([], [])(setup)  # it ends this check if the gradient isn't finite, or the step can't be replayed
-    findings = explained(setup._subject, Options(verify=True), setup._budget).findings
-    found = [finding for finding in findings if finding.kind in (Kind.WRONG, Kind.INACCURATE, Kind.MISLEADING)]
-    doubts = [finding for finding in findings if finding.kind == Kind.UNVERIFIED]
-    if found:
-        return found + [doubt for doubt in doubts if doubt.severity == Severity.ERROR]
-    _require_finished(setup, doubts)
-    if doubts:
-        setup.skip(doubts[0].cause)
-    return []
-
-
-DETECTORS: dict[str, Detector] = {
+DETECTORS: dict[str, _AnyDetector] = {
     "shape_contract": lints.shape_contract,
     "double_softmax": lints.double_softmax,
     "key_reuse": lints.key_reuse,
-    "eval_determinism": training.eval_determinism,
+    "eval_determinism": untrained.eval_determinism,
     "batch_independence": leaks.batch_independence,
     "causality": leaks.causality,
-    "init_loss": training.init_loss,
-    "logit_grad_scale": training.logit_grad_scale,
+    "init_loss": untrained.init_loss,
+    "logit_grad_scale": untrained.logit_grad_scale,
     "hidden_nan": lints.hidden_nan,
-    "finite_gradients": _diagnosed([Kind.NONFINITE, Kind.CHECK, Kind.CLAMPED], [Stage.CHECKING, Stage.CLAMPED]),
-    "unused_params": _diagnosed([Kind.ZERO], [Stage.MEASURING, Stage.ZERO]),
-    "gradient_scale": _diagnosed([Kind.VANISHING, Kind.EXPLODING], [Stage.MEASURING, Stage.SCALE]),
+    "finite_gradients": gradients.finite_gradients,
+    "unused_params": gradients.unused_params,
+    "gradient_scale": gradients.gradient_scale,
     "grad_accumulation": training.grad_accumulation,
     "overfit_one_batch": training.overfit_one_batch,
-    "correct_gradients": _correct_gradients,
+    "correct_gradients": gradients.correct_gradients,
 }
 
 
-def _run(name: str, detector: Detector, setup: Setup) -> tuple[Outcome, list[Finding]]:
+def _run(name: str, detector: _AnyDetector, setup: CachedSetup) -> tuple[Outcome, list[Finding]]:
     try:
         result = detector(setup)
-    except Skipped as reason:
+    except CheckSkipped as reason:
         return Outcome(name, OutcomeStatus.SKIPPED, str(reason)), []
-    except NotRun as reason:
-        reason.finding.details.setdefault("check", name)
+    except gradients.DiagnosisFailed as reason:
+        reason.finding.details.setdefault("check", name)  # it may have stopped an earlier check too
         return Outcome(name, OutcomeStatus.SKIPPED, str(reason)), [reason.finding]
     except Runaway as error:
         finding = describe(Unfinished(f"running the check {name}", why_not(error), finite_is_known=True))
@@ -102,34 +62,34 @@ def _run(name: str, detector: Detector, setup: Setup) -> tuple[Outcome, list[Fin
         if detector is DETECTORS.get(name):
             note_failure(error)
         log.debug("The check %s stopped", name, exc_info=error)
-        result = Finding(
-            Kind.AUDIT, f"It raised {type(error).__name__}: {error}", title=f"The check {name} could not run"
-        )
+        result = DetectorCrashed(name, type(error).__name__, str(error))
     if isinstance(result, str):
-        result = Finding(Kind.AUDIT, result, title=f"The check {name} failed")
+        result = DetectorFailed(name, result)
+    if isinstance(result, Evidence):
+        result = describe(result)
     if not isinstance(result, Finding | list | None):
         raise TypeError(f"The detector {name} must return None, a cause as text, or a Finding, but gave {result!r}.")
-    findings = [result] if isinstance(result, Finding) else result or []
-    for finding in findings:
-        finding.details["check"] = name
+    findings = [result] if isinstance(result, Finding) else result
     if not findings:
         return Outcome(name, OutcomeStatus.PASSED), []
+    for finding in findings:
+        finding.details["check"] = name
     return Outcome(name, OutcomeStatus.FAILED, findings[0].title or findings[0].cause), findings
 
 
-def _run_all(detectors: Mapping[str, Detector], skip: Collection[str], setup: Setup) -> Report:
+def _run_all(detectors: Mapping[str, _AnyDetector], skip: Collection[str], setup: CachedSetup) -> Report:
     """The checks share one time budget. Those that it leaves no time for are skipped, and a finding says so."""
     report, late = Report(), None
     for name, detector in detectors.items():
         outcome, findings = Outcome(name, OutcomeStatus.SKIPPED, "on request" if name in skip else OUT_OF_TIME), []
         if name not in skip and late is None:
             try:
-                setup._budget.deadline.begin(name)
+                setup.budget.deadline.begin(name)
                 outcome, findings = _run(name, detector, setup)
             except OutOfTime:
                 late = OutOfTime(f"running the check {name}")
         report.checks.append(outcome)
-        # One failed stage may have stopped several checks.
+        # If a stage of the diagnosis has failed, several checks return the same finding.
         report.findings += [new for new in findings if not any(new is old for old in report.findings)]
     if late:
         unchecked = Outcome("finite_gradients", OutcomeStatus.SKIPPED, OUT_OF_TIME) in report.checks
@@ -187,14 +147,15 @@ def audit(
         `details["check"]`.
     """
     check_function(loss)
-    every, skip = {**DETECTORS, **(detectors or {})}, [skip] if isinstance(skip, str) else skip
+    every: dict[str, _AnyDetector] = {**DETECTORS, **(detectors or {})}
+    skip = [skip] if isinstance(skip, str) else skip
     if unknown := set(skip) - every.keys():
         raise ValueError(f"There is no check named {', '.join(sorted(unknown))}. The checks are: {', '.join(every)}.")
     key = jax.random.key(0) if key is None else key
     functions = logits, labels, evaluate, train_step, init_state
     selector = Selector(frozen, "frozen")
-    setup = Setup(model, loss, batch, key, has_aux, *functions, causal, frozen=lambda name: False)
-    setup.frozen = selector.among(lambda: setup._subject.leaves)
-    if not setup._subject.wrt:
+    setup = CachedSetup(model, loss, batch, key, has_aux, *functions, causal, frozen=lambda name: False)
+    setup.frozen = selector.among(lambda: setup.subject.leaves)
+    if not setup.subject.wrt:
         raise TypeError("The model has no floating-point array to train.")
     return _run_all(every, skip, setup)

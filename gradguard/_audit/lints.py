@@ -1,102 +1,84 @@
-"""Detectors that read the jaxpr of the loss."""
+"""Detectors that look for suspicious patterns in the jaxpr of the loss."""
 
 import itertools
 import math
-from typing import Any
+from collections.abc import Callable, Hashable
 
-import numpy as np
+import jax
 
+from .._diagnose.places import place_of
 from .._jax.arrays import is_inexact
 from .._jaxpr.graph import Graph, Node
 from .._jaxpr.identify.functions import is_inside
 from .._jaxpr.sites import ELEMENTWISE, LOOPS, MOVES, SEALED, Site
-from .._report import Finding
-from .._report.phrases import starting_with
-from .findings import objection
-from .setup import Setup
+from .._report.evidence.audit import AccidentalBroadcast, DoubleSoftmax, HiddenNan, KeyReusedInLoop, KeyUsedTwice
+from .cached_setup import CachedSetup
+
+_ARITHMETIC = ("add", "sub", "mul", "div")
+_RESHAPES_AND_CASTS = ("broadcast_in_dim", "reshape", "squeeze", "transpose", "convert_element_type")
 
 
-def _graph(setup: Setup) -> tuple[Graph, set[int]]:
+def _graph(setup: CachedSetup) -> tuple[Graph, set[int]]:
     """The loss's graph, and the slots that depend on the parameters."""
-    subject = setup._subject
-    graph = Graph(subject.traced.jaxpr, SEALED)
-    return graph, graph.downstream(graph.inputs[i] for i in subject.wrt)
+    graph = Graph(setup.subject.traced.jaxpr, SEALED)
+    return graph, graph.downstream(graph.inputs[i] for i in setup.subject.wrt)
 
 
-def _root(graph: Graph, slot: int) -> int:
-    while len(made := graph.producers.get(slot, ())) == 1 and made[0].name in (
-        "broadcast_in_dim",
-        "reshape",
-        "squeeze",
-        "transpose",
-        "convert_element_type",
-    ):
+def _before_reshaping(graph: Graph, slot: int) -> int:
+    while len(made := graph.producers.get(slot, ())) == 1 and made[0].name in _RESHAPES_AND_CASTS:
         slot = made[0].ins[0]
     return slot
 
 
-def _is_accident(graph: Graph, node: Node, size: int, learned: set[int]) -> bool:
+def _is_accidental_broadcast(graph: Graph, node: Node, size: int, learned: set[int]) -> bool:
     shapes = {graph.avals[slot].shape: slot for slot in node.ins}
     if shapes.keys() != {(size, 1), (1, size)} or not is_inexact(graph.avals[node.outs[0]]):
         return False
     row, column = shapes[1, size], shapes[size, 1]
+    # If the user passed shape (size,), then the same `jax.numpy` call has added the row's first axis.
     promotion = graph.origin(row, {"convert_element_type"})
     if promotion is None or promotion.name not in MOVES or promotion.site.frames[:1] != node.site.frames[:1]:
-        return False  # the user wrote the row as a row
+        return False
     added_axis = (maker := graph.origin(column, ())) is not None and maker.name in ("broadcast_in_dim", "reshape")
-    if _root(graph, row) == _root(graph, column) or (added_axis and {row, column} <= learned):
-        return False  # all pairs of scores
-    # A matrix that is meant meets another matrix, or is used by row. An accident is only ever summed whole.
-    square = graph.downstream(node.outs, lambda n: n.name in ELEMENTWISE or (n.name in ("custom_jvp_call",)))
-    for user in {id(n): n for slot in square for n in graph.consumers.get(slot, ())}.values():
+    is_same_array = _before_reshaping(graph, row) == _before_reshaping(graph, column)
+    if is_same_array or (added_axis and {row, column} <= learned):
+        return False  # as in `scores[:, None] - scores`, which is meant to compare all pairs
+
+    # A square that is meant gets combined with another matrix, or reduced by row. An accident is only summed whole.
+    square = graph.downstream(node.outs, lambda n: n.name in ELEMENTWISE or n.name == "custom_jvp_call")
+    for user in (user for slot in square for user in graph.consumers.get(slot, ())):
         if square.isdisjoint(user.outs):
             if user.name != "reduce_sum" or graph.avals[user.outs[0]].shape:
                 return False
-        elif any(
-            slot not in square and graph.avals[_root(graph, slot)].shape == (size, size) and not _is_outer(graph, slot)
-            for slot in user.ins
-        ):
+        elif any(slot not in square and _is_true_matrix(graph, slot, size) for slot in user.ins):
             return False
     return True
 
 
-def _is_outer(graph: Graph, slot: int) -> bool:
-    """Whether a square value was itself spread out of rows and columns."""
+def _is_true_matrix(graph: Graph, slot: int, size: int) -> bool:
+    """Whether a value has shape (size, size), and didn't get it from broadcasting rows and columns."""
+    if graph.avals[_before_reshaping(graph, slot)].shape != (size, size):
+        return False
     node = graph.origin(slot, ())
-    return (
-        node is not None
-        and node.name in ("add", "sub", "mul", "div")
-        and all(graph.avals[s].shape != graph.avals[slot].shape for s in node.ins)
-    )
+    if node is None or node.name not in _ARITHMETIC:
+        return True
+    return any(graph.avals[operand].shape == graph.avals[slot].shape for operand in node.ins)
 
 
-def shape_contract(setup: Setup) -> Finding | None:
-    size = setup._batch_size
-    if size is None or size < 2:
-        setup.skip("needs a batch of at least 2 examples")
+def shape_contract(setup: CachedSetup) -> AccidentalBroadcast | None:
+    """Finds `predictions - targets` with shapes (batch, 1) and (batch,)."""
+    size = setup.batch_size
     graph, learned = _graph(setup)
     used = graph.upstream(graph.outputs[:1])
     for node in graph.nodes:
-        if (
-            node.name in ("add", "sub", "mul", "div")
-            and node.outs[0] in used
-            and _is_accident(graph, node, size, learned)
-        ):
-            cause = (
-                f"{starting_with(node.site.operation)} combines shapes ({size},) and ({size}, 1). They broadcast to "
-                "a square, which pairs each example with every other, and that is then summed."
-            )
-            return objection(
-                node.site,
-                cause,
-                "Give both the same shape, with [:, 0] or .squeeze(-1).",
-                title="An accidental broadcast",
-            )
+        if node.name in _ARITHMETIC and node.outs[0] in used and _is_accidental_broadcast(graph, node, size, learned):
+            return AccidentalBroadcast(place_of(node.site), size)
     return None
 
 
-def double_softmax(setup: Setup) -> Finding | None:
-    graph = Graph(setup._subject.traced.jaxpr)  # newer JAX wraps its softmax in a custom rule, so look inside those
+def double_softmax(setup: CachedSetup) -> DoubleSoftmax | None:
+    """Finds `exp(x) / sum(exp(x))` whose result goes into `log(sum(exp(...)))`."""
+    graph = Graph(setup.subject.traced.jaxpr)  # newer JAX wraps its softmax in a custom rule, so look inside those
 
     def is_softmax(node: Node) -> bool:
         top, total = (graph.origin(slot, MOVES) for slot in node.ins)
@@ -104,105 +86,76 @@ def double_softmax(setup: Setup) -> Finding | None:
             return False
         return graph.origin(total.ins[0], MOVES) is top
 
-    def shifts(node: Node) -> bool:
-        scaling = node.name in ("mul", "div") and any(not graph.avals[slot].shape for slot in node.ins)
-        return node.name in MOVES or node.name in ("sub", "select_n") or scaling
+    def shifts_or_scales(node: Node) -> bool:
+        scales = node.name in ("mul", "div") and any(not graph.avals[slot].shape for slot in node.ins)
+        return node.name in MOVES or node.name in ("sub", "select_n") or scales
+
+    def users(nodes: list[Node], name: str, through: Callable[[Node], bool]) -> list[Node]:
+        slots = [slot for node in nodes for slot in node.outs]
+        return [user for user in graph.search(slots, True, through) if user.name == name]
 
     for node in graph.nodes:
         if node.name == "div" and is_softmax(node):
-            powers = [
-                out for found in graph.search(node.outs, True, shifts) if found.name == "exp" for out in found.outs
-            ]
-            sums = [
-                out
-                for found in graph.search(powers, True, lambda n: n.name in MOVES)
-                if found.name == "reduce_sum"
-                for out in found.outs
-            ]
-            for log in graph.search(sums, True, lambda n: n.name in MOVES or n.name == "abs"):
-                if log.name == "log":
-                    place = f" at {log.site.frames[0].place}" if log.site.frames else ""
-                    cause = (
-                        f"These probabilities go into {log.site.operation}{place}, which expects logits and applies a "
-                        "softmax again. The gradient is small, and the loss can't come near 0."
-                    )
-                    return objection(
-                        node.site,
-                        cause,
-                        "Pass the logits on, without this softmax.",
-                        title="A softmax before a cross-entropy",
-                    )
+            exps = users([node], "exp", through=shifts_or_scales)
+            sums = users(exps, "reduce_sum", through=lambda n: n.name in MOVES)
+            if logs := users(sums, "log", through=lambda n: n.name in MOVES or n.name == "abs"):
+                return DoubleSoftmax(place_of(node.site), place_of(logs[0].site))
     return None
 
 
-def _exclusive(a: Site, b: Site) -> bool:
-    """Whether two sites lie in different branches of one `cond`."""
-    return any(
-        s.name == "cond" and b.path[: len(s.path)] == s.path and a.path[len(s.path)] != b.path[len(s.path)]
-        for s in a.lineage[1:]
-    )
+def _in_different_branches(a: Site, b: Site) -> bool:
+    """Whether two sites lie in different branches of one `cond`, so that only one of them runs."""
+    conds = [outer.path for outer in a.lineage[1:] if outer.name == "cond"]
+    return any(b.path[: len(cond)] == cond and a.path[len(cond)] != b.path[len(cond)] for cond in conds)
 
 
-def key_reuse(setup: Setup) -> Finding | None:
-    """Values are numbered so that two keys derived in the same way from the same key get the same number."""
+def _loop_with_constant_key(graph: Graph, draw: Node) -> Site | None:
+    """A loop around a random draw whose key depends neither on the loop's carry nor on its scanned inputs."""
+    feeding = {node.site.path for node in graph.search(draw.ins, False) if node.link}
+    for outer in draw.site.lineage:
+        if outer.name in LOOPS and outer.path not in feeding and outer.eqn.params.get("length") != 1:
+            return outer
+    return None
+
+
+def key_reuse(setup: CachedSetup) -> KeyReusedInLoop | KeyUsedTwice | None:
+    """Finds two draws from one key, even if each derives it anew, as with `jax.random.split(key)[0]` twice."""
     graph, _ = _graph(setup)
-    numbers: dict[Any, int] = {}
-    number = lambda description: numbers.setdefault(description, len(numbers))
-    scalars = {
-        slot: value
+    # Value numbering: slots that are computed in the same way from the same values get the same number.
+    numbers: dict[Hashable, int] = {}
+    number_for = lambda description: numbers.setdefault(description, len(numbers))
+    number_of = {
+        slot: number_for(("constant", str(value)))
         for slot, value in graph.constants.items()
-        if not graph.avals[slot].shape and np.isscalar(value) | hasattr(value, "val")
+        if not graph.avals[slot].shape and not isinstance(value, jax.Array)
     }
-    identity = {slot: number(("constant", str(value))) for slot, value in scalars.items()}
-    draws: dict[int, list[Site]] = {}
-    fix = "Split the key with jax.random.split, and use each part once."
+    draws: dict[int, list[Site]] = {}  # by the number of their key
     for node in graph.nodes:
-        given = tuple(identity.setdefault(slot, number(slot)) for slot in node.ins)
+        operands = tuple(number_of.setdefault(slot, number_for(slot)) for slot in node.ins)
         if node.name in ("random_wrap", "random_unwrap"):
-            identity[node.outs[0]] = given[0]
+            number_of[node.outs[0]] = operands[0]
         elif node.name in MOVES or node.name in ("random_split", "random_fold_in", "random_seed"):
-            identity.update(
-                (slot, number((node.name, str(node.site.eqn.params), given, i))) for i, slot in enumerate(node.outs)
-            )
+            for i, slot in enumerate(node.outs):
+                number_of[slot] = number_for((node.name, str(node.site.eqn.params), operands, i))
         elif node.name == "random_bits":
-            draws.setdefault(given[0], []).append(node.site)
-            before = {found.site.path for found in graph.search(node.ins, False) if found.link}
-            if loop := next(
-                (
-                    s
-                    for s in node.site.lineage
-                    if s.name in LOOPS and s.path not in before and s.eqn.params.get("length") != 1
-                ),
-                None,
-            ):
-                subject = starting_with(node.site.operation)
-                cause = f"{subject} draws the same numbers in every iteration of the {loop.name}."
-                return objection(
-                    node.site,
-                    cause,
-                    "Scan over split keys, or fold the step into the key.",
-                    title="A PRNG key is reused",
-                )
+            if loop := _loop_with_constant_key(graph, node):
+                return KeyReusedInLoop(place_of(node.site), loop.name)
+            draws.setdefault(operands[0], []).append(node.site)
     for sites in draws.values():
         for first, second in itertools.combinations(sites, 2):
-            if not _exclusive(first, second):
-                places = " from ".join(frame.place for frame in first.frames[:2])
-                cause = (
-                    f"This key was already used by {first.operation} at {places}, so the two draws are not independent."
-                )
-                return objection(second, cause, fix, title="A PRNG key is reused")
+            if not _in_different_branches(first, second):
+                return KeyUsedTwice(place_of(second), place_of(first))
     return None
 
 
-def hidden_nan(setup: Setup) -> Finding | None:
-    """Filling gaps in the data is fine. Covering up what the model computed is not."""
+def hidden_nan(setup: CachedSetup) -> HiddenNan | None:
+    """Finds a `nan_to_num` that covers up what the model computed. One that fills gaps in the data is fine."""
     graph, learned = _graph(setup)
     for node in graph.nodes:
-        if node.name == "ne" and node.ins[0] in learned and is_inside(node.site, "jax", "nan_to_num"):
-            twin = next(other for other in setup._flow.graph.nodes if other.site.path == node.site.path)
-            extent = setup._flow.extent(twin.ins[0])
+        if node.name == "ne" and node.ins[0] in learned and is_inside(node.site, "jax", "nan_to_num"):  # its `x != x`
+            measured = next(other for other in setup.flow.graph.nodes if other.site.path == node.site.path)
+            extent = setup.flow.extent(measured.ins[0])
+            # The least value is above the largest if the operation never ran.
             if extent and not extent[0] > extent[1] and not all(map(math.isfinite, extent)):
-                cause = "On this batch it replaces a NaN or inf that the model computed."
-                fix = "Remove it, and let gg.explain name the line that makes the value."
-                return objection(node.site, cause, fix, title="nan_to_num hides a fault")
+                return HiddenNan(place_of(node.site))
     return None

@@ -1,51 +1,22 @@
-"""What an audit's detectors are given, with the results that several of them share."""
+"""`Setup`: the argument of an audit's detector, which is a function that runs one check."""
 
 import inspect
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NoReturn
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-
-from .._calls.subject import Subject
-from .._delivery.budget import Budget
-from .._diagnose.flow.measure import Flow
-from .._diagnose.pipeline import Options
-from .._diagnose.reports import explained, loss_subject
-from .._jax.arrays import is_array
-from .._report import Finding, Report
 
 
-class Skipped(Exception):
-    """A detector doesn't apply, for the reason given."""
-
-
-class NotRun(Exception):
-    """A check applies, but a stage that it needs has failed. The `unverified` finding says why."""
-
-    def __init__(self, finding: Finding) -> None:
-        super().__init__(f"{finding.title}. {finding.cause}")
-        self.finding = finding
+class CheckSkipped(Exception):
+    """Raised by `Setup.skip`, with the reason."""
 
 
 def takes_key(fun: Callable[..., Any], position: int) -> bool:
     """Whether a function has a parameter at `position` that must be given, or that is named like a key."""
-    parameters = [
-        p for p in inspect.signature(fun).parameters.values() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
-    ]
-    extra = parameters[position : position + 1]
-    return any(p.default is p.empty or "key" in p.name or "rng" in p.name for p in extra)
-
-
-def copied(model: Any) -> Any:
-    """A model that can be changed in place, or donated, without harm to the original."""
-    nnx = sys.modules.get("flax.nnx")
-    model = nnx.clone(model) if nnx and isinstance(model, nnx.Module) else model
-    return jax.tree.map(lambda x: x.copy() if isinstance(x, jax.Array) else x, model)
+    parameters = inspect.signature(fun).parameters.values()
+    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return any(p.default is p.empty or "key" in p.name or "rng" in p.name for p in positional[position : position + 1])
 
 
 @dataclass
@@ -74,7 +45,7 @@ class Setup:
         train_step: `train_step(optimizer, model, state, batch)`, or None.
         init_state: `init_state(optimizer, model)`, or None.
         causal: Whether outputs must not depend on later inputs.
-        frozen: Whether the leaf of a name is meant to get no gradient. It is a function, whatever form was given.
+        frozen: A function that takes the name of a leaf, and says whether that is meant to get no gradient.
     """
 
     model: Any
@@ -91,7 +62,7 @@ class Setup:
     frozen: Callable[[str], bool]
 
     def call(self, fun: Callable[..., Any], model: Any = None, batch: Any = None, key: Any = None) -> Any:
-        """`fun(model, batch)`, with a key too if it takes one. What is left out is the audit's own.
+        """`fun(model, batch)`, with a key too if it takes one. By default, on the audit's model, batch and key.
 
         ```python
         def blank(setup):
@@ -134,67 +105,12 @@ class Setup:
         Returns:
             Never. It raises an exception that the audit catches.
         """
-        raise Skipped(reason)
+        raise CheckSkipped(reason)
 
     def _arguments(
         self, fun: Callable[..., Any], model: Any = None, batch: Any = None, key: Any = None
     ) -> tuple[Any, ...]:
-        model = jax.tree.map(lambda x: x, self.model if model is None else model)  # Flax modules change in place
+        # Calling a Flax module can change it in place, so the function gets a new tree of the same arrays.
+        model = jax.tree.map(lambda x: x, self.model if model is None else model)
         keys = (self.key if key is None else key,) if takes_key(fun, 2) else ()
         return model, self.batch if batch is None else batch, *keys
-
-    @cached_property
-    def _subject(self) -> Subject:
-        return loss_subject(self.loss, 0, self.has_aux, self._arguments(self.loss), {})
-
-    @cached_property
-    def _budget(self) -> Budget:
-        return Budget(self._subject.traced.values)
-
-    @cached_property
-    def _flow(self) -> Flow:
-        subject = self._subject
-        return self._budget.run("measuring the gradient's flow", lambda: Flow(subject.traced, subject.wrt))
-
-    @cached_property
-    def _diagnosis(self) -> Report:
-        options = Options(eager=True, flow=True, frozen=self.frozen, measured=lambda: self._flow)
-        return explained(self._subject, options, self._budget)
-
-    @cached_property
-    def _batch_size(self) -> int | None:
-        sizes = [x.shape[0] for x in jax.tree.leaves(self.batch) if is_array(x) and x.ndim]
-        return max(sizes, key=sizes.count, default=None)
-
-    def _compiled(self, fun: Callable[..., Any], model: Any = None, batch: Any = None, key: Any = None) -> Any:
-        """`call`, compiled once for each function if it can be."""
-        import equinox as eqx
-
-        jitted = self._jitted.setdefault(fun, eqx.filter_jit(lambda *args: fun(*args)))
-        try:
-            return jitted(*self._arguments(fun, model, batch, key))
-        except jax.errors.JAXTypeError:
-            return self.call(fun, model, batch, key)
-
-    @cached_property
-    def _jitted(self) -> dict[Any, Any]:
-        return {}
-
-    @cached_property
-    def _logits(self) -> np.ndarray:
-        if self.logits is None:
-            self.skip("needs logits=, a function that gives a classifier's logits")
-        return np.asarray(self._compiled(self.logits), np.float64)
-
-    @cached_property
-    def _targets(self) -> np.ndarray:
-        """One row of probabilities for each row of logits."""
-        shape = self._logits.shape
-        fits = lambda x: is_array(x) and x.shape == shape[:-1] and jnp.issubdtype(x.dtype, jnp.integer)
-        found = list(filter(fits, jax.tree.leaves(self.batch))) if self.labels is None else [self.labels]
-        if len(found) != 1:
-            self.skip(f"needs labels=: the batch has {len(found)} integer arrays of shape {shape[:-1]}")
-        labels = np.asarray(found[0])
-        if labels.shape not in (shape, shape[:-1]):
-            raise ValueError(f"labels has shape {labels.shape}, which doesn't fit logits of shape {shape}.")
-        return labels if labels.shape == shape else (labels[..., None] == np.arange(shape[-1])).astype(float)

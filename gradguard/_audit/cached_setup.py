@@ -1,0 +1,96 @@
+"""What gradguard's own detectors get: a `Setup` that also computes, once, the results that several of them need."""
+
+import sys
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._calls.call import Call
+from .._calls.subject import Subject
+from .._delivery.budget import Budget
+from .._diagnose.flow.measure import Flow
+from .._diagnose.pipeline import Options
+from .._diagnose.reports import explained, loss_subject
+from .._jax.arrays import is_array
+from .._report import Report
+from .setup import Setup
+
+
+class CachedSetup(Setup):
+    """If a result needs an argument that the audit wasn't given, asking for it skips the running check."""
+
+    @cached_property
+    def subject(self) -> Subject:
+        return loss_subject(self.loss, 0, self.has_aux, self._arguments(self.loss), {})
+
+    @cached_property
+    def budget(self) -> Budget:
+        return Budget(self.subject.traced.values)
+
+    @cached_property
+    def flow(self) -> Flow:
+        """The range of every value in the loss, and the norm of its gradient."""
+        subject = self.subject
+        return self.budget.run("measuring the gradient's flow", lambda: Flow(subject.traced, subject.wrt))
+
+    @cached_property
+    def diagnosis(self) -> Report:
+        options = Options(eager=True, flow=True, frozen=self.frozen, measured=lambda: self.flow)
+        return explained(self.subject, options, self.budget)
+
+    @property
+    def first_loss(self) -> float:
+        extent = self.flow.extent(self.flow.graph.outputs[0])
+        return extent[0] if extent else np.nan
+
+    @cached_property
+    def batch_size(self) -> int:
+        """The most common length among the batch's arrays. The checks that need it compare examples."""
+        sizes = [x.shape[0] for x in jax.tree.leaves(self.batch) if is_array(x) and x.ndim]
+        size = max(sizes, key=sizes.count, default=0)
+        return size if size >= 2 else self.skip("needs a batch of at least 2 examples")
+
+    @cached_property
+    def first_logits(self) -> np.ndarray:
+        if self.logits is None:
+            self.skip("needs logits=, a function that gives a classifier's logits")
+        return np.asarray(self.call_jitted(self.logits), np.float64)
+
+    @cached_property
+    def targets(self) -> np.ndarray:
+        """The labels as probabilities, in the shape of the logits."""
+        shape = self.first_logits.shape
+        fits = lambda x: is_array(x) and x.shape == shape[:-1] and jnp.issubdtype(x.dtype, jnp.integer)
+        found = list(filter(fits, jax.tree.leaves(self.batch))) if self.labels is None else [self.labels]
+        if len(found) != 1:
+            self.skip(f"needs labels=: the batch has {len(found)} integer arrays of shape {shape[:-1]}")
+        labels = np.asarray(found[0])
+        if labels.shape not in (shape, shape[:-1]):
+            raise ValueError(f"labels has shape {labels.shape}, which doesn't fit logits of shape {shape}.")
+        return labels if labels.shape == shape else (labels[..., None] == np.arange(shape[-1])).astype(float)
+
+    @cached_property
+    def _jitted(self) -> dict[Any, Any]:
+        return {}
+
+    def call_jitted(self, fun: Callable[..., Any], model: Any = None, batch: Any = None) -> Any:
+        """Like `call`, but compiled, unless `fun` can't be traced."""
+        jitted = self._jitted.setdefault(fun, eqx.filter_jit(lambda *args: fun(*args)))
+        try:
+            return jitted(*self._arguments(fun, model, batch))
+        except jax.errors.JAXTypeError:
+            return self.call(fun, model, batch)
+
+    def call_to_trace(self, fun: Callable[..., Any], batch: Any = None) -> Call:
+        return Call(fun, self._arguments(fun, batch=batch), {})
+
+    def copy_of_model(self) -> Any:
+        """A model that can be changed in place, or donated, without harm to the user's."""
+        nnx = sys.modules.get("flax.nnx")
+        model = nnx.clone(self.model) if nnx and isinstance(self.model, nnx.Module) else self.model
+        return jax.tree.map(lambda x: x.copy() if isinstance(x, jax.Array) else x, model)
