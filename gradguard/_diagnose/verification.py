@@ -23,14 +23,19 @@ from .wrong.blame import wrong_gradients
 
 
 class Explained(NamedTuple):
-    """Leaves whose gradient's size is only a symptom: of rounding or chaos, or of a slope that a tie or index bends."""
+    """Leaves whose gradient already has a finding, so that later stages need not report its size.
+
+    Attributes:
+        meaningless: Their gradient is mostly rounding error, or comes from chaos.
+        bent: A tie or an index out of bounds gives them a wrong slope, which is often 0.
+    """
 
     meaningless: Set[str] = frozenset()
     bent: Set[str] = frozenset()
 
 
 def explain_verification(run: Run, stages: Stages) -> Explained:
-    """Judge a finite run.
+    """Verify the gradient of a run whose numbers are finite, and add what is found to the report.
 
     The user may or may not compile this loss, and XLA skips some roundings. So the gradient is judged as `jit` gives
     it and, if that is healthy, as an eager call does.
@@ -55,18 +60,19 @@ def _judge(run: Run, subject: Subject, gradients: list[Any], stages: Stages) -> 
         return Explained()
     result, accuracy = verified
 
-    # Chaos magnifies every rounding and defeats every difference. Those are its symptoms, and aren't reported.
+    # In a chaotic function, rounding errors grow and finite differences fail. Only the chaos is then reported.
     chaotic: set[str] = set()
     with stages.attempt(Stage.MISLEADING):
         for found in misleading_gradients(subject.traced, subject.wrt, list(map(to_host, gradients))):
             stages.add(found)
             chaotic.update(found.leaves if isinstance(found, Chaos) else ())
-    spoiled, bent = _spoiled_leaves(subject, accuracy), set[str]()
+    spoiled, wrong_slope = _spoiled_leaves(subject, accuracy), set[str]()
     if result:
         with stages.attempt(Stage.VERIFYING):
             spoiled = [name for name in spoiled if result.leaves[name].code == Code.INACCURATE]
+            # Rounding and chaos get findings of their own, so the search for a wrong formula leaves their leaves out.
             codes = dict.fromkeys(spoiled, Code.RIGHT) | dict.fromkeys(chaotic, Code.CHAOS)
-            bent = _explain_formula(subject, _with_codes(result, codes), chaotic, stages)
+            wrong_slope = _explain_formula(subject, _with_codes(result, codes), chaotic, stages)
             if not spoiled and not chaotic and result.code < Code.NO_VALUE:
                 accuracy = accuracy_without_jit(subject.traced, subject.wrt, gradients, accuracy)
                 if spoiled := _spoiled_leaves(subject, accuracy):
@@ -74,23 +80,24 @@ def _judge(run: Run, subject: Subject, gradients: list[Any], stages: Stages) -> 
                     run.drop_tape()
     if spoiled := [name for name in spoiled if name not in chaotic]:
         explain_inaccuracy(run, accuracy, spoiled, stages)
-    return Explained(chaotic.union(spoiled), bent)
+    return Explained(chaotic.union(spoiled), wrong_slope)
 
 
 def _spoiled_leaves(subject: Subject, accuracy: Accuracy) -> list[str]:
+    """Those whose gradient has more rounding error than allowed. `accuracy` leaves out empty leaves."""
     filled = [name for name, i in zip(subject.leaves, subject.wrt) if np.size(subject.traced.values[i])]
     return list(itertools.compress(filled, np.asarray(accuracy.is_spoiled)))
 
 
 def _explain_formula(subject: Subject, result: Verification, chaotic: set[str], stages: Stages) -> set[str]:
-    """Returns the leaves whose slope a tie or an index bends."""
-    bent = set()
+    """Report what makes the formula wrong. Returns the leaves for which that is a tie or an index."""
+    wrong_slope = set()
     for found in wrong_gradients(subject.traced, subject.wrt, result):
         if not (isinstance(found, NotConfirmed) and chaotic.issuperset(found.leaves)):
             stages.add(found)
         if isinstance(found, WrongGradient) and isinstance(found.culprit, Tie | DroppedIndex):
-            bent.update(found.leaves)
-    return bent
+            wrong_slope.update(found.leaves)
+    return wrong_slope
 
 
 def _with_codes(result: Verification, codes: Mapping[str, Code]) -> Verification:

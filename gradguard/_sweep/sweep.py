@@ -122,6 +122,7 @@ def sweep(
         found = {name: x[hits[0]] if x.ndim > 1 else float(x[hits[0]]) for name, x in points.items()}
 
     shaped = lambda x: np.asarray(x).reshape((shape or x.shape[:1]) + x.shape[1:])
-    points, results = {name: shaped(x) for name, x in points.items()}, jax.tree.map(shaped, results)
+    values, gradients, norms, classes = jax.tree.map(shaped, results)
+    points = {name: shaped(x) for name, x in points.items()}
     labels = [str(label) for label in scenarios] if scenarios else None
-    return Sweep(points, *results, found, function, labels, cut_short)
+    return Sweep(points, values, gradients, norms, classes, found, function, labels, cut_short)

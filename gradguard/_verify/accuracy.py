@@ -1,8 +1,8 @@
-"""How much of the user's gradient is rounding error, and how much of that the problem itself excuses.
+"""Whether rounding spoils the gradient that the user gets.
 
-The error is the gap to the same derivative in 64 bits, leaf by leaf. A large one is no fault if the inputs don't pin
-the gradient down any better. So the inputs are nudged by about their own rounding, and the gradient may be off by as
-much as that moves it:
+Its error is the gap to the same derivative in 64 bits, leaf by leaf. A large one is no fault if the inputs themselves
+are too coarse to give a better gradient. So the inputs are perturbed by about their own rounding, and the gradient may
+be off by a few times as much as that moves it:
 
     (1 - cos(x)) / x**2 at 0.01    off by 2,000%, and moved by 0.0001%    a fault
     a fit that has converged       off by 80%, and moved by far more      no fault
@@ -24,72 +24,40 @@ from .._float64.stepwise import fused, run_in_64_bits
 from .._float64.widen import wide
 from .._jax.arrays import is_inexact
 from .._jaxpr.graph import Graph
-from .entries import Entries, furthest_entry
-from .own import by_leaf, is_by_entry
-from .problem import Problem
-from .rounding import (
-    MARGIN,
-    SMALLEST_NUDGE,
-    UNDERFLOW,
-    coarsest_rounding,
-    rounding_before_use,
-    tolerance,
-    unit_roundoff,
-)
+from .actual import by_leaf
+from .entries import EntryAccuracy, EntryMeasures, furthest_entry
+from .problem import DerivativeProblem
+from .result import Accuracy
+from .rounding import MARGIN, SMALLEST_NUDGE, coarsest_rounding, relative, rounding_before_use, tolerance, unit_roundoff
+from .trees import tree_where
 
 NUDGES = 4  # for a scalar, any one of them may happen to move it very little
-# One entry is more easily unlucky than a whole leaf, as when rounding flips a ReLU and no nudge does. So before an
-# entry is called spoiled, this many pairs of opposite nudges are added.
+# One entry is more easily unlucky than a whole leaf, as when rounding flips a ReLU and no perturbation does. So before
+# an entry is called inaccurate, this many pairs of opposite perturbations are added.
 _PAIRS_FOR_ENTRIES = 4
-# Whole numbers up to this are taken to be exact in data. A nudge would turn a mask or a label into something else.
+# In data, whole numbers up to this are taken to be exact. A perturbed mask or label would mean something else.
 _LARGEST_EXACT = 256
 
 
-class Accuracy(NamedTuple):
-    """An entry for each leaf. Errors are in norm, relative to the true gradient's.
-
-    Attributes:
-        error: That of the user's gradient.
-        allowed: What a healthy one may have. It is infinite if a nudge changes the true gradient entirely.
-        spread: How far a nudge moves the true gradient, in its own units. It is 0 if none was needed.
-        index: The flat index of the entry that is furthest off. `own` and `exact` are its two values.
-        is_of_entry: Whether the leaf passes as a whole, and that entry doesn't. All figures are then the entry's.
-    """
-
-    error: Any
-    allowed: Any
-    spread: Any
-    index: Any
-    own: Any
-    exact: Any
-    is_of_entry: Any
-
-    @property
-    def is_spoiled(self) -> Any:
-        return self.error > self.allowed
-
-
-def norms(vectors: Sequence[Any]) -> jax.Array:
+def _norms(vectors: Sequence[Any]) -> jax.Array:
     return jnp.stack([jnp.linalg.norm(vector) for vector in vectors])
 
 
-def distances(found: Sequence[Any], exact: Sequence[Any]) -> jax.Array:
-    return norms([a - b for a, b in zip(found, exact)])
-
-
-def relative(distance: Any, size: Any, xp: ModuleType = jnp) -> Any:
-    """`xp` is NumPy or `jax.numpy`."""
-    return xp.where(distance <= UNDERFLOW, 0, distance / xp.maximum(size, UNDERFLOW))
+def _distances(found: Sequence[Any], exact: Sequence[Any]) -> jax.Array:
+    return _norms([a - b for a, b in zip(found, exact)])
 
 
 def allowed_error(rounding: float, spread: Any, size: Any, xp: ModuleType = jnp) -> Any:
-    """For a gradient of norm `size`, which nudges move by `spread`. One that is zero by cancellation is all noise."""
+    """The relative error that a gradient of norm `size` may have, if perturbing the inputs moves it by `spread`.
+
+    It is infinite if the spread is about as large as the gradient, as at a minimum. `xp` is NumPy or `jax.numpy`.
+    """
     return xp.where(MARGIN * spread >= size, np.inf, xp.maximum(tolerance(rounding), MARGIN * spread / size))
 
 
 @fused
 def nudged(value: Any, share: Any, stream: Any, is_data: Any) -> jax.Array:
-    """With each entry changed by up to `share` of itself. A 16-bit array becomes float32, so that this shows."""
+    """Change each entry at random by up to `share` of itself. A 16-bit array becomes float32, to hold the change."""
     exact = wide(value)
     is_whole = (exact == jnp.round(exact.real)) & (jnp.abs(exact) <= _LARGEST_EXACT)
     change = jnp.where(is_data & is_whole, 0, share * signed(0, stream, exact.shape))
@@ -97,14 +65,14 @@ def nudged(value: Any, share: Any, stream: Any, is_data: Any) -> jax.Array:
 
 
 def is_harmless_cast(rounding: float, loss: Any, after: Any, moved: Any) -> Any:
-    """Whether casting the weights does no harm, judged by two opposite nudges that are as large as its rounding.
+    """Whether casting the weights to 16 bits does no harm, judged by two opposite perturbations of that size.
 
     If neither gives a better loss, a fit in mixed precision has converged, and what the cast does to the gradient is
-    excused. Otherwise the cast is the fault, as when a decay of 0.999 becomes 1. So it is if the minimum is too sharp
-    for the format: the loss gets worse, and one nudge moves the gradient far more than the other.
+    excused. Otherwise the cast is the fault, as when a decay of 0.999 becomes 1. It is also the fault if the minimum is
+    too sharp for the format: the loss gets worse, and one perturbation moves the gradient far more than the other.
 
     Args:
-        after: The loss after each nudge.
+        after: The loss after each perturbation.
         moved: How far each moves the whole gradient.
     """
     slack = tolerance(rounding) / 2 * jnp.abs(loss)
@@ -112,22 +80,29 @@ def is_harmless_cast(rounding: float, loss: Any, after: Any, moved: Any) -> Any:
     return (jnp.min(after) >= loss - slack) & ~is_sharp
 
 
-class _Search(NamedTuple):
-    """The state of the loop over runs. The first run is at the inputs themselves, and gives `exact` and `worst`."""
+class _RunsState(NamedTuple):
+    """The carry of the loop over 64-bit runs. The lists have an entry for each leaf."""
 
-    run: jax.Array
-    exact: list[jax.Array]
-    worst: list[jax.Array]
+    run: jax.Array  # the number of the next
+    exact: list[jax.Array]  # the first run's gradient, as `fingerprint` shortens it
+    furthest: list[jax.Array]  # `furthest_entry` of the user's gradient, against the first run's
     spread: jax.Array
-    losses: jax.Array  # of the first run, and of the last
+    first_loss: jax.Array
+    last_loss: jax.Array
     last_move: jax.Array  # how far the last run moved the whole gradient
-    by_entry: list[jax.Array]  # the arguments of `Entries.worst`, if entries are judged
+    entries: EntryMeasures | None
 
 
-class _Runs:
-    """The derivative in 64 bits: at the inputs, then nudged by their own rounding, then by that of their casts."""
+class _PerturbedRuns:
+    """Runs the derivative in 64 bits, in this order, for as long as some error is not yet excused:
 
-    def __init__(self, problem: Problem) -> None:
+    1. once at the inputs themselves;
+    2. with the inputs perturbed by their own rounding;
+    3. if the program casts its weights, in opposite pairs with the weights perturbed by the rounding of that cast;
+    4. for single entries, in opposite pairs by their own rounding again.
+    """
+
+    def __init__(self, problem: DerivativeProblem) -> None:
         self._problem = problem
         self._rounding = coarsest_rounding(Graph(problem.derivative.jaxpr))
         graph = Graph(problem.value.jaxpr)
@@ -140,14 +115,17 @@ class _Runs:
         for i in problem.indices:
             cast[i] = max(own[i], rounding_before_use(graph, slots[i]))
         self._has_casts = bool(np.any(cast > own))
-        pairs = [cast, -cast] * NUDGES if self._has_casts else []
-        self._runs_for_leaves = 1 + NUDGES + len(pairs)
-        self._shares = np.stack([0 * own, *[own] * NUDGES, *pairs, *[own, -own] * _PAIRS_FOR_ENTRIES])
-        paired = [*range(len(pairs) // 2), *range(1 + NUDGES, 1 + NUDGES + _PAIRS_FOR_ENTRIES)]
-        self._streams = np.array([*range(1 + NUDGES), *np.repeat(paired, 2)])
 
-    def _at(self, run: Any, iterations: Any, values: Sequence[Any], weights: Sequence[Any]) -> tuple[Any, Any]:
-        """Each leaf's derivative, and the loss. Both are NaN if a loop runs away."""
+        # Each run has a relative change for each input, and a stream of random numbers, which a pair shares.
+        runs = [(0 * own, 0), *((own, 1 + i) for i in range(NUDGES))]
+        if self._has_casts:
+            runs += [(sign * cast, i) for i in range(NUDGES) for sign in (1, -1)]
+        self._runs_for_leaves = len(runs)
+        runs += [(sign * own, 1 + NUDGES + i) for i in range(_PAIRS_FOR_ENTRIES) for sign in (1, -1)]
+        self._shares, self._streams = map(np.array, zip(*runs))
+
+    def _gradients(self, run: Any, iterations: Any, values: Sequence[Any], weights: Sequence[Any]) -> tuple[Any, Any]:
+        """Each leaf's derivative, which is NaN if a loop doesn't end; and the loss, if there are casts to judge."""
         problem, values = self._problem, list(values)
         shares, stream = jnp.asarray(self._shares)[run], jnp.asarray(self._streams)[run]
         for i in self._floats:
@@ -155,81 +133,81 @@ class _Runs:
 
         def derivative(seeds: list[Any]) -> list[Any]:
             results, finished = problem.derivative(*values, *seeds, iterations=iterations)
-            return (
-                [jnp.where(finished, result, jnp.nan) for result in results]
-                if problem.derivative.may_run_away
-                else results
-            )
+            if not problem.derivative.may_run_away:
+                return results
+            return [jnp.where(finished, result, jnp.nan) for result in results]
 
         loss = jnp.zeros(())
         if self._has_casts:
             loss = sum(map(jnp.sum, problem.value(*values, iterations=iterations)[0]), loss)
         return by_leaf(problem, derivative, [wide(weight) for weight in weights]), loss
 
-    def __call__(self, iterations: Any, values: Any, weights: Any, own: Any, always: Any) -> Accuracy:
-        """The nudges end as soon as every error is excused, and mostly none is needed. With `always`, all are run."""
-        found = [fingerprint(leaf) for leaf in own]
+    def __call__(self, iterations: Any, values: Any, weights: Any, actual: Any, needs_spread: Any) -> Accuracy:
         problem, entries = self._problem, None
-        if is_by_entry(problem) and problem.size > len(problem.shapes):
-            entries = Entries([values[i] for i in problem.indices], own, self._rounding)
+        short_actual = [fingerprint(leaf) for leaf in actual]
+        if problem.has_slope_per_entry and problem.size > len(problem.shapes):  # not if all leaves are scalars
+            entries = EntryAccuracy(problem.leaves_of(values), actual, self._rounding)
 
-        def judged(state: _Search) -> tuple[jax.Array, jax.Array]:
-            size = norms(state.exact)
+        def error_and_allowed(state: _RunsState) -> tuple[jax.Array, jax.Array]:
+            size = _norms(state.exact)
             allowed = allowed_error(self._rounding, state.spread, size)
-            # Before the first nudge, a true gradient of 0 excuses nothing.
+            # Before the first perturbation, a true gradient of 0 excuses nothing.
             allowed = jnp.where(state.run > 1, allowed, tolerance(self._rounding))
-            return relative(distances(found, state.exact), size), allowed
+            return relative(_distances(short_actual, state.exact), size), allowed
 
-        def goes_on(state: _Search) -> jax.Array:
-            error, allowed = judged(state)
-            for_leaves = (state.run == 0) | ((always | jnp.any(error > allowed)) & (state.run < self._runs_for_leaves))
-            if entries is None:
+        def goes_on(state: _RunsState) -> jax.Array:
+            error, allowed = error_and_allowed(state)
+            is_undecided = needs_spread | jnp.any(error > allowed)
+            for_leaves = (state.run == 0) | (is_undecided & (state.run < self._runs_for_leaves))
+            if not (entries and state.entries):
                 return for_leaves
-            has_bad_entry = jnp.any(entries.excess(*state.by_entry[:2]) > 1, axis=1)
+            has_bad_entry = jnp.any(entries.excess(state.entries) > 1, axis=1)
             return for_leaves | (jnp.any(has_bad_entry & (error <= allowed)) & (state.run < len(self._shares)))
 
-        def step(state: _Search) -> _Search:
-            leaves, loss = self._at(state.run, iterations, values, weights)
-            prints, is_first = [fingerprint(leaf) for leaf in leaves], state.run == 0
-            first = (prints, list(map(furthest_entry, own, leaves)), loss)
-            kept = (state.exact, state.worst, state.losses[0])
-            exact, worst, first_loss = jax.tree.map(lambda new, old: jnp.where(is_first, new, old), first, kept)
+        def step(state: _RunsState) -> _RunsState:
+            gradients, loss = self._gradients(state.run, iterations, values, weights)
+            short, is_first = [fingerprint(leaf) for leaf in gradients], state.run == 0
+            new = short, list(map(furthest_entry, actual, gradients)), loss
+            exact, furthest, first_loss = tree_where(is_first, new, (state.exact, state.furthest, state.first_loss))
 
-            moved, ends_a_pair = distances(prints, exact), (state.run - NUDGES) % 2 == 0
+            moved = _distances(short, exact)
             move = jnp.linalg.norm(moved)
-            pair = jnp.stack([state.losses[1], loss]), jnp.stack([state.last_move, move])
+            # A perturbation as large as a cast excuses an error only if its pair shows the cast to be harmless.
+            pair = jnp.stack([state.last_loss, loss]), jnp.stack([state.last_move, move])
+            ends_harmless_pair = ((state.run - NUDGES) % 2 == 0) & is_harmless_cast(self._rounding, first_loss, *pair)
             is_for_entries = state.run >= self._runs_for_leaves
-            is_harmless = ends_a_pair & is_harmless_cast(self._rounding, first_loss, *pair)
-            counts = ~is_for_entries & ((state.run <= NUDGES) | is_harmless)
-            # A nudge may leave the function's domain.
+            counts = ~is_for_entries & ((state.run <= NUDGES) | ends_harmless_pair)
+            # A perturbation may leave the function's domain.
             spread = jnp.maximum(state.spread, jnp.where(counts & jnp.isfinite(moved), moved, 0))
 
-            by_entry = []
-            if entries:
-                scaled, (centre, most, furthest) = entries.prints(leaves), state.by_entry
-                centre = jnp.where(is_first, scaled, centre)
-                change = jnp.abs(scaled - centre)
-                most = jnp.maximum(most, jnp.where((counts | is_for_entries) & jnp.isfinite(change), change, 0))
-                by_entry = [centre, most, jnp.where(is_first, entries.furthest(leaves), furthest)]
-            return _Search(state.run + 1, exact, worst, spread, jnp.stack([first_loss, loss]), move, by_entry)
+            measures = state.entries
+            if entries and measures:
+                measures = entries.update(measures, gradients, is_first, counts | is_for_entries)
+            return _RunsState(state.run + 1, exact, furthest, spread, first_loss, loss, move, measures)
 
-        exact, worst = [jnp.zeros_like(x) for x in found], [jnp.zeros(3)] * len(own)
-        by_entry = entries.blank() if entries else []
-        start = _Search(jnp.int32(0), exact, worst, jnp.zeros(len(own)), jnp.zeros(2), jnp.zeros(()), by_entry)
+        count, zero = len(actual), jnp.zeros(())
+        per_leaf = [jnp.zeros_like(x) for x in short_actual], [jnp.zeros(3)] * count, jnp.zeros(count)
+        start = _RunsState(jnp.int32(0), *per_leaf, zero, zero, zero, entries.start() if entries else None)
         end = lax.while_loop(goes_on, step, start)
-        error, allowed = judged(end)
-        of_leaves = [error, allowed, end.spread, *jnp.stack(end.worst, axis=1)]
-        if entries is None:
-            return Accuracy(*of_leaves, is_of_entry=jnp.zeros(len(own), bool))
-        of_entries = entries.worst(*end.by_entry)
-        is_of_entry = (error <= allowed) & (of_entries.error > of_entries.allowed)
-        return Accuracy._make([*(jnp.where(is_of_entry, *pair) for pair in zip(of_entries, of_leaves)), is_of_entry])
+        error, allowed = error_and_allowed(end)
+        index, own, exact = jnp.stack(end.furthest, axis=1)
+        of_leaves = Accuracy(error, allowed, end.spread, index, own, exact, is_of_entry=jnp.zeros(count, bool))
+        if not (entries and end.entries):
+            return of_leaves
+        of_entries = entries.worst(end.entries)
+        return tree_where((error <= allowed) & of_entries.is_spoiled, of_entries, of_leaves)
 
 
-def accuracy_of(problem: Problem, weights: Sequence[Any], own: Sequence[Any], needs_spread: Any = False) -> Accuracy:
-    """That of the user's `own` derivatives, which are as `by_leaf` gives them for `weights`."""
-    real, whole = (jax.ShapeDtypeStruct((len(own),), dtype) for dtype in (jnp.result_type(float), jnp.int32))
-    run: Callable[..., Accuracy] = _Runs(problem)
-    arguments, tree = jax.tree.flatten((problem.iterations, problem.values, list(weights), list(own), needs_spread))
-    shapes = Accuracy(real, real, real, whole, real, real, jax.ShapeDtypeStruct((len(own),), bool))
+def accuracy_of(
+    problem: DerivativeProblem, weights: Sequence[Any], actual: Sequence[Any], needs_spread: Any = False
+) -> Accuracy:
+    """The accuracy of the user's `actual` derivatives, which are as `by_leaf` gives them for `weights`.
+
+    Mostly every error is small, and no perturbation is run. With `needs_spread` they are run anyway.
+    """
+    dtypes = jnp.result_type(float), jnp.int32, bool
+    real, integer, flag = (jax.ShapeDtypeStruct((len(actual),), dtype) for dtype in dtypes)
+    run: Callable[..., Accuracy] = _PerturbedRuns(problem)
+    arguments, tree = jax.tree.flatten((problem.iterations, problem.values, list(weights), list(actual), needs_spread))
+    shapes = Accuracy(real, real, real, integer, real, real, flag)
     return run_in_64_bits(lambda *arguments: run(*tree.unflatten(arguments)), shapes, arguments, problem.size)

@@ -1,4 +1,4 @@
-"""The verifiers as transforms."""
+"""`gg.verify_grad` and `gg.verify_jacobian`."""
 
 import dataclasses
 import functools
@@ -7,15 +7,9 @@ from typing import Any
 
 from .._calls.derivative import Argnums, Differentiated, as_loss, check_function
 from .._jax.arrays import is_inexact
+from .problem import Mode
 from .result import Verification
-from .verdicts import Mode, verify_traced
-
-
-def _check_options(mode: str, order: int) -> None:
-    if mode not in ("reverse", "forward"):
-        raise ValueError(f"mode must be 'reverse' or 'forward', but got {mode!r}.")
-    if order not in (1, 2):
-        raise ValueError(f"order must be 1 or 2, but got {order!r}.")
+from .verdicts import verify_traced
 
 
 def verifier(
@@ -26,24 +20,28 @@ def verifier(
     run: Callable[..., Verification] = verify_traced,
     **options: Any,
 ) -> Callable[..., Verification]:
-    """`verify_grad` if `scalar`, and otherwise `verify_jacobian`. `run` stands in for `verify_traced`."""
+    """`verify_grad` if `scalar`, and otherwise `verify_jacobian`. `options` are passed on to `run`."""
     check_function(fun, argnums)
-    _check_options(options.get("mode", "reverse"), options.get("order", 1))
+    if (mode := options.get("mode", "reverse")) not in ("reverse", "forward"):
+        raise ValueError(f"mode must be 'reverse' or 'forward', but got {mode!r}.")
+    if (order := options.get("order", 1)) not in (1, 2):
+        raise ValueError(f"order must be 1 or 2, but got {order!r}.")
 
     @functools.wraps(fun, updated=())
-    def main(*args: Any, **kwargs: Any) -> Any:
+    def without_aux(*args: Any, **kwargs: Any) -> Any:
         result = (as_loss(fun, has_aux) if scalar else fun)(*args, **kwargs)
         return result[0] if has_aux else result
 
     @functools.wraps(fun, updated=())
     def verify(*args: Any, **kwargs: Any) -> Verification:
-        wrt = Differentiated(main, argnums, args, kwargs)
+        wrt = Differentiated(without_aux, argnums, args, kwargs)
         traced = wrt.call.trace_anyhow()
         count = len(traced.jaxpr.outvars)
         outs = [i for i in range(traced.layout.count) if is_inexact(traced.jaxpr.outvars[i].aval)]
         result = run(traced, wrt.indices(traced), outs, **options)
 
         def nested(blocks: Any) -> Any:
+            """A Jacobian as a pytree like the outputs, of pytrees like the inputs."""
             by_output = dict(zip(outs, map(wrt.tree, blocks)))
             return traced.layout.result([by_output.get(i) for i in range(count)])
 

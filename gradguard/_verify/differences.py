@@ -1,4 +1,9 @@
-"""The slope of a function along one direction, from a ladder of central differences, with its own uncertainty."""
+"""The slope of a function along one direction by finite differences, with an estimate of its uncertainty.
+
+No single step size suits every function: a large step meets curvature, and a small one rounding. So central differences
+are taken at twelve sizes, improved by Richardson extrapolation, and the one with the least uncertainty is chosen.
+Arrays here have a row for each step size, from large to small, and a column for each output.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,27 +18,28 @@ STEPS = 2.0**-5 * float(RATIO) ** -np.arange(12)
 EVALUATIONS = 2 * len(STEPS)
 
 
-class Estimate(NamedTuple):
+class SlopeEstimate(NamedTuple):
     """One entry for each output of the function."""
 
     slope: jax.Array
     uncertainty: jax.Array  # infinite if too few steps stayed inside the domain
     kink: jax.Array  # the right slope less the left one, where they clearly differ; otherwise 0
-    jump: jax.Array
+    jump: jax.Array  # whether the smallest steps change the value about as much as larger ones
     size: jax.Array  # the largest value met
     coarse: jax.Array  # the slope from the largest steps, if the smallest change nothing at all; otherwise NaN
     wander: jax.Array  # how far the slopes over the larger steps are from `slope`
 
 
-def _extrapolate(column: jax.Array, power: int) -> jax.Array:
-    return column[1:] + (column[1:] - column[:-1]) / (RATIO**power - 1)
+def _extrapolate(slopes: jax.Array, power: int) -> jax.Array:
+    """Combine neighbouring step sizes so that the error term in `step**power` cancels."""
+    return slopes[1:] + (slopes[1:] - slopes[:-1]) / (RATIO**power - 1)
 
 
-def _known(x: jax.Array, otherwise: float) -> jax.Array:
+def _finite_or(x: jax.Array, otherwise: float) -> jax.Array:
     return jnp.where(jnp.isfinite(x), x, otherwise)
 
 
-def estimate(along: Callable[[jax.Array], jax.Array], centre: jax.Array, precision: float) -> Estimate:
+def estimate_slope(along: Callable[[jax.Array], jax.Array], centre: jax.Array, precision: float) -> SlopeEstimate:
     """The slope at 0 of `along`, whose value there is the vector `centre`, computed to relative `precision`."""
     values = lax.map(along, jnp.concatenate([STEPS, -STEPS]))
     above, below = jnp.split(values, 2)
@@ -41,23 +47,26 @@ def estimate(along: Callable[[jax.Array], jax.Array], centre: jax.Array, precisi
     central = (above - below) / (2 * steps)
     first = _extrapolate(central, 2)
     second = _extrapolate(first, 4)
-    size = jnp.max(_known(jnp.abs(values), 0), axis=0)
+    size = jnp.max(_finite_or(jnp.abs(values), 0), axis=0)
 
     # At the finest steps, what still changes is rounding: this measures it, cancellation inside the function included.
-    scatter = jnp.max(_known(jnp.abs(jnp.diff(first[-3:], axis=0)) * steps[-2:], 0), axis=0)
-    local = jnp.abs(centre) + jnp.max(_known(jnp.abs(central), 0)[:-4], axis=0) * (precision > 1e-10)
+    scatter = jnp.max(_finite_or(jnp.abs(jnp.diff(first[-3:], axis=0)) * steps[-2:], 0), axis=0)
+    # An operation that can't run in 64 bits also rounds its inputs, which costs in proportion to the slope.
+    local = jnp.abs(centre) + jnp.max(_finite_or(jnp.abs(central), 0)[:-4], axis=0) * (precision > 1e-10)
     noise = jnp.maximum(scatter, precision * local) / steps
 
-    # Coarse steps can agree with each other and be wrong, by stepping over a feature. Finer ones must not object.
+    # Coarse steps can agree with each other and be wrong, by stepping over a narrow feature of the function. So
+    # an estimate gets more uncertain by as much as any finer step contradicts it.
     drift = jnp.abs(jnp.diff(central, axis=0))
     allowed = 10 * noise + 2 * jnp.concatenate([drift, drift[-1:]])
     finer = (np.arange(len(STEPS)) > np.arange(len(second))[:, None] + 2)[..., None]
-    objection = jnp.max(jnp.where(finer, _known(jnp.abs(second[:, None] - central) - allowed, 0), 0), axis=1)
+    excess = _finite_or(jnp.abs(second[:, None] - central) - allowed, 0)
+    contradiction = jnp.max(jnp.where(finer, excess, 0), axis=1)
     change = jnp.abs(jnp.diff(second, axis=0))
     change = jnp.maximum(jnp.concatenate([change, change[-1:]]), jnp.abs(second - first[1:]))
-    doubt = _known(change + noise[2:] + objection, jnp.inf)
-    best = jnp.argmin(doubt, axis=0)[None]
-    slope, uncertainty = (jnp.take_along_axis(x, best, axis=0)[0] for x in (second, doubt))
+    uncertainties = _finite_or(change + noise[2:] + contradiction, jnp.inf)
+    best = jnp.argmin(uncertainties, axis=0)[None]
+    slope, uncertainty = (jnp.take_along_axis(x, best, axis=0)[0] for x in (second, uncertainties))
 
     # The gap between one-sided slopes shrinks with the step where the function is smooth, and stays at a kink.
     gap = (above - 2 * centre + below) / steps
@@ -71,5 +80,5 @@ def estimate(along: Callable[[jax.Array], jax.Array], centre: jax.Array, precisi
     jump = (spread[-1] > 0.5 * spread[-4]) & (spread[-1] > max(1e-6, 1e3 * precision) * size)
     # A value that has lost most of its digits inside the function moves in stairs, and is flat between them.
     coarse = jnp.where(central[-1] == 0, second[0], jnp.nan)
-    wander = jnp.max(_known(jnp.abs(central[: len(central) // 2] - slope), 0), axis=0)
-    return Estimate(slope, uncertainty, kink, jump, size, coarse, wander)
+    wander = jnp.max(_finite_or(jnp.abs(central[: len(central) // 2] - slope), 0), axis=0)
+    return SlopeEstimate(slope, uncertainty, kink, jump, size, coarse, wander)

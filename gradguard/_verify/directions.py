@@ -1,4 +1,4 @@
-"""The directions of finite differences: vectors with an entry for every input.
+"""The directions in which finite differences step: vectors with an entry for every entry of the leaves.
 
 Each entry is a power of two times a number of a few bits. So bfloat16 holds it exactly, in a quarter of the memory.
 """
@@ -18,22 +18,23 @@ from .._float64.widen import wide
 _LEVELS = 128  # random sizes are multiples of 1 / 128, and bfloat16 has 8 bits
 
 
-class Scale(enum.IntEnum):
+class StepScale(enum.IntEnum):
     """How large the step of an entry is."""
 
-    OWN = 0  # in proportion to the entry, which keeps its sign and suits any units
-    BROAD = 1  # at least in proportion to its leaf, which shows tiny entries too
-    UNIT = 2  # and at least 1, which shows tiny leaves
+    ENTRY = 0  # in proportion to the entry, which keeps its sign and suits any units
+    LEAF = 1  # at least in proportion to the mean size in its leaf, so that the slope of a tiny entry shows
+    UNIT = 2  # also at least 1, so that the slopes of a tiny leaf show
 
 
 @fused
 def typical_size(x: jax.Array) -> jax.Array:
+    """The mean absolute value, or 1 if that is 0."""
     x = wide(x)
     mean = jnp.sum(jnp.where(jnp.isfinite(x), jnp.abs(x), 0)) / max(x.size, 1)
     return jnp.where(mean > 0, mean, 1.0)
 
 
-def own_sizes(leaf: jax.Array, typical: jax.Array | None = None) -> jax.Array:
+def entry_scales(leaf: jax.Array, typical: jax.Array | None = None) -> jax.Array:
     """The size of each entry or, for a zero, the leaf's typical size."""
     size = jnp.abs(wide(leaf))
     return jnp.where(jnp.isfinite(size) & (size > 0), size, typical_size(leaf) if typical is None else typical)
@@ -45,7 +46,7 @@ def _power_of_two_below(size: jax.Array) -> jax.Array:
 
 
 class Directions(NamedTuple):
-    """For some real leaves. A `scale` may be traced."""
+    """Makes directions for some real leaves. A `scale` is a `StepScale`, and may be traced."""
 
     leaves: list[jax.Array]
     typical: list[jax.Array]
@@ -61,28 +62,30 @@ class Directions(NamedTuple):
 
     @property
     def dtype(self) -> Any:
-        """bfloat16 has the range of float32, and no more."""
+        """float64 leaves may have sizes outside the range of bfloat16."""
         return jnp.float64 if any(leaf.dtype == jnp.float64 for leaf in self.leaves) else jnp.bfloat16
 
-    def none(self) -> jax.Array:
+    def zero(self) -> jax.Array:
         return jnp.zeros(self.size, self.dtype)
 
     @fused
     def axis(self, i: Any, scale: Any) -> jax.Array:
-        """The direction of one entry."""
+        """A direction that moves only entry `i`."""
         return jnp.where(jnp.arange(self.size) == i, self._units(scale, None), 0)
 
     @fused
     def random(self, stream: Any, scale: Any, leaves: jax.Array | None = None) -> jax.Array:
-        """One that moves every entry of the `leaves` that are true, or of all."""
+        """A direction that moves every entry of the leaves for which the mask `leaves` is true, or of all leaves."""
         sizes = jnp.round(signed(self.seed, stream, (self.size,)) * _LEVELS) / _LEVELS
         return sizes.astype(self.dtype) * self._units(scale, leaves)
 
     def _units(self, scale: Any, leaves: jax.Array | None) -> jax.Array:
+        """For each entry, the power of two that is just below its step at this `scale`."""
         parts = []
         for i, (leaf, typical) in enumerate(zip(self.leaves, self.typical)):
-            size = own_sizes(leaf.ravel(), typical)
-            least = jnp.where(scale == Scale.OWN, 0, jnp.maximum(typical, jnp.where(scale == Scale.UNIT, 1, 0)))
+            size = entry_scales(leaf.ravel(), typical)
+            least = jnp.maximum(typical, jnp.where(scale == StepScale.UNIT, 1, 0))
+            least = jnp.where(scale == StepScale.ENTRY, 0, least)
             unit = _power_of_two_below(jnp.maximum(size, least))
             parts.append((unit if leaves is None else jnp.where(leaves[i], unit, 0)).astype(self.dtype))
         return jnp.concatenate(parts)

@@ -1,11 +1,11 @@
-"""Rounding error entry by entry, so that a small entry of a leaf can't hide behind a large one.
+"""Rounding error entry by entry, so that an error in a small entry of a leaf isn't lost beside a large one.
 
-A leaf may hold parameters in different units. So each slope is taken times the size of its own parameter, which makes
-it the change of the loss for a change of that parameter by its own size:
+A leaf may hold parameters in different units. So each slope is multiplied by the size of its parameter. This scaled
+gradient is the change of the loss if that parameter changes by its own size:
 
     amounts = [1030, 3e-4]     gradient = [2.8e-10, -9.7e-4]     scaled = [2.9e-7, -2.9e-7]
 
-A long leaf is judged on the bins of its scaled gradient's fingerprint, which stand in for its entries.
+For a long leaf, the scaled gradient is summed with random signs into a short vector, whose entries are judged instead.
 """
 
 from collections.abc import Sequence
@@ -19,21 +19,22 @@ import numpy as np
 from .._float64.noise import FINGERPRINT_SIZE, fingerprint
 from .._float64.stepwise import fused
 from .._float64.widen import wide
-from .directions import own_sizes
-from .own import SMALL_INPUTS
-from .rounding import MARGIN, SMALLEST_NUDGE, UNDERFLOW, tolerance, unit_roundoff
+from .directions import entry_scales
+from .problem import SMALL_INPUTS
+from .result import Accuracy
+from .rounding import MARGIN, SMALLEST_NUDGE, relative, tolerance, unit_roundoff
 
 # Among many entries, some are further off than the leaf as a whole. So one entry may be off by more than a leaf.
 _LEAST_TOLERANCE = 0.03
 _NEGLIGIBLE_ROUNDINGS = 1700  # 1e-4 in float32
-_OTHER_UNITS = 1000  # two parameters whose sizes differ by this factor
+_OTHER_UNITS = 1000  # two parameters whose sizes differ by this factor are taken to be in different units
 
 
-def negligible_error(sizes: Any, scaled: Any, rounding: float, xp: ModuleType = jnp) -> Any:
-    """For each entry of a leaf's `scaled` gradient, an error that is no fault, however much of that entry it is.
+def _negligible_error(sizes: Any, scaled: Any, rounding: float, xp: ModuleType = jnp) -> Any:
+    """For each entry of a leaf's `scaled` gradient, an absolute error that is no fault, however small the entry is.
 
-    The slope of a saturated `tanh` is off by all of itself, and a healthy network has many such entries. What excuses
-    them is the larger slopes of their kind. In a short vector, parameters of very different `sizes` are no one kind.
+    The slope of a saturated `tanh` is off by 100%, and a healthy network has many such entries. They don't matter
+    beside the leaf's larger slopes. But in a short leaf, only parameters of similar `sizes` excuse each other so.
     """
     # In 16 bits a healthy leaf may be off by nearly its tolerance, and most of that in its largest parameter.
     share = min(_NEGLIGIBLE_ROUNDINGS * rounding, MARGIN * tolerance(rounding))
@@ -50,88 +51,85 @@ def entries_agree(leaf: np.ndarray, found: np.ndarray, reference: np.ndarray, ro
     sizes = np.where(sizes > 0, sizes, sizes.mean() or 1)
     found, reference = sizes * np.ravel(found), sizes * np.ravel(reference)
     with np.errstate(all="ignore"):
-        allowed = np.maximum(negligible_error(sizes, reference, rounding, np), tolerance(rounding) * np.abs(reference))
+        allowed = np.maximum(_negligible_error(sizes, reference, rounding, np), tolerance(rounding) * np.abs(reference))
         return not np.any(np.abs(found - reference) > allowed)
 
 
-class WorstEntries(NamedTuple):
-    """One entry for each leaf, with the fields of `Accuracy`. If none is spoiled, `error` is at most `allowed`."""
-
-    error: Any
-    allowed: Any
-    spread: Any
-    index: Any
-    own: Any
-    exact: Any
+@fused
+def _scaled_and_shortened(leaf: jax.Array, gradient: jax.Array) -> jax.Array:
+    return fingerprint(entry_scales(leaf) * wide(gradient))
 
 
 @fused
-def _scaled_print(value: jax.Array, gradient: jax.Array) -> jax.Array:
-    return fingerprint(own_sizes(value) * wide(gradient))
+def furthest_entry(actual: jax.Array, exact: jax.Array, leaf: jax.Array | None = None) -> jax.Array:
+    """The index of the entry that is furthest off, and its two values. With the `leaf`, by the scaled gradient."""
+    actual, exact = jnp.ravel(actual), jnp.ravel(exact)
+    gaps = jnp.abs(wide(actual) - exact)
+    index = jnp.argmax(gaps if leaf is None else gaps * jnp.ravel(entry_scales(leaf)))
+    return jnp.stack([index.astype(exact.dtype), wide(actual[index]), exact[index]])
 
 
-@fused
-def furthest_entry(own: jax.Array, exact: jax.Array, value: jax.Array | None = None) -> jax.Array:
-    """The index of the entry that is furthest off, and its two values. With the leaf's `value`, on its own scale."""
-    own, exact = jnp.ravel(own), jnp.ravel(exact)
-    gaps = jnp.abs(wide(own) - exact)
-    index = jnp.argmax(gaps if value is None else gaps * jnp.ravel(own_sizes(value)))
-    return jnp.stack([index.astype(exact.dtype), wide(own[index]), exact[index]])
-
-
-def _stacked(rows: Sequence[jax.Array]) -> jax.Array:
+def _padded_rows(rows: Sequence[jax.Array]) -> jax.Array:
     longest = max(row.size for row in rows)
     return jnp.stack([jnp.pad(row, (0, longest - row.size)) for row in rows])
 
 
-class Entries:
-    """The user's `own` gradients of some `leaves`. Fingerprints are stacked here, with a row for each leaf."""
+class EntryMeasures(NamedTuple):
+    """What the 64-bit runs have shown so far. Each array has a row for each leaf."""
 
-    def __init__(self, leaves: Sequence[Any], own: Sequence[Any], rounding: float) -> None:
-        self._leaves, self._own, self._rounding = list(map(jnp.asarray, leaves)), own, rounding
-        self._found = self.prints(own)
-        # The user's own gradient is good enough for a bound, and is known before the loop over nudges.
-        rows = [
-            negligible_error(own_sizes(leaf), row[: leaf.size], rounding)
-            for leaf, row in zip(self._leaves, self._found)
-        ]
-        self._negligible = _stacked(rows)
+    exact: jax.Array  # the scaled gradient at the inputs themselves
+    spread: jax.Array  # the most that a perturbation of the inputs has moved each of its entries
+    furthest: jax.Array  # `furthest_entry` for a long leaf, whose short vector doesn't tell single entries apart
 
-    def blank(self) -> list[jax.Array]:
-        """Zeros in the shapes of the arguments of `worst`."""
-        return [jnp.zeros_like(self._found), jnp.zeros_like(self._found), jnp.zeros((len(self._leaves), 3))]
 
-    def prints(self, gradients: Sequence[Any]) -> jax.Array:
-        return _stacked(list(map(_scaled_print, self._leaves, gradients)))
+class EntryAccuracy:
+    """Judges the entries of the user's `actual` gradients of some `leaves`."""
 
-    def furthest(self, gradients: Sequence[Any]) -> jax.Array:
-        """What `worst` needs to know of the exact gradients besides their fingerprints, which only a long leaf does."""
-        rows = []
-        for leaf, own, exact in zip(self._leaves, self._own, gradients):
-            rows.append(furthest_entry(own, exact, leaf) if leaf.size > FINGERPRINT_SIZE else jnp.zeros(3))
-        return jnp.stack(rows)
+    def __init__(self, leaves: Sequence[Any], actual: Sequence[Any], rounding: float) -> None:
+        self._leaves, self._actual, self._rounding = list(map(jnp.asarray, leaves)), actual, rounding
+        self._is_long = np.array([leaf.size > FINGERPRINT_SIZE for leaf in self._leaves])
+        self._scaled_actual = self._scaled(actual)
+        # The user's gradient is good enough for this bound, and is known before the loop over the 64-bit runs.
+        pairs = zip(self._leaves, self._scaled_actual)
+        rows = [_negligible_error(entry_scales(leaf), scaled[: leaf.size], rounding) for leaf, scaled in pairs]
+        self._negligible = _padded_rows(rows)
 
-    def _allowed(self, exact: jax.Array, spread: jax.Array) -> jax.Array:
-        """The absolute error that each entry may have, if nudges of the inputs move it by `spread`."""
-        # An entry may be small by chance, as a sum of large terms. A nudge shows how large those are.
-        terms = jnp.minimum(spread / (MARGIN * SMALLEST_NUDGE), jnp.max(jnp.abs(exact), axis=1, keepdims=True))
-        allowed = max(_LEAST_TOLERANCE, tolerance(self._rounding)) * jnp.maximum(jnp.abs(exact), terms)
-        return jnp.maximum(jnp.maximum(allowed, MARGIN * spread), self._negligible)
+    def _scaled(self, gradients: Sequence[Any]) -> jax.Array:
+        return _padded_rows(list(map(_scaled_and_shortened, self._leaves, gradients)))
 
-    def excess(self, exact: jax.Array, spread: jax.Array) -> jax.Array:
-        """Above 1 for an entry that is spoiled. One that a nudge changes entirely is only noise."""
-        excess = jnp.nan_to_num(jnp.abs(self._found - exact) / self._allowed(exact, spread))
-        return jnp.where(MARGIN * spread >= jnp.abs(exact), 0, excess)
+    def start(self) -> EntryMeasures:
+        zeros = jnp.zeros_like(self._scaled_actual)
+        return EntryMeasures(zeros, zeros, jnp.zeros((len(self._leaves), 3)))
 
-    def worst(self, exact: jax.Array, spread: jax.Array, furthest: jax.Array) -> WorstEntries:
-        excess, rows = self.excess(exact, spread), np.arange(len(self._leaves))
-        bins = jnp.argmax(excess, axis=1)
-        is_long = np.array([leaf.size > FINGERPRINT_SIZE for leaf in self._leaves])
-        index = jnp.where(is_long, furthest[:, 0].astype(bins.dtype), bins)
-        sizes = jnp.stack([jnp.ravel(own_sizes(leaf))[index[i]] for i, leaf in enumerate(self._leaves)])
-        own = jnp.where(is_long, furthest[:, 1], self._found[rows, bins] / sizes)
-        true = jnp.where(is_long, furthest[:, 2], exact[rows, bins] / sizes)
-        gap = jnp.abs(own - true)
-        error = jnp.where(gap <= UNDERFLOW, 0, gap / jnp.maximum(jnp.abs(true), UNDERFLOW))
-        allowed = jnp.where(excess[rows, bins] > 1, error / excess[rows, bins], jnp.inf)
-        return WorstEntries(error, allowed, spread[rows, bins] / sizes, index, own, true)
+    def update(self, measures: EntryMeasures, gradients: Sequence[Any], is_first: Any, counts: Any) -> EntryMeasures:
+        """Take in one run's `gradients`. The first run is exact, and a later one adds to the spread if it `counts`."""
+        scaled = self._scaled(gradients)
+        exact = jnp.where(is_first, scaled, measures.exact)
+        change = jnp.abs(scaled - exact)
+        spread = jnp.maximum(measures.spread, jnp.where(counts & jnp.isfinite(change), change, 0))
+        by_leaf = zip(self._is_long, self._actual, gradients, self._leaves)
+        furthest = jnp.stack([furthest_entry(*arrays) if is_long else jnp.zeros(3) for is_long, *arrays in by_leaf])
+        return EntryMeasures(exact, spread, jnp.where(is_first, furthest, measures.furthest))
+
+    def excess(self, measures: EntryMeasures) -> jax.Array:
+        """Each entry's error as a multiple of the allowed one. It is 0 if a perturbation changes the entry entirely."""
+        size, spread = jnp.abs(measures.exact), measures.spread
+        # An entry may be small by chance, as a sum of large terms. Its spread shows how large those are.
+        terms = jnp.minimum(spread / (MARGIN * SMALLEST_NUDGE), jnp.max(size, axis=1, keepdims=True))
+        allowed = max(_LEAST_TOLERANCE, tolerance(self._rounding)) * jnp.maximum(size, terms)
+        allowed = jnp.maximum(jnp.maximum(allowed, MARGIN * spread), self._negligible)
+        excess = jnp.nan_to_num(jnp.abs(self._scaled_actual - measures.exact) / allowed)
+        return jnp.where(MARGIN * spread >= size, 0, excess)
+
+    def worst(self, measures: EntryMeasures) -> Accuracy:
+        """The figures of each leaf's worst entry, without the scaling."""
+        excess, furthest = self.excess(measures), measures.furthest
+        columns = jnp.argmax(excess, axis=1)
+        worst = np.arange(len(self._leaves)), columns
+        index = jnp.where(self._is_long, furthest[:, 0].astype(columns.dtype), columns)
+        sizes = jnp.stack([jnp.ravel(entry_scales(leaf))[index[i]] for i, leaf in enumerate(self._leaves)])
+        actual = jnp.where(self._is_long, furthest[:, 1], self._scaled_actual[worst] / sizes)
+        exact = jnp.where(self._is_long, furthest[:, 2], measures.exact[worst] / sizes)
+        error = relative(jnp.abs(actual - exact), jnp.abs(exact))
+        allowed = jnp.where(excess[worst] > 1, error / excess[worst], jnp.inf)
+        return Accuracy(error, allowed, measures.spread[worst] / sizes, index, actual, exact, is_of_entry=True)

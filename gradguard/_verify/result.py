@@ -1,77 +1,25 @@
 """What a verifier returns."""
 
-import enum
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.core
 import numpy as np
 
 from .._report import Table, Verdict, number
+from .._report.evidence.verify import Code
+from .._report.messages.verify import reason_for, verdict_for
 
-
-class Code(enum.IntEnum):
-    """Outcomes, from best to worst."""
-
-    RIGHT = 0
-    DELIBERATE = 1
-    SOLVER = 2
-    STOPPED = 3
-    NOISY = 4
-    EDGE = 5
-    KINK = 6
-    JUMP = 7
-    CHAOS = 8
-    NO_VALUE = 9
-    INACCURATE = 10
-    OTHER_VALUE = 11
-    WRONG = 12
-    NONFINITE = 13
-
-
-_MEANINGS = {
-    Code.RIGHT: (Verdict.RIGHT, ""),
-    Code.DELIBERATE: (Verdict.DELIBERATE, "the derivative differs from the slope only through {deliberate}"),
-    Code.SOLVER: (
-        Verdict.INCONCLUSIVE,
-        "the gap may come from an iterative solver's tolerance; tighten it",
-    ),
-    Code.STOPPED: (Verdict.INCONCLUSIVE, "the gap may come from {deliberate}, which hides code that has no derivative"),
-    Code.NOISY: (Verdict.INCONCLUSIVE, "the differences do not settle: the function is too rough or too flat here"),
-    Code.EDGE: (
-        Verdict.INCONCLUSIVE,
-        "the point is on the edge of the domain: steps to one side are not finite, or a loop doesn't end there",
-    ),
-    Code.KINK: (Verdict.NOT_DIFFERENTIABLE, "a kink: the slopes to the left and to the right differ"),
-    Code.JUMP: (
-        Verdict.NOT_DIFFERENTIABLE,
-        "a jump, or chaos: the smallest steps change the value as much as larger ones",
-    ),
-    Code.CHAOS: (
-        Verdict.NOT_DIFFERENTIABLE,
-        "the derivative changes entirely when the inputs move by a millionth, as in chaos",
-    ),
-    Code.NO_VALUE: (
-        Verdict.INCONCLUSIVE,
-        "the function's value is not finite (gg.explain says why), or a loop doesn't end in 64 bits",
-    ),
-    Code.INACCURATE: (
-        Verdict.INACCURATE,
-        "rounding spoils the derivative; gg.explain(fun, verify=True) names the line",
-    ),
-    Code.OTHER_VALUE: (
-        Verdict.WRONG,
-        "a custom rule returns another value than its function; gg.explain(fun, verify=True) names the line",
-    ),
-    Code.WRONG: (Verdict.WRONG, "the derivative differs from the slope; gg.explain(fun, verify=True) names the line"),
-    Code.NONFINITE: (Verdict.WRONG, "the derivative is NaN or infinite; gg.explain says why"),
-}
 _FIGURES = ("error", "analytic", "numeric", "uncertainty", "rounding")
 
 
 def _static() -> Any:
     return field(metadata={"static": True})
+
+
+def _worst_code(codes: Any) -> Code:
+    return Code(int(np.max(codes)))
 
 
 @jax.tree_util.register_dataclass
@@ -87,8 +35,8 @@ class LeafCheck:
 
     Attributes:
         code: The verdict as an integer, which can leave `jit`. Read it through `verdict`.
-        error: `|analytic - numeric| / (|analytic| + |numeric|)`. Unless the verdict is `inaccurate` it is that of the
-            formula, with JAX's slope taken in 64 bits. Slopes too small to resolve count as agreeing.
+        error: `|analytic - numeric| / (|analytic| + |numeric|)`. Unless the verdict is `inaccurate`, JAX's slope is
+            taken in 64 bits for this, so that rounding doesn't count. Slopes too small to resolve count as agreeing.
         index: The flat index of the element, or -1 for a comparison along a random direction. For a complex leaf,
             the imaginary parts follow the real ones.
         analytic: JAX's slope, in your own dtypes.
@@ -109,14 +57,14 @@ class LeafCheck:
 
     @property
     def verdict(self) -> Verdict:
-        """The verdict on this leaf. Under `vmap`, the worst lane's. Read it outside `jit`.
+        """The verdict on this leaf. Under `vmap`, the worst in the batch. Read it outside `jit`.
 
         ```python
         result = gg.verify_grad(lambda x: jnp.sum(x**3))(jnp.array([1.0, 2.0]))
         assert result.leaves["x"].verdict == gg.Verdict.RIGHT
         ```
         """
-        return _MEANINGS[Code(int(np.max(self.code)))][0]
+        return verdict_for(_worst_code(self.code))
 
 
 @jax.tree_util.register_dataclass
@@ -154,14 +102,14 @@ class Verification:
 
     @property
     def verdict(self) -> Verdict:
-        """The verdict on the worst leaf. Under `vmap`, the worst lane's. Read it outside `jit`.
+        """The verdict on the worst leaf. Under `vmap`, the worst in the batch. Read it outside `jit`.
 
         ```python
         result = gg.verify_grad(lambda x: jnp.sum(x**3))(jnp.array([1.0, 2.0]))
         assert result.verdict == gg.Verdict.RIGHT == "right"
         ```
         """
-        return _MEANINGS[Code(int(np.max(self.code)))][0]
+        return verdict_for(_worst_code(self.code))
 
     @property
     def reason(self) -> str:
@@ -172,8 +120,7 @@ class Verification:
         assert "kink" in result.reason
         ```
         """
-        reason = _MEANINGS[Code(int(np.max(self.code)))][1].format(deliberate=self.deliberate)
-        return "; ".join(filter(None, [reason, self.note]))
+        return reason_for(_worst_code(self.code), self.deliberate, self.note)
 
     def element(self, name: str) -> list[int] | None:
         """Where a leaf's comparison was worst. Call it outside `jit`.
@@ -193,9 +140,10 @@ class Verification:
         return None if index < 0 else [int(i) for i in np.unravel_index(index, dict(self.shapes)[name])]
 
     def _worst(self, name: str) -> LeafCheck:
+        """A leaf's check in scalars. Under `vmap`, the one with the worst code, and among those the largest error."""
         leaf = self.leaves[name]
-        lane = np.argmax(np.ravel(leaf.code) + np.nan_to_num(np.ravel(leaf.error)) / 2)
-        return jax.tree.map(lambda x: np.ravel(x)[lane], leaf)
+        worst = np.argmax(np.ravel(leaf.code) + np.nan_to_num(np.ravel(leaf.error)) / 2)
+        return jax.tree.map(lambda x: np.ravel(x)[worst], leaf)
 
     def table(self) -> Table:
         """The table that this result prints as. Call it outside `jit`.
@@ -211,7 +159,7 @@ class Verification:
         rows = []
         for name, _ in self.shapes:
             leaf, element = self._worst(name), self.element(name)
-            figures = [None if (figure := getattr(leaf, name)) is None else number(figure) for name in _FIGURES]
+            figures = [None if (figure := getattr(leaf, column)) is None else number(figure) for column in _FIGURES]
             rows.append([name, leaf.verdict.value, "random direction" if element is None else str(element), *figures])
         title = f"Verdict: {self.verdict}" + (f" ({self.reason})" if self.reason else "")
         return Table(title, ["leaf", "verdict", "element", *_FIGURES], rows)
@@ -222,3 +170,28 @@ class Verification:
 
     def _repr_html_(self) -> str:
         return self.table()._repr_html_()
+
+
+class Accuracy(NamedTuple):
+    """How far the user's gradient is from the same gradient in 64 bits. Each field has one entry for each leaf.
+
+    Attributes:
+        error: The norm of the difference, relative to the norm of the 64-bit gradient.
+        allowed: The error that a healthy gradient may have. It is infinite if perturbing the inputs by about their own
+            rounding changes the 64-bit gradient entirely.
+        spread: How far such a perturbation moves the 64-bit gradient, in absolute terms. It is 0 if none was tried.
+        index: The flat index of the entry that is furthest off. `own` is its value for the user, `exact` in 64 bits.
+        is_of_entry: Whether the leaf passes as a whole, and that entry doesn't. All figures are then the entry's.
+    """
+
+    error: Any
+    allowed: Any
+    spread: Any
+    index: Any
+    own: Any
+    exact: Any
+    is_of_entry: Any
+
+    @property
+    def is_spoiled(self) -> Any:
+        return self.error > self.allowed

@@ -1,6 +1,7 @@
 """How coarsely a program rounds, and so how much error its gradient may have."""
 
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from .._jaxpr.sites import MOVES, PRODUCTS, Site
 TF32 = 2.0**-11
 # Unless asked for more, an accelerator rounds the float32 operands of a matrix product to this.
 _DEFAULT_PRODUCTS = {"gpu": TF32, "cuda": TF32, "rocm": TF32, "tpu": 2.0**-8}
-_LEAST_TOLERANCE = 0.01  # no optimizer minds less, and healthy factorisations in float32 come near it
+_LEAST_TOLERANCE = 0.01  # a smaller error harms no optimizer, and healthy factorisations in float32 come near it
 # A solver that runs to a tolerance takes other steps in 64 bits, and its results differ by that tolerance, which can't
 # be read from the program. At `rtol=1e-3` an ODE's gradient moves by about 3%. So it is judged as bfloat16 is.
 _SOLVER = 2.0**-8
@@ -24,9 +25,9 @@ def unit_roundoff(dtype: Any) -> float:
     return float(jnp.finfo(dtype).eps) / 2
 
 
-MARGIN = 4  # a gradient may be off by this many times what a nudge of the inputs does to it
-# Many operations each add an error, so a healthy float32 program is off by tens of its inputs' roundings. A nudge of
-# 16 allows for that. The errors of real faults are thousands.
+MARGIN = 4  # a gradient may be off by this many times what a perturbation of the inputs does to it
+# Many operations each add an error, so a healthy float32 program is off by tens of its inputs' roundings. Perturbing
+# the inputs by 16 roundings allows for that. The errors of real faults are thousands.
 SMALLEST_NUDGE = 16 * unit_roundoff(jnp.float32)
 UNDERFLOW = float(jnp.finfo(jnp.float32).tiny)  # a gradient that is smaller is rightly 0
 
@@ -34,6 +35,11 @@ UNDERFLOW = float(jnp.finfo(jnp.float32).tiny)  # a gradient that is smaller is 
 def tolerance(rounding: float) -> float:
     """The relative error that a healthy gradient stays under: 1% in float32, 5% in float16 and 11% in bfloat16."""
     return max(_LEAST_TOLERANCE, rounding**0.4)
+
+
+def relative(distance: Any, size: Any, xp: ModuleType = jnp) -> Any:
+    """`distance / size`, but 0 for a distance that underflows in float32. `xp` is NumPy or `jax.numpy`."""
+    return xp.where(distance <= UNDERFLOW, 0, distance / xp.maximum(size, UNDERFLOW))
 
 
 def has_default_precision(site: Site) -> bool:
@@ -53,7 +59,7 @@ def _roundings(graph: Graph, node: Node) -> Iterator[float]:
 
 
 def coarsest_rounding(graph: Graph) -> float:
-    """That of any operation on which the outputs depend."""
+    """The largest relative error of one rounding, among the operations on which the outputs depend."""
     nodes = list(graph.search(graph.outputs, forward=False))
     found = max((rounding for node in nodes for rounding in _roundings(graph, node)), default=0.0)
     return max(found, _SOLVER) if _runs_to_a_tolerance(graph, nodes) else found
@@ -61,6 +67,7 @@ def coarsest_rounding(graph: Graph) -> float:
 
 def _runs_to_a_tolerance(graph: Graph, nodes: list[Node]) -> bool:
     """Whether floating-point inputs decide when a `while` loop among the `nodes` ends."""
+    # A loop's test is linked to its results, so it is among the boolean slots that the loop's links read.
     passed = {node.ins[0] for node in nodes if node.link and node.site.name == "while"}
     tests = [slot for slot in passed if getattr(graph.avals[slot], "dtype", None) == jnp.bool_]
     deciding = graph.upstream(tests)
@@ -68,7 +75,7 @@ def _runs_to_a_tolerance(graph: Graph, nodes: list[Node]) -> bool:
 
 
 def rounding_before_use(graph: Graph, slot: int) -> float:
-    """The coarsest cast of an input itself, as when float32 weights are cast to bfloat16 for each step."""
+    """The coarsest rounding of an input before any arithmetic, as when float32 weights are cast to bfloat16."""
 
     def only_moves(node: Node) -> bool:
         return node.link or node.name in MOVES

@@ -1,7 +1,8 @@
-"""A verifier that is called on a mesh: around a `shard_map`, on explicit axes, or inside a `shard_map` or `pmap`.
+"""Verifying on a mesh: around a `shard_map`, on explicit axes, or inside a `shard_map` or `pmap`.
 
-Its loops take as many turns as its own numbers need, so shards that each ran one could not meet in a collective. The
-function is verified as it would run on one device instead, and every device comes to the same verdict.
+The verifier's loops take more or fewer iterations depending on the values. If each shard ran its own, they would call
+the function's collectives different numbers of times, and hang. So the inputs are gathered, the function is verified as
+it would run on one device, and every device comes to the same verdict.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ from .._jax import pmap
 from .._jax.arrays import is_tracer
 from .._jax.equations import opened
 from .._jax.meshes import manual_axes, summed, under_mesh
+from .._jax.named_axes import free_axis_names
 from .._jaxpr.rewrite.local import is_sharded_by_hand
 from .._replay.unsharded import Axes, Unsharded, outer_mesh, with_axis_names
 
@@ -33,14 +35,16 @@ def without_mesh(
 
     Also gives, for each of the `indices`, the mesh axes along which that input has been gathered.
     """
-    axes, plain = manual_axes() | _named_vmaps(traced), [()] * len(indices)
+    # A `vmap` whose axis the function names in a collective is treated like an axis of the mesh.
+    axes = manual_axes() | {name: lax.axis_size(name) for name in free_axis_names(traced.jaxpr)}
+    none_gathered = [()] * len(indices)
     by_hand = is_sharded_by_hand(traced.jaxpr)
     if not axes and not by_hand:
-        return verify(traced, indices, gradients), plain
+        return verify(traced, indices, gradients), none_gathered
     trace = lambda fun: jax.make_jaxpr(lambda *values: fun(*values))(*traced.values)
     program = Unsharded(traced.jaxpr, indices, forward, axes, trace)
     if not by_hand and program.shards_are_independent:
-        return verify(traced, indices, gradients), plain
+        return verify(traced, indices, gradients), none_gathered
 
     def on_one_device(values: list[Any], gradients: list[Any]) -> _Result:
         return with_axis_names(program.axes_in_rules, lambda: verify(*program.on(traced.on(values)), gradients))
@@ -57,12 +61,6 @@ def without_mesh(
     if (mesh := _explicit_mesh(traced.values)) is not None:
         run = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=jax.NamedSharding(mesh, jax.P()))
     return run(*arguments), leaf_axes
-
-
-def _named_vmaps(traced: Traced) -> dict[Any, int]:
-    """The axes around a call that its collectives name, with their sizes. Lanes of a `vmap` then count as shards."""
-    names = [effect.name for effect in traced.jaxpr.effects if type(effect).__name__ == "NamedAxisEffect"]  # pyright: ignore[reportAttributeAccessIssue]
-    return {name: lax.axis_size(name) for name in sorted(names, key=str)}
 
 
 def _explicit_mesh(values: Sequence[Any]) -> Any:
@@ -101,8 +99,8 @@ def _without_check_vma(fun: Callable[..., _Result], arguments: Any) -> _Result:
     return jax.tree.structure(result).unflatten(jax.core.eval_jaxpr(jaxpr, consts, *leaves))
 
 
-def own_block(x: jax.Array, axes: Axes, rank: int) -> jax.Array:
-    """This shard's part of an array whose last axes are those of a gathered input, which had this `rank` before."""
+def this_shards_part(x: jax.Array, axes: Axes, rank: int) -> jax.Array:
+    """Undo the gathering along `axes` in a Jacobian, whose last axes are those of an input that had this `rank`."""
     first = x.ndim - rank - len(axes)
     for axis in axes:
         x = lax.dynamic_index_in_dim(x, lax.axis_index(axis), first, keepdims=False)

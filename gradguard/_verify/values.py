@@ -4,54 +4,51 @@ A custom rule returns a value beside its slope, and JAX goes on with that one. I
 differentiates another function than the one that a plain call runs, even where each rule has the right slope.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._float64.stepwise import fused, run_in_64_bits
-from .compare import RTOL, SOLVER_RTOL, evaluate
-from .directions import Directions, Scale
-from .problem import Problem
+from .._float64.stepwise import run_in_64_bits
+from .compare import RTOL, SOLVER_RTOL, outputs_after_step
+from .directions import Directions, StepScale
+from .problem import DerivativeProblem
 
-_NUDGES = 4  # along any one direction, the value may happen to stay as it is
+_DIRECTIONS = 4  # along any one of them, the value may happen to stay as it is
 
 
-class Values(NamedTuple):
-    """The output entry that `differs` most, by its flat `index`: as a plain call gives it, and as the rules do."""
+class ValueComparison(NamedTuple):
+    """Whether any entry of the outputs `differs`, and the worst one as a plain call and as the rules give it."""
 
     differs: Any
-    index: Any
     plain: Any
     by_rules: Any
 
 
-def compare_values(problem: Problem) -> Values:
-    """The two may differ by as much as the value changes when the inputs move by the tolerance for a slope."""
-    share = max(SOLVER_RTOL if problem.solver else RTOL, problem.slack)
+def compare_values(problem: DerivativeProblem) -> ValueComparison:
+    """The two may differ by as much as the value changes if the inputs move by the relative tolerance of a slope."""
+    slack = problem.limits.slack
+    step = max(SOLVER_RTOL if problem.limits.has_solver else RTOL, slack)
     with_rules = problem.value_with_rules()
 
-    def compare(iterations: Any, *values: Any) -> Values:
-        directions = Directions.of([values[i] for i in problem.indices], seed=0)
-        plain = fused(functools.partial(evaluate, problem, problem.value))
+    def compare(iterations: Any, *values: Any) -> ValueComparison:
+        directions = Directions.of(problem.leaves_of(values), seed=0)
+        plain = outputs_after_step(problem, problem.value, iterations, values)
 
-        def nudged(stream: jax.Array) -> jax.Array:
-            step = jnp.where(stream == 0, 0.0, share)
-            return plain(iterations, list(values), step, directions.random(stream, Scale.BROAD))[0]
+        def moved(stream: jax.Array) -> jax.Array:
+            return plain(jnp.where(stream == 0, 0.0, step), directions.random(stream, StepScale.LEAF))[0]
 
-        runs = lax.map(nudged, jnp.arange(1 + _NUDGES))
-        value, moves = runs[0], jnp.abs(runs[1:] - runs[0])
-        allowed = jnp.max(jnp.where(jnp.isfinite(moves), moves, 0), axis=0) + problem.slack * jnp.abs(value)
+        runs = lax.map(moved, jnp.arange(1 + _DIRECTIONS))  # the first is at the inputs themselves
+        value, changes = runs[0], jnp.abs(runs[1:] - runs[0])
+        allowed = jnp.max(jnp.where(jnp.isfinite(changes), changes, 0), axis=0) + slack * jnp.abs(value)
 
-        at_the_inputs = iterations, list(values), jnp.zeros(()), directions.none()
-        other, finished = fused(functools.partial(evaluate, problem, with_rules))(*at_the_inputs)
+        other, finished = outputs_after_step(problem, with_rules, iterations, values)(jnp.zeros(()), directions.zero())
         gap = jnp.where(jnp.isnan(other), jnp.inf, jnp.abs(other - value))
         excess = jnp.where(finished & jnp.isfinite(value) & (gap > allowed), gap, 0)
-        index = jnp.argmax(excess)
-        return Values(excess[index] > 0, index, value[index], other[index])
+        worst = jnp.argmax(excess)
+        return ValueComparison(excess[worst] > 0, value[worst], other[worst])
 
     real = jax.ShapeDtypeStruct((), jnp.result_type(float))
-    shapes = Values(jax.ShapeDtypeStruct((), bool), jax.ShapeDtypeStruct((), jnp.int32), real, real)
+    shapes = ValueComparison(jax.ShapeDtypeStruct((), bool), real, real)
     return run_in_64_bits(compare, shapes, [problem.iterations, *problem.values], problem.size)

@@ -1,4 +1,4 @@
-"""Find what makes a loss's gradient wrong: a custom rule, an index, a tie, a guard or a solve."""
+"""From the verifier's verdicts on a loss to evidence of what makes its gradient wrong."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -11,18 +11,17 @@ from ..._jaxpr.observe import loop_depth
 from ..._jaxpr.sites import CUSTOM, SEALED
 from ..._replay.unsharded import ASSUMED_EQUAL, ONE_SIDED
 from ..._report import Frame
-from ..._report.evidence import NotConfirmed, WrongGradient, WrongRule, WrongSolve
-from ..._report.evidence.wrong import Unconverged, UnequalShards, WrongValue
+from ..._report.evidence import NotConfirmed, WrongGradient
+from ..._report.evidence.wrong import WrongOperation
 from ..._verify import Code, Verification, deliberate_sites
 from ..two_points.decisions import Decisions
 from .entries import worst_entry
 from .guards import narrow_guards
-from .indices import Indices
+from .indices import IndexExperiments
 from .rules import RuleTests, slopes_of
 from .shards import blame_unequal_shards
-from .solvers import blame_solver, is_solver
-from .ties import Ties
-from .unconverged import blame_convergence
+from .solvers import blame_convergence, blame_solver, is_solver
+from .ties import TieExperiments
 
 # How many calls of a rule in a loop are tested at first, and then if those are right. Most wrong rules are wrong at
 # every call; one that is wrong only in some range needs many.
@@ -34,7 +33,7 @@ _MAY_HIDE_A_RULE = (Code.SOLVER, Code.STOPPED, Code.NOISY, Code.EDGE, Code.KINK,
 _MAY_HIDE_A_GUARD = (Code.RIGHT, Code.NOISY, Code.KINK, Code.JUMP)
 _MOST_LEAVES = 8  # of the wrong ones, for which an index or a tie is looked for; each takes a bisection
 
-_Test = Callable[[Node], WrongRule | WrongValue | WrongSolve | Unconverged | UnequalShards | None]
+_Test = Callable[[Node], WrongOperation | None]
 
 
 def wrong_gradients(traced: Traced, wrt: Sequence[int], result: Verification) -> list[WrongGradient | NotConfirmed]:
@@ -44,10 +43,12 @@ def wrong_gradients(traced: Traced, wrt: Sequence[int], result: Verification) ->
     decisions = Decisions(traced, wrt)
     if wrong := [name for name, code in codes.items() if code in (Code.WRONG, Code.OTHER_VALUE)]:
         wrong.sort(key=lambda name: -float(result.leaves[name].error))
-        return list(_blame(decisions, {name: positions[name] for name in wrong}, result))
+        return list(_explain_wrong_leaves(decisions, {name: positions[name] for name in wrong}, result))
 
-    suspects = _Suspects(traced, wrt)
-    if found := suspects.users_rules(thorough=False) if int(result.code) in _MAY_HIDE_A_RULE else suspects.values():
+    suspects = _SuspectOperations(traced, wrt)
+    # No leaf is clearly wrong. A rule or a guard may still be, if it is tested by itself.
+    found = suspects.users_rules(thorough=False) if int(result.code) in _MAY_HIDE_A_RULE else suspects.rules_values()
+    if found:
         return list(found)
     guards = narrow_guards(decisions, [positions[name] for name, code in codes.items() if code in _MAY_HIDE_A_GUARD])
     if guards or result.ok:
@@ -57,13 +58,13 @@ def wrong_gradients(traced: Traced, wrt: Sequence[int], result: Verification) ->
     if int(result.code) in (Code.KINK, Code.JUMP):
         position = positions[max(codes, key=codes.__getitem__)]
         if entry := worst_entry(traced, position, result):
-            place = Ties(decisions, [position]).true_kink(entry)
+            place = TieExperiments(decisions, [position]).true_kink(entry)
     return [NotConfirmed(doubtful, result.verdict, result.reason, place, did_not_run=int(result.code) == Code.NO_VALUE)]
 
 
-def _blame(decisions: Decisions, wrong: Mapping[str, int], result: Verification) -> list[WrongGradient]:
-    """`wrong` has the position of each wrong leaf, from the worst on."""
-    suspects = _Suspects(decisions.traced, decisions.wrt)
+def _explain_wrong_leaves(decisions: Decisions, wrong: Mapping[str, int], result: Verification) -> list[WrongGradient]:
+    """`wrong` maps the name of each wrong leaf to its position among the inputs. The worst leaf is first."""
+    suspects = _SuspectOperations(decisions.traced, decisions.wrt)
     blamed: list[WrongGradient] = []
 
     def unexplained() -> dict[str, int]:
@@ -71,7 +72,7 @@ def _blame(decisions: Decisions, wrong: Mapping[str, int], result: Verification)
         return {name: position for name, position in wrong.items() if name not in explained}
 
     def among_the_wrong(found: WrongGradient) -> WrongGradient:
-        """A rule knows only which leaves come before it."""
+        """A faulty operation comes with all leaves that it depends on. Keep those that are wrong."""
         names = [name for name in wrong if name in found.leaves] or list(wrong)
         in_order = [name for name in result.leaves if name in names]
         return dataclasses.replace(found, leaves=in_order, worst=(names[0], slopes_of(result, names[0])))
@@ -80,7 +81,7 @@ def _blame(decisions: Decisions, wrong: Mapping[str, int], result: Verification)
     blamed += map(among_the_wrong, suspects.unequal_shards())
     if changed := [name for name in unexplained() if result.leaves[name].code == Code.OTHER_VALUE]:
         blamed.append(WrongGradient(changed, None, None, changes_value=True))
-    blamed += _without_rules(decisions, unexplained(), result)
+    blamed += _indices_and_ties(decisions, unexplained(), result)
     if unexplained():
         blamed += map(among_the_wrong, suspects.solves_and_libraries())
     if rest := unexplained():
@@ -88,11 +89,11 @@ def _blame(decisions: Decisions, wrong: Mapping[str, int], result: Verification)
     return blamed
 
 
-def _without_rules(decisions: Decisions, wrong: Mapping[str, int], result: Verification) -> list[WrongGradient]:
+def _indices_and_ties(decisions: Decisions, wrong: Mapping[str, int], result: Verification) -> list[WrongGradient]:
     """The indices and the ties that are to blame, each with its leaves."""
     names = list(wrong)[:_MOST_LEAVES]
     moving = [wrong[name] for name in names]
-    indices, ties = Indices(decisions, moving), Ties(decisions, moving)
+    indices, ties = IndexExperiments(decisions, moving), TieExperiments(decisions, moving)
     found: dict[Sequence[Frame], WrongGradient] = {}
     for name in names:
         entry, slopes = worst_entry(decisions.traced, wrong[name], result), slopes_of(result, name)
@@ -108,7 +109,7 @@ def _without_rules(decisions: Decisions, wrong: Mapping[str, int], result: Verif
     return list(found.values())
 
 
-class _Suspects:
+class _SuspectOperations:
     """The operations between the leaves and the loss, but for those whose derivative is meant to differ."""
 
     def __init__(self, traced: Traced, wrt: Sequence[int]) -> None:
@@ -125,38 +126,40 @@ class _Suspects:
         self._tests = RuleTests(traced, graph, self._perturbed)
         calls = [node for node in self._nodes if node.name in CUSTOM and not is_solver(node.site)]
         self.has_users_rules = any(has_user_rule(node.site) for node in calls)
-        # These two fail a test on their own even in a healthy program.
+        # Two kinds of custom call come from taking a `shard_map` off its mesh: the results that `out_specs` calls
+        # replicated, and rules with a collective in only one direction. Alone, even healthy ones fail a test.
         self._assumed_equal = [node for node in calls if ASSUMED_EQUAL in node.site.transforms]
         self._one_sided = [node for node in calls if ONE_SIDED in node.site.transforms]
-        self._calls = [node for node in calls if node not in self._assumed_equal + self._one_sided]
+        ordinary = [node for node in calls if node not in self._assumed_equal + self._one_sided]
+        self._users = [node for node in ordinary if has_user_rule(node.site)]
+        self._libraries = [node for node in ordinary if not has_user_rule(node.site)]
 
     def users_rules(self, thorough: bool) -> list[WrongGradient]:
         """If `thorough`, rules in loops that are right at a few calls are tested at many."""
-        users = [node for node in self._calls if has_user_rule(node.site)]
-        found = self._blame(users, lambda node: self._tests.blame(node, FEW))
+        found = self._blame_rules(self._users)
         if found or not thorough:
             return found
-        in_loops = [node for node in users if loop_depth(node.site)]
-        return self._blame(in_loops, lambda node: self._tests.blame(node, MANY))
+        return self._blame_rules([node for node in self._users if loop_depth(node.site)], calls=MANY)
 
-    def values(self) -> list[WrongGradient]:
-        """In the loss as a whole, a rule's wrong value can hide behind what the other parameters do to that."""
-        users = [node for node in self._calls if has_user_rule(node.site)]
-        return self._blame(users, lambda node: self._tests.blame(node, FEW, slopes=False))
+    def rules_values(self) -> list[WrongGradient]:
+        """Test only the values that rules return. A wrong one may change the whole loss too little to be noticed."""
+        return self._blame_rules(self._users, slopes=False)
 
     def unequal_shards(self) -> list[WrongGradient]:
         return self._blame(self._assumed_equal, lambda node: blame_unequal_shards(self._traced, node.site))
 
     def solves_and_libraries(self) -> list[WrongGradient]:
-        """These are the least likely suspects, and the dearest to test."""
+        """These are the least likely suspects, and the slowest to test."""
         solves = [node for node in self._nodes if is_solver(node.site)]
-        libraries = [node for node in self._calls if not has_user_rule(node.site)]
         found = self._blame(self._nodes, lambda node: blame_convergence(self._traced, self._wrt, node.site))
         found = found or self._blame(solves, lambda node: blame_solver(self._traced, self._wrt, node, self._perturbed))
-        found = found or self._blame(self._one_sided, lambda node: self._tests.blame(node, FEW))
-        return found or self._blame(libraries, lambda node: self._tests.blame(node, FEW))
+        return found or self._blame_rules(self._one_sided) or self._blame_rules(self._libraries)
+
+    def _blame_rules(self, nodes: Sequence[Node], calls: int = FEW, slopes: bool = True) -> list[WrongGradient]:
+        return self._blame(nodes, lambda node: self._tests.blame(node, calls, slopes))
 
     def _blame(self, nodes: Sequence[Node], test: _Test) -> list[WrongGradient]:
+        """What the `test` finds among the nodes, but only once for each function at each line."""
         found: dict[object, WrongGradient] = {}
         for node in nodes:
             function = custom_name(node.site.eqn) if node.name in CUSTOM else node.name

@@ -10,14 +10,15 @@ from ..._verify import Verification
 from ..two_points.run import Direction, entry_sizes
 
 
-class Entry(NamedTuple):
-    """An entry of the input at `position`. For a complex one, `part` is 1 or 1j: the way in which it moves."""
+class LeafEntry(NamedTuple):
+    """An entry of the input at `position`. For a complex one, `part` is 1 for its real part, or else 1j."""
 
     position: int
     element: tuple[int, ...]
     part: complex = 1
 
     def unit(self, traced: Traced) -> float:
+        """The size that steps are measured in."""
         return float(entry_sizes(traced.values[self.position])[self.element])
 
     def direction(self, traced: Traced) -> Direction:
@@ -27,12 +28,12 @@ class Entry(NamedTuple):
         return {self.position: step}
 
 
-def worst_entry(traced: Traced, position: int, result: Verification) -> Entry | None:
+def worst_entry(traced: Traced, position: int, result: Verification) -> LeafEntry | None:
     """Where a leaf's comparison was worst. None if it was compared only along random directions."""
     leaf = traced.values[position]
     element = result.element(str(traced.names[position]))
-    if jnp.iscomplexobj(leaf):
-        return Entry(position, tuple(element[1:]), 1j if element[0] else 1) if element else None
+    if jnp.iscomplexobj(leaf):  # the verifier gave it a leading axis for its two parts
+        return LeafEntry(position, tuple(element[1:]), 1j if element[0] else 1) if element else None
     if element is None:
-        return Entry(position, (0,) * jnp.ndim(leaf)) if jnp.size(leaf) == 1 else None
-    return Entry(position, tuple(element))
+        return LeafEntry(position, (0,) * jnp.ndim(leaf)) if jnp.size(leaf) == 1 else None
+    return LeafEntry(position, tuple(element))

@@ -4,7 +4,7 @@
     rotation = jnp.where(angle < 1e-6, identity, rodrigues(w, angle))
 
 At `w = 0` the gradient is 0, and so is the slope over any step under 1e-6. The verifier may well call that right. But
-the guard only stands in for a formula whose slope isn't 0, and no optimiser's step stays inside it.
+the guard only replaces a formula whose slope isn't 0, and no optimizer's step stays inside it.
 
 The sign of such a guard is a gap between the real slope and the gradient that is the same to both sides, and the same
 for a step and for a quarter of it. A branch with the right slope, such as a series, leaves a gap that shrinks with the
@@ -28,12 +28,12 @@ from ..places import place_of
 from ..two_points.decisions import ORDERINGS, Decisions
 from ..two_points.held import Held
 from ..two_points.run import Direction, entry_sizes
-from .entries import Entry
-from .ties import Ties
+from .entries import LeafEntry
+from .ties import TieExperiments
 
 NARROW = 1.01e-4  # thresholds up to 1e-4, however rounded. A wider band is likely to be a dead zone that is meant.
 _STEPS = 2.0**-3 * 4.0 ** -np.arange(9)  # in units of an entry's size, down to 2e-6
-_INSIDE = 1e-6  # the step for the gradient itself, which is the slope with all decisions held
+_INSIDE = 1e-6  # the step for the gradient itself, which is the slope if every branch stays as it is at the point
 _SAME_GAP = 0.1  # gaps within this share of each other are the same
 _LEAST_GAP = 1e-2  # of the slopes
 _ROUNDING = 1e-11  # of the loss: a smaller change may be rounding, even in 64 bits
@@ -41,20 +41,20 @@ _MOST_LEAVES = 4
 
 
 def narrow_guards(decisions: Decisions, positions: Sequence[int]) -> list[WrongGradient]:
-    """The guards that bend the gradient of the leaves at `positions`."""
+    """The guards that give the leaves at `positions` a wrong gradient."""
     traced = decisions.traced
     guards = _guards_taken(decisions)
     leaves = [i for i in decisions.leaves_before(guards) if i in positions]
     # A guard is nearly always taken because something starts at zero.
     leaves.sort(key=lambda i: np.count_nonzero(np.asarray(traced.values[i])) / jnp.size(traced.values[i]))
     leaves = leaves[:_MOST_LEAVES]
-    ties = Ties(decisions, leaves)
+    ties = TieExperiments(decisions, leaves)
     if not leaves or not ties.held:
         return []
 
     found: dict[object, tuple[Node, list[str], Slopes]] = {}
     for position in leaves:
-        for node, slopes in _benders(ties, ties.held, position):
+        for node, slopes in _guards_changing_slope(ties, ties.held, position):
             if node in guards:
                 found.setdefault(node.site.line, (node, [], slopes))[1].append(str(traced.names[position]))
     blamed = []
@@ -65,7 +65,7 @@ def narrow_guards(decisions: Decisions, positions: Sequence[int]) -> list[WrongG
 
 
 def _guards_taken(decisions: Decisions) -> list[Node]:
-    """The decisions with a comparison that is close to turning. If no threshold can be narrow, nothing is run."""
+    """The branches and masks whose comparison is close to flipping. If no threshold can be narrow, nothing is run."""
     tests: dict[Node, list[Path]] = {}
     for node in decisions.nodes:
         if decisions.kind(node) in (Decision.BRANCH, Decision.MASK):
@@ -74,7 +74,9 @@ def _guards_taken(decisions: Decisions) -> list[Node]:
     if not watched:
         return []
     traced = decisions.traced
-    is_close = jax.device_get(shared_jit(Observed(traced.jaxpr, _Closeness(watched)).records)(*traced.values))
+    is_close = jax.device_get(
+        shared_jit(Observed(traced.jaxpr, _FindNarrowComparisons(watched)).records)(*traced.values)
+    )
     return [node for node, paths in tests.items() if any(is_close[path] for path in paths)]
 
 
@@ -90,6 +92,7 @@ def _may_be_narrow(decisions: Decisions, test: Node) -> bool:
 
 
 def _known_scalar(decisions: Decisions, slot: int) -> float | None:
+    """The value of a slot, if it is a constant or an input that isn't differentiated, and is a single number."""
     graph = decisions.graph
     if slot in decisions.perturbed:
         return None
@@ -101,7 +104,7 @@ def _known_scalar(decisions: Decisions, slot: int) -> float | None:
     return float(np.real(np.asarray(value)).item()) if value is not None and np.size(value) == 1 else None
 
 
-class _Closeness(Observer[jax.Array]):
+class _FindNarrowComparisons(Observer[jax.Array]):
     """Whether the two sides of a comparison ever differ, but only narrowly."""
 
     def __init__(self, paths: set[Path]) -> None:
@@ -118,8 +121,8 @@ class _Closeness(Observer[jax.Array]):
         return record | jnp.any((distance > 0) & (distance <= NARROW))
 
 
-def _benders(ties: Ties, held: Held, position: int) -> Iterator[tuple[Node, Slopes]]:
-    """The decisions that leave a steady gap in a leaf, with the slopes of an entry that shows it."""
+def _guards_changing_slope(ties: TieExperiments, held: Held, position: int) -> Iterator[tuple[Node, Slopes]]:
+    """The guards that leave such a gap in a leaf, with the slopes of an entry that shows it."""
     traced = ties.decisions.traced
     sizes = entry_sizes(traced.values[position])
     random = np.random.default_rng(0)
@@ -134,7 +137,7 @@ def _benders(ties: Ties, held: Held, position: int) -> Iterator[tuple[Node, Slop
         return
     analytic, numeric = held.sides(direction, _INSIDE * unit, 0).slope, held.sides(direction, step, held.count).slope
     slopes = Slopes(analytic, numeric, abs(analytic - numeric) / (abs(analytic) + abs(numeric)), entry.element)
-    for node in ties.benders(direction, step):
+    for node in ties.changing_slope(direction, step):
         yield node, slopes
 
 
@@ -142,6 +145,7 @@ def _step_with_steady_gap(held: Held, direction: Direction, unit: float, least: 
     """The smallest step whose gap is also that of the step before it, and at least the share `least` of the slope."""
     found, earlier = None, []
     for step in _STEPS * unit:
+        # With no decision released, the loss is the smooth function that JAX differentiates. With all, the real one.
         smooth, real = held.sides(direction, step, 0), held.sides(direction, step, held.count)
         gap = real.slope - smooth.slope
         if abs(gap) * step <= _ROUNDING * abs(real.value):
@@ -154,7 +158,9 @@ def _step_with_steady_gap(held: Held, direction: Direction, unit: float, least: 
     return found
 
 
-def _entry_with_largest_gap(held: Held, position: int, whole: np.ndarray, step: float) -> Entry:
+def _entry_with_largest_gap(held: Held, position: int, whole: np.ndarray, step: float) -> LeafEntry:
+    """Halve the direction `whole` again and again, and keep the half with the larger gap."""
+
     def gap(span: tuple[int, int]) -> float:
         part = np.zeros(whole.size, whole.dtype)
         part[span[0] : span[1]] = np.ravel(whole)[span[0] : span[1]]
@@ -165,4 +171,4 @@ def _entry_with_largest_gap(held: Held, position: int, whole: np.ndarray, step: 
     while high - low > 1:
         middle = (low + high) // 2
         low, high = max((low, middle), (middle, high), key=gap)
-    return Entry(position, tuple(map(int, np.unravel_index(low, whole.shape))))
+    return LeafEntry(position, tuple(map(int, np.unravel_index(low, whole.shape))))

@@ -28,7 +28,7 @@ from ..._report.evidence.wrong import DroppedIndex
 from ..places import place_of
 from ..two_points.decisions import Decisions
 from ..two_points.held import causes_of_change
-from .entries import Entry
+from .entries import LeafEntry
 
 _LEAST_SHARE = 0.25  # of the gap, which clipping must close. A second fault may account for the rest.
 
@@ -45,8 +45,8 @@ def _clipped(site: Site, indices: jax.Array) -> jax.Array:
     return jnp.clip(indices, 0, np.broadcast_to(last, indices.shape[-1:]).reshape((1,) * (indices.ndim - 1) + (-1,)))
 
 
-class _Stray(NamedTuple):
-    """The first index of a gather that was out of bounds, if one was `seen`."""
+class _BadIndex(NamedTuple):
+    """The first index of a gather that was out of bounds, if one was `seen`. `column` says on which axis."""
 
     seen: jax.Array
     value: jax.Array
@@ -54,33 +54,34 @@ class _Stray(NamedTuple):
     iterations: jax.Array
 
 
-class _Strays(Observer[_Stray]):
+class _FindBadIndices(Observer[_BadIndex]):
     def __init__(self, paths: set[Path]) -> None:
         self._paths = paths
 
     def watches(self, site: Site) -> bool:
         return site.path in self._paths
 
-    def start(self, site: Site) -> _Stray:
-        return _Stray(jnp.bool_(False), jnp.int32(0), jnp.int32(0), jnp.zeros(loop_depth(site), jnp.int32))
+    def start(self, site: Site) -> _BadIndex:
+        return _BadIndex(jnp.bool_(False), jnp.int32(0), jnp.int32(0), jnp.zeros(loop_depth(site), jnp.int32))
 
-    def note(self, record: _Stray, visit: Visit) -> _Stray:
+    def note(self, record: _BadIndex, visit: Visit) -> _BadIndex:
         indices = jnp.asarray(visit.operands[1])
         is_out = (indices != _clipped(visit.site, indices)).ravel()
         first = jnp.argmax(is_out)
         fields = indices.ravel()[first], first % indices.shape[-1], visit.iterations
-        new = _Stray(is_out.any(), *(jnp.asarray(field, jnp.int32) for field in fields))
+        new = _BadIndex(is_out.any(), *(jnp.asarray(field, jnp.int32) for field in fields))
         return jax.tree.map(lambda old, new: jnp.where(record.seen, old, new), record, new)
 
 
-class Indices:
+class IndexExperiments:
     """Experiments on the gradients of the leaves at `moving`. Nothing is run if no read can be out of bounds."""
 
     def __init__(self, decisions: Decisions, moving: Sequence[int]) -> None:
         self._decisions, self._traced, self._moving = decisions, decisions.traced, list(moving)
 
     @functools.cached_property
-    def _strays(self) -> list[tuple[Site, _Stray]]:
+    def _bad_reads(self) -> list[tuple[Site, _BadIndex]]:
+        """The gathers that get an index out of bounds, among those in the default mode of `x[i]`."""
         decisions, graph, paths = self._decisions, self._decisions.graph, set()
         for node in graph.nodes:
             if node.name != "gather" or node.site.eqn.params["mode"] != lax.GatherScatterMode.PROMISE_IN_BOUNDS:
@@ -90,14 +91,14 @@ class Indices:
                 paths.add(node.site.path)
         if not paths:
             return []
-        program = Observed(self._traced.jaxpr, _Strays(paths))
+        program = Observed(self._traced.jaxpr, _FindBadIndices(paths))
         records = jax.device_get(shared_jit(program.records)(*self._traced.values))
         return [(site, records[site.path]) for site in program.sites if records[site.path].seen]
 
     @functools.cached_property
     def _gradients(self) -> Callable[..., Any]:
-        """A function of how many of the stray reads are clipped, and the inputs."""
-        order = {site.path: i for i, (site, _) in enumerate(self._strays)}
+        """A function of how many of the out-of-bounds reads are clipped, and the inputs."""
+        order = {site.path: i for i, (site, _) in enumerate(self._bad_reads)}
 
         def gradients(count: jax.Array, values: list[Any]) -> Any:
             def clip(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
@@ -111,9 +112,9 @@ class Indices:
 
         return shared_jit(BoundedFunction(gradients, [np.int32(0), self._traced.values]))
 
-    def blame(self, entry: Entry, slopes: Slopes) -> list[DroppedIndex]:
+    def blame(self, entry: LeafEntry, slopes: Slopes) -> list[DroppedIndex]:
         """The reads that make an entry's gradient differ from its slope."""
-        if not self._strays:
+        if not self._bad_reads:
             return []
 
         @functools.cache
@@ -123,14 +124,14 @@ class Indices:
             value = complex(np.asarray(gradients[self._moving.index(entry.position)])[entry.element])
             return (value * entry.part).real if finished else np.nan
 
-        count, numeric = len(self._strays), complex(slopes.numeric).real
+        count, numeric = len(self._bad_reads), complex(slopes.numeric).real
         if not abs(gradient(count) - numeric) < (1 - _LEAST_SHARE) * abs(gradient(0) - numeric):
             return []
         by_line: dict[object, DroppedIndex] = {}
         for i in causes_of_change(gradient, count):
-            site, stray = self._strays[i]
-            size, index = _axes(site)[0][int(stray.column)], int(stray.value)
-            place = place_of(site, iterations=stray.iterations.tolist())
+            site, bad = self._bad_reads[i]
+            size, index = _axes(site)[0][int(bad.column)], int(bad.value)
+            place = place_of(site, iterations=bad.iterations.tolist())
             # JAX has added the size to a negative index, so what the user wrote isn't known for sure.
             by_line.setdefault(site.line, DroppedIndex(place, index if index >= 0 else None, size))
         return list(by_line.values())

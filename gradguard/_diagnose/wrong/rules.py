@@ -1,8 +1,8 @@
 """A custom rule, tested on its own at inputs that it really got.
 
-A function with array results is first made a scalar, by a fixed random mixture of them:
+A function with array results is first made a scalar, by a sum with fixed random weights:
 
-    mixed = lambda *args: jnp.sum(weights * custom_function(*args))
+    weighted_sum = lambda *args: jnp.sum(weights * custom_function(*args))
 
 Its gradient is the rule applied to `weights`, which finite differences can then check.
 """
@@ -30,13 +30,13 @@ from ..._report.evidence import Mistake, Pattern, Slopes, WrongRule
 from ..._report.evidence.wrong import WrongValue
 from ..._source import frames
 from ..._verify import Code, Verification, verify_formula, verify_values
-from ..._verify.values import Values
+from ..._verify.values import ValueComparison
 from ..places import place_of
-from .samples import samples
+from .samples import sampled_calls
 
 MAX_EXHAUSTIVE = 2048  # entries; comparing each takes several evaluations of the function
 SAME = 1e-4  # two 64-bit gradients are the same within this share of the largest entry, as good differences are
-# The Jacobian's own product is taken in the user's dtype, so it needs a long step, and is known only roughly.
+# `J @ weights` is found by differences in the user's dtype, so it needs a long step, and is known only roughly.
 _JACOBIAN_STEP, _SAME_PRODUCT = 1e-2, 2e-3
 
 Gradients = dict[int, np.ndarray]  # by the position of the operand
@@ -64,25 +64,24 @@ class RuleTests:
         if not wrt:
             return None
 
-        rule = frames.definition(*rule_definition(site.eqn))
+        function, rule = custom_name(site.eqn), frames.definition(*rule_definition(site.eqn))
         key = expression_of(site), rule_definition(site.eqn), tuple(wrt), tuple(map(str, avals))
-        for operands, iterations in samples(self._traced, site, most):
+        for operands, iterations in sampled_calls(self._traced, site, most):
             check_deadline()
             if key not in self._tests:
                 self._tests[key] = _RuleTest(site, wrt, operands)
             test = self._tests[key]
             # The slope that a rule gives is mostly built on its value, so a wrong value is the cause of both.
             if has_user_rule(site) and (values := jax.device_get(test.values(*operands))).differs:
-                place, function = place_of(site, iterations=iterations), custom_name(site.eqn)
-                return WrongValue(place, function, rule, values.plain, values.by_rules)
+                return WrongValue(place_of(site, iterations=iterations), function, rule, values.plain, values.by_rules)
             if not slopes:
                 continue
-            result = test.spot_check(*operands)
+            result = test.check_slopes(*operands)
             if wrong := [i for i in wrt if result.leaves[_name(i)].code == Code.WRONG]:
                 is_users_call = bool(site.frames) and frames.authorship(site.frames[0].file) == frames.USER
                 return WrongRule(
                     place=place_of(site, iterations=iterations),
-                    function=custom_name(site.eqn),
+                    function=function,
                     rule=rule,
                     arguments=[custom_argument(site.eqn, i) for i in wrong],
                     slopes=slopes_of(result, _name(wrong[0])),
@@ -93,7 +92,7 @@ class RuleTests:
 
 
 def _name(position: int) -> str:
-    """What the verifier calls an operand of `_RuleTest._mixed`."""
+    """What the verifier calls an operand of `_RuleTest._weighted_sum`."""
     return f"args[{position}]"
 
 
@@ -113,15 +112,15 @@ class _RuleTest:
             if is_inexact(aval):  # no weight is near 0, where it would hide its entry
                 weights = random.uniform(0.5, 1.5, aval.shape) * random.choice([-1, 1], aval.shape)
                 self._weights[i] = jnp.asarray(weights, aval.dtype)
-        self._traced = Call(self._mixed, example, {}).trace()
-        self.spot_check = shared_jit(lambda *operands: self._verify(operands, wrt, exhaustive=False))
+        self._traced = Call(self._weighted_sum, example, {}).trace()
+        self.check_slopes = shared_jit(lambda *operands: self._verify(operands, wrt, exhaustive=False))
         self.values = shared_jit(self._values)
 
-    def _values(self, *operands: Any) -> Values:
+    def _values(self, *operands: Any) -> ValueComparison:
         traced = Call(lambda *args: bind(self._site.eqn, args), operands, {}).trace()
         return verify_values(traced, [traced.closed + i for i in self._wrt], list(self._weights))
 
-    def _mixed(self, *args: Any) -> Any:
+    def _weighted_sum(self, *args: Any) -> Any:
         results = bind(self._site.eqn, args)
         return sum(jnp.sum((weights * results[i]).real) for i, weights in self._weights.items())
 
@@ -131,7 +130,7 @@ class _RuleTest:
         return verify_formula(traced, [closed + i for i in wrt], **options)
 
     def pattern(self, operands: Sequence[Any], wrong: Sequence[int], result: Verification) -> Pattern | None:
-        """A common mistake that would give the `wrong` operands just these derivatives."""
+        """A common mistake that would give exactly these derivatives for the operands at the positions `wrong`."""
         compared = self._gradients_to_compare(operands, wrong[0], result)
         if compared is None:
             return None
@@ -158,7 +157,7 @@ class _RuleTest:
     def _gradients_to_compare(
         self, operands: Sequence[Any], wrong: int, result: Verification
     ) -> tuple[Gradients, Gradients] | None:
-        """The rule's gradients and the true ones: whole if they are small, and otherwise at two places."""
+        """The rule's gradients and the true ones: whole if they are small, and otherwise at two entries."""
         if sum(operands[i].size for i in self._wrt) <= MAX_EXHAUSTIVE:
             full = self._verify(operands, self._wrt, exhaustive=True)
             by_rule, true = map(np.asarray, full.analytic[0]), map(np.asarray, full.numeric[0])

@@ -1,4 +1,4 @@
-"""The operands that an equation really got, at evenly spaced calls of it."""
+"""The operands that a site really got. In a loop, those of evenly spaced calls of it."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -16,13 +16,13 @@ MAX_BYTES = 64 << 20  # of all samples together
 ALWAYS_KEPT = 12  # calls, however large their operands
 
 
-class Sample(NamedTuple):
+class SampledCall(NamedTuple):
     operands: list[jax.Array]
     iterations: list[int]
 
 
-class _Kept(NamedTuple):
-    """`operands` and `iterations` have a row for each wanted call, and a spare one. `row` is the next free one."""
+class _CallBuffer(NamedTuple):
+    """`operands` and `iterations` have a row for each wanted call, and a spare one. `row` is the next free row."""
 
     calls: jax.Array
     row: jax.Array
@@ -30,7 +30,7 @@ class _Kept(NamedTuple):
     iterations: jax.Array
 
 
-class _Sampler(Observer[_Kept]):
+class _KeepCalls(Observer[_CallBuffer]):
     def __init__(self, site: Site, wanted: jax.Array) -> None:
         self._site = site
         self._wanted = jnp.append(wanted, -1)  # no call has this number, so the spare row stays free
@@ -38,16 +38,16 @@ class _Sampler(Observer[_Kept]):
     def watches(self, site: Site) -> bool:
         return site.path == self._site.path
 
-    def start(self, site: Site) -> _Kept:
+    def start(self, site: Site) -> _CallBuffer:
         rows = len(self._wanted)
         avals: list[Any] = [var.aval for var in site.eqn.invars]
         operands = [jnp.zeros((rows, *aval.shape), aval.dtype) for aval in avals]
-        return _Kept(jnp.int32(0), jnp.int32(0), operands, jnp.zeros((rows, loop_depth(site)), jnp.int32))
+        return _CallBuffer(jnp.int32(0), jnp.int32(0), operands, jnp.zeros((rows, loop_depth(site)), jnp.int32))
 
-    def note(self, record: _Kept, visit: Visit) -> _Kept:
+    def note(self, record: _CallBuffer, visit: Visit) -> _CallBuffer:
         # Every call writes to the next free row, and only a wanted one moves on from it. That needs no branch.
         is_wanted = self._wanted[record.row] == record.calls
-        return _Kept(
+        return _CallBuffer(
             calls=record.calls + 1,
             row=record.row + is_wanted.astype(jnp.int32),
             operands=[rows.at[record.row].set(operand) for rows, operand in zip(record.operands, visit.operands)],
@@ -55,14 +55,15 @@ class _Sampler(Observer[_Kept]):
         )
 
 
-def samples(traced: Traced, site: Site, most: int) -> Iterator[Sample]:
+def sampled_calls(traced: Traced, site: Site, most: int) -> Iterator[SampledCall]:
+    """Run the program, and give up to `most` calls of the site."""
     avals: list[Any] = [var.aval for var in site.eqn.invars]
     fitting = MAX_BYTES // max(sum(aval.size * aval.dtype.itemsize for aval in avals), 1)
     rows = min(most, max(fitting, ALWAYS_KEPT)) if loop_depth(site) else 1
 
     @shared_jit
-    def keep(wanted: jax.Array, *values: Any) -> _Kept:
-        return Observed(traced.jaxpr, _Sampler(site, wanted)).records(*values)[site.path]
+    def keep(wanted: jax.Array, *values: Any) -> _CallBuffer:
+        return Observed(traced.jaxpr, _KeepCalls(site, wanted)).records(*values)[site.path]
 
     # The number of calls isn't known before a first run, which takes the earliest ones.
     kept = keep(np.arange(rows, dtype=np.int32), *traced.values)
@@ -70,4 +71,4 @@ def samples(traced: Traced, site: Site, most: int) -> Iterator[Sample]:
     if calls > rows:
         kept = keep(np.linspace(0, calls - 1, rows).round().astype(np.int32), *traced.values)
     for row in range(min(calls, rows)):
-        yield Sample([operand[row] for operand in kept.operands], kept.iterations[row].tolist())
+        yield SampledCall([operand[row] for operand in kept.operands], kept.iterations[row].tolist())

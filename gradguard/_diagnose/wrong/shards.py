@@ -10,15 +10,15 @@ from ..._jaxpr.sites import Site
 from ..._report.evidence.wrong import UnequalShards
 from ..._verify.rounding import unit_roundoff
 from ..places import place_of
-from .samples import ALWAYS_KEPT, samples
+from .samples import ALWAYS_KEPT, sampled_calls
 
 ROUNDINGS = 8  # shards that sum the same terms in another order differ by a few
 
 
 def blame_unequal_shards(traced: Traced, site: Site) -> UnequalShards | None:
-    """For a site in the scope `ASSUMED_EQUAL`. It takes the values of all shards, and gives those of the first."""
+    """`site` is one marked `ASSUMED_EQUAL`: its operand has the values of all shards, and its result the first's."""
     aval: Any = site.eqn.outvars[0].aval
-    for (operand,), iterations in samples(traced, site, ALWAYS_KEPT):
+    for (operand,), iterations in sampled_calls(traced, site, ALWAYS_KEPT):
         every = to_host(operand)
         first = np.broadcast_to(every[tuple(map(slice, aval.shape))], every.shape)
         gaps = np.abs(every - first)

@@ -1,12 +1,13 @@
-"""Blame for a decision that is taken exactly at its turning point.
+"""Blame for a tie: a `where`, `max`, `abs` or other decision whose operand is exactly where it switches.
 
 Each rule of JAX's is right, and yet these have the gradient 0 at `x = 0`, where their slope is 1:
 
     jnp.where(x != 0, jnp.sin(x), 0)    # the guard's branch has the right value, and no slope
     jax.nn.relu(x) - jax.nn.relu(-x)    # the kinks cancel, and the slopes chosen for them don't
 
-A decision is blamed only if the loss has the gradient's slope with all decisions held, and releasing that one moves it
-towards the true slope. A true kink is found in the same way, by the gap between the slopes on its two sides.
+JAX differentiates the function in which every decision is *held*: it keeps the branch that it takes at this point. So
+the decisions are released one after another, and the one that moves the slope towards the true one is blamed. The line
+of a real kink is found in the same way, by the gap between the slopes on its two sides.
 """
 
 import dataclasses
@@ -23,21 +24,21 @@ from ..._jaxpr.interpreter import Interpreter
 from ..._jaxpr.rewrite.local import quiet_rule
 from ..._replay.bounded import BoundedFunction
 from ..._report.evidence import Place, Slopes
-from ..._report.evidence.wrong import Decision, Offset, Tie
+from ..._report.evidence.wrong import Decision, InputOffset, Tie
 from ..places import place_of
 from ..two_points.decisions import Decisions
 from ..two_points.held import Held, causes_of_change
 from ..two_points.run import Direction
-from .entries import Entry
+from .entries import LeafEntry
 
 # In units of the entry's size. The first crosses hardly any other kink; the others get out of a narrow guard.
 _STEPS = (1e-6, 1e-4, 1e-2)
 _UNEXPLAINED = 0.1  # the share of a gap that an explanation may leave over
-_RIGHT = 1e-2  # the same as for a proven fix
+_RIGHT = 1e-2  # a gradient within this share of the slope is right, as for a proven fix
 _CLEAR_KINK = 1e-4  # of the slopes; the same as the verifier's tolerance
 
 
-class Ties:
+class TieExperiments:
     """Experiments on the entries of the leaves at `moving`. The program is compiled for the first of them."""
 
     def __init__(self, decisions: Decisions, moving: Sequence[int]) -> None:
@@ -45,12 +46,13 @@ class Ties:
 
     @functools.cached_property
     def held(self) -> Held | None:
+        """The loss with decisions that can be held. None if it has none, or can't be run that way."""
         if not self.decisions.nodes:
             return None
         held = Held(self.decisions, self._moving)
         return held if held.can_run else None
 
-    def blame(self, entry: Entry, slopes: Slopes) -> list[Tie]:
+    def blame(self, entry: LeafEntry, slopes: Slopes) -> list[Tie]:
         """The decisions that make an entry's gradient differ from its slope."""
         if not (held := self.held):
             return []
@@ -63,15 +65,16 @@ class Ties:
             # A `stop_gradient` elsewhere shifts both slopes alike, and a second fault leaves the real one as it is.
             gives_the_gradient = abs(smooth - analytic) <= allowed < abs(real - smooth)
             if gives_the_gradient or abs((real - smooth) - (numeric - analytic)) <= allowed:
-                ties = [self.tie(node, direction, step * unit) for node in self.benders(direction, step * unit)]
+                ties = [self._tie(node, direction, step * unit) for node in self.changing_slope(direction, step * unit)]
                 if not any(tie.place.library_frames for tie in ties):
                     return ties
-                way_out = self._way_out(entry, numeric)
-                return [dataclasses.replace(tie, way_out=way_out) for tie in ties]
+                # The user can't change a library's line, but can move the input away from the tie.
+                workaround = self._workaround(entry, numeric)
+                return [dataclasses.replace(tie, workaround=workaround) for tie in ties]
         return []
 
-    def _way_out(self, entry: Entry, slope: float) -> Offset | None:
-        """The least of a few changes of an entry with which its gradient, in its own dtype, is the true `slope`."""
+    def _workaround(self, entry: LeafEntry, slope: float) -> InputOffset | None:
+        """The smallest of a few offsets of an entry with which its gradient, in its own dtype, is the true `slope`."""
         traced, position = self.decisions.traced, entry.position
         leaf = traced.values[position]
         if jnp.iscomplexobj(leaf):
@@ -83,10 +86,10 @@ class Ties:
             moved = jnp.asarray(leaf).at[entry.element].add(step)
             found, finished = gradient(*substituted(traced.values, [position], [moved]))
             if finished and abs(found[entry.element] - slope) <= _RIGHT * abs(slope):
-                return Offset(str(traced.names[position]), entry.element, step, float(found[entry.element]))
+                return InputOffset(str(traced.names[position]), entry.element, step, float(found[entry.element]))
         return None
 
-    def benders(self, direction: Direction, step: float) -> list[Node]:
+    def changing_slope(self, direction: Direction, step: float) -> list[Node]:
         """The decisions that change the slope over a step, one for each line."""
         held, by_line = self.held, {}
         assert held
@@ -95,7 +98,7 @@ class Ties:
             by_line.setdefault(node.site.line, node)
         return list(by_line.values())
 
-    def tie(self, node: Node, direction: Direction, step: float) -> Tie:
+    def _tie(self, node: Node, direction: Direction, step: float) -> Tie:
         kind = self.decisions.kind(node)
         partner = self._partner(node, direction, step) if kind == Decision.KINK else None
         return Tie(place_of(node.site), kind, partner=partner)
@@ -116,7 +119,7 @@ class Ties:
         found = causes_of_change(others, held.count)
         return place_of(self.decisions.nodes[found[0]].site) if found else None
 
-    def true_kink(self, entry: Entry) -> Place | None:
+    def true_kink(self, entry: LeafEntry) -> Place | None:
         """The decision that makes the slopes to the two sides of an entry differ."""
         if not (held := self.held):
             return None

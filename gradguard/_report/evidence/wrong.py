@@ -1,4 +1,4 @@
-"""Wrong derivatives."""
+"""Derivatives that disagree with finite differences, and what is to blame."""
 
 import enum
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ class Mistake(enum.Enum):
 
 
 class Pattern(NamedTuple):
-    """A mistake that fits, with the `factor` that is too much, or the names of the `swapped` arguments."""
+    """A mistake that explains a rule's result: that is `factor` times the true one, or two arguments are `swapped`."""
 
     mistake: Mistake
     factor: float = 1.0
@@ -52,7 +52,7 @@ class WrongRule:
 
 @dataclass(frozen=True)
 class WrongValue:
-    """Where a `function` gives `plain`, its derivative rule returns `by_rule`. `rule` is the one that gives slopes."""
+    """A `function` returns `plain`, but under differentiation `by_rule`. `rule` is its JVP or backward rule."""
 
     place: Place
     function: str
@@ -71,7 +71,7 @@ class WrongSolve:
 
 @dataclass(frozen=True)
 class Unconverged:
-    """A solve has stopped with this much left of its equation, and its implicit derivative assumes that nothing is."""
+    """A solve has stopped with this `residual`, and its implicit derivative assumes a residual of 0."""
 
     place: Place
     residual: float
@@ -87,7 +87,7 @@ class UnequalShards:
 
 
 class Decision(enum.Enum):
-    """The ways in which a program decides something by a value. A gradient takes each as given."""
+    """The ways in which a program decides something by a value. A gradient treats the outcome as constant."""
 
     BRANCH = enum.auto()  # `where`, `cond`
     MASK = enum.auto()  # a comparison that is used as a number
@@ -96,7 +96,7 @@ class Decision(enum.Enum):
     KINK = enum.auto()  # `maximum`, `abs`, `relu`
 
 
-class Offset(NamedTuple):
+class InputOffset(NamedTuple):
     """With `step` added to one entry of a leaf, JAX's gradient for that entry is `slope`."""
 
     leaf: str
@@ -107,19 +107,19 @@ class Offset(NamedTuple):
 
 @dataclass(frozen=True)
 class Tie:
-    """A decision is at its turning point, and the gradient gets a slope that the function doesn't have.
+    """A decision is exactly where it switches, and the gradient gets a slope that the function doesn't have.
 
     Attributes:
         partner: For a kink, the one that cancels it.
         is_narrow: Whether it is not exactly at that point, but inside a narrow threshold.
-        way_out: For one inside a library, a change of the input with which the gradient is right.
+        workaround: For a tie inside a library, a change of the input with which the gradient is right.
     """
 
     place: Place
     decision: Decision
     partner: Place | None = None
     is_narrow: bool = False
-    way_out: Offset | None = None
+    workaround: InputOffset | None = None
 
 
 @dataclass(frozen=True)
@@ -131,18 +131,21 @@ class DroppedIndex:
     size: int
 
 
+WrongOperation = WrongRule | WrongValue | WrongSolve | Unconverged | UnequalShards | Tie | DroppedIndex
+
+
 @dataclass(frozen=True)
 class WrongGradient(Evidence):
     """The gradient of some leaves is wrong.
 
     Attributes:
-        worst: The worst leaf, unless only the culprit could be tested.
+        worst: The name and the slopes of the worst leaf. None if only the culprit, tested by itself, is wrong.
         has_rules: Whether the gradient passes through a custom rule of the user's.
         changes_value: Whether all that is known is that the loss has another value while it is differentiated.
     """
 
     leaves: Sequence[str]
-    culprit: WrongRule | WrongValue | WrongSolve | Unconverged | UnequalShards | Tie | DroppedIndex | None
+    culprit: WrongOperation | None
     worst: tuple[str, Slopes] | None
     has_rules: bool = False
     changes_value: bool = False

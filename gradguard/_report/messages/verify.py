@@ -1,1 +1,70 @@
-"""Messages of `gg.verify`."""
+"""The words of a `Verification`: its verdict, its reason and its notes."""
+
+from collections.abc import Iterable, Sequence
+
+from ..evidence.verify import Code, DeliberateChange
+from ..kinds import Verdict
+from ..model import Frame
+
+_MEANINGS = {
+    Code.RIGHT: (Verdict.RIGHT, ""),
+    Code.DELIBERATE: (Verdict.DELIBERATE, "the derivative differs from the slope only through {deliberate}"),
+    Code.SOLVER: (Verdict.INCONCLUSIVE, "the gap may come from an iterative solver's tolerance; tighten it"),
+    Code.STOPPED: (Verdict.INCONCLUSIVE, "the gap may come from {deliberate}, which hides code that has no derivative"),
+    Code.NOISY: (Verdict.INCONCLUSIVE, "the differences do not settle: the function is too rough or too flat here"),
+    Code.EDGE: (
+        Verdict.INCONCLUSIVE,
+        "the point is on the edge of the domain: steps to one side are not finite, or a loop doesn't end there",
+    ),
+    Code.KINK: (Verdict.NOT_DIFFERENTIABLE, "a kink: the slopes to the left and to the right differ"),
+    Code.JUMP: (
+        Verdict.NOT_DIFFERENTIABLE,
+        "a jump, or chaos: the smallest steps change the value as much as larger ones",
+    ),
+    Code.CHAOS: (
+        Verdict.NOT_DIFFERENTIABLE,
+        "the derivative changes entirely when the inputs move by a millionth, as in chaos",
+    ),
+    Code.NO_VALUE: (
+        Verdict.INCONCLUSIVE,
+        "the function's value is not finite (gg.explain says why), or a loop doesn't end in 64 bits",
+    ),
+    Code.INACCURATE: (
+        Verdict.INACCURATE,
+        "rounding spoils the derivative; gg.explain(fun, verify=True) names the line",
+    ),
+    Code.OTHER_VALUE: (
+        Verdict.WRONG,
+        "a custom rule returns another value than its function; gg.explain(fun, verify=True) names the line",
+    ),
+    Code.WRONG: (Verdict.WRONG, "the derivative differs from the slope; gg.explain(fun, verify=True) names the line"),
+    Code.NONFINITE: (Verdict.WRONG, "the derivative is NaN or infinite; gg.explain says why"),
+}
+_DELIBERATE_CHANGES = {
+    DeliberateChange.STOP_GRADIENT: "stop_gradient",
+    DeliberateChange.ONE_WAY_COLLECTIVE: "a rule with a collective in only one direction",
+    DeliberateChange.SURROGATE: "a straight-through estimator or surrogate",
+}
+
+
+def verdict_for(code: Code) -> Verdict:
+    return _MEANINGS[code][0]
+
+
+def reason_for(code: Code, deliberate: str, note: str) -> str:
+    """`deliberate` and `note` are from the two functions below."""
+    reason = _MEANINGS[code][1].format(deliberate=deliberate)
+    return "; ".join(filter(None, [reason, note]))
+
+
+def deliberate_changes(changes: Iterable[tuple[DeliberateChange | str, Sequence[Frame]]]) -> str:
+    """Each change with the user's line: "stop_gradient at model.py:12, ..."."""
+    phrases = []
+    for change, frames in changes:
+        name = change if isinstance(change, str) else _DELIBERATE_CHANGES[change]
+        phrases.append(f"{name} at {frames[0].place}" if frames else name)
+    return ", ".join(dict.fromkeys(phrases))
+
+
+def precision_note(primitive: str) -> str:
+    return f"{primitive} can't be widened to 64 bits, so only errors above the uncertainty shown can be seen"

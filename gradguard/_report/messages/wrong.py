@@ -1,7 +1,9 @@
 """Messages for derivatives that disagree with finite differences."""
 
+import functools
+
 from ..evidence import Mistake, NotConfirmed, Slopes, WrongGradient, WrongRule, WrongSolve
-from ..evidence.wrong import Decision, DroppedIndex, Tie, Unconverged, UnequalShards, WrongValue
+from ..evidence.wrong import Decision, DroppedIndex, Tie, Unconverged, UnequalShards, WrongOperation, WrongValue
 from ..kinds import Kind, Phase, Severity
 from ..model import Finding, number, show
 from ..phrases import at, listed, named, starting_with
@@ -25,7 +27,7 @@ _GUARD_FIX = (
     "Give the branch that is taken here the right slope as well as the right value: use the first terms of the "
     "formula's series, such as x * (1 - x**2 / 6) for sin(x), in place of a constant."
 )
-# For each decision at its turning point: its name under the key "pattern", what happens, and the fix.
+# For each kind of tie: its name under the key "pattern", what happens, and the fix.
 _TIES = {
     Decision.BRANCH: (
         "guard",
@@ -63,26 +65,14 @@ _TIES = {
 _KEEP_AWAY = "That line is the library's, so keep its arguments a little away from this point."
 _NARROW_GUARD = (
     "is inside a narrow threshold here. The gradient is that of the guard's branch, whose slope is not that of the "
-    "formula it stands in for, which any real step reaches."
+    "formula that it replaces, which any real step reaches."
 )
 
 
 @to_finding.register
 def wrong_gradient(found: WrongGradient) -> Finding:
-    if isinstance(found.culprit, WrongRule):
-        finding = _wrong_rule(found.culprit)
-    elif isinstance(found.culprit, WrongValue):
-        finding = _wrong_value(found.culprit)
-    elif isinstance(found.culprit, WrongSolve):
-        finding = _wrong_solve(found.culprit)
-    elif isinstance(found.culprit, Unconverged):
-        finding = _unconverged(found.culprit)
-    elif isinstance(found.culprit, UnequalShards):
-        finding = _unequal_shards(found.culprit)
-    elif isinstance(found.culprit, Tie):
-        finding = _tie(found.culprit)
-    elif isinstance(found.culprit, DroppedIndex):
-        finding = _dropped_index(found.culprit)
+    if found.culprit:
+        finding = at_place(found.culprit.place, _culprit(found.culprit))
     elif found.changes_value:
         finding = Finding(Kind.WRONG, "Not located: a custom rule gives the loss another value under jax.grad.")
     else:
@@ -104,6 +94,13 @@ def _slopes(slopes: Slopes) -> str:
     return f"{show(slopes.analytic)}{at(slopes.element)} where finite differences give {show(slopes.numeric)}"
 
 
+@functools.singledispatch
+def _culprit(culprit: WrongOperation) -> Finding:
+    """The cause, the fix and the details for each class of culprit."""
+    raise TypeError(f"There is no message for a {type(culprit).__name__}.")
+
+
+@_culprit.register
 def _wrong_rule(wrong: WrongRule) -> Finding:
     cause = (
         f"The derivative rule of {wrong.function} ({wrong.rule.function} at {wrong.rule.place}) "
@@ -117,9 +114,10 @@ def _wrong_rule(wrong: WrongRule) -> Finding:
     if wrong.is_installed:
         fix = "The rule is the library's. Put the call in a jax.custom_jvp of your own, and tell the library's authors."
     details = {"rule": wrong.rule.to_dict(), "arguments": list(wrong.arguments), "pattern": pattern}
-    return at_place(wrong.place, Finding(Kind.WRONG, cause, fix, details=details))
+    return Finding(Kind.WRONG, cause, fix, details=details)
 
 
+@_culprit.register
 def _wrong_value(wrong: WrongValue) -> Finding:
     digits = next((n for n in range(4, 10) if show(wrong.by_rule, n) != show(wrong.plain, n)), 9)
     cause = (
@@ -131,9 +129,10 @@ def _wrong_value(wrong: WrongValue) -> Finding:
         f"Make the rule return what {wrong.function} returns, best by calling it. In a custom_vjp that is the fwd rule."
     )
     details = {"rule": wrong.rule.to_dict(), "arguments": [], "pattern": "value"}
-    return at_place(wrong.place, Finding(Kind.WRONG, cause, fix, details=details))
+    return Finding(Kind.WRONG, cause, fix, details=details)
 
 
+@_culprit.register
 def _wrong_solve(wrong: WrongSolve) -> Finding:
     subject = starting_with(wrong.place.operation)
     cause = f"{subject} has a wrong derivative: that of its operands is right, and that of its result is not."
@@ -142,9 +141,10 @@ def _wrong_solve(wrong: WrongSolve) -> Finding:
     if wrong.rule:
         finding.fix = f"Correct the rule at {wrong.rule.place}."
         finding.details["rule"] = wrong.rule.to_dict()
-    return at_place(wrong.place, finding)
+    return finding
 
 
+@_culprit.register
 def _unconverged(solve: Unconverged) -> Finding:
     cause = (
         f"{starting_with(solve.place.operation)} has not converged: it stopped with a residual of "
@@ -152,9 +152,10 @@ def _unconverged(solve: Unconverged) -> Finding:
     )
     fix = "Give the solver more steps, a tighter tolerance or a better first guess, and check its status."
     details = {"pattern": "unconverged", "residual": number(solve.residual)}
-    return at_place(solve.place, Finding(Kind.WRONG, cause, fix, details=details))
+    return Finding(Kind.WRONG, cause, fix, details=details)
 
 
+@_culprit.register
 def _unequal_shards(shards: UnequalShards) -> Finding:
     cause = (
         f"The out_specs of this shard_map say that a result is the same on all shards, but it is {show(shards.first)} "
@@ -162,9 +163,10 @@ def _unequal_shards(shards: UnequalShards) -> Finding:
         "mean of all of theirs."
     )
     fix = "Reduce the result with lax.pmean or lax.psum, or name the axis in out_specs. check_vma=True tests this."
-    return at_place(shards.place, Finding(Kind.WRONG, cause, fix, details={"pattern": "shards"}))
+    return Finding(Kind.WRONG, cause, fix, details={"pattern": "shards"})
 
 
+@_culprit.register
 def _tie(tie: Tie) -> Finding:
     pattern, what, fix = _TIES[tie.decision]
     partner = "another kink"
@@ -174,15 +176,16 @@ def _tie(tie: Tie) -> Finding:
     subject = starting_with(tie.place.operation)
     if tie.place.library_frames:
         subject, fix = f"A step inside {named(tie.place.operation)}", _KEEP_AWAY
-    if way := tie.way_out:
+    if way := tie.workaround:
         fix += (
             f" Replayed with {way.step:.0e} added to {way.leaf}{at(way.element)}: the gradient there is "
             f"{show(way.slope)}, which is right."
         )
     cause = f"{subject} {what}"
-    return at_place(tie.place, Finding(Kind.WRONG, cause, fix, details={"pattern": pattern}))
+    return Finding(Kind.WRONG, cause, fix, details={"pattern": pattern})
 
 
+@_culprit.register
 def _dropped_index(read: DroppedIndex) -> Finding:
     index = "An index before the start" if read.index is None else f"The index {read.index}"
     cause = (
@@ -192,7 +195,7 @@ def _dropped_index(read: DroppedIndex) -> Finding:
     fix = 'Correct the index. If the nearest entry is meant, say so: x.at[i].get(mode="clip"), or jnp.clip the index.'
     if read.place.library_frames:
         fix = "Check the indices that this call gets, and the sizes of the arrays that they go with."
-    return at_place(read.place, Finding(Kind.WRONG, cause, fix, details={"pattern": "index"}))
+    return Finding(Kind.WRONG, cause, fix, details={"pattern": "index"})
 
 
 def _not_located(has_rules: bool) -> Finding:
