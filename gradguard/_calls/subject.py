@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from .._jax.arrays import is_inexact
+from .._jax.arrays import is_floating, is_inexact
 from .._jax.meshes import under_mesh
 from .._jaxpr.finiteness import FINITE, Finiteness
 from .._jaxpr.rewrite.callbacks import with_gated_callbacks
@@ -64,7 +63,7 @@ class Subject:
         (position,) = self.watched
         aval: Any = self.traced.jaxpr.outvars[position].aval
         is_returned = position < self.traced.layout.count
-        return is_returned and not aval.shape and jnp.issubdtype(aval.dtype, jnp.floating)
+        return is_returned and not aval.shape and is_floating(aval)
 
     def input_name(self, i: int) -> str:
         if name := self.traced.names[i]:

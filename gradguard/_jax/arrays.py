@@ -39,6 +39,11 @@ def is_inexact(value: Any) -> bool:
     return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jnp.inexact)
 
 
+def is_floating(value: Any) -> bool:
+    """Whether an array or an abstract value holds floating-point numbers that aren't complex."""
+    return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jnp.floating)
+
+
 def is_ref(value: Any) -> bool:
     """Whether a value is a mutable array (`jax.Ref`). Its own class has had several names, so its type is asked."""
     return type(getattr(value, "aval", None)).__name__ == "AbstractRef"

@@ -139,6 +139,16 @@ def with_constants_as_inputs(jaxpr: core.Jaxpr) -> core.Jaxpr:
     return core.Jaxpr([], inputs, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, info)
 
 
+def jaxpr_of_equation(eqn: core.JaxprEqn, like: core.Jaxpr) -> core.Jaxpr:
+    """A jaxpr of one equation, with an input for each operand. It is named after the same function as `like`."""
+    inputs: list[Any] = [core.Var(atom.aval) for atom in eqn.invars]
+    info = like.debug_info.with_unknown_names()
+    eqns = [eqn.replace(invars=inputs)]
+    return like.replace(
+        constvars=[], invars=inputs, outvars=eqn.outvars, eqns=eqns, effects=eqn.effects, debug_info=info
+    )
+
+
 def with_params(
     closed: Any,
     changes: Callable[[core.JaxprEqn], dict[str, Any]],

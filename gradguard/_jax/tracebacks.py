@@ -11,6 +11,8 @@ from jax.extend import core, source_info_util
 from . import hijax
 from .source_files import JAX_FOLDER, is_custom_derivatives
 
+RECOMPUTED = "rematted_computation"  # the scope of what a checkpoint computes again in the backward pass
+
 
 def current_traceback() -> Any:
     """The traceback that JAX would give an equation that is traced here."""
@@ -49,6 +51,11 @@ def is_custom_call(traceback: Any) -> bool:
     return any(is_custom_derivatives(code.co_filename) or code.co_qualname in hijax.CUSTOM_CALLS for code in inside_jax)
 
 
+def scopes_of(eqn: core.JaxprEqn) -> list[str]:
+    """The `scope_names` around an equation, within its own jaxpr."""
+    return scope_names(eqn.source_info.name_stack)
+
+
 def scope_names(name_stack: Any) -> list[str]:
     """A name stack, outermost first. A transformation ends in a parenthesis: `["jvp(", "my_scope"]`."""
     return [item.name + "(" * (type(item).__name__ == "Transform") for item in name_stack.stack]
@@ -62,7 +69,7 @@ def scopes_inside(outer: Any) -> Any:
 
 def is_backward_pass(names: Collection[str]) -> bool:
     """Whether `scope_names` are those of a backward pass, and not of a forward value that is computed again there."""
-    return "transpose(" in names and "rematted_computation" not in names
+    return "transpose(" in names and RECOMPUTED not in names
 
 
 def provenance(eqn: core.JaxprEqn, traceback: Any) -> contextlib.AbstractContextManager[Any]:

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._jax.arrays import is_key
+from .._jax.arrays import is_floating, is_key
 
 
 def _is_at(x: Any, axis: int, position: Any) -> jax.Array:
@@ -50,7 +50,7 @@ def take(x: Any, position: Any, axis: int) -> Any:
     is_there = _is_at(x, axis, position)
     if x.dtype == jnp.bool_:
         return jnp.any(x & is_there, axis)
-    if not jnp.issubdtype(x.dtype, jnp.floating) or x.dtype.itemsize not in (2, 4):
+    if not is_floating(x) or x.dtype.itemsize not in (2, 4):
         return jnp.sum(jnp.where(is_there, x, jnp.zeros((), x.dtype)), axis, dtype=x.dtype)
     # A sum of floats would lose the sign of a zero, and flush the smallest numbers.
     bits = lax.bitcast_convert_type(x, jnp.uint16 if x.dtype.itemsize == 2 else jnp.uint32)

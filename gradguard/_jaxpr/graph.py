@@ -9,7 +9,7 @@ from jax.extend import core
 
 from .._jax.arrays import is_inexact
 from .._jax.equations import literal_value
-from .sites import GATES, LOOPS, STEPS, Site, binders, bodies, loop_counts
+from .sites import GATES, LOOPS, MOVES, STEPS, Site, binders, bodies, loop_counts
 
 
 class Node(NamedTuple):
@@ -172,8 +172,17 @@ class Graph:
 
         It is None for an input, a constant, or a value that control flow can bring from several places.
         """
-        while len(made := self.producers.get(slot, ())) == 1:
-            if made[0].name not in through or not made[0].ins:
-                return made[0]
-            slot = made[0].ins[0]
-        return None
+        made = self.producers.get(self.copied_from(slot, through), ())
+        return made[0] if len(made) == 1 else None
+
+    def copied_from(self, slot: int, through: Collection[str] = MOVES, *, whole: bool = False) -> int:
+        """The earliest slot that a value is a copy of, following the first operand of the primitives in `through`.
+
+        With `whole`, this stops at a node that has further operands, such as a `concatenate` or a `gather`.
+        """
+        while len(made := self.producers.get(slot, ())) == 1 and made[0].name in through:
+            operands = made[0].ins
+            if not operands or (whole and len(operands) > 1):
+                break
+            slot = operands[0]
+        return slot

@@ -11,7 +11,7 @@ from .._jax.custom_rules import is_hijax_custom_call
 from .._jax.debug_info import definition_of, file_of
 from .._jax.equations import called_jaxpr, opened, primitive_name, scan_counts
 from .._jax.source_files import is_jax, is_random
-from .._jax.tracebacks import is_backward_pass, scope_names
+from .._jax.tracebacks import is_backward_pass, scopes_of
 from .._report import Frame
 from .._source import cached_lines, frames
 from .._source.files import is_array_function
@@ -179,7 +179,7 @@ class Site:
     @cached_property
     def transforms(self) -> list[str]:
         """The transformations and named scopes around the equation, outermost first: `["jvp(", "my_scope"]`."""
-        return (self.parent.transforms if self.parent else []) + scope_names(self.eqn.source_info.name_stack)
+        return (self.parent.transforms if self.parent else []) + scopes_of(self.eqn)
 
     @property
     def transposed(self) -> bool:

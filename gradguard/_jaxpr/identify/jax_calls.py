@@ -142,7 +142,8 @@ def _search(body: Body) -> Original | None:
     with enable_x64(had_x64), lenient(), jax.disable_jit(False):
         program = body.jaxpr, body.consts
         if is_high(body.jaxpr):
-            program = _trace(functools.partial(_evaluate, *program), shapes) or program
+            evaluated = functools.partial(Interpreter(body.jaxpr, lambda site: None), *body.consts)
+            program = _trace(evaluated, shapes) or program
         for fun in numerical_functions_named(name_of(body.jaxpr)):
             dynamic = _array_parameters(fun, argument_names_of(body.jaxpr), len(shapes))
             first = len(shapes) - len(dynamic)  # any inputs before that are constants that the function closes over
@@ -182,10 +183,6 @@ def _results(program: Program, arguments: int) -> list[tuple[Digest, tuple[int, 
     """The digest and the shape of each output of a program."""
     avals: list[Any] = [var.aval for var in program[0].outvars]
     return list(zip(digests(*program, arguments), (aval.shape for aval in avals)))
-
-
-def _evaluate(jaxpr: core.Jaxpr, consts: Sequence[Any], *args: Any) -> list[Any]:
-    return Interpreter(jaxpr, lambda site: None)(*consts, *args)
 
 
 def _is_narrow_float(aval: Any) -> bool:
