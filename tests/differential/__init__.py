@@ -12,5 +12,5 @@ A program is a pure function of its family and its seed. To run any range of see
 | `train_linen.py`, `train_nnx.py`, `train_equinox.py` | the model and the step for each library |
 | `arguments.py`, `blocks.py`, `transforms.py` | the parts that they are drawn from |
 | `observe.py`, `compare.py` | what a run did, and how two runs differ |
-| `trial.py` | from a seed to its failures |
+| `failures.py` | from a seed to its failures |
 """

@@ -6,8 +6,8 @@ import sys
 
 import jax
 
+from .failures import FAMILIES, failures, generate
 from .meshes import DEVICES
-from .trial import FAMILIES, failures, generate
 
 SEEDS_BETWEEN_CLEARING = 25  # compiled programs add up, until the process runs out of memory maps
 

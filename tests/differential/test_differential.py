@@ -3,8 +3,8 @@ import random
 import pytest
 from support import TESTS, import_nnx, python
 
+from differential.failures import FAMILIES, failures, generate
 from differential.side_effects import Loop
-from differential.trial import FAMILIES, failures, generate
 
 
 def seeds(family, quick, slow, matrix):

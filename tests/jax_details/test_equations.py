@@ -102,9 +102,11 @@ def test_equations_with_other_settings_have_other_keys():
 
 
 def test_a_literal_keeps_its_dtype_when_64_bits_are_turned_on():
-    literals = [atom for eqn in trace(lambda x, i: (x * 2.5, i + 1), X, 1).eqns for atom in eqn.invars[1:]]
+    loop = trace(lambda x: lax.fori_loop(0, 3, lambda i, total: total + x[i], 0.0))
+    literals = [atom for site in sites.all_sites(loop) for atom in site.eqn.invars if isinstance(atom, core.Literal)]
     with enable_x64(True):
-        assert [jax.typeof(equations.literal_value(atom)).dtype for atom in literals] == [np.float32, np.int32]
+        used = jax.eval_shape(lambda: [jnp.asarray(equations.literal_value(atom)) for atom in literals])
+    assert {x.dtype.name for x in used} == {"float32", "int32"}
 
 
 def test_a_numpy_constant_can_be_taken_out_of_its_wrapper():
