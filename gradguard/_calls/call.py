@@ -371,7 +371,7 @@ class Traced:
         names: What the user calls each input, where that is known.
         closed: How many inputs come before the arguments' arrays.
         layout: How the outputs make up the function's result.
-        again: Traces the function once more, on the values of the `Traced` that it is given. The new inputs end with
+        again: Traces the function once more, on the values of the traced call that it is given. The new inputs end with
             the old ones that can be differentiated.
         call: The user's call, if it was traced to be diagnosed.
         log: The log of an eager call, if this was traced from one. The Python code must then not be run again.
@@ -382,7 +382,7 @@ class Traced:
     names: list[str | None]
     closed: int
     layout: Layout
-    again: "Callable[[Traced, Adopt], Traced] | None" = None
+    again: Callable[["Traced", Adopt], "Traced"] | None = None
     call: Call | None = None
     log: OperationLog | None = None
 

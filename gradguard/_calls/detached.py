@@ -51,7 +51,10 @@ Recipe = Callable[[_Rebuilding], Any]
 
 
 def detached(fun: Callable[..., Any], values: Sequence[Any]) -> Callable[[Sequence[Any], Adopt], Callable[..., Any]]:
-    """A function that builds `fun` again, given other values for the tracers among `values`. It may raise `Gone`."""
+    """A function that builds `fun` again, given other values for the tracers among `values`.
+
+    That function may raise `Gone`.
+    """
     try:
         recipe = _Recipes(values).of(fun)
     except (Gone, RecursionError):

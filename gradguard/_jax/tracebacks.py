@@ -35,7 +35,10 @@ def _begins_jaxpr(code: types.CodeType) -> bool:
 
 
 def own_frames(traceback: Any) -> Iterator[tuple[types.CodeType, int]]:
-    """The `raw_frames` up to the innermost call of `boundary`. Those beyond it belong to whoever called gradguard."""
+    """The `raw_frames` up to the innermost `boundary`.
+
+    Those beyond it belong to whoever called gradguard.
+    """
     return itertools.takewhile(lambda frame: frame[0] is not boundary.__code__, raw_frames(traceback))
 
 
@@ -88,9 +91,10 @@ def without_lines(jaxpr: core.Jaxpr) -> core.Jaxpr:
 
 
 def boundary(fun: Callable[..., Any], *args: Any) -> Any:
-    """Call `fun` so that what it traces gets its own source lines, even inside `provenance` or a derivative rule.
+    """Call `fun` so that what it traces gets its own source lines.
 
-    This function's frame also marks where `own_frames` stops reading a traceback.
+    Inside `provenance` or a derivative rule, it would otherwise get the line that is set there. This function's frame
+    also marks where `own_frames` stops reading a traceback.
     """
     cleared: Any = _NoTraceback()
     with source_info_util.user_context(cleared):

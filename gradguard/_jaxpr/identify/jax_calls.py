@@ -73,7 +73,7 @@ class Original:
         return [None if i is None else results[i] for i in self.outputs]
 
 
-_found: "weakref.WeakKeyDictionary[core.Jaxpr, Original | None]" = weakref.WeakKeyDictionary()
+_found: weakref.WeakKeyDictionary[core.Jaxpr, Original | None] = weakref.WeakKeyDictionary()
 
 
 def original_of(eqn: core.JaxprEqn) -> Original | None:
