@@ -4,44 +4,27 @@ site_dir: ../site
 theme:
   name: readthedocs
   highlightjs: false
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          options:
-            show_root_heading: true
-            show_source: false
-            heading_level: 3
-            docstring_options:
-              warn_missing_types: false
 nav:
-  - Start: index.md
-  - NaN and inf: nan.md
-  - What lies behind a NaN: roots.md
-  - Fixes: fixes.md
-  - Safe primitives and repair: safe.md
-  - Zero gradients: zero.md
-  - Vanishing and exploding: exploding.md
-  - Wrong gradients: wrong.md
-  - Lost digits: precision.md
-  - Guards, impacts and chaos: simulations.md
-  - Before a run: before.md
-  - During a run: during.md
-  - Where a run went wrong: watch.md
-  - Many devices: devices.md
-  - GPUs and TPUs: accelerators.md
-  - Command line: cli.md
-  - Notebooks: notebooks.md
-  - Inside libraries: libraries.md
-  - MuJoCo MJX: mjx.md
-  - Diffrax and Optimistix: solvers.md
-  - NumPyro and BlackJAX: samplers.md
-  - Keras: keras.md
-  - Extending: extending.md
-  - Coming from other tools: migrating.md
-  - Limits: limits.md
-  - Figures: figures.md
-  - Stored formats: formats.md
-  - API: api.md
-  - Architecture: architecture.md
+  - index.md
+  - language-model.md
+  - nan.md
+  - fixes.md
+  - safe.md
+  - gradient-size.md
+  - wrong.md
+  - precision.md
+  - testing.md
+  - guard-and-monitor.md
+  - watch.md
+  - devices.md
+  - libraries.md
+  - Reference:
+      - reference/api.md
+      - reference/cli.md
+      - reference/formats.md
+      - reference/extending.md
+      - reference/limits.md
+      - reference/figures.md
+  - For contributors:
+      - architecture.md
+      - contributing.md
