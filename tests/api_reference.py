@@ -47,7 +47,8 @@ def signature(name: str, public: Public) -> str:
         for parameter in inspect.signature(public.value).parameters.values()
         if parameter.name not in ("self", "cls")
     ]
-    text = f"gg.{name}{inspect.Signature(parameters)}".replace("<factory>", "...")
+    text = f"gg.{name}{inspect.Signature(parameters)}"
+    text = re.sub(r"<factory>|<function .*? at 0x\w+>", "...", text)  # defaults that have no literal
     text = re.sub(r"<\w+\.\w+: ('.*?')>", r"\1", text)  # a member of an enumeration equals its text
     return "```py\n" + textwrap.fill(text, 110, subsequent_indent="    ", break_on_hyphens=False) + "\n```"
 
