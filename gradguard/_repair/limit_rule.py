@@ -10,7 +10,8 @@ the samples to a proposed slope, changes as the point is neared: it goes to 0, i
 - `stabilize` has to find the slope. It takes three samples a side, to extrapolate. A proof only checks the slope that a
   patch gives. Two are enough for that, and each is a whole gradient in 64 bits that the host has to hold.
 - `stabilize` searches through many step lengths. A proof pays several runs of the step for each, and so starts with
-  the one that suits most programs.
+  the one that suits most programs. It scales the step of a zero by the nonzero entries of its array alone: in a sparse
+  array, that one step would otherwise be smaller than a usual epsilon.
 - Where the samples grow without bound, as for `sqrt` at 0, `stabilize` leaves the NaN, since nobody would see that it
   had made up a slope. A proof accepts a finite slope, and the report calls it a convention.
 """
@@ -61,18 +62,11 @@ def finite_or_zero(x: Any, xp: ModuleType) -> Any:
     return xp.where(xp.isfinite(x), x, 0)
 
 
-def nonzero_size(x: Any, xp: ModuleType) -> Any:
-    """The mean size of the entries that are finite and not 0. It is 1 if there are none."""
-    sizes = finite_or_zero(xp.abs(x), xp)
-    count = xp.count_nonzero(sizes)
-    return xp.where(count > 0, xp.sum(sizes) / xp.maximum(count, 1), 1)
-
-
-def inward_direction(x: Any, xp: ModuleType) -> Any:
-    """The direction in which an input moves: zeros go up, and all other finite entries go toward 0.
+def inward_direction(x: Any, size: Any, xp: ModuleType) -> Any:
+    """The direction in which an input moves: zeros go up by `size`, or else by 1, and other entries go toward 0.
 
     So a step forward stays inside the usual domains, however many entries are on their edges: those of `sqrt(x)` at 0,
     of `sqrt(1 - x)` at 1, and of `arccos` at both ends. Callers multiply each entry by its own factor between 0.5 and
     1.5, so that ties are broken too.
     """
-    return xp.where(x == 0, nonzero_size(x, xp), finite_or_zero(-x, xp))
+    return xp.where(x == 0, xp.where(size > 0, size, 1), finite_or_zero(-x, xp))

@@ -27,7 +27,7 @@ from .differences import check_differences
 from .limit_estimate import LimitEstimate, LimitTolerances, estimate_limit
 from .limit_rule import SPACING, STEADY, finite_or_zero
 from .packing import Packing, map_alike
-from .samples import Arrays, LineSums, StrongDerivative, directions, promoted
+from .samples import Arrays, LineSums, StrongDerivative, directions, mean_size, promoted
 from .shards import Shards
 from .storage import Kept32, LineSamples
 
@@ -134,7 +134,7 @@ def find_limits(
         strong: list[Kept32], wanted: Arrays, operands: list[Kept32], bounds: Any, may_have_epsilon: jax.Array
     ) -> Arrays:
         direction = list(map(Kept32.of, directions([x.read() for x in operands], derivative.wrt)))
-        typical = packing.pack_scalars(map_alike(_mean_size, packing.unpack([x.read() for x in strong])))
+        typical = packing.pack_scalars(map_alike(mean_size, packing.unpack([x.read() for x in strong])))
         floor = max(ROUNDING_FLOOR, eps) * shards.max([jnp.max(x, initial=0) for x in typical])
         tolerances = LimitTolerances(plan.noise, max(NEGLIGIBLE, 8 * eps), floor)
         has_zeros = shards.any([operands[i].read() == 0 for i in derivative.wrt])
@@ -195,10 +195,6 @@ def find_limits(
     args += {"iterations": bounded.iterations, "consts": bounded.consts}, shards.any([may_have_epsilon])
     results = run_in_float64(search, *args) if plan is FLOAT64 else search(*args)
     return packing.unpack(results[: len(packed)]), packing.unpack(results[len(packed) :])
-
-
-def _mean_size(x: jax.Array) -> jax.Array:
-    return jnp.sum(finite_or_zero(jnp.abs(x), jnp)) / max(x.size, 1)
 
 
 def _update_rows(update: Callable[..., _EntryStates], state: _EntryStates, *others: Any) -> _EntryStates:

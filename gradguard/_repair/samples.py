@@ -44,6 +44,11 @@ def promoted(x: Any) -> jax.Array:
     return jnp.asarray(x, jnp.promote_types(jnp.result_type(x), jnp.float32))
 
 
+def mean_size(x: jax.Array) -> jax.Array:
+    """The mean of the absolute values, with entries that aren't finite as 0."""
+    return jnp.sum(finite_or_zero(jnp.abs(x), jnp)) / max(x.size, 1)
+
+
 def _direction(x: Any, seed: jax.Array) -> jax.Array:
     phase = seed + 1
     for axis in range(x.ndim):
@@ -52,7 +57,7 @@ def _direction(x: Any, seed: jax.Array) -> jax.Array:
     factor = 0.5 + (437.585 * jnp.sin(phase)) % 1
     if jnp.iscomplexobj(x):
         factor = factor * jnp.exp(1j * factor)
-    return factor * inward_direction(x, jnp)
+    return factor * inward_direction(x, mean_size(x), jnp)
 
 
 def directions(operands: Sequence[Any], positions: Sequence[int], line: int = 0) -> Arrays:

@@ -10,8 +10,8 @@ from gradguard._repair.limit_rule import SPACING, DistanceTrend, inward_directio
 @pytest.mark.parametrize("xp", [np, jnp])
 def test_a_step_inward_stays_inside_the_usual_domains(xp):
     x = xp.asarray([0.0, 1.0, -3.0, np.inf, np.nan])
-    assert inward_direction(x, xp).tolist() == [2, -1, 3, 0, 0]
-    assert inward_direction(xp.zeros(2), xp).tolist() == [1, 1]
+    assert inward_direction(x, 2.0, xp).tolist() == [2, -1, 3, 0, 0]
+    assert inward_direction(xp.zeros(2), 0.0, xp).tolist() == [1, 1]
 
 
 @pytest.mark.parametrize("xp", [np, jnp])

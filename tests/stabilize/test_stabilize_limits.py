@@ -338,3 +338,9 @@ def test_the_other_columns_of_a_qr_have_no_derivative():
 def test_an_overflow_in_64_bits_is_no_slope_of_zero(derivative):
     slope = jax.jit(derivative(gg.stabilize(lambda x: jnp.log1p(jnp.exp(x)))))
     assert slope(100.0) == pytest.approx(1) and np.isnan(slope(800.0))
+
+
+def test_an_entry_whose_slope_is_smaller_than_the_effect_of_an_epsilon():
+    case = load("rodrigues_zero_rotation")
+    found = jax.jit(jax.grad(gg.stabilize(case.loss)))(*case.make_args())["pose"][2]
+    np.testing.assert_allclose(found, [0, 0.0496, -0.0126], atol=5e-4)

@@ -85,7 +85,7 @@ class Candidates:
 
     def _guards(self) -> Iterator[Candidate]:
         for guard in stable_forms(self._calls[:1], GUARDS):
-            yield guard._replace(change=guard.change._replace(means=Means.GUARD))
+            yield guard._replace(change=Change(Means.GUARD, guard.change.name))
 
     def _is_better_than_wrapping(self, candidate: Candidate) -> bool:
         """Whether to try a remedy before the wrappers. A safe primitive that has no edit comes after them."""

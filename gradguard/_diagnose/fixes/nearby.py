@@ -6,13 +6,19 @@ from functools import cached_property
 
 import numpy as np
 
-from ..._repair.limit_rule import SPACING, inward_direction
+from ..._repair.limit_rule import SPACING, finite_or_zero, inward_direction
 from ..._replay.float64_run import Float64Run
 from .output_errors import FlatOutputs, as_reals
 
 # Far enough that 64 bits still hold six digits of a quantity of second order, such as `1 - cos(angle)`, and that an
 # epsilon of 1e-8 beside a norm plays no part. Near enough that curvature doesn't.
 STEP = 1e-5
+
+
+def nonzero_size(x: np.ndarray) -> float:
+    """The mean size of the entries that are finite and not 0. It is 1 if there are none."""
+    sizes = finite_or_zero(np.abs(x), np)
+    return float(sizes.sum(dtype=np.float64) / np.count_nonzero(sizes)) if sizes.any() else 1.0
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,7 @@ class NearbyPoints:
         return self._direction(self.wide.input(position), position)
 
     def _direction(self, x: np.ndarray, position: int) -> np.ndarray:
-        random, direction = np.random.default_rng([self.seed, position]), inward_direction(x, np)
+        random, direction = np.random.default_rng([self.seed, position]), inward_direction(x, nonzero_size(x), np)
         # These work in place, since one array may be half of a model.
         direction *= random.normal(size=x.shape) if self.both_signs else random.uniform(0.5, 1.5, x.shape)
         if not self.moves_zeros:

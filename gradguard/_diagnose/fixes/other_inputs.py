@@ -13,7 +13,8 @@ import numpy as np
 
 from ..._jax.arrays import is_inexact, is_key
 from ..._jaxpr.finiteness import to_host
-from ..._repair.limit_rule import finite_or_zero, nonzero_size
+from ..._repair.limit_rule import finite_or_zero
+from .nearby import nonzero_size
 
 DISTANCES = (1e-2, 1e-4, 1e-6, 1e-8)  # from the failing input, relative to the size of its entries
 MAX_GROUPS = 4  # arguments that are moved one at a time
@@ -127,13 +128,13 @@ class InputGenerator:
 
     def _similar(self, x: np.ndarray) -> np.ndarray:
         """Each entry within half of its size, and the zeros as large as the others."""
-        return np.where(x == 0, _typical_size(x), x) * self._random.uniform(0.5, 1.5, x.shape)
+        return np.where(x == 0, nonzero_size(x), x) * self._random.uniform(0.5, 1.5, x.shape)
 
     def _opposite(self, x: np.ndarray) -> np.ndarray:
         return -self._similar(x)
 
     def _normal(self, x: np.ndarray) -> np.ndarray:
-        return _typical_size(x) * self._random.normal(size=x.shape)
+        return nonzero_size(x) * self._random.normal(size=x.shape)
 
     def _in_unit_interval(self, x: np.ndarray) -> np.ndarray:
         return self._random.uniform(0.1, 0.9, x.shape)
@@ -161,11 +162,7 @@ def _cancelling(x: np.ndarray) -> np.ndarray:
     """Entries whose sum along the last axis is exactly 0, in any order."""
     count = x.shape[-1] if x.ndim else 1
     signs = np.where(np.arange(count) < count - count % 2, (-1.0) ** np.arange(count), 0)
-    return np.resize(signs, x.shape) * 2.0 ** np.round(np.log2(_typical_size(x)))
-
-
-def _typical_size(x: np.ndarray) -> float:
-    return float(nonzero_size(np.abs(x).astype(np.float64), np))
+    return np.resize(signs, x.shape) * 2.0 ** np.round(np.log2(nonzero_size(x)))
 
 
 def _scaled(x: np.ndarray, spread: float) -> np.ndarray:

@@ -41,17 +41,17 @@ class Candidate(NamedTuple):
 def stable_forms(expressions: Sequence[Expression], forms: Sequence[Form] = FORMS) -> Iterator[Candidate]:
     """The stable forms of the formulas that one of some expressions is a part of, the largest first."""
     found: list[tuple[int, Candidate]] = []
-    for file, guilty in expressions:
-        fits = list(_fits_within(file, file.function_around(guilty) or guilty, forms))
+    for file, failing in expressions:
+        fits = list(_fits_within(file, file.function_around(failing) or failing, forms))
         for node, form, fit in fits:
-            if guilty not in fit.operations or not (edits := _rewritten(file, node, form, fit)):
+            if failing not in fit.operations or not (edits := _rewritten(file, node, form, fit)):
                 continue
             for sibling in fits:  # `log(p)` beside `log(1 - p)` would be the next to fail
                 if _are_siblings((node, form, fit), sibling):
                     more = [*edits, *_rewritten(file, *sibling)]
                     edits = edits if collide(more) else more
             found.append((len(fit.operations), Candidate(Change(Means.FORM, form.name), edits, form.is_identity)))
-        yield from _direct_logarithm(file, guilty)
+        yield from _direct_logarithm(file, failing)
     yield from (candidate for _, candidate in sorted(found, key=lambda pair: -pair[0]))
 
 

@@ -105,7 +105,7 @@ class Proof:
         same_loss: None if the step has no loss.
         loss: What the loss became.
         is_differentiated: Whether that number is a loss, and not just a function's result.
-        is_stand_in: The program's source could not be run again, so the change was made in its jaxpr.
+        only_in_jaxpr: The program's source could not be run again, so the change was made in its jaxpr.
         edits: The edits of files, for `Report.patch`.
         diff: The changed lines to show, those of notebook cells too.
         flat_slope_error: How far off the gradient is with a safe primitive, if that was tried and is wrong.
