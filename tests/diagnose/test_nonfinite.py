@@ -1,3 +1,5 @@
+"""The line, entry and iteration that are blamed for a NaN or an infinity."""
+
 import diffrax
 import jax
 import jax.numpy as jnp
@@ -67,7 +69,7 @@ def test_nested_loops_and_a_buffer_that_starts_as_nan():
     assert found(simulate, jnp.float32(1), argnums=None).iterations == [2, 4]
 
 
-def test_the_earliest_lane_of_a_loop_is_named():
+def test_the_batch_index_that_fails_first_in_a_loop_is_named():
     def fall(level):
         def step(level, _):
             return level - 1 + 0 * jnp.log(level), None  # culprit
@@ -254,7 +256,7 @@ def test_the_users_function_inside_one_of_jaxs():
     found(lambda x: jnp.piecewise(x, [x < 2], [branch, 0.0]).sum(), GOOD)
 
 
-def test_a_vmap_inside_jax_is_not_a_lane():
+def test_a_vmap_inside_jax_gives_no_batch_index():
     def loss(a):
         return jnp.linalg.solve(a[:, None, None], jnp.ones((2, 1, 1))).sum()  # culprit
 

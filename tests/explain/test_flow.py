@@ -1,3 +1,5 @@
+"""Zero, vanishing and exploding gradients, and the tables of `gg.gradient_flow`."""
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -37,7 +39,7 @@ def test_a_saturated_softmax():
 
 
 @pytest.mark.parametrize(
-    ("reason", "cut"),
+    ("reason", "block"),
     [
         ("dropped", lambda h: h[:2]),  # culprit
         ("mask", lambda h: h * jnp.array([1.0, 1, 0])),  # culprit
@@ -45,10 +47,10 @@ def test_a_saturated_softmax():
         ("clip", lambda h: lax.scan(lambda h, _: (jnp.clip(h, 0, 5), None), h, length=2)[0]),  # culprit
     ],
 )
-def test_a_leaf_that_is_cut_after_it_joins_others(reason, cut):
+def test_a_leaf_that_is_blocked_after_it_joins_others(reason, block):
     def loss(p):
         joined = jnp.append(p["a"], p["b"])
-        return jnp.sum(cut(gg.scale_gradient(joined, 0.5)) ** 2)
+        return jnp.sum(block(gg.scale_gradient(joined, 0.5)) ** 2)
 
     (finding,) = gg.explain(loss)({"a": GOOD, "b": -3.0}).findings
     assert (finding.details["reason"], finding.leaves) == (reason, ["p['b']"]) and blames(finding)

@@ -30,7 +30,7 @@ def test_jaxs_own_functions_and_a_frameworks_wrappers_are_no_lines_of_a_library(
     assert "library_frames" not in finding.details
 
 
-def test_the_users_own_vmap_of_a_librarys_function_keeps_its_lane():
+def test_the_users_own_vmap_of_a_librarys_function_keeps_its_batch_index():
     rows = jnp.array([[1.0, 2.0], [0.0, 0.0], [3.0, 1.0]])
     finding = gg.explain(lambda rows: jax.vmap(optax.tree.norm)(rows).sum())(rows).findings[0]
     assert finding.batch_index == [1] and finding.details["library_frames"]

@@ -43,7 +43,7 @@ def test_a_converged_fixed_point_passes():
 
 @pytest.mark.slow
 @pytest.mark.matrix
-def test_the_residual_of_a_vmapped_root_is_that_of_its_worst_lane():
+def test_the_residual_of_a_vmapped_root_is_the_worst_in_its_batch():
     def roots(targets):
         solve = lambda c: optx.root_find(
             lambda y, c: y**3 - c, optx.Newton(1e-6, 1e-6), jnp.array(1.0), c, max_steps=3, throw=False

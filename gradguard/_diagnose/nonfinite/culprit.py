@@ -16,7 +16,7 @@ import numpy as np
 from ... import _ops
 from ..._jax.arrays import is_inexact
 from ..._jaxpr.graph import Node
-from ..._jaxpr.sites import ELEMENTWISE, LOOPS, MOVES, Site
+from ..._jaxpr.sites import LOOPS, MOVES, Site
 from ..._ops import Trait
 from ..._replay.replay import Replay
 from ..._replay.run import Run
@@ -26,16 +26,13 @@ from ..._report.evidence import (
     Conversion,
     Made,
     NonFinite,
-    Operands,
     PathStep,
     Place,
     ReturnedConstant,
-    Spread,
 )
 from ..._report.evidence.nonfinite import InsideCall, PassedArgument
 from ..._report.kinds import Phase
 from ..places import node_at, place_of
-from ..values.dependencies import all_entries, operand_entries
 from ..values.masks import MarkedEntries, first, only
 from ..values.scope import Scope
 from .bad_index import bad_index
@@ -45,12 +42,12 @@ from .causes import Explanation, FailingCall, why_overflowed
 from .inside_derivative import differentiated_operation, slope_inside_value
 from .layers import layer_of
 from .masking_where import masking_where
+from .operand_values import count_nonfinite, failing_operands, operands_of_hop, whole_operands, with_operands
 from .reproduce import NotReproduced, symptom_of
 from .surroundings import input_sharding, shard_chosen_by_xla, shard_of
-from .walk import Hop, ScopedHop, Walk, operands_at
+from .walk import Hop, ScopedHop, Walk
 
 MAX_PATH = 200  # lines; of a longer path, nobody reads more than the two ends
-MAX_KEPT = 4_000_000  # entries of the culprit's operands that a finding holds on to, which is 16 MB in float32
 
 
 class Culprit(NamedTuple):
@@ -143,6 +140,7 @@ class _WalkReader:
         overflowed = self.is_computed and _has_overflowed(hop)
         is_forward = replay.is_primal(hop.site)
 
+        # If the failing equation is a part of a derivative, blame the operation that is being differentiated.
         differentiated = None
         if self.is_computed and not is_forward and (not overflowed or _ops.of_primitive(hop.site.name).singular):
             differentiated = differentiated_operation(replay, failing, FailingCall(replay, hop.site).is_known_whole)
@@ -161,18 +159,19 @@ class _WalkReader:
             cause="",
             element=selections[0].element if selections else hop.element,
             value=hop.value,
-            step=_operands(hop),
+            step=operands_of_hop(hop),
             in_slope=differentiated is not None,
             conversion=self._conversion(failing),
             stopped_solver=walk.stopped_solver.operation if walk.stopped_solver else None,
             masked_by=self._masking_where(failing.scope, node, is_forward),
-            arrays=_whole_operands(failing, node),
+            arrays=whole_operands(failing, node),
         )
         if not is_constant:
-            made = _with_operands(made, failing, node)
+            made = with_operands(made, failing, node)
         if walk.input and self.input_name and self.is_passed_in:
             made = dataclasses.replace(made, infinite_input=(self.input_name, first(walk.input.mask)))
 
+        # Ask the registry for the cause.
         call, operands = FailingCall(replay, node.site), made.operands.values if made.operands else ()
         if not operands and node.name == hop.site.name == "pow":  # its derivative is a power of the same base
             operands = hop.operands
@@ -185,6 +184,7 @@ class _WalkReader:
         else:
             explanation = call.why_failed(operands, made.in_slope, in_derivative=not is_forward)
 
+        # Inside a library's function, show what the user passed to it.
         if self.is_computed and (index := bad_index(replay, failing)):
             made = dataclasses.replace(made, bad_index=index)
         elif (passed := self._arguments(failing, node, call, is_constant)) is not None:
@@ -210,7 +210,7 @@ class _WalkReader:
             return passed_arguments(self.replay, node.site, failing.scope, self._deciding_entries(failing)) or None
         if not call.hides_the_operation:
             return None
-        return passed_arguments(self.replay, node.site, failing.scope, _failing_operands(failing, node))
+        return passed_arguments(self.replay, node.site, failing.scope, failing_operands(failing, node))
 
     def _selections_in_call(self, hop: Hop) -> list[Hop]:
         """The selects of the same call that the value went through, in the order in which they ran."""
@@ -233,7 +233,7 @@ class _WalkReader:
         hop = self.walk.inf_to_nan.hop
         is_elsewhere = bool(hop.site.frames) and hop.site.line != failing.hop.site.line
         frame = hop.site.frames[0] if is_elsewhere else None
-        return Conversion(hop.site.operation, _operands(hop), hop.site.transposed, frame)
+        return Conversion(hop.site.operation, operands_of_hop(hop), hop.site.transposed, frame)
 
     @property
     def _loss_is_bad(self) -> bool:
@@ -270,7 +270,7 @@ class _WalkReader:
             is_parameter=name in replay.subject.leaves,
             element=element,
             value=array[element],
-            spread=_count_nonfinite(array),
+            spread=count_nonfinite(array),
             shard=shard,
             first_use=place_of(use.site, iterations=use.iterations) if use else None,
             masked_by=masked_by,
@@ -337,50 +337,3 @@ def _reads_carry(scope: Scope, slots: Sequence[int]) -> bool:
         return _reads_carry(scope.parent, [source.slot for source in sources.values()])
     carried = [slot for slot, source in sources.items() if source.carry is not None]
     return scope.step > 0 and any(is_inexact(scope.graph.avals[slot]) for slot in carried)
-
-
-def _count_nonfinite(array: np.ndarray) -> Spread:
-    """Count the bad entries. If they are just the diagonal, that hints at each point's distance to itself."""
-    bad = ~np.isfinite(array)
-    is_square = bad.ndim == 2 and bad.shape[0] == bad.shape[1]
-    return Spread(int(bad.sum()), bad.size, is_square and np.array_equal(bad, np.eye(len(bad), dtype=bool)))
-
-
-def _operands(hop: Hop) -> Operands:
-    symbol = _ops.of_primitive(hop.site.name).symbol if len(hop.operands) == 2 else None
-    return Operands(hop.operands, symbol)
-
-
-def _with_operands(made: Made, failing: ScopedHop, culprit: Node) -> Made:
-    """Add what the culprit got. That isn't known if it ran in another loop than its derivative."""
-    scope, avals = failing.scope, failing.scope.graph.avals
-    if not scope.has_operands(culprit):
-        return made
-    if culprit.name in ELEMENTWISE and avals[culprit.outs[0]].shape == failing.shape:
-        hop = failing.hop._replace(site=culprit.site, operands=operands_at(culprit, scope, failing.hop.element))
-        return dataclasses.replace(made, operands=_operands(hop), spread=_count_nonfinite(scope.array(failing.slot)))
-
-    floats = [slot for slot in culprit.ins if avals[slot].size and is_inexact(avals[slot])]
-    largest = [np.max(np.abs(scope.array(slot))) for slot in floats]
-    # Size explains an overflow, and says nothing of an operation that has a domain, such as a decomposition.
-    tell_largest = bool(largest) and not _ops.of_primitive(culprit.name).domain
-    return dataclasses.replace(made, largest_operands=largest, tell_largest=tell_largest)
-
-
-def _failing_operands(failing: ScopedHop, culprit: Node) -> list[MarkedEntries]:
-    """The entries that the culprit read or, if it is in another scope, those that its derivative did."""
-    scope = failing.scope
-    entry = MarkedEntries(scope, failing.slot, only(failing.hop.element, failing.shape))
-    if culprit is failing.node or not scope.has_operands(culprit):
-        return operand_entries(failing.node, entry)
-    if culprit.name in ELEMENTWISE and scope.graph.avals[culprit.outs[0]].shape == failing.shape:
-        return operand_entries(culprit, entry._replace(slot=culprit.outs[0]))
-    return all_entries(scope, culprit.ins)
-
-
-def _whole_operands(failing: ScopedHop, culprit: Node) -> list[np.ndarray]:
-    scope = failing.scope
-    slots = culprit.ins if scope.has_operands(culprit) else failing.node.ins
-    if sum(scope.graph.avals[slot].size for slot in slots) > MAX_KEPT:
-        return []
-    return [np.array(scope.array(slot)) for slot in slots]

@@ -29,11 +29,11 @@ class ConfirmedRoot(NamedTuple):
     site: Site
 
 
-def confirm(run: Run, suspects: Sequence[Suspect], needs_wide_value: bool) -> ConfirmedRoot | None:
+def confirm(run: Run, suspects: Sequence[Suspect], must_be_cured: bool) -> ConfirmedRoot | None:
     """The first suspect whose entry is free of its flaw in 64 bits.
 
     Args:
-        needs_wide_value: If false, a suspect that `is_certain` will do too. `exp(-1e4)` underflows even in 64 bits.
+        must_be_cured: If false, a suspect that `is_certain` will do too. `exp(-1e4)` underflows even in 64 bits.
     """
     if not suspects:
         return None
@@ -46,7 +46,7 @@ def confirm(run: Run, suspects: Sequence[Suspect], needs_wide_value: bool) -> Co
         if all(_is_cured(entry, exact[entry]) for entry in (suspect.recorded, suspect.through) if entry):
             return _confirmed(run, suspect, exact[suspect.recorded])
     for suspect in suspects:
-        if suspect.is_certain and not needs_wide_value:
+        if suspect.is_certain and not must_be_cured:
             return _confirmed(run, suspect, None)
     return None
 

@@ -22,12 +22,12 @@ _VISITS_IF_HEALTHY, _VISITS_OTHERWISE = 8000, 300
 _SENSITIVE_TO_FUSION = (RootReason.CANCELLATION, RootReason.FUSION)
 
 
-def with_root(run: Run, culprit: Culprit, wide: Float64Run) -> Culprit:
+def with_root(run: Run, culprit: Culprit, float64_run: Float64Run) -> Culprit:
     """The culprit, with its root cause or its operand's growth if one is found, and with advice to match."""
     made = culprit.evidence.origin
     if not isinstance(made, Made) or culprit.site is None or culprit.evidence.was_given or made.infinite_input:
         return culprit
-    is_healthy = wide.is_healthy
+    is_healthy = float64_run.is_healthy
     culprit = culprit.updated(is_healthy_in_64_bits=is_healthy)
     top = Scope.of(run)
     failing = top.find(culprit.site, made.place.iterations) if top and culprit.site else None
@@ -39,7 +39,7 @@ def with_root(run: Run, culprit: Culprit, wide: Float64Run) -> Culprit:
         suspects = _suspects(search, *failing, made) if failing else []
         if not is_healthy:
             suspects = [suspect for suspect in suspects if suspect.is_certain]
-        if found := confirm(run, suspects, needs_wide_value=is_healthy):
+        if found := confirm(run, suspects, must_be_cured=is_healthy):
             culprit = culprit.updated(root=found.root)._replace(root_site=found.site)
         # Does it fail only under `jit`? That takes one more replay, so ask only where rounding is known to matter.
         may_be_fused = found.root.reason in _SENSITIVE_TO_FUSION if found else is_healthy

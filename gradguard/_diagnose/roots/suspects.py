@@ -200,7 +200,8 @@ class SuspectSearch:
         if name in _COPIES:
             # `maximum(variance, 0)` turns a wrong sign into a zero.
             clipped = [operand for operand in operands if operand.value < 0 and name == "max"]
-            return self._of_any(op.copied, Flaw.ZERO) + self._of_any(clipped, Flaw.SIGN) or self._vanished_constant(op)
+            earlier = self._of_any(op.copied, Flaw.ZERO) + self._of_any(clipped, Flaw.SIGN)
+            return earlier or self._vanished_constant(op)
         if name in _SUMS:
             if any(operand.value for operand in operands):
                 return self._cancelled(op)
@@ -280,6 +281,7 @@ class SuspectSearch:
         earlier = []
         if name in _PRODUCTS | _POWERS | {"div"} and abs(op.entry.value) == 1:
             earlier = self._of_any(op.copied, Flaw.ONE)
+        # A sigmoid, a tanh or an exp is never exactly 1 here, so each is certain to have rounded.
         is_squashed = _ops.has_trait(name, Trait.SQUASHES) and math.isfinite(first.value) and not is_mask(first)
         is_certain = is_squashed or name in _CASTS or (name == "exp" and first.value != 0)
         return [*earlier, op.suspect(RootReason.ROUNDING, is_certain)]

@@ -43,7 +43,7 @@ def behind_overflows(run: Run, flow: Flow, found: list[ZeroGradient]) -> list[Ze
     for zero in found:
         if top and zero.place and cured.issuperset(zero.leaves):
             suspects = _overflows_before(top, forward.replay, zero.place)
-            if confirmed := confirm(forward, suspects, needs_wide_value=True):
+            if confirmed := confirm(forward, suspects, must_be_cured=True):
                 zero = dataclasses.replace(zero, reason=ZeroReason.OVERFLOW, root=confirmed.root)
         explained.append(zero)
     return _merged(explained)

@@ -1,0 +1,66 @@
+"""Reading the operands of the operation that is to blame, for its evidence."""
+
+import dataclasses
+
+import numpy as np
+
+from ... import _ops
+from ..._jax.arrays import is_inexact
+from ..._jaxpr.graph import Node
+from ..._jaxpr.sites import ELEMENTWISE
+from ..._report.evidence import Made, Operands, Spread
+from ..values.dependencies import all_entries, operand_entries
+from ..values.masks import MarkedEntries, only
+from .walk import Hop, ScopedHop, operands_at
+
+MAX_KEPT = 4_000_000  # entries of the culprit's operands that a finding holds on to, which is 16 MB in float32
+
+
+def count_nonfinite(array: np.ndarray) -> Spread:
+    """Count the bad entries. If they are just the diagonal, that hints at each point's distance to itself."""
+    bad = ~np.isfinite(array)
+    is_square = bad.ndim == 2 and bad.shape[0] == bad.shape[1]
+    return Spread(int(bad.sum()), bad.size, is_square and np.array_equal(bad, np.eye(len(bad), dtype=bool)))
+
+
+def operands_of_hop(hop: Hop) -> Operands:
+    symbol = _ops.of_primitive(hop.site.name).symbol if len(hop.operands) == 2 else None
+    return Operands(hop.operands, symbol)
+
+
+def with_operands(made: Made, failing: ScopedHop, culprit: Node) -> Made:
+    """Add what the culprit got. That isn't known if it ran in another loop than its derivative."""
+    scope, avals = failing.scope, failing.scope.graph.avals
+    if not scope.has_operands(culprit):
+        return made
+    if culprit.name in ELEMENTWISE and avals[culprit.outs[0]].shape == failing.shape:
+        hop = failing.hop._replace(site=culprit.site, operands=operands_at(culprit, scope, failing.hop.element))
+        return dataclasses.replace(
+            made, operands=operands_of_hop(hop), spread=count_nonfinite(scope.array(failing.slot))
+        )
+
+    floats = [slot for slot in culprit.ins if avals[slot].size and is_inexact(avals[slot])]
+    largest = [np.max(np.abs(scope.array(slot))) for slot in floats]
+    # Size explains an overflow, and says nothing of an operation that has a domain, such as a decomposition.
+    tell_largest = bool(largest) and not _ops.of_primitive(culprit.name).domain
+    return dataclasses.replace(made, largest_operands=largest, tell_largest=tell_largest)
+
+
+def failing_operands(failing: ScopedHop, culprit: Node) -> list[MarkedEntries]:
+    """The entries that the culprit read or, if it is in another scope, those that its derivative did."""
+    scope = failing.scope
+    entry = MarkedEntries(scope, failing.slot, only(failing.hop.element, failing.shape))
+    if culprit is failing.node or not scope.has_operands(culprit):
+        return operand_entries(failing.node, entry)
+    if culprit.name in ELEMENTWISE and scope.graph.avals[culprit.outs[0]].shape == failing.shape:
+        return operand_entries(culprit, entry._replace(slot=culprit.outs[0]))
+    return all_entries(scope, culprit.ins)
+
+
+def whole_operands(failing: ScopedHop, culprit: Node) -> list[np.ndarray]:
+    """Copies of the culprit's operands for `Finding.arrays`, unless they are too large."""
+    scope = failing.scope
+    slots = culprit.ins if scope.has_operands(culprit) else failing.node.ins
+    if sum(scope.graph.avals[slot].size for slot in slots) > MAX_KEPT:
+        return []
+    return [np.array(scope.array(slot)) for slot in slots]
