@@ -1,5 +1,6 @@
 """Writing an `OperationLog`: a trace that passes each operation on, and notes it on the way."""
 
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -78,9 +79,8 @@ class _HeldFunction:
             self._types = [jax.typeof(arg) if isinstance(arg, jax.Array) else None for arg in args]
             log = self.log = OperationLog(self._outer)
             outs = run_logged(log, leaves, args)
-            self._passed = {
-                n: i for n, value in log.constants.items() for i, x in enumerate(args) if _is_same_value(value, x)
-            }
+            pairs = itertools.product(log.constants.items(), enumerate(args))
+            self._passed = {number: i for (number, constant), (i, arg) in pairs if _is_same_value(constant, arg)}
             # Arithmetic on a NumPy array or on a Python float doesn't show in a log.
             log.has_left_jax |= any(not isinstance(args[i], jax.Array) for i in differentiated)
             return self._rebuild(outs)

@@ -181,8 +181,8 @@ class Graph:
         With `whole`, this stops at a node that has further operands, such as a `concatenate` or a `gather`.
         """
         while len(made := self.producers.get(slot, ())) == 1 and made[0].name in through:
-            operands = made[0].ins
-            if not operands or (whole and len(operands) > 1):
+            count = len(made[0].ins)
+            if count == 0 or (whole and count > 1):
                 break
-            slot = operands[0]
+            slot = made[0].ins[0]
         return slot
