@@ -47,11 +47,10 @@ class FailedStep:
 
     def __init__(self, info: TripwireInfo, data: SentData, on_request: bool = False) -> None:
         self._info, self._step, self._data, self._on_request = info, info.step, data, on_request
-        self._arrays: list[Any] | NotReplayable = data.arrays
         self._unverified: Unfinished | None = None  # set if the step was picked, and then couldn't be verified
 
     def bad_state(self) -> frozenset[int]:
-        arrays = self._arrays
+        arrays = self._data.arrays
         if isinstance(arrays, NotReplayable):
             return frozenset()
         if self._info.withheld:
@@ -76,10 +75,7 @@ class FailedStep:
             return flagged
 
     def _guilty_operations(self, subject: Subject) -> Hashable:
-        """A key for the operations that made this step's NaN, or failed a check.
-
-        It takes one replay and no diagnosis.
-        """
+        """A key for the operations that made this step's NaN or failed a check, from a single replay."""
         begin_stage(Stage.COMPARING)
         info, reporter = self._info, self._step.reporter
         if info.fault_grouping is None:
@@ -100,7 +96,7 @@ class FailedStep:
             again = FailedStep(info, self._data, on_request=True)
             leave_rest_for_request(report, lambda: again._report(is_known=lambda finding: False))
 
-        has_arguments = not (info.withheld or info.placement.axes or isinstance(self._arrays, NotReplayable))
+        has_arguments = not (info.withheld or info.placement.axes or isinstance(self._data.arrays, NotReplayable))
         if settings.capture_dir and has_arguments and not report.ok and not is_known(report.findings[0]):
             capture.save_fault(lambda: self._step.call(self._data.arrays), report)
         return report
@@ -117,10 +113,7 @@ class FailedStep:
         return report
 
     def _report_behind_error(self, is_known: IsKnown) -> Report:
-        """For a step in which a library raised.
-
-        The user has that error already, so report only a NaN that caused it.
-        """
+        """Report a NaN that has caused a library's error, if there is one. The user has the error itself already."""
         report = Report() if self._info.withheld else self._run_stages(Options(is_known=is_known))[0]
         return report if report.findings and report.findings[0].kind == Kind.NONFINITE else Report()
 
@@ -190,7 +183,7 @@ class FailedStep:
 
     @cached_property
     def _subject(self) -> Subject:
-        info, arrays = self._info, self._arrays
+        info, arrays = self._info, self._data.arrays
         if isinstance(arrays, NotReplayable):
             raise arrays
         if any(map(is_deleted, arrays)):

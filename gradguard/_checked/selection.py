@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 
-from .._delivery.output import warn
+from .._delivery.output import WarnOnce
 from .._report.phrases import listed
 
 Selection = bool | str | Sequence[str] | Callable[[str], bool]
@@ -31,7 +31,7 @@ class Selector:
     def __init__(self, selection: Selection, argument: str) -> None:
         self._selection, self._argument = selection, argument
         self._texts: list[str] = []
-        self._warned: set[str] = set()
+        self._warn_once = WarnOnce()
         if callable(selection) or isinstance(selection, bool):
             return
         texts = [selection] if isinstance(selection, str) else selection
@@ -55,9 +55,9 @@ class Selector:
         whole = set().union(*map(path_parts, known)).intersection(self._texts)
         fragments = [text for text in self._texts if text not in whole]
         for text in fragments:
-            if text not in self._warned and not any(text in name for name in known):
-                self._warned.add(text)
-                warn(f"{self._argument}={text!r} matches nothing. The names are: {listed(known) or 'none'}.")
+            if not any(text in name for name in known):
+                message = f"{self._argument}={text!r} matches nothing. The names are: {listed(known) or 'none'}."
+                self._warn_once(text, message)
 
         def selected(name: str) -> bool:
             return not whole.isdisjoint(path_parts(name)) or any(text in name for text in fragments)

@@ -6,9 +6,9 @@
     accept = jnp.log(uniform) < new_density - old_density        # a NaN fails any comparison,
     position = jnp.where(accept, proposal, position)             # so a sampler rejects that proposal
 
-A *choice* is a `select_n` or a `cond`. Such a call may still return the NaN for the record, as its loss or as the
-rejected proposal. The program shows which results come from the choice, and their values show whether it has kept the
-NaN out.
+Such a call may still return the NaN for the record, as its loss or as the rejected proposal. The program shows which
+results come from the *choice*, which is a `select_n` or a `cond`, and their values show whether it has kept the NaN
+out.
 """
 
 import enum
@@ -31,7 +31,7 @@ class Fate(enum.Enum):
     DISCARDED = enum.auto()
     # The NaN may stay in a loop's state, while the call returns an earlier state, such as the best one so far.
     ONLY_HIDDEN = enum.auto()
-    # A whole inner loop was discarded, as a sampler rejects a trajectory. Its many failing steps count as one.
+    # A whole inner loop was discarded, as a sampler rejects a trajectory. Many failures in a row are normal there.
     DISCARDED_AFTER_A_LOOP = enum.auto()
 
 

@@ -83,21 +83,20 @@ class GradientScreen(Screen):
 
     def holder(self, deliver: Deliver, placement: Placement) -> Hold:
         counts_all_steps = not (placement.compiled and placement.in_loop) or self.must_report_healthy_steps()
-        being_lowered = self._current_call()
-        if placement.compiled:
-            may_be_dealt_with = (
-                not (being_lowered and being_lowered.is_only_lowered) or self.must_report_healthy_steps()
-            )
-        else:
+        call_now = self._current_call()
+        if not placement.compiled:
             may_be_dealt_with = self._holds_eager_faults
+        elif call_now and call_now.is_only_lowered:  # its calls' results won't be seen
+            may_be_dealt_with = self.must_report_healthy_steps()
+        else:
+            may_be_dealt_with = True
 
         def keep_back(fault: Fault) -> Fault | None:
             if self._is_allowed():
                 return None
             if call := self._current_call() if placement.compiled else None:
                 call.failed.setdefault(self.tracker, Held(fault, deliver, counts_all_steps))
-                # Wait for the call's results, unless this is a loop that has no way to discard a step and keeps
-                # failing.
+                # Wait for the call's results, unless a loop that can't discard a step keeps failing.
                 passed = self.tracker.add(fault, deliver, None if counts_all_steps else STOP_AT_IN_LOOP)
             elif may_be_dealt_with:
                 passed = self.tracker.add(fault, deliver, LONG_STREAK)
