@@ -84,7 +84,7 @@ def test_64_bit_values_arrive_whole():
 SHARDED_FOR_TPU = """
 import sys, warnings
 import jax, numpy as np
-from accelerator.test_platforms import lowered_for, train_step
+from device.test_platforms import lowered_for, train_step
 from gradguard._jax import placement
 
 hosts = int(sys.argv[1])
