@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend import core
 
 from .._calls.call import Traced
 from .._calls.derivative import Differentiated
@@ -15,6 +16,7 @@ from .._calls.subject import Subject
 from .._delivery.output import warn
 from .._jax.arrays import is_traced
 from .._jax.meshes import manual_axes
+from .._jax.named_axes import free_axis_names
 from .._jax.placement import expects_accelerator
 from .._jaxpr.rewrite import keeping
 from .._jaxpr.rewrite.local import NotReplayable, uses_mesh
@@ -83,6 +85,11 @@ def _is_picked_and_wrong(traced: Traced, indices: Sequence[int], loss: Any, grad
     return is_wrong() if picked else jnp.bool_(False)
 
 
+def _has_side_effects(jaxpr: core.Jaxpr) -> bool:
+    """A `gg.check` doesn't count. Nor does the effect by which JAX notes each axis name that a collective uses."""
+    return len(set(jaxpr.effects) - {keeping.EFFECT}) > len(free_axis_names(jaxpr))
+
+
 def _is_left_to_host(recording: Recording, share: float, has_callback: bool) -> bool:
     """Whether to send the picked steps to the host and verify them from there.
 
@@ -96,10 +103,8 @@ def _is_left_to_host(recording: Recording, share: float, has_callback: bool) -> 
     size *= math.prod(manual_axes().values())
     if not has_callback:
         reason = "on_fault='status' sends nothing to the host"
-    elif not recording.pure or not all(
-        hasattr(each, "name") or each is keeping.EFFECT for each in recording.traced.jaxpr.effects
-    ):
-        reason = "the loss has side effects"  # an effect with a name only says that a collective uses that axis
+    elif not recording.pure or _has_side_effects(recording.traced.jaxpr):
+        reason = "the loss has side effects"
     elif jax.process_count() > 1:
         reason = "the loss runs in several processes"
     elif size > settings.max_host_bytes:
