@@ -4,11 +4,12 @@ The limit is taken by the rule in `_repair/limit_rule.py`.
 """
 
 import dataclasses
+import itertools
 from functools import cached_property
 
 import numpy as np
 
-from ..._repair.limit_rule import SHRINKING, DistanceTrend
+from ..._repair.limit_rule import SHRINKING, DistanceTrend, finite_or_zero
 from ..._report.evidence.proof import Basis, Judgement, Result
 from .nearby import NearbyPoints
 from .output_errors import FlatOutputs, OutputBlock, OutputErrors
@@ -51,12 +52,17 @@ def compare_with_limit(nearby: NearbyPoints, measure: OutputErrors, tolerance: f
         return near.size, [gap, np.where(diverges, near.distance, 0), np.where(sides_meet, 0, near.width)]
 
     error, pole, kink = measure.errors(by_trend)
+    closer = dataclasses.replace(nearby, step=INSIDE_AN_EPSILON) if nearby.step > INSIDE_AN_EPSILON else None
     if error > tolerance:
-        if nearby.step > INSIDE_AN_EPSILON and _is_smaller_further_out(nearby):
-            closer = dataclasses.replace(nearby, step=INSIDE_AN_EPSILON)
+        if closer and _is_smaller_further_out(nearby):
             return compare_with_limit(closer, measure, tolerance, spares_value)
         return Judgement(Result.WRONG, error, Basis.LIMIT)
     if pole > tolerance:
+        # Two samples can't tell a pole from a slope that rises quickly to a finite limit, as that of x * exp(-1e4 * x).
+        if closer and _settles(nearby, closer):
+            judgement = compare_with_limit(closer, measure, tolerance, spares_value)
+            if judgement.result is Result.WRONG:
+                return judgement
         return Judgement(Result.STEEP, error, Basis.LIMIT)
     return Judgement(Result.KINK if kink > tolerance else Result.RIGHT, error, Basis.LIMIT)
 
@@ -68,9 +74,8 @@ def _values_have_limit(nearby: NearbyPoints, measure: OutputErrors, tolerance: f
         samples = np.stack([nearby.near[0][i][bad], nearby.near[1][i][bad], other[i][bad]])
         low, high = np.fmin.reduce(samples), np.fmax.reduce(samples)
         size = np.maximum(np.abs(low), np.abs(high))
-        if np.any(
-            (high - low > tolerance * size) & (size >= np.sqrt(nearby.step))
-        ):  # a limit of 0 has no relative error
+        goes_to_zero = size < np.sqrt(nearby.step)  # a limit of 0 has no relative error
+        if np.any((high - low > tolerance * size) & ~goes_to_zero):
             return False
     return True
 
@@ -79,6 +84,16 @@ def _is_smaller_further_out(nearby: NearbyPoints) -> bool:
     """Whether some output looks as it does beside a pole."""
     norms = zip(map(np.linalg.norm, nearby.near[0]), map(np.linalg.norm, nearby.far[0]))
     return any(far < SHRINKING * near for near, far in norms)
+
+
+def _settles(nearby: NearbyPoints, closer: NearbyPoints) -> bool:
+    """Whether the outputs change less and less as the point is neared. Beside any pole they don't."""
+
+    def change(points: NearbyPoints) -> float:
+        pairs = zip(itertools.chain(*points.near), itertools.chain(*points.far))
+        return max(float(np.linalg.norm(finite_or_zero(near - far, np))) for near, far in pairs)
+
+    return closer.is_finite(range(len(closer.near[0]))) and DistanceTrend(change(closer), change(nearby)).converges
 
 
 class _BothSides:

@@ -60,6 +60,7 @@ RIGHT = {
     "where trap": ("return jnp.where(x > 0, jnp.sqrt(x), 0).sum()", [-1, 4], "gg.safe_sqrt(x)", [0, 0.25]),
     "edge": ("return (jnp.arccos(x) ** 2).sum()", [1, 1], "@gg.stabilize\ndef loss", [-2, -2]),
     "removable": ("return (jnp.sqrt(x) ** 2).sum()", [0, 4], "@gg.stabilize\ndef loss", [1, 1]),
+    "steep, but no pole": ("return (jnp.sqrt(x) ** 2 * jnp.exp(-3e3 * x)).sum()", [0], "@gg.stabilize\ndef loss", [1]),
     "smooth at zero": ("return jnp.linalg.norm(x) ** 2 + x[0]", [0, 0], "jnp.sum(jnp.abs(x) ** 2) + x[0]", [1, 0]),
     "curved at zero": ("return jnp.cos(jnp.linalg.norm(x)) + x[0]", [0, 0], "@gg.stabilize\ndef loss", [1, 0]),
     "product": ("return jnp.log(jnp.prod(x))", [1e-20] * 3, "log_product(x)", [1e20] * 3),
