@@ -27,7 +27,7 @@ class Explained(NamedTuple):
 
     Attributes:
         meaningless: Their gradient is mostly rounding error, or comes from chaos.
-        bent: A tie or an index out of bounds gives them a wrong slope, which is often 0.
+        wrong_slope: A tie or an index out of bounds gives them a wrong slope, which is often 0.
     """
 
     meaningless: Set[str] = frozenset()

@@ -84,7 +84,7 @@ class _RunsState(NamedTuple):
     """The carry of the loop over 64-bit runs. The lists have an entry for each leaf."""
 
     run: jax.Array  # the number of the next
-    exact: list[jax.Array]  # the first run's gradient, as `fingerprint` shortens it
+    exact: list[jax.Array]  # the first run's gradient, as a short vector with about the same norm
     furthest: list[jax.Array]  # `furthest_entry` of the user's gradient, against the first run's
     spread: jax.Array
     first_loss: jax.Array
@@ -144,7 +144,7 @@ class _PerturbedRuns:
 
     def __call__(self, iterations: Any, values: Any, weights: Any, actual: Any, needs_spread: Any) -> Accuracy:
         problem, entries = self._problem, None
-        short_actual = [fingerprint(leaf) for leaf in actual]
+        actual_sketches = [fingerprint(leaf) for leaf in actual]
         if problem.has_slope_per_entry and problem.size > len(problem.shapes):  # not if all leaves are scalars
             entries = EntryAccuracy(problem.leaves_of(values), actual, self._rounding)
 
@@ -153,7 +153,7 @@ class _PerturbedRuns:
             allowed = allowed_error(self._rounding, state.spread, size)
             # Before the first perturbation, a true gradient of 0 excuses nothing.
             allowed = jnp.where(state.run > 1, allowed, tolerance(self._rounding))
-            return relative(_distances(short_actual, state.exact), size), allowed
+            return relative(_distances(actual_sketches, state.exact), size), allowed
 
         def goes_on(state: _RunsState) -> jax.Array:
             error, allowed = error_and_allowed(state)
@@ -166,11 +166,11 @@ class _PerturbedRuns:
 
         def step(state: _RunsState) -> _RunsState:
             gradients, loss = self._gradients(state.run, iterations, values, weights)
-            short, is_first = [fingerprint(leaf) for leaf in gradients], state.run == 0
-            new = short, list(map(furthest_entry, actual, gradients)), loss
+            sketches, is_first = [fingerprint(leaf) for leaf in gradients], state.run == 0
+            new = sketches, list(map(furthest_entry, actual, gradients)), loss
             exact, furthest, first_loss = tree_where(is_first, new, (state.exact, state.furthest, state.first_loss))
 
-            moved = _distances(short, exact)
+            moved = _distances(sketches, exact)
             move = jnp.linalg.norm(moved)
             # A perturbation as large as a cast excuses an error only if its pair shows the cast to be harmless.
             pair = jnp.stack([state.last_loss, loss]), jnp.stack([state.last_move, move])
@@ -186,7 +186,7 @@ class _PerturbedRuns:
             return _RunsState(state.run + 1, exact, furthest, spread, first_loss, loss, move, measures)
 
         count, zero = len(actual), jnp.zeros(())
-        per_leaf = [jnp.zeros_like(x) for x in short_actual], [jnp.zeros(3)] * count, jnp.zeros(count)
+        per_leaf = [jnp.zeros_like(x) for x in actual_sketches], [jnp.zeros(3)] * count, jnp.zeros(count)
         start = _RunsState(jnp.int32(0), *per_leaf, zero, zero, zero, entries.start() if entries else None)
         end = lax.while_loop(goes_on, step, start)
         error, allowed = error_and_allowed(end)

@@ -5,7 +5,7 @@ gradient is the change of the loss if that parameter changes by its own size:
 
     amounts = [1030, 3e-4]     gradient = [2.8e-10, -9.7e-4]     scaled = [2.9e-7, -2.9e-7]
 
-For a long leaf, the scaled gradient is summed with random signs into a short vector, whose entries are judged instead.
+For a long leaf, the scaled gradient is summed with random signs into a short *sketch*, which is judged instead.
 """
 
 from collections.abc import Sequence
@@ -56,7 +56,7 @@ def entries_agree(leaf: np.ndarray, found: np.ndarray, reference: np.ndarray, ro
 
 
 @fused
-def _scaled_and_shortened(leaf: jax.Array, gradient: jax.Array) -> jax.Array:
+def _scaled_sketch(leaf: jax.Array, gradient: jax.Array) -> jax.Array:
     return fingerprint(entry_scales(leaf) * wide(gradient))
 
 
@@ -79,7 +79,7 @@ class EntryMeasures(NamedTuple):
 
     exact: jax.Array  # the scaled gradient at the inputs themselves
     spread: jax.Array  # the most that a perturbation of the inputs has moved each of its entries
-    furthest: jax.Array  # `furthest_entry` for a long leaf, whose short vector doesn't tell single entries apart
+    furthest: jax.Array  # `furthest_entry` for a long leaf, whose sketch doesn't tell single entries apart
 
 
 class EntryAccuracy:
@@ -95,7 +95,7 @@ class EntryAccuracy:
         self._negligible = _padded_rows(rows)
 
     def _scaled(self, gradients: Sequence[Any]) -> jax.Array:
-        return _padded_rows(list(map(_scaled_and_shortened, self._leaves, gradients)))
+        return _padded_rows(list(map(_scaled_sketch, self._leaves, gradients)))
 
     def start(self) -> EntryMeasures:
         zeros = jnp.zeros_like(self._scaled_actual)

@@ -172,3 +172,41 @@ def test_stale_batch_statistics_dont_hide_a_fit(logits_use_averages):
     }
     loss = lambda model, batch: cross_entropy(forward(model, batch, False), batch["y"]).mean()
     assert only("overfit_one_batch", loss, **options) == []
+
+
+def logits_of(w, batch):
+    return batch["x"] @ w
+
+
+def mean_loss(w, batch):
+    return cross_entropy(logits_of(w, batch), batch["y"]).mean()
+
+
+@pytest.mark.parametrize("name", ["init_loss", "logit_grad_scale"])
+def test_a_sum_in_place_of_a_mean(name):
+    assert only(name, lambda w, b: 8 * mean_loss(w, b), logits=logits_of)
+    assert not only(name, mean_loss, logits=logits_of)
+
+
+def test_noise_in_evaluation():
+    noisy = lambda w, b, key: logits_of(w, b) + jax.random.normal(key, (8, 3))
+    assert only("eval_determinism", mean_loss, evaluate=noisy)[0].title == "Evaluation is random"
+    assert not only("eval_determinism", mean_loss, evaluate=logits_of)
+
+
+@pytest.mark.parametrize("carries_over", [False, True])
+def test_a_gradient_that_is_carried_over(carries_over):
+    def step(optimizer, w, state, batch):
+        grads = jax.grad(mean_loss)(w, batch) + carries_over * state[1]
+        updates, inner = optimizer.update(grads, state[0], w)
+        return w + updates, (inner, grads)
+
+    start = lambda optimizer, w: (optimizer.init(w), 0 * w)
+    findings = only("grad_accumulation", mean_loss, train_step=step, init_state=start)
+    assert ["2.00 times" in finding.cause for finding in findings] == [True] * carries_over
+
+
+@pytest.mark.parametrize("train_step", [None, lambda optimizer, w, state, batch: (w, state)])
+def test_training_that_gets_nowhere_ends_after_one_round(train_step):
+    (finding,) = only("overfit_one_batch", lambda w, b: 1 + 0 * w.sum(), train_step=train_step)
+    assert "After 60 Adam steps" in finding.cause
