@@ -17,7 +17,7 @@ __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 # that first happened while a jitted step was being traced, the step's next call would miss the cache and compile again.
 _after_import("jax", lambda: importlib.import_module("jax.extend"))
 _after_import(
-    "jax", lambda: importlib.import_module("._jax.retracing", __name__)
+    "jax", lambda: importlib.import_module("._jax.patches.cache_keys", __name__)
 )  # this adds further options to that key
 
 

@@ -11,7 +11,7 @@ from ._report import Table, show
 from ._report.display.text import console
 from ._report.storage.history import LEAF_STATISTICS, append_record, read_records
 from ._training.records import makes_sink
-from ._training.trackers import MlflowSink, Series, WandbSink
+from ._training.trackers import MlflowSink, RecordSeries, WandbSink
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -152,7 +152,7 @@ def tensorboard(logdir: str | os.PathLike[str]) -> Sink:
         raise ImportError("This sink needs TensorBoard, which gradguard's `tensorboard` extra installs.") from error
     protos: Any = summary_pb2
     events: Any = event_pb2
-    writer, series = EventFileWriter(os.fspath(logdir)), Series()
+    writer, series = EventFileWriter(os.fspath(logdir)), RecordSeries()
 
     def histogram(found: dict[str, Any]) -> Any:
         least, most, counts, total = found["min"], found["max"], found["counts"], sum(found["counts"])

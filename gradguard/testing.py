@@ -7,21 +7,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ._calls.call import Call, leaf_names
+from ._calls.call import Call
 from ._calls.derivative import Argnums
+from ._calls.names import leaf_names
 from ._calls.wrapping import wraps
 from ._checked.selection import Selection
 from ._delivery.budget import Budget
 from ._delivery.deadline import OutOfTime
-from ._diagnose.pipeline import Options
-from ._diagnose.reports import explained, loss_subject
+from ._diagnose.entry_points import explain_subject, loss_subject
+from ._diagnose.pipeline import DiagnosisOptions
 from ._diagnose.stages import why_not
 from ._explain.explain import explain
 from ._jax.arrays import is_array
 from ._jax.compile_events import record_compilations
 from ._report import Report, printable, show
-from ._verify import Verification, verify_traced
 from ._verify.api import verifier
+from ._verify.result import Verification
+from ._verify.verdicts import verify_traced
 
 __all__ = ["assert_close", "assert_finite_grads", "assert_grads", "assert_no_recompile", "assert_nonzero_grads"]
 
@@ -71,7 +73,9 @@ def assert_grads(
         return
     blame = Report()
     if result.verdict in ("wrong", "inaccurate"):
-        blame = explained(loss_subject(fun, argnums, has_aux, args, {}), Options(eager=True, verify=True), budget)
+        blame = explain_subject(
+            loss_subject(fun, argnums, has_aux, args, {}), DiagnosisOptions(eager=True, verify=True), budget
+        )
     raise AssertionError(f"{result}\n\n{'' if blame.ok else blame}".strip())
 
 
@@ -93,7 +97,7 @@ def assert_finite_grads(fun: Callable[..., Any], *args: Any, argnums: Argnums = 
             questions is left open, as when the time budget runs out.
     """
     __tracebackhide__ = True
-    report = explained(loss_subject(fun, argnums, has_aux, args, {}), Options(eager=True))
+    report = explain_subject(loss_subject(fun, argnums, has_aux, args, {}), DiagnosisOptions(eager=True))
     if not report.ok:
         raise AssertionError(str(report))
 

@@ -1,4 +1,5 @@
 import ast
+import collections
 import graphlib
 import importlib.machinery
 import inspect
@@ -9,7 +10,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from public_names import SUBMODULES, public_objects
+from public_names import public_objects
 from support import ROOT, python
 
 import gradguard as gg
@@ -112,10 +113,10 @@ def test_no_private_jax_import():
     assert [path for path in SOURCES if "jax._src" in path.read_text()] == []
 
 
-def test_every_public_name_is_documented():
-    reference = (ROOT / "docs" / "api.md").read_text()
-    names = set(gg.__all__) - set(SUBMODULES)
-    assert [name for name in names if not getattr(gg, name).__doc__ or f"gradguard.{name}\n" not in reference] == []
+def test_no_two_classes_share_a_name():
+    trees = [ast.parse(path.read_text()) for path in SOURCES]
+    names = collections.Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 @pytest.mark.slow

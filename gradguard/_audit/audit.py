@@ -12,9 +12,10 @@ from .._delivery.worker import log
 from .._diagnose.stages import by_importance, note_failure, why_not
 from .._replay.bounded import Runaway
 from .._report import Finding, Outcome, Report
-from .._report.evidence import Evidence, Unfinished
+from .._report.enums import OutcomeStatus
 from .._report.evidence.audit import DetectorCrashed, DetectorFailed
-from .._report.kinds import OutcomeStatus
+from .._report.evidence.place import Evidence
+from .._report.evidence.unlocated import Unfinished
 from .._report.messages import describe
 from . import gradients, leaks, lints, training, untrained
 from .cached_setup import CachedSetup

@@ -13,9 +13,9 @@ import numpy as np
 from .._calls.call import Call
 from .._calls.subject import Subject
 from .._delivery.budget import Budget
-from .._diagnose.flow.measure import Flow
-from .._diagnose.pipeline import Options
-from .._diagnose.reports import explained, loss_subject
+from .._diagnose.entry_points import explain_subject, loss_subject
+from .._diagnose.flow.measure import GradientFlow
+from .._diagnose.pipeline import DiagnosisOptions
 from .._jax.arrays import is_array
 from .._report import Report
 from .setup import Setup
@@ -33,15 +33,15 @@ class CachedSetup(Setup):
         return Budget(self.subject.traced.values)
 
     @cached_property
-    def flow(self) -> Flow:
+    def flow(self) -> GradientFlow:
         """The range of every value in the loss, and the norm of its gradient."""
         subject = self.subject
-        return self.budget.run("measuring the gradient's flow", lambda: Flow(subject.traced, subject.wrt))
+        return self.budget.run("measuring the gradient's flow", lambda: GradientFlow(subject.traced, subject.wrt))
 
     @cached_property
     def diagnosis(self) -> Report:
-        options = Options(eager=True, flow=True, frozen=self.frozen, measured=lambda: self.flow)
-        return explained(self.subject, options, self.budget)
+        options = DiagnosisOptions(eager=True, flow=True, frozen=self.frozen, measured=lambda: self.flow)
+        return explain_subject(self.subject, options, self.budget)
 
     @property
     def first_loss(self) -> float:

@@ -2,12 +2,12 @@
 
 from collections.abc import Collection
 
-from .._diagnose.pipeline import Options
-from .._diagnose.reports import explained
+from .._diagnose.entry_points import explain_subject
+from .._diagnose.pipeline import DiagnosisOptions
 from .._diagnose.stages import Stage, unfinished_stage
 from .._report import Finding
-from .._report.evidence import Cancelled
-from .._report.kinds import Kind, Severity
+from .._report.enums import Kind, Severity
+from .._report.evidence.scale import Cancelled
 from .._report.messages import evidence_of
 from .cached_setup import CachedSetup
 
@@ -57,7 +57,7 @@ def gradient_scale(setup: CachedSetup) -> list[Finding]:
 
 def correct_gradients(setup: CachedSetup) -> list[Finding]:
     _diagnosed(setup, [], [])  # ends this check if the gradient isn't finite, or the step can't be replayed
-    findings = explained(setup.subject, Options(verify=True), setup.budget).findings
+    findings = explain_subject(setup.subject, DiagnosisOptions(verify=True), setup.budget).findings
     found = [finding for finding in findings if finding.kind in (Kind.WRONG, Kind.INACCURATE, Kind.MISLEADING)]
     unverified = [finding for finding in findings if finding.kind == Kind.UNVERIFIED]
     if found:

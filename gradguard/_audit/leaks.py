@@ -16,12 +16,12 @@ from .._jax.arrays import is_array, is_inexact, is_key
 from .._jaxpr.flat import lower
 from .._jaxpr.graph import Graph
 from .._jaxpr.interpreter import Interpreter
-from .._jaxpr.rewrite.local import quiet_rule
+from .._jaxpr.rewrite.side_effects import quiet_rule
 from .._jaxpr.sites import CONTROL
 from .._replay.runner import is_quick_to_compile
 from .._replay.tape import Plan, Tape
-from .._report.evidence import Place
 from .._report.evidence.audit import LeakBetweenExamples, LeakFromFuture
+from .._report.evidence.place import Place
 from .cached_setup import CachedSetup
 
 # Float32 rounds to about 1e-7, and a model adds up many such errors. A change below this share of the largest value is

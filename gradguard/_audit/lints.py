@@ -25,9 +25,7 @@ def _graph(setup: CachedSetup) -> tuple[Graph, set[int]]:
 
 
 def _before_reshaping(graph: Graph, slot: int) -> int:
-    while len(made := graph.producers.get(slot, ())) == 1 and made[0].name in _RESHAPES_AND_CASTS:
-        slot = made[0].ins[0]
-    return slot
+    return graph.copied_from(slot, _RESHAPES_AND_CASTS)
 
 
 def _is_accidental_broadcast(graph: Graph, node: Node, size: int, learned: set[int]) -> bool:

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._calls.call import leaf_names
+from .._calls.names import leaf_names
 from .._jax.arrays import is_key
 from .._jaxpr.flat import substituted, value_and_grads
 from .._jaxpr.interpreter import Interpreter
-from .._jaxpr.rewrite.local import quiet_rule
+from .._jaxpr.rewrite.side_effects import quiet_rule
 from .._replay.bounded import BoundedFunction, Runaway
 from .._report.evidence.audit import BatchNotFitted, GradientCarriedOver
 from .cached_setup import CachedSetup

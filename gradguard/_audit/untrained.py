@@ -43,7 +43,7 @@ def logit_grad_scale(setup: CachedSetup) -> UnexpectedLogitGradient | None:
             return False
         return np.allclose(flow.extent(slot) or (), (logits.min(), logits.max()), rtol=SAME_LOGITS_RTOL)
 
-    slot = next(filter(holds_the_logits, sorted(flow.backflow)), None)
+    slot = next(filter(holds_the_logits, sorted(flow.gradient_stats)), None)
     if slot is None:
         setup.skip("the loss doesn't compute the values that logits= gives")
     norm = flow.gradient(slot) or 0.0

@@ -20,19 +20,19 @@ import numpy as np
 from jax.extend import core
 
 from .._jax.arrays import is_array, is_inexact, is_tracer
-from .._jax.equations import opened
-from .._jax.tracebacks import boundary
+from .._jax.equations import jaxpr_and_consts
+from .._jax.tracebacks import call_with_own_lines
 from .._jax.tracing import is_live, is_staging, is_untransformed
 from .._jaxpr.finiteness import Finiteness, worst
 from .._jaxpr.flat import substituted
 from .._jaxpr.sites import binders
 from . import flax_nnx, trees
 from .closure import Closure
-from .concrete import Compute, with_known_values
 from .detached import Adopt
-from .layout import Arguments, Change, Layout, in_order
+from .known_values import Compute, with_known_values
+from .layout import Arguments, ResultLayout, VariableChange, in_order
 from .leaks import leaving_no_tracer
-from .names import argument_names, constant_names, leaf_names as leaf_names
+from .names import argument_names, constant_names
 from .operation_log import OperationLog
 
 NEEDS_VALUES = (
@@ -112,14 +112,14 @@ class Call:
         """The same call, to be traced on the caller's own objects, as if it weren't traced at all.
 
         The function may then change a dict that it is given, or draw keys from an object that it closes over. Tracers
-        that it leaves in such places become further outputs, which `Layout.result` puts back there.
+        that it leaves in such places become further outputs, which `ResultLayout.result` puts back there.
         """
         other = self.keeping(is_tracer)
         other._in_place = True
         return other
 
     def noting_changes(self) -> "Call":
-        """The same call, whose `Layout` lists the `changes` that it makes to the NNX objects in its arguments."""
+        """The same call, whose `ResultLayout` lists the `changes` that it makes to the NNX objects in its arguments."""
         other = copy.copy(self)
         other._notes_changes = self.structure.definition is not None
         return other
@@ -163,9 +163,9 @@ class Call:
         keywords = dict(zip(sorted(self._keywords), values[self._count :]))
         return tuple(values[: self._count]), {name: keywords[name] for name in self._keywords}
 
-    def flat(self) -> tuple[Callable[..., list[Any]], Layout]:
+    def flat(self) -> tuple[Callable[..., list[Any]], ResultLayout]:
         """The call as a function from arrays to arrays. Running it fills in the layout of its result."""
-        layout = Layout()
+        layout = ResultLayout()
 
         def flat(*inputs: Any) -> list[Any]:
             closed, arrays = inputs[: len(self.closed)], inputs[len(self.closed) :]
@@ -178,7 +178,7 @@ class Call:
 
         return flat, layout
 
-    def _run(self, arrays: Sequence[Any], layout: Layout) -> list[Any]:
+    def _run(self, arrays: Sequence[Any], layout: ResultLayout) -> list[Any]:
         if self.given and all(map(operator.is_, arrays, self.arrays)) and is_untransformed():
             # Nothing is traced or replaced, so the function gets the caller's own objects.
             outs = layout.fill(self.fun(*self.given[0], **self.given[1]))
@@ -188,7 +188,7 @@ class Call:
         args, kwargs = self.arguments(arrays)
         return layout.fill(self.fun(*args, **kwargs))
 
-    def _on_copies(self, arrays: Sequence[Any], layout: Layout) -> list[Any]:
+    def _on_copies(self, arrays: Sequence[Any], layout: ResultLayout) -> list[Any]:
         """Call the function on copies of its NNX objects. What it changes in them becomes further outputs."""
         leaves = self._leaves_with(arrays)
         before = [leaves[i] for i in self.structure.in_objects]
@@ -205,7 +205,9 @@ class Call:
             outs = layout.fill(result, objects, tag, {id(leaves[i]): i for i in self.structure.in_objects})
             return self._with_changes(outs, layout, leaves, (args, kwargs))
 
-    def _with_changes(self, outs: list[Any], layout: Layout, before: Sequence[Any], after: Arguments) -> list[Any]:
+    def _with_changes(
+        self, outs: list[Any], layout: ResultLayout, before: Sequence[Any], after: Arguments
+    ) -> list[Any]:
         """Compare the arguments `after` the call with their leaves `before` it, and note the changes in the layout.
 
         Gives the flat outputs, with each new value that was not yet among them.
@@ -224,7 +226,7 @@ class Call:
             if id(new) not in outputs:
                 outputs[id(new)] = len(outs)
                 outs.append(new)
-            change = Change(name.removesuffix(".value"), outputs[id(new)], None)
+            change = VariableChange(name.removesuffix(".value"), outputs[id(new)], None)
             if position is None:
                 # A new variable, such as the masked logits that a layer sows, may start out infinite on purpose.
                 change = change._replace(held=Finiteness.INF)
@@ -237,10 +239,10 @@ class Call:
         layout.size = len(outs)
         return outs
 
-    def trace(self) -> "Traced":
+    def trace(self) -> "TracedCall":
         return self._trace(*self.flat())
 
-    def trace_anyhow(self, compute: Compute | None = None) -> "Traced":
+    def trace_anyhow(self, compute: Compute | None = None) -> "TracedCall":
         """Trace the call even if its Python code needs the values of arrays, provided that those are known.
 
         Args:
@@ -257,7 +259,7 @@ class Call:
                 raise
         return self._trace_with_numpy()
 
-    def _trace_with_numpy(self) -> "Traced":
+    def _trace_with_numpy(self) -> "TracedCall":
         flat, layout = self.flat()
         return self._trace(with_known_values(self._with_numpy(flat), self._known), layout)
 
@@ -288,23 +290,23 @@ class Call:
         inputs = self._inputs
         return any(jnp.result_type(inputs[k]) != np.result_type(inputs[k]) for k in self._from_numpy)
 
-    def trace_to_diagnose(self, with_numpy: bool = False) -> "Traced":
+    def trace_to_diagnose(self, with_numpy: bool = False) -> "TracedCall":
         """`trace_anyhow` for a diagnosis: it leaves no tracer in the user's objects, and can be traced `again`.
 
         Args:
             with_numpy: Leave the arithmetic on NumPy's arrays to NumPy, even if it could be traced.
         """
 
-        def trace() -> Traced:
+        def trace() -> TracedCall:
             with leaving_no_tracer([self.fun, self.given, *self.leaves]):
                 return self._trace_with_numpy() if with_numpy else self.trace_anyhow()
 
         return dataclasses.replace(trace(), again=lambda traced, adopt: trace(), call=self)
 
-    def trace_log(self, log: OperationLog, layout: Layout) -> "Traced":
+    def trace_log(self, log: OperationLog, layout: ResultLayout) -> "TracedCall":
         """Trace the operations that an eager call has logged. None of the user's Python code is run."""
         if log.has_raised:
-            layout = Layout()
+            layout = ResultLayout()
             layout.fill(np.zeros(()))  # the one output of such a log is a scalar
         passed = log.inputs_among_constants(self._inputs)
 
@@ -327,13 +329,15 @@ class Call:
     def _inputs(self) -> list[Any]:
         return [*self.closed, *self.arrays]
 
-    def _trace(self, flat: Callable[..., list[Any]], layout: Layout) -> "Traced":
-        jaxpr, consts = opened(jax.make_jaxpr(lambda *arrays: boundary(flat, *arrays))(*self._inputs))
+    def _trace(self, flat: Callable[..., list[Any]], layout: ResultLayout) -> "TracedCall":
+        jaxpr, consts = jaxpr_and_consts(
+            jax.make_jaxpr(lambda *arrays: call_with_own_lines(flat, *arrays))(*self._inputs)
+        )
         jaxpr, consts = self._with_arguments_as_inputs(jaxpr, consts)
         inputs = list(map(_as_traced, self._inputs))
         given = [(name, leaf) for name, leaf in zip(self.leaf_names, self.leaves) if is_array(leaf)]
         names = [*constant_names(self.fun, consts, given), *self.closure.names, *self.names]
-        return Traced(jaxpr, [*consts, *inputs], names, len(consts) + len(self.closed), layout)
+        return TracedCall(jaxpr, [*consts, *inputs], names, len(consts) + len(self.closed), layout)
 
     def _with_arguments_as_inputs(self, jaxpr: core.Jaxpr, consts: list[Any]) -> tuple[core.Jaxpr, list[Any]]:
         """A jaxpr whose constants are its first inputs, and those constants.
@@ -362,7 +366,7 @@ def _as_traced(value: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Traced:
+class TracedCall:
     """A call as a jaxpr, with the values to run it on.
 
     Attributes:
@@ -381,10 +385,10 @@ class Traced:
     values: list[Any]
     names: list[str | None]
     closed: int
-    layout: Layout
-    again: Callable[["Traced", Adopt], "Traced"] | None = None
+    layout: ResultLayout
+    again: Callable[["TracedCall", Adopt], "TracedCall"] | None = None
     call: Call | None = None
     log: OperationLog | None = None
 
-    def on(self, values: Sequence[Any]) -> "Traced":
+    def on(self, values: Sequence[Any]) -> "TracedCall":
         return dataclasses.replace(self, values=list(values))

@@ -20,7 +20,6 @@ from typing import Any
 import jax
 import jax.core
 
-from .._jax.arrays import is_copy_of as is_copy_of
 from .places import MAX_PLACES, NOT_SEARCHED, UNSET, MutablePlace, places, unwrapped
 
 

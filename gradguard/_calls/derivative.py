@@ -12,7 +12,7 @@ import numpy as np
 from .._jax.arrays import is_array, is_inexact, is_tracer
 from .._jax.tracing import is_staging
 from . import flax_nnx
-from .call import Call, Traced
+from .call import Call, TracedCall
 
 Argnums = int | Sequence[int]
 
@@ -25,7 +25,7 @@ def check_function(fun: Any, argnums: Argnums = 0) -> None:
         raise TypeError(f"argnums must be an integer or a sequence of integers, but got {argnums!r}.")
 
 
-class Differentiated:
+class DifferentiatedCall:
     """A call, and the arrays in it that a gradient is taken for.
 
     As for Equinox's `filter_grad`, leaves that are not arrays get None. So do a module's integers and state.
@@ -92,7 +92,7 @@ class Differentiated:
         names = self.call.names
         return [names[k] for k in self.chosen]
 
-    def indices(self, traced: Traced) -> list[int]:
+    def indices(self, traced: TracedCall) -> list[int]:
         """Where the chosen arrays are among the inputs of the traced call."""
         return [traced.closed + k for k in self.chosen]
 

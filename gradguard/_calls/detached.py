@@ -30,7 +30,7 @@ SMALL_BYTES = 1 << 20  # an array up to this size is kept, since it may be a loc
 Adopt = Callable[[types.FunctionType], None]  # is shown each function that is made anew
 
 
-class Gone(Exception):
+class FunctionGone(Exception):
     """The function can't be built again, for example because an object that it needs has been garbage collected."""
 
 
@@ -53,17 +53,17 @@ Recipe = Callable[[_Rebuilding], Any]
 def detached(fun: Callable[..., Any], values: Sequence[Any]) -> Callable[[Sequence[Any], Adopt], Callable[..., Any]]:
     """A function that builds `fun` again, given other values for the tracers among `values`.
 
-    That function may raise `Gone`.
+    That function may raise `FunctionGone`.
     """
     try:
         recipe = _Recipes(values).of(fun)
-    except (Gone, RecursionError):
+    except (FunctionGone, RecursionError):
         recipe = _gone
     return lambda values, adopt: recipe(_Rebuilding(values, adopt, {}))
 
 
 def _gone(state: _Rebuilding) -> Any:
-    raise Gone
+    raise FunctionGone
 
 
 def _kept(value: Any) -> Recipe:
@@ -101,21 +101,21 @@ class _Recipes:
         if position is not None:
             return lambda state: state.values[position]
         if not isinstance(aval, jax.core.ShapedArray):
-            raise Gone
+            raise FunctionGone
         return lambda state: jnp.zeros(aval.shape, aval.dtype)  # the function computes nothing from it
 
     def _of_object(self, value: Any) -> Recipe:
         """A pytree is built again from its children. Any other object is referred to weakly."""
         self._places_left -= 1
         if self._places_left < 0 or (isinstance(value, list | tuple | dict) and len(value) > MAX_PLACES):
-            raise Gone  # it can reach a whole data set, and tracing must stay cheap
+            raise FunctionGone  # it can reach a whole data set, and tracing must stay cheap
         if type(value) is dict:  # as a pytree it would lose its order
             entries = {key: self.of(entry) for key, entry in value.items()}
             return lambda state: {key: entry(state) for key, entry in entries.items()}
         try:
             children, structure = jax.tree.flatten(value, is_leaf=lambda node: node is not value)
         except Exception as error:  # the user's own code for flattening may raise anything
-            raise Gone from error
+            raise FunctionGone from error
         if len(children) == 1 and children[0] is value:
             return _weak(value)
         parts = [self.of(child) for child in children]
@@ -159,12 +159,12 @@ def _weak(value: Any) -> Recipe:
         reference = weakref.ref(value)
     except TypeError:
         if Closure.find({"": value}, lambda tracer: True)[1]:
-            raise Gone from None
+            raise FunctionGone from None
         return _kept(value)
 
     def alive(state: _Rebuilding) -> Any:
         if (found := reference()) is None:
-            raise Gone
+            raise FunctionGone
         return found
 
     return alive

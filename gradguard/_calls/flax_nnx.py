@@ -57,14 +57,14 @@ class NnxLeaf(NamedTuple):
     is_state: bool
 
 
-class Definition(NamedTuple):
+class NnxDefinition(NamedTuple):
     """The structure of some NNX objects: all but their arrays."""
 
     graphdef: Any
     state: Any  # the pytree structure of their `nnx.State`
 
 
-def split(objects: Sequence[Any], tag: object = None) -> tuple[list[NnxLeaf], Definition]:
+def split(objects: Sequence[Any], tag: object = None) -> tuple[list[NnxLeaf], NnxDefinition]:
     """Take objects apart together, so that a variable which they share appears once. `tag` is that of `tracking`."""
     nnx = _nnx()
     with nnx.split_context(tag) as context:
@@ -74,18 +74,18 @@ def split(objects: Sequence[Any], tag: object = None) -> tuple[list[NnxLeaf], De
         is_state = isinstance(held, nnx.Variable) and not isinstance(held, nnx.Param)
         for within, value in jax.tree.leaves_with_path(held):
             leaves.append(NnxLeaf(value, owner.key, (*map(_as_written, attributes), *within), is_state))
-    return leaves, Definition(graphdef, jax.tree.structure(state))
+    return leaves, NnxDefinition(graphdef, jax.tree.structure(state))
 
 
-def flatten(objects: Sequence[Any]) -> tuple[list[Any], Definition]:
+def flatten(objects: Sequence[Any]) -> tuple[list[Any], NnxDefinition]:
     """Like `split`, with only the values, which takes much less time."""
     with _nnx().split_context() as context:
         graphdef, state = context.split(list(objects))
     values, structure = jax.tree.flatten(state)
-    return values, Definition(graphdef, structure)
+    return values, NnxDefinition(graphdef, structure)
 
 
-def update(objects: Sequence[Any], definition: Definition, values: Sequence[Any]) -> None:
+def update(objects: Sequence[Any], definition: NnxDefinition, values: Sequence[Any]) -> None:
     """Put other arrays into objects, in place."""
     _nnx().update(list(objects), definition.state.unflatten(values))
 
@@ -109,7 +109,7 @@ def _as_written(key: Any) -> Any:
     return SequenceKey(key.key) if isinstance(key.key, int) else GetAttrKey(str(key.key))
 
 
-def merge(definition: Definition, values: Sequence[Any], tag: object = None, inner: bool | None = None) -> list[Any]:
+def merge(definition: NnxDefinition, values: Sequence[Any], tag: object = None, inner: bool | None = None) -> list[Any]:
     """The objects again, with other arrays in them."""
     with _nnx().merge_context(tag, inner) as context:
         return context.merge(definition.graphdef, definition.state.unflatten(values))

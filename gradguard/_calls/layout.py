@@ -27,7 +27,7 @@ def in_order(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     return [*args, *(kwargs[name] for name in sorted(kwargs))]
 
 
-class Change(NamedTuple):
+class VariableChange(NamedTuple):
     """A floating-point NNX variable that a call has assigned to in place.
 
     Attributes:
@@ -50,7 +50,7 @@ class _Unchanged:
     position: int
 
 
-class Layout:
+class ResultLayout:
     """How a function's flat outputs make up its result. It holds no tracer, and is empty until `fill` is called.
 
     Attributes:
@@ -62,7 +62,7 @@ class Layout:
 
     count: int
     size: int
-    changes: list[Change]
+    changes: list[VariableChange]
 
     def fill(
         self, result: Any, objects: Sequence[Any] = (), tag: object = None, given: dict[int, int] | None = None

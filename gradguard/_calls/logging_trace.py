@@ -23,10 +23,10 @@ from .._jax.custom_traces import (
     is_zero_marker,
 )
 from .._jax.debug_info import place_in
-from .._jax.eager import noting_reads
+from .._jax.patches.array_reads import noting_reads
 from .._jax.patches.unseen_trace import UnseenTrace
 from .._jax.source_files import is_custom_derivatives
-from .._jax.tracebacks import boundary, current_traceback, scopes_inside
+from .._jax.tracebacks import call_with_own_lines, current_traceback, scopes_inside
 from .._jax.tracing import current_trace, set_current_trace
 from .._jaxpr.rewrite.side_effects import NotReplayable
 from .._source.files import is_builtin
@@ -38,7 +38,7 @@ def run_logged(log: OperationLog, fun: Callable[..., Sequence[Any]], inputs: Seq
     log.set_inputs(inputs)
     try:
         with set_current_trace(_LoggingTrace(log)), noting_reads(log.note_read):
-            outs = list(boundary(fun, *inputs))
+            outs = list(call_with_own_lines(fun, *inputs))
     except Exception:
         log.end_with_a_sum()
         raise

@@ -22,8 +22,8 @@ from jax.extend import source_info_util
 
 from .._jax.arrays import inner_array, is_concrete, is_copy_of, is_inexact, is_ref
 from .._jax.config import enable_x64, is_x64
-from .._jax.eager import SEES_ALL_READS, read_unnoted
 from .._jax.meshes import current_mesh, under_mesh
+from .._jax.patches.array_reads import SEES_ALL_READS, read_unnoted
 from .._jax.tracebacks import traced_at
 from .._jax.tracing import is_untransformed
 from .._jaxpr.finiteness import FINITE, worst

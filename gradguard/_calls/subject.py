@@ -11,11 +11,11 @@ import jax
 from .._jax.arrays import is_floating, is_inexact
 from .._jax.meshes import under_mesh
 from .._jaxpr.finiteness import FINITE, Finiteness
-from .._jaxpr.rewrite.callbacks import with_gated_callbacks
+from .._jaxpr.rewrite.callbacks import with_exit_barrier
 from .._jaxpr.sites import binders
 from .._report import Frame
-from .call import Traced
-from .detached import Adopt, Gone
+from .call import TracedCall
+from .detached import Adopt, FunctionGone
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Subject:
         failed_call: The user's frames at a library call that gives up. A replay then goes on past its errors.
     """
 
-    traced: Traced
+    traced: TracedCall
     watched: dict[int, Finiteness] = field(default_factory=lambda: {0: FINITE})
     wrt: Sequence[int] = ()
     cotangents: Sequence[jax.Array | None] | None = None
@@ -80,10 +80,10 @@ class Subject:
         """The same call, from running its Python code once more. Raises Gone if that is no longer there."""
         old = self.traced
         if old.again is None:
-            raise Gone
+            raise FunctionGone
         with contextlib.nullcontext() if self.mesh is None else under_mesh(self.mesh):
             new = old.again(old, adopt)
-        new = dataclasses.replace(new, jaxpr=with_gated_callbacks(new.jaxpr))
+        new = dataclasses.replace(new, jaxpr=with_exit_barrier(new.jaxpr))
         # The first trace may have had further outputs: tracers that the function left in its surroundings.
         floats = sum(is_inexact(var.aval) for var in new.jaxpr.outvars)
         return dataclasses.replace(

@@ -91,7 +91,7 @@ class StructureOfTrees:
     trees: list[_OrderedTreeDef]
     parts: list[list[tuple[bool, int]]]
     in_objects: list[int]
-    definition: flax_nnx.Definition | None
+    definition: flax_nnx.NnxDefinition | None
 
     @cached_property
     def with_objects(self) -> set[int]:

@@ -8,20 +8,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._calls.call import leaf_names
+from .._calls.names import leaf_names
 from .._delivery import channel
 from .._delivery.faults import PlainFault, Receive
 from .._device.alarm import Alarm, Levels
 from .._device.tripwire import trip
 from .._jax.arrays import is_array, is_key
 from .._jax.placement import Placement
+from .._jax.tracebacks import current_traceback
 from .._jaxpr.entries import first_failure
 from .._jaxpr.flat import substituted
 from .._report import Report
-from .._report.evidence import FailedCheck, Place
+from .._report.evidence.checks import FailedCheck
+from .._report.evidence.place import Place
 from .._report.messages import describe
 from .._settings import settings
-from .._source.frames import current_traceback, user_frames
+from .._source.frames import user_frames
 from .observer import at_element
 
 Tree = TypeVar("Tree")

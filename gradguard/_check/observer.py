@@ -20,13 +20,13 @@ from jax.extend import core
 
 from .._device import tripwire
 from .._jax.meshes import as_varying, varying_axes
-from .._jax.tracebacks import provenance
+from .._jax.tracebacks import traced_like
 from .._jaxpr.entries import take
 from .._jaxpr.graph import Graph
 from .._jaxpr.interpreter import Interpreter, Rule
 from .._jaxpr.observe import Observed, Observer, Record, Visit
-from .._jaxpr.rewrite.local import TRIPWIRE, quiet_rule
 from .._jaxpr.rewrite.paired import zeros
+from .._jaxpr.rewrite.side_effects import TRIPWIRE, quiet_rule
 from .._jaxpr.sites import SEALED, Site, all_sites
 from .vmapped_branches import branch_conditions
 
@@ -198,11 +198,11 @@ def repeat_checks(jaxpr: core.Jaxpr, values: Sequence[Any], run: Callable[..., S
         return [x for _, record in checks for x in record]
 
     for site in filter(is_check, all_sites(jaxpr)):
-        site.eqn.params["alarm"].is_repeated = not _is_in_custom_function(site)
+        site.eqn.params["alarm"].is_checked_outside = not _is_in_custom_function(site)
     found = iter(run(operands, *jax.lax.stop_gradient(list(values))))
     for site in sites:
         own = [next(found) for _ in site.eqn.invars[site.eqn.params["count"] :]]
-        with provenance(site.eqn, site.traceback):
+        with traced_like(site.eqn, site.traceback):
             tripwire.bind([], own, *(site.eqn.params[name] for name in ("alarm", "keys", "levels")))
 
 

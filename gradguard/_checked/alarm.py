@@ -12,11 +12,13 @@ from jax import lax
 
 from .._delivery.faults import Fault, IsKnown, Receive
 from .._device.alarm import Alarm, Levels
+from .._device.shards import gathered
 from .._device.transport import Bulk
 from .._jax import pmap
 from .._jax.arrays import is_inexact, is_key
 from .._jax.config import TracingSettings, caches_compilations
 from .._jax.placement import Placement, has_backend
+from .._jax.tracebacks import current_traceback
 from .._jaxpr.entries import first_failure
 from .._report import Finding, Report
 from .._settings import settings
@@ -39,7 +41,7 @@ class StepAlarm(Alarm):
 
     def __init__(self, step: StepInfo, flags: StepFlags) -> None:
         self._step, self._channel = step, step.reporter.channel
-        self.screen, self.is_of_value = step.reporter.fault_filter, bool(step.names.outputs)
+        self.fault_filter, self.is_of_value = step.reporter.fault_filter, bool(step.names.outputs)
         self.may_raise = self._channel.policy != "warn"
         self.stops_loops = self._channel.policy == "raise" and step.reporter.label is not None
         self.has_user_check = flags.check is not None
@@ -48,10 +50,10 @@ class StepAlarm(Alarm):
         self.series, self.is_sample = self._channel, step.confirm_wrong is not None
         self._flags_tree = jax.tree.structure(flags)
         self._tracing, self._mesh = TracingSettings.current(), jax.sharding.get_abstract_mesh()
-        self._traceback = frames.current_traceback()
+        self._traceback = current_traceback()
 
     def left_out(self, reason: str) -> None:
-        if self.has_user_check or not self.screen:  # don't warn of a check that the user didn't ask for
+        if self.has_user_check or not self.fault_filter:  # don't warn of a check that the user didn't ask for
             super().left_out(reason)
 
     def prepares_early(self, payload: list[Any], levels: Levels, placement: Placement) -> bool:
@@ -79,13 +81,11 @@ class StepAlarm(Alarm):
             callers=frames.user_frames([self._traceback]),
         )
         first_nans = [_first_nan(x) for x in arrays] if withheld else None
-        spares_lanes = ~jnp.all(flag) if self.screen and self._maps_the_state(levels) else None
-        data = SentData(flags, lane, first_nans, spares_lanes)
-        for axis, _ in reversed(placement.axes):
-            data = jax.tree.map(functools.partial(lax.all_gather, axis_name=axis), data)
+        spares_lanes = ~jnp.all(flag) if self.fault_filter and self._maps_the_state(levels) else None
+        data = gathered(SentData(flags, lane, first_nans, spares_lanes), [axis for axis, _ in placement.axes])
         if not withheld:
             data = data._replace(arrays=Bulk(arrays) if placement.compiled else arrays)
-        keep_back = self.screen and self.screen.holder(self._channel.deliver, placement)
+        keep_back = self.fault_filter and self.fault_filter.for_tripwire(self._channel.deliver, placement)
         return data, self._channel.receiver(functools.partial(StepFault, info), placement, keep_back)
 
     def _maps_the_state(self, levels: Levels) -> bool:
@@ -118,8 +118,8 @@ class StepFault(Fault):
     def bad_state(self) -> frozenset[int]:
         return self._step.bad_state()
 
-    def signature(self) -> Hashable:
-        return self._step.signature()
+    def grouping_key(self) -> Hashable:
+        return self._step.grouping_key()
 
     def explain(self, is_known: IsKnown) -> Report:
         return self._step.explain(is_known)

@@ -9,20 +9,20 @@ import jax
 import jax.numpy as jnp
 
 from .._calls import flax_nnx
-from .._calls.call import Arguments, Call, Layout, Traced
+from .._calls.call import Call, TracedCall
 from .._calls.derivative import check_function
+from .._calls.layout import Arguments, ResultLayout
 from .._calls.subject import Subject
 from .._calls.wrapping import with_jit_methods, wraps
 from .._delivery import channel
 from .._delivery.channel import OnFault
-from .._device.detect import Status
 from .._device.lowering import hoist
 from .._jax.arrays import is_inexact, is_traced, is_tracer
 from .._jax.tracing import is_staging
 from .._jaxpr.finiteness import FINITE, INF
 from .._jaxpr.rewrite.intercept import intercept
 from .._settings import settings
-from .discarded.screen import Screen
+from .discarded.fault_filter import FaultFilter
 from .fast_path import FastPath
 from .flags import is_known_clear
 from .hooks import CheckHooks, ChooseOutputs, Limits
@@ -31,11 +31,12 @@ from .raised import explaining_errors, send_ahead_of_errors
 from .recording import CallRecorder, EagerRecording, Recording
 from .reporter import Reporter
 from .selection import Selection, Selector
+from .status import Status
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def watched_outputs(layout: Layout, outs: Sequence[Any], allow_inf: Selector | None = None) -> Limits:
+def watched_outputs(layout: ResultLayout, outs: Sequence[Any], allow_inf: Selector | None = None) -> Limits:
     """The outputs that `checked` tests, which are all floating-point ones, with the worst that each may be."""
     floats = [i for i in range(layout.count) if is_inexact(outs[i])]
     if allow_inf is None:
@@ -95,15 +96,15 @@ def checked(fun: Any = None, *, on_fault: OnFault = "raise", allow_inf: Selectio
     if fun is None:
         return functools.partial(checked, on_fault=on_fault, allow_inf=allow_inf)
     choose = functools.partial(watched_outputs, allow_inf=allowed)
-    return watching(fun, on_fault, choose, with_state=True, allow_inf=allowed)
+    return make_checked(fun, on_fault, choose, with_state=True, allow_inf=allowed)
 
 
-def watching(
+def make_checked(
     fun: Callable[..., Any],
     on_fault: OnFault,
     choose: ChooseOutputs,
     quiet: bool = False,
-    screen: Screen | None = None,
+    fault_filter: FaultFilter | None = None,
     with_state: bool = False,
     allow_inf: Selector | None = None,
 ) -> Callable[..., Any]:
@@ -114,17 +115,17 @@ def watching(
         on_fault: What to do with its faults.
         choose: Chooses the outputs to check.
         quiet: As for `Reporter`.
-        screen: As for `Reporter`.
+        fault_filter: As for `Reporter`.
         with_state: Also check the NNX variables that `fun` changes.
         allow_inf: Those of the variables that may be infinite.
     """
     check_function(fun)
-    reporter, record = Reporter(fun, on_fault, quiet=quiet, fault_filter=screen), CallRecorder(fun)
+    reporter, record = Reporter(fun, on_fault, quiet=quiet, fault_filter=fault_filter), CallRecorder(fun)
     # Under `gradguard run` an error is explained only if the program doesn't catch it.
-    error_reporter = None if screen else Reporter(fun, on_fault, "errors", quiet=True)
+    error_reporter = None if fault_filter else Reporter(fun, on_fault, "errors", quiet=True)
     function, module = flax_nnx.unbound(fun)
 
-    def subject(traced: Traced) -> Subject:
+    def subject(traced: TracedCall) -> Subject:
         returned = choose(traced.layout, [var.aval for var in traced.jaxpr.outvars])
         return Subject(traced, returned | watched_state(traced, allow_inf))
 

@@ -13,20 +13,21 @@ from .._delivery import capture, output
 from .._delivery.budget import within
 from .._delivery.deadline import OutOfTime, begin_stage
 from .._delivery.faults import IsKnown
-from .._diagnose.nonfinite.signature import Signatures
-from .._diagnose.nonfinite.surroundings import shard_of
-from .._diagnose.pipeline import Options, run_stages
-from .._diagnose.replay_site import replay_where_it_fits
+from .._diagnose.nonfinite.failing_operations import FailingOperations
+from .._diagnose.nonfinite.shards import shard_of
+from .._diagnose.pipeline import DiagnosisOptions, run_stages
+from .._diagnose.replay_device import replay_where_it_fits
 from .._diagnose.stages import Stage, Stages, note_failure, why_not
 from .._jaxpr.finiteness import FINITE, to_host, worst
-from .._jaxpr.rewrite.local import NotReplayable
+from .._jaxpr.rewrite.side_effects import NotReplayable
 from .._report import Finding, Report
 from .._report.cells import running_shell
-from .._report.evidence import Flagged, NanInput, NotLocated, SeenNonFinite, Symptom, Unfinished
-from .._report.kinds import Kind, Severity
+from .._report.deferred import defer_rerun
+from .._report.enums import Kind, Severity
+from .._report.evidence.nonfinite import Symptom
+from .._report.evidence.unlocated import Flagged, NanInput, NotLocated, SeenNonFinite, Unfinished
 from .._report.messages import describe, evidence_of
 from .._report.messages.nonfinite import location_line
-from .._report.on_request import leave_rest_for_request
 from .._settings import settings
 from .donation import is_deleted
 from .fault_info import SentData, TripwireInfo
@@ -57,7 +58,7 @@ class FailedStep:
             return frozenset(i for i in self._step.state if np.any(arrays[i] >= 0))
         return frozenset(i for i in self._step.state if not is_deleted(arrays[i]) and worst(arrays[i]) != FINITE)
 
-    def signature(self) -> Hashable:
+    def grouping_key(self) -> Hashable:
         info, findings = self._info, [describe(seen) for seen in self._seen]
         if self._unverified:
             findings.append(describe(self._unverified))
@@ -80,8 +81,10 @@ class FailedStep:
         info, reporter = self._info, self._step.reporter
         if info.fault_grouping is None:
             # Each failing call of an eager function has a new tripwire, but usually the same program as the last one.
-            if reporter.fault_grouping is None or reporter.fault_grouping.program != Signatures.program_of(subject):
-                reporter.fault_grouping = Signatures(subject)
+            if reporter.fault_grouping is None or reporter.fault_grouping.program != FailingOperations.program_of(
+                subject
+            ):
+                reporter.fault_grouping = FailingOperations(subject)
             info.fault_grouping = reporter.fault_grouping
         return info.fault_grouping(subject)
 
@@ -94,7 +97,7 @@ class FailedStep:
         report = self._report(is_known)
         if self._step.subject_on_request:
             again = FailedStep(info, self._data, on_request=True)
-            leave_rest_for_request(report, lambda: again._report(is_known=lambda finding: False))
+            defer_rerun(report, lambda: again._report(is_known=lambda finding: False))
 
         has_arguments = not (info.withheld or info.placement.axes or isinstance(self._data.arrays, NotReplayable))
         if settings.capture_dir and has_arguments and not report.ok and not is_known(report.findings[0]):
@@ -114,7 +117,7 @@ class FailedStep:
 
     def _report_behind_error(self, is_known: IsKnown) -> Report:
         """Report a NaN that has caused a library's error, if there is one. The user has the error itself already."""
-        report = Report() if self._info.withheld else self._run_stages(Options(is_known=is_known))[0]
+        report = Report() if self._info.withheld else self._run_stages(DiagnosisOptions(is_known=is_known))[0]
         return report if report.findings and report.findings[0].kind == Kind.NONFINITE else Report()
 
     @cached_property
@@ -212,7 +215,7 @@ class FailedStep:
         A flag that the diagnosis doesn't explain gets a finding too, which says why it wasn't located.
         """
         flagged = {describe(seen).kind: seen for seen in self._seen}
-        options = Options(
+        options = DiagnosisOptions(
             flow=not flagged.keys().isdisjoint((Kind.ZERO, Kind.VANISHING, Kind.EXPLODING)),
             verify=Kind.WRONG in flagged,
             frozen=self._step.frozen,
@@ -242,7 +245,7 @@ class FailedStep:
         report.findings = findings + unfinished
         return report
 
-    def _run_stages(self, options: Options) -> tuple[Report, Exception | None]:
+    def _run_stages(self, options: DiagnosisOptions) -> tuple[Report, Exception | None]:
         """Returns what the diagnosis has found, and the first exception that cut it short, if any."""
         symptom = next((seen.symptom for seen in self._seen if isinstance(seen, SeenNonFinite)), None)
         stages = Stages(Report())

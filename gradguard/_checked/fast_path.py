@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from .._calls.call import Arguments, Call, Layout
+from .._calls.call import Call
+from .._calls.layout import Arguments, ResultLayout
+from .._calls.lru_cache import LruCache
 from .._calls.wrapping import donated_leaves, is_jitted
 from .._delivery.catcher import FaultCatcher
 from .._device.detect import any_flagged, are_together
@@ -24,7 +26,6 @@ from .._jaxpr.finiteness import INF
 from .._jaxpr.flat import substituted
 from .donation import copies
 from .hooks import ChooseOutputs
-from .lru_cache import LruCache
 from .recording import FinishedCall
 
 # Makes a context manager that explains an error of the call. It is given a function that returns the arguments.
@@ -98,7 +99,7 @@ class FastPath:
         return passes
 
     def _output_test(self, result: Any, leaves: list[Any]) -> _OutputTest | None:
-        layout = Layout()
+        layout = ResultLayout()
         outs = layout.fill(result)
         chosen = self._choose(layout, outs)
         position = {id(leaf): i for i, leaf in enumerate(leaves)}

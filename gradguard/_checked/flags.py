@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._device.detect import NO_FLAGS, NonFiniteFlags, Status
+from .._device.detect import NO_FLAGS, NonFiniteFlags
 from .._device.tripwire import is_set
 from .._jax.arrays import is_traced
 from .._jax.tracing import is_staging
+from .status import Status
 
 
 class StepFlags(NamedTuple):

@@ -7,22 +7,23 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._calls.call import Layout
-from .._calls.derivative import Argnums, Differentiated, as_loss, as_real_loss, check_function
+from .._calls.derivative import Argnums, DifferentiatedCall, as_loss, as_real_loss, check_function
+from .._calls.layout import ResultLayout
 from .._calls.subject import Subject
 from .._calls.wrapping import wraps
 from .._delivery import channel
 from .._delivery.channel import OnFault
-from .._device.detect import Status, are_together, marks
+from .._device.detect import are_together, nonfinite_flags
 from .._jax.meshes import summed
 from .._jaxpr.flat import substituted, value_and_grads
-from .._safe import global_norm
+from .._safe.backward import global_norm
 from .._settings import settings
 from .flags import StepFlags, is_known_clear
 from .raised import explaining_errors, send_ahead_of_errors
 from .recording import CallRecorder, Recording
 from .reporter import Reporter
 from .selection import Selection, Selector
+from .status import Status
 from .tripwires import CallTripwires
 from .verify_option import host_verifier, is_picked, verify_in_step
 
@@ -30,7 +31,7 @@ from .verify_option import host_verifier, is_picked, verify_in_step
 def _gradient_flags(
     loss: Any, grads: list[Any], min_norm: float | None, max_norm: float | None, needs_gradient: tuple[bool, ...]
 ) -> StepFlags:
-    flags = StepFlags(marks([loss]), marks(grads), lax.stop_gradient(loss))
+    flags = StepFlags(nonfinite_flags([loss]), nonfinite_flags(grads), lax.stop_gradient(loss))
     if min_norm is None and max_norm is None:
         return flags
     norms = [global_norm([lax.stop_gradient(summed(grad))]) for grad in grads]
@@ -105,17 +106,17 @@ def checked_value_and_grad(
     norm_reporter = None if min_norm is None and max_norm is None else Reporter(fun, on_fault, "norms", quiet=True)
     sample_reporter = Reporter(fun, on_fault, "samples", quiet=True) if share else None
 
-    def as_result(wrt: Differentiated, layout: Layout, outs: Sequence[Any], grads: Sequence[Any]) -> Any:
+    def as_result(wrt: DifferentiatedCall, layout: ResultLayout, outs: Sequence[Any], grads: Sequence[Any]) -> Any:
         value = layout.result(outs, wrt.call.given)
         return value[1] if holomorphic else value, wrt.tree(grads)
 
-    def run_unchecked(wrt: Differentiated) -> Any:
+    def run_unchecked(wrt: DifferentiatedCall) -> Any:
         flat, layout = wrt.call.flat()
         outs, grads = value_and_grads(flat, wrt.chosen)(*wrt.call.arrays)
         result = as_result(wrt, layout, outs, grads)
         return (result, Status(jnp.bool_(True), {})) if on_fault == "status" else result
 
-    def run_checked(wrt: Differentiated, recording: Recording) -> Any:
+    def run_checked(wrt: DifferentiatedCall, recording: Recording) -> Any:
         chosen = wrt.chosen  # `subject` outlives the trace, so it can't refer to `wrt`, which holds tracers
         indices = [recording.offset + k for k in chosen]
         is_frozen = selector.among(lambda: wrt.names)
@@ -165,7 +166,7 @@ def checked_value_and_grad(
 
     @wraps(fun)
     def value_and_grad(*args: Any, **kwargs: Any) -> Any:
-        wrt = Differentiated(loss_fun, argnums, args, kwargs, holomorphic, allow_int)
+        wrt = DifferentiatedCall(loss_fun, argnums, args, kwargs, holomorphic, allow_int)
         if not settings.enabled:
             return run_unchecked(wrt)
         for each in filter(None, (reporter, error_reporter, norm_reporter, sample_reporter)):

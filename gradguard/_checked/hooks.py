@@ -7,17 +7,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._calls.call import Layout, Traced
+from .._calls.call import TracedCall
+from .._calls.layout import ResultLayout
 from .._calls.subject import Subject
-from .._device.detect import are_together, marks
+from .._device.detect import are_together, nonfinite_flags
 from .._device.tripwire import trip
 from .._jax.arrays import is_inexact, is_traced
 from .._jax.tracing import is_staging
 from .._jaxpr.finiteness import FINITE, INF, Finiteness, worst
 from .._jaxpr.flat import present, with_gaps
 from .._jaxpr.rewrite.intercept import Hooks
-from .discarded.discarding import without_passed_nans
-from .discarded.screen import GradientScreen, HealthyStepAlarm
+from .discarded.choices import without_passed_nans
+from .discarded.fault_filter import GradientFilter, HealthyStepAlarm
 from .flags import StepFlags, is_known_clear
 from .forward_mode import tangent_name, tangents_subject, without_aux
 from .nnx_state import state_limits, watched_state, without_inherited
@@ -27,11 +28,11 @@ from .selection import Selector
 from .tripwires import CallTripwires
 
 Limits = dict[int, Finiteness]  # the outputs to check, by their flat positions, with the worst that each may be
-ChooseOutputs = Callable[[Layout, Sequence[Any]], Limits]
+ChooseOutputs = Callable[[ResultLayout, Sequence[Any]], Limits]
 
 
 def _output_flags(outs: list[Any], may_be_infinite: tuple[bool, ...], check: Any) -> tuple[StepFlags, Any]:
-    flags = StepFlags(marks(outs, may_be_infinite), check=check)
+    flags = StepFlags(nonfinite_flags(outs, may_be_infinite), check=check)
     return flags, flags.any_set()
 
 
@@ -44,7 +45,7 @@ def _like_an_output(inputs: Sequence[Any], outs: Sequence[Any]) -> list[int]:
     return [i for i, x in enumerate(inputs) if is_inexact(x) and (x.shape, x.dtype) in types]
 
 
-def _guessed_cotangents(traced: Traced, largest: Any, vmaps: int) -> list[Any]:
+def _guessed_cotangents(traced: TracedCall, largest: Any, vmaps: int) -> list[Any]:
     """Cotangents for the replay of an eager call, of which only the `largest` entry is known.
 
     If the first float output is a scalar, it is taken to be a loss, and the others to be its `aux`, which gets none.
@@ -76,7 +77,7 @@ class CheckHooks(Hooks):
     def __init__(
         self, reporter: Reporter, recording: Recording, choose: ChooseOutputs, allow_inf: Selector | None
     ) -> None:
-        self.screen = reporter.fault_filter
+        self.fault_filter = reporter.fault_filter
         self._tripwires, self._choose, self._allow_inf = CallTripwires(reporter, recording), choose, allow_inf
         self._layout, self._offset = recording.layout, recording.offset
         self._is_staged = recording.out_avals is not None
@@ -107,7 +108,7 @@ class CheckHooks(Hooks):
         state = [without_inherited(change, outs[change.output], inputs[self._offset :]) for change in changes]
         return *test([*arrays[: len(returned)], *state]), limits
 
-    def _wrt(self, traced: Traced, moving: list[int]) -> list[int]:
+    def _wrt(self, traced: TracedCall, moving: list[int]) -> list[int]:
         """The positions of the differentiated inputs in a new trace, which may have more constants in front."""
         return [traced.closed - self._offset + i for i in moving]
 
@@ -121,12 +122,12 @@ class CheckHooks(Hooks):
         is_loss = list(returned) == [0] and not jnp.shape(outs[0]) and not jnp.iscomplexobj(outs[0])
         failing = [] if is_traced([flag]) else [i for i, is_bad in zip(limits, flags.outputs) if is_bad]
 
-        def subject(traced: Traced, loss: list[Any]) -> Subject:
+        def subject(traced: TracedCall, loss: list[Any]) -> Subject:
             has_gradient = is_loss and (traced.log is None or traced.log.has_all_rules)
             wrt = self._wrt(traced, moving) if has_gradient else ()
             if loss and worst(loss[0]) > returned[0]:
                 return Subject(traced, returned, wrt)
-            if self.screen and not moving:
+            if self.fault_filter and not moving:
                 # `gradguard run` lets missing data pass through, but that must not hide a NaN that the call has made.
                 return Subject(traced, without_passed_nans(traced, returned, failing))
             # A jitted function is traced only after its fault, and its variables may have other positions in that
@@ -144,22 +145,22 @@ class CheckHooks(Hooks):
         outputs = finite if self._is_staged else without_aux(self._layout, finite)
         if not outputs:
             return found
-        flags = StepFlags(marks([found[floats.index(i)] for i in outputs]))
+        flags = StepFlags(nonfinite_flags([found[floats.index(i)] for i in outputs]))
         subject = lambda traced, _: tangents_subject(traced, self._wrt(traced, moving), outputs)
         names = lambda: ([tangent_name(self._layout, i) for i in outputs], [])
         is_new = flags.any_set() & ~flag
         return self._tripwires.trip(found, is_new, flags, inputs, names, subject, state=moving, hooks=self)[0]
 
     def cotangents(self, inputs: list[Any], moving: list[int], given: list[Any], found: list[Any], flag: Any) -> Any:
-        flags = StepFlags(gradients=marks(found))
+        flags = StepFlags(gradients=nonfinite_flags(found))
         has_failed = flags.any_set()
-        if isinstance(self.screen, GradientScreen):
-            found, _ = trip(found, ~has_failed & ~flag, [], HealthyStepAlarm(self.screen))
+        if isinstance(self.fault_filter, GradientFilter):
+            found, _ = trip(found, ~has_failed & ~flag, [], HealthyStepAlarm(self.fault_filter))
         # A fault in the value is reported already, and a NaN in the `given` cotangents is not this function's fault.
-        is_new = has_failed & ~flag & ~StepFlags(marks(present(given))).any_set()
+        is_new = has_failed & ~flag & ~StepFlags(nonfinite_flags(present(given))).any_set()
         gaps = [None if ct is None else True for ct in given]
 
-        def subject(traced: Traced, cts: list[Any]) -> Subject:
+        def subject(traced: TracedCall, cts: list[Any]) -> Subject:
             if self._is_staged:
                 cts = with_gaps(gaps, cts)
             else:

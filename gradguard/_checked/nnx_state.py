@@ -10,20 +10,21 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from .._calls.call import Change, Layout, Traced
-from .._device.detect import marks
+from .._calls.call import TracedCall
+from .._calls.layout import ResultLayout, VariableChange
+from .._device.detect import nonfinite_flags
 from .._jax.arrays import is_inexact
 from .._jaxpr.finiteness import FINITE, INF, NAN, Finiteness, worst
 from .donation import is_deleted
 from .selection import Selector
 
 
-def all_names(layout: Layout) -> list[str]:
+def all_names(layout: ResultLayout) -> list[str]:
     """The names that `allow_inf=` chooses from."""
     return [*map(layout.name, range(layout.count)), *(change.name for change in layout.changes)]
 
 
-def state_limits(layout: Layout, allow_inf: Selector | None) -> dict[Change, Finiteness]:
+def state_limits(layout: ResultLayout, allow_inf: Selector | None) -> dict[VariableChange, Finiteness]:
     """The changed variables that aren't also returned, with the worst that each may be whatever the inputs hold."""
     if not layout.changes:
         return {}
@@ -34,7 +35,7 @@ def state_limits(layout: Layout, allow_inf: Selector | None) -> dict[Change, Fin
     return {change: max(change.held, INF if may_be_infinite(change.name) else FINITE) for change in changes}
 
 
-def without_inherited(change: Change, new: Any, arrays: Sequence[Any]) -> Any:
+def without_inherited(change: VariableChange, new: Any, arrays: Sequence[Any]) -> Any:
     """A variable's new value, with NaNs and infinities set to 0 if its old value, among `arrays`, had some too.
 
     An old NaN excuses both, and an old infinity only infinities. They are not matched entry by entry, since a buffer
@@ -47,11 +48,11 @@ def without_inherited(change: Change, new: Any, arrays: Sequence[Any]) -> Any:
         return jnp.where(jnp.isinf(new), 0, new)
     if not is_inexact(old) and not isinstance(old, float | complex):
         return new
-    held_either, held_nan = (marks([old], (only_nan,)).any for only_nan in (False, True))
+    held_either, held_nan = (nonfinite_flags([old], (only_nan,)).any for only_nan in (False, True))
     return jnp.where(held_nan | (held_either & jnp.isinf(new)), 0, new)
 
 
-def watched_state(traced: Traced, allow_inf: Selector | None = None) -> dict[int, Finiteness]:
+def watched_state(traced: TracedCall, allow_inf: Selector | None = None) -> dict[int, Finiteness]:
     """The changed variables that a replay is to check, by their flat outputs, with the worst that each may be.
 
     A replay's inputs are concrete, so it can tell from them what each variable held before.

@@ -11,11 +11,11 @@ from typing import Any
 
 import jax
 
-from .._calls.call import Traced
+from .._calls.call import TracedCall
 from .._calls.subject import Subject
 from .._delivery.faults import PlainFault
+from .._jax.equinox_errors import is_library_error
 from .._jax.tracing import is_staging
-from .._jaxpr.identify.library_errors import is_library_error
 from .._report import GradientError, Report
 from .flags import StepFlags
 from .recording import Recording, StagedRecording
@@ -52,7 +52,7 @@ def explaining_errors(reporter: Reporter, make_subject: Callable[[bool], Subject
 
 
 def _explained(error: Exception, make_subject: Callable[[bool], Subject], on_request: bool) -> Report:
-    from .._diagnose.reports import explain_for_error  # a healthy step doesn't import the diagnosis
+    from .._diagnose.entry_points import explain_for_error  # a healthy step doesn't import the diagnosis
 
     return explain_for_error(error, make_subject, on_request)
 
@@ -86,7 +86,7 @@ def _subclass_of_both(kind: type[Exception]) -> type[GradientError]:
     return type("GradientError", (GradientError, kind), members)
 
 
-def send_ahead_of_errors(reporter: Reporter, recording: Recording, subject: Callable[[Traced], Subject]) -> None:
+def send_ahead_of_errors(reporter: Reporter, recording: Recording, subject: Callable[[TracedCall], Subject]) -> None:
     """Have a compiled step send its arguments when a library is about to raise. The `reporter` must be quiet."""
     if not isinstance(recording, StagedRecording) or not recording.pure or reporter.channel.policy == "status":
         return

@@ -13,25 +13,26 @@ import jax.core
 import jax.numpy as jnp
 from jax.extend import core
 
-from .._calls.call import Call, Layout, Traced
+from .._calls.call import Call, TracedCall
 from .._calls.detached import Adopt, detached
+from .._calls.layout import ResultLayout
 from .._calls.leaks import leaving_no_tracer
 from .._calls.logging_trace import run_logged
+from .._calls.lru_cache import LruCache
 from .._calls.operation_log import OperationLog
 from .._calls.wrapping import donated_leaves, is_jitted
 from .._check.observer import has_checks, run_with_checks_as_data
 from .._delivery.catcher import FaultCatcher
 from .._jax.arrays import is_traced
-from .._jax.equations import opened
-from .._jax.tracebacks import boundary
+from .._jax.equations import jaxpr_and_consts
+from .._jax.tracebacks import call_with_own_lines
 from .._jax.tracing import is_staging, is_untransformed
 from .._jaxpr.flat import substituted
 from .._jaxpr.identify.library_errors import error_calls
 from .._jaxpr.interpreter import Interpreter, evaluate
-from .._jaxpr.rewrite.local import USES_A_REF, NotReplayable
+from .._jaxpr.rewrite.side_effects import USES_A_REF, NotReplayable
 from .._jaxpr.sites import Site, binders
 from .donation import copies
-from .lru_cache import LruCache
 
 
 class Recording:
@@ -57,7 +58,7 @@ class Recording:
 
     call: Call
     values: list[Any]
-    layout: Layout
+    layout: ResultLayout
     sent: list[int]
     undonated: list[Any] | None = None
     offset = 0
@@ -76,7 +77,7 @@ class Recording:
         """Return the flat outputs. If `checks` is true, they are followed by whether a `gg.check` has failed."""
         raise NotImplementedError
 
-    def trace_maker(self, on_request: bool = False) -> Callable[[Sequence[Any]], Traced]:
+    def trace_maker(self, on_request: bool = False) -> Callable[[Sequence[Any]], TracedCall]:
         """A function that makes the traced call from the values that were sent.
 
         Args:
@@ -85,7 +86,7 @@ class Recording:
         """
         raise NotImplementedError
 
-    def trace(self, values: Sequence[Any]) -> Traced:
+    def trace(self, values: Sequence[Any]) -> TracedCall:
         """Trace the call that has just run on these values, which may be tracers."""
         raise NotImplementedError
 
@@ -139,7 +140,7 @@ class StagedRecording(Recording):
 
         return evaluate(jaxpr, values, lambda site: after_sending if site.path in calls else None)
 
-    def trace(self, values: Sequence[Any]) -> Traced:
+    def trace(self, values: Sequence[Any]) -> TracedCall:
         return self.traced
 
     def _without_arrays(self) -> Call:
@@ -151,13 +152,13 @@ class StagedRecording(Recording):
         names = [name or "a closed-over array" for name in self.traced.names]
         return lambda: names
 
-    def trace_maker(self, on_request: bool = False) -> Callable[[Sequence[Any]], Traced]:
+    def trace_maker(self, on_request: bool = False) -> Callable[[Sequence[Any]], TracedCall]:
         sent, pure = self.sent, self.pure
         blank = self.traced.on([None if i in sent or is_traced([x]) else x for i, x in enumerate(self.values)])
         make_fun = detached(self.call.fun, self.values[: self.offset])
         blank = dataclasses.replace(blank, again=functools.partial(_trace_again, self._without_arrays(), make_fun))
 
-        def traced(arrays: Sequence[Any]) -> Traced:
+        def traced(arrays: Sequence[Any]) -> TracedCall:
             if not pure:
                 raise NotReplayable(USES_A_REF)
             # Inside a `shard_map` the arrays arrive with a leading dimension for each mesh axis. The constants need
@@ -172,7 +173,7 @@ class StagedRecording(Recording):
         return traced
 
 
-def _trace_again(blank: Call, make_fun: Callable[..., Any], traced: Traced, adopt: Adopt) -> Traced:
+def _trace_again(blank: Call, make_fun: Callable[..., Any], traced: TracedCall, adopt: Adopt) -> TracedCall:
     """Trace a staged call's function anew, as a trial does with edited source.
 
     The tracers that it closed over were inputs of the first trace, `traced`, and are inputs of the new one too.
@@ -183,12 +184,12 @@ def _trace_again(blank: Call, make_fun: Callable[..., Any], traced: Traced, adop
         call = blank.replaced(arrays)
         call.fun = make_fun(values[: traced.closed], adopt)
         with leaving_no_tracer([call.fun, *call.leaves]):
-            return boundary(call.flat()[0], *arrays)
+            return call_with_own_lines(call.flat()[0], *arrays)
 
-    jaxpr, consts = opened(jax.make_jaxpr(flat)(*(var.aval for var in binders(traced.jaxpr))))
+    jaxpr, consts = jaxpr_and_consts(jax.make_jaxpr(flat)(*(var.aval for var in binders(traced.jaxpr))))
     jaxpr = jaxpr.replace(constvars=[], invars=binders(jaxpr))
     values, names = [*consts, *traced.values], [*[None] * len(consts), *traced.names]
-    return Traced(jaxpr, values, names, len(consts) + traced.closed, traced.layout)
+    return TracedCall(jaxpr, values, names, len(consts) + traced.closed, traced.layout)
 
 
 class FinishedCall(NamedTuple):
@@ -257,16 +258,16 @@ class EagerRecording(Recording):
         self.checks = True
         return [*outs, failed]
 
-    def trace(self, values: Sequence[Any]) -> Traced:
+    def trace(self, values: Sequence[Any]) -> TracedCall:
         call = self.call_maker()(values)
         return call.trace_log(self.log, self.layout) if self.log else call.trace_anyhow()
 
-    def trace_maker(self, on_request: bool = False) -> Callable[[Sequence[Any]], Traced]:
+    def trace_maker(self, on_request: bool = False) -> Callable[[Sequence[Any]], TracedCall]:
         make_call, log, layout = self.call_maker(), self.log, self.layout
         if log and not on_request:
             return lambda arrays: make_call(arrays).trace_log(log, layout)
 
-        def traced(arrays: Sequence[Any]) -> Traced:
+        def traced(arrays: Sequence[Any]) -> TracedCall:
             found = make_call(arrays).trace_to_diagnose()
             if is_traced(found.values):
                 raise NotReplayable(

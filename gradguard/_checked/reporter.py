@@ -8,7 +8,7 @@ from typing import Any
 from .._calls.wrapping import identity
 from .._delivery.channel import OnFault, channel
 from .._source import frames
-from .discarded.screen import Screen
+from .discarded.fault_filter import FaultFilter
 
 
 class Reporter:
@@ -32,7 +32,7 @@ class Reporter:
         on_fault: OnFault,
         kind: str = "",
         quiet: bool = False,
-        fault_filter: Screen | None = None,
+        fault_filter: FaultFilter | None = None,
     ) -> None:
         self.channel = channel((identity(fun), kind), on_fault)
         self.label = None if quiet else _label(fun)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._calls.call import Traced
+from .._calls.call import TracedCall
 from .._calls.subject import Subject
 from .._device.tripwire import trip
 from .._jaxpr.flat import substituted
@@ -52,7 +52,7 @@ class CallTripwires:
         flags: StepFlags,
         values: Sequence[Any],
         names: Callable[[], tuple[list[str], list[str]]],
-        subject: Callable[[Traced, list[Any]], Subject],
+        subject: Callable[[TracedCall, list[Any]], Subject],
         *,
         state: Collection[int] = (),
         extra: Sequence[Any] = (),
@@ -76,7 +76,7 @@ class CallTripwires:
         sent, make_call = self._sent, self._make_call
         count, total = len(sent), len(values)
 
-        def subject_maker(make_traced: Callable[..., Traced]) -> Callable[[list[Any]], Subject]:
+        def subject_maker(make_traced: Callable[..., TracedCall]) -> Callable[[list[Any]], Subject]:
             if hooks and hooks.vmaps:
                 make_traced = functools.partial(_trace_all_lanes, make_traced, hooks, sent, total)
             return lambda arrays: subject(make_traced(arrays[:count]), arrays[count:])
@@ -98,15 +98,15 @@ class CallTripwires:
 
 
 def _trace_all_lanes(
-    make_traced: Callable[..., Traced], hooks: Hooks, sent: list[int], total: int, arrays: Sequence[Any]
-) -> Traced:
+    make_traced: Callable[..., TracedCall], hooks: Hooks, sent: list[int], total: int, arrays: Sequence[Any]
+) -> TracedCall:
     """Trace the call on the first lane of `arrays`, and vmap that as the user did. The call has `total` values."""
     lane = arrays
     for dims, _, _ in reversed(hooks.vmaps):
         lane = [x if dims[i] is None else jnp.take(x, 0, dims[i]) for i, x in zip(sent, lane)]
     traced = make_traced(lane)
 
-    def mapped(one_lane: Traced) -> Traced:
+    def mapped(one_lane: TracedCall) -> TracedCall:
         values = substituted(one_lane.values, [len(one_lane.values) - total + i for i in sent], arrays)
         return dataclasses.replace(one_lane, jaxpr=hooks.mapped(one_lane.jaxpr, values), values=values)
 

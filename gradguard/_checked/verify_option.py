@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from .._calls.call import Traced
-from .._calls.derivative import Differentiated
+from .._calls.call import TracedCall
+from .._calls.derivative import DifferentiatedCall
 from .._calls.operation_log import OperationLog
 from .._calls.subject import Subject
 from .._delivery.output import warn
@@ -19,10 +19,13 @@ from .._jax.meshes import manual_axes
 from .._jax.named_axes import free_axis_names
 from .._jax.placement import expects_accelerator
 from .._jaxpr.rewrite import keeping
-from .._jaxpr.rewrite.local import NotReplayable, uses_mesh
+from .._jaxpr.rewrite.one_device import uses_mesh
+from .._jaxpr.rewrite.side_effects import NotReplayable
 from .._replay.unsharded import with_axis_names
+from .._report.evidence.verify import VerdictCode
 from .._settings import settings
-from .._verify import Code, Verification, verify_gradients, verify_traced
+from .._verify.result import Verification
+from .._verify.verdicts import verify_gradients, verify_traced
 from .recording import Recording, StagedRecording
 
 
@@ -39,7 +42,11 @@ def is_picked(loss: Any, grads: list[Any], share: float) -> Any:
 
 
 def _is_refuted(result: Verification) -> Any:
-    return (result.code == Code.WRONG) | (result.code == Code.OTHER_VALUE) | (result.code == Code.INACCURATE)
+    return (
+        (result.code == VerdictCode.WRONG)
+        | (result.code == VerdictCode.OTHER_VALUE)
+        | (result.code == VerdictCode.INACCURATE)
+    )
 
 
 def _refuse_numpy_rules(log: OperationLog | None) -> None:
@@ -49,7 +56,7 @@ def _refuse_numpy_rules(log: OperationLog | None) -> None:
 
 
 def verify_in_step(
-    recording: Recording, wrt: Differentiated, loss: Any, grads: list[Any], share: float, has_callback: bool
+    recording: Recording, wrt: DifferentiatedCall, loss: Any, grads: list[Any], share: float, has_callback: bool
 ) -> Any | None:
     """A flag that is true if this step is picked and its gradient is wrong or inaccurate.
 
@@ -70,7 +77,7 @@ def verify_in_step(
         return None
 
 
-def _is_picked_and_wrong(traced: Traced, indices: Sequence[int], loss: Any, grads: list[Any], share: float) -> Any:
+def _is_picked_and_wrong(traced: TracedCall, indices: Sequence[int], loss: Any, grads: list[Any], share: float) -> Any:
     def is_wrong() -> Any:
         result, _ = verify_gradients(traced, indices, grads)  # None means that rounding spoils the gradient
         return jnp.bool_(True) if result is None else _is_refuted(result)

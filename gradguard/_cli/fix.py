@@ -20,7 +20,7 @@ from .._report.storage.files import write_atomically
 from . import launch
 from .patching import patch
 from .patching.session import wait
-from .run import Faults, starter
+from .run import FaultHandler, starter
 from .stored_reports import read_report
 
 _STDOUT, _STDERR = 1, 2
@@ -58,7 +58,7 @@ def _output_to_stderr() -> Iterator[None]:
 
 
 def _first_fault(options: argparse.Namespace, save: Callable[[Report], None]) -> Report | None:
-    start, faults, folder = starter(options), Faults(keep_going=False, save=save), os.getcwd()
+    start, faults, folder = starter(options), FaultHandler(keep_going=False, save=save), os.getcwd()
     linecache.getlines(os.path.join(folder, sys.argv[0]))  # cache the text that runs: the file may change
     try:
         with patch.patched(faults, options.allow) as session:

@@ -38,7 +38,7 @@ def _debug(report: Report) -> None:
         pdb.post_mortem(error.__traceback__ and error.__traceback__.tb_next)
 
 
-class Faults:
+class FaultHandler:
     """Prints and saves each fault of a script, and stops it unless it is to keep going."""
 
     def __init__(self, keep_going: bool, save: Callable[[Report], None]) -> None:
@@ -89,7 +89,7 @@ def starter(options: argparse.Namespace) -> Callable[[], None]:
 
 def run(options: argparse.Namespace, save: Callable[[Report], None]) -> None:
     start = starter(options)
-    faults, patches = Faults(options.keep_going, save), contextlib.ExitStack()
+    faults, patches = FaultHandler(options.keep_going, save), contextlib.ExitStack()
     status, succeeded, has_ended = None, False, False
 
     # Registered before any handler of the script's, so it runs after those, and after the script's threads have ended.

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 import jax
 
-from .._jax.config import TracingSettings, lenient
+from .._jax.config import TracingSettings, allow_promotion
 from .._jax.meshes import current_mesh
-from .._jaxpr.rewrite.callbacks import gate
+from .._jaxpr.rewrite.callbacks import exit_barrier
 from .._process.exit import make_safe_to_leave_behind
 from .._report.display.progress import StatusLine
 from .._settings import budget_on_request
@@ -47,7 +47,7 @@ def within(seconds: float, task: Callable[[], _Result], values: Sequence[Any] = 
             until(deadline),
             tracing.applied(),
             jax.default_device(device),
-            lenient(),
+            allow_promotion(),
             jax.debug_nans(False),
             jax.debug_infs(False),
             jax.transfer_guard("allow"),
@@ -117,7 +117,7 @@ def leave_abandoned_tasks() -> None:
     """At exit: see to it that Python neither waits long for a task that was given up on, nor crashes because of it."""
     if _all_end_within(EXIT_GRACE_SECONDS):
         return
-    gate.shut(EXIT_PATIENCE_SECONDS)  # from here on, a replay that is about to call Python blocks for ever
+    exit_barrier.shut(EXIT_PATIENCE_SECONDS)  # from here on, a replay that is about to call Python blocks for ever
     _all_end_within(EXIT_GRACE_SECONDS)  # time for a replay that is between two callbacks to get that far
     if not make_safe_to_leave_behind(EXIT_PATIENCE_SECONDS):
         _all_end_within(EXIT_PATIENCE_SECONDS)

@@ -13,7 +13,7 @@ from .._jax.arrays import is_array
 from .._report import Report
 from .._settings import settings
 from .capture_format import read_capture, write_capture
-from .channel import warn
+from .output import warn
 
 SUFFIX = ".gradguard"
 

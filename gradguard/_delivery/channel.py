@@ -18,19 +18,13 @@ from .._source import frames
 from . import notebook
 from .catcher import catcher_of, catcher_on
 from .fault_queue import FaultQueue, OnFault as OnFault, close_queues, open_queues
-from .faults import Fault, Hold, Receive
-from .output import warn as warn
+from .faults import Fault, KeepBack, Receive
 from .stopping import fail_if_ended_early, fail_if_overdue, must_fail_now
 from .waiting import (
-    add_watcher as add_watcher,
-    drop_finished_watchers as drop_finished_watchers,
     prepare_for_faults,
-    records as records,
-    wait as wait,
     wait_for_devices,
-    wait_for_steps as wait_for_steps,
 )
-from .worker import in_background, is_foreign as is_foreign
+from .worker import in_background, is_foreign
 
 MAX_QUEUES = 256  # beyond this, the oldest queues that have nothing left to deliver are closed
 
@@ -86,7 +80,7 @@ class Channel:
             close_queues([key])
 
     def receiver(
-        self, make_fault: Callable[[Callable[[], Any]], Fault], placement: Placement, keep_back: Hold | None = None
+        self, make_fault: Callable[[Callable[[], Any]], Fault], placement: Placement, keep_back: KeepBack | None = None
     ) -> Receive:
         """The function that a tripwire calls on the host, to send a fault into this channel.
 

@@ -66,10 +66,10 @@ class Deduplicator:
             return self._first[1]
         if self._first is not None:
             (first, report), self._first = self._first, None
-            key = first.signature()
+            key = first.grouping_key()
             self._by_key[key], self._steps_by_key[key] = report, 1
 
-        key = fault.signature()
+        key = fault.grouping_key()
         if key is None:
             return self._explained(fault)
         self._steps_by_key[key] += 1

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from .._process.fork import after_fork
 from .._report import GradientError, Report, printable
 from .._report.cells import running_shell
-from .._report.kinds import Kind
+from .._report.enums import Kind
 from . import output
 from .deduplicate import Deduplicator
 from .faults import Fault

@@ -35,7 +35,7 @@ class Fault:
         """A key for one of this step's findings, which is equal when the same fault is met again."""
         return finding.identity
 
-    def signature(self) -> Hashable | None:
+    def grouping_key(self) -> Hashable | None:
         """A key that is equal only for steps with the same fault, and is much cheaper than `explain`.
 
         None means that every step is to be explained.
@@ -60,4 +60,4 @@ class PlainFault(Fault):
 
 
 # Gets each fault on its way to a channel, inside the callback. Returns the fault to report now, or None.
-Hold = Callable[[Fault], Fault | None]
+KeepBack = Callable[[Fault], Fault | None]

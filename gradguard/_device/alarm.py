@@ -12,7 +12,7 @@ from jax import lax
 
 from .._delivery.faults import Receive
 from .._delivery.output import warn
-from .._jax.config import lenient
+from .._jax.config import allow_promotion
 from .._jax.meshes import barrier, under_mesh, varying_axes
 from .._jax.placement import Placement, has_backend
 from .._jaxpr.entries import without_first_true
@@ -50,9 +50,9 @@ class Alarm:
             be lost, it is about the number of steps between two, or 1 if that isn't known.
     """
 
-    screen: Any = None
+    fault_filter: Any = None
     message: str | None = None
-    has_user_check = is_repeated = False
+    has_user_check = is_checked_outside = False
     together = False
     may_raise = False
     stops_loops = False
@@ -187,7 +187,7 @@ class PendingCall:
         def call_from_shard(count: Any, kept: list[Any]) -> None:
             lax.cond(count > 0, call, lambda *_: None, count, kept)
 
-        with lenient():
+        with allow_promotion():
             if spec.shard_maps:
                 spec.on_shards(call_from_shard)(self.count, self.kept)
             else:
@@ -214,7 +214,7 @@ def pending_call(
     placement: Placement,
 ) -> PendingCall:
     """Trace the part of a tripwire that runs in every step. `restore` turns its operands back into the payload."""
-    with lenient():
+    with allow_promotion():
         if placement.axes and alarm.together:
             flag = _in_any_shard(flag, [axis for axis, _ in placement.axes])
         count = jnp.any(flag).astype(jnp.int32)

@@ -156,7 +156,7 @@ def any_flagged(arrays: Sequence[jax.Array], may_be_infinite: tuple[bool, ...]) 
     return _flags(arrays, may_be_infinite).any
 
 
-def marks(arrays: Sequence[Any], may_be_infinite: tuple[bool, ...] = ()) -> NonFiniteFlags:
+def nonfinite_flags(arrays: Sequence[Any], may_be_infinite: tuple[bool, ...] = ()) -> NonFiniteFlags:
     """Test arrays for NaN, and for infinity too unless their entry in `may_be_infinite` is true."""
     allowed = may_be_infinite or (False,) * len(arrays)
     if not arrays:
@@ -191,35 +191,3 @@ def _flag_separately(x: Any, may_be_infinite: bool) -> Any:
         found = _flags([x], (may_be_infinite,)).any
         return found if is_tracer(found) else jax.device_get(found)
     return np.isnan(x).any() if may_be_infinite else ~np.isfinite(x).all()
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Status:
-    """What `on_fault="status"` returns beside the result: a pytree of booleans. `gg.explain` says more.
-
-    ```python
-    grad, status = jax.jit(gg.checked_grad(lambda x: jnp.sqrt(x), on_fault="status"))(0.0)
-    assert not status.ok
-    ```
-
-    Attributes:
-        ok: Whether the step was healthy.
-        passed: The same by name, for each output and gradient, and for each further test that was asked for.
-    """
-
-    ok: jax.Array
-    passed: dict[str, jax.Array]
-
-    def failed(self) -> list[str]:
-        """The names that did not pass. Call it outside `jit`.
-
-        ```python
-        grad, status = jax.jit(gg.checked_grad(lambda x: jnp.sqrt(x), on_fault="status"))(0.0)
-        print(status.failed())
-        ```
-
-        Returns:
-            The keys of `passed` that are false, under `vmap` in any lane.
-        """
-        return [name for name, passed in self.passed.items() if not np.all(passed)]

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._jaxpr.rewrite.local import NotReplayable
+from .._jaxpr.rewrite.side_effects import NotReplayable
 
 # All devices reach a callback within moments of each other. One that hasn't after this long has failed.
 ARRIVAL_SECONDS = 60.0
@@ -135,3 +135,10 @@ class ShardAssembler:
                 reason = "not all shards of the step's arguments reached the host. Call gg.explain on them"
                 return self._shared[1], NotReplayable(reason)
             return self._shared[1], [self._arrays[i] for i in range(len(self._shapes))]
+
+
+def gathered(tree: Any, axes: Sequence[Any]) -> Any:
+    """`all_gather` each array, which gives it a leading dimension for each mesh axis."""
+    for axis in reversed(axes):
+        tree = jax.tree.map(lambda x, axis=axis: lax.all_gather(x, axis), tree)
+    return tree

@@ -8,17 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._calls.call import leaf_names
+from .._calls.names import leaf_names
 from .._jax.arrays import is_key
 from .._jaxpr.finiteness import to_host
 from .._report import Table, number
-from .._safe import global_norm
+from .._safe.backward import global_norm
 
 SATURATED = 0.97  # a tanh counts as saturated above this magnitude, and a sigmoid likewise once it is scaled to [-1, 1]
 COLUMNS = ["mean", "std", "min", "max", "zeros", "non-finite"]
 
 
-class Sums(NamedTuple):
+class ArrayStatistics(NamedTuple):
     """The statistics of one array. All are floats, also the counts.
 
     Attributes:
@@ -41,13 +41,13 @@ class Sums(NamedTuple):
     saturated: Any
 
 
-def empty() -> Sums:
+def empty() -> ArrayStatistics:
     """The statistics of no entries, which `merge` can start from."""
-    return Sums(*np.array([0, 0, 0, 0, np.inf, -np.inf, 0, 0, 0, 0], jnp.result_type(float)))
+    return ArrayStatistics(*np.array([0, 0, 0, 0, np.inf, -np.inf, 0, 0, 0, 0], jnp.result_type(float)))
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def sums(x: jax.Array, function: str = "") -> Sums:
+def sums(x: jax.Array, function: str = "") -> ArrayStatistics:
     """Compute an array's statistics. `function` names the activation function whose result it is, if any."""
     x = (jnp.abs(x) if jnp.iscomplexobj(x) else jnp.asarray(x)).astype(float)
     finite = jnp.isfinite(x)
@@ -62,22 +62,22 @@ def sums(x: jax.Array, function: str = "") -> Sums:
     elif function in ("tanh", "logistic"):
         saturated = jnp.sum(jnp.abs(x if function == "tanh" else 2 * x - 1) > SATURATED)
     values = x.size, count, mean, std, least, most, jnp.sum(x == 0, dtype=float), units, dead, saturated
-    return Sums(*(jnp.asarray(value, float) for value in values))
+    return ArrayStatistics(*(jnp.asarray(value, float) for value in values))
 
 
 @jax.jit
-def merge(a: Sums, b: Sums) -> Sums:
+def merge(a: ArrayStatistics, b: ArrayStatistics) -> ArrayStatistics:
     """The statistics of two arrays taken together."""
     share = b.finite / jnp.maximum(a.finite + b.finite, 1)
     gap = b.mean - a.mean
     std = global_norm([a.std * jnp.sqrt(1 - share), b.std * jnp.sqrt(share), gap * jnp.sqrt(share * (1 - share))])
-    added = Sums(*(x + y for x, y in zip(a, b)))
+    added = ArrayStatistics(*(x + y for x, y in zip(a, b)))
     return added._replace(
         mean=a.mean + share * gap, std=std, least=jnp.minimum(a.least, b.least), most=jnp.maximum(a.most, b.most)
     )
 
 
-def row(found: Sums) -> list[Any]:
+def row(found: ArrayStatistics) -> list[Any]:
     """The values for `COLUMNS`, as Python numbers."""
     found = jax.tree.map(to_host, found)
     size = max(float(found.size), 1)

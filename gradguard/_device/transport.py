@@ -17,7 +17,7 @@ from .._jax import pmap
 from .._jax.arrays import is_key, wrap_key_data
 from .._jax.meshes import remaining_axes, under_mesh
 from .._jax.placement import Placement
-from .._jaxpr.rewrite.local import NotReplayable
+from .._jaxpr.rewrite.side_effects import NotReplayable
 from .callback import call_host
 from .shards import ArrayPiece, ShardAssembler, split_evenly, with_positions
 

@@ -22,15 +22,15 @@ from jax.interpreters import ad, batching, mlir
 
 from .._calls.logging_trace import is_being_logged
 from .._jax import lowering, primitives
-from .._jax.arrays import Keys, is_key, is_traced
-from .._jax.config import lenient
+from .._jax.arrays import KeysAsBits, is_key, is_traced
+from .._jax.config import allow_promotion
 from .._jax.meshes import summed
 from .._jax.placement import Placement, program_placement
 from .._jax.primitives import device_request, on_terms, register_unreduced_rule
 from .._jax.tracing import is_staging, is_tracing_loop
 from .._jaxpr.flat import substituted
 from .._jaxpr.rewrite import keeping
-from .._jaxpr.rewrite.local import PASS_THROUGH, TRIPWIRE
+from .._jaxpr.rewrite.side_effects import PASS_THROUGH, TRIPWIRE
 from .alarm import Alarm, Levels
 from .lowering import cold_branch, hoist, ordering
 
@@ -61,13 +61,13 @@ def is_set(flag: Any) -> bool:
 
 
 def _fire_eagerly(flag: Any, payload: Sequence[Any], alarm: Alarm, levels: Levels) -> None:
-    with jax.core.eval_context(), lenient(), jax.transfer_guard("allow"):
+    with jax.core.eval_context(), allow_promotion(), jax.transfer_guard("allow"):
         payload = list(map(summed, payload))
         data, receive = alarm.prepare(jnp.asarray(flag), payload, levels, Placement(compiled=False))
         receive(lambda: data, 1)
 
 
-def _impl(*args: Any, count: int, alarm: Alarm, keys: Keys, levels: Levels, **_: Any) -> Sequence[Any]:
+def _impl(*args: Any, count: int, alarm: Alarm, keys: KeysAsBits, levels: Levels, **_: Any) -> Sequence[Any]:
     if is_set(args[count]):
         _fire_eagerly(args[count], keys.wrap(args[count + 1 :]), alarm, levels)
     return args[: count + 1]
@@ -121,7 +121,7 @@ ad.primitive_transposes[_tie] = lambda cts, x, flag: [
 ]
 
 
-def bind(values: list[Any], others: list[Any], alarm: Alarm, keys: Keys, levels: Levels) -> list[Any]:
+def bind(values: list[Any], others: list[Any], alarm: Alarm, keys: KeysAsBits, levels: Levels) -> list[Any]:
     """Bind the primitive, and return `values` followed by the flag.
 
     `others` is the flag and then the unwrapped payload.
@@ -152,6 +152,6 @@ def trip(values: Sequence[Any], flag: Any, payload: Sequence[Any], alarm: Alarm)
     else:
         passing = [i for i, x in enumerate(values) if not is_key(x)]
     hoist.enable()
-    keys = Keys(payload)
+    keys = KeysAsBits(payload)
     *passed, flag = bind([values[i] for i in passing], [flag, *keys.unwrap(payload)], alarm, keys, levels=())
     return substituted(values, passing, passed), flag

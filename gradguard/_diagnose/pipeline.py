@@ -10,19 +10,19 @@ from dataclasses import dataclass
 from .._calls.subject import Subject
 from .._check.observer import has_checks
 from .._delivery.deadline import begin_stage
-from .._jaxpr.identify.library_errors import unless_a_library_raises
+from .._jax.equinox_errors import unless_a_library_raises
 from .._replay.float64_run import Float64Run
 from .._replay.replay import Replay
 from .._replay.run import Run
 from .._report import Finding
-from .._report.evidence import Symptom
+from .._report.evidence.nonfinite import Symptom
 from .._report.messages import describe
-from .._source.frames import USER, authorship
+from .._source.files import USER, authorship
 from .checks.clamped import clamped_inputs
 from .checks.failed import failed_checks
 from .fixes.prove import Update, prove
 from .flow import tables
-from .flow.measure import Flow
+from .flow.measure import GradientFlow
 from .nonfinite.culprit import Culprit, locate
 from .nonfinite.library_failures import first_error, nan_behind, signal_of_failure
 from .nonfinite.reproduce import (
@@ -41,12 +41,12 @@ from .scale.cancelled import Cancellation
 from .scale.explain import scale_problems
 from .scale.leaves import LeafGradients
 from .stages import Stage, Stages, by_importance
-from .verification import Explained, explain_verification
+from .verification import ExplainedLeaves, explain_verification
 from .zero.explain import explain_zeros
 
 
 @dataclass(frozen=True)
-class Options:
+class DiagnosisOptions:
     """What a diagnosis looks for besides NaN, inf and failed checks.
 
     Attributes:
@@ -57,7 +57,7 @@ class Options:
         tables: Add the tables of `gg.gradient_flow`.
         float16: Judge all values as if they were float16.
         frozen: From a leaf's name, whether it is meant to get no gradient.
-        measured: Returns the step's `Flow`, for a caller that needs it too and so measures it itself.
+        measured: Returns the step's `GradientFlow`, for a caller that needs it too and so measures it itself.
         is_known: Whether a fault has been reported before, and so isn't worth proving a fix for.
         on_located: Called with a new fault as soon as its line is known, before a fix is looked for.
     """
@@ -69,12 +69,12 @@ class Options:
     tables: bool = False
     float16: bool = False
     frozen: Callable[[str], bool] = lambda name: False
-    measured: Callable[[], Flow] | None = None
+    measured: Callable[[], GradientFlow] | None = None
     is_known: Callable[[Finding], bool] = lambda finding: False
     on_located: Callable[[Finding], None] = lambda finding: None
 
 
-def run_stages(subject: Subject, stages: Stages, options: Options, seen: Symptom | None = None) -> None:
+def run_stages(subject: Subject, stages: Stages, options: DiagnosisOptions, seen: Symptom | None = None) -> None:
     """Run every stage that applies. It raises only if time is up, or if the step can't be replayed at all.
 
     Args:
@@ -93,7 +93,7 @@ def run_stages(subject: Subject, stages: Stages, options: Options, seen: Symptom
             run = _faulty_run(subject, stages, seen, options.eager)
         if run is None:
             return _explain_error(subject, stages, options)
-        verified = Explained()
+        verified = ExplainedLeaves()
         if run.bad:
             _explain_nonfinite(run, stages, options, seen)
         elif options.verify:
@@ -127,7 +127,7 @@ def _faulty_run(subject: Subject, stages: Stages, seen: Symptom | None, eager: b
     return run
 
 
-def _explain_error(subject: Subject, stages: Stages, options: Options) -> None:
+def _explain_error(subject: Subject, stages: Stages, options: DiagnosisOptions) -> None:
     """Diagnose a step in which a library raises an error, and look for a NaN that made it do so."""
     gave_up, behind = first_error(subject), None
     stages.finite_is_known = True
@@ -140,7 +140,7 @@ def _explain_error(subject: Subject, stages: Stages, options: Options) -> None:
         _find_root_and_fix(run, culprit, update, stages, options, seen=None)
 
 
-def _explain_nonfinite(run: Run, stages: Stages, options: Options, seen: Symptom | None) -> None:
+def _explain_nonfinite(run: Run, stages: Stages, options: DiagnosisOptions, seen: Symptom | None) -> None:
     culprit = None
     with stages.attempt(Stage.LOCATING):
         culprit = locate(run)
@@ -156,7 +156,7 @@ def _explain_nonfinite(run: Run, stages: Stages, options: Options, seen: Symptom
 
 
 def _find_root_and_fix(
-    run: Run, culprit: Culprit, update: Update, stages: Stages, options: Options, seen: Symptom | None
+    run: Run, culprit: Culprit, update: Update, stages: Stages, options: DiagnosisOptions, seen: Symptom | None
 ) -> None:
     """For a fault that has been located: find the gradients that it spoils, its root cause, and a fix."""
     subject = run.replay.subject
@@ -189,7 +189,7 @@ def _find_root_and_fix(
         prove(run, culprit, float64_run, update, stages.add)
 
 
-def _add_tables(run: Run, flow: Flow, stages: Stages, in_full: bool) -> RoundingErrors | None:
+def _add_tables(run: Run, flow: GradientFlow, stages: Stages, in_full: bool) -> RoundingErrors | None:
     """Add the charts and, if `in_full`, the tables. Returns the rounding errors that were measured for those."""
     subject, report, errors = run.replay.subject, stages.report, None
     if in_full and not run.bad:
@@ -206,13 +206,17 @@ def _add_tables(run: Run, flow: Flow, stages: Stages, in_full: bool) -> Rounding
     return errors
 
 
-def _explain_flow(run: Run, stages: Stages, options: Options, verified: Explained) -> None:
+def _explain_flow(run: Run, stages: Stages, options: DiagnosisOptions, verified: ExplainedLeaves) -> None:
     """Look for zero, vanishing and exploding gradients. `verified` has the leaves that are explained already."""
     subject, report, flow = run.replay.subject, stages.report, None
     with stages.attempt(Stage.MEASURING):
         if not run.replay.gradient:
             run = Run(Replay(subject, gradient=True))
-        flow = options.measured() if options.measured else Flow(subject.traced, subject.wrt, detailed=options.tables)
+        flow = (
+            options.measured()
+            if options.measured
+            else GradientFlow(subject.traced, subject.wrt, detailed=options.tables)
+        )
     errors = _add_tables(run, flow, stages, in_full=options.tables) if flow else None
     if run.bad:
         return
@@ -226,7 +230,7 @@ def _explain_flow(run: Run, stages: Stages, options: Options, verified: Explaine
     if flow:
         with stages.attempt(Stage.ZERO):
             for zero in explain_zeros(run, flow, frozen, cancellation.stays_flat):
-                if not verified.bent >= set(zero.leaves):
+                if not verified.wrong_slope >= set(zero.leaves):
                     stages.add(zero)
                 explained.update(zero.leaves)
         with stages.attempt(Stage.SCALE):

@@ -5,9 +5,9 @@ from typing import Any
 
 from .._jaxpr.graph import Graph, Node
 from .._jaxpr.identify.libraries import library_frames
-from .._jaxpr.rewrite.local import SHARD_SCOPE
+from .._jaxpr.rewrite.one_device import SHARD_SCOPE
 from .._jaxpr.sites import Site
-from .._report.evidence import Place
+from .._report.evidence.place import Place
 
 
 def place_of(site: Site, **position: Any) -> Place:

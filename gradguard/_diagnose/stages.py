@@ -6,12 +6,15 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 
 from .._delivery.deadline import OutOfTime, begin_stage
-from .._jaxpr.devices import host_device, is_out_of_memory, kernel_missing_on_cpu
-from .._jaxpr.rewrite.local import NotReplayable
+from .._jax.runtime_errors import is_out_of_memory, kernel_missing_on_cpu
+from .._jaxpr.devices import host_device
+from .._jaxpr.rewrite.side_effects import NotReplayable
 from .._replay.bounded import Runaway
 from .._report import Finding, Report
-from .._report.evidence import Evidence, NonFinite, NotLocated, SeenNonFinite, Symptom, Unfinished
-from .._report.kinds import Severity, Word
+from .._report.enums import Severity, TextEnum
+from .._report.evidence.nonfinite import NonFinite, Symptom
+from .._report.evidence.place import Evidence
+from .._report.evidence.unlocated import NotLocated, SeenNonFinite, Unfinished
 from .._report.messages import describe, evidence_of
 from .._settings import raises_own_failures
 from .nonfinite.reproduce import NotReproduced
@@ -19,7 +22,7 @@ from .nonfinite.reproduce import NotReproduced
 log = logging.getLogger("gradguard")
 
 
-class Stage(Word):
+class Stage(TextEnum):
     """What a diagnosis is doing, in the words of the progress line and of the finding for an unfinished stage."""
 
     COMPARING = "comparing this step with earlier ones"

@@ -6,9 +6,9 @@ XLA's code for a CPU flushes subnormal numbers to zero, and its code for a GPU k
 
 import jax.numpy as jnp
 
-from .._jaxpr.rewrite.local import NotReplayable
+from .._jaxpr.rewrite.side_effects import NotReplayable
 from .._report import Report
-from .._report.evidence import Made, NonFinite
+from .._report.evidence.nonfinite import MadeByOperation, NonFinite
 from .._report.evidence.roots import RootReason
 from .._report.messages import evidence_of
 
@@ -38,6 +38,6 @@ def _depends_on_flushing(evidence: NonFinite) -> bool:
         info = jnp.finfo(root.dtype)
         return root.exact is None or abs(root.exact) > float(info.smallest_subnormal) / 2
     # An argument can be subnormal already.
-    operands = made.operands.values if isinstance(made, Made) and made.operands else ()
+    operands = made.operands.values if isinstance(made, MadeByOperation) and made.operands else ()
     info = jnp.finfo(jnp.float32)
     return any(float(info.smallest_subnormal) <= abs(value) < float(info.tiny) for value in operands)

@@ -9,20 +9,22 @@ import numpy as np
 
 from .._calls.subject import Subject
 from .._jaxpr.finiteness import to_host
-from .._jaxpr.rewrite.local import is_sharded_by_hand
+from .._jaxpr.rewrite.one_device import is_sharded_by_hand
 from .._replay.meshes import OffTheMesh, unsharded
 from .._replay.run import Run
 from .._replay.unsharded import with_axis_names
-from .._report.evidence import Chaos, NotConfirmed, WrongGradient
-from .._report.evidence.wrong import DroppedIndex, Tie
-from .._verify import Accuracy, Code, Verification, accuracy_without_jit, verify_gradients
+from .._report.evidence.misleading import Chaos
+from .._report.evidence.verify import VerdictCode
+from .._report.evidence.wrong import DroppedIndex, NotConfirmed, Tie, WrongGradient
+from .._verify.result import Accuracy, Verification
+from .._verify.verdicts import accuracy_without_jit, verify_gradients
 from .misleading import misleading_gradients
 from .precision.blame import explain_inaccuracy
 from .stages import Stage, Stages
 from .wrong.blame import wrong_gradients
 
 
-class Explained(NamedTuple):
+class ExplainedLeaves(NamedTuple):
     """Leaves whose gradient already has a finding, so that later stages need not report its size.
 
     Attributes:
@@ -31,10 +33,10 @@ class Explained(NamedTuple):
     """
 
     meaningless: Set[str] = frozenset()
-    bent: Set[str] = frozenset()
+    wrong_slope: Set[str] = frozenset()
 
 
-def explain_verification(run: Run, stages: Stages) -> Explained:
+def explain_verification(run: Run, stages: Stages) -> ExplainedLeaves:
     """Verify the gradient of a run whose numbers are finite, and add what is found to the report.
 
     The user may or may not compile this loss, and XLA skips some roundings. So the gradient is judged as `jit` gives
@@ -47,17 +49,17 @@ def explain_verification(run: Run, stages: Stages) -> Explained:
         is_on_a_mesh = subject.manual_axes or is_sharded_by_hand(subject.traced.jaxpr)
         loss = unsharded(subject, gradients) if is_on_a_mesh else OffTheMesh(subject, gradients, {})
     if loss is None:
-        return Explained()
+        return ExplainedLeaves()
     return with_axis_names(loss.axes, lambda: _judge(run, loss.subject, loss.gradients, stages))
 
 
-def _judge(run: Run, subject: Subject, gradients: list[Any], stages: Stages) -> Explained:
+def _judge(run: Run, subject: Subject, gradients: list[Any], stages: Stages) -> ExplainedLeaves:
     """`subject` and `gradients` are those of the compiled `run`, in a form that needs no mesh."""
     verified = None
     with stages.attempt(Stage.VERIFYING):
         verified = verify_gradients(subject.traced, subject.wrt, gradients)
     if verified is None:
-        return Explained()
+        return ExplainedLeaves()
     result, accuracy = verified
 
     # In a chaotic function, rounding errors grow and finite differences fail. Only the chaos is then reported.
@@ -69,18 +71,18 @@ def _judge(run: Run, subject: Subject, gradients: list[Any], stages: Stages) -> 
     spoiled, wrong_slope = _spoiled_leaves(subject, accuracy), set[str]()
     if result:
         with stages.attempt(Stage.VERIFYING):
-            spoiled = [name for name in spoiled if result.leaves[name].code == Code.INACCURATE]
+            spoiled = [name for name in spoiled if result.leaves[name].code == VerdictCode.INACCURATE]
             # Rounding and chaos get findings of their own, so the search for a wrong formula leaves their leaves out.
-            codes = dict.fromkeys(spoiled, Code.RIGHT) | dict.fromkeys(chaotic, Code.CHAOS)
+            codes = dict.fromkeys(spoiled, VerdictCode.RIGHT) | dict.fromkeys(chaotic, VerdictCode.CHAOS)
             wrong_slope = _explain_formula(subject, _with_codes(result, codes), chaotic, stages)
-            if not spoiled and not chaotic and result.code < Code.NO_VALUE:
+            if not spoiled and not chaotic and result.code < VerdictCode.NO_VALUE:
                 accuracy = accuracy_without_jit(subject.traced, subject.wrt, gradients, accuracy)
                 if spoiled := _spoiled_leaves(subject, accuracy):
                     run = Run(run.replay, compiled=False)
                     run.drop_tape()
     if spoiled := [name for name in spoiled if name not in chaotic]:
         explain_inaccuracy(run, accuracy, spoiled, stages)
-    return Explained(chaotic.union(spoiled), wrong_slope)
+    return ExplainedLeaves(chaotic.union(spoiled), wrong_slope)
 
 
 def _spoiled_leaves(subject: Subject, accuracy: Accuracy) -> list[str]:
@@ -100,10 +102,10 @@ def _explain_formula(subject: Subject, result: Verification, chaotic: set[str], 
     return wrong_slope
 
 
-def _with_codes(result: Verification, codes: Mapping[str, Code]) -> Verification:
+def _with_codes(result: Verification, codes: Mapping[str, VerdictCode]) -> Verification:
     """The result, with other verdicts for some leaves."""
     leaves = {}
     for name, leaf in result.leaves.items():
         leaves[name] = dataclasses.replace(leaf, code=np.int32(int(codes.get(name, leaf.code))))
     code = max(leaf.code for leaf in leaves.values())
-    return dataclasses.replace(result, leaves=leaves, code=code, ok=code == Code.RIGHT)
+    return dataclasses.replace(result, leaves=leaves, code=code, ok=code == VerdictCode.RIGHT)

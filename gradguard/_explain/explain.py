@@ -12,8 +12,8 @@ from .._calls.wrapping import wraps
 from .._checked.checked import watched_outputs
 from .._checked.nnx_state import watched_state
 from .._checked.selection import Selection, Selector
-from .._diagnose.pipeline import Options
-from .._diagnose.reports import explained, loss_subject
+from .._diagnose.entry_points import explain_subject, loss_subject
+from .._diagnose.pipeline import DiagnosisOptions
 from .._report import Report
 
 
@@ -62,10 +62,14 @@ def explain(
         if argnums is not None:
             subject = loss_subject(fun, argnums, has_aux, args, kwargs)
             is_frozen = selector.among(lambda: subject.leaves)
-            return explained(subject, Options(eager=True, flow=True, verify=verify, float16=float16, frozen=is_frozen))
+            return explain_subject(
+                subject, DiagnosisOptions(eager=True, flow=True, verify=verify, float16=float16, frozen=is_frozen)
+            )
         traced = Call(fun, args, kwargs).noting_changes().trace_to_diagnose()
         watched = watched_outputs(traced.layout, [var.aval for var in traced.jaxpr.outvars]) | watched_state(traced)
-        return explained(Subject(traced, watched, mesh=jax.sharding.get_abstract_mesh()), Options(eager=True))
+        return explain_subject(
+            Subject(traced, watched, mesh=jax.sharding.get_abstract_mesh()), DiagnosisOptions(eager=True)
+        )
 
     return explain_fun
 
@@ -101,6 +105,6 @@ def gradient_flow(
     def flow_fun(*args: Any, **kwargs: Any) -> Report:
         subject = loss_subject(fun, argnums, has_aux, args, kwargs)
         is_frozen = selector.among(lambda: subject.leaves)
-        return explained(subject, Options(eager=True, flow=True, tables=True, frozen=is_frozen))
+        return explain_subject(subject, DiagnosisOptions(eager=True, flow=True, tables=True, frozen=is_frozen))
 
     return flow_fun

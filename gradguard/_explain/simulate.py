@@ -8,10 +8,10 @@ from jax.typing import DTypeLike
 
 from .._calls.derivative import Argnums, check_function
 from .._calls.wrapping import wraps
-from .._diagnose.pipeline import Options
+from .._diagnose.entry_points import explain_subject, loss_subject
+from .._diagnose.pipeline import DiagnosisOptions
 from .._diagnose.precision.arithmetic import TENSOR_FLOAT, Format
 from .._diagnose.precision.simulate import Simulation
-from .._diagnose.reports import explained, loss_subject
 from .._jax import pmap
 from .._jaxpr.sites import all_sites
 from .._report import Report
@@ -64,12 +64,12 @@ def simulate_precision(
     """
     check_function(fun, argnums)
     narrow = _format_named(dtype)
-    options = Options(simulate=Simulation(narrow, products_only or narrow is TENSOR_FLOAT))
+    options = DiagnosisOptions(simulate=Simulation(narrow, products_only or narrow is TENSOR_FLOAT))
 
     @wraps(fun)
     def simulate_fun(*args: Any, **kwargs: Any) -> Report:
         subject = loss_subject(fun, argnums, has_aux, args, kwargs)
         pmap.refuse("simulate_precision", (site.name for site in all_sites(subject.traced.jaxpr)))
-        return explained(subject, options)
+        return explain_subject(subject, options)
 
     return simulate_fun

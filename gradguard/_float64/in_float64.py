@@ -11,7 +11,7 @@ from .._calls.derivative import check_function
 from .._calls.wrapping import wraps
 from .._check.observer import has_checks, repeat_checks
 from .._jax import pmap
-from .._jax.retracing import float64_context
+from .._jax.patches.cache_keys import float64_context
 from .._jaxpr.sites import all_sites, binders
 from .primitive import call_in_float64, computed_in_float64, refuse_lost_checks, run_in_float64, with_jax_calls_sealed
 

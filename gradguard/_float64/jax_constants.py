@@ -17,13 +17,13 @@ import numpy as np
 from jax.extend import core
 
 from .._jax.arrays import is_inexact
-from .._jax.config import enable_x64, lenient
-from .._jax.equations import opened
+from .._jax.config import allow_promotion, enable_x64
+from .._jax.equations import jaxpr_and_consts
+from .._jax.source_files import is_jax
 from .._jaxpr.compile.constants import as_written
 from .._jaxpr.identify.functions import stack
-from .._jaxpr.identify.jax_calls import Original, original_of
+from .._jaxpr.identify.jax_calls import OriginalFunction, original_of
 from .._jaxpr.sites import CUSTOM, Site, all_sites
-from .._source import frames
 
 Scalar = tuple[str, float]  # a constant operand: the name of its primitive, and its value
 
@@ -54,7 +54,7 @@ def mathematical_constant(site: Site, atom: Any) -> float | None:
         return None
     # `jnp.log10` and `jnp.deg2rad` are a product that leaves no frame. In 16 bits, too many factors would look alike.
     is_factor = site.name == "mul" and dtype == np.float32 and not is_eps
-    is_jaxs = any(frames.is_jax(f.file) and (f.is_from("scipy") or f.is_from("nn")) for f in stack(site))
+    is_jaxs = any(is_jax(f.file) and (f.is_from("scipy") or f.is_from("nn")) for f in stack(site))
     return math.copysign(number, scalar[1]) if is_factor or is_jaxs else None
 
 
@@ -76,7 +76,7 @@ def wide_scalars(eqn: core.JaxprEqn) -> dict[Scalar, float]:
 
 
 @functools.lru_cache(maxsize=256)
-def _paired(original: Original, avals: tuple[Any, ...]) -> dict[Scalar, float]:
+def _paired(original: OriginalFunction, avals: tuple[Any, ...]) -> dict[Scalar, float]:
     wide_avals = [a.update(dtype=np.promote_types(a.dtype, np.float64)) if is_inexact(a) else a for a in avals]
     narrow, wide = _scalars_of_slope(original, avals, x64=False), _scalars_of_slope(original, wide_avals, x64=True)
     if [name for name, _ in narrow] != [name for name, _ in wide]:
@@ -86,7 +86,7 @@ def _paired(original: Original, avals: tuple[Any, ...]) -> dict[Scalar, float]:
     return {scalar: value for scalar, (_, value) in pairs if meanings[scalar] == 1 and value != scalar[1]}
 
 
-def _scalars_of_slope(fun: Original, avals: Sequence[Any], x64: bool) -> list[Scalar]:
+def _scalars_of_slope(fun: OriginalFunction, avals: Sequence[Any], x64: bool) -> list[Scalar]:
     def slope(position: int, *args: Any) -> Any:
         def restricted(x: Any) -> list[Any]:
             return fun(*args[:position], x, *args[position + 1 :])
@@ -96,8 +96,8 @@ def _scalars_of_slope(fun: Original, avals: Sequence[Any], x64: bool) -> list[Sc
     scalars = []
     for position in [i for i, aval in enumerate(avals) if is_inexact(aval)]:
         try:
-            with enable_x64(x64), lenient(), jax.disable_jit(False):
-                jaxpr, _ = opened(jax.make_jaxpr(functools.partial(slope, position))(*avals))
+            with enable_x64(x64), allow_promotion(), jax.disable_jit(False):
+                jaxpr, _ = jaxpr_and_consts(jax.make_jaxpr(functools.partial(slope, position))(*avals))
         except (NotImplementedError, TypeError, ValueError):  # it has no derivative in this argument
             continue
         # A custom call stays whole under differentiation, and is traced again by itself.

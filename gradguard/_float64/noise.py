@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .stepwise import fused
+from .stepwise import always_jit
 from .widen import wide
 
 # The norm of a longer array is known from its sketch to about 2%.
-FINGERPRINT_SIZE = 1024
+SKETCH_SIZE = 1024
 
 _STRIDE = np.uint64(0x9E3779B97F4A7C15)
 
@@ -40,8 +40,8 @@ def signed(seed: Any, stream: Any, shape: tuple[int, ...]) -> jax.Array:
     return centred + jnp.where(centred < 0, -0.5, 0.5)
 
 
-@fused
-def fingerprint(x: Any) -> jax.Array:
+@always_jit
+def sketch(x: Any) -> jax.Array:
     """A count sketch of `x`: a short 64-bit vector that is linear in `x`, and has about its norm.
 
     The entries get random signs and are summed into a fixed number of bins. So two gradients of a large model can be
@@ -50,9 +50,9 @@ def fingerprint(x: Any) -> jax.Array:
     x = jnp.ravel(wide(x))
     if jnp.iscomplexobj(x):
         x = jnp.concatenate([x.real, x.imag])
-    if x.size <= FINGERPRINT_SIZE:
+    if x.size <= SKETCH_SIZE:
         return x
     x = jnp.where(uniform(0, 0, x.shape) < 0.5, x, -x)
-    whole = x.size - x.size % FINGERPRINT_SIZE
-    rest = jnp.pad(x[whole:], (0, FINGERPRINT_SIZE - x.size + whole))
-    return x[:whole].reshape(-1, FINGERPRINT_SIZE).sum(axis=0) + rest
+    whole = x.size - x.size % SKETCH_SIZE
+    rest = jnp.pad(x[whole:], (0, SKETCH_SIZE - x.size + whole))
+    return x[:whole].reshape(-1, SKETCH_SIZE).sum(axis=0) + rest

@@ -28,16 +28,18 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from .._jax.arrays import is_inexact
-from .._jax.config import enable_x64, is_x64, lenient
-from .._jax.equations import opened, with_params
+from .._jax.config import allow_promotion, enable_x64, is_x64
+from .._jax.equations import jaxpr_and_consts, jaxpr_of_equation, with_params
+from .._jax.primitives import leave_body_to_lowering
 from .._jaxpr.compile.executables import shared_jit
 from .._jaxpr.flat import lower, present, pull_back, substituted, with_gaps
 from .._jaxpr.graph import Graph
 from .._jaxpr.identify.jax_calls import FlatFunction, original_of
 from .._jaxpr.interpreter import Interpreter, evaluate
-from .._jaxpr.rewrite.local import TRIPWIRE, on_one_device, quiet_rule
+from .._jaxpr.rewrite.one_device import on_one_device
 from .._jaxpr.rewrite.paired import paired
-from .._jaxpr.sites import GATES, all_sites, binders, bodies
+from .._jaxpr.rewrite.side_effects import TRIPWIRE, quiet_rule
+from .._jaxpr.sites import HOOK_PRIMITIVES, all_sites, binders, bodies
 from .widen import FLOAT64_CALL, wide_call
 
 _call = core.Primitive(FLOAT64_CALL)
@@ -64,7 +66,7 @@ def run_in_float64(fun: Callable[..., Sequence[Any]], *args: Any, exact_constant
 
 def computed_in_float64(jaxpr: core.Jaxpr, values: Sequence[Any]) -> list[Any]:
     """Evaluate a jaxpr on arrays at once, and leave its results in 64 bits."""
-    with enable_x64(True), lenient():
+    with enable_x64(True), allow_promotion():
         return wide_call(values, jaxpr, exact_constants=True)
 
 
@@ -82,14 +84,14 @@ def with_x64(fun: Callable[..., Any], shapes: Any) -> Callable[..., Any]:
     @jax.jit
     def call(*values: Any) -> Any:
         zeros = jax.make_jaxpr(lambda *_: [jnp.zeros(leaf.shape, leaf.dtype) for leaf in leaves])(*values)
-        return tree.unflatten(_bind(lax.stop_gradient(values), opened(zeros)[0], opaque=opaque))
+        return tree.unflatten(_bind(lax.stop_gradient(values), jaxpr_and_consts(zeros)[0], opaque=opaque))
 
     return call
 
 
 def _run(fun: FlatFunction, *args: Any, exact_constants: bool, retrace: bool) -> list[Any]:
     """With `retrace`, `fun` is traced again in 64 bits. It must then be JAX's own, or a transformation of one."""
-    jaxpr, consts = opened(jax.make_jaxpr(fun)(*args))
+    jaxpr, consts = jaxpr_and_consts(jax.make_jaxpr(fun)(*args))
     jaxpr = jaxpr.replace(constvars=[], invars=binders(jaxpr))
     if exact_constants:
         refuse_lost_checks(jaxpr)  # checks inside a custom rule appear only once it has been differentiated
@@ -102,10 +104,12 @@ def refuse_lost_checks(jaxpr: core.Jaxpr) -> None:
     """Raise a TypeError for a check that would be dropped, since nothing in a 64-bit call can reach Python."""
     for site in all_sites(jaxpr):
         alarm = site.eqn.params["alarm"] if site.name == TRIPWIRE else None
-        if alarm and alarm.message is not None and not alarm.is_repeated:
+        if alarm and alarm.message is not None and not alarm.is_checked_outside:
             raise TypeError("in_float64 can't keep a gg.check that is in a custom function or its rule. Move it out.")
-        is_gate = site.name in GATES and site.eqn.params["hooks"].reports_faults
-        if (alarm and alarm.series and not alarm.screen) or (is_gate and not site.eqn.params["hooks"].screen):
+        is_gate = site.name in HOOK_PRIMITIVES and site.eqn.params["hooks"].reports_faults
+        if (alarm and alarm.series and not alarm.fault_filter) or (
+            is_gate and not site.eqn.params["hooks"].fault_filter
+        ):
             raise TypeError("in_float64 can't hold a checked function. Put gg.checked around it instead.")
 
 
@@ -122,12 +126,7 @@ def with_jax_calls_sealed(
         fun = original_of(eqn) if is_sealed(eqn) else None
         if fun is None or fun.is_differentiated:
             return None if bodies(eqn) else eqn
-        inputs: list[Any] = [core.Var(atom.aval) for atom in eqn.invars]
-        info = jaxpr.debug_info.with_unknown_names()
-        own = [eqn.replace(invars=inputs)]
-        alone = jaxpr.replace(
-            constvars=[], invars=inputs, outvars=eqn.outvars, eqns=own, effects=eqn.effects, debug_info=info
-        )
+        alone = jaxpr_of_equation(eqn, like=jaxpr)
         params = _DEFAULTS | {"jaxpr": alone, "exact_constants": True, "in_any_dtype": fun}
         return eqn.replace(primitive=_call, params=params)
 
@@ -226,7 +225,7 @@ def _lower(ctx: Any, *args: Any, jaxpr: core.Jaxpr, **params: Any) -> Any:
     else:
         program = Interpreter(jaxpr, lambda site: None)
     own_x64 = is_x64()
-    with enable_x64(True), lenient():
+    with enable_x64(True), allow_promotion():
         return mlir.lower_fun(narrowed, multiple_results=True)(ctx, *args)
 
 
@@ -238,14 +237,9 @@ def _abstract_eval(*avals: Any, jaxpr: core.Jaxpr, **params: Any) -> tuple[list[
     return results, {effect for effect in jaxpr.effects if hasattr(effect, "name")}
 
 
-def _is_high(*avals: Any, **params: Any) -> bool:
-    """JAX needn't open the call to replace the high-level primitives in it, since `_lower` does that."""
-    return False
-
-
 _call.def_impl(lambda *args, **params: shared_jit(functools.partial(_call.bind, **params))(*args))
 _call.def_effectful_abstract_eval(_abstract_eval)
-_call.is_high = _is_high
+leave_body_to_lowering(_call)
 mlir.register_lowering(_call, _lower, cacheable=False)
 ad.primitive_jvps[_call] = _jvp
 batching.fancy_primitive_batchers[_call] = _batch

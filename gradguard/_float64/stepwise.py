@@ -24,7 +24,7 @@ MAX_COMPILED_INPUTS = 1 << 22  # entries; compiled whole, each takes about 70 by
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def fused(fun: _Function) -> _Function:
+def always_jit(fun: _Function) -> _Function:
     """`jax.jit`, even under `jax.disable_jit`. Pass large arrays as arguments, or they are compiled in."""
     jitted = jax.jit(fun)
 

@@ -15,13 +15,14 @@ from jax import lax
 from jax.extend import core
 
 from .._jax.arrays import is_inexact
-from .._jax.config import enable_x64, lenient
-from .._jax.equations import bind, is_closed, is_high, is_jaxpr, opened
+from .._jax.config import allow_promotion, enable_x64
+from .._jax.equations import bind, is_closed, is_high, is_jaxpr, jaxpr_and_consts
+from .._jax.kernel_names import KERNELS
 from .._jaxpr.compile.constants import as_written, is_lost
+from .._jaxpr.devices import TF32_EPS
 from .._jaxpr.flat import lower
-from .._jaxpr.identify.jax_calls import FlatFunction, Original, original_of
+from .._jaxpr.identify.jax_calls import FlatFunction, OriginalFunction, original_of
 from .._jaxpr.identify.kernels import (
-    KERNELS,
     ORDINARY,
     foreign_body,
     is_foreign,
@@ -30,7 +31,7 @@ from .._jaxpr.identify.kernels import (
     try_tracing,
 )
 from .._jaxpr.interpreter import Interpreter
-from .._jaxpr.rewrite.local import PASS_THROUGH, quiet_rule
+from .._jaxpr.rewrite.side_effects import PASS_THROUGH, quiet_rule
 from .._jaxpr.sites import PRODUCTS, Site, all_sites, binders, bodies
 from .._report import Frame
 from .jax_constants import Scalar, mathematical_constant, scalar_of, wide_scalars
@@ -42,7 +43,6 @@ _BITCAST = "bitcast_convert_type"
 NARROW = KERNELS | {_BITCAST, "random_gamma"}
 # A 32-bit algorithm is this close to the true value, wherever it holds at all.
 _AGREEMENT = 1e-4
-_TF32_EPS = 2.0**-10  # TensorFloat-32 keeps 10 bits of a float32's mantissa
 _DTYPE_PARAMS = ("dtype", "new_dtype", "out_dtype", "preferred_element_type")
 
 
@@ -59,7 +59,7 @@ def wide(value: Any) -> Any:
 
 
 def _wide_jaxpr(closed: Any) -> Any:
-    jaxpr, consts = opened(closed)
+    jaxpr, consts = jaxpr_and_consts(closed)
     shapes = [jax.ShapeDtypeStruct(var.aval.shape, wide_dtype(var.aval.dtype)) for var in jaxpr.invars]
     traced = jax.make_jaxpr(lambda *args: widened(jaxpr)(*consts, *args))(*shapes)
     return traced if is_closed(closed) else traced.jaxpr
@@ -107,7 +107,7 @@ def _fails_in_64_bits(site: Site) -> bool:
         return False
     own_shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
     wide_shapes = [jax.ShapeDtypeStruct(aval.shape, wide_dtype(aval.dtype)) for aval in avals]
-    with enable_x64(True), lenient():
+    with enable_x64(True), allow_promotion():
         # A failure is put down to the dtype only if the same trial passes in the primitive's own. A collective, for
         # one, fails both, since it is taken out of its mesh.
         own = try_tracing(lambda *args: bind(eqn, args), own_shapes)
@@ -128,12 +128,12 @@ def narrow_precision(site: Site, moving: Sequence[bool]) -> float:
     avals: list[Any] = [var.aval for var in [*operands, *site.eqn.outvars]]
     steps = [float(jnp.finfo(aval.dtype).eps) for aval in avals if is_inexact(aval)]
     if site.eqn.params.get("cudnn_allow_tf32"):
-        steps.append(_TF32_EPS)
+        steps.append(TF32_EPS)
     return max(steps, default=0.0)
 
 
 def _holds_arrays(param: Any) -> bool:
-    return is_jaxpr(param) and any(var.aval.shape for var in opened(param)[0].invars)
+    return is_jaxpr(param) and any(var.aval.shape for var in jaxpr_and_consts(param)[0].invars)
 
 
 def _bind_wide(eqn: Any, args: Sequence[Any]) -> list[Any]:
@@ -203,7 +203,7 @@ def _in_64_bits(interpreter: Interpreter, site: Site, args: list[Any]) -> list[A
     return _checked_by(original, site, args, outs) if original and original.values == 1 else outs
 
 
-def _checked_by(original: Original, site: Site, args: list[Any], outs: list[Any]) -> list[Any]:
+def _checked_by(original: OriginalFunction, site: Site, args: list[Any], outs: list[Any]) -> list[Any]:
     """The results of a call of one of JAX's functions that has already been differentiated.
 
     Such a call returns the function's values, and what the backward pass needs. The values come from `original`, traced

@@ -61,7 +61,7 @@ def wrap_key_data(bits: Any, dtype: Any) -> jax.Array:
     return jax.random.wrap_key_data(bits, impl=dtype._impl)
 
 
-class Keys:
+class KeysAsBits:
     """Turns the random keys among some values into their bits, and back.
 
     JAX's key reuse checker assumes that an unknown primitive uses up each key that it gets. So gradguard's primitives

@@ -43,7 +43,7 @@ class TracingSettings(NamedTuple):
 
 
 @contextlib.contextmanager
-def lenient() -> Iterator[None]:
+def allow_promotion() -> Iterator[None]:
     """Allow implicit dtype and rank promotion. A user's strict rules aren't meant for gradguard's own arithmetic."""
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         yield

@@ -10,9 +10,9 @@ from jax.extend import core, linear_util
 
 from . import hijax
 from .debug_info import is_jitted_body, is_recomputation, place_in
-from .equations import opened, primitive_name
+from .equations import jaxpr_and_consts, primitive_name
 from .source_files import JAX_FOLDER
-from .tracebacks import boundary
+from .tracebacks import call_with_own_lines
 
 _RULES = ("bwd", "fwd_jaxpr_thunk", "jvp_jaxpr_fun")
 
@@ -25,7 +25,7 @@ def custom_name(eqn: core.JaxprEqn) -> str:
 def _function_info(eqn: core.JaxprEqn) -> Any:
     """JAX's `DebugInfo` for the function behind a custom call."""
     op = hijax.operation(eqn)
-    return opened(eqn.params["call_jaxpr"])[0].debug_info if op is None else hijax.function_info(op)
+    return jaxpr_and_consts(eqn.params["call_jaxpr"])[0].debug_info if op is None else hijax.function_info(op)
 
 
 def custom_closed_over(eqn: core.JaxprEqn) -> int:
@@ -69,10 +69,12 @@ def rules_with_own_lines(eqn: core.JaxprEqn) -> dict[str, Any]:
     JAX would give them the line that calls the custom function.
     """
     if (op := hijax.operation(eqn)) is not None:
-        return {"_prim": hijax.with_rules_through(op, boundary)}
+        return {"_prim": hijax.with_rules_through(op, call_with_own_lines)}
 
     def located(rule: Any) -> Any:
-        return linear_util.wrap_init(lambda *args: boundary(rule.call_wrapped, *args), debug_info=rule.debug_info)
+        return linear_util.wrap_init(
+            lambda *args: call_with_own_lines(rule.call_wrapped, *args), debug_info=rule.debug_info
+        )
 
     return {name: located(eqn.params[name]) for name in _RULES if name in eqn.params}
 
@@ -91,5 +93,10 @@ def is_hijax_custom_call(eqn: core.JaxprEqn) -> bool:
     """
     if eqn.primitive.name != "eval_jaxpr":
         return hijax.operation(eqn) is not None and primitive_name(eqn) in ("custom_jvp_call", "custom_vjp_call")
-    jaxpr, _ = opened(eqn.params["call_jaxpr"])
+    jaxpr, _ = jaxpr_and_consts(eqn.params["call_jaxpr"])
     return is_jitted_body(jaxpr) and not is_recomputation(jaxpr)
+
+
+def is_missing_forward_rule(eqn: core.JaxprEqn) -> bool:
+    """Whether an equation is what forward mode leaves of a `custom_vjp` function. JAX raises only when it is run."""
+    return eqn.primitive.name == "custom_lin"

@@ -31,10 +31,10 @@ def is_closed(value: Any) -> bool:
 
 def is_high(closed: Any) -> bool:
     """Whether a jaxpr holds high-level (hijax) primitives or types, which JAX replaces before it compiles."""
-    return getattr(opened(closed)[0], "is_high", False)
+    return getattr(jaxpr_and_consts(closed)[0], "is_high", False)
 
 
-def opened(closed: Any) -> tuple[Any, list[Any]]:
+def jaxpr_and_consts(closed: Any) -> tuple[Any, list[Any]]:
     """A jaxpr and the values of its constants. Newer JAX has one class for open and closed jaxprs."""
     return getattr(closed, "jaxpr", closed), list(map(without_wrapper, getattr(closed, "consts", ())))
 
@@ -53,7 +53,7 @@ def literal_value(literal: core.Literal) -> Any:
 @functools.cache
 def _typed_array_class() -> type:
     """What JAX wraps a NumPy array in while it traces. It doesn't export the class."""
-    (literal,) = opened(jax.make_jaxpr(lambda: np.float32(0))())[0].outvars
+    (literal,) = jaxpr_and_consts(jax.make_jaxpr(lambda: np.float32(0))())[0].outvars
     return type(literal.val)
 
 
@@ -129,7 +129,7 @@ def as_call_of(eqn: core.JaxprEqn, fun: Callable[..., Any]) -> core.JaxprEqn:
     avals: list[Any] = [var.aval for var in eqn.invars]
     x64 = is_x64() or any(aval.dtype in (np.float64, np.complex128, np.int64) for aval in avals)
     with enable_x64(x64), settings_of(eqn), jax.disable_jit(False):
-        eqns = opened(jax.make_jaxpr(fun)(*avals))[0].eqns
+        eqns = jaxpr_and_consts(jax.make_jaxpr(fun)(*avals))[0].eqns
     return eqn.replace(primitive=eqns[0].primitive, params=eqns[0].params)
 
 
@@ -176,7 +176,7 @@ def with_params(
         inner = {name: new for name, value in eqn.params.items() if (new := param(value)) is not value}
         return eqn.replace(params={**eqn.params, **changed}) if (changed := inner | changes(eqn)) else eqn
 
-    jaxpr, _ = opened(closed)
+    jaxpr, _ = jaxpr_and_consts(closed)
     eqns = [replace(eqn) or equation(eqn) for eqn in jaxpr.eqns]
     if all(new is old for new, old in zip(eqns, jaxpr.eqns)):
         return closed

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from .equations import literal_value, opened
+from .equations import jaxpr_and_consts, literal_value
 
 # One of these functions of Equinox's is on the stack while `error_if` is traced.
 ERROR_IF_FUNCTIONS = ("branched_error_if_impl", "branched_error_if", "error_if")
@@ -61,7 +61,7 @@ def error_message(cond: core.JaxprEqn, number: int) -> str:
 
 
 def _raising_branch(cond: core.JaxprEqn) -> core.Jaxpr:
-    return opened(cond.params["branches"][1])[0]
+    return jaxpr_and_consts(cond.params["branches"][1])[0]
 
 
 def _raising_callback(cond: core.JaxprEqn) -> core.JaxprEqn | None:

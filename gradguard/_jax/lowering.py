@@ -15,7 +15,6 @@ from jax.interpreters import mlir
 
 from . import pmap
 from .equations import new_jaxpr_eqn
-from .patches.lowering_rules import wrap_rules as wrap_rules
 from .tracebacks import scope_names
 
 

@@ -56,6 +56,12 @@ def register_unreduced_rule(primitive: core.Primitive, rule: Callable[..., Seque
     methods.to_lojax = rule
 
 
+def leave_body_to_lowering(primitive: core.Primitive) -> None:
+    """Stop JAX from opening a primitive's jaxpr to replace the high-level primitives in it. Its lowering rule must."""
+    methods: Any = primitive
+    methods.is_high = lambda *avals, **params: False
+
+
 def on_terms(fun: Callable[[list[Any]], Sequence[Any]], values: Sequence[Any]) -> list[Any]:
     """For such a rule: apply `fun` to the plain arrays behind `values`. Its results must be like its arguments."""
     avals: list[Any] = [jax.typeof(value) for value in values]

@@ -35,11 +35,11 @@ def _begins_jaxpr(code: types.CodeType) -> bool:
 
 
 def own_frames(traceback: Any) -> Iterator[tuple[types.CodeType, int]]:
-    """The `raw_frames` up to the innermost `boundary`.
+    """The `raw_frames` up to the innermost `call_with_own_lines`.
 
     Those beyond it belong to whoever called gradguard.
     """
-    return itertools.takewhile(lambda frame: frame[0] is not boundary.__code__, raw_frames(traceback))
+    return itertools.takewhile(lambda frame: frame[0] is not call_with_own_lines.__code__, raw_frames(traceback))
 
 
 def frame_position(traceback: Any, code: Any, instruction: int) -> tuple[int, int, int, int]:
@@ -70,12 +70,17 @@ def scopes_inside(outer: Any) -> Any:
     return scopes[depth:] if scopes.stack[:depth] == outer.stack else scopes
 
 
+def is_differentiated(names: Collection[str]) -> bool:
+    """Whether `scope_names` are those of an equation that was traced under a derivative, in either mode."""
+    return "jvp(" in names
+
+
 def is_backward_pass(names: Collection[str]) -> bool:
     """Whether `scope_names` are those of a backward pass, and not of a forward value that is computed again there."""
     return "transpose(" in names and RECOMPUTED not in names
 
 
-def provenance(eqn: core.JaxprEqn, traceback: Any) -> contextlib.AbstractContextManager[Any]:
+def traced_like(eqn: core.JaxprEqn, traceback: Any) -> contextlib.AbstractContextManager[Any]:
     """A context in which whatever is traced gets the scopes of `eqn`, and `traceback` unless that is None."""
     return traced_at(traceback, eqn.source_info.name_stack)
 
@@ -90,10 +95,10 @@ def without_lines(jaxpr: core.Jaxpr) -> core.Jaxpr:
     return jaxpr.replace(eqns=[eqn.replace(source_info=source_info_util.new_source_info()) for eqn in jaxpr.eqns])
 
 
-def boundary(fun: Callable[..., Any], *args: Any) -> Any:
+def call_with_own_lines(fun: Callable[..., Any], *args: Any) -> Any:
     """Call `fun` so that what it traces gets its own source lines.
 
-    Inside `provenance` or a derivative rule, it would otherwise get the line that is set there. This function's frame
+    Inside `traced_like` or a derivative rule, it would otherwise get the line that is set there. This function's frame
     also marks where `own_frames` stops reading a traceback.
     """
     cleared: Any = _NoTraceback()

@@ -8,9 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._jax.arrays import is_concrete, is_key, wrap_key_data
-from .._jax.runtime_errors import is_out_of_memory as is_out_of_memory, kernel_missing_on_cpu as kernel_missing_on_cpu
 
 Device = Any  # `jax.Device` is a compiled class, which type checkers don't accept in an annotation
+
+TF32_EPS = 2.0**-10  # TensorFloat-32 keeps 10 bits of a float32's mantissa
+# Unless asked for more precision, an accelerator rounds the float32 operands of a matrix product to this epsilon.
+DEFAULT_PRODUCT_EPS = {"gpu": TF32_EPS, "cuda": TF32_EPS, "rocm": TF32_EPS, "tpu": 2.0**-7}
 
 
 def current_device() -> Device:

@@ -7,7 +7,7 @@ import jax
 from jax.extend import core
 
 from .._jax.arrays import is_inexact
-from .._jax.equations import lowered_jaxpr, opened
+from .._jax.equations import jaxpr_and_consts, lowered_jaxpr
 from .identify.jax_calls import with_calls_kept
 
 
@@ -62,4 +62,4 @@ def pull_back(
 
 def lower(fun: Callable[..., Sequence[Any]], values: Sequence[Any]) -> tuple[core.Jaxpr, list[Any]]:
     """Trace a flat function to a jaxpr of ordinary primitives. Also gives the constants that precede its inputs."""
-    return opened(lowered_jaxpr(lambda *values: list(fun(*values)), values, with_calls_kept))
+    return jaxpr_and_consts(lowered_jaxpr(lambda *values: list(fun(*values)), values, with_calls_kept))

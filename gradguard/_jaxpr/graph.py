@@ -9,7 +9,7 @@ from jax.extend import core
 
 from .._jax.arrays import is_inexact
 from .._jax.equations import literal_value
-from .sites import GATES, LOOPS, MOVES, STEPS, Site, binders, bodies, loop_counts
+from .sites import HOOK_PRIMITIVES, LOOPS, MOVES, STEPS, Site, binders, bodies, loop_counts
 
 
 class Node(NamedTuple):
@@ -80,7 +80,7 @@ class Graph:
         return [read(atom) for atom in jaxpr.outvars]
 
     def _add_site(self, site: Site, ins: list[int]) -> list[int]:
-        if site.name in GATES:
+        if site.name in HOOK_PRIMITIVES:
             return ins[: len(site.eqn.outvars)]
         inner = [] if site.name in self._closed else bodies(site.eqn)
         if not inner:

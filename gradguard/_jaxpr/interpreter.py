@@ -31,7 +31,7 @@ from .._jax.equations import (
     with_params,
 )
 from .._jax.meshes import as_varying, shard_map_axes
-from .._jax.tracebacks import provenance
+from .._jax.tracebacks import traced_like
 from .._source.files import is_builtin, is_framework
 from .devices import current_platform
 from .sites import CUSTOM, REMAT, SEALED, Body, Path, Site, all_sites, binders, bodies, loop_counts
@@ -119,7 +119,7 @@ class Interpreter:
 
         for i, site in enumerate(Site.each(jaxpr, parent, branch)):
             args, rule = [read(atom) for atom in site.eqn.invars], self._rules.get(site.path)
-            with provenance(site.eqn, site.traceback):
+            with traced_like(site.eqn, site.traceback):
                 outs = rule(self, site, args) if rule else self.default(site, args)
             env.update((var, out) for var, out in zip(site.eqn.outvars, outs, strict=True) if var in last_use)
             for var in site.eqn.invars:

@@ -9,9 +9,9 @@ from jax.extend import core
 
 from .._jax.custom_rules import is_hijax_custom_call
 from .._jax.debug_info import definition_of, file_of
-from .._jax.equations import called_jaxpr, opened, primitive_name, scan_counts
+from .._jax.equations import called_jaxpr, jaxpr_and_consts, primitive_name, scan_counts
 from .._jax.source_files import is_jax, is_random
-from .._jax.tracebacks import is_backward_pass, scopes_of
+from .._jax.tracebacks import is_backward_pass, is_differentiated, scopes_of
 from .._report import Frame
 from .._source import cached_lines, frames
 from .._source.files import is_array_function
@@ -20,7 +20,7 @@ from .._source.files import is_array_function
 # (3, 1, 0) is the first equation in the second branch of the fourth.
 Path = tuple[int, ...]
 
-GATES = ("gradguard_enter", "gradguard_leave")  # at the start and the end of a function with `Hooks`
+HOOK_PRIMITIVES = ("gradguard_enter", "gradguard_leave")  # at the start and the end of a function with `Hooks`
 LOOPS = frozenset({"scan", "while"})
 CONTROL = LOOPS | {"cond"}
 CUSTOM = frozenset({"custom_jvp_call", "custom_vjp_call"})
@@ -61,21 +61,21 @@ def bodies(eqn: core.JaxprEqn) -> list[Body]:
     """The sub-programs that an equation runs: a cond's branches; a while's body, then its test; else one or none."""
     name, params, count = primitive_name(eqn), eqn.params, len(eqn.invars)
     if name == "cond":
-        return [Body(*opened(branch), range(1, count)) for branch in params["branches"]]
+        return [Body(*jaxpr_and_consts(branch), range(1, count)) for branch in params["branches"]]
     if name == "while":
         tested, start = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
         return [
-            Body(*opened(params["body_jaxpr"]), range(tested, count)),
-            Body(*opened(params["cond_jaxpr"]), [*range(tested), *range(start, count)]),
+            Body(*jaxpr_and_consts(params["body_jaxpr"]), range(tested, count)),
+            Body(*jaxpr_and_consts(params["cond_jaxpr"]), [*range(tested), *range(start, count)]),
         ]
     if name == "custom_linear_solve":
         lengths = params["const_lengths"]
         start = lengths.matvec + lengths.vecmat
         operands = [*range(start, start + lengths.solve), *range(sum(lengths), count)]
-        return [Body(*opened(params["jaxprs"].solve), operands)]
+        return [Body(*jaxpr_and_consts(params["jaxprs"].solve), operands)]
     if name == "scan" or name in CALLS:
         closed, operands = called_jaxpr(eqn)
-        return [Body(*opened(closed), operands)]
+        return [Body(*jaxpr_and_consts(closed), operands)]
     return []
 
 
@@ -180,6 +180,11 @@ class Site:
     def transforms(self) -> list[str]:
         """The transformations and named scopes around the equation, outermost first: `["jvp(", "my_scope"]`."""
         return (self.parent.transforms if self.parent else []) + scopes_of(self.eqn)
+
+    @property
+    def differentiated(self) -> bool:
+        """Whether this was traced under `jax.grad`, `jax.jvp` or their like."""
+        return is_differentiated(self.transforms)
 
     @property
     def transposed(self) -> bool:

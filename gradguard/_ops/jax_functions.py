@@ -10,15 +10,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .. import _safe as safe
-from .._report.evidence import ZeroReason
+from .._report.evidence.zero import ZeroReason
+from .._safe import elementwise, softmax
 from .operation import Cause, Entries, Measured, Named, Operation, Remedy, Trait
 from .primitives import LOG_DOMAIN, NOT_DEFINITE, SINGULAR_MATRIX, STAY_AWAY, STAY_INSIDE, is_margin
 from .replacements import on_reals, saturating
 
-_SAFE_SQRT = {lax.sqrt_p: on_reals(safe.safe_sqrt)}
-_SAFE_DIV = {lax.div_p: on_reals(safe.safe_divide)}
-_SAFE_LOG = {lax.log_p: on_reals(safe.safe_log)}
+_SAFE_SQRT = {lax.sqrt_p: on_reals(elementwise.safe_sqrt)}
+_SAFE_DIV = {lax.div_p: on_reals(elementwise.safe_divide)}
+_SAFE_LOG = {lax.log_p: on_reals(elementwise.safe_log)}
 _ROOT_AT_ZERO = "the root inside has an infinite slope at 0"
 _NORM_AT_ZERO = "A norm has no slope at the zero vector"
 
@@ -58,9 +58,9 @@ def _softmax(safe_function: Callable[..., jax.Array]) -> Operation:
 
 
 _SINGULAR: Entries = [
-    ([jax.nn.softmax, *_in_jax("softmax")], _softmax(safe.safe_softmax)),
-    ([jax.nn.log_softmax, *_in_jax("log_softmax")], _softmax(safe.safe_log_softmax)),
-    ([jax.nn.logsumexp], _softmax(safe.safe_logsumexp)),
+    ([jax.nn.softmax, *_in_jax("softmax")], _softmax(softmax.safe_softmax)),
+    ([jax.nn.log_softmax, *_in_jax("log_softmax")], _softmax(softmax.safe_log_softmax)),
+    ([jax.nn.logsumexp], _softmax(softmax.safe_logsumexp)),
     (
         [jnp.linalg.norm],
         Operation(
@@ -68,7 +68,7 @@ _SINGULAR: Entries = [
                 Cause(f"{_NORM_AT_ZERO}: {_ROOT_AT_ZERO}", STAY_AWAY, lax.sqrt_p),
                 Cause(_NORM_AT_ZERO, STAY_AWAY, lax.pow_p),
             ],
-            remedy=Remedy("gg.safe_norm", _SAFE_SQRT | {lax.pow_p: on_reals(safe.safe_power)}),
+            remedy=Remedy("gg.safe_norm", _SAFE_SQRT | {lax.pow_p: on_reals(elementwise.safe_power)}),
         ),
     ),
     (

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._report.evidence import ZeroReason
+from .._report.evidence.zero import ZeroReason
 from .._safe import backward, elementwise, linalg, softmax
 from .jax_functions import whatever_the_operand
 from .operation import Cause, Clamp, Entries, Named, Operation, Trait

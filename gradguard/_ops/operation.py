@@ -10,7 +10,8 @@ from jax.extend.core import Primitive
 
 from .._jaxpr.graph import Graph
 from .._jaxpr.sites import Site
-from .._report.evidence import Range, Scalar, ZeroReason
+from .._report.evidence.place import Range, Scalar
+from .._report.evidence.zero import ZeroReason
 
 # Stands in for a primitive, and is called as JAX calls a primitive's rules: `replacement(*operands, **params)`.
 # It may return NotImplemented, to leave the primitive as it is.

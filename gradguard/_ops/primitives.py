@@ -7,9 +7,10 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 
-from .. import _safe as safe
 from .._jaxpr.sites import MOVES, PRODUCTS, STEPS
-from .._report.evidence import Scalar, ZeroReason
+from .._report.evidence.place import Scalar
+from .._report.evidence.zero import ZeroReason
+from .._safe import elementwise
 from . import replacements
 from .operation import Cause, Entries, Measured, Operation, Overflow, Remedy, Trait
 from .qr import qr
@@ -99,10 +100,13 @@ _SINGULAR: Entries = [
             strong_zero=replacements.strong_solve,
         ),
     ),
-    (["acos"], _restricted("It is defined only from -1 to 1", _use(safe.safe_arccos, lax.acos_p))),
-    (["asin"], _restricted("It is defined only from -1 to 1", _use(safe.safe_arcsin, lax.asin_p))),
-    (["atanh"], _restricted("It is finite only strictly between -1 and 1", _use(safe.safe_arctanh, lax.atanh_p))),
-    (["acosh"], _restricted("It is defined only from 1 up", _use(safe.safe_arccosh, lax.acosh_p))),
+    (["acos"], _restricted("It is defined only from -1 to 1", _use(elementwise.safe_arccos, lax.acos_p))),
+    (["asin"], _restricted("It is defined only from -1 to 1", _use(elementwise.safe_arcsin, lax.asin_p))),
+    (
+        ["atanh"],
+        _restricted("It is finite only strictly between -1 and 1", _use(elementwise.safe_arctanh, lax.atanh_p)),
+    ),
+    (["acosh"], _restricted("It is defined only from 1 up", _use(elementwise.safe_arccosh, lax.acosh_p))),
     (["erf_inv"], _restricted("It is finite only strictly between -1 and 1")),
     (["lgamma"], _restricted("The gamma function has a pole at 0 and at each negative integer")),
     (["digamma"], _restricted("It has a pole at 0 and at each negative integer")),
@@ -111,8 +115,8 @@ _SINGULAR: Entries = [
         Operation(
             domain=[Cause("It is undefined")],
             singular=[Cause("The angle has no slope at the origin")],
-            remedy=_use(safe.safe_arctan2, lax.atan2_p),
-            repair=replacements.on_reals(safe.safe_arctan2),
+            remedy=_use(elementwise.safe_arctan2, lax.atan2_p),
+            repair=replacements.on_reals(elementwise.safe_arctan2),
         ),
     ),
     (
@@ -127,11 +131,11 @@ _SINGULAR: Entries = [
                 Cause("Its slope is finite only for a positive base of moderate size", STAY_INSIDE),
             ],
             overflows=_unless_zero(0),
-            remedy=_use(safe.safe_power, lax.pow_p),
+            remedy=_use(elementwise.safe_power, lax.pow_p),
             symbol="**",
         ),
     ),
-    (["sqrt"], _restricted("A negative number has no real root", _use(safe.safe_sqrt, lax.sqrt_p))),
+    (["sqrt"], _restricted("A negative number has no real root", _use(elementwise.safe_sqrt, lax.sqrt_p))),
     (["cbrt"], Operation(domain=[Cause("It is undefined")], singular=[Cause(_STEEP.text)])),
     (
         ["log"],
@@ -141,17 +145,17 @@ _SINGULAR: Entries = [
                 Cause(LOG_DOMAIN, STAY_INSIDE),
             ],
             singular=[Cause(_STEEP.text, _FROM_LOGITS, when=lambda x: x == 0), _STEEP],
-            remedy=_use(safe.safe_log, lax.log_p),
+            remedy=_use(elementwise.safe_log, lax.log_p),
         ),
     ),
-    (["log1p"], _restricted("log1p is finite only above -1", _use(safe.safe_log1p, lax.log1p_p))),
-    (["rsqrt"], _restricted("It is finite only above 0", _use(safe.safe_rsqrt, lax.rsqrt_p))),
+    (["log1p"], _restricted("log1p is finite only above -1", _use(elementwise.safe_log1p, lax.log1p_p))),
+    (["rsqrt"], _restricted("It is finite only above 0", _use(elementwise.safe_rsqrt, lax.rsqrt_p))),
     (
         ["exp"],
         Operation(
             domain=[Overflow("The result overflows", _AVOID_EXP)],
             singular=[Overflow("Its slope there overflows", _AVOID_EXP)],
-            remedy=_use(safe.safe_exp, lax.exp_p),
+            remedy=_use(elementwise.safe_exp, lax.exp_p),
         ),
     ),
     (
@@ -163,7 +167,7 @@ _SINGULAR: Entries = [
             ],
             singular=[Cause("The divisor is so small that the slope is not finite", _HANDLE_ZERO)],
             overflows=_unless_zero(1),
-            remedy=_use(safe.safe_divide, lax.div_p),
+            remedy=_use(elementwise.safe_divide, lax.div_p),
             strong_zero=replacements.strong_div,
             symbol="/",
         ),

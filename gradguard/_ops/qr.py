@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._jax.config import lenient
+from .._jax.config import allow_promotion
 from .._safe.quotients import adjoint
 
 Array = jax.Array
@@ -33,10 +33,10 @@ def qr(matrix: Array, *, full_matrices: bool, pivoting: bool = False, **params: 
     @deficient.defjvp
     def deficient_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[list[Array], list[Array]]:
         q, r = deficient(*primals)
-        with lenient():
+        with allow_promotion():
             return [q, r], _tangents(primals[0], q, r, tangents[0])
 
-    with lenient():
+    with allow_promotion():
         q, r = deficient(matrix)
         has_full_rank = _is_leading(r)[..., -1, None, None]
         own_q, own_r = decompose(jnp.where(has_full_rank, matrix, jnp.eye(*matrix.shape[-2:], dtype=matrix.dtype)))

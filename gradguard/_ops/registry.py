@@ -14,15 +14,16 @@ from typing import NamedTuple
 from jax.extend.core import Primitive
 
 from .._jax.custom_rules import is_implicit_solve
-from .._jaxpr.identify.functions import Function, aliases, library_calls, stack
+from .._jaxpr.identify.functions import FunctionId, aliases, library_calls, stack
 from .._jaxpr.sites import CUSTOM, Site
 from .._source import definitions, frames
+from .._source.files import only_dispatches
 from .operation import Key, MeasureResidual, Named, Operation, Trait
 
 _UNKNOWN = Operation()
 
 _primitives: dict[str, Operation] = {}
-_functions: dict[Function, Operation] = {}
+_functions: dict[FunctionId, Operation] = {}
 _families: dict[str, dict[str | None, Operation]] = {}  # by name, and then by package
 
 
@@ -69,7 +70,7 @@ def suspicion(primitive: str) -> int:
     return list(_primitives).index(primitive)
 
 
-def _of_function(function: Function) -> Operation | None:
+def _of_function(function: FunctionId) -> Operation | None:
     if function in _functions:
         return _functions[function]
     for package, operation in _families.get(function.name, {}).items():
@@ -91,7 +92,7 @@ class Match(NamedTuple):
     is_called_directly: bool = False
 
 
-def matches(site: Site, calls: Sequence[Function] | None = None) -> list[Match]:
+def matches(site: Site, calls: Sequence[FunctionId] | None = None) -> list[Match]:
     """The entries of the functions around an equation, outermost first, and last that of its primitive.
 
     `calls` stands in for the equation's own `library_calls`.
@@ -101,7 +102,7 @@ def matches(site: Site, calls: Sequence[Function] | None = None) -> list[Match]:
         if operation := _of_function(function):
             found.append(Match(operation, function.name, is_outermost))
             is_outermost = False
-        elif not frames.only_dispatches(function.file) and not frames.is_decorator(function):
+        elif not only_dispatches(function.file) and not frames.is_decorator(function):
             is_outermost = False
     return [*found, Match(of_primitive(site.name), site.name)]
 

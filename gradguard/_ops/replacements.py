@@ -8,10 +8,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
 
+from .._jax.equations import settings_of
 from .._jaxpr.interpreter import Interpreter, Rule
 from .._jaxpr.sites import Site
-from .._safe import safe_eigh, safe_power, safe_svd
+from .._safe.elementwise import safe_power
 from .._safe.floats import saturate
+from .._safe.linalg import safe_eigh, safe_svd
 from .operation import Replacement
 
 Array = jax.Array
@@ -24,7 +26,7 @@ def as_rule(replacement: Replacement) -> Rule:
     """A replacement as a rule for the interpreter. Its results get the shapes and dtypes of the primitive's."""
 
     def rule(interpreter: Interpreter, site: Site, operands: list[Any]) -> Sequence[Any]:
-        with site.eqn.ctx.manager:
+        with settings_of(site.eqn):
             results = replacement(*operands, **site.eqn.params)
         if results is NotImplemented:
             return interpreter.default(site, operands)

@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
 from .._jax.arrays import is_traced
-from .._jax.config import lenient
+from .._jax.config import allow_promotion
 from .._jaxpr.flat import present
 from .._jaxpr.rewrite.paired import zeros
 from .epsilons import may_have_epsilon
@@ -49,7 +49,7 @@ def repaired(
 
     def repair() -> list[Any]:
         constant_inputs, constant_given, wanted = lax.stop_gradient((inputs, given, found))
-        with lenient():
+        with allow_promotion():
             derivative = mode(jaxpr, constant_inputs, wrt, constant_given)
             operands = [*inputs, *present(given)]
             strong = derivative.at(operands)
@@ -84,7 +84,7 @@ def _replaced_jvp(
     operands, found, values, _, are_strong = primals
     moving = [i for i, tangent in enumerate(tangents[0]) if not isinstance(tangent, SymbolicZero)]
     old_tangents, own = ([zeros(t.aval) if isinstance(t, SymbolicZero) else t for t in tangents[i]] for i in (1, 3))
-    with lenient():
+    with allow_promotion():
         new_tangents, are_right = checked_tangents(derivative, operands, moving, [tangents[0][i] for i in moving], own)
 
     def tangent(old: jax.Array, new: jax.Array, old_tangent: jax.Array, new_tangent: jax.Array, is_known: Any) -> Any:

@@ -22,6 +22,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .._float64.primitive import run_in_float64
+from .._jax.custom_rules import is_missing_forward_rule
 from .._jaxpr.flat import lower, substituted
 from .._jaxpr.sites import all_sites
 from .._replay.bounded import BoundedFunction
@@ -94,7 +95,7 @@ def _push_forward(
 
     chosen = [operands[i] for i in moving]
     forward, _ = lower(lambda *chosen: jax.jvp(restricted, chosen, chosen)[1], chosen)
-    if not any(site.name == "custom_lin" for site in all_sites(forward)):
+    if not any(is_missing_forward_rule(site.eqn) for site in all_sites(forward)):
         return jax.jvp(restricted, chosen, list(tangents))[1]
     outs, pull = jax.vjp(restricted, *chosen)
     return jax.vjp(pull, [jnp.zeros_like(out) for out in outs])[1](tuple(tangents))[0]

@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend import core
 
 from .._jax.meshes import manual_axes, varying_axes
-from .._jaxpr.rewrite.local import COLLECTIVES
+from .._jaxpr.rewrite.one_device import COLLECTIVES
 from .._jaxpr.sites import all_sites
 
 

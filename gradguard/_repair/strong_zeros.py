@@ -14,7 +14,7 @@ from .._float64.primitive import run_in_float64
 from .._float64.widen import FLOAT64_CALL
 from .._jax.arrays import is_inexact
 from .._jaxpr.interpreter import Interpreter, Rule
-from .._jaxpr.rewrite.local import quiet_rule
+from .._jaxpr.rewrite.side_effects import quiet_rule
 from .._jaxpr.sites import Site
 
 

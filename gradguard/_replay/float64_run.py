@@ -19,11 +19,11 @@ from .._float64.primitive import with_jax_calls_sealed
 from .._float64.widen import wide_dtype, widened
 from .._jax.arrays import is_inexact, is_key
 from .._jax.config import enable_x64
+from .._jax.kernel_names import KERNELS
 from .._jaxpr.compile.footprint import MAX_BYTES, peak_bytes, total_bytes
 from .._jaxpr.devices import current_device, host_device
 from .._jaxpr.finiteness import to_host, worst
 from .._jaxpr.flat import lower
-from .._jaxpr.identify.kernels import KERNELS
 from .._jaxpr.sites import Path, all_sites, bodies
 from .bounded import Runaway
 from .meshes import FlatFunction

@@ -30,7 +30,7 @@ _FOREVER = 2**31 - 1  # the most that a 32-bit step can count
 _SHARE_LEFT = 1 / 8
 
 
-class State(NamedTuple):
+class LoopState(NamedTuple):
     """A loop after `step` iterations.
 
     Attributes:
@@ -61,8 +61,8 @@ class Loop:
         first_carry = self.bodies[0].operands[self.fixed : self.fixed + self.carried]
         self._saved = [self._start([operands[i] for i in first_carry])]
 
-    def _start(self, carry: Sequence[Any]) -> State:
-        state = State(jnp.int32(0), [], [])
+    def _start(self, carry: Sequence[Any]) -> LoopState:
+        state = LoopState(jnp.int32(0), [], [])
         for value, var in zip(carry, self.site.eqn.outvars):
             aval: Any = var.aval
             state.carry.append(jnp.asarray(value, aval.dtype) if is_inexact(aval) else value)
@@ -73,21 +73,21 @@ class Loop:
         """The position in a scan's inputs and outputs that a step works on, and the other way round."""
         return self.length - 1 - step if self.site.eqn.params.get("reverse") else step
 
-    def body_inputs(self, operands: Sequence[Any], state: State) -> list[Any]:
+    def body_inputs(self, operands: Sequence[Any], state: LoopState) -> list[Any]:
         own = [operands[i] for i in self.bodies[0].operands]
         constants, scanned = own[: self.fixed], own[self.fixed + self.carried :]
         slices = [lax.dynamic_index_in_dim(x, self.index(state.step), keepdims=False) for x in scanned]
         return [*constants, *state.carry, *slices]
 
-    def _advance_to(self, operands: list[Any], state: State, stop: jax.Array) -> State:
-        def running(state: State) -> jax.Array:
+    def _advance_to(self, operands: list[Any], state: LoopState, stop: jax.Array) -> LoopState:
+        def running(state: LoopState) -> jax.Array:
             """Whether the loop goes on. Under `vmap`, a `while_loop` has one answer for each batch element."""
             if self.site.name == "scan":
                 return jnp.bool_(True)
             test_constants = operands[: self.site.eqn.params["cond_nconsts"]]
             return _evaluate(self.bodies[1], [*test_constants, *state.carry])[0]
 
-        def step(state: State) -> State:
+        def step(state: LoopState) -> LoopState:
             results = _evaluate(self.bodies[0], self.body_inputs(operands, state))
             carry = masked_update(running(state), results[: self.carried], state.carry)
             since = []
@@ -96,17 +96,17 @@ class Loop:
                     is_same = finiteness.of_entries(jnp.asarray(new), jnp) == finiteness.of_entries(old, jnp)
                     when = jnp.where(is_same, when, state.step + 1)
                 since.append(when)
-            return State(state.step + 1, carry, since)
+            return LoopState(state.step + 1, carry, since)
 
         return lax.while_loop(lambda state: (state.step < stop) & jnp.any(running(state)), step, state)
 
-    def _advance(self, state: State, stop: int) -> State:
+    def _advance(self, state: LoopState, stop: int) -> LoopState:
         check_deadline()
         if stop <= int(state.step):
             return state
         return self._compiled(self.operands, state, jnp.int32(stop))
 
-    def restarted(self, carry: Sequence[Any], stop: int) -> State | None:
+    def restarted(self, carry: Sequence[Any], stop: int) -> LoopState | None:
         """The state before iteration `stop` from another first carry, or None if an inner loop then runs away."""
         start = self._start(carry)
         if not any(site.name == "while" for site in all_sites(self.bodies[0].jaxpr)):
@@ -115,10 +115,10 @@ class Loop:
         state, finished = advance(self.operands, start, jnp.int32(stop))
         return state if finished else None
 
-    def end(self) -> State:
+    def end(self) -> LoopState:
         return self._advance(self._saved[0], self.length)
 
-    def at(self, step: int) -> State:
+    def at(self, step: int) -> LoopState:
         """The state before iteration `step`.
 
         The next call mostly asks for a slightly earlier step, so states are saved ever closer to this one.

@@ -24,13 +24,15 @@ from .._jax.arrays import is_inexact
 from .._jax.custom_rules import rules_with_own_lines
 from .._jax.equations import bind
 from .._jax.meshes import under_mesh
+from .._jax.tracebacks import RECOMPUTED
 from .._jaxpr.compile.footprint import total_bytes
 from .._jaxpr.devices import uncommitted
 from .._jaxpr.flat import lower, present, pull_back, value_and_grads, with_gaps
 from .._jaxpr.graph import Graph, Node
 from .._jaxpr.interpreter import Choose, Interpreter, Rule, may_run_user_code
-from .._jaxpr.rewrite import local
-from .._jaxpr.rewrite.callbacks import with_gated_callbacks
+from .._jaxpr.rewrite import one_device
+from .._jaxpr.rewrite.callbacks import with_exit_barrier
+from .._jaxpr.rewrite.side_effects import NotReplayable, quiet_rule
 from .._jaxpr.sites import CONTROL, CUSTOM, Path, Site, all_sites, binders
 from .._report import Frame
 from .bounded import count_iterations
@@ -86,7 +88,7 @@ class Replay:
         gradient: bool,
         before: Choose = _no_rule,
         after: Callable[[core.Jaxpr], FlatFunction] | None = None,
-        quiet: Choose = local.quiet_rule,
+        quiet: Choose = quiet_rule,
     ) -> None:
         self.subject, self.gradient = subject, gradient
         self.output_count = len(subject.traced.jaxpr.outvars)
@@ -103,21 +105,21 @@ class Replay:
         self.constants = [on_automatic_mesh(uncommitted(const)) for const in consts]
 
         # Shardings and side effects inside derivative rules show only now.
-        if local.uses_mesh(self.jaxpr):
-            self._rewrite(local.on_one_device(self.jaxpr, quiet))
+        if one_device.uses_mesh(self.jaxpr):
+            self._rewrite(one_device.on_one_device(self.jaxpr, quiet))
         elif any(map(quiet, all_sites(self.jaxpr))):
             self._rewrite(Interpreter(self.jaxpr, quiet))
         if subject.failed_call is not None:
             self._rewrite(WithSolverNan(self.jaxpr, subject.failed_call, self.output_count if gradient else 0).outputs)
         if after:
             self._rewrite(after(self.jaxpr))
-        self.jaxpr = with_gated_callbacks(self.jaxpr)
+        self.jaxpr = with_exit_barrier(self.jaxpr)
 
     def _argument_types(self) -> list[Any]:
         jaxpr, cotangents = self.subject.traced.jaxpr, self.subject.cotangents
         avals = [var.aval for var in binders(jaxpr)]
         if any(isinstance(aval, jax.core.ShapedArray) and aval.sharding.spec.unreduced for aval in avals):
-            raise local.NotReplayable("an argument is unreduced, and only its sum was kept. Put the check further in")
+            raise NotReplayable("an argument is unreduced, and only its sum was kept. Put the check further in")
         if self.gradient and cotangents:
             floats = [var.aval for var in jaxpr.outvars if is_inexact(var.aval)]
             avals += [aval for aval, cotangent in zip(floats, cotangents) if cotangent is not None]
@@ -223,7 +225,7 @@ class Replay:
         # A checkpointed value that is computed again in the backward pass is still the value.
         computed = {(site.name, site.line) for site in sites}
         for node in graph.nodes:
-            if "rematted_computation" in node.site.transforms and (node.site.name, node.site.line) in computed:
+            if RECOMPUTED in node.site.transforms and (node.site.name, node.site.line) in computed:
                 sites.append(node.site)
         return {site.path for site in sites}
 

@@ -17,10 +17,12 @@ import numpy as np
 
 from .._jax.arrays import is_inexact
 from .._jax.custom_rules import custom_argument, custom_closed_over, custom_name, rule_definition
+from .._jax.debug_info import definition_of
 from .._jax.equations import bind
 from .._jaxpr.flat import lower, substituted
 from .._jaxpr.graph import Graph
-from .._jaxpr.rewrite.local import EXCHANGES, on_one_device, quiet_rule
+from .._jaxpr.rewrite.one_device import EXCHANGES, on_one_device
+from .._jaxpr.rewrite.side_effects import quiet_rule
 from .._jaxpr.sites import CUSTOM, Body, Site, bodies
 
 
@@ -88,8 +90,7 @@ class RulePrograms:
             return outs, substituted([np.zeros(jnp.shape(x), jax.dtypes.float0) for x in outs], self._floats, found)
 
         if self._site.name in CUSTOM:
-            info: Any = body.jaxpr.debug_info
-            _credit(function, info.func_filename or "", info.func_lineno or 0, custom_name(eqn))
+            _credit(function, *definition_of(body.jaxpr)[:2], custom_name(eqn))
             vars(function)["__signature__"] = vars(fwd)["__signature__"] = _signature(self._site)
             _credit(jvp if self._forward else bwd, *rule_definition(eqn))
         if self._forward:

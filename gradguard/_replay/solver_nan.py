@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from .._jax.arrays import is_inexact
-from .._jax.tracebacks import boundary
+from .._jax.tracebacks import call_with_own_lines
 from .._jaxpr.graph import Node
 from .._jaxpr.identify.kernels import is_foreign
 from .._jaxpr.identify.library_errors import FIRST_ERROR, PastErrors, is_error_test
@@ -142,7 +142,7 @@ class WithSolverNan(PastErrors):
             total = sum(jnp.sum(jnp.abs(array), dtype=jnp.float32) for array in handed)
             return kept.after(entry, total, is_over=self.state[FIRST_ERROR].test >= 0)
 
-        self.state[site.path] = boundary(noted, self.state[site.path])  # it is no part of the user's line
+        self.state[site.path] = call_with_own_lines(noted, self.state[site.path])  # it is no part of the user's line
         return results
 
     def outputs(self, *values: Any) -> list[Any]:

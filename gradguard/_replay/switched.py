@@ -17,8 +17,8 @@ import jax
 import numpy as np
 
 from .._delivery.deadline import check_deadline
-from .._float64.noise import fingerprint
-from .._jax.config import enable_x64, lenient
+from .._float64.noise import sketch
+from .._jax.config import allow_promotion, enable_x64
 from .._jaxpr.compile.contents import ContentKeys
 from .._jaxpr.finiteness import to_host
 from .._jaxpr.flat import lower
@@ -69,14 +69,14 @@ class SwitchedResult(NamedTuple):
     records: dict[Path, Any]
 
 
-def fingerprints(arrays: Iterable[Any]) -> list[np.ndarray]:
+def sketches_of(arrays: Iterable[Any]) -> list[np.ndarray]:
     with _context():
-        return [to_host(fingerprint(array)) for array in arrays]
+        return [to_host(sketch(array)) for array in arrays]
 
 
 @contextlib.contextmanager
 def _context() -> Iterator[None]:
-    with enable_x64(True), lenient():
+    with enable_x64(True), allow_promotion():
         yield
 
 
@@ -128,7 +128,7 @@ class SwitchedRounding:
 
     def _whole(self, values: list[Any]) -> list[jax.Array]:
         outs = self._interpreter(*values)
-        return [fingerprint(out) for out in [outs[0], *outs[self.replay.output_count :]]]
+        return [sketch(out) for out in [outs[0], *outs[self.replay.output_count :]]]
 
     def _step(self, interpreter: Interpreter, site: Site, operands: list[Any]) -> list[Any]:
         is_stepwise = isinstance(interpreter.state[_SWITCHES], np.ndarray)

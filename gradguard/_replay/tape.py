@@ -20,7 +20,7 @@ import jax
 import numpy as np
 
 from .._delivery.deadline import check_deadline
-from .._jax.equations import bind
+from .._jax.equations import bind, settings_of
 from .._jaxpr.compile.executables import shared_jit
 from .._jaxpr.finiteness import to_host, worst
 from .._jaxpr.graph import Graph, Node
@@ -152,7 +152,7 @@ class Plan:
 
 def run_node(node: Node, operands: Sequence[Any]) -> list[jax.Array]:
     """Run one operation."""
-    with node.site.eqn.ctx.manager:
+    with settings_of(node.site.eqn):
         return bind(node.site.eqn, operands)
 
 

@@ -20,17 +20,18 @@ from jax import lax
 from jax.extend import core
 from jax.sharding import AbstractMesh, AxisType
 
-from .._calls.call import Traced
+from .._calls.call import TracedCall
 from .._jax import pmap
 from .._jax.arrays import is_inexact
 from .._jax.custom_rules import is_implicit_solve
-from .._jax.equations import opened
+from .._jax.equations import jaxpr_and_consts
 from .._jax.meshes import shard_map_axes, varying_axes_of_type
-from .._jax.tracebacks import boundary
+from .._jax.tracebacks import call_with_own_lines
 from .._jax.tracing import set_current_trace, take_current_trace
 from .._jaxpr.graph import Graph
 from .._jaxpr.interpreter import Interpreter, Rule, has_user_rule
-from .._jaxpr.rewrite import local
+from .._jaxpr.rewrite import one_device
+from .._jaxpr.rewrite.side_effects import quiet_rule
 from .._jaxpr.sites import SEALED, Path, Site, all_sites, binders
 from .rule_programs import RulePrograms
 
@@ -81,7 +82,7 @@ class Unsharded:
                 self._moving_operands[node.site.path] = operands
         self._rules: dict[Path, RulePrograms] = {}
         if self._moving_operands:
-            choose = lambda site: self._trace_rule if site.path in self._moving_operands else local.quiet_rule(site)
+            choose = lambda site: self._trace_rule if site.path in self._moving_operands else quiet_rule(site)
             trace(Interpreter(jaxpr, choose, sealed=True))
 
     def _differs_along(self, aval: Any) -> Axes:
@@ -102,7 +103,7 @@ class Unsharded:
     def shards_are_independent(self) -> bool:
         """Whether each shard can be verified by itself, as if there were no others."""
         names = (site.name for site in all_sites(self._jaxpr))
-        return not (self.is_tracked or self.axes_in_rules or any(name in local.COLLECTIVES for name in names))
+        return not (self.is_tracked or self.axes_in_rules or any(name in one_device.COLLECTIVES for name in names))
 
     @property
     def axes_in_rules(self) -> dict[Any, int]:
@@ -112,10 +113,10 @@ class Unsharded:
         maps = [site.eqn for site in all_sites(self._jaxpr) if site.name == "shard_map"]
         return self._axes | {axis: eqn.params["mesh"].shape[axis] for eqn in maps for axis in shard_map_axes(eqn)}
 
-    def on(self, traced: Traced) -> tuple[Traced, list[int]]:
+    def on(self, traced: TracedCall) -> tuple[TracedCall, list[int]]:
         """For a call whose values have their leading `input_axes`: the new call, and its positions for `wrt`."""
-        closed = jax.make_jaxpr(lambda *values: boundary(self._of_all_shards, *values))(*traced.values)
-        jaxpr, consts = opened(closed)
+        closed = jax.make_jaxpr(lambda *values: call_with_own_lines(self._of_all_shards, *values))(*traced.values)
+        jaxpr, consts = jaxpr_and_consts(closed)
         new = dataclasses.replace(
             traced,
             jaxpr=jaxpr.replace(constvars=[], invars=binders(jaxpr)),
@@ -141,7 +142,7 @@ class Unsharded:
         if site.path in self._rules:
             return self._custom_call
         maps: dict[str, Rule] = {"shard_map": self._shard_map, pmap.PRIMITIVE: _classic_pmap}
-        return local.quiet_rule(site) or maps.get(site.name, local.unplaced)
+        return quiet_rule(site) or maps.get(site.name, one_device.unplaced)
 
     def _shard_map(self, interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
         params = site.eqn.params
@@ -149,7 +150,7 @@ class Unsharded:
         split_along = [_mentioned(spec, sizes) for spec in params["in_specs"]]
         blocks = []
         for x, spec, axes in zip(args, params["in_specs"], split_along):
-            blocks.append(local.split(x, spec, {axis: sizes[axis] for axis in axes}))
+            blocks.append(one_device.split(x, spec, {axis: sizes[axis] for axis in axes}))
         outs = _over_shards(lambda *xs: interpreter.body(site, 0, xs), sizes, split_along)(*blocks)
 
         joined = []
@@ -158,7 +159,7 @@ class Unsharded:
             if replicated and is_inexact(x) and not params["check_vma"] and not self._forward:
                 with jax.named_scope(ASSUMED_EQUAL):
                     x = _first_shard(x, replicated)
-            joined.append(local.join(x, spec, sizes))
+            joined.append(one_device.join(x, spec, sizes))
         return joined
 
     def _custom_call(self, interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
@@ -222,7 +223,7 @@ def _over_shards(fun: FlatFunction, sizes: Mapping[Any, int], input_axes: Sequen
     for axis, size in reversed(list(sizes.items())):
         in_axes = tuple(0 if axis in own else None for own in input_axes)
         mapped = jax.vmap(mapped, in_axes, axis_name=axis, axis_size=size)
-        mapped = jax.named_scope(f"{local.SHARD_SCOPE}{axis}")(mapped)
+        mapped = jax.named_scope(f"{one_device.SHARD_SCOPE}{axis}")(mapped)
     return mapped
 
 
@@ -246,5 +247,5 @@ def _first_shard_jvp(axes: tuple[int, ...], primals: Any, tangents: Any) -> tupl
 
 def _classic_pmap(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
     """Its body has no mesh in its types, and so the custom calls in there can stay as they are."""
-    choose = lambda site: local.unplaced if site.name == "ppermute" else local.quiet_rule(site)
-    return local.classic_pmap(site, args, Interpreter(site.eqn.params["call_jaxpr"], choose, sealed=True))
+    choose = lambda site: one_device.unplaced if site.name == "ppermute" else quiet_rule(site)
+    return one_device.classic_pmap(site, args, Interpreter(site.eqn.params["call_jaxpr"], choose, sealed=True))

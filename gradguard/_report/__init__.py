@@ -1,11 +1,12 @@
 """Findings as plain data, and their text, JSON and HTML forms. Nothing here imports JAX."""
 
-from .display.layout import Chart
+from .chart import Chart
 from .display.text import printable
+from .enums import Kind, OutcomeStatus, Phase, Severity, SkipReason, Verdict
 from .errors import GradientError, GradientWarning
-from .kinds import Kind, OutcomeStatus, Phase, Severity, SkipReason, Verdict
-from .model import Finding, Frame, number, show
+from .finding import Finding, Frame
 from .report import Outcome, Report
+from .scalars import number, show
 from .storage.reading import check_version
 from .table import Table
 

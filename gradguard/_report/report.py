@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+from .chart import Chart
 from .display import page, text
-from .display.layout import Chart, Document, Grid, section_for
+from .display.layout import Document, Grid, section_for
 from .edits import Edit, file_changes, unified_diff
-from .kinds import OutcomeStatus, Severity
-from .model import Finding
+from .enums import OutcomeStatus, Severity
+from .finding import Finding
 from .storage.files import write_text
 from .storage.reading import Damaged, check_size, check_version, parse
 from .storage.report_schema import check_report

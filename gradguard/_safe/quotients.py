@@ -27,7 +27,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._jaxpr.devices import current_platform
+from .._jaxpr.devices import DEFAULT_PRODUCT_EPS, TF32_EPS, current_platform
 from .._jaxpr.rewrite.paired import paired
 from .ties import TIE_ROUNDINGS, Ties
 
@@ -40,7 +40,6 @@ MAX_ROUNDING = 0.03  # no product rounds more than this, so a larger asymmetry o
 # if the loss has coarser products than its dtype shows. Two values fit by chance more easily than more of them do.
 OVERRULE, OVERRULE_FOR_TWO = 30, 100
 MAX_EXCESS = 10  # in an irregular basis, the entries of a run's gradient are of one size, to within this factor
-TF32_EPS = 2.0**-10
 _FULL_PRODUCTS = ("highest", "float32", "F32_F32_F32", "F64_F64_F64", "BF16_BF16_F32_X6", "TF32_TF32_F32_X3")
 
 
@@ -62,7 +61,7 @@ class LossPrecision(NamedTuple):
         info, platform = jnp.finfo(dtype), current_platform()
         eps = float(info.eps)
         if info.bits == 32 and platform != "cpu" and jax.default_matmul_precision.value not in _FULL_PRODUCTS:
-            eps = float(jnp.finfo(jnp.bfloat16).eps) if platform == "tpu" else TF32_EPS
+            eps = DEFAULT_PRODUCT_EPS.get(platform, TF32_EPS)
         return cls(eps, int(info.nmant), float(info.tiny))
 
     @property

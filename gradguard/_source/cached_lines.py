@@ -18,7 +18,7 @@ from jax.extend import core
 
 from .._jax.custom_rules import is_hijax_custom_call
 from .._jax.debug_info import file_of, is_recomputation, is_traced_from
-from .._jax.equations import called_jaxpr, opened
+from .._jax.equations import called_jaxpr, jaxpr_and_consts
 from .._jax.tracebacks import is_custom_call, raw_frames
 from .files import is_array_function, is_machinery
 from .frames import innermost_code
@@ -63,4 +63,4 @@ def _tracebacks(jaxpr: core.Jaxpr) -> Iterator[Any]:
         else:
             inner = eqn.params["jaxpr"] if eqn.primitive.name == "shard_map" else eqn.params.get("call_jaxpr")
         if inner is not None:
-            yield from _tracebacks(opened(inner)[0])
+            yield from _tracebacks(jaxpr_and_consts(inner)[0])

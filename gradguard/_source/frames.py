@@ -14,20 +14,15 @@ from collections.abc import Iterable, Sequence
 from traceback import walk_stack
 from typing import Any
 
-from .._jax.source_files import is_jax as is_jax
-from .._jax.tracebacks import current_traceback as current_traceback, frame_position, own_frames, raw_frames
+from .._jax.tracebacks import frame_position, own_frames, raw_frames
 from .._report import Frame
 from .._report.cells import cell_number
 from .files import (
-    FRAMEWORK as FRAMEWORK,
     INSTALLED,
     USER,
     authorship,
-    is_builtin as is_builtin,
     is_framework,
-    only_dispatches as only_dispatches,
     only_relays,
-    package_of as package_of,
 )
 from .syntax import parse_module
 

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from .._calls.subject import Subject
 from .._delivery.budget import Budget
 from .._delivery.deadline import begin_stage
+from .._diagnose.entry_points import report_within
 from .._diagnose.nonfinite.culprit import locate
 from .._diagnose.nonfinite.reproduce import symptom_of
-from .._diagnose.replay_site import replay_where_it_fits
-from .._diagnose.reports import report_within
+from .._diagnose.replay_device import replay_where_it_fits
 from .._diagnose.stages import Stage, Stages
 from .._jax.arrays import is_inexact
 from .._jax.meshes import under_mesh
@@ -23,7 +23,7 @@ from .._jaxpr.compile.executables import shared_jit
 from .._jaxpr.finiteness import FINITE, worst
 from .._jaxpr.flat import value_and_grads
 from .._jaxpr.interpreter import Interpreter, Rule
-from .._jaxpr.rewrite.local import quiet_rule
+from .._jaxpr.rewrite.side_effects import quiet_rule
 from .._jaxpr.sites import ELEMENTWISE, Site
 from .._repair.repair import repaired
 from .._repair.samples import StrongVJP
@@ -31,7 +31,7 @@ from .._repair.strong_zeros import repair_rule, strong_zeros
 from .._replay.replay import Replay, expression_of
 from .._replay.run import Run, changed_run
 from .._report import Frame, Report
-from .._report.evidence import Standing
+from .._report.evidence.nonfinite import Standing
 from .._report.messages import describe
 
 MAX_REPAIRS = 16  # each costs a replay

@@ -9,7 +9,7 @@ from jax.extend import core
 from .._calls.call import Call
 from .._calls.derivative import Argnums, check_function
 from .._calls.wrapping import wraps
-from .._device.detect import marks
+from .._device.detect import nonfinite_flags
 from .._jax import pmap
 from .._jax.arrays import is_traced
 from .._jax.tracing import is_staging, is_untransformed
@@ -31,11 +31,11 @@ class _RepairHooks(Hooks):
 
     def tangents(self, inputs: list[Any], moving: list[int], given: list[Any], found: list[Any]) -> list[Any]:
         program = functools.partial(self.mapped, self.jaxpr, inputs)
-        return repaired(StrongJVP, program, inputs, moving, given, found, marks(found).any)
+        return repaired(StrongJVP, program, inputs, moving, given, found, nonfinite_flags(found).any)
 
     def cotangents(self, inputs: list[Any], moving: list[int], given: list[Any], found: list[Any], flag: Any) -> Any:
         program = functools.partial(self.mapped, self.jaxpr, inputs)
-        return repaired(StrongVJP, program, inputs, moving, given, found, marks(found).any)
+        return repaired(StrongVJP, program, inputs, moving, given, found, nonfinite_flags(found).any)
 
 
 def stabilize(fun: Callable[..., Any]) -> Callable[..., Any]:
@@ -84,7 +84,7 @@ def stabilize(fun: Callable[..., Any]) -> Callable[..., Any]:
         return traced.layout.result(outs, (args, kwargs))
 
     def list_repairs(*args: Any, argnums: Argnums = 0, has_aux: bool = False, **kwargs: Any) -> Report:
-        from .._diagnose.reports import loss_subject  # a healthy step doesn't import the diagnosis
+        from .._diagnose.entry_points import loss_subject  # a healthy step doesn't import the diagnosis
         from .repairs import explain_repairs
 
         return explain_repairs(loss_subject(fun, argnums, has_aux, args, kwargs))

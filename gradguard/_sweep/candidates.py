@@ -17,7 +17,7 @@ from .._calls.call import Call
 from .._delivery.deadline import check_deadline
 from .._jax.arrays import is_inexact
 from .._jaxpr.interpreter import Interpreter
-from .._jaxpr.rewrite.local import quiet_rule
+from .._jaxpr.rewrite.side_effects import quiet_rule
 from .._jaxpr.sites import Site
 from .._replay.bounded import BoundedFunction
 

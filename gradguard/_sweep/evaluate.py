@@ -20,14 +20,14 @@ from .._delivery.deadline import check_deadline, current_deadline
 from .._jax.arrays import is_array
 from .._jaxpr.graph import Graph
 from .._jaxpr.interpreter import Interpreter
-from .._jaxpr.rewrite.local import quiet_rule
+from .._jaxpr.rewrite.side_effects import quiet_rule
 from .._report.display.progress import track
-from .._report.kinds import Word
-from .._safe import global_norm
+from .._report.enums import TextEnum
+from .._safe.backward import global_norm
 from .inputs import Point, Points
 
 
-class SweepClass(Word):
+class SweepClass(TextEnum):
     """What `gg.sweep` finds at one point. Each member equals its text, and `Sweep.classes` numbers them in this order.
 
     ```python

@@ -10,16 +10,16 @@ import numpy as np
 
 from .._delivery.budget import Budget
 from .._delivery.deadline import OutOfTime
-from .._diagnose.nonfinite.signature import MakesNonFinite
-from .._diagnose.pipeline import Options
-from .._diagnose.reports import explained
+from .._diagnose.entry_points import explain_subject
+from .._diagnose.nonfinite.failing_operations import MakesNonFinite
+from .._diagnose.pipeline import DiagnosisOptions
 from .._diagnose.stages import by_importance
 from .._jaxpr.observe import Observed
 from .._replay.replay import Replay
 from .._report import Finding
-from .._report.evidence import Unfinished
+from .._report.enums import Kind
 from .._report.evidence.sweep import FoundAtPoints, PointNotExplained
-from .._report.kinds import Kind
+from .._report.evidence.unlocated import Unfinished
 from .._report.messages import describe
 from .evaluate import LARGE, NONFINITE, ZERO, SweptFunction, in_chunks
 from .inputs import Point, Points
@@ -68,7 +68,9 @@ def explain_points(
 
     def diagnose(indices: np.ndarray, kind: Kind) -> FoundAtPoints | None:
         first = int(indices[0])
-        findings = explained(function.subject(inputs_at(first)), Options(flow=kind != Kind.NONFINITE), budget).findings
+        findings = explain_subject(
+            function.subject(inputs_at(first)), DiagnosisOptions(flow=kind != Kind.NONFINITE), budget
+        ).findings
         unfinished = [finding for finding in findings if finding.kind == Kind.UNVERIFIED]
         unverified.extend(unfinished)
         finding = next((finding for finding in findings if finding.kind == kind), None)

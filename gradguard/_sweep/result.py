@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._report import Report, Table, number, show
-from .._report.evidence import Unfinished
+from .._report.evidence.unlocated import Unfinished
 from .evaluate import CLASSES, FINE, LARGE, NONFINITE, ZERO, SweptFunction
 from .explain import explain_points
 from .inputs import Point

@@ -13,13 +13,11 @@ from .._delivery.budget import Budget
 from .._delivery.deadline import OutOfTime
 from .._diagnose.stages import why_not
 from .._replay.bounded import BoundedFunction
-from .._report.evidence import Unfinished
+from .._report.evidence.unlocated import Unfinished
 from .candidates import SPECIAL_POINTS, candidate_points
-from .evaluate import FINE, NONFINITE, PointResults, SweepClass, SweptFunction, in_chunks
+from .evaluate import FINE, NONFINITE, PointResults, SweptFunction, in_chunks
 from .inputs import InputRanges, Points, grid_points, sample_points, scenario_points
 from .result import Sweep
-
-__all__ = ["Sweep", "SweepClass", "sweep"]
 
 CHUNK_BYTES = 256 << 20  # the estimated memory of the points that are evaluated at once
 EVALUATING, SEARCHING = "evaluating the points", "searching for a singular point"

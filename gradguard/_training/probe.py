@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from .._calls.call import leaf_names
+from .._calls.names import leaf_names
 from .._delivery.faults import Receive
 from .._device import stats
 from .._device.alarm import Alarm, Levels

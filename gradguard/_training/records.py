@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from .._delivery import channel
+from .._delivery import waiting
 from .._delivery.faults import Receive
 from .._delivery.output import WarnOnce
 from .._jax.placement import Placement
@@ -114,7 +114,7 @@ class SinkGroup:
             tracker.run_of([self._caller, tracker.maker], may_be_late=False)
 
     def emit(self, record: Record) -> None:
-        if channel.records.waiting > MANY_RECORDS:
+        if waiting.records.waiting > MANY_RECORDS:
             self._warn_once(
                 "slow", f"Over {MANY_RECORDS:,} records are waiting in memory for the sinks. None is dropped."
             )
@@ -130,7 +130,7 @@ class SinkGroup:
         """The function for a tripwire to call. It has `handle` get the data, on the records' thread if compiled."""
         if not placement.compiled:
             return lambda data, repeats: handle(data())
-        channel.records.start()
+        waiting.records.start()
 
         may_be_late = placement.devices > 1 or placement.on_accelerator
 
@@ -143,6 +143,6 @@ class SinkGroup:
                 _runs_of_record.set(runs)
                 handle(data())
 
-            channel.records.offer(task)
+            waiting.records.offer(task)
 
         return receive

@@ -14,15 +14,15 @@ import jax
 import jax.core
 from jax import lax
 
-from .._calls.call import Call, Traced
+from .._calls.call import Call, TracedCall
 from .._jax.arrays import is_tracer
 from .._jax.meshes import barrier
+from .._jax.tracebacks import current_traceback
 from .._jax.tracing import is_staging
 from .._jaxpr.flat import substituted
 from .._jaxpr.interpreter import Choose, Interpreter, evaluate
-from .._jaxpr.rewrite.local import quiet_rule
+from .._jaxpr.rewrite.side_effects import quiet_rule
 from .._jaxpr.sites import LOOPS, PRODUCTS, Site, all_sites
-from .._source import frames
 
 # An optimizer with any of these does real work, as Muon, Shampoo and a line search do, and is not run twice.
 _COSTLY = PRODUCTS | {"cholesky", "eig", "eigh", "ffi_call", "lu", "pallas_call", "pure_callback", "qr", "sort", "svd"}
@@ -36,7 +36,7 @@ _outer_tracebacks: ContextVar[tuple[Any, ...]] = ContextVar("outer_tracebacks", 
 
 def current_tracebacks() -> tuple[Any, ...]:
     """The tracebacks that lead back to the user's call of `update`, even from a guard in a monitor. Innermost first."""
-    return frames.current_traceback(), *_outer_tracebacks.get()
+    return current_traceback(), *_outer_tracebacks.get()
 
 
 class TracedStep:
@@ -71,7 +71,7 @@ class TracedStep:
         quiet = Interpreter(self.jaxpr, quiet_rule, sealed=True)
         return lambda inputs: layout.result(quiet(*substituted(constants, positions, inputs)))
 
-    def replayer(self) -> Callable[[Sequence[Any]], Traced]:
+    def replayer(self) -> Callable[[Sequence[Any]], TracedCall]:
         """A function from `inputs` to the traced call, for a diagnosis. It holds no tracer."""
         blank, positions = self._blank, self._positions
         return lambda inputs: blank.on(substituted(blank.values, positions, inputs))

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._delivery import channel
+from .._delivery import waiting
 from .._delivery.output import WarnOnce
 from .records import TrackerSink
 
@@ -35,7 +35,7 @@ def _imported(name: str) -> Any:
         raise ImportError(f"This sink needs {name}, which gradguard's `{name}` extra installs.") from error
 
 
-class Series:
+class RecordSeries:
     """Gives a step and a prefix to each record of the monitor and the probes that share a sink.
 
     A probe's records have no step, so they are counted.
@@ -74,7 +74,7 @@ def _wait_for_steps_before_each_run() -> None:
     """
     from mlflow.tracking.context import registry
 
-    provider = types.SimpleNamespace(in_context=channel.wait_for_steps)  # it gives None, and so is asked for no tag
+    provider = types.SimpleNamespace(in_context=waiting.wait_for_steps)  # it gives None, and so is asked for no tag
     registry._run_context_provider_registry.register(lambda: provider)
 
 
@@ -82,7 +82,7 @@ class MlflowSink(TrackerSink):
     """Logs each record to the run `run_id`, or else to the active run of the thread that took the step."""
 
     def __init__(self, run_id: str | None) -> None:
-        self._mlflow, self._series, self._warn_once = _imported("mlflow"), Series(), WarnOnce()
+        self._mlflow, self._series, self._warn_once = _imported("mlflow"), RecordSeries(), WarnOnce()
         self._keys: dict[str, str] = {}  # for each key of a record, what it is logged as
         self._chosen = None if run_id is None else _MlflowRun(run_id, self._mlflow.get_tracking_uri())
         self._latest: _MlflowRun | None = None
@@ -175,8 +175,8 @@ class _WandbRows:
     def _finish(self) -> None:
         """Log all waiting records. The user logs nothing more, so advancing the run's step does no harm."""
         atexit.unregister(self._finish)
-        channel.wait_for_steps()
-        channel.records.drain()
+        waiting.wait_for_steps()
+        waiting.records.drain()
         with self._lock:
             while any(self._waiting.values()):
                 self._run.log({}, commit=True)
@@ -196,7 +196,7 @@ class WandbSink(TrackerSink):
     """
 
     def __init__(self, run: Any, commit: bool) -> None:
-        self._wandb, self._chosen, self._commit, self._series = _imported("wandb"), run, commit, Series()
+        self._wandb, self._chosen, self._commit, self._series = _imported("wandb"), run, commit, RecordSeries()
         self._warn_once = WarnOnce()
         super().__init__()
 

@@ -19,8 +19,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._float64.noise import fingerprint, signed
-from .._float64.stepwise import fused, run_in_64_bits
+from .._float64.noise import signed, sketch
+from .._float64.stepwise import always_jit, run_in_64_bits
 from .._float64.widen import wide
 from .._jax.arrays import is_inexact
 from .._jaxpr.graph import Graph
@@ -28,10 +28,18 @@ from .actual import by_leaf
 from .entries import EntryAccuracy, EntryMeasures, furthest_entry
 from .problem import DerivativeProblem
 from .result import Accuracy
-from .rounding import MARGIN, SMALLEST_NUDGE, coarsest_rounding, relative, rounding_before_use, tolerance, unit_roundoff
+from .rounding import (
+    MARGIN,
+    SMALLEST_PERTURBATION,
+    coarsest_rounding,
+    relative,
+    rounding_before_use,
+    tolerance,
+    unit_roundoff,
+)
 from .trees import tree_where
 
-NUDGES = 4  # for a scalar, any one of them may happen to move it very little
+PERTURBATIONS = 4  # for a scalar, any one of them may happen to move it very little
 # One entry is more easily unlucky than a whole leaf, as when rounding flips a ReLU and no perturbation does. So before
 # an entry is called inaccurate, this many pairs of opposite perturbations are added.
 _PAIRS_FOR_ENTRIES = 4
@@ -55,8 +63,8 @@ def allowed_error(rounding: float, spread: Any, size: Any, xp: ModuleType = jnp)
     return xp.where(MARGIN * spread >= size, np.inf, xp.maximum(tolerance(rounding), MARGIN * spread / size))
 
 
-@fused
-def nudged(value: Any, share: Any, stream: Any, is_data: Any) -> jax.Array:
+@always_jit
+def perturb(value: Any, share: Any, stream: Any, is_data: Any) -> jax.Array:
     """Change each entry at random by up to `share` of itself. A 16-bit array becomes float32, to hold the change."""
     exact = wide(value)
     is_whole = (exact == jnp.round(exact.real)) & (jnp.abs(exact) <= _LARGEST_EXACT)
@@ -111,17 +119,17 @@ class _PerturbedRuns:
 
         own, cast = np.zeros((2, len(slots)))
         for i in self._floats:
-            own[i] = cast[i] = max(unit_roundoff(graph.avals[slots[i]].dtype), SMALLEST_NUDGE)
+            own[i] = cast[i] = max(unit_roundoff(graph.avals[slots[i]].dtype), SMALLEST_PERTURBATION)
         for i in problem.indices:
             cast[i] = max(own[i], rounding_before_use(graph, slots[i]))
         self._has_casts = bool(np.any(cast > own))
 
         # Each run has a relative change for each input, and a stream of random numbers, which a pair shares.
-        runs = [(0 * own, 0), *((own, 1 + i) for i in range(NUDGES))]
+        runs = [(0 * own, 0), *((own, 1 + i) for i in range(PERTURBATIONS))]
         if self._has_casts:
-            runs += [(sign * cast, i) for i in range(NUDGES) for sign in (1, -1)]
+            runs += [(sign * cast, i) for i in range(PERTURBATIONS) for sign in (1, -1)]
         self._runs_for_leaves = len(runs)
-        runs += [(sign * own, 1 + NUDGES + i) for i in range(_PAIRS_FOR_ENTRIES) for sign in (1, -1)]
+        runs += [(sign * own, 1 + PERTURBATIONS + i) for i in range(_PAIRS_FOR_ENTRIES) for sign in (1, -1)]
         self._shares, self._streams = map(np.array, zip(*runs))
 
     def _gradients(self, run: Any, iterations: Any, values: Sequence[Any], weights: Sequence[Any]) -> tuple[Any, Any]:
@@ -129,7 +137,7 @@ class _PerturbedRuns:
         problem, values = self._problem, list(values)
         shares, stream = jnp.asarray(self._shares)[run], jnp.asarray(self._streams)[run]
         for i in self._floats:
-            values[i] = nudged(values[i], shares[i], stream * len(values) + i, i not in problem.indices)
+            values[i] = perturb(values[i], shares[i], stream * len(values) + i, i not in problem.indices)
 
         def derivative(seeds: list[Any]) -> list[Any]:
             results, finished = problem.derivative(*values, *seeds, iterations=iterations)
@@ -144,7 +152,7 @@ class _PerturbedRuns:
 
     def __call__(self, iterations: Any, values: Any, weights: Any, actual: Any, needs_spread: Any) -> Accuracy:
         problem, entries = self._problem, None
-        actual_sketches = [fingerprint(leaf) for leaf in actual]
+        actual_sketches = [sketch(leaf) for leaf in actual]
         if problem.has_slope_per_entry and problem.size > len(problem.shapes):  # not if all leaves are scalars
             entries = EntryAccuracy(problem.leaves_of(values), actual, self._rounding)
 
@@ -166,7 +174,7 @@ class _PerturbedRuns:
 
         def step(state: _RunsState) -> _RunsState:
             gradients, loss = self._gradients(state.run, iterations, values, weights)
-            sketches, is_first = [fingerprint(leaf) for leaf in gradients], state.run == 0
+            sketches, is_first = [sketch(leaf) for leaf in gradients], state.run == 0
             new = sketches, list(map(furthest_entry, actual, gradients)), loss
             exact, furthest, first_loss = tree_where(is_first, new, (state.exact, state.furthest, state.first_loss))
 
@@ -174,9 +182,11 @@ class _PerturbedRuns:
             move = jnp.linalg.norm(moved)
             # A perturbation as large as a cast excuses an error only if its pair shows the cast to be harmless.
             pair = jnp.stack([state.last_loss, loss]), jnp.stack([state.last_move, move])
-            ends_harmless_pair = ((state.run - NUDGES) % 2 == 0) & is_harmless_cast(self._rounding, first_loss, *pair)
+            ends_harmless_pair = ((state.run - PERTURBATIONS) % 2 == 0) & is_harmless_cast(
+                self._rounding, first_loss, *pair
+            )
             is_for_entries = state.run >= self._runs_for_leaves
-            counts = ~is_for_entries & ((state.run <= NUDGES) | ends_harmless_pair)
+            counts = ~is_for_entries & ((state.run <= PERTURBATIONS) | ends_harmless_pair)
             # A perturbation may leave the function's domain.
             spread = jnp.maximum(state.spread, jnp.where(counts & jnp.isfinite(moved), moved, 0))
 

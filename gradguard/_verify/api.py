@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from .._calls.derivative import Argnums, Differentiated, as_loss, check_function
+from .._calls.derivative import Argnums, DifferentiatedCall, as_loss, check_function
 from .._jax.arrays import is_inexact
 from .problem import Mode
 from .result import Verification
@@ -34,7 +34,7 @@ def verifier(
 
     @functools.wraps(fun, updated=())
     def verify(*args: Any, **kwargs: Any) -> Verification:
-        wrt = Differentiated(without_aux, argnums, args, kwargs)
+        wrt = DifferentiatedCall(without_aux, argnums, args, kwargs)
         traced = wrt.call.trace_anyhow()
         count = len(traced.jaxpr.outvars)
         outs = [i for i in range(traced.layout.count) if is_inexact(traced.jaxpr.outvars[i].aval)]

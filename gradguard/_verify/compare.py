@@ -13,11 +13,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._float64.noise import uniform
-from .._float64.stepwise import fused
+from .._float64.stepwise import always_jit
 from .._float64.widen import wide
 from .._jaxpr.flat import substituted
 from .._replay.bounded import BoundedFunction
-from .._report.evidence.verify import Code
+from .._report.evidence.verify import VerdictCode
 from .differences import SlopeEstimate, estimate_slope
 from .directions import Directions, StepScale, typical_size
 from .problem import DerivativeProblem
@@ -49,19 +49,19 @@ class SlopePair(NamedTuple):
     finished: Array  # whether the derivatives' loops ended
 
 
-@fused
+@always_jit
 def _vector(arrays: Sequence[Any]) -> Array:
     return jnp.concatenate([jnp.ravel(wide(x)) for x in arrays])
 
 
-@fused
+@always_jit
 def _along(jacobian: Array, direction: Array) -> tuple[Array, Array]:
     """Each row's slope, and the norm of its terms. A NaN in an entry that doesn't move is left out."""
     terms = jnp.where(direction == 0, 0, jnp.atleast_2d(jacobian) * wide(direction))
     return jnp.sum(terms, axis=-1), jnp.linalg.norm(terms, axis=-1)
 
 
-@fused
+@always_jit
 def _along_leaves(gradient: Sequence[Array], direction: Array) -> Array:
     return _along(jnp.concatenate([jnp.ravel(leaf) for leaf in gradient]), direction)[0]
 
@@ -74,7 +74,7 @@ def outputs_after_step(
     If they didn't, the outputs are NaN, as they are outside the function's domain.
     """
 
-    @fused
+    @always_jit
     def outputs(iterations: Array, values: list[Any], step: Array, direction: Array) -> tuple[Array, Array]:
         pairs = zip(problem.leaves_of(values), problem.split_leaves(direction))
         moved = [wide(leaf) + step * wide(part) for leaf, part in pairs]
@@ -182,30 +182,33 @@ class SlopeComparison:
 
         # The first condition that holds decides. If none does, the derivative is wrong.
         outcomes = [
-            (~self._has_value | ~slopes.finished, Code.NO_VALUE),
-            (~jnp.isfinite(slopes.analytic), Code.NONFINITE),
-            (found.jump, Code.JUMP),
-            (jnp.isinf(found.uncertainty), Code.EDGE),
-            (jnp.abs(found.kink) > tolerance, Code.KINK),
-            (~differs & settled, Code.RIGHT),
-            (limits.is_implicit & settled & (gap <= IMPLICIT_RTOL * scale), Code.RIGHT),
-            (problem.undistorted is not None and differs & (undistorted_gap <= allowed + tolerance), Code.DELIBERATE),
-            (~differs | (~settled & (gap < 30 * found.uncertainty)), Code.NOISY),
-            (jnp.abs(slopes.analytic - found.coarse) < _ON_STAIRS * jnp.abs(found.coarse), Code.NOISY),
+            (~self._has_value | ~slopes.finished, VerdictCode.NO_VALUE),
+            (~jnp.isfinite(slopes.analytic), VerdictCode.NONFINITE),
+            (found.jump, VerdictCode.JUMP),
+            (jnp.isinf(found.uncertainty), VerdictCode.EDGE),
+            (jnp.abs(found.kink) > tolerance, VerdictCode.KINK),
+            (~differs & settled, VerdictCode.RIGHT),
+            (limits.is_implicit & settled & (gap <= IMPLICIT_RTOL * scale), VerdictCode.RIGHT),
+            (
+                problem.undistorted is not None and differs & (undistorted_gap <= allowed + tolerance),
+                VerdictCode.DELIBERATE,
+            ),
+            (~differs | (~settled & (gap < 30 * found.uncertainty)), VerdictCode.NOISY),
+            (jnp.abs(slopes.analytic - found.coarse) < _ON_STAIRS * jnp.abs(found.coarse), VerdictCode.NOISY),
             # A loss that is exactly 0 at every step may be a difference of equal numbers, which hides so small a slope.
-            ((found.size == 0) & (gap < 100 * limits.precision), Code.NOISY),
-            (bool(problem.deliberate) and problem.undistorted is None, Code.STOPPED),
-            (limits.has_solver & (gap <= SOLVER_RTOL * jnp.maximum(scale, self._gradient_size)), Code.SOLVER),
+            ((found.size == 0) & (gap < 100 * limits.precision), VerdictCode.NOISY),
+            (bool(problem.deliberate) and problem.undistorted is None, VerdictCode.STOPPED),
+            (limits.has_solver & (gap <= SOLVER_RTOL * jnp.maximum(scale, self._gradient_size)), VerdictCode.SOLVER),
             # An adaptive solver's error varies with its steps. The finest differences follow that; the gradient won't.
-            (limits.has_solver & (gap <= 2 * found.wander), Code.SOLVER),
+            (limits.has_solver & (gap <= 2 * found.wander), VerdictCode.SOLVER),
         ]
-        code = jnp.full(gap.shape, int(Code.WRONG), jnp.int32)
+        code = jnp.full(gap.shape, int(VerdictCode.WRONG), jnp.int32)
         for holds, outcome in reversed(outcomes):
             code = jnp.where(holds, jnp.int32(outcome), code)
 
         # Two slopes that are both too small to resolve agree, and must not show a large relative error.
         both = jnp.abs(slopes.analytic) + jnp.abs(found.slope)
-        both = jnp.where(code == Code.RIGHT, jnp.maximum(both, allowed / rtol), both)
+        both = jnp.where(code == VerdictCode.RIGHT, jnp.maximum(both, allowed / rtol), both)
         error = jnp.where(gap == 0, 0, gap / both)
         position = jnp.full(gap.shape, index, jnp.int32)
         return LeafCheck(code, error, position, slopes.shown / unit, found.slope / unit, found.uncertainty / unit)
@@ -232,6 +235,6 @@ class SlopeComparison:
         both = lax.map(at_scale, jnp.array([StepScale.ENTRY, StepScale.UNIT]))
         small, large = tree_index(both, 0), tree_index(both, 1)
         agree = jnp.abs(large.numeric - small.numeric) <= 4 * small.uncertainty
-        is_sharper = agree & (large.uncertainty < small.uncertainty) & (small.code < Code.KINK)
-        settles_it = (small.code == Code.NOISY) & (large.code == Code.RIGHT)
+        is_sharper = agree & (large.uncertainty < small.uncertainty) & (small.code < VerdictCode.KINK)
+        settles_it = (small.code == VerdictCode.NOISY) & (large.code == VerdictCode.RIGHT)
         return tree_where(is_sharper | settles_it, large, small)

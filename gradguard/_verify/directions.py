@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._float64.noise import signed
-from .._float64.stepwise import fused
+from .._float64.stepwise import always_jit
 from .._float64.widen import wide
 
 _LEVELS = 128  # random sizes are multiples of 1 / 128, and bfloat16 has 8 bits
@@ -26,7 +26,7 @@ class StepScale(enum.IntEnum):
     UNIT = 2  # also at least 1, so that the slopes of a tiny leaf show
 
 
-@fused
+@always_jit
 def typical_size(x: jax.Array) -> jax.Array:
     """The mean absolute value, or 1 if that is 0."""
     x = wide(x)
@@ -68,12 +68,12 @@ class Directions(NamedTuple):
     def zero(self) -> jax.Array:
         return jnp.zeros(self.size, self.dtype)
 
-    @fused
+    @always_jit
     def axis(self, i: Any, scale: Any) -> jax.Array:
         """A direction that moves only entry `i`."""
         return jnp.where(jnp.arange(self.size) == i, self._units(scale, None), 0)
 
-    @fused
+    @always_jit
     def random(self, stream: Any, scale: Any, leaves: jax.Array | None = None) -> jax.Array:
         """A direction that moves every entry of the leaves for which the mask `leaves` is true, or of all leaves."""
         sizes = jnp.round(signed(self.seed, stream, (self.size,)) * _LEVELS) / _LEVELS

@@ -16,13 +16,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._float64.noise import FINGERPRINT_SIZE, fingerprint
-from .._float64.stepwise import fused
+from .._float64.noise import SKETCH_SIZE, sketch
+from .._float64.stepwise import always_jit
 from .._float64.widen import wide
 from .directions import entry_scales
 from .problem import SMALL_INPUTS
 from .result import Accuracy
-from .rounding import MARGIN, SMALLEST_NUDGE, relative, tolerance, unit_roundoff
+from .rounding import MARGIN, SMALLEST_PERTURBATION, relative, tolerance, unit_roundoff
 
 # Among many entries, some are further off than the leaf as a whole. So one entry may be off by more than a leaf.
 _LEAST_TOLERANCE = 0.03
@@ -55,12 +55,12 @@ def entries_agree(leaf: np.ndarray, found: np.ndarray, reference: np.ndarray, ro
         return not np.any(np.abs(found - reference) > allowed)
 
 
-@fused
+@always_jit
 def _scaled_sketch(leaf: jax.Array, gradient: jax.Array) -> jax.Array:
-    return fingerprint(entry_scales(leaf) * wide(gradient))
+    return sketch(entry_scales(leaf) * wide(gradient))
 
 
-@fused
+@always_jit
 def furthest_entry(actual: jax.Array, exact: jax.Array, leaf: jax.Array | None = None) -> jax.Array:
     """The index of the entry that is furthest off, and its two values. With the `leaf`, by the scaled gradient."""
     actual, exact = jnp.ravel(actual), jnp.ravel(exact)
@@ -87,7 +87,7 @@ class EntryAccuracy:
 
     def __init__(self, leaves: Sequence[Any], actual: Sequence[Any], rounding: float) -> None:
         self._leaves, self._actual, self._rounding = list(map(jnp.asarray, leaves)), actual, rounding
-        self._is_long = np.array([leaf.size > FINGERPRINT_SIZE for leaf in self._leaves])
+        self._is_long = np.array([leaf.size > SKETCH_SIZE for leaf in self._leaves])
         self._scaled_actual = self._scaled(actual)
         # The user's gradient is good enough for this bound, and is known before the loop over the 64-bit runs.
         pairs = zip(self._leaves, self._scaled_actual)
@@ -115,7 +115,7 @@ class EntryAccuracy:
         """Each entry's error as a multiple of the allowed one. It is 0 if a perturbation changes the entry entirely."""
         size, spread = jnp.abs(measures.exact), measures.spread
         # An entry may be small by chance, as a sum of large terms. Its spread shows how large those are.
-        terms = jnp.minimum(spread / (MARGIN * SMALLEST_NUDGE), jnp.max(size, axis=1, keepdims=True))
+        terms = jnp.minimum(spread / (MARGIN * SMALLEST_PERTURBATION), jnp.max(size, axis=1, keepdims=True))
         allowed = max(_LEAST_TOLERANCE, tolerance(self._rounding)) * jnp.maximum(size, terms)
         allowed = jnp.maximum(jnp.maximum(allowed, MARGIN * spread), self._negligible)
         excess = jnp.nan_to_num(jnp.abs(self._scaled_actual - measures.exact) / allowed)

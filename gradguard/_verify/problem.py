@@ -10,10 +10,11 @@ import numpy as np
 from jax.extend import core
 
 from .. import _ops
+from .._jax.custom_rules import is_missing_forward_rule
 from .._jaxpr.flat import substituted
 from .._jaxpr.graph import Graph
 from .._jaxpr.interpreter import Interpreter, has_user_rule
-from .._jaxpr.rewrite.local import quiet_rule
+from .._jaxpr.rewrite.side_effects import quiet_rule
 from .._jaxpr.sites import SEALED, Site, all_sites
 from .._replay.bounded import BoundedFunction
 from .deliberate import deliberate_sites
@@ -157,7 +158,7 @@ class DerivativeProblem:
             return jax.jvp(fun, (leaves,), (seeds,))[1] if self.forward else jax.vjp(fun, leaves)[1](seeds)[0]
 
         derivative = _in_64_bits(linear, [*self.values, *(jnp.ones(a.shape, a.dtype) for a in self.seed_avals)])
-        if any(node.name == "custom_lin" for node in Graph(derivative.jaxpr).nodes):
+        if any(is_missing_forward_rule(node.site.eqn) for node in Graph(derivative.jaxpr).nodes):
             raise TypeError("The function holds a custom_vjp, which has no forward mode. Use mode='reverse'.")
         return derivative
 

@@ -8,7 +8,7 @@ import jax.core
 import numpy as np
 
 from .._report import Table, Verdict, number
-from .._report.evidence.verify import Code
+from .._report.evidence.verify import VerdictCode
 from .._report.messages.verify import reason_for, verdict_for
 
 _FIGURES = ("error", "analytic", "numeric", "uncertainty", "rounding")
@@ -18,8 +18,8 @@ def _static() -> Any:
     return field(metadata={"static": True})
 
 
-def _worst_code(codes: Any) -> Code:
-    return Code(int(np.max(codes)))
+def _worst_code(codes: Any) -> VerdictCode:
+    return VerdictCode(int(np.max(codes)))
 
 
 @jax.tree_util.register_dataclass

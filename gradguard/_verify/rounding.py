@@ -7,13 +7,10 @@ from typing import Any
 import jax.numpy as jnp
 
 from .._jax.arrays import is_inexact
-from .._jaxpr.devices import current_platform
+from .._jaxpr.devices import DEFAULT_PRODUCT_EPS, current_platform
 from .._jaxpr.graph import Graph, Node
 from .._jaxpr.sites import MOVES, PRODUCTS, Site
 
-TF32 = 2.0**-11
-# Unless asked for more, an accelerator rounds the float32 operands of a matrix product to this.
-_DEFAULT_PRODUCTS = {"gpu": TF32, "cuda": TF32, "rocm": TF32, "tpu": 2.0**-8}
 _LEAST_TOLERANCE = 0.01  # a smaller error harms no optimizer, and healthy factorisations in float32 come near it
 # A solver that runs to a tolerance takes other steps in 64 bits, and its results differ by that tolerance, which can't
 # be read from the program. At `rtol=1e-3` an ODE's gradient moves by about 3%. So it is judged as bfloat16 is.
@@ -28,7 +25,7 @@ def unit_roundoff(dtype: Any) -> float:
 MARGIN = 4  # a gradient may be off by this many times what a perturbation of the inputs does to it
 # Many operations each add an error, so a healthy float32 program is off by tens of its inputs' roundings. Perturbing
 # the inputs by 16 roundings allows for that. The errors of real faults are thousands.
-SMALLEST_NUDGE = 16 * unit_roundoff(jnp.float32)
+SMALLEST_PERTURBATION = 16 * unit_roundoff(jnp.float32)
 UNDERFLOW = float(jnp.finfo(jnp.float32).tiny)  # a gradient that is smaller is rightly 0
 
 
@@ -55,7 +52,7 @@ def _roundings(graph: Graph, node: Node) -> Iterator[float]:
     if node.name == "reduce_precision":
         yield 2.0 ** -(node.site.eqn.params["mantissa_bits"] + 1)
     if has_default_precision(node.site) and graph.avals[node.outs[0]].dtype == jnp.float32:
-        yield _DEFAULT_PRODUCTS.get(current_platform(), 0.0)
+        yield DEFAULT_PRODUCT_EPS.get(current_platform(), 0.0) / 2
 
 
 def coarsest_rounding(graph: Graph) -> float:

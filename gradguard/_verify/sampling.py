@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._float64.stepwise import fused
+from .._float64.stepwise import always_jit
 from .._float64.widen import wide
-from .._report.evidence.verify import Code
+from .._report.evidence.verify import VerdictCode
 from .compare import FIRST_FREE_STREAM, SlopeComparison, SlopePair, worst_of
 from .differences import EVALUATIONS, SlopeEstimate
 from .directions import StepScale
@@ -31,19 +31,19 @@ _SHARE_BOUNDS = np.array([np.inf, 1e-3, 1e-6, -np.inf])
 MAX_SIZE_FOR_SMALL_ENTRIES = 100_000
 
 
-@fused
+@always_jit
 def _uphill(jacobian: Array, direction: Array) -> Array:
     """The direction with the signs of the first row's slopes, wherever those aren't 0."""
     return jnp.where(jnp.atleast_2d(jacobian)[0] * wide(direction) < 0, -direction, direction)
 
 
-@fused
+@always_jit
 def _is_below_bound(jacobian: Array, direction: Array, bound: Array) -> Array:
     terms = jnp.nan_to_num(jnp.max(jnp.abs(jnp.atleast_2d(jacobian) * wide(direction)), axis=0))
     return (bound == 0) | (terms < jnp.asarray(_SHARE_BOUNDS)[bound] * jnp.max(terms))
 
 
-@fused
+@always_jit
 def _within(direction: Array, start: Array, end: Array) -> Array:
     positions = jnp.arange(direction.size)
     return jnp.where((start <= positions) & (positions < end), direction, 0)
@@ -77,7 +77,7 @@ def _shares_of_slope(comparison: SlopeComparison) -> Array:
         alone = lambda leaves: comparison.derivative(comparison.typical_direction(leaves))[1].max()
         return lax.map(alone, jnp.eye(len(problem.shapes), dtype=bool))
 
-    @fused
+    @always_jit
     def by_leaf(jacobian: Array, direction: Array) -> Array:
         terms = jnp.abs(jnp.atleast_2d(jacobian)[0] * wide(direction))
         return jnp.stack([jnp.sum(leaf) for leaf in problem.split_leaves(terms)])
@@ -118,7 +118,7 @@ def _try_directions(comparison: SlopeComparison) -> _SamplingState:
         # From the third direction on, large steps may leave the domain and small leaves may be lost in noise. So a
         # verdict other than RIGHT then counts only if there is a gap too.
         counts = (number < DIRECTIONS - 1) | (excess > 1)
-        suspicion = jnp.where(counts, jnp.minimum(excess, 1e30) + 2.0 * (check.code != Code.RIGHT), 0).max()
+        suspicion = jnp.where(counts, jnp.minimum(excess, 1e30) + 2.0 * (check.code != VerdictCode.RIGHT), 0).max()
 
         moves_on = (number >= DIRECTIONS - 1) & (jnp.maximum(suspicion, state.suspicion) <= 1)
         too_small = state.leaves & ~(SMALLEST_ERROR * shares > jnp.min(_harmless_gap(comparison, slopes)))
@@ -159,7 +159,7 @@ def _check_leaf(comparison: SlopeComparison, direction: Array, start: Array, end
     """The verdict on the leaf with the entries from `start` up to `end`, and the number of evaluations."""
 
     def is_suspect(slopes: SlopePair) -> Array:
-        return jnp.any((_excess(comparison, slopes) > 1) | (comparison.judge(slopes).code != Code.RIGHT))
+        return jnp.any((_excess(comparison, slopes) > 1) | (comparison.judge(slopes).code != VerdictCode.RIGHT))
 
     def halve(state: _BisectionState) -> _BisectionState:
         # The first step measures the whole leaf. Doing that before the loop would compile the function once more.
@@ -184,8 +184,10 @@ def _check_leaf(comparison: SlopeComparison, direction: Array, start: Array, end
     entry = lax.cond(suspect, comparison.check_entry, lambda _: leaf, found.low)
     leaf, entry = worst_of(leaf), worst_of(entry)
     # A gap that no single entry confirms is not called wrong.
-    is_confirmed = (entry.code != Code.RIGHT) | (leaf.code == Code.RIGHT) | (end - start == 1)
-    leaf = dataclasses.replace(leaf, code=jnp.where(leaf.code == Code.WRONG, jnp.int32(Code.NOISY), leaf.code))
+    is_confirmed = (entry.code != VerdictCode.RIGHT) | (leaf.code == VerdictCode.RIGHT) | (end - start == 1)
+    leaf = dataclasses.replace(
+        leaf, code=jnp.where(leaf.code == VerdictCode.WRONG, jnp.int32(VerdictCode.NOISY), leaf.code)
+    )
     return tree_where(is_confirmed, entry, leaf), (found.steps + 2 * suspect) * EVALUATIONS
 
 

@@ -12,21 +12,21 @@ import jax
 import jax.core
 from jax import lax
 
-from .._calls.call import Traced
+from .._calls.call import TracedCall
 from .._jax import pmap
 from .._jax.arrays import is_tracer
-from .._jax.equations import opened
+from .._jax.equations import jaxpr_and_consts
 from .._jax.meshes import manual_axes, summed, under_mesh
 from .._jax.named_axes import free_axis_names
-from .._jaxpr.rewrite.local import is_sharded_by_hand
+from .._jaxpr.rewrite.one_device import is_sharded_by_hand
 from .._replay.unsharded import Axes, Unsharded, outer_mesh, with_axis_names
 
 _Result = TypeVar("_Result")
 
 
 def without_mesh(
-    verify: Callable[[Traced, Sequence[int], Sequence[Any]], _Result],
-    traced: Traced,
+    verify: Callable[[TracedCall, Sequence[int], Sequence[Any]], _Result],
+    traced: TracedCall,
     indices: Sequence[int],
     gradients: Sequence[Any] = (),
     forward: bool = False,
@@ -95,7 +95,7 @@ def _without_check_vma(fun: Callable[..., _Result], arguments: Any) -> _Result:
     with under_mesh(outside):
         jax.eval_shape(jax.shard_map(trace, mesh=outside, check_vma=False, **specs), *shapes)
     ((closed, result),) = programs
-    jaxpr, consts = opened(closed)
+    jaxpr, consts = jaxpr_and_consts(closed)
     return jax.tree.structure(result).unflatten(jax.core.eval_jaxpr(jaxpr, consts, *leaves))
 
 

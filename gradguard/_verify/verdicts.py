@@ -13,14 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._calls.call import Traced
+from .._calls.call import TracedCall
 from .._delivery.deadline import check_deadline
 from .._float64.stepwise import is_stepwise
-from .._jax.config import lenient
+from .._jax.config import allow_promotion
 from .._jax.meshes import manual_axes
 from .._jaxpr.finiteness import to_host
 from .._jaxpr.graph import Graph
-from .._report.evidence.verify import Code
+from .._report.evidence.verify import VerdictCode
 from .._report.messages.verify import deliberate_changes, precision_note
 from .accuracy import accuracy_of
 from .actual import actual_derivatives, random_weights
@@ -39,9 +39,9 @@ MAX_INPUTS = 20_000
 MAX_ENTRIES = 4_000_000
 
 
-@lenient()
+@allow_promotion()
 def verify_traced(
-    traced: Traced,
+    traced: TracedCall,
     indices: Sequence[int],
     outs: Sequence[int] = (0,),
     *,
@@ -55,7 +55,7 @@ def verify_traced(
         inputs, outputs = _sizes(traced, indices, outs)
         exhaustive = (inputs <= SMALL_INPUTS and outputs <= SMALL_OUTPUTS) or None
 
-    def verify(traced: Traced, indices: Sequence[int], _: Any) -> Verification:
+    def verify(traced: TracedCall, indices: Sequence[int], _: Any) -> Verification:
         problem = _problem(traced, indices, outs, mode, order, exhaustive)
         checks, _ = _all_checks(problem, exhaustive, seed)
         if order == 2:
@@ -73,29 +73,31 @@ def verify_traced(
     return dataclasses.replace(result, analytic=local(result.analytic), numeric=local(result.numeric))
 
 
-@lenient()
-def verify_formula(traced: Traced, indices: Sequence[int], *, exhaustive: bool = False, seed: int = 0) -> Verification:
+@allow_promotion()
+def verify_formula(
+    traced: TracedCall, indices: Sequence[int], *, exhaustive: bool = False, seed: int = 0
+) -> Verification:
     """Verify only the formula of a loss's gradient. Every slope in the result is from 64 bits."""
     problem = _problem(traced, indices, exhaustive=exhaustive)
     return _verification(traced, indices, problem, check_formula(problem, exhaustive, seed))
 
 
-@lenient()
-def verify_values(traced: Traced, indices: Sequence[int], outs: Sequence[int]) -> ValueComparison:
+@allow_promotion()
+def verify_values(traced: TracedCall, indices: Sequence[int], outs: Sequence[int]) -> ValueComparison:
     """Compare the outputs of a plain call with those that the function gives while it is differentiated."""
     return compare_values(_problem(traced, indices, outs))
 
 
-@lenient()
+@allow_promotion()
 def verify_gradients(
-    traced: Traced, indices: Sequence[int], gradients: Sequence[Any]
+    traced: TracedCall, indices: Sequence[int], gradients: Sequence[Any]
 ) -> tuple[Verification | None, Accuracy]:
     """Verify the very `gradients` that a step has computed. Leaves with no entries are left out of the results.
 
     Differences take minutes for a large model. So if rounding spoils its gradient, there is no `Verification`.
     """
 
-    def verify(traced: Traced, indices: Sequence[int], gradients: Any) -> tuple[Verification | None, Accuracy]:
+    def verify(traced: TracedCall, indices: Sequence[int], gradients: Any) -> tuple[Verification | None, Accuracy]:
         problem, actual = _problem(traced, indices), _as_reals(gradients)
         if is_stepwise(problem.size, actual):
             accuracy = accuracy_of(problem, random_weights(problem), actual)
@@ -107,8 +109,10 @@ def verify_gradients(
     return without_mesh(verify, traced, indices, gradients)[0]
 
 
-@lenient()
-def accuracy_without_jit(traced: Traced, indices: Sequence[int], gradients: Sequence[Any], known: Accuracy) -> Accuracy:
+@allow_promotion()
+def accuracy_without_jit(
+    traced: TracedCall, indices: Sequence[int], gradients: Sequence[Any], known: Accuracy
+) -> Accuracy:
     """The accuracy of the gradient that an eager call gives.
 
     `gradients` are those under `jit`, and `known` is their accuracy. If the two are close, that is returned, which
@@ -139,14 +143,14 @@ def _as_reals(gradients: Sequence[Any]) -> list[jax.Array]:
     return [to_real(jnp.conj(leaf) if jnp.iscomplexobj(leaf) else leaf) for leaf in gradients if jnp.size(leaf)]
 
 
-def _sizes(traced: Traced, indices: Sequence[int], outs: Sequence[int]) -> tuple[int, int]:
+def _sizes(traced: TracedCall, indices: Sequence[int], outs: Sequence[int]) -> tuple[int, int]:
     """The numbers of input and of output entries."""
     out_avals: list[Any] = [traced.jaxpr.outvars[i].aval for i in outs]
     return sum(jnp.size(traced.values[i]) for i in indices), sum(aval.size for aval in out_avals)
 
 
 def _problem(
-    traced: Traced,
+    traced: TracedCall,
     indices: Sequence[int],
     outs: Sequence[int] = (0,),
     mode: Mode = "reverse",
@@ -174,14 +178,14 @@ def _all_checks(
     actual = actual_derivatives(problem, weights) if actual is None else actual
     checks = check_formula(problem, exhaustive, seed, actual)
     check_deadline()
-    accuracy = accuracy_of(problem, weights, actual, needs_spread=jnp.any(checks.leaves.code == Code.WRONG))
+    accuracy = accuracy_of(problem, weights, actual, needs_spread=jnp.any(checks.leaves.code == VerdictCode.WRONG))
     has_index = problem.has_slope_per_entry
     if checks.entries and not problem.is_gradient:
         accuracy, has_index = _at_furthest_entries(accuracy, checks.entries, tuple(map(int, problem.bounds))), True
     leaves = _with_accuracy(checks.leaves, accuracy, actual, has_index)
     if any(problem.reaches_a_users_rule):
         differs = compare_values(problem).differs & np.array(problem.reaches_a_users_rule)
-        leaves = dataclasses.replace(leaves, code=jnp.maximum(leaves.code, differs * np.int32(Code.OTHER_VALUE)))
+        leaves = dataclasses.replace(leaves, code=jnp.maximum(leaves.code, differs * np.int32(VerdictCode.OTHER_VALUE)))
     return checks._replace(leaves=leaves), accuracy
 
 
@@ -190,9 +194,9 @@ def _with_accuracy(formula: LeafCheck, accuracy: Accuracy, actual: Sequence[Any]
     """The verdicts on the `formula`, corrected by what is known of the user's `actual` derivatives."""
     # INACCURATE overrules WRONG and KINK. Where float32 keeps no digit, differences in 64 bits keep few, and then see
     # kinks and gaps that aren't there.
-    is_spoiled = accuracy.is_spoiled & (formula.code != Code.NO_VALUE)
+    is_spoiled = accuracy.is_spoiled & (formula.code != VerdictCode.NO_VALUE)
     spoiled = LeafCheck(
-        code=jnp.full_like(formula.code, Code.INACCURATE),
+        code=jnp.full_like(formula.code, VerdictCode.INACCURATE),
         error=jnp.abs(accuracy.own - accuracy.exact) / (jnp.abs(accuracy.own) + jnp.abs(accuracy.exact)),
         index=accuracy.index if has_index else jnp.full_like(accuracy.index, -1),
         analytic=accuracy.own,
@@ -204,9 +208,9 @@ def _with_accuracy(formula: LeafCheck, accuracy: Accuracy, actual: Sequence[Any]
     # Differences can't refute a derivative that changes over their finest steps by as much as it is off.
     is_noise = jnp.isinf(accuracy.allowed)
     is_unsteady = is_noise & (MARGIN * accuracy.spread >= jnp.abs(accuracy.exact - formula.numeric))
-    code = jnp.where((leaves.code == Code.WRONG) & is_unsteady, jnp.int32(Code.CHAOS), leaves.code)
+    code = jnp.where((leaves.code == VerdictCode.WRONG) & is_unsteady, jnp.int32(VerdictCode.CHAOS), leaves.code)
     is_finite = jnp.stack([jnp.all(jnp.isfinite(leaf)) for leaf in actual])
-    code = jnp.where(is_finite | (code == Code.NO_VALUE), code, jnp.int32(Code.NONFINITE))
+    code = jnp.where(is_finite | (code == VerdictCode.NO_VALUE), code, jnp.int32(VerdictCode.NONFINITE))
     return dataclasses.replace(leaves, code=code, rounding=jnp.where(is_noise, 0, accuracy.error))
 
 
@@ -225,7 +229,7 @@ def _at_furthest_entries(accuracy: Accuracy, entries: LeafCheck, bounds: tuple[i
 
 
 def _verification(
-    traced: Traced, indices: Sequence[int], problem: DerivativeProblem, checks: StackedChecks
+    traced: TracedCall, indices: Sequence[int], problem: DerivativeProblem, checks: StackedChecks
 ) -> Verification:
     # These are jitted, since eagerly each of their many small operations would be compiled by itself.
     @jax.jit
@@ -240,7 +244,7 @@ def _verification(
     @jax.jit
     def unstacked(leaves: LeafCheck) -> tuple[jax.Array, jax.Array, list[LeafCheck]]:
         code = jnp.max(leaves.code)
-        return code == Code.RIGHT, code, [tree_index(leaves, i) for i in range(len(names))]
+        return code == VerdictCode.RIGHT, code, [tree_index(leaves, i) for i in range(len(names))]
 
     names, narrow = [str(traced.names[i]) for i in problem.indices], problem.limits.narrow_primitive
     ok, code, leaves = unstacked(checks.leaves)

@@ -16,7 +16,7 @@ from .._calls.derivative import check_function
 from .._calls.wrapping import is_jitted, with_jit_methods, wraps
 from .._delivery import channel
 from .._delivery.channel import OnFault
-from .._jaxpr.rewrite.local import NotReplayable
+from .._jaxpr.rewrite.side_effects import NotReplayable
 from .._settings import settings
 from .watcher import RunWatcher, WatchOptions
 

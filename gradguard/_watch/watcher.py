@@ -13,23 +13,23 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 import jax
 import numpy as np
 
-from .._delivery import channel, output
+from .._delivery import output, waiting
 from .._delivery.channel import OnFault
-from .._jax import eager
 from .._jax.meshes import current_mesh
+from .._jax.patches.array_reads import count_reads
 from .._jax.tracing import is_untransformed
-from .._jaxpr.rewrite.local import NotReplayable
+from .._jaxpr.rewrite.side_effects import NotReplayable
 from .._report import GradientError, Report
 from .._report.evidence.origin import GuiltyBatch, Recovery, RunFault, UnknownOrigin
 from .._report.messages import describe, evidence_of
 from .._report.phrases import listed
 from .history import flat
-from .history.flat import Step
-from .history.readings import are_alike
+from .history.flat import UserStep
 from .history.recorder import LAG, RunRecorder
 from .history.spikes import LossRise, SpikeDetector
 from .history.step_history import StepRecord
 from .history.stored import StoredLeaf
+from .history.summaries import are_alike
 from .origin.batch import find_state_copies
 from .origin.history_replay import HistoryReplay
 from .origin.rewinding import obstacle
@@ -75,7 +75,7 @@ class RunWatcher:
     """
 
     def __init__(self, fun: Callable[..., Any], is_jitted: bool, options: WatchOptions) -> None:
-        self._step, self._options = Step(fun, options.loss, is_jitted), options
+        self._step, self._options = UserStep(fun, options.loss, is_jitted), options
         self._recorder = RunRecorder(self._step, options.history)
         self._unchecked: deque[StepRecord] = deque()
         self._spikes = SpikeDetector(options.history)
@@ -108,7 +108,7 @@ class RunWatcher:
             self.catch_up(is_ending=True)
             self._spikes, self._last_failure = SpikeDetector(self._options.history), None
             self.thread, self._mesh = threading.current_thread(), current_mesh()
-            channel.add_watcher(self)
+            waiting.add_watcher(self)
         elif len(self._unchecked) > min(LAG - 1, kept := recorder.history.kept_after_next) or self._rewound:
             with self._given([arguments.leaves[i] for i in inputs.state]):
                 self._check_steps(leaving=int(min(LEFT_RUNNING, kept)))
@@ -124,7 +124,7 @@ class RunWatcher:
         return result
 
     def _count_reads(self) -> int:
-        return eager.count_reads() if self._options.tries else 0
+        return count_reads() if self._options.tries else 0
 
     def settle(self, state: tuple[Any, ...]) -> tuple[Any, ...]:
         """Check all steps so far. Returns the caller's `state`, or the rewound one if the run has recovered."""
@@ -211,7 +211,7 @@ class RunWatcher:
     def abandon(self) -> None:
         """Called when the `WatchedStep` is collected. The history is kept only if a fault may be left to report."""
         self.is_abandoned = True
-        channel.drop_finished_watchers()
+        waiting.drop_finished_watchers()
 
     def _check_steps(self, leaving: int) -> None:
         """Check the unchecked steps in order, except for the latest `leaving`."""

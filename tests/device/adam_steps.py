@@ -7,9 +7,9 @@ import numpy as np
 import optax
 
 import gradguard as gg
-from gradguard._watch.history import flat, readings
-from gradguard._watch.history.roles import Roles, shapes_of
-from gradguard._watch.history.staged import HoldingStep
+from gradguard._watch.history import flat, summaries
+from gradguard._watch.history.holding import HoldingStep
+from gradguard._watch.history.roles import RoleFinder, shapes_of
 
 ADAM = optax.adam(1e-3)
 LAYERS, WIDTH, BATCH = 12, 1024, 64
@@ -85,18 +85,18 @@ def cost(form, steps=None):
 def watched_cost():
     """A watch runs the plain step, and then a program that reads its results."""
     step, carry, x = jitted_step("plain JAX")
-    costs = h100.cost(step, carry, x), h100.cost(readings.measure, jax.tree.leaves(carry), [h100.array(())])
+    costs = h100.cost(step, carry, x), h100.cost(summaries.measure, jax.tree.leaves(carry), [h100.array(())])
     return h100.Cost(sum(each.waits for each in costs), 0, max(each.scratch for each in costs), costs[1].text)
 
 
 def holding_cost():
     """For a state that is too large for snapshots, it is one program, which holds the state after a fault."""
     step, carry, x = jitted_step("plain JAX")
-    arguments, roles = flat.flatten(((carry, x), {})), Roles(step)
+    arguments, roles = flat.flatten(((carry, x), {})), RoleFinder(step)
     roles.guess(arguments, shapes_of(arguments.leaves), flat.flatten(jax.eval_shape(step, carry, x)))
     state = jax.tree.leaves(carry)
     holding = HoldingStep(
-        flat.Step(step, loss=None, is_jitted=True), roles, np.zeros(len(state), np.int8), is_donating=True
+        flat.UserStep(step, loss=None, is_jitted=True), roles, np.zeros(len(state), np.int8), is_donating=True
     )
     return h100.cost(holding.program, roles.inputs(arguments), h100.array((), bool), state, [x])
 

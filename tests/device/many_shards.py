@@ -13,7 +13,7 @@ import gradguard as gg
 from gradguard._device import shards, transport
 from gradguard._device.alarm import Alarm
 from gradguard._device.tripwire import trip
-from gradguard._diagnose import replay_site
+from gradguard._diagnose import replay_device
 
 P, AUTO, EXPLICIT = jax.P, AxisType.Auto, AxisType.Explicit
 MATRIX = np.arange(128, dtype=np.float32).reshape(8, 16)
@@ -108,8 +108,8 @@ def test_a_shard_that_never_arrives_is_not_guessed(monkeypatch):
 
 
 def test_a_step_on_some_of_the_devices_is_replayed_on_one_of_those(monkeypatch):
-    places, run_on = [], replay_site._run_on
-    monkeypatch.setattr(replay_site, "_run_on", lambda device, *rest: places.append(device) or run_on(device, *rest))
+    places, run_on = [], replay_device._run_on
+    monkeypatch.setattr(replay_device, "_run_on", lambda device, *rest: places.append(device) or run_on(device, *rest))
     x = jax.device_put(FAULTY, NamedSharding(jax.sharding.Mesh(np.array(jax.devices()[4:6]), "a"), P("a")))
     finding = report_raised_by(lambda: jax.jit(gg.checked_grad(loss))(W, x).block_until_ready()).findings[0]
     assert blames(finding) and finding.details["shard"] == {"a": 1} and places == [jax.devices()[4]]

@@ -31,13 +31,13 @@ def arrays(draw):
 @given(st.lists(st.tuples(arrays(), st.booleans()), min_size=1, max_size=5))
 def test_marks_agree_with_numpy(cases):
     expected = [bool((np.isnan(x) if may_be_infinite else ~np.isfinite(x)).any()) for x, may_be_infinite in cases]
-    marks = detect.marks([jnp.asarray(x) for x, _ in cases], tuple(allowed for _, allowed in cases))
+    marks = detect.nonfinite_flags([jnp.asarray(x) for x, _ in cases], tuple(allowed for _, allowed in cases))
     assert [bool(flag) for flag in marks] == expected and bool(marks.any) == any(expected)
 
 
 def test_many_small_leaves_take_one_test():
     leaves = [jnp.ones(i % 7 + 1) for i in range(200)]
-    text = jax.jit(lambda leaves: detect.marks(leaves).any).lower(leaves).as_text()
+    text = jax.jit(lambda leaves: detect.nonfinite_flags(leaves).any).lower(leaves).as_text()
     assert text.count("stablehlo.is_finite") == (1 if jax.device_count() == 1 else 200)
 
 

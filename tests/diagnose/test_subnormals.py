@@ -4,9 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from gradguard._diagnose import replay_site
-from gradguard._diagnose.pipeline import Options, run_stages
-from gradguard._diagnose.reports import loss_subject
+from gradguard._diagnose import replay_device
+from gradguard._diagnose.entry_points import loss_subject
+from gradguard._diagnose.pipeline import DiagnosisOptions, run_stages
 from gradguard._diagnose.stages import Stages, why_not
 from gradguard._diagnose.subnormals import FlushedOnHost
 from gradguard._report import Report
@@ -21,7 +21,9 @@ class FullGpu:
 
 def replayed_on_the_host(loss, x, stages):
     subject = loss_subject(loss, 0, False, (np.float32(x),), {})
-    replay_site.replay_where_it_fits(subject, [FullGpu()], lambda here: run_stages(here, stages, Options()), stages)
+    replay_device.replay_where_it_fits(
+        subject, [FullGpu()], lambda here: run_stages(here, stages, DiagnosisOptions()), stages
+    )
 
 
 def two_faults(x):

@@ -11,7 +11,7 @@ import numpy as np
 
 import gradguard as gg
 from gradguard._cli.patching import patch
-from gradguard._cli.run import Faults
+from gradguard._cli.run import FaultHandler
 
 FORMS = ("checked_grad", "checked loss", "checked step", "watch", "run", "verify", "caught")
 PARTS = ("iterator", "random numbers", "custom_jvp", "custom_vjp", "branch", "inner jit")
@@ -79,7 +79,7 @@ class Loop:
     def run(self, folder, is_checked):
         """All that the loop leaves behind, and the reports."""
         calls, rng, reports, form = [], np.random.default_rng(0), [], self.form if is_checked else None
-        loss, faults = self.loss(calls, rng), Faults(keep_going=True, save=lambda report: None)
+        loss, faults = self.loss(calls, rng), FaultHandler(keep_going=True, save=lambda report: None)
         options = {"on_fault": "raise" if form == "caught" else reports.append}
 
         def step(w, x):

@@ -17,7 +17,7 @@ from gradguard._jax.custom_rules import (
     rule_definition,
 )
 from gradguard._jax.debug_info import is_recomputation
-from gradguard._jax.equations import checkpoint_options, is_hijax_checkpoint, opened
+from gradguard._jax.equations import checkpoint_options, is_hijax_checkpoint, jaxpr_and_consts
 from gradguard._jax.tracebacks import is_custom_call
 from gradguard._jaxpr.flat import lower
 from gradguard._jaxpr.sites import all_sites
@@ -94,7 +94,7 @@ def test_the_flags_take_effect():
 @pytest.mark.parametrize(("make", "name"), [(wrong_vjp, "custom_vjp_call"), (wrong_jvp, "custom_jvp_call")])
 def test_a_custom_call_reads_like_a_classic_one(make, name, wrap):
     wave = make()
-    jaxpr, _ = opened(jax.make_jaxpr(wrap(lambda x: wave(x, x)))(GOOD))
+    jaxpr, _ = jaxpr_and_consts(jax.make_jaxpr(wrap(lambda x: wave(x, x)))(GOOD))
     (eqn,) = [site.eqn for site in all_sites(jaxpr) if site.name == name]
     assert custom_name(eqn) == "wave"
     assert frames.definition(*rule_definition(eqn)).source.endswith("# the rule")

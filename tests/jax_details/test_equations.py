@@ -12,6 +12,7 @@ from jax.extend import core
 
 from gradguard._jax import arrays, custom_rules, equations, kernel_names, runtime_errors
 from gradguard._jax.config import caches_compilations, enable_x64, is_debugging, listening
+from gradguard._jax.custom_rules import is_missing_forward_rule
 from gradguard._jax.solves import equation_of_solve
 from gradguard._jax.source_files import JAX_FOLDER
 from gradguard._jaxpr import sites
@@ -23,7 +24,7 @@ MESH = jax.sharding.Mesh(np.array(jax.devices()[:1]), "x")
 
 
 def trace(fun, *args):
-    return equations.opened(jax.make_jaxpr(fun)(*args or [X]))[0]
+    return equations.jaxpr_and_consts(jax.make_jaxpr(fun)(*args or [X]))[0]
 
 
 def with_jvp(fun):
@@ -164,7 +165,7 @@ def test_high_level_primitives_are_replaced_in_a_lowered_jaxpr():
     fun = lambda x: lax.custom_root(lambda x: 2 * x, x, lambda _, x: lax.sin(x), lambda _, y: y)
     jaxpr = trace(fun)
     assert equations.is_high(jaxpr) == any(eqn.primitive.name == "call_hi_primitive" for eqn in jaxpr.eqns)
-    lowered, _ = equations.opened(equations.lowered_jaxpr(fun, [X]))
+    lowered, _ = equations.jaxpr_and_consts(equations.lowered_jaxpr(fun, [X]))
     assert "sin" in [site.name for site in sites.all_sites(lowered)]
 
 
@@ -216,3 +217,11 @@ def test_a_listener_hears_of_a_trace_until_it_is_removed():
     heard = len(events)
     jax.jit(lambda x: x).lower(X)
     assert len(events) == heard > 0
+
+
+def test_forward_mode_through_a_custom_vjp_leaves_an_equation_that_can_be_told():
+    double = jax.custom_vjp(lambda x: 2 * x)
+    double.defvjp(lambda x: (2 * x, None), lambda _, cotangent: (2 * cotangent,))
+    equations = lambda fun: jax.make_jaxpr(lambda x: jax.jvp(fun, [x], [x]))(1.0).eqns
+    assert any(map(is_missing_forward_rule, equations(double)))
+    assert not any(map(is_missing_forward_rule, equations(jnp.sin)))

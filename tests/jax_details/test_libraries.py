@@ -13,7 +13,7 @@ from gradguard._calls.call import Call
 from gradguard._calls.logging_trace import run_logged
 from gradguard._calls.operation_log import OperationLog
 from gradguard._jax import equinox_errors
-from gradguard._jax.equations import opened
+from gradguard._jax.equations import jaxpr_and_consts
 from gradguard._jax.library_files import PLUMBING
 from gradguard._jaxpr.identify.library_errors import error_calls, is_error_test
 from gradguard._jaxpr.sites import all_sites
@@ -41,7 +41,7 @@ def test_a_file_that_reports_leave_out_still_exists(path):
 
 def test_error_if_is_found_in_a_jaxpr_with_its_messages(eqx):
     fun = lambda x, i: eqx.branched_error_if(x, x[0] < 0, i, ["first message", "second message"])
-    jaxpr, _ = opened(jax.make_jaxpr(fun)(X, 1))
+    jaxpr, _ = jaxpr_and_consts(jax.make_jaxpr(fun)(X, 1))
     (test,) = filter(is_error_test, all_sites(jaxpr))
     assert equinox_errors.error_message(test.eqn, 1) == "second message"
     integers = [7 if var.aval.dtype == np.int32 else None for var in test.eqn.invars]

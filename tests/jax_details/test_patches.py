@@ -9,10 +9,10 @@ from jax.interpreters import mlir
 
 from gradguard._calls.logging_trace import run_logged
 from gradguard._calls.operation_log import OperationLog
-from gradguard._jax.eager import SEES_ALL_READS, count_reads, noting_reads, read_unnoted
-from gradguard._jax.equations import opened
+from gradguard._jax.equations import jaxpr_and_consts
+from gradguard._jax.patches.array_reads import SEES_ALL_READS, count_reads, noting_reads, read_unnoted
+from gradguard._jax.patches.cache_keys import float64_context, trial_context
 from gradguard._jax.patches.lowering_rules import wrap_rules
-from gradguard._jax.retracing import float64_context, trial_context
 from gradguard._jax.tracing import trace_state
 from gradguard._jaxpr.compile.constants import as_written
 
@@ -20,7 +20,7 @@ X = np.arange(1, 3, dtype=np.float32)
 
 
 def constants_as_written(fun, x):
-    jaxpr, _ = opened(jax.make_jaxpr(fun)(x))
+    jaxpr, _ = jaxpr_and_consts(jax.make_jaxpr(fun)(x))
     return [as_written(atom.val) for eqn in jaxpr.eqns for atom in eqn.invars if isinstance(atom, core.Literal)]
 
 

@@ -12,7 +12,7 @@ from jax.interpreters import batching, mlir
 from support import python
 
 from gradguard._jax import lowering, meshes, primitives
-from gradguard._jax.equations import opened
+from gradguard._jax.equations import jaxpr_and_consts
 from gradguard._jax.placement import program_placement
 
 X = np.arange(1, 3, dtype=np.float32)
@@ -85,7 +85,7 @@ def test_a_type_says_along_which_axes_a_value_varies():
         assert list(map(meshes.varying_axes, passed)) == [set(), {"x"}, {"x"}]
 
     mapped = jax.shard_map(body, mesh=MESH, in_specs=(jax.P(), jax.P("x")), out_specs=None)
-    assert meshes.shard_map_axes(opened(jax.make_jaxpr(mapped)(X, X))[0].eqns[-1]) == ("x",)
+    assert meshes.shard_map_axes(jaxpr_and_consts(jax.make_jaxpr(mapped)(X, X))[0].eqns[-1]) == ("x",)
 
 
 def test_an_identity_primitive_works_under_jet_and_linear_transpose():

@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 
 from gradguard._jax import debug_info, source_files, tracebacks
-from gradguard._jax.equations import bind, called_jaxpr, opened
+from gradguard._jax.equations import bind, called_jaxpr, jaxpr_and_consts
 from gradguard._jaxpr.identify.functions import library_calls
 from gradguard._jaxpr.sites import all_sites
 from gradguard._source.files import only_dispatches
@@ -19,7 +19,7 @@ X = np.arange(1, 3, dtype=np.float32)
 
 
 def trace(fun, *args):
-    return opened(jax.make_jaxpr(fun)(*args or [X]))[0]
+    return jaxpr_and_consts(jax.make_jaxpr(fun)(*args or [X]))[0]
 
 
 def codes_of(eqn, frames=tracebacks.raw_frames):
@@ -54,8 +54,8 @@ def test_an_equation_can_be_given_the_line_and_scopes_of_another():
     own = lambda x: lax.cos(x)
 
     def fun(x):
-        with jax.named_scope("outer"), tracebacks.provenance(eqn, eqn.source_info.traceback):
-            return bind(eqn, [x]), tracebacks.boundary(own, x)
+        with jax.named_scope("outer"), tracebacks.traced_like(eqn, eqn.source_info.traceback):
+            return bind(eqn, [x]), tracebacks.call_with_own_lines(own, x)
 
     copied, cleared = trace(fun).eqns
     assert codes_of(copied) == codes_of(eqn)
@@ -65,7 +65,7 @@ def test_an_equation_can_be_given_the_line_and_scopes_of_another():
 
 def test_the_scopes_of_a_derivative_tell_its_passes_apart():
     sites = list(all_sites(trace(jax.grad(lambda x: jax.checkpoint(lambda x: lax.sin(lax.exp(x)))(x).sum()))))
-    assert all("jvp(" in site.transforms for site in sites if site.name == "sin")
+    assert all(site.differentiated for site in sites if site.name == "sin")
     assert {site.transposed for site in sites if site.name == "mul"} == {True}
     # The exponential runs in the forward pass, and again in the backward one.
     assert [site.transposed for site in sites if site.name == "exp"] == [False, False]
@@ -83,7 +83,7 @@ def test_a_jaxpr_names_its_function():
     def block(weights, bias):
         return weights + bias
 
-    body = opened(called_jaxpr(trace(jax.jit(block), X, X).eqns[0])[0])[0]
+    body = jaxpr_and_consts(called_jaxpr(trace(jax.jit(block), X, X).eqns[0])[0])[0]
     assert debug_info.definition_of(body) == (__file__, block.__code__.co_firstlineno, "block")
     assert debug_info.is_traced_from(body, block.__code__) and debug_info.is_jitted_body(body)
     assert debug_info.argument_names_of(body) == ["weights", "bias"]
@@ -96,7 +96,7 @@ def test_a_custom_call_shows_that_it_closes_over_an_array():
         scaled.defjvps(lambda t, out, x: t)
         return scaled(x)
 
-    assert debug_info.takes_closed_over(opened(called_jaxpr(trace(fun, X, X).eqns[0])[0])[0])
+    assert debug_info.takes_closed_over(jaxpr_and_consts(called_jaxpr(trace(fun, X, X).eqns[0])[0])[0])
 
 
 def test_jaxs_files_are_told_apart():

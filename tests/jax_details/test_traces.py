@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from gradguard._calls.concrete import with_known_values
+from gradguard._calls.known_values import with_known_values
 from gradguard._calls.logging_trace import run_logged
 from gradguard._calls.operation_log import OperationLog
 from gradguard._jax import tracing

@@ -49,7 +49,7 @@ gg.explain, gg.testing, gg.extend
 def test_the_manual_and_ci_name_the_supported_versions():
     requirements = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     floors = dict(requirement.split(">=") for requirement in requirements)
-    assert f"jax {floors['jax']} to {NEWEST_TESTED}" in (ROOT / "docs" / "limits.md").read_text()
+    assert f"jax {floors['jax']} to {NEWEST_TESTED}" in (ROOT / "docs" / "reference/limits.md").read_text()
     ci = (ROOT / ".ci" / "steps.sh").read_text()
     assert [name for name in ("jax", "optax", "chex") if f"{name}=={floors[name]}" not in ci] == []
 

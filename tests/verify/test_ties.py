@@ -10,9 +10,9 @@ import gradguard as gg
 from gradguard._calls.call import Call
 from gradguard._diagnose.two_points.held import causes_of_change
 from gradguard._diagnose.wrong.blame import wrong_gradients
-from gradguard._report.evidence import Slopes, WrongGradient
+from gradguard._report.evidence.wrong import Slopes, WrongGradient
 from gradguard._report.messages import describe
-from gradguard._verify import verify_formula
+from gradguard._verify.verdicts import verify_formula
 
 
 def findings(loss, x):

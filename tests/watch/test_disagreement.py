@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from gradguard._report.evidence.origin import Disagreement
-from gradguard._watch.history.readings import StepSummary
+from gradguard._watch.history.summaries import StepSummary
 from gradguard._watch.origin.history_replay import StepEffect
 from gradguard._watch.origin.search import disagreement
 

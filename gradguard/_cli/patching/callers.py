@@ -38,16 +38,16 @@ class Caller(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def _role_of(file: str) -> CallerRole:
-    from ..._source import frames
+    from ..._source.files import INSTALLED, USER, authorship
 
-    authorship = frames.authorship(file)
-    if authorship == frames.USER:
+    author = authorship(file)
+    if author == USER:
         return CallerRole.USER
     path = file.replace(os.sep, "/")
     for part, role in _ROLES.items():
         if f"-packages/{part}" in path:
             return role
-    return CallerRole.PACKAGE if authorship == frames.INSTALLED else CallerRole.UNCHECKED
+    return CallerRole.PACKAGE if author == INSTALLED else CallerRole.UNCHECKED
 
 
 def current_caller() -> Caller:

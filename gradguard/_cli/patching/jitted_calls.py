@@ -7,34 +7,35 @@ from typing import Any
 
 import jax
 
-from ..._calls.call import Layout
+from ..._calls.layout import ResultLayout
 from ..._calls.wrapping import identity
-from ..._checked.checked import watching
-from ..._checked.discarded.screen import Held, Screen
-from ..._checked.discarded.streaks import Deliver
-from ..._delivery.faults import Fault, Hold
+from ..._checked.checked import make_checked
+from ..._checked.discarded.failure_tracker import Deliver
+from ..._checked.discarded.fault_filter import FaultFilter, HeldFault
+from ..._delivery.faults import Fault, KeepBack
 from ..._jax.arrays import is_inexact
 from ..._jax.placement import Placement
 from ..._jax.tracing import is_staging, is_untransformed
 from ..._jaxpr.finiteness import INF, NAN, Finiteness, worst
 from ..._report import Report
-from ..._report.evidence import NonFinite, NotLocated
+from ..._report.evidence.nonfinite import NonFinite
+from ..._report.evidence.unlocated import NotLocated
 from ..._report.messages import evidence_of
 from .program import JittedCall, JittedLowering
 from .session import Session
 from .wrappers import Function
 
 
-class _ResultsFilter(Screen):
+class _ResultsFilter(FaultFilter):
     """Keeps a NaN in a jitted call's results from being reported at once, so that `ResultsJudge` can decide."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
 
-    def holder(self, deliver: Deliver, placement: Placement) -> Hold:
+    def for_tripwire(self, deliver: Deliver, placement: Placement) -> KeepBack:
         def hold(fault: Fault) -> None:
             if (call := self._session.outer_call) and not self._session.is_allowed_now():
-                call.returned_a_nan = Held(fault, deliver)
+                call.returned_a_nan = HeldFault(fault, deliver)
 
         return hold
 
@@ -88,14 +89,14 @@ def check_outermost_calls(jitted: Function, session: Session) -> Function:
             return
         session.on_outer_report(report)
 
-    def nans_alone(layout: Layout, outs: Sequence[Any]) -> dict[int, Finiteness]:
+    def nans_alone(layout: ResultLayout, outs: Sequence[Any]) -> dict[int, Finiteness]:
         """Select the outputs to check. Each may be infinite, but not NaN."""
         floats = [i for i in range(layout.count) if is_inexact(outs[i])]
         return {i: INF for i in floats if not session.allowed.covers_output(layout.name(i))}
 
     @functools.cache  # made on first use, since many jitted functions are only ever called inside others
     def checked_jitted() -> Function:
-        return watching(jitted, on_fault, nans_alone, quiet=True, screen=_ResultsFilter(session))
+        return make_checked(jitted, on_fault, nans_alone, quiet=True, fault_filter=_ResultsFilter(session))
 
     key = identity(jitted)
 

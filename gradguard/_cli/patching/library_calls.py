@@ -9,15 +9,15 @@ import jax
 from ..._calls.call import Call
 from ..._calls.subject import Subject
 from ..._calls.wrapping import identity
-from ..._checked.discarded.streaks import LONG_STREAK
+from ..._checked.discarded.failure_tracker import MAX_FAILURES_IN_A_ROW
 from ..._checked.raised import explain_if_uncaught
 from ..._delivery.faults import Fault, PlainFault
 from ..._jax.arrays import is_inexact
+from ..._jax.equinox_errors import is_library_error
 from ..._jax.tracing import is_untransformed
 from ..._jaxpr.finiteness import INF, NAN, worst
-from ..._jaxpr.identify.library_errors import is_library_error
 from ..._report import Report
-from ..._report.evidence import NonFinite
+from ..._report.evidence.nonfinite import NonFinite
 from ..._report.messages import evidence_of
 from .session import OuterCall, Session
 from .wrappers import Function
@@ -60,10 +60,10 @@ def checked_solve(solver: Function, args: tuple[Any, ...], kwargs: dict[str, Any
         return Subject(traced, {i: INF for i, var in enumerate(traced.jaxpr.outvars[:1]) if is_inexact(var.aval)})
 
     def explain(_: None) -> Report:
-        from ..._diagnose.reports import explained  # a healthy solve doesn't import the diagnosis
-        from ..._explain.explain import Options
+        from ..._diagnose.entry_points import explain_subject  # a healthy solve doesn't import the diagnosis
+        from ..._diagnose.pipeline import DiagnosisOptions
 
-        report = explained(subject(), Options())
+        report = explain_subject(subject(), DiagnosisOptions())
         return report if report.findings and isinstance(evidence_of(report.findings[0]), NonFinite) else Report()
 
     def deliver(fault: Fault) -> None:
@@ -84,7 +84,7 @@ def checked_solve(solver: Function, args: tuple[Any, ...], kwargs: dict[str, Any
         failures.note_healthy()
     elif not failures.is_reported:
         # The program may try again, as with a smaller step. So only a long run of failures is reported before its end.
-        lasting = failures.add(PlainFault(None, lambda: None, explain), deliver, LONG_STREAK)
+        lasting = failures.add(PlainFault(None, lambda: None, explain), deliver, MAX_FAILURES_IN_A_ROW)
         if lasting:
             deliver(lasting)
     return solution

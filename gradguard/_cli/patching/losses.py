@@ -4,9 +4,9 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from ..._calls.call import Layout
+from ..._calls.layout import ResultLayout
 from ..._calls.wrapping import identity, wraps
-from ..._checked.checked import watching
+from ..._checked.checked import make_checked
 from ..._jax.arrays import is_inexact
 from ..._jaxpr.finiteness import FINITE, Finiteness
 from .callers import Caller, CallerRole
@@ -21,7 +21,7 @@ class _LossNesting(threading.local):
 _nesting = _LossNesting()
 
 
-def _loss_alone(layout: Layout, outs: Sequence[Any]) -> dict[int, Finiteness]:
+def _loss_alone(layout: ResultLayout, outs: Sequence[Any]) -> dict[int, Finiteness]:
     """Select the loss, and not `aux`, as the output to check. If the loss is a Python number, there is none."""
     if layout.count and layout.paths[0] in ("", "[0]") and is_inexact(outs[0]):
         return {0: FINITE}
@@ -51,7 +51,7 @@ class CheckedLoss:
         self._plain, self._session = loss, session
         is_of_a_package = caller is not None and caller.role is not CallerRole.USER
         fault_filter = session.gradient_filter((identity(loss), caller), is_of_a_package)
-        self._checked = watching(outermost, session.on_inner_report, _loss_alone, screen=fault_filter)
+        self._checked = make_checked(outermost, session.on_inner_report, _loss_alone, fault_filter=fault_filter)
         wraps(loss)(self)
         vars(self).update(getattr(loss, "__dict__", {}), __wrapped__=loss)
 

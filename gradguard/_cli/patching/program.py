@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._calls.call import NEEDS_VALUES, Call, Layout, Traced
-from ..._checked.discarded.discarding import Choices
+from ..._calls.call import NEEDS_VALUES, Call, TracedCall
+from ..._calls.layout import ResultLayout
+from ..._checked.discarded.choices import Choices
 from ..._jax.arrays import is_array, is_inexact, is_traced
-from ..._jax.equations import opened
+from ..._jax.equations import jaxpr_and_consts
 from ..._jaxpr.finiteness import FINITE, worst
 from ..._jaxpr.graph import Graph
 from ..._jaxpr.sites import bodies
@@ -29,7 +30,7 @@ class JittedCall:
         return Call(self._fun, self._args, self._kwargs)
 
     @cached_property
-    def traced(self) -> Traced:
+    def traced(self) -> TracedCall:
         """The call, traced with its arrays as the inputs. That is cheap, since JAX has cached the function's jaxpr."""
         call = self.taken_apart().noting_changes()
         try:
@@ -62,7 +63,7 @@ class JittedCall:
 
     def bad_results(self, result: Any, allowed: AllowList) -> list[str]:
         """The names of the arrays that aren't finite, in the result and in the NNX objects among the arguments."""
-        layout, call = Layout(), self.taken_apart()
+        layout, call = ResultLayout(), self.taken_apart()
         outs = layout.fill(result)
         named = {layout.name(i): outs[i] for i in range(layout.count)}
         named |= {call.leaf_names[i].removesuffix(".value"): call.leaves[i] for i in call.structure.in_objects}
@@ -86,7 +87,7 @@ class JittedLowering(JittedCall):
     @cached_property
     def choices(self) -> Choices:
         jitted: Any = self._fun
-        return Choices(Graph(opened(jitted.trace(*self._args, **self._kwargs).jaxpr)[0]))
+        return Choices(Graph(jaxpr_and_consts(jitted.trace(*self._args, **self._kwargs).jaxpr)[0]))
 
 
 def _is_bad(array: Any) -> bool:

@@ -7,9 +7,9 @@ discarded, and if it doesn't last: it must not stay in the training state, nor c
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-from ..._checked.discarded.discarding import Fate
-from ..._checked.discarded.screen import Held, tripwires_of
-from ..._checked.discarded.streaks import Streak
+from ..._checked.discarded.choices import Fate
+from ..._checked.discarded.failure_tracker import FailureTracker
+from ..._checked.discarded.fault_filter import HeldFault, tripwires_of
 from ..._delivery.faults import Fault
 from ..._jaxpr.observe import loop_depth
 from .allowed import AllowList
@@ -34,13 +34,13 @@ class ResultsJudge:
         has_gradient: Whether a checked gradient has been traced into the function.
     """
 
-    def __init__(self, own: Streak, allowed: AllowList) -> None:
+    def __init__(self, own: FailureTracker, allowed: AllowList) -> None:
         self.has_gradient, self._allowed = False, allowed
         self._own = own  # counts the calls that return a NaN which no gradient's check has seen
         self.forget()
 
     def forget(self) -> None:
-        self._failing: set[Streak] = set()
+        self._failing: set[FailureTracker] = set()
         self._was_ever_healthy = False
         self._fates: dict[Hashable, Fate] = {}
         self._returned: _ReturnedNan | None = None
@@ -50,7 +50,12 @@ class ResultsJudge:
         return call.bad_arguments() if self._returned else []
 
     def after_call(
-        self, call: JittedCall, result: Any, failed: dict[Streak, Held], own: Held | None, bad_arguments: list[str]
+        self,
+        call: JittedCall,
+        result: Any,
+        failed: dict[FailureTracker, HeldFault],
+        own: HeldFault | None,
+        bad_arguments: list[str],
     ) -> None:
         """Report the faults in a call, or let them pass.
 
@@ -78,7 +83,7 @@ class ResultsJudge:
             self._settle(self._own, own, bad, self._fate_of_result(call, own.fault, bad))
         return None
 
-    def _settle(self, failures: Streak, held: Held, bad: list[str], fate: Fate) -> None:
+    def _settle(self, failures: FailureTracker, held: HeldFault, bad: list[str], fate: Fate) -> None:
         """Report a fault if its NaN was kept. Otherwise count its step as discarded."""
         if fate is Fate.KEPT or (fate is Fate.ONLY_HIDDEN and held.counts_all_steps and failures.has_failed_again):
             return failures.report(held.fault, held.deliver)
@@ -87,7 +92,7 @@ class ResultsJudge:
             self._returned = _ReturnedNan(bad, lambda: failures.report(held.fault, held.deliver))
         return failures.note_discarded(rows_count=held.counts_all_steps and fate is not Fate.DISCARDED_AFTER_A_LOOP)
 
-    def _fate_of_gradient(self, call: JittedCall, failures: Streak, bad: list[str]) -> Fate:
+    def _fate_of_gradient(self, call: JittedCall, failures: FailureTracker, bad: list[str]) -> Fate:
         """What the call did with the NaN that a gradient's tripwires saw."""
         if (key := (call.identity, failures, *bad)) not in self._fates:
             tripwires = tripwires_of(failures, call.choices)

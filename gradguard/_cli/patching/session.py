@@ -17,9 +17,9 @@ from ..._report import Report, printable
 from .allowed import AllowList
 
 if TYPE_CHECKING:
-    from ..._checked.discarded.discarding import Choices
-    from ..._checked.discarded.screen import Held, Screen
-    from ..._checked.discarded.streaks import Streak
+    from ..._checked.discarded.choices import Choices
+    from ..._checked.discarded.failure_tracker import FailureTracker
+    from ..._checked.discarded.fault_filter import FaultFilter, HeldFault
     from .program import JittedCall
     from .results import ResultsJudge
 
@@ -41,8 +41,8 @@ class OuterCall:
 
     program: "JittedCall | None"
     frame: types.FrameType | None
-    failed: "dict[Streak, Held]" = dataclasses.field(default_factory=dict)
-    returned_a_nan: "Held | None" = None
+    failed: "dict[FailureTracker, HeldFault]" = dataclasses.field(default_factory=dict)
+    returned_a_nan: "HeldFault | None" = None
     symptom: Report | None = None
     has_traced_a_gradient: bool = False
     is_only_lowered: bool = False
@@ -67,7 +67,7 @@ class Session:
         self.calls = 0
         self._has_pending_fault = False  # one is being explained, and nobody has waited for it yet
         self._judges: dict[Hashable, ResultsJudge] = {}
-        self._failures: dict[Hashable, Streak] = {}
+        self._failures: dict[Hashable, FailureTracker] = {}
         self._discarded = 0
         self._allowed_lines: set[str] = set()
         self._latest_call: OuterCall | None = None  # for the threads on which XLA runs some callbacks
@@ -77,11 +77,11 @@ class Session:
     def outer_call(self) -> OuterCall | None:
         return self._thread.call
 
-    def failures_of(self, key: Hashable) -> "Streak":
+    def failures_of(self, key: Hashable) -> "FailureTracker":
         """What counts the failing steps in a row of one gradient, jitted function or solver."""
-        from ..._checked.discarded.streaks import Streak
+        from ..._checked.discarded.failure_tracker import FailureTracker
 
-        return self._failures.setdefault(key, Streak())
+        return self._failures.setdefault(key, FailureTracker())
 
     def judge(self, key: Hashable) -> "ResultsJudge":
         """The judge of one function's calls. It is kept here, since a loop may jit the function anew at each step."""
@@ -91,19 +91,19 @@ class Session:
             self._judges[key] = ResultsJudge(self.failures_of(key), self.allowed)
         return self._judges[key]
 
-    def gradient_filter(self, key: Hashable, is_of_a_package: bool) -> "Screen":
+    def gradient_filter(self, key: Hashable, is_of_a_package: bool) -> "FaultFilter":
         """What holds back a gradient's faults until it is known whether the program has discarded them."""
-        from ..._checked.discarded.screen import GradientScreen
+        from ..._checked.discarded.fault_filter import GradientFilter
 
         def on_passed() -> None:
             self._has_pending_fault = True
 
-        return GradientScreen(
+        return GradientFilter(
             self.failures_of(key), self._current_call, self.is_allowed_now, on_passed, is_of_a_package
         )
 
     def _current_call(self) -> OuterCall | None:
-        from ..._delivery.channel import is_foreign
+        from ..._delivery.worker import is_foreign
 
         return self._latest_call if is_foreign(threading.current_thread()) else self._thread.call
 
@@ -193,5 +193,5 @@ class Session:
 
 def wait() -> None:
     """Call `gg.wait`, unless nothing has been checked. That would import JAX into a script that doesn't use it."""
-    if delivery := sys.modules.get("gradguard._delivery.channel"):
+    if delivery := sys.modules.get("gradguard._delivery.waiting"):
         delivery.wait()

@@ -14,7 +14,7 @@ from jax import lax
 from ..._delivery.faults import Receive
 from ..._delivery.output import on_log_thread, warn
 from ..._delivery.stopping import STOP_AT_IN_LOOP, can_end_while_loop
-from ..._jax.config import lenient
+from ..._jax.config import allow_promotion
 from ..._jaxpr.rewrite.paired import zeros
 from ..alarm import PendingCall
 
@@ -74,7 +74,7 @@ class _FirstFault(LoopCollector):
             kept = jax.tree.map(lambda old, new: _select(state.count > 0, old, new), state.kept, call.kept)
             return PendingCall(state.count + call.count, kept, call.spec)
 
-        with lenient():
+        with allow_promotion():
             return call.spec.on_shards(on_one_shard)(state, call)
 
     def may_go_on(self, state: PendingCall) -> Any:
@@ -173,7 +173,7 @@ class _AllRecords(LoopCollector):
             # This conditional holds no callback, so it can be part of a CUDA graph.
             return jnp.minimum(count + call.count, self.capacity), lax.cond(call.count > 0, append, lambda: rows)
 
-        with lenient():
+        with allow_promotion():
             return call.spec.on_shards(on_one_shard)(*state, self.complete(call).for_a_branch())
 
     def finish(self, state: tuple[Any, list[Any]]) -> list[PendingCall]:
@@ -226,7 +226,7 @@ def collector_for(like: PendingCall, complete: Complete, length: int | None) -> 
         return _FirstFault(like, complete)
     if length is None:  # the host waits for the test of a `while_loop` anyway
         return _CallInLoop(like, complete)
-    with lenient():
+    with allow_promotion():
         records = _AllRecords(like, complete, length)
     if records.bytes <= MAX_RECORD_BYTES:
         return records

@@ -32,13 +32,14 @@ from jax import lax
 from jax.extend import core
 
 from ..._jax import lowering
-from ..._jax.equations import opened
+from ..._jax.equations import jaxpr_and_consts, settings_of
 from ..._jax.meshes import shard_map_axes, summed
+from ..._jax.patches.lowering_rules import wrap_rules
 from ..._jax.placement import Placement, expects_accelerator, is_accelerator, program_placement
 from ..._jaxpr.interpreter import Interpreter, masked_update
-from ..._jaxpr.rewrite.local import TRIPWIRE
 from ..._jaxpr.rewrite.paired import zeros
-from ..._jaxpr.sites import CALLS, CONTROL, GATES, LOOPS, REMAT, Body, Site, bodies, loop_counts
+from ..._jaxpr.rewrite.side_effects import TRIPWIRE
+from ..._jaxpr.sites import CALLS, CONTROL, HOOK_PRIMITIVES, LOOPS, REMAT, Body, Site, bodies, loop_counts
 from ..._settings import settings
 from ..alarm import PendingCall, can_call_host, pending_call, with_leading_dimensions
 from . import cold_branch, ordering
@@ -47,7 +48,9 @@ from .collect import LoopCollector, collector_for, joined
 Hoisted = tuple[list[Any], list[PendingCall]]  # a sub-program's results, and the calls that it would have made
 
 _HOISTS_FROM = CALLS | CONTROL
-_LEAVE = GATES[1]  # the identity on the outputs of `checked`; if it isn't differentiated, it lowers to a tripwire
+_LEAVE = HOOK_PRIMITIVES[
+    1
+]  # the identity on the outputs of `checked`; if it isn't differentiated, it lowers to a tripwire
 
 # For each value of `report_in_loops`: the jaxprs that have been searched, and whether they hold a tripwire.
 _holds_tripwire: dict[bool, weakref.WeakKeyDictionary[core.Jaxpr, bool]] = {
@@ -85,7 +88,7 @@ def _run(body: Body, args: Sequence[Any], program: Placement) -> Hoisted:
     calls: list[PendingCall] = []
 
     def rule(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
-        with site.eqn.ctx.manager:
+        with settings_of(site.eqn):
             outs, found = _hoist_from(site.eqn, args, program)
         calls.extend(found)
         return outs
@@ -102,7 +105,7 @@ def _hoist_from(eqn: core.JaxprEqn, args: list[Any], program: Placement) -> Hois
         return args[: count + 1], calls_of_tripwire(args[count], args[count + 1 :], program, **eqn.params)
     if name == _LEAVE:  # trace it as it would be lowered, to get at its tripwire
         expanded = jax.make_jaxpr(functools.partial(eqn.primitive.impl, **eqn.params))(*args)
-        return _run(Body(*opened(expanded), ()), args, program)
+        return _run(Body(*jaxpr_and_consts(expanded), ()), args, program)
     hoisters = {"scan": _scan, "while": _while, "cond": _cond, "shard_map": _shard_map, "jit": _jit}
     hoisters |= dict.fromkeys(REMAT, _remat)
     if name in hoisters:
@@ -189,7 +192,7 @@ class _TracedBody:
             return outs, joined(calls) if is_loop else calls
 
         closed, shapes = jax.make_jaxpr(run, return_shape=True)(*avals)
-        self._body, self._tree = Body(*opened(closed), ()), jax.tree.structure(shapes)
+        self._body, self._tree = Body(*jaxpr_and_consts(closed), ()), jax.tree.structure(shapes)
         variables = self._body.jaxpr.invars[len(self._body.jaxpr.invars) - len(avals) :]
         outside = {id(var): value for var, value in zip(variables, unchanged)}
         _, calls = self._tree.unflatten(self._body.jaxpr.outvars)
@@ -309,7 +312,7 @@ def _hoisting(jax_rule: Callable[..., Any]) -> Callable[..., Any]:
 
 @functools.cache
 def _wrap_rules() -> None:
-    lowering.wrap_rules(_HOISTS_FROM, _hoisting)
+    wrap_rules(_HOISTS_FROM, _hoisting)
 
 
 def enable() -> None:

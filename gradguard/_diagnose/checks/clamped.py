@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from ... import _ops
-from ..._calls.call import Traced
+from ..._calls.call import TracedCall
 from ..._jax.custom_rules import custom_name
 from ..._jaxpr.compile.executables import shared_jit
 from ..._jaxpr.observe import Observed, Observer, Visit, loop_depth
 from ..._jaxpr.sites import CUSTOM, Site
-from ..._report.evidence import Clamped
+from ..._report.evidence.checks import Clamped
 from ..places import place_of
 
 
@@ -53,7 +53,7 @@ class _FindClampedInputs(Observer[_OutsideDomain]):
         return first._replace(entries=record.entries + jnp.sum(outside, dtype=jnp.int32))
 
 
-def clamped_inputs(traced: Traced) -> list[Clamped]:
+def clamped_inputs(traced: TracedCall) -> list[Clamped]:
     """Run a call, and return one piece of evidence for each line and safe function that clamped such input."""
     program = Observed(traced.jaxpr, _FindClampedInputs())
     if not program.sites:

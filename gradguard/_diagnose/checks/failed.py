@@ -13,7 +13,8 @@ from ..._jaxpr.entries import first_failure
 from ..._jaxpr.observe import Visit, loop_depth
 from ..._jaxpr.sites import Site
 from ..._replay.replay import Replay
-from ..._report.evidence import FailedCheck, Place
+from ..._report.evidence.checks import FailedCheck
+from ..._report.evidence.place import Place
 from ..places import vmap_levels
 
 

@@ -22,17 +22,17 @@ from ..._jaxpr.sites import Site
 from ..._ops import Remedy
 from ..._ops.forms import GUARDS
 from ..._report.edits import Edit
-from ..._report.evidence import Made
-from ..._report.evidence.proof import Change, Means
-from ..._report.kinds import Phase
+from ..._report.enums import Phase
+from ..._report.evidence.nonfinite import MadeByOperation
+from ..._report.evidence.proof import ChangeKind, CodeChange
 from ..nonfinite.culprit import Culprit
 from .casts import casts
 from .rewrites import Candidate, stable_forms, wrapped_expression, wrapped_functions
-from .source.file import UNKNOWN, SourceFile, Sources
+from .source.file import UNKNOWN, SourceFile, SourceFiles
 from .source.patterns import defaults_of, is_pure, jax_name, receiver
-from .source.writing import Writer
+from .source.writing import EditWriter
 
-STABILIZED_LOSS = Candidate(Change(Means.WRAPPER, "gg.stabilize", "the loss"))
+STABILIZED_LOSS = Candidate(CodeChange(ChangeKind.WRAPPER, "gg.stabilize", "the loss"))
 
 
 class Candidates:
@@ -47,7 +47,7 @@ class Candidates:
 
     def __init__(
         self,
-        sources: Sources,
+        sources: SourceFiles,
         culprit: Culprit,
         first_use: Site | None,
         lost_epsilon: Site | None,
@@ -85,7 +85,7 @@ class Candidates:
 
     def _guards(self) -> Iterator[Candidate]:
         for guard in stable_forms(self._calls[:1], GUARDS):
-            yield guard._replace(change=Change(Means.GUARD, guard.change.name))
+            yield guard._replace(change=CodeChange(ChangeKind.GUARD, guard.change.name))
 
     def _is_better_than_wrapping(self, candidate: Candidate) -> bool:
         """Whether to try a remedy before the wrappers. A safe primitive that has no edit comes after them."""
@@ -96,9 +96,9 @@ class Candidates:
         if not self._calls or not isinstance(call := self._calls[0][1], ast.Call) or self._culprit.site is None:
             return
         for keyword, value in _ops.called(self._culprit.site).options:
-            writer = Writer(self._calls[0][0])
+            writer = EditWriter(self._calls[0][0])
             writer.set_keyword(call, keyword, repr(value))
-            yield Candidate(Change(Means.OPTION, f"{keyword}={value!r}"), writer.edits, is_identity=True)
+            yield Candidate(CodeChange(ChangeKind.OPTION, f"{keyword}={value!r}"), writer.edits, is_identity=True)
 
     def _remedy(self) -> Iterator[Candidate]:
         explanation = self._culprit.explanation
@@ -109,7 +109,7 @@ class Candidates:
         is_whole = is_operator or explanation.inside is None
         edits = _calling_instead(*self._calls[0], remedy, is_whole) if self._calls else []
         if edits or is_whole:
-            yield Candidate(Change(Means.FUNCTION, remedy.name), edits, remedy=remedy)
+            yield Candidate(CodeChange(ChangeKind.FUNCTION, remedy.name), edits, remedy=remedy)
 
     def _stabilized(self) -> Iterator[Candidate]:
         if self._calls and self._culprit.site and isinstance(call := self._calls[0][1], ast.Call):
@@ -128,7 +128,7 @@ class Candidates:
         file, node = calls[0]
         roots = [root for _, root in self._root_calls]
         holds_root = not roots or any(root in set(ast.walk(node)) for root in roots)
-        if holds_root and isinstance(node, ast.expr) and isinstance(origin, Made):
+        if holds_root and isinstance(node, ast.expr) and isinstance(origin, MadeByOperation):
             overflows = origin.overflowed and origin.phase == Phase.FORWARD
             # A result that is too large would overflow again as it is cast back, so the whole statement is widened.
             whole = getattr(file.statement_of(node), "value", None) if overflows else node
@@ -142,7 +142,7 @@ class Candidates:
 
 def _calling_instead(file: SourceFile, node: Any, remedy: Remedy, is_whole: bool) -> list[Edit]:
     """The edits that put a remedy in place of an operation. There are none if it is inside a library's function."""
-    writer = Writer(file)
+    writer = EditWriter(file)
     if _ops.is_built_in(remedy):
         name = writer.name(remedy.name, node)
     elif (name := _reachable(writer, remedy.name, node)) is None:
@@ -200,7 +200,7 @@ def _is_library_function(file: SourceFile, callee: ast.AST, remedy: Remedy) -> b
     return not _ops.is_built_in(remedy) and file.value_of(callee) is not UNKNOWN
 
 
-def _reachable(writer: Writer, name: str, at: ast.AST) -> str | None:
+def _reachable(writer: EditWriter, name: str, at: ast.AST) -> str | None:
     """How to write the name of a library's remedy. It is None if that is no function which the file can reach."""
     first, *attributes = name.split(".")
     is_global = first in writer.file.namespace

@@ -13,15 +13,15 @@ import jax.numpy as jnp
 from ..._jax.arrays import is_inexact
 from ..._jaxpr.sites import Site
 from ..._ops import stable_functions
-from ..._report.evidence.proof import Change, Means
+from ..._report.evidence.proof import ChangeKind, CodeChange
 from .rewrites import Candidate
-from .source.file import SourceFile, Sources, bindings
+from .source.file import SourceFile, SourceFiles, bindings
 from .source.patterns import assigned_value, is_pure, jax_name, receiver
 from .source.templates import add_function
-from .source.writing import Writer
+from .source.writing import EditWriter
 
 
-def casts(sources: Sources, sites: Sequence[Site | None]) -> Iterator[Candidate]:
+def casts(sources: SourceFiles, sites: Sequence[Site | None]) -> Iterator[Candidate]:
     """Cast the first operand of each site's expression, the innermost first: a later cast can't undo a rounding."""
     for site in filter(None, sites):
         for file, node in sources.calls_of(site)[:1] if has_16_bits(site) else ():
@@ -29,9 +29,11 @@ def casts(sources: Sources, sites: Sequence[Site | None]) -> Iterator[Candidate]
             while inner := _first_operand(file, inner):
                 operands.append(inner)
             for operand in dict.fromkeys([*operands[-1:], *operands[:1]]):
-                writer = Writer(file)
+                writer = EditWriter(file)
                 writer.splice(operand, [f"{add_function(writer, stable_functions.upcast, operand)}(", operand, ")"])
-                cast = Candidate(Change(Means.CAST, "float32", _in_words(operand)), writer.edits, is_identity=True)
+                cast = Candidate(
+                    CodeChange(ChangeKind.CAST, "float32", _in_words(operand)), writer.edits, is_identity=True
+                )
                 yield cast._replace(cast_back=list(_cast_back(file, cast, operand)))
 
 
@@ -48,7 +50,7 @@ def _cast_back(file: SourceFile, cast: Candidate, operand: ast.AST) -> Iterator[
     for result in dict.fromkeys(filter(None, results)):
         promoted = _DtypeSources(file, definition, operand, result).of(result)
         if promoted:
-            writer = Writer(file)
+            writer = EditWriter(file)
             name = add_function(writer, stable_functions.cast_back, result)
             writer.splice(result, [f"{name}(", result, f", {', '.join(dict.fromkeys(promoted))})"])
             yield cast._replace(edits=[*cast.edits, *writer.edits])

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..._replay.run import Run
-from ..._report.evidence import Made
-from ..._report.evidence.proof import Judgement, Result
-from ..._report.kinds import Phase
+from ..._report.enums import Phase
+from ..._report.evidence.nonfinite import MadeByOperation
+from ..._report.evidence.proof import FixVerdict, Judgement
 from ..nonfinite.culprit import Culprit, locate
 from ..nonfinite.reproduce import NotReproduced
 from .hidden_rounding import is_outside_by_rounding, lost_epsilon
@@ -21,22 +21,22 @@ def evaluate_trial(run: Run, reference: Reference, attempts: Sequence[FixAttempt
     """Tell whether `after`, the finite run that some attempts have made of the failing `run`, is right."""
     culprit = attempts[0].culprit
     if run.replay.subject.wrt and not after.replay.gradient:
-        return Judgement(Result.UNCONFIRMED if reference.has_value else Result.MASKS)
+        return Judgement(FixVerdict.UNCONFIRMED if reference.has_value else FixVerdict.MASKS)
     if (moved := _change_of_loss(run, after)) > reference.tolerance:
         is_identity = all(candidate.is_identity for _, candidate in attempts)
         is_right = is_identity and after.replay.gradient and reference.equals(after)
-        return Judgement(Result.OTHER_LOSS if is_right else Result.WRONG, moved)
+        return Judgement(FixVerdict.OTHER_LOSS if is_right else FixVerdict.WRONG, moved)
     if lost_epsilon(run, culprit.expression):  # the reference lacks the epsilon too, but the edited program may have it
         if lost_epsilon(after, culprit.expression):
-            return Judgement(Result.UNCONFIRMED)
+            return Judgement(FixVerdict.UNCONFIRMED)
         return Reference(reference.programs, after).compare(after)
 
-    judgement = reference.compare(after) if reference.has_value else Judgement(Result.MASKS)
-    if judgement.result in (Result.MASKS, Result.UNCONFIRMED) and judgement.basis is None:
+    judgement = reference.compare(after) if reference.has_value else Judgement(FixVerdict.MASKS)
+    if judgement.result in (FixVerdict.MASKS, FixVerdict.UNCONFIRMED) and judgement.basis is None:
         judgement = _by_another_reference(run, reference, attempts, after, judgement)
     may_be_surrogate = judgement.result.is_proven and _is_in_custom_rule(run, culprit)
-    if may_be_surrogate and reference.by_differences(after).result is Result.WRONG:
-        return Judgement(Result.NOT_THE_SLOPE)
+    if may_be_surrogate and reference.by_differences(after).result is FixVerdict.WRONG:
+        return Judgement(FixVerdict.NOT_THE_SLOPE)
     return judgement
 
 
@@ -55,18 +55,18 @@ def _by_another_reference(
     own = Reference(reference.programs, after)
     guesses = [culprit for culprit, candidate in attempts if not candidate.is_identity]
     if not guesses:
-        return own.compare(after) if own.has_value else Judgement(Result.UNCONFIRMED)
+        return own.compare(after) if own.has_value else Judgement(FixVerdict.UNCONFIRMED)
     if all(culprit.site and is_outside_by_rounding(run, culprit.site) for culprit in guesses):
         judgement = own.by_differences(after)
-        return judgement if judgement.result.is_proven else Judgement(Result.UNCONFIRMED)
-    if otherwise.result is not Result.MASKS:
+        return judgement if judgement.result.is_proven else Judgement(FixVerdict.UNCONFIRMED)
+    if otherwise.result is not FixVerdict.MASKS:
         return otherwise
     # The bad value may also only ever be multiplied by 0, as in `p * log(p)` or by a mask.
     other = own if all(map(is_undefined, guesses)) else reference.with_zero_products()
     if other is None or not other.has_value:
         return otherwise
     judgement = other.compare(after)
-    return Judgement(Result.NO_VALUE) if judgement.result.is_proven else judgement
+    return Judgement(FixVerdict.NO_VALUE) if judgement.result.is_proven else judgement
 
 
 def try_to_locate(run: Run) -> Culprit | None:
@@ -79,7 +79,7 @@ def try_to_locate(run: Run) -> Culprit | None:
 def spares_the_value(run: Run, culprit: Culprit) -> bool:
     """Whether only the derivative is spoiled, which is all that `stabilize` can repair."""
     origin = culprit.evidence.origin
-    if isinstance(origin, Made) and (origin.phase == Phase.BACKWARD or origin.in_slope or origin.masked_by):
+    if isinstance(origin, MadeByOperation) and (origin.phase == Phase.BACKWARD or origin.in_slope or origin.masked_by):
         return True
     return not run.bad_values
 
@@ -87,7 +87,7 @@ def spares_the_value(run: Run, culprit: Culprit) -> bool:
 def is_undefined(culprit: Culprit) -> bool:
     """Whether the failing operation is like 0 / 0 or inf - inf, and didn't get there by an overflow or by rounding."""
     origin = culprit.evidence.origin
-    if not isinstance(origin, Made) or origin.overflowed or culprit.evidence.root or origin.infinite_input:
+    if not isinstance(origin, MadeByOperation) or origin.overflowed or culprit.evidence.root or origin.infinite_input:
         return False
     operands = [complex(value) for value in origin.step.values]
     return len(operands) == 2 and bool(np.isnan(origin.value)) and all(x == 0 or np.isinf(x) for x in operands)

@@ -9,7 +9,7 @@ import numpy as np
 from ..._jaxpr.finiteness import worst
 from ..._jaxpr.graph import Graph, Node
 from ..._jaxpr.interpreter import Interpreter, Rule
-from ..._jaxpr.sites import MOVES, Site
+from ..._jaxpr.sites import Site
 from ..._replay.float64_run import Float64Run
 from ..._replay.replay import expression_of
 from ..._replay.run import Run
@@ -64,8 +64,7 @@ def constant_operands(graph: Graph, node: Node) -> list[int]:
     """The slots of the constants that an operation gets, also if they were cast or broadcast on the way."""
     found = []
     for slot in node.ins:
-        while (makers := graph.producers.get(slot)) and makers[0].name in MOVES:
-            slot = makers[0].ins[0]
+        slot = graph.copied_from(slot)
         if slot in graph.constants:
             found.append(slot)
     return found

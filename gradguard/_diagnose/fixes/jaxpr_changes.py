@@ -22,7 +22,7 @@ from ..._ops import Remedy, Trait
 from ..._repair.strong_zeros import repair_rule, strong_zeros
 from ..._replay.replay import Replay, expression_of
 from ..._replay.run import Run
-from ..._report.evidence import Made
+from ..._report.evidence.nonfinite import MadeByOperation
 from ..nonfinite.culprit import Culprit
 from .rewrites import Candidate
 
@@ -60,7 +60,7 @@ def _sites_of(subject: Subject, culprit: Culprit) -> list[Site]:
 
 
 def _is_differentiated(sites: Sequence[Site]) -> bool:
-    return any("jvp(" in site.transforms for site in sites)
+    return any(site.differentiated for site in sites)
 
 
 def _can_replace_before_differentiating(subject: Subject, culprit: Culprit, remedy: Remedy) -> bool:
@@ -77,7 +77,7 @@ def _replacement(culprit: Culprit, remedy: Remedy, site: Site) -> Rule | None:
 
 def _in_differentiated_program(subject: Subject, culprit: Culprit, remedy: Remedy) -> Choose:
     origin = culprit.evidence.origin
-    in_slope = isinstance(origin, Made) and origin.in_slope
+    in_slope = isinstance(origin, MadeByOperation) and origin.in_slope
     may_flatten = _ops.is_built_in(remedy) or _has_finite_slope(remedy, culprit)
     is_differentiated = _is_differentiated(_sites_of(subject, culprit))
 
@@ -103,7 +103,7 @@ def _flattened(interpreter: Interpreter, site: Site, operands: list[Any]) -> lis
 def _has_finite_slope(remedy: Remedy, culprit: Culprit) -> bool:
     """Whether a remedy's slope is seen to be finite at the failing entry. Only an elementwise operation has one."""
     origin, site = culprit.evidence.origin, culprit.site
-    if site is None or not isinstance(origin, Made) or origin.operands is None:
+    if site is None or not isinstance(origin, MadeByOperation) or origin.operands is None:
         return False
     eqn = site.eqn
     avals: list[Any] = [var.aval for var in eqn.invars]

@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from ..._repair.limit_rule import SHRINKING, DistanceTrend, finite_or_zero
-from ..._report.evidence.proof import Basis, Judgement, Result
+from ..._report.evidence.proof import FixVerdict, Judgement, TruthBasis
 from .nearby import NearbyPoints
 from .output_errors import FlatOutputs, OutputBlock, OutputErrors
 
@@ -25,7 +25,7 @@ def compare_with_limit(nearby: NearbyPoints, measure: OutputErrors, tolerance: f
         spares_value: Only a derivative fails. So an output that isn't finite is a slope, or is made from one.
     """
     if not spares_value and not _values_have_limit(nearby, measure, tolerance):
-        return Judgement(Result.MASKS, basis=Basis.LIMIT)
+        return Judgement(FixVerdict.MASKS, basis=TruthBasis.LIMIT)
 
     def sides(samples: tuple[FlatOutputs, FlatOutputs], block: OutputBlock) -> _BothSides:
         first, second = map(block.of, samples)
@@ -39,7 +39,7 @@ def compare_with_limit(nearby: NearbyPoints, measure: OutputErrors, tolerance: f
 
     error, width = measure.errors(by_nearest)
     if max(error, width) <= tolerance:
-        return Judgement(Result.RIGHT, error, Basis.LIMIT)
+        return Judgement(FixVerdict.RIGHT, error, TruthBasis.LIMIT)
 
     # The sides differ, or the limit isn't reached yet. The further points show which way each entry is going.
     def by_trend(block: OutputBlock) -> tuple[np.ndarray, list[np.ndarray]]:
@@ -56,15 +56,15 @@ def compare_with_limit(nearby: NearbyPoints, measure: OutputErrors, tolerance: f
     if error > tolerance:
         if closer and _is_smaller_further_out(nearby):
             return compare_with_limit(closer, measure, tolerance, spares_value)
-        return Judgement(Result.WRONG, error, Basis.LIMIT)
+        return Judgement(FixVerdict.WRONG, error, TruthBasis.LIMIT)
     if pole > tolerance:
         # Two samples can't tell a pole from a slope that rises quickly to a finite limit, as that of x * exp(-1e4 * x).
         if closer and _settles(nearby, closer):
             judgement = compare_with_limit(closer, measure, tolerance, spares_value)
-            if judgement.result is Result.WRONG:
+            if judgement.result is FixVerdict.WRONG:
                 return judgement
-        return Judgement(Result.STEEP, error, Basis.LIMIT)
-    return Judgement(Result.KINK if kink > tolerance else Result.RIGHT, error, Basis.LIMIT)
+        return Judgement(FixVerdict.STEEP, error, TruthBasis.LIMIT)
+    return Judgement(FixVerdict.KINK if kink > tolerance else FixVerdict.RIGHT, error, TruthBasis.LIMIT)
 
 
 def _values_have_limit(nearby: NearbyPoints, measure: OutputErrors, tolerance: float) -> bool:

@@ -70,7 +70,7 @@ def outputs_of(run: Run) -> FlatOutputs:
     return [as_reals(run.output(i)) for i in run.allowed]
 
 
-def coarsest_rounding(run: Run) -> float:
+def coarsest_eps(run: Run) -> float:
     """The largest `eps` among the step's dtypes and its matrix products, which by default get fewer bits on a GPU."""
     graph = run.replay.graph
     dtypes = {aval.dtype for aval in graph.avals if is_inexact(aval)}
@@ -82,7 +82,7 @@ def coarsest_rounding(run: Run) -> float:
 
 def tolerance_of(run: Run) -> float:
     """The relative error up to which a changed step counts as right."""
-    return max(TOLERANCE, ROUNDINGS * coarsest_rounding(run))
+    return max(TOLERANCE, ROUNDINGS * coarsest_eps(run))
 
 
 def _rms(x: np.ndarray, count: int) -> float:
@@ -108,7 +108,7 @@ class OutputErrors:
         self.found, self.before = outputs_of(after), outputs_of(before)
         self.were_bad = [~np.isfinite(output) for output in self.before]
         self.values = len(after.replay.subject.watched)
-        self.rounding = coarsest_rounding(before)
+        self.rounding = coarsest_eps(before)
         self.noise_share = min(NOISE * self.rounding, MAX_FLOOR)
         has_updates = of_updates and not after.replay.subject.wrt
         self._starts = [_updated_input(after, x) if has_updates else None for x in self.found]

@@ -20,17 +20,17 @@ from ..._replay.replay import expression_of
 from ..._replay.run import Run
 from ..._report import Frame
 from ..._report.edits import excerpt
-from ..._report.evidence import CameIn, NonFinite, Standing
-from ..._report.evidence.proof import Harm, Judgement, Means, Proof, RejectedChange, Result
+from ..._report.evidence.nonfinite import CameFromInput, NonFinite, Standing
+from ..._report.evidence.proof import ChangeKind, FixVerdict, Judgement, Proof, Regression, RejectedChange
 from ..nonfinite.culprit import Culprit
 from .candidates import Candidates
 from .evaluate import evaluate_trial, is_undefined, spares_the_value, try_to_locate
-from .harm import Patch, judged_elsewhere
 from .hidden_rounding import lost_epsilon
 from .python_inputs import depends_on_python
-from .reference import Reference, WidePrograms
+from .reference import Float64Programs, Reference
+from .regressions import TriedPatch, check_for_regressions
 from .rewrites import Candidate
-from .source.file import Sources
+from .source.file import SourceFiles
 from .trials import FixAttempt, Trial, Trials
 
 MAX_FAULTS = 3  # each costs replays, and the user will run again after fixing these
@@ -64,7 +64,7 @@ class _FixOutcome(NamedTuple):
             return 3, 0
         if self.judgement.result.is_proven:
             return 0, self.judgement.error or 0
-        return {Result.BREAKS_OTHERS: 1, Result.WRONG: 4}.get(self.judgement.result, 2), 0
+        return {FixVerdict.BREAKS_OTHERS: 1, FixVerdict.WRONG: 4}.get(self.judgement.result, 2), 0
 
 
 def prove(run: Run, culprit: Culprit, wide: Float64Run, update: Update, add: Callable[[NonFinite], Update]) -> None:
@@ -83,10 +83,10 @@ class _FixSearch:
     """Tries the candidates for one failing run, and goes on to the faults that they uncover."""
 
     def __init__(self, run: Run, culprit: Culprit, wide: Float64Run) -> None:
-        self._run, self._sources = run, Sources()
+        self._run, self._sources = run, SourceFiles()
         self._trials = Trials(run, self._sources)
         site = culprit.site or _first_use(run, culprit)
-        self._reference = Reference(WidePrograms(wide), run, [site] if site else [], spares_the_value(run, culprit))
+        self._reference = Reference(Float64Programs(wide), run, [site] if site else [], spares_the_value(run, culprit))
         self._flat_slope_error: float | None = None
         self._error_to_beat = math.inf  # a broader change must be clearly better than one that is proven
         self._harmful_remedy: RejectedChange | None = None
@@ -105,7 +105,7 @@ class _FixSearch:
             return not any(outcome.is_proven for outcome in outcomes) and wide.is_healthy
 
         def remedy_hides_faults() -> bool:
-            return any(outcome.judgement and outcome.judgement.harm is Harm.DOMAIN for outcome in outcomes)
+            return any(outcome.judgement and outcome.judgement.regression is Regression.DOMAIN for outcome in outcomes)
 
         for candidate in candidates.in_order(spares_the_value(run, culprit), remedy_hides_faults, is_worth_widening):
             outcome = self._alone(candidate, so_far) or self._keeping_dtypes(FixAttempt(culprit, candidate), so_far)
@@ -121,7 +121,7 @@ class _FixSearch:
 
     def _alone(self, candidate: Candidate, so_far: _FixOutcome) -> _FixOutcome | None:
         """Try a wrapper without the changes so far. One for a later fault may cure the earlier ones too."""
-        if not so_far.attempts or candidate.change.means is not Means.WRAPPER:
+        if not so_far.attempts or candidate.change.kind is not ChangeKind.WRAPPER:
             return None
         outcome = self._after(FixAttempt(so_far.attempts[0].culprit, candidate), _FixOutcome([], []))
         return outcome if outcome and outcome.is_proven else None
@@ -129,7 +129,7 @@ class _FixSearch:
     def _keeping_dtypes(self, attempt: FixAttempt, so_far: _FixOutcome) -> _FixOutcome | None:
         """Try an attempt. If it is a cast that widens the step's results, also try casting those back."""
         outcome = self._after(attempt, so_far)
-        if outcome and outcome.judgement and outcome.judgement.harm is Harm.DTYPE:
+        if outcome and outcome.judgement and outcome.judgement.regression is Regression.DTYPE:
             others = (self._after(attempt._replace(candidate=each), so_far) for each in attempt.candidate.cast_back)
             return next((other for other in others if other and other.is_proven), outcome)
         return outcome
@@ -142,14 +142,14 @@ class _FixSearch:
         outcome, after = _FixOutcome(attempts, [*so_far.trials, trial]), trial.run
         if not after.bad:
             judgement = evaluate_trial(self._run, self._reference, attempts, after)
-            is_safe_primitive = len(attempts) == 1 and attempt.candidate.change.means is Means.FUNCTION
-            if is_safe_primitive and judgement.result is Result.WRONG and _same_loss(self._run, after):
+            is_safe_primitive = len(attempts) == 1 and attempt.candidate.change.kind is ChangeKind.FUNCTION
+            if is_safe_primitive and judgement.result is FixVerdict.WRONG and _same_loss(self._run, after):
                 self._flat_slope_error = judgement.error
             if judgement.result.is_proven:
                 if (judgement.error or 0) > self._error_to_beat:
                     return None
                 judgement = self._at_other_inputs(attempts, after, judgement)
-            if is_safe_primitive and judgement.harm:
+            if is_safe_primitive and judgement.regression:
                 self._harmful_remedy = RejectedChange(attempt.candidate.change, judgement)
             return outcome._replace(judgement=judgement)
         second = _fault_behind(after, attempts) if len(attempts) < MAX_FAULTS else None
@@ -159,8 +159,8 @@ class _FixSearch:
         self._reference.free_memory()
         before = self._reference.with_gradient.run
         first = attempts[0].culprit
-        patch = Patch([candidate for _, candidate in attempts], first.site, first.expression)
-        judgement = judged_elsewhere(before, after, patch, judgement, self._reference.programs)
+        patch = TriedPatch([candidate for _, candidate in attempts], first.site, first.expression)
+        judgement = check_for_regressions(before, after, patch, judgement, self._reference.programs)
         if judgement.result.is_proven:
             self._error_to_beat = (judgement.error or 0) / 2
         return judgement
@@ -170,16 +170,16 @@ class _FixSearch:
         candidate, (after, only_in_jaxpr) = outcome.attempts[position].candidate, outcome.trials[position]
         judgement = outcome.judgement
         if judgement is None and not self._reference.has_value and not is_undefined(outcome.attempts[0].culprit):
-            judgement = Judgement(Result.MASKS)
+            judgement = Judgement(FixVerdict.MASKS)
         if judgement and judgement.result.is_refuted:
             # That is said once, of the first change that could be to blame. An identity can't be wrong at the failing
             # input, but it can cause a regression.
             guesses = (i for i, attempt in enumerate(outcome.attempts) if not attempt.candidate.is_identity)
-            if next(guesses, 0 if judgement.harm else None) != position:
+            if next(guesses, 0 if judgement.regression else None) != position:
                 judgement = None
         if judgement is None and not after.bad:
             return None
-        result = judgement.result if judgement else Result.UNCONFIRMED
+        result = judgement.result if judgement else FixVerdict.UNCONFIRMED
         is_shown = judgement is not None and not result.is_refuted
         edits = candidate.edits if is_shown and not only_in_jaxpr else []
         file = self._sources.file(edits[0].file) if edits else None
@@ -192,17 +192,17 @@ class _FixSearch:
             same_loss=_same_loss(self._run, after),
             loss=after.loss,
             is_differentiated=bool(after.replay.subject.wrt),
-            is_stand_in=only_in_jaxpr,
+            only_in_jaxpr=only_in_jaxpr,
             edits=[edit for edit in edits if can_be_applied and os.path.isfile(edit.file)],
             diff=excerpt(file.lines, edits) if file else [],
-            flat_slope_error=self._flat_slope_error if candidate.change.means is Means.WRAPPER else None,
+            flat_slope_error=self._flat_slope_error if candidate.change.kind is ChangeKind.WRAPPER else None,
             rejected=self._harmful_remedy if result.is_proven and position == 0 else None,
         )
 
 
 def _is_worth_telling(outcome: _FixOutcome) -> bool:
     """That a change is no cure is reported only for one that the user would think of too, such as `gg.safe_log`."""
-    if outcome.judgement and outcome.judgement.result not in (Result.WRONG, Result.MASKS):
+    if outcome.judgement and outcome.judgement.result not in (FixVerdict.WRONG, FixVerdict.MASKS):
         return True
     are_obvious = all(candidate.remedy or candidate.is_identity for _, candidate in outcome.attempts)
     return are_obvious and (outcome.left is not None or outcome.attempts[-1].candidate.remedy is not None)
@@ -216,7 +216,7 @@ def _same_loss(before: Run, after: Run) -> bool | None:
 
 def _first_use(run: Run, culprit: Culprit) -> Site | None:
     """The operation that an input's NaN first goes into."""
-    if not isinstance(culprit.evidence.origin, CameIn) or culprit.expression is None:
+    if not isinstance(culprit.evidence.origin, CameFromInput) or culprit.expression is None:
         return None
     return next((node.site for node in run.replay.graph.nodes if expression_of(node.site) == culprit.expression), None)
 
@@ -224,12 +224,12 @@ def _first_use(run: Run, culprit: Culprit) -> Site | None:
 def _fault_behind(after: Run, attempts: Sequence[FixAttempt]) -> Culprit | None:
     """The fault that is left after some changes, if it is another one and not the same trouble moved along."""
     last, candidate = attempts[-1]
-    if candidate.change.means is Means.WRAPPER:
+    if candidate.change.kind is ChangeKind.WRAPPER:
         return None  # a wrapper further out is the next thing to try
     second = try_to_locate(after)
     if second is None or second.expression in [None, *(culprit.expression for culprit, _ in attempts)]:
         return None
-    if candidate.change.means is Means.FORM and _overlap(second.expression, last.expression):
+    if candidate.change.kind is ChangeKind.FORM and _overlap(second.expression, last.expression):
         return None  # it is in the new form
     if second.site and second.explanation and isinstance(second.explanation.cause, Overflow):
         # A safe primitive may give the largest finite number, which overflows in the next operation that uses it.

@@ -15,10 +15,10 @@ from ..._jaxpr.sites import PRODUCTS
 from ..._replay.run import Run
 from ..nonfinite.culprit import Culprit
 from .hidden_rounding import NEAREST_OPERATIONS, constant_operands
-from .source.file import UNKNOWN, SourceFile, Sources, bindings
+from .source.file import UNKNOWN, SourceFile, SourceFiles, bindings
 
 
-def depends_on_python(run: Run, culprit: Culprit, sources: Sources) -> bool:
+def depends_on_python(run: Run, culprit: Culprit, sources: SourceFiles) -> bool:
     """Look at the failing operation and at those before it, as far back as one could change the operand's sign."""
     graph, own = run.replay.graph, list(run.replay.primal_nodes_of(culprit.expression))
     before = graph.search((slot for node in own for slot in node.ins), False, _passes_signs_on)

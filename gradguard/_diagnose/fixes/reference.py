@@ -28,7 +28,7 @@ from ..._replay.float64_run import Float64Run
 from ..._replay.meshes import FlatFunction
 from ..._replay.replay import Replay
 from ..._replay.run import Run
-from ..._report.evidence.proof import Basis, Judgement, Result
+from ..._report.evidence.proof import FixVerdict, Judgement, TruthBasis
 from .limit_check import compare_with_limit
 from .nearby import NearbyPoints
 from .output_errors import OutputErrors, as_reals, tolerance_of
@@ -41,7 +41,7 @@ DIRECTIONS = 3  # for finite differences; an error would have to be at right ang
 Rewrite = Callable[[core.Jaxpr], FlatFunction]
 
 
-class WidePrograms:
+class Float64Programs:
     """The 64-bit runs of one diagnosis. Each program is widened once, at however many inputs it then runs."""
 
     def __init__(self, *known: Float64Run) -> None:
@@ -63,7 +63,7 @@ class Reference:
 
     def __init__(
         self,
-        programs: WidePrograms,
+        programs: Float64Programs,
         run: Run,
         sites: Sequence[Site] = (),
         spares_value: bool = False,
@@ -112,13 +112,13 @@ class Reference:
     def compare(self, after: Run) -> Judgement:
         """Compare a changed run, which is finite, with the truth. Call it only if the function `has_value`."""
         if not self._given.is_possible:
-            return Judgement(Result.UNCONFIRMED)
+            return Judgement(FixVerdict.UNCONFIRMED)
         wide = self.with_gradient if after.replay.gradient else self._given
         if not wide.is_possible:
-            return Judgement(Result.UNCONFIRMED)
+            return Judgement(FixVerdict.UNCONFIRMED)
         measure = OutputErrors(wide.run, after)
         if (moved := measure.change_of_finite_values()) > self.tolerance:
-            return Judgement(Result.WRONG, moved)
+            return Judgement(FixVerdict.WRONG, moved)
         if wide.is_healthy:
             return self._by_same_point(wide, measure)
         unknown = [i for i, bad in enumerate(measure.were_bad) if i not in self._values or bad.any()]
@@ -131,7 +131,7 @@ class Reference:
     def equals(self, after: Run) -> bool:
         """Whether a changed run with a gradient gives what 64 bits give at this very point."""
         wide = self.with_gradient
-        return wide.is_healthy and self._by_same_point(wide, OutputErrors(wide.run, after)).result is Result.RIGHT
+        return wide.is_healthy and self._by_same_point(wide, OutputErrors(wide.run, after)).result is FixVerdict.RIGHT
 
     def free_memory(self) -> None:
         """Forget the runs at nearby points, which take many times the memory of the step's gradient."""
@@ -181,13 +181,13 @@ class Reference:
         truth = [as_reals(output) for output in (wide.outputs or {}).values()]
         error = measure.error_from(lambda block: block.found if block.output in self._unaffected else block.of(truth))
         if error <= self.tolerance:
-            return Judgement(Result.RIGHT, error, Basis.SAME_POINT)
+            return Judgement(FixVerdict.RIGHT, error, TruthBasis.SAME_POINT)
         nearby = NearbyPoints(wide, self._parameters(wide), step=ONE_ROUNDING)
         if self._spares_value and nearby.is_finite(range(len(truth))):
             judgement = compare_with_limit(nearby, measure, self.tolerance, spares_value=True)
-            if judgement.result is Result.KINK:
+            if judgement.result is FixVerdict.KINK:
                 return judgement
-        return Judgement(Result.WRONG, error, Basis.SAME_POINT)
+        return Judgement(FixVerdict.WRONG, error, TruthBasis.SAME_POINT)
 
     def _lines_for_gradient(self, wide: Float64Run) -> Iterator[NearbyPoints]:
         """The lines to take a limit along, to be tried in turn.
@@ -232,7 +232,7 @@ class Reference:
     def _by_differences(self, wide: Float64Run, measure: OutputErrors) -> Judgement:
         subject = wide.run.replay.subject
         if not (subject.wrt and subject.is_loss and wide.run.replay.gradient and wide.outputs):
-            return Judgement(Result.UNCONFIRMED)
+            return Judgement(FixVerdict.UNCONFIRMED)
         weight = float(np.mean(subject.cotangents[0])) if subject.cotangents else 1.0  # pyright: ignore[reportArgumentType, reportCallIssue]
         parameters, loss = self._parameters(wide), as_reals(next(iter(wide.outputs.values()))).sum()
         gradients = dict(zip(parameters, measure.found[measure.values :]))
@@ -248,12 +248,12 @@ class Reference:
             sums, norms = zip(*((term.sum(), np.linalg.norm(term)) for term in terms))
             slope = (ahead - behind) / 2
             if not np.isfinite(slope):
-                return Judgement(Result.UNCONFIRMED)
+                return Judgement(FixVerdict.UNCONFIRMED)
             size = max(abs(slope), math.hypot(*norms), abs(ahead), np.finfo(float).tiny)
             error, bend = max(error, abs(sum(sums) - slope) / size), max(bend, abs(ahead + behind) / size)
         if error > self.tolerance:
-            return Judgement(Result.WRONG, error, Basis.DIFFERENCES)
-        return Judgement(Result.KINK if bend > self.tolerance else Result.RIGHT, error, Basis.DIFFERENCES)
+            return Judgement(FixVerdict.WRONG, error, TruthBasis.DIFFERENCES)
+        return Judgement(FixVerdict.KINK if bend > self.tolerance else FixVerdict.RIGHT, error, TruthBasis.DIFFERENCES)
 
 
 _STRONG_PRODUCTS = functools.partial(strong_zeros, applies_to=lambda site: site.name == "mul")

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from ..._ops import Remedy
 from ..._ops.forms import FORMS, LOGARITHMS, Form
 from ..._report.edits import Edit, collide
-from ..._report.evidence.proof import Change, Means
+from ..._report.evidence.proof import ChangeKind, CodeChange
 from .source.file import UNKNOWN, Definition, SourceFile
 from .source.patterns import PatternFit, PatternMatcher, jax_name
 from .source.templates import written
-from .source.writing import Writer
+from .source.writing import EditWriter
 
 # These make their parameters in the first call, which must not happen inside another trace.
 _STATEFUL_MODULES = ("flax", "haiku")
@@ -31,7 +31,7 @@ class Candidate(NamedTuple):
         cast_back: For a cast: the same, with a later result cast back to the dtype that it had.
     """
 
-    change: Change
+    change: CodeChange
     edits: Sequence[Edit] = ()
     is_identity: bool = False
     remedy: Remedy | None = None
@@ -50,7 +50,9 @@ def stable_forms(expressions: Sequence[Expression], forms: Sequence[Form] = FORM
                 if _are_siblings((node, form, fit), sibling):
                     more = [*edits, *_rewritten(file, *sibling)]
                     edits = edits if collide(more) else more
-            found.append((len(fit.operations), Candidate(Change(Means.FORM, form.name), edits, form.is_identity)))
+            found.append(
+                (len(fit.operations), Candidate(CodeChange(ChangeKind.FORM, form.name), edits, form.is_identity))
+            )
         yield from _direct_logarithm(file, failing)
     yield from (candidate for _, candidate in sorted(found, key=lambda pair: -pair[0]))
 
@@ -86,12 +88,12 @@ def _direct_logarithm(file: SourceFile, node: ast.AST) -> Iterator[Candidate]:
         arguments = [*call.args, *call.keywords]
         holes = {"module": call.func.value, "x": arguments[0], "rest": arguments[1:]}
         if edits := written(file, node, f"module.{name}(x, *rest)", holes):
-            yield Candidate(Change(Means.FORM, name), edits, is_identity=True)
+            yield Candidate(CodeChange(ChangeKind.FORM, name), edits, is_identity=True)
 
 
 def wrapped_expression(file: SourceFile, node: ast.expr, wrapper: str) -> Candidate:
     """Put `gg.stabilize` or `gg.in_float64`, which `wrapper` names, around an expression."""
-    writer = Writer(file)
+    writer = EditWriter(file)
     # Only the function is wrapped, unless its arguments are computed here and must be widened too.
     if (
         isinstance(node, ast.Call)
@@ -99,9 +101,9 @@ def wrapped_expression(file: SourceFile, node: ast.expr, wrapper: str) -> Candid
         and (wrapper == "gg.stabilize" or all(isinstance(each, ast.Name) for each in node.args))
     ):
         writer.rewrite(node.func, f"{wrapper}(f)", {"f": node.func})
-        return Candidate(Change(Means.WRAPPER, wrapper, "this call"), writer.edits)
+        return Candidate(CodeChange(ChangeKind.WRAPPER, wrapper, "this call"), writer.edits)
     writer.rewrite(node, f"{wrapper}(lambda: x)()", {"x": node})
-    return Candidate(Change(Means.WRAPPER, wrapper, "this expression"), writer.edits)
+    return Candidate(CodeChange(ChangeKind.WRAPPER, wrapper, "this expression"), writer.edits)
 
 
 def wrapped_functions(calls: Sequence[Expression], wrapper: str) -> Iterator[Candidate]:
@@ -116,9 +118,9 @@ def wrapped_functions(calls: Sequence[Expression], wrapper: str) -> Iterator[Can
         if isinstance(definition, ast.Lambda):
             yield wrapped_expression(functions[definition], definition.body, wrapper)
         else:
-            writer = Writer(functions[definition])
+            writer = EditWriter(functions[definition])
             writer.decorate(definition, wrapper)
-            yield Candidate(Change(Means.WRAPPER, wrapper, definition.name), writer.edits)
+            yield Candidate(CodeChange(ChangeKind.WRAPPER, wrapper, definition.name), writer.edits)
 
 
 def _is_stateful_method(file: SourceFile, definition: Definition) -> bool:

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from ..._calls.detached import Gone
+from ..._calls.detached import FunctionGone
 from ..._delivery.deadline import OutOfTime, check_deadline
+from ..._jax.runtime_errors import is_out_of_memory
 from ..._jaxpr.compile.footprint import MAX_BYTES, peak_bytes
-from ..._jaxpr.devices import is_out_of_memory
 from ..._replay.replay import Replay
 from ..._replay.run import Run, changed_run
 from ..._report.edits import Edit, collide
@@ -20,7 +20,7 @@ from ..nonfinite.culprit import Culprit
 from .candidates import STABILIZED_LOSS
 from .jaxpr_changes import replay_with
 from .rewrites import Candidate
-from .source.file import Sources
+from .source.file import SourceFiles
 from .source.running import EditedCode
 
 log = logging.getLogger("gradguard")
@@ -46,7 +46,7 @@ class Trial(NamedTuple):
 class Trials:
     """Runs one failing step with changes, up to `MAX_TRIALS` times and with no combination twice."""
 
-    def __init__(self, run: Run, sources: Sources) -> None:
+    def __init__(self, run: Run, sources: SourceFiles) -> None:
         self._run, self._sources = run, sources
         self._tried: set[object] = set()
         self._left = MAX_TRIALS
@@ -102,9 +102,9 @@ class Trials:
             with EditedCode(self._sources, edits) as edited:
                 subject = self._run.replay.subject.traced_again(edited.adopt)
                 if not edited.switched:
-                    raise Gone
+                    raise FunctionGone
                 replay = replay_with(without_edits, subject, self._run)
-        except Gone:
+        except FunctionGone:
             self._can_edit = False
             return None
         except Exception as error:  # the user's code may raise anything, such as for an option that a remedy lacks

@@ -7,9 +7,9 @@ the `tanh` inside `eqx.nn.MLP` is the activation, and gets a row, as "tanh insid
 from ... import _ops
 from ..._jax.custom_rules import custom_name
 from ..._jaxpr.graph import Graph, Node
-from ..._jaxpr.identify.functions import Function, library_calls
+from ..._jaxpr.identify.functions import FunctionId, library_calls
 from ..._jaxpr.sites import CUSTOM, Site
-from ..._source import frames
+from ..._source.files import is_builtin, only_dispatches
 
 # JAX's activation functions that are made of several operations.
 _COMPOSITE = frozenset(
@@ -18,7 +18,7 @@ _COMPOSITE = frozenset(
 )
 
 
-def _composite(site: Site) -> Function | None:
+def _composite(site: Site) -> FunctionId | None:
     """The activation function of several operations that a site is inside, if any."""
     return next((called for called in library_calls(site) if called.name in _COMPOSITE and called.is_from("jax")), None)
 
@@ -44,10 +44,10 @@ def function_name(site: Site) -> str:
 
 def is_inside_a_call(graph: Graph, node: Node) -> bool:
     """Whether an activation is only a part of the function that the user's line calls."""
-    called = next((each for each in library_calls(node.site) if not frames.only_dispatches(each.file)), None)
+    called = next((each for each in library_calls(node.site) if not only_dispatches(each.file)), None)
     if called is None or called == _composite(node.site):
         return False
-    return not frames.is_builtin(called.file) or bool(_users_in_same_call(graph, node))
+    return not is_builtin(called.file) or bool(_users_in_same_call(graph, node))
 
 
 def _users_in_same_call(graph: Graph, node: Node) -> list[Node]:

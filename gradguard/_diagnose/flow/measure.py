@@ -18,7 +18,7 @@ import numpy as np
 from jax import lax
 
 from ... import _ops
-from ..._calls.call import Traced
+from ..._calls.call import TracedCall
 from ..._delivery.deadline import check_deadline
 from ..._device import stats
 from ..._jax.arrays import is_inexact
@@ -27,17 +27,17 @@ from ..._jaxpr.finiteness import to_host
 from ..._jaxpr.graph import Graph, Node
 from ..._jaxpr.interpreter import Interpreter
 from ..._jaxpr.observe import Observed, Observer, Visit
-from ..._jaxpr.rewrite.local import quiet_rule
+from ..._jaxpr.rewrite.side_effects import quiet_rule
 from ..._jaxpr.sites import SEALED, Site
 from ..._replay.runner import is_quick_to_compile
-from ..._report.evidence import Range
+from ..._report.evidence.place import Range
 from .activations import is_activation, statistics_kind
 from .gradient_stats import SUMS_SIZE, GradientStats, measure_gradient
 
 MAX_POINTS = 256  # of a scan's gradient by iteration, which is about what a chart can show
 
 
-class Flow:
+class GradientFlow:
     """The range of each value of a loss, and the size of its gradient.
 
     Values inside functions with a custom derivative aren't measured, and neither are gradients inside a `while_loop`.
@@ -56,7 +56,7 @@ class Flow:
         statistics: The sums for the mean, the share of zeros and so on, of each of the `line_results`.
     """
 
-    def __init__(self, traced: Traced, wrt: Sequence[int], detailed: bool = False) -> None:
+    def __init__(self, traced: TracedCall, wrt: Sequence[int], detailed: bool = False) -> None:
         self.traced = traced
         self.graph = graph = Graph(traced.jaxpr, SEALED | {"shard_map"})
         self.leaves = [graph.inputs[i] for i in wrt]
@@ -66,9 +66,9 @@ class Flow:
         self.carried = self._find_carried()
         self._given = dict(zip(graph.inputs, traced.values)) | graph.constants
         self._ranges: dict[int, Range] = {}
-        self.backflow: dict[int, GradientStats] = {}
+        self.gradient_stats: dict[int, GradientStats] = {}
         self.by_iteration: dict[int, GradientStats] = {}
-        self.statistics: dict[int, stats.Sums] = {}
+        self.statistics: dict[int, stats.ArrayStatistics] = {}
         self._measure(self.line_results() if detailed else [])
 
     def _is_measured(self, node: Node) -> bool:
@@ -120,7 +120,7 @@ class Flow:
                 self.statistics[self.floats_of(self.nodes[path])[0]] = record.statistics
         for slot, sums in accumulators.items():
             total = np.reshape(sums, (-1, SUMS_SIZE)).sum(axis=0, dtype=np.float64)
-            self.backflow[slot] = GradientStats.from_sums(total)
+            self.gradient_stats[slot] = GradientStats.from_sums(total)
             if slot in self.carried:
                 self.by_iteration[slot] = GradientStats.from_sums(sums)
 
@@ -137,7 +137,7 @@ class Flow:
 
     def gradient(self, slot: int) -> float | None:
         """The norm of a value's gradient, or None if that wasn't measured."""
-        return float(self.backflow[slot].norm) if slot in self.backflow else None
+        return float(self.gradient_stats[slot].norm) if slot in self.gradient_stats else None
 
     def never_ran(self, slot: int) -> bool:
         """Whether a value is in a branch that was never taken."""
@@ -168,13 +168,13 @@ class Flow:
 
 class _ValueRecord(NamedTuple):
     ranges: dict[int, tuple[Any, Any]]  # by slot
-    statistics: stats.Sums | None
+    statistics: stats.ArrayStatistics | None
 
 
 class _MeasureValues(Observer[_ValueRecord]):
     """Keeps the range of each value, and applies `measure_gradient` to each that has an accumulator."""
 
-    def __init__(self, flow: Flow, accumulators: dict[int, jax.Array], detailed: list[Node]) -> None:
+    def __init__(self, flow: GradientFlow, accumulators: dict[int, jax.Array], detailed: list[Node]) -> None:
         self._flow, self._accumulators = flow, accumulators
         self._detailed = {node.site.path for node in detailed}
 

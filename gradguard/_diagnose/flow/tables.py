@@ -13,7 +13,7 @@ from ..._jaxpr.finiteness import to_host
 from ..._report import Chart, Table, number
 from ..precision.tables import RoundingErrors
 from . import activations
-from .measure import Flow
+from .measure import GradientFlow
 
 
 def _norm(x: Any) -> float | int | str:
@@ -36,7 +36,7 @@ def leaf_table(subject: Subject, gradients: Sequence[np.ndarray], errors: Roundi
     return Table("Parameters", columns, rows)
 
 
-def line_table(flow: Flow, errors: RoundingErrors | None) -> Table:
+def line_table(flow: GradientFlow, errors: RoundingErrors | None) -> Table:
     """A row for the result of each of the user's lines, each time that the line is traced."""
     rows, calls = [], Counter()
     for node in flow.line_results():
@@ -63,7 +63,7 @@ def line_table(flow: Flow, errors: RoundingErrors | None) -> Table:
     return Table("Values, line by line", columns, rows)
 
 
-def leaf_chart(subject: Subject, gradients: Sequence[np.ndarray], flow: Flow) -> Chart:
+def leaf_chart(subject: Subject, gradients: Sequence[np.ndarray], flow: GradientFlow) -> Chart:
     first_use: dict[int, int] = {}
     for position, node in enumerate(flow.graph.nodes):
         for slot in node.ins:

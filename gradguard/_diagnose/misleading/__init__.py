@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..._calls.call import Traced
-from ..._report.evidence import Chaos, MovingSwitch
+from ..._calls.call import TracedCall
+from ..._report.evidence.misleading import Chaos, MovingSwitch
 from .chaos import chaotic_loops
 from .switches import moving_switches
 
 
 def misleading_gradients(
-    traced: Traced, wrt: Sequence[int], gradients: Sequence[np.ndarray]
+    traced: TracedCall, wrt: Sequence[int], gradients: Sequence[np.ndarray]
 ) -> list[Chaos | MovingSwitch]:
     """For a loss whose `gradients`, one for each input in `wrt`, are finite."""
     by_position = {i: np.asarray(gradient) for i, gradient in zip(wrt, gradients, strict=True)}

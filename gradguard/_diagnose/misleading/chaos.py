@@ -19,13 +19,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._calls.call import Traced
+from ..._calls.call import TracedCall
 from ..._jax.arrays import is_inexact
 from ..._jaxpr.graph import Graph
 from ..._jaxpr.interpreter import Interpreter, Rule
-from ..._jaxpr.rewrite.local import quiet_rule
+from ..._jaxpr.rewrite.side_effects import quiet_rule
 from ..._jaxpr.sites import LOOPS, Path, Site, loop_counts
-from ..._report.evidence import Chaos
+from ..._report.evidence.misleading import Chaos
 from ..places import place_of
 from ..two_points.run import TwoPoints, of_first, slope_along, uphill
 
@@ -60,7 +60,7 @@ class _Divergence(NamedTuple):
     total: float  # in the steps that were measured
 
 
-def chaotic_loops(traced: Traced, gradients: Mapping[int, np.ndarray]) -> list[Chaos]:
+def chaotic_loops(traced: TracedCall, gradients: Mapping[int, np.ndarray]) -> list[Chaos]:
     graph = Graph(traced.jaxpr, closed={"custom_linear_solve"})
     carries = _perturbed_carries(graph, list(gradients))
     before = graph.upstream(slot for slots in carries.values() for slot in slots)
@@ -130,7 +130,7 @@ def _distance(a: Any, b: Any) -> jax.Array:
 class _DistanceRecorder(Interpreter):
     """Records `_LoopDistances` of some loops. An `Observer` would see only a loop's end, and not each of its steps."""
 
-    def __init__(self, traced: Traced, loops: Sequence[Site]) -> None:
+    def __init__(self, traced: TracedCall, loops: Sequence[Site]) -> None:
         self._loops: dict[Path, Site] = {loop.path: loop for loop in loops}
         super().__init__(traced.jaxpr, self._choose)
 

@@ -21,15 +21,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._calls.call import Traced
+from ..._calls.call import TracedCall
 from ..._jaxpr.graph import Node
 from ..._jaxpr.observe import loop_depth
 from ..._jaxpr.sites import LOOPS
-from ..._report.evidence import MovingSwitch
+from ..._report.evidence.misleading import MovingSwitch
 from ..._report.evidence.wrong import Decision
 from ..places import place_of
 from ..two_points.decisions import ORDERINGS, Decisions
-from ..two_points.held import Held
+from ..two_points.held import HeldLoss
 from ..two_points.run import Direction, entry_sizes, slope_along, uphill
 
 # The steps to try, in units of an entry's size. What one shows must also show over twice that step. Coarse time steps
@@ -62,11 +62,11 @@ class _RealSlope(NamedTuple):
     slope: float
 
 
-def moving_switches(traced: Traced, gradients: Mapping[int, np.ndarray]) -> list[MovingSwitch]:
+def moving_switches(traced: TracedCall, gradients: Mapping[int, np.ndarray]) -> list[MovingSwitch]:
     decisions = Decisions(traced, list(gradients))
     suspects = _suspects(decisions)
     moving = decisions.leaves_before(suspects)
-    if not moving or not (held := Held(decisions, moving)).can_run:
+    if not moving or not (held := HeldLoss(decisions, moving)).can_run:
         return []
 
     found: dict[object, list[tuple[Node, _TriedDirection, _RealSlope]]] = {}
@@ -110,7 +110,9 @@ def _suspects(decisions: Decisions) -> list[Node]:
     return suspects
 
 
-def _probes(traced: Traced, moving: Sequence[int], gradients: Mapping[int, np.ndarray]) -> Iterator[_TriedDirection]:
+def _probes(
+    traced: TracedCall, moving: Sequence[int], gradients: Mapping[int, np.ndarray]
+) -> Iterator[_TriedDirection]:
     """The directions to try: single entries while there is room, then whole leaves, then all the rest at once.
 
     Small leaves come first, since the constants of a simulation would be lost beside a network's weights.
@@ -133,7 +135,7 @@ def _probes(traced: Traced, moving: Sequence[int], gradients: Mapping[int, np.nd
         yield _TriedDirection({i: uphill(traced.values[i], gradients[i]) for i in waiting})
 
 
-def _steady_gap(held: Held, direction: Direction, gradient: float) -> _RealSlope | None:
+def _steady_gap(held: HeldLoss, direction: Direction, gradient: float) -> _RealSlope | None:
     """A step over which the decisions make the slope differ from the gradient, as they do over twice that step."""
     real_sides = functools.cache(lambda step: held.sides(direction, step, held.count))
 
@@ -166,7 +168,7 @@ def _steady_gap(held: Held, direction: Direction, gradient: float) -> _RealSlope
     return None
 
 
-def _jumping_decision(held: Held, direction: Direction, step: float) -> int | None:
+def _jumping_decision(held: HeldLoss, direction: Direction, step: float) -> int | None:
     """Close in on a jump of the loss, and give the position of the decision that makes it. None if there is no jump."""
 
     def gap(offset: float) -> float:

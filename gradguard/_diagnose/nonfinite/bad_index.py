@@ -10,8 +10,8 @@ import numpy as np
 
 from ..._jaxpr.sites import ELEMENTWISE, MOVES
 from ..._replay.replay import Replay
-from ..._report.evidence import Element
 from ..._report.evidence.nonfinite import BadIndex
+from ..._report.evidence.place import Element
 from ..values.dependencies import follow_back
 from ..values.masks import MarkedEntries, first, only
 from .call_arguments import input_name, passed_entries

@@ -11,13 +11,13 @@ from collections.abc import Callable
 import numpy as np
 
 from ..._jax.arrays import is_inexact
+from ..._jax.source_files import is_jax
 from ..._jax.tracebacks import raw_frames
 from ..._jaxpr.graph import Graph, Node
 from ..._jaxpr.identify.functions import library_calls
 from ..._jaxpr.sites import MOVES, Site
 from ..._replay.replay import Replay
 from ..._report.evidence.nonfinite import PassedArgument
-from ..._source import frames
 from ..values.dependencies import all_entries, follow_back
 from ..values.masks import MarkedEntries
 from ..values.scope import Scope
@@ -85,7 +85,7 @@ def _within_this_call(replay: Replay, call: Site, graph: Graph) -> Callable[[Nod
     """
     earlier: set[int] = set()
     functions = library_calls(call)
-    if functions and frames.is_jax(functions[0].file) and not call.transposed:
+    if functions and is_jax(functions[0].file) and not call.transposed:
         so_far = [node for node in graph.nodes if node.site.frames == call.frames and node.site.path <= call.path]
         computing = [node for node in so_far if node.name not in MOVES and replay.is_primal(node.site)]
         starts = [i for i, node in enumerate(computing) if _is_same_code(node.site, computing[0].site)]

@@ -18,9 +18,9 @@ from ..._jaxpr.identify.libraries import library_frames
 from ..._jaxpr.sites import ELEMENTWISE, MOVES, Site
 from ..._ops import Cause, Match, Overflow, Remedy, Trait
 from ..._replay.replay import Replay
-from ..._report.evidence import Scalar
 from ..._report.evidence.nonfinite import PassedArgument
-from ..._source import frames
+from ..._report.evidence.place import Scalar
+from ..._source.files import only_dispatches
 
 log = logging.getLogger("gradguard")
 
@@ -113,7 +113,7 @@ class FailingCall:
             return bool(self._primitives) and self._site.name in ELEMENTWISE - MOVES - self._primitives
         # An operator has several primitives too where its derivative is a part of the value, as in Newton's method.
         stacks = [library_calls(site) for site in self._value_sites]
-        return any(not frames.only_dispatches(function.file) for stack in stacks for function in stack)
+        return any(not only_dispatches(function.file) for stack in stacks for function in stack)
 
     def revised_for(self, arguments: Sequence[PassedArgument], explanation: Explanation) -> Explanation:
         """Correct an explanation in the light of the call's arguments.

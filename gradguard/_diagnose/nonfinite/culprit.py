@@ -21,17 +21,18 @@ from ..._ops import Trait
 from ..._replay.replay import Replay
 from ..._replay.run import Run
 from ..._report import Frame
-from ..._report.evidence import (
-    CameIn,
-    Conversion,
-    Made,
+from ..._report.enums import Phase
+from ..._report.evidence.nonfinite import (
+    CameFromInput,
+    InfToNan,
+    InsideCall,
+    MadeByOperation,
     NonFinite,
+    PassedArgument,
     PathStep,
-    Place,
     ReturnedConstant,
 )
-from ..._report.evidence.nonfinite import InsideCall, PassedArgument
-from ..._report.kinds import Phase
+from ..._report.evidence.place import Place
 from ..places import node_at, place_of
 from ..values.masks import MarkedEntries, first, only
 from ..values.scope import Scope
@@ -44,7 +45,7 @@ from .layers import layer_of
 from .masking_where import masking_where
 from .operand_values import count_nonfinite, failing_operands, operands_of_hop, whole_operands, with_operands
 from .reproduce import NotReproduced, symptom_of
-from .surroundings import input_sharding, shard_chosen_by_xla, shard_of
+from .shards import input_sharding, shard_chosen_by_xla, shard_of
 from .walk import Hop, ScopedHop, Walk
 
 MAX_PATH = 200  # lines; of a longer path, nobody reads more than the two ends
@@ -69,9 +70,9 @@ class Culprit(NamedTuple):
     def expression(self) -> Frame | None:
         """The expression in the user's source that the report points at."""
         origin, place = self.evidence.origin, None
-        if isinstance(origin, Made):
+        if isinstance(origin, MadeByOperation):
             place = origin.place
-        elif isinstance(origin, CameIn):
+        elif isinstance(origin, CameFromInput):
             place = origin.first_use
         return place.frames[0] if place and place.frames else None
 
@@ -152,7 +153,7 @@ class _WalkReader:
 
         # A scalar constant has an index only once the same call has selected it into an array.
         selections = self._selections_in_call(hop) if is_constant and not hop.element else []
-        made = Made(
+        made = MadeByOperation(
             place=_place(replay, failing, node),
             phase=Phase.FORWARD if is_forward else Phase.BACKWARD,
             primitive=node.name,
@@ -227,13 +228,13 @@ class _WalkReader:
                     return [MarkedEntries(scope, node.ins[0], only(selection.element if shape else (), shape))]
         return []
 
-    def _conversion(self, failing: ScopedHop) -> Conversion | None:
+    def _conversion(self, failing: ScopedHop) -> InfToNan | None:
         if self.walk.inf_to_nan is None or self.walk.inf_to_nan is failing:
             return None
         hop = self.walk.inf_to_nan.hop
         is_elsewhere = bool(hop.site.frames) and hop.site.line != failing.hop.site.line
         frame = hop.site.frames[0] if is_elsewhere else None
-        return Conversion(hop.site.operation, operands_of_hop(hop), hop.site.transposed, frame)
+        return InfToNan(hop.site.operation, operands_of_hop(hop), hop.site.transposed, frame)
 
     @property
     def _loss_is_bad(self) -> bool:
@@ -250,7 +251,7 @@ class _WalkReader:
                 return None
         return masking_where(self.replay, scope, node, value_is_bad=is_forward)
 
-    def _came_in(self, entries: MarkedEntries, name: str) -> CameIn:
+    def _came_in(self, entries: MarkedEntries, name: str) -> CameFromInput:
         replay, element, array = self.replay, first(entries.mask), entries.array
         # The replay of a `shard_map`'s body has a leading axis for each mesh axis.
         shard = dict(zip(map(str, replay.subject.manual_axes), element))
@@ -265,7 +266,7 @@ class _WalkReader:
         masked_by, last = None, self.walk.last
         if last and self.run.loss is not None and not self._loss_is_bad:
             masked_by = masking_where(replay, last.scope, last.node, value_is_bad=not last.hop.site.transposed)
-        return CameIn(
+        return CameFromInput(
             name=name,
             is_parameter=name in replay.subject.leaves,
             element=element,

@@ -50,7 +50,7 @@ def slope_inside_value(replay: Replay, failing: ScopedHop) -> Node | None:
     traceback of the operation, and JAX computes an infinite slope with other primitives than that operation's.
     """
     site = failing.hop.site
-    if "jvp(" not in site.transforms:
+    if not site.differentiated:
         return None
     node = differentiated_operation(replay, failing, is_one_operation=False)
     if node is None or not have_same_origin(node.site.eqn, site.eqn):

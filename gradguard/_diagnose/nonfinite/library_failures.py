@@ -14,7 +14,9 @@ from ..._jaxpr.identify.library_errors import PastErrors
 from ..._jaxpr.sites import Site, all_sites
 from ..._replay.replay import Replay
 from ..._replay.run import Run
-from ..._report.evidence import CameIn, GaveUp, Place
+from ..._report.evidence.checks import GaveUp
+from ..._report.evidence.nonfinite import CameFromInput
+from ..._report.evidence.place import Place
 from ..places import place_of
 from .culprit import Culprit, locate
 from .reproduce import NotReproduced
@@ -47,7 +49,7 @@ def nan_behind(subject: Subject, gave_up: GaveUp) -> tuple[Run, Culprit] | None:
     with contextlib.suppress(NotReproduced):
         culprit = locate(run)
         is_elsewhere = culprit.site is not None and culprit.site.frames not in ([], list(gave_up.place.frames))
-        if is_elsewhere or isinstance(culprit.evidence.origin, CameIn):
+        if is_elsewhere or isinstance(culprit.evidence.origin, CameFromInput):
             return run, culprit.updated(gave_up=gave_up)
     return None
 

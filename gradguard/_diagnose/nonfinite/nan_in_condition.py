@@ -13,7 +13,7 @@ import numpy as np
 
 from ..._jaxpr.finiteness import FINITE, NAN, to_host
 from ..._jaxpr.graph import Graph, Node
-from ..._jaxpr.sites import CONTROL, ELEMENTWISE, MOVES, bodies
+from ..._jaxpr.sites import CONTROL, ELEMENTWISE, bodies
 from ..._ops import Trait, has_trait
 from ..._replay.replay import expression_of
 from ..._replay.tape import run_node
@@ -61,9 +61,7 @@ def nan_that_chose_a_constant(node: Node, position: int, result: MarkedEntries) 
 
 def _is_constant(graph: Graph, slot: int) -> bool:
     """Whether a value is a constant, perhaps broadcast, reshaped or cast."""
-    while (makers := graph.producers.get(slot)) and makers[0].name in MOVES and len(makers[0].ins) == 1:
-        slot = makers[0].ins[0]
-    return slot in graph.constants
+    return graph.copied_from(slot, whole=True) in graph.constants
 
 
 def _comparisons_with_nan(logic: list[Node], scope: Scope) -> dict[int, MarkedEntries]:

@@ -8,7 +8,7 @@ from ... import _ops
 from ..._jax.arrays import is_inexact
 from ..._jaxpr.graph import Node
 from ..._jaxpr.sites import ELEMENTWISE
-from ..._report.evidence import Made, Operands, Spread
+from ..._report.evidence.nonfinite import MadeByOperation, NonFiniteCount, OperandValues
 from ..values.dependencies import all_entries, operand_entries
 from ..values.masks import MarkedEntries, only
 from .walk import Hop, ScopedHop, operands_at
@@ -16,19 +16,19 @@ from .walk import Hop, ScopedHop, operands_at
 MAX_KEPT = 4_000_000  # entries of the culprit's operands that a finding holds on to, which is 16 MB in float32
 
 
-def count_nonfinite(array: np.ndarray) -> Spread:
+def count_nonfinite(array: np.ndarray) -> NonFiniteCount:
     """Count the bad entries. If they are just the diagonal, that hints at each point's distance to itself."""
     bad = ~np.isfinite(array)
     is_square = bad.ndim == 2 and bad.shape[0] == bad.shape[1]
-    return Spread(int(bad.sum()), bad.size, is_square and np.array_equal(bad, np.eye(len(bad), dtype=bool)))
+    return NonFiniteCount(int(bad.sum()), bad.size, is_square and np.array_equal(bad, np.eye(len(bad), dtype=bool)))
 
 
-def operands_of_hop(hop: Hop) -> Operands:
+def operands_of_hop(hop: Hop) -> OperandValues:
     symbol = _ops.of_primitive(hop.site.name).symbol if len(hop.operands) == 2 else None
-    return Operands(hop.operands, symbol)
+    return OperandValues(hop.operands, symbol)
 
 
-def with_operands(made: Made, failing: ScopedHop, culprit: Node) -> Made:
+def with_operands(made: MadeByOperation, failing: ScopedHop, culprit: Node) -> MadeByOperation:
     """Add what the culprit got. That isn't known if it ran in another loop than its derivative."""
     scope, avals = failing.scope, failing.scope.graph.avals
     if not scope.has_operands(culprit):

@@ -13,11 +13,12 @@ from ..._calls.subject import Subject
 from ..._jaxpr.finiteness import FINITE, to_host, worst
 from ..._jaxpr.flat import value_and_grads
 from ..._jaxpr.interpreter import Interpreter
-from ..._jaxpr.rewrite.local import quiet_rule, uses_mesh
+from ..._jaxpr.rewrite.one_device import uses_mesh
+from ..._jaxpr.rewrite.side_effects import quiet_rule
 from ..._replay.replay import Replay
 from ..._replay.run import Run
 from ..._replay.runner import is_quick_to_compile
-from ..._report.evidence import Symptom
+from ..._report.evidence.nonfinite import Symptom
 
 
 class NotReproduced(Exception):

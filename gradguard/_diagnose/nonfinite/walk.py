@@ -19,9 +19,9 @@ from ..._jaxpr import finiteness
 from ..._jaxpr.finiteness import FINITE, INF, NAN, Finiteness, to_host
 from ..._jaxpr.graph import Node
 from ..._jaxpr.sites import CONTROL, ELEMENTWISE, LOOPS, Site
-from ..._replay.loops import Loop, State
+from ..._replay.loops import Loop, LoopState
 from ..._replay.tape import Tape
-from ..._report.evidence import Element, Scalar
+from ..._report.evidence.place import Element, Scalar
 from ..values.masks import MarkedEntries, Mask, first, unbroadcast_index
 from ..values.scope import Scope
 from .bad_operands import bad_operands
@@ -210,7 +210,7 @@ def _worst_entries(entries: MarkedEntries) -> MarkedEntries:
     raise NotReproduced
 
 
-def _first_bad_iteration(loop: Loop, state: State, result: int, mask: Mask) -> tuple[int, Mask]:
+def _first_bad_iteration(loop: Loop, state: LoopState, result: int, mask: Mask) -> tuple[int, Mask]:
     """The first iteration at which any marked entry of a carry went bad, and the entries that did so there.
 
     The iteration is -1 if they were bad in the initial carry.

@@ -11,8 +11,9 @@ from jax import lax
 from ..._float64.widen import is_narrow, wide, wide_results
 from ..._jax.arrays import is_inexact
 from ..._jax.equations import bind
+from ..._jaxpr.devices import TF32_EPS
 from ..._jaxpr.sites import MOVES, STEPS, Site
-from ..._verify.rounding import TF32, has_default_precision, unit_roundoff
+from ..._verify.rounding import has_default_precision, unit_roundoff
 
 # These never round: each entry of the result is a whole number, or a copy of an operand's entry but for its sign.
 _EXACT = (MOVES | STEPS) - {"convert_element_type"} | set(
@@ -59,7 +60,7 @@ class Format(NamedTuple):
         return jnp.where(jnp.abs(y) > self.largest, y * np.inf, y)
 
 
-TENSOR_FLOAT = Format.of(np.float32)._replace(name="tf32", rounding=TF32)
+TENSOR_FLOAT = Format.of(np.float32)._replace(name="tf32", rounding=TF32_EPS / 2)
 
 
 def _avals(variables: Sequence[Any]) -> list[Any]:

@@ -8,9 +8,8 @@ import numpy as np
 from ..._jaxpr.sites import Site
 from ..._replay.run import Run
 from ..._replay.switched import SwitchedRounding
-from ..._report.evidence import Inaccurate
-from ..._report.evidence.precision import Culprits, GuiltyLine, Unlocated, WorstLeaf
-from ..._verify import Accuracy
+from ..._report.evidence.precision import Culprits, GuiltyLine, Inaccurate, Unlocated, WorstLeaf
+from ..._verify.result import Accuracy
 from ..._verify.rounding import coarsest_rounding
 from ..places import place_of
 from ..stages import Stage, Stages

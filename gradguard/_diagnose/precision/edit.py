@@ -19,16 +19,16 @@ import numpy as np
 from ..._jaxpr.sites import Site
 from ..._replay.replay import expression_of
 from ..._replay.run import Run
-from ..._replay.switched import fingerprints
+from ..._replay.switched import sketches_of
 from ..._report.edits import collide, excerpt
-from ..._report.evidence.proof import Basis, Change, Harm, Judgement, Means, Proof, Result
+from ..._report.evidence.proof import ChangeKind, CodeChange, FixVerdict, Judgement, Proof, Regression, TruthBasis
 from ..fixes import rewrites
 from ..fixes.casts import casts, has_16_bits
-from ..fixes.harm import Patch, judged_elsewhere
-from ..fixes.reference import WidePrograms
+from ..fixes.reference import Float64Programs
+from ..fixes.regressions import TriedPatch, check_for_regressions
 from ..fixes.rewrites import Candidate, Expression
-from ..fixes.source.file import Sources
-from ..fixes.source.writing import Writer
+from ..fixes.source.file import SourceFiles
+from ..fixes.source.writing import EditWriter
 from ..fixes.trials import Trials
 from .errors import GradientErrors
 from .mechanism import DigitLoss
@@ -47,19 +47,19 @@ class _AccurateEdit(NamedTuple):
 
 
 class _EditSearch:
-    def __init__(self, run: Run, errors: GradientErrors, sources: Sources, guilty: Site) -> None:
+    def __init__(self, run: Run, errors: GradientErrors, sources: SourceFiles, guilty: Site) -> None:
         self._run, self._errors, self._guilty = run, errors, guilty
-        self._trials, self._wide = Trials(run, sources), WidePrograms()
+        self._trials, self._wide = Trials(run, sources), Float64Programs()
 
     def best(self, candidates: Iterable[Candidate]) -> _AccurateEdit | None:
         """The most accurate edit that does no harm. If all do some, the first."""
         best = first_harmful = None
         for candidate in candidates:
             outcome = self._tried(candidate, best)
-            if outcome and outcome.judgement.harm is Harm.DTYPE:
+            if outcome and outcome.judgement.regression is Regression.DTYPE:
                 others = (self._tried(each, best) for each in candidate.cast_back)
-                outcome = next((other for other in others if other and not other.judgement.harm), outcome)
-            if outcome and outcome.judgement.harm:
+                outcome = next((other for other in others if other and not other.judgement.regression), outcome)
+            if outcome and outcome.judgement.regression:
                 first_harmful = first_harmful or outcome
             elif outcome:
                 best = outcome
@@ -72,23 +72,23 @@ class _EditSearch:
         after = self._trials.edited(candidate)
         if after is None or after.bad or not _is_loss_no_worse(run, after, errors.exact.loss):
             return None
-        left = errors.of(fingerprints(after.stored_gradients))
+        left = errors.of(sketches_of(after.stored_gradients))
         if not errors.are_healthy(left) or (to_beat and errors.worst(left) >= (to_beat.judgement.error or 0)):
             return None
-        here = Judgement(Result.RIGHT, errors.worst(left), Basis.SAME_POINT)
-        patch = Patch([candidate], self._guilty, expression_of(self._guilty))
-        judgement = judged_elsewhere(run, after, patch, here, self._wide)
+        here = Judgement(FixVerdict.RIGHT, errors.worst(left), TruthBasis.SAME_POINT)
+        patch = TriedPatch([candidate], self._guilty, expression_of(self._guilty))
+        judgement = check_for_regressions(run, after, patch, here, self._wide)
         return _AccurateEdit(candidate, judgement, after.loss, errors.are_healthy(left / GOOD_ENOUGH))
 
 
 def proven_edit(run: Run, errors: GradientErrors, lines: Sequence[Sequence[Site]], found: DigitLoss) -> Proof | None:
     """The best edit of the guilty `lines`, with its proof. `found` says how the first of them loses its digits."""
-    sources = Sources()
+    sources = SourceFiles()
     outcome = _EditSearch(run, errors, sources, found.cancels or found.rounds).best(_candidates(sources, lines, found))
     if outcome is None:
         return None
     candidate, judgement, loss, _ = outcome
-    edits = [] if judgement.harm else candidate.edits
+    edits = [] if judgement.regression else candidate.edits
     file = sources.file(candidate.edits[0].file)
     return Proof(
         change=candidate.change,
@@ -98,7 +98,7 @@ def proven_edit(run: Run, errors: GradientErrors, lines: Sequence[Sequence[Site]
         same_loss=bool(np.isclose(loss, run.loss or 0, rtol=1e-3, atol=0)),
         loss=loss,
         is_differentiated=True,
-        is_stand_in=False,
+        only_in_jaxpr=False,
         edits=[edit for edit in edits if os.path.isfile(edit.file)],
         diff=excerpt(file.lines, edits) if file and edits else [],
     )
@@ -110,7 +110,7 @@ def _is_loss_no_worse(before: Run, after: Run, exact: float) -> bool:
     return abs(after.loss - exact) <= abs(before.loss - exact) + _LOSS_SLACK * abs(exact)
 
 
-def _candidates(sources: Sources, lines: Sequence[Sequence[Site]], found: DigitLoss) -> Iterator[Candidate]:
+def _candidates(sources: SourceFiles, lines: Sequence[Sequence[Site]], found: DigitLoss) -> Iterator[Candidate]:
     guilty = [site for site in (found.cancels, found.rounds) if site]
     stacks = [calls for site in guilty if (calls := sources.calls_of(site))]
     yield from rewrites.stable_forms([calls[0] for calls in stacks])
@@ -124,7 +124,7 @@ def _candidates(sources: Sources, lines: Sequence[Sequence[Site]], found: DigitL
         yield from rewrites.wrapped_functions(_with_enclosing_functions(calls), "gg.in_float64")
 
 
-def _wider_casts(sources: Sources, sites: Sequence[Site]) -> Iterator[Candidate]:
+def _wider_casts(sources: SourceFiles, sites: Sequence[Site]) -> Iterator[Candidate]:
     """Every `x.astype(narrow)` on the guilty lines, as `x.astype(jnp.float32)`."""
     casts = [site for site in sites if site.name == "convert_element_type" and has_16_bits(site)]
     written = dict.fromkeys(call for site in casts if not site.transposed for call in sources.calls_of(site)[:1])
@@ -132,13 +132,13 @@ def _wider_casts(sources: Sources, sites: Sequence[Site]) -> Iterator[Candidate]
     for file, node in written:
         match node:
             case ast.Call(func=ast.Attribute(attr="astype"), args=[dtype]):
-                writer = Writer(file)
+                writer = EditWriter(file)
                 is_fixed = isinstance(dtype, ast.Attribute) and isinstance(file.value_of(dtype.value), types.ModuleType)
                 # A variable may hold a wider dtype in another call.
                 writer.rewrite(dtype, "jnp.float32" if is_fixed else "jnp.promote_types(x, jnp.float32)", {"x": dtype})
                 edits += [edit for edit in writer.edits if edit not in edits]
     if edits and not collide(edits) and len({edit.file for edit in edits}) == 1:
-        yield Candidate(Change(Means.CAST, "float32", "it"), edits, is_identity=True)
+        yield Candidate(CodeChange(ChangeKind.CAST, "float32", "it"), edits, is_identity=True)
 
 
 def _with_enclosing_functions(calls: Sequence[Expression]) -> list[Expression]:

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from ..._float64.noise import FINGERPRINT_SIZE
+from ..._float64.noise import SKETCH_SIZE
 from ..._jax.arrays import is_inexact
-from ..._jax.config import enable_x64, lenient
+from ..._jax.config import allow_promotion, enable_x64
 from ..._jaxpr.sites import Site
 from ..._replay.switched import SwitchedResult, SwitchedRounding
 from ..._verify import accuracy
-from ..._verify.rounding import SMALLEST_NUDGE, tolerance, unit_roundoff
+from ..._verify.rounding import SMALLEST_PERTURBATION, tolerance, unit_roundoff
 
 
 class GradientErrors:
@@ -33,7 +33,7 @@ class GradientErrors:
 
     def watch_entry(self, leaf: int, index: int, exact: float) -> None:
         """From now on, measure only one entry of a leaf. In a long leaf, the rest of its sketch's bin counts too."""
-        self._entries[leaf] = index % FINGERPRINT_SIZE
+        self._entries[leaf] = index % SKETCH_SIZE
         self._sizes[leaf] = abs(exact)
 
     def of(self, gradients: Sequence[np.ndarray]) -> np.ndarray:
@@ -69,8 +69,8 @@ class GradientErrors:
 
         No program can be more accurate than that. `cast_of_weights` is the rounding of a cast of the weights.
         """
-        runs = [self._perturbed(stream, 0.0, 1) for stream in range(accuracy.NUDGES)]
-        for stream in range(accuracy.NUDGES if cast_of_weights else 0):
+        runs = [self._perturbed(stream, 0.0, 1) for stream in range(accuracy.PERTURBATIONS)]
+        for stream in range(accuracy.PERTURBATIONS if cast_of_weights else 0):
             pair = [self._perturbed(stream, cast_of_weights, sign) for sign in (1, -1)]
             losses = np.array([run.loss for run in pair])
             moves = np.array([np.linalg.norm(self._distances(run.gradients)) for run in pair])
@@ -88,10 +88,10 @@ class GradientErrors:
         for i, shape in enumerate(replay.input_shapes):
             if is_inexact(shape):
                 # The value keeps its dtype, in which less than two roundings could leave it as it is.
-                share = max(2 * unit_roundoff(shape.dtype), SMALLEST_NUDGE)
+                share = max(2 * unit_roundoff(shape.dtype), SMALLEST_PERTURBATION)
                 share = max(share, cast_of_weights) if i in weights else share
-                with enable_x64(True), lenient():
+                with enable_x64(True), allow_promotion():
                     value = jnp.asarray(values[i], shape.dtype)
-                    value = accuracy.nudged(value, sign * share, stream * len(values) + i, i not in weights)
+                    value = accuracy.perturb(value, sign * share, stream * len(values) + i, i not in weights)
                     values[i] = value.astype(shape.dtype)
         return self.program([], values)

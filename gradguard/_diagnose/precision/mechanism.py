@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._float64.noise import fingerprint
+from ..._float64.noise import sketch
 from ..._float64.widen import wide
 from ..._jax.arrays import is_inexact
 from ..._jaxpr.observe import Observer, Visit
@@ -102,7 +102,7 @@ class _RoundingObserver(Observer[_RoundingRecord]):
         if site.path in self._sums:
             avals: list[Any] = [var.aval for var in [*site.eqn.invars, *site.eqn.outvars]]
             shapes = [jax.ShapeDtypeStruct(aval.shape, float) for aval in avals]
-            parts = [jax.eval_shape(lambda x: fingerprint(_sample(x)), shape) for shape in shapes]
+            parts = [jax.eval_shape(lambda x: sketch(_sample(x)), shape) for shape in shapes]
             sketches = _SumSketches(*[[np.zeros(each.shape) for each in parts]] * 2)
         return _RoundingRecord(
             _OwnError(*np.zeros(len(_OwnError._fields))) if site.path in self._suspects else None, sketches
@@ -112,7 +112,7 @@ class _RoundingObserver(Observer[_RoundingRecord]):
         sketches = None
         if record.sketches:
             sizes = [jnp.nan_to_num(jnp.abs(wide(_sample(x))), posinf=0) for x in [*visit.operands, *visit.results]]
-            sketches = _SumSketches(list(map(fingerprint, sizes)), [fingerprint(jnp.log(x + _FLOOR)) for x in sizes])
+            sketches = _SumSketches(list(map(sketch, sizes)), [sketch(jnp.log(x + _FLOOR)) for x in sizes])
         return jax.tree.map(jnp.add, record, _RoundingRecord(record.own and self._own(visit), sketches))
 
     def _own(self, visit: Visit) -> _OwnError:

@@ -10,9 +10,8 @@ from ..._calls.subject import Subject
 from ..._replay.replay import Replay
 from ..._replay.switched import SwitchedRounding
 from ..._report import Outcome, Table, number
-from ..._report.evidence import Inaccurate
-from ..._report.evidence.precision import Unlocated, WorstLeaf
-from ..._report.kinds import OutcomeStatus
+from ..._report.enums import OutcomeStatus
+from ..._report.evidence.precision import Inaccurate, Unlocated, WorstLeaf
 from ..._report.messages.precision import NOTHING_TO_SIMULATE, simulation_note
 from ..._verify.rounding import coarsest_rounding
 from ..stages import Stages

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._replay.run import Run
-from ..._replay.switched import SwitchedRounding, fingerprints
+from ..._replay.switched import SwitchedRounding, sketches_of
 from ..._report import Chart, Frame, number
 from ..._verify.rounding import coarsest_rounding
 from .arithmetic import OwnRounding
@@ -51,7 +51,7 @@ def rounding_errors(run: Run) -> RoundingErrors:
     """The errors of a finite run, in its own dtypes."""
     program = SwitchedRounding(run.replay, OwnRounding())
     errors = GradientErrors(program, coarsest_rounding(run.replay.graph))
-    found = errors.of(fingerprints(run.stored_gradients))
+    found = errors.of(sketches_of(run.stored_gradients))
     if not errors.are_healthy(found):
         errors.allow_for_conditioning()
     are_healthy, leaves = errors.are_healthy(found), of_leaves(errors, found)

@@ -4,7 +4,7 @@ from ..._jaxpr.graph import Node
 from ..._jaxpr.sites import ELEMENTWISE
 from ..._replay.float64_run import Float64Run
 from ..._replay.run import Run
-from ..._report.evidence import Made
+from ..._report.evidence.nonfinite import MadeByOperation
 from ..._report.evidence.roots import RootReason
 from ..._report.messages.roots import advice_for
 from ..nonfinite.culprit import Culprit
@@ -25,7 +25,12 @@ _SENSITIVE_TO_FUSION = (RootReason.CANCELLATION, RootReason.FUSION)
 def with_root(run: Run, culprit: Culprit, float64_run: Float64Run) -> Culprit:
     """The culprit, with its root cause or its operand's growth if one is found, and with advice to match."""
     made = culprit.evidence.origin
-    if not isinstance(made, Made) or culprit.site is None or culprit.evidence.was_given or made.infinite_input:
+    if (
+        not isinstance(made, MadeByOperation)
+        or culprit.site is None
+        or culprit.evidence.was_given
+        or made.infinite_input
+    ):
         return culprit
     is_healthy = float64_run.is_healthy
     culprit = culprit.updated(is_healthy_in_64_bits=is_healthy)
@@ -48,7 +53,7 @@ def with_root(run: Run, culprit: Culprit, float64_run: Float64Run) -> Culprit:
     return culprit.updated(advice=advice_for(culprit.evidence))
 
 
-def _suspects(search: SuspectSearch, scope: Scope, node: Node, made: Made) -> list[Suspect]:
+def _suspects(search: SuspectSearch, scope: Scope, node: Node, made: MadeByOperation) -> list[Suspect]:
     """The suspects behind the operand that is outside an elementwise operation's domain, or at its edge."""
     shape = scope.graph.avals[node.outs[0]].shape
     fits = len(shape) == len(made.element) and all(i < size for i, size in zip(made.element, shape))

@@ -3,14 +3,13 @@
 import math
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
-from ..._jax.arrays import is_inexact
+from ..._jax.arrays import is_floating, is_inexact
 from ..._jaxpr.graph import Node
 from ..._jaxpr.sites import ELEMENTWISE
 from ..._ops import Trait, has_trait
-from ..._report.evidence import Element
+from ..._report.evidence.place import Element
 from ..values.dependencies import masks_by_derivative
 from ..values.masks import MarkedEntries, only, unbroadcast_index
 from ..values.scope import Scope
@@ -42,7 +41,7 @@ class SingleEntry(NamedTuple):
 
 def is_real(scope: Scope, slot: int) -> bool:
     """Whether a value has a floating-point dtype that isn't complex."""
-    return is_inexact(scope.graph.avals[slot]) and jnp.issubdtype(scope.graph.avals[slot].dtype, jnp.floating)
+    return is_floating(scope.graph.avals[slot])
 
 
 def elementwise_operands(scope: Scope, node: Node, element: Element) -> list[SingleEntry]:

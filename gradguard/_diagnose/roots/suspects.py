@@ -22,7 +22,7 @@ from ..._delivery.deadline import check_deadline
 from ..._jaxpr.graph import Node
 from ..._jaxpr.sites import CONTROL, LOOPS, MOVES, Site
 from ..._ops import Trait
-from ..._report.evidence import Element
+from ..._report.evidence.place import Element
 from ..._report.evidence.roots import RootReason
 from ..values.scope import Scope
 from .constants import is_mask, vanished_constant

@@ -24,7 +24,7 @@ from ..._ops import Trait, has_trait
 from ..._replay.bounded import Runaway
 from ..._replay.run import Run
 from ..._replay.runner import Runner
-from ..._report.evidence import Cancelled
+from ..._report.evidence.scale import Cancelled
 
 NOISE = 2.0**-6  # the smallest power of two that still shows in bfloat16, with its 8 bits
 # A gradient is negligible if it is within this many rounding errors of its terms, which allows for long sums. As a

@@ -1,12 +1,12 @@
 """Running each search for a vanishing or exploding gradient, and keeping those results that explain the most."""
 
 from ..._report import Chart
-from ..._report.evidence import Float16Overflow, Float16Underflow, LargeGradient, Saturated, Trend
-from ..._report.kinds import Kind
+from ..._report.enums import Kind
+from ..._report.evidence.scale import Float16Overflow, Float16Underflow, GradientTrend, LargeGradient, Saturated
 from . import operations, trends
 from .leaves import LeafGradients
 
-Problem = Trend | Saturated | LargeGradient | Float16Underflow | Float16Overflow
+Problem = GradientTrend | Saturated | LargeGradient | Float16Underflow | Float16Overflow
 
 MAX_SCAN_CHARTS = 6  # a model that scans in every layer would otherwise fill pages
 

@@ -9,7 +9,7 @@ from ..._calls.subject import Subject
 from ..._jaxpr.finiteness import to_host
 from ..._jaxpr.graph import Node
 from ..._jaxpr.sites import Path
-from ..flow.measure import Flow
+from ..flow.measure import GradientFlow
 
 
 class LeafGradients:
@@ -20,7 +20,7 @@ class LeafGradients:
         norms: The norm of each leaf's gradient.
     """
 
-    def __init__(self, flow: Flow, subject: Subject, gradients: Sequence[np.ndarray]) -> None:
+    def __init__(self, flow: GradientFlow, subject: Subject, gradients: Sequence[np.ndarray]) -> None:
         self.flow, self.names = flow, subject.leaves
         self.norms = [float(np.linalg.norm(np.abs(gradient).astype(np.float64).ravel())) for gradient in gradients]
         self.sizes = []
@@ -47,7 +47,7 @@ class PathNode(NamedTuple):
     result: int
 
 
-def longest_path(flow: Flow, starts: Sequence[int], end: int, within: Path = ()) -> list[PathNode]:
+def longest_path(flow: GradientFlow, starts: Sequence[int], end: int, within: Path = ()) -> list[PathNode]:
     """The longest differentiable path from any of `starts` to `end`, inside the site at `within`.
 
     In a residual network that is the path through every layer, and not the shortcut.

@@ -7,7 +7,7 @@ import numpy as np
 
 from ... import _ops
 from ..._ops import Trait
-from ..._report.evidence import Float16Overflow, Float16Underflow, LargeGradient, Saturated
+from ..._report.evidence.scale import Float16Overflow, Float16Underflow, LargeGradient, Saturated
 from ..flow.gradient_stats import FLOAT16_MAX
 from ..places import place_of
 from .leaves import LeafGradients, longest_path
@@ -72,7 +72,7 @@ def beyond_float16(leaves: LeafGradients, as_float16: bool) -> list[Float16Under
     found: dict[type, Float16Underflow | Float16Overflow] = {}
     for node in reversed(flow.nodes.values()):
         slot = node.outs[0]
-        measured, is_float16 = flow.backflow.get(slot), flow.graph.avals[slot].dtype == jnp.float16
+        measured, is_float16 = flow.gradient_stats.get(slot), flow.graph.avals[slot].dtype == jnp.float16
         if measured is None or not measured.nonzero or not (as_float16 or is_float16):
             continue
         least, largest = flow.extent(slot) or (0, 0)

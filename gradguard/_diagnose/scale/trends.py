@@ -18,9 +18,9 @@ from ..._jaxpr.graph import Node
 from ..._jaxpr.sites import MOVES, PRODUCTS, Path, Site
 from ..._replay.replay import expression_of
 from ..._report import Chart, Frame, number
-from ..._report.evidence import Trend
-from ..._report.kinds import Kind
-from ..flow.measure import Flow
+from ..._report.enums import Kind
+from ..._report.evidence.scale import GradientTrend
+from ..flow.measure import GradientFlow
 from ..places import place_of
 from .leaves import LeafGradients, PathNode, longest_path
 
@@ -57,7 +57,7 @@ def _geometric_change(norms: Sequence[float] | np.ndarray) -> _GeometricChange |
     return None
 
 
-def _largest_contributor(flow: Flow, path: Sequence[PathNode], kind: Kind) -> Site | None:
+def _largest_contributor(flow: GradientFlow, path: Sequence[PathNode], kind: Kind) -> Site | None:
     """The expression that amplifies or shrinks the gradient the most, over all the times that a path runs it."""
     log_gains: dict[Frame, float] = defaultdict(float)
     sites, of_operand = {}, None
@@ -75,7 +75,7 @@ def _largest_contributor(flow: Flow, path: Sequence[PathNode], kind: Kind) -> Si
     return sites[extreme(log_gains, key=log_gains.__getitem__)]
 
 
-def along_scans(leaves: LeafGradients) -> tuple[list[Trend], list[Chart]]:
+def along_scans(leaves: LeafGradients) -> tuple[list[GradientTrend], list[Chart]]:
     """The trends and charts of the gradient of each scan's carry, by iteration."""
     flow = leaves.flow
     carries: dict[Path, list[int]] = defaultdict(list)
@@ -100,7 +100,7 @@ def along_scans(leaves: LeafGradients) -> tuple[list[Trend], list[Chart]]:
         links = [node for node in flow.graph.nodes if node.link and node.site.path == scan.path]
         if change.kind == Kind.VANISHING and _only_forgets_its_start(flow, links, length):
             continue
-        trend = Trend(
+        trend = GradientTrend(
             kind=change.kind,
             place=place_of(_contributor_in_body(flow, scan, links, slots, change.kind) or scan),
             leaves=leaves.feeding(slots),
@@ -114,7 +114,7 @@ def along_scans(leaves: LeafGradients) -> tuple[list[Trend], list[Chart]]:
     return found, charts
 
 
-def _only_forgets_its_start(flow: Flow, links: list[Node], length: int) -> bool:
+def _only_forgets_its_start(flow: GradientFlow, links: list[Node], length: int) -> bool:
     """Whether a scan has no scanned floats, and no initial carry that depends on a leaf.
 
     A vanishing gradient is then no fault: a converging iteration is meant to forget its starting guess.
@@ -130,14 +130,16 @@ def _only_forgets_its_start(flow: Flow, links: list[Node], length: int) -> bool:
     return True
 
 
-def _contributor_in_body(flow: Flow, scan: Site, links: list[Node], carries: list[int], kind: Kind) -> Site | None:
+def _contributor_in_body(
+    flow: GradientFlow, scan: Site, links: list[Node], carries: list[int], kind: Kind
+) -> Site | None:
     feedback = [link for link in links if link.ins[0] in carries and len(flow.graph.producers[link.outs[0]]) > 1]
     path = longest_path(flow, [link.outs[0] for link in feedback], carries[0], within=scan.path)
     # The path is a cycle: the operand of its first step is the result of its last.
     return _largest_contributor(flow, [*path[-1:], *path], kind)
 
 
-def through_layers(leaves: LeafGradients) -> tuple[list[Trend], list[Chart]]:
+def through_layers(leaves: LeafGradients) -> tuple[list[GradientTrend], list[Chart]]:
     """The trend and the chart of the gradient along the longest path from a leaf to the loss, outside scans."""
     flow = leaves.flow
     path = longest_path(flow, flow.leaves, flow.graph.outputs[0])
@@ -154,7 +156,7 @@ def through_layers(leaves: LeafGradients) -> tuple[list[Trend], list[Chart]]:
         return [], [chart]
     # The leaves of the first half of the layers are the ones that suffer.
     early = leaves.feeding([path[layers[len(layers) // 2]].result])
-    trend = Trend(
+    trend = GradientTrend(
         kind=change.kind, place=place_of(site), leaves=early, rate=change.rate, total=change.total, length=len(layers)
     )
     return [trend], [chart]

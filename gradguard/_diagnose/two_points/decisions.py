@@ -9,12 +9,12 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from ..._calls.call import Traced
+from ..._calls.call import TracedCall
 from ..._jax.arrays import is_inexact
 from ..._jaxpr.graph import Graph, Node
 from ..._jaxpr.sites import ELEMENTWISE, MOVES, SEALED, STEPS, Path, Site, all_sites, bodies
 from ..._report.evidence.wrong import Decision
-from ..._verify import deliberate_sites
+from ..._verify.deliberate import deliberate_sites
 
 ORDERINGS = frozenset({"lt", "le", "gt", "ge"})
 _KINKS = frozenset(
@@ -55,7 +55,7 @@ class Decisions:
         reached: The slots that the backward pass gets to.
     """
 
-    def __init__(self, traced: Traced, wrt: Sequence[int]) -> None:
+    def __init__(self, traced: TracedCall, wrt: Sequence[int]) -> None:
         self.traced, self.wrt = traced, wrt
         self.graph = graph = Graph(traced.jaxpr, SEALED)
         self.perturbed = graph.downstream(graph.inputs[i] for i in wrt)

@@ -22,7 +22,7 @@ from ..._jax.arrays import is_inexact
 from ..._jax.equations import bind
 from ..._jaxpr.flat import substituted
 from ..._jaxpr.interpreter import Interpreter, Rule
-from ..._jaxpr.rewrite.local import quiet_rule
+from ..._jaxpr.rewrite.side_effects import quiet_rule
 from ..._jaxpr.sites import Site
 from ..._report.evidence.wrong import Decision
 from .decisions import Decisions, is_discrete
@@ -48,7 +48,7 @@ class Sides(NamedTuple):
         return self.right - self.left
 
 
-class Held:
+class HeldLoss:
     """The loss, with the first `released` of `Decisions.nodes` decided freely, and the others held.
 
     Attributes:

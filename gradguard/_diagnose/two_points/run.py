@@ -17,16 +17,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..._calls.call import Traced
+from ..._calls.call import TracedCall
 from ..._delivery.deadline import check_deadline
 from ..._float64.widen import wide, wide_dtype
-from ..._jax.config import enable_x64, lenient
+from ..._jax.config import allow_promotion, enable_x64
 from ..._jaxpr.compile.executables import shared_jit
 from ..._jaxpr.compile.footprint import MAX_BYTES, peak_bytes
 from ..._jaxpr.flat import substituted
 from ..._jaxpr.identify.kernels import try_tracing
 from ..._jaxpr.interpreter import Interpreter
-from ..._jaxpr.rewrite.local import quiet_rule
+from ..._jaxpr.rewrite.side_effects import quiet_rule
 from ..._jaxpr.sites import Site, all_sites
 from ..._replay.bounded import BoundedFunction
 
@@ -72,7 +72,7 @@ class TwoPoints:
         can_run: False if the program can't be batched, or would need too much memory.
     """
 
-    def __init__(self, traced: Traced, moving: Sequence[int], program: Program) -> None:
+    def __init__(self, traced: TracedCall, moving: Sequence[int], program: Program) -> None:
         self._values, self._moving = traced.values, list(moving)
         self._zeros: dict[int, jax.Array] = {}
         self._compiled = shared_jit(self._both)
@@ -88,7 +88,7 @@ class TwoPoints:
         def batched(setting: jax.Array, *values: Any) -> list[jax.Array]:
             return jax.vmap(lambda *values: program(setting, values), axes, axis_name=_AXIS)(*values)
 
-        with lenient():
+        with allow_promotion():
             pairs = substituted(self._values, moving, [jnp.stack([self._values[i]] * 2) for i in moving])
             own = [np.int32(0), *pairs]
             try:
@@ -120,7 +120,7 @@ class TwoPoints:
         check_deadline()
         steps = [self._step(direction, i) for i in self._moving]
         values = [jnp.asarray(value) for value in self._values]
-        with enable_x64(True), lenient():
+        with enable_x64(True), allow_promotion():
             offsets = np.array([first, second], np.float64)
             outputs, finished = jax.device_get(self._compiled(np.int32(setting), offsets, steps, values))
         return [output if finished else np.full(output.shape, np.nan) for output in outputs]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._report.evidence import Element
+from ..._report.evidence.place import Element
 from .scope import Scope
 
 Mask = np.ndarray

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
-from ..._calls.call import Traced
+from ..._calls.call import TracedCall
 from ..._jax.custom_rules import custom_name
 from ..._jaxpr.graph import Graph, Node
 from ..._jaxpr.interpreter import has_user_rule
@@ -11,9 +11,10 @@ from ..._jaxpr.observe import loop_depth
 from ..._jaxpr.sites import CUSTOM, SEALED
 from ..._replay.unsharded import ASSUMED_EQUAL, ONE_SIDED
 from ..._report import Frame
-from ..._report.evidence import NotConfirmed, WrongGradient
-from ..._report.evidence.wrong import WrongOperation
-from ..._verify import Code, Verification, deliberate_sites
+from ..._report.evidence.verify import VerdictCode
+from ..._report.evidence.wrong import NotConfirmed, WrongGradient, WrongOperation
+from ..._verify.deliberate import deliberate_sites
+from ..._verify.result import Verification
 from ..two_points.decisions import Decisions
 from .entries import worst_entry
 from .guards import narrow_guards
@@ -28,20 +29,28 @@ from .ties import TieExperiments
 FEW, MANY = 12, 4096
 
 # With these outcomes, a solver, a kink or chaos elsewhere may be hiding a wrong rule from the test of the whole.
-_MAY_HIDE_A_RULE = (Code.SOLVER, Code.STOPPED, Code.NOISY, Code.EDGE, Code.KINK, Code.JUMP, Code.CHAOS)
+_MAY_HIDE_A_RULE = (
+    VerdictCode.SOLVER,
+    VerdictCode.STOPPED,
+    VerdictCode.NOISY,
+    VerdictCode.EDGE,
+    VerdictCode.KINK,
+    VerdictCode.JUMP,
+    VerdictCode.CHAOS,
+)
 # With these, the finest steps may have stayed inside a narrow guard.
-_MAY_HIDE_A_GUARD = (Code.RIGHT, Code.NOISY, Code.KINK, Code.JUMP)
+_MAY_HIDE_A_GUARD = (VerdictCode.RIGHT, VerdictCode.NOISY, VerdictCode.KINK, VerdictCode.JUMP)
 _MOST_LEAVES = 8  # of the wrong ones, for which an index or a tie is looked for; each takes a bisection
 
 _Test = Callable[[Node], WrongOperation | None]
 
 
-def wrong_gradients(traced: Traced, wrt: Sequence[int], result: Verification) -> list[WrongGradient | NotConfirmed]:
+def wrong_gradients(traced: TracedCall, wrt: Sequence[int], result: Verification) -> list[WrongGradient | NotConfirmed]:
     """For a loss whose gradient is finite, with the `result` of testing its formula."""
     positions = {str(traced.names[i]): i for i in wrt}
     codes = {name: int(leaf.code) for name, leaf in result.leaves.items()}
     decisions = Decisions(traced, wrt)
-    if wrong := [name for name, code in codes.items() if code in (Code.WRONG, Code.OTHER_VALUE)]:
+    if wrong := [name for name, code in codes.items() if code in (VerdictCode.WRONG, VerdictCode.OTHER_VALUE)]:
         wrong.sort(key=lambda name: -float(result.leaves[name].error))
         return list(_explain_wrong_leaves(decisions, {name: positions[name] for name in wrong}, result))
 
@@ -53,13 +62,17 @@ def wrong_gradients(traced: Traced, wrt: Sequence[int], result: Verification) ->
     guards = narrow_guards(decisions, [positions[name] for name, code in codes.items() if code in _MAY_HIDE_A_GUARD])
     if guards or result.ok:
         return list(guards)
-    doubtful = [name for name, code in codes.items() if code != Code.RIGHT]
+    doubtful = [name for name, code in codes.items() if code != VerdictCode.RIGHT]
     place = None
-    if int(result.code) in (Code.KINK, Code.JUMP):
+    if int(result.code) in (VerdictCode.KINK, VerdictCode.JUMP):
         position = positions[max(codes, key=codes.__getitem__)]
         if entry := worst_entry(traced, position, result):
             place = TieExperiments(decisions, [position]).true_kink(entry)
-    return [NotConfirmed(doubtful, result.verdict, result.reason, place, did_not_run=int(result.code) == Code.NO_VALUE)]
+    return [
+        NotConfirmed(
+            doubtful, result.verdict, result.reason, place, did_not_run=int(result.code) == VerdictCode.NO_VALUE
+        )
+    ]
 
 
 def _explain_wrong_leaves(decisions: Decisions, wrong: Mapping[str, int], result: Verification) -> list[WrongGradient]:
@@ -79,7 +92,7 @@ def _explain_wrong_leaves(decisions: Decisions, wrong: Mapping[str, int], result
 
     blamed += map(among_the_wrong, suspects.users_rules(thorough=True))
     blamed += map(among_the_wrong, suspects.unequal_shards())
-    if changed := [name for name in unexplained() if result.leaves[name].code == Code.OTHER_VALUE]:
+    if changed := [name for name in unexplained() if result.leaves[name].code == VerdictCode.OTHER_VALUE]:
         blamed.append(WrongGradient(changed, None, None, changes_value=True))
     blamed += _indices_and_ties(decisions, unexplained(), result)
     if unexplained():
@@ -112,7 +125,7 @@ def _indices_and_ties(decisions: Decisions, wrong: Mapping[str, int], result: Ve
 class _SuspectOperations:
     """The operations between the leaves and the loss, but for those whose derivative is meant to differ."""
 
-    def __init__(self, traced: Traced, wrt: Sequence[int]) -> None:
+    def __init__(self, traced: TracedCall, wrt: Sequence[int]) -> None:
         self._traced, self._wrt = traced, wrt
         self._graph = graph = Graph(traced.jaxpr, SEALED)
         self._perturbed = graph.downstream((graph.inputs[i] for i in wrt), graph.smooth)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from ..._calls.call import Traced
-from ..._verify import Verification
+from ..._calls.call import TracedCall
+from ..._verify.result import Verification
 from ..two_points.run import Direction, entry_sizes
 
 
@@ -17,18 +17,18 @@ class LeafEntry(NamedTuple):
     element: tuple[int, ...]
     part: complex = 1
 
-    def unit(self, traced: Traced) -> float:
+    def unit(self, traced: TracedCall) -> float:
         """The size that steps are measured in."""
         return float(entry_sizes(traced.values[self.position])[self.element])
 
-    def direction(self, traced: Traced) -> Direction:
+    def direction(self, traced: TracedCall) -> Direction:
         """A step of 1 along it changes the entry by 1."""
         step = np.zeros(jnp.shape(traced.values[self.position]), np.result_type(np.float32, self.part))
         step[self.element] = self.part
         return {self.position: step}
 
 
-def worst_entry(traced: Traced, position: int, result: Verification) -> LeafEntry | None:
+def worst_entry(traced: TracedCall, position: int, result: Verification) -> LeafEntry | None:
     """Where a leaf's comparison was worst. None if it was compared only along random directions."""
     leaf = traced.values[position]
     element = result.element(str(traced.names[position]))

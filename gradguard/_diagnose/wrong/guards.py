@@ -21,12 +21,11 @@ import numpy as np
 from ..._jaxpr.compile.executables import shared_jit
 from ..._jaxpr.graph import Node
 from ..._jaxpr.observe import Observed, Observer, Visit
-from ..._jaxpr.sites import MOVES, Path, Site
-from ..._report.evidence import Slopes, WrongGradient
-from ..._report.evidence.wrong import Decision, Tie
+from ..._jaxpr.sites import Path, Site
+from ..._report.evidence.wrong import Decision, Slopes, Tie, WrongGradient
 from ..places import place_of
 from ..two_points.decisions import ORDERINGS, Decisions
-from ..two_points.held import Held
+from ..two_points.held import HeldLoss
 from ..two_points.run import Direction, entry_sizes
 from .entries import LeafEntry
 from .ties import TieExperiments
@@ -96,8 +95,7 @@ def _known_scalar(decisions: Decisions, slot: int) -> float | None:
     graph = decisions.graph
     if slot in decisions.perturbed:
         return None
-    while len(made := graph.producers.get(slot, ())) == 1 and made[0].name in MOVES and len(made[0].ins) == 1:
-        slot = made[0].ins[0]
+    slot = graph.copied_from(slot, whole=True)
     value: Any = graph.constants.get(slot)
     if slot in graph.inputs:
         value = decisions.traced.values[graph.inputs.index(slot)]
@@ -121,7 +119,7 @@ class _FindNarrowComparisons(Observer[jax.Array]):
         return record | jnp.any((distance > 0) & (distance <= NARROW))
 
 
-def _guards_changing_slope(ties: TieExperiments, held: Held, position: int) -> Iterator[tuple[Node, Slopes]]:
+def _guards_changing_slope(ties: TieExperiments, held: HeldLoss, position: int) -> Iterator[tuple[Node, Slopes]]:
     """The guards that leave such a gap in a leaf, with the slopes of an entry that shows it."""
     traced = ties.decisions.traced
     sizes = entry_sizes(traced.values[position])
@@ -141,7 +139,7 @@ def _guards_changing_slope(ties: TieExperiments, held: Held, position: int) -> I
         yield node, slopes
 
 
-def _step_with_steady_gap(held: Held, direction: Direction, unit: float, least: float) -> float | None:
+def _step_with_steady_gap(held: HeldLoss, direction: Direction, unit: float, least: float) -> float | None:
     """The smallest step whose gap is also that of the step before it, and at least the share `least` of the slope."""
     found, earlier = None, []
     for step in _STEPS * unit:
@@ -158,7 +156,7 @@ def _step_with_steady_gap(held: Held, direction: Direction, unit: float, least: 
     return found
 
 
-def _entry_with_largest_gap(held: Held, position: int, whole: np.ndarray, step: float) -> LeafEntry:
+def _entry_with_largest_gap(held: HeldLoss, position: int, whole: np.ndarray, step: float) -> LeafEntry:
     """Halve the direction `whole` again and again, and keep the half with the larger gap."""
 
     def gap(span: tuple[int, int]) -> float:

@@ -20,11 +20,10 @@ from ..._jaxpr.compile.executables import shared_jit
 from ..._jaxpr.flat import value_and_grads
 from ..._jaxpr.interpreter import Interpreter, Rule
 from ..._jaxpr.observe import Observed, Observer, Visit, loop_depth
-from ..._jaxpr.rewrite.local import quiet_rule
+from ..._jaxpr.rewrite.side_effects import quiet_rule
 from ..._jaxpr.sites import Path, Site
 from ..._replay.bounded import BoundedFunction
-from ..._report.evidence import Slopes
-from ..._report.evidence.wrong import DroppedIndex
+from ..._report.evidence.wrong import DroppedIndex, Slopes
 from ..places import place_of
 from ..two_points.decisions import Decisions
 from ..two_points.held import causes_of_change

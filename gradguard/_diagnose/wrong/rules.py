@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._calls.call import Call, Traced
+from ..._calls.call import Call, TracedCall
 from ..._delivery.deadline import check_deadline
 from ..._jax.arrays import is_inexact
 from ..._jax.custom_rules import custom_argument, custom_closed_over, custom_name, rule_definition
@@ -26,11 +26,13 @@ from ..._jaxpr.interpreter import has_user_rule
 from ..._jaxpr.sites import Site
 from ..._replay.bounded import BoundedFunction
 from ..._replay.replay import expression_of
-from ..._report.evidence import Mistake, Pattern, Slopes, WrongRule
-from ..._report.evidence.wrong import WrongValue
+from ..._report.evidence.verify import VerdictCode
+from ..._report.evidence.wrong import Mistake, MistakePattern, Slopes, WrongRule, WrongValue
 from ..._source import frames
-from ..._verify import Code, Verification, verify_formula, verify_values
+from ..._source.files import USER, authorship, package_of
+from ..._verify.result import Verification
 from ..._verify.values import ValueComparison
+from ..._verify.verdicts import verify_formula, verify_values
 from ..places import place_of
 from .samples import sampled_calls
 
@@ -50,7 +52,7 @@ def slopes_of(result: Verification, name: str) -> Slopes:
 class RuleTests:
     """Tests the custom calls of one program. The layers of a model share one compiled test."""
 
-    def __init__(self, traced: Traced, graph: Graph, perturbed: set[int]) -> None:
+    def __init__(self, traced: TracedCall, graph: Graph, perturbed: set[int]) -> None:
         self._traced, self._graph, self._perturbed = traced, graph, perturbed
         self._tests: dict[Hashable, _RuleTest] = {}
 
@@ -77,8 +79,8 @@ class RuleTests:
             if not slopes:
                 continue
             result = test.check_slopes(*operands)
-            if wrong := [i for i in wrt if result.leaves[_name(i)].code == Code.WRONG]:
-                is_users_call = bool(site.frames) and frames.authorship(site.frames[0].file) == frames.USER
+            if wrong := [i for i in wrt if result.leaves[_name(i)].code == VerdictCode.WRONG]:
+                is_users_call = bool(site.frames) and authorship(site.frames[0].file) == USER
                 return WrongRule(
                     place=place_of(site, iterations=iterations),
                     function=function,
@@ -86,7 +88,7 @@ class RuleTests:
                     arguments=[custom_argument(site.eqn, i) for i in wrong],
                     slopes=slopes_of(result, _name(wrong[0])),
                     pattern=test.pattern(operands, wrong, result),
-                    is_installed=is_users_call and frames.package_of(rule.file) is not None,
+                    is_installed=is_users_call and package_of(rule.file) is not None,
                 )
         return None
 
@@ -129,7 +131,7 @@ class _RuleTest:
         traced = self._traced.on([*self._traced.values[:closed], *operands])
         return verify_formula(traced, [closed + i for i in wrt], **options)
 
-    def pattern(self, operands: Sequence[Any], wrong: Sequence[int], result: Verification) -> Pattern | None:
+    def pattern(self, operands: Sequence[Any], wrong: Sequence[int], result: Verification) -> MistakePattern | None:
         """A common mistake that would give exactly these derivatives for the operands at the positions `wrong`."""
         compared = self._gradients_to_compare(operands, wrong[0], result)
         if compared is None:
@@ -139,19 +141,19 @@ class _RuleTest:
         for other in true.keys() & wrong[1:]:
             if _are_same(by_rule[first], true[other]) and _are_same(by_rule[other], true[first]):
                 names = [custom_argument(self._site.eqn, i) for i in (first, other)]
-                return Pattern(Mistake.SWAPPED, swapped=names)
+                return MistakePattern(Mistake.SWAPPED, swapped=names)
 
         given, right = by_rule[first], true[first]
         if not given.any():
-            return Pattern(Mistake.MISSING)
+            return MistakePattern(Mistake.MISSING)
         if right.any():
             factor = float(np.vdot(right, given).real / np.vdot(right, right).real)  # by least squares
             if _are_same(given, factor * right):
-                return Pattern(Mistake.SIGN if abs(factor + 1) < SAME else Mistake.FACTOR, factor)
+                return MistakePattern(Mistake.SIGN if abs(factor + 1) < SAME else Mistake.FACTOR, factor)
         if given.ndim >= 2 and _are_same(np.swapaxes(given, -1, -2), right):
-            return Pattern(Mistake.TRANSPOSED_RESULT)
+            return MistakePattern(Mistake.TRANSPOSED_RESULT)
         if any(self._is_jacobian_product(operands, i, by_rule[i]) for i in wrong if i in by_rule):
-            return Pattern(Mistake.JACOBIAN_NOT_TRANSPOSED)
+            return MistakePattern(Mistake.JACOBIAN_NOT_TRANSPOSED)
         return None
 
     def _gradients_to_compare(

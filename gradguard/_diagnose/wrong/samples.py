@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._calls.call import Traced
+from ..._calls.call import TracedCall
 from ..._jaxpr.compile.executables import shared_jit
 from ..._jaxpr.observe import Observed, Observer, Visit, loop_depth
 from ..._jaxpr.sites import Site
@@ -55,7 +55,7 @@ class _KeepCalls(Observer[_CallBuffer]):
         )
 
 
-def sampled_calls(traced: Traced, site: Site, most: int) -> Iterator[SampledCall]:
+def sampled_calls(traced: TracedCall, site: Site, most: int) -> Iterator[SampledCall]:
     """Run the program, and give up to `most` calls of the site."""
     avals: list[Any] = [var.aval for var in site.eqn.invars]
     fitting = MAX_BYTES // max(sum(aval.size * aval.dtype.itemsize for aval in avals), 1)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._calls.call import Traced
+from ..._calls.call import TracedCall
 from ..._jaxpr.finiteness import to_host
 from ..._jaxpr.sites import Site
 from ..._report.evidence.wrong import UnequalShards
@@ -15,7 +15,7 @@ from .samples import ALWAYS_KEPT, sampled_calls
 ROUNDINGS = 8  # shards that sum the same terms in another order differ by a few
 
 
-def blame_unequal_shards(traced: Traced, site: Site) -> UnequalShards | None:
+def blame_unequal_shards(traced: TracedCall, site: Site) -> UnequalShards | None:
     """`site` is one marked `ASSUMED_EQUAL`: its operand has the values of all shards, and its result the first's."""
     aval: Any = site.eqn.outvars[0].aval
     for (operand,), iterations in sampled_calls(traced, site, ALWAYS_KEPT):

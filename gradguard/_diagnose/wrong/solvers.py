@@ -14,7 +14,7 @@ import numpy as np
 from jax.interpreters import ad
 
 from ... import _ops
-from ..._calls.call import Call, Traced
+from ..._calls.call import Call, TracedCall
 from ..._delivery.deadline import check_deadline
 from ..._jax.arrays import is_inexact
 from ..._jax.custom_rules import is_implicit_solve
@@ -22,10 +22,11 @@ from ..._jaxpr.graph import Node
 from ..._jaxpr.observe import Observed, Observer, Visit, loop_depth
 from ..._jaxpr.sites import Site
 from ..._replay.unsharded import IMPLICIT_SOLVE
-from ..._report.evidence import WrongSolve
-from ..._report.evidence.wrong import Unconverged
+from ..._report.evidence.verify import VerdictCode
+from ..._report.evidence.wrong import Unconverged, WrongSolve
 from ..._source import frames
-from ..._verify import Code, verify_formula
+from ..._source.files import FRAMEWORK, authorship
+from ..._verify.verdicts import verify_formula
 from ..places import place_of
 from .samples import sampled_calls
 
@@ -37,14 +38,14 @@ _Pick = Callable[[Visit], list[jax.Array]]
 def _users_rule(site: Site) -> types.CodeType | None:
     """The code of a primitive's JVP rule, if the user wrote it."""
     code = getattr(ad.primitive_jvps.get(site.eqn.primitive), "__code__", None)
-    return code if code and frames.authorship(code.co_filename) != frames.FRAMEWORK else None
+    return code if code and authorship(code.co_filename) != FRAMEWORK else None
 
 
 def is_solver(site: Site) -> bool:
     return is_implicit_solve(site.eqn) or IMPLICIT_SOLVE in site.transforms or _users_rule(site) is not None
 
 
-def blame_solver(traced: Traced, wrt: Sequence[int], node: Node, perturbed: set[int]) -> WrongSolve | None:
+def blame_solver(traced: TracedCall, wrt: Sequence[int], node: Node, perturbed: set[int]) -> WrongSolve | None:
     def perturbed_operands(visit: Visit) -> list[jax.Array]:
         return [operand for operand, slot in zip(visit.operands, node.ins) if slot in perturbed]
 
@@ -57,7 +58,7 @@ def blame_solver(traced: Traced, wrt: Sequence[int], node: Node, perturbed: set[
     return WrongSolve(place_of(site), rule)
 
 
-def blame_convergence(traced: Traced, wrt: Sequence[int], site: Site) -> Unconverged | None:
+def blame_convergence(traced: TracedCall, wrt: Sequence[int], site: Site) -> Unconverged | None:
     """If a site is a solve that stopped before its solution, which an implicit derivative assumes: its worst call."""
     measure = _ops.residual_of(site)
     if measure is None:
@@ -104,9 +105,9 @@ class _KeepWeightedSum(Observer[_WeightedSum]):
         return _WeightedSum(jnp.bool_(True), jnp.where(record.was_called, record.value, total))
 
 
-def _has_wrong_slope(traced: Traced, wrt: Sequence[int], site: Site, pick: _Pick) -> bool:
+def _has_wrong_slope(traced: TracedCall, wrt: Sequence[int], site: Site, pick: _Pick) -> bool:
     """Whether the values that `pick` takes from a site have a wrong derivative with respect to the leaves."""
     check_deadline()
     program = Observed(traced.jaxpr, _KeepWeightedSum(site, pick), differentiable=True)
     part = Call(lambda *values: program.records(*values)[site.path].value, traced.values, {}).trace()
-    return int(verify_formula(part, [part.closed + i for i in wrt]).code) == Code.WRONG
+    return int(verify_formula(part, [part.closed + i for i in wrt]).code) == VerdictCode.WRONG

@@ -21,13 +21,13 @@ from ..._jaxpr.compile.executables import shared_jit
 from ..._jaxpr.flat import substituted, value_and_grads
 from ..._jaxpr.graph import Node
 from ..._jaxpr.interpreter import Interpreter
-from ..._jaxpr.rewrite.local import quiet_rule
+from ..._jaxpr.rewrite.side_effects import quiet_rule
 from ..._replay.bounded import BoundedFunction
-from ..._report.evidence import Place, Slopes
-from ..._report.evidence.wrong import Decision, InputOffset, Tie
+from ..._report.evidence.place import Place
+from ..._report.evidence.wrong import Decision, InputOffset, Slopes, Tie
 from ..places import place_of
 from ..two_points.decisions import Decisions
-from ..two_points.held import Held, causes_of_change
+from ..two_points.held import HeldLoss, causes_of_change
 from ..two_points.run import Direction
 from .entries import LeafEntry
 
@@ -45,11 +45,11 @@ class TieExperiments:
         self.decisions, self._moving = decisions, moving
 
     @functools.cached_property
-    def held(self) -> Held | None:
+    def held(self) -> HeldLoss | None:
         """The loss with decisions that can be held. None if it has none, or can't be run that way."""
         if not self.decisions.nodes:
             return None
-        held = Held(self.decisions, self._moving)
+        held = HeldLoss(self.decisions, self._moving)
         return held if held.can_run else None
 
     def blame(self, entry: LeafEntry, slopes: Slopes) -> list[Tie]:

@@ -16,7 +16,7 @@ from ..._jaxpr.graph import Graph, Node
 from ..._jaxpr.observe import loop_depth
 from ..._jaxpr.sites import LOOPS, Path, Site
 from ..._ops import Trait
-from ..._report.evidence import ZeroGradient, ZeroReason
+from ..._report.evidence.zero import ZeroGradient, ZeroReason
 from ..places import place_of
 from ..values.largest import largest_at
 

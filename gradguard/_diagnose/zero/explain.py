@@ -3,15 +3,17 @@
 from collections.abc import Callable
 
 from ..._replay.run import Run
-from ..._report.evidence import ZeroGradient
-from ..flow.measure import Flow
+from ..._report.evidence.zero import ZeroGradient
+from ..flow.measure import GradientFlow
 from .events import behind_events
 from .overflow import behind_overflows
 from .search import zero_gradients
 from .tolerance import behind_tolerance
 
 
-def explain_zeros(run: Run, flow: Flow, frozen: set[str], stays_flat: Callable[[int], bool]) -> list[ZeroGradient]:
+def explain_zeros(
+    run: Run, flow: GradientFlow, frozen: set[str], stays_flat: Callable[[int], bool]
+) -> list[ZeroGradient]:
     """The evidence for all leaves whose gradient is zero, one piece for each cause.
 
     Args:

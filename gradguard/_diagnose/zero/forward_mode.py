@@ -19,7 +19,7 @@ from ..._jaxpr.flat import substituted
 from ..._jaxpr.interpreter import Interpreter
 from ..._jaxpr.observe import Observed, Observer, Visit
 from ..._jaxpr.sites import Site
-from ..flow.measure import Flow
+from ..flow.measure import GradientFlow
 
 _Flags = dict[int, Any]  # by slot
 
@@ -36,7 +36,7 @@ _flag_tangent.defjvp(lambda primals, tangents: (_flag_tangent(*primals), jnp.any
 class _TangentFlags(Observer[_Flags]):
     """Applies `_flag_tangent` to each measured value. A record's tangent then counts how often that value changed."""
 
-    def __init__(self, flow: Flow) -> None:
+    def __init__(self, flow: GradientFlow) -> None:
         self._flow = flow
 
     def watches(self, site: Site) -> bool:
@@ -59,7 +59,7 @@ class _TangentFlags(Observer[_Flags]):
 class ForwardMode:
     """Pushes tangents through a flow's program. It is compiled once for all leaves."""
 
-    def __init__(self, flow: Flow) -> None:
+    def __init__(self, flow: GradientFlow) -> None:
         self._flow = flow
         self._push = flow.compiled_if_small(self._push_forward)
 

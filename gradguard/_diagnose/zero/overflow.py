@@ -13,9 +13,10 @@ import numpy as np
 from ..._replay.float64_run import Float64Run
 from ..._replay.replay import Replay
 from ..._replay.run import Run
-from ..._report.evidence import Place, ZeroGradient, ZeroReason
+from ..._report.evidence.place import Place
 from ..._report.evidence.roots import RootReason
-from ..flow.measure import Flow
+from ..._report.evidence.zero import ZeroGradient, ZeroReason
+from ..flow.measure import GradientFlow
 from ..roots.check_in_float64 import confirm
 from ..roots.single_entries import SingleEntry, is_real
 from ..roots.suspects import MAX_SUSPECTS, Flaw, Suspect, SuspectSearch
@@ -25,7 +26,7 @@ from ..values.scope import Scope
 _VISITS = 2000  # an overflow is mostly a few operations before the blocked gradient, so this is ample
 
 
-def behind_overflows(run: Run, flow: Flow, found: list[ZeroGradient]) -> list[ZeroGradient]:
+def behind_overflows(run: Run, flow: GradientFlow, found: list[ZeroGradient]) -> list[ZeroGradient]:
     """The same evidence, with an overflow as the reason wherever it is one."""
     if not found or not any(_is_infinite(flow, node.outs[0]) for node in flow.nodes.values()):
         return found
@@ -60,7 +61,7 @@ def _merged(found: list[ZeroGradient]) -> list[ZeroGradient]:
     return list(by_cause.values())
 
 
-def _is_infinite(flow: Flow, slot: int) -> bool:
+def _is_infinite(flow: GradientFlow, slot: int) -> bool:
     return not flow.never_ran(slot) and any(map(math.isinf, flow.extent(slot) or ()))
 
 

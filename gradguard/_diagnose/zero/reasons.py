@@ -14,8 +14,8 @@ from ..._jax.arrays import is_inexact
 from ..._jaxpr.graph import Node
 from ..._jaxpr.sites import MOVES, Site, all_sites, bodies
 from ..._ops import Trait
-from ..._report.evidence import ZeroReason
-from ..flow.measure import Flow
+from ..._report.evidence.zero import ZeroReason
+from ..flow.measure import GradientFlow
 
 _STRUCTURAL = (ZeroReason.STOP_GRADIENT, ZeroReason.ROUNDING, ZeroReason.ARGMAX)
 # A gradient is taken to have underflowed if its norm would be within this of the smallest number. Single entries are
@@ -47,7 +47,7 @@ class BlockerReasons:
         learning: The slots of the leaves that do get a gradient.
     """
 
-    flow: Flow
+    flow: GradientFlow
     learning: set[int]
     loss: float | None
 

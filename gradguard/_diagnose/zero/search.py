@@ -19,8 +19,8 @@ from ..._jaxpr.graph import Node
 from ..._jaxpr.sites import MOVES
 from ..._ops import Trait
 from ..._replay.run import Run
-from ..._report.evidence import ZeroGradient, ZeroReason
-from ..flow.measure import Flow
+from ..._report.evidence.zero import ZeroGradient, ZeroReason
+from ..flow.measure import GradientFlow
 from ..places import place_of
 from .forward_mode import ForwardMode
 from .reasons import HARMLESS, Blocker, BlockerReasons
@@ -28,7 +28,9 @@ from .reasons import HARMLESS, Blocker, BlockerReasons
 _NOT_LOCATED = Blocker(ZeroReason.FLAT)
 
 
-def zero_gradients(run: Run, flow: Flow, zeros: Sequence[int], stays_flat: Callable[[int], bool]) -> list[ZeroGradient]:
+def zero_gradients(
+    run: Run, flow: GradientFlow, zeros: Sequence[int], stays_flat: Callable[[int], bool]
+) -> list[ZeroGradient]:
     """The evidence for the leaves at the positions `zeros`: one piece for each cause, that with the most leaves first.
 
     Args:

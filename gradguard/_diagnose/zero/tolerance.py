@@ -23,8 +23,7 @@ from ..._jaxpr.observe import Visit
 from ..._jaxpr.sites import Site, all_sites
 from ..._replay.bounded import BoundedFunction
 from ..._replay.run import Run
-from ..._report.evidence import ZeroGradient, ZeroReason
-from ..._report.evidence.zero import SkippedSolve
+from ..._report.evidence.zero import SkippedSolve, ZeroGradient, ZeroReason
 from ..places import place_of
 from ..values.largest import largest_at
 

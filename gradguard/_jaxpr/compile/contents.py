@@ -15,7 +15,7 @@ import numpy as np
 from jax.extend import core, linear_util
 
 from ..._jax.arrays import is_key, is_tracer
-from ..._jax.equations import is_jaxpr, opened, settings_key
+from ..._jax.equations import is_jaxpr, jaxpr_and_consts, settings_key
 from ..sites import binders
 from .constants import as_written
 
@@ -63,7 +63,7 @@ class ContentKeys:
             return type(value), value
         if is_jaxpr(value):
             if id(value) not in self._nested:
-                jaxpr, consts = opened(value)
+                jaxpr, consts = jaxpr_and_consts(value)
                 self._nested[id(value)] = self.of_jaxpr(jaxpr), tuple(map(self.of_array, consts))
             return self._nested[id(value)]
         if isinstance(value, linear_util.WrappedFun):  # a derivative rule

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from ..._jax.equations import is_jaxpr, opened
+from ..._jax.equations import is_jaxpr, jaxpr_and_consts
 from ..sites import CALLS, ELEMENTWISE, Site, binders, bodies
 
 PLAIN_CALLS = CALLS - {"shard_map"}
@@ -94,7 +94,7 @@ def _of_equation(site: Site, operands: list[Digest]) -> list[Digest]:
 
 
 def _of_param(value: Any) -> Hashable:
-    return tuple(digests(*opened(value))) if is_jaxpr(value) else repr(value)
+    return tuple(digests(*jaxpr_and_consts(value))) if is_jaxpr(value) else repr(value)
 
 
 def _of_constant(value: Any) -> Digest:

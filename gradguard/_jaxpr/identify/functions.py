@@ -22,7 +22,7 @@ from ..._source import frames
 from ..sites import CUSTOM, Site, bodies
 
 
-class Function(NamedTuple):
+class FunctionId(NamedTuple):
     """A function, known by where it is defined."""
 
     file: str
@@ -33,16 +33,16 @@ class Function(NamedTuple):
         return f"{os.sep}{package}{os.sep}" in self.file
 
 
-def aliases(fun: types.FunctionType) -> set[Function]:
+def aliases(fun: types.FunctionType) -> set[FunctionId]:
     """How a function can show up. A traceback has the name in its `def`, and a jaxpr has its `__name__`."""
     code = code_of(fun)
-    by_name = Function(code.co_filename, code.co_firstlineno, fun.__name__)
+    by_name = FunctionId(code.co_filename, code.co_firstlineno, fun.__name__)
     if fun.__closure__ and fun.__name__ != code.co_name:
         return {by_name}  # it comes from a factory, whose other products have the same code
     return {by_name, by_name._replace(name=code.co_name)}
 
 
-def library_calls(site: Site) -> list[Function]:
+def library_calls(site: Site) -> list[FunctionId]:
     """The functions between the user's line and an equation, from the one that the user called inwards."""
     functions = list(stack(site))
     return functions[: frames.library_depth(functions)][::-1]
@@ -53,16 +53,16 @@ def is_inside(site: Site, package: str, *names: str) -> bool:
     return any(function.name in names and function.is_from(package) for function in stack(site))
 
 
-def stack(site: Site) -> Iterator[Function]:
+def stack(site: Site) -> Iterator[FunctionId]:
     """All functions around an equation, innermost first. For a call, the first is the function that it calls."""
     for enclosing in site.lineage:
         if enclosing.name == "jit" or enclosing.name in CUSTOM or is_hijax_custom_call(enclosing.eqn):
-            called = Function(*definition_of(bodies(enclosing.eqn)[0].jaxpr))
+            called = FunctionId(*definition_of(bodies(enclosing.eqn)[0].jaxpr))
             if called.file:
                 yield called
         yield from _in_traceback(enclosing.traceback)
 
 
 @functools.lru_cache(maxsize=frames.CACHED_TRACEBACKS)
-def _in_traceback(traceback: Any) -> tuple[Function, ...]:
-    return tuple(Function(code.co_filename, code.co_firstlineno, code.co_name) for code, _ in own_frames(traceback))
+def _in_traceback(traceback: Any) -> tuple[FunctionId, ...]:
+    return tuple(FunctionId(code.co_filename, code.co_firstlineno, code.co_name) for code, _ in own_frames(traceback))

@@ -23,12 +23,12 @@ import numpy as np
 from jax.extend import core
 
 from ..._jax.arrays import is_inexact, shape_and_dtype
-from ..._jax.config import enable_x64, lenient
+from ..._jax.config import allow_promotion, enable_x64
 from ..._jax.custom_rules import custom_name
 from ..._jax.debug_info import argument_names_of, file_of, name_of, takes_closed_over
-from ..._jax.equations import as_call_of, bind, is_high, lowered_jaxpr, opened, primitive_name, with_params
+from ..._jax.equations import as_call_of, bind, is_high, jaxpr_and_consts, lowered_jaxpr, primitive_name, with_params
 from ..._jax.source_files import numerical_functions_named
-from ..._jax.tracebacks import provenance
+from ..._jax.tracebacks import traced_like
 from ..._source.files import is_builtin
 from ..interpreter import Interpreter
 from ..sites import CUSTOM, Body, all_sites, binders, bodies
@@ -47,7 +47,7 @@ Program = tuple[core.Jaxpr, list[Any]]  # with the values of its constants
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Original:
+class OriginalFunction:
     """The function that a call came from.
 
     Attributes:
@@ -73,10 +73,10 @@ class Original:
         return [None if i is None else results[i] for i in self.outputs]
 
 
-_found: weakref.WeakKeyDictionary[core.Jaxpr, Original | None] = weakref.WeakKeyDictionary()
+_found: weakref.WeakKeyDictionary[core.Jaxpr, OriginalFunction | None] = weakref.WeakKeyDictionary()
 
 
-def original_of(eqn: core.JaxprEqn) -> Original | None:
+def original_of(eqn: core.JaxprEqn) -> OriginalFunction | None:
     """The function to call again in 64 bits, if an equation is one of JAX's functions that may depend on the dtype."""
     if eqn.primitive.name in _SLOPE_BY_DTYPE and _is_narrow_float(eqn.outvars[0].aval):
         return _of_primitive(eqn.primitive, tuple(eqn.params.items()))
@@ -89,8 +89,8 @@ def original_of(eqn: core.JaxprEqn) -> Original | None:
 
 
 @functools.cache
-def _of_primitive(primitive: core.Primitive, params: tuple[tuple[str, Any], ...]) -> Original:
-    return Original(lambda *operands: [primitive.bind(*operands, **dict(params))], (0,))
+def _of_primitive(primitive: core.Primitive, params: tuple[tuple[str, Any], ...]) -> OriginalFunction:
+    return OriginalFunction(lambda *operands: [primitive.bind(*operands, **dict(params))], (0,))
 
 
 def with_calls_kept(closed: Any) -> Any:
@@ -104,7 +104,7 @@ def with_calls_kept(closed: Any) -> Any:
             return None if bodies(eqn) else eqn
 
         def call(*operands: Any) -> list[Any]:
-            with provenance(eqn, eqn.source_info.traceback):
+            with traced_like(eqn, eqn.source_info.traceback):
                 return bind(eqn, operands)
 
         call.__name__ = custom_name(eqn)
@@ -131,7 +131,7 @@ def _may_depend_on_dtype(body: Body) -> bool:
     return takes_closed_over(body.jaxpr) or has_inexact_constants(body.jaxpr, body.consts)
 
 
-def _search(body: Body) -> Original | None:
+def _search(body: Body) -> OriginalFunction | None:
     """Try JAX's functions that have the body's name, until one traces to the same computation."""
     avals: list[Any] = [var.aval for var in binders(body.jaxpr)[len(body.consts) :]]
     if not all(isinstance(aval, jax.core.ShapedArray) for aval in avals):
@@ -139,7 +139,7 @@ def _search(body: Body) -> Original | None:
     shapes = list(map(shape_and_dtype, avals))
     inner: list[Any] = [var.aval for site in all_sites(body.jaxpr) for var in site.eqn.outvars]
     had_x64 = any(str(getattr(aval, "dtype", "")) in ("float64", "int64") for aval in [*avals, *inner])
-    with enable_x64(had_x64), lenient(), jax.disable_jit(False):
+    with enable_x64(had_x64), allow_promotion(), jax.disable_jit(False):
         program = body.jaxpr, body.consts
         if is_high(body.jaxpr):
             evaluated = functools.partial(Interpreter(body.jaxpr, lambda site: None), *body.consts)
@@ -158,7 +158,7 @@ def _on_operands(fun: FlatFunction, positions: Sequence[int], *operands: Any) ->
 
 def _search_arguments(
     fun: Callable[..., Any], dynamic: Sequence[str], program: Program, shapes: Sequence[jax.ShapeDtypeStruct]
-) -> Original | None:
+) -> OriginalFunction | None:
     """How `fun` was called to give a program, whose last inputs are its `dynamic` parameters."""
     wanted, numbers = _results(program, len(dynamic)), _numbers(*program)
     # A static integer, such as the order of a polynomial, tends to show up among the program's constants.
@@ -173,7 +173,7 @@ def _search_arguments(
             outputs = tuple(found.index(result) if result in found else None for result in wanted)
             if set(outputs) != {None}:
                 values = sum(is_inexact(var.aval) for var in traced[0].outvars)
-                return Original(candidate, outputs, values)
+                return OriginalFunction(candidate, outputs, values)
             if not _numbers(traced[0], ()) <= numbers:
                 break  # this guess has constants that the program lacks, and no vmap would change those
     return None
@@ -273,6 +273,6 @@ def _vmapped(fun: FlatFunction, shapes: Sequence[tuple[int, ...]], depth: int) -
 
 def _trace(fun: FlatFunction, shapes: Sequence[jax.ShapeDtypeStruct]) -> Program | None:
     try:
-        return opened(lowered_jaxpr(fun, shapes))
+        return jaxpr_and_consts(lowered_jaxpr(fun, shapes))
     except Exception:  # a wrong guess may fail with any exception
         return None

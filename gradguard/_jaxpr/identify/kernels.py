@@ -12,7 +12,7 @@ from jax.extend.core import primitives
 from ..._jax.arrays import is_inexact, shape_and_dtype
 from ..._jax.config import enable_x64
 from ..._jax.equinox_errors import ERROR_IF_FUNCTIONS
-from ..._jax.kernel_names import FOREIGN_CALL, KERNELS as KERNELS
+from ..._jax.kernel_names import FOREIGN_CALL
 from ..flat import lower
 from ..sites import ELEMENTWISE, MOVES, Site, all_sites
 from .functions import is_inside

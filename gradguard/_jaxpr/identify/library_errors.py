@@ -15,9 +15,7 @@ from jax.extend import core
 from ..._jax.arrays import is_inexact
 from ..._jax.equinox_errors import (
     error_message,
-    is_library_error as is_library_error,
     message_number,
-    unless_a_library_raises as unless_a_library_raises,
 )
 from ..graph import Graph
 from ..interpreter import Interpreter, Rule

@@ -41,7 +41,7 @@ class _ExitBarrier:
             self._changed.wait_for(lambda: not self._inside, seconds)
 
 
-gate = _ExitBarrier()
+exit_barrier = _ExitBarrier()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,11 +51,11 @@ class _BehindBarrier:
     callback: Callable[..., Any]
 
     def __call__(self, *args: Any) -> Any:
-        with gate:
+        with exit_barrier:
             return self.callback(*args)
 
 
-def with_gated_callbacks(jaxpr: core.Jaxpr) -> core.Jaxpr:
+def with_exit_barrier(jaxpr: core.Jaxpr) -> core.Jaxpr:
     """A jaxpr whose `pure_callback`s pass the barrier, at any depth."""
 
     def changes(eqn: core.JaxprEqn) -> dict[str, Any]:

@@ -23,13 +23,13 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from ..._jax import primitives
-from ..._jax.arrays import Keys, is_inexact, is_key, is_tracer
-from ..._jax.equations import opened
+from ..._jax.arrays import KeysAsBits, is_inexact, is_key, is_tracer
+from ..._jax.equations import jaxpr_and_consts
 from ..._jax.meshes import manual_axes, summed
 from ..._jax.primitives import device_request, register_unreduced_rule
 from ..flat import substituted
 from ..interpreter import Interpreter
-from ..sites import GATES
+from ..sites import HOOK_PRIMITIVES
 from . import keeping
 from .paired import paired, zeros
 
@@ -45,7 +45,7 @@ class Hooks:
             `tangents` is never called.
         reports_faults: Whether `outputs` sets a tripwire for faults.
         has_users_checks: Whether the last output says if a `gg.check` has failed. It is then kept, used or not.
-        screen: Set if `gradguard run` has put the hooks there, and not the user.
+        fault_filter: Set if `gradguard run` has put the hooks there, and not the user.
         keys: Which inputs are random keys. They pass the two primitives as their bits, and the methods get keys again.
         vmaps: The vmaps that were applied before differentiation, innermost first: the inputs' axes, the name and the
             size. `outputs` sees one element of the batch. The other methods see all, with the outputs' batch axes
@@ -54,8 +54,8 @@ class Hooks:
 
     observes = True
     reports_faults = has_users_checks = False
-    screen: Any = None
-    keys: Keys
+    fault_filter: Any = None
+    keys: KeysAsBits
     vmaps: tuple[tuple[tuple[int | None, ...], Any, int], ...] = ()
 
     def under_vmap(self, dims: Sequence[int | None], axis: Any) -> "Hooks":
@@ -71,7 +71,7 @@ class Hooks:
         for dims, name, size in self.vmaps:
             fun = jax.vmap(fun, (*[None] * (len(values) - len(dims)), *dims), axis_name=name, axis_size=size)
         # As a call it holds its own constants, and so has just the same inputs.
-        return opened(jax.make_jaxpr(jax.jit(lambda *values: fun(*values)))(*values))[0]
+        return jaxpr_and_consts(jax.make_jaxpr(jax.jit(lambda *values: fun(*values)))(*values))[0]
 
     def outputs(self, inputs: list[Any], outs: list[Any], moving: list[int]) -> tuple[list[Any], Any]:
         """From the function's outputs: the ones to go on with, and a flag that is handed to `cotangents`."""
@@ -240,8 +240,8 @@ def _leave_batch(axis: Any, args: Any, dims: Any, *, count: int, inputs: int, ho
     return outs, [None if dim is None else 0 for dim in dims[:count]]
 
 
-_enter = _boundary_primitive(GATES[0], lambda *args, **_: args, _enter_jvp, _enter_batch)
-_leave = _boundary_primitive(GATES[1], _leave_impl, _leave_jvp, _leave_batch)
+_enter = _boundary_primitive(HOOK_PRIMITIVES[0], lambda *args, **_: args, _enter_jvp, _enter_batch)
+_leave = _boundary_primitive(HOOK_PRIMITIVES[1], _leave_impl, _leave_jvp, _leave_batch)
 keeping.register(_leave, has_marker=lambda hooks, **_: hooks.has_users_checks)
 
 
@@ -255,7 +255,7 @@ def intercept(fun: Any, inputs: Sequence[Any], out_avals: Sequence[Any] | None, 
     # The last carrier holds the flag. It takes its mesh from the first.
     typed = carriers[0] if carriers else scalar
     carriers.append(typed.update(shape=(), dtype=scalar.dtype, sharding=typed.sharding.update(spec=jax.P())))
-    hooks.keys = Keys(inputs)
+    hooks.keys = KeysAsBits(inputs)
     params = {"inputs": len(inputs), "hooks": hooks}
     entered = _enter.bind(
         *hooks.keys.unwrap(inputs), *map(zeros, carriers), count=len(inputs) + len(carriers), **params
@@ -264,7 +264,7 @@ def intercept(fun: Any, inputs: Sequence[Any], out_avals: Sequence[Any] | None, 
     outs = fun(*(new if is_tracer(old) and is_inexact(old) else old for new, old in zip(entered, inputs)))
     passing = [i for i, out in enumerate(outs) if not is_key(out)]
     left = _leave.bind(
-        *Keys(outs).unwrap(outs),
+        *KeysAsBits(outs).unwrap(outs),
         *entered,
         count=len(outs),
         exact=out_avals is not None,

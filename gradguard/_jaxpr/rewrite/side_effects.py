@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..interpreter import Interpreter, Rule
-from ..sites import GATES, Site
+from ..sites import HOOK_PRIMITIVES, Site
 
 PASS_THROUGH = "gradguard_"  # primitives with this prefix only observe: their first operands are their results
 TRIPWIRE = PASS_THROUGH + "tripwire"
@@ -16,7 +16,7 @@ class NotReplayable(Exception):
 
 def quiet_rule(site: Site) -> Rule | None:
     """The rule that leaves out a print, a logging callback or one of gradguard's own checks. None for other sites."""
-    if site.name in GATES and not site.eqn.params["hooks"].observes:
+    if site.name in HOOK_PRIMITIVES and not site.eqn.params["hooks"].observes:
         return None
     if site.name in ("debug_callback", "debug_print", "inspect_sharding") or site.name.startswith(PASS_THROUGH):
         return _identity

@@ -7,39 +7,14 @@ A report lays itself out as a `Document`. Then `text.py` and `page.py` add only 
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..kinds import Severity
-from ..model import Finding, Frame, show
+from ..chart import Chart
+from ..enums import Severity
+from ..finding import Finding, Frame
+from ..scalars import show
 
 MAX_LIBRARY_CALLS = 6  # function names in a "Reached by" sentence; more don't fit on one line
-
-
-@dataclass
-class Chart:
-    """The data of one picture in a report: sizes to draw on a logarithmic axis, or a line that goes below 0.
-
-    ```python
-    chart = gg.Chart("Gradient by layer", "layer", "norm", x=[0, 1, 2], y=[1.0, 0.1, 0.01])
-    report = gg.Report(charts=[chart])   # its HTML draws the chart
-    ```
-
-    Attributes:
-        title: The heading.
-        x_label: What `x` holds.
-        y_label: What `y` holds.
-        x: Numbers, for a line, or names, for bars. More than 40 names also give a line.
-        y: One size for each entry of `x`. NaN and infinity are the strings `"nan"` and `"inf"`.
-        marks: Places to point out on a line, each as `[x, text]`.
-    """
-
-    title: str
-    x_label: str
-    y_label: str
-    x: list[Any]
-    y: list[Any]
-    marks: list[list[Any]] = field(default_factory=list)
 
 
 class Grid(NamedTuple):

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from html import escape
 from typing import Any
 
-from .layout import Chart, Document, Excerpt, Grid, Note, Section, cell_text
+from ..chart import Chart
+from .layout import Document, Excerpt, Grid, Note, Section, cell_text
 from .text import printable
 
 _STYLE = """<style>

@@ -4,7 +4,7 @@ import io
 import math
 from typing import Any
 
-from .layout import Chart
+from ..chart import Chart
 from .text import printable
 
 try:

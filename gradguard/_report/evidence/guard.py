@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..kinds import SkipReason
-from ..model import Frame
+from ..enums import SkipReason
+from ..finding import Frame
 from .nonfinite import NonFinite
 from .place import Evidence
 

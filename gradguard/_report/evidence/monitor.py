@@ -4,7 +4,7 @@ import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..kinds import Kind
+from ..enums import Kind
 from .place import Evidence
 
 RECORDS_IN_A_ROW = 3  # that must show a problem before the monitor warns of it

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..kinds import Phase
-from ..model import Frame
+from ..enums import Phase
+from ..finding import Frame
 from .checks import GaveUp
 from .place import Element, Evidence, Place, Scalar
 from .proof import Proof
@@ -33,7 +33,7 @@ class Symptom:
     entries: tuple[int, int] | None = None
 
 
-class Spread(NamedTuple):
+class NonFiniteCount(NamedTuple):
     """How many of an array's entries aren't finite, and whether those are just the diagonal of a matrix."""
 
     bad: int
@@ -41,18 +41,18 @@ class Spread(NamedTuple):
     is_diagonal: bool
 
 
-class Operands(NamedTuple):
+class OperandValues(NamedTuple):
     """What an elementwise operation got at one entry. `symbol` is the sign between two operands, if it has one."""
 
     values: Sequence[Scalar]
     symbol: str | None = None
 
 
-class Conversion(NamedTuple):
+class InfToNan(NamedTuple):
     """The later operation at which an infinity became NaN. `frame` is None if it is on the line that is blamed."""
 
     operation: str
-    operands: Operands
+    operands: OperandValues
     is_backward: bool
     frame: Frame | None
 
@@ -105,7 +105,7 @@ class BadIndex(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Made:
+class MadeByOperation:
     """An operation made the NaN or the infinity `value`, at the index `element` of its result.
 
     Attributes:
@@ -129,14 +129,14 @@ class Made:
     cause: str
     element: Element
     value: Scalar
-    step: Operands
+    step: OperandValues
     overflowed: str | None = None
     in_slope: bool = False
-    operands: Operands | None = None
-    spread: Spread | None = None
+    operands: OperandValues | None = None
+    spread: NonFiniteCount | None = None
     largest_operands: Sequence[Scalar] = ()
     tell_largest: bool = False
-    conversion: Conversion | None = None
+    conversion: InfToNan | None = None
     stopped_solver: str | None = None
     masked_by: Frame | None = None
     infinite_input: tuple[str, Element] | None = None
@@ -146,14 +146,14 @@ class Made:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CameIn:
+class CameFromInput:
     """The value was in an argument. `first_use` is the first of the user's operations that computes with it."""
 
     name: str
     is_parameter: bool
     element: Element
     value: Scalar
-    spread: Spread
+    spread: NonFiniteCount
     shard: Mapping[str, int]
     first_use: Place | None
     masked_by: Frame | None
@@ -201,7 +201,7 @@ class NonFinite(Evidence):
     """
 
     symptom: Symptom
-    origin: Made | CameIn | ReturnedConstant
+    origin: MadeByOperation | CameFromInput | ReturnedConstant
     path: Sequence[PathStep] = ()
     advice: str = ""
     has_remedy: bool = False

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..model import Frame
+from ..finding import Frame
 from .nonfinite import NonFinite
 from .place import Element, Evidence
 from .unlocated import NotLocated

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..model import Frame
+from ..finding import Frame
 
 Scalar = float | complex | np.number | np.bool_
 Element = tuple[int, ...]  # the index of one entry of an array

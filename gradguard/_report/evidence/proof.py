@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..edits import Edit
 
 
-class Means(enum.Enum):
+class ChangeKind(enum.Enum):
     """The kind of a change."""
 
     FUNCTION = enum.auto()  # another one is called, such as a safe primitive
@@ -19,7 +19,7 @@ class Means(enum.Enum):
     WRAPPER = enum.auto()  # a transformation goes around a call or a function
 
 
-class Change(NamedTuple):
+class CodeChange(NamedTuple):
     """A change in words.
 
     Attributes:
@@ -27,12 +27,12 @@ class Change(NamedTuple):
         target: What a wrapper goes around, or what is cast.
     """
 
-    means: Means
+    kind: ChangeKind
     name: str
     target: str = ""
 
 
-class Result(enum.Enum):
+class FixVerdict(enum.Enum):
     """How the changed step compares with the truth."""
 
     RIGHT = enum.auto()
@@ -48,14 +48,14 @@ class Result(enum.Enum):
 
     @property
     def is_proven(self) -> bool:
-        return self in (Result.RIGHT, Result.KINK, Result.STEEP, Result.NO_VALUE)
+        return self in (FixVerdict.RIGHT, FixVerdict.KINK, FixVerdict.STEEP, FixVerdict.NO_VALUE)
 
     @property
     def is_refuted(self) -> bool:
-        return self in (Result.MASKS, Result.WRONG, Result.BREAKS_OTHERS)
+        return self in (FixVerdict.MASKS, FixVerdict.WRONG, FixVerdict.BREAKS_OTHERS)
 
 
-class Harm(enum.Enum):
+class Regression(enum.Enum):
     """What a change breaks, although it cures the failing step. Reports store the name, in lower case."""
 
     DTYPE = enum.auto()  # a result gets another dtype
@@ -70,7 +70,7 @@ class Harm(enum.Enum):
     CURVATURE = enum.auto()  # in the second derivative, at the failing input
 
 
-class Basis(enum.Enum):
+class TruthBasis(enum.Enum):
     """What was taken as the truth. Each is computed in 64 bits."""
 
     SAME_POINT = enum.auto()  # a run at the failing input
@@ -81,16 +81,16 @@ class Basis(enum.Enum):
 class Judgement(NamedTuple):
     """A verdict on a change, with the largest relative `error` of any output or leaf."""
 
-    result: Result
+    result: FixVerdict
     error: float | None = None
-    basis: Basis | None = None
-    harm: Harm | None = None
+    basis: TruthBasis | None = None
+    regression: Regression | None = None
 
 
 class RejectedChange(NamedTuple):
     """A change that the user would think of first, and what it breaks."""
 
-    change: Change
+    change: CodeChange
     judgement: Judgement
 
 
@@ -112,14 +112,14 @@ class Proof:
         rejected: A safe primitive that also cures the step, but isn't offered.
     """
 
-    change: Change
+    change: CodeChange
     judgement: Judgement | None
     is_finite: bool
     with_gradient: bool
     same_loss: bool | None
     loss: float | None
     is_differentiated: bool
-    is_stand_in: bool
+    only_in_jaxpr: bool
     edits: Sequence[Edit] = ()
     diff: Sequence[str] = ()
     flat_slope_error: float | None = None

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..kinds import Word
+from ..enums import TextEnum
 from .place import Element, Place
 
 
-class RootReason(Word):
+class RootReason(TextEnum):
     """How an earlier operation made an operand bad."""
 
     UNDERFLOW = "underflow"
@@ -41,7 +41,7 @@ class Root:
     constant: float | None = None
 
 
-class GrowthPace(Word):
+class GrowthPace(TextEnum):
     """How a value became large."""
 
     STEADY = "steady"  # by about the same factor at each step

@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ..kinds import Kind
-from ..model import Frame
+from ..enums import Kind
+from ..finding import Frame
 from .place import Evidence, Place, Range, Scalar
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trend(Evidence):
+class GradientTrend(Evidence):
     """A gradient grows or shrinks geometrically, along a scan or through layers.
 
     Attributes:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..model import Finding
+from ..finding import Finding
 from .place import Evidence
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..kinds import Kind
+from ..enums import Kind
 from .nonfinite import Symptom
 from .place import Element, Evidence
 

@@ -3,7 +3,7 @@
 import enum
 
 
-class Code(enum.IntEnum):
+class VerdictCode(enum.IntEnum):
     """The outcome of comparing a derivative with finite differences, from best to worst.
 
     `messages/verify.py` has the public `Verdict` of each, and says what it means.

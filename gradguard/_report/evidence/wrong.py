@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..model import Frame
+from ..finding import Frame
 from .place import Evidence, Place, Scalar
 
 
@@ -29,7 +29,7 @@ class Mistake(enum.Enum):
     JACOBIAN_NOT_TRANSPOSED = enum.auto()
 
 
-class Pattern(NamedTuple):
+class MistakePattern(NamedTuple):
     """A mistake that explains a rule's result: that is `factor` times the true one, or two arguments are `swapped`."""
 
     mistake: Mistake
@@ -46,7 +46,7 @@ class WrongRule:
     rule: Frame
     arguments: Sequence[str]
     slopes: Slopes
-    pattern: Pattern | None
+    pattern: MistakePattern | None
     is_installed: bool = False  # the rule is in a library that the user's code calls
 
 

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..kinds import Word
+from ..enums import TextEnum
 from .place import Evidence, Place, Range
 from .roots import Root
 
 
-class ZeroReason(Word):
+class ZeroReason(TextEnum):
     """Why no gradient gets past an operation. If several paths are blocked, the first reason here is reported."""
 
     DEAD_RELU = "dead_relu"

@@ -1,7 +1,7 @@
 """The one place where a diagnosis is put into words: `describe` turns evidence into a `Finding`."""
 
-from ..evidence import Evidence
-from ..model import Finding
+from ..evidence.place import Evidence
+from ..finding import Finding
 from . import (  # noqa: F401 (importing them registers their functions)
     audit,
     checks,

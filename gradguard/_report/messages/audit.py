@@ -2,10 +2,12 @@
 
 import math
 
-from ..evidence import Place, audit
-from ..kinds import Kind
-from ..model import Finding, show
+from ..enums import Kind
+from ..evidence import audit
+from ..evidence.place import Place
+from ..finding import Finding
 from ..phrases import starting_with
+from ..scalars import show
 from .dispatch import to_finding
 from .place import at_place
 

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from ..evidence import Clamped, FailedCheck, GaveUp
-from ..kinds import Kind, Phase, Severity
-from ..model import Finding, number, show
+from ..enums import Kind, Phase, Severity
+from ..evidence.checks import Clamped, FailedCheck, GaveUp
+from ..finding import Finding
 from ..phrases import at, starting_with
+from ..scalars import number, show
 from .dispatch import to_finding
 from .place import at_place
 

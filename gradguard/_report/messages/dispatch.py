@@ -2,8 +2,8 @@
 
 import functools
 
-from ..evidence import Evidence
-from ..model import Finding
+from ..evidence.place import Evidence
+from ..finding import Finding
 
 
 @functools.singledispatch

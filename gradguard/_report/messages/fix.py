@@ -1,36 +1,37 @@
 """The words of a finding's `fix`: advice, and what the trial of a change has shown."""
 
-from ..evidence import CameIn, Made, NonFinite
-from ..evidence.proof import Basis, Change, Harm, Judgement, Means, Proof, Result
-from ..model import Finding, number, show
+from ..evidence.nonfinite import CameFromInput, MadeByOperation, NonFinite
+from ..evidence.proof import ChangeKind, CodeChange, FixVerdict, Judgement, Proof, Regression, TruthBasis
+from ..finding import Finding
+from ..scalars import number, show
 
 _VERDICTS = {
-    Result.RIGHT: "right",
-    Result.KINK: "convention",
-    Result.STEEP: "convention",
-    Result.NO_VALUE: "convention",
-    Result.MASKS: "masks",
-    Result.WRONG: "wrong",
-    Result.BREAKS_OTHERS: "wrong",
-    Result.NOT_THE_SLOPE: "unconfirmed",
-    Result.OTHER_LOSS: "unconfirmed",
-    Result.UNCONFIRMED: "unconfirmed",
+    FixVerdict.RIGHT: "right",
+    FixVerdict.KINK: "convention",
+    FixVerdict.STEEP: "convention",
+    FixVerdict.NO_VALUE: "convention",
+    FixVerdict.MASKS: "masks",
+    FixVerdict.WRONG: "wrong",
+    FixVerdict.BREAKS_OTHERS: "wrong",
+    FixVerdict.NOT_THE_SLOPE: "unconfirmed",
+    FixVerdict.OTHER_LOSS: "unconfirmed",
+    FixVerdict.UNCONFIRMED: "unconfirmed",
 }
 _BASES = {
-    Basis.SAME_POINT: "a 64-bit run",
-    Basis.LIMIT: "its limit in 64 bits",
-    Basis.DIFFERENCES: "finite differences in 64 bits",
+    TruthBasis.SAME_POINT: "a 64-bit run",
+    TruthBasis.LIMIT: "its limit in 64 bits",
+    TruthBasis.DIFFERENCES: "finite differences in 64 bits",
 }
 _REGRESSIONS = {
-    Harm.DTYPE: "change the dtype of a result",
-    Harm.QUANTISER: "remove a rounding that the program makes on purpose",
-    Harm.HEALTHY: "make the result for a healthy input {error} off",
-    Harm.NEW_FAULT: "give a NaN or an infinity for an input that is healthy now",
-    Harm.DOMAIN: "also give a number for an input outside the domain, and so hide a later fault",
-    Harm.OTHER_ARGUMENTS: "be finite but {error} off at the same point, with other values for the other arguments",
-    Harm.BESIDE: "be finite but {error} off just beside this input",
-    Harm.OTHER_INPUT: "be finite but {error} off at another input that fails now",
-    Harm.CURVATURE: "make the second derivative here finite, but {error} off",
+    Regression.DTYPE: "change the dtype of a result",
+    Regression.QUANTISER: "remove a rounding that the program makes on purpose",
+    Regression.HEALTHY: "make the result for a healthy input {error} off",
+    Regression.NEW_FAULT: "give a NaN or an infinity for an input that is healthy now",
+    Regression.DOMAIN: "also give a number for an input outside the domain, and so hide a later fault",
+    Regression.OTHER_ARGUMENTS: "be finite but {error} off at the same point, with other values of the other arguments",
+    Regression.BESIDE: "be finite but {error} off just beside this input",
+    Regression.OTHER_INPUT: "be finite but {error} off at another input that fails now",
+    Regression.CURVATURE: "make the second derivative here finite, but {error} off",
 }
 _SMALLEST_ERROR = 1e-9  # the reference itself is no better
 
@@ -53,16 +54,16 @@ def add_proof(finding: Finding, proof: Proof | None, advice: str) -> None:
 
 
 def _stored(proof: Proof) -> dict[str, object]:
-    judgement = proof.judgement or Judgement(Result.UNCONFIRMED)
+    judgement = proof.judgement or Judgement(FixVerdict.UNCONFIRMED)
     stored: dict[str, object] = {
         "change": proof.change.name,
         "same_loss": proof.same_loss,
         "finite": proof.is_finite,
-        "verdict": "masks" if judgement.harm is Harm.DOMAIN else _VERDICTS[judgement.result],
+        "verdict": "masks" if judgement.regression is Regression.DOMAIN else _VERDICTS[judgement.result],
         "error": None if judgement.error is None else number(judgement.error),
     }
-    if judgement.harm:
-        stored["breaks"] = judgement.harm.name.lower()
+    if judgement.regression:
+        stored["breaks"] = judgement.regression.name.lower()
     return stored
 
 
@@ -70,7 +71,7 @@ def _advice(found: NonFinite) -> str:
     """General advice, which comes before the words about a change that was tried."""
     origin, proof = found.origin, found.proof
     result = proof.judgement.result if proof and proof.judgement else None
-    if isinstance(origin, CameIn):
+    if isinstance(origin, CameFromInput):
         if origin.is_parameter:
             return "An earlier update spoiled this parameter. Check the whole step with gg.checked, or use gg.guard."
         if result and result.is_proven:
@@ -79,14 +80,14 @@ def _advice(found: NonFinite) -> str:
             "Find where this value comes from. If it marks missing data, replace it before any arithmetic, and mask "
             "after."
         )
-    if not isinstance(origin, Made):
+    if not isinstance(origin, MadeByOperation):
         return ""
     if origin.infinite_input:
         return f"If it isn't meant as a bound or a mask, remove it from {origin.infinite_input[0]}. {found.advice}"
     if proof and result and result.is_proven:
         # A clamp or a wider dtype is right for this step, and what made the operand bad is still there.
-        treats_symptom = found.root is not None and proof.change.means not in (Means.FORM, Means.CAST)
-        return found.advice if treats_symptom or result is Result.NO_VALUE else ""
+        treats_symptom = found.root is not None and proof.change.kind not in (ChangeKind.FORM, ChangeKind.CAST)
+        return found.advice if treats_symptom or result is FixVerdict.NO_VALUE else ""
     if found.proof_was_tried:
         return found.advice or "Keep the operands away from this point."
     return "" if origin.in_slope and found.has_remedy else found.advice
@@ -94,21 +95,21 @@ def _advice(found: NonFinite) -> str:
 
 def _sentences_about(proof: Proof) -> list[str]:
     judgement = proof.judgement
-    if judgement and judgement.result is Result.MASKS:
+    if judgement and judgement.result is FixVerdict.MASKS:
         why = "has no limit at this point" if judgement.basis else "has no value in 64 bits either, nor close by"
         return [f"A safe primitive here would only mask the fault: the step {why}."]
-    if judgement and judgement.result is Result.WRONG:
+    if judgement and judgement.result is FixVerdict.WRONG:
         what = "gradient" if proof.same_loss else "result"
         return [f"A safe primitive here is no cure: the {what} would be finite, but {_percent(judgement.error)} off."]
     offer = _offer(proof.change)
-    if judgement and judgement.harm:
+    if judgement and judgement.regression:
         return [
             f"Not offered: {offer[0].lower()}{offer[1:]}. That cures this step, but would {_regression(judgement)}."
         ]
     if not proof.is_finite and not (judgement and judgement.result.is_proven):
         return [f"To see the next fault, {offer[0].lower()}{offer[1:]}. That is not proven to be right."]
     assert judgement is not None
-    if judgement.result is Result.OTHER_LOSS:
+    if judgement.result is FixVerdict.OTHER_LOSS:
         return [
             f"{offer}.",
             f"The gradient is then right. The loss is finite now but {_percent(judgement.error)} off, and becomes "
@@ -117,7 +118,7 @@ def _sentences_about(proof: Proof) -> list[str]:
     if not judgement.result.is_proven:
         return [f"Not proven: {offer[0].lower()}{offer[1:]}.", _doubt(judgement)]
 
-    replayed = "Replayed with a stand-in for it" if proof.is_stand_in else "Replayed with this edit"
+    replayed = "Replayed with a stand-in for it" if proof.only_in_jaxpr else "Replayed with this edit"
     if not proof.is_finite:
         return [f"{offer}.", f"{replayed}, this fault is gone and the next one shows. They are proven together."]
     sentences = [f"{offer}.", f"{replayed}: {_outcome(proof, judgement)}."]
@@ -133,28 +134,28 @@ def _sentences_about(proof: Proof) -> list[str]:
 
 
 def _regression(judgement: Judgement) -> str:
-    assert judgement.harm is not None
-    return _REGRESSIONS[judgement.harm].format(error=_percent(judgement.error))
+    assert judgement.regression is not None
+    return _REGRESSIONS[judgement.regression].format(error=_percent(judgement.error))
 
 
-def _offer(change: Change) -> str:
-    match change.means:
-        case Means.FUNCTION:
+def _offer(change: CodeChange) -> str:
+    match change.kind:
+        case ChangeKind.FUNCTION:
             return f"Use {change.name} here"
-        case Means.FORM:
+        case ChangeKind.FORM:
             return f"Write it with {change.name}"
-        case Means.GUARD:
+        case ChangeKind.GUARD:
             return "Guard the operand at this one point"
-        case Means.OPTION:
+        case ChangeKind.OPTION:
             return f"Pass {change.name}"
-        case Means.CAST:
+        case ChangeKind.CAST:
             return f"Cast {change.target} to {change.name}"
-        case Means.WRAPPER:
+        case ChangeKind.WRAPPER:
             return f"Wrap {change.target} in {change.name}"
 
 
 def _doubt(judgement: Judgement) -> str:
-    if judgement.result is Result.NOT_THE_SLOPE:
+    if judgement.result is FixVerdict.NOT_THE_SLOPE:
         return (
             "That gives what your derivative rule gives in 64 bits. But the rule is not the function's slope, as with "
             "a surrogate gradient, so only you can tell whether it is right."
@@ -170,11 +171,11 @@ def _outcome(proof: Proof, judgement: Judgement) -> str:
         loss = f"the {'loss' if proof.is_differentiated else 'result'} becomes {show(proof.loss)}, and "
     what = "the gradient is" if proof.with_gradient else "the outputs are"
     match judgement.result:
-        case Result.KINK:
+        case FixVerdict.KINK:
             return f"{loss}{what} finite. The function has a kink here, and this slope is the usual convention"
-        case Result.STEEP:
+        case FixVerdict.STEEP:
             return f"{loss}{what} finite. The true slope here is infinite, and taking it as 0 is the usual convention"
-        case Result.NO_VALUE:
+        case FixVerdict.NO_VALUE:
             return f"{loss}{what} finite. The operation has no value here, and this one is the usual convention"
     assert judgement.basis is not None and judgement.error is not None
     return f"{loss}{what} right, within {max(judgement.error, _SMALLEST_ERROR):.0e} of {_BASES[judgement.basis]}"

@@ -1,8 +1,8 @@
 """Messages for the steps that `gg.guard` has skipped."""
 
+from ..enums import Kind, SkipReason
 from ..evidence.guard import PARAMS, STATE, SkippedSteps
-from ..kinds import Kind, SkipReason
-from ..model import Finding
+from ..finding import Finding
 from ..phrases import listed
 from .dispatch import to_finding
 

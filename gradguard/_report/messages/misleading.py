@@ -2,10 +2,11 @@
 
 import math
 
-from ..evidence import Chaos, MovingSwitch
-from ..kinds import Kind, Severity
-from ..model import Finding, number, show
+from ..enums import Kind, Severity
+from ..evidence.misleading import Chaos, MovingSwitch
+from ..finding import Finding
 from ..phrases import at, listed, starting_with
+from ..scalars import number, show
 from .dispatch import to_finding
 from .place import at_place
 

@@ -1,8 +1,8 @@
 """Messages for the leaves that `gg.monitor` sees die or drift."""
 
+from ..enums import Severity
 from ..evidence.monitor import MAX_GROWTH, MAX_UPDATE_RATIO, MIN_SHARE, RECORDS_IN_A_ROW, LastingProblem, LeafProblem
-from ..kinds import Severity
-from ..model import Finding
+from ..finding import Finding
 from ..phrases import listed
 from .dispatch import to_finding
 

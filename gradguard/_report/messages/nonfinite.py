@@ -5,23 +5,26 @@ from typing import Any
 
 import numpy as np
 
-from ..evidence import (
-    CameIn,
-    Conversion,
-    GaveUp,
-    Made,
+from ..enums import Kind, Phase, Severity
+from ..evidence.checks import GaveUp
+from ..evidence.nonfinite import (
+    BadIndex,
+    CameFromInput,
+    InfToNan,
+    InsideCall,
+    MadeByOperation,
     NonFinite,
-    Operands,
+    NonFiniteCount,
+    OperandValues,
+    PassedArgument,
     PathStep,
-    SeenNonFinite,
-    Spread,
     Standing,
     Symptom,
 )
-from ..evidence.nonfinite import BadIndex, InsideCall, PassedArgument
-from ..kinds import Kind, Phase, Severity
-from ..model import Finding, number, show
+from ..evidence.unlocated import SeenNonFinite
+from ..finding import Finding
 from ..phrases import at, listed, named, starting_with
+from ..scalars import number, show
 from .checks import title_of_error
 from .dispatch import to_finding
 from .fix import add_fix
@@ -50,9 +53,9 @@ def seen(found: SeenNonFinite) -> Finding:
 @to_finding.register
 def located(found: NonFinite) -> Finding:
     origin, symptom = found.origin, found.symptom
-    if isinstance(origin, Made):
+    if isinstance(origin, MadeByOperation):
         finding = _made(origin)
-    elif isinstance(origin, CameIn):
+    elif isinstance(origin, CameFromInput):
         finding = _came_in(origin)
     else:
         finding = Finding(Kind.NONFINITE, "The function returns a non-finite constant.", phase=Phase.FORWARD)
@@ -87,7 +90,7 @@ def _add_giving_up(finding: Finding, gave_up: GaveUp) -> None:
         finding.details["library_error"] = gave_up.message
 
 
-def add_streak(finding: Finding, steps: int) -> None:
+def add_failing_steps(finding: Finding, steps: int) -> None:
     """Say how many steps in a row failed, for a fault that was held back because the program seemed to handle it."""
     if steps > 1:
         finding.cause += f" This is the first of {steps} failing steps in a row, so the program doesn't get over it."
@@ -115,7 +118,7 @@ def _title(symptom: Symptom) -> str:
     return title
 
 
-def _made(made: Made) -> Finding:
+def _made(made: MadeByOperation) -> Finding:
     sentences = [_what_happened(made), f"{made.cause} {made.overflowed}." if made.overflowed else f"{made.cause}."]
     if made.bad_index and made.bad_index.source:
         name, element = made.bad_index.source
@@ -151,7 +154,7 @@ def _made(made: Made) -> Finding:
     return at_place(made.place, finding)
 
 
-def _what_happened(made: Made) -> str:
+def _what_happened(made: MadeByOperation) -> str:
     """The first sentence of the cause: what the operation got, and what it gave."""
     if made.bad_index:
         return _out_of_bounds(made, made.bad_index)
@@ -175,13 +178,13 @@ def _what_happened(made: Made) -> str:
     return f"{subject} {gave}."
 
 
-def _out_of_bounds(made: Made, index: BadIndex) -> str:
+def _out_of_bounds(made: MadeByOperation, index: BadIndex) -> str:
     which = "an index" if index.value is None else f"the index {index.value}"
     subject = starting_with(made.place.operation)
     return f"{subject} got {which} for an axis of size {index.size}, which led to {show(made.value)}."
 
 
-def _inside_call(made: Made, call: InsideCall) -> str:
+def _inside_call(made: MadeByOperation, call: InsideCall) -> str:
     """What the user passed and then, if the cause needs it, the operation inside the call that failed."""
     subject = starting_with(made.place.operation)
     in_derivative = made.in_slope or made.phase == Phase.BACKWARD
@@ -205,7 +208,7 @@ def _inside_call(made: Made, call: InsideCall) -> str:
     return f"{opening}. {where}, {step} gave {show(made.value)}."
 
 
-def _arguments(arguments: Sequence[PassedArgument], spread: Spread | None) -> str:
+def _arguments(arguments: Sequence[PassedArgument], spread: NonFiniteCount | None) -> str:
     if len(arguments) == 1:
         (argument,) = arguments
         if spread and argument.entries == 1 and spread.size == argument.size:
@@ -249,7 +252,7 @@ def _argument(argument: PassedArgument, unnamed: str = "") -> str:
     return f"{least} in every entry"
 
 
-def _got(made: Made) -> str:
+def _got(made: MadeByOperation) -> str:
     if made.operands:
         return f"got {_formula(made.operands)}{at(made.element)}{_spread(made.spread)}"
     if not made.tell_largest:
@@ -260,11 +263,11 @@ def _got(made: Made) -> str:
     return f"got entries as large as {show(largest)}"
 
 
-def _formula(operands: Operands) -> str:
+def _formula(operands: OperandValues) -> str:
     return f" {operands.symbol or 'and'} ".join(show(value) for value in operands.values)
 
 
-def _spread(spread: Spread | None) -> str:
+def _spread(spread: NonFiniteCount | None) -> str:
     if spread is None or spread.size == 1:
         return ""
     if spread.is_diagonal:
@@ -272,7 +275,7 @@ def _spread(spread: Spread | None) -> str:
     return f" ({spread.bad} of {spread.size} entries)"
 
 
-def _conversion(conversion: Conversion) -> str:
+def _conversion(conversion: InfToNan) -> str:
     what = _formula(conversion.operands) if conversion.operands.symbol else "it"
     where = named(conversion.operation)
     if conversion.is_backward:
@@ -282,7 +285,7 @@ def _conversion(conversion: Conversion) -> str:
     return f"Then {what} became NaN in {where}."
 
 
-def _came_in(came: CameIn) -> Finding:
+def _came_in(came: CameFromInput) -> Finding:
     cause = f"{came.name} came in with {show(came.value)}{at(came.element)}{_spread(came.spread)}."
     details: dict[str, Any] = {"element": list(came.element), "value": number(came.value)}
     if came.shard:

@@ -5,8 +5,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ..display.layout import Chart
-from ..evidence import Made, NonFinite, NotLocated
+from ..chart import Chart
+from ..enums import Kind, Phase, Severity
+from ..evidence.nonfinite import MadeByOperation, NonFinite
 from ..evidence.origin import (
     Disagreement,
     Drift,
@@ -20,10 +21,11 @@ from ..evidence.origin import (
     Trajectory,
     UnknownOrigin,
 )
-from ..evidence.proof import Basis, Means, Result
-from ..kinds import Kind, Phase, Severity
-from ..model import Finding, number, show
+from ..evidence.proof import ChangeKind, FixVerdict, TruthBasis
+from ..evidence.unlocated import NotLocated
+from ..finding import Finding
 from ..phrases import at, listed
+from ..scalars import number, show
 from . import nonfinite, unlocated
 from .dispatch import to_finding
 
@@ -132,11 +134,11 @@ def _is_a_cure(symptom: NonFinite, found: RunFault) -> bool:
     proof = symptom.proof
     if proof is None or proof.judgement is None or not proof.is_finite:
         return False
-    if proof.change.means is Means.FORM:
-        return proof.judgement.result is Result.RIGHT
+    if proof.change.kind is ChangeKind.FORM:
+        return proof.judgement.result is FixVerdict.RIGHT
     is_own_batch = isinstance(found.origin, GuiltyBatch) and found.origin.step == found.step
-    is_in_a_slope = isinstance(symptom.origin, Made) and symptom.origin.phase == Phase.BACKWARD
-    sets_the_slope = proof.change.means is Means.FUNCTION or proof.judgement.basis is Basis.LIMIT
+    is_in_a_slope = isinstance(symptom.origin, MadeByOperation) and symptom.origin.phase == Phase.BACKWARD
+    sets_the_slope = proof.change.kind is ChangeKind.FUNCTION or proof.judgement.basis is TruthBasis.LIMIT
     return is_own_batch and is_in_a_slope and sets_the_slope and proof.judgement.result.is_proven
 
 
@@ -288,7 +290,7 @@ def _parameterisation(trajectory: Trajectory, symptom: NonFinite | NotLocated | 
     """Advice on a parameterisation that can't get to where this entry went."""
     first, last = trajectory.values[0], trajectory.values[-1]
     culprit = symptom.origin if isinstance(symptom, NonFinite) else None
-    if isinstance(culprit, Made) and culprit.primitive == "cholesky" and len(trajectory.element) >= 2:
+    if isinstance(culprit, MadeByOperation) and culprit.primitive == "cholesky" and len(trajectory.element) >= 2:
         return (
             "Keep it positive definite by its form: train a raw matrix, and use "
             "`raw @ raw.T + 1e-3 * jnp.eye(len(raw))` in its place."

@@ -1,7 +1,7 @@
 """The fields of a finding that say where it is."""
 
-from ..evidence import Place
-from ..model import Finding
+from ..evidence.place import Place
+from ..finding import Finding
 
 
 def at_place(place: Place | None, finding: Finding) -> Finding:

@@ -2,12 +2,12 @@
 
 import math
 
-from ..evidence import Inaccurate
-from ..evidence.precision import Culprits, Mechanism, Unlocated, WorstLeaf
-from ..evidence.proof import Harm, Means
-from ..kinds import Kind, Phase
-from ..model import Finding, Frame, number, show
+from ..enums import Kind, Phase
+from ..evidence.precision import Culprits, Inaccurate, Mechanism, Unlocated, WorstLeaf
+from ..evidence.proof import ChangeKind, Regression
+from ..finding import Finding, Frame
 from ..phrases import at, listed, named, starting_with
+from ..scalars import number, show
 from .dispatch import to_finding
 from .fix import add_proof
 from .place import at_place
@@ -87,11 +87,11 @@ def inaccurate(found: Inaccurate) -> Finding:
     finding.cause = " ".join([_mechanism(culprits), symptom, _shares(culprits, worst.error)])
     finding.details |= _stored(culprits, worst.error)
     advice = _ADVICE[culprits.mechanism]
-    if found.proof and found.proof.judgement and (harm := found.proof.judgement.harm):
-        add_proof(finding, found.proof, _STRAIGHT_THROUGH if harm is Harm.QUANTISER else advice)
+    if found.proof and found.proof.judgement and (harm := found.proof.judgement.regression):
+        add_proof(finding, found.proof, _STRAIGHT_THROUGH if harm is Regression.QUANTISER else advice)
     elif found.proof:
         add_proof(finding, found.proof, "")
-        if found.proof.change.means is Means.WRAPPER:
+        if found.proof.change.kind is ChangeKind.WRAPPER:
             finding.fix += f" Better, if you can: {advice[0].lower()}{advice[1:]}"
     elif found.simulated:
         finding.fix = f"Keep {_lines_of(culprits)} in float32. The other lines can use {found.simulated}."

@@ -2,10 +2,12 @@
 
 from typing import Any
 
-from ..evidence import NonFinite, Place
+from ..evidence.nonfinite import NonFinite
+from ..evidence.place import Place
 from ..evidence.roots import Growth, GrowthPace, Root, RootReason
-from ..model import Finding, show
+from ..finding import Finding
 from ..phrases import at, named, starting_with
+from ..scalars import show
 
 _NEAR_ONE = 1e-3  # closer than this, a number is shown by its distance from 1
 

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..evidence import Cancelled, Float16Overflow, Float16Underflow, LargeGradient, Place, Saturated, Trend
-from ..kinds import Kind, Phase, Severity
-from ..model import Finding, number, show
+from ..enums import Kind, Phase, Severity
+from ..evidence.place import Place
+from ..evidence.scale import Cancelled, Float16Overflow, Float16Underflow, GradientTrend, LargeGradient, Saturated
+from ..finding import Finding
 from ..phrases import at, listed, starting_with
+from ..scalars import number, show
 from .dispatch import to_finding
 from .place import at_place
 
@@ -24,7 +26,7 @@ def _warning(kind: Kind, place: Place | None, leaves: Sequence[str], cause: str,
 
 
 @to_finding.register
-def trend(found: Trend) -> Finding:
+def trend(found: GradientTrend) -> Finding:
     verb = "grows" if found.kind == Kind.EXPLODING else "shrinks to"
     digits = 2 if abs(found.rate - 1) > _NEAR_ONE else 5
     each, total = f"The gradient {verb} {found.rate:.{digits}g}×", f"{show(found.total, 3)}×"

@@ -2,9 +2,10 @@
 
 import dataclasses
 
-from ..evidence import NotLocated, SeenNonFinite, Symptom
+from ..evidence.nonfinite import Symptom
 from ..evidence.sweep import FoundAtPoints, PointNotExplained
-from ..model import Finding
+from ..evidence.unlocated import NotLocated, SeenNonFinite
+from ..finding import Finding
 from .dispatch import to_finding
 
 

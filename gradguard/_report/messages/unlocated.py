@@ -1,9 +1,10 @@
 """Messages for what the device saw by itself, and for a diagnosis that didn't get further."""
 
-from ..evidence import Flagged, NotLocated, Unfinished
-from ..kinds import Kind, Severity
-from ..model import Finding, number, show
+from ..enums import Kind, Severity
+from ..evidence.unlocated import Flagged, NotLocated, Unfinished
+from ..finding import Finding
 from ..phrases import at, listed
+from ..scalars import number, show
 from . import nonfinite
 from .dispatch import to_finding
 

@@ -2,43 +2,52 @@
 
 from collections.abc import Iterable, Sequence
 
-from ..evidence.verify import Code, DeliberateChange
-from ..kinds import Verdict
-from ..model import Frame
+from ..enums import Verdict
+from ..evidence.verify import DeliberateChange, VerdictCode
+from ..finding import Frame
 
 _MEANINGS = {
-    Code.RIGHT: (Verdict.RIGHT, ""),
-    Code.DELIBERATE: (Verdict.DELIBERATE, "the derivative differs from the slope only through {deliberate}"),
-    Code.SOLVER: (Verdict.INCONCLUSIVE, "the gap may come from an iterative solver's tolerance; tighten it"),
-    Code.STOPPED: (Verdict.INCONCLUSIVE, "the gap may come from {deliberate}, which hides code that has no derivative"),
-    Code.NOISY: (Verdict.INCONCLUSIVE, "the differences do not settle: the function is too rough or too flat here"),
-    Code.EDGE: (
+    VerdictCode.RIGHT: (Verdict.RIGHT, ""),
+    VerdictCode.DELIBERATE: (Verdict.DELIBERATE, "the derivative differs from the slope only through {deliberate}"),
+    VerdictCode.SOLVER: (Verdict.INCONCLUSIVE, "the gap may come from an iterative solver's tolerance; tighten it"),
+    VerdictCode.STOPPED: (
+        Verdict.INCONCLUSIVE,
+        "the gap may come from {deliberate}, which hides code that has no derivative",
+    ),
+    VerdictCode.NOISY: (
+        Verdict.INCONCLUSIVE,
+        "the differences do not settle: the function is too rough or too flat here",
+    ),
+    VerdictCode.EDGE: (
         Verdict.INCONCLUSIVE,
         "the point is on the edge of the domain: steps to one side are not finite, or a loop doesn't end there",
     ),
-    Code.KINK: (Verdict.NOT_DIFFERENTIABLE, "a kink: the slopes to the left and to the right differ"),
-    Code.JUMP: (
+    VerdictCode.KINK: (Verdict.NOT_DIFFERENTIABLE, "a kink: the slopes to the left and to the right differ"),
+    VerdictCode.JUMP: (
         Verdict.NOT_DIFFERENTIABLE,
         "a jump, or chaos: the smallest steps change the value as much as larger ones",
     ),
-    Code.CHAOS: (
+    VerdictCode.CHAOS: (
         Verdict.NOT_DIFFERENTIABLE,
         "the derivative changes entirely when the inputs move by a millionth, as in chaos",
     ),
-    Code.NO_VALUE: (
+    VerdictCode.NO_VALUE: (
         Verdict.INCONCLUSIVE,
         "the function's value is not finite (gg.explain says why), or a loop doesn't end in 64 bits",
     ),
-    Code.INACCURATE: (
+    VerdictCode.INACCURATE: (
         Verdict.INACCURATE,
         "rounding spoils the derivative; gg.explain(fun, verify=True) names the line",
     ),
-    Code.OTHER_VALUE: (
+    VerdictCode.OTHER_VALUE: (
         Verdict.WRONG,
         "a custom rule returns another value than its function; gg.explain(fun, verify=True) names the line",
     ),
-    Code.WRONG: (Verdict.WRONG, "the derivative differs from the slope; gg.explain(fun, verify=True) names the line"),
-    Code.NONFINITE: (Verdict.WRONG, "the derivative is NaN or infinite; gg.explain says why"),
+    VerdictCode.WRONG: (
+        Verdict.WRONG,
+        "the derivative differs from the slope; gg.explain(fun, verify=True) names the line",
+    ),
+    VerdictCode.NONFINITE: (Verdict.WRONG, "the derivative is NaN or infinite; gg.explain says why"),
 }
 _DELIBERATE_CHANGES = {
     DeliberateChange.STOP_GRADIENT: "stop_gradient",
@@ -47,11 +56,11 @@ _DELIBERATE_CHANGES = {
 }
 
 
-def verdict_for(code: Code) -> Verdict:
+def verdict_for(code: VerdictCode) -> Verdict:
     return _MEANINGS[code][0]
 
 
-def reason_for(code: Code, deliberate: str, note: str) -> str:
+def reason_for(code: VerdictCode, deliberate: str, note: str) -> str:
     """`deliberate` and `note` are from the two functions below."""
     reason = _MEANINGS[code][1].format(deliberate=deliberate)
     return "; ".join(filter(None, [reason, note]))

@@ -2,11 +2,25 @@
 
 import functools
 
-from ..evidence import Mistake, NotConfirmed, Slopes, WrongGradient, WrongRule, WrongSolve
-from ..evidence.wrong import Decision, DroppedIndex, Tie, Unconverged, UnequalShards, WrongOperation, WrongValue
-from ..kinds import Kind, Phase, Severity
-from ..model import Finding, number, show
+from ..enums import Kind, Phase, Severity
+from ..evidence.wrong import (
+    Decision,
+    DroppedIndex,
+    Mistake,
+    NotConfirmed,
+    Slopes,
+    Tie,
+    Unconverged,
+    UnequalShards,
+    WrongGradient,
+    WrongOperation,
+    WrongRule,
+    WrongSolve,
+    WrongValue,
+)
+from ..finding import Finding
 from ..phrases import at, listed, named, starting_with
+from ..scalars import number, show
 from .dispatch import to_finding
 from .place import at_place
 

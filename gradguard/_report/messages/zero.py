@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
-from ..evidence import Range, ZeroGradient, ZeroReason
-from ..evidence.zero import SkippedSolve
-from ..kinds import Kind, Phase
-from ..model import Finding, show
+from ..enums import Kind, Phase
+from ..evidence.place import Range
+from ..evidence.zero import SkippedSolve, ZeroGradient, ZeroReason
+from ..finding import Finding
 from ..phrases import listed, starting_with
+from ..scalars import show
 from .dispatch import to_finding
 from .place import at_place
 from .roots import stored_root

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from ..model import number
+from ..scalars import number
 from .files import append_line
 from .reading import MAX_JSON_BYTES, Damaged, Int64, Number, Version, check_size, check_version, parse, validate
 

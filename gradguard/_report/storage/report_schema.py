@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from ..model import Frame
+from ..finding import Frame
 from .reading import Damaged, Int64, JsonScalar, Number, Version, validate
 
 MAX_DEPTH = 64  # gradguard's own reports have about 7 levels, and Python's recursion gives out near 1,000

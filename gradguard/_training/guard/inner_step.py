@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from ..._calls.call import Call, Traced
+from ..._calls.call import Call, TracedCall
 from ..._calls.logging_trace import run_logged
 from ..._calls.operation_log import OperationLog
 from ..._jax.arrays import is_array
@@ -37,7 +37,7 @@ class RepeatableStep(NamedTuple):
         results: Computes `InnerOutcome.results` on the device. None if that would be costly.
     """
 
-    traced: Callable[[Sequence[Any]], Traced]
+    traced: Callable[[Sequence[Any]], TracedCall]
     results: Callable[[Sequence[Any]], list[Group]] | None = None
 
 

@@ -18,16 +18,16 @@ from ..._calls.subject import Subject
 from ..._delivery.channel import Channel
 from ..._delivery.faults import Fault, IsKnown, Receive
 from ..._device.alarm import Alarm, Levels
-from ..._device.detect import marks
+from ..._device.detect import nonfinite_flags
 from ..._device.transport import Bulk
 from ..._jax.config import TracingSettings
 from ..._jax.placement import Placement
 from ..._jaxpr.entries import first_failure
 from ..._jaxpr.finiteness import FINITE
-from ..._jaxpr.rewrite.local import NotReplayable
+from ..._jaxpr.rewrite.side_effects import NotReplayable
 from ..._report import Finding, Frame, Kind, Report, SkipReason, check_version
-from ..._report.evidence import NonFinite
 from ..._report.evidence.guard import SkippedSteps
+from ..._report.evidence.nonfinite import NonFinite
 from ..._report.messages import describe, evidence_of
 from ..._settings import settings
 from ..._source import frames
@@ -81,7 +81,11 @@ class SkipAlarm(Alarm):
         vmap_index, payload = first_failure(flag, payload, levels)
         count = len(SkipStatus._fields)
         grads, inputs = payload[count : count + len(self.names)], payload[count + len(self.names) :]
-        data = {"skips": SkipStatus(*payload[:count]), "vmap_index": vmap_index, "grads": marks(grads).for_sending()}
+        data = {
+            "skips": SkipStatus(*payload[:count]),
+            "vmap_index": vmap_index,
+            "grads": nonfinite_flags(grads).for_sending(),
+        }
         size, results = sum(x.size * x.dtype.itemsize for x in inputs), []
         if self.step and not is_early:
             if not (placement.axes or placement.spans_processes or size > settings.max_host_bytes):
@@ -89,7 +93,7 @@ class SkipAlarm(Alarm):
             elif self.step.results and not placement.axes:
                 # The inputs can't be sent, but the devices can still tell which of the results aren't finite.
                 found = _by_name(self.step.results(inputs))
-                results, data["results"] = list(found), marks(list(found.values())).for_sending()
+                results, data["results"] = list(found), nonfinite_flags(list(found.values())).for_sending()
 
         sent = size if "inputs" in data else 0
         make_fault = lambda receive: _SkipFault(self, receive, results, placement.compiled, sent)
@@ -115,7 +119,7 @@ class _SkipFault(Fault):
     def _reason(self) -> SkipReason:
         return REASONS[int(self._data["skips"].reason)]
 
-    def signature(self) -> Hashable:
+    def grouping_key(self) -> Hashable:
         return self._reason
 
     def explain(self, is_known: IsKnown) -> Report:
@@ -140,8 +144,8 @@ class _SkipFault(Fault):
     def _replayed(self, callers: list[Frame]) -> Finding | None:
         """Replay the inner step. The finding has its non-finite results as leaves, and the operation that made them."""
         # A healthy step doesn't import the diagnosis.
-        from ..._diagnose.pipeline import Options
-        from ..._diagnose.reports import explained
+        from ..._diagnose.entry_points import explain_subject
+        from ..._diagnose.pipeline import DiagnosisOptions
         from ..._diagnose.stages import note_failure
 
         alarm, inputs = self._alarm, self._data.get("inputs")
@@ -155,7 +159,7 @@ class _SkipFault(Fault):
                 names = {position: name for name, position in positions.items()}
                 watched = dict.fromkeys(names, FINITE)
                 subject = Subject(traced, watched, callers=callers, mesh=alarm.mesh, output_names=names)
-                findings = explained(subject, Options()).findings
+                findings = explain_subject(subject, DiagnosisOptions()).findings
         except Exception as error:  # the skips are to be reported all the same
             note_failure(error)
             return None

@@ -5,7 +5,7 @@ The guard's state alone says when a line is due. So the host is called in few st
 
 from typing import Any, NamedTuple
 
-from ..._delivery import channel, output
+from ..._delivery import output, waiting
 from ..._delivery.faults import Receive
 from ..._device.alarm import Alarm, Levels
 from ..._jax.placement import Placement
@@ -72,8 +72,8 @@ class SkipLogAlarm(Alarm):
             self._log.add(SkipCounts(*map(int, counts)), [int(i) for i in vmap_index], repeats)
 
         def later(data: Any, repeats: int) -> None:
-            channel.records.offer(lambda: add(data, repeats))
+            waiting.records.offer(lambda: add(data, repeats))
 
         if placement.compiled:
-            channel.records.start()
+            waiting.records.start()
         return first_failure(flag, payload, levels), later if placement.compiled else add

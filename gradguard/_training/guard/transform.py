@@ -8,15 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..._calls.call import leaf_names
+from ..._calls.names import leaf_names
 from ..._delivery.channel import OnFault, channel, check_policy
-from ..._device.detect import any_nonfinite, marks
+from ..._device.detect import any_nonfinite, nonfinite_flags
 from ..._device.tripwire import is_set, trip
 from ..._jax.arrays import is_traced
 from ..._jax.placement import expects_accelerator
 from ..._report import SkipReason
-from ..._safe import global_norm
-from ..._safe.backward import clipping
+from ..._safe.backward import clipping, global_norm
 from ..._settings import settings
 from ..wrapping import as_transformation, check_is_own, check_state, floats, is_float, max_over_shards
 from .inner_step import InnerOutcome, InnerStep
@@ -100,7 +99,7 @@ def _came_in_bad(grads: Any, is_nonfinite: jax.Array) -> jax.Array:
 
     On one CPU device this is in a branch, which spares a healthy step a pass over the gradients.
     """
-    is_bad = lambda: max_over_shards(marks(floats(grads)).any)
+    is_bad = lambda: max_over_shards(nonfinite_flags(floats(grads)).any)
     if not is_traced([is_nonfinite]):
         return jnp.asarray(is_bad() if is_nonfinite else False)
     if expects_accelerator() or jax.device_count() > 1:

@@ -59,7 +59,7 @@ def _unsharded(x: jax.Array) -> jax.NamedSharding | None:
     return jax.NamedSharding(mesh, jax.P()) if mesh.explicit_axes else None
 
 
-def histogram(grad: jax.Array, sums: stats.Sums) -> jax.Array:
+def histogram(grad: jax.Array, sums: stats.ArrayStatistics) -> jax.Array:
     """The counts of a gradient's finite entries, in equal bins over the range that `sums` has."""
     x = (jnp.abs(grad) if jnp.iscomplexobj(grad) else grad).astype(float)
     width = jnp.where(sums.most > sums.least, sums.most / BINS - sums.least / BINS, 1)

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..._device import stats
+from ..._device.shards import gathered
 from ..._jax.meshes import varying_axes
-from ..._safe import global_norm
+from ..._safe.backward import global_norm
 from . import measures
 from .measures import LeafArrays
 
@@ -27,13 +28,6 @@ def splits_of(leaves: Sequence[LeafArrays]) -> tuple[Split, ...]:
     A gradient's type may say that it differs though it was averaged, so its parameter's type is preferred.
     """
     return tuple(varying_axes(leaf.grad if leaf.param is None else leaf.param) for leaf in leaves)
-
-
-def gathered(tree: Any, axes: Axes) -> Any:
-    """`all_gather` each array, which gives it a leading dimension for each mesh axis."""
-    for axis in reversed(axes):
-        tree = jax.tree.map(lambda x, axis=axis: lax.all_gather(x, axis), tree)
-    return tree
 
 
 def distinct_shards(checksums: jax.Array, axes: Axes, split: Split) -> jax.Array:
@@ -60,7 +54,7 @@ def _norm(x: jax.Array, counts: jax.Array, axes: Axes) -> jax.Array:
     return global_norm([jnp.where(counts, gathered(stats.norm(x), axes), 0)])
 
 
-def _merged(sums: stats.Sums, counts: jax.Array) -> stats.Sums:
+def _merged(sums: stats.ArrayStatistics, counts: jax.Array) -> stats.ArrayStatistics:
     """The sums of a whole leaf, from those of the shards for which `counts` is set."""
     each = jax.tree.map(lambda x, none: jnp.where(counts, x, none).ravel(), sums, stats.empty())
     return jax.tree.map(lambda x: x[-1], lax.associative_scan(jax.vmap(stats.merge), each))

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections import defaultdict, deque
 
-from ..._delivery import channel
+from ..._delivery import output
 from ..._report import Kind, Report
 from ..._report.evidence.monitor import (
     MAX_GROWTH,
@@ -44,7 +44,7 @@ class TrendDetector:
                 self._warned.add((name, problem.kind))
                 leaves_with[problem].append(name)
         for problem, leaves in leaves_with.items():
-            channel.warn(Report([describe(LastingProblem(problem, leaves, step))]))
+            output.warn(Report([describe(LastingProblem(problem, leaves, step))]))
 
     def _problem(self, name: str, step: int) -> LeafProblem | None:
         recent, first = self._recent[name], self._first[name]

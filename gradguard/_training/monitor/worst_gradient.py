@@ -20,6 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..._device.shards import gathered
 from ..._jax.meshes import manual_axes
 from ..._jax.placement import expects_accelerator
 from ..wrapping import max_over_shards
@@ -54,7 +55,7 @@ def _norm(grads: list[jax.Array]) -> jax.Array:
 
 def _norms_of_blocks(grads: list[jax.Array], splits: Sequence[sharded.Split], axes: list[Any]) -> jax.Array:
     """Inside `shard_map` or `pmap`, the norm of each leaf on each shard. It is 0 for a shard that copies another."""
-    norms = sharded.gathered(jnp.stack([_norm([x]).astype(float) for x in grads]), axes)
+    norms = gathered(jnp.stack([_norm([x]).astype(float) for x in grads]), axes)
     checksums = sharded.bits(norms)
     counts = [sharded.distinct_shards(checksums[..., i], axes, split) for i, split in enumerate(splits)]
     return jnp.where(jnp.stack(counts, axis=-1), norms, 0)

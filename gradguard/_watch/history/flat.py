@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.tree_util import KeyPath
 
 from ..._calls import flax_nnx
+from ..._jax.arrays import is_floating
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class TreeStructure:
 
     treedef: Any
     object_positions: tuple[int, ...] = ()
-    definition: flax_nnx.Definition | None = None
+    definition: flax_nnx.NnxDefinition | None = None
 
     @property
     def plain(self) -> int:
@@ -82,7 +82,7 @@ def flatten(tree: Any) -> FlatTree:
     return FlatTree(tree, plain + held, TreeStructure(treedef, object_positions, definition), objects)
 
 
-class Step(NamedTuple):
+class UserStep(NamedTuple):
     """The user's step function, and the `loss=` function that they gave to `gg.watch`, if any."""
 
     fun: Callable[..., Any]
@@ -114,13 +114,13 @@ class StepResults(NamedTuple):
 
 
 def is_real_float(leaf: Any) -> bool:
-    return isinstance(leaf, float) or (hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating))
+    return isinstance(leaf, float) or is_floating(leaf)
 
 
 _NO_OBJECTS = FlatTree((), [], TreeStructure(jax.tree.structure(())), ())
 
 
-def call(step: Step, arguments: FlatTree) -> StepResults:
+def call(step: UserStep, arguments: FlatTree) -> StepResults:
     """Call a step. The tree of `arguments` is `(args, kwargs)`."""
     args, kwargs = arguments.tree
     result = step.fun(*args, **kwargs)

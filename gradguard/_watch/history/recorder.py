@@ -18,12 +18,12 @@ from ..._jaxpr.finiteness import INF, NAN, worst
 from ..._settings import settings
 from . import flat
 from .fed_back import LastReturnedState, Reference, reference, states_among
-from .flat import FlatTree, Step, StepResults
-from .readings import measure, measure_apart
-from .roles import InputRoles, Roles, shapes_of
-from .staged import HoldingStep
+from .flat import FlatTree, StepResults, UserStep
+from .holding import HoldingStep
+from .roles import InputRoles, RoleFinder, shapes_of
 from .step_history import KeptSteps, StepHistory, StepRecord, snapshots_that_fit
 from .stored import StoredLeaf, host_bytes
+from .summaries import measure, measure_apart
 from .through_jit import abstract_results
 from .unjitted import StepLogger
 
@@ -75,9 +75,9 @@ class RunRecorder:
         holding: Set if the state is too large for snapshots. Steps are taken with it for as long as `is_holding`.
     """
 
-    def __init__(self, step: Step, length: int) -> None:
+    def __init__(self, step: UserStep, length: int) -> None:
         self._step, self._length = step, length
-        self._roles, self._limit, self._logger = Roles(step.fun), math.inf, StepLogger()
+        self._roles, self._limit, self._logger = RoleFinder(step.fun), math.inf, StepLogger()
         self.history = StepHistory(length, 0, math.inf)
         self.allowed = np.zeros(0, np.int8)
         self.inputs: InputRoles | None = None

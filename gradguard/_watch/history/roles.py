@@ -18,13 +18,13 @@ import jax
 import numpy as np
 from jax.tree_util import GetAttrKey, KeyPath, SequenceKey, keystr
 
-from ..._calls.call import argument_names
+from ..._calls.lru_cache import LruCache
+from ..._calls.names import argument_names
 from ..._jax.arrays import is_array, is_inexact
 from .fed_back import MIN_ENTRIES, is_made_from
 from .flat import FlatTree, StepResults, TreeStructure, is_real_float
 from .losses import find_losses
 
-MAX_SHAPES = 64  # structures of arguments whose roles are remembered
 MAX_UNCONFIRMED_CALLS = 4  # a step may be called a few times to compile or time it, before its results come back
 
 Argument = KeyPath  # the first two keys of a path into `(args, kwargs)`
@@ -88,14 +88,14 @@ def _is_numeric(leaf: Any) -> bool:
     return is_array(leaf) or isinstance(leaf, int | float | complex | jax.ShapeDtypeStruct)
 
 
-class Roles:
+class RoleFinder:
     """Learns the roles from a step's first calls: it makes a `guess` at the first, which the next ones `confirm`."""
 
     def __init__(self, fun: Callable[..., Any]) -> None:
         self._fun = fun
         self._carried: dict[Argument, KeyPath] = {}  # for each carried argument, its place in the result
         self.are_guessed = False
-        self._known: dict[TreeStructure, InputRoles] = {}
+        self._known = LruCache[InputRoles]()
         self._latest: InputRoles | None = None
         self._paths: tuple[TreeStructure, list[KeyPath]] | None = None
         self._last_results: list[tuple[weakref.ref[Any], KeyPath]] = []
@@ -109,11 +109,7 @@ class Roles:
     def inputs(self, arguments: FlatTree) -> InputRoles:
         """The roles of these arguments. Until there is a guess, all leaves outside NNX objects are data."""
         if self._latest is None or self._latest.structure != arguments.structure:  # comparing is quicker than hashing
-            if len(self._known) >= MAX_SHAPES:
-                self._known.clear()
-            if arguments.structure not in self._known:
-                self._known[arguments.structure] = self._new_inputs(arguments)
-            self._latest = self._known[arguments.structure]
+            self._latest = self._known.get(arguments.structure, lambda: self._new_inputs(arguments))
         return self._latest
 
     def _new_inputs(self, arguments: FlatTree) -> InputRoles:
@@ -236,7 +232,7 @@ class Roles:
 
     def _adopt(self, carried: dict[Argument, KeyPath]) -> None:
         self._carried, self.are_guessed = carried, True
-        self._known, self._latest = {}, None
+        self._known, self._latest = LruCache(), None
 
 
 def shapes_of(leaves: Sequence[Any]) -> list[tuple[int, ...] | None]:

@@ -18,9 +18,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .readings import StepSummary
 from .roles import InputRoles, OutputRoles
 from .stored import StoredLeaf
+from .summaries import StepSummary
 from .unjitted import LoggedProgram
 
 MAX_SEGMENTS = 5  # so a replay to any step takes a quarter of the history at most

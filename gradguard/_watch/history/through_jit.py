@@ -12,7 +12,7 @@ import jax
 
 from ..._calls.call import NEEDS_VALUES
 from ..._jax.arrays import is_array
-from .flat import FlatTree, Step, StepResults, TreeStructure, call
+from .flat import FlatTree, StepResults, TreeStructure, UserStep, call
 
 
 @jax.tree_util.register_static
@@ -62,7 +62,7 @@ class PythonNumbers:
             return program(pack(leaves))
 
 
-def call_packed(step: Step, structure: TreeStructure, leaves: Sequence[Any]) -> tuple[StaticLeaf, list[Any]]:
+def call_packed(step: UserStep, structure: TreeStructure, leaves: Sequence[Any]) -> tuple[StaticLeaf, list[Any]]:
     """Call the step on packed leaves, inside `jit`. Returns the structure of its results, and their packed leaves."""
     results = call(step, structure.build(unpack(leaves)))
     returned, in_place = results.returned, results.in_place
@@ -77,7 +77,7 @@ def unpack_results(layout: StaticLeaf, packed: Sequence[Any], objects: Sequence[
     return StepResults(returned.build(leaves[:count]), in_place.build(leaves[count:end], objects), leaves[end:])
 
 
-def abstract_results(step: Step, arguments: FlatTree) -> StepResults:
+def abstract_results(step: UserStep, arguments: FlatTree) -> StepResults:
     """The step's results with a `ShapeDtypeStruct` for each array, found without running it."""
     flat_step = lambda leaves: call_packed(step, arguments.structure, leaves)
     return unpack_results(*jax.eval_shape(flat_step, pack(arguments.leaves)))

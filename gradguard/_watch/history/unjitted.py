@@ -13,13 +13,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ..._calls.closure import is_copy_of
 from ..._calls.logging_trace import run_logged
 from ..._calls.operation_log import Apply, OperationLog, as_logged
-from ..._jax import eager
-from ..._jax.arrays import is_inexact
+from ..._jax.arrays import is_copy_of, is_inexact
+from ..._jax.patches.array_reads import noting_reads
 from . import flat
-from .flat import FlatTree, Step, StepResults
+from .flat import FlatTree, StepResults, UserStep
 from .roles import InputRoles, OutputRoles
 
 RECENT_PROGRAMS = 8  # a step with the same operations as one of these shares its `LoggedProgram`
@@ -85,14 +84,14 @@ class StepLogger:
         self._read: list[jax.Array] = []
         self._programs: deque[LoggedProgram] = deque(maxlen=RECENT_PROGRAMS)
 
-    def run(self, step: Step, arguments: FlatTree) -> StepResults:
+    def run(self, step: UserStep, arguments: FlatTree) -> StepResults:
         log, read, results = OperationLog(), [], []
 
         def take_step(*_: Any) -> list[Any]:
             results.append(flat.call(step, arguments))
             return []
 
-        with eager.noting_reads(read.append):
+        with noting_reads(read.append):
             run_logged(log, take_step, arguments.leaves)
         self._last_log, self._log, self._read = self._log, log, read
         return results[0]

@@ -11,13 +11,13 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
-from ..._calls.call import Traced
+from ..._calls.call import TracedCall
 from ..._delivery.deadline import begin_stage, current_deadline
 from ..._jax.arrays import is_array, is_inexact
-from ..._jaxpr.rewrite.local import NotReplayable
-from ..history.readings import StepSummary, are_alike, measure, size_of
+from ..._jaxpr.rewrite.side_effects import NotReplayable
 from ..history.step_history import KeptSteps
 from ..history.stored import StoredLeaf, copied
+from ..history.summaries import StepSummary, are_alike, measure, size_of
 from .step_runner import StepRunner
 
 State = list[Any]
@@ -172,7 +172,7 @@ class HistoryReplay:
     def effect(self, index: int, state: State, data: Data | None = None) -> StepEffect:
         return self.attempt(index, state, data)[1]
 
-    def traced(self, index: int, state: State) -> tuple[Traced, dict[int, int]]:
+    def traced(self, index: int, state: State) -> tuple[TracedCall, dict[int, int]]:
         """A step's jaxpr, and for each flat result that is an array, its position among the jaxpr's outputs."""
         record = self.records[index]
         traced = self.runner.traced(record, record.leaves(state, [leaf.get() for leaf in record.data]))

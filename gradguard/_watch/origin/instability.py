@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from ..._report.evidence.origin import Instability
-from ..history.readings import StepSummary
 from ..history.stored import copied
+from ..history.summaries import StepSummary
 from .history_replay import HistoryReplay
 
 FACTORS = (0.5, 0.25, 0.1, 0.03, 0.01, 0.003, 0.001)  # the updates are scaled by each in turn

@@ -13,13 +13,13 @@ from ..._delivery import capture
 from ..._delivery.budget import Budget
 from ..._delivery.deadline import OutOfTime, until
 from ..._diagnose.nonfinite.reproduce import NotReproduced
-from ..._diagnose.pipeline import Options, run_stages
-from ..._diagnose.replay_site import replay_where_it_fits
+from ..._diagnose.pipeline import DiagnosisOptions, run_stages
+from ..._diagnose.replay_device import replay_where_it_fits
 from ..._diagnose.stages import Stages, note_failure, why_not
 from ..._jax.arrays import is_inexact
 from ..._jaxpr.finiteness import FINITE, NAN, Finiteness
 from ..._report import Chart, Finding, Report
-from ..._report.evidence import NonFinite, NotLocated, SeenNonFinite, Symptom, Unfinished
+from ..._report.evidence.nonfinite import NonFinite, Symptom
 from ..._report.evidence.origin import (
     Disagreement,
     Drift,
@@ -30,6 +30,7 @@ from ..._report.evidence.origin import (
     RunFault,
     UnknownOrigin,
 )
+from ..._report.evidence.unlocated import NotLocated, SeenNonFinite, Unfinished
 from ..._report.messages import describe, evidence_of
 from ..._report.messages.origin import run_charts
 from ..._settings import settings
@@ -171,7 +172,9 @@ class FailureInvestigation(Investigation):
         watched = {positions[i]: worst for i, worst in checked if i in positions and worst < NAN}
         watched = {i: worst for i, worst in watched.items() if is_inexact(traced.jaxpr.outvars[i].aval)}
         subject = Subject(traced, watched, mesh=jax.sharding.get_abstract_mesh())
-        options = Options(is_known=lambda finding: not self._line_may_be_at_fault())  # if it is known, no fix is tried
+        options = DiagnosisOptions(
+            is_known=lambda finding: not self._line_may_be_at_fault()
+        )  # if it is known, no fix is tried
 
         def task(here: Subject) -> None:
             run_stages(here, stages, options, seen)

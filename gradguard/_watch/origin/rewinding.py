@@ -14,8 +14,8 @@ from ..._jax.arrays import is_key
 from ..._jaxpr.finiteness import FINITE, to_host, worst
 from ..._report.evidence.origin import Recovery
 from ..history.flat import is_real_float
-from ..history.readings import agree_up_to_rounding
 from ..history.step_history import StepRecord
+from ..history.summaries import agree_up_to_rounding
 from .history_replay import HistoryReplay
 
 LASTING = 4  # an argument that is non-finite in more steps in a row than this has gone bad for good

@@ -7,9 +7,9 @@ import numpy as np
 from ..._delivery.deadline import begin_stage
 from ..._diagnose.stages import Stage
 from ..._report.evidence.origin import Disagreement, Drift, Instability, Origin, UnknownOrigin
-from ..history.readings import agree_up_to_rounding
 from ..history.spikes import LossRise
 from ..history.stored import copied
+from ..history.summaries import agree_up_to_rounding
 from .drift import drift
 from .earlier_batch import BASELINE, BatchSearch, OutlierBatch, earlier_batch
 from .failing_batch import FailingBatch

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,12 +11,13 @@ import jax.core
 import jax.numpy as jnp
 from jax.extend import core
 
-from ..._calls.call import Call, Traced
+from ..._calls.call import Call, TracedCall
+from ..._calls.lru_cache import LruCache
 from ..._calls.operation_log import LoggedOperation
 from ..._jaxpr.interpreter import Interpreter
-from ..._jaxpr.rewrite.local import USES_A_REF, NotReplayable, quiet_rule
+from ..._jaxpr.rewrite.side_effects import USES_A_REF, NotReplayable, quiet_rule
 from ..._jaxpr.sites import Site, all_sites, binders
-from ..history.flat import Step, TreeStructure, call
+from ..history.flat import TreeStructure, UserStep, call
 from ..history.step_history import StepRecord
 from ..history.through_jit import PythonNumbers, pack, unpack
 
@@ -31,16 +32,16 @@ class StepRunner:
         has_compiled_anew: Whether any ran with another executable than the user's, which may round differently.
     """
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: UserStep) -> None:
         self.step, self.steps, self.has_compiled_anew = step, 0, False
         self._numbers = PythonNumbers()
         self._quiet_step = jax.jit(
             lambda structure, leaves: pack(_call_quietly(_flat_step(step, structure), unpack(leaves))), static_argnums=0
         )
         self._is_silent: dict[TreeStructure, bool] = {}
-        self._quiet_operations: dict[Hashable, Callable[..., Sequence[Any]] | None] = {}
+        self._quiet_operations = LruCache[Callable[..., Sequence[Any]] | None](MAX_KNOWN_OPERATIONS)
 
-    def traced(self, record: StepRecord, leaves: Sequence[Any]) -> Traced:
+    def traced(self, record: StepRecord, leaves: Sequence[Any]) -> TracedCall:
         """The step's jaxpr, from flat arguments to flat results, with the user's names for the arguments."""
         if record.program is None:
             named = Call(_flat_step(self.step, record.inputs.structure), (list(leaves),), {})
@@ -71,11 +72,8 @@ class StepRunner:
 
     def _apply_quietly(self, operation: LoggedOperation, operands: list[Any]) -> Sequence[Any]:
         key = operation.kind, *map(jax.typeof, operands)
-        if key not in self._quiet_operations:
-            if len(self._quiet_operations) >= MAX_KNOWN_OPERATIONS:
-                self._quiet_operations.clear()
-            self._quiet_operations[key] = self._quiet_form(operation, operands)
-        return (self._quiet_operations[key] or operation.apply)(*operands)
+        quiet = self._quiet_operations.get(key, lambda: self._quiet_form(operation, operands))
+        return (quiet or operation.apply)(*operands)
 
     def _quiet_form(self, operation: LoggedOperation, operands: list[Any]) -> Callable[..., Sequence[Any]] | None:
         """A logged operation without its side effects. None if it has none."""
@@ -95,7 +93,7 @@ def _with_side_effects(jaxpr: core.Jaxpr) -> list[Site]:
     return [site for site in all_sites(jaxpr) if quiet_rule(site)]
 
 
-def _flat_step(step: Step, structure: TreeStructure) -> Callable[[Sequence[Any]], list[Any]]:
+def _flat_step(step: UserStep, structure: TreeStructure) -> Callable[[Sequence[Any]], list[Any]]:
     """The step as a function from its arguments' leaves to its results' leaves. It works on copies of NNX objects."""
     return lambda leaves: call(step, structure.build(leaves)).leaves
 

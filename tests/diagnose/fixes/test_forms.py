@@ -13,7 +13,7 @@ from hypothesis import Phase, given, settings, strategies as st
 from hypothesis.extra.numpy import arrays
 from support import load
 
-from gradguard._diagnose.fixes.source.file import Sources
+from gradguard._diagnose.fixes.source.file import SourceFiles
 from gradguard._diagnose.fixes.source.patterns import PatternMatcher
 from gradguard._diagnose.fixes.source.templates import written
 from gradguard._ops import stable_functions
@@ -52,7 +52,7 @@ def both(tmp_path_factory):
     functions = [f"def f{i}(x, y, w, a, c=3.0, k=0.7):\n    return 1 * ({text})\n" for i, (_, text) in enumerate(texts)]
     (folder / "forms.py").write_text(IMPORTS + "".join(functions))
     module = load("forms", folder)
-    file = Sources().file(module.__file__)
+    file = SourceFiles().file(module.__file__)
     edits = []
     definitions = [node for node in file.tree.body if isinstance(node, ast.FunctionDef)]
     for (form, _), definition in zip(texts, definitions, strict=True):

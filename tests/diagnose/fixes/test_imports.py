@@ -10,9 +10,9 @@ import pytest
 
 import gradguard as gg
 from gradguard._diagnose.fixes.source.file import SourceFile
-from gradguard._diagnose.fixes.source.writing import Writer
+from gradguard._diagnose.fixes.source.writing import EditWriter
 from gradguard._report.edits import Edit, digest, file_changes
-from gradguard._source import frames
+from gradguard._source.files import FRAMEWORK, INSTALLED, USER, authorship
 
 _numbers = itertools.count()
 
@@ -32,7 +32,7 @@ def written(writer):
 def rewritten(file, template):
     """The file with a template in place of its call of `old`."""
     call = next(node for node in ast.walk(file.tree) if isinstance(node, ast.Call) and ast.unparse(node.func) == "old")
-    writer = Writer(file)
+    writer = EditWriter(file)
     writer.rewrite(call, template, dict(zip("ab", call.args)))
     return written(writer)
 
@@ -107,7 +107,7 @@ def test_a_name_is_not_pushed_on_a_file_that_imports_everything(tmp_path, monkey
 
 def test_no_decorator_loads_jax_before_its_settings(tmp_path):
     file = opened(tmp_path, "import os\n" + LOSS + "os.environ['A'] = '1'\nimport jax\n")
-    writer = Writer(file)
+    writer = EditWriter(file)
     writer.decorate(file.tree.body[1], "gg.in_float64")
     assert writer.edits == []
 
@@ -129,7 +129,7 @@ def test_line_breaks_and_neighbours_keep_the_meaning(tmp_path, old, template, me
 
 @pytest.mark.parametrize("call", ["f((a))", "f(a,)", "f(\n    (a  # )\n    )  # b\n)"])
 def test_a_keyword_goes_after_the_last_argument(tmp_path, call):
-    writer = Writer(opened(tmp_path, call + "\n"))
+    writer = EditWriter(opened(tmp_path, call + "\n"))
     writer.set_keyword(writer.file.tree.body[0].value, "k", "1")
     assert ast.unparse(ast.parse(written(writer))) == "f(a, k=1)"
 
@@ -160,7 +160,7 @@ def test_what_a_record_lists_is_never_edited(tmp_path, folder, listed, file):
     (info / "RECORD").write_text(f"{listed},,\n")
     report = stored_report(tmp_path / file, "2")
     (link := tmp_path / "link.py").symlink_to(tmp_path / file)
-    assert frames.authorship(str(tmp_path / file)) == frames.authorship(str(link)) == frames.INSTALLED
+    assert authorship(str(tmp_path / file)) == authorship(str(link)) == INSTALLED
     with pytest.raises(ValueError, match="installed package geo"):
         report.patch()
 
@@ -169,11 +169,11 @@ def test_an_editable_checkout_is_the_users(tmp_path):
     (info := tmp_path / "geometry-1.0.dist-info").mkdir()
     (info / "RECORD").write_text("__editable__.geometry.pth,,\n")
     path = tmp_path / "geometry" / "__init__.py"
-    assert "+x = 2" in stored_report(path, "2").patch() and frames.authorship(str(path)) == frames.USER
+    assert "+x = 2" in stored_report(path, "2").patch() and authorship(str(path)) == USER
 
 
 def test_no_copy_of_jax_is_the_users(tmp_path):
     path = tmp_path / "third_party" / "jax" / "_src" / "core.py"
     with pytest.raises(ValueError, match="installed package jax"):
         stored_report(path, "2").patch()
-    assert frames.authorship(str(path)) == frames.authorship(jax.__file__) == frames.FRAMEWORK
+    assert authorship(str(path)) == authorship(jax.__file__) == FRAMEWORK

@@ -4,7 +4,7 @@ import ast
 
 import pytest
 
-from gradguard._diagnose.fixes.source.file import Sources
+from gradguard._diagnose.fixes.source.file import SourceFiles
 from gradguard._diagnose.fixes.source.patterns import PatternMatcher
 
 # What stands between `e = jnp.exp(x)` and its use, and whether it can be looked through.
@@ -45,7 +45,7 @@ BODIES["e = jnp.exp(x)\n    total = 1 + e\n    x = x / 2\n    return jnp.log(tot
 def fits(program, bodies, pattern):
     """For each body of a function, whether the pattern is anywhere in it."""
     user = program("".join(f"def f{i}(x, y):\n    {body}\n" for i, body in enumerate(bodies)))
-    file = Sources().file(str(user.path))
+    file = SourceFiles().file(str(user.path))
     functions = [node for node in file.tree.body if isinstance(node, ast.FunctionDef)]
     found = [any(PatternMatcher(file, node).fit(pattern) for node in ast.walk(f)) for f in functions]
     return dict(zip(bodies, found, strict=True))

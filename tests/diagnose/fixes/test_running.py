@@ -10,7 +10,7 @@ import pytest
 
 import gradguard as gg
 from gradguard._calls.detached import detached
-from gradguard._diagnose.fixes.source.file import Sources
+from gradguard._diagnose.fixes.source.file import SourceFiles
 from gradguard._diagnose.fixes.source.running import EditedCode
 
 ZERO = jnp.zeros(2)
@@ -101,7 +101,7 @@ def test_a_function_with_side_effects_is_left_with_no_tracer(program):
 
 
 def test_other_threads_run_the_old_code_meanwhile(program):
-    user, sources = program("def loss(x, *, k=1):\n    return x + k\n"), Sources()
+    user, sources = program("def loss(x, *, k=1):\n    return x + k\n"), SourceFiles()
     file, results = sources.file(str(user.path)), []
     with EditedCode(sources, [file.edit((6, 13), (6, 14), "-")]):
         other = threading.Thread(target=lambda: results.append(user.module.loss(5)))
@@ -111,16 +111,16 @@ def test_other_threads_run_the_old_code_meanwhile(program):
 
 
 def test_a_diagnosis_that_starts_during_another_trial_finds_the_function(program):
-    user, earlier = program("def loss(x):\n    return x + 1\n"), Sources()
+    user, earlier = program("def loss(x):\n    return x + 1\n"), SourceFiles()
     with EditedCode(earlier, [earlier.file(str(user.path)).edit((6, 13), (6, 14), "-")]):
-        later = Sources()
+        later = SourceFiles()
         file = later.file(str(user.path))
     with EditedCode(later, [file.edit((6, 13), (6, 14), "*")]):
         assert user.module.loss(5) == 5
 
 
 def test_a_closure_that_is_recorded_during_another_trial_keeps_its_own_code(program):
-    user, sources = program("def scaled(k):\n    return lambda x: x + k\n"), Sources()
+    user, sources = program("def scaled(k):\n    return lambda x: x + k\n"), SourceFiles()
     loss = user.module.scaled(2)
     file = sources.file(str(user.path))
     with EditedCode(sources, [file.edit((6, 23), (6, 24), "-")]):

@@ -16,6 +16,7 @@ from ...._jaxpr.sites import Site
 from ...._process.code_switch import code_of
 from ...._report.edits import Edit, Position, digest
 from ...._source import frames
+from ...._source.files import USER, authorship
 from ...._source.syntax import parse_module
 
 Definition = ast.FunctionDef | ast.Lambda
@@ -191,7 +192,7 @@ def bindings(scope: ast.AST, name: str) -> list[ast.AST]:
     return list(filter(binds, ast.walk(scope)))
 
 
-class Sources:
+class SourceFiles:
     """The files that one diagnosis has opened."""
 
     def __init__(self) -> None:
@@ -204,7 +205,7 @@ class Sources:
         return self._files[name]
 
     def _open(self, name: str) -> SourceFile | None:
-        if frames.authorship(name) != frames.USER or not linecache.getlines(name):
+        if authorship(name) != USER or not linecache.getlines(name):
             return None
         try:
             return SourceFile(name, [function for function in self._functions if code_of(function).co_filename == name])

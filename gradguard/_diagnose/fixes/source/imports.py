@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from tokenize import NEWLINE
 
 from ...._report.edits import Edit
-from ...._source import frames
+from ...._source.files import USER, authorship
 from ...._source.syntax import tokens
 from .file import SourceFile, bindings, block_of, bound_name, first_line
 
@@ -121,7 +121,7 @@ def _is_used_elsewhere(file: SourceFile, name: str, module: str) -> bool:
         return True
     spaces = [vars(other) for other in list(sys.modules.values()) if type(other) is types.ModuleType]
     clashing = [space.get("__file__") for space in spaces if name in space and not _is_module(space[name], module)]
-    return any(path and frames.authorship(path) == frames.USER for path in clashing)
+    return any(path and authorship(path) == USER for path in clashing)
 
 
 def _identifiers(scope: ast.AST) -> Iterator[str]:

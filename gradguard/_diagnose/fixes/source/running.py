@@ -18,11 +18,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...._delivery.deadline import check_deadline
-from ...._jax.retracing import trial_context
+from ...._jax.patches.cache_keys import trial_context
 from ...._process.code_switch import switched, with_code
 from ...._report.edits import Edit, applied, in_order
 from ...._source.syntax import compile_module, parse_module
-from .file import SourceFile, Sources, all_codes, first_line
+from .file import SourceFile, SourceFiles, all_codes, first_line
 from .templates import defines_function
 
 _one_at_a_time = threading.Lock()
@@ -131,7 +131,7 @@ class EditedCode(contextlib.ExitStack):
         switched: How many functions have got new code. None has if the file was changed after it was imported.
     """
 
-    def __init__(self, sources: Sources, edits: Sequence[Edit]) -> None:
+    def __init__(self, sources: SourceFiles, edits: Sequence[Edit]) -> None:
         super().__init__()
         self._files: dict[str, _EditedFile] = {}
         for name, own in itertools.groupby(in_order(edits), lambda edit: edit.file):

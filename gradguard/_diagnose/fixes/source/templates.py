@@ -18,7 +18,7 @@ from ...._report.edits import Edit
 from .file import SourceFile, bindings, first_line
 from .imports import existing_name
 from .patterns import Holes, is_pure
-from .writing import Writer
+from .writing import EditWriter
 
 
 def written(file: SourceFile, node: ast.AST, template: str, holes: Holes) -> list[Edit]:
@@ -26,7 +26,7 @@ def written(file: SourceFile, node: ast.AST, template: str, holes: Holes) -> lis
 
     The template may call a function of `stable_functions` by its bare name. The edits then copy that into the file.
     """
-    writer, inside = Writer(file), set(ast.walk(node))
+    writer, inside = EditWriter(file), set(ast.walk(node))
     used = [name for name in dict.fromkeys(_words(template)) if name in holes]
     parts = {name: holes[name] if isinstance(holes[name], Sequence) else [holes[name]] for name in used}
     with_effects = [part for name in used for part in parts[name] if part in inside and not is_pure(file, part)]
@@ -89,13 +89,13 @@ def _is_plain(file: SourceFile, node: ast.AST) -> bool:
     return False
 
 
-def _name_in_place(writer: Writer, operand: ast.AST, variable: str) -> None:
+def _name_in_place(writer: EditWriter, operand: ast.AST, variable: str) -> None:
     parent = writer.file.parents[operand]
     is_argument = isinstance(parent, ast.Call) and operand in parent.args
     writer.splice(operand, [f"{variable} := ", operand] if is_argument else [f"({variable} := ", operand, ")"])
 
 
-def add_function(writer: Writer, function: types.FunctionType, at: ast.AST) -> str:
+def add_function(writer: EditWriter, function: types.FunctionType, at: ast.AST) -> str:
     """Put a copy of a function above the module's statement that holds a node. Returns its name there."""
     file = writer.file
     statements = [each for each in file.tree.body if each.col_offset == 0 and first_line(each) <= file.start(at)[0]]

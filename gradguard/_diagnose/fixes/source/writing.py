@@ -22,7 +22,7 @@ _TIGHT = ast.Name | ast.Constant | ast.Call | ast.Attribute | ast.Subscript  # t
 Part = str | ast.AST
 
 
-class Writer:
+class EditWriter:
     """Collects the edits of one change to a file."""
 
     def __init__(self, file: SourceFile) -> None:

@@ -8,7 +8,7 @@ no edits at first. It gets them when `report.patch()` is called, or when the fau
 from collections.abc import Callable
 from typing import Any
 
-from .kinds import Kind
+from .enums import Kind
 from .report import Report
 
 _HOW_TO_GET_IT = (
@@ -40,7 +40,7 @@ class _DeferredDiagnosis:
         return bool, ()
 
 
-def leave_rest_for_request(report: Report, diagnose: Callable[[], Report]) -> None:
+def defer_rerun(report: Report, diagnose: Callable[[], Report]) -> None:
     """Keep `diagnose`, which gives the whole report, for `complete` to call, and tell the user how to ask for that."""
     first = next(iter(report.findings), None)
     if first and first.kind in (Kind.NONFINITE, Kind.WRONG, Kind.INACCURATE):

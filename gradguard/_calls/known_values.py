@@ -18,7 +18,7 @@ from jax.extend import core
 
 from .._jax.arrays import is_inexact
 from .._jax.custom_traces import CallKind, OperationTrace, Process, Tracer, binder, results_like
-from .._jax.equations import opened, with_params
+from .._jax.equations import jaxpr_and_consts, with_params
 from .._jax.tracebacks import without_lines
 from .._jax.tracing import current_trace, is_probing_a_cast, set_current_trace, take_current_trace
 from .._jaxpr.interpreter import Interpreter
@@ -124,7 +124,7 @@ class _ValueTrace(OperationTrace):
             given = dict(zip(traced, tracers))
             return operation.fun(*(given.get(i, x) for i, x in enumerate(operation.operands)))
 
-        jaxpr, consts = opened(jax.make_jaxpr(fun)(*(jax.typeof(operation.operands[i]) for i in traced)))
+        jaxpr, consts = jaxpr_and_consts(jax.make_jaxpr(fun)(*(jax.typeof(operation.operands[i]) for i in traced)))
         return self._compute(jaxpr, [*consts, *values])
 
     def _record(self, fun: Callable[..., list[Any]], operands: Sequence[Any], keeps_tangent: bool = True) -> list[Any]:
@@ -151,7 +151,7 @@ class _ValueTrace(OperationTrace):
             return list(results[0])
 
         with set_current_trace(self.parent):
-            jaxpr, consts = opened(jax.make_jaxpr(call)(*map(jax.typeof, operands)))
+            jaxpr, consts = jaxpr_and_consts(jax.make_jaxpr(call)(*map(jax.typeof, operands)))
         # The equation's own traceback would end at `call`, without the user's line.
         outs = self._record(Interpreter(without_lines(jaxpr), lambda site: None), [*consts, *operands])
         return results_like(results[0], outs)

@@ -14,9 +14,9 @@ from ..._jax.arrays import is_array
 from ..._jax.placement import expects_accelerator
 from ..._training.wrapping import with_dtype
 from .elementwise_tail import ElementwiseTail
-from .flat import FlatTree, Step, StepResults
-from .readings import are_bad, measure
-from .roles import InputRoles, Roles
+from .flat import FlatTree, StepResults, UserStep
+from .roles import InputRoles, RoleFinder
+from .summaries import are_bad, measure
 from .through_jit import PythonNumbers, call_packed, pack, unpack, unpack_results
 
 
@@ -28,7 +28,7 @@ class HoldingStep:
         is_donating: Whether the user's step donates its state.
     """
 
-    def __init__(self, fun: Step, roles: Roles, allowed: np.ndarray, is_donating: bool) -> None:
+    def __init__(self, fun: UserStep, roles: RoleFinder, allowed: np.ndarray, is_donating: bool) -> None:
         def step(inputs: InputRoles, has_failed: Any, state: list[Any], data: list[Any]) -> Any:
             plain_step = lambda: call_packed(fun, inputs.structure, inputs.joined(state, data))
             # On a CPU the results are simply stored. It has the memory, and their last bits are then more often those

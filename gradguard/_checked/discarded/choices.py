@@ -15,13 +15,13 @@ import enum
 import math
 from collections.abc import Collection, Iterable
 
-from ..._calls.call import Traced
+from ..._calls.call import TracedCall
 from ..._jax.arrays import is_inexact
 from ..._jaxpr.finiteness import NAN, Finiteness, worst
 from ..._jaxpr.graph import Graph, Node
 from ..._jaxpr.observe import loop_depth
-from ..._jaxpr.rewrite.local import PASS_THROUGH
-from ..._jaxpr.sites import LOOPS, MOVES
+from ..._jaxpr.rewrite.side_effects import PASS_THROUGH
+from ..._jaxpr.sites import LOOPS
 
 
 class Fate(enum.Enum):
@@ -61,9 +61,7 @@ class Choices:
         return {i for i, slot in enumerate(graph.outputs) if slot in reached and is_inexact(graph.avals[slot])}
 
     def _is_constant(self, slot: int) -> bool:
-        while (makers := self.graph.producers.get(slot)) and makers[0].name in MOVES and makers[0].ins:
-            slot = makers[0].ins[0]
-        return slot in self.graph.constants
+        return self.graph.copied_from(slot) in self.graph.constants
 
     def _outcomes_of_tests(self, spoiled: set[int]) -> set[int]:
         """The booleans and counters that come from testing whether a spoiled value is finite, or equal to itself."""
@@ -82,7 +80,7 @@ class Choices:
     def has_any(self) -> bool:
         """Whether the program has a choice outside the functions that it differentiates."""
         choices = (node for node in self.graph.nodes if node.name == "select_n" or node.site.name == "cond")
-        return any("jvp(" not in node.site.transforms for node in choices)
+        return any(not node.site.differentiated for node in choices)
 
     def decided_by(self, slots: Iterable[int]) -> list[Node]:
         """The choices whose predicate comes from some values, and that have an alternative free of them."""
@@ -101,7 +99,7 @@ class Choices:
             clean = [slot for slot in alternatives if slot not in spoiled and is_inexact(graph.avals[slot])]
             # Choosing a constant after a comparison is a relu or a mask. It doesn't go back to an old state.
             is_way_back = clean and (node.ins[0] in outcomes or not all(map(self._is_constant, clean)))
-            if is_way_back and "jvp(" not in node.site.transforms:
+            if is_way_back and not node.site.differentiated:
                 found.append(node)
         return found
 
@@ -170,7 +168,7 @@ class Choices:
 
 
 def without_passed_nans(
-    traced: Traced, watched: dict[int, Finiteness], failing: Collection[int]
+    traced: TracedCall, watched: dict[int, Finiteness], failing: Collection[int]
 ) -> dict[int, Finiteness]:
     """The `failing` results that no NaN in the call's inputs can reach. If there is none, all that are `watched`."""
     choices = Choices(graph := Graph(traced.jaxpr))

@@ -11,14 +11,14 @@ from collections.abc import Callable, Hashable
 
 from ..._delivery.faults import Fault, IsKnown
 from ..._report import Finding, Report
-from ..._report.evidence import Made, NonFinite
+from ..._report.evidence.nonfinite import MadeByOperation, NonFinite
 from ..._report.evidence.roots import RootReason
 from ..._report.messages import evidence_of
-from ..._report.messages.nonfinite import add_streak
+from ..._report.messages.nonfinite import add_failing_steps
 
 # This many failing steps in a row are reported, even if each is discarded. A loss scaler that starts at 2**32, and
 # halves its scale at each overflow, has found its level well before.
-LONG_STREAK = 50
+MAX_FAILURES_IN_A_ROW = 50
 MAX_FAILURES_AT_END = 10  # a program that ends with so many failing steps hasn't got over them
 
 Deliver = Callable[[Fault], None]  # hands a fault to the channel that it came by
@@ -41,7 +41,7 @@ class _FailuresInARow:
     is_discarded: bool = False
 
 
-class Streak:
+class FailureTracker:
     """Holds back the faults of one gradient.
 
     Attributes:
@@ -92,7 +92,7 @@ class Streak:
         if not rows_count:
             return self.note_healthy()
         for row in filter(None, rows):
-            if row.is_surely_in_a_row and row.length >= LONG_STREAK:
+            if row.is_surely_in_a_row and row.length >= MAX_FAILURES_IN_A_ROW:
                 return self.report(_LastingFault(row.first, row.length, may_be_scaling=False), row.deliver)
         return None
 
@@ -111,7 +111,7 @@ class Streak:
             self.discarded -= old.length
             self.report(old.first, old.deliver)
         elif row and not self._is_harmless_at_end(row):
-            may_be_scaling = row.is_discarded and row.length < LONG_STREAK
+            may_be_scaling = row.is_discarded and row.length < MAX_FAILURES_IN_A_ROW
             self.report(_LastingFault(row.first, row.length, may_be_scaling), row.deliver)
         else:
             self.note_healthy()
@@ -136,19 +136,19 @@ class _LastingFault(Fault):
         report = self._first.explain(is_known)
         if not report.findings or (self._may_be_scaling and _is_overflow(report.findings[0])):
             return Report()
-        add_streak(report.findings[0], self._length)
+        add_failing_steps(report.findings[0], self._length)
         return report
 
     def identity(self, finding: Finding) -> Hashable:
         return self._first.identity(finding)
 
-    def signature(self) -> Hashable:
-        return self._first.signature()
+    def grouping_key(self) -> Hashable:
+        return self._first.grouping_key()
 
 
 def _is_overflow(finding: Finding) -> bool:
     found = evidence_of(finding)
     if not isinstance(found, NonFinite):
         return False
-    is_made = isinstance(found.origin, Made) and found.origin.overflowed is not None
+    is_made = isinstance(found.origin, MadeByOperation) and found.origin.overflowed is not None
     return is_made or (found.root is not None and found.root.reason is RootReason.OVERFLOW)

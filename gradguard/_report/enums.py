@@ -4,7 +4,7 @@ import enum
 from typing import Any
 
 
-class Word(enum.StrEnum):
+class TextEnum(enum.StrEnum):
     """A `StrEnum` whose `repr` is that of its text, so that a list prints as `['zero']`."""
 
     def __repr__(self) -> str:
@@ -20,7 +20,7 @@ class Word(enum.StrEnum):
 
 def with_plain_strings(data: Any) -> Any:
     """Copy nested dicts, lists and tuples, with each member replaced by its text. YAML writers need that."""
-    if isinstance(data, Word):
+    if isinstance(data, TextEnum):
         return data.value
     if type(data) is dict:
         return {with_plain_strings(key): with_plain_strings(value) for key, value in data.items()}
@@ -29,7 +29,7 @@ def with_plain_strings(data: Any) -> Any:
     return data
 
 
-class Kind(Word):
+class Kind(TextEnum):
     """What a finding is about. A later release may add kinds, and an audit's own detectors may use any text.
 
     ```python
@@ -68,7 +68,7 @@ class Kind(Word):
     UNVERIFIED = "unverified"
 
 
-class Severity(Word):
+class Severity(TextEnum):
     """How grave a finding is. `Report.ok` is false if any finding is an error.
 
     ```python
@@ -85,7 +85,7 @@ class Severity(Word):
     WARNING = "warning"
 
 
-class Phase(Word):
+class Phase(TextEnum):
     """Whether a fault arose while the value was computed, or while its derivative was.
 
     ```python
@@ -102,7 +102,7 @@ class Phase(Word):
     BACKWARD = "backward"
 
 
-class OutcomeStatus(Word):
+class OutcomeStatus(TextEnum):
     """What became of one check of an audit. Each member equals its name in lower case.
 
     ```python
@@ -120,7 +120,7 @@ class OutcomeStatus(Word):
     SKIPPED = "skipped"
 
 
-class Verdict(Word):
+class Verdict(TextEnum):
     """How a derivative compares with finite differences. Each member equals its text, such as `"not differentiable"`.
 
     ```python
@@ -147,7 +147,7 @@ class Verdict(Word):
     INCONCLUSIVE = "inconclusive"
 
 
-class SkipReason(Word):
+class SkipReason(TextEnum):
     """Why `gg.guard` skipped a step. Each member equals a phrase that can go into a log.
 
     ```python

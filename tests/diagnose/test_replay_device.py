@@ -18,9 +18,10 @@ from jax.extend import core
 import gradguard as gg
 from gradguard._delivery.budget import within
 from gradguard._delivery.deadline import OutOfTime
-from gradguard._diagnose import pipeline, replay_site, stages
-from gradguard._diagnose.replay_site import replay_where_it_fits
-from gradguard._diagnose.reports import loss_subject
+from gradguard._diagnose import pipeline, replay_device, stages
+from gradguard._diagnose.entry_points import loss_subject
+from gradguard._diagnose.replay_device import replay_where_it_fits
+from gradguard._jax.runtime_errors import is_out_of_memory, kernel_missing_on_cpu
 from gradguard._jaxpr import devices
 from gradguard._report import Finding, Frame, Report
 
@@ -81,7 +82,7 @@ def compiled_fault():
 
 
 def test_room_is_what_training_has_never_needed():
-    room = lambda stats: replay_site._room(types.SimpleNamespace(memory_stats=lambda: stats))
+    room = lambda stats: replay_device._room(types.SimpleNamespace(memory_stats=lambda: stats))
     assert room({"bytes_limit": 100, "peak_bytes_in_use": 70, "bytes_in_use": 10}) == 30
     assert room(None) == room({"bytes_in_use": 10}) == np.inf
 
@@ -92,8 +93,8 @@ def test_the_estimate_counts_every_iteration_of_a_differentiated_scan():
 
     x = np.ones(1000, np.float32)
     subject = subject_of(unrolled, x)
-    assert 100 * x.nbytes <= replay_site._bytes_needed(subject) <= 400 * x.nbytes
-    assert replay_site._bytes_needed(dataclasses.replace(subject, wrt=())) <= 10 * x.nbytes
+    assert 100 * x.nbytes <= replay_device._bytes_needed(subject) <= 400 * x.nbytes
+    assert replay_device._bytes_needed(dataclasses.replace(subject, wrt=())) <= 10 * x.nbytes
 
 
 def test_the_platform_follows_the_default_device(monkeypatch):
@@ -114,14 +115,14 @@ def test_real_errors_are_recognised():
     ]:
         with pytest.raises(Exception) as caught:
             call()
-        assert devices.kernel_missing_on_cpu(caught.value) == name
-        assert not devices.is_out_of_memory(caught.value)
+        assert kernel_missing_on_cpu(caught.value) == name
+        assert not is_out_of_memory(caught.value)
 
 
 def test_without_a_cpu_backend_the_report_says_how_to_get_one(monkeypatch):
-    for module in (replay_site, stages):
+    for module in (replay_device, stages):
         monkeypatch.setattr(module, "host_device", lambda: None)
-    monkeypatch.setattr(replay_site, "_room", lambda device: 0)
+    monkeypatch.setattr(replay_device, "_room", lambda device: 0)
     places = fail_in(monkeypatch, "_faulty_run", {DEVICE: raise_out_of_memory})
     for finding in compiled_fault(), gg.explain(loss)(jax.device_put(X, DEVICE)).findings[0]:
         assert finding.cause.startswith("Not located: the replay ran out of memory")
@@ -146,14 +147,14 @@ def test_a_second_try_that_is_cut_short_keeps_what_the_first_found():
 class TestTwoDevices:
     @pytest.fixture
     def full(self, monkeypatch):
-        monkeypatch.setattr(replay_site, "_room", lambda device: 1)
+        monkeypatch.setattr(replay_device, "_room", lambda device: 1)
 
     def test_within_keeps_the_default_device(self):
         with jax.default_device(DEVICE):
             assert within(10, lambda: jnp.zeros(()).devices()) == {DEVICE}
 
     def test_arrays_move_to_the_device_with_most_room(self, monkeypatch):
-        monkeypatch.setattr(replay_site, "_room", {HOST: 1 << 20, DEVICE: 1 << 30}.get)
+        monkeypatch.setattr(replay_device, "_room", {HOST: 1 << 20, DEVICE: 1 << 30}.get)
         committed, loose = jax.device_put(X, HOST), jnp.asarray(X)
         subject = subject_of(lambda x: loss(x * committed * loose), X)
         subject = dataclasses.replace(subject, cotangents=[jax.device_put(1.0, HOST)])

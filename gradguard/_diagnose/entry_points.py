@@ -6,23 +6,23 @@ from typing import Any
 
 import jax
 
-from .._calls.derivative import Argnums, Differentiated, as_loss
+from .._calls.derivative import Argnums, DifferentiatedCall, as_loss
 from .._calls.subject import Subject
 from .._delivery.budget import Budget, within
 from .._delivery.deadline import OutOfTime
 from .._jax.arrays import is_traced
 from .._jax.meshes import current_mesh
+from .._jax.runtime_errors import is_out_of_memory
 from .._jax.tracing import is_staging
-from .._jaxpr.devices import is_out_of_memory
-from .._jaxpr.rewrite.callbacks import with_gated_callbacks
+from .._jaxpr.rewrite.callbacks import with_exit_barrier
 from .._report import Report
-from .._report.evidence import NotLocated, SeenNonFinite, Unfinished
+from .._report.deferred import defer_rerun
+from .._report.evidence.unlocated import NotLocated, SeenNonFinite, Unfinished
 from .._report.messages import describe
-from .._report.on_request import leave_rest_for_request
 from .._settings import settings
 from .nonfinite.reproduce import run_plainly
-from .pipeline import Options, run_stages
-from .replay_site import replay_where_it_fits
+from .pipeline import DiagnosisOptions, run_stages
+from .replay_device import replay_where_it_fits
 from .stages import Stage, Stages, by_importance, note_failure, why_not
 
 
@@ -37,7 +37,7 @@ def report_within(budget: Budget, diagnosis: Callable[[Stages], None]) -> Report
     return stages.report
 
 
-def explained(subject: Subject, options: Options, budget: Budget | None = None) -> Report:
+def explain_subject(subject: Subject, options: DiagnosisOptions, budget: Budget | None = None) -> Report:
     """Diagnose a step that may or may not have a fault. Pass a `budget` to share it with a larger task."""
     if is_traced(subject.traced.values) or is_staging():
         raise TypeError(
@@ -85,10 +85,10 @@ def explain_for_error(error: Exception, make_subject: Callable[[bool], Subject],
         subject = make_subject(on_request)
         log = subject.traced.log
         # An eager call that raised was only recorded up to there, which is not enough to prove a fix.
-        options = Options(is_known=lambda finding: bool(log and log.has_raised))
+        options = DiagnosisOptions(is_known=lambda finding: bool(log and log.has_raised))
         within(settings.time_budget, lambda: run_stages(subject, Stages(report), options), subject.traced.values)
         if log:
-            leave_rest_for_request(report, lambda: explain_for_error(error, make_subject, on_request=True))
+            defer_rerun(report, lambda: explain_for_error(error, make_subject, on_request=True))
     except Exception as failure:
         note_failure(failure)
         error.add_note(f"gradguard could not replay this call: {failure!r}")
@@ -97,7 +97,7 @@ def explain_for_error(error: Exception, make_subject: Callable[[bool], Subject],
 
 def loss_subject(fun: Callable[..., Any], argnums: Argnums, has_aux: bool, args: Any, kwargs: Any) -> Subject:
     """Trace a loss at its arguments, with `argnums` and `has_aux` as for `jax.grad`."""
-    wrt = Differentiated(as_loss(fun, has_aux), argnums, args, kwargs)
+    wrt = DifferentiatedCall(as_loss(fun, has_aux), argnums, args, kwargs)
     traced = wrt.call.trace_to_diagnose()
-    traced = dataclasses.replace(traced, jaxpr=with_gated_callbacks(traced.jaxpr))
+    traced = dataclasses.replace(traced, jaxpr=with_exit_barrier(traced.jaxpr))
     return Subject(traced, wrt=wrt.indices(traced), mesh=jax.sharding.get_abstract_mesh())

@@ -20,8 +20,9 @@ import numpy as np
 
 from ..._delivery.deadline import check_deadline
 from ..._jax.arrays import is_inexact
+from ..._jax.runtime_errors import is_out_of_memory
 from ..._jaxpr.compile.footprint import peak_bytes
-from ..._jaxpr.devices import devices_of, is_out_of_memory
+from ..._jaxpr.devices import devices_of
 from ..._jaxpr.graph import Graph
 from ..._jaxpr.sites import Site
 from ..._replay.bounded import Runaway
@@ -29,13 +30,13 @@ from ..._replay.replay import Replay, expression_of
 from ..._replay.run import Run
 from ..._replay.runner import is_quick_to_compile
 from ..._report import Frame
-from ..._report.evidence.proof import Harm, Judgement, Means, Result
+from ..._report.evidence.proof import ChangeKind, FixVerdict, Judgement, Regression
 from .curvature import curvature_error
 from .evaluate import evaluate_trial, is_undefined, spares_the_value, try_to_locate
 from .hidden_rounding import lost_epsilon
 from .other_inputs import InputGenerator, InputRegion, NewInputs
 from .output_errors import OutputBlock, OutputErrors, as_reals, outputs_of, tolerance_of
-from .reference import Reference, WidePrograms
+from .reference import Float64Programs, Reference
 from .rewrites import Candidate
 from .trials import FixAttempt
 
@@ -50,13 +51,13 @@ NEAR_SLACK, FAR_SLACK = 3, 10
 UNDERFLOW = 1e-35  # a float32 result this small may have been flushed to 0 on its way
 NOISE = 0.25  # an error is rounding if rounding the inputs differently changes the result by this share of it
 
-_KIND_IN = dict.fromkeys(InputRegion, Harm.OTHER_INPUT) | {
-    InputRegion.SAME_POINT: Harm.OTHER_ARGUMENTS,
-    InputRegion.BESIDE: Harm.BESIDE,
+_KIND_IN = dict.fromkeys(InputRegion, Regression.OTHER_INPUT) | {
+    InputRegion.SAME_POINT: Regression.OTHER_ARGUMENTS,
+    InputRegion.BESIDE: Regression.BESIDE,
 }
 
 
-class Patch(NamedTuple):
+class TriedPatch(NamedTuple):
     """Some changes, with the operation that the first is meant to cure and the expression that holds it."""
 
     candidates: Sequence[Candidate]
@@ -64,7 +65,9 @@ class Patch(NamedTuple):
     expression: Frame | None
 
 
-def judged_elsewhere(before: Run, after: Run, patch: Patch, judgement: Judgement, wide: WidePrograms) -> Judgement:
+def check_for_regressions(
+    before: Run, after: Run, patch: TriedPatch, judgement: Judgement, wide: Float64Programs
+) -> Judgement:
     """Test a patch at other inputs. Gives the first regression, or else `judgement`, which is for the failing input.
 
     Args:
@@ -78,8 +81,8 @@ def judged_elsewhere(before: Run, after: Run, patch: Patch, judgement: Judgement
         )
 
 
-def _regression(kind: Harm, error: float | None = None) -> Judgement:
-    return Judgement(Result.BREAKS_OTHERS, error, None, kind)
+def _regression(kind: Regression, error: float | None = None) -> Judgement:
+    return Judgement(FixVerdict.BREAKS_OTHERS, error, None, kind)
 
 
 def _change_of_meaning(before: Run, after: Run) -> Judgement | None:
@@ -89,8 +92,8 @@ def _change_of_meaning(before: Run, after: Run) -> Judgement | None:
         return [replay.graph.avals[slot].dtype for slot in replay.graph.outputs[: replay.subject.traced.layout.count]]
 
     if _quantisers(after.replay) < _quantisers(before.replay):
-        return _regression(Harm.QUANTISER)
-    return _regression(Harm.DTYPE) if dtypes(after.replay) != dtypes(before.replay) else None
+        return _regression(Regression.QUANTISER)
+    return _regression(Regression.DTYPE) if dtypes(after.replay) != dtypes(before.replay) else None
 
 
 def _quantisers(replay: Replay) -> int:
@@ -119,7 +122,7 @@ def _quantisers(replay: Replay) -> int:
 class _RegressionSearch:
     """Runs the original and the patched step at one generated input after another, until the patch does worse."""
 
-    def __init__(self, before: Run, after: Run, patch: Patch, judgement: Judgement, wide: WidePrograms) -> None:
+    def __init__(self, before: Run, after: Run, patch: TriedPatch, judgement: Judgement, wide: Float64Programs) -> None:
         self._before, self._after, self._patch, self._verdict = before, after, patch, judgement.result
         self._wide, self._tolerance = wide, tolerance_of(before)
         self._restores_epsilon = lost_epsilon(before, patch.expression) is not None
@@ -144,13 +147,13 @@ class _RegressionSearch:
 
     def _in_the_second_derivative(self) -> Judgement | None:
         changes = [candidate for candidate in self._patch.candidates if not candidate.is_identity]
-        if self._verdict is not Result.RIGHT or all(each.change.means is Means.WRAPPER for each in changes):
+        if self._verdict is not FixVerdict.RIGHT or all(each.change.kind is ChangeKind.WRAPPER for each in changes):
             return None  # a conventional slope has no true curvature, and wrappers have tests of their own
         values = self._before.replay.values
         positions = self._parameters or [i for i in self._feeding if is_inexact(values[i])]
         moved = [self._counterparts[i] for i in positions if i in self._counterparts]
         error = curvature_error(self._before, self._after, moved) if moved else 0.0
-        return _regression(Harm.CURVATURE, error) if error > self._tolerance else None
+        return _regression(Regression.CURVATURE, error) if error > self._tolerance else None
 
     def _at(self, region: InputRegion, arrays: NewInputs) -> Judgement | None:
         old, new = _run_at(self._before, arrays), self._patched_at(arrays)
@@ -188,8 +191,8 @@ class _RegressionSearch:
     ) -> Judgement | None:
         if new.bad:
             was_right = OutputErrors(old, old).error_from(lambda block: block.of(truth)) <= self._tolerance
-            return _regression(Harm.NEW_FAULT) if was_right else None
-        if old.bad and self._verdict in (Result.KINK, Result.STEEP) and self._spares_the_value(old):
+            return _regression(Regression.NEW_FAULT) if was_right else None
+        if old.bad and self._verdict in (FixVerdict.KINK, FixVerdict.STEEP) and self._spares_the_value(old):
             return None  # rounding has put the operand on the kink, where the convention holds
 
         # Where the step was finite, the patch may be twice as far off as the original was. If the patch is its own
@@ -203,7 +206,9 @@ class _RegressionSearch:
             return true, [np.fmax(np.abs(block.gap_to(true)) - allowed, 0)]
 
         (error,) = measure.errors(compare)
-        return _regression(_KIND_IN[region] if old.bad else Harm.HEALTHY, error) if error > self._tolerance else None
+        return (
+            _regression(_KIND_IN[region] if old.bad else Regression.HEALTHY, error) if error > self._tolerance else None
+        )
 
     def _spares_the_value(self, old: Run) -> bool:
         if old.replay.gradient:
@@ -216,16 +221,16 @@ class _RegressionSearch:
         if self._singular_inputs[region] >= MAX_SINGULAR_INPUTS and self._spares_the_value(old):
             return None
         culprit = try_to_locate(old)
-        if culprit is None or (self._verdict is Result.NO_VALUE and is_undefined(culprit)):
+        if culprit is None or (self._verdict is FixVerdict.NO_VALUE and is_undefined(culprit)):
             return None
         self._singular_inputs[region] += 1
         sites = [site for site in (culprit.site, self._patch.site) if site]
         reference = Reference(self._wide, old, sites, spares_the_value(old, culprit))
         judgement = evaluate_trial(old, reference, [FixAttempt(culprit, each) for each in self._patch.candidates], new)
-        if judgement.result is Result.MASKS:
-            return _regression(Harm.DOMAIN)
+        if judgement.result is FixVerdict.MASKS:
+            return _regression(Regression.DOMAIN)
         slack = NEAR_SLACK if region in (InputRegion.SAME_POINT, InputRegion.BESIDE) else FAR_SLACK
-        is_wrong = judgement.result is Result.WRONG and (judgement.error or 0) > slack * self._tolerance
+        is_wrong = judgement.result is FixVerdict.WRONG and (judgement.error or 0) > slack * self._tolerance
         is_wrong = is_wrong and not reference.is_at_a_jump
         return _regression(_KIND_IN[region], judgement.error) if is_wrong else None
 

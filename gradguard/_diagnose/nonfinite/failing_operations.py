@@ -63,7 +63,7 @@ def _worst_of(values: Sequence[Any]) -> jax.Array:
     return found
 
 
-class Signatures:
+class FailingOperations:
     """Finds the operations that fail in a step. It is made from one step, and can be called on any of the same program.
 
     Attributes:

@@ -16,8 +16,9 @@ from jax.extend import core
 
 from .._calls.subject import Subject
 from .._jax.meshes import shard_map_axes
+from .._jax.runtime_errors import is_out_of_memory
 from .._jaxpr.compile.footprint import total_bytes
-from .._jaxpr.devices import Device, current_device, devices_of, host_device, is_committed_elsewhere, is_out_of_memory
+from .._jaxpr.devices import Device, current_device, devices_of, host_device, is_committed_elsewhere
 from .._jaxpr.flat import present
 from .._jaxpr.sites import binders, bodies
 from .._replay.tape import SEGMENT_BYTES

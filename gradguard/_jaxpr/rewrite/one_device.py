@@ -19,13 +19,6 @@ from ..._jax.meshes import shard_map_axes
 from ..._jax.pmap import PRIMITIVE
 from ..interpreter import Choose, Interpreter, Rule
 from ..sites import Site, all_sites, binders, bodies
-from .side_effects import (
-    PASS_THROUGH as PASS_THROUGH,
-    TRIPWIRE as TRIPWIRE,
-    USES_A_REF as USES_A_REF,
-    NotReplayable as NotReplayable,
-    quiet_rule as quiet_rule,
-)
 
 SHARD_SCOPE = "gradguard_shard:"
 COLLECTIVES = frozenset(

@@ -8,18 +8,18 @@ be seen, as inside another package, it waits to see whether a healthy step follo
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-from ..._delivery.faults import Fault, Hold, Receive
+from ..._delivery.faults import Fault, KeepBack, Receive
 from ..._delivery.stopping import STOP_AT_IN_LOOP
 from ..._device.alarm import Alarm, Levels
 from ..._jax.placement import Placement
 from ..._jaxpr.graph import Node
 from ..._jaxpr.observe import loop_depth
-from ..._jaxpr.rewrite.local import TRIPWIRE
-from .discarding import Choices
-from .streaks import LONG_STREAK, Deliver, Streak
+from ..._jaxpr.rewrite.side_effects import TRIPWIRE
+from .choices import Choices
+from .failure_tracker import MAX_FAILURES_IN_A_ROW, Deliver, FailureTracker
 
 
-class Held(NamedTuple):
+class HeldFault(NamedTuple):
     """The first fault of one gradient in a call, kept until the call's results are known.
 
     Attributes:
@@ -40,7 +40,7 @@ class CompiledCall(Protocol):
         is_only_lowered: It is compiled ahead of time, so the results of its later calls won't be seen.
     """
 
-    failed: dict[Streak, Held]
+    failed: dict[FailureTracker, HeldFault]
     is_only_lowered: bool
 
     def choices(self) -> Choices | None:
@@ -48,10 +48,10 @@ class CompiledCall(Protocol):
         ...
 
 
-class Screen:
+class FaultFilter:
     """Decides which faults of one checked function go on to its channel."""
 
-    def holder(self, deliver: Deliver, placement: Placement) -> Hold:
+    def for_tripwire(self, deliver: Deliver, placement: Placement) -> KeepBack:
         """Return the function that sees each fault of one tripwire, as that is lowered or fires in eager code.
 
         `deliver` can report a fault later that the function has held back.
@@ -59,7 +59,7 @@ class Screen:
         raise NotImplementedError
 
 
-class GradientScreen(Screen):
+class GradientFilter(FaultFilter):
     """The filter for a loss and its gradient.
 
     Args:
@@ -72,7 +72,7 @@ class GradientScreen(Screen):
 
     def __init__(
         self,
-        tracker: Streak,
+        tracker: FailureTracker,
         current_call: Callable[[], CompiledCall | None],
         is_allowed: Callable[[], bool],
         on_passed: Callable[[], None],
@@ -81,7 +81,7 @@ class GradientScreen(Screen):
         self.tracker, self._current_call, self._is_allowed = tracker, current_call, is_allowed
         self._on_passed, self._holds_eager_faults = on_passed, holds_eager_faults
 
-    def holder(self, deliver: Deliver, placement: Placement) -> Hold:
+    def for_tripwire(self, deliver: Deliver, placement: Placement) -> KeepBack:
         counts_all_steps = not (placement.compiled and placement.in_loop) or self.must_report_healthy_steps()
         call_now = self._current_call()
         if not placement.compiled:
@@ -95,11 +95,11 @@ class GradientScreen(Screen):
             if self._is_allowed():
                 return None
             if call := self._current_call() if placement.compiled else None:
-                call.failed.setdefault(self.tracker, Held(fault, deliver, counts_all_steps))
+                call.failed.setdefault(self.tracker, HeldFault(fault, deliver, counts_all_steps))
                 # Wait for the call's results, unless a loop that can't discard a step keeps failing.
                 passed = self.tracker.add(fault, deliver, None if counts_all_steps else STOP_AT_IN_LOOP)
             elif may_be_dealt_with:
-                passed = self.tracker.add(fault, deliver, LONG_STREAK)
+                passed = self.tracker.add(fault, deliver, MAX_FAILURES_IN_A_ROW)
             else:
                 passed = fault
             if passed:
@@ -121,9 +121,11 @@ class GradientScreen(Screen):
         return bool(unseen and choices.decided_by(slot for node in unseen for slot in node.outs[:-1]))
 
 
-def tripwires_of(tracker: Streak, choices: Choices) -> list[Node]:
+def tripwires_of(tracker: FailureTracker, choices: Choices) -> list[Node]:
     """The tripwires in a program whose faults go to `tracker`: those of one gradient and of its loss."""
-    filters = ((node, node.site.eqn.params["alarm"].screen) for node in choices.graph.nodes if node.name == TRIPWIRE)
+    filters = (
+        (node, node.site.eqn.params["alarm"].fault_filter) for node in choices.graph.nodes if node.name == TRIPWIRE
+    )
     return [node for node, fault_filter in filters if fault_filter and fault_filter.tracker is tracker]
 
 
@@ -132,7 +134,7 @@ class HealthyStepAlarm(Alarm):
 
     together = True
 
-    def __init__(self, fault_filter: GradientScreen) -> None:
+    def __init__(self, fault_filter: GradientFilter) -> None:
         self._filter = fault_filter
 
     def is_needed(self) -> bool:
