@@ -1,6 +1,7 @@
-"""How a program's tripwires are lowered, so that a healthy step on an accelerator waits for the host only once.
+"""How the tripwires of one program become a single conditional in its StableHLO.
 
-- `hoist` moves them out of loops, branches and nested functions, with `collect` saying what a loop keeps for them.
-- `cold_branch` emits one conditional for all of them.
-- `ordering` makes the parameters' update come after that conditional.
+1. `hoist.py` and `collect.py`: on an accelerator, take the calls to the host out of loops, branches and nested
+   functions, as further results. The host then waits for the device only once in a step.
+2. `cold_branch.py` emits the conditional that holds those calls.
+3. `ordering.py` makes the optimizer's update wait for that conditional, so that no parameter is copied for it.
 """
