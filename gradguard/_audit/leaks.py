@@ -81,7 +81,7 @@ class _TwoBatches:
         traced = calls[0].trace_anyhow()
         jaxpr, consts = lower(Interpreter(traced.jaxpr, quiet_rule), traced.values)
         graph = Graph(jaxpr, CONTROL)
-        # Each tape runs only once, so compiling pays off only for half as large a program as usual.
+        # Each tape runs only once, so the size limit for compiling the program whole is half the usual one.
         plan = Plan(graph, graph.outputs, fused=is_quick_to_compile(len(graph.nodes), cost_of_each=2))
         self._tapes = [Tape(plan, [*consts, *traced.values[: traced.closed], *call.arrays]) for call in calls]
         results = [(node, graph.avals[node.outs[0]]) for segment in plan.segments for node in segment]

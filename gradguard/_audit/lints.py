@@ -42,7 +42,8 @@ def _is_accidental_broadcast(graph: Graph, node: Node, size: int, learned: set[i
     if is_same_array or (added_axis and {row, column} <= learned):
         return False  # as in `scores[:, None] - scores`, which is meant to compare all pairs
 
-    # A square that is meant gets combined with another matrix, or reduced by row. An accident is only summed whole.
+    # An intended (size, size) result is combined with another matrix, or reduced along one axis. An accidental one is
+    # only ever summed to a scalar.
     square = graph.downstream(node.outs, lambda n: n.name in ELEMENTWISE or n.name == "custom_jvp_call")
     for user in (user for slot in square for user in graph.consumers.get(slot, ())):
         if square.isdisjoint(user.outs):

@@ -69,7 +69,7 @@ class CallTripwires:
             subject: After a fault, makes the subject from the traced call and the `extra` arrays.
             state: The positions of the values that earlier steps may have written.
             extra: Further arrays to send, such as cotangents.
-            hooks: Given if the values hold all lanes of these hooks' vmaps, and not just one.
+            hooks: Given if `values` still have the batch axes of the vmaps in `hooks.vmaps`.
         """
         if is_known_clear(flag):
             return list(through), flag

@@ -1,4 +1,8 @@
-"""The command line, the pytest plugin and the notebook extension. None imports JAX before the user's code does."""
+"""The command line, the pytest plugin and the notebook extension. None imports JAX before the user's code does.
+
+`main.py` parses the arguments of the commands. `patching/` adds the checks to the user's code, for `run.py`,
+`pytest_plugin.py` and `extension.py` alike.
+"""
 
 from .main import main
 

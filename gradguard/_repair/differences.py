@@ -42,7 +42,7 @@ def check_differences(sums: LineSums, offsets: jax.Array, tolerance: float) -> D
     # For each of the two intervals, the slope according to the values, less that according to the derivatives.
     inner, outer = jnp.unstack(jnp.diff(value, axis=0) / jnp.diff(offset, axis=0) - (slope[:-1] + slope[1:]) / 2)
     size = (jnp.abs(slope[0] + slope[1]) + spread[0] + spread[1]) / 2
-    # A fixed allowance would be met by chance. This one is tiny unless the slope really changes between the samples.
+    # A wrong slope could pass a fixed tolerance by chance, so curvature is allowed for only as far as the slope varies.
     curvature = jnp.minimum(jnp.abs(slope[1] - slope[0]) / 2, MAX_CURVATURE_ERROR * size)
     confirm = jnp.any(jnp.isfinite(size) & (jnp.abs(inner) <= curvature + tolerance * size))
     # A surrogate rule gives the same mismatch in both intervals, and rounding doesn't.

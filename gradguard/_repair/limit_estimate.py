@@ -23,12 +23,13 @@ import jax.numpy as jnp
 from .differences import DifferenceCheck
 from .limit_rule import STEADY, DistanceTrend
 
-JUMP = 3  # beside a jump the derivative grows 4 times from sample to sample, and beside a vertical tangent less
+# Towards a jump, the drift grows 4 times from sample to sample. Growth below this factor is a vertical tangent.
+JUMP = 3
 REGULAR = 0.15  # beside a jump or a cusp the samples follow a power or a logarithm, to within this share
 
 
 class LimitTolerances(NamedTuple):
-    """Differences that don't count.
+    """How small a difference between two derivatives must be to count as rounding.
 
     Attributes:
         noise: The samples' own rounding, relative to the size of an entry plus the typical size in its leaf.
@@ -123,7 +124,7 @@ def estimate_limit(
         behind: Those on the other.
         differences: Unless finite differences confirm the samples, only `strong` can be the value.
     """
-    has_slope = jnp.isfinite(centre)  # at a pole, as of `1 / norm(x)`, there is none, and no convention holds
+    has_slope = jnp.isfinite(centre)  # false at a pole, as in `1 / norm(x)`, which gets no value by convention
     centre = jnp.where(has_slope, centre, strong)
     has_centre = jnp.isfinite(centre)
     a, b = _SampledSide(ahead, centre, typical, tolerances), _SampledSide(behind, centre, typical, tolerances)

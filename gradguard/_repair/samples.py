@@ -61,7 +61,7 @@ def _direction(x: Any, seed: jax.Array) -> jax.Array:
 
 
 def directions(operands: Sequence[Any], positions: Sequence[int], line: int = 0) -> Arrays:
-    """A direction for the operands at some positions, in which no two entries move alike. Each `line` has another."""
+    """A pseudo-random direction in which to move the operands at `positions`. `line` acts as its seed."""
     seeds = [jnp.float32(i + line * len(operands)) for i in positions]
     return map_alike(_direction, [promoted(operands[i]) for i in positions], seeds)
 

@@ -46,7 +46,8 @@ def repairs(subject: Subject, stages: Stages) -> None:
     begin_stage(Stage.REPAIRING)
     unrepaired = None
     if run.bad_values or not _is_repaired(run):
-        # With strong zeros, only the faults that can't be repaired are left. If none is, the limit didn't confirm them.
+        # A replay with strong zeros shows only the faults that can't be repaired. If it shows none, the repair failed
+        # because the limit didn't confirm its result, and the original fault is reported.
         strong = changed_run(run, Replay(subject, True, repair_rule, strong_zeros))
         unrepaired = strong if strong and strong.bad else run
 

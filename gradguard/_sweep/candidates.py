@@ -22,7 +22,7 @@ from .._jaxpr.sites import Site
 from .._replay.bounded import BoundedFunction
 
 SPECIAL_POINTS = 2048  # they cost one evaluation each, so many are tried
-SAME_KIND_SHARE = 0.25  # of them have one kind of value in all coordinates, such as all 0, which is rare by chance
+SAME_KIND_SHARE = 0.25  # the share of special points with one kind of value in all coordinates, such as all 0
 MAX_OPERATIONS = 32  # each costs a descent from every start, so in a larger function a random choice of them is tried
 STARTS = 16  # Newton's method finds a root only from some starts
 ITERATIONS = 24  # at a double root each plain step halves the distance, and float32 has 24 bits

@@ -46,7 +46,7 @@ def _fault_bits(function: SweptFunction, points: Points) -> np.ndarray:
 
 
 def _grouped_by_fault(function: SweptFunction, failing: Points, budget: Budget) -> list[Any]:
-    """For each fault, what selects its points from the `failing` ones. The largest group is first."""
+    """For each fault, a mask or slice that picks its points from `failing`. The largest group is first."""
     try:
         bits = budget.run("grouping the failures", lambda: _fault_bits(function, failing))
     except OutOfTime:
@@ -62,7 +62,10 @@ def explain_points(
     label_of: Callable[[int], str],
     cut_short: Unfinished | None,
 ) -> list[Finding]:
-    """`inputs_at` takes the flat index of a point in `classes`, or an array of them. `label_of` takes one."""
+    """A finding for each distinct non-finite fault, and at most one each for zero and for large gradients.
+
+    `inputs_at` takes the flat index of a point in `classes`, or an array of them. `label_of` takes one index.
+    """
     budget = Budget()
     unverified = [describe(cut_short)] if cut_short else []
 

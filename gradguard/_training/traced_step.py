@@ -29,8 +29,8 @@ _COSTLY = PRODUCTS | {"cholesky", "eig", "eigh", "ffi_call", "lu", "pallas_call"
 # On arrays this small those cost nothing. A guard, for one, sorts its recent norms.
 _FEW = 64
 
-# JAX ends a traceback where the innermost tracing began. These are the rest of the way, one for each `TracedStep` that
-# is being traced.
+# JAX cuts a traceback off where the innermost trace began. This holds the outer frames that are lost that way: one
+# traceback for each `TracedStep` that is being traced.
 _outer_tracebacks: ContextVar[tuple[Any, ...]] = ContextVar("outer_tracebacks", default=())
 
 

@@ -85,6 +85,7 @@ def max_over_shards(x: jax.Array) -> jax.Array:
     x, axes = jnp.asarray(x), tuple(manual_axes())
     if not axes:
         return x
-    # A collective refuses a mix of axes along which a value varies and others. Where none is known to, it takes all.
+    # `pmax` raises if `x` varies along only some of the axes that it is given. So pass those along which `x` varies or,
+    # if its type names none, all of them.
     varying = tuple(axis for axis in axes if axis in varying_axes(x))
     return lax.pmax(lax.stop_gradient(x).astype(jnp.float32), varying or axes).astype(x.dtype)

@@ -39,7 +39,7 @@ from .rounding import (
 )
 from .trees import tree_where
 
-PERTURBATIONS = 4  # for a scalar, any one of them may happen to move it very little
+PERTURBATIONS = 4  # a single one may happen to move a scalar's gradient very little
 # One entry is more easily unlucky than a whole leaf, as when rounding flips a ReLU and no perturbation does. So before
 # an entry is called inaccurate, this many pairs of opposite perturbations are added.
 _PAIRS_FOR_ENTRIES = 4
@@ -91,7 +91,7 @@ def is_harmless_cast(rounding: float, loss: Any, after: Any, moved: Any) -> Any:
 class _RunsState(NamedTuple):
     """The carry of the loop over 64-bit runs. The lists have an entry for each leaf."""
 
-    run: jax.Array  # the number of the next
+    run: jax.Array  # the index of the next run
     exact: list[jax.Array]  # the first run's gradient, as a short vector with about the same norm
     furthest: list[jax.Array]  # `furthest_entry` of the user's gradient, against the first run's
     spread: jax.Array

@@ -25,7 +25,7 @@ class SlopeEstimate(NamedTuple):
     uncertainty: jax.Array  # infinite if too few steps stayed inside the domain
     kink: jax.Array  # the right slope less the left one, where they clearly differ; otherwise 0
     jump: jax.Array  # whether the smallest steps change the value about as much as larger ones
-    size: jax.Array  # the largest value met
+    size: jax.Array  # the function's largest finite magnitude over all steps
     coarse: jax.Array  # the slope from the largest steps, if the smallest change nothing at all; otherwise NaN
     wander: jax.Array  # how far the slopes over the larger steps are from `slope`
 
@@ -49,7 +49,7 @@ def estimate_slope(along: Callable[[jax.Array], jax.Array], centre: jax.Array, p
     second = _extrapolate(first, 4)
     size = jnp.max(_finite_or(jnp.abs(values), 0), axis=0)
 
-    # At the finest steps, what still changes is rounding: this measures it, cancellation inside the function included.
+    # At the smallest steps the slopes differ only by rounding, so their scatter measures the noise in the values.
     scatter = jnp.max(_finite_or(jnp.abs(jnp.diff(first[-3:], axis=0)) * steps[-2:], 0), axis=0)
     # An operation that can't run in 64 bits also rounds its inputs, which costs in proportion to the slope.
     local = jnp.abs(centre) + jnp.max(_finite_or(jnp.abs(central), 0)[:-4], axis=0) * (precision > 1e-10)

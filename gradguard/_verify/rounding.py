@@ -24,9 +24,9 @@ def unit_roundoff(dtype: Any) -> float:
 
 MARGIN = 4  # a gradient may be off by this many times what a perturbation of the inputs does to it
 # Many operations each add an error, so a healthy float32 program is off by tens of its inputs' roundings. Perturbing
-# the inputs by 16 roundings allows for that. The errors of real faults are thousands.
+# the inputs by 16 roundings allows for that. A real fault is off by thousands of roundings.
 SMALLEST_PERTURBATION = 16 * unit_roundoff(jnp.float32)
-UNDERFLOW = float(jnp.finfo(jnp.float32).tiny)  # a gradient that is smaller is rightly 0
+UNDERFLOW = float(jnp.finfo(jnp.float32).tiny)  # float32 rounds a smaller gradient to 0, which is no fault
 
 
 def tolerance(rounding: float) -> float:

@@ -29,7 +29,7 @@ class _FailuresInARow:
     """Failing steps with no healthy one between.
 
     Attributes:
-        is_surely_in_a_row: False if a loop has sent only a count when it ended, so there may have been healthy steps.
+        is_surely_in_a_row: False if a loop has sent only its count of failures, which may have healthy steps between.
         is_discarded: Whether the results of the last step's call have shown that it was thrown away.
     """
 
@@ -60,7 +60,7 @@ class FailureTracker:
     def add(self, fault: Fault, deliver: Deliver, limit: int | None) -> Fault | None:
         """Hold back a fault.
 
-        Returns a fault to report if `limit` steps in a row have failed, or the row has a report.
+        Returns the fault to report now, if `limit` steps in a row have failed or this row has been reported already.
         """
         if self.is_reported:
             return fault
@@ -85,7 +85,11 @@ class FailureTracker:
         self._row, self.was_ever_healthy, self.is_reported = None, True, False
 
     def note_discarded(self, rows_count: bool) -> None:
-        """Note that a call has thrown its failing steps away. With `rows_count`, a long row is reported even so."""
+        """Note that a call has thrown its failing steps away.
+
+        Args:
+            rows_count: If True, `MAX_FAILURES_IN_A_ROW` of them are still reported. If False, the call ends the row.
+        """
         rows, self._longest = [self._longest, self._row], None
         if self._row:
             self._row.is_discarded = True

@@ -52,9 +52,9 @@ class FaultFilter:
     """Decides which faults of one checked function go on to its channel."""
 
     def for_tripwire(self, deliver: Deliver, placement: Placement) -> KeepBack:
-        """Return the function that sees each fault of one tripwire, as that is lowered or fires in eager code.
+        """Make the filter for one tripwire. This is called when the tripwire is lowered, or fires in eager code.
 
-        `deliver` can report a fault later that the function has held back.
+        The filter gets each fault, and returns a fault to report now, or None. It may report one later with `deliver`.
         """
         raise NotImplementedError
 
@@ -65,7 +65,7 @@ class GradientFilter(FaultFilter):
     Args:
         tracker: Keeps the faults. It is shared by all wrappers that one line makes of a function.
         current_call: Returns the compiled call that is under way.
-        is_allowed: Whether the user has allowed that call to fail, or else the eager code that is running.
+        is_allowed: Whether the user allows a NaN in that call or, outside one, in the eager code that is running.
         on_passed: Is called for each fault that goes on to the channel.
         holds_eager_faults: True for a gradient that another package takes, since that may well try again.
     """

@@ -61,7 +61,7 @@ def _judged_call(
             jax.block_until_ready(result)
             session.catch_up()
         judge.after_call(program, result, call.failed, call.returned_a_nan, bad_arguments)
-        # A bad value that came into a gradient has an earlier cause, which the check of the whole call may find.
+        # If a gradient's inputs were already bad, the cause is earlier in the call, so report the whole call's fault.
         if call.symptom and (own := call.returned_a_nan):
             own.deliver(own.fault)
     return result

@@ -1,4 +1,4 @@
-"""Two faults of rounding that a run in 64 bits has too, so that it would take them for real singular points."""
+"""Two rounding faults that persist in 64 bits, and so would be mistaken for real singular points."""
 
 import itertools
 from typing import Any
@@ -18,7 +18,7 @@ from ..._report import Frame
 ROUNDING_IN_64_BITS = 1e-12  # what is left of terms of moderate size that should cancel
 NEAREST_OPERATIONS = 50  # an epsilon stands close to what it guards
 
-_EDGES = {"sqrt": 0, "pow": 0, "acos": 1, "asin": 1, "acosh": 1}  # how large an operand is where the domain ends
+_EDGES = {"sqrt": 0, "pow": 0, "acos": 1, "asin": 1, "acosh": 1}  # the operand's magnitude at the edge of the domain
 
 
 def is_outside_by_rounding(run: Run, site: Site) -> bool:

@@ -68,7 +68,10 @@ def compare_with_limit(nearby: NearbyPoints, measure: OutputErrors, tolerance: f
 
 
 def _values_have_limit(nearby: NearbyPoints, measure: OutputErrors, tolerance: float) -> bool:
-    """This takes a second line too: a quotient such as `x[0] / x[1]` is the same on both sides of 0 on any one line."""
+    """Whether the function's non-finite values tend to the same limit from different directions.
+
+    One line through the point isn't enough: on any one line, `x[0] / x[1]` is the same on both sides of 0.
+    """
     other = dataclasses.replace(nearby, seed=nearby.seed + 1).at(nearby.step)
     for i, bad in enumerate(measure.were_bad[: measure.values]):
         samples = np.stack([nearby.near[0][i][bad], nearby.near[1][i][bad], other[i][bad]])
@@ -81,7 +84,7 @@ def _values_have_limit(nearby: NearbyPoints, measure: OutputErrors, tolerance: f
 
 
 def _is_smaller_further_out(nearby: NearbyPoints) -> bool:
-    """Whether some output looks as it does beside a pole."""
+    """Whether some output shrinks with the distance from the point, as it does beside a pole."""
     norms = zip(map(np.linalg.norm, nearby.near[0]), map(np.linalg.norm, nearby.far[0]))
     return any(far < SHRINKING * near for near, far in norms)
 

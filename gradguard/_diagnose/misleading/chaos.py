@@ -6,7 +6,7 @@ Two runs start very close. Every loop records how far apart their carries are, a
     moved   0.5    0.7    0.4   0.6       moved   1e-3   1e-1   1e1   1e3
     chaos                                 an unstable system: its large gradient is true of a real step too
 
-The gradient follows the first row for ever, while a real change stops growing once it is as large as the state. So a
+The gradient grows like `apart` without end, while a real change stops growing once it is as large as the state. So a
 loop is reported only if the gradient also promises far more than a real step gives. All this needs no derivative, so
 it sees into `while` loops and into solvers that have an adjoint of their own.
 """
@@ -30,10 +30,9 @@ from ..places import place_of
 from ..two_points.run import TwoPoints, of_first, slope_along, uphill
 
 MIN_STEPS = 16  # with fewer, exponential growth can't be told from any other
-MAX_STEPS = 2**16  # that are recorded
-_FIRST_GAP = (
-    1e-12  # of each entry: thousands of 64-bit roundings, and yet with room to grow by nine orders of magnitude
-)
+MAX_STEPS = 2**16  # later steps of a loop aren't recorded
+# How far apart the runs start, relative to each entry: far above 64-bit rounding, and with much room to grow.
+_FIRST_GAP = 1e-12
 REAL_STEP = 1e-2  # of each entry. The horizon is where a change of this size has grown to that of the state.
 _OVERSTATED = 10.0  # how many times the slope over a real step the gradient must be
 _SATURATED = 1e-2  # runs that are this share of a step's movement apart no longer part at their own rate

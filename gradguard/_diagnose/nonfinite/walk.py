@@ -66,7 +66,7 @@ class ScopedHop(NamedTuple):
 class Walk:
     """Walks back from one of the slots in `allowed`, each of which is worse than it is allowed to be.
 
-    Only two hops keep their scope, since that holds much memory.
+    Only `last` and `inf_to_nan` keep their scope, since a scope holds much memory.
 
     Attributes:
         hops: The operations passed, from the output backwards.

@@ -27,7 +27,7 @@ from ..._replay.runner import Runner
 from .masks import MarkedEntries, Mask, unbroadcast
 from .scope import Scope
 
-# The operands after these many are indices, which are not copied into the result.
+# How many leading operands hold data. The rest are indices.
 _COPIED_OPERANDS = {"gather": 1, "dynamic_slice": 1, "dynamic_update_slice": 2}
 _REDUCTIONS = frozenset("argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum".split())
 

@@ -1,4 +1,4 @@
-"""The operands that a site really got. In a loop, those of evenly spaced calls of it."""
+"""Captures the operands that a site gets when the program runs. In a loop, it samples evenly spaced iterations."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from ..._jaxpr.observe import Observed, Observer, Visit, loop_depth
 from ..._jaxpr.sites import Site
 
 MAX_BYTES = 64 << 20  # of all samples together
-ALWAYS_KEPT = 12  # calls, however large their operands
+ALWAYS_KEPT = 12  # this many calls may be kept even if they exceed `MAX_BYTES`
 
 
 class SampledCall(NamedTuple):

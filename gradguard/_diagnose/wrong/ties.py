@@ -31,7 +31,8 @@ from ..two_points.held import HeldLoss, causes_of_change
 from ..two_points.run import Direction
 from .entries import LeafEntry
 
-# In units of the entry's size. The first crosses hardly any other kink; the others get out of a narrow guard.
+# Finite-difference steps, relative to the entry's size. The first is unlikely to cross another kink, and the larger
+# ones reach past a guard such as `abs(x) < 1e-5`.
 _STEPS = (1e-6, 1e-4, 1e-2)
 _UNEXPLAINED = 0.1  # the share of a gap that an explanation may leave over
 _RIGHT = 1e-2  # a gradient within this share of the slope is right, as for a proven fix

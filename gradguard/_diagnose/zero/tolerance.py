@@ -78,7 +78,7 @@ def _are_same(ours: list[np.ndarray], theirs: list[np.ndarray]) -> bool:
 
 
 def _is_solve(site: Site) -> bool:
-    """Whether a site is a linear solve. If a replay has changed its body, as for `cg`, it is a `jit` so named."""
+    """Whether a site is a `custom_linear_solve`, or the `jit` of that name that a replay may put in its place."""
     return "custom_linear_solve" in (site.name, site.eqn.params.get("name")) and _side_count(site) > 0
 
 

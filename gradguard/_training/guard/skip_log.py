@@ -1,4 +1,4 @@
-"""The guard's log lines: one for its first skip, and one with the share of skipped steps whenever they have doubled.
+"""The guard's log lines: one for its first skip, and one with the share of skipped steps at 8, 16, 32... skips.
 
 The guard's state alone says when a line is due. So the host is called in few steps, and needn't tell runs apart.
 """

@@ -1,6 +1,9 @@
-"""`gg.monitor`.
+"""`gg.monitor`, in `transform.py`.
 
-Pickles from earlier releases look for `MonitorState` in this package, so it must stay exported here.
+In a recorded step, `alarm.py` sends the statistics of `measures.py` (or, on a mesh, `sharded.py`) to the host. There
+`record_keys.py` names them, and `trends.py` warns of gradients that die or grow.
+
+Pickled checkpoints look for `MonitorState` in this package, so it must stay exported here.
 """
 
 from .transform import MonitorState, monitor

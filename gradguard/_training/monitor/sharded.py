@@ -41,7 +41,7 @@ def distinct_shards(checksums: jax.Array, axes: Axes, split: Split) -> jax.Array
 
 
 def bits(x: jax.Array) -> jax.Array:
-    """The bits of each entry as a float32. Unlike floats, they are equal for two NaNs."""
+    """Each entry's float32 bit pattern, as a uint32. Unlike a NaN, its bits compare equal to themselves."""
     return lax.bitcast_convert_type((jnp.abs(x) if jnp.iscomplexobj(x) else x).astype(jnp.float32), jnp.uint32)
 
 

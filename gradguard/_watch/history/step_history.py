@@ -23,8 +23,9 @@ from .stored import StoredLeaf
 from .summaries import StepSummary
 from .unjitted import LoggedProgram
 
-MAX_SEGMENTS = 5  # so a replay to any step takes a quarter of the history at most
-# The older of two snapshots is needed until the last steps after it have been checked.
+# Each segment has one snapshot. With five, reaching any step replays at most a quarter of the history.
+MAX_SEGMENTS = 5
+# Steps are checked late, so a segment is still needed for a while after the next one has begun.
 MIN_SEGMENTS = 2
 SNAPSHOT_SHARE = 0.75  # the most that snapshots may take of the memory; the rest is left for batches
 RECORD_BYTES, LEAF_BYTES = 1024, 128  # the overhead of Python objects, for a step and for each leaf of its batch
@@ -39,7 +40,7 @@ class StepRecord:
         data: The arguments that aren't state, and then the constants of its `program`.
         edits: The leaves of the state that the caller had replaced since the step before, by their position.
         is_restart: Whether the caller had replaced all floating-point leaves, as in restoring a checkpoint.
-        measured: The result of `measure`, which stays on the device until the step is checked.
+        measured: The array behind its `summary`, which stays on the device until the step is checked.
         size: The bytes of those arguments that no earlier step had.
         follows_a_read: Whether the loop had read an array's value since the step before. Known only with `recover=`.
         program: Its operations, if it isn't jitted as a whole. `passed` and `from_last_step` are as in `LoggedStep`.
@@ -95,7 +96,7 @@ class StepRecord:
 
     @property
     def summary(self) -> StepSummary:
-        """What `measure` gave, on the host. This waits for the step to finish."""
+        """The loss and the leaves' sizes, on the host. This waits for the step to finish."""
         if not isinstance(self.measured, np.ndarray):
             with jax.transfer_guard_device_to_host("allow"):
                 self.measured = np.array(self.measured)
@@ -192,7 +193,8 @@ class StepHistory:
     def _is_short_of_memory(self) -> bool:
         """Whether another step like the last would take the segment over its share of the memory."""
         last = self._segments[-1]
-        if len(last.records) == 1 and len(self._segments) == 1:  # a `refund` may come
+        # The first step's size may still shrink by a `refund`, once the second shows which arguments are passed again.
+        if len(last.records) == 1 and len(self._segments) == 1:
             return False
         return bool(last.records) and last.size + last.records[-1].all_bytes > self._share
 

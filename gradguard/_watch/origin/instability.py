@@ -19,7 +19,7 @@ TINY_FACTOR = 0.1  # smaller updates may avoid any failure by doing nothing, so 
 # The lowest level is found with a running median over `SMOOTHING` steps. The `WINDOW` steps before it are ordinary.
 WINDOW, SMOOTHING = 20, 5
 HEADROOM = 3  # a loss is high once it is this many times the largest ordinary one
-GROWTH = 10  # it has blown up once it is this many times that again
+GROWTH = 10  # it has blown up at `GROWTH * HEADROOM` times the largest ordinary one
 LEAD = 10  # an oscillation is already growing this many steps before the loss shows it
 
 

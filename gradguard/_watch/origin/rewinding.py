@@ -19,7 +19,7 @@ from ..history.summaries import agree_up_to_rounding
 from .history_replay import HistoryReplay
 
 LASTING = 4  # an argument that is non-finite in more steps in a row than this has gone bad for good
-SCHEDULE_STEPS = 16  # before the guilty batch, which show how fast a scalar usually changes
+SCHEDULE_STEPS = 16  # this many steps before the guilty batch show how fast a scalar usually changes
 SCHEDULE_JUMP = 4  # a scalar that then changes this many times as fast has left its schedule
 
 
@@ -64,7 +64,10 @@ def _python_might_differ(records: list[StepRecord]) -> bool:
 
 
 def _edits_what_the_step_advances(replay: HistoryReplay, guilty: int) -> bool:
-    """Whether the loop has replaced a key or a counter that the step advances too, and so made it from the step's."""
+    """Whether the loop has replaced a key or a counter that the step also advances.
+
+    The loop has then probably computed it from the step's result, which would differ without the guilty step.
+    """
     later = replay.records[guilty + 1 :]
     edited = {i for record in later for i, leaf in record.edits.items() if _is_key_or_count(leaf.get())}
     if not edited:
