@@ -179,7 +179,7 @@ def with_known_values(
 
     Args:
         values: The values of its arguments. They may be tracers of an eager transformation, as may what it closes over.
-        compute: Another way to evaluate each operation than as it was traced.
+        compute: Evaluates the jaxpr of each operation, for example in 64 bits. By default it runs without its prints.
     """
 
     def recording(*tracers: Any) -> list[Any]:

@@ -59,7 +59,7 @@ class _HeldFunction:
     def __init__(self, fun: Any, outer: OperationLog | None = None) -> None:
         self._info, self._outer = debug_info_of(fun), outer
         self._builtin = fun if _is_builtin(fun) else None
-        self._passed: dict[int, int] = {}  # the log's constants that are arguments from NumPy or Python, and which
+        self._passed: dict[int, int] = {}  # for each constant of the log that is really an argument, its position
         self.log: OperationLog | None = None
         self._types: list[Any] = []
         self._rebuild: Callable[[list[Any]], Any] = list
@@ -69,7 +69,7 @@ class _HeldFunction:
         return as_held(fun, self._info)
 
     def logging(self, fun: Any, differentiated: Sequence[int] = ()) -> Any:
-        """What JAX gets in the place of `fun`, to log it. `differentiated` are the positions of such arguments."""
+        """A stand-in for `fun` that logs it. `differentiated` has the positions of the arguments with a derivative."""
 
         def leaves(*args: Any) -> list[Any]:
             found, self._rebuild = flatten_results(call_held(fun, args))
@@ -167,7 +167,7 @@ class _LoggingTrace(UnseenTrace):
             with set_current_trace(self.parent_trace):
                 outs = apply(*args)
         except Exception:
-            # A solver may have given up. If that ends the call, one number stands for this operation's results.
+            # A solver may have given up. If that ends the call, a replay has the sum of this operation's results.
             self._log.failed = self._operation(lambda *values: [total(apply(*values))], object(), operands, [None])
             raise
         self._log.note(self._operation(apply, kind, operands, outs))

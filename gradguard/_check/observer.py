@@ -186,9 +186,9 @@ class _FirstFailureOperands(CheckObserver[list[jax.Array]]):
 
 
 def repeat_checks(jaxpr: core.Jaxpr, values: Sequence[Any], run: Callable[..., Sequence[Any]]) -> None:
-    """Add a program's checks to the current trace, for a program that runs where they can't call the host.
+    """Repeat the checks of a function inside `gg.in_float64` in the trace around it, where they can call the host.
 
-    That is the case inside `gg.in_float64`. `run(fun, *values)` runs a function there, to compute the checks' operands.
+    `run(fun, *values)` runs a function in 64 bits, to compute the checks' operands.
     """
     sites: list[Site] = []
 

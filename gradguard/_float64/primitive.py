@@ -90,7 +90,10 @@ def with_x64(fun: Callable[..., Any], shapes: Any) -> Callable[..., Any]:
 
 
 def _run(fun: FlatFunction, *args: Any, exact_constants: bool, retrace: bool) -> list[Any]:
-    """With `retrace`, `fun` is traced again in 64 bits. It must then be JAX's own, or a transformation of one."""
+    """Trace `fun`, and bind the primitive on its jaxpr.
+
+    With `retrace`, `fun` is traced again in 64 bits. It must then be JAX's own, or a transformation of one.
+    """
     jaxpr, consts = jaxpr_and_consts(jax.make_jaxpr(fun)(*args))
     jaxpr = jaxpr.replace(constvars=[], invars=binders(jaxpr))
     if exact_constants:

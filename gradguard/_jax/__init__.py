@@ -5,4 +5,6 @@ Where an assumption here stops holding, the code often just finds no match and g
 in `tests/jax_details/`: a test that runs the real JAX, and fails if it has changed.
 
 The files here only read JAX's state, or add rules for gradguard's primitives. Those in `patches/` change JAX itself.
+
+For a renamed parameter of an equation, such as a `scan`'s, start at `equations.py`.
 """

@@ -1,8 +1,10 @@
 """The registry: what gradguard knows about each primitive and library function, such as why it can give a NaN.
 
-The algorithms elsewhere ask it, and hold no list of primitives or functions themselves. `operation.py` has the fields
-of an entry. The entries are in `primitives.py`, `jax_functions.py`, `libraries.py` and `solvers.py`, and
-`gradguard.extend` adds others.
+`operation.py` has the fields of an entry. The entries are in `primitives.py`, `jax_functions.py`, `libraries.py` and
+`solvers.py`, and `gradguard.extend` adds others.
+
+`registry.py` finds the entries for an equation. Fixes draw on `forms.py` and `stable_functions.py` to edit the source,
+and on `replacements.py` and `qr.py` to replace a primitive.
 """
 
 from . import jax_functions, libraries, primitives, solvers

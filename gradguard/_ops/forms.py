@@ -15,8 +15,8 @@ class Form(NamedTuple):
 
     Attributes:
         name: What a report calls it.
-        is_identity: It is the same function, and has a value or a slope at no further points but where the pattern has
-            a limit. Otherwise it follows a convention at some point, and so could hide a fault.
+        is_identity: In exact arithmetic it equals the pattern, or the pattern's limit where that is undefined. If not,
+            it picks a value or a slope by convention at some point, and so could hide a fault.
     """
 
     pattern: str

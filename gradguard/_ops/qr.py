@@ -1,8 +1,8 @@
 """A QR decomposition that can be differentiated where the matrix doesn't have full rank.
 
 The columns of Q and the rows of R before the first zero on R's diagonal depend smoothly on the matrix. JAX's rule
-loses them too, since it solves with all of R. The later ones have no derivative, and get NaN times a tangent: a strong
-zero removes that if nothing uses them, and otherwise it stays a fault.
+loses them too, since it solves with all of R. The later ones have no derivative, and get NaN times a tangent. If
+nothing uses them, `_repair/strong_zeros.py` takes that 0 * NaN for 0. Otherwise it stays a fault.
 """
 
 from collections.abc import Sequence
@@ -53,7 +53,7 @@ def _product(x: Array, y: Array) -> Array:
 
 
 def _mixed(tangent: Array, axis: int) -> Array:
-    """A sum with irregular weights, so that it is zero only if its terms are."""
+    """A sum with irregular weights, so that terms which aren't zero are unlikely to cancel."""
     weights = 2 + jnp.sin(lax.broadcasted_iota(jnp.float32, tangent.shape, tangent.ndim + axis))
     return jnp.sum(tangent * weights.astype(tangent.dtype), axis, keepdims=True)
 

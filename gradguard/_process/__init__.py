@@ -15,7 +15,7 @@ In this package:
 
 Elsewhere:
 
-- `jax.clear_caches()` is the only way to make JAX trace a step again when all that we see of it is the inside.
+- `jax.clear_caches()` is the only way to make JAX trace the user's jitted step again, as we have no reference to it.
   `gg.configure` calls it when a setting changes the compiled program, and `_delivery/stopping.py` calls it to stop a
   failing loop on an accelerator or on several devices.
 - `_delivery/notebook.py` and `_delivery/waiting.py` register handlers with a running IPython shell.

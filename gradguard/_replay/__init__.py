@@ -1,5 +1,9 @@
 """Running a step again, to look inside it.
 
 `replay.py` builds the program, `runner.py` runs a program, and `run.py` holds the result. `tape.py` and `loops.py` give
-access to intermediate values. The rest are variations: in 64 bits, with some roundings switched off, or off the mesh.
+access to intermediate values. `host.py` and `reuse.py` make that faster.
+
+- With other arithmetic: `float64_run.py` and `switched.py`. `bounded.py` makes sure that their loops still end.
+- Off the mesh: `meshes.py`, `unsharded.py` and `rule_programs.py`.
+- Past a solver that gave up on a NaN: `solver_nan.py`.
 """

@@ -2,7 +2,7 @@
 
 A loop that runs to a tolerance is known to end only on the user's own values. Add noise to an ODE solver's sums, and
 its steps shrink for ever. XLA can't be interrupted, so the bound has to be part of the program: all of its loops draw
-on one allowance of iterations, and all stop when that is used up. What such a run gives is no evidence of anything.
+on one allowance of iterations, and all stop when that is used up. A run that was stopped is no evidence of anything.
 
 Bound a program after it is differentiated. The loops of custom rules and their backward passes are then in its jaxpr.
 """

@@ -33,7 +33,7 @@ _SWITCHES: Path = ()  # their key in `Interpreter.state`; the empty path is visi
 
 
 class RoundingModel(Protocol):
-    """What an operation computes with its switch off, and with it on."""
+    """What an operation computes exactly, with its switch off, and with rounding, with its switch on."""
 
     def carried(self, value: Any) -> Any:
         """A value in the dtype in which it passes between operations."""

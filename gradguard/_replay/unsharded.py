@@ -218,7 +218,7 @@ def _mentioned(spec: Any, axes: Collection[Any]) -> Axes:
 
 
 def _over_shards(fun: FlatFunction, sizes: Mapping[Any, int], input_axes: Sequence[Axes]) -> FlatFunction:
-    """Like `local.over_shards`, for inputs that have leading axes only for their own mesh axes."""
+    """`vmap` a per-shard function over each mesh axis. An input has leading axes only for its `input_axes`."""
     mapped = lambda *values: fun(*values)
     for axis, size in reversed(list(sizes.items())):
         in_axes = tuple(0 if axis in own else None for own in input_axes)

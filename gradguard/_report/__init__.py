@@ -1,4 +1,8 @@
-"""Findings as plain data, and their text, JSON and HTML forms. Nothing here imports JAX."""
+"""Findings as plain data, and their text, JSON and HTML forms. Nothing here imports JAX.
+
+A diagnosis gives `evidence/`, which `messages/` words as a `Finding`. A `Report` holds findings, `display/` shows it,
+and `storage/` has what saving and loading it need. To reword a message, look in `messages/`, under the kind of fault.
+"""
 
 from .chart import Chart
 from .display.text import printable

@@ -132,5 +132,5 @@ def scale_gradient(tree: Tree, scale: Any) -> Tree:
 
 
 def bounded(tree: Tree, max_grad: Any) -> Tree:
-    """What `max_grad=` does to the arguments of a safe primitive."""
+    """Clip each entry of the gradient of a safe primitive's arguments, if it was given a `max_grad`."""
     return tree if max_grad is None else clip_gradient(tree, max_grad=max_grad)

@@ -9,7 +9,7 @@
     def outflow_jvp(primals, tangents): ...
 
 A traceback can enter this through `outflow` or through `outflow_jvp`, so those are its *entry points*. `head` is a
-*part* of it, and the wrapper that `with_units` returns is a *decorator*. A fault in any of them is the caller's.
+*part* of it, and the wrapper that `with_units` returns is a *decorator*. A fault in any is blamed on the caller.
 """
 
 import functools

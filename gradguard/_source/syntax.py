@@ -1,4 +1,4 @@
-"""Python's parser and compiler, made safe to call on any thread. `parsing` says what that takes."""
+"""Python's parser and compiler, made safe to call on any thread. `_report/parsing.py` says what that takes."""
 
 import ast
 import tokenize

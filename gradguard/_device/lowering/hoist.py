@@ -1,6 +1,6 @@
 """Moving tripwires out of loops, branches and nested functions, when a program is lowered for an accelerator.
 
-Where a tripwire stands, the device waits for the host: in a `scan`, once in every iteration. So as a sub-program is
+At each tripwire the host waits for the device's flag: in a `scan`, once in every iteration. So as a sub-program is
 lowered, its tripwires are taken out, and what they would have sent comes back as further results:
 
     for x in xs:                            count, kept = 0, zeros
@@ -14,8 +14,7 @@ The last line then joins the step's other calls, in `cold_branch`. This happens 
 no derivative, and a diagnosis never sees it.
 
 A primitive's lowering rule can't reach the loop around it. So JAX's lowering rules for control flow are wrapped, the
-first time that a
-tripwire is traced for an accelerator. Equations that hold no tripwire go straight to JAX's own rule.
+first time that a tripwire is traced for an accelerator. Equations that hold no tripwire go straight to JAX's own rule.
 """
 
 import dataclasses
@@ -48,9 +47,8 @@ from .collect import LoopCollector, collector_for, joined
 Hoisted = tuple[list[Any], list[PendingCall]]  # a sub-program's results, and the calls that it would have made
 
 _HOISTS_FROM = CALLS | CONTROL
-_LEAVE = HOOK_PRIMITIVES[
-    1
-]  # the identity on the outputs of `checked`; if it isn't differentiated, it lowers to a tripwire
+# The identity on the outputs of `checked`. If it isn't differentiated, it lowers to a tripwire.
+_LEAVE = HOOK_PRIMITIVES[1]
 
 # For each value of `report_in_loops`: the jaxprs that have been searched, and whether they hold a tripwire.
 _holds_tripwire: dict[bool, weakref.WeakKeyDictionary[core.Jaxpr, bool]] = {
@@ -98,7 +96,7 @@ def _run(body: Body, args: Sequence[Any], program: Placement) -> Hoisted:
 
 
 def _hoist_from(eqn: core.JaxprEqn, args: list[Any], program: Placement) -> Hoisted:
-    """The same for one equation that `_has_tripwire`."""
+    """Evaluate one equation without its tripwires, and return their pending calls beside its results."""
     name = eqn.primitive.name
     if name == TRIPWIRE:
         count = eqn.params["count"]

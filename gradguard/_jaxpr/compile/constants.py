@@ -23,7 +23,7 @@ def as_written(value: Any) -> float | complex | None:
 
 
 def is_lost(value: Any) -> bool:
-    """Whether a rounded constant has overflowed or underflowed, or has become 1 as `1 - 1e-9` does in float32."""
+    """Whether a rounded constant has overflowed or underflowed, or has become ±1 as `1 - 1e-9` does in float32."""
     size = abs(np.asarray(value).item())
     return size < float(jnp.finfo(value.dtype).tiny) or size == 1 or not np.isfinite(size)
 

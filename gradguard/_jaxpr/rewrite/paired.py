@@ -1,6 +1,6 @@
 """A linear operation that is given its own transpose, so that code can be attached to the backward pass.
 
-It takes many tangents at once, which must not tie their fates together. Take a loss with a metric beside it:
+It takes many tangents at once, and using one must not keep the others alive. Take a loss with a metric beside it:
 
     def loss(w):
         return jnp.sum((w - 1) ** 2), jnp.linalg.norm(w)
@@ -41,10 +41,10 @@ def paired(
     """`fun(*fixed, *linear)`, with `transposed(*fixed, *cotangents)` standing as its transpose.
 
     Args:
-        fun: Is linear in its later operands.
+        fun: The forward operation.
         transposed: Gives a cotangent for each linear operand. None stands for zero, in what it gets and what it gives.
         fixed: The operands that have no cotangent.
-        linear: The others.
+        linear: The operands in which it is linear.
         avals: The types of the results.
         through: How many of the first linear operands only pass through, each to the result at its own position.
         watching: Is run in place of `fun`, and needn't be linear: it may check the values. Only `fun` is ever

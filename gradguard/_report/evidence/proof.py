@@ -9,9 +9,7 @@ from ..edits import Edit
 
 
 class ChangeKind(enum.Enum):
-    """The kind of a change."""
-
-    FUNCTION = enum.auto()  # another one is called, such as a safe primitive
+    FUNCTION = enum.auto()  # another function is called, such as a safe primitive
     FORM = enum.auto()  # the formula is written in a stable way
     GUARD = enum.auto()  # a `where` keeps the operand away from the one point at which the operation fails
     OPTION = enum.auto()  # the call gets a keyword
@@ -63,7 +61,7 @@ class Regression(enum.Enum):
     HEALTHY = enum.auto()  # an input that was right gets another value or gradient
     NEW_FAULT = enum.auto()  # an input that was right gets a NaN or an infinity
     DOMAIN = enum.auto()  # an input for which the step has no value gets a finite one
-    # With the rest, a NaN becomes a wrong number:
+    # For the remaining members, the change turns a NaN into a wrong number. They say where:
     OTHER_ARGUMENTS = enum.auto()  # at the same singular point, with other values for the other arguments
     BESIDE = enum.auto()  # very close to the failing input
     OTHER_INPUT = enum.auto()  # anywhere else
@@ -88,7 +86,7 @@ class Judgement(NamedTuple):
 
 
 class RejectedChange(NamedTuple):
-    """A change that the user would think of first, and what it breaks."""
+    """An obvious change that is not offered, such as a safe primitive, and what it breaks."""
 
     change: CodeChange
     judgement: Judgement

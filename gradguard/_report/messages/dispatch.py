@@ -1,4 +1,4 @@
-"""Which function words which class of evidence."""
+"""Finds the function that writes the message for a class of evidence."""
 
 import functools
 
