@@ -11,7 +11,7 @@ import lazy_loader
 
 from ._process.import_hook import after_import as _after_import
 
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+_load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 # gradguard needs `jax.extend`, which imports part of Pallas, which adds two options to the key of JAX's caches. If
 # that first happened while a jitted step was being traced, the step's next call would miss the cache and compile again.
@@ -19,6 +19,14 @@ _after_import("jax", lambda: importlib.import_module("jax.extend"))
 _after_import(
     "jax", lambda: importlib.import_module("._jax.patches.cache_keys", __name__)
 )  # this adds further options to that key
+
+
+def __getattr__(name: str) -> Any:
+    value = _load(name)
+    # From its first use on, gradguard notes the constants that JAX rounds. After a fault it is too late for that, since
+    # the step has been traced.
+    importlib.import_module("._jaxpr.compile.constants", __name__)
+    return value
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -191,3 +191,18 @@ assert not hasattr(gg, "missing") and {"checked", "sweep", "sinks"} <= set(dir(g
 """
     run = python("-c", code)
     assert run.returncode == 0, run.stderr
+
+
+@pytest.mark.slow
+def test_the_first_name_that_is_used_starts_noting_rounded_constants():
+    code = """
+import jax, gradguard as gg
+gg.configure
+tiny = jax.jit(lambda x: x * 1e-50)
+one = jax.numpy.float32(1)
+tiny(one)
+from gradguard._jaxpr.compile.constants import as_written
+print(as_written(tiny.trace(one).jaxpr.eqns[-1].invars[1].val))
+"""
+    run = python("-c", code)
+    assert run.stdout.split() == ["1e-50"], run.stderr

@@ -8,6 +8,7 @@ from ..._calls.layout import ResultLayout
 from ..._calls.wrapping import identity, wraps
 from ..._checked.checked import make_checked
 from ..._jax.arrays import is_inexact
+from ..._jaxpr.compile import constants  # noqa: F401 (importing it starts noting the constants that JAX rounds)
 from ..._jaxpr.finiteness import FINITE, Finiteness
 from .callers import Caller, CallerRole
 from .session import Session

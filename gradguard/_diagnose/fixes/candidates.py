@@ -17,7 +17,9 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ... import _ops, _safe
+import gradguard
+
+from ... import _ops
 from ..._jaxpr.sites import Site
 from ..._ops import Remedy
 from ..._ops.forms import GUARDS
@@ -182,7 +184,7 @@ def _defaults_to_pass(old: Any, remedy: Remedy, call: Any) -> dict[str, Any] | N
     """
     if not _ops.is_built_in(remedy):
         return {}  # the library that registered the remedy has to match the defaults itself
-    theirs, ours = defaults_of(old), defaults_of(getattr(_safe, remedy.name.removeprefix("gg.")))
+    theirs, ours = defaults_of(old), defaults_of(getattr(gradguard, remedy.name.removeprefix("gg.")))
     missing = {keyword: value for keyword, value in theirs.items() if ours.get(keyword, value) != value}
     if not isinstance(call, ast.Call):  # the function is handed to another, which calls it
         return None if missing else {}
