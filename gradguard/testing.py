@@ -18,7 +18,7 @@ from ._diagnose.entry_points import explain_subject, loss_subject
 from ._diagnose.pipeline import DiagnosisOptions
 from ._diagnose.stages import why_not
 from ._explain.explain import explain
-from ._jax.arrays import is_array
+from ._jax.arrays import is_array, is_key
 from ._jax.compile_events import record_compilations
 from ._report import Report, printable, show
 from ._verify.api import verifier
@@ -130,8 +130,7 @@ def assert_nonzero_grads(
 
 
 def _to_numpy(leaf: Any) -> np.ndarray:
-    is_key = is_array(leaf) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-    return np.asarray(jax.random.key_data(leaf) if is_key else leaf)
+    return np.asarray(jax.random.key_data(leaf) if is_array(leaf) and is_key(leaf) else leaf)
 
 
 def _mismatch(actual: Any, expected: Any, rtol: float | None, atol: float | None) -> str | None:

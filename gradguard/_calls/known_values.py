@@ -153,7 +153,7 @@ class _ValueTrace(OperationTrace):
         with set_current_trace(self.parent):
             jaxpr, consts = jaxpr_and_consts(jax.make_jaxpr(call)(*map(jax.typeof, operands)))
         # The equation's own traceback would end at `call`, without the user's line.
-        outs = self._record(Interpreter(without_lines(jaxpr), lambda site: None), [*consts, *operands])
+        outs = self._record(Interpreter(without_lines(jaxpr)), [*consts, *operands])
         return results_like(results[0], outs)
 
 

@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import msgspec
 import numpy as np
 
-from .._jax.arrays import is_array
+from .._jax.arrays import is_array, is_key
 from .._report import Report, printable
 from .._report.storage.files import write_atomically
 from .._report.storage.reading import (
@@ -104,10 +104,9 @@ _Saved = _SavedArray | _SavedScalar | _SavedFloat | _SavedComplex | _SavedOpaque
 def _encode(value: Any, arrays: list[np.ndarray]) -> _Saved:
     """Describe a pytree, and append its arrays to `arrays`."""
     if is_array(value):
-        is_key = jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
-        array = np.asarray(jax.random.key_data(value) if is_key else value)
+        array = np.asarray(jax.random.key_data(value) if is_key(value) else value)
         arrays.append(array)
-        key = str(jax.random.key_impl(value)) if is_key else None
+        key = str(jax.random.key_impl(value)) if is_key(value) else None
         return _SavedArray(len(arrays) - 1, array.dtype.name, list(array.shape), key)
     kind = type(value)
     if value is None or kind in (bool, int, str):

@@ -223,10 +223,7 @@ def _lower(ctx: Any, *args: Any, jaxpr: core.Jaxpr, **params: Any) -> Any:
             for out, aval in zip(outs, ctx.avals_out)
         ]
 
-    if _has_left_its_mesh(ctx.avals_in, jaxpr):
-        program = on_one_device(jaxpr, quiet_rule)
-    else:
-        program = Interpreter(jaxpr, lambda site: None)
+    program = on_one_device(jaxpr, quiet_rule) if _has_left_its_mesh(ctx.avals_in, jaxpr) else Interpreter(jaxpr)
     own_x64 = is_x64()
     with enable_x64(True), allow_promotion():
         return mlir.lower_fun(narrowed, multiple_results=True)(ctx, *args)

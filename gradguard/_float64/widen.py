@@ -179,7 +179,7 @@ def wide_call(
     if is_high(jaxpr):
         avals: list[Any] = [var.aval for var in binders(jaxpr)]
         with enable_x64(any(aval.dtype in (np.float64, np.complex128, np.int64) for aval in avals)):
-            jaxpr, consts = lower(Interpreter(jaxpr, lambda site: None), avals)
+            jaxpr, consts = lower(Interpreter(jaxpr), avals)
     return widened(jaxpr, exact_constants)(*consts, *args)
 
 

@@ -162,6 +162,11 @@ class Graph:
         nodes = self.search(slots, False, passable)
         return {*slots, *(slot for node in nodes if passable is None or passable(node) for slot in node.ins)}
 
+    def between(self, moving: set[int]) -> list[Node]:
+        """The nodes that read one of the `moving` slots, and that the outputs depend on."""
+        used = self.upstream(self.outputs)
+        return [node for node in self.nodes if not moving.isdisjoint(node.ins) and not used.isdisjoint(node.outs)]
+
     def smooth(self, node: Node) -> bool:
         """Whether a derivative can pass through a node."""
         floats = any(is_inexact(self.avals[slot]) for slot in node.outs)

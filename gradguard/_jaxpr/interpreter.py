@@ -40,6 +40,10 @@ Rule = Callable[["Interpreter", Site, list[Any]], Sequence[Any]]
 Choose = Callable[[Site], Rule | None]
 
 
+def no_rule(site: Site) -> None:
+    """The `Choose` that leaves every equation as it is."""
+
+
 class Interpreter:
     """Evaluates a jaxpr on arrays or tracers. A call or loop is entered only if it holds an equation with a rule.
 
@@ -59,7 +63,9 @@ class Interpreter:
             batch are still being updated.
     """
 
-    def __init__(self, jaxpr: core.Jaxpr, choose: Choose, *, sealed: bool = False, inline: bool = False) -> None:
+    def __init__(
+        self, jaxpr: core.Jaxpr, choose: Choose = no_rule, *, sealed: bool = False, inline: bool = False
+    ) -> None:
         self.jaxpr, self.inline = jaxpr, inline
         self.state: dict[Path, Any] = {}
         self.iterations: list[Any] = []
@@ -221,7 +227,7 @@ def masked_update(going: Any, new: Sequence[Any], old: Sequence[Any]) -> list[An
     return [lax.select(lax.broadcast_in_dim(going, jnp.shape(a), batch_axes), a, b) for a, b in zip(new, old)]
 
 
-def evaluate(jaxpr: core.Jaxpr, values: Sequence[Any], choose: Choose = lambda site: None) -> list[Any]:
+def evaluate(jaxpr: core.Jaxpr, values: Sequence[Any], choose: Choose = no_rule) -> list[Any]:
     """Evaluate a jaxpr in the place of the user's function, so that it can be differentiated as that would be.
 
     Derivative rules are made to keep their own source lines. JAX traces a rule only once, so that can't be done later.

@@ -29,7 +29,7 @@ from .._jaxpr.compile.footprint import total_bytes
 from .._jaxpr.devices import uncommitted
 from .._jaxpr.flat import lower, present, pull_back, value_and_grads, with_gaps
 from .._jaxpr.graph import Graph, Node
-from .._jaxpr.interpreter import Choose, Interpreter, Rule, may_run_user_code
+from .._jaxpr.interpreter import Choose, Interpreter, Rule, may_run_user_code, no_rule
 from .._jaxpr.rewrite import one_device
 from .._jaxpr.rewrite.callbacks import with_exit_barrier
 from .._jaxpr.rewrite.side_effects import NotReplayable, quiet_rule
@@ -65,10 +65,6 @@ def replay_arguments(subject: Subject, gradient: bool) -> list[Any]:
     return [on_automatic_mesh(value) for value in [*subject.traced.values, *cotangents]]
 
 
-def _no_rule(site: Site) -> None:
-    return None
-
-
 class Replay:
     """A program that gives a subject's outputs and then, with `gradient`, its gradients.
 
@@ -86,7 +82,7 @@ class Replay:
         self,
         subject: Subject,
         gradient: bool,
-        before: Choose = _no_rule,
+        before: Choose = no_rule,
         after: Callable[[core.Jaxpr], FlatFunction] | None = None,
         quiet: Choose = quiet_rule,
     ) -> None:

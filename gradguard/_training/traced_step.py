@@ -20,7 +20,7 @@ from .._jax.meshes import barrier
 from .._jax.tracebacks import current_traceback
 from .._jax.tracing import is_staging
 from .._jaxpr.flat import substituted
-from .._jaxpr.interpreter import Choose, Interpreter, evaluate
+from .._jaxpr.interpreter import Choose, Interpreter, evaluate, no_rule
 from .._jaxpr.rewrite.side_effects import quiet_rule
 from .._jaxpr.sites import LOOPS, PRODUCTS, Site, all_sites
 
@@ -84,7 +84,7 @@ class TracedStep:
         """The result's pytree, with the jaxpr's output variables in the place of its arrays."""
         return self._layout.result(self.jaxpr.outvars)
 
-    def run(self, inputs: Sequence[Any], choose: Choose = lambda site: None) -> Any:
+    def run(self, inputs: Sequence[Any], choose: Choose = no_rule) -> Any:
         """The real run, with side effects, so call it once. `choose` may pick rules for the `Interpreter`."""
         values = substituted(self._constants, self._positions, inputs)
         return self._layout.result(evaluate(self.jaxpr, values, choose), ((), {}))

@@ -17,10 +17,10 @@ from .._source import frames
 def deliberate_sites(jaxpr: core.Jaxpr, indices: Sequence[int]) -> list[tuple[Site, DeliberateChange | str]]:
     """Those between the inputs at `indices` and the outputs, each with its kind or with the registry's name for it."""
     graph = Graph(jaxpr, SEALED)
-    moving, used = graph.downstream(graph.inputs[i] for i in indices), graph.upstream(graph.outputs)
+    moving = graph.downstream(graph.inputs[i] for i in indices)
     found = []
-    for node in graph.nodes:
-        if node.link or moving.isdisjoint(node.ins) or used.isdisjoint(node.outs):
+    for node in graph.between(moving):
+        if node.link:
             continue
         site, operand_moves = node.site, [slot in moving and is_inexact(graph.avals[slot]) for slot in node.ins]
         if site.name == "stop_gradient" and is_inexact(graph.avals[node.ins[0]]):

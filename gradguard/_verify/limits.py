@@ -11,7 +11,7 @@ from jax.extend import core
 from .. import _ops
 from .._float64.widen import is_narrow, narrow_precision
 from .._jax.arrays import is_inexact
-from .._jaxpr.graph import Graph, Node
+from .._jaxpr.graph import Graph
 from .._jaxpr.identify.kernels import only_raises
 from .._jaxpr.sites import CUSTOM, SEALED, all_sites
 from .._replay.bounded import BoundedFunction
@@ -46,7 +46,7 @@ def comparison_limits(
 
     moving = graph.downstream(inputs[i] for i in indices)
     precision, narrow_primitive = max([(float(np.finfo(np.float64).eps), ""), *_narrow_operations(graph, moving)])
-    has_solver = any(node.site.name == "while" for node in _nodes_to_outputs(graph, moving))
+    has_solver = any(node.site.name == "while" for node in graph.between(moving))
 
     # A kernel that only the derivative rule calls rounds the slope, though the values are exact.
     differentiated = [*(derivative_inputs[i] for i in indices), *derivative_inputs[len(inputs) :]]
@@ -62,16 +62,10 @@ def comparison_limits(
     return ComparisonLimits(precision, narrow_primitive, max(slacks), has_solver, is_implicit)
 
 
-def _nodes_to_outputs(graph: Graph, moving: set[int]) -> list[Node]:
-    """The nodes that read a `moving` slot, and that the outputs depend on."""
-    used = graph.upstream(graph.outputs)
-    return [node for node in graph.nodes if not moving.isdisjoint(node.ins) and not used.isdisjoint(node.outs)]
-
-
 def _narrow_operations(graph: Graph, moving: set[int]) -> list[tuple[float, str]]:
     """The precision and name of each operation that can't run in 64 bits, between `moving` slots and the outputs."""
     found = []
-    for node in _nodes_to_outputs(graph, moving):
+    for node in graph.between(moving):
         moves = [slot in moving and is_inexact(graph.avals[slot]) for slot in node.ins]
         if not node.link and any(moves) and is_narrow(node.site) and not only_raises(node.site):
             found.append((narrow_precision(node.site, moves), node.name))

@@ -209,7 +209,7 @@ class _TracedBody:
         return dataclasses.replace(call, kept=kept)
 
     def __call__(self, *args: Any) -> Hoisted:
-        flat = Interpreter(self._body.jaxpr, lambda site: None)(*self._body.consts, *args)
+        flat = Interpreter(self._body.jaxpr)(*self._body.consts, *args)
         outs, calls = self._tree.unflatten(flat)
         return outs, self._without_outside(calls)
 
@@ -268,7 +268,7 @@ def _while(eqn: core.JaxprEqn, args: list[Any], program: Placement) -> Hoisted:
 
     def test(carry: list[Any]) -> Any:
         """Whether to go on: for each lane, if the loop was vmapped."""
-        return Interpreter(test_body.jaxpr, lambda site: None)(*test_body.consts, *args[:tested], *carry)[0]
+        return Interpreter(test_body.jaxpr)(*test_body.consts, *args[:tested], *carry)[0]
 
     def step(loop: tuple[Any, list[Any], list[Any]]) -> Any:
         going, carry, states = loop

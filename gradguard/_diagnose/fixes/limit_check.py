@@ -4,12 +4,11 @@ The limit is taken by the rule in `_repair/limit_rule.py`.
 """
 
 import dataclasses
-import itertools
 from functools import cached_property
 
 import numpy as np
 
-from ..._repair.limit_rule import SHRINKING, DistanceTrend, finite_or_zero
+from ..._repair.limit_rule import SHRINKING, DistanceTrend
 from ..._report.evidence.proof import FixVerdict, Judgement, TruthBasis
 from .nearby import NearbyPoints
 from .output_errors import FlatOutputs, OutputBlock, OutputErrors
@@ -42,27 +41,36 @@ def compare_with_limit(nearby: NearbyPoints, measure: OutputErrors, tolerance: f
         return Judgement(FixVerdict.RIGHT, error, TruthBasis.LIMIT)
 
     # The sides differ, or the limit isn't reached yet. The further points show which way each entry is going.
+    def diverges(block: OutputBlock, near: _BothSides, far: _BothSides) -> np.ndarray:
+        is_slope = spares_value or block.output >= measure.values
+        return is_slope & block.were_bad & DistanceTrend(near.distance, far.distance).grows
+
     def by_trend(block: OutputBlock) -> tuple[np.ndarray, list[np.ndarray]]:
         near, far = sides(nearby.near, block), sides(nearby.far, block)
-        distance = DistanceTrend(near.distance, far.distance)
-        is_slope = spares_value or block.output >= measure.values
-        diverges = is_slope & block.were_bad & distance.grows
+        is_pole = diverges(block, near, far)
         sides_meet = DistanceTrend(near.width, far.width).converges | np.isnan(far.width)
-        gap = np.where(distance.converges | diverges, 0, near.outside)
-        return near.size, [gap, np.where(diverges, near.distance, 0), np.where(sides_meet, 0, near.width)]
+        gap = np.where(DistanceTrend(near.distance, far.distance).converges | is_pole, 0, near.outside)
+        return near.size, [gap, np.where(is_pole, near.distance, 0), np.where(sides_meet, 0, near.width)]
+
+    # Two samples can't tell a pole from a slope that rises quickly to a finite limit, like that of x * exp(-1e4 * x).
+    # Closer to the point, such a slope has stopped changing. Beside a pole, even a logarithm's, it never does.
+    closer = dataclasses.replace(nearby, step=INSIDE_AN_EPSILON)
+
+    def by_closer(block: OutputBlock) -> tuple[np.ndarray, list[np.ndarray]]:
+        near, far, nearer, farther = (sides(x, block) for x in (nearby.near, nearby.far, closer.near, closer.far))
+        settles = DistanceTrend(abs(nearer.size - farther.size), abs(near.size - far.size)).converges
+        has_limit = diverges(block, near, far) & settles
+        return np.where(has_limit, nearer.size, near.size), [np.where(has_limit, nearer.outside, 0)]
 
     error, pole, kink = measure.errors(by_trend)
-    closer = dataclasses.replace(nearby, step=INSIDE_AN_EPSILON) if nearby.step > INSIDE_AN_EPSILON else None
+    can_go_closer = nearby.step > closer.step
     if error > tolerance:
-        if closer and _is_smaller_further_out(nearby):
+        if can_go_closer and _is_smaller_further_out(nearby):
             return compare_with_limit(closer, measure, tolerance, spares_value)
         return Judgement(FixVerdict.WRONG, error, TruthBasis.LIMIT)
     if pole > tolerance:
-        # Two samples can't tell a pole from a slope that rises quickly to a finite limit, as that of x * exp(-1e4 * x).
-        if closer and _settles(nearby, closer):
-            judgement = compare_with_limit(closer, measure, tolerance, spares_value)
-            if judgement.result is FixVerdict.WRONG:
-                return judgement
+        if can_go_closer and (closer_error := measure.errors(by_closer)[0]) > tolerance:
+            return Judgement(FixVerdict.WRONG, closer_error, TruthBasis.LIMIT)
         return Judgement(FixVerdict.STEEP, error, TruthBasis.LIMIT)
     return Judgement(FixVerdict.KINK if kink > tolerance else FixVerdict.RIGHT, error, TruthBasis.LIMIT)
 
@@ -87,16 +95,6 @@ def _is_smaller_further_out(nearby: NearbyPoints) -> bool:
     """Whether some output shrinks with the distance from the point, as it does beside a pole."""
     norms = zip(map(np.linalg.norm, nearby.near[0]), map(np.linalg.norm, nearby.far[0]))
     return any(far < SHRINKING * near for near, far in norms)
-
-
-def _settles(nearby: NearbyPoints, closer: NearbyPoints) -> bool:
-    """Whether the outputs change less and less as the point is neared. Beside any pole they don't."""
-
-    def change(points: NearbyPoints) -> float:
-        pairs = zip(itertools.chain(*points.near), itertools.chain(*points.far))
-        return max(float(np.linalg.norm(finite_or_zero(near - far, np))) for near, far in pairs)
-
-    return closer.is_finite(range(len(closer.near[0]))) and DistanceTrend(change(closer), change(nearby)).converges
 
 
 class _BothSides:

@@ -75,7 +75,7 @@ def hidden_by_jit(healthy: Run) -> Run | None:
     # That run has also taken the user's own `jit` calls apart, while an eager call compiles those. So confirm it.
     if not uses_mesh(replay.subject.traced.jaxpr):
         return stepwise if run_plainly(replay.subject, eager=True) else None
-    outputs = Interpreter(replay.jaxpr, lambda site: None)(*replay.values)  # this needs no mesh to be set
+    outputs = Interpreter(replay.jaxpr)(*replay.values)  # this needs no mesh to be set
     return stepwise if any(worst(outputs[i]) > stepwise.allowed[i] for i in stepwise.bad) else None
 
 

@@ -100,11 +100,13 @@ class TwoPoints:
                 return
         self.can_run = True
 
-    def _both(self, setting: Any, offsets: Any, steps: list[Any], values: list[Any]) -> tuple[list[Any], Any]:
+    def _both(
+        self, setting: Any, offsets: Any, steps: list[Any], consts: list[Any], values: list[Any]
+    ) -> tuple[list[Any], Any]:
         pairs = []
         for i, step in zip(self._moving, steps):
             pairs.append(jnp.stack([wide(values[i]) + offset * wide(step) for offset in offsets]))
-        return self._program(setting, *substituted(values, self._moving, pairs))
+        return self._program(setting, *substituted(values, self._moving, pairs), consts=consts)
 
     def _step(self, direction: Direction, i: int) -> Any:
         """The direction's part for input `i`. It always has one dtype, so that a new direction compiles nothing."""
@@ -122,5 +124,7 @@ class TwoPoints:
         values = [jnp.asarray(value) for value in self._values]
         with enable_x64(True), allow_promotion():
             offsets = np.array([first, second], np.float64)
-            outputs, finished = jax.device_get(self._compiled(np.int32(setting), offsets, steps, values))
+            outputs, finished = jax.device_get(
+                self._compiled(np.int32(setting), offsets, steps, self._program.consts, values)
+            )
         return [output if finished else np.full(output.shape, np.nan) for output in outputs]

@@ -142,7 +142,7 @@ def _search(body: Body) -> OriginalFunction | None:
     with enable_x64(had_x64), allow_promotion(), jax.disable_jit(False):
         program = body.jaxpr, body.consts
         if is_high(body.jaxpr):
-            evaluated = functools.partial(Interpreter(body.jaxpr, lambda site: None), *body.consts)
+            evaluated = functools.partial(Interpreter(body.jaxpr), *body.consts)
             program = _trace(evaluated, shapes) or program
         for fun in numerical_functions_named(name_of(body.jaxpr)):
             dynamic = _array_parameters(fun, argument_names_of(body.jaxpr), len(shapes))

@@ -67,7 +67,7 @@ class Hooks:
         """The function's jaxpr under these vmaps. `values` are its inputs, and may start with extra constants."""
         if not self.vmaps:
             return jaxpr
-        fun: Any = Interpreter(jaxpr, lambda site: None)
+        fun: Any = Interpreter(jaxpr)
         for dims, name, size in self.vmaps:
             fun = jax.vmap(fun, (*[None] * (len(values) - len(dims)), *dims), axis_name=name, axis_size=size)
         # As a call it holds its own constants, and so has just the same inputs.

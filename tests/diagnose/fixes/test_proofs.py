@@ -130,6 +130,17 @@ def loss(rotations):
 
 
 @pytest.mark.slow
+def test_a_true_pole_doesnt_excuse_a_steep_slope_beside_it(program):
+    user = program("""
+        def loss(x):
+            roots = jnp.sqrt(x)
+            return 1e-3 * roots[0] + roots[1] ** 2 * jnp.exp(-3e3 * x[1])
+    """)
+    report = user.explain(jnp.zeros(2))
+    assert report.patch() == "", report
+
+
+@pytest.mark.slow
 def test_one_wrong_row_doesnt_hide_among_many_right_ones(program):
     user, x = program(ROTATION), jax.random.normal(jax.random.key(0), (30_000, 3)).at[7].set(0)
     report = user.explain(x)
