@@ -39,7 +39,7 @@ def kinds(report):
     ("name", "stage", "kept"),
     [
         ("verify_gradients", "verifying", ["zero", "clamped"]),
-        ("Flow", "flow", ["clamped"]),
+        ("GradientFlow", "flow", ["clamped"]),
         ("explain_zeros", "zero", ["clamped"]),
         ("scale_problems", "vanishing", ["zero", "clamped"]),
         ("outline", "outlining", ["zero", "clamped"]),

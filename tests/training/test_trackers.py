@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import gradguard as gg
-from gradguard._delivery import channel
+from gradguard._delivery import waiting
 from gradguard._training import trackers
 
 PARAMS = {"w": jnp.array([3.0, 4.0]), "odd[0]": jnp.ones(1), "odd(0)": jnp.ones(1)}
@@ -138,7 +138,7 @@ def test_mlflow_has_steps_waited_for_before_it_starts_a_run(mlflow, monkeypatch)
 
     active_runs = []
     monkeypatch.setattr(providers, "_registry", list(providers._registry))
-    monkeypatch.setattr(channel, "wait_for_steps", lambda: active_runs.append(mlflow.active_run()))
+    monkeypatch.setattr(waiting, "wait_for_steps", lambda: active_runs.append(mlflow.active_run()))
     trackers._wait_for_steps_before_each_run.__wrapped__()
     with mlflow.start_run():
         assert active_runs == [None]

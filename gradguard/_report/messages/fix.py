@@ -28,7 +28,9 @@ _REGRESSIONS = {
     Regression.HEALTHY: "make the result for a healthy input {error} off",
     Regression.NEW_FAULT: "give a NaN or an infinity for an input that is healthy now",
     Regression.DOMAIN: "also give a number for an input outside the domain, and so hide a later fault",
-    Regression.OTHER_ARGUMENTS: "be finite but {error} off at the same point, with other values of the other arguments",
+    Regression.OTHER_ARGUMENTS: (
+        "be finite but {error} off at the same point, with other values for the other arguments"
+    ),
     Regression.BESIDE: "be finite but {error} off just beside this input",
     Regression.OTHER_INPUT: "be finite but {error} off at another input that fails now",
     Regression.CURVATURE: "make the second derivative here finite, but {error} off",
