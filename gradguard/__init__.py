@@ -11,7 +11,9 @@ import lazy_loader
 
 from ._process.import_hook import after_import as _after_import
 
-_load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+_load, __dir__, _names = lazy_loader.attach_stub(__name__, __file__)
+# `from gradguard import *` leaves out the submodules, whose names a user may well have for something else.
+__all__ = [name for name in _names if name not in ("extend", "sinks", "testing")]  # pyright: ignore[reportUnsupportedDunderAll]
 
 # gradguard needs `jax.extend`, which imports part of Pallas, which adds two options to the key of JAX's caches. If
 # that first happened while a jitted step was being traced, the step's next call would miss the cache and compile again.

@@ -188,6 +188,7 @@ gg.checked, gg.guard, gg.stabilize, gg.Report, gg.sinks
 assert "gradguard._audit" not in sys.modules
 assert gg.audit and "gradguard._audit" in sys.modules
 assert not hasattr(gg, "missing") and {"checked", "sweep", "sinks"} <= set(dir(gg))
+assert "checked" in gg.__all__ and "testing" not in gg.__all__
 """
     run = python("-c", code)
     assert run.returncode == 0, run.stderr

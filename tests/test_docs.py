@@ -4,7 +4,7 @@ import re
 
 import api_reference
 import pytest
-from public_names import SUBMODULES, public_objects
+from public_names import public_objects
 from support import ROOT, TESTS, python
 
 import gradguard as gg
@@ -60,6 +60,6 @@ def test_the_api_reference_is_up_to_date():
 
 def test_every_public_name_is_documented():
     documented = re.findall(r"^#+ (?:class )?`(.*)`$", prose(api_reference.PAGE), re.MULTILINE)
-    names = {*gg.__all__, *public_objects()} - set(SUBMODULES)
+    names = {*gg.__all__, *public_objects()}
     assert sorted(documented) == sorted(names), "Each name belongs in one of the SECTIONS of tests/api_reference.py."
     assert [name for name, public in public_objects().items() if not public.value.__doc__] == []

@@ -100,7 +100,7 @@ def check(x: Tree, condition: Any, message: str, /, **values: Any) -> Tree:
     ```
 
     By itself a failed check raises. Inside a checked function it follows that function's `on_fault`, names its loop
-    iteration, and ignores the lanes that a vmapped `cond` or `while_loop` discards.
+    iteration, and ignores the batch elements that a vmapped `cond` or `while_loop` discards.
 
     Args:
         x: Any pytree that holds an array or a float.

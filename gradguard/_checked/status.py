@@ -33,6 +33,6 @@ class Status:
         ```
 
         Returns:
-            The keys of `passed` that are false, under `vmap` in any lane.
+            The keys of `passed` that are false, under `vmap` for any element of the batch.
         """
         return [name for name, passed in self.passed.items() if not np.all(passed)]

@@ -237,7 +237,13 @@ def _abstract_eval(*avals: Any, jaxpr: core.Jaxpr, **params: Any) -> tuple[list[
     return results, {effect for effect in jaxpr.effects if hasattr(effect, "name")}
 
 
-_call.def_impl(lambda *args, **params: shared_jit(functools.partial(_call.bind, **params))(*args))
+def _impl(*args: Any, **params: Any) -> list[Any]:
+    """Only the lowering rule can run a call. So it is compiled, even if the user has switched `jit` off."""
+    with jax.disable_jit(False):
+        return shared_jit(functools.partial(_call.bind, **params))(*args)
+
+
+_call.def_impl(_impl)
 _call.def_effectful_abstract_eval(_abstract_eval)
 leave_body_to_lowering(_call)
 mlir.register_lowering(_call, _lower, cacheable=False)

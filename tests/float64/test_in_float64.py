@@ -117,3 +117,11 @@ def test_it_is_replayed_off_an_explicit_mesh():
     with jax.set_mesh(jax.make_mesh((1,), ("i",), axis_types=(jax.sharding.AxisType.Explicit,))):
         x = jax.device_put(jnp.array([0.0, 1.0]), jax.P("i"))
         assert gg.explain(lambda x: jnp.sqrt(gg.in_float64(jnp.sin)(x)).sum())(x).findings[0].frames
+
+
+@pytest.mark.slow
+def test_64_bits_work_with_jit_switched_off():
+    with jax.disable_jit():
+        assert gg.in_float64(lambda a, b: a**2 - b**2)(jnp.float32(4097), jnp.float32(4096)) == 8193
+        assert gg.verify_grad(lambda x: jnp.sum(x * x))(jnp.ones(2)).ok
+        assert jax.grad(gg.stabilize(lambda x: jnp.sqrt(x) ** 2))(0.0) == pytest.approx(1, rel=1e-3)
