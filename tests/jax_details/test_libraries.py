@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from support import import_nnx
 
 from gradguard._calls import flax_nnx
 from gradguard._calls.call import Call
@@ -28,7 +29,7 @@ def eqx():
 
 @pytest.fixture
 def nnx():
-    return pytest.importorskip("flax.nnx")
+    return import_nnx()
 
 
 @pytest.mark.parametrize("path", PLUMBING)
