@@ -18,9 +18,8 @@ __all__ = [name for name in _names if name not in ("extend", "sinks", "testing")
 # gradguard needs `jax.extend`, which imports part of Pallas, which adds two options to the key of JAX's caches. If
 # that first happened while a jitted step was being traced, the step's next call would miss the cache and compile again.
 _after_import("jax", lambda: importlib.import_module("jax.extend"))
-_after_import(
-    "jax", lambda: importlib.import_module("._jax.patches.cache_keys", __name__)
-)  # this adds further options to that key
+# This module adds further options to that key.
+_after_import("jax", lambda: importlib.import_module("._jax.patches.cache_keys", __name__))
 
 
 def __getattr__(name: str) -> Any:
@@ -28,7 +27,7 @@ def __getattr__(name: str) -> Any:
     # From its first use on, gradguard notes the constants that JAX rounds. After a fault it is too late for that, since
     # the step has been traced.
     importlib.import_module("._jaxpr.compile.constants", __name__)
-    return value
+    return globals().setdefault(name, value)  # lazy-loader 0.4 would look it up again at every use
 
 
 def load_ipython_extension(shell: Any) -> None:

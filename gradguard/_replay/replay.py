@@ -20,7 +20,7 @@ import jax.core
 from jax.extend import core
 
 from .._calls.subject import Subject
-from .._jax.arrays import is_inexact
+from .._jax.arrays import is_inexact, shape_and_dtype
 from .._jax.custom_rules import rules_with_own_lines
 from .._jax.equations import bind
 from .._jax.meshes import under_mesh
@@ -156,8 +156,7 @@ class Replay:
 
     @property
     def input_shapes(self) -> list[jax.ShapeDtypeStruct]:
-        avals = [var.aval for var in binders(self.jaxpr)]
-        return [jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type) for aval in avals]
+        return [shape_and_dtype(var.aval) for var in binders(self.jaxpr)]
 
     def input_name(self, position: int) -> str | None:
         """The user's name for an input of the program, or None for a constant that it holds itself."""

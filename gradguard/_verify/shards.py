@@ -14,7 +14,7 @@ from jax import lax
 
 from .._calls.call import TracedCall
 from .._jax import pmap
-from .._jax.arrays import is_tracer
+from .._jax.arrays import is_tracer, shape_and_dtype
 from .._jax.equations import jaxpr_and_consts
 from .._jax.meshes import manual_axes, summed, under_mesh
 from .._jax.named_axes import free_axis_names
@@ -91,7 +91,7 @@ def _without_check_vma(fun: Callable[..., _Result], arguments: Any) -> _Result:
 
     outside = outer_mesh(mesh)
     specs: dict[str, Any] = {"in_specs": jax.P(), "out_specs": None, "axis_names": set(mesh.manual_axes)}
-    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in map(jax.typeof, leaves)]
+    shapes = [shape_and_dtype(jax.typeof(leaf)) for leaf in leaves]
     with under_mesh(outside):
         jax.eval_shape(jax.shard_map(trace, mesh=outside, check_vma=False, **specs), *shapes)
     ((closed, result),) = programs
