@@ -7,7 +7,6 @@ may be infinite. The second then gets a finding and a change of its own, and the
 """
 
 import math
-import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -19,7 +18,6 @@ from ..._replay.float64_run import Float64Run
 from ..._replay.replay import expression_of
 from ..._replay.run import Run
 from ..._report import Frame
-from ..._report.edits import excerpt
 from ..._report.evidence.nonfinite import CameFromInput, NonFinite, Standing
 from ..._report.evidence.proof import ChangeKind, FixVerdict, Judgement, Proof, Regression, RejectedChange
 from ..nonfinite.culprit import Culprit
@@ -182,9 +180,8 @@ class _FixSearch:
         result = judgement.result if judgement else FixVerdict.UNCONFIRMED
         is_shown = judgement is not None and not result.is_refuted
         edits = candidate.edits if is_shown and not only_in_jaxpr else []
-        file = self._sources.file(edits[0].file) if edits else None
         can_be_applied = result.is_proven and not any(trial.only_in_jaxpr for trial in outcome.trials)
-        return Proof(
+        proof = Proof(
             change=candidate.change,
             judgement=judgement,
             is_finite=not after.bad,
@@ -193,11 +190,10 @@ class _FixSearch:
             loss=after.loss,
             is_differentiated=bool(after.replay.subject.wrt),
             only_in_jaxpr=only_in_jaxpr,
-            edits=[edit for edit in edits if can_be_applied and os.path.isfile(edit.file)],
-            diff=excerpt(file.lines, edits) if file else [],
             flat_slope_error=self._flat_slope_error if candidate.change.kind is ChangeKind.WRAPPER else None,
             rejected=self._harmful_remedy if result.is_proven and position == 0 else None,
         )
+        return self._sources.with_edits(proof, edits, can_be_applied)
 
 
 def _is_worth_telling(outcome: _FixOutcome) -> bool:

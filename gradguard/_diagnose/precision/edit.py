@@ -9,7 +9,6 @@ and if it does no harm at other inputs.
 """
 
 import ast
-import os
 import types
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -20,7 +19,7 @@ from ..._jaxpr.sites import Site
 from ..._replay.replay import expression_of
 from ..._replay.run import Run
 from ..._replay.switched import sketches_of
-from ..._report.edits import collide, excerpt
+from ..._report.edits import collide
 from ..._report.evidence.proof import ChangeKind, CodeChange, FixVerdict, Judgement, Proof, Regression, TruthBasis
 from ..fixes import rewrites
 from ..fixes.casts import casts, has_16_bits
@@ -88,9 +87,7 @@ def proven_edit(run: Run, errors: GradientErrors, lines: Sequence[Sequence[Site]
     if outcome is None:
         return None
     candidate, judgement, loss, _ = outcome
-    edits = [] if judgement.regression else candidate.edits
-    file = sources.file(candidate.edits[0].file)
-    return Proof(
+    proof = Proof(
         change=candidate.change,
         judgement=judgement,
         is_finite=True,
@@ -99,9 +96,8 @@ def proven_edit(run: Run, errors: GradientErrors, lines: Sequence[Sequence[Site]
         loss=loss,
         is_differentiated=True,
         only_in_jaxpr=False,
-        edits=[edit for edit in edits if os.path.isfile(edit.file)],
-        diff=excerpt(file.lines, edits) if file and edits else [],
     )
+    return sources.with_edits(proof, [] if judgement.regression else candidate.edits)
 
 
 def _is_loss_no_worse(before: Run, after: Run, exact: float) -> bool:

@@ -106,8 +106,7 @@ def section_for(finding: Finding, with_path: bool) -> Section:
 
 
 def _notes(finding: Finding) -> list[Note]:
-    diff = [line.replace("\t", " ") for line in finding.details.get("diff") or ()]
-    root = finding.details.get("root") or {}
+    root, upstream = finding.details.get("root") or {}, finding.details.get("upstream") or {}
     notes = [
         _library_note(finding.details),
         Note("Input", finding.input or ""),
@@ -116,9 +115,14 @@ def _notes(finding: Finding) -> list[Note]:
         _root_note(root),
         _library_note(root),
         Note("Origin", (finding.details.get("origin") or {}).get("text") or ""),
-        Note("Fix", finding.fix, diff=diff),
+        Note("Fix", finding.fix, diff=_diff(finding.details)),
+        Note("Send", upstream.get("text") or "", diff=_diff(upstream)),
     ]
     return [note for note in notes if note.words or note.where or note.diff]
+
+
+def _diff(details: dict[str, Any]) -> list[str]:
+    return [line.replace("\t", " ") for line in details.get("diff") or ()]
 
 
 def _library_note(details: dict[str, Any]) -> Note:

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..edits import Edit
@@ -106,6 +106,8 @@ class Proof:
         only_in_jaxpr: The program's source could not be run again, so the change was made in its jaxpr.
         edits: The edits of files, for `Report.patch`.
         diff: The changed lines to show, those of notebook cells too.
+        package: The installed package whose source the change is in. It is then for that package's maintainers.
+        upstream: Beside a change in the user's code, one in the package that has the fault.
         flat_slope_error: How far off the gradient is with a safe primitive, if that was tried and is wrong.
         rejected: A safe primitive that also cures the step, but isn't offered.
     """
@@ -120,5 +122,18 @@ class Proof:
     only_in_jaxpr: bool
     edits: Sequence[Edit] = ()
     diff: Sequence[str] = ()
+    package: str | None = None
+    upstream: "Proof | None" = None
     flat_slope_error: float | None = None
     rejected: RejectedChange | None = None
+
+    @property
+    def is_proven(self) -> bool:
+        return self.judgement is not None and self.judgement.result.is_proven
+
+
+def with_upstream(own: Proof | None, upstream: Proof | None) -> Proof | None:
+    """Join the proofs of a change in the user's code and of one in a package. The second counts only if it holds."""
+    if upstream is None or not upstream.is_proven:
+        return own
+    return replace(own, upstream=upstream) if own else upstream

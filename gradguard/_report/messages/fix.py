@@ -44,6 +44,16 @@ def add_fix(finding: Finding, found: NonFinite) -> None:
 
 def add_proof(finding: Finding, proof: Proof | None, advice: str) -> None:
     """Set a finding's `fix` to some advice and the words for a proof, and store the proof in its details."""
+    if upstream := proof and (proof if proof.package else proof.upstream):
+        finding.details["upstream"] = {
+            "package": upstream.package,
+            "text": " ".join(
+                [f"An edit to send to the maintainers of {upstream.package}.", *_sentences_about(upstream)]
+            ),
+            "diff": list(upstream.diff),
+            "proof": _stored(upstream),
+        }
+        proof = None if upstream is proof else proof
     sentences = [advice]
     if proof:
         sentences += _sentences_about(proof)
@@ -71,11 +81,14 @@ def _stored(proof: Proof) -> dict[str, object]:
 
 def _advice(found: NonFinite) -> str:
     """General advice, which comes before the words about a change that was tried."""
-    origin, proof = found.origin, found.proof
+    origin, proof = found.origin, found.proof if found.proof and not found.proof.package else None
     result = proof.judgement.result if proof and proof.judgement else None
     if isinstance(origin, CameFromInput):
         if origin.is_parameter:
-            return "An earlier update spoiled this parameter. Check the whole step with gg.checked, or use gg.guard."
+            return (
+                "This parameter was spoiled before this step, perhaps by an earlier update. Check the whole step with "
+                "gg.checked, or use gg.guard."
+            )
         if result and result.is_proven:
             return "If it marks missing data, it is best replaced before any arithmetic."
         return (
@@ -91,7 +104,7 @@ def _advice(found: NonFinite) -> str:
         treats_symptom = found.root is not None and proof.change.kind not in (ChangeKind.FORM, ChangeKind.CAST)
         return found.advice if treats_symptom or result is FixVerdict.NO_VALUE else ""
     if found.proof_was_tried:
-        return found.advice or "Keep the operands away from this point."
+        return found.advice
     return "" if origin.in_slope and found.has_remedy else found.advice
 
 

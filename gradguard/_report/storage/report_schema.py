@@ -50,6 +50,11 @@ class _StoredOrigin(Struct):
     text: str | None = None
 
 
+class _StoredUpstream(Struct):
+    text: str
+    diff: list[_DiffLine]
+
+
 class _StoredFinding(Struct):
     kind: str
     cause: str
@@ -71,6 +76,7 @@ class _StoredFinding(Struct):
     root: _StoredRoot | None = None
     origin: _StoredOrigin | None = None
     diff: list[_DiffLine] | None = None
+    upstream: _StoredUpstream | None = None
 
 
 class _StoredOutcome(Struct, forbid_unknown_fields=True):

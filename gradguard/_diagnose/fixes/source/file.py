@@ -2,21 +2,27 @@
 
 import ast
 import builtins
+import dataclasses
 import gc
 import itertools
 import linecache
+import os
 import re
 import sys
 import types
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
+from ...._jax.tracebacks import frame_position, raw_frames
+from ...._jaxpr.identify.libraries import library_frames
 from ...._jaxpr.sites import Site
 from ...._process.code_switch import code_of
-from ...._report.edits import Edit, Position, digest
+from ...._report.edits import Edit, Position, digest, excerpt
+from ...._report.evidence.proof import Proof
+from ...._report.finding import Frame
 from ...._source import frames
-from ...._source.files import USER, authorship
+from ...._source.files import USER, authorship, package_of
 from ...._source.syntax import parse_module
 
 Definition = ast.FunctionDef | ast.Lambda
@@ -193,19 +199,25 @@ def bindings(scope: ast.AST, name: str) -> list[ast.AST]:
 
 
 class SourceFiles:
-    """The files that one diagnosis has opened."""
+    """The files that one search for a fix has opened.
 
-    def __init__(self) -> None:
+    Args:
+        in_packages: Open the files of installed packages instead of the user's. An edit of those is tried like any
+            other, and is shown for the package's maintainers. It never goes into a patch.
+    """
+
+    def __init__(self, in_packages: bool = False) -> None:
+        self.in_packages = in_packages
         self._files: dict[str, SourceFile | None] = {}
 
     def file(self, name: str) -> SourceFile | None:
-        """The file with this name. None unless it is the user's own, and can be read."""
+        """The file with this name. None if it is someone else's, or can't be read."""
         if name not in self._files:
             self._files[name] = self._open(name)
         return self._files[name]
 
     def _open(self, name: str) -> SourceFile | None:
-        if authorship(name) != USER or not linecache.getlines(name):
+        if (authorship(name) != USER) != self.in_packages or not linecache.getlines(name):
             return None
         try:
             return SourceFile(name, [function for function in self._functions if code_of(function).co_filename == name])
@@ -226,11 +238,33 @@ class SourceFiles:
 
     def calls_of(self, site: Site) -> list[tuple[SourceFile, ast.expr | ast.AugAssign]]:
         """The expression that an equation comes from, and each call that led to it, as far as they can be edited."""
-        extents, found = frames.extents(outer.traceback for outer in site.lineage), []
-        for frame in site.frames:
+        stack = library_frames(site) if self.in_packages else site.frames
+        extents, found = _extents(site, {frame.file for frame in stack}), []
+        for frame in stack:
             file = self.file(frame.file)
             node = file.node_at(extents[frame]) if file else None
             if file is None or node is None or file.may_run_without_jax(node):
                 break
             found.append((file, node))
         return found
+
+    def with_edits(self, proof: Proof, edits: Sequence[Edit], can_be_applied: bool = True) -> Proof:
+        """A proof with the edits of one file that it is about: as lines to show and, if they may be, for a patch."""
+        file = self.file(edits[0].file) if edits else None
+        if file is None:
+            return proof
+        package = package_of(file.name) if self.in_packages else None
+        is_patch = can_be_applied and not self.in_packages and os.path.isfile(file.name)
+        diff = excerpt(file.lines, edits)
+        return dataclasses.replace(proof, edits=edits if is_patch else (), diff=diff, package=package)
+
+
+def _extents(site: Site, files: set[str]) -> dict[Frame, frames.Extent]:
+    """The whole expression of each of a site's frames in some files. A `Frame` has only the part on its first line."""
+    found: dict[Frame, frames.Extent] = {}
+    for traceback in (outer.traceback for outer in site.lineage):
+        for code, instruction in raw_frames(traceback):
+            if code.co_filename in files:
+                frame = frames.frame_at(traceback, code, instruction)
+                found.setdefault(frame, frame_position(traceback, code, instruction))
+    return found
