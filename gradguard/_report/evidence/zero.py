@@ -15,6 +15,7 @@ class ZeroReason(TextEnum):
     SINGLE = "single"
     SATURATION = "saturation"
     CLIP = "clip"
+    CAST = "cast"
     UNDERFLOW = "underflow"
     ZERO_INIT = "zero_init"
     MASK = "mask"
@@ -31,6 +32,9 @@ class ZeroReason(TextEnum):
     OVERFLOW = "overflow"
     TOLERANCE = "tolerance"
     EVENT = "event"
+    PIECEWISE_LINEAR = "piecewise_linear"
+    CANCELLATION = "cancellation"
+    STATIONARY = "stationary"
 
 
 @dataclass(frozen=True, kw_only=True)
