@@ -4,16 +4,26 @@ import dataclasses
 from typing import Any
 
 from .._jaxpr.graph import Graph, Node
+from .._jaxpr.identify.functions import library_calls
 from .._jaxpr.identify.libraries import library_frames
 from .._jaxpr.rewrite.one_device import SHARD_SCOPE
 from .._jaxpr.sites import Site
 from .._report.evidence.place import Place
+from .._source.files import only_dispatches
 
 
 def place_of(site: Site, **position: Any) -> Place:
     """The `Place` of an equation. `position` sets further fields of it, such as `iterations`."""
-    place = Place(site.operation, tuple(site.frames), library_frames=tuple(library_frames(site)))
+    place = Place(operation_name(site) or site.name, tuple(site.frames), library_frames=tuple(library_frames(site)))
     return dataclasses.replace(place, **position)
+
+
+def operation_name(site: Site) -> str | None:
+    """The user's call as it is spelled or, if its source can't be read, the name of the function that it calls."""
+    if site.written_as or not site.frames:
+        return site.written_as
+    names = (function.name for function in library_calls(site) if not only_dispatches(function.file))
+    return next(filter(str.isidentifier, names), None)
 
 
 def node_at(graph: Graph, site: Site) -> Node:

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import types
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from jax.extend import core, source_info_util
@@ -78,6 +78,12 @@ def is_differentiated(names: Collection[str]) -> bool:
 def is_backward_pass(names: Collection[str]) -> bool:
     """Whether `scope_names` are those of a backward pass, and not of a forward value that is computed again there."""
     return "transpose(" in names and RECOMPUTED not in names
+
+
+def derivative_levels(names: Iterable[str]) -> list[bool]:
+    """For each derivative in some `scope_names`, outermost first: whether they are those of its backward pass."""
+    transforms = ["", *(name for name in names if name in ("jvp(", "transpose("))]
+    return [outer == "transpose(" for outer, name in itertools.pairwise(transforms) if name == "jvp("]
 
 
 def traced_like(eqn: core.JaxprEqn, traceback: Any) -> contextlib.AbstractContextManager[Any]:

@@ -13,13 +13,14 @@ from jax import lax
 from .._report.evidence.zero import ZeroReason
 from .._safe import elementwise, softmax
 from .operation import Cause, Entries, Measured, Named, Operation, Remedy, Trait
-from .primitives import LOG_DOMAIN, NOT_DEFINITE, SINGULAR_MATRIX, STAY_AWAY, STAY_INSIDE, is_margin
+from .primitives import LOG_DOMAIN, NOT_DEFINITE, OUT_OF_DOMAIN, SINGULAR_MATRIX, is_margin
 from .replacements import on_reals, saturating
 
 _SAFE_SQRT = {lax.sqrt_p: on_reals(elementwise.safe_sqrt)}
 _SAFE_DIV = {lax.div_p: on_reals(elementwise.safe_divide)}
 _SAFE_LOG = {lax.log_p: on_reals(elementwise.safe_log)}
 _ROOT_AT_ZERO = "the root inside has an infinite slope at 0"
+_UNDER_THE_ROOT = "If that can happen, take the root yourself, with a small constant added to the squares under it."
 _NORM_AT_ZERO = "A norm has no slope at the zero vector"
 
 
@@ -65,8 +66,8 @@ _SINGULAR: Entries = [
         [jnp.linalg.norm],
         Operation(
             singular=[
-                Cause(f"{_NORM_AT_ZERO}: {_ROOT_AT_ZERO}", STAY_AWAY, lax.sqrt_p),
-                Cause(_NORM_AT_ZERO, STAY_AWAY, lax.pow_p),
+                Cause(f"{_NORM_AT_ZERO}: {_ROOT_AT_ZERO}", _UNDER_THE_ROOT, lax.sqrt_p),
+                Cause(_NORM_AT_ZERO, _UNDER_THE_ROOT, lax.pow_p),
             ],
             remedy=Remedy("gg.safe_norm", _SAFE_SQRT | {lax.pow_p: on_reals(elementwise.safe_power)}),
         ),
@@ -74,7 +75,7 @@ _SINGULAR: Entries = [
     (
         [jnp.std],
         Operation(
-            singular=[Cause(f"The entries are all equal: {_ROOT_AT_ZERO}", STAY_AWAY, lax.sqrt_p)],
+            singular=[Cause(f"The entries are all equal: {_ROOT_AT_ZERO}", _UNDER_THE_ROOT, lax.sqrt_p)],
             remedy=Remedy("gg.safe_std", _SAFE_SQRT),
         ),
     ),
@@ -82,7 +83,7 @@ _SINGULAR: Entries = [
     (
         _in_jax("xlogy"),
         Operation(
-            domain=[Cause(LOG_DOMAIN, STAY_INSIDE, lax.log_p)], remedy=Remedy("gg.safe_xlogy", _SAFE_LOG | _SAFE_DIV)
+            domain=[Cause(LOG_DOMAIN, OUT_OF_DOMAIN, lax.log_p)], remedy=Remedy("gg.safe_xlogy", _SAFE_LOG | _SAFE_DIV)
         ),
     ),
     ([jnp.linalg.eigh, jnp.linalg.svd, jnp.take], Operation(traits=Trait.IS_ITS_PRIMITIVE)),
@@ -92,11 +93,11 @@ _SINGULAR: Entries = [
 _INFINITIES: Entries = [
     (
         _in_jax("ndtri", "ppf"),
-        Operation(infinity=Cause("It is finite only strictly between 0 and 1", STAY_INSIDE)),
+        Operation(infinity=Cause("It is finite only strictly between 0 and 1", OUT_OF_DOMAIN)),
     ),
     (
         _in_jax("entr", "kl_div", "rel_entr"),
-        Operation(infinity=Cause("The argument is outside its domain", STAY_INSIDE)),
+        Operation(infinity=Cause("It is finite only for arguments above 0, and at some that are 0", OUT_OF_DOMAIN)),
     ),
     (
         [jax.ops.segment_max, jax.ops.segment_min],

@@ -21,7 +21,7 @@ _OTHERS: Entries = [
         [Named("log_prob"), Named("logpdf"), Named("logpmf")],
         Operation(
             domain=[Cause(_DENSITY_AT_EDGE, _CHECK_SUPPORT, primitive) for primitive in (lax.log_p, lax.log1p_p)],
-            infinity=Cause("The argument is outside its support", "Check the data against the distribution's support."),
+            infinity=Cause("The argument is outside its support, or a parameter outside its range", _CHECK_SUPPORT),
         ),
     ),
     (

@@ -94,6 +94,7 @@ class Trait(enum.Flag):
     CHOOSES = enum.auto()  # users call it to keep a bad value out of the result
     COPIES_CONSTANTS = enum.auto()  # an infinity inside it is one that the caller wrote
     TESTS_FOR_AN_EVENT = enum.auto()  # a solver stops at the end of the step in which this gives True
+    SOLVES_BACKWARD = enum.auto()  # an adjoint that gets the state back by solving from the end time to the start
     SUBTRACTS_ITS_MAXIMUM = enum.auto()  # the `stop_gradient` inside it changes no derivative
     MOVES_TIES = enum.auto()  # its derivative at a tie is taken a short step away, and is only that accurate
 

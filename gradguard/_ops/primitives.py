@@ -1,6 +1,7 @@
 """Entries for JAX's primitives. A primitive may have several rows, which add up to its entry."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,8 +16,13 @@ from . import replacements
 from .operation import Cause, Entries, Measured, Operation, Overflow, Remedy, Trait
 from .qr import qr
 
-STAY_INSIDE = "Keep the operand inside the domain."
-STAY_AWAY = "Keep the operand away from this point, or handle it apart."
+OUT_OF_DOMAIN = "Find out how the operand leaves that range. If it is only by rounding, clip it."
+_AT_THE_EDGE = (
+    "If the operand can be exactly this, keep it a small margin inside the domain. Or give those entries their result "
+    "with a where, and a harmless operand with another."
+)
+_AT_THE_ORIGIN = "Where both operands are 0, put in another point with a where, and mask the angle."
+_WHOLE_EXPONENT = "Write the exponent as a Python int, as in x**2."
 _REGULARISE = "Check the matrix's conditioning, and add a small multiple of the identity or a regulariser."
 _AVOID_EXP = "Use a form that doesn't overflow, such as jax.nn.softplus, sigmoid or logsumexp, or rescale the input."
 _HANDLE_ZERO = "Keep the divisor away from 0."
@@ -27,17 +33,45 @@ _FROM_LOGITS = "Keep the operand above 0. If it is a probability, use jax.nn.log
 LOG_DOMAIN = "The logarithm is finite only above 0"
 SINGULAR_MATRIX = Cause("The matrix is singular", _REGULARISE)
 NOT_DEFINITE = Cause("The matrix is not positive definite", _REGULARISE)
+_REPEATED = "If the result is a function of the matrix, compute it without the vectors. Or perturb the matrix a little."
+_NO_REAL_POWER = "A negative number has no real fractional power"
 _NOT_DECOMPOSED = "The decomposition failed"
-_STEEP = Cause("Its slope there is infinite", STAY_AWAY)
+_STEEP = "Its slope there is infinite"
+# The last of the causes for an elementwise operation. Like the others, it holds only if the operands are known.
+_DERIVATIVE_OVERFLOWS = Overflow(
+    "Its derivative there overflows",
+    "Rescale the operand, keep it further from the singular point, or use a wider dtype.",
+    when=lambda *operands: True,
+)
 
 
 def _use(function: Callable[..., jax.Array], primitive: Primitive) -> Remedy:
     return Remedy(f"gg.{function.__name__}", {primitive: replacements.on_reals(function)})
 
 
-def _restricted(why: str, remedy: Remedy | None = None) -> Operation:
+def _restricted(
+    why: str, is_edge: Callable[[Any], Any], is_outside: Callable[[Any], Any], remedy: Remedy | None = None
+) -> Operation:
     """A function of one operand whose domain ends, with an infinite slope at its edge."""
-    return Operation(domain=[Cause(why, STAY_INSIDE)], singular=[_STEEP], remedy=remedy)
+    singular = [Cause(_STEEP, _AT_THE_EDGE, when=is_edge), Cause(why, OUT_OF_DOMAIN, when=is_outside)]
+    return Operation(domain=[Cause(why, OUT_OF_DOMAIN)], singular=[*singular, _DERIVATIVE_OVERFLOWS], remedy=remedy)
+
+
+def _from(start: int, why: str, remedy: Remedy) -> Operation:
+    return _restricted(why, lambda x: x == start, lambda x: x < start, remedy)
+
+
+def _within_one(why: str, remedy: Remedy | None = None) -> Operation:
+    return _restricted(why, lambda x: abs(x) == 1, lambda x: abs(x) > 1, remedy)
+
+
+def _with_poles(why: str) -> Operation:
+    pole = Cause(why, "Keep the operand above 0.", when=lambda x: x <= 0 and x % 1 == 0)
+    return Operation(domain=[pole], singular=[pole, _DERIVATIVE_OVERFLOWS])
+
+
+def _power_of_zero(text: str, advice: str, holds: Callable[[Any], Any]) -> Cause:
+    return Cause(text, advice, when=lambda base, exponent: base == 0 and holds(exponent))
 
 
 def _always(operands: Sequence[Scalar], result: Scalar) -> bool:
@@ -68,7 +102,11 @@ _SINGULAR: Entries = [
         ["eigh"],
         Operation(
             domain=[Cause(_NOT_DECOMPOSED)],
-            singular=[Cause("Two eigenvalues are equal, and the derivative of the eigenvectors divides by their gap")],
+            singular=[
+                Cause(
+                    "Two eigenvalues are equal, and the derivative of the eigenvectors divides by their gap", _REPEATED
+                )
+            ],
             remedy=Remedy("gg.safe_eigh", {lax.linalg.eigh_p: replacements.eigh}),
             repair=replacements.eigh,
         ),
@@ -77,7 +115,11 @@ _SINGULAR: Entries = [
         ["svd"],
         Operation(
             domain=[Cause(_NOT_DECOMPOSED)],
-            singular=[Cause("Two singular values are equal or one is zero, and the derivative divides by their gap")],
+            singular=[
+                Cause(
+                    "Two singular values are equal or one is zero, and the derivative divides by their gap", _REPEATED
+                )
+            ],
             remedy=Remedy("gg.safe_svd", {lax.linalg.svd_p: replacements.svd}),
             repair=replacements.svd,
         ),
@@ -95,26 +137,28 @@ _SINGULAR: Entries = [
     (
         ["triangular_solve"],
         Operation(
-            domain=[Cause("The matrix is singular, so the solve divides by zero", _REGULARISE)],
+            domain=[Cause("The matrix is singular, or so nearly that the solve overflows", _REGULARISE)],
             singular=[SINGULAR_MATRIX],
             strong_zero=replacements.strong_solve,
         ),
     ),
-    (["acos"], _restricted("It is defined only from -1 to 1", _use(elementwise.safe_arccos, lax.acos_p))),
-    (["asin"], _restricted("It is defined only from -1 to 1", _use(elementwise.safe_arcsin, lax.asin_p))),
+    (["acos"], _within_one("It is defined only from -1 to 1", _use(elementwise.safe_arccos, lax.acos_p))),
+    (["asin"], _within_one("It is defined only from -1 to 1", _use(elementwise.safe_arcsin, lax.asin_p))),
     (
         ["atanh"],
-        _restricted("It is finite only strictly between -1 and 1", _use(elementwise.safe_arctanh, lax.atanh_p)),
+        _within_one("It is finite only strictly between -1 and 1", _use(elementwise.safe_arctanh, lax.atanh_p)),
     ),
-    (["acosh"], _restricted("It is defined only from 1 up", _use(elementwise.safe_arccosh, lax.acosh_p))),
-    (["erf_inv"], _restricted("It is finite only strictly between -1 and 1")),
-    (["lgamma"], _restricted("The gamma function has a pole at 0 and at each negative integer")),
-    (["digamma"], _restricted("It has a pole at 0 and at each negative integer")),
+    (["acosh"], _from(1, "It is defined only from 1 up", _use(elementwise.safe_arccosh, lax.acosh_p))),
+    (["erf_inv"], _within_one("It is finite only strictly between -1 and 1")),
+    (["lgamma"], _with_poles("The gamma function has a pole at 0 and at each negative integer")),
+    (["digamma"], _with_poles("It has a pole at 0 and at each negative integer")),
     (
         ["atan2"],
         Operation(
-            domain=[Cause("It is undefined")],
-            singular=[Cause("The angle has no slope at the origin")],
+            singular=[
+                Cause("The angle has no slope at the origin", _AT_THE_ORIGIN, when=lambda y, x: x == y == 0),
+                _DERIVATIVE_OVERFLOWS,
+            ],
             remedy=_use(elementwise.safe_arctan2, lax.atan2_p),
             repair=replacements.on_reals(elementwise.safe_arctan2),
         ),
@@ -123,33 +167,45 @@ _SINGULAR: Entries = [
         ["pow"],
         Operation(
             domain=[
-                Cause("0 has no negative power", STAY_INSIDE, when=lambda base, exponent: base == 0),
-                Cause("A negative number has no real fractional power", STAY_INSIDE),
+                Cause("0 has no negative power", _AT_THE_EDGE, when=lambda base, exponent: base == 0),
+                Cause(_NO_REAL_POWER, OUT_OF_DOMAIN),
             ],
             singular=[
-                Cause("A power below 1 has an infinite slope at 0", STAY_AWAY, when=lambda base, exponent: base == 0),
-                Cause("Its slope is finite only for a positive base of moderate size", STAY_INSIDE),
+                _power_of_zero(
+                    "JAX lowers a float exponent by 1 for each derivative, and so comes to 0 * 0**-1",
+                    _WHOLE_EXPONENT,
+                    lambda exponent: exponent >= 0 and exponent % 1 == 0,
+                ),
+                _power_of_zero("A power below 1 has an infinite slope at 0", _AT_THE_EDGE, lambda power: power < 1),
+                _power_of_zero(
+                    "Its slope at 0 is finite, but each derivative of a higher order than the exponent is infinite",
+                    _AT_THE_EDGE,
+                    lambda exponent: exponent > 1,
+                ),
+                Cause(_NO_REAL_POWER, OUT_OF_DOMAIN, when=lambda base, exponent: base < 0 and exponent % 1 != 0),
+                Cause("Its slope in the exponent needs a positive base", when=lambda base, exponent: base < 0),
+                _DERIVATIVE_OVERFLOWS,
             ],
             overflows=_unless_zero(0),
             remedy=_use(elementwise.safe_power, lax.pow_p),
             symbol="**",
         ),
     ),
-    (["sqrt"], _restricted("A negative number has no real root", _use(elementwise.safe_sqrt, lax.sqrt_p))),
-    (["cbrt"], Operation(domain=[Cause("It is undefined")], singular=[Cause(_STEEP.text)])),
+    (["sqrt"], _from(0, "A negative number has no real root", _use(elementwise.safe_sqrt, lax.sqrt_p))),
+    (["cbrt"], Operation(singular=[Cause(_STEEP, _AT_THE_EDGE, when=lambda x: x == 0), _DERIVATIVE_OVERFLOWS])),
     (
         ["log"],
         Operation(
             domain=[
                 Cause(LOG_DOMAIN, _FROM_LOGITS, when=lambda x: x == 0),
-                Cause(LOG_DOMAIN, STAY_INSIDE),
+                Cause(LOG_DOMAIN, OUT_OF_DOMAIN),
             ],
-            singular=[Cause(_STEEP.text, _FROM_LOGITS, when=lambda x: x == 0), _STEEP],
+            singular=[Cause(_STEEP, _FROM_LOGITS, when=lambda x: x == 0), _DERIVATIVE_OVERFLOWS],
             remedy=_use(elementwise.safe_log, lax.log_p),
         ),
     ),
-    (["log1p"], _restricted("log1p is finite only above -1", _use(elementwise.safe_log1p, lax.log1p_p))),
-    (["rsqrt"], _restricted("It is finite only above 0", _use(elementwise.safe_rsqrt, lax.rsqrt_p))),
+    (["log1p"], _from(-1, "log1p is finite only above -1", _use(elementwise.safe_log1p, lax.log1p_p))),
+    (["rsqrt"], _from(0, "It is finite only above 0", _use(elementwise.safe_rsqrt, lax.rsqrt_p))),
     (
         ["exp"],
         Operation(
@@ -165,7 +221,10 @@ _SINGULAR: Entries = [
                 Cause("That is a division by zero", _HANDLE_BOTH_ZERO, when=lambda dividend, divisor: dividend == 0),
                 Cause("That is a division by zero", _HANDLE_ZERO),
             ],
-            singular=[Cause("The divisor is so small that the slope is not finite", _HANDLE_ZERO)],
+            singular=[
+                Cause("That is a division by zero", _HANDLE_ZERO, when=lambda dividend, divisor: divisor == 0),
+                Cause("The divisor is so small that the derivative is not finite", _HANDLE_ZERO),
+            ],
             overflows=_unless_zero(1),
             remedy=_use(elementwise.safe_divide, lax.div_p),
             strong_zero=replacements.strong_div,
@@ -175,15 +234,15 @@ _SINGULAR: Entries = [
     (
         ["rem"],
         Operation(
-            domain=[Cause("That is a division by zero", "Keep the divisor away from 0.")],
-            singular=[Cause(_STEEP.text, "Keep the divisor away from 0.")],
+            domain=[Cause("That is a division by zero", _HANDLE_ZERO)],
+            singular=[Cause(_STEEP, _HANDLE_ZERO)],
         ),
     ),
     (
         ["integer_pow"],
         Operation(
-            domain=[Cause("0 has no negative power", STAY_INSIDE)],
-            singular=[_STEEP],
+            domain=[Cause("0 has no negative power", _AT_THE_EDGE)],
+            singular=[Cause(_STEEP, _AT_THE_EDGE, when=lambda x: x == 0), _DERIVATIVE_OVERFLOWS],
             overflows=_unless_zero(0),
             remedy=Remedy("gg.safe_power", {lax.integer_pow_p: replacements.safe_integer_pow}),
         ),
@@ -191,6 +250,17 @@ _SINGULAR: Entries = [
     (
         ["gather"],
         Operation(domain=[Cause("JAX reads NaN for an index that is out of bounds", _CORRECT_INDEX)]),
+    ),
+    (
+        ["pallas_call"],
+        Operation(
+            domain=[
+                Cause(
+                    "Its operands are finite. The kernel may have computed this, or loaded it from outside a Ref",
+                    "Print the kernel's values with pl.debug_print, under interpret=True.",
+                )
+            ]
+        ),
     ),
 ]
 

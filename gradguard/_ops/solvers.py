@@ -129,4 +129,5 @@ ENTRIES: Entries = [
     (["linear_solve", "vprim"], Operation(residual=_of_lineax)),
     ([Named("implicit_jvp", "optimistix")], Operation(residual=_of_optimistix)),
     ([Named("_outer_cond_fn", "diffrax")], Operation(traits=Trait.TESTS_FOR_AN_EVENT)),
+    ([Named("_loop_backsolve_bwd", "diffrax"), Named("_odeint_rev", "jax")], Operation(traits=Trait.SOLVES_BACKWARD)),
 ]

@@ -156,6 +156,8 @@ def written_as(frame: Frame) -> str | None:
     match node:
         case ast.Call(func=func):
             name = ast.unparse(func)
+            if isinstance(func, ast.Call) and len(name) > 40:  # as in `pl.pallas_call(kernel, ...)(x)`
+                return ast.unparse(func.func)
             return "." + func.attr if isinstance(func, ast.Attribute) and len(name) > 40 else name
         case ast.BinOp(op=op) | ast.AugAssign(op=op) | ast.Compare(ops=[op]):
             return _OPERATORS.get(type(op))  # pyright: ignore[reportArgumentType]

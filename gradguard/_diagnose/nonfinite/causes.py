@@ -13,14 +13,15 @@ import numpy as np
 
 from ... import _ops
 from ..._jax.arrays import is_inexact
+from ..._jax.derivative_lines import have_same_origin
+from ..._jax.tracebacks import derivative_levels, is_custom_call
 from ..._jaxpr.identify.functions import library_calls
-from ..._jaxpr.identify.libraries import library_frames
 from ..._jaxpr.sites import ELEMENTWISE, MOVES, Site
 from ..._ops import Cause, Match, Overflow, Remedy, Trait
 from ..._replay.replay import Replay
-from ..._report.evidence.nonfinite import PassedArgument
+from ..._report.evidence.nonfinite import MadeByOperation, PassedArgument
 from ..._report.evidence.place import Scalar
-from ..._source.files import only_dispatches
+from ..._source.files import only_dispatches, package_of
 
 log = logging.getLogger("gradguard")
 
@@ -35,13 +36,18 @@ _OVERFLOW_BACKWARD = Overflow(
 _UNDEFINED = Cause(
     "That has no defined value", "Mask with a large finite number, or handle the infinite entries separately."
 )
-_UNKNOWN = Cause("It made this from finite operands", "Check that the operands are inside its domain.")
+_UNKNOWN = Cause("Its operands are finite")
+_UNKNOWN_SLOPE = Cause("Its derivative there is not finite")
 _WRITTEN = Cause("It is a constant written here", "Mask it before it reaches the output, or use a finite one.")
 _ON_PURPOSE = Cause(
-    "It returns this on purpose: for an argument outside its domain, an empty selection, or a solve that failed",
+    "That is a constant in the function. It may stand for a bad argument, an empty selection, or a solve that failed",
     "Check its arguments and, for a solver, its status and its limit on steps.",
 )
 
+_ZERO_TIMES_LOG = Cause(
+    "That is one factor of 0 * log(0), which is usually meant to be 0",
+    "Write the product with jax.scipy.special.xlogy or xlog1py, which give 0 there.",
+)
 _MAXIMUM_ROUNDED = Cause(
     "At that size, rounding can leave a remainder where it subtracts the maximum, and exp of that is out of range",
     "Scale its argument down, or use a wider dtype.",
@@ -50,8 +56,11 @@ _MAXIMUM_ROUNDED = Cause(
 _LARGE_LOGIT = 1e8
 
 # These take the place of a primitive's own advice, or add to it. See `FailingCall.advice`.
-_AVOID_ARGUMENTS = "Keep the arguments of this call away from such values."
-_MASK_THE_OPERAND = "Mask the operand too: a second where, before this, can give the masked entries a harmless value."
+_MASK_THE_OPERAND = "Mask the operand too: a where before this can give the masked entries a harmless value."
+_MASK_THE_ARGUMENTS = "Mask the arguments too: a where before this call can give the masked entries a harmless value."
+_SCALE_THE_ARGUMENTS = "Rescale the arguments of this call, or give it a wider dtype."
+_UPSTREAM = "look for a newer release, or report it there."
+_USE_REVERSE_MODE = "Differentiate in reverse mode, as jax.jacrev does, or keep the operation from seeing this point."
 _FROM_LOOP_STATE = "The loop's state feeds it: if an earlier iteration overshot, use a smaller or bounded step."
 
 
@@ -76,6 +85,8 @@ class FailingCall:
         sites = [node.site for node in replay.graph.nodes if not node.link and node.site.frames == site.frames]
         # A line inside a custom derivative rule has no primal equations, so all of its equations count.
         self._value_sites = list(filter(replay.is_primal, sites)) or sites
+        self._sites = sites
+        self._holds_a_derivative = len(derivative_levels(site.transforms)) > replay.gradient
 
     @cached_property
     def _matches(self) -> list[Match]:
@@ -97,7 +108,13 @@ class FailingCall:
     def _primitives(self) -> set[str]:
         """The primitives with which the call computes its floating-point value."""
         computing = [site for site in self._value_sites if site.name not in MOVES]
-        return {site.name for site in computing if any(is_inexact(var.aval) for var in site.eqn.outvars)}
+        return {self._written(site).name for site in computing if any(is_inexact(var.aval) for var in site.eqn.outvars)}
+
+    def _written(self, site: Site) -> Site:
+        """The operation that an equation is or, where the value holds a derivative, the one whose rule it is in."""
+        if not self._holds_a_derivative or is_custom_call(site.traceback):
+            return site
+        return next(other for other in self._sites if have_same_origin(other.eqn, site.eqn) and other.name not in MOVES)
 
     @property
     def is_one_operation(self) -> bool:
@@ -128,6 +145,16 @@ class FailingCall:
             return explanation._replace(cause=_MAXIMUM_ROUNDED)
         return explanation
 
+    def revised_for_product(self, made: MadeByOperation, explanation: Explanation) -> Explanation:
+        """Correct an explanation if the fault is `0 * log(0)`. The logarithm's operand may then be quite valid."""
+        product = made.conversion
+        if self._site.name not in ("log", "log1p") or made.in_slope or made.value != -np.inf or product is None:
+            return explanation
+        if product.is_backward or product.operands.symbol != "*" or 0 not in product.operands.values:
+            return explanation
+        is_users_product = product.frame is not None and self.hides_the_operation  # the library may mean its -inf
+        return explanation if is_users_product else explanation._replace(cause=_ZERO_TIMES_LOG)
+
     def is_about_function(self, cause: Cause) -> bool:
         """Whether a cause's text is about a whole function, and not about the primitive that fails in it."""
         entries = [match.operation for match in self._matches[:-1]]
@@ -135,24 +162,45 @@ class FailingCall:
             return True
         return any(cause in (*each.domain, *each.singular, each.infinity) for each in entries)
 
-    def advice(self, cause: Cause, is_masked: bool, reads_carry: bool) -> str:
-        """A cause's advice, fitted to what the user can change here.
+    def advice(self, cause: Cause, made: MadeByOperation, reads_carry: bool) -> str:
+        """A cause's advice, fitted to what the user can change here. It is empty if nothing specific is known.
 
         Args:
-            is_masked: A `where` keeps the failing entry out of the value.
             reads_carry: The operands depend on what earlier iterations of a loop have computed.
         """
-        entry = self._matches[-1].operation
-        is_of_primitive = cause in (*entry.domain, *entry.singular) and not self.is_about_function(cause)
-        if not is_of_primitive or not cause.advice or self._site.name not in ELEMENTWISE:
+        inside = made.place.library_frames
+        package = package_of(inside[0].file) if inside else None
+        is_hidden = package is not None or self.hides_the_operation
+        if made.mask and not made.unset_memory:
+            if not is_hidden:
+                return _MASK_THE_OPERAND
+            if list(made.mask.callers) != self._site.frames:
+                return _MASK_THE_ARGUMENTS
+            if package:
+                return f"The fault is in {package}, which masks the result and not the operand: {_UPSTREAM}"
+        if made.derivative and made.derivative.is_finite_in_reverse and not package:
+            return _USE_REVERSE_MODE
+        if cause is _ZERO_TIMES_LOG and is_hidden:
+            return f"The arguments may well be valid, and it is for {package or 'JAX'} to handle this: {_UPSTREAM}"
+        if not self._asks_for_an_edit(cause, is_in_package=package is not None):
             return cause.advice
-        if is_masked and not library_frames(self._site):
-            return _MASK_THE_OPERAND
-        if self.hides_the_operation:  # the advice would be about an operand that the user can't reach
-            return _AVOID_ARGUMENTS
-        if reads_carry and not isinstance(cause, Overflow):
+        if is_hidden and isinstance(cause, Overflow):
+            return _SCALE_THE_ARGUMENTS
+        if is_hidden:
+            return f"If the call's arguments are valid, the fault is in {package}: {_UPSTREAM}" if package else ""
+        if reads_carry and cause.advice and not isinstance(cause, Overflow):
             return f"{cause.advice} {_FROM_LOOP_STATE}"
         return cause.advice
+
+    def _asks_for_an_edit(self, cause: Cause, is_in_package: bool) -> bool:
+        """Whether a cause's advice is to change the failing operation itself, and not what is passed to the call."""
+        *functions, primitive = (match.operation for match in self._matches)
+        if self._site.name in ELEMENTWISE and cause in (*primitive.domain, *primitive.singular):
+            return not self.is_about_function(cause)
+        # A function such as `jnp.linalg.norm` is out of reach too, if it is a library that calls it.
+        of_jax = [entry for entry in functions if entry.remedy and _ops.is_built_in(entry.remedy)]
+        is_of_slope = any(cause in entry.singular and cause not in entry.domain for entry in of_jax)
+        return is_in_package and (is_of_slope or cause in (_UNDEFINED, _UNKNOWN, _UNKNOWN_SLOPE))
 
     @property
     def is_known_whole(self) -> bool:
@@ -191,7 +239,7 @@ class FailingCall:
         if specific := self._from_functions(operands, in_slope or in_derivative):
             return specific
         primitive = self._matches[-1]
-        cause = self._cause_in(primitive, operands, in_slope) or _UNKNOWN
+        cause = self._cause_in(primitive, operands, in_slope) or (_UNKNOWN_SLOPE if in_slope else _UNKNOWN)
         for match in self._matches[:-1]:
             if self._has_remedy(match):
                 return self._with_remedy(cause, match)
@@ -236,7 +284,7 @@ def _holds(cause: Cause, operands: Sequence[Scalar]) -> bool:
         return False
 
 
-def why_overflowed(site: Site, in_loop: bool) -> Explanation:
-    if site.transposed:
+def why_overflowed(is_gradient: bool, in_loop: bool) -> Explanation:
+    if is_gradient:
         return Explanation(_OVERFLOW_BACKWARD)
     return Explanation(_OVERFLOW_IN_LOOP if in_loop else _OVERFLOW)

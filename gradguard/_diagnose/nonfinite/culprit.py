@@ -15,6 +15,7 @@ import numpy as np
 
 from ... import _ops
 from ..._jax.arrays import is_inexact
+from ..._jaxpr.finiteness import FINITE
 from ..._jaxpr.graph import Node
 from ..._jaxpr.sites import LOOPS, MOVES, Site
 from ..._ops import Trait
@@ -33,7 +34,7 @@ from ..._report.evidence.nonfinite import (
     ReturnedConstant,
 )
 from ..._report.evidence.place import Place
-from ..places import node_at, place_of
+from ..places import node_at, operation_name, place_of
 from ..values.masks import MarkedEntries, first, only
 from ..values.scope import Scope
 from .bad_index import bad_index
@@ -42,11 +43,13 @@ from .call_arguments import passed_arguments
 from .causes import Explanation, FailingCall, why_overflowed
 from .inside_derivative import differentiated_operation, slope_inside_value
 from .layers import layer_of
-from .masking_where import masking_where
+from .masking import masking
 from .operand_values import count_nonfinite, failing_operands, operands_of_hop, whole_operands, with_operands
 from .reproduce import NotReproduced, symptom_of
 from .shards import input_sharding, shard_chosen_by_xla, shard_of
+from .unset_memory import unset_memory
 from .walk import Hop, ScopedHop, Walk
+from .which_derivative import which_derivative
 
 MAX_PATH = 200  # lines; of a longer path, nobody reads more than the two ends
 
@@ -150,6 +153,7 @@ class _WalkReader:
         elif self.is_computed and is_forward:
             differentiated = slope_inside_value(replay, failing)
         node = differentiated or failing.node
+        in_derivative = differentiated is not None or not is_forward or walk.backward_product is not None
 
         # A scalar constant has an index only once the same call has selected it into an array.
         selections = self._selections_in_call(hop) if is_constant and not hop.element else []
@@ -164,7 +168,8 @@ class _WalkReader:
             in_slope=differentiated is not None,
             conversion=self._conversion(failing),
             stopped_solver=walk.stopped_solver.operation if walk.stopped_solver else None,
-            masked_by=self._masking_where(failing.scope, node, is_forward),
+            mask=masking(replay, walk.backward_product, node, _result_is_bad(failing, node)),
+            derivative=which_derivative(replay, failing.scope, node) if in_derivative else None,
             arrays=whole_operands(failing, node),
         )
         if not is_constant:
@@ -172,23 +177,30 @@ class _WalkReader:
         if walk.input and self.input_name and self.is_passed_in:
             made = dataclasses.replace(made, infinite_input=(self.input_name, first(walk.input.mask)))
 
+        # An adjoint's own solve is to blame only for a value that leaves its range, and not for a slope or a mask.
+        is_off_course = (overflowed or is_forward) and not made.in_slope and not made.mask
+        in_backward_solve = is_off_course and _ops.is_inside(hop.site, Trait.SOLVES_BACKWARD)
+
         # Ask the registry for the cause.
         call, operands = FailingCall(replay, node.site), made.operands.values if made.operands else ()
         if not operands and node.name == hop.site.name == "pow":  # its derivative is a power of the same base
             operands = hop.operands
-        if is_constant:
+        if unset := unset_memory(failing):
+            made, explanation = dataclasses.replace(made, unset_memory=unset[0]), Explanation(unset[1])
+        elif is_constant:
             explanation = call.why_constant()
         elif not self.is_computed:
             explanation = call.why_converted(operands)
         elif overflowed and differentiated is None:
-            explanation = why_overflowed(hop.site, in_loop=bool(hop.iterations))
+            explanation = why_overflowed(hop.site.transposed and not in_backward_solve, in_loop=bool(hop.iterations))
         else:
             explanation = call.why_failed(operands, made.in_slope, in_derivative=not is_forward)
+            explanation = call.revised_for_product(made, explanation)
 
         # Inside a library's function, show what the user passed to it.
         if self.is_computed and (index := bad_index(replay, failing)):
             made = dataclasses.replace(made, bad_index=index)
-        elif (passed := self._arguments(failing, node, call, is_constant)) is not None:
+        elif not unset and (passed := self._arguments(failing, node, call, is_constant)) is not None:
             explanation = call.revised_for(passed, explanation)
             inside_call = InsideCall(passed, cause_is_of_step=not call.is_about_function(explanation.cause))
             made = dataclasses.replace(made, inside_call=inside_call)
@@ -197,8 +209,14 @@ class _WalkReader:
         dtype = str(failing.scope.graph.avals[failing.slot].dtype) if isinstance(cause, _ops.Overflow) else None
         made = dataclasses.replace(made, cause=cause.text.removesuffix("."), overflowed=dtype)
         reads_carry = is_forward and _reads_carry(failing.scope, failing.node.ins)
-        advice = call.advice(cause, made.masked_by is not None, reads_carry)
-        evidence = NonFinite(symptom_of(self.run), made, advice=advice, has_remedy=explanation.remedy is not None)
+        advice = call.advice(cause, made, reads_carry)
+        evidence = NonFinite(
+            symptom_of(self.run),
+            made,
+            advice=advice,
+            has_remedy=explanation.remedy is not None,
+            in_backward_solve=in_backward_solve,
+        )
         return Culprit(evidence, node.site, explanation, is_constant=is_constant)
 
     def _arguments(
@@ -236,21 +254,6 @@ class _WalkReader:
         frame = hop.site.frames[0] if is_elsewhere else None
         return InfToNan(hop.site.operation, operands_of_hop(hop), hop.site.transposed, frame)
 
-    @property
-    def _loss_is_bad(self) -> bool:
-        return self.run.loss is not None and not np.isfinite(self.run.loss)
-
-    def _masking_where(self, scope: Scope, node: Node, is_forward: bool) -> Frame | None:
-        """The `where` that hides the culprit from the loss, if only the gradient is bad."""
-        backward = [hop for hop in reversed(self.walk.hops) if hop.site.transposed]
-        if self._loss_is_bad or not backward:
-            return None
-        if not is_forward:  # a bad slope is behind a `where` only if the cotangent that it multiplies is 0
-            products = [hop for hop in backward if _ops.has_trait(hop.site.name, Trait.SCALES) and hop.operands]
-            if not products or 0 not in products[0].operands:
-                return None
-        return masking_where(self.replay, scope, node, value_is_bad=is_forward)
-
     def _came_in(self, entries: MarkedEntries, name: str) -> CameFromInput:
         replay, element, array = self.replay, first(entries.mask), entries.array
         # The replay of a `shard_map`'s body has a leading axis for each mesh axis.
@@ -263,9 +266,6 @@ class _WalkReader:
         computing = [hop for hop in uses if hop.site.name not in MOVES]
         use = next(iter(computing or uses), None)
 
-        masked_by, last = None, self.walk.last
-        if last and self.run.loss is not None and not self._loss_is_bad:
-            masked_by = masking_where(replay, last.scope, last.node, value_is_bad=not last.hop.site.transposed)
         return CameFromInput(
             name=name,
             is_parameter=name in replay.subject.leaves,
@@ -274,7 +274,7 @@ class _WalkReader:
             spread=count_nonfinite(array),
             shard=shard,
             first_use=place_of(use.site, iterations=use.iterations) if use else None,
-            masked_by=masked_by,
+            mask=masking(replay, self.walk.backward_product, None, value_is_bad=True),
         )
 
     def _path(self, start: ScopedHop | None) -> list[PathStep]:
@@ -308,12 +308,17 @@ def _place(replay: Replay, failing: ScopedHop, culprit: Node) -> Place:
     indices, shard = batch_index(replay, failing)
     return place_of(
         hop.site,
-        operation=hop.site.written_as or culprit.name,
+        operation=operation_name(hop.site) or culprit.name,
         iterations=hop.iterations,
         lanes=indices,
         shard=shard or shard_chosen_by_xla(replay, failing),
         layer=layer_of(replay, node_at(replay.graph, hop.site), hop.iterations),
     )
+
+
+def _result_is_bad(failing: ScopedHop, culprit: Node) -> bool:
+    """Whether the culprit's own result is known not to be finite, as against only its slope."""
+    return failing.scope.tape.finiteness.get(culprit.outs[0], FINITE) != FINITE
 
 
 def _has_overflowed(hop: Hop) -> bool:

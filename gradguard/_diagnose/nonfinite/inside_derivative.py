@@ -8,8 +8,9 @@ from collections.abc import Iterable
 
 from ... import _ops
 from ..._jax.derivative_lines import have_same_origin
+from ..._jax.tracebacks import is_custom_call
 from ..._jaxpr.graph import Node
-from ..._jaxpr.sites import Site
+from ..._jaxpr.sites import ELEMENTWISE, Site
 from ..._replay.replay import Replay, expression_of
 from .walk import ScopedHop
 
@@ -24,6 +25,8 @@ def differentiated_operation(replay: Replay, failing: ScopedHop, is_one_operatio
         is_one_operation: Whether the user's expression is a single operation, and not a library call that holds many.
     """
     site = failing.hop.site
+    if original := _original(failing):
+        return original
 
     def likeliest(nodes: Iterable[Node]) -> Node | None:
         def rank(node: Node) -> tuple[int, bool]:
@@ -52,10 +55,37 @@ def slope_inside_value(replay: Replay, failing: ScopedHop) -> Node | None:
     site = failing.hop.site
     if not site.differentiated:
         return None
+    if original := _original(failing):
+        return original
     node = differentiated_operation(replay, failing, is_one_operation=False)
     if node is None or not have_same_origin(node.site.eqn, site.eqn):
         return None
     return None if _ops.has_trait(node.name, _ops.Trait.IN_SINGULAR_SLOPES) or node.name == site.name else node
+
+
+def _original(failing: ScopedHop) -> Node | None:
+    """The elementwise operation whose own rule `failing` is in, if both are in one scope.
+
+    The second derivative of `x ** 1.5` has `x ** 0.5` and `x ** -0.5` too, all with one traceback. JAX computes a
+    value before its derivatives, so the earliest is the user's. It need not have been run, if no output uses it.
+    """
+    graph, site = failing.scope.graph, failing.hop.site
+    if site.traceback is None or is_custom_call(site.traceback):  # all of a custom rule has the call's traceback
+        return None
+
+    def is_related(node: Node) -> bool:
+        return have_same_origin(node.site.eqn, site.eqn) and node.site.frames == site.frames
+
+    # A rule reads the operands or the result. It may have broadcast them, or computed with them, before it fails.
+    read = graph.upstream(failing.node.ins, is_related)
+    related = {node.outs: node for slot in read for node in graph.consumers.get(slot, ()) if is_related(node)}
+    earliest = related[min(related)] if related else failing.node
+    if earliest is failing.node or earliest.name not in ELEMENTWISE or not _has_singular_point(earliest):
+        return None
+    # A loop in Python may give one traceback to many passes of a line. Each then reads the result of the last.
+    results = graph.downstream(earliest.outs, is_related)
+    is_chained = any(node.name == earliest.name and node.ins[0] in results for node in related.values())
+    return None if is_chained or not _can_explain(earliest, site) else earliest
 
 
 def _has_singular_point(node: Node) -> bool:

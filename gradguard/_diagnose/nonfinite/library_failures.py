@@ -12,6 +12,7 @@ from ..._jaxpr.compile.executables import shared_jit
 from ..._jaxpr.identify.kernels import only_raises
 from ..._jaxpr.identify.library_errors import PastErrors
 from ..._jaxpr.sites import Site, all_sites
+from ..._ops import Trait, is_inside
 from ..._replay.replay import Replay
 from ..._replay.run import Run
 from ..._report.evidence.checks import GaveUp
@@ -32,7 +33,7 @@ def first_error(subject: Subject) -> GaveUp:
         first = shared_jit(lambda *values, program=program: program.run(values)[1])(*replay.values)
         if first.test >= 0:
             site, message = program.raised(first)
-            return GaveUp(_place_of_call(site), message, in_derivative=gradient)
+            return GaveUp(_place_of_call(site), message, gradient, is_inside(site, Trait.SOLVES_BACKWARD))
     raise NotReproduced
 
 

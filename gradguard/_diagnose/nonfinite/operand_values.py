@@ -6,11 +6,13 @@ import numpy as np
 
 from ... import _ops
 from ..._jax.arrays import is_inexact
+from ..._jax.derivative_lines import have_same_origin
 from ..._jaxpr.graph import Node
 from ..._jaxpr.sites import ELEMENTWISE
 from ..._report.evidence.nonfinite import MadeByOperation, NonFiniteCount, OperandValues
-from ..values.dependencies import all_entries, operand_entries
-from ..values.masks import MarkedEntries, only
+from ..._report.evidence.place import Element
+from ..values.dependencies import all_entries, follow_back, operand_entries
+from ..values.masks import MarkedEntries, first, only
 from .walk import Hop, ScopedHop, operands_at
 
 MAX_KEPT = 4_000_000  # entries of the culprit's operands that a finding holds on to, which is 16 MB in float32
@@ -33,11 +35,11 @@ def with_operands(made: MadeByOperation, failing: ScopedHop, culprit: Node) -> M
     scope, avals = failing.scope, failing.scope.graph.avals
     if not scope.has_operands(culprit):
         return made
-    if culprit.name in ELEMENTWISE and avals[culprit.outs[0]].shape == failing.shape:
-        hop = failing.hop._replace(site=culprit.site, operands=operands_at(culprit, scope, failing.hop.element))
-        return dataclasses.replace(
-            made, operands=operands_of_hop(hop), spread=count_nonfinite(scope.array(failing.slot))
-        )
+    if (element := _element_of(culprit, failing)) is not None:
+        hop = failing.hop._replace(site=culprit.site, operands=operands_at(culprit, scope, element))
+        is_same_shape = avals[culprit.outs[0]].shape == failing.shape
+        spread = count_nonfinite(scope.array(failing.slot)) if is_same_shape else None
+        return dataclasses.replace(made, operands=operands_of_hop(hop), element=element, spread=spread)
 
     floats = [slot for slot in culprit.ins if avals[slot].size and is_inexact(avals[slot])]
     largest = [np.max(np.abs(scope.array(slot))) for slot in floats]
@@ -46,14 +48,32 @@ def with_operands(made: MadeByOperation, failing: ScopedHop, culprit: Node) -> M
     return dataclasses.replace(made, largest_operands=largest, tell_largest=tell_largest)
 
 
+def _element_of(culprit: Node, failing: ScopedHop) -> Element | None:
+    """The entry of an elementwise operation whose derivative fails. Under `jacfwd`, that has further axes."""
+    if culprit.name not in ELEMENTWISE:
+        return None
+    scope, shape = failing.scope, failing.scope.graph.avals[culprit.outs[0]].shape
+    if shape == failing.shape:
+        return failing.hop.element
+    own = {*culprit.ins, *culprit.outs}
+
+    def is_in_rule(node: Node) -> bool:
+        return own.isdisjoint(node.outs) and have_same_origin(node.site.eqn, culprit.site.eqn)
+
+    entry = MarkedEntries(scope, failing.slot, only(failing.hop.element, failing.shape))
+    ends = follow_back(scope, [entry], is_in_rule)
+    return next((first(end.mask) for end in ends if end.slot in own and end.mask.shape == shape), None)
+
+
 def failing_operands(failing: ScopedHop, culprit: Node) -> list[MarkedEntries]:
     """The entries that the culprit read or, if it is in another scope, those that its derivative did."""
     scope = failing.scope
     entry = MarkedEntries(scope, failing.slot, only(failing.hop.element, failing.shape))
     if culprit is failing.node or not scope.has_operands(culprit):
         return operand_entries(failing.node, entry)
-    if culprit.name in ELEMENTWISE and scope.graph.avals[culprit.outs[0]].shape == failing.shape:
-        return operand_entries(culprit, entry._replace(slot=culprit.outs[0]))
+    if (element := _element_of(culprit, failing)) is not None:
+        mask = only(element, scope.graph.avals[culprit.outs[0]].shape)
+        return operand_entries(culprit, MarkedEntries(scope, culprit.outs[0], mask))
     return all_entries(scope, culprit.ins)
 
 

@@ -19,6 +19,7 @@ from ..._jaxpr import finiteness
 from ..._jaxpr.finiteness import FINITE, INF, NAN, Finiteness, to_host
 from ..._jaxpr.graph import Node
 from ..._jaxpr.sites import CONTROL, ELEMENTWISE, LOOPS, Site
+from ..._ops import Trait, has_trait
 from ..._replay.loops import Loop, LoopState
 from ..._replay.tape import Tape
 from ..._report.evidence.place import Element, Scalar
@@ -66,12 +67,13 @@ class ScopedHop(NamedTuple):
 class Walk:
     """Walks back from one of the slots in `allowed`, each of which is worse than it is allowed to be.
 
-    Only `last` and `inf_to_nan` keep their scope, since a scope holds much memory.
+    Only `last`, `inf_to_nan` and `backward_product` keep their scope, since a scope holds much memory.
 
     Attributes:
         hops: The operations passed, from the output backwards.
         last: The final one.
         inf_to_nan: The one nearest to the origin that turned an infinity into NaN.
+        backward_product: The one nearest to the origin in which a backward pass multiplies or divides.
         input: The entries of the program's input at which the walk ended, if the value came in from outside.
         ends_at_constant: The value is a constant of the program.
         stopped_solver: The operation that failed because the NaN had ended its solver's loop early.
@@ -83,6 +85,7 @@ class Walk:
         self.hops: list[Hop] = []
         self.last: ScopedHop | None = None
         self.inf_to_nan: ScopedHop | None = None
+        self.backward_product: ScopedHop | None = None
         self.ends_at_constant = False
         self.stopped_solver: Site | None = None
 
@@ -123,6 +126,8 @@ class Walk:
         hop = Hop(node.site, scope.iterations, element, result.array[element], operands_at(node, scope, element))
         self.hops.append(hop)
         self.last = ScopedHop(hop, scope, node, result.slot)
+        if node.site.transposed and has_trait(node.name, Trait.SCALES):
+            self.backward_product = self.last
 
         bad = bad_operands(node, result)
         if not bad:

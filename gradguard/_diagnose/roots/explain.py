@@ -30,6 +30,7 @@ def with_root(run: Run, culprit: Culprit, float64_run: Float64Run) -> Culprit:
         or culprit.site is None
         or culprit.evidence.was_given
         or made.infinite_input
+        or made.unset_memory
     ):
         return culprit
     is_healthy = float64_run.is_healthy

@@ -19,6 +19,7 @@ from ..._jax.arrays import is_inexact
 from ..._jaxpr.graph import Node
 from ..._jaxpr.identify.functions import library_calls
 from ..._jaxpr.sites import CONTROL, LOOPS, MOVES, Site
+from ..._ops import Trait, is_inside
 from ..._report.evidence.roots import Growth, GrowthPace, SizeAtStep
 from ..places import place_of
 from ..values.scope import Scope
@@ -166,7 +167,7 @@ def _over_iterations(scope: Scope, node: Node, position: int, steps: int) -> Gro
         place=place_of(node.site),
         first=SizeAtStep(sizes[first], index(first)),
         last=SizeAtStep(sizes[last], index(last)),
-        is_gradient=node.site.transposed,
+        is_gradient=node.site.transposed and not is_inside(node.site, Trait.SOLVES_BACKWARD),
     )
 
 

@@ -26,11 +26,17 @@ class FailedCheck(Evidence):
 
 @dataclass(frozen=True)
 class GaveUp(Evidence):
-    """A library's call has no answer. `message` is that of its error, or empty if it returns a NaN or an infinity."""
+    """A library's call has no answer.
+
+    Attributes:
+        message: That of its error, or empty if it returns a NaN or an infinity.
+        in_backward_solve: It is an adjoint's solve from the end time to the start that failed.
+    """
 
     place: Place
     message: str
     in_derivative: bool = False
+    in_backward_solve: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..enums import Phase
+from ..enums import Phase, TextEnum
 from ..finding import Frame
 from .checks import GaveUp
 from .place import Element, Evidence, Place, Scalar
@@ -104,6 +104,66 @@ class BadIndex(NamedTuple):
     is_computed: bool = False
 
 
+class Masking(NamedTuple):
+    """The operation that keeps a bad entry out of the value, and so sends it a cotangent of 0.
+
+    Attributes:
+        frame: Its innermost line, which may be a library's.
+        is_where: It chooses by a condition. Otherwise it is a product with a mask, a maximum, a slice or the like.
+        callers: The user's call stack there.
+    """
+
+    frame: Frame
+    operation: str
+    is_where: bool
+    callers: Sequence[Frame]
+
+
+class DerivativeMode(TextEnum):
+    FORWARD = "forward"
+    REVERSE = "reverse"
+
+
+class Derivative(NamedTuple):
+    """The derivative of a line that isn't finite.
+
+    Attributes:
+        modes: One for each time that the line is differentiated, outermost first.
+        is_finite_in_reverse: It is a first derivative in forward mode, and reverse mode was seen to be finite there.
+    """
+
+    modes: Sequence[DerivativeMode]
+    is_finite_in_reverse: bool = False
+
+    @property
+    def order(self) -> int:
+        return len(self.modes)
+
+
+class KernelMemory(TextEnum):
+    """The memory that Pallas doesn't initialise."""
+
+    OUTPUT = "output"
+    SCRATCH = "scratch"
+    PADDING = "padding"  # the part of a block that is past the end of an input
+
+
+class UnsetMemory(NamedTuple):
+    """A kernel's NaN is gone once some `memory` is initialised.
+
+    Attributes:
+        unwritten: How many entries of the output are never written. The other fields are set only if some are.
+        ranges: The start and the end of those entries along each axis of the output, which has this `shape`.
+    """
+
+    memory: KernelMemory
+    unwritten: int = 0
+    ranges: Sequence[tuple[int, int]] = ()
+    shape: tuple[int, ...] = ()
+    grid: tuple[int, ...] | None = None
+    block: tuple[int, ...] = ()
+
+
 @dataclass(frozen=True, kw_only=True)
 class MadeByOperation:
     """An operation made the NaN or the infinity `value`, at the index `element` of its result.
@@ -116,11 +176,13 @@ class MadeByOperation:
         operands: What it got at `element`, if it is elementwise. `spread` then counts the bad entries of its result.
         largest_operands: Otherwise, the largest magnitude in each operand. The message has them only if `tell_largest`.
         stopped_solver: The call whose loop ended early because its condition met this NaN.
-        masked_by: The `where` that keeps the value out of the loss.
+        mask: What keeps the value out of the loss.
+        derivative: Which derivative fails, if it is one that does.
         infinite_input: The name and entry of the argument that brought in the infinity, if this turned one into NaN.
         arrays: The whole operands, if they are small.
         inside_call: What the user passed, if the operation is internal to the function that they called.
         bad_index: The index that was out of bounds, if that is the cause.
+        unset_memory: The memory that a kernel got the NaN from, if that is the cause.
     """
 
     place: Place
@@ -138,11 +200,17 @@ class MadeByOperation:
     tell_largest: bool = False
     conversion: InfToNan | None = None
     stopped_solver: str | None = None
-    masked_by: Frame | None = None
+    mask: Masking | None = None
+    derivative: Derivative | None = None
     infinite_input: tuple[str, Element] | None = None
     arrays: Sequence[np.ndarray] = ()
     inside_call: InsideCall | None = None
     bad_index: BadIndex | None = None
+    unset_memory: UnsetMemory | None = None
+
+    @property
+    def masked_by(self) -> Frame | None:
+        return self.mask.frame if self.mask else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,7 +224,7 @@ class CameFromInput:
     spread: NonFiniteCount
     shard: Mapping[str, int]
     first_use: Place | None
-    masked_by: Frame | None
+    mask: Masking | None
 
 
 @dataclass(frozen=True)
@@ -197,6 +265,7 @@ class NonFinite(Evidence):
         growth: How the value that overflowed came to be so large.
         is_healthy_in_64_bits: The step was seen to be finite in 64 bits.
         is_healthy_unfused: It was seen to be finite when run one operation at a time.
+        in_backward_solve: It is in an adjoint's solve from the end time to the start, and the forward solve is finite.
         gave_up: The solver that was handed the value, and so had no answer. The value need not reach any output.
     """
 
@@ -214,4 +283,5 @@ class NonFinite(Evidence):
     growth: Growth | None = None
     is_healthy_in_64_bits: bool = False
     is_healthy_unfused: bool = False
+    in_backward_solve: bool = False
     gave_up: GaveUp | None = None

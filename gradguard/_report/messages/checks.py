@@ -9,6 +9,7 @@ from ..phrases import at, starting_with
 from ..scalars import number, show
 from .dispatch import to_finding
 from .place import at_place
+from .roots import BACKWARD_SOLVE, OTHER_ADJOINT
 
 
 @to_finding.register
@@ -55,6 +56,8 @@ def gave_up(found: GaveUp) -> Finding:
         phase=Phase.BACKWARD if found.in_derivative else Phase.FORWARD,
         details={"library_error": found.message},
     )
+    if found.in_backward_solve:
+        finding.cause, finding.fix = BACKWARD_SOLVE, OTHER_ADJOINT
     return at_place(found.place, finding)
 
 

@@ -10,9 +10,12 @@ from ..evidence.checks import GaveUp
 from ..evidence.nonfinite import (
     BadIndex,
     CameFromInput,
+    Derivative,
+    DerivativeMode,
     InfToNan,
     InsideCall,
     MadeByOperation,
+    Masking,
     NonFinite,
     NonFiniteCount,
     OperandValues,
@@ -20,6 +23,7 @@ from ..evidence.nonfinite import (
     PathStep,
     Standing,
     Symptom,
+    UnsetMemory,
 )
 from ..evidence.unlocated import SeenNonFinite
 from ..finding import Finding
@@ -32,6 +36,8 @@ from .place import at_place
 from .roots import add_root
 
 MAX_ARGUMENTS = 3  # a sentence with more can't be read
+
+_ORDINALS = {2: "second", 3: "third", 4: "fourth"}
 
 _TITLE_PREFIXES = {
     Standing.FIRST: "",
@@ -128,11 +134,12 @@ def _made(made: MadeByOperation) -> Finding:
         sentences.append(_conversion(made.conversion))
     if made.stopped_solver:
         sentences.append(f"That NaN stopped a loop in {made.stopped_solver}, which then had no result to give.")
-    if made.masked_by:
-        sentences.append(
-            f"The where at {made.masked_by.place} keeps it out of the value, but not out of the gradient: "
-            "it sends back a 0, and 0 times inf or NaN is NaN."
-        )
+    if made.mask:
+        sentences.append(_masking(made.mask))
+    if made.derivative:
+        sentences += _derivative(made, made.derivative)
+    if made.unset_memory:
+        sentences.append("Run again with a number in that memory, the kernel gives no NaN there.")
 
     finding = Finding(Kind.NONFINITE, "", phase=made.phase, arrays=list(made.arrays))
     if made.infinite_input:
@@ -151,13 +158,46 @@ def _made(made: MadeByOperation) -> Finding:
     }
     if made.masked_by:
         finding.details["masked_by"] = made.masked_by.to_dict()
+    if derivative := made.derivative:
+        finding.details["derivative"] = {"order": derivative.order, "modes": list(derivative.modes)}
+        if derivative.is_finite_in_reverse:
+            finding.details["derivative"]["finite_in_reverse"] = True
+    if made.unset_memory:
+        finding.details["unset_memory"] = made.unset_memory.memory
     return at_place(made.place, finding)
+
+
+def _masking(mask: Masking) -> str:
+    subject = "The where" if mask.is_where else starting_with(mask.operation)
+    return (
+        f"{subject} at {mask.frame.place} keeps it out of the value, but not out of the gradient: "
+        "it sends back a 0, and 0 times inf or NaN is NaN."
+    )
+
+
+def _derivative(made: MadeByOperation, derivative: Derivative) -> list[str]:
+    """Which derivative fails. Nothing is said of an ordinary gradient."""
+    if derivative.order > 1:
+        ordinal = _ORDINALS.get(derivative.order, f"{derivative.order}th")
+        return [f"The program takes a {ordinal} derivative of this line, in {' over '.join(derivative.modes)} mode."]
+    if derivative.modes[0] is DerivativeMode.REVERSE:
+        return []
+    product = made.conversion.operands if made.conversion else made.step
+    has_zero_tangent = 0 in product.values if product.symbol == "*" else list(product.values) == [0, 0]
+    sentences = ["It is the first derivative that fails, in forward mode."]
+    if has_zero_tangent:
+        sentences.append("The operand's tangent is 0 here, and 0 times an infinite slope is NaN.")
+    if derivative.is_finite_in_reverse:
+        sentences.append("In reverse mode the derivative through this operation is finite.")
+    return sentences
 
 
 def _what_happened(made: MadeByOperation) -> str:
     """The first sentence of the cause: what the operation got, and what it gave."""
     if made.bad_index:
         return _out_of_bounds(made, made.bad_index)
+    if made.unset_memory:
+        return _from_kernel(made, made.unset_memory)
     if made.inside_call:
         return _inside_call(made, made.inside_call)
     subject, got = starting_with(made.place.operation), _got(made)
@@ -182,6 +222,18 @@ def _out_of_bounds(made: MadeByOperation, index: BadIndex) -> str:
     which = "an index" if index.value is None else f"the index {index.value}"
     subject = starting_with(made.place.operation)
     return f"{subject} got {which} for an axis of size {index.size}, which led to {show(made.value)}."
+
+
+def _from_kernel(made: MadeByOperation, unset: UnsetMemory) -> str:
+    subject = "In a derivative, the Pallas kernel" if made.phase == Phase.BACKWARD else "The Pallas kernel"
+    if not unset.unwritten:
+        return f"{subject} gave {show(made.value)}{at(made.element)}."
+    slices = [":" if end - start == size else f"{start}:{end}" for (start, end), size in zip(unset.ranges, unset.shape)]
+    grid = f" The grid is {unset.grid}, and the output has shape {unset.shape} in blocks of {unset.block}."
+    return (
+        f"{subject} left {show(made.value)} in {unset.unwritten} of its output's entries, within "
+        f"[{', '.join(slices)}].{grid if unset.grid else ''}"
+    )
 
 
 def _inside_call(made: MadeByOperation, call: InsideCall) -> str:
@@ -290,9 +342,9 @@ def _came_in(came: CameFromInput) -> Finding:
     details: dict[str, Any] = {"element": list(came.element), "value": number(came.value)}
     if came.shard:
         details["shard"] = dict(came.shard)
-    if came.masked_by:
-        cause += f" The where at {came.masked_by.place} keeps it out of the value, but not out of the gradient."
-        details["masked_by"] = came.masked_by.to_dict()
+    if came.mask:
+        cause += f" {_masking(came.mask)}"
+        details["masked_by"] = came.mask.frame.to_dict()
     finding = Finding(Kind.NONFINITE, cause, phase=Phase.FORWARD, input=came.name, details=details)
     return at_place(came.first_use, finding)
 

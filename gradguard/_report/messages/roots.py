@@ -24,6 +24,14 @@ _ROOT_ADVICE = {
     ),
     RootReason.FUSION: "Subtract before multiplying, as in (a - b) * (a + b), or clamp the difference at 0.",
 }
+_WIDEN_THE_CALL = "That line is a library's, so give the call its arguments in a wider dtype, or rescale them."
+OTHER_ADJOINT = (
+    "Use an adjoint that keeps checkpoints of the forward solve, such as diffrax.RecursiveCheckpointAdjoint."
+)
+BACKWARD_SOLVE = (
+    "This is in the adjoint's solve from the end time back to the start, and the forward solve is finite. The system "
+    "may be dissipative: errors that it damps on the way forward then grow on the way back."
+)
 _WIDEN = "Compute this, and what it starts from, in a wider dtype."
 
 
@@ -35,6 +43,8 @@ def add_root(finding: Finding, found: NonFinite) -> None:
     if found.growth:
         sentences.append(_growth(found.growth))
         finding.details["growth"] = _stored_growth(found.growth)
+    if found.in_backward_solve:
+        sentences.append(BACKWARD_SOLVE)
     if found.is_healthy_unfused:
         sentences.append("It fails only under jit: run one operation at a time, the step is finite.")
     elif found.is_healthy_in_64_bits and not found.root and not found.growth:
@@ -44,7 +54,11 @@ def add_root(finding: Finding, found: NonFinite) -> None:
 
 def advice_for(found: NonFinite) -> str:
     """What to do, given what was measured. Without a root cause or a growth, that is the registry's advice."""
+    if found.in_backward_solve:
+        return OTHER_ADJOINT
     if root := found.root:
+        if root.place.library_frames:
+            return _WIDEN_THE_CALL if found.is_healthy_in_64_bits else found.advice
         if root.constant:
             return f"Use a constant that {root.dtype} can hold, or compute this in a wider dtype."
         # If 64 bits fail too, the root's operand is far out, and neither a wider dtype nor a stable formula helps.
@@ -148,10 +162,7 @@ def _growth_advice(growth: Growth) -> str | None:
     if growth.pace is GrowthPace.SLOWS:
         return _WIDEN
     if growth.is_gradient and not growth.is_unrolled:
-        return (
-            "The true gradient is this large. Differentiate through fewer iterations, or bound each one's gradient "
-            "with gg.clip_gradient."
-        )
+        return "Differentiate through fewer iterations, or bound each one's gradient with gg.clip_gradient."
     if growth.is_unrolled:
         return "Each pass amplifies it: use smaller weights or a smaller step, or normalise in between."
     return "The loop is unstable: use a smaller step or smaller weights, or normalise its state."
