@@ -12,19 +12,22 @@ from .._jaxpr.sites import CUSTOM, MOVES, SEALED, Site, bodies
 from .._replay.unsharded import ONE_SIDED_INSIDE
 from .._report.evidence.verify import DeliberateChange
 from .._source import frames
+from .stops import is_meant
 
 
 def deliberate_sites(jaxpr: core.Jaxpr, indices: Sequence[int]) -> list[tuple[Site, DeliberateChange | str]]:
     """Those between the inputs at `indices` and the outputs, each with its kind or with the registry's name for it."""
     graph = Graph(jaxpr, SEALED)
     moving = graph.downstream(graph.inputs[i] for i in indices)
+    live = graph.downstream((graph.inputs[i] for i in indices), graph.smooth)
     found = []
     for node in graph.between(moving):
         if node.link:
             continue
         site, operand_moves = node.site, [slot in moving and is_inexact(graph.avals[slot]) for slot in node.ins]
         if site.name == "stop_gradient" and is_inexact(graph.avals[node.ins[0]]):
-            if frames.called_by_user(site.eqn.source_info.traceback) and not _is_softmax_shift(graph, node.ins[0]):
+            is_written = frames.called_by_user(site.eqn.source_info.traceback)
+            if is_written and not _is_softmax_shift(graph, node.ins[0]) and is_meant(graph, node, live):
                 found.append((site, DeliberateChange.STOP_GRADIENT))
         elif site.name in CUSTOM and ONE_SIDED_INSIDE in site.transforms:
             found.append((site, DeliberateChange.ONE_WAY_COLLECTIVE))

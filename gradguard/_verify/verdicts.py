@@ -37,6 +37,7 @@ from .values import ValueComparison, compare_values
 # The limits of an exhaustive check.
 MAX_INPUTS = 20_000
 MAX_ENTRIES = 4_000_000
+_SHARP = 1e-4  # the relative uncertainty of differences that have clearly converged
 
 
 @allow_promotion()
@@ -182,15 +183,17 @@ def _all_checks(
     has_index = problem.has_slope_per_entry
     if checks.entries and not problem.is_gradient:
         accuracy, has_index = _at_furthest_entries(accuracy, checks.entries, tuple(map(int, problem.bounds))), True
-    leaves = _with_accuracy(checks.leaves, accuracy, actual, has_index)
+    leaves = _with_accuracy(checks.leaves, accuracy, actual, has_index, problem.limits.has_solver)
     if any(problem.reaches_a_users_rule):
         differs = compare_values(problem).differs & np.array(problem.reaches_a_users_rule)
         leaves = dataclasses.replace(leaves, code=jnp.maximum(leaves.code, differs * np.int32(VerdictCode.OTHER_VALUE)))
     return checks._replace(leaves=leaves), accuracy
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _with_accuracy(formula: LeafCheck, accuracy: Accuracy, actual: Sequence[Any], has_index: bool) -> LeafCheck:
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _with_accuracy(
+    formula: LeafCheck, accuracy: Accuracy, actual: Sequence[Any], has_index: bool, has_solver: bool
+) -> LeafCheck:
     """The verdicts on the `formula`, corrected by what is known of the user's `actual` derivatives."""
     # INACCURATE overrules WRONG and KINK. Where float32 keeps no digit, differences in 64 bits keep few, and then see
     # kinks and gaps that aren't there.
@@ -208,6 +211,9 @@ def _with_accuracy(formula: LeafCheck, accuracy: Accuracy, actual: Sequence[Any]
     # Differences can't refute a derivative that changes over their finest steps by as much as it is off.
     is_noise = jnp.isinf(accuracy.allowed)
     is_unsteady = is_noise & (MARGIN * accuracy.spread >= jnp.abs(accuracy.exact - formula.numeric))
+    # But if they agree closely with each other, the function is smooth, and only the derivative jumps, as at a guard.
+    gap = jnp.abs(formula.analytic - formula.numeric)
+    is_unsteady &= has_solver | ~(formula.uncertainty < _SHARP * jnp.minimum(gap, jnp.abs(formula.numeric)))
     code = jnp.where((leaves.code == VerdictCode.WRONG) & is_unsteady, jnp.int32(VerdictCode.CHAOS), leaves.code)
     is_finite = jnp.stack([jnp.all(jnp.isfinite(leaf)) for leaf in actual])
     code = jnp.where(is_finite | (code == VerdictCode.NO_VALUE), code, jnp.int32(VerdictCode.NONFINITE))

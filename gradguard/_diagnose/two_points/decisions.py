@@ -4,6 +4,7 @@ A gradient takes every decision as given: which branch of a `where` is taken, wh
 which entry is read. All the ways in which a gradient made of right rules can mislead start at one of them.
 """
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 
 from ..._calls.call import TracedCall
 from ..._jax.arrays import is_inexact
+from ..._jax.derivative_lines import have_same_origin
 from ..._jaxpr.graph import Graph, Node
 from ..._jaxpr.sites import ELEMENTWISE, MOVES, SEALED, STEPS, Path, Site, all_sites, bodies
 from ..._report.evidence.wrong import Decision
@@ -95,6 +97,26 @@ class Decisions:
         for other in graph.search(discrete, forward=False, passable=lambda other: not reads_floats(other)):
             if reads_floats(other) and not self.perturbed.isdisjoint(other.ins):
                 yield other
+
+    def bound_behind(self, node: Node) -> Node | None:
+        """If a decision is part of the derivative of a `maximum`, `minimum` or `clamp` with a fixed bound: that one."""
+        if not node.site.differentiated or self.kind(node) == Decision.KINK:
+            return None
+        for bound in self._bounds.get(node.site.line, ()):
+            # Inside a jitted function such as `jnp.clip`, the calls have the same origin, and not the equations.
+            pairs = zip(reversed(bound.site.lineage), reversed(node.site.lineage))
+            if any(have_same_origin(a.eqn, b.eqn) and (a is bound.site or a.jax_function) for a, b in pairs):
+                return bound
+        return None
+
+    @functools.cached_property
+    def _bounds(self) -> dict[object, list[Node]]:
+        """By their line."""
+        found: dict[object, list[Node]] = {}
+        for node in self.graph.nodes:
+            if node.name in ("max", "min", "clamp") and sum(slot in self.perturbed for slot in node.ins) == 1:
+                found.setdefault(node.site.line, []).append(node)
+        return found
 
     def leaves_before(self, nodes: Sequence[Node]) -> list[int]:
         """The positions of the leaves that some operations depend on."""

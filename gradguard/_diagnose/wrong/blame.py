@@ -15,13 +15,15 @@ from ..._report.evidence.verify import VerdictCode
 from ..._report.evidence.wrong import NotConfirmed, WrongGradient, WrongOperation
 from ..._verify.deliberate import deliberate_sites
 from ..._verify.result import Verification
+from ..places import node_at
 from ..two_points.decisions import Decisions
 from .entries import worst_entry
 from .guards import narrow_guards
 from .indices import IndexExperiments
+from .operations import OperationExperiments
 from .rules import RuleTests, slopes_of
 from .shards import blame_unequal_shards
-from .solvers import blame_convergence, blame_solver, is_solver
+from .solvers import blame_convergence, is_solver
 from .ties import TieExperiments
 
 # How many calls of a rule in a loop are tested at first, and then if those are right. Most wrong rules are wrong at
@@ -40,7 +42,7 @@ _MAY_HIDE_A_RULE = (
 )
 # With these, the finest steps may have stayed inside a narrow guard.
 _MAY_HIDE_A_GUARD = (VerdictCode.RIGHT, VerdictCode.NOISY, VerdictCode.KINK, VerdictCode.JUMP)
-_MOST_LEAVES = 8  # of the wrong ones, for which an index or a tie is looked for; each takes a bisection
+_MOST_LEAVES = 8  # of the wrong ones, whose worst entry is followed; each takes a bisection
 
 _Test = Callable[[Node], WrongOperation | None]
 
@@ -88,13 +90,14 @@ def _explain_wrong_leaves(decisions: Decisions, wrong: Mapping[str, int], result
         """A faulty operation comes with all leaves that it depends on. Keep those that are wrong."""
         names = [name for name in wrong if name in found.leaves] or list(wrong)
         in_order = [name for name in result.leaves if name in names]
-        return dataclasses.replace(found, leaves=in_order, worst=(names[0], slopes_of(result, names[0])))
+        slopes = slopes_of(result, names[0], decisions.traced.values[wrong[names[0]]])
+        return dataclasses.replace(found, leaves=in_order, worst=(names[0], slopes))
 
     blamed += map(among_the_wrong, suspects.users_rules(thorough=True))
     blamed += map(among_the_wrong, suspects.unequal_shards())
     if changed := [name for name in unexplained() if result.leaves[name].code == VerdictCode.OTHER_VALUE]:
         blamed.append(WrongGradient(changed, None, None, changes_value=True))
-    blamed += _indices_and_ties(decisions, unexplained(), result)
+    blamed += _by_entry(decisions, suspects, unexplained(), result)
     if unexplained():
         blamed += map(among_the_wrong, suspects.solves_and_libraries())
     if rest := unexplained():
@@ -102,18 +105,22 @@ def _explain_wrong_leaves(decisions: Decisions, wrong: Mapping[str, int], result
     return blamed
 
 
-def _indices_and_ties(decisions: Decisions, wrong: Mapping[str, int], result: Verification) -> list[WrongGradient]:
-    """The indices and the ties that are to blame, each with its leaves."""
+def _by_entry(
+    decisions: Decisions, suspects: "_SuspectOperations", wrong: Mapping[str, int], result: Verification
+) -> list[WrongGradient]:
+    """What is to blame for the worst entry of each leaf, with the leaves that it explains."""
     names = list(wrong)[:_MOST_LEAVES]
     moving = [wrong[name] for name in names]
     indices, ties = IndexExperiments(decisions, moving), TieExperiments(decisions, moving)
+    operations = OperationExperiments(decisions.traced, moving, suspects.test_rule)
     found: dict[Sequence[Frame], WrongGradient] = {}
     for name in names:
-        entry, slopes = worst_entry(decisions.traced, wrong[name], result), slopes_of(result, name)
+        entry = worst_entry(decisions.traced, wrong[name], result)
+        slopes = slopes_of(result, name, decisions.traced.values[wrong[name]])
         if entry is None:
             continue
-        for culprit in indices.blame(entry, slopes) or ties.blame(entry, slopes):
-            key = tuple(culprit.place.frames[:1])
+        for culprit in indices.blame(entry, slopes) or ties.blame(entry, slopes) or operations.blame(entry, slopes):
+            key = (*culprit.place.frames[:1], *culprit.place.library_frames[:1])
             first = found.get(key, WrongGradient([], culprit, (name, slopes)))
             found[key] = dataclasses.replace(first, leaves=[*first.leaves, name])
     for key, each in found.items():
@@ -162,11 +169,13 @@ class _SuspectOperations:
         return self._blame(self._assumed_equal, lambda node: blame_unequal_shards(self._traced, node.site))
 
     def solves_and_libraries(self) -> list[WrongGradient]:
-        """These are the least likely suspects, and the slowest to test."""
-        solves = [node for node in self._nodes if is_solver(node.site)]
-        found = self._blame(self._nodes, lambda node: blame_convergence(self._traced, self._wrt, node.site))
-        found = found or self._blame(solves, lambda node: blame_solver(self._traced, self._wrt, node, self._perturbed))
+        """These are slow to test, and only need to be if the program couldn't be searched as a whole."""
+        found = self._blame(self._nodes, lambda node: blame_convergence(self._traced, node.site))
         return found or self._blame_rules(self._one_sided) or self._blame_rules(self._libraries)
+
+    def test_rule(self, node: Node) -> WrongOperation | None:
+        """`node` is a custom call, and may be from another graph of the program."""
+        return self._tests.blame(node_at(self._graph, node.site), FEW)
 
     def _blame_rules(self, nodes: Sequence[Node], calls: int = FEW, slopes: bool = True) -> list[WrongGradient]:
         return self._blame(nodes, lambda node: self._tests.blame(node, calls, slopes))

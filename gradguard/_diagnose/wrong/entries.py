@@ -9,6 +9,10 @@ from ..._calls.call import TracedCall
 from ..._verify.result import Verification
 from ..two_points.run import Direction, entry_sizes
 
+# Finite-difference steps, relative to the entry's size. The first is unlikely to cross another kink, and the larger
+# ones reach past a guard such as `abs(x) < 1e-5`.
+STEPS = (1e-6, 1e-4, 1e-2)
+
 
 class LeafEntry(NamedTuple):
     """An entry of the input at `position`. For a complex one, `part` is 1 for its real part, or else 1j."""

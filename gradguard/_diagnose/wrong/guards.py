@@ -28,6 +28,7 @@ from ..two_points.decisions import ORDERINGS, Decisions
 from ..two_points.held import HeldLoss
 from ..two_points.run import Direction, entry_sizes
 from .entries import LeafEntry
+from .order import with_order
 from .ties import TieExperiments
 
 NARROW = 1.01e-4  # thresholds up to 1e-4, however rounded. A wider band is likely to be a dead zone that is meant.
@@ -58,7 +59,8 @@ def narrow_guards(decisions: Decisions, positions: Sequence[int]) -> list[WrongG
                 found.setdefault(node.site.line, (node, [], slopes))[1].append(str(traced.names[position]))
     blamed = []
     for node, names, slopes in found.values():
-        tie = Tie(place_of(node.site), decisions.kind(node), is_narrow=True)
+        is_floor = decisions.bound_behind(node) is not None
+        tie = with_order(Tie(place_of(node.site), decisions.kind(node), is_narrow=True, is_floor=is_floor), node.site)
         blamed.append(WrongGradient(names, tie, (names[0], slopes)))
     return blamed
 
@@ -68,7 +70,9 @@ def _guards_taken(decisions: Decisions) -> list[Node]:
     tests: dict[Node, list[Path]] = {}
     for node in decisions.nodes:
         if decisions.kind(node) in (Decision.BRANCH, Decision.MASK):
-            tests[node] = [test.site.path for test in decisions.tests(node) if _may_be_narrow(decisions, test)]
+            bound = decisions.bound_behind(node)  # a floor's derivative has only tests for equality
+            comparisons = [bound] if bound else decisions.tests(node)
+            tests[node] = [test.site.path for test in comparisons if _may_be_narrow(decisions, test)]
     watched = {path for paths in tests.values() for path in paths}
     if not watched:
         return []
@@ -81,7 +85,7 @@ def _guards_taken(decisions: Decisions) -> list[Node]:
 
 def _may_be_narrow(decisions: Decisions, test: Node) -> bool:
     """Narrow thresholds lie just beside a whole number: `1e-6`, or `1 - 1e-6` for a cosine."""
-    if test.name not in ORDERINGS:
+    if test.name not in ORDERINGS | {"max", "min"}:
         return False
     for slot in test.ins:
         bound = _known_scalar(decisions, slot)

@@ -17,7 +17,7 @@ import numpy as np
 from ..._calls.call import Call, TracedCall
 from ..._delivery.deadline import check_deadline
 from ..._jax.arrays import is_inexact
-from ..._jax.custom_rules import custom_argument, custom_closed_over, custom_name, rule_definition
+from ..._jax.custom_rules import custom_argument, custom_closed_over, rule_definition
 from ..._jax.equations import bind
 from ..._jaxpr.compile.executables import shared_jit
 from ..._jaxpr.flat import substituted
@@ -28,12 +28,12 @@ from ..._replay.bounded import BoundedFunction
 from ..._replay.replay import expression_of
 from ..._report.evidence.verify import VerdictCode
 from ..._report.evidence.wrong import Mistake, MistakePattern, Slopes, WrongRule, WrongValue
-from ..._source import frames
-from ..._source.files import USER, authorship, package_of
 from ..._verify.result import Verification
 from ..._verify.values import ValueComparison
 from ..._verify.verdicts import verify_formula, verify_values
 from ..places import place_of
+from .order import with_order
+from .rule_source import source_of
 from .samples import sampled_calls
 
 MAX_EXHAUSTIVE = 2048  # entries; comparing each takes several evaluations of the function
@@ -41,12 +41,20 @@ SAME = 1e-4  # two 64-bit gradients are the same within this share of the larges
 # `J @ weights` is found by differences in the user's dtype, so it needs a long step, and is known only roughly.
 _JACOBIAN_STEP, _SAME_PRODUCT = 1e-2, 2e-3
 
+# For each mistake, whether the rule's result has to be conjugated to undo it, and whether its cotangent has to be.
+_CONJUGATES = {
+    Mistake.CONJUGATED_JACOBIAN: (True, True),
+    Mistake.CONJUGATED_RESULT: (True, False),
+    Mistake.CONJUGATED_COTANGENT: (False, True),
+}
+
 Gradients = dict[int, np.ndarray]  # by the position of the operand
 
 
-def slopes_of(result: Verification, name: str) -> Slopes:
+def slopes_of(result: Verification, name: str, value: Any) -> Slopes:
+    """The worst comparison for the leaf that has this `name` and `value`."""
     leaf: Any = jax.device_get(result.leaves[name])
-    return Slopes(leaf.analytic, leaf.numeric, leaf.error, result.element(name) or ())
+    return Slopes(leaf.analytic, leaf.numeric, leaf.error, result.element(name) or (), jnp.iscomplexobj(value))
 
 
 class RuleTests:
@@ -66,7 +74,7 @@ class RuleTests:
         if not wrt:
             return None
 
-        function, rule = custom_name(site.eqn), frames.definition(*rule_definition(site.eqn))
+        function, rule, definitions, is_installed, is_wrapped = source_of(site)
         key = expression_of(site), rule_definition(site.eqn), tuple(wrt), tuple(map(str, avals))
         for operands, iterations in sampled_calls(self._traced, site, most):
             check_deadline()
@@ -75,27 +83,38 @@ class RuleTests:
             test = self._tests[key]
             # The slope that a rule gives is mostly built on its value, so a wrong value is the cause of both.
             if has_user_rule(site) and (values := jax.device_get(test.values(*operands))).differs:
-                return WrongValue(place_of(site, iterations=iterations), function, rule, values.plain, values.by_rules)
+                place = place_of(site, iterations=iterations)
+                return WrongValue(place, function, rule, values.plain, values.by_rules, is_installed, definitions)
             if not slopes:
                 continue
             result = test.check_slopes(*operands)
             if wrong := [i for i in wrt if result.leaves[_name(i)].code == VerdictCode.WRONG]:
-                is_users_call = bool(site.frames) and authorship(site.frames[0].file) == USER
-                return WrongRule(
+                found = WrongRule(
                     place=place_of(site, iterations=iterations),
                     function=function,
                     rule=rule,
-                    arguments=[custom_argument(site.eqn, i) for i in wrong],
-                    slopes=slopes_of(result, _name(wrong[0])),
+                    arguments=[f"operand {i}" if is_wrapped else custom_argument(site.eqn, i) for i in wrong],
+                    slopes=slopes_of(result, _name(wrong[0]), operands[wrong[0]]),
                     pattern=test.pattern(operands, wrong, result),
-                    is_installed=is_users_call and package_of(rule.file) is not None,
+                    is_installed=is_installed,
+                    definitions=definitions,
                 )
+                return with_order(found, site)
         return None
 
 
 def _name(position: int) -> str:
     """What the verifier calls an operand of `_RuleTest._weighted_sum`."""
     return f"args[{position}]"
+
+
+def _conjugating_cotangent(x: Any) -> Any:
+    """The same value, whose cotangent is conjugated on its way back."""
+    if not jnp.iscomplexobj(x):
+        return x
+    identity = jax.custom_vjp(lambda x: x)
+    identity.defvjp(lambda x: (x, None), lambda _, cotangent: (jnp.conj(cotangent),))
+    return identity(x)
 
 
 def _are_same(a: np.ndarray, b: np.ndarray) -> bool:
@@ -113,6 +132,8 @@ class _RuleTest:
             aval: Any = var.aval
             if is_inexact(aval):  # no weight is near 0, where it would hide its entry
                 weights = random.uniform(0.5, 1.5, aval.shape) * random.choice([-1, 1], aval.shape)
+                if jnp.issubdtype(aval.dtype, jnp.complexfloating):  # a real weight would hide a conjugate
+                    weights = weights * np.exp(1j * random.uniform(0.3, 1.2, aval.shape))
                 self._weights[i] = jnp.asarray(weights, aval.dtype)
         self._traced = Call(self._weighted_sum, example, {}).trace()
         self.check_slopes = shared_jit(lambda *operands: self._verify(operands, wrt, exhaustive=False))
@@ -122,8 +143,10 @@ class _RuleTest:
         traced = Call(lambda *args: bind(self._site.eqn, args), operands, {}).trace()
         return verify_values(traced, [traced.closed + i for i in self._wrt], list(self._weights))
 
-    def _weighted_sum(self, *args: Any) -> Any:
+    def _weighted_sum(self, *args: Any, conjugated: bool = False) -> Any:
         results = bind(self._site.eqn, args)
+        if conjugated:
+            results = list(map(_conjugating_cotangent, results))
         return sum(jnp.sum((weights * results[i]).real) for i, weights in self._weights.items())
 
     def _verify(self, operands: Sequence[Any], wrt: Sequence[int], **options: Any) -> Verification:
@@ -133,6 +156,8 @@ class _RuleTest:
 
     def pattern(self, operands: Sequence[Any], wrong: Sequence[int], result: Verification) -> MistakePattern | None:
         """A common mistake that would give exactly these derivatives for the operands at the positions `wrong`."""
+        if conjugate := self._conjugate_mistake(operands, wrong[0]):
+            return MistakePattern(conjugate)
         compared = self._gradients_to_compare(operands, wrong[0], result)
         if compared is None:
             return None
@@ -154,6 +179,23 @@ class _RuleTest:
             return MistakePattern(Mistake.TRANSPOSED_RESULT)
         if any(self._is_jacobian_product(operands, i, by_rule[i]) for i in wrong if i in by_rule):
             return MistakePattern(Mistake.JACOBIAN_NOT_TRANSPOSED)
+        return None
+
+    def _conjugate_mistake(self, operands: Sequence[Any], wrong: int) -> Mistake | None:
+        """Where conjugating makes the derivative for an operand right, if it does."""
+        has_complex_operand = jnp.iscomplexobj(operands[wrong])
+        has_complex_result = any(map(jnp.iscomplexobj, self._weights.values()))
+        for mistake, (of_result, of_cotangent) in _CONJUGATES.items():
+            if (of_result and not has_complex_operand) or (of_cotangent and not has_complex_result):
+                continue
+
+            def corrected(*args: Any, of_result: bool = of_result, of_cotangent: bool = of_cotangent) -> Any:
+                args = tuple(map(_conjugating_cotangent if of_result else lambda x: x, args))
+                return self._weighted_sum(*args, conjugated=of_cotangent)
+
+            traced = Call(corrected, operands, {}).trace()
+            if verify_formula(traced, [traced.closed + wrong]).ok:
+                return mistake
         return None
 
     def _gradients_to_compare(

@@ -29,11 +29,9 @@ from ..places import place_of
 from ..two_points.decisions import Decisions
 from ..two_points.held import HeldLoss, causes_of_change
 from ..two_points.run import Direction
-from .entries import LeafEntry
+from .entries import STEPS, LeafEntry
+from .order import with_order
 
-# Finite-difference steps, relative to the entry's size. The first is unlikely to cross another kink, and the larger
-# ones reach past a guard such as `abs(x) < 1e-5`.
-_STEPS = (1e-6, 1e-4, 1e-2)
 _UNEXPLAINED = 0.1  # the share of a gap that an explanation may leave over
 _RIGHT = 1e-2  # a gradient within this share of the slope is right, as for a proven fix
 _CLEAR_KINK = 1e-4  # of the slopes; the same as the verifier's tolerance
@@ -61,7 +59,7 @@ class TieExperiments:
         direction, unit = entry.direction(traced), entry.unit(traced)
         analytic, numeric = complex(slopes.analytic).real, complex(slopes.numeric).real
         allowed = _UNEXPLAINED * abs(numeric - analytic)
-        for step in _STEPS:
+        for step in STEPS:
             smooth, real = (held.sides(direction, step * unit, released).slope for released in (0, held.count))
             # A `stop_gradient` elsewhere shifts both slopes alike, and a second fault leaves the real one as it is.
             gives_the_gradient = abs(smooth - analytic) <= allowed < abs(real - smooth)
@@ -82,7 +80,7 @@ class TieExperiments:
             return None
         program = value_and_grads(Interpreter(traced.jaxpr, quiet_rule, sealed=True), [position])
         gradient = shared_jit(BoundedFunction(lambda *values: program(*values)[1][0], traced.values))
-        for step in _STEPS:
+        for step in STEPS:
             step = 10.0 ** round(math.log10(step * entry.unit(traced)))
             moved = jnp.asarray(leaf).at[entry.element].add(step)
             found, finished = gradient(*substituted(traced.values, [position], [moved]))
@@ -102,7 +100,8 @@ class TieExperiments:
     def _tie(self, node: Node, direction: Direction, step: float) -> Tie:
         kind = self.decisions.kind(node)
         partner = self._partner(node, direction, step) if kind == Decision.KINK else None
-        return Tie(place_of(node.site), kind, partner=partner)
+        is_floor = self.decisions.bound_behind(node) is not None
+        return with_order(Tie(place_of(node.site), kind, partner=partner, is_floor=is_floor), node.site)
 
     def _partner(self, node: Node, direction: Direction, step: float) -> Place | None:
         """The decision whose kink cancels that of `node`."""
@@ -125,7 +124,7 @@ class TieExperiments:
         if not (held := self.held):
             return None
         traced = self.decisions.traced
-        direction, step = entry.direction(traced), _STEPS[0] * entry.unit(traced)
+        direction, step = entry.direction(traced), STEPS[0] * entry.unit(traced)
         smooth, real = held.sides(direction, step, 0), held.sides(direction, step, held.count)
         is_clear = abs(real.kink) > _CLEAR_KINK * max(abs(real.left), abs(real.right))
         if not (is_clear and abs(smooth.kink) <= _UNEXPLAINED * abs(real.kink)):

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..finding import Frame
@@ -10,12 +10,16 @@ from .place import Evidence, Place, Scalar
 
 
 class Slopes(NamedTuple):
-    """JAX's derivative and finite differences, at an entry or along a random direction."""
+    """JAX's derivative and finite differences, at an entry or along a random direction.
+
+    If the array `is_complex`, `element` starts with 0 for a step in the real part, or 1 for the imaginary part.
+    """
 
     analytic: Scalar
     numeric: Scalar
     error: Scalar
     element: Sequence[int]
+    is_complex: bool = False
 
 
 class Mistake(enum.Enum):
@@ -27,6 +31,9 @@ class Mistake(enum.Enum):
     FACTOR = enum.auto()
     TRANSPOSED_RESULT = enum.auto()
     JACOBIAN_NOT_TRANSPOSED = enum.auto()
+    CONJUGATED_RESULT = enum.auto()  # `conj(rule(cotangent))` is right
+    CONJUGATED_COTANGENT = enum.auto()  # `rule(conj(cotangent))` is right
+    CONJUGATED_JACOBIAN = enum.auto()  # `conj(rule(conj(cotangent)))` is right
 
 
 class MistakePattern(NamedTuple):
@@ -37,51 +44,103 @@ class MistakePattern(NamedTuple):
     swapped: Sequence[str] = ()
 
 
-@dataclass(frozen=True, kw_only=True)
-class WrongRule:
-    """The custom derivative of `function`, defined at `rule`, is wrong for some of its `arguments`."""
+@dataclass(frozen=True)
+class WrongOperation:
+    """The base of each class that says what is to blame.
+
+    Attributes:
+        inner_derivatives: How many derivatives the loss itself takes around the operation, as for a force.
+    """
 
     place: Place
+    inner_derivatives: int = field(default=0, kw_only=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WrongRule(WrongOperation):
+    """The custom derivative of `function`, defined at `rule`, is wrong for some of its `arguments`."""
+
     function: str
     rule: Frame
     arguments: Sequence[str]
     slopes: Slopes
     pattern: MistakePattern | None
     is_installed: bool = False  # the rule is in a library that the user's code calls
+    definitions: Sequence[Frame] = ()  # of the rule and the function, without those that are JAX's own
 
 
 @dataclass(frozen=True)
-class WrongValue:
+class WrongValue(WrongOperation):
     """A `function` returns `plain`, but under differentiation `by_rule`. `rule` is its JVP or backward rule."""
 
-    place: Place
     function: str
     rule: Frame
     plain: Scalar
     by_rule: Scalar
+    is_installed: bool = False  # these two are as for `WrongRule`
+    definitions: Sequence[Frame] = ()
 
 
 @dataclass(frozen=True)
-class WrongSolve:
-    """A right derivative goes into a solve, and a wrong one comes out. `rule` is set if the user wrote one for it."""
+class WrongSolve(WrongOperation):
+    """A solve's derivative differs from the change of its result. If `only_reverse`, its forward mode is right."""
 
-    place: Place
+    only_reverse: bool = False
+
+
+@dataclass(frozen=True)
+class WrongPrimitive(WrongOperation):
+    """The derivative of a primitive or a custom call differs from the change of its result.
+
+    Attributes:
+        rule: Its derivative rule, unless that is JAX's own.
+        is_installed: Whether that rule is in a library.
+        only_reverse: Whether its forward mode is right.
+    """
+
+    name: str
     rule: Frame | None
+    is_installed: bool = False
+    only_reverse: bool = False
 
 
 @dataclass(frozen=True)
-class Unconverged:
+class BackwardSolve(WrongOperation):
+    """An ODE's gradient comes from solving it again backwards in time, and that gives a wrong one."""
+
+
+@dataclass(frozen=True)
+class JumpingValue(WrongOperation):
+    """The first operation whose result jumps at this point, though the loss doesn't. It may not be the only cause."""
+
+
+class Cut(enum.Enum):
+    """The ways in which a value can change with the leaves, and yet have no derivative."""
+
+    STOP_GRADIENT = enum.auto()
+    SPARSE = enum.auto()  # a conversion to a sparse matrix leaves out the entries that are 0
+    DISCRETE = enum.auto()  # it is an integer or a boolean
+
+
+@dataclass(frozen=True)
+class CutDerivative(WrongOperation):
+    """The gradient lacks the slope of one value. Unless `is_certain`, other such values may be to blame instead."""
+
+    cut: Cut
+    is_certain: bool = True
+
+
+@dataclass(frozen=True)
+class Unconverged(WrongOperation):
     """A solve has stopped with this `residual`, and its implicit derivative assumes a residual of 0."""
 
-    place: Place
     residual: float
 
 
 @dataclass(frozen=True)
-class UnequalShards:
+class UnequalShards(WrongOperation):
     """`out_specs` calls a result replicated, but an entry is `first` on the first shard and `other` on another."""
 
-    place: Place
     first: Scalar
     other: Scalar
 
@@ -106,32 +165,29 @@ class InputOffset(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tie:
+class Tie(WrongOperation):
     """A decision is exactly where it switches, and the gradient gets a slope that the function doesn't have.
 
     Attributes:
         partner: For a kink, the one that cancels it.
         is_narrow: Whether it is not exactly at that point, but inside a narrow threshold.
+        is_floor: Whether it is the derivative of a `maximum`, `minimum` or `clip` that holds its operand at the bound.
         workaround: For a tie inside a library, a change of the input with which the gradient is right.
     """
 
-    place: Place
     decision: Decision
     partner: Place | None = None
     is_narrow: bool = False
     workaround: InputOffset | None = None
+    is_floor: bool = False
 
 
 @dataclass(frozen=True)
-class DroppedIndex:
+class DroppedIndex(WrongOperation):
     """A read is out of bounds on an axis of `size`. `index` is None if it lies before the start."""
 
-    place: Place
     index: int | None
     size: int
-
-
-WrongOperation = WrongRule | WrongValue | WrongSolve | Unconverged | UnequalShards | Tie | DroppedIndex
 
 
 @dataclass(frozen=True)

@@ -25,11 +25,11 @@ _MEANINGS = {
     VerdictCode.KINK: (Verdict.NOT_DIFFERENTIABLE, "a kink: the slopes to the left and to the right differ"),
     VerdictCode.JUMP: (
         Verdict.NOT_DIFFERENTIABLE,
-        "a jump, or chaos: the smallest steps change the value as much as larger ones",
+        "the smallest steps change the value as much as larger ones, which may be a jump or chaos",
     ),
     VerdictCode.CHAOS: (
         Verdict.NOT_DIFFERENTIABLE,
-        "the derivative changes entirely when the inputs move by a millionth, as in chaos",
+        "the derivative changes entirely when the inputs move by a millionth, so differences can't test it",
     ),
     VerdictCode.NO_VALUE: (
         Verdict.INCONCLUSIVE,

@@ -4,8 +4,12 @@ import functools
 
 from ..enums import Kind, Phase, Severity
 from ..evidence.wrong import (
+    BackwardSolve,
+    Cut,
+    CutDerivative,
     Decision,
     DroppedIndex,
+    JumpingValue,
     Mistake,
     NotConfirmed,
     Slopes,
@@ -14,11 +18,13 @@ from ..evidence.wrong import (
     UnequalShards,
     WrongGradient,
     WrongOperation,
+    WrongPrimitive,
     WrongRule,
     WrongSolve,
     WrongValue,
 )
-from ..finding import Finding
+from ..finding import Finding, Frame
+from ..installed import is_in_jax
 from ..phrases import at, listed, named, starting_with
 from ..scalars import number, show
 from .dispatch import to_finding
@@ -29,11 +35,25 @@ _MISTAKES = {
     Mistake.SWAPPED: ("swapped", "The derivatives for {swapped} are swapped."),
     Mistake.MISSING: ("missing", "The rule gives 0 for it."),
     Mistake.SIGN: ("sign", "The sign is flipped."),
-    Mistake.FACTOR: ("factor", "It is {factor:.5g} times the true value throughout."),
+    Mistake.FACTOR: ("factor", "It is {factor:.5g} times the true value{throughout}."),
     Mistake.TRANSPOSED_RESULT: ("transpose", "It is the transpose of the true value."),
     Mistake.JACOBIAN_NOT_TRANSPOSED: (
         "transpose",
         "The rule applies the Jacobian where it should apply the Jacobian's transpose.",
+    ),
+    Mistake.CONJUGATED_RESULT: (
+        "conjugate",
+        "It is the complex conjugate of the true value, so a conj is missing or is applied once too often.",
+    ),
+    Mistake.CONJUGATED_COTANGENT: (
+        "conjugate",
+        "It would be right for the complex conjugate of its cotangent, so a conj is missing or is applied once too "
+        "often.",
+    ),
+    Mistake.CONJUGATED_JACOBIAN: (
+        "conjugate",
+        "The rule applies the complex conjugate of the Jacobian. JAX's backward pass uses the plain transpose, and "
+        "not the conjugate transpose that PyTorch uses.",
     ),
 }
 
@@ -76,7 +96,45 @@ _TIES = {
         "kinks as a jnp.where on one shared condition, such as x >= 0, so that all take the same side.",
     ),
 }
-_KEEP_AWAY = "That line is the library's, so keep its arguments a little away from this point."
+_LONE_KINK = (
+    "is at its kink here, or very close to it. The function is smooth there, but the slope that JAX takes for this "
+    "operation is not the one that it has beside the point."
+)
+_FLOOR = (
+    "holds its operand at the bound here, so no derivative passes through it. That keeps the value finite, but the "
+    "function around it is smooth, and its derivative there is lost."
+)
+_SERIES_FIX = (
+    "Near this point, use the formula's series in place of the guard, up to the order that is differentiated. For a "
+    "function of a distance r, write it in r**2: jnp.where(r2 < tiny, f0 + f2 * r2, f(jnp.sqrt(safe_r2)))."
+)
+_KEEP_AWAY = "That line is the library's. Start from values that are a little off this point, and tell its authors."
+_LIBRARYS_RULE = (
+    "The rule is the library's. Use a release that has it right, or compute this call with JAX's own operations, and "
+    "tell the library's authors."
+)
+_ONLY_REVERSE = " Forward mode is right, so the mistake is in its transpose."
+# For each way to lose a derivative: its name under the key "pattern", what happens, and the fix.
+_CUTS = {
+    Cut.STOP_GRADIENT: (
+        "stop_gradient",
+        "hides a value that changes with the parameters, so the gradient lacks that part of the slope.",
+        "Remove the stop_gradient. If the code before it can't be differentiated, give that code a jax.custom_jvp.",
+    ),
+    Cut.SPARSE: (
+        "sparse",
+        "stores only the entries that aren't 0. An entry that is exactly 0 is left out, and gets no gradient, though "
+        "the loss changes with it.",
+        "Fix the sparsity pattern once, and build the matrix from its values: BCOO((dense[rows, cols], indices), "
+        "shape=dense.shape). Or keep the matrix dense.",
+    ),
+    Cut.DISCRETE: (
+        "discrete",
+        "gives integers or booleans that change with the smallest step from this point. They have no derivative, so "
+        "the gradient takes them as constant.",
+        "Compute this in floating point, or give the function around it a jax.custom_jvp with its true slope.",
+    ),
+}
 _NARROW_GUARD = (
     "is inside a narrow threshold here. The gradient is that of the guard's branch, whose slope is not that of the "
     "formula that it replaces, which any real step reaches."
@@ -87,6 +145,14 @@ _NARROW_GUARD = (
 def wrong_gradient(found: WrongGradient) -> Finding:
     if found.culprit:
         finding = at_place(found.culprit.place, _culprit(found.culprit))
+        if count := found.culprit.inner_derivatives:
+            order = "second" if count == 1 else "second or higher"
+            finding.cause += (
+                f" The loss itself differentiates this line, so what comes out wrong is a {order} derivative."
+            )
+        if isinstance(found.culprit, WrongRule | WrongValue) and found.culprit.definitions:
+            inside = [*found.culprit.definitions, *found.culprit.place.library_frames]
+            finding.details["library_frames"] = [frame.to_dict() for frame in inside]
     elif found.changes_value:
         finding = Finding(Kind.WRONG, "Not located: a custom rule gives the loss another value under jax.grad.")
     else:
@@ -96,7 +162,7 @@ def wrong_gradient(found: WrongGradient) -> Finding:
 
     if found.worst:
         name, slopes = found.worst
-        if not isinstance(found.culprit, WrongRule | WrongValue | WrongSolve):
+        if not isinstance(found.culprit, WrongRule | WrongValue):
             finding.cause += f" For {name}, JAX gives {_slopes(slopes)}."
         finding.details["analytic"] = number(slopes.analytic)
         finding.details["numeric"] = number(slopes.numeric)
@@ -105,7 +171,17 @@ def wrong_gradient(found: WrongGradient) -> Finding:
 
 
 def _slopes(slopes: Slopes) -> str:
-    return f"{show(slopes.analytic)}{at(slopes.element)} where finite differences give {show(slopes.numeric)}"
+    entry = at(slopes.element)
+    if slopes.is_complex and slopes.element:
+        entry = f" along the {'imaginary' if slopes.element[0] else 'real'} part{at(slopes.element[1:])}"
+    return f"{show(slopes.analytic)}{entry} where finite differences give {show(slopes.numeric)}"
+
+
+def _rule_of(function: str, rule: Frame | None) -> str:
+    if rule is None:
+        return f"The derivative rule of {function}"
+    defined = "defined" if rule.function == function else rule.function
+    return f"The derivative rule of {function} ({defined} at {rule.place})"
 
 
 @functools.singledispatch
@@ -117,16 +193,18 @@ def _culprit(culprit: WrongOperation) -> Finding:
 @_culprit.register
 def _wrong_rule(wrong: WrongRule) -> Finding:
     cause = (
-        f"The derivative rule of {wrong.function} ({wrong.rule.function} at {wrong.rule.place}) "
-        f"is wrong for {listed(wrong.arguments)}: it gives {_slopes(wrong.slopes)}."
+        f"{_rule_of(wrong.function, wrong.rule)} is wrong for {listed(wrong.arguments)}. Tested alone with a random "
+        f"cotangent, it gives {wrong.arguments[0]} the slope {_slopes(wrong.slopes)}."
     )
     pattern = None
     if wrong.pattern:
         pattern, sentence = _MISTAKES[wrong.pattern.mistake]
-        cause += " " + sentence.format(factor=wrong.pattern.factor, swapped=listed(wrong.pattern.swapped))
+        factor, swapped = wrong.pattern.factor, wrong.pattern.swapped
+        throughout = " throughout" if wrong.slopes.element else ""
+        cause += " " + sentence.format(factor=factor, swapped=listed(swapped), throughout=throughout)
     fix = f"Correct the rule at {wrong.rule.place}, and test it with gradguard.testing.assert_grads."
     if wrong.is_installed:
-        fix = "The rule is the library's. Put the call in a jax.custom_jvp of your own, and tell the library's authors."
+        fix = _LIBRARYS_RULE
     details = {"rule": wrong.rule.to_dict(), "arguments": list(wrong.arguments), "pattern": pattern}
     return Finding(Kind.WRONG, cause, fix, details=details)
 
@@ -135,13 +213,15 @@ def _wrong_rule(wrong: WrongRule) -> Finding:
 def _wrong_value(wrong: WrongValue) -> Finding:
     digits = next((n for n in range(4, 10) if show(wrong.by_rule, n) != show(wrong.plain, n)), 9)
     cause = (
-        f"The derivative rule of {wrong.function} ({wrong.rule.function} at {wrong.rule.place}) returns the value "
+        f"{_rule_of(wrong.function, wrong.rule)} returns the value "
         f"{show(wrong.by_rule, digits)} where {wrong.function} itself gives {show(wrong.plain, digits)}. Under "
         "differentiation, all that follows is computed from the rule's value."
     )
     fix = (
         f"Make the rule return what {wrong.function} returns, best by calling it. In a custom_vjp that is the fwd rule."
     )
+    if wrong.is_installed:
+        fix = _LIBRARYS_RULE
     details = {"rule": wrong.rule.to_dict(), "arguments": [], "pattern": "value"}
     return Finding(Kind.WRONG, cause, fix, details=details)
 
@@ -149,13 +229,88 @@ def _wrong_value(wrong: WrongValue) -> Finding:
 @_culprit.register
 def _wrong_solve(wrong: WrongSolve) -> Finding:
     subject = starting_with(wrong.place.operation)
-    cause = f"{subject} has a wrong derivative: that of its operands is right, and that of its result is not."
+    cause = f"{subject} has a wrong derivative: with the true change of its result put in, the loss's slope is right."
     fix = "Check that the solve converges, and that its tangent or transposed solve inverts the right matrix."
+    if wrong.only_reverse:
+        cause += _ONLY_REVERSE
+        fix = "Give the solve a transpose_solve that inverts the transposed matrix. Declare it symmetric only if it is."
+    if wrong.place.library_frames:
+        fix = "Check that the matrix is what the solver assumes, such as symmetric, or use another solver."
+    details = {"arguments": [], "pattern": "transpose" if wrong.only_reverse else None}
+    return Finding(Kind.WRONG, cause, fix, details=details)
+
+
+@_culprit.register
+def _wrong_primitive(wrong: WrongPrimitive) -> Finding:
+    cause = (
+        f"{_rule_of(wrong.name, wrong.rule)} doesn't give its slope at these operands: with the true change of its "
+        "result put in, the loss's slope is right."
+    )
+    fix = "Compute this with other operations, or put it in a jax.custom_jvp that has the true slope."
     finding = Finding(Kind.WRONG, cause, fix, details={"arguments": [], "pattern": None})
+    if wrong.place.library_frames:
+        finding.fix = "That line is the library's. Put your call in a jax.custom_jvp that has the true slope."
     if wrong.rule:
-        finding.fix = f"Correct the rule at {wrong.rule.place}."
+        finding.fix = _LIBRARYS_RULE if wrong.is_installed else f"Correct the rule at {wrong.rule.place}."
         finding.details["rule"] = wrong.rule.to_dict()
+    if wrong.only_reverse:
+        finding.cause += _ONLY_REVERSE
+        finding.details["pattern"] = "transpose"
     return finding
+
+
+@_culprit.register
+def _backward_solve(solve: BackwardSolve) -> Finding:
+    cause = (
+        f"{starting_with(solve.place.operation)} gets its gradient by solving the equation again backwards in time, "
+        "and that doesn't give the slope of the forward solve. The backward solve may be too coarse, or unstable: "
+        "whatever decays in the forward solve grows in it."
+    )
+    fix = (
+        "Use another adjoint, which differentiates the solver's own steps. In Diffrax that is the default, "
+        "RecursiveCheckpointAdjoint()."
+    )
+    return Finding(Kind.WRONG, cause, fix, details={"pattern": "adjoint"})
+
+
+@_culprit.register
+def _cut_derivative(found: CutDerivative) -> Finding:
+    pattern, what, fix = _CUTS[found.cut]
+    subject = _subject(found)
+    is_librarys = any(not is_in_jax(frame.file) for frame in found.place.library_frames)
+    if found.cut == Cut.SPARSE and not is_librarys:
+        subject = starting_with(found.place.operation)
+    if found.cut == Cut.STOP_GRADIENT and not subject.endswith("stop_gradient"):
+        subject = f"A stop_gradient inside {named(found.place.operation)}"
+    cause = f"{subject} {what}"
+    if found.is_certain:
+        cause += " With that part put in, the slope is right."
+    else:
+        cause += " Other values that have no derivative join it before they reach the loss, and may be the cause too."
+    if is_librarys:
+        fix = (
+            "That line is the library's. Unless it documents this gradient as approximate, tell its authors, and "
+            "meanwhile compute that function with code of your own."
+        )
+    return Finding(Kind.WRONG, cause, fix, details={"pattern": pattern})
+
+
+@_culprit.register
+def _jumping_value(found: JumpingValue) -> Finding:
+    cause = (
+        f"{_subject(found)} has a result that jumps at this point, though the loss is smooth. It has no derivative "
+        "here, which is the likely cause: it is the first operation whose derivative and differences part."
+    )
+    fix = "Start from values that are a little off this point, or use a formula that doesn't need this result."
+    return Finding(Kind.WRONG, cause, fix, details={"pattern": "jump"})
+
+
+def _subject(culprit: WrongOperation) -> str:
+    """The operation at the start of a sentence."""
+    place = culprit.place
+    if not place.library_frames:
+        return starting_with(place.operation)
+    return f"A step inside {named(place.operation)}"
 
 
 @_culprit.register
@@ -183,20 +338,26 @@ def _unequal_shards(shards: UnequalShards) -> Finding:
 @_culprit.register
 def _tie(tie: Tie) -> Finding:
     pattern, what, fix = _TIES[tie.decision]
-    partner = "another kink"
-    if tie.partner and tie.partner.frames:
-        partner = f"the kink of {named(tie.partner.operation)} at {tie.partner.frames[0].place}"
-    what = _NARROW_GUARD if tie.is_narrow else what.format(partner=partner)
-    subject = starting_with(tie.place.operation)
+    if tie.is_floor:
+        pattern, what = "floor", _FLOOR
+    elif tie.is_narrow:
+        what = _NARROW_GUARD
+    elif tie.partner:
+        line = (tie.partner.library_frames or tie.partner.frames)[:1]
+        name = "" if tie.partner.library_frames else f" of {named(tie.partner.operation)}"
+        what = what.format(partner=f"the kink{name} at {line[0].place}" if line else "another kink")
+    elif tie.decision == Decision.KINK:
+        what = _LONE_KINK
+    if tie.is_floor or (tie.inner_derivatives and pattern == "guard"):
+        fix = _SERIES_FIX
     if tie.place.library_frames:
-        subject, fix = f"A step inside {named(tie.place.operation)}", _KEEP_AWAY
+        fix = _KEEP_AWAY
     if way := tie.workaround:
         fix += (
             f" Replayed with {way.step:.0e} added to {way.leaf}{at(way.element)}: the gradient there is "
             f"{show(way.slope)}, which is right."
         )
-    cause = f"{subject} {what}"
-    return Finding(Kind.WRONG, cause, fix, details={"pattern": pattern})
+    return Finding(Kind.WRONG, f"{_subject(tie)} {what}", fix, details={"pattern": pattern})
 
 
 @_culprit.register
@@ -213,7 +374,7 @@ def _dropped_index(read: DroppedIndex) -> Finding:
 
 
 def _not_located(has_rules: bool) -> Finding:
-    cause = "Not located: no guard, kink or index was found to explain it"
+    cause = "Not located: no single operation was found to explain it"
     if has_rules:
         cause += ", and each custom rule is right at the inputs that were tried"
     return Finding(Kind.WRONG, cause + ".")

@@ -1,0 +1,190 @@
+"""Blame for any operation at which the derivative and the differences part, whether or not it fits a known pattern.
+
+`two_points/gaps.py` measures what each operation adds to the gap. A line is blamed if, with the true tangents of its
+operations put in, the loss has its true slope.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jax.interpreters import ad
+
+from ..._calls.call import TracedCall
+from ..._jaxpr.graph import Node
+from ..._jaxpr.identify.functions import is_inside
+from ..._jaxpr.identify.libraries import library_frames
+from ..._jaxpr.sites import CUSTOM, Site, bodies
+from ..._report import Frame
+from ..._report.evidence.wrong import (
+    BackwardSolve,
+    Cut,
+    CutDerivative,
+    JumpingValue,
+    Slopes,
+    WrongOperation,
+    WrongPrimitive,
+    WrongSolve,
+)
+from ..._source import frames
+from ..._source.files import is_builtin, package_of
+from ..._verify.deliberate import deliberate_sites
+from ..places import place_of
+from ..two_points.gaps import DerivativeFlow, Gaps, GapsByOperation, Probe
+from ..two_points.run import Direction
+from .entries import STEPS, LeafEntry
+from .order import with_order
+from .rule_source import source_of
+from .solvers import blame_convergence, is_solver
+
+_UNEXPLAINED = 0.1  # the share of the gap that the blamed lines may leave over
+_JUMP = 100  # an operation that adds this many times the gap has a result that jumps
+_MOST_LINES = 3
+
+
+class _Suspect(NamedTuple):
+    """The operation that is responsible for a probe. If `is_cut`, a later operation gets no derivative from it."""
+
+    node: Node
+    is_cut: bool = False
+    is_certain: bool = True
+
+    @property
+    def line(self) -> Hashable:
+        """The same for all copies of one operation, as in an unrolled loop."""
+        return self.node.name, self.node.site.line, *library_frames(self.node.site)[:1]
+
+
+class OperationExperiments:
+    """Experiments on the entries of the leaves at `moving`. `test_rule` says what is wrong with a custom call."""
+
+    def __init__(
+        self, traced: TracedCall, moving: Sequence[int], test_rule: Callable[[Node], WrongOperation | None]
+    ) -> None:
+        self._traced, self._moving, self._test_rule = traced, moving, test_rule
+        self._culprits: dict[Hashable, WrongOperation] = {}
+
+    @functools.cached_property
+    def _flow(self) -> DerivativeFlow:
+        return DerivativeFlow(self._traced, self._moving)
+
+    @functools.cached_property
+    def _gaps(self) -> GapsByOperation:
+        return GapsByOperation(self._traced, self._flow, self._moving)
+
+    @functools.cached_property
+    def _deliberate(self) -> set[Hashable]:
+        return {site.path for site, _ in deliberate_sites(self._traced.jaxpr, self._moving)}
+
+    def blame(self, entry: LeafEntry, slopes: Slopes) -> list[WrongOperation]:
+        """The operations that make an entry's gradient differ from its slope."""
+        if not self._gaps.can_run:
+            return []
+        direction, jump = entry.direction(self._traced), None
+        for step in np.multiply(STEPS, entry.unit(self._traced)):
+            gaps = self._gaps(direction, step)
+            gap = gaps.numeric - gaps.analytic
+            if not abs(gaps.numeric - complex(slopes.numeric).real) < _UNEXPLAINED * abs(gap):
+                continue  # this step is inside a guard, or it is lost in the rounding of a callback
+            if suspects := self._explaining(gaps):
+                return [self._culprit(suspect, direction, step) for suspect in suspects]
+            jumping = np.flatnonzero(gaps.one_sided > _JUMP * abs(gap))
+            if not jump and len(jumping):
+                jump = self._suspect(self._flow.probes[jumping[0]])
+        if not jump:
+            return []
+        return [with_order(_cut(jump) or JumpingValue(place_of(jump.node.site)), jump.node.site)]
+
+    def _suspect(self, probe: Probe) -> _Suspect | None:
+        """None if the derivative is meant to differ there."""
+        if not probe.cut:
+            return None if probe.node.site.path in self._deliberate else _Suspect(probe.node)
+        cuts = self._flow.cuts_before(probe.cut) or [probe.node]
+        is_certain = len({_Suspect(node).line for node in cuts}) == 1
+        # A comparison seldom changes over so small a step, and a stopped value always does.
+        stops = [node for node in cuts if node.name == "stop_gradient"]
+        unmeant = [node for node in stops or cuts if node.site.path not in self._deliberate]
+        return _Suspect(unmeant[0], True, is_certain) if unmeant else None
+
+    def _explaining(self, gaps: Gaps) -> list[_Suspect]:
+        """The few lines that together account for the gap, apart from what is deliberate."""
+        gap, first = gaps.numeric - gaps.analytic, {}
+        parts: dict[Hashable, float] = defaultdict(float)
+        is_noticeable = np.abs(gaps.central) > 1e-3 * abs(gap) / max(len(gaps.central), 1)
+        for i in np.flatnonzero(is_noticeable):
+            if suspect := self._suspect(self._flow.probes[i]):
+                first.setdefault(suspect.line, suspect)
+                parts[suspect.line] += gaps.central[i]
+            else:
+                gap -= gaps.central[i]
+
+        lines = sorted(parts, key=lambda line: -abs(parts[line]))
+        choices = [[line] for line in lines] + [lines[:count] for count in range(2, _MOST_LINES + 1)]
+        for chosen in choices:
+            shares = [parts[line] / gap for line in chosen] if gap else []
+            if shares and abs(sum(shares) - 1) <= _UNEXPLAINED and max(map(abs, shares)) < _JUMP:
+                return [first[line] for line in chosen]
+        return []
+
+    def _culprit(self, suspect: _Suspect, direction: Direction, step: float) -> WrongOperation:
+        if suspect.line not in self._culprits:
+            found = _cut(suspect) or self._wrong_rule(suspect.node, direction, step)
+            self._culprits[suspect.line] = with_order(found, suspect.node.site)
+        return self._culprits[suspect.line]
+
+    def _wrong_rule(self, node: Node, direction: Direction, step: float) -> WrongOperation:
+        site, place = node.site, place_of(node.site)
+        if unconverged := blame_convergence(self._traced, site):
+            return unconverged
+        if _is_backward_solve(site):
+            return BackwardSolve(place_of(site, library_frames=()))
+        if site.name in CUSTOM and not is_solver(site) and (tested := self._test_rule(node)):
+            return tested
+        only_reverse = site.name not in CUSTOM and self._is_right_in_forward_mode(node, direction, step)
+        if is_solver(site):
+            return WrongSolve(place, only_reverse)
+        if site.name in CUSTOM:
+            source = source_of(site)
+            return WrongPrimitive(place, source.function, source.rule, source.is_installed)
+        name, rule = site.name, _rule_of(site, only_reverse)
+        return WrongPrimitive(place, name, rule, rule is None or package_of(rule.file) is not None, only_reverse)
+
+    def _is_right_in_forward_mode(self, node: Node, direction: Direction, step: float) -> bool:
+        forward = GapsByOperation(self._traced, self._flow, self._moving, forward=node.site.path)
+        if not forward.can_run:
+            return False
+        i = self._flow.probes.index(Probe(node))
+        by_jvp, by_vjp = (abs(gaps(direction, step).central[i]) for gaps in (forward, self._gaps))
+        return bool(by_jvp < _UNEXPLAINED * by_vjp)
+
+
+def _cut(suspect: _Suspect) -> CutDerivative | None:
+    site = suspect.node.site
+    if site.name == "stop_gradient":
+        cut = Cut.STOP_GRADIENT
+    elif site.name.endswith("_fromdense"):  # there is one such primitive for each of JAX's sparse formats
+        cut = Cut.SPARSE
+    elif suspect.is_cut:
+        cut = Cut.DISCRETE
+    else:
+        return None
+    return CutDerivative(place_of(site), cut, suspect.is_certain)
+
+
+def _is_backward_solve(site: Site) -> bool:
+    """Whether a custom call is a continuous adjoint. Equinox wraps that of Diffrax, so only its body's lines tell."""
+    for inner in Site.each(bodies(site.eqn)[0].jaxpr, site) if site.name == "custom_vjp_call" else ():
+        if is_inside(inner, "diffrax", "_loop_backsolve") or is_inside(inner, "jax", "_odeint"):
+            return True
+    return False
+
+
+def _rule_of(site: Site, transposed: bool) -> Frame | None:
+    """Where a primitive's derivative rule is defined, unless it is JAX's own."""
+    rules = ad.primitive_transposes if transposed else ad.primitive_jvps
+    code = getattr(rules.get(site.eqn.primitive), "__code__", None)
+    if code is None or is_builtin(code.co_filename):
+        return None
+    return frames.definition(code.co_filename, code.co_firstlineno, code.co_name)

@@ -1,0 +1,163 @@
+"""Wrong slopes that fit no pattern of a guard or a rule, and wrong derivatives of higher order."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.experimental import sparse
+from support import GOOD, blames, load, script
+from test_ties import findings
+
+import gradguard as gg
+
+pytestmark = pytest.mark.slow
+
+LIBRARY = """
+    import jax
+    import jax.numpy as jnp
+
+    def normalise(x):
+        return x / jax.lax.stop_gradient(jnp.mean(x**2))
+
+    def usual(x):
+        target = jax.lax.stop_gradient(2 * x[::-1]) - x
+        straight_through = x + jax.lax.stop_gradient(jnp.round(x + 0.2) - x)
+        score = jax.nn.log_softmax(x)[0] * jax.lax.stop_gradient(x[1])
+        return jnp.sum(target**2 + straight_through**2) + score
+
+    @jax.custom_jvp
+    def sine(x):
+        return jnp.sin(x)
+
+    @sine.defjvp
+    def sine_jvp(primals, tangents):
+        return jnp.cos(*primals), jnp.cos(*primals) * tangents[0]
+"""
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("installed") / "site-packages"
+    folder.mkdir()
+    script(folder, LIBRARY, "slope_library.py")
+    return load("slope_library", folder)
+
+
+def blamed(loss, x, pattern):
+    (finding,) = findings(loss, x)
+    assert finding.severity == "error" and blames(finding) and finding.details["pattern"] == pattern, finding
+    return finding
+
+
+def inside(finding):
+    return [frame["function"] for frame in finding.details["library_frames"]]
+
+
+def test_a_librarys_stop_gradient_in_control_flow_is_blamed_and_its_usual_ones_are_not(library):
+    def loss(x):
+        def step(x, _):
+            return x + jnp.sin(library.normalise(x)), None  # culprit
+
+        y, _ = lax.scan(jax.checkpoint(step), x, length=3)
+        return lax.cond(y[0] > 0, lambda: jnp.sum(y**2), lambda: y[0]) + library.usual(x)
+
+    finding = blamed(loss, GOOD, "stop_gradient")
+    assert inside(finding) == ["normalise"] and "Remove" not in finding.fix and "second" not in finding.cause
+    assert gg.verify_grad(library.usual)(GOOD).verdict == "deliberate"
+
+
+def test_a_librarys_rule_is_shown_and_not_given_to_the_reader_to_edit(library):
+    finding = blamed(lambda x: library.sine(x) ** 2, 0.3, "value")  # culprit
+    assert inside(finding) == ["sine_jvp", "sine"] and "library's" in finding.fix
+
+
+def test_a_minimizer_that_is_held_fixed_spoils_the_second_derivative():
+    def envelope(x):
+        iterate = lambda state: (state[0] + 1, (x + state[1]) / 3)
+        _, best = lax.while_loop(lambda state: state[0] < 30, iterate, (0, 0.0))
+        best = lax.stop_gradient(best)  # culprit
+        return (x - best) ** 2 + best**2
+
+    finding = blamed(lambda x: jnp.sum(jax.vmap(jax.jacfwd(envelope))(x) ** 2), GOOD, "stop_gradient")
+    assert "second derivative" in finding.cause
+
+
+def test_a_callback_behind_a_stop_gradient():
+    def energy(x):
+        fixed = lax.stop_gradient(x)  # culprit
+        return jnp.sum(x * jax.pure_callback(np.sin, fixed, fixed))
+
+    blamed(lambda x: jnp.sum(jax.grad(energy)(x) ** 2), GOOD, "stop_gradient")
+
+
+def test_a_target_network_under_an_inner_gradient_is_deliberate():
+    def inner(w):
+        return (jnp.tanh(0.3 * w) - jnp.tanh(0.8 * lax.stop_gradient(w))) ** 2
+
+    assert gg.verify_grad(lambda w: jnp.sin(w - jax.grad(inner)(w)))(0.7).verdict == "deliberate"
+
+
+def test_a_zero_entry_of_a_sparse_matrix():
+    def loss(dense):
+        matrix = sparse.BCOO.fromdense(dense, nse=4)  # culprit
+        return jnp.sum((matrix @ GOOD) ** 2)
+
+    assert "sparsity pattern" in blamed(loss, [[1.0, 0.0], [2.0, 3.0]], "sparse").fix
+
+
+def test_a_primitive_that_is_wrong_only_in_reverse_mode():
+    def loss(x):
+        return jnp.sum(jnp.zeros(2).at[jnp.array([0, 0])].set(x, unique_indices=True) ** 2)  # culprit
+
+    assert "Forward mode is right" in blamed(loss, GOOD, "transpose").cause
+
+
+@pytest.mark.parametrize("floor", [1e-30, 1e-10])
+def test_a_floor_under_a_distance_loses_the_curvature(floor):
+    def kernel(x):
+        return jnp.cos(jnp.sqrt(jnp.clip((x - 0.5) ** 2, floor)))  # culprit
+
+    assert "second derivative" in blamed(jax.grad(kernel), 0.5, "floor").cause
+    if floor == 1e-30:
+        assert gg.verify_grad(jax.grad(kernel))(0.5).verdict == "wrong"  # and not chaotic
+
+
+@pytest.mark.parametrize(
+    "backward, words",
+    [
+        (lambda z, g: 2 * jnp.conj(z) * g, "conjugate of the Jacobian"),
+        pytest.param(lambda z, g: jnp.conj(2 * z * g), "conjugate of the true value", marks=pytest.mark.matrix),
+        pytest.param(lambda z, g: 2 * z * jnp.conj(g), "conjugate of its cotangent", marks=pytest.mark.matrix),
+    ],
+)
+def test_a_conjugate_in_a_rule(backward, words):
+    square = jax.custom_vjp(lambda z: z * z)
+    square.defvjp(lambda z: (z * z, z), lambda z, g: (backward(z, g),))
+    finding = blamed(lambda z: jnp.abs(square(z) - 1) ** 2, 1 + 2j, "conjugate")  # culprit
+    assert words in finding.cause
+
+
+@pytest.mark.matrix
+def test_a_rule_that_equinox_wraps_is_still_the_users():
+    eqx = pytest.importorskip("equinox")
+
+    @eqx.filter_custom_vjp
+    def cube(x):
+        return x**3
+
+    cube.def_fwd(lambda _, x: (x**3, None))
+    cube.def_bwd(lambda _, g, perturbed, x: 2 * x**2 * g)
+    finding = blamed(lambda x: jnp.sum(cube(x)), GOOD, "factor")  # culprit
+    assert "rule of cube" in finding.cause and "Correct the rule at test_operations.py" in finding.fix
+
+
+@pytest.mark.matrix
+def test_a_dissipative_system_that_is_solved_backwards_needs_another_adjoint():
+    dx = pytest.importorskip("diffrax")
+
+    def loss(rate):
+        term, options = dx.ODETerm(lambda t, y, rate: jnp.sin(t) - rate * y), {"adjoint": dx.BacksolveAdjoint()}
+        return jnp.sum(dx.diffeqsolve(term, dx.Heun(), 0.0, 3.0, 0.1, 1.0, args=rate, **options).ys ** 2)  # culprit
+
+    assert "another adjoint" in blamed(loss, 6.0, "adjoint").fix
