@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 from jax.experimental import sparse
 from support import GOOD, blames, load, script
-from test_ties import findings
+from wrong_slopes import findings
 
 import gradguard as gg
 

@@ -5,21 +5,12 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 from support import blames
+from wrong_slopes import findings
 
 import gradguard as gg
-from gradguard._calls.call import Call
 from gradguard._diagnose.two_points.held import causes_of_change
-from gradguard._diagnose.wrong.blame import wrong_gradients
 from gradguard._report.evidence.wrong import Slopes, WrongGradient
 from gradguard._report.messages import describe
-from gradguard._verify.verdicts import verify_formula
-
-
-def findings(loss, x):
-    """Those of the one stage, since all of `explain` takes twice as long."""
-    traced = Call(loss, (jnp.asarray(x),), {}).trace()
-    wrt = [traced.closed]
-    return list(map(describe, wrong_gradients(traced, wrt, verify_formula(traced, wrt))))
 
 
 def blamed(loss, x, pattern, analytic, numeric):
