@@ -37,6 +37,8 @@ _SOFTMAXES = [
 # Quotients that are 0 / 0 at 0, where they have a limit.
 _QUOTIENTS = [
     ("sin(x) / x", "sin_over_x(x)"),
+    ("sin(x / k) / x", "sin_over_x(x / k) / k"),
+    ("sin(k * x) / x", "k * sin_over_x(k * x)"),
     ("x / sin(x)", "1 / sin_over_x(x)"),
     ("x / (k * sin(x))", "1 / (k * sin_over_x(x))"),
     ("(1 - cos(x)) / square(x)", "sin_over_x(x / 2) ** 2 / 2"),
@@ -49,6 +51,9 @@ _QUOTIENTS = [
     ("x / (1 - exp(-x / k))", "x_over_expm1(-x, k)"),
     ("tanh(x) / x", "tanh_over_x(x)"),
     ("sinh(x) / x", "sinh_over_x(x)"),
+    ("arctan(x) / x", "arctan_over_x(x)"),
+    ("arctanh(x) / x", "arctanh_over_x(x)"),
+    ("(x - sin(x)) / x**3", "sin_remainder(x)"),
 ]
 _SERIES = "its series near 0"
 
@@ -98,6 +103,11 @@ FORMS = [
     Form("mean(square(x), *options) - square(mean(x, *options))", "jnp.var(x, *options)", "jnp.var"),
     Form("square(x) - square(y)", "(x - y) * (x + y)", "a product"),
     Form("square(norm(x, *options))", "jnp.sum(jnp.abs(x) ** 2, *options)", "a sum of squares"),
+    Form("square(norm(x, *options) / k)", "jnp.sum(jnp.abs(x) ** 2, *options) / k**2", "a sum of squares"),
+    Form("square(k * norm(x, *options))", "k**2 * jnp.sum(jnp.abs(x) ** 2, *options)", "a sum of squares"),
+    Form("square(sqrt(sum(square(x), *options)))", "jnp.sum(x**2, *options)", "a sum of squares"),
+    Form("square(sqrt(sum(square(x), *options)) / k)", "jnp.sum(x**2, *options) / k**2", "a sum of squares"),
+    Form("square(arccos(x))", "arccos_squared(x)", "its series near 1"),
     Form("sqrt(square(x) + square(y))", "gg.safe_hypot(x, y)", "gg.safe_hypot", is_identity=False),
     Form("log(gamma(x))", "jax.scipy.special.gammaln(x) + jnp.log(jax.scipy.special.gammasgn(x))", "gammaln"),
     Form("log(det(x))", "log_determinant(x)", "jnp.linalg.slogdet"),
@@ -125,8 +135,8 @@ GUARDS = [
 ]
 
 # Other names under which JAX has the same functions.
-SYNONYMS = {"expit": "sigmoid", "logistic": "sigmoid", "true_divide": "divide", "pow": "power"}
-SYNONYMS |= {"acos": "arccos", "asin": "arcsin", "acosh": "arccosh"}
+SYNONYMS = {"expit": "sigmoid", "logistic": "sigmoid", "true_divide": "divide", "div": "divide", "pow": "power"}
+SYNONYMS |= {"acos": "arccos", "asin": "arcsin", "acosh": "arccosh", "atan": "arctan", "atanh": "arctanh"}
 
 # A distribution's module has the logarithm of each of these as a function of its own, with the same arguments.
 LOGARITHMS = {"pdf": "logpdf", "pmf": "logpmf", "cdf": "logcdf", "sf": "logsf", "ndtr": "log_ndtr"}

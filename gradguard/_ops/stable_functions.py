@@ -33,6 +33,35 @@ def tanh_over_x(x: Any) -> Any:
     return jnp.where(is_small, 1 - u**2 / 3 + 2 * u**4 / 15 - 17 * u**6 / 315, jnp.tanh(v) / v)
 
 
+def arctan_over_x(x: Any) -> Any:
+    """arctan(x) / x, from its series near 0."""
+    is_small = jnp.abs(x) < 0.05
+    u, v = jnp.where(is_small, x, 0), jnp.where(is_small, 1, x)
+    return jnp.where(is_small, 1 - u**2 / 3 + u**4 / 5 - u**6 / 7, jnp.arctan(v) / v)
+
+
+def arctanh_over_x(x: Any) -> Any:
+    """arctanh(x) / x, from its series near 0."""
+    is_small = jnp.abs(x) < 0.05
+    u, v = jnp.where(is_small, x, 0), jnp.where(is_small, 0.5, x)
+    return jnp.where(is_small, 1 + u**2 / 3 + u**4 / 5 + u**6 / 7, jnp.arctanh(v) / v)
+
+
+def sin_remainder(x: Any) -> Any:
+    """(x - sin(x)) / x**3, from its series near 0."""
+    is_small = jnp.abs(x) < 1
+    u, v = jnp.where(is_small, x, 0), jnp.where(is_small, 1, x)
+    series = 1 / 6 - u**2 / 120 * (1 - u**2 / 42 * (1 - u**2 / 72 * (1 - u**2 / 110 * (1 - u**2 / 156))))
+    return jnp.where(is_small, series, (v - jnp.sin(v)) / v**3)
+
+
+def arccos_squared(x: Any) -> Any:
+    """arccos(x) ** 2, from its series just below 1."""
+    is_near = (jnp.abs(1 - x) < 0.02) & (jnp.real(x) <= 1)
+    u, v = jnp.where(is_near, 1 - x, 0), jnp.where(is_near, 0, x)
+    return jnp.where(is_near, 2 * u + u**2 / 3 + 4 * u**3 / 45 + u**4 / 35 + 16 * u**5 / 1575, jnp.arccos(v) ** 2)
+
+
 def expm1_over_x(x: Any) -> Any:
     """(exp(x) - 1) / x, from its series near 0."""
     is_small = jnp.abs(x) < 0.05
@@ -101,6 +130,17 @@ def power_flat_at_zero(x: Any, y: Any) -> Any:
     """x ** y, with slope 0 at x = 0 where the true one is infinite."""
     is_steep = (x == 0) & (y > 0) & (y < 1)
     return jnp.where(is_steep, 0, jnp.where(is_steep, 1, x) ** y)
+
+
+def off_zero(x: Any, offset: float) -> Any:
+    """x, but `offset` where it is 0. Its slope is 1 there too."""
+    return x + jnp.where(x == 0, offset, 0.0)
+
+
+def norm_off_zero(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    """The Euclidean norm, but 1e-7 where it is 0, so that a smooth function of it has its true derivatives there."""
+    squares = jnp.sum(jnp.abs(x) ** 2, axis, keepdims=keepdims)
+    return jnp.sqrt(squares + jnp.where(squares == 0, 1e-14, 0.0))
 
 
 def upcast(x: Any) -> Any:

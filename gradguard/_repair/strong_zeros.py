@@ -20,16 +20,17 @@ from .._jaxpr.sites import Site
 
 def strong_zeros(jaxpr: core.Jaxpr, applies_to: Callable[[Site], bool] = lambda site: site.transposed) -> Interpreter:
     """A program that holds a derivative, with strong zeros at some sites: by default, those of the backward pass."""
+    return Interpreter(jaxpr, lambda site: strong_zero_rule(site) if applies_to(site) else quiet_rule(site))
 
-    def choose(site: Site) -> Rule | None:
-        if site.name == FLOAT64_CALL and applies_to(site):
-            return _in_float64(strong_zeros(site.eqn.params["jaxpr"]))
-        replacement = _ops.of_primitive(site.name).strong_zero
-        if replacement and all(is_inexact(var.aval) for var in site.eqn.invars) and applies_to(site):
-            return _ops.as_rule(replacement)
-        return quiet_rule(site)
 
-    return Interpreter(jaxpr, choose)
+def strong_zero_rule(site: Site) -> Rule | None:
+    """The rule that gives an operation strong zeros, or else takes out its side effects, if it needs either."""
+    if site.name == FLOAT64_CALL:
+        return _in_float64(strong_zeros(site.eqn.params["jaxpr"]))
+    replacement = _ops.of_primitive(site.name).strong_zero
+    if replacement and all(is_inexact(var.aval) for var in site.eqn.invars):
+        return _ops.as_rule(replacement)
+    return quiet_rule(site)
 
 
 def repair_rule(site: Site) -> Rule | None:

@@ -15,6 +15,7 @@ from .output_errors import FlatOutputs, OutputBlock, OutputErrors
 
 # The slope of `x / (x.std() + 1e-8)` looks like a pole until the step is well below that epsilon.
 INSIDE_AN_EPSILON = 1e-12
+KINK_LINES = 6  # further lines through a point at which several kinks may meet
 
 
 def compare_with_limit(nearby: NearbyPoints, measure: OutputErrors, tolerance: float, spares_value: bool) -> Judgement:
@@ -67,12 +68,33 @@ def compare_with_limit(nearby: NearbyPoints, measure: OutputErrors, tolerance: f
     if error > tolerance:
         if can_go_closer and _is_smaller_further_out(nearby):
             return compare_with_limit(closer, measure, tolerance, spares_value)
+        if spares_value and kink > tolerance and _is_among_the_slopes(nearby, measure, tolerance):
+            return Judgement(FixVerdict.KINK, 0.0, TruthBasis.LIMIT)
         return Judgement(FixVerdict.WRONG, error, TruthBasis.LIMIT)
     if pole > tolerance:
         if can_go_closer and (closer_error := measure.errors(by_closer)[0]) > tolerance:
             return Judgement(FixVerdict.WRONG, closer_error, TruthBasis.LIMIT)
         return Judgement(FixVerdict.STEEP, error, TruthBasis.LIMIT)
     return Judgement(FixVerdict.KINK if kink > tolerance else FixVerdict.RIGHT, error, TruthBasis.LIMIT)
+
+
+def _is_among_the_slopes(nearby: NearbyPoints, measure: OutputErrors, tolerance: float) -> bool:
+    """Whether each slope lies between the least and the largest that the function has in any direction from here.
+
+    On a plateau of a monotonic spline, each interval is at a kink of its own. The two sides of one line then show only
+    two of the many ways to leave the point, and the usual convention needn't lie between those.
+    """
+    low, high = (list(map(extreme, *nearby.near)) for extreme in (np.fmin, np.fmax))
+    for seed in range(1, KINK_LINES + 1):
+        for side in dataclasses.replace(nearby, seed=nearby.seed + seed, both_signs=True).near:
+            low, high = list(map(np.fmin, low, side)), list(map(np.fmax, high, side))
+
+    def compare(block: OutputBlock) -> tuple[np.ndarray, list[np.ndarray]]:
+        extremes = _BothSides(block.found, block.of(low), block.of(high))
+        # A few lines seldom reach the very extremes, and the convention is often one of them.
+        return extremes.size, [np.fmax(extremes.outside - extremes.width / 4, 0)]
+
+    return measure.errors(compare)[0] <= tolerance
 
 
 def _values_have_limit(nearby: NearbyPoints, measure: OutputErrors, tolerance: float) -> bool:

@@ -26,6 +26,7 @@ ROUNDINGS = 8  # in 16 bits, the tolerance is this many times `eps` instead
 # A gradient that is below this many times `eps` of the others is noise, as that of an attention key's bias is.
 NOISE = 1000
 MAX_FLOOR = 0.1  # in 16 bits, that much would excuse anything
+UNDERFLOW = 1e-35  # a float32 result this small may have been flushed to 0 on its way
 PROBE = 256  # entries that are enough to tell which input an output is the update of
 BLOCK = 1 << 15  # entries; several passes over this many stay in a core's cache
 
@@ -120,7 +121,7 @@ class OutputErrors:
         errors = []
         for i, (size, *gaps) in enumerate(measured):
             scale = largest_gradient if i >= self.values else size[0]
-            floor = max(self.noise_share * scale, float(np.finfo(np.float32).tiny))
+            floor = max(self.noise_share * scale, UNDERFLOW)
             errors.append([float(np.max(gap / np.maximum(size, floor))) for gap in gaps])
         return [max(kind) for kind in zip(*errors)]
 

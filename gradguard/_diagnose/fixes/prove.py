@@ -4,14 +4,18 @@ One that is right at the failing input must then break nothing at others, which 
 
 A change can uncover a second fault, which the first was hiding. In `jnp.sqrt(x[1]) + jnp.arccos(x[0])` both slopes
 may be infinite. The second then gets a finding and a change of its own, and the two are proven together.
+
+A fault inside an installed package gets two searches: for a cure in the user's code, and for an edit of the package.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from ..._jaxpr.identify.libraries import library_frames
 from ..._jaxpr.sites import Site
 from ..._ops import Overflow
 from ..._replay.float64_run import Float64Run
@@ -19,9 +23,18 @@ from ..._replay.replay import expression_of
 from ..._replay.run import Run
 from ..._report import Frame
 from ..._report.evidence.nonfinite import CameFromInput, NonFinite, Standing
-from ..._report.evidence.proof import ChangeKind, FixVerdict, Judgement, Proof, Regression, RejectedChange
+from ..._report.evidence.proof import (
+    ChangeKind,
+    CodeChange,
+    FixVerdict,
+    Judgement,
+    Proof,
+    Regression,
+    RejectedChange,
+    with_upstream,
+)
 from ..nonfinite.culprit import Culprit
-from .candidates import Candidates
+from .candidates import Candidates, SearchProgress
 from .evaluate import evaluate_trial, is_undefined, spares_the_value, try_to_locate
 from .hidden_rounding import lost_epsilon
 from .python_inputs import depends_on_python
@@ -29,9 +42,9 @@ from .reference import Float64Programs, Reference
 from .regressions import TriedPatch, check_for_regressions
 from .rewrites import Candidate
 from .source.file import SourceFiles
-from .trials import FixAttempt, Trial, Trials
+from .trials import OF_OPERANDS, FixAttempt, Trial, Trials
 
-MAX_FAULTS = 3  # each costs replays, and the user will run again after fixing these
+MAX_FAULTS = 5  # each costs replays, and the user will run again after fixing these
 # Two losses count as the same within this. It covers the shift by which safe_eigh and safe_svd separate tied values.
 SAME_LOSS = 1e-3
 # With an error below this share of the tolerance, no other change could be told to be better.
@@ -67,24 +80,29 @@ class _FixOutcome(NamedTuple):
 
 def prove(run: Run, culprit: Culprit, wide: Float64Run, update: Update, add: Callable[[NonFinite], Update]) -> None:
     """`update` a culprit's evidence with the best fix, and `add` any faults that were hiding behind it."""
-    search = _FixSearch(run, culprit, wide)
+    site = culprit.site or _first_use(run, culprit)
+    reference = Reference(Float64Programs(wide), run, [site] if site else [], spares_the_value(run, culprit))
+    search = _FixSearch(run, reference, SourceFiles())
     outcome = search.best(wide, culprit, _FixOutcome([], []))
-    tell = update  # the first fault has a finding already, and each later one needs its own
-    for position, (each, _) in enumerate(outcome.attempts):
-        tell(each.updated(proof=search.proof(outcome, position), proof_was_tried=True).evidence)
-        tell = add
-    if outcome.left:
-        tell(outcome.left.updated(proof_was_tried=True).evidence)
+    faults = [each.updated(proof=search.proof(outcome, i)) for i, (each, _) in enumerate(outcome.attempts)]
+    first, *others = (each.updated(proof_was_tried=True) for each in [*faults, *filter(None, [outcome.left])])
+    update(first.evidence)
+    for other in others:
+        add(other.evidence)
+
+    in_packages = SourceFiles(in_packages=True)
+    if site and in_packages.calls_of(site):
+        search = _FixSearch(run, reference, in_packages)
+        upstream = search.joint_proof(search.best(wide, culprit, _FixOutcome([], [])))
+        update(first.updated(proof=with_upstream(first.evidence.proof, upstream)).evidence)
 
 
 class _FixSearch:
     """Tries the candidates for one failing run, and goes on to the faults that they uncover."""
 
-    def __init__(self, run: Run, culprit: Culprit, wide: Float64Run) -> None:
-        self._run, self._sources = run, SourceFiles()
-        self._trials = Trials(run, self._sources)
-        site = culprit.site or _first_use(run, culprit)
-        self._reference = Reference(Float64Programs(wide), run, [site] if site else [], spares_the_value(run, culprit))
+    def __init__(self, run: Run, reference: Reference, sources: SourceFiles) -> None:
+        self._run, self._reference, self._sources = run, reference, sources
+        self._trials = Trials(run, sources)
         self._flat_slope_error: float | None = None
         self._error_to_beat = math.inf  # a broader change must be clearly better than one that is proven
         self._harmful_remedy: RejectedChange | None = None
@@ -96,16 +114,10 @@ class _FixSearch:
         if not epsilon and self._reference.is_out_of_range:  # the reference has lost that epsilon too
             return so_far._replace(left=culprit)
         has_python_inputs = depends_on_python(run, culprit, self._sources)
-        candidates = Candidates(self._sources, culprit, _first_use(run, culprit), epsilon, has_python_inputs)
-
-        def is_worth_widening() -> bool:
-            """`gg.in_float64` is the last resort: it is slow on many GPUs, and 64 bits can overflow too."""
-            return not any(outcome.is_proven for outcome in outcomes) and wide.is_healthy
-
-        def remedy_hides_faults() -> bool:
-            return any(outcome.judgement and outcome.judgement.regression is Regression.DOMAIN for outcome in outcomes)
-
-        for candidate in candidates.in_order(spares_the_value(run, culprit), remedy_hides_faults, is_worth_widening):
+        first_use, spares_value = _first_use(run, culprit), spares_the_value(run, culprit)
+        candidates = Candidates(self._sources, culprit, first_use, epsilon, has_python_inputs, spares_value)
+        progress = SearchProgress()
+        for candidate in candidates.in_order(progress, lambda: wide.is_healthy):
             outcome = self._alone(candidate, so_far) or self._keeping_dtypes(FixAttempt(culprit, candidate), so_far)
             if outcome is None:
                 continue
@@ -113,13 +125,16 @@ class _FixSearch:
             is_good_enough = candidate.is_identity or outcome.rank[1] <= GOOD_ENOUGH * self._reference.tolerance
             if outcome.is_proven and is_good_enough:
                 return outcome
+            progress.is_cured |= outcome.is_proven
+            if candidate.remedy:
+                progress.of_remedy = outcome.judgement
             if _is_worth_telling(outcome):
                 outcomes.append(outcome)
         return min(outcomes, key=lambda outcome: outcome.rank, default=so_far._replace(left=culprit))
 
     def _alone(self, candidate: Candidate, so_far: _FixOutcome) -> _FixOutcome | None:
-        """Try a wrapper without the changes so far. One for a later fault may cure the earlier ones too."""
-        if not so_far.attempts or candidate.change.kind is not ChangeKind.WRAPPER:
+        """Try a wrapper or an offset without the changes so far. It may cure the earlier faults too."""
+        if not so_far.attempts or candidate.change.kind not in (ChangeKind.WRAPPER, ChangeKind.OFFSET):
             return None
         outcome = self._after(FixAttempt(so_far.attempts[0].culprit, candidate), _FixOutcome([], []))
         return outcome if outcome and outcome.is_proven else None
@@ -140,7 +155,11 @@ class _FixSearch:
         outcome, after = _FixOutcome(attempts, [*so_far.trials, trial]), trial.run
         if not after.bad:
             judgement = evaluate_trial(self._run, self._reference, attempts, after)
-            is_safe_primitive = len(attempts) == 1 and attempt.candidate.change.kind is ChangeKind.FUNCTION
+            # Beside a pole an offset gives a huge slope, and beside a kink that of one side. Neither is the convention.
+            has_offset = any(candidate.change.kind is ChangeKind.OFFSET for _, candidate in attempts)
+            if has_offset and judgement.result not in (FixVerdict.RIGHT, FixVerdict.NO_VALUE):
+                return None
+            is_safe_primitive = len(attempts) == 1 and attempt.candidate.remedy is not None
             if is_safe_primitive and judgement.result is FixVerdict.WRONG and _same_loss(self._run, after):
                 self._flat_slope_error = judgement.error
             if judgement.result.is_proven:
@@ -148,9 +167,9 @@ class _FixSearch:
                     return None
                 judgement = self._at_other_inputs(attempts, after, judgement)
             if is_safe_primitive and judgement.regression:
-                self._harmful_remedy = RejectedChange(attempt.candidate.change, judgement)
+                self._harmful_remedy = RejectedChange(_as_remedy(attempt.candidate), judgement)
             return outcome._replace(judgement=judgement)
-        second = _fault_behind(after, attempts) if len(attempts) < MAX_FAULTS else None
+        second = _fault_behind(after, attempts, self._sources.in_packages) if len(attempts) < MAX_FAULTS else None
         return second and self.best(Float64Run(after), second.updated(standing=Standing.BEHIND_ANOTHER), outcome)
 
     def _at_other_inputs(self, attempts: Sequence[FixAttempt], after: Run, judgement: Judgement) -> Judgement:
@@ -182,7 +201,7 @@ class _FixSearch:
         edits = candidate.edits if is_shown and not only_in_jaxpr else []
         can_be_applied = result.is_proven and not any(trial.only_in_jaxpr for trial in outcome.trials)
         proof = Proof(
-            change=candidate.change,
+            change=candidate.change if edits else _as_remedy(candidate),
             judgement=judgement,
             is_finite=not after.bad,
             with_gradient=after.replay.gradient,
@@ -190,14 +209,33 @@ class _FixSearch:
             loss=after.loss,
             is_differentiated=bool(after.replay.subject.wrt),
             only_in_jaxpr=only_in_jaxpr,
-            flat_slope_error=self._flat_slope_error if candidate.change.kind is ChangeKind.WRAPPER else None,
+            flat_slope_error=self._flat_slope_error
+            if candidate.change.kind in (ChangeKind.WRAPPER, ChangeKind.OFFSET)
+            else None,
             rejected=self._harmful_remedy if result.is_proven and position == 0 else None,
         )
         return self._sources.with_edits(proof, edits, can_be_applied)
 
+    def joint_proof(self, outcome: _FixOutcome) -> Proof | None:
+        """One proof for all of an outcome's changes, if they are proven."""
+        last = self.proof(outcome, len(outcome.attempts) - 1) if outcome.is_proven else None
+        if last is None or any(trial.only_in_jaxpr for trial in outcome.trials):
+            return None
+        if len(outcome.attempts) > 1:
+            last = dataclasses.replace(last, change=CodeChange(ChangeKind.SEVERAL, f"{len(outcome.attempts)} edits"))
+        edits = dict.fromkeys(edit for _, candidate in outcome.attempts for edit in candidate.edits)
+        return self._sources.with_edits(dataclasses.replace(last, rejected=None), list(edits))
+
+
+def _as_remedy(candidate: Candidate) -> CodeChange:
+    """Where no edit is shown, a copy of a safe primitive goes by the name of the original."""
+    return CodeChange(ChangeKind.FUNCTION, candidate.remedy.name) if candidate.remedy else candidate.change
+
 
 def _is_worth_telling(outcome: _FixOutcome) -> bool:
     """That a change is no cure is reported only for one that the user would think of too, such as `gg.safe_log`."""
+    if not outcome.is_proven and any(each.change.kind in OF_OPERANDS for _, each in outcome.attempts):
+        return False
     if outcome.judgement and outcome.judgement.result not in (FixVerdict.WRONG, FixVerdict.MASKS):
         return True
     are_obvious = all(candidate.remedy or candidate.is_identity for _, candidate in outcome.attempts)
@@ -217,15 +255,21 @@ def _first_use(run: Run, culprit: Culprit) -> Site | None:
     return next((node.site for node in run.replay.graph.nodes if expression_of(node.site) == culprit.expression), None)
 
 
-def _fault_behind(after: Run, attempts: Sequence[FixAttempt]) -> Culprit | None:
+def _fault_behind(after: Run, attempts: Sequence[FixAttempt], in_packages: bool) -> Culprit | None:
     """The fault that is left after some changes, if it is another one and not the same trouble moved along."""
+
+    def edited_at(culprit: Culprit) -> Frame | None:
+        if in_packages:
+            return next(iter(library_frames(culprit.site)), None) if culprit.site else None
+        return culprit.expression
+
     last, candidate = attempts[-1]
     if candidate.change.kind is ChangeKind.WRAPPER:
         return None  # a wrapper further out is the next thing to try
     second = try_to_locate(after)
-    if second is None or second.expression in [None, *(culprit.expression for culprit, _ in attempts)]:
+    if second is None or edited_at(second) in [None, *(edited_at(culprit) for culprit, _ in attempts)]:
         return None
-    if candidate.change.kind is ChangeKind.FORM and _overlap(second.expression, last.expression):
+    if candidate.change.kind is ChangeKind.FORM and _overlap(edited_at(second), edited_at(last)):
         return None  # it is in the new form
     if second.site and second.explanation and isinstance(second.explanation.cause, Overflow):
         # A safe primitive may give the largest finite number, which overflows in the next operation that uses it.

@@ -29,6 +29,7 @@ from ..._replay.meshes import FlatFunction
 from ..._replay.replay import Replay
 from ..._replay.run import Run
 from ..._report.evidence.proof import FixVerdict, Judgement, TruthBasis
+from .inner_derivatives import line_for_inner_derivative
 from .limit_check import compare_with_limit
 from .nearby import NearbyPoints
 from .output_errors import OutputErrors, as_reals, tolerance_of
@@ -59,6 +60,8 @@ class Reference:
         sites: The operations that fail in it.
         spares_value: Only a derivative fails, even if that is inside the function, as in a whole train step.
         rewrite: Changes the program before it is widened.
+        takes_slope_zero: Where the step's own derivative is singular whatever the parameters are, take the convention
+            for the truth, and not the limit.
     """
 
     def __init__(
@@ -68,7 +71,9 @@ class Reference:
         sites: Sequence[Site] = (),
         spares_value: bool = False,
         rewrite: Rewrite | None = None,
+        takes_slope_zero: bool = False,
     ) -> None:
+        self._takes_slope_zero = takes_slope_zero
         self.programs, self._sites, self._spares_value = programs, sites, spares_value
         self._given, self.tolerance = programs.of(run, rewrite), tolerance_of(run)
         self._values = range(len(run.replay.subject.watched))
@@ -195,14 +200,20 @@ class Reference:
         What is still singular beside the point is so at every input, as a body's distance to itself is. Strong zeros
         are right for that, so the lines use them. But they can't cancel an undefined slope, as at tied eigenvalues.
         """
+        if self._spares_value and not self._takes_slope_zero and (line := line_for_inner_derivative(wide, self._sites)):
+            return iter([line])
         programs = [wide] if any(_ops.of_primitive(site.name).repair for site in self._sites) else self._strong
         moves_data = not self._spares_value and not self._lines(self._given)[0].is_finite(self._values)
         return (self._lines(program)[moves_data] for program in programs)
 
     @cached_property
     def _strong(self) -> list[Float64Run]:
-        """Strong zeros in matrix products cost several times as much and are seldom needed, so they come second."""
-        return [self.programs.of(self.with_gradient.run, each) for each in (_STRONG_ELEMENTWISE, strong_zeros)]
+        """Strong zeros in matrix products cost several times as much and are seldom needed, so they come second.
+
+        Last comes forward mode, whose tangents are computed among the values and can't be told from them.
+        """
+        rewrites = [_STRONG_ELEMENTWISE, strong_zeros, *([_STRONG_EVERYWHERE] if self._spares_value else [])]
+        return [self.programs.of(self.with_gradient.run, each) for each in rewrites]
 
     def _lines(self, wide: Float64Run) -> list[NearbyPoints]:
         """Two lines through the inputs. On the first only the parameters move, and on the second the data too."""
@@ -218,7 +229,7 @@ class Reference:
         """The positions of the inputs that are differentiated.
 
         A whole train step has none. There they are the inputs that reach the fault and, if only a derivative fails,
-        have the shape of a bad output.
+        have the shape of a bad output. For a Jacobian, which has another shape, they are all that reach the fault.
         """
         replay, run = wide.run.replay, wide.run
         if replay.subject.wrt:
@@ -226,8 +237,9 @@ class Reference:
         graph = replay.graph
         reaching = graph.upstream(slot for node in self._failing_nodes(graph) for slot in node.ins)
         shapes = {run.output(i).shape for i in run.bad}
-        inputs = [(i, graph.avals[slot]) for i, slot in enumerate(graph.inputs) if slot in reaching]
-        return [i for i, aval in inputs if is_inexact(aval) and (aval.shape in shapes or not self._spares_value)]
+        floats = [i for i, slot in enumerate(graph.inputs) if slot in reaching and is_inexact(graph.avals[slot])]
+        updated = [i for i in floats if graph.avals[graph.inputs[i]].shape in shapes]
+        return updated if updated and self._spares_value else floats
 
     def _by_differences(self, wide: Float64Run, measure: OutputErrors) -> Judgement:
         subject = wide.run.replay.subject

@@ -35,20 +35,17 @@ from .curvature import curvature_error
 from .evaluate import evaluate_trial, is_undefined, spares_the_value, try_to_locate
 from .hidden_rounding import lost_epsilon
 from .other_inputs import InputGenerator, InputRegion, NewInputs
-from .output_errors import OutputBlock, OutputErrors, as_reals, outputs_of, tolerance_of
+from .output_errors import UNDERFLOW, OutputBlock, OutputErrors, as_reals, outputs_of, tolerance_of
 from .reference import Float64Programs, Reference
 from .rewrites import Candidate
 from .trials import FixAttempt
 
-COSTLY_BYTES = (
-    64 << 20
-)  # a step that needs more memory than this, or has very many operations, is tested at fewer inputs
+COSTLY_BYTES = 64 << 20
 # A point's distance to itself fails at every input, and checking a patch at each then takes several 64-bit runs.
 MAX_SINGULAR_INPUTS = 2  # for each region
 # A limit is estimated from nearby points, and less well at a random input than at the user's. A wrong slope is mostly
 # off by its whole size. So at a singular point, only this many times the usual tolerance refutes a patch.
 NEAR_SLACK, FAR_SLACK = 3, 10
-UNDERFLOW = 1e-35  # a float32 result this small may have been flushed to 0 on its way
 NOISE = 0.25  # an error is rounding if rounding the inputs differently changes the result by this share of it
 
 _KIND_IN = dict.fromkeys(InputRegion, Regression.OTHER_INPUT) | {
@@ -79,6 +76,11 @@ def check_for_regressions(
             or _RegressionSearch(before, after, patch, judgement, wide).run()
             or judgement
         )
+
+
+def is_costly(replay: Replay) -> bool:
+    """Whether a step needs so much memory, or has so many operations, that it is tested at fewer inputs."""
+    return not is_quick_to_compile(len(replay.graph.nodes)) or peak_bytes(replay.jaxpr) > COSTLY_BYTES
 
 
 def _regression(kind: Regression, error: float | None = None) -> Judgement:
@@ -126,7 +128,7 @@ class _RegressionSearch:
         self._before, self._after, self._patch, self._verdict = before, after, patch, judgement.result
         self._wide, self._tolerance = wide, tolerance_of(before)
         self._restores_epsilon = lost_epsilon(before, patch.expression) is not None
-        self._counterparts = _counterparts(before.replay, after.replay)
+        self._counterparts = counterparts(before.replay, after.replay)
         self._singular_inputs = collections.Counter[InputRegion]()
 
         replay, first = before.replay, len(before.replay.constants)
@@ -137,9 +139,7 @@ class _RegressionSearch:
         self._inputs = InputGenerator(values, names, self._feeding, self._parameters)
 
     def run(self) -> Judgement | None:
-        replay = self._before.replay
-        is_costly = not is_quick_to_compile(len(replay.graph.nodes)) or peak_bytes(replay.jaxpr) > COSTLY_BYTES
-        for region, arrays in self._inputs.all(few=is_costly):
+        for region, arrays in self._inputs.all(few=is_costly(self._before.replay)):
             check_deadline()
             if found := self._at(region, arrays):
                 return found
@@ -156,7 +156,7 @@ class _RegressionSearch:
         return _regression(Regression.CURVATURE, error) if error > self._tolerance else None
 
     def _at(self, region: InputRegion, arrays: NewInputs) -> Judgement | None:
-        old, new = _run_at(self._before, arrays), self._patched_at(arrays)
+        old, new = run_at(self._before, arrays), self._patched_at(arrays)
         if old is None or new is None or (old.bad and new.bad):
             return None
         measure = OutputErrors(old, new)
@@ -184,7 +184,7 @@ class _RegressionSearch:
         return self._restores_epsilon or (is_identity and region is not InputRegion.ORDINARY)
 
     def _patched_at(self, arrays: NewInputs) -> Run | None:
-        return _run_at(self._after, {self._counterparts[i]: array for i, array in arrays.items()})
+        return run_at(self._after, {self._counterparts[i]: array for i, array in arrays.items()})
 
     def _against_the_truth(
         self, old: Run, new: Run, measure: OutputErrors, truth: list[np.ndarray], region: InputRegion
@@ -225,11 +225,13 @@ class _RegressionSearch:
             return None
         self._singular_inputs[region] += 1
         sites = [site for site in (culprit.site, self._patch.site) if site]
-        reference = Reference(self._wide, old, sites, spares_the_value(old, culprit))
+        # Far away, two particles may have been drawn at one place. The force between them has no value.
+        is_near = region in (InputRegion.SAME_POINT, InputRegion.BESIDE)
+        reference = Reference(self._wide, old, sites, spares_the_value(old, culprit), takes_slope_zero=not is_near)
         judgement = evaluate_trial(old, reference, [FixAttempt(culprit, each) for each in self._patch.candidates], new)
         if judgement.result is FixVerdict.MASKS:
             return _regression(Regression.DOMAIN)
-        slack = NEAR_SLACK if region in (InputRegion.SAME_POINT, InputRegion.BESIDE) else FAR_SLACK
+        slack = NEAR_SLACK if is_near else FAR_SLACK
         is_wrong = judgement.result is FixVerdict.WRONG and (judgement.error or 0) > slack * self._tolerance
         is_wrong = is_wrong and not reference.is_at_a_jump
         return _regression(_KIND_IN[region], judgement.error) if is_wrong else None
@@ -243,7 +245,7 @@ class _RegressionSearch:
         return measure.error_from(lambda block: block.of(outputs)) > NOISE * min(error, 1)
 
 
-def _run_at(run: Run, arrays: NewInputs) -> Run | None:
+def run_at(run: Run, arrays: NewInputs) -> Run | None:
     """None if the program refuses these inputs: a loop doesn't end, a solver gives up, or a callback raises."""
     values = list(run.replay.values)
     for i, array in arrays.items():
@@ -265,7 +267,7 @@ def _like(value: Any, array: np.ndarray) -> Any:
     return jax.device_put(array, value.sharding) if devices_of(value) and value.committed else array
 
 
-def _counterparts(before: Replay, after: Replay) -> dict[int, int]:
+def counterparts(before: Replay, after: Replay) -> dict[int, int]:
     """For each input of the step that can be redrawn, its position in the patched step.
 
     The arguments come last in both. An array that the function closes over is found by its identity, and one that it

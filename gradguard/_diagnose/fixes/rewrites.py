@@ -44,6 +44,8 @@ def stable_forms(expressions: Sequence[Expression], forms: Sequence[Form] = FORM
     for file, failing in expressions:
         fits = list(_fits_within(file, file.function_around(failing) or failing, forms))
         for node, form, fit in fits:
+            if "gg." in form.stable and not file.imports_gradguard:
+                continue
             if failing not in fit.operations or not (edits := _rewritten(file, node, form, fit)):
                 continue
             for sibling in fits:  # `log(p)` beside `log(1 - p)` would be the next to fail

@@ -16,6 +16,7 @@ from ..._jaxpr.compile.footprint import MAX_BYTES, peak_bytes
 from ..._replay.replay import Replay
 from ..._replay.run import Run, changed_run
 from ..._report.edits import Edit, collide
+from ..._report.evidence.proof import ChangeKind
 from ..nonfinite.culprit import Culprit
 from .candidates import STABILIZED_LOSS
 from .jaxpr_changes import replay_with
@@ -26,7 +27,10 @@ from .source.running import EditedCode
 log = logging.getLogger("gradguard")
 
 # Each costs a trace and a replay. One fault seldom takes more than five.
-MAX_TRIALS = 16
+MAX_TRIALS = 28
+# There can be many ways to guard an operand. They must leave this many trials for the broader changes after them.
+RESERVED_TRIALS = 10
+OF_OPERANDS = (ChangeKind.MASK, ChangeKind.OFFSET)
 
 
 class FixAttempt(NamedTuple):
@@ -80,7 +84,12 @@ class Trials:
         """Whether a combination is still to be tried. It then counts as tried."""
         check_deadline()
         key = tuple(tuple(candidate.edits) or candidate.change for candidate in candidates)
-        if not self._left or key in self._tried or collide([edit for each in candidates for edit in each.edits]):
+        reserved = RESERVED_TRIALS if candidates[-1].change.kind in OF_OPERANDS else 0
+        if (
+            self._left <= reserved
+            or key in self._tried
+            or collide([edit for each in candidates for edit in each.edits])
+        ):
             return False
         self._tried.add(key)
         return True

@@ -10,11 +10,15 @@ from ..edits import Edit
 
 class ChangeKind(enum.Enum):
     FUNCTION = enum.auto()  # another function is called, such as a safe primitive
+    COPY = enum.auto()  # likewise, and that is a short version of a safe primitive which is added to the file
     FORM = enum.auto()  # the formula is written in a stable way
     GUARD = enum.auto()  # a `where` keeps the operand away from the one point at which the operation fails
+    MASK = enum.auto()  # a mask that the code applies to a result is applied to the operand too
+    OFFSET = enum.auto()  # an operand that is exactly 0 is made a negligible number
     OPTION = enum.auto()  # the call gets a keyword
     CAST = enum.auto()  # an operand gets a wider dtype
     WRAPPER = enum.auto()  # a transformation goes around a call or a function
+    SEVERAL = enum.auto()  # changes that are shown as one
 
 
 class CodeChange(NamedTuple):
@@ -22,7 +26,7 @@ class CodeChange(NamedTuple):
 
     Attributes:
         name: What is put in, such as "gg.safe_sqrt" or "max_squarings=32".
-        target: What a wrapper goes around, or what is cast.
+        target: What a wrapper goes around, what is cast, or the condition of a mask.
     """
 
     kind: ChangeKind
@@ -37,6 +41,7 @@ class FixVerdict(enum.Enum):
     KINK = enum.auto()  # the slope differs from side to side, and this one lies between
     STEEP = enum.auto()  # the true slope is infinite in some entries, and the others are right
     NO_VALUE = enum.auto()  # the operation is undefined, as 0 / 0 is, and stays so at all points nearby
+    SURROGATE = enum.auto()  # the true slope is of no use, and this is the usual one to take instead
     MASKS = enum.auto()  # the operand is really outside the domain, and the change only hides that
     WRONG = enum.auto()  # it is finite, but not what 64 bits give
     BREAKS_OTHERS = enum.auto()  # it cures this step, and breaks something else
@@ -46,7 +51,7 @@ class FixVerdict(enum.Enum):
 
     @property
     def is_proven(self) -> bool:
-        return self in (FixVerdict.RIGHT, FixVerdict.KINK, FixVerdict.STEEP, FixVerdict.NO_VALUE)
+        return self in (FixVerdict.RIGHT, FixVerdict.KINK, FixVerdict.STEEP, FixVerdict.NO_VALUE, FixVerdict.SURROGATE)
 
     @property
     def is_refuted(self) -> bool:

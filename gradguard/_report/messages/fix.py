@@ -1,5 +1,7 @@
 """The words of a finding's `fix`: advice, and what the trial of a change has shown."""
 
+import functools
+
 from ..evidence.nonfinite import CameFromInput, MadeByOperation, NonFinite
 from ..evidence.proof import ChangeKind, CodeChange, FixVerdict, Judgement, Proof, Regression, TruthBasis
 from ..finding import Finding
@@ -10,6 +12,7 @@ _VERDICTS = {
     FixVerdict.KINK: "convention",
     FixVerdict.STEEP: "convention",
     FixVerdict.NO_VALUE: "convention",
+    FixVerdict.SURROGATE: "convention",
     FixVerdict.MASKS: "masks",
     FixVerdict.WRONG: "wrong",
     FixVerdict.BREAKS_OTHERS: "wrong",
@@ -35,7 +38,7 @@ _REGRESSIONS = {
     Regression.OTHER_INPUT: "be finite but {error} off at another input that fails now",
     Regression.CURVATURE: "make the second derivative here finite, but {error} off",
 }
-_SMALLEST_ERROR = 1e-9  # the reference itself is no better
+SMALLEST_ERROR = 1e-9  # the reference itself is no better
 
 
 def add_fix(finding: Finding, found: NonFinite) -> None:
@@ -48,7 +51,7 @@ def add_proof(finding: Finding, proof: Proof | None, advice: str) -> None:
         finding.details["upstream"] = {
             "package": upstream.package,
             "text": " ".join(
-                [f"An edit to send to the maintainers of {upstream.package}.", *_sentences_about(upstream)]
+                [f"An edit to send to the maintainers of {upstream.package}.", *sentences_about(upstream)]
             ),
             "diff": list(upstream.diff),
             "proof": _stored(upstream),
@@ -56,7 +59,7 @@ def add_proof(finding: Finding, proof: Proof | None, advice: str) -> None:
         proof = None if upstream is proof else proof
     sentences = [advice]
     if proof:
-        sentences += _sentences_about(proof)
+        sentences += sentences_about(proof)
         finding.details["proof"] = _stored(proof)
     if proof and proof.diff:
         finding.details["diff"] = list(proof.diff)
@@ -108,7 +111,9 @@ def _advice(found: NonFinite) -> str:
     return "" if origin.in_slope and found.has_remedy else found.advice
 
 
-def _sentences_about(proof: Proof) -> list[str]:
+@functools.singledispatch
+def sentences_about(proof: Proof) -> list[str]:
+    """What the change is, and what its trial has shown. A subclass of `Proof` can register words of its own."""
     judgement = proof.judgement
     if judgement and judgement.result is FixVerdict.MASKS:
         why = "has no limit at this point" if judgement.basis else "has no value in 64 bits either, nor close by"
@@ -157,16 +162,24 @@ def _offer(change: CodeChange) -> str:
     match change.kind:
         case ChangeKind.FUNCTION:
             return f"Use {change.name} here"
+        case ChangeKind.COPY:
+            return f"Add a small {change.name} in plain JAX, and use it here"
         case ChangeKind.FORM:
             return f"Write it with {change.name}"
         case ChangeKind.GUARD:
             return "Guard the operand at this one point"
+        case ChangeKind.MASK:
+            return f"Apply the mask `{change.target}` to the operand too"
+        case ChangeKind.OFFSET:
+            return "Add a negligible offset where the operand is exactly 0"
         case ChangeKind.OPTION:
             return f"Pass {change.name}"
         case ChangeKind.CAST:
             return f"Cast {change.target} to {change.name}"
         case ChangeKind.WRAPPER:
             return f"Wrap {change.target} in {change.name}"
+        case ChangeKind.SEVERAL:
+            return f"Make these {change.name} together"
 
 
 def _doubt(judgement: Judgement) -> str:
@@ -193,7 +206,7 @@ def _outcome(proof: Proof, judgement: Judgement) -> str:
         case FixVerdict.NO_VALUE:
             return f"{loss}{what} finite. The operation has no value here, and this one is the usual convention"
     assert judgement.basis is not None and judgement.error is not None
-    return f"{loss}{what} right, within {max(judgement.error, _SMALLEST_ERROR):.0e} of {_BASES[judgement.basis]}"
+    return f"{loss}{what} right, within {max(judgement.error, SMALLEST_ERROR):.0e} of {_BASES[judgement.basis]}"
 
 
 def _percent(error: float | None) -> str:

@@ -26,7 +26,7 @@ import jax.numpy as jnp
 import gradguard as gg
 from jax.nn import sigmoid, softmax
 from jax.numpy import arccos, arccosh, arcsin, cos, cosh, exp, expm1, log, log1p, mean, prod, sin, sinh, sqrt, square
-from jax.numpy import sum, tanh
+from jax.numpy import arctan, arctanh, sum, tanh
 from jax.numpy.linalg import det, norm
 from jax.scipy.special import erf, gamma
 """
@@ -122,7 +122,7 @@ def real_only(function):
 
 EXACT = {
     name: real_only(getattr(mpmath, name.replace("arc", "a")))
-    for name in "arccos arccosh arcsin cos cosh erf exp expm1 gamma log log1p sigmoid sin sinh sqrt tanh".split()
+    for name in "arccos arccosh arcsin arctan arctanh cos cosh erf exp expm1 gamma log log1p sigmoid sin sinh sqrt tanh".split()
 }
 EXACT |= {
     "sum": np.sum,

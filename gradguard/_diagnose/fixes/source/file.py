@@ -59,6 +59,15 @@ class SourceFile:
         imported = [space for space in spaces if _is_imported(space)]
         return (imported or spaces or [{}])[-1]
 
+    @cached_property
+    def imports_gradguard(self) -> bool:
+        """Whether the file, or an earlier cell of its notebook, does. If not, an edit had better not make it."""
+        names = [value.__name__ for value in list(self.namespace.values()) if isinstance(value, types.ModuleType)]
+        for node in self.parents:
+            if isinstance(node, ast.alias):
+                names.append(getattr(self.parents[node], "module", None) or node.name)
+        return any(name.partition(".")[0] == "gradguard" for name in names)
+
     def start(self, node: Any) -> Position:
         return self._position(node.lineno, node.col_offset)
 
@@ -249,13 +258,13 @@ class SourceFiles:
         return found
 
     def with_edits(self, proof: Proof, edits: Sequence[Edit], can_be_applied: bool = True) -> Proof:
-        """A proof with the edits of one file that it is about: as lines to show and, if they may be, for a patch."""
-        file = self.file(edits[0].file) if edits else None
-        if file is None:
+        """A proof with the edits that it is about: as lines to show and, if they may be applied, for a patch."""
+        files = [file for name in dict.fromkeys(edit.file for edit in edits) if (file := self.file(name))]
+        if not files:
             return proof
-        package = package_of(file.name) if self.in_packages else None
-        is_patch = can_be_applied and not self.in_packages and os.path.isfile(file.name)
-        diff = excerpt(file.lines, edits)
+        package = package_of(files[0].name) if self.in_packages else None
+        is_patch = can_be_applied and not self.in_packages and all(os.path.isfile(file.name) for file in files)
+        diff = [line for file in files for line in excerpt(file.lines, [e for e in edits if e.file == file.name])]
         return dataclasses.replace(proof, edits=edits if is_patch else (), diff=diff, package=package)
 
 

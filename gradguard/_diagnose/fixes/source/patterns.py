@@ -36,7 +36,7 @@ class PatternFit(NamedTuple):
     operations: tuple[ast.AST, ...]
 
 
-class _WrittenOperation(NamedTuple):
+class WrittenOperation(NamedTuple):
     """A call, a method call or an operator in one common form, so that `x * y` equals `jnp.multiply(x, y)`."""
 
     name: str
@@ -149,16 +149,16 @@ class PatternMatcher:
         first, second = self.resolved(first), self.resolved(second)
         return first is second or (ast.dump(first) == ast.dump(second) and is_pure(self._file, first))
 
-    def _as_operation(self, node: ast.AST) -> _WrittenOperation | None:
+    def _as_operation(self, node: ast.AST) -> WrittenOperation | None:
         found = self._call(node) if isinstance(node, ast.Call) else _operator(node)
         if found and len(found.operands) == 2:
             left, right = found.operands
             is_second_power = found.name == "power" and isinstance(right, ast.Constant) and right.value == 2
             if is_second_power or (found.name == "multiply" and self._is_same(left, right)):
-                return _WrittenOperation("square", [left])
+                return WrittenOperation("square", [left])
         return found
 
-    def _call(self, call: ast.Call) -> _WrittenOperation | None:
+    def _call(self, call: ast.Call) -> WrittenOperation | None:
         name, arguments = jax_name(self._file, call.func), list(call.args)
         defaults = defaults_of(self._file.value_of(call.func)) if name else {"axis": None}
         if array := receiver(self._file, call):
@@ -175,7 +175,7 @@ class PatternMatcher:
         options |= dict(zip(_OPTIONS, arguments[count:]))
         if defaults.get("axis") != _USUAL_AXIS.get(name):  # SciPy's softmax runs over all axes
             options.setdefault("axis", ast.Constant(defaults.get("axis")))
-        return _WrittenOperation(name, arguments[:count], options, [*arguments[count:], *call.keywords])
+        return WrittenOperation(name, arguments[:count], options, [*arguments[count:], *call.keywords])
 
     def _fits(self, pattern: ast.AST, node: ast.AST, so_far: PatternFit) -> Iterator[PatternFit]:
         """Yield each way in which a node fits a part of a pattern, given the holes that are filled `so_far`."""
@@ -223,14 +223,14 @@ class PatternMatcher:
             yield from self._all_fit(pairs[1:], fit)
 
 
-def _operator(node: ast.AST) -> _WrittenOperation | None:
+def _operator(node: ast.AST) -> WrittenOperation | None:
     if isinstance(node, ast.BinOp) and type(node.op) in _OPERATORS:
-        return _WrittenOperation(_OPERATORS[type(node.op)], [node.left, node.right])  # pyright: ignore[reportArgumentType]
+        return WrittenOperation(_OPERATORS[type(node.op)], [node.left, node.right])  # pyright: ignore[reportArgumentType]
     if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
-        return _WrittenOperation("negative", [node.operand])
+        return WrittenOperation("negative", [node.operand])
     return None
 
 
-def _pattern_call(call: ast.Call) -> _WrittenOperation:
+def _pattern_call(call: ast.Call) -> WrittenOperation:
     options = {keyword.arg or "": keyword.value for keyword in call.keywords}
-    return _WrittenOperation(ast.unparse(call.func), call.args[:1], options, call.args[1:])
+    return WrittenOperation(ast.unparse(call.func), call.args[:1], options, call.args[1:])
