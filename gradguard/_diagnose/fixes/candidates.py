@@ -142,7 +142,11 @@ class Candidates:
         origin = self._culprit.evidence.origin
         if not (self._calls and self._site and isinstance(origin, MadeByOperation)):
             return
-        if 0 in (*origin.step.values, *(origin.operands.values if origin.operands else ())):
+        if origin.inside_call:
+            is_at_zero = any(each.least == each.largest == 0 for each in origin.inside_call.arguments)
+        else:
+            is_at_zero = 0 in (*origin.step.values, *(origin.operands.values if origin.operands else ()))
+        if is_at_zero or self._sources.in_packages:
             yield from offset_operands(*self._calls[0], self._site)
 
     def _guards(self) -> Iterator[Candidate]:

@@ -46,6 +46,7 @@ MAX_SINGULAR_INPUTS = 2  # for each region
 # A limit is estimated from nearby points, and less well at a random input than at the user's. A wrong slope is mostly
 # off by its whole size. So at a singular point, only this many times the usual tolerance refutes a patch.
 NEAR_SLACK, FAR_SLACK = 3, 10
+FAR_OFF = 1e6  # a relative error that only a true value of about 0 gives
 NOISE = 0.25  # an error is rounding if rounding the inputs differently changes the result by this share of it
 
 _KIND_IN = dict.fromkeys(InputRegion, Regression.OTHER_INPUT) | {
@@ -238,6 +239,10 @@ class _RegressionSearch:
 
     def _is_noise(self, arrays: NewInputs, measure: OutputErrors, error: float) -> bool:
         """Whether an error is due to an input that is so badly conditioned that no program would get it right."""
+        if error > FAR_OFF:  # the truth is 0, as a uniform density's logarithm is, and what is found may be rounding
+            sizes = ([np.abs(x).max(initial=0) for x in each] for each in (measure.found, outputs_of(self._after)))
+            if any(0 < here < measure.noise_share * usually for here, usually in zip(*sizes)):
+                return True
         perturbed = self._patched_at(self._inputs.perturbed(arrays))
         if perturbed is None or perturbed.bad:
             return False

@@ -122,7 +122,8 @@ def real_only(function):
 
 EXACT = {
     name: real_only(getattr(mpmath, name.replace("arc", "a")))
-    for name in "arccos arccosh arcsin arctan arctanh cos cosh erf exp expm1 gamma log log1p sigmoid sin sinh sqrt tanh".split()
+    for name in """arccos arccosh arcsin arctan arctanh cos cosh erf exp expm1 gamma log log1p sigmoid sin sinh sqrt
+        tanh""".split()
 }
 EXACT |= {
     "sum": np.sum,
