@@ -4,6 +4,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 from support import blames
@@ -94,3 +95,116 @@ def test_nothing_is_run_without_a_suspect(monkeypatch):
 
     monkeypatch.setattr(TwoPoints, "__init__", None)
     assert findings(layers, 0.9) == []
+
+
+NOISE = np.random.default_rng(0).normal(size=(1000, 12)).astype(np.float32)
+X, Y = np.meshgrid(*[np.linspace(-1, 1, 32, dtype=np.float32)] * 2)
+
+
+def first_accepted(mean):
+    def draw(noise):
+        proposals = mean + noise
+        is_accepted = proposals > 0  # culprit
+        return proposals[jnp.argmax(is_accepted)]
+
+    return jnp.mean(jax.vmap(draw)(NOISE))
+
+
+def rejection_loop(mean):
+    def propose(carry):
+        key, own = jax.random.split(carry[0])
+        return key, jax.random.normal(own)
+
+    def draw(key):
+        return mean + lax.while_loop(lambda carry: mean + carry[1] < 0, propose, (key, -9.0))[1]  # culprit
+
+    return jnp.mean(jax.vmap(draw)(jax.random.split(jax.random.key(0), 1000)))
+
+
+def metropolis(mean):
+    def step(x, noise):
+        proposal = x + noise[0]
+        is_accepted = jax.scipy.stats.norm.logcdf(noise[1]) < ((x - mean) ** 2 - (proposal - mean) ** 2) / 2  # culprit
+        return jnp.where(is_accepted, proposal, x), None
+
+    return jnp.mean(lax.scan(step, jnp.zeros(200), NOISE.reshape(30, 2, 200))[0])
+
+
+def payoff(price):
+    final = price * jnp.exp(0.2 * NOISE)
+    return jnp.mean(jnp.where(final > 1, final, 0))  # culprit
+
+
+def discs(radius):
+    def paint(image, centre):
+        return jnp.where((X - centre) ** 2 + Y**2 < radius**2, 1.0, image), None  # culprit
+
+    return jnp.mean(lax.scan(paint, jnp.zeros_like(X), jnp.array([-0.5, 0.5]))[0])
+
+
+def level_set(level):
+    return jnp.mean(jnp.heaviside(level - X**2 - Y**2, 0.5))  # culprit
+
+
+def histogram(scale):
+    return jnp.histogram(scale * NOISE.ravel(), jnp.linspace(-3, 3, 7))[0][2:4].sum() / NOISE.size  # culprit
+
+
+@pytest.mark.parametrize(
+    "loss, x, advice, slope",
+    [
+        (first_accepted, 0.5, "without rejection", 0.486),
+        (rejection_loop, 0.5, "without rejection", 0.486),
+        (metropolis, 1.0, "without rejection", 1.0),
+        (payoff, 1.0, "Smooth the step", 2.59),
+        (discs, 0.4, "finer grid", 4 * math.pi * 0.4 * (31 / 64) ** 2),
+        (level_set, 0.3, "finer grid", math.pi * (31 / 64) ** 2),
+        (histogram, 1.0, "nearest bins", -0.484),
+    ],
+)
+def test_many_decisions_that_flip_add_up_to_another_slope(loss, x, advice, slope):
+    (finding,) = findings(loss, x)
+    assert (finding.kind, finding.severity) == ("misleading", "warning") and blames(finding)
+    assert advice in finding.fix and finding.details["numeric"] == pytest.approx(slope, rel=0.5)
+
+
+def huber(w):
+    error = jnp.abs(w * NOISE - 1)
+    return jnp.mean(jnp.where(error < 1, error**2 / 2, error - 0.5))
+
+
+def interpolation(w):
+    position = jnp.abs(3 * w * NOISE)
+    below = position.astype(int)
+    table, share = jnp.arange(30.0) ** 2, position - below
+    return jnp.mean(table[below] * (1 - share) + table[below + 1] * share)
+
+
+def routing(w):
+    return 1e-3 * w + jnp.mean(jnp.where(w * NOISE[:, 0] > 0.5, NOISE[:, 1], NOISE[:, 2]))
+
+
+@pytest.mark.parametrize("loss", [huber, interpolation, routing])
+def test_decisions_without_jumps_or_with_random_ones_are_silent(loss):
+    assert findings(loss, 1.0) == []
+
+
+def policy_gradient(chance):
+    action = jax.random.bernoulli(jax.random.key(0), chance, (100,))
+    return -jnp.mean(jnp.where(action, jnp.log(chance), jnp.log1p(-chance)) * (3.0 * action))
+
+
+def network(w):
+    hidden = jax.nn.elu(jax.nn.leaky_relu(jax.nn.relu(w * NOISE) - 1)).reshape(500, 2, 12).max(1)
+    gates, experts = lax.top_k(jax.nn.softmax(hidden), 2)
+    return jnp.mean(gates * jnp.take_along_axis(hidden, experts, 1)) + jnp.interp(w * NOISE, X[0], X[0] ** 2).mean()
+
+
+def pseudo_labels(w):
+    return jnp.mean((lax.stop_gradient(w * NOISE) > 1) * w)
+
+
+@pytest.mark.parametrize("loss", [policy_gradient, network, pseudo_labels])
+def test_nothing_is_run_for_decisions_that_are_meant_to_have_no_slope(loss, monkeypatch):
+    monkeypatch.setattr(TwoPoints, "__init__", None)
+    assert findings(loss, 0.3) == []

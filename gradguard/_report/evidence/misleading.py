@@ -1,5 +1,6 @@
 """Gradients that are right, and yet say nothing of what a real step will do."""
 
+import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -27,9 +28,19 @@ class Chaos(Evidence):
     real: float
 
 
+class Switch(enum.Enum):
+    """What a decision that moves with the leaves stands for."""
+
+    TIME = enum.auto()  # the time step of an impact or a gate
+    ACCEPTANCE = enum.auto()  # which proposal a rejection sampler or a Metropolis chain takes
+    THRESHOLD = enum.auto()  # on which side each sample lies, as for a digital payoff
+    EDGE = enum.auto()  # on which side each point of a grid lies, as in a renderer or a level set
+    BIN = enum.auto()  # which bin or whole number each value falls to
+
+
 @dataclass(frozen=True, kw_only=True)
 class MovingSwitch(Evidence):
-    """The switch at `place` moves with the leaves, and the loss jumps whenever it moves by one iteration.
+    """The switch at `place` moves with the leaves, and the loss jumps whenever it passes a time step, sample or cell.
 
     Attributes:
         probed: The leaves that `gradient` and `slope` are for.
@@ -38,6 +49,7 @@ class MovingSwitch(Evidence):
     """
 
     place: Place
+    switch: Switch
     leaves: Sequence[str]
     probed: Sequence[str]
     element: Element | None
