@@ -16,7 +16,7 @@ from .._jaxpr.flat import substituted, value_and_grads
 from .._jaxpr.interpreter import Interpreter
 from .._jaxpr.rewrite.side_effects import quiet_rule
 from .._replay.bounded import BoundedFunction, Runaway
-from .._report.evidence.audit import BatchNotFitted, GradientCarriedOver
+from .._report.evidence.audit import BatchNotFitted, GradientCarriedOver, StepNotConjugated
 from .cached_setup import CachedSetup
 from .setup import takes_key
 from .untrained import log_softmax
@@ -150,7 +150,7 @@ def _has_running_statistics(setup: CachedSetup, logits: Callable[..., Any]) -> b
     return any(by_logits and not by_loss for by_logits, by_loss in pairs)
 
 
-def overfit_one_batch(setup: CachedSetup) -> BatchNotFitted | None:
+def overfit_one_batch(setup: CachedSetup) -> BatchNotFitted | StepNotConjugated | None:
     """Trains on the batch in rounds, until the loss reaches its goal or stops falling."""
     import optax
 
@@ -179,6 +179,13 @@ def overfit_one_batch(setup: CachedSetup) -> BatchNotFitted | None:
         if model is not setup.model and min(found) > TARGET and logits_lag():
             found.append(training_loss(model, lowest))
         return min(found)
+
+    if setup.train_step and any(jnp.iscomplexobj(setup.subject.traced.values[i]) for i in setup.subject.wrt):
+        adam = optax.adam(LEARNING_RATE)
+        flipped = optax.chain(adam, optax.stateless(lambda updates, _: jax.tree.map(jnp.conj, updates)))
+        own, conjugated = (training_loss(*next(_rounds_of_users_step(setup, each))) for each in (adam, flipped))
+        if conjugated < first and not own <= conjugated + LOSS_DROP * (first - conjugated):
+            return StepNotConjugated(STEPS, first, own, conjugated)
 
     if logits is None:
         reached, goal = first, first - LOSS_DROP * abs(first)

@@ -65,7 +65,8 @@ def _identity(report: Report) -> Hashable:
     """A key that is equal for two reports of the same problem, such as a leaf that drifts past 0 again."""
     finding = report.findings[0]
     origin = finding.details["origin"]
-    return finding.identity, origin["kind"], origin["leaves"][0] if origin["kind"] == "drift" else origin["step"]
+    is_about_a_leaf = origin["kind"] in ("drift", "conjugate")
+    return finding.identity, origin["kind"], origin["leaves"][0] if is_about_a_leaf else origin["step"]
 
 
 class RunWatcher:
@@ -237,6 +238,8 @@ class RunWatcher:
             loss = summary.loss
             if self._options.spikes and loss is not None:
                 self._rise = self._spikes.add(record.number, loss)
+                if self._recorder.has_complex_state:  # without a conjugate, Adam's loss climbs too slowly to jump
+                    self._rise = self._rise or self._spikes.climb()
 
     def _can_spare_replays(self, step: int) -> bool:
         return self._spare_steps <= ALLOWED_STEPS + ALLOWED_SHARE * step

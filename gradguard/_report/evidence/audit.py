@@ -100,6 +100,16 @@ class BatchNotFitted(Evidence):
 
 
 @dataclass(frozen=True)
+class StepNotConjugated(Evidence):
+    """From the `first` loss, the user's step `reached` one that is worse than with its updates `conjugated`."""
+
+    steps: int
+    first: float
+    reached: float
+    conjugated: float
+
+
+@dataclass(frozen=True)
 class DetectorCrashed(Evidence):
     name: str
     error_type: str

@@ -100,6 +100,24 @@ class Instability:
     leaves: Sequence[str]
 
 
+@dataclass(frozen=True, kw_only=True)
+class MissingConjugate:
+    """The updates of some complex `leaves` go uphill in their imaginary parts. Conjugated, they make the loss fall.
+
+    Attributes:
+        frames: The line that updates the first of them.
+        replayed: The first and the last step that were run with conjugated updates.
+        losses: The mean loss on the last few batches, before and after those steps.
+        factor: By which the updates had to be scaled as well, or 1.
+    """
+
+    leaves: Sequence[str]
+    frames: Sequence[Frame]
+    replayed: tuple[int, int]
+    losses: tuple[float, float]
+    factor: float
+
+
 @dataclass(frozen=True)
 class UnknownOrigin:
     """No origin was confirmed in the steps from `since` on, or else the search stopped, for this `reason`.
@@ -113,7 +131,7 @@ class UnknownOrigin:
     last_ordinary: int | None = None
 
 
-Origin = GuiltyBatch | Drift | Instability | UnknownOrigin
+Origin = GuiltyBatch | Drift | Instability | MissingConjugate | UnknownOrigin
 
 
 class LossSpike(NamedTuple):

@@ -9,6 +9,7 @@ from ..finding import Finding
 from ..phrases import starting_with
 from ..scalars import show
 from .dispatch import to_finding
+from .origin import CONJUGATE_ONCE
 from .place import at_place
 
 
@@ -117,6 +118,16 @@ def batch_not_fitted(found: audit.BatchNotFitted) -> Finding:
     )
     fix = "Fix the other failed checks first; then look at the labels, the loss and the update."
     return _finding("The model can't fit one batch", cause, fix)
+
+
+@to_finding.register
+def step_not_conjugated(found: audit.StepNotConjugated) -> Finding:
+    cause = (
+        f"In {found.steps} Adam steps on one batch, the loss goes from {show(found.first, 3)} to "
+        f"{show(found.reached, 3)}. With the imaginary parts of the updates flipped, it falls to "
+        f"{show(found.conjugated, 3)}."
+    )
+    return _finding("A conjugate is missing, or taken twice", cause, CONJUGATE_ONCE)
 
 
 @to_finding.register

@@ -14,6 +14,7 @@ from ..evidence.origin import (
     GuiltyBatch,
     Instability,
     LossSpike,
+    MissingConjugate,
     OddEntry,
     Oddity,
     Recovery,
@@ -33,6 +34,10 @@ MAX_EXAMPLES = 8  # in a sentence
 NEAR_ZERO = 0.05  # a trajectory has reached 0 once it is below this share of its first value
 MAX_POINTS = 2000  # of a chart; a longer history is drawn from its end
 
+CONJUGATE_ONCE = (
+    "JAX's gradient for a complex parameter is the conjugate of the direction in which the loss grows, and Optax takes "
+    "it as it is. Conjugate it exactly once before the update: `grads = jax.tree.map(jnp.conj, grads)`."
+)
 _DISAGREEMENTS = {
     Disagreement.NO_FAULT: (
         "A rerun of the same step differs: it is healthy. That points to nondeterminism, such as a callback or a "
@@ -105,6 +110,9 @@ def run_fault(found: RunFault) -> Finding:
 def _symptom(found: RunFault) -> Finding:
     """The finding for the failing step itself. It has a fix only if that wouldn't hide the origin."""
     symptom = found.symptom
+    if isinstance(symptom, LossSpike) and isinstance(found.origin, MissingConjugate):
+        cause = f"The loss rose from about {show(symptom.usual, 3)} to {show(symptom.peak, 3)}."
+        return Finding(Kind.SPIKE, cause, "", Severity.WARNING, "the loss climbs", frames=list(found.origin.frames))
     if isinstance(symptom, LossSpike):
         cause = (
             f"The loss jumped from about {show(symptom.usual, 3)} to {show(symptom.peak, 3)}, and was still about "
@@ -165,6 +173,10 @@ def _stored(found: RunFault) -> dict[str, Any]:
     elif isinstance(origin, Instability):
         stored |= {"kind": "unstable", "step": origin.step, "leaves": list(origin.leaves), "factor": origin.factor}
         text = _instability(origin)
+    elif isinstance(origin, MissingConjugate):
+        stored |= {"kind": "conjugate", "step": origin.replayed[0], "leaves": list(origin.leaves)}
+        stored["factor"] = origin.factor
+        text = _conjugate(origin)
     else:
         text = _unknown(origin, found.step)
         if origin.last_ordinary is not None:
@@ -243,6 +255,17 @@ def _instability(origin: Instability) -> str:
     )
 
 
+def _conjugate(origin: MissingConjugate) -> str:
+    first, last = origin.replayed
+    before, after = (show(loss, 3) for loss in origin.losses)
+    smaller = "" if origin.factor == 1 else f", and all updates {origin.factor:g} times as large"
+    return (
+        f"A conjugate is missing, or taken twice: the updates of {listed(origin.leaves)} go uphill in their imaginary "
+        f"parts. With those parts flipped{smaller}, a replay of steps {first} to {last} lowers the loss from {before} "
+        f"to {after}."
+    )
+
+
 def _unknown(origin: UnknownOrigin, step: int) -> str:
     if origin.reason:
         return f"Unknown: {origin.reason}"
@@ -262,6 +285,9 @@ def _advice(found: RunFault) -> str:
     if isinstance(origin, Instability):
         where = f"Go back to a checkpoint from before step {origin.step}" if origin.step else "Start again"
         return f"{where}, and use at most {origin.factor:g} times the learning rate that you had there."
+    if isinstance(origin, MissingConjugate):
+        rate = "" if origin.factor == 1 else f" Also use at most {origin.factor:g} times the learning rate."
+        return f"{CONJUGATE_ONCE}{rate}"
     if isinstance(origin, UnknownOrigin) and origin.last_ordinary is not None:
         return f"This line is only where it ended. {_where_to_look(origin.last_ordinary)}"
     if isinstance(origin, UnknownOrigin) and isinstance(found.symptom, LossSpike):

@@ -22,7 +22,7 @@ from .flat import FlatTree, StepResults, UserStep
 from .holding import HoldingStep
 from .roles import InputRoles, RoleFinder, shapes_of
 from .step_history import KeptSteps, StepHistory, StepRecord, snapshots_that_fit
-from .stored import StoredLeaf, host_bytes
+from .stored import StoredLeaf, host_bytes, is_complex
 from .summaries import measure, measure_apart
 from .through_jit import abstract_results
 from .unjitted import StepLogger
@@ -83,7 +83,7 @@ class RunRecorder:
         self.inputs: InputRoles | None = None
         self.replacement: list[Any] | None = None
         self.holding: HoldingStep | None = None
-        self.is_holding = False
+        self.is_holding = self.has_complex_state = False
         self._count = 0
         self._shapes: list[Any] = []
         self._returned = LastReturnedState()
@@ -196,8 +196,9 @@ class RunRecorder:
         self._roles.guess(arguments, shapes, results.returned)
         inputs = self._roles.inputs(arguments)
 
-        allowed = _allowed([leaves[i] for i in inputs.state], [grades[i] for i in inputs.state])
-        self._start_history(inputs, allowed, sum(sizes[i] for i in inputs.state))
+        state = [leaves[i] for i in inputs.state]
+        allowed = _allowed(state, [grades[i] for i in inputs.state])
+        self._start_history(inputs, state, allowed, sum(sizes[i] for i in inputs.state))
         self._shapes = [shapes[i] for i in inputs.state]
         self._begin_segment([stored[i] for i in inputs.state])
         self._data = [(references[i], stored[i]) for i in inputs.data]
@@ -211,14 +212,15 @@ class RunRecorder:
         if inputs.state_names == self._failed_names:  # the caller may go on from the damaged state
             grades = np.minimum(grades, self.allowed).tolist()
         self._shapes, self._failed_names = shapes_of(state), None
-        self._start_history(inputs, grades, sum(map(host_bytes, state)))
+        self._start_history(inputs, state, grades, sum(map(host_bytes, state)))
         if not self.history.has_snapshots and self._step.is_compiled:
             call = Call(self._step.fun, *arguments.tree)
             donated = {id(call.leaves[i]) for i in donated_leaves(call)}
             is_donating = all(id(leaf) in donated for leaf in state if isinstance(leaf, jax.Array))
             self.holding, self.is_holding = HoldingStep(self._step, self._roles, self.allowed, is_donating), True
 
-    def _start_history(self, inputs: InputRoles, grades: Sequence[int], size: int) -> None:
+    def _start_history(self, inputs: InputRoles, state: Sequence[Any], grades: Sequence[int], size: int) -> None:
+        self.has_complex_state = any(is_complex(getattr(leaf, "dtype", None)) for leaf in state)
         self.inputs, self.allowed = inputs, np.array(grades, np.int8)
         self.holding, self.is_holding, self.replacement = None, False, None
         self._measure, self._data = None, []

@@ -1,4 +1,4 @@
-"""Detects a jump of the loss that lasts. Whether such a rise is a fault is then decided by a replay."""
+"""Detects a jump of the loss that lasts, or a slow climb. A replay then decides whether such a rise is a fault."""
 
 import math
 import statistics
@@ -25,6 +25,7 @@ class LossRise(NamedTuple):
         level: Its median after the jump.
         limit: The highest loss that counted as ordinary.
         is_severe: Whether it is, or has been on the way, far worse than ever before.
+        is_gradual: Whether it has climbed from `usual` with no jump. `step` is then `last`.
     """
 
     step: int
@@ -33,6 +34,7 @@ class LossRise(NamedTuple):
     level: float
     limit: float
     is_severe: bool
+    is_gradual: bool = False
 
 
 def ordinary_limit(losses: Sequence[float]) -> float:
@@ -54,6 +56,7 @@ class SpikeDetector:
         self._limit, self._age = math.inf, 0
         self._usual = self._highest = 0.0
         self._since_jump: int | None = None  # the number of losses after one that passed the limit
+        self._lowest, self._next_climb = math.inf, MIN_BASELINE
 
     def add(self, step: int, loss: float) -> LossRise | None:
         if not self._losses:
@@ -73,6 +76,21 @@ class SpikeDetector:
         else:
             self._start_over()
         return None
+
+    def climb(self) -> LossRise | None:
+        """A loss that is well above its lowest level, however slowly it got there. Ask after each `add`.
+
+        A healthy loss may do that for a long time, so each one that is returned doubles the wait for the next.
+        """
+        if len(self._losses) < MIN_FOLLOWING:
+            return None
+        step, level = self._losses[-1][0], statistics.median(loss for _, loss in self._latest(MIN_FOLLOWING))
+        self._lowest = min(self._lowest, level)
+        limit = self._lowest + MIN_RISE * abs(self._lowest)
+        if level <= limit or step < self._next_climb:
+            return None
+        self._next_climb = 2 * step
+        return LossRise(step, step, self._lowest, level, limit, is_severe=False, is_gradual=True)
 
     def unfinished(self) -> LossRise | None:
         """The rise that is being followed, if it has lasted so far. It is returned only once."""

@@ -48,6 +48,11 @@ def _copy(array: jax.Array) -> jax.Array:
     return jax.device_put(array, None if array.is_fully_addressable else array.sharding, may_alias=False)
 
 
+def is_complex(dtype: Any) -> bool:
+    """`dtype` is None for a leaf that is no array."""
+    return dtype is not None and jnp.issubdtype(dtype, jnp.complexfloating)
+
+
 def placed_like(entries: np.ndarray, model: Any) -> Any:
     """An array with these entries, and with the dtype and the sharding of `model`."""
     entries = np.array(entries, getattr(model, "dtype", None))

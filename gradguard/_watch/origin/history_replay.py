@@ -3,7 +3,7 @@
 import bisect
 import copy
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -155,6 +155,26 @@ class HistoryReplay:
         for i in range(start, index):
             state = self.advance(i, state)
         return state
+
+    def with_changed_updates(
+        self, first: int, last: int, leaves: Sequence[int], changed: Callable[[int, Any, Any], Any]
+    ) -> list[StepSummary] | None:
+        """Take the steps from `first` to `last`, and after each give the `leaves` the value `changed(leaf, old, new)`.
+
+        Returns the steps' summaries, or None if one of them fails.
+        """
+        state, summaries = self.state_before(first), []
+        for i in range(first, last + 1):
+            before = copied([state[k] for k in leaves])
+            state, measured = self.step(i, state)
+            summaries.append(self.summary(measured))
+            if summaries[-1].bad(self.past.allowed):
+                return None
+            for k, old in zip(leaves, before):
+                state[k] = changed(k, old, state[k])
+            if i < last:
+                state = self.edited(i + 1, state)
+        return summaries
 
     def summary(self, measured: Any) -> StepSummary:
         return StepSummary(np.asarray(measured), len(self.past.allowed))

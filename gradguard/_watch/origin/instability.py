@@ -10,7 +10,6 @@ import jax
 import numpy as np
 
 from ..._report.evidence.origin import Instability
-from ..history.stored import copied
 from ..history.summaries import StepSummary
 from .history_replay import HistoryReplay
 
@@ -41,7 +40,7 @@ def instability(replay: HistoryReplay, index: int, parameters: Sequence[int]) ->
     for factor in FACTORS:
         if _is_cured(diverged, first, last, factor, parameters, high, has_loss):
             finite = [each for each in summaries if np.isfinite(each.sizes[list(parameters)]).all()] or summaries
-            growth = finite[-1].sizes / np.maximum(summaries[onset].sizes, np.finfo(np.float32).tiny)
+            growth = finite[-1].sizes.astype(float) / np.maximum(summaries[onset].sizes, np.finfo(np.float32).tiny)
             names = replay.records[index].inputs.state_names
             return Instability(
                 step=replay.records[start + onset].number,
@@ -92,8 +91,8 @@ def _last_step(replay: HistoryReplay, index: int) -> int:
 
 
 @jax.jit
-def _part_way(old: list[jax.Array], new: list[jax.Array], factor: float) -> list[jax.Array]:
-    return [(a + factor * (b - a)).astype(b.dtype) for a, b in zip(old, new)]
+def part_way(old: jax.Array, new: jax.Array, factor: float) -> jax.Array:
+    return (old + factor * (new - old)).astype(new.dtype)
 
 
 def _is_cured(
@@ -103,18 +102,10 @@ def _is_cured(
 
     As with a lower learning rate, only the parameters' updates are scaled, and not those of the optimizer's moments.
     """
-    state, levels = replay.state_before(first), []
     must_descend = has_loss and factor < TINY_FACTOR
-    at_first = replay.effect(last, state).summary.loss if must_descend else math.inf
-    for i in range(first, last + 1):
-        old = copied([state[k] for k in parameters])
-        state, measured = replay.step(i, state)
-        summary = replay.summary(measured)
-        if summary.bad(replay.past.allowed):
-            return False
-        levels.append(_level(summary, parameters, has_loss))
-        for k, leaf in zip(parameters, _part_way(old, [state[k] for k in parameters], factor)):
-            state[k] = leaf
-        if i < last:
-            state = replay.edited(i + 1, state)
-    return max(levels[-2:]) <= high and levels[-1] < (at_first or math.inf)
+    at_first = replay.effect(last, replay.state_before(first)).summary.loss if must_descend else math.inf
+    summaries = replay.with_changed_updates(first, last, parameters, lambda _, old, new: part_way(old, new, factor))
+    if summaries is None:
+        return False
+    levels = [_level(summary, parameters, has_loss) for summary in summaries[-2:]]
+    return max(levels) <= high and levels[-1] < (at_first or math.inf)

@@ -1,4 +1,4 @@
-"""Reads from a step's jaxpr which leaves its loss depends on, and which line computes it."""
+"""Reads from a step's jaxpr which leaves its loss depends on, and which lines compute it and update them."""
 
 from collections.abc import Sequence
 
@@ -18,6 +18,7 @@ class LossGraph:
         self._floats = [i for i, leaf in enumerate(state) if is_inexact(leaf)]
         self._graph = Graph(traced.jaxpr)
         self._slots = [self._graph.outputs[positions[i]] for i in record.outputs.losses if i in positions]
+        self._updated = [self._graph.outputs[positions[i]] if i in positions else None for i in record.outputs.state]
 
     @property
     def parameters(self) -> list[int]:
@@ -29,5 +30,13 @@ class LossGraph:
     @property
     def frames(self) -> Sequence[Frame]:
         """The user's call stack at the line that computes the loss."""
-        nodes = self._graph.search(self._slots[:1], forward=False)
+        return self._frames_before(self._slots[:1])
+
+    def update_frames(self, leaf: int) -> Sequence[Frame]:
+        """The user's call stack at the line that computes the new value of a leaf of the state."""
+        slot = self._updated[leaf]
+        return () if slot is None else self._frames_before([slot])
+
+    def _frames_before(self, slots: Sequence[int]) -> Sequence[Frame]:
+        nodes = self._graph.search(slots, forward=False)
         return next((node.site.frames for node in nodes if node.site.frames and not node.link), ())

@@ -10,6 +10,7 @@ from ..._report.evidence.origin import Disagreement, Drift, Instability, Origin,
 from ..history.spikes import LossRise
 from ..history.stored import copied
 from ..history.summaries import agree_up_to_rounding
+from .conjugate import missing_conjugate
 from .drift import drift
 from .earlier_batch import BASELINE, BatchSearch, OutlierBatch, earlier_batch
 from .failing_batch import FailingBatch
@@ -51,6 +52,8 @@ def origin_of_failure(replay: HistoryReplay, index: int, failing: State) -> Orig
 
     start = replay.beginning(index)
     begin_stage(Stage.BATCHES)
+    if found := missing_conjugate(replay, index):
+        return found
     own_batch = FailingBatch(replay, index, failing)
     found = (
         own_batch.if_it_always_fails()
@@ -78,7 +81,8 @@ def origin_of_rise(replay: HistoryReplay, jump: int, last: int, rise: LossRise) 
     """The origin for a loss that jumped at the index `jump`. None if there is no sign that the run has come to harm.
 
     A healthy loss rises too: with new data, a restarted schedule, or an opponent that learns. So a rise is reported
-    only if a batch is guilty, or else if the loss is far worse than ever and the state is to blame for that.
+    only if a conjugate is missing or a batch is guilty, or else if the loss is far worse than ever and the state is to
+    blame for that.
     """
     shown_from = last - (last - jump) // 2 + 1
 
@@ -90,9 +94,11 @@ def origin_of_rise(replay: HistoryReplay, jump: int, last: int, rise: LossRise) 
         return statistics.median(losses) <= min(rise.limit, (rise.usual + rise.level) / 2)
 
     start = replay.beginning(last)
-    if jump < start:
-        return None
     begin_stage(Stage.BATCHES)
+    if found := missing_conjugate(replay, last):
+        return found
+    if jump < start or rise.is_gradual:
+        return None
     # The whole history is searched only for a severe rise, which is rare and worth the time.
     first = start if rise.is_severe else max(start, jump - BASELINE)
     search = BatchSearch(first, shown_from, is_cured, later_control=last, is_mild=not rise.is_severe)
