@@ -37,6 +37,22 @@ def scalar_of(eqn: core.JaxprEqn, atom: Any) -> Scalar | None:
         return eqn.primitive.name, float(np.asarray(atom.val).astype(aval.dtype))
 
 
+def written_factors(eqn: core.JaxprEqn) -> dict[int, float]:
+    """For a product or quotient in 16 bits: each constant operand that was rounded, by position, as it was written.
+
+    `k * 12**-0.5` is 0.13% too large in bfloat16, which is an error of that line like any other rounding. Constants
+    that are added or compared stay rounded, since an input may have been rounded to the very same number.
+    """
+    if eqn.primitive.name not in ("mul", "div"):
+        return {}
+    factors = {}
+    for i, atom in enumerate(eqn.invars):
+        scalar = scalar_of(eqn, atom)
+        if scalar and atom.aval.dtype.itemsize <= 2 and (number := as_written(atom.val)) is not None:
+            factors[i] = float(number)
+    return factors
+
+
 def mathematical_constant(site: Site, atom: Any) -> float | None:
     """The number such as pi or eps that an operand was rounded from, where JAX has done that itself and left no note.
 

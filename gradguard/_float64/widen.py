@@ -34,7 +34,7 @@ from .._jaxpr.interpreter import Interpreter
 from .._jaxpr.rewrite.side_effects import PASS_THROUGH, quiet_rule
 from .._jaxpr.sites import PRODUCTS, Site, all_sites, binders, bodies
 from .._report import Frame
-from .jax_constants import Scalar, mathematical_constant, scalar_of, wide_scalars
+from .jax_constants import Scalar, mathematical_constant, scalar_of, wide_scalars, written_factors
 
 FLOAT64_CALL = "in_float64"  # the primitive of `primitive.py`
 _BITCAST = "bitcast_convert_type"
@@ -241,6 +241,8 @@ class _Widener(Interpreter):
                     self._scalars.setdefault(scalar, {})[tuple(site.frames)] = value
 
     def _rule(self, interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
+        for i, factor in written_factors(site.eqn).items():
+            args[i] = np.float64(factor)
         for i, atom in enumerate(site.eqn.invars):
             scalar = scalar_of(site.eqn, atom)
             if scalar in self._scalars and tuple(site.frames) in self._scalars[scalar]:
@@ -264,8 +266,8 @@ def widened(jaxpr: core.Jaxpr, exact_constants: bool = False) -> Callable[..., l
 
     Args:
         exact_constants: Give every constant the value that the user wrote. Otherwise only those get it that their dtype
-            has turned into 0 or infinity. A reference must leave this off: its inputs were rounded too, and
-            `norm(x - 0.3)` at `x = float32(0.3)` would miss its kink.
+            has turned into 0 or infinity, and 16-bit factors. A reference must leave this off: its inputs were rounded
+            too, and `norm(x - 0.3)` at `x = float32(0.3)` would miss its kink.
     """
     interpreter = _Widener(jaxpr, exact_constants)
     return lambda *values: [wide(x) for x in interpreter(*values)]  # an input is widened where it is used

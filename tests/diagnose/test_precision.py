@@ -1,5 +1,7 @@
 """The line that loses the digits, and what a narrower format would do."""
 
+import runpy
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -148,3 +150,51 @@ def test_a_simulation_keeps_the_dropout_mask_and_a_finite_fill():
 def test_an_unknown_format_is_refused():
     with pytest.raises(ValueError, match="'bfloat16', 'float16' or 'tf32'"):
         gg.simulate_precision(network, dtype="float8")
+
+
+def test_a_factor_that_16_bits_round_is_no_wrong_rule():
+    """The rule is right as a formula. Its scores are only 0.13% off, but they are large, and go into an `exp`."""
+    keys = np.ones(2, jnp.bfloat16)
+
+    def weights(scores):
+        return jnp.exp(1000 * scores - 288)
+
+    @jax.custom_vjp
+    def attend(values):
+        return jnp.sum(weights(jnp.float32(keys) * 12**-0.5) * values)
+
+    def backward(_, cotangent):
+        scaled = (jnp.ones_like(cotangent, jnp.bfloat16) * keys) * 12**-0.5  # culprit
+        return (cotangent * weights(jnp.float32(scaled)),)
+
+    attend.defvjp(lambda values: (attend(values), None), backward)
+    finding = inaccuracy(attend, SMALL)
+    assert "constant 0.288675 becomes 0.28906" in finding.cause and "derivative of" not in finding.cause
+    assert "lstsq" not in finding.fix
+
+
+def test_digits_lost_in_a_package_get_its_line_and_advice_for_the_caller(tmp_path):
+    file = tmp_path / "site-packages" / "moments.py"
+    file.parent.mkdir()
+    file.write_text("def spread(x):\n    squares = (x * x).mean()\n    return squares - x.mean() ** 2\n")
+    spread = runpy.run_path(str(file))["spread"]
+
+    def loss(w):
+        return jnp.log(spread(w * (1000 + np.sin(np.arange(64, dtype=np.float32)))))  # culprit
+
+    finding = inaccuracy(loss, np.float32(1.5))
+    assert finding.details["library_frames"][0]["line"] == 3 and "the terms of the `-`" in finding.cause
+    assert "the call's arguments" in finding.fix and "Rewrite" not in finding.fix
+
+
+@pytest.mark.matrix
+def test_a_backward_solve_that_magnifies_rounding_needs_another_adjoint():
+    diffrax = pytest.importorskip("diffrax")
+    term = diffrax.ODETerm(lambda t, y, rate: jnp.array([-rate * (y[0] - 1), y[0]]))
+
+    def loss(rate):
+        options = {"args": rate, "adjoint": diffrax.BacksolveAdjoint()}
+        solution = diffrax.diffeqsolve(term, diffrax.Tsit5(), 0, 4, 0.02, jnp.array([2.0, 0]), **options)  # culprit
+        return solution.ys[0, 1]
+
+    assert "RecursiveCheckpointAdjoint" in inaccuracy(loss, jnp.float32(5)).fix

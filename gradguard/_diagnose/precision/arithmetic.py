@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..._float64.jax_constants import written_factors
 from ..._float64.widen import is_narrow, wide, wide_results
 from ..._jax.arrays import is_inexact
 from ..._jax.equations import bind
@@ -93,11 +94,12 @@ class OwnRounding:
         return Format.of(_float_dtypes(site.eqn.outvars)[0])
 
     def exact(self, site: Site, operands: Sequence[Any]) -> list[Any]:
-        return wide_results(site, operands)
+        factors = written_factors(site.eqn)
+        return wide_results(site, [np.float64(factors[i]) if i in factors else x for i, x in enumerate(operands)])
 
     def rounded(self, site: Site, operands: Sequence[Any]) -> list[Any]:
         if site.name in _CORRECTLY_ROUNDED:
-            return [self.format_of(site).round(x) for x in self.exact(site, operands)]
+            return [self.format_of(site).round(x) for x in wide_results(site, operands)]
         avals = _avals(site.eqn.invars)
         stored = [_in_format_of(aval, wide(x)) for x, aval in zip(operands, avals)]
         narrow = bind(site.eqn, [x.astype(a.dtype) if is_inexact(a) else x for x, a in zip(stored, avals)])

@@ -17,11 +17,13 @@ import numpy as np
 from ..._float64.noise import sketch
 from ..._float64.widen import wide
 from ..._jax.arrays import is_inexact
+from ..._jaxpr.identify.libraries import library_frames
 from ..._jaxpr.observe import Observer, Visit
 from ..._jaxpr.sites import PRODUCTS, Site
 from ..._ops import Trait, has_trait
 from ..._replay.replay import expression_of
 from ..._replay.switched import SwitchedRounding
+from ..._report import Frame
 from ..._report.evidence.precision import Mechanism
 from .arithmetic import Format
 from .search import Measure, RankedGroup, Ranking, grouped
@@ -135,9 +137,14 @@ class _RoundingObserver(Observer[_RoundingRecord]):
         )
 
 
+def source_of(site: Site) -> tuple[Frame | None, ...]:
+    """The user's expression that an operation comes from and, inside a library, the library's own."""
+    return expression_of(site), *library_frames(site)[:1]
+
+
 def how_digits_are_lost(program: SwitchedRounding, line: RankedGroup, measure: Measure) -> DigitLoss:
     """How a line loses its digits. `measure` gives the error of the gradient if only some operations round."""
-    operations = grouped(line.sites, lambda site: (expression_of(site), site.name, site.transposed))
+    operations = grouped(line.sites, lambda site: (source_of(site), site.name, site.transposed))
     suspects, error = next(iter(Ranking(operations, measure))) if len(operations) > 1 else line
     sums = _sums_after(program, suspects)
     observer = _RoundingObserver(program, suspects, sums)

@@ -58,11 +58,15 @@ class Culprits:
         place: Where its digits are lost. If `is_at_the_sum`, that is a sum which cancels, perhaps on a later line.
         error_without: The worst leaf's error if these lines don't round.
         rounds: The operation whose rounding starts the loss.
+        constant: A factor of that operation as it was written and as its dtype holds it, if the two differ.
         format: The name of the format that it rounds to.
         rounding: The relative error of one rounding in that format.
         factor: How many times larger a sum's terms are than its result, or a sum than the term that it absorbs.
             For conditioning, how many roundings the operation's own result is off by, if that is the cause.
-        in_derivative: Whether the digits are lost in computing the line's derivative, and not its value.
+        in_derivative: Whether the digits are lost in computing the gradient, and not the loss.
+        is_in_a_rule: Whether the line is itself a part of a custom derivative rule.
+        is_in_jax: Whether all of it happens inside the one function of JAX's that the line calls.
+        feeds_a_solve: Whether the rounded value is a matrix product that goes on into a linear solve.
     """
 
     place: Place
@@ -72,9 +76,19 @@ class Culprits:
     format: str
     rounding: float
     rounds: Place
+    constant: tuple[float, float] | None
     is_at_the_sum: bool
     factor: float | None
     in_derivative: bool
+    is_in_a_rule: bool
+    is_in_jax: bool
+    feeds_a_solve: bool
+
+
+class BackwardSolve(NamedTuple):
+    """The ODE solver at `place` solves backwards for its gradient. Its own rounding spoils that, and not the loss."""
+
+    place: Place
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +101,7 @@ class Inaccurate(Evidence):
 
     leaves: Sequence[str]
     worst: WorstLeaf
-    culprits: Culprits | Unlocated
+    culprits: Culprits | BackwardSolve | Unlocated
     proof: Proof | None = None
     only_without_jit: bool = False
     simulated: str | None = None

@@ -2,8 +2,10 @@
 
 import math
 
+import numpy as np
+
 from ..enums import Kind, Phase
-from ..evidence.precision import Culprits, Inaccurate, Mechanism, Unlocated, WorstLeaf
+from ..evidence.precision import BackwardSolve, Culprits, Inaccurate, Mechanism, Unlocated, WorstLeaf
 from ..evidence.proof import ChangeKind, Regression
 from ..finding import Finding, Frame
 from ..phrases import at, listed, named, starting_with
@@ -11,6 +13,7 @@ from ..scalars import number, show
 from .dispatch import to_finding
 from .fix import add_proof
 from .place import at_place
+from .roots import OTHER_ADJOINT
 
 _UNLOCATED = {
     Unlocated.UNFINISHED: ("Not located: the search for the line did not finish.", ""),
@@ -31,9 +34,12 @@ _ADVICE = {
     Mechanism.CAST: "Keep this value in a wider dtype, and cast a later result instead.",
     Mechanism.UNDERFLOW: "Rescale, work with logarithms, or use a dtype with more range. In float16, scale the loss.",
     Mechanism.OVERFLOW: "Rescale, work with logarithms, or use a dtype with more range.",
-    Mechanism.CONDITIONING: "Use a method that is less sensitive to rounding, such as lstsq in place of the normal "
-    "equations, or centre and scale the inputs.",
+    Mechanism.CONDITIONING: "Keep this value in a wider dtype, or centre and scale what it is computed from.",
 }
+_LEAST_SQUARES = (
+    "Solve without forming this product, whose condition number is the square of its factors': use jnp.linalg.lstsq or "
+    "a QR factorisation. Centring and scaling the columns helps too."
+)
 _STRAIGHT_THROUGH = (
     "If this rounding is meant, let the gradient go around it: `x + jax.lax.stop_gradient(rounded - x)` has the same "
     "value, and the slope of x."
@@ -83,16 +89,29 @@ def inaccurate(found: Inaccurate) -> Finding:
         finding.cause, finding.details["located"] = f"{symptom} {reason}", False
         return finding
     at_place(culprits.place, finding)
+    if isinstance(culprits, BackwardSolve):
+        finding.cause = (
+            f"{starting_with(culprits.place.operation)} gets its gradient by solving the equation backwards in time, "
+            "where what had decayed grows again, and rounding errors with it. The solver's own rounding is enough to "
+            f"spoil the gradient, and leaves the loss accurate. {symptom}"
+        )
+        finding.phase, finding.fix = Phase.BACKWARD, OTHER_ADJOINT
+        finding.details["mechanism"] = Mechanism.CONDITIONING.value
+        return finding
     finding.phase = Phase.BACKWARD if culprits.in_derivative else Phase.FORWARD
-    finding.cause = " ".join([_mechanism(culprits), symptom, _shares(culprits, worst.error)])
+    mechanism = _mechanism(culprits)
+    if culprits.constant:
+        written, held = (show(x, 6) for x in culprits.constant)
+        mechanism += f" In {culprits.format}, the constant {written} becomes {held}."
+    finding.cause = " ".join([mechanism, symptom, _shares(culprits, worst.error)])
     finding.details |= _stored(culprits, worst.error)
-    advice = _ADVICE[culprits.mechanism]
+    advice = _advice(culprits)
     if found.proof and found.proof.judgement and (harm := found.proof.judgement.regression):
         add_proof(finding, found.proof, _STRAIGHT_THROUGH if harm is Regression.QUANTISER else advice)
     elif found.proof:
         add_proof(finding, found.proof, "")
         if found.proof.change.kind is ChangeKind.WRAPPER:
-            finding.fix += f" Better, if you can: {advice[0].lower()}{advice[1:]}"
+            finding.fix += f" To do without 64 bits: {advice[0].lower()}{advice[1:]}"
     elif found.simulated:
         finding.fix = f"Keep {_lines_of(culprits)} in float32. The other lines can use {found.simulated}."
         if culprits.mechanism is Mechanism.UNDERFLOW and culprits.in_derivative:
@@ -100,6 +119,27 @@ def inaccurate(found: Inaccurate) -> Finding:
     else:
         finding.fix = f"{advice} No edit was found that could be proven."
     return finding
+
+
+def _advice(found: Culprits) -> str:
+    if found.place.library_frames or found.is_in_jax:
+        return _advice_for_the_caller(found)
+    if found.mechanism is Mechanism.CONDITIONING and found.feeds_a_solve:
+        return _LEAST_SQUARES
+    return _ADVICE[found.mechanism]
+
+
+def _advice_for_the_caller(found: Culprits) -> str:
+    """For an operation that the reader can't edit: what can be done with the call and its arguments."""
+    if found.mechanism in (Mechanism.UNDERFLOW, Mechanism.OVERFLOW):
+        return "Rescale the call's arguments, or pass them in a dtype with more range."
+    if found.rounding > np.finfo(np.float32).eps:
+        return "Pass the call's arguments in float32, or set its dtype option if it has one."
+    if found.mechanism is Mechanism.CANCELLATION and found.in_derivative:
+        return "If the function is near a point where its formula is 0 / 0, use its series there in place of the call."
+    if found.mechanism is Mechanism.CANCELLATION:
+        return "If the call's arguments share a large offset that its result doesn't depend on, subtract that first."
+    return "Look for a stable variant of this call, or centre and scale its arguments."
 
 
 def _symptom(worst: WorstLeaf) -> str:
@@ -113,21 +153,26 @@ def _symptom(worst: WorstLeaf) -> str:
 
 def _mechanism(found: Culprits) -> str:
     rounds, narrow = named(found.rounds.operation), found.format
-    if found.in_derivative:
+    is_derived = found.in_derivative and not found.is_in_a_rule
+    if is_derived:
         rounds = f"the derivative of {rounds}"
     match found.mechanism:
         case Mechanism.CANCELLATION:
-            terms = "the terms of its derivative"
-            if found.is_at_the_sum and not found.in_derivative:
-                terms = f"the terms of {named(found.place.operation)}"
+            operation = named(found.place.operation)
+            if is_derived:
+                terms = f"the terms of the derivative of {operation}"
+            elif not found.is_at_the_sum:
+                terms = "the terms of a sum in the backward pass"
+            else:
+                terms = f"two terms inside {operation}" if found.is_in_jax else f"the terms of {operation}"
             return (
                 f"Cancellation: {terms} are nearly equal, which magnifies their rounding to {narrow} "
                 f"about {_times(found.factor)} times."
             )
         case Mechanism.ABSORPTION if found.factor:
             return (
-                f"Absorption: {rounds} adds a term to a sum about {_times(found.factor)} times as large, in which "
-                f"{narrow} has too few digits left for it."
+                f"Absorption: the result of {rounds} is about {_times(found.factor)} times as large as one of its "
+                f"terms, so {narrow} keeps too few of that term's digits."
             )
         case Mechanism.ABSORPTION:
             return f"Absorption: {rounds} adds up many terms in {narrow}, until one term no longer changes the total."
@@ -181,5 +226,8 @@ def _stored(found: Culprits, error: float) -> dict[str, object]:
     }
     if not _is_same_line(found.rounds.frames[0], found.place.frames[0]):
         text = f"{starting_with(found.rounds.operation)} makes the rounding that is left when the terms cancel."
-        details["root"] = {"frames": [f.to_dict() for f in found.rounds.frames], "reason": "rounding", "text": text}
+        root = {"frames": [frame.to_dict() for frame in found.rounds.frames], "reason": "rounding", "text": text}
+        if found.rounds.library_frames:
+            root["library_frames"] = [frame.to_dict() for frame in found.rounds.library_frames]
+        details["root"] = root
     return details
