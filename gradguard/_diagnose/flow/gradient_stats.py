@@ -42,6 +42,11 @@ class GradientStats(NamedTuple):
     below_float16: np.ndarray
     above_float16: np.ndarray
 
+    @property
+    def typical(self) -> float:
+        """The root mean square of the entries that weren't 0. There must be some."""
+        return float(self.norm / np.sqrt(self.nonzero / self.runs))
+
     @staticmethod
     def from_sums(sums: np.ndarray) -> "GradientStats":
         runs, scaled_down, plain, scaled_up, *counts = np.moveaxis(sums.astype(np.float64), -1, 0)

@@ -25,19 +25,17 @@ from ..._replay.bounded import Runaway
 from ..._replay.run import Run
 from ..._replay.runner import Runner
 from ..._report.evidence.scale import Cancelled
+from ..flow.forward_mode import ForwardMode
+from ..flow.measure import GradientFlow
+from ..flow.nearby import Nearby
+from ..flow.noise import NOISE, noise_factors
+from ..places import place_of
 
-NOISE = 2.0**-6  # the smallest power of two that still shows in bfloat16, with its 8 bits
 # A gradient is negligible if it is within this many rounding errors of its terms, which allows for long sums. As a
 # share of the terms, that is clipped to two bounds: in float64 a gradient can be far above rounding and still mean
 # nothing, and in 16 bits real gradients are often within it.
 _ROUNDINGS, _LEAST_SHARE, _MOST_SHARE = 32, 1e-8, 1e-5
-# For a nearby point, each parameter is moved by a share of itself in this range. That is enough to leave a minimum, and
-# too little to leave a flat region.
-_MOVE = (0.02, 0.05)
-_SIZE_OF_ZERO = 0.1  # a parameter that is 0 is moved as if it were this, a usual size for a weight
-# Moving entries that have no effect may change the loss by this many rounding errors, or by this share of what moving
-# all entries does.
-_LOSS_ROUNDINGS, _IDLE_SHARE = 64, 1e-4
+_IDLE_SHARE = 1e-4  # moving entries that have no effect may change the loss by this share of what moving all does
 MAX_LISTED = 16  # entries of a leaf
 
 
@@ -49,7 +47,7 @@ class _CancellingEntries(NamedTuple):
 
 
 class Cancellation:
-    """Runs a gradient again: with noise in its sums, and at nearby parameters.
+    """Runs a gradient again with noise in its sums, here and at `nearby` parameters.
 
     Leaves are given by their position among the differentiated ones. If such a run makes a `while_loop` go on for too
     long, it shows nothing, and nothing is reported.
@@ -57,14 +55,15 @@ class Cancellation:
 
     def __init__(self, run: Run) -> None:
         self._replay, self._gradients, self._compiled = run.replay, run.stored_gradients, run.compiled
-        self._positions = [len(run.replay.constants) + i for i in run.replay.subject.wrt]
+        self.nearby = Nearby(run)
 
-    def stays_flat(self, leaf: int) -> bool:
-        """Whether a gradient that is zero is so at nearby parameters too, and not because its terms cancel."""
-        moved = self._nearby_gradients
-        return moved is not None and leaf not in self._cancelling and not to_host(moved[leaf]).any()
+    def stays_flat(self) -> None: ...
 
-    def evidence(self, skipped: set[str]) -> list[Cancelled]:
+    def cancels(self, leaf: int) -> bool:
+        """Whether terms cancel in any entry of a leaf's gradient, here and nearby."""
+        return leaf in self._cancelling
+
+    def evidence(self, flow: GradientFlow | None = None, *, skipped: set[str]) -> list[Cancelled]:
         """The evidence for all leaves but the `skipped` that have entries with no effect on the loss."""
         names = self._replay.subject.leaves
         found = {leaf: entries for leaf, entries in self._cancelling.items() if names[leaf] not in skipped}
@@ -76,41 +75,20 @@ class Cancellation:
                 elements[names[leaf]] = np.argwhere(mask)[:MAX_LISTED].tolist()
         leaf, (mask, terms) = next(iter(found.items()))
         gradient = to_host(self._gradients[leaf])[mask][0]
-        return [Cancelled([names[leaf] for leaf in found], elements, gradient, terms[0])]
-
-    @cached_property
-    def _wanted(self) -> list[int]:
-        """The positions of the loss and of the gradients among the replay's outputs."""
-        return [0, *range(self._replay.output_count, len(self._replay.jaxpr.outvars))]
-
-    @cached_property
-    def _plain(self) -> Runner:
-        return Runner(self._replay.jaxpr, self._wanted, self._compiled, original=self._replay)
+        tangents = ForwardMode(flow).from_leaf(flow.leaves[leaf], mask) if flow else None
+        place = place_of(tangents.cancels_at) if tangents and tangents.cancels_at else None
+        return [Cancelled([names[leaf] for leaf in found], elements, gradient, terms[0], place)]
 
     @cached_property
     def _noisy(self) -> tuple[Runner, list[Any]]:
         """The program with noise in its backward sums, and that noise, which it takes as its first inputs."""
         jaxpr, noise = lower(Interpreter(self._replay.jaxpr, _rule_for_noise, inline=True), self._replay.input_shapes)
-        return Runner(jaxpr, self._wanted, self._compiled, original=self._replay), noise
-
-    @cached_property
-    def _nearby_values(self) -> list[Any]:
-        values, random = self._replay.values, np.random.default_rng(0)
-        for position in self._positions:
-            values[position] = _moved(to_host(values[position]), random).astype(jnp.result_type(values[position]))
-        return values
-
-    @cached_property
-    def _nearby_gradients(self) -> list[Any] | None:
-        try:
-            return self._plain(self._nearby_values)[1:]
-        except Runaway:
-            return None
+        return Runner(jaxpr, self.nearby.wanted, self._compiled, original=self._replay), noise
 
     def _cancelling_at(self, values: Sequence[Any], gradients: Sequence[Any]) -> list[_CancellingEntries]:
         runner, noise = self._noisy
         found = []
-        for position, stored, noisy in zip(self._positions, gradients, runner([*noise, *values])[1:]):
+        for position, stored, noisy in zip(self.nearby.positions, gradients, runner([*noise, *values])[1:]):
             rounding = float(jnp.finfo(jnp.result_type(values[position])).eps)
             share = float(np.clip(_ROUNDINGS * rounding, _LEAST_SHARE, _MOST_SHARE))
             plain = to_host(stored)
@@ -124,9 +102,9 @@ class Cancellation:
         """The entries that cancel here and nearby too, and so not by chance or at a minimum."""
         try:
             here = self._cancelling_at(self._replay.values, self._gradients)
-            if not any(entries.mask.any() for entries in here) or self._nearby_gradients is None:
+            if not any(entries.mask.any() for entries in here) or self.nearby.gradients is None:
                 return {}
-            nearby = self._cancelling_at(self._nearby_values, self._nearby_gradients)
+            nearby = self._cancelling_at(self.nearby.inputs_with(self.nearby.moved), self.nearby.gradients)
         except Runaway:
             return {}
         found = {}
@@ -140,27 +118,13 @@ class Cancellation:
 
         This rules out a chaotic program, in which noise changes any gradient greatly.
         """
-        partly_moved = self._replay.values
-        for leaf, (mask, _) in entries.items():
-            position = self._positions[leaf]
-            moved = self._nearby_values[position]
-            partly_moved[position] = np.where(mask, moved, np.asarray(partly_moved[position], moved.dtype))
+        nearby = self.nearby
+        these = {leaf: np.where(mask, nearby.moved[leaf], nearby.leaf(leaf)) for leaf, (mask, _) in entries.items()}
         try:
-            points = self._replay.values, partly_moved, self._nearby_values
-            loss, with_these, with_all = [to_host(self._plain(values)[0]) for values in points]
+            loss, with_these, with_all = [nearby.at(leaves)[0] for leaves in ({}, these, nearby.moved)]
         except Runaway:
             return False
-        loss_type: Any = self._replay.subject.traced.jaxpr.outvars[0].aval
-        rounding = _LOSS_ROUNDINGS * float(jnp.finfo(loss_type.dtype).eps) * abs(loss)
-        return bool(abs(with_these - loss) <= max(rounding, _IDLE_SHARE * abs(with_all - loss)))
-
-
-def _moved(leaf: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """A leaf with each entry moved a little. It stays in its own precision, since it may be half of a large model."""
-    least, most = _MOVE
-    share = random.random(leaf.shape, np.float32) * 2 - 1
-    share = np.copysign(least + (most - least) * np.abs(share), share)
-    return leaf + np.where(leaf == 0, _SIZE_OF_ZERO, leaf) * share
+        return bool(abs(with_these - loss) <= max(nearby.rounding_of(loss), _IDLE_SHARE * abs(with_all - loss)))
 
 
 def _rule_for_noise(site: Site) -> Rule | None:
@@ -169,13 +133,6 @@ def _rule_for_noise(site: Site) -> Rule | None:
 
 
 def _with_noise(interpreter: Interpreter, site: Site, terms: list[Any]) -> list[jax.Array]:
-    random, noisy = np.random.default_rng(site.path), []
-    for position, term in enumerate(terms):
-        # Opposite signs keep two equal terms from getting nearly the same noise.
-        size = NOISE * (-1) ** position * random.uniform(0.5, 1)
-        # Noise along each axis in turn keeps the constants small, and still differs between any two entries.
-        factor = 1 + size
-        for trailing, length in enumerate(reversed(jnp.shape(term))):
-            factor = factor + np.reshape(size * random.uniform(-1, 1, length) / 4, (length, *[1] * trailing))
-        noisy.append(term * jnp.asarray(factor, jnp.result_type(term)))
+    factors = noise_factors(site, terms)
+    noisy = [term * jnp.asarray(factor, jnp.result_type(term)) for term, factor in zip(terms, factors)]
     return interpreter.default(site, noisy)

@@ -2,11 +2,18 @@
 
 from ..._report import Chart
 from ..._report.enums import Kind
-from ..._report.evidence.scale import Float16Overflow, Float16Underflow, GradientTrend, LargeGradient, Saturated
+from ..._report.evidence.scale import (
+    Float16Overflow,
+    Float16Underflow,
+    Flushed,
+    GradientTrend,
+    LargeGradient,
+    Saturated,
+)
 from . import operations, trends
 from .leaves import LeafGradients
 
-Problem = GradientTrend | Saturated | LargeGradient | Float16Underflow | Float16Overflow
+Problem = GradientTrend | Saturated | LargeGradient | Float16Underflow | Float16Overflow | Flushed
 
 MAX_SCAN_CHARTS = 6  # a model that scans in every layer would otherwise fill pages
 
@@ -27,5 +34,6 @@ def scale_problems(leaves: LeafGradients, as_float16: bool) -> tuple[list[Proble
         found += operations.saturated(leaves)
     if Kind.EXPLODING not in kinds:
         found += operations.large(leaves)
+    found += operations.flushed(leaves)
     found += operations.beyond_float16(leaves, as_float16)
     return found, [*layer_charts, *scan_charts[:MAX_SCAN_CHARTS]]

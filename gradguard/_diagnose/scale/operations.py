@@ -1,4 +1,4 @@
-"""Gradients that vanish or explode at a single operation, or that float16 can't hold."""
+"""Gradients that vanish or explode at a single operation, or that a narrow dtype can't hold."""
 
 import math
 
@@ -7,7 +7,8 @@ import numpy as np
 
 from ... import _ops
 from ..._ops import Trait
-from ..._report.evidence.scale import Float16Overflow, Float16Underflow, LargeGradient, Saturated
+from ..._report.evidence.scale import Float16Overflow, Float16Underflow, Flushed, LargeGradient, Saturated
+from ..flow.casts import narrow_cast, widens
 from ..flow.gradient_stats import FLOAT16_MAX
 from ..places import place_of
 from .leaves import LeafGradients, longest_path
@@ -66,6 +67,19 @@ def large(leaves: LeafGradients) -> list[LargeGradient]:
     return [evidence]
 
 
+def flushed(leaves: LeafGradients) -> list[Flushed]:
+    """The first cast to 8 bits or fewer that rounds most entries of a gradient to 0, but not all, if there is one."""
+    flow = leaves.flow
+    for node in flow.nodes.values():
+        if node.name != "convert_element_type" or not widens(flow.graph, node, slot := node.ins[0]):
+            continue
+        before, after = flow.gradient_stats.get(node.outs[0]), flow.gradient_stats.get(slot)
+        if flow.graph.avals[slot].dtype.itemsize == 1 and before and after and 0 < after.nonzero < before.nonzero / 2:
+            site, cast = narrow_cast(flow, node, slot)
+            return [Flushed(place_of(site), leaves.feeding([slot]), cast, float(1 - after.nonzero / before.nonzero))]
+    return []
+
+
 def beyond_float16(leaves: LeafGradients, as_float16: bool) -> list[Float16Underflow | Float16Overflow]:
     """The first underflow and the first overflow that the gradient meets on its way back."""
     flow = leaves.flow
@@ -76,8 +90,7 @@ def beyond_float16(leaves: LeafGradients, as_float16: bool) -> list[Float16Under
         if measured is None or not measured.nonzero or not (as_float16 or is_float16):
             continue
         least, largest = flow.extent(slot) or (0, 0)
-        # The root mean square of the gradient's entries that aren't 0.
-        typical = float(measured.norm / math.sqrt(measured.nonzero / measured.runs))
+        typical = measured.typical
         underflows = measured.below_float16 > measured.nonzero / 2 or (is_float16 and typical < _FLOAT16_COARSE)
         overflows = measured.above_float16 or FLOAT16_MAX < max(-least, largest) < math.inf
         if underflows and Float16Underflow not in found:

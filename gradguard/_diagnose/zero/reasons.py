@@ -4,6 +4,7 @@ A *structural* reason, as for `jnp.floor` or `argmax`, holds for every input. A 
 relu whose inputs are all negative, or a product with a mask of zeros. Mostly the registry names the reason.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,10 +13,14 @@ import jax.numpy as jnp
 from ... import _ops
 from ..._jax.arrays import is_inexact
 from ..._jaxpr.graph import Node
-from ..._jaxpr.sites import MOVES, Site, all_sites, bodies
+from ..._jaxpr.interpreter import may_run_user_code
+from ..._jaxpr.sites import CUSTOM, MOVES, Site, all_sites, bodies
 from ..._ops import Trait
 from ..._report.evidence.zero import ZeroReason
+from ..flow.casts import widens
 from ..flow.measure import GradientFlow
+from ..scale.operations import MIN_SATURATED_INPUT
+from .piecewise import kinked_operands
 
 _STRUCTURAL = (ZeroReason.STOP_GRADIENT, ZeroReason.ROUNDING, ZeroReason.ARGMAX)
 # A gradient is taken to have underflowed if its norm would be within this of the smallest number. Single entries are
@@ -29,11 +34,15 @@ class Blocker(NamedTuple):
     Attributes:
         reason: None if the zero is harmless.
         operand: The slot whose range explains it, if one does.
+        is_confirmed: False if the reason is only an estimate.
+        has_no_curvature: As in `ZeroGradient`.
     """
 
     reason: ZeroReason | None
     site: Site | None = None
     operand: int | None = None
+    is_confirmed: bool = True
+    has_no_curvature: bool = False
 
 
 HARMLESS = Blocker(None)
@@ -58,6 +67,8 @@ class BlockerReasons:
             return None
         if (reason := _ops.of_primitive(node.name).flat) in _STRUCTURAL:
             return reason
+        if not self.flow.perturbed.isdisjoint(kinked_operands(graph, node)):
+            return ZeroReason.PIECEWISE_LINEAR
         return ZeroReason.COMPARISON if graph.avals[node.outs[0]].dtype == bool else ZeroReason.INTEGER_CAST
 
     def dynamic(self, node: Node, slot: int) -> Blocker:
@@ -79,14 +90,28 @@ class BlockerReasons:
             return Blocker(ZeroReason.DEAD_RELU, site, slot if largest <= 0 else None)
         if _ops.has_trait(node.name, Trait.SCALES):
             return self._of_product(node, slot)
-        if node.name == "convert_element_type" and flow.graph.avals[slot].dtype.itemsize <= 2:
-            return Blocker(ZeroReason.UNDERFLOW, site, slot)
+        if node.name == "convert_element_type" and widens(flow.graph, node, slot):
+            return Blocker(ZeroReason.CAST, site, slot)
+        if node.name == "reduce_precision":  # its derivative rounds the gradient in the same way
+            return Blocker(ZeroReason.UNDERFLOW, site)
+        if known.flat is None and may_run_user_code(site.eqn):
+            return Blocker(ZeroReason.RULE, site, slot)
         if known.flat in (ZeroReason.MASK, ZeroReason.DROPPED):
             return Blocker(known.flat, site)
         is_at_singular_point = known.clamp is not None and self._is_zero(slot)  # where a safe slope is 0 by convention
         if known.flat is None or known.flat in _STRUCTURAL or is_at_singular_point:
             return Blocker(ZeroReason.FLAT, site, slot)
+        if known.flat == ZeroReason.SATURATION and not self._is_saturated(node, slot):
+            return Blocker(ZeroReason.FLAT, site, slot)
         return Blocker(known.flat, site, slot)
+
+    def _is_saturated(self, node: Node, slot: int) -> bool:
+        """Whether a function that can saturate has done so. A softmax also passes nothing back if it is summed."""
+        least, largest = self.flow.extent(slot) or (-math.inf, math.inf)
+        if node.name in CUSTOM and Trait.NORMALISES in _ops.for_gradient(node.site).traits:
+            _, top = self.flow.extent(node.outs[0]) or (0, 0)
+            return top in (0, 1)  # a probability of exactly 1, or its logarithm
+        return max(-least, largest) > MIN_SATURATED_INPUT
 
     def _is_zero(self, slot: int) -> bool:
         return self.flow.extent(slot) == (0, 0)
@@ -126,8 +151,11 @@ class BlockerReasons:
         if node.name == "div" and slot == node.ins[0]:
             factor = 1 / factor
         smallest = float(jnp.finfo(flow.graph.avals[slot].dtype).tiny)
-        if (flow.gradient(node.outs[0]) or 1) * factor < _UNDERFLOW_MARGIN * smallest:
-            return Blocker(ZeroReason.UNDERFLOW, node.site)
+        estimate = (flow.gradient(node.outs[0]) or 1) * factor
+        if estimate < _UNDERFLOW_MARGIN * smallest:
+            if widens(flow.graph, node, slot):
+                return Blocker(ZeroReason.CAST, node.site, slot, is_confirmed=estimate < smallest)
+            return Blocker(ZeroReason.UNDERFLOW, node.site, is_confirmed=estimate < smallest)
         return Blocker(ZeroReason.FLAT, node.site, slot)
 
     def _of_zero_factor(self, product: Node, factor: int) -> Blocker:

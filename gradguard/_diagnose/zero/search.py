@@ -11,60 +11,104 @@ a `stop_gradient` on a side path isn't blamed for a relu that is dead on the mai
 
 import heapq
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from ... import _ops
 from ..._jax.arrays import is_inexact
-from ..._jaxpr.graph import Node
-from ..._jaxpr.sites import MOVES
+from ..._jaxpr.graph import Graph, Node
+from ..._jaxpr.sites import CONTROL, MOVES
 from ..._ops import Trait
 from ..._replay.run import Run
 from ..._report.evidence.zero import ZeroGradient, ZeroReason
+from ..flow.forward_mode import ForwardMode, Tangents
 from ..flow.measure import GradientFlow
-from ..places import place_of
-from .forward_mode import ForwardMode
+from ..scale.cancelled import Cancellation
+from .details import evidence_for
+from .piecewise import ZeroCurvature
 from .reasons import HARMLESS, Blocker, BlockerReasons
+from .stationary import stuck
 
 _NOT_LOCATED = Blocker(ZeroReason.FLAT)
 
 
 def zero_gradients(
-    run: Run, flow: GradientFlow, zeros: Sequence[int], stays_flat: Callable[[int], bool]
+    run: Run, flow: GradientFlow, zeros: Sequence[int], cancellation: Cancellation, curvatures: Sequence[ZeroCurvature]
 ) -> list[ZeroGradient]:
-    """The evidence for the leaves at the positions `zeros`: one piece for each cause, that with the most leaves first.
-
-    Args:
-        stays_flat: Whether the gradient of the leaf at a position is still zero nearby. If not, it is at a minimum.
-    """
-    names = run.replay.subject.leaves
+    """The evidence for the leaves at the positions `zeros`: one piece for each cause, that with most leaves first."""
     learning = {slot for slot, gradient in zip(flow.leaves, run.gradients) if gradient.any()}
     reasons, forward_mode = BlockerReasons(flow, learning, run.loss), ForwardMode(flow)
-    groups: dict[object, tuple[Blocker, list[str]]] = {}
+    blockers: dict[int, Blocker] = {}
+    only_here: dict[int, Blocker] = {}  # these leaves have a gradient nearby
     for i in zeros:
         leaf = flow.leaves[i]
-        blocker = _first_blocker(reasons, leaf)
-        if blocker.reason in (ZeroReason.FLAT, ZeroReason.RULE) and not stays_flat(i):
-            continue
-        if blocker.reason in (ZeroReason.FLAT, ZeroReason.DROPPED):
-            blocker = _better_of(blocker, _last_blocker(reasons, leaf, forward_mode.changed_by(leaf)))
+        blocker = _first_blocker(reasons, leaf, curvatures)
+        is_vague = blocker.reason in (ZeroReason.FLAT, ZeroReason.RULE)
+        if _may_be_a_sum(flow, blocker) and cancellation.cancels(i):
+            tangents = forward_mode.from_leaf(leaf)
+            site = tangents.cancels_at if tangents else None
+            if site or is_vague:
+                # A bias that cancels is common in healthy models. It gets a warning, with those that nearly cancel.
+                if not (learning and _is_bias(flow.graph, leaf)):
+                    blockers[i] = Blocker(ZeroReason.CANCELLATION, site)
+                continue
+        if is_vague and not cancellation.nearby.stays_zero(i):
+            only_here[i] = Blocker(ZeroReason.STATIONARY, blocker.site)
+        elif blocker.reason in (ZeroReason.FLAT, ZeroReason.DROPPED):
+            blockers[i] = _better_of(blocker, _last_blocker(reasons, leaf, forward_mode.from_leaf(leaf)))
+        else:
+            blockers[i] = blocker
+    blockers |= {i: only_here[i] for i in stuck(cancellation.nearby, list(only_here))}
+
+    names = run.replay.subject.leaves
+    groups: dict[object, tuple[Blocker, list[str]]] = {}
+    for i, blocker in blockers.items():
         if blocker != HARMLESS:
             _, leaves = groups.setdefault((blocker.reason, blocker.site and blocker.site.line), (blocker, []))
             leaves.append(names[i])
-
-    found = []
-    for (reason, site, operand), leaves in groups.values():
-        assert reason is not None
-        extent = None if operand is None else flow.extent(operand)
-        found.append(ZeroGradient(leaves, reason, place_of(site) if site else None, extent))
+    found = [evidence_for(flow, blocker, leaves) for blocker, leaves in groups.values()]
     return sorted(found, key=lambda evidence: -len(evidence.leaves))
 
 
-def _first_blocker(reasons: BlockerReasons, leaf: int) -> Blocker:
+def _may_be_a_sum(flow: GradientFlow, blocker: Blocker) -> bool:
+    """Whether the zero that a blocker seems to make may be a sum of gradients that aren't zero.
+
+    In `tanh(x) - tanh(x)` each `tanh` gets a gradient and `x` gets none, as if they were saturated.
+    """
+    if blocker.reason in (ZeroReason.FLAT, ZeroReason.RULE, ZeroReason.DROPPED, ZeroReason.MASK):
+        return True
+    if blocker.operand is None:
+        return blocker.reason == ZeroReason.DEAD_RELU
+    return len(flow.graph.consumers[blocker.operand]) > 1
+
+
+def _is_bias(graph: Graph, leaf: int) -> bool:
+    """Whether a leaf is only ever added to values that don't depend on it."""
+
+    def moves(node: Node) -> bool:
+        return node.link or node.name in MOVES
+
+    copies = graph.downstream([leaf], moves)
+    readers = [node for node in graph.search([leaf], True, moves) if not moves(node)]
+    return all(node.name == "add" and not copies.issuperset(node.ins) for node in readers)
+
+
+def _unused(graph: Graph, leaf: int, curvatures: Sequence[ZeroCurvature]) -> Blocker:
+    """Why the traced loss doesn't depend on a leaf at all."""
+    for curvature in curvatures:
+        if leaf in curvature.leaves:
+            return Blocker(ZeroReason.PIECEWISE_LINEAR, curvature.site, has_no_curvature=True)
+    dead_ends = [node.site for node in graph.search([leaf], True) if not node.link and node.site.frames]
+    forward = [site for site in dead_ends if not site.transposed]
+    # In a differentiated function, the line that uses the leaf says more than that of a value which nobody wanted.
+    differentiated = [site for site in forward if site.differentiated and site.name not in MOVES]
+    return Blocker(ZeroReason.UNUSED, next(iter(differentiated or forward[::-1]), None))
+
+
+def _first_blocker(reasons: BlockerReasons, leaf: int, curvatures: Sequence[ZeroCurvature]) -> Blocker:
     """The first operation after a leaf that blocks its gradient, judged by the gradients of whole arrays."""
     flow, graph = reasons.flow, reasons.flow.graph
     if leaf not in flow.used:
-        dead_ends = [node for node in graph.search([leaf], True) if not node.link and node.site.frames]
-        return Blocker(ZeroReason.UNUSED, dead_ends[-1].site if dead_ends else None)
+        return _unused(graph, leaf, curvatures)
 
     # Dijkstra's search. A path is: how many structural blockers it has passed, a tie-breaker, its slot, and the first
     # of those blockers.
@@ -85,7 +129,7 @@ def _first_blocker(reasons: BlockerReasons, leaf: int) -> Blocker:
                 if result not in flow.used:
                     continue
                 if flow.never_ran(result):
-                    branching = next((outer for outer in node.site.lineage if outer.name == "cond"), node.site)
+                    branching = next((outer for outer in node.site.lineage if outer.name in CONTROL), node.site)
                     found.append(blocker or Blocker(ZeroReason.BRANCH, branching))
                 elif reason := _structural_between(reasons, node, slot, result):
                     heapq.heappush(paths, (passed + 1, next(order), result, blocker or Blocker(reason, node.site)))
@@ -107,17 +151,17 @@ def _structural_between(reasons: BlockerReasons, node: Node, operand: int, resul
     return None if is_inexact(avals[result]) else ZeroReason.ARGMAX
 
 
-def _last_blocker(reasons: BlockerReasons, leaf: int, reached: set[int] | None) -> Blocker:
-    """The operation at which a tangent of a leaf ends, given the slots that it has `reached`.
+def _last_blocker(reasons: BlockerReasons, leaf: int, tangents: Tangents | None) -> Blocker:
+    """The operation at which a tangent of a leaf ends.
 
     That is later than the first blocker if the leaf has become one part of a larger array.
     """
-    if reached is None:
+    if tangents is None:
         return _NOT_LOCATED
     flow, graph = reasons.flow, reasons.flow.graph
 
     def is_changed(node: Node) -> bool:
-        return node.link or not reached.isdisjoint(node.outs)
+        return node.link or not tangents.reached.isdisjoint(node.outs)
 
     changed = graph.downstream([leaf], is_changed)
     found = []

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from ..enums import Kind
 from ..finding import Frame
 from .place import Evidence, Place, Range, Scalar
+from .zero import NarrowCast
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,15 +76,27 @@ class Float16Overflow(Evidence):
 
 
 @dataclass(frozen=True)
+class Flushed(Evidence):
+    """A cast to 8 bits or fewer rounds this `share` of a gradient's entries to 0, but not all."""
+
+    place: Place
+    leaves: Sequence[str]
+    cast: NarrowCast
+    share: float
+
+
+@dataclass(frozen=True)
 class Cancelled(Evidence):
     """The gradients of some leaves are only the rounding error of much larger terms that cancel.
 
     Attributes:
         elements: For each leaf in which only some entries cancel, the indices of the first few.
         gradient: That of the first leaf, at its first such entry. `terms` is the size of what cancels there.
+        place: The operation in which a change of the first leaf cancels, if one was found.
     """
 
     leaves: Sequence[str]
     elements: Mapping[str, list[list[int]]]
     gradient: Scalar
     terms: Scalar
+    place: Place | None = None

@@ -24,6 +24,7 @@ class ZeroReason(TextEnum):
     RULE = "rule"
     STOP_GRADIENT = "stop_gradient"
     ROUNDING = "rounding"
+    PIECEWISE_LINEAR = "piecewise_linear"
     ARGMAX = "argmax"
     INTEGER_CAST = "integer_cast"
     COMPARISON = "comparison"
@@ -32,7 +33,6 @@ class ZeroReason(TextEnum):
     OVERFLOW = "overflow"
     TOLERANCE = "tolerance"
     EVENT = "event"
-    PIECEWISE_LINEAR = "piecewise_linear"
     CANCELLATION = "cancellation"
     STATIONARY = "stationary"
 
@@ -55,13 +55,35 @@ class SkippedSolve:
 
 
 @dataclass(frozen=True)
+class NarrowCast:
+    """A gradient is cast to `dtype`, whose smallest positive number is `smallest`.
+
+    Attributes:
+        typical: The size of the gradient's entries before that, if it was measured.
+    """
+
+    dtype: str
+    smallest: float
+    typical: float | None
+
+
+@dataclass(frozen=True)
 class ZeroGradient(Evidence):
     """Some leaves get no gradient, because of the operation at `place`.
 
     Attributes:
-        operand: The range of its operand, if that explains it.
+        operand: The range of its operand, if that explains it. For a condition, that of the value which it compares.
         root: The overflow in the forward pass, if that is the reason.
         solve: The solve that was skipped, if a tolerance is the reason.
+        step: The operation's name, if it is only one step inside the function that the user's line calls.
+        bound: The bound of a clip, if all entries are beyond the same one.
+        selects: The mask is a condition, as of a `where`, and not a factor.
+        cast: The dtype that can't hold the gradient, if a cast is the reason.
+        differentiated: The operation is in a function that the loss itself differentiates.
+        has_no_curvature: The loss takes that function's second derivative, which is 0 everywhere.
+        twin: For unused leaves, the name of another input that has the same values as one of them, and is used.
+        is_partial: The leaves do get a gradient, but not from the term of the loss that this operation is in.
+        is_confirmed: Whether the reason was measured. If not, only the place was.
     """
 
     leaves: Sequence[str]
@@ -70,3 +92,12 @@ class ZeroGradient(Evidence):
     operand: Range | None
     root: Root | None = None
     solve: SkippedSolve | None = None
+    step: str | None = None
+    bound: float | None = None
+    selects: bool = False
+    cast: NarrowCast | None = None
+    differentiated: bool = False
+    has_no_curvature: bool = False
+    twin: str | None = None
+    is_partial: bool = False
+    is_confirmed: bool = True
