@@ -71,7 +71,8 @@ def with_twin(subject: Subject, flow: GradientFlow, zero: ZeroGradient) -> ZeroG
         for i in others:
             aval = graph.avals[graph.inputs[i]]
             if is_inexact(aval) and aval.shape == leaf.shape and np.array_equal(to_host(values[i]), leaf):
-                return dataclasses.replace(zero, twin=subject.input_name(i))
+                twin = subject.input_name(i)  # a constant that is the very same array has the argument's name
+                return dataclasses.replace(zero, twin="a closed-over array" if twin == name else twin)
         break  # a copy of a model has all its arrays, so one is enough to try
     return zero
 

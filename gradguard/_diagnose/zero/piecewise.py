@@ -38,22 +38,27 @@ def _is_differentiated_twice(site: Site) -> bool:
 
 
 def kinked_operands(graph: Graph, node: Node) -> list[int]:
-    """If a node picks the slope of a differentiated function with a kink, that function's operands among its own.
+    """If a node picks the slope of a differentiated function with a kink, that function's operands.
 
-    They are the ones that go on into the function's value, as a threshold that is only compared with doesn't.
+    They are those of its own that go on into the function's value, as a threshold that is only compared with doesn't.
     """
     if node.name not in _COMPARISONS or not node.site.differentiated:
         return []
 
+    def computes(other: Node) -> bool:
+        return graph.smooth(other) and not other.link and other.name not in MOVES
+
     def goes_on(slot: int) -> bool:
-        for reader in graph.search([slot], True, lambda reader: reader.link or reader.name in MOVES):
-            computes = graph.smooth(reader) and not reader.link and reader.name not in MOVES
-            if computes and (reader.site.line == node.site.line or node.outs[0] in reader.ins):
-                return True
-        return False
+        readers = filter(computes, graph.search([slot], True, lambda reader: reader.link or reader.name in MOVES))
+        return any(reader.site.line == node.site.line or node.outs[0] in reader.ins for reader in readers)
 
     slots = [graph.copied_from(slot, MOVES - {"gather"}) for slot in node.ins]
-    return [slot for slot in slots if is_inexact(graph.avals[slot]) and slot not in graph.constants and goes_on(slot)]
+    slots = [slot for slot in slots if is_inexact(graph.avals[slot]) and slot not in graph.constants and goes_on(slot)]
+    if not slots and RECOMPUTED in node.site.transforms:  # a checkpoint may compute the slope again, and not the value
+        same_call = (other for other in graph.nodes if other.site.frames == node.site.frames and computes(other))
+        if value := next((other for other in same_call if not other.site.transposed), None):
+            return [slot for slot in value.ins if is_inexact(graph.avals[slot]) and slot not in graph.constants]
+    return slots
 
 
 class ZeroCurvature(NamedTuple):

@@ -88,6 +88,8 @@ class BlockerReasons:
                 return Blocker(ZeroReason.CLIP, site, slot)
             # Positive entries that no gradient arrives at would make the range look like a contradiction.
             return Blocker(ZeroReason.DEAD_RELU, site, slot if largest <= 0 else None)
+        if rectifier := self._rectifier_of_slope(node):
+            return Blocker(ZeroReason.DEAD_RELU, rectifier.site)
         if _ops.has_trait(node.name, Trait.SCALES):
             return self._of_product(node, slot)
         if node.name == "convert_element_type" and widens(flow.graph, node, slot):
@@ -131,6 +133,14 @@ class BlockerReasons:
             return False
         return all(self._is_zero(slot) for slot in (*node.ins[1:], *test.ins) if slot != passed[0])
 
+    def _rectifier_of_slope(self, node: Node) -> Node | None:
+        """If a node applies the slope of a relu, in a derivative that the loss itself takes, that relu."""
+        graph = self.flow.graph
+        if node.name != "select_n" or (test := graph.origin(node.ins[0], MOVES)) is None:
+            return None
+        readers = [reader for slot in kinked_operands(graph, test) for reader in graph.consumers[slot]]
+        return next((r for r in readers if r.site.line == node.site.line and self._is_rectifier(r)), None)
+
     def _normalises_one_entry(self, node: Node) -> bool:
         """Whether a node is, or is part of, a softmax that sums over a single entry."""
         if not any(Trait.NORMALISES in match.operation.traits for match in _ops.matches(node.site)):
@@ -168,6 +178,8 @@ class BlockerReasons:
             if self._is_rectifier(maker):
                 operand = next((slot for slot in maker.ins if slot in flow.perturbed), maker.ins[0])
                 return Blocker(ZeroReason.DEAD_RELU, maker.site, operand)
+            if rectifier := self._rectifier_of_slope(maker):
+                return Blocker(ZeroReason.DEAD_RELU, rectifier.site)
             if maker.outs[0] not in flow.perturbed:
                 continue
             if _ops.for_gradient(maker.site).flat in (ZeroReason.SATURATION, ZeroReason.UNDERFLOW):

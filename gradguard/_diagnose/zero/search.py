@@ -46,11 +46,10 @@ def zero_gradients(
         if _may_be_a_sum(flow, blocker) and cancellation.cancels(i):
             tangents = forward_mode.from_leaf(leaf)
             site = tangents.cancels_at if tangents else None
+            if site and not (learning and _is_bias(flow.graph, leaf)):  # healthy models have biases that cancel
+                blockers[i] = Blocker(ZeroReason.CANCELLATION, site)
             if site or is_vague:
-                # A bias that cancels is common in healthy models. It gets a warning, with those that nearly cancel.
-                if not (learning and _is_bias(flow.graph, leaf)):
-                    blockers[i] = Blocker(ZeroReason.CANCELLATION, site)
-                continue
+                continue  # if that is no error, it gets the warning for gradients that nearly cancel
         if is_vague and not cancellation.nearby.stays_zero(i):
             only_here[i] = Blocker(ZeroReason.STATIONARY, blocker.site)
         elif blocker.reason in (ZeroReason.FLAT, ZeroReason.DROPPED):

@@ -218,8 +218,6 @@ def _cause(found: ZeroGradient) -> str:
     if found.reason == ZeroReason.UNUSED:
         return _unused(found)
     if found.place is None:
-        if found.reason == ZeroReason.CANCELLATION:
-            return "They are used, but their gradient is a sum of terms that cancel, here and at nearby values."
         if found.reason == ZeroReason.STATIONARY:
             return f"The loss {_predicate(found)}."
         return "Not located: the gradient is 0 here and nearby, and no operation was found that blocks it."
