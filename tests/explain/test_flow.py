@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental.ode import odeint
 from support import GOOD, ROOT, blames, load
 
 import gradguard as gg
@@ -230,3 +231,12 @@ def test_tree_stats():
     big, odd = (dict(zip(table.columns, row)) for row in table.rows)
     assert (big["norm"], big["std"]) == pytest.approx((5e30, 5e29), rel=1e-5)
     assert (odd["mean"], odd["zeros"], odd["non-finite"]) == (1, 0.25, 0.5)
+
+
+@pytest.mark.matrix
+def test_an_adjoint_that_blows_up_on_a_dissipative_system_needs_another_adjoint():
+    def loss(c):
+        return odeint(lambda y, t, c: -30 * (y - jnp.cos(t)) + c * y * y, 1.0, jnp.array([0.0, 1.8]), c)[-1]
+
+    (finding,) = gg.explain(loss)(0.0).findings
+    assert finding.kind == "exploding" and "Possibly" in finding.cause and "checkpoints" in finding.fix

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from ..._delivery.deadline import check_deadline
 from ..._jax.arrays import is_inexact
@@ -60,12 +59,18 @@ def _has_terms(site: Site) -> bool:
     return is_arithmetic or site.name in ("cumsum", "scatter-add", "custom_jvp_call")
 
 
+@jax.custom_jvp
+def _scale_tangent(x: jax.Array, factor: jax.Array) -> jax.Array:
+    return x
+
+
+_scale_tangent.defjvp(lambda primals, tangents: (primals[0], tangents[0] * primals[1]))
+
+
 def _with_noisy_tangents(site: Site, operands: list[jax.Array]) -> list[jax.Array]:
     noisy = []
     for x, factor in zip(operands, noise_factors(site, operands)):
-        if is_inexact(jax.typeof(x)):
-            x = x + (x - lax.stop_gradient(x)) * jnp.asarray(factor - 1, jnp.result_type(x))
-        noisy.append(x)
+        noisy.append(_scale_tangent(x, jnp.asarray(factor, jnp.result_type(x))) if is_inexact(jax.typeof(x)) else x)
     return noisy
 
 
@@ -140,8 +145,8 @@ class ForwardMode:
             tangents.append(np.asarray(tangent, aval.dtype))
         try:
             records = jax.tree.map(to_host, self._push(flow.traced.values, tangents))
-        except (TypeError, ValueError, NotImplementedError):  # such as a custom_vjp inside another custom function
-            return None
+        except (TypeError, ValueError, NotImplementedError, AssertionError):
+            return None  # such as for a kernel, or a custom_vjp inside another custom function
         sizes = {slot: size for record in records.values() for slot, size in record.items()}
         reached = {leaf} | {slot for slot, size in sizes.items() if size.plain}
         cancelled = {slot for slot, size in sizes.items() if size.plain < _CANCELLED * size.noisy}

@@ -18,12 +18,14 @@ import numpy as np
 from ..._jax.arrays import is_inexact
 from ..._jaxpr.finiteness import to_host
 from ..._jaxpr.flat import lower
+from ..._jaxpr.graph import Graph, Node
 from ..._jaxpr.interpreter import Interpreter, Rule
-from ..._jaxpr.sites import Site
+from ..._jaxpr.sites import MOVES, Site
 from ..._ops import Trait, has_trait
 from ..._replay.bounded import Runaway
 from ..._replay.run import Run
 from ..._replay.runner import Runner
+from ..._report.evidence.place import Place
 from ..._report.evidence.scale import Cancelled
 from ..flow.forward_mode import ForwardMode
 from ..flow.measure import GradientFlow
@@ -37,6 +39,9 @@ from ..places import place_of
 _ROUNDINGS, _LEAST_SHARE, _MOST_SHARE = 32, 1e-8, 1e-5
 _IDLE_SHARE = 1e-4  # moving entries that have no effect may change the loss by this share of what moving all does
 MAX_LISTED = 16  # entries of a leaf
+# Most transformers have a bias that cancels, and following it would add half to the time of their diagnosis. So that is
+# done only in programs of up to this many operations.
+_MAX_FOLLOWED = 100
 
 
 class _CancellingEntries(NamedTuple):
@@ -75,9 +80,8 @@ class Cancellation:
                 elements[names[leaf]] = np.argwhere(mask)[:MAX_LISTED].tolist()
         leaf, (mask, terms) = next(iter(found.items()))
         gradient = to_host(self._gradients[leaf])[mask][0]
-        tangents = ForwardMode(flow).from_leaf(flow.leaves[leaf], mask) if flow else None
-        place = place_of(tangents.cancels_at) if tangents and tangents.cancels_at else None
-        return [Cancelled([names[leaf] for leaf in found], elements, gradient, terms[0], place)]
+        place, is_located = _locate(flow, flow.leaves[leaf], mask) if flow else (None, False)
+        return [Cancelled([names[leaf] for leaf in found], elements, gradient, terms[0], place, is_located)]
 
     @cached_property
     def _noisy(self) -> tuple[Runner, list[Any]]:
@@ -125,6 +129,31 @@ class Cancellation:
         except Runaway:
             return False
         return bool(abs(with_these - loss) <= max(nearby.rounding_of(loss), _IDLE_SHARE * abs(with_all - loss)))
+
+
+def _readers(graph: Graph, leaf: int) -> list[Node]:
+    """The first operations that compute with a leaf, and don't just move its entries."""
+    return [node for node in graph.search([leaf], True, _moves) if not _moves(node)]
+
+
+def _moves(node: Node) -> bool:
+    return node.link or node.name in MOVES
+
+
+def is_bias(graph: Graph, leaf: int) -> bool:
+    """Whether the leaf at a slot is only ever added to other values."""
+    copies = graph.downstream([leaf], _moves)
+    return all(node.name == "add" and not copies.issuperset(node.ins) for node in _readers(graph, leaf))
+
+
+def _locate(flow: GradientFlow, leaf: int, entries: np.ndarray) -> tuple[Place | None, bool]:
+    """Where a change of some entries of a leaf cancels, and True; or else where that leaf is first used, and False."""
+    if len(flow.nodes) <= _MAX_FOLLOWED or not is_bias(flow.graph, leaf):
+        tangents = ForwardMode(flow).from_leaf(leaf, entries)
+        if tangents and tangents.cancels_at:
+            return place_of(tangents.cancels_at), True
+    readers = _readers(flow.graph, leaf)
+    return place_of(readers[0].site) if readers else None, False
 
 
 def _rule_for_noise(site: Site) -> Rule | None:

@@ -21,7 +21,7 @@ class LeafGradients:
     """
 
     def __init__(self, flow: GradientFlow, subject: Subject, gradients: Sequence[np.ndarray]) -> None:
-        self.flow, self.names = flow, subject.leaves
+        self.flow, self.subject, self.names = flow, subject, subject.leaves
         self.norms = [float(np.linalg.norm(np.abs(gradient).astype(np.float64).ravel())) for gradient in gradients]
         self.sizes = []
         for i in subject.wrt:

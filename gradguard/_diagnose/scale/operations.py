@@ -6,7 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ... import _ops
+from ..._calls.subject import Subject
+from ..._jaxpr.sites import Site, all_sites
 from ..._ops import Trait
+from ..._replay.replay import Replay
 from ..._report.evidence.scale import Float16Overflow, Float16Underflow, Flushed, LargeGradient, Saturated
 from ..flow.casts import narrow_cast, widens
 from ..flow.gradient_stats import FLOAT16_MAX
@@ -63,8 +66,17 @@ def large(leaves: LeafGradients) -> list[LargeGradient]:
         norm=leaves.norms[i],
         typical=leaves.sizes[i],
         gain=gain,
+        solves_backward=_solves_backward(leaves.subject, site),
     )
     return [evidence]
+
+
+def _solves_backward(subject: Subject, site: Site) -> bool:
+    """Whether a site is an ODE solve whose derivative rule solves back from the end time."""
+    if site.name != "custom_vjp_call":
+        return False
+    sites = all_sites(Replay(subject, gradient=True).jaxpr)
+    return any(_ops.is_inside(inner, Trait.SOLVES_BACKWARD) for inner in sites if inner.line == site.line)
 
 
 def flushed(leaves: LeafGradients) -> list[Flushed]:

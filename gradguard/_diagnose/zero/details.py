@@ -88,7 +88,9 @@ def _with_rule(place: Place, site: Site) -> Place:
 def _step(flow: GradientFlow, node: Node, place: Place, reason: ZeroReason) -> str | None:
     """The name of the operation, if it is only one step inside what the user's line calls."""
     if place.library_frames:
-        return frames.written_as(place.library_frames[0]) or _A_STEP
+        written = frames.written_as(place.library_frames[0])
+        # A bare name may be a variable, such as `f` for an activation function.
+        return f"the call of `{written}`" if written and written.isidentifier() else written or _A_STEP
     if reason in _OF_ONE_PRIMITIVE and node.site.frames:
         readers = flow.graph.search(node.outs, True, lambda later: later.link or later.name in MOVES)
         if any(later.site.frames == node.site.frames and later.name not in MOVES for later in readers):

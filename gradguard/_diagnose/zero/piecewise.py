@@ -52,13 +52,16 @@ def kinked_operands(graph: Graph, node: Node) -> list[int]:
         readers = filter(computes, graph.search([slot], True, lambda reader: reader.link or reader.name in MOVES))
         return any(reader.site.line == node.site.line or node.outs[0] in reader.ins for reader in readers)
 
-    slots = [graph.copied_from(slot, MOVES - {"gather"}) for slot in node.ins]
-    slots = [slot for slot in slots if is_inexact(graph.avals[slot]) and slot not in graph.constants and goes_on(slot)]
-    if not slots and RECOMPUTED in node.site.transforms:  # a checkpoint may compute the slope again, and not the value
-        same_call = (other for other in graph.nodes if other.site.frames == node.site.frames and computes(other))
-        if value := next((other for other in same_call if not other.site.transposed), None):
-            return [slot for slot in value.ins if is_inexact(graph.avals[slot]) and slot not in graph.constants]
-    return slots
+    def is_variable(slot: int) -> bool:
+        return is_inexact(graph.avals[slot]) and slot not in graph.constants
+
+    compared = [graph.copied_from(slot, MOVES - {"gather"}) for slot in node.ins]
+    operands = [slot for slot in compared if is_variable(slot) and goes_on(slot)]
+    if not operands and RECOMPUTED in node.site.transforms:  # a checkpoint computes the slope again, but not the value
+        for other in graph.nodes:
+            if other.site.frames[:1] == node.site.frames[:1] and computes(other) and not other.site.transposed:
+                return list(filter(is_variable, other.ins))
+    return operands
 
 
 class ZeroCurvature(NamedTuple):

@@ -22,7 +22,7 @@ from ..._replay.run import Run
 from ..._report.evidence.zero import ZeroGradient, ZeroReason
 from ..flow.forward_mode import ForwardMode, Tangents
 from ..flow.measure import GradientFlow
-from ..scale.cancelled import Cancellation
+from ..scale.cancelled import Cancellation, is_bias
 from .details import evidence_for
 from .piecewise import ZeroCurvature
 from .reasons import HARMLESS, Blocker, BlockerReasons
@@ -46,7 +46,7 @@ def zero_gradients(
         if _may_be_a_sum(flow, blocker) and cancellation.cancels(i):
             tangents = forward_mode.from_leaf(leaf)
             site = tangents.cancels_at if tangents else None
-            if site and not (learning and _is_bias(flow.graph, leaf)):  # healthy models have biases that cancel
+            if site and not (learning and is_bias(flow.graph, leaf)):  # healthy models have biases that cancel
                 blockers[i] = Blocker(ZeroReason.CANCELLATION, site)
             if site or is_vague:
                 continue  # if that is no error, it gets the warning for gradients that nearly cancel
@@ -78,17 +78,6 @@ def _may_be_a_sum(flow: GradientFlow, blocker: Blocker) -> bool:
     if blocker.operand is None:
         return blocker.reason == ZeroReason.DEAD_RELU
     return len(flow.graph.consumers[blocker.operand]) > 1
-
-
-def _is_bias(graph: Graph, leaf: int) -> bool:
-    """Whether a leaf is only ever added to values that don't depend on it."""
-
-    def moves(node: Node) -> bool:
-        return node.link or node.name in MOVES
-
-    copies = graph.downstream([leaf], moves)
-    readers = [node for node in graph.search([leaf], True, moves) if not moves(node)]
-    return all(node.name == "add" and not copies.issuperset(node.ins) for node in readers)
 
 
 def _unused(graph: Graph, leaf: int, curvatures: Sequence[ZeroCurvature]) -> Blocker:

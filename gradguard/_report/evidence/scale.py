@@ -47,6 +47,7 @@ class LargeGradient(Evidence):
         place: The operation that amplifies it the most, by the factor `gain`.
         largest: The name of the worst leaf. Its gradient has this `norm`, and its own entries are of the size
             `typical`.
+        solves_backward: That operation is an ODE solve, whose adjoint solves from the end time back to the start.
     """
 
     place: Place
@@ -55,6 +56,7 @@ class LargeGradient(Evidence):
     norm: float
     typical: float
     gain: float
+    solves_backward: bool = False
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,7 @@ class Cancelled(Evidence):
     Attributes:
         elements: For each leaf in which only some entries cancel, the indices of the first few.
         gradient: That of the first leaf, at its first such entry. `terms` is the size of what cancels there.
-        place: The operation in which a change of the first leaf cancels, if one was found.
+        place: The operation in which a change of the first leaf cancels if `is_located`, or else the first to use it.
     """
 
     leaves: Sequence[str]
@@ -100,3 +102,4 @@ class Cancelled(Evidence):
     gradient: Scalar
     terms: Scalar
     place: Place | None = None
+    is_located: bool = False

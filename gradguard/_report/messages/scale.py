@@ -19,6 +19,7 @@ from ..phrases import at, listed, named, starting_with
 from ..scalars import number, show
 from .dispatch import to_finding
 from .place import at_place
+from .roots import OTHER_ADJOINT
 from .zero import flushes
 
 _TREND_FIXES = {
@@ -73,7 +74,13 @@ def large_gradient(found: LargeGradient) -> Finding:
         f"{show(found.typical, 3)}. {_subject(found.place)} multiplies it by {show(found.gain, 3)}."
     )
     fix = "Rescale this operation's input or the loss, work with logarithms, or bound it with gg.clip_gradient."
-    if found.place.library_frames:
+    if found.solves_backward:
+        cause += (
+            " Its adjoint solves from the end time back to the start. Possibly the system is dissipative: errors that "
+            "it damps on the way forward then grow on the way back, and the gradient is wrong."
+        )
+        fix = OTHER_ADJOINT
+    elif found.place.library_frames:
         fix = "Rescale what this call gets or the loss, or bound the gradient of its arguments with gg.clip_gradient."
     figures = {"norm": number(found.norm), "gain": number(found.gain)}
     return _warning(Kind.EXPLODING, found.place, found.leaves, cause, fix, **figures)
@@ -100,7 +107,7 @@ def flushed(found: Flushed) -> Finding:
     cause = f"{_subject(found.place)} {flushes(found.cast, f'{found.share:.0%} of its entries')}."
     fix = "Multiply the loss by a large factor, and divide the gradient by the same."
     if not found.place.library_frames:
-        fix += " Or keep the cast out of the backward pass: x + jax.lax.stop_gradient(cast_and_back - x)."
+        fix += " Or keep the cast out of the backward pass: x + jax.lax.stop_gradient(cast_there_and_back(x) - x)."
     return _warning(Kind.VANISHING, found.place, found.leaves, cause, fix, reason="cast", share=found.share)
 
 
@@ -115,7 +122,8 @@ def cancelled(found: Cancelled) -> Finding:
         "cancel. They cancel at nearby values too, so it has no effect on the loss."
     )
     if found.place:
-        cause += f" {_subject(found.place)} is where a change of it cancels."
+        role = "a change of it cancels" if found.is_located else "it is first used"
+        cause += f" {_subject(found.place)} is where {role}."
     fix = "Remove it, or check the formula if it should matter. A bias before a normalisation or a softmax does this."
     details = {"reason": "cancellation", "elements": dict(found.elements), "terms": number(found.terms)}
     finding = _warning(Kind.VANISHING, found.place, found.leaves, cause, fix, **details)

@@ -12,7 +12,7 @@ from .dispatch import to_finding
 from .place import at_place
 from .roots import stored_root
 
-_STRAIGHT_THROUGH = "a straight-through estimator: x + jax.lax.stop_gradient(hard - x)"
+_STRAIGHT_THROUGH = "a straight-through estimator: x + jax.lax.stop_gradient(f(x) - x)"
 _OR_FREEZE = "or name these leaves in frozen= if they are meant to stay fixed."
 _OTHER_VARIANT = f"That line is the library's. Look for a differentiable option or variant of this call, {_OR_FREEZE}"
 _SMOOTH = "jnp.tanh, jax.nn.softplus or jax.nn.silu"
@@ -53,7 +53,7 @@ _WORDINGS = {
         every_input=True,
     ),
     ZeroReason.SATURATION: _ZeroWording(
-        "is saturated: its input{range} is so far out that its slope rounds to 0",
+        "is saturated: wherever a gradient arrives, its input{range} is so far out that its slope rounds to 0",
         "Rescale or standardise its input, or start the weights smaller.",
         "Rescale or standardise what this call gets, or start the weights smaller.",
     ),
@@ -66,7 +66,7 @@ _WORDINGS = {
     ),
     ZeroReason.CAST: _ZeroWording(
         "",
-        f"Keep the cast out of the backward pass with {_STRAIGHT_THROUGH}, where hard is x after the cast and back. "
+        f"Keep the cast out of the backward pass with {_STRAIGHT_THROUGH}, where f casts there and back. "
         "Or multiply the loss by a large factor, and divide the gradient by the same.",
         "That line is the library's. Multiply the loss by a large factor and divide the gradient by the same, or ask "
         "the call for a wider dtype.",
@@ -262,7 +262,7 @@ def _predicate(found: ZeroGradient) -> str:
     if found.bound is not None:
         return f"got {extent}, and gives its bound of {show(found.bound)} instead, which has no slope"
     if found.selects:
-        return f"picks other values in place of every entry that depends on them{ranges['compared']}"
+        return f"picks other values in place of every entry that their gradient depends on{ranges['compared']}"
     return _WORDINGS[found.reason].predicate.format(**ranges)
 
 
