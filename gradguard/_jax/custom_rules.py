@@ -53,6 +53,12 @@ def rule_definition(eqn: core.JaxprEqn) -> tuple[str, int, str]:
     return place_in(info)
 
 
+def forward_definition(eqn: core.JaxprEqn) -> tuple[str, int, str]:
+    """The same for the fwd rule of a `custom_vjp` call. The file is "" if there is none, or if JAX doesn't tell."""
+    rule = eqn.params.get("fwd_jaxpr_thunk")
+    return place_in(rule.debug_info) if rule else ("", 0, "")
+
+
 def rules_of(fun: Any) -> list[Callable[..., Any]]:
     """The functions that were given to a custom function's `defjvp`, `defjvps` or `defvjp`."""
     rules = [getattr(fun, name, None) for name in ("jvp", "fwd", "bwd")]

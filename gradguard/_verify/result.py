@@ -88,6 +88,7 @@ class Verification:
         shapes: The name and the shape of each leaf.
         deliberate: The places that change the derivative on purpose, such as a `stop_gradient`. It may be empty.
         note: What limited the precision of the check. It may be empty.
+        is_of_second_derivative: With `order=2`, whether the verdict is that on the second derivative.
     """
 
     ok: jax.Array
@@ -99,6 +100,7 @@ class Verification:
     shapes: tuple[tuple[str, tuple[int, ...]], ...] = _static()
     deliberate: str = _static()
     note: str = _static()
+    is_of_second_derivative: jax.Array | None = None
 
     @property
     def verdict(self) -> Verdict:
@@ -120,7 +122,9 @@ class Verification:
         assert "kink" in result.reason
         ```
         """
-        return reason_for(_worst_code(self.code), self.deliberate, self.note)
+        return reason_for(
+            _worst_code(self.code), self.deliberate, self.note, bool(np.any(self.is_of_second_derivative))
+        )
 
     def element(self, name: str) -> list[int] | None:
         """Where a leaf's comparison was worst. Call it outside `jit`.

@@ -59,12 +59,15 @@ def verify_traced(
     def verify(traced: TracedCall, indices: Sequence[int], _: Any) -> Verification:
         problem = _problem(traced, indices, outs, mode, order, exhaustive)
         checks, _ = _all_checks(problem, exhaustive, seed)
+        is_of_second = None
         if order == 2:
             of_gradient = DerivativeProblem(traced.jaxpr, traced.values, problem.indices, outs, mode, order=2)
             second, _ = _all_checks(of_gradient, exhaustive, seed)
+            is_of_second = jnp.max(second.leaves.code) > jnp.max(checks.leaves.code)
             worse = jax.vmap(worst_of, 1)(tree_stack([checks.leaves, second.leaves]))
             checks = checks._replace(leaves=worse, evaluations=checks.evaluations + second.evaluations)
-        return _verification(traced, indices, problem, checks)
+        result = _verification(traced, indices, problem, checks)
+        return dataclasses.replace(result, is_of_second_derivative=is_of_second)
 
     result, axes = without_mesh(verify, traced, indices, forward=mode == "forward")
     if result.analytic is None:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import sparse
+from jax.experimental.ode import odeint
 from support import GOOD, blames, load, script
 from wrong_slopes import findings
 
@@ -83,6 +84,7 @@ def test_a_minimizer_that_is_held_fixed_spoils_the_second_derivative():
     assert "second derivative" in finding.cause
 
 
+@pytest.mark.matrix
 def test_a_callback_behind_a_stop_gradient():
     def energy(x):
         fixed = lax.stop_gradient(x)  # culprit
@@ -106,11 +108,20 @@ def test_a_zero_entry_of_a_sparse_matrix():
     assert "sparsity pattern" in blamed(loss, [[1.0, 0.0], [2.0, 3.0]], "sparse").fix
 
 
+@pytest.mark.matrix
 def test_a_primitive_that_is_wrong_only_in_reverse_mode():
     def loss(x):
         return jnp.sum(jnp.zeros(2).at[jnp.array([0, 0])].set(x, unique_indices=True) ** 2)  # culprit
 
     assert "Forward mode is right" in blamed(loss, GOOD, "transpose").cause
+
+
+def test_an_angle_that_jumps_at_the_origin_is_named_as_likely():
+    def loss(point):
+        angle = gg.safe_arctan2(point[1], point[0])  # culprit
+        return gg.safe_norm(point) * jnp.sin(angle)
+
+    assert "likely" in blamed(loss, [0.0, 0.0], "jump").cause
 
 
 @pytest.mark.parametrize("floor", [1e-30, 1e-10])
@@ -161,3 +172,71 @@ def test_a_dissipative_system_that_is_solved_backwards_needs_another_adjoint():
         return jnp.sum(dx.diffeqsolve(term, dx.Heun(), 0.0, 3.0, 0.1, 1.0, args=rate, **options).ys ** 2)  # culprit
 
     assert "another adjoint" in blamed(loss, 6.0, "adjoint").fix
+
+
+def test_a_verdict_says_if_only_the_second_derivative_is_wrong():
+    sine = jax.custom_jvp(jnp.sin)
+    sine.defjvps(lambda dx, _, x: lax.stop_gradient(jnp.cos(x)) * dx)
+    result = gg.verify_grad(sine, order=2)(0.7)
+    assert result.verdict == "wrong" and result.reason.startswith("in the second derivative")
+
+
+@pytest.mark.matrix
+def test_a_value_is_blamed_on_the_forward_rule():
+    def forward(x):
+        return 2 * x, None
+
+    same = jax.custom_vjp(lambda x: x)
+    same.defvjp(forward, lambda _, g: (g,))
+    finding = blamed(lambda x: same(x) ** 2, 0.7, "value")  # culprit
+    assert "(forward at" in finding.cause and inside(finding)[0] == "forward"
+
+
+@jax.custom_vjp
+def miscounted(x):
+    return x**2
+
+
+miscounted.defvjp(lambda x: (x**2, x), lambda x, g: (3 * x * g,))
+
+
+def guarded(rate):
+    return jnp.where(rate != 0.5, jnp.sin(rate - 0.5), 0.0)  # culprit
+
+
+def stopped(rate):
+    return lax.stop_gradient(rate)  # culprit
+
+
+def by_wrong_rule(rate):
+    return miscounted(rate)  # culprit
+
+
+def by_odeint(field):
+    return odeint(lambda y, t: field(y), 1.0, jnp.array([0.0, 1.0]), rtol=1e-6, atol=1e-6)[-1]
+
+
+def by_diffrax(field):
+    dx = pytest.importorskip("diffrax")
+    return dx.diffeqsolve(dx.ODETerm(lambda t, y, _: field(y)), dx.Euler(), 0.0, 1.0, 0.1, 1.0, max_steps=16).ys[0]
+
+
+def by_optimistix(field):
+    optx = pytest.importorskip("optimistix")
+    return optx.root_find(lambda y, _: field(y), optx.Newton(1e-6, 1e-6), jnp.array(1.0)).value
+
+
+@pytest.mark.parametrize(
+    "solve, part, pattern",
+    [
+        (by_odeint, guarded, "guard"),
+        pytest.param(by_odeint, by_wrong_rule, "factor", marks=pytest.mark.matrix),
+        pytest.param(by_diffrax, guarded, "guard", marks=pytest.mark.matrix),
+        pytest.param(by_diffrax, by_wrong_rule, "factor", marks=pytest.mark.matrix),
+        pytest.param(by_optimistix, stopped, None, marks=pytest.mark.matrix),
+    ],
+)
+def test_a_solver_is_not_blamed_for_the_function_that_it_is_given(solve, part, pattern):
+    (finding,) = findings(lambda rate: solve(lambda y: rate + part(rate) - y), 0.5)
+    assert blames(finding) and finding.details.get("pattern") == pattern, finding
+    assert finding.severity == ("error" if pattern else "warning")

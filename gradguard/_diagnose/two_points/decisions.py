@@ -47,6 +47,17 @@ def _is_piecewise_function(site: Site) -> bool:
     return names <= ELEMENTWISE | MOVES and not names.isdisjoint(_KINKS | {"select_n"})
 
 
+def decision_at(site: Site) -> Decision | None:
+    """The kind of decision that an operation makes, if its operands change."""
+    if site.name in _BY_DISCRETE_OPERAND:
+        has_discrete_operand = any(is_discrete(var.aval) for var in site.eqn.invars)
+        has_float_result = any(is_inexact(var.aval) for var in site.eqn.outvars)
+        return _BY_DISCRETE_OPERAND[site.name] if has_discrete_operand and has_float_result else None
+    if site.name in STEPS:
+        return Decision.STEP
+    return Decision.KINK if site.name in _KINKS or _is_piecewise_function(site) else None
+
+
 class Decisions:
     """The decisions that a gradient passes through. Those inside a custom derivative are left out: its rule decides.
 
@@ -55,7 +66,10 @@ class Decisions:
         kinds: What each is, by the path of its site.
         perturbed: The slots that depend on the leaves in any way.
         reached: The slots that the backward pass gets to.
+        is_sealed: Whether all of them lie outside the functions that have a custom derivative.
     """
+
+    is_sealed = True
 
     def __init__(self, traced: TracedCall, wrt: Sequence[int]) -> None:
         self.traced, self.wrt = traced, wrt
@@ -80,11 +94,9 @@ class Decisions:
         moving = [avals[slot] for slot in node.ins if slot in self.perturbed]
         if not moving or not any(slot in self.reached and is_inexact(avals[slot]) for slot in node.outs):
             return None
-        if site.name in _BY_DISCRETE_OPERAND:
-            return _BY_DISCRETE_OPERAND[site.name] if any(map(is_discrete, moving)) else None
-        if site.name in STEPS:
-            return Decision.STEP
-        return Decision.KINK if site.name in _KINKS or _is_piecewise_function(site) else None
+        if site.name in _BY_DISCRETE_OPERAND and not any(map(is_discrete, moving)):
+            return None
+        return decision_at(site)
 
     def tests(self, node: Node) -> Iterator[Node]:
         """The operations, such as comparisons, that make a decision's discrete operands from perturbed floats."""

@@ -69,13 +69,13 @@ class Gaps(NamedTuple):
     Attributes:
         analytic, numeric: JAX's slope of the loss, and its central difference.
         central: For each probe, its part of `numeric - analytic`.
-        one_sided: The same from a step to one side, whichever gives more. Where a value jumps, it is far larger.
+        gains: For each probe of a rule, the largest change of a result over the largest change of an operand.
     """
 
     analytic: float
     numeric: float
     central: np.ndarray
-    one_sided: np.ndarray
+    gains: np.ndarray
 
 
 class DerivativeFlow:
@@ -141,8 +141,20 @@ def _probed(value: Any, probe: jax.Array, start: Any, end: Any) -> Any:
     return value + jnp.where(counts, probe.astype(change.dtype), 0) * jnp.where(counts, change, 0)
 
 
+def _largest_change(starts: Sequence[Any], ends: Sequence[Any]) -> jax.Array:
+    largest = jnp.zeros((), jnp.float32)
+    for start, end in lax.stop_gradient(list(zip(starts, ends))):
+        if is_inexact(jax.typeof(start)):
+            change = jnp.abs(end - start).astype(jnp.float32)
+            largest = jnp.maximum(largest, jnp.max(jnp.where(jnp.isfinite(change), change, 0), initial=0))
+    return largest
+
+
 class _ProbedProgram(Interpreter):
-    """Runs a program on `_Pair`s. Both points take the branch of a `cond` that the first takes."""
+    """Runs a program on `_Pair`s. Both points take the branch of a `cond` that the first takes.
+
+    Its `state` has the gain of each operation, as in `Gaps`.
+    """
 
     def __init__(
         self, traced: TracedCall, flow: DerivativeFlow, probes: Sequence[jax.Array], forward: Path | None
@@ -152,6 +164,7 @@ class _ProbedProgram(Interpreter):
         self._flow, self._forward = flow, forward
         self._nodes = {node.site.path: node for node in flow.graph.nodes if not node.link}
         self._probes = {(probe.node.site.path, bool(probe.cut)): value for probe, value in zip(flow.probes, probes)}
+        self.state = {probe.node.site.path: jnp.zeros((), jnp.float32) for probe in flow.probes}
 
     def body(self, site: Site, branch: int, args: Sequence[Any]) -> list[Any]:
         outs = super().body(site, branch, args)
@@ -194,6 +207,9 @@ class _ProbedProgram(Interpreter):
         results = between = with_smooth(operands)
         if of_rule is not None:
             between = after if of_cut is None else with_smooth([theres[i] for i in smooth])
+            moved = _largest_change([heres[i] for i in smooth], [theres[i] for i in smooth])
+            gain = jnp.where(moved > 0, _largest_change(results, between) / moved, 0)
+            self.state[site.path] = jnp.maximum(self.state[site.path], gain)
             starts = results
             if is_forward:
                 changes = [theres[i] - fixed[i] for i in smooth]
@@ -223,13 +239,14 @@ class GapsByOperation:
         def change_of_loss(probes: list[jax.Array], values: list[Any], moved: list[Any]) -> tuple[Any, Any]:
             """The last probe is on the leaves, and so measures JAX's own slope."""
             pairs = [_Pair(_probed(values[i], probes[-1], values[i], x), x) for i, x in zip(moving, moved)]
-            loss = _pair(_ProbedProgram(traced, flow, probes, forward)(*substituted(values, moving, pairs))[0])
-            return loss.here, loss.there - loss.here
+            program = _ProbedProgram(traced, flow, probes, forward)
+            loss = _pair(program(*substituted(values, moving, pairs))[0])
+            return loss.here, (loss.there - loss.here, [program.state[probe.node.site.path] for probe in flow.probes])
 
-        def measure(values: list[Any], moved: list[Any]) -> list[Any]:
+        def measure(values: list[Any], moved: list[Any]) -> tuple[list[Any], list[Any]]:
             probes = [jnp.zeros((), jnp.float32)] * (len(flow.probes) + 1)
-            slopes, change = jax.grad(change_of_loss, has_aux=True)(probes, values, moved)
-            return [*slopes, change]
+            slopes, (change, gains) = jax.grad(change_of_loss, has_aux=True)(probes, values, moved)
+            return [*slopes, change], gains
 
         self.can_run = False
         with allow_promotion():
@@ -245,16 +262,15 @@ class GapsByOperation:
         self._compiled = shared_jit(lambda count, consts, *args: program(*args, iterations=count, consts=consts))
         self.can_run = True
 
-    def _run(self, direction: Direction, step: float) -> np.ndarray:
+    def _run(self, direction: Direction, step: float) -> tuple[np.ndarray, np.ndarray]:
         check_deadline()
         moved = [np.asarray(self._values[i]).astype(wide_dtype(self._values[i].dtype)) for i in self._moving]
         moved = [x + step * np.asarray(direction.get(i, 0), x.dtype) for i, x in zip(self._moving, moved)]
         with enable_x64(True), allow_promotion():
-            changes, finished = jax.device_get(self._compiled(*self._shared, self._values, moved))
-        return np.array(changes) / step if finished else np.full(len(changes), np.nan)
+            (changes, gains), finished = jax.device_get(self._compiled(*self._shared, self._values, moved))
+        return np.array(changes) / step if finished else np.full(len(changes), np.nan), np.array(gains)
 
     def __call__(self, direction: Direction, step: float) -> Gaps:
-        sides = np.stack([self._run(direction, step), self._run(direction, -step)])
-        *_, analytic, numeric = sides.mean(axis=0)
-        by_probe = np.nan_to_num(sides[:, :-2], posinf=0, neginf=0)
-        return Gaps(float(analytic), float(numeric), by_probe.mean(axis=0), np.abs(by_probe).max(axis=0))
+        slopes, gains = zip(self._run(direction, step), self._run(direction, -step))
+        *central, analytic, numeric = np.mean(slopes, axis=0)
+        return Gaps(float(analytic), float(numeric), np.nan_to_num(central, posinf=0, neginf=0), np.max(gains, axis=0))

@@ -16,14 +16,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from ..._jax.arrays import is_inexact
+from ..._jax.custom_rules import custom_closed_over
 from ..._jax.equations import bind
 from ..._jaxpr.flat import substituted
 from ..._jaxpr.interpreter import Interpreter, Rule
 from ..._jaxpr.rewrite.side_effects import quiet_rule
-from ..._jaxpr.sites import Site
+from ..._jaxpr.sites import CUSTOM, Site
 from ..._report.evidence.wrong import Decision
 from .decisions import Decisions, is_discrete
 from .run import Direction, TwoPoints, of_first
@@ -59,7 +61,7 @@ class HeldLoss:
         self._decisions = decisions
         self._positions = {node.site.path: i for i, node in enumerate(decisions.nodes)}
         self.count = len(decisions.nodes)
-        self._points = TwoPoints(decisions.traced, moving, self._loss)
+        self._points = TwoPoints(decisions.traced, moving, self._loss, may_fail=not decisions.is_sealed)
         self.can_run = self._points.can_run
 
     def _loss(self, released: jax.Array, values: Sequence[Any]) -> list[jax.Array]:
@@ -69,7 +71,7 @@ class HeldLoss:
             rule = _RULES.get(self._decisions.kinds[site.path], _same_discrete_operands)
             return functools.partial(rule, released <= self._positions[site.path])
 
-        return Interpreter(self._decisions.traced.jaxpr, choose, sealed=True)(*values)[:1]
+        return Interpreter(self._decisions.traced.jaxpr, choose, sealed=self._decisions.is_sealed)(*values)[:1]
 
     def change(self, direction: Direction, start: float, end: float, released: int) -> float:
         """How much the loss changes between two offsets, with the decisions of the first."""
@@ -97,11 +99,18 @@ def _same_result(is_held: jax.Array, interpreter: Interpreter, site: Site, args:
 
 def _same_slope(is_held: jax.Array, interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
     """A kink becomes its tangent at the first point, with whatever slope JAX gives it at a tie."""
-    floats = [i for i, x in enumerate(args) if is_inexact(jax.typeof(x))]
+    start = custom_closed_over(site.eqn) if site.name in CUSTOM else 0
+    floats = [i for i in range(start, len(args)) if is_inexact(jax.typeof(args[i]))]
     firsts = [of_first(args[i]) for i in floats]
     # The `where` is for infinite bounds, whose difference would be NaN.
     moves = [jnp.where(args[i] == first, 0, args[i] - first) for i, first in zip(floats, firsts)]
-    bases, tangents = jax.jvp(lambda xs: bind(site.eqn, substituted(args, floats, xs)), [firsts], [moves])
+    fun = lambda xs: bind(site.eqn, substituted(args, floats, xs))
+    if site.name == "custom_vjp_call":  # it has no forward mode, so its backward pass is transposed
+        bases, pullback = jax.vjp(fun, firsts)
+        zeros = [jnp.zeros_like(y) if is_inexact(y) else np.zeros(y.shape, jax.dtypes.float0) for y in bases]
+        (tangents,) = jax.vjp(pullback, zeros)[1]((moves,))
+    else:
+        bases, tangents = jax.jvp(fun, [firsts], [moves])
     results = []
     for free, base, tangent in zip(interpreter.default(site, args), bases, tangents):
         results.append(_either(is_held, base + tangent, free) if is_inexact(free) else free)

@@ -68,11 +68,14 @@ def _is_sharded_by_hand(site: Site) -> bool:
 class TwoPoints:
     """`program` at two points. It is compiled once, for all directions in the inputs at `moving`.
 
+    Args:
+        may_fail: Whether `program` differentiates code that may refuse it.
+
     Attributes:
         can_run: False if the program can't be batched, or would need too much memory.
     """
 
-    def __init__(self, traced: TracedCall, moving: Sequence[int], program: Program) -> None:
+    def __init__(self, traced: TracedCall, moving: Sequence[int], program: Program, may_fail: bool = False) -> None:
         self._values, self._moving = traced.values, list(moving)
         self._zeros: dict[int, jax.Array] = {}
         self._compiled = shared_jit(self._both)
@@ -95,7 +98,9 @@ class TwoPoints:
                 self._program = BoundedFunction(batched, own, _RUNS, float64=True)
             except Exception:
                 # A callback or a solver may refuse to be batched. If the user's own program doesn't, the fault is ours.
-                if try_tracing(jax.vmap(Interpreter(traced.jaxpr, quiet_rule, sealed=True).__call__, axes), pairs):
+                if not may_fail and try_tracing(
+                    jax.vmap(Interpreter(traced.jaxpr, quiet_rule, sealed=True).__call__, axes), pairs
+                ):
                     raise
                 return
         self.can_run = True

@@ -8,15 +8,16 @@ from ..._jax.custom_rules import custom_name
 from ..._jaxpr.graph import Graph, Node
 from ..._jaxpr.interpreter import has_user_rule
 from ..._jaxpr.observe import loop_depth
-from ..._jaxpr.sites import CUSTOM, SEALED
+from ..._jaxpr.sites import CUSTOM, SEALED, Site
 from ..._replay.unsharded import ASSUMED_EQUAL, ONE_SIDED
 from ..._report import Frame
-from ..._report.evidence.verify import VerdictCode
-from ..._report.evidence.wrong import NotConfirmed, WrongGradient, WrongOperation
+from ..._report.evidence.verify import DeliberateChange, VerdictCode
+from ..._report.evidence.wrong import Cut, CutDerivative, NotConfirmed, WrongGradient, WrongOperation
+from ..._report.messages.verify import deliberate_changes, reason_for, verdict_for
 from ..._verify.deliberate import deliberate_sites
 from ..._verify.result import Verification
-from ..places import node_at
 from ..two_points.decisions import Decisions
+from .callbacks import CallbackExperiments
 from .entries import worst_entry
 from .guards import narrow_guards
 from .indices import IndexExperiments
@@ -45,6 +46,7 @@ _MAY_HIDE_A_GUARD = (VerdictCode.RIGHT, VerdictCode.NOISY, VerdictCode.KINK, Ver
 _MOST_LEAVES = 8  # of the wrong ones, whose worst entry is followed; each takes a bisection
 
 _Test = Callable[[Node], WrongOperation | None]
+_Experiments = CallbackExperiments | IndexExperiments | TieExperiments | OperationExperiments
 
 
 def wrong_gradients(traced: TracedCall, wrt: Sequence[int], result: Verification) -> list[WrongGradient | NotConfirmed]:
@@ -54,7 +56,8 @@ def wrong_gradients(traced: TracedCall, wrt: Sequence[int], result: Verification
     decisions = Decisions(traced, wrt)
     if wrong := [name for name, code in codes.items() if code in (VerdictCode.WRONG, VerdictCode.OTHER_VALUE)]:
         wrong.sort(key=lambda name: -float(result.leaves[name].error))
-        return list(_explain_wrong_leaves(decisions, {name: positions[name] for name in wrong}, result))
+        blamed = _explain_wrong_leaves(decisions, {name: positions[name] for name in wrong}, result)
+        return list(map(_unless_deliberate, blamed))
 
     suspects = _SuspectOperations(traced, wrt)
     # No leaf is clearly wrong. A rule or a guard may still be, if it is tested by itself.
@@ -77,6 +80,17 @@ def wrong_gradients(traced: TracedCall, wrt: Sequence[int], result: Verification
     ]
 
 
+def _unless_deliberate(found: WrongGradient) -> WrongGradient | NotConfirmed:
+    """The verifier can't see a `stop_gradient` of the user's inside a solver. It is meant, like their others."""
+    cut = found.culprit
+    if not isinstance(cut, CutDerivative) or cut.cut != Cut.STOP_GRADIENT:
+        return found
+    if cut.inner_derivatives or cut.place.library_frames:
+        return found
+    reason = reason_for(VerdictCode.DELIBERATE, deliberate_changes([(DeliberateChange.STOP_GRADIENT, ())]), "")
+    return NotConfirmed(found.leaves, verdict_for(VerdictCode.DELIBERATE), reason, cut.place)
+
+
 def _explain_wrong_leaves(decisions: Decisions, wrong: Mapping[str, int], result: Verification) -> list[WrongGradient]:
     """`wrong` maps the name of each wrong leaf to its position among the inputs. The worst leaf is first."""
     suspects = _SuspectOperations(decisions.traced, decisions.wrt)
@@ -93,11 +107,20 @@ def _explain_wrong_leaves(decisions: Decisions, wrong: Mapping[str, int], result
         slopes = slopes_of(result, names[0], decisions.traced.values[wrong[names[0]]])
         return dataclasses.replace(found, leaves=in_order, worst=(names[0], slopes))
 
-    blamed += map(among_the_wrong, suspects.users_rules(thorough=True))
+    def by_entry(*experiments: _Experiments) -> list[WrongGradient]:
+        return _by_entry(decisions.traced, experiments, unexplained(), result)
+
+    traced, moving = decisions.traced, list(wrong.values())[:_MOST_LEAVES]
+    # This comes first, since a fault in a function that a solver calls would fail the test of the solver's rule.
+    blamed += by_entry(CallbackExperiments(traced, moving, suspects.test_rule))
+    if unexplained():
+        blamed += map(among_the_wrong, suspects.users_rules(thorough=True))
     blamed += map(among_the_wrong, suspects.unequal_shards())
     if changed := [name for name in unexplained() if result.leaves[name].code == VerdictCode.OTHER_VALUE]:
         blamed.append(WrongGradient(changed, None, None, changes_value=True))
-    blamed += _by_entry(decisions, suspects, unexplained(), result)
+    moving = list(unexplained().values())[:_MOST_LEAVES]
+    known_patterns = IndexExperiments(decisions, moving), TieExperiments(decisions, moving)
+    blamed += by_entry(*known_patterns, OperationExperiments(traced, moving, suspects.test_rule))
     if unexplained():
         blamed += map(among_the_wrong, suspects.solves_and_libraries())
     if rest := unexplained():
@@ -106,20 +129,17 @@ def _explain_wrong_leaves(decisions: Decisions, wrong: Mapping[str, int], result
 
 
 def _by_entry(
-    decisions: Decisions, suspects: "_SuspectOperations", wrong: Mapping[str, int], result: Verification
+    traced: TracedCall, experiments: Sequence[_Experiments], wrong: Mapping[str, int], result: Verification
 ) -> list[WrongGradient]:
-    """What is to blame for the worst entry of each leaf, with the leaves that it explains."""
+    """What is to blame for the worst entry of each leaf, with the leaves that it explains. The first answer counts."""
     names = list(wrong)[:_MOST_LEAVES]
-    moving = [wrong[name] for name in names]
-    indices, ties = IndexExperiments(decisions, moving), TieExperiments(decisions, moving)
-    operations = OperationExperiments(decisions.traced, moving, suspects.test_rule)
     found: dict[Sequence[Frame], WrongGradient] = {}
     for name in names:
-        entry = worst_entry(decisions.traced, wrong[name], result)
-        slopes = slopes_of(result, name, decisions.traced.values[wrong[name]])
+        entry = worst_entry(traced, wrong[name], result)
+        slopes = slopes_of(result, name, traced.values[wrong[name]])
         if entry is None:
             continue
-        for culprit in indices.blame(entry, slopes) or ties.blame(entry, slopes) or operations.blame(entry, slopes):
+        for culprit in next(filter(None, (each.blame(entry, slopes) for each in experiments)), ()):
             key = (*culprit.place.frames[:1], *culprit.place.library_frames[:1])
             first = found.get(key, WrongGradient([], culprit, (name, slopes)))
             found[key] = dataclasses.replace(first, leaves=[*first.leaves, name])
@@ -173,12 +193,11 @@ class _SuspectOperations:
         found = self._blame(self._nodes, lambda node: blame_convergence(self._traced, node.site))
         return found or self._blame_rules(self._one_sided) or self._blame_rules(self._libraries)
 
-    def test_rule(self, node: Node) -> WrongOperation | None:
-        """`node` is a custom call, and may be from another graph of the program."""
-        return self._tests.blame(node_at(self._graph, node.site), FEW)
+    def test_rule(self, site: Site) -> WrongOperation | None:
+        return self._tests.blame(site, FEW)
 
     def _blame_rules(self, nodes: Sequence[Node], calls: int = FEW, slopes: bool = True) -> list[WrongGradient]:
-        return self._blame(nodes, lambda node: self._tests.blame(node, calls, slopes))
+        return self._blame(nodes, lambda node: self._tests.blame(node.site, calls, slopes))
 
     def _blame(self, nodes: Sequence[Node], test: _Test) -> list[WrongGradient]:
         """What the `test` finds among the nodes, but only once for each function at each line."""

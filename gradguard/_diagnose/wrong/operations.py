@@ -40,7 +40,8 @@ from .rule_source import source_of
 from .solvers import blame_convergence, is_solver
 
 _UNEXPLAINED = 0.1  # the share of the gap that the blamed lines may leave over
-_JUMP = 100  # an operation that adds this many times the gap has a result that jumps
+_JUMP = 50  # a hundredth of the step gives a jump 100 times the gain, and the root of 0 only 10 times
+_LARGEST_SHARE = 10  # lines that add more times the gap than this only cancel each other
 _MOST_LINES = 3
 
 
@@ -61,7 +62,7 @@ class OperationExperiments:
     """Experiments on the entries of the leaves at `moving`. `test_rule` says what is wrong with a custom call."""
 
     def __init__(
-        self, traced: TracedCall, moving: Sequence[int], test_rule: Callable[[Node], WrongOperation | None]
+        self, traced: TracedCall, moving: Sequence[int], test_rule: Callable[[Site], WrongOperation | None]
     ) -> None:
         self._traced, self._moving, self._test_rule = traced, moving, test_rule
         self._culprits: dict[Hashable, WrongOperation] = {}
@@ -82,20 +83,21 @@ class OperationExperiments:
         """The operations that make an entry's gradient differ from its slope."""
         if not self._gaps.can_run:
             return []
-        direction, jump = entry.direction(self._traced), None
+        direction, gains = entry.direction(self._traced), []
         for step in np.multiply(STEPS, entry.unit(self._traced)):
             gaps = self._gaps(direction, step)
+            gains.append(gaps.gains)
             gap = gaps.numeric - gaps.analytic
             if not abs(gaps.numeric - complex(slopes.numeric).real) < _UNEXPLAINED * abs(gap):
                 continue  # this step is inside a guard, or it is lost in the rounding of a callback
             if suspects := self._explaining(gaps):
                 return [self._culprit(suspect, direction, step) for suspect in suspects]
-            jumping = np.flatnonzero(gaps.one_sided > _JUMP * abs(gap))
-            if not jump and len(jumping):
-                jump = self._suspect(self._flow.probes[jumping[0]])
-        if not jump:
-            return []
-        return [with_order(_cut(jump) or JumpingValue(place_of(jump.node.site)), jump.node.site)]
+        # Where a result jumps, its change doesn't shrink with the step.
+        for i in np.flatnonzero((gains[0] > _JUMP * gains[1]) & (gains[1] > 0)):
+            probe = self._flow.probes[i]
+            if not probe.cut and self._suspect(probe):
+                return [with_order(JumpingValue(place_of(probe.node.site)), probe.node.site)]
+        return []
 
     def _suspect(self, probe: Probe) -> _Suspect | None:
         """None if the derivative is meant to differ there."""
@@ -124,7 +126,7 @@ class OperationExperiments:
         choices = [[line] for line in lines] + [lines[:count] for count in range(2, _MOST_LINES + 1)]
         for chosen in choices:
             shares = [parts[line] / gap for line in chosen] if gap else []
-            if shares and abs(sum(shares) - 1) <= _UNEXPLAINED and max(map(abs, shares)) < _JUMP:
+            if shares and abs(sum(shares) - 1) <= _UNEXPLAINED and max(map(abs, shares)) < _LARGEST_SHARE:
                 return [first[line] for line in chosen]
         return []
 
@@ -140,7 +142,7 @@ class OperationExperiments:
             return unconverged
         if _is_backward_solve(site):
             return BackwardSolve(place_of(site, library_frames=()))
-        if site.name in CUSTOM and not is_solver(site) and (tested := self._test_rule(node)):
+        if site.name in CUSTOM and not is_solver(site) and (tested := self._test_rule(site)):
             return tested
         only_reverse = site.name not in CUSTOM and self._is_right_in_forward_mode(node, direction, step)
         if is_solver(site):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..._jax.custom_rules import custom_name, rule_definition
+from ..._jax.custom_rules import custom_name, forward_definition, rule_definition
 from ..._jax.debug_info import definition_of
 from ..._jax.library_files import is_plumbing
 from ..._jaxpr.identify.functions import stack
@@ -21,6 +21,7 @@ class RuleSource(NamedTuple):
         definitions: Those of the rule and the function, without wrappers.
         is_installed: Whether they are in a library that the user's code calls.
         is_wrapped: Whether a library such as Equinox wraps the function, and so has renamed its arguments.
+        forward: The definition of a `custom_vjp`'s fwd rule, if it is known.
     """
 
     function: str
@@ -28,6 +29,7 @@ class RuleSource(NamedTuple):
     definitions: Sequence[Frame]
     is_installed: bool
     is_wrapped: bool
+    forward: Frame | None
 
 
 def source_of(site: Site) -> RuleSource:
@@ -38,10 +40,12 @@ def source_of(site: Site) -> RuleSource:
         stacks = ([called for called in stack(inner) if _is_authored(called.file)] for inner in Site.each(body))
         if calls := next(filter(None, stacks), None):
             function, name = frames.definition(*calls[-1]), calls[-1].name
-    definitions = [frame for frame in (rule, function) if _is_authored(frame.file)]
+    forward = frames.definition(*forward_definition(site.eqn))
+    definitions = [frame for frame in (rule, forward, function) if _is_authored(frame.file)]
     is_users_call = bool(site.frames) and authorship(site.frames[0].file) == USER
     is_installed = is_users_call and all(package_of(frame.file) for frame in definitions)
-    return RuleSource(name, definitions[0] if definitions else rule, definitions, is_installed, is_wrapped)
+    rule = definitions[0] if definitions else rule
+    return RuleSource(name, rule, definitions, is_installed, is_wrapped, forward if forward in definitions else None)
 
 
 def _is_authored(file: str) -> bool:

@@ -21,9 +21,9 @@ from ..._jax.custom_rules import custom_argument, custom_closed_over, rule_defin
 from ..._jax.equations import bind
 from ..._jaxpr.compile.executables import shared_jit
 from ..._jaxpr.flat import substituted
-from ..._jaxpr.graph import Graph, Node
+from ..._jaxpr.graph import Graph
 from ..._jaxpr.interpreter import has_user_rule
-from ..._jaxpr.sites import Site
+from ..._jaxpr.sites import CUSTOM, Site
 from ..._replay.bounded import BoundedFunction
 from ..._replay.replay import expression_of
 from ..._report.evidence.verify import VerdictCode
@@ -61,20 +61,22 @@ class RuleTests:
     """Tests the custom calls of one program. The layers of a model share one compiled test."""
 
     def __init__(self, traced: TracedCall, graph: Graph, perturbed: set[int]) -> None:
-        self._traced, self._graph, self._perturbed = traced, graph, perturbed
+        self._traced, self._perturbed = traced, perturbed
+        self._nodes = {node.site.path: node for node in graph.nodes if node.name in CUSTOM}
         self._tests: dict[Hashable, _RuleTest] = {}
 
-    def blame(self, node: Node, most: int, slopes: bool = True) -> WrongRule | WrongValue | None:
+    def blame(self, site: Site, most: int, slopes: bool = True) -> WrongRule | WrongValue | None:
         """Test a rule's value at up to `most` of its calls, and with `slopes` its derivative too."""
-        site, avals = node.site, [self._graph.avals[slot] for slot in node.ins]
+        avals: list[Any] = [var.aval for var in site.eqn.invars]
+        node = self._nodes.get(site.path)  # there is none for a call inside another
         wrt = []
         for i in range(custom_closed_over(site.eqn), len(avals)):
-            if node.ins[i] in self._perturbed and is_inexact(avals[i]) and avals[i].size:
+            if (node is None or node.ins[i] in self._perturbed) and is_inexact(avals[i]) and avals[i].size:
                 wrt.append(i)
         if not wrt:
             return None
 
-        function, rule, definitions, is_installed, is_wrapped = source_of(site)
+        function, rule, definitions, is_installed, is_wrapped, forward = source_of(site)
         key = expression_of(site), rule_definition(site.eqn), tuple(wrt), tuple(map(str, avals))
         for operands, iterations in sampled_calls(self._traced, site, most):
             check_deadline()
@@ -84,20 +86,25 @@ class RuleTests:
             # The slope that a rule gives is mostly built on its value, so a wrong value is the cause of both.
             if has_user_rule(site) and (values := jax.device_get(test.values(*operands))).differs:
                 place = place_of(site, iterations=iterations)
-                return WrongValue(place, function, rule, values.plain, values.by_rules, is_installed, definitions)
+                return WrongValue(
+                    place, function, rule, values.plain, values.by_rules, is_installed, definitions, forward
+                )
             if not slopes:
                 continue
             result = test.check_slopes(*operands)
             if wrong := [i for i in wrt if result.leaves[_name(i)].code == VerdictCode.WRONG]:
+                worst = slopes_of(result, _name(wrong[0]), operands[wrong[0]])
+                is_entry = not worst.is_complex and len(worst.element) == operands[wrong[0]].ndim
                 found = WrongRule(
                     place=place_of(site, iterations=iterations),
                     function=function,
                     rule=rule,
                     arguments=[f"operand {i}" if is_wrapped else custom_argument(site.eqn, i) for i in wrong],
-                    slopes=slopes_of(result, _name(wrong[0]), operands[wrong[0]]),
+                    slopes=worst,
                     pattern=test.pattern(operands, wrong, result),
                     is_installed=is_installed,
                     definitions=definitions,
+                    is_at_zero=is_entry and bool(operands[wrong[0]][tuple(worst.element)] == 0),
                 )
                 return with_order(found, site)
         return None

@@ -53,8 +53,11 @@ class TieExperiments:
 
     def blame(self, entry: LeafEntry, slopes: Slopes) -> list[Tie]:
         """The decisions that make an entry's gradient differ from its slope."""
+        return list(self.blame_nodes(entry, slopes).values())
+
+    def blame_nodes(self, entry: LeafEntry, slopes: Slopes) -> dict[Node, Tie]:
         if not (held := self.held):
-            return []
+            return {}
         traced = self.decisions.traced
         direction, unit = entry.direction(traced), entry.unit(traced)
         analytic, numeric = complex(slopes.analytic).real, complex(slopes.numeric).real
@@ -64,13 +67,14 @@ class TieExperiments:
             # A `stop_gradient` elsewhere shifts both slopes alike, and a second fault leaves the real one as it is.
             gives_the_gradient = abs(smooth - analytic) <= allowed < abs(real - smooth)
             if gives_the_gradient or abs((real - smooth) - (numeric - analytic)) <= allowed:
-                ties = [self._tie(node, direction, step * unit) for node in self.changing_slope(direction, step * unit)]
-                if not any(tie.place.library_frames for tie in ties):
+                nodes = self.changing_slope(direction, step * unit)
+                ties = {node: self._tie(node, direction, step * unit) for node in nodes}
+                if not any(tie.place.library_frames for tie in ties.values()):
                     return ties
                 # The user can't change a library's line, but can move the input away from the tie.
                 workaround = self._workaround(entry, numeric)
-                return [dataclasses.replace(tie, workaround=workaround) for tie in ties]
-        return []
+                return {node: dataclasses.replace(tie, workaround=workaround) for node, tie in ties.items()}
+        return {}
 
     def _workaround(self, entry: LeafEntry, slope: float) -> InputOffset | None:
         """The smallest of a few offsets of an entry with which its gradient, in its own dtype, is the true `slope`."""

@@ -67,6 +67,7 @@ class WrongRule(WrongOperation):
     pattern: MistakePattern | None
     is_installed: bool = False  # the rule is in a library that the user's code calls
     definitions: Sequence[Frame] = ()  # of the rule and the function, without those that are JAX's own
+    is_at_zero: bool = False  # the argument is exactly 0 at the entry of `slopes`
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ class WrongValue(WrongOperation):
     by_rule: Scalar
     is_installed: bool = False  # these two are as for `WrongRule`
     definitions: Sequence[Frame] = ()
+    forward: Frame | None = None  # the fwd rule of a `custom_vjp`, which is what returns the value
 
 
 @dataclass(frozen=True)

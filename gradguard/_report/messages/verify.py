@@ -49,6 +49,7 @@ _MEANINGS = {
     ),
     VerdictCode.NONFINITE: (Verdict.WRONG, "the derivative is NaN or infinite; gg.explain says why"),
 }
+_EXPLAIN_GRADIENT = "gg.explain with verify=True, on a loss that calls jax.grad(fun),"
 _DELIBERATE_CHANGES = {
     DeliberateChange.STOP_GRADIENT: "stop_gradient",
     DeliberateChange.ONE_WAY_COLLECTIVE: "a rule with a collective in only one direction",
@@ -60,9 +61,11 @@ def verdict_for(code: VerdictCode) -> Verdict:
     return _MEANINGS[code][0]
 
 
-def reason_for(code: VerdictCode, deliberate: str, note: str) -> str:
+def reason_for(code: VerdictCode, deliberate: str, note: str, is_of_second_derivative: bool = False) -> str:
     """`deliberate` and `note` are from the two functions below."""
     reason = _MEANINGS[code][1].format(deliberate=deliberate)
+    if is_of_second_derivative:  # `explain` checks only a first derivative, so it has to be given the gradient
+        reason = "in the second derivative, " + reason.replace("gg.explain(fun, verify=True)", _EXPLAIN_GRADIENT)
     return "; ".join(filter(None, [reason, note]))
 
 

@@ -151,7 +151,11 @@ def wrong_gradient(found: WrongGradient) -> Finding:
                 f" The loss itself differentiates this line, so what comes out wrong is a {order} derivative."
             )
         if isinstance(found.culprit, WrongRule | WrongValue) and found.culprit.definitions:
-            inside = [*found.culprit.definitions, *found.culprit.place.library_frames]
+            forward = found.culprit.forward if isinstance(found.culprit, WrongValue) else None
+            inside = [
+                *sorted(found.culprit.definitions, key=lambda frame: frame != forward),
+                *found.culprit.place.library_frames,
+            ]
             finding.details["library_frames"] = [frame.to_dict() for frame in inside]
     elif found.changes_value:
         finding = Finding(Kind.WRONG, "Not located: a custom rule gives the loss another value under jax.grad.")
@@ -196,6 +200,8 @@ def _wrong_rule(wrong: WrongRule) -> Finding:
         f"{_rule_of(wrong.function, wrong.rule)} is wrong for {listed(wrong.arguments)}. Tested alone with a random "
         f"cotangent, it gives {wrong.arguments[0]} the slope {_slopes(wrong.slopes)}."
     )
+    if wrong.is_at_zero:
+        cause += f" There, {wrong.arguments[0]} is exactly 0."
     pattern = None
     if wrong.pattern:
         pattern, sentence = _MISTAKES[wrong.pattern.mistake]
@@ -213,13 +219,11 @@ def _wrong_rule(wrong: WrongRule) -> Finding:
 def _wrong_value(wrong: WrongValue) -> Finding:
     digits = next((n for n in range(4, 10) if show(wrong.by_rule, n) != show(wrong.plain, n)), 9)
     cause = (
-        f"{_rule_of(wrong.function, wrong.rule)} returns the value "
+        f"{_rule_of(wrong.function, wrong.forward or wrong.rule)} returns the value "
         f"{show(wrong.by_rule, digits)} where {wrong.function} itself gives {show(wrong.plain, digits)}. Under "
         "differentiation, all that follows is computed from the rule's value."
     )
-    fix = (
-        f"Make the rule return what {wrong.function} returns, best by calling it. In a custom_vjp that is the fwd rule."
-    )
+    fix = f"Make the rule return what {wrong.function} returns, best by calling it."
     if wrong.is_installed:
         fix = _LIBRARYS_RULE
     details = {"rule": wrong.rule.to_dict(), "arguments": [], "pattern": "value"}
@@ -230,7 +234,10 @@ def _wrong_value(wrong: WrongValue) -> Finding:
 def _wrong_solve(wrong: WrongSolve) -> Finding:
     subject = starting_with(wrong.place.operation)
     cause = f"{subject} has a wrong derivative: with the true change of its result put in, the loss's slope is right."
-    fix = "Check that the solve converges, and that its tangent or transposed solve inverts the right matrix."
+    fix = (
+        "Check that its tangent or transposed solve inverts the right matrix, and test the function that it solves "
+        "with gradguard.verify_jacobian."
+    )
     if wrong.only_reverse:
         cause += _ONLY_REVERSE
         fix = "Give the solve a transpose_solve that inverts the transposed matrix. Declare it symmetric only if it is."
@@ -299,7 +306,7 @@ def _cut_derivative(found: CutDerivative) -> Finding:
 def _jumping_value(found: JumpingValue) -> Finding:
     cause = (
         f"{_subject(found)} has a result that jumps at this point, though the loss is smooth. It has no derivative "
-        "here, which is the likely cause: it is the first operation whose derivative and differences part."
+        "here, which is the likely cause: it is the first operation that jumps."
     )
     fix = "Start from values that are a little off this point, or use a formula that doesn't need this result."
     return Finding(Kind.WRONG, cause, fix, details={"pattern": "jump"})
