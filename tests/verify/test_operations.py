@@ -117,8 +117,11 @@ def test_a_primitive_that_is_wrong_only_in_reverse_mode():
 
 
 def test_an_angle_that_jumps_at_the_origin_is_named_as_likely():
+    angle_of = jax.custom_jvp(lambda point: jnp.arctan2(point[1], point[0]))
+    angle_of.defjvps(lambda dp, _, p: (p[0] * dp[1] - p[1] * dp[0]) / jnp.maximum(p @ p, 1e-30))
+
     def loss(point):
-        angle = gg.safe_arctan2(point[1], point[0])  # culprit
+        angle = angle_of(point)  # culprit
         return gg.safe_norm(point) * jnp.sin(angle)
 
     assert "likely" in blamed(loss, [0.0, 0.0], "jump").cause
@@ -174,6 +177,7 @@ def test_a_dissipative_system_that_is_solved_backwards_needs_another_adjoint():
     assert "another adjoint" in blamed(loss, 6.0, "adjoint").fix
 
 
+@pytest.mark.matrix
 def test_a_verdict_says_if_only_the_second_derivative_is_wrong():
     sine = jax.custom_jvp(jnp.sin)
     sine.defjvps(lambda dx, _, x: lax.stop_gradient(jnp.cos(x)) * dx)

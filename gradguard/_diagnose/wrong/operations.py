@@ -19,11 +19,11 @@ from ..._jaxpr.identify.libraries import library_frames
 from ..._jaxpr.sites import CUSTOM, Site, bodies
 from ..._report import Frame
 from ..._report.evidence.wrong import (
-    BackwardSolve,
     Cut,
     CutDerivative,
     JumpingValue,
     Slopes,
+    WrongAdjoint,
     WrongOperation,
     WrongPrimitive,
     WrongSolve,
@@ -45,7 +45,7 @@ _LARGEST_SHARE = 10  # lines that add more times the gap than this only cancel e
 _MOST_LINES = 3
 
 
-class _Suspect(NamedTuple):
+class _Responsible(NamedTuple):
     """The operation that is responsible for a probe. If `is_cut`, a later operation gets no derivative from it."""
 
     node: Node
@@ -99,18 +99,18 @@ class OperationExperiments:
                 return [with_order(JumpingValue(place_of(probe.node.site)), probe.node.site)]
         return []
 
-    def _suspect(self, probe: Probe) -> _Suspect | None:
+    def _suspect(self, probe: Probe) -> _Responsible | None:
         """None if the derivative is meant to differ there."""
         if not probe.cut:
-            return None if probe.node.site.path in self._deliberate else _Suspect(probe.node)
+            return None if probe.node.site.path in self._deliberate else _Responsible(probe.node)
         cuts = self._flow.cuts_before(probe.cut) or [probe.node]
-        is_certain = len({_Suspect(node).line for node in cuts}) == 1
+        is_certain = len({_Responsible(node).line for node in cuts}) == 1
         # A comparison seldom changes over so small a step, and a stopped value always does.
         stops = [node for node in cuts if node.name == "stop_gradient"]
         unmeant = [node for node in stops or cuts if node.site.path not in self._deliberate]
-        return _Suspect(unmeant[0], True, is_certain) if unmeant else None
+        return _Responsible(unmeant[0], True, is_certain) if unmeant else None
 
-    def _explaining(self, gaps: Gaps) -> list[_Suspect]:
+    def _explaining(self, gaps: Gaps) -> list[_Responsible]:
         """The few lines that together account for the gap, apart from what is deliberate."""
         gap, first = gaps.numeric - gaps.analytic, {}
         parts: dict[Hashable, float] = defaultdict(float)
@@ -130,7 +130,7 @@ class OperationExperiments:
                 return [first[line] for line in chosen]
         return []
 
-    def _culprit(self, suspect: _Suspect, direction: Direction, step: float) -> WrongOperation:
+    def _culprit(self, suspect: _Responsible, direction: Direction, step: float) -> WrongOperation:
         if suspect.line not in self._culprits:
             found = _cut(suspect) or self._wrong_rule(suspect.node, direction, step)
             self._culprits[suspect.line] = with_order(found, suspect.node.site)
@@ -141,7 +141,7 @@ class OperationExperiments:
         if unconverged := blame_convergence(self._traced, site):
             return unconverged
         if _is_backward_solve(site):
-            return BackwardSolve(place_of(site, library_frames=()))
+            return WrongAdjoint(place_of(site, library_frames=()))
         if site.name in CUSTOM and not is_solver(site) and (tested := self._test_rule(site)):
             return tested
         only_reverse = site.name not in CUSTOM and self._is_right_in_forward_mode(node, direction, step)
@@ -162,7 +162,7 @@ class OperationExperiments:
         return bool(by_jvp < _UNEXPLAINED * by_vjp)
 
 
-def _cut(suspect: _Suspect) -> CutDerivative | None:
+def _cut(suspect: _Responsible) -> CutDerivative | None:
     site = suspect.node.site
     if site.name == "stop_gradient":
         cut = Cut.STOP_GRADIENT

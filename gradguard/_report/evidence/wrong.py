@@ -107,7 +107,7 @@ class WrongPrimitive(WrongOperation):
 
 
 @dataclass(frozen=True)
-class BackwardSolve(WrongOperation):
+class WrongAdjoint(WrongOperation):
     """An ODE's gradient comes from solving it again backwards in time, and that gives a wrong one."""
 
 

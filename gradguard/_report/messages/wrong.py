@@ -4,7 +4,6 @@ import functools
 
 from ..enums import Kind, Phase, Severity
 from ..evidence.wrong import (
-    BackwardSolve,
     Cut,
     CutDerivative,
     Decision,
@@ -16,6 +15,7 @@ from ..evidence.wrong import (
     Tie,
     Unconverged,
     UnequalShards,
+    WrongAdjoint,
     WrongGradient,
     WrongOperation,
     WrongPrimitive,
@@ -267,7 +267,7 @@ def _wrong_primitive(wrong: WrongPrimitive) -> Finding:
 
 
 @_culprit.register
-def _backward_solve(solve: BackwardSolve) -> Finding:
+def _backward_solve(solve: WrongAdjoint) -> Finding:
     cause = (
         f"{starting_with(solve.place.operation)} gets its gradient by solving the equation again backwards in time, "
         "and that doesn't give the slope of the forward solve. The backward solve may be too coarse, or unstable: "
