@@ -178,14 +178,6 @@ def test_a_dissipative_system_that_is_solved_backwards_needs_another_adjoint():
 
 
 @pytest.mark.matrix
-def test_a_verdict_says_if_only_the_second_derivative_is_wrong():
-    sine = jax.custom_jvp(jnp.sin)
-    sine.defjvps(lambda dx, _, x: lax.stop_gradient(jnp.cos(x)) * dx)
-    result = gg.verify_grad(sine, order=2)(0.7)
-    assert result.verdict == "wrong" and result.reason.startswith("in the second derivative")
-
-
-@pytest.mark.matrix
 def test_a_value_is_blamed_on_the_forward_rule():
     def forward(x):
         return 2 * x, None

@@ -91,7 +91,9 @@ def test_a_wrong_second_derivative():
         return x * x
 
     square.defjvps(lambda dx, _, x: 2 * jax.lax.stop_gradient(x) * dx)
-    assert [gg.verify_grad(square, order=order)(1.5).verdict for order in (1, 2)] == ["right", "wrong"]
+    first, second = (gg.verify_grad(square, order=order)(1.5) for order in (1, 2))
+    assert [first.verdict, second.verdict] == ["right", "wrong"]
+    assert second.reason.startswith("in the second derivative")
 
 
 @jax.custom_vjp
