@@ -60,6 +60,7 @@ from ._safe.softmax import (
     safe_softmax as safe_softmax,
 )
 from ._settings import configure as configure
+from ._stabilize.bypass import bypass as bypass
 from ._stabilize.stabilize import stabilize as stabilize
 from ._sweep.evaluate import SweepClass as SweepClass
 from ._sweep.result import Sweep as Sweep

@@ -44,6 +44,7 @@ def proofs_where_marked(request, monkeypatch):
     """Proving a fix takes longer than the rest of a diagnosis, so only the tests that are marked `proofs` do it."""
     if not request.node.get_closest_marker("proofs"):
         monkeypatch.setattr("gradguard._diagnose.pipeline.prove", lambda *args: None)
+        monkeypatch.setattr("gradguard._diagnose.pipeline.prove_slopes", lambda *args: [])
 
 
 @pytest.fixture

@@ -16,11 +16,14 @@ from .._replay.replay import Replay
 from .._replay.run import Run
 from .._report import Finding
 from .._report.evidence.nonfinite import Symptom
-from .._report.messages import describe
+from .._report.evidence.wrong import WrongGradient
+from .._report.evidence.zero import ZeroGradient
+from .._report.messages import describe, evidence_of
 from .._source.files import USER, authorship
 from .checks.clamped import clamped_inputs
 from .checks.failed import failed_checks
 from .fixes.prove import Update, prove
+from .fixes.slopes.search import prove_slopes
 from .flow import tables
 from .flow.measure import GradientFlow
 from .nonfinite.culprit import Culprit, locate
@@ -106,6 +109,7 @@ def run_stages(subject: Subject, stages: Stages, options: DiagnosisOptions, seen
         if options.flow:
             with stages.attempt(Stage.CLAMPED):
                 stages.add_all(clamped_inputs(subject.traced))
+        _repair_slopes(run, stages)
     finally:
         stages.report.findings = by_importance(stages.report.findings)
         for finding in stages.report.findings:
@@ -182,11 +186,25 @@ def _find_root_and_fix(
     with stages.attempt(Stage.ROOT):
         culprit = with_root(run, culprit, float64_run)
         update(culprit.evidence)
-    # If an eager call computed with NumPy, a replay holds those results as constants, which a trial would not update.
-    if subject.traced.log and not subject.traced.log.holds_at_other_inputs:
-        return
-    with stages.attempt(Stage.PROVING):
-        prove(run, culprit, float64_run, update, stages.add)
+    if _can_run_trials(subject):
+        with stages.attempt(Stage.PROVING):
+            prove(run, culprit, float64_run, update, stages.add)
+
+
+def _can_run_trials(subject: Subject) -> bool:
+    """If an eager call computed with NumPy, a replay holds those results as constants, which a trial can't update."""
+    return not subject.traced.log or subject.traced.log.holds_at_other_inputs
+
+
+def _repair_slopes(run: Run, stages: Stages) -> None:
+    """Look for a patch for each zero or wrong gradient that has been reported."""
+    findings = {id(evidence_of(finding)): finding for finding in stages.report.findings}
+    faults = [found for found in map(evidence_of, findings.values()) if isinstance(found, WrongGradient | ZeroGradient)]
+    faults = [found for found in faults if not (isinstance(found, ZeroGradient) and found.is_partial)]
+    if faults and _can_run_trials(run.replay.subject):
+        with stages.attempt(Stage.PROVING):
+            for repaired in prove_slopes(run, faults):
+                stages.replace(findings[id(repaired.found)], repaired)
 
 
 def _add_tables(run: Run, flow: GradientFlow, stages: Stages, in_full: bool) -> RoundingErrors | None:
@@ -229,7 +247,7 @@ def _explain_flow(run: Run, stages: Stages, options: DiagnosisOptions, verified:
     explained, cancellation = set(frozen), Cancellation(run)
     if flow:
         with stages.attempt(Stage.ZERO):
-            for zero in explain_zeros(run, flow, frozen, cancellation.stays_flat):
+            for zero in explain_zeros(run, flow, frozen, cancellation):
                 if not verified.wrong_slope >= set(zero.leaves):
                     stages.add(zero)
                 explained.update(zero.leaves)
@@ -238,7 +256,7 @@ def _explain_flow(run: Run, stages: Stages, options: DiagnosisOptions, verified:
             stages.add_all(problem for problem in problems if not (frozen | meaningless).issuperset(problem.leaves))
             report.charts += charts
     with stages.attempt(Stage.CANCELLATION):
-        stages.add_all(cancellation.evidence(skipped=explained | meaningless))
+        stages.add_all(cancellation.evidence(flow, skipped=explained | meaningless))
 
     located = [finding.frames[0] for finding in report.findings if finding.frames]
     if flow and located and not report.graph:

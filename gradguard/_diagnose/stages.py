@@ -137,10 +137,14 @@ class Stages:
 
         def update(newer: Evidence) -> None:
             nonlocal finding
-            older, finding = finding, describe(newer)
-            self.report.findings = [finding if other is older else other for other in self.report.findings]
+            finding = self.replace(finding, newer)
 
         return update
+
+    def replace(self, older: Finding, evidence: Evidence) -> Finding:
+        newer = describe(evidence)
+        self.report.findings = [newer if other is older else other for other in self.report.findings]
+        return newer
 
     def add_all(self, evidence: Iterable[Evidence]) -> None:
         for each in evidence:

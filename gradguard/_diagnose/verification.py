@@ -15,7 +15,7 @@ from .._replay.run import Run
 from .._replay.unsharded import with_axis_names
 from .._report.evidence.misleading import Chaos
 from .._report.evidence.verify import VerdictCode
-from .._report.evidence.wrong import DroppedIndex, NotConfirmed, Tie, WrongGradient
+from .._report.evidence.wrong import CutDerivative, DroppedIndex, NotConfirmed, Tie, WrongGradient
 from .._verify.result import Accuracy, Verification
 from .._verify.verdicts import accuracy_without_jit, verify_gradients
 from .misleading import misleading_gradients
@@ -29,7 +29,7 @@ class ExplainedLeaves(NamedTuple):
 
     Attributes:
         meaningless: Their gradient is mostly rounding error, or comes from chaos.
-        wrong_slope: A tie or an index out of bounds gives them a wrong slope, which is often 0.
+        wrong_slope: A tie, a cut derivative or an index out of bounds gives them a wrong slope, which is often 0.
     """
 
     meaningless: Set[str] = frozenset()
@@ -92,12 +92,12 @@ def _spoiled_leaves(subject: Subject, accuracy: Accuracy) -> list[str]:
 
 
 def _explain_formula(subject: Subject, result: Verification, chaotic: set[str], stages: Stages) -> set[str]:
-    """Report what makes the formula wrong. Returns the leaves for which that is a tie or an index."""
+    """Report what makes the formula wrong. Returns the leaves for which that may leave a slope of 0."""
     wrong_slope = set()
     for found in wrong_gradients(subject.traced, subject.wrt, result):
         if not (isinstance(found, NotConfirmed) and chaotic.issuperset(found.leaves)):
             stages.add(found)
-        if isinstance(found, WrongGradient) and isinstance(found.culprit, Tie | DroppedIndex):
+        if isinstance(found, WrongGradient) and isinstance(found.culprit, Tie | DroppedIndex | CutDerivative):
             wrong_slope.update(found.leaves)
     return wrong_slope
 

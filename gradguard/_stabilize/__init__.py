@@ -1,1 +1,1 @@
-"""`gg.stabilize`. The repairs that it makes are in `_repair`."""
+"""`gg.stabilize`, whose repairs are in `_repair`, and `gg.bypass`."""

@@ -12,6 +12,7 @@ from . import (  # noqa: F401 (importing them registers their functions)
     origin,
     precision,
     scale,
+    slopes,
     sweep,
     unlocated,
     verify,

@@ -1,0 +1,93 @@
+"""The true slopes of a loss, from finite differences in 64 bits. No derivative rule has a say in them.
+
+They are taken along a few random directions, once for each input. Any number of gradients can then be compared with
+them, at the cost of a dot product each.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...._delivery.deadline import check_deadline
+from ...._jaxpr.interpreter import Choose
+from ...._replay.float64_run import Float64Run
+from ...._replay.replay import Replay
+from ...._replay.run import Run
+from ...two_points.run import Direction, entry_sizes
+
+NEGLIGIBLE = 1e-6  # of the loss: a slope below this, for a step as large as the entries, may be all rounding
+
+
+class Slope(NamedTuple):
+    """The loss along one direction.
+
+    Attributes:
+        direction: For some leaves, by their positions among the gradients.
+        bend: Half of the gap between the slopes on the two sides. At a kink, `true` is uncertain by this much.
+    """
+
+    direction: Direction
+    true: float
+    bend: float
+    floor: float
+
+    def given_by(self, gradients: Sequence[np.ndarray]) -> float:
+        return sum(float(np.sum(gradients[i] * step).real) for i, step in self.direction.items())
+
+    def size(self, gradients: Sequence[np.ndarray]) -> float:
+        """What an error is relative to. The terms of a slope may cancel by chance, so their norm counts too."""
+        terms = (float(np.linalg.norm(gradients[i] * step)) for i, step in self.direction.items())
+        return max(abs(self.true), math.hypot(*terms), self.floor)
+
+    def error(self, gradients: Sequence[np.ndarray]) -> float:
+        return abs(self.given_by(gradients) - self.true) / self.size(gradients)
+
+    def doubt(self, gradients: Sequence[np.ndarray]) -> float:
+        """The error that the differences themselves may have."""
+        return self.bend / self.size(gradients)
+
+
+class Differences:
+    """Finite differences of one step's loss, after the rules `intended` have changed it."""
+
+    def __init__(self, run: Run, intended: Choose) -> None:
+        self._wide = Float64Run(Run(Replay(run.replay.subject, gradient=False, before=intended), run.compiled))
+        self._first = len(self._wide.run.replay.constants)
+        self._wrt = run.replay.subject.wrt
+
+    def inputs_of(self, run: Run) -> list[np.ndarray]:
+        """The inputs of a run of the same step, as the methods here take them."""
+        constants = [self._wide.input(i) for i in range(self._first)]
+        return constants + Float64Run(run).inputs()[len(run.replay.constants) :]
+
+    def value(self, inputs: Sequence[np.ndarray]) -> float:
+        """The loss. It is NaN if it can't be computed."""
+        check_deadline()
+        outputs = self._wide.at(inputs) if self._wide.is_possible else None
+        return float(next(iter(outputs.values()))) if outputs else math.nan
+
+    def slopes(self, inputs: Sequence[np.ndarray], groups: Sequence[Sequence[int]], step: float) -> Iterator[Slope]:
+        """One slope for each group of leaves. `step` is relative to the size of each entry."""
+        random, middle = np.random.default_rng(0), self.value(inputs)
+        for group in groups:
+            direction = {i: _random_direction(inputs[self._first + self._wrt[i]], random) for i in group}
+            ahead, behind = (self.value(self._moved(inputs, direction, side * step)) for side in (1, -1))
+            floor = max(NEGLIGIBLE * abs(middle), float(np.finfo(np.float32).tiny))
+            yield Slope(direction, (ahead - behind) / (2 * step), abs(ahead + behind - 2 * middle) / (2 * step), floor)
+
+    def _moved(self, inputs: Sequence[np.ndarray], direction: Direction, step: float) -> list[np.ndarray]:
+        moved = list(inputs)
+        for i, part in direction.items():
+            position = self._first + self._wrt[i]
+            moved[position] = np.asarray(inputs[position] + step * part)
+        return moved
+
+
+def _random_direction(leaf: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """No entry's share is near 0, where it would hide that entry."""
+    shares = random.uniform(0.5, 1.5, leaf.shape) * random.choice([-1, 1], leaf.shape)
+    if np.iscomplexobj(leaf):
+        shares = shares * np.exp(1j * random.uniform(0, np.pi, leaf.shape))
+    return entry_sizes(leaf) * shares

@@ -1,0 +1,177 @@
+"""Whether an edit mends a gradient, and breaks nothing at other inputs.
+
+A gradient that an edit changes must be the true slope, and the loss must stay. There are three exceptions, each of
+which the report names. A straight-through estimator has no truth to be compared with. A formula that loses its clip is
+compared with the program without that clip. A parameter that is moved off a tie moves the loss a little.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from ...._delivery.deadline import check_deadline
+from ...._jaxpr.interpreter import Choose, no_rule
+from ...._replay.run import Run
+from ...._report.evidence.proof import FixVerdict, Judgement, Regression, TruthBasis
+from ...._report.evidence.slopes import SlopeChange
+from ..other_inputs import InputGenerator, InputRegion, NewInputs
+from ..output_errors import ROUNDINGS, TOLERANCE, coarsest_eps, tolerance_of
+from ..reference import Float64Programs
+from ..regressions import counterparts, is_costly, run_at
+from .differences import Differences, Slope
+from .repair import Fault, Repair
+
+# Relative to each entry's size. The first seldom crosses a kink, and the second leaves a guard with a threshold.
+STEPS = (1e-5, 1e-3)
+MAX_GROUPS = 6  # of leaves that get a direction of their own, so that a small one can't hide behind a large one
+CLEARLY_WRONG = 1e-3  # the error that a gradient must have for a repair to be told from no change
+IMPROVEMENT = 10  # a repair divides the error by at least this
+SLACK = 3  # times the tolerance, at a random input, which may be badly conditioned
+# Taking out a `stop_gradient` adds a term that is exact. So this many times the tolerance may be left for other causes.
+OTHER_CAUSES = 5
+SAME = 1e-5  # two results are the same within this, since XLA may fuse an edited program in another way
+SAME_FORMULA = 1e-4  # for a loss that is computed in another way
+NEAR_ZERO = 1e-2  # of the step's loss. A smaller one, at another input, may be mostly rounding
+
+
+class Judge:
+    """Judges the repairs of one fault. `run` is the step as it is, with its gradient."""
+
+    def __init__(self, run: Run, fault: Fault) -> None:
+        self._run, self._fault = run, fault
+        self._blamed = [i for i, name in enumerate(fault.subject.leaves) if name in fault.found.leaves]
+        self._tolerance, self._wide = tolerance_of(run), Float64Programs()
+        self._same_formula = max(SAME_FORMULA, ROUNDINGS * coarsest_eps(run))
+        self._differences = functools.cache(lambda intended: Differences(run, intended))
+        self._truth = functools.cache(self._slopes_that_show_the_fault)
+
+    @np.errstate(all="ignore")
+    def __call__(self, repair: Repair, after: Run) -> Judgement | None:
+        """The verdict on the run with a repair. None if that doesn't mend the gradient at this input."""
+        is_surrogate = repair.change is SlopeChange.STRAIGHT_THROUGH
+        if after.bad or not self._keeps_the_loss(repair, self._run, after):
+            return None
+        judgement = self._as_surrogate(after) if is_surrogate else self._as_true_slope(repair, after)
+        if judgement and (regression := self._regression(repair, after)):
+            return Judgement(FixVerdict.BREAKS_OTHERS, regression=regression)
+        return judgement
+
+    @np.errstate(all="ignore")
+    def share_needed(self, probe: Run) -> float | None:
+        """How many times the change that `probe` makes would give the true slopes, if any number would."""
+        _, slopes = self._truth(no_rule)
+        old, new = self._run.gradients, probe.gradients
+        missing = np.array([(slope.true - slope.given_by(old)) / slope.size(old) for slope in slopes])
+        added = np.array([(slope.given_by(new) - slope.given_by(old)) / slope.size(old) for slope in slopes])
+        share = float(added @ missing / (added @ added))  # by least squares
+        fits = np.linalg.norm(missing - share * added) < np.linalg.norm(missing) / IMPROVEMENT
+        return share if fits else None
+
+    def _slopes_that_show_the_fault(self, intended: Choose) -> tuple[float, list[Slope]]:
+        """A step, and the slopes with it for the leaves at fault. There are none if the gradient fits them all."""
+        differences, gradients = self._differences(intended), self._run.gradients
+        groups = _split(self._blamed, MAX_GROUPS)
+        for step in STEPS:
+            slopes = list(differences.slopes(differences.inputs_of(self._run), groups * 2, step))
+            if any(slope.error(gradients) > CLEARLY_WRONG + 2 * slope.doubt(gradients) for slope in slopes):
+                return step, slopes
+        return STEPS[0], []
+
+    def _as_surrogate(self, after: Run) -> Judgement | None:
+        gradients = after.gradients
+        return Judgement(FixVerdict.SURROGATE) if all(gradients[i].any() for i in self._blamed) else None
+
+    def _as_true_slope(self, repair: Repair, after: Run) -> Judgement | None:
+        (step, slopes), old, new = self._truth(repair.intended), self._run.gradients, after.gradients
+        if not slopes:
+            return None
+        tolerance = self._tolerance * (OTHER_CAUSES if repair.removes_a_stop else 1)
+        allowed = min(tolerance, max(slope.error(old) for slope in slopes) / IMPROVEMENT)
+        if not all(slope.error(new) <= allowed and slope.doubt(new) <= self._tolerance for slope in slopes):
+            return None
+        # Another leaf may be wrong for another reason, or on purpose. But if it changes, it has to be right.
+        if others := [i for i in changed_leaves(self._run, after) if i not in self._blamed]:
+            differences = self._differences(repair.intended)
+            slopes = [*slopes, *differences.slopes(differences.inputs_of(self._run), _split(others, 2), step)]
+        error = float(np.max([slope.error(new) for slope in slopes]))
+        return Judgement(FixVerdict.RIGHT, error, TruthBasis.DIFFERENCES) if error <= tolerance else None
+
+    def _keeps_the_loss(self, repair: Repair, old: Run, new: Run) -> bool:
+        assert old.loss is not None and new.loss is not None
+        if repair.change is SlopeChange.STRAIGHT_THROUGH:
+            return abs(new.loss - old.loss) <= SAME * abs(old.loss)
+        share = TOLERANCE if repair.change is SlopeChange.OFF_THE_TIE else self._same_formula
+        allowed = share * max(abs(old.loss), NEAR_ZERO * abs(self._run.loss or 0))
+        if abs(new.loss - old.loss) <= allowed:
+            return True
+        # The old loss may be that of a wrong rule, or of an overflow. Where 64 bits overflow too, nothing is known.
+        differences = self._differences(repair.intended)
+        exact = differences.value(differences.inputs_of(old))
+        return not abs(new.loss - exact) > allowed + abs(old.loss - exact) / IMPROVEMENT
+
+    def _regression(self, repair: Repair, after: Run) -> Regression | None:
+        if len({run.replay.graph.avals[run.replay.graph.outputs[0]].dtype for run in (self._run, after)}) > 1:
+            return Regression.DTYPE
+        positions = counterparts(self._run.replay, after.replay)
+        for region, arrays in self._other_inputs(list(positions)):
+            check_deadline()
+            old, new = run_at(self._run, arrays), run_at(after, {positions[i]: x for i, x in arrays.items()})
+            if old is None or new is None or old.bad:
+                continue
+            if new.bad:
+                return Regression.NEW_FAULT
+            # An offset gives the value of a point nearby, however steep the function is there.
+            if repair.change is not SlopeChange.OFF_THE_TIE and not self._keeps_the_loss(repair, old, new):
+                return Regression.HEALTHY
+            is_by_construction = repair.removes_a_stop or repair.change is SlopeChange.STRAIGHT_THROUGH
+            if not is_by_construction and not self._is_right(repair, old, new, region):
+                return Regression.OTHER_INPUT
+        return None
+
+    def _is_right(self, repair: Repair, old: Run, new: Run, region: InputRegion) -> bool:
+        """Whether what a repair changes at another input is the true slope there, as far as differences can tell."""
+        if not (changed := changed_leaves(old, new)):
+            return True
+        differences, (step, _) = self._differences(repair.intended), self._truth(repair.intended)
+        (slope,) = differences.slopes(differences.inputs_of(old), [changed], step)
+
+        def is_refuted(gradients: Sequence[np.ndarray]) -> bool:
+            return slope.error(gradients) > SLACK * self._tolerance + 2 * slope.doubt(gradients)
+
+        if not is_refuted(new.gradients):
+            return True
+        if not is_refuted(old.gradients):
+            return False
+        if region is InputRegion.OUTSIDE:  # a rule may clip its slope out there, and did so before
+            return True
+        wide = self._wide.of(new).outputs  # rounding may spoil a formula that is right
+        return wide is not None and not is_refuted(list(wide.values())[-len(new.gradients) :])
+
+    def _other_inputs(self, positions: Sequence[int]) -> Iterator[tuple[InputRegion, NewInputs]]:
+        replay = self._run.replay
+        parameters = [len(replay.constants) + i for i in replay.subject.wrt]
+        values, names = {i: replay.values[i] for i in positions}, {i: replay.input_name(i) or "" for i in positions}
+        yield from InputGenerator(values, names, self._feeding, parameters).all(few=is_costly(replay))
+        # A custom rule is often there for the sake of this point.
+        yield InputRegion.OUTSIDE, {i: np.zeros(np.shape(values[i])) for i in parameters}
+
+    @cached_property
+    def _feeding(self) -> dict[int, np.ndarray | bool]:
+        """The inputs that the guilty operation depends on. For a branch, those that its condition does."""
+        graph, nodes = self._fault.graph, self._fault.nodes
+        conditions = [node.ins[0] for node in nodes if node.name == "select_n"]
+        upstream = graph.upstream(conditions or [slot for node in nodes for slot in node.ins])
+        first = len(self._run.replay.constants)
+        return {first + i: True for i, slot in enumerate(graph.inputs) if slot in upstream}
+
+
+def changed_leaves(old: Run, new: Run) -> list[int]:
+    """The positions of the gradients that differ between two runs."""
+    pairs = enumerate(zip(old.gradients, new.gradients))
+    return [i for i, (a, b) in pairs if np.abs(a - b).max(initial=0) > SAME * np.abs(a).max(initial=0)]
+
+
+def _split(leaves: Sequence[int], count: int) -> list[Sequence[int]]:
+    return [leaves[start::count] for start in range(min(count, len(leaves)))]
