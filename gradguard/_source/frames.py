@@ -45,7 +45,9 @@ def frame_at(traceback: Any, code: Any, instruction: int) -> Frame:
     line, start, last_line, end = frame_position(traceback, code, instruction)
     source = linecache.getline(code.co_filename, line).rstrip()
     span = None
-    if source and (start or end):
+    if not source and (start or end):  # the columns still tell the expressions of one line apart
+        span = start, end
+    elif start or end:
         encoded = source.encode()  # Python counts columns in bytes, and a `Frame` in characters
         end = end if last_line == line else len(encoded)
         span = (len(encoded[:start].decode(errors="ignore")), len(encoded[:end].decode(errors="ignore")))
@@ -73,17 +75,6 @@ def user_frames(tracebacks: Iterable[Any]) -> list[Frame]:
     if _library_functions:
         joined = joined[library_depth([(frame.file, frame.line, frame.function) for frame in joined]) :]
     return [frame for frame in joined if authorship(frame.file) == USER] or joined
-
-
-def extents(tracebacks: Iterable[Any]) -> dict[Frame, Extent]:
-    """The whole expression of each of the user's frames. A `Frame` has only the part that is on its first line."""
-    found: dict[Frame, Extent] = {}
-    for traceback in tracebacks:
-        for code, instruction in raw_frames(traceback):
-            if not is_framework(code.co_filename):
-                frame = frame_at(traceback, code, instruction)
-                found.setdefault(frame, frame_position(traceback, code, instruction))
-    return found
 
 
 def library_depth(stack: Sequence[StackEntry]) -> int:
@@ -144,7 +135,7 @@ def written_as(frame: Frame) -> str | None:
 
     It is only for showing. Any function can be imported under any name, so nothing may be decided by it.
     """
-    if frame.span is None:
+    if frame.span is None or not frame.source:
         return None
     text = frame.source[frame.span[0] : frame.span[1]]
     try:

@@ -16,6 +16,7 @@ from ..._jax.arrays import is_inexact
 from ..._jax.derivative_lines import have_same_origin
 from ..._jax.tracebacks import derivative_levels, is_custom_call
 from ..._jaxpr.identify.functions import library_calls
+from ..._jaxpr.identify.libraries import library_frames
 from ..._jaxpr.sites import ELEMENTWISE, MOVES, Site
 from ..._ops import Cause, Match, Overflow, Remedy, Trait
 from ..._replay.replay import Replay
@@ -107,7 +108,8 @@ class FailingCall:
     @cached_property
     def _primitives(self) -> set[str]:
         """The primitives with which the call computes its floating-point value."""
-        computing = [site for site in self._value_sites if site.name not in MOVES]
+        forward = [site for site in self._value_sites if not site.transposed] or self._value_sites
+        computing = [site for site in forward if site.name not in MOVES]
         return {self._written(site).name for site in computing if any(is_inexact(var.aval) for var in site.eqn.outvars)}
 
     def _written(self, site: Site) -> Site:
@@ -145,15 +147,19 @@ class FailingCall:
             return explanation._replace(cause=_MAXIMUM_ROUNDED)
         return explanation
 
-    def revised_for_product(self, made: MadeByOperation, explanation: Explanation) -> Explanation:
-        """Correct an explanation if the fault is `0 * log(0)`. The logarithm's operand may then be quite valid."""
-        product = made.conversion
-        if self._site.name not in ("log", "log1p") or made.in_slope or made.value != -np.inf or product is None:
+    def revised_for_product(self, made: MadeByOperation, product: Site, explanation: Explanation) -> Explanation:
+        """Correct an explanation if the fault is `0 * log(0)`, whose operand may be quite valid.
+
+        Args:
+            product: The operation at which the infinity became NaN.
+        """
+        is_log_of_zero = self._site.name in ("log", "log1p") and not made.in_slope and made.value == -np.inf
+        if not is_log_of_zero or product.name != "mul" or product.transposed:
             return explanation
-        if product.is_backward or product.operands.symbol != "*" or 0 not in product.operands.values:
-            return explanation
-        is_users_product = product.frame is not None and self.hides_the_operation  # the library may mean its -inf
-        return explanation if is_users_product else explanation._replace(cause=_ZERO_TIMES_LOG)
+        # If one is a library's and the other isn't, each may be just as its author meant it.
+        is_users = not (self.hides_the_operation or library_frames(self._site) or library_frames(product))
+        is_one_formula = is_users or product.frames == self._site.frames
+        return explanation._replace(cause=_ZERO_TIMES_LOG) if is_one_formula else explanation
 
     def is_about_function(self, cause: Cause) -> bool:
         """Whether a cause's text is about a whole function, and not about the primitive that fails in it."""

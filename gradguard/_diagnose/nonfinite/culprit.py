@@ -154,6 +154,8 @@ class _WalkReader:
             differentiated = slope_inside_value(replay, failing)
         node = differentiated or failing.node
         in_derivative = differentiated is not None or not is_forward or walk.backward_product is not None
+        derivative = which_derivative(replay, failing.scope, node) if in_derivative else None
+        is_second = derivative is not None and derivative.order > 1
 
         # A scalar constant has an index only once the same call has selected it into an array.
         selections = self._selections_in_call(hop) if is_constant and not hop.element else []
@@ -168,8 +170,8 @@ class _WalkReader:
             in_slope=differentiated is not None,
             conversion=self._conversion(failing),
             stopped_solver=walk.stopped_solver.operation if walk.stopped_solver else None,
-            mask=masking(replay, walk.backward_product, node, _result_is_bad(failing, node)),
-            derivative=which_derivative(replay, failing.scope, node) if in_derivative else None,
+            mask=masking(replay, walk.backward_product, node, _result_is_bad(failing, node), is_second),
+            derivative=derivative,
             arrays=whole_operands(failing, node),
         )
         if not is_constant:
@@ -195,7 +197,8 @@ class _WalkReader:
             explanation = why_overflowed(hop.site.transposed and not in_backward_solve, in_loop=bool(hop.iterations))
         else:
             explanation = call.why_failed(operands, made.in_slope, in_derivative=not is_forward)
-            explanation = call.revised_for_product(made, explanation)
+            if walk.inf_to_nan:
+                explanation = call.revised_for_product(made, walk.inf_to_nan.hop.site, explanation)
 
         # Inside a library's function, show what the user passed to it.
         if self.is_computed and (index := bad_index(replay, failing)):

@@ -78,14 +78,13 @@ def _original(failing: ScopedHop) -> Node | None:
 
     # A rule reads the operands or the result. It may have broadcast them, or computed with them, before it fails.
     read = graph.upstream(failing.node.ins, is_related)
-    related = {node.outs: node for slot in read for node in graph.consumers.get(slot, ()) if is_related(node)}
-    earliest = related[min(related)] if related else failing.node
-    if earliest is failing.node or earliest.name not in ELEMENTWISE or not _has_singular_point(earliest):
+    related = [node for slot in read for node in graph.consumers.get(slot, ()) if is_related(node)]
+    found = min(filter(_has_singular_point, related), key=lambda n: (_ops.suspicion(n.name), n.outs), default=None)
+    if found is None or found is failing.node or found.name not in ELEMENTWISE or not _can_explain(found, site):
         return None
     # A loop in Python may give one traceback to many passes of a line. Each then reads the result of the last.
-    results = graph.downstream(earliest.outs, is_related)
-    is_chained = any(node.name == earliest.name and node.ins[0] in results for node in related.values())
-    return None if is_chained or not _can_explain(earliest, site) else earliest
+    results = graph.downstream(found.outs, is_related)
+    return None if any(node.name == found.name and node.ins[0] in results for node in related) else found
 
 
 def _has_singular_point(node: Node) -> bool:

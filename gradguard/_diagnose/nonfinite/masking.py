@@ -6,18 +6,22 @@ At a negative `x` the `where` sends a cotangent of 0 to the square root, whose s
 A product with a mask, a `maximum` or a slice does the same. So that 0 is followed back to the operation that made it.
 """
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ... import _ops
 from ..._delivery.deadline import check_deadline
 from ..._jax.arrays import is_inexact
 from ..._jax.derivative_lines import have_same_origin
+from ..._jax.tracebacks import derivative_levels
 from ..._jaxpr.graph import Node
 from ..._jaxpr.identify.functions import library_calls
 from ..._jaxpr.identify.libraries import library_frames
-from ..._jaxpr.sites import CONTROL, LOOPS, MOVES, Site
+from ..._jaxpr.sites import CONTROL, LOOPS, MOVES, PRODUCTS, Site
 from ..._ops import Trait
 from ..._replay.replay import Replay
+from ..._replay.tape import run_node
 from ..._report.evidence.nonfinite import Masking
 from ..._source.files import is_builtin
 from ..._source.frames import written_as
@@ -29,46 +33,79 @@ from .walk import ScopedHop
 MAX_STEPS = 500  # operations that the 0 is followed through. A mask is seldom more than a few dozen away
 
 
-def masking(replay: Replay, product: ScopedHop | None, masked: Node | None, value_is_bad: bool) -> Masking | None:
+def masking(
+    replay: Replay, product: ScopedHop | None, masked: Node | None, value_is_bad: bool, is_second: bool = False
+) -> Masking | None:
     """The operation that dropped a bad entry, if that is why the cotangent in a backward `product` is 0.
+
+    An entry with several uses has a cotangent from each, and it is masked only if all of them drop it.
 
     Args:
         masked: The operation that made the entry.
         value_is_bad: The entry itself isn't finite, and not just its slope. Whatever is flat at it then keeps it out,
             as `exp` does with -inf.
+        is_second: It fails in a second derivative, in which a `where` before the operation sends it a 0 too.
     """
     if product is None:
         return None
     entry = MarkedEntries(product.scope, product.slot, only(product.hop.element, product.shape))
-    zero = _zero_cotangent(product.node, entry)
+    pending: list[MarkedEntries | None] = [*_masked_cotangents(product.node, entry)]
+    found: list[tuple[bool, Site]] = []
     for _ in range(MAX_STEPS):
-        if zero is None:
-            break
         check_deadline()
-        node = zero.scope.maker(zero.slot)
+        if not pending:
+            break
+        if (entry := pending.pop()) is None:
+            return None
+        node = entry.scope.maker(entry.slot)
         if node is None or node.name in CONTROL:
-            zero = _into_body(node, zero) if node else _out_of_body(zero)
+            inner = _into_body(node, entry) if node else _out_of_body(entry)
+            if node and node.name == "cond" and inner and _is_zeros(inner.scope, inner.slot):
+                found.append((False, node.site))  # the branch that was taken doesn't use the value
+            else:
+                pending.append(inner)
             continue
-        earlier = _zero_cotangent(node, zero)
         # A `where` that drops the entry is named even if the cotangent that it got was 0 already.
-        if node.name == "select_n" and _is_where(node.site) and _is_zeros(zero.scope, _chosen(node, zero)):
-            return _described(node.site, is_where=True)
-        if earlier is None:
-            is_own_rule = masked is not None and have_same_origin(node.site.eqn, masked.site.eqn)
-            drops = not is_own_rule and node.site.transposed and _drops(replay, node, zero.scope, masked, value_is_bad)
-            return _described(node.site, is_where=False) if drops else None
-        zero = earlier
-    return None
+        is_where = node.name == "select_n" and _is_zeros(entry.scope, _chosen(node, entry)) and _is_where(node.site)
+        if not is_where and (earlier := _masked_cotangents(node, entry)):
+            pending += earlier
+            continue
+        if entry.array[entry.mask].any() or not (is_where or _drops(replay, node, entry.scope, masked, value_is_bad)):
+            return None
+        if is_second and sum(derivative_levels(node.site.transforms)) % 2 == 0:  # transposed twice, it runs forward
+            return None
+        found.append((is_where, node.site))
+    # Name a `where` if there is one, and else the mask that is nearest to the loss.
+    return _described(*min(found, key=lambda mask: (not mask[0], mask[1].path))) if found else None
 
 
-def _zero_cotangent(node: Node, result: MarkedEntries) -> MarkedEntries | None:
-    """An entry of a cotangent that an operation read for its result, if all that it read of that cotangent is 0."""
-    for entries in operand_entries(node, result):
-        is_read = node.name != "select_n" or _is_zeros(result.scope, _chosen(node, result))
-        is_read = is_read or entries.slot == _chosen(node, result)
-        if is_read and _is_cotangent(entries.scope, entries.slot) and not entries.array[entries.mask].any():
-            return entries._replace(mask=only(first(entries.mask), entries.mask.shape))
-    return None
+def _masked_cotangents(node: Node, result: MarkedEntries) -> list[MarkedEntries]:
+    """An entry of each cotangent that an operation read for its result, if they are all 0.
+
+    NaN and inf count too, since a 0 may have met another bad value on its way.
+    """
+    read = [entries for entries in operand_entries(node, result) if _is_cotangent(entries.scope, entries.slot)]
+    if node.name == "select_n" and not _is_zeros(result.scope, chosen := _chosen(node, result)):
+        read = [entries for entries in read if entries.slot == chosen]
+    elif node.name in PRODUCTS and len(read) == 1 and not np.isfinite(result.array[result.mask]).all():
+        read = [_beside_bad_factors(node, result, read[0])]
+    values = [entries.array[entries.mask] for entries in read]
+    if any((np.isfinite(each) & (each != 0)).any() for each in values):
+        return []
+    return [entries._replace(mask=only(first(entries.mask), entries.mask.shape)) for entries in read]
+
+
+def _beside_bad_factors(node: Node, result: MarkedEntries, cotangent: MarkedEntries) -> MarkedEntries:
+    """Of the entries of a cotangent in a matrix product, those that are multiplied by a NaN or an infinity, if any."""
+    scope = result.scope
+
+    def product(ones: jax.Array) -> jax.Array:
+        is_bad = lambda slot: jnp.asarray(~np.isfinite(scope.array(slot)), scope.graph.avals[slot].dtype)
+        return run_node(node, [ones if slot == cotangent.slot else is_bad(slot) for slot in node.ins])[0]
+
+    out, pull_back = jax.vjp(product, jnp.ones_like(scope.graph.avals[cotangent.slot]))
+    mask = np.asarray(pull_back(jnp.asarray(result.mask, out.dtype))[0] != 0)
+    return cotangent._replace(mask=mask) if mask.any() else cotangent
 
 
 def _chosen(select: Node, result: MarkedEntries) -> int:
@@ -133,6 +170,8 @@ def _is_where(site: Site) -> bool:
 
 def _drops(replay: Replay, node: Node, scope: Scope, masked: Node | None, value_is_bad: bool) -> bool:
     """Whether an operation that made a cotangent of 0 did so as a mask. `x ** 2` has a slope of 0 too, and is none."""
+    if not node.site.transposed or (masked and have_same_origin(node.site.eqn, masked.site.eqn)):
+        return False
     if node.name in MOVES or node.name in ("select_n", "scatter", "scatter-add"):
         return True
     if not _ops.has_trait(node.name, Trait.SCALES):
@@ -150,6 +189,6 @@ def _is_mask(scope: Scope, slot: int) -> bool:
     return is_cast or np.array_equal(np.unique(scope.array(slot)), [0, 1])
 
 
-def _described(site: Site, is_where: bool) -> Masking | None:
+def _described(is_where: bool, site: Site) -> Masking | None:
     frames = [*library_frames(site), *site.frames]
     return Masking(frames[0], written_as(frames[0]) or site.name, is_where, tuple(site.frames)) if frames else None

@@ -55,7 +55,11 @@ def _modes_in_users_program(replay: Replay, site: Site) -> list[DerivativeMode]:
     if nearest is None:
         return []
     order = min(len(levels) for near, levels in found if near == nearest)
-    is_reverse = [any(levels[i : i + 1] == [True] for near, levels in found if near >= nearest) for i in range(order)]
+    # A line that only computes a factor of a custom rule has no backward equations. The lines beside it have.
+    callers = site.frames[1:]
+    beside = [other for other in sites if callers and other.frames[-len(callers) :] == callers]
+    passes = [levels for near, levels in found if near >= nearest] + [derivative_levels(x.transforms) for x in beside]
+    is_reverse = [any(levels[i] for levels in passes if len(levels) >= order) for i in range(order)]
     return [DerivativeMode.REVERSE if reverse else DerivativeMode.FORWARD for reverse in is_reverse]
 
 
