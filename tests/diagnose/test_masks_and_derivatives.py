@@ -73,7 +73,7 @@ def test_forward_mode_is_compared_with_reverse_mode():
     assert finding.details["derivative"] == {"order": 1, "modes": ["forward"], "finite_in_reverse": True}
     assert "tangent is 0" in finding.cause and "sends back" not in finding.cause and "jacrev" in advice(finding)
 
-    finding = found(jax.jacfwd(jnp.log), X, argnums=None)
+    finding = found(jax.jacfwd(lambda x: jnp.log(x)), X, argnums=None)
     assert finding.details["derivative"] == {"order": 1, "modes": ["forward"]} and "jacrev" not in advice(finding)
 
 
