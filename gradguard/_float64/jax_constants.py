@@ -45,11 +45,11 @@ def written_factors(eqn: core.JaxprEqn) -> dict[int, float]:
     """
     if eqn.primitive.name not in ("mul", "div"):
         return {}
+    operands: list[Any] = [*eqn.invars]
     factors = {}
-    for i, atom in enumerate(eqn.invars):
-        scalar = scalar_of(eqn, atom)
-        if scalar and atom.aval.dtype.itemsize <= 2 and (number := as_written(atom.val)) is not None:
-            factors[i] = float(number)
+    for i, atom in enumerate(operands):
+        if scalar_of(eqn, atom) and atom.aval.dtype.itemsize <= 2 and (number := as_written(atom.val)) is not None:
+            factors[i] = number.real
     return factors
 
 

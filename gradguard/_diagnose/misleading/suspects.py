@@ -96,7 +96,8 @@ class _DecisionReader:
             return Switch.EDGE
         # A chain's next test starts from what this one has chosen.
         kind = self._decisions.kind(node)
-        is_chain = is_repeated and kind == Decision.BRANCH and tests_read(self._graph.downstream(node.outs))
+        later = self._graph.search(node.outs, forward=True) if is_repeated and kind == Decision.BRANCH else ()
+        is_chain = any(other.name == tests[0].name and other.site.frames == tests[0].site.frames for other in later)
         return Switch.ACCEPTANCE if is_chain or kind == Decision.INDEX else Switch.THRESHOLD
 
     def _is_jaxs_own(self, node: Node, tests: list[Node]) -> bool:
@@ -145,18 +146,20 @@ class _DecisionReader:
     @functools.cached_property
     def _fresh_noise(self) -> set[int]:
         """The slots that depend on a draw that is new in each iteration of a loop."""
-        avals, fresh = self._graph.avals, []
-        for node in self._graph.nodes:
+        graph, perturbed = self._graph, self._decisions.perturbed
+        draws, rows = [], []
+        for node in graph.nodes:
             if node.name in _RANDOM:
-                is_fresh = loop_depth(node.site) > 0
-            elif node.link and node.site.name == "scan":  # it takes a row of one of its inputs
-                is_fresh = avals[node.ins[0]].ndim > avals[node.outs[0]].ndim and node.ins[0] in self._noise
-            else:
-                is_read = node.name in ("dynamic_slice", "gather") and loop_depth(node.site) > 0
-                is_fresh = is_read and node.ins[0] in self._noise and node.ins[0] not in self._decisions.perturbed
-            if is_fresh:
-                fresh.append(node.outs[0])
-        return self._graph.downstream(fresh)
+                draws.append(node)
+            elif not node.ins or node.ins[0] not in self._noise:
+                continue
+            elif node.name in ("dynamic_slice", "gather", "slice") and node.ins[0] not in perturbed:
+                draws.append(node)
+            elif node.link and graph.avals[node.ins[0]].ndim > graph.avals[node.outs[0]].ndim:  # a row for a `scan`
+                rows.append(node)
+        repeats = Counter(tuple(node.site.frames) for node in draws)
+        draws = [node for node in draws if loop_depth(node.site) or repeats[tuple(node.site.frames)] >= MANY]
+        return graph.downstream(node.outs[0] for node in draws + rows)
 
 
 def _looks_random(value: Any) -> bool:

@@ -54,7 +54,8 @@ _SWITCHES = {
         "the values that change bins",
         "puts many values into bins. They move with {}, and the loss jumps whenever one enters another bin.",
         "Share each value between its two nearest bins, in proportion to how near it is, or read between the bins "
-        "with jnp.interp. Finer bins don't help.",
+        "with jnp.interp. For a quantiser, let the gradient go around it: `x + jax.lax.stop_gradient(rounded - x)`. "
+        "Finer bins don't help.",
     ),
 }
 
