@@ -5,21 +5,24 @@ right in its real part only. Conjugating an update comes to the same as conjugat
 with momentum and Adam too. So the cure can be tried without knowing the optimizer.
 """
 
+import functools
+import itertools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ..._report.evidence.origin import MissingConjugate
 from ..history.stored import is_complex
 from .history_replay import HistoryReplay, State
-from .instability import part_way
+from .instability import GROWTH, part_way
 from .loss_graph import LossGraph
 
 FACTORS = (1.0, 0.1, 0.01)  # of the updates: the learning rate may be too high as well
-PROBED = (1, 2)  # steps after the first, whose own update may be 0 because of a warm-up or a layer of zeros
+PROBED = 8  # steps after the first, whose own update may be 0 because of a warm-up or a layer of zeros
 JUDGED = 8  # the losses of about this many last steps are averaged
 CLEARLY = 0.05  # of the loss. In a healthy run that has converged, a replay may be a little better by chance.
 NUDGE = 0.01  # of a leaf's largest entry
@@ -35,15 +38,15 @@ def missing_conjugate(replay: HistoryReplay, index: int) -> MissingConjugate | N
     state = replay.state_before(first)
     graph = LossGraph(replay, first, state)
     complex_leaves = [i for i in graph.parameters if jnp.iscomplexobj(state[i])]
-    uphill = []
-    for step in PROBED:
-        if not (uphill := _uphill_in_imaginary_part(replay, min(first + step, index), complex_leaves)):
-            return None
+    probed = range(min(first + 1, index), min(first + PROBED, (first + index + 1) // 2) + 1)  # before any overflow
+    if not complex_leaves or not (uphill := _uphill_in_imaginary_part(replay, probed, complex_leaves)):
+        return None
 
     diverged = replay.diverging_at(first)
     judged = range(max(index - JUDGED, (first + index) // 2), index + 1)
 
-    def last_loss(conjugated: Collection[int], factor: float) -> float:
+    @functools.cache
+    def last_loss(conjugated: tuple[int, ...], factor: float) -> float:
         def changed(leaf: int, old: jax.Array, new: jax.Array) -> jax.Array:
             return part_way(old, old + jnp.conj(new - old) if leaf in conjugated else new, factor)
 
@@ -51,7 +54,9 @@ def missing_conjugate(replay: HistoryReplay, index: int) -> MissingConjugate | N
         return math.inf if summaries is None else fmean(each.loss or 0.0 for each in summaries[-len(judged) :])
 
     before = fmean(replay.effect(i, state).summary.loss or 0.0 for i in judged)
-    for factor in FACTORS:
+    # Small updates do little either way, so they are tried only for a run that has blown up.
+    has_blown_up = last_loss((), 1.0) > before + GROWTH * abs(before)
+    for factor in FACTORS if has_blown_up else FACTORS[:1]:
         # One noisy step may hide that a leaf goes uphill, so all are tried too.
         losses = {each: last_loss(each, factor) for each in dict.fromkeys([tuple(uphill), tuple(complex_leaves)])}
         leaves, after = min(losses.items(), key=lambda item: item[1])
@@ -66,24 +71,33 @@ def missing_conjugate(replay: HistoryReplay, index: int) -> MissingConjugate | N
     return None
 
 
-def _uphill_in_imaginary_part(replay: HistoryReplay, index: int, leaves: Sequence[int]) -> list[int]:
-    """The leaves whose update at one step raises that step's loss by its imaginary part, and not by its real part."""
-    if not leaves:
-        return []
-    old = replay.state_before(index)
-    new, _ = replay.attempt(index, old)
-    nudges = {i: _nudge(old[i], new[i]) for i in leaves}
+def _uphill_in_imaginary_part(replay: HistoryReplay, steps: range, leaves: Sequence[int]) -> list[int]:
+    """The leaves whose updates raise the loss by their imaginary parts, and not by their real parts.
 
-    def rise(moved: Collection[int], part: Callable[[jax.Array], jax.Array]) -> float:
-        def loss(sign: int) -> float:
-            state: State = [x + sign * part(nudges[i]) if i in moved else x for i, x in enumerate(old)]
-            return replay.effect(index, state).summary.loss or 0.0
+    With momentum a healthy update goes uphill now and then, so only what holds at each of the `steps` counts.
+    """
+    total, is_ascent = np.zeros(len(leaves)), True
+    for index in steps:
+        old = replay.state_before(index)
+        new, _ = replay.attempt(index, old)
+        nudges = {i: _nudge(old[i], new[i]) for i in leaves}
+        rises = np.array([_rise(replay, index, old, {i: nudges[i] - nudges[i].real}) for i in leaves])
+        if not np.any(rises > 0):
+            return []
+        total += rises
+        real_parts = {i: nudges[i].real for i in itertools.compress(leaves, rises > 0)}
+        is_ascent = is_ascent and _rise(replay, index, old, real_parts) > REAL_SHARE * rises[rises > 0].sum()
+    return [] if is_ascent else list(itertools.compress(leaves, total > 0))
 
-        return loss(1) - loss(-1)
 
-    rises = {i: rise([i], lambda nudge: nudge - nudge.real) for i in leaves}
-    uphill = [i for i in leaves if rises[i] > 0]
-    return uphill if uphill and rise(uphill, jnp.real) <= REAL_SHARE * sum(rises[i] for i in uphill) else []
+def _rise(replay: HistoryReplay, index: int, state: State, moves: Mapping[int, jax.Array]) -> float:
+    """How much higher a step's loss is with some leaves moved, than with them moved the opposite way."""
+
+    def loss(sign: int) -> float:
+        moved = [leaf + sign * moves[i] if i in moves else leaf for i, leaf in enumerate(state)]
+        return replay.effect(index, moved).summary.loss or 0.0
+
+    return loss(1) - loss(-1)
 
 
 @jax.jit
