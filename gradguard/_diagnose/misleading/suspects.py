@@ -28,14 +28,14 @@ _LINEAR = _COPIES | {"add", "neg", "reduce_sum", "sub"}
 _LOOKED_AT = 4096  # entries of an input, to tell samples from a grid
 
 
-class Suspect(NamedTuple):
+class SwitchSuspect(NamedTuple):
     """What a decision stands for, and the operation to show for it."""
 
     switch: Switch
     site: Site
 
 
-def suspects_among(decisions: Decisions) -> dict[Node, Suspect]:
+def suspects_among(decisions: Decisions) -> dict[Node, SwitchSuspect]:
     """The suspects among `decisions.nodes`, to which the tests of rejection loops are added."""
     reader, found = _DecisionReader(decisions), {}
     for node in decisions.nodes:
@@ -45,7 +45,7 @@ def suspects_among(decisions: Decisions) -> dict[Node, Suspect]:
         # Holding the result of a loop's test, as that of a step function is held, holds the number of its iterations.
         decisions.kinds[test.site.path] = Decision.STEP
         decisions.nodes.append(test)
-        found[test] = Suspect(Switch.ACCEPTANCE, test.site)
+        found[test] = SwitchSuspect(Switch.ACCEPTANCE, test.site)
     if _has_score_term(decisions, [node for node in found if found[node].switch is not Switch.TIME]):
         return {node: suspect for node, suspect in found.items() if suspect.switch is Switch.TIME}
     return found
@@ -60,18 +60,18 @@ class _DecisionReader:
         self._links = [node for node in self._graph.nodes if node.link and node.site.name in LOOPS]
         self._before_a_loop = self._graph.upstream(link.ins[0] for link in self._links)
 
-    def suspect(self, node: Node) -> Suspect | None:
+    def suspect(self, node: Node) -> SwitchSuspect | None:
         is_step = self._decisions.kind(node) == Decision.STEP
         tests = [node] if is_step else [test for test in self._decisions.tests(node) if _is_threshold(test)]
         if not tests or self._is_jaxs_own(node, tests) or not (switch := self._switch(node, tests)):
             return None
         if switch is Switch.TIME:
-            return Suspect(switch, node.site)
+            return SwitchSuspect(switch, node.site)
         # A decision that is taken behind a `stop_gradient`, as for a pseudo-label, is meant to have no slope.
         if not any(self._reads(test, self._unstopped) for test in tests):
             return None
         is_on_one_line = len({test.site.line for test in tests}) == 1
-        return Suspect(switch, tests[0].site if is_on_one_line else node.site)
+        return SwitchSuspect(switch, tests[0].site if is_on_one_line else node.site)
 
     def _switch(self, node: Node, tests: list[Node]) -> Switch | None:
         shape = max((self._graph.avals[test.outs[0]].shape for test in tests), key=np.prod)

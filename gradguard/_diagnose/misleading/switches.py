@@ -29,7 +29,7 @@ from ..places import place_of
 from ..two_points.decisions import Decisions
 from ..two_points.held import HeldLoss
 from ..two_points.run import Direction, entry_sizes, slope_along, uphill
-from .suspects import Suspect, suspects_among
+from .suspects import SwitchSuspect, suspects_among
 
 # The steps to try, in units of an entry's size. What one shows must also show over twice that step. Coarse time steps
 # need a long one to move the switch at all, and a loss that wiggles, as after several bounces, needs a short one.
@@ -73,7 +73,7 @@ def moving_switches(traced: TracedCall, gradients: Mapping[int, np.ndarray]) -> 
     are_in_time = all(suspect.switch is Switch.TIME for suspect in suspects.values())
     steps = _STEPS if are_in_time else _STEPS + _LONG_STEPS
 
-    found: dict[object, list[tuple[Suspect, _TriedDirection, _RealSlope]]] = {}
+    found: dict[object, list[tuple[SwitchSuspect, _TriedDirection, _RealSlope]]] = {}
     for probe in _probes(traced, moving, gradients):
         direction = probe.direction
         for gap in _steady_gaps(held, direction, slope_along(direction, gradients), steps):
