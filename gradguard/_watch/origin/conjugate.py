@@ -8,7 +8,7 @@ with momentum and Adam too. So the cure can be tried without knowing the optimiz
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from statistics import fmean
 
 import jax
@@ -22,11 +22,12 @@ from .instability import GROWTH, part_way
 from .loss_graph import LossGraph
 
 FACTORS = (1.0, 0.1, 0.01)  # of the updates: the learning rate may be too high as well
-PROBED = 8  # steps after the first, whose own update may be 0 because of a warm-up or a layer of zeros
+# The updates of so many steps must go uphill, in a run that has blown up and in any other. With momentum, a healthy
+# one does that now and then.
+PROBED_IF_BLOWN_UP, PROBED = 2, 8
 JUDGED = 8  # the losses of about this many last steps are averaged
-CLEARLY = 0.05  # of the loss. In a healthy run that has converged, a replay may be a little better by chance.
+CLEARLY = 0.05  # a smaller share of a loss, or of its fall, may be chance
 NUDGE = 0.01  # of a leaf's largest entry
-REAL_SHARE = 0.05  # of what the imaginary parts add to the loss; if the real parts add more, the run means to climb
 
 
 def missing_conjugate(replay: HistoryReplay, index: int) -> MissingConjugate | None:
@@ -37,13 +38,15 @@ def missing_conjugate(replay: HistoryReplay, index: int) -> MissingConjugate | N
         return None
     state = replay.state_before(first)
     graph = LossGraph(replay, first, state)
-    complex_leaves = [i for i in graph.parameters if jnp.iscomplexobj(state[i])]
-    probed = range(min(first + 1, index), min(first + PROBED, (first + index + 1) // 2) + 1)  # before any overflow
-    if not complex_leaves or not (uphill := _uphill_in_imaginary_part(replay, probed, complex_leaves)):
+    complex_leaves = tuple(i for i in graph.parameters if jnp.iscomplexobj(state[i]))
+    # A warm-up or a layer of zeros may leave the very first update 0, and the last ones may overflow.
+    middle = (first + index + 1) // 2
+    probed = range(min(first + 1, index), middle + 1)
+    if not (uphill := _uphill_in_imaginary_part(replay, probed[:PROBED_IF_BLOWN_UP], complex_leaves)):
         return None
 
     diverged = replay.diverging_at(first)
-    judged = range(max(index - JUDGED, (first + index) // 2), index + 1)
+    judged = range(max(index - JUDGED, middle), index + 1)
 
     @functools.cache
     def last_loss(conjugated: tuple[int, ...], factor: float) -> float:
@@ -54,55 +57,53 @@ def missing_conjugate(replay: HistoryReplay, index: int) -> MissingConjugate | N
         return math.inf if summaries is None else fmean(each.loss or 0.0 for each in summaries[-len(judged) :])
 
     before = fmean(replay.effect(i, state).summary.loss or 0.0 for i in judged)
-    # Small updates do little either way, so they are tried only for a run that has blown up.
     has_blown_up = last_loss((), 1.0) > before + GROWTH * abs(before)
+    if not has_blown_up and not _uphill_in_imaginary_part(replay, probed[:PROBED], complex_leaves):
+        return None
+    # Small updates do little either way, so they are tried only for a run that has blown up.
     for factor in FACTORS if has_blown_up else FACTORS[:1]:
-        # One noisy step may hide that a leaf goes uphill, so all are tried too.
-        losses = {each: last_loss(each, factor) for each in dict.fromkeys([tuple(uphill), tuple(complex_leaves)])}
-        leaves, after = min(losses.items(), key=lambda item: item[1])
-        if after < before and after + CLEARLY * abs(after) < last_loss((), factor):
-            return MissingConjugate(
-                leaves=[replay.records[first].inputs.state_names[i] for i in leaves],
-                frames=graph.update_frames(leaves[0]),
-                replayed=(replay.records[first].number, replay.records[index].number),
-                losses=(before, after),
-                factor=factor,
-            )
+        # A noisy step may hide that a leaf goes uphill, so all are tried too.
+        leaves = min(uphill, complex_leaves, key=functools.partial(last_loss, factor=factor))
+        after = last_loss(leaves, factor=factor)
+        if not (after < before and after + CLEARLY * abs(after) < last_loss((), factor)):
+            continue
+        if last_loss((), -factor) < after - CLEARLY * (before - after):
+            return None  # the real parts go uphill as well, as in a run that maximises
+        return MissingConjugate(
+            leaves=[replay.records[first].inputs.state_names[i] for i in leaves],
+            frames=graph.update_frames(leaves[0]),
+            replayed=(replay.records[first].number, replay.records[index].number),
+            losses=(before, after),
+            factor=factor,
+        )
     return None
 
 
-def _uphill_in_imaginary_part(replay: HistoryReplay, steps: range, leaves: Sequence[int]) -> list[int]:
-    """The leaves whose updates raise the loss by their imaginary parts, and not by their real parts.
-
-    With momentum a healthy update goes uphill now and then, so only what holds at each of the `steps` counts.
-    """
-    total, is_ascent = np.zeros(len(leaves)), True
+def _uphill_in_imaginary_part(replay: HistoryReplay, steps: range, leaves: Sequence[int]) -> tuple[int, ...]:
+    """The leaves whose updates raise the loss by their imaginary parts. There are none unless some do at every step."""
+    total = np.zeros(len(leaves))
     for index in steps:
         old = replay.state_before(index)
         new, _ = replay.attempt(index, old)
-        nudges = {i: _nudge(old[i], new[i]) for i in leaves}
-        rises = np.array([_rise(replay, index, old, {i: nudges[i] - nudges[i].real}) for i in leaves])
+        rises = np.array([_rise(replay, index, old, i, _imaginary_nudge(old[i], new[i])) for i in leaves])
         if not np.any(rises > 0):
-            return []
+            return ()
         total += rises
-        real_parts = {i: nudges[i].real for i in itertools.compress(leaves, rises > 0)}
-        is_ascent = is_ascent and _rise(replay, index, old, real_parts) > REAL_SHARE * rises[rises > 0].sum()
-    return [] if is_ascent else list(itertools.compress(leaves, total > 0))
+    return tuple(itertools.compress(leaves, total > 0))
 
 
-def _rise(replay: HistoryReplay, index: int, state: State, moves: Mapping[int, jax.Array]) -> float:
-    """How much higher a step's loss is with some leaves moved, than with them moved the opposite way."""
+def _rise(replay: HistoryReplay, index: int, state: State, leaf: int, move: jax.Array) -> float:
+    """How much higher a step's loss is with a leaf moved, than with it moved the opposite way."""
 
-    def loss(sign: int) -> float:
-        moved = [leaf + sign * moves[i] if i in moves else leaf for i, leaf in enumerate(state)]
-        return replay.effect(index, moved).summary.loss or 0.0
+    def loss(value: jax.Array) -> float:
+        return replay.effect(index, [*state[:leaf], value, *state[leaf + 1 :]]).summary.loss or 0.0
 
-    return loss(1) - loss(-1)
+    return loss(state[leaf] + move) - loss(state[leaf] - move)
 
 
 @jax.jit
-def _nudge(old: jax.Array, new: jax.Array) -> jax.Array:
-    """An update at a size that the loss can resolve, and at which it is still nearly linear."""
+def _imaginary_nudge(old: jax.Array, new: jax.Array) -> jax.Array:
+    """An update's imaginary part, at a size that the loss can resolve, and at which it is still nearly linear."""
     update = new - old
     size, step = (jnp.max(jnp.abs(x), initial=0) for x in (old, update))
-    return update * jnp.where(step > 0, NUDGE * jnp.maximum(size, step) / step, 0)
+    return (update - update.real) * jnp.where(step > 0, NUDGE * jnp.maximum(size, step) / step, 0)
