@@ -24,7 +24,7 @@ def depends_on_python(run: Run, culprit: Culprit, sources: SourceFiles) -> bool:
     before = graph.search((slot for node in own for slot in node.ins), False, _passes_signs_on)
     for node in [*own, *filter(_passes_signs_on, itertools.islice(before, NEAREST_OPERATIONS))]:
         for file, expression in sources.calls_of(node.site)[:1]:
-            if constant_operands(graph, node) and _combines_variables(file, expression):
+            if constant_operands(graph, node) and combines_variables(file, expression):
                 return True
             if any(_is_chosen_by_a_branch(file, operand) for operand in _operands(expression)):
                 return True
@@ -48,7 +48,7 @@ def _operands(expression: ast.AST) -> list[Any]:
     return []
 
 
-def _combines_variables(file: SourceFile, expression: ast.AST) -> bool:
+def combines_variables(file: SourceFile, expression: ast.AST) -> bool:
     """Whether an expression is arithmetic with no number written out, such as `2` or `jnp.pi / 2`, on either side."""
 
     def is_written_out(operand: ast.AST) -> bool:

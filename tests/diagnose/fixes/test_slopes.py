@@ -85,7 +85,7 @@ def test_a_wrong_slope_is_mended(program, text, argument, mended):
     report = verified(user, argument)
     assert report.findings[0].details["proof"]["verdict"] == "right"
     assert "finite differences in 64 bits" in report.findings[0].fix
-    patched = user.patched(report)
+    patched = user.patched(gg.Report.from_json(report.to_json()))
     assert mended in patched.text and "gradguard" not in patched.text
     np.testing.assert_allclose(patched.module.loss(argument), user.module.loss(argument), rtol=1e-6)
 
@@ -112,9 +112,10 @@ def test_a_rule_is_left_alone(program, text):
 
 
 @pytest.mark.matrix
-def test_a_series_that_depends_on_the_data_is_refuted(program):
+@pytest.mark.parametrize("rate", [jnp.array(2.0), 2], ids=["array", "number"])
+def test_no_series_is_written_whose_coefficient_depends_on_an_argument(program, rate):
     user = program("def loss(x, rate):\n    return jnp.sum(jnp.where(x == 0, 0, jnp.sin(rate * x)))\n")
-    report = verified(user, WITH_A_ZERO, jnp.array(2.0))
+    report = verified(user, WITH_A_ZERO, rate)
     assert not report.ok and report.patch() == ""
 
 
@@ -139,7 +140,12 @@ def test_a_quantiser_gets_a_straight_through_estimator(program, rounded):
 
 @pytest.mark.parametrize(
     "result",
-    ["jnp.arange(9.0)[jnp.floor(x).astype(int)]", "jnp.sign(x) * jnp.arange(3.0)", "jax.lax.stop_gradient(x)"],
+    [
+        "jnp.arange(9.0)[jnp.floor(x).astype(int)]",
+        "jnp.sign(x) * jnp.arange(3.0)",
+        "jnp.floor_divide(x, 0.5) * 3",
+        "jax.lax.stop_gradient(x)",
+    ],
 )
 def test_no_surrogate_where_that_is_not_the_usual_thing(program, result):
     report = program(plain(result)).explain(X)
@@ -162,6 +168,22 @@ def test_only_the_stop_gradient_that_cuts_a_second_derivative_is_removed(program
     assert "That rest has another cause" in report.findings[0].fix
     patched = user.patched(report)
     assert "best = z / 2" in patched.text and "stop_gradient(2 * x)" in patched.text
+
+
+@pytest.mark.matrix
+def test_a_floor_under_a_root_gets_its_curvature_back(program):
+    user = program(
+        """
+        def wave(x, length=0.7):
+            squared = jnp.sum((x / length) ** 2)
+            return jnp.cos(jnp.sqrt(jnp.maximum(squared, 1e-30)))
+
+        def loss(x):
+            return jax.grad(wave)(x)[0]
+        """
+    )
+    patched = user.patched(verified(user, jnp.zeros(2)))
+    np.testing.assert_allclose(patched.value_and_grad(jnp.zeros(2))[1], [-1 / 0.7**2, 0], rtol=1e-5)
 
 
 def test_a_clip_against_overflow_gives_way_to_a_stable_form(program):

@@ -26,15 +26,16 @@ from .repair import Fault, Repair, Repairs, call_parts
 
 _CAST = "convert_element_type"
 _CLIPS = {"min", "max", "clamp"}
+_ONLY_ROUND = STEPS | {"around", "rint", "trunc", "astype", "asarray", "array", _CAST}
 _BEFORE_THE_USE = MOVES | _CLIPS | {"add", "sub", "link"}  # such as a zero point, or a transpose
 
 
 def straight_through_estimators(fault: Fault) -> Repairs:
     """For the guilty quantiser, and then for all on the path, since a layer may round its weights and its results."""
-    if not isinstance(fault.found, ZeroGradient) or not (guilty := _edits_for(fault, fault.nodes)):
+    if not isinstance(fault.found, ZeroGradient):
         return
-    yield Repair(SlopeChange.STRAIGHT_THROUGH, guilty)
-    yield Repair(SlopeChange.STRAIGHT_THROUGH, _edits_for(fault, fault.graph.between(fault.moving)))
+    for nodes in (fault.nodes, fault.graph.between(fault.moving)):
+        yield Repair(SlopeChange.STRAIGHT_THROUGH, _edits_for(fault, nodes))
 
 
 def _edits_for(fault: Fault, nodes: Sequence[Node]) -> list[Edit]:
@@ -52,7 +53,8 @@ def _edits_for(fault: Fault, nodes: Sequence[Node]) -> list[Edit]:
 
 def _wrapped(first: Expression | None, last: Expression | None) -> list[Edit]:
     """The edits that give the expression `last` the slope of the operand of `first`."""
-    if not first or not last or not call_parts(*last)[0]:  # a cast that nobody wrote is JAX's type promotion
+    # In any other call, such as `jnp.floor_divide` or a product that promotes its operand, the slope is not 1.
+    if not first or not last or not {call_parts(*first)[0], call_parts(*last)[0]} <= _ONLY_ROUND:
         return []
     (file, call), operands = last, call_parts(*first)[1]
     is_in_scope = first[0].function_around(first[1]) is file.function_around(call)

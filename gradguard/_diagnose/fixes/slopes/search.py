@@ -116,7 +116,7 @@ def _is_right_by_itself(fault: Fault, repair: Repair) -> bool:
         subject = fault.subject.traced_again(edited.adopt)
         graph = Graph(subject.traced.jaxpr, SEALED)
         tests = RuleTests(subject.traced, graph, graph.downstream((graph.inputs[i] for i in subject.wrt), graph.smooth))
-        return not any(tests.blame(node, 1) for node in dataclasses.replace(fault, graph=graph).nodes[:1])
+        return not any(tests.blame(node.site, 1) for node in dataclasses.replace(fault, graph=graph).nodes[:1])
 
 
 def _run_with(trials: Trials, edits: Sequence[Edit], change: SlopeChange) -> Run | None:

@@ -16,6 +16,8 @@ from typing import Any
 
 from ...._report.evidence.slopes import SlopeChange
 from ...._report.evidence.wrong import Tie
+from ..hidden_rounding import constant_operands
+from ..python_inputs import combines_variables
 from ..source.file import SourceFile
 from ..source.patterns import PatternMatcher, is_pure
 from ..source.templates import written
@@ -38,8 +40,19 @@ def repairs(fault: Fault) -> Repairs:
     for file, node in fault.expressions([*fault.nodes, *partner]):
         yield from _weighted_logsumexp(file, node)
         if isinstance(fault.culprit, Tie):
-            yield from _series_in_a_guard(file, node)
-            yield from _series_under_a_floor(file, node) if fault.culprit.is_floor else _one_side(file, node)
+            yield from [] if fault.culprit.is_floor else _one_side(file, node)
+            series = _series_under_a_floor if fault.culprit.is_floor else _series_in_a_guard
+            yield from (each for each in series(file, node) if not _has_a_setting(fault, file.function_around(node)))
+
+
+def _has_a_setting(fault: Fault, function: ast.AST | None) -> bool:
+    """Whether a Python variable goes into the formula after a tie. No trial shows if a coefficient depends on that."""
+    graph = fault.graph
+    tie = next((node for node in fault.nodes if node.name in ("select_n", "max", "min")), fault.nodes[0])
+    before = set(fault.expressions(list(graph.search(tie.ins[:1] if tie.name == "select_n" else tie.ins, False))))
+    with_constants = [node for node in graph.between(fault.moving) if not node.link and constant_operands(graph, node)]
+    after = set(fault.expressions(with_constants)) - before
+    return any(function in file.around(node) and combines_variables(file, node) for file, node in after)
 
 
 def _weighted_logsumexp(file: SourceFile, call: Any) -> Iterator[Repair]:
