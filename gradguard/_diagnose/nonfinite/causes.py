@@ -177,7 +177,8 @@ class FailingCall:
         inside = made.place.library_frames
         package = package_of(inside[0].file) if inside else None
         is_hidden = package is not None or self.hides_the_operation
-        if made.mask and not made.unset_memory:
+        # For an empty row of a softmax, its own advice says which value is harmless.
+        if made.mask and not made.unset_memory and not self._has_trait(Trait.SUBTRACTS_ITS_MAXIMUM):
             if not is_hidden:
                 return _MASK_THE_OPERAND
             if list(made.mask.callers) != self._site.frames:

@@ -75,8 +75,14 @@ def masking(
         if is_second and sum(derivative_levels(node.site.transforms)) % 2 == 0:  # transposed twice, it runs forward
             return None
         found.append((is_where, node.site))
+    if not found:
+        return None
     # Name a `where` if there is one, and else the mask that is nearest to the loss.
-    return _described(*min(found, key=lambda mask: (not mask[0], mask[1].path))) if found else None
+    is_where, site = min(found, key=lambda mask: (not mask[0], mask[1].path))
+    frames = [*library_frames(site), *site.frames]
+    if not frames or (masked and frames == masked.site.frames):  # both are in one call of JAX's, with no line to show
+        return None
+    return Masking(frames[0], written_as(frames[0]) or site.name, is_where, tuple(site.frames))
 
 
 def _masked_cotangents(node: Node, result: MarkedEntries) -> list[MarkedEntries]:
@@ -187,8 +193,3 @@ def _drops(replay: Replay, node: Node, scope: Scope, masked: Node | None, value_
 def _is_mask(scope: Scope, slot: int) -> bool:
     is_cast = not is_inexact(scope.graph.avals[scope.graph.copied_from(slot)])
     return is_cast or np.array_equal(np.unique(scope.array(slot)), [0, 1])
-
-
-def _described(is_where: bool, site: Site) -> Masking | None:
-    frames = [*library_frames(site), *site.frames]
-    return Masking(frames[0], written_as(frames[0]) or site.name, is_where, tuple(site.frames)) if frames else None
