@@ -112,6 +112,7 @@ FORMS = [
     Form("log(gamma(x))", "jax.scipy.special.gammaln(x) + jnp.log(jax.scipy.special.gammasgn(x))", "gammaln"),
     Form("log(det(x))", "log_determinant(x)", "jnp.linalg.slogdet"),
     Form("log(prod(x, *options))", "log_product(x, *options)", "a sum of logarithms"),
+    Form("sinc(x)", "sin_over_x(jnp.pi * x)", _SERIES),
     *(Form(pattern, stable, _SERIES) for pattern, stable in _QUOTIENTS),
     # `2 * x / y` is `(2 * x) / y` to Python.
     *(Form(f"c * {pattern}", f"c * {stable}", _SERIES) for pattern, stable in _QUOTIENTS),
@@ -125,7 +126,8 @@ GUARDS = [
         ("sqrt(x)", "jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))"),
         ("x ** y", "power_flat_at_zero(x, y)"),
         ("x / y", "x / jnp.where((x == 0) & (y == 0), jnp.inf, y)"),
-        ("x * log(y)", "x * jnp.log(jnp.where((x == 0) & (y == 0), 1, y))"),
+        ("x / y", "divide_flat_at_zero(x, y)"),  # if a later `minimum` or `cond` drops the infinity
+        ("x * log(y)", "times_log(x, y)"),
         ("log(x)", "jnp.where(x == 0, -jnp.inf, jnp.log(jnp.where(x == 0, 1, x)))"),
         ("log(x)", "jnp.log(jnp.where(x == 0, 1e-30, x))"),  # if the -inf becomes NaN, in a later product with 0
         ("arccos(x)", "jnp.where(x**2 == 1, jnp.arccos(jnp.sign(x)), jnp.arccos(jnp.where(x**2 == 1, 0, x)))"),

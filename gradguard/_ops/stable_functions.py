@@ -128,8 +128,24 @@ def log_determinant(matrix: Any) -> Any:
 
 def power_flat_at_zero(x: Any, y: Any) -> Any:
     """x ** y, with slope 0 at x = 0 where the true one is infinite."""
-    is_steep = (x == 0) & (y > 0) & (y < 1)
-    return jnp.where(is_steep, 0, jnp.where(is_steep, 1, x) ** y)
+    is_steep = (x == 0) & (y != 0) & (y < 1)
+    return jnp.where(is_steep, jnp.where(y > 0, 0, jnp.inf), jnp.where(is_steep, 1, x) ** y)
+
+
+def divide_flat_at_zero(x: Any, y: Any) -> Any:
+    """x / y, with slope 0 where y is 0. The quotient is infinite there, so something has to bound it later."""
+    return jnp.where(y == 0, jax.lax.stop_gradient(x / y), x / jnp.where(y == 0, 1, y))
+
+
+def times_log(x: Any, y: Any) -> Any:
+    """x * log(y), but 0 where both are 0."""
+    return x * jnp.log(jnp.where((x == 0) & (y == 0), 1, y))
+
+
+def flat_where_steep(function: Any, x: Any) -> Any:
+    """An elementwise function of x, with slope 0 wherever the true one isn't finite."""
+    value, slope = jax.jvp(function, [jax.lax.stop_gradient(1.0 * x)], [jnp.ones_like(1.0 * x)])
+    return jnp.where(jnp.isfinite(slope), function(jnp.where(jnp.isfinite(slope), x, 0.5)), value)
 
 
 def off_zero(x: Any, offset: float) -> Any:

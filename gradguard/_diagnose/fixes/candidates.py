@@ -33,7 +33,7 @@ from ..._report.evidence.nonfinite import MadeByOperation
 from ..._report.evidence.proof import ChangeKind, CodeChange, Judgement, Regression
 from ..nonfinite.culprit import Culprit
 from .casts import casts
-from .operands import masked_operands, offset_operands
+from .operands import flattened_call, masked_operands, offset_operands
 from .replacing import calling_instead, plain_version
 from .rewrites import Candidate, stable_forms, wrapped_expression, wrapped_functions
 from .source.file import SourceFiles
@@ -150,8 +150,11 @@ class Candidates:
             yield from offset_operands(*self._calls[0], self._site)
 
     def _guards(self) -> Iterator[Candidate]:
-        for guard in stable_forms(self._calls[:1], GUARDS):
+        guards = list(stable_forms(self._calls[:1], GUARDS))
+        for guard in guards:
             yield guard._replace(change=CodeChange(ChangeKind.GUARD, guard.change.name))
+        if self._calls and self._site and self._spares_value and not guards:
+            yield from flattened_call(*self._calls[0], self._site)
 
     def _is_better_than_wrapping(self, candidate: Candidate) -> bool:
         """Whether to try a remedy before the wrappers. A safe primitive that has no edit comes after them."""

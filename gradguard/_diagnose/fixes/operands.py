@@ -10,7 +10,7 @@ import ast
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..._jaxpr.sites import Site
+from ..._jaxpr.sites import ELEMENTWISE, Site
 from ..._ops import stable_functions
 from ..._ops.forms import SYNONYMS
 from ..._report.evidence.proof import ChangeKind, CodeChange
@@ -18,7 +18,7 @@ from .rewrites import Candidate, Expression
 from .source.file import UNKNOWN, SourceFile
 from .source.masks import Mask, masks_over
 from .source.patterns import PatternMatcher, jax_name, receiver
-from .source.templates import add_function
+from .source.templates import add_function, written
 from .source.writing import EditWriter
 
 MAX_CALLERS = 3  # functions, from the innermost, in which a mask is looked for
@@ -56,6 +56,15 @@ def _masked(file: SourceFile, node: Any, operands: Sequence[ast.AST], mask: Mask
             operand, [opening, operand, f", {value})"] if mask.keeps_true else [f"{opening}{value}, ", operand, ")"]
         )
     return Candidate(CodeChange(ChangeKind.MASK, "a mask", mask.text), list(dict.fromkeys(writer.edits)))
+
+
+def flattened_call(file: SourceFile, node: Any, site: Site) -> Iterator[Candidate]:
+    """For an elementwise function of JAX's that has no guard of its own, such as `cbrt` or `logit`."""
+    match node:
+        case ast.Call(func=function, args=[operand], keywords=[]) if jax_name(file, function):
+            edits = written(file, node, "flat_where_steep(f, x)", {"f": function, "x": operand})
+            if edits and site.name in ELEMENTWISE and not _is_norm(file, node):
+                yield Candidate(CodeChange(ChangeKind.GUARD, "a guard"), edits)
 
 
 def offset_operands(file: SourceFile, node: Any, site: Site) -> Iterator[Candidate]:

@@ -20,7 +20,16 @@ from ..._replay.replay import expression_of
 from ..._replay.run import Run
 from ..._replay.switched import sketches_of
 from ..._report.edits import collide
-from ..._report.evidence.proof import ChangeKind, CodeChange, FixVerdict, Judgement, Proof, Regression, TruthBasis
+from ..._report.evidence.proof import (
+    ChangeKind,
+    CodeChange,
+    FixVerdict,
+    Judgement,
+    Proof,
+    Regression,
+    TruthBasis,
+    with_upstream,
+)
 from ..fixes import rewrites
 from ..fixes.casts import casts, has_16_bits
 from ..fixes.reference import Float64Programs
@@ -82,7 +91,13 @@ class _EditSearch:
 
 def proven_edit(run: Run, errors: GradientErrors, lines: Sequence[Sequence[Site]], found: DigitLoss) -> Proof | None:
     """The best edit of the guilty `lines`, with its proof. `found` says how the first of them loses its digits."""
-    sources = SourceFiles()
+    own, upstream = (_best_edit(run, errors, lines, found, SourceFiles(in_packages)) for in_packages in (False, True))
+    return with_upstream(own, upstream)
+
+
+def _best_edit(
+    run: Run, errors: GradientErrors, lines: Sequence[Sequence[Site]], found: DigitLoss, sources: SourceFiles
+) -> Proof | None:
     outcome = _EditSearch(run, errors, sources, found.cancels or found.rounds).best(_candidates(sources, lines, found))
     if outcome is None:
         return None
@@ -112,6 +127,8 @@ def _candidates(sources: SourceFiles, lines: Sequence[Sequence[Site]], found: Di
     yield from rewrites.stable_forms([calls[0] for calls in stacks])
     yield from _wider_casts(sources, [site for line in lines for site in line])
     yield from casts(sources, guilty)
+    if sources.in_packages:  # its maintainers would not depend on gradguard
+        return
     for (file, node), *_ in stacks[:1]:
         whole = getattr(file.statement_of(node), "value", None)
         if isinstance(whole, ast.expr) and file.definitions_around(whole) == file.definitions_around(node):

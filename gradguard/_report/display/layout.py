@@ -131,13 +131,14 @@ def _library_note(details: dict[str, Any]) -> Note:
     if not frames:
         return Note("Inside", "")
     innermost = frames[0]
-    path = re.split(r"(?:site|dist)-packages[/\\]", innermost.file)[-1]
+    *packages, path = re.split(r"(?:site|dist)-packages[/\\]", innermost.file)
+    place = f"{path}:{innermost.line}" if packages else innermost.place
     named = [frame.function for frame in reversed(frames) if frame.function.isidentifier()]
     calls = [name for name in dict.fromkeys(named) if not name.startswith("wrapp")]  # a decorator's `wrapper`
     if len(calls) > MAX_LIBRARY_CALLS:
         calls = [*calls[: MAX_LIBRARY_CALLS // 2], "...", *calls[-MAX_LIBRARY_CALLS // 2 :]]
     way = f"Reached by {' > '.join(calls)}." if len(calls) > 1 else ""
-    return Note("Inside", way, f"{path}:{innermost.line} in {innermost.function}", _excerpt(innermost))
+    return Note("Inside", way, f"{place} in {innermost.function}", _excerpt(innermost))
 
 
 def _root_note(root: dict[str, Any]) -> Note:

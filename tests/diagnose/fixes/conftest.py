@@ -9,6 +9,7 @@ from support import load
 import gradguard as gg
 
 HEAD = "import jax\nimport jax.numpy as jnp\n\n\n"
+WITH_GRADGUARD = "import jax\nimport jax.numpy as jnp\nimport gradguard as gg\n\n"
 _numbers = itertools.count()
 
 
@@ -45,3 +46,9 @@ def proofs_where_marked():
 def program(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return lambda *args, **kwargs: Program(tmp_path, *args, **kwargs)
+
+
+@pytest.fixture
+def program_with_gradguard(program):
+    """A file that imports gradguard, and so gets its safe primitives and wrappers first."""
+    return lambda text: program(text, head=WITH_GRADGUARD)

@@ -26,7 +26,7 @@ import jax.numpy as jnp
 import gradguard as gg
 from jax.nn import sigmoid, softmax
 from jax.numpy import arccos, arccosh, arcsin, cos, cosh, exp, expm1, log, log1p, mean, prod, sin, sinh, sqrt, square
-from jax.numpy import arctan, arctanh, sum, tanh
+from jax.numpy import arctan, arctanh, sinc, sum, tanh
 from jax.numpy.linalg import det, norm
 from jax.scipy.special import erf, gamma
 """
@@ -126,6 +126,7 @@ EXACT = {
         tanh""".split()
 }
 EXACT |= {
+    "sinc": real_only(mpmath.sincpi),
     "sum": np.sum,
     "prod": np.prod,
     "mean": lambda x, **options: np.sum(x, **options) / np.sum(np.ones(x.shape), **options),
@@ -245,6 +246,13 @@ def test_a_guard_is_flat_at_its_point(both, pattern, x, y):
     with jax.disable_jit():
         (value, slopes), was = jax.value_and_grad(new, (0, 1))(*args), old(*args)
     assert value == (0 if np.isnan(was) else was) and slopes == (0, 0)
+
+
+def test_the_second_guard_of_a_quotient_keeps_its_infinity(both):
+    _, form = [form for form in GUARDS if form.pattern == "x / y"]
+    with jax.disable_jit():
+        value, slopes = jax.value_and_grad(both(form, "x / y")[1], (0, 1))(*map(jnp.float32, (-2, 0, 1, 1)))
+    assert value == -np.inf and slopes == (0, 0)
 
 
 def test_the_second_guard_of_a_logarithm_is_finite_and_flat_at_zero(both):

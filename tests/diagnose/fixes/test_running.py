@@ -41,7 +41,7 @@ class Trainer:
 
 
 def is_real(report):
-    return "Replayed with this edit" in report.findings[0].fix and "gg.safe_norm(" in report.patch()
+    return "Replayed with this edit" in report.findings[0].fix and "safe_norm(" in report.patch()
 
 
 FORMS = {

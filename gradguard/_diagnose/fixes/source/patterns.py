@@ -226,6 +226,8 @@ class PatternMatcher:
 def _operator(node: ast.AST) -> WrittenOperation | None:
     if isinstance(node, ast.BinOp) and type(node.op) in _OPERATORS:
         return WrittenOperation(_OPERATORS[type(node.op)], [node.left, node.right])  # pyright: ignore[reportArgumentType]
+    if isinstance(node, ast.AugAssign) and type(node.op) in _OPERATORS and isinstance(node.target, ast.Name):
+        return WrittenOperation(_OPERATORS[type(node.op)], [node.target, node.value])  # pyright: ignore[reportArgumentType]
     if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
         return WrittenOperation("negative", [node.operand])
     return None

@@ -60,11 +60,11 @@ class EditWriter:
         return self.insert(inside[-1].end, text.format(f"{keyword}={value}"))
 
     def rewrite(self, node: ast.AST, template: str, holes: Mapping[str, ast.AST | Sequence[ast.AST]]) -> None:
-        """Replace an expression by a template. A hole that is written `*name` takes any number of arguments."""
+        """Replace an expression or an `x /= y` by a template. A hole written `*name` takes any number of arguments."""
         tree = parse_expression(template)
         parents = {child: outer for outer in ast.walk(tree) for child in ast.iter_child_nodes(outer)}
         names = sorted((name for name in parents if isinstance(name, ast.Name)), key=lambda name: name.col_offset)
-        parts: list[Part] = []
+        parts: list[Part] = [f"{self.file.text(node.target)} = "] if isinstance(node, ast.AugAssign) else []
         done = 0
         for name in names:
             before, parent, hole = template[done : name.col_offset], parents[name], holes.get(name.id)
