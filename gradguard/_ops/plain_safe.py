@@ -1,6 +1,6 @@
 """Short versions of the safe primitives in plain JAX, which a patch copies into a file that doesn't import gradguard.
 
-Each has the name of the one that it stands for, and its value and slope at the singular point. They lack its options,
+Each has the name of the one that it stands for, and a finite slope at the same singular point. They lack its options,
 and its care for overflow. As in `stable_functions.py`, each stands alone, and uses no name but `jax` and `jnp`.
 """
 

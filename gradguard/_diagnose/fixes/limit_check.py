@@ -68,7 +68,7 @@ def compare_with_limit(nearby: NearbyPoints, measure: OutputErrors, tolerance: f
     if error > tolerance:
         if can_go_closer and _is_smaller_further_out(nearby):
             return compare_with_limit(closer, measure, tolerance, spares_value)
-        if spares_value and kink > tolerance and _is_among_the_slopes(nearby, measure, tolerance):
+        if spares_value and can_go_closer and _is_among_the_slopes(nearby, measure, tolerance):
             return Judgement(FixVerdict.KINK, 0.0, TruthBasis.LIMIT)
         return Judgement(FixVerdict.WRONG, error, TruthBasis.LIMIT)
     if pole > tolerance:
@@ -82,19 +82,24 @@ def _is_among_the_slopes(nearby: NearbyPoints, measure: OutputErrors, tolerance:
     """Whether each slope lies between the least and the largest that the function has in any direction from here.
 
     On a plateau of a monotonic spline, each interval is at a kink of its own. The two sides of one line then show only
-    two of the many ways to leave the point, and the usual convention needn't lie between those.
+    two of the many ways to leave the point. They may even agree, and the usual convention needn't lie between them.
     """
     low, high = (list(map(extreme, *nearby.near)) for extreme in (np.fmin, np.fmax))
-    for seed in range(1, KINK_LINES + 1):
-        for side in dataclasses.replace(nearby, seed=nearby.seed + seed, both_signs=True).near:
-            low, high = list(map(np.fmin, low, side)), list(map(np.fmax, high, side))
 
     def compare(block: OutputBlock) -> tuple[np.ndarray, list[np.ndarray]]:
         extremes = _BothSides(block.found, block.of(low), block.of(high))
         # A few lines seldom reach the very extremes, and the convention is often one of them.
-        return extremes.size, [np.fmax(extremes.outside - extremes.width / 4, 0)]
+        return extremes.size, [np.fmax(extremes.outside - extremes.width / 4, 0), extremes.width]
 
-    return measure.errors(compare)[0] <= tolerance
+    for line in range(1, KINK_LINES + 1):
+        for side in dataclasses.replace(nearby, seed=nearby.seed + line, both_signs=True).near:
+            low, high = list(map(np.fmin, low, side)), list(map(np.fmax, high, side))
+        error, width = measure.errors(compare)
+        if error <= tolerance:
+            return True
+        if line > 1 and width <= tolerance:  # it is smooth here
+            break
+    return False
 
 
 def _values_have_limit(nearby: NearbyPoints, measure: OutputErrors, tolerance: float) -> bool:

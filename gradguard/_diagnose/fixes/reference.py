@@ -60,8 +60,8 @@ class Reference:
         sites: The operations that fail in it.
         spares_value: Only a derivative fails, even if that is inside the function, as in a whole train step.
         rewrite: Changes the program before it is widened.
-        takes_slope_zero: Where the step's own derivative is singular whatever the parameters are, take the convention
-            for the truth, and not the limit.
+        allows_slope_zero: Where the step's own derivative is singular whatever the parameters are, the convention
+            passes as well as the limit.
     """
 
     def __init__(
@@ -71,9 +71,9 @@ class Reference:
         sites: Sequence[Site] = (),
         spares_value: bool = False,
         rewrite: Rewrite | None = None,
-        takes_slope_zero: bool = False,
+        allows_slope_zero: bool = False,
     ) -> None:
-        self._takes_slope_zero = takes_slope_zero
+        self._allows_slope_zero = allows_slope_zero
         self.programs, self._sites, self._spares_value = programs, sites, spares_value
         self._given, self.tolerance = programs.of(run, rewrite), tolerance_of(run)
         self._values = range(len(run.replay.subject.watched))
@@ -127,6 +127,12 @@ class Reference:
         if wide.is_healthy:
             return self._by_same_point(wide, measure)
         unknown = [i for i, bad in enumerate(measure.were_bad) if i not in self._values or bad.any()]
+        if self._spares_value and (line := line_for_inner_derivative(wide, self._sites)):
+            judgement = Judgement(FixVerdict.UNCONFIRMED)
+            if line.is_finite(unknown):
+                judgement = compare_with_limit(line, measure, self.tolerance, spares_value=True)
+            if judgement.result.is_proven or not self._allows_slope_zero:
+                return judgement
         for nearby in self._lines_for_gradient(wide):
             if nearby.is_finite(unknown):
                 return compare_with_limit(nearby, measure, self.tolerance, self._spares_value)
@@ -200,8 +206,6 @@ class Reference:
         What is still singular beside the point is so at every input, as a body's distance to itself is. Strong zeros
         are right for that, so the lines use them. But they can't cancel an undefined slope, as at tied eigenvalues.
         """
-        if self._spares_value and not self._takes_slope_zero and (line := line_for_inner_derivative(wide, self._sites)):
-            return iter([line])
         programs = [wide] if any(_ops.of_primitive(site.name).repair for site in self._sites) else self._strong
         moves_data = not self._spares_value and not self._lines(self._given)[0].is_finite(self._values)
         return (self._lines(program)[moves_data] for program in programs)

@@ -228,7 +228,7 @@ class _RegressionSearch:
         sites = [site for site in (culprit.site, self._patch.site) if site]
         # Far away, two particles may have been drawn at one place. The force between them has no value.
         is_near = region in (InputRegion.SAME_POINT, InputRegion.BESIDE)
-        reference = Reference(self._wide, old, sites, spares_the_value(old, culprit), takes_slope_zero=not is_near)
+        reference = Reference(self._wide, old, sites, spares_the_value(old, culprit), allows_slope_zero=not is_near)
         judgement = evaluate_trial(old, reference, [FixAttempt(culprit, each) for each in self._patch.candidates], new)
         if judgement.result is FixVerdict.MASKS:
             return _regression(Regression.DOMAIN)

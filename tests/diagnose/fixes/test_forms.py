@@ -98,7 +98,7 @@ def test_a_form_takes_the_integers_that_its_pattern_takes(both, form):
     old, new = both(form, spellings(form)[0])
     args = [jnp.array([[3, 1], [1, 2]]) + i for i in range(4)]
     with jax.disable_jit():
-        np.testing.assert_allclose(new(*args), old(*args), 2e-3)
+        np.testing.assert_allclose(new(*args), old(*args), 2e-3, 1e-7)
 
 
 def test_plancks_law_at_a_temperature_of_zero():
@@ -216,7 +216,7 @@ def test_a_form_is_right_or_no_worse_than_its_pattern(both, form):
 
 def compare(form, point, letter, true, was, found):
     where = f"by {letter} at { ({name: x.ravel().tolist() for name, x in point.items()}) }: {true=}, {was=}, {found=}"
-    if point["x"].flat[0] == 0 and not form.is_identity:
+    if point["y" if "divide_flat" in form.stable else "x"].flat[0] == 0 and not form.is_identity:
         return  # the convention, which has a test of its own
     if true is None:
         assert np.isfinite(found[0]) == np.isfinite(was[0]), where

@@ -2,6 +2,7 @@
 
 import ast
 import codecs
+import inspect
 import os
 
 import jax.numpy as jnp
@@ -10,11 +11,13 @@ from hypothesis import given, settings, strategies as st
 from support import python
 
 import gradguard as gg
+from gradguard._ops.plain_safe import safe_norm
 from gradguard._report.edits import Edit, digest, file_changes
 
 ZERO = jnp.zeros(2)
 OLD = '"""Größe."""\nimport jax.numpy as jnp\n\x0c\ndef loss(x):\n\treturn len("é") * jnp.linalg.norm(x)  # größer'
-NEW = OLD.replace("jnp\n", "jnp\nimport gradguard as gg\n").replace("jnp.linalg.norm", "gg.safe_norm")
+ADDED = "def safe_norm(x, ord=None, axis=None, keepdims=False):\n" + inspect.getsource(safe_norm).partition("\n")[2]
+NEW = OLD.replace("jnp.linalg.norm", "safe_norm").replace("def loss", ADDED + "\n\ndef loss")
 SAVED_AS = {
     "plain": lambda text: text.encode(),
     "windows": lambda text: codecs.BOM_UTF8 + (text + "\n").replace("\n", "\r\n").encode(),
@@ -45,8 +48,8 @@ def test_a_file_keeps_its_encoding_and_line_ends(program, way):
         ("gg = 2\n    return gg * jnp.linalg.norm(x)", "gg = 2\n    return gg * gg_.safe_norm(x)"),
     ],
 )
-def test_the_text_of_an_edit(program, old, new):
-    user = program(f"def loss(x):\n    {old}\n")
+def test_the_text_of_an_edit(program_with_gradguard, old, new):
+    user = program_with_gradguard(f"def loss(x):\n    {old}\n")
     patched = user.patched(user.explain(ZERO))
     assert patched.text.endswith(f"def loss(x):\n    {new}\n") and not patched.value_and_grad(ZERO)[1].any()
 

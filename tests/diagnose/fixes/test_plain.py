@@ -108,7 +108,7 @@ POINTS = {
     "safe_arcsin": [[-2, -1, 0.5, 1]],
     "safe_arccosh": [[0, 1, 2]],
     "safe_arctan2": [[0, 0, 1], [0, -1, 2]],
-    "safe_xlogy": [[0, 0, 2], [0, 3, 3]],
+    "safe_xlogy": [[0, 2], [3, 3]],
     "safe_norm": [[0, 0]],
     "safe_std": [[2, 2]],
     "safe_softmax": [[[-np.inf, -np.inf], [-np.inf, 1], [0, 1]]],
@@ -124,6 +124,10 @@ def test_a_copy_agrees_with_its_safe_primitive(name):
         cotangent = jnp.cumsum(jnp.ones_like(found[0])).reshape(found[0].shape)
         for ours, theirs in zip([found[0], *found[1](cotangent)], [expected[0], *expected[1](cotangent)]):
             np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-7, equal_nan=False)
+
+
+def test_the_copy_of_xlogy_is_flat_at_zero():
+    assert jax.value_and_grad(plain_safe.safe_xlogy, (0, 1))(0.0, 0.0) == (0, (0, 0))
 
 
 PACKAGE = """

@@ -49,7 +49,7 @@ RIGHT = {
         "jax.nn.log_sigmoid(x)[0] + jax.nn.log_sigmoid(-x)[1]",
         [0.5, -1],
     ),
-    "no needless edit": ("return jnp.where(x > 0, x, jnp.exp(x) - 1).sum()", [100, 0], "exp(x) - 1", [1, 1]),
+    "no needless edit": ("return jnp.where(x > 0, x, jnp.exp(x) - 1).sum()", [100, 0], "0, x)) - 1", [1, 1]),
     "lost epsilon": (
         "h = x.astype(jnp.float16)\n    return jnp.sum(h[0] / jnp.sqrt(jnp.sum(h**2) + 1e-8))",
         [1e-4],
@@ -57,12 +57,13 @@ RIGHT = {
         [1e-8 / 2e-8**1.5],
     ),
     "sinc": ("return (jnp.sin(x) / x + x).sum()", [0], "sin_over_x(x) + x", [1]),
-    "where trap": ("return jnp.where(x > 0, jnp.sqrt(x), 0).sum()", [-1, 4], "gg.safe_sqrt(x)", [0, 0.25]),
-    "edge": ("return (jnp.arccos(x) ** 2).sum()", [1, 1], "@gg.stabilize\ndef loss", [-2, -2]),
+    "where trap": ("return jnp.where(x > 0, jnp.sqrt(x), 0).sum()", [-1, 4], "sqrt(jnp.where(x > 0, x, 1))", [0, 0.25]),
+    "edge": ("return (jnp.arccos(x) ** 2).sum()", [1, 1], "(arccos_squared(x))", [-2, -2]),
+    "any edge": ("return (jnp.arccosh(x) ** 2).sum()", [1, 1], "@gg.stabilize\ndef loss", [2, 2]),
     "removable": ("return (jnp.sqrt(x) ** 2).sum()", [0, 4], "@gg.stabilize\ndef loss", [1, 1]),
     "steep, but no pole": ("return (jnp.sqrt(x) ** 2 * jnp.exp(-3e3 * x)).sum()", [0], "@gg.stabilize\ndef loss", [1]),
     "smooth at zero": ("return jnp.linalg.norm(x) ** 2 + x[0]", [0, 0], "jnp.sum(jnp.abs(x) ** 2) + x[0]", [1, 0]),
-    "curved at zero": ("return jnp.cos(jnp.linalg.norm(x)) + x[0]", [0, 0], "@gg.stabilize\ndef loss", [1, 0]),
+    "curved at zero": ("return jnp.cos(jnp.linalg.norm(x)) + x[0]", [0, 0], "cos(norm_off_zero(x))", [1, 0]),
     "product": ("return jnp.log(jnp.prod(x))", [1e-20] * 3, "log_product(x)", [1e20] * 3),
     "range": ("return jnp.log(jnp.prod(x) + x[0] ** 3)", [1e-20] * 3, "gg.in_float64", [2e20, 5e19, 5e19]),
     "16 bits": (
@@ -72,7 +73,7 @@ RIGHT = {
         [0.6, 0.8],
     ),
 }
-QUICK = ["softplus", "through a variable", "softmax", "where trap", "edge"]
+QUICK = ["softplus", "through a variable", "softmax", "where trap", "any edge"]
 
 
 @pytest.mark.parametrize("name", [name if name in QUICK else pytest.param(name, marks=slow) for name in RIGHT])
@@ -169,8 +170,10 @@ def test_distances_by_expansion_that_rounding_takes_below_zero(program):
 
 
 @pytest.mark.slow
-def test_two_faults_are_fixed_and_judged_together(program):
-    user = program("def loss(x):\n    return jnp.arccos(x[0]) * 0 + jnp.where(x[1] > 0, jnp.sqrt(x[1]), x[1])\n")
+def test_two_faults_are_fixed_and_judged_together(program_with_gradguard):
+    user = program_with_gradguard(
+        "def loss(x):\n    return jnp.arccos(x[0]) * 0 + jnp.where(x[1] > 0, jnp.sqrt(x[1]), x[1])\n"
+    )
     x = jnp.array([1.0, -1.0])
     report = user.explain(x)
     columns = {finding.frames[0].source[slice(*finding.frames[0].span)] for finding in report.findings}
@@ -180,8 +183,8 @@ def test_two_faults_are_fixed_and_judged_together(program):
 
 
 @pytest.mark.slow
-def test_a_remedy_that_lacks_an_argument_of_the_call_is_not_offered(program):
-    user, x = program("def loss(x):\n    return jnp.std(x, where=x > 0)\n"), jnp.array([1.0, 1.0, -1.0])
+def test_a_remedy_that_lacks_an_argument_of_the_call_is_not_offered(program_with_gradguard):
+    user, x = program_with_gradguard("def loss(x):\n    return jnp.std(x, where=x > 0)\n"), jnp.array([1.0, 1.0, -1.0])
     report = user.explain(x)
     assert "safe_std" not in str(report)
     assert user.patched(report).value_and_grad(x)[1].tolist() == [0, 0, 0]

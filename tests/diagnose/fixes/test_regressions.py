@@ -60,12 +60,14 @@ def test_a_slope_that_is_right_only_for_this_target_is_not_offered(program, part
 def test_a_right_slope_with_a_wrong_curvature_is_not_offered(program):
     report = program("def loss(x):\n    return jnp.cos(jnp.linalg.norm(x))\n").explain(jnp.zeros(2))
     assert "gg.safe_norm would make the second derivative here finite, but 100% off" in report.findings[0].fix
-    assert "gg.stabilize" in report.patch()
+    assert "norm_off_zero(x)" in report.patch()
 
 
 @slow
-def test_a_stiff_term_hides_no_wrong_curvature(program):
-    user = program("def loss(x):\n    return jnp.cos(jnp.linalg.norm(x[:2] - x[2])) + 1000 * x[2] ** 2\n")
+def test_a_stiff_term_hides_no_wrong_curvature(program_with_gradguard):
+    user = program_with_gradguard(
+        "def loss(x):\n    return jnp.cos(jnp.linalg.norm(x[:2] - x[2])) + 1000 * x[2] ** 2\n"
+    )
     report = user.explain(jnp.zeros(3))
     assert "gg.safe_norm would make the second derivative here finite, but" in report.findings[0].fix
     assert "gg.stabilize" in report.patch()
@@ -173,7 +175,7 @@ def test_a_python_number_or_branch_may_later_leave_the_domain(program, body, now
 
 def test_a_python_number_under_a_square_needs_no_guard(program):
     user = program("def loss(x, scale):\n    return jnp.sqrt(2 * jnp.mean((x / scale) ** 2))\n")
-    assert "gg.safe_sqrt" in user.explain(jnp.zeros(2), 3.0).patch()
+    assert "return safe_sqrt(2 *" in user.explain(jnp.zeros(2), 3.0).patch()
 
 
 @slow

@@ -148,7 +148,7 @@ def test_a_notebook_cell_gets_its_edit_shown():
     shell = InteractiveShell()
     shell.run_cell("import jax.numpy as jnp\ndef loss(x):\n    return jnp.linalg.norm(x)")
     report = gg.explain(shell.user_ns["loss"])(ZERO)
-    assert "+ return gg.safe_norm(x)" in report.findings[0].details["diff"] and report.patch() == ""
+    assert "+ return safe_norm(x)" in report.findings[0].details["diff"] and report.patch() == ""
 
 
 @pytest.mark.slow

@@ -73,13 +73,13 @@ def _maskings(file: SourceFile, node: ast.AST) -> Iterator[_Masking]:
                 yield _Masking(factor, True, value)
     if not isinstance(node, ast.Call):
         return
-    name, array = jax_name(file, node.func), receiver(file, node)
+    name = jax_name(file, node.func)
     if name in ("where", "select") and len(node.args) == 3:
         yield _Masking(node.args[0], True, node.args[1])
         yield _Masking(node.args[0], False, node.args[2])
-    operand = array or (node.args[0] if name and node.args else None)
+    operand = node.args[0] if name and node.args else node.func  # for a method, that holds the array
     for keyword in node.keywords:
-        if keyword.arg == "where" and isinstance(operand, ast.expr):
+        if keyword.arg == "where" and (name or receiver(file, node)):
             yield _Masking(keyword.value, True, operand)
 
 
