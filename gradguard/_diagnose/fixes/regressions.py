@@ -219,7 +219,11 @@ class _RegressionSearch:
 
     def _without_truth(self, old: Run, new: Run, region: InputRegion) -> Judgement | None:
         """The step fails in 64 bits too: it is at a singular point, or outside its domain."""
-        if self._singular_inputs[region] >= MAX_SINGULAR_INPUTS and self._spares_the_value(old):
+        is_near = region in (InputRegion.SAME_POINT, InputRegion.BESIDE)
+        # At a tie of its mask, a guarded operand gives the slope of the branch that is taken, as every `where` does.
+        # That convention is held against it only at the user's own singular point.
+        is_convention = not is_near and all(each.change.kind is ChangeKind.MASK for each in self._patch.candidates)
+        if (is_convention or self._singular_inputs[region] >= MAX_SINGULAR_INPUTS) and self._spares_the_value(old):
             return None
         culprit = try_to_locate(old)
         if culprit is None or (self._verdict is FixVerdict.NO_VALUE and is_undefined(culprit)):
@@ -227,7 +231,6 @@ class _RegressionSearch:
         self._singular_inputs[region] += 1
         sites = [site for site in (culprit.site, self._patch.site) if site]
         # Far away, two particles may have been drawn at one place. The force between them has no value.
-        is_near = region in (InputRegion.SAME_POINT, InputRegion.BESIDE)
         reference = Reference(self._wide, old, sites, spares_the_value(old, culprit), allows_slope_zero=not is_near)
         judgement = evaluate_trial(old, reference, [FixAttempt(culprit, each) for each in self._patch.candidates], new)
         if judgement.result is FixVerdict.MASKS:

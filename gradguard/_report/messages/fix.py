@@ -200,7 +200,7 @@ def _outcome(proof: Proof, judgement: Judgement) -> str:
     what = "the gradient is" if proof.with_gradient else "the outputs are"
     match judgement.result:
         case FixVerdict.KINK:
-            return f"{loss}{what} finite. The function has a kink here, and this slope is the usual convention"
+            return f"{loss}{what} finite. The function has a kink here, and this slope lies between those around it"
         case FixVerdict.STEEP:
             return f"{loss}{what} finite. The true slope here is infinite, and taking it as 0 is the usual convention"
         case FixVerdict.NO_VALUE:
