@@ -144,6 +144,15 @@ def test_a_cast_flushes_the_gradient(dtype, size):
     assert jnp.dtype(dtype).name in finding.cause and f"about {size}" in finding.cause
 
 
+def test_a_quantisers_rounding_is_blamed_and_not_its_fixed_scale():
+    def loss(w):
+        scale = lax.stop_gradient(jnp.max(jnp.abs(w))) / 127
+        levels = jnp.round(w / scale)  # culprit
+        return jnp.sum((levels * scale) ** 2)
+
+    assert blames(only_finding(loss, V))
+
+
 def test_a_cast_that_flushes_most_entries_is_a_warning():
     loss = lambda x, weights: quantised(x) @ weights
     finding = only_finding(loss, V, jnp.array([1, 1e-4, 1e-4]))

@@ -62,13 +62,11 @@ class Cancellation:
         self._replay, self._gradients, self._compiled = run.replay, run.stored_gradients, run.compiled
         self.nearby = Nearby(run)
 
-    def stays_flat(self) -> None: ...
-
     def cancels(self, leaf: int) -> bool:
         """Whether terms cancel in any entry of a leaf's gradient, here and nearby."""
         return leaf in self._cancelling
 
-    def evidence(self, flow: GradientFlow | None = None, *, skipped: set[str]) -> list[Cancelled]:
+    def evidence(self, flow: GradientFlow, skipped: set[str]) -> list[Cancelled]:
         """The evidence for all leaves but the `skipped` that have entries with no effect on the loss."""
         names = self._replay.subject.leaves
         found = {leaf: entries for leaf, entries in self._cancelling.items() if names[leaf] not in skipped}
@@ -80,7 +78,7 @@ class Cancellation:
                 elements[names[leaf]] = np.argwhere(mask)[:MAX_LISTED].tolist()
         leaf, (mask, terms) = next(iter(found.items()))
         gradient = to_host(self._gradients[leaf])[mask][0]
-        place, is_located = _locate(flow, flow.leaves[leaf], mask) if flow else (None, False)
+        place, is_located = _locate(flow, flow.leaves[leaf], mask)
         return [Cancelled([names[leaf] for leaf in found], elements, gradient, terms[0], place, is_located)]
 
     @cached_property

@@ -2,8 +2,10 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from ... import _ops
 from ..._calls.subject import Subject
@@ -32,8 +34,11 @@ def saturated(leaves: LeafGradients) -> list[Saturated]:
             continue
         passed_on, arrived = leaves.gradient(node.ins[0]), flow.gradient(node.outs[0])
         least, largest = flow.extent(node.ins[0]) or (0, 0)
-        is_far_out = max(-least, largest) > MIN_SATURATED_INPUT
-        if passed_on and arrived and passed_on < SATURATED_SLOPE * arrived and is_far_out:
+        if not passed_on or not arrived or not passed_on < SATURATED_SLOPE * arrived:
+            continue
+        # The operand's gradient may also be small because that of another path cancels it.
+        farthest = max(-least, largest)
+        if farthest > MIN_SATURATED_INPUT and jax.grad(getattr(lax, node.name))(farthest) < SATURATED_SLOPE:
             return [Saturated(place_of(node.site), leaves.feeding(node.ins), (least, largest), passed_on / arrived)]
     return []
 

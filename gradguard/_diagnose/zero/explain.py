@@ -22,7 +22,6 @@ def explain_zeros(run: Run, flow: GradientFlow, frozen: set[str], cancellation: 
     Args:
         frozen: The names of the leaves that are meant to get no gradient.
     """
-    cancellation = getattr(cancellation, "__self__", cancellation)
     names, gradients = run.replay.subject.leaves, run.gradients
     trained = [i for i, name in enumerate(names) if gradients[i].size and name not in frozen]
     zeros = [i for i in trained if not gradients[i].any()]

@@ -12,6 +12,7 @@ a `stop_gradient` on a side path isn't blamed for a relu that is dead on the mai
 import heapq
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 from ... import _ops
 from ..._jax.arrays import is_inexact
@@ -29,6 +30,7 @@ from .reasons import HARMLESS, Blocker, BlockerReasons
 from .stationary import stuck
 
 _NOT_LOCATED = Blocker(ZeroReason.FLAT)
+_QUANTISES = (ZeroReason.ROUNDING, ZeroReason.INTEGER_CAST)
 
 
 def zero_gradients(
@@ -176,8 +178,17 @@ def _better_of(first: Blocker, last: Blocker) -> Blocker:
     return first if last == _NOT_LOCATED and not only_joins else last
 
 
+def _size(blocker: Blocker) -> int:
+    """The number of entries in a blocker's result."""
+    result: Any = blocker.site.eqn.outvars[0].aval if blocker.site else None
+    return 0 if result is None else result.size
+
+
 def _likeliest(found: Sequence[Blocker]) -> Blocker:
     if HARMLESS in found:
         return HARMLESS
+    # A quantiser holds its scale fixed on purpose. That is a statistic, with fewer entries than what it rounds.
+    rounded = max((_size(blocker) for blocker in found if blocker.reason in _QUANTISES), default=0)
+    found = [blocker for blocker in found if blocker.reason != ZeroReason.STOP_GRADIENT or _size(blocker) >= rounded]
     ranks: list[ZeroReason | None] = list(ZeroReason)
     return min(found, key=lambda blocker: ranks.index(blocker.reason), default=_NOT_LOCATED)
