@@ -138,6 +138,18 @@ def test_a_quantiser_gets_a_straight_through_estimator(program, rounded):
     assert value == user.module.loss(MATRIX) and gradient.any() and patched.text.count("def straight_through") == 1
 
 
+@pytest.mark.matrix
+def test_each_rounding_on_the_path_gets_slope_1_and_a_clip_keeps_its_own(program):
+    user = program(
+        """
+        def loss(w):
+            levels = jnp.clip(jnp.round(w * 9), -8, 7).astype(jnp.int8)
+            return jnp.sum(jnp.round(levels.astype(w.dtype) / 3))
+        """
+    )
+    np.testing.assert_allclose(user.patched(user.explain(X)).value_and_grad(X)[1], [3, 3, 0])
+
+
 @pytest.mark.parametrize(
     "result",
     [

@@ -115,7 +115,7 @@ class Judge:
         if len({run.replay.graph.avals[run.replay.graph.outputs[0]].dtype for run in (self._run, after)}) > 1:
             return Regression.DTYPE
         positions = counterparts(self._run.replay, after.replay)
-        for region, arrays in self._other_inputs(list(positions)):
+        for region, arrays in self._other_inputs(repair, list(positions)):
             check_deadline()
             old, new = run_at(self._run, arrays), run_at(after, {positions[i]: x for i, x in arrays.items()})
             if old is None or new is None or old.bad:
@@ -149,13 +149,13 @@ class Judge:
         wide = self._wide.of(new).outputs  # rounding may spoil a formula that is right
         return wide is not None and not is_refuted(list(wide.values())[-len(new.gradients) :])
 
-    def _other_inputs(self, positions: Sequence[int]) -> Iterator[tuple[InputRegion, NewInputs]]:
+    def _other_inputs(self, repair: Repair, positions: Sequence[int]) -> Iterator[tuple[InputRegion, NewInputs]]:
         replay = self._run.replay
         parameters = [len(replay.constants) + i for i in replay.subject.wrt]
         values, names = {i: replay.values[i] for i in positions}, {i: replay.input_name(i) or "" for i in positions}
         yield from InputGenerator(values, names, self._feeding, parameters).all(few=is_costly(replay))
-        # A custom rule is often there for the sake of this point.
-        yield InputRegion.OUTSIDE, {i: np.zeros(np.shape(values[i])) for i in parameters}
+        if repair.change in (SlopeChange.NO_RULE, SlopeChange.BYPASS):  # a rule is often there for this very point
+            yield InputRegion.OUTSIDE, {i: np.zeros(np.shape(values[i])) for i in parameters}
 
     @cached_property
     def _feeding(self) -> dict[int, np.ndarray | bool]:

@@ -18,7 +18,6 @@ from ...._report.edits import Edit
 from ...._report.evidence.slopes import SlopeChange
 from ...._report.evidence.zero import ZeroGradient
 from ..rewrites import Expression
-from ..source.patterns import is_pure
 from ..source.templates import add_function
 from ..source.writing import EditWriter
 from .copied import straight_through
@@ -58,13 +57,19 @@ def _wrapped(first: Expression | None, last: Expression | None) -> list[Edit]:
         return []
     (file, call), operands = last, call_parts(*first)[1]
     is_in_scope = first[0].function_around(first[1]) is file.function_around(call)
-    if not operands or not is_in_scope or not is_pure(file, operands[0]):
+    if not operands or not is_in_scope:
         return []
     writer = EditWriter(file)
     # It goes above the file's first function, so that the patches for several quantisers share one copy.
     top = next((each for each in file.tree.body if isinstance(each, ast.FunctionDef | ast.ClassDef)), call)
     name = add_function(writer, straight_through, min(top, call, key=file.start))
-    writer.splice(call, [f"{name}(", call, f", {file.text(operands[0])})"])
+    operand, variable = operands[0], file.text(operands[0])
+    if not (isinstance(operand, ast.Name) and call in file.around(operand)):
+        variable = file.new_name("unrounded", operand)
+        (line, start), (last_line, end) = file.start(operand), file.end(operand)
+        has_brackets = file.lines[line - 1][:start].endswith("(") and file.lines[last_line - 1][end:].startswith(")")
+        writer.splice(operand, [f"{variable} := ", operand] if has_brackets else [f"({variable} := ", operand, ")"])
+    writer.splice(call, [f"{name}(", call, f", {variable})"])
     return writer.edits
 
 
@@ -86,7 +91,7 @@ def _roundings_around(graph: Graph, node: Node) -> list[Node]:
         chain.insert(0, maker)
 
     def leads_on(each: Node) -> bool:
-        return each.name in _CLIPS or _rounds(graph, each)
+        return _rounds(graph, each) or (each.name in _CLIPS and _is_narrow(graph, each.outs[0]))
 
     casts = (each for each in graph.search(chain[-1].outs, True, leads_on) if each.name == _CAST)
     cast_back = next((each for each in casts if _is_narrow(graph, each.ins[0]) and not leads_on(each)), None)
