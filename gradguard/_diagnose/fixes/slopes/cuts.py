@@ -25,14 +25,14 @@ from ...._verify.stops import is_meant
 from ..source.file import SourceFile, block_of
 from ..source.patterns import PatternMatcher, WrittenOperation
 from ..source.templates import written
-from .repair import Fault, Repair, Repairs, call_parts, deletion, unwrapped
+from .repair import Repair, Repairs, SlopeFault, call_parts, deletion, unwrapped
 
 # A clip is taken for a guard of the arithmetic, and not for a part of the model, if its bound is as far out as this.
 LARGE_EXPONENT, TINY_MARGIN = 15, 1.01e-4
 _BEFORE_THE_FUNCTION = ("min", "max", "neg", "sub")  # the other bound, and the minus of `log(1 - p)`
 
 
-def without_stop_gradient(fault: Fault) -> Repairs:
+def without_stop_gradient(fault: SlopeFault) -> Repairs:
     for file, call in fault.expressions(accidental_stops(fault)):
         name, operands = call_parts(file, call)
         if name != "stop_gradient" or not operands:
@@ -46,7 +46,7 @@ def without_stop_gradient(fault: Fault) -> Repairs:
         yield Repair(SlopeChange.NO_STOP_GRADIENT, edits, removes_a_stop=True)
 
 
-def accidental_stops(fault: Fault) -> list[Node]:
+def accidental_stops(fault: SlopeFault) -> list[Node]:
     """The `stop_gradient`s that make a slope wrong, or that overrule an option on the same path to let it through."""
     graph = fault.graph
     if isinstance(fault.found, WrongGradient):
@@ -65,7 +65,7 @@ def _is_optional(graph: Graph, stop: Node) -> bool:
     return any(user.name == "select_n" and stop.ins[0] in user.ins for user in users)
 
 
-def without_clip(fault: Fault) -> Repairs:
+def without_clip(fault: SlopeFault) -> Repairs:
     """A stable form of a formula whose `exp` or `log` has a clipped operand, also if a helper applies the two."""
     guards = [node for node in fault.nodes if _guarded_function(fault.graph, node)]
     if not isinstance(fault.found, ZeroGradient) or not guards or not fault.expression(guards[0]):

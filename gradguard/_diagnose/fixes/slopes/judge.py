@@ -1,8 +1,9 @@
 """Whether an edit mends a gradient, and breaks nothing at other inputs.
 
-A gradient that an edit changes must be the true slope, and the loss must stay. There are three exceptions, each of
-which the report names. A straight-through estimator has no truth to be compared with. A formula that loses its clip is
-compared with the program without that clip. A parameter that is moved off a tie moves the loss a little.
+A gradient that an edit changes must be the true slope, and the loss must stay. The report names each exception.
+A straight-through estimator has no truth to be compared with. A formula that loses its clip is compared with the
+program without that clip. A parameter that is moved off a tie moves the loss a little. And taking out a `stop_gradient`
+may leave a small error that has another cause.
 """
 
 import functools
@@ -21,7 +22,7 @@ from ..output_errors import ROUNDINGS, TOLERANCE, coarsest_eps, tolerance_of
 from ..reference import Float64Programs
 from ..regressions import counterparts, is_costly, run_at
 from .differences import Differences, Slope
-from .repair import Fault, Repair
+from .repair import Repair, SlopeFault
 
 # Relative to each entry's size. The first seldom crosses a kink, and the second leaves a guard with a threshold.
 STEPS = (1e-5, 1e-3)
@@ -33,17 +34,18 @@ SLACK = 3  # times the tolerance, at a random input, which may be badly conditio
 OTHER_CAUSES = 5
 SAME = 1e-5  # two results are the same within this, since XLA may fuse an edited program in another way
 SAME_FORMULA = 1e-4  # for a loss that is computed in another way
+LOOSEST = 1 / 16  # bfloat16's tolerance. That of a program with float8 in it would excuse anything
 NEAR_ZERO = 1e-2  # of the step's loss. A smaller one, at another input, may be mostly rounding
 
 
 class Judge:
     """Judges the repairs of one fault. `run` is the step as it is, with its gradient."""
 
-    def __init__(self, run: Run, fault: Fault) -> None:
+    def __init__(self, run: Run, fault: SlopeFault) -> None:
         self._run, self._fault = run, fault
         self._blamed = [i for i, name in enumerate(fault.subject.leaves) if name in fault.found.leaves]
-        self._tolerance, self._wide = tolerance_of(run), Float64Programs()
-        self._same_formula = max(SAME_FORMULA, ROUNDINGS * coarsest_eps(run))
+        self._tolerance, self._wide = min(tolerance_of(run), LOOSEST), Float64Programs()
+        self._same_formula = min(max(SAME_FORMULA, ROUNDINGS * coarsest_eps(run)), LOOSEST)
         self._differences = functools.cache(lambda intended: Differences(run, intended))
         self._truth = functools.cache(self._slopes_that_show_the_fault)
 

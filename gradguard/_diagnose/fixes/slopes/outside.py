@@ -20,14 +20,14 @@ from ..source.file import SourceFile, SourceFiles
 from ..source.templates import written
 from ..source.writing import EditWriter
 from .cuts import accidental_stops
-from .repair import Fault, Repair, Repairs
+from .repair import Repair, Repairs, SlopeFault
 from .rules import removable
 
 # Just beside a tie, the formula that a guard stands in for loses its digits. So the smallest offset may not do.
 OFFSETS = (1e-6, 1e-4, 1e-3)
 
 
-def bypasses(fault: Fault) -> Repairs:
+def bypasses(fault: SlopeFault) -> Repairs:
     """`gg.bypass` around the calls that lead to a package's wrong rule, or to its `stop_gradient`."""
     if fault.sources.in_packages:
         return
@@ -41,7 +41,7 @@ def bypasses(fault: Fault) -> Repairs:
             yield _bypassed(fault, [stop], f'stop_gradient_in="{frame.function}"')._replace(removes_a_stop=True)
 
 
-def _bypassed(fault: Fault, nodes: Sequence[Node], option: str) -> Repair:
+def _bypassed(fault: SlopeFault, nodes: Sequence[Node], option: str) -> Repair:
     calls = [call for node in nodes for call in fault.sources.calls_of(node.site)[:1]]
     if not calls:
         return Repair(SlopeChange.BYPASS, [])
@@ -52,7 +52,7 @@ def _bypassed(fault: Fault, nodes: Sequence[Node], option: str) -> Repair:
     return Repair(SlopeChange.BYPASS, writer.edits)
 
 
-def off_the_tie(fault: Fault) -> Repairs:
+def off_the_tie(fault: SlopeFault) -> Repairs:
     """Move a parameter that is exactly 0 or 1 a little, before it is handed to code in another file."""
     tie, subject = fault.culprit, fault.subject
     if not isinstance(tie, Tie) or not fault.nodes or fault.sources.in_packages:

@@ -3,10 +3,10 @@
 from ...._report.evidence.slopes import SlopeChange
 from ...._report.evidence.zero import ZeroGradient
 from ..casts import casts
-from .repair import Fault, Repair, Repairs
+from .repair import Repair, Repairs, SlopeFault
 
 
-def wider_casts(fault: Fault) -> Repairs:
+def wider_casts(fault: SlopeFault) -> Repairs:
     root = fault.found.root if isinstance(fault.found, ZeroGradient) else None
     for cast in casts(fault.sources, [node.site for node in fault.nodes_at(root and root.place)[:1]]):
         # With the result cast back, what follows keeps its dtype.

@@ -21,7 +21,7 @@ from ..rewrites import Expression
 from ..source.templates import add_function
 from ..source.writing import EditWriter
 from .copied import straight_through
-from .repair import Fault, Repair, Repairs, call_parts
+from .repair import Repair, Repairs, SlopeFault, call_parts
 
 _CAST = "convert_element_type"
 _CLIPS = {"min", "max", "clamp"}
@@ -29,7 +29,7 @@ _ONLY_ROUND = STEPS | {"around", "rint", "trunc", "astype", "asarray", "array", 
 _BEFORE_THE_USE = MOVES | _CLIPS | {"add", "sub", "link"}  # such as a zero point, or a transpose
 
 
-def straight_through_estimators(fault: Fault) -> Repairs:
+def straight_through_estimators(fault: SlopeFault) -> Repairs:
     """For the guilty quantiser, and then for all on the path, since a layer may round its weights and its results."""
     if not isinstance(fault.found, ZeroGradient):
         return
@@ -37,7 +37,7 @@ def straight_through_estimators(fault: Fault) -> Repairs:
         yield Repair(SlopeChange.STRAIGHT_THROUGH, _edits_for(fault, nodes))
 
 
-def _edits_for(fault: Fault, nodes: Sequence[Node]) -> list[Edit]:
+def _edits_for(fault: SlopeFault, nodes: Sequence[Node]) -> list[Edit]:
     graph, edits = fault.graph, list[Edit]()
     live = graph.upstream(graph.outputs, lambda node: node.name != "stop_gradient")
     for node in nodes:

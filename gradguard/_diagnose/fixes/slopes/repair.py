@@ -25,7 +25,7 @@ from ..source.writing import EditWriter
 
 
 @dataclass(frozen=True)
-class Fault:
+class SlopeFault:
     """A diagnosis, with the files that may be edited for it. In `graph`, a custom call is a single node."""
 
     found: WrongGradient | ZeroGradient

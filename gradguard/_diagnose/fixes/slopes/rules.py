@@ -23,7 +23,7 @@ from ...._report.evidence.wrong import Mistake, WrongRule, WrongValue
 from ..source.file import Definition, SourceFile, bindings, first_line
 from ..source.patterns import PatternMatcher
 from ..source.writing import EditWriter
-from .repair import Fault, Repair, Repairs, UnknownFactor, as_code, call_parts, deletion, unwrapped
+from .repair import Repair, Repairs, SlopeFault, UnknownFactor, as_code, call_parts, deletion, unwrapped
 
 # A function that is made of these alone has no formula to get wrong. Its rule is a choice, such as to reverse, clip or
 # scale a gradient, or to let it through a relu.
@@ -62,7 +62,7 @@ class _CustomFunction(NamedTuple):
         return sorted(nodes, key=self.file.end, reverse=True)
 
 
-def corrections(fault: Fault) -> Repairs:
+def corrections(fault: SlopeFault) -> Repairs:
     if not (custom := _custom_function(fault)):
         return
     if isinstance(fault.culprit, WrongValue):
@@ -85,7 +85,7 @@ def corrections(fault: Fault) -> Repairs:
     yield from _factors(custom, _terms(custom))
 
 
-def removal(fault: Fault) -> Repairs:
+def removal(fault: SlopeFault) -> Repairs:
     """Delete the decorator and the rules, so that JAX differentiates the function itself."""
     if not (custom := removable(fault)):
         return
@@ -108,7 +108,7 @@ def removal(fault: Fault) -> Repairs:
         yield Repair(SlopeChange.NO_RULE, edits, custom.name, tried_as)
 
 
-def removable(fault: Fault) -> _CustomFunction | None:
+def removable(fault: SlopeFault) -> _CustomFunction | None:
     """The function whose rule is to blame, unless that rule also guards against a singular point."""
     if not (custom := _custom_function(fault)):
         return None
@@ -121,7 +121,7 @@ def removable(fault: Fault) -> _CustomFunction | None:
     return None if any(map(is_guard, custom.nodes())) else custom
 
 
-def _custom_function(fault: Fault) -> _CustomFunction | None:
+def _custom_function(fault: SlopeFault) -> _CustomFunction | None:
     """The function whose rule is to blame, if that rule is meant to be its slope and may be edited."""
     if not isinstance(fault.culprit, WrongRule | WrongValue):
         return None

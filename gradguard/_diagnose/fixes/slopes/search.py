@@ -25,7 +25,7 @@ from ..source.running import EditedCode
 from ..trials import Trials
 from . import cuts, outside, overflow, quantisers, rules, ties
 from .judge import SAME, Judge, changed_leaves
-from .repair import Fault, Repair, Repairs, UnknownFactor
+from .repair import Repair, Repairs, SlopeFault, UnknownFactor
 
 MAX_FAULTS = 3  # each costs replays, and the user will run again after fixing these
 FEW_REPAIRS = 4  # of each kind, for a step that is costly to run
@@ -34,7 +34,7 @@ CLOSE, MAX_DENOMINATOR = 5e-4, 24
 PROBE = Fraction(101, 100)  # added to a factor to see its effect. No edit is run twice, so it must not be the answer
 
 # From the repair that a maintainer would like best to the broadest. Each kind has a budget of trials of its own.
-KINDS: Sequence[Callable[[Fault], Repairs]] = (
+KINDS: Sequence[Callable[[SlopeFault], Repairs]] = (
     rules.corrections,
     rules.removal,
     quantisers.straight_through_estimators,
@@ -56,7 +56,7 @@ def prove_slopes(run: Run, faults: Sequence[WrongGradient | ZeroGradient]) -> li
     graph, own, installed = Graph(subject.traced.jaxpr, SEALED), SourceFiles(), SourceFiles(in_packages=True)
     repaired: list[Repaired] = []
     for found in [] if run.bad else faults[:MAX_FAULTS]:
-        fault = Fault(found, subject, graph, own)
+        fault = SlopeFault(found, subject, graph, own)
         judge = Judge(run, fault)
         proof = _first_proven(run, fault, judge)
         if proof and any(_interfere(Repaired(found, proof), earlier) for earlier in repaired):
@@ -64,6 +64,11 @@ def prove_slopes(run: Run, faults: Sequence[WrongGradient | ZeroGradient]) -> li
         upstream = _first_proven(run, dataclasses.replace(fault, sources=installed), judge)
         if joined := with_upstream(proof, upstream):
             repaired.append(Repaired(found, cast(SlopeProof, joined)))
+
+    # A patch that leaves a wrong gradient behind could be taken for the cure. Its edits are then only shown.
+    mended = {leaf for each in repaired if each.proof.edits for leaf in each.changed_leaves}
+    if any(isinstance(found, WrongGradient) and not mended.issuperset(found.leaves) for found in faults):
+        return [Repaired(each.found, dataclasses.replace(each.proof, edits=())) for each in repaired]
     return repaired
 
 
@@ -77,7 +82,7 @@ def _interfere(first: Repaired, second: Repaired) -> bool:
     return not first.changed_leaves.isdisjoint(second.changed_leaves)
 
 
-def _first_proven(run: Run, fault: Fault, judge: Judge) -> SlopeProof | None:
+def _first_proven(run: Run, fault: SlopeFault, judge: Judge) -> SlopeProof | None:
     for kind in KINDS:
         trials = Trials(run, fault.sources)
         for proposed in itertools.islice(kind(fault), FEW_REPAIRS if is_costly(run.replay) else None):
@@ -88,7 +93,7 @@ def _first_proven(run: Run, fault: Fault, judge: Judge) -> SlopeProof | None:
     return None
 
 
-def _proof(run: Run, fault: Fault, judge: Judge, repair: Repair, after: Run) -> SlopeProof | None:
+def _proof(run: Run, fault: SlopeFault, judge: Judge, repair: Repair, after: Run) -> SlopeProof | None:
     judgement = judge(repair, after)
     if not (judgement and judgement.result.is_proven and _is_right_by_itself(fault, repair)):
         return None
@@ -108,7 +113,7 @@ def _proof(run: Run, fault: Fault, judge: Judge, repair: Repair, after: Run) -> 
     return cast(SlopeProof, fault.sources.with_edits(proof, repair.edits))
 
 
-def _is_right_by_itself(fault: Fault, repair: Repair) -> bool:
+def _is_right_by_itself(fault: SlopeFault, repair: Repair) -> bool:
     """Test a corrected rule apart from its caller, in which two mistakes may cancel: `f(x, x)` hides a swap."""
     if not isinstance(fault.culprit, WrongRule) or repair.change in (SlopeChange.NO_RULE, SlopeChange.BYPASS):
         return True

@@ -21,7 +21,7 @@ from ..python_inputs import combines_variables
 from ..source.file import SourceFile
 from ..source.patterns import PatternMatcher, is_pure
 from ..source.templates import written
-from .repair import Fault, Repair, Repairs, UnknownFactor, as_code, call_parts
+from .repair import Repair, Repairs, SlopeFault, UnknownFactor, as_code, call_parts
 
 # For a function with a kink or a step: the same, with each choice of a side for the tie. A NaN in `x` stays one.
 _SIDES = {
@@ -35,7 +35,7 @@ _SIDES = {
 _SYNONYMS = {"abs": "absolute", "fabs": "absolute"}
 
 
-def repairs(fault: Fault) -> Repairs:
+def repairs(fault: SlopeFault) -> Repairs:
     partner = fault.nodes_at(fault.culprit.partner) if isinstance(fault.culprit, Tie) else []
     for file, node in fault.expressions([*fault.nodes, *partner]):
         yield from _weighted_logsumexp(file, node)
@@ -45,14 +45,14 @@ def repairs(fault: Fault) -> Repairs:
             yield from (each for each in series(file, node) if not _has_a_setting(fault, file.function_around(node)))
 
 
-def _has_a_setting(fault: Fault, function: ast.AST | None) -> bool:
+def _has_a_setting(fault: SlopeFault, function: ast.AST | None) -> bool:
     """Whether a Python variable goes into the formula after a tie. No trial shows if a coefficient depends on that."""
     graph = fault.graph
     tie = next((node for node in fault.nodes if node.name in ("select_n", "max", "min")), fault.nodes[0])
     before = set(fault.expressions(list(graph.search(tie.ins[:1] if tie.name == "select_n" else tie.ins, False))))
     with_constants = [node for node in graph.between(fault.moving) if not node.link and constant_operands(graph, node)]
     after = set(fault.expressions(with_constants)) - before
-    return any(function in file.around(node) and combines_variables(file, node) for file, node in after)
+    return any(function in list(file.around(node)) and combines_variables(file, node) for file, node in after)
 
 
 def _weighted_logsumexp(file: SourceFile, call: Any) -> Iterator[Repair]:
