@@ -55,7 +55,7 @@ _QUOTIENTS = [
     ("arctanh(x) / x", "arctanh_over_x(x)"),
     ("(x - sin(x)) / x**3", "sin_remainder(x)"),
 ]
-_SERIES = "its series near 0"
+SERIES = "its series near 0"
 
 FORMS = [
     *(Form(f"log({sigmoid})", "jax.nn.log_sigmoid(x)", "jax.nn.log_sigmoid") for sigmoid in _SIGMOIDS),
@@ -102,9 +102,9 @@ FORMS = [
     Form("1 + erf(x)", "jax.scipy.special.erfc(-x)", "erfc"),
     Form("mean(square(x), *options) - square(mean(x, *options))", "jnp.var(x, *options)", "jnp.var"),
     Form("square(x) - square(y)", "(x - y) * (x + y)", "a product"),
-    Form("square(norm(x, *options))", "jnp.sum(jnp.abs(x) ** 2, *options)", "a sum of squares"),
-    Form("square(norm(x, *options) / k)", "jnp.sum(jnp.abs(x) ** 2, *options) / k**2", "a sum of squares"),
-    Form("square(k * norm(x, *options))", "k**2 * jnp.sum(jnp.abs(x) ** 2, *options)", "a sum of squares"),
+    Form("square(norm(x, *options))", "squared_norm(x, *options)", "a sum of squares"),
+    Form("square(norm(x, *options) / k)", "squared_norm(x, *options) / k**2", "a sum of squares"),
+    Form("square(k * norm(x, *options))", "k**2 * squared_norm(x, *options)", "a sum of squares"),
     Form("square(sqrt(sum(square(x), *options)))", "jnp.sum(x**2, *options)", "a sum of squares"),
     Form("square(sqrt(sum(square(x), *options)) / k)", "jnp.sum(x**2, *options) / k**2", "a sum of squares"),
     Form("square(arccos(x))", "arccos_squared(x)", "its series near 1"),
@@ -112,10 +112,10 @@ FORMS = [
     Form("log(gamma(x))", "jax.scipy.special.gammaln(x) + jnp.log(jax.scipy.special.gammasgn(x))", "gammaln"),
     Form("log(det(x))", "log_determinant(x)", "jnp.linalg.slogdet"),
     Form("log(prod(x, *options))", "log_product(x, *options)", "a sum of logarithms"),
-    Form("sinc(x)", "sin_over_x(jnp.pi * x)", _SERIES),
-    *(Form(pattern, stable, _SERIES) for pattern, stable in _QUOTIENTS),
+    Form("sinc(x)", "sin_over_x(jnp.pi * x)", SERIES),
+    *(Form(pattern, stable, SERIES) for pattern, stable in _QUOTIENTS),
     # `2 * x / y` is `(2 * x) / y` to Python.
-    *(Form(f"c * {pattern}", f"c * {stable}", _SERIES) for pattern, stable in _QUOTIENTS),
+    *(Form(f"c * {pattern}", f"c * {stable}", SERIES) for pattern, stable in _QUOTIENTS),
 ]
 
 # A safe primitive also clamps an operand that is outside its domain, which hides a real fault if the program can give
@@ -123,18 +123,19 @@ FORMS = [
 GUARDS = [
     Form(pattern, stable, "a guard", is_identity=False)
     for pattern, stable in [
-        ("sqrt(x)", "jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))"),
+        ("sqrt(x)", "sqrt_flat_at_zero(x)"),
         ("x ** y", "power_flat_at_zero(x, y)"),
-        ("x / y", "x / jnp.where((x == 0) & (y == 0), jnp.inf, y)"),
+        ("x / y", "divide_or_zero(x, y)"),
         ("x / y", "divide_flat_at_zero(x, y)"),  # if a later `minimum` or `cond` drops the infinity
         ("x * log(y)", "times_log(x, y)"),
-        ("log(x)", "jnp.where(x == 0, -jnp.inf, jnp.log(jnp.where(x == 0, 1, x)))"),
-        ("log(x)", "jnp.log(jnp.where(x == 0, 1e-30, x))"),  # if the -inf becomes NaN, in a later product with 0
-        ("arccos(x)", "jnp.where(x**2 == 1, jnp.arccos(jnp.sign(x)), jnp.arccos(jnp.where(x**2 == 1, 0, x)))"),
-        ("arcsin(x)", "jnp.where(x**2 == 1, jnp.arcsin(jnp.sign(x)), jnp.arcsin(jnp.where(x**2 == 1, 0, x)))"),
-        ("arccosh(x)", "jnp.where(x == 1, 0, jnp.arccosh(jnp.where(x == 1, 2, x)))"),
+        ("log(x)", "log_flat_at_zero(x)"),
+        ("arccos(x)", "arccos_flat_at_one(x)"),
+        ("arcsin(x)", "arcsin_flat_at_one(x)"),
+        ("arccosh(x)", "arccosh_flat_at_one(x)"),
     ]
 ]
+# For a -inf that becomes NaN in a later product with 0.
+FINITE_LOG = Form("log(x)", "jnp.log(jnp.where(x == 0, 1e-30, x))", "a guard", is_identity=False)
 
 # Other names under which JAX has the same functions.
 SYNONYMS = {"expit": "sigmoid", "logistic": "sigmoid", "true_divide": "divide", "div": "divide", "pow": "power"}

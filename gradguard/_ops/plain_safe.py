@@ -12,24 +12,26 @@ import jax.numpy as jnp
 
 def safe_sqrt(x: Any) -> Any:
     """sqrt(x), but 0 with slope 0 where x <= 0."""
-    return jnp.where(x <= 0, 0, jnp.sqrt(jnp.where(x <= 0, 1, x)))
+    is_outside = jnp.isrealobj(x) & (x <= 0)
+    return jnp.where(is_outside, 0, jnp.sqrt(jnp.where(is_outside, 1, x)))
 
 
 def safe_arccos(x: Any) -> Any:
     """arccos(x), but constant where |x| >= 1."""
-    is_outside = jnp.abs(x) >= 1
+    is_outside = jnp.isrealobj(x) & (jnp.abs(x) >= 1)
     return jnp.where(is_outside, jnp.arccos(jnp.sign(x)), jnp.arccos(jnp.where(is_outside, 0, x)))
 
 
 def safe_arcsin(x: Any) -> Any:
     """arcsin(x), but constant where |x| >= 1."""
-    is_outside = jnp.abs(x) >= 1
+    is_outside = jnp.isrealobj(x) & (jnp.abs(x) >= 1)
     return jnp.where(is_outside, jnp.arcsin(jnp.sign(x)), jnp.arcsin(jnp.where(is_outside, 0, x)))
 
 
 def safe_arccosh(x: Any) -> Any:
     """arccosh(x), but 0 with slope 0 where x <= 1."""
-    return jnp.where(x <= 1, 0, jnp.arccosh(jnp.where(x <= 1, 2, x)))
+    is_outside = jnp.isrealobj(x) & (x <= 1)
+    return jnp.where(is_outside, 0, jnp.arccosh(jnp.where(is_outside, 2, x)))
 
 
 def safe_arctan2(y: Any, x: Any) -> Any:

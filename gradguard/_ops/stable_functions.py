@@ -126,6 +126,41 @@ def log_determinant(matrix: Any) -> Any:
     return log_of_size + jnp.log(sign)
 
 
+def squared_norm(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    """The square of the Euclidean norm, with no root in between."""
+    return jnp.sum(jnp.real(1.0 * x * jnp.conj(x)), axis, keepdims=keepdims)
+
+
+def sqrt_flat_at_zero(x: Any) -> Any:
+    """sqrt(x), with slope 0 at 0. It is still NaN for a negative x."""
+    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
+
+
+def log_flat_at_zero(x: Any) -> Any:
+    """log(x), with slope 0 at 0, where it is still -inf."""
+    return jnp.where(x == 0, -jnp.inf, jnp.log(jnp.where(x == 0, 1, x)))
+
+
+def arccos_flat_at_one(x: Any) -> Any:
+    """arccos(x), with slope 0 at 1 and -1. It is still NaN beyond them."""
+    return jnp.where(x**2 == 1, jnp.arccos(jnp.sign(x)), jnp.arccos(jnp.where(x**2 == 1, 0, x)))
+
+
+def arcsin_flat_at_one(x: Any) -> Any:
+    """arcsin(x), with slope 0 at 1 and -1. It is still NaN beyond them."""
+    return jnp.where(x**2 == 1, jnp.arcsin(jnp.sign(x)), jnp.arcsin(jnp.where(x**2 == 1, 0, x)))
+
+
+def arccosh_flat_at_one(x: Any) -> Any:
+    """arccosh(x), with slope 0 at 1. It is still NaN below that."""
+    return jnp.where(x == 1, 0, jnp.arccosh(jnp.where(x == 1, 2, x)))
+
+
+def divide_or_zero(x: Any, y: Any) -> Any:
+    """x / y, but 0 with slope 0 where both are 0."""
+    return x / jnp.where((x == 0) & (y == 0), jnp.inf, y)
+
+
 def power_flat_at_zero(x: Any, y: Any) -> Any:
     """x ** y, with slope 0 at x = 0 where the true one is infinite."""
     is_steep = (x == 0) & (y != 0) & (y < 1)
@@ -155,7 +190,7 @@ def off_zero(x: Any, offset: float) -> Any:
 
 def norm_off_zero(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
     """The Euclidean norm, but 1e-7 where it is 0, so that a smooth function of it has its true derivatives there."""
-    squares = jnp.sum(jnp.abs(x) ** 2, axis, keepdims=keepdims)
+    squares = jnp.sum(jnp.real(1.0 * x * jnp.conj(x)), axis, keepdims=keepdims)
     return jnp.sqrt(squares + jnp.where(squares == 0, 1e-14, 0.0))
 
 

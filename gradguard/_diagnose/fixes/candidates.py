@@ -5,8 +5,8 @@ In plain JAX:
     jax.nn.softplus(x)                  a stable form of the formula
     expm(a, max_squarings=32)           an option of the call
     jnp.sqrt(jnp.where(mask, x, 1))     the operand guarded by a mask that is there already
-    safe_sqrt(x)                        a short copy of a safe primitive
-    jnp.where(x == 0, ...)              its value and slope, but only at the singular point
+    sqrt_flat_at_zero(x)                a conventional slope, but only at the singular point
+    safe_norm(x)                        a short copy of a safe primitive
     jnp.sqrt(off_zero(x, 1e-14))        a negligible offset at that point
     upcast(x)                           a wider dtype for an operand of 16 bits
 
@@ -16,7 +16,7 @@ With gradguard:
     gg.stabilize(gammainc)(a, x)        a repaired derivative, for the call and then for the functions around it
     gg.in_float64(lambda: a - b)()      64 bits, for the expression and then for the functions around it
 
-A file that imports gradguard gets the safe primitive itself in place of its copy, and `gg.stabilize` before an offset.
+A file that imports gradguard gets the safe primitive before any mask or guard, and `gg.stabilize` before an offset.
 Nothing here is known to help. Each is a guess that costs one replay, and `prove.py` offers only what that confirms.
 """
 
@@ -27,7 +27,7 @@ from dataclasses import dataclass
 from ... import _ops
 from ..._jaxpr.sites import Site
 from ..._ops import Remedy
-from ..._ops.forms import GUARDS
+from ..._ops.forms import FINITE_LOG, GUARDS
 from ..._report.enums import Phase
 from ..._report.evidence.nonfinite import MadeByOperation
 from ..._report.evidence.proof import ChangeKind, CodeChange, Judgement, Regression
@@ -78,8 +78,7 @@ class Candidates:
     ) -> None:
         self._sources, self._culprit, self._lost_epsilon = sources, culprit, lost_epsilon
         self._spares_value = spares_value
-        # A package has other callers than this program, whose faults a safe primitive could hide.
-        self._has_other_inputs = has_python_inputs or sources.in_packages
+        self._has_python_inputs = has_python_inputs
         self._site = culprit.site or first_use
         self._calls = sources.calls_of(self._site) if self._site else []
         self._root_calls = sources.calls_of(culprit.root_site) if culprit.root_site else []
@@ -124,15 +123,15 @@ class Candidates:
         """The changes that give the operation a conventional value and slope where it is singular."""
         # A safe logarithm of 0 is finite. That is no cure for a gradient, since it could move a loss that is right.
         moves_loss = self._spares_value and any(each.remedy is _ops.of_primitive("log").remedy for each in remedies)
-        if self._has_other_inputs or moves_loss:
+        if self._is_plain or self._has_python_inputs or moves_loss:
             yield from self._guards()
-        if self._is_plain:
-            yield from (candidate for candidate in self._remedy(plain=True) if candidate.edits)
-        else:
+        if not self._is_plain:
             yield from filter(self._is_better_than_wrapping, remedies)
-        hides_faults = progress.of_remedy is not None and progress.of_remedy.regression is Regression.DOMAIN
-        if hides_faults or (self._is_plain and progress.of_remedy is None):
-            yield from self._guards()
+            if progress.of_remedy and progress.of_remedy.regression is Regression.DOMAIN:
+                yield from self._guards()
+        # A copy that clamps would hide the faults of other callers. It is only for a value that rounding has spoiled.
+        elif not (self._spares_value and any(stable_forms(self._calls[:1], GUARDS))):
+            yield from (candidate for candidate in self._remedy(plain=True) if candidate.edits)
 
     def _masks(self, by_factors: bool) -> Iterator[Candidate]:
         if self._site:
@@ -150,10 +149,10 @@ class Candidates:
             yield from offset_operands(*self._calls[0], self._site)
 
     def _guards(self) -> Iterator[Candidate]:
-        guards = list(stable_forms(self._calls[:1], GUARDS))
-        for guard in guards:
+        # A finite logarithm of 0 suits one program, and not all callers of a package.
+        for guard in stable_forms(self._calls[:1], GUARDS if self._sources.in_packages else [*GUARDS, FINITE_LOG]):
             yield guard._replace(change=CodeChange(ChangeKind.GUARD, guard.change.name))
-        if self._calls and self._site and self._spares_value and not guards:
+        if self._calls and self._site and self._spares_value:
             yield from flattened_call(*self._calls[0], self._site)
 
     def _is_better_than_wrapping(self, candidate: Candidate) -> bool:

@@ -10,11 +10,12 @@ import ast
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..._jaxpr.sites import ELEMENTWISE, Site
+from ..._jaxpr.sites import Site
 from ..._ops import stable_functions
 from ..._ops.forms import SYNONYMS
 from ..._report.evidence.proof import ChangeKind, CodeChange
 from .rewrites import Candidate, Expression
+from .source.elementwise import is_elementwise
 from .source.file import UNKNOWN, SourceFile
 from .source.masks import Mask, masks_over
 from .source.patterns import PatternMatcher, jax_name, receiver
@@ -36,6 +37,8 @@ def masked_operands(calls: Sequence[Expression], site: Site, by_factors: bool) -
         by_factors: Use the masks that the result is multiplied by, instead of those of a `where`.
     """
     for depth, (file, node) in enumerate(calls[:MAX_CALLERS]):
+        if not (is_elementwise(file, node) or _is_norm(file, node)):
+            continue  # at another rank, the mask might not line up with the operand
         masks = [mask for mask in masks_over(file, node) if mask.is_factor == by_factors]
         values = [_HARMLESS.get(site.name, "1")]
         if depth > 0 or not (_is_primitive(file, node, site) or _is_norm(file, node)):
@@ -59,17 +62,19 @@ def _masked(file: SourceFile, node: Any, operands: Sequence[ast.AST], mask: Mask
 
 
 def flattened_call(file: SourceFile, node: Any, site: Site) -> Iterator[Candidate]:
-    """For an elementwise function of JAX's that has no guard of its own, such as `cbrt` or `logit`."""
+    """For an elementwise function of JAX's that has no guard of its own, such as `cbrt`, or is outside its domain."""
     match node:
         case ast.Call(func=function, args=[operand], keywords=[]) if jax_name(file, function):
             edits = written(file, node, "flat_where_steep(f, x)", {"f": function, "x": operand})
-            if edits and site.name in ELEMENTWISE and not _is_norm(file, node):
+            if edits and is_elementwise(file, node):
                 yield Candidate(CodeChange(ChangeKind.GUARD, "a guard"), edits)
 
 
 def offset_operands(file: SourceFile, node: Any, site: Site) -> Iterator[Candidate]:
     """Move an operand off 0. Unlike a slope of 0, that keeps the true slope of a function like `cos(sqrt(x))`."""
     change = CodeChange(ChangeKind.OFFSET, "an offset")
+    if site.name == "log" and _is_primitive(file, node, site):
+        return  # that would make a logarithm of 0 finite for every caller
     if _is_norm(file, node):
         if PatternMatcher(file, node).fit("norm(x, *options)"):  # so it has no `ord`, and is Euclidean
             writer = EditWriter(file)
@@ -126,4 +131,4 @@ def _may_be_an_array(file: SourceFile, operand: ast.AST) -> bool:
 def _reduces_last_axis(file: SourceFile, node: Any) -> bool:
     """Whether a call is like `norm(x, axis=-1)`. A mask over its result then lacks an axis of its operand."""
     options = {keyword.arg: ast.unparse(keyword.value) for keyword in getattr(node, "keywords", ())}
-    return options.get("axis") in ("-1", "1") and options.get("keepdims") != "True"
+    return options.get("axis") == "-1" and options.get("keepdims") != "True"

@@ -22,7 +22,7 @@ from ..._replay.float64_run import Float64Run
 from ..._replay.replay import expression_of
 from ..._replay.run import Run
 from ..._report import Frame
-from ..._report.evidence.nonfinite import CameFromInput, NonFinite, Standing
+from ..._report.evidence.nonfinite import CameFromInput, MadeByOperation, NonFinite, Standing
 from ..._report.evidence.proof import (
     ChangeKind,
     CodeChange,
@@ -31,6 +31,7 @@ from ..._report.evidence.proof import (
     Proof,
     Regression,
     RejectedChange,
+    TruthBasis,
     with_upstream,
 )
 from ..nonfinite.culprit import Culprit
@@ -176,7 +177,8 @@ class _FixSearch:
         self._reference.free_memory()
         before = self._reference.with_gradient.run
         first = attempts[0].culprit
-        patch = TriedPatch([candidate for _, candidate in attempts], first.site, first.expression)
+        is_masked = isinstance(first.evidence.origin, MadeByOperation) and first.evidence.origin.mask is not None
+        patch = TriedPatch([candidate for _, candidate in attempts], first.site, first.expression, is_masked)
         judgement = check_for_regressions(before, after, patch, judgement, self._reference.programs)
         if judgement.result.is_proven:
             self._error_to_beat = (judgement.error or 0) / 2
@@ -235,7 +237,8 @@ def _as_remedy(candidate: Candidate) -> CodeChange:
 def _is_worth_telling(outcome: _FixOutcome) -> bool:
     """That a change is no cure is reported only for one that the user would think of too, such as `gg.safe_log`."""
     if not outcome.is_proven and any(each.change.kind in OF_OPERANDS for _, each in outcome.attempts):
-        return False
+        is_wrong_slope = outcome.judgement is not None and outcome.judgement.basis is TruthBasis.LIMIT
+        return is_wrong_slope and [each.change.kind for _, each in outcome.attempts] == [ChangeKind.MASK]
     if outcome.judgement and outcome.judgement.result not in (FixVerdict.WRONG, FixVerdict.MASKS):
         return True
     are_obvious = all(candidate.remedy or candidate.is_identity for _, candidate in outcome.attempts)
@@ -277,6 +280,9 @@ def _fault_behind(after: Run, attempts: Sequence[FixAttempt], in_packages: bool)
         results = [slot for node in graph.nodes if expression_of(node.site) == last.expression for slot in node.outs]
         if any(node.site.path == second.site.path for node in graph.search(results, True)):
             return None
+    origin = second.evidence.origin
+    if isinstance(origin, MadeByOperation) and any(_overlap(origin.masked_by, edited_at(each)) for each, _ in attempts):
+        return second.updated(origin=dataclasses.replace(origin, mask=None))  # that `where` is only in the edit
     return second
 
 

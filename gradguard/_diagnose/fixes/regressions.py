@@ -61,6 +61,7 @@ class TriedPatch(NamedTuple):
     candidates: Sequence[Candidate]
     site: Site | None
     expression: Frame | None
+    is_masked: bool = False  # its result at the failing input isn't used
 
 
 def check_for_regressions(
@@ -147,7 +148,8 @@ class _RegressionSearch:
         return self._in_the_second_derivative()
 
     def _in_the_second_derivative(self) -> Judgement | None:
-        changes = [candidate for candidate in self._patch.candidates if not candidate.is_identity]
+        # An identity has the right curvature, unless a `where` takes another branch at this point.
+        changes = [each for each in self._patch.candidates if self._patch.is_masked or not each.is_identity]
         if self._verdict is not FixVerdict.RIGHT or all(each.change.kind is ChangeKind.WRAPPER for each in changes):
             return None  # a conventional slope has no true curvature, and wrappers have tests of their own
         values = self._before.replay.values

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..._ops import Remedy
-from ..._ops.forms import FORMS, LOGARITHMS, Form
+from ..._ops.forms import FORMS, LOGARITHMS, SERIES, Form
 from ..._report.edits import Edit, collide
 from ..._report.evidence.proof import ChangeKind, CodeChange
 from .source.file import UNKNOWN, Definition, SourceFile
@@ -48,15 +48,27 @@ def stable_forms(expressions: Sequence[Expression], forms: Sequence[Form] = FORM
                 continue
             if failing not in fit.operations or not (edits := _rewritten(file, node, form, fit)):
                 continue
+            change = CodeChange(ChangeKind.FORM, form.name)
+            # A constant for the singular point has no slope or curvature. The series has both, and replaces it.
+            where = _where_with_constant(file, node) if form.name == SERIES else None
+            if where and (whole := _rewritten(file, where, form, fit)):
+                found.append((len(fit.operations), Candidate(change, whole, is_identity=True)))
             for sibling in fits:  # `log(p)` beside `log(1 - p)` would be the next to fail
                 if _are_siblings((node, form, fit), sibling):
                     more = [*edits, *_rewritten(file, *sibling)]
                     edits = edits if collide(more) else more
-            found.append(
-                (len(fit.operations), Candidate(CodeChange(ChangeKind.FORM, form.name), edits, form.is_identity))
-            )
+            found.append((len(fit.operations), Candidate(change, edits, form.is_identity)))
         yield from _direct_logarithm(file, failing)
     yield from (candidate for _, candidate in sorted(found, key=lambda pair: -pair[0]))
+
+
+def _where_with_constant(file: SourceFile, node: ast.AST) -> ast.Call | None:
+    """The `where` that chooses between a node and a number at 0, as in `where(x == 0, 1, sin(x) / x)`."""
+    match call := file.parents[node]:
+        case ast.Call(args=[ast.Compare(ops=[ast.Eq() | ast.NotEq()], comparators=[ast.Constant(0)]), first, second]):
+            if jax_name(file, call.func) == "where" and isinstance(second if first is node else first, ast.Constant):
+                return call
+    return None
 
 
 def _fits_within(file: SourceFile, scope: ast.AST, forms: Sequence[Form]) -> Iterator[Found]:

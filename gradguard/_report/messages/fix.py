@@ -106,6 +106,8 @@ def _advice(found: NonFinite) -> str:
         # A clamp or a wider dtype is right for this step, and what made the operand bad is still there.
         treats_symptom = found.root is not None and proof.change.kind not in (ChangeKind.FORM, ChangeKind.CAST)
         return found.advice if treats_symptom or result is FixVerdict.NO_VALUE else ""
+    if origin.mask and result is FixVerdict.WRONG:
+        return ""  # the advice would be to mask the operand, which gives the same wrong slope
     if found.proof_was_tried:
         return found.advice
     return "" if origin.in_slope and found.has_remedy else found.advice
@@ -120,7 +122,8 @@ def sentences_about(proof: Proof) -> list[str]:
         return [f"A safe primitive here would only mask the fault: the step {why}."]
     if judgement and judgement.result is FixVerdict.WRONG:
         what = "gradient" if proof.same_loss else "result"
-        return [f"A safe primitive here is no cure: the {what} would be finite, but {_percent(judgement.error)} off."]
+        change = "Masking the operand" if proof.change.kind is ChangeKind.MASK else "A safe primitive here"
+        return [f"{change} is no cure: the {what} would be finite, but {_percent(judgement.error)} off."]
     offer = _offer(proof.change)
     if judgement and judgement.regression:
         return [

@@ -17,10 +17,10 @@ from gradguard._diagnose.fixes.source.file import SourceFiles
 from gradguard._diagnose.fixes.source.patterns import PatternMatcher
 from gradguard._diagnose.fixes.source.templates import written
 from gradguard._ops import stable_functions
-from gradguard._ops.forms import FORMS, GUARDS
+from gradguard._ops.forms import FINITE_LOG, FORMS, GUARDS
 from gradguard._report.edits import applied
 
-ALL = [*FORMS, *GUARDS]
+ALL = [*FORMS, *GUARDS, FINITE_LOG]
 IMPORTS = """import jax
 import jax.numpy as jnp
 import gradguard as gg
@@ -256,7 +256,6 @@ def test_the_second_guard_of_a_quotient_keeps_its_infinity(both):
 
 
 def test_the_second_guard_of_a_logarithm_is_finite_and_flat_at_zero(both):
-    _, form = [form for form in GUARDS if form.pattern == "log(x)"]
     with jax.disable_jit():
-        value, slope = jax.value_and_grad(both(form, "log(x)")[1])(*map(jnp.float32, (0, 1, 1, 1)))
+        value, slope = jax.value_and_grad(both(FINITE_LOG, "log(x)")[1])(*map(jnp.float32, (0, 1, 1, 1)))
     assert np.isfinite(value) and slope == 0

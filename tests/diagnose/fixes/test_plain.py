@@ -13,6 +13,7 @@ import gradguard as gg
 from gradguard._diagnose.fixes.source.file import SourceFiles
 from gradguard._diagnose.fixes.source.masks import masks_over
 from gradguard._ops import plain_safe
+from gradguard._ops.stable_functions import squared_norm
 
 slow = pytest.mark.slow
 NAN = np.nan
@@ -71,6 +72,32 @@ def test_a_plain_patch_gives_the_true_gradient(program, name):
     np.testing.assert_allclose(patched.value_and_grad(*args)[1], gradient, rtol=1e-3)
 
 
+@slow
+def test_a_series_replaces_the_constant_that_stood_for_it(program):
+    user = program("def loss(x):\n    return jnp.where(x == 0, 1.0, jnp.sin(x) / x)\n")
+    patched = user.patched(user.explain(jnp.float32(0)))
+    np.testing.assert_allclose(jax.hessian(patched.module.loss)(0.0), -1 / 3, rtol=1e-5)
+
+
+@slow
+def test_a_helper_stays_nan_outside_its_domain_for_other_callers(program):
+    user = program("""
+        def root(x):
+            return jnp.sqrt(x[::-1])[::-1]
+
+        def loss(x):
+            return jnp.where(x > 0, root(x), 0).sum()
+    """)
+    patched = user.patched(user.explain(x := jnp.array([-1.0, 4])))
+    assert "gradguard" not in patched.text and np.isnan(patched.module.root(x)[0])
+    assert patched.value_and_grad(x)[1].tolist() == [0, 0.25]
+
+
+def test_a_squared_norm_takes_integers_and_has_a_curvature_at_a_complex_zero():
+    assert squared_norm(jnp.array([200, 100], jnp.uint8)) == 50_000
+    assert jax.hessian(lambda x: squared_norm(1j * x))(0.0) == 2
+
+
 def test_missing_labels_are_masked_before_the_arithmetic(program):
     user = program("def loss(w, y):\n    error = (w - y) ** 2\n    return jnp.where(jnp.isnan(y), 0, error).sum()\n")
     args = jnp.ones(2), jnp.array([NAN, 3])
@@ -84,6 +111,14 @@ def test_missing_labels_are_masked_before_the_arithmetic(program):
         ("y = jnp.log(x)\nreturn jax.lax.select(m, x, y)", ["not m"]),
         ("y = jnp.log(x)\nz = x + 1\nreturn y.sum(where=z > 0)", ["x + 1 > 0"]),
         ("y = jnp.log(x)\ny = jnp.where(m, y, 0)\nreturn y", ["m"]),
+        ("hide = lambda a, b: jnp.where(b, a, 0).sum()\ny = jnp.log(x)\nreturn hide(y, x > 0)", ["x > 0"]),
+        ("twice = lambda a: 2 * a\ny = twice(jnp.log(x))\nreturn jnp.where(m, y, 0)", ["m"]),
+        ("y = jnp.log(x)\nif x.ndim:\n    y = y - y.mean()\nreturn jnp.where(m, y, 0)", []),
+        ("y = jnp.log(x).sum(-1)\nreturn jnp.where(m, y, 0)", []),
+        ("y = m.transform(jnp.log(x))\nreturn jnp.where(m, y, 0)", []),
+        ("y = jnp.log(x)\nfor i in range(x.ndim):\n    y = y + jnp.roll(y, 1)\nreturn jnp.where(m, y, 0)", []),
+        ("y = jnp.log(x)\ndef total():\n    return y.sum()\nreturn jnp.where(m, y, 0), total", []),
+        ("y = x\nfor i in range(2):\n    z = y.sum()\n    y = jnp.log(x)\nreturn jnp.where(m, y, 0), z", []),
         ("y = jnp.log(x)\nreturn jnp.where(m, y, 0), y", []),  # the caller gets it unmasked too
         ("y = jnp.log(x)\nm.last = y\nreturn jnp.where(m, y, 0)", []),
         ("y = jnp.log(x)\nreturn jnp.where(m, y, -y)", []),

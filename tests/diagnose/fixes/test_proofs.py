@@ -62,7 +62,7 @@ RIGHT = {
     "any edge": ("return (jnp.arccosh(x) ** 2).sum()", [1, 1], "@gg.stabilize\ndef loss", [2, 2]),
     "removable": ("return (jnp.sqrt(x) ** 2).sum()", [0, 4], "@gg.stabilize\ndef loss", [1, 1]),
     "steep, but no pole": ("return (jnp.sqrt(x) ** 2 * jnp.exp(-3e3 * x)).sum()", [0], "@gg.stabilize\ndef loss", [1]),
-    "smooth at zero": ("return jnp.linalg.norm(x) ** 2 + x[0]", [0, 0], "jnp.sum(jnp.abs(x) ** 2) + x[0]", [1, 0]),
+    "smooth at zero": ("return jnp.linalg.norm(x) ** 2 + x[0]", [0, 0], "squared_norm(x) + x[0]", [1, 0]),
     "curved at zero": ("return jnp.cos(jnp.linalg.norm(x)) + x[0]", [0, 0], "cos(norm_off_zero(x))", [1, 0]),
     "product": ("return jnp.log(jnp.prod(x))", [1e-20] * 3, "log_product(x)", [1e20] * 3),
     "range": ("return jnp.log(jnp.prod(x) + x[0] ** 3)", [1e-20] * 3, "gg.in_float64", [2e20, 5e19, 5e19]),

@@ -20,8 +20,8 @@ def test_a_generated_fault_gets_a_patch_that_does_no_harm(program, tmp_path, see
     assert faulty_programs.check(seed, tmp_path) not in ("no fault", "no patch")
 
 
-def test_an_operand_that_can_be_negative_is_not_clamped(program):
-    user = program("def loss(x):\n    return jnp.sqrt(x).sum()\n")
+def test_an_operand_that_can_be_negative_is_not_clamped(program_with_gradguard):
+    user = program_with_gradguard("def loss(x):\n    return jnp.sqrt(x).sum()\n")
     report = user.explain(*floats([0, 4]))
     assert "gg.safe_sqrt would also give a number for an input outside the domain" in report.findings[0].fix
     patched = user.patched(report)
@@ -173,9 +173,9 @@ def test_a_python_number_or_branch_may_later_leave_the_domain(program, body, now
     assert np.isnan(user.patched(user.explain(x, now)).module.loss(x, later))
 
 
-def test_a_python_number_under_a_square_needs_no_guard(program):
-    user = program("def loss(x, scale):\n    return jnp.sqrt(2 * jnp.mean((x / scale) ** 2))\n")
-    assert "return safe_sqrt(2 *" in user.explain(jnp.zeros(2), 3.0).patch()
+def test_a_python_number_under_a_square_needs_no_guard(program_with_gradguard):
+    user = program_with_gradguard("def loss(x, scale):\n    return jnp.sqrt(2 * jnp.mean((x / scale) ** 2))\n")
+    assert "gg.safe_sqrt" in user.explain(jnp.zeros(2), 3.0).patch()
 
 
 @slow

@@ -3,8 +3,9 @@
     flow = jnp.sqrt(level)
     return jnp.where(is_open, 2 * flow, 0)      # `is_open` is a mask over `jnp.sqrt(level)`
 
-A mask counts only if it is applied whichever Python branches are taken, if it can be evaluated before the expression,
-and if the function doesn't also hand out the unmasked result. A trial can't test those. It tests all the rest.
+A trial runs the function with one set of shapes and Python options, and other callers have others. So a mask counts
+only if the source shows that it is always applied, that it can be evaluated before the expression, and that the result
+gets to it through elementwise operations alone.
 """
 
 import ast
@@ -13,6 +14,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from .elementwise import called_definition, is_elementwise
 from .file import SourceFile, bindings, block_of
 from .patterns import assigned_value, is_pure, jax_name, receiver
 
@@ -37,7 +39,8 @@ class _Masking(NamedTuple):
 
     condition: ast.expr
     keeps_true: bool
-    value: ast.expr
+    value: ast.AST
+    is_factor: bool = False
 
 
 def masks_over(file: SourceFile, node: Any) -> list[Mask]:
@@ -51,8 +54,8 @@ def masks_over(file: SourceFile, node: Any) -> list[Mask]:
             if not everything.reaches(masking.value) or not _always_follows(file, node, later):
                 continue
             condition = _as_evaluated_at(file, masking.condition, node, later)
-            if condition and not _Spread(file, scope, node, masking).escapes():
-                masks.append(Mask(ast.unparse(condition), masking.keeps_true, isinstance(later, ast.BinOp)))
+            if condition and _Spread(file, scope, node, masking).stays_in_its_entries():
+                masks.append(Mask(ast.unparse(condition), masking.keeps_true, masking.is_factor))
     return list(dict.fromkeys(masks))
 
 
@@ -70,9 +73,10 @@ def _maskings(file: SourceFile, node: ast.AST) -> Iterator[_Masking]:
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
         for factor, value in [(node.left, node.right), (node.right, node.left)]:
             if _may_be_a_mask(file, factor):
-                yield _Masking(factor, True, value)
+                yield _Masking(factor, True, value, is_factor=True)
     if not isinstance(node, ast.Call):
         return
+    yield from _maskings_by_helper(file, node)
     name = jax_name(file, node.func)
     if name in ("where", "select") and len(node.args) == 3:
         yield _Masking(node.args[0], True, node.args[1])
@@ -81,6 +85,23 @@ def _maskings(file: SourceFile, node: ast.AST) -> Iterator[_Masking]:
     for keyword in node.keywords:
         if keyword.arg == "where" and (name or receiver(file, node)):
             yield _Masking(keyword.value, True, operand)
+
+
+def _maskings_by_helper(file: SourceFile, call: ast.Call) -> Iterator[_Masking]:
+    """For a call like `masked_mean(x, mask)`, of a function that does nothing with `x` but mask it."""
+    definition = called_definition(file, call)
+    if definition is None or any(isinstance(each, ast.Starred) for each in call.args):
+        return
+    passed: dict[Any, ast.expr] = dict(zip((each.arg for each in definition.args.args), call.args))
+    passed |= {keyword.arg: keyword.value for keyword in call.keywords}
+    for node in _own_nodes(definition):
+        if isinstance(node, ast.Call) and called_definition(file, node):
+            continue  # one level is enough, and the function may call itself
+        for masking in _maskings(file, node):
+            condition, value = (getattr(each, "id", "") for each in (masking.condition, masking.value))
+            uses = [each for each in ast.walk(definition) if isinstance(each, ast.Name) and each.id == value]
+            if {condition, value} <= passed.keys() and len(uses) == len(bindings(definition, condition)) == 1:
+                yield masking._replace(condition=passed[condition], value=passed[value])
 
 
 def _may_be_a_mask(file: SourceFile, factor: ast.AST) -> bool:
@@ -138,47 +159,73 @@ class _Spread:
     """
 
     def __init__(self, file: SourceFile, scope: Any, source: ast.AST, stopped_by: _Masking | None) -> None:
-        self._file, self._scope, self._source, self._stopped_by = file, scope, source, stopped_by
+        self._file, self._source, self._stopped_by = file, source, stopped_by
         self._reads: set[ast.Name] = set()  # of variables that hold something computed from it
         holding: set[str] = set()
-        statements = [node for node in _own_nodes(scope) if isinstance(node, ast.stmt) and not hasattr(node, "body")]
-        for statement in statements:
-            names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
-            self._reads.update(name for name in names if name.id in holding)
+        statements = [node for node in _own_nodes(scope) if isinstance(node, ast.stmt)]
+        loops = [outer for outer in file.around(source) if isinstance(outer, ast.For | ast.While)]
+        again = [node for loop in loops[-1:] for node in _own_nodes(loop) if isinstance(node, ast.stmt)]
+        last = statements.index(again[-1]) + 1 if again and again[-1] in statements else 0
+        for statement in [*statements[:last], *again, *statements[last:]]:
+            names = [node for node in _without_blocks(statement) if isinstance(node, ast.Name)]
+            self._reads.update(name for name in names if name.id in holding and _is_read(file, name))
             assigned = {name.id for name in names if isinstance(name.ctx, ast.Store)}
-            if self.reaches(statement):
+            if not hasattr(statement, "body") and self.reaches(statement):
                 holding |= assigned
             elif _always_follows(file, source, statement):
                 holding -= assigned
 
     def reaches(self, node: ast.AST) -> bool:
-        if node is self._source:
+        if node is self._source or node in self._reads:
             return True
-        match node:
-            case ast.Name():
-                is_updated = isinstance(self._file.parents[node], ast.AugAssign)
-                return node in self._reads and (is_updated or isinstance(node.ctx, ast.Load))
-            case ast.Compare():
-                return False
-            case ast.Attribute() if node.attr in _STATIC_ATTRIBUTES:
-                return False
-            case ast.Call() if self._stopped_by and not (jax_name(self._file, node.func) or receiver(self._file, node)):
-                return False  # another function may apply the mask. If it doesn't, the trial shows that
-        masked = [each.value for each in _maskings(self._file, node) if self._is_the_mask(each)]
-        return any(self.reaches(child) for child in ast.iter_child_nodes(node) if child not in masked)
+        return any(self.reaches(child) for child in ast.iter_child_nodes(node) if not self._ends_in(node, child))
 
-    def _is_the_mask(self, masking: _Masking) -> bool:
-        mask = self._stopped_by
-        if mask is None or mask.keeps_true != masking.keeps_true:
+    def _ends_in(self, node: ast.AST, operand: ast.AST) -> bool:
+        """Whether the masked entries of an operand have no part in the result of an expression."""
+        if isinstance(node, ast.Compare) or (isinstance(node, ast.Attribute) and node.attr in _STATIC_ATTRIBUTES):
+            return True
+        if (mask := self._stopped_by) is None:
             return False
-        return ast.dump(mask.condition) == ast.dump(masking.condition)
-
-    def escapes(self) -> bool:
-        """Whether the function returns it, or stores it in an object."""
-        if isinstance(self._scope, ast.Lambda):
-            return self.reaches(self._scope.body)
-        for node in _own_nodes(self._scope):
-            is_stored = any(isinstance(each, ast.Attribute | ast.Subscript) for each in getattr(node, "targets", ()))
-            if (is_stored or isinstance(node, ast.Return | ast.Yield)) and self.reaches(node):
+        condition = ast.dump(mask.condition)
+        for other in _maskings(self._file, node):
+            if (other.value, other.keeps_true, ast.dump(other.condition)) == (operand, mask.keeps_true, condition):
                 return True
+        # A function that gets the mask too is taken to apply it. The trial shows whether it does.
+        if isinstance(node, ast.Call) and called_definition(self._file, node):
+            return any(ast.dump(each) == condition for each in [*node.args, *(each.value for each in node.keywords)])
         return False
+
+    def stays_in_its_entries(self) -> bool:
+        """Whether it only goes through elementwise operations and local variables, until it is masked."""
+        return all(map(self._is_masked_or_assigned, [self._source, *self._reads]))
+
+    def _is_masked_or_assigned(self, start: ast.AST) -> bool:
+        if isinstance(start, ast.AugAssign):
+            return isinstance(start.target, ast.Name)
+        for operand, node in itertools.pairwise([start, *self._file.around(start)]):
+            if self._ends_in(node, operand):
+                return True
+            if isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign):
+                targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+                is_local = all(
+                    isinstance(each, ast.Name) for target in targets for each in getattr(target, "elts", [target])
+                )
+                return is_local and (not isinstance(node, ast.AugAssign) or is_elementwise(self._file, node))
+            outer = self._file.parents[node]
+            is_part_of_outer = isinstance(node, ast.keyword) or getattr(outer, "func", None) is node
+            is_unpacked = isinstance(node, ast.Tuple) and isinstance(outer, ast.Assign)
+            if not (is_part_of_outer or is_unpacked or is_elementwise(self._file, node)):
+                break
+        return False
+
+
+def _is_read(file: SourceFile, name: ast.Name) -> bool:
+    return isinstance(name.ctx, ast.Load) or isinstance(file.parents[name], ast.AugAssign)
+
+
+def _without_blocks(statement: ast.stmt) -> Iterator[ast.AST]:
+    """The nodes of a statement, but for the statements inside it. Those of a function that it defines do count."""
+    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+        return ast.walk(statement)
+    parts = (child for child in ast.iter_child_nodes(statement) if not isinstance(child, ast.stmt))
+    return (node for part in parts for node in ast.walk(part))
