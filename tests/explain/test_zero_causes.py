@@ -109,6 +109,15 @@ def test_a_dead_relu_under_a_derivative_is_one_cause():
     assert (finding.details["reason"], finding.leaves) == ("dead_relu", ALL) and blames(finding)
 
 
+def test_a_constant_at_a_singular_point_drops_the_second_derivative():
+    def sinc(x):
+        quotient = jnp.sin(x) / jnp.where(x == 0, 1.0, x)
+        return jnp.where(x == 0, 1.0, quotient)  # culprit
+
+    finding = only_finding(jax.grad(sinc), 0.0)
+    assert blames(finding) and "picks other values" in finding.cause and "series" in finding.fix
+
+
 def test_a_threshold_under_a_derivative_is_no_kink():
     def field(p, x):
         mask = x > p
@@ -237,7 +246,7 @@ def test_inside_a_package_the_step_is_named_and_the_advice_is_for_its_caller(tmp
     script(folder, PACKAGE, "blockers.py")
     package = load("blockers", folder)
     words = {
-        "clip": "jnp.clip got 30.0 to 120.0, and gives its bound of 20.0",
+        "clip": "jnp.clip got 30.0 to 120.0, and holds every entry at its bound of 20.0",
         "stop_gradient": "jax.lax.stop_gradient cuts",
         "cast": "x.astype puts the gradient into float8_e4m3fn",
         "rounding": "jnp.round is a step function",

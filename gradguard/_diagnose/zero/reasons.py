@@ -188,6 +188,11 @@ class BlockerReasons:
                 return Blocker(ZeroReason.MASK, maker.site)
             if maker.name in ("add", "sub"):  # a residual that is exactly zero, as at a minimum
                 return Blocker(ZeroReason.FLAT, product.site)
+        if product.site.transposed:  # in the loss's own backward pass, the zeros are a cotangent that a `where` dropped
+            for slot in sorted(zeros):
+                for maker in flow.graph.producers.get(slot, ()):
+                    if maker.site.transposed and _ops.has_trait(maker.name, Trait.SELECTS):
+                        return Blocker(ZeroReason.MASK, maker.site)
         return Blocker(ZeroReason.MASK if zeros.isdisjoint(flow.leaves) else ZeroReason.ZERO_INIT, product.site)
 
     def _where_zeros_begin(self, slot: int) -> tuple[set[int], list[Node]]:

@@ -58,7 +58,7 @@ _WORDINGS = {
         "Rescale or standardise what this call gets, or start the weights smaller.",
     ),
     ZeroReason.CLIP: _ZeroWording(
-        "passes no gradient back: its input{range} is cut off at a bound wherever one arrives",
+        "passes no gradient back: its input{range} is held at its bound wherever one arrives",
         f"Start inside the bounds or widen them, squash with jnp.tanh or jax.nn.softplus, or use {_STRAIGHT_THROUGH}.",
         "That line is the library's. Start from values, or choose units, that keep this input inside its bounds, or "
         "widen them if the call has an option for that. If the bound only guards a formula, tell the library's "
@@ -172,7 +172,12 @@ _WORDINGS = {
         "Add a little random noise to the starting values, so that none are equal or 0.",
     ),
 }
+_OF_A_PRODUCT = (ZeroReason.MASK, ZeroReason.ZERO_INIT)
 _CHECK_CONDITION = "Check the condition. If it is a mask, skip the batches in which it is empty."
+_CHECK_BRANCH = (
+    "If it guards a singular point, the branch that it picks needs the right derivatives too: use a few terms of the "
+    "series there, and not a constant."
+)
 _CHECK_DERIVATIVE = (
     "If they only add a constant, remove them or name them in frozen=. Otherwise check that the derivative is taken "
     "with respect to the right argument, that it is not 0, and that the loss uses it."
@@ -211,6 +216,8 @@ def _fix(found: ZeroGradient) -> str:
     wording = _WORDINGS[ZeroReason.BRANCH if found.selects else found.reason]
     if found.place and found.place.library_frames:
         return wording.from_outside or wording.fix
+    if found.selects and found.differentiated:
+        return f"{_CHECK_CONDITION} {_CHECK_BRANCH}"
     return _CHECK_CONDITION if found.selects else wording.fix
 
 
@@ -224,6 +231,8 @@ def _cause(found: ZeroGradient) -> str:
     subject = starting_with(found.place.operation)
     if found.step:
         subject = f"Inside {named(found.place.operation)}, {named(found.step)}"
+    if found.differentiated and found.reason in _OF_A_PRODUCT and not found.selects:
+        subject += ", or its derivative that the loss takes,"  # the two have the same line
     if not found.is_confirmed:
         return f"{subject} passes no gradient back. Possibly it {_predicate(found)}."
     return f"{subject} {_predicate(found)}."
@@ -260,7 +269,7 @@ def _predicate(found: ZeroGradient) -> str:
     if found.reason == ZeroReason.PIECEWISE_LINEAR:
         return _piecewise_linear(found)
     if found.bound is not None:
-        return f"got {extent}, and gives its bound of {show(found.bound)} instead, which has no slope"
+        return f"got {extent}, and holds every entry at its bound of {show(found.bound)}, where its slope is 0"
     if found.selects:
         return f"picks other values in place of every entry that their gradient depends on{ranges['compared']}"
     return _WORDINGS[found.reason].predicate.format(**ranges)
