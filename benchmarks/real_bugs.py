@@ -25,7 +25,7 @@ import json, runpy, jax, jax.flatten_util
 jax.config.update("jax_enable_x64", {x64})
 case = runpy.run_path("case.py")
 loss, (params, *rest) = case["loss"], case["make_args"]()
-flat, unflatten = jax.flatten_util.ravel_pytree(params)
+flat, unflatten = jax.flatten_util.ravel_pytree(jax.tree.map(lambda x: jax.numpy.asarray(x, float), params))
 """
 GRADIENT = "print(json.dumps(jax.jit(jax.grad(lambda x: loss(unflatten(x), *rest)))(flat).tolist()))"
 DIFFERENCES = """
@@ -85,14 +85,14 @@ class Bug:
         if not patch:
             return "located"
 
-        if self.has_fix:
-            truth = self.run(GRADIENT, folder, first=[self.home / "fixed"])
-        else:
-            truth = self.run(DIFFERENCES, folder, x64=True)
+        # A maintainers' fix may itself drop a term of the gradient, so the differences of its loss count too.
+        fixed = [self.home / "fixed"] if self.has_fix else []
+        truths = [self.run(GRADIENT, folder, fixed)] if fixed else []
+        truths.append(self.run(DIFFERENCES, folder, fixed, x64=True))
         subprocess.run(["git", "apply"], cwd=folder, input=patch, text=True, check=True)
         gradient = np.array(self.run(GRADIENT, folder))
-        is_close = self.labels["KINK"] or np.abs(gradient - truth).max() <= TOLERANCE * np.abs(truth).max()
-        if not (np.isfinite(gradient).all() and is_close):
+        is_close = any(np.abs(gradient - truth).max() <= TOLERANCE * np.abs(truth).max() for truth in truths)
+        if not (np.isfinite(gradient).all() and (is_close or self.labels["KINK"])):
             return "wrong patch"
         return "located" if is_maintainer and "gradguard" in patch else "cured"
 
