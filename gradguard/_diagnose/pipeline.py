@@ -16,14 +16,14 @@ from .._replay.replay import Replay
 from .._replay.run import Run
 from .._report import Finding
 from .._report.evidence.nonfinite import Symptom
-from .._report.evidence.wrong import WrongGradient
+from .._report.evidence.wrong import CutDerivative, WrongGradient
 from .._report.evidence.zero import ZeroGradient
 from .._report.messages import describe, evidence_of
 from .._source.files import USER, authorship
 from .checks.clamped import clamped_inputs
 from .checks.failed import failed_checks
 from .fixes.prove import Update, prove
-from .fixes.slopes.search import prove_slopes
+from .fixes.slopes.search import prove_slopes, stop_changes_the_loss
 from .flow import tables
 from .flow.measure import GradientFlow
 from .nonfinite.culprit import Culprit, locate
@@ -45,6 +45,7 @@ from .scale.explain import scale_problems
 from .scale.leaves import LeafGradients
 from .stages import Stage, Stages, by_importance
 from .verification import ExplainedLeaves, explain_verification
+from .wrong.blame import as_deliberate
 from .zero.explain import explain_zeros
 
 
@@ -203,6 +204,10 @@ def _repair_slopes(run: Run, stages: Stages) -> None:
     faults = [found for found in faults if not (isinstance(found, ZeroGradient) and found.is_partial)]
     if faults and _can_run_trials(run.replay.subject):
         with stages.attempt(Stage.PROVING):
+            for found in [found for found in faults if isinstance(found, WrongGradient)]:
+                if isinstance(found.culprit, CutDerivative) and stop_changes_the_loss(run, found):
+                    stages.replace(findings[id(found)], as_deliberate(found))
+                    faults = [other for other in faults if other is not found]
             for repaired in prove_slopes(run, faults):
                 stages.replace(findings[id(repaired.found)], repaired)
 

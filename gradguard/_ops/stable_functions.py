@@ -203,3 +203,9 @@ def cast_back(result: Any, *operands: Any) -> Any:
     """A result in 16 bits again, if that is the dtype that its operands would have given it."""
     dtype = jnp.result_type(*operands)
     return result.astype(dtype) if dtype in (jnp.float16, jnp.bfloat16) else result
+
+
+def straight_through(rounded: Any, x: Any) -> Any:
+    """The value of `rounded`, with the slope of `x`."""
+    zero = jnp.where(jnp.isfinite(x), x - jax.lax.stop_gradient(x), 0)
+    return jax.lax.stop_gradient(rounded) + zero.astype(rounded.dtype)

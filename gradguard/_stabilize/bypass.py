@@ -48,6 +48,8 @@ def bypass(
         that `fun` itself takes stay as they are.
     """
     check_function(fun)
+    if not (rule or rule_value or stop_gradient_in):
+        raise TypeError("gg.bypass needs to be told what to bypass: pass rule, rule_value or stop_gradient_in.")
 
     def choose(site: Site) -> Rule | None:
         if site.name in CUSTOM:

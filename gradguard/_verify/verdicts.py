@@ -20,6 +20,7 @@ from .._jax.config import allow_promotion
 from .._jax.meshes import manual_axes
 from .._jaxpr.finiteness import to_host
 from .._jaxpr.graph import Graph
+from .._jaxpr.identify.libraries import library_frames
 from .._report.evidence.verify import VerdictCode
 from .._report.messages.verify import deliberate_changes, precision_note
 from .accuracy import accuracy_of
@@ -265,7 +266,9 @@ def _verification(
         analytic=checks.entries and jacobians(checks.entries.analytic),
         numeric=checks.entries and jacobians(checks.entries.numeric),
         shapes=tuple(zip(names, problem.shapes)),
-        deliberate=deliberate_changes((change, site.frames) for site, change in problem.deliberate),
+        deliberate=deliberate_changes(
+            (change, site.frames, library_frames(site)) for site, change in problem.deliberate
+        ),
         note=precision_note(narrow) if narrow else "",
     )
 

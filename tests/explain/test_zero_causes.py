@@ -96,6 +96,12 @@ def test_a_boundary_term_does_not_hide_a_dead_second_derivative(operator):
     assert (finding.severity, finding.details["reason"]) == ("warning", "piecewise_linear") and blames(finding)
 
 
+def test_a_boundary_at_the_origin_is_not_taken_for_an_empty_mask():
+    loss = lambda p: residual(along_a_line, RELU)(p) + (RELU(p, 0 * POINTS[0]) - 1) ** 2
+    finding = only_finding(loss, PARAMS | {"b": jnp.abs(PARAMS["b"])})
+    assert (finding.details["reason"], finding.leaves) == ("piecewise_linear", ["p['w']"])
+
+
 def test_forces_through_a_relu_give_its_bias_no_gradient_and_drop_an_offset():
     field = jax.checkpoint(lambda p, x: RELU(p, x) + p["offset"])
     kink, offset = gg.explain(residual(forces, field))(PARAMS | {"offset": 1.0}).findings

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import gradguard as gg
 
@@ -37,3 +38,8 @@ def test_it_takes_closures_and_static_arguments_and_can_be_transformed():
 
     x = jnp.array([1.0, 2.0])
     np.testing.assert_allclose(jax.vmap(jax.hessian(outer))(x), 30 * x**4 + 2)
+
+
+def test_it_needs_something_to_bypass():
+    with pytest.raises(TypeError, match="what to bypass"):
+        gg.bypass(both)

@@ -55,17 +55,53 @@ def inside(finding):
     return [frame["function"] for frame in finding.details["library_frames"]]
 
 
-def test_a_librarys_stop_gradient_in_control_flow_is_blamed_and_its_usual_ones_are_not(library):
+def meant(loss, x):
+    report = gg.explain(loss, verify=True)(x)
+    (finding,) = report.findings
+    assert finding.severity == "warning" and finding.details["verdict"] == "deliberate" and not report.patch()
+    return finding
+
+
+def test_a_librarys_stop_gradient_is_taken_as_meant_and_its_line_is_named(library):
     def loss(x):
         def step(x, _):
-            return x + jnp.sin(library.normalise(x)), None  # culprit
+            return x + jnp.sin(library.normalise(x)), None
 
         y, _ = lax.scan(jax.checkpoint(step), x, length=3)
         return lax.cond(y[0] > 0, lambda: jnp.sum(y**2), lambda: y[0]) + library.usual(x)
 
-    finding = blamed(loss, GOOD, "stop_gradient")
-    assert inside(finding) == ["normalise"] and "Remove" not in finding.fix and "second" not in finding.cause
-    assert gg.verify_grad(library.usual)(GOOD).verdict == "deliberate"
+    assert "library's normalise (slope_library.py:" in meant(loss, GOOD).cause
+
+
+@pytest.mark.matrix
+def test_a_frameworks_stop_gradient_is_taken_as_meant():
+    nn = pytest.importorskip("flax.linen")
+    layer, x = nn.SpectralNorm(nn.Dense(2)), jnp.eye(2)
+    state = layer.init(jax.random.key(0), x, update_stats=False)
+    loss = lambda params: jnp.sum(jnp.sin(layer.apply({**state, "params": params}, x, update_stats=False)))
+    assert gg.verify_grad(loss)(state["params"]).verdict == "deliberate"
+
+
+def test_a_stop_gradient_that_shapes_the_inner_derivative_is_meant():
+    def weighted(x):
+        return jnp.sum(x * lax.stop_gradient(jnp.exp(x)))  # culprit
+
+    assert blames(meant(lambda x: jnp.sum(jax.grad(weighted)(x) ** 2), GOOD))
+
+
+def test_a_gradient_reversal_is_meant_and_hides_no_mistake():
+    reverse = jax.custom_vjp(lambda x: x)
+    reverse.defvjp(lambda x: (x, None), lambda _, g: (-0.3 * g,))
+    assert blames(meant(lambda x: reverse(x) ** 2, 0.5))  # culprit
+    found = findings(lambda x: reverse(x) ** 2 + guarded(x), 0.5)
+    assert [(each.severity, each.details.get("pattern")) for each in found] == [("error", "guard"), ("warning", None)]
+
+
+@pytest.mark.matrix
+def test_a_clip_that_lets_the_gradient_through_is_meant():
+    clip = jax.custom_jvp(lambda x: jnp.clip(x, -1, 1))
+    clip.defjvps(lambda dx, *_: dx)
+    assert "custom rule" in meant(lambda x: clip(x) ** 2, 2.0).cause
 
 
 def test_a_librarys_rule_is_shown_and_not_given_to_the_reader_to_edit(library):

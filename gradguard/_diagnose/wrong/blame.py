@@ -12,7 +12,7 @@ from ..._jaxpr.sites import CUSTOM, SEALED, Site
 from ..._replay.unsharded import ASSUMED_EQUAL, ONE_SIDED
 from ..._report import Frame
 from ..._report.evidence.verify import DeliberateChange, VerdictCode
-from ..._report.evidence.wrong import Cut, CutDerivative, NotConfirmed, WrongGradient, WrongOperation
+from ..._report.evidence.wrong import CutDerivative, NotConfirmed, WrongGradient, WrongOperation, WrongRule
 from ..._report.messages.verify import deliberate_changes, reason_for, verdict_for
 from ..._verify.deliberate import deliberate_sites
 from ..._verify.result import Verification
@@ -62,7 +62,7 @@ def wrong_gradients(traced: TracedCall, wrt: Sequence[int], result: Verification
     suspects = _SuspectOperations(traced, wrt)
     # No leaf is clearly wrong. A rule or a guard may still be, if it is tested by itself.
     found = suspects.users_rules(thorough=False) if int(result.code) in _MAY_HIDE_A_RULE else suspects.rules_values()
-    if found:
+    if found := [each for each in found if not _is_a_choice(each)]:
         return list(found)
     guards = narrow_guards(decisions, [positions[name] for name, code in codes.items() if code in _MAY_HIDE_A_GUARD])
     if guards or result.ok:
@@ -80,15 +80,22 @@ def wrong_gradients(traced: TracedCall, wrt: Sequence[int], result: Verification
     ]
 
 
+def _is_a_choice(found: WrongGradient) -> bool:
+    return isinstance(found.culprit, WrongRule) and found.culprit.only_copies
+
+
 def _unless_deliberate(found: WrongGradient) -> WrongGradient | NotConfirmed:
-    """The verifier can't see a `stop_gradient` of the user's inside a solver. It is meant, like their others."""
-    cut = found.culprit
-    if not isinstance(cut, CutDerivative) or cut.cut != Cut.STOP_GRADIENT:
-        return found
-    if cut.inner_derivatives or cut.place.library_frames:
-        return found
-    reason = reason_for(VerdictCode.DELIBERATE, deliberate_changes([(DeliberateChange.STOP_GRADIENT, ())]), "")
-    return NotConfirmed(found.leaves, verdict_for(VerdictCode.DELIBERATE), reason, cut.place)
+    """The verifier has no way to tell these from a mistake, or can't see them inside a solver."""
+    is_meant = _is_a_choice(found) or (isinstance(found.culprit, CutDerivative) and found.culprit.is_meant)
+    return as_deliberate(found) if is_meant else found
+
+
+def as_deliberate(found: WrongGradient) -> NotConfirmed:
+    """The warning for a custom rule or a `stop_gradient` that changes the gradient on purpose."""
+    assert found.culprit is not None
+    change = DeliberateChange.ONLY_A_RULE if _is_a_choice(found) else DeliberateChange.STOP_GRADIENT
+    reason = reason_for(VerdictCode.DELIBERATE, deliberate_changes([(change, (), ())]), "")
+    return NotConfirmed(found.leaves, verdict_for(VerdictCode.DELIBERATE), reason, found.culprit.place)
 
 
 def _explain_wrong_leaves(decisions: Decisions, wrong: Mapping[str, int], result: Verification) -> list[WrongGradient]:
@@ -113,19 +120,29 @@ def _explain_wrong_leaves(decisions: Decisions, wrong: Mapping[str, int], result
     traced, moving = decisions.traced, list(wrong.values())[:_MOST_LEAVES]
     # This comes first, since a fault in a function that a solver calls would fail the test of the solver's rule.
     blamed += by_entry(CallbackExperiments(traced, moving, suspects.test_rule))
-    if unexplained():
-        blamed += map(among_the_wrong, suspects.users_rules(thorough=True))
+    rules = suspects.users_rules(thorough=True) if unexplained() else []
+    # A rule that changes the gradient on purpose must not end the search for a mistake in the same leaves.
+    blamed += (among_the_wrong(each) for each in rules if not _is_a_choice(each))
     blamed += map(among_the_wrong, suspects.unequal_shards())
     if changed := [name for name in unexplained() if result.leaves[name].code == VerdictCode.OTHER_VALUE]:
         blamed.append(WrongGradient(changed, None, None, changes_value=True))
     moving = list(unexplained().values())[:_MOST_LEAVES]
     known_patterns = IndexExperiments(decisions, moving), TieExperiments(decisions, moving)
-    blamed += by_entry(*known_patterns, OperationExperiments(traced, moving, suspects.test_rule))
+    choices = {_line_of(each.culprit): each.culprit for each in filter(_is_a_choice, rules)}
+    for each in by_entry(*known_patterns, OperationExperiments(traced, moving, suspects.test_rule)):
+        # A clip whose rule lets the gradient through looks like a kink with the wrong slope.
+        blamed.append(dataclasses.replace(each, culprit=choices.get(_line_of(each.culprit), each.culprit)))
     if unexplained():
         blamed += map(among_the_wrong, suspects.solves_and_libraries())
+    if unexplained() and not any(map(_is_a_choice, blamed)):
+        blamed += map(among_the_wrong, filter(_is_a_choice, rules))
     if rest := unexplained():
         blamed.append(among_the_wrong(WrongGradient(list(rest), None, None, suspects.has_users_rules)))
     return blamed
+
+
+def _line_of(culprit: WrongOperation | None) -> Sequence[Frame]:
+    return (*culprit.place.frames[:1], *culprit.place.library_frames[:1]) if culprit else ()
 
 
 def _by_entry(
@@ -140,7 +157,7 @@ def _by_entry(
         if entry is None:
             continue
         for culprit in next(filter(None, (each.blame(entry, slopes) for each in experiments)), ()):
-            key = (*culprit.place.frames[:1], *culprit.place.library_frames[:1])
+            key = _line_of(culprit)
             first = found.get(key, WrongGradient([], culprit, (name, slopes)))
             found[key] = dataclasses.replace(first, leaves=[*first.leaves, name])
     for key, each in found.items():

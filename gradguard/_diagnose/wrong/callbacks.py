@@ -20,7 +20,6 @@ from ..._source.files import is_framework, only_relays, package_of
 from ..places import place_of
 from ..two_points.decisions import Decisions, decision_at
 from .entries import LeafEntry
-from .order import with_order
 from .ties import TieExperiments
 
 
@@ -74,7 +73,7 @@ class CallbackExperiments:
         found: list[WrongOperation | None] = []
         for node, tie in self._ties.blame_nodes(entry, slopes).items():
             if node.name == "stop_gradient":
-                found.append(with_order(CutDerivative(place_of(node.site), Cut.STOP_GRADIENT), node.site))
+                found.append(CutDerivative(place_of(node.site), Cut.STOP_GRADIENT, is_meant=True))
             else:
                 found.append(self._test_rule(node.site) if has_user_rule(node.site) else tie)
         return [culprit for culprit in found if culprit]

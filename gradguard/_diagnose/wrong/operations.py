@@ -31,6 +31,7 @@ from ..._report.evidence.wrong import (
 from ..._source import frames
 from ..._source.files import is_builtin, package_of
 from ..._verify.deliberate import deliberate_sites
+from ..._verify.stops import is_meant
 from ..places import place_of
 from ..two_points.gaps import DerivativeFlow, Gaps, GapsByOperation, Probe
 from ..two_points.run import Direction
@@ -132,7 +133,7 @@ class OperationExperiments:
 
     def _culprit(self, suspect: _Responsible, direction: Direction, step: float) -> WrongOperation:
         if suspect.line not in self._culprits:
-            found = _cut(suspect) or self._wrong_rule(suspect.node, direction, step)
+            found = self._cut(suspect) or self._wrong_rule(suspect.node, direction, step)
             self._culprits[suspect.line] = with_order(found, suspect.node.site)
         return self._culprits[suspect.line]
 
@@ -161,18 +162,14 @@ class OperationExperiments:
         by_jvp, by_vjp = (abs(gaps(direction, step).central[i]) for gaps in (forward, self._gaps))
         return bool(by_jvp < _UNEXPLAINED * by_vjp)
 
-
-def _cut(suspect: _Responsible) -> CutDerivative | None:
-    site = suspect.node.site
-    if site.name == "stop_gradient":
-        cut = Cut.STOP_GRADIENT
-    elif site.name.endswith("_fromdense"):  # there is one such primitive for each of JAX's sparse formats
-        cut = Cut.SPARSE
-    elif suspect.is_cut:
-        cut = Cut.DISCRETE
-    else:
-        return None
-    return CutDerivative(place_of(site), cut, suspect.is_certain)
+    def _cut(self, suspect: _Responsible) -> CutDerivative | None:
+        site, place = suspect.node.site, place_of(suspect.node.site)
+        if site.name == "stop_gradient":
+            meant = is_meant(self._flow.graph, suspect.node, self._flow.live)
+            return CutDerivative(place, Cut.STOP_GRADIENT, suspect.is_certain, meant)
+        if site.name.endswith("_fromdense"):  # there is one such primitive for each of JAX's sparse formats
+            return CutDerivative(place, Cut.SPARSE, suspect.is_certain)
+        return CutDerivative(place, Cut.DISCRETE, suspect.is_certain) if suspect.is_cut else None
 
 
 def _is_backward_solve(site: Site) -> bool:

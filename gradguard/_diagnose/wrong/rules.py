@@ -23,9 +23,10 @@ from ..._jaxpr.compile.executables import shared_jit
 from ..._jaxpr.flat import substituted
 from ..._jaxpr.graph import Graph
 from ..._jaxpr.interpreter import has_user_rule
-from ..._jaxpr.sites import CUSTOM, Site
+from ..._jaxpr.sites import CUSTOM, Site, bodies
 from ..._replay.bounded import BoundedFunction
 from ..._replay.replay import expression_of
+from ..._replay.unsharded import ONE_SIDED
 from ..._report.evidence.verify import VerdictCode
 from ..._report.evidence.wrong import Mistake, MistakePattern, Slopes, WrongRule, WrongValue
 from ..._verify.result import Verification
@@ -40,6 +41,8 @@ MAX_EXHAUSTIVE = 2048  # entries; comparing each takes several evaluations of th
 SAME = 1e-4  # two 64-bit gradients are the same within this share of the largest entry, as good differences are
 # `J @ weights` is found by differences in the user's dtype, so it needs a long step, and is known only roughly.
 _JACOBIAN_STEP, _SAME_PRODUCT = 1e-2, 2e-3
+
+_COPIES = {"copy", "convert_element_type", "reduce_precision", "max", "min", "clamp"}
 
 # For each mistake, whether the rule's result has to be conjugated to undo it, and whether its cotangent has to be.
 _CONJUGATES = {
@@ -105,9 +108,16 @@ class RuleTests:
                     is_installed=is_installed,
                     definitions=definitions,
                     is_at_zero=is_entry and bool(operands[wrong[0]][tuple(worst.element)] == 0),
+                    only_copies=_only_copies(site),
                 )
                 return with_order(found, site)
         return None
+
+
+def _only_copies(site: Site) -> bool:
+    """Whether a custom function returns its operand as it is, cast, or clipped to some bounds."""
+    names = {node.name for node in Graph(bodies(site.eqn)[0].jaxpr).nodes}
+    return names <= _COPIES and ONE_SIDED not in site.transforms  # the rule of that one has to mirror a collective
 
 
 def _name(position: int) -> str:

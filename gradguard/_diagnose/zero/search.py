@@ -44,6 +44,10 @@ def zero_gradients(
     for i in zeros:
         leaf = flow.leaves[i]
         blocker = _first_blocker(reasons, leaf, curvatures)
+        # A boundary condition at x = 0 multiplies the first weights by 0. It is the equation that should train them.
+        flat = next((each for each in curvatures if each.is_whole and leaf in each.leaves), None)
+        if flat and blocker.reason == ZeroReason.MASK:
+            blocker = Blocker(ZeroReason.PIECEWISE_LINEAR, flat.site, has_no_curvature=True)
         is_vague = blocker.reason in (ZeroReason.FLAT, ZeroReason.RULE)
         if _may_be_a_sum(flow, blocker) and cancellation.cancels(i):
             tangents = forward_mode.from_leaf(leaf)

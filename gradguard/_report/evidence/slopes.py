@@ -37,7 +37,7 @@ class SlopeProof(Proof):
 
     Attributes:
         other_leaves: Those that had no finding, and whose gradient changes too.
-        is_whole: If not, the edit adds a term that the gradient lacked, and a small error with another cause is left.
+        is_whole: If not, the edit adds a term that the gradient lacked, and a small error is left.
     """
 
     other_leaves: Sequence[str] = ()

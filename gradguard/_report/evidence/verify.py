@@ -31,3 +31,4 @@ class DeliberateChange(enum.Enum):
     STOP_GRADIENT = enum.auto()
     ONE_WAY_COLLECTIVE = enum.auto()
     SURROGATE = enum.auto()
+    ONLY_A_RULE = enum.auto()  # a function that is there for its rule, such as one that reverses a gradient

@@ -68,6 +68,7 @@ class WrongRule(WrongOperation):
     is_installed: bool = False  # the rule is in a library that the user's code calls
     definitions: Sequence[Frame] = ()  # of the rule and the function, without those that are JAX's own
     is_at_zero: bool = False  # the argument is exactly 0 at the entry of `slopes`
+    only_copies: bool = False  # the function has no formula to get wrong, so its rule is a choice
 
 
 @dataclass(frozen=True)
@@ -126,10 +127,16 @@ class Cut(enum.Enum):
 
 @dataclass(frozen=True)
 class CutDerivative(WrongOperation):
-    """The gradient lacks the slope of one value. Unless `is_certain`, other such values may be to blame instead."""
+    """The gradient lacks the slope of one value.
+
+    Attributes:
+        is_certain: If not, other such values may be to blame instead.
+        is_meant: Whether it is a `stop_gradient` with no sign of being an accident.
+    """
 
     cut: Cut
     is_certain: bool = True
+    is_meant: bool = False
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,10 @@ def repaired(evidence: Repaired) -> Finding:
     finding = to_finding(evidence.found)
     # An edit of a package is of no use to its user yet, who still needs the advice.
     add_proof(finding, evidence.proof, finding.fix if evidence.proof.package else "")
+    upstream = evidence.proof if evidence.proof.package else evidence.proof.upstream
+    for proof, details in ((evidence.proof, finding.details), (upstream, finding.details.get("upstream", {}))):
+        if isinstance(proof, SlopeProof) and not proof.is_whole and "proof" in details:
+            details["proof"]["verdict"] = "closer"
     return finding
 
 
@@ -52,5 +56,5 @@ def _sentences(proof: SlopeProof) -> list[str]:
     truth = "finite differences in 64 bits" + ", taken without the clip" * (change is SlopeChange.NO_CLIP)
     outcome = f"right, within {error:.0e} of {truth}"
     if not proof.is_whole:
-        outcome = f"within {error:.0%} of {truth}. That rest has another cause"
+        outcome = f"within {error:.0%} of {truth}. The cause of that difference was not found"
     return [offer, f"Replayed with this edit: {loss}, and the gradient is {outcome}."]

@@ -54,6 +54,7 @@ _DELIBERATE_CHANGES = {
     DeliberateChange.STOP_GRADIENT: "stop_gradient",
     DeliberateChange.ONE_WAY_COLLECTIVE: "a rule with a collective in only one direction",
     DeliberateChange.SURROGATE: "a straight-through estimator or surrogate",
+    DeliberateChange.ONLY_A_RULE: "the custom rule of a function that just copies or clips its operand",
 }
 
 
@@ -69,12 +70,15 @@ def reason_for(code: VerdictCode, deliberate: str, note: str, is_of_second_deriv
     return "; ".join(filter(None, [reason, note]))
 
 
-def deliberate_changes(changes: Iterable[tuple[DeliberateChange | str, Sequence[Frame]]]) -> str:
-    """Each change with the user's line: "stop_gradient at model.py:12, ..."."""
+def deliberate_changes(changes: Iterable[tuple[DeliberateChange | str, Sequence[Frame], Sequence[Frame]]]) -> str:
+    """Each comes with the user's frames and a library's: "stop_gradient at model.py:12, ..."."""
     phrases = []
-    for change, frames in changes:
+    for change, frames, library_frames in changes:
         name = change if isinstance(change, str) else _DELIBERATE_CHANGES[change]
-        phrases.append(f"{name} at {frames[0].place}" if frames else name)
+        if library_frames and change is DeliberateChange.STOP_GRADIENT:
+            phrases.append(f"{name} in the library's {library_frames[0].function} ({library_frames[0].place})")
+        else:
+            phrases.append(f"{name} at {frames[0].place}" if frames else name)
     return ", ".join(dict.fromkeys(phrases))
 
 

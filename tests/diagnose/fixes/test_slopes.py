@@ -177,7 +177,7 @@ def test_only_the_stop_gradient_that_cuts_a_second_derivative_is_removed(program
         """
     )
     report = verified(user, X)
-    assert "That rest has another cause" in report.findings[0].fix
+    assert "was not found" in report.findings[0].fix and report.findings[0].details["proof"]["verdict"] == "closer"
     patched = user.patched(report)
     assert "best = z / 2" in patched.text and "stop_gradient(2 * x)" in patched.text
 
@@ -272,3 +272,17 @@ def test_a_fault_in_a_package_is_cured_from_outside(program, package, text, argu
     assert outside in user.patched(report).text
     if upstream:
         assert upstream in "\n".join(report.findings[0].details["upstream"]["diff"])
+
+
+@pytest.mark.matrix
+def test_a_caller_that_stops_the_gradient_itself_keeps_doing_so(program, package):
+    name = package(OVERRULED.replace("    target = jax.lax.stop_gradient(target)\n", ""))
+    user = program(f"import {name}\n\ndef loss(x):\n    return {name}.loss(jax.lax.stop_gradient(x))\n")
+    assert user.explain(X).patch() == ""
+
+
+@pytest.mark.matrix
+def test_no_offset_is_as_large_as_the_parameters_other_entries(program, package):
+    name = package(FLAT_CASE.replace("x[1:] * jnp.exp", "(1 + x[1:]) * jnp.exp").replace(": x[1:],", ": 1 + x[1:],"))
+    report = verified(program(f"import {name}\n\ndef loss(x):\n    return {name}.loss(x)\n"), 1e-5 * WITH_A_ZERO)
+    assert not report.ok and report.patch() == ""

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from ...._jaxpr.graph import Graph, Node
+from ...._jaxpr.identify.libraries import library_frames
 from ...._jaxpr.interpreter import Choose, Rule
 from ...._jaxpr.sites import Site
 from ...._ops.forms import FORMS
@@ -47,7 +48,7 @@ def without_stop_gradient(fault: SlopeFault) -> Repairs:
 
 
 def accidental_stops(fault: SlopeFault) -> list[Node]:
-    """The `stop_gradient`s that make a slope wrong, or that overrule an option on the same path to let it through."""
+    """The `stop_gradient`s that make a slope wrong, or that overrule their own function's option to let it through."""
     graph = fault.graph
     if isinstance(fault.found, WrongGradient):
         live = graph.downstream((graph.inputs[i] for i in fault.subject.wrt), graph.smooth)
@@ -56,7 +57,14 @@ def accidental_stops(fault: SlopeFault) -> list[Node]:
     optional = [node for node in stops if _is_optional(graph, node)]
     after = graph.downstream(slot for node in optional for slot in node.outs)
     before = graph.upstream(slot for node in optional for slot in node.ins)
-    return [node for node in stops if node not in optional and (node.ins[0] in after or node.outs[0] in before)]
+    # A caller may well turn the option off because it stops the gradient itself.
+    functions = set(map(_function_of, optional))
+    beside = [node for node in stops if node not in optional and _function_of(node) in functions]
+    return [node for node in beside if node.ins[0] in after or node.outs[0] in before]
+
+
+def _function_of(node: Node) -> tuple[str, str] | None:
+    return next(((frame.file, frame.function) for frame in [*library_frames(node.site), *node.site.frames]), None)
 
 
 def _is_optional(graph: Graph, stop: Node) -> bool:

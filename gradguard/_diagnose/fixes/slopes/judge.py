@@ -3,7 +3,7 @@
 A gradient that an edit changes must be the true slope, and the loss must stay. The report names each exception.
 A straight-through estimator has no truth to be compared with. A formula that loses its clip is compared with the
 program without that clip. A parameter that is moved off a tie moves the loss a little. And taking out a `stop_gradient`
-may leave a small error that has another cause.
+may leave a small error.
 """
 
 import functools
@@ -124,8 +124,7 @@ class Judge:
                 continue
             if new.bad:
                 return Regression.NEW_FAULT
-            # An offset gives the value of a point nearby, however steep the function is there.
-            if repair.change is not SlopeChange.OFF_THE_TIE and not self._keeps_the_loss(repair, old, new):
+            if not self._keeps_the_loss(repair, old, new):
                 return Regression.HEALTHY
             is_by_construction = repair.removes_a_stop or repair.change is SlopeChange.STRAIGHT_THROUGH
             if not is_by_construction and not self._is_right(repair, old, new, region):

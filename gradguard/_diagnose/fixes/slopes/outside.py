@@ -16,6 +16,7 @@ from ...._jaxpr.identify.libraries import library_frames
 from ...._report.evidence.slopes import SlopeChange
 from ...._report.evidence.wrong import Tie, WrongRule, WrongValue
 from ...._source.files import USER, authorship
+from ..output_errors import TOLERANCE
 from ..source.file import SourceFile, SourceFiles
 from ..source.templates import written
 from ..source.writing import EditWriter
@@ -65,7 +66,10 @@ def off_the_tie(fault: SlopeFault) -> Repairs:
         values = np.asarray(subject.traced.values[subject.wrt[subject.leaves.index(leaf)]])
         points = [point for point in (0, 1) if np.any(values == point)]
         uses = [node for node in ast.walk(file.function_around(call) or call) if _reads(file, node, leaf)]
-        for point, use, offset in itertools.product(points[:1], uses, OFFSETS):
+        # The other entries tell the parameter's scale. An offset of 1e-6 is no small change to values of 1e-5.
+        beside = np.abs(values[values != points[0]] - points[0]) if points else np.ones(0)
+        offsets = [offset for offset in OFFSETS if not beside.size or offset <= TOLERANCE * np.median(beside)]
+        for point, use, offset in itertools.product(points[:1], uses, offsets):
             edits = written(file, use, f"jnp.where(x == {point}, x + {offset}, x)", {"x": use})
             yield Repair(SlopeChange.OFF_THE_TIE, edits, f"{offset:.0e}")
 

@@ -14,13 +14,13 @@ import jax.numpy as jnp
 from ...._jax.arrays import is_floating
 from ...._jaxpr.graph import Graph, Node
 from ...._jaxpr.sites import MOVES, PRODUCTS, STEPS
+from ...._ops.stable_functions import straight_through
 from ...._report.edits import Edit
 from ...._report.evidence.slopes import SlopeChange
 from ...._report.evidence.zero import ZeroGradient
 from ..rewrites import Expression
 from ..source.templates import add_function
 from ..source.writing import EditWriter
-from .copied import straight_through
 from .repair import Repair, Repairs, SlopeFault, call_parts
 
 _CAST = "convert_element_type"

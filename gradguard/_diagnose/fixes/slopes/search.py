@@ -72,6 +72,18 @@ def prove_slopes(run: Run, faults: Sequence[WrongGradient | ZeroGradient]) -> li
     return repaired
 
 
+def stop_changes_the_loss(run: Run, found: WrongGradient) -> bool:
+    """Whether the `stop_gradient` that is blamed also changes the inner derivative. It is then no mere shortcut."""
+    subject = run.replay.subject
+    for sources in (SourceFiles(), SourceFiles(in_packages=True)):
+        fault = SlopeFault(found, subject, Graph(subject.traced.jaxpr, SEALED), sources)
+        for repair in cuts.without_stop_gradient(fault):
+            after = isinstance(repair, Repair) and _run_with(Trials(run, sources), repair.edits, repair.change)
+            if after and not math.isclose(after.loss or 0, run.loss or 0, rel_tol=tolerance_of(run) / 10):
+                return not after.bad
+    return False
+
+
 def _interfere(first: Repaired, second: Repaired) -> bool:
     """Whether two patches, each proven by itself, may be wrong together, as two that flip the same sign would be."""
     proofs = first.proof, second.proof
