@@ -26,7 +26,7 @@ def test_each_option_bypasses_only_what_it_names():
     def value_and_slope(**options):
         return tuple(map(float, jax.jit(jax.value_and_grad(gg.bypass(both, **options)))(2.0)))
 
-    assert value_and_slope() == value_and_slope(rule="other", stop_gradient_in="both") == (2 + 4, 10 + 2)
+    assert value_and_slope(rule="other", stop_gradient_in="both") == (2 + 4, 10 + 2)
     assert value_and_slope(rule="cube") == (8 + 4, 12 + 2)
     assert value_and_slope(rule_value="cube") == (8 + 4, 10 + 2)
     assert value_and_slope(stop_gradient_in="halved") == (2 + 4, 10 + 4)

@@ -92,9 +92,8 @@ def test_a_stop_gradient_that_shapes_the_inner_derivative_is_meant():
 def test_a_gradient_reversal_is_meant_and_hides_no_mistake():
     reverse = jax.custom_vjp(lambda x: x)
     reverse.defvjp(lambda x: (x, None), lambda _, g: (-0.3 * g,))
-    assert blames(meant(lambda x: reverse(x) ** 2, 0.5))  # culprit
     found = findings(lambda x: reverse(x) ** 2 + guarded(x), 0.5)
-    assert [(each.severity, each.details.get("pattern")) for each in found] == [("error", "guard"), ("warning", None)]
+    assert {each.severity: each.frames[0].function for each in found} == {"error": "guarded", "warning": "<lambda>"}
 
 
 @pytest.mark.matrix

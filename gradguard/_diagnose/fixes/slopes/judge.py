@@ -124,7 +124,9 @@ class Judge:
                 continue
             if new.bad:
                 return Regression.NEW_FAULT
-            if not self._keeps_the_loss(repair, old, new):
+            # An offset gives the value of a point nearby, however steep the function is there. That it is near
+            # enough shows in the slope, which must still be that at the tie.
+            if repair.change is not SlopeChange.OFF_THE_TIE and not self._keeps_the_loss(repair, old, new):
                 return Regression.HEALTHY
             is_by_construction = repair.removes_a_stop or repair.change is SlopeChange.STRAIGHT_THROUGH
             if not is_by_construction and not self._is_right(repair, old, new, region):
