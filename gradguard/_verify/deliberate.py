@@ -8,27 +8,30 @@ from .. import _ops
 from .._jax.arrays import is_inexact
 from .._jaxpr.graph import Graph
 from .._jaxpr.interpreter import has_user_rule
-from .._jaxpr.sites import CUSTOM, MOVES, SEALED, Site, all_sites, bodies
+from .._jaxpr.sites import CUSTOM, MOVES, SEALED, Site, bodies
 from .._replay.unsharded import ONE_SIDED_INSIDE
 from .._report.evidence.verify import DeliberateChange
 from .._source import frames
 from .stops import is_meant
 
 
-def deliberate_sites(jaxpr: core.Jaxpr, indices: Sequence[int]) -> list[tuple[Site, DeliberateChange | str]]:
-    """Those between the inputs at `indices` and the outputs, each with its kind or with the registry's name for it."""
+def deliberate_sites(
+    jaxpr: core.Jaxpr, indices: Sequence[int], in_frameworks: bool = False
+) -> list[tuple[Site, DeliberateChange | str]]:
+    """Those between the inputs at `indices` and the outputs, each with its kind or with the registry's name for it.
+
+    A `stop_gradient` of Flax, Diffrax or another framework counts only if `in_frameworks`.
+    """
     graph = Graph(jaxpr, SEALED)
     moving = graph.downstream(graph.inputs[i] for i in indices)
     live = graph.downstream((graph.inputs[i] for i in indices), graph.smooth)
-    # A framework's solver stops values that have no derivative at all, such as its step sizes.
-    has_solver = any(site.name == "while" for site in all_sites(jaxpr))
     found = []
     for node in graph.between(moving):
         if node.link:
             continue
         site, operand_moves = node.site, [slot in moving and is_inexact(graph.avals[slot]) for slot in node.ins]
         if site.name == "stop_gradient" and is_inexact(graph.avals[node.ins[0]]):
-            counts = not has_solver or frames.called_by_user(site.eqn.source_info.traceback)
+            counts = in_frameworks or frames.called_by_user(site.eqn.source_info.traceback)
             if counts and not _is_softmax_shift(graph, node.ins[0]) and is_meant(graph, node, live):
                 found.append((site, DeliberateChange.STOP_GRADIENT))
         elif site.name in CUSTOM and ONE_SIDED_INSIDE in site.transforms:

@@ -86,8 +86,14 @@ class DerivativeProblem:
         self.derivative = self._derivative(self._function)
 
         self.reaches_a_users_rule = _reach_a_users_rule(jaxpr, indices) if order == 1 else []
-        self.deliberate = deliberate_sites(jaxpr, indices)
-        self.undistorted = self._undistorted(jaxpr) if self.deliberate else None
+        # Flax stops a gradient on purpose. But a framework's solver stops values that have no derivative at all, such
+        # as its step sizes, and that must not excuse a gap.
+        has_loop = any(site.name == "while" for site in all_sites(jaxpr))
+        for in_frameworks in (False,) if has_loop else (True, False):
+            self.deliberate = deliberate_sites(jaxpr, indices, in_frameworks)
+            self.undistorted = self._undistorted(jaxpr) if self.deliberate else None
+            if self.undistorted or not self.deliberate:
+                break
         self.limits = comparison_limits(jaxpr, self.value, self.derivative, indices)
 
     @property
@@ -173,5 +179,5 @@ class DerivativeProblem:
         choose = lambda site: true_slope if site.path in paths else quiet_rule(site)
         try:
             return self._derivative(self._real_function(Interpreter(jaxpr, choose, sealed=True)))
-        except (ValueError, TypeError, NotImplementedError, RuntimeError):  # what was stopped can't be differentiated
-            return None
+        except (ValueError, TypeError, NotImplementedError, RuntimeError, AssertionError):
+            return None  # what was stopped can't be differentiated

@@ -82,6 +82,13 @@ def test_a_frameworks_stop_gradient_is_taken_as_meant():
     assert gg.verify_grad(loss)(state["params"]).verdict == "deliberate"
 
 
+@pytest.mark.matrix
+def test_a_linear_solvers_stop_gradient_excuses_nothing():
+    lx = pytest.importorskip("lineax")
+    solve = lambda shift: lx.linear_solve(lx.MatrixLinearOperator(jnp.eye(2) + shift), jnp.ones(2)).value[0]
+    assert gg.verify_grad(lambda rate: rate + solve(guarded(rate)))(0.5).verdict == "wrong"
+
+
 def test_a_stop_gradient_that_shapes_the_inner_derivative_is_meant():
     def weighted(x):
         return jnp.sum(x * lax.stop_gradient(jnp.exp(x)))  # culprit
