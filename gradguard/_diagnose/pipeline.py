@@ -4,7 +4,7 @@ Each writes its findings into the report at once, so that they are kept if a lat
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from .._calls.subject import Subject
@@ -15,9 +15,10 @@ from .._replay.float64_run import Float64Run
 from .._replay.replay import Replay
 from .._replay.run import Run
 from .._report import Finding
+from .._report.enums import Kind
 from .._report.evidence.nonfinite import Symptom
 from .._report.evidence.wrong import CutDerivative, WrongGradient
-from .._report.evidence.zero import ZeroGradient
+from .._report.evidence.zero import ZeroGradient, ZeroReason
 from .._report.messages import describe, evidence_of
 from .._source.files import USER, authorship
 from .checks.clamped import clamped_inputs
@@ -229,6 +230,10 @@ def _add_tables(run: Run, flow: GradientFlow, stages: Stages, in_full: bool) -> 
     return errors
 
 
+def _is_inaccuracy_of(finding: Finding, leaves: Sequence[str]) -> bool:
+    return finding.kind == Kind.INACCURATE and set(finding.leaves) <= set(leaves)
+
+
 def _explain_flow(run: Run, stages: Stages, options: DiagnosisOptions, verified: ExplainedLeaves) -> None:
     """Look for zero, vanishing and exploding gradients. `verified` has the leaves that are explained already."""
     subject, report, flow = run.replay.subject, stages.report, None
@@ -255,6 +260,8 @@ def _explain_flow(run: Run, stages: Stages, options: DiagnosisOptions, verified:
             for zero in explain_zeros(run, flow, frozen, cancellation):
                 if not verified.wrong_slope >= set(zero.leaves):
                     stages.add(zero)
+                if zero.reason == ZeroReason.CAST:  # the verifier has found the same, as a rounding error of 100%
+                    report.findings = [each for each in report.findings if not _is_inaccuracy_of(each, zero.leaves)]
                 explained.update(zero.leaves)
         with stages.attempt(Stage.SCALE):
             problems, charts = scale_problems(LeafGradients(flow, subject, run.gradients), options.float16)

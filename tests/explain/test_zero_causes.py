@@ -159,6 +159,11 @@ def test_a_cast_flushes_the_gradient(dtype, size):
     assert jnp.dtype(dtype).name in finding.cause and f"about {size}" in finding.cause
 
 
+def test_the_verifier_doesnt_report_a_flush_again():
+    report = gg.explain(lambda x: 1e-4 * quantised(x).sum(), verify=True)(V)
+    assert [finding.kind for finding in report.findings] == ["zero"]
+
+
 def test_a_quantisers_rounding_is_blamed_and_not_its_fixed_scale():
     def loss(w):
         scale = lax.stop_gradient(jnp.max(jnp.abs(w))) / 127

@@ -196,8 +196,10 @@ class Candidates:
         remedies = (match.operation.remedy for match in _ops.matches(self._site))
         remedy = next((each for each in remedies if each and plain_version(each)), None)
         file, node = self._calls[0]
-        is_method = isinstance(node, ast.Call) and receiver(file, node) is not None
-        return remedy, is_method and remedy is not None and remedy.name.endswith(f"_{node.func.attr}")
+        match node:
+            case ast.Call(func=ast.Attribute(attr=method)) if remedy and receiver(file, node):  # as in `x.std()`
+                return remedy, remedy.name == f"gg.safe_{method}"
+        return remedy, False
 
     def _stabilized(self) -> Iterator[Candidate]:
         if self._calls and self._culprit.site and isinstance(call := self._calls[0][1], ast.Call):

@@ -156,6 +156,7 @@ def test_each_rounding_on_the_path_gets_slope_1_and_a_clip_keeps_its_own(program
         "jnp.arange(9.0)[jnp.floor(x).astype(int)]",
         "jnp.sign(x) * jnp.arange(3.0)",
         "jnp.floor_divide(x, 0.5) * 3",
+        "jnp.floor(x / 0.5) * 3",
         "jax.lax.stop_gradient(x)",
     ],
 )

@@ -109,7 +109,12 @@ def _is_a_quantiser(graph: Graph, chain: list[Node]) -> bool:
         users = {user.name for user in graph.search([result], True, lambda node: _scales(graph, node))}
         return not users.isdisjoint(PRODUCTS)
     has_8_bits = any(graph.avals[node.outs[0]].dtype.itemsize == 1 for node in chain)
-    return "round" in names or has_8_bits or not users.isdisjoint({"mul", "div", *PRODUCTS})
+    if "round" in names or has_8_bits:
+        return True
+    # A bare `floor(t / period)` counts. A quantiser adds a half or some noise first, or clips to its levels.
+    maker = graph.origin(chain[0].ins[0], ())
+    has_levels = (maker is not None and maker.name in {"add", *_CLIPS}) or not users.isdisjoint(_CLIPS)
+    return has_levels and not users.isdisjoint({"mul", "div", *PRODUCTS})
 
 
 def _scales(graph: Graph, node: Node) -> bool:
