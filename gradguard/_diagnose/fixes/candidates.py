@@ -21,7 +21,7 @@ Nothing here is known to help. Each is a guess that costs one replay, and `prove
 """
 
 import ast
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from ... import _ops
@@ -82,7 +82,6 @@ class Candidates:
         self._site = culprit.site or first_use
         self._calls = sources.calls_of(self._site) if self._site else []
         self._root_calls = sources.calls_of(culprit.root_site) if culprit.root_site else []
-        self._is_plain = bool(self._calls) and not self._calls[0][0].imports_gradguard
 
     def in_order(self, progress: SearchProgress, is_finite_in_64_bits: Callable[[], bool]) -> Iterator[Candidate]:
         """Yield the candidates, best first."""
@@ -91,51 +90,61 @@ class Candidates:
         if self._culprit.site:
             yield from stable_forms([*self._calls[:1], *self._root_calls[:1]])
             yield from self._options()
-        if self._is_plain:
-            yield from self._masks(by_factors=False)
-        remedies = list(self._remedy(plain=False))
-        if self._culprit.site:
-            yield from self._at_the_point(remedies, progress)
-        if not self._is_plain:
-            yield from self._masks(by_factors=False)
-        if not self._spares_value or getattr(self._culprit.evidence.origin, "masked_by", None):
-            yield from self._masks(by_factors=True)
-        if self._is_plain:
-            yield from self._offsets()
-        if self._culprit.site:
-            yield from casts(self._sources, [self._culprit.root_site, self._culprit.site])
-        if self._sources.in_packages or (self._is_plain and progress.is_cured):
-            return
-
-        if self._is_plain and self._culprit.site and progress.of_remedy is None:
-            yield from filter(self._is_better_than_wrapping, remedies)
-        if self._spares_value:
+        is_plain = bool(self._calls) and not self._calls[0][0].imports_gradguard
+        if is_plain or self._sources.in_packages:
+            yield from self._in_plain_jax()
+            if self._sources.in_packages or progress.is_cured:
+                return
+            if progress.of_remedy is None and not self._clamping_is_needless:
+                yield from filter(self._is_better_than_wrapping, self._remedy(plain=False))
             yield from self._stabilized()
-        if not self._is_plain and not progress.is_cured:
-            yield from self._offsets()
+        else:
+            yield from self._with_gradguard(progress)
         # 64 bits are the last resort: they are slow on many GPUs, and can overflow too.
         if self._calls and not progress.is_cured and is_finite_in_64_bits():
             yield from self._widened()
         if progress.of_remedy is None:
-            yield from remedies  # one that has no edit is still advice
+            yield from self._remedy(plain=False)  # one that has no edit is still advice
 
-    def _at_the_point(self, remedies: Sequence[Candidate], progress: SearchProgress) -> Iterator[Candidate]:
-        """The changes that give the operation a conventional value and slope where it is singular."""
+    def _in_plain_jax(self) -> Iterator[Candidate]:
+        yield from self._masks(by_factors=False)
+        yield from self._guards()
+        if not self._clamping_is_needless:
+            yield from (candidate for candidate in self._remedy(plain=True) if candidate.edits)
+        yield from self._masks(by_factors=True)
+        yield from self._offsets()
+        yield from self._casts()
+
+    def _with_gradguard(self, progress: SearchProgress) -> Iterator[Candidate]:
+        remedies = list(self._remedy(plain=False))
         # A safe logarithm of 0 is finite. That is no cure for a gradient, since it could move a loss that is right.
         moves_loss = self._spares_value and any(each.remedy is _ops.of_primitive("log").remedy for each in remedies)
-        if self._is_plain or self._has_python_inputs or moves_loss:
+        if remedies and (self._has_python_inputs or moves_loss):
             yield from self._guards()
-        if not self._is_plain:
-            yield from filter(self._is_better_than_wrapping, remedies)
-            if progress.of_remedy and progress.of_remedy.regression is Regression.DOMAIN:
-                yield from self._guards()
-        # A copy that clamps would hide the faults of other callers. It is only for a value that rounding has spoiled.
-        elif not (self._spares_value and any(stable_forms(self._calls[:1], GUARDS))):
-            yield from (candidate for candidate in self._remedy(plain=True) if candidate.edits)
+        yield from filter(self._is_better_than_wrapping, remedies)
+        if progress.of_remedy and progress.of_remedy.regression is Regression.DOMAIN:
+            yield from self._guards()
+        yield from self._masks(by_factors=False)
+        yield from self._masks(by_factors=True)
+        yield from self._casts()
+        yield from self._stabilized()
+        if not progress.is_cured:
+            yield from self._offsets()
+
+    @property
+    def _clamping_is_needless(self) -> bool:
+        """A function that clamps hides the faults of other callers. Where the value is sound, a guard does as much."""
+        return self._spares_value and any(stable_forms(self._calls[:1], GUARDS))
 
     def _masks(self, by_factors: bool) -> Iterator[Candidate]:
-        if self._site:
+        # Any product might be a mask. Trying each pays only if the value is NaN too, or a mask has been seen.
+        is_unlikely = by_factors and self._spares_value and not getattr(self._culprit.evidence.origin, "mask", None)
+        if self._site and not is_unlikely:
             yield from masked_operands(self._calls, self._site, by_factors)
+
+    def _casts(self) -> Iterator[Candidate]:
+        if self._culprit.site:
+            yield from casts(self._sources, [self._culprit.root_site, self._culprit.site])
 
     def _offsets(self) -> Iterator[Candidate]:
         origin = self._culprit.evidence.origin
@@ -149,11 +158,13 @@ class Candidates:
             yield from offset_operands(*self._calls[0], self._site)
 
     def _guards(self) -> Iterator[Candidate]:
+        if self._culprit.site is None:
+            return
         # A finite logarithm of 0 suits one program, and not all callers of a package.
         for guard in stable_forms(self._calls[:1], GUARDS if self._sources.in_packages else [*GUARDS, FINITE_LOG]):
             yield guard._replace(change=CodeChange(ChangeKind.GUARD, guard.change.name))
-        if self._calls and self._site and self._spares_value:
-            yield from flattened_call(*self._calls[0], self._site)
+        if self._calls and self._spares_value:
+            yield from flattened_call(*self._calls[0])
 
     def _is_better_than_wrapping(self, candidate: Candidate) -> bool:
         """Whether to try a remedy before the wrappers. A safe primitive that has no edit comes after them."""
@@ -202,6 +213,8 @@ class Candidates:
         return remedy, False
 
     def _stabilized(self) -> Iterator[Candidate]:
+        if not self._spares_value:
+            return
         if self._calls and self._culprit.site and isinstance(call := self._calls[0][1], ast.Call):
             explanation = self._culprit.explanation
             if explanation is None or explanation.remedy is None or explanation.inside:

@@ -61,7 +61,7 @@ def _masked(file: SourceFile, node: Any, operands: Sequence[ast.AST], mask: Mask
     return Candidate(CodeChange(ChangeKind.MASK, "a mask", mask.text), list(dict.fromkeys(writer.edits)))
 
 
-def flattened_call(file: SourceFile, node: Any, site: Site) -> Iterator[Candidate]:
+def flattened_call(file: SourceFile, node: Any) -> Iterator[Candidate]:
     """For an elementwise function of JAX's that has no guard of its own, such as `cbrt`, or is outside its domain."""
     match node:
         case ast.Call(func=function, args=[operand], keywords=[]) if jax_name(file, function):
