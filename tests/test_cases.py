@@ -11,13 +11,24 @@ pytestmark = pytest.mark.slow
 
 # Its surrogate gradient is not the function's slope, so no repair or fix can be confirmed.
 NOT_CONFIRMED = {"spike_surrogate_custom_vjp"}
+# These take the longest, and other tests cover their kind.
+LONG = set(
+    """eigh_repeated_eigenvalues gp_kernel_matern_diagonal md_collinear_angle nbody_self_distance odeint_sqrt_drain
+    ok_complex_fft_phase_retrieval ok_correct_custom_vjp_in_scan ok_ctc_loss ok_eqx_conv_dropout ok_remat_scan_layers
+    rodrigues_zero_rotation spike_surrogate_custom_vjp std_of_constant_advantages switch_material_model
+    vmapped_triplet_duplicate_anchor""".split()
+)
+
+
+def marked(name, *marks):
+    return pytest.param(name, marks=[*marks, pytest.mark.matrix] if name in LONG else marks)
 
 
 def faulty():
     """Only a fault of the backward pass is sure to have a patch, so no other is worth a proof."""
     for name in cases("nonfinite"):
         is_forward = 'PHASE = "forward"' in (TESTS / "cases" / f"{name}.py").read_text()
-        yield pytest.param(name, marks=[] if is_forward else [pytest.mark.proofs])
+        yield marked(name) if is_forward else marked(name, pytest.mark.proofs)
 
 
 def flat(tree):
@@ -53,7 +64,7 @@ def test_a_fault_is_located_and_repaired(name):
     assert np.isfinite(flat(grads)).all() == (repairable and name not in NOT_CONFIRMED)
 
 
-@pytest.mark.parametrize("name", cases("none"))
+@pytest.mark.parametrize("name", [marked(name) for name in cases("none")])
 def test_a_healthy_program_is_silent_and_unchanged(name):
     case = load(name)
     args = case.make_args()

@@ -21,7 +21,7 @@ def test_gradient_assertions():
         testing.assert_nonzero_grads(lambda x: jnp.floor(x), 0.5)
     double = jax.custom_jvp(lambda x: 2 * x)
     double.defjvps(lambda dx, _, x: dx)
-    with pytest.raises(AssertionError, match="0.5 times the true value"):
+    with pytest.raises(AssertionError, match=r"0.5\s+times\s+the\s+true\s+value"):
         testing.assert_grads(lambda x: double(x), 1.0)
 
 

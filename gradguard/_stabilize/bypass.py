@@ -13,7 +13,7 @@ from .._jax.custom_rules import custom_name
 from .._jax.tracebacks import raw_frames
 from .._jaxpr.interpreter import Interpreter, Rule
 from .._jaxpr.sites import CUSTOM, Site
-from .._source.files import only_relays
+from .._source.files import is_builtin, only_relays
 
 P = ParamSpec("P")
 Result = TypeVar("Result")
@@ -68,7 +68,9 @@ def bypass(
 
 def _caller(site: Site) -> str | None:
     codes = (code for code, _ in raw_frames(site.eqn.source_info.traceback))
-    return next((code.co_name for code in codes if not only_relays(code.co_filename)), None)
+    return next(
+        (code.co_name for code in codes if not (only_relays(code.co_filename) or is_builtin(code.co_filename))), None
+    )
 
 
 def _with_own_value(interpreter: Interpreter, site: Site, operands: list[Any]) -> list[Any]:

@@ -92,6 +92,7 @@ def test_leaks_between_examples_and_from_the_future():
 
 
 @pytest.mark.slow
+@pytest.mark.matrix
 def test_a_flax_cnn_with_batch_normalisation_is_silent():
     nnx = import_nnx()
 

@@ -16,7 +16,7 @@ def test_eight_devices(name):
     assert run.returncode == 0, run.stdout[-6000:]
 
 
-@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("devices", [pytest.param(1, marks=pytest.mark.matrix), 2])
 def test_two_processes(devices):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

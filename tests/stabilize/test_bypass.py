@@ -40,6 +40,10 @@ def test_it_takes_closures_and_static_arguments_and_can_be_transformed():
     np.testing.assert_allclose(jax.vmap(jax.hessian(outer))(x), 30 * x**4 + 2)
 
 
+def test_it_works_without_jit():
+    assert jax.grad(gg.bypass(halved, stop_gradient_in="halved"))(3.0) == 6
+
+
 def test_it_needs_something_to_bypass():
     with pytest.raises(TypeError, match="what to bypass"):
         gg.bypass(both)

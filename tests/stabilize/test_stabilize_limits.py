@@ -304,8 +304,8 @@ def test_other_precisions(monkeypatch, dtype, has_float64):
     [
         ((5, 4), "reduced", jax.grad),
         ((4, 4), "complete", jax.jacfwd),
-        ((3, 5), "reduced", jax.grad),
-        ((2, 5, 4), "complete", jax.grad),
+        pytest.param((3, 5), "reduced", jax.grad, marks=pytest.mark.matrix),
+        pytest.param((2, 5, 4), "complete", jax.grad, marks=pytest.mark.matrix),
     ],
 )
 def test_the_leading_columns_of_a_qr_without_full_rank(shape, mode, derivative):

@@ -9,13 +9,14 @@ import pytest
 import gradguard as gg
 
 slow = pytest.mark.slow
+FURTHER_SEEDS = [pytest.param(seed, marks=[slow, pytest.mark.matrix]) for seed in (1, 3, 4, 5, 6, 7)]
 
 
 def floats(*values):
     return [jnp.array(value, jnp.float32) for value in values]
 
 
-@pytest.mark.parametrize("seed", [seed if seed < 2 else pytest.param(seed, marks=slow) for seed in range(8)])
+@pytest.mark.parametrize("seed", [0, pytest.param(2, marks=slow), *FURTHER_SEEDS])
 def test_a_generated_fault_gets_a_patch_that_does_no_harm(program, tmp_path, seed):
     assert faulty_programs.check(seed, tmp_path) not in ("no fault", "no patch")
 
