@@ -60,7 +60,7 @@ class InputGenerator:
         """With `few`, for a costly step, each region gets only the inputs that refute the most patches."""
         for _ in range(1 if few else 2):
             yield InputRegion.ORDINARY, self._redrawn(lambda x: self._with_zeros_and_ties(self._in_unit_interval(x)))
-        yield InputRegion.SIMILAR, self._redrawn(self._similar)
+        yield InputRegion.SIMILAR, self.similar()
         yield InputRegion.SAME_POINT, self._keeping_the_operands(self._normal)
         yield InputRegion.SAME_POINT, self._keeping_the_operands(self._opposite)
         for group in self._groups()[: 1 if few else MAX_GROUPS]:
@@ -86,6 +86,10 @@ class InputGenerator:
                 yield InputRegion.OUTSIDE, {i: redraw(self._array(i)) for i in group}
             if matrices := [i for i in group if np.ndim(self._values[i]) > 1]:
                 yield InputRegion.OUTSIDE, {i: _with_equal_rows(self._array(i)) for i in matrices}
+
+    def similar(self) -> NewInputs:
+        """Inputs of about the failing ones' sizes, with no zeros or ties."""
+        return self._redrawn(self._similar)
 
     def perturbed(self, arrays: NewInputs) -> NewInputs:
         """Generated inputs, with the entries that differ from the original ones moved by about a rounding error."""

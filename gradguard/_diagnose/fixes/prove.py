@@ -156,9 +156,7 @@ class _FixSearch:
         outcome, after = _FixOutcome(attempts, [*so_far.trials, trial]), trial.run
         if not after.bad:
             judgement = evaluate_trial(self._run, self._reference, attempts, after)
-            # Beside a pole an offset gives a huge slope, and beside a kink that of one side. Neither is the convention.
-            has_offset = any(candidate.change.kind is ChangeKind.OFFSET for _, candidate in attempts)
-            if has_offset and judgement.result not in (FixVerdict.RIGHT, FixVerdict.NO_VALUE):
+            if _depends_on_an_offset(attempts, judgement):
                 return None
             is_safe_primitive = len(attempts) == 1 and attempt.candidate.remedy is not None
             if is_safe_primitive and judgement.result is FixVerdict.WRONG and _same_loss(self._run, after):
@@ -227,6 +225,17 @@ class _FixSearch:
             last = dataclasses.replace(last, change=CodeChange(ChangeKind.SEVERAL, f"{len(outcome.attempts)} edits"))
         edits = dict.fromkeys(edit for _, candidate in outcome.attempts for edit in candidate.edits)
         return self._sources.with_edits(dataclasses.replace(last, rejected=None), list(edits))
+
+
+def _depends_on_an_offset(attempts: Sequence[FixAttempt], judgement: Judgement) -> bool:
+    """Whether a result may be what it is only for the size or the direction of an offset, and so is no convention.
+
+    Beside a pole an offset gives a huge slope, beside a kink that of one side, and in `x / norm(x)` some unit vector.
+    """
+    if not any(candidate.change.kind is ChangeKind.OFFSET for _, candidate in attempts):
+        return False
+    is_times_zero = judgement.result is FixVerdict.NO_VALUE and not any(is_undefined(each) for each, _ in attempts)
+    return not (judgement.result is FixVerdict.RIGHT or is_times_zero)
 
 
 def _as_remedy(candidate: Candidate) -> CodeChange:

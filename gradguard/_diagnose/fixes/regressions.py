@@ -156,7 +156,13 @@ class _RegressionSearch:
         positions = self._parameters or [i for i in self._feeding if is_inexact(values[i])]
         moved = [self._counterparts[i] for i in positions if i in self._counterparts]
         error = curvature_error(self._before, self._after, moved) if moved else 0.0
-        return _regression(Regression.CURVATURE, error) if error > self._tolerance else None
+        if error <= self._tolerance:
+            return None
+        # A solver's rule may have a wrong second derivative everywhere, for which the patch is not to blame.
+        elsewhere = self._patched_at(self._inputs.similar())
+        if elsewhere and not elsewhere.bad and curvature_error(self._before, elsewhere, moved) > self._tolerance:
+            return None
+        return _regression(Regression.CURVATURE, error)
 
     def _at(self, region: InputRegion, arrays: NewInputs) -> Judgement | None:
         old, new = run_at(self._before, arrays), self._patched_at(arrays)

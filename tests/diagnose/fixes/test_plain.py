@@ -93,6 +93,31 @@ def test_a_helper_stays_nan_outside_its_domain_for_other_callers(program):
     assert patched.value_and_grad(x)[1].tolist() == [0, 0.25]
 
 
+def test_a_vector_of_zeros_is_not_given_a_direction(program):
+    user = program("""
+        import optax
+
+        def loss(w, x):
+            return optax.cosine_similarity(w * x, jnp.array([1.0, 2.0]))
+    """)
+    assert user.explain(jnp.float32(2), jnp.zeros(2)).patch() == ""
+
+
+@slow
+def test_a_curvature_that_is_wrong_everywhere_is_not_held_against_a_patch(program):
+    user = program("""
+        @jax.custom_jvp
+        def square(x):
+            return x**2
+
+        square.defjvps(lambda dx, _, x: 2 * jax.lax.stop_gradient(x) * dx)
+
+        def loss(x):
+            return square(jnp.linalg.norm(x[:, None] - x[None], axis=-1).sum())
+    """)
+    assert "safe_norm(" in user.explain(jnp.array([[0.0, 1], [2, 4]])).patch()
+
+
 def test_a_squared_norm_takes_integers_and_has_a_curvature_at_a_complex_zero():
     assert squared_norm(jnp.array([200, 100], jnp.uint8)) == 50_000
     assert jax.hessian(lambda x: squared_norm(1j * x))(0.0) == 2
