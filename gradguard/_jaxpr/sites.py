@@ -11,7 +11,7 @@ from .._jax.custom_rules import is_hijax_custom_call
 from .._jax.debug_info import definition_of, file_of
 from .._jax.equations import called_jaxpr, jaxpr_and_consts, primitive_name, scan_counts
 from .._jax.source_files import is_jax, is_random
-from .._jax.tracebacks import is_backward_pass, is_differentiated, scopes_of
+from .._jax.tracebacks import derivative_levels, is_backward_pass, is_differentiated, scopes_of
 from .._report import Frame
 from .._source import cached_lines, frames
 from .._source.files import is_array_function
@@ -185,6 +185,11 @@ class Site:
     def differentiated(self) -> bool:
         """Whether this was traced under `jax.grad`, `jax.jvp` or their like."""
         return is_differentiated(self.transforms)
+
+    @property
+    def derivative_order(self) -> int:
+        """How many derivatives this was traced under."""
+        return len(derivative_levels(self.transforms))
 
     @property
     def transposed(self) -> bool:

@@ -17,9 +17,10 @@ from .._jax.custom_rules import custom_closed_over
 from .._jax.equations import bind
 from .._jax.solves import equation_of_solve
 from .._jaxpr.flat import lower, substituted
+from .._jaxpr.identify.functions import is_inside
 from .._jaxpr.identify.kernels import foreign_body
 from .._jaxpr.observe import Observed, Observer, Visit
-from .._jaxpr.sites import Site, all_sites
+from .._jaxpr.sites import Site, all_sites, bodies
 from .operation import Entries, Named, Operation, Residual, Trait
 
 # A solution that is off by this share of its size counts as unconverged. That is 1,000 roundings in float32, and about
@@ -122,6 +123,15 @@ def _of_optimistix(site: Site, operands: Sequence[Any]) -> Residual | None:
     last = solves[-1]  # earlier ones are steps of the solver itself
     arrays = Observed(jaxpr, _LastOperands(last)).records(*consts, *operands)[last.path]
     return _on_lineax_arguments(measure, last.eqn.params, arrays)
+
+
+def has_continuous_adjoint(site: Site) -> bool:
+    """Whether a call is an ODE solve that gets its gradient by solving back from the end time."""
+    if site.name != "custom_vjp_call":
+        return False
+    # Equinox wraps the custom function of Diffrax, so only the lines of its body tell.
+    body = Site.each(bodies(site.eqn)[0].jaxpr, site)
+    return any(is_inside(inner, "diffrax", "_loop_backsolve") or is_inside(inner, "jax", "_odeint") for inner in body)
 
 
 ENTRIES: Entries = [

@@ -233,6 +233,15 @@ def test_tree_stats():
     assert (odd["mean"], odd["zeros"], odd["non-finite"]) == (1, 0.25, 0.5)
 
 
+def test_a_large_gradient_is_not_followed_through_a_longer_path_that_carries_none():
+    def loss(w):
+        steep = 1e8 * w
+        return steep + 0.0 * jnp.sin(jnp.cos(jnp.sin(w)))
+
+    (finding,) = gg.explain(loss)(1.0).findings
+    assert finding.frames[0].source.strip() == "steep = 1e8 * w" and "multiplies it by 1e+08" in finding.cause
+
+
 @pytest.mark.matrix
 def test_an_adjoint_that_blows_up_on_a_dissipative_system_needs_another_adjoint():
     def loss(c):

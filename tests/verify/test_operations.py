@@ -216,7 +216,7 @@ def test_a_dissipative_system_that_is_solved_backwards_needs_another_adjoint():
         term, options = dx.ODETerm(lambda t, y, rate: jnp.sin(t) - rate * y), {"adjoint": dx.BacksolveAdjoint()}
         return jnp.sum(dx.diffeqsolve(term, dx.Heun(), 0.0, 3.0, 0.1, 1.0, args=rate, **options).ys ** 2)  # culprit
 
-    assert "another adjoint" in blamed(loss, 6.0, "adjoint").fix
+    assert "RecursiveCheckpointAdjoint" in blamed(loss, 6.0, "adjoint").fix
 
 
 @pytest.mark.matrix

@@ -15,7 +15,6 @@ from jax.extend import core
 
 from ... import _ops
 from ..._jax.arrays import is_inexact
-from ..._jax.tracebacks import derivative_levels
 from ..._jaxpr.graph import Graph, Node
 from ..._jaxpr.interpreter import Interpreter
 from ..._jaxpr.sites import Path, Site, all_sites
@@ -66,7 +65,7 @@ def _order(run: Run, failing: Sequence[Site]) -> int:
     """How many derivatives the step takes of the failing expressions, besides the gradient of a whole train step."""
     subject, expressions = run.replay.subject, set(map(expression_of, failing))
     sites = [site for site in all_sites(subject.traced.jaxpr) if expression_of(site) in expressions]
-    order = max((len(derivative_levels(site.transforms)) for site in sites), default=0)
+    order = max((site.derivative_order for site in sites), default=0)
     shapes = {run.output(i).shape for i in run.bad}
     updates_an_input = any(is_inexact(value) and jnp.shape(value) in shapes for value in subject.traced.values)
     return order - (not subject.wrt and updates_an_input and any(site.transposed for site in sites))

@@ -14,7 +14,7 @@ import numpy as np
 from ... import _ops
 from ..._jax.arrays import is_inexact
 from ..._jax.derivative_lines import have_same_origin
-from ..._jax.tracebacks import derivative_levels, is_custom_call
+from ..._jax.tracebacks import is_custom_call
 from ..._jaxpr.identify.functions import library_calls
 from ..._jaxpr.identify.libraries import library_frames
 from ..._jaxpr.sites import ELEMENTWISE, MOVES, Site
@@ -87,7 +87,7 @@ class FailingCall:
         # A line inside a custom derivative rule has no primal equations, so all of its equations count.
         self._value_sites = list(filter(replay.is_primal, sites)) or sites
         self._sites = sites
-        self._holds_a_derivative = len(derivative_levels(site.transforms)) > replay.gradient
+        self._holds_a_derivative = site.derivative_order > replay.gradient
 
     @cached_property
     def _matches(self) -> list[Match]:

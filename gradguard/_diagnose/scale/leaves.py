@@ -47,10 +47,13 @@ class PathNode(NamedTuple):
     result: int
 
 
-def longest_path(flow: GradientFlow, starts: Sequence[int], end: int, within: Path = ()) -> list[PathNode]:
+def longest_path(
+    flow: GradientFlow, starts: Sequence[int], end: int, within: Path = (), avoid_zeros: bool = False
+) -> list[PathNode]:
     """The longest differentiable path from any of `starts` to `end`, inside the site at `within`.
 
-    In a residual network that is the path through every layer, and not the shortcut.
+    In a residual network that is the path through every layer, and not the shortcut. With `avoid_zeros`, it passes no
+    value whose gradient is 0.
     """
     length = dict.fromkeys(starts, 0)
     reached_by: dict[int, tuple[Node, int]] = {}  # the node that makes a slot, and its operand on the path
@@ -62,6 +65,8 @@ def longest_path(flow: GradientFlow, starts: Sequence[int], end: int, within: Pa
         operand = max(operands, key=length.__getitem__)
         final.update(operands)
         for slot in node.outs:
+            if avoid_zeros and flow.gradient(slot) == 0:
+                continue
             if slot not in final and length.get(slot, -1) <= length[operand]:
                 length[slot], reached_by[slot] = length[operand] + 1, (node, operand)
 

@@ -8,10 +8,8 @@ import numpy as np
 from jax import lax
 
 from ... import _ops
-from ..._calls.subject import Subject
-from ..._jaxpr.sites import Site, all_sites
 from ..._ops import Trait
-from ..._replay.replay import Replay
+from ..._ops.solvers import has_continuous_adjoint
 from ..._report.evidence.scale import Float16Overflow, Float16Underflow, Flushed, LargeGradient, Saturated
 from ..flow.casts import narrow_cast, widens
 from ..flow.gradient_stats import FLOAT16_MAX
@@ -56,7 +54,7 @@ def large(leaves: LeafGradients) -> list[LargeGradient]:
 
     # Blame the operation that multiplies the gradient by the most on its way back to that leaf.
     gains, of_operand = [], leaves.norms[i]
-    for node, result in longest_path(flow, [flow.leaves[i]], flow.graph.outputs[0]):
+    for node, result in longest_path(flow, [flow.leaves[i]], flow.graph.outputs[0], avoid_zeros=True):
         of_result = flow.gradient(result)
         if of_operand and of_result:
             gains.append((of_operand / of_result, node.site))
@@ -71,17 +69,9 @@ def large(leaves: LeafGradients) -> list[LargeGradient]:
         norm=leaves.norms[i],
         typical=leaves.sizes[i],
         gain=gain,
-        solves_backward=_solves_backward(leaves.subject, site),
+        solves_backward=has_continuous_adjoint(site),
     )
     return [evidence]
-
-
-def _solves_backward(subject: Subject, site: Site) -> bool:
-    """Whether a site is an ODE solve whose derivative rule solves back from the end time."""
-    if site.name != "custom_vjp_call":
-        return False
-    sites = all_sites(Replay(subject, gradient=True).jaxpr)
-    return any(_ops.is_inside(inner, Trait.SOLVES_BACKWARD) for inner in sites if inner.line == site.line)
 
 
 def flushed(leaves: LeafGradients) -> list[Flushed]:

@@ -14,9 +14,9 @@ from jax.interpreters import ad
 
 from ..._calls.call import TracedCall
 from ..._jaxpr.graph import Node
-from ..._jaxpr.identify.functions import is_inside
 from ..._jaxpr.identify.libraries import library_frames
-from ..._jaxpr.sites import CUSTOM, Site, bodies
+from ..._jaxpr.sites import CUSTOM, Site
+from ..._ops.solvers import has_continuous_adjoint
 from ..._report import Frame
 from ..._report.evidence.wrong import (
     Cut,
@@ -141,7 +141,7 @@ class OperationExperiments:
         site, place = node.site, place_of(node.site)
         if unconverged := blame_convergence(self._traced, site):
             return unconverged
-        if _is_backward_solve(site):
+        if has_continuous_adjoint(site):
             return WrongAdjoint(place_of(site, library_frames=()))
         if site.name in CUSTOM and not is_solver(site) and (tested := self._test_rule(site)):
             return tested
@@ -170,14 +170,6 @@ class OperationExperiments:
         if site.name.endswith("_fromdense"):  # there is one such primitive for each of JAX's sparse formats
             return CutDerivative(place, Cut.SPARSE, suspect.is_certain)
         return CutDerivative(place, Cut.DISCRETE, suspect.is_certain) if suspect.is_cut else None
-
-
-def _is_backward_solve(site: Site) -> bool:
-    """Whether a custom call is a continuous adjoint. Equinox wraps that of Diffrax, so only its body's lines tell."""
-    for inner in Site.each(bodies(site.eqn)[0].jaxpr, site) if site.name == "custom_vjp_call" else ():
-        if is_inside(inner, "diffrax", "_loop_backsolve") or is_inside(inner, "jax", "_odeint"):
-            return True
-    return False
 
 
 def _rule_of(site: Site, transposed: bool) -> Frame | None:

@@ -13,4 +13,4 @@ def with_order(culprit: Culprit, site: Site) -> Culprit:
     """The culprit, with the number of derivatives that the loss takes around its site."""
     # Those inside a custom call are a solver's own, such as the Jacobian of Newton's method.
     site = next((outer for outer in reversed(site.lineage) if outer.name in SEALED), site)
-    return dataclasses.replace(culprit, inner_derivatives=site.transforms.count("jvp("))
+    return dataclasses.replace(culprit, inner_derivatives=site.derivative_order)

@@ -34,7 +34,7 @@ def _is_differentiated_twice(site: Site) -> bool:
     """Whether an equation computes a value of a function that the loss itself differentiates at least twice."""
     # A backward pass adds its own transformations to those of the forward pass, in what a checkpoint recomputes too.
     least = 3 if RECOMPUTED in site.transforms else 2
-    return not site.transposed and site.transforms.count("jvp(") >= least
+    return not site.transposed and site.derivative_order >= least
 
 
 def kinked_operands(graph: Graph, node: Node) -> list[int]:

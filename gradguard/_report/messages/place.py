@@ -1,7 +1,13 @@
-"""The fields of a finding that say where it is."""
+"""The fields and the words of a finding that say where it is."""
 
 from ..evidence.place import Place
 from ..finding import Finding
+from ..phrases import named, starting_with
+
+
+def as_subject(place: Place) -> str:
+    """The operation at the start of a sentence. What holds for one step of a library's function may not for all."""
+    return f"A step inside {named(place.operation)}" if place.library_frames else starting_with(place.operation)
 
 
 def at_place(place: Place | None, finding: Finding) -> Finding:

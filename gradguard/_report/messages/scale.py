@@ -15,10 +15,10 @@ from ..evidence.scale import (
     Saturated,
 )
 from ..finding import Finding
-from ..phrases import at, listed, named, starting_with
+from ..phrases import at, listed, named
 from ..scalars import number, show
 from .dispatch import to_finding
-from .place import at_place
+from .place import as_subject, at_place
 from .roots import OTHER_ADJOINT
 from .zero import flushes
 
@@ -39,11 +39,6 @@ def _warning(kind: Kind, place: Place | None, leaves: Sequence[str], cause: str,
     return at_place(place, finding)
 
 
-def _subject(place: Place) -> str:
-    """The operation at the start of a sentence. What holds for one step of a library's function may not for all."""
-    return f"A step inside {named(place.operation)}" if place.library_frames else starting_with(place.operation)
-
-
 @to_finding.register
 def trend(found: GradientTrend) -> Finding:
     verb = "grows" if found.kind == Kind.EXPLODING else "shrinks to"
@@ -62,7 +57,7 @@ def trend(found: GradientTrend) -> Finding:
 def saturated(found: Saturated) -> Finding:
     least, largest = found.operand
     got = show(largest) if least == largest else f"{show(least)} to {show(largest)}"
-    cause = f"{_subject(found.place)} is saturated: it got {got}, and its slope is {show(found.slope, 3)}."
+    cause = f"{as_subject(found.place)} is saturated: it got {got}, and its slope is {show(found.slope, 3)}."
     fix = "Rescale or standardise what this call gets, or start the weights smaller."
     return _warning(Kind.VANISHING, found.place, found.leaves, cause, fix, slope=found.slope)
 
@@ -71,7 +66,7 @@ def saturated(found: Saturated) -> Finding:
 def large_gradient(found: LargeGradient) -> Finding:
     cause = (
         f"The gradient of {found.largest} has norm {show(found.norm, 3)}, for entries of about "
-        f"{show(found.typical, 3)}. {_subject(found.place)} multiplies it by {show(found.gain, 3)}."
+        f"{show(found.typical, 3)}. {as_subject(found.place)} multiplies it by {show(found.gain, 3)}."
     )
     fix = "Rescale this operation's input or the loss, work with logarithms, or bound it with gg.clip_gradient."
     if found.solves_backward:
@@ -104,7 +99,7 @@ def float16_overflow(found: Float16Overflow) -> Finding:
 
 @to_finding.register
 def flushed(found: Flushed) -> Finding:
-    cause = f"{_subject(found.place)} {flushes(found.cast, f'{found.share:.0%} of its entries')}."
+    cause = f"{as_subject(found.place)} {flushes(found.cast, f'{found.share:.0%} of its entries')}."
     fix = "Multiply the loss by a large factor, and divide the gradient by the same."
     if not found.place.library_frames:
         fix += " Or keep the cast out of the backward pass: x + jax.lax.stop_gradient(cast_there_and_back(x) - x)."
@@ -123,7 +118,7 @@ def cancelled(found: Cancelled) -> Finding:
     )
     if found.place:
         role = "a change of it cancels" if found.is_located else "it is first used"
-        cause += f" {_subject(found.place)} is where {role}."
+        cause += f" {as_subject(found.place)} is where {role}."
     fix = "Remove it, or check the formula if it should matter. A bias before a normalisation or a softmax does this."
     details = {"reason": "cancellation", "elements": dict(found.elements), "terms": number(found.terms)}
     finding = _warning(Kind.VANISHING, found.place, found.leaves, cause, fix, **details)

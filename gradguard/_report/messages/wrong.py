@@ -28,7 +28,8 @@ from ..installed import is_in_jax
 from ..phrases import at, listed, named, starting_with
 from ..scalars import number, show
 from .dispatch import to_finding
-from .place import at_place
+from .place import as_subject, at_place
+from .roots import OTHER_ADJOINT
 
 # For each mistake: its name under the key "pattern", and a sentence on it.
 _MISTAKES = {
@@ -273,17 +274,13 @@ def _backward_solve(solve: WrongAdjoint) -> Finding:
         "and that doesn't give the slope of the forward solve. The backward solve may be too coarse, or unstable: "
         "whatever decays in the forward solve grows in it."
     )
-    fix = (
-        "Use another adjoint, which differentiates the solver's own steps. In Diffrax that is the default, "
-        "RecursiveCheckpointAdjoint()."
-    )
-    return Finding(Kind.WRONG, cause, fix, details={"pattern": "adjoint"})
+    return Finding(Kind.WRONG, cause, OTHER_ADJOINT, details={"pattern": "adjoint"})
 
 
 @_culprit.register
 def _cut_derivative(found: CutDerivative) -> Finding:
     pattern, what, fix = _CUTS[found.cut]
-    subject = _subject(found)
+    subject = as_subject(found.place)
     is_librarys = any(not is_in_jax(frame.file) for frame in found.place.library_frames)
     if found.cut == Cut.SPARSE and not is_librarys:
         subject = starting_with(found.place.operation)
@@ -305,19 +302,11 @@ def _cut_derivative(found: CutDerivative) -> Finding:
 @_culprit.register
 def _jumping_value(found: JumpingValue) -> Finding:
     cause = (
-        f"{_subject(found)} has a result that jumps at this point, though the loss is smooth. It has no derivative "
-        "here, which is the likely cause: it is the first operation that jumps."
+        f"{as_subject(found.place)} has a result that jumps at this point, though the loss is smooth. It has no "
+        "derivative here, which is the likely cause: it is the first operation that jumps."
     )
     fix = "Start from values that are a little off this point, or use a formula that doesn't need this result."
     return Finding(Kind.WRONG, cause, fix, details={"pattern": "jump"})
-
-
-def _subject(culprit: WrongOperation) -> str:
-    """The operation at the start of a sentence."""
-    place = culprit.place
-    if not place.library_frames:
-        return starting_with(place.operation)
-    return f"A step inside {named(place.operation)}"
 
 
 @_culprit.register
@@ -364,7 +353,7 @@ def _tie(tie: Tie) -> Finding:
             f" Replayed with {way.step:.0e} added to {way.leaf}{at(way.element)}: the gradient there is "
             f"{show(way.slope)}, which is right."
         )
-    return Finding(Kind.WRONG, f"{_subject(tie)} {what}", fix, details={"pattern": pattern})
+    return Finding(Kind.WRONG, f"{as_subject(tie.place)} {what}", fix, details={"pattern": pattern})
 
 
 @_culprit.register
