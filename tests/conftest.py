@@ -17,6 +17,11 @@ import gradguard as gg
 
 pytest_plugins = ["pytester"]
 
+# A third of the programs that the tests compile have been compiled before, by another test or worker.
+if folder := os.environ.get("TESTS_COMPILATION_CACHE"):
+    jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
 # For a user, a stage of a diagnosis that fails becomes a warning. Here it raises, in subprocesses too.
 os.environ["_GRADGUARD_RAISE_FAILURES"] = "1"
 
@@ -27,7 +32,8 @@ gc.set_threshold(10_000)
 
 
 def pytest_collection_finish():
-    # .ci/run gives the workers a faster allocator. The processes that tests start keep the system's, as a user's do.
+    # .ci/run gives the workers a faster allocator and a cache. The processes that tests start get neither, as a user's.
+    os.environ.pop("TESTS_COMPILATION_CACHE", None)
     if "tcmalloc" in os.environ.get("LD_PRELOAD", ""):
         del os.environ["LD_PRELOAD"]
 

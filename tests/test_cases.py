@@ -14,9 +14,10 @@ NOT_CONFIRMED = {"spike_surrogate_custom_vjp"}
 # These take the longest, and other tests cover their kind.
 LONG = set(
     """eigh_repeated_eigenvalues gp_kernel_matern_diagonal md_collinear_angle nbody_self_distance odeint_sqrt_drain
-    ok_complex_fft_phase_retrieval ok_correct_custom_vjp_in_scan ok_ctc_loss ok_eqx_conv_dropout ok_remat_scan_layers
-    rodrigues_zero_rotation spike_surrogate_custom_vjp std_of_constant_advantages switch_material_model
-    vmapped_triplet_duplicate_anchor""".split()
+    ok_complex_fft_phase_retrieval ok_correct_custom_vjp_in_scan ok_ctc_loss ok_eqx_conv_dropout ok_gp_cholesky
+    ok_integer_gather_embedding ok_optimistix_implicit_root ok_remat_scan_layers rodrigues_zero_rotation
+    spike_surrogate_custom_vjp std_of_constant_advantages switch_material_model vmapped_triplet_duplicate_anchor
+    wrong_implicit_fixed_point_truncated wrong_small_factor_in_one_leaf""".split()
 )
 
 
@@ -93,7 +94,7 @@ PATTERNS = {
 }
 
 
-@pytest.mark.parametrize("name", cases("wrong"))
+@pytest.mark.parametrize("name", [marked(name) for name in cases("wrong")])
 def test_a_wrong_slope_is_blamed(name):
     case = load(name)
     (finding,) = gg.explain(case.loss, verify=True)(*case.make_args()).findings
