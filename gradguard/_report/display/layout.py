@@ -6,8 +6,8 @@ A report lays itself out as a `Document`. Then `text.py` and `page.py` add only 
 """
 
 import re
-from collections.abc import Collection
-from typing import Any, NamedTuple
+from collections.abc import Collection, Sequence
+from typing import Any, Literal, NamedTuple
 
 from ..chart import Chart
 from ..enums import Severity
@@ -15,6 +15,9 @@ from ..finding import Finding, Frame
 from ..scalars import show
 
 MAX_LIBRARY_CALLS = 6  # function names in a "Reached by" sentence; more don't fit on one line
+
+# Why a line is highlighted: it is the cause, it may be the cause, or it does the same job in a comparison's reference.
+LineRole = Literal["guilty", "suspect", "counterpart"]
 
 
 class Grid(NamedTuple):
@@ -44,6 +47,14 @@ class Excerpt(NamedTuple):
     before: str
     inside: str
     after: str
+    role: LineRole = "guilty"
+
+
+class ListedSuspect(NamedTuple):
+    """A line that may be the cause, such as "model.py:12 in loss", with its source if that is known."""
+
+    where: str
+    excerpt: Excerpt | None
 
 
 class Note(NamedTuple):
@@ -53,6 +64,7 @@ class Note(NamedTuple):
         words: Sentences, in which backticks mark code. It may be empty.
         where: A place that the paragraph is about, to show before its words, with that line's `excerpt`.
         diff: Lines to show after its words, as they are. Each starts with "-", "+", " " or, for a heading, "@".
+        suspects: Lines to list after its words, numbered from 1.
     """
 
     label: str
@@ -60,6 +72,23 @@ class Note(NamedTuple):
     where: str = ""
     excerpt: Excerpt | None = None
     diff: Collection[str] = ()
+    suspects: Sequence[ListedSuspect] = ()
+
+
+class ListedLine(NamedTuple):
+    """A line of a `Listing`. It has a role if it is to be highlighted."""
+
+    number: int
+    text: str
+    role: LineRole | None
+
+
+class Listing(NamedTuple):
+    """A stretch of one of two compared programs. `side` is "Reference" or "Candidate"."""
+
+    side: str
+    file: str
+    lines: list[ListedLine]
 
 
 class Section(NamedTuple):
@@ -69,6 +98,7 @@ class Section(NamedTuple):
         where: The line, pass, iteration and so on, such as "model.py:12 in loss, backward pass". It may be empty.
         callers: The calls that led there, innermost first, such as "train.py:40 in step".
         path: The lines from the guilty one to the output, if they are to be shown.
+        listings: For a comparison, the sources to show side by side. Only the web page has room for them.
     """
 
     title: str
@@ -78,6 +108,7 @@ class Section(NamedTuple):
     callers: list[str]
     notes: list[Note]
     path: Grid | None
+    listings: list[Listing]
 
 
 class Document(NamedTuple):
@@ -92,17 +123,30 @@ class Document(NamedTuple):
 
 
 def section_for(finding: Finding, with_path: bool) -> Section:
-    calls = [f"{frame.place} in {frame.function}" for frame in finding.frames]
+    calls = [_where(frame) for frame in finding.frames]
+    where = ", ".join(calls[:1] + _position(finding))
+    role: LineRole = "suspect" if finding.details.get("suspects") else "guilty"
+    if calls and role == "suspect":
+        where += " (a suspect, not confirmed)"
     path = finding.details.get("path")
     return Section(
         title=finding.title or finding.kind,
         is_error=finding.severity == Severity.ERROR,
-        where=", ".join(calls[:1] + _position(finding)),
-        excerpt=_excerpt(finding.frames[0]) if finding.frames else None,
+        where=where,
+        excerpt=_excerpt(finding.frames[0], role) if finding.frames else None,
         callers=calls[1:],
         notes=_notes(finding),
         path=_path_grid(path) if with_path and path else None,
+        listings=_listings(finding),
     )
+
+
+def _where(frame: Frame) -> str:
+    return f"{frame.place} in {frame.function}"
+
+
+def _frames(details: dict[str, Any], key: str) -> list[Frame]:
+    return [Frame.from_dict(frame) for frame in details.get(key) or ()]
 
 
 def _notes(finding: Finding) -> list[Note]:
@@ -111,14 +155,50 @@ def _notes(finding: Finding) -> list[Note]:
         _library_note(finding.details),
         Note("Input", finding.input or ""),
         Note("Layer", finding.details.get("layer") or ""),
+        _reference_note(finding.details),
         Note("Cause", finding.cause),
+        _suspects_note(finding.details),
         _root_note(root),
         _library_note(root),
         Note("Origin", (finding.details.get("origin") or {}).get("text") or ""),
         Note("Fix", finding.fix, diff=_diff(finding.details)),
         Note("Send", upstream.get("text") or "", diff=_diff(upstream)),
     ]
-    return [note for note in notes if note.words or note.where or note.diff]
+    return [note for note in notes if note.words or note.where or note.diff or note.suspects]
+
+
+def _reference_note(details: dict[str, Any]) -> Note:
+    """The line that does the same job in the reference of a comparison."""
+    frames = _frames(details, "reference_frames")
+    if not frames:
+        return Note("Reference", "")
+    return Note("Reference", "", _where(frames[0]), _excerpt(frames[0], "counterpart"))
+
+
+def _suspects_note(details: dict[str, Any]) -> Note:
+    suspects = [ListedSuspect(_where(frame), _excerpt(frame, "suspect")) for frame in _frames(details, "suspects")]
+    return Note("Suspects", "", suspects=suspects)
+
+
+def _listings(finding: Finding) -> list[Listing]:
+    """The two sources of a comparison, as far as the finding has them, with the lines that it names marked."""
+    sources, suspects = finding.details.get("sources") or {}, _frames(finding.details, "suspects")
+    listings = []
+    if source := sources.get("reference"):
+        listings.append(_listing("Reference", source, _frames(finding.details, "reference_frames")[:1], "counterpart"))
+    if source := sources.get("candidate"):
+        role = "suspect" if suspects else "guilty"
+        listings.append(_listing("Candidate", source, suspects or finding.frames[:1], role))
+    return listings
+
+
+def _listing(side: str, source: dict[str, Any], marked: list[Frame], role: LineRole) -> Listing:
+    numbers = {frame.line for frame in marked if frame.file == source["file"]}
+    lines = [
+        ListedLine(number, text.rstrip().expandtabs(4), role if number in numbers else None)
+        for number, text in enumerate(source["lines"], start=source["first_line"])
+    ]
+    return Listing(side, re.split(r"[/\\]", source["file"])[-1], lines)
 
 
 def _diff(details: dict[str, Any]) -> list[str]:
@@ -127,7 +207,7 @@ def _diff(details: dict[str, Any]) -> list[str]:
 
 def _library_note(details: dict[str, Any]) -> Note:
     """The line inside an installed package, and the functions through which the user's call came to it."""
-    frames = [Frame.from_dict(frame) for frame in details.get("library_frames") or ()]
+    frames = _frames(details, "library_frames")
     if not frames:
         return Note("Inside", "")
     innermost = frames[0]
@@ -146,7 +226,7 @@ def _root_note(root: dict[str, Any]) -> Note:
     if not root.get("frames"):
         return Note("Root", words)
     frame = Frame.from_dict(root["frames"][0])
-    return Note("Root", words, f"{frame.place} in {frame.function}", _excerpt(frame))
+    return Note("Root", words, _where(frame), _excerpt(frame))
 
 
 def _position(finding: Finding) -> list[str]:
@@ -167,12 +247,12 @@ def _nested(indices: list[int]) -> str:
     return " > ".join(map(str, indices))
 
 
-def _excerpt(frame: Frame) -> Excerpt | None:
+def _excerpt(frame: Frame, role: LineRole = "guilty") -> Excerpt | None:
     if not frame.source:
         return None
     source = frame.source.replace("\t", " ")
     start, end = frame.span or (len(source) - len(source.lstrip()), len(source))
-    return Excerpt(source[:start].lstrip(), source[start:end], source[end:].rstrip())
+    return Excerpt(source[:start].lstrip(), source[start:end], source[end:].rstrip(), role)
 
 
 def _path_grid(path: list[dict[str, Any]]) -> Grid:

@@ -7,7 +7,7 @@ from html import escape
 from typing import Any
 
 from ..chart import Chart
-from .layout import Document, Excerpt, Grid, Note, Section, cell_text
+from .layout import Document, Excerpt, Grid, ListedLine, Listing, Note, Section, cell_text
 from .text import printable
 
 _STYLE = """<style>
@@ -21,8 +21,19 @@ _STYLE = """<style>
 .gradguard .diff>*{display:inline-block;min-width:100%;text-decoration:none;font-style:normal}
 .gradguard del{background:#ffebe9;color:#a40e26}.gradguard ins{background:#dafbe1;color:#116329}
 .gradguard .diff i{color:#59636e}
-.gradguard dl{display:grid;grid-template-columns:4rem minmax(0,1fr);gap:.3rem}
+.gradguard dl{display:grid;grid-template-columns:minmax(4rem,max-content) minmax(0,1fr);gap:.3rem .6rem}
 .gradguard dt{font-weight:600;float:none;width:auto}.gradguard dd{margin:0;float:none;width:auto;overflow-wrap:anywhere}
+.gradguard ol{margin:0;padding-left:1.4rem}
+@media(max-width:36rem){.gradguard dl{grid-template-columns:minmax(0,1fr)}.gradguard dt{margin-top:.4rem}}
+.gradguard .sources{display:grid;grid-template-columns:repeat(auto-fit,minmax(min(24rem,100%),1fr));gap:1rem}
+.gradguard .sources figure{margin:0;min-width:0}.gradguard figcaption{overflow-wrap:anywhere}
+.gradguard figcaption span{font-size:13px;padding:.1em .5em;border-radius:4px;white-space:nowrap}
+.gradguard .sources pre{font-size:12px;padding:.5rem 0;display:grid;grid-template-columns:minmax(max-content,1fr)}
+.gradguard .sources pre>span{display:flex;padding-right:.7rem}.gradguard .sources pre>:not([class]){background:inherit}
+.gradguard .sources i{position:sticky;left:0;min-width:4ch;padding-right:.7rem;text-align:right;user-select:none}
+.gradguard .sources i{background:inherit;font-style:normal;color:#59636e}
+.gradguard .guilty{background:#ffd8d3;color:#82071e}.gradguard .suspect{background:#fff8c5;color:#633c01}
+.gradguard .counterpart{background:#cfe8ff;color:#033d8b}
 .gradguard small{color:#59636e;display:block}
 .gradguard details{overflow-x:auto;margin:1rem 0}.gradguard summary{font-weight:600;cursor:pointer}
 .gradguard table{border-collapse:collapse;font-size:13px}
@@ -33,6 +44,7 @@ _STYLE = """<style>
 </style>"""
 
 _DIFF_TAGS = {"-": "del", "+": "ins", "@": "i"}
+_ROLE_LEGENDS = {"guilty": "the cause", "suspect": "suspects", "counterpart": "does the same job"}
 
 # A graph with more boxes and arrows than this is unreadable, and takes matplotlib many seconds.
 MAX_GRAPH_PARTS = 2000
@@ -63,8 +75,9 @@ def table(data: Grid, opened: bool = True) -> str:
 
 
 def _excerpt(excerpt: Excerpt) -> str:
-    before, inside, after = map(_safe, excerpt)
-    return f"<pre>{before}<mark>{inside}</mark>{after}</pre>"
+    before, inside, after = map(_safe, (excerpt.before, excerpt.inside, excerpt.after))
+    opening = "<mark>" if excerpt.role == "guilty" else f"<mark class={excerpt.role}>"
+    return f"<pre>{before}{opening}{inside}</mark>{after}</pre>"
 
 
 def _diff(lines: Iterable[str]) -> str:
@@ -81,7 +94,22 @@ def _note(note: Note) -> str:
     parts.append(_sentences(note.words))
     if note.diff:
         parts.append(_diff(note.diff))
+    if note.suspects:
+        items = (f"<b>{_safe(where)}</b>{_excerpt(excerpt) if excerpt else ''}" for where, excerpt in note.suspects)
+        parts.append(f"<ol>{''.join(f'<li>{item}</li>' for item in items)}</ol>")
     return f"<dt>{note.label}</dt><dd>{''.join(parts)}</dd>"
+
+
+def _listed_line(line: ListedLine) -> str:
+    opening = f"<span class={line.role}>" if line.role else "<span>"
+    return f"{opening}<i>{line.number}</i>{_safe(line.text)}</span>"
+
+
+def _listing(listing: Listing) -> str:
+    roles = {line.role for line in listing.lines}
+    legend = "".join(f" <span class={role}>{words}</span>" for role, words in _ROLE_LEGENDS.items() if role in roles)
+    caption = f"<figcaption><b>{listing.side}</b> {_safe(listing.file)}{legend}</figcaption>"
+    return f"<figure>{caption}<pre>{''.join(map(_listed_line, listing.lines))}</pre></figure>"
 
 
 def _section(section: Section) -> str:
@@ -90,6 +118,8 @@ def _section(section: Section) -> str:
         parts.append(_excerpt(section.excerpt))
     parts += [f"<small>called from {_safe(caller)}</small>" for caller in section.callers]
     parts.append(f"<dl>{''.join(map(_note, section.notes))}</dl>")
+    if section.listings:
+        parts.append(f"<div class=sources>{''.join(map(_listing, section.listings))}</div>")
     if section.path:
         parts.append(table(section.path, opened=False))
     opening = "<section>" if section.is_error else "<section class=warning>"

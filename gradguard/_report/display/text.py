@@ -19,8 +19,9 @@ if TYPE_CHECKING:
 WIDTH = 110
 MAX_CALLERS = 5
 MAX_ROWS = 80
-_MARGIN = 9  # where a paragraph starts, after its label
+_MARGIN = 9  # where a paragraph starts, unless a label in its section needs more room
 _DIFF_STYLES = {"-": "red", "+": "green", "@": "dim"}
+_ROLE_COLOURS = {"suspect": "yellow", "counterpart": "blue"}  # a guilty line has the colour of its finding
 # Terminal codes, line breaks, marks that reverse the direction of text, and lone surrogates.
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -86,22 +87,28 @@ def table(data: Grid) -> "RenderableType":
 def _add_excerpt(text: "Text", excerpt: Excerpt, indent: int, colour: str) -> None:
     from rich.cells import cell_len
 
-    before, inside, after = map(printable, excerpt)
+    before, inside, after = map(printable, (excerpt.before, excerpt.inside, excerpt.after))
+    colour = _ROLE_COLOURS.get(excerpt.role, colour)
     text.append(" " * indent + before).append(inside, colour).append(f"{after}\n")
     text.append(" " * (indent + cell_len(before)) + "^" * cell_len(inside) + "\n", colour)
 
 
-def _add_note(text: "Text", note: Note, colour: str) -> None:
-    margin = " " * _MARGIN
-    text.append(f"  {note.label}".ljust(_MARGIN), "bold green" if note.label == "Fix" else "bold")
-    lines = textwrap.wrap(printable(note.words), WIDTH - _MARGIN, break_long_words=False, break_on_hyphens=False)
+def _add_note(text: "Text", note: Note, indent: int, colour: str) -> None:
+    margin = " " * indent
+    text.append(f"  {note.label}".ljust(indent), "bold green" if note.label == "Fix" else "bold")
+    lines = textwrap.wrap(printable(note.words), WIDTH - indent, break_long_words=False, break_on_hyphens=False)
     if note.where:
         text.append(f"{printable(note.where)}\n", "bold")
         if note.excerpt:
-            _add_excerpt(text, note.excerpt, _MARGIN + 2, colour)
+            _add_excerpt(text, note.excerpt, indent + 2, colour)
         text.append("".join(f"{margin}{line}\n" for line in lines))
-    else:
+    elif lines or not note.suspects:
         text.append(f"\n{margin}".join(lines) + "\n")
+    for number, suspect in enumerate(note.suspects, start=1):
+        is_beside_label = text.plain[-1] != "\n"
+        text.append(f"{'' if is_beside_label else margin}{number}. {printable(suspect.where)}\n", "bold")
+        if suspect.excerpt:
+            _add_excerpt(text, suspect.excerpt, indent + 5, colour)
     for line in note.diff:
         text.append(margin).append(printable(line), _DIFF_STYLES.get(line[:1], "")).append("\n")
 
@@ -120,8 +127,9 @@ def _section(section: Section) -> "Text":
         for caller in section.callers[:MAX_CALLERS]:
             text.append(f"  called from {printable(caller)}\n", "dim")
         text.append("\n")
+    indent = max([_MARGIN, *(len(f"  {note.label} ") for note in section.notes)])
     for note in section.notes:
-        _add_note(text, note, colour)
+        _add_note(text, note, indent, colour)
     return text
 
 

@@ -55,6 +55,17 @@ class _StoredUpstream(Struct):
     diff: list[_DiffLine]
 
 
+class _StoredSource(Struct):
+    file: str
+    first_line: Int64
+    lines: list[str]
+
+
+class _StoredSources(Struct):
+    reference: _StoredSource | None = None
+    candidate: _StoredSource | None = None
+
+
 class _StoredFinding(Struct):
     kind: str
     cause: str
@@ -77,6 +88,9 @@ class _StoredFinding(Struct):
     origin: _StoredOrigin | None = None
     diff: list[_DiffLine] | None = None
     upstream: _StoredUpstream | None = None
+    reference_frames: list[Frame] | None = None
+    suspects: list[Frame] | None = None
+    sources: _StoredSources | None = None
 
 
 class _StoredOutcome(Struct, forbid_unknown_fields=True):
