@@ -19,8 +19,8 @@ from gradguard._process.import_hook import after_import
 # Each imports only from those before it.
 LAYERS = """
     _settings _process _report _jax _source _jaxpr _calls _safe _delivery _device _check _float64 _ops _replay _repair
-    _verify _diagnose _checked _explain _stabilize _training _watch _audit _sweep extend sinks testing _cli __init__
-    __main__
+    _verify _diagnose _checked _explain _stabilize _training _watch _compare _audit _sweep extend sinks testing _cli
+    __init__ __main__
 """.split()
 SOURCES = sorted(ROOT.glob("gradguard/**/*.py"))
 

@@ -105,6 +105,13 @@ class ResultLayout:
         """The key path of each array in the result."""
         return [jax.tree_util.keystr(self._structure.paths[i]) for i in self._in_result]
 
+    @property
+    def plain_leaves(self) -> dict[str, Any]:
+        """Python's own numbers and strings in the result, by name."""
+        each = zip(self._leaves, self._structure.owners, self._structure.paths)
+        plain = [(leaf, path) for leaf, owner, path in each if owner == 0 and isinstance(leaf, int | float | str)]
+        return {f"output{jax.tree_util.keystr(path)}": leaf for leaf, path in plain}
+
     def name(self, output: int) -> str:
         """What the user calls a flat output, which is in the result or else one of the `changes`."""
         if output < self.count:

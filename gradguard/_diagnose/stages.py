@@ -49,11 +49,22 @@ class Stage(TextEnum):
     BATCHES = "looking for a guilty batch"
     DRIFT = "looking for a leaf that drifted"
     INSTABILITY = "trying smaller steps"
+    FORMULAS = "comparing the programs in 64 bits"
+    OWN_DTYPES = "comparing the programs in their own dtypes"
+    PARTING = "looking for the line where the programs part"
 
 
 # These only add detail to a finding that is already in the report, so their failure is a warning. Any other stage is a
 # check that was asked for, and its failure is an error.
-_DETAILS = (Stage.LOCATING, Stage.BEHIND, Stage.SPOILED_LEAVES, Stage.OUTLINING, Stage.ROOT, Stage.PROVING)
+_DETAILS = (
+    Stage.LOCATING,
+    Stage.BEHIND,
+    Stage.SPOILED_LEAVES,
+    Stage.OUTLINING,
+    Stage.ROOT,
+    Stage.PROVING,
+    Stage.PARTING,
+)
 
 
 def lacks_a_device(error: BaseException) -> bool:

@@ -67,11 +67,11 @@ class Float64Run:
     def inputs(self) -> list[Any]:
         """The step's inputs, as new NumPy arrays. The floating-point ones have 64 bits."""
         with self._context():
-            return [_on_host(value) for value in self.run.replay.values]
+            return [on_host(value) for value in self.run.replay.values]
 
     def input(self, position: int) -> Any:
         with self._context():
-            return _on_host(self.run.replay.values[position])
+            return on_host(self.run.replay.values[position])
 
     @cached_property
     def outputs(self) -> Outputs | None:
@@ -113,7 +113,7 @@ class Float64Run:
             wide_jaxpr, constants = lower(lambda *values: widened(jaxpr)(*constants, *values), shapes)
             # A bounded loop that isn't compiled as a whole would be compiled again at every call.
             runner = Runner(wide_jaxpr, list(self.run.allowed), compiled=has_while, original=replay)
-            return runner, [_on_host(constant) for constant in constants]
+            return runner, [on_host(constant) for constant in constants]
 
     @cached_property
     def _device(self) -> Any:
@@ -126,9 +126,10 @@ class Float64Run:
             yield
 
 
-def _on_host(value: Any) -> Any:
+def on_host(value: Any, widen: bool = True) -> Any:
+    """An input of a 64-bit run: a NumPy array, with floats in 64 bits if `widen`. Keys go to the current device."""
     if is_key(value):
         bits = jnp.asarray(to_host(jax.random.key_data(value)))
         return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(value))
     array = np.asarray(value)
-    return array.astype(wide_dtype(array.dtype)) if is_inexact(array) else array
+    return array.astype(wide_dtype(array.dtype)) if widen and is_inexact(array) else array

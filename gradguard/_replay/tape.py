@@ -25,7 +25,7 @@ from .._jaxpr.compile.executables import shared_jit
 from .._jaxpr.finiteness import to_host, worst
 from .._jaxpr.graph import Graph, Node
 from .._jaxpr.identify.kernels import is_foreign
-from .._jaxpr.sites import Path, bodies
+from .._jaxpr.sites import Path, Site, bodies
 from . import host
 
 # All values of one segment are alive together. Smaller segments would mean more values that cross them.
@@ -138,13 +138,9 @@ class Plan:
         return made
 
     def _step(self, node: Node, operands: list[Any], use_numpy: bool) -> list[Any]:
-        check_deadline()
-        if use_numpy and (results := host.compute(node.site.eqn, operands)) is not None:
-            return results
-        if is_foreign(node.site):  # its Python code gets the operands as they are, and may expect JAX's arrays
-            operands = [jax.device_put(x) if isinstance(x, np.ndarray | np.generic) else x for x in operands]
         if not bodies(node.site.eqn):
-            return run_node(node, operands)  # JAX remembers these by their parameters and types
+            return run_by_itself(node.site, operands, use_numpy)
+        check_deadline()
         if node.site.path not in self._compiled_nodes:
             self._compiled_nodes[node.site.path] = shared_jit(functools.partial(run_node, node))
         return self._compiled_nodes[node.site.path](operands)
@@ -154,6 +150,17 @@ def run_node(node: Node, operands: Sequence[Any]) -> list[jax.Array]:
     """Run one operation."""
     with settings_of(node.site.eqn):
         return bind(node.site.eqn, operands)
+
+
+def run_by_itself(site: Site, operands: Sequence[Any], use_numpy: bool) -> list[Any]:
+    """Run one operation that has no body, outside any compiled program. JAX remembers its executable."""
+    check_deadline()
+    if use_numpy and (results := host.compute(site.eqn, operands)) is not None:
+        return results
+    if is_foreign(site):  # its Python code gets the operands as they are, and may expect JAX's arrays
+        operands = [jax.device_put(x) if isinstance(x, np.ndarray | np.generic) else x for x in operands]
+    with settings_of(site.eqn):
+        return bind(site.eqn, operands)
 
 
 class Tape:

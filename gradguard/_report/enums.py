@@ -41,7 +41,8 @@ class Kind(TextEnum):
         NONFINITE: A NaN or an infinity, in a value or in a gradient.
         ZERO: A parameter gets no gradient at all.
         WRONG: A derivative disagrees with finite differences.
-        INACCURATE: A derivative's formula is right, but rounding spoils it.
+        INACCURATE: A formula is right, but rounding spoils its derivative or, in a comparison, its result.
+        DIFFERS: Two programs that should agree don't, by more than rounding.
         MISLEADING: A derivative is right, but says nothing of a finite step, as with chaos or an impact.
         CHECK: A `gg.check` failed.
         SKIPPED: The guard has skipped too many steps in a row.
@@ -57,6 +58,7 @@ class Kind(TextEnum):
     ZERO = "zero"
     WRONG = "wrong"
     INACCURATE = "inaccurate"
+    DIFFERS = "differs"
     MISLEADING = "misleading"
     CHECK = "check"
     SKIPPED = "skipped"

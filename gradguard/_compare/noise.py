@@ -1,0 +1,144 @@
+"""How far two 64-bit runs of one formula can be apart. It is measured, so that nobody has to choose a tolerance.
+
+Three things keep them apart. 64 bits round too, which chaos or cancellation can magnify. A constant may have been
+rounded before JAX saw it, as a table from NumPy is. And a kernel or a callback runs only in its own dtype. So the
+program is run again with each of those moved by about its rounding.
+"""
+
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from .._float64.noise import signed
+from .._jax.arrays import is_floating, is_inexact
+from .._jaxpr.compile.constants import as_written
+from .._jaxpr.flat import lower
+from .._jaxpr.identify.kernels import ORDINARY
+from .._jaxpr.interpreter import Interpreter, Rule
+from .._jaxpr.sites import Site, all_sites, binders, bodies
+from .._verify.rounding import unit_roundoff
+from .program import Program
+from .summary import gaps
+
+STREAMS = 3  # runs with other noise; a single one may happen to move a scalar very little
+_OF_INPUTS = 2.0**-48  # 32 roundings of float64
+_FLOAT32 = unit_roundoff(np.float32)
+_TYPED_DIGITS = range(6, 13)  # such a number, like 0.7978846, is short for another. Python's own have 15 digits or more
+_MULTIPLIERS = np.array([0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB], np.uint64)
+
+
+def has_few_bits(x: np.ndarray, bits: int) -> np.ndarray:
+    """Where 64-bit floats have at most so many significant bits, as 0, 3 and 0.5 do. Those are taken to be exact."""
+    return x.view(np.uint64) & np.uint64((1 << 53 - bits) - 1) == 0
+
+
+def moved(x: Any, share: float, stream: int, exact_bits: int = 4) -> np.ndarray:
+    """A 64-bit array with each entry changed by up to `share` of itself. Equal entries stay equal, and so ties stay."""
+    if np.iscomplexobj(x):
+        return moved(x.real, share, stream) + 1j * moved(x.imag, share, stream)
+    flat = np.array(x, np.float64).reshape(-1)
+    for start in range(0, flat.size, 1 << 16):  # in chunks, to hold no further copy
+        chunk = flat[start : start + (1 << 16)]
+        hashed = (np.abs(chunk).view(np.uint64) * _MULTIPLIERS[stream]).view(np.int64) / 2.0**64
+        is_whole = (chunk == np.round(chunk)) & (np.abs(chunk) <= 1 << 16)  # a label or an index
+        chunk *= 1 + np.where(is_whole | has_few_bits(chunk, exact_bits), 0, share * (hashed + np.sign(hashed) / 2))
+    return flat.reshape(np.shape(x))
+
+
+class Noise:
+    """Measures how far the results of a program's 64-bit run can move for reasons that are no part of its formula."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+
+    @cached_property
+    def _rounded_literals(self) -> dict[float, float]:
+        """The scalars that may have been rounded before the program got them, each with that relative rounding."""
+        found = {}
+        for site in all_sites(self._program.opened.jaxpr):
+            for atom in site.eqn.invars:
+                aval: Any = atom.aval
+                if not isinstance(atom, core.Literal) or aval.shape or not is_floating(aval):
+                    continue
+                written, info = as_written(atom.val), jnp.finfo(aval.dtype)
+                if written is not None and info.bits < 64:
+                    digits = np.format_float_scientific(abs(written)).split("e")[0].replace(".", "")
+                    if len(digits) in _TYPED_DIGITS or np.float32(written) == written:
+                        found[float(written.real)] = _FLOAT32
+                elif info.bits < 64 and not has_few_bits(value := np.asarray(atom.val, np.float64), info.nmant // 2):
+                    found[float(value)] = unit_roundoff(aval.dtype)
+        return found
+
+    @cached_property
+    def _rounded_arrays(self) -> dict[int, tuple[float, float]]:
+        """For each array of the 64-bit program that is no argument, by its position: its sum, and its rounding."""
+        program = self._program
+        _, constants = program.wide
+        replay = program.opened
+        closed = replay.values[: len(replay.constants) + program.subject.traced.closed]
+        found = {}
+        for i, value in enumerate([*constants, *closed]):
+            if is_inexact(value) and jnp.finfo(value.dtype).bits < 64:
+                total = float(np.abs(np.asarray(value)).sum(dtype=np.float64))
+                found[i] = total, unit_roundoff(value.dtype)
+        return found
+
+    @property
+    def constants(self) -> set[float]:
+        """A number for each constant that may have been rounded. One that both programs have can't part them."""
+        return {*self._rounded_literals, *(total for total, _ in self._rounded_arrays.values())}
+
+    def measure(self, stream: int, shared: Collection[float]) -> np.ndarray:
+        """The relative move of each result in one run with noise. The `shared` constants are left as they are."""
+        program = self._program
+        jaxpr, _ = program.wide
+        inputs = program.wide_inputs()
+        for i, value in enumerate(inputs):
+            total, rounding = self._rounded_arrays.get(i, (None, 0.0))
+            if total is not None and total not in shared:
+                inputs[i] = moved(value, 2 * rounding, stream).astype(value.dtype)
+            elif is_inexact(value):
+                inputs[i] = moved(value, _OF_INPUTS, stream).astype(value.dtype)
+
+        literals = {x: moved(x, rounding, stream) for x, rounding in self._rounded_literals.items() if x not in shared}
+        runner = None
+        if literals or any(map(_stays_narrow, all_sites(jaxpr))):
+            with program.in_64_bits():
+                noisy, constants = lower(_Noisy(jaxpr, literals, stream), [var.aval for var in binders(jaxpr)])
+            runner, inputs = program.runner_for(noisy), [*constants, *inputs]
+        return gaps(program.run_wide(runner, inputs), program.exact, finely=True)
+
+
+def _stays_narrow(site: Site) -> bool:
+    """Whether an operation of a 64-bit program is a kernel that gives fewer bits. A sampler's are the same anywhere."""
+    if site.name in ORDINARY or site.name.startswith("random_") or bodies(site.eqn):
+        return False
+    avals: list[Any] = [var.aval for var in site.eqn.outvars]
+    return any(is_inexact(aval) and jnp.finfo(aval.dtype).bits < 64 for aval in avals)
+
+
+class _Noisy(Interpreter):
+    """A 64-bit program with other `literals`, and with noise in the results of its kernels."""
+
+    def __init__(self, jaxpr: core.Jaxpr, literals: dict[float, np.ndarray], stream: int) -> None:
+        super().__init__(jaxpr, self._choose, inline=True)
+        self._literals, self._stream = literals, stream
+
+    def _choose(self, site: Site) -> Rule:
+        return self._with_noise if _stays_narrow(site) else Interpreter.default
+
+    def _with_noise(self, interpreter: Interpreter, site: Site, operands: list[Any]) -> Sequence[Any]:
+        def noisy(x: Any) -> Any:
+            return (x * (1 + 4 * unit_roundoff(x.dtype) * signed(0, self._stream, x.shape))).astype(x.dtype)
+
+        return [noisy(x) if is_inexact(x) else x for x in self.default(site, operands)]
+
+    def literal(self, atom: core.Literal) -> Any:
+        aval: Any = atom.aval
+        if is_floating(aval) and not aval.shape and float(atom.val) in self._literals:
+            return self._literals[float(atom.val)].astype(aval.dtype)
+        return super().literal(atom)

@@ -1,0 +1,161 @@
+"""One side of a comparison: a traced call, run in its own dtypes and in 64 bits."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from .._calls.call import Call
+from .._calls.derivative import Argnums
+from .._calls.subject import Subject
+from .._delivery.deadline import spanned_devices
+from .._diagnose.entry_points import loss_subject
+from .._float64.widen import wide_dtype, widened
+from .._jax.config import allow_promotion, enable_x64
+from .._jax.kernel_names import KERNELS
+from .._jaxpr.compile.footprint import MAX_BYTES, peak_bytes
+from .._jaxpr.devices import current_device, host_device
+from .._jaxpr.flat import lower
+from .._jaxpr.interpreter import Choose, no_rule
+from .._jaxpr.rewrite.open_kernels import has_kernels, with_kernels_opened
+from .._jaxpr.rewrite.side_effects import NotReplayable
+from .._jaxpr.sites import all_sites
+from .._process.heap import release_freed_memory
+from .._replay.float64_run import on_host
+from .._replay.replay import Replay
+from .._replay.runner import Runner
+from .summary import Summary, summarize
+
+
+def trace_subject(fun: Callable[..., Any], argnums: Argnums | None, has_aux: bool, args: Any, kwargs: Any) -> Subject:
+    """Trace a loss or, if `argnums` is None, any function with what it changes in its NNX arguments."""
+    if argnums is not None:
+        return loss_subject(fun, argnums, has_aux, args, kwargs)
+    traced = Call(fun, args, kwargs).noting_changes().trace_to_diagnose()
+    return Subject(traced, mesh=jax.sharding.get_abstract_mesh())
+
+
+class Program:
+    """A subject's results: its outputs, the NNX variables that it changes, and its gradients if it is differentiated.
+
+    Args:
+        before: Rules that change the function before it is differentiated.
+
+    Attributes:
+        positions: Where each result is among the replay's outputs.
+        names: What the user calls each result.
+        keys: Names by which two programs' results are paired. They don't depend on what the arguments are called.
+    """
+
+    def __init__(self, subject: Subject, before: Choose = no_rule) -> None:
+        self.subject, self._before = subject, before
+        layout = subject.traced.layout
+        outputs = [*range(layout.count), *(change.output for change in layout.changes)]
+        first_gradient = len(subject.traced.jaxpr.outvars)
+        self.positions = [*outputs, *range(first_gradient, first_gradient + len(subject.wrt))]
+        self.names = [*map(layout.name, range(layout.count)), *(change.name for change in layout.changes)]
+        self.keys = [*self.names[: layout.count], *map(self._by_position, self.names[layout.count :])]
+        if subject.wrt:
+            self.names[0] = "the loss"
+            self.names += [f"the gradient of {leaf}" for leaf in subject.leaves]
+            self.keys += [f"gradient {i}" for i in range(len(subject.wrt))]
+
+    def _by_position(self, name: str) -> str:
+        """`model.layers[0]` as `argument 0.layers[0]`."""
+        call = self.subject.traced.call
+        assert call is not None
+        roots = {re.split(r"[.\[]", leaf)[0]: owner for leaf, owner in zip(call.leaf_names, call.owners)}
+        root = re.split(r"[.\[]", name)[0]
+        return f"argument {roots.get(root, root)}{name.removeprefix(root)}"
+
+    @property
+    def plain_results(self) -> dict[str, Any]:
+        """The numbers and strings in the result that are Python's own, by name."""
+        return self.subject.traced.layout.plain_leaves
+
+    @cached_property
+    def replay(self) -> Replay:
+        return Replay(self.subject, bool(self.subject.wrt), self._before)
+
+    @cached_property
+    def opened(self) -> Replay:
+        """The replay, with the code of its Pallas kernels as ordinary operations."""
+        if not has_kernels(self.replay.jaxpr):
+            return self.replay
+        return Replay(self.subject, bool(self.subject.wrt), self._before, after=with_kernels_opened)
+
+    @cached_property
+    def arguments(self) -> list[Summary]:
+        traced = self.subject.traced
+        return list(map(summarize, traced.values[traced.closed :]))
+
+    @cached_property
+    def own(self) -> list[Summary]:
+        """The results in the program's own dtypes, as `jit` computes them."""
+        return list(map(summarize, Runner(self.replay.jaxpr, self.positions, compiled=True)(self.replay.values)))
+
+    @cached_property
+    def exact(self) -> list[Summary]:
+        """The results with every operation, cast and constant in 64 bits."""
+        return self.run_wide(self._runner, self.wide_inputs())
+
+    @cached_property
+    def wide(self) -> tuple[core.Jaxpr, list[Any]]:
+        """The 64-bit program, whose outputs are the results, and the constants that come before the replay's inputs."""
+        replay = self.opened
+        if spanned_devices(replay.values):
+            raise NotReplayable("the arguments are spread over several processes. Compare in one process")
+        if (needed := peak_bytes(replay.jaxpr, wide_dtype)) > MAX_BYTES:
+            raise NotReplayable(
+                f"in 64 bits a run would take {needed / 2**30:.0f} GiB, and the limit is {MAX_BYTES >> 30}. "
+                "Compare on a smaller batch, or with fewer layers"
+            )
+        if any(site.name == "while" for site in all_sites(replay.jaxpr)):
+            _ = replay.iterations  # counted now, while the program's own types are in force
+
+        def results(*values: Any) -> list[Any]:
+            outs = widened(replay.jaxpr, exact_constants=True)(*values)
+            return [outs[i] for i in self.positions]
+
+        with self.in_64_bits():
+            return lower(results, [jax.ShapeDtypeStruct(x.shape, wide_dtype(x.dtype)) for x in replay.input_shapes])
+
+    def wide_inputs(self) -> list[Any]:
+        """The inputs of the 64-bit program. They take twice the memory of the arguments, and so aren't kept."""
+        _, constants = self.wide
+        with self.in_64_bits():
+            return [*(on_host(x, widen=False) for x in constants), *map(on_host, self.opened.values)]
+
+    @cached_property
+    def _runner(self) -> Runner:
+        return self.runner_for(self.wide[0])
+
+    def runner_for(self, jaxpr: core.Jaxpr) -> Runner:
+        """A runner of the 64-bit program, or of a changed one."""
+        # A bounded loop that isn't compiled as a whole would be compiled again at every call.
+        compiled = any(site.name == "while" for site in all_sites(jaxpr))
+        with self.in_64_bits():
+            return Runner(jaxpr, range(len(jaxpr.outvars)), compiled, original=self.opened)
+
+    def run_wide(self, runner: Runner | None, inputs: Sequence[Any]) -> list[Summary]:
+        """Run the 64-bit program, or the changed one that `runner` has."""
+        with self.in_64_bits():
+            summaries = list(map(summarize, (runner or self._runner)(inputs)))
+        release_freed_memory()
+        return summaries
+
+    @contextlib.contextmanager
+    def in_64_bits(self) -> Iterator[None]:
+        with jax.default_device(self._device), enable_x64(True), allow_promotion():
+            yield
+
+    @cached_property
+    def _device(self) -> Any:
+        """The host, since accelerators are slow at 64 bits. But a kernel may run only on its own device."""
+        needs_device = any(site.name in KERNELS for site in all_sites(self.opened.jaxpr))
+        return current_device() if needs_device else host_device() or current_device()

@@ -1,0 +1,39 @@
+"""How far rounding takes a program's results from their values in 64 bits, and how far it may."""
+
+import numpy as np
+
+from .._jax.arrays import is_inexact
+from .._verify.rounding import MARGIN, SMALLEST_PERTURBATION, coarsest_rounding, tolerance, unit_roundoff
+from .noise import moved
+from .program import Program
+from .summary import gaps
+
+PERTURBATIONS = 3  # a single one may happen to move a scalar very little
+
+
+def own_errors(program: Program) -> np.ndarray:
+    """The relative error of each result in the program's own dtypes. Integers count as exact."""
+    return np.where([result.is_float for result in program.exact], gaps(program.own, program.exact), 0.0)
+
+
+def least_allowed_error(program: Program) -> float:
+    """What no program is blamed for: half of the digits in float32, and the verifier's tolerance in 16 bits."""
+    rounding = coarsest_rounding(program.opened.graph)
+    return tolerance(rounding) if rounding > 2.0**-20 else rounding**0.5
+
+
+def allowed_errors(program: Program) -> np.ndarray:
+    """The relative error that rounding explains in each result.
+
+    No program can be more accurate than its inputs allow. So those are moved by about their own rounding, and a result
+    may be off by a few times as much as that moves it.
+    """
+    _, constants = program.wide
+    allowed = np.full(len(program.exact), least_allowed_error(program))
+    for stream in range(PERTURBATIONS):
+        inputs = program.wide_inputs()
+        for i, shape in enumerate(program.opened.input_shapes, len(constants)):
+            if is_inexact(shape):
+                inputs[i] = moved(inputs[i], max(2 * unit_roundoff(shape.dtype), SMALLEST_PERTURBATION), stream)
+        allowed = np.maximum(allowed, MARGIN * gaps(program.run_wide(None, inputs), program.exact))
+    return allowed
