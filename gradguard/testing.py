@@ -1,5 +1,6 @@
 """Assertions for tests. Each failure is an `AssertionError` that holds the report."""
 
+import os
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ from ._calls.derivative import Argnums
 from ._calls.names import leaf_names
 from ._calls.wrapping import wraps
 from ._checked.selection import Selection
+from ._compare.compare import compare
 from ._delivery.budget import Budget
 from ._delivery.deadline import OutOfTime
 from ._diagnose.entry_points import explain_subject, loss_subject
@@ -25,7 +27,14 @@ from ._verify.api import verifier
 from ._verify.result import Verification
 from ._verify.verdicts import verify_traced
 
-__all__ = ["assert_close", "assert_finite_grads", "assert_grads", "assert_no_recompile", "assert_nonzero_grads"]
+__all__ = [
+    "assert_close",
+    "assert_equivalent",
+    "assert_finite_grads",
+    "assert_grads",
+    "assert_no_recompile",
+    "assert_nonzero_grads",
+]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -77,6 +86,35 @@ def assert_grads(
             loss_subject(fun, argnums, has_aux, args, {}), DiagnosisOptions(eager=True, verify=True), budget
         )
     raise AssertionError(f"{result}\n\n{'' if blame.ok else blame}".strip())
+
+
+def assert_equivalent(
+    reference: Callable[..., Any] | str | os.PathLike[str],
+    candidate: Callable[..., Any],
+    *args: Any,
+    argnums: Argnums | None = 0,
+    has_aux: bool = False,
+) -> None:
+    """Assert that `candidate` computes what `reference` does at `args`, with no tolerance. A failure names the line.
+
+    ```python
+    gg.testing.assert_equivalent(lambda x: jnp.log(jnp.sum(jnp.exp(x))), jax.nn.logsumexp, jnp.array([0.1, 0.7]))
+    ```
+
+    Args:
+        reference: The function that is taken to be right, or a file from `gg.save_fingerprints`.
+        candidate: The function that should agree with it.
+        *args: The arguments to call both with.
+        argnums: As for `gg.compare`. Pass None for functions that aren't losses.
+        has_aux: Whether the functions return `(loss, aux)`.
+
+    Raises:
+        AssertionError: If the formulas differ, the candidate loses digits, or the comparison couldn't be made.
+    """
+    __tracebackhide__ = True
+    report = compare(reference, candidate, argnums, has_aux)(*args)
+    if not report.ok:
+        raise AssertionError(str(report))
 
 
 def assert_finite_grads(fun: Callable[..., Any], *args: Any, argnums: Argnums = 0, has_aux: bool = False) -> None:

@@ -18,18 +18,21 @@ from .._diagnose.entry_points import loss_subject
 from .._float64.widen import wide_dtype, widened
 from .._jax.config import allow_promotion, enable_x64
 from .._jax.kernel_names import KERNELS
+from .._jax.patches.cache_keys import trial_context
 from .._jaxpr.compile.footprint import MAX_BYTES, peak_bytes
 from .._jaxpr.devices import current_device, host_device
 from .._jaxpr.flat import lower
-from .._jaxpr.interpreter import Choose, no_rule
+from .._jaxpr.interpreter import Choose, Interpreter, no_rule
 from .._jaxpr.rewrite.open_kernels import has_kernels, with_kernels_opened
 from .._jaxpr.rewrite.side_effects import NotReplayable
-from .._jaxpr.sites import all_sites
+from .._jaxpr.sites import Site, all_sites
 from .._process.heap import release_freed_memory
 from .._replay.float64_run import on_host
 from .._replay.replay import Replay
 from .._replay.runner import Runner
 from .summary import Summary, summarize
+
+DRAW = "random_bits"  # the primitive from which JAX's samplers get their bits
 
 
 def trace_subject(fun: Callable[..., Any], argnums: Argnums | None, has_aux: bool, args: Any, kwargs: Any) -> Subject:
@@ -45,6 +48,7 @@ class Program:
 
     Args:
         before: Rules that change the function before it is differentiated.
+        holds_draws: Let every random draw give the same bits, whatever its key.
 
     Attributes:
         positions: Where each result is among the replay's outputs.
@@ -52,8 +56,8 @@ class Program:
         keys: Names by which two programs' results are paired. They don't depend on what the arguments are called.
     """
 
-    def __init__(self, subject: Subject, before: Choose = no_rule) -> None:
-        self.subject, self._before = subject, before
+    def __init__(self, subject: Subject, before: Choose = no_rule, holds_draws: bool = False) -> None:
+        self.subject, self._before, self._holds_draws = subject, before, holds_draws
         layout = subject.traced.layout
         outputs = [*range(layout.count), *(change.output for change in layout.changes)]
         first_gradient = len(subject.traced.jaxpr.outvars)
@@ -73,6 +77,9 @@ class Program:
         root = re.split(r"[.\[]", name)[0]
         return f"argument {roots.get(root, root)}{name.removeprefix(root)}"
 
+    def is_gradient(self, result: int) -> bool:
+        return result >= len(self.positions) - len(self.subject.wrt)
+
     @property
     def plain_results(self) -> dict[str, Any]:
         """The numbers and strings in the result that are Python's own, by name."""
@@ -80,14 +87,26 @@ class Program:
 
     @cached_property
     def replay(self) -> Replay:
-        return Replay(self.subject, bool(self.subject.wrt), self._before)
+        return self._replay_with(_with_draws_held if self._holds_draws else None)
+
+    def _replay_with(self, after: Callable[[core.Jaxpr], Callable[..., list[Any]]] | None) -> Replay:
+        # A backward kernel that JAX has cached from a plain `jax.grad` has lost its own lines.
+        with trial_context("compare"):
+            return Replay(self.subject, bool(self.subject.wrt), self._before, after)
+
+    def with_draws_held(self) -> "Program | None":
+        """None if a loop draws, since one that rejects samples would never end."""
+        draws = [site for site in all_sites(self.replay.jaxpr) if site.name == DRAW]
+        if self._holds_draws or any(outer.name == "while" for site in draws for outer in site.lineage):
+            return None
+        return Program(self.subject, self._before, holds_draws=True)
 
     @cached_property
     def opened(self) -> Replay:
         """The replay, with the code of its Pallas kernels as ordinary operations."""
-        if not has_kernels(self.replay.jaxpr):
+        if self._holds_draws or not has_kernels(self.replay.jaxpr):
             return self.replay
-        return Replay(self.subject, bool(self.subject.wrt), self._before, after=with_kernels_opened)
+        return self._replay_with(with_kernels_opened)
 
     @cached_property
     def arguments(self) -> list[Summary]:
@@ -159,3 +178,12 @@ class Program:
         """The host, since accelerators are slow at 64 bits. But a kernel may run only on its own device."""
         needs_device = any(site.name in KERNELS for site in all_sites(self.opened.jaxpr))
         return current_device() if needs_device else host_device() or current_device()
+
+
+def _with_draws_held(jaxpr: core.Jaxpr) -> Interpreter:
+    def quarter(interpreter: Interpreter, site: Site, keys: list[Any]) -> list[Any]:
+        """The bits of a uniform number of 0.25, which every dtype holds, and which dropout keeps."""
+        aval: Any = site.eqn.outvars[0].aval
+        return [np.full(aval.shape, 1 << 8 * aval.dtype.itemsize - 2, aval.dtype)]
+
+    return Interpreter(jaxpr, lambda site: quarter if site.name == DRAW else None)

@@ -35,6 +35,12 @@ class Summary(NamedTuple):
     def norm(self) -> float:
         return norm(self.values)
 
+    @property
+    def scalar(self) -> float | int:
+        """The value of a summary of one real entry."""
+        value = {0: self.values[0], 3: np.nan, 1: np.inf, -1: -np.inf}[int(self.nonfinite[0])]
+        return float(value) if self.is_float else int(value)
+
 
 def norm(x: np.ndarray) -> float:
     """The Euclidean norm, also of entries whose squares would overflow or underflow."""

@@ -83,13 +83,18 @@ def _context() -> Iterator[None]:
 class SwitchedRounding:
     """A gradient's replay that can be called with any set of operations rounding. See the top of this file.
 
+    Args:
+        measured: The positions of the outputs that take the place of the gradients, for a replay of any function.
+
     Attributes:
         sites: The operations that have a switch, in the program's order.
         is_small: Whether a run takes next to no time, once the first has been compiled.
     """
 
-    def __init__(self, replay: Replay, arithmetic: RoundingModel) -> None:
+    def __init__(self, replay: Replay, arithmetic: RoundingModel, measured: Sequence[int] | None = None) -> None:
         self.replay, self.arithmetic = replay, arithmetic
+        self._measured = range(replay.output_count, len(replay.jaxpr.outvars)) if measured is None else measured
+        self._loss = measured[0] if measured else 0
         needed = replay.graph.upstream(replay.graph.outputs)
         live = [node.site for node in replay.graph.nodes if not node.link and not needed.isdisjoint(node.outs)]
         self.sites = [site for site in live if arithmetic.rounds(site)]
@@ -128,7 +133,7 @@ class SwitchedRounding:
 
     def _whole(self, values: list[Any]) -> list[jax.Array]:
         outs = self._interpreter(*values)
-        return [sketch(out) for out in [outs[0], *outs[self.replay.output_count :]]]
+        return [sketch(outs[i]) for i in [self._loss, *self._measured]]
 
     def _step(self, interpreter: Interpreter, site: Site, operands: list[Any]) -> list[Any]:
         is_stepwise = isinstance(interpreter.state[_SWITCHES], np.ndarray)

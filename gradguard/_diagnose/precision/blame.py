@@ -63,7 +63,7 @@ def explain_inaccuracy(run: Run, accuracy: Accuracy, spoiled: Sequence[str], sta
             return update(dataclasses.replace(evidence, culprits=Unlocated.COMPILER))
         if solve := _backward_solve(errors):
             return update(dataclasses.replace(evidence, culprits=solve))
-        ranking = Ranking(by_line(errors.program.sites), _worst_among(errors, with_all > errors.allowed))
+        ranking = Ranking(by_line(errors.program.sites), worst_among(errors, with_all > errors.allowed))
         cure = fewest_lines(errors, ranking, MAX_LINES)
         if cure is None:
             return update(dataclasses.replace(evidence, culprits=Unlocated.SPREAD))
@@ -74,7 +74,7 @@ def explain_inaccuracy(run: Run, accuracy: Accuracy, spoiled: Sequence[str], sta
             update(dataclasses.replace(evidence, proof=proof))
 
 
-def _worst_among(errors: GradientErrors, leaves: np.ndarray) -> Measure:
+def worst_among(errors: GradientErrors, leaves: np.ndarray) -> Measure:
     """A function that gives the largest error that some operations make, in the leaves where `leaves` is true."""
     return lambda sites: float(np.max(errors.with_only(sites), where=leaves, initial=0))
 

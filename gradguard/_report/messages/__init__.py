@@ -5,6 +5,7 @@ from ..finding import Finding
 from . import (  # noqa: F401 (importing them registers their functions)
     audit,
     checks,
+    compare,
     guard,
     misleading,
     monitor,

@@ -99,13 +99,9 @@ def inaccurate(found: Inaccurate) -> Finding:
         finding.details["mechanism"] = Mechanism.CONDITIONING.value
         return finding
     finding.phase = Phase.BACKWARD if culprits.in_derivative else Phase.FORWARD
-    mechanism = _mechanism(culprits)
-    if culprits.constant:
-        written, held = (show(x, 6) for x in culprits.constant)
-        mechanism += f" In {culprits.format}, the constant {written} becomes {held}."
-    finding.cause = " ".join([mechanism, symptom, _shares(culprits, worst.error)])
-    finding.details |= _stored(culprits, worst.error)
-    advice = _advice(culprits)
+    finding.cause = cause_of(culprits, worst.error, symptom, "the gradient")
+    finding.details |= details_of(culprits, worst.error)
+    advice = advice_for(culprits)
     if found.proof and found.proof.judgement and (harm := found.proof.judgement.regression):
         add_proof(finding, found.proof, _STRAIGHT_THROUGH if harm is Regression.QUANTISER else advice)
     elif found.proof:
@@ -121,7 +117,16 @@ def inaccurate(found: Inaccurate) -> Finding:
     return finding
 
 
-def _advice(found: Culprits) -> str:
+def cause_of(found: Culprits, error: float, symptom: str, spoiled: str) -> str:
+    """How the digits are lost, the `symptom`, and each line's share. `spoiled` names what has the `error`."""
+    mechanism = _mechanism(found)
+    if found.constant:
+        written, held = (show(x, 6) for x in found.constant)
+        mechanism += f" In {found.format}, the constant {written} becomes {held}."
+    return f"{mechanism} {symptom} {_shares(found, error)} Without that, {spoiled} is {_off(found.error_without)}."
+
+
+def advice_for(found: Culprits) -> str:
     if found.place.library_frames or found.is_in_jax:
         return _advice_for_the_caller(found)
     if found.mechanism is Mechanism.CONDITIONING and found.feeds_a_solve:
@@ -214,10 +219,10 @@ def _shares(found: Culprits, error: float) -> str:
     digits = f"That is {_digits_lost(found, error):.1f} of {found.format}'s {-math.log10(found.rounding):.1f} digits."
     shares = [f"Rounding {where(first.frame)} makes {percent(first.share)} of the error"]
     shares += [f"that {where(line.frame)} makes {percent(line.share)}" for line in others]
-    return f"{digits} {listed(shares, len(shares))}. Without that, the gradient is {_off(found.error_without)}."
+    return f"{digits} {listed(shares, len(shares))}."
 
 
-def _stored(found: Culprits, error: float) -> dict[str, object]:
+def details_of(found: Culprits, error: float) -> dict[str, object]:
     details: dict[str, object] = {
         "mechanism": found.mechanism.value,
         "share": number(found.lines[0].share),

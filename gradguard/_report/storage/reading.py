@@ -46,13 +46,14 @@ def parse(text: str | bytes) -> Any:
         raise Damaged(f"it is not valid JSON ({error})") from error
 
 
-def validate(data: Any, schema: Any, name: str) -> Any:
+def validate(data: Any, schema: Any, name: str, str_keys: bool = False) -> Any:
     """Convert parsed JSON to the type `schema`, or raise `Damaged` with the place that doesn't fit.
 
-    `name` is what the error calls the data, as in "at report.findings[0].cause, expected `str`, got `null`".
+    `name` is what the error calls the data, as in "at report.findings[0].cause, expected `str`, got `null`". With
+    `str_keys`, a dict's keys may be numbers that JSON holds as text.
     """
     try:
-        return msgspec.convert(data, schema)
+        return msgspec.convert(data, schema, str_keys=str_keys)
     except RecursionError:
         raise Damaged("it is nested too deeply") from None
     except UnicodeEncodeError as error:

@@ -1,0 +1,181 @@
+"""Small edits of a suspect line, such as `+` for `-`. One that makes the results agree confirms the line.
+
+An edit changes an operation wherever it runs, as an edit of the source would. No edit has a number that is fitted to
+the results: a factor can always be found that makes one scalar agree.
+"""
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from .._diagnose.places import vmap_levels
+from .._jax.arrays import is_key
+from .._jaxpr.sites import ELEMENTWISE
+from .._replay.unrolled import Compute, Step
+from .._report.evidence.compare import EditKind, TriedEdit
+from .fingerprints import COPIES
+from .suspects import HARMLESS, SuspectLine
+from .trials import ChangedRuns, Changes
+from .twins import Twins
+
+MAX_LINES = 8
+_MAX_OPERATIONS = 10  # of one line
+_MAX_CONSTANTS = 4
+_OTHER_OPERATORS: dict[str, dict[str, Callable[[Any, Any], Any]]] = {
+    "add": {"-": operator.sub},
+    "sub": {"+": operator.add},
+    "mul": {"/": np.divide},
+    "div": {"*": operator.mul},
+    "max": {"minimum": np.minimum},
+    "min": {"maximum": np.maximum},
+    "lt": {"<=": operator.le, ">": operator.gt},
+    "le": {"<": operator.lt, ">=": operator.ge},
+    "gt": {">=": operator.ge, "<": operator.lt},
+    "ge": {">": operator.gt, "<=": operator.le},
+    "and": {"|": operator.or_},
+    "or": {"&": operator.and_},
+}
+# An edit of an earlier round says more about where the fault is. A factor does the same on any line of a product.
+_ROUNDS = ({EditKind.CONSTANT}, set(EditKind) - {EditKind.CONSTANT, EditKind.FACTOR}, {EditKind.FACTOR})
+
+Rewrite = Callable[[Step, list[Any]], Any]  # from a step and its operands to its one result
+
+
+class Cure(NamedTuple):
+    """An edit with which the results agree. `step` is the first that it changes, of those that aren't cleared."""
+
+    suspect: SuspectLine
+    edit: TriedEdit
+    step: int
+    changes: Changes
+
+
+def find_cures(twins: Twins, runs: ChangedRuns, suspects: Sequence[SuspectLine], factors: Sequence[float]) -> list[Cure]:
+    """At most one cure for each of the first suspects, all from the earliest round of edits that has any.
+
+    Args:
+        factors: Those by which the candidate's results may be too large.
+    """
+    trace, editor = twins.trace, _Editor(twins, runs, factors)
+    options = []
+    for suspect in suspects[:MAX_LINES]:
+        first_steps: dict[tuple[int, Any], int] = {}
+        for number in suspect.steps:
+            key = editor.kind_of(number)
+            first_steps[key] = min(first_steps.get(key, number), number)
+        steps = [number for number in first_steps.values() if len(trace.steps[number].outs) == 1][:_MAX_OPERATIONS]
+        options.append([(number, *edit) for number in steps for edit in editor.edits_of(number)])
+
+    for kinds in _ROUNDS:
+        cures = []
+        for suspect, edits in zip(suspects, options):
+            for number, edit, rewrite in edits:
+                if edit.kind in kinds and not runs.are_spent and runs.agree(changes := editor.changes(number, rewrite)):
+                    cures.append(Cure(suspect, edit, number, changes))
+                    break
+        if cures:
+            return cures
+    return []
+
+
+class _Editor:
+    def __init__(self, twins: Twins, runs: ChangedRuns, factors: Sequence[float]) -> None:
+        self._twins, self._steps, self._factors = twins, runs.run.steps, factors
+        self._alike: dict[tuple[int, Any], list[int]] = {}
+        for number in range(len(self._steps)):
+            self._alike.setdefault(self.kind_of(number), []).append(number)
+
+    def kind_of(self, number: int) -> tuple[int, Any]:
+        """Equal for the runs of one operation. A call such as `gelu` has several of one name, with other constants."""
+        trace = self._twins.trace
+        step = trace.steps[number]
+        return step.operation, tuple(trace.constants.get(slot) for slot in step.ins)
+
+    def changes(self, number: int, rewrite: Rewrite) -> Changes:
+        def changed(step: Step) -> Compute:
+            aval: Any = step.site.eqn.outvars[0].aval
+
+            def compute(operands: list[Any]) -> list[Any]:
+                try:
+                    with np.errstate(all="ignore"):
+                        return [np.broadcast_to(np.asarray(rewrite(step, operands), aval.dtype), aval.shape)]
+                except (ValueError, TypeError):  # another run of the operation has shapes that the edit doesn't fit
+                    return list(step.compute(operands))
+
+            return compute
+
+        return {other: changed(self._steps[other]) for other in self._alike[self.kind_of(number)]}
+
+    def edits_of(self, number: int) -> Iterator[tuple[TriedEdit, Rewrite]]:
+        step = self._steps[number]
+        operands: list[Any] = [var.aval for var in step.site.eqn.invars]
+        if step.name != step.site.name or any(is_key(var.aval) for var in [*step.site.eqn.invars, *step.site.eqn.outvars]):
+            return
+        result: Any = step.site.eqn.outvars[0].aval
+        yield from self._constants(number, operands)
+        if step.name in HARMLESS:
+            return
+        if step.name in ELEMENTWISE or step.name in ("rev", "transpose", "cumsum"):
+            for i, aval in enumerate(operands):
+                if (aval.shape, aval.dtype) == (result.shape, result.dtype) and self.kind_of(number)[1][i] is None:
+                    yield TriedEdit(EditKind.DROP), lambda step, xs, i=i: xs[i]
+        for symbol, function in _OTHER_OPERATORS.get(step.name, {}).items():
+            yield TriedEdit(EditKind.OPERATOR, symbol), lambda step, xs, f=function: f(*map(np.asarray, xs))
+        if step.name in ("sub", "div", "select_n"):
+            yield TriedEdit(EditKind.ORDER), lambda step, xs: step.compute([*xs[:-2], xs[-1], xs[-2]])[0]
+        yield from _other_axes(step, operands, result)
+        if result.dtype.kind in "iu" and step.name not in COPIES:
+            for shift in (1, -1):
+                yield TriedEdit(EditKind.SHIFT, shift), lambda step, xs, by=shift: np.asarray(step.compute(xs)[0]) + by
+        if result.dtype.kind in "fc" and step.name not in COPIES:
+            if any(vmap_levels(step.site)) and result.shape and step.name in ("reduce_sum", "dot_general"):
+                yield TriedEdit(EditKind.OVER_SHARDS), lambda step, xs: np.sum(step.compute(xs)[0], 0, keepdims=True)
+            for factor in self._factors_for(number):
+                yield TriedEdit(EditKind.FACTOR, factor), lambda step, xs, by=factor: by * np.asarray(step.compute(xs)[0])
+
+    def _constants(self, number: int, operands: Sequence[Any]) -> Iterator[tuple[TriedEdit, Rewrite]]:
+        """The reference's constants in place of the step's: first those that the candidate lacks, then the nearest."""
+        trace = self._twins.trace
+        own = set(trace.constants.values())
+        for i, old in enumerate(self.kind_of(number)[1]):
+            dtype = operands[i].dtype
+            if old is None or dtype.kind not in "if":
+                continue
+            others = {x for x in self._twins.other.constants.values() if x != old and (dtype.kind == "f" or x.is_integer())}
+            others = {x for x in others if dtype.kind == "f" or abs(x) <= np.iinfo(dtype).max}
+            distance = lambda x, old=old: (x in own, abs(math.log((abs(x) + 1e-300) / (abs(old) + 1e-300))))
+            for new in sorted(others, key=distance)[:_MAX_CONSTANTS]:
+                edit = TriedEdit(EditKind.CONSTANT, new, old)
+                yield edit, lambda step, xs, i=i, x=np.asarray(new, dtype): step.compute([*xs[:i], x, *xs[i + 1 :]])[0]
+
+    def _factors_for(self, number: int) -> list[float]:
+        """Factors to multiply a step's result by. A zero in the backward pass is a `stop_gradient`."""
+        twins, step = self._twins, self._steps[number]
+        seen = [twins.lookups[slot].factor for slot in step.outs if slot in twins.lookups]
+        factors = [1 / factor for factor in [*seen, *self._factors] if factor]
+        if step.name in ("mul", "div", "neg"):
+            factors += [2.0, 0.5, -1.0]
+        return list({f"{factor:.9g}": factor for factor in factors + [0.0] * step.site.transposed}.values())
+
+
+def _other_axes(step: Step, operands: Sequence[Any], result: Any) -> Iterator[tuple[TriedEdit, Rewrite]]:
+    """Two axes of an operand exchanged, where that changes no shape: the slips that a square array lets through."""
+    if step.name not in ELEMENTWISE and not step.name.startswith(("reduce_", "dot_", "cum")):
+        return
+    for i, aval in enumerate(operands):
+        lengths = result.shape if step.name in ELEMENTWISE else aval.shape
+        for a, b in itertools.combinations(range(aval.ndim), 2):
+            if lengths[a] == lengths[b] > 1 and max(aval.shape[a], aval.shape[b]) > 1:
+
+                def rewrite(step: Step, xs: list[Any], i: int = i, axes: tuple[int, int] = (a, b)) -> Any:
+                    xs = [*xs[:i], np.swapaxes(xs[i], *axes), *xs[i + 1 :]]
+                    if step.name in ELEMENTWISE:
+                        xs = list(np.broadcast_arrays(*jax.device_get(xs)))
+                    return step.compute(xs)[0]
+
+                yield TriedEdit(EditKind.AXIS), rewrite

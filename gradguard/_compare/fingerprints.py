@@ -1,0 +1,208 @@
+"""A fingerprint of every value in a program's 64-bit run, with the steps that lead from one to another.
+
+In 64 bits, an entry such as 0.7310585786300049 hardly ever comes up twice by chance. So if another program has it, that
+has computed the same thing, whatever its layout, and however it splits the work into chunks, shards or iterations. A
+fingerprint holds the entries that a step has newly made. Of a large program it holds a sample. That is chosen by the
+entries' own bits, so that two programs choose the same ones.
+"""
+
+import math
+import zlib
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import numpy as np
+from msgspec import Struct
+
+from .._diagnose.places import operation_name
+from .._jax.arrays import is_inexact, is_key
+from .._jaxpr.sites import MOVES, Path, all_sites
+from .._replay.unrolled import LINK, Step, Unrolled
+from .._report import Frame
+from .noise import has_few_bits
+from .program import DRAW, Program
+
+MAX_ENTRIES = 1 << 21  # about as many are sampled from a whole program
+WHOLE = 64  # an array with no more entries has all of them in its sample
+COPIES = MOVES | {LINK}
+_CHUNK = 1 << 16  # entries; several passes over this many stay in a core's cache
+_HUGE = 1e29  # a larger entry is a mask's stand-in for infinity
+_TELLING_BITS = 12  # a number with no more bits, such as 0.75, tells nothing of how it was computed
+
+
+class TracedOperation(Struct, frozen=True, array_like=True):
+    """An operation at one place in the source.
+
+    Attributes:
+        frames: The user's call stack, innermost first, as positions in `Trace.frames`.
+    """
+
+    name: str
+    written_as: str
+    frames: tuple[int, ...]
+    is_backward: bool
+
+
+class TracedStep(Struct, array_like=True):
+    """One run of the operation with this number, from some slots to others."""
+
+    operation: int
+    ins: tuple[int, ...]
+    outs: tuple[int, ...]
+    iterations: tuple[int, ...]
+
+
+class Fingerprint(Struct, array_like=True):
+    """What is kept of one value.
+
+    Attributes:
+        mean: The mean size of its entries, and `spread` their mean square over the square of that. Neither changes with
+            the layout, and a factor changes only the first.
+        new: The sampled entries that none of the step's operands has, as little-endian 64-bit floats.
+        is_new: Whether the step computes numbers, and doesn't only copy or choose them.
+        draws: For random bits: a hash of each key that drew them, together with how many it drew.
+    """
+
+    size: int
+    is_float: bool
+    mean: float = 0.0
+    spread: float = 0.0
+    new: bytes = b""
+    is_new: bool = False
+    draws: tuple[int, ...] = ()
+
+    @property
+    def entries(self) -> np.ndarray:
+        return np.frombuffer(self.new, "<f8")
+
+
+class Trace(Struct):
+    """A whole run, as plain data that can be stored.
+
+    Attributes:
+        rate: The share of a large array's entries that is sampled.
+        values: The fingerprint of each slot.
+        constants: The value of each slot that is a scalar constant.
+        results: The slot of each result.
+    """
+
+    rate: float
+    frames: list[Frame] = []
+    operations: list[TracedOperation] = []
+    steps: list[TracedStep] = []
+    values: list[Fingerprint] = []
+    constants: dict[int, float] = {}
+    results: list[int] = []
+
+    def stack(self, operation: int) -> list[Frame]:
+        return [self.frames[i] for i in self.operations[operation].frames]
+
+    def producers(self) -> dict[int, int]:
+        """The number of the step that makes each slot."""
+        return {slot: number for number, step in enumerate(self.steps) for slot in step.outs}
+
+
+def is_sampled(entries: np.ndarray, rate: float) -> np.ndarray:
+    """Chooses a share of 64-bit floats by 20 bits of their mantissas. Rounding seldom changes those."""
+    bits = entries.view(np.uint64) >> np.uint64(26)
+    return (bits + np.uint64(0x5A5A5)) & np.uint64((1 << 20) - 1) < np.uint64(math.ceil(rate * (1 << 20)))
+
+
+def measure(value: Any, rate: float) -> tuple[float, float, np.ndarray]:
+    """The `mean` and `spread` of an array, and the sorted sample of its entries."""
+    array = np.asarray(jax.random.key_data(value) if is_key(value) else value)
+    is_float = is_inexact(array)
+    flat = array.ravel(order="K")
+    if np.iscomplexobj(flat):
+        flat = flat.astype(np.complex128).view(np.float64)
+    total, squares, samples = 0.0, 0.0, [np.zeros(0)]
+    for start in range(0, flat.size, _CHUNK):
+        chunk = np.ascontiguousarray(flat[start : start + _CHUNK], np.float64)
+        sizes = np.abs(chunk)
+        if not sizes.max() < _HUGE:
+            chunk, sizes = (x[sizes < _HUGE] for x in (chunk, sizes))
+        total, squares = total + sizes.sum(), squares + np.einsum("i,i", sizes, sizes)
+        if is_float:
+            samples.append(chunk if flat.size <= WHOLE or rate == 1 else chunk[is_sampled(chunk, rate)])
+    sample = np.unique(np.concatenate(samples))
+    mean = float(total / max(flat.size, 1))
+    # What is this far below the other entries is left over from a cancellation, and is other noise in each program.
+    sample = sample[~has_few_bits(sample, _TELLING_BITS) & (np.abs(sample) > 1e-12 * min(mean, 1))]
+    return mean, float(squares / flat.size / mean**2) if mean > 1e-150 else 0.0, sample
+
+
+def record(program: Program) -> tuple[Trace, Unrolled]:
+    """Run a program in 64 bits, and take its fingerprints."""
+    jaxpr, _ = program.wide
+    entries = 0
+    for site in all_sites(jaxpr):
+        repeats = math.prod(outer.eqn.params["length"] for outer in site.lineage[1:] if outer.name == "scan")
+        if site.name not in COPIES:
+            entries += repeats * sum(getattr(var.aval, "size", 0) for var in site.eqn.outvars)
+    recorder = _TraceRecorder(min(1.0, MAX_ENTRIES / max(entries, 1)))
+    with program.in_64_bits():
+        run = Unrolled(jaxpr, program.wide_inputs, recorder.visit)
+    trace = recorder.trace
+    trace.steps = [TracedStep(recorder.operation(step), step.ins, step.outs, step.iterations) for step in run.steps]
+    scalars = {slot: x for slot, x in run.constants.items() if not np.ndim(x) and not is_key(x) and np.isrealobj(x)}
+    trace.constants = {slot: float(x) for slot, x in scalars.items() if np.isfinite(x)}
+    trace.results = run.outputs
+    return trace, run
+
+
+class _TraceRecorder:
+    def __init__(self, rate: float) -> None:
+        self.trace = Trace(rate)
+        self._samples: list[np.ndarray] = []  # by slot; a copy may share that of its operand, which holds its own
+        self._keys: dict[int, np.ndarray] = {}
+        self._by_site: dict[tuple[Path, str], int] = {}
+        self._numbers: dict[Hashable, int] = {}
+
+    def visit(self, slot: int, value: Any, step: Step | None) -> None:
+        size, is_float = math.prod(np.shape(value)), is_inexact(value)
+        if is_key(value):
+            self._keys[slot] = np.asarray(jax.random.key_data(value)).reshape(size, -1) if size else np.zeros((0, 0))
+        sources = [i for i in step.ins if self.trace.values[i].is_float] if step else []
+        if step and step.name in COPIES and is_float and len(sources) == 1 and size > WHOLE:
+            self._samples.append(self._samples[sources[0]])
+            self.trace.values.append(Fingerprint(size, is_float))
+            return
+
+        mean, spread, sample = measure(value, self.trace.rate)
+        self._samples.append(sample)
+        found = Fingerprint(size, is_float, mean, spread)
+        if is_float and not (step and step.name in COPIES):
+            new = sample
+            for i in sources:
+                new = new[~_among(new, self._samples[i])]
+            found.new = new.astype("<f8").tobytes()
+            is_unsampled = not sample.size and size > WHOLE and not has_few_bits(np.array(mean * size), 24)
+            found.is_new = bool(new.size or is_unsampled)
+        if step and step.name == DRAW:
+            keys = self._keys[step.ins[0]]
+            what = f"{size // max(len(keys), 1)} {value.dtype}".encode()
+            found.draws = tuple(zlib.crc32(key.tobytes() + what) for key in keys)
+        self.trace.values.append(found)
+
+    def operation(self, step: Step) -> int:
+        """The number of a step's operation. The sites that a Python loop has made from one expression share one."""
+        site, trace = step.site, self.trace
+        if (site.path, step.name) not in self._by_site:
+            frames = tuple(self._number(frame, trace.frames) for frame in site.frames)
+            found = TracedOperation(step.name, operation_name(site) or site.name, frames, site.transposed)
+            self._by_site[site.path, step.name] = self._number(found, trace.operations)
+        return self._by_site[site.path, step.name]
+
+    def _number(self, item: Any, table: list[Any]) -> int:
+        if item not in self._numbers:
+            self._numbers[item] = len(table)
+            table.append(item)
+        return self._numbers[item]
+
+
+def _among(entries: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """`np.isin` for sorted `others`, in a time that hardly grows with their number."""
+    if not others.size:
+        return np.zeros(entries.shape, bool)
+    return others[np.minimum(np.searchsorted(others, entries), others.size - 1)] == entries

@@ -1,0 +1,45 @@
+"""The chart of how the gap to the reference grows along the candidate."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from .._report import Chart
+from .twins import Twins
+
+MAX_POINTS = 200
+_LEAST = 1e-17  # where a gap of 0 is drawn
+
+
+def gap_chart(twins: Twins, mark: tuple[int, str] | None) -> Chart | None:
+    """For each value that can be paired: its distance from its twin, or else from the most alike value of its size.
+
+    The second compares only the sizes of the entries, so it is a lower bound of the true gap.
+
+    Args:
+        mark: The number of a step to point out, and its label.
+    """
+    by_size = defaultdict(list)
+    for value in twins.other.values:
+        if value.is_new and value.mean and value.spread:
+            by_size[value.size].append((value.mean, value.spread))
+    logarithms = {size: np.log(pairs) for size, pairs in by_size.items()}
+
+    points = []
+    for number, step in enumerate(twins.trace.steps):
+        for slot in step.outs:
+            value, found = twins.trace.values[slot], twins.lookups.get(slot)
+            if not found or not value.is_new or value.size == 1 and found.share == 1:
+                continue
+            if found.share == 1:
+                points.append((number, max(found.distance, _LEAST)))
+            elif twins.agreement[number] < 1 and value.size in logarithms and value.mean and value.spread:
+                nearest = np.abs(logarithms[value.size] - np.log([value.mean, value.spread])).max(axis=1).min()
+                if nearest < 0.5 and (not mark or number >= mark[0]):
+                    points.append((number, max(float(nearest), _LEAST)))
+    if len(points) < 2:
+        return None
+    groups = np.array_split(np.array(points), min(len(points), MAX_POINTS))
+    x, y = [int(group[-1, 0]) for group in groups], [float(np.median(group[:, 1])) for group in groups]
+    marks = [list(mark)] if mark else []
+    return Chart("The gap to the reference along the candidate, in 64 bits", "operation", "relative gap", x, y, marks)

@@ -1,0 +1,226 @@
+"""From results that differ to the line where the candidate leaves the reference.
+
+The forward pass comes first: if a result that needs no derivative differs, only those are explained. Twins clear most
+of the candidate, and the lines that are left are ranked. A line is the cause only if a trial confirms it:
+
+- a small edit of it makes the results agree, or
+- they agree once the reference's value is put in there, and no other line lies between that value and its twins.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from .._diagnose.places import place_of, vmap_levels
+from .._jaxpr.interpreter import Interpreter
+from .._jaxpr.sites import Site, all_sites
+from .._report import Chart, Frame
+from .._report.evidence.compare import CommonFactor, EditKind, Parting, TriedEdit, ValueGap
+from .._report.evidence.place import Place
+from .agreement import Agreement
+from .draws import other_draws
+from .edits import Cure, find_cures
+from .fingerprints import Fingerprint, Trace, measure
+from .growth import gap_chart
+from .patterns import factor_between, known_counts, mesh_axes, value_gap
+from .program import Program
+from .side import LiveSide
+from .substitution import find_substitution, steps_before
+from .summary import gap
+from .suspects import HARMLESS, SuspectLine, own_stack, rank_lines
+from .trials import ChangedRuns, Changes
+from .twins import Twins
+
+MAX_SUSPECTS = 5
+_MAX_STOPS = 4  # lines with a `stop_gradient` that are tried without it; each takes a new trace
+_WITNESSES = 24  # so many values after an edit are searched for one that the reference has
+
+
+class PartingSearch:
+    """Looks for the line, for an `agreement` with results that differ."""
+
+    def __init__(self, agreement: Agreement) -> None:
+        self._agreement, self._candidate, self._reference = agreement, agreement.candidate, agreement.reference
+        self._program, self._tolerance = self._candidate.program, agreement.tolerance
+        trace, other = self._candidate.trace, self._reference.trace
+        derived = _depends_on_backward_pass(trace)
+        differing = agreement.differing
+        self._goals = [i for i in differing if trace.results[i] not in derived] or differing
+        equal = [i for i in agreement.theirs if i not in differing and agreement.allowed[i] < 1e-3]
+
+        def twins(trace: Trace, other: Trace, position: dict[int, int]) -> Twins:
+            slots = [[trace.results[position[i]] for i in results] for results in (equal, self._goals)]
+            return Twins(trace, other, self._tolerance, *slots)
+
+        self._twins = twins(trace, other, {i: i for i in agreement.theirs})
+        self._theirs = twins(other, trace, agreement.theirs)
+        expected = [self._reference.exact[agreement.theirs[i]] for i in self._goals]
+        allowed = [max(agreement.allowed[i], 1e-11) for i in self._goals]
+        self._runs = ChangedRuns(self._candidate.run, [trace.results[i] for i in self._goals], expected, allowed)
+        self._counts = known_counts(self._program)
+        self._mark: tuple[int, str] | None = None
+
+    @cached_property
+    def factor(self) -> CommonFactor | None:
+        """The factor between the programs' results, if all that differ have the same."""
+        agreement = self._agreement
+        pairs = [(self._candidate.exact[i], self._reference.exact[agreement.theirs[i]]) for i in agreement.differing]
+        if not all(own.is_float and np.isfinite(gap(own, other)) for own, other in pairs):
+            return None
+        sizes = [max(other.norm, 1e-300) for _, other in pairs]
+        own, other = (np.concatenate([pair[k].values / size for pair, size in zip(pairs, sizes)]) for k in (0, 1))
+        return factor_between(own, other, self._tolerance, self._counts)
+
+    def chart(self) -> Chart | None:
+        return gap_chart(self._twins, self._mark)
+
+    def find(self) -> Parting | None:
+        if draws := other_draws(self._twins, self._theirs):
+            suspects = rank_lines(self._twins, draws.steps) or rank_lines(self._twins)
+            found = self._unconfirmed(suspects)
+            return found and dataclasses.replace(found, is_random=True, repeats_draws=draws.repeats)
+        if found := self._needless_stop():
+            return found
+        with self._program.in_64_bits():
+            found = self._by_trials()
+        if found and len(self._goals) < len(self._agreement.differing):
+            return dataclasses.replace(found, tested_on=[self._candidate.names[i] for i in self._goals])
+        return found
+
+    def _by_trials(self) -> Parting | None:
+        twins, suspects = self._twins, rank_lines(self._twins)
+        substitution, before = None, []
+        if isinstance(self._reference, LiveSide):
+            substitution = find_substitution(twins, self._theirs, self._runs, self._reference.run)
+        if substitution:
+            steps = steps_before(twins, self._theirs, substitution)
+            before = rank_lines(twins, [i for i in steps if self._runs.run.steps[i].name not in HARMLESS])
+            suspects = _first(before, suspects)
+
+        self._runs.start_over()
+        factors = [*([self.factor.factor] if self.factor else []), *self._factors_of_twins()]
+        if cures := find_cures(twins, self._runs, suspects, factors):
+            return self._cured(cures, suspects)
+        found = self._unconfirmed(suspects)
+        if not found or not substitution:
+            return found
+        number = twins.trace.producers()[substitution.slot]
+        (own,), (right,) = self._runs.run.evaluate([substitution.slot]), substitution.changes[number]([])
+        value = self._value_gap(number, own, right)
+        if len(before) == 1:
+            found = self._at(before[0].frames, number, value)
+        frames = self._their_frames(substitution.their_slot)
+        return dataclasses.replace(found, reference_frames=frames, value=value, is_substituted=True)
+
+    def _factors_of_twins(self) -> list[float]:
+        """The first few factors by which open values are off from values of the reference."""
+        twins = self._twins
+        lookups = (twins.lookups.get(slot) for number in twins.open_steps for slot in twins.trace.steps[number].outs)
+        return list({f"{found.factor:.9g}": found.factor for found in lookups if found and found.factor}.values())[:3]
+
+    def _cured(self, cures: Sequence[Cure], suspects: Sequence[SuspectLine]) -> Parting:
+        cure = cures[0]
+        number, value, their_slot = self._witness(cure.step, cure.changes)
+        frames = own_stack(self._twins.trace, self._twins.trace.steps[cure.step].operation, self._reference.trace.frames)
+        found = self._at(frames, cure.step, value if number == cure.step else None)
+        return dataclasses.replace(
+            found,
+            suspects=_frames_of(_first([each.suspect for each in cures], suspects)) if len(cures) > 1 else (),
+            reference_frames=self._their_frames(their_slot),
+            value=value,
+            edit=cure.edit,
+            cures=len(cures),
+        )
+
+    def _witness(self, start: int, changes: Changes) -> tuple[int, ValueGap | None, int | None]:
+        """The first step whose value an edit turns into one of the reference's: its gap, and the reference's slot."""
+        trace, run = self._twins.trace, self._runs.run
+        moved, numbers = set(trace.steps[start].outs), [start]
+        for number in range(start + 1, len(trace.steps)):
+            step = trace.steps[number]
+            if not moved.isdisjoint(step.ins) and len(numbers) < _WITNESSES:
+                moved.update(step.outs)
+                numbers.append(number)
+        numbers = [i for i in numbers if trace.steps[i].outs and trace.values[trace.steps[i].outs[0]].is_new]
+        slots = [trace.steps[number].outs[0] for number in numbers]
+        for number, own, right in zip(numbers, run.evaluate(slots), self._runs.values(slots, changes) or ()):
+            mean, spread, sample = measure(right, trace.rate)
+            found = self._twins.pool.look_up(Fingerprint(np.size(right), True, mean, spread, sample.tobytes(), True))
+            if found.share == 1 and (value := self._value_gap(number, own, right)):
+                return number, value, found.slot
+        return start, None, None
+
+    def _value_gap(self, number: int, own: Any, right: Any) -> ValueGap | None:
+        trace = self._twins.trace
+        stack = own_stack(trace, trace.steps[number].operation, self._reference.trace.frames)
+        return value_gap(own, right, stack[0] if stack else None, self._tolerance, self._counts)
+
+    def _their_frames(self, slot: int | None) -> list[Frame]:
+        other = self._reference.trace
+        number = other.producers().get(slot) if slot is not None else None
+        return [] if number is None else own_stack(other, other.steps[number].operation, self._twins.trace.frames)
+
+    def _unconfirmed(self, suspects: Sequence[SuspectLine]) -> Parting | None:
+        if not suspects:
+            return None
+        found = self._at(suspects[0].frames, suspects[0].steps[0], None)
+        theirs = rank_lines(self._theirs)
+        return dataclasses.replace(found, suspects=_frames_of(suspects), reference_frames=theirs[0].frames if theirs else ())
+
+    def _at(self, frames: Sequence[Frame], number: int, value: ValueGap | None) -> Parting:
+        """A confirmed place. `value` is the gap in that step's own result, which may tell the shard."""
+        step = self._runs.run.steps[number]
+        self._mark = number, frames[0].place
+        place = _place(step.site, frames, iterations=step.iterations)
+        axes, shape = mesh_axes(self._program), getattr(step.site.eqn.outvars[0].aval, "shape", ())
+        names = [axis for axis in vmap_levels(step.site) if axis in axes]
+        if value and names and shape[: len(names)] == tuple(axes[name] for name in names):
+            place = dataclasses.replace(place, shard=dict(zip(names, value.element)))
+        return Parting(place=place, is_backward=step.site.transposed)
+
+    def _needless_stop(self) -> Parting | None:
+        """A `stop_gradient` changes no value, so twins clear it. It is tried by tracing the gradient again without it."""
+        program, agreement = self._program, self._agreement
+        if not all(map(program.is_gradient, agreement.differing)):
+            return None
+        shared = set(self._reference.trace.frames)
+        stops: dict[Frame, Site] = {}
+        for site in all_sites(program.subject.traced.jaxpr):
+            if site.name == "stop_gradient" and site.frames and not site.in_array_function:
+                stops.setdefault(next((frame for frame in site.frames if frame not in shared), site.frames[0]), site)
+        for frame, site in list(stops.items())[:_MAX_STOPS]:
+            is_stop = lambda other, frame=frame: other.name == "stop_gradient" and frame in other.frames
+            results = Program(program.subject, lambda other, test=is_stop: _left_out if test(other) else None).exact
+            pairs = [(results[i], self._reference.exact[k], agreement.allowed[i]) for i, k in agreement.theirs.items()]
+            if all(gap(own, other, finely=True) <= allowed for own, other, allowed in pairs):
+                place = _place(site, site.frames[site.frames.index(frame) :])
+                return Parting(place=place, is_backward=True, edit=TriedEdit(EditKind.DROP), cures=1)
+        return None
+
+
+def _left_out(interpreter: Interpreter, site: Site, operands: list[Any]) -> list[Any]:
+    return operands
+
+
+def _place(site: Site, frames: Sequence[Frame], **position: Any) -> Place:
+    return place_of(site, frames=tuple(frames), **position)
+
+
+def _first(favoured: Sequence[SuspectLine], others: Sequence[SuspectLine]) -> list[SuspectLine]:
+    lines = {suspect.line for suspect in favoured}
+    return [*favoured, *(suspect for suspect in others if suspect.line not in lines)]
+
+
+def _frames_of(suspects: Sequence[SuspectLine]) -> list[Frame]:
+    return [suspect.frames[0] for suspect in suspects[:MAX_SUSPECTS]]
+
+
+def _depends_on_backward_pass(trace: Trace) -> set[int]:
+    slots: set[int] = set()
+    for step in trace.steps:
+        if trace.operations[step.operation].is_backward or not slots.isdisjoint(step.ins):
+            slots.update(step.outs)
+    return slots

@@ -1,0 +1,121 @@
+"""Comparing two programs: first their formulas, in 64 bits, and if those agree, their rounding."""
+
+import dataclasses
+import linecache
+from collections.abc import Sequence
+
+import numpy as np
+
+from .._diagnose.stages import Stage, Stages
+from .._report import Frame, Outcome, OutcomeStatus
+from .._report.evidence.compare import FormulasDiffer, NotComparable, Obstacle, SourceText
+from .._report.messages.compare import formulas_note, rounding_note
+from .agreement import Agreement
+from .locate import PartingSearch
+from .lost_digits import explain_lost_digits
+from .program import Program
+from .side import ComparedSide, LiveSide
+
+FORMULAS, ROUNDING = "same formula", "same digits"  # the names of the two checks
+_CONTEXT = 12  # lines of source on each side of a line that is shown
+
+
+def compare_programs(reference: Program | ComparedSide, candidate: Program, stages: Stages) -> None:
+    """Add what a comparison finds to a report, and the outcomes of its two checks."""
+    checks = {name: Outcome(name, OutcomeStatus.SKIPPED, "it was not reached") for name in (FORMULAS, ROUNDING)}
+    stages.report.checks += checks.values()
+    stages.finite_is_known = True
+
+    def conclude(name: str, passed: bool, note: str) -> None:
+        checks[name].status, checks[name].note = OutcomeStatus.PASSED if passed else OutcomeStatus.FAILED, note
+
+    agreement = None
+    with stages.attempt(Stage.FORMULAS):
+        agreement = Agreement(LiveSide(reference) if isinstance(reference, Program) else reference, LiveSide(candidate))
+    if agreement is None:
+        return
+    if structure := agreement.structure():
+        stages.add(structure)
+        conclude(FORMULAS, False, "the results have other shapes or parts")
+    if agreement.differing:
+        conclude(FORMULAS, False, formulas_note(agreement.describe(agreement.differing)[0], agrees=False))
+        _explain_difference(agreement, stages)
+        if not agreement.is_invisible:
+            checks[ROUNDING].note = "the formulas differ"
+            return
+    elif obstacle := _obstacle(agreement):
+        if not structure:
+            stages.add(obstacle)
+            checks[FORMULAS].note = checks[ROUNDING].note = "the results can't be compared"
+        return
+    elif not structure:
+        sure = [i for i in agreement.theirs if agreement.allowed[i] < 1] or list(agreement.theirs)
+        conclude(FORMULAS, True, formulas_note(max(agreement.describe(sure), key=lambda each: each.gap), agrees=True))
+
+    with stages.attempt(Stage.OWN_DTYPES):
+        is_spoiled = explain_lost_digits(agreement, stages)
+        conclude(ROUNDING, not is_spoiled, _rounding_note(agreement))
+
+
+def _obstacle(agreement: Agreement) -> NotComparable | None:
+    """Why results that show no gap prove nothing, if they don't."""
+    candidate = agreement.candidate
+    if not agreement.theirs:
+        return NotComparable(Obstacle.NO_RESULT)
+    if nans := [candidate.names[i] for i in agreement.theirs if candidate.exact[i].has_nan]:
+        return NotComparable(Obstacle.NAN, nans)
+    if undecided := agreement.undecided:
+        return NotComparable(Obstacle.SENSITIVE, [candidate.names[i] for i in undecided])
+    return None
+
+
+def _rounding_note(agreement: Agreement) -> str:
+    candidate, reference = agreement.candidate, agreement.reference
+    sure = [i for i in agreement.theirs if agreement.allowed[i] < 1] or list(agreement.theirs)
+    errors = np.array([(candidate.errors[i], reference.errors[agreement.theirs[i]]) for i in sure])
+    worst = int(np.argmax(errors.sum(axis=1)))
+    return rounding_note(candidate.names[sure[worst]], *errors[worst])
+
+
+def _explain_difference(agreement: Agreement, stages: Stages) -> None:
+    program = agreement.candidate.program
+    evidence = FormulasDiffer(
+        results=agreement.describe(agreement.differing),
+        only_gradients=all(map(program.is_gradient, agreement.differing)),
+        is_invisible=agreement.is_invisible,
+    )
+    update = stages.add(evidence)
+    with stages.attempt(Stage.PARTING):
+        search = PartingSearch(agreement)
+        parting = search.find()
+        stacks = {"reference": parting.reference_frames, "candidate": parting.place.frames} if parting else {}
+        sources = {side: text for side, frames in stacks.items() if (text := _source_around(frames))}
+        update(evidence := dataclasses.replace(evidence, factor=search.factor, parting=parting, sources=sources))
+        if chart := search.chart():
+            stages.report.charts.append(chart)
+        if parting and parting.is_random and (held := _with_draws_held(agreement)):
+            update(dataclasses.replace(evidence, agree_with_draws_held=not held.differing))
+            if held.differing:
+                _explain_difference(held, stages)
+
+
+def _with_draws_held(agreement: Agreement) -> Agreement | None:
+    """The comparison if every random draw gives one number, which shows whether anything else differs."""
+    sides = agreement.reference, agreement.candidate
+    programs = [side.program.with_draws_held() for side in sides if isinstance(side, LiveSide)]
+    if len(programs) < 2 or not programs[0] or not programs[1]:
+        return None
+    held = Agreement(LiveSide(programs[0]), LiveSide(programs[1]))
+    return None if _obstacle(held) else held
+
+
+def _source_around(frames: Sequence[Frame]) -> SourceText | None:
+    """The lines around the innermost frame, if its file still has that line. A stored reference's may have changed."""
+    if not frames or not frames[0].source:
+        return None
+    file, line = frames[0].file, frames[0].line
+    lines = [text.rstrip() for text in linecache.getlines(file)]
+    if lines[line - 1 : line] != [frames[0].source]:
+        return SourceText(file, line, [frames[0].source])
+    first = max(line - _CONTEXT, 1)
+    return SourceText(file, first, lines[first - 1 : line + _CONTEXT])

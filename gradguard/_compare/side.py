@@ -1,0 +1,78 @@
+"""What a comparison needs to know of a program. A stored reference has the same, without the program."""
+
+from collections.abc import Collection
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+
+from .._replay.unrolled import Unrolled
+from .._verify.rounding import coarsest_rounding
+from .fingerprints import Trace, record
+from .noise import Noise
+from .program import Program
+from .rounding import own_errors
+from .summary import Summary
+
+
+class ComparedSide(Protocol):
+    """Each list has an entry for each result. `Program` and `Noise` say what the members are."""
+
+    @property
+    def names(self) -> list[str]: ...
+    @property
+    def keys(self) -> list[str]: ...
+    @property
+    def plain_results(self) -> dict[str, Any]: ...
+    @property
+    def exact(self) -> list[Summary]: ...
+    @property
+    def errors(self) -> np.ndarray: ...
+    @property
+    def rounding(self) -> float: ...
+    @property
+    def constants(self) -> set[float]: ...
+    @property
+    def trace(self) -> Trace: ...
+    def noise(self, stream: int, shared: Collection[float]) -> np.ndarray: ...
+
+
+class LiveSide:
+    """A side that can be run. Nothing is computed until it is asked for."""
+
+    def __init__(self, program: Program) -> None:
+        self.program, self.names, self.keys = program, program.names, program.keys
+        self.plain_results = program.plain_results
+        self._noise = Noise(program)
+
+    @property
+    def exact(self) -> list[Summary]:
+        return self.program.exact
+
+    @cached_property
+    def errors(self) -> np.ndarray:
+        return own_errors(self.program)
+
+    @cached_property
+    def rounding(self) -> float:
+        """The relative error of the program's coarsest operation."""
+        return coarsest_rounding(self.program.opened.graph)
+
+    @property
+    def constants(self) -> set[float]:
+        return self._noise.constants
+
+    def noise(self, stream: int, shared: Collection[float]) -> np.ndarray:
+        return self._noise.measure(stream, shared)
+
+    @cached_property
+    def _recorded(self) -> tuple[Trace, Unrolled]:
+        return record(self.program)
+
+    @property
+    def trace(self) -> Trace:
+        return self._recorded[0]
+
+    @property
+    def run(self) -> Unrolled:
+        return self._recorded[1]
