@@ -7,6 +7,7 @@ from . import (  # noqa: F401 (importing them registers their functions)
     checks,
     compare,
     guard,
+    itself,
     misleading,
     monitor,
     nonfinite,
