@@ -4,6 +4,7 @@ An edit changes an operation wherever it runs, as an edit of the source would. N
 the results: a factor can always be found that makes one scalar agree.
 """
 
+import functools
 import itertools
 import math
 import operator
@@ -15,17 +16,21 @@ import numpy as np
 
 from .._diagnose.places import vmap_levels
 from .._jax.arrays import is_key
-from .._jaxpr.sites import ELEMENTWISE
-from .._replay.unrolled import Compute, Step
+from .._jax.tracebacks import raw_frames
+from .._jaxpr.flat import substituted
+from .._jaxpr.sites import ELEMENTWISE, bodies
+from .._replay.unrolled import LINK, Changes, Step
 from .._report.evidence.compare import EditKind, TriedEdit
 from .fingerprints import COPIES
 from .suspects import HARMLESS, SuspectLine
-from .trials import ChangedRuns, Changes
+from .variables import other_variables
+from .trials import ChangedRuns
 from .twins import Twins
 
 MAX_LINES = 8
 _MAX_OPERATIONS = 10  # of one line
 _MAX_CONSTANTS = 4
+_DEPTH = 12  # frames of JAX's own that lie between a primitive and the line that asks for it
 _OTHER_OPERATORS: dict[str, dict[str, Callable[[Any, Any], Any]]] = {
     "add": {"-": operator.sub},
     "sub": {"+": operator.add},
@@ -41,7 +46,12 @@ _OTHER_OPERATORS: dict[str, dict[str, Callable[[Any, Any], Any]]] = {
     "or": {"&": operator.and_},
 }
 # An edit of an earlier round says more about where the fault is. A factor does the same on any line of a product.
-_ROUNDS = ({EditKind.CONSTANT}, set(EditKind) - {EditKind.CONSTANT, EditKind.FACTOR}, {EditKind.FACTOR})
+_ROUNDS = (
+    {EditKind.CONSTANT},
+    set(EditKind) - {EditKind.CONSTANT, EditKind.VARIABLE, EditKind.FACTOR},
+    {EditKind.FACTOR},
+    {EditKind.VARIABLE},
+)
 
 Rewrite = Callable[[Step, list[Any]], Any]  # from a step and its operands to its one result
 
@@ -68,14 +78,16 @@ def find_cures(twins: Twins, runs: ChangedRuns, suspects: Sequence[SuspectLine],
         for number in suspect.steps:
             key = editor.kind_of(number)
             first_steps[key] = min(first_steps.get(key, number), number)
-        steps = [number for number in first_steps.values() if len(trace.steps[number].outs) == 1][:_MAX_OPERATIONS]
-        options.append([(number, *edit) for number in steps for edit in editor.edits_of(number)])
+        steps = list(first_steps.values())[:_MAX_OPERATIONS]
+        edits = [(i, edit, functools.partial(editor.changes, i, how)) for i in steps for edit, how in editor.edits_of(i)]
+        options.append([*edits, *other_variables(trace, runs.run, steps)])
 
     for kinds in _ROUNDS:
         cures = []
+        runs.start_over()
         for suspect, edits in zip(suspects, options):
-            for number, edit, rewrite in edits:
-                if edit.kind in kinds and not runs.are_spent and runs.agree(changes := editor.changes(number, rewrite)):
+            for number, edit, make in edits:
+                if edit.kind in kinds and not runs.are_spent and runs.agree(changes := make()):
                     cures.append(Cure(suspect, edit, number, changes))
                     break
         if cures:
@@ -86,18 +98,20 @@ def find_cures(twins: Twins, runs: ChangedRuns, suspects: Sequence[SuspectLine],
 class _Editor:
     def __init__(self, twins: Twins, runs: ChangedRuns, factors: Sequence[float]) -> None:
         self._twins, self._steps, self._factors = twins, runs.run.steps, factors
-        self._alike: dict[tuple[int, Any], list[int]] = {}
-        for number in range(len(self._steps)):
-            self._alike.setdefault(self.kind_of(number), []).append(number)
+        self._runs_of: dict[int, list[int]] = {}
+        for number, step in enumerate(twins.trace.steps):
+            self._runs_of.setdefault(step.operation, []).append(number)
 
     def kind_of(self, number: int) -> tuple[int, Any]:
-        """Equal for the runs of one operation. A call such as `gelu` has several of one name, with other constants."""
+        """Equal for the runs of one operation. A call such as `gelu` has several of one name, at other lines of JAX."""
+        return self._twins.trace.steps[number].operation, tuple(raw_frames(self._steps[number].site.traceback))[:_DEPTH]
+
+    def _constants_of(self, number: int) -> list[float | None]:
         trace = self._twins.trace
-        step = trace.steps[number]
-        return step.operation, tuple(trace.constants.get(slot) for slot in step.ins)
+        return [trace.constants.get(slot) for slot in trace.steps[number].ins]
 
     def changes(self, number: int, rewrite: Rewrite) -> Changes:
-        def changed(step: Step) -> Compute:
+        def changed(step: Step) -> Step:
             aval: Any = step.site.eqn.outvars[0].aval
 
             def compute(operands: list[Any]) -> list[Any]:
@@ -107,14 +121,17 @@ class _Editor:
                 except (ValueError, TypeError):  # another run of the operation has shapes that the edit doesn't fit
                     return list(step.compute(operands))
 
-            return compute
+            return step._replace(compute=compute)
 
-        return {other: changed(self._steps[other]) for other in self._alike[self.kind_of(number)]}
+        kind = self.kind_of(number)
+        return {other: changed(self._steps[other]) for other in self._runs_of[kind[0]] if self.kind_of(other) == kind}
 
     def edits_of(self, number: int) -> Iterator[tuple[TriedEdit, Rewrite]]:
         step = self._steps[number]
         operands: list[Any] = [var.aval for var in step.site.eqn.invars]
-        if step.name != step.site.name or any(is_key(var.aval) for var in [*step.site.eqn.invars, *step.site.eqn.outvars]):
+        if step.name == LINK or bodies(step.site.eqn) or len(step.outs) != 1:
+            return
+        if any(is_key(var.aval) for var in [*step.site.eqn.invars, *step.site.eqn.outvars]):
             return
         result: Any = step.site.eqn.outvars[0].aval
         yield from self._constants(number, operands)
@@ -122,7 +139,7 @@ class _Editor:
             return
         if step.name in ELEMENTWISE or step.name in ("rev", "transpose", "cumsum"):
             for i, aval in enumerate(operands):
-                if (aval.shape, aval.dtype) == (result.shape, result.dtype) and self.kind_of(number)[1][i] is None:
+                if (aval.shape, aval.dtype) == (result.shape, result.dtype) and self._constants_of(number)[i] is None:
                     yield TriedEdit(EditKind.DROP), lambda step, xs, i=i: xs[i]
         for symbol, function in _OTHER_OPERATORS.get(step.name, {}).items():
             yield TriedEdit(EditKind.OPERATOR, symbol), lambda step, xs, f=function: f(*map(np.asarray, xs))
@@ -142,16 +159,15 @@ class _Editor:
         """The reference's constants in place of the step's: first those that the candidate lacks, then the nearest."""
         trace = self._twins.trace
         own = set(trace.constants.values())
-        for i, old in enumerate(self.kind_of(number)[1]):
+        for i, old in enumerate(self._constants_of(number)):
             dtype = operands[i].dtype
             if old is None or dtype.kind not in "if":
                 continue
             others = {x for x in self._twins.other.constants.values() if x != old and (dtype.kind == "f" or x.is_integer())}
             others = {x for x in others if dtype.kind == "f" or abs(x) <= np.iinfo(dtype).max}
-            distance = lambda x, old=old: (x in own, abs(math.log((abs(x) + 1e-300) / (abs(old) + 1e-300))))
+            distance = lambda x, old=old: (x in own, abs(math.log(abs(x) + 1e-300) - math.log(abs(old) + 1e-300)))
             for new in sorted(others, key=distance)[:_MAX_CONSTANTS]:
-                edit = TriedEdit(EditKind.CONSTANT, new, old)
-                yield edit, lambda step, xs, i=i, x=np.asarray(new, dtype): step.compute([*xs[:i], x, *xs[i + 1 :]])[0]
+                yield TriedEdit(EditKind.CONSTANT, new, old), functools.partial(_with_constant, i, old, new)
 
     def _factors_for(self, number: int) -> list[float]:
         """Factors to multiply a step's result by. A zero in the backward pass is a `stop_gradient`."""
@@ -161,6 +177,12 @@ class _Editor:
         if step.name in ("mul", "div", "neg"):
             factors += [2.0, 0.5, -1.0]
         return list({f"{factor:.9g}": factor for factor in factors + [0.0] * step.site.transposed}.values())
+
+
+def _with_constant(position: int, old: float, new: float, step: Step, operands: list[Any]) -> Any:
+    if np.ndim(operands[position]) == 0 and operands[position] == old:
+        operands = substituted(operands, [position], [np.asarray(new, operands[position].dtype)])
+    return step.compute(operands)[0]
 
 
 def _other_axes(step: Step, operands: Sequence[Any], result: Any) -> Iterator[tuple[TriedEdit, Rewrite]]:

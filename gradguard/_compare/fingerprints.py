@@ -17,7 +17,7 @@ from msgspec import Struct
 
 from .._diagnose.places import operation_name
 from .._jax.arrays import is_inexact, is_key
-from .._jaxpr.sites import MOVES, Path, all_sites
+from .._jaxpr.sites import MOVES, Path, all_sites, bodies
 from .._replay.unrolled import LINK, Step, Unrolled
 from .._report import Frame
 from .noise import has_few_bits
@@ -26,6 +26,7 @@ from .program import DRAW, Program
 MAX_ENTRIES = 1 << 21  # about as many are sampled from a whole program
 WHOLE = 64  # an array with no more entries has all of them in its sample
 COPIES = MOVES | {LINK}
+_PICKS = frozenset({"dot_general", "gather", "reduce_sum"})  # these may pick entries out, as by a label
 _CHUNK = 1 << 16  # entries; several passes over this many stay in a core's cache
 _HUGE = 1e29  # a larger entry is a mask's stand-in for infinity
 _TELLING_BITS = 12  # a number with no more bits, such as 0.75, tells nothing of how it was computed
@@ -59,7 +60,8 @@ class Fingerprint(Struct, array_like=True):
     Attributes:
         mean: The mean size of its entries, and `spread` their mean square over the square of that. Neither changes with
             the layout, and a factor changes only the first.
-        new: The sampled entries that none of the step's operands has, as little-endian 64-bit floats.
+        new: The sampled entries that none of the step's operands has, as little-endian 64-bit floats. If it
+            only picks a few entries out of an operand, those.
         is_new: Whether the step computes numbers, and doesn't only copy or choose them.
         draws: For random bits: a hash of each key that drew them, together with how many it drew.
     """
@@ -112,6 +114,8 @@ def is_sampled(entries: np.ndarray, rate: float) -> np.ndarray:
 def measure(value: Any, rate: float) -> tuple[float, float, np.ndarray]:
     """The `mean` and `spread` of an array, and the sorted sample of its entries."""
     array = np.asarray(jax.random.key_data(value) if is_key(value) else value)
+    if array.dtype == jax.dtypes.float0:  # the cotangent of an integer
+        return 0.0, 0.0, np.zeros(0)
     is_float = is_inexact(array)
     flat = array.ravel(order="K")
     if np.iscomplexobj(flat):
@@ -134,19 +138,19 @@ def measure(value: Any, rate: float) -> tuple[float, float, np.ndarray]:
 
 def record(program: Program) -> tuple[Trace, Unrolled]:
     """Run a program in 64 bits, and take its fingerprints."""
-    jaxpr, _ = program.wide
+    jaxpr, constants = program.widen(inline=False)
     entries = 0
     for site in all_sites(jaxpr):
         repeats = math.prod(outer.eqn.params["length"] for outer in site.lineage[1:] if outer.name == "scan")
-        if site.name not in COPIES:
+        if site.name not in COPIES and not bodies(site.eqn):
             entries += repeats * sum(getattr(var.aval, "size", 0) for var in site.eqn.outvars)
     recorder = _TraceRecorder(min(1.0, MAX_ENTRIES / max(entries, 1)))
     with program.in_64_bits():
-        run = Unrolled(jaxpr, program.wide_inputs, recorder.visit)
+        run = Unrolled(jaxpr, lambda: program.wide_inputs(constants), recorder.visit)
     trace = recorder.trace
     trace.steps = [TracedStep(recorder.operation(step), step.ins, step.outs, step.iterations) for step in run.steps]
-    scalars = {slot: x for slot, x in run.constants.items() if not np.ndim(x) and not is_key(x) and np.isrealobj(x)}
-    trace.constants = {slot: float(x) for slot, x in scalars.items() if np.isfinite(x)}
+    scalars = {slot: x for slot, x in run.constants.items() if not np.ndim(x) and not is_key(x)}
+    trace.constants = {slot: float(x) for slot, x in scalars.items() if np.asarray(x).dtype.kind in "iuf" and np.isfinite(x)}
     trace.results = run.outputs
     return trace, run
 
@@ -164,7 +168,8 @@ class _TraceRecorder:
         if is_key(value):
             self._keys[slot] = np.asarray(jax.random.key_data(value)).reshape(size, -1) if size else np.zeros((0, 0))
         sources = [i for i in step.ins if self.trace.values[i].is_float] if step else []
-        if step and step.name in COPIES and is_float and len(sources) == 1 and size > WHOLE:
+        is_pick = bool(step and step.name in _PICKS and any(self.trace.values[i].size >= 2 * size for i in sources))
+        if step and step.name in COPIES and is_float and len(sources) == 1 and size > WHOLE and not is_pick:
             self._samples.append(self._samples[sources[0]])
             self.trace.values.append(Fingerprint(size, is_float))
             return
@@ -176,9 +181,11 @@ class _TraceRecorder:
             new = sample
             for i in sources:
                 new = new[~_among(new, self._samples[i])]
-            found.new = new.astype("<f8").tobytes()
             is_unsampled = not sample.size and size > WHOLE and not has_few_bits(np.array(mean * size), 24)
             found.is_new = bool(new.size or is_unsampled)
+            found.new = new.astype("<f8").tobytes()
+        if is_pick and not found.is_new:
+            found.new = sample.astype("<f8").tobytes()
         if step and step.name == DRAW:
             keys = self._keys[step.ins[0]]
             what = f"{size // max(len(keys), 1)} {value.dtype}".encode()

@@ -17,6 +17,7 @@ import numpy as np
 from .._diagnose.places import place_of, vmap_levels
 from .._jaxpr.interpreter import Interpreter
 from .._jaxpr.sites import Site, all_sites
+from .._replay.unrolled import Changes
 from .._report import Chart, Frame
 from .._report.evidence.compare import CommonFactor, EditKind, Parting, TriedEdit, ValueGap
 from .._report.evidence.place import Place
@@ -30,11 +31,12 @@ from .program import Program
 from .side import LiveSide
 from .substitution import find_substitution, steps_before
 from .summary import gap
-from .suspects import HARMLESS, SuspectLine, own_stack, rank_lines
-from .trials import ChangedRuns, Changes
+from .suspects import HARMLESS, SuspectLine, in_order, own_stack, rank_lines
+from .trials import ChangedRuns
 from .twins import Twins
 
 MAX_SUSPECTS = 5
+_ELSEWHERE = 0.4
 _MAX_STOPS = 4  # lines with a `stop_gradient` that are tried without it; each takes a new trace
 _WITNESSES = 24  # so many values after an edit are searched for one that the reference has
 
@@ -79,7 +81,7 @@ class PartingSearch:
 
     def find(self) -> Parting | None:
         if draws := other_draws(self._twins, self._theirs):
-            suspects = rank_lines(self._twins, draws.steps) or rank_lines(self._twins)
+            suspects = in_order(self._twins, draws.steps) or rank_lines(self._twins)
             found = self._unconfirmed(suspects)
             return found and dataclasses.replace(found, is_random=True, repeats_draws=draws.repeats)
         if found := self._needless_stop():
@@ -98,9 +100,8 @@ class PartingSearch:
         if substitution:
             steps = steps_before(twins, self._theirs, substitution)
             before = rank_lines(twins, [i for i in steps if self._runs.run.steps[i].name not in HARMLESS])
-            suspects = _first(before, suspects)
+            suspects = _favouring(before, suspects)
 
-        self._runs.start_over()
         factors = [*([self.factor.factor] if self.factor else []), *self._factors_of_twins()]
         if cures := find_cures(twins, self._runs, suspects, factors):
             return self._cured(cures, suspects)
@@ -108,9 +109,9 @@ class PartingSearch:
         if not found or not substitution:
             return found
         number = twins.trace.producers()[substitution.slot]
-        (own,), (right,) = self._runs.run.evaluate([substitution.slot]), substitution.changes[number]([])
+        (own,), (right,) = self._runs.run.evaluate([substitution.slot]), substitution.changes[number].compute([])
         value = self._value_gap(number, own, right)
-        if len(before) == 1:
+        if [each.line for each in before] == [suspects[0].line]:
             found = self._at(before[0].frames, number, value)
         frames = self._their_frames(substitution.their_slot)
         return dataclasses.replace(found, reference_frames=frames, value=value, is_substituted=True)
@@ -207,6 +208,15 @@ def _left_out(interpreter: Interpreter, site: Site, operands: list[Any]) -> list
 
 def _place(site: Site, frames: Sequence[Frame], **position: Any) -> Place:
     return place_of(site, frames=tuple(frames), **position)
+
+
+def _favouring(before: Sequence[SuspectLine], suspects: Sequence[SuspectLine]) -> list[SuspectLine]:
+    """The suspects, given that the reference's value after the lines `before` mends the results.
+
+    The other lines aren't cleared by that: the value may make up for them, as a masked loss does for a wrong mask.
+    """
+    chances = {each.line: each._replace(chance=each.chance * _ELSEWHERE) for each in suspects}
+    return sorted((chances | {each.line: each for each in before}).values(), key=lambda each: -each.chance)
 
 
 def _first(favoured: Sequence[SuspectLine], others: Sequence[SuspectLine]) -> list[SuspectLine]:

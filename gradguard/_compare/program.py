@@ -18,7 +18,7 @@ from .._diagnose.entry_points import loss_subject
 from .._float64.widen import wide_dtype, widened
 from .._jax.config import allow_promotion, enable_x64
 from .._jax.kernel_names import KERNELS
-from .._jax.patches.cache_keys import trial_context
+from .._jax.patches.cache_keys import float64_context, trial_context
 from .._jaxpr.compile.footprint import MAX_BYTES, peak_bytes
 from .._jaxpr.devices import current_device, host_device
 from .._jaxpr.flat import lower
@@ -37,9 +37,10 @@ DRAW = "random_bits"  # the primitive from which JAX's samplers get their bits
 
 def trace_subject(fun: Callable[..., Any], argnums: Argnums | None, has_aux: bool, args: Any, kwargs: Any) -> Subject:
     """Trace a loss or, if `argnums` is None, any function with what it changes in its NNX arguments."""
-    if argnums is not None:
-        return loss_subject(fun, argnums, has_aux, args, kwargs)
-    traced = Call(fun, args, kwargs).noting_changes().trace_to_diagnose()
+    with float64_context(True):  # a jitted function that JAX has traced before has lost its constants' digits
+        if argnums is not None:
+            return loss_subject(fun, argnums, has_aux, args, kwargs)
+        traced = Call(fun, args, kwargs).noting_changes().trace_to_diagnose()
     return Subject(traced, mesh=jax.sharding.get_abstract_mesh())
 
 
@@ -126,6 +127,10 @@ class Program:
     @cached_property
     def wide(self) -> tuple[core.Jaxpr, list[Any]]:
         """The 64-bit program, whose outputs are the results, and the constants that come before the replay's inputs."""
+        return self.widen(inline=True)
+
+    def widen(self, inline: bool) -> tuple[core.Jaxpr, list[Any]]:
+        """With `inline`, all constants are at the top level. Without, each operation keeps its callers' lines."""
         replay = self.opened
         if spanned_devices(replay.values):
             raise NotReplayable("the arguments are spread over several processes. Compare in one process")
@@ -138,15 +143,15 @@ class Program:
             _ = replay.iterations  # counted now, while the program's own types are in force
 
         def results(*values: Any) -> list[Any]:
-            outs = widened(replay.jaxpr, exact_constants=True)(*values)
+            outs = widened(replay.jaxpr, exact_constants=True, inline=inline)(*values)
             return [outs[i] for i in self.positions]
 
         with self.in_64_bits():
             return lower(results, [jax.ShapeDtypeStruct(x.shape, wide_dtype(x.dtype)) for x in replay.input_shapes])
 
-    def wide_inputs(self) -> list[Any]:
+    def wide_inputs(self, constants: Sequence[Any] | None = None) -> list[Any]:
         """The inputs of the 64-bit program. They take twice the memory of the arguments, and so aren't kept."""
-        _, constants = self.wide
+        constants = self.wide[1] if constants is None else constants
         with self.in_64_bits():
             return [*(on_host(x, widen=False) for x in constants), *map(on_host, self.opened.values)]
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._replay.unrolled import MAX_KEPT_BYTES, Unrolled
+from .._replay.unrolled import MAX_KEPT_BYTES, Changes, Unrolled
 from .suspects import HARMLESS
-from .trials import ChangedRuns, Changes
+from .trials import ChangedRuns
 from .twins import Twins
 
 MAX_VALUES = 60  # of each side: the first that aren't cleared
@@ -54,9 +54,9 @@ def find_substitution(twins: Twins, theirs: Twins, runs: ChangedRuns, their_run:
                 continue
             changes = {}
             for target, each in zip(slots, arrays):
-                aval: Any = runs.run.steps[producers[target]].site.eqn.outvars[0].aval
-                if aval.shape == array.shape:
-                    changes[producers[target]] = lambda _, x=layout(np.asarray(each, array.dtype)): [x]
+                if runs.run.types[target][0] == array.shape:
+                    given = lambda _, x=layout(np.asarray(each, array.dtype)): [x]
+                    changes[producers[target]] = runs.run.steps[producers[target]]._replace(ins=(), compute=given)
             if runs.agree(changes):
                 return Substitution(slot, their_slot, changes)
     return None

@@ -64,6 +64,8 @@ def summarize(value: Any) -> Summary:
     """The summary of an array of any dtype. Random keys count by their bits."""
     shape = jnp.shape(value)
     array = to_host(jax.random.key_data(value) if is_key(value) else value)
+    if array.dtype == jax.dtypes.float0:  # the gradient of an integer
+        value = array = np.zeros(shape)
     is_float = is_inexact(array)
     if array.size * (1 + np.iscomplexobj(array)) <= SKETCH_SIZE:
         sketches = _parts(array.astype(wide_dtype(array.dtype) if is_float else float), np)

@@ -1,21 +1,20 @@
 """Running the candidate again with some steps changed, to see whether its results then agree with the reference's."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from .._replay.bounded import Runaway
-from .._replay.unrolled import Compute, Unrolled
+from .._replay.unrolled import Changes, Unrolled
 from .summary import Summary, gap, summarize
 
 # Trials are limited by their work and not by the clock, so that a report is the same on every machine. The unit is one
-# entry of a result. This much takes about ten seconds.
-_WORK = 1 << 31
+# entry of a result. This much, for each kind of trial, takes about five seconds.
+_WORK = 1 << 30
 _WORK_OF_A_STEP = 8192
-_LEAST_TRIALS = 8
-
-Changes = Mapping[int, Compute]  # by the number of the step
+_LEAST_TRIALS = 6
 
 
 class ChangedRuns:
@@ -40,8 +39,8 @@ class ChangedRuns:
     def values(self, slots: Sequence[int], changes: Changes) -> list[Any] | None:
         """Some values of the changed run, or None if it would leave the path that was recorded."""
         run = self.run
-        for number in run.steps_for(slots, changes):
-            self._work += _WORK_OF_A_STEP + sum(run.sizes[slot] for slot in run.steps[number].outs)
+        for step in run.steps_for(slots, changes):
+            self._work += _WORK_OF_A_STEP + sum(math.prod(run.types[slot][0]) for slot in step.outs)
         try:
             return run.evaluate(slots, changes)
         except Runaway:

@@ -17,7 +17,6 @@ from .fingerprints import COPIES, WHOLE, Fingerprint, Trace, is_sampled
 
 _BY_CHANCE = 1e-3  # a match counts if it is less likely than this by chance
 _AROUND = 64  # the density of the other program's entries is taken from so many tolerances around an entry
-_MASK_AGREEMENT = 0.7  # a mask or an index with the other program's sums is probably right, but it may be shifted
 
 
 class Lookup(NamedTuple):
@@ -73,6 +72,7 @@ class EntryPool:
                 return inverse
             if (negated := self._by_entries(-sample)).share == 1:
                 return negated._replace(share=found.share, factor=-1.0)
+            found = max(found, negated, key=lambda each: each.share)
         return self._by_sums(value, found)
 
     def _by_entries(self, entries: np.ndarray) -> Lookup:
@@ -105,7 +105,7 @@ class EntryPool:
         factor, slot = min(options, key=lambda option: abs(np.log(option[0])))
         if abs(factor - 1) > self._tolerance:
             return found._replace(factor=factor, slot=slot) if value.is_float else found
-        return Lookup(1.0 if value.is_float else _MASK_AGREEMENT, None, slot, abs(factor - 1))
+        return Lookup(1.0, None, slot, abs(factor - 1))
 
 
 class Twins:
@@ -118,13 +118,15 @@ class Twins:
         lookups: One for each slot that a differing result depends on.
         reach: For each slot, a bit for each of the differing results that depends on it.
         agreement: For each step, the largest share of twins in any value that it went into. At 1 it is cleared.
-        is_scaled: For each step, whether a value that it went into is right but for a factor.
+        is_nearly_right: For each step, whether it went into an array that is right but for a factor, or into a mask or an
+            index that has the sums of one of the other program's.
     """
 
     def __init__(
         self, trace: Trace, other: Trace, tolerance: float, equal: Collection[int], differing: Sequence[int]
     ) -> None:
         self.trace, self.other = trace, other
+        self.producers = trace.producers()
         self.pool = EntryPool(other, tolerance, trace.rate)
         self.reach = [0] * len(trace.values)
         for bit, slot in enumerate(differing):
@@ -137,29 +139,51 @@ class Twins:
         self.lookups = {slot: self.pool.look_up(trace.values[slot]) for slot in made}
         for slot in self.lookups.keys() & set(differing):  # whatever numbers it holds, they aren't what it should
             self.lookups[slot] = self.lookups[slot]._replace(share=min(self.lookups[slot].share, 0.5))
-        self.agreement, self.is_scaled = self._spread_back(equal)
+        self.agreement, self.is_nearly_right = self._spread_back(equal)
 
     def _spread_back(self, equal: Collection[int]) -> tuple[list[float], list[bool]]:
         trace = self.trace
         numbers, places = np.zeros((2, len(trace.values)))  # how far each is known to be right, for each slot
-        scaled = np.zeros(len(trace.values), bool)
+        nearly = np.zeros(len(trace.values), bool)
         for slot, found in self.lookups.items():
-            (numbers if trace.values[slot].is_float else places)[slot] = found.share
-            scaled[slot] = found.factor is not None
+            value = trace.values[slot]
+            numbers[slot] = found.share if value.is_new else 0
+            nearly[slot] = found.factor is not None or (found.share == 1 and not value.is_float)
+        # Picked entries with twins were picked rightly, if most of the others have none.
+        for step in trace.steps:
+            for slot in filter(self.lookups.__contains__, step.outs):
+                found, value = self.lookups[slot], trace.values[slot]
+                if value.new and not value.is_new and (found.share == 1 or found.factor == -1):
+                    places[slot] = all(self._share_of_source(operand) < 0.5 for operand in step.ins)
         places[[slot for slot in equal if trace.values[slot].is_float]] = 1
 
-        agreement, is_scaled = [], []
+        agreement, is_nearly_right = [], []
         for step in reversed(trace.steps):
             ins, outs = list(step.ins), list(step.outs)
             of_places = places[outs].max(initial=0)
             of_numbers = max(of_places, numbers[outs].max(initial=0))
             if self._mixes_entries(step.operation, ins, outs):
                 of_places = of_numbers
-            agreement.append(float(of_numbers if any(trace.values[slot].is_new for slot in outs) else of_places))
-            is_scaled.append(bool(scaled[outs].any()))
+            if any(trace.values[slot].is_new for slot in outs):
+                agreement.append(float(of_numbers))
+            else:  # of the parts of a split, one may be right and another not
+                agreement.append(float(min((places[slot] for slot in outs if self.reach[slot]), default=of_places)))
+            is_nearly_right.append(bool(nearly[outs].any()))
             numbers[ins], places[ins] = np.maximum(numbers[ins], of_numbers), np.maximum(places[ins], of_places)
-            scaled[ins] |= is_scaled[-1]
-        return agreement[::-1], is_scaled[::-1]
+            if is_nearly_right[-1]:  # a mask says nothing of the numbers that it was made from
+                of_floats = any(trace.values[slot].is_float for slot in outs)
+                nearly[[slot for slot in ins if of_floats or not trace.values[slot].is_float]] = True
+        return agreement[::-1], is_nearly_right[::-1]
+
+    def _share_of_source(self, slot: int) -> float:
+        """The share of twins in the value that a slot is a copy of. An argument has them all."""
+        while self.trace.values[slot].is_float and not self.trace.values[slot].is_new and slot in self.producers:
+            if not (operands := self.trace.steps[self.producers[slot]].ins):
+                break
+            slot = operands[0]
+        if not self.trace.values[slot].is_new:
+            return 0.0
+        return self.lookups[slot].share if slot in self.lookups else 1.0
 
     def _mixes_entries(self, operation: int, ins: Sequence[int], outs: Sequence[int]) -> bool:
         """Whether a step's new numbers would be others if an operand had the same entries in other places."""

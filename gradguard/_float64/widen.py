@@ -230,8 +230,8 @@ def _checked_by(original: OriginalFunction, site: Site, args: list[Any], outs: l
 class _Widener(Interpreter):
     """The interpreter behind `widened`. It also gives constants the values that they would have in a 64-bit trace."""
 
-    def __init__(self, jaxpr: core.Jaxpr, exact_constants: bool) -> None:
-        super().__init__(jaxpr, lambda site: quiet_rule(site) or self._rule, inline=True)
+    def __init__(self, jaxpr: core.Jaxpr, exact_constants: bool, inline: bool) -> None:
+        super().__init__(jaxpr, lambda site: quiet_rule(site) or self._rule, inline=inline)
         self._exact_constants = exact_constants
         # The equations of a derivative have the same lines as the call that they come from.
         self._scalars: dict[Scalar, dict[tuple[Frame, ...], float]] = {}
@@ -261,13 +261,14 @@ class _Widener(Interpreter):
         return [wide(x) for x in super().body(site, branch, args)]
 
 
-def widened(jaxpr: core.Jaxpr, exact_constants: bool = False) -> Callable[..., list[Any]]:
+def widened(jaxpr: core.Jaxpr, exact_constants: bool = False, inline: bool = True) -> Callable[..., list[Any]]:
     """The program on 64-bit values. Call it only with 64-bit types switched on, and don't differentiate it.
 
     Args:
         exact_constants: Give every constant the value that the user wrote. Otherwise only those get it that their dtype
             has turned into 0 or infinity, and 16-bit factors. A reference must leave this off: its inputs were rounded
             too, and `norm(x - 0.3)` at `x = float32(0.3)` would miss its kink.
+        inline: As for `Interpreter`. An operation inside an inlined call loses the line of that call.
     """
-    interpreter = _Widener(jaxpr, exact_constants)
+    interpreter = _Widener(jaxpr, exact_constants, inline)
     return lambda *values: [wide(x) for x in interpreter(*values)]  # an input is widened where it is used

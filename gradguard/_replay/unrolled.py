@@ -3,8 +3,8 @@
 A tape sees a loop as one operation. Here every iteration has steps and slots of its own, so a value of the third
 iteration can be looked at, or replaced:
 
-    run = Unrolled(jaxpr, lambda: inputs, visit)           # `visit` sees each value once
-    run.evaluate(run.outputs, {7: lambda operands: [...]})  # the outputs, if step 7 gave something else
+    run = Unrolled(jaxpr, lambda: inputs, visit)   # `visit` sees each value once
+    run.evaluate(run.outputs, {7: other_step})     # the outputs, if step 7 did something else
 """
 
 import functools
@@ -50,6 +50,9 @@ class Step(NamedTuple):
     compute: Compute
 
 
+Changes = Mapping[int, Step]  # by the number of the step that each takes the place of
+
+
 class _Held(NamedTuple):
     slot: int
     array: Any
@@ -64,7 +67,7 @@ class Unrolled:
 
     Attributes:
         constants: The value of each slot that is a literal or a constant of a body.
-        sizes: The number of entries in each slot.
+        types: The shape and dtype of each slot.
     """
 
     def __init__(
@@ -72,7 +75,7 @@ class Unrolled:
     ) -> None:
         self.steps: list[Step] = []
         self.constants: dict[int, Any] = {}
-        self.sizes: list[int] = []
+        self.types: list[tuple[tuple[int, ...], Any]] = []
         self._inputs, self._visit = inputs, visit
         self._decisions: dict[int, np.ndarray] = {}  # the slots that chose a branch or ended a loop
         self._kept: dict[int, Any] | None = {}
@@ -84,9 +87,9 @@ class Unrolled:
         self.outputs = [each.slot for each in _Unroller(jaxpr, self)(*held)]
 
     def _hold(self, array: Any, step: Step | None) -> _Held:
-        slot = len(self.sizes)
-        self.sizes.append(int(np.prod(jnp.shape(array))))
-        self._bytes += 8 * self.sizes[slot]
+        slot = len(self.types)
+        self.types.append((array.shape, array.dtype))
+        self._bytes += 8 * array.size
         if self._bytes > MAX_KEPT_BYTES:
             self._kept = None
         elif self._kept is not None:
@@ -95,6 +98,7 @@ class Unrolled:
         return _Held(slot, array)
 
     def constant(self, array: Any) -> _Held:
+        array = array if is_key(array) else np.asarray(array)
         held = self._hold(array, None)
         self.constants[held.slot] = array
         return held
@@ -105,7 +109,7 @@ class Unrolled:
         """Run a step. By default it computes what its site does."""
         compute = compute or functools.partial(run_by_itself, site, use_numpy=self._use_numpy)
         results = compute([each.array for each in operands])
-        outs = tuple(range(len(self.sizes), len(self.sizes) + len(results)))
+        outs = tuple(range(len(self.types), len(self.types) + len(results)))
         step = Step(site, name, tuple(each.slot for each in operands), outs, tuple(iterations), compute)
         self.steps.append(step)
         return [self._hold(result, step) for result in results]
@@ -114,36 +118,34 @@ class Unrolled:
         self._decisions[test.slot] = np.asarray(test.array)
         return self._decisions[test.slot]
 
-    def steps_for(self, wanted: Iterable[int], changed: Iterable[int]) -> list[int]:
-        """The numbers of the steps that `evaluate` would run, if those in `changed` were changed."""
-        changed, moved = set(changed), set()
-        for number in range(min(changed, default=len(self.steps)), len(self.steps)):
+    def steps_for(self, wanted: Iterable[int], changes: Changes) -> list[Step]:
+        """The steps that `evaluate` would run."""
+        moved = set()
+        for number in range(min(changes, default=len(self.steps)), len(self.steps)):
             step = self.steps[number]
-            if number in changed or not moved.isdisjoint(step.ins):
+            if number in changes or not moved.isdisjoint(step.ins):
                 moved.update(step.outs)
-        needed, numbers = {*wanted, *moved.intersection(self._decisions)}, []
+        needed, steps = {*wanted, *moved.intersection(self._decisions)}, []
         for number in reversed(range(len(self.steps))):
-            step = self.steps[number]
+            step = changes.get(number) or self.steps[number]
             if not needed.isdisjoint(step.outs) and (self._kept is None or step.outs[0] in moved):
-                numbers.append(number)
+                steps.append(step)
                 needed.update(step.ins)
-        return numbers[::-1]
+        return steps[::-1]
 
-    def evaluate(self, wanted: Sequence[int], changes: Mapping[int, Compute] | None = None) -> list[Any]:
-        """The values of some slots, if the steps with the numbers in `changes` compute something else.
+    def evaluate(self, wanted: Sequence[int], changes: Changes | None = None) -> list[Any]:
+        """The values of some slots, with some steps changed.
 
         Raises Runaway if the program would then take another branch, or end a loop at another iteration.
         """
-        changes = changes or {}
-        numbers = self.steps_for(wanted, changes)
+        steps = self.steps_for(wanted, changes or {})
         given = self._kept if self._kept is not None else self.constants | dict(zip(self.inputs, self._inputs()))
-        last_reader = {slot: number for number in numbers for slot in self.steps[number].ins}
+        last_reader = {slot: number for number, step in enumerate(steps) for slot in step.ins}
         last_reader.update(dict.fromkeys(wanted, -1))
         made: dict[int, Any] = {}
-        for number in numbers:
-            step = self.steps[number]
+        for number, step in enumerate(steps):
             operands = [made[slot] if slot in made else given[slot] for slot in step.ins]
-            for slot, result in zip(step.outs, changes.get(number, step.compute)(operands), strict=True):
+            for slot, result in zip(step.outs, step.compute(operands), strict=True):
                 if slot in self._decisions and not np.array_equal(result, self._decisions[slot]):
                     raise Runaway
                 if slot in last_reader:

@@ -36,14 +36,18 @@ class EditKind(enum.Enum):
     AXIS = enum.auto()  # two axes of an operand are exchanged
     SHIFT = enum.auto()  # a whole number is added to its result
     OVER_SHARDS = enum.auto()  # its result is summed over the shards
+    VARIABLE = enum.auto()  # another value takes the place of an operand
     FACTOR = enum.auto()
 
 
 class TriedEdit(NamedTuple):
-    """`new` is the edit's constant, operator, shift or factor, and `old` the constant that it replaces."""
+    """`new` is the edit's constant, operator, shift or factor, or the line of its other value.
+
+    `old` is the constant that it replaces.
+    """
 
     kind: EditKind
-    new: float | str | None = None
+    new: float | str | Frame | None = None
     old: float | None = None
 
 

@@ -18,7 +18,7 @@ from ..evidence.compare import (
     ValueGap,
 )
 from ..evidence.precision import Unlocated
-from ..finding import Finding
+from ..finding import Finding, Frame
 from ..phrases import at, listed, named
 from ..scalars import number, show
 from . import precision
@@ -132,6 +132,10 @@ def _edited(edit: TriedEdit, operation: str) -> str:
             return f"the result of {it} {'larger' if edit.new == 1 else 'smaller'} by 1"
         case EditKind.OVER_SHARDS:
             return f"the result of {it} summed over the shards, as by `lax.psum`"
+        case EditKind.VARIABLE:
+            assert isinstance(edit.new, Frame)
+            expression = edit.new.source[slice(*edit.new.span)] if edit.new.span and edit.new.source else "its value"
+            return f"the result of `{expression}` at {edit.new.place} in place of an operand of {it}"
         case EditKind.FACTOR:
             if edit.new == 0:
                 return f"no gradient through {it}, as under `lax.stop_gradient`"
