@@ -49,7 +49,9 @@ class Agreement:
     def _measure_noise(self) -> None:
         reference, candidate = self.reference, self.candidate
         for stream in range(STREAMS):
-            if not self.differing or (stream and all(self.gaps[i] > _CLEARLY * self.allowed[i] for i in self.differing)):
+            if not self.differing or (
+                stream and all(self.gaps[i] > _CLEARLY * self.allowed[i] for i in self.differing)
+            ):
                 return
             shared = reference.constants & candidate.constants
             own, other = candidate.noise(stream, shared), reference.noise(stream, shared)

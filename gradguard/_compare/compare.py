@@ -76,7 +76,9 @@ def compare(
         second = Program(trace_subject(candidate, argnums, has_aux, args, kwargs))
         if stored:
             stored.check_call(second)
-        return report_within(Budget(second.subject.traced.values), lambda stages: compare_programs(first, second, stages))
+        return report_within(
+            Budget(second.subject.traced.values), lambda stages: compare_programs(first, second, stages)
+        )
 
     return compare_fun
 

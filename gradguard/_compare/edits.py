@@ -22,7 +22,7 @@ from .._jaxpr.sites import ELEMENTWISE, bodies
 from .._replay.unrolled import LINK, Changes, Step
 from .._report.evidence.compare import EditKind, TriedEdit
 from .fingerprints import COPIES
-from .suspects import HARMLESS, SuspectLine
+from .suspects import HARMLESS, Line, SuspectLine
 from .variables import other_variables
 from .trials import ChangedRuns
 from .twins import Twins
@@ -65,7 +65,9 @@ class Cure(NamedTuple):
     changes: Changes
 
 
-def find_cures(twins: Twins, runs: ChangedRuns, suspects: Sequence[SuspectLine], factors: Sequence[float]) -> list[Cure]:
+def find_cures(
+    twins: Twins, runs: ChangedRuns, suspects: Sequence[SuspectLine], factors: Sequence[float]
+) -> list[Cure]:
     """At most one cure for each of the first suspects, all from the earliest round of edits that has any.
 
     Args:
@@ -79,20 +81,33 @@ def find_cures(twins: Twins, runs: ChangedRuns, suspects: Sequence[SuspectLine],
             key = editor.kind_of(number)
             first_steps[key] = min(first_steps.get(key, number), number)
         steps = list(first_steps.values())[:_MAX_OPERATIONS]
-        edits = [(i, edit, functools.partial(editor.changes, i, how)) for i in steps for edit, how in editor.edits_of(i)]
+        edits = [
+            (i, edit, functools.partial(editor.changes, i, how)) for i in steps for edit, how in editor.edits_of(i)
+        ]
         options.append([*edits, *other_variables(trace, runs.run, steps)])
 
-    for kinds in _ROUNDS:
-        cures = []
+    def cures_by(kinds: set[EditKind]) -> dict[Line, Cure]:
+        cures = {}
         runs.start_over()
         for suspect, edits in zip(suspects, options):
             for number, edit, make in edits:
                 if edit.kind in kinds and not runs.are_spent and runs.agree(changes := make()):
-                    cures.append(Cure(suspect, edit, number, changes))
+                    cures[suspect.line] = Cure(suspect, edit, number, changes)
                     break
-        if cures:
-            return cures
-    return []
+        return cures
+
+    cures = next(filter(None, map(cures_by, _ROUNDS)), {})
+    if any(_is_a_count(cure, runs) for cure in cures.values()):
+        cures |= {line: cure for line, cure in cures_by({EditKind.FACTOR}).items() if line not in cures}
+    return list(cures.values())
+
+
+def _is_a_count(cure: Cure, runs: ChangedRuns) -> bool:
+    """Whether a cure multiplies or divides by another whole number. That may make up for a sum in place of a mean."""
+    edit = cure.edit
+    if edit.kind is not EditKind.CONSTANT or runs.run.steps[cure.step].name not in ("div", "mul"):
+        return False
+    return all(isinstance(x, float) and x.is_integer() for x in (edit.new, edit.old))
 
 
 class _Editor:
@@ -118,7 +133,11 @@ class _Editor:
                 try:
                     with np.errstate(all="ignore"):
                         return [np.broadcast_to(np.asarray(rewrite(step, operands), aval.dtype), aval.shape)]
-                except (ValueError, TypeError):  # another run of the operation has shapes that the edit doesn't fit
+                except (
+                    IndexError,
+                    TypeError,
+                    ValueError,
+                ):  # another run of the operation has shapes that the edit doesn't fit
                     return list(step.compute(operands))
 
             return step._replace(compute=compute)
@@ -153,7 +172,10 @@ class _Editor:
             if any(vmap_levels(step.site)) and result.shape and step.name in ("reduce_sum", "dot_general"):
                 yield TriedEdit(EditKind.OVER_SHARDS), lambda step, xs: np.sum(step.compute(xs)[0], 0, keepdims=True)
             for factor in self._factors_for(number):
-                yield TriedEdit(EditKind.FACTOR, factor), lambda step, xs, by=factor: by * np.asarray(step.compute(xs)[0])
+                yield (
+                    TriedEdit(EditKind.FACTOR, factor),
+                    lambda step, xs, by=factor: by * np.asarray(step.compute(xs)[0]),
+                )
 
     def _constants(self, number: int, operands: Sequence[Any]) -> Iterator[tuple[TriedEdit, Rewrite]]:
         """The reference's constants in place of the step's: first those that the candidate lacks, then the nearest."""
@@ -163,7 +185,9 @@ class _Editor:
             dtype = operands[i].dtype
             if old is None or dtype.kind not in "if":
                 continue
-            others = {x for x in self._twins.other.constants.values() if x != old and (dtype.kind == "f" or x.is_integer())}
+            others = {
+                x for x in self._twins.other.constants.values() if x != old and (dtype.kind == "f" or x.is_integer())
+            }
             others = {x for x in others if dtype.kind == "f" or abs(x) <= np.iinfo(dtype).max}
             distance = lambda x, old=old: (x in own, abs(math.log(abs(x) + 1e-300) - math.log(abs(old) + 1e-300)))
             for new in sorted(others, key=distance)[:_MAX_CONSTANTS]:

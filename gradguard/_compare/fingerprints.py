@@ -28,7 +28,7 @@ WHOLE = 64  # an array with no more entries has all of them in its sample
 COPIES = MOVES | {LINK}
 _PICKS = frozenset({"dot_general", "gather", "reduce_sum"})  # these may pick entries out, as by a label
 _CHUNK = 1 << 16  # entries; several passes over this many stay in a core's cache
-_HUGE = 1e29  # a larger entry is a mask's stand-in for infinity
+_LEAST_MASK, _HUGE = 5e3, 1e29
 _TELLING_BITS = 12  # a number with no more bits, such as 0.75, tells nothing of how it was computed
 
 
@@ -111,6 +111,14 @@ def is_sampled(entries: np.ndarray, rate: float) -> np.ndarray:
     return (bits + np.uint64(0x5A5A5)) & np.uint64((1 << 20) - 1) < np.uint64(math.ceil(rate * (1 << 20)))
 
 
+def _is_masked(entries: np.ndarray) -> np.ndarray:
+    """Where entries aren't finite, or are near a mask's -1e4 or -1e9. Those would hide the others, and match any mask."""
+    with np.errstate(all="ignore"):
+        exponents = np.log10(-entries)
+        is_round = np.abs(exponents - np.round(exponents)) < 0.01
+    return ~(np.abs(entries) < _HUGE) | (is_round & (entries < -_LEAST_MASK))
+
+
 def measure(value: Any, rate: float) -> tuple[float, float, np.ndarray]:
     """The `mean` and `spread` of an array, and the sorted sample of its entries."""
     array = np.asarray(jax.random.key_data(value) if is_key(value) else value)
@@ -124,8 +132,9 @@ def measure(value: Any, rate: float) -> tuple[float, float, np.ndarray]:
     for start in range(0, flat.size, _CHUNK):
         chunk = np.ascontiguousarray(flat[start : start + _CHUNK], np.float64)
         sizes = np.abs(chunk)
-        if not sizes.max() < _HUGE:
-            chunk, sizes = (x[sizes < _HUGE] for x in (chunk, sizes))
+        if is_float and not sizes.max() < _LEAST_MASK:
+            kept = ~_is_masked(chunk)
+            chunk, sizes = chunk[kept], sizes[kept]
         total, squares = total + sizes.sum(), squares + np.einsum("i,i", sizes, sizes)
         if is_float:
             samples.append(chunk if flat.size <= WHOLE or rate == 1 else chunk[is_sampled(chunk, rate)])
@@ -150,7 +159,9 @@ def record(program: Program) -> tuple[Trace, Unrolled]:
     trace = recorder.trace
     trace.steps = [TracedStep(recorder.operation(step), step.ins, step.outs, step.iterations) for step in run.steps]
     scalars = {slot: x for slot, x in run.constants.items() if not np.ndim(x) and not is_key(x)}
-    trace.constants = {slot: float(x) for slot, x in scalars.items() if np.asarray(x).dtype.kind in "iuf" and np.isfinite(x)}
+    trace.constants = {
+        slot: float(x) for slot, x in scalars.items() if np.asarray(x).dtype.kind in "iuf" and np.isfinite(x)
+    }
     trace.results = run.outputs
     return trace, run
 
@@ -169,7 +180,8 @@ class _TraceRecorder:
             self._keys[slot] = np.asarray(jax.random.key_data(value)).reshape(size, -1) if size else np.zeros((0, 0))
         sources = [i for i in step.ins if self.trace.values[i].is_float] if step else []
         is_pick = bool(step and step.name in _PICKS and any(self.trace.values[i].size >= 2 * size for i in sources))
-        if step and step.name in COPIES and is_float and len(sources) == 1 and size > WHOLE and not is_pick:
+        is_copy = step and step.name in COPIES and is_float and len(sources) == 1 and not is_pick
+        if is_copy and size > WHOLE and (self._samples[sources[0]].size or size > _CHUNK):
             self._samples.append(self._samples[sources[0]])
             self.trace.values.append(Fingerprint(size, is_float))
             return

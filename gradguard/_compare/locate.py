@@ -36,7 +36,7 @@ from .trials import ChangedRuns
 from .twins import Twins
 
 MAX_SUSPECTS = 5
-_ELSEWHERE = 0.4
+_LIKELIEST, _ELSEWHERE = 0.2, 0.6
 _MAX_STOPS = 4  # lines with a `stop_gradient` that are tried without it; each takes a new trace
 _WITNESSES = 24  # so many values after an edit are searched for one that the reference has
 
@@ -99,7 +99,8 @@ class PartingSearch:
             substitution = find_substitution(twins, self._theirs, self._runs, self._reference.run)
         if substitution:
             steps = steps_before(twins, self._theirs, substitution)
-            before = rank_lines(twins, [i for i in steps if self._runs.run.steps[i].name not in HARMLESS])
+            is_harmless = lambda each: all(self._runs.run.steps[i].name in HARMLESS for i in each.steps)
+            before = [each for each in rank_lines(twins, steps) if not is_harmless(each)]
             suspects = _favouring(before, suspects)
 
         factors = [*([self.factor.factor] if self.factor else []), *self._factors_of_twins()]
@@ -108,7 +109,7 @@ class PartingSearch:
         found = self._unconfirmed(suspects)
         if not found or not substitution:
             return found
-        number = twins.trace.producers()[substitution.slot]
+        number = twins.producers[substitution.slot]
         (own,), (right,) = self._runs.run.evaluate([substitution.slot]), substitution.changes[number].compute([])
         value = self._value_gap(number, own, right)
         if [each.line for each in before] == [suspects[0].line]:
@@ -125,7 +126,9 @@ class PartingSearch:
     def _cured(self, cures: Sequence[Cure], suspects: Sequence[SuspectLine]) -> Parting:
         cure = cures[0]
         number, value, their_slot = self._witness(cure.step, cure.changes)
-        frames = own_stack(self._twins.trace, self._twins.trace.steps[cure.step].operation, self._reference.trace.frames)
+        frames = own_stack(
+            self._twins.trace, self._twins.trace.steps[cure.step].operation, self._reference.trace.frames
+        )
         found = self._at(frames, cure.step, value if number == cure.step else None)
         return dataclasses.replace(
             found,
@@ -161,7 +164,7 @@ class PartingSearch:
 
     def _their_frames(self, slot: int | None) -> list[Frame]:
         other = self._reference.trace
-        number = other.producers().get(slot) if slot is not None else None
+        number = self._theirs.producers.get(slot) if slot is not None else None
         return [] if number is None else own_stack(other, other.steps[number].operation, self._twins.trace.frames)
 
     def _unconfirmed(self, suspects: Sequence[SuspectLine]) -> Parting | None:
@@ -169,7 +172,9 @@ class PartingSearch:
             return None
         found = self._at(suspects[0].frames, suspects[0].steps[0], None)
         theirs = rank_lines(self._theirs)
-        return dataclasses.replace(found, suspects=_frames_of(suspects), reference_frames=theirs[0].frames if theirs else ())
+        return dataclasses.replace(
+            found, suspects=_frames_of(suspects), reference_frames=theirs[0].frames if theirs else ()
+        )
 
     def _at(self, frames: Sequence[Frame], number: int, value: ValueGap | None) -> Parting:
         """A confirmed place. `value` is the gap in that step's own result, which may tell the shard."""
@@ -216,7 +221,10 @@ def _favouring(before: Sequence[SuspectLine], suspects: Sequence[SuspectLine]) -
     The other lines aren't cleared by that: the value may make up for them, as a masked loss does for a wrong mask.
     """
     chances = {each.line: each._replace(chance=each.chance * _ELSEWHERE) for each in suspects}
-    return sorted((chances | {each.line: each for each in before}).values(), key=lambda each: -each.chance)
+    # Whatever their chances were, one of these lines is now the likeliest.
+    scale = _LIKELIEST / max((each.chance for each in before), default=1.0)
+    chances |= {each.line: each._replace(chance=each.chance * scale) for each in before}
+    return sorted(chances.values(), key=lambda each: -each.chance)
 
 
 def _first(favoured: Sequence[SuspectLine], others: Sequence[SuspectLine]) -> list[SuspectLine]:

@@ -49,6 +49,11 @@ def moved(x: Any, share: float, stream: int, exact_bits: int = 4) -> np.ndarray:
     return flat.reshape(np.shape(x))
 
 
+def _digits(x: float) -> int:
+    """How many significant decimal digits it takes to write a number."""
+    return len(np.format_float_scientific(abs(x)).split("e")[0].replace(".", ""))
+
+
 class Noise:
     """Measures how far the results of a program's 64-bit run can move for reasons that are no part of its formula."""
 
@@ -66,11 +71,11 @@ class Noise:
                     continue
                 written, info = as_written(atom.val), jnp.finfo(aval.dtype)
                 if written is not None and info.bits < 64:
-                    digits = np.format_float_scientific(abs(written)).split("e")[0].replace(".", "")
-                    if len(digits) in _TYPED_DIGITS or np.float32(written) == written:
+                    if _digits(abs(written)) in _TYPED_DIGITS or np.float32(written) == written:
                         found[float(written.real)] = _FLOAT32
                 elif info.bits < 64 and not has_few_bits(value := np.asarray(atom.val, np.float64), info.nmant // 2):
-                    found[float(value)] = unit_roundoff(aval.dtype)
+                    if _digits(float(value)) >= _TYPED_DIGITS.start:
+                        found[float(value)] = unit_roundoff(aval.dtype)
         return found
 
     @cached_property

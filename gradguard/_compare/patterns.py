@@ -57,7 +57,9 @@ def factor_between(own: np.ndarray, right: np.ndarray, tolerance: float, counts:
 def value_gap(own: Any, right: Any, frame: Frame | None, tolerance: float, counts: dict[int, str]) -> ValueGap | None:
     """How a value differs from what it should be, or None if it doesn't."""
     own, right = np.asarray(own), np.asarray(right)
-    a, b = (np.nan_to_num(x.astype(np.result_type(x, float)), nan=1e200, posinf=1e100, neginf=-1e100) for x in (own, right))
+    a, b = (
+        np.nan_to_num(x.astype(np.result_type(x, float)), nan=1e200, posinf=1e100, neginf=-1e100) for x in (own, right)
+    )
     off = np.abs(a - b)
     is_off = off > tolerance * np.maximum(np.abs(b), np.median(np.abs(b)) if b.size else 0)
     if not is_off.any():

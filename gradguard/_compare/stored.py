@@ -64,7 +64,13 @@ class _StoredSide(Struct, kw_only=True):
 
     def __post_init__(self) -> None:
         count, trace = len(self.names), self.trace
-        lengths = [len(self.keys), len(self.exact), len(trace.results), len(self.errors) / 8, len(self.noise) / 16 / STREAMS]
+        lengths = [
+            len(self.keys),
+            len(self.exact),
+            len(trace.results),
+            len(self.errors) / 8,
+            len(self.noise) / 16 / STREAMS,
+        ]
         if any(length != count for length in lengths):
             raise ValueError(f"each list should have an entry for each of the {count} results")
         slots = [*trace.results, *trace.constants, *(slot for step in trace.steps for slot in step.ins + step.outs)]

@@ -33,15 +33,25 @@ class Substitution(NamedTuple):
 
 def find_substitution(twins: Twins, theirs: Twins, runs: ChangedRuns, their_run: Unrolled) -> Substitution | None:
     """The first value of the candidate that makes its results right if the reference's takes its place."""
-    own, other = _open_values(twins, runs.run), _open_values(theirs, their_run)
-    producers, their_producers = twins.trace.producers(), theirs.trace.producers()
+    own = _values_of(twins, runs.run, sorted({*twins.open_steps, *_last_twins(twins)}))
+    other = _values_of(theirs, their_run, theirs.open_steps)
+    producers, their_producers = twins.producers, theirs.producers
     for slot, array in own.items():
-        name = runs.run.steps[producers[slot]].name
+        name, twin = runs.run.steps[producers[slot]].name, twins.lookups[slot]
         options = []
         for their_slot, their_array in other.items():
-            if array.dtype.kind == their_array.dtype.kind and (layouts := list(_layouts(their_array.shape, array.shape))):
+            if array.dtype.kind == their_array.dtype.kind and (
+                layouts := list(_layouts(their_array.shape, array.shape))
+            ):
                 distance, layout = min(((_distance(array, each(their_array)), each) for each in layouts), key=_first)
-                if distance < _UNLIKE or name == their_run.steps[their_producers[their_slot]].name:
+                their_step = their_run.steps[their_producers[their_slot]]
+                if twin.share == 1 and twins.agreement[producers[slot]] == 1:
+                    is_worth_trying = (
+                        twin.slot in their_step.ins
+                    )  # the reference may take a step that the candidate lacks
+                else:
+                    is_worth_trying = distance < _UNLIKE or name == their_step.name
+                if is_worth_trying:
                     options.append((distance, their_slot, layout))
         for _, their_slot, layout in sorted(options, key=_first)[:2]:
             if runs.are_spent:
@@ -64,7 +74,7 @@ def find_substitution(twins: Twins, theirs: Twins, runs: ChangedRuns, their_run:
 
 def steps_before(twins: Twins, theirs: Twins, found: Substitution) -> list[int]:
     """The steps that may have spoiled a value: all back to the twins that the reference has at that point."""
-    trace, producers = twins.trace, twins.trace.producers()
+    trace, producers = twins.trace, twins.producers
     waiting, numbers = [(found.slot, False)], set()
     while waiting:
         slot, is_misplaced = waiting.pop()
@@ -85,10 +95,18 @@ def _first(option: tuple[Any, ...]) -> Any:
     return option[0]
 
 
-def _open_values(twins: Twins, run: Unrolled) -> dict[int, np.ndarray]:
-    """The first values that aren't cleared, as far as memory allows. Of one operation's runs, only the first."""
+def _last_twins(twins: Twins) -> set[int]:
+    """The cleared steps whose arrays go straight into the first open ones."""
+    trace = twins.trace
+    slots = [slot for number in twins.open_steps[:MAX_VALUES] for slot in trace.steps[number].ins]
+    sources = {twins.source_of(slot) for slot in slots}
+    return {twins.producers[slot] for slot in sources if slot in twins.lookups and trace.values[slot].size > 1}
+
+
+def _values_of(twins: Twins, run: Unrolled, numbers: Sequence[int]) -> dict[int, np.ndarray]:
+    """The values of the first of some steps, as far as memory allows. Of one operation's runs, only the first."""
     slots, seen, entries = [], set(), 0
-    for number in twins.open_steps:
+    for number in numbers:
         step = twins.trace.steps[number]
         if len(step.outs) != 1 or run.steps[number].name in HARMLESS:
             continue

@@ -123,7 +123,7 @@ def _chances_to_be_first(twins: Twins, lines: dict[int, Line | None], chances: "
             operand = so_far[slot]
             right = operand.earlier if operand.line == line else operand.earlier * (1 - operand.wrong)
             earlier, wrong = min(earlier, right), max(wrong, operand.wrong * (operand.line == line))
-            if trace.values[slot].is_new:
+            if trace.values[slot].is_float:
                 of_numbers[number] = min(of_numbers[number], right)
         found[number] = earlier * own
         if number in chances.first_partial:  # the gap has begun, so what follows is hardly its cause
@@ -161,7 +161,9 @@ class _Chances:
         after: set[int] = set()
         for number in twins.open_steps:
             step = trace.steps[number]
-            shares = [twins.lookups[slot].share for slot in step.outs if trace.values[slot].is_new and twins.reach[slot]]
+            shares = [
+                twins.lookups[slot].share for slot in step.outs if trace.values[slot].is_new and twins.reach[slot]
+            ]
             if after.isdisjoint(step.ins) and any(_SOME < share < _PADDED for share in shares):
                 self.first_partial.add(number)
             if number in self.first_partial or not after.isdisjoint(step.ins):

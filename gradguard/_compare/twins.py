@@ -52,7 +52,9 @@ class EntryPool:
         # Entries that are the same but for rounding become one, which belongs to the first slot that has it.
         firsts = np.flatnonzero(np.diff(entries, prepend=-np.inf) > 1e-14 * np.abs(entries))
         self._entries = np.concatenate([[-np.inf], entries[firsts], [np.inf]])
-        self._owners = np.concatenate([[0], np.minimum.reduceat(owners, firsts) if firsts.size else [], [0]]).astype(int)
+        self._owners = np.concatenate([[0], np.minimum.reduceat(owners, firsts) if firsts.size else [], [0]]).astype(
+            int
+        )
         varied = [(value.spread, slot) for slot, value in enumerate(trace.values) if value.spread > 1 + 1e-6]
         self._by_spread = sorted(varied)
 
@@ -79,7 +81,8 @@ class EntryPool:
         if not entries.size:
             return Lookup()
         pool, sizes = self._entries, np.abs(entries)
-        scale = np.maximum(sizes, np.median(sizes))  # a small entry has the error of the terms that cancelled in it
+        # A small entry has the error of the terms that cancelled in it.
+        scale = np.clip(np.median(sizes), sizes, 1e4 * sizes)
         reach = self._tolerance * scale
         above = np.searchsorted(pool, entries)
         nearest = above - (entries - pool[above - 1] < pool[above] - entries)
@@ -99,12 +102,12 @@ class EntryPool:
         first = bisect.bisect_left(self._by_spread, (value.spread * (1 - self._tolerance), 0))
         last = bisect.bisect_right(self._by_spread, (value.spread * (1 + self._tolerance), 0))
         others = [(self._trace.values[slot], slot) for _, slot in self._by_spread[first : min(last, first + 64)]]
-        options = [(value.mean / other.mean, slot) for other, slot in others if other.is_float == value.is_float]
-        if not options or (value.is_float and not value.is_new):
+        options = [(value.mean / other.mean, slot) for other, slot in others if other.is_new == value.is_new]
+        if not options or (value.new and not value.is_new):
             return found
         factor, slot = min(options, key=lambda option: abs(np.log(option[0])))
         if abs(factor - 1) > self._tolerance:
-            return found._replace(factor=factor, slot=slot) if value.is_float else found
+            return found._replace(factor=factor, slot=slot) if value.is_new else found
         return Lookup(1.0, None, slot, abs(factor - 1))
 
 
@@ -148,7 +151,7 @@ class Twins:
         for slot, found in self.lookups.items():
             value = trace.values[slot]
             numbers[slot] = found.share if value.is_new else 0
-            nearly[slot] = found.factor is not None or (found.share == 1 and not value.is_float)
+            nearly[slot] = found.factor is not None or (found.share == 1 and not value.is_new)
         # Picked entries with twins were picked rightly, if most of the others have none.
         for step in trace.steps:
             for slot in filter(self.lookups.__contains__, step.outs):
@@ -171,16 +174,21 @@ class Twins:
             is_nearly_right.append(bool(nearly[outs].any()))
             numbers[ins], places[ins] = np.maximum(numbers[ins], of_numbers), np.maximum(places[ins], of_places)
             if is_nearly_right[-1]:  # a mask says nothing of the numbers that it was made from
-                of_floats = any(trace.values[slot].is_float for slot in outs)
-                nearly[[slot for slot in ins if of_floats or not trace.values[slot].is_float]] = True
+                computes = any(trace.values[slot].is_new for slot in outs)
+                nearly[[slot for slot in ins if computes or not trace.values[slot].is_new]] = True
         return agreement[::-1], is_nearly_right[::-1]
 
-    def _share_of_source(self, slot: int) -> float:
-        """The share of twins in the value that a slot is a copy of. An argument has them all."""
+    def source_of(self, slot: int) -> int:
+        """The slot whose numbers a slot has a copy of."""
         while self.trace.values[slot].is_float and not self.trace.values[slot].is_new and slot in self.producers:
             if not (operands := self.trace.steps[self.producers[slot]].ins):
                 break
             slot = operands[0]
+        return slot
+
+    def _share_of_source(self, slot: int) -> float:
+        """The share of twins among the numbers that a slot has a copy of. An argument has them all."""
+        slot = self.source_of(slot)
         if not self.trace.values[slot].is_new:
             return 0.0
         return self.lookups[slot].share if slot in self.lookups else 1.0

@@ -47,11 +47,20 @@ def other_variables(
                         others.setdefault(variable(other), step.operation)
             for other, operation in list(others.items())[:_NEAREST]:
                 edit = TriedEdit(EditKind.VARIABLE, trace.stack(operation)[0])
-                yield number, edit, functools.partial(_changes, trace, run, expression(number), variable(slot), other, variable)
+                yield (
+                    number,
+                    edit,
+                    functools.partial(_changes, trace, run, expression(number), variable(slot), other, variable),
+                )
 
 
 def _changes(
-    trace: Trace, run: Unrolled, frames: tuple[int, ...], old: Variable, new: Variable, variable: Callable[[int], Variable]
+    trace: Trace,
+    run: Unrolled,
+    frames: tuple[int, ...],
+    old: Variable,
+    new: Variable,
+    variable: Callable[[int], Variable],
 ) -> Changes:
     changes, latest = {}, None
     for number, step in enumerate(trace.steps):

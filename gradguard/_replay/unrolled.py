@@ -104,7 +104,12 @@ class Unrolled:
         return held
 
     def add(
-        self, site: Site, name: str, operands: Sequence[_Held], iterations: Sequence[int], compute: Compute | None = None
+        self,
+        site: Site,
+        name: str,
+        operands: Sequence[_Held],
+        iterations: Sequence[int],
+        compute: Compute | None = None,
     ) -> list[_Held]:
         """Run a step. By default it computes what its site does."""
         compute = compute or functools.partial(run_by_itself, site, use_numpy=self._use_numpy)

@@ -61,7 +61,9 @@ def formulas_note(worst: ResultGap, agrees: bool) -> str:
 
 def rounding_note(name: str, candidate_error: float, reference_error: float) -> str:
     """The outcome of the comparison in the programs' own dtypes, for the result that rounding moves most."""
-    own, other = (_share(error) if math.isfinite(error) else "NaN or inf" for error in (candidate_error, reference_error))
+    own, other = (
+        _share(error) if math.isfinite(error) else "NaN or inf" for error in (candidate_error, reference_error)
+    )
     return f"rounding moves {name} by {own} in the candidate, and by {other} in the reference"
 
 
@@ -150,7 +152,9 @@ def _parting(parting: Parting, found: FormulasDiffer, finding: Finding) -> list[
     words = [_value(parting.value, parting)] if parting.value else []
     if parting.is_random:
         how = "draws the same numbers more than once" if parting.repeats_draws else "draws other random numbers"
-        words.append(f"The candidate {how}, {'and' if parting.repeats_draws else 'with a key or a shape that'} the reference doesn't{'' if parting.repeats_draws else ' use'}.")
+        words.append(
+            f"The candidate {how}, {'and' if parting.repeats_draws else 'with a key or a shape that'} the reference doesn't{'' if parting.repeats_draws else ' use'}."
+        )
         if found.agree_with_draws_held is not None:
             outcome = "they agree" if found.agree_with_draws_held else "they still differ: see the next finding"
             words.append(f"With every draw of both programs held at one number, {outcome}.")
@@ -183,7 +187,9 @@ def formulas_differ(found: FormulasDiffer) -> Finding:
     if found.only_gradients:
         finding.title = "The programs have the same loss, and other gradients"
     if len(found.results) > 1:
-        symptom += f" {len(found.results) - 1} more {'result differs' if len(found.results) == 2 else 'results differ'}."
+        symptom += (
+            f" {len(found.results) - 1} more {'result differs' if len(found.results) == 2 else 'results differ'}."
+        )
     if found.factor:
         symptom += f" {'Each' if len(found.results) > 1 else 'It'} {_times(found.factor)}."
     if found.is_invisible:
