@@ -16,12 +16,14 @@ import jax
 # By default XLA may keep a 16-bit result in 32 bits, where the next operation would widen it anyway.
 NO_EXCESS_PRECISION = {"xla_allow_excess_precision": False}
 
+# The CPU backend of jax 0.7.2 counts on `algsimp` to remove negative padding, among other things, and can crash the
+# process without it. That of 0.12.1 has compiled every program that it was tried on.
+ANY_PROGRAM_CAN_SKIP_PASSES = jax.__version_info__ >= (0, 12, 1)
+
 _AFTER_A_PASS = re.compile(r"\.after_([^.]+)\.before_")
 # The other passes assign layouts, insert copies and expand what the backend lacks. Without one of those, XLA may abort
-# the process. So a pass is left out only if its name says that it is an optimization.
-_OPTIMIZES = re.compile(r"simp|fusion$|fold|cse|motion|sinking|mover|merger|combiner|tree.reduction")
-# A group of passes is dumped under its own name too.
-_IS_A_GROUP = re.compile(r"simplification")
+# the process, as it does without `cse_barrier_expander`. So only a pass whose name is an optimization's is left out.
+_OPTIMIZES = re.compile(r"algsimp$|^cse$|^simplify-|fusion$|folding$|-mover$|merger$|sinking$|^tree.reduction")
 
 
 def without_passes(names: Sequence[str]) -> dict[str, Any]:
@@ -37,4 +39,4 @@ def optimizing_passes(lowered: jax.stages.Lowered) -> list[str]:
         lowered.compile(dump | without_passes([uuid.uuid4().hex]))
         files = sorted(os.listdir(folder))
     names = dict.fromkeys(match[1] for file in files if (match := _AFTER_A_PASS.search(file)))
-    return [name for name in names if _OPTIMIZES.search(name) and not _IS_A_GROUP.search(name)]
+    return [name for name in names if _OPTIMIZES.search(name)]

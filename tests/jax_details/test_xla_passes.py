@@ -16,6 +16,13 @@ def test_a_dump_names_the_passes_and_one_can_be_disabled():
     assert lowered.compile(without_passes(passes))(big, big) > 0
 
 
+def test_a_program_with_a_loop_and_a_checkpoint_compiles_without_all_of_them():
+    step = jax.checkpoint(lambda x, _: (jnp.sin(x) * x, None))
+    gradient = jax.jit(jax.grad(lambda x: jax.lax.scan(step, x, length=3)[0]))
+    lowered = gradient.lower(1.0)
+    assert np.isclose(lowered.compile(without_passes(optimizing_passes(lowered)))(1.0), gradient(1.0))
+
+
 def test_excess_precision_can_be_forbidden():
     x = jnp.bfloat16(0.25)
     lowered = jax.jit(lambda x: (x + 256).astype(jnp.float32)).lower(x)

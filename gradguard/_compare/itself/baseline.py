@@ -15,7 +15,7 @@ from ..._jaxpr.flat import value_and_grads
 from ..._jaxpr.interpreter import Choose, Interpreter, no_rule
 from ..._jaxpr.rewrite.side_effects import NotReplayable, quiet_rule
 from ..._replay.meshes import FlatFunction
-from ..._report.evidence.itself import Agreement, Mismatch
+from ..._report.evidence.itself import Mismatch, WaysAgree
 from ..._report.evidence.place import Evidence
 from ..._verify.rounding import MARGIN
 from ..program import Program, trace_subject
@@ -24,8 +24,8 @@ from ..summary import Summary, gaps
 from .jitted import Jitted, Results
 from .search import has_site
 
-# What a check yields: an `Agreement`, or evidence of a difference and then the same again with more of its cause.
-Conclusions = Iterator[Agreement | Evidence]
+# What a check yields: a `WaysAgree`, or evidence of a difference and then the same again with more of its cause.
+Conclusions = Iterator[WaysAgree | Evidence]
 
 # The operations that may give other results when they are run again on the same operands.
 IMPURE = frozenset({"pure_callback", "rng_uniform", "ffi_call"})
@@ -98,7 +98,7 @@ class Baseline:
         found = gaps(first.summaries, second.summaries)
         return self._mismatch(first, second, found, np.full(len(found), allowed))
 
-    def judge(self, first: Results, second: Results, least: float = 0.0) -> Agreement | Mismatch:
+    def judge(self, first: Results, second: Results, least: float = 0.0) -> WaysAgree | Mismatch:
         """Whether rounding explains the gaps between two runs. It does explain any up to `least`."""
         found = gaps(first.summaries, second.summaries)
         allowed = np.full(len(found), max(least, self._least_allowed))
@@ -113,14 +113,14 @@ class Baseline:
             return mismatch
         worst = int(np.argmax(found))
         is_finite = not any(summary.nonfinite.any() for summary in first.summaries)
-        return Agreement(float(found[worst]), self.program.names[worst], is_finite)
+        return WaysAgree(float(found[worst]), float(allowed[worst]), self.program.names[worst], is_finite)
 
     def agree_again(self, first: Results, second: Results, mismatch: Mismatch) -> bool:
         """Whether a change has removed a mismatch, and has not just pushed it under the limit."""
         verdict = self.judge(first, second, mismatch.least)
         worst = self.program.names.index(mismatch.names[0])
         left = gaps([first.summaries[worst]], [second.summaries[worst]])[0]
-        return isinstance(verdict, Agreement) and left < mismatch.gap / MARGIN
+        return isinstance(verdict, WaysAgree) and left < mismatch.gap / MARGIN
 
     def is_same_formula(self, other: Jitted) -> bool:
         """Whether another program has the same results when both are run in 64 bits."""

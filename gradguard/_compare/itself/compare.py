@@ -14,7 +14,7 @@ from ..._jax.tracing import is_staging
 from ..._jaxpr.rewrite.side_effects import NotReplayable
 from ..._report import Outcome, Report
 from ..._report.enums import OutcomeStatus
-from ..._report.evidence.itself import Agreement, SelfCheck
+from ..._report.evidence.itself import SelfCheck, WaysAgree
 from ..._report.evidence.unlocated import Unfinished
 from ..._report.messages import describe
 from ..._report.messages.itself import agreement_note
@@ -67,7 +67,7 @@ def _run(check: SelfCheck, baseline: Baseline, stages: Stages, outcomes: dict[Se
     begin_stage(stage)
     try:
         for found in CHECKS[check](baseline):
-            if isinstance(found, Agreement):
+            if isinstance(found, WaysAgree):
                 outcomes[check] = Outcome(check.value, OutcomeStatus.PASSED, agreement_note(found))
                 continue
             outcomes[check] = Outcome(check.value, OutcomeStatus.FAILED, describe(found).title)

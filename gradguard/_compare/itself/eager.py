@@ -10,7 +10,7 @@ from ..._jax.arrays import is_concrete
 from ..._jaxpr.interpreter import Interpreter, Rule
 from ..._jaxpr.sites import CALLS, CONTROL, Site, all_sites
 from ..._replay.runner import Runner
-from ..._report.evidence.itself import Agreement, RunsDiffer, SelfCheck, WaysDisagree
+from ..._report.evidence.itself import RunsDiffer, SelfCheck, WaysAgree, WaysDisagree
 from .baseline import Baseline, Conclusions
 from .compiler import blame_compiler
 from .impure import changed_trace, impure_lines
@@ -34,20 +34,22 @@ def eager_against_jit(baseline: Baseline) -> Conclusions:
     in_python = _run_python(baseline)
     eager = in_python or _run_operations(baseline)
     verdict = baseline.judge(eager, baseline.results)
-    if isinstance(verdict, Agreement):
+    if isinstance(verdict, WaysAgree):
         yield dataclasses.replace(verdict, loops_were_compiled=in_python is None)
         return
     yield (found := WaysDisagree(SelfCheck.JIT, verdict))
-    yield (found := dataclasses.replace(found, is_rounding=_is_rounding(baseline, eager, found)))
+    # With a loop, the traced operations can't all be run one at a time, and so Python's share can't be told apart.
+    if in_python and not has_site(baseline.jitted.jaxpr, CONTROL):
+        traced = _run_operations(baseline)
+        if baseline.agree_again(traced, baseline.results, verdict):
+            yield dataclasses.replace(found, arises_in_python=True)
+            return
+    yield (found := dataclasses.replace(found, is_rounding=_is_rounding(baseline)))
     yield from blame_compiler(found, baseline.jitted, lambda results: baseline.agree_again(eager, results, verdict))
 
 
-def _is_rounding(baseline: Baseline, eager: Results, found: WaysDisagree) -> bool:
-    """Whether the eager call did what was traced, and compiling makes no difference to that in 64 bits."""
-    if not isinstance(baseline.judge(eager, _run_operations(baseline)), Agreement):
-        # The operations of a loop were compiled together here, and so may differ from the eager ones too.
-        if not has_site(baseline.jitted.jaxpr, CONTROL):
-            return False
+def _is_rounding(baseline: Baseline) -> bool:
+    """Whether compiling the program makes no difference in 64 bits."""
     program = baseline.program
     jaxpr, _ = program.wide
     with program.in_64_bits():
@@ -56,7 +58,7 @@ def _is_rounding(baseline: Baseline, eager: Results, found: WaysDisagree) -> boo
 
 
 def _run_python(baseline: Baseline) -> Results | None:
-    """Call the function under `jax.disable_jit`, which also undoes the user's own `jit`. None if that isn't possible."""
+    """Call the function under `jax.disable_jit`, which also undoes the user's own `jit`. None if that fails."""
     call = baseline.subject.traced.call
     # Without `jit`, each operation in a `shard_map` is compiled for the whole mesh, and some collectives are refused.
     if call is None or has_site(baseline.jitted.jaxpr, _MAPS) or _operation_count(baseline) > MAX_EAGER_OPERATIONS:

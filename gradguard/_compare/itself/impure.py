@@ -1,7 +1,6 @@
 """State and randomness that JAX doesn't see: in Python while it traces, and in callbacks while it runs."""
 
 import dataclasses
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -36,13 +35,14 @@ def traced_afresh(baseline: Baseline) -> TracedCall:
 def changed_trace(baseline: Baseline) -> TracesDiffer | None:
     """Whether the Python code gives another program when it runs again, and that program other results."""
     first, second = baseline.subject.traced, traced_afresh(baseline)
-    changes = list(_first_change(first, second))
-    if not changes or _output_shapes(first) != _output_shapes(second):
+    has_changed, site = _first_change(first, second)
+    if not has_changed:
         return None
+    if _output_shapes(first) != _output_shapes(second):
+        raise NotCompared("its results have other shapes each time that it is traced")
     results = baseline.jit(forward_function(dataclasses.replace(baseline.subject, traced=second))).run()
     if not (mismatch := baseline.unrepeatable(baseline.results, results)):
         return None
-    (site,) = changes
     in_checkpoint = site is not None and any(outer.name in REMAT for outer in site.lineage)
     return TracesDiffer(mismatch, site and place_of(site), in_checkpoint)
 
@@ -51,8 +51,8 @@ def _output_shapes(traced: TracedCall) -> list[Any]:
     return [getattr(var.aval, "shape", None) for var in traced.jaxpr.outvars]
 
 
-def _first_change(first: TracedCall, second: TracedCall) -> Iterator[Site | None]:
-    """Yields the first equation that differs in two traces, or None if the change is in no equation of the first."""
+def _first_change(first: TracedCall, second: TracedCall) -> tuple[bool, Site | None]:
+    """Whether two traces differ, and the first equation that does. There is none if only an output is another."""
     graphs = Graph(first.jaxpr), Graph(second.jaxpr)
     known = [
         graph.constants | dict(zip(graph.inputs, traced.values[: traced.closed]))
@@ -67,10 +67,8 @@ def _first_change(first: TracedCall, second: TracedCall) -> Iterator[Site | None
 
     for a, b in zip(graphs[0].nodes, graphs[1].nodes):
         if not quiet_rule(a.site) and (_form(a) != _form(b) or not all(map(are_equal, a.ins, b.ins))):
-            yield a.site
-            return
-    if len(graphs[0].nodes) != len(graphs[1].nodes) or not all(map(are_equal, graphs[0].outputs, graphs[1].outputs)):
-        yield None
+            return True, a.site
+    return not all(map(are_equal, graphs[0].outputs, graphs[1].outputs)), None
 
 
 def _form(node: Node) -> Any:

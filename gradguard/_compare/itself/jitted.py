@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from ..._delivery.deadline import check_deadline
+from ..._float64.widen import wide, widened
 from ..._jaxpr.flat import lower
 from ..._jaxpr.interpreter import Choose, Interpreter, no_rule
 from ..._replay.meshes import FlatFunction
@@ -44,6 +45,11 @@ class Jitted:
 
     def changed(self, choose: Choose) -> "Jitted":
         return Jitted(self.function(choose), self.arguments, self.mesh)
+
+    def in_64_bits(self) -> "Jitted":
+        """The same program with every float widened, on the same devices. 64-bit types must be switched on."""
+        program = widened(self.jaxpr, exact_constants=True)
+        return Jitted(lambda *arguments: program(*map(wide, [*self._constants, *arguments])), self.arguments, self.mesh)
 
     @cached_property
     def lowered(self) -> jax.stages.Lowered:

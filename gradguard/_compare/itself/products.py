@@ -10,7 +10,7 @@ from ..._jax.equations import bind, settings_of
 from ..._jaxpr.devices import current_device, devices_of, product_rounding
 from ..._jaxpr.interpreter import Choose, Interpreter
 from ..._jaxpr.sites import PRODUCTS, Site, all_sites
-from ..._report.evidence.itself import Agreement, SelfCheck, WaysDisagree
+from ..._report.evidence.itself import SelfCheck, WaysAgree, WaysDisagree
 from ..._verify.rounding import tolerance
 from .baseline import Baseline, Conclusions, NotCompared
 from .search import guilty_lines
@@ -24,9 +24,7 @@ def default_against_highest(baseline: Baseline) -> Conclusions:
     products = [site for site in all_sites(jitted.jaxpr) if site.name in PRODUCTS]
     if not products:
         raise NotCompared("it has no matrix product")
-    products = [
-        site for site in products if any(var.aval.dtype in (jnp.float32, jnp.complex64) for var in site.eqn.invars)
-    ]  # pyright: ignore[reportAttributeAccessIssue]
+    products = list(filter(_has_float32_operand, products))
     if not products:
         raise NotCompared("none of its matrix products has float32 operands")
 
@@ -38,7 +36,7 @@ def default_against_highest(baseline: Baseline) -> Conclusions:
 
     highest = jitted.changed(lambda site: _at_highest if site.path in coarse else None).run()
     verdict = baseline.judge(highest, baseline.results, least=tolerance(max(roundings.values()) / 2))
-    if isinstance(verdict, Agreement):
+    if isinstance(verdict, WaysAgree):
         yield verdict
         return
     yield (found := WaysDisagree(SelfCheck.MATMUL_PRECISION, verdict, is_rounding=True))
@@ -48,6 +46,10 @@ def default_against_highest(baseline: Baseline) -> Conclusions:
 
     lines = guilty_lines(jitted.jaxpr, lambda site: site.path in coarse, _at_highest, removes)
     yield dataclasses.replace(found, lines=lines)
+
+
+def _has_float32_operand(site: Site) -> bool:
+    return any(getattr(var.aval, "dtype", None) in (jnp.float32, jnp.complex64) for var in site.eqn.invars)
 
 
 def _at_highest(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:

@@ -11,7 +11,7 @@ import jax
 from ..._jax.tracebacks import RECOMPUTED
 from ..._jaxpr.interpreter import Interpreter
 from ..._jaxpr.sites import REMAT, SEALED, Site, all_sites, bodies
-from ..._report.evidence.itself import Agreement, RecomputedDifferently, SelfCheck, WaysDisagree
+from ..._report.evidence.itself import RecomputedDifferently, SelfCheck, WaysAgree, WaysDisagree
 from .baseline import IMPURE, Baseline, Conclusions, NotCompared, forward_function
 from .compiler import blame_either
 from .impure import impure_lines
@@ -36,7 +36,7 @@ def with_against_without(baseline: Baseline) -> Conclusions:
         (jitted, baseline.results if jitted is baseline.jitted else jitted.run()) for jitted in (plain, checkpointed)
     ]
     verdict = baseline.judge(runs[0][1], runs[1][1])
-    if isinstance(verdict, Agreement):
+    if isinstance(verdict, WaysAgree):
         yield verdict
         return
     yield (found := WaysDisagree(SelfCheck.REMAT, verdict))

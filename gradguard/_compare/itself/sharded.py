@@ -5,6 +5,7 @@ first axis of its arguments split over the local devices, and XLA partitions it.
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,10 +16,11 @@ from jax import lax
 
 from ..._delivery.deadline import spanned_devices
 from ..._jax.arrays import is_concrete, is_key, wrap_key_data
+from ..._jax.config import enable_x64
 from ..._jax.meshes import shard_map_axes
 from ..._jaxpr.devices import current_device, devices_of
 from ..._jaxpr.interpreter import Choose, Interpreter
-from ..._jaxpr.sites import Site
+from ..._jaxpr.sites import Site, bodies
 from ..._replay.float64_run import on_host
 from ..._replay.runner import Runner
 from ..._report.evidence.itself import Mismatch, SelfCheck, WaysDisagree
@@ -73,7 +75,7 @@ def _partitioned(baseline: Baseline) -> tuple[Jitted, Results]:
 
 
 def _copies(results: Results) -> Iterator[Results]:
-    """The results as JAX shows them and then, if some that are meant to be replicated are not, as another device has."""
+    """The results as JAX shows them. Then, if devices hold different copies of one, the results with those copies."""
     yield results
     others = list(map(_other_copy, results.arrays))
     if any(other is not array for other, array in zip(others, results.arrays)):
@@ -105,8 +107,34 @@ def _explain(found: WaysDisagree, baseline: Baseline, single: Results, jitted: J
     yield found
     if lines := guilty_lines(jitted.jaxpr, _is_unchecked_map, _with_first_copy, removes):
         yield dataclasses.replace(found, lines=lines, is_unreplicated=True)
-    else:
-        yield from blame_compiler(found, jitted, agrees)
+        return
+    with enable_x64(True):
+        in_64_bits = [results.summaries for results in _copies(jitted.in_64_bits().run())]
+    yield (found := dataclasses.replace(found, is_rounding=all(map(baseline.equals_exact, in_64_bits))))
+
+    if mesh := _automatic_mesh(jitted):
+        rule = functools.partial(_replicated, jax.NamedSharding(mesh, jax.P()))
+        if lines := guilty_lines(jitted.jaxpr, _is_partitioned_by_xla, rule, removes):
+            yield dataclasses.replace(found, lines=lines, is_partitioned=True)
+            return
+    yield from blame_compiler(found, jitted, agrees)
+
+
+def _automatic_mesh(jitted: Jitted) -> jax.sharding.Mesh | None:
+    """The mesh of the arguments, if XLA is free to choose how each value is split over it."""
+    meshes = [getattr(getattr(x, "sharding", None), "mesh", None) for x in jitted.arguments]
+    mesh = next((mesh for mesh in meshes if mesh is not None and mesh.size > 1), None)
+    return mesh if mesh is not None and not mesh.explicit_axes else None
+
+
+def _is_partitioned_by_xla(site: Site) -> bool:
+    return not bodies(site.eqn) and not any(outer.name == "shard_map" for outer in site.lineage)
+
+
+def _replicated(whole: jax.NamedSharding, interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:
+    """Have each device compute all of an operation."""
+    outs = interpreter.default(site, lax.with_sharding_constraint(args, whole))
+    return lax.with_sharding_constraint(outs, whole)
 
 
 def _is_unchecked_map(site: Site) -> bool:

@@ -22,7 +22,7 @@ from ..._jaxpr.flat import value_and_grads
 from ..._jaxpr.interpreter import Choose, Interpreter, no_rule
 from ..._jaxpr.sites import ELEMENTWISE, MOVES, Site, all_sites
 from ..._replay.meshes import FlatFunction
-from ..._report.evidence.itself import Agreement, Mismatch, SelfCheck, WaysDisagree
+from ..._report.evidence.itself import Mismatch, SelfCheck, WaysDisagree
 from .baseline import Baseline, Conclusions, NotCompared, forward_function
 from .compiler import blame_either
 from .impure import traced_afresh

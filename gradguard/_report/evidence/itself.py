@@ -18,8 +18,8 @@ class SelfCheck(TextEnum):
 
 
 @dataclass(frozen=True)
-class Agreement:
-    """Two runs agree. Their largest relative `gap` is in the result of this `name`, and rounding explains it.
+class WaysAgree:
+    """Two runs agree. Their largest relative `gap` is in the result of this `name`, and is within the `allowed` one.
 
     Attributes:
         is_finite: If not, both have a NaN or an infinity, in the same places.
@@ -28,6 +28,7 @@ class Agreement:
     """
 
     gap: float
+    allowed: float
     name: str
     is_finite: bool
     loops_were_compiled: bool = False
@@ -62,22 +63,26 @@ class WaysDisagree(Evidence):
 
     Attributes:
         is_rounding: The two agree in 64 bits.
+        arises_in_python: The traced operations agree with `jit` even one at a time, so the eager call does others.
         lines: Those that had to be changed, all together.
         passes: XLA's passes that had to be disabled, all together.
         excess_precision: It is gone if XLA has to round each 16-bit result.
         has_rbg_keys: The lines draw from keys of an `rbg` generator.
         copies_differ: A result that counts as replicated is not the same on all devices.
+        is_partitioned: The lines are those that must not be split over the devices.
         is_unreplicated: The lines are `shard_map`s with a result that is less replicated than `out_specs` says.
     """
 
     check: SelfCheck
     mismatch: Mismatch
     is_rounding: bool = False
+    arises_in_python: bool = False
     lines: Sequence[Place] = ()
     passes: Sequence[str] = ()
     excess_precision: bool = False
     has_rbg_keys: bool = False
     copies_differ: bool = False
+    is_partitioned: bool = False
     is_unreplicated: bool = False
 
 

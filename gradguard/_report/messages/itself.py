@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from ..enums import Kind, Phase
 from ..evidence.itself import (
-    Agreement,
     Mismatch,
     RecomputedDifferently,
     RunsDiffer,
     SelfCheck,
     TracesDiffer,
+    WaysAgree,
     WaysDisagree,
 )
 from ..evidence.place import Place
@@ -35,15 +35,18 @@ _NAMES = {
     SelfCheck.REMAT: _WayNames("Remat changes the result", ("without jax.checkpoint", "with jax.checkpoint")),
     SelfCheck.SHARDING: _WayNames("Sharding changes the result", ("on one device", "when sharded")),
     SelfCheck.MATMUL_PRECISION: _WayNames(
-        "The precision of matrix products changes the result", ("at the highest precision", "as it is")
+        "The precision of matrix products changes the result", ("at the highest precision", "at the present one")
     ),
 }
 _DRAW_WITH_A_KEY = "Draw random numbers with jax.random, from a key that is an argument."
 
 
-def agreement_note(found: Agreement) -> str:
+def agreement_note(found: WaysAgree) -> str:
     """The note of a check that has passed."""
-    note = f"the largest gap is {show(found.gap, 2)}, in {found.name}" if found.gap else "the results are equal"
+    note = "the results are equal"
+    if found.gap:
+        explained = show(found.allowed, 2) if found.allowed < 1 else "any"
+        note = f"the largest gap is {show(found.gap, 2)}, in {found.name}; rounding explains {explained}"
     if found.devices:
         note = f"on {found.devices} devices, {note}"
     if found.loops_were_compiled:
@@ -103,6 +106,13 @@ def _cause(found: WaysDisagree) -> tuple[list[str], str]:
         if not found.lines:
             return [], 'Run it under jax.default_matmul_precision("highest").'
         return [f"The highest precision on {lines} alone removes the difference."], 'Pass precision="highest" there.'
+    if found.arises_in_python:
+        cause = "The compiler is not the cause: the Python code does other operations on arrays than on tracers."
+        return [cause], "Look for a test of an argument's type, and for NumPy's arithmetic on a NumPy argument."
+    if found.is_partitioned:
+        cause = f"If each device computes all of {lines}, the difference is gone."
+        fix = "Replicate its operands and its result with lax.with_sharding_constraint."
+        return [cause], "Compute it in a wider dtype: each device rounds its own share." if found.is_rounding else fix
     if found.is_unreplicated:
         cause = (
             f"The shard_map on {lines} has check_vma=False, and returns a value that differs between devices where "
@@ -127,7 +137,8 @@ def ways_disagree(found: WaysDisagree) -> Finding:
     if math.isfinite(mismatch.gap):
         sentences.append(f"The gap is {show(mismatch.gap, 2)}, and rounding explains {show(mismatch.allowed, 2)}.")
     if found.is_rounding and mismatch.accurate is not None:
-        sentences.append(f"The formula is the same, and 64 bits side with the value {ways[mismatch.accurate]}.")
+        which = ("first", "second")[mismatch.accurate]
+        sentences.append(f"The formula is the same, and a run in 64 bits is closer to the {which} value.")
     causes, fix = _cause(found)
     kind = Kind.INACCURATE if found.is_rounding else Kind.DIFFERS
     finding = Finding(kind, " ".join([*sentences, *causes]), fix, title=title)
