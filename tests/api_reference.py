@@ -17,6 +17,7 @@ SECTIONS = {
     "Diagnosing": "explain gradient_flow simulate_precision tree_stats load_capture Capture",
     "Reports": "Report Finding Kind Severity Phase Frame Table Chart GradientError GradientWarning",
     "Verifying": "verify_grad verify_jacobian Verification LeafCheck Verdict",
+    "Comparing": "compare save_fingerprints",
     "Repairing": "stabilize in_float64 bypass clip_gradient scale_gradient safe_* EighResult SVDResult",
     "Training": "watch WatchedStep guard GuardState SkipReason monitor MonitorState probe Record sinks.*",
     "Audits and sweeps": "audit Setup Outcome OutcomeStatus sweep Sweep SweepClass",

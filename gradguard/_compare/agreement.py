@@ -9,13 +9,16 @@ from .._jax.arrays import is_inexact
 from .._report.evidence.compare import OtherStructure, ResultGap
 from .._verify.rounding import unit_roundoff
 from .noise import STREAMS
-from .side import ComparedSide, LiveSide
+from .side import LiveSide
+from .stored import StoredSide
 from .summary import gap, norm
 
 _LEAST_NOISE = 1e-12  # sums of many terms in another order come near this
-_MARGIN = 8  # a gap may be so many times what noise does to a result
+_MARGIN = 8  # a gap may be so many times what noise changes it by
 _CLEARLY = 1000  # no further run with noise will explain a gap that is so many times what is allowed
 _NEGLIGIBLE = 1e-13  # of the largest gradient: what is left of one that is zero in theory
+
+ComparedSide = LiveSide | StoredSide
 
 
 class Agreement:
@@ -56,7 +59,12 @@ class Agreement:
             shared = reference.constants & candidate.constants
             own, other = candidate.noise(stream, shared), reference.noise(stream, shared)
             for i, k in self.theirs.items():
-                self.allowed[i] = max(self.allowed[i], _MARGIN * float(own[i] + other[k]))
+                results = candidate.exact[i], reference.exact[k]
+                sizes = [max(each.norm for each in results), max(norm(each.compressed) for each in results)]
+                changes = [norm(change) / size for change, size in zip(own[i] - other[k], sizes) if size]
+                self.allowed[i] = max(
+                    [self.allowed[i], *(_MARGIN * change for change in changes if results[0].is_float)]
+                )
 
     def structure(self) -> OtherStructure | None:
         """How the results differ in anything but their arrays' entries."""
@@ -91,8 +99,13 @@ class Agreement:
             values = (own.scalar, other.scalar) if own.values.size == 1 else None
             in_norm = gap(own, other)
             shown = in_norm if in_norm > self.allowed[i] else self.gaps[i]
-            found.append(ResultGap(self.candidate.names[i], shown, self.allowed[i], values))
+            found.append(ResultGap(self.candidate.names[i], shown, values))
         return found
+
+    @property
+    def with_digits(self) -> list[int]:
+        """The results but for those that are only noise, as a gradient is that is zero in theory."""
+        return [i for i in self.theirs if self.allowed[i] < 1] or list(self.theirs)
 
     @property
     def undecided(self) -> list[int]:

@@ -23,9 +23,9 @@ from .._replay.unrolled import LINK, Changes, Step
 from .._report.evidence.compare import EditKind, TriedEdit
 from .fingerprints import COPIES
 from .suspects import HARMLESS, Line, SuspectLine
-from .variables import other_variables
 from .trials import ChangedRuns
 from .twins import Twins
+from .variables import other_variables
 
 MAX_LINES = 8
 _MAX_OPERATIONS = 10  # of one line

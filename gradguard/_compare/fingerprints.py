@@ -32,7 +32,7 @@ _LEAST_MASK, _HUGE = 5e3, 1e29
 _TELLING_BITS = 12  # a number with no more bits, such as 0.75, tells nothing of how it was computed
 
 
-class TracedOperation(Struct, frozen=True, array_like=True):
+class RecordedOperation(Struct, frozen=True, array_like=True):
     """An operation at one place in the source.
 
     Attributes:
@@ -45,7 +45,7 @@ class TracedOperation(Struct, frozen=True, array_like=True):
     is_backward: bool
 
 
-class TracedStep(Struct, array_like=True):
+class RecordedStep(Struct, array_like=True):
     """One run of the operation with this number, from some slots to others."""
 
     operation: int
@@ -91,8 +91,8 @@ class Trace(Struct):
 
     rate: float
     frames: list[Frame] = []
-    operations: list[TracedOperation] = []
-    steps: list[TracedStep] = []
+    operations: list[RecordedOperation] = []
+    steps: list[RecordedStep] = []
     values: list[Fingerprint] = []
     constants: dict[int, float] = {}
     results: list[int] = []
@@ -112,7 +112,7 @@ def is_sampled(entries: np.ndarray, rate: float) -> np.ndarray:
 
 
 def _is_masked(entries: np.ndarray) -> np.ndarray:
-    """Where entries aren't finite, or are near a mask's -1e4 or -1e9. Those would hide the others, and match any mask."""
+    """Where entries aren't finite, or are near a mask's -1e4 or -1e9. Those hide the others, and match any mask."""
     with np.errstate(all="ignore"):
         exponents = np.log10(-entries)
         is_round = np.abs(exponents - np.round(exponents)) < 0.01
@@ -157,7 +157,7 @@ def record(program: Program) -> tuple[Trace, Unrolled]:
     with program.in_64_bits():
         run = Unrolled(jaxpr, lambda: program.wide_inputs(constants), recorder.visit)
     trace = recorder.trace
-    trace.steps = [TracedStep(recorder.operation(step), step.ins, step.outs, step.iterations) for step in run.steps]
+    trace.steps = [RecordedStep(recorder.operation(step), step.ins, step.outs, step.iterations) for step in run.steps]
     scalars = {slot: x for slot, x in run.constants.items() if not np.ndim(x) and not is_key(x)}
     trace.constants = {
         slot: float(x) for slot, x in scalars.items() if np.asarray(x).dtype.kind in "iuf" and np.isfinite(x)
@@ -209,7 +209,7 @@ class _TraceRecorder:
         site, trace = step.site, self.trace
         if (site.path, step.name) not in self._by_site:
             frames = tuple(self._number(frame, trace.frames) for frame in site.frames)
-            found = TracedOperation(step.name, operation_name(site) or site.name, frames, site.transposed)
+            found = RecordedOperation(step.name, operation_name(site) or site.name, frames, site.transposed)
             self._by_site[site.path, step.name] = self._number(found, trace.operations)
         return self._by_site[site.path, step.name]
 

@@ -8,6 +8,7 @@ from .._report import Chart
 from .twins import Twins
 
 MAX_POINTS = 200
+_STANDS_OUT = 30
 _LEAST = 1e-17  # where a gap of 0 is drawn
 
 
@@ -29,7 +30,7 @@ def gap_chart(twins: Twins, mark: tuple[int, str] | None) -> Chart | None:
     for number, step in enumerate(twins.trace.steps):
         for slot in step.outs:
             value, found = twins.trace.values[slot], twins.lookups.get(slot)
-            if not found or not value.is_new or value.size == 1 and found.share == 1:
+            if not found or not value.is_new:
                 continue
             if found.share == 1:
                 points.append((number, max(found.distance, _LEAST)))
@@ -37,6 +38,13 @@ def gap_chart(twins: Twins, mark: tuple[int, str] | None) -> Chart | None:
                 nearest = np.abs(logarithms[value.size] - np.log([value.mean, value.spread])).max(axis=1).min()
                 if nearest < 0.5 and (not mark or number >= mark[0]):
                     points.append((number, max(float(nearest), _LEAST)))
+    # A value that the reference doesn't have at all is paired with a stranger, and stands out from those after it.
+    following = [[gap for _, gap in points[i + 1 : i + 4]] for i in range(len(points))]
+    points = [
+        point
+        for point, later in zip(points, following)
+        if not later or point[1] <= max(_STANDS_OUT * np.median(later), 1e-9)
+    ]
     if len(points) < 2:
         return None
     groups = np.array_split(np.array(points), min(len(points), MAX_POINTS))

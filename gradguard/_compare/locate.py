@@ -188,7 +188,7 @@ class PartingSearch:
         return Parting(place=place, is_backward=step.site.transposed)
 
     def _needless_stop(self) -> Parting | None:
-        """A `stop_gradient` changes no value, so twins clear it. It is tried by tracing the gradient again without it."""
+        """A `stop_gradient` changes no value, and twins clear it. So the gradient is traced again without it."""
         program, agreement = self._program, self._agreement
         if not all(map(program.is_gradient, agreement.differing)):
             return None

@@ -23,20 +23,19 @@ def explain_lost_digits(agreement: Agreement, stages: Stages) -> bool:
     """Add a finding if rounding spoils some result of the candidate alone. Returns whether it does."""
     reference, candidate = agreement.reference, agreement.candidate
     program, errors = candidate.program, candidate.errors
-    # A result that is only noise in 64 bits has no digits to lose.
-    results = [i for i in agreement.theirs if candidate.exact[i].is_float and agreement.allowed[i] < 1]
+    results = [i for i in agreement.with_digits if candidate.exact[i].is_float]
     allowed = np.full(len(errors), np.inf)
     for i in results:
         allowed[i] = max(_WORSE * reference.errors[agreement.theirs[i]], least_allowed_error(program))
     if np.any(errors > allowed):
         allowed = np.maximum(allowed, allowed_errors(program))
-    spoiled = sorted(np.flatnonzero(errors > allowed), key=lambda i: -errors[i])
+    spoiled = sorted(np.flatnonzero(errors > allowed).tolist(), key=lambda i: -errors[i])
     if not spoiled:
         return False
 
     def result_gap(i: int) -> ResultGap:
         values = (program.own[i].scalar, candidate.exact[i].scalar) if program.own[i].values.size == 1 else None
-        return ResultGap(candidate.names[i], float(errors[i]), float(allowed[i]), values)
+        return ResultGap(candidate.names[i], float(errors[i]), values)
 
     evidence = LosesDigits(
         results=list(map(result_gap, spoiled)),

@@ -1,8 +1,10 @@
 """How far two 64-bit runs of one formula can be apart. It is measured, so that nobody has to choose a tolerance.
 
 Three things keep them apart. 64 bits round too, which chaos or cancellation can magnify. A constant may have been
-rounded before JAX saw it, as a table from NumPy is. And a kernel or a callback runs only in its own dtype. So the
-program is run again with each of those moved by about its rounding.
+rounded before JAX saw it, as a table from NumPy is. And a kernel or a callback runs only in its own dtype.
+
+So both programs are run again, with their arguments moved alike in the ninth digit, and such constants and kernels
+moved by their rounding. A gap between two formulas stays as it was. A gap from those causes becomes another.
 """
 
 from collections.abc import Collection, Sequence
@@ -22,10 +24,11 @@ from .._jaxpr.interpreter import Interpreter, Rule
 from .._jaxpr.sites import Site, all_sites, binders, bodies
 from .._verify.rounding import unit_roundoff
 from .program import Program
-from .summary import gaps
+from .summary import Summary
 
 STREAMS = 3  # runs with other noise; a single one may happen to move a scalar very little
-_OF_INPUTS = 2.0**-48  # 32 roundings of float64
+FOLDED = 64  # the length of a result's move
+_OF_ARGUMENTS = 2.0**-30  # enough to change how every later operation rounds
 _FLOAT32 = unit_roundoff(np.float32)
 _TYPED_DIGITS = range(6, 13)  # such a number, like 0.7978846, is short for another. Python's own have 15 digits or more
 _MULTIPLIERS = np.array([0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB], np.uint64)
@@ -36,22 +39,38 @@ def has_few_bits(x: np.ndarray, bits: int) -> np.ndarray:
     return x.view(np.uint64) & np.uint64((1 << 53 - bits) - 1) == 0
 
 
-def moved(x: Any, share: float, stream: int, exact_bits: int = 4) -> np.ndarray:
+def _looks_exact(x: np.ndarray) -> np.ndarray:
+    """Where entries may be labels, indices or masks, which would mean something else if they were moved."""
+    return ((x == np.round(x)) & (np.abs(x) <= 1 << 16)) | has_few_bits(x, 4)
+
+
+def moved(x: Any, share: float, stream: int, even_if_exact: bool = False) -> np.ndarray:
     """A 64-bit array with each entry changed by up to `share` of itself. Equal entries stay equal, and so ties stay."""
     if np.iscomplexobj(x):
-        return moved(x.real, share, stream) + 1j * moved(x.imag, share, stream)
+        return moved(x.real, share, stream, even_if_exact) + 1j * moved(x.imag, share, stream, even_if_exact)
     flat = np.array(x, np.float64).reshape(-1)
     for start in range(0, flat.size, 1 << 16):  # in chunks, to hold no further copy
         chunk = flat[start : start + (1 << 16)]
         hashed = (np.abs(chunk).view(np.uint64) * _MULTIPLIERS[stream]).view(np.int64) / 2.0**64
-        is_whole = (chunk == np.round(chunk)) & (np.abs(chunk) <= 1 << 16)  # a label or an index
-        chunk *= 1 + np.where(is_whole | has_few_bits(chunk, exact_bits), 0, share * (hashed + np.sign(hashed) / 2))
+        change = share * (hashed + np.sign(hashed) / 2)
+        chunk *= 1 + (change if even_if_exact else np.where(_looks_exact(chunk), 0, change))
     return flat.reshape(np.shape(x))
 
 
 def _digits(x: float) -> int:
     """How many significant decimal digits it takes to write a number."""
     return len(np.format_float_scientific(abs(x)).split("e")[0].replace(".", ""))
+
+
+def _if_rounded(literal: Any, dtype: Any) -> dict[float, float]:
+    """A literal's value in the 64-bit program with its rounding, if it seems to stand for another number."""
+    info, written = jnp.finfo(dtype), as_written(literal)
+    value = float(literal) if written is None else written.real
+    if info.bits == 64 or has_few_bits(np.array(value), info.nmant // 2) or _digits(value) < _TYPED_DIGITS.start:
+        return {}
+    if written is None:
+        return {value: unit_roundoff(dtype)}
+    return {value: _FLOAT32} if _digits(value) in _TYPED_DIGITS or np.float32(value).item() == value else {}
 
 
 class Noise:
@@ -69,13 +88,7 @@ class Noise:
                 aval: Any = atom.aval
                 if not isinstance(atom, core.Literal) or aval.shape or not is_floating(aval):
                     continue
-                written, info = as_written(atom.val), jnp.finfo(aval.dtype)
-                if written is not None and info.bits < 64:
-                    if _digits(abs(written)) in _TYPED_DIGITS or np.float32(written) == written:
-                        found[float(written.real)] = _FLOAT32
-                elif info.bits < 64 and not has_few_bits(value := np.asarray(atom.val, np.float64), info.nmant // 2):
-                    if _digits(float(value)) >= _TYPED_DIGITS.start:
-                        found[float(value)] = unit_roundoff(aval.dtype)
+                found |= _if_rounded(atom.val, aval.dtype)
         return found
 
     @cached_property
@@ -98,16 +111,17 @@ class Noise:
         return {*self._rounded_literals, *(total for total, _ in self._rounded_arrays.values())}
 
     def measure(self, stream: int, shared: Collection[float]) -> np.ndarray:
-        """The relative move of each result in one run with noise. The `shared` constants are left as they are."""
+        """How each result moves in one run with noise, as `_move` gives it. `shared` constants stay as they are."""
         program = self._program
         jaxpr, _ = program.wide
         inputs = program.wide_inputs()
-        for i, value in enumerate(inputs):
-            total, rounding = self._rounded_arrays.get(i, (None, 0.0))
-            if total is not None and total not in shared:
-                inputs[i] = moved(value, 2 * rounding, stream).astype(value.dtype)
-            elif is_inexact(value):
-                inputs[i] = moved(value, _OF_INPUTS, stream).astype(value.dtype)
+        for i, (total, rounding) in self._rounded_arrays.items():
+            if total not in shared:
+                inputs[i] = moved(inputs[i], 2 * rounding, stream).astype(inputs[i].dtype)
+        arguments = [i for i in range(len(inputs) - len(program.arguments), len(inputs)) if is_inexact(inputs[i])]
+        all_look_exact = all(_looks_exact(np.array(inputs[i].real, float, ndmin=1)).all() for i in arguments)
+        for i in arguments:
+            inputs[i] = moved(inputs[i], _OF_ARGUMENTS, stream, even_if_exact=all_look_exact)
 
         literals = {x: moved(x, rounding, stream) for x, rounding in self._rounded_literals.items() if x not in shared}
         runner = None
@@ -115,7 +129,13 @@ class Noise:
             with program.in_64_bits():
                 noisy, constants = lower(_Noisy(jaxpr, literals, stream), [var.aval for var in binders(jaxpr)])
             runner, inputs = program.runner_for(noisy), [*constants, *inputs]
-        return gaps(program.run_wide(runner, inputs), program.exact, finely=True)
+        return np.array(list(map(_move, program.run_wide(runner, inputs), program.exact))).reshape(-1, 2, FOLDED)
+
+
+def _move(after: Summary, before: Summary) -> np.ndarray:
+    """The change in the sketches of a result's values and of their compression. Each is folded to a fixed length."""
+    changes = np.array([after.values - before.values, after.compressed - before.compressed])
+    return np.pad(changes, [(0, 0), (0, -changes.shape[1] % FOLDED)]).reshape(2, -1, FOLDED).sum(axis=1)
 
 
 def _stays_narrow(site: Site) -> bool:

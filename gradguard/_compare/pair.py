@@ -2,9 +2,8 @@
 
 import dataclasses
 import linecache
+import math
 from collections.abc import Sequence
-
-import numpy as np
 
 from .._diagnose.stages import Stage, Stages
 from .._report import Frame, Outcome, OutcomeStatus
@@ -14,13 +13,14 @@ from .agreement import Agreement
 from .locate import PartingSearch
 from .lost_digits import explain_lost_digits
 from .program import Program
-from .side import ComparedSide, LiveSide
+from .side import LiveSide
+from .stored import StoredSide
 
 FORMULAS, ROUNDING = "same formula", "same digits"  # the names of the two checks
 _CONTEXT = 12  # lines of source on each side of a line that is shown
 
 
-def compare_programs(reference: Program | ComparedSide, candidate: Program, stages: Stages) -> None:
+def compare_programs(reference: Program | StoredSide, candidate: Program, stages: Stages) -> None:
     """Add what a comparison finds to a report, and the outcomes of its two checks."""
     checks = {name: Outcome(name, OutcomeStatus.SKIPPED, "it was not reached") for name in (FORMULAS, ROUNDING)}
     stages.report.checks += checks.values()
@@ -49,12 +49,18 @@ def compare_programs(reference: Program | ComparedSide, candidate: Program, stag
             checks[FORMULAS].note = checks[ROUNDING].note = "the results can't be compared"
         return
     elif not structure:
-        sure = [i for i in agreement.theirs if agreement.allowed[i] < 1] or list(agreement.theirs)
-        conclude(FORMULAS, True, formulas_note(max(agreement.describe(sure), key=lambda each: each.gap), agrees=True))
+        worst = max(agreement.describe(agreement.with_digits), key=lambda each: each.gap)
+        conclude(FORMULAS, True, formulas_note(worst, agrees=True))
 
+    if not agreement.theirs:
+        return
     with stages.attempt(Stage.OWN_DTYPES):
         is_spoiled = explain_lost_digits(agreement, stages)
-        conclude(ROUNDING, not is_spoiled, _rounding_note(agreement))
+        name, own, other = _largest_errors(agreement)
+        conclude(ROUNDING, not is_spoiled, rounding_note(name, own, other))
+        if not is_spoiled and math.isinf(own):  # the reference is no better, so there are no digits to compare
+            checks[ROUNDING].status = OutcomeStatus.SKIPPED
+            stages.add(NotComparable(Obstacle.OUT_OF_RANGE, [name]))
 
 
 def _obstacle(agreement: Agreement) -> NotComparable | None:
@@ -69,12 +75,14 @@ def _obstacle(agreement: Agreement) -> NotComparable | None:
     return None
 
 
-def _rounding_note(agreement: Agreement) -> str:
+def _largest_errors(agreement: Agreement) -> tuple[str, float, float]:
+    """The result that rounding moves most, with the candidate's error in it and the reference's."""
     candidate, reference = agreement.candidate, agreement.reference
-    sure = [i for i in agreement.theirs if agreement.allowed[i] < 1] or list(agreement.theirs)
-    errors = np.array([(candidate.errors[i], reference.errors[agreement.theirs[i]]) for i in sure])
-    worst = int(np.argmax(errors.sum(axis=1)))
-    return rounding_note(candidate.names[sure[worst]], *errors[worst])
+    errors = {
+        i: (float(candidate.errors[i]), float(reference.errors[agreement.theirs[i]])) for i in agreement.with_digits
+    }
+    worst = max(errors, key=lambda i: (sum(errors[i]), errors[i]))
+    return candidate.names[worst], *errors[worst]
 
 
 def _explain_difference(agreement: Agreement, stages: Stages) -> None:

@@ -39,7 +39,12 @@ def trace_subject(fun: Callable[..., Any], argnums: Argnums | None, has_aux: boo
     """Trace a loss or, if `argnums` is None, any function with what it changes in its NNX arguments."""
     with float64_context(True):  # a jitted function that JAX has traced before has lost its constants' digits
         if argnums is not None:
-            return loss_subject(fun, argnums, has_aux, args, kwargs)
+            try:
+                return loss_subject(fun, argnums, has_aux, args, kwargs)
+            except TypeError as error:
+                if str(error).startswith(("A gradient needs", "Gradient only defined")):
+                    error.add_note("To compare functions that aren't losses, pass argnums=None.")
+                raise
         traced = Call(fun, args, kwargs).noting_changes().trace_to_diagnose()
     return Subject(traced, mesh=jax.sharding.get_abstract_mesh())
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from functools import cached_property
-from typing import Any, Protocol
 
 import numpy as np
 
@@ -15,30 +14,8 @@ from .rounding import own_errors
 from .summary import Summary
 
 
-class ComparedSide(Protocol):
-    """Each list has an entry for each result. `Program` and `Noise` say what the members are."""
-
-    @property
-    def names(self) -> list[str]: ...
-    @property
-    def keys(self) -> list[str]: ...
-    @property
-    def plain_results(self) -> dict[str, Any]: ...
-    @property
-    def exact(self) -> list[Summary]: ...
-    @property
-    def errors(self) -> np.ndarray: ...
-    @property
-    def rounding(self) -> float: ...
-    @property
-    def constants(self) -> set[float]: ...
-    @property
-    def trace(self) -> Trace: ...
-    def noise(self, stream: int, shared: Collection[float]) -> np.ndarray: ...
-
-
 class LiveSide:
-    """A side that can be run. Nothing is computed until it is asked for."""
+    """A side that can be run. Nothing is computed until it is asked for. A list has an entry for each result."""
 
     def __init__(self, program: Program) -> None:
         self.program, self.names, self.keys = program, program.names, program.keys

@@ -15,7 +15,7 @@ from .._report import check_version
 from .._report.storage.files import write_atomically
 from .._report.storage.reading import Damaged, Version, parse, validate
 from .fingerprints import Trace
-from .noise import STREAMS
+from .noise import FOLDED, STREAMS
 from .program import Program
 from .side import LiveSide
 from .summary import Summary, gap
@@ -46,7 +46,7 @@ class _StoredSummary(Struct, array_like=True):
 
 
 class _StoredSide(Struct, kw_only=True):
-    """`noise` has a row for each stream with all constants held, and then one for each with all of them moved."""
+    """`noise` has the results' moves for each stream with all constants held, and then with all of them moved."""
 
     format: str
     version: Version
@@ -69,7 +69,7 @@ class _StoredSide(Struct, kw_only=True):
             len(self.exact),
             len(trace.results),
             len(self.errors) / 8,
-            len(self.noise) / 16 / STREAMS,
+            len(self.noise) / (2 * STREAMS * 2 * FOLDED * 8),
         ]
         if any(length != count for length in lengths):
             raise ValueError(f"each list should have an entry for each of the {count} results")
@@ -136,7 +136,7 @@ def _read(path: str | os.PathLike[str]) -> _StoredSide:
 
 
 class StoredSide:
-    """A reference that has been read from a file. It has the members of a `ComparedSide`."""
+    """A reference that has been read from a file. It answers as the `LiveSide` that was saved would."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path, self._data = os.fspath(path), _read(path)
@@ -147,7 +147,7 @@ class StoredSide:
         self.errors = np.frombuffer(data.errors, "<f8")
 
     def noise(self, stream: int, shared: Collection[float]) -> np.ndarray:
-        noise = np.frombuffer(self._data.noise, "<f8").reshape(2, STREAMS, len(self.names))
+        noise = np.frombuffer(self._data.noise, "<f8").reshape(2, STREAMS, len(self.names), 2, FOLDED)
         return noise[int(not self.constants.issubset(shared)), stream]
 
     def check_call(self, candidate: Program) -> None:

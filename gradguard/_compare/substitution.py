@@ -4,6 +4,7 @@ The two programs may lay a value out in other ways. So each open value of the ca
 of the reference in every layout that fits, and takes the one that it is most like.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -65,7 +66,7 @@ def find_substitution(twins: Twins, theirs: Twins, runs: ChangedRuns, their_run:
             changes = {}
             for target, each in zip(slots, arrays):
                 if runs.run.types[target][0] == array.shape:
-                    given = lambda _, x=layout(np.asarray(each, array.dtype)): [x]
+                    given = functools.partial(_given, layout(np.asarray(each, array.dtype)))
                     changes[producers[target]] = runs.run.steps[producers[target]]._replace(ins=(), compute=given)
             if runs.agree(changes):
                 return Substitution(slot, their_slot, changes)
@@ -89,6 +90,10 @@ def steps_before(twins: Twins, theirs: Twins, found: Substitution) -> list[int]:
             numbers.add(number)
             waiting += [(operand, is_misplaced) for operand in trace.steps[number].ins]
     return sorted(numbers)
+
+
+def _given(value: np.ndarray, operands: list[Any]) -> list[np.ndarray]:
+    return [value]
 
 
 def _first(option: tuple[Any, ...]) -> Any:

@@ -121,8 +121,8 @@ class Twins:
         lookups: One for each slot that a differing result depends on.
         reach: For each slot, a bit for each of the differing results that depends on it.
         agreement: For each step, the largest share of twins in any value that it went into. At 1 it is cleared.
-        is_nearly_right: For each step, whether it went into an array that is right but for a factor, or into a mask or an
-            index that has the sums of one of the other program's.
+        is_nearly_right: For each step, whether it went into an array that is right but for a factor, or into a mask or
+            an index that has the sums of one of the other program's.
     """
 
     def __init__(

@@ -63,7 +63,7 @@ class Unrolled:
 
     Args:
         inputs: Gives the program's inputs. It is called again for each later run, so that large ones need not be kept.
-        visit: Gets each slot and its value, in order, with the step that made it. That is None for inputs and constants.
+        visit: Gets each slot and its value, in order, with the step that made it. That is None for what is given.
 
     Attributes:
         constants: The value of each slot that is a literal or a constant of a body.

@@ -11,16 +11,15 @@ from .precision import Culprits, Unlocated
 
 
 class ResultGap(NamedTuple):
-    """A result's relative `gap` in norm, and what rounding would explain. `values` are a scalar's two, reference last."""
+    """A result's relative `gap` in norm. For a scalar, `values` are the candidate's and the right one."""
 
     name: str
     gap: float
-    explained: float
     values: tuple[Scalar, Scalar] | None = None
 
 
 class CommonFactor(NamedTuple):
-    """The candidate has `factor` times what the reference has. `meaning` is what else that number, or its inverse, is."""
+    """The candidate has `factor` times the reference's value. `meaning` says what else it, or its inverse, is."""
 
     factor: float
     meaning: str | None = None
@@ -140,6 +139,7 @@ class Obstacle(enum.Enum):
 
     NAN = enum.auto()  # both give NaN
     SENSITIVE = enum.auto()  # even 64 bits keep no digit
+    OUT_OF_RANGE = enum.auto()  # both give NaN or inf, but only in their own dtypes
     NO_RESULT = enum.auto()
 
 
@@ -154,7 +154,7 @@ class LosesDigits(Evidence):
     """The formulas agree, but rounding takes the candidate's results much further from the truth than the reference's.
 
     Attributes:
-        results: Their errors, the worst first. What rounding explains is what would have been allowed.
+        results: Their errors, the worst first.
         reference_error: The reference's error in the first of them.
         is_narrower: Whether the candidate uses a dtype with fewer digits than any of the reference's.
     """
@@ -163,4 +163,3 @@ class LosesDigits(Evidence):
     reference_error: float
     culprits: Culprits | Unlocated
     is_narrower: bool
-    is_backward: bool = False

@@ -48,7 +48,7 @@ def _share(gap: float) -> str:
 
 def _two(own: object, right: object) -> tuple[str, str]:
     """Two numbers, with enough digits to tell them apart."""
-    digits = next((n for n in range(4, 17) if show(own, n - 1) != show(right, n - 1)), 17)
+    digits = next((n for n in range(4, 17) if all(show(own, k) != show(right, k) for k in (n - 1, n))), 17)
     return show(own, digits), show(right, digits)
 
 
@@ -151,10 +151,10 @@ def _parting(parting: Parting, found: FormulasDiffer, finding: Finding) -> list[
         agree = f"{listed(parting.tested_on)} agree"
     words = [_value(parting.value, parting)] if parting.value else []
     if parting.is_random:
-        how = "draws the same numbers more than once" if parting.repeats_draws else "draws other random numbers"
-        words.append(
-            f"The candidate {how}, {'and' if parting.repeats_draws else 'with a key or a shape that'} the reference doesn't{'' if parting.repeats_draws else ' use'}."
-        )
+        if parting.repeats_draws:
+            words.append("The candidate draws the same numbers more than once, where the reference draws new ones.")
+        else:
+            words.append("The two don't draw with the same keys, shapes and dtypes.")
         if found.agree_with_draws_held is not None:
             outcome = "they agree" if found.agree_with_draws_held else "they still differ: see the next finding"
             words.append(f"With every draw of both programs held at one number, {outcome}.")
@@ -174,7 +174,7 @@ def _parting(parting: Parting, found: FormulasDiffer, finding: Finding) -> list[
             words.append("All that this line starts from has a twin in the reference.")
             finding.fix = "Make this line compute what the reference's line does."
     else:
-        words.append("No trial confirmed a line. The suspects are the first lines whose values the reference lacks.")
+        words.append("No trial confirmed a line. Those shown are the first whose values the other program lacks.")
     return words
 
 
@@ -259,6 +259,10 @@ def not_comparable(found: NotComparable) -> Finding:
         Obstacle.SENSITIVE: (
             f"Rounding alone changes every digit of {listed(found.results)}, even in 64 bits, as chaos does.",
             "Compare over fewer steps, or at other arguments.",
+        ),
+        Obstacle.OUT_OF_RANGE: (
+            f"The formulas agree in 64 bits, but in their own dtypes both give NaN or inf in {listed(found.results)}.",
+            "gg.explain finds the line. Or compare at other arguments.",
         ),
         Obstacle.NO_RESULT: ("Neither program returns an array.", "Return what is to be compared."),
     }[found.obstacle]
