@@ -4,6 +4,7 @@ import itertools
 import threading
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ X = np.array([0.3, 1.3, 2.3, 3.3], np.float32)
 CHECKS = ["jit", "vmap", "remat", "sharding", "matmul_precision"]
 
 
-def itself(fun, *args, argnums=0, has_aux=False, **kwargs):
+def itself(fun, *args, argnums: int | None = 0, has_aux=False, **kwargs):
     report = gg.compare(fun, argnums=argnums, has_aux=has_aux)(*args, **kwargs)
     assert [check.name for check in report.checks] == CHECKS
     assert gg.Report.from_json(report.to_json()) == report
@@ -138,11 +139,55 @@ def test_a_long_loop_stays_compiled_and_the_note_says_so(monkeypatch):
 
 
 def test_a_nan_that_both_runs_have_is_mentioned():
-    report = itself(jnp.log, -X, argnums=None)
+    report = itself(jnp.log, X - 1, argnums=None)
     assert not report.findings and "NaN" in note(report, "jit")
 
 
+def test_numpy_arguments_are_not_written_to():
+    def loss(w, scale):
+        scale *= 2
+        return jnp.sum(w * scale)
+
+    scale = X.copy()
+    assert not itself(loss, X, scale).findings and np.array_equal(scale, X)
+
+
+def test_a_callback_in_a_custom_derivative_runs_only_in_the_eager_call():
+    calls = []
+    logged = jax.custom_vjp(lambda x: x)
+    logged.defvjp(lambda x: (x, None), lambda _, g: (jax.debug.callback(calls.append, g) or g,))
+    assert not itself(lambda x: jnp.sin(logged(x)).sum(), X).findings
+    jax.effects_barrier()
+    assert len(calls) == 1
+
+
+@matrix
+def test_an_assertion_sees_only_the_given_values(caplog):
+    import equinox as eqx
+
+    report = itself(lambda x: eqx.error_if(x, x.max() > 1, "too large").sum(), jnp.ones(3))
+    assert "vmap" in having("passed", report) and "pure_callback failed" not in caplog.text
+
+
 # Checks that can't run
+
+
+@pytest.mark.parametrize("fun", [lambda x: np.asarray(x).sum(), lambda x: jnp.log(-x)], ids=["numpy", "all NaN"])
+def test_a_report_in_which_nothing_was_compared_is_not_ok(fun):
+    report = itself(fun, jnp.asarray(X), argnums=None)
+    assert having("skipped", report) == CHECKS and [finding.kind for finding in report.findings] == ["unverified"]
+    assert not report.ok
+
+
+@matrix
+def test_a_result_that_is_only_noise_is_no_pass():
+    noise = lambda x: x * x / 3 - x / 3 * x
+    x = normal(64)
+    if np.array_equal(jax.jit(noise)(x), noise(x)):
+        pytest.skip("this compiler rounds as an eager run does")
+    assert "jit" in having("skipped", itself(noise, x, argnums=None))
+    report = itself(lambda x: (x + 1, noise(x)), x, argnums=None)
+    assert "jit" in having("passed", report) and "no digit of output[1]" in note(report, "jit")
 
 
 def test_python_control_flow_is_no_pass():
@@ -187,6 +232,8 @@ def test_bad_calls_are_refused():
         itself(lambda x: None, X, argnums=None)
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(lambda x: itself(jnp.sum, x))(X)
+    with pytest.raises(TypeError, match="outside jit"):
+        jax.grad(lambda scale: itself(lambda x: jnp.sum(scale * x), X))(1.0)
 
 
 # The compiler
@@ -286,6 +333,26 @@ def test_a_python_counter_under_a_checkpoint_is_found():
     assert blames(finding) and "jax.checkpoint" in finding.cause
 
 
+def test_a_numpy_buffer_that_the_function_changes_is_not_put_down_to_xla():
+    buffer = np.ones(4, np.float32)
+
+    def loss(x):
+        buffer[...] += 1
+        return jnp.sum(x * buffer)  # culprit
+
+    finding = only_finding(itself(loss, X), "jit", "differs")
+    assert blames(finding) and "Python's state" in finding.title
+
+
+@pytest.mark.parametrize("wrap", [lambda fun: fun, jax.jit], ids=["plain", "jit"])
+def test_numpy_noise_in_a_custom_derivative_is_found(wrap):
+    rng = np.random.default_rng(0)
+    noisy = jax.custom_vjp(lambda x: x)
+    noisy.defvjp(lambda x: (x, None), lambda _, g: (g * rng.random(),))
+    report = itself(wrap(lambda x: jnp.sin(noisy(x)).sum()), X)  # culprit
+    assert blames(only_finding(report, "jit", "differs")) and not having("passed", report)
+
+
 def test_an_impure_callback_is_repeated_by_remat():
     rng = np.random.default_rng(0)
     draw = lambda: rng.random(4, np.float32)
@@ -329,13 +396,30 @@ def test_a_residual_that_is_rounded_only_if_it_is_stored():
 # vmap
 
 
+centre = jax.custom_batching.custom_vmap(lambda x: x - x.mean())
+centre.def_vmap(lambda size, batched, x: (x - x.mean(), True))
+
+
+@matrix
+@pytest.mark.parametrize("source", ["normalised", "integers", "key"])
+def test_the_other_element_differs_whatever_the_arguments_are(source):
+    prepare, x = {
+        "normalised": (lambda x: x / jnp.linalg.norm(x), X),
+        "integers": (lambda i: jnp.asarray(X)[i], jnp.arange(4)),
+        "key": (lambda key: jax.random.uniform(key, (4,)), jax.random.key(0)),
+    }[source]
+    only_finding(itself(lambda x: centre(prepare(x)), x, argnums=None), "vmap", "differs")
+
+
+def test_a_batch_of_equal_elements_is_mentioned():
+    halve = lambda x: lax.while_loop(lambda x: x.max() > 1, lambda x: x / 2, x)
+    assert "were the same" in note(itself(halve, X, argnums=None), "vmap")
+    assert "were the same" in note(itself(jnp.exp, jnp.zeros(4), argnums=None), "vmap")
+    assert "were the same" not in note(itself(jnp.exp, X, argnums=None), "vmap")
+
+
+@matrix
 def test_a_batching_rule_that_mixes_the_elements_is_found():
-    @jax.custom_batching.custom_vmap
-    def centre(x):
-        return x - x.mean()
-
-    centre.def_vmap(lambda size, batched, x: (x - x.mean(), True))
-
     def model(x):
         x = jnp.cumsum(x)
         x = centre(x)  # culprit
@@ -373,7 +457,7 @@ def test_rbg_keys_are_found():
 def coarse_products():
     with jax.default_matmul_precision("F16_F16_F32"):
         try:
-            jnp.eye(8) @ jnp.eye(8)
+            jnp.matmul(jnp.eye(8), jnp.eye(8))
         except ValueError:
             pytest.skip("this JAX can't round a product's operands on a CPU")
         yield
@@ -438,6 +522,13 @@ def test_devices_with_different_copies_of_a_result_are_found(kind):
         report = itself(step, normal(3), jax.device_put(normal(8, 3), jax.P("data")), argnums=None)
     finding = only_finding(report, "sharding", "differs")
     assert blames(finding) and "check_vma" in finding.cause
+
+
+@on_devices
+def test_devices_with_different_copies_are_explained_without_a_line():
+    options = {"in_specs": jax.P("data"), "out_specs": jax.P(), "check_vma": False}
+    report = itself(jax.shard_map(jnp.sum, mesh=mesh_of("Auto"), **options), normal(8))
+    assert "check_vma" in only_finding(report, "sharding", "differs").cause
 
 
 @on_devices

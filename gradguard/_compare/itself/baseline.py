@@ -52,6 +52,7 @@ class Baseline:
 
     Attributes:
         wrt: The positions among the `arguments` of those that are differentiated.
+        has_impure_derivative: A custom derivative reads Python's state. The check `jit`, which is the first, sets it.
     """
 
     def __init__(self, program: Program, mesh: jax.sharding.Mesh) -> None:
@@ -63,6 +64,7 @@ class Baseline:
         self.wrt = [i - traced.closed for i in self.subject.wrt]
         self.jitted = self.jit(forward_function(self.subject))
         self.results = self.jitted.run()
+        self.has_impure_derivative = False
 
     def with_gradients(self, forward: FlatFunction) -> FlatFunction:
         """From a function that gives the call's outputs, one that gives the program's results."""
@@ -91,6 +93,8 @@ class Baseline:
     def require_repeatable(self) -> None:
         if self.between_runs:
             raise NotCompared("even two runs of the same program differ")
+        if self.has_impure_derivative:
+            raise NotCompared("its gradient changes each time that it is traced")
 
     def unrepeatable(self, first: Results, second: Results) -> Mismatch | None:
         """The difference of two runs that do the same arithmetic. Only an accelerator may add in another order."""
@@ -101,7 +105,8 @@ class Baseline:
     def judge(self, first: Results, second: Results, least: float = 0.0) -> WaysAgree | Mismatch:
         """Whether rounding explains the gaps between two runs. It does explain any up to `least`."""
         found = gaps(first.summaries, second.summaries)
-        allowed = np.full(len(found), max(least, self._least_allowed))
+        least = max(least, self._least_allowed)
+        allowed = np.full(len(found), least)
         errors = None
         if np.any(found > allowed):  # most healthy programs get by without the 64-bit runs
             errors = np.array([gaps(run.summaries, self.program.exact) for run in (first, second)])
@@ -111,9 +116,19 @@ class Baseline:
             allowed = np.maximum.reduce([allowed, self._allowed, MARGIN * shared])
         if mismatch := self._mismatch(first, second, found, allowed, errors):
             return mismatch
-        worst = int(np.argmax(found))
-        is_finite = not any(summary.nonfinite.any() for summary in first.summaries)
-        return WaysAgree(float(found[worst]), float(allowed[worst]), self.program.names[worst], is_finite)
+        names = self.program.names
+        # Any gap at all would have passed in these, so they show nothing.
+        is_noise = allowed >= 1
+        is_nan = [s.has_nan and np.isnan(to_host(x)).all() for s, x in zip(first.summaries, first.arrays)]
+        is_judged = ~(is_noise & (found > least)) & ~np.array(is_nan)
+        worst = int(np.argmax(np.where(is_judged, found, -1)))
+        return WaysAgree(
+            float(found[worst]),
+            float(least if is_noise[worst] else allowed[worst]),
+            names[worst] if is_judged.any() else None,
+            is_finite=not any(summary.nonfinite.any() for summary in first.summaries),
+            noise=[names[i] for i in np.flatnonzero(~is_judged) if not is_nan[i]],
+        )
 
     def agree_again(self, first: Results, second: Results, mismatch: Mismatch) -> bool:
         """Whether a change has removed a mismatch, and has not just pushed it under the limit."""

@@ -1,7 +1,10 @@
 """Runs the five checks in turn within one time budget, and gathers their report."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from ..._calls.derivative import Argnums
 from ..._delivery.budget import Budget
@@ -10,11 +13,10 @@ from ..._diagnose.entry_points import report_within
 from ..._diagnose.stages import Stage, Stages, note_failure, why_not
 from ..._jax.arrays import is_traced
 from ..._jax.meshes import current_mesh
-from ..._jax.tracing import is_staging
 from ..._jaxpr.rewrite.side_effects import NotReplayable
 from ..._report import Outcome, Report
 from ..._report.enums import OutcomeStatus
-from ..._report.evidence.itself import SelfCheck, WaysAgree
+from ..._report.evidence.itself import NothingCompared, SelfCheck, WaysAgree
 from ..._report.evidence.unlocated import Unfinished
 from ..._report.messages import describe
 from ..._report.messages.itself import agreement_note
@@ -37,9 +39,11 @@ def compare_with_itself(
 ) -> Report:
     """Compare a loss and its gradients or, if `argnums` is None, any results. Each check gets an `Outcome`."""
     subject = trace_subject(fun, argnums, has_aux, args, kwargs)
-    if is_traced(subject.traced.values) or is_staging():
-        raise TypeError("compare needs concrete arrays, so call it outside jit, vmap and grad.")
-    program, mesh = Program(subject), current_mesh()
+    if is_traced(subject.traced.values):  # the caller has looked only at the arguments
+        raise TypeError("The function closes over a tracer, so call gg.compare outside jit, vmap and grad.")
+    # The Python code will run again, and may then write to a NumPy array that it has closed over.
+    traced = subject.traced.on([x.copy() if isinstance(x, np.ndarray) else x for x in subject.traced.values])
+    program, mesh = Program(dataclasses.replace(subject, traced=traced)), current_mesh()
     if not program.positions:
         raise TypeError("The function returns no array, so there is nothing to compare.")
     outcomes = {check: Outcome(check.value, OutcomeStatus.SKIPPED, OUT_OF_TIME) for check in CHECKS}
@@ -55,6 +59,8 @@ def compare_with_itself(
             return
         for check in CHECKS:
             _run(check, baseline, stages, outcomes)
+        if all(outcome.status == OutcomeStatus.SKIPPED for outcome in outcomes.values()):
+            stages.add(NothingCompared(outcomes[SelfCheck.JIT].note))
 
     report = report_within(Budget(subject.traced.values), run_all)
     report.checks = list(outcomes.values())
@@ -68,7 +74,8 @@ def _run(check: SelfCheck, baseline: Baseline, stages: Stages, outcomes: dict[Se
     try:
         for found in CHECKS[check](baseline):
             if isinstance(found, WaysAgree):
-                outcomes[check] = Outcome(check.value, OutcomeStatus.PASSED, agreement_note(found))
+                status = OutcomeStatus.PASSED if found.name else OutcomeStatus.SKIPPED
+                outcomes[check] = Outcome(check.value, status, agreement_note(found))
                 continue
             outcomes[check] = Outcome(check.value, OutcomeStatus.FAILED, describe(found).title)
             if update:

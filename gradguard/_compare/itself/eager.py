@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 import jax
+import numpy as np
 
 from ..._jax.arrays import is_concrete
 from ..._jaxpr.interpreter import Interpreter, Rule
@@ -28,6 +29,7 @@ def eager_against_jit(baseline: Baseline) -> Conclusions:
         yield RunsDiffer(mismatch, impure_lines(baseline))
         return
     if changed := changed_trace(baseline):
+        baseline.has_impure_derivative = changed.in_derivative
         yield changed
         return
 
@@ -63,7 +65,8 @@ def _run_python(baseline: Baseline) -> Results | None:
     # Without `jit`, each operation in a `shard_map` is compiled for the whole mesh, and some collectives are refused.
     if call is None or has_site(baseline.jitted.jaxpr, _MAPS) or _operation_count(baseline) > MAX_EAGER_OPERATIONS:
         return None
-    # The function gets copies, in case it donates or deletes an argument.
+    # The function gets copies, in case it donates an argument, deletes it, or writes to one that is NumPy's.
+    call = call.replaced([x.copy() if isinstance(x, np.ndarray) else x for x in call.arrays])
     copies = [jax.device_put(x, may_alias=False) if is_concrete(x) else x for x in baseline.arguments]
     try:
         with jax.set_mesh(baseline.mesh), jax.disable_jit():

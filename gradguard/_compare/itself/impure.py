@@ -1,10 +1,12 @@
 """State and randomness that JAX doesn't see: in Python while it traces, and in callbacks while it runs."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
 
 from ..._calls.call import TracedCall
 from ..._calls.leaks import leaving_no_tracer
@@ -13,12 +15,14 @@ from ..._jax.fresh_traces import tracing_afresh
 from ..._jaxpr.graph import Graph, Node
 from ..._jaxpr.interpreter import Choose, Interpreter
 from ..._jaxpr.rewrite.side_effects import quiet_rule
-from ..._jaxpr.sites import REMAT, Site
+from ..._jaxpr.sites import CUSTOM, REMAT, Site
 from ..._report.evidence.itself import TracesDiffer
 from ..._report.evidence.place import Place
 from ..summary import gap, summarize
 from .baseline import IMPURE, Baseline, NotCompared, forward_function
 from .search import guilty_lines, has_site
+
+_Trace = tuple[core.Jaxpr, Sequence[Any]]  # a program, and the constants that are its first inputs
 
 
 def traced_afresh(baseline: Baseline) -> TracedCall:
@@ -35,29 +39,29 @@ def traced_afresh(baseline: Baseline) -> TracedCall:
 def changed_trace(baseline: Baseline) -> TracesDiffer | None:
     """Whether the Python code gives another program when it runs again, and that program other results."""
     first, second = baseline.subject.traced, traced_afresh(baseline)
-    has_changed, site = _first_change(first, second)
-    if not has_changed:
+    has_changed, site = _first_change(*((t.jaxpr, t.values[: t.closed]) for t in (first, second)))
+    if not has_changed and not (baseline.wrt and has_site(first.jaxpr, CUSTOM)):
         return None
     if _output_shapes(first) != _output_shapes(second):
         raise NotCompared("its results have other shapes each time that it is traced")
-    results = baseline.jit(forward_function(dataclasses.replace(baseline.subject, traced=second))).run()
-    if not (mismatch := baseline.unrepeatable(baseline.results, results)):
+    again = baseline.jit(forward_function(dataclasses.replace(baseline.subject, traced=second)))
+    # The Python code of a custom derivative runs only when the function is differentiated.
+    if in_derivative := not has_changed:
+        has_changed, site = _first_change(*((j.jaxpr, j.constants) for j in (baseline.jitted, again)))
+    if not has_changed or not (mismatch := baseline.unrepeatable(baseline.results, again.run())):
         return None
     in_checkpoint = site is not None and any(outer.name in REMAT for outer in site.lineage)
-    return TracesDiffer(mismatch, site and place_of(site), in_checkpoint)
+    return TracesDiffer(mismatch, site and place_of(site), in_checkpoint, in_derivative)
 
 
 def _output_shapes(traced: TracedCall) -> list[Any]:
     return [getattr(var.aval, "shape", None) for var in traced.jaxpr.outvars]
 
 
-def _first_change(first: TracedCall, second: TracedCall) -> tuple[bool, Site | None]:
+def _first_change(first: _Trace, second: _Trace) -> tuple[bool, Site | None]:
     """Whether two traces differ, and the first equation that does. There is none if only an output is another."""
-    graphs = Graph(first.jaxpr), Graph(second.jaxpr)
-    known = [
-        graph.constants | dict(zip(graph.inputs, traced.values[: traced.closed]))
-        for graph, traced in zip(graphs, (first, second))
-    ]
+    graphs = Graph(first[0]), Graph(second[0])
+    known = [graph.constants | dict(zip(graph.inputs, closed)) for graph, (_, closed) in zip(graphs, (first, second))]
 
     def are_equal(slot: int, other: int) -> bool:
         a, b = known[0].get(slot), known[1].get(other)

@@ -11,6 +11,7 @@ from ..._delivery.deadline import check_deadline
 from ..._float64.widen import wide, widened
 from ..._jaxpr.flat import lower
 from ..._jaxpr.interpreter import Choose, Interpreter, no_rule
+from ..._jaxpr.rewrite.side_effects import quiet_rule
 from ..._replay.meshes import FlatFunction
 from ..summary import Summary, summarize
 
@@ -36,12 +37,15 @@ class Jitted:
     def __init__(self, fun: FlatFunction, arguments: Sequence[Any], mesh: jax.sharding.Mesh) -> None:
         self.arguments, self.mesh = list(arguments), mesh
         with jax.set_mesh(mesh):
-            self.jaxpr, self._constants = lower(fun, self.arguments)
+            self.jaxpr, self.constants = lower(fun, self.arguments)
 
     def function(self, choose: Choose = no_rule, inline: bool = False) -> FlatFunction:
-        """The traced function, with rules in place of some equations. It is not to be differentiated."""
-        interpreter = Interpreter(self.jaxpr, choose, inline=inline)
-        return lambda *arguments: interpreter(*self._constants, *arguments)
+        """The traced function, with rules in place of some equations. It is not to be differentiated.
+
+        Prints are left out. Those of a custom derivative come in only once the function has been differentiated.
+        """
+        interpreter = Interpreter(self.jaxpr, lambda site: quiet_rule(site) or choose(site), inline=inline)
+        return lambda *arguments: interpreter(*self.constants, *arguments)
 
     def changed(self, choose: Choose) -> "Jitted":
         return Jitted(self.function(choose), self.arguments, self.mesh)
@@ -49,7 +53,7 @@ class Jitted:
     def in_64_bits(self) -> "Jitted":
         """The same program with every float widened, on the same devices. 64-bit types must be switched on."""
         program = widened(self.jaxpr, exact_constants=True)
-        return Jitted(lambda *arguments: program(*map(wide, [*self._constants, *arguments])), self.arguments, self.mesh)
+        return Jitted(lambda *arguments: program(*map(wide, [*self.constants, *arguments])), self.arguments, self.mesh)
 
     @cached_property
     def lowered(self) -> jax.stages.Lowered:

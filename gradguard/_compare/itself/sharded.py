@@ -20,7 +20,7 @@ from ..._jax.config import enable_x64
 from ..._jax.meshes import shard_map_axes
 from ..._jaxpr.devices import current_device, devices_of
 from ..._jaxpr.interpreter import Choose, Interpreter
-from ..._jaxpr.sites import Site, bodies
+from ..._jaxpr.sites import Site, all_sites, bodies
 from ..._replay.float64_run import on_host
 from ..._replay.runner import Runner
 from ..._report.evidence.itself import Mismatch, SelfCheck, WaysDisagree
@@ -105,7 +105,10 @@ def _explain(found: WaysDisagree, baseline: Baseline, single: Results, jitted: J
         return agrees(jitted.changed(choose).run())
 
     yield found
-    if lines := guilty_lines(jitted.jaxpr, _is_unchecked_map, _with_first_copy, removes):
+    has_unchecked_map = any(map(_is_unchecked_map, all_sites(jitted.jaxpr)))
+    if has_unchecked_map and removes(lambda site: _with_first_copy if _is_unchecked_map(site) else None):
+        # There is no line if the function that is compared is itself the `shard_map`.
+        lines = guilty_lines(jitted.jaxpr, _is_unchecked_map, _with_first_copy, removes)
         yield dataclasses.replace(found, lines=lines, is_unreplicated=True)
         return
     with enable_x64(True):

@@ -1,6 +1,6 @@
 """The check `vmap`: the user's arguments as one element of a batch, against a call with them alone.
 
-The batch has two elements, and the other is scaled a little, so that a rule which mixes them shows. The user's
+The batch has two elements, and the other is changed a little, so that a rule which mixes them shows. The user's
 arguments take each of the two places in turn. Only their results are judged, since only there is it known what rounding
 explains. A loop would compute those with the plain function, so the baseline stands for the loop.
 """
@@ -17,7 +17,7 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.extend import core
 
-from ..._jax.arrays import is_inexact, is_key
+from ..._jax.arrays import is_inexact, is_key, wrap_key_data
 from ..._jaxpr.flat import value_and_grads
 from ..._jaxpr.interpreter import Choose, Interpreter, no_rule
 from ..._jaxpr.sites import ELEMENTWISE, MOVES, Site, all_sites
@@ -27,9 +27,9 @@ from .baseline import Baseline, Conclusions, NotCompared, forward_function
 from .compiler import blame_either
 from .impure import traced_afresh
 from .jitted import Jitted, Results
-from .search import guilty_lines, has_site
+from .search import guilty_lines
 
-# The other element's floats are this much smaller in one run and larger in the other, for a rule that takes a maximum.
+# The other element's floats are about this much smaller in one run, and larger in the other in case of a maximum.
 OTHER_CHANGE = 0.125
 
 # A program, and a function that batches it with rules in place of some of its equations.
@@ -45,7 +45,7 @@ def vmap_against_loop(baseline: Baseline) -> Conclusions:
     agreements, refusal = [], None
     for batching in _batchings(baseline):
         try:
-            runs = _runs(baseline, batching)
+            runs, elements_differ = _runs(baseline, batching)
         except Exception as error:
             refusal = NotCompared.because_of("it can't be vmapped", error)
             continue
@@ -54,7 +54,7 @@ def vmap_against_loop(baseline: Baseline) -> Conclusions:
             if isinstance(verdict, Mismatch):
                 yield from _explain(baseline, batching, jitted, results, verdict)
                 return
-            agreements.append(verdict)
+            agreements.append(dataclasses.replace(verdict, elements_were_equal=not elements_differ))
     if refusal:
         raise refusal
     yield max(agreements, key=lambda agreement: agreement.gap)
@@ -83,34 +83,51 @@ def _of_one_element(batched: FlatFunction) -> FlatFunction:
     return lambda index, *batch: [lax.dynamic_index_in_dim(x, index, keepdims=False) for x in batched(*batch)]
 
 
+def _other_element(x: Any, change: float) -> Any:
+    """A value near enough to `x` for the function to take it, as far as that can be known."""
+    if not change or not jnp.size(x):
+        return x
+    if is_key(x):
+        return wrap_key_data(~jax.random.key_data(x), x.dtype)
+    if not is_inexact(x):  # whether these are indices, sizes or offsets, the smallest is in range
+        return jnp.full_like(x, jnp.min(x))
+    # A normalisation would undo one factor for all entries. Equal entries get equal ones, so a matrix stays symmetric.
+    uneven = jnp.nan_to_num(jnp.sin(100 * jnp.abs(x).astype(jnp.float32)))
+    return x * (1 + change * (1 + uneven / 2)).astype(x.dtype)
+
+
 @functools.partial(jax.jit, static_argnums=1)
-def _both_orders(arguments: Sequence[Any], change: float) -> tuple[list[Any], list[Any]]:
-    def scaled(x: Any, factor: float) -> Any:
-        return x * factor if is_inexact(x) else x
-
-    first = [jnp.stack([x, scaled(x, 1 - change)]) for x in arguments]
-    second = [jnp.stack([scaled(x, 1 + change), x]) for x in arguments]
-    return first, second
+def _both_orders(arguments: Sequence[Any], change: float) -> tuple[list[Any], list[Any], list[Any]]:
+    """The two batches, and for each argument whether the other element differs from it."""
+    first = [jnp.stack([x, _other_element(x, -change)]) for x in arguments]
+    second = [jnp.stack([_other_element(x, change), x]) for x in arguments]
+    return first, second, [jnp.any(batch[0] != batch[1]) for batch in first]
 
 
-def _runs(baseline: Baseline, batching: Batching) -> list[tuple[Jitted, Results]]:
-    """The batched program with the user's arguments first, and with them second."""
+def _runs(baseline: Baseline, batching: Batching) -> tuple[list[tuple[Jitted, Results]], bool]:
+    """The batched program with the user's arguments first and with them second, and whether the elements differ."""
     _, batched = batching
 
-    def with_change(change: float) -> list[tuple[Jitted, Results]]:
+    def with_change(change: float) -> tuple[list[tuple[Jitted, Results]], bool]:
         with jax.set_mesh(baseline.mesh):
-            batches = _both_orders(baseline.arguments, change)
+            *batches, differs = _both_orders(baseline.arguments, change)
         first = Jitted(_of_one_element(batched(no_rule)), [np.int32(0), *batches[0]], baseline.mesh)
         results = first.run()
         second = first.on([np.int32(1), *batches[1]])
-        return [(first, results), (second, second.run())]
+        return [(first, results), (second, second.run())], any(differs)
 
-    if has_site(baseline.jitted.jaxpr, {"while"}):  # on other values, it might never end
+    if any(map(_needs_the_given_values, all_sites(baseline.jitted.jaxpr))):
         return with_change(0.0)
     try:
         return with_change(OTHER_CHANGE)
-    except jax.errors.JaxRuntimeError:  # an assertion in the function refuses the other values
+    except jax.errors.JaxRuntimeError:  # a callback refuses the other values
         return with_change(0.0)
+
+
+def _needs_the_given_values(site: Site) -> bool:
+    """On others, a `while` might never end, and an assertion such as `eqx.error_if` might log a traceback."""
+    is_assertion = site.name == "pure_callback" and any(outer.name == "cond" for outer in site.lineage)
+    return site.name == "while" or is_assertion
 
 
 def _explain(

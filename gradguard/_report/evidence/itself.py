@@ -22,15 +22,20 @@ class WaysAgree:
     """Two runs agree. Their largest relative `gap` is in the result of this `name`, and is within the `allowed` one.
 
     Attributes:
+        name: None if each result is all NaN or among the `noise`, so that nothing has been shown.
         is_finite: If not, both have a NaN or an infinity, in the same places.
+        noise: The results that differ, but of which rounding leaves no digit. The `gap` leaves them out.
+        elements_were_equal: The batch for `vmap` had the same element twice.
         loops_were_compiled: The eager run compiled each loop, branch and `shard_map` as a whole.
         devices: How many the sharded run had.
     """
 
     gap: float
     allowed: float
-    name: str
+    name: str | None
     is_finite: bool
+    noise: Sequence[str]
+    elements_were_equal: bool = False
     loops_were_compiled: bool = False
     devices: int | None = None
 
@@ -70,7 +75,7 @@ class WaysDisagree(Evidence):
         has_rbg_keys: The lines draw from keys of an `rbg` generator.
         copies_differ: A result that counts as replicated is not the same on all devices.
         is_partitioned: The lines are those that must not be split over the devices.
-        is_unreplicated: The lines are `shard_map`s with a result that is less replicated than `out_specs` says.
+        is_unreplicated: A `shard_map`, at the lines if any, has a result less replicated than `out_specs` says.
     """
 
     check: SelfCheck
@@ -93,6 +98,14 @@ class TracesDiffer(Evidence):
     mismatch: Mismatch
     place: Place | None
     in_checkpoint: bool
+    in_derivative: bool
+
+
+@dataclass(frozen=True)
+class NothingCompared(Evidence):
+    """Each check was skipped. `reason` is that of the check `jit`."""
+
+    reason: str
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..enums import Kind, Phase
 from ..evidence.itself import (
     Mismatch,
+    NothingCompared,
     RecomputedDifferently,
     RunsDiffer,
     SelfCheck,
@@ -42,15 +43,24 @@ _DRAW_WITH_A_KEY = "Draw random numbers with jax.random, from a key that is an a
 
 
 def agreement_note(found: WaysAgree) -> str:
-    """The note of a check that has passed."""
+    """The note of a check that has found no difference."""
+    noise = ""
+    if found.noise:
+        more = f" and {len(found.noise) - 1} more" if len(found.noise) > 1 else ""
+        noise = f"rounding leaves no digit of {found.noise[0]}{more}"
+    if not found.name:
+        return noise or "every result is NaN in both runs"
     note = "the results are equal"
     if found.gap:
-        explained = show(found.allowed, 2) if found.allowed < 1 else "any"
-        note = f"the largest gap is {show(found.gap, 2)}, in {found.name}; rounding explains {explained}"
+        note = f"the largest gap is {show(found.gap, 2)}, in {found.name}; the limit is {show(found.allowed, 2)}"
+    if noise:
+        note = f"{noise}; apart from that, {note}"
+    if found.elements_were_equal:
+        note += "; the batch's elements were the same, so a rule that mixes them may not show"
     if found.devices:
         note = f"on {found.devices} devices, {note}"
     if found.loops_were_compiled:
-        note += "; each loop, branch and shard_map was compiled in the eager run too"
+        note += "; the eager run was of the traced program, with any loop, branch or shard_map compiled"
     return note if found.is_finite else f"{note}; both runs have NaN or inf in the same places"
 
 
@@ -114,8 +124,9 @@ def _cause(found: WaysDisagree) -> tuple[list[str], str]:
         fix = "Replicate its operands and its result with lax.with_sharding_constraint."
         return [cause], "Compute it in a wider dtype: each device rounds its own share." if found.is_rounding else fix
     if found.is_unreplicated:
+        subject = f"The shard_map on {lines}" if found.lines else "A shard_map"
         cause = (
-            f"The shard_map on {lines} has check_vma=False, and returns a value that differs between devices where "
+            f"{subject} has check_vma=False, and returns a value that differs between devices where "
             "its specs say that it is replicated. Each device goes on with its own copy."
         )
         return [cause], "Reduce the value with lax.psum or lax.pmean. With check_vma=True, JAX finds such values."
@@ -135,7 +146,9 @@ def ways_disagree(found: WaysDisagree) -> Finding:
         ways = (ways[0], "in one device's copy of the sharded result")
     sentences = [_values(mismatch, ways)]
     if math.isfinite(mismatch.gap):
-        sentences.append(f"The gap is {show(mismatch.gap, 2)}, and rounding explains {show(mismatch.allowed, 2)}.")
+        sentences.append(
+            f"The gap is {show(mismatch.gap, 2)}, and rounding explains at most {show(mismatch.allowed, 2)}."
+        )
     if found.is_rounding and mismatch.accurate is not None:
         which = ("first", "second")[mismatch.accurate]
         sentences.append(f"The formula is the same, and a run in 64 bits is closer to the {which} value.")
@@ -152,15 +165,22 @@ def ways_disagree(found: WaysDisagree) -> Finding:
 @to_finding.register
 def traces_differ(found: TracesDiffer) -> Finding:
     where = ", which first differs here" if found.place else ""
+    code = "the Python code of a custom derivative" if found.in_derivative else "the Python code"
     keeper = "jit and jax.checkpoint keep" if found.in_checkpoint else "jit keeps"
     cause = (
-        f"Running the Python code again gives another program{where}. "
+        f"Running {code} again gives another program{where}. "
         f"{_values(found.mismatch, ('from the first trace', 'from the second'))} "
         f"An eager call reads Python's state each time, but {keeper} what it was at the first trace."
     )
     fix = f"Pass what changes as an argument. {_DRAW_WITH_A_KEY}"
     finding = Finding(Kind.DIFFERS, cause, fix, title="The function depends on Python's state")
     return _finding(SelfCheck.JIT, finding, found.mismatch, [found.place] if found.place else [])
+
+
+@to_finding.register
+def nothing_compared(found: NothingCompared) -> Finding:
+    cause = f"Every check was skipped. For jit, that is because {found.reason}."
+    return Finding(Kind.UNVERIFIED, cause, title="The function could not be compared with itself")
 
 
 @to_finding.register
