@@ -1,6 +1,7 @@
 """Whether two programs' results agree in 64 bits, where a gap can only come from their formulas."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,13 +10,15 @@ from .._jax.arrays import is_inexact
 from .._report.evidence.compare import OtherStructure, ResultGap
 from .._verify.rounding import unit_roundoff
 from .noise import STREAMS
+from .rounding import least_allowed_error
 from .side import LiveSide
 from .stored import StoredSide
-from .summary import gap, norm
+from .summary import error, gap, norm
 
 _LEAST_NOISE = 1e-12  # sums of many terms in another order come near this
 _MARGIN = 8  # a gap may be so many times what noise changes it by
 _CLEARLY = 1000  # no further run with noise will explain a gap that is so many times what is allowed
+_TOO_LARGE_TO_PASS = 0.01  # noise may explain such a gap, but it could as well hide a slip
 _NEGLIGIBLE = 1e-13  # of the largest gradient: what is left of one that is zero in theory
 
 ComparedSide = LiveSide | StoredSide
@@ -96,11 +99,32 @@ class Agreement:
         found = []
         for i in sorted(results, key=lambda i: (self.candidate.program.is_gradient(i), -self.gaps[i])):
             own, other = self.candidate.exact[i], self.reference.exact[self.theirs[i]]
-            values = (own.scalar, other.scalar) if own.values.size == 1 else None
-            in_norm = gap(own, other)
-            shown = in_norm if in_norm > self.allowed[i] else self.gaps[i]
-            found.append(ResultGap(self.candidate.names[i], shown, values))
+            is_shown = own.values.size == 1 and (own.is_float or max(own.norm, other.norm) < 2**53)
+            values = (own.scalar, other.scalar) if is_shown else None
+            # Beside a mask's -1e30, the gap in norm is next to nothing.
+            shown = self.gaps[i] if own.is_float and error(own, other) <= self.allowed[i] else error(own, other)
+            found.append(ResultGap(self.candidate.names[i], shown, values, not own.is_float and not other.is_float))
         return found
+
+    @cached_property
+    def errors(self) -> dict[int, tuple[float, float]]:
+        """How far its own dtypes take each result from its value in 64 bits: in the candidate, and in the reference."""
+        own, other = self.candidate, self.reference
+        return {
+            i: (error(own.own[i], own.exact[i]), error(other.own[k], other.exact[k])) for i, k in self.theirs.items()
+        }
+
+    @property
+    def is_only_in_64_bits(self) -> bool:
+        """Whether the programs' own dtypes would show each gap, and yet the results agree in those."""
+        least = least_allowed_error(self.candidate.program)
+        if any(self.gaps[i] < least for i in self.differing):
+            return False
+        pairs = [(i, self.candidate.own[i], self.reference.own[self.theirs[i]]) for i in self.differing]
+        return all(
+            not own.has_nan and gap(own, other, finely=True) < min(least, self.gaps[i] / _CLEARLY)
+            for i, own, other in pairs
+        )
 
     @property
     def with_digits(self) -> list[int]:
@@ -109,11 +133,10 @@ class Agreement:
 
     @property
     def undecided(self) -> list[int]:
-        """The results of which even 64 bits keep no digit, unless they are nothing beside the others."""
+        """The results with a large gap that may be noise, unless they are so small as to be zero in theory."""
         own = self.candidate.exact
-        largest = max((own[i].norm for i in self.theirs), default=0.0)
-        unsure = [i for i in self.theirs if self.allowed[i] >= 1 and self.gaps[i] > _LEAST_NOISE]
-        return [i for i in unsure if own[i].norm > 1e-6 * min(largest, 1)]
+        least = 1e-6 * min(max((own[i].norm for i in self.theirs), default=0.0), 1)
+        return [i for i in self.theirs if _TOO_LARGE_TO_PASS < self.gaps[i] <= self.allowed[i] and own[i].norm > least]
 
     @property
     def is_invisible(self) -> bool:

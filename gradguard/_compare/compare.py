@@ -4,16 +4,12 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-import jax
-
 from .._calls.derivative import Argnums, check_function
 from .._calls.wrapping import wraps
 from .._delivery.budget import Budget
 from .._delivery.deadline import OutOfTime
 from .._diagnose.entry_points import report_within
 from .._diagnose.stages import why_not
-from .._jax.arrays import is_traced
-from .._jax.tracing import is_staging
 from .._jaxpr.rewrite.side_effects import NotReplayable
 from .._report import Report
 from .itself.compare import compare_with_itself
@@ -69,7 +65,6 @@ def compare(
 
     @wraps(shown)
     def compare_fun(*args: Any, **kwargs: Any) -> Report:
-        _refuse_tracers(args, kwargs)
         if candidate is None:
             return compare_with_itself(shown, argnums, has_aux, args, kwargs)
         first = stored or Program(trace_subject(reference, argnums, has_aux, args, kwargs))  # pyright: ignore[reportArgumentType]
@@ -115,7 +110,6 @@ def save_fingerprints(
 
     @wraps(fun)
     def save_fun(*args: Any, **kwargs: Any) -> None:
-        _refuse_tracers(args, kwargs)
         program = Program(trace_subject(fun, argnums, has_aux, args, kwargs))
         try:
             Budget(program.subject.traced.values).replay(lambda: write_side(path, LiveSide(program)))
@@ -129,8 +123,3 @@ def _stored(path: Any) -> StoredSide:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"The reference must be a function or the path of saved fingerprints, but got {path!r}.")
     return StoredSide(path)
-
-
-def _refuse_tracers(args: Any, kwargs: Any) -> None:
-    if is_staging() or is_traced(jax.tree.leaves((args, kwargs))):
-        raise TypeError("A comparison needs concrete arrays, so call it outside jit, vmap and grad.")

@@ -32,12 +32,11 @@ def other_draws(twins: Twins, theirs: Twins) -> OtherDraws | None:
 
     if all(own_keys.issuperset(draws) for draws in _draws(theirs.trace, theirs.open_steps).values()):
         return None
-    used = [i for i, step in enumerate(trace.steps) if any(twins.reach[slot] for slot in step.outs)]
     seen: Counter[int] = Counter()
-    for number, draws in _draws(trace, used).items():
+    for number, draws in _draws(trace, twins.used_steps).items():
         seen.update(draws)
         if any(seen[key] > 1 for key in draws):
-            return OtherDraws(_ancestors(trace, number, set(used)), repeats=True)
+            return OtherDraws(_ancestors(trace, number, set(twins.used_steps)), repeats=True)
     return OtherDraws([], repeats=False)
 
 

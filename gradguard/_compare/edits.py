@@ -18,14 +18,14 @@ from .._diagnose.places import vmap_levels
 from .._jax.arrays import is_key
 from .._jax.tracebacks import raw_frames
 from .._jaxpr.flat import substituted
-from .._jaxpr.sites import ELEMENTWISE, bodies
+from .._jaxpr.sites import ELEMENTWISE, PRODUCTS, bodies
 from .._replay.unrolled import LINK, Changes, Step
 from .._report.evidence.compare import EditKind, TriedEdit
 from .fingerprints import COPIES
 from .suspects import HARMLESS, Line, SuspectLine
 from .trials import ChangedRuns
 from .twins import Twins
-from .variables import other_variables
+from .variables import VariableEdits
 
 MAX_LINES = 8
 _MAX_OPERATIONS = 10  # of one line
@@ -74,7 +74,7 @@ def find_cures(
         factors: Those by which the candidate's results may be too large.
     """
     trace, editor = twins.trace, _Editor(twins, runs, factors)
-    options = []
+    variables, options = VariableEdits(trace, runs.run), []
     for suspect in suspects[:MAX_LINES]:
         first_steps: dict[tuple[int, Any], int] = {}
         for number in suspect.steps:
@@ -84,7 +84,7 @@ def find_cures(
         edits = [
             (i, edit, functools.partial(editor.changes, i, how)) for i in steps for edit, how in editor.edits_of(i)
         ]
-        options.append([*edits, *other_variables(trace, runs.run, steps)])
+        options.append([*edits, *variables.without_line(suspect), *variables.others_for(steps)])
 
     def cures_by(kinds: set[EditKind]) -> dict[Line, Cure]:
         cures = {}
@@ -133,11 +133,7 @@ class _Editor:
                 try:
                     with np.errstate(all="ignore"):
                         return [np.broadcast_to(np.asarray(rewrite(step, operands), aval.dtype), aval.shape)]
-                except (
-                    IndexError,
-                    TypeError,
-                    ValueError,
-                ):  # another run of the operation has shapes that the edit doesn't fit
+                except (IndexError, OverflowError, TypeError, ValueError):  # the edit doesn't fit this run's types
                     return list(step.compute(operands))
 
             return step._replace(compute=compute)
@@ -156,7 +152,7 @@ class _Editor:
         yield from self._constants(number, operands)
         if step.name in HARMLESS:
             return
-        if step.name in ELEMENTWISE or step.name in ("rev", "transpose", "cumsum"):
+        if step.name not in PRODUCTS:
             for i, aval in enumerate(operands):
                 if (aval.shape, aval.dtype) == (result.shape, result.dtype) and self._constants_of(number)[i] is None:
                     yield TriedEdit(EditKind.DROP), lambda step, xs, i=i: xs[i]

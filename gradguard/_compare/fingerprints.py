@@ -27,6 +27,7 @@ MAX_ENTRIES = 1 << 21  # about as many are sampled from a whole program
 WHOLE = 64  # an array with no more entries has all of them in its sample
 COPIES = MOVES | {LINK}
 _PICKS = frozenset({"dot_general", "gather", "reduce_sum"})  # these may pick entries out, as by a label
+_MOST_ORDERED = 1 << 20  # entries
 _CHUNK = 1 << 16  # entries; several passes over this many stay in a core's cache
 _LEAST_MASK, _HUGE = 5e3, 1e29
 _TELLING_BITS = 12  # a number with no more bits, such as 0.75, tells nothing of how it was computed
@@ -63,6 +64,7 @@ class Fingerprint(Struct, array_like=True):
         new: The sampled entries that none of the step's operands has, as little-endian 64-bit floats. If it
             only picks a few entries out of an operand, those.
         is_new: Whether the step computes numbers, and doesn't only copy or choose them.
+        order: For each axis, its length and a sum that depends on the order along it. A transpose only permutes these.
         draws: For random bits: a hash of each key that drew them, together with how many it drew.
     """
 
@@ -72,6 +74,7 @@ class Fingerprint(Struct, array_like=True):
     spread: float = 0.0
     new: bytes = b""
     is_new: bool = False
+    order: tuple[tuple[int, float], ...] = ()
     draws: tuple[int, ...] = ()
 
     @property
@@ -145,6 +148,12 @@ def measure(value: Any, rate: float) -> tuple[float, float, np.ndarray]:
     return mean, float(squares / flat.size / mean**2) if mean > 1e-150 else 0.0, sample
 
 
+def _order_of(array: np.ndarray) -> tuple[tuple[int, float], ...]:
+    sizes = np.nan_to_num(np.minimum(np.abs(array), _LEAST_MASK)).squeeze()
+    sums = (np.moveaxis(sizes, axis, 0).reshape(length, -1).sum(axis=1) for axis, length in enumerate(sizes.shape))
+    return tuple(sorted((len(each), float(each @ np.sqrt(np.arange(1.0, len(each) + 1)))) for each in sums))
+
+
 def record(program: Program) -> tuple[Trace, Unrolled]:
     """Run a program in 64 bits, and take its fingerprints."""
     jaxpr, constants = program.widen(inline=False)
@@ -196,6 +205,7 @@ class _TraceRecorder:
             is_unsampled = not sample.size and size > WHOLE and not has_few_bits(np.array(mean * size), 24)
             found.is_new = bool(new.size or is_unsampled)
             found.new = new.astype("<f8").tobytes()
+            found.order = _order_of(np.asarray(value)) if found.is_new and 1 < size <= _MOST_ORDERED else ()
         if is_pick and not found.is_new:
             found.new = sample.astype("<f8").tobytes()
         if step and step.name == DRAW:

@@ -8,6 +8,7 @@ from .._report import Chart
 from .twins import Twins
 
 MAX_POINTS = 200
+_MAX_STEPS = 4000  # that are looked at
 _STANDS_OUT = 30
 _LEAST = 1e-17  # where a gap of 0 is drawn
 
@@ -27,8 +28,8 @@ def gap_chart(twins: Twins, mark: tuple[int, str] | None) -> Chart | None:
     logarithms = {size: np.log(pairs) for size, pairs in by_size.items()}
 
     points = []
-    for number, step in enumerate(twins.trace.steps):
-        for slot in step.outs:
+    for number in twins.used_steps[:: len(twins.used_steps) // _MAX_STEPS + 1]:
+        for slot in twins.trace.steps[number].outs:
             value, found = twins.trace.values[slot], twins.lookups.get(slot)
             if not found or not value.is_new:
                 continue

@@ -36,6 +36,7 @@ from .trials import ChangedRuns
 from .twins import Twins
 
 MAX_SUSPECTS = 5
+# After a substitution: the chance of the likeliest line before it, and the factor on the chances of other lines.
 _LIKELIEST, _ELSEWHERE = 0.2, 0.6
 _MAX_STOPS = 4  # lines with a `stop_gradient` that are tried without it; each takes a new trace
 _WITNESSES = 24  # so many values after an edit are searched for one that the reference has
@@ -98,9 +99,8 @@ class PartingSearch:
         if isinstance(self._reference, LiveSide):
             substitution = find_substitution(twins, self._theirs, self._runs, self._reference.run)
         if substitution:
-            steps = steps_before(twins, self._theirs, substitution)
-            is_harmless = lambda each: all(self._runs.run.steps[i].name in HARMLESS for i in each.steps)
-            before = [each for each in rank_lines(twins, steps) if not is_harmless(each)]
+            steps = steps_before(twins, substitution)
+            before = [each for each in rank_lines(twins, steps) if not all(map(self._is_harmless, each.steps))]
             suspects = _favouring(before, suspects)
 
         factors = [*([self.factor.factor] if self.factor else []), *self._factors_of_twins()]
@@ -116,6 +116,9 @@ class PartingSearch:
             found = self._at(before[0].frames, number, value)
         frames = self._their_frames(substitution.their_slot)
         return dataclasses.replace(found, reference_frames=frames, value=value, is_substituted=True)
+
+    def _is_harmless(self, number: int) -> bool:
+        return self._runs.run.steps[number].name in HARMLESS
 
     def _factors_of_twins(self) -> list[float]:
         """The first few factors by which open values are off from values of the reference."""

@@ -57,6 +57,14 @@ def moved(x: Any, share: float, stream: int, even_if_exact: bool = False) -> np.
     return flat.reshape(np.shape(x))
 
 
+def _share_for(rounding: float, held_in: Any) -> float:
+    """How far to move a constant. One in float32 may come from several steps, and a generous guess hides little.
+
+    In 16 bits that would hide slips of several percent. But an array that isn't held in 64 bits takes no smaller move.
+    """
+    return rounding / 3 if rounding > _FLOAT32 and jnp.finfo(held_in).bits == 64 else 2 * rounding
+
+
 def _digits(x: float) -> int:
     """How many significant decimal digits it takes to write a number."""
     return len(np.format_float_scientific(abs(x)).split("e")[0].replace(".", ""))
@@ -102,7 +110,7 @@ class Noise:
         for i, value in enumerate([*constants, *closed]):
             if is_inexact(value) and jnp.finfo(value.dtype).bits < 64:
                 total = float(np.abs(np.asarray(value)).sum(dtype=np.float64))
-                found[i] = total, unit_roundoff(value.dtype)
+                found[i] = float(f"{total:.12g}"), unit_roundoff(value.dtype)
         return found
 
     @property
@@ -117,13 +125,17 @@ class Noise:
         inputs = program.wide_inputs()
         for i, (total, rounding) in self._rounded_arrays.items():
             if total not in shared:
-                inputs[i] = moved(inputs[i], 2 * rounding, stream).astype(inputs[i].dtype)
+                inputs[i] = moved(inputs[i], _share_for(rounding, inputs[i].dtype), stream).astype(inputs[i].dtype)
         arguments = [i for i in range(len(inputs) - len(program.arguments), len(inputs)) if is_inexact(inputs[i])]
         all_look_exact = all(_looks_exact(np.array(inputs[i].real, float, ndmin=1)).all() for i in arguments)
         for i in arguments:
             inputs[i] = moved(inputs[i], _OF_ARGUMENTS, stream, even_if_exact=all_look_exact)
 
-        literals = {x: moved(x, rounding, stream) for x, rounding in self._rounded_literals.items() if x not in shared}
+        literals = {
+            x: moved(x, _share_for(rounding, float), stream)
+            for x, rounding in self._rounded_literals.items()
+            if x not in shared
+        }
         runner = None
         if literals or any(map(_stays_narrow, all_sites(jaxpr))):
             with program.in_64_bits():

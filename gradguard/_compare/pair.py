@@ -56,7 +56,8 @@ def compare_programs(reference: Program | StoredSide, candidate: Program, stages
         return
     with stages.attempt(Stage.OWN_DTYPES):
         is_spoiled = explain_lost_digits(agreement, stages)
-        name, own, other = _largest_errors(agreement)
+        worst = max(agreement.with_digits, key=lambda i: (sum(agreement.errors[i]), agreement.errors[i]))
+        name, (own, other) = agreement.candidate.names[worst], agreement.errors[worst]
         conclude(ROUNDING, not is_spoiled, rounding_note(name, own, other))
         if not is_spoiled and math.isinf(own):  # the reference is no better, so there are no digits to compare
             checks[ROUNDING].status = OutcomeStatus.SKIPPED
@@ -75,16 +76,6 @@ def _obstacle(agreement: Agreement) -> NotComparable | None:
     return None
 
 
-def _largest_errors(agreement: Agreement) -> tuple[str, float, float]:
-    """The result that rounding moves most, with the candidate's error in it and the reference's."""
-    candidate, reference = agreement.candidate, agreement.reference
-    errors = {
-        i: (float(candidate.errors[i]), float(reference.errors[agreement.theirs[i]])) for i in agreement.with_digits
-    }
-    worst = max(errors, key=lambda i: (sum(errors[i]), errors[i]))
-    return candidate.names[worst], *errors[worst]
-
-
 def _explain_difference(agreement: Agreement, stages: Stages) -> None:
     program = agreement.candidate.program
     evidence = FormulasDiffer(
@@ -93,6 +84,8 @@ def _explain_difference(agreement: Agreement, stages: Stages) -> None:
         is_invisible=agreement.is_invisible,
     )
     update = stages.add(evidence)
+    with stages.attempt(Stage.OWN_DTYPES):
+        update(evidence := dataclasses.replace(evidence, is_only_in_64_bits=agreement.is_only_in_64_bits))
     with stages.attempt(Stage.PARTING):
         search = PartingSearch(agreement)
         parting = search.find()

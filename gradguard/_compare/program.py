@@ -16,9 +16,11 @@ from .._calls.subject import Subject
 from .._delivery.deadline import spanned_devices
 from .._diagnose.entry_points import loss_subject
 from .._float64.widen import wide_dtype, widened
+from .._jax.arrays import is_ref, is_traced
 from .._jax.config import allow_promotion, enable_x64
 from .._jax.kernel_names import KERNELS
 from .._jax.patches.cache_keys import float64_context, trial_context
+from .._jax.tracing import is_staging
 from .._jaxpr.compile.footprint import MAX_BYTES, peak_bytes
 from .._jaxpr.devices import current_device, host_device
 from .._jaxpr.flat import lower
@@ -36,17 +38,29 @@ DRAW = "random_bits"  # the primitive from which JAX's samplers get their bits
 
 
 def trace_subject(fun: Callable[..., Any], argnums: Argnums | None, has_aux: bool, args: Any, kwargs: Any) -> Subject:
-    """Trace a loss or, if `argnums` is None, any function with what it changes in its NNX arguments."""
+    """Trace a loss or, if `argnums` is None, any function, with what it changes in its NNX arguments."""
+    subject = None if is_staging() else _traced(fun, argnums, has_aux, args, kwargs)
+    if subject is None or is_traced(subject.traced.values):
+        raise TypeError("A comparison needs concrete arrays, so call it outside jit, vmap and grad.")
+    return subject
+
+
+def _traced(fun: Callable[..., Any], argnums: Argnums | None, has_aux: bool, args: Any, kwargs: Any) -> Subject:
     with float64_context(True):  # a jitted function that JAX has traced before has lost its constants' digits
         if argnums is not None:
             try:
-                return loss_subject(fun, argnums, has_aux, args, kwargs)
+                return loss_subject(fun, argnums, has_aux, args, kwargs, noting_changes=True)
             except TypeError as error:
                 if str(error).startswith(("A gradient needs", "Gradient only defined")):
                     error.add_note("To compare functions that aren't losses, pass argnums=None.")
                 raise
         traced = Call(fun, args, kwargs).noting_changes().trace_to_diagnose()
     return Subject(traced, mesh=jax.sharding.get_abstract_mesh())
+
+
+def refuse_mutable_arrays(subject: Subject) -> None:
+    if any(map(is_ref, subject.traced.values)):
+        raise NotReplayable("the function uses a mutable array, which each run would change")
 
 
 class Program:
@@ -71,7 +85,7 @@ class Program:
         self.names = [*map(layout.name, range(layout.count)), *(change.name for change in layout.changes)]
         self.keys = [*self.names[: layout.count], *map(self._by_position, self.names[layout.count :])]
         if subject.wrt:
-            self.names[0] = "the loss"
+            self.names[0] = self.keys[0] = "the loss"
             self.names += [f"the gradient of {leaf}" for leaf in subject.leaves]
             self.keys += [f"gradient {i}" for i in range(len(subject.wrt))]
 
@@ -96,6 +110,7 @@ class Program:
         return self._replay_with(_with_draws_held if self._holds_draws else None)
 
     def _replay_with(self, after: Callable[[core.Jaxpr], Callable[..., list[Any]]] | None) -> Replay:
+        refuse_mutable_arrays(self.subject)
         # A backward kernel that JAX has cached from a plain `jax.grad` has lost its own lines.
         with trial_context("compare"):
             return Replay(self.subject, bool(self.subject.wrt), self._before, after)

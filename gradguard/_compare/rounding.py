@@ -1,19 +1,16 @@
 """How far rounding takes a program's results from their values in 64 bits, and how far it may."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from .._jax.arrays import is_inexact
 from .._verify.rounding import MARGIN, SMALLEST_PERTURBATION, coarsest_rounding, tolerance, unit_roundoff
 from .noise import moved
 from .program import Program
-from .summary import gaps
+from .summary import Summary, gap
 
 PERTURBATIONS = 3  # a single one may happen to move a scalar very little
-
-
-def own_errors(program: Program) -> np.ndarray:
-    """The relative error of each result in the program's own dtypes. Integers count as exact."""
-    return np.where([result.is_float for result in program.exact], gaps(program.own, program.exact), 0.0)
 
 
 def least_allowed_error(program: Program) -> float:
@@ -22,7 +19,7 @@ def least_allowed_error(program: Program) -> float:
     return tolerance(rounding) if rounding > 2.0**-20 else rounding**0.5
 
 
-def allowed_errors(program: Program) -> np.ndarray:
+def allowed_errors(program: Program, measure: Callable[[Summary, Summary], float] = gap) -> np.ndarray:
     """The relative error that rounding explains in each result.
 
     No program can be more accurate than its inputs allow. So those are moved by about their own rounding, and a result
@@ -34,6 +31,9 @@ def allowed_errors(program: Program) -> np.ndarray:
         inputs = program.wide_inputs()
         for i, shape in enumerate(program.opened.input_shapes, len(constants)):
             if is_inexact(shape):
-                inputs[i] = moved(inputs[i], max(2 * unit_roundoff(shape.dtype), SMALLEST_PERTURBATION), stream)
-        allowed = np.maximum(allowed, MARGIN * gaps(program.run_wide(None, inputs), program.exact))
+                rounding = unit_roundoff(shape.dtype)
+                inputs[i] = moved(inputs[i], np.clip(SMALLEST_PERTURBATION, 2 * rounding, 16 * rounding), stream)
+        allowed = np.maximum(
+            allowed, MARGIN * np.array(list(map(measure, program.run_wide(None, inputs), program.exact)))
+        )
     return allowed

@@ -10,7 +10,6 @@ from .._verify.rounding import coarsest_rounding
 from .fingerprints import Trace, record
 from .noise import Noise
 from .program import Program
-from .rounding import own_errors
 from .summary import Summary
 
 
@@ -26,9 +25,9 @@ class LiveSide:
     def exact(self) -> list[Summary]:
         return self.program.exact
 
-    @cached_property
-    def errors(self) -> np.ndarray:
-        return own_errors(self.program)
+    @property
+    def own(self) -> list[Summary]:
+        return self.program.own
 
     @cached_property
     def rounding(self) -> float:

@@ -52,11 +52,12 @@ class _StoredSide(Struct, kw_only=True):
     version: Version
     differentiated: list[int]
     arguments: list[_StoredSummary]
+    plain_arguments: list[str]
     names: list[str]
     keys: list[str]
     plain_results: dict[str, Any]
     exact: list[_StoredSummary]
-    errors: _Floats
+    own: list[_StoredSummary]
     rounding: float
     constants: list[float]
     noise: _Floats
@@ -68,7 +69,7 @@ class _StoredSide(Struct, kw_only=True):
             len(self.keys),
             len(self.exact),
             len(trace.results),
-            len(self.errors) / 8,
+            len(self.own),
             len(self.noise) / (2 * STREAMS * 2 * FOLDED * 8),
         ]
         if any(length != count for length in lengths):
@@ -93,6 +94,14 @@ def _differentiated(program: Program) -> list[int]:
     return [i - program.subject.traced.closed for i in program.subject.wrt]
 
 
+def _plain_arguments(program: Program) -> list[str]:
+    """Python's own numbers and strings among the arguments, as text."""
+    call = program.subject.traced.call
+    assert call is not None
+    leaves = [leaf for i, leaf in enumerate(call.leaves) if i not in call.positions]
+    return [repr(leaf) for leaf in leaves if isinstance(leaf, int | float | complex | str)]
+
+
 def write_side(path: str | os.PathLike[str], side: LiveSide) -> None:
     noise = [side.noise(stream, side.constants) for stream in range(STREAMS)]
     noise += [side.noise(stream, ()) for stream in range(STREAMS)] if side.constants else noise
@@ -101,11 +110,12 @@ def write_side(path: str | os.PathLike[str], side: LiveSide) -> None:
         version=VERSION,
         differentiated=_differentiated(side.program),
         arguments=list(map(_StoredSummary.of, side.program.arguments)),
+        plain_arguments=_plain_arguments(side.program),
         names=side.names,
         keys=side.keys,
         plain_results=side.plain_results,
         exact=list(map(_StoredSummary.of, side.exact)),
-        errors=_packed(side.errors),
+        own=list(map(_StoredSummary.of, side.own)),
         rounding=side.rounding,
         constants=sorted(side.constants),
         noise=_packed(noise),
@@ -144,7 +154,7 @@ class StoredSide:
         self.names, self.keys, self.plain_results = data.names, data.keys, data.plain_results
         self.rounding, self.constants, self.trace = data.rounding, set(data.constants), data.trace
         self.exact = [each.summary() for each in data.exact]
-        self.errors = np.frombuffer(data.errors, "<f8")
+        self.own = [each.summary() for each in data.own]
 
     def noise(self, stream: int, shared: Collection[float]) -> np.ndarray:
         noise = np.frombuffer(self._data.noise, "<f8").reshape(2, STREAMS, len(self.names), 2, FOLDED)
@@ -158,6 +168,8 @@ class StoredSide:
             problem = f"it has {len(saved)} arrays as arguments, and this call has {len(candidate.arguments)}"
         elif self._data.differentiated != _differentiated(candidate):
             problem = "it has the gradients of other arguments. Pass the `argnums` that it was saved with"
+        elif _plain_arguments(candidate) != self._data.plain_arguments:
+            problem = f"it has the plain arguments ({', '.join(self._data.plain_arguments):.200}), and this call others"
         for name, then, now in [] if problem else zip(traced.names[traced.closed :], saved, candidate.arguments):
             if then.shape != now.shape:
                 problem = problem or f"{name} had shape {then.shape}, and now has {now.shape}"

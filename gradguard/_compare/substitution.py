@@ -73,22 +73,25 @@ def find_substitution(twins: Twins, theirs: Twins, runs: ChangedRuns, their_run:
     return None
 
 
-def steps_before(twins: Twins, theirs: Twins, found: Substitution) -> list[int]:
+def steps_before(twins: Twins, found: Substitution) -> list[int]:
     """The steps that may have spoiled a value: all back to the twins that the reference has at that point."""
     trace, producers = twins.trace, twins.producers
-    waiting, numbers = [(found.slot, False)], set()
+    waiting, seen, numbers = [(found.slot, False)], set(), set()
     while waiting:
-        slot, is_misplaced = waiting.pop()
-        if slot not in producers or producers[slot] in numbers:
+        slot, is_early = waiting.pop()
+        if slot not in producers or slot in seen:
             continue
+        seen.add(slot)
         lookup, number = twins.lookups[slot], producers[slot]
-        if slot != found.slot and trace.values[slot].is_new and lookup.share == 1:
+        if slot != found.slot and trace.values[slot].is_new and lookup.share == 1 and not lookup.is_moved:
             if lookup.slot is None or lookup.slot <= found.their_slot or trace.values[slot].size > 1:
                 continue
-            is_misplaced = True  # the reference computes this scalar only later, as for the next step of a schedule
-        if is_misplaced or twins.agreement[number] < 1 or slot == found.slot:
+            is_early = True  # the reference computes this scalar only later, as for the next step of a schedule
+        is_suspect = is_early or twins.agreement[number] < 1 or slot == found.slot
+        if is_suspect:
             numbers.add(number)
-            waiting += [(operand, is_misplaced) for operand in trace.steps[number].ins]
+        if is_suspect or lookup.is_moved:
+            waiting += [(operand, is_early) for operand in trace.steps[number].ins]
     return sorted(numbers)
 
 

@@ -1,6 +1,7 @@
 """Short summaries of a program's results, from which the gap between two results is known without keeping either."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,13 +15,16 @@ from .._jax.arrays import is_inexact, is_key
 from .._jax.config import allow_promotion, enable_x64
 from .._jaxpr.finiteness import to_host
 
+_MIXER = np.uint64(0x9E3779B97F4A7C15)
+
 
 class Summary(NamedTuple):
     """Three sketches of an array. Each changes if an entry changes or moves. A short array is its own sketch.
 
     Attributes:
         values: The sketch of its finite entries.
-        compressed: That of their `arcsinh`, in which a mask's -1e30 doesn't hide the other entries.
+        compressed: That of their `arcsinh`, in which a mask's -1e30 doesn't hide the other entries. For integers it is
+            that of their hashes, from -1 to 1.
         nonfinite: That of a code for NaN, inf and -inf. It is all zero if the array is finite.
     """
 
@@ -49,6 +53,11 @@ def norm(x: np.ndarray) -> float:
 
 def _parts(x: Any, xp: Any) -> list[Any]:
     x = xp.ravel(x)
+    if not is_inexact(x):
+        hashed = x.astype(np.int64).astype(np.uint64) * _MIXER + _MIXER
+        hashed = ((hashed ^ (hashed >> np.uint64(31))) * _MIXER).astype(np.int64) / 2.0**63
+        return [x.astype(float), hashed, xp.zeros(x.shape)]
+    x = x.astype(wide_dtype(x.dtype))
     if xp.iscomplexobj(x):
         x = xp.concatenate([x.real, x.imag])
     finite = xp.where(xp.isfinite(x), x, 0)
@@ -57,7 +66,7 @@ def _parts(x: Any, xp: Any) -> list[Any]:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _sketch_of_part(x: jax.Array, part: int) -> jax.Array:
-    return sketch(_parts(x.astype(wide_dtype(x.dtype) if is_inexact(x) else float), jnp)[part])
+    return sketch(_parts(x, jnp)[part])
 
 
 def summarize(value: Any) -> Summary:
@@ -68,7 +77,7 @@ def summarize(value: Any) -> Summary:
         value = array = np.zeros(shape)
     is_float = is_inexact(array)
     if array.size * (1 + np.iscomplexobj(array)) <= SKETCH_SIZE:
-        sketches = _parts(array.astype(wide_dtype(array.dtype) if is_float else float), np)
+        sketches = _parts(array, np)
     else:
         with enable_x64(True), allow_promotion():
             on_device = value if isinstance(value, jax.Array) and len(value.devices()) == 1 else jnp.asarray(array)
@@ -94,7 +103,18 @@ def gap(found: Summary, truth: Summary, finely: bool = False) -> float:
     if not np.array_equal(found.nonfinite, truth.nonfinite):
         return np.inf
     in_norm = relative_gap(found.values, truth.values)
-    return max(in_norm, relative_gap(found.compressed, truth.compressed)) if finely else in_norm
+    is_alike = found.is_float == truth.is_float
+    return max(in_norm, relative_gap(found.compressed, truth.compressed)) if finely and is_alike else in_norm
+
+
+def error(found: Summary, truth: Summary) -> float:
+    """The `gap` of floats. For other arrays it is the share of unequal entries, which is estimated for a long one."""
+    if found.is_float or truth.is_float:
+        return gap(found, truth)
+    changes, size = found.compressed - truth.compressed, max(math.prod(found.shape), 1)
+    if size <= SKETCH_SIZE:
+        return np.count_nonzero(changes) / max(changes.size, 1)
+    return min(1.5 * norm(changes) ** 2 / size, 1.0)  # two hashes differ by 2/3 in the mean square
 
 
 def gaps(found: Sequence[Summary], truth: Sequence[Summary], finely: bool = False) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 A twin shows that its numbers are right, but not that they are in the right places: `where(wrong_mask, x, 0)` has only
 entries that `x` has. So masks, indices and moves are cleared only by a twin that lies beyond an operation which mixes
-entries, such as a sum or a matrix product.
+entries, such as a sum or a matrix product, and that has its entries in the same order as far as can be told.
 """
 
 import bisect
@@ -27,12 +27,14 @@ class Lookup(NamedTuple):
         factor: If the other program has the value but for a factor: this one over that.
         slot: The other program's slot with those entries. If several hold a part, it is the last.
         distance: For a twin, the mean relative distance of the entries.
+        is_moved: Whether a twin of the same lengths has the entries in other places, and not just transposed.
     """
 
     share: float = 0.0
     factor: float | None = None
     slot: int | None = None
     distance: float = 0.0
+    is_moved: bool = False
 
 
 class EntryPool:
@@ -52,9 +54,7 @@ class EntryPool:
         # Entries that are the same but for rounding become one, which belongs to the first slot that has it.
         firsts = np.flatnonzero(np.diff(entries, prepend=-np.inf) > 1e-14 * np.abs(entries))
         self._entries = np.concatenate([[-np.inf], entries[firsts], [np.inf]])
-        self._owners = np.concatenate([[0], np.minimum.reduceat(owners, firsts) if firsts.size else [], [0]]).astype(
-            int
-        )
+        self._owners = np.pad(np.minimum.reduceat(owners, firsts) if firsts.size else owners, 1)
         varied = [(value.spread, slot) for slot, value in enumerate(trace.values) if value.spread > 1 + 1e-6]
         self._by_spread = sorted(varied)
 
@@ -68,7 +68,7 @@ class EntryPool:
         for sample in samples:
             found = max(found, self._by_entries(sample), key=lambda each: each.share)
         if found.share == 1:
-            return found
+            return found._replace(is_moved=self._is_moved(value, found.slot))
         for sample in samples:
             if (inverse := self._by_entries(1 / sample)).share == 1:  # `rsqrt(x)` for `sqrt(x)`
                 return inverse
@@ -76,6 +76,12 @@ class EntryPool:
                 return negated._replace(share=found.share, factor=-1.0)
             found = max(found, negated, key=lambda each: each.share)
         return self._by_sums(value, found)
+
+    def _is_moved(self, value: Fingerprint, slot: int | None) -> bool:
+        order = () if slot is None else self._trace.values[slot].order
+        if not order or [length for length, _ in order] != [length for length, _ in value.order]:
+            return False
+        return not np.allclose(order, value.order, rtol=self._tolerance, atol=0)
 
     def _by_entries(self, entries: np.ndarray) -> Lookup:
         if not entries.size:
@@ -146,11 +152,13 @@ class Twins:
 
     def _spread_back(self, equal: Collection[int]) -> tuple[list[float], list[bool]]:
         trace = self.trace
-        numbers, places = np.zeros((2, len(trace.values)))  # how far each is known to be right, for each slot
+        # How far each slot's numbers are known to be right: at all, by a twin that isn't moved, and in their places.
+        numbers, unmoved, places = np.zeros((3, len(trace.values)))
         nearly = np.zeros(len(trace.values), bool)
         for slot, found in self.lookups.items():
             value = trace.values[slot]
             numbers[slot] = found.share if value.is_new else 0
+            unmoved[slot] = numbers[slot] * (not found.is_moved)
             nearly[slot] = found.factor is not None or (found.share == 1 and not value.is_new)
         # Picked entries with twins were picked rightly, if most of the others have none.
         for step in trace.steps:
@@ -165,14 +173,16 @@ class Twins:
             ins, outs = list(step.ins), list(step.outs)
             of_places = places[outs].max(initial=0)
             of_numbers = max(of_places, numbers[outs].max(initial=0))
+            of_unmoved = max(of_places, unmoved[outs].max(initial=0))
             if self._mixes_entries(step.operation, ins, outs):
-                of_places = of_numbers
+                of_places = max(of_places, of_unmoved)
             if any(trace.values[slot].is_new for slot in outs):
                 agreement.append(float(of_numbers))
             else:  # of the parts of a split, one may be right and another not
                 agreement.append(float(min((places[slot] for slot in outs if self.reach[slot]), default=of_places)))
             is_nearly_right.append(bool(nearly[outs].any()))
             numbers[ins], places[ins] = np.maximum(numbers[ins], of_numbers), np.maximum(places[ins], of_places)
+            unmoved[ins] = np.maximum(unmoved[ins], of_unmoved)
             if is_nearly_right[-1]:  # a mask says nothing of the numbers that it was made from
                 computes = any(trace.values[slot].is_new for slot in outs)
                 nearly[[slot for slot in ins if computes or not trace.values[slot].is_new]] = True
@@ -198,10 +208,14 @@ class Twins:
         name, values = self.trace.operations[operation].name, self.trace.values
         if name in COPIES or not any(values[slot].is_new for slot in outs):
             return False
-        return name not in ELEMENTWISE or sum(values[slot].is_float and values[slot].size > 1 for slot in ins) > 1
+        return name not in ELEMENTWISE or sum(values[slot].is_float and values[slot].size > 1 for slot in set(ins)) > 1
+
+    @cached_property
+    def used_steps(self) -> list[int]:
+        """The numbers of the steps that a differing result depends on."""
+        return [i for i, step in enumerate(self.trace.steps) if any(self.reach[slot] for slot in step.outs)]
 
     @cached_property
     def open_steps(self) -> list[int]:
-        """The numbers of the steps that a differing result depends on, and that aren't cleared."""
-        steps = enumerate(self.trace.steps)
-        return [i for i, step in steps if self.agreement[i] < 1 and any(self.reach[slot] for slot in step.outs)]
+        """Those of the `used_steps` that aren't cleared."""
+        return [i for i in self.used_steps if self.agreement[i] < 1]

@@ -95,9 +95,11 @@ def explain_for_error(error: Exception, make_subject: Callable[[bool], Subject],
     return report
 
 
-def loss_subject(fun: Callable[..., Any], argnums: Argnums, has_aux: bool, args: Any, kwargs: Any) -> Subject:
-    """Trace a loss at its arguments, with `argnums` and `has_aux` as for `jax.grad`."""
+def loss_subject(
+    fun: Callable[..., Any], argnums: Argnums, has_aux: bool, args: Any, kwargs: Any, noting_changes: bool = False
+) -> Subject:
+    """Trace a loss at its arguments, with `argnums` and `has_aux` as for `jax.grad`. See `Call.noting_changes`."""
     wrt = DifferentiatedCall(as_loss(fun, has_aux), argnums, args, kwargs)
-    traced = wrt.call.trace_to_diagnose()
+    traced = (wrt.call.noting_changes() if noting_changes else wrt.call).trace_to_diagnose()
     traced = dataclasses.replace(traced, jaxpr=with_exit_barrier(traced.jaxpr))
     return Subject(traced, wrt=wrt.indices(traced), mesh=jax.sharding.get_abstract_mesh())

@@ -14,10 +14,12 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .._delivery.deadline import check_deadline
 from .._float64.noise import sketch
+from .._jax.arrays import is_inexact
 from .._jax.config import allow_promotion, enable_x64
 from .._jaxpr.compile.contents import ContentKeys
 from .._jaxpr.finiteness import to_host
@@ -133,7 +135,8 @@ class SwitchedRounding:
 
     def _whole(self, values: list[Any]) -> list[jax.Array]:
         outs = self._interpreter(*values)
-        return [sketch(outs[i]) for i in [self._loss, *self._measured]]
+        outs = [outs[i] for i in [self._loss, *self._measured]]
+        return [sketch(out if is_inexact(out) else jnp.asarray(out, float)) for out in outs]
 
     def _step(self, interpreter: Interpreter, site: Site, operands: list[Any]) -> list[Any]:
         is_stepwise = isinstance(interpreter.state[_SWITCHES], np.ndarray)

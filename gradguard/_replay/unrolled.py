@@ -25,7 +25,7 @@ from .tape import run_by_itself
 
 # A step takes about 0.1 ms. After this many, each loop has only its first iterations written out, and runs the rest as
 # one step.
-MAX_STEPS = 100_000
+MAX_STEPS = 50_000
 _FIRST_ITERATIONS = 2
 MAX_KEPT_BYTES = 256 << 20  # if all values together are no larger, they are kept, and a change repeats only its effects
 

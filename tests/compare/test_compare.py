@@ -108,6 +108,28 @@ def test_integers_and_keys_must_be_equal():
     assert not compared(lambda n: n + 1, lambda n: n + 2, args[1], argnums=None).ok
 
 
+def test_integers_that_rounding_spoils():
+    def through_floats(ids):
+        return (ids / 2).astype(jnp.int32)  # culprit
+
+    report = compared(lambda ids: ids // 2, through_floats, jnp.arange(2000) + 2**26, argnums=None)
+    (finding,) = report.findings
+    assert not report.ok and finding.kind == "inaccurate" and blames(finding)
+    assert finding.details["error"] == pytest.approx(0.75, abs=0.1)
+
+
+def test_a_slip_is_not_put_down_to_constants_in_16_bits():
+    w = (X.T @ X / 9).astype(jnp.bfloat16)
+    merged = w @ w
+    assert compared(lambda x: x @ w @ w, lambda x: x @ merged, argnums=None).ok
+    assert compared(lambda x: x @ w @ w, lambda x: 1.03 * x @ merged, argnums=None).findings[0].kind == "differs"
+
+
+def test_a_formula_that_relies_on_its_dtype_is_only_a_warning():
+    report = compared(jnp.round, lambda x: jax.lax.optimization_barrier(x + 12582912.0) - 12582912.0, argnums=None)
+    assert report.ok and "agree in their own dtypes" in report.findings[0].title and not report.findings[0].fix
+
+
 def test_auxiliary_results_are_compared():
     report = compared(lambda x: (squares(x), x.mean()), lambda x: (squares(x), x.sum()), has_aux=True)
     assert report.findings[0].leaves == ["output[1]"]
@@ -121,7 +143,7 @@ def logistic_map(product):
     ("reference", "candidate", "words"),
     [
         (jnp.log, lambda x: jnp.log(2 * x) - jnp.log(2.0), "give NaN"),
-        (logistic_map(lambda x: 3.9 * x * (1 - x)), logistic_map(lambda x: 3.9 * (x - x * x)), "as chaos does"),
+        (logistic_map(lambda x: 3.9 * x * (1 - x)), logistic_map(lambda x: 3.9 * (x - x * x)), "through chaos"),
         (lambda x: jnp.exp(100 + x), lambda x: jnp.exp(x + 100), "in their own dtypes"),
         (lambda x: None, lambda x: None, "returns an array"),
     ],
@@ -167,10 +189,11 @@ def test_what_a_function_changes_in_an_nnx_module_is_compared_and_not_kept():
 
     def twice(layer, x):
         layer(x)
-        return layer(x)
+        return squares(layer(x))
 
-    report = compared(lambda norm, x: norm(x), twice, norm, X, argnums=None)
-    assert sorted(report.findings[0].leaves) == ["layer.mean", "layer.var"]
+    for argnums in (0, None):
+        report = compared(lambda norm, x: squares(norm(x)), twice, norm, X, argnums=argnums)
+        assert sorted(report.findings[0].leaves) == ["layer.mean", "layer.var"]
     assert not np.any(norm.mean[...])
 
 

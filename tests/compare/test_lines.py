@@ -70,6 +70,26 @@ def test_a_trial_confirms_the_line(candidate, phase, words):
     assert words in finding.cause + finding.fix
 
 
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda y: y.at[0].set(0.0),  # culprit
+        lambda y: jnp.roll(y, 1, 0),  # culprit
+        lambda y: jnp.broadcast_to(y[0], y.shape),  # culprit
+        lambda y: jnp.sort(y, 0),  # culprit
+    ],
+)
+def test_a_line_that_only_moves_rows_is_not_cleared_by_the_twins_after_it(move):
+    def loss(move):
+        def run(w, x):
+            z = move(jnp.tanh(x @ w)) @ w
+            return jnp.sum(jnp.sin(z) * x)
+
+        return run
+
+    assert blames(finding_of(loss(lambda y: y), loss(move)))
+
+
 def test_the_report_has_both_lines_both_values_and_a_chart():
     report = gg.compare(reference, other_epsilon)(W, X)
     details = report.findings[0].details

@@ -50,6 +50,7 @@ def test_version_1_opens():
         ((W, X + 1e-6), 0, "x has other entries"),
         ((W, X[:1]), 0, r"x had shape \(2, 3\), and now has \(1, 3\)"),
         ((W, X), 1, "gradients of other arguments"),
+        ((W, X, "sum"), 0, "plain arguments"),
         ((W, X, X), 0, "2 arrays as arguments, and this call has 3"),
     ],
 )

@@ -8,17 +8,17 @@ import jax
 import numpy as np
 
 from ..._calls.subject import Subject
-from ..._jax.arrays import is_key, is_ref
+from ..._jax.arrays import is_key
 from ..._jaxpr.devices import current_device
 from ..._jaxpr.finiteness import to_host
 from ..._jaxpr.flat import value_and_grads
 from ..._jaxpr.interpreter import Choose, Interpreter, no_rule
-from ..._jaxpr.rewrite.side_effects import NotReplayable, quiet_rule
+from ..._jaxpr.rewrite.side_effects import quiet_rule
 from ..._replay.meshes import FlatFunction
 from ..._report.evidence.itself import Mismatch, WaysAgree
 from ..._report.evidence.place import Evidence
 from ..._verify.rounding import MARGIN
-from ..program import Program, trace_subject
+from ..program import Program, refuse_mutable_arrays, trace_subject
 from ..rounding import allowed_errors, least_allowed_error
 from ..summary import Summary, gaps
 from .jitted import Jitted, Results
@@ -58,8 +58,7 @@ class Baseline:
     def __init__(self, program: Program, mesh: jax.sharding.Mesh) -> None:
         self.program, self.subject, self.mesh = program, program.subject, mesh
         traced = self.subject.traced
-        if any(map(is_ref, traced.values)):
-            raise NotReplayable("the function uses a mutable array, which each run would change")
+        refuse_mutable_arrays(self.subject)
         self.arguments = traced.values[traced.closed :]
         self.wrt = [i - traced.closed for i in self.subject.wrt]
         self.jitted = self.jit(forward_function(self.subject))

@@ -11,7 +11,6 @@ from ..._delivery.budget import Budget
 from ..._delivery.deadline import OutOfTime, begin_stage
 from ..._diagnose.entry_points import report_within
 from ..._diagnose.stages import Stage, Stages, note_failure, why_not
-from ..._jax.arrays import is_traced
 from ..._jax.meshes import current_mesh
 from ..._jaxpr.rewrite.side_effects import NotReplayable
 from ..._report import Outcome, Report
@@ -39,8 +38,6 @@ def compare_with_itself(
 ) -> Report:
     """Compare a loss and its gradients or, if `argnums` is None, any results. Each check gets an `Outcome`."""
     subject = trace_subject(fun, argnums, has_aux, args, kwargs)
-    if is_traced(subject.traced.values):  # the caller has looked only at the arguments
-        raise TypeError("The function closes over a tracer, so call gg.compare outside jit, vmap and grad.")
     # The Python code will run again, and may then write to a NumPy array that it has closed over.
     traced = subject.traced.on([x.copy() if isinstance(x, np.ndarray) else x for x in subject.traced.values])
     program, mesh = Program(dataclasses.replace(subject, traced=traced)), current_mesh()

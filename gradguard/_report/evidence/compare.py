@@ -11,11 +11,15 @@ from .precision import Culprits, Unlocated
 
 
 class ResultGap(NamedTuple):
-    """A result's relative `gap` in norm. For a scalar, `values` are the candidate's and the right one."""
+    """A result's relative `gap` in norm. For a scalar, `values` are the candidate's and the right one.
+
+    For integers, booleans and keys it `is_count`: the share of the entries that are unequal.
+    """
 
     name: str
     gap: float
     values: tuple[Scalar, Scalar] | None = None
+    is_count: bool = False
 
 
 class CommonFactor(NamedTuple):
@@ -30,6 +34,7 @@ class EditKind(enum.Enum):
 
     CONSTANT = enum.auto()  # the reference's constant in place of its own
     DROP = enum.auto()  # it is left out
+    LINE = enum.auto()  # its whole line is left out
     OPERATOR = enum.auto()
     ORDER = enum.auto()  # its operands are exchanged
     AXIS = enum.auto()  # two axes of an operand are exchanged
@@ -109,6 +114,7 @@ class FormulasDiffer(Evidence):
         results: Those that differ, the first or the worst first.
         only_gradients: Whether the programs are losses with the same value.
         is_invisible: Whether the gap is too small for the programs' own dtypes to show.
+        is_only_in_64_bits: Whether the results agree in those dtypes, though the gap is large enough to show.
         factor: One that all differing results have.
         parting: None if no line was found, or not yet.
         agree_with_draws_held: For programs that draw other numbers: whether they agree if all draws are made equal.
@@ -118,6 +124,7 @@ class FormulasDiffer(Evidence):
     results: Sequence[ResultGap]
     only_gradients: bool = False
     is_invisible: bool = False
+    is_only_in_64_bits: bool = False
     factor: CommonFactor | None = None
     parting: Parting | None = None
     agree_with_draws_held: bool | None = None
@@ -138,7 +145,7 @@ class Obstacle(enum.Enum):
     """Why two programs can't be told apart."""
 
     NAN = enum.auto()  # both give NaN
-    SENSITIVE = enum.auto()  # even 64 bits keep no digit
+    SENSITIVE = enum.auto()  # noise explains a large gap, even in 64 bits
     OUT_OF_RANGE = enum.auto()  # both give NaN or inf, but only in their own dtypes
     NO_RESULT = enum.auto()
 

@@ -25,6 +25,7 @@ from . import precision
 from .dispatch import to_finding
 from .place import at_place
 
+_FEW_FLIPS = 0.25
 MAX_ROWS = 100  # that are stored
 _UNLOCATED = {
     Unlocated.UNFINISHED: ("Not located: the search for the line did not finish.", ""),
@@ -41,7 +42,7 @@ _UNLOCATED = {
 
 def _share(gap: float) -> str:
     """A relative gap: "12%", "0.031%", "4e-07"."""
-    if gap < 1e-4:
+    if gap < 0.95e-4:
         return f"{gap:.1g}" if gap else "0"
     return f"{100 * gap:.0f}%" if gap >= 0.1 else f"{100 * gap:.2g}%"
 
@@ -55,7 +56,8 @@ def _two(own: object, right: object) -> tuple[str, str]:
 def formulas_note(worst: ResultGap, agrees: bool) -> str:
     """The outcome of the comparison in 64 bits, in one line."""
     if agrees:
-        return f"in 64 bits the largest relative gap is {_share(worst.gap)}"
+        why = ", which is within what rounded constants, kernels or cancellation can do" if worst.gap > 1e-9 else ""
+        return f"in 64 bits the largest relative gap is {_share(worst.gap)}{why}"
     return f"in 64 bits {_gap_of(worst)}"
 
 
@@ -71,9 +73,11 @@ def _gap_of(result: ResultGap) -> str:
     if result.values:
         own, right = _two(*result.values)
         return f"{result.name} is {own} in the candidate and {right} in the reference"
+    if result.is_count:
+        return f"{result.name} is another in {_share(result.gap)} of its entries"
     if math.isinf(result.gap):
         return f"{result.name} is NaN or infinite in other entries than in the reference"
-    return f"{result.name} is off by {_share(result.gap)} in norm"
+    return f"{result.name} is off by {_share(result.gap)}"
 
 
 def _times(found: CommonFactor) -> str:
@@ -85,7 +89,8 @@ def _times(found: CommonFactor) -> str:
     meaning = f" ({found.meaning})" if found.meaning else ""
     if 0 < found.factor < 1 and (1 / found.factor).is_integer():
         return f"is {1 / found.factor:.7g} times{meaning} too small"
-    return f"is {found.factor:.7g} times{meaning} the reference's"
+    digits = 7 if abs(found.factor - 1) > 1e-5 else 13
+    return f"is {found.factor:.{digits}g} times{meaning} the reference's"
 
 
 def _ranges(indices: Sequence[int]) -> str:
@@ -121,9 +126,11 @@ def _edited(edit: TriedEdit, operation: str) -> str:
     match edit.kind:
         case EditKind.CONSTANT:
             new, old = (f"{x:.9g}" for x in (edit.new, edit.old))
-            return f"the reference's constant {new} in place of {old} in {it}"
+            return f"the constant {new} in place of {old} in {it}"
         case EditKind.DROP:
             return f"{it} left out" if operation.isascii() and len(operation) <= 2 else f"a step of {it} left out"
+        case EditKind.LINE:
+            return "this line left out"
         case EditKind.OPERATOR:
             return f"`{edit.new}` in place of the operator in {it}" if len(operation) > 2 else f"`{edit.new}` for {it}"
         case EditKind.ORDER:
@@ -185,7 +192,7 @@ def formulas_differ(found: FormulasDiffer) -> Finding:
     finding.details = {"gap": number(worst.gap), "confirmed": bool(parting and not parting.suspects)}
     symptom = f"In 64 bits, {_gap_of(worst)}."
     if found.only_gradients:
-        finding.title = "The programs have the same loss, and other gradients"
+        finding.title = "The programs differ only in their gradients"
     if len(found.results) > 1:
         symptom += (
             f" {len(found.results) - 1} more {'result differs' if len(found.results) == 2 else 'results differ'}."
@@ -194,6 +201,9 @@ def formulas_differ(found: FormulasDiffer) -> Finding:
         symptom += f" {'Each' if len(found.results) > 1 else 'It'} {_times(found.factor)}."
     if found.is_invisible:
         finding.severity, finding.title = Severity.WARNING, "The formulas differ, by less than float32 can show here"
+    if found.is_only_in_64_bits:
+        finding.severity, finding.title = Severity.WARNING, "The programs agree in their own dtypes, but not in 64 bits"
+        symptom += " One of them relies on its dtype, as a threshold from `finfo` or rounding by a large constant does."
 
     if parting is None:
         finding.cause, finding.details["located"] = f"{symptom} No line was found.", False
@@ -201,6 +211,8 @@ def formulas_differ(found: FormulasDiffer) -> Finding:
         at_place(parting.place, finding)
         finding.phase = Phase.BACKWARD if parting.is_backward else Phase.FORWARD
         finding.cause = " ".join([symptom, *_parting(parting, found, finding)])
+        if found.is_only_in_64_bits:
+            finding.fix = ""  # an edit for 64 bits may break the program in its own dtypes
         finding.details["reference_frames"] = [frame.to_dict() for frame in parting.reference_frames]
         finding.details["sources"] = {side: {**text._asdict()} for side, text in found.sources.items()}
         if parting.suspects:
@@ -257,8 +269,9 @@ def not_comparable(found: NotComparable) -> Finding:
             "gg.explain finds the NaN. Or compare at other arguments.",
         ),
         Obstacle.SENSITIVE: (
-            f"Rounding alone changes every digit of {listed(found.results)}, even in 64 bits, as chaos does.",
-            "Compare over fewer steps, or at other arguments.",
+            f"In 64 bits the gap in {listed(found.results)} is over 1%, but rounding alone can make such a gap here, "
+            "through chaos, cancellation, or a constant that only one program has and that was rounded before.",
+            "Compare over fewer steps or at other arguments, and pass such constants as arguments.",
         ),
         Obstacle.OUT_OF_RANGE: (
             f"The formulas agree in 64 bits, but in their own dtypes both give NaN or inf in {listed(found.results)}.",
@@ -275,10 +288,18 @@ def loses_digits(found: LosesDigits) -> Finding:
     finding = Finding(Kind.INACCURATE, "", title="The formulas agree, but the candidate loses digits")
     finding.leaves, finding.details["error"] = [result.name for result in found.results], number(worst.gap)
     off = f"{_share(worst.gap)} off" if math.isfinite(worst.gap) else "NaN or infinite where it shouldn't be"
-    symptom = (
-        f"In the candidate's own dtypes {worst.name} is {off}. "
-        f"The reference is {_share(found.reference_error)} off, and in 64 bits they agree."
+    if worst.is_count:
+        off = f"wrong in {_share(worst.gap)} of its entries"
+    theirs = (
+        f"The reference's error is {_share(found.reference_error)}"
+        if found.reference_error
+        else "The reference is exact"
     )
+    symptom = f"In the candidate's own dtypes {worst.name} is {off}. {theirs}, and in 64 bits they agree."
+    if found.is_narrower and all(
+        result.is_count and (result.values or result.gap < _FEW_FLIPS) for result in found.results
+    ):
+        finding.severity = Severity.WARNING  # a narrower dtype turns some near ties the other way
     if isinstance(culprits, Unlocated):
         reason, finding.fix = _UNLOCATED[culprits]
         finding.cause, finding.details["located"] = f"{symptom} {reason}", False
