@@ -58,19 +58,18 @@ def compare(
     Raises:
         ValueError: If the file is damaged, or was saved for other arguments or another `argnums`.
     """
-    stored = None if callable(reference) or candidate is None else _stored(reference)
-    for fun in [candidate] if stored else [reference] + [candidate] * (candidate is not None):
-        check_function(fun, 0 if argnums is None else argnums)
-    shown: Any = candidate or reference
+    shown: Any = reference if candidate is None else candidate
+    check_function(shown, 0 if argnums is None else argnums)
+    source = reference if callable(reference) else _stored(reference)
 
     @wraps(shown)
     def compare_fun(*args: Any, **kwargs: Any) -> Report:
         if candidate is None:
             return compare_with_itself(shown, argnums, has_aux, args, kwargs)
-        first = stored or Program(trace_subject(reference, argnums, has_aux, args, kwargs))  # pyright: ignore[reportArgumentType]
+        first = Program(trace_subject(source, argnums, has_aux, args, kwargs)) if callable(source) else source
         second = Program(trace_subject(candidate, argnums, has_aux, args, kwargs))
-        if stored:
-            stored.check_call(second)
+        if isinstance(first, StoredSide):
+            first.check_call(second)
         return report_within(
             Budget(second.subject.traced.values), lambda stages: compare_programs(first, second, stages)
         )

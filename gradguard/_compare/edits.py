@@ -73,8 +73,7 @@ def find_cures(
     Args:
         factors: Those by which the candidate's results may be too large.
     """
-    trace, editor = twins.trace, _Editor(twins, runs, factors)
-    variables, options = VariableEdits(trace, runs.run), []
+    editor, variables, options = _Editor(twins, runs, factors), VariableEdits(twins, runs.run), []
     for suspect in suspects[:MAX_LINES]:
         first_steps: dict[tuple[int, Any], int] = {}
         for number in suspect.steps:
@@ -113,6 +112,7 @@ def _is_a_count(cure: Cure, runs: ChangedRuns) -> bool:
 class _Editor:
     def __init__(self, twins: Twins, runs: ChangedRuns, factors: Sequence[float]) -> None:
         self._twins, self._steps, self._factors = twins, runs.run.steps, factors
+        self._derived = twins.trace.derived_operations()
         self._runs_of: dict[int, list[int]] = {}
         for number, step in enumerate(twins.trace.steps):
             self._runs_of.setdefault(step.operation, []).append(number)
@@ -149,6 +149,11 @@ class _Editor:
         if any(is_key(var.aval) for var in [*step.site.eqn.invars, *step.site.eqn.outvars]):
             return
         result: Any = step.site.eqn.outvars[0].aval
+        if self._twins.trace.steps[number].operation in self._derived:
+            # JAX has derived this step, so no edit of the source could change it alone, but for a `stop_gradient`.
+            if result.dtype.kind in "fc" and step.name not in COPIES:
+                yield TriedEdit(EditKind.FACTOR, 0.0), lambda step, xs: 0
+            return
         yield from self._constants(number, operands)
         if step.name in HARMLESS:
             return
@@ -190,13 +195,13 @@ class _Editor:
                 yield TriedEdit(EditKind.CONSTANT, new, old), functools.partial(_with_constant, i, old, new)
 
     def _factors_for(self, number: int) -> list[float]:
-        """Factors to multiply a step's result by. A zero in the backward pass is a `stop_gradient`."""
+        """Factors to multiply a step's result by."""
         twins, step = self._twins, self._steps[number]
         seen = [twins.lookups[slot].factor for slot in step.outs if slot in twins.lookups]
         factors = [1 / factor for factor in [*seen, *self._factors] if factor]
         if step.name in ("mul", "div", "neg"):
             factors += [2.0, 0.5, -1.0]
-        return list({f"{factor:.9g}": factor for factor in factors + [0.0] * step.site.transposed}.values())
+        return list({f"{factor:.9g}": factor for factor in factors}.values())
 
 
 def _with_constant(position: int, old: float, new: float, step: Step, operands: list[Any]) -> Any:

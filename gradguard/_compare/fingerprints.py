@@ -100,12 +100,15 @@ class Trace(Struct):
     constants: dict[int, float] = {}
     results: list[int] = []
 
+    def derived_operations(self) -> set[int]:
+        """Those of the backward pass that JAX has derived from a forward expression. The others are a custom rule's."""
+        forward = {operation.frames for operation in self.operations if not operation.is_backward}
+        return {
+            i for i, operation in enumerate(self.operations) if operation.is_backward and operation.frames in forward
+        }
+
     def stack(self, operation: int) -> list[Frame]:
         return [self.frames[i] for i in self.operations[operation].frames]
-
-    def producers(self) -> dict[int, int]:
-        """The number of the step that makes each slot."""
-        return {slot: number for number, step in enumerate(self.steps) for slot in step.outs}
 
 
 def is_sampled(entries: np.ndarray, rate: float) -> np.ndarray:

@@ -15,8 +15,7 @@ from typing import Any
 import numpy as np
 
 from .._diagnose.places import place_of, vmap_levels
-from .._jaxpr.interpreter import Interpreter
-from .._jaxpr.sites import Site, all_sites
+from .._jaxpr.sites import Site
 from .._replay.unrolled import Changes
 from .._report import Chart, Frame
 from .._report.evidence.compare import CommonFactor, EditKind, Parting, TriedEdit, ValueGap
@@ -27,8 +26,8 @@ from .edits import Cure, find_cures
 from .fingerprints import Fingerprint, Trace, measure
 from .growth import gap_chart
 from .patterns import factor_between, known_counts, mesh_axes, value_gap
-from .program import Program
 from .side import LiveSide
+from .stops import needless_stop, own_stops
 from .substitution import find_substitution, steps_before
 from .summary import gap
 from .suspects import HARMLESS, SuspectLine, in_order, own_stack, rank_lines
@@ -38,7 +37,6 @@ from .twins import Twins
 MAX_SUSPECTS = 5
 # After a substitution: the chance of the likeliest line before it, and the factor on the chances of other lines.
 _LIKELIEST, _ELSEWHERE = 0.2, 0.6
-_MAX_STOPS = 4  # lines with a `stop_gradient` that are tried without it; each takes a new trace
 _WITNESSES = 24  # so many values after an edit are searched for one that the reference has
 
 
@@ -52,6 +50,7 @@ class PartingSearch:
         derived = _depends_on_backward_pass(trace)
         differing = agreement.differing
         self._goals = [i for i in differing if trace.results[i] not in derived] or differing
+        self._only_derived = all(trace.results[i] in derived for i in differing)
         equal = [i for i in agreement.theirs if i not in differing and agreement.allowed[i] < 1e-3]
 
         def twins(trace: Trace, other: Trace, position: dict[int, int]) -> Twins:
@@ -85,8 +84,10 @@ class PartingSearch:
             suspects = in_order(self._twins, draws.steps) or rank_lines(self._twins)
             found = self._unconfirmed(suspects)
             return found and dataclasses.replace(found, is_random=True, repeats_draws=draws.repeats)
-        if found := self._needless_stop():
-            return found
+        if stop := needless_stop(self._agreement):
+            frame, site = stop
+            place = _place(site, site.frames[site.frames.index(frame) :])
+            return Parting(place=place, is_backward=True, edit=TriedEdit(EditKind.DROP), cures=1)
         with self._program.in_64_bits():
             found = self._by_trials()
         if found and len(self._goals) < len(self._agreement.differing):
@@ -104,7 +105,12 @@ class PartingSearch:
             suspects = _favouring(before, suspects)
 
         factors = [*([self.factor.factor] if self.factor else []), *self._factors_of_twins()]
-        if cures := find_cures(twins, self._runs, suspects, factors):
+        cures = find_cures(twins, self._runs, suspects, factors)
+        # A stop can halve a gradient, which a factor on any later line makes up for.
+        stops = self._untried_stops() if all(cure.edit.kind is EditKind.FACTOR for cure in cures) else []
+        if stops:
+            return self._unconfirmed(_first(stops, _first([cure.suspect for cure in cures], suspects)))
+        if cures:
             return self._cured(cures, suspects)
         found = self._unconfirmed(suspects)
         if not found or not substitution:
@@ -190,28 +196,15 @@ class PartingSearch:
             place = dataclasses.replace(place, shard=dict(zip(names, value.element)))
         return Parting(place=place, is_backward=step.site.transposed)
 
-    def _needless_stop(self) -> Parting | None:
-        """A `stop_gradient` changes no value, and twins clear it. So the gradient is traced again without it."""
-        program, agreement = self._program, self._agreement
-        if not all(map(program.is_gradient, agreement.differing)):
-            return None
-        shared = set(self._reference.trace.frames)
-        stops: dict[Frame, Site] = {}
-        for site in all_sites(program.subject.traced.jaxpr):
-            if site.name == "stop_gradient" and site.frames and not site.in_array_function:
-                stops.setdefault(next((frame for frame in site.frames if frame not in shared), site.frames[0]), site)
-        for frame, site in list(stops.items())[:_MAX_STOPS]:
-            is_stop = lambda other, frame=frame: other.name == "stop_gradient" and frame in other.frames
-            results = Program(program.subject, lambda other, test=is_stop: _left_out if test(other) else None).exact
-            pairs = [(results[i], self._reference.exact[k], agreement.allowed[i]) for i, k in agreement.theirs.items()]
-            if all(gap(own, other, finely=True) <= allowed for own, other, allowed in pairs):
-                place = _place(site, site.frames[site.frames.index(frame) :])
-                return Parting(place=place, is_backward=True, edit=TriedEdit(EditKind.DROP), cures=1)
-        return None
-
-
-def _left_out(interpreter: Interpreter, site: Site, operands: list[Any]) -> list[Any]:
-    return operands
+    def _untried_stops(self) -> list[SuspectLine]:
+        """In a function that takes its own gradient no stop can be taken out, but one too many is a suspect."""
+        trace, other = self._twins.trace, self._reference.trace
+        counts = [sum(operation.name == "stop_gradient" for operation in each.operations) for each in (trace, other)]
+        if self._program.subject.wrt or not self._only_derived or counts[0] <= counts[1]:
+            return []
+        stops, steps = own_stops(self._agreement), self._runs.run.steps
+        numbers = [i for i in self._twins.used_steps if steps[i].name == "stop_gradient"]
+        return in_order(self._twins, [i for i in numbers if not stops.keys().isdisjoint(steps[i].site.frames)])
 
 
 def _place(site: Site, frames: Sequence[Frame], **position: Any) -> Place:

@@ -36,41 +36,46 @@ def find_substitution(twins: Twins, theirs: Twins, runs: ChangedRuns, their_run:
     """The first value of the candidate that makes its results right if the reference's takes its place."""
     own = _values_of(twins, runs.run, sorted({*twins.open_steps, *_last_twins(twins)}))
     other = _values_of(theirs, their_run, theirs.open_steps)
-    producers, their_producers = twins.producers, theirs.producers
     for slot, array in own.items():
-        name, twin = runs.run.steps[producers[slot]].name, twins.lookups[slot]
-        options = []
-        for their_slot, their_array in other.items():
-            if array.dtype.kind == their_array.dtype.kind and (
-                layouts := list(_layouts(their_array.shape, array.shape))
-            ):
-                distance, layout = min(((_distance(array, each(their_array)), each) for each in layouts), key=_first)
-                their_step = their_run.steps[their_producers[their_slot]]
-                if twin.share == 1 and twins.agreement[producers[slot]] == 1:
-                    is_worth_trying = (
-                        twin.slot in their_step.ins
-                    )  # the reference may take a step that the candidate lacks
-                else:
-                    is_worth_trying = distance < _UNLIKE or name == their_step.name
-                if is_worth_trying:
-                    options.append((distance, their_slot, layout))
-        for _, their_slot, layout in sorted(options, key=_first)[:2]:
+        for their_slot, layout in _likeliest_partners(twins, theirs, slot, array, other):
             if runs.are_spent:
                 return None
-            slots, their_slots = _later_runs(twins, slot, producers), _later_runs(theirs, their_slot, their_producers)
+            slots, their_slots = _later_runs(twins, slot), _later_runs(theirs, their_slot)
             if len(slots) != len(their_slots) or 8 * array.size * len(slots) > MAX_KEPT_BYTES:
                 slots, their_slots = slots[:1], their_slots[:1]
             arrays = their_run.evaluate(their_slots) if len(slots) > 1 else [other[their_slot]]
-            if any(np.shape(each) != other[their_slot].shape for each in arrays):
-                continue
             changes = {}
             for target, each in zip(slots, arrays):
-                if runs.run.types[target][0] == array.shape:
+                if runs.run.types[target][0] == array.shape and np.shape(each) == other[their_slot].shape:
+                    number = twins.producers[target]
                     given = functools.partial(_given, layout(np.asarray(each, array.dtype)))
-                    changes[producers[target]] = runs.run.steps[producers[target]]._replace(ins=(), compute=given)
+                    changes[number] = runs.run.steps[number]._replace(ins=(), compute=given)
             if runs.agree(changes):
                 return Substitution(slot, their_slot, changes)
     return None
+
+
+def _likeliest_partners(
+    twins: Twins, theirs: Twins, slot: int, array: np.ndarray, others: dict[int, np.ndarray]
+) -> list[tuple[int, Layout]]:
+    """The two values of the reference that are most like a slot's `array`, each with its layout."""
+    number, twin = twins.producers[slot], twins.lookups[slot]
+    name = twins.trace.operations[twins.trace.steps[number].operation].name
+    options = []
+    for their_slot, other in others.items():
+        layouts = list(_layouts(other.shape, array.shape)) if array.dtype.kind == other.dtype.kind else []
+        if not layouts:
+            continue
+        distance, layout = min(((_distance(array, each(other)), each) for each in layouts), key=_first)
+        their_step = theirs.trace.steps[theirs.producers[their_slot]]
+        if twin.share == 1 and twins.agreement[number] == 1:
+            # This value is right. But the reference may take a further step with it, which the candidate lacks.
+            is_worth_trying = twin.slot in their_step.ins
+        else:
+            is_worth_trying = distance < _UNLIKE or name == theirs.trace.operations[their_step.operation].name
+        if is_worth_trying:
+            options.append((distance, their_slot, layout))
+    return [(their_slot, layout) for _, their_slot, layout in sorted(options, key=_first)[:2]]
 
 
 def steps_before(twins: Twins, found: Substitution) -> list[int]:
@@ -130,9 +135,9 @@ def _values_of(twins: Twins, run: Unrolled, numbers: Sequence[int]) -> dict[int,
     return {slot: np.asarray(array) for slot, array in arrays if isinstance(array.dtype, np.dtype)}
 
 
-def _later_runs(twins: Twins, slot: int, producers: dict[int, int]) -> list[int]:
+def _later_runs(twins: Twins, slot: int) -> list[int]:
     """A slot, and those of the same size that its operation makes later, as in the further layers of a model."""
-    trace = twins.trace
+    trace, producers = twins.trace, twins.producers
     operation, size = trace.steps[producers[slot]].operation, trace.values[slot].size
     alike = [step.outs[0] for step in trace.steps[producers[slot] :] if step.operation == operation]
     return [other for other in alike if trace.values[other].size == size and twins.reach[other]]

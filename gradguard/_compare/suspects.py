@@ -23,7 +23,7 @@ _OF_KEYS = frozenset({"random_unwrap", "random_wrap"})
 _BEHIND = 3  # cleared steps before the open ones that stay suspects
 _SOME = 0.15  # a smaller share of twins may be chance
 _PADDED = 0.95  # with a larger share, the entries without twins may be padding
-_AFTER_THE_START = 0.75
+_AFTER_THE_START = 0.75  # the chance that the fault has come by the first value that is only partly right
 
 
 class SuspectLine(NamedTuple):
@@ -154,7 +154,7 @@ class _Chances:
     def __init__(self, twins: Twins) -> None:
         self._twins, trace, other = twins, twins.trace, twins.other
         self._last_cleared = {step.operation: i for i, step in enumerate(trace.steps) if twins.agreement[i] == 1}
-        self._forward = {operation.frames for operation in trace.operations if not operation.is_backward}
+        self._derived = trace.derived_operations()
         self._their_constants = {abs(x) for x in other.constants.values()} | {0.0, 1.0}
         self._their_frames = set(other.frames)
         self.first_partial: set[int] = set()
@@ -189,7 +189,7 @@ class _Chances:
         if is_float and step.operation in self._last_cleared and number not in self.first_partial:
             # Its formula is right in another layer or iteration.
             chance *= 0.1 if self._last_cleared[step.operation] > number else 0.4 if computes else 0.8
-        if operation.is_backward and operation.frames in self._forward:  # JAX has derived it from a forward step
+        if step.operation in self._derived:
             chance *= 0.1
         if operation.frames and trace.frames[operation.frames[0]] in self._their_frames and not has_new_constant:
             chance *= 0.3

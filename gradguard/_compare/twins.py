@@ -124,6 +124,7 @@ class Twins:
         equal: The slots of the results that agree, and `differing` of those that are to be explained.
 
     Attributes:
+        producers: The number of the step that makes each slot.
         lookups: One for each slot that a differing result depends on.
         reach: For each slot, a bit for each of the differing results that depends on it.
         agreement: For each step, the largest share of twins in any value that it went into. At 1 it is cleared.
@@ -135,7 +136,7 @@ class Twins:
         self, trace: Trace, other: Trace, tolerance: float, equal: Collection[int], differing: Sequence[int]
     ) -> None:
         self.trace, self.other = trace, other
-        self.producers = trace.producers()
+        self.producers = {slot: number for number, step in enumerate(trace.steps) for slot in step.outs}
         self.pool = EntryPool(other, tolerance, trace.rate)
         self.reach = [0] * len(trace.values)
         for bit, slot in enumerate(differing):

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from .._replay.unrolled import LINK, Changes, Step, Unrolled
 from .._report.evidence.compare import EditKind, TriedEdit
-from .fingerprints import Trace
 from .suspects import SuspectLine
+from .twins import Twins
 
 _NEAREST = 4  # other variables that are tried for each operand
 _WINDOW = 200  # steps before the expression in which they are looked for
@@ -20,8 +20,8 @@ Option = tuple[int, TriedEdit, Callable[[], Changes]]  # the number of a step, i
 
 
 class VariableEdits:
-    def __init__(self, trace: Trace, run: Unrolled) -> None:
-        self._trace, self._run, self._producers = trace, run, trace.producers()
+    def __init__(self, twins: Twins, run: Unrolled) -> None:
+        self._trace, self._run, self._producers = twins.trace, run, twins.producers
 
     def _expression(self, number: int) -> tuple[int, ...]:
         return self._trace.operations[self._trace.steps[number].operation].frames

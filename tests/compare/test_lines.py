@@ -90,6 +90,19 @@ def test_a_line_that_only_moves_rows_is_not_cleared_by_the_twins_after_it(move):
     assert blames(finding_of(loss(lambda y: y), loss(move)))
 
 
+@pytest.mark.parametrize("argnums", [0, None], ids=["a loss", "a function that takes the gradient itself"])
+def test_a_stop_that_halves_the_gradient_is_not_put_down_to_a_factor(argnums):
+    def halved(error):
+        return jnp.vdot(error, jax.lax.stop_gradient(error))  # culprit
+
+    def program(square):
+        loss = lambda w, x: jax.lax.map(lambda row: square(jnp.tanh(row @ w)), x).sum()
+        return loss if argnums == 0 else lambda w, x: w - 0.1 * jax.grad(loss)(w, x)
+
+    finding = finding_of(program(lambda error: jnp.sum(error**2)), program(halved), argnums=argnums)
+    assert blames(finding) and finding.details["confirmed"] == (argnums == 0), finding
+
+
 def test_the_report_has_both_lines_both_values_and_a_chart():
     report = gg.compare(reference, other_epsilon)(W, X)
     details = report.findings[0].details
