@@ -239,13 +239,13 @@ def test_bad_calls_are_refused():
 # The compiler
 
 
-def test_a_rewrite_that_overflows_names_its_pass_and_line():
-    def pull(mass, distance):
+def test_a_rewrite_that_underflows_names_its_pass_and_line():
+    def pull(mass):
         mass = jnp.abs(mass)
-        force = mass / distance / distance  # culprit
+        force = mass / 3e38  # culprit
         return force * 1e10
 
-    finding = only_finding(itself(pull, X * 1e30, jnp.asarray(X * 1e20), argnums=None), "jit", "inaccurate")
+    finding = only_finding(itself(pull, jnp.asarray(X * 1e30), argnums=None), "jit", "inaccurate")
     assert finding.details["xla_passes"] == ["algsimp"] and blames(finding)
     assert "closer to the first value" in finding.cause
 
@@ -350,7 +350,8 @@ def test_numpy_noise_in_a_custom_derivative_is_found(wrap):
     noisy = jax.custom_vjp(lambda x: x)
     noisy.defvjp(lambda x: (x, None), lambda _, g: (g * rng.random(),))
     report = itself(wrap(lambda x: jnp.sin(noisy(x)).sum()), X)  # culprit
-    assert blames(only_finding(report, "jit", "differs")) and not having("passed", report)
+    # Some versions of JAX keep the rule's own line, which then stands above that of its call.
+    assert blames(only_finding(report, "jit", "differs"), depth=2) and not having("passed", report)
 
 
 def test_an_impure_callback_is_repeated_by_remat():

@@ -7,13 +7,13 @@ from gradguard._jax.xla_passes import NO_EXCESS_PRECISION, optimizing_passes, wi
 
 
 def test_a_dump_names_the_passes_and_one_can_be_disabled():
-    big = np.float32(1e30)
-    lowered = jax.jit(lambda a, b: a / b / b).lower(big, big)  # algsimp makes it a / (b * b)
-    assert lowered.compile()(big, big) == 0
+    big = np.full(4, 1e30, np.float32)
+    lowered = jax.jit(lambda a: a / 3e38).lower(big)  # algsimp multiplies by the reciprocal, which underflows
+    assert lowered.compile()(big)[0] == 0
     for _ in range(2):  # the second time, a persistent cache would have the program
         passes = optimizing_passes(lowered)
         assert "algsimp" in passes and not any("layout" in name or "copy" in name for name in passes)
-    assert lowered.compile(without_passes(passes))(big, big) > 0
+    assert lowered.compile(without_passes(passes))(big)[0] > 0
 
 
 def test_a_program_with_a_loop_and_a_checkpoint_compiles_without_all_of_them():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import tpu, triton
+from jax.experimental.pallas import tpu
 
 from gradguard._float64.widen import widened
 from gradguard._jax.config import enable_x64
@@ -114,6 +114,8 @@ def loops(x):
 
 
 def masked(x):
+    triton = pytest.importorskip("jax.experimental.pallas.triton", reason="newer JAX has no Triton backend")
+
     def kernel(x, y):
         rows = pl.ds(4 * pl.program_id(0), 4)
         inside = (4 * pl.program_id(0) + jnp.arange(4) < 6)[:, None] & jnp.ones((4, 4), bool)
