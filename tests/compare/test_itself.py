@@ -239,13 +239,15 @@ def test_bad_calls_are_refused():
 # The compiler
 
 
-def test_a_rewrite_that_underflows_names_its_pass_and_line():
-    def pull(mass):
+def test_a_rewrite_that_overflows_names_its_pass_and_line():
+    def pull(mass, distance):
         mass = jnp.abs(mass)
-        force = mass / 3e38  # culprit
+        force = mass / distance / distance  # culprit
         return force * 1e10
 
-    finding = only_finding(itself(pull, jnp.asarray(X * 1e30), argnums=None), "jit", "inaccurate")
+    if jax.jit(pull)(np.float32(1e30), np.float32(1e20)):
+        pytest.skip("this XLA doesn't turn a / b / b into a / (b * b)")
+    finding = only_finding(itself(pull, X * 1e30, jnp.asarray(X * 1e20), argnums=None), "jit", "inaccurate")
     assert finding.details["xla_passes"] == ["algsimp"] and blames(finding)
     assert "closer to the first value" in finding.cause
 

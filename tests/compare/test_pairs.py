@@ -3,6 +3,8 @@
 import re
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 from support import TESTS, blames, load, python
 
@@ -55,9 +57,26 @@ def test_a_sharded_pair(name):
     check_pair(name)
 
 
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+def test_the_shard_and_the_number_of_devices():
+    def compared(reference, body, out_specs):
+        mesh = jax.sharding.Mesh(np.array(jax.devices()[:4]), ("d",))
+        candidate = jax.shard_map(body, mesh=mesh, in_specs=jax.P("d"), out_specs=out_specs)
+        return gg.compare(reference, candidate, argnums=None)(jnp.sin(jnp.arange(24.0)).reshape(8, 3)).findings[0]
+
+    def uneven(x):
+        return x * (2.5 + (jax.lax.axis_index("d") == 2))  # culprit
+
+    finding = compared(lambda x: 2.5 * x, uneven, jax.P("d"))
+    assert blames(finding) and finding.details["shard"] == {"d": 2}
+    finding = compared(lambda x: jnp.mean(x**2, 0), lambda x: jax.lax.psum(jnp.mean(x**2, 0), "d"), jax.P())
+    assert finding.details["factor"] == 4 and "the number of devices" in finding.cause
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("quick", [True, pytest.param(False, marks=pytest.mark.matrix)])
 def test_the_sharded_pairs_on_four_devices(quick):
     tests = [f"{__file__}::test_a_sharded_pair[{name}]" for name in ON_DEVICES if (name in QUICK) == quick]
+    tests += [f"{__file__}::test_the_shard_and_the_number_of_devices"] if quick else []
     run = python("-m", "pytest", "-q", "-p", "no:xdist", *tests, JAX_NUM_CPU_DEVICES="4")
     assert run.returncode == 0 and f"{len(tests)} passed" in run.stdout, run.stdout[-3000:]
