@@ -138,7 +138,7 @@ class Agreement:
         least = 1e-6 * min(max((own[i].norm for i in self.theirs), default=0.0), 1)
         return [i for i in self.theirs if _TOO_LARGE_TO_PASS < self.gaps[i] <= self.allowed[i] and own[i].norm > least]
 
-    @property
+    @cached_property
     def is_invisible(self) -> bool:
         """Whether every gap is under one rounding of float32, in a program that has no more digits than that.
 

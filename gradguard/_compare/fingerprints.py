@@ -22,6 +22,7 @@ from .._replay.unrolled import LINK, Step, Unrolled
 from .._report import Frame
 from .noise import has_few_bits
 from .program import DRAW, Program
+from .summary import as_numbers
 
 MAX_ENTRIES = 1 << 21  # about as many are sampled from a whole program
 WHOLE = 64  # an array with no more entries has all of them in its sample
@@ -127,7 +128,7 @@ def _is_masked(entries: np.ndarray) -> np.ndarray:
 
 def measure(value: Any, rate: float) -> tuple[float, float, np.ndarray]:
     """The `mean` and `spread` of an array, and the sorted sample of its entries."""
-    array = np.asarray(jax.random.key_data(value) if is_key(value) else value)
+    array = as_numbers(value)
     if array.dtype == jax.dtypes.float0:  # the cotangent of an integer
         return 0.0, 0.0, np.zeros(0)
     is_float = is_inexact(array)

@@ -15,11 +15,9 @@ from typing import Any
 import numpy as np
 
 from .._diagnose.places import place_of, vmap_levels
-from .._jaxpr.sites import Site
 from .._replay.unrolled import Changes
 from .._report import Chart, Frame
 from .._report.evidence.compare import CommonFactor, EditKind, Parting, TriedEdit, ValueGap
-from .._report.evidence.place import Place
 from .agreement import Agreement
 from .draws import other_draws
 from .edits import Cure, find_cures
@@ -86,7 +84,7 @@ class PartingSearch:
             return found and dataclasses.replace(found, is_random=True, repeats_draws=draws.repeats)
         if stop := needless_stop(self._agreement):
             frame, site = stop
-            place = _place(site, site.frames[site.frames.index(frame) :])
+            place = place_of(site, frames=tuple(site.frames[site.frames.index(frame) :]))
             return Parting(place=place, is_backward=True, edit=TriedEdit(EditKind.DROP), cures=1)
         with self._program.in_64_bits():
             found = self._by_trials()
@@ -189,7 +187,7 @@ class PartingSearch:
         """A confirmed place. `value` is the gap in that step's own result, which may tell the shard."""
         step = self._runs.run.steps[number]
         self._mark = number, frames[0].place
-        place = _place(step.site, frames, iterations=step.iterations)
+        place = place_of(step.site, frames=tuple(frames), iterations=step.iterations)
         axes, shape = mesh_axes(self._program), getattr(step.site.eqn.outvars[0].aval, "shape", ())
         names = [axis for axis in vmap_levels(step.site) if axis in axes]
         if value and names and shape[: len(names)] == tuple(axes[name] for name in names):
@@ -205,10 +203,6 @@ class PartingSearch:
         stops, steps = own_stops(self._agreement), self._runs.run.steps
         numbers = [i for i in self._twins.used_steps if steps[i].name == "stop_gradient"]
         return in_order(self._twins, [i for i in numbers if not stops.keys().isdisjoint(steps[i].site.frames)])
-
-
-def _place(site: Site, frames: Sequence[Frame], **position: Any) -> Place:
-    return place_of(site, frames=tuple(frames), **position)
 
 
 def _favouring(before: Sequence[SuspectLine], suspects: Sequence[SuspectLine]) -> list[SuspectLine]:

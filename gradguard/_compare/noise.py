@@ -141,7 +141,7 @@ class Noise:
             with program.in_64_bits():
                 noisy, constants = lower(_Noisy(jaxpr, literals, stream), [var.aval for var in binders(jaxpr)])
             runner, inputs = program.runner_for(noisy), [*constants, *inputs]
-        return np.array(list(map(_move, program.run_wide(runner, inputs), program.exact))).reshape(-1, 2, FOLDED)
+        return np.array(list(map(_move, program.run_wide(inputs, runner), program.exact))).reshape(-1, 2, FOLDED)
 
 
 def _move(after: Summary, before: Summary) -> np.ndarray:

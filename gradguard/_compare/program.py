@@ -18,20 +18,19 @@ from .._diagnose.entry_points import loss_subject
 from .._float64.widen import wide_dtype, widened
 from .._jax.arrays import is_ref, is_traced
 from .._jax.config import allow_promotion, enable_x64
-from .._jax.kernel_names import KERNELS
 from .._jax.patches.cache_keys import float64_context, trial_context
 from .._jax.tracing import is_staging
 from .._jaxpr.compile.footprint import MAX_BYTES, peak_bytes
-from .._jaxpr.devices import current_device, host_device
 from .._jaxpr.flat import lower
 from .._jaxpr.interpreter import Choose, Interpreter, no_rule
 from .._jaxpr.rewrite.open_kernels import has_kernels, with_kernels_opened
 from .._jaxpr.rewrite.side_effects import NotReplayable
 from .._jaxpr.sites import Site, all_sites
 from .._process.heap import release_freed_memory
-from .._replay.float64_run import on_host
+from .._replay.float64_run import float64_device, on_host
 from .._replay.replay import Replay
 from .._replay.runner import Runner
+from .._verify.rounding import coarsest_rounding
 from .summary import Summary, summarize
 
 DRAW = "random_bits"  # the primitive from which JAX's samplers get their bits
@@ -83,19 +82,11 @@ class Program:
         first_gradient = len(subject.traced.jaxpr.outvars)
         self.positions = [*outputs, *range(first_gradient, first_gradient + len(subject.wrt))]
         self.names = [*map(layout.name, range(layout.count)), *(change.name for change in layout.changes)]
-        self.keys = [*self.names[: layout.count], *map(self._by_position, self.names[layout.count :])]
+        self.keys = [*self.names[: layout.count], *_by_position(subject, self.names[layout.count :])]
         if subject.wrt:
             self.names[0] = self.keys[0] = "the loss"
             self.names += [f"the gradient of {leaf}" for leaf in subject.leaves]
             self.keys += [f"gradient {i}" for i in range(len(subject.wrt))]
-
-    def _by_position(self, name: str) -> str:
-        """`model.layers[0]` as `argument 0.layers[0]`."""
-        call = self.subject.traced.call
-        assert call is not None
-        roots = {re.split(r"[.\[]", leaf)[0]: owner for leaf, owner in zip(call.leaf_names, call.owners)}
-        root = re.split(r"[.\[]", name)[0]
-        return f"argument {roots.get(root, root)}{name.removeprefix(root)}"
 
     def is_gradient(self, result: int) -> bool:
         return result >= len(self.positions) - len(self.subject.wrt)
@@ -130,6 +121,11 @@ class Program:
         return self._replay_with(with_kernels_opened)
 
     @cached_property
+    def rounding(self) -> float:
+        """The relative error of the program's coarsest operation."""
+        return coarsest_rounding(self.opened.graph)
+
+    @cached_property
     def arguments(self) -> list[Summary]:
         traced = self.subject.traced
         return list(map(summarize, traced.values[traced.closed :]))
@@ -142,7 +138,7 @@ class Program:
     @cached_property
     def exact(self) -> list[Summary]:
         """The results with every operation, cast and constant in 64 bits."""
-        return self.run_wide(self._runner, self.wide_inputs())
+        return self.run_wide(self.wide_inputs())
 
     @cached_property
     def wide(self) -> tuple[core.Jaxpr, list[Any]]:
@@ -186,7 +182,7 @@ class Program:
         with self.in_64_bits():
             return Runner(jaxpr, range(len(jaxpr.outvars)), compiled, original=self.opened)
 
-    def run_wide(self, runner: Runner | None, inputs: Sequence[Any]) -> list[Summary]:
+    def run_wide(self, inputs: Sequence[Any], runner: Runner | None = None) -> list[Summary]:
         """Run the 64-bit program, or the changed one that `runner` has."""
         with self.in_64_bits():
             summaries = list(map(summarize, (runner or self._runner)(inputs)))
@@ -200,9 +196,17 @@ class Program:
 
     @cached_property
     def _device(self) -> Any:
-        """The host, since accelerators are slow at 64 bits. But a kernel may run only on its own device."""
-        needs_device = any(site.name in KERNELS for site in all_sites(self.opened.jaxpr))
-        return current_device() if needs_device else host_device() or current_device()
+        return float64_device(self.opened.jaxpr)
+
+
+def _by_position(subject: Subject, names: Sequence[str]) -> list[str]:
+    """Names such as `model.layers[0]` as `argument 0.layers[0]`."""
+    call = subject.traced.call
+    assert call is not None
+    root_of = lambda name: re.split(r"[.\[]", name)[0]
+    owners = {root_of(leaf): owner for leaf, owner in zip(call.leaf_names, call.owners)}
+    roots = list(map(root_of, names))
+    return [f"argument {owners.get(root, root)}{name.removeprefix(root)}" for name, root in zip(names, roots)]
 
 
 def _with_draws_held(jaxpr: core.Jaxpr) -> Interpreter:

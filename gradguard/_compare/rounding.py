@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from .._jax.arrays import is_inexact
-from .._verify.rounding import MARGIN, SMALLEST_PERTURBATION, coarsest_rounding, tolerance, unit_roundoff
+from .._verify.rounding import MARGIN, SMALLEST_PERTURBATION, tolerance, unit_roundoff
 from .noise import moved
 from .program import Program
 from .summary import Summary, gap
@@ -15,7 +15,7 @@ PERTURBATIONS = 3  # a single one may happen to move a scalar very little
 
 def least_allowed_error(program: Program) -> float:
     """What no program is blamed for: half of the digits in float32, and the verifier's tolerance in 16 bits."""
-    rounding = coarsest_rounding(program.opened.graph)
+    rounding = program.rounding
     return tolerance(rounding) if rounding > 2.0**-20 else rounding**0.5
 
 
@@ -33,7 +33,5 @@ def allowed_errors(program: Program, measure: Callable[[Summary, Summary], float
             if is_inexact(shape):
                 rounding = unit_roundoff(shape.dtype)
                 inputs[i] = moved(inputs[i], np.clip(SMALLEST_PERTURBATION, 2 * rounding, 16 * rounding), stream)
-        allowed = np.maximum(
-            allowed, MARGIN * np.array(list(map(measure, program.run_wide(None, inputs), program.exact)))
-        )
+        allowed = np.maximum(allowed, MARGIN * np.array(list(map(measure, program.run_wide(inputs), program.exact))))
     return allowed

@@ -6,7 +6,6 @@ from functools import cached_property
 import numpy as np
 
 from .._replay.unrolled import Unrolled
-from .._verify.rounding import coarsest_rounding
 from .fingerprints import Trace, record
 from .noise import Noise
 from .program import Program
@@ -29,10 +28,9 @@ class LiveSide:
     def own(self) -> list[Summary]:
         return self.program.own
 
-    @cached_property
+    @property
     def rounding(self) -> float:
-        """The relative error of the program's coarsest operation."""
-        return coarsest_rounding(self.program.opened.graph)
+        return self.program.rounding
 
     @property
     def constants(self) -> set[float]:

@@ -69,10 +69,15 @@ def _sketch_of_part(x: jax.Array, part: int) -> jax.Array:
     return sketch(_parts(x, jnp)[part])
 
 
+def as_numbers(value: Any) -> np.ndarray:
+    """An array on the host, with random keys as their bits."""
+    return to_host(jax.random.key_data(value) if is_key(value) else value)
+
+
 def summarize(value: Any) -> Summary:
     """The summary of an array of any dtype. Random keys count by their bits."""
     shape = jnp.shape(value)
-    array = to_host(jax.random.key_data(value) if is_key(value) else value)
+    array = as_numbers(value)
     if array.dtype == jax.dtypes.float0:  # the gradient of an integer
         value = array = np.zeros(shape)
     is_float = is_inexact(array)
@@ -117,6 +122,6 @@ def error(found: Summary, truth: Summary) -> float:
     return min(1.5 * norm(changes) ** 2 / size, 1.0)  # two hashes differ by 2/3 in the mean square
 
 
-def gaps(found: Sequence[Summary], truth: Sequence[Summary], finely: bool = False) -> np.ndarray:
+def gaps(found: Sequence[Summary], truth: Sequence[Summary]) -> np.ndarray:
     """The `gap` of each pair."""
-    return np.array([gap(a, b, finely) for a, b in zip(found, truth, strict=True)])
+    return np.array([gap(a, b) for a, b in zip(found, truth, strict=True)])

@@ -4,8 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from .._replay.bounded import Runaway
 from .._replay.unrolled import Changes, Unrolled
 from .summary import Summary, gap, summarize
@@ -53,6 +51,6 @@ class ChangedRuns:
             if values is None:
                 return False
             for value, (_, expected, allowed) in zip(values, goals):
-                if not gap(summarize(value), expected, finely=True) <= np.float64(allowed):
+                if not gap(summarize(value), expected, finely=True) <= allowed:
                     return False
         return True

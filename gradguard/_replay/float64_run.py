@@ -117,13 +117,18 @@ class Float64Run:
 
     @cached_property
     def _device(self) -> Any:
-        has_kernels = any(site.name in KERNELS for site in all_sites(self.run.replay.jaxpr))
-        return current_device() if has_kernels else host_device() or current_device()
+        return float64_device(self.run.replay.jaxpr)
 
     @contextlib.contextmanager
     def _context(self) -> Iterator[None]:
         with jax.default_device(self._device), enable_x64(True):
             yield
+
+
+def float64_device(jaxpr: core.Jaxpr) -> Any:
+    """Where a program runs in 64 bits: on the host, unless it has a kernel, which may run only on its own device."""
+    has_kernels = any(site.name in KERNELS for site in all_sites(jaxpr))
+    return current_device() if has_kernels else host_device() or current_device()
 
 
 def on_host(value: Any, widen: bool = True) -> Any:

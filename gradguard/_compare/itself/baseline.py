@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from ..._calls.subject import Subject
-from ..._jax.arrays import is_key
 from ..._jaxpr.devices import current_device
 from ..._jaxpr.finiteness import to_host
 from ..._jaxpr.flat import value_and_grads
@@ -20,7 +19,7 @@ from ..._report.evidence.place import Evidence
 from ..._verify.rounding import MARGIN
 from ..program import Program, refuse_mutable_arrays, trace_subject
 from ..rounding import allowed_errors, least_allowed_error
-from ..summary import Summary, gaps
+from ..summary import Summary, as_numbers, gaps
 from .jitted import Jitted, Results
 from .search import has_site
 
@@ -163,7 +162,7 @@ class Baseline:
         if not differing.size:
             return None
         i = int(differing[0])  # the loss comes before its gradients, and is easier to reason about
-        a, b = (_as_numbers(run.arrays[i]) for run in (first, second))
+        a, b = (as_numbers(run.arrays[i]) for run in (first, second))
         element = _farthest_entry(a, b)
         accurate = None
         if errors is not None and errors[:, i].min() < errors[:, i].max() / MARGIN:
@@ -171,10 +170,6 @@ class Baseline:
         names = [self.program.names[k] for k in differing]
         values = a[element].item(), b[element].item()
         return Mismatch(names, float(found[i]), float(allowed[i]), float(allowed.min()), element, values, accurate)
-
-
-def _as_numbers(array: Any) -> np.ndarray:
-    return np.asarray(to_host(jax.random.key_data(array) if is_key(array) else array))
 
 
 def _farthest_entry(a: np.ndarray, b: np.ndarray) -> tuple[int, ...]:

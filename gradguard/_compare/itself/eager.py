@@ -56,7 +56,7 @@ def _is_rounding(baseline: Baseline) -> bool:
     jaxpr, _ = program.wide
     with program.in_64_bits():
         compiled = Runner(jaxpr, range(len(jaxpr.outvars)), compiled=True, original=program.opened)
-    return baseline.equals_exact(program.run_wide(compiled, program.wide_inputs()))
+    return baseline.equals_exact(program.run_wide(program.wide_inputs(), compiled))
 
 
 def _run_python(baseline: Baseline) -> Results | None:

@@ -81,7 +81,7 @@ def _gap_of(result: ResultGap) -> str:
 
 
 def _times(found: CommonFactor) -> str:
-    """A factor, to go before what it multiplies: "4 times", "a factor of 4, the number of devices, too small"."""
+    """What a value does, to follow its name: "has the opposite sign", "is 4 times too small"."""
     if found.factor == -1:
         return "has the opposite sign"
     if found.factor == 0:
@@ -106,8 +106,9 @@ def _ranges(indices: Sequence[int]) -> str:
 
 def _value(value: ValueGap, parting: Parting) -> str:
     here = parting.place.frames[0]
-    is_here = value.frame is None or (value.frame.file, value.frame.line) == (here.file, here.line)
-    where = "on this line" if is_here or not value.frame else f"at {value.frame.place}"
+    where = (
+        "on this line" if not value.frame or precision.is_same_line(value.frame, here) else f"at {value.frame.place}"
+    )
     own, right = _two(value.own, value.right)
     words = f"A value {where} is {own}{at(value.element)}, where the reference has {right}."
     if value.factor:
@@ -214,7 +215,7 @@ def formulas_differ(found: FormulasDiffer) -> Finding:
         if found.is_only_in_64_bits:
             finding.fix = ""  # an edit for 64 bits may break the program in its own dtypes
         finding.details["reference_frames"] = [frame.to_dict() for frame in parting.reference_frames]
-        finding.details["sources"] = {side: {**text._asdict()} for side, text in found.sources.items()}
+        finding.details["sources"] = {side: text._asdict() for side, text in found.sources.items()}
         if parting.suspects:
             finding.details["suspects"] = [frame.to_dict() for frame in parting.suspects]
         if parting.is_random:

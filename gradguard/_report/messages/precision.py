@@ -202,13 +202,13 @@ def _digits_lost(found: Culprits, error: float) -> float:
     return max(math.log10(min(error, 1) / found.rounding), 0)
 
 
-def _is_same_line(first: Frame, second: Frame) -> bool:
+def is_same_line(first: Frame, second: Frame) -> bool:
     return (first.file, first.line) == (second.file, second.line)
 
 
 def _shares(found: Culprits, error: float) -> str:
     def where(frame: Frame) -> str:
-        return "on this line" if _is_same_line(frame, found.place.frames[0]) else f"at {frame.place}"
+        return "on this line" if is_same_line(frame, found.place.frames[0]) else f"at {frame.place}"
 
     def percent(share: float) -> str:
         if others and not 0.01 <= share <= 0.99:  # each of these lines is needed for the cure
@@ -229,7 +229,7 @@ def details_of(found: Culprits, error: float) -> dict[str, object]:
         "digits_lost": round(_digits_lost(found, error), 1),
         "lines": [{**line.frame.to_dict(), "share": number(line.share)} for line in found.lines],
     }
-    if not _is_same_line(found.rounds.frames[0], found.place.frames[0]):
+    if not is_same_line(found.rounds.frames[0], found.place.frames[0]):
         text = f"{starting_with(found.rounds.operation)} makes the rounding that is left when the terms cancel."
         root = {"frames": [frame.to_dict() for frame in found.rounds.frames], "reason": "rounding", "text": text}
         if found.rounds.library_frames:
