@@ -49,6 +49,7 @@ class Kind(TextEnum):
         AUDIT: A detector of `gg.audit` objects.
         VANISHING: A gradient is negligible.
         EXPLODING: A gradient is very large.
+        FROZEN: A parameter has a gradient, and never moves.
         SPIKE: The loss of a watched run jumped, and stayed high.
         CLAMPED: A safe primitive got an input from well outside its domain.
         UNVERIFIED: Something could not be checked.
@@ -65,6 +66,7 @@ class Kind(TextEnum):
     AUDIT = "audit"
     VANISHING = "vanishing"
     EXPLODING = "exploding"
+    FROZEN = "frozen"
     SPIKE = "spike"
     CLAMPED = "clamped"
     UNVERIFIED = "unverified"

@@ -2,6 +2,7 @@ import io
 import subprocess
 import sys
 import threading
+import warnings
 
 import equinox as eqx
 import flax.linen as nn
@@ -15,7 +16,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import gradguard as gg
 from gradguard._checked.selection import Selector
-from gradguard._training.monitor.measures import floats_by_path, leaves_of
+from gradguard._jax.config import enable_x64
+from gradguard._training.monitor.measures import checksum, floats_by_path, leaves_of
 from gradguard._training.monitor.stacks import guessed_stacks
 from gradguard._training.monitor.transform import _described
 
@@ -58,7 +60,7 @@ def test_a_failing_sink_warns_once():
     assert (len(caught), len(records)) == (1, 5)
 
 
-def test_leaves_that_die_or_drift():
+def test_gradients_that_die_or_grow():
     gradient = lambda i: {
         "steady": jnp.ones(2),
         "dies": jnp.ones(2) * (i < 8),
@@ -70,6 +72,96 @@ def test_leaves_that_die_or_drift():
         ("zero", ["dies"]),
         ("exploding", ["grows"]),
     ]
+
+
+def findings_of_a_run(inner, params=None, gradient=lambda step, name: 1.0, steps=250, every=10):
+    """What the monitor warns of while the updates are applied. `gradient` gives that of all entries of a leaf."""
+    params = params or {"a": jnp.ones(2), "b": jnp.array([1.0, -0.0]), "c": jnp.zeros(2)}
+    optimizer = gg.monitor(inner, every=every)
+
+    def step(carry, index):
+        params, state = carry
+        grads = {name: jnp.full_like(leaf, gradient(index, name)) for name, leaf in params.items()}
+        updates, state = optimizer.update(grads, state, params)
+        return (optax.apply_updates(params, updates), state), None
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        jax.block_until_ready(jax.lax.scan(step, (params, optimizer.init(params)), jnp.arange(steps)))
+        gg.wait()
+    return [finding for warning in caught for finding in warning.message.report.findings]
+
+
+SGD = optax.sgd(1e-3)
+
+
+def for_b_and_c(optimizer):
+    return optax.partition({"rest": SGD, "own": optimizer}, {"a": "rest", "b": "own", "c": "own"})
+
+
+FROZEN = for_b_and_c(optax.set_to_zero())
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [FROZEN, optax.MultiSteps(FROZEN, 5), optax.chain(FROZEN, optax.apply_every(5))],
+    ids=["plain", "MultiSteps", "apply_every"],
+)
+def test_frozen_leaves_get_one_warning(inner):
+    (finding,) = findings_of_a_run(inner)
+    assert (finding.kind, finding.severity, finding.leaves) == ("frozen", "warning", ["b", "c"])
+    assert "stop_gradient" in finding.fix
+
+
+STANDSTILLS = {
+    "a schedule that starts and ends at 0": optax.sgd(lambda step: 1e-3 * ((step > 120) & (step < 130))),
+    "some leaves are updated between the records": for_b_and_c(optax.chain(SGD, optax.apply_every(90))),
+    "some leaves accumulate for long": for_b_and_c(optax.MultiSteps(SGD, 200).gradient_transformation()),
+    "some leaves stop": for_b_and_c(optax.sgd(lambda step: 1e-3 * (step < 5))),
+}
+
+
+@pytest.mark.parametrize("name", STANDSTILLS)
+def test_a_normal_standstill_is_silent(name):
+    assert findings_of_a_run(STANDSTILLS[name]) == []
+
+
+def test_skipped_steps_are_no_standstill():
+    inner = optax.apply_if_finite(for_b_and_c(optax.chain(SGD, optax.apply_every(50))), 1000)
+    is_bad = lambda step: (step > 30) & (step % 10 > 0)
+    gradient = lambda step, name: jnp.where(is_bad(step), jnp.nan, 1.0)
+    assert findings_of_a_run(inner, gradient=gradient, steps=300) == []
+
+
+def test_a_leaf_with_no_gradient_or_only_noise_is_not_called_frozen():
+    params = {name: jnp.ones(2) for name in "abc"}
+    (finding,) = findings_of_a_run(SGD, params, lambda step, name: {"a": 1, "b": 0, "c": 1e-8}[name])
+    assert (finding.kind, finding.leaves) == ("zero", ["b"])
+
+
+def test_updates_that_are_lost_in_bfloat16():
+    params = {"scale": jnp.ones(2, jnp.bfloat16)}
+    (finding,) = findings_of_a_run(SGD, params)
+    assert (finding.kind, finding.leaves) == ("frozen", ["scale"])
+    assert "1.0e-03 of its norm, too small for bfloat16" in finding.cause
+    # These updates are lost too until step 200, but they are still rising.
+    assert findings_of_a_run(optax.sgd(optax.linear_schedule(0, 1e-2, 1000)), params) == []
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32, jnp.float64, jnp.complex64])
+def test_the_checksum_sees_last_bits_that_move_in_opposite_directions(dtype):
+    with enable_x64(dtype == jnp.float64):
+        x, last_bits = np.full(2, 1.5, dtype), np.array([1, -1], dtype) * jnp.finfo(dtype).eps
+        assert jax.jit(checksum)(x) != jax.jit(checksum)(x + last_bits)
+
+
+def test_a_gradient_that_grows_names_the_parameters_that_have_grown():
+    params = {"embed": jnp.ones(2), "query": jnp.ones(2), "bias": jnp.full(2, 1e-6)}
+    inner = optax.chain(optax.sgd(1e-6), optax.add_decayed_weights(0.02, {name: name != "embed" for name in params}))
+    gradient = lambda step, name: jnp.where((name == "embed") & (step >= 150), 1e3, 1.0) * (-1 if name == "bias" else 1)
+    (finding,) = findings_of_a_run(inner, params, gradient)
+    assert (finding.title, finding.leaves) == ("The gradient of embed has grown", ["embed"])
+    assert "The values of query have grown to at least 28 times their norm at step 0." in finding.cause
 
 
 @pytest.mark.parametrize("spike", [1e3, 1e25])

@@ -25,9 +25,41 @@ class LeafProblem(enum.Enum):
 
 
 @dataclass(frozen=True)
+class GrownParameters:
+    """The norms of some parameters are at least `factor` times what they were at step `since`."""
+
+    leaves: Sequence[str]
+    factor: float
+    since: int
+
+
+@dataclass(frozen=True)
 class LastingProblem(Evidence):
     """Some leaves have had the same problem in `RECORDS_IN_A_ROW` records, the last of which is that of `step`."""
 
     problem: LeafProblem
     leaves: Sequence[str]
     step: int
+    grown: GrownParameters | None = None
+
+
+@dataclass(frozen=True)
+class TooSmallUpdate:
+    """A leaf's recorded updates were at most `ratio` times its norm, which is under the precision of its dtype."""
+
+    ratio: float
+    dtype: str
+
+
+@dataclass(frozen=True)
+class FrozenLeaves(Evidence):
+    """Some leaves have had a gradient, and the same bits in all records from step `since` to `step`.
+
+    Either the updates of all of them are too small to be added, and `too_small` describes those of the first leaf, or
+    it is None, and other leaves have moved.
+    """
+
+    leaves: Sequence[str]
+    since: int
+    step: int
+    too_small: TooSmallUpdate | None

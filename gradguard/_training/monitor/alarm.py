@@ -16,6 +16,7 @@ from ..._jax.placement import Placement
 from ..._report import check_version
 from ..records import SinkGroup
 from . import measures, sharded, worst_gradient
+from .frozen import FrozenDetector
 from .measures import LeafArrays
 from .record_keys import AppliedRatios, LeafInfo, MonitorCounters, MonitorData, build_record
 from .sharded import Split
@@ -45,6 +46,7 @@ class MonitorHostState(NamedTuple):
 
     sinks: SinkGroup
     trends: TrendDetector
+    frozen: FrozenDetector
     applied: AppliedRatios
     channel: Channel
 
@@ -92,10 +94,11 @@ class MonitorAlarm(Alarm):
             seeds=measures.of_slices(leaves, range(vmaps)) if has_seeds else None,
             is_split=is_split,
         )
-        handle = functools.partial(self._handle, threading.current_thread())
+        param_dtypes = [None if leaf.param is None else leaf.param.dtype for leaf in leaves]
+        handle = functools.partial(self._handle, threading.current_thread(), param_dtypes)
         return sent, self.host.sinks.receiver(handle, placement)
 
-    def _handle(self, thread: threading.Thread, sent: MonitorData) -> None:
+    def _handle(self, thread: threading.Thread, param_dtypes: list[np.dtype | None], sent: MonitorData) -> None:
         sent = jax.tree.map(np.asarray, sent)
         version = int(np.max(sent.counters.version & worst_gradient.FORMAT_BITS))
         if version > VERSION:
@@ -106,7 +109,9 @@ class MonitorAlarm(Alarm):
         record = build_record(self.leaves, sent)
         if sent.applied is not None:
             self.host.applied.fill_in(record, bool(sent.applied.all()))
+            self.host.frozen.note_accumulators(sent.applied)
         if sent.counters.is_recorded.any():
             self.host.sinks.emit(record)
-            # An empty array has no gradient, and yet hasn't died.
-            self.host.trends.observe(record, [leaf.name for leaf in self.leaves if leaf.size])
+            parameters = sent.leaves[-1]
+            self.host.trends.observe(record, self.leaves, parameters.norm.tolist())
+            self.host.frozen.observe(record, self.leaves, param_dtypes, parameters.checksum.tolist())

@@ -1,7 +1,7 @@
 """What a monitor computes on the device, in a step that it records."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -22,6 +22,18 @@ class LeafArrays(NamedTuple):
     grad: jax.Array
     update: jax.Array | None
     param: jax.Array | None
+
+
+class ParameterMeasures(NamedTuple):
+    """What is measured of a parameter. The update ratio goes into the record, and the others only serve warnings."""
+
+    update_ratio: Any
+    norm: Any
+    checksum: Any
+
+    @classmethod
+    def unknown(cls) -> "ParameterMeasures":
+        return cls(jnp.zeros(()), jnp.zeros(()), jnp.zeros((), jnp.uint32))
 
 
 def floats_by_path(tree: Any) -> dict[Path, jax.Array]:
@@ -74,20 +86,40 @@ def _measure(grad: jax.Array) -> Any:
     return sums, stats.norm(grad), histogram(grad, sums)
 
 
-@jax.jit
-def _apart(due: jax.Array, grad: jax.Array) -> Any:
-    """`_measure`, inside a `cond` that is always taken.
+@functools.partial(jax.jit, static_argnums=0)
+def _apart(measure: Callable[[jax.Array], Any], due: jax.Array | None, x: jax.Array) -> Any:
+    """`measure(x)`, inside a `cond` that is always taken, if `due` is given.
 
     Otherwise XLA keeps the scratch arrays of all leaves at once.
     """
-    return lax.cond(due, _measure, lambda grad: jax.tree.map(jnp.zeros_like, _measure(grad)), grad)
+    if due is None:
+        return measure(x)
+    return lax.cond(due, measure, lambda x: jax.tree.map(jnp.zeros_like, measure(x)), x)
 
 
 @jax.jit
-def _update_ratio(update: jax.Array | None, param: jax.Array | None) -> jax.Array:
+def checksum(x: jax.Array) -> jax.Array:
+    """A uint32 that changes with any entry's last bit. It ignores the entries' order, and so suits any sharding."""
+    if jnp.iscomplexobj(x):
+        return checksum(x.real) + checksum(x.imag)
+    x = x if x.dtype.itemsize > 4 else x.astype(jnp.float32)
+    bits = lax.bitcast_convert_type(jnp.where(x == 0, 0, x), jnp.uint32)  # adding an update of 0 turns -0.0 into 0.0
+    # In a plain sum, an entry that goes up would cancel one that goes down. So the bits are mixed first, as at the end
+    # of MurmurHash3.
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        bits = (bits ^ (bits >> shift)) * jnp.uint32(factor)
+    return jnp.sum(bits ^ (bits >> 16), dtype=jnp.uint32)
+
+
+@jax.jit
+def _of_parameter(update: jax.Array | None, param: jax.Array | None, due: jax.Array | None) -> ParameterMeasures:
     if update is None or param is None:
-        return jnp.zeros(())
+        return ParameterMeasures.unknown()
     size = stats.norm(param)
+    return ParameterMeasures(_update_ratio(update, size), size, _apart(checksum, due, param))
+
+
+def _update_ratio(update: jax.Array, size: jax.Array) -> jax.Array:
     divisor = jnp.where(size > 0, size, 1)
     if expects_accelerator():
         # `stats.norm` reads the update twice, which makes XLA store it. This reads it once, and is right for ratios
@@ -97,12 +129,11 @@ def _update_ratio(update: jax.Array | None, param: jax.Array | None) -> jax.Arra
 
 
 def of_leaves(leaves: Sequence[LeafArrays], due: jax.Array | None) -> Any:
-    """The sums, the norms, the histograms and the update ratios, each with a row for each leaf.
+    """The sums, the norms, the histograms and the `ParameterMeasures`, each with a row for each leaf.
 
     One array for each statistic keeps the callback's operands few. In a compiled program, `due` is a traced True.
     """
-    measure = _measure if due is None else functools.partial(_apart, due)
-    measured = [(*measure(grad), _update_ratio(update, param)) for grad, update, param in leaves]
+    measured = [(*_apart(_measure, due, grad), _of_parameter(update, param, due)) for grad, update, param in leaves]
     return jax.tree.map(lambda *xs: jnp.stack(xs), *measured)
 
 

@@ -65,10 +65,10 @@ class AppliedRatios:
 
 
 def build_record(leaves: list[LeafInfo], sent: MonitorData) -> Record:
-    sums, norms, counts, ratios = sent.leaves
+    sums, norms, counts, parameters = sent.leaves
     record = Record(step=int(np.max(sent.counters.step)), grad_norm=math.hypot(*norms.tolist()))
     for i, leaf in enumerate(leaves):
-        record.update(_of_leaf("", leaf, norms[i], ratios[i]))
+        record.update(_of_leaf("", leaf, norms[i], parameters.update_ratio[i]))
         record[f"grad_zeros/{leaf.name}"] = float(sums.zeros[i] / max(sums.size[i], 1))
         if sums.finite[i]:
             figures = {"min": sums.least[i], "max": sums.most[i], "mean": sums.mean[i], "std": sums.std[i]}

@@ -16,7 +16,7 @@ from ..._device.shards import gathered
 from ..._jax.meshes import varying_axes
 from ..._safe.backward import global_norm
 from . import measures
-from .measures import LeafArrays
+from .measures import LeafArrays, ParameterMeasures
 
 Axes = Sequence[Any]
 Split = frozenset[Any]  # the mesh axes along which a leaf's type says that it differs
@@ -66,11 +66,13 @@ def _measure(leaf: LeafArrays, split: Split, axes: Axes) -> tuple[Any, jax.Array
     sums = _merged(gathered(stats.sums(leaf.grad), axes), counts)
     bins = gathered(measures.histogram(leaf.grad, sums), axes)
     histogram = jnp.sum(jnp.where(counts[..., None], bins, 0), axis=range(len(axes)))
-    ratio = jnp.zeros(())
+    parameter = ParameterMeasures.unknown()
     if leaf.update is not None and leaf.param is not None:
         size = _norm(leaf.param, counts, axes)
         ratio = jnp.where(size > 0, _norm(leaf.update, counts, axes) / jnp.where(size > 0, size, 1), 0)
-    return (sums, _norm(leaf.grad, counts, axes), histogram, ratio), counts.sum() > 1
+        of_blocks = gathered(measures.checksum(leaf.param), axes)
+        parameter = ParameterMeasures(ratio, size, jnp.sum(of_blocks, dtype=jnp.uint32))
+    return (sums, _norm(leaf.grad, counts, axes), histogram, parameter), counts.sum() > 1
 
 
 def of_leaves(leaves: Sequence[LeafArrays], splits: Sequence[Split], axes: Axes) -> tuple[Any, jax.Array]:

@@ -21,6 +21,7 @@ from ..traced_step import trace_if_staging
 from ..wrapping import MonitorFields, as_transformation, check_is_own, check_state, states_of
 from . import sharded, worst_gradient
 from .alarm import VERSION, MonitorAlarm, MonitorHostState, MonitorObservation, Observe
+from .frozen import FrozenDetector
 from .measures import LeafArrays, floats_by_path, leaves_of
 from .record_keys import AppliedRatios, LeafInfo, MonitorCounters
 from .stacks import Path, guessed_stacks
@@ -128,7 +129,8 @@ def monitor(
     """Wrap an optimizer so that it records each leaf's gradient norm, update ratio, share of zeros and histogram.
 
     A record also has the worst gradient since the last one, and the skips of a guard inside. The monitor warns of
-    leaves that die or drift. `gg.wait()` waits for the records of finished steps.
+    a gradient that is zero, fades or grows, and of a leaf that has one and never moves. `gg.wait()` waits for the
+    records of finished steps.
 
     ```python
     params, records = {"w": jnp.ones(3)}, []
@@ -153,7 +155,9 @@ def monitor(
 
     _check_every(every)
     inner, selector = as_transformation(optimizer), None if stacked is None else Selector(stacked, "stacked")
-    host = MonitorHostState(SinkGroup(sinks), TrendDetector(), AppliedRatios(), channel.Channel("raise"))
+    host = MonitorHostState(
+        SinkGroup(sinks), TrendDetector(), FrozenDetector(), AppliedRatios(), channel.Channel("raise")
+    )
     period = 1 if is_traced([every]) else int(np.asarray(every))
 
     def init(params: Any) -> MonitorState:
