@@ -31,8 +31,15 @@ gc.freeze()
 gc.set_threshold(10_000)
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("matrix"):
+            item.add_marker("slow")
+
+
 def pytest_collection_finish():
-    # .ci/run gives the workers a faster allocator and a cache. The processes that tests start get neither, as a user's.
+    # .ci/run gives the workers a faster allocator and a cache. The scripts that tests start get neither, as a user's.
     os.environ.pop("TESTS_COMPILATION_CACHE", None)
     if "tcmalloc" in os.environ.get("LD_PRELOAD", ""):
         del os.environ["LD_PRELOAD"]

@@ -16,6 +16,14 @@ import gradguard as gg
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 
+# The allocator of `.ci/run`. It is read while the tests are collected, since `conftest.py` then unsets it.
+ALLOCATOR = {"LD_PRELOAD": os.environ.get("LD_PRELOAD", "")}
+
+
+def further(*values):
+    """A further case of a test that `.ci/run` has a case of. It is left to `.ci/matrix`."""
+    return pytest.param(*values, marks=pytest.mark.matrix)
+
 
 def cases(*faults):
     label = lambda path: re.search(r'^FAULT = "(\w+)"', path.read_text(), re.MULTILINE)[1]
@@ -62,6 +70,14 @@ def python(*arguments, timeout=300, cwd=None, **environment):
     return subprocess.run(
         command, capture_output=True, text=True, timeout=timeout, cwd=cwd, env=os.environ | environment
     )
+
+
+def pytest_on_devices(count, *arguments):
+    """Runs tests in a process with this many CPU devices, and returns its output once they have passed."""
+    devices = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(count)}
+    run = python("-m", "pytest", "-q", *arguments, cwd=ROOT, **devices, **ALLOCATOR)
+    assert run.returncode == 0, run.stdout[-6000:]
+    return run.stdout
 
 
 def script(folder, text, name="script.py"):

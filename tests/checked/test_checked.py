@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from support import BAD, GOOD, assert_same, blames, root_loss
+from support import BAD, GOOD, assert_same, blames, further, root_loss
 
 import gradguard as gg
 
@@ -42,7 +42,9 @@ def test_a_nan_from_the_caller_is_not_this_functions_fault():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("inner", "outer"), [(lambda f: f, lambda f: f), (lambda f: f, jax.jit), (jax.jit, jax.jit)])
+@pytest.mark.parametrize(
+    ("inner", "outer"), [(lambda f: f, lambda f: f), further(lambda f: f, jax.jit), (jax.jit, jax.jit)]
+)
 def test_grad_of_vmap_names_the_lane_and_shares_the_parameters(inner, outer):
     def total(w, xs, wrap=gg.checked):
         each = inner(wrap(lambda w, x: (root_loss(x @ w), w.sum())))

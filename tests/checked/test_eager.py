@@ -137,7 +137,7 @@ def test_a_nan_that_numpy_has_made_is_not_said_to_be_only_an_input():
     assert "made during the call, by NumPy" in finding.fix
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_a_wrong_rule_is_found_at_a_python_float():
     square = jax.custom_jvp(lambda x: x**2)
     square.defjvp(lambda primals, tangents: (primals[0] ** 2, primals[0] * tangents[0]))

@@ -155,9 +155,9 @@ def test_everything_runs_under_strict_promotion():
     half, optimizer = GOOD.astype(jnp.bfloat16), gg.monitor(gg.guard(optax.sgd(0.1, 0.9), spike=3, max_norm=1.0))
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         assert gg.verify_grad(root_loss)(GOOD).ok
-        for fun in (gg.safe_norm, gg.safe_log, gg.safe_softmax, gg.safe_std, lambda x: gg.safe_power(x, 0.5)):
-            grads = jax.jit(gg.checked_grad(gg.stabilize(lambda x, f=fun: f(x).sum())))(half)
-            assert grads.dtype == jnp.bfloat16
+        funs = gg.safe_norm, gg.safe_log, gg.safe_softmax, gg.safe_std, lambda x: gg.safe_power(x, 0.5)
+        loss = gg.stabilize(lambda x: jnp.stack([fun(x).sum() for fun in funs]).sum())
+        assert jax.jit(gg.checked_grad(loss))(half).dtype == jnp.bfloat16
         assert jax.jit(optimizer.update)(GOOD, optimizer.init(GOOD))[0].all()
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import blames, import_nnx, python
+from support import blames, import_nnx, pytest_on_devices
 
 import gradguard as gg
 from gradguard._compare.itself import compare, eager
@@ -276,7 +276,6 @@ def test_a_compensated_sum_survives():
     assert not report.findings and "jit" in having("passed", report)
 
 
-@matrix
 def test_excess_precision_is_named():
     def quantise(x):
         x = jnp.tanh(x)
@@ -421,7 +420,6 @@ def test_a_batch_of_equal_elements_is_mentioned():
     assert "were the same" not in note(itself(jnp.exp, X, argnums=None), "vmap")
 
 
-@matrix
 def test_a_batching_rule_that_mixes_the_elements_is_found():
     def model(x):
         x = jnp.cumsum(x)
@@ -473,7 +471,6 @@ def distances(x, w):
     return squares[:, None] + squares - 2 * inner
 
 
-@matrix
 def test_a_product_that_needs_its_digits_is_found(coarse_products):
     report = itself(distances, normal(8, 16) + 100, normal(16, 16), argnums=None)
     assert blames(only_finding(report, "matmul_precision", "inaccurate"))
@@ -546,7 +543,6 @@ def test_devices_that_round_their_partial_sums_are_found():
     assert blames(only_finding(itself(total, x, argnums=None), "sharding", "inaccurate"))
 
 
-@matrix
+@pytest.mark.slow
 def test_in_a_process_with_several():
-    run = python("-m", "pytest", "-q", __file__, "-k", "test_devices", JAX_NUM_CPU_DEVICES="4")
-    assert run.returncode == 0 and "skipped" not in run.stdout, run.stdout + run.stderr
+    assert "skipped" not in pytest_on_devices(4, __file__, "-k", "test_devices")

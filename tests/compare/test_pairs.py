@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import TESTS, blames, load, python
+from support import TESTS, blames, load, pytest_on_devices
 
 import gradguard as gg
 
@@ -78,5 +78,4 @@ def test_the_shard_and_the_number_of_devices():
 def test_the_sharded_pairs_on_four_devices(quick):
     tests = [f"{__file__}::test_a_sharded_pair[{name}]" for name in ON_DEVICES if (name in QUICK) == quick]
     tests += [f"{__file__}::test_the_shard_and_the_number_of_devices"] if quick else []
-    run = python("-m", "pytest", "-q", "-p", "no:xdist", *tests, JAX_NUM_CPU_DEVICES="4")
-    assert run.returncode == 0 and f"{len(tests)} passed" in run.stdout, run.stdout[-3000:]
+    assert f"{len(tests)} passed" in pytest_on_devices(4, *tests)

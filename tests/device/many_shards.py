@@ -7,7 +7,7 @@ import optax
 import pytest
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
-from support import blames, report_raised_by
+from support import blames, further, report_raised_by
 
 import gradguard as gg
 from gradguard._device import shards, transport
@@ -115,8 +115,9 @@ def test_a_step_on_some_of_the_devices_is_replayed_on_one_of_those(monkeypatch):
     assert blames(finding) and finding.details["shard"] == {"a": 1} and places == [jax.devices()[4]]
 
 
-@pytest.mark.parametrize("typed", [True, False])
-@pytest.mark.parametrize("loop_is_inside", [True, False])
+@pytest.mark.parametrize(
+    ("typed", "loop_is_inside"), [(True, True), (False, False), further(True, False), further(False, True)]
+)
 def test_a_loop_and_a_shard_map_on_an_accelerator(as_accelerator, typed, loop_is_inside):
     mesh, reports, records = jax.make_mesh((8,), ("a",), axis_types=(AUTO,)), [], []
     optimizer = gg.monitor(gg.guard(optax.adam(1e-3)), records.append, every=2)
@@ -210,6 +211,7 @@ def test_seeds_that_are_sharded_over_the_devices(kind, has_state):
     assert blames(reports[0].findings[0]) and reports[0].findings[0].batch_index == [6]
 
 
+@pytest.mark.matrix
 def test_a_sharded_step_is_verified_on_one_device(as_accelerator):
     mesh, reports = mesh_of(AUTO, AUTO), []
 
@@ -226,7 +228,7 @@ def test_a_sharded_step_is_verified_on_one_device(as_accelerator):
     assert [report.findings[0].kind for report in reports] == ["wrong"]
 
 
-@pytest.mark.parametrize("typed", [True, False])
+@pytest.mark.parametrize("typed", [True, further(False)])
 def test_a_monitor_inside_shard_map_has_the_whole_leaves_figures(typed):
     specs = {"both": P("a", "b"), "rows": P("a"), "copies": P()} | ({"ones": P("b")} if typed else {})
     grads = {name: np.ones((8, 16), np.float32) if name == "ones" else MATRIX - 40 for name in specs}

@@ -3,20 +3,19 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support import ROOT, python
+from support import further, pytest_on_devices, python
 
 pytestmark = pytest.mark.slow
 
 CPUS = {"JAX_PLATFORMS": "cpu"}
 
 
-@pytest.mark.parametrize("name", ["many_devices.py", "many_shards.py"])
-def test_eight_devices(name):
-    run = python("-m", "pytest", "-q", Path(__file__).with_name(name), cwd=ROOT, JAX_NUM_CPU_DEVICES="8", **CPUS)
-    assert run.returncode == 0, run.stdout[-6000:]
+@pytest.mark.parametrize("marks", ["not matrix", further("matrix")])
+def test_eight_devices(marks):
+    pytest_on_devices(8, "-m", marks, *map(Path(__file__).with_name, ["many_devices.py", "many_shards.py"]))
 
 
-@pytest.mark.parametrize("devices", [pytest.param(1, marks=pytest.mark.matrix), 2])
+@pytest.mark.parametrize("devices", [further(1), 2])
 def test_two_processes(devices):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

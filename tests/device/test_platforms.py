@@ -7,7 +7,7 @@ import optax
 import pytest
 from jax._src import xla_bridge
 from jax._src.interpreters import mlir
-from support import BAD, GOOD, TESTS, blames, python, report_raised_by, root_loss, script
+from support import BAD, GOOD, TESTS, blames, further, python, report_raised_by, root_loss, script
 
 import gradguard as gg
 from gradguard._delivery import stopping
@@ -103,7 +103,7 @@ for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("hosts", [1, 2])
+@pytest.mark.parametrize("hosts", [further(1), 2])
 def test_a_sharded_step_lowers_for_tpus(tmp_path, hosts):
     environment = {"JAX_NUM_CPU_DEVICES": "8", "JAX_PLATFORMS": "cpu", "PYTHONPATH": str(TESTS)}
     run = python(script(tmp_path, SHARDED_FOR_TPU), hosts, **environment)

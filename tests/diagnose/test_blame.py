@@ -36,6 +36,7 @@ def test_a_rule_that_is_wrong_in_one_iteration_of_many():
     assert (finding.iterations, finding.details["pattern"]) == ([77], "sign")
 
 
+@pytest.mark.matrix
 def test_a_kink_elsewhere_hides_no_wrong_rule():
     def loss(x):
         smooth = huber(x - 3)  # culprit
@@ -44,6 +45,7 @@ def test_a_kink_elsewhere_hides_no_wrong_rule():
     assert blamed(loss, 0.0).leaves == ["x"]
 
 
+@pytest.mark.matrix
 def test_the_wrong_one_of_two_implicit_solves():
     def root(a, sign):
         newton = lambda f, x: lax.fori_loop(0, 20, lambda _, x: (x + a / x) / 2, x)

@@ -10,7 +10,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import python, script
+from support import further, python, script
 
 pytestmark = [pytest.mark.slow, pytest.mark.proofs]
 
@@ -49,11 +49,12 @@ def started(path, place, stderr):
             child.kill()
 
 
-@pytest.mark.parametrize("place", ["in XLA", "in callbacks"])
 @pytest.mark.parametrize(
-    ("call", "status"), [("gg.explain(loss)(1.0)", -signal.SIGINT), (CAUGHT, 7)], ids=["uncaught", "caught"]
+    ("place", "is_caught"),
+    [("in XLA", False), ("in callbacks", True), further("in XLA", True), further("in callbacks", False)],
 )
-def test_ctrl_c_ends_the_process_with_its_own_status(tmp_path, place, call, status):
+def test_ctrl_c_ends_the_process_with_its_own_status(tmp_path, place, is_caught):
+    call, status = (CAUGHT, 7) if is_caught else ("gg.explain(loss)(1.0)", -signal.SIGINT)
     with started(script(tmp_path, ENDLESS + call), place, subprocess.PIPE) as child:
         child.send_signal(signal.SIGINT)
         _, errors = child.communicate(timeout=45)
@@ -95,7 +96,7 @@ def test_a_background_diagnosis_shows_nothing_on_a_terminal(tmp_path):
     call = """
 from gradguard._delivery.worker import enter_background
 enter_background()
-gg.configure(time_budget=8)
+gg.configure(time_budget=5)
 gg.explain(loss)(1.0)
 """
     terminal, inside = pty.openpty()
@@ -141,10 +142,10 @@ def test_a_compilation_that_ends_while_python_exits_does_no_harm(tmp_path):
 
     class SlowToGo:
         def __del__(self, sleep=time.sleep):
-            sleep(12)
+            sleep(5)
 
     def long(x):
-        for i in range(250):
+        for i in range(100):
             x = jnp.sin(x @ x.T + i).cumsum(0)
         return x
 

@@ -16,7 +16,7 @@ def seeds(family, quick, slow, matrix):
 @pytest.mark.parametrize(
     ("family", "seed"),
     [
-        *seeds("arrays", quick=6, slow=10, matrix=58),
+        *seeds("arrays", quick=6, slow=2, matrix=66),
         *seeds("linen", quick=1, slow=1, matrix=3),
         *seeds("nnx", quick=2, slow=2, matrix=7),
         *seeds("equinox", quick=1, slow=2, matrix=5),
@@ -30,7 +30,7 @@ def test_a_checked_program_behaves_as_the_plain_one(family, seed):
 
 
 @pytest.mark.proofs
-@pytest.mark.parametrize(("family", "seed"), seeds("loops", quick=3, slow=4, matrix=49))
+@pytest.mark.parametrize(("family", "seed"), seeds("loops", quick=3, slow=1, matrix=52))
 def test_no_side_effect_is_repeated(family, seed, tmp_path_factory):
     loop = Loop.draw(seed, random.Random(f"{family} {seed}"))
     plain, _ = loop.run(tmp_path_factory.mktemp("plain"), is_checked=False)
@@ -41,7 +41,7 @@ def test_no_side_effect_is_repeated(family, seed, tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seeds", [(0, 4), pytest.param((4, 24), marks=pytest.mark.matrix)])
+@pytest.mark.parametrize("seeds", [(0, 2), pytest.param((2, 24), marks=pytest.mark.matrix)])
 def test_on_eight_devices(seeds):
     run = python("-m", "differential", "meshes", *seeds, cwd=TESTS)
     assert run.returncode == 0, run.stdout + run.stderr

@@ -96,7 +96,7 @@ def height(t, y, args, **kwargs):
     return y[0]
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_an_event_without_a_root_finder_is_the_cause_of_its_zero_gradient():
     finding = gg.explain(lambda drag: landing_time(drag, diffrax.Event(height)))(0.02).findings[0]
     assert (finding.kind, finding.details["reason"]) == ("zero", "event")

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from support import further
 
 import gradguard as gg
 from gradguard._jax.config import enable_x64
@@ -81,7 +82,8 @@ LARGE = [[0] * 28 + [0.5, 1], [1] * 30]
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("spectra", "dtype"), [(SMALL, np.float32), (SMALL, np.complex64), (SMALL, np.float64), (LARGE, np.float32)]
+    ("spectra", "dtype"),
+    [(SMALL, np.float32), further(SMALL, np.complex64), further(SMALL, np.float64), (LARGE, np.float32)],
 )
 def test_ties_split_by_rounding_keep_their_gradient(spectra, dtype):
     """The references are polynomials of the matrix, in 64 bits. The constant makes a step that is too small show."""

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.scipy.special import gammainc
-from support import BAD, GOOD, assert_same, blames, root_loss
+from support import BAD, GOOD, assert_same, blames, further, root_loss
 
 import gradguard as gg
 
@@ -14,7 +14,7 @@ def two_traps(x):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("derivative", [jax.grad, gg.checked_grad, jax.jacrev])
+@pytest.mark.parametrize("derivative", [jax.grad, gg.checked_grad, further(jax.jacrev)])
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, lambda f: lambda x: jax.vmap(f)(jnp.stack([GOOD, x]))[1]])
 def test_the_repaired_gradient_is_right(derivative, wrap):
     np.testing.assert_allclose(wrap(derivative(gg.stabilize(two_traps)))(jnp.asarray(BAD)), [4, 0], atol=1e-6)
@@ -103,7 +103,7 @@ def test_it_lists_its_repairs():
     "loss",
     [
         lambda x: jnp.sum(jnp.arccos(x) ** 2),  # strong zeros give a wrong 0
-        lambda x: jnp.sum(gammainc(1.0, x)),  # they give NaN, and there is a limit
+        further(lambda x: jnp.sum(gammainc(1.0, x))),  # they give NaN, and there is a limit
         lambda x: jnp.sum(jnp.sign(x) * jnp.sqrt(jnp.sqrt(x**2))),  # they give 0, and the slope is infinite
     ],
 )

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.scipy.special import gammainc
-from support import load
+from support import further, load
 
 import gradguard as gg
 from gradguard._repair import limit_search
@@ -121,6 +121,7 @@ def test_the_limit_or_nothing_in_any_units(name):
             assert found == pytest.approx(truth, abs=0.02), unit
 
 
+@pytest.mark.matrix
 def test_a_guard_that_is_passed_in_is_looked_past():
     found = jax.jit(repaired(lambda x, eps: exp_map(x, eps)[2, 1]))(ORIGIN, 1e-8)
     np.testing.assert_allclose(found, [1, 0, 0], atol=5e-3)
@@ -139,7 +140,7 @@ def test_second_derivatives_are_right_or_nan():
             np.testing.assert_allclose(hessian(jnp.zeros(2), which, unit) * unit**2, curvature * np.eye(2), atol=1e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_a_curvature_that_rounding_hides_close_by_is_not_zero():
     """The curvatures are 2, 4 and 4, but `cos(x)` and `1 + x**2` round to 1 at a very short step."""
 
@@ -151,13 +152,13 @@ def test_a_curvature_that_rounding_hides_close_by_is_not_zero():
     assert (np.isnan(found) | np.isclose(found, [2, 4, 4], rtol=1e-2)).all(), found
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_a_large_second_derivative_hides_no_small_one():
     hessian = jax.jit(jax.hessian(gg.stabilize(lambda p: norm(p[:1]) ** 2 + 1e4 * p[0] * p[1])))
     np.testing.assert_allclose(hessian(jnp.array([0.0, 1.0])), [[2, 1e4], [1e4, 0]], rtol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_the_hessian_of_a_healthy_decomposition():
     loss, a = lambda a: jnp.sum(jnp.linalg.eigvalsh(a) ** 2), jnp.array([[2.0, 0.3], [0.3, 1.0]])
     np.testing.assert_allclose(jax.hessian(gg.stabilize(loss))(a), jax.hessian(loss)(a), atol=1e-5)
@@ -198,11 +199,13 @@ def test_what_is_not_confirmed_stays_a_fault(name):
     assert not np.isfinite(gradient_in(FAULTS, name))
 
 
+@pytest.mark.matrix
 def test_a_surrogate_with_a_small_share_of_the_slope():
     case = load("spike_surrogate_custom_vjp")
     assert not np.isfinite(jax.jit(jax.grad(gg.stabilize(case.loss)))(*case.make_args())["synapses"]).all()
 
 
+@pytest.mark.matrix
 def test_forward_mode_and_vmap():
     loss, points = gg.stabilize(quaternion_loss), jnp.stack([ORIGIN, TARGET])
     truth = np.stack([-TARGET, jax.grad(quaternion_loss)(TARGET)])
@@ -210,11 +213,12 @@ def test_forward_mode_and_vmap():
     np.testing.assert_allclose(jax.jit(jax.grad(lambda x: jax.vmap(loss)(x).sum()))(points), truth, rtol=1e-4)
 
 
-@pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
+@pytest.mark.parametrize("outer", [jax.jacfwd, further(jax.jacrev)])
 def test_a_limit_has_no_second_derivative(outer):
     assert np.isnan(jax.jit(outer(jax.grad(gg.stabilize(quaternion_loss))))(ORIGIN)).all()
 
 
+@pytest.mark.matrix
 def test_large_leaves_are_judged_each_on_its_own():
     def loss(leaves):
         return jnp.sum(jnp.sqrt(leaves[0]) ** 2 + jnp.cos(jnp.sqrt(leaves[1])) + 1e-6 * jnp.sqrt(leaves[2]))
@@ -225,6 +229,7 @@ def test_large_leaves_are_judged_each_on_its_own():
     assert not np.isfinite(root).any()
 
 
+@pytest.mark.matrix
 def test_one_row_among_thousands_in_a_relu_net():
     rng = np.random.default_rng(0)
     x, targets = rng.normal(size=(4096, 8)).astype("f"), rng.normal(size=(4096, 3)).astype("f")
@@ -251,6 +256,7 @@ def test_around_one_library_call():
     np.testing.assert_allclose(found, np.exp(-x), rtol=1e-4)
 
 
+@pytest.mark.matrix
 def test_on_a_method_in_a_scan():
     class Joint:
         @gg.stabilize
@@ -303,9 +309,9 @@ def test_other_precisions(monkeypatch, dtype, has_float64):
     ("shape", "mode", "derivative"),
     [
         ((5, 4), "reduced", jax.grad),
-        ((4, 4), "complete", jax.jacfwd),
-        pytest.param((3, 5), "reduced", jax.grad, marks=pytest.mark.matrix),
-        pytest.param((2, 5, 4), "complete", jax.grad, marks=pytest.mark.matrix),
+        further((4, 4), "complete", jax.jacfwd),
+        further((3, 5), "reduced", jax.grad),
+        further((2, 5, 4), "complete", jax.grad),
     ],
 )
 def test_the_leading_columns_of_a_qr_without_full_rank(shape, mode, derivative):
@@ -340,6 +346,7 @@ def test_an_overflow_in_64_bits_is_no_slope_of_zero(derivative):
     assert slope(100.0) == pytest.approx(1) and np.isnan(slope(800.0))
 
 
+@pytest.mark.matrix
 def test_an_entry_whose_slope_is_smaller_than_the_effect_of_an_epsilon():
     case = load("rodrigues_zero_rotation")
     found = jax.jit(jax.grad(gg.stabilize(case.loss)))(*case.make_args())["pose"][2]

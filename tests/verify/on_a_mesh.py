@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
-from support import blames
+from support import blames, further
 
 import gradguard as gg
 
@@ -62,13 +62,14 @@ def test_around_a_shard_map_on_explicit_axes():
         assert [verify(w, x, factor).verdict for factor in (RIGHT, WRONG)] == ["right", "wrong"]
 
 
+@pytest.mark.matrix
 def test_around_a_pmap():
     mapped = jax.pmap(loss, "d", in_axes=(None, 0, None))
     verify = jax.jit(gg.verify_grad(lambda w, factor: mapped(w, X.reshape(4, 2, 2), factor)[0]))
     assert [verify(W, factor).verdict for factor in (RIGHT, WRONG)] == ["right", "wrong"]
 
 
-@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("check_vma", [True, further(False)])
 def test_inside_a_shard_map_each_shard_gets_the_slopes_of_its_own_gradient(check_vma):
     def both(*args):
         result = gg.verify_grad(loss)(*args)
@@ -105,6 +106,7 @@ def test_a_result_that_is_not_replicated():
     assert finding.details["pattern"] == "shards" and blames(finding)
 
 
+@pytest.mark.matrix
 def test_a_rule_with_collectives_in_a_loop_on_two_axes():
     @jax.custom_vjp
     def product(w, x, factor):
@@ -127,6 +129,7 @@ def test_a_rule_with_collectives_in_a_loop_on_two_axes():
     assert [verify(W, X, factor).verdict for factor in (RIGHT, WRONG)] == ["right", "wrong"]
 
 
+@pytest.mark.matrix
 def test_collectives_over_two_axes_at_once():
     both = ("a", "b")
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from expressions import Oracle, generated
-from support import blames
+from support import blames, further
 
 import gradguard as gg
 from gradguard._float64 import stepwise
@@ -44,7 +44,7 @@ def test_an_inaccurate_jacobian_shows_one_of_its_entries(mode):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("is_large", [False, True])
+@pytest.mark.parametrize("is_large", [False, further(True)])
 def test_no_leaf_hides_behind_a_larger_one(is_large, monkeypatch):
     if is_large:
         monkeypatch.setattr(stepwise, "MAX_COMPILED_INPUTS", 0)
@@ -73,7 +73,7 @@ def test_a_cast_of_the_weights_is_excused_only_if_the_loss_does_not_mind():
     assert gg.verify_grad(memory)(jnp.float32(0.999)).verdict == "inaccurate"
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_an_adaptive_solver_may_take_other_steps_in_64_bits():
     def predators_and_prey(rates):
         def field(t, y, _):

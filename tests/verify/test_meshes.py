@@ -1,11 +1,10 @@
 from pathlib import Path
 
 import pytest
-from support import ROOT, python
+from support import further, pytest_on_devices
 
 
 @pytest.mark.slow
-def test_four_devices():
-    tests = Path(__file__).with_name("on_a_mesh.py")
-    run = python("-m", "pytest", "-q", tests, cwd=ROOT, JAX_NUM_CPU_DEVICES="4", JAX_PLATFORMS="cpu")
-    assert run.returncode == 0, run.stdout[-6000:]
+@pytest.mark.parametrize("marks", ["not matrix", further("matrix")])
+def test_four_devices(marks):
+    pytest_on_devices(4, "-m", marks, Path(__file__).with_name("on_a_mesh.py"))

@@ -96,6 +96,7 @@ def test_a_stop_gradient_that_shapes_the_inner_derivative_is_meant():
     assert blames(meant(lambda x: jnp.sum(jax.grad(weighted)(x) ** 2), GOOD))
 
 
+@pytest.mark.matrix
 def test_a_gradient_reversal_is_meant_and_hides_no_mistake():
     reverse = jax.custom_vjp(lambda x: x)
     reverse.defvjp(lambda x: (x, None), lambda _, g: (-0.3 * g,))
@@ -142,6 +143,7 @@ def test_a_target_network_under_an_inner_gradient_is_deliberate():
     assert gg.verify_grad(lambda w: jnp.sin(w - jax.grad(inner)(w)))(0.7).verdict == "deliberate"
 
 
+@pytest.mark.matrix
 def test_a_zero_entry_of_a_sparse_matrix():
     def loss(dense):
         matrix = sparse.BCOO.fromdense(dense, nse=4)  # culprit
@@ -158,6 +160,7 @@ def test_a_primitive_that_is_wrong_only_in_reverse_mode():
     assert "Forward mode is right" in blamed(loss, GOOD, "transpose").cause
 
 
+@pytest.mark.matrix
 def test_an_angle_that_jumps_at_the_origin_is_named_as_likely():
     angle_of = jax.custom_jvp(lambda point: jnp.arctan2(point[1], point[0]))
     angle_of.defjvps(lambda dp, _, p: (p[0] * dp[1] - p[1] * dp[0]) / jnp.maximum(p @ p, 1e-30))

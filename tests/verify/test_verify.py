@@ -3,7 +3,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import GOOD, blames
+from support import GOOD, blames, further
 
 import gradguard as gg
 from gradguard._jax.config import enable_x64
@@ -61,7 +61,7 @@ def test_verdicts_under_jit_and_vmap(exhaustive):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+@pytest.mark.parametrize("dtype", [further(jnp.float16), jnp.bfloat16])
 def test_half_precision_is_widened(dtype):
     x = jnp.linspace(0.1, 2, 40, dtype=dtype)
     assert gg.verify_grad(lambda x: jnp.mean(jax.nn.gelu(x) * jax.scipy.special.erf(x)))(x).ok
@@ -155,7 +155,7 @@ def test_exhaustive_in_chunks():
     assert result.element("x") == [299] and result.numeric.shape == (300,)
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_blame_inside_a_scan_for_a_rule_that_is_wrong_only_late():
     @jax.custom_jvp
     def ramp(x):

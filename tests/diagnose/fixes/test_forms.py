@@ -185,7 +185,7 @@ others = arrays(
 )
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 @each_form([form for form in ALL if not form.pattern.startswith("c * ")])
 def test_a_form_is_right_or_no_worse_than_its_pattern(both, form):
     """In value, slope and curvature: near 0, far out, with zeros and ties, and outside the domain."""

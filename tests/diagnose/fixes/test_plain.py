@@ -236,7 +236,7 @@ def test_a_laplacian_gets_its_true_value_at_a_data_point_of_zero(program):
     np.testing.assert_allclose(user.patched(user.explain(*args)).value_and_grad(*args), [-18, -12], rtol=1e-3)
 
 
-@slow
+@pytest.mark.matrix
 def test_a_kernels_curvature_on_its_diagonal_is_not_made_zero(program):
     user = program("""
         def kernel(a, b, scale):

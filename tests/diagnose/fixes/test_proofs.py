@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from support import further
 
 import gradguard as gg
 from gradguard._jax.config import enable_x64
@@ -76,7 +77,7 @@ RIGHT = {
 QUICK = ["softplus", "through a variable", "softmax", "where trap", "any edge"]
 
 
-@pytest.mark.parametrize("name", [name if name in QUICK else pytest.param(name, marks=slow) for name in RIGHT])
+@pytest.mark.parametrize("name", [name if name in QUICK else further(name) for name in RIGHT])
 def test_a_right_fix_gives_the_true_gradient(program, name):
     body, x, text, gradient = RIGHT[name]
     user, x = program(f"def loss(x):\n    {body}\n"), jnp.array(x, jnp.float32)
@@ -157,7 +158,7 @@ def test_a_wrong_gradient_doesnt_hide_in_a_small_update(program):
     np.testing.assert_allclose((x - user.patched(reports[0]).module.step(x)) / 1e-3, 0.5, rtol=1e-2)
 
 
-@slow
+@pytest.mark.matrix
 def test_distances_by_expansion_that_rounding_takes_below_zero(program):
     user = program("""
         def loss(x):
@@ -182,7 +183,7 @@ def test_two_faults_are_fixed_and_judged_together(program_with_gradguard):
     assert patched.text.count("import gradguard") == 1 and patched.value_and_grad(x)[1].tolist() == [0, 1]
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_a_remedy_that_lacks_an_argument_of_the_call_is_not_offered(program_with_gradguard):
     user, x = program_with_gradguard("def loss(x):\n    return jnp.std(x, where=x > 0)\n"), jnp.array([1.0, 1.0, -1.0])
     report = user.explain(x)
@@ -206,7 +207,7 @@ def test_a_fault_inside_a_library_is_fixed_from_outside(program):
     assert user.patched(report).value_and_grad(jnp.zeros(2))[1].tolist() == [1, 0]
 
 
-@slow
+@pytest.mark.matrix
 def test_an_option_of_the_call(program):
     text = (
         "def loss(t):\n    return jax.scipy.linalg.expm(\n        (t * jnp.array([[-1e6, 0], [0, -1]])),\n    )[1, 1]\n"

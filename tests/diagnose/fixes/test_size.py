@@ -48,7 +48,7 @@ def test_the_size_of_a_block_changes_no_verdict(monkeypatch):
     assert in_blocks["error"] == pytest.approx(whole["error"], rel=1e-6)
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_a_proof_takes_little_more_than_its_runs():
     """At a kink, five runs' outputs of 64 bits are held, which is 10 times the gradient."""
     x = [rows_with_zero(250, 1000, zero=-1) for _ in range(8)]

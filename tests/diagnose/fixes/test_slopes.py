@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from support import further
 
 import gradguard as gg
 
@@ -14,7 +15,6 @@ X = jnp.array([0.3, -0.8, 1.4])
 WITH_A_ZERO = jnp.array([0.0, -0.8, 1.4])
 MATRIX = jnp.array([[1.3, 0.4, -0.2], [-0.7, 1.9, 0.6], [0.1, 0.8, 2.2]])
 IN_A_SCAN = "jax.lax.scan(lambda total, x: (total + f(x, total + 1), None), 0.0, p)[0]"
-more = lambda *values: pytest.param(*values, marks=pytest.mark.matrix)
 _numbers = itertools.count()
 
 
@@ -64,19 +64,19 @@ def plain(result):
     ("text", "argument", "mended"),
     [
         (jvp_rule("x**3 * y", "f(x, y), 2 * x**2 * y * dx + x**3 * dy"), X, "3 * x**2 * y * dx + x**3 * dy"),
-        more(jvp_rule("jnp.cos(x) * y", "f(x, y), jnp.cos(x) * dy + jnp.sin(x) * y * dx"), X, "dy - jnp.sin(x)"),
-        more(jvp_rule("x**2 * y", "f(x, y), x * y * dx + x**2 * dy"), X, "2 * x * y * dx + x**2 * dy"),
-        more(jvp_rule("x**2 * y / 6", "f(x, y), x * y * dx / 2 + x**2 * dy / 6", loss=IN_A_SCAN), X, "dx / 3 +"),
-        more(jvp_rule("jnp.sin(x) + y", "jnp.cos(x) + y, jnp.cos(x) * dx + dy"), X, "return f(*primals), jnp.cos"),
-        more(vjp_rule("x * y", "g * x, g * y"), X, "return g * y, g * x"),
-        more(vjp_rule("jnp.cos(x) + y", "g * jnp.sin(x), g", "jax.vmap(f)(p, p)"), X, "return -g * jnp.sin(x), g"),
-        more(vjp_rule("x @ y", "g @ y, x.T @ g", "f(p, p * p)"), MATRIX, "return g @ y.mT, x.T @ g"),
-        more(vjp_rule("x * y", "g * y.conj(), g * jnp.conj(x)"), X + 1j * X[::-1] ** 2, "return g * y, g * x"),
-        more(plain("jax.nn.relu(x) - jax.nn.relu(-x)"), WITH_A_ZERO, "jnp.where("),
+        further(jvp_rule("jnp.cos(x) * y", "f(x, y), jnp.cos(x) * dy + jnp.sin(x) * y * dx"), X, "dy - jnp.sin(x)"),
+        further(jvp_rule("x**2 * y", "f(x, y), x * y * dx + x**2 * dy"), X, "2 * x * y * dx + x**2 * dy"),
+        further(jvp_rule("x**2 * y / 6", "f(x, y), x * y * dx / 2 + x**2 * dy / 6", loss=IN_A_SCAN), X, "dx / 3 +"),
+        further(jvp_rule("jnp.sin(x) + y", "jnp.cos(x) + y, jnp.cos(x) * dx + dy"), X, "return f(*primals), jnp.cos"),
+        further(vjp_rule("x * y", "g * x, g * y"), X, "return g * y, g * x"),
+        further(vjp_rule("jnp.cos(x) + y", "g * jnp.sin(x), g", "jax.vmap(f)(p, p)"), X, "return -g * jnp.sin(x), g"),
+        further(vjp_rule("x @ y", "g @ y, x.T @ g", "f(p, p * p)"), MATRIX, "return g @ y.mT, x.T @ g"),
+        further(vjp_rule("x * y", "g * y.conj(), g * jnp.conj(x)"), X + 1j * X[::-1] ** 2, "return g * y, g * x"),
+        further(plain("jax.nn.relu(x) - jax.nn.relu(-x)"), WITH_A_ZERO, "jnp.where("),
         (plain("jnp.where(x == 0, 1, jnp.expm1(x) / (x + (x == 0)))"), WITH_A_ZERO, "x == 0, 1 + 0.5 * x, "),
-        more(plain("jnp.where(jnp.abs(x) > 1e-6, jnp.sin(x), 0)"), WITH_A_ZERO, "jnp.sin(x), x)"),
-        more(plain("jnp.sign(x) * jnp.log1p(jnp.abs(x))"), WITH_A_ZERO, "jnp.where(x == 0, 1, jnp.sign(x))"),
-        more(plain("jax.nn.logsumexp(jnp.arange(3.0), b=x)"), WITH_A_ZERO, "log_weighted_exp(x, jnp.arange(3.0))"),
+        further(plain("jnp.where(jnp.abs(x) > 1e-6, jnp.sin(x), 0)"), WITH_A_ZERO, "jnp.sin(x), x)"),
+        further(plain("jnp.sign(x) * jnp.log1p(jnp.abs(x))"), WITH_A_ZERO, "jnp.where(x == 0, 1, jnp.sign(x))"),
+        further(plain("jax.nn.logsumexp(jnp.arange(3.0), b=x)"), WITH_A_ZERO, "log_weighted_exp(x, jnp.arange(3.0))"),
     ],
     ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
 )
@@ -102,8 +102,10 @@ def test_a_rule_is_removed_where_a_factor_would_stand_for_a_size(program):
     "text",
     [
         vjp_rule("x", "-g, None"),  # reverses the gradient on purpose
-        more(vjp_rule("jnp.exp(x) + y", "g * jnp.exp(jnp.minimum(x, 1)), g")),  # clips it on purpose
-        more(jvp_rule("jnp.sin(RATE * x) + y", "f(x, y), jnp.where(True, jnp.cos(RATE * x), 0) * dx + dy", "RATE = 2")),
+        further(vjp_rule("jnp.exp(x) + y", "g * jnp.exp(jnp.minimum(x, 1)), g")),  # clips it on purpose
+        further(
+            jvp_rule("jnp.sin(RATE * x) + y", "f(x, y), jnp.where(True, jnp.cos(RATE * x), 0) * dx + dy", "RATE = 2")
+        ),
     ],
     ids=["reversal", "clipped", "setting"],
 )
@@ -124,9 +126,9 @@ def test_no_series_is_written_whose_coefficient_depends_on_an_argument(program, 
     [
         "jnp.round(jnp.round(w * 4) / 4 @ w * 2)",
         "jnp.clip(jnp.round(w * 9), -8, 7).astype(jnp.int8).astype(w.dtype) / 9",
-        more("jnp.floor(w * 4 + 0.5) / 4"),
-        more("jnp.sign(w).T @ jnp.ones(3)"),
-        more("w.astype(jnp.float8_e4m3fn).astype(jnp.float32)"),
+        further("jnp.floor(w * 4 + 0.5) / 4"),
+        further("jnp.sign(w).T @ jnp.ones(3)"),
+        further("w.astype(jnp.float8_e4m3fn).astype(jnp.float32)"),
     ],
 )
 def test_a_quantiser_gets_a_straight_through_estimator(program, rounded):
@@ -260,9 +262,9 @@ def loss(x):
     ("text", "argument", "outside", "upstream"),
     [
         (jvp_rule("jnp.sin(x) + y", "jnp.cos(x) + y, jnp.cos(x) * dx + dy"), X, 'rule_value="f"', "f(*primals)"),
-        more(vjp_rule("x * y", "g * x, g * y"), X, 'rule="f"', "+ return g * y, g * x"),
+        further(vjp_rule("x * y", "g * x, g * y"), X, 'rule="f"', "+ return g * y, g * x"),
         (OVERRULED, X, 'stop_gradient_in="loss"', "- target = jax.lax.stop_gradient(target)"),
-        more(FLAT_CASE, WITH_A_ZERO, "jnp.where(x == 0, x + 1e-06, x)", None),
+        further(FLAT_CASE, WITH_A_ZERO, "jnp.where(x == 0, x + 1e-06, x)", None),
     ],
     ids=["value", "rule", "stop_gradient", "tie"],
 )
