@@ -25,8 +25,9 @@ interpreter() {  # Python version
 }
 python311=$(interpreter 3.11) python312=$(interpreter 3.12) python313=$(interpreter 3.13)
 
+export UV_COMPILE_BYTECODE=1
 install() {  # environment, requirements
-  "$uv" pip install -q --compile-bytecode --python "$work/$1/bin/python" "${@:2}"
+  "$uv" pip install -q --python "$work/$1/bin/python" "${@:2}"
 }
 
 environment() {  # name, interpreter, requirements
