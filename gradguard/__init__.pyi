@@ -3,6 +3,7 @@
 from . import extend as extend, sinks as sinks, testing as testing
 from ._audit.audit import audit as audit
 from ._audit.setup import Setup as Setup
+from ._audit.step.audit_step import audit_step as audit_step
 from ._check.check import (
     check as check,
     check_balance as check_balance,

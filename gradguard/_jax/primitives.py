@@ -46,6 +46,11 @@ def register_dce_rule(primitive: core.Primitive, rule: Callable[[Sequence[bool],
     rules[primitive] = lambda used, *others: rule(used, others[-1])
 
 
+def without_dead_code(jaxpr: core.Jaxpr, output: int) -> core.Jaxpr:
+    """A jaxpr with the same inputs, which computes only one of its outputs."""
+    return partial_eval.dce_jaxpr(jaxpr, [i == output for i in range(len(jaxpr.outvars))], instantiate=True)[0]
+
+
 def register_unreduced_rule(primitive: core.Primitive, rule: Callable[..., Sequence[Any]]) -> None:
     """Let a primitive take unreduced arrays, of which each device holds one term.
 

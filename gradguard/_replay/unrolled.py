@@ -123,10 +123,10 @@ class Unrolled:
         self._decisions[test.slot] = np.asarray(test.array)
         return self._decisions[test.slot]
 
-    def steps_for(self, wanted: Iterable[int], changes: Changes) -> list[Step]:
+    def steps_for(self, wanted: Iterable[int], changes: Changes, inputs: Iterable[int] = ()) -> list[Step]:
         """The steps that `evaluate` would run."""
-        moved = set()
-        for number in range(min(changes, default=len(self.steps)), len(self.steps)):
+        moved = set(inputs)
+        for number in range(0 if moved else min(changes, default=len(self.steps)), len(self.steps)):
             step = self.steps[number]
             if number in changes or not moved.isdisjoint(step.ins):
                 moved.update(step.outs)
@@ -138,16 +138,18 @@ class Unrolled:
                 needed.update(step.ins)
         return steps[::-1]
 
-    def evaluate(self, wanted: Sequence[int], changes: Changes | None = None) -> list[Any]:
-        """The values of some slots, with some steps changed.
+    def evaluate(
+        self, wanted: Sequence[int], changes: Changes | None = None, inputs: Mapping[int, Any] | None = None
+    ) -> list[Any]:
+        """The values of some slots, with some steps changed, or with other values in the slots of some `inputs`.
 
         Raises Runaway if the program would then take another branch, or end a loop at another iteration.
         """
-        steps = self.steps_for(wanted, changes or {})
+        steps = self.steps_for(wanted, changes or {}, inputs or ())
         given = self._kept if self._kept is not None else self.constants | dict(zip(self.inputs, self._inputs()))
         last_reader = {slot: number for number, step in enumerate(steps) for slot in step.ins}
         last_reader.update(dict.fromkeys(wanted, -1))
-        made: dict[int, Any] = {}
+        made = dict(inputs or {})
         for number, step in enumerate(steps):
             operands = [made[slot] if slot in made else given[slot] for slot in step.ins]
             for slot, result in zip(step.outs, step.compute(operands), strict=True):

@@ -1,0 +1,54 @@
+"""How a gradient differs from the slope that it should be."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from .train_step import Loss
+
+# Both are computed in 64 bits. But a constant may have been rounded to 32 before, and a solver stops at a tolerance.
+MIN_GAP = 1e-4
+
+
+def _norm(x: np.ndarray) -> float:
+    return float(np.linalg.norm(x.ravel()))
+
+
+def agree(gradient: np.ndarray, slope: np.ndarray) -> bool:
+    """For complex parameters, an optimizer may be given the slope or its conjugate."""
+    options = (slope, slope.conj()) if np.iscomplexobj(slope) else (slope,)
+    return any(_norm(gradient - option) <= MIN_GAP * _norm(slope) for option in options)
+
+
+def factor_of(gradient: np.ndarray, slope: np.ndarray) -> float | None:
+    """The number that turns `slope` into `gradient`, if there is one and it isn't 0."""
+    if not _norm(slope):
+        return None
+    factor = float(np.vdot(slope, gradient).real) / _norm(slope) ** 2
+    return factor if factor and agree(gradient, factor * slope) else None
+
+
+class Mismatch(NamedTuple):
+    """The gradient in a `slot` of the recording is not the slope of a `loss`.
+
+    Attributes:
+        gap: Their distance, over the norm of the slope.
+        earlier: The factor over the slope of each gradient that this one was computed from, by slot, if it has one.
+    """
+
+    slot: int
+    gradient: np.ndarray
+    loss: Loss
+    slope: np.ndarray
+    gap: float
+    factor: float | None
+    earlier: dict[int, float]
+
+    @staticmethod
+    def of(
+        slot: int, gradient: np.ndarray, loss: Loss, slope: np.ndarray, earlier: Mapping[int, np.ndarray]
+    ) -> "Mismatch":
+        factors = {each: factor for each, value in earlier.items() if (factor := factor_of(value, slope))}
+        gap = _norm(gradient - slope) / _norm(slope)
+        return Mismatch(slot, gradient, loss, slope, gap, factor_of(gradient, slope), factors)

@@ -1,0 +1,181 @@
+"""What `gg.audit_step` finds."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..finding import Frame
+from .place import Evidence, Place
+
+
+@dataclass(frozen=True)
+class StepNotFinite(Evidence):
+    """The step's loss or new parameters have a NaN or an infinity, so nothing else can be checked."""
+
+
+@dataclass(frozen=True)
+class ParametersPart(Evidence):
+    """After some `steps`, the devices' copies of the first of the `leaves` are a relative `gap` apart.
+
+    Attributes:
+        is_summed: The gradient is equal on all devices, and is then scaled by a number that each sums for itself.
+        misses_an_axis: The gradient is summed over devices, but not over all that hold a copy.
+    """
+
+    frames: Sequence[Frame]
+    leaves: Sequence[str]
+    gap: float
+    steps: int
+    is_summed: bool = False
+    misses_an_axis: bool = False
+
+
+@dataclass(frozen=True)
+class StateParts(Evidence):
+    """The same for leaves that aren't trained, such as batch statistics."""
+
+    frames: Sequence[Frame]
+    leaves: Sequence[str]
+    gap: float
+    steps: int
+
+
+@dataclass(frozen=True)
+class LossOfOneDevice(Evidence):
+    """A loss is declared replicated, and the devices' copies are a relative `gap` apart."""
+
+    frames: Sequence[Frame]
+    loss: str
+    gap: float
+
+
+class GroupEffect(enum.Enum):
+    """What is computed for each group of examples by itself."""
+
+    COUNT = enum.auto()  # a mean over a count that differs between groups
+    GRADIENT = enum.auto()  # a function of the group's gradient, such as its norm
+    STATISTIC = enum.auto()
+
+
+@dataclass(frozen=True)
+class SplitMatters(Evidence):
+    """With the examples shuffled between the `groups`, the loss and the gradient move by these relative gaps.
+
+    Attributes:
+        groups: "devices", "microbatches", or both.
+        counts: For a `COUNT`, that of each group.
+    """
+
+    place: Place | None
+    effect: GroupEffect
+    loss_gap: float
+    gradient_gap: float
+    groups: str
+    counts: Sequence[float] = ()
+
+
+class FactorMeaning(enum.Enum):
+    """What else a factor, or its inverse, is."""
+
+    DEVICES = enum.auto()
+    MICROBATCHES = enum.auto()
+    LOSS_SCALE = enum.auto()
+    SIGN = enum.auto()
+
+
+class SlopeCause(enum.Enum):
+    CHANGED = enum.auto()  # the step has the right gradient, and then scales it
+    RULE = enum.auto()  # with one custom derivative, the loss has just the step's gradient
+    SUMMED_TWICE = enum.auto()  # a sum over devices gets a gradient that is already summed
+    OTHER_LOSS = enum.auto()  # the loss that is differentiated is not the one that is returned
+    OTHER_LEAF = enum.auto()  # the gradient is the slope of another leaf
+    UNKNOWN = enum.auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class WrongSlope(Evidence):
+    """The optimizer doesn't get the slope of the `loss` for some `leaves`.
+
+    Attributes:
+        suspects: The lines that the gradient passes through, the likeliest first. Empty if one is confirmed.
+        gap: For the first leaf, the distance between the two over the norm of the slope.
+        factor: The gradient over the slope, if it is a multiple of that.
+        has_library_optimizer: If not, a learning rate in the user's own code may allow for a factor.
+    """
+
+    frames: Sequence[Frame]
+    suspects: Sequence[Frame]
+    leaves: Sequence[str]
+    loss: str
+    gap: float
+    factor: float | None
+    meaning: FactorMeaning | None
+    cause: SlopeCause
+    others_are_right: bool
+    has_library_optimizer: bool
+
+
+@dataclass(frozen=True)
+class GradientKept(Evidence):
+    """Each step adds its gradient to these `leaves` of the state, and updates with the sum."""
+
+    frames: Sequence[Frame]
+    leaves: Sequence[str]
+
+
+@dataclass(frozen=True)
+class StepsUphill(Evidence):
+    """The right gradient moves these `leaves` in the direction in which the loss rises."""
+
+    frames: Sequence[Frame]
+    leaves: Sequence[str]
+    is_all: bool
+
+
+class Repetition(enum.Enum):
+    """What gets the same random numbers."""
+
+    DEVICES = enum.auto()
+    MICROBATCHES = enum.auto()
+    ITERATIONS = enum.auto()  # of a loop in which each depends on the last, as layers do
+    VMAP = enum.auto()
+    LINES = enum.auto()
+    STEPS = enum.auto()
+    STEPS_OF_CONSTANT = enum.auto()  # the same, where the numbers aren't applied to the batch entry by entry
+
+
+@dataclass(frozen=True)
+class SameDraws(Evidence):
+    """A `draw` gives the same numbers `count` times. The `frames` are where a new key is needed.
+
+    Attributes:
+        axes: For `DEVICES`, the mesh axes along which the numbers are equal.
+        leaves: For steps, the arguments that the key comes from.
+    """
+
+    frames: Sequence[Frame]
+    draw: Place
+    repetition: Repetition
+    count: int
+    axes: Sequence[str] = ()
+    leaves: Sequence[str] = ()
+
+
+class Standstill(enum.Enum):
+    """Why a leaf doesn't move."""
+
+    DISCONNECTED = enum.auto()  # its new value isn't computed from any gradient
+    ZERO_UPDATE = enum.auto()
+    ROUNDED = enum.auto()  # in 64 bits it would
+
+
+@dataclass(frozen=True)
+class LeavesNeverMove(Evidence):
+    """Some `leaves` are unchanged after `steps`. The first has this `dtype`, and a gradient of this `norm`."""
+
+    frames: Sequence[Frame]
+    leaves: Sequence[str]
+    norm: float
+    steps: int
+    reason: Standstill
+    dtype: str
