@@ -5,8 +5,11 @@ import sys
 
 from common import table
 from watch.runs import FAULTY, HEALTHY, train
+from watch.slow_runs import DIVERGING, RISING, is_right
 
 import gradguard as gg
+
+RUNS = FAULTY | DIVERGING | HEALTHY | RISING
 
 
 def origin_of(run):
@@ -18,20 +21,22 @@ def origin_of(run):
     return decisive[0].findings[0].details["origin"] if decisive else None
 
 
-def verdict(run):
+def verdict(name, seed):
+    run = RUNS[name](seed)
     origin = origin_of(run)
-    if origin == run.origin or (origin and run.origin and run.origin.items() <= origin.items()):
+    matches = is_right if name in DIVERGING else lambda origin, expected: expected.items() <= origin.items()
+    if origin == run.origin or (origin and run.origin and matches(origin, run.origin)):
         return "right"
     print(f"Expected {run.origin}, and got {origin and origin['text']}", file=sys.stderr)
     return "missed" if origin is None or (run.origin and origin["kind"] == "unknown") else "wrong"
 
 
 logging.getLogger("gradguard").setLevel(logging.ERROR)
-seeds, names = int(sys.argv[1]) if sys.argv[1:] else 10, sys.argv[2:] or [*FAULTY, *HEALTHY]
+seeds, names = int(sys.argv[1]) if sys.argv[1:] else 10, sys.argv[2:] or list(RUNS)
 rows = []
 for name in names:
     print(name, file=sys.stderr)
-    verdicts = [verdict((FAULTY | HEALTHY)[name](seed)) for seed in range(seeds)]
+    verdicts = [verdict(name, seed) for seed in range(seeds)]
     rows.append([name.replace("_", " "), *map(verdicts.count, ("right", "missed", "wrong"))])
 table(
     f"Origins, on {seeds} seeds of each run. A healthy one is right if it is silent",

@@ -50,7 +50,7 @@ class Kind(TextEnum):
         VANISHING: A gradient is negligible.
         EXPLODING: A gradient is very large.
         FROZEN: A parameter has a gradient, and never moves.
-        SPIKE: The loss of a watched run jumped, and stayed high.
+        SPIKE: The loss of a watched run jumped or slowly rose, and stayed high.
         CLAMPED: A safe primitive got an input from well outside its domain.
         UNVERIFIED: Something could not be checked.
     """

@@ -7,9 +7,10 @@ import sys
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any, overload
+from typing import Any, SupportsIndex, overload
 
 import jax
+import numpy as np
 
 from .._calls import flax_nnx
 from .._calls.derivative import check_function
@@ -130,6 +131,7 @@ def watch(
     spikes: bool = True,
     recover: bool | int = False,
     loss: Callable[[Any], Any] | None = None,
+    first_step: SupportsIndex = 0,
 ) -> WatchedStep: ...
 @overload
 def watch(
@@ -139,6 +141,7 @@ def watch(
     spikes: bool = True,
     recover: bool | int = False,
     loss: Callable[[Any], Any] | None = None,
+    first_step: SupportsIndex = 0,
 ) -> Callable[[Callable[..., Any]], WatchedStep]: ...
 def watch(
     step: Any = None,
@@ -148,6 +151,7 @@ def watch(
     spikes: bool = True,
     recover: bool | int = False,
     loss: Callable[[Any], Any] | None = None,
+    first_step: SupportsIndex = 0,
 ) -> Any:
     """Record a run, so that a NaN or a lasting spike is traced to the batch, the leaf or the step size that began it.
 
@@ -174,14 +178,15 @@ def watch(
     Args:
         step: A train step, best a jitted one. Its state is each argument that it returns anew, and each NNX object.
             All of that is checked, and so is the loss.
-        on_fault: `"raise"`, `"warn"`, or a function that takes the `Report`. A spike, and a fault that the run has
-            recovered from, are never raised.
+        on_fault: `"raise"`, `"warn"`, or a function that takes the `Report`. A spike, a slow divergence, replicas
+            that differ, and a fault that the run has recovered from are never raised.
         history: How many steps back an origin can be found. `gg.configure(max_history_bytes=)` bounds the memory.
-        spikes: Whether to look into a loss that jumps and stays high.
+        spikes: Whether to look into a loss that jumps and stays high, or that rises slowly and for good.
         recover: Rewind to before a guilty batch, leave it out, and go on. A number is the most times that this is
             done within `history` steps, and True is 10. A NaN that isn't cured so is raised, whatever `on_fault` is.
         loss: Picks the loss from the step's result, as `lambda result: result[1]["mse"]` does. It is traced and
             replayed with the step. By default the loss is found by its name, or as the only scalar.
+        first_step: The number that reports give to the first call. For a resumed run, pass the checkpoint's step.
 
     Returns:
         A `WatchedStep`, with the arguments and the result of `step`. Without `step`, a decorator that has these
@@ -200,8 +205,24 @@ def watch(
         raise ValueError(f"recover must be True, False or a number of tries, but got {recover!r}.")
     if loss is not None and not callable(loss):
         raise TypeError(f"loss must be a function that picks it from the step's result, but got {loss!r}.")
-    if step is None:
-        return functools.partial(watch, on_fault=on_fault, history=history, spikes=spikes, recover=recover, loss=loss)
-    check_function(step)
     tries = DEFAULT_TRIES if recover is True else int(recover)
-    return WatchedStep(step, WatchOptions(on_fault, history, spikes, tries, loss))
+    options = WatchOptions(on_fault, history, spikes, tries, loss, _step_number(first_step))
+    if step is None:
+        return functools.partial(
+            watch,
+            on_fault=on_fault,
+            history=history,
+            spikes=spikes,
+            recover=recover,
+            loss=loss,
+            first_step=options.first_step,
+        )
+    check_function(step)
+    return WatchedStep(step, options)
+
+
+def _step_number(value: Any) -> int:
+    """`first_step` as an `int`. It may be an array, as the counter in a restored state is."""
+    if np.shape(value) or not np.issubdtype(np.asarray(value).dtype, np.integer) or value < 0:
+        raise ValueError(f"first_step must be a whole number, at least 0, but got {value!r}.")
+    return int(value)

@@ -6,9 +6,9 @@ A step is checked a few calls after it was dispatched. Waiting for it at once wo
 import contextlib
 import dataclasses
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Hashable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 
 import jax
 import numpy as np
@@ -30,10 +30,12 @@ from .history.spikes import LossRise, SpikeDetector
 from .history.step_history import StepRecord
 from .history.stored import StoredLeaf
 from .history.summaries import are_alike
+from .history.trend import SAMPLE_EVERY, LossTrend, SlowRise
 from .origin.batch import find_state_copies
 from .origin.history_replay import HistoryReplay
 from .origin.rewinding import obstacle
 from .origin.step_runner import StepRunner
+from .state_checks import StateChecks
 
 if TYPE_CHECKING:  # it imports the diagnosis, which a healthy run shouldn't have to load
     from .origin.investigation import Investigation
@@ -54,6 +56,7 @@ class WatchOptions(NamedTuple):
     spikes: bool
     tries: int
     loss: Callable[[Any], Any] | None
+    first_step: int = 0
 
     @property
     def must_stop(self) -> bool:
@@ -77,23 +80,26 @@ class RunWatcher:
 
     def __init__(self, fun: Callable[..., Any], is_jitted: bool, options: WatchOptions) -> None:
         self._step, self._options = UserStep(fun, options.loss, is_jitted), options
-        self._recorder = RunRecorder(self._step, options.history)
+        self._recorder = RunRecorder(self._step, options.history, options.first_step)
         self._unchecked: deque[StepRecord] = deque()
-        self._spikes = SpikeDetector(options.history)
+        self._forget_losses()
         self._runner = StepRunner(self._step)
         self._mesh: Any = None
         self._callers_state: list[Any] = []
         self._is_ending = False  # whether no further call will come, to which a rewound state could be passed
         self._rewound: RunFault | None = None  # the fault of a rewind whose state the caller hasn't got yet
-        self._rise: LossRise | None = None  # a rise of the loss that is yet to be investigated
+        self._rise: LossRise | SlowRise | None = None  # a rise of the loss that is yet to be investigated
         self._last_sizes = np.zeros(0)  # the largest magnitude in each leaf, after the last healthy step
         self._reads = 0  # how often this thread had read an array's value by the end of the last step
         self._warn_once = output.WarnOnce()
         self._last_failure: Report | None = None
         self._last_spike: Hashable = None
+        self._state_checks = StateChecks(options.first_step)
         self._is_failing = False  # whether the last step that was checked had failed
         self._recoveries: deque[int] = deque(maxlen=options.tries)  # the failing steps of the latest recoveries
-        self._spare_steps = 0  # steps that optional replays have taken
+        # The steps that optional replays have taken. Slow rises have a budget of their own, so that looking into them
+        # leaves enough for spikes.
+        self._spare_steps = Counter[Literal["slow", "other"]]()
         self.thread, self.is_abandoned = threading.current_thread(), False
 
     def step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -107,7 +113,8 @@ class RunWatcher:
         arguments, inputs = recorder.take_apart(args, kwargs)
         if begins_run := recorder.begins_run(arguments, inputs):
             self.catch_up(is_ending=True)
-            self._spikes, self._last_failure = SpikeDetector(self._options.history), None
+            self._forget_losses()
+            self._last_failure = None
             self.thread, self._mesh = threading.current_thread(), current_mesh()
             waiting.add_watcher(self)
         elif len(self._unchecked) > min(LAG - 1, kept := recorder.history.kept_after_next) or self._rewound:
@@ -115,6 +122,8 @@ class RunWatcher:
                 self._check_steps(leaving=int(min(LEFT_RUNNING, kept)))
         result, record = recorder.step(arguments, inputs, begins_run)
         self._unchecked.append(record)
+        if begins_run:
+            self._state_checks = StateChecks(record.number)
         self._rewound, self._reads, record.follows_a_read = None, self._count_reads(), has_read
         if self._options.spikes and not record.outputs.losses:
             self._warn_once(
@@ -123,6 +132,9 @@ class RunWatcher:
                 "in loss=lambda result: result[1]['mse'], or pass spikes=False.",
             )
         return result
+
+    def _forget_losses(self) -> None:
+        self._spikes, self._trend = SpikeDetector(self._options.history, self._options.first_step), LossTrend()
 
     def _count_reads(self) -> int:
         return count_reads() if self._options.tries else 0
@@ -197,7 +209,8 @@ class RunWatcher:
         """End the run, and raise the report."""
         self._unchecked.clear()
         self._recorder.end_run()
-        self._spikes, self._rewound, self._rise = SpikeDetector(self._options.history), None, None
+        self._forget_losses()
+        self._rewound, self._rise = None, None
         if callable(self._options.on_fault):
             self._options.on_fault(report)
         raise GradientError(report)
@@ -233,16 +246,22 @@ class RunWatcher:
             # A whole new state whose leaves have about the old sizes is the old one, clipped or copied. Any other is
             # a checkpoint, and earlier losses say nothing about it.
             if record.is_restart and not are_alike(self._last_sizes, summary.sizes):
-                self._spikes, self._last_failure = SpikeDetector(self._options.history), None
+                self._forget_losses()
+                self._last_failure = None
             self._last_sizes = summary.sizes
             loss = summary.loss
             if self._options.spikes and loss is not None:
                 self._rise = self._spikes.add(record.number, loss)
                 if self._recorder.has_complex_state:  # without a conjugate, Adam's loss climbs too slowly to jump
                     self._rise = self._rise or self._spikes.climb()
+                if record.number % SAMPLE_EVERY == 0 and not self._rise:
+                    self._rise = self._trend.add(record.number, self._spikes.baseline, summary.sizes)
+            if record.replicas or record.number == self._state_checks.first_step:
+                for found in self._state_checks.faults(record, self._replaying):
+                    self._deliver(Report([describe(found)]))
 
-    def _can_spare_replays(self, step: int) -> bool:
-        return self._spare_steps <= ALLOWED_STEPS + ALLOWED_SHARE * step
+    def _can_spare_replays(self, step: int, budget: Literal["slow", "other"]) -> bool:
+        return self._spare_steps[budget] <= ALLOWED_STEPS + ALLOWED_SHARE * (step - self._options.first_step)
 
     @contextlib.contextmanager
     def _replaying(self, failing: StepRecord | None = None) -> Iterator[HistoryReplay]:
@@ -258,8 +277,10 @@ class RunWatcher:
         must_stop = self._options.must_stop
         if not must_stop:
             self._spikes.forget()
+            self._trend = LossTrend()
         # Without `must_stop` a run may go on failing for ever, so not each of its failures is investigated.
-        if self._last_failure and not must_stop and (self._is_failing or not self._can_spare_replays(record.number)):
+        can_replay = not self._is_failing and self._can_spare_replays(record.number, "other")
+        if self._last_failure and not must_stop and not can_replay:
             self._last_failure.count += 1
             self._is_failing = True
             self._let_go(record)
@@ -273,7 +294,7 @@ class RunWatcher:
             return
         if must_stop:
             self._stop(report)
-        self._spare_steps += replay.steps
+        self._spare_steps["other"] += replay.steps
         self._is_failing = True
         self._let_go(record)
         if self._last_failure and _identity(self._last_failure) == _identity(report):
@@ -282,20 +303,25 @@ class RunWatcher:
             self._last_failure = report
             self._deliver(report)
 
-    def _on_rise(self, rise: LossRise) -> None:
-        from .origin.investigation import RiseInvestigation
+    def _on_rise(self, rise: LossRise | SlowRise) -> None:
+        from .origin.investigation import RiseInvestigation, SlowRiseInvestigation
 
-        if not self._recorder.history.reaches(rise.step) or not (rise.is_severe or self._can_spare_replays(rise.step)):
+        is_slow = isinstance(rise, SlowRise)
+        budget = "slow" if is_slow else "other"
+        can_replay = (not is_slow and rise.is_severe) or self._can_spare_replays(rise.step, budget)
+        if not can_replay or not self._recorder.history.reaches(rise.step):
             self._rise = None
             return
         with self._replaying() as replay:
-            investigation = RiseInvestigation(replay, rise)
+            investigation = SlowRiseInvestigation(replay, rise) if is_slow else RiseInvestigation(replay, rise)
             if investigation.origin is None:
-                self._spare_steps, self._rise = self._spare_steps + replay.steps, None
+                self._spare_steps[budget] += replay.steps
+                self._rise = None
                 return
             report, has_recovered = self._report_and_recover(investigation)
         if not has_recovered:
             self._spikes.forget()
+            self._trend = LossTrend()
         self._rise = None
         if (identity := _identity(report)) != self._last_spike:
             self._last_spike = identity
@@ -333,6 +359,7 @@ class RunWatcher:
             assert isinstance(origin, GuiltyBatch) and isinstance(found, RunFault)
             self._redo(investigation.replay, origin.step, left_out={origin.step, *origin.others})
             self._spikes.rewind(origin.step)
+            self._trend.rewind(origin.step)
             self._recoveries.append(investigation.record.number)
             self._rewound = found
         return report, recovery is Recovery.DONE
@@ -377,7 +404,7 @@ class RunWatcher:
                 state, measured = recorder.held_step(record, state)
             else:
                 state, measured = replay.step(i, state)
-            unchecked.append(dataclasses.replace(record, measured=measured, edits=edits))
+            unchecked.append(dataclasses.replace(record, measured=measured, edits=edits, replicas=None))
             history.append(unchecked[-1])
             edits = {}
         # These are assigned last, so that a Ctrl-C on the way leaves everything as it was.

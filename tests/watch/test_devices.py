@@ -8,6 +8,7 @@ from support import python
 pytestmark = pytest.mark.slow
 
 SCRIPT = Path(__file__).with_name("on_many_devices.py")
+REPLICAS = Path(__file__).with_name("with_replicas.py")
 
 
 def test_eight_devices_with_the_copies_of_an_accelerator():
@@ -15,11 +16,18 @@ def test_eight_devices_with_the_copies_of_an_accelerator():
     assert run.returncode == 0 and "all passed" in run.stdout, run.stderr[-5000:]
 
 
-def test_two_processes():
+def test_replicas_that_part_are_noticed():
+    run = python(REPLICAS, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4")
+    assert run.returncode == 0 and "all passed" in run.stdout, run.stderr[-5000:]
+
+
+# With one device in each process, only a comparison across processes can see that replicas differ.
+@pytest.mark.parametrize(("script", "devices"), [(SCRIPT, "2"), pytest.param(REPLICAS, "1", marks=pytest.mark.matrix)])
+def test_two_processes(script, devices):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    start = lambda index: python(SCRIPT, address, index, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
+    start = lambda index: python(script, address, index, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=devices)
     with ThreadPoolExecutor() as pool:
         runs = list(pool.map(start, range(2)))
     assert all(run.returncode == 0 and "all passed" in run.stdout for run in runs), [run.stderr[-4000:] for run in runs]

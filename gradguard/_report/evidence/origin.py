@@ -82,6 +82,52 @@ class Drift:
     restored_from: int
 
 
+class LeafGrowth(NamedTuple):
+    """The largest magnitude in a leaf after each of some steps. `held` is what it was when the loss was lowest."""
+
+    name: str
+    steps: Sequence[int]
+    sizes: Sequence[float]
+    held: float
+
+
+class ActivationKind(enum.StrEnum):
+    """What a value is used for in the step's program, which decides how to keep it from growing."""
+
+    ATTENTION = enum.auto()  # a product of two activations, whose softmax weights a third
+    TEMPERATURE = enum.auto()  # logits that a scalar or a vector multiplies or divides
+    SOFTMAX = enum.auto()  # any other input of a softmax, such as a model's output or a router's
+    SATURATING = enum.auto()  # the input of a tanh or a sigmoid
+
+
+class GrownActivation(NamedTuple):
+    """A value that reaches `size` in the latest step, and `held` with the leaves that grew scaled back."""
+
+    kind: ActivationKind
+    frames: Sequence[Frame]
+    size: float
+    held: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Divergence:
+    """Leaves whose size changed steadily. With them held at an earlier size, the loss comes back down.
+
+    Attributes:
+        leaves: The one that began first comes first.
+        activation: The first value that this leaf has made large, if any.
+        replayed: The first and the last step that were run with the leaves held.
+        held_level: The median loss at the end of that replay.
+        frames: The line that computes the loss.
+    """
+
+    leaves: Sequence[LeafGrowth]
+    activation: GrownActivation | None
+    replayed: tuple[int, int]
+    held_level: float
+    frames: Sequence[Frame]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Instability:
     """The loss grew step after step, and didn't with the updates scaled by `factor`.
@@ -118,6 +164,24 @@ class MissingConjugate:
     factor: float
 
 
+class UnsoundLeaf(NamedTuple):
+    """A leaf with `unsound` entries that are not finite, or shouldn't be negative. One of them is `value`."""
+
+    name: str
+    unsound: int
+    size: int
+    element: Element
+    value: float
+
+
+@dataclass(frozen=True)
+class UnsoundState:
+    """Leaves that were unsound when they came in at `step`. With those entries mended, the failing step is finite."""
+
+    step: int
+    leaves: Sequence[UnsoundLeaf]
+
+
 @dataclass(frozen=True)
 class UnknownOrigin:
     """No origin was confirmed in the steps from `since` on, or else the search stopped, for this `reason`.
@@ -131,7 +195,7 @@ class UnknownOrigin:
     last_ordinary: int | None = None
 
 
-Origin = GuiltyBatch | Drift | Instability | MissingConjugate | UnknownOrigin
+Origin = GuiltyBatch | Drift | Divergence | Instability | MissingConjugate | UnsoundState | UnknownOrigin
 
 
 class LossSpike(NamedTuple):
@@ -142,6 +206,14 @@ class LossSpike(NamedTuple):
     level: float
     steps: int
     frames: Sequence[Frame]
+
+
+class LossClimb(NamedTuple):
+    """A loss that was `lowest` around the step `since`, and has slowly risen to `level`."""
+
+    since: int
+    lowest: float
+    level: float
 
 
 class Disagreement(enum.Enum):
@@ -170,15 +242,40 @@ class Recovery(enum.Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class RunFault(Evidence):
-    """A step of a watched run that failed, or at which a spike began.
+    """A step of a watched run that failed, at which a spike began, or by which the loss had climbed.
 
     Attributes:
         is_logged: The step isn't jitted as a whole, so its operations were replayed without its Python code.
     """
 
     step: int
-    symptom: NonFinite | NotLocated | LossSpike
+    symptom: NonFinite | NotLocated | LossSpike | LossClimb
     origin: Origin
     disagreement: Disagreement | None = None
     recovery: Recovery | None = None
     is_logged: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class PartedReplicas(Evidence):
+    """Leaves of the state whose copies on several devices differ after `step`.
+
+    Attributes:
+        last_equal: The step of the comparison before, if there was one.
+        gap: About how far the first leaf's copies are apart, relative to its norm.
+        is_declared: Whether their sharding says that they are replicated. If not, they came in equal under `pmap`.
+    """
+
+    step: int
+    last_equal: int | None
+    leaves: Sequence[str]
+    gap: float
+    is_declared: bool
+
+
+@dataclass(frozen=True)
+class InfiniteMoments(Evidence):
+    """Leaves that came in at a run's first `step` with +inf under a root or a logarithm. No step has failed."""
+
+    step: int
+    leaves: Sequence[UnsoundLeaf]

@@ -10,9 +10,11 @@ from ..enums import Kind, Phase, Severity
 from ..evidence.nonfinite import MadeByOperation, NonFinite
 from ..evidence.origin import (
     Disagreement,
+    Divergence,
     Drift,
     GuiltyBatch,
     Instability,
+    LossClimb,
     LossSpike,
     MissingConjugate,
     OddEntry,
@@ -21,13 +23,14 @@ from ..evidence.origin import (
     RunFault,
     Trajectory,
     UnknownOrigin,
+    UnsoundState,
 )
 from ..evidence.proof import ChangeKind, FixVerdict, TruthBasis
 from ..evidence.unlocated import NotLocated
 from ..finding import Finding
 from ..phrases import at, listed
 from ..scalars import number, show
-from . import nonfinite, unlocated
+from . import divergence, nonfinite, unlocated, unsound
 from .dispatch import to_finding
 
 MAX_EXAMPLES = 8  # in a sentence
@@ -110,6 +113,9 @@ def run_fault(found: RunFault) -> Finding:
 def _symptom(found: RunFault) -> Finding:
     """The finding for the failing step itself. It has a fix only if that wouldn't hide the origin."""
     symptom = found.symptom
+    if isinstance(symptom, LossClimb):
+        assert isinstance(found.origin, Divergence)
+        return divergence.climb(symptom, found.origin)
     if isinstance(symptom, LossSpike) and isinstance(found.origin, MissingConjugate):
         cause = f"The loss rose from about {show(symptom.usual, 3)} to {show(symptom.peak, 3)}."
         return Finding(Kind.SPIKE, cause, "", Severity.WARNING, "the loss climbs", frames=list(found.origin.frames))
@@ -170,6 +176,12 @@ def _stored(found: RunFault) -> dict[str, Any]:
         first, last = trajectory.values[0], trajectory.values[-1]
         stored |= {"element": list(trajectory.element), "values": [number(first), number(last)]}
         text = _drift(origin)
+    elif isinstance(origin, Divergence):
+        stored |= divergence.stored(origin)
+        text = divergence.text(origin)
+    elif isinstance(origin, UnsoundState):
+        stored |= unsound.stored(origin)
+        text = f"{unsound.text(origin)} With sound values in their place, the failing step is finite."
     elif isinstance(origin, Instability):
         stored |= {"kind": "unstable", "step": origin.step, "leaves": list(origin.leaves), "factor": origin.factor}
         text = _instability(origin)
@@ -282,6 +294,10 @@ def _advice(found: RunFault) -> str:
         has_stable_form = isinstance(found.symptom, NonFinite) and _is_a_cure(found.symptom, found)
         trajectory = origin.trajectories[0]
         return "" if has_stable_form and not trajectory.is_alone else _parameterisation(trajectory, found.symptom)
+    if isinstance(origin, Divergence):
+        return divergence.advice(origin)
+    if isinstance(origin, UnsoundState):
+        return unsound.advice(origin)
     if isinstance(origin, Instability):
         where = f"Go back to a checkpoint from before step {origin.step}" if origin.step else "Start again"
         return f"{where}, and use at most {origin.factor:g} times the learning rate that you had there."
@@ -312,7 +328,7 @@ def _where_to_look(last_ordinary: int) -> str:
     return f"Look at what steps {last_ordinary} and {last_ordinary + 1} were given, and at the learning rate there."
 
 
-def _parameterisation(trajectory: Trajectory, symptom: NonFinite | NotLocated | LossSpike) -> str:
+def _parameterisation(trajectory: Trajectory, symptom: NonFinite | NotLocated | LossSpike | LossClimb) -> str:
     """Advice on a parameterisation that can't get to where this entry went."""
     first, last = trajectory.values[0], trajectory.values[-1]
     culprit = symptom.origin if isinstance(symptom, NonFinite) else None
@@ -348,13 +364,16 @@ def run_charts(
 ) -> list[Chart]:
     """A chart of the run's loss, or else of its state's largest entry, and one of the entry that drifted, if any."""
     origin = found.origin
-    marks: list[list[Any]] = [[found.step, "spike" if isinstance(found.symptom, LossSpike) else "fails"]]
+    labels: dict[type, str] = {LossSpike: "spike", LossClimb: "noticed"}
+    marks: list[list[Any]] = [[found.step, labels.get(type(found.symptom), "fails")]]
     if isinstance(origin, GuiltyBatch):
         marks.insert(0, [origin.step, f"origin: batch {origin.step}"])
     elif isinstance(origin, Instability):
         marks.insert(0, [origin.step, "origin: unstable from here"])
     elif isinstance(origin, Drift):
         marks.insert(0, [origin.trajectories[0].steps[0], "origin: drift from here"])
+    elif isinstance(origin, Divergence):
+        marks.insert(0, [origin.leaves[0].steps[0], "origin: drift from here"])
 
     def chart(title: str, label: str, x: Sequence[int], y: Sequence[float]) -> Chart:
         return Chart(title, "step", label, list(x[-MAX_POINTS:]), [number(value) for value in y[-MAX_POINTS:]], marks)
@@ -363,4 +382,7 @@ def run_charts(
     if isinstance(origin, Drift):
         trajectory = origin.trajectories[0]
         charts.append(chart(f"{trajectory.name}{at(trajectory.element)}", "value", trajectory.steps, trajectory.values))
+    if isinstance(origin, Divergence):
+        leaf = origin.leaves[0]
+        charts.append(chart(leaf.name, "largest magnitude", leaf.steps, leaf.sizes))
     return charts

@@ -20,14 +20,16 @@ from . import flat
 from .fed_back import LastReturnedState, Reference, reference, states_among
 from .flat import FlatTree, StepResults, UserStep
 from .holding import HoldingStep
+from .replicas import sketch_replicas
 from .roles import InputRoles, RoleFinder, shapes_of
-from .step_history import KeptSteps, StepHistory, StepRecord, snapshots_that_fit
+from .step_history import MAX_SEGMENTS, KeptSteps, StepHistory, StepRecord, snapshots_that_fit
 from .stored import StoredLeaf, host_bytes, is_complex
 from .summaries import measure, measure_apart
 from .through_jit import abstract_results
 from .unjitted import StepLogger
 
 LAG = 8  # the most steps between taking one and checking it
+MIN_COMPARISON_INTERVAL = 16  # replicas are compared as often as snapshots are taken, but no more often than this
 BATCH_SHARE = 0.25  # of `max_history_bytes`; a larger batch isn't copied, so it is lost if the step donates it
 
 
@@ -75,7 +77,7 @@ class RunRecorder:
         holding: Set if the state is too large for snapshots. Steps are taken with it for as long as `is_holding`.
     """
 
-    def __init__(self, step: UserStep, length: int) -> None:
+    def __init__(self, step: UserStep, length: int, first_step: int) -> None:
         self._step, self._length = step, length
         self._roles, self._limit, self._logger = RoleFinder(step.fun), math.inf, StepLogger()
         self.history = StepHistory(length, 0, math.inf)
@@ -84,7 +86,7 @@ class RunRecorder:
         self.replacement: list[Any] | None = None
         self.holding: HoldingStep | None = None
         self.is_holding = self.has_complex_state = False
-        self._count = 0
+        self._count = self._next_comparison = first_step
         self._shapes: list[Any] = []
         self._returned = LastReturnedState()
         self._failed_names: list[str] | None = None  # the state's names, if the last run was ended by a fault
@@ -223,7 +225,7 @@ class RunRecorder:
         self.has_complex_state = any(is_complex(getattr(leaf, "dtype", None)) for leaf in state)
         self.inputs, self.allowed = inputs, np.array(grades, np.int8)
         self.holding, self.is_holding, self.replacement = None, False, None
-        self._measure, self._data = None, []
+        self._measure, self._data, self._next_comparison = None, [], self._count
         if snapshots_that_fit(size, self._limit):
             self.history = StepHistory(self._length, size, self._limit, first_step=self._count)
             return
@@ -301,6 +303,9 @@ class RunRecorder:
         if self._sends_ahead:  # so that checking the step won't have to wait for a transfer
             with jax.transfer_guard_device_to_host("allow"):
                 record.measured.copy_to_host_async()
+        if self._count == self._next_comparison:
+            record.replicas = sketch_replicas(state)
+            self._next_comparison += max(self._length // (MAX_SEGMENTS - 1), MIN_COMPARISON_INTERVAL)
         self._placed = record.measured
         self.history.append(record)
         self.inputs, self._count = record.inputs, self._count + 1

@@ -37,11 +37,16 @@ class LossRise(NamedTuple):
     is_gradual: bool = False
 
 
+def deviation_of(losses: Sequence[float]) -> float:
+    """An estimate of their standard deviation that a few outliers don't move."""
+    middle = statistics.median(losses)
+    return MAD_TO_DEVIATION * statistics.median([abs(loss - middle) for loss in losses])
+
+
 def ordinary_limit(losses: Sequence[float]) -> float:
     """The highest loss that is ordinary among these. A few outliers in them don't move it."""
     middle = statistics.median(losses)
-    deviation = MAD_TO_DEVIATION * statistics.median(abs(loss - middle) for loss in losses)
-    return middle + max(DEVIATIONS * deviation, MIN_RISE * abs(middle))
+    return middle + max(DEVIATIONS * deviation_of(losses), MIN_RISE * abs(middle))
 
 
 class SpikeDetector:
@@ -49,14 +54,15 @@ class SpikeDetector:
 
     Args:
         memory: How many steps `rewind` can go back.
+        first_step: The number of the run's first step.
     """
 
-    def __init__(self, memory: int) -> None:
+    def __init__(self, memory: int, first_step: int) -> None:
         self._losses: deque[tuple[int, float]] = deque(maxlen=memory + BASELINE + FOLLOWING)
         self._limit, self._age = math.inf, 0
         self._usual = self._highest = 0.0
         self._since_jump: int | None = None  # the number of losses after one that passed the limit
-        self._lowest, self._next_climb = math.inf, MIN_BASELINE
+        self._lowest, self._first_step, self._next_climb = math.inf, first_step, first_step + MIN_BASELINE
 
     def add(self, step: int, loss: float) -> LossRise | None:
         if not self._losses:
@@ -89,7 +95,7 @@ class SpikeDetector:
         limit = self._lowest + MIN_RISE * abs(self._lowest)
         if level <= limit or step < self._next_climb:
             return None
-        self._next_climb = 2 * step
+        self._next_climb = 2 * step - self._first_step
         return LossRise(step, step, self._lowest, level, limit, is_severe=False, is_gradual=True)
 
     def unfinished(self) -> LossRise | None:
@@ -119,13 +125,18 @@ class SpikeDetector:
         self._losses.clear()
         self._start_over()
 
+    @property
+    def baseline(self) -> list[float]:
+        """The latest losses, with which the next one is compared."""
+        return [loss for _, loss in self._latest(BASELINE)]
+
     def _latest(self, count: int) -> list[tuple[int, float]]:
         return [self._losses[i] for i in range(-min(count, len(self._losses)), 0)]
 
     def _start_over(self) -> None:
         """Stop following a jump, and compute the limit from the latest losses."""
         self._since_jump, self._age, self._limit = None, 0, math.inf
-        losses = [loss for _, loss in self._latest(BASELINE)]
+        losses = self.baseline
         if len(losses) >= MIN_BASELINE:
             self._usual, self._limit = statistics.median(losses), ordinary_limit(losses)
             self._highest = max(self._highest, abs(self._usual))

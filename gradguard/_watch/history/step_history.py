@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from .replicas import ReplicaSketches
 from .roles import InputRoles, OutputRoles
 from .stored import StoredLeaf
 from .summaries import StepSummary
@@ -36,13 +37,14 @@ class StepRecord:
     """All that is needed to run one step again, given the state before it.
 
     Attributes:
-        number: Which call of the watched function it was, from 0.
+        number: Which call of the watched function it was, counted from `first_step=`.
         data: The arguments that aren't state, and then the constants of its `program`.
         edits: The leaves of the state that the caller had replaced since the step before, by their position.
         is_restart: Whether the caller had replaced all floating-point leaves, as in restoring a checkpoint.
         measured: The array behind its `summary`, which stays on the device until the step is checked.
         size: The bytes of those arguments that no earlier step had.
         follows_a_read: Whether the loop had read an array's value since the step before. Known only with `recover=`.
+        replicas: Set if the copies of its new state on several devices are to be compared.
         program: Its operations, if it isn't jitted as a whole. `passed` and `from_last_step` are as in `LoggedStep`.
     """
 
@@ -55,6 +57,7 @@ class StepRecord:
     measured: Any = None
     size: int = 0
     follows_a_read: bool = False
+    replicas: ReplicaSketches | None = None
     program: LoggedProgram | None = None
     passed: Mapping[int, int] = field(default_factory=dict)
     from_last_step: Collection[int] = ()

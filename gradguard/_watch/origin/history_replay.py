@@ -73,6 +73,14 @@ class HistoryReplay:
         oldest = min(self.past.snapshots)
         return next((i for i in range(index, oldest, -1) if self._is_another_state(i)), oldest)
 
+    def incoming_state(self, index: int) -> tuple[int, list[StoredLeaf]] | None:
+        """The state that the run up to this step began with, or was last restored to, and the number of its step."""
+        start = self.beginning(index)
+        number = self.records[start].number
+        if start > min(self.past.snapshots) or number == self.past.first_step:
+            return number, [StoredLeaf(leaf) for leaf in self.state_before(start)]
+        return None if self.past.first_state is None else (self.past.first_step, self.past.first_state)
+
     def snapshot_before(self, index: int) -> int:
         """The latest step, up to this one, whose incoming state was saved."""
         starts = [start for start in self.past.snapshots if start <= index]
@@ -157,13 +165,19 @@ class HistoryReplay:
         return state
 
     def with_changed_updates(
-        self, first: int, last: int, leaves: Sequence[int], changed: Callable[[int, Any, Any], Any]
+        self,
+        first: int,
+        last: int,
+        leaves: Sequence[int],
+        changed: Callable[[int, Any, Any], Any],
+        state: State | None = None,
     ) -> list[StepSummary] | None:
         """Take the steps from `first` to `last`, and after each give the `leaves` the value `changed(leaf, old, new)`.
 
-        Returns the steps' summaries, or None if one of them fails.
+        They begin with `state`, which may be donated, or else with the run's own. Returns their summaries, or None if
+        one of them fails.
         """
-        state, summaries = self.state_before(first), []
+        state, summaries = state or self.state_before(first), []
         for i in range(first, last + 1):
             before = copied([state[k] for k in leaves])
             state, measured = self.step(i, state)

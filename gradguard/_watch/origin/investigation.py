@@ -11,11 +11,11 @@ from ..._calls.call import Call
 from ..._calls.subject import Subject
 from ..._delivery import capture
 from ..._delivery.budget import Budget
-from ..._delivery.deadline import OutOfTime, until
+from ..._delivery.deadline import OutOfTime, begin_stage, until
 from ..._diagnose.nonfinite.reproduce import NotReproduced
 from ..._diagnose.pipeline import DiagnosisOptions, run_stages
 from ..._diagnose.replay_device import replay_where_it_fits
-from ..._diagnose.stages import Stages, note_failure, why_not
+from ..._diagnose.stages import Stage, Stages, note_failure, why_not
 from ..._jax.arrays import is_inexact
 from ..._jaxpr.finiteness import FINITE, NAN, Finiteness
 from ..._report import Chart, Finding, Report
@@ -24,6 +24,7 @@ from ..._report.evidence.origin import (
     Disagreement,
     Drift,
     GuiltyBatch,
+    LossClimb,
     LossSpike,
     Origin,
     Recovery,
@@ -36,6 +37,8 @@ from ..._report.messages.origin import run_charts
 from ..._settings import settings
 from ..history.spikes import LossRise
 from ..history.step_history import StepRecord
+from ..history.trend import SlowRise
+from .divergence import divergence
 from .history_replay import HistoryReplay, State
 from .instability import last_ordinary_step
 from .loss_graph import LossGraph
@@ -71,7 +74,7 @@ class Investigation:
             note_failure(error)
             self._failure = error
 
-    def _symptom(self, report: Report) -> NonFinite | NotLocated | LossSpike:
+    def _symptom(self, report: Report) -> NonFinite | NotLocated | LossSpike | LossClimb:
         """What went wrong in the step itself. Further findings about it are added to `report`."""
         raise NotImplementedError
 
@@ -213,3 +216,23 @@ class RiseInvestigation(Investigation):
         losses = [record.summary.loss or 0.0 for record in replay.records[index : self._last + 1]]
         frames = () if self._failure else LossGraph(replay, index, replay.state_before(index)).frames
         return LossSpike(self._rise.usual, max(losses), self._rise.level, self._last - self.index, frames)
+
+
+class SlowRiseInvestigation(Investigation):
+    """For a loss that has risen slowly, and stays high."""
+
+    def __init__(self, replay: HistoryReplay, rise: SlowRise) -> None:
+        super().__init__(replay, rise.step)
+        self._rise = rise
+        with self._searching():
+            begin_stage(Stage.DRIFT)
+            self.origin = divergence(replay, rise)
+
+    def _symptom(self, report: Report) -> LossClimb:
+        lowest, latest = self._rise.lowest, self._rise.samples[-1]
+        return LossClimb(lowest.step, lowest.level, latest.level)
+
+    def _charts(self, found: RunFault) -> list[Chart]:
+        """The rise may have begun long before the history, so these show the samples of the whole run."""
+        samples = self._rise.samples
+        return run_charts(found, [each.step for each in samples], [each.level for each in samples], ())

@@ -17,6 +17,7 @@ from .failing_batch import FailingBatch
 from .history_replay import HistoryReplay, State
 from .instability import HEADROOM, LEAD, instability
 from .loss_graph import LossGraph
+from .unsound import unsound_state
 
 
 def disagreement(replay: HistoryReplay, index: int, state: State) -> Disagreement | None:
@@ -52,7 +53,7 @@ def origin_of_failure(replay: HistoryReplay, index: int, failing: State) -> Orig
 
     start = replay.beginning(index)
     begin_stage(Stage.BATCHES)
-    if found := missing_conjugate(replay, index):
+    if found := unsound_state(replay, index, failing) or missing_conjugate(replay, index):
         return found
     own_batch = FailingBatch(replay, index, failing)
     found = (

@@ -1,0 +1,33 @@
+"""The message for a watched run whose devices hold different copies of its state."""
+
+from ..enums import Kind, Severity
+from ..evidence.origin import PartedReplicas
+from ..finding import Finding
+from ..phrases import listed
+from ..scalars import number
+from .dispatch import to_finding
+
+
+@to_finding.register
+def parted_replicas(found: PartedReplicas) -> Finding:
+    if found.is_declared:
+        why = "though the sharding says that they are replicated. Printing or saving an array shows only its first copy"
+        deliberate = "If each device is meant to have its own, as of batch statistics, shard them or average them."
+    else:
+        why = "though they came in equal"
+        deliberate = "If the devices are meant to train apart, as in local SGD, nothing is wrong."
+    cause = (
+        f"The devices hold different copies of {listed(found.leaves)}, {why}. Those of {found.leaves[0]} differ by "
+        f"about {found.gap:.2g} of its norm."
+    )
+    fix = (
+        "A gradient is probably not summed over the devices, with jax.lax.psum or pmean. "
+        f"gg.audit_step(train_step)(*args) looks for the line. {deliberate}"
+    )
+    text = "They differ after the first step."
+    if found.last_equal is not None:
+        text = f"They were last seen to be equal after step {found.last_equal}."
+    origin = {"kind": "replicas", "step": found.last_equal, "examples": [], "leaves": list(found.leaves), "text": text}
+    details = {"step": found.step, "origin": origin, "gap": number(found.gap)}
+    title = f"Step {found.step}: replicas differ"
+    return Finding(Kind.DIFFERS, cause, fix, Severity.WARNING, title, leaves=list(found.leaves), details=details)
