@@ -153,7 +153,7 @@ def watch(
     loss: Callable[[Any], Any] | None = None,
     first_step: SupportsIndex = 0,
 ) -> Any:
-    """Record a run, so that a NaN or a lasting spike is traced to the batch, the leaf or the step size that began it.
+    """Record a run, so that a NaN or a lasting rise of the loss is traced to the batch, leaf or step size behind it.
 
     The step runs as it is, and a fault is noticed up to 8 steps later. Past steps are then replayed, without running
     the Python code of a step that isn't jitted.

@@ -6,7 +6,7 @@ from ..enums import Kind, Severity
 from ..evidence.origin import ActivationKind, Divergence, LossClimb
 from ..finding import Finding
 from ..phrases import listed
-from ..scalars import number, show
+from ..scalars import number
 
 _NAMES = {
     ActivationKind.ATTENTION: "The attention logits",
@@ -28,8 +28,7 @@ _CURES = {
 
 
 def climb(symptom: LossClimb, origin: Divergence) -> Finding:
-    lowest, level = show(symptom.lowest, 3), show(symptom.level, 3)
-    cause = f"The loss has risen from about {lowest} at step {symptom.since} to {level}, and stays there."
+    cause = f"The loss has risen from about {symptom.lowest:.4g} at step {symptom.since} to {symptom.level:.4g}."
     frames = (origin.activation and origin.activation.frames) or origin.frames
     return Finding(Kind.SPIKE, cause, "", Severity.WARNING, "the loss diverges slowly", frames=list(frames))
 
@@ -49,18 +48,16 @@ def text(origin: Divergence) -> str:
     verb = "grown" if first.sizes[-1] > first.sizes[0] else "shrunk"
     sentences = [
         f"{first.name} has {verb} since step {first.steps[0]}: its largest magnitude went from "
-        f"{show(first.sizes[0], 3)} to {show(first.sizes[-1], 3)}."
+        f"{first.sizes[0]:.3g} to {first.sizes[-1]:.3g}."
     ]
     if others:
         sentences.append(f"{listed([leaf.name for leaf in others])} drifted too.")
-    held = (
-        "them held at their sizes from the time of the lowest loss" if others else f"it held at {show(first.held, 3)}"
-    )
+    held = "them held at their sizes from the time of the lowest loss" if others else f"it held at {first.held:.3g}"
     start, end = origin.replayed
-    sentences.append(f"With {held}, a replay of steps {start} to {end} ends at a loss of {show(origin.held_level, 3)}.")
+    sentences.append(f"With {held}, a replay of steps {start} to {end} ends at a loss of {origin.held_level:.4g}.")
     if grown := origin.activation:
         sentences.append(
-            f"{_NAMES[grown.kind]} on this line reach {show(grown.size, 3)}, and {show(grown.held, 3)} with "
+            f"{_NAMES[grown.kind]} on this line reach {grown.size:.3g}, and {grown.held:.3g} with "
             f"{'the leaves' if others else 'the leaf'} scaled back."
         )
     return " ".join(sentences)

@@ -11,7 +11,7 @@ from .dispatch import to_finding
 @to_finding.register
 def parted_replicas(found: PartedReplicas) -> Finding:
     if found.is_declared:
-        why = "though the sharding says that they are replicated. Printing or saving an array shows only its first copy"
+        why = "though the sharding says that they are replicated, and JAX shows only the first copy"
         deliberate = "If each device is meant to have its own, as of batch statistics, shard them or average them."
     else:
         why = "though they came in equal"
