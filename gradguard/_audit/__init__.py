@@ -8,4 +8,5 @@ Each check is a function, called a *detector*. To add one, write it in one of th
 - `leaks.py`: information that passes between examples, or back in time.
 - `gradients.py`: a diagnosis of the first gradient.
 - `training.py`: a few steps of training.
+- `whole_step.py`: the checks of `gg.audit_step`, which is in `step/`.
 """

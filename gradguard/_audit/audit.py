@@ -1,5 +1,6 @@
 """`gg.audit`: runs every detector in turn, the cheapest first, and gathers one report."""
 
+import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -7,29 +8,19 @@ import jax
 
 from .._calls.derivative import check_function
 from .._checked.selection import Selection, Selector
-from .._delivery.deadline import OutOfTime
-from .._delivery.worker import log
-from .._diagnose.stages import by_importance, note_failure, why_not
-from .._replay.bounded import Runaway
-from .._report import Finding, Outcome, Report
-from .._report.enums import OutcomeStatus
-from .._report.evidence.audit import DetectorCrashed, DetectorFailed
-from .._report.evidence.place import Evidence
-from .._report.evidence.unlocated import Unfinished
-from .._report.messages import describe
-from . import gradients, leaks, lints, training, untrained
+from .._report import Finding, Report
+from . import gradients, leaks, lints, training, untrained, whole_step
 from .cached_setup import CachedSetup
-from .setup import CheckSkipped, Setup
+from .running import CheckResult, names_to_skip, run_checks
+from .setup import Setup
 
 Detector = Callable[[Setup], Finding | list[Finding] | str | None]  # one of the user's
-_AnyDetector = Callable[[CachedSetup], Evidence | Finding | list[Finding] | str | None]
-
-OUT_OF_TIME = "the audit passed its time budget"
+_AnyDetector = Callable[[CachedSetup], CheckResult]
 
 DETECTORS: dict[str, _AnyDetector] = {
     "shape_contract": lints.shape_contract,
     "double_softmax": lints.double_softmax,
-    "key_reuse": lints.key_reuse,
+    "key_reuse": whole_step.key_reuse,
     "eval_determinism": untrained.eval_determinism,
     "batch_independence": leaks.batch_independence,
     "causality": leaks.causality,
@@ -39,64 +30,12 @@ DETECTORS: dict[str, _AnyDetector] = {
     "finite_gradients": gradients.finite_gradients,
     "unused_params": gradients.unused_params,
     "gradient_scale": gradients.gradient_scale,
-    "grad_accumulation": training.grad_accumulation,
+    "replicas": whole_step.replicas,
+    "grad_accumulation": whole_step.grad_accumulation,
+    "frozen_leaves": whole_step.frozen_leaves,
     "overfit_one_batch": training.overfit_one_batch,
     "correct_gradients": gradients.correct_gradients,
 }
-
-
-def _run(name: str, detector: _AnyDetector, setup: CachedSetup) -> tuple[Outcome, list[Finding]]:
-    try:
-        result = detector(setup)
-    except CheckSkipped as reason:
-        return Outcome(name, OutcomeStatus.SKIPPED, str(reason)), []
-    except gradients.DiagnosisFailed as reason:
-        reason.finding.details.setdefault("check", name)  # it may have stopped an earlier check too
-        return Outcome(name, OutcomeStatus.SKIPPED, str(reason)), [reason.finding]
-    except Runaway as error:
-        finding = describe(Unfinished(f"running the check {name}", why_not(error), finite_is_known=True))
-        finding.details["check"] = name
-        return Outcome(name, OutcomeStatus.SKIPPED, why_not(error)), [finding]
-    except OutOfTime:
-        raise
-    except Exception as error:  # one broken check must not cost the user the others
-        if detector is DETECTORS.get(name):
-            note_failure(error)
-        log.debug("The check %s stopped", name, exc_info=error)
-        result = DetectorCrashed(name, type(error).__name__, str(error))
-    if isinstance(result, str):
-        result = DetectorFailed(name, result)
-    if isinstance(result, Evidence):
-        result = describe(result)
-    if not isinstance(result, Finding | list | None):
-        raise TypeError(f"The detector {name} must return None, a cause as text, or a Finding, but gave {result!r}.")
-    findings = [result] if isinstance(result, Finding) else result
-    if not findings:
-        return Outcome(name, OutcomeStatus.PASSED), []
-    for finding in findings:
-        finding.details["check"] = name
-    return Outcome(name, OutcomeStatus.FAILED, findings[0].title or findings[0].cause), findings
-
-
-def _run_all(detectors: Mapping[str, _AnyDetector], skip: Collection[str], setup: CachedSetup) -> Report:
-    """The checks share one time budget. Those that it leaves no time for are skipped, and a finding says so."""
-    report, late = Report(), None
-    for name, detector in detectors.items():
-        outcome, findings = Outcome(name, OutcomeStatus.SKIPPED, "on request" if name in skip else OUT_OF_TIME), []
-        if name not in skip and late is None:
-            try:
-                setup.budget.deadline.begin(name)
-                outcome, findings = _run(name, detector, setup)
-            except OutOfTime:
-                late = OutOfTime(f"running the check {name}")
-        report.checks.append(outcome)
-        # If a stage of the diagnosis has failed, several checks return the same finding.
-        report.findings += [new for new in findings if not any(new is old for old in report.findings)]
-    if late:
-        unchecked = Outcome("finite_gradients", OutcomeStatus.SKIPPED, OUT_OF_TIME) in report.checks
-        report.findings.append(describe(Unfinished(late.stage, why_not(late), finite_is_known=not unchecked)))
-    report.findings = by_importance(report.findings)
-    return report
 
 
 def audit(
@@ -136,7 +75,8 @@ def audit(
         logits: `logits(model, batch)`: a classifier's logits, just as the loss computes them.
         labels: Their targets, unless the batch has just one integer array of the right shape.
         evaluate: `evaluate(model, batch)`: the outputs for each example, as in evaluation.
-        train_step: `train_step(optimizer, model, state, batch)`, which returns the new model and state first.
+        train_step: `train_step(optimizer, model, state, batch)`, which returns the new model and state first. It gets
+            the checks of `gg.audit_step`, with `loss` as its loss.
         init_state: `init_state(optimizer, model)`, if that state is more than the optimizer's.
         causal: Check that outputs of shape (batch, time, ...) don't depend on later inputs.
         frozen: Leaves that are meant to get no gradient.
@@ -149,9 +89,7 @@ def audit(
     """
     check_function(loss)
     every: dict[str, _AnyDetector] = {**DETECTORS, **(detectors or {})}
-    skip = [skip] if isinstance(skip, str) else skip
-    if unknown := set(skip) - every.keys():
-        raise ValueError(f"There is no check named {', '.join(sorted(unknown))}. The checks are: {', '.join(every)}.")
+    skip = names_to_skip(skip, every)
     key = jax.random.key(0) if key is None else key
     functions = logits, labels, evaluate, train_step, init_state
     selector = Selector(frozen, "frozen")
@@ -159,4 +97,5 @@ def audit(
     setup.frozen = selector.among(lambda: setup.subject.leaves)
     if not setup.subject.wrt:
         raise TypeError("The model has no floating-point array to train.")
-    return _run_all(every, skip, setup)
+    checks = {name: functools.partial(detector, setup) for name, detector in every.items()}
+    return run_checks(checks, skip, setup.budget, users=detectors or ())

@@ -18,7 +18,11 @@ from .._diagnose.flow.measure import GradientFlow
 from .._diagnose.pipeline import DiagnosisOptions
 from .._jax.arrays import is_array
 from .._report import Report
-from .setup import Setup
+from .setup import Setup, takes_key
+from .step.context import StepUnderAudit
+from .step.train_step import TrainStep
+
+STEP_LEARNING_RATE = 1e-3  # Adam's customary one
 
 
 class CachedSetup(Setup):
@@ -88,6 +92,47 @@ class CachedSetup(Setup):
 
     def call_to_trace(self, fun: Callable[..., Any], batch: Any = None) -> Call:
         return Call(fun, self._arguments(fun, batch=batch), {})
+
+    def start_of_training(self, optimizer: Any) -> tuple[Any, Any]:
+        """A copy of the model, and the state that `train_step` takes with it."""
+        if self.train_step is None:
+            self.skip("needs train_step=, the user's own step")
+        model = self.copy_of_model()
+        if self.init_state:
+            return model, self.init_state(optimizer, model)
+        return model, optimizer.init(eqx.filter(model, eqx.is_inexact_array))
+
+    def take_step(self, optimizer: Any, model: Any, state: Any, batch: Any, key: Any) -> tuple[Any, Any]:
+        assert self.train_step is not None
+        keys = [key] if takes_key(self.train_step, 4) else []
+        model, state = self.train_step(optimizer, model, state, batch, *keys)[:2]
+        return model, state
+
+    @cached_property
+    def step_with_loss(self) -> StepUnderAudit:
+        """`train_step` with Adam, returning the loss too. The two may use the key differently, so draws are held."""
+        import optax
+
+        optimizer = optax.adam(STEP_LEARNING_RATE)
+
+        def step(model: Any, state: Any, batch: Any, key: Any) -> Any:
+            loss = self.call(self.loss, model, batch, key)
+            return *self.take_step(optimizer, model, state, batch, key), loss[0] if self.has_aux else loss
+
+        arguments = *self.start_of_training(optimizer), self.batch, self.key
+        return StepUnderAudit(TrainStep(step, lambda result: result[2], arguments, {}), self.frozen, holds_draws=True)
+
+    @cached_property
+    def random_step(self) -> StepUnderAudit:
+        """`train_step` by itself or, if there is none, the loss."""
+        if self.train_step is None:
+            return StepUnderAudit(TrainStep(self.loss, None, self._arguments(self.loss), {}), self.frozen)
+        import optax
+
+        optimizer = optax.adam(STEP_LEARNING_RATE)
+        step = lambda model, state, batch, key: self.take_step(optimizer, model, state, batch, key)
+        arguments = *self.start_of_training(optimizer), self.batch, self.key
+        return StepUnderAudit(TrainStep(step, None, arguments, {}), self.frozen)
 
     def copy_of_model(self) -> Any:
         """A model that can be changed in place, or donated, without harm to the user's."""

@@ -10,14 +10,7 @@ from .._report.enums import Kind, Severity
 from .._report.evidence.scale import Cancelled
 from .._report.messages import evidence_of
 from .cached_setup import CachedSetup
-
-
-class DiagnosisFailed(Exception):
-    """A check applies, but a stage of the diagnosis that it needs has failed. The `unverified` finding says why."""
-
-    def __init__(self, finding: Finding) -> None:
-        super().__init__(f"{finding.title}. {finding.cause}")
-        self.finding = finding
+from .running import DiagnosisFailed
 
 
 def _raise_if_unfinished(setup: CachedSetup, unverified: list[Finding]) -> None:

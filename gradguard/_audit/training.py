@@ -18,7 +18,6 @@ from .._jaxpr.rewrite.side_effects import quiet_rule
 from .._replay.bounded import BoundedFunction, Runaway
 from .._report.evidence.audit import BatchNotFitted, GradientCarriedOver, StepNotConjugated
 from .cached_setup import CachedSetup
-from .setup import takes_key
 from .untrained import log_softmax
 
 # Two gradients may differ by rounding. If the first is carried over in full, the second is twice as large.
@@ -43,15 +42,9 @@ _Rounds = Iterator[tuple[Any, float]]  # after each round: the model, and the lo
 
 def _users_steps(setup: CachedSetup, optimizer: Any, keys: Any) -> Iterator[tuple[Any, Any]]:
     """Run the user's `train_step` once for each key, and yield the model and the state after each step."""
-    step, model = setup.train_step, setup.copy_of_model()
-    assert step is not None
-    if setup.init_state:
-        state = setup.init_state(optimizer, model)
-    else:
-        state = optimizer.init(eqx.filter(model, eqx.is_inexact_array))
-    is_keyed = takes_key(step, 4)
+    model, state = setup.start_of_training(optimizer)
     for key in keys:
-        model, state = step(optimizer, model, state, setup.batch, *([key] if is_keyed else []))[:2]
+        model, state = setup.take_step(optimizer, model, state, setup.batch, key)
         yield model, state
 
 
@@ -61,12 +54,10 @@ class _LastGradient(NamedTuple):
     grads: Any
 
 
-def grad_accumulation(setup: CachedSetup) -> GradientCarriedOver | None:
+def gradient_carried_over(setup: CachedSetup) -> GradientCarriedOver | None:
     """Takes two steps on the same parameters, batch and key, which should give the same gradient."""
     import optax
 
-    if setup.train_step is None:
-        setup.skip("needs train_step=, the user's own step")
     zeros = lambda tree: jax.tree.map(jnp.zeros_like, tree)
     update: Any = lambda grads, state, params=None: (zeros(grads), _LastGradient(grads))
     optimizer = optax.GradientTransformation(lambda params: _LastGradient(zeros(params)), update)

@@ -85,6 +85,25 @@ def rules_with_own_lines(eqn: core.JaxprEqn) -> dict[str, Any]:
     return {name: located(eqn.params[name]) for name in _RULES if name in eqn.params}
 
 
+def with_forwarding_mended(eqn: core.JaxprEqn) -> dict[str, Any]:
+    """New parameters for a `custom_vjp` call in a program that has been differentiated, so that it can be once more.
+
+    A residual that is one of the arguments is noted by its position. When JAX moves constants out of a loop, it puts
+    them before the arguments and leaves those positions as they were. The backward rule then gets the wrong arrays.
+    """
+    if eqn.primitive.name != "custom_vjp_call" or not (constants := eqn.params["num_consts"]):
+        return {}
+
+    def out_trees() -> Any:
+        *trees, forwarded = eqn.params["out_trees"]()
+        is_stale = any(position is not None and position < constants for position in forwarded)
+        return *trees, [
+            position + constants if is_stale and position is not None else position for position in forwarded
+        ]
+
+    return {"out_trees": out_trees}
+
+
 def is_implicit_solve(eqn: core.JaxprEqn) -> bool:
     """Whether an equation is a `custom_linear_solve` or a `custom_root`, which older JAX makes a custom call."""
     if primitive_name(eqn) == "custom_jvp_call":

@@ -131,7 +131,9 @@ def test_a_causal_transformer_is_silent():
     assert not report.findings, report
     assert {check.name for check in report.checks if check.status == "skipped"} == {
         "eval_determinism",
+        "replicas",
         "grad_accumulation",
+        "frozen_leaves",
     }
 
 

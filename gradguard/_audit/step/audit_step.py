@@ -1,25 +1,19 @@
-"""`gg.audit_step`: runs each check in turn within one time budget, and gathers their report."""
+"""`gg.audit_step`, and the list of its checks."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from ..._calls.derivative import check_function
 from ..._calls.wrapping import wraps
 from ..._checked.selection import Selection, Selector
 from ..._delivery.budget import Budget
-from ..._delivery.deadline import OutOfTime, begin_stage
-from ..._diagnose.entry_points import report_within
-from ..._diagnose.stages import Stages, note_failure, why_not
-from ..._jaxpr.rewrite.side_effects import NotReplayable
-from ..._report import Outcome, Report
-from ..._report.enums import OutcomeStatus
-from ..._report.evidence.step import StepNotFinite
-from ..._report.evidence.unlocated import Unfinished
-from ..._report.messages import describe
+from ..._delivery.deadline import begin_stage
+from ..._report import Report
 from ..._watch.watch import WatchedStep
-from ..setup import CheckSkipped
+from ..running import Checked, DiagnosisFailed, names_to_skip, run_checks
 from . import batch_split, frozen, keys, replicas, slope
-from .context import Checked, StepUnderAudit
+from .context import StepUnderAudit
 from .train_step import TrainStep
 
 CHECKS: dict[str, Callable[[StepUnderAudit], Checked]] = {
@@ -29,7 +23,6 @@ CHECKS: dict[str, Callable[[StepUnderAudit], Checked]] = {
     "key_reuse": keys.key_reuse,
     "frozen_leaves": frozen.frozen_leaves,
 }
-OUT_OF_TIME = "the audit passed its time budget"
 
 
 def audit_step(
@@ -77,13 +70,6 @@ def audit_step(
     return audit_fun
 
 
-def names_to_skip(skip: Collection[str], checks: Mapping[str, Any]) -> Collection[str]:
-    skip = [skip] if isinstance(skip, str) else skip
-    if unknown := set(skip) - checks.keys():
-        raise ValueError(f"There is no check named {', '.join(sorted(unknown))}. The checks are: {', '.join(checks)}.")
-    return skip
-
-
 def audit_call(step: TrainStep, frozen: Selector, skip: Collection[str] = (), repeated: Sequence[str] = ()) -> Report:
     """Run the checks on a traced step. `repeated` is as for `StepUnderAudit`."""
     if not step.state:
@@ -92,44 +78,20 @@ def audit_call(step: TrainStep, frozen: Selector, skip: Collection[str] = (), re
             "Pass the function that takes the parameters and returns the new ones."
         )
     audited = StepUnderAudit(step, frozen.among(lambda: [leaf.name for leaf in step.state]), repeated)
-    outcomes = {
-        name: Outcome(name, OutcomeStatus.SKIPPED, "on request" if name in skip else OUT_OF_TIME) for name in CHECKS
-    }
-
-    def run_all(stages: Stages) -> None:
-        stages.finite_is_known = True  # a report that is cut short needn't warn of NaN, which it wasn't asked about
-        for name in CHECKS:
-            if name not in skip:
-                outcomes[name] = _run(name, audited, stages)
-
-    report = report_within(Budget(step.traced.values), run_all)
-    report.checks = list(outcomes.values())
-    return report
+    budget = Budget(step.traced.values)
+    return run_checks({name: functools.partial(run_check, name, audited, budget) for name in CHECKS}, skip, budget)
 
 
-def _run(name: str, audited: StepUnderAudit, stages: Stages) -> Outcome:
-    findings = stages.report.findings
-    try:
+def run_check(name: str, audited: StepUnderAudit, budget: Budget) -> Checked:
+    """Run one check on a thread of its own, so that it can be given up when the time is spent."""
+
+    def check() -> Checked | None:
         begin_stage("taking the first steps")
         if not audited.first_steps.is_finite:
-            findings[:] = [describe(StepNotFinite())]
-            raise CheckSkipped("the step is not finite")
+            return None
         begin_stage(f"running the check {name}")
-        found, note = CHECKS[name](audited)
-    except CheckSkipped as reason:
-        return Outcome(name, OutcomeStatus.SKIPPED, str(reason))
-    except OutOfTime:
-        raise
-    except Exception as error:  # one broken check must not cost the user the others
-        note_failure(error)
-        stage = "auditing the step" if isinstance(error, NotReplayable) else f"running the check {name}"
-        if (finding := describe(Unfinished(stage, why_not(error), finite_is_known=True))) not in findings:
-            findings.append(finding)
-        return Outcome(name, OutcomeStatus.SKIPPED, why_not(error).removesuffix("."))
-    if not found:
-        return Outcome(name, OutcomeStatus.PASSED, note)
-    new = list(map(describe, found))
-    for finding in new:
-        finding.details["check"] = name
-    findings += new
-    return Outcome(name, OutcomeStatus.FAILED, new[0].title)
+        return CHECKS[name](audited)
+
+    if (checked := budget.replay(check)) is None:
+        raise DiagnosisFailed(audited.why_not_finite(budget), "the step is not finite")
+    return checked

@@ -4,24 +4,29 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
 from ..._calls.subject import Subject
-from ..._compare.program import Program, refuse_mutable_arrays
+from ..._compare.program import DRAW, Program, refuse_mutable_arrays
 from ..._compare.summary import as_numbers
+from ..._delivery.budget import Budget
+from ..._diagnose.entry_points import explain_subject
+from ..._diagnose.pipeline import DiagnosisOptions
 from ..._jax.arrays import is_inexact, is_key, wrap_key_data
 from ..._jax.meshes import shard_map_axes
 from ..._jax.pmap import PRIMITIVE
+from ..._jaxpr.finiteness import FINITE
 from ..._jaxpr.sites import all_sites
-from ..._report import Frame
-from ..._report.evidence.place import Evidence
+from ..._report import Finding, Frame
+from ..._report.evidence.step import StepNotFinite
+from ..._report.messages import describe
 from ..setup import CheckSkipped
 from .first_steps import FirstSteps
 from .gradient_paths import GradientPaths, LeafPath
-from .recording import COPIES, Recording, Totals, WideStep
+from .recording import COPIES, REDUCTIONS, RecordedRun, Totals, WideStep, expression_of
 from .train_step import Leaf, TrainStep
 from .true_slopes import TrueSlopes
 
@@ -30,23 +35,20 @@ Slopes = dict[Leaf, np.ndarray]
 NEGLIGIBLE = 1e-9
 
 
-class Checked(NamedTuple):
-    """A check's result. If it has found nothing, the `note` says what it did and didn't test."""
-
-    found: Sequence[Evidence]
-    note: str = ""
-
-
 class StepUnderAudit:
     """A train step with its runs.
 
     Args:
         frozen: From a leaf's name, whether it is meant not to move.
         repeated: The names of the arguments' leaves that the caller is known to pass unchanged to the next step.
+        holds_draws: Let every random draw give one fixed number, in all runs in 64 bits.
     """
 
-    def __init__(self, step: TrainStep, frozen: Callable[[str], bool], repeated: Sequence[str] = ()) -> None:
-        self.step, self.frozen, self.repeated = step, frozen, repeated
+    def __init__(
+        self, step: TrainStep, frozen: Callable[[str], bool], repeated: Sequence[str] = (), holds_draws: bool = False
+    ) -> None:
+        self.step, self.frozen, self.repeated, self._holds_draws = step, frozen, repeated, holds_draws
+        self._not_finite: Finding | None = None
         self.has_parted_parameters = False
         self._leaf_paths: dict[Leaf, LeafPath] = {}
 
@@ -55,29 +57,43 @@ class StepUnderAudit:
         refuse_mutable_arrays(Subject(self.step.traced))
         return FirstSteps(self.step)
 
+    def why_not_finite(self, budget: Budget) -> Finding:
+        """The usual diagnosis of a NaN, for a first step that has one."""
+        if self._not_finite is None:
+            step = self.step
+            watched = {each.output: FINITE for each in [*step.losses, *step.parameters]}
+            names = {leaf.output: f"the new {leaf.name}" for leaf in step.parameters}
+            names |= {loss.output: loss.name for loss in step.losses}
+            subject = Subject(step.traced, watched, mesh=step.abstract_mesh, output_names=names)
+            findings = explain_subject(subject, DiagnosisOptions(), budget).findings
+            self._not_finite = findings[0] if findings else describe(StepNotFinite())
+        return self._not_finite
+
+    @cached_property
+    def draws(self) -> bool:
+        """Whether the step may draw random numbers. The body of a classic `pmap` isn't looked into."""
+        return any(site.name in (DRAW, PRIMITIVE) for site in all_sites(self.step.traced.jaxpr))
+
     @cached_property
     def inputs(self) -> list[Any]:
         """The inputs of the step that is checked. Those on several devices are gathered."""
-        if not self.first_steps.is_finite:
-            raise CheckSkipped("the step is not finite")
         return list(map(_gathered, self.first_steps.inputs))
 
     @cached_property
     def wide_step(self) -> WideStep:
-        return WideStep(Program(Subject(self.step.traced.on(self.inputs), mesh=self.step.abstract_mesh)))
+        program = Program(Subject(self.step.traced.on(self.inputs), mesh=self.step.abstract_mesh))
+        return WideStep(_with_draws_held(program) if self._holds_draws and self.draws else program)
 
     @cached_property
-    def run(self) -> Recording:
+    def run(self) -> RecordedRun:
         return self.wide_step.record()
 
     @cached_property
-    def with_draws_held(self) -> tuple[WideStep, Recording]:
+    def with_draws_held(self) -> tuple[WideStep, RecordedRun]:
         """The same step and its run, where every random draw gives one fixed number."""
-        if not any(step.name == "random_bits" for step in self.run.steps):
+        if not any(step.name == DRAW for step in self.run.steps):
             return self.wide_step, self.run
-        if (program := self.wide_step.program.with_draws_held()) is None:
-            raise CheckSkipped("a while loop draws random numbers, which can't be held")
-        wide_step = WideStep(program)
+        wide_step = WideStep(_with_draws_held(self.wide_step.program))
         return wide_step, wide_step.record()
 
     @cached_property
@@ -126,7 +142,7 @@ class StepUnderAudit:
 
     @cached_property
     def true_slopes(self) -> list[TrueSlopes]:
-        return [TrueSlopes(self.step, loss, self.inputs) for loss in self.step.losses]
+        return [TrueSlopes(self.step, loss, self.inputs, self._holds_draws) for loss in self.step.losses]
 
     @cached_property
     def slopes(self) -> list[Slopes]:
@@ -178,16 +194,12 @@ class StepUnderAudit:
     def microbatch_counts(self) -> set[int]:
         """How many parts the gradient may be summed from: the lengths of loops and sums, and a Python loop's."""
         run, counts = self.run, set()
-        passes = Counter(
-            step.site.traceback and (step.name, tuple(step.site.frames), step.site.traceback)
-            for step in run.steps
-            if step.outs and step.outs[0] in run.backward
-        )
+        passes = Counter(expression_of(step) for step in run.steps if run.backward.intersection(step.outs))
         counts.add(min(passes.values(), default=1))
         for step in run.steps:
             if not step.outs or step.outs[0] not in self.paths.gradients or step.outs[0] in self.paths.optimized:
                 continue
-            if step.name == "reduce_sum" and step.outs[0] not in run.backward and run.size(step.outs[0]):
+            if step.name in REDUCTIONS and step.outs[0] not in run.backward and run.size(step.outs[0]):
                 counts.add(run.size(step.ins[0]) // run.size(step.outs[0]))
             if step.site.name == "scan" and not step.iterations:
                 counts.add(step.site.eqn.params["length"])
@@ -209,6 +221,12 @@ class StepUnderAudit:
     def require_equal_replicas(self) -> None:
         if self.has_parted_parameters:
             raise CheckSkipped("the devices train different copies of the parameters")
+
+
+def _with_draws_held(program: Program) -> Program:
+    if (held := program.with_draws_held()) is None:
+        raise CheckSkipped("a while loop draws random numbers, which can't be held")
+    return held
 
 
 def _gathered(value: Any) -> Any:

@@ -5,15 +5,14 @@ import numpy as np
 
 from ..._report.evidence.step import LeavesNeverMove, Standstill
 from ..._report.phrases import listed
+from ..running import Checked
 from ..setup import CheckSkipped
-from .context import Checked, StepUnderAudit
+from .context import StepUnderAudit
 from .train_step import Leaf
 
 
 def frozen_leaves(audited: StepUnderAudit) -> Checked:
     steps = audited.first_steps
-    if not steps.is_finite:
-        raise CheckSkipped("the step is not finite")
     parameters = [leaf for leaf in audited.step.parameters if not audited.frozen(leaf.name)]
     if not parameters:
         raise CheckSkipped("the step returns no new parameters")

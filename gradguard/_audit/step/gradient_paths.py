@@ -12,12 +12,12 @@ from functools import cached_property
 
 from ..._replay.unrolled import Step
 from .lines import is_in_optimizer
-from .recording import COPIES, Hop, Recording
+from .recording import COPIES, REDUCTIONS, RouteStep, RecordedRun
 from .train_step import Leaf
 
 SUMS = frozenset({"add", "add_any", "sub"})
 SCALINGS = frozenset({"mul", "div", "neg", "conj"})
-_LINEAR = COPIES | SUMS | SCALINGS | {"reduce_sum", "dot_general", "select_n", "real", "scatter_add", "scatter"}
+_LINEAR = COPIES | SUMS | SCALINGS | REDUCTIONS | {"dot_general", "select_n", "real", "scatter_add", "scatter"}
 
 
 class GradientPaths:
@@ -28,7 +28,7 @@ class GradientPaths:
         optimized: The slots that a library's optimizer has made, or that come from such ones.
     """
 
-    def __init__(self, run: Recording, devices: int) -> None:
+    def __init__(self, run: RecordedRun, devices: int) -> None:
         self.run, self.devices = run, devices
         self.gradients, self.optimized = set(run.backward), set[int]()
         in_optimizer: dict[int, bool] = {}
@@ -72,7 +72,7 @@ class LeafPath:
     def __init__(self, paths: GradientPaths, leaf: Leaf) -> None:
         run = self._run = paths.run
         self._paths, self.end = paths, run.outputs[leaf.output]
-        self.hops: dict[int, Hop] = {}
+        self.hops: dict[int, RouteStep] = {}
         self.handed: dict[int, Step] = {}  # with the step that takes each
         queue = deque([self.end] if self.end in run.from_gradient else [])
         while queue:
@@ -89,7 +89,7 @@ class LeafPath:
                 if self._is_still_a_gradient(slot) and not self._is_still_a_gradient(result):
                     self.handed.setdefault(slot, step)
                 if slot not in self.hops:
-                    self.hops[slot] = Hop(step, slot, result)
+                    self.hops[slot] = RouteStep(step, slot, result)
                     queue.append(slot)
 
     def _is_still_a_gradient(self, slot: int) -> bool:
@@ -99,7 +99,7 @@ class LeafPath:
     def has_library_optimizer(self) -> bool:
         return self.end in self._paths.optimized
 
-    def route(self, slot: int) -> list[Hop]:
+    def route(self, slot: int) -> list[RouteStep]:
         route = []
         while slot != self.end:
             route.append(self.hops[slot])

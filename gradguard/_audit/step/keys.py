@@ -19,39 +19,46 @@ from ..._replay.bounded import Runaway
 from ..._replay.unrolled import Step
 from ..._report import Frame
 from ..._report.evidence.step import Repetition, SameDraws
+from ..running import Checked
 from ..setup import CheckSkipped
-from .context import Checked, StepUnderAudit
+from .context import StepUnderAudit
 from .lines import derivative_call, inside
-from .recording import COPIES, SAME, Recording
+from .recording import COPIES, SAME, RecordedRun
 
 _ON_KEYS = ("random_seed", "random_split", "random_fold_in", DRAW)
 
 
-class _Draw(NamedTuple):
-    """A draw, and the first operation that combines its numbers entry by entry with a value that isn't random.
+class _Meeting(NamedTuple):
+    """A step that combines the random `numbers` entry by entry with an `other` value, which isn't random."""
 
-    Attributes:
-        keys: The bits of its keys, with a row for each.
-        meeting: The slots of the random operand of that operation and of the other one. None if there is none.
-    """
+    step: Step
+    numbers: int
+    other: int
+
+
+class _Draw(NamedTuple):
+    """A draw, with the bits of its keys in a row for each, and its meetings with the nearest first."""
 
     step: Step
     keys: np.ndarray
-    meeting: tuple[int, int] | None
+    meetings: list[_Meeting]
 
 
 def key_reuse(audited: StepUnderAudit) -> Checked:
-    if not any(node.name == DRAW or node.name == "xla_pmap" for node in audited.step.graph.nodes):
+    if not audited.draws:
         raise CheckSkipped("the step draws no random numbers")
     run = audited.run
     steps = [step for step in run.steps_before(run.outputs) if step.name == DRAW and step.ins[0] in run.keys]
     steps = [step for step in reversed(steps) if step.outs[0] not in run.backward]
-    draws = [_Draw(step, run.keys[step.ins[0]], _meeting(run, step, audited.devices)) for step in steps]
+    draws = [_Draw(step, run.keys[step.ins[0]], list(_meetings(run, step, audited.devices))) for step in steps]
     if not draws:
         raise CheckSkipped("the step draws no random numbers")
     # A second pass at changed parameters, as in sharpness-aware minimisation, is meant to have the first one's masks.
-    applied = [draw for draw in draws if draw.meeting and not _is_in_a_second_pass(run, draw)]
-    found = [next(_within_one_draw(run, applied), None) or next(_between_draws(run, applied), None)]
+    applied = [draw for draw in draws if draw.meetings and not _is_in_a_second_pass(run, draw)]
+    repeats = (
+        each for search in (_within_one_draw, _between_draws, _moved_out_of_a_loop) for each in search(run, applied)
+    )
+    found = [next(repeats, None)]
     note = "no draw is repeated within the step"
     try:
         found.append(_between_steps(audited, draws))
@@ -61,7 +68,7 @@ def key_reuse(audited: StepUnderAudit) -> Checked:
     return Checked([each for each in found if each], note)
 
 
-def _meeting(run: Recording, draw: Step, devices: int) -> tuple[int, int] | None:
+def _meetings(run: RecordedRun, draw: Step, devices: int) -> Iterator[_Meeting]:
     own_sources = run.sources[draw.ins[0]]
     queue, seen = deque(draw.outs), set(draw.outs)
     while queue:
@@ -73,24 +80,23 @@ def _meeting(run: Recording, draw: Step, devices: int) -> tuple[int, int] | None
             if step.name in ELEMENTWISE and others:
                 # A single number, such as one that drops a layer, is often meant for the whole batch.
                 if run.size(slot) > devices and run.size(draw.outs[0]) > devices:
-                    return slot, others[0]
+                    yield _Meeting(step, slot, others[0])
             elif step.name in ELEMENTWISE or step.name in COPIES or run.shape(step.outs[0]) == run.shape(slot):
                 seen.update(step.outs)
                 queue.extend(step.outs)
-    return None
 
 
-def _is_in_a_second_pass(run: Recording, draw: _Draw) -> bool:
-    return draw.meeting is not None and draw.meeting[1] in run.from_gradient and draw.step.site.differentiated
+def _is_in_a_second_pass(run: RecordedRun, draw: _Draw) -> bool:
+    return draw.meetings[0].other in run.from_gradient and draw.step.site.differentiated
 
 
-def _within_one_draw(run: Recording, draws: Sequence[_Draw]) -> Iterator[SameDraws]:
+def _within_one_draw(run: RecordedRun, draws: Sequence[_Draw]) -> Iterator[SameDraws]:
     """Under a `shard_map` or a `vmap`, one draw has leading axes for the devices and the elements."""
     doubtful = {}
     for draw in draws:
         has_repeats = len(np.unique(draw.keys, axis=0)) < len(draw.keys)
-        if draw.meeting and (has_repeats or len(run.shape(draw.step.ins[0])) < len(vmap_levels(draw.step.site))):
-            doubtful.setdefault(tuple(draw.step.site.frames), (draw.step.site, draw.meeting))
+        if has_repeats or len(run.shape(draw.step.ins[0])) < len(vmap_levels(draw.step.site)):
+            doubtful.setdefault(tuple(draw.step.site.frames), (draw.step.site, draw.meetings[0][1:]))
     values = run.values(slot for _, meeting in doubtful.values() for slot in meeting) if doubtful else {}
 
     for site, meeting in doubtful.values():
@@ -112,14 +118,13 @@ def _is_constant(array: np.ndarray, axis: int) -> bool:
     return bool(np.allclose(array, first, rtol=SAME, atol=SAME * np.abs(first).max(initial=0), equal_nan=True))
 
 
-def _between_draws(run: Recording, draws: Sequence[_Draw]) -> Iterator[SameDraws]:
+def _between_draws(run: RecordedRun, draws: Sequence[_Draw]) -> Iterator[SameDraws]:
     first_with: dict[bytes, _Draw] = {}
     for draw in draws:
         earlier = next((first_with[key.tobytes()] for key in draw.keys if key.tobytes() in first_with), None)
-        first_with = {key.tobytes(): draw for key in draw.keys} | first_with
-        if not earlier or not earlier.meeting or not draw.meeting:
-            continue
-        if run.totals[earlier.meeting[1]].has_same_entries(run.totals[draw.meeting[1]]):
+        for key in draw.keys:
+            first_with.setdefault(key.tobytes(), draw)
+        if not earlier or _meet_the_same(run, earlier.meetings[0], draw.meetings[0]):
             continue
         site = draw.step.site
         count = sum(np.array_equal(each.keys, draw.keys) for each in draws)
@@ -127,10 +132,32 @@ def _between_draws(run: Recording, draws: Sequence[_Draw]) -> Iterator[SameDraws
         if loop is None and site.frames != earlier.step.site.frames:
             yield SameDraws(site.frames, place_of(earlier.step.site), Repetition.LINES, count)
             continue
-        is_in_series = draw.meeting[1] in run.downstream(earlier.step.outs)
+        is_in_series = draw.meetings[0].other in run.downstream(earlier.step.outs)
         kind = Repetition.ITERATIONS if is_in_series else Repetition.MICROBATCHES
         frames = inside(site, loop) if loop else site.frames if is_in_series else derivative_call(site)
         yield SameDraws(frames, place_of(site), kind, max(count, 2))
+
+
+def _moved_out_of_a_loop(run: RecordedRun, draws: Sequence[_Draw]) -> Iterator[SameDraws]:
+    """If a draw in a loop always has the same key, differentiation moves it before the loop, where it runs once."""
+    for draw in draws:
+        first, *later = draw.meetings
+        again = [each for each in later if each.step.site.path == first.step.site.path]
+        loop = _loop_between(first.step, again[0].step) if again else None
+        if not loop or not first.step.site.frames or _meet_the_same(run, first, again[0]):
+            continue
+        # One that the user has written before the loop is meant for all iterations.
+        body = inside(first.step.site, loop)[0]
+        if lines := [
+            each for each in draw.step.site.frames if (each.file, each.function) == (body.file, body.function)
+        ]:
+            is_in_series = again[0].other in run.downstream(first.step.outs)
+            kind = Repetition.ITERATIONS if is_in_series else Repetition.MICROBATCHES
+            yield SameDraws([lines[0], *loop.frames], place_of(draw.step.site), kind, 1 + len(again))
+
+
+def _meet_the_same(run: RecordedRun, first: _Meeting, second: _Meeting) -> bool:
+    return run.totals[first.other].has_same_entries(run.totals[second.other])
 
 
 def _loop_between(first: Step, second: Step) -> Site | None:
@@ -159,7 +186,7 @@ def _between_steps(audited: StepUnderAudit, draws: Sequence[_Draw]) -> SameDraws
     passed = [i for i in data if step.traced.names[i] not in audited.repeated]
     own = [draw for draw in repeated if not run.depends_on(draw.step.ins[0], passed)]
     # A fixed key that never meets the batch makes a constant, such as a random projection.
-    on_batch = [draw for draw in own if draw.meeting and run.depends_on(draw.meeting[1], data)]
+    on_batch = [draw for draw in own if any(run.depends_on(each.other, data) for each in draw.meetings)]
     from_state = [draw for draw in own if run.depends_on(draw.step.ins[0], [leaf.input for leaf in state])]
     if not (on_batch or from_state):
         if len(own) < len(repeated):
@@ -177,6 +204,6 @@ def _between_steps(audited: StepUnderAudit, draws: Sequence[_Draw]) -> SameDraws
     return SameDraws(_first_use_of_key(run, draw.step), place_of(draw.step.site), kind, 2, leaves=names)
 
 
-def _first_use_of_key(run: Recording, draw: Step) -> Sequence[Frame]:
+def _first_use_of_key(run: RecordedRun, draw: Step) -> Sequence[Frame]:
     uses = [step for step in run.steps_before(draw.outs) if step.name in _ON_KEYS and step.site.frames]
     return uses[-1].site.frames if uses else ()

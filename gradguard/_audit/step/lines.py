@@ -1,7 +1,7 @@
 """Which of the user's lines to show for an operation. It is not always the innermost one."""
 
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from ..._jax.hijax import CUSTOM_CALLS
 from ..._jax.source_files import is_jax
@@ -49,5 +49,5 @@ def is_in_optimizer(site: Site) -> bool:
     return False
 
 
-def is_collective(site: Site) -> bool:
-    return any(is_jax(function.file) and function.name in ("psum", "pmean", "psum_scatter") for function in stack(site))
+def is_collective(site: Site, names: Collection[str] = ("psum", "pmean", "psum_scatter", "all_gather")) -> bool:
+    return any(is_jax(function.file) and function.name in names for function in stack(site))

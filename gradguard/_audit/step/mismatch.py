@@ -29,7 +29,7 @@ def factor_of(gradient: np.ndarray, slope: np.ndarray) -> float | None:
     return factor if factor and agree(gradient, factor * slope) else None
 
 
-class Mismatch(NamedTuple):
+class SlopeMismatch(NamedTuple):
     """The gradient in a `slot` of the recording is not the slope of a `loss`.
 
     Attributes:
@@ -48,7 +48,7 @@ class Mismatch(NamedTuple):
     @staticmethod
     def of(
         slot: int, gradient: np.ndarray, loss: Loss, slope: np.ndarray, earlier: Mapping[int, np.ndarray]
-    ) -> "Mismatch":
+    ) -> "SlopeMismatch":
         factors = {each: factor for each, value in earlier.items() if (factor := factor_of(value, slope))}
         gap = _norm(gradient - slope) / _norm(slope)
-        return Mismatch(slot, gradient, loss, slope, gap, factor_of(gradient, slope), factors)
+        return SlopeMismatch(slot, gradient, loss, slope, gap, factor_of(gradient, slope), factors)

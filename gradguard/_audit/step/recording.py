@@ -5,7 +5,7 @@ Each `shard_map` and `pmap` is a `vmap` here, so a value from inside one has the
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from ..._jaxpr.sites import MOVES, Site
 from ..._replay.unrolled import LINK, Changes, Step, Unrolled
 
 COPIES = MOVES | {LINK, "device_put", "optimization_barrier", "random_unwrap", "random_wrap"}
+REDUCTIONS = frozenset({"reduce_sum", "psum"})  # under two `vmap`s, a `psum` stays one, with numbers for its axes
 SAME = 1e-9  # the relative gap within which two 64-bit sums are the same
 
 
@@ -72,7 +73,7 @@ class WideStep:
         self.program = program
         self._jaxpr, self._constants = program.widen(inline=False)
 
-    def record(self, changed: Mapping[int, Any] | None = None) -> "Recording":
+    def record(self, changed: Mapping[int, Any] | None = None) -> "RecordedRun":
         """Run it. `changed` has other values for some of the step's inputs, by their positions."""
         count = len(self.program.subject.traced.values)
 
@@ -82,7 +83,7 @@ class WideStep:
                 values[position - count] = np.asarray(value, values[position - count].dtype)
             return values
 
-        return Recording(self.program, lambda visit: Unrolled(self._jaxpr, inputs, visit))
+        return RecordedRun(self.program, lambda visit: Unrolled(self._jaxpr, inputs, visit))
 
 
 def is_backward(site: Site) -> bool:
@@ -90,7 +91,12 @@ def is_backward(site: Site) -> bool:
     return derivative_levels(site.transforms)[:1] == [True]
 
 
-class Recording:
+def expression_of(step: Step) -> Hashable:
+    """The same for all runs of an operation, in a `scan` or in a Python loop."""
+    return step.name, tuple(step.site.frames), step.site.transposed, step.site.traceback
+
+
+class RecordedRun:
     """A finished run. A *slot* is the number of one value in it, and a *step* is one run of one operation.
 
     Attributes:
@@ -208,11 +214,11 @@ class Recording:
         fits = len(own) in (0, len(theirs)) and all(a in (1, b) for a, b in zip(own, theirs))
         return fits and self.size(operand) * devices >= self.size(result)
 
-    def other_operands(self, route: Sequence["Hop"]) -> list[int]:
+    def other_operands(self, route: Sequence["RouteStep"]) -> list[int]:
         """The slots whose values `carried` needs."""
         return [slot for hop in route if hop.step.name in COPIES for slot in hop.step.ins if slot != hop.operand]
 
-    def carried(self, value: Any, route: Sequence["Hop"], others: Mapping[int, Any]) -> np.ndarray:
+    def carried(self, value: Any, route: Sequence["RouteStep"], others: Mapping[int, Any]) -> np.ndarray:
         """A value in the layout of a later one: the steps that move entries are applied to it, and the rest are not."""
         with self._program.in_64_bits():
             for step, operand, result in route:
@@ -224,7 +230,7 @@ class Recording:
         return np.asarray(value)
 
 
-class Hop(NamedTuple):
+class RouteStep(NamedTuple):
     """A step on the route from one value to a later one, with the slots by which the route enters and leaves it."""
 
     step: Step

@@ -16,11 +16,12 @@ from ..._replay.bounded import Runaway
 from ..._report.evidence.place import Evidence
 from ..._report.evidence.step import GradientKept, StepsUphill
 from ..._report.phrases import listed
+from ..running import Checked
 from ..setup import CheckSkipped
-from .context import Checked, StepUnderAudit
+from .context import StepUnderAudit
 from .gradient_paths import SCALINGS, SUMS
-from .mismatch import Mismatch, agree, factor_of
-from .recording import COPIES, Recording
+from .mismatch import SlopeMismatch, agree, factor_of
+from .recording import COPIES, RecordedRun
 from .slope_causes import explain, known_factors, why_unknown
 from .train_step import Leaf
 
@@ -107,7 +108,9 @@ class _SlopeCheck:
         in_layout = lambda leaf, group: {slot: run.carried(values[slot], routes[leaf, slot], values) for slot in group}
         return {leaf: _Received(*(in_layout(leaf, group) for group in slots[leaf])) for leaf in leaves}
 
-    def _judge(self, received: dict[Leaf, _Received], slopes: Sequence[dict[Leaf, np.ndarray]]) -> dict[Leaf, Mismatch]:
+    def _judge(
+        self, received: dict[Leaf, _Received], slopes: Sequence[dict[Leaf, np.ndarray]]
+    ) -> dict[Leaf, SlopeMismatch]:
         """Note the leaves that get the slope of one of the losses, and return how the others miss the nearest."""
         wrong = {}
         for leaf, gradients in received.items():
@@ -124,7 +127,7 @@ class _SlopeCheck:
                     leaf
                 )
                 continue
-            mismatches = [Mismatch.of(slot, gradient, loss, slope, gradients.earlier) for loss, slope in options]
+            mismatches = [SlopeMismatch.of(slot, gradient, loss, slope, gradients.earlier) for loss, slope in options]
             wrong[leaf] = min(mismatches, key=lambda each: (each.factor is None, each.gap))
         return wrong
 
@@ -225,13 +228,13 @@ def _joined(groups: Iterable[Iterable[int]]) -> list[int]:
     return list(dict.fromkeys(itertools.chain.from_iterable(groups)))
 
 
-def _before_copies(run: Recording, slot: int) -> int:
+def _before_copies(run: RecordedRun, slot: int) -> int:
     while (step := run.made_by(slot)) and step.name in COPIES and step.ins:
         slot = step.ins[0]
     return slot
 
 
-def _is_kept(run: Recording, total: int, new: int) -> bool:
+def _is_kept(run: RecordedRun, total: int, new: int) -> bool:
     """Whether a sum becomes a `new` value of the state, with only more added to it or a factor applied."""
     is_plain = lambda slot: (step := run.made_by(slot)) is not None and step.name in COPIES | {"add", "mul", "div"}
     steps = run.steps_before([new], is_plain) if is_plain(new) and run.totals[new].absolute else ()

@@ -13,11 +13,12 @@ from ..._report.evidence.step import FactorMeaning, SlopeCause, WrongSlope
 from .context import StepUnderAudit
 from .gradient_paths import SCALINGS, SUMS
 from .lines import custom_call, derivative_call, is_collective
-from .mismatch import MIN_GAP, Mismatch, agree, factor_of
-from .recording import COPIES
+from .mismatch import MIN_GAP, SlopeMismatch, agree, factor_of
+from .recording import COPIES, REDUCTIONS, expression_of
 from .train_step import Leaf
 
 MAX_RULES_TRIED = 4
+_WITHOUT_ONE_LINE = (SlopeCause.OTHER_LOSS, SlopeCause.OTHER_LEAF, SlopeCause.UNKNOWN)
 # A rule that differentiates a solver's result implicitly is as far from the solver's own slope as that has converged.
 MIN_GAP_OF_A_RULE = 1e-2
 
@@ -48,7 +49,9 @@ def known_factors(audited: StepUnderAudit, earlier: Iterable[np.ndarray], slope:
     return KnownFactors([(-1, FactorMeaning.SIGN), *((number, meaning) for number, meaning in meanings if number != 1)])
 
 
-def why_unknown(audited: StepUnderAudit, wrong: Mapping[Leaf, Mismatch], right: Collection[Leaf]) -> dict[Leaf, str]:
+def why_unknown(
+    audited: StepUnderAudit, wrong: Mapping[Leaf, SlopeMismatch], right: Collection[Leaf]
+) -> dict[Leaf, str]:
     """The leaves whose mismatch may well be meant, each with the reason."""
     if not wrong:
         return {}
@@ -117,7 +120,7 @@ def _rule_calls(audited: StepUnderAudit, leaves: Iterable[Leaf]) -> list[tuple[F
     return list(dict.fromkeys(calls))
 
 
-def explain(audited: StepUnderAudit, wrong: Mapping[Leaf, Mismatch], right: Sequence[Leaf]) -> WrongSlope:
+def explain(audited: StepUnderAudit, wrong: Mapping[Leaf, SlopeMismatch], right: Sequence[Leaf]) -> WrongSlope:
     # Any scalar is some multiple of its slope, so a larger leaf says more.
     leaves = sorted(wrong, key=lambda leaf: wrong[leaf].gradient.size <= audited.devices)
     first, mismatch = leaves[0], wrong[leaves[0]]
@@ -128,19 +131,21 @@ def explain(audited: StepUnderAudit, wrong: Mapping[Leaf, Mismatch], right: Sequ
     meaning = known_factors(audited, earlier, mismatch.slope).meaning(factor) if factor else None
 
     steps = [step for step in path.linear_steps(mismatch.slot) if step.name not in COPIES and step.site.frames]
+    cause, lines = _cause(audited, wrong, first, steps, factor, meaning)
     taker = path.hops[mismatch.slot].step.site.frames
     gradient_line = derivative_call(path.backward_steps[0].site) if path.backward_steps else ()
-    cause, lines = _cause(audited, wrong, first, steps, factor, meaning)
-    lines = [
-        *lines,
-        *(step.site.frames for step in steps),
-        *([taker, gradient_line] if factor else [gradient_line, taker]),
-    ]
+    rules = _rule_calls(audited, [first])
+    if factor:
+        scalings = [step for step in steps if step.name in SCALINGS and _scales_by(audited, step, factor)]
+        lines += [*(step.site.frames for step in [*scalings, *steps]), *rules, taker, gradient_line]
+    else:  # a line that only scales the gradient can't have turned it
+        sums = [step.site.frames for step in steps if step.name not in SCALINGS]
+        lines += [*rules, *sums, gradient_line, *(step.site.frames for step in steps), taker]
     by_line = {(frames[0].file, frames[0].line): frames for frames in reversed(lines) if frames}
     lines = sorted(by_line.values(), key=lines.index)
     return WrongSlope(
         frames=lines[0] if lines else (),
-        suspects=[] if cause is SlopeCause.RULE else [frames[0] for frames in lines[:5]],
+        suspects=[frames[0] for frames in lines[:5]] if cause in _WITHOUT_ONE_LINE else [],
         leaves=[leaf.name for leaf in leaves],
         loss=mismatch.loss.name,
         gap=mismatch.gap,
@@ -154,7 +159,7 @@ def explain(audited: StepUnderAudit, wrong: Mapping[Leaf, Mismatch], right: Sequ
 
 def _cause(
     audited: StepUnderAudit,
-    wrong: Mapping[Leaf, Mismatch],
+    wrong: Mapping[Leaf, SlopeMismatch],
     leaf: Leaf,
     steps: Sequence[Step],
     factor: float | None,
@@ -168,24 +173,36 @@ def _cause(
         ]
     if call := _confirmed_rule(audited, leaf, mismatch):
         return SlopeCause.RULE, [call]
+    backward = audited.path_of(leaf).backward_steps
     if meaning is FactorMeaning.DEVICES and factor and factor > 1:
-        collectives = [step for step in steps if step.name == "reduce_sum" and is_collective(step.site)]
-        if collectives and _is_summed_already(audited, collectives[-1]):
-            return SlopeCause.SUMMED_TWICE, [collectives[-1].site.frames]
+        sums = [step for step in steps if step.name in REDUCTIONS and is_collective(step.site)]
+        if twice := [step.site.frames for step in sums if _is_summed_already(audited, step)]:
+            return SlopeCause.SUMMED_TWICE, twice
+        if plain := [step.site.frames for step in sums if not is_collective(step.site, ["pmean"])]:
+            return SlopeCause.UNKNOWN, plain
+        sums = [step for step in backward if step.name in REDUCTIONS and is_collective(step.site)]
+        if twice := [step.site.frames for step in sums if _is_summed_already(audited, step)]:
+            return SlopeCause.TRANSPOSED_SUM, twice
+    if backward and _has_unused_runs(audited, backward):
+        return SlopeCause.OVERWRITTEN, [derivative_call(backward[0].site)]
     if not meaning and (lines := _other_loss(audited, mismatch)):
         return SlopeCause.OTHER_LOSS, lines
-    if any(
-        agree(mismatch.gradient, other.slope) for other in wrong.values() if other.slope.shape == mismatch.slope.shape
-    ):
-        return SlopeCause.OTHER_LEAF, []
-    rules = _rule_calls(audited, [leaf])
-    if factor:
-        scalings = [step for step in steps if step.name in SCALINGS and _scales_by(audited, step, factor)]
-        return SlopeCause.UNKNOWN, [step.site.frames for step in scalings] + ([] if steps else [*rules])
-    return SlopeCause.UNKNOWN, [] if steps else [*rules]
+    alike = [other.slope for other in wrong.values() if other.slope.shape == mismatch.slope.shape]
+    if any(agree(mismatch.gradient, slope) for slope in alike):
+        cuts = [step for step in audited.path_of(leaf).linear_steps(mismatch.slot) if step.name in ("split", "slice")]
+        return SlopeCause.OTHER_LEAF, [step.site.frames for step in reversed(cuts)]
+    return SlopeCause.UNKNOWN, []
 
 
-def _confirmed_rule(audited: StepUnderAudit, leaf: Leaf, mismatch: Mismatch) -> Sequence[Frame]:
+def _has_unused_runs(audited: StepUnderAudit, backward: Sequence[Step]) -> bool:
+    """Whether the last operation of a gradient's backward pass has also run for results that nothing is done with."""
+    run = audited.run
+    last = next((step for step in backward if step.name not in COPIES), backward[0])
+    used = {id(step) for step in run.steps_before(run.outputs)}
+    return any(id(step) not in used for step in run.steps if expression_of(step) == expression_of(last))
+
+
+def _confirmed_rule(audited: StepUnderAudit, leaf: Leaf, mismatch: SlopeMismatch) -> Sequence[Frame]:
     """The call of a custom derivative with which the loss has just the gradient that the step has."""
     true_slopes = audited.true_slopes[audited.step.losses.index(mismatch.loss)]
     by_call: dict[tuple[Frame, ...], list] = {}
@@ -212,7 +229,7 @@ def _scales_by(audited: StepUnderAudit, step: Step, factor: float) -> bool:
     return math.isclose(totals[step.outs[0]].absolute, factor * before.absolute, rel_tol=10 * MIN_GAP)
 
 
-def _other_loss(audited: StepUnderAudit, mismatch: Mismatch) -> list[Sequence[Frame]]:
+def _other_loss(audited: StepUnderAudit, mismatch: SlopeMismatch) -> list[Sequence[Frame]]:
     """The lines that show the returned loss to be another one than is differentiated. Empty if none does."""
     run, parameters = audited.run, [leaf.input for leaf in audited.step.parameters]
     returned = [step for step in run.steps_before([run.outputs[mismatch.loss.output]]) if step.site.frames]
@@ -229,7 +246,7 @@ def _other_loss(audited: StepUnderAudit, mismatch: Mismatch) -> list[Sequence[Fr
                 return [step.site.frames, derivative_call(step.site)]
 
     # A term is computed outside the derivative, and is returned.
-    is_linear = lambda step: step.name in COPIES | SUMS | SCALINGS or step.name == "reduce_sum"
+    is_linear = lambda step: step.name in COPIES | SUMS | SCALINGS | REDUCTIONS
     outside = [step for step in returned if not step.site.differentiated and is_learned(step.outs[0])]
     if not (computed := [step for step in outside if not is_linear(step)]):
         return []

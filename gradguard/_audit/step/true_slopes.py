@@ -10,6 +10,8 @@ from jax import lax
 
 from ..._compare.program import Program, trace_subject
 from ..._jax.arrays import is_inexact
+from ..._jax.custom_rules import with_forwarding_mended
+from ..._jax.equations import with_params
 from ..._jax.meshes import under_mesh
 from ..._jax.primitives import without_dead_code
 from ..._jaxpr.flat import substituted
@@ -29,7 +31,7 @@ class TrueSlopes:
 
     def __init__(self, step: TrainStep, loss: Loss, inputs: Sequence[Any], holds_draws: bool = False) -> None:
         self._step, self._inputs, self._holds_draws = step, inputs, holds_draws
-        self._jaxpr = without_dead_code(step.traced.jaxpr, loss.output)
+        self._jaxpr = without_dead_code(with_params(step.traced.jaxpr, with_forwarding_mended), loss.output)
         self._graph = Graph(self._jaxpr, SEALED)
         self.user_rules = [node.site for node in self._graph.nodes if has_user_rule(node.site)]
 

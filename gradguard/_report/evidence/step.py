@@ -13,21 +13,23 @@ class StepNotFinite(Evidence):
     """The step's loss or new parameters have a NaN or an infinity, so nothing else can be checked."""
 
 
+class WhereCopiesPart(enum.Enum):
+    NO_SUM = enum.auto()  # each device hands over its own gradient
+    PARTIAL_SUM = enum.auto()  # the gradient is summed over devices, and still differs between some
+    OWN_NORM = enum.auto()  # an equal gradient is scaled by a number that each device sums for itself
+    AFTER_SUM = enum.auto()  # an equal gradient or update meets another value that differs
+    UNKNOWN = enum.auto()
+
+
 @dataclass(frozen=True)
 class ParametersPart(Evidence):
-    """After some `steps`, the devices' copies of the first of the `leaves` are a relative `gap` apart.
-
-    Attributes:
-        is_summed: The gradient is equal on all devices, and is then scaled by a number that each sums for itself.
-        misses_an_axis: The gradient is summed over devices, but not over all that hold a copy.
-    """
+    """After some `steps`, the devices' copies of the first of the `leaves` are a relative `gap` apart."""
 
     frames: Sequence[Frame]
     leaves: Sequence[str]
     gap: float
     steps: int
-    is_summed: bool = False
-    misses_an_axis: bool = False
+    where: WhereCopiesPart
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,15 @@ class LossOfOneDevice(Evidence):
     gap: float
 
 
+@dataclass(frozen=True)
+class NormOfOneShard(Evidence):
+    """An update depends on a sum over the gradient that is between `least` and `most`, by device."""
+
+    frames: Sequence[Frame]
+    least: float
+    most: float
+
+
 class GroupEffect(enum.Enum):
     """What is computed for each group of examples by itself."""
 
@@ -66,11 +77,11 @@ class SplitMatters(Evidence):
         counts: For a `COUNT`, that of each group.
     """
 
-    place: Place | None
+    place: Place
     effect: GroupEffect
     loss_gap: float
     gradient_gap: float
-    groups: str
+    groups: Sequence[str]
     counts: Sequence[float] = ()
 
 
@@ -87,6 +98,8 @@ class SlopeCause(enum.Enum):
     CHANGED = enum.auto()  # the step has the right gradient, and then scales it
     RULE = enum.auto()  # with one custom derivative, the loss has just the step's gradient
     SUMMED_TWICE = enum.auto()  # a sum over devices gets a gradient that is already summed
+    TRANSPOSED_SUM = enum.auto()  # the backward pass of a sum over devices adds up equal cotangents
+    OVERWRITTEN = enum.auto()  # the gradient is taken several times, and not all results are used
     OTHER_LOSS = enum.auto()  # the loss that is differentiated is not the one that is returned
     OTHER_LEAF = enum.auto()  # the gradient is the slope of another leaf
     UNKNOWN = enum.auto()

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..enums import Kind, Severity
 from ..evidence import step
-from ..evidence.step import FactorMeaning, GroupEffect, Repetition, SlopeCause, Standstill
+from ..evidence.step import FactorMeaning, GroupEffect, Repetition, SlopeCause, Standstill, WhereCopiesPart
 from ..finding import Finding, Frame
 from ..phrases import listed, starting_with
 from ..scalars import number, show
@@ -42,16 +42,42 @@ def _copies_differ(leaves: Sequence[str], gap: float, steps: int) -> str:
     return f"After {steps} steps the devices hold different copies of {listed(leaves)}, {size} {_percent(gap)}."
 
 
+_SUM_THE_NORM = "Add up the sharded leaves' parts of it with jax.lax.psum, so that all devices get one number."
+_WHERE_COPIES_PART = {
+    WhereCopiesPart.NO_SUM: (
+        "The gradient that is handed over here is each device's own.",
+        "Average the gradient over the devices first, with jax.lax.pmean(grads, axis_name).",
+    ),
+    WhereCopiesPart.PARTIAL_SUM: (
+        "The gradient is summed here, and still differs between devices.",
+        "Name every mesh axis that the batch is split over, and that the parameter is not.",
+    ),
+    WhereCopiesPart.OWN_NORM: (
+        "Their gradient is equal, but is then scaled by this sum, which each device takes over its own shards.",
+        _SUM_THE_NORM,
+    ),
+    WhereCopiesPart.AFTER_SUM: (
+        "The update is equal on all devices until it is combined here with a value that isn't.",
+        "Make that value equal too: sum a count with jax.lax.psum, and draw noise from one key for all devices.",
+    ),
+    WhereCopiesPart.UNKNOWN: ("This line computes the new value.", "Average the gradient over all the devices."),
+}
+
+
+@to_finding.register
+def norm_of_one_shard(found: step.NormOfOneShard) -> Finding:
+    cause = (
+        f"The update depends on this sum over the gradient, which is from {show(found.least, 3)} to "
+        f"{show(found.most, 3)} on different devices. On another number of devices the step would be another."
+    )
+    return _finding(
+        "Each device takes the norm of its own shard", cause, _SUM_THE_NORM, found.frames, may_be_meant=True
+    )
+
+
 @to_finding.register
 def parameters_part(found: step.ParametersPart) -> Finding:
-    why = "The gradient that is handed over here is each device's own."
-    fix = "Average the gradient over the devices first, with jax.lax.pmean(grads, axis_name)."
-    if found.is_summed:
-        why = "Their gradient is equal, but is then scaled by this sum, which each device takes over its own shards."
-        fix = "Add up the sharded leaves' part of it with jax.lax.psum, so that all devices get one number."
-    elif found.misses_an_axis:
-        why = "The gradient is summed here, but not over all the devices that hold a copy."
-        fix = "Name every mesh axis that the batch is split over, and that the parameter is not."
+    why, fix = _WHERE_COPIES_PART[found.where]
     cause = f"{_copies_differ(found.leaves, found.gap, found.steps)} {why}"
     return _finding(
         "The devices train different parameters", cause, fix, found.frames, found.leaves, gap=number(found.gap)
@@ -81,7 +107,7 @@ def loss_of_one_device(found: step.LossOfOneDevice) -> Finding:
 def split_matters(found: step.SplitMatters) -> Finding:
     gaps = {"the loss": found.loss_gap, "the gradient": found.gradient_gap}
     changes = listed([f"{name} by {_percent(gap)}" for name, gap in gaps.items() if gap > 1e-9])
-    cause = f"Dealing the same examples to other {found.groups} changes {changes}."
+    cause = f"Dealing the same examples to other {listed(found.groups)} changes {changes}."
     fix = "If that isn't meant, compute it for the whole batch. Between devices, jax.lax.pmean and all_gather do that."
     title = "The result depends on how the batch is split"
     if found.effect is GroupEffect.COUNT:
@@ -95,7 +121,7 @@ def split_matters(found: step.SplitMatters) -> Finding:
     elif found.effect is GroupEffect.GRADIENT:
         cause += " Each part's gradient is changed here by itself, before the parts are summed."
         fix = "If that isn't meant, sum the gradients first, and clip or scale the sum."
-    elif found.place:
+    else:
         cause += " This is the first operation whose result depends on which examples are together."
     details = {"gap": number(found.gradient_gap), "loss_gap": number(found.loss_gap)}
     return at_place(found.place, _finding(title, cause, fix, (), (), found.effect is not GroupEffect.COUNT, **details))
@@ -160,6 +186,12 @@ def wrong_slope(found: step.WrongSlope) -> Finding:
                 "shard_map has summed this gradient already: drop the pmean or psum here, and differentiate "
                 "jax.lax.pmean(loss, axis_name)."
             )
+        case SlopeCause.TRANSPOSED_SUM:
+            cause += " In the backward pass this is a sum too, to which every device brings the same cotangent."
+            fix = "Use shard_map with check_vma=True, or take the gradient outside the shard_map."
+        case SlopeCause.OVERWRITTEN:
+            cause += " This line takes a gradient several times, and some of the results are never used."
+            fix = "Add each microbatch's gradient to the sum so far, and don't put it in the sum's place."
         case SlopeCause.RULE:
             cause += " With this call's custom derivative the loss has just that gradient, so the rule is the cause."
             fix = "Mend the rule. It must be linear in the cotangent that it gets, which needn't be 1."
@@ -175,7 +207,7 @@ def wrong_slope(found: step.WrongSlope) -> Finding:
     details: dict[str, Any] = {"gap": number(found.gap)}
     if found.factor:
         details |= {"pattern": "factor", "factor": float(f"{found.factor:.6g}")}
-    if found.cause not in (SlopeCause.CHANGED, SlopeCause.SUMMED_TWICE) and len(found.suspects) > 1:
+    if found.suspects:
         details["suspects"] = [frame.to_dict() for frame in found.suspects]
     title = "The optimizer doesn't get the slope of the loss"
     return _finding(title, cause, fix, found.frames, found.leaves, may_be_meant, **details)
