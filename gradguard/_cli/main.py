@@ -1,4 +1,4 @@
-"""The arguments of `gradguard run`, `gradguard fix`, `gradguard show` and `gradguard demo`."""
+"""The arguments of the commands `run`, `fix`, `audit`, `show` and `demo`."""
 
 import argparse
 import sys
@@ -28,9 +28,10 @@ def _parser() -> argparse.ArgumentParser:
     saving.add_argument("--json", type=_output_path, metavar="FILE", help="save the report as JSON")
     saving.add_argument("--html", type=_output_path, metavar="FILE", help="save the report as a page")
 
-    running = argparse.ArgumentParser(add_help=False, parents=[saving])
+    starting = argparse.ArgumentParser(add_help=False, parents=[saving])
+    starting.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
+    running = argparse.ArgumentParser(add_help=False, parents=[starting])
     running.add_argument("--allow", **ALLOW_OPTION)
-    running.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
 
     run = commands.add_parser("run", parents=[running], help="run an unmodified script with its gradients checked")
     run.add_argument("--pdb", action="store_true", help="open a debugger at the fault, with its operands")
@@ -40,6 +41,16 @@ def _parser() -> argparse.ArgumentParser:
     fix = commands.add_parser("fix", parents=[running], help="run a script, and print the proven fix for its fault")
     fix.add_argument("--write", action="store_true", help="also apply the fix to the files")
     fix.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments, or a JSON report")
+
+    audit = commands.add_parser("audit", parents=[starting], help="find a script's train step, and audit it")
+    for name, metavar, text in [
+        ("--step", "NAME", "the train step, such as update or Trainer.update"),
+        ("--frozen", "LEAF", "a part of the names of leaves that are meant not to move"),
+        ("--skip", "CHECK", "a check to leave out"),
+    ]:
+        audit.add_argument(name, action="append", default=[], metavar=metavar, help=f"{text}; may be repeated")
+    audit.add_argument("--loss", metavar="OUTPUT", help="the result that is the loss, such as output[1]['nll']")
+    audit.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
 
     showing = commands.add_parser("show", parents=[saving], help="print a capture or a JSON report")
     showing.add_argument("file")
@@ -52,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = _parser()
     options = parser.parse_args(arguments)
-    if options.command in ("run", "fix") and not options.script and not options.module:
+    if options.command in ("run", "fix", "audit") and not options.script and not options.module:
         parser.error(f"{options.command} needs a script, or -m and a module")
 
     def save(report: Report) -> None:
@@ -69,6 +80,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         from .fix import fix
 
         fix(options, save)
+    elif options.command == "audit":
+        from .audit import audit
+
+        audit(options, save)
     elif options.command == "demo":
         from .demo import demo
 

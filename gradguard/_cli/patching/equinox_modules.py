@@ -18,7 +18,8 @@ from .losses import CheckedLoss
 from .session import Session
 from .wrappers import Function, pickled_as
 
-Check = Callable[[Any, Session], Function]  # from a plain module to a checked function that computes the same
+# From a plain module, and the state that all checks share, to a checked function that computes the same.
+Check = Callable[[Any, Any], Function]
 
 
 def _as_instance_of(kind: type, module: Any) -> Any:
@@ -29,16 +30,23 @@ def _as_instance_of(kind: type, module: Any) -> Any:
 
 
 @functools.cache
-def _checked_class(base: type, check: Check, session: Session) -> type:
+def _checked_class(base: type, check: Check, shared: Any) -> type:
     """The checked subclass of `base`. It is cached, since JAX's caches and `jax.tree.map` compare pytrees' classes."""
     # A module can neither take a new attribute nor, with arrays in it, be hashed. So its check is kept by its `id`.
     checks: dict[int, Function] = {}
 
-    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def checked(self: Any) -> Function:
         if id(self) not in checks:
-            checks[id(self)] = check(_as_instance_of(base, self), session)
+            checks[id(self)] = check(_as_instance_of(base, self), shared)
             weakref.finalize(self, checks.pop, id(self), None).atexit = False
-        return checks[id(self)](*args, **kwargs)
+        return checks[id(self)]
+
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return checked(self)(*args, **kwargs)
+
+    def lower(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The checked function may bring its own `lower`, as for `CheckedJit`."""
+        return (vars(checked(self)).get("lower") or _as_instance_of(base, self).lower)(*args, **kwargs)
 
     def shallow_copy(self: Any) -> Any:
         return _as_instance_of(type(self), self)
@@ -50,6 +58,8 @@ def _checked_class(base: type, check: Check, session: Session) -> type:
         return pickled_as(_as_instance_of(base, self))
 
     methods = {"__call__": call, "__copy__": shallow_copy, "__deepcopy__": deep_copy, "__reduce_ex__": reduce}
+    if hasattr(base, "lower"):
+        methods["lower"] = lower
     return type(base)(base.__name__, (base,), {"__module__": base.__module__, **methods})
 
 
@@ -72,9 +82,13 @@ def _check_loss(gradient: Any, session: Session) -> Function:
     return with_check(gradient)
 
 
+def checked_module(module: Any, check: Check, shared: Any) -> Any:
+    return _as_instance_of(_checked_class(type(module), check, shared), module)
+
+
 def checked_filter_grad(gradient: Any, session: Session) -> Any:
-    return _as_instance_of(_checked_class(type(gradient), _check_loss, session), gradient)
+    return checked_module(gradient, _check_loss, session)
 
 
 def checked_filter_jit(jitted: Any, session: Session) -> Any:
-    return _as_instance_of(_checked_class(type(jitted), check_outermost_calls, session), jitted)
+    return checked_module(jitted, check_outermost_calls, session)

@@ -4,12 +4,15 @@ import contextlib
 import functools
 import sys
 import types
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
 
 from ..._process.import_hook import after_import
-from .replacements import REPLACERS, Replacer
+from .replacements import REPLACERS
 from .session import Handler, Session
+from .wrappers import Function
+
+T = TypeVar("T")
 
 
 def _early_importers() -> Iterator[dict[str, Any]]:
@@ -28,11 +31,23 @@ def patched(handler: Handler, rules: Iterable[str] = (), namespace: dict[str, An
         rules: Those of `--allow`.
         namespace: A notebook's globals, which may hold some of the original transforms already.
     """
-    undo, session = contextlib.ExitStack(), Session(handler, rules)
+    session = Session(handler, rules)
+    with replaced(REPLACERS, session, namespace):
+        yield session
 
-    def replace(owner: Any, name: str, replacer: Replacer) -> None:
+
+@contextlib.contextmanager
+def replaced(
+    replacers: Mapping[str, Mapping[str, Callable[[Function, T], Function]]],
+    shared: T,
+    namespace: dict[str, Any] | None = None,
+) -> Iterator[None]:
+    """Install a table like `REPLACERS`. Each replacer gets the original function, and `shared`."""
+    undo = contextlib.ExitStack()
+
+    def replace(owner: Any, name: str, replacer: Callable[[Function, T], Function]) -> None:
         original = getattr(owner, name)
-        replacement = functools.update_wrapper(replacer(original, session), original)
+        replacement = functools.update_wrapper(replacer(original, shared), original)
         if isinstance(owner, types.ModuleType):
             # Pickle saves a function as its module and its name, and checks that it is found there.
             replacement.__module__, replacement.__qualname__ = owner.__name__, name
@@ -50,13 +65,13 @@ def patched(handler: Handler, rules: Iterable[str] = (), namespace: dict[str, An
 
         if not settings.enabled:
             return
-        for path, replacer in REPLACERS[library].items():
+        for path, replacer in replacers[library].items():
             *parents, name = path.split(".")
             replace(functools.reduce(getattr, parents, sys.modules[library]), name, replacer)
 
     with undo:
         # A script may set its environment before it imports a library, so the import is left to it.
-        for library in REPLACERS:
+        for library in replacers:
             cancel = after_import(library, functools.partial(patch, library))
             undo.callback(cancel)
-        yield session
+        yield

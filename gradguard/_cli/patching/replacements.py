@@ -114,7 +114,7 @@ def _svi_run(original: Function, session: Session) -> Function:
     return run
 
 
-def _eval_shape(original: Function, session: Session) -> Function:
+def unwrapping_eval_shape(original: Function, _: object) -> Function:
     """`jax.eval_shape` respects a jitted function's static arguments only if it gets that very object, unwrapped."""
 
     def eval_shape(fun: Function, *args: Any, **kwargs: Any) -> Any:
@@ -129,7 +129,7 @@ REPLACERS: dict[str, dict[str, Replacer]] = {
         **dict.fromkeys(["grad", "value_and_grad"], _grad),
         **dict.fromkeys(["jit", "pmap"], _jit),
         **dict.fromkeys(["lax.fori_loop", "lax.map", "lax.scan", "lax.while_loop"], _loop),
-        "eval_shape": _eval_shape,
+        "eval_shape": unwrapping_eval_shape,
     },
     "equinox": {"filter_grad": _filter_grad, "filter_value_and_grad": _filter_grad, "filter_jit": _filter_jit},
     "flax.nnx": {"grad": _grad, "value_and_grad": _grad, "jit": _jit},
