@@ -7,7 +7,7 @@ from watch.runs import train
 from watch.slow_runs import DIVERGING, RISING, is_right
 
 import gradguard as gg
-from gradguard._watch.history.trend import MAX_SAMPLES, SAMPLE_EVERY, LossTrend
+from gradguard._watch.history.trend import SAMPLE_EVERY, LossTrend
 
 IN_EVERY_RUN = {"attention_logits_grow", "temperature_shrinks", "generator_catches_up_with_its_critic", "cyclical_rate"}
 # For each kind of activation: a part of its line in `slow_runs.py`, and of the advice.
@@ -60,4 +60,6 @@ def test_a_loss_that_stays_high_gets_a_few_looks_and_bounded_memory():
     trend, steps = LossTrend(), range(0, 200_000, SAMPLE_EVERY)
     rises = [trend.add(step, [1.0 + (step > 50_000)] * 32, np.zeros(1)) for step in steps]
     rises = [rise for rise in rises if rise]
-    assert 1 < len(rises) <= 5 and all(len(rise.samples) <= MAX_SAMPLES + 1 for rise in rises)
+    assert 1 < len(rises) <= 5 and all(len(rise.samples) < 200 for rise in rises)
+    first, *_, before, last = (sample.step for sample in rises[0].samples)
+    assert first == 0 and last - before == SAMPLE_EVERY

@@ -17,7 +17,7 @@ def find_losses(results: dict[int, tuple[KeyPath, Any]]) -> list[int]:
     healthy run. A precision or one class's loss may be 0 / 0, and a gradient's norm overflows under loss scaling.
     """
     floats = {i: path for i, (path, leaf) in results.items() if is_real_float(leaf)}
-    if named := [i for i, path in floats.items() if _names_a_loss(path)]:
+    if named := [i for i, path in floats.items() if names_a_loss(path)]:
         return [i for i in named if _last_name(floats[i]) in ("loss", "total_loss")] or named
     scalars = [i for i in floats if not jnp.shape(results[i][1])]
     unnamed = [i for i in scalars if not _last_name(floats[i])]
@@ -32,7 +32,7 @@ def _last_name(path: KeyPath) -> str:
     return keystr(tuple(names[-1:]), simple=True).lower()
 
 
-def _names_a_loss(path: KeyPath) -> bool:
+def names_a_loss(path: KeyPath) -> bool:
     """True for `['loss']`, `.critic_loss` or `['losses']['kl']`, but not for `['loss_scale']`."""
     words = re.findall("[a-z]+", keystr(path).lower())
     return any(word.endswith(("loss", "losses")) for word in words) and not any("scal" in word for word in words)

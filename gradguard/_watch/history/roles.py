@@ -176,6 +176,10 @@ class RoleFinder:
                 free = {path: shape for path, shape in free.items() if path[: len(prefix)] != prefix}
         self._adopt(carried)
 
+    def carry(self, argument: Argument, result: KeyPath) -> None:
+        """Add to the guess that an argument's new value is at a place in the result."""
+        self._adopt(self._carried | {argument: result})
+
     def note(self, inputs: InputRoles, results: StepResults) -> None:
         """Remember a call's results, so that `confirm` can see which of them the next call gets."""
         self._unconfirmed_calls -= 1

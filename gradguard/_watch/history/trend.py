@@ -6,6 +6,7 @@ level of the loss and the size of each leaf.
 
 import math
 import statistics
+from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from .spikes import DEVIATIONS, MIN_BASELINE, MIN_RISE, deviation_of
 
 SAMPLE_EVERY = 16  # steps
 LASTING = 3  # this many samples in a row must be high
-MAX_SAMPLES = 128  # with more, every other one is dropped
+RECENT_SAMPLES, EARLIER_SAMPLES = 64, 128  # all of the latest are kept, and evenly spaced ones of the whole run
 # A healthy loss may stay high for good, as on harder data. So a rise gets another look only once it has lasted 1.5
 # times as long, or is twice as high. After this many looks, its level counts as the new lowest.
 MAX_LOOKS = 5
@@ -48,8 +49,9 @@ class LossTrend:
     """Is given a sample of the run every `SAMPLE_EVERY` steps, and returns a `SlowRise` when one is worth a look."""
 
     def __init__(self) -> None:
-        self._samples: list[RunSample] = []
-        self._spacing = SAMPLE_EVERY  # the steps between two of `_samples`
+        self._recent: deque[RunSample] = deque(maxlen=RECENT_SAMPLES)
+        self._spaced: list[RunSample] = []
+        self._spacing = SAMPLE_EVERY
         self._lowest: RunSample | None = None
         self._highest = -math.inf
         self._high_samples = 0
@@ -76,17 +78,21 @@ class LossTrend:
         if self._high_samples < LASTING or not (is_longer or height >= 2 * (last.level - lowest)):
             return None
         self._looks.append(sample)
-        return SlowRise([*(each for each in self._samples if each.step < step), sample], self._lowest)
+        earlier = [each for each in self._spaced if each.step < self._recent[0].step]
+        return SlowRise([*earlier, *self._recent], self._lowest)
 
     def rewind(self, step: int) -> None:
         """Forget the samples from this step on."""
-        self._samples = [sample for sample in self._samples if sample.step < step]
+        for samples in (self._recent, self._spaced):
+            while samples and samples[-1].step >= step:
+                samples.pop()
         self._high_samples = 0
         if self._lowest and self._lowest.step >= step:
             self._lowest = None
 
     def _keep(self, sample: RunSample) -> None:
-        if not self._samples or sample.step >= self._samples[-1].step + self._spacing:
-            self._samples.append(sample)
-        if len(self._samples) > MAX_SAMPLES:
-            self._samples, self._spacing = self._samples[::2], 2 * self._spacing
+        self._recent.append(sample)
+        if not self._spaced or sample.step >= self._spaced[-1].step + self._spacing:
+            self._spaced.append(sample)
+        if len(self._spaced) > EARLIER_SAMPLES:
+            self._spaced, self._spacing = self._spaced[::2], 2 * self._spacing

@@ -3,6 +3,7 @@
 The values that are looked at are those that can saturate: the inputs of each softmax, tanh and sigmoid.
 """
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -50,6 +51,18 @@ class Activations:
     def kinds(self, leaf: int) -> set[ActivationKind]:
         return {activation.kind for activation in self._fed_by(leaf)}
 
+    def is_adapted_to(self, leaf: int) -> bool:
+        """Whether a leaf is a temperature, or is at most one product away from the queries or the keys of attention."""
+        if not (activations := list(self._fed_by(leaf))):
+            return False
+        graph, source = self._graph, self._inputs[leaf]
+        projected = [slot for node in graph.search([source], True, _is_between_products) for slot in node.outs]
+        near = graph.downstream(projected, _is_between_products)
+        return any(
+            kind is ActivationKind.TEMPERATURE or (kind is ActivationKind.ATTENTION and not near.isdisjoint(maker.ins))
+            for kind, _, maker in activations
+        )
+
     def grown(
         self, replay: HistoryReplay, index: int, leaf: int, state: State, scaled_back: State
     ) -> GrownActivation | None:
@@ -78,30 +91,40 @@ class Activations:
         if source is None or source in self._meant_to_sharpen:
             return
         fed = graph.downstream([source]) & self._used
-        is_vector = graph.avals[source].size in (1, *graph.avals[source].shape)
         for reader in self._readers:
             if reader.ins[0] in fed:
-                yield self._classified(reader, fed, is_vector)
+                yield self._classified(reader, fed, graph.avals[source].shape)
 
-    def _classified(self, reader: Node, fed: set[int], is_vector: bool) -> _Activation:
-        """`fed` has the slots that depend on the leaf, which `is_vector` if it has at most one axis to speak of."""
-        graph, activations = self._graph, self._after_a_product
-        before = [node for node in graph.search(reader.ins, False, _is_between_products) if node.outs[0] in fed]
-        for node in before:
-            is_scaling = node.name in ("mul", "div") and not activations.isdisjoint(node.ins)
-            if is_scaling and is_vector and any(slot in fed and slot not in activations for slot in node.ins):
-                return _Activation(ActivationKind.TEMPERATURE, reader, node)
+    def _classified(self, reader: Node, fed: set[int], shape: tuple[int, ...]) -> _Activation:
+        """`fed` has the slots that depend on a leaf of this `shape`."""
+        before = self._since_a_product(reader, fed)
         product = next((node for node in before if node.name in PRODUCTS), None)
         maker = product or [reader, *before][-1]  # a bias comes in after the product
         if reader.name != "reduce_max":
-            return _Activation(ActivationKind.SATURATING, reader, maker)
-        # Attention multiplies two activations, unlike a router. Its weights go into a product, unlike a contrastive
-        # loss's.
-        after = graph.search(reader.outs, True, _is_between_products)
-        weights_a_product = any(node.name in PRODUCTS and node.outs[0] in fed for node in after)
-        if product and activations.issuperset(product.ins) and weights_a_product:
-            return _Activation(ActivationKind.ATTENTION, reader, product)
-        return _Activation(ActivationKind.SOFTMAX, reader, maker)
+            kind, may_be_a_temperature = ActivationKind.SATURATING, math.prod(shape) == 1
+        else:
+            kind, may_be_a_temperature = ActivationKind.SOFTMAX, math.prod(shape) in (1, *shape)
+            if product and self._is_attention(product, reader):
+                kind = ActivationKind.ATTENTION
+                before += self._since_a_product(product, fed)  # the gain of normalised queries is a temperature too
+        scaling = next((node for node in before if self._scales_an_activation(node, fed)), None)
+        if scaling and may_be_a_temperature:
+            return _Activation(ActivationKind.TEMPERATURE, reader, scaling)
+        return _Activation(kind, reader, maker)
+
+    def _since_a_product(self, last: Node, fed: set[int]) -> list[Node]:
+        """The nodes that lead to `last` and depend on the leaf, nearest first, as far back as a product."""
+        return [node for node in self._graph.search(last.ins, False, _is_between_products) if node.outs[0] in fed]
+
+    def _scales_an_activation(self, node: Node, fed: set[int]) -> bool:
+        factors = [slot for slot in node.ins if slot not in self._after_a_product]
+        return node.name in ("mul", "div") and len(factors) == 1 and factors[0] in fed
+
+    def _is_attention(self, product: Node, softmax: Node) -> bool:
+        """Unlike a router, attention multiplies two activations. Unlike a contrastive loss, it then weights a third."""
+        after = self._graph.search(softmax.outs, True, _is_between_products)
+        is_a_weight = any(node.name in PRODUCTS and node.outs[0] in self._used for node in after)
+        return is_a_weight and self._after_a_product.issuperset(product.ins)
 
 
 def _is_between_products(node: Node) -> bool:

@@ -10,7 +10,7 @@ Some healthy runs pass that test too, so there are three more:
   at the loss's expense, and do neither.
 - The loss must not come down with smaller updates alone, as it does after a schedule's restart.
 - Scaling the leaf back must help at once. A high learning rate makes all weights large, and holding any of them just
-  calms the run. Attention logits and temperatures are exempt, since the rest of a model adapts to those.
+  calms the run. Queries, keys and temperatures are exempt, since the rest of a model adapts to those.
 """
 
 import bisect
@@ -30,14 +30,14 @@ from ..._report.evidence.origin import ActivationKind, Divergence, LeafGrowth
 from ..history.spikes import BASELINE
 from ..history.stored import copied
 from ..history.summaries import size_of
-from ..history.trend import SlowRise
+from ..history.trend import SAMPLE_EVERY, SlowRise
 from .activations import MIN_GROWTH, Activations
 from .history_replay import HistoryReplay, State
 from .instability import TINY_FACTOR, part_way
 from .loss_graph import LossGraph
 from .subsets import smallest_passing
 
-MAX_STRIDE = 0.6  # the largest share of a leaf's growth between two samples; more is a jump
+MAX_STRIDE = 0.6  # the largest share of a leaf's growth in `SAMPLE_EVERY` steps; more is a jump
 # A leaf runs away if it has grown `RUNAWAY` times, and `SPEED_UP` times as fast in the second half as in the first.
 RUNAWAY, SPEED_UP = 3, 1.2
 AT_REST = 1.1  # a leaf's growth has begun once it is this many times its smallest size
@@ -47,7 +47,6 @@ NEARLY_ALL = 0.9  # the leaves that are named must do this share of what holding
 PROBED_BATCHES = 6  # on which a state is tried without training it
 MAX_RANKED_LEAVES = 24  # the suspects that are scaled back one at a time
 MAX_SEARCHED_LEAVES = 6  # among more, those that aren't needed are not searched for
-_ADAPTED_TO = frozenset({ActivationKind.ATTENTION, ActivationKind.TEMPERATURE})
 
 
 def divergence(replay: HistoryReplay, rise: SlowRise) -> Divergence | None:
@@ -66,7 +65,7 @@ def divergence(replay: HistoryReplay, rise: SlowRise) -> Divergence | None:
     ranked = sorted(suspects[:MAX_RANKED_LEAVES], key=lambda leaf: -trials.gain_at_once([leaf]))
     # Holding a leaf whose growth is healthy raises the loss, and may hide the gain from the others.
     helpful = [leaf for leaf in ranked if trials.gain_at_once([leaf]) > 0]
-    exempt = [leaf for leaf in [*ranked, *suspects[MAX_RANKED_LEAVES:]] if activations.kinds(leaf) & _ADAPTED_TO]
+    exempt = [leaf for leaf in [*ranked, *suspects[MAX_RANKED_LEAVES:]] if activations.is_adapted_to(leaf)]
     groups = [helpful, exempt] if trials.helps_at_once(helpful) else [[i for i in helpful if i in exempt], exempt]
     group = next((group for group in groups if group and trials.is_cured_by_holding(group)), None)
     if group is None or trials.is_cured_by_smaller_updates(graph.parameters):
@@ -76,9 +75,8 @@ def divergence(replay: HistoryReplay, rise: SlowRise) -> Divergence | None:
 
     leaves = sorted(group, key=lambda leaf: _step_of_growth(rise, leaf))
     grown = activations.grown(replay, last, leaves[0], trials.latest, trials.scaled_back(group))
-    kind = grown and grown.kind
-    is_suspect = kind is ActivationKind.SOFTMAX or _runs_away(rise, leaves[0])
-    if not (kind in _ADAPTED_TO or (is_suspect and trials.helps_at_once(group))):
+    has_sharpened = grown is not None and grown.kind is not ActivationKind.SATURATING
+    if not (has_sharpened or _runs_away(rise, leaves[0])) or not (leaves[0] in exempt or trials.helps_at_once(group)):
         return None
     names = replay.records[last].inputs.state_names
     return Divergence(
@@ -100,11 +98,12 @@ def _suspects(rise: SlowRise, graph: LossGraph, activations: Activations) -> lis
     """The parameters whose size has changed gradually since the loss was lowest, the greatest change first."""
     changes = {}
     for leaf in graph.parameters:
-        _, sizes = _since_lowest(rise, leaf)
+        steps, sizes = _since_lowest(rise, leaf)
         if not (np.isfinite(sizes).all() and sizes[0] and sizes[-1]):
             continue
         change = math.log(sizes[-1] / sizes[0])
-        is_gradual = np.abs(np.diff(sizes)).max() <= MAX_STRIDE * abs(sizes[-1] - sizes[0])
+        strides = SAMPLE_EVERY * np.abs(np.diff(sizes)) / np.diff(steps)
+        is_gradual = strides.max() <= MAX_STRIDE * abs(sizes[-1] - sizes[0])
         if not is_gradual or abs(change) < math.log(MIN_GROWTH):
             continue
         kinds = activations.kinds(leaf)
