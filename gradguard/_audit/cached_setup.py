@@ -110,7 +110,7 @@ class CachedSetup(Setup):
 
     @cached_property
     def step_with_loss(self) -> StepUnderAudit:
-        """`train_step` with Adam, returning the loss too. The two may use the key differently, so draws are held."""
+        """`train_step` with Adam, made to return the loss too."""
         import optax
 
         optimizer = optax.adam(STEP_LEARNING_RATE)
@@ -120,7 +120,7 @@ class CachedSetup(Setup):
             return *self.take_step(optimizer, model, state, batch, key), loss[0] if self.has_aux else loss
 
         arguments = *self.start_of_training(optimizer), self.batch, self.key
-        return StepUnderAudit(TrainStep(step, lambda result: result[2], arguments, {}), self.frozen, holds_draws=True)
+        return StepUnderAudit(TrainStep(step, lambda result: result[2], arguments, {}), self.frozen, loss_is_given=True)
 
     @cached_property
     def random_step(self) -> StepUnderAudit:

@@ -24,16 +24,20 @@ from .places import MAX_PLACES, NOT_SEARCHED, UNSET, MutablePlace, item, places,
 
 
 @contextlib.contextmanager
-def leaving_no_tracer(roots: Sequence[Any]) -> Iterator[None]:
-    """A context that ends by taking out any tracer that has been stored in what `roots` can reach."""
+def leaving_no_tracer(roots: Sequence[Any]) -> Iterator[list[MutablePlace]]:
+    """A context that ends by taking out any tracer that has been stored in what `roots` can reach.
+
+    It gives a list, which then has the places that got their old content back.
+    """
     noted, containers = _reachable(roots)
-    sizes = list(map(len, containers))
+    sizes, restored = list(map(len, containers)), []
     try:
-        yield
+        yield restored
     finally:
         for place, before in noted:
             if (now := place.content()) is not before and before is not UNSET and _holds_tracer(now):
                 place.set(before)
+                restored.append(place)
         for container, size in zip(containers, sizes):
             added = range(size, len(container)) if isinstance(container, list) else list(container)[size:]
             for key in reversed(added):

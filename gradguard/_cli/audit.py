@@ -20,7 +20,7 @@ from .run import starter
 from .step_search.hooks import HOOKS
 
 if TYPE_CHECKING:
-    from .step_search.candidate import Candidate
+    from .step_search.candidate import StepCandidate
     from .step_search.search import StepSearch
 
 NOT_AUDITED = 2  # the exit status. 1 is for a fault
@@ -87,12 +87,14 @@ class _ScriptAudit:
             self.status = 0 if report.ok else 1
         return self.status
 
-    def _audit(self, found: "Candidate") -> Report:
+    def _audit(self, found: "StepCandidate") -> Report:
         from .._audit.step.audit_step import audit_call
         from .._checked.selection import Selector
 
         assert found.step
         _say(f"auditing {found.place.function} at {found.place.place}")
+        if not found.step.losses:
+            _say("none of its results is known to be the loss. Name that one as in --loss \"output[1]['nll']\".")
         with found.as_first_called():
             frozen = Selector(self._options.frozen, "--frozen")
             return audit_call(found.step, frozen, self._options.skip, found.repeated(found.step))
@@ -111,7 +113,7 @@ def audit(options: argparse.Namespace, save: Callable[[Report], None]) -> None:
             pass
         except (Exception, SystemExit) as error:
             # A script that fails, or refuses its arguments, keeps its own last line and status.
-            if script.status is None and (not isinstance(error, SystemExit) or error.code):
+            if not isinstance(error, SystemExit) or (error.code and script.status is None):
                 if script.search and script.search.candidates:
                     script.finish()
                 launch.hide_from_traceback()
@@ -141,7 +143,7 @@ def _result_named(name: str, result: Any) -> Any:
     return leaves[name]
 
 
-def _merged(steps: Sequence["Candidate"], reports: Sequence[Report]) -> Report:
+def _merged(steps: Sequence["StepCandidate"], reports: Sequence[Report]) -> Report:
     """One report for all the steps, with a table that says which they are."""
     merged, rows = Report(), []
     for step, report in zip(steps, reports):
@@ -162,13 +164,12 @@ def _say_what_was_seen(search: "StepSearch", missing: Sequence[str]) -> None:
     lines = [f"{place.function} at {place.place} {text}." for place, text in remarks.items()]
     if len(lines) > MAX_REMARKS:
         lines[MAX_REMARKS:] = [f"{len(lines) - MAX_REMARKS} more functions were seen."]
-    lines.append(f"Calls that took a gradient: {search.gradients}.")
+    if search.gradients or not lines:
+        lines.append(f"Calls that took a gradient: {search.gradients}.")
     for line in lines:
         print(printable(f"  {line}"), file=sys.stderr)
-    _say(
-        "a train step is a function that takes a gradient, and returns some of its arguments anew or changes NNX "
-        "objects. Pass --step NAME before the script, with the name in its def, or call gg.audit_step(step)(*args)."
-    )
+    _say("a step is a function that takes a gradient, and returns some of its arguments anew or changes NNX objects.")
+    _say("name yours with --step NAME before the script, or pass it to gg.audit_step.")
 
 
 def _say(text: str) -> None:

@@ -22,7 +22,7 @@ from .._jax.patches.cache_keys import float64_context, trial_context
 from .._jax.tracing import is_staging
 from .._jaxpr.compile.footprint import MAX_BYTES, peak_bytes
 from .._jaxpr.flat import lower
-from .._jaxpr.interpreter import Choose, Interpreter, no_rule
+from .._jaxpr.interpreter import Choose, Interpreter, Rule, no_rule
 from .._jaxpr.rewrite.open_kernels import has_kernels, with_kernels_opened
 from .._jaxpr.rewrite.side_effects import NotReplayable
 from .._jaxpr.sites import Site, all_sites
@@ -209,10 +209,12 @@ def _by_position(subject: Subject, names: Sequence[str]) -> list[str]:
     return [f"argument {owners.get(root, root)}{name.removeprefix(root)}" for name, root in zip(names, roots)]
 
 
-def _with_draws_held(jaxpr: core.Jaxpr) -> Interpreter:
-    def quarter(interpreter: Interpreter, site: Site, keys: list[Any]) -> list[Any]:
-        """The bits of a uniform number of 0.25, which every dtype holds, and which dropout keeps."""
-        aval: Any = site.eqn.outvars[0].aval
-        return [np.full(aval.shape, 1 << 8 * aval.dtype.itemsize - 2, aval.dtype)]
+def held_bits(draw: Site) -> np.ndarray:
+    """For a draw, the bits of a uniform number of 0.25, which every dtype holds, and which dropout keeps."""
+    aval: Any = draw.eqn.outvars[0].aval
+    return np.full(aval.shape, 1 << 8 * aval.dtype.itemsize - 2, aval.dtype)
 
-    return Interpreter(jaxpr, lambda site: quarter if site.name == DRAW else None)
+
+def _with_draws_held(jaxpr: core.Jaxpr) -> Interpreter:
+    held: Rule = lambda interpreter, site, keys: [held_bits(site)]
+    return Interpreter(jaxpr, lambda site: held if site.name == DRAW else None)

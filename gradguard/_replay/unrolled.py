@@ -8,7 +8,7 @@ iteration can be looked at, or replaced:
 """
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -79,6 +79,7 @@ class Unrolled:
         self._inputs, self._visit = inputs, visit
         self._decisions: dict[int, np.ndarray] = {}  # the slots that chose a branch or ended a loop
         self._kept: dict[int, Any] | None = {}
+        self._chosen: dict[int, Any] = {}  # what `keep` was asked for
         values = inputs()
         self._use_numpy = host.can_stand_in([])
         self._bytes = 0
@@ -123,39 +124,57 @@ class Unrolled:
         self._decisions[test.slot] = np.asarray(test.array)
         return self._decisions[test.slot]
 
-    def steps_for(self, wanted: Iterable[int], changes: Changes, inputs: Iterable[int] = ()) -> list[Step]:
+    def keep(self, slots: Sequence[int]) -> None:
+        """Keep the values of some slots, so that what comes after them can be evaluated without what comes before."""
+        self._chosen |= dict(zip(slots, self.evaluate(slots)))
+
+    def steps_for(self, wanted: Iterable[int], changes: Changes, replaced: Collection[int] = ()) -> list[Step]:
         """The steps that `evaluate` would run."""
-        moved = set(inputs)
+        moved = set(replaced)
         for number in range(0 if moved else min(changes, default=len(self.steps)), len(self.steps)):
             step = self.steps[number]
             if number in changes or not moved.isdisjoint(step.ins):
                 moved.update(step.outs)
-        needed, steps = {*wanted, *moved.intersection(self._decisions)}, []
+
+        def is_missing(slot: int) -> bool:
+            return slot not in replaced and (slot in moved or (self._kept is None and slot not in self._chosen))
+
+        needed, steps = set(filter(is_missing, [*wanted, *moved.intersection(self._decisions)])), []
         for number in reversed(range(len(self.steps))):
             step = changes.get(number) or self.steps[number]
-            if not needed.isdisjoint(step.outs) and (self._kept is None or step.outs[0] in moved):
+            if not needed.isdisjoint(step.outs):
                 steps.append(step)
-                needed.update(step.ins)
+                needed.update(filter(is_missing, step.ins))
         return steps[::-1]
 
     def evaluate(
-        self, wanted: Sequence[int], changes: Changes | None = None, inputs: Mapping[int, Any] | None = None
+        self,
+        wanted: Sequence[int],
+        changes: Changes | None = None,
+        replaced: Mapping[int, Any] | None = None,
+        visit: Callable[[int, Any], None] | None = None,
     ) -> list[Any]:
-        """The values of some slots, with some steps changed, or with other values in the slots of some `inputs`.
+        """The values of some slots, with some steps changed, or with the values of some slots `replaced`.
 
-        Raises Runaway if the program would then take another branch, or end a loop at another iteration.
+        `visit` gets each slot that is computed, and its value. Raises Runaway if the program would take another branch,
+        or end a loop at another iteration.
         """
-        steps = self.steps_for(wanted, changes or {}, inputs or ())
-        given = self._kept if self._kept is not None else self.constants | dict(zip(self.inputs, self._inputs()))
+        replaced = replaced or {}
+        steps = self.steps_for(wanted, changes or {}, replaced)
+        given = self._kept
+        if given is None:
+            given = self.constants | dict(zip(self.inputs, self._inputs())) | self._chosen
         last_reader = {slot: number for number, step in enumerate(steps) for slot in step.ins}
         last_reader.update(dict.fromkeys(wanted, -1))
-        made = dict(inputs or {})
+        made = dict(replaced)
         for number, step in enumerate(steps):
             operands = [made[slot] if slot in made else given[slot] for slot in step.ins]
             for slot, result in zip(step.outs, step.compute(operands), strict=True):
                 if slot in self._decisions and not np.array_equal(result, self._decisions[slot]):
                     raise Runaway
-                if slot in last_reader:
+                if visit:
+                    visit(slot, result)
+                if slot in last_reader and slot not in replaced:
                     made[slot] = result
             for slot in step.ins:
                 if last_reader[slot] == number:

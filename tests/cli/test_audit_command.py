@@ -214,6 +214,7 @@ def test_the_options_name_a_method_and_its_loss(audit, audited):
         ("train(jax.jit(lambda *args: (jax.grad(loss)(*args), 0)), 2)", [], "updates none of its arguments"),
         ("train(jax.jit(update), 1)", ["--step", "other"], "update at script.py:8 takes a gradient"),
         ("train(update)", ["--skip", "slope"], "There is no check named slope"),
+        further("train(lambda w, x, key: (jax.grad(loss)(w, x, key).sum(), 0), 1)", [], "returns none of"),
         further("train(update, 1)", ["--loss", "output[2]"], "which are output[1] and output[0]"),
         further("train(jax.jit(lambda *args: update(*args)), 1)", ["--step", "update"], "inside a transformation"),
         further(

@@ -47,7 +47,8 @@ def audit_step(
     ```
 
     Args:
-        train_step: Any step that `gg.watch` takes. Its state is each argument that it returns anew, and each NNX object.
+        train_step: Any step that `gg.watch` can replay. Its state is each argument that it returns anew, and each NNX
+            object. Prints and checks in it are left out. If it isn't jitted, its Python code may run a few times.
         loss: Picks the loss from the step's result, as for `gg.watch`.
         frozen: Leaves that are meant not to move.
         skip: The names of checks to leave out, of `replicas`, `batch_split`, `loss_slope`, `key_reuse` and

@@ -5,24 +5,26 @@ which keeps together those that shared a group. If even that changes it, then th
 is meant to matter, and nothing is claimed.
 """
 
+import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._compare.program import DRAW, held_bits
 from ..._compare.summary import norm
 from ..._float64.noise import sketch
 from ..._jax.arrays import is_key
 from ..._jax.config import enable_x64
 from ..._jax.pmap import PRIMITIVE
+from ..._replay.bounded import Runaway
 from ..._report.evidence.step import GroupEffect
 from ..running import Checked
 from ..setup import CheckSkipped
 from .context import StepUnderAudit
-from .gradient_paths import GradientPaths, LeafPath
-from .recording import COPIES, RecordedRun
+from .recording import COPIES, Totals
 from .split_causes import Shuffle
 
 MIN_GAP = 1e-6  # relative; an operation that exists only in 32 bits rounds by less
@@ -41,25 +43,30 @@ def batch_split(audited: StepUnderAudit) -> Checked:
     audited.require_equal_replicas()
     if not (layouts := list(_layouts(audited))[:MAX_LAYOUTS]):
         raise CheckSkipped("no argument is a batch of several examples")
-    wide_step, base = audited.with_draws_held
-    results = _Results(audited, base)
-    for layout in layouts:
-        shape = np.shape(audited.inputs[layout.positions[0]])
-        count = math.prod(shape[layout.first : layout.first + layout.count])
-        shuffled = wide_step.record(_reordered(audited.inputs, layout, np.random.default_rng(0).permutation(count)))
-        if max(gaps := results.gaps(shuffled)) <= MIN_GAP:
-            return Checked([], f"the same with its {count} examples in another order")
-        parameters = [leaf.input for leaf in audited.step.parameters]
-        found = math.isfinite(max(gaps)) and Shuffle(base, shuffled, parameters).explain(results.slots, *gaps)
-        if not found:
-            continue
-        controls = [np.arange(count)[::-1]]
-        if found.effect is GroupEffect.COUNT:  # groups of different sizes aren't kept by a reversal
-            controls.append(np.array([1, 0, *range(2, count)]))
-        for order in controls:
-            if max(results.gaps(wide_step.record(_reordered(audited.inputs, layout, order)))) <= MIN_GAP:
-                return Checked([found])
-    raise CheckSkipped("the order of the batch's rows matters, and not only which of them are together")
+    with contextlib.suppress(Runaway):  # with other examples or draws, the step takes other branches
+        results = _Results(audited)
+        for layout in layouts:
+            if checked := _deal(audited, results, layout):
+                return checked
+    raise CheckSkipped("no axis of the batch was found whose rows can change places")
+
+
+def _deal(audited: StepUnderAudit, results: "_Results", layout: _Layout) -> Checked | None:
+    count = math.prod(np.shape(audited.inputs[layout.positions[0]])[layout.first : layout.first + layout.count])
+    shuffled = _reordered(audited, layout, np.random.default_rng(0).permutation(count))
+    if max(gaps := results.gaps(shuffled)) <= MIN_GAP:
+        return Checked([], f"the same with its {count} examples in another order")
+    parameters = [leaf.input for leaf in audited.step.parameters]
+    shuffle = Shuffle(audited.run, results.totals({}), results.totals(shuffled), parameters)
+    if not math.isfinite(max(gaps)) or not (found := shuffle.explain(results.slots, *gaps)):
+        return None
+    controls = [np.arange(count)[::-1]]
+    if (
+        found.effect is GroupEffect.COUNT
+    ):  # a reversal doesn't keep groups of different sizes, and a swap within one does
+        controls.append(np.array([1, 0, *range(2, count)]))
+    is_confirmed = any(max(results.gaps(_reordered(audited, layout, order))) <= MIN_GAP for order in controls)
+    return Checked([found]) if is_confirmed else None
 
 
 def _layouts(audited: StepUnderAudit) -> Iterator[_Layout]:
@@ -93,47 +100,58 @@ def _axes_of_groups(audited: StepUnderAudit, position: int) -> int:
     return dropped
 
 
-def _reordered(values: Sequence[Any], layout: _Layout, order: np.ndarray) -> dict[int, np.ndarray]:
+def _reordered(audited: StepUnderAudit, layout: _Layout, order: np.ndarray) -> dict[int, np.ndarray]:
+    """The batch's arrays with the examples in another order, by their slots."""
     changed = {}
-    for i in layout.positions:
-        x = np.asarray(values[i])
-        rows = x.reshape(*x.shape[: layout.first], len(order), *x.shape[layout.first + layout.count :])
-        changed[i] = rows.take(order, layout.first).reshape(x.shape)
+    for slot, value in audited.run.values(audited.run.inputs[i] for i in layout.positions).items():
+        rows = np.reshape(
+            value, (*value.shape[: layout.first], len(order), *value.shape[layout.first + layout.count :])
+        )
+        changed[slot] = np.take(rows, order, layout.first).reshape(value.shape)
     return changed
 
 
 class _Results:
-    """The losses of a run, and the gradients that it hands over or, for a leaf that has none, its change."""
+    """With the draws held: the losses, and each leaf's gradient or, if that reaches the optimizer in parts, its change."""
 
-    def __init__(self, audited: StepUnderAudit, base: RecordedRun) -> None:
-        paths = audited.paths if base is audited.run else GradientPaths(base, audited.devices)
-        self._base, self._losses = base, [base.outputs[loss.output] for loss in audited.step.losses]
-        self._gradients: dict[int, LeafPath | int] = {}
+    def __init__(self, audited: StepUnderAudit) -> None:
+        run = self._run = audited.run
+        draws = {number: step for number, step in enumerate(run.steps) if step.name == DRAW}
+        self._held = {
+            number: step._replace(compute=lambda _, site=step.site: [held_bits(site)]) for number, step in draws.items()
+        }
+        self._losses = [run.outputs[loss.output] for loss in audited.step.losses]
+        self._routes, self._changes = {}, {}
         for leaf in audited.step.parameters:
-            path = LeafPath(paths, leaf)
+            path = audited.path_of(leaf)
             if len(path.handed) == 1:
-                self._gradients[next(iter(path.handed))] = path
-            elif path.end in base.from_gradient:
-                self._gradients[path.end] = base.inputs[leaf.input]
-        self.slots = [*self._losses, *self._gradients]
-        self._own = self._measured(base)
+                self._routes[leaf] = next(iter(path.handed)), path.route(next(iter(path.handed)))
+            elif path.end in run.from_gradient:
+                self._changes[path.end] = run.inputs[leaf.input]
+        self.slots = [*self._losses, *(slot for slot, _ in self._routes.values()), *self._changes]
+        if not draws:
+            audited.keep_gradients()
+        self._own = self._measured({})
 
-    def _measured(self, run: RecordedRun) -> tuple[np.ndarray, np.ndarray]:
-        routes = {slot: path.route(slot) for slot, path in self._gradients.items() if isinstance(path, LeafPath)}
-        olds = {slot: old for slot, old in self._gradients.items() if isinstance(old, int)}
-        others = [slot for route in routes.values() for slot in run.other_operands(route)]
-        values = run.values([*self.slots, *olds.values(), *others])
-        sketches = [np.zeros(0)]
-        for slot in self._gradients:
-            value = run.carried(values[slot], routes[slot], values) if slot in routes else values[slot]
-            with enable_x64(True):
-                sketches.append(np.asarray(sketch(value - values[olds[slot]] if slot in olds else value)))
-        return np.array([np.mean(values[slot]) for slot in self._losses]), np.concatenate(sketches)
+    def _measured(self, batch: Mapping[int, Any]) -> tuple[np.ndarray, np.ndarray]:
+        others = [slot for _, route in self._routes.values() for slot in self._run.other_operands(route)]
+        values = self._run.values([*self.slots, *self._changes.values(), *others], self._held, batch)
+        gradients = (self._run.carried(values[slot], route, values) for slot, route in self._routes.values())
+        changes = (np.asarray(values[new]) - np.asarray(values[old]) for new, old in self._changes.items())
+        with enable_x64(True):
+            sketches = [np.asarray(sketch(value)) for each in (gradients, changes) for value in each]
+        return np.array([np.mean(np.asarray(values[slot])) for slot in self._losses]), np.concatenate([[], *sketches])
 
-    def gaps(self, run: RecordedRun) -> tuple[float, float]:
-        """The relative gaps of the losses and of the gradient. They are infinite if the run took other branches."""
-        if [(step.name, step.outs) for step in run.steps] != [(step.name, step.outs) for step in self._base.steps]:
-            return math.inf, math.inf
-        gaps = [norm(new - old) / (norm(old) or 1) for new, old in zip(self._measured(run), self._own)]
+    def gaps(self, batch: Mapping[int, Any]) -> tuple[float, float]:
+        """How far another batch moves the losses and the gradient, relative to their sizes."""
+        gaps = [norm(new - old) / (norm(old) or 1) for new, old in zip(self._measured(batch), self._own)]
         loss_gap, gradient_gap = np.nan_to_num(gaps, nan=math.inf, posinf=math.inf).tolist()
         return loss_gap, gradient_gap
+
+    def totals(self, batch: Mapping[int, Any]) -> list[Totals]:
+        """Those of every slot, on another batch."""
+        totals = list(self._run.totals)
+        if batch or self._held:
+            every = [slot for step in self._run.steps for slot in step.outs if slot not in self._run.readers]
+            self._run.values(every, self._held, batch, lambda slot, value: totals.__setitem__(slot, Totals.of(value)))
+        return totals

@@ -1,8 +1,7 @@
 """What each check of a train step gets. It computes, once, the results that several of them need."""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +9,7 @@ import jax
 import numpy as np
 
 from ..._calls.subject import Subject
-from ..._compare.program import DRAW, Program, refuse_mutable_arrays
+from ..._compare.program import DRAW, Program
 from ..._compare.summary import as_numbers
 from ..._delivery.budget import Budget
 from ..._diagnose.entry_points import explain_subject
@@ -19,6 +18,7 @@ from ..._jax.arrays import is_inexact, is_key, wrap_key_data
 from ..._jax.meshes import shard_map_axes
 from ..._jax.pmap import PRIMITIVE
 from ..._jaxpr.finiteness import FINITE
+from ..._jaxpr.rewrite.side_effects import NotReplayable
 from ..._jaxpr.sites import all_sites
 from ..._report import Finding, Frame
 from ..._report.evidence.step import StepNotFinite
@@ -26,13 +26,9 @@ from ..._report.messages import describe
 from ..setup import CheckSkipped
 from .first_steps import FirstSteps
 from .gradient_paths import GradientPaths, LeafPath
-from .recording import COPIES, REDUCTIONS, RecordedRun, Totals, WideStep, expression_of
+from .recording import COPIES, RecordedRun, Totals
 from .train_step import Leaf, TrainStep
 from .true_slopes import TrueSlopes
-
-Slopes = dict[Leaf, np.ndarray]
-# A slope under this share of the largest is rounding. That of a bias before a normalisation is 0 in exact arithmetic.
-NEGLIGIBLE = 1e-9
 
 
 class StepUnderAudit:
@@ -41,20 +37,22 @@ class StepUnderAudit:
     Args:
         frozen: From a leaf's name, whether it is meant not to move.
         repeated: The names of the arguments' leaves that the caller is known to pass unchanged to the next step.
-        holds_draws: Let every random draw give one fixed number, in all runs in 64 bits.
+        loss_is_given: The step computes its loss only because the audit has added that. The two may use their keys
+            differently, so in 64 bits every random draw then gives one fixed number.
     """
 
     def __init__(
-        self, step: TrainStep, frozen: Callable[[str], bool], repeated: Sequence[str] = (), holds_draws: bool = False
+        self, step: TrainStep, frozen: Callable[[str], bool], repeated: Sequence[str] = (), loss_is_given: bool = False
     ) -> None:
-        self.step, self.frozen, self.repeated, self._holds_draws = step, frozen, repeated, holds_draws
+        self.step, self.frozen, self.repeated, self.loss_is_given = step, frozen, repeated, loss_is_given
         self._not_finite: Finding | None = None
-        self.has_parted_parameters = False
+        self.has_parted_parameters = self._has_kept_gradients = False
         self._leaf_paths: dict[Leaf, LeafPath] = {}
 
     @cached_property
     def first_steps(self) -> FirstSteps:
-        refuse_mutable_arrays(Subject(self.step.traced))
+        if any(isinstance(aval, jax.ref.AbstractRef) for aval in self.step.graph.avals):
+            raise NotReplayable("the step uses a mutable array, whose contents can't be followed")
         return FirstSteps(self.step)
 
     def why_not_finite(self, budget: Budget) -> Finding:
@@ -80,21 +78,13 @@ class StepUnderAudit:
         return list(map(_gathered, self.first_steps.inputs))
 
     @cached_property
-    def wide_step(self) -> WideStep:
-        program = Program(Subject(self.step.traced.on(self.inputs), mesh=self.step.abstract_mesh))
-        return WideStep(_with_draws_held(program) if self._holds_draws and self.draws else program)
-
-    @cached_property
     def run(self) -> RecordedRun:
-        return self.wide_step.record()
-
-    @cached_property
-    def with_draws_held(self) -> tuple[WideStep, RecordedRun]:
-        """The same step and its run, where every random draw gives one fixed number."""
-        if not any(step.name == DRAW for step in self.run.steps):
-            return self.wide_step, self.run
-        wide_step = WideStep(_with_draws_held(self.wide_step.program))
-        return wide_step, wide_step.record()
+        program: Program | None = Program(Subject(self.step.traced.on(self.inputs), mesh=self.step.abstract_mesh))
+        if self.loss_is_given and self.draws:
+            program = program.with_draws_held()
+        if program is None:
+            raise CheckSkipped("a while loop draws random numbers, which can't be held")
+        return RecordedRun(program)
 
     @cached_property
     def paths(self) -> GradientPaths:
@@ -104,6 +94,14 @@ class StepUnderAudit:
         if leaf not in self._leaf_paths:
             self._leaf_paths[leaf] = LeafPath(self.paths, leaf)
         return self._leaf_paths[leaf]
+
+    def keep_gradients(self) -> None:
+        """Keep what the optimizer starts from, so that its values can be had without running the model again."""
+        if not self._has_kept_gradients:
+            self._has_kept_gradients = True
+            self.run.keep(
+                [*self.paths.operands_of_the_rest, *(self.run.outputs[loss.output] for loss in self.step.losses)]
+            )
 
     @cached_property
     def mesh_axes(self) -> dict[str, int]:
@@ -126,12 +124,8 @@ class StepUnderAudit:
         """The leaves that came in with an equal row for each device, as a replicated state does under `pmap`."""
         values, parameters = self.step.traced.values, self.step.parameters
         rows = {}
-        for leaf in self.step.state:
-            if (
-                self.devices > 1
-                and is_inexact(values[leaf.input])
-                and np.shape(values[leaf.input])[:1] == (self.devices,)
-            ):
+        for leaf in self.step.state if self.devices > 1 else ():
+            if is_inexact(values[leaf.input]) and np.shape(values[leaf.input])[:1] == (self.devices,):
                 array = as_numbers(values[leaf.input])
                 if (array == array[0]).all():
                     rows[leaf] = array[0]
@@ -142,76 +136,22 @@ class StepUnderAudit:
 
     @cached_property
     def true_slopes(self) -> list[TrueSlopes]:
-        return [TrueSlopes(self.step, loss, self.inputs, self._holds_draws) for loss in self.step.losses]
-
-    @cached_property
-    def slopes(self) -> list[Slopes]:
-        """For each loss, its slopes."""
         if not self.step.losses:
             raise CheckSkipped("no result is known to be the loss. Say which is with loss=")
-        slopes = []
-        for each in self.true_slopes:
-            try:
-                slopes.append(self.tied(each.of_parameters(each.computed_outside)))
-            except (TypeError, ValueError, NotImplementedError):  # a function with a rule may have no other derivative
-                try:
-                    slopes.append(self.tied(each.of_parameters(each.computed_outside, trusted=each.user_rules)))
-                except (TypeError, ValueError, NotImplementedError) as error:
-                    reason = str(error).partition(". ")[0].partition("\n")[0]
-                    raise CheckSkipped(f"the loss can't be differentiated as the step computes it: {reason}") from error
-        return slopes
+        return [TrueSlopes(self.step, loss, self.inputs, self.stacked, self.loss_is_given) for loss in self.step.losses]
 
-    def other_slopes(self) -> Iterator[list[Slopes]]:
-        """The same under other readings of what the step means. They are computed only if they are needed."""
-        if any(each.computed_outside for each in self.true_slopes):
-            yield [self.tied(each.of_parameters()) for each in self.true_slopes]
-        # A loss with an entry for each seed of a `vmap`, or for each device's own model, stands for their sum.
-        sizes = [self.run.size(self.run.outputs[loss.output]) for loss in self.step.losses]
-        if max(sizes) > 1:
-            own_rows = lambda leaf, size: leaf not in self.stacked and np.shape(self.inputs[leaf.input])[:1] == (size,)
-            yield [
-                {leaf: size * slope for leaf, slope in slopes.items() if own_rows(leaf, size)}
-                for slopes, size in zip(self.slopes, sizes)
-            ]
-
-    def tied(self, slopes: Slopes) -> Slopes:
-        """Slopes with the rows of each `stacked` leaf taken as one parameter. Those that are 0 or NaN are left out."""
-        slopes = {leaf: np.broadcast_to(x.sum(0), x.shape) if leaf in self.stacked else x for leaf, x in slopes.items()}
-        norms = {leaf: size for leaf, x in slopes.items() if np.isfinite(size := np.linalg.norm(x.ravel()))}
-        return {leaf: slopes[leaf] for leaf, size in norms.items() if size > NEGLIGIBLE * max(norms.values())}
+    def has_slope(self, leaf: Leaf) -> bool:
+        return any(leaf in each.slopes for each in self.true_slopes)
 
     def computes_gradient(self, leaf: Leaf) -> bool:
         """Whether any value that comes from a backward pass has a leaf's slope, in any order and with any factor."""
         totals = self.run.totals
-        for slope in (Totals.of(slopes[leaf]) for slopes in self.slopes if leaf in slopes):
+        for slope in (Totals.of(each.slopes[leaf]) for each in self.true_slopes if leaf in each.slopes):
             count = slope.count // (self.devices if leaf in self.stacked else 1)
             for total in (totals[slot] for slot in self.paths.gradients):
                 if total.count in (count, slope.count, count * self.devices) and total.is_multiple_of(slope):
                     return True
         return False
-
-    @cached_property
-    def microbatch_counts(self) -> set[int]:
-        """How many parts the gradient may be summed from: the lengths of loops and sums, and a Python loop's."""
-        run, counts = self.run, set()
-        passes = Counter(expression_of(step) for step in run.steps if run.backward.intersection(step.outs))
-        counts.add(min(passes.values(), default=1))
-        for step in run.steps:
-            if not step.outs or step.outs[0] not in self.paths.gradients or step.outs[0] in self.paths.optimized:
-                continue
-            if step.name in REDUCTIONS and step.outs[0] not in run.backward and run.size(step.outs[0]):
-                counts.add(run.size(step.ins[0]) // run.size(step.outs[0]))
-            if step.site.name == "scan" and not step.iterations:
-                counts.add(step.site.eqn.params["length"])
-        return counts
-
-    @cached_property
-    def returned_counts(self) -> list[float]:
-        """The returned numbers that depend on the batch alone, such as how many tokens it has."""
-        run, state = self.run, {leaf.output for leaf in self.step.state}
-        parameters = [leaf.input for leaf in self.step.parameters]
-        slots = [slot for i, slot in enumerate(run.outputs) if i not in state and not run.depends_on(slot, parameters)]
-        return [run.totals[slot].signed / run.size(slot) for slot in slots if run.size(slot) in (1, self.devices)]
 
     def line_that_makes(self, output: int) -> Sequence[Frame]:
         """The user's stack at the last operation that computes one of the step's outputs."""
@@ -221,12 +161,6 @@ class StepUnderAudit:
     def require_equal_replicas(self) -> None:
         if self.has_parted_parameters:
             raise CheckSkipped("the devices train different copies of the parameters")
-
-
-def _with_draws_held(program: Program) -> Program:
-    if (held := program.with_draws_held()) is None:
-        raise CheckSkipped("a while loop draws random numbers, which can't be held")
-    return held
 
 
 def _gathered(value: Any) -> Any:

@@ -5,6 +5,7 @@ gradient, and a sum that is never reset is still empty. So the checks look at a 
 """
 
 import functools
+import warnings
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._delivery.deadline import check_deadline
-from ..._jax.arrays import is_inexact, is_key
+from ..._jax.arrays import is_key
 from ..._jaxpr.finiteness import to_host
 from ..._jaxpr.interpreter import Interpreter
 from ..._jaxpr.rewrite.side_effects import quiet_rule
@@ -22,6 +23,9 @@ from .train_step import Leaf, TrainStep
 MAX_STEPS = 40  # enough for an optimizer that accumulates 16 gradients to update twice
 # A schedule may hold some leaves still for long. So the state's counters are also put forward to each of these.
 LATER_COUNTS = (100, 1_000, 10_000, 100_000)
+# An update may come only every so many steps. Nearly every such period divides this number plus 2.
+BEFORE_ANY_PERIOD_ENDS = 2**10 * 3**2 * 5**3 * 7 - 2
+MAX_COUNTERS = 8
 
 
 class FirstSteps:
@@ -30,6 +34,7 @@ class FirstSteps:
     Attributes:
         inputs: Those of the last step, which is the one to be checked.
         outputs: Its outputs.
+        has_warm_up: Whether the first step moved nothing.
         count: How many steps were taken.
         moved: The parameters that any of them changed.
         last_moved: Those that the last one changed.
@@ -41,7 +46,7 @@ class FirstSteps:
         self._run = jax.jit(functools.partial(_run_and_compare, step))
         self.inputs = step.traced.values
         self.outputs, self.moved, self.is_finite = self._take(self.inputs)
-        self.last_moved = set(self.moved)
+        self.last_moved, self.has_warm_up = set(self.moved), not self.moved
         self.count, updates = 1, int(bool(self.moved))
         while self.is_finite and step.parameters and updates < 2 and self.count < MAX_STEPS:
             inputs = step.next_inputs(self.inputs, self.outputs)
@@ -54,20 +59,24 @@ class FirstSteps:
 
     def _take(self, inputs: Sequence[Any]) -> tuple[list[Any], set[Leaf], bool]:
         check_deadline()
-        with jax.set_mesh(self._step.mesh):
+        with jax.set_mesh(self._step.mesh), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* includes a pmap")  # older JAX warns that this is slow
             outputs, moves, is_finite = self._run(inputs)
         moved = {leaf for leaf, flag in zip(self._step.parameters, moves) if to_host(flag)}
         return outputs, moved, bool(to_host(is_finite))
 
-    def never_moving(self, leaves: Collection[Leaf]) -> set[Leaf]:
-        """Those of the `leaves` that further steps don't move either, also with the counters put forward."""
-        still, inputs = set(leaves) - self.moved, self._step.next_inputs(self.inputs, self.outputs)
-        counters = [leaf.input for leaf in self._step.state if _is_counter(inputs[leaf.input])]
-        for count in (None, *LATER_COUNTS) if counters else (None,):
-            if count:
-                with jax.set_mesh(self._step.mesh):
-                    inputs = [x * 0 + count if i in counters else x for i, x in enumerate(inputs)]
-            for _ in range(MAX_STEPS // 2 if count is None else max(self.count, 4)):
+    def never_moving(self, leaves: Collection[Leaf], put_forward: bool) -> set[Leaf]:
+        """Those of the `leaves` that further steps don't move either, perhaps with the counters `put_forward` too."""
+        still, now = set(leaves) - self.moved, self._step.next_inputs(self.inputs, self.outputs)
+        counters = [leaf.input for leaf in self._step.state if _has_counted(self._step.traced.values, now, leaf.input)]
+        trials = [({}, MAX_STEPS // 2)]
+        trials += [(dict.fromkeys(counters, count), max(self.count, 4)) for count in LATER_COUNTS if counters]
+        trials += [({counter: BEFORE_ANY_PERIOD_ENDS}, 3) for counter in counters[:MAX_COUNTERS]]
+        inputs = now
+        for counts, length in trials if put_forward else trials[:1]:
+            with jax.set_mesh(self._step.mesh):
+                inputs = [x * 0 + counts[i] if i in counts else x for i, x in enumerate(inputs)]
+            for _ in range(length):
                 if not still:
                     return still
                 outputs, moved, is_finite = self._take(inputs)
@@ -75,13 +84,15 @@ class FirstSteps:
                     break
                 inputs, still = self._step.next_inputs(inputs, outputs), still - moved
                 self.moved |= moved
-                self.count += count is None
+                self.count += not counts
         return still
 
 
-def _is_counter(value: Any) -> bool:
-    """A signed integer, or one for each device. Unsigned ones are the bits of keys."""
-    return not is_key(value) and value.dtype in (np.int32, np.int64) and value.ndim <= 1 and value.size > 0
+def _has_counted(before: Sequence[Any], after: Sequence[Any], position: int) -> bool:
+    """Whether an input is a signed integer, or one for each device, that has changed. Unsigned ones are keys."""
+    old, new = before[position], after[position]
+    is_counter = not is_key(new) and new.dtype in (np.int32, np.int64) and new.ndim <= 1
+    return is_counter and not np.array_equal(to_host(old), to_host(new))
 
 
 def _run_and_compare(step: TrainStep, inputs: Sequence[Any]) -> tuple[list[Any], list[jax.Array], jax.Array]:
@@ -92,6 +103,5 @@ def _run_and_compare(step: TrainStep, inputs: Sequence[Any]) -> tuple[list[Any],
     for loss in step.losses:
         is_finite &= jnp.isfinite(outputs[loss.output]).all()
     for leaf in step.parameters:
-        if is_inexact(outputs[leaf.output]):
-            is_finite &= jnp.all(jnp.isfinite(outputs[leaf.output]) | ~jnp.isfinite(inputs[leaf.input]))
+        is_finite &= jnp.all(jnp.isfinite(outputs[leaf.output]) | ~jnp.isfinite(inputs[leaf.input]))
     return outputs, moves, is_finite

@@ -1,13 +1,15 @@
-"""The check `frozen_leaves`: each parameter whose gradient the step computes moves, once a warm-up is over."""
+"""The check `frozen_leaves`: each parameter whose gradient the step computes moves, and so do the optimizer's moments."""
 
 import jax.numpy as jnp
 import numpy as np
 
-from ..._report.evidence.step import LeavesNeverMove, Standstill
+from ..._report.evidence.place import Evidence
+from ..._report.evidence.step import LeavesNeverMove, MomentsDiscarded, Standstill
 from ..._report.phrases import listed
 from ..running import Checked
 from ..setup import CheckSkipped
 from .context import StepUnderAudit
+from .lines import is_in_optimizer
 from .train_step import Leaf
 
 
@@ -16,33 +18,52 @@ def frozen_leaves(audited: StepUnderAudit) -> Checked:
     parameters = [leaf for leaf in audited.step.parameters if not audited.frozen(leaf.name)]
     if not parameters:
         raise CheckSkipped("the step returns no new parameters")
-    if not (still := [leaf for leaf in parameters if leaf not in steps.moved]):
-        return Checked([], f"all {len(parameters)} parameters move")
-
-    with_slope = [leaf for leaf in still if any(leaf in slopes for slopes in audited.slopes)]
-    never = steps.never_moving([leaf for leaf in with_slope if audited.computes_gradient(leaf)])
-    stuck = {leaf: _reason(audited, leaf) for leaf in still if leaf in never}
-    if stuck and not steps.moved and Standstill.DISCONNECTED not in stuck.values():
-        raise CheckSkipped(f"no parameter moved in {steps.count} steps, as if a learning rate were 0")
-    found = []
+    found: list[Evidence] = [*_discarded_moments(audited)]
+    still = [leaf for leaf in parameters if leaf not in steps.moved and audited.has_slope(leaf)]
+    reasons = {leaf: _reason(audited, leaf) for leaf in still if audited.computes_gradient(leaf)}
+    # A counter that is put forward makes Adam's steps longer for a while, which would hide an update that rounds away.
+    is_schedule_possible = steps.has_warm_up or set(reasons.values()) != {Standstill.ROUNDED}
+    never = steps.never_moving(reasons, put_forward=is_schedule_possible)
+    stuck = {leaf: _reason(audited, leaf) for leaf in reasons if leaf in never}
     for reason in dict.fromkeys(stuck.values()):
         leaves = [leaf for leaf in stuck if stuck[leaf] is reason]
-        slope = next(slopes[leaves[0]] for slopes in audited.slopes if leaves[0] in slopes)
+        slope = next(each.slopes[leaves[0]] for each in audited.true_slopes if leaves[0] in each.slopes)
         dtype, names = str(audited.inputs[leaves[0].input].dtype), [leaf.name for leaf in leaves]
         frames = audited.line_that_makes(leaves[0].output)
-        found.append(LeavesNeverMove(frames, names, float(np.linalg.norm(slope)), steps.count, reason, dtype))
+        found.append(LeavesNeverMove(frames, names, float(np.linalg.norm(slope.ravel())), steps.count, reason, dtype))
 
-    note = f"{len(steps.moved)} parameters move"
-    if untrained := [leaf.name for leaf in with_slope if leaf not in steps.moved]:
-        note += f". The loss depends on {listed(untrained)} too, but the step takes no gradient for that"
+    note = f"{len(steps.moved)} of the {len(audited.step.parameters)} leaves that the loss reads move"
+    if untrained := [leaf.name for leaf in still if leaf not in steps.moved]:
+        note += f". The step takes no gradient for {listed(untrained)}"
+    if flat := [leaf.name for leaf in parameters if leaf not in steps.moved and leaf not in still]:
+        note += f". The loss has no slope for {listed(flat)}"
     return Checked(found, note)
 
 
 def _reason(audited: StepUnderAudit, leaf: Leaf) -> Standstill:
     run, graph = audited.run, audited.step.graph
-    if not any(node.site.transposed for node in graph.search([graph.outputs[leaf.output]], forward=False)):
-        if run.outputs[leaf.output] not in run.from_gradient:
-            return Standstill.DISCONNECTED
+    # The graph has the branches that this run didn't take.
+    in_any_branch = any(node.site.transposed for node in graph.search([graph.outputs[leaf.output]], forward=False))
+    if not in_any_branch and run.outputs[leaf.output] not in run.from_gradient:
+        return Standstill.DISCONNECTED
     old, new = run.totals[run.inputs[leaf.input]], run.totals[run.outputs[leaf.output]]
-    is_narrow = jnp.finfo(audited.inputs[leaf.input].dtype).bits < 64
-    return Standstill.ROUNDED if is_narrow and old != new else Standstill.ZERO_UPDATE
+    if jnp.finfo(audited.inputs[leaf.input].dtype).bits < 64 and not old.has_same_entries(new):
+        return Standstill.ROUNDED
+    return Standstill.ZERO_UPDATE if audited.first_steps.moved else Standstill.NOTHING_MOVES
+
+
+def _discarded_moments(audited: StepUnderAudit) -> list[MomentsDiscarded]:
+    """The leaves that an optimizer adds a gradient to, and that the step then returns as they came in."""
+    run, state = audited.run, audited.step.state
+    unchanged = [leaf for leaf in state if run.sources[run.outputs[leaf.output]] == 1 << leaf.input]
+    unchanged = {1 << leaf.input: leaf for leaf in unchanged if run.copied_from(run.outputs[leaf.output]) in run.inputs}
+    moments = {}
+    for step in run.steps:
+        if step.name == "add" and step.outs[0] in audited.paths.optimized and is_in_optimizer(step.site):
+            leaves = [unchanged.get(run.sources[slot]) for slot in step.ins if run.size(slot) == run.size(step.outs[0])]
+            moments |= {
+                leaf.name: step
+                for leaf in leaves
+                if leaf and leaf not in audited.step.parameters and np.ndim(audited.inputs[leaf.input])
+            }
+    return [MomentsDiscarded(next(iter(moments.values())).site.frames, list(moments))] if moments else []

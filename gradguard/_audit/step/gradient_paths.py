@@ -12,7 +12,7 @@ from functools import cached_property
 
 from ..._replay.unrolled import Step
 from .lines import is_in_optimizer
-from .recording import COPIES, REDUCTIONS, RouteStep, RecordedRun
+from .recording import COPIES, REDUCTIONS, RecordedRun, RouteStep
 from .train_step import Leaf
 
 SUMS = frozenset({"add", "add_any", "sub"})
@@ -42,6 +42,17 @@ class GradientPaths:
             if in_optimizer[id(step.site)] or not self.optimized.isdisjoint(step.ins):
                 self.optimized.update(step.outs)
 
+    @property
+    def operands_of_the_rest(self) -> set[int]:
+        """The gradients that the optimizer, or anything else that isn't linear, reads."""
+        is_rest = lambda slot: slot in self.run.from_gradient and (slot not in self.gradients or slot in self.optimized)
+        steps = [
+            step
+            for step in self.run.steps
+            if step.outs and step.outs[0] not in self.run.backward and is_rest(step.outs[0])
+        ]
+        return {slot for step in steps for slot in step.ins if slot in self.gradients and slot not in self.optimized}
+
     def _keeps_a_gradient(self, step: Step) -> bool:
         run = self.run
         gradients = [slot for slot in step.ins if slot in self.gradients and run.is_float(slot)]
@@ -66,14 +77,15 @@ class LeafPath:
 
     Attributes:
         hops: For each of their slots, the first step of the shortest route to the new value. The nearest come first.
-        handed: The gradients among them that are handed over.
+        handed: The gradients among them that are handed over, each with the step that takes it.
+        includes_a_rate: Whether they are only ever added to the state, and so may already have a learning rate in them.
     """
 
     def __init__(self, paths: GradientPaths, leaf: Leaf) -> None:
         run = self._run = paths.run
         self._paths, self.end = paths, run.outputs[leaf.output]
         self.hops: dict[int, RouteStep] = {}
-        self.handed: dict[int, Step] = {}  # with the step that takes each
+        takers: dict[int, Step] = {}
         queue = deque([self.end] if self.end in run.from_gradient else [])
         while queue:
             result = queue.popleft()
@@ -87,10 +99,45 @@ class LeafPath:
                 ):
                     continue
                 if self._is_still_a_gradient(slot) and not self._is_still_a_gradient(result):
-                    self.handed.setdefault(slot, step)
+                    takers.setdefault(slot, step)
                 if slot not in self.hops:
                     self.hops[slot] = RouteStep(step, slot, result)
                     queue.append(slot)
+
+        self.handed: dict[int, Step] = {}
+        self.includes_a_rate = not self.has_library_optimizer
+        for slot, taker in takers.items():
+            if taker.outs[0] not in paths.optimized and (fork := self._fork_before(slot)) is not None:
+                slot, taker, self.includes_a_rate = fork, self.hops[fork].step, False
+            self.handed.setdefault(slot, taker)
+
+    def _fork_before(self, slot: int) -> int | None:
+        """In `g * limit / norm(g)` or in `0.1 * g` beside `g**2`, the factor is part of the rule, and `g` is the gradient."""
+        run, came_by = self._run, None
+        while True:
+            readers = [
+                step for step in run.readers[slot] if step is not came_by and step.outs and run.is_float(step.outs[0])
+            ]
+            if len([step for step in readers if id(step) in self._steps_of_update]) > (came_by is None):
+                return slot
+            came_by = run.made_by(slot)
+            if came_by is None or slot in run.backward or came_by.name not in SCALINGS | COPIES:
+                return None
+            if (earlier := next((each for each in came_by.ins if each in self.hops), None)) is None:
+                return None
+            slot = earlier
+
+    @cached_property
+    def _steps_of_update(self) -> set[int]:
+        run = self._run
+        is_after_backward = lambda slot: slot in run.from_gradient and slot not in run.backward and run.is_float(slot)
+        return {id(step) for step in run.steps_before([self.end], is_after_backward)}
+
+    @property
+    def entries(self) -> list[int]:
+        """The values on this path that a library's optimizer gets."""
+        optimized = self._paths.optimized
+        return [slot for slot, hop in self.hops.items() if slot not in optimized and hop.result in optimized]
 
     def _is_still_a_gradient(self, slot: int) -> bool:
         return slot in self._paths.gradients and slot not in self._paths.optimized
@@ -117,6 +164,12 @@ class LeafPath:
             if hop.result not in self._paths.gradients or len(self._run.readers[hop.operand]) > 1:
                 return
             yield hop.result
+
+    def comes_only_from(self, earlier: int, slot: int) -> bool:
+        """Whether a gradient is computed from an earlier one, and from no other."""
+        steps = list(self.linear_steps(slot, lambda each: each != earlier))
+        made = {earlier, *(each for step in steps for each in step.outs)}
+        return made.issuperset(each for step in steps for each in step.ins if each in self._run.from_gradient)
 
     def linear_steps(self, slot: int, passable: Callable[[int], bool] = lambda slot: True) -> Iterator[Step]:
         """The steps between the backward pass and a gradient, the latest first."""

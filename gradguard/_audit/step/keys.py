@@ -5,7 +5,7 @@ that is computed twice draws twice. So a repeated key counts only if its numbers
 """
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from ..._compare.summary import as_numbers
 from ..._diagnose.places import place_of, vmap_levels
 from ..._jaxpr.sites import ELEMENTWISE, LOOPS, Site
 from ..._replay.bounded import Runaway
-from ..._replay.unrolled import Step
+from ..._replay.unrolled import LINK, Step
 from ..._report import Frame
 from ..._report.evidence.step import Repetition, SameDraws
 from ..running import Checked
@@ -25,6 +25,7 @@ from .context import StepUnderAudit
 from .lines import derivative_call, inside
 from .recording import COPIES, SAME, RecordedRun
 
+MIN_NUMBERS = 64  # two smaller masks may be equal by chance
 _ON_KEYS = ("random_seed", "random_split", "random_fold_in", DRAW)
 
 
@@ -104,18 +105,24 @@ def _within_one_draw(run: RecordedRun, draws: Sequence[_Draw]) -> Iterator[SameD
         numbers, others = np.broadcast_arrays(*(as_numbers(values[slot]) for slot in meeting))
         if numbers.ndim <= len(levels):
             continue
-        shared = [k for k in range(len(levels)) if _is_constant(numbers, k) and not _is_constant(others, k)]
-        if axes := [axis for k in shared if (axis := levels[k])]:
+        repeats = {k: count for k in range(len(levels)) if (count := _repeats_along(k, numbers, others)) > 1}
+        if axes := [axis for k in repeats if (axis := levels[k])]:
             outside = next(outer for outer in site.lineage if not any(vmap_levels(outer)))
-            count = math.prod(numbers.shape[k] for k in shared if levels[k])
+            count = math.prod(count for k, count in repeats.items() if levels[k])
             yield SameDraws(inside(site, outside), place_of(site), Repetition.DEVICES, count, axes)
-        elif shared:
-            yield SameDraws(site.frames, place_of(site), Repetition.VMAP, numbers.shape[shared[0]])
+        elif repeats:
+            yield SameDraws(site.frames, place_of(site), Repetition.VMAP, max(repeats.values()))
 
 
-def _is_constant(array: np.ndarray, axis: int) -> bool:
-    first = array.take([0], axis)
-    return bool(np.allclose(array, first, rtol=SAME, atol=SAME * np.abs(first).max(initial=0), equal_nan=True))
+def _repeats_along(axis: int, numbers: np.ndarray, others: np.ndarray) -> int:
+    """The most slices along an axis that have the same random numbers, and not the same `others`."""
+    groups = defaultdict(list)
+    for drawn, other in zip(np.moveaxis(numbers, axis, 0), np.moveaxis(others, axis, 0)):
+        groups[drawn.tobytes()].append(other)
+    if len(groups) > 1 and numbers.size < MIN_NUMBERS * numbers.shape[axis]:
+        return 1
+    are_equal = lambda a, b: np.allclose(a, b, rtol=SAME, atol=SAME * np.abs(a).max(initial=0), equal_nan=True)
+    return max(len(group) if not all(are_equal(group[0], each) for each in group) else 1 for group in groups.values())
 
 
 def _between_draws(run: RecordedRun, draws: Sequence[_Draw]) -> Iterator[SameDraws]:
@@ -134,8 +141,19 @@ def _between_draws(run: RecordedRun, draws: Sequence[_Draw]) -> Iterator[SameDra
             continue
         is_in_series = draw.meetings[0].other in run.downstream(earlier.step.outs)
         kind = Repetition.ITERATIONS if is_in_series else Repetition.MICROBATCHES
-        frames = inside(site, loop) if loop else site.frames if is_in_series else derivative_call(site)
+        if loop:
+            frames = _line_of_scanned_keys(run, draw.step, loop) or inside(site, loop)
+        else:
+            frames = site.frames if is_in_series else derivative_call(site)
         yield SameDraws(frames, place_of(site), kind, max(count, 2))
+
+
+def _line_of_scanned_keys(run: RecordedRun, draw: Step, loop: Site) -> Sequence[Frame]:
+    """If a scan takes a key from an array in each iteration, then that array has equal ones."""
+    for step in run.steps_before(draw.ins):
+        if step.name == LINK and step.site.path == loop.path and step.outs[0] in run.keys:
+            return maker.site.frames if (maker := run.made_by(step.ins[0])) else ()
+    return ()
 
 
 def _moved_out_of_a_loop(run: RecordedRun, draws: Sequence[_Draw]) -> Iterator[SameDraws]:
@@ -174,7 +192,7 @@ def _between_steps(audited: StepUnderAudit, draws: Sequence[_Draw]) -> SameDraws
     new_state = run.values(run.outputs[leaf.output] for leaf in state)
     inputs = {run.inputs[leaf.input]: new_state[run.outputs[leaf.output]] for leaf in state}
     try:
-        later = run.values([draw.step.ins[0] for draw in draws], inputs=inputs)
+        later = run.values([draw.step.ins[0] for draw in draws], replaced=inputs)
     except Runaway:
         raise CheckSkipped("that takes other branches") from None
     next_keys = {
@@ -192,7 +210,7 @@ def _between_steps(audited: StepUnderAudit, draws: Sequence[_Draw]) -> SameDraws
         if len(own) < len(repeated):
             raise CheckSkipped("the key is an argument, and it is up to the caller to pass a new one")
         return None
-    if step.has_python_integers or step.changes_between_calls():
+    if step.has_python_integers or step.may_change_between_calls():
         raise CheckSkipped("the key may come from Python code, or from an integer that is passed")
     draw = (on_batch or from_state)[0]
     names = [
@@ -201,6 +219,8 @@ def _between_steps(audited: StepUnderAudit, draws: Sequence[_Draw]) -> SameDraws
         if run.depends_on(draw.step.ins[0], [i])
     ]
     kind = Repetition.STEPS if on_batch else Repetition.STEPS_OF_CONSTANT
+    if not np.array_equal(as_numbers(later[draw.step.ins[0]]).ravel(), draw.keys.ravel()):
+        kind = Repetition.NEXT_STEP
     return SameDraws(_first_use_of_key(run, draw.step), place_of(draw.step.site), kind, 2, leaves=names)
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .train_step import Loss
+from .true_slopes import TrueSlopes
 
 # Both are computed in 64 bits. But a constant may have been rounded to 32 before, and a solver stops at a tolerance.
 MIN_GAP = 1e-4
@@ -30,16 +30,16 @@ def factor_of(gradient: np.ndarray, slope: np.ndarray) -> float | None:
 
 
 class SlopeMismatch(NamedTuple):
-    """The gradient in a `slot` of the recording is not the slope of a `loss`.
+    """The gradient in a `slot` of the recording is not the `slope` that the `truth` has.
 
     Attributes:
         gap: Their distance, over the norm of the slope.
-        earlier: The factor over the slope of each gradient that this one was computed from, by slot, if it has one.
+        earlier: For each gradient that this one was computed from, by slot: its factor over the slope, if it has one.
     """
 
     slot: int
     gradient: np.ndarray
-    loss: Loss
+    truth: TrueSlopes
     slope: np.ndarray
     gap: float
     factor: float | None
@@ -47,8 +47,13 @@ class SlopeMismatch(NamedTuple):
 
     @staticmethod
     def of(
-        slot: int, gradient: np.ndarray, loss: Loss, slope: np.ndarray, earlier: Mapping[int, np.ndarray]
+        slot: int, gradient: np.ndarray, truth: TrueSlopes, slope: np.ndarray, earlier: Mapping[int, np.ndarray]
     ) -> "SlopeMismatch":
         factors = {each: factor for each, value in earlier.items() if (factor := factor_of(value, slope))}
         gap = _norm(gradient - slope) / _norm(slope)
-        return SlopeMismatch(slot, gradient, loss, slope, gap, factor_of(gradient, slope), factors)
+        return SlopeMismatch(slot, gradient, truth, slope, gap, factor_of(gradient, slope), factors)
+
+    @property
+    def right_slot(self) -> int | None:
+        """The last of the earlier gradients that was right."""
+        return next((slot for slot, factor in self.earlier.items() if abs(factor - 1) <= MIN_GAP), None)

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from scipy.linalg import blas
 
-from ..._calls.subject import Subject
 from ..._compare.program import Program
 from ..._compare.summary import as_numbers
 from ..._jax.arrays import is_key
@@ -44,7 +44,7 @@ class Totals(NamedTuple):
             if not math.isfinite(squares := float(x @ x)):
                 x = np.where(np.abs(x) < 1e150, x, 0)
                 squares = float(x @ x)
-        return Totals(count, float(x.sum()), float(np.abs(x).sum()), squares)
+        return Totals(count, float(x.sum()), float(blas.dasum(x)) if x.size else 0.0, squares)
 
     def plus(self, other: "Totals") -> "Totals":
         return Totals(self.count + other.count, *(a + b for a, b in zip(self[1:], other[1:])))
@@ -66,24 +66,12 @@ class Totals(NamedTuple):
         return self.count == other.count and self.has_same_sum(other) and all(abs(a - b) <= SAME * a for a, b in sizes)
 
 
-class WideStep:
-    """A step's program in 64 bits, ready to be recorded on any inputs."""
+class RouteStep(NamedTuple):
+    """A step on the route from one value to a later one, with the slots by which the route enters and leaves it."""
 
-    def __init__(self, program: Program) -> None:
-        self.program = program
-        self._jaxpr, self._constants = program.widen(inline=False)
-
-    def record(self, changed: Mapping[int, Any] | None = None) -> "RecordedRun":
-        """Run it. `changed` has other values for some of the step's inputs, by their positions."""
-        count = len(self.program.subject.traced.values)
-
-        def inputs() -> list[Any]:
-            values = self.program.wide_inputs(self._constants)
-            for position, value in (changed or {}).items():
-                values[position - count] = np.asarray(value, values[position - count].dtype)
-            return values
-
-        return RecordedRun(self.program, lambda visit: Unrolled(self._jaxpr, inputs, visit))
+    step: Step
+    operand: int
+    result: int
 
 
 def is_backward(site: Site) -> bool:
@@ -106,21 +94,19 @@ class RecordedRun:
         keys: The bits of each array of random keys, by slot, with one row for each key.
     """
 
-    def __init__(self, program: Program, unroll: Callable[[Callable[..., None]], Unrolled]) -> None:
+    def __init__(self, program: Program) -> None:
         self._program = program
         self.totals: list[Totals] = []
         self.keys: dict[int, np.ndarray] = {}
+        jaxpr, constants = program.widen(inline=False)
         with program.in_64_bits():
-            self._run = unroll(self._visit)
+            self._run = Unrolled(jaxpr, lambda: program.wide_inputs(constants), self._visit)
         self.steps, self.outputs = self._run.steps, self._run.outputs
         self.inputs = self._run.inputs[-len(program.subject.traced.values) :]
 
-    @property
-    def subject(self) -> Subject:
-        return self._program.subject
-
     def _visit(self, slot: int, value: Any, step: Step | None) -> None:
-        self.totals.append(Totals.of(value))
+        is_rearranged = step is not None and step.name in ("reshape", "squeeze", "transpose")
+        self.totals.append(self.totals[step.ins[0]] if step and is_rearranged else Totals.of(value))
         if is_key(value) and value.size:
             self.keys[slot] = as_numbers(value).reshape(value.size, -1)
 
@@ -129,6 +115,9 @@ class RecordedRun:
 
     def size(self, slot: int) -> int:
         return math.prod(self.shape(slot))
+
+    def mean(self, slot: int) -> float:
+        return self.totals[slot].signed / max(self.size(slot), 1)
 
     def is_float(self, slot: int) -> bool:
         return self._run.types[slot][1] in (np.float64, np.complex128)
@@ -194,13 +183,27 @@ class RecordedRun:
                 yield step
                 needed.update(filter(passable, step.ins) if passable else step.ins)
 
+    def keep(self, slots: Iterable[int]) -> None:
+        with self._program.in_64_bits():
+            self._run.keep(list(slots))
+
     def values(
-        self, slots: Iterable[int], changes: Changes | None = None, inputs: Mapping[int, Any] | None = None
+        self,
+        slots: Iterable[int],
+        changes: Changes | None = None,
+        replaced: Mapping[int, Any] | None = None,
+        visit: Callable[[int, Any], None] | None = None,
     ) -> dict[int, Any]:
         """The values of some slots, computed again if need be. The other arguments are as for `Unrolled.evaluate`."""
         slots = list(dict.fromkeys(slots))
         with self._program.in_64_bits():
-            return dict(zip(slots, self._run.evaluate(slots, changes, inputs)))
+            return dict(zip(slots, self._run.evaluate(slots, changes, replaced, visit)))
+
+    def copied_from(self, slot: int) -> int:
+        """The earliest slot that a value is a copy of, or a part of."""
+        while (step := self.made_by(slot)) and step.name in COPIES and step.ins:
+            slot = step.ins[0]
+        return slot
 
     def lines_up(self, step: Step, operand: int, devices: int) -> bool:
         """Whether each entry of a step's result goes with one entry of an operand, as in `operand * 2` or a reshape.
@@ -214,11 +217,11 @@ class RecordedRun:
         fits = len(own) in (0, len(theirs)) and all(a in (1, b) for a, b in zip(own, theirs))
         return fits and self.size(operand) * devices >= self.size(result)
 
-    def other_operands(self, route: Sequence["RouteStep"]) -> list[int]:
+    def other_operands(self, route: Sequence[RouteStep]) -> list[int]:
         """The slots whose values `carried` needs."""
         return [slot for hop in route if hop.step.name in COPIES for slot in hop.step.ins if slot != hop.operand]
 
-    def carried(self, value: Any, route: Sequence["RouteStep"], others: Mapping[int, Any]) -> np.ndarray:
+    def carried(self, value: Any, route: Sequence[RouteStep], others: Mapping[int, Any]) -> np.ndarray:
         """A value in the layout of a later one: the steps that move entries are applied to it, and the rest are not."""
         with self._program.in_64_bits():
             for step, operand, result in route:
@@ -228,11 +231,3 @@ class RecordedRun:
                 else:
                     value = np.broadcast_to(value, self.shape(result))
         return np.asarray(value)
-
-
-class RouteStep(NamedTuple):
-    """A step on the route from one value to a later one, with the slots by which the route enters and leaves it."""
-
-    step: Step
-    operand: int
-    result: int

@@ -17,7 +17,7 @@ from ..._watch.history.replicas import MIN_GAP, sketch_replicas
 from ..running import Checked
 from ..setup import CheckSkipped
 from .context import StepUnderAudit
-from .lines import is_collective
+from .lines import derivative_call, is_collective
 from .recording import REDUCTIONS
 from .train_step import Leaf
 
@@ -88,11 +88,13 @@ def _where_copies_part(audited: StepUnderAudit, leaf: Leaf) -> tuple[WhereCopies
                 and np.ptp(np.reshape(value, (audited.devices, -1)), 0).any()
             ):
                 return WhereCopiesPart.AFTER_SUM, tuple(others[slot].site.frames)
-        return WhereCopiesPart.UNKNOWN, tuple(audited.line_that_makes(leaf.output))
     for gradient, taker in path.handed.items():
         if partial := next((step for step in path.linear_steps(gradient) if is_collective(step.site)), None):
             return WhereCopiesPart.PARTIAL_SUM, tuple(partial.site.frames)
-        return WhereCopiesPart.NO_SUM, tuple(taker.site.frames)
+        # The sum belongs before the optimizer or, if that runs outside the `shard_map`, where the gradient is taken.
+        site = (path.hops[path.entries[0]].step if path.entries else taker).site
+        is_inside = any(vmap_levels(site)) or not path.backward_steps
+        return WhereCopiesPart.NO_SUM, tuple(site.frames if is_inside else derivative_call(path.backward_steps[0].site))
     return WhereCopiesPart.UNKNOWN, tuple(audited.line_that_makes(leaf.output))
 
 

@@ -6,41 +6,31 @@ decides which leaves are wrong. `slope_causes.py` then finds why.
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 
-from ..._compare.summary import norm
-from ..._replay.bounded import Runaway
 from ..._report.evidence.place import Evidence
-from ..._report.evidence.step import GradientKept, StepsUphill
 from ..._report.phrases import listed
 from ..running import Checked
 from ..setup import CheckSkipped
 from .context import StepUnderAudit
+from .factors import KnownFactors, is_close, returned_counts, slope_of_reporting
 from .gradient_paths import SCALINGS, SUMS
 from .mismatch import SlopeMismatch, agree, factor_of
-from .recording import COPIES, RecordedRun
-from .slope_causes import explain, known_factors, why_unknown
-from .train_step import Leaf
+from .recording import COPIES
+from .slope_causes import explain
+from .train_step import Leaf, Loss
+from .true_slopes import TrueSlopes
+from .unknown_slopes import why_unknown
+from .updates import gradients_kept, gradients_of_zero, steps_uphill
 
 MAX_CANDIDATES = 8  # of the gradients on one leaf's path, so many are compared with its slope
-UPHILL_COSINE = 0.3  # Lion's signs still have a cosine of 0.8 with a normal gradient, and Muon's updates one above 0.5
+IN_PARTS = "no single gradient could be followed into the update, as when each microbatch's is clipped by itself"
+AT_CHANGED_PARAMETERS = "a gradient is taken after the step has changed the parameter. Audit a step that updates once"
 
-
-class _Received(NamedTuple):
-    """The gradients on a leaf's path, by slot, each in the leaf's own layout.
-
-    Attributes:
-        handed: Those that are handed over.
-        later: What the optimizer itself first scales them to.
-        earlier: Those that they were computed from.
-    """
-
-    handed: dict[int, np.ndarray]
-    later: dict[int, np.ndarray]
-    earlier: dict[int, np.ndarray]
+Gradients = dict[int, np.ndarray]  # by slot, each in the layout of its leaf
 
 
 def loss_slope(audited: StepUnderAudit) -> Checked:
@@ -52,199 +42,199 @@ def loss_slope(audited: StepUnderAudit) -> Checked:
 
 class _SlopeCheck:
     def __init__(self, audited: StepUnderAudit) -> None:
-        self._audited, self._run = audited, audited.run
+        self._audited, self._run, self._factors = audited, audited.run, KnownFactors(audited)
         self._right: dict[Leaf, tuple[int, np.ndarray]] = {}  # with the slot that has its slope, and that slope
         self._remarks: dict[str, list[Leaf]] = defaultdict(list)
         self._unchecked: dict[str, list[Leaf]] = defaultdict(list)
 
     def result(self) -> Checked:
         audited = self._audited
-        leaves = [leaf for leaf in audited.step.parameters if any(leaf in slopes for slopes in audited.slopes)]
-        leaves = [leaf for leaf in leaves if self._is_handed_a_gradient(leaf)]
-        received = self._received(leaves)
-        wrong = self._judge(received, audited.slopes)
-        for other_slopes in audited.other_slopes() if wrong else ():
-            still_wrong = self._judge({leaf: received[leaf] for leaf in wrong}, other_slopes)
-            if not (wrong := {leaf: wrong[leaf] for leaf in wrong if leaf not in self._right or leaf in still_wrong}):
-                break
-        for leaf, reason in why_unknown(audited, wrong, self._right).items():
-            self._unchecked[reason].append(leaf)
-            del wrong[leaf]
-
-        found: list[Evidence] = [*self._kept_gradients(leaves)]
+        with_slope = [leaf for leaf in audited.step.parameters if audited.has_slope(leaf)]
+        trained = [leaf for leaf in with_slope if audited.path_of(leaf).hops]
+        leaves = [leaf for leaf in trained if self._can_be_checked(leaf)]
+        for leaf in audited.step.parameters:
+            if leaf not in with_slope and audited.path_of(leaf).handed and leaf in audited.first_steps.moved:
+                self._unchecked["the returned loss has no slope there that is finite and isn't zero"].append(leaf)
+        found: list[Evidence] = [*gradients_kept(audited, leaves)]
+        if wrong := self._mismatches(leaves):
+            for leaf, reason in why_unknown(audited, wrong, self._right).items():
+                self._unchecked[reason].append(leaf)
+                del wrong[leaf]
         if wrong and not found:
-            found.append(explain(audited, wrong, list(self._right)))
-        found += self._uphill()
-        notes = [f"{_names(leaves)}: {remark}" for remark, leaves in self._remarks.items()]
-        notes += [f"Not checked for {_names(leaves)}: {reason}" for reason, leaves in self._unchecked.items()]
-        if not self._right and not found:
-            raise CheckSkipped(next(iter(self._unchecked), "no parameter gets a gradient that a returned loss has"))
-        return Checked(found, ". ".join([f"right for {len(self._right)} parameters", *notes]))
+            found.append(explain(audited, wrong, bool(self._right), self._factors))
+        found += gradients_of_zero(audited, [leaf for leaf in with_slope if leaf not in trained])
+        found = found or [*steps_uphill(audited, self._right)]
 
-    def _is_handed_a_gradient(self, leaf: Leaf) -> bool:
-        audited, path = self._audited, self._audited.path_of(leaf)
-        if path.end not in self._run.from_gradient or not any(self._run.is_float(slot) for slot in path.hops):
-            return False  # it isn't trained, which `frozen_leaves` looks into
-        if _is_read_after_a_change(audited, leaf):
-            self._unchecked["the step goes on to use the parameter after it has changed it"].append(leaf)
-        elif not path.handed:
-            self._unchecked["parts of the gradient are clipped or otherwise changed before they are summed"].append(
-                leaf
+        if not self._right and not found:
+            raise CheckSkipped(
+                next(iter(self._unchecked), "the step trains no parameter that the returned loss depends on")
             )
+        names = lambda leaves: listed([leaf.name for leaf in dict.fromkeys(leaves)])
+        notes = [f"right for {len(self._right)} of the {len(with_slope)} leaves that the loss has a slope for"]
+        notes += [f"For {names(leaves)}, {remark}" for remark, leaves in self._remarks.items()]
+        notes += [f"Not checked for {names(leaves)}: {reason}" for reason, leaves in self._unchecked.items()]
+        return Checked(found, ". ".join(notes))
+
+    def _can_be_checked(self, leaf: Leaf) -> bool:
+        if _is_differentiated_after_a_change(self._audited, leaf):
+            self._unchecked[AT_CHANGED_PARAMETERS].append(leaf)
+        elif not self._audited.path_of(leaf).handed:
+            self._unchecked[IN_PARTS].append(leaf)
+        elif not self._truths_for(leaf):
+            self._unchecked["what is returned is computed from the gradient. Pick the loss with loss="].append(leaf)
         else:
             return True
         return False
 
-    def _received(self, leaves: Sequence[Leaf]) -> dict[Leaf, _Received]:
-        run, slots = self._run, {}
-        for leaf in leaves:
-            path = self._audited.path_of(leaf)
-            groups = path.handed, _joined(map(path.after, path.handed)), _joined(map(path.before, path.handed))
-            slots[leaf] = [list(itertools.islice(group, MAX_CANDIDATES)) for group in groups]
-        routes = {
-            (leaf, slot): self._audited.path_of(leaf).route(slot) for leaf in leaves for slot in _joined(slots[leaf])
-        }
-        values = run.values([*(slot for _, slot in routes), *_joined(map(run.other_operands, routes.values()))])
-        in_layout = lambda leaf, group: {slot: run.carried(values[slot], routes[leaf, slot], values) for slot in group}
-        return {leaf: _Received(*(in_layout(leaf, group) for group in slots[leaf])) for leaf in leaves}
+    def _truths_for(self, leaf: Leaf) -> list[TrueSlopes]:
+        """The losses that depend on a leaf, but for those that are computed after its gradient, as a norm of that is."""
+        truths, handed = (
+            [each for each in self._audited.true_slopes if leaf in each.slopes],
+            self._audited.path_of(leaf).handed,
+        )
+        return [each for each in truths if self._before_loss[each.loss].isdisjoint(handed)]
 
-    def _judge(
-        self, received: dict[Leaf, _Received], slopes: Sequence[dict[Leaf, np.ndarray]]
-    ) -> dict[Leaf, SlopeMismatch]:
+    @cached_property
+    def _before_loss(self) -> dict[Loss, set[int]]:
+        run = self._run
+        before = lambda loss: {slot for step in run.steps_before([run.outputs[loss.output]]) for slot in step.ins}
+        return {loss: before(loss) for loss in self._audited.step.losses}
+
+    def _in_layout(self, slots: Mapping[Leaf, Iterable[int]]) -> dict[Leaf, Gradients]:
+        run, routes = self._run, {}
+        for leaf, own in slots.items():
+            path = self._audited.path_of(leaf)
+            routes[leaf] = {slot: path.route(slot) for slot in itertools.islice(own, MAX_CANDIDATES)}
+        every = [(slot, route) for own in routes.values() for slot, route in own.items()]
+        values = run.values(each for slot, route in every for each in [slot, *run.other_operands(route)])
+        return {
+            leaf: {slot: run.carried(values[slot], route, values) for slot, route in own.items()}
+            for leaf, own in routes.items()
+        }
+
+    def _mismatches(self, leaves: Sequence[Leaf]) -> dict[Leaf, SlopeMismatch]:
         """Note the leaves that get the slope of one of the losses, and return how the others miss the nearest."""
+        audited, path_of = self._audited, self._audited.path_of
+        audited.keep_gradients()
+        handed = self._in_layout({leaf: self._slots_to_judge(leaf) for leaf in leaves})
+        for leaf, truth in itertools.product(leaves, audited.true_slopes):
+            self._accept(leaf, handed[leaf], truth.slopes.get(leaf))
+        # Only now are the values before and after those needed, which takes another run of the model.
+        doubtful = [leaf for leaf in leaves if leaf not in self._right]
+        chain = lambda leaf, neighbours: dict.fromkeys(itertools.chain(*map(neighbours, path_of(leaf).handed)))
+        later = self._in_layout({leaf: chain(leaf, path_of(leaf).after) for leaf in doubtful})
+        earlier = self._in_layout({leaf: chain(leaf, path_of(leaf).before) for leaf in doubtful})
+
         wrong = {}
-        for leaf, gradients in received.items():
-            options = [(loss, each[leaf]) for loss, each in zip(self._audited.step.losses, slopes) if leaf in each]
-            if not options or any(self._is_right(leaf, gradients, slope) for _, slope in options):
+        for leaf in doubtful:
+            truths = self._truths_for(leaf)
+            if not any(
+                self._is_as_meant(leaf, handed[leaf], later[leaf], earlier[leaf], each.slopes[leaf], each.loss)
+                for each in truths
+            ):
+                wrong[leaf] = self._mismatch(leaf, handed[leaf], earlier[leaf], truths)
+        for leaf in wrong:  # the losses that are returned may be the terms of the one that is differentiated
+            self._accept(leaf, handed[leaf], np.sum([each.slopes[leaf] for each in self._truths_for(leaf)], axis=0))
+        for truth in audited.true_slopes if wrong else ():
+            for slopes in truth.other_readings():
+                for leaf in filter(slopes.__contains__, wrong):
+                    self._is_as_meant(leaf, handed[leaf], later[leaf], earlier[leaf], slopes[leaf], truth.loss)
+        wrong = {leaf: mismatch for leaf, mismatch in wrong.items() if mismatch and leaf not in self._right}
+        return self._without_own_rates(wrong)
+
+    def _slots_to_judge(self, leaf: Leaf) -> Iterable[int]:
+        """The handed gradients. But if those are added to the bare parameter before an optimizer, then the sum."""
+        path, run = self._audited.path_of(leaf), self._run
+        takers = [step for step in path.handed.values() if step.name == "add"]
+        starts_from_the_leaf = any(
+            run.copied_from(slot) == run.inputs[leaf.input] for step in takers for slot in step.ins
+        )
+        return (
+            path.entries
+            if starts_from_the_leaf and path.entries and path.entries[0] not in path.handed
+            else path.handed
+        )
+
+    def _accept(self, leaf: Leaf, gradients: Gradients, slope: np.ndarray | None) -> bool:
+        for slot, gradient in gradients.items():
+            if slope is not None and agree(gradient, slope):
+                self._right[leaf] = slot, slope
+                return True
+        return False
+
+    def _is_as_meant(
+        self, leaf: Leaf, handed: Gradients, later: Gradients, earlier: Gradients, slope: np.ndarray, loss: Loss
+    ) -> bool:
+        """Whether a gradient is right, or differs from the slope in one of the ways that are common and deliberate."""
+        path = self._audited.path_of(leaf)
+        if self._accept(leaf, handed | later | (earlier if path.includes_a_rate else {}), slope):
+            return True
+        weights = np.asarray(self._audited.inputs[leaf.input], slope.dtype)
+        penalties = (weights, np.sign(weights)) if np.unique(weights).size > 2 else ()
+        for slot, gradient in (handed | (earlier if path.includes_a_rate else {})).items():
+            factor = factor_of(gradient, slope)
+            twin = next((each for each, value in earlier.items() if agree(value, slope)), None)
+            if factor is None and twin is not None and path.comes_only_from(twin, slot):
+                slot, remark = twin, "the step masks or projects the right gradient"
+            elif any(0 < (factor_of(gradient - slope, penalty) or 0) < 1 - 1e-6 for penalty in penalties):
+                remark = "the gradient includes a penalty on the weights, and the returned loss doesn't"
+            elif factor and any(is_close(count * factor, 1) for count in returned_counts(self._audited)):
+                remark = "the loss is returned as a sum, with the count that the step divides it by"
+            elif factor and is_close(factor * (slope_of_reporting(self._audited, loss) or 0), 1):
+                remark = "what is returned is a function of the loss that is differentiated"
+            else:
                 continue
-            slot, gradient = next(iter(gradients.handed.items()))
-            if not gradient.any():
-                continue  # a mask has frozen it, which `frozen_leaves` looks into
-            if not self._audited.path_of(leaf).has_library_optimizer:
-                slot, gradient = self._before_learning_rate(leaf, gradients, options[0][1])
-            elif not all(agree(other, gradient) for other in gradients.handed.values()):
-                self._unchecked["parts of the gradient are clipped or otherwise changed before they are summed"].append(
-                    leaf
-                )
-                continue
-            mismatches = [SlopeMismatch.of(slot, gradient, loss, slope, gradients.earlier) for loss, slope in options]
-            wrong[leaf] = min(mismatches, key=lambda each: (each.factor is None, each.gap))
+            self._right[leaf] = slot, slope
+            self._remarks[remark].append(leaf)
+            return True
+        return False
+
+    def _mismatch(
+        self, leaf: Leaf, handed: Gradients, earlier: Gradients, truths: Sequence[TrueSlopes]
+    ) -> SlopeMismatch | None:
+        slot, gradient = next(iter(handed.items()))
+        if self._audited.path_of(leaf).includes_a_rate:
+            slot, gradient = self._before_the_rate(handed | earlier, truths[0].slopes[leaf])
+        elif not all(agree(other, gradient) for other in handed.values()):
+            self._unchecked[IN_PARTS].append(leaf)
+            return None
+        mismatches = [SlopeMismatch.of(slot, gradient, truth, truth.slopes[leaf], earlier) for truth in truths]
+        return min(mismatches, key=lambda each: (each.factor is None, each.gap))
+
+    def _before_the_rate(self, gradients: Gradients, slope: np.ndarray) -> tuple[int, np.ndarray]:
+        """In `w - 0.1 * g`, a learning rate can't be told from a slip. It is taken to be any factor with no meaning."""
+        for slot, gradient in gradients.items():
+            step = self._run.made_by(slot)
+            is_scaled = step and step.name in SCALINGS | COPIES and slot not in self._run.backward
+            if not is_scaled or self._factors.meaning(factor_of(gradient, slope)):
+                return slot, gradient
+        return list(gradients.items())[-1]
+
+    def _without_own_rates(self, wrong: dict[Leaf, SlopeMismatch]) -> dict[Leaf, SlopeMismatch]:
+        """Accept the leaves whose right gradient is scaled by a number of their own, or before it is added to a sum."""
+        factors = {round(each.factor or 0, 6) for each in wrong.values()}
+        for leaf, mismatch in list(wrong.items()):
+            taker = self._audited.path_of(leaf).hops[mismatch.slot].step
+            is_own = (
+                self._right
+                or len(factors) > 1
+                or (taker.name == "add" and taker.outs[0] not in self._audited.paths.optimized)
+            )
+            if (
+                is_own
+                and mismatch.factor
+                and mismatch.right_slot is not None
+                and not self._factors.meaning(mismatch.factor, mismatch.earlier.values())
+            ):
+                self._right[leaf] = mismatch.right_slot, mismatch.slope
+                self._remarks["the step scales the right gradient"].append(leaf)
+                del wrong[leaf]
         return wrong
 
-    def _is_right(self, leaf: Leaf, gradients: _Received, slope: np.ndarray) -> bool:
-        audited = self._audited
-        candidates = gradients.handed | gradients.later | gradients.earlier
-        twin = next((slot for slot, gradient in candidates.items() if agree(gradient, slope)), None)
-        handed, gradient = next(iter(gradients.handed.items()))
-        factor, remark = factor_of(gradient, slope), None
-        if twin in gradients.earlier and twin not in gradients.handed and audited.path_of(leaf).has_library_optimizer:
-            if factor is not None and known_factors(audited, gradients.earlier.values(), slope).meaning(factor):
-                return False
-            remark = "the step scales or masks the right gradient" if gradient.any() else None
-        elif twin is None:
-            twin, remark = next(
-                ((slot, why) for slot, each in candidates.items() if (why := self._as_meant(leaf, each, slope))),
-                (None, None),
-            )
-            if twin is None:
-                return False
-        self._right[leaf] = twin, slope
-        if remark:
-            self._remarks[remark].append(leaf)
-        return True
 
-    def _as_meant(self, leaf: Leaf, gradient: np.ndarray, slope: np.ndarray) -> str | None:
-        """Two common ways in which a returned loss is meant not to be the one that is differentiated."""
-        weights = np.asarray(self._audited.inputs[leaf.input], slope.dtype)
-        for penalty in (weights, np.sign(weights)) if np.unique(weights).size > 2 else ():
-            if (factor_of(gradient - slope, penalty) or 0) > 0:
-                return "the gradient includes a penalty on the weights, and the returned loss doesn't"
-        if (factor := factor_of(gradient, slope)) and any(
-            np.isclose(count * factor, 1, 1e-6) for count in self._audited.returned_counts
-        ):
-            return "the loss is returned as a sum, with the count that the step divides it by"
-        return None
-
-    def _before_learning_rate(self, leaf: Leaf, gradients: _Received, slope: np.ndarray) -> tuple[int, np.ndarray]:
-        """Where the user's own optimizer begins isn't known. It is taken to be at the last factor with no meaning."""
-        candidates = list((gradients.handed | gradients.earlier).items())
-        known = known_factors(self._audited, (), slope)
-        for slot, gradient in candidates:
-            step, factor = self._run.made_by(slot), factor_of(gradient, slope)
-            is_scaled = step and (step.name in SCALINGS or step.name in COPIES) and slot not in self._run.backward
-            if not is_scaled or (factor and known.meaning(factor)):
-                return slot, gradient
-        return candidates[-1]
-
-    def _kept_gradients(self, leaves: Sequence[Leaf]) -> Iterable[GradientKept]:
-        """A sum in the state that each step adds its gradient to, and hands to the optimizer, and never resets."""
-        audited, run, kept = self._audited, self._run, {}
-        state = {run.inputs[leaf.input]: leaf for leaf in audited.step.state if leaf not in audited.step.parameters}
-        for leaf in leaves:
-            path = audited.path_of(leaf)
-            if not path.has_library_optimizer or leaf not in audited.first_steps.last_moved:
-                continue
-            for step in path.handed.values():
-                if step.name != "add" or step.outs[0] in audited.paths.optimized:
-                    continue
-                for old in (state.get(_before_copies(run, slot)) for slot in step.ins):
-                    if old and _is_kept(run, step.outs[0], run.outputs[old.output]):
-                        kept.setdefault(old.name, step)
-        if kept:
-            yield GradientKept(next(iter(kept.values())).site.frames, list(kept))
-
-    def _uphill(self) -> list[StepsUphill]:
-        """Turn the gradients round. What that changes of a new parameter is the part of its update that they cause."""
-        run, changes = self._run, {}
-        for number in {run.maker[slot] for slot, _ in self._right.values()}:
-            step = run.steps[number]
-            negated = [slot in {slot for slot, _ in self._right.values()} for slot in step.outs]
-
-            def compute(operands: list[Any], step: Any = step, negated: list[bool] = negated) -> list[Any]:
-                return [-x if is_negated else x for x, is_negated in zip(step.compute(operands), negated)]
-
-            changes[number] = step._replace(compute=compute)
-        ends = {leaf: run.outputs[leaf.output] for leaf in self._right}
-        try:
-            turned = run.values(ends.values(), changes)
-        except Runaway:
-            return []
-        own, uphill = run.values(ends.values()), []
-        for leaf, (_, slope) in self._right.items():
-            effect = np.asarray(own[ends[leaf]]) - np.asarray(turned[ends[leaf]])
-            if np.sum(effect * slope).real > UPHILL_COSINE * norm(abs(effect)) * norm(abs(slope)):
-                uphill.append(leaf)
-        if not uphill:
-            return []
-        frames = self._audited.line_that_makes(uphill[0].output)
-        return [StepsUphill(frames, [leaf.name for leaf in uphill], is_all=len(uphill) == len(self._right))]
-
-
-def _names(leaves: Sequence[Leaf]) -> str:
-    return listed([leaf.name for leaf in dict.fromkeys(leaves)])
-
-
-def _joined(groups: Iterable[Iterable[int]]) -> list[int]:
-    return list(dict.fromkeys(itertools.chain.from_iterable(groups)))
-
-
-def _before_copies(run: RecordedRun, slot: int) -> int:
-    while (step := run.made_by(slot)) and step.name in COPIES and step.ins:
-        slot = step.ins[0]
-    return slot
-
-
-def _is_kept(run: RecordedRun, total: int, new: int) -> bool:
-    """Whether a sum becomes a `new` value of the state, with only more added to it or a factor applied."""
-    is_plain = lambda slot: (step := run.made_by(slot)) is not None and step.name in COPIES | {"add", "mul", "div"}
-    steps = run.steps_before([new], is_plain) if is_plain(new) and run.totals[new].absolute else ()
-    return any(total in step.outs for step in steps)
-
-
-def _is_read_after_a_change(audited: StepUnderAudit, leaf: Leaf) -> bool:
-    """Whether a gradient is added to a parameter before its last gradient is taken, or before every loss is."""
-    run, path = audited.run, audited.path_of(leaf)
-    changed, queue = [], [run.inputs[leaf.input]]
+def _is_differentiated_after_a_change(audited: StepUnderAudit, leaf: Leaf) -> bool:
+    """Whether a gradient is added to a parameter before its last gradient is taken."""
+    run, changed, queue = audited.run, [], [audited.run.inputs[leaf.input]]
     while queue:
         for step in run.readers.get(slot := queue.pop(), ()):
             if not step.outs or step.outs[0] in run.backward or step.site.differentiated:
@@ -253,8 +243,7 @@ def _is_read_after_a_change(audited: StepUnderAudit, leaf: Leaf) -> bool:
                 changed.append(step.outs[0])
             elif step.name in COPIES and step.ins[0] == slot:
                 queue.extend(step.outs)
-    if not any(reader.outs for slot in changed for reader in run.readers.get(slot, ())):
+    if not changed or min(changed) > max(run.backward):
         return False
     reached = run.downstream(changed)
-    losses = [run.outputs[loss.output] for loss in audited.step.losses]
-    return not reached.isdisjoint(path.handed) or reached.issuperset(losses)
+    return any(step.outs[0] in reached for step in audited.path_of(leaf).backward_steps)

@@ -19,12 +19,14 @@ _GUARDS_AGAINST_ZERO = ("max", "clamp", "eq", "gt", "select_n")
 
 
 class Shuffle:
-    """Two runs that have the same steps. `parameters` are the positions of those among the inputs."""
+    """A run, with its slots' totals `before` and `after` a shuffle. `parameters` are positions among its inputs."""
 
-    def __init__(self, base: RecordedRun, shuffled: RecordedRun, parameters: Sequence[int]) -> None:
-        self._base, self._shuffled, self._parameters = base, shuffled, parameters
+    def __init__(
+        self, run: RecordedRun, before: Sequence[Totals], after: Sequence[Totals], parameters: Sequence[int]
+    ) -> None:
+        self._run, self._before, self._after, self._parameters = run, before, after, parameters
         self._runs_of: dict[object, list[Step]] = defaultdict(list)
-        for step in base.steps:
+        for step in run.steps:
             self._runs_of[expression_of(step)].append(step)
         self._changed = {slot for steps in self._runs_of.values() for slot in self._changed_in_total(steps)}
 
@@ -32,7 +34,7 @@ class Shuffle:
         slots = [slot for step in steps for slot in step.outs]
         old, new = Totals(), Totals()
         for slot in slots:
-            old, new = old.plus(self._base.totals[slot]), new.plus(self._shuffled.totals[slot])
+            old, new = old.plus(self._before[slot]), new.plus(self._after[slot])
         # A sum that is 0 by construction, as that of a normalised value is, shows nothing.
         may_be_a_sum = (steps[0].name == "mul" or self._is_linear(steps[0])) and not old.has_same_sum(Totals())
         return [] if old.has_same_entries(new) or (may_be_a_sum and old.has_same_sum(new)) else slots
@@ -41,37 +43,38 @@ class Shuffle:
         """Whether an operation is linear in those of its operands that the shuffle changes."""
         if step.name in COPIES | SUMS | REDUCTIONS or step.name == "neg":
             return True
-        pairs = [(self._base.totals[slot], self._shuffled.totals[slot]) for slot in step.ins]
+        pairs = [(self._before[slot], self._after[slot]) for slot in step.ins]
         is_fixed = [old == new or (old.count == 1 and old.has_same_sum(new)) for old, new in pairs]
         return is_fixed[1] if step.name == "div" else step.name in ("mul", "dot_general") and any(is_fixed)
 
     def _counts(self, division: Step) -> list[float]:
-        divisors = self._base.values(step.ins[-1] for step in self._runs_of[expression_of(division)])
+        divisors = self._run.values(step.ins[-1] for step in self._runs_of[expression_of(division)])
         return np.concatenate([np.ravel(x) for x in divisors.values()]).tolist()
 
     def _divides_by_a_count(self, step: Step, first: Step) -> bool:
-        """Whether a step divides by a number that isn't learned. The `first` suspect may have kept that from being 0."""
+        """Whether a step divides by a number that isn't learned, which the `first` suspect may keep from being 0."""
         is_division = step.name == "div" or (step.name == "integer_pow" and step.site.eqn.params["y"] == -1)
-        if not is_division or self._base.depends_on(step.ins[-1], self._parameters):
+        if not is_division or self._run.depends_on(step.ins[-1], self._parameters):
             return False
-        is_guarded = first.name in _GUARDS_AGAINST_ZERO and step.ins[-1] in self._base.downstream(first.outs)
+        is_guarded = first.name in _GUARDS_AGAINST_ZERO and step.ins[-1] in self._run.downstream(first.outs)
         return (step is first or is_guarded) and len(set(self._counts(step))) > 1
 
     def explain(self, results: Collection[int], loss_gap: float, gradient_gap: float) -> SplitMatters | None:
         """None if no operation is found that is applied to groups of examples."""
-        base, changed = self._base, self._changed
+        run, changed = self._run, self._changed
         suspects = []
-        for step in reversed(list(base.steps_before(changed.intersection(results), changed.__contains__))):
+        for step in reversed(list(run.steps_before(changed.intersection(results), changed.__contains__))):
             # Dividing by a constant counts if it is the first to change anything: the groups have different sizes.
             is_first_division = step.name == "div" and changed.isdisjoint(step.ins)
-            if step.outs[0] not in base.backward and (is_first_division or not self._is_linear(step)):
+            may_be_guilty = step.outs[0] not in run.backward or self._divides_by_a_count(step, step)
+            if may_be_guilty and (is_first_division or not self._is_linear(step)):
                 suspects.append(step)
         if not suspects:
             return None
         guilty, effect, counts = suspects[0], GroupEffect.STATISTIC, []
         if division := next((step for step in suspects[:3] if self._divides_by_a_count(step, guilty)), None):
             guilty, effect, counts = division, GroupEffect.COUNT, self._counts(division)
-        elif guilty.outs[0] in base.from_gradient:
+        elif guilty.outs[0] in run.from_gradient - run.backward:
             effect = GroupEffect.GRADIENT
 
         levels = vmap_levels(guilty.site)

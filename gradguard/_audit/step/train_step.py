@@ -1,6 +1,8 @@
 """A user's train step as a jaxpr, with the places of its state, its data and its losses."""
 
+import contextlib
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -21,8 +23,10 @@ from ..._jax.tracing import is_staging
 from ..._jaxpr.flat import substituted
 from ..._jaxpr.graph import Graph
 from ..._jaxpr.rewrite.callbacks import with_exit_barrier
+from ..._jaxpr.sites import MOVES
 from ..._watch.history import flat
 from ..._watch.history.flat import FlatTree, StepResults, UserStep
+from ..._watch.history.losses import find_losses, names_a_loss
 from ..._watch.history.roles import RoleFinder, shapes_of
 from ..._watch.history.stored import copied
 from ..._watch.history.unjitted import StepLogger
@@ -52,35 +56,53 @@ class TrainStep:
     """
 
     def __init__(self, fun: Callable[..., Any], loss: Callable[[Any], Any] | None, args: Any, kwargs: Any) -> None:
+        if isinstance(fun, functools.partial) and flat.flatten((fun.args, fun.keywords)).objects:
+            fun, args, kwargs = fun.func, (*fun.args, *args), fun.keywords | kwargs
         function, module = flax_nnx.unbound(fun)
         self._step = UserStep(function, loss, is_jitted(function))
-        self._arguments = flat.flatten(((*module, *args), kwargs))
-        if is_staging() or is_traced(self._arguments.leaves):
-            raise TypeError("An audit needs concrete arrays, so call it outside jit, vmap and grad.")
+        self._arguments = arguments = flat.flatten(((*module, *args), kwargs))
+        _require_traceable(function, arguments.leaves)
         self.mesh, self.abstract_mesh = current_mesh(), jax.sharding.get_abstract_mesh()
-        self._roles = RoleFinder(function)
-        self.traced, self._leaves, results = self._trace(self._arguments)
+        self._roles, self._has_python_state = RoleFinder(function), False
+        self.traced, leaves, results = self._trace(arguments)
 
-        inputs = self._roles.inputs(self._arguments)
-        outputs = self._roles.outputs(inputs, results)
-        arrays = [i for i, leaf in enumerate(self._leaves) if is_array(leaf)]
+        arrays = [i for i, leaf in enumerate(leaves) if is_array(leaf)]
         input_of = {i: self.traced.closed + k for k, i in enumerate(arrays)}
         numbered = self.traced.layout.result([np.int32(k) for k in range(self.traced.layout.size)])
         output_of = {i: int(k) for i, k in enumerate(numbered) if is_array(k)}
+        self._carry_scalars(input_of, output_of, results)
 
-        pairs = zip(inputs.state, outputs.state)
-        self.state = [
-            Leaf(inputs.names[i], input_of[i], output_of[k]) for i, k in pairs if k in output_of and i in input_of
-        ]
+        inputs = self._roles.inputs(arguments)
+        outputs = self._roles.outputs(inputs, results)
+        pairs = [(i, k) for i, k in zip(inputs.state, outputs.state) if i in input_of and k in output_of]
+        self.state = [Leaf(inputs.names[i], input_of[i], output_of[k]) for i, k in pairs]
         self.losses = [
             Loss(name, output_of[k]) for name, k in zip(outputs.loss_names, outputs.losses) if k in output_of
         ]
+        if not self.losses and not loss:  # a sum of losses in the state, such as NNX's metrics keep, has the same slope
+            sums = {
+                k: (inputs.paths[i], leaves[i])
+                for i, k in pairs
+                if names_a_loss(inputs.paths[i]) and not np.ndim(leaves[i])
+            }
+            self.losses = [Loss("the loss", output_of[k]) for k in find_losses(sums)]
         by_argument: dict[Any, list[int]] = {}
         for i in inputs.data:
             if i in input_of:
                 by_argument.setdefault(inputs.paths[i][:2], []).append(input_of[i])
         self.data = list(by_argument.values())
-        self.has_python_integers = any(type(self._leaves[i]) is int for i in inputs.data)
+        self.has_python_integers = any(type(leaves[i]) is int for i in inputs.data)
+
+    def _carry_scalars(self, input_of: dict[int, int], output_of: dict[int, int], results: StepResults) -> None:
+        """A bare scalar may be a bias or a learning rate. It is state if a result is that scalar plus an update."""
+        graph, inputs, paths = self.graph, self._roles.inputs(self._arguments), results.returned.paths()
+        bare = {graph.inputs[input_of[i]]: i for i in inputs.data if i in input_of and len(inputs.paths[i]) == 2}
+        for k, path in enumerate(paths):
+            node = graph.origin(graph.outputs[output_of[k]], MOVES) if k in output_of else None
+            if node and node.name in ("add", "sub") and not graph.avals[graph.outputs[output_of[k]]].shape:
+                old = graph.copied_from(node.ins[0], ["convert_element_type"])
+                if old in bare and not node.site.differentiated:
+                    self._roles.carry(inputs.paths[bare[old]], path)
 
     def _trace(self, arguments: FlatTree) -> tuple[TracedCall, list[Any], StepResults]:
         """The step's jaxpr, the leaves that it was traced on, and its results, of which only the types may be used."""
@@ -91,17 +113,29 @@ class TrainStep:
             if self._step.is_jitted:
                 raise
             return self._trace_log(arguments)
+        except Exception as error:
+            if type(error).__name__ == "TraceContextError":  # Flax's, which need not be installed
+                raise TypeError(
+                    "The step changes an NNX object that isn't among its arguments, so it can't be run on a copy. Pass "
+                    "the model and the optimizer to it, and not through a closure or nnx.cached_partial."
+                ) from error
+            raise
 
-        # A counter that starts as a Python number, as that of Flax's `TrainState` does, has to advance like the rest.
+        # State may start as a Python number, as the counter of Flax's `TrainState` does, or a bias of 0.0.
         inputs = self._roles.inputs(arguments)
-        pairs = zip(inputs.state, self._roles.outputs(inputs, results).new_state(results.leaves))
-        if counters := [i for i, new in pairs if not is_array(leaves[i]) and (is_array(new) or new != leaves[i])]:
-            with_arrays = substituted(leaves, counters, [jnp.asarray(leaves[i]) for i in counters])
-            try:
+        new_state = self._roles.outputs(inputs, results).new_state(results.leaves)
+        numbers = [
+            i
+            for i, new in zip(inputs.state, new_state)
+            if not is_array(leaves[i]) and (is_array(new) or new != leaves[i])
+        ]
+        if sum(is_array(leaf) and not leaf.shape for leaf in results.returned.leaves) > 1:
+            numbers += [i for i in inputs.data if type(leaves[i]) is float and len(inputs.paths[i]) == 2]
+        if numbers:
+            with_arrays = substituted(leaves, numbers, [jnp.asarray(leaves[i]) for i in numbers])
+            with contextlib.suppress(*NEEDS_VALUES, TypeError, ValueError):  # the step takes one as a static argument
                 traced, results = self._trace_python(arguments, with_arrays)
-            except NEEDS_VALUES:
-                return traced, leaves, results
-            leaves = with_arrays
+                leaves = with_arrays
         return traced, leaves, results
 
     def _trace_python(self, arguments: FlatTree, leaves: list[Any]) -> tuple[TracedCall, StepResults]:
@@ -111,14 +145,16 @@ class TrainStep:
             seen.append(flat.call(self._step, arguments.structure.build(leaves)))
             return seen[0].leaves
 
-        with leaving_no_tracer([self._step.fun, *leaves]):
+        with leaving_no_tracer([self._step.fun, *leaves]) as restored:
             traced = self._traced(flat_step, arguments, leaves)
+        self._has_python_state |= bool(restored)
         self._guess_roles(arguments, seen[0])
         return traced, seen[0]
 
     def _trace_log(self, arguments: FlatTree) -> tuple[TracedCall, list[Any], StepResults]:
         """For Python code that reads its arrays: run it once on copies, and trace the JAX operations that it did."""
-        logger, copies = StepLogger(), self._copied(arguments)
+        leaves = [leaf.copy() if isinstance(leaf, np.ndarray) else leaf for leaf in copied(arguments.leaves)]
+        logger, copies, self._has_python_state = StepLogger(), arguments.structure.build(leaves), True
         results = logger.run(self._step, copies)
         self._guess_roles(arguments, results)
         inputs = self._roles.inputs(arguments)
@@ -145,11 +181,6 @@ class TrainStep:
         if not self._roles.are_guessed:
             self._roles.guess(arguments, shapes_of(arguments.leaves), results.returned)
 
-    @staticmethod
-    def _copied(arguments: FlatTree) -> FlatTree:
-        leaves = [leaf.copy() if isinstance(leaf, np.ndarray) else leaf for leaf in copied(arguments.leaves)]
-        return arguments.structure.build(leaves)
-
     @cached_property
     def graph(self) -> Graph:
         return Graph(self.traced.jaxpr)
@@ -160,20 +191,25 @@ class TrainStep:
         graph = self.graph
         read = graph.upstream(graph.outputs[loss.output] for loss in self.losses)
         floats = [leaf for leaf in self.state if is_inexact(self.traced.values[leaf.input])]
+        floats = [leaf for leaf in floats if leaf.output not in [loss.output for loss in self.losses]]
         return [leaf for leaf in floats if graph.inputs[leaf.input] in read or not self.losses]
 
     def next_inputs(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
         """The inputs of the step after, if that gets the same batch."""
         return substituted(inputs, [leaf.input for leaf in self.state], [outputs[leaf.output] for leaf in self.state])
 
-    def changes_between_calls(self) -> bool:
-        """Whether Python code around the jaxpr makes it another program each time, as with a key from a generator."""
+    def may_change_between_calls(self) -> bool:
+        """Whether Python code around the jaxpr may make it another program each time, as with a stream of keys."""
         if self._step.is_jitted:
             return False
-        # Tracing leaves a stream of keys as it was, so the step has to run for real. It does so on copies.
-        flat.call(self._step, self._copied(self._arguments))
-        again, _, _ = self._trace(self._arguments)
-        return _as_text(again) != _as_text(self.traced)
+        return self._has_python_state or _as_text(self._trace(self._arguments)[0]) != _as_text(self.traced)
+
+
+def _require_traceable(fun: Callable[..., Any], leaves: Sequence[Any]) -> None:
+    if is_staging() or is_traced(leaves) or any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
+        raise TypeError("An audit needs concrete arrays, so call it outside jit, vmap and grad.")
+    if isinstance(fun, jax.stages.Compiled):
+        raise TypeError("A step that is compiled ahead of time can't be looked into. Pass the jitted function.")
 
 
 def _as_text(traced: TracedCall) -> str:

@@ -1,6 +1,7 @@
 """The slope of a loss that the step returns, found by differentiating all that the loss was computed with."""
 
-from collections.abc import Callable, Collection, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -19,24 +20,76 @@ from ..._jaxpr.graph import Graph
 from ..._jaxpr.interpreter import Interpreter, Rule, has_user_rule
 from ..._jaxpr.rewrite.side_effects import quiet_rule
 from ..._jaxpr.sites import SEALED, Path, Site
+from ..._report import Frame
+from ..setup import CheckSkipped
+from .lines import custom_call
 from .train_step import Leaf, Loss, TrainStep
+
+Slopes = dict[Leaf, np.ndarray]
+# A slope under this share of the largest is rounding. That of a bias before a normalisation is 0 in exact arithmetic.
+NEGLIGIBLE = 1e-9
+MAX_RULES_TRIED = 4
+_NOT_DIFFERENTIABLE = (TypeError, ValueError, NotImplementedError)
 
 
 class TrueSlopes:
-    """Differentiates the mean of a loss. An explicit `stop_gradient` holds, and so do the rules of JAX and libraries.
+    """Differentiates the mean of a loss in 64 bits. A leaf whose slope is zero or not finite is left out.
+
+    An explicit `stop_gradient` holds, and so do the derivative rules of JAX and of libraries. The user's own don't.
+
+    Args:
+        stacked: The leaves that have an equal row for each device. Those rows count as one parameter.
 
     Attributes:
-        user_rules: The calls of functions with a custom derivative of the user's own.
+        user_rules: The functions with a custom derivative of the user's own, by the user's stack at their call.
     """
 
-    def __init__(self, step: TrainStep, loss: Loss, inputs: Sequence[Any], holds_draws: bool = False) -> None:
-        self._step, self._inputs, self._holds_draws = step, inputs, holds_draws
+    def __init__(
+        self, step: TrainStep, loss: Loss, inputs: Sequence[Any], stacked: Collection[Leaf], holds_draws: bool
+    ) -> None:
+        self.loss = loss
+        self._step, self._inputs, self._stacked, self._holds_draws = step, inputs, stacked, holds_draws
         self._jaxpr = without_dead_code(with_params(step.traced.jaxpr, with_forwarding_mended), loss.output)
         self._graph = Graph(self._jaxpr, SEALED)
-        self.user_rules = [node.site for node in self._graph.nodes if has_user_rule(node.site)]
+        self.user_rules: dict[tuple[Frame, ...], list[Path]] = {}
+        for site in (node.site for node in self._graph.nodes if has_user_rule(node.site)):
+            self.user_rules.setdefault(tuple(custom_call(site) or site.frames), []).append(site.path)
 
     @cached_property
-    def computed_outside(self) -> set[Path]:
+    def slopes(self) -> Slopes:
+        if self.user_rules:
+            with contextlib.suppress(*_NOT_DIFFERENTIABLE):  # a function with a rule may have no other derivative
+                return self._with_rules(())
+        try:
+            return self._with_rules(self.user_rules)
+        except _NOT_DIFFERENTIABLE as error:
+            reason = str(error).partition(". ")[0].partition("\n")[0]
+            raise CheckSkipped(f"the loss can't be differentiated as the step computes it: {reason}") from error
+
+    def other_readings(self) -> Iterator[Slopes]:
+        """The slopes under other readings of what the step means. They are computed only if they are needed."""
+        if self._computed_outside:
+            with contextlib.suppress(*_NOT_DIFFERENTIABLE):
+                yield self._differentiate((), ())
+        # A loss with an entry for each seed of a `vmap`, or for each device's own model, stands for their sum.
+        if (size := self._graph.avals[self._graph.outputs[0]].size) > 1:
+            models = [leaf for leaf, slope in self.slopes.items() if slope.shape[:1] == (size,)]
+            yield {leaf: size * self.slopes[leaf] for leaf in models if leaf not in self._stacked}
+
+    def rule_with(self, test: Callable[[Slopes], bool]) -> Sequence[Frame]:
+        """The call of a function whose custom derivative, if it is used, gives slopes that pass a test."""
+        for call in list(self.user_rules)[:MAX_RULES_TRIED]:
+            with contextlib.suppress(*_NOT_DIFFERENTIABLE):
+                if test(self._with_rules([call])):
+                    return call
+        return ()
+
+    def _with_rules(self, calls: Collection[tuple[Frame, ...]]) -> Slopes:
+        """The slopes with the user's own rules for some of the `user_rules`."""
+        return self._differentiate(self._computed_outside, calls)
+
+    @cached_property
+    def _computed_outside(self) -> set[Path]:
         """The operations outside any `jax.grad` that give it a value of the parameters and the batch.
 
         A target in Q-learning is such a value. To the user it is a constant, just as one behind a `stop_gradient` is.
@@ -51,36 +104,32 @@ class TrueSlopes:
                 outside.add(node.site.path)
         return outside
 
-    def of_parameters(self, constant: Collection[Path] = (), trusted: Collection[Site] = ()) -> dict[Leaf, np.ndarray]:
-        """The slopes in 64 bits, with the results of the `constant` operations held.
-
-        Of the user's own derivative rules, only the `trusted` ones are used. The others' functions are differentiated.
-        """
-        opened = {site.path for site in self.user_rules} - {site.path for site in trusted}
+    def _differentiate(self, constant: Collection[Path], trusted: Collection[tuple[Frame, ...]]) -> Slopes:
+        opened = {path for call, paths in self.user_rules.items() if call not in trusted for path in paths}
 
         def choose(site: Site) -> Rule | None:
             if site.path in constant:
                 return _without_slope
             return _without_rule if site.path in opened else quiet_rule(site)
 
-        forward = Interpreter(self._jaxpr, choose, sealed=True)
-        return self._differentiate(lambda values: jnp.mean(forward(*values)[0]))
-
-    def _differentiate(self, loss: Callable[[list[Any]], Any]) -> dict[Leaf, np.ndarray]:
-        parameters = self._step.parameters
+        forward, parameters = Interpreter(self._jaxpr, choose, sealed=True), self._step.parameters
         positions = [leaf.input for leaf in parameters]
-        others = [i for i in range(len(self._inputs)) if i not in positions]
 
-        def of_both(chosen: list[Any], rest: list[Any]) -> Any:
-            return loss(substituted(substituted(self._inputs, positions, chosen), others, rest))
+        def loss(chosen: list[Any], inputs: list[Any]) -> Any:
+            return jnp.mean(forward(*substituted(inputs, positions, chosen))[0])
 
         with under_mesh(self._step.abstract_mesh):
-            arguments = [self._inputs[i] for i in positions], [self._inputs[i] for i in others]
-            subject = trace_subject(of_both, 0, False, arguments, {})
+            others = substituted(self._inputs, positions, [None] * len(positions))
+            subject = trace_subject(loss, 0, False, ([self._inputs[i] for i in positions], others), {})
         program = Program(subject, holds_draws=self._holds_draws)
         runner = program.runner_for(program.wide[0])
         with program.in_64_bits():
-            return dict(zip(parameters, map(np.asarray, runner(program.wide_inputs())[1:]), strict=True))
+            slopes = dict(zip(parameters, map(np.asarray, runner(program.wide_inputs())[1:]), strict=True))
+
+        for leaf in set(slopes).intersection(self._stacked):
+            slopes[leaf] = np.broadcast_to(slopes[leaf].sum(0), slopes[leaf].shape)
+        norms = {leaf: size for leaf, slope in slopes.items() if np.isfinite(size := np.linalg.norm(slope.ravel()))}
+        return {leaf: slopes[leaf] for leaf, size in norms.items() if size > NEGLIGIBLE * max(norms.values())}
 
 
 def _without_slope(interpreter: Interpreter, site: Site, args: list[Any]) -> list[Any]:

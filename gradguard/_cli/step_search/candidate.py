@@ -17,15 +17,17 @@ from ..._jax.meshes import current_mesh
 from ..._process.code_switch import code_of
 from ..._report import Frame
 from ..._source.frames import definition
-from ..._watch.history.flat import FlatTree
+from ..._watch.history.flat import FlatTree, flatten
+from ..._watch.history.roles import RoleFinder, shapes_of
 from ..._watch.history.stored import copied
 from ..patching.wrappers import Function
-from .updates import GradientFlow
+from .updates import UpdateGraph
 
 MAX_COMPARED_SIZE = 4096  # only keys, seeds and counters are compared between calls, and those are small
+_NO_STATE = "returns none of its arguments anew, and changes no NNX object"
 
 
-class Candidate:
+class StepCandidate:
     """A function that takes a gradient, or that `--step` names.
 
     Attributes:
@@ -41,7 +43,7 @@ class Candidate:
         self.fun, self.arguments = fun, arguments
         self.place = place_of(fun)
         self.calls, self.gradients = 1, 0
-        self.inner: set[Candidate] = set()
+        self.inner: set[StepCandidate] = set()
         self.step: TrainStep | None = None
         self.objection: str | None = None
         self._mesh = current_mesh()
@@ -54,6 +56,14 @@ class Candidate:
             self.arguments = self.arguments.structure.build(copied(self.arguments.leaves))
         self._has_copies = True
 
+    def note_result(self, result: Any) -> None:
+        """Rule a plain function out if its result shows that it has no state. Then it needn't be run again."""
+        roles = RoleFinder(self.fun)
+        with contextlib.suppress(TypeError, ValueError):  # JAX can't flatten a dict whose keys can't be sorted
+            roles.guess(self.arguments, shapes_of(self.arguments.leaves), flatten(result))
+        if not roles.inputs(self.arguments).state:
+            self.objection = _NO_STATE
+
     def note_call(self, arguments: FlatTree) -> None:
         self.calls += 1
         now = _small_integers(arguments)
@@ -61,7 +71,7 @@ class Candidate:
 
     def repeated(self, step: TrainStep) -> list[str]:
         """The names of the integers and keys that every call so far was given alike, and that aren't state."""
-        names, state = step.traced.call.leaf_names, {leaf.name for leaf in step.state}
+        names, state = RoleFinder(self.fun).inputs(self.arguments).names, {leaf.name for leaf in step.state}
         return [names[i] for i in self._unchanged if names[i] not in state] if self.calls > 1 else []
 
     @contextlib.contextmanager
@@ -78,9 +88,9 @@ class Candidate:
         except Exception as error:
             self.objection = f"can't be traced: {summary_of(error)}"
             return
-        flow = GradientFlow(step.traced.jaxpr)
+        flow = UpdateGraph(step.traced.jaxpr)
         if not step.state:
-            self.objection = "returns none of its arguments anew, and changes no NNX object"
+            self.objection = _NO_STATE
         elif not is_named and not flow.updates(step.state):
             self.objection = "takes a gradient, but updates none of its arguments with it"
         elif not is_named and flow.repeated_gradient():

@@ -18,8 +18,8 @@ from ..._watch.history.flat import FlatTree, flatten
 from ..patching.program import JittedCall
 from ..patching.wrappers import Function
 from . import plain_calls
-from .candidate import Candidate, place_of, qualified_name, summary_of
-from .updates import GradientFlow, is_in_a_mapped_loop
+from .candidate import StepCandidate, place_of, qualified_name, summary_of
+from .updates import UpdateGraph, is_in_a_mapped_loop
 
 ENOUGH_CALLS = 3  # the first may be a warm-up, with the same key as the second
 MAX_CALLS = 12  # a GAN's critic may take five steps for each one of the generator's
@@ -40,13 +40,13 @@ class StepSearch:
 
     def __init__(self, names: Sequence[str], loss: Callable[[Any], Any] | None, end: Callable[[], NoReturn]) -> None:
         self._names, self._loss, self._end = names, loss, end
-        self.candidates: dict[Hashable, Candidate] = {}
+        self.candidates: dict[Hashable, StepCandidate] = {}
         self.remarks: dict[Frame, str] = {}
         self.gradients = 0
         self._uncalled: set[Hashable] = set()  # jitted functions, each of which may turn out to be another step
         self._takes_gradient: dict[Hashable, bool] = {}  # for each compiled function that has been called
         self._calls_without_gradient: Counter[types.CodeType] = Counter()
-        self._under_way: list[Candidate] = []  # the first calls of plain functions, outermost first
+        self._under_way: list[StepCandidate] = []  # the first calls of plain functions, outermost first
         self._named_in_a_trace = False
         self._thread = threading.current_thread()
         self._is_paused = False
@@ -109,7 +109,7 @@ class StepSearch:
         try:
             with self.paused():
                 # JAX keeps this trace for the call that follows, so the function's Python code still runs only once.
-                flow = GradientFlow(JittedCall(fun, *arguments.tree).traced.jaxpr)
+                flow = UpdateGraph(JittedCall(fun, *arguments.tree).traced.jaxpr)
         except Exception as error:  # if the script is at fault, its own call raises this again
             self.remarks[place] = f"can't be traced: {summary_of(error)}"
             return
@@ -118,19 +118,19 @@ class StepSearch:
             self.remarks[place] = "takes a gradient" if flow.backward else "takes no gradient"
 
         if self._is_named(place.function):
-            self._add(key, Candidate(fun, arguments))
+            self._add(key, StepCandidate(fun, arguments))
         elif (self._named_in_a_trace or not self._names) and (repeated := flow.repeated_gradient()):
             if is_in_a_mapped_loop(repeated):
                 self.remarks[place] = (
                     "takes its steps in a loop inside vmap, pmap or shard_map, so no step has arrays of its own"
                 )
             else:
-                self._follow_epoch(Candidate(fun, arguments))
+                self._follow_epoch(StepCandidate(fun, arguments))
             self._end()
         elif flow.backward and may_be_a_step and not self._names:
-            self._add(key, Candidate(fun, arguments))
+            self._add(key, StepCandidate(fun, arguments))
 
-    def _follow_epoch(self, epoch: Candidate) -> None:
+    def _follow_epoch(self, epoch: StepCandidate) -> None:
         """Run a compiled loop of steps without `jit`. Its body is then a plain function, and is called with arrays."""
         args, kwargs = epoch.arguments.tree
         try:
@@ -164,17 +164,19 @@ class StepSearch:
         except Exception:  # this may be the `__init__` of a half-built pytree, or a `__hash__` deep inside JAX
             return None
         if key in self.candidates:
-            return self._meet_again(self.candidates[key], arguments)
+            self._meet_again(self.candidates[key], arguments)
+            return None
         if not is_named and not any(map(is_array, arguments.leaves)):
             self._calls_without_gradient[code] += 1
             return None
-        candidate = Candidate(plain_calls.function_of(frame), arguments)
+        candidate = StepCandidate(plain_calls.function_of(frame), arguments)
         self._under_way.append(candidate)
 
-        def on_event(frame: types.FrameType, event: str, _: object) -> Function:
+        def on_event(frame: types.FrameType, event: str, result: Any) -> Function:
             if event == "return":
                 self._under_way.remove(candidate)
                 if is_named or candidate.gradients:
+                    candidate.note_result(result)
                     self._add(key, candidate)
                 else:
                     self._calls_without_gradient[code] += 1
@@ -183,14 +185,14 @@ class StepSearch:
         frame.f_trace_lines = False
         return on_event
 
-    def _add(self, key: Hashable, candidate: Candidate) -> None:
+    def _add(self, key: Hashable, candidate: StepCandidate) -> None:
         with self.paused():
             candidate.copy_arguments()
         self.candidates[key] = candidate
         for outer in self._under_way:
             outer.inner.add(candidate)
 
-    def _meet_again(self, candidate: Candidate, arguments: FlatTree) -> None:
+    def _meet_again(self, candidate: StepCandidate, arguments: FlatTree) -> None:
         with self.paused():
             candidate.note_call(arguments)
             for outer in self._under_way:
@@ -198,7 +200,7 @@ class StepSearch:
             if not candidate.objection and self._has_seen_enough(candidate):
                 self._end()
 
-    def _has_seen_enough(self, latest: Candidate) -> bool:
+    def _has_seen_enough(self, latest: StepCandidate) -> bool:
         if self._names:
             called = [each.place.function for each in self.candidates.values() if each.calls >= ENOUGH_CALLS]
             return all(any(_is_called(function, name) for function in called) for name in self._names)
@@ -207,7 +209,7 @@ class StepSearch:
         steps = self.steps()
         return latest in steps and (latest.calls >= MAX_CALLS or all(step.calls > 1 for step in steps))
 
-    def steps(self) -> list[Candidate]:
+    def steps(self) -> list[StepCandidate]:
         """The candidates that are train steps. Of a step and a function that calls it, only the inner one counts."""
         for candidate in self.candidates.values():
             if candidate.step or candidate.objection:

@@ -12,7 +12,7 @@ from ..._jaxpr.graph import Graph, Node
 from ..._jaxpr.sites import LOOPS, Site
 
 
-class GradientFlow(Graph):
+class UpdateGraph(Graph):
     """A program's data flow. `backward` has the operations of its backward passes."""
 
     def __init__(self, jaxpr: core.Jaxpr) -> None:

@@ -100,6 +100,8 @@ class SlopeCause(enum.Enum):
     SUMMED_TWICE = enum.auto()  # a sum over devices gets a gradient that is already summed
     TRANSPOSED_SUM = enum.auto()  # the backward pass of a sum over devices adds up equal cotangents
     OVERWRITTEN = enum.auto()  # the gradient is taken several times, and not all results are used
+    UNTRIED_RULE = enum.auto()  # the gradient comes through a custom derivative, and no other line touches it
+    OTHER_PARAMETERS = enum.auto()  # the gradient doesn't depend on the parameters that the loss reads
     OTHER_LOSS = enum.auto()  # the loss that is differentiated is not the one that is returned
     OTHER_LEAF = enum.auto()  # the gradient is the slope of another leaf
     UNKNOWN = enum.auto()
@@ -113,7 +115,7 @@ class WrongSlope(Evidence):
         suspects: The lines that the gradient passes through, the likeliest first. Empty if one is confirmed.
         gap: For the first leaf, the distance between the two over the norm of the slope.
         factor: The gradient over the slope, if it is a multiple of that.
-        has_library_optimizer: If not, a learning rate in the user's own code may allow for a factor.
+        includes_a_rate: The optimizer is the user's own, and its learning rate may allow for a factor.
     """
 
     frames: Sequence[Frame]
@@ -125,7 +127,7 @@ class WrongSlope(Evidence):
     meaning: FactorMeaning | None
     cause: SlopeCause
     others_are_right: bool
-    has_library_optimizer: bool
+    includes_a_rate: bool
 
 
 @dataclass(frozen=True)
@@ -134,6 +136,24 @@ class GradientKept(Evidence):
 
     frames: Sequence[Frame]
     leaves: Sequence[str]
+
+
+@dataclass(frozen=True)
+class SumOverSteps(Evidence):
+    """The gradients of several steps on one batch add up to `factor` times a `leaf`'s slope, and aren't divided."""
+
+    frames: Sequence[Frame]
+    leaf: str
+    factor: float
+
+
+@dataclass(frozen=True)
+class GradientOfZero(Evidence):
+    """An optimizer gets zeros for some `leaves` that the loss has a slope for. A custom derivative may be the cause."""
+
+    frames: Sequence[Frame]
+    leaves: Sequence[str]
+    is_by_a_rule: bool
 
 
 @dataclass(frozen=True)
@@ -154,7 +174,8 @@ class Repetition(enum.Enum):
     VMAP = enum.auto()
     LINES = enum.auto()
     STEPS = enum.auto()
-    STEPS_OF_CONSTANT = enum.auto()  # the same, where the numbers aren't applied to the batch entry by entry
+    NEXT_STEP = enum.auto()  # another draw of the next step has this one's key
+    STEPS_OF_CONSTANT = enum.auto()  # as `STEPS`, but the numbers aren't applied to the batch entry by entry
 
 
 @dataclass(frozen=True)
@@ -179,6 +200,7 @@ class Standstill(enum.Enum):
 
     DISCONNECTED = enum.auto()  # its new value isn't computed from any gradient
     ZERO_UPDATE = enum.auto()
+    NOTHING_MOVES = enum.auto()  # no other parameter does either
     ROUNDED = enum.auto()  # in 64 bits it would
 
 
@@ -192,3 +214,11 @@ class LeavesNeverMove(Evidence):
     steps: int
     reason: Standstill
     dtype: str
+
+
+@dataclass(frozen=True)
+class MomentsDiscarded(Evidence):
+    """An optimizer computes new values for these `leaves` of its state, and the step returns the old ones."""
+
+    frames: Sequence[Frame]
+    leaves: Sequence[str]

@@ -45,7 +45,7 @@ def _copies_differ(leaves: Sequence[str], gap: float, steps: int) -> str:
 _SUM_THE_NORM = "Add up the sharded leaves' parts of it with jax.lax.psum, so that all devices get one number."
 _WHERE_COPIES_PART = {
     WhereCopiesPart.NO_SUM: (
-        "The gradient that is handed over here is each device's own.",
+        "Each device updates with its own gradient here.",
         "Average the gradient over the devices first, with jax.lax.pmean(grads, axis_name).",
     ),
     WhereCopiesPart.PARTIAL_SUM: (
@@ -127,6 +127,7 @@ def split_matters(found: step.SplitMatters) -> Finding:
     return at_place(found.place, _finding(title, cause, fix, (), (), found.effect is not GroupEffect.COUNT, **details))
 
 
+_WRONG_SLOPE = "The optimizer doesn't get the slope of the loss"
 _MEANINGS = {
     FactorMeaning.DEVICES: "the number of devices",
     FactorMeaning.MICROBATCHES: "the number of microbatches",
@@ -143,10 +144,13 @@ _FIXES_OF_FACTORS = {
         "The gradient is divided by the number of microbatches once more than the loss is. Drop one division.",
     ),
     FactorMeaning.LOSS_SCALE: (
-        "Divide the gradient of every leaf by the scale, before it is clipped or handed to the optimizer.",
+        "Divide the gradient of every leaf by the scale, before it is clipped or used.",
         "Divide the gradient by the scale only once.",
     ),
 }
+
+
+_CHECK_THE_RULE = "gg.verify_grad(loss) shows what the derivative rule gives, and what it should."
 
 
 def _size_of_error(found: step.WrongSlope) -> str:
@@ -169,7 +173,7 @@ def wrong_slope(found: step.WrongSlope) -> Finding:
     if found.others_are_right:
         cause += " For the others it is right."
     fix = "Add up the gradient from the same parts, with the same weights, as the loss."
-    may_be_meant = found.factor is not None and not found.has_library_optimizer
+    may_be_meant = found.factor is not None and found.includes_a_rate
     if found.meaning in _FIXES_OF_FACTORS and found.factor:
         fix = _FIXES_OF_FACTORS[found.meaning][found.factor < 1]
     elif found.meaning:
@@ -194,11 +198,19 @@ def wrong_slope(found: step.WrongSlope) -> Finding:
             fix = "Add each microbatch's gradient to the sum so far, and don't put it in the sum's place."
         case SlopeCause.RULE:
             cause += " With this call's custom derivative the loss has just that gradient, so the rule is the cause."
-            fix = "Mend the rule. It must be linear in the cotangent that it gets, which needn't be 1."
+            fix = _CHECK_THE_RULE
+            if found.factor:
+                fix = "Mend the rule. It must multiply by the cotangent that it gets, which needn't be 1."
             may_be_meant = False
+        case SlopeCause.UNTRIED_RULE:
+            cause += " It comes through a custom derivative, and no line of the step changes it."
+            fix = _CHECK_THE_RULE
+        case SlopeCause.OTHER_PARAMETERS:
+            cause += " It is taken at other parameters than the loss is."
+            fix = "Pass the same parameters to both."
         case SlopeCause.OTHER_LOSS:
             cause += " The loss that is returned is not the one that is differentiated."
-            fix = "Return the loss that is differentiated. If another result is that loss, pick it with loss=."
+            fix = "Differentiate the loss that you mean to train on, and return that. If it is another result, pick it with loss=."
             may_be_meant = True
         case SlopeCause.OTHER_LEAF:
             cause += " It is the slope for another leaf."
@@ -209,18 +221,39 @@ def wrong_slope(found: step.WrongSlope) -> Finding:
         details |= {"pattern": "factor", "factor": float(f"{found.factor:.6g}")}
     if found.suspects:
         details["suspects"] = [frame.to_dict() for frame in found.suspects]
-    title = "The optimizer doesn't get the slope of the loss"
-    return _finding(title, cause, fix, found.frames, found.leaves, may_be_meant, **details)
+    return _finding(_WRONG_SLOPE, cause, fix, found.frames, found.leaves, may_be_meant, **details)
 
 
 @to_finding.register
 def gradient_kept(found: step.GradientKept) -> Finding:
     cause = (
-        f"Each step adds its gradient to {listed(found.leaves)}, hands the sum to the optimizer, and keeps it. So every "
+        f"Each step adds its gradient to {listed(found.leaves)}, updates with the sum, and keeps it. So every "
         "update has the gradients of the earlier steps in it too."
     )
     fix = "Start each step's sum from zeros. To accumulate over several steps on purpose, use optax.MultiSteps."
     return _finding("Gradients carry over between steps", cause, fix, found.frames, found.leaves)
+
+
+@to_finding.register
+def sum_over_steps(found: step.SumOverSteps) -> Finding:
+    cause = (
+        f"The gradients of several steps are added up, and not divided by their number. For {found.leaf} the optimizer "
+        f"gets {found.factor:.4g} times the slope of the loss."
+    )
+    fix = "Unless the learning rate allows for that, divide the sum. optax.MultiSteps does both."
+    details = {"pattern": "factor", "factor": float(f"{found.factor:.6g}")}
+    return _finding(_WRONG_SLOPE, cause, fix, found.frames, [found.leaf], True, **details)
+
+
+@to_finding.register
+def gradient_of_zero(found: step.GradientOfZero) -> Finding:
+    cause = f"The loss depends on {listed(found.leaves)}, but the optimizer gets a gradient of zero for that."
+    fix = "Let the loss read it from the argument that is differentiated, and not from a closure or another argument."
+    if found.is_by_a_rule:
+        cause += " This call's custom derivative is the cause."
+        fix = "Return a cotangent for each argument from the rule."
+    fix += " If it is meant to be frozen, say so with jax.lax.stop_gradient."
+    return _finding(_WRONG_SLOPE, cause, fix, found.frames, found.leaves, may_be_meant=not found.is_by_a_rule, gap=1.0)
 
 
 @to_finding.register
@@ -259,6 +292,9 @@ def same_draws(found: step.SameDraws) -> Finding:
         case Repetition.LINES:
             cause = "has already drawn from this key, so the two draws are not independent."
             fix = "Unless they are meant to be equal, split the key with jax.random.split, and use each part once."
+        case Repetition.NEXT_STEP:
+            cause, may_be_meant = "draws numbers that the next step draws again, in another place.", False
+            fix = "Fold the step's number into the key, and then split that. Sums such as step + index overlap."
         case Repetition.STEPS | Repetition.STEPS_OF_CONSTANT:
             source = f"comes from {listed(found.leaves)}, and stays the same" if found.leaves else "is a constant"
             cause = f"draws the same numbers at every step: its key {source}."
@@ -273,6 +309,10 @@ _STANDSTILLS = {
         "Look at the optimizer's labels and masks, and at where the new state is put together.",
     ),
     Standstill.ZERO_UPDATE: ("The update is zero.", "Look at the optimizer's labels, masks and learning rates."),
+    Standstill.NOTHING_MOVES: (
+        "No other parameter moves either.",
+        "Look for a learning rate of 0, a step counter that doesn't advance, or a condition that skips every update.",
+    ),
     Standstill.ROUNDED: ("The update is lost when it is added in {dtype}.", "Keep the parameters in a wider dtype."),
 }
 
@@ -280,13 +320,21 @@ _STANDSTILLS = {
 @to_finding.register
 def leaves_never_move(found: step.LeavesNeverMove) -> Finding:
     why, fix = _STANDSTILLS[found.reason]
-    more = len(found.leaves) - 1
     cause = (
         f"The step computes a gradient for {found.leaves[0]}, of norm {show(found.norm, 3)}, but {found.steps} steps "
-        f"leave it as it was{f', and {more} more too' if more else ''}. {why.format(dtype=found.dtype)}"
+        f"leave that leaf as it was. {why.format(dtype=found.dtype)}"
     )
-    if found.reason is not Standstill.ROUNDED:
+    if found.leaves[1:]:
+        cause += f" The same holds for {listed(found.leaves[1:])}."
+    if found.reason in (Standstill.DISCONNECTED, Standstill.ZERO_UPDATE):
         fix += " If it is frozen on purpose, say so with jax.lax.stop_gradient, or with frozen= here."
     finding = _finding("A parameter with a gradient never moves", cause, fix, found.frames, found.leaves, True)
     finding.kind = Kind.FROZEN
     return finding
+
+
+@to_finding.register
+def moments_discarded(found: step.MomentsDiscarded) -> Finding:
+    cause = f"The optimizer computes new values for {listed(found.leaves)} here, but the step returns the old ones."
+    fix = "Return the state that the optimizer's update gives."
+    return _finding("The optimizer's state is discarded", cause, fix, found.frames, found.leaves)
