@@ -20,7 +20,7 @@ SECTIONS = {
     "Comparing": "compare save_fingerprints",
     "Repairing": "stabilize in_float64 bypass clip_gradient scale_gradient safe_* EighResult SVDResult",
     "Training": "watch WatchedStep guard GuardState SkipReason monitor MonitorState probe Record sinks.*",
-    "Audits and sweeps": "audit Setup Outcome OutcomeStatus sweep Sweep SweepClass",
+    "Audits and sweeps": "audit audit_step Setup Outcome OutcomeStatus sweep Sweep SweepClass",
     "Assertions for tests": "testing.*",
     "Extending": "extend.*",
 }

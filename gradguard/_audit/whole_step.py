@@ -1,4 +1,4 @@
-"""Detectors that run the checks of `gg.audit_step`, on a `train_step` that is given its optimizer and returns no loss."""
+"""Detectors that run the checks of `gg.audit_step`, on a `train_step` that takes its optimizer and returns no loss."""
 
 from .._report.evidence.audit import GradientCarriedOver, KeyReusedInLoop, KeyUsedTwice
 from . import lints, training

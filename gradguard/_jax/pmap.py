@@ -20,6 +20,8 @@ from .source_files import private_path
 Axes = tuple[tuple[Hashable, int], ...]  # names and sizes, outermost first
 
 PRIMITIVE = "xla_pmap"
+# With several processes, a newer `pmap` passes its arguments and results through these.
+BETWEEN_PROCESSES = frozenset({"host_local_array_to_global_array", "global_array_to_host_local_array"})
 _EXISTS = "jax_pmap_shmap_merge" in jax.config.values  # the flag that chooses between the two forms
 _INTERPRETERS = private_path("interpreters")
 

@@ -3,7 +3,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from support import blames, import_nnx
+from support import blames, further, import_nnx
 
 import gradguard as gg
 from gradguard._audit.audit import DETECTORS
@@ -213,3 +213,19 @@ def test_a_gradient_that_is_carried_over(carries_over):
 def test_training_that_gets_nowhere_ends_after_one_round(train_step):
     (finding,) = only("overfit_one_batch", lambda w, b: 1 + 0 * w.sum(), train_step=train_step)
     assert "After 60 Adam steps" in finding.cause
+
+
+@pytest.mark.parametrize("is_weighted", [False, further(True)])
+def test_accumulation_is_compared_with_the_loss(is_weighted):
+    def loss(w, batch):
+        return jnp.sum((batch["x"] @ w)[:, 0] ** 2 * batch["mask"]) / batch["mask"].sum()
+
+    def step(optimizer, w, state, batch):
+        halves = jax.tree.map(lambda a: a.reshape(2, -1, *a.shape[1:]), batch)
+        shares = halves["mask"].sum(1) / batch["mask"].sum() if is_weighted else jnp.full(2, 0.5)
+        grads = jnp.tensordot(shares, jax.vmap(jax.grad(loss), (None, 0))(w, halves), 1)
+        updates, state = optimizer.update(grads, state, w)
+        return w + updates, state
+
+    batch = {"x": X, "mask": jnp.array([1.0, 0, 0, 0, 1, 1, 1, 1])}
+    assert bool(only("grad_accumulation", loss, batch=batch, train_step=step)) != is_weighted

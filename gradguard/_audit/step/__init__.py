@@ -4,8 +4,10 @@ There is no reference to compare with, so the step is compared with itself. Each
 `StepUnderAudit`, and is listed in `CHECKS` in `audit_step.py`:
 
 - `replicas.py`: what should be equal on all devices is.
-- `batch_split.py`: it doesn't matter which examples share a microbatch or a device.
-- `slope.py`: the optimizer gets the slope of the returned loss.
+- `batch_split.py`: it doesn't matter which examples share a microbatch or a device. `split_causes.py` finds the line.
+- `slope.py`: the optimizer gets the slope of the returned loss. `mismatch.py` measures the difference, `factors.py`
+  knows what a factor may stand for, `slope_causes.py` finds the line, and `unknown_slopes.py` says when to claim
+  nothing. `updates.py` has the faults that come after a right gradient.
 - `keys.py`: random draws differ between devices, microbatches and steps.
 - `frozen.py`: each leaf with a gradient moves.
 

@@ -13,7 +13,7 @@ from ..._report import Report
 from ..._watch.watch import WatchedStep
 from ..running import Checked, DiagnosisFailed, names_to_skip, run_checks
 from . import batch_split, frozen, keys, replicas, slope
-from .context import StepUnderAudit
+from .context import ONE_PROCESS, StepUnderAudit
 from .train_step import TrainStep
 
 CHECKS: dict[str, Callable[[StepUnderAudit], Checked]] = {
@@ -95,4 +95,6 @@ def run_check(name: str, audited: StepUnderAudit, budget: Budget) -> Checked:
 
     if (checked := budget.replay(check)) is None:
         raise DiagnosisFailed(audited.why_not_finite(budget), "the step is not finite")
+    if audited.has_pmap_of_one_process:
+        return checked._replace(note=f"{checked.note}. {ONE_PROCESS}")
     return checked

@@ -55,15 +55,15 @@ def _deal(audited: StepUnderAudit, results: "_Results", layout: _Layout) -> Chec
     count = math.prod(np.shape(audited.inputs[layout.positions[0]])[layout.first : layout.first + layout.count])
     shuffled = _reordered(audited, layout, np.random.default_rng(0).permutation(count))
     if max(gaps := results.gaps(shuffled)) <= MIN_GAP:
-        return Checked([], f"the same with its {count} examples in another order")
+        axes = f"axis {layout.first}" if layout.count == 1 else f"the first {layout.count} axes"
+        return Checked([], f"the same with the batch's {count} rows along {axes} shuffled")
     parameters = [leaf.input for leaf in audited.step.parameters]
     shuffle = Shuffle(audited.run, results.totals({}), results.totals(shuffled), parameters)
     if not math.isfinite(max(gaps)) or not (found := shuffle.explain(results.slots, *gaps)):
         return None
     controls = [np.arange(count)[::-1]]
-    if (
-        found.effect is GroupEffect.COUNT
-    ):  # a reversal doesn't keep groups of different sizes, and a swap within one does
+    # A reversal doesn't keep groups of different sizes, and a swap within one does.
+    if found.effect is GroupEffect.COUNT:
         controls.append(np.array([1, 0, *range(2, count)]))
     is_confirmed = any(max(results.gaps(_reordered(audited, layout, order))) <= MIN_GAP for order in controls)
     return Checked([found]) if is_confirmed else None
@@ -112,7 +112,7 @@ def _reordered(audited: StepUnderAudit, layout: _Layout, order: np.ndarray) -> d
 
 
 class _Results:
-    """With the draws held: the losses, and each leaf's gradient or, if that reaches the optimizer in parts, its change."""
+    """With the draws held: the losses, and each leaf's gradient. If that is handed over in parts, the leaf's change."""
 
     def __init__(self, audited: StepUnderAudit) -> None:
         run = self._run = audited.run

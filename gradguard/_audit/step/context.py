@@ -16,7 +16,7 @@ from ..._diagnose.entry_points import explain_subject
 from ..._diagnose.pipeline import DiagnosisOptions
 from ..._jax.arrays import is_inexact, is_key, wrap_key_data
 from ..._jax.meshes import shard_map_axes
-from ..._jax.pmap import PRIMITIVE
+from ..._jax.pmap import BETWEEN_PROCESSES, PRIMITIVE
 from ..._jaxpr.finiteness import FINITE
 from ..._jaxpr.rewrite.side_effects import NotReplayable
 from ..._jaxpr.sites import all_sites
@@ -29,6 +29,8 @@ from .gradient_paths import GradientPaths, LeafPath
 from .recording import COPIES, RecordedRun, Totals
 from .train_step import Leaf, TrainStep
 from .true_slopes import TrueSlopes
+
+ONE_PROCESS = "Only this process's devices took part, since JAX traces a pmap so"
 
 
 class StepUnderAudit:
@@ -48,11 +50,14 @@ class StepUnderAudit:
         self._not_finite: Finding | None = None
         self.has_parted_parameters = self._has_kept_gradients = False
         self._leaf_paths: dict[Leaf, LeafPath] = {}
+        self._sites = list(all_sites(step.traced.jaxpr))
 
     @cached_property
     def first_steps(self) -> FirstSteps:
         if any(isinstance(aval, jax.ref.AbstractRef) for aval in self.step.graph.avals):
             raise NotReplayable("the step uses a mutable array, whose contents can't be followed")
+        if jax.process_count() > 1 and any(site.name == PRIMITIVE for site in self._sites):
+            raise NotReplayable("before jax 0.8, a pmap over several processes can't run inside a jit")
         return FirstSteps(self.step)
 
     def why_not_finite(self, budget: Budget) -> Finding:
@@ -70,7 +75,7 @@ class StepUnderAudit:
     @cached_property
     def draws(self) -> bool:
         """Whether the step may draw random numbers. The body of a classic `pmap` isn't looked into."""
-        return any(site.name in (DRAW, PRIMITIVE) for site in all_sites(self.step.traced.jaxpr))
+        return any(site.name in (DRAW, PRIMITIVE) for site in self._sites)
 
     @cached_property
     def inputs(self) -> list[Any]:
@@ -107,13 +112,18 @@ class StepUnderAudit:
     def mesh_axes(self) -> dict[str, int]:
         """The size of each axis that the step's `shard_map`s and `pmap`s run over."""
         axes = {}
-        for site in all_sites(self.step.traced.jaxpr):
+        for site in self._sites:
             params = site.eqn.params
             if site.name == "shard_map":
                 axes |= {str(axis): params["mesh"].shape[axis] for axis in shard_map_axes(site.eqn)}
             elif site.name == PRIMITIVE:
                 axes[str(params["axis_name"])] = params["axis_size"]
         return axes
+
+    @cached_property
+    def has_pmap_of_one_process(self) -> bool:
+        """Whether the step has a `pmap` over several processes. JAX traces that over this process's devices alone."""
+        return any(site.name in BETWEEN_PROCESSES for site in self._sites)
 
     @property
     def devices(self) -> int:

@@ -1,4 +1,4 @@
-"""The check `frozen_leaves`: each parameter whose gradient the step computes moves, and so do the optimizer's moments."""
+"""The check `frozen_leaves`: each parameter that gets a gradient moves, and so do the optimizer's moments."""
 
 import jax.numpy as jnp
 import numpy as np

@@ -112,7 +112,10 @@ class LeafPath:
             self.handed.setdefault(slot, taker)
 
     def _fork_before(self, slot: int) -> int | None:
-        """In `g * limit / norm(g)` or in `0.1 * g` beside `g**2`, the factor is part of the rule, and `g` is the gradient."""
+        """The earlier gradient, if any, that a scaled one comes from and that the update reads a second time.
+
+        In `g * limit / norm(g)`, or in `0.1 * g` beside `g**2`, the factor is part of the optimizer.
+        """
         run, came_by = self._run, None
         while True:
             readers = [

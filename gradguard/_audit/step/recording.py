@@ -16,11 +16,12 @@ from scipy.linalg import blas
 from ..._compare.program import Program
 from ..._compare.summary import as_numbers
 from ..._jax.arrays import is_key
+from ..._jax.pmap import BETWEEN_PROCESSES
 from ..._jax.tracebacks import derivative_levels
 from ..._jaxpr.sites import MOVES, Site
 from ..._replay.unrolled import LINK, Changes, Step, Unrolled
 
-COPIES = MOVES | {LINK, "device_put", "optimization_barrier", "random_unwrap", "random_wrap"}
+COPIES = MOVES | BETWEEN_PROCESSES | {LINK, "device_put", "optimization_barrier", "random_unwrap", "random_wrap"}
 REDUCTIONS = frozenset({"reduce_sum", "psum"})  # under two `vmap`s, a `psum` stays one, with numbers for its axes
 SAME = 1e-9  # the relative gap within which two 64-bit sums are the same
 

@@ -16,13 +16,15 @@ from ..._report.evidence.step import LossOfOneDevice, NormOfOneShard, Parameters
 from ..._watch.history.replicas import MIN_GAP, sketch_replicas
 from ..running import Checked
 from ..setup import CheckSkipped
-from .context import StepUnderAudit
+from .context import ONE_PROCESS, StepUnderAudit
 from .lines import derivative_call, is_collective
 from .recording import REDUCTIONS
 from .train_step import Leaf
 
 
 def replicas(audited: StepUnderAudit) -> Checked:
+    if audited.devices == 1 and audited.has_pmap_of_one_process:
+        raise CheckSkipped(f"there is one replica. {ONE_PROCESS}")
     if audited.devices == 1:
         raise CheckSkipped("the step has no shard_map or pmap over several devices, so JAX keeps its replicas equal")
     step, run, count = audited.step, audited.run, audited.first_steps.count

@@ -87,11 +87,9 @@ class _SlopeCheck:
         return False
 
     def _truths_for(self, leaf: Leaf) -> list[TrueSlopes]:
-        """The losses that depend on a leaf, but for those that are computed after its gradient, as a norm of that is."""
-        truths, handed = (
-            [each for each in self._audited.true_slopes if leaf in each.slopes],
-            self._audited.path_of(leaf).handed,
-        )
+        """The losses that depend on a leaf, but for those that are computed from its gradient, as a norm is."""
+        truths = [each for each in self._audited.true_slopes if leaf in each.slopes]
+        handed = self._audited.path_of(leaf).handed
         return [each for each in truths if self._before_loss[each.loss].isdisjoint(handed)]
 
     @cached_property

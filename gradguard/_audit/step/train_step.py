@@ -158,6 +158,10 @@ class TrainStep:
         results = logger.run(self._step, copies)
         self._guess_roles(arguments, results)
         inputs = self._roles.inputs(arguments)
+        # The log would take a NumPy array for a constant, but from the second step on the state is JAX's.
+        if in_numpy := [i for i in inputs.state if isinstance(leaves[i], np.ndarray)]:
+            leaves = substituted(arguments.leaves, in_numpy, [jnp.asarray(arguments.leaves[i]) for i in in_numpy])
+            return self._trace_log(arguments.structure.build(leaves))
         logged = logger.finish(copies, results, inputs, self._roles.outputs(inputs, results))
 
         def flat_step(leaves: Sequence[Any]) -> list[Any]:

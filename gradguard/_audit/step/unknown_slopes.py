@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 
+import jax
 import numpy as np
 
 from ..._jaxpr.sites import STEPS
 from ..._replay.unrolled import Step
 from ..._report import Frame
 from .context import StepUnderAudit
+from .factors import is_close
 from .lines import custom_call, derivative_call
 from .mismatch import SlopeMismatch, agree
 from .recording import COPIES
@@ -33,6 +35,8 @@ def why_unknown(
         is_momentum = mismatch.factor and any(agree(mismatch.gradient, slope) for slope in slopes)
         if is_momentum or (sharing and not audited.computes_gradient(leaf)):
             unknown[leaf] = "it follows another parameter, as a target network or a momentum does"
+        elif audited.has_pmap_of_one_process and _is_process_count(mismatch.factor):
+            unknown[leaf] = "it is off by the number of processes, which the step may allow for"
         elif mismatch.factor and mismatch.gradient.size > audited.devices:
             continue
         elif call := surrogates.call_that_affects(leaf):
@@ -44,9 +48,14 @@ def why_unknown(
             unknown[leaf] = "the step trains on several losses, and doesn't return this one by itself"
         elif len(audited.true_slopes) > 1:
             unknown[leaf] = (
-                'it is the slope of none of the returned losses, nor of their sum. Return the one that is differentiated as "loss"'
+                "it is the slope of none of the returned losses, nor of their sum. Return the one that is "
+                'differentiated as "loss"'
             )
     return unknown
+
+
+def _is_process_count(factor: float | None) -> bool:
+    return factor is not None and is_close(max(factor, 1 / factor), jax.process_count())
 
 
 def rule_calls(audited: StepUnderAudit, leaf: Leaf) -> list[tuple[Frame, ...]]:

@@ -47,7 +47,7 @@ def _is_kept(run: RecordedRun, total: int, new: int) -> bool:
 
 
 def _sum_over_steps(audited: StepUnderAudit, leaf: Leaf) -> SumOverSteps | None:
-    """All steps since the last update had the same batch and parameters, so the mean of their gradients is the slope."""
+    """The steps since the last update had one batch and the same parameters, so their mean gradient is the slope."""
     run, path = audited.run, audited.path_of(leaf)
     entry = path.entries[0]
     values = run.values([entry, *run.other_operands(path.route(entry))])

@@ -210,7 +210,7 @@ def wrong_slope(found: step.WrongSlope) -> Finding:
             fix = "Pass the same parameters to both."
         case SlopeCause.OTHER_LOSS:
             cause += " The loss that is returned is not the one that is differentiated."
-            fix = "Differentiate the loss that you mean to train on, and return that. If it is another result, pick it with loss=."
+            fix = "Differentiate the loss that you mean to train on, and return that, or pick it with loss=."
             may_be_meant = True
         case SlopeCause.OTHER_LEAF:
             cause += " It is the slope for another leaf."
