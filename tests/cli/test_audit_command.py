@@ -63,7 +63,7 @@ def audited(monkeypatch):
         first = step.traced.values[step.state[0].input].tolist()
         state, losses = [leaf.name for leaf in step.state], [each.name for each in step.losses]
         calls.append(SimpleNamespace(state=state, first=first, losses=losses, skip=skip, repeated=repeated))
-        return gg.Report()
+        return gg.Report(checks=[gg.Outcome("loss_slope", "skipped" if "loss_slope" in skip else "passed")])
 
     monkeypatch.setattr(audit_step, "audit_call", audit_call)
     return calls
@@ -75,7 +75,7 @@ def test_a_key_that_never_changes_is_an_error(audit, tmp_path):
     assert run.status == 1 and "A PRNG key is reused" in run.err and "auditing update at script.py:8" in run.err
     report = gg.Report.from_json((tmp_path / "report.json").read_text())
     assert [check.status for check in report.checks] == ["skipped", "skipped", "skipped", "failed", "passed"]
-    assert report.tables[-1].rows == [["update", "script.py:8", 3]]
+    assert report.tables[-1].rows == [["update", "script.py:8", 12]]
 
 
 FORMS = {
@@ -112,6 +112,10 @@ FURTHER_FORMS = {
         mesh, P = jax.sharding.Mesh(jax.devices()[:1], "i"), jax.sharding.PartitionSpec
         train(jax.jit(jax.shard_map(update, mesh=mesh, in_specs=P(), out_specs=P())))
     """,
+    "shard_map without jit": """
+        mesh, P = jax.sharding.Mesh(jax.devices()[:1], "i"), jax.sharding.PartitionSpec
+        train(jax.shard_map(update, mesh=mesh, in_specs=P(), out_specs=P()))
+    """,
     "scan": "jax.lax.scan(lambda w, x: update(w, x, key), w, xs)",
     "fori_loop": "jax.lax.fori_loop(0, 20, lambda i, w: update(w, xs[0], key)[0], w)",
     "equinox": "import equinox as eqx; train(eqx.filter_jit(update))",
@@ -136,7 +140,7 @@ FURTHER_FORMS = {
 @pytest.mark.parametrize("form", [*FORMS, *map(further, FURTHER_FORMS)])
 def test_the_step_is_found_with_its_first_arguments(audit, audited, form):
     run = audit((FORMS | FURTHER_FORMS)[form])
-    assert run.status == 0 and "auditing update at" in run.err and "step 2" not in run.out
+    assert run.status == 0 and "auditing update at" in run.err and "step 11" not in run.out
     assert [(each.state, each.first, each.repeated) for each in audited] == [(["w"], [0.5, -1.0], ["key"])]
 
 
@@ -158,7 +162,12 @@ def test_a_step_that_changes_nnx_objects(audit, audited, transform):
 
 
 def test_the_script_runs_as_it_would_up_to_the_end(audit, audited, capsys):
-    text = "train(jax.jit(lambda *args: print('traced') or update(*args), donate_argnums=0), 4)"
+    text = """
+step = jax.jit(lambda *args: print("traced") or update(*args), donate_argnums=0)
+for i in range(4):
+    w, value = step(w, xs[i], jax.random.key(i))
+    print(value)
+"""
     exec(COMMON + text, {})
     plain = capsys.readouterr().out.splitlines()
     assert audit(text).out.splitlines() == plain[:3]
@@ -186,13 +195,66 @@ def test_a_step_that_is_called_once(audit, audited, step):
     assert [(each.first, each.repeated) for each in audited] == [([0.5, -1.0], [])]
 
 
-def test_a_warm_up_with_the_first_key_is_no_reuse(audit, audited):
-    text = """
+@pytest.mark.parametrize(
+    "warm_up", ["for _ in range(20): step(w, xs[0], key)", further("for _ in range(5): w, _ = step(w, xs[0], key)")]
+)
+def test_a_warm_up_with_one_key_is_no_reuse(audit, audited, warm_up):
+    text = f"""
         step = jax.jit(update)
-        for seed in [0, *range(20)]:
+        {warm_up}
+        for seed in range(20):
             w, _ = step(w, xs[0], jax.random.key(seed))
     """
     assert audit(text).status == 0 and audited[0].repeated == []
+
+
+@pytest.mark.parametrize("target, state, repeated", [("_", ["w"], ["key"]), further("key", ["w", "key"], [])])
+def test_a_returned_key_is_state_only_if_it_is_passed_back(audit, audited, target, state, repeated):
+    text = f"""
+        @jax.jit
+        def step(w, x, key):
+            key, part = jax.random.split(key)
+            return *update(w, x, part), key
+        for x in xs:
+            w, value, {target} = step(w, x, key)
+    """
+    assert audit(text).status == 0 and (audited[0].state, audited[0].repeated) == (state, repeated)
+
+
+def test_a_vmap_of_a_step(audit, audited):
+    text = "w = w[None]; step = jax.jit(update); train(jax.vmap(step, (0, None, None)))"
+    run = audit(text)
+    assert run.status == 0 and "auditing update at" in run.err and audited[0].first == [[0.5, -1.0]]
+
+
+SPLIT_STEP = """
+    gradient = jax.jit(jax.value_and_grad(loss))
+    @functools.partial(jax.jit, donate_argnums=0)
+    def apply(state, grad):
+        return dict(w=state["w"] - 0.1 * grad, count=state["count"] + 1)
+    def epoch(state):
+        for i, x in enumerate(xs):
+            value, grad = gradient(state["w"], x, key=jax.random.key({seed}))
+            state = apply(state, grad)
+            print("step", i)
+        return state
+    epoch(dict(w=w, count=0))
+"""
+
+
+def test_a_gradient_and_an_update_that_a_loop_calls_in_turn(audit, audited):
+    run = audit(SPLIT_STEP.format(seed="i"))
+    assert run.status == 0 and "auditing loss + apply at" in run.err and "step 2" not in run.out
+    assert [(each.state, each.losses) for each in audited] == [(["state['count']", "state['w']"], ["the loss"])]
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("seed, failed", [("i", []), (0, ["key_reuse"])])
+def test_the_checks_run_on_two_calls(audit, tmp_path, seed, failed):
+    run = audit(SPLIT_STEP.format(seed=seed), "--json", tmp_path / "report.json")
+    checks = {each.name: each.status for each in gg.Report.from_json((tmp_path / "report.json").read_text()).checks}
+    assert [name for name in checks if checks[name] == "failed"] == failed and run.status == len(failed)
+    assert checks["loss_slope"] == checks["frozen_leaves"] == "passed"
 
 
 def test_the_options_name_a_method_and_its_loss(audit, audited):
@@ -215,7 +277,7 @@ def test_the_options_name_a_method_and_its_loss(audit, audited):
         ("train(jax.jit(update), 1)", ["--step", "other"], "update at script.py:8 takes a gradient"),
         ("train(update)", ["--skip", "slope"], "There is no check named slope"),
         further("train(lambda w, x, key: (jax.grad(loss)(w, x, key).sum(), 0), 1)", [], "returns none of"),
-        further("train(update, 1)", ["--loss", "output[2]"], "which are output[1] and output[0]"),
+        further("train(update, 1)", ["--loss", "output[2]"], "It has output[1] and output[0]"),
         further("train(jax.jit(lambda *args: update(*args)), 1)", ["--step", "update"], "inside a transformation"),
         further(
             "jax.jit(jax.vmap(lambda w: jax.lax.scan(lambda w, x: update(w, x, key), w, xs)))(w[None])",
@@ -233,16 +295,68 @@ def test_the_options_name_a_method_and_its_loss(audit, audited):
         ),
     ],
 )
-def test_with_no_audit_it_says_why(audit, audited, text, options, said):
-    run = audit(text, *options)
-    assert run.status == 2 and said in run.err and not audited
+def test_with_no_audit_it_says_why(audit, audited, tmp_path, text, options, said):
+    run = audit(text, "--json", tmp_path / "report.json", *options)
+    report = gg.Report.from_json((tmp_path / "report.json").read_text())
+    assert run.status == 2 and not report.ok and said in report.findings[0].cause and not audited
+    assert report.findings[0].title in run.err
 
 
-def test_a_scripts_own_failure_is_kept(audit, audited):
-    assert audit("sys.exit(7)").status == 7
+def test_an_audit_that_runs_no_check_is_no_pass(audit, audited):
+    run = audit("train(jax.jit(update), 1)", "--skip", "loss_slope")
+    assert run.status == 2 and "No check of update has run" in run.err and "No fault found" not in run.err
+
+
+def test_switched_off_is_no_pass(audit, audited):
+    before = gg.configure(enabled=False)
+    try:
+        run = audit("train(update)")
+    finally:
+        gg.configure(**before)
+    assert run.status == 2 and "switched off" in run.err and not run.out
+
+
+@pytest.mark.matrix
+def test_a_second_step_that_is_left_out_gets_a_warning(audit, audited):
+    text = """
+        first, second = jax.jit(update), jax.jit(lambda v, x, key: update(v, x, key)[0])
+        train(lambda w, x, key: first(second(w, x, key), x, key))
+    """
+    run = audit(text, "--loss", "output[1]")
+    assert run.status == 0 and "<lambda> was not audited" in run.err and len(audited) == 1
+
+
+def test_a_scripts_own_failure_is_kept(audit, audited, tmp_path):
+    run = audit("sys.exit(7)", "--json", tmp_path / "report.json")
+    assert (run.status, run.err) == (7, "") and not json.loads((tmp_path / "report.json").read_text())["ok"]
     with pytest.raises(ZeroDivisionError):
         audit("train(update, 1); 1 / 0")
     assert len(audited) == 1
+
+
+def test_what_a_script_raises_when_it_is_ended_does_not_count(audit, audited):
+    text = """
+        try:
+            train(jax.jit(update))
+        except BaseException as error:
+            raise RuntimeError("training has failed") from error
+    """
+    assert audit(text).status == 0
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("step", ["update", "jax.jit(update)"])
+def test_a_script_that_catches_everything_is_ended(tmp_path, step):
+    text = f"""
+step = {step}
+while True:
+    try:
+        w, _ = step(w, xs[0], key)
+    except:
+        print("caught")
+"""
+    run = python("-m", "gradguard", "audit", script(tmp_path, COMMON + text), timeout=120)
+    assert (run.returncode, run.stdout) == (1, "caught\n") and "A PRNG key is reused" in run.stderr
 
 
 @pytest.mark.matrix

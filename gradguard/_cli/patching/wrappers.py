@@ -74,13 +74,13 @@ class CheckedJit:
 
 
 def checked_jit(jitted: Any, check: Check) -> Function:
-    wrapper = CheckedJit(jitted, check)
     if not isinstance(jitted, types.FunctionType):
-        return wrapper
+        return CheckedJit(jitted, check)
+    checked = check(jitted)
 
     # `jax.pmap` returns an ordinary function, which is pickled by its name. Only another function behaves the same.
     def mapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(*args, **kwargs)
+        return checked(*args, **kwargs)
 
     return with_metadata_of(jitted, mapped)
 

@@ -41,48 +41,73 @@ def _vjp(original: Function, search: GetSearch) -> Function:
     return vjp
 
 
-def _jit(original: Function, search: GetSearch) -> Function:
-    def jit(*args: Any, **options: Any) -> Any:
-        caller, made = current_caller(), original(*args, **options)
-        if caller.role is CallerRole.UNCHECKED:
-            return made
-        if args or options.keys() & {"fun", "f"}:
-            return _followed(made, search(), caller, options)
-        return lambda fun: _followed(made(fun), search(), caller, options)  # as in `@jax.jit(static_argnums=0)`
+def _transform(make_follow: Callable[..., Function]) -> Callable[[Function, GetSearch], Function]:
+    """Make a replacer for a transform. `make_follow` gives a function that stands for what the transform returns."""
 
-    return jit
+    def replacer(original: Function, search: GetSearch) -> Function:
+        def transform(*args: Any, **options: Any) -> Any:
+            caller, made = current_caller(), original(*args, **options)
+
+            def followed(transformed: Any) -> Any:
+                return _wrapped(transformed, make_follow(transformed, search(), caller, options))
+
+            if caller.role is CallerRole.UNCHECKED:
+                return made
+            if args or options.keys() & {"fun", "f"}:
+                return followed(made)
+            return lambda fun: followed(made(fun))  # as in `@jax.jit(static_argnums=0)`
+
+        return transform
+
+    return replacer
 
 
-def _followed(jitted: Any, search: "StepSearch", caller: Hashable, options: Mapping[str, Any]) -> Any:
-    """A jitted function whose calls the search sees."""
+def _wrapped(transformed: Any, follow: Function) -> Any:
+    """Something that looks like `transformed`, and calls `follow(transformed)`."""
+    if "equinox" in sys.modules and isinstance(transformed, sys.modules["equinox"].Module):
+        from ..patching.equinox_modules import checked_module
+
+        return checked_module(transformed, lambda plain, _: follow(plain), None)
+    wrapper = checked_jit(transformed, follow)
+    if isinstance(transformed, types.FunctionType):  # what `pmap` returns has its methods as attributes
+        vars(wrapper).update(vars(follow(transformed)))
+    return wrapper
+
+
+@_transform
+def _jit(jitted: Any, search: "StepSearch", caller: Hashable, options: Mapping[str, Any]) -> Function:
     key = search.note_jitted(jitted, caller)
 
-    def follow(plain: Any, _: object = None) -> Function:
+    def follow(plain: Any) -> Function:
         def call(*args: Any, **kwargs: Any) -> Any:
-            with search.compiled_call(key, plain, args, kwargs):
-                return plain(*args, **kwargs)
+            return search.call_compiled(key, plain, (args, kwargs), functools.partial(plain, *args, **kwargs))
 
-        def stage(method: str, *args: Any, **kwargs: Any) -> _AheadOfTime:
-            def on_call(given: tuple[Any, ...], named: dict[str, Any]) -> Any:
-                return search.compiled_call(key, plain, *_with_static(plain, options, args, kwargs, given, named))
+        def stage(method: str, /, *args: Any, **kwargs: Any) -> _AheadOfTime:
+            def on_call(compiled: Function, /, *given: Any, **named: Any) -> Any:
+                arguments = _with_static(plain, options, args, kwargs, given, named)
+                return search.call_compiled(key, plain, arguments, functools.partial(compiled, *given, **named))
 
             return _AheadOfTime(getattr(plain, method)(*args, **kwargs), on_call)
 
         vars(call).update({name: functools.partial(stage, name) for name in ("trace", "lower") if hasattr(plain, name)})
         return call
 
-    if "equinox" in sys.modules and isinstance(jitted, sys.modules["equinox"].Module):
-        from ..patching.equinox_modules import checked_module
+    return follow
 
-        return checked_module(jitted, follow, None)
-    followed = checked_jit(jitted, follow)
-    if isinstance(jitted, types.FunctionType):  # what `pmap` returns has its methods as attributes
-        vars(followed).update(vars(follow(jitted)))
-    return followed
+
+@_transform
+def _map(_: Any, search: "StepSearch", caller: Hashable, options: Mapping[str, Any]) -> Function:
+    def follow(plain: Any) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return search.call_mapped(caller, plain, (args, kwargs), functools.partial(plain, *args, **kwargs))
+
+        return call
+
+    return follow
 
 
 class _AheadOfTime:
-    """What `.trace`, `.lower` or `.compile` has returned. The last is called within the context from `on_call`."""
+    """What `.trace`, `.lower` or `.compile` has returned. The last is called through `on_call`."""
 
     def __init__(self, stage: Any, on_call: Function) -> None:
         self._stage, self._on_call = stage, on_call
@@ -94,8 +119,7 @@ class _AheadOfTime:
         return lambda *args, **kwargs: _AheadOfTime(value(*args, **kwargs), self._on_call)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        with self._on_call(args, kwargs):
-            return self._stage(*args, **kwargs)
+        return self._on_call(self._stage, *args, **kwargs)
 
 
 def _with_static(
@@ -125,8 +149,8 @@ def _loop(original: Function, search: GetSearch) -> Function:
     def loop(*args: Any, **kwargs: Any) -> Any:
         if (caller := current_caller()).role is CallerRole.UNCHECKED:
             return original(*args, **kwargs)
-        with search().compiled_call(caller, original, args, kwargs, may_be_a_step=False):
-            return original(*args, **kwargs)
+        run = functools.partial(original, *args, **kwargs)
+        return search().call_compiled(caller, original, (args, kwargs), run, may_be_a_step=False)
 
     return loop
 
@@ -134,12 +158,13 @@ def _loop(original: Function, search: GetSearch) -> Function:
 # For each module, the attributes to replace once it has been imported. Equinox's and NNX's gradients call JAX's.
 HOOKS: dict[str, dict[str, Callable[[Function, GetSearch], Function]]] = {
     "jax": {
-        **dict.fromkeys(["grad", "value_and_grad", "jacrev"], _grad),
+        **dict.fromkeys(["grad", "value_and_grad", "jacrev", "jacobian"], _grad),
+        **dict.fromkeys(["shard_map", "vmap"], _map),
         **dict.fromkeys(["jit", "pmap"], _jit),
         **dict.fromkeys(["lax.fori_loop", "lax.scan", "lax.while_loop"], _loop),
         "vjp": _vjp,
         "eval_shape": unwrapping_eval_shape,
     },
     "equinox": dict.fromkeys(["filter_jit", "filter_pmap"], _jit),
-    "flax.nnx": dict.fromkeys(["jit", "pmap"], _jit),
+    "flax.nnx": {**dict.fromkeys(["jit", "pmap"], _jit), **dict.fromkeys(["shard_map", "vmap"], _map)},
 }
