@@ -220,6 +220,8 @@ class RunWatcher:
         """Whether nobody can call the step any more, and its last steps are known to be healthy."""
         if not self.is_abandoned or self._rewound or not all(record.is_ready for record in self._unchecked):
             return False
+        if any(record.replicas and record.replicas.may_differ for record in self._unchecked):
+            return False
         return not any(record.summary.bad(self._recorder.allowed) for record in self._unchecked)
 
     def abandon(self) -> None:

@@ -109,6 +109,20 @@ def output_logits_grow(seed):
 
 
 @listed_in(DIVERGING)
+def all_weights_grow_behind_gelu_silu_and_softplus(seed):
+    """Each is made of a function that saturates, but doesn't itself."""
+
+    def loss(params, batch):
+        hidden = jax.nn.softplus(jax.nn.silu(jax.nn.gelu(batch["x"] @ params["first"]) @ params["second"]))
+        return optax.softmax_cross_entropy_with_integer_labels(hidden @ params["head"], batch["y"]).mean()
+
+    params = matrices(seed, first=(8, 16), second=(16, 16), head=(16, 5))
+    optimizer = optax.chain(cooling(2e-2, 100), growing(0.003, *params))
+    origin = grown("softmax", "['first']", "['second']", "['head']")
+    return fitting(loss, optimizer, params, overlapping_classes(seed), 400, origin)
+
+
+@listed_in(DIVERGING)
 def output_logits_drift_until_bfloat16_rounds_them(seed):
     """A term that should be a z-loss lacks its square, and pushes all logits down."""
 
@@ -143,8 +157,8 @@ def cosine_model(seed, scaled, start, push, steps):
     """A classifier on cosines, whose temperature is pushed one way by a term that the returned loss doesn't show."""
 
     def loss(params, batch):
-        cosines = unit(batch["x"] @ params["project"]) @ unit(params["classes"]).T
-        logits = scaled(cosines, jax.lax.stop_gradient(params["t"]))
+        features, classes = unit(batch["x"] @ params["project"]), unit(params["classes"]).T
+        logits = scaled(features, classes, jax.lax.stop_gradient(params["t"]))
         value = optax.softmax_cross_entropy_with_integer_labels(logits, batch["y"]).mean()
         return value - push * (params["t"] - jax.lax.stop_gradient(params["t"]))
 
@@ -157,17 +171,22 @@ def cosine_model(seed, scaled, start, push, steps):
 
 @listed_in(DIVERGING)
 def logit_scale_runs_away(seed):
-    return cosine_model(seed, lambda cosines, t: jnp.exp(t) * cosines, 0.5, 8e-3, 350)
+    return cosine_model(seed, lambda features, classes, t: jnp.exp(t) * (features @ classes), 0.5, 8e-3, 350)
+
+
+@listed_in(DIVERGING)
+def logit_scale_runs_away_before_the_product(seed):
+    return cosine_model(seed, lambda features, classes, t: jnp.exp(t) * features @ classes, 0.5, 8e-3, 350)
 
 
 @listed_in(DIVERGING)
 def logit_scale_runs_away_for_far_longer_than_the_history(seed):
-    return cosine_model(seed, lambda cosines, t: jnp.exp(t) * cosines, 1.0, 6e-4, 3500)
+    return cosine_model(seed, lambda features, classes, t: jnp.exp(t) * (features @ classes), 1.0, 6e-4, 3500)
 
 
 @listed_in(DIVERGING)
 def temperature_shrinks(seed):
-    return cosine_model(seed, lambda cosines, t: cosines / t, 0.5, -1e-3, 450)
+    return cosine_model(seed, lambda features, classes, t: features @ classes / t, 0.5, -1e-3, 450)
 
 
 @listed_in(DIVERGING)
@@ -319,6 +338,27 @@ def policy_sharpens(seed):
 
     data = classification(seed, lambda index, batch, rng: batch.update(index=np.int32(index)), rows=128)
     return fitting(loss, optax.adam(2e-3), layers(seed, 8, 32, 5), data, 600)
+
+
+@listed_in(RISING)
+def policy_leaves_its_reference(seed):
+    """As in GRPO, actions are drawn outside the step, and the loss's value is just the penalty for leaving."""
+    log_chances = lambda params, x: jax.nn.log_softmax(0.3 * mlp(params, x, jax.nn.relu))
+    reference, data = layers(seed, 8, 32, 5), classification(seed, rows=256)
+
+    def loss(params, batch):
+        every = log_chances(params, batch["x"])
+        chosen = jnp.take_along_axis(every, batch["action"][:, None], axis=1)[:, 0]
+        distance = jnp.sum(jnp.exp(every) * (every - log_chances(reference, batch["x"])), axis=1)
+        return jnp.mean(0.04 * distance - batch["advantage"] * jnp.exp(chosen - jax.lax.stop_gradient(chosen)))
+
+    @jax.jit
+    def rollout(params, batch, index):
+        action = jax.random.categorical(jax.random.key(index), log_chances(params, batch["x"]))
+        return {"x": batch["x"], "action": action, "advantage": jax.nn.standardize(1.0 * (action == batch["y"]))}
+
+    run = fitting(loss, optax.adam(4e-3), reference, data, 250)
+    return run._replace(batch=lambda index, state: rollout(state["params"], data(index), index))
 
 
 @listed_in(RISING)

@@ -2,27 +2,32 @@
 
 import numpy as np
 import pytest
-from support import assert_same
+from support import assert_same, further
 from watch.runs import train
 from watch.slow_runs import DIVERGING, RISING, is_right
 
 import gradguard as gg
 from gradguard._watch.history.trend import SAMPLE_EVERY, LossTrend
 
-IN_EVERY_RUN = {"attention_logits_grow", "temperature_shrinks", "generator_catches_up_with_its_critic", "cyclical_rate"}
+IN_CI = {
+    "attention_logits_grow",
+    "all_weights_grow_behind_gelu_silu_and_softplus",
+    "logit_scale_runs_away_before_the_product",
+    "cyclical_rate",
+    "policy_leaves_its_reference",
+}
 # For each kind of activation: a part of its line in `slow_runs.py`, and of the advice.
 EXPECTED = {
     "attention": (("bqk", "dot_product_attention"), "queries and the keys"),
     "softmax": (('params["head"]', 'params["router"]'), "z-loss"),
-    "temperature": (("cosines",), "Bound the temperature"),
+    "temperature": (("features @ classes",), "Bound the temperature"),
     "saturating": (("jnp.tanh",), "Normalise these inputs"),
     None: (("jnp.mean",), "weight decay"),
 }
 
 
 def each(table):
-    rare = [pytest.mark.slow, pytest.mark.matrix]
-    return [name if name in IN_EVERY_RUN else pytest.param(name, marks=rare) for name in table]
+    return [name if name in IN_CI else further(name) for name in table]
 
 
 @pytest.mark.parametrize("name", each(DIVERGING))

@@ -1,11 +1,13 @@
 """A run that is resumed: its step numbers, and a state that comes in unsound."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import report_raised_by
+from support import further, report_raised_by
 from watch import steps
 from watch.steps import batch, origins, train
 
@@ -30,6 +32,7 @@ def resume(step, state, count=3):
     [
         ("nu", lambda adam: -adam.nu - 1),
         ("mu", lambda adam: adam.mu.at[2].set(jnp.nan)),
+        ("mu", lambda adam: adam.mu.at[2].set(-jnp.inf)),
         ("count", lambda adam: -adam.count),
     ],
 )
@@ -41,9 +44,9 @@ def test_the_unsound_leaf_is_the_origin(leaf, change):
     assert name in finding.fix and "optax" not in finding.fix
 
 
-@pytest.mark.slow
-@pytest.mark.matrix
-@pytest.mark.parametrize("make", [optax.rmsprop, optax.adabelief, optax.adafactor, optax.adadelta, optax.lamb])
+@pytest.mark.parametrize(
+    "make", [optax.yogi, *map(further, [optax.rmsprop, optax.adabelief, optax.adafactor, optax.adadelta, optax.lamb])]
+)
 def test_other_optimizers_second_moments(make):
     optimizer, w = optax.apply_if_finite(make(1e-2), 3), jnp.ones(4)
 
@@ -76,9 +79,25 @@ def test_an_infinite_second_moment_fails_no_step_and_gets_a_warning():
 def test_negative_weights_and_a_mask_are_not_blamed_for_a_faulty_line():
     step = gg.watch(jax.jit(lambda state, x: (state, jnp.log(x @ state["w"]).sum() + jnp.sum(0 * state["mask"]))))
     for w, mask in [(-jnp.ones(4), jnp.zeros(2)), (jnp.ones(4), jnp.array([0, -jnp.inf]))]:
-        assert (
-            origins([report_raised_by(lambda w=w, mask=mask: resume(step, {"w": w, "mask": mask}))])[0][0] == "unknown"
-        )
+        report = report_raised_by(functools.partial(resume, step, {"w": w, "mask": mask}))
+        assert report.findings[0].details["origin"]["kind"] == "unknown"
+
+
+def test_an_infinite_bound_is_not_blamed_though_a_finite_one_would_have_helped():
+    @jax.jit
+    def step(state, x):
+        value, grad = jax.value_and_grad(lambda w: jnp.mean(x @ w))(state["w"])
+        return state | {"w": state["w"] - jnp.exp(jnp.minimum(grad, state["bound"]))}, value
+
+    def run():
+        watched, state = gg.watch(step), {"w": jnp.ones(4), "bound": jnp.float32(jnp.inf)}
+        for index in range(12):
+            x = batch(index)
+            x[3, 1] *= 1e6 if index == 10 else 1
+            state, _ = watched(state, x)
+        watched.settle(state)
+
+    assert origins([report_raised_by(run)]) == [("batch", 10, [3])]
 
 
 def test_steps_are_numbered_from_first_step():

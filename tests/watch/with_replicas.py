@@ -29,14 +29,15 @@ def findings_of(step, state, batch, count=20):
     watched = gg.watch(step, history=64, on_fault=reports.append)
     for index in range(count):
         state, _ = jax.block_until_ready(watched(state, batch(index)))
+    del watched  # a comparison that is yet to be read must outlive it
     gg.wait()
     return [report.findings[0] for report in reports]
 
 
-def declared_replicas(summed_until):
+def declared_replicas(summed_until, count=40):
     mesh = jax.make_mesh((DEVICES,), ("data",), (jax.sharding.AxisType.Explicit,))
     put = lambda x, spec: jax.make_array_from_callback(x.shape, jax.NamedSharding(mesh, spec), x.__getitem__)
-    specs = {"w": jax.P(), "count": jax.P(), "own": jax.P("data")}
+    specs = {"w": jax.P(), "count": jax.P(), "own": jax.P("data"), "mask": jax.P()}
 
     @functools.partial(jax.jit, donate_argnums=0)
     @jax.shard_map(mesh=mesh, in_specs=(specs, jax.P("data")), out_specs=(specs, jax.P()), check_vma=False)
@@ -44,11 +45,12 @@ def declared_replicas(summed_until):
         value, grad = jax.value_and_grad(loss)(state["w"], x)
         grad = jnp.where(state["count"] < summed_until, jax.lax.pmean(grad, "data"), grad)
         new = {"w": state["w"] - 0.1 * grad, "count": state["count"] + 1, "own": state["own"] + x.mean()}
-        return new, jax.lax.pmean(value, "data")
+        return state | new, jax.lax.pmean(value, "data")
 
     state = {"w": np.ones(4, np.float32), "count": np.zeros((), np.float32), "own": np.zeros(DEVICES, np.float32)}
-    with jax.set_mesh(mesh):
-        return findings_of(step, jax.tree.map(put, state, specs), lambda index: put(batch(index), jax.P("data")), 40)
+    state["mask"] = np.full(4, -1e30, np.float32)
+    with jax.set_mesh(mesh), jax.debug_infs(True):
+        return findings_of(step, jax.tree.map(put, state, specs), lambda index: put(batch(index), jax.P("data")), count)
 
 
 def under_pmap(is_summed, w=1, rates=0.1):
@@ -62,7 +64,7 @@ def under_pmap(is_summed, w=1, rates=0.1):
 
     keys = jax.random.split(jax.random.key(0), DEVICES)
     zeros = np.zeros((DEVICES, 4), np.float32)
-    state = {"w": zeros + w, "mean": zeros, "rate": zeros[:, 0] + rates, "key": keys}
+    state = {"w": zeros + w, "mean": zeros, "rate": zeros[:, 0] + rates, "key": keys, "metric": batch(0)[:DEVICES, 0]}
     return findings_of(jax.pmap(step, "data"), state, lambda index: batch(index).reshape(DEVICES, 2, 4))
 
 
@@ -72,6 +74,7 @@ assert (finding.kind, finding.severity, finding.leaves) == ("differs", "warning"
 assert (finding.details["origin"]["step"], finding.details["step"]) == (0, 16) and finding.details["gap"] > 0.1
 
 if jax.process_count() == 1:
+    assert len(declared_replicas(summed_until=0, count=1)) == 1
     assert under_pmap(is_summed=True) == []
     assert under_pmap(is_summed=False, w=batch(0)[:DEVICES]) == []  # an ensemble
     assert under_pmap(is_summed=False, rates=np.float32(np.arange(DEVICES) / 50)) == []  # a sweep

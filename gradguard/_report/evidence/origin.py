@@ -275,7 +275,7 @@ class PartedReplicas(Evidence):
 
 @dataclass(frozen=True)
 class InfiniteMoments(Evidence):
-    """Leaves that came in at a run's first `step` with +inf under a root or a logarithm. No step has failed."""
+    """An optimizer's moments that came in at a run's first `step` with +inf under a root. No step has failed."""
 
     step: int
     leaves: Sequence[UnsoundLeaf]

@@ -1,4 +1,4 @@
-"""Messages for a watched run whose loss has risen slowly, since some leaves kept growing."""
+"""Messages for a watched run whose loss has risen slowly, because some leaves kept growing."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from ..scalars import number
 
 _NAMES = {
     ActivationKind.ATTENTION: "The attention logits",
-    ActivationKind.TEMPERATURE: "The logits that it scales",
+    ActivationKind.TEMPERATURE: "The scaled logits",
     ActivationKind.SOFTMAX: "The logits",
     ActivationKind.SATURATING: "The inputs of a saturating function",
 }
@@ -65,4 +65,5 @@ def text(origin: Divergence) -> str:
 
 def advice(origin: Divergence) -> str:
     cure = _CURES[origin.activation.kind if origin.activation else None]
-    return f"{cure} That is the usual cure, and was not tried. Also check this leaf's learning rate and weight decay."
+    whose = "these leaves'" if origin.leaves[1:] else "this leaf's"
+    return f"{cure} That is the usual cure, and was not tried. Also check {whose} learning rate and weight decay."

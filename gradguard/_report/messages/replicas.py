@@ -12,13 +12,14 @@ from .dispatch import to_finding
 def parted_replicas(found: PartedReplicas) -> Finding:
     if found.is_declared:
         why = "though the sharding says that they are replicated, and JAX shows only the first copy"
-        deliberate = "If each device is meant to have its own, as of batch statistics, shard them or average them."
+        deliberate = "If each device is meant to have its own, as with batch statistics, shard or average them."
     else:
         why = "though they came in equal"
         deliberate = "If the devices are meant to train apart, as in local SGD, nothing is wrong."
+    first = "the first" if found.leaves[1:] else found.leaves[0]
     cause = (
-        f"The devices hold different copies of {listed(found.leaves)}, {why}. Those of {found.leaves[0]} differ by "
-        f"about {found.gap:.2g} of its norm."
+        f"The devices hold different copies of {listed(found.leaves)}, {why}. The copies of {first} are about "
+        f"{found.gap:.2g} times its norm apart."
     )
     fix = (
         "A gradient is probably not summed over the devices, with jax.lax.psum or pmean. "

@@ -32,7 +32,8 @@ def stored(origin: UnsoundState | InfiniteMoments) -> dict[str, Any]:
 
 def text(origin: UnsoundState | InfiniteMoments) -> str:
     first, *others = origin.leaves
-    entry = f"{first.name} is {show(first.value, 3)}{at(first.element)}"
+    value = first.value if isinstance(first.value, int) else show(first.value, 3)
+    entry = f"{first.name} is {value}{at(first.element)}"
     sentences = [f"The state came in unsound at step {origin.step}: {entry}."]
     if math.isfinite(first.value):
         sentences.append("It shouldn't be negative, since it goes into a root, a logarithm or a power.")

@@ -17,6 +17,7 @@ from ..._jax.arrays import is_inexact
 
 SUMS = 61  # a prime, so that one sum doesn't get a whole row or column, whose gradient may add up to 0
 SAMPLED = 16_384  # about this many entries of a large leaf are read, so that this costs less than a snapshot
+LARGEST = 1e15  # larger entries, such as a mask's, are left out, since the sum of their squares could overflow
 MIN_GAP = 1e-4  # relative; devices that add in a varying order may differ in their last bits
 
 
@@ -39,6 +40,11 @@ class ReplicaSketches(NamedTuple):
 
     is_stacked: bool
     parts: list[tuple[list[_ComparedLeaf], jax.Array]]
+
+    @property
+    def may_differ(self) -> bool:
+        """Whether copies differ, or that can't be told without waiting for a device."""
+        return not all(on_devices.is_ready() for _, on_devices in self.parts) or bool(self.gaps())
 
     def gaps(self) -> dict[int, float]:
         """For each leaf whose copies differ by more than rounding, about how far, relative to its norm."""
@@ -127,6 +133,6 @@ def _sketch(shard: jax.Array) -> jax.Array:
     """`SUMS` sums, each of every `SUMS`th entry, and then the norm."""
     sample = jnp.ravel(shard)[:: shard.size // SAMPLED | 1]  # an odd stride reaches all columns of most arrays
     entries = (sample.real + sample.imag).astype(jnp.float32)
-    entries = jnp.where(jnp.isfinite(entries), entries, 0)
+    entries = jnp.where(jnp.abs(entries) < LARGEST, entries, 0)
     rows = jnp.pad(entries, (0, -entries.size % SUMS)).reshape(-1, SUMS)
     return jnp.append(rows.sum(axis=0), jnp.sqrt(jnp.sum(entries**2)))

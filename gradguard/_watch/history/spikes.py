@@ -60,13 +60,13 @@ class SpikeDetector:
     def __init__(self, memory: int, first_step: int) -> None:
         self._losses: deque[tuple[int, float]] = deque(maxlen=memory + BASELINE + FOLLOWING)
         self._limit, self._age = math.inf, 0
-        self._usual = self._highest = 0.0
+        self._usual = self._highest = self._first = 0.0
         self._since_jump: int | None = None  # the number of losses after one that passed the limit
         self._lowest, self._first_step, self._next_climb = math.inf, first_step, first_step + MIN_BASELINE
 
     def add(self, step: int, loss: float) -> LossRise | None:
         if not self._losses:
-            self._highest = max(self._highest, abs(loss))
+            self._first, self._highest = abs(loss), max(self._highest, abs(loss))
         self._losses.append((step, loss))
         if self._since_jump is not None:
             self._since_jump += 1
@@ -109,7 +109,9 @@ class SpikeDetector:
             return None
         # A noisy step may have passed the limit just before the real jump.
         step = next(step for step, loss in since if loss > (self._limit + level) / 2)
-        is_severe = level > SEVERE * self._highest or max(after) > SEVERE_PEAK * self._highest
+        # A loss that began at about 0, such as a penalty for leaving a reference policy, soon grows tenfold by itself.
+        began_at_zero = SEVERE_PEAK * self._first < self._usual
+        is_severe = max(after) > SEVERE_PEAK * self._highest or (level > SEVERE * self._highest and not began_at_zero)
         rise = LossRise(step, since[-1][0], self._usual, level, self._limit, is_severe)
         self._start_over()
         return rise

@@ -15,13 +15,14 @@ from ..._jax.tracebacks import RECOMPUTED
 from ..._jaxpr.graph import Graph, Node
 from ..._jaxpr.identify.functions import is_inside
 from ..._jaxpr.observe import Visit
-from ..._jaxpr.sites import PRODUCTS
+from ..._jaxpr.sites import MOVES, PRODUCTS
 from ..._report.evidence.origin import ActivationKind, GrownActivation
 from .history_replay import HistoryReplay, State
 from .loss_graph import LossGraph
 
 MIN_GROWTH = 1.25  # of a leaf or an activation; a smaller factor is no growth
 MASKED = -9e3  # a row's largest logit is below this only if the whole row is masked, with -1e4 or less
+_SCALING = frozenset({"mul", "div", "convert_element_type"})
 
 
 class _Activation(NamedTuple):
@@ -40,18 +41,17 @@ class Activations:
         self._graph, self._inputs = graph, loss.inputs
         self._used = graph.upstream(loss.slots[:1])
         forward = [node for node in graph.nodes if not self._used.isdisjoint(node.outs) and not node.site.transposed]
-        self._readers = [node for node in forward if _saturates(graph, node) or _starts_softmax(graph, node)]
+        self._readers = [node for node in forward if self._saturates(node) or _starts_softmax(graph, node)]
         draws = [node for node in forward if node.name == "argmax" and is_inside(node.site, "jax", "categorical")]
-        self._meant_to_sharpen = graph.upstream(
-            slot for node in [*draws, *_second_passes(graph, self._used)] for slot in node.ins
-        )
+        policies_and_players = [*draws, *_probability_ratios(graph, forward), *_second_passes(graph, self._used)]
+        self._meant_to_sharpen = graph.upstream(slot for node in policies_and_players for slot in node.ins)
         products = [slot for node in forward if node.name in PRODUCTS for slot in node.outs]
         self._after_a_product = graph.downstream(products, _is_between_products)
 
     def kinds(self, leaf: int) -> set[ActivationKind]:
         return {activation.kind for activation in self._fed_by(leaf)}
 
-    def is_adapted_to(self, leaf: int) -> bool:
+    def sets_sharpness(self, leaf: int) -> bool:
         """Whether a leaf is a temperature, or is at most one product away from the queries or the keys of attention."""
         if not (activations := list(self._fed_by(leaf))):
             return False
@@ -84,8 +84,9 @@ class Activations:
     def _fed_by(self, leaf: int) -> Iterator[_Activation]:
         """The activations that depend on a leaf, in the program's order.
 
-        There are none for a leaf of a policy that the step samples from, or of a network that it also trains on another
-        loss, as in a GAN. Those are meant to sharpen, whatever the first loss does.
+        There are none for a leaf of a policy, which the step samples from or takes a ratio of probabilities of. Nor are
+        there for a network that it also trains on another loss, as in a GAN. Those are meant to sharpen, whatever the
+        first loss does.
         """
         graph, source = self._graph, self._inputs.get(leaf)
         if source is None or source in self._meant_to_sharpen:
@@ -107,6 +108,8 @@ class Activations:
             if product and self._is_attention(product, reader):
                 kind = ActivationKind.ATTENTION
                 before += self._since_a_product(product, fed)  # the gain of normalised queries is a temperature too
+            elif product and math.prod(shape) == 1:  # as in CLIP's `scale * images @ texts.T`
+                before += self._graph.search(product.ins, False, lambda node: node.name in _SCALING | MOVES)
         scaling = next((node for node in before if self._scales_an_activation(node, fed)), None)
         if scaling and may_be_a_temperature:
             return _Activation(ActivationKind.TEMPERATURE, reader, scaling)
@@ -122,9 +125,21 @@ class Activations:
 
     def _is_attention(self, product: Node, softmax: Node) -> bool:
         """Unlike a router, attention multiplies two activations. Unlike a contrastive loss, it then weights a third."""
-        after = self._graph.search(softmax.outs, True, _is_between_products)
-        is_a_weight = any(node.name in PRODUCTS and node.outs[0] in self._used for node in after)
-        return is_a_weight and self._after_a_product.issuperset(product.ins)
+        return self._goes_into_a_product(softmax) and self._after_a_product.issuperset(product.ins)
+
+    def _goes_into_a_product(self, node: Node) -> bool:
+        after = self._graph.search(node.outs, True, _is_between_products)
+        return any(each.name in PRODUCTS and each.outs[0] in self._used for each in after)
+
+    def _saturates(self, node: Node) -> bool:
+        """Whether a node is a tanh, a sigmoid, or the `exp(-abs(x))` inside a binary cross-entropy.
+
+        GELU, SiLU and a hidden layer's softplus are made of those too, but pass large values on as a ReLU does.
+        """
+        if node.name == "exp":
+            made = self._graph.origin(node.ins[0], {"neg"})
+            return made is not None and made.name == "abs" and not self._goes_into_a_product(node)
+        return node.name in ("tanh", "logistic") and not _gates_its_input(self._graph, node)
 
 
 def _is_between_products(node: Node) -> bool:
@@ -139,12 +154,30 @@ def _second_passes(graph: Graph, used: set[int]) -> list[Node]:
     return [node for node in forward if node.outs[0] not in used and node.site.line in lines]
 
 
-def _saturates(graph: Graph, node: Node) -> bool:
-    """Whether a node is a tanh, a sigmoid, or the `exp(-abs(x))` inside a `log_sigmoid` or a `softplus`."""
-    if node.name == "exp":
-        made = graph.origin(node.ins[0], {"neg"})
-        return made is not None and made.name == "abs"
-    return node.name in ("tanh", "logistic")
+def _probability_ratios(graph: Graph, forward: list[Node]) -> list[Node]:
+    """The nodes like `exp(log_prob - old_log_prob)`, as in PPO. A softmax differs: it subtracts one number per row."""
+    logs = [slot for node in forward if node.name == "log" for slot in node.outs]
+    log_probs = graph.downstream(logs, _is_between_products)
+
+    def is_a_log_ratio(node: Node) -> bool:
+        if node.name != "sub":
+            return False
+        new, old = node.ins
+        return new in log_probs and graph.avals[new].shape == graph.avals[old].shape
+
+    clipping = {"max", "min", "convert_element_type"}
+    made = lambda node: graph.search(node.ins, False, lambda each: each.name in clipping)
+    return [node for node in forward if node.name == "exp" and any(map(is_a_log_ratio, made(node)))]
+
+
+def _gates_its_input(graph: Graph, gate: Node) -> bool:
+    """Whether a function of `x` is multiplied by `x` again, as in `x * sigmoid(x)`."""
+    is_arithmetic = lambda node: node.name in _SCALING | {"add", "integer_pow"} and not node.site.transposed
+    inputs = {slot for slot in graph.upstream(gate.ins, is_arithmetic) if graph.avals[slot].shape}
+    gated = graph.downstream(gate.outs, is_arithmetic)
+    products = [node for node in graph.search(gate.outs, True, is_arithmetic) if node.name == "mul"]
+    factors = {slot for node in products for slot in node.ins} - gated
+    return not inputs.isdisjoint(graph.upstream(factors, lambda node: node.name in _SCALING))
 
 
 def _starts_softmax(graph: Graph, node: Node) -> bool:

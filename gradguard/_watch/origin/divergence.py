@@ -65,7 +65,7 @@ def divergence(replay: HistoryReplay, rise: SlowRise) -> Divergence | None:
     ranked = sorted(suspects[:MAX_RANKED_LEAVES], key=lambda leaf: -trials.gain_at_once([leaf]))
     # Holding a leaf whose growth is healthy raises the loss, and may hide the gain from the others.
     helpful = [leaf for leaf in ranked if trials.gain_at_once([leaf]) > 0]
-    exempt = [leaf for leaf in [*ranked, *suspects[MAX_RANKED_LEAVES:]] if activations.is_adapted_to(leaf)]
+    exempt = [leaf for leaf in [*ranked, *suspects[MAX_RANKED_LEAVES:]] if activations.sets_sharpness(leaf)]
     groups = [helpful, exempt] if trials.helps_at_once(helpful) else [[i for i in helpful if i in exempt], exempt]
     group = next((group for group in groups if group and trials.is_cured_by_holding(group)), None)
     if group is None or trials.is_cured_by_smaller_updates(graph.parameters):

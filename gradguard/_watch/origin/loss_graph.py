@@ -1,6 +1,7 @@
 """Reads from a step's jaxpr which leaves its loss depends on, and which lines compute it and update them."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from ..._jax.arrays import is_inexact
 from ..._jaxpr.graph import Graph
@@ -26,7 +27,7 @@ class LossGraph:
         self.slots = [self.graph.outputs[positions[i]] for i in record.outputs.losses if i in positions]
         self._updated = [self.graph.outputs[positions[i]] if i in positions else None for i in record.outputs.state]
 
-    @property
+    @cached_property
     def parameters(self) -> list[int]:
         """The floating-point leaves of the state that the loss reads, unlike an optimizer's. Without a loss, all."""
         used = self.graph.upstream(self.slots)
@@ -35,10 +36,24 @@ class LossGraph:
     @property
     def trained(self) -> list[int]:
         """The `parameters` whose new values are computed from a gradient, unlike batch statistics."""
+        return [i for i in self._updated_by_gradients if i in self.parameters]
+
+    @property
+    def moments(self) -> list[int]:
+        """The other leaves that are computed from a gradient, such as an optimizer's."""
+        return [i for i in self._updated_by_gradients if i not in self.parameters]
+
+    @cached_property
+    def _updated_by_gradients(self) -> list[int]:
         graph = self.graph
         backward = [slot for node in graph.nodes if node.site.transposed for slot in node.outs]
         from_gradients = graph.downstream(backward, graph.smooth)
-        return [i for i in self.parameters if self._updated[i] in from_gradients]
+        return [i for i in self._floats if self._updated[i] in from_gradients]
+
+    def read_by_updates(self, leaves: Sequence[int]) -> list[int]:
+        """The floating-point leaves on which the new values of these `leaves` depend."""
+        used = self.graph.upstream(slot for i in leaves if (slot := self._updated[i]) is not None)
+        return [i for i in self._floats if self.inputs.get(i) in used]
 
     @property
     def frames(self) -> Sequence[Frame]:

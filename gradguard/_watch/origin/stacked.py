@@ -12,7 +12,7 @@ def leaves_meant_to_be_equal(replay: HistoryReplay) -> list[int]:
     """The parameters that gradients train, if all of them came in equal.
 
     Other leaves, such as batch statistics, may be each device's own. So is everything in an ensemble, whose parameters
-    come in unequal, and in a sweep, where each device gets a number of its own, such as a learning rate.
+    come in unequal, and in a sweep, where each device trains with a number of its own, such as a learning rate.
     """
     if replay.past.first_state is None:
         return []
@@ -22,6 +22,7 @@ def leaves_meant_to_be_equal(replay: HistoryReplay) -> list[int]:
         return []
     trained = graph.trained
     data = [leaf.get() for leaf in replay.records[0].data if not leaf.is_lost]
-    numbers = [leaf for leaf in [*state, *data] if is_real_float(leaf) and np.ndim(leaf) == 1]
+    read = [state[i] for i in graph.read_by_updates(trained)]
+    numbers = [leaf for leaf in [*read, *data] if is_real_float(leaf) and np.ndim(leaf) == 1]
     arrays = map(to_host, [*numbers, *(state[i] for i in trained)])
     return trained if all(array.ndim and (array == array[:1]).all() for array in arrays) else []

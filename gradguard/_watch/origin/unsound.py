@@ -1,10 +1,9 @@
 """Finds that the state was unsound when it came in, at a run's first step or from a checkpoint.
 
-An entry is unsound if it is NaN or +inf, or if it is negative where the step's program shows that it can't be, as for
-Adam's second moment. An entry of -inf is left alone otherwise, since masks have those.
+An entry is unsound if it is NaN, or if it is negative where the step's program shows that it can't be, as for Adam's
+second moment. An infinity is unsound only in a leaf that gradients update, since a bound or a mask may be infinite.
+Even there, a parameter may be -inf, as the logarithm of a probability of 0 is.
 """
-
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -32,13 +31,22 @@ def unsound_state(replay: HistoryReplay, index: int, failing: State) -> UnsoundS
         return None
     step, incoming = found
     graph, names = LossGraph(replay, index, failing), replay.records[index].inputs.state_names
+    trained, moments = graph.trained, graph.moments
     leaves, mended = {}, {}
     for i, slot in graph.inputs.items():
-        is_signed = not _must_not_be_negative(graph.graph, slot)
+        is_signed = not _must_not_be_negative(graph.graph, slot, i in moments)
         if is_signed and worst(failing[i]) == FINITE:  # which saves bringing it to the host
             continue
         then, now = to_host(incoming[i].get()), to_host(failing[i])
-        if (is_unsound := _unsound_entries(then, is_signed) & _unsound_entries(now, is_signed)).any():
+        both = np.stack([then, now])
+        unsound = np.isnan(both)
+        if i in moments:
+            unsound |= np.isinf(both)
+        if i in trained:
+            unsound |= both == np.inf
+        if not is_signed:
+            unsound |= both < 0
+        if (is_unsound := unsound.all(axis=0)).any():
             leaves[i] = _unsound_leaf(names[i], then, is_unsound)
             mended[i] = placed_like(_mended(now, is_unsound), failing[i])
 
@@ -60,19 +68,14 @@ def infinite_moments(replay: HistoryReplay, index: int) -> InfiniteMoments | Non
     if not (suspects := [i for i, array in arrays.items() if array.size > 1 and (array == np.inf).any()]):
         return None
     graph, names = LossGraph(replay, index, [leaf.get() for leaf in saved]), record.inputs.state_names
-    moments = [i for i in suspects if _must_not_be_negative(graph.graph, graph.inputs[i])]
+    moments = [i for i in graph.moments if i in suspects and _must_not_be_negative(graph.graph, graph.inputs[i], True)]
     leaves = [_unsound_leaf(names[i], arrays[i], arrays[i] == np.inf) for i in moments]
     return InfiniteMoments(record.number, leaves) if leaves else None
 
 
 def _unsound_leaf(name: str, entries: np.ndarray, is_unsound: np.ndarray) -> UnsoundLeaf:
     element = tuple(map(int, np.argwhere(is_unsound)[0]))
-    return UnsoundLeaf(name, int(is_unsound.sum()), entries.size, element, float(entries[element].real))
-
-
-def _unsound_entries(entries: np.ndarray, is_signed: bool) -> Any:
-    is_unsound = np.isnan(entries) | (entries == np.inf)
-    return is_unsound if is_signed else is_unsound | (entries < 0)
+    return UnsoundLeaf(name, int(is_unsound.sum()), entries.size, element, entries[element].real.item())
 
 
 def _mended(entries: np.ndarray, is_unsound: np.ndarray) -> np.ndarray:
@@ -82,10 +85,11 @@ def _mended(entries: np.ndarray, is_unsound: np.ndarray) -> np.ndarray:
     return np.where(is_unsound, np.where(is_finite, np.abs(entries), typical), entries)
 
 
-def _must_not_be_negative(graph: Graph, slot: int) -> bool:
+def _must_not_be_negative(graph: Graph, slot: int, is_a_moment: bool) -> bool:
     """Whether a value reaches a root or a logarithm, having only been scaled and added to squares or the like.
 
-    So must a counter that reaches an exponent, as in Adam's bias correction.
+    So must a counter that reaches an exponent, as in Adam's bias correction. To an optimizer's moment anything may be
+    added, as Yogi adds a square with either sign.
     """
     aval = graph.avals[slot]
     is_counter = jnp.issubdtype(aval.dtype, jnp.signedinteger) and not aval.shape
@@ -96,7 +100,7 @@ def _must_not_be_negative(graph: Graph, slot: int) -> bool:
         for node in graph.consumers.get(value := unseen.pop(), ()):
             if node.name in _NEEDS_NONNEGATIVE and (node.ins[0] == value or is_counter):
                 return True
-            if _passes_on_the_sign(graph, node, value):
+            if _passes_on_the_sign(graph, node, value) or (is_a_moment and node.name in ("add", "sub")):
                 unseen += set(node.outs) - reached
                 reached.update(node.outs)
     return False
