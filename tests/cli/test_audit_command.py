@@ -120,6 +120,13 @@ FURTHER_FORMS = {
     "fori_loop": "jax.lax.fori_loop(0, 20, lambda i, w: update(w, xs[0], key)[0], w)",
     "equinox": "import equinox as eqx; train(eqx.filter_jit(update))",
     "equinox ahead of time": "import equinox as eqx; train(eqx.filter_jit(update).lower(w, xs[0], key).compile())",
+    "evaluated first": """
+        @functools.partial(jax.jit, static_argnames="learn")
+        def update(w, x, key, learn):
+            return (w - 0.1 * jax.grad(loss)(w, x, key), 0.0) if learn else loss(w, x, key)
+        update(w, xs[0], key, learn=False)
+        train(functools.partial(update, learn=True))
+    """,
     "microbatches": """
         @jax.jit
         def update(w, x, key):

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import enum
 import threading
 import types
 from collections import Counter
@@ -32,7 +33,7 @@ MAX_GRADIENTS = 256  # a script that has taken so many with no step in sight is 
 
 
 class StepSearch:
-    """Is told of a script's calls, and calls `end` when it has seen enough.
+    """The hooks report a script's calls to this. It calls `end` once it has seen enough of the steps.
 
     Args:
         names: Those of `--step`. If there are any, no other function is a candidate.
@@ -54,7 +55,7 @@ class StepSearch:
         self._takes_gradient: dict[Hashable, bool] = {}  # for each compiled function that has been called
         self._calls_without_gradient: Counter[Hashable] = Counter()
         self._under_way: list[StepCandidate] = []  # the first calls of plain functions, outermost first
-        self._last_gradient: tuple[StepCandidate, NamedCall, Any] | None = None  # with its result
+        self._last_gradient: tuple[StepCandidate, NamedCall, Any] | None = None  # a call, and its result
         self._named_in_a_trace = False
         self._thread = threading.current_thread()
         self._is_paused = False
@@ -97,7 +98,7 @@ class StepSearch:
         self._uncalled.discard(key)
         if not self._is_following() or not is_untransformed() or jax.config.values["jax_disable_jit"]:
             return run()
-        key, call = (key, _variant(arguments[0])), NamedCall.of(fun, *arguments)
+        key, call = (key, _variant(*arguments)), NamedCall.of(fun, *arguments)
         if is_new := key not in self._takes_gradient:
             self._meet_compiled(key, fun, flatten(arguments), may_be_a_step)
         elif key in self.candidates:
@@ -122,7 +123,7 @@ class StepSearch:
     def _meet_update(
         self, key: Hashable, update: NamedCall, first: StepCandidate, call: NamedCall, result: Any
     ) -> None:
-        """A jitted function that takes no gradient may apply the one that the `call` of `first` has returned."""
+        """Note a `SplitStep` if `update` takes a part of the `result` that the `call` of `first` has returned."""
         if not (found := joined(call, result, update)):
             return
         if not first.step and not first.objection:
@@ -219,7 +220,7 @@ class StepSearch:
     ) -> Callable[[Any], None] | None:
         """If a function that is starting may be a new candidate, return what is to be called with its result."""
         try:
-            arguments, key = flatten((args, kwargs)), (source, _variant(args))
+            arguments, key = flatten((args, kwargs)), (source, _variant(args, kwargs))
             if is_traced(arguments.leaves) or not is_untransformed():
                 return None
         except Exception:  # this may be the `__init__` of a half-built pytree, or a `__hash__` deep inside JAX
@@ -300,7 +301,7 @@ def _is_called(function: str, name: str) -> bool:
     return f".{function}".endswith(f".{name}")
 
 
-def _variant(args: tuple[Any, ...]) -> Hashable:
+def _variant(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
     """What tells apart the steps that one function stands for, as for a GAN's two networks: shapes, and switches."""
     shapes = tuple(leaf.shape for leaf in jax.tree.leaves(args[:1]) if getattr(leaf, "ndim", 0))
-    return shapes, *(arg for arg in args if isinstance(arg, str | bool))
+    return shapes, *(arg for arg in (*args, *kwargs.values()) if isinstance(arg, str | bool | enum.Enum))
