@@ -136,6 +136,11 @@ class RunWatcher:
     def _forget_losses(self) -> None:
         self._spikes, self._trend = SpikeDetector(self._options.history, self._options.first_step), LossTrend()
 
+    def _forget_level(self) -> None:
+        """After a fault, the loss has a new level. Unlike `_forget_losses`, this keeps the highest one of the run."""
+        self._spikes.forget()
+        self._trend = LossTrend()
+
     def _count_reads(self) -> int:
         return count_reads() if self._options.tries else 0
 
@@ -256,7 +261,7 @@ class RunWatcher:
                 self._rise = self._spikes.add(record.number, loss)
                 if self._recorder.has_complex_state:  # without a conjugate, Adam's loss climbs too slowly to jump
                     self._rise = self._rise or self._spikes.climb()
-                if record.number % SAMPLE_EVERY == 0 and not self._rise:
+                if record.number % SAMPLE_EVERY == 0 and not (self._rise or self._spikes.began_at_zero):
                     self._rise = self._trend.add(record.number, self._spikes.baseline, summary.sizes)
             if record.replicas or record.number == self._state_checks.first_step:
                 for found in self._state_checks.faults(record, self._replaying):
@@ -278,8 +283,7 @@ class RunWatcher:
 
         must_stop = self._options.must_stop
         if not must_stop:
-            self._spikes.forget()
-            self._trend = LossTrend()
+            self._forget_level()
         # Without `must_stop` a run may go on failing for ever, so not each of its failures is investigated.
         can_replay = not self._is_failing and self._can_spare_replays(record.number, "other")
         if self._last_failure and not must_stop and not can_replay:
@@ -322,8 +326,7 @@ class RunWatcher:
                 return
             report, has_recovered = self._report_and_recover(investigation)
         if not has_recovered:
-            self._spikes.forget()
-            self._trend = LossTrend()
+            self._forget_level()
         self._rise = None
         if (identity := _identity(report)) != self._last_spike:
             self._last_spike = identity

@@ -109,12 +109,13 @@ def output_logits_grow(seed):
 
 
 @listed_in(DIVERGING)
-def all_weights_grow_behind_gelu_silu_and_softplus(seed):
-    """Each is made of a function that saturates, but doesn't itself."""
+def all_weights_grow_behind_gelu_silu_and_a_soft_cap(seed):
+    """Each has a tanh or a sigmoid inside, whose inputs grow too. But it is the logits that do the harm."""
 
     def loss(params, batch):
         hidden = jax.nn.softplus(jax.nn.silu(jax.nn.gelu(batch["x"] @ params["first"]) @ params["second"]))
-        return optax.softmax_cross_entropy_with_integer_labels(hidden @ params["head"], batch["y"]).mean()
+        logits = 30 * jnp.tanh(hidden @ params["head"] / 30)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch["y"]).mean()
 
     params = matrices(seed, first=(8, 16), second=(16, 16), head=(16, 5))
     optimizer = optax.chain(cooling(2e-2, 100), growing(0.003, *params))
@@ -340,9 +341,8 @@ def policy_sharpens(seed):
     return fitting(loss, optax.adam(2e-3), layers(seed, 8, 32, 5), data, 600)
 
 
-@listed_in(RISING)
-def policy_leaves_its_reference(seed):
-    """As in GRPO, actions are drawn outside the step, and the loss's value is just the penalty for leaving."""
+def leaving_a_reference(seed, surrogate):
+    """Actions are drawn outside the step, and the loss rises with the penalty for leaving the reference policy."""
     log_chances = lambda params, x: jax.nn.log_softmax(0.3 * mlp(params, x, jax.nn.relu))
     reference, data = layers(seed, 8, 32, 5), classification(seed, rows=256)
 
@@ -350,7 +350,7 @@ def policy_leaves_its_reference(seed):
         every = log_chances(params, batch["x"])
         chosen = jnp.take_along_axis(every, batch["action"][:, None], axis=1)[:, 0]
         distance = jnp.sum(jnp.exp(every) * (every - log_chances(reference, batch["x"])), axis=1)
-        return jnp.mean(0.04 * distance - batch["advantage"] * jnp.exp(chosen - jax.lax.stop_gradient(chosen)))
+        return jnp.mean(0.04 * distance - surrogate(batch["advantage"], chosen - jax.lax.stop_gradient(chosen)))
 
     @jax.jit
     def rollout(params, batch, index):
@@ -359,6 +359,17 @@ def policy_leaves_its_reference(seed):
 
     run = fitting(loss, optax.adam(4e-3), reference, data, 250)
     return run._replace(batch=lambda index, state: rollout(state["params"], data(index), index))
+
+
+@listed_in(RISING)
+def penalty_grows_from_zero(seed):
+    return leaving_a_reference(seed, lambda advantage, log_ratio: advantage * log_ratio)
+
+
+@listed_in(RISING)
+def penalty_grows_beside_a_ratio_of_probabilities(seed):
+    """As in GRPO. The advantages' mean is a little off 0, so the loss doesn't begin there."""
+    return leaving_a_reference(seed, lambda advantage, log_ratio: (advantage - 0.002) * jnp.exp(log_ratio))
 
 
 @listed_in(RISING)

@@ -11,10 +11,11 @@ from gradguard._watch.history.trend import SAMPLE_EVERY, LossTrend
 
 IN_CI = {
     "attention_logits_grow",
-    "all_weights_grow_behind_gelu_silu_and_softplus",
+    "all_weights_grow_behind_gelu_silu_and_a_soft_cap",
     "logit_scale_runs_away_before_the_product",
     "cyclical_rate",
-    "policy_leaves_its_reference",
+    "penalty_grows_from_zero",
+    "penalty_grows_beside_a_ratio_of_probabilities",
 }
 # For each kind of activation: a part of its line in `slow_runs.py`, and of the advice.
 EXPECTED = {

@@ -69,11 +69,11 @@ def test_a_checkpoint_that_is_restored_in_the_middle_of_a_run():
     assert origins([report]) == [("state", 20, [])]
 
 
-def test_an_infinite_second_moment_fails_no_step_and_gets_a_warning():
-    with pytest.warns(
-        gg.GradientWarning, match=r"came in unsound at step 0: state\['moments'\]\[0\].nu is inf at \[1\]"
-    ):
-        resume(gg.watch(steps.step), trained(nu=lambda adam: adam.nu.at[1].set(jnp.inf)))
+@pytest.mark.parametrize("has_loss", [True, False])
+def test_an_infinite_second_moment_fails_no_step_and_gets_a_warning(has_loss):
+    step = steps.step if has_loss else jax.jit(lambda state, x: (steps.plain_step(state, x)[0], None))
+    with pytest.warns(gg.GradientWarning, match=r"unsound at step 0: state\['moments'\]\[0\].nu is inf at \[1\]"):
+        resume(gg.watch(step, spikes=False), trained(nu=lambda adam: adam.nu.at[1].set(jnp.inf)))
 
 
 def test_negative_weights_and_a_mask_are_not_blamed_for_a_faulty_line():

@@ -39,7 +39,7 @@ class ReplicaSketches(NamedTuple):
     """
 
     is_stacked: bool
-    parts: list[tuple[list[_ComparedLeaf], jax.Array]]
+    parts: list[tuple[list[_ComparedLeaf], Any]]
 
     @property
     def may_differ(self) -> bool:

@@ -109,9 +109,8 @@ class SpikeDetector:
             return None
         # A noisy step may have passed the limit just before the real jump.
         step = next(step for step, loss in since if loss > (self._limit + level) / 2)
-        # A loss that began at about 0, such as a penalty for leaving a reference policy, soon grows tenfold by itself.
-        began_at_zero = SEVERE_PEAK * self._first < self._usual
-        is_severe = max(after) > SEVERE_PEAK * self._highest or (level > SEVERE * self._highest and not began_at_zero)
+        stays_far_higher = level > SEVERE * self._highest and not self.began_at_zero
+        is_severe = stays_far_higher or max(after) > SEVERE_PEAK * self._highest
         rise = LossRise(step, since[-1][0], self._usual, level, self._limit, is_severe)
         self._start_over()
         return rise
@@ -126,6 +125,11 @@ class SpikeDetector:
         """Forget all losses. After a report, or with another state, they say nothing about the next ones."""
         self._losses.clear()
         self._start_over()
+
+    @property
+    def began_at_zero(self) -> bool:
+        """Whether the first loss was about 0, as a penalty for leaving a reference policy is. It can then only rise."""
+        return SEVERE_PEAK * self._first < self._usual
 
     @property
     def baseline(self) -> list[float]:

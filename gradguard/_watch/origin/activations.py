@@ -21,6 +21,7 @@ from .history_replay import HistoryReplay, State
 from .loss_graph import LossGraph
 
 MIN_GROWTH = 1.25  # of a leaf or an activation; a smaller factor is no growth
+SATURATED = 2  # a tanh or a sigmoid is far from flat on smaller inputs, as in a soft cap on logits
 MASKED = -9e3  # a row's largest logit is below this only if the whole row is masked, with -1e4 or less
 _SCALING = frozenset({"mul", "div", "convert_element_type"})
 
@@ -77,7 +78,7 @@ class Activations:
             return [float(largest[site.path]) for site in sites]
 
         for (kind, reader, maker), size, held in zip(activations, sizes_on(state), sizes_on(scaled_back)):
-            if size > MIN_GROWTH * held:
+            if size > MIN_GROWTH * held and (kind is not ActivationKind.SATURATING or size > SATURATED):
                 return GrownActivation(kind, maker.site.frames or reader.site.frames, size, held)
         return None
 

@@ -34,7 +34,7 @@ def unsound_state(replay: HistoryReplay, index: int, failing: State) -> UnsoundS
     trained, moments = graph.trained, graph.moments
     leaves, mended = {}, {}
     for i, slot in graph.inputs.items():
-        is_signed = not _must_not_be_negative(graph.graph, slot, i in moments)
+        is_signed = not _must_not_be_negative(graph.graph, slot, is_a_moment=i in moments)
         if is_signed and worst(failing[i]) == FINITE:  # which saves bringing it to the host
             continue
         then, now = to_host(incoming[i].get()), to_host(failing[i])
@@ -68,7 +68,9 @@ def infinite_moments(replay: HistoryReplay, index: int) -> InfiniteMoments | Non
     if not (suspects := [i for i, array in arrays.items() if array.size > 1 and (array == np.inf).any()]):
         return None
     graph, names = LossGraph(replay, index, [leaf.get() for leaf in saved]), record.inputs.state_names
-    moments = [i for i in graph.moments if i in suspects and _must_not_be_negative(graph.graph, graph.inputs[i], True)]
+    if graph.slots:  # without a loss, moments can't be told from other leaves
+        suspects = [i for i in graph.moments if i in suspects]
+    moments = [i for i in suspects if _must_not_be_negative(graph.graph, graph.inputs[i], is_a_moment=True)]
     leaves = [_unsound_leaf(names[i], arrays[i], arrays[i] == np.inf) for i in moments]
     return InfiniteMoments(record.number, leaves) if leaves else None
 
