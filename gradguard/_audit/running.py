@@ -1,5 +1,6 @@
 """Runs an audit's checks in turn, within one time budget, and gathers their report."""
 
+import textwrap
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from .._report.messages import describe
 from .setup import CheckSkipped
 
 OUT_OF_TIME = "the audit passed its time budget"
+MAX_MESSAGE = 600  # characters; a compiler's error may list a whole program
 
 
 class Checked(NamedTuple):
@@ -63,7 +65,7 @@ def _run(name: str, check: Callable[[], CheckResult], is_users: bool) -> tuple[O
         if not is_users:
             note_failure(error)
         log.debug("The check %s stopped", name, exc_info=error)
-        result = DetectorCrashed(name, type(error).__name__, str(error))
+        result = DetectorCrashed(name, type(error).__name__, textwrap.shorten(str(error), MAX_MESSAGE))
 
     note = ""
     if isinstance(result, Checked):

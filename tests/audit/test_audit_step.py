@@ -84,6 +84,18 @@ def returns_metrics(params, x):
     return params, {"norm": optax.tree.norm(params), "loss": value}
 
 
+def test_an_argument_that_looks_like_a_result_is_not_state():
+    def step(w, x):
+        def loss(w):
+            restored = x @ w @ w.T
+            return jnp.mean((restored - x) ** 2), restored
+
+        (value, restored), grad = jax.value_and_grad(loss, has_aux=True)(w)
+        return w - 0.05 * grad, value, restored
+
+    assert_passes(gg.audit_step(step)(PARAMS["w"], X), "batch_split", "loss_slope")
+
+
 @pytest.mark.parametrize("step", [reads_its_loss, further(returns_metrics), further(gg.watch(jax.jit(plain_step)))])
 def test_forms_of_a_step(step):
     assert_passes(gg.audit_step(step)(PARAMS, x=X))

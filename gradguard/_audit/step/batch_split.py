@@ -1,11 +1,10 @@
 """The check `batch_split`: the step gives the same result if its examples are dealt to other microbatches and devices.
 
-The examples are shuffled, with the random draws held. If that changes the result, they are also put in reverse order,
-which keeps together those that shared a group. If even that changes it, then the rows aren't examples, or their order
-is meant to matter, and nothing is claimed.
+The examples are shuffled, with the random draws held. If that changes the result, they are also put in orders that keep
+together those that shared a group, such as the reverse one. If even those change it, then the rows aren't examples, or
+their order is meant to matter, and nothing is claimed.
 """
 
-import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -43,12 +42,14 @@ def batch_split(audited: StepUnderAudit) -> Checked:
     audited.require_equal_replicas()
     if not (layouts := list(_layouts(audited))[:MAX_LAYOUTS]):
         raise CheckSkipped("no argument is a batch of several examples")
-    with contextlib.suppress(Runaway):  # with other examples or draws, the step takes other branches
+    try:
         results = _Results(audited)
         for layout in layouts:
             if checked := _deal(audited, results, layout):
                 return checked
-    raise CheckSkipped("no axis of the batch was found whose rows can change places")
+    except Runaway:
+        raise CheckSkipped("with the examples in another order, the step takes other branches") from None
+    raise CheckSkipped("the result depends on the order of the rows, and no operation on groups of them explains that")
 
 
 def _deal(audited: StepUnderAudit, results: "_Results", layout: _Layout) -> Checked | None:
@@ -65,6 +66,8 @@ def _deal(audited: StepUnderAudit, results: "_Results", layout: _Layout) -> Chec
     # A reversal doesn't keep groups of different sizes, and a swap within one does.
     if found.effect is GroupEffect.COUNT:
         controls.append(np.array([1, 0, *range(2, count)]))
+    if audited.devices > 1 and not count % audited.devices and count > audited.devices:
+        controls.append(np.arange(count).reshape(audited.devices, -1)[:, ::-1].ravel())
     is_confirmed = any(max(results.gaps(_reordered(audited, layout, order))) <= MIN_GAP for order in controls)
     return Checked([found]) if is_confirmed else None
 

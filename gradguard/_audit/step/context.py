@@ -82,6 +82,11 @@ class StepUnderAudit:
         """The inputs of the step that is checked. Those on several devices are gathered."""
         return list(map(_gathered, self.first_steps.inputs))
 
+    def inputs_before(self, leaves: Sequence[Leaf]) -> dict[Leaf, Any]:
+        """What the counters and keys among some leaves were one step earlier. Empty if the first step is checked."""
+        before = self.first_steps.inputs_before
+        return {leaf: _gathered(before[leaf.input]) for leaf in leaves if before and not is_inexact(before[leaf.input])}
+
     @cached_property
     def run(self) -> RecordedRun:
         program: Program | None = Program(Subject(self.step.traced.on(self.inputs), mesh=self.step.abstract_mesh))
@@ -154,12 +159,17 @@ class StepUnderAudit:
         return any(leaf in each.slopes for each in self.true_slopes)
 
     def computes_gradient(self, leaf: Leaf) -> bool:
-        """Whether any value that comes from a backward pass has a leaf's slope, in any order and with any factor."""
-        totals = self.run.totals
+        """Whether any result of a backward pass has a leaf's slope, in any order and with any factor.
+
+        The values inside that pass don't count. In `base + a @ b`, one of them is the slope for a `base` that is fixed.
+        """
+        run = self.run
+        is_inside = lambda slot: any(run.backward.intersection(step.outs) for step in run.readers.get(slot, ()))
         for slope in (Totals.of(each.slopes[leaf]) for each in self.true_slopes if leaf in each.slopes):
             count = slope.count // (self.devices if leaf in self.stacked else 1)
-            for total in (totals[slot] for slot in self.paths.gradients):
-                if total.count in (count, slope.count, count * self.devices) and total.is_multiple_of(slope):
+            for slot in self.paths.gradients:
+                fits = run.totals[slot].count in (count, slope.count, count * self.devices)
+                if fits and run.totals[slot].is_multiple_of(slope) and not is_inside(slot):
                     return True
         return False
 

@@ -34,6 +34,7 @@ class FirstSteps:
     Attributes:
         inputs: Those of the last step, which is the one to be checked.
         outputs: Its outputs.
+        inputs_before: The inputs of the step before it, if there was one.
         has_warm_up: Whether the first step moved nothing.
         count: How many steps were taken.
         moved: The parameters that any of them changed.
@@ -44,7 +45,7 @@ class FirstSteps:
     def __init__(self, step: TrainStep) -> None:
         self._step = step
         self._run = jax.jit(functools.partial(_run_and_compare, step))
-        self.inputs = step.traced.values
+        self.inputs, self.inputs_before = step.traced.values, None
         self.outputs, self.moved, self.is_finite = self._take(self.inputs)
         self.last_moved, self.has_warm_up = set(self.moved), not self.moved
         self.count, updates = 1, int(bool(self.moved))
@@ -53,6 +54,7 @@ class FirstSteps:
             outputs, moved, is_finite = self._take(inputs)
             if not is_finite:
                 break
+            self.inputs_before = self.inputs
             self.inputs, self.outputs, self.last_moved = inputs, outputs, moved
             self.count, updates = self.count + 1, updates + bool(moved)
             self.moved |= moved

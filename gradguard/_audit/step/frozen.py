@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 
+from ..._replay.unrolled import Step
 from ..._report.evidence.place import Evidence
 from ..._report.evidence.step import LeavesNeverMove, MomentsDiscarded, Standstill
 from ..._report.phrases import listed
@@ -20,7 +21,8 @@ def frozen_leaves(audited: StepUnderAudit) -> Checked:
         raise CheckSkipped("the step returns no new parameters")
     found: list[Evidence] = [*_discarded_moments(audited)]
     still = [leaf for leaf in parameters if leaf not in steps.moved and audited.has_slope(leaf)]
-    reasons = {leaf: _reason(audited, leaf) for leaf in still if audited.computes_gradient(leaf)}
+    dropped = {leaf: update for leaf in still if (update := _dropped_update(audited, leaf))}
+    reasons = {leaf: _reason(audited, leaf) for leaf in still if leaf in dropped or audited.computes_gradient(leaf)}
     # A counter that is put forward makes Adam's steps longer for a while, which would hide an update that rounds away.
     is_schedule_possible = steps.has_warm_up or set(reasons.values()) != {Standstill.ROUNDED}
     never = steps.never_moving(reasons, put_forward=is_schedule_possible)
@@ -29,15 +31,26 @@ def frozen_leaves(audited: StepUnderAudit) -> Checked:
         leaves = [leaf for leaf in stuck if stuck[leaf] is reason]
         slope = next(each.slopes[leaves[0]] for each in audited.true_slopes if leaves[0] in each.slopes)
         dtype, names = str(audited.inputs[leaves[0].input].dtype), [leaf.name for leaf in leaves]
-        frames = audited.line_that_makes(leaves[0].output)
+        frames = dropped[leaves[0]].site.frames if leaves[0] in dropped else audited.line_that_makes(leaves[0].output)
         found.append(LeavesNeverMove(frames, names, float(np.linalg.norm(slope.ravel())), steps.count, reason, dtype))
 
     note = f"{len(steps.moved)} of the {len(audited.step.parameters)} leaves that the loss reads move"
     if untrained := [leaf.name for leaf in still if leaf not in steps.moved]:
-        note += f". The step takes no gradient for {listed(untrained)}"
+        note += f". No gradient of the loss was found for {listed(untrained)}"
     if flat := [leaf.name for leaf in parameters if leaf not in steps.moved and leaf not in still]:
         note += f". The loss has no slope for {listed(flat)}"
     return Checked(found, note)
+
+
+def _dropped_update(audited: StepUnderAudit, leaf: Leaf) -> Step | None:
+    """The operation that adds an optimizer's update to a leaf, if the step returns the leaf as it came in."""
+    run = audited.run
+    if run.outputs[leaf.output] != (old := run.inputs[leaf.input]):
+        return None
+    sums = (step for step in run.readers.get(old, ()) if step.name == "add" and not is_in_optimizer(step.site))
+    return next(
+        (step for step in sums if step.outs[0] in audited.paths.optimized and not step.site.differentiated), None
+    )
 
 
 def _reason(audited: StepUnderAudit, leaf: Leaf) -> Standstill:

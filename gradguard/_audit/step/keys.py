@@ -6,8 +6,8 @@ that is computed twice draws twice. So a repeated key counts only if its numbers
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from ..setup import CheckSkipped
 from .context import StepUnderAudit
 from .lines import derivative_call, inside
 from .recording import COPIES, SAME, RecordedRun
+from .train_step import Leaf
 
 MIN_NUMBERS = 64  # two smaller masks may be equal by chance
 _ON_KEYS = ("random_seed", "random_split", "random_fold_in", DRAW)
@@ -97,11 +98,11 @@ def _within_one_draw(run: RecordedRun, draws: Sequence[_Draw]) -> Iterator[SameD
     for draw in draws:
         has_repeats = len(np.unique(draw.keys, axis=0)) < len(draw.keys)
         if has_repeats or len(run.shape(draw.step.ins[0])) < len(vmap_levels(draw.step.site)):
-            doubtful.setdefault(tuple(draw.step.site.frames), (draw.step.site, draw.meetings[0][1:]))
+            doubtful.setdefault(tuple(draw.step.site.frames), (draw.step, draw.meetings[0][1:]))
     values = run.values(slot for _, meeting in doubtful.values() for slot in meeting) if doubtful else {}
 
-    for site, meeting in doubtful.values():
-        levels = vmap_levels(site)
+    for draw, meeting in doubtful.values():
+        site, levels = draw.site, vmap_levels(draw.site)
         numbers, others = np.broadcast_arrays(*(as_numbers(values[slot]) for slot in meeting))
         if numbers.ndim <= len(levels):
             continue
@@ -109,7 +110,11 @@ def _within_one_draw(run: RecordedRun, draws: Sequence[_Draw]) -> Iterator[SameD
         if axes := [axis for k in repeats if (axis := levels[k])]:
             outside = next(outer for outer in site.lineage if not any(vmap_levels(outer)))
             count = math.prod(count for k, count in repeats.items() if levels[k])
-            yield SameDraws(inside(site, outside), place_of(site), Repetition.DEVICES, count, axes)
+            # The line of the devices' function that last makes the key, or else the one that leads to the draw.
+            uses = [use.frames for use in _uses_of_key(run, draw) if any(vmap_levels(use))]
+            frames = inside(site, outside)
+            frames = next((use for use in uses if use[1:] == frames[1:]), frames)
+            yield SameDraws(frames, place_of(site), Repetition.DEVICES, count, axes)
         elif repeats:
             yield SameDraws(site.frames, place_of(site), Repetition.VMAP, max(repeats.values()))
 
@@ -190,15 +195,11 @@ def _between_steps(audited: StepUnderAudit, draws: Sequence[_Draw]) -> SameDraws
     run, step = audited.run, audited.step
     state = [leaf for leaf in step.state if any(run.depends_on(draw.step.ins[0], [leaf.input]) for draw in draws)]
     new_state = run.values(run.outputs[leaf.output] for leaf in state)
-    inputs = {run.inputs[leaf.input]: new_state[run.outputs[leaf.output]] for leaf in state}
-    try:
-        later = run.values([draw.step.ins[0] for draw in draws], replaced=inputs)
-    except Runaway:
-        raise CheckSkipped("that takes other branches") from None
-    next_keys = {
-        key.tobytes() for slot, keys in later.items() for key in as_numbers(keys).reshape(run.keys[slot].shape)
-    }
-    repeated = [draw for draw in draws if all(key.tobytes() in next_keys for key in draw.keys)]
+    later = _keys_with(run, draws, {leaf: new_state[run.outputs[leaf.output]] for leaf in state})
+    repeated = in_next_step = _with_one_of(later, draws)
+    # A counter of updates stays the same while gradients are accumulated, and the step that is checked ends that.
+    if not repeated and (before := audited.inputs_before(state)):
+        repeated = _with_one_of(_keys_with(run, draws, before), draws)
 
     data = [i for argument in step.data for i in argument]
     passed = [i for i in data if step.traced.names[i] not in audited.repeated]
@@ -219,11 +220,29 @@ def _between_steps(audited: StepUnderAudit, draws: Sequence[_Draw]) -> SameDraws
         if run.depends_on(draw.step.ins[0], [i])
     ]
     kind = Repetition.STEPS if on_batch else Repetition.STEPS_OF_CONSTANT
-    if not np.array_equal(as_numbers(later[draw.step.ins[0]]).ravel(), draw.keys.ravel()):
+    if not in_next_step:
+        kind = Repetition.SOME_STEPS
+    elif not np.array_equal(later[draw.step.ins[0]], draw.keys):
         kind = Repetition.NEXT_STEP
-    return SameDraws(_first_use_of_key(run, draw.step), place_of(draw.step.site), kind, 2, leaves=names)
+    uses = _uses_of_key(run, draw.step)
+    return SameDraws(uses[-1].frames if uses else (), place_of(draw.step.site), kind, 2, leaves=names)
 
 
-def _first_use_of_key(run: RecordedRun, draw: Step) -> Sequence[Frame]:
-    uses = [step for step in run.steps_before(draw.outs) if step.name in _ON_KEYS and step.site.frames]
-    return uses[-1].site.frames if uses else ()
+def _keys_with(run: RecordedRun, draws: Sequence[_Draw], state: Mapping[Leaf, Any]) -> dict[int, np.ndarray]:
+    """The bits of the draws' keys by slot, if some leaves of the state have other values."""
+    try:
+        replaced = {run.inputs[leaf.input]: value for leaf, value in state.items()}
+        keys = run.values([draw.step.ins[0] for draw in draws], replaced=replaced)
+    except Runaway:
+        raise CheckSkipped("that takes other branches") from None
+    return {slot: as_numbers(value).reshape(run.keys[slot].shape) for slot, value in keys.items()}
+
+
+def _with_one_of(keys: Mapping[int, np.ndarray], draws: Sequence[_Draw]) -> list[_Draw]:
+    known = {key.tobytes() for rows in keys.values() for key in rows}
+    return [draw for draw in draws if all(key.tobytes() in known for key in draw.keys)]
+
+
+def _uses_of_key(run: RecordedRun, draw: Step) -> list[Site]:
+    """The operations that a draw's key is made by, and the draw itself. The latest come first."""
+    return [step.site for step in run.steps_before(draw.outs) if step.name in _ON_KEYS and step.site.frames]

@@ -13,6 +13,7 @@ from ..._source.frames import frame_at
 
 _CUSTOM_VJP = ("custom_vjp.__call__", *(name for name in CUSTOM_CALLS if "vjp" in name))
 _CUSTOM = ("custom_jvp.__call__", *_CUSTOM_VJP, *CUSTOM_CALLS)
+_NOT_OPTIMIZERS = ("apply_updates", "incremental_update", "periodic_update")
 
 
 def derivative_call(site: Site) -> Sequence[Frame]:
@@ -44,7 +45,7 @@ def is_in_optimizer(site: Site) -> bool:
     """Whether a site is in the `update` of one of Optax's optimizers, or of those in JAX's example libraries."""
     for function in stack(site):
         is_library = function.is_from("optax") or function.is_from("example_libraries")
-        if is_library and "update" in function.name and function.name not in ("apply_updates", "incremental_update"):
+        if is_library and "update" in function.name and function.name not in _NOT_OPTIMIZERS:
             return True
     return False
 

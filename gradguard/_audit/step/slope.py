@@ -57,7 +57,7 @@ class _SlopeCheck:
                 self._unchecked["the returned loss has no slope there that is finite and isn't zero"].append(leaf)
         found: list[Evidence] = [*gradients_kept(audited, leaves)]
         if wrong := self._mismatches(leaves):
-            for leaf, reason in why_unknown(audited, wrong, self._right).items():
+            for leaf, reason in why_unknown(audited, wrong, self._right, trained).items():
                 self._unchecked[reason].append(leaf)
                 del wrong[leaf]
         if wrong and not found:
@@ -71,6 +71,8 @@ class _SlopeCheck:
             )
         names = lambda leaves: listed([leaf.name for leaf in dict.fromkeys(leaves)])
         notes = [f"right for {len(self._right)} of the {len(with_slope)} leaves that the loss has a slope for"]
+        if untrained := [leaf for leaf in with_slope if leaf not in trained]:
+            notes.append(f"No gradient goes into {names(untrained)}")
         notes += [f"For {names(leaves)}, {remark}" for remark, leaves in self._remarks.items()]
         notes += [f"Not checked for {names(leaves)}: {reason}" for reason, leaves in self._unchecked.items()]
         return Checked(found, ". ".join(notes))

@@ -72,7 +72,7 @@ class _CauseSearch:
         taker = self._path.hops[self._mismatch.slot].step.site.frames
         if self._factor:
             steps = [*filter(self._scales_by_the_factor, self._steps), *self._steps]
-            return [*_lines(steps), *self._rules, taker, self._gradient_line]
+            return [*_lines(steps), *self._rules, self._gradient_line, taker]
         sums = [step for step in self._steps if step.name not in SCALINGS]  # a scaling can't have turned the gradient
         return [*self._rules, *_lines(sums), self._gradient_line, *_lines(self._steps), taker]
 

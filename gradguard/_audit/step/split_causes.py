@@ -64,10 +64,11 @@ class Shuffle:
         run, changed = self._run, self._changed
         suspects = []
         for step in reversed(list(run.steps_before(changed.intersection(results), changed.__contains__))):
-            # Dividing by a constant counts if it is the first to change anything: the groups have different sizes.
-            is_first_division = step.name == "div" and changed.isdisjoint(step.ins)
+            # Two linear operations count if they are the first to change anything: a division of groups that have
+            # different sizes, and a choice of examples by their position, such as the labels of a contrastive loss.
+            is_first = step.name in ("div", "gather") and changed.isdisjoint(step.ins)
             may_be_guilty = step.outs[0] not in run.backward or self._divides_by_a_count(step, step)
-            if may_be_guilty and (is_first_division or not self._is_linear(step)):
+            if may_be_guilty and (is_first or not self._is_linear(step)):
                 suspects.append(step)
         if not suspects:
             return None

@@ -70,6 +70,7 @@ class TrainStep:
         input_of = {i: self.traced.closed + k for k, i in enumerate(arrays)}
         numbered = self.traced.layout.result([np.int32(k) for k in range(self.traced.layout.size)])
         output_of = {i: int(k) for i, k in enumerate(numbered) if is_array(k)}
+        self._drop_lookalikes(input_of, output_of, results)
         self._carry_scalars(input_of, output_of, results)
 
         inputs = self._roles.inputs(arguments)
@@ -92,6 +93,19 @@ class TrainStep:
                 by_argument.setdefault(inputs.paths[i][:2], []).append(input_of[i])
         self.data = list(by_argument.values())
         self.has_python_integers = any(type(leaves[i]) is int for i in inputs.data)
+
+    def _drop_lookalikes(self, input_of: dict[int, int], output_of: dict[int, int], results: StepResults) -> None:
+        """A bare array may merely have the shape of a result: of each device's loss, or of the model's predictions."""
+        graph, inputs = self.graph, self._roles.inputs(self._arguments)
+        shapes = shapes_of(self._arguments.leaves)
+        for i, k in zip(inputs.state, self._roles.outputs(inputs, results).state):
+            if i and len(inputs.paths[i]) == 2 and i in input_of and k in output_of:
+                old, new = graph.inputs[input_of[i]], graph.outputs[output_of[k]]
+                is_other_kind = is_inexact(graph.avals[old]) != is_inexact(graph.avals[new])
+                is_of_a_loss = (last := graph.origin(new, MOVES)) and last.site.differentiated
+                if is_other_kind or is_of_a_loss or old not in graph.upstream([new]):
+                    shapes[i] = None
+        self._roles.guess(self._arguments, shapes, results.returned)
 
     def _carry_scalars(self, input_of: dict[int, int], output_of: dict[int, int], results: StepResults) -> None:
         """A bare scalar may be a bias or a learning rate. It is state if a result is that scalar plus an update."""

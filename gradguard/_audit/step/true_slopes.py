@@ -57,6 +57,18 @@ class TrueSlopes:
 
     @cached_property
     def slopes(self) -> Slopes:
+        """What is computed outside `jax.grad` counts as constant, except for the leaves that this leaves no slope."""
+        slopes = self._slopes_inside_grad()
+        return self._slopes_through_all | slopes if len(slopes) < len(self._step.parameters) else slopes
+
+    @cached_property
+    def _slopes_through_all(self) -> Slopes:
+        if self._computed_outside:
+            with contextlib.suppress(*_NOT_DIFFERENTIABLE):
+                return self._differentiate((), ())
+        return {}
+
+    def _slopes_inside_grad(self) -> Slopes:
         if self.user_rules:
             with contextlib.suppress(*_NOT_DIFFERENTIABLE):  # a function with a rule may have no other derivative
                 return self._with_rules(())
@@ -68,9 +80,7 @@ class TrueSlopes:
 
     def other_readings(self) -> Iterator[Slopes]:
         """The slopes under other readings of what the step means. They are computed only if they are needed."""
-        if self._computed_outside:
-            with contextlib.suppress(*_NOT_DIFFERENTIABLE):
-                yield self._differentiate((), ())
+        yield self._slopes_through_all
         # A loss with an entry for each seed of a `vmap`, or for each device's own model, stands for their sum.
         if (size := self._graph.avals[self._graph.outputs[0]].size) > 1:
             models = [leaf for leaf, slope in self.slopes.items() if slope.shape[:1] == (size,)]
@@ -98,9 +108,9 @@ class TrueSlopes:
         learned = graph.downstream(graph.inputs[leaf.input] for leaf in step.parameters)
         learned &= graph.downstream(graph.inputs[i] for argument in step.data for i in argument)
         outside = set()
-        for node in graph.nodes:
-            readers = [reader for slot in node.outs if slot in learned for reader in graph.consumers.get(slot, ())]
-            if not node.site.differentiated and any(reader.site.differentiated for reader in readers):
+        for node in (node for node in graph.nodes if not node.link and not node.site.differentiated):
+            readers = graph.search(learned.intersection(node.outs), True, lambda reader: reader.link)
+            if any(reader.site.differentiated for reader in readers):
                 outside.add(node.site.path)
         return outside
 

@@ -1,12 +1,13 @@
 """The cases in which a gradient is not the slope of the returned loss, and is very likely not meant to be."""
 
+from bisect import bisect
 from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
 
 from ..._jaxpr.sites import STEPS
-from ..._replay.unrolled import Step
+from ..._replay.unrolled import LINK, Step
 from ..._report import Frame
 from .context import StepUnderAudit
 from .factors import is_close
@@ -20,12 +21,16 @@ MIN_GAP_OF_A_RULE = 1e-3
 
 
 def why_unknown(
-    audited: StepUnderAudit, wrong: Mapping[Leaf, SlopeMismatch], right: Mapping[Leaf, tuple[int, np.ndarray]]
+    audited: StepUnderAudit,
+    wrong: Mapping[Leaf, SlopeMismatch],
+    right: Mapping[Leaf, tuple[int, np.ndarray]],
+    trained: Sequence[Leaf],
 ) -> dict[Leaf, str]:
     """Those of the `wrong` leaves of which nothing is to be claimed, each with the reason."""
     unknown, surrogates, path_of = {}, _Surrogates(audited), audited.path_of
-    passes = {leaf: {id(step) for step in path_of(leaf).backward_steps} for leaf in [*right, *wrong]}
+    passes = {leaf: {id(step) for step in path_of(leaf).backward_steps} for leaf in trained if path_of(leaf).handed}
     calls = {leaf: [derivative_call(step.site) for step in path_of(leaf).backward_steps[-1:]] for leaf in passes}
+    is_truncated = _carries_between_gradients(audited)
     for leaf, mismatch in wrong.items():
         others = [other for other in passes if other != leaf]
         sharing = [other for other in others if path_of(other).handed.keys() & path_of(leaf).handed.keys()]
@@ -46,12 +51,31 @@ def why_unknown(
         elif any(passes[other].isdisjoint(passes[leaf]) and calls[other] != calls[leaf] for other in others):
             # Another leaf's gradient comes from another `jax.grad`, as those of an actor and its critic do.
             unknown[leaf] = "the step trains on several losses, and doesn't return this one by itself"
+        elif is_truncated:
+            unknown[leaf] = "a result of one jax.grad goes into the next. If it is cut off there, add a stop_gradient"
         elif len(audited.true_slopes) > 1:
             unknown[leaf] = (
                 "it is the slope of none of the returned losses, nor of their sum. Return the one that is "
                 'differentiated as "loss"'
             )
     return unknown
+
+
+def _carries_between_gradients(audited: StepUnderAudit) -> bool:
+    """Whether a forward pass starts from a result of the one before, as in truncated backpropagation through time."""
+    run, step = audited.run, audited.step
+    backward, parameters = sorted(run.backward), [leaf.input for leaf in step.parameters]
+    data = [i for argument in step.data for i in argument]
+
+    def is_from_an_earlier_pass(slot: int, reader: Step) -> bool:
+        while (maker := run.made_by(slot)) and maker.name == LINK:
+            slot = maker.ins[0]
+        is_earlier = bisect(backward, slot) < bisect(backward, reader.outs[0] - 1)
+        is_learned = run.depends_on(slot, parameters) and run.depends_on(slot, data)
+        return maker is not None and maker.site.differentiated and is_earlier and is_learned
+
+    forward = run.steps_before(run.outputs[loss.output] for loss in step.losses)
+    return any(is_from_an_earlier_pass(slot, each) for each in forward if each.site.differentiated for slot in each.ins)
 
 
 def _is_process_count(factor: float | None) -> bool:

@@ -89,6 +89,7 @@ class FactorMeaning(enum.Enum):
     """What else a factor, or its inverse, is."""
 
     DEVICES = enum.auto()
+    MESH_AXIS = enum.auto()
     MICROBATCHES = enum.auto()
     LOSS_SCALE = enum.auto()
     SIGN = enum.auto()
@@ -174,6 +175,7 @@ class Repetition(enum.Enum):
     VMAP = enum.auto()
     LINES = enum.auto()
     STEPS = enum.auto()
+    SOME_STEPS = enum.auto()  # the step before had the same key, and the next has another
     NEXT_STEP = enum.auto()  # another draw of the next step has this one's key
     STEPS_OF_CONSTANT = enum.auto()  # as `STEPS`, but the numbers aren't applied to the batch entry by entry
 

@@ -42,19 +42,19 @@ def _copies_differ(leaves: Sequence[str], gap: float, steps: int) -> str:
     return f"After {steps} steps the devices hold different copies of {listed(leaves)}, {size} {_percent(gap)}."
 
 
-_SUM_THE_NORM = "Add up the sharded leaves' parts of it with jax.lax.psum, so that all devices get one number."
+_SUM_THE_NORM = "For leaves that are sharded, add up the shards' parts of the norm with jax.lax.psum."
 _WHERE_COPIES_PART = {
     WhereCopiesPart.NO_SUM: (
         "Each device updates with its own gradient here.",
         "Average the gradient over the devices first, with jax.lax.pmean(grads, axis_name).",
     ),
     WhereCopiesPart.PARTIAL_SUM: (
-        "The gradient is summed here, and still differs between devices.",
+        "The gradient is summed or averaged here, and still differs between devices.",
         "Name every mesh axis that the batch is split over, and that the parameter is not.",
     ),
     WhereCopiesPart.OWN_NORM: (
-        "Their gradient is equal, but is then scaled by this sum, which each device takes over its own shards.",
-        _SUM_THE_NORM,
+        "Their gradient is equal, but is then scaled by this sum, which differs between devices.",
+        f"Take the norm of the averaged gradient. {_SUM_THE_NORM}",
     ),
     WhereCopiesPart.AFTER_SUM: (
         "The update is equal on all devices until it is combined here with a value that isn't.",
@@ -130,15 +130,19 @@ def split_matters(found: step.SplitMatters) -> Finding:
 _WRONG_SLOPE = "The optimizer doesn't get the slope of the loss"
 _MEANINGS = {
     FactorMeaning.DEVICES: "the number of devices",
+    FactorMeaning.MESH_AXIS: "the size of a mesh axis",
     FactorMeaning.MICROBATCHES: "the number of microbatches",
     FactorMeaning.LOSS_SCALE: "the loss's scale",
 }
 # For a gradient that is too large by such a factor, and for one that is too small.
+_FIXES_OF_DEVICES = (
+    "Average the gradient over the devices as the loss is. Use pmean for a psum, and divide a psum_scatter by their "
+    "number.",
+    "The gradient is divided by the number of devices once more than the loss is. Drop one division.",
+)
 _FIXES_OF_FACTORS = {
-    FactorMeaning.DEVICES: (
-        "Average the gradient over the devices as the loss is: jax.lax.pmean, and not psum.",
-        "The gradient is divided by the number of devices once more than the loss is. Drop one division.",
-    ),
+    FactorMeaning.DEVICES: _FIXES_OF_DEVICES,
+    FactorMeaning.MESH_AXIS: _FIXES_OF_DEVICES,
     FactorMeaning.MICROBATCHES: (
         "Divide the sum of the microbatches' gradients by their number, as is done for the loss.",
         "The gradient is divided by the number of microbatches once more than the loss is. Drop one division.",
@@ -192,7 +196,10 @@ def wrong_slope(found: step.WrongSlope) -> Finding:
             )
         case SlopeCause.TRANSPOSED_SUM:
             cause += " In the backward pass this is a sum too, to which every device brings the same cotangent."
-            fix = "Use shard_map with check_vma=True, or take the gradient outside the shard_map."
+            fix = (
+                "Take the gradient outside the shard_map. Or use check_vma=True, under which JAX sums the gradient of "
+                "a replicated parameter, and drop your own sum of it."
+            )
         case SlopeCause.OVERWRITTEN:
             cause += " This line takes a gradient several times, and some of the results are never used."
             fix = "Add each microbatch's gradient to the sum so far, and don't put it in the sum's place."
@@ -292,6 +299,9 @@ def same_draws(found: step.SameDraws) -> Finding:
         case Repetition.LINES:
             cause = "has already drawn from this key, so the two draws are not independent."
             fix = "Unless they are meant to be equal, split the key with jax.random.split, and use each part once."
+        case Repetition.SOME_STEPS:
+            cause = f"draws the same numbers in two steps in a row. Its key comes from {listed(found.leaves)}."
+            fix = "Unless they are meant to share them, fold in a counter that advances at every call of the step."
         case Repetition.NEXT_STEP:
             cause, may_be_meant = "draws numbers that the next step draws again, in another place.", False
             fix = "Fold the step's number into the key, and then split that. Sums such as step + index overlap."
