@@ -9,7 +9,7 @@ import sys
 from os import environ
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).resolve().parent.parent / "tests" / "accelerator"))
+sys.path.append(str(Path(__file__).resolve().parent.parent / "tests" / "device"))
 
 SETTINGS = {"one H100": (1, 0), "a `scan` of 100 steps": (1, 100), "sharded over 8": (8, 0)}  # devices, steps
 

@@ -13,6 +13,7 @@ from jax.extend import core
 from gradguard._jax import arrays, custom_rules, equations, kernel_names, runtime_errors
 from gradguard._jax.config import caches_compilations, enable_x64, is_debugging, listening
 from gradguard._jax.custom_rules import is_missing_forward_rule
+from gradguard._jax.primitives import without_dead_code
 from gradguard._jax.solves import equation_of_solve
 from gradguard._jax.source_files import JAX_FOLDER
 from gradguard._jaxpr import sites
@@ -225,3 +226,21 @@ def test_forward_mode_through_a_custom_vjp_leaves_an_equation_that_can_be_told()
     equations = lambda fun: jax.make_jaxpr(lambda x: jax.jvp(fun, [x], [x]))(1.0).eqns
     assert any(map(is_missing_forward_rule, equations(double)))
     assert not any(map(is_missing_forward_rule, equations(jnp.sin)))
+
+
+def test_dead_code_is_removed_and_the_inputs_stay():
+    jaxpr = without_dead_code(trace(lambda x, y: (jnp.sin(x), jnp.cos(y)), X, X), 1)
+    assert (len(jaxpr.invars), [eqn.primitive.name for eqn in jaxpr.eqns]) == (2, ["cos"])
+
+
+def test_a_differentiated_custom_vjp_whose_constant_left_a_loop_can_be_differentiated_again():
+    @jax.custom_vjp
+    def product(w, x):
+        return jnp.arange(2.0, 4) * w * x
+
+    product.defvjp(lambda w, x: (product(w, x), (w, x)), lambda saved, g: (product(g, saved[1]), product(g, saved[0])))
+    loss = lambda w: lax.scan(lambda h, _: (product(w, h), None), jnp.ones(2), length=3)[0].sum()
+    jaxpr, consts = equations.jaxpr_and_consts(jax.make_jaxpr(jax.value_and_grad(loss))(X))
+    jaxpr = equations.with_params(jaxpr, custom_rules.with_forwarding_mended)
+    again = jax.grad(lambda w: jax.core.eval_jaxpr(jaxpr, consts, w)[0])(X)
+    np.testing.assert_allclose(again, jax.grad(loss)(X))

@@ -31,11 +31,11 @@ MAX_LAYOUTS = 4
 
 
 class _Layout(NamedTuple):
-    """Where the examples may be: in the inputs at some positions, along `count` axes in a row from the `first`."""
+    """Where the examples may be: in the inputs at some positions, along so many `axes` in a row from the `first`."""
 
     positions: list[int]
     first: int
-    count: int
+    axes: int
 
 
 def batch_split(audited: StepUnderAudit) -> Checked:
@@ -53,10 +53,10 @@ def batch_split(audited: StepUnderAudit) -> Checked:
 
 
 def _deal(audited: StepUnderAudit, results: "_Results", layout: _Layout) -> Checked | None:
-    count = math.prod(np.shape(audited.inputs[layout.positions[0]])[layout.first : layout.first + layout.count])
+    count = math.prod(np.shape(audited.inputs[layout.positions[0]])[layout.first : layout.first + layout.axes])
     shuffled = _reordered(audited, layout, np.random.default_rng(0).permutation(count))
     if max(gaps := results.gaps(shuffled)) <= MIN_GAP:
-        axes = f"axis {layout.first}" if layout.count == 1 else f"the first {layout.count} axes"
+        axes = f"axis {layout.first}" if layout.axes == 1 else f"the first {layout.axes} axes"
         return Checked([], f"the same with the batch's {count} rows along {axes} shuffled")
     parameters = [leaf.input for leaf in audited.step.parameters]
     shuffle = Shuffle(audited.run, results.totals({}), results.totals(shuffled), parameters)
@@ -107,9 +107,7 @@ def _reordered(audited: StepUnderAudit, layout: _Layout, order: np.ndarray) -> d
     """The batch's arrays with the examples in another order, by their slots."""
     changed = {}
     for slot, value in audited.run.values(audited.run.inputs[i] for i in layout.positions).items():
-        rows = np.reshape(
-            value, (*value.shape[: layout.first], len(order), *value.shape[layout.first + layout.count :])
-        )
+        rows = np.reshape(value, (*value.shape[: layout.first], len(order), *value.shape[layout.first + layout.axes :]))
         changed[slot] = np.take(rows, order, layout.first).reshape(value.shape)
     return changed
 

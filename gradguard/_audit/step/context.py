@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import jax
+import jax.ref
 import numpy as np
 
 from ..._calls.subject import Subject
@@ -19,7 +20,7 @@ from ..._jax.meshes import shard_map_axes
 from ..._jax.pmap import BETWEEN_PROCESSES, PRIMITIVE
 from ..._jaxpr.finiteness import FINITE
 from ..._jaxpr.rewrite.side_effects import NotReplayable
-from ..._jaxpr.sites import all_sites
+from ..._jaxpr.sites import Site, all_sites
 from ..._report import Finding, Frame
 from ..._report.evidence.step import StepNotFinite
 from ..._report.messages import describe
@@ -114,16 +115,11 @@ class StepUnderAudit:
             )
 
     @cached_property
-    def mesh_axes(self) -> dict[str, int]:
-        """The size of each axis that the step's `shard_map`s and `pmap`s run over."""
-        axes = {}
-        for site in self._sites:
-            params = site.eqn.params
-            if site.name == "shard_map":
-                axes |= {str(axis): params["mesh"].shape[axis] for axis in shard_map_axes(site.eqn)}
-            elif site.name == PRIMITIVE:
-                axes[str(params["axis_name"])] = params["axis_size"]
-        return axes
+    def mesh_axes(self) -> list[int]:
+        """The sizes of the axes of that `shard_map` or `pmap` which, with those around it, has the most devices."""
+        maps = (site for site in self._sites if _axis_sizes(site))
+        nested = ([size for outer in site.lineage for size in _axis_sizes(outer)] for site in maps)
+        return max(nested, key=math.prod, default=[])
 
     @cached_property
     def has_pmap_of_one_process(self) -> bool:
@@ -132,7 +128,7 @@ class StepUnderAudit:
 
     @property
     def devices(self) -> int:
-        return math.prod(self.mesh_axes.values())
+        return math.prod(self.mesh_axes)
 
     @cached_property
     def stacked(self) -> set[Leaf]:
@@ -166,9 +162,9 @@ class StepUnderAudit:
         run = self.run
         is_inside = lambda slot: any(run.backward.intersection(step.outs) for step in run.readers.get(slot, ()))
         for slope in (Totals.of(each.slopes[leaf]) for each in self.true_slopes if leaf in each.slopes):
-            count = slope.count // (self.devices if leaf in self.stacked else 1)
+            count = slope.size // (self.devices if leaf in self.stacked else 1)
             for slot in self.paths.gradients:
-                fits = run.totals[slot].count in (count, slope.count, count * self.devices)
+                fits = run.totals[slot].size in (count, slope.size, count * self.devices)
                 if fits and run.totals[slot].is_multiple_of(slope) and not is_inside(slot):
                     return True
         return False
@@ -181,6 +177,12 @@ class StepUnderAudit:
     def require_equal_replicas(self) -> None:
         if self.has_parted_parameters:
             raise CheckSkipped("the devices train different copies of the parameters")
+
+
+def _axis_sizes(site: Site) -> list[int]:
+    if site.name == "shard_map":
+        return [site.eqn.params["mesh"].shape[axis] for axis in shard_map_axes(site.eqn)]
+    return [site.eqn.params["axis_size"]] if site.name == PRIMITIVE else []
 
 
 def _gathered(value: Any) -> Any:

@@ -23,7 +23,7 @@ class KnownFactors:
     def __init__(self, audited: StepUnderAudit) -> None:
         self._meanings: list[tuple[float, FactorMeaning]] = [(-1, FactorMeaning.SIGN)]
         self._meanings += [(audited.devices, FactorMeaning.DEVICES)]
-        self._meanings += [(size, FactorMeaning.MESH_AXIS) for size in audited.mesh_axes.values()]
+        self._meanings += [(size, FactorMeaning.MESH_AXIS) for size in audited.mesh_axes]
         self._meanings += [(count, FactorMeaning.MICROBATCHES) for count in _microbatch_counts(audited)]
         self._meanings += [(scalar, FactorMeaning.LOSS_SCALE) for scalar in _scales_of_the_loss(audited)]
 

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from scipy.linalg import blas
 
 from ..._compare.program import Program
 from ..._compare.summary import as_numbers
@@ -29,7 +28,7 @@ SAME = 1e-9  # the relative gap within which two 64-bit sums are the same
 class Totals(NamedTuple):
     """Sums over the finite entries of an array, which don't depend on their order."""
 
-    count: int = 0
+    size: int = 0
     signed: float = 0.0
     absolute: float = 0.0
     squares: float = 0.0
@@ -45,10 +44,10 @@ class Totals(NamedTuple):
             if not math.isfinite(squares := float(x @ x)):
                 x = np.where(np.abs(x) < 1e150, x, 0)
                 squares = float(x @ x)
-        return Totals(count, float(x.sum()), float(blas.dasum(x)) if x.size else 0.0, squares)
+        return Totals(count, float(x.sum()), float(np.abs(x).sum()), squares)
 
     def plus(self, other: "Totals") -> "Totals":
-        return Totals(self.count + other.count, *(a + b for a, b in zip(self[1:], other[1:])))
+        return Totals(self.size + other.size, *(a + b for a, b in zip(self[1:], other[1:])))
 
     def has_same_sum(self, other: "Totals") -> bool:
         return abs(self.signed - other.signed) <= SAME * self.absolute
@@ -57,14 +56,14 @@ class Totals(NamedTuple):
         """Whether the entries could be another array's, each as often, times one number. If all are alike, times 1."""
         if not self.squares or not other.squares:
             return False
-        spreads = [each.absolute**2 / (each.squares * each.count) for each in (self, other)]
-        sizes = [each.squares / each.count for each in (self, other)]
+        spreads = [each.absolute**2 / (each.squares * each.size) for each in (self, other)]
+        sizes = [each.squares / each.size for each in (self, other)]
         return math.isclose(*spreads, rel_tol=1e-6) and (spreads[0] < 1 - 1e-6 or math.isclose(*sizes, rel_tol=1e-6))
 
     def has_same_entries(self, other: "Totals") -> bool:
         """Whether the two arrays could be each other's permutation."""
         sizes = zip(self[2:], other[2:])
-        return self.count == other.count and self.has_same_sum(other) and all(abs(a - b) <= SAME * a for a, b in sizes)
+        return self.size == other.size and self.has_same_sum(other) and all(abs(a - b) <= SAME * a for a, b in sizes)
 
 
 class RouteStep(NamedTuple):

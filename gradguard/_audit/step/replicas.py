@@ -85,10 +85,7 @@ def _where_copies_part(audited: StepUnderAudit, leaf: Leaf) -> tuple[WhereCopies
         others = {slot: hop.step for hop in path.route(first) for slot in hop.step.ins if slot not in run.from_gradient}
         others = {slot: step for slot, step in others.items() if not is_from_the_state(slot)}
         for slot, value in run.values(slot for slot in others if not run.size(slot) % audited.devices).items():
-            if (
-                np.shape(value)[0] in audited.mesh_axes.values()
-                and np.ptp(np.reshape(value, (audited.devices, -1)), 0).any()
-            ):
+            if np.shape(value)[0] in audited.mesh_axes and np.ptp(np.reshape(value, (audited.devices, -1)), 0).any():
                 return WhereCopiesPart.AFTER_SUM, tuple(others[slot].site.frames)
     for gradient, taker in path.handed.items():
         if partial := next((step for step in path.linear_steps(gradient) if is_collective(step.site)), None):
@@ -111,9 +108,9 @@ def _sum_of_one_shard(audited: StepUnderAudit, leaves: list[Leaf]) -> Step | Non
     for step in run.steps_before([run.outputs[leaf.output] for leaf in leaves], is_on_one_device):
         total = run.totals[step.outs[0]]
         is_a_sum = step.name in ("add", "reduce_sum", "dot_general") and run.is_float(step.outs[0])
-        if is_a_sum and total.count == audited.devices and any(vmap_levels(step.site)):
-            is_a_leaf = any(np.size(audited.inputs[leaf.input]) == total.count for leaf in leaves)
-            if not math.isclose(total.squares * total.count, total.signed**2, rel_tol=MIN_GAP**2) and not (
+        if is_a_sum and total.size == audited.devices and any(vmap_levels(step.site)):
+            is_a_leaf = any(np.size(audited.inputs[leaf.input]) == total.size for leaf in leaves)
+            if not math.isclose(total.squares * total.size, total.signed**2, rel_tol=MIN_GAP**2) and not (
                 is_a_leaf and step.name == "add"
             ):
                 return step

@@ -114,7 +114,7 @@ class _CauseSearch:
     def _adds_equal_values(self, collective: Step) -> bool:
         """A sum over devices of a value that is held only once has become a product."""
         before, after = (self._run.totals[slot] for slot in (collective.ins[0], collective.outs[0]))
-        return collective.name == "mul" or is_close(after.squares, before.squares * before.count / after.count)
+        return collective.name == "mul" or is_close(after.squares, before.squares * before.size / after.size)
 
     def _scales_by_the_factor(self, step: Step) -> bool:
         totals, gradients = self._run.totals, self._audited.paths.gradients

@@ -44,7 +44,7 @@ class Shuffle:
         if step.name in COPIES | SUMS | REDUCTIONS or step.name == "neg":
             return True
         pairs = [(self._before[slot], self._after[slot]) for slot in step.ins]
-        is_fixed = [old == new or (old.count == 1 and old.has_same_sum(new)) for old, new in pairs]
+        is_fixed = [old == new or (old.size == 1 and old.has_same_sum(new)) for old, new in pairs]
         return is_fixed[1] if step.name == "div" else step.name in ("mul", "dot_general") and any(is_fixed)
 
     def _counts(self, division: Step) -> list[float]:
