@@ -51,20 +51,22 @@ def one(name, what):
         answer = ",".join(finding.details["check"] for finding in report.findings) or "none"
         elapsed = time.perf_counter() - start
     else:
-        compiled, answer = step.lower(params, opt_state, tokens).compile(), "-"
+        compiled = step.lower(params, opt_state, tokens).compile()
         elapsed = time.perf_counter() - start
         for _ in range(3):
+            start = time.perf_counter()
             params, opt_state, _ = jax.block_until_ready(compiled(params, opt_state, tokens))
+        answer = time.perf_counter() - start
     print(elapsed, peak_megabytes(), answer)
 
 
 def main():
     rows = []
     for name in MODELS:
-        (compiling, plain, _), (auditing, peak, answer) = (apart(__file__, name, what) for what in ("step", "audit"))
-        seconds = [float(compiling), float(auditing), float(auditing) / float(compiling)]
+        (compiling, plain, step), (auditing, peak, answer) = (apart(__file__, name, what) for what in ("step", "audit"))
+        seconds = [float(step), float(compiling), float(auditing), float(auditing) / float(compiling)]
         rows.append([name, answer, *seconds, round(float(plain)), round(float(peak)), float(peak) / float(plain)])
-    columns = ["", "findings", "compile, s", "audit, s", "ratio", "peak MB of the step", "of the audit", "ratio"]
+    columns = ["", "findings", "step, s", "compile, s", "audit, s", "ratio", "step, MB", "audit, MB", "ratio"]
     table("An audit of an AdamW step with clipping", columns, rows)
 
 

@@ -1,9 +1,11 @@
 import importlib.util
 import os
 import re
+import socket
 import subprocess
 import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -78,6 +80,17 @@ def pytest_on_devices(count, *arguments):
     run = python("-m", "pytest", "-q", *arguments, cwd=ROOT, **devices, **ALLOCATOR)
     assert run.returncode == 0, run.stdout[-6000:]
     return run.stdout
+
+
+def in_two_processes(path, devices):
+    """Runs a script twice at once, with a coordinator's address and each process's index. Both must pass."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    start = lambda index: python(path, address, index, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=str(devices))
+    with ThreadPoolExecutor() as pool:
+        runs = list(pool.map(start, range(2)))
+    assert all(run.returncode == 0 and "all passed" in run.stdout for run in runs), [run.stderr[-4000:] for run in runs]
 
 
 def script(folder, text, name="script.py"):

@@ -1,12 +1,10 @@
 """The labelled train steps in `steps/`. Those that need several devices run in a process that has them."""
 
 import re
-import socket
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import pytest
-from support import TESTS, blames, load, pytest_on_devices, python
+from support import TESTS, blames, in_two_processes, load, pytest_on_devices
 
 import gradguard as gg
 
@@ -72,11 +70,4 @@ def test_the_sharded_steps_on_four_devices(quick):
 
 @pytest.mark.slow
 def test_two_processes():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    script = TESTS / "audit" / "in_two_processes.py"
-    start = lambda index: python(script, address, index, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
-    with ThreadPoolExecutor() as pool:
-        runs = list(pool.map(start, range(2)))
-    assert all(run.returncode == 0 and "all passed" in run.stdout for run in runs), [run.stderr[-4000:] for run in runs]
+    in_two_processes(TESTS / "audit" / "in_two_processes.py", devices=2)

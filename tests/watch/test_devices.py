@@ -1,9 +1,7 @@
-import socket
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support import python
+from support import in_two_processes, python
 
 pytestmark = pytest.mark.slow
 
@@ -24,10 +22,4 @@ def test_replicas_that_part_are_noticed():
 # With one device in each process, only a comparison across processes can see that replicas differ.
 @pytest.mark.parametrize(("script", "devices"), [(SCRIPT, "2"), pytest.param(REPLICAS, "1", marks=pytest.mark.matrix)])
 def test_two_processes(script, devices):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    start = lambda index: python(script, address, index, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=devices)
-    with ThreadPoolExecutor() as pool:
-        runs = list(pool.map(start, range(2)))
-    assert all(run.returncode == 0 and "all passed" in run.stdout for run in runs), [run.stderr[-4000:] for run in runs]
+    in_two_processes(script, devices)
