@@ -27,6 +27,11 @@ def _nnx() -> Any:
     return sys.modules["flax.nnx"]
 
 
+def closure_errors() -> tuple[type[Exception], ...]:
+    """What NNX raises if a traced function changes an object that it wasn't passed."""
+    return (sys.modules["flax.errors"].TraceContextError,) if "flax.nnx" in sys.modules else ()
+
+
 def object_types() -> tuple[type, ...]:
     """The classes of NNX's modules and variables, or none if NNX has not been imported."""
     nnx = sys.modules.get("flax.nnx")

@@ -120,6 +120,14 @@ def test_an_nnx_model_is_left_as_it_was(factor):
     assert outcome(report, "frozen_leaves").status == "passed"
 
 
+def test_an_nnx_object_in_a_closure_is_refused():
+    nnx = import_nnx()
+    norm = nnx.BatchNorm(16, rngs=nnx.Rngs(0))
+    with pytest.raises(TypeError, match="isn't among its arguments"):
+        gg.audit_step(lambda params, x: plain_step(params, norm(x)))(PARAMS, X)
+    assert not norm.mean[...].any()
+
+
 @pytest.mark.matrix
 def test_an_equinox_model():
     model, optimizer = eqx.nn.MLP(16, 1, 4, 1, key=jax.random.key(0)), optax.adam(1e-2)

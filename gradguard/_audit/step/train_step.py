@@ -127,13 +127,11 @@ class TrainStep:
             if self._step.is_jitted:
                 raise
             return self._trace_log(arguments)
-        except Exception as error:
-            if type(error).__name__ == "TraceContextError":  # Flax's, which need not be installed
-                raise TypeError(
-                    "The step changes an NNX object that isn't among its arguments, so it can't be run on a copy. Pass "
-                    "the model and the optimizer to it, and not through a closure or nnx.cached_partial."
-                ) from error
-            raise
+        except flax_nnx.closure_errors() as error:
+            raise TypeError(
+                "The step changes an NNX object that isn't among its arguments, so it can't be run on a copy. Pass the "
+                "model and the optimizer to it, and not through a closure or nnx.cached_partial."
+            ) from error
 
         # State may start as a Python number, as the counter of Flax's `TrainState` does, or a bias of 0.0.
         inputs = self._roles.inputs(arguments)
