@@ -15,15 +15,17 @@ NOT_CONFIRMED = {"spike_surrogate_custom_vjp"}
 LONG = set(
     """arctan2_at_origin attention_fully_masked_row chaotic_map_long_rollout cosine_similarity_zero_embedding
     custom_root_critical_point eigh_repeated_eigenvalues focal_loss_fractional_gamma gp_kernel_matern_diagonal
-    inaccurate_running_total md_collinear_angle nan_labels_masked_by_where nbody_self_distance
-    newton_while_loop_zero_slope odeint_sqrt_drain ok_badly_scaled_parameters ok_complex_fft_phase_retrieval
-    ok_cond_guarded_log ok_correct_custom_vjp_in_scan ok_ctc_loss ok_eqx_conv_dropout ok_gp_cholesky
+    inaccurate_one_pass_variance inaccurate_rotary_positions inaccurate_running_total md_collinear_angle
+    nan_labels_masked_by_where nbody_self_distance newton_while_loop_zero_slope numpyro_beta_observation_at_boundary
+    odeint_sqrt_drain ok_badly_scaled_parameters ok_complex_fft_phase_retrieval ok_cond_guarded_log
+    ok_converged_least_squares ok_correct_custom_vjp_in_scan ok_ctc_loss ok_eqx_conv_dropout ok_gp_cholesky
     ok_infinite_box_bounds ok_integer_gather_embedding ok_logsumexp_masked_minus_inf ok_mixed_precision_block
     ok_nanmean_missing_labels ok_optimistix_implicit_root ok_remat_scan_layers poincare_arccosh_same_point
     ray_sphere_miss_discriminant rmse_perfect_fit rodrigues_zero_rotation shallow_water_dry_cell
     spike_surrogate_custom_vjp std_of_constant_advantages switch_material_model vmapped_triplet_duplicate_anchor
-    wrong_custom_vjp_missing_transpose wrong_implicit_fixed_point_truncated wrong_layernorm_rule_missing_term
-    wrong_small_factor_in_one_leaf zero_multiplied_by_empty_mask""".split()
+    wrong_custom_vjp_missing_transpose wrong_custom_vjp_swapped_cotangents wrong_implicit_fixed_point_truncated
+    wrong_layernorm_rule_missing_term wrong_small_factor_in_one_leaf zero_detached_encoder
+    zero_multiplied_by_empty_mask""".split()
 )
 
 

@@ -5,7 +5,7 @@ import re
 import api_reference
 import pytest
 from public_names import public_objects
-from support import ROOT, TESTS, python
+from support import ROOT, TESTS, further, python
 
 import gradguard as gg
 
@@ -13,6 +13,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 # test_docstrings.py runs the examples of the API reference.
 WITH_CODE = [page for page in PAGES if "```python" in page.read_text("utf-8") and page != api_reference.PAGE]
+LONG = {"fixes.md", "wrong.md"}
 
 
 def prose(page):
@@ -32,7 +33,9 @@ def anchors(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [further(page) if page.name in LONG else page for page in WITH_CODE], ids=lambda page: page.name
+)
 def test_the_code_on_a_page_runs(page):
     run = python(TESTS / "run_page.py", page)
     assert run.returncode == 0, run.stderr

@@ -14,6 +14,7 @@ def output(name):
     return run.stdout
 
 
+@pytest.mark.matrix
 def test_digits():
     text = output("digits.py")
     assert "return (images - mean) / std" in text and float(re.search(r"accuracy is ([\d.]+)%", text)[1]) > 90
@@ -23,6 +24,7 @@ def test_tank():
     assert re.search(r"in outflow, forward pass, iteration \d\d\d\n +speed = jnp.sqrt", output("tank.py"))
 
 
+@pytest.mark.matrix
 def test_corrupt_example():
     text = output("corrupt_example.py")
     assert "Batch 120, example 13." in text and 120 < int(re.search(r"Step (\d+): NaN", text)[1]) < 132
@@ -30,6 +32,7 @@ def test_corrupt_example():
     assert plain == "nan" and watched == without and float(watched) < 0.5
 
 
+@pytest.mark.matrix
 def test_flowsheet():
     text = output("flowsheet.py")
     for expected in (

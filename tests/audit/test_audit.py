@@ -110,7 +110,7 @@ def test_a_flax_cnn_with_batch_normalisation_is_silent():
     assert not model.norm.mean[...].any()
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_a_causal_transformer_is_silent():
     model = {name: 0.1 * jax.random.normal(key, (8, 8)) for name, key in zip("epqkv", KEYS)}
 

@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from support import TESTS, python, script
+from support import TESTS, further, python, script
 
 pytestmark = pytest.mark.slow
 
@@ -35,7 +35,7 @@ TRAIN = """
 """
 
 
-@pytest.mark.parametrize("form", ["jax", "equinox", "flax", "simulation"])
+@pytest.mark.parametrize("form", ["jax", further("equinox"), further("flax"), further("simulation")])
 def test_run_finds_the_line(tmp_path, form):
     run = python(
         "-m",

@@ -543,6 +543,6 @@ def test_devices_that_round_their_partial_sums_are_found():
     assert blames(only_finding(itself(total, x, argnums=None), "sharding", "inaccurate"))
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_in_a_process_with_several():
     assert "skipped" not in pytest_on_devices(4, __file__, "-k", "test_devices")

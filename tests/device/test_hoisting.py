@@ -9,7 +9,7 @@ import optax
 import pytest
 from hypothesis import given, settings as hypothesis_settings, strategies as st
 from jax import lax
-from support import BAD, GOOD, assert_same, blames, further, report_raised_by, root_loss
+from support import BAD, GOOD, assert_same, blames, report_raised_by, root_loss
 
 import gradguard as gg
 from gradguard._delivery import fault_queue
@@ -295,9 +295,9 @@ def test_sampled_steps_are_verified_from_the_host(factor, kinds):
     assert all(5 <= report.count <= 30 for report in reports)
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:With verify= inside a scan")
-@pytest.mark.parametrize("over", [jax.vmap, further(lambda grad: lambda xs: lax.map(grad, xs))], ids=["vmap", "scan"])
+@pytest.mark.parametrize("over", [jax.vmap, lambda grad: lambda xs: lax.map(grad, xs)], ids=["vmap", "scan"])
+@pytest.mark.matrix
 def test_every_picked_lane_or_iteration_is_verified(over):
     @jax.custom_vjp
     def square(x):

@@ -26,6 +26,7 @@ def huber(x):
 huber.defjvps(lambda dx, _, x: jnp.where(jnp.abs(x) < 1, x, 1) * dx)  # wrong below -1
 
 
+@pytest.mark.matrix
 def test_a_rule_that_is_wrong_in_one_iteration_of_many():
     inputs = np.where(np.arange(200) == 77, -3, 0.2).astype(np.float32)
 
@@ -58,6 +59,7 @@ def test_the_wrong_one_of_two_implicit_solves():
     blamed(loss, 3.0, depth=2)
 
 
+@pytest.mark.matrix
 def test_a_linear_solve_that_is_not_symmetric():
     def loss(b):
         solve = lambda _, b: jnp.array([b[0] - b[1], b[1]])
@@ -78,6 +80,7 @@ def test_a_primitive_of_the_users():
     assert "primitive_jvps" in finding.details["rule"]["source"]
 
 
+@pytest.mark.matrix
 def test_a_rejection_sampler_is_not_called_wrong():
     result = gg.verify_grad(lambda a: jax.random.gamma(jax.random.key(1), a))(1.3)
     assert result.verdict == "inconclusive" and "random_gamma" in result.reason

@@ -139,8 +139,8 @@ def test_a_librarys_fault_is_explained_as_the_users_is_and_asks_for_no_edit(tmp_
     assert "the fault is in colours" in advice(found(lambda x: library.length(x), 0 * X))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("adaptive", [False, pytest.param(True, marks=pytest.mark.matrix)])
+@pytest.mark.parametrize("adaptive", [False, True])
+@pytest.mark.matrix
 def test_an_unstable_backward_solve_needs_another_adjoint(adaptive):
     diffrax = pytest.importorskip("diffrax")
 

@@ -137,7 +137,7 @@ def test_a_nan_that_only_fused_code_makes():
     assert found(loss, jnp.stack([a, b, a, b])).operation == "jnp.sqrt"
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_through_diffrax():
     def field(t, y, k):
         return -k * jnp.sqrt(y)  # culprit

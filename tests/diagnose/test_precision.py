@@ -34,7 +34,7 @@ def inaccuracy(loss, *args):
     return inaccuracy_in(gg.explain(loss, verify=True)(*args))
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_a_large_model_gets_the_same_report_step_by_step(monkeypatch):
     monkeypatch.setattr(stepwise, "MAX_COMPILED_INPUTS", 0)
     monkeypatch.setattr(switched, "is_quick_to_compile", lambda *args, **kwargs: False)

@@ -252,7 +252,7 @@ def test_an_unrelated_overflow_is_not_blamed_for_a_zero():
     assert finding.details["reason"] == "dead_relu"
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_zero_behind_gmres():
     def loss(diagonal):
         x, _ = gmres(jnp.diag(diagonal), jnp.ones(3))  # culprit

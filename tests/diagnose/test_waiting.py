@@ -92,6 +92,7 @@ def test_a_terminal_shows_the_stage_and_is_cleared(tmp_path):
     assert shown.endswith(b" \r") and b"\n" not in shown
 
 
+@pytest.mark.matrix
 def test_a_background_diagnosis_shows_nothing_on_a_terminal(tmp_path):
     call = """
 from gradguard._delivery.worker import enter_background
@@ -121,6 +122,7 @@ for budget in ([1e-9, math.inf], [math.inf, 0.3], [600, 600]):
 """
 
 
+@pytest.mark.matrix
 def test_processes_stop_at_the_same_stage(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -40,8 +40,8 @@ def test_no_side_effect_is_repeated(family, seed, tmp_path_factory):
     assert bool(errors) == (loop.fault in ("batch", "slope")) and all(each.frames for each in errors[:1]), loop
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("seeds", [(0, 2), pytest.param((2, 24), marks=pytest.mark.matrix)])
+@pytest.mark.parametrize("seeds", [(0, 2), (2, 24)])
+@pytest.mark.matrix
 def test_on_eight_devices(seeds):
     run = python("-m", "differential", "meshes", *seeds, cwd=TESTS)
     assert run.returncode == 0, run.stdout + run.stderr

@@ -116,7 +116,7 @@ def test_a_checkpoint_and_what_it_computes_again_are_recognised():
     assert any(is_recomputation(site.holder) for site in all_sites(jaxpr) if site.holder)
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_a_wrong_rule_is_named():
     wave = wrong_vjp()
     fun = all_at_once(lambda x: wave(x + 1, x))  # culprit

@@ -27,7 +27,7 @@ def unconverged(loss, *args):
     return finding
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_a_fixed_point_that_is_cut_short_is_reported_with_its_residual():
     k = jnp.array(0.2)
     finding, flow = unconverged(lambda k: recycle(k, 10), k), recycle(k, 10)

@@ -60,7 +60,7 @@ def test_scratch_of_a_healthy_step():
     assert memory.temp_size_in_bytes < 26 * memory.output_size_in_bytes
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_repeated_eigenvalues_get_the_true_gradient():
     weights = jnp.arange(9.0).reshape(3, 3)
 

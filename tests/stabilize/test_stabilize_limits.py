@@ -309,11 +309,12 @@ def test_other_precisions(monkeypatch, dtype, has_float64):
     ("shape", "mode", "derivative"),
     [
         ((5, 4), "reduced", jax.grad),
-        further((4, 4), "complete", jax.jacfwd),
-        further((3, 5), "reduced", jax.grad),
-        further((2, 5, 4), "complete", jax.grad),
+        ((4, 4), "complete", jax.jacfwd),
+        ((3, 5), "reduced", jax.grad),
+        ((2, 5, 4), "complete", jax.grad),
     ],
 )
+@pytest.mark.matrix
 def test_the_leading_columns_of_a_qr_without_full_rank(shape, mode, derivative):
     a = np.random.default_rng(0).normal(size=(*shape[:-1], 2)).astype("f")
     try:

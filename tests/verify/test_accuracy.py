@@ -93,7 +93,7 @@ def test_a_gamma_draw_is_the_same_in_64_bits():
     assert gg.verify_grad(lambda x: x * jax.random.gamma(jax.random.key(1), 1.3))(2.0).ok
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_verdicts_agree_with_mpmath():
     far_off, close = [], []
     for expression in generated(5, seed=3):

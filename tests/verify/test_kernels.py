@@ -107,7 +107,7 @@ def test_a_healthy_bfloat16_kernel_is_not_accused(plain_forward):
     assert not report.findings, str(report)
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_a_wrong_rule_around_a_kernel_is_still_found():
     report = gg.explain(model("refuses", factor=2.0), verify=True)(*arguments())
     assert [finding.kind for finding in report.findings] == ["wrong"]

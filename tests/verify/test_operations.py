@@ -62,6 +62,7 @@ def meant(loss, x):
     return finding
 
 
+@pytest.mark.matrix
 def test_a_librarys_stop_gradient_is_taken_as_meant_and_its_line_is_named(library):
     def loss(x):
         def step(x, _):
@@ -186,10 +187,11 @@ def test_a_floor_under_a_distance_loses_the_curvature(floor):
     "backward, words",
     [
         (lambda z, g: 2 * jnp.conj(z) * g, "conjugate of the Jacobian"),
-        pytest.param(lambda z, g: jnp.conj(2 * z * g), "conjugate of the true value", marks=pytest.mark.matrix),
-        pytest.param(lambda z, g: 2 * z * jnp.conj(g), "conjugate of its cotangent", marks=pytest.mark.matrix),
+        (lambda z, g: jnp.conj(2 * z * g), "conjugate of the true value"),
+        (lambda z, g: 2 * z * jnp.conj(g), "conjugate of its cotangent"),
     ],
 )
+@pytest.mark.matrix
 def test_a_conjugate_in_a_rule(backward, words):
     square = jax.custom_vjp(lambda z: z * z)
     square.defvjp(lambda z: (z * z, z), lambda z, g: (backward(z, g),))
@@ -271,12 +273,13 @@ def by_optimistix(field):
     "solve, part, pattern",
     [
         (by_odeint, guarded, "guard"),
-        pytest.param(by_odeint, by_wrong_rule, "factor", marks=pytest.mark.matrix),
-        pytest.param(by_diffrax, guarded, "guard", marks=pytest.mark.matrix),
-        pytest.param(by_diffrax, by_wrong_rule, "factor", marks=pytest.mark.matrix),
-        pytest.param(by_optimistix, stopped, None, marks=pytest.mark.matrix),
+        (by_odeint, by_wrong_rule, "factor"),
+        (by_diffrax, guarded, "guard"),
+        (by_diffrax, by_wrong_rule, "factor"),
+        (by_optimistix, stopped, None),
     ],
 )
+@pytest.mark.matrix
 def test_a_solver_is_not_blamed_for_the_function_that_it_is_given(solve, part, pattern):
     (finding,) = findings(lambda rate: solve(lambda y: rate + part(rate) - y), 0.5)
     assert blames(finding) and finding.details.get("pattern") == pattern, finding

@@ -69,7 +69,7 @@ def test_half_precision_is_widened(dtype):
     assert jax.jit(gg.verify_grad(lambda x: jnp.sum(off_by(1.0625)(x) ** 2)))(x).verdict == "wrong"
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_scales_complex_numbers_modules_and_modes():
     params = {"large": 1e6, "small": 1e-6, "z": jnp.array([1 + 2j, 0.5j])}
     loss = lambda p, f=lambda x: x: jnp.log(p["large"]) + jnp.sin(1e6 * f(p["small"])) + jnp.abs(p["z"] ** 3 + 1).sum()
@@ -131,7 +131,7 @@ def test_code_that_cannot_be_widened():
     assert gg.verify_grad(sine(1.1))(0.7).verdict == "wrong"
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_a_million_parameters():
     w, x = jax.random.normal(jax.random.key(0), (1000, 1000)) / 30, jax.random.normal(jax.random.key(1), (4, 1000))
     result = gg.verify_grad(lambda w: jnp.mean(jax.nn.relu(x @ w) ** 2))(w)
@@ -175,7 +175,7 @@ def test_blame_inside_a_scan_for_a_rule_that_is_wrong_only_late():
     assert (finding.details["pattern"], finding.details["arguments"]) == ("sign", ["x"])
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_safe_eigh_at_a_tie_is_right():
     def loss(a):
         values, vectors = gg.safe_eigh(a + a.T)

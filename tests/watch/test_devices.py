@@ -20,6 +20,7 @@ def test_replicas_that_part_are_noticed():
 
 
 # With one device in each process, only a comparison across processes can see that replicas differ.
-@pytest.mark.parametrize(("script", "devices"), [(SCRIPT, "2"), pytest.param(REPLICAS, "1", marks=pytest.mark.matrix)])
+@pytest.mark.parametrize(("script", "devices"), [(SCRIPT, "2"), (REPLICAS, "1")])
+@pytest.mark.matrix
 def test_two_processes(script, devices):
     in_two_processes(script, devices)

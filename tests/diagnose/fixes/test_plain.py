@@ -227,6 +227,7 @@ def test_a_jacobian_in_forward_mode_gets_a_proven_patch(program):
 
 
 @slow
+@pytest.mark.matrix
 def test_a_laplacian_gets_its_true_value_at_a_data_point_of_zero(program):
     user = program("""
         def loss(w, x):
