@@ -1,4 +1,4 @@
-"""Finding the operations that have made a value, in the StableHLO that JAX has emitted so far.
+"""Finding operations in the StableHLO that JAX has emitted so far, such as those that have made a value.
 
 A lowering rule is given only its operands. To look further back, this reads the module that JAX is building, and relies
 on how JAX lowers: a nested `jit` becomes a `func.call` of a function in the context's symbol table.
@@ -9,6 +9,7 @@ from typing import Any
 
 from jax.extend.mlir import ir
 
+_PLACEMENT = "annotate_device_placement"
 _ONLY_MOVES = frozenset(
     "sdy.sharding_constraint stablehlo.concatenate stablehlo.reshape stablehlo.slice stablehlo.transpose".split()
 )
@@ -42,7 +43,33 @@ def producers(ctx: Any, value: Any) -> Iterator[str | None]:
             todo += op.operands
         elif op.name == "func.call" and (callee := ir.FlatSymbolRefAttr(op.attributes["callee"]).value) in functions:
             (body,) = functions[callee].regions[0].blocks
-            returned = body.operations[len(body.operations) - 1].operands
-            todo.append(returned[ir.OpResult(value).result_number])
+            todo.append(last_operation(body).operands[ir.OpResult(value).result_number])
         else:
             yield op.name
+
+
+def last_operation(block: Any) -> Any:
+    return block.operations[len(block.operations) - 1].operation
+
+
+def returning(block: Any) -> Any:
+    """The operation that takes a block's results: its return, or the call that says in which memory the only one is."""
+    op = last_operation(block)
+    if len(op.operands) == 1 and isinstance(op.operands[0].owner, ir.Operation | ir.OpView):
+        maker = op.operands[0].owner.operation
+        if maker.name == "stablehlo.custom_call" and maker.attributes["call_target_name"].value == _PLACEMENT:
+            return maker
+    return op
+
+
+def loop_bodies(module: Any) -> list[Any]:
+    """The block of each `while` loop's body, at any depth."""
+    blocks = []
+
+    def visit(op: Any) -> Any:
+        if op.name == "stablehlo.while":
+            blocks.append(op.regions[1].blocks[0])
+        return ir.WalkResult.ADVANCE
+
+    module.walk(visit)
+    return blocks

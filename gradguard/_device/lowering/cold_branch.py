@@ -24,7 +24,9 @@ from jax.interpreters import mlir
 
 from ..._jax import lowering
 from ..._jax.lowering import Lowered
+from ..._jax.stablehlo import last_operation
 from ..alarm import PendingCall
+from . import single_result
 
 
 @dataclass
@@ -63,7 +65,7 @@ class _Conditional:
 
     def take_in(self, other: "_Conditional") -> None:
         """Move another conditional to the end of the branch that runs when a call is due."""
-        other.op.operation.move_before(self.taken.operations[len(self.taken.operations) - 1])
+        other.op.operation.move_before(last_operation(self.taken))
 
 
 def emit(ctx: Any, pending: PendingCall, shared: bool) -> Lowered:
@@ -77,6 +79,8 @@ def emit(ctx: Any, pending: PendingCall, shared: bool) -> Lowered:
     Returns:
         A number that is 0 or 1. An operation that uses it runs after the conditional.
     """
+    if pending.spec.placement.on_accelerator:
+        single_result.protect(ctx)
     index = lowering.emit(ctx, lambda call: call.is_due().astype(jnp.int32), pending)
     pending = lowering.emit(ctx, PendingCall.for_a_branch, pending)
     own = _Conditional.on(index.value, lambda: lowering.emit(ctx, PendingCall.call_host, pending))

@@ -33,7 +33,7 @@ from jax.extend import core
 from ..._jax import lowering
 from ..._jax.equations import jaxpr_and_consts, settings_of
 from ..._jax.meshes import shard_map_axes, summed
-from ..._jax.patches.lowering_rules import wrap_rules
+from ..._jax.patches.lowering_rules import wrap_main_function, wrap_rules
 from ..._jax.placement import Placement, expects_accelerator, is_accelerator, program_placement
 from ..._jaxpr.interpreter import Interpreter, masked_update
 from ..._jaxpr.rewrite.paired import zeros
@@ -311,6 +311,7 @@ def _hoisting(jax_rule: Callable[..., Any]) -> Callable[..., Any]:
 @functools.cache
 def _wrap_rules() -> None:
     wrap_rules(_HOISTS_FROM, _hoisting)
+    wrap_main_function()
 
 
 def enable() -> None:
