@@ -73,6 +73,13 @@ def settings():
 
 
 @pytest.fixture
+def on_cpu():
+    """For a test of what only a CPU does, such as rounding subnormal numbers to 0."""
+    with jax.default_device("cpu"):
+        yield
+
+
+@pytest.fixture
 def as_accelerator(monkeypatch):
     """A CPU's programs are compiled and stopped as a GPU's are."""
     monkeypatch.setenv("_GRADGUARD_AS_ACCELERATOR", "1")

@@ -51,7 +51,7 @@ def normal(*shape, seed=0):
 
 
 def test_each_check_passes_with_its_gap_or_is_skipped_with_its_reason():
-    report = itself(lambda w, x: jnp.sum(jnp.tanh(x @ w)), normal(4), x=normal(3, 4))
+    report = itself(lambda w, x: jnp.sum(jnp.tanh(jnp.dot(x, w, precision="highest"))), normal(4), x=normal(3, 4))
     assert not report.findings and having("passed", report) == ["jit", "vmap", "remat"]
     assert "gap" in note(report, "jit") or "equal" in note(report, "jit")
     assert "one device" in note(report, "sharding") and "highest precision" in note(report, "matmul_precision")
@@ -282,6 +282,8 @@ def test_excess_precision_is_named():
         shifted = x.astype(jnp.bfloat16) + 256  # culprit
         return shifted.astype(jnp.float32) - 256
 
+    if jnp.array_equal(jax.jit(quantise)(X), quantise(X)):
+        pytest.skip("this compiler rounds the sum to 16 bits")
     finding = only_finding(itself(quantise, jnp.asarray(X), argnums=None), "jit", "inaccurate")
     assert finding.details["xla_option"] == "xla_allow_excess_precision" and blames(finding)
 

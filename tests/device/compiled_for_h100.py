@@ -83,6 +83,23 @@ def test_sharded_parameters_are_never_whole(kind):
     assert scratch(gg.checked_grad) <= scratch(jax.grad) + one_shard + 4
 
 
+root_grad = gg.checked_grad(lambda x: jnp.sum(jnp.sqrt(x)))
+SINGLE_RESULTS = {
+    "program": root_grad,
+    "loop": lambda x: (lax.while_loop(lambda x: x[0] > 0, root_grad, x), x),
+}
+
+
+@one_device
+@pytest.mark.parametrize("name", SINGLE_RESULTS)
+def test_a_single_result_does_not_abort_the_compiler(name, settings):
+    """It would end this process. The array has no mesh, since only then is it tested in the form that XLA fuses."""
+    settings(report_in_loops=True)
+    with jax.default_device(h100.DEVICES[0]):
+        cost = h100.cost(jax.jit(SINGLE_RESULTS[name]), jax.ShapeDtypeStruct((2,), jnp.float32))
+    assert cost.waits + cost.waits_in_loops == 1
+
+
 def narrow_loss(w, x):
     return jnp.sum(w.astype(jnp.float32) * x)
 

@@ -116,7 +116,8 @@ WEIGHTS, INPUTS = (np.float32(np.random.default_rng(0).normal(size=shape)) / 3 f
 def test_a_simulation_gives_about_the_real_error(dtype):
     report = gg.simulate_precision(network, dtype=dtype)(WEIGHTS, INPUTS)
     real = jnp.bfloat16 if dtype == "bfloat16" else jnp.float16  # which has the digits of TF32
-    exact, narrow = (jax.grad(network)(WEIGHTS.astype(d), INPUTS.astype(d)) for d in (jnp.float32, real))
+    with jax.default_matmul_precision("highest"):
+        exact, narrow = (jax.grad(network)(WEIGHTS.astype(d), INPUTS.astype(d)) for d in (jnp.float32, real))
     error = np.linalg.norm(np.float32(narrow) - exact) / np.linalg.norm(exact)
     assert report.ok and error / 4 < report.tables[0].rows[0][1] < error * 2
 

@@ -104,7 +104,7 @@ def test_the_platform_follows_the_default_device(monkeypatch):
     assert devices.current_platform() == "cuda"
 
 
-def test_real_errors_are_recognised():
+def test_real_errors_are_recognised(on_cpu):
     from jax.experimental import pallas
 
     shape = jax.ShapeDtypeStruct((2,), jnp.float32)
@@ -131,7 +131,7 @@ def test_without_a_cpu_backend_the_report_says_how_to_get_one(monkeypatch):
 
 
 def test_explain_is_not_ok_if_nothing_at_all_fits(monkeypatch):
-    fail_in(monkeypatch, "_faulty_run", {HOST: raise_out_of_memory})
+    fail_in(monkeypatch, "_faulty_run", dict.fromkeys([HOST, devices.host_device()], raise_out_of_memory))
     monkeypatch.setattr(sys.modules[loss_subject.__module__], "run_plainly", lambda *_: raise_out_of_memory())
     report = gg.explain(loss)(X)
     assert not report.ok and "ran out of memory" in report.findings[0].cause

@@ -104,10 +104,11 @@ def unrolled_product(x):
     return jnp.sum(jnp.log(total))
 
 
+KEEPS_SUBNORMALS = jax.default_backend() == "gpu"
 ROOTS = [
     (unrolled_product, ONES / 20, "underflow", "too small for float32"),
-    (hmm, np.full((40, 3), 1e-3, np.float32), "underflow", "in iteration 12"),
-    (product_in_while, ONES / 100, "underflow", "in iteration 1"),
+    (hmm, np.full((40, 3), 1e-3, np.float32), "underflow", f"in iteration {14 if KEEPS_SUBNORMALS else 12}"),
+    (product_in_while, ONES / 100, "underflow", f"in iteration {22 if KEEPS_SUBNORMALS else 18}"),
     (log_in_later_loop, [1.0, 120.0, 2.0], "underflow", "got -120.0 and gave 0.0 at [1], where 64 bits give 7.668e-53"),
     (one_pass_variance, [4096.0, 4096.25, 4096.5, 4096.25], "cancellation", "where 64 bits give 0.03125"),
     (cast_to_float16, [1.0, 1e-9], "underflow", "too small for float16"),

@@ -12,7 +12,8 @@ from gradguard._calls.operation_log import OperationLog
 from gradguard._jax.equations import jaxpr_and_consts
 from gradguard._jax.patches.array_reads import SEES_ALL_READS, count_reads, noting_reads, read_unnoted
 from gradguard._jax.patches.cache_keys import float64_context, trial_context
-from gradguard._jax.patches.lowering_rules import wrap_rules
+from gradguard._jax.patches.lowering_rules import when_lowered, wrap_main_function, wrap_rules
+from gradguard._jax.stablehlo import last_operation
 from gradguard._jax.tracing import trace_state
 from gradguard._jaxpr.compile.constants import as_written
 
@@ -86,6 +87,16 @@ def test_a_wrapped_lowering_rule_is_called_for_every_equation():
     wrap_rules([primitive.name], lambda rule: lambda ctx, x: calls.append(ctx.primitive) or rule(ctx, x))
     jax.jit(lambda x: primitive.bind(primitive.bind(x))).lower(X)
     assert calls == [primitive, primitive]
+
+
+def test_a_rule_can_see_the_finished_program_once():
+    primitive, results = core.Primitive("canary_for_when_lowered"), []
+    primitive.def_abstract_eval(lambda x: x)
+    finish = lambda main: results.append(len(last_operation(main.entry_block).operands))
+    mlir.register_lowering(primitive, lambda ctx, x: when_lowered(ctx, finish) or [x], cacheable=False)
+    wrap_main_function()
+    jax.jit(lambda x: (jax.jit(primitive.bind)(x), primitive.bind(x), x + 1)).lower(X)
+    assert results == [3]
 
 
 def test_jaxs_control_flow_is_in_the_table_of_rules_that_can_be_wrapped():

@@ -6,7 +6,7 @@ from gradguard._jax.fresh_traces import tracing_afresh
 from gradguard._jax.xla_passes import NO_EXCESS_PRECISION, optimizing_passes, without_passes
 
 
-def test_a_dump_names_the_passes_and_one_can_be_disabled():
+def test_a_dump_names_the_passes_and_one_can_be_disabled(on_cpu):
     big = np.full(4, 1e30, np.float32)
     lowered = jax.jit(lambda a: a / 3e38).lower(big)  # algsimp multiplies by the reciprocal, which underflows
     assert lowered.compile()(big)[0] == 0

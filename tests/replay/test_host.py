@@ -13,6 +13,8 @@ from gradguard._jax.equations import bind
 from gradguard._replay import host
 from gradguard._replay.runner import MAX_COMPILED
 
+pytestmark = pytest.mark.usefixtures("on_cpu")
+
 TINY = float(np.finfo(np.float32).tiny)
 EDGES = st.sampled_from([0.0, -0.0, 1.0, -1.0, TINY, 1.5 * TINY, 2.0**-100, 2.0**127, np.inf, -np.inf, np.nan])
 ANY = arrays(np.float32, (2, 2, 3), elements=EDGES | st.floats(width=32, allow_subnormal=False), fill=st.nothing())

@@ -11,7 +11,7 @@ from gradguard._replay import host, tape
 from gradguard._replay.reuse import reusable_values
 from gradguard._replay.tape import Plan, Tape
 
-pytestmark = pytest.mark.proofs
+pytestmark = [pytest.mark.proofs, pytest.mark.usefixtures("on_cpu")]
 
 X = np.float32([0.5, 2.0, 3.0])
 

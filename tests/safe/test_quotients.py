@@ -83,7 +83,9 @@ def test_two_functions_or_one_that_cancels_are_right_or_nan():
     both = lambda w, v: one(w, v) + jnp.sum(WEIGHTS * applied(exponential, w, v))
     true = true_gradient(logarithm, OTHER_WEIGHTS)
     for loss, expected in ((one, true), (both, true + true_gradient(exponential))):
-        error = errors(through_eigh(loss, np.float32(MATRICES)), expected)
+        assert not (errors(through_eigh(loss, np.float32(MATRICES)), expected) > 0.1).any()
+        with jax.default_matmul_precision("highest"):
+            error = errors(through_eigh(loss, np.float32(MATRICES)), expected)
         assert error[~IS_AT_ZERO].max() < 1e-2 and not (error > 0.1).any()
 
 

@@ -117,7 +117,7 @@ def test_ties_split_by_rounding_keep_their_gradient(spectra, dtype):
 
 def test_eps_zero_and_empty_matrices():
     values, _ = jax.jvp(lambda a: gg.safe_eigh(a, eps=0)[0], (jnp.eye(3),), (jnp.eye(3),))
-    assert values.tolist() == [1, 1, 1]
+    assert values.tolist() == jnp.linalg.eigh(jnp.eye(3))[0].tolist()
     assert eigenvalues(jnp.zeros((0, 0)))[0].shape == singular_values(jnp.zeros((2, 0)))[0].shape == (0,)
 
 

@@ -270,7 +270,8 @@ def test_the_inner_optimizer_is_traced_once_and_its_side_effects_run_once():
 
 
 @pytest.mark.parametrize("lanes", [None, 3])
-def test_the_first_skip_of_each_run_is_logged_and_then_their_share(caplog, lanes):
+def test_the_first_skip_of_each_run_is_logged_and_then_their_share(caplog, settings, lanes):
+    settings(report_in_loops=True)
     optimizer = gg.guard(optax.sgd(0.1))
     step = lambda state, bad: (optimizer.update(jnp.where(bad, jnp.nan, 1.0), state)[1], None)
     train = lambda is_bad: jax.lax.scan(step, optimizer.init(1.0), is_bad)

@@ -186,9 +186,8 @@ def test_a_newer_state_is_refused_when_traced(wrap, transform):
 def test_the_number_of_callbacks_does_not_grow_with_the_leaves(wrap):
     optimizer = wrap(ADAM)
     text = jax.jit(optimizer.update).lower(PARAMS, optimizer.init(PARAMS)).as_text()
-    assert text.count("python_cpu_callback") == (
-        2 if wrap is WRAPPERS["guard"] else 1
-    )  # a guard logs skips, and reports faults
+    expected = 2 if wrap is WRAPPERS["guard"] else 1  # a guard logs skips, and reports faults
+    assert text.count(f"python_{jax.default_backend()}_callback") == expected
 
 
 def test_without_a_callback_a_newer_state_is_refused_when_it_is_read():

@@ -95,10 +95,19 @@ class Baseline:
             raise NotCompared("its gradient changes each time that it is traced")
 
     def unrepeatable(self, first: Results, second: Results) -> Mismatch | None:
-        """The difference of two runs that do the same arithmetic. Only an accelerator may add in another order."""
-        allowed = 0.0 if current_device().platform == "cpu" else self._least_allowed
+        """The difference of two runs that do the same arithmetic."""
+        allowed = self._least_allowed if self._order_may_vary else 0.0
         found = gaps(first.summaries, second.summaries)
         return self._mismatch(first, second, found, np.full(len(found), allowed))
+
+    @cached_property
+    def _order_may_vary(self) -> bool:
+        """Whether each run may add in another order, as an accelerator's scatters do. A second run shows it."""
+        if current_device().platform == "cpu":
+            return False
+        if has_site(self.jitted.jaxpr, IMPURE):  # then a second run may differ for another reason
+            return True
+        return bool(np.any(gaps(self.results.summaries, self.jitted.run().summaries)))
 
     def judge(self, first: Results, second: Results, least: float = 0.0) -> WaysAgree | Mismatch:
         """Whether rounding explains the gaps between two runs. It does explain any up to `least`."""

@@ -16,6 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..._jax.meshes import barrier
+
 FLOAT16_TINY, FLOAT16_MAX = 2.0**-24, 65504.0
 SUMS_SIZE = 7
 
@@ -58,6 +60,8 @@ class GradientStats(NamedTuple):
 @jax.jit
 def _sums(cotangent: jax.Array) -> jax.Array:
     """The sums that `from_sums` reads. They come from one reduction, since each kernel adds to the compile time."""
+    if cotangent.dtype.itemsize < 4:  # XLA's GPU compiler drops a cast to a narrow float and back, with its rounding
+        cotangent = barrier(cotangent)
     size = jnp.abs(cotangent).astype(float)
     terms = []
     for scale in (1 / _SHIFT, 1, _SHIFT):

@@ -160,7 +160,9 @@ class Simulated:
     def exact(self, site: Site, operands: Sequence[Any]) -> list[Any]:
         # A Python number would be taken for 64 bits here.
         typed = [jnp.asarray(x, a.dtype) if is_inexact(a) else x for x, a in zip(operands, _avals(site.eqn.invars))]
-        results = zip(bind(site.eqn, typed), _avals(site.eqn.outvars))
+        # Left to itself, an accelerator rounds a product's operands, and that rounding would then show no error.
+        options = {"precision": (lax.Precision.HIGHEST,) * 2} if has_default_precision(site) else {}
+        results = zip(bind(site.eqn, typed, **options), _avals(site.eqn.outvars))
         return [x if x.dtype == aval.dtype else x.astype(aval.dtype) for x, aval in results]
 
     def rounded(self, site: Site, operands: Sequence[Any]) -> list[Any]:

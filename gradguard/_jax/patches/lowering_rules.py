@@ -39,6 +39,7 @@ def when_lowered(ctx: Any, finish: Callable[[Any], None]) -> None:
     memory(ctx).setdefault(__name__, {})[finish] = None
 
 
+@functools.cache
 def wrap_main_function() -> None:
     """Make JAX call the functions that were given to `when_lowered`."""
     lower = mlir.lower_jaxpr_to_fun

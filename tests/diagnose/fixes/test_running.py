@@ -143,9 +143,7 @@ def test_code_with_no_source_gets_a_stand_in():
 
 
 def test_a_notebook_cell_gets_its_edit_shown():
-    from IPython.core.interactiveshell import InteractiveShell
-
-    shell = InteractiveShell()
+    shell = pytest.importorskip("IPython").InteractiveShell()
     shell.run_cell("import jax.numpy as jnp\ndef loss(x):\n    return jnp.linalg.norm(x)")
     report = gg.explain(shell.user_ns["loss"])(ZERO)
     assert "+ return safe_norm(x)" in report.findings[0].details["diff"] and report.patch() == ""
