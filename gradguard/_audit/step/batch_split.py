@@ -8,6 +8,7 @@ their order is meant to matter, and nothing is claimed.
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,8 +59,7 @@ def _deal(audited: StepUnderAudit, results: "_Results", layout: _Layout) -> Chec
     if max(gaps := results.gaps(shuffled)) <= MIN_GAP:
         axes = f"axis {layout.first}" if layout.axes == 1 else f"the first {layout.axes} axes"
         return Checked([], f"the same with the batch's {count} rows along {axes} shuffled")
-    parameters = [leaf.input for leaf in audited.step.parameters]
-    shuffle = Shuffle(audited.run, results.totals({}), results.totals(shuffled), parameters)
+    shuffle = Shuffle(audited.run, results.own_totals, results.totals(shuffled), audited.step.parameter_inputs)
     if not math.isfinite(max(gaps)) or not (found := shuffle.explain(results.slots, *gaps)):
         return None
     controls = [np.arange(count)[::-1]]
@@ -121,7 +121,7 @@ class _Results:
         self._held = {
             number: step._replace(compute=lambda _, site=step.site: [held_bits(site)]) for number, step in draws.items()
         }
-        self._losses = [run.outputs[loss.output] for loss in audited.step.losses]
+        self._losses = audited.loss_slots
         self._routes, self._changes = {}, {}
         for leaf in audited.step.parameters:
             path = audited.path_of(leaf)
@@ -149,8 +149,13 @@ class _Results:
         loss_gap, gradient_gap = np.nan_to_num(gaps, nan=math.inf, posinf=math.inf).tolist()
         return loss_gap, gradient_gap
 
+    @cached_property
+    def own_totals(self) -> list[Totals]:
+        """The totals of every slot, on the step's own batch."""
+        return self.totals({})
+
     def totals(self, batch: Mapping[int, Any]) -> list[Totals]:
-        """Those of every slot, on another batch."""
+        """The totals of every slot, on another batch."""
         totals = list(self._run.totals)
         if batch or self._held:
             every = [slot for step in self._run.steps for slot in step.outs if slot not in self._run.readers]

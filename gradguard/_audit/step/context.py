@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 
 import jax
-import jax.ref
 import numpy as np
 
 from ..._calls.subject import Subject
@@ -17,6 +16,7 @@ from ..._diagnose.entry_points import explain_subject
 from ..._diagnose.pipeline import DiagnosisOptions
 from ..._jax.arrays import is_inexact, is_key, wrap_key_data
 from ..._jax.meshes import shard_map_axes
+from ..._jax.pallas import is_ref
 from ..._jax.pmap import BETWEEN_PROCESSES, PRIMITIVE
 from ..._jaxpr.finiteness import FINITE
 from ..._jaxpr.rewrite.side_effects import NotReplayable
@@ -55,7 +55,7 @@ class StepUnderAudit:
 
     @cached_property
     def first_steps(self) -> FirstSteps:
-        if any(isinstance(aval, jax.ref.AbstractRef) for aval in self.step.graph.avals):
+        if any(map(is_ref, self.step.graph.avals)):
             raise NotReplayable("the step uses a mutable array, whose contents can't be followed")
         if jax.process_count() > 1 and any(site.name == PRIMITIVE for site in self._sites):
             raise NotReplayable("before jax 0.8, a pmap over several processes can't run inside a jit")
@@ -97,6 +97,11 @@ class StepUnderAudit:
             raise CheckSkipped("a while loop draws random numbers, which can't be held")
         return RecordedRun(program)
 
+    @property
+    def loss_slots(self) -> list[int]:
+        """The slots of `run` that hold the returned losses."""
+        return [self.run.outputs[loss.output] for loss in self.step.losses]
+
     @cached_property
     def paths(self) -> GradientPaths:
         return GradientPaths(self.run, self.devices)
@@ -110,9 +115,7 @@ class StepUnderAudit:
         """Keep what the optimizer starts from, so that its values can be had without running the model again."""
         if not self._has_kept_gradients:
             self._has_kept_gradients = True
-            self.run.keep(
-                [*self.paths.operands_of_the_rest, *(self.run.outputs[loss.output] for loss in self.step.losses)]
-            )
+            self.run.keep([*self.paths.operands_of_the_rest, *self.loss_slots])
 
     @cached_property
     def mesh_axes(self) -> list[int]:

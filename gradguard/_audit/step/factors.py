@@ -41,7 +41,7 @@ class KnownFactors:
 
 def _scales_of_the_loss(audited: StepUnderAudit) -> list[float]:
     """The large numbers that a differentiated scalar is multiplied by."""
-    run, data = audited.run, [i for argument in audited.step.data for i in argument if np.size(audited.inputs[i]) > 1]
+    run, data = audited.run, [i for i in audited.step.data_inputs if np.size(audited.inputs[i]) > 1]
     scales = []
     for step in run.steps:
         if step.name == "mul" and run.size(step.outs[0]) in (1, audited.devices) and step.site.differentiated:
@@ -79,6 +79,6 @@ def _microbatch_counts(audited: StepUnderAudit) -> set[int]:
 def returned_counts(audited: StepUnderAudit) -> list[float]:
     """The returned numbers that don't depend on the parameters, such as how many tokens the batch has."""
     run, state = audited.run, {leaf.output for leaf in audited.step.state}
-    parameters = [leaf.input for leaf in audited.step.parameters]
+    parameters = audited.step.parameter_inputs
     slots = [slot for i, slot in enumerate(run.outputs) if i not in state and not run.depends_on(slot, parameters)]
     return [run.mean(slot) for slot in slots if run.size(slot) in (1, audited.devices)]

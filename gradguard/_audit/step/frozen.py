@@ -12,6 +12,7 @@ from ..setup import CheckSkipped
 from .context import StepUnderAudit
 from .lines import is_in_optimizer
 from .train_step import Leaf
+from .true_slopes import norm_of
 
 
 def frozen_leaves(audited: StepUnderAudit) -> Checked:
@@ -32,7 +33,7 @@ def frozen_leaves(audited: StepUnderAudit) -> Checked:
         slope = next(each.slopes[leaves[0]] for each in audited.true_slopes if leaves[0] in each.slopes)
         dtype, names = str(audited.inputs[leaves[0].input].dtype), [leaf.name for leaf in leaves]
         frames = dropped[leaves[0]].site.frames if leaves[0] in dropped else audited.line_that_makes(leaves[0].output)
-        found.append(LeavesNeverMove(frames, names, float(np.linalg.norm(slope.ravel())), steps.count, reason, dtype))
+        found.append(LeavesNeverMove(frames, names, norm_of(slope), steps.count, reason, dtype))
 
     note = f"{len(steps.moved)} of the {len(audited.step.parameters)} leaves that the loss reads move"
     if untrained := [leaf.name for leaf in still if leaf not in steps.moved]:

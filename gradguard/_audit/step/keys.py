@@ -201,7 +201,7 @@ def _between_steps(audited: StepUnderAudit, draws: Sequence[_Draw]) -> SameDraws
     if not repeated and (before := audited.inputs_before(state)):
         repeated = _with_one_of(_keys_with(run, draws, before), draws)
 
-    data = [i for argument in step.data for i in argument]
+    data = step.data_inputs
     passed = [i for i in data if step.traced.names[i] not in audited.repeated]
     own = [draw for draw in repeated if not run.depends_on(draw.step.ins[0], passed)]
     # A fixed key that never meets the batch makes a constant, such as a random projection.

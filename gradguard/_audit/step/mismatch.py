@@ -5,27 +5,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .true_slopes import TrueSlopes
+from .true_slopes import TrueSlopes, norm_of
 
 # Both are computed in 64 bits. But a constant may have been rounded to 32 before, and a solver stops at a tolerance.
 MIN_GAP = 1e-4
 
 
-def _norm(x: np.ndarray) -> float:
-    return float(np.linalg.norm(x.ravel()))
-
-
 def agree(gradient: np.ndarray, slope: np.ndarray) -> bool:
     """For complex parameters, an optimizer may be given the slope or its conjugate."""
     options = (slope, slope.conj()) if np.iscomplexobj(slope) else (slope,)
-    return any(_norm(gradient - option) <= MIN_GAP * _norm(slope) for option in options)
+    return any(norm_of(gradient - option) <= MIN_GAP * norm_of(slope) for option in options)
 
 
 def factor_of(gradient: np.ndarray, slope: np.ndarray) -> float | None:
     """The number that turns `slope` into `gradient`, if there is one and it isn't 0."""
-    if not _norm(slope):
+    if not norm_of(slope):
         return None
-    factor = float(np.vdot(slope, gradient).real) / _norm(slope) ** 2
+    factor = float(np.vdot(slope, gradient).real) / norm_of(slope) ** 2
     return factor if factor and agree(gradient, factor * slope) else None
 
 
@@ -50,7 +46,7 @@ class SlopeMismatch(NamedTuple):
         slot: int, gradient: np.ndarray, truth: TrueSlopes, slope: np.ndarray, earlier: Mapping[int, np.ndarray]
     ) -> "SlopeMismatch":
         factors = {each: factor for each, value in earlier.items() if (factor := factor_of(value, slope))}
-        gap = _norm(gradient - slope) / _norm(slope)
+        gap = norm_of(gradient - slope) / norm_of(slope)
         return SlopeMismatch(slot, gradient, truth, slope, gap, factor_of(gradient, slope), factors)
 
     @property

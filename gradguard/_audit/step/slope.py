@@ -51,6 +51,7 @@ class _SlopeCheck:
         audited = self._audited
         with_slope = [leaf for leaf in audited.step.parameters if audited.has_slope(leaf)]
         trained = [leaf for leaf in with_slope if audited.path_of(leaf).hops]
+        untrained = [leaf for leaf in with_slope if leaf not in trained]
         leaves = [leaf for leaf in trained if self._can_be_checked(leaf)]
         for leaf in audited.step.parameters:
             if leaf not in with_slope and audited.path_of(leaf).handed and leaf in audited.first_steps.moved:
@@ -62,7 +63,7 @@ class _SlopeCheck:
                 del wrong[leaf]
         if wrong and not found:
             found.append(explain(audited, wrong, bool(self._right), self._factors))
-        found += gradients_of_zero(audited, [leaf for leaf in with_slope if leaf not in trained])
+        found += gradients_of_zero(audited, untrained)
         found = found or [*steps_uphill(audited, self._right)]
 
         if not self._right and not found:
@@ -71,7 +72,7 @@ class _SlopeCheck:
             )
         names = lambda leaves: listed([leaf.name for leaf in dict.fromkeys(leaves)])
         notes = [f"right for {len(self._right)} of the {len(with_slope)} leaves that the loss has a slope for"]
-        if untrained := [leaf for leaf in with_slope if leaf not in trained]:
+        if untrained:
             notes.append(f"No gradient goes into {names(untrained)}")
         notes += [f"For {names(leaves)}, {remark}" for remark, leaves in self._remarks.items()]
         notes += [f"Not checked for {names(leaves)}: {reason}" for reason, leaves in self._unchecked.items()]
@@ -171,9 +172,9 @@ class _SlopeCheck:
             return True
         weights = np.asarray(self._audited.inputs[leaf.input], slope.dtype)
         penalties = (weights, np.sign(weights)) if np.unique(weights).size > 2 else ()
+        twin = next((each for each, value in earlier.items() if agree(value, slope)), None)
         for slot, gradient in (handed | (earlier if path.includes_a_rate else {})).items():
             factor = factor_of(gradient, slope)
-            twin = next((each for each, value in earlier.items() if agree(value, slope)), None)
             if factor is None and twin is not None and path.comes_only_from(twin, slot):
                 slot, remark = twin, "the step masks or projects the right gradient"
             elif any(0 < (factor_of(gradient - slope, penalty) or 0) < 1 - 1e-6 for penalty in penalties):

@@ -90,7 +90,7 @@ class _CauseSearch:
             return found
         if self._has_unused_runs():
             return SlopeCause.OVERWRITTEN, [self._gradient_line]
-        if not self._run.depends_on(mismatch.slot, [leaf.input for leaf in self._audited.step.parameters]):
+        if not self._run.depends_on(mismatch.slot, self._audited.step.parameter_inputs):
             return SlopeCause.OTHER_PARAMETERS, [self._gradient_line]
         if not has_meaning and not self._audited.loss_is_given and (lines := self._other_loss()):
             return SlopeCause.OTHER_LOSS, lines
@@ -137,7 +137,7 @@ class _CauseSearch:
 
     def _other_loss(self) -> Lines:
         """The lines that show the returned loss to be another one than is differentiated. Empty if none does."""
-        run, parameters = self._run, [leaf.input for leaf in self._audited.step.parameters]
+        run, parameters = self._run, self._audited.step.parameter_inputs
         made = {slot for step in self._steps_of_loss for slot in step.outs}
         is_learned = lambda step: run.is_float(step.outs[0]) and run.depends_on(step.outs[0], parameters)
         is_a_total = lambda step: (

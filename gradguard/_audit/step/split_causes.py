@@ -75,7 +75,7 @@ class Shuffle:
         guilty, effect, counts = suspects[0], GroupEffect.STATISTIC, []
         if division := next((step for step in suspects[:3] if self._divides_by_a_count(step, guilty)), None):
             guilty, effect, counts = division, GroupEffect.COUNT, self._counts(division)
-        elif guilty.outs[0] in run.from_gradient - run.backward:
+        elif guilty.outs[0] in run.from_gradient and guilty.outs[0] not in run.backward:
             effect = GroupEffect.GRADIENT
 
         levels = vmap_levels(guilty.site)

@@ -210,6 +210,16 @@ class TrainStep:
         floats = [leaf for leaf in floats if leaf.output not in [loss.output for loss in self.losses]]
         return [leaf for leaf in floats if graph.inputs[leaf.input] in read or not self.losses]
 
+    @property
+    def parameter_inputs(self) -> list[int]:
+        """The positions of the parameters among the inputs."""
+        return [leaf.input for leaf in self.parameters]
+
+    @property
+    def data_inputs(self) -> list[int]:
+        """The positions of all arrays in `data` among the inputs."""
+        return [i for argument in self.data for i in argument]
+
     def next_inputs(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
         """The inputs of the step after, if that gets the same batch."""
         return substituted(inputs, [leaf.input for leaf in self.state], [outputs[leaf.output] for leaf in self.state])

@@ -32,6 +32,11 @@ MAX_RULES_TRIED = 4
 _NOT_DIFFERENTIABLE = (TypeError, ValueError, NotImplementedError)
 
 
+def norm_of(x: np.ndarray) -> float:
+    """The Euclidean norm of all entries of a real or complex array."""
+    return float(np.linalg.norm(x.ravel()))
+
+
 class TrueSlopes:
     """Differentiates the mean of a loss in 64 bits. A leaf whose slope is zero or not finite is left out.
 
@@ -105,8 +110,8 @@ class TrueSlopes:
         A target in Q-learning is such a value. To the user it is a constant, just as one behind a `stop_gradient` is.
         """
         graph, step = self._graph, self._step
-        learned = graph.downstream(graph.inputs[leaf.input] for leaf in step.parameters)
-        learned &= graph.downstream(graph.inputs[i] for argument in step.data for i in argument)
+        learned = graph.downstream(graph.inputs[i] for i in step.parameter_inputs)
+        learned &= graph.downstream(graph.inputs[i] for i in step.data_inputs)
         outside = set()
         for node in (node for node in graph.nodes if not node.link and not node.site.differentiated):
             readers = graph.search(learned.intersection(node.outs), True, lambda reader: reader.link)
@@ -123,7 +128,7 @@ class TrueSlopes:
             return _without_rule if site.path in opened else quiet_rule(site)
 
         forward, parameters = Interpreter(self._jaxpr, choose, sealed=True), self._step.parameters
-        positions = [leaf.input for leaf in parameters]
+        positions = self._step.parameter_inputs
 
         def loss(chosen: list[Any], inputs: list[Any]) -> Any:
             return jnp.mean(forward(*substituted(inputs, positions, chosen))[0])
@@ -138,7 +143,7 @@ class TrueSlopes:
 
         for leaf in set(slopes).intersection(self._stacked):
             slopes[leaf] = np.broadcast_to(slopes[leaf].sum(0), slopes[leaf].shape)
-        norms = {leaf: size for leaf, slope in slopes.items() if np.isfinite(size := np.linalg.norm(slope.ravel()))}
+        norms = {leaf: size for leaf, slope in slopes.items() if np.isfinite(size := norm_of(slope))}
         return {leaf: slopes[leaf] for leaf, size in norms.items() if size > NEGLIGIBLE * max(norms.values())}
 
 

@@ -2,6 +2,7 @@
 
 from bisect import bisect
 from collections.abc import Mapping, Sequence
+from functools import cache
 
 import jax
 import numpy as np
@@ -30,7 +31,7 @@ def why_unknown(
     unknown, surrogates, path_of = {}, _Surrogates(audited), audited.path_of
     passes = {leaf: {id(step) for step in path_of(leaf).backward_steps} for leaf in trained if path_of(leaf).handed}
     calls = {leaf: [derivative_call(step.site) for step in path_of(leaf).backward_steps[-1:]] for leaf in passes}
-    is_truncated = _carries_between_gradients(audited)
+    is_truncated = cache(lambda: _carries_between_gradients(audited))
     for leaf, mismatch in wrong.items():
         others = [other for other in passes if other != leaf]
         sharing = [other for other in others if path_of(other).handed.keys() & path_of(leaf).handed.keys()]
@@ -51,7 +52,7 @@ def why_unknown(
         elif any(passes[other].isdisjoint(passes[leaf]) and calls[other] != calls[leaf] for other in others):
             # Another leaf's gradient comes from another `jax.grad`, as those of an actor and its critic do.
             unknown[leaf] = "the step trains on several losses, and doesn't return this one by itself"
-        elif is_truncated:
+        elif is_truncated():
             unknown[leaf] = "a result of one jax.grad goes into the next. If it is cut off there, add a stop_gradient"
         elif len(audited.true_slopes) > 1:
             unknown[leaf] = (
@@ -63,9 +64,8 @@ def why_unknown(
 
 def _carries_between_gradients(audited: StepUnderAudit) -> bool:
     """Whether a forward pass starts from a result of the one before, as in truncated backpropagation through time."""
-    run, step = audited.run, audited.step
-    backward, parameters = sorted(run.backward), [leaf.input for leaf in step.parameters]
-    data = [i for argument in step.data for i in argument]
+    run, parameters, data = audited.run, audited.step.parameter_inputs, audited.step.data_inputs
+    backward = sorted(run.backward)
 
     def is_from_an_earlier_pass(slot: int, reader: Step) -> bool:
         while (maker := run.made_by(slot)) and maker.name == LINK:
@@ -74,7 +74,7 @@ def _carries_between_gradients(audited: StepUnderAudit) -> bool:
         is_learned = run.depends_on(slot, parameters) and run.depends_on(slot, data)
         return maker is not None and maker.site.differentiated and is_earlier and is_learned
 
-    forward = run.steps_before(run.outputs[loss.output] for loss in step.losses)
+    forward = run.steps_before(audited.loss_slots)
     return any(is_from_an_earlier_pass(slot, each) for each in forward if each.site.differentiated for slot in each.ins)
 
 
@@ -96,7 +96,7 @@ class _Surrogates:
     def __init__(self, audited: StepUnderAudit) -> None:
         self._audited, run = audited, audited.run
         self._forward: dict[tuple[Frame, ...], list[Step]] = {}
-        for step in run.steps_before(run.outputs[loss.output] for loss in audited.step.losses):
+        for step in run.steps_before(audited.loss_slots):
             computes = step.name not in COPIES or step.name == "convert_element_type"
             if computes and step.outs[0] not in run.backward and (call := tuple(custom_call(step.site))):
                 self._forward.setdefault(call, []).append(step)

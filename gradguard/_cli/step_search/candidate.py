@@ -53,11 +53,14 @@ class StepCandidate:
         self.step: TrainStep | None = None
         self.objection: str | None = None
         self.is_untraceable = False
-        self.is_split = isinstance(fun, SplitStep)
         self._mesh = current_mesh()
         self._unchanged = _small_integers(arguments)
         self._first_state = {i: weakref.ref(x) for i, x in enumerate(arguments.leaves) if isinstance(x, jax.Array)}
         self._has_copies = False
+
+    @property
+    def is_split(self) -> bool:
+        return isinstance(self.fun, SplitStep)
 
     def copy_arguments(self) -> None:
         """Keep the arguments safe from donation."""

@@ -157,6 +157,10 @@ _FIXES_OF_FACTORS = {
 _CHECK_THE_RULE = "gg.verify_grad(loss) shows what the derivative rule gives, and what it should."
 
 
+def _factor_details(factor: float) -> dict[str, Any]:
+    return {"pattern": "factor", "factor": float(f"{factor:.6g}")}
+
+
 def _size_of_error(found: step.WrongSlope) -> str:
     slope, factor = f"the slope of {found.loss}", found.factor
     if factor is None:
@@ -225,7 +229,7 @@ def wrong_slope(found: step.WrongSlope) -> Finding:
 
     details: dict[str, Any] = {"gap": number(found.gap)}
     if found.factor:
-        details |= {"pattern": "factor", "factor": float(f"{found.factor:.6g}")}
+        details |= _factor_details(found.factor)
     if found.suspects:
         details["suspects"] = [frame.to_dict() for frame in found.suspects]
     return _finding(_WRONG_SLOPE, cause, fix, found.frames, found.leaves, may_be_meant, **details)
@@ -248,7 +252,7 @@ def sum_over_steps(found: step.SumOverSteps) -> Finding:
         f"gets {found.factor:.4g} times the slope of the loss."
     )
     fix = "Unless the learning rate allows for that, divide the sum. optax.MultiSteps does both."
-    details = {"pattern": "factor", "factor": float(f"{found.factor:.6g}")}
+    details = _factor_details(found.factor)
     return _finding(_WRONG_SLOPE, cause, fix, found.frames, [found.leaf], True, **details)
 
 
