@@ -6,7 +6,6 @@ The edits below fit commit 18f8f31. The models are small, the data is random, an
 """
 
 import functools
-import importlib.util
 import sys
 import tempfile
 import types
@@ -17,6 +16,7 @@ import jax
 import numpy as np
 import optax
 from common import table
+from support import load
 
 import gradguard as gg
 
@@ -36,13 +36,6 @@ EDITS = [
 ]
 RANDOM = np.random.default_rng(0)
 replicated = functools.partial(jax.tree.map, lambda x: np.stack([x] * DEVICES))
-
-
-def load(path):
-    spec = importlib.util.spec_from_file_location(path.stem, path)
-    module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
 
 
 def imagenet(train):
@@ -72,9 +65,9 @@ def audit(examples, name, old, new):
     source = (examples / name / "train.py").read_text()
     assert old in source, f"{name}/train.py has changed"
     with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "train.py")).write_text(source.replace(old, new, 1))
-        load(examples / name / "models.py")
-        return {"imagenet": imagenet, "wmt": wmt}[name](load(path))
+        Path(folder, "train.py").write_text(source.replace(old, new, 1))
+        load("models", examples / name)
+        return {"imagenet": imagenet, "wmt": wmt}[name](load("train", Path(folder)))
 
 
 def main(clone):

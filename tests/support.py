@@ -83,7 +83,10 @@ def pytest_on_devices(count, *arguments):
 
 
 def in_two_processes(path, devices):
-    """Runs a script twice at once, with a coordinator's address and each process's index. Both must pass."""
+    """Runs a script twice at once, with a coordinator's address and each process's index, and returns both runs.
+
+    Both must exit with status 0 and print "all passed".
+    """
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
@@ -91,6 +94,7 @@ def in_two_processes(path, devices):
     with ThreadPoolExecutor() as pool:
         runs = list(pool.map(start, range(2)))
     assert all(run.returncode == 0 and "all passed" in run.stdout for run in runs), [run.stderr[-4000:] for run in runs]
+    return runs
 
 
 def script(folder, text, name="script.py"):

@@ -4,7 +4,7 @@ import re
 
 import jax
 import pytest
-from support import TESTS, blames, in_two_processes, load, pytest_on_devices
+from support import TESTS, blames, further, in_two_processes, load, pytest_on_devices
 
 import gradguard as gg
 
@@ -44,12 +44,7 @@ def check_step(name):
 
 
 @pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=[] if name in QUICK else pytest.mark.matrix)
-        for name in SOURCES
-        if name not in ON_DEVICES
-    ],
+    "name", [name if name in QUICK else further(name) for name in SOURCES if name not in ON_DEVICES]
 )
 def test_a_step(name):
     check_step(name)
@@ -62,7 +57,7 @@ def test_a_sharded_step(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("quick", [True, pytest.param(False, marks=pytest.mark.matrix)])
+@pytest.mark.parametrize("quick", [True, further(False)])
 def test_the_sharded_steps_on_four_devices(quick):
     tests = [f"{__file__}::test_a_sharded_step[{name}]" for name in ON_DEVICES if (name in QUICK) == quick]
     assert f"{len(tests)} passed" in pytest_on_devices(4, *tests)

@@ -314,12 +314,9 @@ def test_an_audit_that_runs_no_check_is_no_pass(audit, audited):
     assert run.status == 2 and "No check of update has run" in run.err and "No fault found" not in run.err
 
 
-def test_switched_off_is_no_pass(audit, audited):
-    before = gg.configure(enabled=False)
-    try:
-        run = audit("train(update)")
-    finally:
-        gg.configure(**before)
+def test_switched_off_is_no_pass(audit, audited, settings):
+    settings(enabled=False)
+    run = audit("train(update)")
     assert run.status == 2 and "switched off" in run.err and not run.out
 
 

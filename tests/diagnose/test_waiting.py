@@ -4,13 +4,11 @@ import contextlib
 import os
 import pty
 import signal
-import socket
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import further, python, script
+from support import further, in_two_processes, python, script
 
 pytestmark = [pytest.mark.slow, pytest.mark.proofs]
 
@@ -119,18 +117,13 @@ x = jax.make_array_from_callback((2,), rows, np.float32([1, -1]).__getitem__)
 for budget in ([1e-9, math.inf], [math.inf, 0.3], [600, 600]):
     gg.configure(time_budget=budget[index])
     print("report:", [finding.title for finding in gg.explain(lambda x: jnp.sum(jnp.log(x)))(x).findings])
+print("all passed")
 """
 
 
 @pytest.mark.matrix
 def test_processes_stop_at_the_same_stage(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    path, one_cpu = script(tmp_path, TOGETHER), {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
-    with ThreadPoolExecutor() as pool:
-        runs = list(pool.map(lambda index: python(path, address, index, timeout=120, **one_cpu), range(2)))
-    assert [run.returncode for run in runs] == [0, 0], [run.stderr[-3000:] for run in runs]
+    runs = in_two_processes(script(tmp_path, TOGETHER), devices=1)
     ours, theirs = ([line for line in run.stdout.splitlines() if line.startswith("report:")] for run in runs)
     assert ours == theirs and "incomplete" in ours[0] and "incomplete" not in ours[2]
 
