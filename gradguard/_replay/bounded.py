@@ -19,6 +19,7 @@ from jax.extend import core
 
 from .._float64.widen import widened
 from .._jaxpr.compile.executables import shared_jit
+from .._jaxpr.devices import current_platform
 from .._jaxpr.flat import lower
 from .._jaxpr.identify.kernels import as_results_of, foreign_body, only_raises
 from .._jaxpr.interpreter import Interpreter, Rule
@@ -31,6 +32,7 @@ GROWTH = 10
 SPARE_WORK = 2**30
 MIN_SPARE = 1000
 OPERATION_WORK = 32  # starting an operation costs about as much as this many entries
+ACCELERATOR_WORK = 2**15  # and so does an accelerator's iteration, since the host waits for the loop's test each time
 UNLIMITED = 2**30  # iterations; twice this would overflow the 32-bit count
 
 _LEFT = ()  # the key of the remaining iterations in `Interpreter.state`; the empty path is visible from every site
@@ -124,7 +126,8 @@ class BoundedProgram:
         self._program = _CountingInterpreter(jaxpr, enforced=True)
         self.may_run_away = bool(self._program.sites)
         iteration = max((_work(site) for site in all_sites(jaxpr) if site.name == "while"), default=SPARE_WORK)
-        self._spare = max(MIN_SPARE, SPARE_WORK // (runs * max(iteration, OPERATION_WORK)))
+        least = OPERATION_WORK if current_platform() == "cpu" else ACCELERATOR_WORK
+        self._spare = max(MIN_SPARE, SPARE_WORK // (runs * max(iteration, least)))
 
     def __call__(self, own_iterations: Any, *values: Any) -> tuple[list[Any], jax.Array]:
         """The outputs, and whether the run finished. `own_iterations` are those that the unchanged program takes."""
