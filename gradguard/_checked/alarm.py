@@ -64,7 +64,7 @@ class StepAlarm(Alarm):
         return _why_withheld(size, placement) is not None
 
     def prepare(self, flag: Any, payload: list[Any], levels: Levels, placement: Placement) -> tuple[Any, Receive]:
-        lane, payload = first_failure(flag, payload, levels) if levels else (np.zeros(0, np.int32), payload)
+        lane, payload = first_failure(flag, payload, levels) if levels else (jnp.zeros(0, np.int32), payload)
         split = self._flags_tree.num_leaves
         flags, arrays = self._flags_tree.unflatten(payload[:split]), payload[split:]
         size = _bytes_to_send(arrays, placement)

@@ -127,14 +127,24 @@ def with_leading_dimensions(tree: Any, count: int) -> Any:
 
 
 def _back_inside(fun: Callable[..., Any], mesh: Any, axes: tuple[Any, ...]) -> Callable[..., Any]:
-    def shard(*args: Any) -> Any:
-        own = jax.tree.map(lambda x: lax.squeeze(x, range(len(axes))), args)
-        return with_leading_dimensions(fun(*own), len(axes))
-
     partition = jax.P(*axes)
-    return jax.shard_map(
-        shard, mesh=mesh, in_specs=partition, out_specs=partition, axis_names=set(axes), check_vma=False
-    )
+
+    def mapped(*args: Any) -> Any:
+        # Empty arrays are made anew inside. As an unused operand, one crashes the compiler of jax 0.11.2.
+        leaves, tree = jax.tree.flatten(args)
+
+        def shard(passed: list[Any]) -> Any:
+            own = [
+                jnp.zeros(leaf.shape[len(axes) :], leaf.dtype) if x is None else lax.squeeze(x, range(len(axes)))
+                for x, leaf in zip(passed, leaves)
+            ]
+            return with_leading_dimensions(fun(*tree.unflatten(own)), len(axes))
+
+        specs = {"in_specs": partition, "out_specs": partition}
+        on_shards = jax.shard_map(shard, mesh=mesh, axis_names=set(axes), check_vma=False, **specs)
+        return on_shards([leaf if leaf.size else None for leaf in leaves])
+
+    return mapped
 
 
 @jax.tree_util.register_dataclass

@@ -127,7 +127,8 @@ class NonFiniteFlags:
         return NonFiniteFlags(None, self.bits, self.spans)
 
 
-NO_FLAGS = NonFiniteFlags(np.False_, np.zeros(0, bool), ())
+# Not an empty array: as an unused operand of a `shard_map`, one crashes the compiler of jax 0.11.2.
+NO_FLAGS = NonFiniteFlags(np.False_, None, ())
 
 
 @functools.partial(jax.jit, static_argnums=1, inline=True)

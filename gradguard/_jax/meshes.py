@@ -105,6 +105,10 @@ def summed(value: Any) -> Any:
     return value
 
 
+def is_unreduced(aval: Any) -> bool:
+    return bool(aval.sharding.spec.unreduced or _unreduced_manual_axes(aval))
+
+
 def _unreduced_manual_axes(aval: Any) -> frozenset[Any]:
     if hasattr(aval, "manual_axis_type"):
         return aval.manual_axis_type.unreduced

@@ -39,6 +39,9 @@ MAX_ROUNDING = 0.03  # no product rounds more than this, so a larger asymmetry o
 # A fit overrules a quotient that ought to be accurate if they differ by this many times the fit's error. That happens
 # if the loss has coarser products than its dtype shows. Two values fit by chance more easily than more of them do.
 OVERRULE, OVERRULE_FOR_TWO = 30, 100
+# A few points of several functions often lie near a line by chance, and the fit is then far worse than they show. So
+# the scatter that a single function wouldn't have counts this many times.
+UNEXPLAINED = 30
 MAX_EXCESS = 10  # in an irregular basis, the entries of a run's gradient are of one size, to within this factor
 _FULL_PRODUCTS = ("highest", "float32", "F32_F32_F32", "F64_F64_F64", "BF16_BF16_F32_X6", "TF32_TF32_F32_X3")
 
@@ -286,7 +289,9 @@ def _choose(
 
     fit = _fit(_diagonal(pull), slopes, close)
     fitted = even * ((fit.slope + jnp.swapaxes(fit.slope, -1, -2)) / 2).astype(pull.dtype)
-    fit_error = fit._replace(scatter=fit.scatter + rounding.typical * jnp.abs(fit.slope) * strength).error(even)
+    typical_slope = jnp.abs(fit.slope) * strength
+    error_with = lambda scatter: fit._replace(scatter=scatter + rounding.typical * typical_slope).error(even)
+    fit_error = error_with(fit.scatter)
     is_possible = close & (jnp.abs(odd - fitted * gaps.astype(pull.dtype)) <= MAX_ROUNDING * strength)
 
     # Whether the products are coarser than expected is asked of a whole run, since one entry may agree by chance.
@@ -302,6 +307,14 @@ def _choose(
     expected = of_run(jnp.abs(_rows(slopes)) + jnp.abs(_columns(slopes)) + jnp.abs(fitted))
     is_implausible = is_possible & ties.pairs() & (of_run(quotient) > MAX_EXCESS * expected)
     quotient_error += jnp.where(is_implausible, jnp.abs(quotient), 0)
+    is_overruled &= quotient_error <= fit_error
+
+    # Elsewhere nothing confirms the fit. With one function, its points scatter only by rounding, and by how much the
+    # function's slope changes from one value to the next.
+    spread = jnp.max(jnp.where(close, jnp.abs(gaps), 0), axis=-1, keepdims=True) * inverse(_rows(sizes))
+    explained = typical_slope * (max(rounding.eps, TF32_EPS) + jnp.where(_rows(ties.at_zero), 0, 2 * spread))
+    unexplained = jnp.maximum(fit.scatter - explained, 0)
+    fit_error = jnp.where(is_overruled, fit_error, error_with(fit.scatter + UNEXPLAINED * unexplained))
     is_fitted = is_possible & ((fit_error < quotient_error) | is_overruled)
     return fitted, is_fitted, jnp.where(is_fitted, fit_error, jnp.where(close, quotient_error, 0))
 

@@ -205,5 +205,6 @@ class TestTwoDevices:
 @pytest.mark.slow
 def test_on_two_devices():
     command = [sys.executable, "-m", "pytest", "-q", f"{__file__}::TestTwoDevices"]
-    result = subprocess.run(command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "2"}, capture_output=True, text=True)
+    two_cpus = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    result = subprocess.run(command, env=os.environ | two_cpus, capture_output=True, text=True)
     assert result.returncode == 0 and "skipped" not in result.stdout, result.stdout + result.stderr

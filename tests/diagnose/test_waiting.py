@@ -62,7 +62,7 @@ def test_ctrl_c_ends_the_process_with_its_own_status(tmp_path, place, is_caught)
 
 def test_the_program_goes_on_after_the_budget_and_shows_nothing_in_a_pipe(tmp_path):
     call = "gg.configure(time_budget=4)\nprint(gg.explain(loss)(1.0).ok, jnp.sum(jnp.ones(3)))"
-    run = python(script(tmp_path, ENDLESS + call), "in XLA", timeout=55)
+    run = python(script(tmp_path, ENDLESS + call), "in XLA", timeout=55, JAX_PLATFORMS="cpu")  # a GPU stays busy
     assert (run.returncode, run.stdout.splitlines()[-1], run.stderr) == (0, "False 3.0", "")
 
 

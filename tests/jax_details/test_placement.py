@@ -106,6 +106,7 @@ def test_a_rule_for_dead_code_is_asked():
 def test_a_lowering_rule_is_told_its_devices_on_request():
     code = """
 import jax, numpy as np
+jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 3)
 from jax.extend import core
 from jax.interpreters import mlir

@@ -8,6 +8,14 @@ import pytest
 import gradguard as gg
 from gradguard._safe import quotients
 
+
+@pytest.fixture(autouse=True)
+def full_products():
+    """The tests round products themselves where they want that, so a GPU must not."""
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
 SPECTRA = [[1, 1, 1, 1, 1], [1, 1, 1, 2, 3], [0, 0, 0, 1, 2], [0, 0, 0, 0, 0], [0.3, 0.7, 1, 1.5, 2]]
 IS_AT_ZERO = np.repeat([0 in spectrum for spectrum in SPECTRA], 8)
 RANDOM = np.random.default_rng(0)
@@ -83,9 +91,7 @@ def test_two_functions_or_one_that_cancels_are_right_or_nan():
     both = lambda w, v: one(w, v) + jnp.sum(WEIGHTS * applied(exponential, w, v))
     true = true_gradient(logarithm, OTHER_WEIGHTS)
     for loss, expected in ((one, true), (both, true + true_gradient(exponential))):
-        assert not (errors(through_eigh(loss, np.float32(MATRICES)), expected) > 0.1).any()
-        with jax.default_matmul_precision("highest"):
-            error = errors(through_eigh(loss, np.float32(MATRICES)), expected)
+        error = errors(through_eigh(loss, np.float32(MATRICES)), expected)
         assert error[~IS_AT_ZERO].max() < 1e-2 and not (error > 0.1).any()
 
 
@@ -115,10 +121,30 @@ def test_a_gpu_is_expected_to_have_tf32_products(monkeypatch):
     monkeypatch.setattr(quotients, "current_platform", lambda: "cuda")
     terms = [(FUNCTIONS["exponential"], WEIGHTS), (lambda w, xp: 1 / (1 + w), OTHER_WEIGHTS)]
     loss = lambda w, v: sum(jnp.sum(weights * applied(f, w, v, tf32_product)) for f, weights in terms)
-    error = errors(gradient_of(gg.safe_eigh)(loss, np.float32(MATRICES)), sum(true_gradient(*term) for term in terms))
+    with jax.default_matmul_precision(None):
+        found = gradient_of(gg.safe_eigh)(loss, np.float32(MATRICES))
+    error = errors(found, sum(true_gradient(*term) for term in terms))
     assert not (error > 0.1).any() and error[-8:].max() < 1e-2
-    with jax.default_matmul_precision("highest"):
-        assert quotients.LossPrecision.of(jnp.float32).eps == np.finfo(np.float32).eps
+    assert quotients.LossPrecision.of(jnp.float32).eps == np.finfo(np.float32).eps
+
+
+@pytest.mark.slow
+def test_with_tf32_two_functions_seldom_fit_by_chance(monkeypatch):
+    monkeypatch.setattr(quotients, "current_platform", lambda: "cuda")
+    random = np.random.default_rng(1)
+    values = np.repeat([[1.0, 1, 2, 3, 4], [1, 1, 1, 2, 3], [0, 0, 1, 2, 3], [0, 0, 0, 1, 2]], 250, axis=0)
+    vectors = np.linalg.qr(random.normal(size=(1000, 5, 5)))[0]
+    functions = FUNCTIONS["exponential"], lambda w, xp: xp.log(1 + w)
+    terms, through = list(zip(functions, random.normal(size=(2, 1000, 5, 5)))), gradient_of(gg.safe_eigh)
+
+    def errors_of(terms):
+        loss = lambda w, v: sum(jnp.sum(weights * applied(f, w, v, tf32_product)) for f, weights in terms)
+        with jax.default_matmul_precision(None):
+            found = through(loss, np.float32((vectors * values[:, None]) @ vectors.mT))
+        return errors(found, sum(true_gradient(*term, values, vectors) for term in terms))
+
+    assert np.sum(errors_of(terms) > 0.1) <= 8
+    assert np.sum(errors_of(terms[:1]) < 0.02) >= 995
 
 
 @pytest.mark.slow

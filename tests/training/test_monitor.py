@@ -289,6 +289,7 @@ def test_the_worst_of_many_lanes_is_that_of_one():
 
 UNDER_PMAP = """
 import jax, jax.numpy as jnp, optax, gradguard as gg
+jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 2)
 records, grads = [], jnp.array([[3.0], [4.0]])
 optimizer = gg.monitor(optax.sgd(1e-3), records.append, every=2)

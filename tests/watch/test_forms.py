@@ -88,6 +88,8 @@ def test_linen_with_batch_statistics():
 @pytest.mark.slow
 @pytest.mark.parametrize("limit", [1 << 30, 4000])
 def test_nnx_objects_that_change_in_place(limit, settings, recwarn):
+    if limit == 4000 and jax.default_backend() != "cpu":
+        pytest.skip("a GPU fuses the step that holds its state differently, which changes last bits")
     nnx = import_nnx()
     settings(max_history_bytes=limit)
 

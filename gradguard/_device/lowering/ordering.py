@@ -17,6 +17,7 @@ from jax import lax
 
 from ..._jax import lowering
 from ..._jax.lowering import Lowered
+from ..._jax.meshes import is_unreduced
 from ..._jax.stablehlo import producers
 from ..._jax.versions import KEEPS_BARRIERS
 from ..._jaxpr.flat import substituted
@@ -53,8 +54,9 @@ def after(ctx: Any, done: Lowered, values: Sequence[Lowered]) -> list[Lowered]:
         return list(values)
     # Only a few values pay for a select on `done`: the scalars and, since a step may ignore its loss and the flag, the
     # smallest array.
-    scalars = [i for i in waiting if values[i].aval.size == 1]
-    arrays = sorted(set(waiting).difference(scalars), key=lambda i: values[i].aval.size)
+    selectable = [i for i in waiting if not is_unreduced(values[i].aval)]
+    scalars = [i for i in selectable if values[i].aval.size == 1]
+    arrays = sorted(set(selectable).difference(scalars), key=lambda i: values[i].aval.size)
     dependent = {*scalars, *arrays[:1]}
 
     def in_order(done: jax.Array, arrays: list[jax.Array]) -> list[jax.Array]:
