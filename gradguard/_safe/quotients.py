@@ -236,6 +236,10 @@ class _Fit(NamedTuple):
         error = jnp.where((self.scatter == 0) | (x == 0), self.scatter, self.scatter * (1 + jnp.abs(x) / self.leverage))
         return jnp.maximum(error, jnp.swapaxes(error, -1, -2))
 
+    def distrusted(self, explained: Array) -> "_Fit":
+        """The same fit, with the scatter beyond `explained` counted `UNEXPLAINED` times."""
+        return self._replace(scatter=self.scatter + UNEXPLAINED * jnp.maximum(self.scatter - explained, 0))
+
 
 def _fit(x: Array, y: Array, close: Array) -> _Fit:
     """The better of a line through zero and any line. An offset comes from a term of the loss that has only values."""
@@ -283,15 +287,18 @@ def _choose(
     value_eps = 2.0**-rounding.mantissa
     are_small = close if value_eps > jnp.finfo(values.dtype).eps else ties.pairs() & _rows(ties.at_zero)
     hidden_noise = value_eps * slope_gaps
-    misfit = _fit(_diagonal(pull) * inverse(values), slopes, are_small)
+    # With one function, a fit's points scatter only by rounding, and by how much its slope changes between the values.
+    spread = jnp.max(jnp.where(close, jnp.abs(gaps), 0), axis=-1, keepdims=True) * inverse(_rows(sizes))
+    explained = max(rounding.eps, TF32_EPS) + 2 * value_eps + jnp.where(_rows(ties.at_zero), 0, 2 * spread)
+    misfit = _fit(_diagonal(pull) * inverse(values), slopes, are_small).distrusted(explained * jnp.abs(_rows(slopes)))
     hidden_error = jnp.fmin(misfit.error(even * _columns(inverse(values))), hidden_noise / 4 / jnp.abs(gaps))
     quotient_error += jnp.where(are_small & (strength <= TIE_ROUNDINGS * hidden_noise), hidden_error, 0)
 
     fit = _fit(_diagonal(pull), slopes, close)
     fitted = even * ((fit.slope + jnp.swapaxes(fit.slope, -1, -2)) / 2).astype(pull.dtype)
     typical_slope = jnp.abs(fit.slope) * strength
-    error_with = lambda scatter: fit._replace(scatter=scatter + rounding.typical * typical_slope).error(even)
-    fit_error = error_with(fit.scatter)
+    error_of = lambda fit: fit._replace(scatter=fit.scatter + rounding.typical * typical_slope).error(even)
+    fit_error = error_of(fit)
     is_possible = close & (jnp.abs(odd - fitted * gaps.astype(pull.dtype)) <= MAX_ROUNDING * strength)
 
     # Whether the products are coarser than expected is asked of a whole run, since one entry may agree by chance.
@@ -308,13 +315,7 @@ def _choose(
     is_implausible = is_possible & ties.pairs() & (of_run(quotient) > MAX_EXCESS * expected)
     quotient_error += jnp.where(is_implausible, jnp.abs(quotient), 0)
     is_overruled &= quotient_error <= fit_error
-
-    # Elsewhere nothing confirms the fit. With one function, its points scatter only by rounding, and by how much the
-    # function's slope changes from one value to the next.
-    spread = jnp.max(jnp.where(close, jnp.abs(gaps), 0), axis=-1, keepdims=True) * inverse(_rows(sizes))
-    explained = typical_slope * (max(rounding.eps, TF32_EPS) + jnp.where(_rows(ties.at_zero), 0, 2 * spread))
-    unexplained = jnp.maximum(fit.scatter - explained, 0)
-    fit_error = jnp.where(is_overruled, fit_error, error_with(fit.scatter + UNEXPLAINED * unexplained))
+    fit_error = jnp.where(is_overruled, fit_error, error_of(fit.distrusted(explained * typical_slope)))
     is_fitted = is_possible & ((fit_error < quotient_error) | is_overruled)
     return fitted, is_fitted, jnp.where(is_fitted, fit_error, jnp.where(close, quotient_error, 0))
 

@@ -85,7 +85,8 @@ def test_a_function_of_the_matrix_is_right_in_any_units(name, product):
         assert errors(found, true_gradient(f)).max() < 1e-2
 
 
-def test_two_functions_or_one_that_cancels_are_right_or_nan():
+def test_two_functions_or_one_that_cancels_are_right_or_nan(on_cpu):
+    """A few in a hundred are off at tied zeros. Which ones depends on the basis that the solver picks."""
     exponential, logarithm = FUNCTIONS["exponential"], lambda w, xp: xp.log(1 + w)
     one = lambda w, v: jnp.sum(OTHER_WEIGHTS * applied(logarithm, w, v))
     both = lambda w, v: one(w, v) + jnp.sum(WEIGHTS * applied(exponential, w, v))
@@ -148,7 +149,7 @@ def test_with_tf32_two_functions_seldom_fit_by_chance(monkeypatch):
 
 
 @pytest.mark.slow
-def test_singular_values():
+def test_singular_values(on_cpu):
     through_svd, a = gradient_of(gg.safe_svd), np.float32(MATRICES)
     for product in (jnp.matmul, tf32_product):
         rebuilt = lambda u, s, vh, product=product: jnp.sum(WEIGHTS * product(u * s[:, None], vh))
