@@ -57,19 +57,16 @@ def returning(block: Any) -> Any:
     op = last_operation(block)
     if len(op.operands) == 1 and isinstance(op.operands[0].owner, ir.Operation | ir.OpView):
         maker = op.operands[0].owner.operation
-        if maker.name == "stablehlo.custom_call" and maker.attributes["call_target_name"].value == _PLACEMENT:
+        is_call = maker.name == "stablehlo.custom_call"
+        if is_call and ir.StringAttr(maker.attributes["call_target_name"]).value == _PLACEMENT:
             return maker
     return op
 
 
-def loop_bodies(module: Any) -> list[Any]:
-    """The block of each `while` loop's body, at any depth."""
-    blocks = []
-
-    def visit(op: Any) -> Any:
-        if op.name == "stablehlo.while":
-            blocks.append(op.regions[1].blocks[0])
-        return ir.WalkResult.ADVANCE
-
-    module.walk(visit)
-    return blocks
+def operations_within(op: Any) -> Iterator[Any]:
+    """The operations in the regions of another, at any depth. A call's function isn't entered."""
+    for region in op.regions:
+        for block in region.blocks:
+            for inner in block.operations:
+                yield inner.operation
+                yield from operations_within(inner)

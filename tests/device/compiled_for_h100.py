@@ -83,10 +83,17 @@ def test_sharded_parameters_are_never_whole(kind):
     assert scratch(gg.checked_grad) <= scratch(jax.grad) + one_shard + 4
 
 
+def checked_test(x):
+    goes_on = jnp.sqrt(x[0]) * x[1] > 1
+    gg.check(x, ~goes_on, "it has ended")
+    return goes_on
+
+
 root_grad = gg.checked_grad(lambda x: jnp.sum(jnp.sqrt(x)))
 SINGLE_RESULTS = {
     "program": root_grad,
     "loop": lambda x: (lax.while_loop(lambda x: x[0] > 0, root_grad, x), x),
+    "loop's test": lambda x: (lax.while_loop(checked_test, jnp.sin, x), x),
 }
 
 

@@ -66,6 +66,14 @@ def test_the_bound_grows_with_the_loop_as_the_user_runs_it(monkeypatch):
     assert not rerun(np.int32(200_000))[1]
 
 
+def test_an_accelerator_gets_fewer_spare_iterations(monkeypatch):
+    """There the host waits for each iteration's test, so the CPU's millions would take minutes."""
+    count_to = lambda n: lax.while_loop(lambda i: i < n, lambda i: i + 1, 0)
+    for platform, finishes in (("cpu", True), ("cuda", False)):
+        monkeypatch.setattr(bounded, "current_platform", lambda platform=platform: platform)
+        assert BoundedFunction(count_to, [np.int32(1)])(np.int32(40_000))[1] == finishes
+
+
 def test_a_solver_that_gives_up_is_cut_short_and_does_not_raise():
     rerun = BoundedFunction(lambda x: eqx.error_if(x, x < 0, "no convergence"), [np.float32(1)])
     assert rerun(np.float32(2)) == (2, True)

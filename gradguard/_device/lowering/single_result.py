@@ -5,7 +5,7 @@ users, as a check does when it tests the array. The pass `multi_output_fusion` t
 fails an assertion, and ends the process. So the array is returned through a barrier, which has no other user. Nothing
 is computed after the barrier, so it changes no rounding.
 
-The body of a `while_loop` that carries a single array has such a root too.
+A `while_loop`'s test has such a root too, and so has its body if it carries a single array.
 """
 
 from typing import Any
@@ -14,7 +14,9 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from ..._jax.patches.lowering_rules import when_lowered
-from ..._jax.stablehlo import loop_bodies, returning
+from ..._jax.stablehlo import operations_within, returning
+
+_MAY_HOLD_A_CHECK = ("func.call", "stablehlo.case", "stablehlo.while")
 
 
 def protect(ctx: Any) -> None:
@@ -23,7 +25,15 @@ def protect(ctx: Any) -> None:
 
 
 def _add_barriers(main: Any) -> None:
-    for block in [main.entry_block, *loop_bodies(main.operation.parent)]:
+    blocks = [main.entry_block]
+    for loop in operations_within(main.operation.parent):
+        if loop.name == "stablehlo.while":
+            test, body = (region.blocks[0] for region in loop.regions)
+            blocks.append(body)
+            # Only a test that can hold a check gets a barrier, which would hide a `scan`'s length from XLA.
+            if any(op.operation.name in _MAY_HOLD_A_CHECK for op in test.operations):
+                blocks.append(test)
+    for block in blocks:
         op = returning(block)
         if len(op.operands) == 1:
             with ir.InsertionPoint(op), op.location:
