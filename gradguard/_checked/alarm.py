@@ -64,6 +64,7 @@ class StepAlarm(Alarm):
         return _why_withheld(size, placement) is not None
 
     def prepare(self, flag: Any, payload: list[Any], levels: Levels, placement: Placement) -> tuple[Any, Receive]:
+        # An empty NumPy array would become an unused operand of a `shard_map`, which crashes jax 0.11.2.
         lane, payload = first_failure(flag, payload, levels) if levels else (jnp.zeros(0, np.int32), payload)
         split = self._flags_tree.num_leaves
         flags, arrays = self._flags_tree.unflatten(payload[:split]), payload[split:]

@@ -3,13 +3,13 @@
 import argparse
 import contextlib
 import dataclasses
-import os
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NoReturn
 
+from .._process.exit import exit_now
 from .._process.import_hook import after_import
 from .._report import Finding, Kind, OutcomeStatus, Report, Severity, Table, printable
 from .._report.display.text import console
@@ -58,7 +58,7 @@ class _ScriptAudit:
 
     def end_script(self) -> NoReturn:
         if self.status is not None:  # the script has caught `_ScriptEnded` with a bare `except`, and trains on
-            _exit_now(self.status)
+            exit_now(self.status)
         try:
             self.finish()
         except Exception:  # the script must not get this from its step, and perhaps catch it
@@ -136,16 +136,10 @@ def audit(options: argparse.Namespace, save: Callable[[Report], None]) -> None:
     sys.exit(status)
 
 
-def _exit_now(status: int) -> NoReturn:
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(status)
-
-
 def _abandon(threads: set[threading.Thread], status: int) -> None:
     """Don't let Python wait for ever for the script's threads, such as one that fills a queue of batches."""
     if not all(thread.daemon for thread in threads):
-        timer = threading.Timer(SECONDS_FOR_THREADS, _exit_now, [status])
+        timer = threading.Timer(SECONDS_FOR_THREADS, exit_now, [status])
         timer.daemon = True
         timer.start()
 

@@ -63,10 +63,14 @@ def returning(block: Any) -> Any:
     return op
 
 
-def operations_within(op: Any) -> Iterator[Any]:
-    """The operations in the regions of another, at any depth. A call's function isn't entered."""
-    for region in op.regions:
-        for block in region.blocks:
-            for inner in block.operations:
-                yield inner.operation
-                yield from operations_within(inner)
+def loops(module: Any) -> list[Any]:
+    """The `while` operations in all functions of a module, at any depth."""
+    found = []
+
+    def visit(op: Any) -> Any:
+        if op.name == "stablehlo.while":
+            found.append(op)
+        return ir.WalkResult.ADVANCE
+
+    module.walk(visit)
+    return found

@@ -11,7 +11,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
-from typing import Any, TextIO
+from typing import Any, NoReturn, TextIO
 
 
 def at_exit(has_failed: Callable[[], bool]) -> None:
@@ -62,3 +62,10 @@ def make_safe_to_leave_behind(patience: float) -> bool:
     c.on_exit(c["_exit"], None)
     c["__cxa_atexit"](c.fflush, None, None)
     return True
+
+
+def exit_now(status: int) -> NoReturn:
+    """End the process without unwinding or running `atexit` handlers. What has been printed is kept."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

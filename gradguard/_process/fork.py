@@ -4,6 +4,8 @@ import os
 import sys
 from collections.abc import Callable
 
+from .exit import exit_now
+
 _hooked_workers: set[int] = set()  # process ids
 
 
@@ -27,9 +29,7 @@ def at_end_of_forked_worker(has_failed: Callable[[], bool]) -> None:
 
     def finish() -> None:
         if has_failed():
-            sys.stdout.flush()
-            sys.stderr.flush()
-            os._exit(1)
+            exit_now(1)
 
     from multiprocessing import util
 

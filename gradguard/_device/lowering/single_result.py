@@ -14,7 +14,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from ..._jax.patches.lowering_rules import when_lowered
-from ..._jax.stablehlo import operations_within, returning
+from ..._jax.stablehlo import loops, returning
 
 _MAY_HOLD_A_CHECK = ("func.call", "stablehlo.case", "stablehlo.while")
 
@@ -26,13 +26,12 @@ def protect(ctx: Any) -> None:
 
 def _add_barriers(main: Any) -> None:
     blocks = [main.entry_block]
-    for loop in operations_within(main.operation.parent):
-        if loop.name == "stablehlo.while":
-            test, body = (region.blocks[0] for region in loop.regions)
-            blocks.append(body)
-            # Only a test that can hold a check gets a barrier, which would hide a `scan`'s length from XLA.
-            if any(op.operation.name in _MAY_HOLD_A_CHECK for op in test.operations):
-                blocks.append(test)
+    for loop in loops(main.operation.parent):
+        test, body = (region.blocks[0] for region in loop.regions)
+        blocks.append(body)
+        # Only a test that can hold a check gets a barrier, which would hide a `scan`'s length from XLA.
+        if any(op.operation.name in _MAY_HOLD_A_CHECK for op in test.operations):
+            blocks.append(test)
     for block in blocks:
         op = returning(block)
         if len(op.operands) == 1:
