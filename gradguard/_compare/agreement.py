@@ -1,6 +1,6 @@
 """Whether two programs' results agree in 64 bits, where a gap can only come from their formulas."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 
 import jax.numpy as jnp
@@ -11,9 +11,8 @@ from .._report.evidence.compare import OtherStructure, ResultGap
 from .._verify.rounding import unit_roundoff
 from .noise import STREAMS
 from .rounding import least_allowed_error
-from .side import LiveSide
-from .stored import StoredSide
-from .summary import error, gap, norm
+from .side import ComparedSide, LiveSide
+from .summary import Summary, error, gap, norm
 
 _LEAST_NOISE = 1e-12  # sums of many terms in another order come near this
 _MARGIN = 8  # a gap may be so many times what noise changes it by
@@ -21,11 +20,12 @@ _CLEARLY = 1000  # no further run with noise will explain a gap that is so many 
 _TOO_LARGE_TO_PASS = 0.01  # noise may explain such a gap, but it could as well hide a slip
 _NEGLIGIBLE = 1e-13  # of the largest gradient: what is left of one that is zero in theory
 
-ComparedSide = LiveSide | StoredSide
-
 
 class Agreement:
     """The gaps between the results that both programs have. Results are known by their positions in the candidate's.
+
+    Args:
+        left_out: Results of the candidate that the reference isn't meant to have.
 
     Attributes:
         theirs: For each such result, its position in the reference's.
@@ -33,8 +33,8 @@ class Agreement:
         differing: Those whose gap is larger.
     """
 
-    def __init__(self, reference: ComparedSide, candidate: LiveSide) -> None:
-        self.reference, self.candidate = reference, candidate
+    def __init__(self, reference: ComparedSide, candidate: LiveSide, left_out: Collection[int] = ()) -> None:
+        self.reference, self.candidate, self._left_out = reference, candidate, left_out
         positions = {key: i for i, key in enumerate(reference.keys)}
         self._by_key = {i: positions[key] for i, key in enumerate(candidate.keys) if key in positions}
         own, other = candidate.exact, reference.exact
@@ -51,6 +51,11 @@ class Agreement:
     @property
     def differing(self) -> list[int]:
         return [i for i in self.theirs if self.gaps[i] > self.allowed[i]]
+
+    def would_agree(self, results: Sequence[Summary]) -> bool:
+        """Whether the reference agrees with these results of a changed candidate."""
+        exact = self.reference.exact
+        return all(gap(results[i], exact[k], finely=True) <= self.allowed[i] for i, k in self.theirs.items())
 
     def _measure_noise(self) -> None:
         reference, candidate = self.reference, self.candidate
@@ -73,7 +78,7 @@ class Agreement:
         """How the results differ in anything but their arrays' entries."""
         reference, candidate = self.reference, self.candidate
         own, other = dict(candidate.plain_results), dict(reference.plain_results)
-        only_own = [name for i, name in enumerate(candidate.names) if i not in self._by_key]
+        only_own = [name for i, name in enumerate(candidate.names) if i not in self._by_key and i not in self._left_out]
         only_other = [name for k, name in enumerate(reference.names) if k not in self._by_key.values()]
         # A Python number is the same as a scalar array.
         for names, side, plain, opposite in ((only_own, candidate, own, other), (only_other, reference, other, own)):

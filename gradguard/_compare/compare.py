@@ -12,15 +12,16 @@ from .._diagnose.entry_points import report_within
 from .._diagnose.stages import why_not
 from .._jaxpr.rewrite.side_effects import NotReplayable
 from .._report import Report
+from .agreement import Agreement
 from .itself.compare import compare_with_itself
 from .pair import compare_programs
 from .program import Program, trace_subject
-from .side import LiveSide
+from .side import ForeignReference, LiveSide
 from .stored import StoredSide, write_side
 
 
 def compare(
-    reference: Callable[..., Any] | str | os.PathLike[str],
+    reference: Callable[..., Any] | ForeignReference | str | os.PathLike[str],
     candidate: Callable[..., Any] | None = None,
     argnums: Argnums | None = 0,
     has_aux: bool = False,
@@ -43,7 +44,8 @@ def compare(
     ```
 
     Args:
-        reference: The function that is taken to be right, or a file from `gg.save_fingerprints`.
+        reference: The function that is taken to be right, a PyTorch model from `gradguard.torch.reference`, or a file
+            from `gg.save_fingerprints`.
         candidate: The function that should agree with it. Without one, `reference` is compared with itself: eager
             against `jit`, `vmap` against a loop, with and without remat, sharded against one device, and at the
             default against the highest matmul precision.
@@ -60,19 +62,20 @@ def compare(
     """
     shown: Any = reference if candidate is None else candidate
     check_function(shown, 0 if argnums is None else argnums)
-    source = reference if callable(reference) else _stored(reference)
+    source = reference if callable(reference) or isinstance(reference, ForeignReference) else _stored(reference)
 
     @wraps(shown)
     def compare_fun(*args: Any, **kwargs: Any) -> Report:
         if candidate is None:
             return compare_with_itself(shown, argnums, has_aux, args, kwargs)
-        first = Program(trace_subject(source, argnums, has_aux, args, kwargs)) if callable(source) else source
-        second = Program(trace_subject(candidate, argnums, has_aux, args, kwargs))
+        traced = lambda fun: Program(trace_subject(fun, argnums, has_aux, args, kwargs))
+        first, second = LiveSide(traced(source)) if callable(source) else source, traced(candidate)
+        if isinstance(first, ForeignReference):
+            return first._compare_with(second)
         if isinstance(first, StoredSide):
             first.check_call(second)
-        return report_within(
-            Budget(second.subject.traced.values), lambda stages: compare_programs(first, second, stages)
-        )
+        measure = lambda: Agreement(first, LiveSide(second))
+        return report_within(Budget(second.subject.traced.values), lambda stages: compare_programs(measure, stages))
 
     return compare_fun
 
@@ -120,5 +123,7 @@ def save_fingerprints(
 
 def _stored(path: Any) -> StoredSide:
     if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"The reference must be a function or the path of saved fingerprints, but got {path!r}.")
+        raise TypeError(
+            f"The reference must be a function, a PyTorch reference or the path of a file, but got {path!r}."
+        )
     return StoredSide(path)

@@ -166,6 +166,9 @@ class _Editor:
         if step.name in ("sub", "div", "select_n"):
             yield TriedEdit(EditKind.ORDER), lambda step, xs: step.compute([*xs[:-2], xs[-1], xs[-2]])[0]
         yield from _other_axes(step, operands, result)
+        for i, which in enumerate(("first", "second") if step.name in PRODUCTS | {"mul", "div"} else ()):
+            if operands[i].dtype.kind == "c":
+                yield TriedEdit(EditKind.CONJUGATE, which), functools.partial(_with_conjugate, i)
         if result.dtype.kind in "iu" and step.name not in COPIES:
             for shift in (1, -1):
                 yield TriedEdit(EditKind.SHIFT, shift), lambda step, xs, by=shift: np.asarray(step.compute(xs)[0]) + by
@@ -208,6 +211,10 @@ def _with_constant(position: int, old: float, new: float, step: Step, operands: 
     if np.ndim(operands[position]) == 0 and operands[position] == old:
         operands = substituted(operands, [position], [np.asarray(new, operands[position].dtype)])
     return step.compute(operands)[0]
+
+
+def _with_conjugate(position: int, step: Step, operands: list[Any]) -> Any:
+    return step.compute(substituted(operands, [position], [np.conj(operands[position])]))[0]
 
 
 def _other_axes(step: Step, operands: Sequence[Any], result: Any) -> Iterator[tuple[TriedEdit, Rewrite]]:

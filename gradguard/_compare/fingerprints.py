@@ -8,7 +8,7 @@ entries' own bits, so that two programs choose the same ones.
 
 import math
 import zlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -158,6 +158,12 @@ def _order_of(array: np.ndarray) -> tuple[tuple[int, float], ...]:
     return tuple(sorted((len(each), float(each @ np.sqrt(np.arange(1.0, len(each) + 1)))) for each in sums))
 
 
+def fingerprint_of(value: Any, rate: float) -> Fingerprint:
+    """The fingerprint of an array by itself, in which all entries count as new."""
+    mean, spread, sample = measure(value, rate)
+    return Fingerprint(np.size(value), True, mean, spread, sample.astype("<f8").tobytes(), True)
+
+
 def record(program: Program) -> tuple[Trace, Unrolled]:
     """Run a program in 64 bits, and take its fingerprints."""
     jaxpr, constants = program.widen(inline=False)
@@ -166,11 +172,21 @@ def record(program: Program) -> tuple[Trace, Unrolled]:
         repeats = math.prod(outer.eqn.params["length"] for outer in site.lineage[1:] if outer.name == "scan")
         if site.name not in COPIES and not bodies(site.eqn):
             entries += repeats * sum(getattr(var.aval, "size", 0) for var in site.eqn.outvars)
-    recorder = _TraceRecorder(min(1.0, MAX_ENTRIES / max(entries, 1)))
+    recorder = TraceRecorder(min(1.0, MAX_ENTRIES / max(entries, 1)))
+
+    def visit(slot: int, value: Any, step: Step | None) -> None:
+        recorder.add_value(value, step.name if step else None, step.ins if step else ())
+
     with program.in_64_bits():
-        run = Unrolled(jaxpr, lambda: program.wide_inputs(constants), recorder.visit)
+        run = Unrolled(jaxpr, lambda: program.wide_inputs(constants), visit)
     trace = recorder.trace
-    trace.steps = [RecordedStep(recorder.operation(step), step.ins, step.outs, step.iterations) for step in run.steps]
+    operations: dict[tuple[Path, str], int] = {}
+    for step in run.steps:
+        site = step.site
+        if (site.path, step.name) not in operations:
+            written_as = operation_name(site) or site.name
+            operations[site.path, step.name] = recorder.operation(step.name, written_as, site.frames, site.transposed)
+        trace.steps.append(RecordedStep(operations[site.path, step.name], step.ins, step.outs, step.iterations))
     scalars = {slot: x for slot, x in run.constants.items() if not np.ndim(x) and not is_key(x)}
     trace.constants = {
         slot: float(x) for slot, x in scalars.items() if np.asarray(x).dtype.kind in "iuf" and np.isfinite(x)
@@ -179,30 +195,32 @@ def record(program: Program) -> tuple[Trace, Unrolled]:
     return trace, run
 
 
-class _TraceRecorder:
+class TraceRecorder:
+    """Fills a trace's tables of values, operations and frames."""
+
     def __init__(self, rate: float) -> None:
         self.trace = Trace(rate)
         self._samples: list[np.ndarray] = []  # by slot; a copy may share that of its operand, which holds its own
         self._keys: dict[int, np.ndarray] = {}
-        self._by_site: dict[tuple[Path, str], int] = {}
         self._numbers: dict[Hashable, int] = {}
 
-    def visit(self, slot: int, value: Any, step: Step | None) -> None:
-        size, is_float = math.prod(np.shape(value)), is_inexact(value)
+    def add_value(self, value: Any, made_by: str | None = None, ins: Sequence[int] = ()) -> int:
+        """Give a value the next slot. Unless it is an input, it is `made_by` a primitive from the slots `ins`."""
+        slot, size, is_float = len(self.trace.values), math.prod(np.shape(value)), is_inexact(value)
         if is_key(value):
             self._keys[slot] = np.asarray(jax.random.key_data(value)).reshape(size, -1) if size else np.zeros((0, 0))
-        sources = [i for i in step.ins if self.trace.values[i].is_float] if step else []
-        is_pick = bool(step and step.name in _PICKS and any(self.trace.values[i].size >= 2 * size for i in sources))
-        is_copy = step and step.name in COPIES and is_float and len(sources) == 1 and not is_pick
+        sources = [i for i in ins if self.trace.values[i].is_float]
+        is_pick = made_by in _PICKS and any(self.trace.values[i].size >= 2 * size for i in sources)
+        is_copy = made_by in COPIES and is_float and len(sources) == 1 and not is_pick
         if is_copy and size > WHOLE and (self._samples[sources[0]].size or size > _CHUNK):
             self._samples.append(self._samples[sources[0]])
             self.trace.values.append(Fingerprint(size, is_float))
-            return
+            return slot
 
         mean, spread, sample = measure(value, self.trace.rate)
         self._samples.append(sample)
         found = Fingerprint(size, is_float, mean, spread)
-        if is_float and not (step and step.name in COPIES):
+        if is_float and made_by not in COPIES:
             new = sample
             for i in sources:
                 new = new[~_among(new, self._samples[i])]
@@ -212,20 +230,17 @@ class _TraceRecorder:
             found.order = _order_of(np.asarray(value)) if found.is_new and 1 < size <= _MOST_ORDERED else ()
         if is_pick and not found.is_new:
             found.new = sample.astype("<f8").tobytes()
-        if step and step.name == DRAW:
-            keys = self._keys[step.ins[0]]
+        if made_by == DRAW:
+            keys = self._keys[ins[0]]
             what = f"{size // max(len(keys), 1)} {value.dtype}".encode()
             found.draws = tuple(zlib.crc32(key.tobytes() + what) for key in keys)
         self.trace.values.append(found)
+        return slot
 
-    def operation(self, step: Step) -> int:
-        """The number of a step's operation. The sites that a Python loop has made from one expression share one."""
-        site, trace = step.site, self.trace
-        if (site.path, step.name) not in self._by_site:
-            frames = tuple(self._number(frame, trace.frames) for frame in site.frames)
-            found = RecordedOperation(step.name, operation_name(site) or site.name, frames, site.transposed)
-            self._by_site[site.path, step.name] = self._number(found, trace.operations)
-        return self._by_site[site.path, step.name]
+    def operation(self, name: str, written_as: str, frames: Sequence[Frame], is_backward: bool) -> int:
+        """The number of an operation. Those that a Python loop has made from one expression share one."""
+        numbers = tuple(self._number(frame, self.trace.frames) for frame in frames)
+        return self._number(RecordedOperation(name, written_as, numbers, is_backward), self.trace.operations)
 
     def _number(self, item: Any, table: list[Any]) -> int:
         if item not in self._numbers:

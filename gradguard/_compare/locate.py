@@ -17,14 +17,13 @@ import numpy as np
 from .._diagnose.places import place_of, vmap_levels
 from .._replay.unrolled import Changes
 from .._report import Chart, Frame
-from .._report.evidence.compare import CommonFactor, EditKind, Parting, TriedEdit, ValueGap
+from .._report.evidence.compare import CommonFactor, Counterpart, EditKind, Parting, TriedEdit, ValueGap
 from .agreement import Agreement
 from .draws import other_draws
 from .edits import Cure, find_cures
-from .fingerprints import Fingerprint, Trace, measure
+from .fingerprints import Trace, fingerprint_of
 from .growth import gap_chart
 from .patterns import factor_between, known_counts, mesh_axes, value_gap
-from .side import LiveSide
 from .stops import needless_stop, own_stops
 from .substitution import find_substitution, steps_before
 from .summary import gap
@@ -94,9 +93,7 @@ class PartingSearch:
 
     def _by_trials(self) -> Parting | None:
         twins, suspects = self._twins, rank_lines(self._twins)
-        substitution, before = None, []
-        if isinstance(self._reference, LiveSide):
-            substitution = find_substitution(twins, self._theirs, self._runs, self._reference.run)
+        substitution, before = find_substitution(twins, self._theirs, self._runs, self._reference), []
         if substitution:
             steps = steps_before(twins, substitution)
             before = [each for each in rank_lines(twins, steps) if not all(map(self._is_harmless, each.steps))]
@@ -118,8 +115,8 @@ class PartingSearch:
         value = self._value_gap(number, own, right)
         if [each.line for each in before] == [suspects[0].line]:
             found = self._at(before[0].frames, number, value)
-        frames = self._their_frames(substitution.their_slot)
-        return dataclasses.replace(found, reference_frames=frames, value=value, is_substituted=True)
+        counterpart = self._counterpart(self._theirs.producers.get(substitution.their_slot))
+        return dataclasses.replace(found, counterpart=counterpart, value=value, is_substituted=True)
 
     def _is_harmless(self, number: int) -> bool:
         return self._runs.run.steps[number].name in HARMLESS
@@ -140,7 +137,7 @@ class PartingSearch:
         return dataclasses.replace(
             found,
             suspects=_frames_of(_first([each.suspect for each in cures], suspects)) if len(cures) > 1 else (),
-            reference_frames=self._their_frames(their_slot),
+            counterpart=self._counterpart(None if their_slot is None else self._theirs.producers.get(their_slot)),
             value=value,
             edit=cure.edit,
             cures=len(cures),
@@ -158,8 +155,7 @@ class PartingSearch:
         numbers = [i for i in numbers if trace.steps[i].outs and trace.values[trace.steps[i].outs[0]].is_new]
         slots = [trace.steps[number].outs[0] for number in numbers]
         for number, own, right in zip(numbers, run.evaluate(slots), self._runs.values(slots, changes) or ()):
-            mean, spread, sample = measure(right, trace.rate)
-            found = self._twins.pool.look_up(Fingerprint(np.size(right), True, mean, spread, sample.tobytes(), True))
+            found = self._twins.pool.look_up(fingerprint_of(right, trace.rate))
             if found.share == 1 and (value := self._value_gap(number, own, right)):
                 return number, value, found.slot
         return start, None, None
@@ -169,19 +165,21 @@ class PartingSearch:
         stack = own_stack(trace, trace.steps[number].operation, self._reference.trace.frames)
         return value_gap(own, right, stack[0] if stack else None, self._tolerance, self._counts)
 
-    def _their_frames(self, slot: int | None) -> list[Frame]:
+    def _counterpart(self, number: int | None) -> Counterpart:
+        """Where a step of the reference is."""
+        if number is None:
+            return Counterpart()
         other = self._reference.trace
-        number = self._theirs.producers.get(slot) if slot is not None else None
-        return [] if number is None else own_stack(other, other.steps[number].operation, self._twins.trace.frames)
+        frames = own_stack(other, other.steps[number].operation, self._twins.trace.frames)
+        return Counterpart(frames, self._reference.module_of(number))
 
     def _unconfirmed(self, suspects: Sequence[SuspectLine]) -> Parting | None:
         if not suspects:
             return None
         found = self._at(suspects[0].frames, suspects[0].steps[0], None)
         theirs = rank_lines(self._theirs)
-        return dataclasses.replace(
-            found, suspects=_frames_of(suspects), reference_frames=theirs[0].frames if theirs else ()
-        )
+        counterpart = self._counterpart(theirs[0].steps[0] if theirs else None)
+        return dataclasses.replace(found, suspects=_frames_of(suspects), counterpart=counterpart)
 
     def _at(self, frames: Sequence[Frame], number: int, value: ValueGap | None) -> Parting:
         """A confirmed place. `value` is the gap in that step's own result, which may tell the shard."""

@@ -57,6 +57,22 @@ def moved(x: Any, share: float, stream: int, even_if_exact: bool = False) -> np.
     return flat.reshape(np.shape(x))
 
 
+def moved_arguments(arguments: Sequence[Any], stream: int) -> list[Any]:
+    """A program's 64-bit arguments for a run with noise. The moves depend only on the entries, and not on layouts."""
+    all_look_exact = all(_looks_exact(np.array(x.real, float, ndmin=1)).all() for x in filter(is_inexact, arguments))
+    return [moved(x, _OF_ARGUMENTS, stream, all_look_exact) if is_inexact(x) else x for x in arguments]
+
+
+def moved_by_rounding(x: Any, dtype: Any, stream: int) -> np.ndarray:
+    """A constant that was rounded to `dtype`, as a run with noise has it."""
+    return moved(x, _share_for(unit_roundoff(dtype), x.dtype), stream).astype(x.dtype)
+
+
+def checksum(array: Any) -> float:
+    """The number by which two programs are seen to have the same constant array."""
+    return float(f"{np.abs(np.asarray(array)).sum(dtype=np.float64):.12g}")
+
+
 def _share_for(rounding: float, held_in: Any) -> float:
     """How far to move a constant. One in float32 may come from several steps, and a generous guess hides little.
 
@@ -100,8 +116,8 @@ class Noise:
         return found
 
     @cached_property
-    def _rounded_arrays(self) -> dict[int, tuple[float, float]]:
-        """For each array of the 64-bit program that is no argument, by its position: its sum, and its rounding."""
+    def _rounded_arrays(self) -> dict[int, tuple[float, Any]]:
+        """For each array of the 64-bit program that is no argument, by its position: its checksum and its dtype."""
         program = self._program
         _, constants = program.wide
         replay = program.opened
@@ -109,8 +125,7 @@ class Noise:
         found = {}
         for i, value in enumerate([*constants, *closed]):
             if is_inexact(value) and jnp.finfo(value.dtype).bits < 64:
-                total = float(np.abs(np.asarray(value)).sum(dtype=np.float64))
-                found[i] = float(f"{total:.12g}"), unit_roundoff(value.dtype)
+                found[i] = checksum(value), value.dtype
         return found
 
     @property
@@ -119,17 +134,15 @@ class Noise:
         return {*self._rounded_literals, *(total for total, _ in self._rounded_arrays.values())}
 
     def measure(self, stream: int, shared: Collection[float]) -> np.ndarray:
-        """How each result moves in one run with noise, as `_move` gives it. `shared` constants stay as they are."""
+        """How each result moves in one run with noise, as `moves` gives it. `shared` constants stay as they are."""
         program = self._program
         jaxpr, _ = program.wide
         inputs = program.wide_inputs()
-        for i, (total, rounding) in self._rounded_arrays.items():
+        for i, (total, dtype) in self._rounded_arrays.items():
             if total not in shared:
-                inputs[i] = moved(inputs[i], _share_for(rounding, inputs[i].dtype), stream).astype(inputs[i].dtype)
-        arguments = [i for i in range(len(inputs) - len(program.arguments), len(inputs)) if is_inexact(inputs[i])]
-        all_look_exact = all(_looks_exact(np.array(inputs[i].real, float, ndmin=1)).all() for i in arguments)
-        for i in arguments:
-            inputs[i] = moved(inputs[i], _OF_ARGUMENTS, stream, even_if_exact=all_look_exact)
+                inputs[i] = moved_by_rounding(inputs[i], dtype, stream)
+        first_argument = len(inputs) - len(program.arguments)
+        inputs[first_argument:] = moved_arguments(inputs[first_argument:], stream)
 
         literals = {
             x: moved(x, _share_for(rounding, float), stream)
@@ -141,11 +154,15 @@ class Noise:
             with program.in_64_bits():
                 noisy, constants = lower(_Noisy(jaxpr, literals, stream), [var.aval for var in binders(jaxpr)])
             runner, inputs = program.runner_for(noisy), [*constants, *inputs]
-        return np.array(list(map(_move, program.run_wide(inputs, runner), program.exact))).reshape(-1, 2, FOLDED)
+        return moves(program.run_wide(inputs, runner), program.exact)
+
+
+def moves(after: Sequence[Summary], before: Sequence[Summary]) -> np.ndarray:
+    """For each result, the change in the sketches of its values and of their compression, folded to a fixed length."""
+    return np.array(list(map(_move, after, before))).reshape(-1, 2, FOLDED)
 
 
 def _move(after: Summary, before: Summary) -> np.ndarray:
-    """The change in the sketches of a result's values and of their compression. Each is folded to a fixed length."""
     changes = np.array([after.values - before.values, after.compressed - before.compressed])
     return np.pad(changes, [(0, 0), (0, -changes.shape[1] % FOLDED)]).reshape(2, -1, FOLDED).sum(axis=1)
 

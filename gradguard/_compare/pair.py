@@ -3,7 +3,7 @@
 import dataclasses
 import linecache
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from .._diagnose.stages import Stage, Stages
 from .._report import Frame, Outcome, OutcomeStatus
@@ -12,28 +12,28 @@ from .._report.messages.compare import formulas_note, rounding_note
 from .agreement import Agreement
 from .locate import PartingSearch
 from .lost_digits import explain_lost_digits
-from .program import Program
 from .side import LiveSide
-from .stored import StoredSide
 
 FORMULAS, ROUNDING = "same formula", "same digits"  # the names of the two checks
 _CONTEXT = 12  # lines of source on each side of a line that is shown
 
 
-def compare_programs(reference: Program | StoredSide, candidate: Program, stages: Stages) -> None:
+def compare_programs(measure: Callable[[], Agreement | None], stages: Stages) -> None:
     """Add what a comparison finds to a report, and the outcomes of its two checks."""
     checks = {name: Outcome(name, OutcomeStatus.SKIPPED, "it was not reached") for name in (FORMULAS, ROUNDING)}
     stages.report.checks += checks.values()
     stages.finite_is_known = True
+    agreement = None
+    with stages.attempt(Stage.FORMULAS):
+        agreement = measure()
+    if agreement:
+        _judge(agreement, checks, stages)
 
+
+def _judge(agreement: Agreement, checks: dict[str, Outcome], stages: Stages) -> None:
     def conclude(name: str, passed: bool, note: str) -> None:
         checks[name].status, checks[name].note = OutcomeStatus.PASSED if passed else OutcomeStatus.FAILED, note
 
-    agreement = None
-    with stages.attempt(Stage.FORMULAS):
-        agreement = Agreement(LiveSide(reference) if isinstance(reference, Program) else reference, LiveSide(candidate))
-    if agreement is None:
-        return
     if structure := agreement.structure():
         stages.add(structure)
         conclude(FORMULAS, False, "the results have other shapes or parts")
@@ -89,8 +89,7 @@ def _explain_difference(agreement: Agreement, stages: Stages) -> None:
     with stages.attempt(Stage.PARTING):
         search = PartingSearch(agreement)
         parting = search.find()
-        stacks = {"reference": parting.reference_frames, "candidate": parting.place.frames} if parting else {}
-        sources = {side: text for side, frames in stacks.items() if (text := _source_around(frames))}
+        sources = sources_around(parting.counterpart.frames, parting.place.frames) if parting else {}
         update(evidence := dataclasses.replace(evidence, factor=search.factor, parting=parting, sources=sources))
         if chart := search.chart():
             stages.report.charts.append(chart)
@@ -108,6 +107,12 @@ def _with_draws_held(agreement: Agreement) -> Agreement | None:
         return None
     held = Agreement(LiveSide(programs[0]), LiveSide(programs[1]))
     return None if _obstacle(held) else held
+
+
+def sources_around(reference: Sequence[Frame], candidate: Sequence[Frame]) -> dict[str, SourceText]:
+    """The source around the innermost frame of each side, to show side by side."""
+    stacks = {"reference": reference, "candidate": candidate}
+    return {side: text for side, frames in stacks.items() if (text := _source_around(frames))}
 
 
 def _source_around(frames: Sequence[Frame]) -> SourceText | None:

@@ -1,6 +1,7 @@
 """One side of a comparison: a traced call, run in its own dtypes and in 64 bits."""
 
 import contextlib
+import dataclasses
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
@@ -113,6 +114,11 @@ class Program:
             return None
         return Program(self.subject, self._before, holds_draws=True)
 
+    def for_subject(self, subject: Subject) -> "Program":
+        """The same kind of program, for the same call once it has been `traced_again` with edits."""
+        traced = dataclasses.replace(subject.traced, call=self.subject.traced.call)
+        return Program(dataclasses.replace(subject, traced=traced), self._before, self._holds_draws)
+
     @cached_property
     def opened(self) -> Replay:
         """The replay, with the code of its Pallas kernels as ordinary operations."""
@@ -188,6 +194,11 @@ class Program:
             summaries = list(map(summarize, (runner or self._runner)(inputs)))
         release_freed_memory()
         return summaries
+
+    def wide_results(self, inputs: Sequence[Any]) -> list[Any]:
+        """The whole results of the 64-bit program."""
+        with self.in_64_bits():
+            return list(self._runner(inputs))
 
     @contextlib.contextmanager
     def in_64_bits(self) -> Iterator[None]:

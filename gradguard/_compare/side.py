@@ -1,19 +1,81 @@
-"""What a comparison needs to know of a program. A stored reference has the same, without the program."""
+"""What a comparison needs to know of a program, whether that is in JAX, in a file or in another framework."""
 
-from collections.abc import Collection
+import abc
+from collections.abc import Collection, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from .._replay.unrolled import Unrolled
+from .._report import Report
 from .fingerprints import Trace, record
 from .noise import Noise
 from .program import Program
 from .summary import Summary
 
 
-class LiveSide:
-    """A side that can be run. Nothing is computed until it is asked for. A list has an entry for each result."""
+class ComparedSide(abc.ABC):
+    """One of the two programs. A list has an entry for each result.
+
+    Attributes:
+        names: What the user calls each result.
+        keys: Names by which the results of two sides are paired.
+        plain_results: Python's own numbers and strings in the result, by name.
+    """
+
+    names: list[str]
+    keys: list[str]
+    plain_results: dict[str, Any]
+
+    @property
+    @abc.abstractmethod
+    def exact(self) -> list[Summary]:
+        """The results in 64 bits."""
+
+    @property
+    @abc.abstractmethod
+    def own(self) -> list[Summary]:
+        """The results in the program's own dtypes."""
+
+    @property
+    @abc.abstractmethod
+    def rounding(self) -> float:
+        """The relative error of the program's coarsest operation."""
+
+    @property
+    @abc.abstractmethod
+    def constants(self) -> set[float]:
+        """See `Noise.constants`."""
+
+    @abc.abstractmethod
+    def noise(self, stream: int, shared: Collection[float]) -> np.ndarray:
+        """See `Noise.measure`."""
+
+    @property
+    @abc.abstractmethod
+    def trace(self) -> Trace:
+        """The fingerprints of all values of the 64-bit run."""
+
+    def values(self, slots: Sequence[int]) -> list[Any]:
+        """The whole arrays in some slots of the trace. A side that can't be run has none."""
+        return []
+
+    def module_of(self, step: int) -> str | None:
+        """The path of the module that a step of the trace runs in, where that is known."""
+        return None
+
+
+class ForeignReference(abc.ABC):
+    """A reference in another framework, as `gradguard.torch.reference` makes it. Pass it to `gg.compare`."""
+
+    @abc.abstractmethod
+    def _compare_with(self, candidate: Program) -> Report:
+        """Run the reference at the arguments that the candidate was traced with, and compare the two."""
+
+
+class LiveSide(ComparedSide):
+    """A JAX program. Nothing is computed until it is asked for."""
 
     def __init__(self, program: Program) -> None:
         self.program, self.names, self.keys = program, program.names, program.keys
@@ -50,3 +112,6 @@ class LiveSide:
     @property
     def run(self) -> Unrolled:
         return self._recorded[1]
+
+    def values(self, slots: Sequence[int]) -> list[Any]:
+        return self.run.evaluate(slots)

@@ -9,7 +9,6 @@ from .._jaxpr.sites import Site, all_sites
 from .._report import Frame
 from .agreement import Agreement
 from .program import Program
-from .summary import gap
 
 _MAX_TRIED = 4  # each takes a new trace
 
@@ -32,9 +31,7 @@ def needless_stop(agreement: Agreement) -> tuple[Frame, Site] | None:
     if not all(map(program.is_gradient, agreement.differing)):
         return None
     for frame, site in list(own_stops(agreement).items())[:_MAX_TRIED]:
-        results = Program(program.subject, functools.partial(_without_stop, frame)).exact
-        gaps = {i: gap(results[i], agreement.reference.exact[k], finely=True) for i, k in agreement.theirs.items()}
-        if all(gaps[i] <= agreement.allowed[i] for i in gaps):
+        if agreement.would_agree(Program(program.subject, functools.partial(_without_stop, frame)).exact):
             return frame, site
     return None
 

@@ -17,7 +17,7 @@ from .._report.storage.reading import Damaged, Version, parse, validate
 from .fingerprints import Trace
 from .noise import FOLDED, STREAMS
 from .program import Program
-from .side import LiveSide
+from .side import ComparedSide, LiveSide
 from .summary import Summary, gap
 
 FORMAT, VERSION = "gradguard fingerprints", 1
@@ -145,16 +145,34 @@ def _read(path: str | os.PathLike[str]) -> _StoredSide:
         raise ValueError(f"{name} is damaged, or is not from gg.save_fingerprints: {error}.") from error
 
 
-class StoredSide:
+class StoredSide(ComparedSide):
     """A reference that has been read from a file. It answers as the `LiveSide` that was saved would."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path, self._data = os.fspath(path), _read(path)
         data = self._data
         self.names, self.keys, self.plain_results = data.names, data.keys, data.plain_results
-        self.rounding, self.constants, self.trace = data.rounding, set(data.constants), data.trace
-        self.exact = [each.summary() for each in data.exact]
-        self.own = [each.summary() for each in data.own]
+        self._exact, self._own = ([each.summary() for each in results] for results in (data.exact, data.own))
+
+    @property
+    def exact(self) -> list[Summary]:
+        return self._exact
+
+    @property
+    def own(self) -> list[Summary]:
+        return self._own
+
+    @property
+    def rounding(self) -> float:
+        return self._data.rounding
+
+    @property
+    def constants(self) -> set[float]:
+        return set(self._data.constants)
+
+    @property
+    def trace(self) -> Trace:
+        return self._data.trace
 
     def noise(self, stream: int, shared: Collection[float]) -> np.ndarray:
         noise = np.frombuffer(self._data.noise, "<f8").reshape(2, STREAMS, len(self.names), 2, FOLDED)

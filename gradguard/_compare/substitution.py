@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._replay.unrolled import MAX_KEPT_BYTES, Changes, Unrolled
+from .._replay.unrolled import MAX_KEPT_BYTES, Changes
+from .side import ComparedSide
 from .suspects import HARMLESS
 from .trials import ChangedRuns
 from .twins import Twins
@@ -32,10 +33,10 @@ class Substitution(NamedTuple):
     changes: Changes
 
 
-def find_substitution(twins: Twins, theirs: Twins, runs: ChangedRuns, their_run: Unrolled) -> Substitution | None:
+def find_substitution(twins: Twins, theirs: Twins, runs: ChangedRuns, reference: ComparedSide) -> Substitution | None:
     """The first value of the candidate that makes its results right if the reference's takes its place."""
-    own = _values_of(twins, runs.run, sorted({*twins.open_steps, *_last_twins(twins)}))
-    other = _values_of(theirs, their_run, theirs.open_steps)
+    own = _values_of(twins, runs.run.evaluate, sorted({*twins.open_steps, *_last_twins(twins)}))
+    other = _values_of(theirs, reference.values, theirs.open_steps)
     for slot, array in own.items():
         for their_slot, layout in _likeliest_partners(twins, theirs, slot, array, other):
             if runs.are_spent:
@@ -43,7 +44,7 @@ def find_substitution(twins: Twins, theirs: Twins, runs: ChangedRuns, their_run:
             slots, their_slots = _later_runs(twins, slot), _later_runs(theirs, their_slot)
             if len(slots) != len(their_slots) or 8 * array.size * len(slots) > MAX_KEPT_BYTES:
                 slots, their_slots = slots[:1], their_slots[:1]
-            arrays = their_run.evaluate(their_slots) if len(slots) > 1 else [other[their_slot]]
+            arrays = reference.values(their_slots) if len(slots) > 1 else [other[their_slot]]
             changes = {}
             for target, each in zip(slots, arrays):
                 if runs.run.types[target][0] == array.shape and np.shape(each) == other[their_slot].shape:
@@ -116,12 +117,14 @@ def _last_twins(twins: Twins) -> set[int]:
     return {twins.producers[slot] for slot in sources if slot in twins.lookups and trace.values[slot].size > 1}
 
 
-def _values_of(twins: Twins, run: Unrolled, numbers: Sequence[int]) -> dict[int, np.ndarray]:
+def _values_of(
+    twins: Twins, evaluate: Callable[[Sequence[int]], list[Any]], numbers: Sequence[int]
+) -> dict[int, np.ndarray]:
     """The values of the first of some steps, as far as memory allows. Of one operation's runs, only the first."""
     slots, seen, entries = [], set(), 0
     for number in numbers:
         step = twins.trace.steps[number]
-        if len(step.outs) != 1 or run.steps[number].name in HARMLESS:
+        if len(step.outs) != 1 or twins.trace.operations[step.operation].name in HARMLESS:
             continue
         value = twins.trace.values[step.outs[0]]
         if (step.operation, value.size) in seen or not value.mean or (value.is_float and not value.is_new):
@@ -131,7 +134,7 @@ def _values_of(twins: Twins, run: Unrolled, numbers: Sequence[int]) -> dict[int,
         if len(slots) == MAX_VALUES or 8 * entries > MAX_KEPT_BYTES:
             break
         slots.append(step.outs[0])
-    arrays = zip(slots, run.evaluate(slots))
+    arrays = zip(slots, evaluate(slots))
     return {slot: np.asarray(array) for slot, array in arrays if isinstance(array.dtype, np.dtype)}
 
 
@@ -164,19 +167,19 @@ def _layouts(source: Sequence[int], target: Sequence[int]) -> Iterator[Layout]:
     if size != math.prod(target):
         return
     yield lambda x: x.reshape(target)
-    for order in _orders([n for n in source if n > 1], [n for n in target if n > 1]):
+    for order in transpositions([n for n in source if n > 1], [n for n in target if n > 1]):
         yield lambda x, order=order: x.squeeze().transpose(order).reshape(target)
     for axis in range(1, len(target)):
         # The first axis of the target counts the shards, and this one has been split over them.
         whole = [n * target[0] if i == axis else n for i, n in enumerate(target)][1:]
         parts = [*target[1:axis], target[0], *target[axis:]]
-        for order in _orders([n for n in source if n > 1], [n for n in whole if n > 1]):
+        for order in transpositions([n for n in source if n > 1], [n for n in whole if n > 1]):
             yield lambda x, order=order, parts=parts, axis=axis: np.moveaxis(
                 x.squeeze().transpose(order).reshape(parts), axis - 1, 0
             )
 
 
-def _orders(source: list[int], target: list[int]) -> Iterator[tuple[int, ...]]:
+def transpositions(source: list[int], target: list[int]) -> Iterator[tuple[int, ...]]:
     """The transpositions that turn one shape into the other."""
     orders = itertools.permutations(range(len(source))) if sorted(source) == sorted(target) else ()
     return itertools.islice((order for order in orders if [source[i] for i in order] == target), _MAX_LAYOUTS)

@@ -26,7 +26,7 @@ from .replay_device import replay_where_it_fits
 from .stages import Stage, Stages, by_importance, note_failure, why_not
 
 
-def report_within(budget: Budget, diagnosis: Callable[[Stages], None]) -> Report:
+def report_within(budget: Budget, diagnosis: Callable[[Stages], object]) -> Report:
     """Run a diagnosis and return its report, or as much of it as there is when the time budget is spent."""
     stages = Stages(Report())
     try:

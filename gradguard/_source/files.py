@@ -24,7 +24,7 @@ _STDLIB = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\]([^/\\]+)")
 _FRAMEWORKS = frozenset(
     """jax jaxlib jaxtyping equinox flax haiku optax chex diffrax optimistix lineax numpyro numpy beartype
-    typeguard pytest _pytest pluggy xdist execnet IPython ipykernel tornado traitlets""".split()
+    torch typeguard pytest _pytest pluggy xdist execnet IPython ipykernel tornado traitlets""".split()
 )
 USER, INSTALLED, FRAMEWORK = range(3)
 

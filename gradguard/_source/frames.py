@@ -55,7 +55,7 @@ def frame_at(traceback: Any, code: Any, instruction: int) -> Frame:
 
 
 @functools.lru_cache(maxsize=CACHED_TRACEBACKS)
-def _frames(traceback: Any) -> tuple[Frame, ...]:
+def frames_of(traceback: Any) -> tuple[Frame, ...]:
     """The frames of one traceback that are not a framework's, innermost first."""
     calls = [(code, instruction) for code, instruction in own_frames(traceback) if not is_framework(code.co_filename)]
     return tuple(frame_at(traceback, code, instruction) for code, instruction in calls)
@@ -68,7 +68,7 @@ def user_frames(tracebacks: Iterable[Any]) -> list[Frame]:
     """
     joined: list[Frame] = []
     for traceback in tracebacks:
-        frames = list(_frames(traceback))
+        frames = list(frames_of(traceback))
         # An enclosing equation may repeat the frames that its body's equations already have.
         if frames and joined[-len(frames) :] != frames:
             joined += frames

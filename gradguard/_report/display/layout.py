@@ -170,9 +170,10 @@ def _notes(finding: Finding) -> list[Note]:
 def _reference_note(details: dict[str, Any]) -> Note:
     """The line that does the same job in the reference of a comparison."""
     frames = _frames(details, "reference_frames")
+    module = f"In the module {details['reference_module']}" if details.get("reference_module") else ""
     if not frames:
-        return Note("Reference", "")
-    return Note("Reference", "", _where(frames[0]), _excerpt(frames[0], "counterpart"))
+        return Note("Reference", module)
+    return Note("Reference", module, _where(frames[0]), _excerpt(frames[0], "counterpart"))
 
 
 def _suspects_note(details: dict[str, Any]) -> Note:

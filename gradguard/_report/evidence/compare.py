@@ -38,6 +38,7 @@ class EditKind(enum.Enum):
     OPERATOR = enum.auto()
     ORDER = enum.auto()  # its operands are exchanged
     AXIS = enum.auto()  # two axes of an operand are exchanged
+    CONJUGATE = enum.auto()  # an operand is conjugated
     SHIFT = enum.auto()  # a whole number is added to its result
     OVER_SHARDS = enum.auto()  # its result is summed over the shards
     VARIABLE = enum.auto()  # another value takes the place of an operand
@@ -73,6 +74,13 @@ class ValueGap:
     offset: float | None = None
 
 
+class Counterpart(NamedTuple):
+    """The call stack of the line that does the same job in the reference and, for PyTorch, the path of its module."""
+
+    frames: Sequence[Frame] = ()
+    module: str | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Parting:
     """Where the candidate leaves the reference.
@@ -90,7 +98,7 @@ class Parting:
     place: Place
     is_backward: bool
     suspects: Sequence[Frame] = ()
-    reference_frames: Sequence[Frame] = ()
+    counterpart: Counterpart = Counterpart()
     value: ValueGap | None = None
     edit: TriedEdit | None = None
     cures: int = 0

@@ -12,6 +12,7 @@ from . import (  # noqa: F401 (importing them registers their functions)
     monitor,
     nonfinite,
     origin,
+    port,
     precision,
     replicas,
     scale,

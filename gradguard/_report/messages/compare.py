@@ -1,11 +1,12 @@
 """Messages for two programs that should agree."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ..enums import Kind, Phase, Severity
 from ..evidence.compare import (
     CommonFactor,
+    Counterpart,
     EditKind,
     FormulasDiffer,
     LosesDigits,
@@ -14,6 +15,7 @@ from ..evidence.compare import (
     OtherStructure,
     Parting,
     ResultGap,
+    SourceText,
     TriedEdit,
     ValueGap,
 )
@@ -58,7 +60,7 @@ def formulas_note(worst: ResultGap, agrees: bool) -> str:
     if agrees:
         why = ", which is within what rounded constants, kernels or cancellation can do" if worst.gap > 1e-9 else ""
         return f"in 64 bits the largest relative gap is {_share(worst.gap)}{why}"
-    return f"in 64 bits {_gap_of(worst)}"
+    return f"in 64 bits {gap_in_words(worst)}"
 
 
 def rounding_note(name: str, candidate_error: float, reference_error: float) -> str:
@@ -69,7 +71,7 @@ def rounding_note(name: str, candidate_error: float, reference_error: float) -> 
     return f"rounding moves {name} by {own} in the candidate, and by {other} in the reference"
 
 
-def _gap_of(result: ResultGap) -> str:
+def gap_in_words(result: ResultGap) -> str:
     if result.values:
         own, right = _two(*result.values)
         return f"{result.name} is {own} in the candidate and {right} in the reference"
@@ -138,6 +140,8 @@ def _edited(edit: TriedEdit, operation: str) -> str:
             return f"the operands of {it} exchanged"
         case EditKind.AXIS:
             return f"two equally long axes exchanged in an operand of {it}"
+        case EditKind.CONJUGATE:
+            return f"the complex conjugate of the {edit.new} operand of {it}"
         case EditKind.SHIFT:
             return f"the result of {it} {'larger' if edit.new == 1 else 'smaller'} by 1"
         case EditKind.OVER_SHARDS:
@@ -191,7 +195,7 @@ def formulas_differ(found: FormulasDiffer) -> Finding:
     worst, parting = found.results[0], found.parting
     finding = Finding(Kind.DIFFERS, "", title="The programs differ", leaves=[result.name for result in found.results])
     finding.details = {"gap": number(worst.gap), "confirmed": bool(parting and not parting.suspects)}
-    symptom = f"In 64 bits, {_gap_of(worst)}."
+    symptom = f"In 64 bits, {gap_in_words(worst)}."
     if found.only_gradients:
         finding.title = "The programs differ only in their gradients"
     if len(found.results) > 1:
@@ -214,14 +218,24 @@ def formulas_differ(found: FormulasDiffer) -> Finding:
         finding.cause = " ".join([symptom, *_parting(parting, found, finding)])
         if found.is_only_in_64_bits:
             finding.fix = ""  # an edit for 64 bits may break the program in its own dtypes
-        finding.details["reference_frames"] = [frame.to_dict() for frame in parting.reference_frames]
-        finding.details["sources"] = {side: text._asdict() for side, text in found.sources.items()}
+        finding.details |= stored_counterpart(parting.counterpart, found.sources)
         if parting.suspects:
             finding.details["suspects"] = [frame.to_dict() for frame in parting.suspects]
         if parting.is_random:
             finding.title = "The programs draw other random numbers"
     finding.details |= _stored_pattern(found)
     return finding
+
+
+def stored_counterpart(counterpart: Counterpart, sources: Mapping[str, SourceText]) -> dict[str, object]:
+    """The details that say where the reference does the same job."""
+    details: dict[str, object] = {
+        "reference_frames": [frame.to_dict() for frame in counterpart.frames],
+        "sources": {side: text._asdict() for side, text in sources.items()},
+    }
+    if counterpart.module:
+        details["reference_module"] = counterpart.module
+    return details
 
 
 def _stored_pattern(found: FormulasDiffer) -> dict[str, object]:

@@ -89,6 +89,7 @@ class _StoredFinding(Struct):
     diff: list[_DiffLine] | None = None
     upstream: _StoredUpstream | None = None
     reference_frames: list[Frame] | None = None
+    reference_module: str | None = None
     suspects: list[Frame] | None = None
     sources: _StoredSources | None = None
 

@@ -1,0 +1,162 @@
+"""Comparing a port with its PyTorch model.
+
+Where the two differ for a known reason, the model is adjusted to do what the port does, and the comparison goes on. So
+one report has all such reasons. Whatever is left then is searched for as between two JAX programs.
+"""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+
+from .._compare.pair import FORMULAS, compare_programs, sources_around
+from .._compare.patches import ArgumentPatches
+from .._compare.program import Program
+from .._diagnose.places import place_of
+from .._diagnose.stages import Stage, Stages
+from .._report import Outcome, OutcomeStatus
+from .._report.evidence.compare import ResultGap
+from .._report.evidence.port import ConventionDiffers, OtherConjugate, WeightFault, WeightsDiffer
+from .._report.messages.compare import formulas_note
+from .._report.messages.port import weights_note
+from ._conventions import Found, find_conventions
+from ._model import TorchModel
+from ._randomness import without_randomness
+from ._side import Adjustments, Port, PortAgreement
+from ._weights import suspect_weights, training_faults, with_weights_put_right
+
+WEIGHTS = "same weights"  # the name of the check
+
+
+def compare_port(model: TorchModel, program: Program, stages: Stages) -> PortAgreement | None:
+    """Add the findings and the checks to a report. Returns the last agreement, if the comparison got that far."""
+    comparison = _PortComparison(model, program, stages)
+    compare_programs(comparison.adjusted_agreement, stages)
+    comparison.conclude()
+    return comparison.agreement
+
+
+class _PortComparison:
+    def __init__(self, model: TorchModel, program: Program, stages: Stages) -> None:
+        self._model, self._program, self._stages = model, program, stages
+        self._weights_check = Outcome(WEIGHTS, OutcomeStatus.SKIPPED, "it was not reached")
+        stages.report.checks.append(self._weights_check)
+        self._weight_faults: list[WeightsDiffer] = []
+        self._gap: ResultGap | None = None  # the worst before an adjustment that changes the formula
+        self.agreement: PortAgreement | None = None
+
+    def adjusted_agreement(self) -> PortAgreement | None:
+        """Add the findings for all known reasons. None if randomness leaves nothing further to compare."""
+        stages = self._stages
+        agreement = Port(self._model, self._program).compare(Adjustments())
+        first_gap = agreement.describe(agreement.differing)[:1]
+        draws = None
+        if agreement.differing:
+            agreement, draws = without_randomness(agreement)
+        if agreement.differing:
+            agreement, not_carried = with_weights_put_right(agreement)
+            self._add_weight_fault(not_carried)
+        if agreement.differing and not agreement.differing_outputs and self._complex_gradients(agreement):
+            unconjugated = agreement.port.compare(dataclasses.replace(agreement.adjustments, conjugates=False))
+            agreement = agreement if unconjugated.differing else unconjugated
+
+        found: list[Found] = []
+        before = agreement
+        if agreement.differing:
+            with stages.attempt(Stage.PARTING):
+                agreement, found = find_conventions(agreement)
+                if agreement.differing_outputs:
+                    self._add_weight_fault(suspect_weights(agreement))
+        if draws:
+            stages.add(
+                dataclasses.replace(
+                    draws,
+                    agree_without=not agreement.differing,
+                    sources=sources_around(draws.counterpart.frames, draws.place.frames if draws.place else ()),
+                )
+            )
+        if found:
+            self._add_conventions(agreement, found, before.describe(before.differing)[0])
+        if found or (draws and draws.in_jax != draws.in_torch):
+            self._gap = first_gap[0]
+        self.agreement = agreement
+        # If only JAX draws, PyTorch may have no dropout to switch on, and the search would find the same line again.
+        return None if draws and not draws.in_torch and agreement.differing else agreement
+
+    def _add_weight_fault(self, fault: WeightsDiffer | None) -> None:
+        if fault:
+            self._weight_faults.append(fault)
+            sources = sources_around(fault.counterpart.frames, fault.place.frames if fault.place else ())
+            self._stages.add(dataclasses.replace(fault, sources=sources))
+
+    def _complex_gradients(self, agreement: PortAgreement) -> list[int]:
+        subject, first = self._program.subject, len(self._program.names) - len(self._program.subject.wrt)
+        is_complex = [jnp.iscomplexobj(subject.traced.values[position]) for position in subject.wrt]
+        return [i for i in agreement.theirs if i >= first and is_complex[i - first]]
+
+    def _add_conventions(self, agreement: PortAgreement, found: Sequence[Found], gap: ResultGap) -> None:
+        """One finding for each line of the port and each set of conventions on it."""
+        steps = agreement.candidate.run.steps
+        groups: dict[object, list[Found]] = defaultdict(list)
+        for each in found:
+            frames = each.where.frames if each.step is None else steps[each.step].site.frames
+            groups[tuple(frames[:1]), tuple(difference.convention for difference in each.differences)].append(each)
+
+        added = []
+        for group in groups.values():
+            first = group[0]
+            step = None if first.step is None else steps[first.step]
+            place = step and place_of(step.site, iterations=step.iterations)
+            evidence = ConventionDiffers(
+                differences=first.differences,
+                place=place,
+                counterpart=first.where,
+                modules=len({each.where.module for each in group}),
+                gap=gap,
+                others=len(groups) - 1,
+                explains_all=not agreement.differing,
+                sources=sources_around(first.where.frames, place.frames if place else ()),
+            )
+            added.append((group, step, evidence, self._stages.add(evidence)))
+        if agreement.differing:
+            return  # no patch could be shown to be right
+
+        with self._stages.attempt(Stage.PROVING):
+            patches, adjustments = ArgumentPatches(agreement.candidate.program), agreement.adjustments
+            for group, step, evidence, update in added:
+                calls = {number for each in group for number in each.calls}
+                choices = {number: choice for number, choice in adjustments.choices.items() if number not in calls}
+                without = dataclasses.replace(adjustments, choices=choices)
+                agrees = lambda program, without=without: (
+                    not agreement.port.with_program(program).compare(without).differing
+                )
+                if step and (patch := patches.find(step.site, evidence.differences, agrees)):
+                    adjustments = without
+                    update(dataclasses.replace(evidence, patch=patch))
+
+    def conclude(self) -> None:
+        """Add what only matters once the outputs agree, and let the checks speak of the model as the user has it."""
+        agreement, report = self.agreement, self._stages.report
+        if agreement is None:
+            return
+        if self._gap:
+            formulas = next(check for check in report.checks if check.name == FORMULAS)
+            formulas.status, formulas.note = OutcomeStatus.FAILED, formulas_note(self._gap, agrees=False)
+        if not agreement.differing_outputs:
+            for fault in training_faults(agreement):
+                self._add_weight_fault(fault)
+        conjugated = [i for i in self._complex_gradients(agreement) if i not in agreement.differing]
+        if conjugated and agreement.adjustments.conjugates:
+            self._stages.add(OtherConjugate([agreement.candidate.names[i] for i in conjugated]))
+
+        pairing = agreement.side.pairing
+        left_over = len(pairing.lone_leaves) + len(pairing.lone_tensors)
+        check = self._weights_check
+        check.note = weights_note(
+            sum(map(bool, pairing.pieces)), len({p.tensor for each in pairing.pieces for p in each}), left_over
+        )
+        if any(fault.fault is not WeightFault.DERIVED for fault in self._weight_faults):
+            check.status = OutcomeStatus.FAILED
+        elif not left_over:
+            check.status = OutcomeStatus.PASSED

@@ -1,0 +1,147 @@
+"""What is wrong with a port's weights: they weren't carried over, or are trained or tied on one side only."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from .._compare.fingerprints import COPIES
+from .._compare.twins import Twins
+from .._compare.weights.options import Piece, layouts_of
+from .._compare.weights.pairing import likeness
+from .._diagnose.places import place_of
+from .._jaxpr.graph import Node
+from .._report.evidence.compare import Counterpart
+from .._report.evidence.place import Place
+from .._report.evidence.port import WeightFault, WeightsDiffer
+from ._side import Adjustments, Port, PortAgreement
+
+
+def with_weights_put_right(agreement: PortAgreement) -> tuple[PortAgreement, WeightsDiffer | None]:
+    """Give PyTorch's unpaired weights the values of the port's. If that helps, those weren't carried over."""
+    for adjustments in _trials(agreement):
+        if not agreement.outputs_agree_with(adjustments):
+            continue
+        after = agreement.port.compare(adjustments)
+        if set(agreement.differing) - set(after.differing) - after.side.left_out:
+            leaves, tensors = (
+                [piece.leaf for piece in adjustments.pieces],
+                [piece.tensor for piece in adjustments.pieces],
+            )
+            found = _evidence(agreement.port, WeightFault.NOT_CARRIED, leaves, [*tensors, *adjustments.fills])
+            return after, found
+    return agreement, None
+
+
+def _trials(agreement: PortAgreement) -> Iterator[Adjustments]:
+    """Unpaired leaves and tensors of one size are paired by their names. Tensors that are left may be left out."""
+    options = agreement.port.options
+    left_leaves, left_tensors = agreement.side.pairing.left_over
+    tensors = [i for i in left_tensors if i in options.unpaired[1]]
+    pairs = [
+        (i, k) for i in left_leaves for k in tensors if options.leaves[i].value.size == options.tensors[k].value.size
+    ]
+    pairs.sort(key=lambda pair: -likeness(options.leaves[pair[0]].name, options.tensors[pair[1]].name))
+    partners: dict[int, int] = {}
+    for leaf, tensor in pairs:
+        if leaf not in partners and tensor not in partners.values():
+            partners[leaf] = tensor
+
+    # A bias that the port lacks is as if it were 0, and a scale as if it were 1.
+    missing = [i for i in tensors if i not in partners.values() and options.tensors[i].value.squeeze().ndim <= 1]
+    fills = {i: float(options.tensors[i].value.min() > 0) for i in missing}
+    trained_fills = {i: value for i, value in fills.items() if options.tensors[i].is_trained}
+    layouts = {
+        leaf: list(layouts_of(options.tensors[tensor].value.shape, options.leaves[leaf].value.shape))
+        for leaf, tensor in partners.items()
+    }
+    all_fills = [each for k, each in enumerate([{}, trained_fills, fills]) if each not in [{}, trained_fills][:k]]
+    for layout, filled in itertools.product(range(min(max(map(len, layouts.values()), default=1), 4)), all_fills):
+        indices = {leaf: each[-1 - layout % len(each)] for leaf, each in layouts.items()}
+        pieces = [Piece(leaf, np.arange(index.size), partners[leaf], index) for leaf, index in indices.items()]
+        if pieces or filled:
+            yield dataclasses.replace(agreement.adjustments, pieces=pieces, fills=filled)
+
+
+def suspect_weights(agreement: PortAgreement) -> WeightsDiffer | None:
+    """For outputs that differ: the leaves with values that PyTorch lacks, at which the port stops having twins."""
+    port, candidate = agreement.port, agreement.candidate
+    unpaired = [leaf for leaf in port.options.unpaired[0] if leaf in agreement.side.pairing.lone_leaves]
+    if not unpaired:
+        return None
+    trace, run = candidate.trace, candidate.run
+    outputs = [trace.results[i] for i in agreement.differing_outputs]
+    twins = Twins(trace, agreement.side.trace, agreement.tolerance, [], outputs)
+    first_input = len(run.inputs) - len(candidate.program.subject.traced.values)
+    carriers = {run.inputs[first_input + port.positions[leaf]]: leaf for leaf in unpaired}
+    suspects = set()
+    for number in twins.open_steps:
+        step = run.steps[number]
+        leaves = [carriers[slot] for slot in step.ins if slot in carriers]
+        others = [twins.producers.get(twins.source_of(slot)) for slot in step.ins if slot not in carriers]
+        if leaves and not any(trace.values[slot].is_new for slot in step.outs):
+            carriers |= dict.fromkeys(step.outs, leaves[0])
+        elif all(other is None or twins.agreement[other] == 1 for other in others):
+            suspects.update(leaves)
+    if not suspects:
+        return None
+    tensors = [i for i in agreement.side.pairing.lone_tensors if i in port.options.unpaired[1]]
+    found = _evidence(port, WeightFault.NOT_CARRIED, [*sorted(suspects), *unpaired], tensors)
+    return dataclasses.replace(found, is_confirmed=False)
+
+
+def training_faults(agreement: PortAgreement) -> Iterator[WeightsDiffer]:
+    """For outputs that agree: the weights that training would move in another way."""
+    port, pairing = agreement.port, agreement.side.pairing
+    for is_in_jax, fault in ((False, WeightFault.TIED_IN_TORCH), (True, WeightFault.TIED_IN_JAX)):
+        if ties := [tie for tie in pairing.ties if tie.is_in_jax == is_in_jax]:
+            found = _evidence(port, fault, ties[0].leaves, ties[0].tensors, use=-1)
+            yield dataclasses.replace(found, further=len(ties) - 1)
+
+    lone_leaves = pairing.lone_leaves
+    lone_tensors = [i for i in pairing.lone_tensors if i not in agreement.adjustments.fills]
+    unpaired_leaves, unpaired_tensors = port.options.unpaired
+    # If both sides have weights that the other lacks and yet the outputs agree, the port has computed its own.
+    if lone_leaves and lone_tensors and {*lone_leaves} & {*unpaired_leaves} and {*lone_tensors} & {*unpaired_tensors}:
+        yield _evidence(port, WeightFault.DERIVED, lone_leaves, lone_tensors)
+        lone_leaves = lone_tensors = []
+    if lone_leaves:
+        yield _evidence(port, WeightFault.TRAINED_IN_JAX, lone_leaves, [])
+    if lone_tensors:
+        yield _evidence(port, WeightFault.TRAINED_IN_TORCH, [], lone_tensors)
+    for pieces, fault in (
+        (pairing.trained_in_jax, WeightFault.TRAINED_IN_JAX),
+        (pairing.trained_in_original, WeightFault.TRAINED_IN_TORCH),
+    ):
+        if pieces:
+            yield _evidence(port, fault, [piece.leaf for piece in pieces], [piece.tensor for piece in pieces])
+
+
+def _evidence(
+    port: Port, fault: WeightFault, leaves: Sequence[int], tensors: Sequence[int], use: int = 0
+) -> WeightsDiffer:
+    """The place is the first line that computes with one of the leaves or, if `use` is -1, the last."""
+    leaves, tensors = list(dict.fromkeys(leaves)), list(dict.fromkeys(tensors))
+    return WeightsDiffer(
+        fault=fault,
+        leaves=[port.options.leaves[i].name for i in leaves],
+        tensors=[port.options.tensors[i].name for i in tensors],
+        place=_place_of_use(port, leaves, use),
+        counterpart=port.model.first_uses[tensors[use]] if tensors else Counterpart(),
+    )
+
+
+def _place_of_use(port: Port, leaves: Sequence[int], which: int) -> Place | None:
+    program = port.candidate.program
+    graph = program.opened.graph
+    first_input = len(graph.inputs) - len(program.subject.traced.values)
+    slots = [graph.inputs[first_input + port.positions[leaf]] for leaf in leaves]
+
+    def only_moves(node: Node) -> bool:
+        return node.name in COPIES and node.name != "gather"
+
+    reached = {id(node) for node in graph.search(slots, True, only_moves) if not only_moves(node)}
+    uses = [node.site for node in graph.nodes if id(node) in reached and program.opened.is_primal(node.site)]
+    uses = [site for site in uses if site.frames and not site.transposed]
+    return place_of(uses[which]) if uses else None
