@@ -164,7 +164,7 @@ class Agreement:
     @property
     def tolerance(self) -> float:
         """The relative distance up to which two entries of the programs' values count as the same."""
-        usual = np.median([self.allowed[i] for i in self.differing])
+        usual = np.median([self.allowed[i] for i in self.differing or self.theirs])
         return float(np.clip(usual, 1e-10, 1e-3))
 
 

@@ -81,7 +81,10 @@ def find_cures(
             first_steps[key] = min(first_steps.get(key, number), number)
         steps = list(first_steps.values())[:_MAX_OPERATIONS]
         edits = [
-            (i, edit, functools.partial(editor.changes, i, how)) for i in steps for edit, how in editor.edits_of(i)
+            (i, edit, functools.partial(editor.changes, runs_of, how))
+            for i in steps
+            for runs_of in editor.scopes_of(i)
+            for edit, how in editor.edits_of(i)
         ]
         options.append([*edits, *variables.without_line(suspect), *variables.others_for(steps)])
 
@@ -121,11 +124,28 @@ class _Editor:
         """Equal for the runs of one operation. A call such as `gelu` has several of one name, at other lines of JAX."""
         return self._twins.trace.steps[number].operation, tuple(raw_frames(self._steps[number].site.traceback))[:_DEPTH]
 
+    def scopes_of(self, number: int) -> list[list[int]]:
+        """The steps that an edit changes: those with the same callers, and then all of the expression's, if it has more.
+
+        The first stands for an edit of an argument that is passed to a function, and the second for one inside it.
+        """
+        trace, kind = self._twins.trace, self.kind_of(number)
+        scopes = [[other for other in self._runs_of[kind[0]] if self.kind_of(other) == kind]]
+        own = trace.operations[kind[0]]
+        if not own.frames or trace.frames[own.frames[0]] in self._twins.other.frames:
+            return scopes
+        expression = lambda operation: (operation.name, operation.frames[:1], operation.is_backward)
+        alike = [i for i, operation in enumerate(trace.operations) if expression(operation) == expression(own)]
+        file = trace.frames[own.frames[0]].file
+        inside = lambda i: list(itertools.takewhile(lambda frame: frame[0].co_filename != file, self.kind_of(i)[1]))
+        others = [other for i in alike if i != kind[0] for other in self._runs_of[i] if inside(other) == inside(number)]
+        return [*scopes, [*scopes[0], *others]] if others else scopes
+
     def _constants_of(self, number: int) -> list[float | None]:
         trace = self._twins.trace
         return [trace.constants.get(slot) for slot in trace.steps[number].ins]
 
-    def changes(self, number: int, rewrite: Rewrite) -> Changes:
+    def changes(self, numbers: Sequence[int], rewrite: Rewrite) -> Changes:
         def changed(step: Step) -> Step:
             aval: Any = step.site.eqn.outvars[0].aval
 
@@ -138,8 +158,7 @@ class _Editor:
 
             return step._replace(compute=compute)
 
-        kind = self.kind_of(number)
-        return {other: changed(self._steps[other]) for other in self._runs_of[kind[0]] if self.kind_of(other) == kind}
+        return {number: changed(self._steps[number]) for number in numbers}
 
     def edits_of(self, number: int) -> Iterator[tuple[TriedEdit, Rewrite]]:
         step = self._steps[number]

@@ -152,8 +152,10 @@ def measure(value: Any, rate: float) -> tuple[float, float, np.ndarray]:
     return mean, float(squares / flat.size / mean**2) if mean > 1e-150 else 0.0, sample
 
 
-def _order_of(array: np.ndarray) -> tuple[tuple[int, float], ...]:
-    sizes = np.nan_to_num(np.minimum(np.abs(array), _LEAST_MASK)).squeeze()
+def _order_of(array: Any) -> tuple[tuple[int, float], ...]:
+    if not 1 < np.size(array) <= _MOST_ORDERED:
+        return ()
+    sizes = np.nan_to_num(np.minimum(np.abs(np.asarray(array)), _LEAST_MASK)).squeeze()
     sums = (np.moveaxis(sizes, axis, 0).reshape(length, -1).sum(axis=1) for axis, length in enumerate(sizes.shape))
     return tuple(sorted((len(each), float(each @ np.sqrt(np.arange(1.0, len(each) + 1)))) for each in sums))
 
@@ -161,7 +163,7 @@ def _order_of(array: np.ndarray) -> tuple[tuple[int, float], ...]:
 def fingerprint_of(value: Any, rate: float) -> Fingerprint:
     """The fingerprint of an array by itself, in which all entries count as new."""
     mean, spread, sample = measure(value, rate)
-    return Fingerprint(np.size(value), True, mean, spread, sample.astype("<f8").tobytes(), True)
+    return Fingerprint(np.size(value), True, mean, spread, sample.astype("<f8").tobytes(), True, _order_of(value))
 
 
 def record(program: Program) -> tuple[Trace, Unrolled]:
@@ -227,7 +229,7 @@ class TraceRecorder:
             is_unsampled = not sample.size and size > WHOLE and not has_few_bits(np.array(mean * size), 24)
             found.is_new = bool(new.size or is_unsampled)
             found.new = new.astype("<f8").tobytes()
-            found.order = _order_of(np.asarray(value)) if found.is_new and 1 < size <= _MOST_ORDERED else ()
+            found.order = _order_of(value) if found.is_new else ()
         if is_pick and not found.is_new:
             found.new = sample.astype("<f8").tobytes()
         if made_by == DRAW:

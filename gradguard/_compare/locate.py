@@ -115,8 +115,10 @@ class PartingSearch:
         value = self._value_gap(number, own, right)
         if [each.line for each in before] == [suspects[0].line]:
             found = self._at(before[0].frames, number, value)
-        counterpart = self._counterpart(self._theirs.producers.get(substitution.their_slot))
-        return dataclasses.replace(found, counterpart=counterpart, value=value, is_substituted=True)
+        if not (found.suspects and self._reference.has_whole_layers):
+            counterpart = self._counterpart(self._theirs.producers.get(substitution.their_slot))
+            found = dataclasses.replace(found, counterpart=counterpart)
+        return dataclasses.replace(found, value=value, is_substituted=True)
 
     def _is_harmless(self, number: int) -> bool:
         return self._runs.run.steps[number].name in HARMLESS
@@ -134,10 +136,13 @@ class PartingSearch:
             self._twins.trace, self._twins.trace.steps[cure.step].operation, self._reference.trace.frames
         )
         found = self._at(frames, cure.step, value if number == cure.step else None)
+        counterpart = self._counterpart(None if their_slot is None else self._theirs.producers.get(their_slot))
+        if not counterpart.frames and self._reference.has_whole_layers:
+            counterpart = self._first_counterpart()
         return dataclasses.replace(
             found,
             suspects=_frames_of(_first([each.suspect for each in cures], suspects)) if len(cures) > 1 else (),
-            counterpart=self._counterpart(None if their_slot is None else self._theirs.producers.get(their_slot)),
+            counterpart=counterpart,
             value=value,
             edit=cure.edit,
             cures=len(cures),
@@ -177,9 +182,16 @@ class PartingSearch:
         if not suspects:
             return None
         found = self._at(suspects[0].frames, suspects[0].steps[0], None)
-        theirs = rank_lines(self._theirs)
-        counterpart = self._counterpart(theirs[0].steps[0] if theirs else None)
-        return dataclasses.replace(found, suspects=_frames_of(suspects), counterpart=counterpart)
+        return dataclasses.replace(found, suspects=_frames_of(suspects), counterpart=self._first_counterpart())
+
+    def _first_counterpart(self) -> Counterpart:
+        """The line of the reference that is likeliest to be the first which the candidate lacks."""
+        theirs, trace = self._theirs, self._reference.trace
+        lines = rank_lines(theirs)
+        if self._reference.has_whole_layers:
+            computes = lambda number: any(trace.values[slot].is_new for slot in trace.steps[number].outs)
+            lines = in_order(theirs, list(filter(computes, theirs.open_steps))) or lines
+        return self._counterpart(lines[0].steps[0] if lines else None)
 
     def _at(self, frames: Sequence[Frame], number: int, value: ValueGap | None) -> Parting:
         """A confirmed place. `value` is the gap in that step's own result, which may tell the shard."""

@@ -48,11 +48,11 @@ def _wish_for(difference: Difference) -> _Wish | None:
             return _Wish(["epsilon", "eps"], [repr(theirs).replace("e-0", "e-")], own)
         case Convention.VARIANCE:
             return _Wish(["ddof", "correction"], [repr(theirs)])
-        case Convention.BATCH_STATISTICS:
-            return _Wish(["use_running_average", "inference"], [repr(not theirs)])
         case Convention.PADDING:
             none = ((0, 0),)  # `reduce_window` wants the padding of the batch's and the channels' axes too
             return _Wish(["padding"], list(map(repr, [theirs, none + theirs + none, none + none + theirs])), own[0])
+        case Convention.BORDER:
+            return _Wish(["mode"], [f'"{theirs}"'], own.upper())
         case Convention.PADDING_COUNTS:
             return _Wish(["count_include_pad"], [repr(theirs)])
         case Convention.ANTIALIASING:
@@ -138,7 +138,9 @@ def _other_literal(file: SourceFile, node: ast.AST, wish: _Wish, text: str) -> I
 
 
 def _keywords_of(file: SourceFile, call: ast.Call, wish: _Wish) -> Sequence[str]:
-    """Those of the wish's keywords that a call may take."""
+    """Those of the wish's keywords that a call may take. One that gets a variable is left to its user."""
+    if any(each.arg in wish.keywords and not isinstance(each.value, ast.Constant) for each in call.keywords):
+        return []
     function = file.value_of(call.func)
     try:
         return (

@@ -22,11 +22,13 @@ class ComparedSide(abc.ABC):
         names: What the user calls each result.
         keys: Names by which the results of two sides are paired.
         plain_results: Python's own numbers and strings in the result, by name.
+        has_whole_layers: Whether a step of the trace may be a whole layer, so that few of its values lack a twin.
     """
 
     names: list[str]
     keys: list[str]
     plain_results: dict[str, Any]
+    has_whole_layers = False
 
     @property
     @abc.abstractmethod

@@ -52,6 +52,8 @@ class Stage(TextEnum):
     FORMULAS = "comparing the programs in 64 bits"
     OWN_DTYPES = "comparing the programs in their own dtypes"
     PARTING = "looking for the line where the programs part"
+    OPTIMIZERS = "comparing the optimizers' steps"
+    SETTINGS = "looking for the settings in which the optimizers differ"
 
 
 # These only add detail to a finding that is already in the report, so their failure is a warning. Any other stage is a
@@ -64,6 +66,7 @@ _DETAILS = (
     Stage.ROOT,
     Stage.PROVING,
     Stage.PARTING,
+    Stage.SETTINGS,
 )
 
 

@@ -6,6 +6,8 @@
   `_randomness.py` explain what no formula does.
 - Conventions: PyTorch is run with JAX's convention in place of its own. `_conventions.py` searches among the
   alternatives in `_layers.py`, `_orders.py` and `_kinks.py`, and `_jax_lines.py` finds the line that has each.
+- Optimizers: `_optimizers.py` leads. `_optimizer_steps.py` runs `_optimizer_torch.py` and `_optimizer_optax.py` side by
+  side, and `_optimizer_causes.py` tries other settings in the formulas of `_optimizer_rules.py`.
 """
 
 try:
@@ -19,6 +21,7 @@ except ModuleNotFoundError as error:
         name="torch",
     ) from None
 
+from ._optimizers import compare_optimizers
 from ._reference import TorchReference, reference
 
-__all__ = ["TorchReference", "reference"]
+__all__ = ["TorchReference", "compare_optimizers", "reference"]

@@ -5,6 +5,7 @@ one report has all such reasons. Whatever is left then is searched for as betwee
 """
 
 import dataclasses
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -17,13 +18,14 @@ from .._diagnose.places import place_of
 from .._diagnose.stages import Stage, Stages
 from .._report import Outcome, OutcomeStatus
 from .._report.evidence.compare import ResultGap
-from .._report.evidence.port import ConventionDiffers, OtherConjugate, WeightFault, WeightsDiffer
+from .._report.evidence.port import ConventionDiffers, LocatedInPort, OtherConjugate, WeightFault, WeightsDiffer
 from .._report.messages.compare import formulas_note
 from .._report.messages.port import weights_note
 from ._conventions import Found, find_conventions
 from ._model import TorchModel
 from ._randomness import without_randomness
 from ._side import Adjustments, Port, PortAgreement
+from ._statistics import other_statistics
 from ._weights import suspect_weights, training_faults, with_weights_put_right
 
 WEIGHTS = "same weights"  # the name of the check
@@ -37,6 +39,11 @@ def compare_port(model: TorchModel, program: Program, stages: Stages) -> PortAgr
     return comparison.agreement
 
 
+def _agrees(port: Port, adjustments: Adjustments, program: Program) -> bool:
+    agreement = port.with_program(program).compare(adjustments)
+    return not agreement.differing and not agreement.undecided
+
+
 class _PortComparison:
     def __init__(self, model: TorchModel, program: Program, stages: Stages) -> None:
         self._model, self._program, self._stages = model, program, stages
@@ -47,7 +54,7 @@ class _PortComparison:
         self.agreement: PortAgreement | None = None
 
     def adjusted_agreement(self) -> PortAgreement | None:
-        """Add the findings for all known reasons. None if randomness leaves nothing further to compare."""
+        """Add the findings for all known reasons. None if those leave nothing further to compare."""
         stages = self._stages
         agreement = Port(self._model, self._program).compare(Adjustments())
         first_gap = agreement.describe(agreement.differing)[:1]
@@ -69,26 +76,27 @@ class _PortComparison:
                 if agreement.differing_outputs:
                     self._add_weight_fault(suspect_weights(agreement))
         if draws:
-            stages.add(
-                dataclasses.replace(
-                    draws,
-                    agree_without=not agreement.differing,
-                    sources=sources_around(draws.counterpart.frames, draws.place.frames if draws.place else ()),
-                )
-            )
+            self._add(dataclasses.replace(draws, agree_without=not agreement.differing))
         if found:
             self._add_conventions(agreement, found, before.describe(before.differing)[0])
         if found or (draws and draws.in_jax != draws.in_torch):
             self._gap = first_gap[0]
         self.agreement = agreement
         # If only JAX draws, PyTorch may have no dropout to switch on, and the search would find the same line again.
-        return None if draws and not draws.in_torch and agreement.differing else agreement
+        if draws and not draws.in_torch and agreement.differing:
+            return None
+        has_ports_nan = found and not agreement.differing and any(each.has_nan for each in agreement.side.exact)
+        return None if has_ports_nan else agreement
+
+    def _add(self, evidence: LocatedInPort) -> None:
+        """Add a finding, with the source around its lines."""
+        sources = sources_around(evidence.counterpart.frames, evidence.place.frames if evidence.place else ())
+        self._stages.add(dataclasses.replace(evidence, sources=sources))
 
     def _add_weight_fault(self, fault: WeightsDiffer | None) -> None:
         if fault:
             self._weight_faults.append(fault)
-            sources = sources_around(fault.counterpart.frames, fault.place.frames if fault.place else ())
-            self._stages.add(dataclasses.replace(fault, sources=sources))
+            self._add(fault)
 
     def _complex_gradients(self, agreement: PortAgreement) -> list[int]:
         subject, first = self._program.subject, len(self._program.names) - len(self._program.subject.wrt)
@@ -125,12 +133,8 @@ class _PortComparison:
         with self._stages.attempt(Stage.PROVING):
             patches, adjustments = ArgumentPatches(agreement.candidate.program), agreement.adjustments
             for group, step, evidence, update in added:
-                calls = {number for each in group for number in each.calls}
-                choices = {number: choice for number, choice in adjustments.choices.items() if number not in calls}
-                without = dataclasses.replace(adjustments, choices=choices)
-                agrees = lambda program, without=without: (
-                    not agreement.port.with_program(program).compare(without).differing
-                )
+                without = adjustments.without_calls(number for each in group for number in each.calls)
+                agrees = functools.partial(_agrees, agreement.port, without)
                 if step and (patch := patches.find(step.site, evidence.differences, agrees)):
                     adjustments = without
                     update(dataclasses.replace(evidence, patch=patch))
@@ -146,6 +150,8 @@ class _PortComparison:
         if not agreement.differing_outputs:
             for fault in training_faults(agreement):
                 self._add_weight_fault(fault)
+            with self._stages.attempt(Stage.FORMULAS):
+                self._stages.add_all(other_statistics(agreement))
         conjugated = [i for i in self._complex_gradients(agreement) if i not in agreement.differing]
         if conjugated and agreement.adjustments.conjugates:
             self._stages.add(OtherConjugate([agreement.candidate.names[i] for i in conjugated]))

@@ -5,13 +5,13 @@ alternatives has, the run goes on with that. So it finds any number of such diff
 """
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-
 from .._compare.fingerprints import Fingerprint, Trace, fingerprint_of
 from .._compare.summary import gap
-from .._compare.twins import Lookup
+from .._compare.twins import Lookup, Twins
 from .._report.evidence.compare import Counterpart
 from .._report.evidence.port import Difference
 from ._calls import Alternative, Choice, TorchCall, tensors_in, with_choices
@@ -44,10 +44,13 @@ def find_conventions(agreement: PortAgreement) -> tuple[PortAgreement, list[Foun
     """The conventions that differ, and the agreement once the PyTorch model has JAX's."""
     lines = JaxLines(agreement.candidate.trace, agreement.tolerance)
     follower = _Follower(agreement.adjustments, lines)
-    outputs_agree = agreement.outputs_agree_with(agreement.adjustments, follower.handle)
+    outputs_agree = follower.follow(agreement)
     found, adjustments = follower.found(), follower.adjustments
-    if not outputs_agree and (ordered := _with_other_order(agreement, adjustments, lines)):
-        found, adjustments = [*found, *ordered[0]], ordered[1]
+    if not outputs_agree:
+        if ordered := _with_other_order(agreement, adjustments, lines):
+            found, adjustments = [*found, *ordered[0]], ordered[1]
+        else:
+            found, adjustments = _those_that_help(agreement, found, adjustments)
     if found:
         agreement = agreement.port.compare(adjustments)
     if agreement.differing and not agreement.differing_outputs and (kinks := _with_other_slopes(agreement, lines)):
@@ -76,13 +79,20 @@ class _Follower:
     def found(self) -> list[Found]:
         return list(self._found.values())
 
-    def handle(self, call: TorchCall) -> Any:
+    def follow(self, agreement: PortAgreement) -> bool:
+        """Run the model. Returns whether its outputs then agree with the port's."""
+        try:
+            return agreement.outputs_agree_with(self._given, self._handle)
+        except (RuntimeError, ValueError, IndexError):  # a result of another shape doesn't fit what comes later
+            self._choices, self._found = {}, {}
+            return False
+
+    def _handle(self, call: TorchCall) -> Any:
         alternatives = [] if call.number in self._given.choices or self._misses > _MAX_MISSES else self._family(call)
         result = with_choices(self._given.choices)(call)
         if not alternatives:
             return result
-        by_sums = call.name.startswith(("max_pool", "interpolate"))  # these may only pick entries, which all have twins
-        look_up = lambda value: self._lines.look_up(as_array(tensors_in(value)[0]), by_sums)
+        look_up = lambda value: self._lines.look_up(as_array(tensors_in(value)[0]), call.name)
         own = look_up(result)
         if own.share == 1 and own.distance < _EXACT:
             self._misses = 0
@@ -129,6 +139,33 @@ def _trace_of(compute: Callable[[], Any], rate: float) -> Trace:
     return recording.trace
 
 
+def _those_that_help(
+    agreement: PortAgreement, found: Sequence[Found], adjustments: Adjustments
+) -> tuple[list[Found], Adjustments]:
+    """If the outputs differ even so: the conventions without which fewer of the port's values have twins.
+
+    A convolution whose result PyTorch crops has a twin without its padding, and yet nothing is wrong with it.
+    """
+    trace = agreement.candidate.trace
+    outputs = [trace.results[i] for i in agreement.differing_outputs]
+
+    def open_steps(trial: Adjustments) -> int:
+        side = agreement.side if not trial.choices else TorchSide(agreement.port, trial)
+        return len(Twins(trace, side.trace, agreement.tolerance, [], outputs).open_steps)
+
+    by_line = defaultdict(list)
+    for each in found:
+        by_line[each.where.frames[:1], each.differences].append(each)
+    kept, fewest = [], open_steps(adjustments) if found else 0
+    for group in reversed(by_line.values()):
+        without = adjustments.without_calls(number for each in group for number in each.calls)
+        if (count := open_steps(without)) > fewest:
+            kept = [*group, *kept]
+        else:
+            adjustments, fewest = without, count
+    return kept, adjustments
+
+
 def _with_other_order(
     agreement: PortAgreement, adjustments: Adjustments, lines: JaxLines
 ) -> tuple[list[Found], Adjustments] | None:
@@ -137,10 +174,7 @@ def _with_other_order(
     agreement.outputs_agree_with(adjustments, survey.handle)
     for proposal in survey.proposals()[:_MAX_ORDERS]:
         follower = _Follower(adjustments.with_choices(proposal.choices), lines)
-        try:
-            if not agreement.outputs_agree_with(follower.adjustments, follower.handle):
-                continue
-        except (RuntimeError, ValueError, IndexError):  # the model doesn't run like that
+        if not follower.follow(agreement):
             continue
         before, after = (TorchSide(agreement.port, each).trace for each in (adjustments, follower.adjustments))
         step = lines.first_step_like(after, before, proposal.differences[0])

@@ -163,6 +163,7 @@ class TorchModel(contextlib.AbstractContextManager["TorchModel"]):
             stack.enter_context(keeping_random_state(self.device))
             stack.enter_context(with_data(self.tensors, stand_ins))
             stack.enter_context(torch.enable_grad())
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # the others hide the attention's intermediate values
             for module in self.module.modules() if mode.trains_dropout else ():
                 module.training |= not hasattr(module, "running_mean")

@@ -1,4 +1,4 @@
-"""Conventions that only move entries: the order of a split's parts, a rotary embedding's pairs, what a border holds.
+"""Conventions that only move entries: the order of a split's parts, a rotary embedding's pairs, a border, a flattening.
 
 No number changes there, so a twin can't show which one the JAX model has. Each is tried on the whole model.
 """
@@ -9,16 +9,16 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._report.evidence.compare import Counterpart
 from .._report.evidence.port import Convention, Difference
-from ._calls import Alternative, Choice, Handler, TorchCall, tensors_in
+from ._calls import Alternative, Choice, Family, Handler, TorchCall, tensors_in
 
-_SPLITS = ("chunk", "split", "tensor_split", "unbind")
-_BORDERS = ("constant", "reflect", "replicate", "circular")
+_BORDERS = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}  # to NumPy's names
 
 
 class Proposal(NamedTuple):
@@ -44,10 +44,10 @@ class OrderSurvey:
     def handle(self, call: TorchCall) -> Any:
         result = self._inner(call)
         tensors = tensors_in(result)
-        if not tensors or not call.where.frames:
+        if not tensors or not call.args or not call.where.frames:
             return result
         frame = call.where.frames[0]
-        for family in (_other_orders,) * (call.name in _SPLITS) + (_other_borders,) * (call.name == "pad"):
+        if family := _BY_NAME.get(call.name):
             for alternative in family(call):
                 proposal = self._found.setdefault((frame, alternative.differences), Proposal(call.where, {}))
                 proposal.choices[call.number] = Choice(family, alternative.differences)
@@ -57,7 +57,7 @@ class OrderSurvey:
             number, position = self._makers[call.args[0]]
             self._rotated[key][number].add(position)
         for position, tensor in enumerate(tensors):
-            if not call.args or tensor is not call.args[0]:
+            if tensor is not call.args[0]:
                 self._makers[tensor] = call.number, position
         return result
 
@@ -81,17 +81,39 @@ def _other_orders(call: TorchCall) -> Iterator[Alternative]:
 
 
 def _other_borders(call: TorchCall) -> Iterator[Alternative]:
-    own = call.kwargs.get("mode", call.args[2] if len(call.args) > 2 else "constant")
-    pads = call.kwargs.get("pad") or call.args[1]
-    for mode in _BORDERS if own != "constant" else ():
+    x, pads = call.args[0], call.kwargs.get("pad") or call.args[1]
+    own = _BORDERS[call.kwargs.get("mode", call.args[2] if len(call.args) > 2 else "constant")]
+
+    def compute(mode: Any) -> torch.Tensor:
+        padded = x
+        for axis, widths in enumerate(zip(pads[::2], pads[1::2]), start=1):
+            index = np.pad(np.arange(x.shape[-axis]), widths, mode)
+            padded = padded.index_select(-axis, torch.as_tensor(index, device=x.device))
+        return F.pad(x, pads) if mode == "constant" else padded
+
+    for mode in [*_BORDERS.values(), "symmetric"] if own != "constant" else ():
         if mode != own:
-            difference = Difference(Convention.BORDER, own, mode)
-            yield Alternative((difference,), functools.partial(F.pad, call.args[0], pads, mode))
+            yield Alternative((Difference(Convention.BORDER, own, mode),), functools.partial(compute, mode))
+
+
+def _channels_last(call: TorchCall) -> Iterator[Alternative]:
+    """For a call that flattens images or signals, as for a dense layer."""
+    x, flat = call.args[0], call.run()
+    if x.is_floating_point() and x.ndim > 2 and flat.shape == (len(x), x[0].numel()) and x.shape[1] < flat.shape[1]:
+        difference = Difference(Convention.FLATTENING, "first", "last")
+        yield Alternative((difference,), lambda: x.movedim(1, -1).reshape(flat.shape))
+
+
+_BY_NAME: dict[str, Family] = {
+    "pad": _other_borders,
+    **dict.fromkeys(["chunk", "split", "tensor_split", "unbind"], _other_orders),
+    **dict.fromkeys(["flatten", "reshape", "view"], _channels_last),
+}
 
 
 def _pairs_taken_by(call: TorchCall, results: list[torch.Tensor]) -> str | None:
     """Whether a call takes the two "halves" of a tensor's last axis apart, or pairs of "neighbours", or neither."""
-    whole, part = call.args[0] if call.args else None, results[0]
+    whole, part = call.args[0], results[0]
     if not isinstance(whole, torch.Tensor) or not whole.is_floating_point() or whole.ndim < 2 or whole.shape[-1] < 4:
         return None
     if part.shape[:-2] == whole.shape[:-1] and part.shape[-2:] == (whole.shape[-1] / 2, 2):

@@ -8,6 +8,7 @@ from .._diagnose.places import place_of
 from .._jaxpr.sites import all_sites
 from .._report.evidence.compare import Counterpart
 from .._report.evidence.port import DrawsRandomly
+from ._jax_lines import place_of_counterpart
 from ._model import RunMode
 from ._operations import Draws
 from ._side import PortAgreement
@@ -29,9 +30,11 @@ def without_randomness(agreement: PortAgreement) -> tuple[PortAgreement, DrawsRa
 
     mode = RunMode(draws=Draws.HELD if in_jax else Draws.NO_DROPOUT, trains_dropout=not in_torch)
     agreement = (port.with_program(held) if held else port).compare(dataclasses.replace(adjustments, mode=mode))
+    counterpart = model.first_draw if model.first_draw and in_torch else Counterpart()
+    place = place_of(draw) if draw and in_jax else place_of_counterpart(agreement, counterpart)
     return agreement, DrawsRandomly(
-        place=place_of(draw) if draw and in_jax else None,
-        counterpart=model.first_draw if model.first_draw and in_torch else Counterpart(),
+        place=place,
+        counterpart=counterpart,
         in_jax=in_jax,
         in_torch=in_torch,
         is_training=any(module.training for module in model.module.modules()),

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -12,7 +12,7 @@ import numpy as np
 
 from .._compare.agreement import Agreement
 from .._compare.fingerprints import Trace
-from .._compare.noise import checksum, moved_arguments, moved_by_rounding, moves
+from .._compare.noise import checksum, has_few_bits, moved_arguments, moved_by_rounding, moves
 from .._compare.program import Program
 from .._compare.side import ComparedSide, LiveSide
 from .._compare.summary import Summary, gap, summarize
@@ -21,12 +21,16 @@ from .._compare.weights.pairing import leaves_in_doubt, pair_weights
 from .._float64.widen import wide_dtype
 from .._jax.arrays import is_inexact
 from .._jaxpr.finiteness import to_host
+from .._jaxpr.graph import Graph
 from .._replay.float64_run import on_host
 from .._verify.rounding import unit_roundoff
 from ._calls import Choice, Handler, with_choices
 from ._model import ModelInputs, ModelResults, RunMode, TorchModel, numpy_dtype
 from ._operations import as_array
 from ._recording import Recording
+
+_OF_TABLES = 1e-6
+_EXACT_BITS = 12  # entries with no more, as those of a mask, were not rounded
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,19 +53,30 @@ class Adjustments:
     def with_choices(self, choices: Mapping[int, Choice]) -> "Adjustments":
         return dataclasses.replace(self, choices={**self.choices, **choices})
 
+    def without_calls(self, numbers: Iterable[int]) -> "Adjustments":
+        """With PyTorch's own conventions again in some calls."""
+        kept = self.choices.keys() - set(numbers)
+        return dataclasses.replace(self, choices={number: self.choices[number] for number in kept})
+
 
 class Port:
     """A PyTorch model and its port, with what their weights' values say about the pairing.
 
     Attributes:
-        positions: For each leaf that may be a weight, its position among the candidate's inputs.
+        positions: For each leaf that the port uses and that may be a weight, its position among the candidate's inputs.
     """
 
     def __init__(self, model: TorchModel, program: Program) -> None:
         self.model, self.candidate = model, LiveSide(program)
         subject = program.subject
         values = subject.traced.values
-        self.positions = [i for i, value in enumerate(values) if is_inexact(value) and i not in model.batch]
+        graph = Graph(subject.traced.jaxpr)
+        used = graph.upstream(graph.outputs)
+        self.positions = [
+            i
+            for i, value in enumerate(values)
+            if is_inexact(value) and graph.inputs[i] in used and i not in model.batch
+        ]
         leaves = [
             Weight(
                 subject.input_name(i), as_real(to_host(values[i])), jnp.finfo(values[i].dtype).dtype, i in subject.wrt
@@ -128,6 +143,8 @@ class TorchSide(ComparedSide):
         left_out: The candidate's results that aren't compared.
     """
 
+    has_whole_layers = True
+
     def __init__(self, port: Port, adjustments: Adjustments) -> None:
         self._port, self.adjustments = port, adjustments
         results = self.run(port.inputs(adjustments))
@@ -152,16 +169,17 @@ class TorchSide(ComparedSide):
         return self._port.model.run(inputs, mode, handler or with_choices(self.adjustments.choices), **options)
 
     def _summaries(self, results: ModelResults) -> list[Summary]:
-        port = self._port
+        port, values = self._port, self._port.candidate.program.subject.traced.values
         gradients = [_flat_real(each, tensor) for each, tensor in zip(results.gradients, port.options.tensors)]
 
         def gradient(position: int) -> np.ndarray:
             if position in self._leaves:
                 found = self.pairing.in_layout_of(self._leaves[position], gradients)
-                if jnp.iscomplexobj(port.candidate.program.subject.traced.values[position]):
+                if jnp.iscomplexobj(values[position]):
                     found = found.view(np.complex128)[..., 0]
             else:
-                found = results.batch_gradients[position]
+                found = results.batch_gradients.get(position, np.zeros(np.shape(values[position])))
+                found = found.astype(wide_dtype(values[position].dtype))
             return np.conj(found) if self.adjustments.conjugates and np.iscomplexobj(found) else found
 
         with port.candidate.program.in_64_bits():
@@ -208,7 +226,7 @@ class TorchSide(ComparedSide):
                 tensors = self.pairing.tensors_of(self._leaves[position])
                 by_position[position] = gradients[tensors[0]] if tensors else None
             outputs = [leaves[key] for key in self.keys if key in leaves]
-            results = [*outputs, *(by_position[position] for position in self._differentiated)]
+            results = [*outputs, *(by_position.get(position) for position in self._differentiated)]
             recording.trace.results = [recording.empty_slot() if x is None else recording.slot_of(x) for x in results]
 
         handler = recording.handler(with_choices(self.adjustments.choices))
@@ -242,6 +260,14 @@ class PortAgreement(Agreement):
     def __init__(self, port: Port, side: TorchSide) -> None:
         super().__init__(side, port.candidate, side.left_out)
         self.port, self.side, self.adjustments = port, side, side.adjustments
+
+    @property
+    def tolerance(self) -> float:
+        """Single entries of a table that PyTorch has computed in float32 are further off than the results are."""
+        options = self.port.options
+        tables = (options.tensors[i].value.astype(float) for i in options.unpaired[1])
+        has_table = not all(has_few_bits(table, _EXACT_BITS).all() for table in tables)
+        return max(super().tolerance, _OF_TABLES * has_table)
 
     @property
     def differing_outputs(self) -> list[int]:

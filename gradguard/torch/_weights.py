@@ -15,6 +15,7 @@ from .._jaxpr.graph import Node
 from .._report.evidence.compare import Counterpart
 from .._report.evidence.place import Place
 from .._report.evidence.port import WeightFault, WeightsDiffer
+from ._jax_lines import place_of_counterpart
 from ._side import Adjustments, Port, PortAgreement
 
 
@@ -25,11 +26,9 @@ def with_weights_put_right(agreement: PortAgreement) -> tuple[PortAgreement, Wei
             continue
         after = agreement.port.compare(adjustments)
         if set(agreement.differing) - set(after.differing) - after.side.left_out:
-            leaves, tensors = (
-                [piece.leaf for piece in adjustments.pieces],
-                [piece.tensor for piece in adjustments.pieces],
-            )
-            found = _evidence(agreement.port, WeightFault.NOT_CARRIED, leaves, [*tensors, *adjustments.fills])
+            leaves = [piece.leaf for piece in adjustments.pieces]
+            tensors = [*(piece.tensor for piece in adjustments.pieces), *adjustments.fills]
+            found = _evidence(after, WeightFault.NOT_CARRIED, leaves, tensors)
             return after, found
     return agreement, None
 
@@ -49,7 +48,7 @@ def _trials(agreement: PortAgreement) -> Iterator[Adjustments]:
             partners[leaf] = tensor
 
     # A bias that the port lacks is as if it were 0, and a scale as if it were 1.
-    missing = [i for i in tensors if i not in partners.values() and options.tensors[i].value.squeeze().ndim <= 1]
+    missing = [i for i in tensors if i not in partners.values()]
     fills = {i: float(options.tensors[i].value.min() > 0) for i in missing}
     trained_fills = {i: value for i, value in fills.items() if options.tensors[i].is_trained}
     layouts = {
@@ -87,7 +86,7 @@ def suspect_weights(agreement: PortAgreement) -> WeightsDiffer | None:
     if not suspects:
         return None
     tensors = [i for i in agreement.side.pairing.lone_tensors if i in port.options.unpaired[1]]
-    found = _evidence(port, WeightFault.NOT_CARRIED, [*sorted(suspects), *unpaired], tensors)
+    found = _evidence(agreement, WeightFault.NOT_CARRIED, [*sorted(suspects), *unpaired], tensors)
     return dataclasses.replace(found, is_confirmed=False)
 
 
@@ -96,39 +95,50 @@ def training_faults(agreement: PortAgreement) -> Iterator[WeightsDiffer]:
     port, pairing = agreement.port, agreement.side.pairing
     for is_in_jax, fault in ((False, WeightFault.TIED_IN_TORCH), (True, WeightFault.TIED_IN_JAX)):
         if ties := [tie for tie in pairing.ties if tie.is_in_jax == is_in_jax]:
-            found = _evidence(port, fault, ties[0].leaves, ties[0].tensors, use=-1)
+            found = _evidence(agreement, fault, ties[0].leaves, ties[0].tensors, use=-1)
             yield dataclasses.replace(found, further=len(ties) - 1)
 
     lone_leaves = pairing.lone_leaves
     lone_tensors = [i for i in pairing.lone_tensors if i not in agreement.adjustments.fills]
     unpaired_leaves, unpaired_tensors = port.options.unpaired
+    trained_in_jax, trained_in_torch = pairing.trained_in_jax, pairing.trained_in_original
+    if agreement.differing:  # other gradients can't have told equal values apart, so only the values count
+        lone_leaves = [i for i in lone_leaves if i in unpaired_leaves]
+        lone_tensors = [i for i in lone_tensors if i in unpaired_tensors]
+        is_sure = lambda piece: sum(copy.leaf == piece.leaf for copy in port.options.copies) == 1
+        trained_in_jax, trained_in_torch = (
+            list(filter(is_sure, trained_in_jax)),
+            list(filter(is_sure, trained_in_torch)),
+        )
     # If both sides have weights that the other lacks and yet the outputs agree, the port has computed its own.
     if lone_leaves and lone_tensors and {*lone_leaves} & {*unpaired_leaves} and {*lone_tensors} & {*unpaired_tensors}:
-        yield _evidence(port, WeightFault.DERIVED, lone_leaves, lone_tensors)
+        yield _evidence(agreement, WeightFault.DERIVED, lone_leaves, lone_tensors)
         lone_leaves = lone_tensors = []
     if lone_leaves:
-        yield _evidence(port, WeightFault.TRAINED_IN_JAX, lone_leaves, [])
+        yield _evidence(agreement, WeightFault.TRAINED_IN_JAX, lone_leaves, [])
     if lone_tensors:
-        yield _evidence(port, WeightFault.TRAINED_IN_TORCH, [], lone_tensors)
+        yield _evidence(agreement, WeightFault.TRAINED_IN_TORCH, [], lone_tensors)
     for pieces, fault in (
-        (pairing.trained_in_jax, WeightFault.TRAINED_IN_JAX),
-        (pairing.trained_in_original, WeightFault.TRAINED_IN_TORCH),
+        (trained_in_jax, WeightFault.TRAINED_IN_JAX),
+        (trained_in_torch, WeightFault.TRAINED_IN_TORCH),
     ):
         if pieces:
-            yield _evidence(port, fault, [piece.leaf for piece in pieces], [piece.tensor for piece in pieces])
+            yield _evidence(agreement, fault, [piece.leaf for piece in pieces], [piece.tensor for piece in pieces])
 
 
 def _evidence(
-    port: Port, fault: WeightFault, leaves: Sequence[int], tensors: Sequence[int], use: int = 0
+    agreement: PortAgreement, fault: WeightFault, leaves: Sequence[int], tensors: Sequence[int], use: int = 0
 ) -> WeightsDiffer:
     """The place is the first line that computes with one of the leaves or, if `use` is -1, the last."""
     leaves, tensors = list(dict.fromkeys(leaves)), list(dict.fromkeys(tensors))
+    port = agreement.port
+    counterpart = port.model.first_uses[tensors[use]] if tensors else Counterpart()
     return WeightsDiffer(
         fault=fault,
         leaves=[port.options.leaves[i].name for i in leaves],
         tensors=[port.options.tensors[i].name for i in tensors],
-        place=_place_of_use(port, leaves, use),
-        counterpart=port.model.first_uses[tensors[use]] if tensors else Counterpart(),
+        place=_place_of_use(port, leaves, use) if leaves else place_of_counterpart(agreement, counterpart),
+        counterpart=counterpart,
     )
 
 

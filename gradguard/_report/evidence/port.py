@@ -10,6 +10,15 @@ from .compare import Counterpart, ResultGap, SourceText
 from .place import Evidence, Place
 
 
+@dataclass(frozen=True, kw_only=True)
+class LocatedInPort(Evidence):
+    """Evidence with a line in the port and one in PyTorch, as far as they are known, and the source around those."""
+
+    place: Place | None = None
+    counterpart: Counterpart = Counterpart()
+    sources: Mapping[str, SourceText] = field(default_factory=dict)
+
+
 class Convention(enum.Enum):
     """Something that has more than one usual definition. The comments say how a `Difference` gives each side's."""
 
@@ -20,7 +29,7 @@ class Convention(enum.Enum):
     BATCH_STATISTICS = enum.auto()  # whether those of the batch are used, and not the running ones
     PADDING = enum.auto()  # a pair of lengths for each axis. JAX's comes after its name, such as "SAME"
     PADDING_COUNTS = enum.auto()  # whether an average counts the padding
-    BORDER = enum.auto()  # the mode of `F.pad`
+    BORDER = enum.auto()  # the mode of `jnp.pad`
     KERNEL_FLIP = enum.auto()
     RESIZING = enum.auto()  # in words
     ANTIALIASING = enum.auto()
@@ -28,6 +37,7 @@ class Convention(enum.Enum):
     FORGET_BIAS = enum.auto()  # what is added to it
     UPDATE_GATE = enum.auto()  # whether it weighs the "old" or the "new" state
     SPLIT_ORDER = enum.auto()  # for each of PyTorch's results, the part that it is
+    FLATTENING = enum.auto()  # whether the channels come "first" or "last"
     ROTARY = enum.auto()  # whether "halves" or "neighbours" are paired
     ABS_AT_ZERO = enum.auto()  # the slope, as for the next three
     RELU_AT_ZERO = enum.auto()
@@ -57,7 +67,7 @@ class ArgumentPatch(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ConventionDiffers(Evidence):
+class ConventionDiffers(LocatedInPort):
     """A line has other conventions than PyTorch. A run of PyTorch with JAX's has confirmed it.
 
     Attributes:
@@ -68,13 +78,10 @@ class ConventionDiffers(Evidence):
     """
 
     differences: Sequence[Difference]
-    place: Place | None
-    counterpart: Counterpart
     modules: int
     gap: ResultGap
     others: int
     explains_all: bool
-    sources: Mapping[str, SourceText]
     patch: ArgumentPatch | None = None
 
 
@@ -88,7 +95,7 @@ class WeightFault(enum.Enum):
 
 
 @dataclass(frozen=True, kw_only=True)
-class WeightsDiffer(Evidence):
+class WeightsDiffer(LocatedInPort):
     """Some `leaves` of the port and some `tensors` of PyTorch. Either may be empty, if the side has no such weight.
 
     Attributes:
@@ -98,15 +105,12 @@ class WeightsDiffer(Evidence):
     fault: WeightFault
     leaves: Sequence[str]
     tensors: Sequence[str]
-    place: Place | None
-    counterpart: Counterpart
     is_confirmed: bool = True
     further: int = 0
-    sources: Mapping[str, SourceText] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
-class DrawsRandomly(Evidence):
+class DrawsRandomly(LocatedInPort):
     """The results of one side or of both depend on random numbers.
 
     Attributes:
@@ -114,13 +118,24 @@ class DrawsRandomly(Evidence):
         agree_without: Whether the results agree once the randomness is taken out.
     """
 
-    place: Place | None
-    counterpart: Counterpart
     in_jax: bool
     in_torch: bool
     is_training: bool
     agree_without: bool = False
-    sources: Mapping[str, SourceText] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OtherStatistics(LocatedInPort):
+    """Running statistics that the two models update in other ways. With neither reason given, none was found.
+
+    Attributes:
+        momentum: If it differs: the share of the old value that is kept, in the port and in PyTorch.
+        is_biased: Whether the port keeps the variance over n, where PyTorch keeps that over n - 1.
+    """
+
+    leaves: Sequence[str]
+    momentum: tuple[float, float] | None
+    is_biased: bool
 
 
 @dataclass(frozen=True)

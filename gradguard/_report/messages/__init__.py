@@ -11,6 +11,7 @@ from . import (  # noqa: F401 (importing them registers their functions)
     misleading,
     monitor,
     nonfinite,
+    optimizers,
     origin,
     port,
     precision,

@@ -1,17 +1,17 @@
 """Messages for a JAX model that isn't the PyTorch model it was ported from."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..enums import Kind, Phase, Severity
-from ..evidence.compare import Counterpart, SourceText
-from ..evidence.place import Place
 from ..evidence.port import (
     Convention,
     ConventionDiffers,
     Difference,
     DrawsRandomly,
+    LocatedInPort,
     OtherConjugate,
+    OtherStatistics,
     WeightFault,
     WeightsDiffer,
 )
@@ -23,13 +23,6 @@ from .dispatch import to_finding
 from .place import at_place
 
 _GELUS = {"exact": "exact form", "tanh": "tanh approximation", "sigmoid": "sigmoid approximation"}
-_BORDERS = {
-    "constant": "zeros",
-    "reflect": "a reflection",
-    "replicate": "the edge's value",
-    "circular": "the other end",
-}
-_JAX_BORDERS = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 _PAIRS = {"halves": "each entry with its partner in the other half", "neighbours": "neighbouring entries"}
 _GATES = {"i": "input", "f": "forget", "g": "cell", "o": "output", "r": "reset", "z": "update", "n": "new"}
 _KINKS = (
@@ -92,8 +85,8 @@ def _words(difference: Difference) -> _ConventionWords:
             cause = f"This average {'counts' if own else 'leaves out'} the padding, and PyTorch's {'counts it' if theirs else 'leaves it out'}."
             return _ConventionWords("count in an average", cause, f"Use count_include_pad={theirs}.")
         case Convention.BORDER:
-            cause = f"The border is filled with {_BORDERS[own]} here, and with {_BORDERS[theirs]} in PyTorch."
-            return _ConventionWords("padding", cause, f'Pad with jnp.pad(..., mode="{_JAX_BORDERS[theirs]}").')
+            cause = f'The border is filled as by the mode "{own}" here, and as by "{theirs}" in PyTorch.'
+            return _ConventionWords("padding", cause, f'Pad with jnp.pad(..., mode="{theirs}").')
         case Convention.KERNEL_FLIP:
             fix = "Reverse the kernel's spatial axes when you carry it over, or use transpose_kernel=True with its channels exchanged."
             return _ConventionWords(
@@ -123,6 +116,10 @@ def _words(difference: Difference) -> _ConventionWords:
         case Convention.SPLIT_ORDER:
             cause = f"Where PyTorch uses the parts {', '.join(map(str, theirs))} of this split, the port uses {', '.join(map(str, own))}."
             return _ConventionWords("order of a split's parts", cause, "Take the parts in PyTorch's order.")
+        case Convention.FLATTENING:
+            cause = "The features are flattened with the channels last here, and with the channels first in PyTorch."
+            fix = "Move the channels to axis 1 first, or reorder the next layer's weights when you carry them over."
+            return _ConventionWords("order of flattened features", cause, fix)
         case Convention.ROTARY:
             cause = f"The rotation pairs {_PAIRS[own]} here. PyTorch's pairs {_PAIRS[theirs]}."
             return _ConventionWords(
@@ -153,14 +150,11 @@ def _words(difference: Difference) -> _ConventionWords:
     )
 
 
-def _located(
-    finding: Finding, place: Place | None, counterpart: Counterpart, sources: Mapping[str, SourceText]
-) -> Finding:
-    at_place(place, finding)
-    finding.details |= stored_counterpart(counterpart, sources)
-    if place is None:
+def _located(finding: Finding, found: LocatedInPort) -> Finding:
+    finding.details |= stored_counterpart(found.counterpart, found.sources)
+    if found.place is None:
         finding.details["located"] = False
-    return finding
+    return at_place(found.place, finding)
 
 
 @to_finding.register
@@ -196,7 +190,7 @@ def convention_differs(found: ConventionDiffers) -> Finding:
         finding.details["diff"] = list(patch.diff)
         if patch.edits:
             finding.details["edits"] = [edit.to_dict() for edit in patch.edits]
-    return _located(finding, found.place, found.counterpart, found.sources)
+    return _located(finding, found)
 
 
 def _verb(names: Sequence[str], singular: str, plural: str) -> str:
@@ -206,7 +200,7 @@ def _verb(names: Sequence[str], singular: str, plural: str) -> str:
 def _not_carried(found: WeightsDiffer) -> str:
     sentences = []
     if found.tensors:
-        sentences.append(f"The port doesn't have the values of PyTorch's {listed(found.tensors)}.")
+        sentences.append(f"The port doesn't use the values of PyTorch's {listed(found.tensors)}.")
     if found.leaves:
         sentences.append(f"Its {_verb(found.leaves, 'has', 'have')} no counterpart there.")
     if not found.is_confirmed:
@@ -222,7 +216,7 @@ def weights_differ(found: WeightsDiffer) -> Finding:
     match found.fault:
         case WeightFault.NOT_CARRIED:
             title, cause = "A weight was not carried over", _not_carried(found)
-            fix = "Copy it from PyTorch's state_dict(), which has the buffers too."
+            fix = "Copy it from PyTorch's state_dict(), which has the buffers too, and use it here."
         case WeightFault.DERIVED:
             title = "Some weights are not PyTorch's, though the outputs agree"
             cause = (
@@ -245,7 +239,7 @@ def weights_differ(found: WeightsDiffer) -> Finding:
             own = (
                 f"the port's {_verb(leaves, 'is', 'are')} not differentiated"
                 if leaves
-                else "the port has no such weight"
+                else "the port uses no such weight"
             )
             cause = f"PyTorch's {_verb(tensors, 'gets', 'get')} a gradient, but {own}."
             fix = "Make it a parameter of the port."
@@ -268,7 +262,7 @@ def weights_differ(found: WeightsDiffer) -> Finding:
         finding.severity = Severity.WARNING
     pattern = found.fault.name.lower()
     finding.details = {"confirmed": found.is_confirmed, "pattern": pattern, "reference_weights": list(tensors)}
-    return _located(finding, found.place, found.counterpart, found.sources)
+    return _located(finding, found)
 
 
 @to_finding.register
@@ -279,7 +273,8 @@ def draws_randomly(found: DrawsRandomly) -> Finding:
         cause = f"The frameworks never draw the same ones. With every draw held at one number, {outcome}."
     elif found.in_torch:
         title = "Only PyTorch has dropout or other randomness on"
-        cause = f"PyTorch draws random numbers, and the port doesn't. With dropout off and other draws held, {outcome}."
+        where = " after this line" if found.place else ""
+        cause = f"PyTorch draws random numbers{where}, and the port doesn't. With dropout off and other draws held, {outcome}."
         fix = (
             "Call the module's eval(), or switch dropout on in the port."
             if found.is_training
@@ -294,7 +289,25 @@ def draws_randomly(found: DrawsRandomly) -> Finding:
     finding = Finding(Kind.DIFFERS, cause, fix, title=title, details={"confirmed": True, "pattern": "random"})
     if found.in_jax and found.in_torch:
         finding.severity = Severity.WARNING
-    return _located(finding, found.place, found.counterpart, found.sources)
+    return _located(finding, found)
+
+
+@to_finding.register
+def other_statistics(found: OtherStatistics) -> Finding:
+    causes, fixes = [f"After the call, {_verb(found.leaves, 'differs', 'differ')} from PyTorch's buffers."], []
+    if found.momentum:
+        own, theirs = found.momentum
+        causes.append(f"The port keeps {own:.6g} of the old value, and PyTorch {theirs:.6g}.")
+        fixes.append(
+            f"Use momentum={theirs:.6g}: Flax and Equinox count the old value's share, and PyTorch the new one's."
+        )
+    if found.is_biased:
+        causes.append("The port's variance is divided by n, and PyTorch's running one by n - 1.")
+        fixes.append("Flax has no option for the variance. Its gap shrinks as the batch grows.")
+    finding = Finding(Kind.DIFFERS, " ".join(causes), " ".join(fixes), Severity.WARNING, leaves=list(found.leaves))
+    finding.title = "The running statistics are updated in another way"
+    finding.details = {"confirmed": bool(fixes), "pattern": "statistics"}
+    return _located(finding, found)
 
 
 @to_finding.register
