@@ -1,0 +1,251 @@
+"""Running the two optimizers side by side.
+
+In each step Optax gets PyTorch's weights and gradients, and only its state is its own. So a gap between the updates
+comes from the optimizers alone, and doesn't grow by way of the model. Of a finished step, only the gaps and a sample of
+the entries are kept.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from .._compare.weights.options import Piece, as_real
+from .._report.evidence.optimizers import Clipping
+from ._optimizer_optax import WideOptax
+from ._optimizer_torch import TorchStep, TorchTraining
+from ._side import PortAgreement
+
+SAME = 2.0**-22  # a relative gap that rounding a learning rate and an update to float32 could make
+SUBTRACTION = 2.0**-50  # PyTorch's update is a difference of two weights, and has an error of this share of them
+_SAMPLE = 256  # entries of a piece
+
+
+class SampledStep(NamedTuple):
+    """One step at some entries of a leaf.
+
+    Attributes:
+        weights: A row for each tensor that PyTorch trains for these entries: one, none, or two biases. So has
+            `clipped`, the gradients that the optimizer got.
+        gradient: That of the leaf, before `before_step` and in PyTorch's convention for complex numbers.
+        norm: The norm of all the gradients that Optax got.
+    """
+
+    weights: np.ndarray
+    clipped: np.ndarray
+    leaf_weight: np.ndarray
+    gradient: np.ndarray
+    norm: float
+    group: dict[str, Any] | None
+    in_torch: np.ndarray
+    in_optax: np.ndarray
+
+
+@dataclass
+class PieceHistory:
+    """The steps of those entries of a leaf that come from one tensor, or from the sum of two.
+
+    Attributes:
+        sample: The positions in the piece that `steps` has.
+        is_complex: Whether those alternate between real and imaginary parts.
+        gaps: For each step, the relative distance of the two updates over all entries, less what 64 bits can't resolve.
+    """
+
+    name: str
+    piece: Piece
+    sample: np.ndarray
+    is_complex: bool
+    steps: list[SampledStep] = field(default_factory=list)
+    gaps: list[float] = field(default_factory=list)
+
+    @property
+    def differs(self) -> bool:
+        return max(self.gaps) > SAME
+
+    @property
+    def first_difference(self) -> int:
+        return next(step for step, gap in enumerate(self.gaps) if gap > SAME)
+
+
+class PairedSteps:
+    """What both optimizers did. Making one runs them.
+
+    Attributes:
+        count: How many steps were compared. They end early if PyTorch's aren't finite.
+        left_out: The leaves and the tensors with trained entries that have no counterpart.
+        clipping: What `before_step` did to the gradients.
+    """
+
+    def __init__(
+        self, agreement: PortAgreement, training: TorchTraining, optax: WideOptax, with_clip_epsilon: bool
+    ) -> None:
+        self._agreement, self._optax, port = agreement, optax, agreement.port
+        subject = port.candidate.program.subject
+        self._leaves = [port.positions.index(position) for position in subject.wrt]
+        self._is_complex = {
+            leaf: jnp.iscomplexobj(subject.traced.values[port.positions[leaf]]) for leaf in self._leaves
+        }
+        self._state: list[Any] = []
+        self._clippings: list[list[Clipping]] = []
+        self.histories: list[PieceHistory] = []
+        self.left_out: list[str] = []
+        self.count, self.has_moved = 0, False
+        self.has_met_clip_epsilon = training.run(agreement, self._add_step, with_clip_epsilon)
+        self._state = []
+
+    @property
+    def differing(self) -> list[PieceHistory]:
+        return [history for history in self.histories if history.differs]
+
+    @property
+    def clipping(self) -> Clipping:
+        if not self._clippings:
+            return Clipping("nothing")
+        for options in zip(*self._clippings):
+            if all(np.isclose(each.limit, options[0].limit, rtol=1e-9, atol=0) for each in options):
+                return options[0]
+        return Clipping("unknown")
+
+    def _add_step(self, step: TorchStep) -> bool:
+        if not all(np.isfinite(x).all() for x in [*step.gradients, *step.updates] if x is not None):
+            return False
+        if not self.count:
+            self._choose_pieces(step)
+        leaves = self._agreement.port.options.leaves
+        weights = {leaf: leaves[leaf].value.astype(np.float64).reshape(-1) for leaf in self._leaves}
+        gradients = {leaf: np.zeros_like(weight) for leaf, weight in weights.items()}
+        for piece in (history.piece for history in self.histories):
+            plus = step.weights[piece.plus][piece.index] if isinstance(piece.plus, int) else piece.plus
+            weights[piece.leaf][piece.at] = step.weights[piece.tensor][piece.index] + plus
+            gradients[piece.leaf][piece.at] = _gradient_of(piece, step.gradients)
+        updates = self._optax_updates(weights, gradients)
+        norm = float(np.linalg.norm([np.linalg.norm(each) for each in gradients.values()]))
+        for history in self.histories:
+            leaf = history.piece.leaf
+            self._record(history, step, weights[leaf], gradients[leaf], norm, updates[leaf])
+        if clippings := _possible_clippings(step):
+            self._clippings.append(clippings)
+        self.count += 1
+        return True
+
+    def _optax_updates(self, weights: dict[int, np.ndarray], gradients: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
+        def as_leaf(leaf: int, flat: np.ndarray) -> np.ndarray:
+            array = flat.reshape(self._agreement.port.options.leaves[leaf].value.shape)
+            return array.view(np.complex128)[..., 0] if self._is_complex[leaf] else array
+
+        params = [as_leaf(leaf, weights[leaf]) for leaf in self._leaves]
+        grads = [as_leaf(leaf, gradients[leaf]) for leaf in self._leaves]
+        if self._agreement.adjustments.conjugates:  # as `jax.grad` would give them
+            grads = [each.conj() for each in grads]
+        updates, self._state = self._optax.update(
+            grads, self._state if self.count else self._optax.init(params), params
+        )
+        return {
+            leaf: as_real(np.broadcast_to(update, param.shape).astype(param.dtype, copy=False)).reshape(-1)
+            for leaf, update, param in zip(self._leaves, updates, params)
+        }
+
+    def _record(
+        self,
+        history: PieceHistory,
+        step: TorchStep,
+        weight: np.ndarray,
+        gradient: np.ndarray,
+        norm: float,
+        update: np.ndarray,
+    ) -> None:
+        piece = history.piece
+        in_torch, in_optax = np.sum([step.updates[i][piece.index] for i in piece.tensors], axis=0), update[piece.at]
+        size = np.linalg.norm(in_torch) or np.linalg.norm(in_optax)
+        unresolved = SUBTRACTION * sum(np.linalg.norm(step.weights[i][piece.index]) for i in piece.tensors)
+        distance = max(np.linalg.norm(in_torch - in_optax) - unresolved, 0.0)
+        history.gaps.append(float(distance and distance / size) if np.isfinite(in_optax).all() else np.inf)
+        self.has_moved |= bool(size)
+
+        at, index = piece.at[history.sample], piece.index[history.sample]
+        trained = [i for i in piece.tensors if step.groups[i] is not None]
+        rows = lambda arrays: np.array([arrays[i][index] for i in trained]).reshape(len(trained), index.size)
+        sampled = SampledStep(
+            weights=rows(step.weights),
+            clipped=rows(step.clipped),
+            leaf_weight=weight[at],
+            gradient=gradient[at],
+            norm=norm,
+            group=step.groups[trained[0]] if trained else None,
+            in_torch=in_torch[history.sample],
+            in_optax=in_optax[history.sample],
+        )
+        history.steps.append(sampled)
+
+    def _choose_pieces(self, step: TorchStep) -> None:
+        pairing, options = self._agreement.side.pairing, self._agreement.port.options
+        is_free = [np.ones(weight.size, bool) for weight in step.weights]
+        pieces = [piece for leaf in self._leaves for piece in pairing.pieces[leaf]]
+        for piece in pieces:
+            for tensor in piece.tensors:
+                is_free[tensor][piece.index] = False
+        for piece in pieces:
+            for part in _with_second_bias(piece, step, is_free):
+                sample, is_complex = _sample_of(part, _gradient_of(part, step.gradients), self._is_complex[part.leaf])
+                self.histories.append(PieceHistory(options.leaves[part.leaf].name, part, sample, is_complex))
+        self.left_out = [options.leaves[leaf].name for leaf in pairing.left_over[0] if leaf in self._is_complex]
+        self.left_out += [
+            each.name for each, free, group in zip(options.tensors, is_free, step.groups) if group and free.any()
+        ]
+
+
+def _gradient_of(piece: Piece, gradients: Sequence[np.ndarray | None]) -> np.ndarray:
+    """Two biases that are added have the same gradient as their sum."""
+    present = [each for i in piece.tensors if (each := gradients[i]) is not None]
+    return present[0][piece.index] if present else np.zeros(piece.index.size)
+
+
+def _with_second_bias(piece: Piece, step: TorchStep, is_free: list[np.ndarray]) -> list[Piece]:
+    """A piece, split so that an unpaired second bias is added where there is one. It is marked as no longer free.
+
+    The pairing leaves out a second bias that is still zero. But training moves it, and so moves the sum.
+    """
+    own = step.gradients[piece.tensor]
+    for other in {piece.tensor - 1, piece.tensor + 1} & set(range(len(is_free))):
+        theirs = step.gradients[other]
+        if own is None or theirs is None or own.size != theirs.size or not piece.is_plain_copy:
+            continue
+        is_added = is_free[other][piece.index]
+        index = piece.index[is_added]
+        if own[index].any() and not step.weights[other][index].any() and np.allclose(own[index], theirs[index], atol=0):
+            is_free[other][index] = False
+            summed = piece._replace(at=piece.at[is_added], index=index, plus=other)
+            rest = piece._replace(at=piece.at[~is_added], index=piece.index[~is_added])
+            return [summed, rest] if rest.at.size else [summed]
+    return [piece]
+
+
+def _sample_of(piece: Piece, gradient: np.ndarray, is_complex: bool) -> tuple[np.ndarray, bool]:
+    """Positions in a piece, and whether they are whole complex numbers.
+
+    Half of them have the largest gradients, since most of an embedding's rows have none.
+    """
+    order = np.argsort(piece.at) if is_complex else np.arange(piece.at.size)
+    is_complex = is_complex and np.array_equal(piece.at[order[::2]] | 1, piece.at[order[1::2]])
+    numbers = order.reshape(-1, 2 if is_complex else 1)
+    if len(numbers) > _SAMPLE:
+        largest = np.argpartition(-np.abs(gradient[numbers[:, 0]]), _SAMPLE // 2)[: _SAMPLE // 2]
+        numbers = numbers[np.union1d(largest, np.random.default_rng(0).integers(len(numbers), size=_SAMPLE // 2))]
+    return numbers.reshape(-1), is_complex
+
+
+def _possible_clippings(step: TorchStep) -> list[Clipping]:
+    """If `before_step` has changed the gradients, a clipping of each kind, whose limit is NaN if it doesn't do that."""
+    pairs = [(old, new) for old, new in zip(step.gradients, step.clipped) if old is not None and new is not None]
+    if all(old is new or np.array_equal(old, new) for old, new in pairs):
+        return []
+    before, after = (np.linalg.norm([np.linalg.norm(each) for each in side]) for side in zip(*pairs))
+    largest = max(np.abs(new).max(initial=0) for _, new in pairs)
+    by_norm = after < before and all(np.allclose(old * (after / before), new, rtol=1e-9, atol=0) for old, new in pairs)
+    by_value = all(np.array_equal(old.clip(-largest, largest), new) for old, new in pairs)
+    return [
+        Clipping("norm", float(after) if by_norm else np.nan),
+        Clipping("value", float(largest) if by_value else np.nan),
+    ]

@@ -1,0 +1,176 @@
+"""`gradguard.torch.compare_optimizers`."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._calls.derivative import DifferentiatedCall, check_function
+from .._calls.wrapping import wraps
+from .._compare.pair import FORMULAS
+from .._compare.program import Program, trace_subject
+from .._delivery.budget import Budget
+from .._diagnose.entry_points import report_within
+from .._diagnose.stages import Stage, Stages
+from .._report import Outcome, OutcomeStatus, Report
+from .._report.evidence.optimizers import StepsDiffer
+from .._report.messages import optimizers as words
+from ._comparison import WEIGHTS, compare_port
+from ._model import TorchModel
+from ._optimizer_causes import find_causes
+from ._optimizer_optax import WideOptax
+from ._optimizer_rules import rule_of
+from ._optimizer_steps import PairedSteps
+from ._optimizer_torch import TorchTraining
+from ._reference import TorchReference
+from ._side import PortAgreement
+
+STEPS = "same steps"  # the name of the check
+
+
+def compare_optimizers(
+    reference: TorchReference,
+    loss: Callable[..., Any],
+    torch_optimizer: torch.optim.Optimizer,
+    optimizer: Any,
+    *,
+    steps: int = 5,
+    scheduler: Any = None,
+    before_step: Callable[[], object] | None = None,
+    has_aux: bool = False,
+) -> Callable[..., Report]:
+    """Make a function that tells whether an Optax optimizer takes the same steps as a PyTorch one and, if not, why.
+
+    The models are compared first, as by `gg.compare`. If they agree, PyTorch trains for a few steps on the batch, and
+    in each step Optax gets the same weights and gradients. Both run in 64 bits, so there is no tolerance to choose. The
+    module, the optimizer and the scheduler are left as they are.
+
+    ```python
+    import optax
+    import torch
+    from gradguard.torch import compare_optimizers, reference
+
+    layer = torch.nn.Linear(3, 8)
+    params = {"kernel": layer.weight.detach().numpy().T, "bias": layer.bias.detach().numpy()}
+
+    def loss(params, x):
+        return jnp.tanh(x @ params["kernel"] + params["bias"]).mean()
+
+    original = reference(lambda x: layer(x).tanh().mean(), layer)
+    adamw = torch.optim.AdamW(layer.parameters(), lr=1e-3)
+    report = compare_optimizers(original, loss, adamw, optax.adamw(1e-3))(params, jnp.ones((2, 3)) / 3)
+    assert report.findings[0].fix == "Pass weight_decay=0.01."
+    ```
+
+    Args:
+        reference: The PyTorch model, from `reference`.
+        loss: Its port, which takes the weights and then the batch.
+        torch_optimizer: An optimizer of the module's parameters that has not taken a step yet.
+        optimizer: The Optax transformation. It gets the gradients as `jax.grad` gives them. Of an Equinox model it gets
+            the floating-point arrays, and of an NNX model the state of its `nnx.Param`s.
+        steps: How many steps to compare. What only happens later, such as the end of a warm-up, isn't seen.
+        scheduler: A new learning-rate scheduler of `torch_optimizer`, which is stepped after each step.
+        before_step: Called without arguments between `backward()` and `step()`, as to call `clip_grad_norm_`.
+        has_aux: Whether the losses return `(loss, aux)`.
+
+    Returns:
+        A function that takes the arguments of `loss` and returns a `Report`, with a check `"same steps"`. That check is
+        skipped if the models differ. A `"differs"` finding has the first step that differs, and the settings that
+        explain it, if a trial has confirmed them.
+
+    Raises:
+        TypeError: If an argument is of the wrong kind. From the returned function, if an optimizer needs more than the
+            gradients, as L-BFGS does.
+        ValueError: If `steps` is less than 1. From the returned function, if PyTorch's optimizer or scheduler has taken
+            steps already, or doesn't belong to this model.
+    """
+    check_function(loss)
+    if not isinstance(reference, TorchReference):
+        raise TypeError(f"The reference must come from gradguard.torch.reference, but got {reference!r:.200}.")
+    if reference._module is None:
+        raise TypeError("The reference needs the module that is trained: reference(loss, module).")
+    if not isinstance(torch_optimizer, torch.optim.Optimizer):
+        raise TypeError(f"The third argument must be a torch.optim.Optimizer, but got {torch_optimizer!r:.200}.")
+    if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
+        raise TypeError(f"The fourth argument must be an Optax transformation, but got {optimizer!r:.200}.")
+    if scheduler is not None and not callable(getattr(scheduler, "step", None)):
+        raise TypeError(f"The scheduler must be PyTorch's, with a method step(), but got {scheduler!r:.200}.")
+    if before_step is not None and not callable(before_step):
+        raise TypeError(f"before_step must be a function of no arguments, but got {before_step!r:.200}.")
+    if not isinstance(steps, int) or steps < 1:
+        raise ValueError(f"steps must be a positive integer, but got {steps!r}.")
+    training = TorchTraining(torch_optimizer, scheduler, before_step, steps)
+
+    @wraps(loss)
+    def compare_fun(*args: Any, **kwargs: Any) -> Report:
+        program = Program(trace_subject(loss, 0, has_aux, args, kwargs))
+        with reference._model_for(program) as model:
+            training.check(model)
+            optax = WideOptax(optimizer, DifferentiatedCall(loss, 0, args, kwargs))
+            budget = Budget(program.subject.traced.values)
+            return report_within(budget, lambda stages: _compare(model, program, training, optax, stages))
+
+    return compare_fun
+
+
+def _compare(model: TorchModel, program: Program, training: TorchTraining, optax: WideOptax, stages: Stages) -> None:
+    agreement = compare_port(model, program, stages)
+    statuses = {each.name: each.status for each in stages.report.checks}
+    check = Outcome(STEPS, OutcomeStatus.SKIPPED, words.MODELS_DIFFER)
+    stages.report.checks.append(check)
+    if agreement and statuses[FORMULAS] == statuses[WEIGHTS] == OutcomeStatus.PASSED:
+        check.note = "it did not finish"
+        with stages.attempt(Stage.OPTIMIZERS):
+            _compare_steps(agreement, training, optax, check, stages)
+
+
+def _compare_steps(
+    agreement: PortAgreement, training: TorchTraining, optax: WideOptax, check: Outcome, stages: Stages
+) -> None:
+    # Optax's clipping lacks the 1e-6 that PyTorch adds to the norm, which is no error. Nor is it one to have ported it.
+    steps = PairedSteps(agreement, training, optax, with_clip_epsilon=False)
+    without_epsilon = steps.has_met_clip_epsilon
+    if steps.differing and without_epsilon:
+        as_it_is = PairedSteps(agreement, training, optax, with_clip_epsilon=True)
+        if not as_it_is.differing:
+            steps, without_epsilon = as_it_is, False
+
+    if steps.differing and _add_difference(steps, training, optax, check, stages):
+        return
+    if steps.count < training.steps:
+        check.status, check.note = OutcomeStatus.SKIPPED, words.non_finite_note(steps.count + 1)
+    elif not steps.has_moved:
+        check.status, check.note = OutcomeStatus.SKIPPED, words.NOTHING_MOVED
+    else:
+        gap, leaves = max(max(each.gaps) for each in steps.histories), len({each.name for each in steps.histories})
+        check.status = OutcomeStatus.PASSED
+        check.note = words.agreement_note(steps.count, leaves, gap, steps.left_out, without_epsilon)
+
+
+def _add_difference(
+    steps: PairedSteps, training: TorchTraining, optax: WideOptax, check: Outcome, stages: Stages
+) -> bool:
+    """Add the finding. Returns False, and adds none, if the gaps only come from constants rounded to float32."""
+    differing = steps.differing
+    first = min(each.first_difference for each in differing)
+    worst = max(differing, key=lambda each: each.gaps[first])
+    leaves = list(dict.fromkeys(each.name for each in differing))
+    evidence = StepsDiffer(
+        step=first + 1,
+        steps=steps.count,
+        worst=worst.name,
+        gap=worst.gaps[first],
+        leaves=leaves,
+        unexplained=leaves,
+        is_sampled=any(each.sample.size < each.piece.at.size for each in differing),
+    )
+    check.status, check.note = OutcomeStatus.FAILED, words.difference_note(evidence)
+    update = stages.add(evidence)  # now, in case time runs out during the search
+    with stages.attempt(Stage.SETTINGS):
+        causes, unexplained = find_causes(steps, rule_of(training.optimizer), optax.constants)
+        if not causes and not unexplained:
+            stages.report.findings.pop()
+            return False
+        update(dataclasses.replace(evidence, causes=causes, unexplained=unexplained))
+    return True
