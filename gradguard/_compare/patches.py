@@ -115,9 +115,9 @@ class ArgumentPatches:
                     yield from ((file, proposed) for proposed in propose(file, node, wish, text))
 
 
-def _edits(file: SourceFile, write: Callable[[EditWriter], None]) -> list[Edit]:
+def _with_keyword(file: SourceFile, call: ast.Call, keyword: str, text: str) -> list[Edit]:
     writer = EditWriter(file)
-    write(writer)
+    writer.set_keyword(call, keyword, text)
     return writer.edits
 
 
@@ -142,26 +142,25 @@ def _keywords_of(file: SourceFile, call: ast.Call, wish: _Wish) -> Sequence[str]
     if any(each.arg in wish.keywords and not isinstance(each.value, ast.Constant) for each in call.keywords):
         return []
     function = file.value_of(call.func)
+    if function is UNKNOWN:
+        return wish.keywords
     try:
-        return (
-            wish.keywords
-            if function is UNKNOWN
-            else [k for k in wish.keywords if k in inspect.signature(function).parameters]
-        )
+        parameters = inspect.signature(function.__init__ if inspect.isclass(function) else function).parameters
     except (TypeError, ValueError):
         return []
+    return [keyword for keyword in wish.keywords if keyword in parameters]
 
 
 def _other_keyword(file: SourceFile, node: ast.AST, wish: _Wish, text: str) -> Iterator[_Proposed]:
     """A keyword of the call or, as in `nn.Conv(8, (3, 3))(x)`, of the call that makes its function."""
-    for call in (getattr(node, "func", None), node):
-        for keyword in _keywords_of(file, call, wish) if isinstance(call, ast.Call) else ():
-            edits = _edits(file, lambda writer: writer.set_keyword(call, keyword, text))  # noqa: B023  # pyright: ignore[reportArgumentType]
+    for call in (each for each in (getattr(node, "func", None), node) if isinstance(each, ast.Call)):
+        for keyword in _keywords_of(file, call, wish):
+            edits = _with_keyword(file, call, keyword, text)
             yield _Proposed(edits, edits)
 
 
 def _other_constant(file: SourceFile, node: ast.AST, wish: _Wish, text: str) -> Iterator[_Proposed]:
-    """The old value, where a name in the expression gets it: in an assignment, or as a default that no call overrides."""
+    """The old value, where a name gets it: in an assignment, or as a default that no call overrides."""
     for name in dict.fromkeys(inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name)):
         scope = next((each for each in [*file.definitions_around(node), file.tree] if bindings(each, name)), None)
         if scope is None or len(binders := bindings(scope, name)) > 1:
@@ -208,7 +207,7 @@ def _other_constructor(file: SourceFile, node: ast.AST, wish: _Wish, text: str) 
         if not isinstance(call, ast.Call) or not inspect.isclass(file.value_of(call.func)):
             continue
         for keyword in _keywords_of(file, call, wish):
-            edits = _edits(file, lambda writer: writer.set_keyword(call, keyword, text))  # noqa: B023  # pyright: ignore[reportArgumentType]
+            edits = _with_keyword(file, call, keyword, text)
             yield _Proposed(edits, edits)  # Linen runs `setup` in every call
             setter = f"__import__({__name__!r}, fromlist=['']).with_setting"
             reads = [use for use in uses if isinstance(use.ctx, ast.Load)]

@@ -4,17 +4,18 @@ This lies above autograd. So if a call is replaced by something else, the gradie
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
 
-from .._jax.tracebacks import current_traceback
+from .._jax.tracebacks import current_traceback, own_frames
 from .._report.evidence.compare import Counterpart
 from .._report.evidence.port import Difference
-from .._source.frames import frames_of
+from .._source.frames import CACHED_TRACEBACKS, frames_of
 
 
 class TorchCall(NamedTuple):
@@ -100,22 +101,33 @@ class _Interceptor(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._count += 1
-        module = self.modules[-1] if self.modules else None
-        return self._handler(TorchCall(self._count, func, args, kwargs or {}, current_traceback(), module))
+        traceback, module = current_traceback(), self.modules[-1] if self.modules else None
+        call = TorchCall(self._count, func, args, kwargs or {}, traceback, module)
+        if not _is_checkpointed(traceback):
+            return self._handler(call)
+        # A checkpoint would make the call again in the backward pass, without the handler. So its values are kept.
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
+            return self._handler(call)
+
+
+@functools.lru_cache(maxsize=CACHED_TRACEBACKS)
+def _is_checkpointed(traceback: Any) -> bool:
+    return any(code.co_filename == checkpoint.__file__ for code, _ in own_frames(traceback))
 
 
 @contextlib.contextmanager
-def intercepting_calls(handler: Handler, paths: Mapping[int, str]) -> Iterator[None]:
-    """Let a handler make each call in this thread. `paths` has those of the modules, by their `id`."""
+def intercepting_calls(handler: Handler, model: torch.nn.Module) -> Iterator[None]:
+    """Let a handler make each call in this thread."""
     interceptor = _Interceptor(handler)
 
-    def enter(module: torch.nn.Module, args: Any) -> None:
-        if id(module) in paths:
-            interceptor.modules.append(paths[id(module)])
+    def leave(*_: Any) -> None:
+        interceptor.modules.pop()
 
-    def leave(module: torch.nn.Module, args: Any, result: Any) -> None:
-        if id(module) in paths:
-            interceptor.modules.pop()
-
-    with register_module_forward_pre_hook(enter), register_module_forward_hook(leave, always_call=True), interceptor:
-        yield
+    with contextlib.ExitStack() as stack:
+        for path, module in model.named_modules():
+            if path and not isinstance(module, torch.jit.ScriptModule):
+                enter = lambda *_, path=path: interceptor.modules.append(path)
+                stack.enter_context(module.register_forward_pre_hook(enter, prepend=True))
+                stack.enter_context(module.register_forward_hook(leave, always_call=True))
+        with interceptor:
+            yield

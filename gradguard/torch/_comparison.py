@@ -79,7 +79,7 @@ class _PortComparison:
             self._add(dataclasses.replace(draws, agree_without=not agreement.differing))
         if found:
             self._add_conventions(agreement, found, before.describe(before.differing)[0])
-        if found or (draws and draws.in_jax != draws.in_torch):
+        if found or self._weight_faults or (draws and draws.in_jax != draws.in_torch):
             self._gap = first_gap[0]
         self.agreement = agreement
         # If only JAX draws, PyTorch may have no dropout to switch on, and the search would find the same line again.

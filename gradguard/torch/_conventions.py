@@ -32,7 +32,7 @@ _MAX_KINKS = 8  # lines
 
 
 class Found(NamedTuple):
-    """Some calls that have the same other conventions, and the step of the JAX program that the first one stands for."""
+    """Some calls that have the same other conventions, and the port's step that stands for the first of them."""
 
     differences: tuple[Difference, ...]
     where: Counterpart
@@ -50,7 +50,14 @@ def find_conventions(agreement: PortAgreement) -> tuple[PortAgreement, list[Foun
         if ordered := _with_other_order(agreement, adjustments, lines):
             found, adjustments = [*found, *ordered[0]], ordered[1]
         else:
-            found, adjustments = _those_that_help(agreement, found, adjustments)
+            followers = [follower]
+            if follower.has_changed_a_shape:  # that may have been wrong, and then hides what comes after it
+                followers.append(_Follower(agreement.adjustments, lines, keeps_shapes=True))
+                followers[-1].follow(agreement)
+            options = [
+                _those_that_help(agreement, each.found(), each.adjustments) for each in followers if each.found()
+            ]
+            _, found, adjustments = min(options, key=lambda each: each[0], default=(0, [], agreement.adjustments))
     if found:
         agreement = agreement.port.compare(adjustments)
     if agreement.differing and not agreement.differing_outputs and (kinks := _with_other_slopes(agreement, lines)):
@@ -61,8 +68,9 @@ def find_conventions(agreement: PortAgreement) -> tuple[PortAgreement, list[Foun
 class _Follower:
     """A handler that gives each layer the conventions with which its result has a twin in the JAX program."""
 
-    def __init__(self, adjustments: Adjustments, lines: JaxLines) -> None:
-        self._given, self._lines = adjustments, lines
+    def __init__(self, adjustments: Adjustments, lines: JaxLines, keeps_shapes: bool = False) -> None:
+        self._given, self._lines, self._keeps_shapes = adjustments, lines, keeps_shapes
+        self.has_changed_a_shape = False
         small = {x for x in lines.trace.constants.values() if 0 < x <= LARGEST_EPSILON}
         is_round = lambda x: float(f"{x:.1g}") == x
         epsilons = sorted(small, key=lambda x: (not is_round(x), x))[:_MAX_EPSILONS]
@@ -104,6 +112,10 @@ class _Follower:
         if not best or (own.share == 1 and own.distance < _CLOSER * best[2].distance):
             return result
         alternative, other_result, twin = best
+        if tensors_in(other_result)[0].shape != tensors_in(result)[0].shape:
+            if self._keeps_shapes:
+                return result
+            self.has_changed_a_shape = True
         self._choices[call.number] = Choice(self._family, alternative.differences)
         self._latest[call.where] = alternative.differences
         if (key := (call.where, alternative.differences)) not in self._found:
@@ -141,8 +153,8 @@ def _trace_of(compute: Callable[[], Any], rate: float) -> Trace:
 
 def _those_that_help(
     agreement: PortAgreement, found: Sequence[Found], adjustments: Adjustments
-) -> tuple[list[Found], Adjustments]:
-    """If the outputs differ even so: the conventions without which fewer of the port's values have twins.
+) -> tuple[int, list[Found], Adjustments]:
+    """If the outputs differ even so: how many of the port's steps stay open, and the conventions that clear some.
 
     A convolution whose result PyTorch crops has a twin without its padding, and yet nothing is wrong with it.
     """
@@ -156,14 +168,14 @@ def _those_that_help(
     by_line = defaultdict(list)
     for each in found:
         by_line[each.where.frames[:1], each.differences].append(each)
-    kept, fewest = [], open_steps(adjustments) if found else 0
-    for group in reversed(by_line.values()):
+    kept, fewest = [], open_steps(adjustments)
+    for group in by_line.values():
         without = adjustments.without_calls(number for each in group for number in each.calls)
         if (count := open_steps(without)) > fewest:
-            kept = [*group, *kept]
+            kept += group
         else:
             adjustments, fewest = without, count
-    return kept, adjustments
+    return fewest, kept, adjustments
 
 
 def _with_other_order(

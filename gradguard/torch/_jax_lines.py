@@ -115,8 +115,8 @@ class JaxLines:
         return next(padding, window)
 
     def _moves_before(self, number: int) -> list[int]:
-        """The steps that move a step's operands into place, the nearest first."""
-        steps = self._before(number, lambda name: name in COPIES or name == "neg")
+        """The steps that move a step's operands into place, or the factors of those, the nearest first."""
+        steps = self._before(number, lambda name: name in COPIES or name in ("neg", "mul"))
         return [earlier for earlier in steps if self._name(earlier) in MOVES]
 
     def _splits_before(self, number: int, parts: int) -> list[int]:

@@ -79,7 +79,8 @@ class TorchModel(contextlib.AbstractContextManager["TorchModel"]):
 
     Attributes:
         tensors: The floating-point parameters and buffers that the loss uses, and the tensors that it closes over.
-        passed: The positions among the candidate's inputs of the arrays that the loss gets, and `batch` of those it uses.
+        passed: The positions among the candidate's inputs of the arrays that the loss gets.
+        batch: Those of them that it uses.
         first_uses: Where each of the `tensors` is first used.
         first_draw: Where the loss first draws random numbers, preferably for dropout.
     """
@@ -89,11 +90,12 @@ class TorchModel(contextlib.AbstractContextManager["TorchModel"]):
         self.module = torch.nn.Module() if module is None else module
         self.first_batch_argument = int(module is not None)
         self._in_use, self._is_closed = threading.RLock(), False
-        self._paths = {id(each): path for path, each in self.module.named_modules() if path}
         named = dict([*self.module.named_parameters(), *self.module.named_buffers()])
         if lazy := [name for name, tensor in named.items() if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta]:
             raise ValueError(f"The PyTorch module's {lazy[0]} has no values yet. Run or load the module first.")
         self.device = next((tensor.device for tensor in named.values()), torch.device("cpu"))
+
+        self._float_dtypes = {weight.dtype for weight in self.module.parameters() if weight.is_floating_point()}
 
         traced, call = subject.traced, subject.traced.call
         assert call is not None
@@ -180,6 +182,8 @@ class TorchModel(contextlib.AbstractContextManager["TorchModel"]):
         own = array.dtype if is_key(value) else np.dtype(value.dtype)
         # JAX's integers have 32 bits by default and PyTorch's 64, and many of its functions take no others.
         dtype = torch.int64 if own in (np.int32, np.uint32) else getattr(torch, own.name)
+        if dtype.is_floating_point and len(self._float_dtypes) == 1:
+            (dtype,) = self._float_dtypes  # PyTorch's layers refuse any other than their own
         tensor = torch.tensor(array, dtype=dtype_of(dtype), device=self.device)
         return tensor.requires_grad_(position in self._subject.wrt)
 
@@ -194,7 +198,7 @@ class TorchModel(contextlib.AbstractContextManager["TorchModel"]):
             return handler(_with_own_epsilon(call) if mode.is_wide and call.name == "rms_norm" else call)
 
         try:
-            with intercepting_calls(handle, self._paths):
+            with intercepting_calls(handle, self.module):
                 result = call_with_own_lines(lambda: self._loss(*args, **kwargs))
         except TypeError as error:
             which = "after the first" if self.first_batch_argument else "as it has no module"

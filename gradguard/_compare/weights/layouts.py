@@ -124,23 +124,33 @@ def _grown(
     return at, index
 
 
-def _shuffled(flat: np.ndarray, at: np.ndarray, sources: Sequence[np.ndarray], order: Sequence[int]) -> list[Stretch]:
-    """The entries `at`, if one source has them in any order. Those whose value it has twice are left out."""
-    values = flat[at]
-    if not is_telling(values):
-        return []
-    probes = values[:: values.size // _WITNESSES + 1]
-    is_coarse = has_few_bits(probes.astype(np.float64), 11).all()  # then any long array has them by chance
+def _shuffled(
+    flat: np.ndarray, at: np.ndarray, sources: Sequence[np.ndarray], order: Sequence[int]
+) -> Iterator[Stretch]:
+    """For the entries `at`: a source that has them all in any order, or sources that are all among them."""
     for number in order:
-        source = sources[number]
-        if (is_coarse and source.size != flat.size) or not all((source == probe).any() for probe in probes):
-            continue
-        ranks = np.argsort(source)
-        first, last = (np.searchsorted(source, values, side, ranks) for side in ("left", "right"))
-        if (last > first).all() and (not is_coarse or np.array_equal(np.sort(flat), source[ranks])):
-            is_unique = last - first == 1
-            return [Stretch(at[is_unique], number, ranks[first[is_unique]])]
-    return []
+        values, source = flat[at], sources[number]
+        if not is_telling(values):
+            return
+        is_part = values.size <= source.size
+        if pairs := _inclusion(values, source) if is_part else _inclusion(source, values):
+            own, index = pairs if is_part else pairs[::-1]
+            yield Stretch(at[own], number, index)
+            at = at[:0] if is_part else np.delete(at, own)
+
+
+def _inclusion(part: np.ndarray, whole: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    """If one array has all values of another: the positions in both, but for the values that come up twice."""
+    probes = part[:: part.size // _WITNESSES + 1]
+    is_coarse = has_few_bits(probes.astype(np.float64), 11).all()  # then any long array has them by chance
+    if (is_coarse and part.size != whole.size) or not all((whole == probe).any() for probe in probes):
+        return None
+    ranks = np.argsort(whole)
+    first, last = (np.searchsorted(whole, part, side, ranks) for side in ("left", "right"))
+    if (last == first).any() or (is_coarse and not np.array_equal(np.sort(part), whole[ranks])):
+        return None
+    unique = np.flatnonzero(last - first == 1)
+    return unique, ranks[first[unique]]
 
 
 def _joined(boxes: Sequence[Stretch], sources: Sequence[np.ndarray]) -> Iterator[Stretch]:
