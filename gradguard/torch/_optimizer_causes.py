@@ -12,12 +12,14 @@ import numpy as np
 
 from .._delivery.deadline import check_deadline
 from .._report.evidence.optimizers import Clipping, Setting, SettingDiffers
+from ._optimizer_optax import OptaxConstants
 from ._optimizer_rules import Settings, replayed_updates, settings_of
 from ._optimizer_steps import SAME, SUBTRACTION, PairedSteps, PieceHistory
 
 _EXACT = 1e-10
 _BEAM, _MAX_CHANGES = 8, 7
 _MAX_FAILURES = 3  # after so many searches in vain, further leaves are only tried with what is known
+_MAX_KNOWN = 4  # explanations of other pieces that a search starts from
 _LEAST_TO_SOLVE = 4  # entries. For fewer, some rate might fit by chance
 _RANGES = {  # of the constants that are tried for a setting, without the upper end
     Setting.B1: (0, 1),
@@ -52,7 +54,7 @@ class _Trial(NamedTuple):
     rates: np.ndarray
 
 
-def find_causes(steps: PairedSteps, rule: str, constants: Sequence[float]) -> tuple[list[SettingDiffers], list[str]]:
+def find_causes(steps: PairedSteps, rule: str, constants: OptaxConstants) -> tuple[list[SettingDiffers], list[str]]:
     """The causes, and the leaves that none explains. Both are empty if only constants rounded to float32 differ."""
     with np.errstate(all="ignore"):
         frozen = [(each.name, cause) for each in steps.differing if (cause := _frozen(each))]
@@ -67,6 +69,8 @@ def find_causes(steps: PairedSteps, rule: str, constants: Sequence[float]) -> tu
             # Rates that only one leaf has are likelier to come from its norm, as in LARS, than from a schedule.
             schedules = [cause for cause in _joined(by_leaf) if cause.setting is Setting.SCHEDULE]
             unexplained |= {cause.leaves[0] for cause in schedules if len(cause.leaves) == 1}
+        if unexplained:  # an unknown cause may look like a known one on a few entries
+            unexplained |= {search.history.name for search in differing if not search.can_solve}
         causes = [
             cause._replace(is_general=not unexplained and all(search.allows(cause) for search in searches))
             for cause in _joined([(leaf, cause) for leaf, cause in by_leaf if leaf not in unexplained])
@@ -79,9 +83,8 @@ def _search_all(searches: Sequence["_PieceSearch"]) -> None:
     known: list[_Trial] = []
     failures = 0
     for search in searches:
-        # A few entries could be explained by chance, where larger pieces have shown that the cause is unknown.
-        if not search.try_known(known) and failures < (_MAX_FAILURES if search.can_solve else 1):
-            if trial := search.search(known):
+        if not search.try_known(known) and failures < _MAX_FAILURES:
+            if trial := search.search(known[-_MAX_KNOWN:]):
                 known.append(trial)
             failures += trial is None
     for search in searches:
@@ -128,7 +131,7 @@ class _PieceSearch:
         can_solve: Whether it has enough entries to solve for the rates.
     """
 
-    def __init__(self, history: PieceHistory, rule: str, constants: Sequence[float], clipping: Clipping) -> None:
+    def __init__(self, history: PieceHistory, rule: str, constants: OptaxConstants, clipping: Clipping) -> None:
         self.history, self._constants, self._clipping = history, constants, clipping
         self.found: _Trial | None = None
         groups = [step.group or {} for step in history.steps]
@@ -191,7 +194,7 @@ class _PieceSearch:
         own = self._settings[0]
         yield from ({flag: not own[flag]} for flag in _FLAGS if flag in own)
         for setting, (low, high) in _RANGES.items():
-            for value in dict.fromkeys([0.0, *self._constants]) if setting in own else ():
+            for value in dict.fromkeys([0.0, *self._constants.scalars]) if setting in own else ():
                 if low <= value < high:
                     yield {setting: value}
                     if (flag := _GOES_WITH.get(setting)) in own:
@@ -200,7 +203,8 @@ class _PieceSearch:
             yield from ({Setting.AMSGRAD: value} for value in (False, "after"))
         yield from ({setting: 0} for setting in (Setting.DAMPENING, Setting.MAXIMIZE) if own.get(setting))
         yield {Setting.CLIPPING: Clipping("nothing")}
-        yield from ({Setting.CLIPPING: Clipping(by, x)} for by in ("norm", "value") for x in self._constants if x > 0)
+        for by, limits in (("norm", self._constants.limits), ("value", self._constants.scalars)):
+            yield from ({Setting.CLIPPING: Clipping(by, limit)} for limit in limits if limit > 0)
 
     def _starts(self, known: Sequence[_Trial]) -> list[Settings]:
         """The changes that have explained other pieces, and none. Two biases are a sum in the port for certain."""
@@ -232,7 +236,7 @@ class _PieceSearch:
         """Prefer one further change to other rates: for plain SGD, clipping looks just like a schedule."""
         options = [trial.changes, *({**trial.changes, **move} for move in moves)]
         # Optax multiplies by the negative of a constant rate.
-        constant_rates = [np.full_like(self._rates, -x) for x in self._constants if -1 < x < 0]
+        constant_rates = [np.full_like(self._rates, -x) for x in self._constants.scalars if -1 < x < 0]
         for rates in [*constant_rates, self._rates, *(each.rates for each in known)]:
             for changes in options:
                 if (other := self._with_rates(changes, rates)).distance <= 1:

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,19 @@ from .._compare.program import Program, trace_subject
 from .._float64.widen import wide_dtype
 from .._jax.arrays import is_key
 from .._jaxpr.sites import all_sites
+
+_LIMITING = ("lt", "le", "gt", "ge", "min", "max", "clamp", "div")
+
+
+class OptaxConstants(NamedTuple):
+    """The scalars in an optimizer's update and in its first state. Its hyperparameters are among them.
+
+    Attributes:
+        limits: Those that may be the limit of a norm. In Adam's steps, a lower limit looks like a larger epsilon.
+    """
+
+    scalars: list[float]
+    limits: list[float]
 
 
 class WideOptax:
@@ -67,12 +80,14 @@ class WideOptax:
         return self._update.wide_inputs()[: traced.closed - len(traced.values)]
 
     @property
-    def constants(self) -> list[float]:
-        """The scalars in the update and in the first state. The hyperparameters are among them."""
-        atoms = [atom for site in all_sites(self._update.wide[0]) for atom in site.eqn.invars]
-        literals = [atom.val for atom in atoms if isinstance(atom, core.Literal)]
-        arrays = [np.asarray(x) for x in [*literals, *self._closed_over, *self._first_values] if not is_key(x)]
-        return sorted({float(x) for x in arrays if not x.shape and x.dtype.kind not in "bc" and np.isfinite(x)})
+    def constants(self) -> OptaxConstants:
+        def scalars(equations: Sequence[Any]) -> list[float]:
+            literals = [atom.val for eqn in equations for atom in eqn.invars if isinstance(atom, core.Literal)]
+            arrays = [np.asarray(x) for x in [*literals, *self._closed_over, *self._first_values] if not is_key(x)]
+            return sorted({float(x) for x in arrays if not x.shape and x.dtype.kind not in "bc" and np.isfinite(x)})
+
+        equations = [site.eqn for site in all_sites(self._update.wide[0])]
+        return OptaxConstants(scalars(equations), scalars([x for x in equations if x.primitive.name in _LIMITING]))
 
 
 def _with_nnx_states(tree: Any) -> Any:

@@ -14,7 +14,7 @@ from .._delivery.budget import Budget
 from .._diagnose.entry_points import report_within
 from .._diagnose.stages import Stage, Stages
 from .._report import Outcome, OutcomeStatus, Report
-from .._report.evidence.optimizers import StepsDiffer
+from .._report.evidence.optimizers import LEAST_STEPS, StepsDiffer
 from .._report.messages import optimizers as words
 from ._comparison import WEIGHTS, compare_port
 from ._model import TorchModel
@@ -69,7 +69,8 @@ def compare_optimizers(
         torch_optimizer: An optimizer of the module's parameters that has not taken a step yet.
         optimizer: The Optax transformation. It gets the gradients as `jax.grad` gives them. Of an Equinox model it gets
             the floating-point arrays, and of an NNX model the state of its `nnx.Param`s.
-        steps: How many steps to compare. What only happens later, such as the end of a warm-up, isn't seen.
+        steps: How many steps to compare. What only happens later, such as the end of a warm-up, isn't seen. It takes 3
+            to name a cause.
         scheduler: A new learning-rate scheduler of `torch_optimizer`, which is stepped after each step.
         before_step: Called without arguments between `backward()` and `step()`, as to call `clip_grad_norm_`.
         has_aux: Whether the losses return `(loss, aux)`.
@@ -172,5 +173,6 @@ def _add_difference(
         if not causes and not unexplained:
             stages.report.findings.pop()
             return False
-        update(dataclasses.replace(evidence, causes=causes, unexplained=unexplained))
+        if steps.count >= LEAST_STEPS:
+            update(dataclasses.replace(evidence, causes=causes, unexplained=unexplained))
     return True

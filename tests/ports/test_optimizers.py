@@ -131,7 +131,11 @@ SAME = {
     "radam": (of(optim.RAdam), optax.radam(1e-3), {}),
     "amsgrad": (of(optim.Adam, 0.01, amsgrad=True), optax.amsgrad(0.01), {"steps": 1}),
     "injected": (of(optim.AdamW, 0.1), optax.inject_hyperparams(optax.adamw)(cosine, weight_decay=0.01), COSINE),
-    "injected, no formula": (of(optim.RAdam), optax.inject_hyperparams(optax.radam)(1e-3), {"steps": 10}),
+    "injected, no formula": (
+        of(optim.RAdam, eps=0),
+        optax.inject_hyperparams(optax.radam)(1e-3, eps=0.0),
+        {"steps": 10},
+    ),
     "float32": (of(optim.RMSprop, alpha=0.999), optax.rmsprop(0.01, jnp.float32(0.999), eps_in_sqrt=False), {}),
     "warm-up": (ADAM, optax.adam(optax.linear_schedule(0, 0.01, 10)), WARM_UP),
     "sequential": (
@@ -188,6 +192,12 @@ OTHER = {
     "only Optax clips": (SGD, chain(optax.clip_by_global_norm(0.5), optax.sgd(0.1)), {}, "clipping"),
     "only PyTorch clips": (ADAM, optax.adam(0.01), by_norm(0.5), "clipping"),
     "by value": (SGD, chain(optax.clip_by_global_norm(0.1), optax.sgd(0.2)), by_value(0.1), "clipping rate"),
+    "always clipped": (
+        of(optim.Adam, 0.01, eps=1e-6),
+        chain(optax.clip_by_global_norm(0.01), optax.adam(0.001, eps=1e-5)),
+        by_norm(0.01),
+        "eps rate",
+    ),
     "clipped alike": (ADAM, chain(optax.clip_by_global_norm(0.01), optax.adamw(0.01)), by_norm(0.01), "weight_decay"),
     "groups": (in_groups(optim.Adam, {"lr": 0.1}, lr=0.01), optax.adam(0.01), {}, "rate"),
     "frozen in PyTorch": (lambda p: optim.SGD(p[::2], 0.1), optax.sgd(0.1), {}, "frozen"),
@@ -251,6 +261,11 @@ def test_a_missing_mask_names_its_leaves():
 def test_no_cause_is_given_for_another_algorithm(make, optimizer):
     details = finding_of(run(make, optimizer)).details
     assert not details["confirmed"] and not details["settings"] and len(details["unexplained"]) == 4
+
+
+def test_no_cause_is_given_after_one_step():
+    finding = finding_of(run(MOMENTUM, optax.sgd(0.1, 0.9, nesterov=True), steps=1))
+    assert not finding.details["settings"] and "at least 3 steps" in finding.fix
 
 
 def test_the_check_is_skipped_if_the_models_differ():

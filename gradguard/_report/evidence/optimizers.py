@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from .place import Evidence
 
+LEAST_STEPS = 3  # to name a cause. In the first step, Nesterov's momentum is just a larger learning rate
+
 
 class Setting(enum.Enum):
     """Something that two optimizers can differ in. It is a number, unless a comment says otherwise."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..enums import Kind
-from ..evidence.optimizers import Clipping, Setting, SettingDiffers, StepsDiffer
+from ..evidence.optimizers import LEAST_STEPS, Clipping, Setting, SettingDiffers, StepsDiffer
 from ..finding import Finding
 from ..phrases import listed
 from ..scalars import number
@@ -13,7 +13,7 @@ from .dispatch import to_finding
 
 MODELS_DIFFER = "the models themselves differ, or could not be compared"
 NOTHING_MOVED = "neither optimizer moved a weight in these steps"
-_SHOWN_RATES = 5
+_SHOWN_RATES, _SHOWN_CAUSES = 5, 8
 _ADAGRAD_EPS = "optax.adagrad can't add the epsilon to the root. eps=0 comes close, unless gradients are tiny."
 
 # For a setting that is one argument of Optax: what it is, and that argument.
@@ -225,18 +225,23 @@ def _stored(value: Any) -> Any:
 def steps_differ(found: StepsDiffer) -> Finding:
     sentences = [f"From the same weights and gradients, {difference_note(found)}."]
     fixes = []
-    for each in found.causes:
+    for each in sorted(found.causes, key=lambda each: not each.is_general)[:_SHOWN_CAUSES]:
         cause, fix = _words(each)
         if not each.is_general:
             start = cause[0] if cause.startswith(("Optax", "PyTorch")) else cause[0].lower()
             cause = f"For {listed(each.leaves)}, {start}{cause[1:]}"
         sentences.append(f"{cause}.")
         fixes.append(fix)
+    if len(found.causes) > _SHOWN_CAUSES:
+        sentences.append(f"The finding's details have all {len(found.causes)} differences.")
     if any(each.setting is not Setting.FROZEN for each in found.causes):
         whose = "those leaves agree" if found.unexplained else "the two agree"
         sample = ", on a sample of the entries" if found.is_sampled else ""
         sentences.append(f"With PyTorch's update changed to match, {whose} in every step{sample}.")
-    if found.unexplained:
+    if found.steps < LEAST_STEPS:
+        sentences.append("So few steps can't tell one cause from another.")
+        fixes.append(f"Compare at least {LEAST_STEPS} steps.")
+    elif found.unexplained:
         sentences.append(f"No setting that was tried explains the updates of {listed(found.unexplained)}.")
         fixes.append("Compare the two optimizers' formulas, and the order of the transformations in the chain.")
     finding = Finding(
