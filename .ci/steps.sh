@@ -75,6 +75,19 @@ compile_for_h100() {  # how many GPUs, arguments
   H100_COUNT=$1 "$work/cuda/bin/pytest" -q -p h100 tests/device/compiled_for_h100.py "${@:2}"
 }
 
+# PyTorch gets a folder of its own, which the tests of ports and pyright both look in. It comes from pip, whose
+# configuration can offer the CPU build, and uv's can't.
+TORCH=$work/torch/site-packages
+install_torch() {
+  "$work/tools/bin/pip" --python "$python311" install -q --no-compile --target "$TORCH" torch==2.13.0 2>"$work/torch.log" ||
+    { cat "$work/torch.log" && false; }
+}
+
+port_tests() {  # marks, further requirements
+  environment ports "$python311" -e . flax pytest pytest-xdist "${@:2}" &&
+    PYTHONPATH=$TORCH run_tests ports "${PARALLEL[@]}" tests/ports -m "$1"
+}
+
 works_when_installed() (  # environment, requirement
   cd "$work" && environment "$1" "$python312" "$2" &&
     "$1/bin/gradguard" demo >/dev/null && "$1/bin/python" "$root/tests/run_page.py" "$root/README.md" >/dev/null

@@ -14,6 +14,7 @@ from ._checked.checked import checked as checked
 from ._checked.grad import checked_grad as checked_grad, checked_value_and_grad as checked_value_and_grad
 from ._checked.status import Status as Status
 from ._compare.compare import compare as compare, save_fingerprints as save_fingerprints
+from ._compare.side import ForeignReference as ForeignReference
 from ._delivery.capture import Capture as Capture, load_capture as load_capture
 from ._delivery.waiting import wait as wait
 from ._device.stats import tree_stats as tree_stats

@@ -14,6 +14,7 @@ from ._calls.names import leaf_names
 from ._calls.wrapping import wraps
 from ._checked.selection import Selection
 from ._compare.compare import compare
+from ._compare.side import ForeignReference
 from ._delivery.budget import Budget
 from ._delivery.deadline import OutOfTime
 from ._diagnose.entry_points import explain_subject, loss_subject
@@ -89,7 +90,7 @@ def assert_grads(
 
 
 def assert_equivalent(
-    reference: Callable[..., Any] | str | os.PathLike[str],
+    reference: Callable[..., Any] | ForeignReference | str | os.PathLike[str],
     candidate: Callable[..., Any],
     *args: Any,
     argnums: Argnums | None = 0,
@@ -102,7 +103,7 @@ def assert_equivalent(
     ```
 
     Args:
-        reference: The function that is taken to be right, or a file from `gg.save_fingerprints`.
+        reference: What is taken to be right, as for `gg.compare`: a function, a PyTorch model or a file.
         candidate: The function that should agree with it.
         *args: The arguments to call both with.
         argnums: As for `gg.compare`. Pass None for functions that aren't losses.

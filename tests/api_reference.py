@@ -17,7 +17,7 @@ SECTIONS = {
     "Diagnosing": "explain gradient_flow simulate_precision tree_stats load_capture Capture",
     "Reports": "Report Finding Kind Severity Phase Frame Table Chart GradientError GradientWarning",
     "Verifying": "verify_grad verify_jacobian Verification LeafCheck Verdict",
-    "Comparing": "compare save_fingerprints",
+    "Comparing": "compare save_fingerprints ForeignReference",
     "Repairing": "stabilize in_float64 bypass clip_gradient scale_gradient safe_* EighResult SVDResult",
     "Training": "watch WatchedStep guard GuardState SkipReason monitor MonitorState probe Record sinks.*",
     "Audits and sweeps": "audit audit_step Setup Outcome OutcomeStatus sweep Sweep SweepClass",
@@ -30,7 +30,8 @@ INTRODUCTION = """\
 
 # API
 
-The examples assume `import gradguard as gg`, `jax`, `jax.numpy as jnp`, `numpy as np` and `optax`."""
+The examples assume `import gradguard as gg`, `jax`, `jax.numpy as jnp`, `numpy as np` and `optax`.
+`gradguard.torch` needs PyTorch, and has [a page of its own](../pytorch.md)."""
 
 EXAMPLE = re.compile(r"^```python\n.*?^```\n*", re.MULTILINE | re.DOTALL)
 DOCSTRING_SECTION = re.compile(r"^(Args|Other Parameters|Attributes|Returns|Raises):\n((?:    .*\n?)+)", re.MULTILINE)

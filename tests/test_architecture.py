@@ -3,6 +3,7 @@ import collections
 import graphlib
 import importlib.machinery
 import inspect
+import re
 import sys
 import typing
 from pathlib import Path
@@ -19,8 +20,8 @@ from gradguard._process.import_hook import after_import
 # Each imports only from those before it.
 LAYERS = """
     _settings _process _report _jax _source _jaxpr _calls _safe _delivery _device _check _float64 _ops _replay _repair
-    _verify _diagnose _checked _explain _stabilize _training _watch _compare _audit _sweep extend sinks testing _cli
-    __init__ __main__
+    _verify _diagnose _checked _explain _stabilize _training _watch _compare _audit _sweep extend sinks testing torch
+    _cli __init__ __main__
 """.split()
 SOURCES = sorted(ROOT.glob("gradguard/**/*.py"))
 
@@ -111,6 +112,11 @@ print([name for name in sys.modules if name.startswith("gradguard._diagnose")])
 
 def test_no_private_jax_import():
     assert [path for path in SOURCES if "jax._src" in path.read_text()] == []
+
+
+def test_only_one_package_imports_pytorch():
+    importing = [path for path in SOURCES if re.search(r"^\s*(import|from) torch\b", path.read_text(), re.MULTILINE)]
+    assert {layer_of(path) for path in importing} == {"torch"}
 
 
 def test_no_two_classes_share_a_name():

@@ -11,8 +11,9 @@ import gradguard as gg
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
-# test_docstrings.py runs the examples of the API reference.
-WITH_CODE = [page for page in PAGES if "```python" in page.read_text("utf-8") and page != api_reference.PAGE]
+# test_docstrings.py runs the examples of the API reference, and the tests in ports/ those that need PyTorch.
+ELSEWHERE = [api_reference.PAGE, ROOT / "docs" / "pytorch.md"]
+WITH_CODE = [page for page in PAGES if "```python" in page.read_text("utf-8") and page not in ELSEWHERE]
 LONG = {"fixes.md", "wrong.md"}
 
 

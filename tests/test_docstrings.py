@@ -28,8 +28,8 @@ def test_a_docstring_is_complete(name):
     text = inspect.getdoc(public.value) or ""
     assert examples(name)
     if inspect.isclass(public.value):
-        assert "\nAttributes:\n" in text
         names = [*inspect.get_annotations(public.value), *getattr(public.value, "__members__", ())]
+        assert "\nAttributes:\n" in text or inspect.isabstract(public.value)
     else:
         signature = inspect.signature(public.value)
         names = [parameter for parameter in signature.parameters if parameter not in ("self", "cls")]

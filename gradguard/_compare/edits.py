@@ -125,7 +125,7 @@ class _Editor:
         return self._twins.trace.steps[number].operation, tuple(raw_frames(self._steps[number].site.traceback))[:_DEPTH]
 
     def scopes_of(self, number: int) -> list[list[int]]:
-        """The steps that an edit changes: those with the same callers, and then all of the expression's, if it has more.
+        """The steps that an edit changes: those with the same callers, and then all of the expression's.
 
         The first stands for an edit of an argument that is passed to a function, and the second for one inside it.
         """

@@ -69,7 +69,12 @@ class ComparedSide(abc.ABC):
 
 
 class ForeignReference(abc.ABC):
-    """A reference in another framework, as `gradguard.torch.reference` makes it. Pass it to `gg.compare`."""
+    """A model in another framework, which `gg.compare` takes as its reference. `gradguard.torch.reference` makes one.
+
+    ```python
+    assert not isinstance(jnp.tanh, gg.ForeignReference)   # a JAX function is passed as it is
+    ```
+    """
 
     @abc.abstractmethod
     def _compare_with(self, candidate: Program) -> Report:

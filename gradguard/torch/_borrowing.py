@@ -11,7 +11,7 @@ import torch
 
 @contextlib.contextmanager
 def with_data(tensors: Sequence[torch.Tensor], stand_ins: Sequence[torch.Tensor]) -> Iterator[None]:
-    """Give tensors other data and no gradient. They stay the same objects, so closures and optimizers see the change."""
+    """Give tensors other data and no gradient. They stay the same objects, so that closures see the change."""
     before = [(tensor.data, tensor.grad) for tensor in tensors]
     try:
         for tensor, stand_in in zip(tensors, stand_ins, strict=True):

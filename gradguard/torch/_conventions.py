@@ -20,7 +20,7 @@ from ._kinks import kink_alternatives
 from ._layers import LARGEST_EPSILON, layer_alternatives
 from ._operations import as_array
 from ._orders import OrderSurvey, Proposal
-from ._recording import Recording
+from ._recording import TorchRecording
 from ._side import Adjustments, PortAgreement, TorchSide
 
 _EXACT = 1e-12  # a twin at this relative distance leaves nothing to explain
@@ -54,9 +54,7 @@ def find_conventions(agreement: PortAgreement) -> tuple[PortAgreement, list[Foun
             if follower.has_changed_a_shape:  # that may have been wrong, and then hides what comes after it
                 followers.append(_Follower(agreement.adjustments, lines, keeps_shapes=True))
                 followers[-1].follow(agreement)
-            options = [
-                _those_that_help(agreement, each.found(), each.adjustments) for each in followers if each.found()
-            ]
+            options = [_those_that_help(agreement, each) for each in followers if each.found()]
             _, found, adjustments = min(options, key=lambda each: each[0], default=(0, [], agreement.adjustments))
     if found:
         agreement = agreement.port.compare(adjustments)
@@ -145,15 +143,13 @@ def _closest(
 
 
 def _trace_of(compute: Callable[[], Any], rate: float) -> Trace:
-    recording = Recording(rate)
+    recording = TorchRecording(rate)
     with recording.observer:
         compute()
     return recording.trace
 
 
-def _those_that_help(
-    agreement: PortAgreement, found: Sequence[Found], adjustments: Adjustments
-) -> tuple[int, list[Found], Adjustments]:
+def _those_that_help(agreement: PortAgreement, follower: _Follower) -> tuple[int, list[Found], Adjustments]:
     """If the outputs differ even so: how many of the port's steps stay open, and the conventions that clear some.
 
     A convolution whose result PyTorch crops has a twin without its padding, and yet nothing is wrong with it.
@@ -165,8 +161,8 @@ def _those_that_help(
         side = agreement.side if not trial.choices else TorchSide(agreement.port, trial)
         return len(Twins(trace, side.trace, agreement.tolerance, [], outputs).open_steps)
 
-    by_line = defaultdict(list)
-    for each in found:
+    by_line, adjustments = defaultdict(list), follower.adjustments
+    for each in follower.found():
         by_line[each.where.frames[:1], each.differences].append(each)
     kept, fewest = [], open_steps(adjustments)
     for group in by_line.values():

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import functools
 import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -131,9 +132,9 @@ class GuardedOperations(TorchDispatchMode):
         self.outside |= {id(tensor): tensor for tensor in outside}
         for tensor in written_by(func, args, kwargs) if outside else ():
             if id(tensor) in self.outside and id(tensor) not in self._undo:
-                self._undo[id(tensor)] = lambda tensor=tensor, old=tensor.clone(): tensor.data.copy_(old)
+                self._undo[id(tensor)] = functools.partial(torch.Tensor.copy_, tensor.detach(), tensor.clone())
         if (generator := kwargs.get("generator")) is not None:
-            self._undo.setdefault(id(generator), lambda old=generator.get_state(): generator.set_state(old))
+            self._undo.setdefault(id(generator), functools.partial(generator.set_state, generator.get_state()))
 
     def _held(self, name: str, result: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         is_off = self._draws is Draws.NO_DROPOUT

@@ -31,7 +31,7 @@ _PRIMITIVES = {
     "max": "clamp_min maximum relu",
 }
 _PRIMITIVE_OF = {name: primitive for primitive, names in _PRIMITIVES.items() for name in names.split()}
-# A JAX program spells these out. So that its steps find twins, they are also run as PyTorch's compiler would split them.
+# A JAX program spells these out. So that its steps find twins, they are also run as PyTorch's compiler splits them.
 _SPELLED_OUT = frozenset(
     """_fused_rms_norm _log_softmax _safe_softmax _softmax addmm baddbmm binary_cross_entropy
     binary_cross_entropy_with_logits gelu huber_loss linalg_vector_norm logsumexp mse_loss native_batch_norm
@@ -40,7 +40,7 @@ _SPELLED_OUT = frozenset(
 _ARITHMETIC = frozenset({"add", "div", "mul", "pow", "rsub", "sub"})
 
 
-class Recording:
+class TorchRecording:
     """Records the operations that run under its `observer`. Its `handler` tells it their lines.
 
     Args:

@@ -58,7 +58,8 @@ def reference(loss: Callable[..., Any], module: torch.nn.Module | None = None) -
 
     Args:
         loss: Calls the module. It gets the candidate's arguments after the first, with tensors for their arrays, in
-            int64 for int32 and in the module's dtype for floats. With `has_aux` or `argnums=None`, it returns what the candidate does.
+            int64 for int32 and in the module's dtype for floats. With `has_aux` or `argnums=None`, it returns
+            what the candidate does.
         module: The model, whose weights are the candidate's first argument. Put several into a `torch.nn.ModuleList`.
             Without one, `loss` gets all arguments.
 

@@ -27,7 +27,7 @@ from .._verify.rounding import unit_roundoff
 from ._calls import Choice, Handler, with_choices
 from ._model import ModelInputs, ModelResults, RunMode, TorchModel, numpy_dtype
 from ._operations import as_array
-from ._recording import Recording
+from ._recording import TorchRecording
 
 _OF_TABLES = 1e-6
 _EXACT_BITS = 12  # entries with no more, as those of a mask, were not rounded
@@ -137,7 +137,7 @@ class Port:
 
 
 class TorchSide(ComparedSide):
-    """The model's results under some adjustments. Only the gradients of leaves with a trained counterpart are among them.
+    """The model's results under some adjustments. A leaf's gradient is among them if its counterpart is trained.
 
     Attributes:
         left_out: The candidate's results that aren't compared.
@@ -215,9 +215,9 @@ class TorchSide(ComparedSide):
         mode = self.adjustments.mode._replace(noise=stream)
         return moves(self._summaries(self.run(self._port.inputs(self.adjustments, stream), mode=mode)), self.exact)
 
-    def record(self, wanted: Collection[int] | None = None) -> Recording:
-        """Run the model under a `Recording`."""
-        recording = Recording(self._port.candidate.trace.rate, wanted)
+    def record(self, wanted: Collection[int] | None = None) -> TorchRecording:
+        """Run the model under a `TorchRecording`."""
+        recording = TorchRecording(self._port.candidate.trace.rate, wanted)
 
         def note_results(leaves: dict[str, Any], gradients: list[Any]) -> None:
             model = self._port.model
@@ -234,7 +234,7 @@ class TorchSide(ComparedSide):
         return recording
 
     @cached_property
-    def _recording(self) -> Recording:
+    def _recording(self) -> TorchRecording:
         return self.record()
 
     @property

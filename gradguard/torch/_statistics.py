@@ -15,7 +15,7 @@ from ._side import PortAgreement
 _SAME = 1e-6
 
 
-class _Fit(NamedTuple):
+class _UpdateFit(NamedTuple):
     """The port's update is `of_update` times that of this tensor plus `of_old` times the old value, but for `rest`."""
 
     rest: float
@@ -36,7 +36,7 @@ def other_statistics(agreement: PortAgreement) -> Iterator[OtherStatistics]:
     after = agreement.side.run(port.inputs(agreement.adjustments), with_gradients=False).weights
     updates = {i: new - old for i, (new, old) in enumerate(zip(after, before)) if not np.array_equal(new, old)}
 
-    fits: dict[str, _Fit] = {}
+    fits: dict[str, _UpdateFit] = {}
     for k, change in changes:
         old = np.asarray(traced.values[traced.closed + (change.input or 0)], float).reshape(-1)
         update = np.asarray(results[traced.layout.count + k]).reshape(-1) - old
@@ -60,8 +60,8 @@ def other_statistics(agreement: PortAgreement) -> Iterator[OtherStatistics]:
     )
 
 
-def _fit(update: np.ndarray, old: np.ndarray, tensor: int, theirs: np.ndarray) -> _Fit:
+def _fit(update: np.ndarray, old: np.ndarray, tensor: int, theirs: np.ndarray) -> _UpdateFit:
     terms = np.stack([theirs, old], axis=1)
     factors = np.linalg.lstsq(terms, update)[0]
     rest = np.linalg.norm(terms @ factors - update) / max(np.linalg.norm(update), 1e-300)
-    return _Fit(float(rest), tensor, *map(float, factors))
+    return _UpdateFit(float(rest), tensor, *map(float, factors))

@@ -205,7 +205,7 @@ def test_bad_calls_name_their_cause():
         jax.jit(gg.compare(squares, squares))(X)
     with pytest.raises(TypeError, match="Expected a function"):
         gg.compare(squares, 3)
-    with pytest.raises(TypeError, match="function or the path"):
+    with pytest.raises(TypeError, match="a PyTorch reference or the path"):
         gg.compare(3, squares)
 
 

@@ -1,5 +1,7 @@
 """Each convention is named at its line, and a patch that is offered mends the port."""
 
+# ruff: noqa: E501 (the table has one case a line)
+
 import textwrap
 
 import jax

@@ -21,11 +21,11 @@ _MAX_MISSES = 12
 
 
 class Stretch(NamedTuple):
-    """Some entries of an array, which are those of `source` in the sense that `array.flat[at] == source.flat[index]`."""
+    """Says that `array.flat[at] == sources[source][origin]`."""
 
     at: np.ndarray
     source: int
-    index: np.ndarray
+    origin: np.ndarray
 
 
 def is_telling(values: np.ndarray) -> bool:
@@ -53,9 +53,9 @@ def find_stretches(array: np.ndarray, sources: Sequence[np.ndarray], order: Sequ
             misses += 1
             continue
         is_new = ~is_found[box.at]
-        boxes.append(box if is_new.all() else Stretch(box.at[is_new], box.source, box.index[is_new]))
+        boxes.append(box if is_new.all() else Stretch(box.at[is_new], box.source, box.origin[is_new]))
         is_found[box.at] = is_skipped[box.at] = is_skipped[anchor] = True
-        order.sort(key=lambda source: source != box.source)
+        order.insert(0, order.pop(order.index(box.source)))
     if not is_found.all():
         boxes += _shuffled(flat, np.flatnonzero(~is_found), sources, order)
     return list(_joined(boxes, sources))
@@ -82,7 +82,7 @@ def _boxes_around(
 def _grown(
     array: np.ndarray, anchor: int, source: np.ndarray, start: int, places: dict[float, np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The box in which `anchor` is at `start`, as flat positions in both arrays. `places` remembers where values are."""
+    """The box in which `anchor` is at `start`, as flat positions in both. `places` remembers where values are."""
     flat, dtype = array.reshape(-1), np.min_scalar_type(-2 * max(array.size, source.size, 1 << 16))
     position = np.unravel_index(anchor, array.shape)
     at, index = np.array([anchor], dtype), np.array([start], dtype)
@@ -99,13 +99,13 @@ def _grown(
 
         best, best_steps = 0, steps[steps == 0]
         for direction in steps[np.abs(steps) == 1]:
-            neighbour = flat[anchor + direction * own_stride]
+            neighbour = flat.item(anchor + direction * own_stride)
             if neighbour not in places:
                 places[neighbour] = np.flatnonzero(source == neighbour)
             strides = (places[neighbour] - start) * direction
             strides = strides[(strides != 0) & holds(strides, direction)]
             if strides.size > 1:  # equal values allow several strides, and the right one holds for more steps
-                score = sum(holds(strides, step).astype(int) for step in steps[np.abs(steps) <= 3])
+                score = np.sum([holds(strides, step) for step in steps[np.abs(steps) <= 3]], axis=0)
                 strides = strides[np.lexsort((np.abs(strides), -score))[:1]]
             for stride in strides:
                 breaks = steps[~holds(stride, steps)]
@@ -154,16 +154,16 @@ def _inclusion(part: np.ndarray, whole: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 
 def _joined(boxes: Sequence[Stretch], sources: Sequence[np.ndarray]) -> Iterator[Stretch]:
-    """Join boxes that follow each other in one source. One that repeats entries of the source starts another stretch."""
+    """Join boxes that follow each other in one source. One that repeats entries starts another stretch."""
     groups: list[list[Stretch]] = []
     is_used = np.zeros(0, bool)
     for box in boxes:
-        if not groups or groups[-1][0].source != box.source or is_used[box.index].any():
+        if not groups or groups[-1][0].source != box.source or is_used[box.origin].any():
             groups.append([])
             is_used = np.zeros(sources[box.source].size, bool)
         groups[-1].append(box)
-        is_used[box.index] = True
+        is_used[box.origin] = True
     for group in groups:
-        at, index = np.concatenate([box.at for box in group]), np.concatenate([box.index for box in group])
+        at, index = np.concatenate([box.at for box in group]), np.concatenate([box.origin for box in group])
         if at.size:
             yield Stretch(at, group[0].source, index)

@@ -3,10 +3,12 @@
 Mostly there is one way. But fresh biases are all zero, and `nn.TransformerEncoder` starts with equal layers.
 """
 
+import dataclasses
+import hashlib
 import itertools
-import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -33,7 +35,8 @@ class Weight(NamedTuple):
     is_trained: bool
 
 
-class Piece(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Piece:
     """Says that `leaf.flat[at] == tensor.flat[index] + plus`.
 
     Attributes:
@@ -46,6 +49,8 @@ class Piece(NamedTuple):
     tensor: int
     index: np.ndarray
     plus: float | int = 0.0
+
+    _replace = dataclasses.replace  # TEMP
 
     @property
     def tensors(self) -> list[int]:
@@ -64,9 +69,9 @@ class _Source(NamedTuple):
 
 
 def as_real(array: np.ndarray) -> np.ndarray:
-    """A complex array with a last axis for its two parts, and any other as it is. It shares a contiguous one's memory."""
+    """A complex array with a last axis for its two parts, and any other as it is. It is a view, if it can be."""
     array = np.asarray(array, order="C")
-    return array[..., None].view(array.real.dtype) if np.iscomplexobj(array) else array
+    return array[..., None].view(np.finfo(array.dtype).dtype) if np.iscomplexobj(array) else array
 
 
 class PairingOptions:
@@ -98,7 +103,7 @@ class PairingOptions:
             if isinstance(plus, int) or plus:
                 value = value + (tensors[plus].value if isinstance(plus, int) else plus)
             value = value.astype(dtype, copy=False).astype(np.promote_types(dtype, np.float32), copy=False)
-            key = value.shape, zlib.crc32(value.reshape(-1)), zlib.adler32(value.reshape(-1))
+            key = value.shape, hashlib.sha1(np.ascontiguousarray(value).data).digest()
             source = sources.setdefault(key, _Source(value, []))
             # A sum that equals a tensor, as with a second bias of zero, is that tensor.
             if not source.origins or isinstance(plus, float):

@@ -21,7 +21,7 @@ _NEGLIGIBLE = 1e-9  # of the largest gradient
 _MAX_TIED = 64
 
 
-class Tie(NamedTuple):
+class TiedWeights(NamedTuple):
     """One weight of one side that is several on the other."""
 
     leaves: list[int]
@@ -30,7 +30,7 @@ class Tie(NamedTuple):
 
 
 def leaves_in_doubt(options: PairingOptions) -> set[int]:
-    """The leaves whose whole gradients `pair_weights` needs: all but copies of trained tensors that nothing else has."""
+    """The leaves whose whole gradients `pair_weights` needs: all but the only copies of trained tensors."""
     sizes: Counter[int] = Counter()
     claims: Counter[int] = Counter()
     for piece in options.copies:
@@ -58,7 +58,7 @@ class Pairing:
 
     options: PairingOptions
     pieces: list[list[Piece]]
-    ties: list[Tie]
+    ties: list[TiedWeights]
     left_over: tuple[list[int], list[int]]
     lone_leaves: list[int]
     lone_tensors: list[int]
@@ -96,7 +96,7 @@ class _PieceChooser:
     def __init__(self, options: PairingOptions, own: Mapping[int, np.ndarray], theirs: Sequence[np.ndarray]) -> None:
         self._options, self._own, self._theirs = options, own, theirs
         self._pieces: list[Piece] = []
-        self._ties: list[Tie] = []
+        self._ties: list[TiedWeights] = []
         self._free_in_leaf = [np.ones(leaf.value.size, bool) for leaf in options.leaves]
         self._free_in_tensor = [np.ones(tensor.value.size, bool) for tensor in options.tensors]
         self._negligible = _NEGLIGIBLE * max(map(_norm, [*own.values(), *theirs]), default=0.0)
@@ -115,8 +115,8 @@ class _PieceChooser:
             self._take_single_entries(leaf)
 
         # What is left has no equal gradient to go by, so it needs equal values.
-        copies = {id(piece) for piece in options.copies}
-        left = [(distance, piece) for distance, piece in distances if piece.is_plain_copy or id(piece) in copies]
+        copies = set(options.copies)
+        left = [(distance, piece) for distance, piece in distances if piece.is_plain_copy or piece in copies]
         self._find_ties([piece for distance, piece in left if distance > _SAME and self._is_free(piece)])
         for _, piece in sorted(left, key=lambda each: each[0] + self._unlikelihood(each[1])):
             self._take(piece)
@@ -197,7 +197,7 @@ class _PieceChooser:
             self._add_tie([group[i] for i in self._terms_of(self._own[leaf], terms)], is_in_jax=True)
 
     def _terms_of(self, total: np.ndarray, terms: Sequence[tuple[np.ndarray, np.ndarray]]) -> list[int]:
-        """Which of some gradients, each with its positions, add up to another one there. None do if they don't overlap."""
+        """Which of some gradients, each with its positions, overlap and add up to another one there."""
         if len(terms) < 2 or not all(np.isfinite(each).all() for each in [total, *(term for _, term in terms)]):
             return []
         spread = np.zeros((len(terms), total.size))
@@ -214,7 +214,7 @@ class _PieceChooser:
     def _add_tie(self, pieces: Sequence[Piece], is_in_jax: bool) -> None:
         if pieces:
             leaves, tensors = sorted({piece.leaf for piece in pieces}), sorted({piece.tensor for piece in pieces})
-            self._ties.append(Tie(leaves, tensors, is_in_jax))
+            self._ties.append(TiedWeights(leaves, tensors, is_in_jax))
         for piece in pieces:
             self._occupy(piece)
 
@@ -256,9 +256,8 @@ class _PieceChooser:
 @functools.lru_cache(maxsize=1 << 16)
 def likeness(leaf: str, tensor: str) -> float:
     """How alike two names are, from 0 to 1."""
-    return difflib.SequenceMatcher(
-        None, *(" ".join(re.findall(r"[a-z]+|\d+", x.lower())) for x in (leaf, tensor))
-    ).ratio()
+    first, second = (" ".join(re.findall(r"[a-z]+|\d+", name.lower())) for name in (leaf, tensor))
+    return difflib.SequenceMatcher(None, first, second).ratio()
 
 
 def _norm(gradient: np.ndarray) -> float:

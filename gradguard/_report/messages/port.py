@@ -69,11 +69,10 @@ def _words(difference: Difference) -> _ConventionWords:
             return _ConventionWords("variance", cause, f"Use ddof={theirs}.")
         case Convention.BATCH_STATISTICS:
             whose = lambda of_batch: "the batch's statistics" if of_batch else "its running statistics"
-            cause = f"This normalisation uses {whose(own)}. PyTorch's uses {whose(theirs)}, as in {'training' if theirs else 'evaluation'} mode."
+            mode, other = ("training", "eval") if theirs else ("evaluation", "train")
+            cause = f"This normalisation uses {whose(own)}. PyTorch's uses {whose(theirs)}, as in {mode} mode."
             return _ConventionWords(
-                "mode",
-                cause,
-                f"Put both in the same mode. PyTorch's model.{'eval' if theirs else 'train'}() does what the port does.",
+                "mode", cause, f"Put both in the same mode. PyTorch's model.{other}() does what the port does."
             )
         case Convention.PADDING:
             cause = f'The padding is {list(own[1])} here, as for "{own[0]}", and {list(theirs)} in PyTorch.'
@@ -82,13 +81,13 @@ def _words(difference: Difference) -> _ConventionWords:
                 return _ConventionWords("padding", cause, "Pad the end of each axis.")
             return _ConventionWords("padding", cause, f"Give the padding as numbers: {theirs}.")
         case Convention.PADDING_COUNTS:
-            cause = f"This average {'counts' if own else 'leaves out'} the padding, and PyTorch's {'counts it' if theirs else 'leaves it out'}."
+            cause = f"The padding counts in {'the port' if own else 'PyTorch'}'s average, and not in the other."
             return _ConventionWords("count in an average", cause, f"Use count_include_pad={theirs}.")
         case Convention.BORDER:
             cause = f'The border is filled as by the mode "{own}" here, and as by "{theirs}" in PyTorch.'
             return _ConventionWords("padding", cause, f'Pad with jnp.pad(..., mode="{theirs}").')
         case Convention.KERNEL_FLIP:
-            fix = "Reverse the kernel's spatial axes when you carry it over, or use transpose_kernel=True with its channels exchanged."
+            fix = "Reverse the kernel's spatial axes when you carry it over."
             return _ConventionWords(
                 "direction of the kernel", "The kernel is applied mirrored, against PyTorch's.", fix
             )
@@ -114,7 +113,7 @@ def _words(difference: Difference) -> _ConventionWords:
             cause = "The update gate weighs the new state here, and the old one in PyTorch."
             return _ConventionWords("update gate", cause, "Use (1 - z) * new + z * old.")
         case Convention.SPLIT_ORDER:
-            cause = f"Where PyTorch uses the parts {', '.join(map(str, theirs))} of this split, the port uses {', '.join(map(str, own))}."
+            cause = f"Where PyTorch uses the parts {list(theirs)} of this split, the port uses {list(own)}."
             return _ConventionWords("order of a split's parts", cause, "Take the parts in PyTorch's order.")
         case Convention.FLATTENING:
             cause = "The features are flattened with the channels last here, and with the channels first in PyTorch."
@@ -128,7 +127,7 @@ def _words(difference: Difference) -> _ConventionWords:
                 "Pair them as PyTorch does, or reorder each head's query and key weights when you carry them over.",
             )
         case Convention.TIED_MAXIMUM:
-            cause = "Several entries share the extreme value. JAX splits the gradient among them, and PyTorch gives it to one."
+            cause = "Several entries are tied. JAX splits the gradient among them, and PyTorch gives it to one."
             return _ConventionWords(
                 "gradient at a tie", cause, "Pick the entry by its index, with jnp.argmax and jnp.take_along_axis."
             )
@@ -140,7 +139,7 @@ def _words(difference: Difference) -> _ConventionWords:
         ),
         Convention.CLAMP_AT_BOUND: (
             "An entry lies exactly on a bound",
-            f"Use jnp.where(x {'<' if theirs else '<='} low, low, jnp.where(x {'>' if theirs else '>='} high, high, x)).",
+            "Use jnp.where(x <{0} low, low, jnp.where(x >{0} high, high, x)).".format("" if theirs else "="),
         ),
         Convention.NORM_AT_ZERO: ("The norm is taken of a vector of zeros", "Use gg.safe_norm."),
     }[convention]
@@ -220,8 +219,8 @@ def weights_differ(found: WeightsDiffer) -> Finding:
         case WeightFault.DERIVED:
             title = "Some weights are not PyTorch's, though the outputs agree"
             cause = (
-                f"The values of {listed(leaves)} are not among PyTorch's, nor are those of its {listed(tensors)} in the "
-                "port. So one side's seem to be computed from the other's, as when a scale is folded in. Their gradients "
+                f"Only the port has the values of {listed(leaves)}, and only PyTorch those of {listed(tensors)}. So "
+                "one side's seem to be computed from the other's, as when a scale is folded in. Their gradients "
                 "were not compared, and training would move the two models apart."
             )
             fix = "To train as PyTorch does, keep its weights and compute the others from them in the loss."
@@ -246,8 +245,8 @@ def weights_differ(found: WeightsDiffer) -> Finding:
         case WeightFault.TIED_IN_TORCH:
             title = "A weight is tied only in PyTorch"
             cause = (
-                f"The port holds PyTorch's {listed(tensors)} more than once, in {listed(leaves)}. PyTorch's gradient is "
-                f"the sum of those of the copies, which training would move apart.{more}"
+                f"The port holds PyTorch's {listed(tensors)} more than once, in {listed(leaves)}. PyTorch's gradient "
+                f"is the sum of those of the copies, which training would move apart.{more}"
             )
             fix = "Keep one copy, and use it in each place."
         case WeightFault.TIED_IN_JAX:
@@ -274,7 +273,7 @@ def draws_randomly(found: DrawsRandomly) -> Finding:
     elif found.in_torch:
         title = "Only PyTorch has dropout or other randomness on"
         where = " after this line" if found.place else ""
-        cause = f"PyTorch draws random numbers{where}, and the port doesn't. With dropout off and other draws held, {outcome}."
+        cause = f"PyTorch draws random numbers{where}, and the port doesn't. With those taken out, {outcome}."
         fix = (
             "Call the module's eval(), or switch dropout on in the port."
             if found.is_training
@@ -314,7 +313,8 @@ def other_statistics(found: OtherStatistics) -> Finding:
 def other_conjugate(found: OtherConjugate) -> Finding:
     return Finding(
         Kind.DIFFERS,
-        f"JAX defines a complex gradient as the conjugate of PyTorch's. Conjugated, {_verb(found.results, 'agrees', 'agree')}.",
+        "JAX defines a complex gradient as the conjugate of PyTorch's. "
+        f"Conjugated, {_verb(found.results, 'agrees', 'agree')}.",
         "To descend, apply jnp.conj to the gradients before the optimizer gets them. The loss needs no change.",
         Severity.WARNING,
         title="The complex gradients are the conjugates of PyTorch's",
