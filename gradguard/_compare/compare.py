@@ -61,6 +61,8 @@ def compare(
         ValueError: If the file is damaged, or was saved for other arguments or another `argnums`.
     """
     shown: Any = reference if candidate is None else candidate
+    if isinstance(shown, ForeignReference):
+        raise TypeError("The PyTorch reference comes first, and then its port: gg.compare(reference(...), jax_loss).")
     check_function(shown, 0 if argnums is None else argnums)
     source = reference if callable(reference) or isinstance(reference, ForeignReference) else _stored(reference)
 
@@ -68,6 +70,8 @@ def compare(
     def compare_fun(*args: Any, **kwargs: Any) -> Report:
         if candidate is None:
             return compare_with_itself(shown, argnums, has_aux, args, kwargs)
+        if isinstance(source, ForeignReference):
+            source._check_arguments((args, kwargs))
         traced = lambda fun: Program(trace_subject(fun, argnums, has_aux, args, kwargs))
         first, second = LiveSide(traced(source)) if callable(source) else source, traced(candidate)
         if isinstance(first, ForeignReference):

@@ -13,15 +13,19 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from msgspec.structs import replace
 
 from .._diagnose.places import vmap_levels
 from .._jax.arrays import is_key
+from .._jax.source_files import is_random
 from .._jax.tracebacks import raw_frames
 from .._jaxpr.flat import substituted
+from .._jaxpr.identify.functions import stack
 from .._jaxpr.sites import ELEMENTWISE, PRODUCTS, bodies
 from .._replay.unrolled import LINK, Changes, Step
 from .._report.evidence.compare import EditKind, TriedEdit
 from .fingerprints import COPIES
+from .program import DRAW
 from .suspects import HARMLESS, Line, SuspectLine
 from .trials import ChangedRuns
 from .twins import Twins
@@ -76,7 +80,7 @@ def find_cures(
     editor, variables, options = _Editor(twins, runs, factors), VariableEdits(twins, runs.run), []
     for suspect in suspects[:MAX_LINES]:
         first_steps: dict[tuple[int, Any], int] = {}
-        for number in suspect.steps:
+        for number in [*suspect.steps, *editor.scalings_transposed_by(suspect.steps)]:
             key = editor.kind_of(number)
             first_steps[key] = min(first_steps.get(key, number), number)
         steps = list(first_steps.values())[:_MAX_OPERATIONS]
@@ -115,7 +119,8 @@ def _is_a_count(cure: Cure, runs: ChangedRuns) -> bool:
 class _Editor:
     def __init__(self, twins: Twins, runs: ChangedRuns, factors: Sequence[float]) -> None:
         self._twins, self._steps, self._factors = twins, runs.run.steps, factors
-        self._derived = twins.trace.derived_operations()
+        self._derived = twins.trace.derived_steps()
+        self._holds_draws = not any(operation.name == DRAW for operation in twins.trace.operations)
         self._runs_of: dict[int, list[int]] = {}
         for number, step in enumerate(twins.trace.steps):
             self._runs_of.setdefault(step.operation, []).append(number)
@@ -123,6 +128,20 @@ class _Editor:
     def kind_of(self, number: int) -> tuple[int, Any]:
         """Equal for the runs of one operation. A call such as `gelu` has several of one name, at other lines of JAX."""
         return self._twins.trace.steps[number].operation, tuple(raw_frames(self._steps[number].site.traceback))[:_DEPTH]
+
+    def _in_other_pass(self, number: int) -> list[int]:
+        """For a step that scales by a constant, which is its own transpose: the same in the other pass."""
+        trace = self._twins.trace
+        own, constants = trace.operations[trace.steps[number].operation], set(self._constants_of(number))
+        other = replace(own, is_backward=not own.is_backward)
+        if own.name not in ("mul", "div") or not any(constants) or other not in trace.operations:
+            return []
+        return [i for i in self._runs_of[trace.operations.index(other)] if set(self._constants_of(i)) == constants]
+
+    def scalings_transposed_by(self, numbers: Sequence[int]) -> list[int]:
+        """The forward steps of those that scale a gradient. Where a weight is zero, only the latter show a slip."""
+        backward = [number for number in numbers[:_MAX_OPERATIONS] if self._steps[number].site.transposed]
+        return [forward for number in backward for forward in self._in_other_pass(number)[:1]]
 
     def scopes_of(self, number: int) -> list[list[int]]:
         """The steps that an edit changes: those with the same callers, and then all of the expression's.
@@ -132,6 +151,8 @@ class _Editor:
         trace, kind = self._twins.trace, self.kind_of(number)
         scopes = [[other for other in self._runs_of[kind[0]] if self.kind_of(other) == kind]]
         own = trace.operations[kind[0]]
+        if not own.is_backward:
+            scopes[0] += self._in_other_pass(number)
         if not own.frames or trace.frames[own.frames[0]] in self._twins.other.frames:
             return scopes
         expression = lambda operation: (operation.name, operation.frames[:1], operation.is_backward)
@@ -168,9 +189,11 @@ class _Editor:
         if any(is_key(var.aval) for var in [*step.site.eqn.invars, *step.site.eqn.outvars]):
             return
         result: Any = step.site.eqn.outvars[0].aval
-        if self._twins.trace.steps[number].operation in self._derived:
+        if self._holds_draws and step.name != "lt" and any(is_random(call.file) for call in stack(step.site)):
+            return  # on one held number, many an edit of a sampler's own steps gives the right result by chance
+        if number in self._derived:
             # JAX has derived this step, so no edit of the source could change it alone, but for a `stop_gradient`.
-            if result.dtype.kind in "fc" and step.name not in COPIES:
+            if result.dtype.kind in "fc" and step.name not in COPIES and step.site.transposed:
                 yield TriedEdit(EditKind.FACTOR, 0.0), lambda step, xs: 0
             return
         yield from self._constants(number, operands)
@@ -227,6 +250,8 @@ class _Editor:
 
 
 def _with_constant(position: int, old: float, new: float, step: Step, operands: list[Any]) -> Any:
+    if step.site.transposed and step.name == "mul" and np.ndim(operands[position]):
+        position = 1 - position  # transposing may exchange the factors
     if np.ndim(operands[position]) == 0 and operands[position] == old:
         operands = substituted(operands, [position], [np.asarray(new, operands[position].dtype)])
     return step.compute(operands)[0]

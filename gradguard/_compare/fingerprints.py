@@ -108,6 +108,32 @@ class Trace(Struct):
             i for i, operation in enumerate(self.operations) if operation.is_backward and operation.frames in forward
         }
 
+    def after_backward_pass(self) -> set[int]:
+        """The slots that depend on a step of a backward pass."""
+        slots: set[int] = set()
+        for step in self.steps:
+            if self.operations[step.operation].is_backward or not slots.isdisjoint(step.ins):
+                slots.update(step.outs)
+        return slots
+
+    def derived_steps(self) -> set[int]:
+        """The steps that JAX has added to differentiate an expression, such as the `2 * x` for `x**2`.
+
+        Those of the forward pass have the lines of that expression, but no result depends on them without a derivative.
+        """
+        needed, plain = set(self.results) - self.after_backward_pass(), set()
+        for number in reversed(range(len(self.steps))):
+            if not needed.isdisjoint(self.steps[number].outs):
+                needed.update(self.steps[number].ins)
+                plain.add(number)
+        frames_of = lambda number: self.operations[self.steps[number].operation].frames
+        expressions, backward = set(map(frames_of, plain)), self.derived_operations()
+        return {
+            number
+            for number, step in enumerate(self.steps)
+            if step.operation in backward or (number not in plain and frames_of(number) in expressions)
+        }
+
     def stack(self, operation: int) -> list[Frame]:
         return [self.frames[i] for i in self.operations[operation].frames]
 

@@ -24,7 +24,7 @@ from .edits import Cure, find_cures
 from .fingerprints import Trace, fingerprint_of
 from .growth import gap_chart
 from .patterns import factor_between, known_counts, mesh_axes, value_gap
-from .stops import needless_stop, own_stops
+from .stops import needless_stop, own_stops, with_stopped_operand
 from .substitution import find_substitution, steps_before
 from .summary import gap
 from .suspects import HARMLESS, SuspectLine, in_order, own_stack, rank_lines
@@ -44,7 +44,7 @@ class PartingSearch:
         self._agreement, self._candidate, self._reference = agreement, agreement.candidate, agreement.reference
         self._program, self._tolerance = self._candidate.program, agreement.tolerance
         trace, other = self._candidate.trace, self._reference.trace
-        derived = _depends_on_backward_pass(trace)
+        derived = trace.after_backward_pass()
         differing = agreement.differing
         self._goals = [i for i in differing if trace.results[i] not in derived] or differing
         self._only_derived = all(trace.results[i] in derived for i in differing)
@@ -56,9 +56,11 @@ class PartingSearch:
 
         self._twins = twins(trace, other, {i: i for i in agreement.theirs})
         self._theirs = twins(other, trace, agreement.theirs)
-        expected = [self._reference.exact[agreement.theirs[i]] for i in self._goals]
-        allowed = [max(agreement.allowed[i], 1e-11) for i in self._goals]
-        self._runs = ChangedRuns(self._candidate.run, [trace.results[i] for i in self._goals], expected, allowed)
+        # A trial must not spoil what agrees. But it can't mend a gradient along with the forward pass that it changes.
+        tested = [*self._goals, *(i for i in equal if self._only_derived or trace.results[i] not in derived)]
+        expected = [self._reference.exact[agreement.theirs[i]] for i in tested]
+        allowed = [max(agreement.allowed[i], 1e-11) for i in tested]
+        self._runs = ChangedRuns(self._candidate.run, [trace.results[i] for i in tested], expected, allowed)
         self._counts = known_counts(self._program)
         self._mark: tuple[int, str] | None = None
 
@@ -113,7 +115,8 @@ class PartingSearch:
         number = twins.producers[substitution.slot]
         (own,), (right,) = self._runs.run.evaluate([substitution.slot]), substitution.changes[number].compute([])
         value = self._value_gap(number, own, right)
-        if [each.line for each in before] == [suspects[0].line]:
+        # A step that JAX has derived is never wrong itself. Its operand may be right, and yet not be the one to use.
+        if [each.line for each in before] == [suspects[0].line] and number not in twins.trace.derived_steps():
             found = self._at(before[0].frames, number, value)
         if not (found.suspects and self._reference.has_whole_layers):
             counterpart = self._counterpart(self._theirs.producers.get(substitution.their_slot))
@@ -144,7 +147,7 @@ class PartingSearch:
             suspects=_frames_of(_first([each.suspect for each in cures], suspects)) if len(cures) > 1 else (),
             counterpart=counterpart,
             value=value,
-            edit=cure.edit,
+            edit=with_stopped_operand(self._agreement, cure.edit, self._runs.run.steps[cure.step].site),
             cures=len(cures),
         )
 
@@ -234,11 +237,3 @@ def _first(favoured: Sequence[SuspectLine], others: Sequence[SuspectLine]) -> li
 
 def _frames_of(suspects: Sequence[SuspectLine]) -> list[Frame]:
     return [suspect.frames[0] for suspect in suspects[:MAX_SUSPECTS]]
-
-
-def _depends_on_backward_pass(trace: Trace) -> set[int]:
-    slots: set[int] = set()
-    for step in trace.steps:
-        if trace.operations[step.operation].is_backward or not slots.isdisjoint(step.ins):
-            slots.update(step.outs)
-    return slots

@@ -206,9 +206,11 @@ def _other_constructor(file: SourceFile, node: ast.AST, wish: _Wish, text: str) 
         call = getattr(statements[0], "value", None) if len(statements) == 1 else None
         if not isinstance(call, ast.Call) or not inspect.isclass(file.value_of(call.func)):
             continue
+        reads = [use for use in uses if isinstance(use.ctx, ast.Load)]
+        if any(file.function_around(read) is file.function_around(call) for read in reads):
+            continue  # another layer may be made from it there, which the trial wouldn't change
         for keyword in _keywords_of(file, call, wish):
             edits = _with_keyword(file, call, keyword, text)
             yield _Proposed(edits, edits)  # Linen runs `setup` in every call
             setter = f"__import__({__name__!r}, fromlist=['']).with_setting"
-            reads = [use for use in uses if isinstance(use.ctx, ast.Load)]
             yield _Proposed(edits, _replaced(file, reads, f"{setter}({ast.unparse(layer)}, {keyword!r}, {text})"))

@@ -114,6 +114,9 @@ class Program:
             return None
         return Program(self.subject, self._before, holds_draws=True)
 
+    def with_rules(self, before: Choose) -> "Program":
+        return Program(self.subject, before, self._holds_draws)
+
     def for_subject(self, subject: Subject) -> "Program":
         """The same kind of program, for the same call once it has been `traced_again` with edits."""
         traced = dataclasses.replace(subject.traced, call=self.subject.traced.call)

@@ -77,6 +77,10 @@ class ForeignReference(abc.ABC):
     """
 
     @abc.abstractmethod
+    def _check_arguments(self, arguments: Any) -> None:
+        """Raise TypeError if the arguments for the candidate hold the other framework's arrays."""
+
+    @abc.abstractmethod
     def _compare_with(self, candidate: Program) -> Report:
         """Run the reference at the arguments that the candidate was traced with, and compare the two."""
 

@@ -2,12 +2,11 @@
 
 - Running it: `_model.py`, which has `_borrowing.py` put everything back. `_calls.py` sees each call of a function such
   as `F.gelu`, and `_operations.py` each of the operations that those consist of. `_recording.py` takes fingerprints.
-- Comparing: `_comparison.py` leads, and `_side.py` gives the results in the JAX model's layout. `_weights.py` and
-  `_randomness.py` explain what no formula does.
+- Comparing: `_comparison.py` leads, and `_side.py` gives the results in the JAX model's layout. `_weights.py`,
+  `_randomness.py`, `_tables.py` and `_statistics.py` explain what no formula does.
 - Conventions: PyTorch is run with JAX's convention in place of its own. `_conventions.py` searches among the
   alternatives in `_layers.py`, `_orders.py` and `_kinks.py`, and `_jax_lines.py` finds the line that has each.
-- Optimizers: `_optimizers.py` leads. `_optimizer_steps.py` runs `_optimizer_torch.py` and `_optimizer_optax.py` side by
-  side, and `_optimizer_causes.py` tries other settings in the formulas of `_optimizer_rules.py`.
+- `_optimizers/` compares `torch.optim` with Optax.
 """
 
 try:
@@ -21,7 +20,7 @@ except ModuleNotFoundError as error:
         name="torch",
     ) from None
 
-from ._optimizers import compare_optimizers
+from ._optimizers.compare import compare_optimizers
 from ._reference import TorchReference, reference
 
 __all__ = ["TorchReference", "compare_optimizers", "reference"]

@@ -41,12 +41,16 @@ def keeping_attributes(objects: Iterable[object]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def keeping_random_state(device: torch.device) -> Iterator[None]:
+def keeping_random_state(device: torch.device, seed: int | None) -> Iterator[None]:
     """Put back the global generators of PyTorch, NumPy and Python. So every run draws the same numbers, too."""
     states = random.getstate(), np.random.get_state()
     accelerators = [] if device.type == "cpu" else [device]
     try:
         with torch.random.fork_rng(accelerators, device_type=device.type):
+            if seed is not None:
+                random.seed(seed)
+                np.random.seed(seed)
+                torch.default_generator.manual_seed(seed)
             yield
     finally:
         random.setstate(states[0])

@@ -26,6 +26,7 @@ from ._model import TorchModel
 from ._randomness import without_randomness
 from ._side import Adjustments, Port, PortAgreement
 from ._statistics import other_statistics
+from ._tables import with_tables_doubted
 from ._weights import suspect_weights, training_faults, with_weights_put_right
 
 WEIGHTS = "same weights"  # the name of the check
@@ -69,24 +70,29 @@ class _PortComparison:
             agreement = agreement if unconjugated.differing else unconjugated
 
         found: list[Found] = []
-        before = agreement
+        before, tables = agreement, None
         if agreement.differing:
             with stages.attempt(Stage.PARTING):
                 agreement, found = find_conventions(agreement)
-                if agreement.differing_outputs:
-                    self._add_weight_fault(suspect_weights(agreement))
+        if agreement.differing:
+            agreement, tables = with_tables_doubted(agreement)
+        is_stuck = bool(draws and not draws.is_held and agreement.differing)
+        if agreement.differing_outputs and not is_stuck:
+            with stages.attempt(Stage.PARTING):
+                self._add_weight_fault(suspect_weights(agreement))
+
         if draws:
             self._add(dataclasses.replace(draws, agree_without=not agreement.differing))
         if found:
             self._add_conventions(agreement, found, before.describe(before.differing)[0])
+        if tables:
+            self._add(tables)
         if found or self._weight_faults or (draws and draws.in_jax != draws.in_torch):
             self._gap = first_gap[0]
         self.agreement = agreement
-        # If only JAX draws, PyTorch may have no dropout to switch on, and the search would find the same line again.
-        if draws and not draws.in_torch and agreement.differing:
-            return None
+        # With the port's slope for a norm at 0, PyTorch has its NaN too, and there are no digits to compare.
         has_ports_nan = found and not agreement.differing and any(each.has_nan for each in agreement.side.exact)
-        return None if has_ports_nan else agreement
+        return None if is_stuck or has_ports_nan else agreement
 
     def _add(self, evidence: LocatedInPort) -> None:
         """Add a finding, with the source around its lines."""
@@ -121,6 +127,7 @@ class _PortComparison:
                 place=place,
                 counterpart=first.where,
                 modules=len({each.where.module for each in group}),
+                has_other_values=any(each.differences != first.differences for each in group),
                 gap=gap,
                 others=len(groups) - 1,
                 explains_all=not agreement.differing,
@@ -159,9 +166,9 @@ class _PortComparison:
         pairing = agreement.side.pairing
         left_over = len(pairing.lone_leaves) + len(pairing.lone_tensors)
         check = self._weights_check
-        check.note = weights_note(
-            sum(map(bool, pairing.pieces)), len({p.tensor for each in pairing.pieces for p in each}), left_over
-        )
+        pairs = [(piece.leaf, piece.tensor) for pieces in pairing.pieces for piece in pieces]
+        pairs += [(leaf, tensor) for tie in pairing.ties for leaf in tie.leaves for tensor in tie.tensors]
+        check.note = weights_note(len({leaf for leaf, _ in pairs}), len({tensor for _, tensor in pairs}), left_over)
         if any(fault.fault is not WeightFault.DERIVED for fault in self._weight_faults):
             check.status = OutcomeStatus.FAILED
         elif not left_over:

@@ -63,6 +63,11 @@ def find_conventions(agreement: PortAgreement) -> tuple[PortAgreement, list[Foun
     return agreement, found
 
 
+def agree_with_conventions(agreement: PortAgreement, adjustments: Adjustments) -> bool:
+    """Whether the outputs agree under some adjustments, if the model's layers follow the port too."""
+    return _Follower(adjustments, JaxLines(agreement.candidate.trace, agreement.tolerance)).follow(agreement)
+
+
 class _Follower:
     """A handler that gives each layer the conventions with which its result has a twin in the JAX program."""
 

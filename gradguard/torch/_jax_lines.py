@@ -26,6 +26,7 @@ _KINKS = {
     Convention.RELU_AT_ZERO: {"max", "select_n"},
     Convention.CLAMP_AT_BOUND: {"max", "min", "clamp", "select_n"},
     Convention.NORM_AT_ZERO: {"sqrt", "pow"},
+    Convention.PADDING_INDEX: {"gather"},
     Convention.TIED_MAXIMUM: {"reduce_max", "reduce_min"},
 }
 _NEARBY = 24  # steps that are searched before one that was found
@@ -87,6 +88,10 @@ class JaxLines:
             return None
         if difference.convention in _OF_WINDOWS:
             return self._window_before(first, difference)
+        if difference.convention is Convention.REPEATING:
+            sizes = lambda step: [self.trace.values[slot].size for slot in (step.ins[0], step.outs[0])]
+            moves = ((each, *sizes(self.trace.steps[each])) for each in self._moves_before(first))
+            return next((each for each, before, after in moves if 1 < before < after), first)
         if difference.convention is Convention.FLATTENING:
             return next((each for each in self._moves_before(first) if self._name(each) == "reshape"), first)
         if difference.convention in (Convention.GATE_ORDER, Convention.SPLIT_ORDER, Convention.ROTARY):
@@ -133,6 +138,8 @@ class JaxLines:
             slots = [twin]
         numbers = [self.producers[slot] for slot in slots if slot is not None]
         nearby = [*numbers, *(earlier for number in numbers for earlier in self._before(number))]
+        # A lookup in a small table leaves no fingerprint, so its size has to do.
+        nearby += [number for slot, number in self.producers.items() if self.trace.values[slot].size == result.size]
         return next((number for number in nearby if self._name(number) in _KINKS[difference.convention]), None)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .._report.evidence.port import Convention, Difference
-from ._calls import Alternative, TorchCall, alternatives_by
+from ._calls import Alternative, TorchCall, alternatives_by, tensors_in
 
 Alternatives = Iterator[Alternative]
 Tensor = torch.Tensor
@@ -20,7 +20,7 @@ Tensor = torch.Tensor
 def kink_alternatives(call: TorchCall) -> list[Alternative]:
     """The likeliest comes first."""
     function = _BY_NAME.get(call.name.strip("_").removeprefix("linalg_"))
-    is_differentiated = bool(call.args) and isinstance(call.args[0], Tensor) and call.args[0].requires_grad
+    is_differentiated = any(tensor.requires_grad for tensor in tensors_in(call.args))
     return alternatives_by(function, call, call) if function and is_differentiated else []
 
 
@@ -103,8 +103,18 @@ def _extreme(call: TorchCall, x: Tensor, dim: Any, keepdim: bool = False) -> Alt
             yield Alternative((Difference(Convention.TIED_MAXIMUM, "one", "all"),), compute)
 
 
+def _embedding(
+    call: TorchCall, ids: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any
+) -> Alternatives:
+    """This is no kink, but it also changes only the gradient."""
+    if padding_idx is not None and (ids == padding_idx).any():
+        difference = Difference(Convention.PADDING_INDEX, padding_idx, None)
+        yield Alternative((difference,), lambda: call.function(ids, weight, **options))
+
+
 _BY_NAME: dict[str, Callable[..., Alternatives]] = {
     "abs": _abs,
+    "embedding": _embedding,
     "l1_loss": _l1_loss,
     "relu": _relu,
     "leaky_relu": _leaky_relu,

@@ -294,7 +294,11 @@ def _resize(function: Any, x: Tensor, *args: Any, mode: str = "nearest", **optio
     elif options.get("align_corners"):
         yield _one(Convention.RESIZING, "aligned corners", "aligned pixel centres", resized(align_corners=False))
     if mode in ("bilinear", "bicubic") and not options.get("antialias") and not options.get("align_corners"):
-        yield _one(Convention.ANTIALIASING, False, True, resized(antialias=True))
+        # With that option PyTorch also takes the cubic kernel that JAX has.
+        difference = (
+            (Convention.CUBIC_KERNEL, -0.75, -0.5) if mode == "bicubic" else (Convention.ANTIALIASING, False, True)
+        )
+        yield _one(*difference, resized(antialias=True))
 
 
 # Recurrent layers

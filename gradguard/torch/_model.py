@@ -11,7 +11,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .._calls.subject import Subject
-from .._compare.noise import moved_by_rounding
+from .._compare.noise import moved, moved_by_rounding
 from .._compare.summary import as_numbers
 from .._delivery.deadline import OutOfTime
 from .._jax.arrays import is_key
@@ -62,12 +62,16 @@ class RunMode(NamedTuple):
     Attributes:
         is_wide: In 64 bits, and not in its own dtypes.
         noise: The stream of noise for the constants that were rounded before the run got them, if any.
+        table_error: The relative error of that noise, if it is more than their dtype's rounding.
+        seed: For the random generators, in place of their present state.
         trains_dropout: With all modules in training mode but those that keep statistics.
     """
 
     is_wide: bool = True
     noise: int | None = None
+    table_error: float = 0.0
     draws: Draws = Draws.AS_THEY_ARE
+    seed: int | None = None
     trains_dropout: bool = False
 
 
@@ -83,6 +87,7 @@ class TorchModel(contextlib.AbstractContextManager["TorchModel"]):
         batch: Those of them that it uses.
         first_uses: Where each of the `tensors` is first used.
         first_draw: Where the loss first draws random numbers, preferably for dropout.
+        drawn: How many random numbers it draws.
     """
 
     def __init__(self, loss: Callable[..., Any], module: torch.nn.Module | None, subject: Subject) -> None:
@@ -109,6 +114,7 @@ class TorchModel(contextlib.AbstractContextManager["TorchModel"]):
         self.batch: list[int] = []
         self.first_uses: list[Counterpart] = []
         self.first_draw: Counterpart | None = None
+        self.drawn = 0
         self._survey()
 
     def __enter__(self) -> Self:
@@ -139,7 +145,7 @@ class TorchModel(contextlib.AbstractContextManager["TorchModel"]):
         self.tensors = [tensor for tensor, used in zip(self.tensors, is_used) if used]
         self.first_uses = [survey.first_uses[id(tensor)] for tensor in self.tensors]
         self.batch = [i for i, tensor in batch.items() if id(tensor) in survey.first_uses]
-        self.first_draw = survey.draws.get(True) or survey.draws.get(False)
+        self.first_draw, self.drawn = survey.draws.get(True) or survey.draws.get(False), survey.drawn
 
     def inputs_from(self, weights: list[np.ndarray], values: Sequence[Any]) -> ModelInputs:
         """The inputs with the batch from `values`, which has an entry for each input of the candidate."""
@@ -162,7 +168,7 @@ class TorchModel(contextlib.AbstractContextManager["TorchModel"]):
             if self._is_closed:
                 raise OutOfTime
             stack.enter_context(keeping_attributes(self.module.modules()))
-            stack.enter_context(keeping_random_state(self.device))
+            stack.enter_context(keeping_random_state(self.device, mode.seed))
             stack.enter_context(with_data(self.tensors, stand_ins))
             stack.enter_context(torch.enable_grad())
             stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -171,7 +177,7 @@ class TorchModel(contextlib.AbstractContextManager["TorchModel"]):
                 module.training |= not hasattr(module, "running_mean")
             if mode.is_wide:
                 stack.enter_context(default_dtype(torch.float64))
-                stack.enter_context(WideOperations(lambda tensor: _widened(tensor, mode.noise)))
+                stack.enter_context(WideOperations(lambda tensor: _widened(tensor, mode)))
             stack.enter_context(guard.undoing())
             yield batch, guard
 
@@ -195,7 +201,8 @@ class TorchModel(contextlib.AbstractContextManager["TorchModel"]):
         args = args[self.first_batch_argument :]
 
         def handle(call: TorchCall) -> Any:
-            return handler(_with_own_epsilon(call) if mode.is_wide and call.name == "rms_norm" else call)
+            is_narrow_norm = call.name == "rms_norm" and torch.float64 not in self._float_dtypes
+            return handler(_with_own_epsilon(call) if is_narrow_norm else call)
 
         try:
             with intercepting_calls(handle, self.module):
@@ -263,11 +270,14 @@ class _Survey:
     def __init__(self) -> None:
         self.first_uses: dict[int, Counterpart] = {}
         self.draws: dict[bool, Counterpart] = {}
+        self.drawn = 0
         self.operations = OperationObserver(self._on_operation)
         self._where = Counterpart()
         self._seen: list[torch.Tensor] = []  # so that no `id` is used again
 
     def on_call(self, call: TorchCall) -> Any:
+        if call.name == "backward":
+            raise ValueError("The PyTorch loss calls backward(). Return the loss instead: the comparison does that.")
         self._where = call.where
         return call.run()
 
@@ -276,20 +286,30 @@ class _Survey:
             if tensor.grad_fn is None and id(tensor) not in self.first_uses:
                 self.first_uses[id(tensor)] = self._where
                 self._seen.append(tensor)
+        result = operation(*args, **kwargs)
         if name_of(operation).startswith(DRAWS):
             self.draws.setdefault(name_of(operation).startswith(DROPOUTS), self._where)
-        return operation(*args, **kwargs)
+            self.drawn += tensors_in(result)[0].numel()
+        return result
 
 
 def _is_dense_float(tensor: torch.Tensor) -> bool:
     return (tensor.is_floating_point() or tensor.is_complex()) and tensor.layout is torch.strided
 
 
-def _widened(tensor: torch.Tensor, noise: int | None) -> torch.Tensor:
+def _widened(tensor: torch.Tensor, mode: RunMode) -> torch.Tensor:
     wide = tensor.to(wide_dtype(tensor.dtype))
-    if noise is None or tensor.layout is not torch.strided:
+    if mode.noise is None or tensor.layout is not torch.strided:
         return wide
-    return torch.from_numpy(moved_by_rounding(as_array(wide), numpy_dtype(tensor.dtype), noise)).to(tensor.device)
+    return torch.from_numpy(moved_table(as_array(wide), numpy_dtype(tensor.dtype), mode)).to(tensor.device)
+
+
+def moved_table(array: np.ndarray, dtype: np.dtype, mode: RunMode) -> np.ndarray:
+    """A 64-bit copy of a constant that PyTorch holds in `dtype`, as a run with noise has it."""
+    assert mode.noise is not None
+    return (
+        moved(array, mode.table_error, mode.noise) if mode.table_error else moved_by_rounding(array, dtype, mode.noise)
+    )
 
 
 def numpy_dtype(dtype: torch.dtype) -> np.dtype:

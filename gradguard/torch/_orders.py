@@ -1,4 +1,4 @@
-"""Conventions that only move entries: the order of a split's parts, a rotary embedding's pairs, a border, a flattening.
+"""Conventions that only move entries: the order of a split's parts, of rotary pairs, of repeats and the like.
 
 No number changes there, so a twin can't show which one the JAX model has. Each is tried on the whole model.
 """
@@ -49,7 +49,10 @@ class OrderSurvey:
         frame = call.where.frames[0]
         if family := _BY_NAME.get(call.name):
             for alternative in family(call):
-                proposal = self._found.setdefault((frame, alternative.differences), Proposal(call.where, {}))
+                # Keys and values are repeated alike, on two lines or by two calls on one.
+                is_repeat = alternative.differences[0].convention is Convention.REPEATING
+                key = (frame.file, frame.function) if is_repeat else frame, alternative.differences
+                proposal = self._found.setdefault(key, Proposal(call.where, {}))
                 proposal.choices[call.number] = Choice(family, alternative.differences)
         if (layout := _pairs_taken_by(call, tensors)) and call.args[0] in self._makers:
             key = frame.file, frame.function, layout
@@ -96,9 +99,27 @@ def _other_borders(call: TorchCall) -> Iterator[Alternative]:
             yield Alternative((Difference(Convention.BORDER, own, mode),), functools.partial(compute, mode))
 
 
-def _channels_last(call: TorchCall) -> Iterator[Alternative]:
-    """For a call that flattens images or signals, as for a dense layer."""
+def _other_repeats(call: TorchCall) -> Iterator[Alternative]:
+    x, result = call.args[0], call.run()
+    axes = [axis for axis, (old, new) in enumerate(zip(x.shape, result.shape)) if 1 < old < new and not new % old]
+    if x.is_floating_point() and x.ndim == result.ndim and len(axes) == 1:
+        kinds = ["the whole", "each entry"][:: -1 if call.name == "repeat_interleave" else 1]
+        lengths = [x.shape[axes[0]], -1][:: 1 if call.name == "repeat_interleave" else -1]
+        compute = lambda: result.unflatten(axes[0], lengths).transpose(axes[0], axes[0] + 1).reshape(result.shape)
+        yield Alternative((Difference(Convention.REPEATING, *kinds),), compute)
+
+
+def _other_flattenings(call: TorchCall) -> Iterator[Alternative]:
+    """For a call that flattens images or signals, as for a dense layer, or that repeats what was expanded."""
     x, flat = call.args[0], call.run()
+    for axis in range(1, x.ndim):
+        if (
+            x.stride(axis) == 0
+            and min(x.shape[axis - 1 : axis + 1]) > 1
+            and flat.shape == x.flatten(axis - 1, axis).shape
+        ):
+            difference = Difference(Convention.REPEATING, "each entry", "the whole")
+            yield Alternative((difference,), lambda axis=axis: x.transpose(axis - 1, axis).reshape(flat.shape))
     if x.is_floating_point() and x.ndim > 2 and flat.shape == (len(x), x[0].numel()) and x.shape[1] < flat.shape[1]:
         difference = Difference(Convention.FLATTENING, "first", "last")
         yield Alternative((difference,), lambda: x.movedim(1, -1).reshape(flat.shape))
@@ -107,7 +128,8 @@ def _channels_last(call: TorchCall) -> Iterator[Alternative]:
 _BY_NAME: dict[str, Family] = {
     "pad": _other_borders,
     **dict.fromkeys(["chunk", "split", "tensor_split", "unbind"], _other_orders),
-    **dict.fromkeys(["flatten", "reshape", "view"], _channels_last),
+    **dict.fromkeys(["flatten", "reshape", "view"], _other_flattenings),
+    **dict.fromkeys(["repeat", "repeat_interleave", "tile"], _other_repeats),
 }
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import torch
 
 from .._compare.program import Program
@@ -26,6 +27,13 @@ class TorchReference(ForeignReference):
 
     def __init__(self, loss: Callable[..., Any], module: torch.nn.Module | None) -> None:
         self._loss, self._module = loss, module
+
+    def _check_arguments(self, arguments: Any) -> None:
+        if any(isinstance(leaf, torch.Tensor | torch.nn.Module) for leaf in jax.tree.leaves(arguments)):
+            raise TypeError(
+                "The arguments are those of the JAX function, so they can't hold PyTorch's tensors or modules. Convert "
+                "a tensor with .detach().numpy(). PyTorch's loss gets the batch as tensors again."
+            )
 
     def _model_for(self, candidate: Program) -> TorchModel:
         return TorchModel(self._loss, self._module, candidate.subject)

@@ -12,7 +12,7 @@ import numpy as np
 
 from .._compare.agreement import Agreement
 from .._compare.fingerprints import Trace
-from .._compare.noise import checksum, has_few_bits, moved_arguments, moved_by_rounding, moves
+from .._compare.noise import checksum, has_few_bits, moved_arguments, moves
 from .._compare.program import Program
 from .._compare.side import ComparedSide, LiveSide
 from .._compare.summary import Summary, gap, summarize
@@ -25,7 +25,7 @@ from .._jaxpr.graph import Graph
 from .._replay.float64_run import on_host
 from .._verify.rounding import unit_roundoff
 from ._calls import Choice, Handler, with_choices
-from ._model import ModelInputs, ModelResults, RunMode, TorchModel, numpy_dtype
+from ._model import ModelInputs, ModelResults, RunMode, TorchModel, moved_table, numpy_dtype
 from ._operations import as_array
 from ._recording import TorchRecording
 
@@ -91,6 +91,13 @@ class Port:
         ]
         self.options = PairingOptions(leaves, tensors)
 
+    @cached_property
+    def tables(self) -> list[int]:
+        """The tensors that aren't trained, that the port doesn't hold, and that seem to have been rounded."""
+        tensors = self.options.tensors
+        constants = [i for i in self.options.unpaired[1] if not self.model.tensors[i].requires_grad]
+        return [i for i in constants if not has_few_bits(tensors[i].value.astype(float), _EXACT_BITS).all()]
+
     def with_program(self, program: Program) -> "Port":
         """The same, for a changed JAX program with the same inputs."""
         other = copy.copy(self)
@@ -123,7 +130,8 @@ class Port:
         if noise is not None:
             values[traced.closed :] = moved_arguments(values[traced.closed :], noise)
             for i in self.options.unpaired[1]:  # JAX may compute in 64 bits what PyTorch holds rounded
-                weights[i] = moved_by_rounding(weights[i], self.options.tensors[i].dtype, noise)
+                mode = adjustments.mode._replace(noise=noise) if i in self.tables else RunMode(noise=noise)
+                weights[i] = moved_table(weights[i], self.options.tensors[i].dtype, mode)
         for i, value in adjustments.fills.items():
             weights[i].fill(value)
         leaves, flat = [as_real(values[i]) for i in self.positions], [as_real(each).reshape(-1) for each in weights]
@@ -264,10 +272,7 @@ class PortAgreement(Agreement):
     @property
     def tolerance(self) -> float:
         """Single entries of a table that PyTorch has computed in float32 are further off than the results are."""
-        options = self.port.options
-        tables = (options.tensors[i].value.astype(float) for i in options.unpaired[1])
-        has_table = not all(has_few_bits(table, _EXACT_BITS).all() for table in tables)
-        return max(super().tolerance, _OF_TABLES * has_table)
+        return max(super().tolerance, _OF_TABLES * bool(self.port.tables))
 
     @property
     def differing_outputs(self) -> list[int]:

@@ -15,21 +15,28 @@ from .._jaxpr.graph import Node
 from .._report.evidence.compare import Counterpart
 from .._report.evidence.place import Place
 from .._report.evidence.port import WeightFault, WeightsDiffer
+from ._conventions import agree_with_conventions
 from ._jax_lines import place_of_counterpart
 from ._side import Adjustments, Port, PortAgreement
+
+_SAME_TABLE = 1e-4  # each side may compute a table for itself, with other roundings
 
 
 def with_weights_put_right(agreement: PortAgreement) -> tuple[PortAgreement, WeightsDiffer | None]:
     """Give PyTorch's unpaired weights the values of the port's. If that helps, those weren't carried over."""
-    for adjustments in _trials(agreement):
-        if not agreement.outputs_agree_with(adjustments):
-            continue
-        after = agreement.port.compare(adjustments)
-        if set(agreement.differing) - set(after.differing) - after.side.left_out:
-            leaves = [piece.leaf for piece in adjustments.pieces]
-            tensors = [*(piece.tensor for piece in adjustments.pieces), *adjustments.fills]
-            found = _evidence(after, WeightFault.NOT_CARRIED, leaves, tensors)
-            return after, found
+    trials = list(_trials(agreement))
+    for agree in (PortAgreement.outputs_agree_with, agree_with_conventions):
+        for adjustments in (each for each in trials if agree(agreement, each)):
+            after = agreement.port.compare(adjustments)
+            if agree is agree_with_conventions:
+                helps = not agree(agreement, agreement.adjustments)
+            else:
+                helps = bool(set(agreement.differing) - set(after.differing) - after.side.left_out)
+            if helps:
+                leaves = [piece.leaf for piece in adjustments.pieces]
+                tensors = [*(piece.tensor for piece in adjustments.pieces), *adjustments.fills]
+                found = _evidence(after, WeightFault.NOT_CARRIED, leaves, tensors)
+                return after, dataclasses.replace(found, needs_conventions=agree is agree_with_conventions)
     return agreement, None
 
 
@@ -47,6 +54,10 @@ def _trials(agreement: PortAgreement) -> Iterator[Adjustments]:
         if leaf not in partners and tensor not in partners.values():
             partners[leaf] = tensor
 
+    def is_same_table(leaf: int, tensor: int) -> bool:
+        own, theirs = (np.sort(each.value, axis=None) for each in (options.leaves[leaf], options.tensors[tensor]))
+        return tensor in agreement.port.tables and np.abs(own - theirs).max() <= _SAME_TABLE * np.abs(theirs).max()
+
     # A bias that the port lacks is as if it were 0, and a scale as if it were 1.
     missing = [i for i in tensors if i not in partners.values()]
     fills = {i: float(options.tensors[i].value.min() > 0) for i in missing}
@@ -54,6 +65,7 @@ def _trials(agreement: PortAgreement) -> Iterator[Adjustments]:
     layouts = {
         leaf: list(layouts_of(options.tensors[tensor].value.shape, options.leaves[leaf].value.shape))
         for leaf, tensor in partners.items()
+        if not is_same_table(leaf, tensor)
     }
     all_fills = [each for k, each in enumerate([{}, trained_fills, fills]) if each not in [{}, trained_fills][:k]]
     for layout, filled in itertools.product(range(min(max(map(len, layouts.values()), default=1), 4)), all_fills):
@@ -111,7 +123,7 @@ def training_faults(agreement: PortAgreement) -> Iterator[WeightsDiffer]:
             list(filter(is_sure, trained_in_torch)),
         )
     # If both sides have weights that the other lacks and yet the outputs agree, the port has computed its own.
-    if lone_leaves and lone_tensors and {*lone_leaves} & {*unpaired_leaves} and {*lone_tensors} & {*unpaired_tensors}:
+    if lone_leaves and lone_tensors:
         yield _evidence(agreement, WeightFault.DERIVED, lone_leaves, lone_tensors)
         lone_leaves = lone_tensors = []
     if lone_leaves:

@@ -203,3 +203,50 @@ def test_other_random_numbers_are_told_as_that_and_the_rest_is_compared(scale):
     assert first.details["pattern"] == "random" and blames(first)
     assert ("they agree" in first.cause) == (scale == 1) == (not others)
     assert all("scale *" in other.frames[0].source and other.details["confirmed"] for other in others)
+
+
+def test_a_missing_stop_is_named_with_its_operand():
+    def reference(w, x):
+        return jnp.mean((jnp.tanh(x @ w) - jax.lax.stop_gradient(jnp.sin(x @ w))) ** 2)
+
+    def candidate(w, x):
+        error = jnp.tanh(x @ w) - jnp.sin(x @ w)  # culprit
+        return jnp.mean(error**2)
+
+    w, x = (jax.random.normal(jax.random.key(i), (5, 5)) for i in range(2))
+    (finding,) = gg.compare(reference, candidate)(w, x).findings
+    assert blames(finding) and "`lax.stop_gradient` around the second operand of the `-`" in finding.fix
+
+
+def test_an_edit_for_the_gradient_keeps_the_loss():
+    """At a weight of zero another factor shows only in the gradient, and halving the `2 * x` of a square would do."""
+
+    def reference(w, x):
+        return jnp.mean((x + 3 * (x @ w)) ** 2)
+
+    def candidate(w, x):
+        y = x + 6 * (x @ w)  # culprit
+        return jnp.mean(y**2)
+
+    (finding,) = gg.compare(reference, candidate)(
+        jnp.zeros((4, 4)), jax.random.normal(jax.random.key(0), (6, 4))
+    ).findings
+    assert blames(finding) and "the constant 3 in place of 6" in finding.fix
+
+
+def test_a_constant_is_edited_for_all_callers_of_its_function():
+    def reference(w, x):
+        for _ in range(2):
+            x = jnp.where(x @ w > 0, x @ w, 0.2 * (x @ w))
+        return jnp.mean(x**2)
+
+    def layer(w, x):
+        return jax.nn.leaky_relu(x @ w)  # culprit
+
+    def candidate(w, x):
+        x = layer(w, x)
+        return jnp.mean(layer(w, x) ** 2)
+
+    w, x = (jax.random.normal(jax.random.key(i), (5, 5)) for i in range(2))
+    (finding,) = gg.compare(reference, candidate)(w, x).findings
+    assert blames(finding) and "the constant 0.2 in place of 0.01" in finding.fix

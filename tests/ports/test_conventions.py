@@ -81,6 +81,10 @@ CASES = [
     case("resizing", lambda x: F.interpolate(x, 12, mode="bilinear", align_corners=True), "jax.image.resize(x, (2, 3, 12, 12), 'linear')", IMAGES),
     case("resizing", lambda x: F.interpolate(x.tanh(), 4), "jax.image.resize(jnp.tanh(x), (2, 3, 4, 4), 'nearest')", IMAGES),
     case("antialiasing", lambda x: F.interpolate(x, 4, mode="bilinear"), "jax.image.resize(x, (2, 3, 4, 4), 'linear')", IMAGES, True),
+    case("cubic_kernel", lambda x: F.interpolate(x, 16, mode="bicubic"), "jax.image.resize(x, (2, 3, 16, 16), 'cubic')", IMAGES),
+    case("repeating", lambda x: x.repeat_interleave(2, 1), "jnp.tile(x, (1, 2))"),
+    case("repeating", lambda x: x[:, None].expand(6, 2, 8).reshape(12, 8), "jnp.tile(x, (2, 1))"),
+    case("padding_index", lambda x: F.embedding(torch.tensor([0, 2, 0]), x, 0), "x[jnp.array([0, 2, 0])]"),
     case("split_order", lambda x: (lambda a, b: a * b.sigmoid())(*x.chunk(2, 1)), "jax.nn.sigmoid(x[:, :4]) * x[:, 4:]", is_quick=True),
     case("rotary", rotated, "rotate(x * 1.1) @ rotate(jnp.sin(x)).T", is_quick=True),
     case("abs_at_zero", lambda x: x.abs() + x, "jnp.abs(x) + x", KINKED, is_quick=True),
@@ -202,6 +206,14 @@ def test_two_conventions_get_one_patch(library, tmp_path):
     ]
     mended = patched(tmp_path, report)
     assert_same_model(compared(torch_loss, model, mended.loss, mended.make(), ROWS))
+
+
+@pytest.mark.matrix
+def test_a_constructor_whose_layer_is_cloned_gets_no_patch(tmp_path):
+    source = LAYERS["nnx"].replace("Rngs(0))", "Rngs(0))\n                self.other = nnx.clone(self.norm)")
+    model, port = nn.Sequential(nn.LayerNorm(8), nn.GELU("tanh")), written(tmp_path, source)
+    report = compared(lambda x: model(x).sin().mean(), model, port.loss, port.make(), ROWS)
+    assert report.findings[0].details["conventions"] == ["epsilon"] and not report.patch()
 
 
 def test_a_convention_is_told_beside_a_slip_and_padding_that_is_cropped_is_none():

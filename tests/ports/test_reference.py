@@ -155,7 +155,7 @@ def test_a_port_in_bfloat16_is_the_same_model():
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize("wrap", [torch.compile, torch.jit.script, nn.Module.double])
+@pytest.mark.parametrize("wrap", [torch.compile, getattr(torch.jit, "script", nn.Module.eval), nn.Module.double])
 def test_compiled_and_wide_modules_are_run(wrap):
     layer = wrap(linear().a)
     assert_same_model(compared(lambda x: layer(x).tanh().mean(), layer, tanh_loss, params_of(linear()), X))
@@ -181,8 +181,12 @@ def test_bad_input_is_named():
         compare(lambda params, x: x.sum())
     with pytest.raises(ValueError, match="has no values yet"):
         compare(lambda x: x.sum(), nn.LazyLinear(3))
-    with pytest.raises(TypeError, match="Expected a function"):
-        gg.compare(reference(lambda x: x.sum()))
+    with pytest.raises(TypeError, match="comes first"):
+        gg.compare(tanh_loss, reference(lambda x: x.sum()))
+    with pytest.raises(TypeError, match="can't hold PyTorch's tensors"):
+        gg.compare(reference(lambda x: x.sum(), model), tanh_loss)(model.state_dict(), X)
+    with pytest.raises(ValueError, match=r"calls backward\(\)"):
+        compare(lambda x: model.a(x).sum().backward())
 
 
 def dropped(key, x, rate=0.5):
@@ -210,3 +214,21 @@ def test_another_dropout_rate_shows_with_the_draws_held():
     loss = lambda params, x: jnp.tanh(dropped(jax.random.key(0), dense(params, "a", x), 0.1)).mean()
     report = compared(lambda x: F.dropout(model.a(x), 0.2).tanh().mean(), model, loss, params_of(model), X)
     assert not report.ok and "they still differ" in str(report)
+
+
+@pytest.mark.parametrize("in_jax", [True, further(False)])
+def test_draws_that_cannot_be_held_get_no_line_blamed(in_jax):
+    model = linear()
+    steps = lambda: jax.random.randint(jax.random.key(0), (6, 1), 0, 100) if in_jax else 0
+    torch_loss = lambda x: model.a(x + torch.randint(0, 100, (6, 1))).tanh().mean()
+    report = compared(torch_loss, model, lambda params, x: tanh_loss(params, x + steps()), params_of(model), X)
+    finding = only_finding(report, "random")
+    assert finding.kind == ("unverified" if in_jax else "differs") and "was not compared" in finding.cause
+
+
+@pytest.mark.matrix
+def test_a_mask_of_another_shape_is_pointed_out():
+    model = linear()
+    loss = lambda params, x: jnp.mean(dense(params, "a", x) * dropped(jax.random.key(0), jnp.ones(8)))
+    report = compared(lambda x: F.dropout(model.a(x)).mean(), model, loss, params_of(model), X)
+    assert "The port draws 8 and PyTorch 48" in only_finding(report, "random", "warning").cause

@@ -136,6 +136,42 @@ def test_a_zero_bias_may_be_split_head_by_head():
     assert_same_model(compared(torch_loss, model, loss, params, X))
 
 
+def test_heads_that_start_at_zero_may_be_fused():
+    """The classes that no example has all get the same gradient."""
+    model = nn.ModuleDict({"policy": nn.Linear(8, 5), "value": nn.Linear(8, 1)})
+    for weight in model.parameters():
+        nn.init.zeros_(weight)
+
+    def loss(params, x):
+        out = x @ params[0] + params[1]
+        return -jax.nn.log_softmax(out[:, :5])[:, 0].mean() + jnp.mean((out[:, 5] - 1) ** 2)
+
+    torch_loss = lambda x: -model.policy(x).log_softmax(1)[:, 0].mean() + (model.value(x) - 1).square().mean()
+    assert_same_model(compared(torch_loss, model, loss, (jnp.zeros((8, 6)), jnp.zeros(6)), X))
+
+
+@pytest.mark.matrix
+def test_a_weight_that_was_not_carried_over_is_found_beside_a_convention():
+    model = two_layers()
+    torch_loss = lambda x: model.b(F.gelu(model.a(x))).sin().mean()
+    loss = lambda p, x: jnp.sin(dense(p, "b", jax.nn.gelu(dense(p, "a", x)))).mean()
+    report = compared(torch_loss, model, loss, params_of(model) | {"a.bias": jnp.zeros(8)}, X)
+    assert [(each.details["pattern"], each.details["confirmed"]) for each in report.findings] == [
+        ("not_carried", True),
+        ("convention", True),
+    ]
+
+
+@pytest.mark.parametrize("base, pattern", [(0.77, "tables"), further(0.78, None)])
+def test_the_rounding_of_a_table_is_a_warning_and_another_table_an_error(base, pattern):
+    model = two_layers()
+    model.register_buffer("table", torch.sin(torch.arange(6.0)[:, None] * 100 * torch.exp(-torch.arange(8.0) * 0.77)))
+    table = lambda: jnp.sin(jnp.arange(6.0)[:, None] * 100 * jnp.exp(-jnp.arange(8.0) * base))
+    torch_loss = lambda x: torch_loss_of(model)(x + model.table)
+    report = compared(torch_loss, model, lambda p, x: loss(p, x + table()), params_of(model), X)
+    only_finding(report, pattern, "warning" if pattern else "error")
+
+
 def test_complex_gradients_are_compared_with_their_conjugates():
     model = seeded(lambda: nn.Linear(8, 8, bias=False, dtype=torch.cfloat))
     torch_loss = lambda x: (model(x + 0j) * model.weight[0].conj()).real.sin().mean()

@@ -3,7 +3,6 @@
 Mostly there is one way. But fresh biases are all zero, and `nn.TransformerEncoder` starts with equal layers.
 """
 
-import dataclasses
 import hashlib
 import itertools
 from collections import defaultdict
@@ -49,8 +48,6 @@ class Piece:
     tensor: int
     index: np.ndarray
     plus: float | int = 0.0
-
-    _replace = dataclasses.replace  # TEMP
 
     @property
     def tensors(self) -> list[int]:

@@ -171,14 +171,10 @@ class _PieceChooser:
             if not at.size or not index.size or not tensor.is_trained:
                 continue
             offered = tensor.value.reshape(-1)[index].astype(weight.dtype) + 1j * self._theirs[number][index]
-            order = np.argsort(offered)
-            index, offered = index[order], offered[order]
-            above = np.searchsorted(offered, wanted).clip(1, max(offered.size - 1, 1))
-            nearest = above - (np.abs(offered[above - 1] - wanted) <= np.abs(offered[above % offered.size] - wanted))
-            is_found = (offered[nearest].real == wanted.real) & (np.abs(offered[nearest] - wanted) <= tolerance)
-            if is_found.mean() >= 0.2:  # fewer may be chance
-                pieces.append(Piece(leaf, at[is_found], number, index[nearest[is_found]]))
-                at, wanted = at[~is_found], wanted[~is_found]
+            own, theirs = _equal_entries(wanted, offered, tolerance)
+            if own.size >= 0.2 * min(at.size, index.size):  # fewer may be chance
+                pieces.append(Piece(leaf, at[own], number, index[theirs]))
+                at, wanted = np.delete(at, own), np.delete(wanted, own)
         for piece in pieces if not at.size else ():
             self._take(piece)
 
@@ -251,6 +247,23 @@ class _PieceChooser:
             and np.allclose(theirs[other][is_free], theirs[tensor][is_free], rtol=_SAME, atol=self._negligible)
             for other in {tensor - 1, tensor + 1} & set(range(len(theirs)))
         )
+
+
+def _equal_entries(wanted: np.ndarray, offered: np.ndarray, tolerance: float) -> tuple[np.ndarray, np.ndarray]:
+    """Positions in both of entries with the same real part, and imaginary parts within a tolerance, each once."""
+    order = np.argsort(offered)
+    offered = offered[order]
+    above = np.searchsorted(offered, wanted).clip(0, offered.size - 1)
+    nearest = np.where(np.abs(offered[above - 1] - wanted) < np.abs(offered[above] - wanted), above - 1, above)
+    own = np.flatnonzero((offered[nearest].real == wanted.real) & (np.abs(offered[nearest] - wanted) <= tolerance))
+    # Gradients repeat, as for the classes that no example has. A run of equal ones is dealt out in turn.
+    is_start = np.abs(np.diff(offered, prepend=np.inf)) > _NEGLIGIBLE / _SAME * tolerance
+    runs = np.cumsum(is_start)
+    own = own[np.argsort(runs[nearest[own]], kind="stable")]
+    run = runs[nearest[own]]
+    theirs = np.searchsorted(runs, run) + np.arange(run.size) - np.searchsorted(run, run)
+    fits = theirs < np.searchsorted(runs, run, "right")
+    return own[fits], order[theirs[fits]]
 
 
 @functools.lru_cache(maxsize=1 << 16)

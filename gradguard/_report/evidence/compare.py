@@ -39,6 +39,7 @@ class EditKind(enum.Enum):
     ORDER = enum.auto()  # its operands are exchanged
     AXIS = enum.auto()  # two axes of an operand are exchanged
     CONJUGATE = enum.auto()  # an operand is conjugated
+    STOP = enum.auto()  # an operand gets no gradient
     SHIFT = enum.auto()  # a whole number is added to its result
     OVER_SHARDS = enum.auto()  # its result is summed over the shards
     VARIABLE = enum.auto()  # another value takes the place of an operand

@@ -41,7 +41,7 @@ class Setting(enum.Enum):
     FROZEN = enum.auto()  # whether the weight is left as it is
 
 
-class Clipping(NamedTuple):
+class ClipSetting(NamedTuple):
     """What is done to the gradients: "nothing", clipping by "norm" or by "value", or something "unknown"."""
 
     by: str

@@ -33,16 +33,19 @@ class Convention(enum.Enum):
     KERNEL_FLIP = enum.auto()
     RESIZING = enum.auto()  # in words
     ANTIALIASING = enum.auto()
+    CUBIC_KERNEL = enum.auto()  # its parameter
     GATE_ORDER = enum.auto()  # a letter for each gate
     FORGET_BIAS = enum.auto()  # what is added to it
     UPDATE_GATE = enum.auto()  # whether it weighs the "old" or the "new" state
     SPLIT_ORDER = enum.auto()  # for each of PyTorch's results, the part that it is
     FLATTENING = enum.auto()  # whether the channels come "first" or "last"
+    REPEATING = enum.auto()  # whether "each entry" is repeated, or "the whole"
     ROTARY = enum.auto()  # whether "halves" or "neighbours" are paired
     ABS_AT_ZERO = enum.auto()  # the slope, as for the next three
     RELU_AT_ZERO = enum.auto()
     CLAMP_AT_BOUND = enum.auto()
     NORM_AT_ZERO = enum.auto()
+    PADDING_INDEX = enum.auto()  # the row of an embedding that gets no gradient, or None
     TIED_MAXIMUM = enum.auto()  # whether "one" or "all" of the equal entries get the gradient
 
 
@@ -72,6 +75,7 @@ class ConventionDiffers(LocatedInPort):
 
     Attributes:
         modules: How many of PyTorch's modules the line stands for.
+        has_other_values: Whether the `differences` have other values in some of those.
         gap: The result that shows the difference.
         others: How many further findings there are of this kind.
         explains_all: Whether all results agree once PyTorch has the conventions of all of them.
@@ -79,6 +83,7 @@ class ConventionDiffers(LocatedInPort):
 
     differences: Sequence[Difference]
     modules: int
+    has_other_values: bool
     gap: ResultGap
     others: int
     explains_all: bool
@@ -99,6 +104,7 @@ class WeightsDiffer(LocatedInPort):
     """Some `leaves` of the port and some `tensors` of PyTorch. Either may be empty, if the side has no such weight.
 
     Attributes:
+        needs_conventions: Whether the trial that confirms it also had the conventions of other findings.
         further: For a tie, how many more there are.
     """
 
@@ -106,6 +112,7 @@ class WeightsDiffer(LocatedInPort):
     leaves: Sequence[str]
     tensors: Sequence[str]
     is_confirmed: bool = True
+    needs_conventions: bool = False
     further: int = 0
 
 
@@ -115,12 +122,16 @@ class DrawsRandomly(LocatedInPort):
 
     Attributes:
         is_training: Whether one of PyTorch's modules is in training mode.
+        counts: How many numbers the port draws, and how many PyTorch does.
+        is_held: Whether the draws could be made the same on both sides.
         agree_without: Whether the results agree once the randomness is taken out.
     """
 
     in_jax: bool
     in_torch: bool
     is_training: bool
+    counts: tuple[int, int]
+    is_held: bool
     agree_without: bool = False
 
 
@@ -136,6 +147,14 @@ class OtherStatistics(LocatedInPort):
     leaves: Sequence[str]
     momentum: tuple[float, float] | None
     is_biased: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoundedTables(LocatedInPort):
+    """The errors that PyTorch's tables may have got in float32 would explain the gap that is left."""
+
+    tensors: Sequence[str]
+    gap: ResultGap
 
 
 @dataclass(frozen=True)

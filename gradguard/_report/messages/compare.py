@@ -137,11 +137,13 @@ def _edited(edit: TriedEdit, operation: str) -> str:
         case EditKind.OPERATOR:
             return f"`{edit.new}` in place of the operator in {it}" if len(operation) > 2 else f"`{edit.new}` for {it}"
         case EditKind.ORDER:
-            return f"the operands of {it} exchanged"
+            return f"the operands of {it if len(operation) <= 2 else f'a step inside {it}'} exchanged"
         case EditKind.AXIS:
             return f"two equally long axes exchanged in an operand of {it}"
         case EditKind.CONJUGATE:
             return f"the complex conjugate of the {edit.new} operand of {it}"
+        case EditKind.STOP:
+            return f"`lax.stop_gradient` around the {edit.new} operand of {it}"
         case EditKind.SHIFT:
             return f"the result of {it} {'larger' if edit.new == 1 else 'smaller'} by 1"
         case EditKind.OVER_SHARDS:
@@ -152,7 +154,7 @@ def _edited(edit: TriedEdit, operation: str) -> str:
             return f"the result of `{expression}` at {edit.new.place} in place of an operand of {it}"
         case EditKind.FACTOR:
             if edit.new == 0:
-                return f"no gradient through {it}, as under `lax.stop_gradient`"
+                return f"no gradient through {it}, or to one of its operands, as under `lax.stop_gradient`"
             return f"the result of {it} multiplied by {edit.new:.7g}"
 
 
@@ -181,7 +183,7 @@ def _parting(parting: Parting, found: FormulasDiffer, finding: Finding) -> list[
     elif parting.is_substituted:
         words.append(f"With the reference's value put in there, {agree}.")
         if parting.suspects:
-            words.append("So the fault lies before that value, but more than one line leads to it.")
+            words.append("So the fault lies before that value, but no one line is singled out.")
         else:
             words.append("All that this line starts from has a twin in the reference.")
             finding.fix = "Make this line compute what the reference's line does."

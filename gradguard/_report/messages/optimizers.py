@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..enums import Kind
-from ..evidence.optimizers import LEAST_STEPS, Clipping, Setting, SettingDiffers, StepsDiffer
+from ..evidence.optimizers import LEAST_STEPS, ClipSetting, Setting, SettingDiffers, StepsDiffer
 from ..finding import Finding
 from ..phrases import listed
 from ..scalars import number
@@ -191,14 +191,14 @@ def _words(found: SettingDiffers) -> _CauseWords:
     return _CauseWords("Only PyTorch moves the weight", f"Check the learning_rate, masks and labels for {leaves}.")
 
 
-def _clipping_words(theirs: Clipping, own: Clipping) -> _CauseWords:
+def _clipping_words(theirs: ClipSetting, own: ClipSetting) -> _CauseWords:
     if theirs.by == own.by == "norm" and math.isclose(theirs.limit, own.limit, rel_tol=1e-6):
         return _CauseWords(
             f"Both clip the gradients to a norm of {_shown(own.limit)}, but take that norm over other weights",
             "Clip the same weights on both sides.",
         )
 
-    def does(clipping: Clipping) -> str:
+    def does(clipping: ClipSetting) -> str:
         return {
             "nothing": "doesn't clip the gradients",
             "norm": f"clips the gradients to a global norm of {_shown(clipping.limit)}",

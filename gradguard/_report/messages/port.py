@@ -12,6 +12,7 @@ from ..evidence.port import (
     LocatedInPort,
     OtherConjugate,
     OtherStatistics,
+    RoundedTables,
     WeightFault,
     WeightsDiffer,
 )
@@ -30,6 +31,7 @@ _KINKS = (
     Convention.RELU_AT_ZERO,
     Convention.CLAMP_AT_BOUND,
     Convention.NORM_AT_ZERO,
+    Convention.PADDING_INDEX,
     Convention.TIED_MAXIMUM,
 )
 
@@ -98,6 +100,17 @@ def _words(difference: Difference) -> _ConventionWords:
             return _ConventionWords(
                 "filter for resizing", "This antialiases, and PyTorch doesn't.", "Use antialias=False."
             )
+        case Convention.CUBIC_KERNEL:
+            cause = f"JAX's cubic kernel has a = {own}, and PyTorch's {theirs}. They also treat the border differently."
+            fix = "jax.image.resize has no option for that. PyTorch's antialias=True gives what the port does."
+            return _ConventionWords("cubic kernel", cause, fix)
+        case Convention.REPEATING:
+            cause = f"This repeats {own}, and PyTorch {theirs}."
+            return _ConventionWords("order of repeats", cause, f"Use jnp.{'repeat' if own == 'the whole' else 'tile'}.")
+        case Convention.PADDING_INDEX:
+            cause = f"Row {theirs} of this embedding gets a gradient. In PyTorch it is the padding_idx, and gets none."
+            fix = f"Use table.at[{theirs}].set(jax.lax.stop_gradient(table[{theirs}])) in place of the table."
+            return _ConventionWords("gradient for padding", cause, fix)
         case Convention.GATE_ORDER:
             gates = lambda letters: ", ".join(_GATES[letter] for letter in letters)
             cause = f"The weights' blocks are used as the gates {gates(own)}. In PyTorch they are {gates(theirs)}."
@@ -163,6 +176,8 @@ def convention_differs(found: ConventionDiffers) -> Finding:
     sentences = [each.cause for each in words]
     if found.modules > 1:
         sentences.append(f"That is so for {found.modules} of PyTorch's modules.")
+    if found.has_other_values:
+        sentences.append("The values are those of this line's first call. Later calls have others.")
     sentences.append(f"In 64 bits, {gap_in_words(found.gap)}.")
     tried = (
         f"this and the {'other finding' if found.others == 1 else f'{found.others} other findings'}"
@@ -204,8 +219,9 @@ def _not_carried(found: WeightsDiffer) -> str:
         sentences.append(f"Its {_verb(found.leaves, 'has', 'have')} no counterpart there.")
     if not found.is_confirmed:
         return " ".join([*sentences, "The first value without a twin comes from such a weight. No trial confirmed it."])
+    also = " and the other findings' conventions matched" if found.needs_conventions else ""
     trial = "given the port's values" if found.leaves else "left out of PyTorch too"
-    return " ".join([*sentences, f"With those weights {trial}, the outputs agree."])
+    return " ".join([*sentences, f"With those weights {trial}{also}, the outputs agree."])
 
 
 @to_finding.register
@@ -238,7 +254,7 @@ def weights_differ(found: WeightsDiffer) -> Finding:
             own = (
                 f"the port's {_verb(leaves, 'is', 'are')} not differentiated"
                 if leaves
-                else "the port uses no such weight"
+                else "no array of the port with its values does"
             )
             cause = f"PyTorch's {_verb(tensors, 'gets', 'get')} a gradient, but {own}."
             fix = "Make it a parameter of the port."
@@ -266,28 +282,41 @@ def weights_differ(found: WeightsDiffer) -> Finding:
 
 @to_finding.register
 def draws_randomly(found: DrawsRandomly) -> Finding:
+    kind, severity = Kind.DIFFERS, Severity.ERROR
     outcome = "all results agree" if found.agree_without else "they still differ"
     if found.in_jax and found.in_torch:
-        title, fix = "Both models draw random numbers", "To compare the rest exactly, switch dropout off in both."
-        cause = f"The frameworks never draw the same ones. With every draw held at one number, {outcome}."
+        title, severity = "Both models draw random numbers", Severity.WARNING
+        cause, trial = "The frameworks never draw the same ones.", "With every draw held at one number"
+        if found.is_held and found.counts[0] != found.counts[1]:
+            cause += " The port draws {} and PyTorch {}, so check their shapes.".format(*found.counts)
+        fix = "To compare exactly, switch dropout off in both, and pass other random numbers in as arguments."
     elif found.in_torch:
-        title = "Only PyTorch has dropout or other randomness on"
-        where = " after this line" if found.place else ""
-        cause = f"PyTorch draws random numbers{where}, and the port doesn't. With those taken out, {outcome}."
-        fix = (
-            "Call the module's eval(), or switch dropout on in the port."
-            if found.is_training
-            else "Draw in the port too."
-        )
+        title, trial = "Only PyTorch has dropout or other randomness on", "With those taken out"
+        cause = f"PyTorch draws random numbers{' after this line' if found.place else ''}, and the port doesn't."
+        fix = "Call the module's eval(), or draw in the port too." if found.is_training else "Draw in the port too."
     else:
         title, fix = "Only the port has dropout or other randomness on", "Switch it off in the port, or on in PyTorch."
-        cause = (
-            "The port draws random numbers here, and PyTorch doesn't. With its dropout in training mode and every draw "
-            f"held at one number, {outcome}.{'' if found.agree_without else ' So the rest could not be compared.'}"
-        )
-    finding = Finding(Kind.DIFFERS, cause, fix, title=title, details={"confirmed": True, "pattern": "random"})
-    if found.in_jax and found.in_torch:
-        finding.severity = Severity.WARNING
+        cause = "The port draws random numbers here, and PyTorch doesn't."
+        trial = "With its dropout in training mode and every draw held at one number"
+    if found.is_held or found.agree_without:
+        cause += f" {trial}, {outcome}."
+    else:
+        cause += " Such draws can't be made the same on both sides, so the rest was not compared."
+        if found.in_jax and found.in_torch:
+            kind, severity = Kind.UNVERIFIED, Severity.ERROR
+    finding = Finding(kind, cause, fix, severity, title, details={"confirmed": True, "pattern": "random"})
+    return _located(finding, found)
+
+
+@to_finding.register
+def rounded_tables(found: RoundedTables) -> Finding:
+    cause = (
+        f"In 64 bits, {gap_in_words(found.gap)}. PyTorch has computed {listed(found.tensors)} in its own dtype, and "
+        "the port doesn't hold those values. Their errors may explain the gap, but so may a slip that is this small."
+    )
+    fix = "To compare exactly, carry such tables over to the port."
+    finding = Finding(Kind.DIFFERS, cause, fix, Severity.WARNING, "The models agree only as far as PyTorch's tables do")
+    finding.details = {"gap": number(found.gap.gap), "confirmed": False, "pattern": "tables"}
     return _located(finding, found)
 
 

@@ -6,25 +6,25 @@ from typing import Any
 
 import torch
 
-from .._calls.derivative import DifferentiatedCall, check_function
-from .._calls.wrapping import wraps
-from .._compare.pair import FORMULAS
-from .._compare.program import Program, trace_subject
-from .._delivery.budget import Budget
-from .._diagnose.entry_points import report_within
-from .._diagnose.stages import Stage, Stages
-from .._report import Outcome, OutcomeStatus, Report
-from .._report.evidence.optimizers import LEAST_STEPS, StepsDiffer
-from .._report.messages import optimizers as words
-from ._comparison import WEIGHTS, compare_port
-from ._model import TorchModel
-from ._optimizer_causes import find_causes
-from ._optimizer_optax import WideOptax
-from ._optimizer_rules import rule_of
-from ._optimizer_steps import PairedSteps
-from ._optimizer_torch import TorchTraining
-from ._reference import TorchReference
-from ._side import PortAgreement
+from ..._calls.derivative import DifferentiatedCall, check_function
+from ..._calls.wrapping import wraps
+from ..._compare.pair import FORMULAS
+from ..._compare.program import Program, trace_subject
+from ..._delivery.budget import Budget
+from ..._diagnose.entry_points import report_within
+from ..._diagnose.stages import Stage, Stages
+from ..._report import Outcome, OutcomeStatus, Report
+from ..._report.evidence.optimizers import LEAST_STEPS, StepsDiffer
+from ..._report.messages import optimizers as words
+from .._comparison import WEIGHTS, compare_port
+from .._model import TorchModel
+from .._reference import TorchReference
+from .._side import PortAgreement
+from .causes import find_causes
+from .optax_side import WideOptax
+from .rules import rule_of
+from .steps import PairedSteps
+from .torch_side import TorchTraining
 
 STEPS = "same steps"  # the name of the check
 
@@ -105,6 +105,7 @@ def compare_optimizers(
 
     @wraps(loss)
     def compare_fun(*args: Any, **kwargs: Any) -> Report:
+        reference._check_arguments((args, kwargs))
         program = Program(trace_subject(loss, 0, has_aux, args, kwargs))
         with reference._model_for(program) as model:
             training.check(model)

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from .._calls import flax_nnx
-from .._calls.derivative import DifferentiatedCall
-from .._compare.program import Program, trace_subject
-from .._float64.widen import wide_dtype
-from .._jax.arrays import is_key
-from .._jaxpr.sites import all_sites
+from ..._calls import flax_nnx
+from ..._calls.derivative import DifferentiatedCall
+from ..._compare.program import Program, trace_subject
+from ..._float64.widen import wide_dtype
+from ..._jax.arrays import is_key
+from ..._jaxpr.sites import all_sites
 
 _LIMITING = ("lt", "le", "gt", "ge", "min", "max", "clamp", "div")
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._report.evidence.optimizers import Clipping, Setting
-from ._optimizer_steps import PieceHistory, SampledStep
+from ..._report.evidence.optimizers import ClipSetting, Setting
+from .steps import PieceHistory, SampledStep
 
 Settings = Mapping[Setting, Any]
 _State = dict[str, Any]
@@ -141,7 +141,7 @@ def replayed_updates(rule: str, history: PieceHistory, settings: Sequence[Settin
 
 
 def _gradients(step: SampledStep, settings: Settings) -> np.ndarray:
-    clipping: Clipping | None = settings.get(Setting.CLIPPING)
+    clipping: ClipSetting | None = settings.get(Setting.CLIPPING)
     gradients = step.clipped if clipping is None else np.broadcast_to(step.gradient, step.clipped.shape)
     if clipping and clipping.by == "norm" and step.norm > clipping.limit:
         gradients = gradients * (clipping.limit / step.norm)

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .._compare.weights.options import as_real
-from ._borrowing import keeping_attributes
-from ._calls import with_choices
-from ._model import TorchModel
-from ._operations import OperationObserver, as_array, name_of, wide_dtype
-from ._side import PortAgreement
+from ..._compare.weights.options import as_real
+from .._borrowing import keeping_attributes
+from .._calls import with_choices
+from .._model import TorchModel
+from .._operations import OperationObserver, as_array, name_of, wide_dtype
+from .._side import PortAgreement
 
 _CLIP_EPSILON = 1e-6  # what `clip_grad_norm_` adds to the norm
 

@@ -5,6 +5,7 @@ comes from the optimizers alone, and doesn't grow by way of the model. Of a fini
 the entries are kept.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -12,11 +13,11 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from .._compare.weights.options import Piece, as_real
-from .._report.evidence.optimizers import Clipping
-from ._optimizer_optax import WideOptax
-from ._optimizer_torch import TorchStep, TorchTraining
-from ._side import PortAgreement
+from ..._compare.weights.options import Piece, as_real
+from ..._report.evidence.optimizers import ClipSetting
+from .._side import PortAgreement
+from .optax_side import WideOptax
+from .torch_side import TorchStep, TorchTraining
 
 SAME = 2.0**-22  # a relative gap that rounding a learning rate and an update to float32 could make
 SUBTRACTION = 2.0**-50  # PyTorch's update is a difference of two weights, and has an error of this share of them
@@ -88,7 +89,7 @@ class PairedSteps:
             leaf: jnp.iscomplexobj(subject.traced.values[port.positions[leaf]]) for leaf in self._leaves
         }
         self._state: list[Any] = []
-        self._clippings: list[list[Clipping]] = []
+        self._clippings: list[list[ClipSetting]] = []
         self.histories: list[PieceHistory] = []
         self.left_out: list[str] = []
         self.count, self.has_moved = 0, False
@@ -100,13 +101,13 @@ class PairedSteps:
         return [history for history in self.histories if history.differs]
 
     @property
-    def clipping(self) -> Clipping:
+    def clipping(self) -> ClipSetting:
         if not self._clippings:
-            return Clipping("nothing")
+            return ClipSetting("nothing")
         for options in zip(*self._clippings):
             if all(np.isclose(each.limit, options[0].limit, rtol=1e-9, atol=0) for each in options):
                 return options[0]
-        return Clipping("unknown")
+        return ClipSetting("unknown")
 
     def _add_step(self, step: TorchStep) -> bool:
         if not all(np.isfinite(x).all() for x in [*step.gradients, *step.updates] if x is not None):
@@ -216,8 +217,8 @@ def _with_second_bias(piece: Piece, step: TorchStep, is_free: list[np.ndarray]) 
         index = piece.index[is_added]
         if own[index].any() and not step.weights[other][index].any() and np.allclose(own[index], theirs[index], atol=0):
             is_free[other][index] = False
-            summed = piece._replace(at=piece.at[is_added], index=index, plus=other)
-            rest = piece._replace(at=piece.at[~is_added], index=piece.index[~is_added])
+            summed = dataclasses.replace(piece, at=piece.at[is_added], index=index, plus=other)
+            rest = dataclasses.replace(piece, at=piece.at[~is_added], index=piece.index[~is_added])
             return [summed, rest] if rest.at.size else [summed]
     return [piece]
 
@@ -236,7 +237,7 @@ def _sample_of(piece: Piece, gradient: np.ndarray, is_complex: bool) -> tuple[np
     return numbers.reshape(-1), is_complex
 
 
-def _possible_clippings(step: TorchStep) -> list[Clipping]:
+def _possible_clippings(step: TorchStep) -> list[ClipSetting]:
     """If `before_step` has changed the gradients, a clipping of each kind, whose limit is NaN if it doesn't do that."""
     pairs = [(old, new) for old, new in zip(step.gradients, step.clipped) if old is not None and new is not None]
     if all(old is new or np.array_equal(old, new) for old, new in pairs):
@@ -246,6 +247,6 @@ def _possible_clippings(step: TorchStep) -> list[Clipping]:
     by_norm = after < before and all(np.allclose(old * (after / before), new, rtol=1e-9, atol=0) for old, new in pairs)
     by_value = all(np.array_equal(old.clip(-largest, largest), new) for old, new in pairs)
     return [
-        Clipping("norm", float(after) if by_norm else np.nan),
-        Clipping("value", float(largest) if by_value else np.nan),
+        ClipSetting("norm", float(after) if by_norm else np.nan),
+        ClipSetting("value", float(largest) if by_value else np.nan),
     ]

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._delivery.deadline import check_deadline
-from .._report.evidence.optimizers import Clipping, Setting, SettingDiffers
-from ._optimizer_optax import OptaxConstants
-from ._optimizer_rules import Settings, replayed_updates, settings_of
-from ._optimizer_steps import SAME, SUBTRACTION, PairedSteps, PieceHistory
+from ..._delivery.deadline import check_deadline
+from ..._report.evidence.optimizers import ClipSetting, Setting, SettingDiffers
+from .optax_side import OptaxConstants
+from .rules import Settings, replayed_updates, settings_of
+from .steps import SAME, SUBTRACTION, PairedSteps, PieceHistory
 
 _EXACT = 1e-10
 _BEAM, _MAX_CHANGES = 8, 7
@@ -116,7 +116,7 @@ def _joined(by_leaf: Sequence[tuple[str, SettingDiffers]]) -> list[SettingDiffer
 
 def _is_same(first: Any, second: Any, tolerance: float = 1e-6) -> bool:
     """Whether two values of a setting are the same, as far as float32 tells."""
-    if isinstance(first, Clipping):
+    if isinstance(first, ClipSetting):
         return first.by == second.by and _is_same(first.limit, second.limit, tolerance)
     if isinstance(first, str | Setting) or isinstance(second, str):
         return first == second
@@ -131,7 +131,7 @@ class _PieceSearch:
         can_solve: Whether it has enough entries to solve for the rates.
     """
 
-    def __init__(self, history: PieceHistory, rule: str, constants: OptaxConstants, clipping: Clipping) -> None:
+    def __init__(self, history: PieceHistory, rule: str, constants: OptaxConstants, clipping: ClipSetting) -> None:
         self.history, self._constants, self._clipping = history, constants, clipping
         self.found: _Trial | None = None
         groups = [step.group or {} for step in history.steps]
@@ -202,9 +202,9 @@ class _PieceSearch:
         if Setting.AMSGRAD in own:
             yield from ({Setting.AMSGRAD: value} for value in (False, "after"))
         yield from ({setting: 0} for setting in (Setting.DAMPENING, Setting.MAXIMIZE) if own.get(setting))
-        yield {Setting.CLIPPING: Clipping("nothing")}
+        yield {Setting.CLIPPING: ClipSetting("nothing")}
         for by, limits in (("norm", self._constants.limits), ("value", self._constants.scalars)):
-            yield from ({Setting.CLIPPING: Clipping(by, limit)} for limit in limits if limit > 0)
+            yield from ({Setting.CLIPPING: ClipSetting(by, limit)} for limit in limits if limit > 0)
 
     def _starts(self, known: Sequence[_Trial]) -> list[Settings]:
         """The changes that have explained other pieces, and none. Two biases are a sum in the port for certain."""
