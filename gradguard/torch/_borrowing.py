@@ -16,7 +16,9 @@ def with_data(tensors: Sequence[torch.Tensor], stand_ins: Sequence[torch.Tensor]
     try:
         for tensor, stand_in in zip(tensors, stand_ins, strict=True):
             tensor.grad, tensor.data = None, stand_in
-        yield
+        # After a change in place, even of a stand-in, a graph that the user still holds would refuse `backward`.
+        with torch.autograd.grad_mode._unsafe_preserve_version_counter(tuple(tensors)):
+            yield
     finally:
         for tensor, (data, gradient) in zip(tensors, before):
             tensor.grad, tensor.data = None, data

@@ -207,10 +207,12 @@ def test_other_random_numbers_are_told_as_that_and_the_rest_is_compared(scale):
 
 def test_a_missing_stop_is_named_with_its_operand():
     def reference(w, x):
-        return jnp.mean((jnp.tanh(x @ w) - jax.lax.stop_gradient(jnp.sin(x @ w))) ** 2)
+        h = jnp.tanh(x @ w)
+        return jnp.mean((h[1:] - jax.lax.stop_gradient(h[:-1])) ** 2)
 
     def candidate(w, x):
-        error = jnp.tanh(x @ w) - jnp.sin(x @ w)  # culprit
+        h = jnp.tanh(x @ w)
+        error = h[1:] - h[:-1]  # culprit
         return jnp.mean(error**2)
 
     w, x = (jax.random.normal(jax.random.key(i), (5, 5)) for i in range(2))
@@ -228,9 +230,8 @@ def test_an_edit_for_the_gradient_keeps_the_loss():
         y = x + 6 * (x @ w)  # culprit
         return jnp.mean(y**2)
 
-    (finding,) = gg.compare(reference, candidate)(
-        jnp.zeros((4, 4)), jax.random.normal(jax.random.key(0), (6, 4))
-    ).findings
+    x = jax.random.normal(jax.random.key(0), (6, 4))
+    (finding,) = gg.compare(reference, candidate)(jnp.zeros((4, 4)), x).findings
     assert blames(finding) and "the constant 3 in place of 6" in finding.fix
 
 

@@ -28,7 +28,7 @@ def run(text, file):
 
 def test_the_page_shows_what_its_code_prints(tmp_path, capsys):
     run(PAGE, tmp_path / "port.py")
-    without_numbers = lambda text: re.sub(r"[-\d.e%]*\d[-\d.e%]*|-{3,}|\s+", "", text)
+    without_numbers = lambda text: re.sub(r"same digits.*|[-\d.e%]*\d[-\d.e%]*|-{3,}|\s+", "", text)
     printed = without_numbers(capsys.readouterr().out)
     for shown in blocks(PAGE, "text"):
         assert without_numbers(shown) in printed

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from flax import nnx
-from porting import array, assert_same_model, compared, normal, only_finding, params_of, seeded
+from porting import array, assert_same_model, compared, dense, normal, only_finding, params_of, seeded
 from support import blames, further
 from torch import nn
 
@@ -162,14 +162,14 @@ def test_a_weight_that_was_not_carried_over_is_found_beside_a_convention():
     ]
 
 
-@pytest.mark.parametrize("base, pattern", [(0.77, "tables"), further(0.78, None)])
+@pytest.mark.parametrize("base, pattern", [(0.77, "tables"), further(0.78, "rows")])
 def test_the_rounding_of_a_table_is_a_warning_and_another_table_an_error(base, pattern):
     model = two_layers()
     model.register_buffer("table", torch.sin(torch.arange(6.0)[:, None] * 100 * torch.exp(-torch.arange(8.0) * 0.77)))
     table = lambda: jnp.sin(jnp.arange(6.0)[:, None] * 100 * jnp.exp(-jnp.arange(8.0) * base))
     torch_loss = lambda x: torch_loss_of(model)(x + model.table)
     report = compared(torch_loss, model, lambda p, x: loss(p, x + table()), params_of(model), X)
-    only_finding(report, pattern, "warning" if pattern else "error")
+    only_finding(report, pattern, "warning" if pattern == "tables" else "error")
 
 
 def test_complex_gradients_are_compared_with_their_conjugates():

@@ -125,9 +125,6 @@ class TorchTraining:
             for tensor in [*self._parameters, *model.module.parameters()]:
                 stack.callback(setattr, tensor, "grad", tensor.grad)
                 tensor.grad = None
-            # A step counts as a change in place, after which a graph that the user still holds would refuse `backward`.
-            for tensor in model.tensors:
-                stack.enter_context(torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor))
             states = {tensor: _wide_copies(state) for tensor, state in optimizer.state.items()}
             optimizer.state = collections.defaultdict(dict, states)
             for group in optimizer.param_groups:
