@@ -23,6 +23,7 @@ from .._jaxpr.flat import substituted
 from .._jaxpr.identify.functions import stack
 from .._jaxpr.sites import ELEMENTWISE, PRODUCTS, bodies
 from .._replay.unrolled import LINK, Changes, Step
+from .._report import Frame
 from .._report.evidence.compare import EditKind, TriedEdit
 from .fingerprints import COPIES
 from .program import DRAW
@@ -85,9 +86,9 @@ def find_cures(
             first_steps[key] = min(first_steps.get(key, number), number)
         steps = list(first_steps.values())[:_MAX_OPERATIONS]
         edits = [
-            (i, edit, functools.partial(editor.changes, runs_of, how))
+            (i, edit._replace(call=call), functools.partial(editor.changes, runs_of, how))
             for i in steps
-            for runs_of in editor.scopes_of(i)
+            for runs_of, call in editor.scopes_of(i)
             for edit, how in editor.edits_of(i)
         ]
         options.append([*edits, *variables.without_line(suspect), *variables.others_for(steps)])
@@ -143,24 +144,27 @@ class _Editor:
         backward = [number for number in numbers[:_MAX_OPERATIONS] if self._steps[number].site.transposed]
         return [forward for number in backward for forward in self._in_other_pass(number)[:1]]
 
-    def scopes_of(self, number: int) -> list[list[int]]:
-        """The steps that an edit changes: those with the same callers, and then all of the expression's.
+    def scopes_of(self, number: int) -> list[tuple[list[int], Frame | None]]:
+        """The steps that an edit changes: all runs of an expression and then, if it has several callers, those of one.
 
-        The first stands for an edit of an argument that is passed to a function, and the second for one inside it.
+        The second stands for an edit of that call, whose frame it comes with.
         """
         trace, kind = self._twins.trace, self.kind_of(number)
-        scopes = [[other for other in self._runs_of[kind[0]] if self.kind_of(other) == kind]]
-        own = trace.operations[kind[0]]
-        if not own.is_backward:
-            scopes[0] += self._in_other_pass(number)
-        if not own.frames or trace.frames[own.frames[0]] in self._twins.other.frames:
-            return scopes
+        own, frames = trace.operations[kind[0]], trace.stack(kind[0])
+        runs = [other for other in self._runs_of[kind[0]] if self.kind_of(other) == kind]
+        runs += [] if own.is_backward else self._in_other_pass(number)
+        if not frames or frames[0] in self._twins.other.frames:
+            return [(runs, None)]
         expression = lambda operation: (operation.name, operation.frames[:1], operation.is_backward)
-        alike = [i for i, operation in enumerate(trace.operations) if expression(operation) == expression(own)]
-        file = trace.frames[own.frames[0]].file
-        inside = lambda i: list(itertools.takewhile(lambda frame: frame[0].co_filename != file, self.kind_of(i)[1]))
-        others = [other for i in alike if i != kind[0] for other in self._runs_of[i] if inside(other) == inside(number)]
-        return [*scopes, [*scopes[0], *others]] if others else scopes
+        alike = [i for i, other in enumerate(trace.operations) if other != own and expression(other) == expression(own)]
+        is_library = lambda entry: entry[0].co_filename != frames[0].file
+        inside = lambda i: list(itertools.takewhile(is_library, self.kind_of(i)[1]))
+        others = [other for i in alike for other in self._runs_of[i] if inside(other) == inside(number)]
+        if not others:
+            return [(runs, None)]
+        stacks = [trace.stack(i) for i in alike]
+        is_own = lambda depth: all(stack[: depth + 1] != frames[: depth + 1] for stack in stacks)
+        return [([*runs, *others], None), (runs, frames[next(filter(is_own, range(len(frames))), -1)])]
 
     def _constants_of(self, number: int) -> list[float | None]:
         trace = self._twins.trace

@@ -138,6 +138,9 @@ class PartingSearch:
         frames = own_stack(
             self._twins.trace, self._twins.trace.steps[cure.step].operation, self._reference.trace.frames
         )
+        # The line is right for its other callers. A constant may be an argument, and all else is this call's fault.
+        if cure.edit.call in frames and cure.edit.kind is not EditKind.CONSTANT:
+            frames = frames[frames.index(cure.edit.call) :]
         found = self._at(frames, cure.step, value if number == cure.step else None)
         counterpart = self._counterpart(None if their_slot is None else self._theirs.producers.get(their_slot))
         if not counterpart.frames and self._reference.has_whole_layers:

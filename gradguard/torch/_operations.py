@@ -86,6 +86,8 @@ class WideOperations(TorchDispatchMode):
         kwargs = kwargs or {}
         if func.is_view and name_of(func) != "lift_fresh":
             return func(*args, **kwargs)
+        if name_of(func) == "hardsigmoid_backward":  # its kernel has a float32 1/6 for every dtype
+            return torch.where(args[1].abs() < 3, args[0] / 6, 0)
         written = written_by(func, args, kwargs)
 
         def wide(value: Any) -> Any:

@@ -251,3 +251,20 @@ def test_a_constant_is_edited_for_all_callers_of_its_function():
     w, x = (jax.random.normal(jax.random.key(i), (5, 5)) for i in range(2))
     (finding,) = gg.compare(reference, candidate)(w, x).findings
     assert blames(finding) and "the constant 0.2 in place of 0.01" in finding.fix
+
+
+def test_an_edit_that_helps_for_one_caller_names_that_call():
+    def reference(w, x):
+        return jnp.mean((jnp.tanh(x @ w) - jax.lax.stop_gradient(jnp.tanh(x**2 @ w)))[1:] ** 2)
+
+    def encode(w, x):
+        return jnp.tanh(x @ w)
+
+    def candidate(w, x):
+        target = encode(w, x**2)  # culprit
+        both = jnp.stack([encode(w, x), target])
+        return jnp.mean(jnp.einsum("s,sij->ij", jnp.array([1.0, -1.0]), both)[1:] ** 2)
+
+    w, x = (jax.random.normal(jax.random.key(i), (5, 5)) for i in range(2))
+    (finding,) = gg.compare(reference, candidate)(w, x).findings
+    assert blames(finding) and "but only in the call at" in finding.fix

@@ -68,8 +68,8 @@ def test_the_model_and_the_random_state_are_left_as_they_were(fails, as_for_user
         return y.square().mean()
 
     report = gg.compare(reference(torch_loss, model), tanh_loss)(params_of(model), x)
-    assert not report.ok and ("no kernel for Double" in str(report)) == fails
     assert everything_of(model) == before and model.a.weight.data_ptr() == storage
+    assert not report.ok and ("no kernel for Double" in str(report)) == fails
     np.testing.assert_array_equal(x, X)
 
 
@@ -145,6 +145,13 @@ def test_plain_functions_and_outputs_are_compared():
     gg.testing.assert_equivalent(reference(lambda x: x.logsumexp(1).sum()), lambda x: jax.nn.logsumexp(x, 1).sum(), X)
     with pytest.raises(AssertionError, match="another variance"):
         gg.testing.assert_equivalent(reference(lambda x: x.std(1)), lambda x: x.std(1), X, argnums=None)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("name", ["hard_sigmoid", "hard_swish", "selu", "celu", "mish", "softplus", "log_sigmoid"])
+def test_an_activation_has_no_constant_of_float32(name):
+    original, port = getattr(F, name.replace("_", "")), getattr(jax.nn, name)
+    assert_same_model(compared(lambda x: original(3 * x).sum(), None, lambda x: port(3 * x).sum(), X))
 
 
 def test_a_port_in_bfloat16_is_the_same_model():

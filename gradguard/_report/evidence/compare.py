@@ -49,12 +49,14 @@ class EditKind(enum.Enum):
 class TriedEdit(NamedTuple):
     """`new` is the edit's constant, operator, shift or factor, or the line of its other value.
 
-    `old` is the constant that it replaces.
+    `old` is the constant that it replaces. If the edit helps only when it is made for one of the line's callers, `call`
+    is that one.
     """
 
     kind: EditKind
     new: float | str | Frame | None = None
     old: float | None = None
+    call: Frame | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -175,10 +175,12 @@ def _parting(parting: Parting, found: FormulasDiffer, finding: Finding) -> list[
         finding.fix = "Derive the keys as the reference does, or compare with the randomness switched off."
     elif parting.edit:
         edited = _edited(parting.edit, parting.place.operation)
+        if call := parting.edit.call:
+            edited += f", but only in the call at {call.place}"
         if parting.cures > 1:
             words.append(f"An edit of any one of the first {parting.cures} suspects will do, so none is singled out.")
         else:
-            words.append("A replay confirms this line.")
+            words.append(f"A replay confirms this {'call' if call else 'line'}.")
         finding.fix = f"With {edited}, {agree} in 64 bits."
     elif parting.is_substituted:
         words.append(f"With the reference's value put in there, {agree}.")

@@ -81,7 +81,9 @@ def _words(difference: Difference) -> _ConventionWords:
             if own[1] == theirs:
                 cause = "PyTorch keeps a last window that reaches past the end, as `ceil_mode` asks, and this doesn't."
                 return _ConventionWords("padding", cause, "Pad the end of each axis.")
-            return _ConventionWords("padding", cause, f"Give the padding as numbers: {theirs}.")
+            is_longer = any(sum(right) - sum(used) > 1 for right, used in zip(theirs, own[1]))
+            crop = " If PyTorch crops the result, do that too." if is_longer else ""
+            return _ConventionWords("padding", cause, f"Give the padding as numbers: {theirs}.{crop}")
         case Convention.PADDING_COUNTS:
             cause = f"The padding counts in {'the port' if own else 'PyTorch'}'s average, and not in the other."
             return _ConventionWords("count in an average", cause, f"Use count_include_pad={theirs}.")
