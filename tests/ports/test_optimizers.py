@@ -278,8 +278,78 @@ def test_the_check_is_skipped_if_the_models_differ():
 @pytest.mark.filterwarnings("ignore:overflow")
 @pytest.mark.parametrize("rate, note", [(0.0, "neither"), (1e200, "NaN or infinite")])
 def test_steps_that_show_nothing_are_no_pass(rate, note):
-    check = check_of(run(of(optim.SGD, rate), optax.sgd(rate)))
-    assert check.status == "skipped" and note in check.note
+    report = run(of(optim.SGD, rate), optax.sgd(rate))
+    assert check_of(report).status == "skipped" and note in check_of(report).note
+    assert not report.ok and [each.kind for each in report.findings] == ["unverified"]
+
+
+@matrix
+@pytest.mark.parametrize(
+    "optimizer, options, note",
+    [
+        (optax.sgd(0.1), by_norm(100), "never changed the gradients"),
+        (optax.sgd(cosine), COSINE, "still changing"),
+        (optax.sgd(0.1), {"schedule": lambda theirs: lr_scheduler.StepLR(theirs, 30)}, "later steps"),
+    ],
+)
+def test_a_pass_says_what_it_did_not_see(optimizer, options, note):
+    report = run(SGD, optimizer, **options)
+    assert_silent(report)
+    assert note in check_of(report).note
+
+
+@pytest.mark.parametrize(
+    "theirs, own", [(10_000, None), *(pytest.param(*x, marks=matrix) for x in [(10_000, 5000), (None, 8000)])]
+)
+def test_a_long_schedule_is_not_taken_for_a_shift_or_a_rate(theirs, own):
+    schedule = theirs and (lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, theirs))
+    report = run(ADAM, optax.adam(optax.cosine_decay_schedule(0.01, own) if own else 0.01), schedule)
+    assert settings_of(report) == {"schedule"} and "0.0099999" in finding_of(report).cause
+
+
+@matrix
+@pytest.mark.parametrize("clip", [optax.clip(0.1), optax.clip_by_global_norm(0.25)])
+def test_another_clipping_is_to_be_replaced(clip):
+    fix = finding_of(run(SGD, chain(clip, optax.sgd(0.1)), **by_norm(0.5))).fix
+    assert fix.startswith("Replace optax.clip") and fix.endswith("with optax.clip_by_global_norm(0.5).")
+
+
+@matrix
+@pytest.mark.parametrize("setting", ["rate", "weight_decay", "frozen"])
+def test_a_setting_of_one_of_several_stacked_layers(setting):
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Tanh(), nn.Linear(4, 4, bias=False))
+    module[0].requires_grad_(setting != "frozen")
+    first = {"rate": {"lr": 0.05}, "weight_decay": {"weight_decay": 0.1}, "frozen": {}}[setting]
+    theirs = optim.SGD([{"params": [module[0].weight], **first}, {"params": [module[2].weight]}], 0.1)
+    port = lambda w, x: jnp.mean((jnp.tanh(x @ w[0].T) @ w[1].T - 1) ** 2)
+    stacked = jnp.stack([array(each) for each in module.parameters()])
+    compare = lambda optimizer: compare_optimizers(original(module), port, theirs, optimizer)(stacked, X)
+    finding = finding_of(compare(optax.sgd(0.1)))
+    assert [(each["setting"], len(each["parts"])) for each in finding.details["settings"]] == [(setting, 1)]
+    assert "only the part" in finding.cause and "0.weight" in finding.cause and "multi_transform" not in finding.fix
+    if setting != "weight_decay":
+        factors = np.array([0.5 * (setting == "rate"), 1], np.float32)[:, None, None]
+        assert_silent(compare(chain(optax.sgd(0.1), optax.stateless(lambda updates, _: factors * updates))))
+
+
+def with_frozen_biases(optimizer, **options):
+    return run(lambda p: ADAM([x.requires_grad_(x.ndim > 1) for x in p]), optimizer, **options)
+
+
+def test_weights_that_both_sides_freeze():
+    clipped = chain(optax.clip_by_global_norm(0.1), optax.adam(0.01))
+    report = with_frozen_biases(split(clipped, optax.set_to_zero()), **by_norm(0.1))
+    assert not report.findings and all(check.status == "passed" for check in report.checks), report
+
+
+@matrix
+def test_frozen_weights_that_count_in_the_norm_or_move():
+    optimizer = chain(optax.clip_by_global_norm(0.1), split(optax.adam(0.01), optax.set_to_zero()))
+    report = with_frozen_biases(optimizer, **by_norm(0.1))
+    assert len(report.findings) == 1 and "norm over other weights" in finding_of(report).cause
+    report = with_frozen_biases(optax.adam(0.01))
+    assert settings_of(report) == {"frozen"} and any("only in JAX" in each.title for each in report.findings)
 
 
 @pytest.mark.parametrize("ending", ["normally", "exception", "deadline"])

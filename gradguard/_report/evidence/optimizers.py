@@ -54,6 +54,7 @@ class SettingDiffers(NamedTuple):
     Attributes:
         rule: The name of the class in `torch.optim` whose formula the `leaves` are trained by, or "" if it is unknown.
         is_general: Whether the other leaves that are trained may have it too.
+        parts: If it holds for only a part of each of the `leaves`, PyTorch's names for those parts.
     """
 
     setting: Setting
@@ -62,6 +63,7 @@ class SettingDiffers(NamedTuple):
     rule: str
     leaves: Sequence[str] = ()
     is_general: bool = False
+    parts: Sequence[str] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,3 +86,10 @@ class StepsDiffer(Evidence):
     causes: Sequence[SettingDiffers] = ()
     unexplained: Sequence[str] = ()
     is_sampled: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepsNotCompared(Evidence):
+    """No difference was found between two optimizers, but the steps don't show that they agree."""
+
+    reason: str

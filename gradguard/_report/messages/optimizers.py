@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..enums import Kind
-from ..evidence.optimizers import LEAST_STEPS, ClipSetting, Setting, SettingDiffers, StepsDiffer
+from ..evidence.optimizers import LEAST_STEPS, ClipSetting, Setting, SettingDiffers, StepsDiffer, StepsNotCompared
 from ..finding import Finding
 from ..phrases import listed
 from ..scalars import number
@@ -13,7 +13,13 @@ from .dispatch import to_finding
 
 MODELS_DIFFER = "the models themselves differ, or could not be compared"
 NOTHING_MOVED = "neither optimizer moved a weight in these steps"
+NEVER_CLIPPED = "before_step never changed the gradients, so its clipping was not compared"
+RATE_CHANGING = "PyTorch's learning rate was still changing, so later steps may differ"
+RATE_MAY_CHANGE = "PyTorch's scheduler may change the learning rate in later steps, which were not compared"
 _SHOWN_RATES, _SHOWN_CAUSES = 5, 8
+_SAME_RATE = 2.0**-23  # a relative gap that rounding to float32 could make
+_RATES = (Setting.RATE, Setting.SCHEDULE, Setting.SCHEDULE_AHEAD, Setting.SCHEDULE_BEHIND)
+_OF_THE_LAYOUT = (Setting.ONE_BIAS, Setting.OFFSET)  # their fixes need no label or mask
 _ADAGRAD_EPS = "optax.adagrad can't add the epsilon to the root. eps=0 comes close, unless gradients are tiny."
 
 # For a setting that is one argument of Optax: what it is, and that argument.
@@ -70,11 +76,18 @@ def _percent(gap: float) -> str:
     return f"{100 * gap:.0f}%" if gap >= 0.1 else f"{100 * gap:.2g}%"
 
 
-def _shown(value: float | Sequence[float]) -> str:
+def _shown(value: float | Sequence[float], digits: int = 6) -> str:
     """A number, or one for each step."""
     if isinstance(value, Sequence):
-        return ", ".join(map(_shown, value[:_SHOWN_RATES])) + ", ..." * (len(value) > _SHOWN_RATES)
-    return f"{value + 0.0:.6g}"
+        return ", ".join(_shown(each, digits) for each in value[:_SHOWN_RATES]) + ", ..." * (len(value) > _SHOWN_RATES)
+    return f"{value + 0.0:.{digits}g}"
+
+
+def _shown_rates(own: Sequence[float], theirs: Sequence[float]) -> tuple[str, str]:
+    """Both sides' rates, with enough digits to tell them apart."""
+    are_close = any(_SAME_RATE * abs(b) < abs(a - b) < 1e-4 * abs(b) for a, b in zip(own, theirs))
+    digits = 9 if are_close else 6
+    return _shown(own, digits), _shown(theirs, digits)
 
 
 def _only(in_torch: Any) -> str:
@@ -98,21 +111,24 @@ def _words(found: SettingDiffers) -> _CauseWords:
         return _CauseWords(f"{_only(theirs)} {what}", f"Pass {argument}={bool(theirs)}{where}.")
     match setting:
         case Setting.RATE:
-            cause = f"The learning rate is in effect {_shown(own)} in Optax and {_shown(theirs)} in PyTorch"
+            in_optax, in_torch = _shown_rates([own], [theirs])
+            cause = f"The learning rate is in effect {in_optax} in Optax and {in_torch} in PyTorch"
             if own * theirs < 0:
-                return _CauseWords(cause, f"End the chain with optax.scale_by_learning_rate({_shown(theirs)}).")
-            return _CauseWords(cause, f"Use a learning_rate of {_shown(theirs)}{where}.")
+                return _CauseWords(cause, f"End the chain with optax.scale_by_learning_rate({in_torch}).")
+            return _CauseWords(cause, f"Use a learning_rate of {in_torch}{where}.")
         case Setting.SCHEDULE:
-            first = next((i for i, pair in enumerate(zip(own, theirs)) if not math.isclose(*pair, rel_tol=1e-6)), 0)
+            first = next((i for i, x in enumerate(zip(own, theirs)) if not math.isclose(*x, rel_tol=_SAME_RATE)), 0)
+            in_optax, in_torch = _shown_rates(own[first:], theirs[first:])
             return _CauseWords(
-                f"From step {first + 1}, the learning rates are in effect {_shown(own[first:])} in Optax and "
-                f"{_shown(theirs[first:])} in PyTorch",
+                f"The schedules differ: from step {first + 1}, the learning rates are in effect {in_optax} in Optax "
+                f"and {in_torch} in PyTorch",
                 "Pass a learning_rate that gives PyTorch's rates, and check what else in the chain scales the update.",
             )
         case Setting.SCHEDULE_AHEAD | Setting.SCHEDULE_BEHIND:
             where, sign = ("ahead", "-") if setting is Setting.SCHEDULE_AHEAD else ("behind", "+")
+            in_optax, in_torch = _shown_rates(own, theirs)
             return _CauseWords(
-                f"Optax's schedule is one step {where}: its rates are {_shown(own)}, and PyTorch's {_shown(theirs)}",
+                f"Optax's schedule is one step {where}: its rates are {in_optax}, and PyTorch's {in_torch}",
                 f"Evaluate the schedule at count {sign} 1. Optax counts from 0, and the first rate should be "
                 f"{_shown(theirs[0])}.",
             )
@@ -191,27 +207,40 @@ def _words(found: SettingDiffers) -> _CauseWords:
     return _CauseWords("Only PyTorch moves the weight", f"Check the learning_rate, masks and labels for {leaves}.")
 
 
+def _fix_for_parts(found: SettingDiffers) -> str:
+    fix = f"Labels and masks apply to whole leaves, so split {listed(found.leaves)} into one leaf for each of PyTorch's"
+    if found.setting in _RATES or (found.setting is Setting.FROZEN and found.in_torch):
+        return f"{fix} weights, or end the chain by multiplying the update by an array with a factor for each part."
+    return f"{fix} weights, and give each its own setting."
+
+
 def _clipping_words(theirs: ClipSetting, own: ClipSetting) -> _CauseWords:
     if theirs.by == own.by == "norm" and math.isclose(theirs.limit, own.limit, rel_tol=1e-6):
         return _CauseWords(
             f"Both clip the gradients to a norm of {_shown(own.limit)}, but take that norm over other weights",
-            "Clip the same weights on both sides.",
+            "Clip the same weights on both sides. PyTorch's norm leaves out frozen weights: if there are any, set "
+            "their gradients to zero before Optax clips.",
         )
 
     def does(clipping: ClipSetting) -> str:
         return {
-            "nothing": "doesn't clip the gradients",
+            "nothing": "doesn't clip the gradients in these steps",
             "norm": f"clips the gradients to a global norm of {_shown(clipping.limit)}",
             "value": f"clips each entry of the gradients at {_shown(clipping.limit)}",
             "unknown": "changes the gradients in before_step",
         }[clipping.by]
 
-    fix = {
-        "nothing": "Take the clipping out of the chain. If your PyTorch loop clips too, pass that as before_step.",
-        "norm": f"Start the chain with optax.clip_by_global_norm({_shown(theirs.limit)}).",
-        "value": f"Start the chain with optax.clip({_shown(theirs.limit)}).",
-        "unknown": "Start the chain with what before_step does.",
-    }[theirs.by]
+    def call(clipping: ClipSetting) -> str:
+        name = {"norm": "clip_by_global_norm", "value": "clip"}.get(clipping.by)
+        return f"optax.{name}({_shown(clipping.limit)})" if name else "what before_step does"
+
+    if theirs.by == "nothing":
+        fix = "Take the clipping out of the chain. If your PyTorch loop clips too, pass that as before_step, and use "
+        fix += "its limit."
+    elif own.by == "nothing":  # the chain may have a limit that these gradients didn't reach
+        fix = f"Start the chain with {call(theirs)}, in place of any other clipping."
+    else:
+        fix = f"Replace {call(own)} with {call(theirs)}."
     return _CauseWords(f"Optax {does(own)}, and PyTorch {does(theirs)}", fix)
 
 
@@ -222,6 +251,16 @@ def _stored(value: Any) -> Any:
 
 
 @to_finding.register
+def steps_not_compared(found: StepsNotCompared) -> Finding:
+    fix = {
+        NOTHING_MOVED: "Compare more steps, with a learning rate and gradients that aren't 0.",
+        MODELS_DIFFER: "See the notes of the other checks.",
+    }.get(found.reason, "Use a learning rate and a batch with which PyTorch's steps are finite.")
+    cause = f"{found.reason[0].upper()}{found.reason[1:]}."
+    return Finding(Kind.UNVERIFIED, cause, fix, title="The optimizers could not be compared")
+
+
+@to_finding.register
 def steps_differ(found: StepsDiffer) -> Finding:
     sentences = [f"From the same weights and gradients, {difference_note(found)}."]
     fixes = []
@@ -229,7 +268,11 @@ def steps_differ(found: StepsDiffer) -> Finding:
         cause, fix = _words(each)
         if not each.is_general:
             start = cause[0] if cause.startswith(("Optax", "PyTorch")) else cause[0].lower()
-            cause = f"For {listed(each.leaves)}, {start}{cause[1:]}"
+            whose = listed(each.leaves)
+            if each.parts:
+                whose = f"only the part of {whose} that is PyTorch's {listed(each.parts)}"
+                fix = fix if each.setting in _OF_THE_LAYOUT else _fix_for_parts(each)
+            cause = f"For {whose}, {start}{cause[1:]}"
         sentences.append(f"{cause}.")
         fixes.append(fix)
     if len(found.causes) > _SHOWN_CAUSES:
@@ -263,6 +306,7 @@ def steps_differ(found: StepsDiffer) -> Finding:
                 "reference": _stored(each.in_torch),
                 "candidate": _stored(each.in_optax),
                 "leaves": list(each.leaves),
+                **({"parts": list(each.parts)} if each.parts else {}),
             }
             for each in found.causes
         ],

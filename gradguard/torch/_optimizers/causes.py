@@ -21,6 +21,7 @@ _BEAM, _MAX_CHANGES = 8, 7
 _MAX_FAILURES = 3  # after so many searches in vain, further leaves are only tried with what is known
 _MAX_KNOWN = 4  # explanations of other pieces that a search starts from
 _LEAST_TO_SOLVE = 4  # entries. For fewer, some rate might fit by chance
+_FAR_BETTER = 0.01  # the share of the rates' gap that a shift or a constant rate may leave unexplained
 _RANGES = {  # of the constants that are tried for a setting, without the upper end
     Setting.B1: (0, 1),
     Setting.B2: (0.4, 1),
@@ -71,11 +72,24 @@ def find_causes(steps: PairedSteps, rule: str, constants: OptaxConstants) -> tup
             unexplained |= {cause.leaves[0] for cause in schedules if len(cause.leaves) == 1}
         if unexplained:  # an unknown cause may look like a known one on a few entries
             unexplained |= {search.history.name for search in differing if not search.can_solve}
-        causes = [
-            cause._replace(is_general=not unexplained and all(search.allows(cause) for search in searches))
-            for cause in _joined([(leaf, cause) for leaf, cause in by_leaf if leaf not in unexplained])
-        ]
-    return causes + _joined(frozen), list(dict.fromkeys(each.name for each in moving if each.name in unexplained))
+        causes = []
+        for cause in _joined([(leaf, cause) for leaf, cause in by_leaf if leaf not in unexplained]):
+            holds_for = [(search.history, search.allows(cause)) for search in searches]
+            is_general = not unexplained and all(holds for _, holds in holds_for)
+            causes += _by_extent(cause._replace(is_general=is_general), holds_for)
+    for cause in _joined(frozen):
+        causes += _by_extent(cause, [(each, _is_same_cause(cause, _frozen(each))) for each in steps.histories])
+    return causes, list(dict.fromkeys(each.name for each in moving if each.name in unexplained))
+
+
+def _by_extent(cause: SettingDiffers, holds_for: Sequence[tuple[PieceHistory, bool]]) -> list[SettingDiffers]:
+    """A cause for the leaves that have it throughout, and for those that have it in part, as stacked layers may."""
+    with_exceptions = {history.name for history, holds in holds_for if not holds}
+    whole = [leaf for leaf in cause.leaves if leaf not in with_exceptions]
+    partial = [leaf for leaf in cause.leaves if leaf in with_exceptions]
+    parts = dict.fromkeys(history.tensor_name for history, holds in holds_for if holds and history.name in partial)
+    both = cause._replace(leaves=whole), cause._replace(leaves=partial, parts=list(parts))
+    return [each for each in both if each.leaves]
 
 
 def _search_all(searches: Sequence["_PieceSearch"]) -> None:
@@ -106,12 +120,16 @@ def _joined(by_leaf: Sequence[tuple[str, SettingDiffers]]) -> list[SettingDiffer
     """Each cause once, with all its leaves."""
     joined: list[tuple[SettingDiffers, dict[str, None]]] = []
     for leaf, cause in by_leaf:
-        leaves = next((names for other, names in joined if all(map(_is_same, cause[:3], other[:3]))), None)
+        leaves = next((names for other, names in joined if _is_same_cause(cause, other)), None)
         if leaves is None:
             joined.append((cause, leaves := {}))
         leaves[leaf] = None
     joined.sort(key=lambda each: each[0].setting.value)
     return [cause._replace(leaves=list(leaves)) for cause, leaves in joined]
+
+
+def _is_same_cause(cause: SettingDiffers, other: SettingDiffers | None) -> bool:
+    return other is not None and all(map(_is_same, cause[:3], other[:3]))
 
 
 def _is_same(first: Any, second: Any, tolerance: float = 1e-6) -> bool:
@@ -273,7 +291,8 @@ class _PieceSearch:
 
     def allows(self, cause: SettingDiffers) -> bool:
         """Whether this piece may have a cause too, which just shows too little here."""
-        if self.history.name in cause.leaves or not (self._in_torch.any() or self._in_optax.any()):
+        has_moved = self._in_torch.any() or self._in_optax.any()
+        if not has_moved or any(_is_same_cause(cause, own) for own in self.causes()):
             return True
         if not self._applies(cause.setting) or not _is_same(self._in_torch_of(cause.setting), cause.in_torch):
             return False
@@ -288,10 +307,16 @@ class _PieceSearch:
         theirs = self._rates
         if _is_same(own, theirs, SAME / 2):
             return None
-        if len(theirs) > 2 and np.ptp(theirs[1:]) and _is_same(own[:-1], theirs[1:]):
+
+        def fits(steps: slice, rates: np.ndarray) -> bool:
+            # The first rates of a long schedule are all about the same, so being close isn't enough.
+            left, gap = (np.abs(own[steps] - each).max() for each in (rates, theirs[steps]))
+            return _is_same(own[steps], rates) and left < _FAR_BETTER * gap
+
+        if len(theirs) > 2 and np.ptp(theirs[1:]) and fits(np.s_[:-1], theirs[1:]):
             return Setting.SCHEDULE_AHEAD, theirs.tolist(), own.tolist()
-        if len(theirs) > 2 and np.ptp(theirs[:-1]) and _is_same(own[1:], theirs[:-1]):
+        if len(theirs) > 2 and np.ptp(theirs[:-1]) and fits(np.s_[1:], theirs[:-1]):
             return Setting.SCHEDULE_BEHIND, theirs.tolist(), own.tolist()
-        if not np.ptp(theirs) and _is_same(own, own[0]):
+        if not np.ptp(theirs) and fits(np.s_[:], own[0]):
             return Setting.RATE, float(theirs[0]), float(own[0])
         return Setting.SCHEDULE, theirs.tolist(), own.tolist()

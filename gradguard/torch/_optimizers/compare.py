@@ -14,12 +14,15 @@ from ..._delivery.budget import Budget
 from ..._diagnose.entry_points import report_within
 from ..._diagnose.stages import Stage, Stages
 from ..._report import Outcome, OutcomeStatus, Report
-from ..._report.evidence.optimizers import LEAST_STEPS, StepsDiffer
+from ..._report.evidence.optimizers import LEAST_STEPS, StepsDiffer, StepsNotCompared
+from ..._report.evidence.port import WeightFault, WeightsDiffer
 from ..._report.messages import optimizers as words
+from ..._report.messages.dispatch import to_finding
 from .._comparison import WEIGHTS, compare_port
 from .._model import TorchModel
 from .._reference import TorchReference
 from .._side import PortAgreement
+from .._weights import training_faults
 from .causes import find_causes
 from .optax_side import WideOptax
 from .rules import rule_of
@@ -44,7 +47,8 @@ def compare_optimizers(
 
     The models are compared first, as by `gg.compare`. If they agree, PyTorch trains for a few steps on the batch, and
     in each step Optax gets the same weights and gradients. Both run in 64 bits, so there is no tolerance to choose. The
-    module, the optimizer and the scheduler are left as they are.
+    module, the optimizer and the scheduler are left as they are. A weight with `requires_grad=False` may get a gradient
+    in JAX, as long as Optax doesn't move it.
 
     ```python
     import optax
@@ -78,7 +82,8 @@ def compare_optimizers(
     Returns:
         A function that takes the arguments of `loss` and returns a `Report`, with a check `"same steps"`. That check is
         skipped if the models differ. A `"differs"` finding has the first step that differs, and the settings that
-        explain it, if a trial has confirmed them.
+        explain it, if a trial has confirmed them. If no weight moved, or PyTorch's steps weren't finite, there is an
+        `"unverified"` finding.
 
     Raises:
         TypeError: If an argument is of the wrong kind. From the returned function, if an optimizer needs more than the
@@ -118,18 +123,36 @@ def compare_optimizers(
 
 def _compare(model: TorchModel, program: Program, training: TorchTraining, optax: WideOptax, stages: Stages) -> None:
     agreement = compare_port(model, program, stages)
-    statuses = {each.name: each.status for each in stages.report.checks}
+    report = stages.report
+    checks = {each.name: each for each in report.checks}
     check = Outcome(STEPS, OutcomeStatus.SKIPPED, words.MODELS_DIFFER)
-    stages.report.checks.append(check)
-    if agreement and statuses[FORMULAS] == statuses[WEIGHTS] == OutcomeStatus.PASSED:
-        check.note = "it did not finish"
-        with stages.attempt(Stage.OPTIMIZERS):
-            _compare_steps(agreement, training, optax, check, stages)
+    report.checks.append(check)
+    if agreement and checks[FORMULAS].status == OutcomeStatus.PASSED:
+        frozen = _only_frozen_in_torch(agreement)
+        if frozen or checks[WEIGHTS].status == OutcomeStatus.PASSED:
+            check.note = "it did not finish"
+            with stages.attempt(Stage.OPTIMIZERS):
+                steps = _compare_steps(agreement, training, optax, check, stages)
+                if frozen and steps.freezes_alike:
+                    title = to_finding(frozen).title
+                    report.findings[:] = [each for each in report.findings if each.title != title]
+                    checks[WEIGHTS].status = OutcomeStatus.PASSED
+    if check.note == words.MODELS_DIFFER and report.ok:
+        stages.add(StepsNotCompared(reason=check.note))
+
+
+def _only_frozen_in_torch(agreement: PortAgreement) -> WeightsDiffer | None:
+    """The fault that JAX differentiates what PyTorch has frozen, if the weights have no other."""
+    pairing = agreement.side.pairing
+    if not pairing.trained_in_jax or pairing.lone_leaves or pairing.lone_tensors:
+        return None
+    faults = list(training_faults(agreement))
+    return faults[0] if [each.fault for each in faults] == [WeightFault.TRAINED_IN_JAX] else None
 
 
 def _compare_steps(
     agreement: PortAgreement, training: TorchTraining, optax: WideOptax, check: Outcome, stages: Stages
-) -> None:
+) -> PairedSteps:
     # Optax's clipping lacks the 1e-6 that PyTorch adds to the norm, which is no error. Nor is it one to have ported it.
     steps = PairedSteps(agreement, training, optax, with_clip_epsilon=False)
     without_epsilon = steps.has_met_clip_epsilon
@@ -139,15 +162,22 @@ def _compare_steps(
             steps, without_epsilon = as_it_is, False
 
     if steps.differing and _add_difference(steps, training, optax, check, stages):
-        return
-    if steps.count < training.steps:
-        check.status, check.note = OutcomeStatus.SKIPPED, words.non_finite_note(steps.count + 1)
-    elif not steps.has_moved:
-        check.status, check.note = OutcomeStatus.SKIPPED, words.NOTHING_MOVED
+        return steps
+    if steps.count < training.steps or not steps.has_moved:
+        check.status = OutcomeStatus.SKIPPED
+        check.note = words.non_finite_note(steps.count + 1) if steps.count < training.steps else words.NOTHING_MOVED
+        stages.add(StepsNotCompared(reason=check.note))
     else:
         gap, leaves = max(max(each.gaps) for each in steps.histories), len({each.name for each in steps.histories})
         check.status = OutcomeStatus.PASSED
         check.note = words.agreement_note(steps.count, leaves, gap, steps.left_out, without_epsilon)
+        if training.before_step and steps.clipping.by == "nothing":
+            check.note += f". {words.NEVER_CLIPPED}"
+        if steps.is_rate_changing:
+            check.note += f". {words.RATE_CHANGING}"
+        elif training.scheduler is not None:
+            check.note += f". {words.RATE_MAY_CHANGE}"
+    return steps
 
 
 def _add_difference(

@@ -2,7 +2,7 @@
 
 In each step Optax gets PyTorch's weights and gradients, and only its state is its own. So a gap between the updates
 comes from the optimizers alone, and doesn't grow by way of the model. Of a finished step, only the gaps and a sample of
-the entries are kept.
+the entries are kept. A weight that PyTorch has frozen has no gradient there, so Optax gets the one that JAX computes.
 """
 
 import dataclasses
@@ -55,6 +55,7 @@ class PieceHistory:
     """
 
     name: str
+    tensor_name: str
     piece: Piece
     sample: np.ndarray
     is_complex: bool
@@ -88,6 +89,8 @@ class PairedSteps:
         self._is_complex = {
             leaf: jnp.iscomplexobj(subject.traced.values[port.positions[leaf]]) for leaf in self._leaves
         }
+        self._frozen = agreement.side.pairing.trained_in_jax
+        self._trained_parts_agree = True
         self._state: list[Any] = []
         self._clippings: list[list[ClipSetting]] = []
         self.histories: list[PieceHistory] = []
@@ -99,6 +102,19 @@ class PairedSteps:
     @property
     def differing(self) -> list[PieceHistory]:
         return [history for history in self.histories if history.differs]
+
+    @property
+    def freezes_alike(self) -> bool:
+        """Whether Optax has moved weights, but none of those that JAX differentiates and PyTorch has frozen."""
+        moved = [each for each in self.histories if any(step.in_optax.any() for step in each.steps)]
+        frozen = {(piece.leaf, piece.tensor) for piece in self._frozen}
+        is_kept = all((each.piece.leaf, each.piece.tensor) not in frozen for each in [*moved, *self.differing])
+        return bool(moved) and is_kept and self._trained_parts_agree
+
+    @property
+    def is_rate_changing(self) -> bool:
+        """Whether one of PyTorch's learning rates changed in the last step."""
+        return any(len({(step.group or {}).get("lr") for step in each.steps[-2:]}) > 1 for each in self.histories)
 
     @property
     def clipping(self) -> ClipSetting:
@@ -121,6 +137,8 @@ class PairedSteps:
             plus = step.weights[piece.plus][piece.index] if isinstance(piece.plus, int) else piece.plus
             weights[piece.leaf][piece.at] = step.weights[piece.tensor][piece.index] + plus
             gradients[piece.leaf][piece.at] = _gradient_of(piece, step.gradients)
+        if self._frozen:
+            self._fill_frozen_gradients(weights, gradients)
         updates = self._optax_updates(weights, gradients)
         norm = float(np.linalg.norm([np.linalg.norm(each) for each in gradients.values()]))
         for history in self.histories:
@@ -131,13 +149,33 @@ class PairedSteps:
         self.count += 1
         return True
 
-    def _optax_updates(self, weights: dict[int, np.ndarray], gradients: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
-        def as_leaf(leaf: int, flat: np.ndarray) -> np.ndarray:
-            array = flat.reshape(self._agreement.port.options.leaves[leaf].value.shape)
-            return array.view(np.complex128)[..., 0] if self._is_complex[leaf] else array
+    def _as_leaf(self, leaf: int, flat: np.ndarray) -> np.ndarray:
+        array = flat.reshape(self._agreement.port.options.leaves[leaf].value.shape)
+        return array.view(np.complex128)[..., 0] if self._is_complex[leaf] else array
 
-        params = [as_leaf(leaf, weights[leaf]) for leaf in self._leaves]
-        grads = [as_leaf(leaf, gradients[leaf]) for leaf in self._leaves]
+    def _fill_frozen_gradients(self, weights: dict[int, np.ndarray], gradients: dict[int, np.ndarray]) -> None:
+        """Put in JAX's gradients for what PyTorch has frozen. They may move the weight, or count in a norm."""
+        port = self._agreement.port
+        program = port.candidate.program
+        inputs = program.wide_inputs()
+        first = len(inputs) - len(program.subject.traced.values)
+        for leaf, weight in weights.items():
+            inputs[first + port.positions[leaf]] = self._as_leaf(leaf, weight)
+        results = dict(zip(self._leaves, program.wide_results(inputs)[-len(self._leaves) :]))
+        for leaf in {piece.leaf for piece in self._frozen}:
+            result = np.asarray(results[leaf])
+            in_jax = as_real(result.conj() if self._agreement.adjustments.conjugates else result).reshape(-1)
+            is_trained = np.ones(in_jax.size, bool)
+            for piece in self._frozen:
+                if piece.leaf == leaf:
+                    gradients[leaf][piece.at], is_trained[piece.at] = in_jax[piece.at], False
+            if not self.count:  # comparing the models has left out the whole leaf, though PyTorch may train a part
+                gap, size = (np.linalg.norm(x[is_trained]) for x in (in_jax - gradients[leaf], in_jax))
+                self._trained_parts_agree &= bool(gap <= self._agreement.tolerance * size)
+
+    def _optax_updates(self, weights: dict[int, np.ndarray], gradients: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
+        params = [self._as_leaf(leaf, weights[leaf]) for leaf in self._leaves]
+        grads = [self._as_leaf(leaf, gradients[leaf]) for leaf in self._leaves]
         if self._agreement.adjustments.conjugates:  # as `jax.grad` would give them
             grads = [each.conj() for each in grads]
         updates, self._state = self._optax.update(
@@ -190,7 +228,8 @@ class PairedSteps:
         for piece in pieces:
             for part in _with_second_bias(piece, step, is_free):
                 sample, is_complex = _sample_of(part, _gradient_of(part, step.gradients), self._is_complex[part.leaf])
-                self.histories.append(PieceHistory(options.leaves[part.leaf].name, part, sample, is_complex))
+                names = options.leaves[part.leaf].name, options.tensors[part.tensor].name
+                self.histories.append(PieceHistory(*names, part, sample, is_complex))
         self.left_out = [options.leaves[leaf].name for leaf in pairing.left_over[0] if leaf in self._is_complex]
         self.left_out += [
             each.name for each, free, group in zip(options.tensors, is_free, step.groups) if group and free.any()
