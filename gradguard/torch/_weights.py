@@ -19,6 +19,7 @@ from ._conventions import agree_with_conventions
 from ._jax_lines import place_of_counterpart
 from ._side import Adjustments, Port, PortAgreement
 
+_MAX_LAYOUTS = 4  # a square weight may have been meant transposed
 _SAME_TABLE = 1e-4  # each side may compute a table for itself, with other roundings
 
 
@@ -55,8 +56,10 @@ def _trials(agreement: PortAgreement) -> Iterator[Adjustments]:
             partners[leaf] = tensor
 
     def is_same_table(leaf: int, tensor: int) -> bool:
+        if tensor not in agreement.port.tables:
+            return False
         own, theirs = (np.sort(each.value, axis=None) for each in (options.leaves[leaf], options.tensors[tensor]))
-        return tensor in agreement.port.tables and np.abs(own - theirs).max() <= _SAME_TABLE * np.abs(theirs).max()
+        return np.abs(own - theirs).max() <= _SAME_TABLE * np.abs(theirs).max()
 
     # A bias that the port lacks is as if it were 0, and a scale as if it were 1.
     missing = [i for i in tensors if i not in partners.values()]
@@ -67,8 +70,10 @@ def _trials(agreement: PortAgreement) -> Iterator[Adjustments]:
         for leaf, tensor in partners.items()
         if not is_same_table(leaf, tensor)
     }
-    all_fills = [each for k, each in enumerate([{}, trained_fills, fills]) if each not in [{}, trained_fills][:k]]
-    for layout, filled in itertools.product(range(min(max(map(len, layouts.values()), default=1), 4)), all_fills):
+    all_fills = {len(each): each for each in ({}, trained_fills, fills)}.values()  # each is a part of the next
+    for layout, filled in itertools.product(
+        range(min(max(map(len, layouts.values()), default=1), _MAX_LAYOUTS)), all_fills
+    ):
         indices = {leaf: each[-1 - layout % len(each)] for leaf, each in layouts.items()}
         pieces = [Piece(leaf, np.arange(index.size), partners[leaf], index) for leaf, index in indices.items()]
         if pieces or filled:

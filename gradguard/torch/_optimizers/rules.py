@@ -148,7 +148,7 @@ def _gradients(step: SampledStep, settings: Settings) -> np.ndarray:
     if clipping and clipping.by == "value":
         gradients = gradients.clip(-clipping.limit, clipping.limit)
     if settings.get(Setting.UNCONJUGATED):
-        gradients = gradients * np.resize([1, -1], gradients.shape[1])
+        gradients = gradients * np.resize([1, -1], np.size(gradients, 1))
     return -gradients if settings.get(Setting.MAXIMIZE) else gradients
 
 
