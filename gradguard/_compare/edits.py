@@ -159,7 +159,8 @@ class _Editor:
         alike = [i for i, other in enumerate(trace.operations) if other != own and expression(other) == expression(own)]
         is_library = lambda entry: entry[0].co_filename != frames[0].file
         inside = lambda i: list(itertools.takewhile(is_library, self.kind_of(i)[1]))
-        others = [other for i in alike for other in self._runs_of[i] if inside(other) == inside(number)]
+        own_inside = inside(number)
+        others = [other for i in alike for other in self._runs_of[i] if inside(other) == own_inside]
         if not others:
             return [(runs, None)]
         stacks = [trace.stack(i) for i in alike]

@@ -12,6 +12,11 @@ def listed(names: Sequence[str], most: int = 3) -> str:
     return f"{', '.join(names[:-1])} and {names[-1]}"
 
 
+def counted(count: int, noun: str) -> str:
+    """A number with its noun: "1 step", "5 steps"."""
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
 def at(element: Sequence[int]) -> str:
     """The index of an entry, to follow its value: " at [2, 0]". A scalar has none."""
     return f" at {list(element)}" if element else ""

@@ -56,11 +56,6 @@ def _normalisations(
     has_variance: bool = True,
 ) -> Alternatives:
     """For `finish(centred / sqrt(variance + eps))`. `statistics` gives those two, from what is taken off the count."""
-
-    def compute(other: float, correction: int, is_outside: bool) -> Tensor:
-        centred, variance = statistics(correction)
-        return finish(centred / (variance.sqrt() + other if is_outside else (variance + other).sqrt()))
-
     for is_outside, correction, other in itertools.product(
         (False, True), range(1 + has_variance), [eps, *epsilons, 0.0]
     ):
@@ -68,7 +63,8 @@ def _normalisations(
         differences += [Difference(Convention.VARIANCE, 0, 1)] * correction
         differences += [Difference(Convention.EPSILON_OUTSIDE, False, True)] * is_outside
         if differences and (other or not is_outside):
-            yield Alternative(tuple(differences), functools.partial(compute, other, correction, is_outside))
+            compute = functools.partial(_normalised, statistics, finish, other, correction, is_outside)
+            yield Alternative(tuple(differences), compute)
 
 
 def _moments(x: Tensor, axes: Sequence[int], correction: int) -> tuple[Tensor, Tensor]:
@@ -129,12 +125,18 @@ def _batch_norm(
         mode = Difference(Convention.BATCH_STATISTICS, training, not training)
         for other in [eps, *epsilons]:
             differences = (mode, *[Difference(Convention.EPSILON, eps, other)] * (other != eps))
-            yield Alternative(differences, functools.partial(_normalised, statistics, other, finish))
+            yield Alternative(differences, functools.partial(_normalised, statistics, finish, other))
 
 
-def _normalised(statistics: Callable[[int], Any], eps: float, finish: Callable[[Tensor], Tensor]) -> Tensor:
-    centred, variance = statistics(0)
-    return finish(centred / (variance + eps).sqrt())
+def _normalised(
+    statistics: Callable[[int], Any],
+    finish: Callable[[Tensor], Tensor],
+    eps: float,
+    correction: int = 0,
+    is_outside: bool = False,
+) -> Tensor:
+    centred, variance = statistics(correction)
+    return finish(centred / (variance.sqrt() + eps if is_outside else (variance + eps).sqrt()))
 
 
 def _added_epsilon(epsilons: Sequence[float], x: Tensor, eps: Any) -> Alternatives:
@@ -160,6 +162,11 @@ def _each_axis(setting: Any, rank: int) -> tuple[int, ...]:
     return (setting,) * rank if isinstance(setting, int) else tuple(setting) * (rank // len(setting))
 
 
+def _spans(window: Sequence[int], dilation: Any) -> list[int]:
+    """How many entries a window reaches over, along each axis."""
+    return [(n - 1) * gap + 1 for n, gap in zip(window, _each_axis(dilation, len(window)))]
+
+
 def _other_paddings(x: Tensor, spans: Sequence[int], strides: Sequence[int]) -> dict[str, Pads]:
     """What JAX's names for a padding come to, for windows that span so many entries."""
     lengths = x.shape[-len(spans) :]
@@ -177,13 +184,16 @@ def _flipped(weight: Tensor, flips: bool) -> Tensor:
     return weight.flip(list(range(2, weight.ndim))) if flips else weight
 
 
-def _with_flips(own: Pads, paddings: dict[Any, Pads], compute: Callable[[Pads, bool], Tensor]) -> Alternatives:
+def _with_paddings(
+    own: Pads, paddings: dict[str, Pads], option: Convention, is_set: bool, compute: Callable[[Pads, bool], Tensor]
+) -> Alternatives:
+    """Each padding, with and without a further `option` that `is_set` in PyTorch or not."""
     others = {name: pads for name, pads in paddings.items() if pads != own}
-    for flips, (name, pads) in itertools.product((False, True), [(None, own), *others.items()]):
+    for value, (name, pads) in itertools.product((is_set, not is_set), [(None, own), *others.items()]):
         differences = [Difference(Convention.PADDING, own, (name, pads))] * (pads != own)
-        differences += [Difference(Convention.KERNEL_FLIP, False, True)] * flips
+        differences += [Difference(option, is_set, value)] * (value != is_set)
         if differences:
-            yield Alternative(tuple(differences), functools.partial(compute, pads, flips))
+            yield Alternative(tuple(differences), functools.partial(compute, pads, value))
 
 
 def _convolution(
@@ -197,11 +207,11 @@ def _convolution(
     groups: int = 1,
 ) -> Alternatives:
     rank = weight.ndim - 2
-    spans = [(n - 1) * gap + 1 for n, gap in zip(weight.shape[2:], _each_axis(dilation, rank))]
+    spans = _spans(weight.shape[2:], dilation)
     paddings = _other_paddings(x, spans, _each_axis(stride, rank))
     own = paddings[padding.upper()] if isinstance(padding, str) else tuple((n, n) for n in _each_axis(padding, rank))
     compute = lambda pads, flips: function(_padded(x, pads), _flipped(weight, flips), bias, stride, 0, dilation, groups)
-    return _with_flips(own, paddings, compute)
+    return _with_paddings(own, paddings, Convention.KERNEL_FLIP, False, compute)
 
 
 def _transposed_convolution(
@@ -217,7 +227,7 @@ def _transposed_convolution(
 ) -> Alternatives:
     """Its padding is given as JAX counts it: around the input, once that has been spread out by the stride."""
     rank = weight.ndim - 2
-    spans = [(n - 1) * gap + 1 for n, gap in zip(weight.shape[2:], _each_axis(dilation, rank))]
+    spans = _spans(weight.shape[2:], dilation)
     settings = list(zip(spans, *(_each_axis(each, rank) for each in (stride, padding, output_padding))))
     own = tuple((span - 1 - pad, span - 1 - pad + extra) for span, _, pad, extra in settings)
     totals = [span + step - 2 for span, step, _, _ in settings]
@@ -232,7 +242,7 @@ def _transposed_convolution(
         crops = tuple((before - span + 1, after - span + 1) for (before, after), span in zip(pads, spans))
         return _affine(None, bias, rank, _padded(full, crops))
 
-    return _with_flips(own, paddings, compute)
+    return _with_paddings(own, paddings, Convention.KERNEL_FLIP, False, compute)
 
 
 def _max_pool(
@@ -246,7 +256,7 @@ def _max_pool(
     **__: Any,
 ) -> Alternatives:
     rank = int(function.__name__[-2])
-    spans = [(n - 1) * gap + 1 for n, gap in zip(_each_axis(kernel_size, rank), _each_axis(dilation, rank))]
+    spans = _spans(_each_axis(kernel_size, rank), dilation)
     own = tuple((n, n) for n in _each_axis(padding, rank))
     compute = lambda pads: function(_padded(x, pads, -math.inf), kernel_size, stride, 0, dilation)
     for name, pads in _other_paddings(x, spans, _each_axis(stride or kernel_size, rank)).items():
@@ -271,15 +281,7 @@ def _average_pool(
         mean = lambda y: function(_padded(y, pads), kernel_size, stride)
         return mean(x) if counts_padding else mean(x) / mean(torch.ones_like(x))
 
-    for counts, (name, pads) in itertools.product(
-        (count_include_pad, not count_include_pad), [(None, own), *paddings.items()]
-    ):
-        differences = [Difference(Convention.PADDING, own, (name, pads))] * (pads != own)
-        differences += [Difference(Convention.PADDING_COUNTS, count_include_pad, counts)] * (
-            counts != count_include_pad
-        )
-        if differences:
-            yield Alternative(tuple(differences), functools.partial(compute, pads, counts))
+    return _with_paddings(own, paddings, Convention.PADDING_COUNTS, count_include_pad, compute)
 
 
 def _resize(function: Any, x: Tensor, *args: Any, mode: str = "nearest", **options: Any) -> Alternatives:

@@ -130,7 +130,7 @@ class TorchModel(contextlib.AbstractContextManager["TorchModel"]):
         inputs = self.inputs_from([as_array(tensor).flatten() for tensor in self.tensors], values)
         mode = RunMode(is_wide=False)
         with self.borrowed(inputs, mode) as (batch, guard), survey.operations:
-            self.forward(batch, mode, survey.on_call)
+            self.forward(batch, survey.on_call)
         attributes = {
             id(value): f"{path}.{name}".lstrip(".")
             for path, module in self.module.named_modules()
@@ -193,7 +193,7 @@ class TorchModel(contextlib.AbstractContextManager["TorchModel"]):
         tensor = torch.tensor(array, dtype=dtype_of(dtype), device=self.device)
         return tensor.requires_grad_(position in self._subject.wrt)
 
-    def forward(self, batch: Mapping[int, torch.Tensor], mode: RunMode, handler: Handler) -> dict[str, Any]:
+    def forward(self, batch: Mapping[int, torch.Tensor], handler: Handler) -> dict[str, Any]:
         """Call the loss, inside `borrowed`. Gives the leaves of its result by name."""
         traced, call = self._subject.traced, self._subject.traced.call
         assert call is not None
@@ -244,7 +244,7 @@ class TorchModel(contextlib.AbstractContextManager["TorchModel"]):
     ) -> ModelResults:
         """Run the loss and, if the candidate is differentiated, its backward pass."""
         with self.borrowed(inputs, mode) as (batch, _), observer or contextlib.nullcontext():
-            leaves = self.forward(batch, mode, handler)
+            leaves = self.forward(batch, handler)
             wanted = [*self.tensors, *batch.values()]
             loss = leaves.get("the loss")
             if with_gradients and loss is not None and loss.requires_grad:

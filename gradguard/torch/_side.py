@@ -84,9 +84,9 @@ class Port:
             for i in self.positions
         ]
         # If the gradient is only taken for the batch, no weight counts as trained.
-        self.trains = any(leaf.is_trained for leaf in leaves)
+        trains = any(leaf.is_trained for leaf in leaves)
         tensors = [
-            Weight(name, as_real(as_array(x)), jnp.finfo(numpy_dtype(x.dtype)).dtype, self.trains and x.requires_grad)
+            Weight(name, as_real(as_array(x)), jnp.finfo(numpy_dtype(x.dtype)).dtype, trains and x.requires_grad)
             for name, x in zip(model.names, model.tensors)
         ]
         self.options = PairingOptions(leaves, tensors)

@@ -11,6 +11,7 @@ import optax
 import pytest
 import torch
 from flax import nnx
+from porting import array
 from torch import nn, optim
 from torch.optim import lr_scheduler
 
@@ -20,10 +21,6 @@ from gradguard.torch import compare_optimizers, reference
 
 X = np.random.default_rng(0).normal(size=(6, 4)).astype(np.float32)
 matrix = pytest.mark.matrix
-
-
-def array(tensor):
-    return jnp.array(tensor.detach().numpy())
 
 
 def mlp():

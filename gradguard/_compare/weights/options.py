@@ -57,6 +57,10 @@ class Piece:
     def is_plain_copy(self) -> bool:
         return isinstance(self.plus, float) and not self.plus
 
+    def added_from(self, tensors: Sequence[np.ndarray]) -> np.ndarray | float:
+        """What `plus` comes to, for these values of the flat tensors."""
+        return tensors[self.plus][self.index] if isinstance(self.plus, int) else self.plus
+
 
 class _Source(NamedTuple):
     """Values that a leaf may have, and each `(tensor, plus)` that gives them."""
@@ -154,8 +158,7 @@ class PairingOptions:
 
 def carry_piece(piece: Piece, leaves: Sequence[np.ndarray], tensors: list[np.ndarray]) -> None:
     """Give a piece's entries of the flat `tensors` the values that they have in the `leaves`."""
-    plus = tensors[piece.plus][piece.index] if isinstance(piece.plus, int) else piece.plus
-    tensors[piece.tensor][piece.index] = leaves[piece.leaf].reshape(-1)[piece.at] - plus
+    tensors[piece.tensor][piece.index] = leaves[piece.leaf].reshape(-1)[piece.at] - piece.added_from(tensors)
 
 
 def layouts_of(tensor: Sequence[int], leaf: Sequence[int]) -> Iterator[np.ndarray]:

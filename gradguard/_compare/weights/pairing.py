@@ -147,12 +147,10 @@ class _PieceChooser:
         for tensor in piece.tensors:
             self._free_in_tensor[tensor][piece.index] = False
 
-    def _take(self, piece: Piece) -> bool:
-        if not self._is_free(piece):
-            return False
-        self._occupy(piece)
-        self._pieces.append(piece)
-        return True
+    def _take(self, piece: Piece) -> None:
+        if self._is_free(piece):
+            self._occupy(piece)
+            self._pieces.append(piece)
 
     def _take_single_entries(self, leaf: int) -> None:
         """Pair the entries that are left of a leaf one by one, if each finds its value and its gradient somewhere.

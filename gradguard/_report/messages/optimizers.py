@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ..enums import Kind
 from ..evidence.optimizers import LEAST_STEPS, ClipSetting, Setting, SettingDiffers, StepsDiffer, StepsNotCompared
 from ..finding import Finding
-from ..phrases import listed
+from ..phrases import counted, listed
 from ..scalars import number
 from .dispatch import to_finding
 
@@ -49,7 +49,8 @@ class _CauseWords(NamedTuple):
 
 
 def agreement_note(steps: int, leaves: int, gap: float, left_out: Sequence[str], without_clip_epsilon: bool) -> str:
-    note = f"in 64 bits the largest relative gap is {gap:.1g}, over {_steps(steps)} of {_arrays(leaves)}"
+    extent = f"{counted(steps, 'step')} of {counted(leaves, 'array')}"
+    note = f"in 64 bits the largest relative gap is {gap:.1g}, over {extent}"
     if without_clip_epsilon:
         note += ", without the 1e-6 that PyTorch adds to the norm when it clips"
     return f"{note}. Entries of {listed(left_out)} have no counterpart, and were left out" if left_out else note
@@ -62,14 +63,6 @@ def difference_note(found: StepsDiffer) -> str:
 
 def non_finite_note(step: int) -> str:
     return f"PyTorch's gradients or updates are NaN or infinite in step {step}"
-
-
-def _steps(count: int) -> str:
-    return f"{count} step{'s' * (count != 1)}"
-
-
-def _arrays(count: int) -> str:
-    return f"{count} array{'s' * (count != 1)}"
 
 
 def _percent(gap: float) -> str:

@@ -17,7 +17,7 @@ from ..evidence.port import (
     WeightsDiffer,
 )
 from ..finding import Finding
-from ..phrases import listed
+from ..phrases import counted, listed
 from ..scalars import number
 from .compare import gap_in_words, stored_counterpart
 from .dispatch import to_finding
@@ -43,12 +43,8 @@ class _ConventionWords(NamedTuple):
 
 
 def weights_note(leaves: int, tensors: int, left_over: int) -> str:
-    note = f"{_counted(leaves, 'array')} of the candidate paired with {tensors} of PyTorch"
+    note = f"{counted(leaves, 'array')} of the candidate paired with {tensors} of PyTorch"
     return f"{note}, and {left_over} with a gradient left over" if left_over else note
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def _words(difference: Difference) -> _ConventionWords:
@@ -229,7 +225,7 @@ def _not_carried(found: WeightsDiffer) -> str:
 @to_finding.register
 def weights_differ(found: WeightsDiffer) -> Finding:
     leaves, tensors = found.leaves, found.tensors
-    more = f" The same holds for {_counted(found.further, 'further weight')}." if found.further else ""
+    more = f" The same holds for {counted(found.further, 'further weight')}." if found.further else ""
     match found.fault:
         case WeightFault.NOT_CARRIED:
             title, cause = "A weight was not carried over", _not_carried(found)

@@ -16,13 +16,11 @@ from ..._diagnose.stages import Stage, Stages
 from ..._report import Outcome, OutcomeStatus, Report
 from ..._report.evidence.optimizers import LEAST_STEPS, StepsDiffer, StepsNotCompared
 from ..._report.evidence.port import WeightFault, WeightsDiffer
-from ..._report.messages import optimizers as words
-from ..._report.messages.dispatch import to_finding
+from ..._report.messages import evidence_of, optimizers as words
 from .._comparison import WEIGHTS, compare_port
 from .._model import TorchModel
 from .._reference import TorchReference
 from .._side import PortAgreement
-from .._weights import training_faults
 from .causes import find_causes
 from .optax_side import WideOptax
 from .rules import rule_of
@@ -128,25 +126,24 @@ def _compare(model: TorchModel, program: Program, training: TorchTraining, optax
     check = Outcome(STEPS, OutcomeStatus.SKIPPED, words.MODELS_DIFFER)
     report.checks.append(check)
     if agreement and checks[FORMULAS].status == OutcomeStatus.PASSED:
-        frozen = _only_frozen_in_torch(agreement)
+        frozen = _only_frozen_in_torch(agreement, report)
         if frozen or checks[WEIGHTS].status == OutcomeStatus.PASSED:
             check.note = "it did not finish"
             with stages.attempt(Stage.OPTIMIZERS):
                 steps = _compare_steps(agreement, training, optax, check, stages)
                 if frozen and steps.freezes_alike:
-                    title = to_finding(frozen).title
-                    report.findings[:] = [each for each in report.findings if each.title != title]
+                    report.findings[:] = [each for each in report.findings if evidence_of(each) is not frozen]
                     checks[WEIGHTS].status = OutcomeStatus.PASSED
     if check.note == words.MODELS_DIFFER and report.ok:
         stages.add(StepsNotCompared(reason=check.note))
 
 
-def _only_frozen_in_torch(agreement: PortAgreement) -> WeightsDiffer | None:
+def _only_frozen_in_torch(agreement: PortAgreement, report: Report) -> WeightsDiffer | None:
     """The fault that JAX differentiates what PyTorch has frozen, if the weights have no other."""
     pairing = agreement.side.pairing
     if not pairing.trained_in_jax or pairing.lone_leaves or pairing.lone_tensors:
         return None
-    faults = list(training_faults(agreement))
+    faults = [each for each in map(evidence_of, report.findings) if isinstance(each, WeightsDiffer)]
     return faults[0] if [each.fault for each in faults] == [WeightFault.TRAINED_IN_JAX] else None
 
 

@@ -134,8 +134,7 @@ class PairedSteps:
         weights = {leaf: leaves[leaf].value.astype(np.float64).reshape(-1) for leaf in self._leaves}
         gradients = {leaf: np.zeros_like(weight) for leaf, weight in weights.items()}
         for piece in (history.piece for history in self.histories):
-            plus = step.weights[piece.plus][piece.index] if isinstance(piece.plus, int) else piece.plus
-            weights[piece.leaf][piece.at] = step.weights[piece.tensor][piece.index] + plus
+            weights[piece.leaf][piece.at] = step.weights[piece.tensor][piece.index] + piece.added_from(step.weights)
             gradients[piece.leaf][piece.at] = _gradient_of(piece, step.gradients)
         if self._frozen:
             self._fill_frozen_gradients(weights, gradients)

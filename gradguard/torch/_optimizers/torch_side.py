@@ -91,7 +91,7 @@ class TorchTraining:
             for _ in range(self.steps):
                 for tensor in model.tensors:
                     tensor.grad = None
-                loss = model.forward(batch, adjustments.mode, with_choices(adjustments.choices))["the loss"]
+                loss = model.forward(batch, with_choices(adjustments.choices))["the loss"]
                 if loss.requires_grad:
                     loss.backward()
                 weights, gradients = list(map(_flat_copy, model.tensors)), _gradients(model)
