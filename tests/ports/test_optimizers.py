@@ -467,3 +467,13 @@ def test_an_embedding_with_sparse_gradients_and_a_frozen_scale():
     optimizer = chain(optax.add_decayed_weights(0.01), optax.sgd(0.1))
     report = compare_optimizers(model, port, SGD(module.parameters()), optimizer, has_aux=True)(params, jnp.arange(5))
     assert settings_of(report) == {"weight_decay", "frozen"} and "sample" in finding_of(report).cause
+
+
+def test_a_leaf_that_the_loss_never_uses_has_a_gradient_of_zero():
+    module, params = mlp()
+    params["spare"] = jnp.ones(2)
+    compared = lambda optimizer: compare_optimizers(
+        original(module), loss, optim.AdamW(module.parameters(), 0.01, weight_decay=0.1), optimizer
+    )(params, X)
+    assert_silent(compared(optax.adamw(0.01, weight_decay=0.1)))
+    assert settings_of(compared(optax.adamw(0.01, weight_decay=0.2))) == {"weight_decay"}

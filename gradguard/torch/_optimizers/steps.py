@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._compare.weights.options import Piece, as_real
+from ..._float64.widen import wide_dtype
 from ..._report.evidence.optimizers import ClipSetting
 from .._side import PortAgreement
 from .optax_side import WideOptax
@@ -85,7 +86,9 @@ class PairedSteps:
     ) -> None:
         self._agreement, self._optax, port = agreement, optax, agreement.port
         subject = port.candidate.program.subject
-        self._leaves = [port.positions.index(position) for position in subject.wrt]
+        # Optax also gets the arrays that the loss never uses. They are no leaves of the port, and their gradient is zero.
+        self._differentiated = [port.positions.index(i) if i in port.positions else None for i in subject.wrt]
+        self._leaves = [leaf for leaf in self._differentiated if leaf is not None]
         self._is_complex = {
             leaf: jnp.iscomplexobj(subject.traced.values[port.positions[leaf]]) for leaf in self._leaves
         }
@@ -160,7 +163,7 @@ class PairedSteps:
         first = len(inputs) - len(program.subject.traced.values)
         for leaf, weight in weights.items():
             inputs[first + port.positions[leaf]] = self._as_leaf(leaf, weight)
-        results = dict(zip(self._leaves, program.wide_results(inputs)[-len(self._leaves) :]))
+        results = dict(zip(self._differentiated, program.wide_results(inputs)[-len(self._differentiated) :]))
         for leaf in {piece.leaf for piece in self._frozen}:
             result = np.asarray(results[leaf])
             in_jax = as_real(result.conj() if self._agreement.adjustments.conjugates else result).reshape(-1)
@@ -173,8 +176,16 @@ class PairedSteps:
                 self._trained_parts_agree &= bool(gap <= self._agreement.tolerance * size)
 
     def _optax_updates(self, weights: dict[int, np.ndarray], gradients: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
-        params = [self._as_leaf(leaf, weights[leaf]) for leaf in self._leaves]
-        grads = [self._as_leaf(leaf, gradients[leaf]) for leaf in self._leaves]
+        subject = self._agreement.port.candidate.program.subject
+        params, grads = [], []
+        for leaf, position in zip(self._differentiated, subject.wrt):
+            if leaf is None:
+                unused = np.asarray(subject.traced.values[position])
+                params.append(unused.astype(wide_dtype(unused.dtype)))
+                grads.append(np.zeros_like(params[-1]))
+            else:
+                params.append(self._as_leaf(leaf, weights[leaf]))
+                grads.append(self._as_leaf(leaf, gradients[leaf]))
         if self._agreement.adjustments.conjugates:  # as `jax.grad` would give them
             grads = [each.conj() for each in grads]
         updates, self._state = self._optax.update(
@@ -182,7 +193,8 @@ class PairedSteps:
         )
         return {
             leaf: as_real(np.broadcast_to(update, param.shape).astype(param.dtype, copy=False)).reshape(-1)
-            for leaf, update, param in zip(self._leaves, updates, params)
+            for leaf, update, param in zip(self._differentiated, updates, params)
+            if leaf is not None
         }
 
     def _record(
