@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 
 import gradguard as gg
 
-NAME, HEADS, LAYERS = "distilbert/distilgpt2", 12, 6
+NAME, HEADS = "distilbert/distilgpt2", 12
 TEXT = """A gradient tells each parameter which way to move. When one of them is not a number, the next update spreads
 it to every weight, and the run is lost. The cause is usually one line: a root of zero, a logarithm of nothing, a square
 too large for its type. Finding that line by hand takes a day. Reading it in a report takes a minute. """
@@ -65,12 +65,13 @@ class GPT2(eqx.Module):
         return normalise(x, self.ln_f) @ self.tokens.T
 
 
-def pretrained(dtype=jnp.float32):
-    stored = load_file(hf_hub_download(NAME, "model.safetensors"))
-    array = lambda name: jnp.asarray(stored.pop(f"transformer.{name}"), dtype)
+def pretrained(dtype=jnp.float32, model=NAME, layers=6):
+    path = hf_hub_download(model, "model.safetensors")
+    stored = {name.removeprefix("transformer."): array for name, array in load_file(path).items()}
+    array = lambda name: jnp.asarray(stored.pop(name), dtype)
     affine = lambda name: Affine(array(f"{name}.weight"), array(f"{name}.bias"))
     parts = ("ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj")
-    blocks = [Block(*(affine(f"h.{i}.{part}") for part in parts)) for i in range(LAYERS)]
+    blocks = [Block(*(affine(f"h.{i}.{part}") for part in parts)) for i in range(layers)]
     return GPT2(array("wte.weight"), array("wpe.weight"), blocks, affine("ln_f"))
 
 

@@ -16,7 +16,7 @@ from .._delivery.deadline import check_deadline
 from .._jax.arrays import is_traced
 from .._jax.config import enable_x64
 from .._jax.tracing import is_staging
-from .._process.heap import release_freed_memory
+from .._process.memory import release_freed_memory
 from .primitive import with_x64
 
 MAX_COMPILED_INPUTS = 1 << 22  # entries; compiled whole, each takes about 70 bytes

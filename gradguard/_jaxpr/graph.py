@@ -38,7 +38,7 @@ class Graph:
     A loop's body appears once, with links from its results back to its inputs, so the graph may have cycles.
 
     Args:
-        closed: The names of primitives that stay single nodes, though they have a body.
+        closed: The primitives that stay single nodes though they have a body: their names, or a test of a site.
         parent: For the graph of a body alone, the site that holds it, so that the sites get their full paths.
         branch: Which of that site's bodies it is.
 
@@ -48,12 +48,16 @@ class Graph:
     """
 
     def __init__(
-        self, jaxpr: core.Jaxpr, closed: Collection[str] = (), parent: Site | None = None, branch: int = 0
+        self,
+        jaxpr: core.Jaxpr,
+        closed: Collection[str] | Callable[[Site], bool] = (),
+        parent: Site | None = None,
+        branch: int = 0,
     ) -> None:
         self.avals: list[Any] = []
         self.nodes: list[Node] = []
         self.constants: dict[int, Any] = {}
-        self._closed = closed
+        self._is_closed = closed if callable(closed) else lambda site: site.name in closed
         self.inputs = [self._slot(var.aval) for var in binders(jaxpr)]
         self.outputs = self._add(jaxpr, self.inputs, parent, branch)
 
@@ -82,7 +86,7 @@ class Graph:
     def _add_site(self, site: Site, ins: list[int]) -> list[int]:
         if site.name in HOOK_PRIMITIVES:
             return ins[: len(site.eqn.outvars)]
-        inner = [] if site.name in self._closed else bodies(site.eqn)
+        inner = [] if self._is_closed(site) else bodies(site.eqn)
         if not inner:
             outs = [self._slot(var.aval) for var in site.eqn.outvars]
             self.nodes.append(Node(site, tuple(ins), tuple(outs)))

@@ -20,17 +20,19 @@ from .._float64.widen import wide_dtype, widened
 from .._jax.arrays import is_inexact, is_key
 from .._jax.config import enable_x64
 from .._jax.kernel_names import KERNELS
-from .._jaxpr.compile.footprint import MAX_BYTES, peak_bytes, total_bytes
+from .._jaxpr.compile.footprint import peak_bytes, total_bytes
 from .._jaxpr.devices import current_device, host_device
 from .._jaxpr.finiteness import to_host, worst
 from .._jaxpr.flat import lower
 from .._jaxpr.sites import Path, all_sites, bodies
+from .._process.memory import usable_bytes
 from .bounded import Runaway
 from .meshes import FlatFunction
 from .run import Run
 from .runner import Runner
 
 KEPT_RUNS = 4  # to find a limit, the outputs at two distances on either side of the inputs are held together
+_WORTH_NARROWING = 1 << 18  # entries of an output
 
 Outputs = dict[int, np.ndarray]  # by their position in the replay, like `Run.allowed`
 
@@ -43,12 +45,16 @@ class Float64Run:
         needs: The paths of the sites that `rewrite` has to see. Functions such as `gamma` choose their algorithm by
             dtype, and are traced again in 64 bits. That can't be done once one has been rewritten, so their insides
             are hidden from `rewrite` unless they hold one of these sites.
+
+    Attributes:
+        is_known_to_fail: Set by a caller that has seen the fault arise in 64 bits too. `is_healthy` then needs no run.
     """
 
     def __init__(
         self, run: Run, rewrite: Callable[[core.Jaxpr], FlatFunction] | None = None, needs: Collection[Path] = ()
     ) -> None:
         self.run, self.rewrite, self._needs = run, rewrite, needs
+        self.is_known_to_fail = False
 
     def on(self, run: Run) -> "Float64Run":
         """The same for another run of the same program. The widened program is shared."""
@@ -62,7 +68,7 @@ class Float64Run:
         """Whether the run fits the host's memory, and no input is spread over several processes."""
         jaxpr = self.run.replay.jaxpr
         kept = KEPT_RUNS * total_bytes([jaxpr.outvars[i] for i in self.run.allowed], wide_dtype)
-        return peak_bytes(jaxpr, wide_dtype) + kept <= MAX_BYTES and not spanned_devices(self.run.replay.values)
+        return peak_bytes(jaxpr, wide_dtype) + kept <= usable_bytes() and not spanned_devices(self.run.replay.values)
 
     def inputs(self) -> list[Any]:
         """The step's inputs, as new NumPy arrays. The floating-point ones have 64 bits."""
@@ -75,13 +81,24 @@ class Float64Run:
 
     @cached_property
     def outputs(self) -> Outputs | None:
-        """The outputs at the step's own inputs, or None if they can't be computed."""
-        return self.at(self.inputs()) if self.is_possible else None
+        """The outputs at the step's own inputs, or None if they can't be computed.
+
+        So that this takes little more memory than the step, no 64-bit copy of all inputs is made, and a large output is
+        rounded to float32 once it is complete.
+        """
+        if not self.is_possible:
+            return None
+        runner, constants = self._program
+        if runner.plan is None:
+            return self.at(self.inputs())
+        with self._context():
+            inputs = [on_host(value, widen=False) for value in self.run.replay.values]
+            return dict(zip(self.run.allowed, runner.plan.results([*constants, *inputs], store=_compact)))
 
     @property
     def is_healthy(self) -> bool:
         """Whether the step has no NaN or inf in 64 bits. Its fault is then one of rounding or of range."""
-        return self.outputs is not None and self.are_healthy(self.outputs)
+        return not self.is_known_to_fail and self.outputs is not None and self.are_healthy(self.outputs)
 
     def are_healthy(self, outputs: Outputs) -> bool:
         with self._context():
@@ -123,6 +140,15 @@ class Float64Run:
     def _context(self) -> Iterator[None]:
         with jax.default_device(self._device), enable_x64(True):
             yield
+
+
+def _compact(output: Any) -> np.ndarray:
+    array = to_host(output)
+    if array.dtype != np.float64 or array.size < _WORTH_NARROWING:
+        return array
+    with np.errstate(all="ignore"):
+        rounded = array.astype(np.float32)
+    return array if np.isinf(rounded).any() else rounded
 
 
 def float64_device(jaxpr: core.Jaxpr) -> Any:

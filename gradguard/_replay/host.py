@@ -3,7 +3,8 @@
 XLA takes about 25 ms to compile even a single transpose, and a transformer's gradient has over a hundred distinct
 operations, most of which run in well under 1 ms. So those that only move entries, or whose result IEEE 754 defines, are
 left to NumPy. They give the same bits as XLA does. Sums and matrix products may add in another order, as they also do
-between any two programs that XLA compiles. Everything else, such as `exp`, is XLA's.
+between any two programs that XLA compiles. Functions such as `exp` are XLA's, except in float64: that is what other
+results are judged by, and its last bit doesn't matter.
 
 A fault that depends on such rounding doesn't show this way, and is then looked for in the compiled program.
 """
@@ -59,12 +60,13 @@ def _has_subnormal(x: np.ndarray) -> bool:
 def compute(eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[np.ndarray] | None:
     """The results of an equation, or None if it is left to XLA."""
     name = eqn.primitive.name
-    kernel = _MOVES.get(name) or _EXACT.get(name) or _ROUNDED.get(name)
+    kernel = _MOVES.get(name) or _EXACT.get(name) or _ROUNDED.get(name) or _IN_FLOAT64.get(name)
     avals: list[Any] = [var.aval for var in [*eqn.invars, *eqn.outvars]]
     if kernel is None or not all(_is_plain(aval) and aval.size <= MAX_ENTRIES for aval in avals):
         return None
     results_avals = avals[len(operands) :]
-    if name in _ROUNDED and any(aval.dtype not in _FLOATS or aval.dtype != avals[0].dtype for aval in avals):
+    is_rounded, dtypes = name in _ROUNDED or name in _IN_FLOAT64, {aval.dtype for aval in avals}
+    if is_rounded and (len(dtypes) > 1 or dtypes.isdisjoint(_FLOATS if name in _ROUNDED else [np.dtype(np.float64)])):
         return None
 
     arrays = [np.asarray(operand, aval.dtype) for operand, aval in zip(operands, avals)]
@@ -75,7 +77,7 @@ def compute(eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[np.ndarray] | N
         if not eqn.primitive.multiple_results:
             results = [results]
         results = [np.asarray(result, aval.dtype) for result, aval in zip(results, results_avals, strict=True)]
-        return [_flushed(result) for result in results] if name in _ROUNDED else results
+        return [_flushed(result) for result in results] if is_rounded else results
 
 
 def _is_plain(aval: Any) -> bool:
@@ -136,6 +138,25 @@ def _extreme(function: np.ufunc, tie: np.ufunc) -> Kernel:
     return kernel
 
 
+def _largest_or_least(function: np.ufunc) -> Kernel:
+    """A result of 0 is left to XLA, for the sake of its sign, and so is that of no entries."""
+
+    def kernel(x: np.ndarray, *, axes: Sequence[int], **_: Any) -> np.ndarray | None:
+        result = function.reduce(x, tuple(axes)) if x.size else None
+        return None if result is None or (x.dtype in _FLOATS and not np.all(result)) else result
+
+    return kernel
+
+
+def _for_flags(function: np.ufunc) -> Kernel:
+    return lambda x, *, axes, **_: function.reduce(x, tuple(axes)) if x.dtype == bool else None
+
+
+def _small_power(x: np.ndarray, *, y: int) -> np.ndarray | None:
+    """Up to the third power, there is only one order to multiply in."""
+    return math.prod([x] * (y - 1), start=x) if y in (2, 3) else None
+
+
 def _dot_general(x: np.ndarray, y: np.ndarray, *, dimension_numbers: Any, precision: Any, **_: Any) -> Any:
     if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
         return None
@@ -181,6 +202,10 @@ _EXACT: dict[str, Kernel] = {
     "neg": _ufunc(np.negative),
     "not": _ufunc(np.invert),
     "or": _ufunc(np.bitwise_or),
+    "reduce_and": _for_flags(np.logical_and),
+    "reduce_max": _largest_or_least(np.maximum),
+    "reduce_min": _largest_or_least(np.minimum),
+    "reduce_or": _for_flags(np.logical_or),
 }
 # Only for operands and results of one floating-point dtype.
 _ROUNDED: dict[str, Kernel] = {
@@ -188,8 +213,16 @@ _ROUNDED: dict[str, Kernel] = {
     "add_any": _ufunc(np.add),
     "div": _ufunc(np.divide),
     "dot_general": _dot_general,
+    "integer_pow": _small_power,
     "mul": _ufunc(np.multiply),
     "reduce_sum": lambda x, *, axes, **_: np.sum(x, tuple(axes)),
     "square": _ufunc(np.square),
     "sub": _ufunc(np.subtract),
+}
+_IN_FLOAT64: dict[str, Kernel] = {
+    "exp": _ufunc(np.exp),
+    "log": _ufunc(np.log),
+    "log1p": _ufunc(np.log1p),
+    "rsqrt": lambda x, **_: 1 / np.sqrt(x),
+    "sqrt": _ufunc(np.sqrt),
 }

@@ -25,7 +25,7 @@ from .._jax.custom_rules import rules_with_own_lines
 from .._jax.equations import bind
 from .._jax.meshes import under_mesh
 from .._jax.tracebacks import RECOMPUTED
-from .._jaxpr.compile.footprint import total_bytes
+from .._jaxpr.compile.footprint import total_bytes, work_of
 from .._jaxpr.devices import uncommitted
 from .._jaxpr.flat import lower, present, pull_back, value_and_grads, with_gaps
 from .._jaxpr.graph import Graph, Node
@@ -41,6 +41,9 @@ from .solver_nan import WithSolverNan
 
 # A gradient keeps the values of every iteration of a scan. Above this, the value alone is replayed where that will do.
 HEAVY_BYTES = 256 << 20
+MAX_LAYERS = 128  # a scan up to this length is treated like layers that are written out
+# Above this much work, a run takes a tenth of a second on a CPU. A diagnosis would make dozens.
+LARGE_WORK = 30_000_000
 
 
 class EquationId(NamedTuple):
@@ -190,9 +193,16 @@ class Replay:
 
     @property
     def is_heavy(self) -> bool:
-        """Whether its scans stack up so many bytes that it should be run only if there is no other way."""
-        scans = [site for site in all_sites(self.jaxpr) if site.name == "scan"]
+        """Whether its long scans stack up so many bytes that it should be run only if there is no other way."""
+        scans = [
+            site for site in all_sites(self.jaxpr) if site.name == "scan" and site.eqn.params["length"] > MAX_LAYERS
+        ]
         return total_bytes(var for site in scans for var in site.eqn.outvars) > HEAVY_BYTES
+
+    @cached_property
+    def is_large(self) -> bool:
+        """Whether it takes so long to run that an experiment had better run only the part that it is about."""
+        return work_of(self.jaxpr) > LARGE_WORK
 
     def is_primal(self, site: Site) -> bool:
         """Whether the function's value depends on an equation, as against only its derivative."""

@@ -36,6 +36,9 @@ class Runner:
         compiled: Compile it as a whole.
         original: The user's own step, if this program or its inputs differ from that. A `while` loop might then never
             end. So it gets a few times the iterations of the original, and a call raises Runaway if those don't do.
+
+    Attributes:
+        plan: How it is run one operation at a time, if it is.
     """
 
     def __init__(
@@ -44,10 +47,10 @@ class Runner:
         self._jaxpr, self._wanted, self._original = jaxpr, wanted, original
         program = BoundedProgram(jaxpr) if original else None
         self._bounded = program if program and program.may_run_away else None
-        self._plan = None
+        self.plan = None
         if not compiled and not self._bounded:
             graph = Graph(jaxpr, CONTROL)
-            self._plan = Plan(graph, [graph.outputs[i] for i in wanted], fused=False)
+            self.plan = Plan(graph, [graph.outputs[i] for i in wanted], fused=False)
         self._run = shared_jit(self._evaluate) if compiled else self._evaluate
 
     def _evaluate(self, values: Sequence[Any], iterations: Any = None) -> tuple[list[Any], Any]:
@@ -60,8 +63,8 @@ class Runner:
 
     def __call__(self, values: Sequence[Any], tape: Tape | None = None) -> list[Any]:
         """What a `tape` of the original has kept isn't computed again, unless the program is compiled as a whole."""
-        if self._plan:
-            return self._plan.results(values, reusable_values(tape, self._plan.graph, values) if tape else None)
+        if self.plan:
+            return self.plan.results(values, reusable_values(tape, self.plan.graph, values) if tape else None)
         if not self._bounded or not self._original:
             return self._run(list(values))[0]
         # Counting the original's iterations compiles one more program, and most runs end on their spare ones alone.

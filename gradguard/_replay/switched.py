@@ -27,7 +27,7 @@ from .._jaxpr.flat import lower
 from .._jaxpr.interpreter import Interpreter
 from .._jaxpr.observe import Observer, Visit
 from .._jaxpr.sites import CONTROL, Path, Site, all_sites, bodies
-from .._process import heap
+from .._process import memory
 from .replay import Replay
 from .runner import Runner, is_quick_to_compile
 
@@ -174,8 +174,8 @@ class SwitchedRounding:
         if key not in self._compiled:
             apply = self.arithmetic.rounded if is_on else self.arithmetic.exact
             self._compiled[key] = jax.jit(functools.partial(apply, site))
-        if any(getattr(var.aval, "size", 0) > heap.LARGE for var in site.eqn.outvars):
-            heap.release_freed_memory()
+        if any(getattr(var.aval, "size", 0) > memory.LARGE for var in site.eqn.outvars):
+            memory.release_freed_memory()
         # Python would run far ahead of the device, and reserve the memory of all the results at once.
         return jax.block_until_ready(self._compiled[key](operands))
 

@@ -20,6 +20,7 @@ import jax
 import numpy as np
 
 from .._delivery.deadline import check_deadline
+from .._jax.arrays import is_inexact
 from .._jax.equations import bind, settings_of
 from .._jaxpr.compile.executables import shared_jit
 from .._jaxpr.finiteness import to_host, worst
@@ -81,24 +82,33 @@ class Plan:
         """The values of the inputs and the constants, by slot."""
         return {**self.graph.constants, **dict(zip(self.graph.inputs, inputs, strict=True))}
 
-    def results(self, inputs: Sequence[Any], ready: Values | None = None) -> list[Any]:
+    def results(
+        self, inputs: Sequence[Any], ready: Values | None = None, store: Callable[[Any], Any] = lambda value: value
+    ) -> list[Any]:
         """Compute just the wanted values, one operation at a time. Each other value is freed after its last use.
 
         Args:
+            inputs: A float may have fewer bits than the program takes. It is then widened anew for each use.
             ready: Values that are already known, and need not be computed.
+            store: Gives what to keep of a wanted value, as soon as no operation needs it any more.
         """
-        known = self.given(inputs)
+        known, avals = self.given(inputs), self.graph.avals
+        narrow = {slot for slot, x in zip(self.graph.inputs, inputs) if is_inexact(x) and x.dtype != avals[slot].dtype}
+        read = lambda slot: np.asarray(known[slot], avals[slot].dtype) if slot in narrow else known[slot]
         use_numpy = host.can_stand_in(known.values())
         known.update(ready or {})
         nodes = self._nodes_needed_with(known)
-        last_user: dict[int, Node | None] = {slot: node for node in nodes for slot in node.ins}
-        last_user.update(dict.fromkeys(self.wanted))
+        last_user = {slot: node for node in nodes for slot in (*node.ins, *node.outs)}
+        wanted = set(self.wanted)
+        stored = {slot: store(read(slot)) for slot in wanted.intersection(known)}
         for node in nodes:
-            known.update(zip(node.outs, self._step(node, [known[slot] for slot in node.ins], use_numpy)))
-            for slot in set(node.ins):
+            known.update(zip(node.outs, self._step(node, list(map(read, node.ins)), use_numpy)))
+            for slot in {*node.ins, *node.outs}:
                 if last_user[slot] is node:
-                    del known[slot]
-        return [known[slot] for slot in self.wanted]
+                    value = known.pop(slot)
+                    if slot in wanted and slot not in stored:
+                        stored[slot] = store(value)
+        return [stored[slot] for slot in self.wanted]
 
     def _nodes_needed_with(self, known: Values) -> list[Node]:
         missing, nodes = set(self.wanted) - known.keys(), []

@@ -22,7 +22,7 @@ def evaluate_trial(run: Run, reference: Reference, attempts: Sequence[FixAttempt
     culprit = attempts[0].culprit
     if run.replay.subject.wrt and not after.replay.gradient:
         return Judgement(FixVerdict.UNCONFIRMED if reference.has_value else FixVerdict.MASKS)
-    if (moved := _change_of_loss(run, after)) > reference.tolerance:
+    if (moved := change_of_loss(run, after)) > reference.tolerance:
         is_identity = all(candidate.is_identity for _, candidate in attempts)
         is_right = is_identity and after.replay.gradient and reference.equals(after)
         return Judgement(FixVerdict.OTHER_LOSS if is_right else FixVerdict.WRONG, moved)
@@ -40,7 +40,7 @@ def evaluate_trial(run: Run, reference: Reference, attempts: Sequence[FixAttempt
     return judgement
 
 
-def _change_of_loss(run: Run, after: Run) -> float:
+def change_of_loss(run: Run, after: Run) -> float:
     """The relative change of a loss that was finite, which no patch may move. For any other loss it is 0."""
     if run.loss is None or after.loss is None or not np.isfinite(run.loss):
         return 0.0

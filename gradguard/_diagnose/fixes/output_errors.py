@@ -134,9 +134,9 @@ class OutputErrors:
 
         return max(self.errors(compare, outputs), default=0.0)
 
-    def change_of_finite_values(self) -> float:
-        """How much the change has moved those of the function's own outputs that were finite."""
-        return self.error_from(lambda block: np.where(block.were_bad, block.found, block.of(self.before)), self.values)
+    def change_of_finite_values(self, outputs: int) -> float:
+        """How much the change has moved those entries of the first `outputs` that were finite."""
+        return self.error_from(lambda block: np.where(block.were_bad, block.found, block.of(self.before)), outputs)
 
     def _magnitudes(self, output: int, compare: BlockComparison) -> np.ndarray:
         """Root mean squares, with a row for the truth and then one for each kind of distance from it.

@@ -37,10 +37,11 @@ from ..._report.evidence.proof import (
 from ..nonfinite.culprit import Culprit
 from .candidates import Candidates, SearchProgress
 from .evaluate import evaluate_trial, is_undefined, spares_the_value, try_to_locate
+from .excerpt.judge import ExcerptTrial
 from .hidden_rounding import lost_epsilon
 from .python_inputs import depends_on_python
 from .reference import Float64Programs, Reference
-from .regressions import TriedPatch, check_for_regressions
+from .regressions import TriedPatch, change_of_meaning, check_for_regressions
 from .rewrites import Candidate
 from .source.file import SourceFiles
 from .trials import OF_OPERANDS, FixAttempt, Trial, Trials
@@ -155,7 +156,9 @@ class _FixSearch:
             return None
         outcome, after = _FixOutcome(attempts, [*so_far.trials, trial]), trial.run
         if not after.bad:
-            judgement = evaluate_trial(self._run, self._reference, attempts, after)
+            excerpt = ExcerptTrial.of(self._run, after, attempts)
+            judgement = excerpt and excerpt.at_the_failing_input(self._reference.programs.of(self._run), after)
+            judgement = judgement or evaluate_trial(self._run, self._reference, attempts, after)
             if _depends_on_an_offset(attempts, judgement):
                 return None
             is_safe_primitive = len(attempts) == 1 and attempt.candidate.remedy is not None
@@ -164,23 +167,25 @@ class _FixSearch:
             if judgement.result.is_proven:
                 if (judgement.error or 0) > self._error_to_beat:
                     return None
-                judgement = self._at_other_inputs(attempts, after, judgement)
+                judgement = self._at_other_inputs(attempts, after, excerpt, judgement)
+            if judgement.result.is_proven:
+                self._error_to_beat = (judgement.error or 0) / 2
             if is_safe_primitive and judgement.regression:
                 self._harmful_remedy = RejectedChange(_as_remedy(attempt.candidate), judgement)
             return outcome._replace(judgement=judgement)
         second = _fault_behind(after, attempts, self._sources.in_packages) if len(attempts) < MAX_FAULTS else None
         return second and self.best(Float64Run(after), second.updated(standing=Standing.BEHIND_ANOTHER), outcome)
 
-    def _at_other_inputs(self, attempts: Sequence[FixAttempt], after: Run, judgement: Judgement) -> Judgement:
+    def _at_other_inputs(
+        self, attempts: Sequence[FixAttempt], after: Run, excerpt: ExcerptTrial | None, judgement: Judgement
+    ) -> Judgement:
         self._reference.free_memory()
-        before = self._reference.with_gradient.run
-        first = attempts[0].culprit
-        is_masked = isinstance(first.evidence.origin, MadeByOperation) and first.evidence.origin.mask is not None
-        patch = TriedPatch([candidate for _, candidate in attempts], first.site, first.expression, is_masked)
-        judgement = check_for_regressions(before, after, patch, judgement, self._reference.programs)
-        if judgement.result.is_proven:
-            self._error_to_beat = (judgement.error or 0) / 2
-        return judgement
+        if excerpt:
+            found = change_of_meaning(self._run, after) or excerpt.at_other_inputs(judgement)
+            if found.result.is_proven or not self._reference.with_gradient.is_possible:
+                return found
+        before, programs = self._reference.with_gradient.run, self._reference.programs
+        return check_for_regressions(before, after, TriedPatch.of(attempts), judgement, programs)
 
     def proof(self, outcome: _FixOutcome, position: int) -> Proof | None:
         """The evidence for one of an outcome's changes, or None if there is nothing to say about it."""

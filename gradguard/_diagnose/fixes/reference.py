@@ -122,7 +122,7 @@ class Reference:
         if not wide.is_possible:
             return Judgement(FixVerdict.UNCONFIRMED)
         measure = OutputErrors(wide.run, after)
-        if (moved := measure.change_of_finite_values()) > self.tolerance:
+        if (moved := measure.change_of_finite_values(measure.values)) > self.tolerance:
             return Judgement(FixVerdict.WRONG, moved)
         if wide.is_healthy:
             return self._by_same_point(wide, measure)

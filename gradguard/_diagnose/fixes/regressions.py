@@ -30,6 +30,7 @@ from ..._replay.replay import Replay, expression_of
 from ..._replay.run import Run
 from ..._replay.runner import is_quick_to_compile
 from ..._report import Frame
+from ..._report.evidence.nonfinite import MadeByOperation
 from ..._report.evidence.proof import ChangeKind, FixVerdict, Judgement, Regression
 from .curvature import curvature_error
 from .evaluate import evaluate_trial, is_undefined, spares_the_value, try_to_locate
@@ -63,19 +64,26 @@ class TriedPatch(NamedTuple):
     expression: Frame | None
     is_masked: bool = False  # its result at the failing input isn't used
 
+    @staticmethod
+    def of(attempts: Sequence[FixAttempt]) -> "TriedPatch":
+        first = attempts[0].culprit
+        is_masked = isinstance(first.evidence.origin, MadeByOperation) and first.evidence.origin.mask is not None
+        return TriedPatch([candidate for _, candidate in attempts], first.site, first.expression, is_masked)
+
 
 def check_for_regressions(
-    before: Run, after: Run, patch: TriedPatch, judgement: Judgement, wide: Float64Programs
+    before: Run, after: Run, patch: TriedPatch, judgement: Judgement, wide: Float64Programs, few: bool = False
 ) -> Judgement:
     """Test a patch at other inputs. Gives the first regression, or else `judgement`, which is for the failing input.
 
     Args:
         before: The failing step. It has a gradient if the patched step, `after`, has one.
+        few: Try only the inputs that refute the most patches, as for a costly step.
     """
     with np.errstate(all="ignore"):
         return (
-            _change_of_meaning(before, after)
-            or _RegressionSearch(before, after, patch, judgement, wide).run()
+            change_of_meaning(before, after)
+            or _RegressionSearch(before, after, patch, judgement, wide).run(few or is_costly(before.replay))
             or judgement
         )
 
@@ -89,7 +97,7 @@ def _regression(kind: Regression, error: float | None = None) -> Judgement:
     return Judgement(FixVerdict.BREAKS_OTHERS, error, None, kind)
 
 
-def _change_of_meaning(before: Run, after: Run) -> Judgement | None:
+def change_of_meaning(before: Run, after: Run) -> Judgement | None:
     """Whether a patch removes a deliberate rounding or widens a result. 64 bits do so too, and can't show either."""
 
     def dtypes(replay: Replay) -> list[Any]:
@@ -140,8 +148,8 @@ class _RegressionSearch:
         names = {i: replay.input_name(i) or "" for i in values}
         self._inputs = InputGenerator(values, names, self._feeding, self._parameters)
 
-    def run(self) -> Judgement | None:
-        for region, arrays in self._inputs.all(few=is_costly(self._before.replay)):
+    def run(self, few: bool) -> Judgement | None:
+        for region, arrays in self._inputs.all(few):
             check_deadline()
             if found := self._at(region, arrays):
                 return found

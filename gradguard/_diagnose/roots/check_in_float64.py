@@ -2,24 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 
-from ..._jaxpr.observe import Observed, Observer, Visit
 from ..._jaxpr.sites import Site
-from ..._replay.float64_run import Float64Run
-from ..._replay.meshes import FlatFunction
 from ..._replay.run import Run
 from ..._report.evidence.roots import Root, RootReason
 from ..nonfinite.causes import FailingCall
 from ..places import place_of
+from .entries_in_float64 import EntryPosition, entries_in_64_bits
 from .suspects import Flaw, RecordedEntry, Suspect
-
-_Numbers = dict[int, jax.Array]  # by the position of their entry
 
 
 class ConfirmedRoot(NamedTuple):
@@ -41,7 +34,8 @@ def confirm(run: Run, suspects: Sequence[Suspect], must_be_cured: bool) -> Confi
         return _confirmed(run, suspects[0], None)  # a run in 64 bits would add nothing to either
 
     entries = [suspect.recorded for suspect in suspects] + [each.through for each in suspects if each.through]
-    exact = dict(zip(entries, _in_64_bits(run, entries)))
+    positions = [EntryPosition(each.site, each.result, each.iterations, each.element) for each in entries]
+    exact = dict(zip(entries, entries_in_64_bits(run, positions) or [math.nan] * len(entries)))
     for suspect in suspects:
         if all(_is_cured(entry, exact[entry]) for entry in (suspect.recorded, suspect.through) if entry):
             return _confirmed(run, suspect, exact[suspect.recorded])
@@ -78,44 +72,3 @@ def _confirmed(run: Run, suspect: Suspect, exact: float | None) -> ConfirmedRoot
         constant=suspect.constant,
     )
     return ConfirmedRoot(root, entry.site)
-
-
-class _EntryReader(Observer[_Numbers]):
-    """Records some entries, each at its own iterations. One that is never computed stays NaN."""
-
-    def __init__(self, entries: Sequence[RecordedEntry]) -> None:
-        self._entries = entries
-
-    def watches(self, site: Site) -> bool:
-        return any(entry.site.path == site.path for entry in self._entries)
-
-    def start(self, site: Site) -> _Numbers:
-        positions = [i for i, entry in enumerate(self._entries) if entry.site.path == site.path]
-        return dict.fromkeys(positions, jnp.asarray(np.nan, float))
-
-    def note(self, record: _Numbers, visit: Visit) -> _Numbers:
-        noted = {}
-        for i, before in record.items():
-            entry, is_now = self._entries[i], jnp.bool_(True)
-            for iteration, wanted in zip(visit.iterations, entry.iterations):
-                is_now &= iteration == wanted
-            value = jnp.asarray(visit.results[entry.result])[entry.element]
-            noted[i] = jnp.where(is_now, value.astype(before.dtype), before)
-        return noted
-
-
-def _in_64_bits(run: Run, entries: Sequence[RecordedEntry]) -> list[float]:
-    """The values that some entries have when the step is run in 64 bits, or NaNs if it can't be."""
-
-    def with_entries_as_outputs(jaxpr: core.Jaxpr) -> FlatFunction:
-        def read(*values: Any) -> list[jax.Array]:
-            numbers: _Numbers = {}
-            for record in Observed(jaxpr, _EntryReader(entries), inline=True).records(*values).values():
-                numbers |= record
-            # A `Float64Run` expects as many outputs as the program has, so each of them is the same array.
-            return [jnp.stack([numbers[i] for i in range(len(entries))])] * len(jaxpr.outvars)
-
-        return read
-
-    outputs = Float64Run(run, with_entries_as_outputs, {entry.site.path for entry in entries}).outputs
-    return next(iter(outputs.values())).tolist() if outputs else [math.nan] * len(entries)

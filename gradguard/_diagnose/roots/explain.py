@@ -1,7 +1,13 @@
 """Adding the root cause to a fault that has been located."""
 
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ..._jax.arrays import is_floating
 from ..._jaxpr.graph import Node
-from ..._jaxpr.sites import ELEMENTWISE
+from ..._jaxpr.identify.jax_calls import original_of
+from ..._jaxpr.sites import ELEMENTWISE, Site
 from ..._replay.float64_run import Float64Run
 from ..._replay.run import Run
 from ..._report.evidence.nonfinite import MadeByOperation
@@ -10,6 +16,7 @@ from ..._report.messages.roots import advice_for
 from ..nonfinite.culprit import Culprit
 from ..values.scope import Scope
 from .check_in_float64 import confirm
+from .entries_in_float64 import EntryPosition, entries_in_64_bits
 from .growth import growth_before
 from .single_entries import elementwise_operands
 from .suspects import Flaw, Suspect, SuspectSearch
@@ -33,6 +40,7 @@ def with_root(run: Run, culprit: Culprit, float64_run: Float64Run) -> Culprit:
         or made.unset_memory
     ):
         return culprit
+    float64_run.is_known_to_fail = run.replay.is_large and _fails_in_64_bits(run, culprit.site, made)
     is_healthy = float64_run.is_healthy
     culprit = culprit.updated(is_healthy_in_64_bits=is_healthy)
     top = Scope.of(run)
@@ -54,11 +62,27 @@ def with_root(run: Run, culprit: Culprit, float64_run: Float64Run) -> Culprit:
     return culprit.updated(advice=advice_for(culprit.evidence))
 
 
+def _fails_in_64_bits(run: Run, site: Site, made: MadeByOperation) -> bool:
+    """Whether the failing entry is seen to fail in 64 bits too. Only what leads up to it is run."""
+    aval: Any = site.eqn.outvars[0].aval
+    is_plain = site.name in ELEMENTWISE and is_floating(aval) and _has_entry(aval.shape, made.element)
+    # One of JAX's functions may take another way in 64 bits, which an operation inside it can't show.
+    if not is_plain or made.overflowed or any(original_of(outer.eqn) for outer in site.lineage[1:]):
+        return False
+    values = entries_in_64_bits(run, [EntryPosition(site, 0, tuple(made.place.iterations), made.element)])
+    if values is None:
+        return False
+    # Where only a slope fails, the result is finite. A root or a power that is still exactly 0 is at the same point.
+    return values[0] == 0 if made.in_slope else not math.isfinite(values[0])
+
+
+def _has_entry(shape: Sequence[int], element: Sequence[int]) -> bool:
+    return len(shape) == len(element) and all(i < size for i, size in zip(element, shape))
+
+
 def _suspects(search: SuspectSearch, scope: Scope, node: Node, made: MadeByOperation) -> list[Suspect]:
     """The suspects behind the operand that is outside an elementwise operation's domain, or at its edge."""
-    shape = scope.graph.avals[node.outs[0]].shape
-    fits = len(shape) == len(made.element) and all(i < size for i, size in zip(made.element, shape))
-    if node.name not in ELEMENTWISE or not fits:
+    if node.name not in ELEMENTWISE or not _has_entry(scope.graph.avals[node.outs[0]].shape, made.element):
         return []
     operands = elementwise_operands(scope, node, made.element)
     if not operands:

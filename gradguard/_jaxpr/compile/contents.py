@@ -28,11 +28,15 @@ _LEFT_OUT = frozenset({"out_trees", "policy", "in_any_dtype"})
 class ContentKeys:
     """Makes such keys. Some objects go into a key by their `id`, so it is valid only while its jaxpr is alive.
 
+    Args:
+        in_64_bits: Also tell apart constants that were written differently and rounded alike, as a 64-bit run does.
+
     Attributes:
         met_large_constant: Whether one of those objects is an array that is too large to copy.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, in_64_bits: bool = True) -> None:
+        self._in_64_bits = in_64_bits
         self.met_large_constant = False
         self._nested: dict[int, Hashable] = {}  # a deep model calls the same jaxprs again and again
         self._settings: dict[int, str] = {}
@@ -42,7 +46,7 @@ class ContentKeys:
 
         def operand(atom: Any) -> Hashable:
             if isinstance(atom, core.Literal):
-                return atom.aval, self.of_array(atom.val), as_written(atom.val)
+                return atom.aval, self.of_array(atom.val), as_written(atom.val) if self._in_64_bits else None
             return numbers[atom]
 
         equations = []

@@ -1,8 +1,4 @@
-"""Estimating the memory that a program needs from its types, before it is run.
-
-A device that runs out of memory raises an error, which ends only the diagnosis. When the host runs out, the operating
-system kills the whole process. So what is run there to look for a cause or a fix must be known to fit.
-"""
+"""Estimating the memory and the time that a program needs from its types, before it is run."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,10 +6,9 @@ from typing import Any
 import jax.core
 from jax.extend import core
 
-from ..sites import binders, bodies
+from ..sites import all_sites, binders, bodies
 
-# For any one experiment. It allows the 64-bit runs of a model with about 100 million parameters and a small batch.
-MAX_BYTES = 8 << 30
+_PER_OPERATION = 5000  # starting an operation by itself takes about as long as computing this many entries
 
 Stored = Callable[[Any], Any]  # from the dtype of a value to the one that it is held in
 
@@ -21,6 +16,22 @@ Stored = Callable[[Any], Any]  # from the dtype of a value to the one that it is
 def total_bytes(variables: Iterable[Any], stored: Stored = lambda dtype: dtype) -> int:
     avals = [var.aval for var in variables if isinstance(var.aval, jax.core.ShapedArray)]
     return sum(aval.size * stored(aval.dtype).itemsize for aval in avals)
+
+
+def work_of(jaxpr: core.Jaxpr) -> int:
+    """A rough measure of a run's time: how many entries its operations make. A `while` loop counts as one iteration."""
+    return sum(map(work_of_equation, jaxpr.eqns))
+
+
+def work_of_equation(eqn: core.JaxprEqn) -> int:
+    if inner := bodies(eqn):
+        body = max(work_of(each.jaxpr) for each in inner)
+        if eqn.primitive.name != "scan":
+            return body
+        # A loop is compiled, so only its entries count again in each iteration.
+        starts = _PER_OPERATION * sum(not bodies(site.eqn) for site in all_sites(inner[0].jaxpr))
+        return body + max(body - starts, 0) * (eqn.params["length"] - 1)
+    return _PER_OPERATION + sum(getattr(var.aval, "size", 0) for var in eqn.outvars)
 
 
 def peak_bytes(jaxpr: core.Jaxpr, stored: Stored = lambda dtype: dtype) -> int:

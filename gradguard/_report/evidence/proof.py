@@ -82,12 +82,17 @@ class TruthBasis(enum.Enum):
 
 
 class Judgement(NamedTuple):
-    """A verdict on a change, with the largest relative `error` of any output or leaf."""
+    """A verdict on a change, with the largest relative `error` of any output or leaf.
+
+    Attributes:
+        is_of_excerpt: The truth was computed for the operations around the edit, and not for the whole step.
+    """
 
     result: FixVerdict
     error: float | None = None
     basis: TruthBasis | None = None
     regression: Regression | None = None
+    is_of_excerpt: bool = False
 
 
 class RejectedChange(NamedTuple):

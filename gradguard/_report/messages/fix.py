@@ -79,6 +79,8 @@ def _stored(proof: Proof) -> dict[str, object]:
     }
     if judgement.regression:
         stored["breaks"] = judgement.regression.name.lower()
+    if judgement.is_of_excerpt:
+        stored["excerpt"] = True
     return stored
 
 
@@ -145,6 +147,8 @@ def sentences_about(proof: Proof) -> list[str]:
     if not proof.is_finite:
         return [f"{offer}.", f"{replayed}, this fault is gone and the next one shows. They are proven together."]
     sentences = [f"{offer}.", f"{replayed}: {_outcome(proof, judgement)}."]
+    if judgement.is_of_excerpt:
+        sentences.append("The step is large, so 64 bits were used only for the operations around the edit.")
     if proof.change.name == "gg.in_float64":
         sentences.append("64 bits overflow and round too, only later, and many GPUs are slow at 64 bits.")
     if proof.flat_slope_error is not None:

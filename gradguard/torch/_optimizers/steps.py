@@ -86,7 +86,7 @@ class PairedSteps:
     ) -> None:
         self._agreement, self._optax, port = agreement, optax, agreement.port
         subject = port.candidate.program.subject
-        # Optax also gets the arrays that the loss never uses. They are no leaves of the port, and their gradient is zero.
+        # Optax also gets arrays that the loss never uses. They are no leaves of the port, and have zero gradients.
         self._differentiated = [port.positions.index(i) if i in port.positions else None for i in subject.wrt]
         self._leaves = [leaf for leaf in self._differentiated if leaf is not None]
         self._is_complex = {

@@ -1,0 +1,89 @@
+"""GPT-2, with 124 million parameters and a planted fault: the time and the memory that its diagnosis takes.
+
+Each case has a process of its own, and its peak memory is compared with that of a process which only runs the plain
+step. Needs the `gpt2` extra, and downloads 550 MB of weights from Hugging Face.
+"""
+
+import sys
+
+import jax
+import jax.numpy as jnp
+import optax
+from common import apart, peak_megabytes, seconds, table
+from distilgpt2 import batch, normalise, pretrained
+
+import gradguard as gg
+
+
+def loss(model, tokens, after_a_layer=lambda x: x):
+    x = model.tokens[tokens[:, :-1]] + model.positions[: tokens.shape[1] - 1]
+    for block in model.blocks:
+        x = after_a_layer(block(x))
+    logits = normalise(x, model.ln_f) @ model.tokens.T
+    return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+
+
+def masked_root(model, tokens):
+    def damped(x):
+        return x - 0.01 * jnp.where(x > 0, jnp.sqrt(x), 0)
+
+    return loss(model, tokens, damped)
+
+
+def norm_of_padding(model, tokens):
+    embedding = model.tokens * (jnp.arange(len(model.tokens)) > 0)[:, None]  # row 0 is padding
+    return loss(model, tokens) + 1e-6 * jnp.linalg.norm(embedding, axis=1).sum()
+
+
+def overflow(model, tokens):
+    def gated(x):
+        return x + 0.01 * jnp.log(1 + jnp.exp(x))
+
+    return loss(model, tokens, gated)
+
+
+@jax.custom_vjp
+def squash(x):
+    return jnp.tanh(x)
+
+
+squash.defvjp(lambda x: (jnp.tanh(x), jnp.tanh(x)), lambda y, cotangent: (cotangent * (1 - y),))
+
+
+def wrong_rule(model, tokens):
+    return loss(model, tokens, lambda x: x + 0.1 * squash(x))
+
+
+FAULTS = {
+    "a root under a `where`, in each layer": masked_root,
+    "a norm of the embedding's zero row": norm_of_padding,
+    "an overflow, in each layer": overflow,
+    "a wrong rule, in each layer": wrong_rule,
+}
+
+
+def measure(name):
+    fun, args = globals()[name], (pretrained(model="openai-community/gpt2", layers=12), batch())
+    if fun is loss:
+        step = jax.jit(jax.value_and_grad(loss))
+        return seconds(step, *args), peak_megabytes()
+    reports = []
+    if fun is wrong_rule:
+        elapsed = seconds(lambda: reports.append(gg.explain(fun, verify=True)(*args)))
+    else:
+        results = jax.block_until_ready(jax.jit(gg.checked_value_and_grad(fun, on_fault=reports.append))(*args))
+        elapsed = seconds(gg.wait)
+        del results  # a training loop would hold them meanwhile
+    print(reports[0])
+    return elapsed, peak_megabytes(), reports[0].findings[0].kind, "proven" if reports[0].patch() else "none"
+
+
+if sys.argv[1:]:
+    print(*measure(sys.argv[1]))
+else:
+    plain, rows = float(apart(__file__, "loss")[1]), []
+    for label, fun in FAULTS.items():
+        elapsed, peak, kind, patch = apart(__file__, fun.__name__)
+        rows.append([label, kind, patch, round(float(elapsed)), float(peak) / plain])
+    columns = ["fault", "finding", "patch", "seconds", "peak memory / a step's"]
+    table(f"GPT-2 with 2 × 64 tokens, whose step takes {plain:.0f} MB", columns, rows)
