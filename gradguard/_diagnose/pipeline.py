@@ -190,6 +190,7 @@ def _find_root_and_fix(
         update(culprit.evidence)
     if _can_run_trials(subject):
         with stages.attempt(Stage.PROVING):
+            run.drop_large_tape()
             prove(run, culprit, float64_run, update, stages.add)
 
 

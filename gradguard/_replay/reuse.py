@@ -19,7 +19,7 @@ def reusable_values(tape: Tape, graph: Graph, inputs: Sequence[Any]) -> Values:
     """Of the values that a tape has kept, those that `graph` would also compute from `inputs`, by its own slots."""
     numbering = _Numbering()
     earlier = numbering.of_slots(tape.graph, [tape.value(slot) for slot in tape.graph.inputs])
-    kept = {earlier[slot]: tape.value(slot) for slot in tape.plan.kept}
+    kept = {earlier[slot]: value for slot, value in tape.kept.items()}
     return {slot: kept[number] for slot, number in numbering.of_slots(graph, inputs).items() if number in kept}
 
 

@@ -12,6 +12,7 @@ A loop or a branch is a single operation here. To look inside one, make a tape o
 the body's inputs at any iteration.
 """
 
+import collections
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -31,6 +32,9 @@ from . import host
 
 # All values of one segment are alive together. Smaller segments would mean more values that cross them.
 SEGMENT_BYTES = 128 << 20
+# A value of this size crosses a segment almost wherever it is made. So it is freed after its last use, unless more than
+# this many segments would have to run to get it back.
+LARGE_VALUE_BYTES, MAX_REPEATED_SEGMENTS = 16 << 20, 8
 
 Values = dict[int, Any]  # by slot
 
@@ -45,13 +49,14 @@ class Plan:
 
     Attributes:
         kept: The slots that are wanted, or that a later segment reads.
+        reads: For each segment, the slots of earlier ones that it reads.
     """
 
     def __init__(self, graph: Graph, wanted: Sequence[int], fused: bool) -> None:
         self.graph, self.wanted, self.fused = graph, wanted, fused
         self.segments: list[list[Node]] = [[]]
         self.segment_of: dict[int, int] = {}
-        self.kept = set(wanted)
+        self.kept, self.reads = set(wanted), [set[int]()]
         self._cut()
         self._compiled_segments = [shared_jit(functools.partial(self._fused, nodes)) for nodes in self.segments]
         self._compiled_nodes: dict[Path, Callable[..., list[jax.Array]]] = {}
@@ -64,15 +69,33 @@ class Plan:
                 continue
             if size > SEGMENT_BYTES:
                 self.segments.append([])
+                self.reads.append(set())
                 size = 0
             index = len(self.segments) - 1
             self.segments[index].append(node)
             for slot in node.ins:
                 if self.segment_of.get(slot, index) != index:
                     self.kept.add(slot)
+                    self.reads[index].add(slot)
             for slot in node.outs:
                 self.segment_of[slot] = index
-                size += graph.avals[slot].size * graph.avals[slot].dtype.itemsize
+                size += self._bytes(slot)
+
+    def _bytes(self, slot: int) -> int:
+        return self.graph.avals[slot].size * self.graph.avals[slot].dtype.itemsize
+
+    @functools.cached_property
+    def freed_after(self) -> dict[int, list[int]]:
+        """For some segments, the large values that no later one reads, and that are cheap to compute again."""
+        last_reader = {slot: index for index, slots in enumerate(self.reads) for slot in slots}
+        repeated: dict[int, int] = {}  # for each value that is freed, how many segments give it back
+        freed = collections.defaultdict(list)
+        for slot in sorted(last_reader.keys() - set(self.wanted)):
+            cost = 1 + sum(repeated.get(other, 0) for other in self.reads[self.segment_of[slot]])
+            if self._bytes(slot) >= LARGE_VALUE_BYTES and cost <= MAX_REPEATED_SEGMENTS:
+                repeated[slot] = cost
+                freed[last_reader[slot]].append(slot)
+        return dict(freed)
 
     @property
     def nodes(self) -> list[Node]:
@@ -178,29 +201,37 @@ class Tape:
 
     Attributes:
         finiteness: For each slot, whether its value is finite, holds an infinity, or holds a NaN.
+        kept: The values that are there without running anything.
     """
 
     def __init__(self, plan: Plan, inputs: Sequence[Any]) -> None:
         self.plan, self.graph = plan, plan.graph
-        self._kept = plan.given(inputs)
-        self._use_numpy = not plan.fused and host.can_stand_in(self._kept.values())
+        self.kept = plan.given(inputs)
+        self._use_numpy = not plan.fused and host.can_stand_in(self.kept.values())
         self._segment: Values = {}
-        self.finiteness = {slot: worst(value) for slot, value in self._kept.items()}
+        self.finiteness = {slot: worst(value) for slot, value in self.kept.items()}
         for index in range(len(plan.segments)):
             self._load(index)
             for slot, value in self._segment.items():
                 self.finiteness[slot] = worst(value)
                 if slot in plan.kept:
-                    self._kept[slot] = value
+                    self.kept[slot] = value
+            for slot in plan.freed_after.get(index, ()):
+                del self.kept[slot]
 
     def _load(self, index: int) -> None:
         self._segment = {}  # free the last one first
-        self._segment = self.plan.run(index, self._kept, self._use_numpy)
+        self._segment = self._run(index)
+
+    def _run(self, index: int) -> Values:
+        plan = self.plan
+        freed = {slot: self._run(plan.segment_of[slot])[slot] for slot in plan.reads[index] if slot not in self.kept}
+        return plan.run(index, self.kept | freed, self._use_numpy)
 
     def value(self, slot: int) -> Any:
         """The value of a slot, in its own dtype. It may be on a device."""
-        if slot in self._kept:
-            return self._kept[slot]
+        if slot in self.kept:
+            return self.kept[slot]
         if slot not in self._segment:
             self._load(self.plan.segment_of[slot])
         return self._segment[slot]

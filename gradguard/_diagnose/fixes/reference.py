@@ -167,7 +167,9 @@ class Reference:
         run = self._given.run
         if run.replay.gradient or not run.replay.subject.wrt:
             return self._given
-        return self.programs.of(Run(Replay(run.replay.subject, gradient=True), run.compiled), self._given.rewrite)
+        run = Run(Replay(run.replay.subject, gradient=True), run.compiled)
+        run.drop_tape()
+        return self.programs.of(run, self._given.rewrite)
 
     def _failing_nodes(self, graph: Graph) -> list[Node]:
         paths = {site.path for site in self._sites}

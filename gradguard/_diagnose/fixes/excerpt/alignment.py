@@ -108,7 +108,9 @@ class Alignment:
 
     def __init__(self, before: Subject, after: Subject, expressions: Collection[Frame]) -> None:
         self.versions = Version(before, expressions), Version(after, expressions)
-        self._keys = ContentKeys(in_64_bits=False)  # a trace from JAX's cache may not know how its constants were written
+        self._keys = ContentKeys(
+            in_64_bits=False
+        )  # a trace from JAX's cache may not know how its constants were written
         self.counterpart = self._paired_inputs()
         self._part_of: dict[int, Part] = {}  # by the `id` of a node
         pairs = list(self._unchanged(expressions))

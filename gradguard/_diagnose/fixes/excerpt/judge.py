@@ -17,6 +17,7 @@ from ...._jaxpr.sites import HOOK_PRIMITIVES, all_sites
 from ...._replay.float64_run import Float64Run
 from ...._replay.replay import Replay, expression_of
 from ...._replay.run import Run
+from ...._report.evidence.nonfinite import MadeByOperation
 from ...._report.evidence.proof import FixVerdict, Judgement, TruthBasis
 from ...nonfinite.culprit import Culprit
 from ..evaluate import change_of_loss, evaluate_trial, spares_the_value, try_to_locate
@@ -26,6 +27,7 @@ from ..reference import Float64Programs, Reference
 from ..regressions import TriedPatch, check_for_regressions
 from ..trials import FixAttempt
 from .alignment import AFTER, BEFORE, Alignment, Part
+from .failing_rows import on_failing_rows
 from .programs import Excerpt, subject_of, values_in
 from .selection import around, call_stacks, one_for_each_caller
 
@@ -66,8 +68,11 @@ class ExcerptTrial:
             patched = Run(Replay(new, bool(new.wrt)), compiled=False)
         patched.drop_tape()
         failing = Run(Replay(old, bool(old.wrt)), compiled=False)
-        culprit = try_to_locate(failing) if failing.bad and not patched.bad else None
         failing.drop_tape()
+        if patched.bad or not failing.bad:
+            return None
+        failing, patched = on_failing_rows(failing, patched, _guilty_rows(attempts[0].culprit))
+        culprit = try_to_locate(failing)
         if culprit is None or culprit.expression not in expressions:
             return None
         return ExcerptTrial(failing, patched, culprit, attempts)
@@ -126,6 +131,15 @@ def _failing(alignment: Alignment) -> set[Part]:
     owners = [change for change, excerpt in zip(changes, excerpts) for _ in excerpt.outputs]
     owners += [by_input[i - subject.traced.closed] for i in subject.wrt]
     return {owners[i] for i in run.bad}
+
+
+def _guilty_rows(culprit: Culprit) -> dict[int, int]:
+    """The failing entry's position along each axis of its array, by that axis's length."""
+    origin = culprit.evidence.origin
+    if culprit.site is None or not isinstance(origin, MadeByOperation):
+        return {}
+    shape = getattr(culprit.site.eqn.outvars[0].aval, "shape", ())
+    return {length: i for length, i in zip(shape, origin.element) if i < length}
 
 
 def _keeps_what_was_finite(run: Run, after: Run) -> bool:
