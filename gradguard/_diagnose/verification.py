@@ -18,10 +18,12 @@ from .._report.evidence.verify import VerdictCode
 from .._report.evidence.wrong import CutDerivative, DroppedIndex, NotConfirmed, Tie, WrongGradient
 from .._verify.result import Accuracy, Verification
 from .._verify.verdicts import accuracy_without_jit, verify_gradients
+from .fixes.slopes.differences import has_many_parameters
 from .misleading import misleading_gradients
 from .precision.blame import explain_inaccuracy
 from .stages import Stage, Stages
 from .wrong.blame import wrong_gradients
+from .wrong.large import decided_by_rules
 
 
 class ExplainedLeaves(NamedTuple):
@@ -42,11 +44,15 @@ def explain_verification(run: Run, stages: Stages) -> ExplainedLeaves:
     The user may or may not compile this loss, and XLA skips some roundings. So the gradient is judged as `jit` gives
     it and, if that is healthy, as an eager call does.
     """
-    loss = None
+    loss, subject = None, run.replay.subject
+    is_on_a_mesh = subject.manual_axes or is_sharded_by_hand(subject.traced.jaxpr)
+    with stages.attempt(Stage.VERIFYING):
+        if has_many_parameters(subject) and not is_on_a_mesh and (decided := decided_by_rules(run)):
+            stages.add_all(decided)
+            return ExplainedLeaves()
     with stages.attempt(Stage.VERIFYING):
         run = run if run.compiled else Run(run.replay, compiled=True)
-        subject, gradients = run.replay.subject, run.stored_gradients
-        is_on_a_mesh = subject.manual_axes or is_sharded_by_hand(subject.traced.jaxpr)
+        gradients = run.stored_gradients
         loss = unsharded(subject, gradients) if is_on_a_mesh else OffTheMesh(subject, gradients, {})
     if loss is None:
         return ExplainedLeaves()

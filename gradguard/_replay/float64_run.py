@@ -70,10 +70,10 @@ class Float64Run:
         kept = KEPT_RUNS * total_bytes([jaxpr.outvars[i] for i in self.run.allowed], wide_dtype)
         return peak_bytes(jaxpr, wide_dtype) + kept <= usable_bytes() and not spanned_devices(self.run.replay.values)
 
-    def inputs(self) -> list[Any]:
-        """The step's inputs, as new NumPy arrays. The floating-point ones have 64 bits."""
+    def inputs(self, widen: bool = True) -> list[Any]:
+        """The step's inputs as NumPy arrays. With `widen`, the floating-point ones are new, and have 64 bits."""
         with self._context():
-            return [on_host(value) for value in self.run.replay.values]
+            return [on_host(value, widen) for value in self.run.replay.values]
 
     def input(self, position: int) -> Any:
         with self._context():
@@ -86,14 +86,7 @@ class Float64Run:
         So that this takes little more memory than the step, no 64-bit copy of all inputs is made, and a large output is
         rounded to float32 once it is complete.
         """
-        if not self.is_possible:
-            return None
-        runner, constants = self._program
-        if runner.plan is None:
-            return self.at(self.inputs())
-        with self._context():
-            inputs = [on_host(value, widen=False) for value in self.run.replay.values]
-            return dict(zip(self.run.allowed, runner.plan.results([*constants, *inputs], store=_compact)))
+        return self.at(self.inputs(widen=False), _compact) if self.is_possible else None
 
     @property
     def is_healthy(self) -> bool:
@@ -104,12 +97,14 @@ class Float64Run:
         with self._context():
             return all(worst(outputs[i]) <= allowed for i, allowed in self.run.allowed.items())
 
-    def at(self, inputs: Sequence[Any]) -> Outputs | None:
-        """The outputs at other inputs, or None if a loop then doesn't end."""
+    def at(self, inputs: Sequence[Any], store: Callable[[Any], np.ndarray] = to_host) -> Outputs | None:
+        """The outputs at other inputs, or None if a loop then doesn't end. An input needn't have been widened."""
         runner, constants = self._program
         with self._context():
+            if runner.plan:
+                return dict(zip(self.run.allowed, runner.plan.results([*constants, *inputs], store=store)))
             try:
-                return dict(zip(self.run.allowed, map(to_host, runner([*constants, *inputs]))))
+                return dict(zip(self.run.allowed, map(store, runner([*constants, *map(on_host, inputs)]))))
             except Runaway:
                 return None
 

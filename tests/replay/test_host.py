@@ -9,6 +9,7 @@ from hypothesis.extra.numpy import arrays
 from jax import lax
 
 import gradguard as gg
+from gradguard._jax.config import enable_x64
 from gradguard._jax.equations import bind
 from gradguard._replay import host
 from gradguard._replay.runner import MAX_COMPILED
@@ -30,6 +31,8 @@ def exact(x, y):
         *(x == y, x != y, x > y, x <= y, lax.is_finite(x), less & positive, less | positive, ~less),
         *(lax.select(less, x, y), less.astype(jnp.float32), whole.astype(jnp.float32), lax.stop_gradient(x)),
         *(x.transpose(2, 0, 1), lax.reshape(x, (4, 3), (1, 2, 0)), lax.rev(x, (0, 2)), *lax.split(x, (1, 2), 2)),
+        *(x**2, x**3, lax.reduce_or(less, (0, 2)), lax.reduce_and(less, (1,))),
+        *(lax.reduce_max(lax.select(x == 0, y * 0 + 1, x), (1,)), lax.reduce_min(whole, (0, 2))),
         lax.concatenate([x, y], 1),
         lax.broadcast_in_dim(x, (2, 4, 2, 3), (0, 2, 3)),
         lax.squeeze(lax.slice(x, (1, 0, 0), (2, 2, 3), (1, 1, 2)), (0,)),
@@ -68,6 +71,15 @@ def test_exact_operations_give_the_same_bits(x, y):
 @given(WHOLE, WHOLE)
 def test_sums_and_products_spread_nan_and_inf_alike(x, y):
     assert len(list(both_ways(summed, x, y))) == 4
+
+
+@pytest.mark.parametrize("fun", [lax.exp, lax.log, lax.log1p, lax.rsqrt, lax.sqrt])
+def test_functions_are_numpys_only_in_float64(fun):
+    x = np.array([-np.inf, -720, -1, -0.0, 0, 1e-300, 0.3, 700, 720, np.inf, np.nan])
+    assert host.compute(jax.make_jaxpr(fun)(np.float32(1)).eqns[0], [np.float32(1)]) is None
+    with enable_x64(True):
+        (ours,) = host.compute(jax.make_jaxpr(fun)(x).eqns[0], [x])
+        np.testing.assert_allclose(ours, fun(x), rtol=1e-14)
 
 
 @pytest.mark.parametrize(("value", "allowed"), [(0.0, True), (-TINY, True), (np.nan, True), (-TINY / 2, False)])

@@ -80,6 +80,11 @@ def wrong_gradients(traced: TracedCall, wrt: Sequence[int], result: Verification
     ]
 
 
+def mistaken_rules(traced: TracedCall, wrt: Sequence[int]) -> list[WrongGradient]:
+    """The user's rules that are wrong when they are tested by themselves, and not on purpose."""
+    return [each for each in _SuspectOperations(traced, wrt).users_rules(thorough=False) if not _is_a_choice(each)]
+
+
 def _is_a_choice(found: WrongGradient) -> bool:
     return isinstance(found.culprit, WrongRule) and found.culprit.only_copies
 

@@ -9,13 +9,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...._calls.subject import Subject
-from ...._jaxpr.compile.footprint import work_of_equation
 from ...._jaxpr.finiteness import INF, worst
-from ...._jaxpr.rewrite.one_device import uses_mesh
-from ...._jaxpr.sites import HOOK_PRIMITIVES, all_sites
 from ...._replay.float64_run import Float64Run
-from ...._replay.replay import Replay, expression_of
+from ...._replay.replay import Replay
 from ...._replay.run import Run
 from ...._report.evidence.nonfinite import MadeByOperation
 from ...._report.evidence.proof import FixVerdict, Judgement, TruthBasis
@@ -26,12 +22,8 @@ from ..output_errors import OutputErrors, tolerance_of
 from ..reference import Float64Programs, Reference
 from ..regressions import TriedPatch, check_for_regressions
 from ..trials import FixAttempt
-from .alignment import AFTER, BEFORE, Alignment, Part
+from .cut import excerpts_of
 from .failing_rows import on_failing_rows
-from .programs import Excerpt, subject_of, values_in
-from .selection import around, call_stacks, one_for_each_caller
-
-LARGEST_SHARE = 0.5  # of the step's work; a larger excerpt would save too little
 
 
 class ExcerptTrial:
@@ -46,21 +38,12 @@ class ExcerptTrial:
     def of(run: Run, after: Run, attempts: Sequence[FixAttempt]) -> "ExcerptTrial | None":
         """The excerpt for `after`, the finite run that some attempts have made of `run`, if there is a useful one."""
         old, new = run.replay.subject, after.replay.subject
-        if not after.replay.is_large or new is old or not (_can_be_cut(old) and _can_be_cut(new)):
+        if not after.replay.is_large or new is old:
             return None
         expressions = {each for culprit, _ in attempts if (each := culprit.expression)}
-        if not expressions <= set(map(expression_of, all_sites(old.traced.jaxpr))):
-            return None  # an edit is in a derivative rule, and a jaxpr doesn't show what it changes there
-        alignment = Alignment(old, new, expressions)
-        if not alignment.changes or not _is_small_share(alignment, alignment.changes):
+        if (versions := excerpts_of(old, new, expressions)) is None:
             return None
-        parts = around(alignment, one_for_each_caller(alignment.changes, _failing(alignment)))
-        excerpt = Excerpt(alignment, parts)
-        if not excerpt.outputs or not _is_small_share(alignment, parts):
-            return None
-
-        values = dict(zip(excerpt.inputs, values_in(alignment.versions[AFTER], excerpt.inputs)))
-        old, new = (subject_of(alignment, side, [excerpt], values) for side in (BEFORE, AFTER))
+        old, new = versions
         patched = Run(Replay(new, bool(new.wrt)), compiled=False)
         if patched.bad_values:  # an infinity that the rest of the step copes with, such as that of a mask, is no fault
             watched = {i: min(worst(patched.output(i)), INF) for i in new.watched}
@@ -104,33 +87,6 @@ class ExcerptTrial:
         """The first regression, or else `judgement`."""
         patch = TriedPatch.of(self._attempts)
         return check_for_regressions(self._before, self._after, patch, judgement, self._programs, few=True)
-
-
-def _can_be_cut(subject: Subject) -> bool:
-    """A graph leaves out the hooks of `gg.stabilize`, which change the derivative."""
-    jaxpr = subject.traced.jaxpr
-    has_hooks = any(site.name in HOOK_PRIMITIVES and not site.eqn.params["hooks"].observes for site in all_sites(jaxpr))
-    return not (has_hooks or subject.manual_axes or uses_mesh(jaxpr) or subject.failed_call)
-
-
-def _is_small_share(alignment: Alignment, parts: Sequence[Part] | set[Part]) -> bool:
-    work = sum(work_of_equation(node.site.eqn) for part in parts for node in part.nodes[BEFORE])
-    return work <= LARGEST_SHARE * sum(work_of_equation(node.site.eqn) for node in alignment.versions[BEFORE].nodes)
-
-
-def _failing(alignment: Alignment) -> set[Part]:
-    """The changes whose original operations give a NaN or an infinity, in their value or in their derivative."""
-    changes = alignment.changes
-    if len(set(map(call_stacks, changes))) == len(changes):
-        return set(changes)  # there is nothing to choose
-    excerpts = [Excerpt(alignment, [change]) for change in changes]
-    slots = sorted({slot for excerpt in excerpts for slot in excerpt.inputs})
-    subject = subject_of(alignment, BEFORE, excerpts, dict(zip(slots, values_in(alignment.versions[AFTER], slots))))
-    run = Run(Replay(subject, bool(subject.wrt)), compiled=False)
-    by_input = [change for change, excerpt in zip(changes, excerpts) for _ in excerpt.inputs]
-    owners = [change for change, excerpt in zip(changes, excerpts) for _ in excerpt.outputs]
-    owners += [by_input[i - subject.traced.closed] for i in subject.wrt]
-    return {owners[i] for i in run.bad}
 
 
 def _guilty_rows(culprit: Culprit) -> dict[int, int]:

@@ -95,7 +95,7 @@ def values_in(version: Version, slots: Sequence[int]) -> list[Any]:
     nodes = [node for node in version.nodes if not needed.isdisjoint(node.outs)]
     inputs = [slot for slot in version.values if slot in needed]
     leading_up = lambda *values: _evaluate(version, nodes, dict(zip(inputs, values)), slots)
-    replay = Replay(_subject(leading_up, [version.values[slot] for slot in inputs], []), gradient=False)
+    replay = Replay(traced_subject(leading_up, [version.values[slot] for slot in inputs], []), gradient=False)
     values = Runner(replay.jaxpr, range(len(slots)), compiled=False)(replay.values)
     # NumPy has computed some of them, and has no weak types.
     avals = [version.graph.avals[slot] for slot in slots]
@@ -113,10 +113,11 @@ def subject_of(alignment: Alignment, side: int, excerpts: Sequence[Excerpt], val
 
     wrt = [i for i, slot in enumerate(slots) if slot in after.differentiated and is_inexact(after.graph.avals[slot])]
     types = [shape_and_dtype(after.graph.avals[slot]) for slot in slots]
-    return _subject(side_by_side, [values[slot] for slot in slots], wrt, types)
+    return traced_subject(side_by_side, [values[slot] for slot in slots], wrt, types)
 
 
-def _subject(fun: Callable[..., list[Any]], values: list[Any], wrt: list[int], types: Any = None) -> Subject:
+def traced_subject(fun: Callable[..., list[Any]], values: list[Any], wrt: list[int], types: Any = None) -> Subject:
+    """A flat function as a step whose outputs are all checked. If it is differentiated, they get random cotangents."""
     layout = ResultLayout()
     jaxpr, constants = lower(lambda *inputs: layout.fill(fun(*inputs)), types or values)
     names = [*(None for _ in constants), *(f"value{i}" for i in range(len(values)))]

@@ -4,13 +4,17 @@ They are taken along a few random directions, once for each input. Any number of
 them, at the cost of a dot product each.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from ...._calls.subject import Subject
 from ...._delivery.deadline import check_deadline
+from ...._float64.stepwise import MAX_COMPILED_INPUTS
+from ...._float64.widen import wide_dtype
 from ...._jaxpr.interpreter import Choose
 from ...._replay.float64_run import Float64Run
 from ...._replay.replay import Replay
@@ -18,6 +22,9 @@ from ...._replay.run import Run
 from ...two_points.run import Direction, entry_sizes
 
 NEGLIGIBLE = 1e-6  # of the loss: a slope below this, for a step as large as the entries, may be all rounding
+# Relative to each entry's size. The first seldom crosses a kink, and the second leaves a guard with a threshold.
+STEPS = (1e-5, 1e-3)
+CLEARLY_WRONG = 1e-3  # the error that a gradient must have for a repair to be told from no change
 
 
 class Slope(NamedTuple):
@@ -48,19 +55,40 @@ class Slope(NamedTuple):
         """The error that the differences themselves may have."""
         return self.bend / self.size(gradients)
 
+    def refutes(self, gradients: Sequence[np.ndarray], tolerance: float = CLEARLY_WRONG) -> bool:
+        return self.error(gradients) > tolerance + 2 * self.doubt(gradients)
+
+
+def has_many_parameters(subject: Subject) -> bool:
+    return sum(np.size(subject.traced.values[i]) for i in subject.wrt) > MAX_COMPILED_INPUTS
+
+
+def affordable(subject: Subject, leaves: Sequence[int]) -> Sequence[int]:
+    """Of some leaves, those to take differences for. In a large model that is the smallest, such as the biases.
+
+    A direction for all of its parameters would take twice their memory, and longer to draw than the loss takes to run.
+    """
+    if not has_many_parameters(subject):
+        return leaves
+    sizes = {i: np.size(subject.traced.values[subject.wrt[i]]) for i in leaves}
+    by_size = sorted(leaves, key=sizes.__getitem__)
+    totals = itertools.accumulate(sizes[i] for i in by_size)
+    return sorted([i for i, total in zip(by_size, totals) if total <= MAX_COMPILED_INPUTS] or by_size[:1])
+
 
 class Differences:
     """Finite differences of one step's loss, after the rules `intended` have changed it."""
 
     def __init__(self, run: Run, intended: Choose) -> None:
         self._wide = Float64Run(Run(Replay(run.replay.subject, gradient=False, before=intended), run.compiled))
+        self._wide.run.drop_tape()
         self._first = len(self._wide.run.replay.constants)
         self._wrt = run.replay.subject.wrt
 
     def inputs_of(self, run: Run) -> list[np.ndarray]:
         """The inputs of a run of the same step, as the methods here take them."""
         constants = [self._wide.input(i) for i in range(self._first)]
-        return constants + Float64Run(run).inputs()[len(run.replay.constants) :]
+        return constants + Float64Run(run).inputs(widen=False)[len(run.replay.constants) :]
 
     def value(self, inputs: Sequence[np.ndarray]) -> float:
         """The loss. It is NaN if it can't be computed."""
@@ -81,7 +109,7 @@ class Differences:
         moved = list(inputs)
         for i, part in direction.items():
             position = self._first + self._wrt[i]
-            moved[position] = np.asarray(inputs[position] + step * part)
+            moved[position] = np.asarray(inputs[position].astype(part.dtype) + step * part)
         return moved
 
 
@@ -90,4 +118,4 @@ def _random_direction(leaf: np.ndarray, random: np.random.Generator) -> np.ndarr
     shares = random.uniform(0.5, 1.5, leaf.shape) * random.choice([-1, 1], leaf.shape)
     if np.iscomplexobj(leaf):
         shares = shares * np.exp(1j * random.uniform(0, np.pi, leaf.shape))
-    return entry_sizes(leaf) * shares
+    return entry_sizes(leaf.astype(wide_dtype(leaf.dtype))) * shares

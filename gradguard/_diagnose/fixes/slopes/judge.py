@@ -6,6 +6,7 @@ program without that clip. A parameter that is moved off a tie moves the loss a 
 may leave a small error.
 """
 
+import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -13,21 +14,23 @@ from functools import cached_property
 import numpy as np
 
 from ...._delivery.deadline import check_deadline
+from ...._jaxpr.graph import Graph
 from ...._jaxpr.interpreter import Choose, no_rule
+from ...._jaxpr.sites import SEALED
+from ...._replay.replay import Replay, expression_of
 from ...._replay.run import Run
 from ...._report.evidence.proof import FixVerdict, Judgement, Regression, TruthBasis
 from ...._report.evidence.slopes import SlopeChange
+from ..excerpt.cut import as_loss, excerpts_of
 from ..other_inputs import InputGenerator, InputRegion, NewInputs
 from ..output_errors import ROUNDINGS, TOLERANCE, coarsest_eps, tolerance_of
 from ..reference import Float64Programs
 from ..regressions import counterparts, is_costly, run_at
-from .differences import Differences, Slope
+from ..source.running import EditedCode
+from .differences import STEPS, Differences, Slope, affordable, has_many_parameters
 from .repair import Repair, SlopeFault
 
-# Relative to each entry's size. The first seldom crosses a kink, and the second leaves a guard with a threshold.
-STEPS = (1e-5, 1e-3)
 MAX_GROUPS = 6  # of leaves that get a direction of their own, so that a small one can't hide behind a large one
-CLEARLY_WRONG = 1e-3  # the error that a gradient must have for a repair to be told from no change
 IMPROVEMENT = 10  # a repair divides the error by at least this
 SLACK = 3  # times the tolerance, at a random input, which may be badly conditioned
 # Taking out a `stop_gradient` adds a term that is exact. So this many times the tolerance may be left for other causes.
@@ -56,7 +59,11 @@ class Judge:
         if after.bad or not self._keeps_the_loss(repair, self._run, after):
             return None
         judgement = self._as_surrogate(after) if is_surrogate else self._as_true_slope(repair, after)
-        if judgement and (regression := self._regression(repair, after)):
+        if (
+            judgement
+            and not self._passes_on_an_excerpt(repair, after)
+            and (regression := self._regression(repair, after))
+        ):
             return Judgement(FixVerdict.BREAKS_OTHERS, regression=regression)
         return judgement
 
@@ -74,10 +81,11 @@ class Judge:
     def _slopes_that_show_the_fault(self, intended: Choose) -> tuple[float, list[Slope]]:
         """A step, and the slopes with it for the leaves at fault. There are none if the gradient fits them all."""
         differences, gradients = self._differences(intended), self._run.gradients
-        groups = _split(self._blamed, MAX_GROUPS)
+        subject = self._fault.subject
+        groups = _split(affordable(subject, self._blamed), 2 if has_many_parameters(subject) else MAX_GROUPS)
         for step in STEPS:
             slopes = list(differences.slopes(differences.inputs_of(self._run), groups * 2, step))
-            if any(slope.error(gradients) > CLEARLY_WRONG + 2 * slope.doubt(gradients) for slope in slopes):
+            if any(slope.refutes(gradients) for slope in slopes):
                 return step, slopes
         return STEPS[0], []
 
@@ -96,7 +104,8 @@ class Judge:
         # Another leaf may be wrong for another reason, or on purpose. But if it changes, it has to be right.
         if others := [i for i in changed_leaves(self._run, after) if i not in self._blamed]:
             differences = self._differences(repair.intended)
-            slopes = [*slopes, *differences.slopes(differences.inputs_of(self._run), _split(others, 2), step)]
+            groups = _split(affordable(self._fault.subject, others), 2)
+            slopes = [*slopes, *differences.slopes(differences.inputs_of(self._run), groups, step)]
         error = float(np.max([slope.error(new) for slope in slopes]))
         return Judgement(FixVerdict.RIGHT, error, TruthBasis.DIFFERENCES) if error <= tolerance else None
 
@@ -113,11 +122,37 @@ class Judge:
         exact = differences.value(differences.inputs_of(old))
         return not abs(new.loss - exact) > allowed + abs(old.loss - exact) / IMPROVEMENT
 
-    def _regression(self, repair: Repair, after: Run) -> Regression | None:
-        if len({run.replay.graph.avals[run.replay.graph.outputs[0]].dtype for run in (self._run, after)}) > 1:
+    def _keeps_the_dtype(self, after: Run) -> bool:
+        return len({run.replay.graph.avals[run.replay.graph.outputs[0]].dtype for run in (self._run, after)}) == 1
+
+    def _passes_on_an_excerpt(self, repair: Repair, after: Run) -> bool:
+        """For a large step: whether the operations around the edit show no regression at other inputs."""
+        fault = self._fault
+        if not self._run.replay.is_large or repair.intended is not no_rule or not self._keeps_the_dtype(after):
+            return False
+        expressions = {expression for node in fault.nodes if (expression := expression_of(node.site))}
+        # JAX runs a derivative rule only as it differentiates, so that has to happen under the edits too.
+        with EditedCode(fault.sources, repair.tried_as or repair.edits) as edited:
+            versions = excerpts_of(fault.subject, fault.subject.traced_again(edited.adopt), expressions)
+            if versions is None or not versions[0].wrt:
+                return False
+            old, new = map(as_loss, versions)
+            patched = Run(Replay(new, gradient=True), compiled=False)
+        found = dataclasses.replace(fault.found, leaves=old.leaves)
+        original = Run(Replay(old, gradient=True), compiled=False)
+        judge = Judge(original, SlopeFault(found, old, Graph(old.traced.jaxpr, SEALED), fault.sources))
+        # If the edit does nothing there, the excerpt has missed what it is for.
+        return (
+            not patched.bad
+            and bool(changed_leaves(original, patched))
+            and not judge._regression(repair, patched, few=True)
+        )
+
+    def _regression(self, repair: Repair, after: Run, few: bool = False) -> Regression | None:
+        if not self._keeps_the_dtype(after):
             return Regression.DTYPE
         positions = counterparts(self._run.replay, after.replay)
-        for region, arrays in self._other_inputs(repair, list(positions)):
+        for region, arrays in self._other_inputs(repair, list(positions), few):
             check_deadline()
             old, new = run_at(self._run, arrays), run_at(after, {positions[i]: x for i, x in arrays.items()})
             if old is None or new is None or old.bad:
@@ -138,10 +173,10 @@ class Judge:
         if not (changed := changed_leaves(old, new)):
             return True
         differences, (step, _) = self._differences(repair.intended), self._truth(repair.intended)
-        (slope,) = differences.slopes(differences.inputs_of(old), [changed], step)
+        (slope,) = differences.slopes(differences.inputs_of(old), [affordable(self._fault.subject, changed)], step)
 
         def is_refuted(gradients: Sequence[np.ndarray]) -> bool:
-            return slope.error(gradients) > SLACK * self._tolerance + 2 * slope.doubt(gradients)
+            return slope.refutes(gradients, SLACK * self._tolerance)
 
         if not is_refuted(new.gradients):
             return True
@@ -152,11 +187,13 @@ class Judge:
         wide = self._wide.of(new).outputs  # rounding may spoil a formula that is right
         return wide is not None and not is_refuted(list(wide.values())[-len(new.gradients) :])
 
-    def _other_inputs(self, repair: Repair, positions: Sequence[int]) -> Iterator[tuple[InputRegion, NewInputs]]:
+    def _other_inputs(
+        self, repair: Repair, positions: Sequence[int], few: bool
+    ) -> Iterator[tuple[InputRegion, NewInputs]]:
         replay = self._run.replay
         parameters = [len(replay.constants) + i for i in replay.subject.wrt]
         values, names = {i: replay.values[i] for i in positions}, {i: replay.input_name(i) or "" for i in positions}
-        yield from InputGenerator(values, names, self._feeding, parameters).all(few=is_costly(replay))
+        yield from InputGenerator(values, names, self._feeding, parameters).all(few or is_costly(replay))
         if repair.change in (SlopeChange.NO_RULE, SlopeChange.BYPASS):  # a rule is often there for this very point
             yield InputRegion.OUTSIDE, {i: np.zeros(np.shape(values[i])) for i in parameters}
 
