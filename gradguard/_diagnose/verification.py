@@ -10,6 +10,7 @@ import numpy as np
 from .._calls.subject import Subject
 from .._jaxpr.finiteness import to_host
 from .._jaxpr.rewrite.one_device import is_sharded_by_hand
+from .._replay.float64_run import Float64Run
 from .._replay.meshes import OffTheMesh, unsharded
 from .._replay.run import Run
 from .._replay.unsharded import with_axis_names
@@ -18,6 +19,7 @@ from .._report.evidence.verify import VerdictCode
 from .._report.evidence.wrong import CutDerivative, DroppedIndex, NotConfirmed, Tie, WrongGradient
 from .._verify.result import Accuracy, Verification
 from .._verify.verdicts import accuracy_without_jit, verify_gradients
+from .fixes.output_errors import coarsest_eps
 from .fixes.slopes.differences import has_many_parameters
 from .misleading import misleading_gradients
 from .precision.blame import explain_inaccuracy
@@ -44,26 +46,31 @@ def explain_verification(run: Run, stages: Stages) -> ExplainedLeaves:
     The user may or may not compile this loss, and XLA skips some roundings. So the gradient is judged as `jit` gives
     it and, if that is healthy, as an eager call does.
     """
-    loss, subject = None, run.replay.subject
+    loss, unfused, subject = None, [], run.replay.subject
     is_on_a_mesh = subject.manual_axes or is_sharded_by_hand(subject.traced.jaxpr)
     with stages.attempt(Stage.VERIFYING):
         if has_many_parameters(subject) and not is_on_a_mesh and (decided := decided_by_rules(run)):
             stages.add_all(decided)
             return ExplainedLeaves()
     with stages.attempt(Stage.VERIFYING):
+        if not is_on_a_mesh:
+            unfused = (Run(run.replay, compiled=False) if run.compiled else run).stored_gradients
         run = run if run.compiled else Run(run.replay, compiled=True)
         gradients = run.stored_gradients
         loss = unsharded(subject, gradients) if is_on_a_mesh else OffTheMesh(subject, gradients, {})
     if loss is None:
         return ExplainedLeaves()
-    return with_axis_names(loss.axes, lambda: _judge(run, loss.subject, loss.gradients, stages))
+    return with_axis_names(loss.axes, lambda: _judge(run, loss.subject, loss.gradients, unfused, stages))
 
 
-def _judge(run: Run, subject: Subject, gradients: list[Any], stages: Stages) -> ExplainedLeaves:
-    """`subject` and `gradients` are those of the compiled `run`, in a form that needs no mesh."""
+def _judge(run: Run, subject: Subject, gradients: list[Any], unfused: list[Any], stages: Stages) -> ExplainedLeaves:
+    """`subject` and `gradients` are those of the compiled `run`, in a form that needs no mesh.
+
+    If it never needed one, `unfused` has its gradients with each operation run by itself.
+    """
     verified = None
     with stages.attempt(Stage.VERIFYING):
-        verified = verify_gradients(subject.traced, subject.wrt, gradients)
+        verified = verify_gradients(subject.traced, subject.wrt, gradients, _in_64_bits(run) if unfused else ())
     if verified is None:
         return ExplainedLeaves()
     result, accuracy = verified
@@ -82,13 +89,21 @@ def _judge(run: Run, subject: Subject, gradients: list[Any], stages: Stages) -> 
             codes = dict.fromkeys(spoiled, VerdictCode.RIGHT) | dict.fromkeys(chaotic, VerdictCode.CHAOS)
             wrong_slope = _explain_formula(subject, _with_codes(result, codes), chaotic, stages)
             if not spoiled and not chaotic and result.code < VerdictCode.NO_VALUE:
-                accuracy = accuracy_without_jit(subject.traced, subject.wrt, gradients, accuracy)
+                accuracy = accuracy_without_jit(subject.traced, subject.wrt, gradients, accuracy, unfused)
                 if spoiled := _spoiled_leaves(subject, accuracy):
                     run = Run(run.replay, compiled=False)
                     run.drop_tape()
     if spoiled := [name for name in spoiled if name not in chaotic]:
         explain_inaccuracy(run, accuracy, spoiled, stages)
     return ExplainedLeaves(chaotic.union(spoiled), wrong_slope)
+
+
+def _in_64_bits(run: Run) -> list[Any]:
+    """The run's gradients, where they are cheap to get and may well show that it is accurate."""
+    is_plain = not any(node.site.name == "while" for node in run.replay.graph.nodes)
+    if not is_plain or has_many_parameters(run.replay.subject) or coarsest_eps(run) > np.finfo(np.float32).eps:
+        return []
+    return [x for i, x in (Float64Run(run).outputs or {}).items() if i >= run.replay.output_count]
 
 
 def _spoiled_leaves(subject: Subject, accuracy: Accuracy) -> list[str]:

@@ -70,18 +70,21 @@ def computed_in_float64(jaxpr: core.Jaxpr, values: Sequence[Any]) -> list[Any]:
         return wide_call(values, jaxpr, exact_constants=True)
 
 
-def with_x64(fun: Callable[..., Any], shapes: Any) -> Callable[..., Any]:
+def with_x64(
+    fun: Callable[..., Any], shapes: Any, compiler_options: dict[str, Any] | None = None
+) -> Callable[..., Any]:
     """`fun` as a function that runs with 64-bit types switched on, also under `jit` and `vmap`.
 
     This is for gradguard's own code that asks for float64 by name, and so can't be traced with those types off. The
     result is cast to `shapes`, a pytree of `jax.ShapeDtypeStruct`. No gradient flows through it.
+    JAX takes `compiler_options` only for a call outside `jit`.
     """
     leaves, tree = jax.tree.flatten(shapes)
 
     def opaque(*values: Any) -> list[Any]:
         return jax.tree.leaves(fun(*values))
 
-    @jax.jit
+    @functools.partial(jax.jit, compiler_options=compiler_options)
     def call(*values: Any) -> Any:
         zeros = jax.make_jaxpr(lambda *_: [jnp.zeros(leaf.shape, leaf.dtype) for leaf in leaves])(*values)
         return tree.unflatten(_bind(lax.stop_gradient(values), jaxpr_and_consts(zeros)[0], opaque=opaque))

@@ -16,10 +16,12 @@ from .._delivery.deadline import check_deadline
 from .._jax.arrays import is_traced
 from .._jax.config import enable_x64
 from .._jax.tracing import is_staging
+from .._jaxpr.devices import current_platform
 from .._process.memory import release_freed_memory
 from .primitive import with_x64
 
 MAX_COMPILED_INPUTS = 1 << 22  # entries; compiled whole, each takes about 70 bytes
+_UNOPTIMIZED = {"xla_backend_optimization_level": 0}  # on a CPU, this compiles twice as fast
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -46,13 +48,17 @@ def is_stepwise(inputs: int, arguments: Any) -> bool:
     return inputs > MAX_COMPILED_INPUTS and _is_concrete(arguments)
 
 
-def run_in_64_bits(fun: Callable[..., Any], shapes: Any, arguments: list[Any], inputs: int) -> Any:
+def run_in_64_bits(fun: Callable[..., Any], shapes: Any, arguments: list[Any], inputs: int, is_quick: bool) -> Any:
     """Call `fun` with 64-bit types switched on, and cast its result to `shapes`, a pytree of `jax.ShapeDtypeStruct`.
 
-    `inputs` is the number of differentiated entries, which decides whether it is compiled whole.
+    Args:
+        inputs: The number of differentiated entries, which decides whether it is compiled whole.
+        is_quick: It runs in less time than optimizing its machine code would take.
     """
     if not is_stepwise(inputs, arguments):
-        return with_x64(fun, shapes)(*arguments)
+        is_run_once = _is_concrete(arguments) and current_platform() == "cpu"
+        options = _UNOPTIMIZED if is_quick and is_run_once else None
+        return with_x64(fun, shapes, options)(*arguments)
     with enable_x64(True), jax.disable_jit():
         result = jax.tree.map(lambda x, shape: jnp.asarray(x).astype(shape.dtype), fun(*arguments), shapes)
     release_freed_memory()

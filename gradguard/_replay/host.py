@@ -18,6 +18,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from .._jax.equations import jaxpr_and_consts
 from .._jaxpr.devices import current_device, devices_of
 
 # NumPy makes several passes on one core. For larger arrays, XLA's speed pays for its compilation.
@@ -152,6 +153,19 @@ def _for_flags(function: np.ufunc) -> Kernel:
     return lambda x, *, axes, **_: function.reduce(x, tuple(axes)) if x.dtype == bool else None
 
 
+def _reduce(*operands: np.ndarray, jaxpr: Any, dimensions: Sequence[int], **_: Any) -> list[np.ndarray] | None:
+    """Several sums or extremes at once, each of its own operand."""
+    body, count = jaxpr_and_consts(jaxpr)[0], len(operands) // 2
+    functions = [{"add": np.add, "max": np.maximum, "min": np.minimum}.get(eqn.primitive.name) for eqn in body.eqns]
+    wiring = [(eqn.invars, eqn.outvars) for eqn in body.eqns]
+    if wiring != [([body.invars[i], body.invars[count + i]], [body.outvars[i]]) for i in range(count)]:
+        return None
+    if None in functions or any(x.dtype not in _FLOATS for x in operands):
+        return None
+    pairs = zip(filter(None, functions), operands, operands[count:])
+    return [_flushed(np.asarray(fun.reduce(x, tuple(dimensions), initial=start))) for fun, x, start in pairs]
+
+
 def _small_power(x: np.ndarray, *, y: int) -> np.ndarray | None:
     """Up to the third power, there is only one order to multiply in."""
     return math.prod([x] * (y - 1), start=x) if y in (2, 3) else None
@@ -185,6 +199,7 @@ _MOVES: dict[str, Kernel] = {
     "split": lambda x, *, sizes, axis: np.split(x, np.cumsum(sizes[:-1], dtype=int), axis),
     "squeeze": lambda x, *, dimensions: np.squeeze(x, dimensions),
     "stop_gradient": lambda x: x,
+    "stack": lambda *arrays, axis: np.stack(arrays, axis),
     "transpose": lambda x, *, permutation: x.transpose(permutation),
 }
 _EXACT: dict[str, Kernel] = {
@@ -202,6 +217,7 @@ _EXACT: dict[str, Kernel] = {
     "neg": _ufunc(np.negative),
     "not": _ufunc(np.invert),
     "or": _ufunc(np.bitwise_or),
+    "reduce": _reduce,
     "reduce_and": _for_flags(np.logical_and),
     "reduce_max": _largest_or_least(np.maximum),
     "reduce_min": _largest_or_least(np.minimum),

@@ -8,13 +8,10 @@ from typing import Any
 import numpy as np
 
 from .._jaxpr.finiteness import FINITE, INF, Finiteness, to_host, worst
-from .._process.memory import release_freed_memory
 from .bounded import BoundedProgram, Runaway
 from .replay import Replay
 from .runner import Runner, is_quick_to_compile
 from .tape import Plan, Tape
-
-MAX_KEPT_SEGMENTS = 16
 
 
 class Run:
@@ -75,9 +72,8 @@ class Run:
 
     def drop_large_tape(self) -> None:
         """Free the intermediate values if they take much memory. A changed replay then computes them again."""
-        if self._tape and len(self._tape.plan.segments) > MAX_KEPT_SEGMENTS:
+        if self._tape and self._tape.plan.is_large:
             self._tape = None
-            release_freed_memory()
 
     def tapes(self, outputs: Sequence[int]) -> Iterator[Tape]:
         """Two tapes for some outputs, one compiled and one operation at a time, the one like this run first.

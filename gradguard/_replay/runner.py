@@ -4,7 +4,7 @@ Compiled, it rounds as the user's `jit` does, but takes as long to compile. One 
 no more to compile than one of its layers, and a patched replay compiles and computes only what the patch changes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,9 @@ import numpy as np
 from jax.extend import core
 
 from .._jaxpr.compile.executables import shared_jit
+from .._jaxpr.flat import lower
 from .._jaxpr.graph import Graph
+from .._jaxpr.rewrite.one_device import uses_mesh
 from .._jaxpr.sites import CONTROL
 from .bounded import BoundedProgram, Runaway
 from .replay import Replay
@@ -27,6 +29,33 @@ MAX_COMPILED = 700
 def is_quick_to_compile(operations: int, cost_of_each: float = 1) -> bool:
     """Whether to compile a program as a whole. `cost_of_each` is for a caller that adds work to every operation."""
     return operations * cost_of_each <= MAX_COMPILED
+
+
+def compiled_if_small(fun: Callable[..., Any], operations: int, cost_of_each: float = 1) -> Callable[..., Any]:
+    """`fun` as `shared_jit` gives it or, if that would take long, traced once and run one operation at a time.
+
+    It takes pytrees of arrays, of the same types at each call.
+    """
+    if is_quick_to_compile(operations, cost_of_each):
+        return shared_jit(fun)
+    prepared: list[Any] = []
+
+    def call(*args: Any) -> Any:
+        leaves, tree = jax.tree.flatten(args)
+
+        def flat(*leaves: Any) -> list[Any]:
+            outs, result_tree = jax.tree.flatten(fun(*tree.unflatten(leaves)))
+            prepared.append(result_tree)
+            return outs
+
+        if not prepared:
+            jaxpr, constants = lower(flat, leaves)
+            runner = None if uses_mesh(jaxpr) else Runner(jaxpr, range(len(jaxpr.outvars)), compiled=False)
+            prepared.extend([runner, constants])
+        result_tree, runner, constants = prepared
+        return result_tree.unflatten(runner([*constants, *leaves])) if runner else fun(*args)
+
+    return call
 
 
 class Runner:

@@ -28,10 +28,12 @@ from .._jaxpr.finiteness import to_host, worst
 from .._jaxpr.graph import Graph, Node
 from .._jaxpr.identify.kernels import is_foreign
 from .._jaxpr.sites import Path, Site, bodies
+from .._process.memory import release_freed_memory
 from . import host
 
 # All values of one segment are alive together. Smaller segments would mean more values that cross them.
 SEGMENT_BYTES = 128 << 20
+MANY_SEGMENTS = 16
 # A value of this size crosses a segment almost wherever it is made. So it is freed after its last use, unless more than
 # this many segments would have to run to get it back.
 LARGE_VALUE_BYTES, MAX_REPEATED_SEGMENTS = 16 << 20, 8
@@ -101,6 +103,15 @@ class Plan:
     def nodes(self) -> list[Node]:
         return [node for segment in self.segments for node in segment]
 
+    @property
+    def is_large(self) -> bool:
+        return len(self.segments) > MANY_SEGMENTS
+
+    def make_room(self) -> None:
+        """Before a large run, give back to the system what the earlier ones have freed."""
+        if self.is_large:
+            release_freed_memory()
+
     def given(self, inputs: Sequence[Any]) -> Values:
         """The values of the inputs and the constants, by slot."""
         return {**self.graph.constants, **dict(zip(self.graph.inputs, inputs, strict=True))}
@@ -115,6 +126,7 @@ class Plan:
             ready: Values that are already known, and need not be computed.
             store: Gives what to keep of a wanted value, as soon as no operation needs it any more.
         """
+        self.make_room()
         known, avals = self.given(inputs), self.graph.avals
         narrow = {slot for slot, x in zip(self.graph.inputs, inputs) if is_inexact(x) and x.dtype != avals[slot].dtype}
         read = lambda slot: np.asarray(known[slot], avals[slot].dtype) if slot in narrow else known[slot]
@@ -205,6 +217,7 @@ class Tape:
     """
 
     def __init__(self, plan: Plan, inputs: Sequence[Any]) -> None:
+        plan.make_room()
         self.plan, self.graph = plan, plan.graph
         self.kept = plan.given(inputs)
         self._use_numpy = not plan.fused and host.can_stand_in(self.kept.values())

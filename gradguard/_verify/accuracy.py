@@ -220,4 +220,6 @@ def accuracy_of(
     run: Callable[..., Accuracy] = _PerturbedRuns(problem)
     arguments, tree = jax.tree.flatten((problem.iterations, problem.values, list(weights), list(actual), needs_spread))
     shapes = Accuracy(real, real, real, integer, real, real, flag)
-    return run_in_64_bits(lambda *arguments: run(*tree.unflatten(arguments)), shapes, arguments, problem.size)
+    return run_in_64_bits(
+        lambda *arguments: run(*tree.unflatten(arguments)), shapes, arguments, problem.size, problem.is_quick
+    )

@@ -101,7 +101,7 @@ def _random_directions(problem: DerivativeProblem, seed: int, arguments: list[An
         check_deadline()
         check = lambda *args: check_random_directions(_comparison(problem, args, seed, every_row=False), locate)
         shapes = _shapes(len(problem.shapes)), jax.ShapeDtypeStruct((), jnp.int32)
-        return run_in_64_bits(check, shapes, arguments, problem.size)
+        return run_in_64_bits(check, shapes, arguments, problem.size, problem.is_quick)
 
     # Most gradients are right, and then the search for the wrong entry need not be compiled.
     if not (is_traced(problem.values) or is_staging() or is_stepwise(problem.size, arguments)):

@@ -11,17 +11,19 @@ from jax.extend import core
 
 from .. import _ops
 from .._jax.custom_rules import is_missing_forward_rule
+from .._jaxpr.compile.footprint import work_of
 from .._jaxpr.flat import substituted
 from .._jaxpr.graph import Graph
 from .._jaxpr.interpreter import Interpreter, has_user_rule
 from .._jaxpr.rewrite.side_effects import quiet_rule
-from .._jaxpr.sites import SEALED, Site, all_sites
+from .._jaxpr.sites import LOOPS, SEALED, Site, all_sites
 from .._replay.bounded import BoundedFunction
 from .deliberate import deliberate_sites
 from .differences import EVALUATIONS
 from .limits import comparison_limits
 
 SMALL_INPUTS, SMALL_OUTPUTS = 32, 64  # up to these numbers of entries, checking each of them is the default
+_QUICK_WORK = 10_000_000
 
 Mode = Literal["reverse", "forward"]
 _FlatFunction = Callable[..., list[Any]]
@@ -95,6 +97,12 @@ class DerivativeProblem:
             if self.undistorted or not self.deliberate:
                 break
         self.limits = comparison_limits(jaxpr, self.value, self.derivative, indices)
+
+    @property
+    def is_quick(self) -> bool:
+        """Whether a few hundred runs of the function take about a second, even with unoptimized machine code."""
+        jaxpr = self.value.jaxpr
+        return work_of(jaxpr) <= _QUICK_WORK and not any(site.name in LOOPS for site in all_sites(jaxpr))
 
     @property
     def is_gradient(self) -> bool:

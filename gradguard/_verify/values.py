@@ -51,4 +51,4 @@ def compare_values(problem: DerivativeProblem) -> ValueComparison:
 
     real = jax.ShapeDtypeStruct((), jnp.result_type(float))
     shapes = ValueComparison(jax.ShapeDtypeStruct((), bool), real, real)
-    return run_in_64_bits(compare, shapes, [problem.iterations, *problem.values], problem.size)
+    return run_in_64_bits(compare, shapes, [problem.iterations, *problem.values], problem.size, problem.is_quick)

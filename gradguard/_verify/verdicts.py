@@ -31,6 +31,7 @@ from .formula import StackedChecks, check_formula
 from .problem import SMALL_INPUTS, SMALL_OUTPUTS, DerivativeProblem, Mode, to_real
 from .result import Accuracy, LeafCheck, Verification
 from .rounding import MARGIN, coarsest_rounding, relative
+from .screen import clear_accuracy
 from .shards import this_shards_part, without_mesh
 from .trees import tree_index, tree_stack, tree_where
 from .values import ValueComparison, compare_values
@@ -95,20 +96,23 @@ def verify_values(traced: TracedCall, indices: Sequence[int], outs: Sequence[int
 
 @allow_promotion()
 def verify_gradients(
-    traced: TracedCall, indices: Sequence[int], gradients: Sequence[Any]
+    traced: TracedCall, indices: Sequence[int], gradients: Sequence[Any], exact: Sequence[Any] = ()
 ) -> tuple[Verification | None, Accuracy]:
     """Verify the very `gradients` that a step has computed. Leaves with no entries are left out of the results.
 
     Differences take minutes for a large model. So if rounding spoils its gradient, there is no `Verification`.
+
+    Args:
+        exact: The same gradients from 64 bits, if they are known. That can save compiling the test of their accuracy.
     """
 
     def verify(traced: TracedCall, indices: Sequence[int], gradients: Any) -> tuple[Verification | None, Accuracy]:
-        problem, actual = _problem(traced, indices), _as_reals(gradients)
+        problem, actual = _problem(traced, indices), list(map(jnp.asarray, _as_reals(gradients)))
         if is_stepwise(problem.size, actual):
             accuracy = accuracy_of(problem, random_weights(problem), actual)
             if np.any(accuracy.is_spoiled):
                 return None, accuracy
-        checks, accuracy = _all_checks(problem, exhaustive=False, seed=0, actual=actual)
+        checks, accuracy = _all_checks(problem, exhaustive=False, seed=0, actual=actual, exact=_as_reals(exact))
         return _verification(traced, indices, problem, checks), accuracy
 
     return without_mesh(verify, traced, indices, gradients)[0]
@@ -116,25 +120,33 @@ def verify_gradients(
 
 @allow_promotion()
 def accuracy_without_jit(
-    traced: TracedCall, indices: Sequence[int], gradients: Sequence[Any], known: Accuracy
+    traced: TracedCall, indices: Sequence[int], gradients: Sequence[Any], known: Accuracy, unfused: Sequence[Any] = ()
 ) -> Accuracy:
     """The accuracy of the gradient that an eager call gives.
 
     `gradients` are those under `jit`, and `known` is their accuracy. If the two are close, that is returned, which
     saves the 64-bit run.
+
+    Args:
+        unfused: The gradients with each operation run by itself, if they are known. An eager call rounds no more often
+            than that. So if even these are close, it isn't made, which saves compiling each of its operations.
     """
-    problem = _problem(traced, indices)
+    problem, compiled = _problem(traced, indices), _as_reals(gradients)
+    if unfused and _is_as_accurate(problem, _as_reals(unfused), compiled, known):
+        return known
     weights = random_weights(problem)
-    eager, compiled = actual_derivatives(problem, weights), _as_reals(gradients)
+    eager = actual_derivatives(problem, weights)
+    return known if _is_as_accurate(problem, eager, compiled, known) else accuracy_of(problem, weights, eager)
+
+
+def _is_as_accurate(problem: DerivativeProblem, eager: Sequence[Any], compiled: Sequence[Any], known: Accuracy) -> bool:
     gaps = np.array(list(map(_relative_gap, eager, compiled)))
     error, allowed = np.asarray(known.error), np.asarray(known.allowed)
     with np.errstate(invalid="ignore"):
         is_close = np.isinf(allowed) | (error + gaps * (1 + error) <= allowed)  # by the triangle inequality
     rounding = coarsest_rounding(Graph(problem.derivative.jaxpr))
     by_leaf = zip(problem.leaves_of(problem.values), eager, compiled)
-    if is_close.all() and all(entries_agree(to_host(x), to_host(a), to_host(b), rounding) for x, a, b in by_leaf):
-        return known
-    return accuracy_of(problem, weights, eager)
+    return bool(is_close.all()) and all(entries_agree(*map(to_host, arrays), rounding) for arrays in by_leaf)
 
 
 def _relative_gap(found: Any, reference: Any) -> float:
@@ -143,9 +155,9 @@ def _relative_gap(found: Any, reference: Any) -> float:
     return float(relative(np.linalg.norm((found - reference) / largest), np.linalg.norm(reference / largest), np))
 
 
-def _as_reals(gradients: Sequence[Any]) -> list[jax.Array]:
+def _as_reals(gradients: Sequence[Any]) -> list[Any]:
     """The gradients as real slopes. For a complex leaf, JAX gives the conjugate of those."""
-    return [to_real(jnp.conj(leaf) if jnp.iscomplexobj(leaf) else leaf) for leaf in gradients if jnp.size(leaf)]
+    return [to_real(jnp.conj(leaf)) if jnp.iscomplexobj(leaf) else leaf for leaf in gradients if jnp.size(leaf)]
 
 
 def _sizes(traced: TracedCall, indices: Sequence[int], outs: Sequence[int]) -> tuple[int, int]:
@@ -177,13 +189,19 @@ def _problem(
 
 
 def _all_checks(
-    problem: DerivativeProblem, exhaustive: bool | None, seed: int, actual: Sequence[Any] | None = None
+    problem: DerivativeProblem,
+    exhaustive: bool | None,
+    seed: int,
+    actual: Sequence[Any] | None = None,
+    exact: Sequence[Any] = (),
 ) -> tuple[StackedChecks, Accuracy]:
     weights = random_weights(problem)
     actual = actual_derivatives(problem, weights) if actual is None else actual
     checks = check_formula(problem, exhaustive, seed, actual)
     check_deadline()
-    accuracy = accuracy_of(problem, weights, actual, needs_spread=jnp.any(checks.leaves.code == VerdictCode.WRONG))
+    is_wrong = jnp.any(checks.leaves.code == VerdictCode.WRONG)
+    accuracy = clear_accuracy(problem, actual, exact) if exact and not is_wrong else None
+    accuracy = accuracy or accuracy_of(problem, weights, actual, needs_spread=is_wrong)
     has_index = problem.has_slope_per_entry
     if checks.entries and not problem.is_gradient:
         accuracy, has_index = _at_furthest_entries(accuracy, checks.entries, tuple(map(int, problem.bounds))), True

@@ -22,14 +22,13 @@ from ..._calls.call import TracedCall
 from ..._delivery.deadline import check_deadline
 from ..._device import stats
 from ..._jax.arrays import is_inexact
-from ..._jaxpr.compile.executables import shared_jit
 from ..._jaxpr.finiteness import to_host
 from ..._jaxpr.graph import Graph, Node
 from ..._jaxpr.interpreter import Interpreter
 from ..._jaxpr.observe import Observed, Observer, Visit
 from ..._jaxpr.rewrite.side_effects import quiet_rule
 from ..._jaxpr.sites import SEALED, Site
-from ..._replay.runner import is_quick_to_compile
+from ..._replay.runner import compiled_if_small
 from ..._report.evidence.place import Range
 from .activations import is_activation, statistics_kind
 from .gradient_stats import SUMS_SIZE, GradientStats, measure_gradient
@@ -103,7 +102,7 @@ class GradientFlow:
 
     def compiled_if_small(self, fun: Callable[..., Any]) -> Callable[..., Any]:
         """`fun`, compiled unless the program is large. It is for one that adds work to each measured operation."""
-        return shared_jit(fun) if is_quick_to_compile(len(self.nodes), cost_of_each=3.5) else fun
+        return compiled_if_small(fun, len(self.nodes), cost_of_each=3.5)
 
     def _measure(self, detailed: list[Node]) -> None:
         def loss(accumulators: dict[int, jax.Array], values: list[Any]) -> tuple[jax.Array, Any]:
