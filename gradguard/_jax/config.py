@@ -49,9 +49,13 @@ def allow_promotion() -> Iterator[None]:
         yield
 
 
+def is_jit_disabled() -> bool:
+    return bool(jax.config.jax_disable_jit)  # pyright: ignore[reportAttributeAccessIssue]
+
+
 def is_debugging() -> bool:
     """Whether one of JAX's own debugging modes is on, in which a jitted function may run op by op."""
-    return bool(jax.debug_nans.value or jax.debug_infs.value or jax.config.jax_disable_jit)  # pyright: ignore[reportAttributeAccessIssue]
+    return bool(jax.debug_nans.value or jax.debug_infs.value or is_jit_disabled())
 
 
 def caches_compilations() -> bool:

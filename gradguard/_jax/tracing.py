@@ -20,6 +20,8 @@ trace_state = from_core("get_opaque_trace_state")
 _find_top_trace = from_core("find_top_trace")
 _is_under_jit = from_core("unsafe_am_i_under_a_jit_DO_NOT_USE")
 _LOOPS_FILE = private_path("lax", "control_flow", "loops.py")
+with jax.core.eval_context():
+    _UNTRANSFORMED = trace_state()
 
 
 def current_trace() -> Any:
@@ -28,9 +30,7 @@ def current_trace() -> Any:
 
 def is_untransformed() -> bool:
     """Whether no JAX transformation at all is under way."""
-    state = trace_state()
-    with jax.core.eval_context():
-        return state == trace_state()
+    return trace_state() == _UNTRANSFORMED
 
 
 def is_staging() -> bool:

@@ -22,13 +22,13 @@ def depends_on_python(run: Run, culprit: Culprit, sources: SourceFiles) -> bool:
     """Look at the failing operation and at those before it, as far back as one could change the operand's sign."""
     graph, own = run.replay.graph, list(run.replay.primal_nodes_of(culprit.expression))
     before = graph.search((slot for node in own for slot in node.ins), False, _passes_signs_on)
+    expressions = set()  # repeated layers have thousands of operations, and few expressions
     for node in [*own, *filter(_passes_signs_on, itertools.islice(before, NEAREST_OPERATIONS))]:
         for file, expression in sources.calls_of(node.site)[:1]:
             if constant_operands(graph, node) and combines_variables(file, expression):
                 return True
-            if any(_is_chosen_by_a_branch(file, operand) for operand in _operands(expression)):
-                return True
-    return False
+            expressions.add((file, expression))
+    return any(_is_chosen_by_a_branch(file, operand) for file, each in expressions for operand in _operands(each))
 
 
 def _passes_signs_on(node: Node) -> bool:

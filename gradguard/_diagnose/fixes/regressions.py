@@ -11,6 +11,7 @@ second derivatives of `gg.stabilize` and `gg.in_float64`.
 """
 
 import collections
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._delivery.deadline import check_deadline
+from ..._float64.widen import FLOAT64_CALL
 from ..._jax.arrays import is_inexact
 from ..._jax.runtime_errors import is_out_of_memory
 from ..._jaxpr.compile.footprint import peak_bytes
@@ -149,7 +151,11 @@ class _RegressionSearch:
         self._inputs = InputGenerator(values, names, self._feeding, self._parameters)
 
     def run(self, few: bool) -> Judgement | None:
-        for region, arrays in self._inputs.all(few):
+        inputs = self._inputs.all(few)
+        if self._before.replay.is_large and all(node.name == FLOAT64_CALL for node in self._after.replay.graph.nodes):
+            # The patch runs the whole step in 64 bits, and so does the reference. One input shows that they agree.
+            inputs = itertools.islice(inputs, 1)
+        for region, arrays in inputs:
             check_deadline()
             if found := self._at(region, arrays):
                 return found

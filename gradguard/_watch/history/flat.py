@@ -13,6 +13,7 @@ from jax.tree_util import KeyPath
 
 from ..._calls import flax_nnx
 from ..._jax.arrays import is_floating
+from ..._jax.config import is_jit_disabled
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ class UserStep(NamedTuple):
     @property
     def is_compiled(self) -> bool:
         """Whether its Python code is only ever traced. If not, that code must run exactly once for each step."""
-        return self.is_jitted and not jax.config.values["jax_disable_jit"]
+        return self.is_jitted and not is_jit_disabled()
 
 
 class StepResults(NamedTuple):

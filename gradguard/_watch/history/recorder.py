@@ -17,7 +17,7 @@ from ..._jax.placement import expects_accelerator
 from ..._jaxpr.finiteness import INF, NAN, worst
 from ..._settings import settings
 from . import flat
-from .fed_back import LastReturnedState, Reference, reference, states_among
+from .fed_back import LastReturnedState, Reference, reference, references_to, states_among
 from .flat import FlatTree, StepResults, UserStep
 from .holding import HoldingStep
 from .replicas import sketch_replicas
@@ -94,6 +94,7 @@ class RunRecorder:
         self._held: list[Any] = []  # the last state that `holding` returned
         self._data: list[_Kept] = []  # of the last step, like `_constants`
         self._constants: list[_Kept] = []
+        self._looked_at: InputRoles | None = None  # those with which `_data` was searched for other watches' states
         self._measure: Callable[..., Any] | None = None
         self._sends_ahead, self._placed = False, None
         self._warn_once = WarnOnce()
@@ -153,7 +154,7 @@ class RunRecorder:
             self._note_returned(self.replacement)
 
     def _note_returned(self, state: list[Any]) -> None:
-        self._returned.references, self.replacement = [reference(leaf) for leaf in state], None
+        self._returned.references, self.replacement = references_to(state), None
         self._held = state if self.holding else []
 
     def step(self, arguments: FlatTree, inputs: InputRoles, begins_run: bool) -> tuple[Any, StepRecord]:
@@ -170,7 +171,9 @@ class RunRecorder:
         edits = {i: StoredLeaf(state[i]) for i in edited}
         edits_size = self._keep_edits(edits.values())
         values = [arguments.leaves[i] for i in inputs.data]
-        inputs.from_state.update(states_among(values))
+        passed = [each for each, _ in self._data] if inputs is self._looked_at else []
+        self._looked_at = inputs
+        inputs.from_state.update(states_among(values, passed))
         self._data, size = self._stored(values, self._data)
         if self.history.is_due:
             self._begin_segment([StoredLeaf(leaf) for leaf in state])
