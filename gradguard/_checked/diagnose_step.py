@@ -260,6 +260,8 @@ class FailedStep:
         return stages.report, next(iter(stages.failures), None)
 
     def _announce(self, finding: Finding) -> None:
+        if finding.input:  # its line is only the first use, and a check further out may find where it was made
+            return
         # In a notebook the report follows in the same cell, which would then show the cause twice.
         if self._step.reporter.label is not None and not self._on_request and not running_shell():
             output.log_line(location_line(finding), may_hold_up_a_step=bool(self._info.placement.local_devices))

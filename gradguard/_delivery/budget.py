@@ -71,7 +71,7 @@ def within(seconds: float, task: Callable[[], _Result], values: Sequence[Any] = 
             while futures.wait([future], POLL_SECONDS).not_done:
                 if deadline.must_stop_now():
                     raise OutOfTime(deadline.stage)
-                line.show(deadline.stage)
+                line.show(deadline.stage, deadline.counts, deadline.seconds_left)
     finally:
         if not future.done():
             deadline.abandoned = True

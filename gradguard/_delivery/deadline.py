@@ -3,13 +3,15 @@
 import contextlib
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
+
+_Item = TypeVar("_Item")
 
 
 class OutOfTime(Exception):
@@ -47,13 +49,14 @@ class Deadline:
     Attributes:
         devices: From `spanned_devices`. It is empty if this process works alone.
         stage: What the diagnosis is doing, such as "locating the fault".
+        counts: How far it has come in that stage, from the outermost loop in: `["input 3 of 9"]`.
         abandoned: Nobody waits for the result any more, as after Ctrl-C.
     """
 
     def __init__(self, seconds: float, devices: Sequence[Any] = ()) -> None:
         self.end = time.monotonic() + seconds
         self.devices, self.stage = devices, ""
-        self.abandoned = False
+        self.counts, self.abandoned = list(_counts()), False
 
     @property
     def seconds_left(self) -> float:
@@ -85,6 +88,24 @@ def until(deadline: Deadline) -> Iterator[None]:
         yield
     finally:
         _local.deadline = outer
+
+
+def _counts() -> list[str]:
+    """Those of this thread's diagnosis. A thread that starts one diagnosis after another has its own."""
+    deadline = current_deadline()
+    return deadline.counts if deadline else vars(_local).setdefault("counts", [])
+
+
+def counted(items: Collection[_Item], name: str) -> Iterator[_Item]:
+    """Iterate, while the progress line says which item it is of how many."""
+    counts = _counts()
+    depth = len(counts)
+    try:
+        for number, item in enumerate(items, 1):
+            counts[depth:] = [f"{name} {number:,} of {len(items):,}"]
+            yield item
+    finally:
+        del counts[depth:]
 
 
 def check_deadline() -> None:

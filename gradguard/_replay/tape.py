@@ -20,7 +20,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._delivery.deadline import check_deadline
+from .._delivery.deadline import check_deadline, counted
 from .._jax.arrays import is_inexact
 from .._jax.equations import bind, settings_of
 from .._jaxpr.compile.executables import shared_jit
@@ -136,7 +136,7 @@ class Plan:
         last_user = {slot: node for node in nodes for slot in (*node.ins, *node.outs)}
         wanted = set(self.wanted)
         stored = {slot: store(read(slot)) for slot in wanted.intersection(known)}
-        for node in nodes:
+        for node in counted(nodes, "operation") if self.is_large else nodes:
             known.update(zip(node.outs, self._step(node, list(map(read, node.ins)), use_numpy)))
             for slot in {*node.ins, *node.outs}:
                 if last_user[slot] is node:
@@ -223,7 +223,8 @@ class Tape:
         self._use_numpy = not plan.fused and host.can_stand_in(self.kept.values())
         self._segment: Values = {}
         self.finiteness = {slot: worst(value) for slot, value in self.kept.items()}
-        for index in range(len(plan.segments)):
+        indices = range(len(plan.segments))
+        for index in counted(indices, "part") if plan.is_large else indices:
             self._load(index)
             for slot, value in self._segment.items():
                 self.finiteness[slot] = worst(value)

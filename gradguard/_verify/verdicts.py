@@ -146,7 +146,9 @@ def _is_as_accurate(problem: DerivativeProblem, eager: Sequence[Any], compiled: 
         is_close = np.isinf(allowed) | (error + gaps * (1 + error) <= allowed)  # by the triangle inequality
     rounding = coarsest_rounding(Graph(problem.derivative.jaxpr))
     by_leaf = zip(problem.leaves_of(problem.values), eager, compiled)
-    return bool(is_close.all()) and all(entries_agree(*map(to_host, arrays), rounding) for arrays in by_leaf)
+    return bool(is_close.all()) and all(
+        entries_agree(to_host(x), to_host(a), to_host(b), rounding) for x, a, b in by_leaf
+    )
 
 
 def _relative_gap(found: Any, reference: Any) -> float:

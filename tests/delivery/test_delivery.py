@@ -325,6 +325,14 @@ def test_the_location_is_logged_before_a_fix_is_proven(transform, caplog, monkey
     assert "it is at support.py:" in logged_at_proof[-1] and "jnp.sqrt got 0.0 at [1]" in logged_at_proof[-1]
 
 
+def test_no_location_is_logged_for_a_nan_that_came_in(caplog):
+    """Under `gradguard run`, the check of the whole step then reports the line that made it."""
+    reports = []
+    jax.jit(gg.checked_grad(lambda w, x: jnp.sum(w * x), on_fault=reports.append))(jnp.ones(2), jnp.full(2, jnp.nan))
+    gg.wait()
+    assert reports[0].findings[0].input == "x" and not any("it is at" in line for line in caplog.messages)
+
+
 def test_a_step_ends_while_its_caller_holds_the_logs_lock():
     handler, logger = logging.NullHandler(), logging.getLogger("gradguard")
     handler.lock, handler.handle = threading.Lock(), functools.partial(logging.Handler.handle, handler)

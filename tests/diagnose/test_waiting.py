@@ -81,7 +81,7 @@ def test_a_terminal_shows_the_stage_and_is_cleared(tmp_path):
     ) as child:
         os.close(inside)
         shown = b""
-        while b" s)" not in shown:
+        while b" s more)" not in shown:
             shown += os.read(terminal, 1024)
         child.send_signal(signal.SIGINT)
         shown += read_all(terminal)

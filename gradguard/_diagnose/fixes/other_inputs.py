@@ -6,11 +6,13 @@ They are seeded, and so the same in every diagnosis. An input's NaNs and infinit
 import enum
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from ..._delivery.deadline import counted
 from ..._jax.arrays import is_inexact, is_key
 from ..._jaxpr.finiteness import to_host
 from ..._repair.limit_rule import finite_or_zero
@@ -58,34 +60,46 @@ class InputGenerator:
 
     def all(self, few: bool) -> Iterator[tuple[InputRegion, NewInputs]]:
         """With `few`, for a costly step, each region gets only the inputs that refute the most patches."""
+        for region, draw in counted(list(self._draws(few)), "input"):
+            yield region, draw()
+
+    def _draws(self, few: bool) -> Iterator[tuple[InputRegion, Callable[[], NewInputs]]]:
+        """Each input is drawn only when its turn comes, since it may be as large as a model."""
         for _ in range(1 if few else 2):
-            yield InputRegion.ORDINARY, self._redrawn(lambda x: self._with_zeros_and_ties(self._in_unit_interval(x)))
-        yield InputRegion.SIMILAR, self.similar()
-        yield InputRegion.SAME_POINT, self._keeping_the_operands(self._normal)
-        yield InputRegion.SAME_POINT, self._keeping_the_operands(self._opposite)
-        for group in self._groups()[: 1 if few else MAX_GROUPS]:
+            yield (
+                InputRegion.ORDINARY,
+                partial(self._redrawn, lambda x: self._with_zeros_and_ties(self._in_unit_interval(x))),
+            )
+        yield InputRegion.SIMILAR, self.similar
+        yield InputRegion.SAME_POINT, partial(self._keeping_the_operands, self._normal)
+        yield InputRegion.SAME_POINT, partial(self._keeping_the_operands, self._opposite)
+        # Both sides of the failing input get the same directions.
+        directions = lru_cache(1)(lambda group, distance: self._each(self._similar, group))
+        for group in map(tuple, self._groups()[: 1 if few else MAX_GROUPS]):
             for distance in DISTANCES[: 2 if few else None]:
-                directions = {i: self._similar(self._array(i)) for i in group}
                 for step in (distance, -distance):
-                    yield (
-                        InputRegion.BESIDE,
-                        {i: self._array(i) + step * finite_or_zero(directions[i], np) for i in group},
-                    )
-        yield InputRegion.OUTSIDE, self._redrawn(self._normal)
+                    yield InputRegion.BESIDE, partial(self._moved, step, partial(directions, group, distance))
+        yield InputRegion.OUTSIDE, partial(self._redrawn, self._normal)
         if few:
             return
 
-        yield InputRegion.ORDINARY, self._redrawn(self._in_unit_interval)
-        yield InputRegion.SIMILAR, self._redrawn(lambda x: self._with_zeros_and_ties(self._similar(x)))
-        yield InputRegion.SAME_POINT, self._keeping_the_operands(self._in_unit_interval)
-        yield InputRegion.SAME_POINT, {i: _scaled(self._array(i), 0.5) for i in self._floats}
-        yield InputRegion.OUTSIDE, self._redrawn(lambda x: 10 * self._normal(x))
+        yield InputRegion.ORDINARY, partial(self._redrawn, self._in_unit_interval)
+        yield InputRegion.SIMILAR, partial(self._redrawn, lambda x: self._with_zeros_and_ties(self._similar(x)))
+        yield InputRegion.SAME_POINT, partial(self._keeping_the_operands, self._in_unit_interval)
+        yield InputRegion.SAME_POINT, partial(self._each, lambda x: _scaled(x, 0.5), self._floats)
+        yield InputRegion.OUTSIDE, partial(self._redrawn, lambda x: 10 * self._normal(x))
         # With every input changed, another operation may fail first, and so hide what the patch does.
         for group in self._groups()[:MAX_GROUPS]:
             for redraw in (self._with_one_negative, self._with_zeros_and_ties, self._opposite, _cancelling):
-                yield InputRegion.OUTSIDE, {i: redraw(self._array(i)) for i in group}
+                yield InputRegion.OUTSIDE, partial(self._each, redraw, group)
             if matrices := [i for i in group if np.ndim(self._values[i]) > 1]:
-                yield InputRegion.OUTSIDE, {i: _with_equal_rows(self._array(i)) for i in matrices}
+                yield InputRegion.OUTSIDE, partial(self._each, _with_equal_rows, matrices)
+
+    def _each(self, redraw: _Redraw, positions: Sequence[int]) -> NewInputs:
+        return {i: redraw(self._array(i)) for i in positions}
+
+    def _moved(self, step: float, directions: Callable[[], NewInputs]) -> NewInputs:
+        return {i: self._array(i) + step * finite_or_zero(direction, np) for i, direction in directions().items()}
 
     def similar(self) -> NewInputs:
         """Inputs of about the failing ones' sizes, with no zeros or ties."""
