@@ -62,8 +62,17 @@ FAULTS = {
 }
 
 
+def sharded(model):
+    """Each array is split along its last axis, over all devices."""
+    mesh = jax.sharding.Mesh(jax.devices(), "devices")
+    split = lambda x: jax.NamedSharding(mesh, jax.P(*[None] * (x.ndim - 1), "devices"))
+    return jax.tree.map(lambda x: jax.device_put(x, split(x), donate=True), model)
+
+
 def measure(name):
-    fun, args = globals()[name], (pretrained(model="openai-community/gpt2", layers=12), batch())
+    fun, model = globals()[name], pretrained(model="openai-community/gpt2", layers=12)
+    model = sharded(model) if jax.device_count() > 1 else model
+    args = model, batch()
     if fun is loss:
         step = jax.jit(jax.value_and_grad(loss))
         return seconds(step, *args), peak_megabytes()

@@ -21,13 +21,13 @@ from .._jax.arrays import is_ref, is_traced
 from .._jax.config import allow_promotion, enable_x64
 from .._jax.patches.cache_keys import float64_context, trial_context
 from .._jax.tracing import is_staging
-from .._jaxpr.compile.footprint import peak_bytes
+from .._jaxpr.compile.footprint import peak_bytes, room_on_host
 from .._jaxpr.flat import lower
 from .._jaxpr.interpreter import Choose, Interpreter, Rule, no_rule
 from .._jaxpr.rewrite.open_kernels import has_kernels, with_kernels_opened
 from .._jaxpr.rewrite.side_effects import NotReplayable
 from .._jaxpr.sites import Site, all_sites
-from .._process.memory import release_freed_memory, usable_bytes
+from .._process.memory import release_freed_memory
 from .._replay.float64_run import float64_device, on_host
 from .._replay.replay import Replay
 from .._replay.runner import Runner
@@ -159,7 +159,7 @@ class Program:
         replay = self.opened
         if spanned_devices(replay.values):
             raise NotReplayable("the arguments are spread over several processes. Compare in one process")
-        if (needed := peak_bytes(replay.jaxpr, wide_dtype)) > (usable := usable_bytes()):
+        if (needed := peak_bytes(replay.jaxpr, wide_dtype)) > (usable := room_on_host()):
             raise NotReplayable(
                 f"in 64 bits a run would take {needed / 2**30:.1f} GiB, and {usable / 2**30:.1f} can be spared. "
                 "Compare on a smaller batch, or with fewer layers"

@@ -20,12 +20,11 @@ from .._float64.widen import wide_dtype, widened
 from .._jax.arrays import is_inexact, is_key
 from .._jax.config import enable_x64
 from .._jax.kernel_names import KERNELS
-from .._jaxpr.compile.footprint import peak_bytes, total_bytes
+from .._jaxpr.compile.footprint import peak_bytes, room_on_host, total_bytes
 from .._jaxpr.devices import current_device, host_device
 from .._jaxpr.finiteness import to_host, worst
 from .._jaxpr.flat import lower
 from .._jaxpr.sites import Path, all_sites, bodies
-from .._process.memory import usable_bytes
 from .bounded import Runaway
 from .meshes import FlatFunction
 from .run import Run
@@ -68,7 +67,7 @@ class Float64Run:
         """Whether the run fits the host's memory, and no input is spread over several processes."""
         jaxpr = self.run.replay.jaxpr
         kept = KEPT_RUNS * total_bytes([jaxpr.outvars[i] for i in self.run.allowed], wide_dtype)
-        return peak_bytes(jaxpr, wide_dtype) + kept <= usable_bytes() and not spanned_devices(self.run.replay.values)
+        return peak_bytes(jaxpr, wide_dtype) + kept <= room_on_host() and not spanned_devices(self.run.replay.values)
 
     def inputs(self, widen: bool = True) -> list[Any]:
         """The step's inputs as NumPy arrays. With `widen`, the floating-point ones are new, and have 64 bits."""

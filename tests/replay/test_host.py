@@ -41,7 +41,9 @@ def exact(x, y):
 
 def summed(x, y):
     numbers = [(((2,), (2,)), ((0,), (1,))), (((0, 2), (1, 2)), ((), ())), (((), ()), ((2,), (2,)))]
-    return [lax.reduce_sum(x, (0, 2)), *(lax.dot_general(x, y, dimensions) for dimensions in numbers)]
+    at_once = lambda left, right: (left[0] + right[0], lax.max(left[1], right[1]))
+    both = lax.reduce((x, y), (np.float32(0), np.float32(-np.inf)), at_once, (0, 2))
+    return [lax.reduce_sum(x, (0, 2)), *both, *(lax.dot_general(x, y, dimensions) for dimensions in numbers)]
 
 
 JAXPRS = {fun: jax.make_jaxpr(fun)(*np.ones((2, 2, 2, 3), np.float32)).jaxpr for fun in (exact, summed)}
@@ -70,7 +72,7 @@ def test_exact_operations_give_the_same_bits(x, y):
 @settings(derandomize=True, deadline=None, max_examples=60, database=None)
 @given(WHOLE, WHOLE)
 def test_sums_and_products_spread_nan_and_inf_alike(x, y):
-    assert len(list(both_ways(summed, x, y))) == 4
+    assert len(list(both_ways(summed, x, y))) == 6
 
 
 @pytest.mark.parametrize("fun", [lax.exp, lax.log, lax.log1p, lax.rsqrt, lax.sqrt])

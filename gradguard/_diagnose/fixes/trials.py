@@ -12,8 +12,7 @@ from typing import NamedTuple
 from ..._calls.detached import FunctionGone
 from ..._delivery.deadline import OutOfTime, check_deadline
 from ..._jax.runtime_errors import is_out_of_memory
-from ..._jaxpr.compile.footprint import peak_bytes
-from ..._process.memory import usable_bytes
+from ..._jaxpr.compile.footprint import peak_bytes, room_on_host
 from ..._replay.replay import Replay
 from ..._replay.run import Run, changed_run
 from ..._report.edits import Edit, collide
@@ -98,7 +97,7 @@ class Trials:
     def _changed_run(self, changed: Replay | None) -> Run | None:
         self._left -= 1
         # `gg.stabilize` or `gg.in_float64` around a large model needs many times the memory of the step.
-        if changed is None or peak_bytes(changed.jaxpr) > self._own_bytes + usable_bytes():
+        if changed is None or peak_bytes(changed.jaxpr) > self._own_bytes + room_on_host():
             return None
         return changed_run(self._run, changed)
 

@@ -32,13 +32,12 @@ from ..._jax.arrays import is_inexact
 from ..._jax.config import allow_promotion, enable_x64
 from ..._jax.custom_rules import is_missing_forward_rule
 from ..._jaxpr.compile.executables import shared_jit
-from ..._jaxpr.compile.footprint import peak_bytes
+from ..._jaxpr.compile.footprint import peak_bytes, room_on_host
 from ..._jaxpr.flat import substituted
 from ..._jaxpr.graph import Graph, Node
 from ..._jaxpr.interpreter import Interpreter, may_run_user_code
 from ..._jaxpr.rewrite.side_effects import quiet_rule
 from ..._jaxpr.sites import CONTROL, ELEMENTWISE, MOVES, PRODUCTS, SEALED, Path, Site, all_sites, bodies, loop_counts
-from ..._process.memory import usable_bytes
 from ..._replay.bounded import BoundedFunction
 from .run import Direction
 
@@ -257,7 +256,7 @@ class GapsByOperation:
             except Exception:  # a library's rule may refuse a tangent that it doesn't expect, with any exception
                 return
             lacks_a_rule = any(is_missing_forward_rule(site.eqn) for site in all_sites(program.jaxpr))
-            if lacks_a_rule or peak_bytes(program.jaxpr, wide_dtype) > usable_bytes():
+            if lacks_a_rule or peak_bytes(program.jaxpr, wide_dtype) > room_on_host():
                 return
             self._shared = program.iterations, program.consts
         self._compiled = shared_jit(lambda count, consts, *args: program(*args, iterations=count, consts=consts))

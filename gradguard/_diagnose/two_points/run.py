@@ -22,13 +22,12 @@ from ..._delivery.deadline import check_deadline
 from ..._float64.widen import wide, wide_dtype
 from ..._jax.config import allow_promotion, enable_x64
 from ..._jaxpr.compile.executables import shared_jit
-from ..._jaxpr.compile.footprint import peak_bytes
+from ..._jaxpr.compile.footprint import peak_bytes, room_on_host
 from ..._jaxpr.flat import substituted
 from ..._jaxpr.identify.kernels import try_tracing
 from ..._jaxpr.interpreter import Interpreter
 from ..._jaxpr.rewrite.side_effects import quiet_rule
 from ..._jaxpr.sites import Site, all_sites
-from ..._process.memory import usable_bytes
 from ..._replay.bounded import BoundedFunction
 
 _AXIS = "gradguard_two_points"
@@ -83,7 +82,7 @@ class TwoPoints:
         self.can_run = False
         if (
             any(map(_is_sharded_by_hand, all_sites(traced.jaxpr)))
-            or 2 * peak_bytes(traced.jaxpr, wide_dtype) > usable_bytes()
+            or 2 * peak_bytes(traced.jaxpr, wide_dtype) > room_on_host()
         ):
             return
 

@@ -3,14 +3,22 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import jax
 import jax.core
 from jax.extend import core
 
+from ..._process.memory import usable_bytes
 from ..sites import all_sites, binders, bodies
 
+ROOM_OF_EACH_PROCESS = 8 << 30
 _PER_OPERATION = 5000  # starting an operation by itself takes about as long as computing this many entries
 
 Stored = Callable[[Any], Any]  # from the dtype of a value to the one that it is held in
+
+
+def room_on_host() -> int:
+    """The bytes that one experiment may take. Processes that diagnose together must decide alike, whatever is free."""
+    return usable_bytes() if jax.process_count() == 1 else ROOM_OF_EACH_PROCESS
 
 
 def total_bytes(variables: Iterable[Any], stored: Stored = lambda dtype: dtype) -> int:

@@ -196,3 +196,20 @@ def test_a_step_on_some_rows_gives_those_rows(fun):
 def test_an_operation_across_the_rows_is_refused(fun):
     with pytest.raises(NeedsAllRows):
         gradient_on(Rows(40, [1, 7, 30]), fun)
+
+
+def test_a_fault_that_stays_in_64_bits_needs_no_such_run_of_the_whole_step(program, tested, monkeypatch):
+    at = float64_run.Float64Run.at
+
+    def only_in_part(wide, *args):
+        assert wide.rewrite or not has_products(wide.run)
+        return at(wide, *args)
+
+    monkeypatch.setattr(float64_run.Float64Run, "at", only_in_part)
+    original = model(program, "return jnp.linalg.norm(x, axis=1, keepdims=True)")
+    assert original.explain(WEIGHTS, PADDED).patch()
+
+
+def test_a_root_cause_is_still_found_in_a_large_step(program, tested):
+    finding = model(program, "p = jnp.exp(-200 + x)\n    return 1e-3 * jnp.log(p)").explain(WEIGHTS, X).findings[0]
+    assert "jnp.exp" in finding.cause and "underflow" in finding.cause, finding.cause

@@ -64,8 +64,8 @@ def test_a_proof_takes_little_more_than_its_runs():
 
 @pytest.mark.slow
 def test_a_step_too_large_for_64_bits_gets_its_line_and_no_patch(monkeypatch):
-    monkeypatch.setattr(float64_run, "usable_bytes", lambda: 1000)
-    monkeypatch.setattr(trials, "usable_bytes", lambda: 1000)
+    monkeypatch.setattr(float64_run, "room_on_host", lambda: 1000)
+    monkeypatch.setattr(trials, "room_on_host", lambda: 1000)
     monkeypatch.setattr(float64_run, "widened", lambda *_: pytest.fail("a 64-bit run was begun"))
     report = gg.explain(norms)(rows_with_zero(7, 3, zero=6))
     (finding,) = report.findings

@@ -7,18 +7,20 @@ from typing import Any
 import jax.numpy as jnp
 
 from ...._calls.subject import Subject
-from ...._jaxpr.compile.footprint import work_of_equation
+from ...._delivery.deadline import spanned_devices
+from ...._jaxpr.compile.footprint import work_of, work_of_equation
 from ...._jaxpr.interpreter import Interpreter
-from ...._jaxpr.rewrite.one_device import uses_mesh
+from ...._jaxpr.rewrite.one_device import is_sharded_by_hand
 from ...._jaxpr.sites import HOOK_PRIMITIVES, all_sites
 from ...._replay.replay import Replay, expression_of
 from ...._replay.run import Run
 from ...._report import Frame
 from .alignment import AFTER, BEFORE, Alignment, Part
-from .programs import Excerpt, subject_of, traced_subject, values_in
+from .programs import ExcerptParts, subject_of, traced_subject, values_in
 from .selection import around, call_stacks, one_for_each_caller
 
 LARGEST_SHARE = 0.5  # of the step's work; a larger excerpt would save too little
+QUICK_WORK = 500_000
 
 
 def excerpts_of(old: Subject, new: Subject, expressions: Set[Frame]) -> tuple[Subject, Subject] | None:
@@ -31,11 +33,16 @@ def excerpts_of(old: Subject, new: Subject, expressions: Set[Frame]) -> tuple[Su
     if not alignment.changes or not _is_small_share(alignment, alignment.changes):
         return None
     parts = around(alignment, one_for_each_caller(alignment.changes, _failing(alignment)))
-    excerpt = Excerpt(alignment, parts)
+    excerpt = ExcerptParts(alignment, parts)
     if not excerpt.outputs or not _is_small_share(alignment, parts):
         return None
     values = dict(zip(excerpt.inputs, values_in(alignment.versions[AFTER], excerpt.inputs)))
     return subject_of(alignment, BEFORE, [excerpt], values), subject_of(alignment, AFTER, [excerpt], values)
+
+
+def needs_few_inputs(excerpt: Run) -> bool:
+    """Whether an excerpt is itself so much work that it is tested at no more inputs than its step would be."""
+    return work_of(excerpt.replay.jaxpr) > QUICK_WORK
 
 
 def as_loss(excerpt: Subject) -> Subject:
@@ -56,7 +63,8 @@ def _can_be_cut(subject: Subject) -> bool:
     """A graph leaves out the hooks of `gg.stabilize`, which change the derivative."""
     jaxpr = subject.traced.jaxpr
     has_hooks = any(site.name in HOOK_PRIMITIVES and not site.eqn.params["hooks"].observes for site in all_sites(jaxpr))
-    return not (has_hooks or subject.manual_axes or uses_mesh(jaxpr) or subject.failed_call)
+    is_on_a_mesh = subject.manual_axes or is_sharded_by_hand(jaxpr) or spanned_devices(subject.traced.values)
+    return not (has_hooks or is_on_a_mesh or subject.failed_call)
 
 
 def _is_small_share(alignment: Alignment, parts: Sequence[Part] | set[Part]) -> bool:
@@ -69,7 +77,7 @@ def _failing(alignment: Alignment) -> set[Part]:
     changes = alignment.changes
     if len(set(map(call_stacks, changes))) == len(changes):
         return set(changes)  # there is nothing to choose
-    excerpts = [Excerpt(alignment, [change]) for change in changes]
+    excerpts = [ExcerptParts(alignment, [change]) for change in changes]
     slots = sorted({slot for excerpt in excerpts for slot in excerpt.inputs})
     subject = subject_of(alignment, BEFORE, excerpts, dict(zip(slots, values_in(alignment.versions[AFTER], slots))))
     run = Run(Replay(subject, bool(subject.wrt)), compiled=False)

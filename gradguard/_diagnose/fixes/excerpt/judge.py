@@ -22,7 +22,7 @@ from ..output_errors import OutputErrors, tolerance_of
 from ..reference import Float64Programs, Reference
 from ..regressions import TriedPatch, check_for_regressions
 from ..trials import FixAttempt
-from .cut import excerpts_of
+from .cut import excerpts_of, needs_few_inputs
 from .failing_rows import on_failing_rows
 
 
@@ -86,7 +86,9 @@ class ExcerptTrial:
     def at_other_inputs(self, judgement: Judgement) -> Judgement:
         """The first regression, or else `judgement`."""
         patch = TriedPatch.of(self._attempts)
-        return check_for_regressions(self._before, self._after, patch, judgement, self._programs, few=True)
+        return check_for_regressions(
+            self._before, self._after, patch, judgement, self._programs, needs_few_inputs(self._before)
+        )
 
 
 def _guilty_rows(culprit: Culprit) -> dict[int, int]:

@@ -15,10 +15,12 @@ from ...._calls.layout import ResultLayout
 from ...._calls.subject import Subject
 from ...._jax.arrays import is_inexact, is_key, shape_and_dtype
 from ...._jax.tracebacks import traced_like
+from ...._jaxpr.devices import devices_of
 from ...._jaxpr.finiteness import FINITE
 from ...._jaxpr.flat import lower
 from ...._jaxpr.graph import Node
 from ...._jaxpr.sites import Site
+from ...._replay.float64_run import on_host
 from ...._replay.replay import Replay
 from ...._replay.runner import Runner
 from ...._replay.tape import run_node
@@ -26,7 +28,7 @@ from ...._source.frames import frames_of
 from .alignment import AFTER, BEFORE, SIDES, Alignment, Part, Version
 
 
-class Excerpt:
+class ExcerptParts:
     """Some parts, with the values that go into them and come out.
 
     Attributes:
@@ -97,12 +99,13 @@ def values_in(version: Version, slots: Sequence[int]) -> list[Any]:
     leading_up = lambda *values: _evaluate(version, nodes, dict(zip(inputs, values)), slots)
     replay = Replay(traced_subject(leading_up, [version.values[slot] for slot in inputs], []), gradient=False)
     values = Runner(replay.jaxpr, range(len(slots)), compiled=False)(replay.values)
+    values = [on_host(x, widen=False) if len(devices_of(x)) > 1 else x for x in values]  # an excerpt has no mesh
     # NumPy has computed some of them, and has no weak types.
     avals = [version.graph.avals[slot] for slot in slots]
     return [jnp.asarray(np.asarray(x).item()) if a.weak_type and not a.shape else x for x, a in zip(values, avals)]
 
 
-def subject_of(alignment: Alignment, side: int, excerpts: Sequence[Excerpt], values: dict[int, Any]) -> Subject:
+def subject_of(alignment: Alignment, side: int, excerpts: Sequence[ExcerptParts], values: dict[int, Any]) -> Subject:
     """One version of some excerpts, side by side. Each has inputs of its own, also where two read the same value."""
     after = alignment.versions[AFTER]
     slots = [slot for excerpt in excerpts for slot in excerpt.inputs]

@@ -21,7 +21,7 @@ from ...._replay.replay import Replay, expression_of
 from ...._replay.run import Run
 from ...._report.evidence.proof import FixVerdict, Judgement, Regression, TruthBasis
 from ...._report.evidence.slopes import SlopeChange
-from ..excerpt.cut import as_loss, excerpts_of
+from ..excerpt.cut import as_loss, excerpts_of, needs_few_inputs
 from ..other_inputs import InputGenerator, InputRegion, NewInputs
 from ..output_errors import ROUNDINGS, TOLERANCE, coarsest_eps, tolerance_of
 from ..reference import Float64Programs
@@ -145,7 +145,7 @@ class Judge:
         return (
             not patched.bad
             and bool(changed_leaves(original, patched))
-            and not judge._regression(repair, patched, few=True)
+            and not judge._regression(repair, patched, needs_few_inputs(original))
         )
 
     def _regression(self, repair: Repair, after: Run, few: bool = False) -> Regression | None:
