@@ -211,5 +211,9 @@ def test_a_fault_that_stays_in_64_bits_needs_no_such_run_of_the_whole_step(progr
 
 
 def test_a_root_cause_is_still_found_in_a_large_step(program, tested):
-    finding = model(program, "p = jnp.exp(-200 + x)\n    return 1e-3 * jnp.log(p)").explain(WEIGHTS, X).findings[0]
-    assert "jnp.exp" in finding.cause and "underflow" in finding.cause, finding.cause
+    finding = (
+        model(program, "p = jax.nn.sigmoid(20 + 0.1 * x)\n    return 1e-3 * jnp.log(1 - p)")
+        .explain(WEIGHTS, X)
+        .findings[0]
+    )
+    assert "sigmoid" in finding.details["root"]["frames"][0]["source"]
