@@ -35,6 +35,14 @@ def norm_of_padding(model, tokens):
     return loss(model, tokens) + 1e-6 * jnp.linalg.norm(embedding, axis=1).sum()
 
 
+def norm_at_a_kink(model, tokens):
+    def gated(x):
+        gate = jnp.linalg.norm(jnp.maximum(x[..., :4], 0), axis=-1, keepdims=True)
+        return x + 0.01 * jnp.tanh(gate)
+
+    return loss(model, tokens, gated)
+
+
 def overflow(model, tokens):
     def gated(x):
         return x + 0.01 * jnp.log(1 + jnp.exp(x))
@@ -57,6 +65,7 @@ def wrong_rule(model, tokens):
 FAULTS = {
     "a root under a `where`, in each layer": masked_root,
     "a norm of the embedding's zero row": norm_of_padding,
+    "a norm at a kink, in each layer": norm_at_a_kink,
     "an overflow, in each layer": overflow,
     "a wrong rule, in each layer": wrong_rule,
 }

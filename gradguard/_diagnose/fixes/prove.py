@@ -180,7 +180,7 @@ class _FixSearch:
         self, attempts: Sequence[FixAttempt], after: Run, excerpt: ExcerptTrial | None, judgement: Judgement
     ) -> Judgement:
         self._reference.free_memory()
-        if excerpt:
+        if excerpt and excerpt.stands_for(judgement):
             found = change_of_meaning(self._run, after) or excerpt.at_other_inputs(judgement)
             if found.result.is_proven or not self._reference.with_gradient.is_possible:
                 return found

@@ -82,7 +82,7 @@ def wrong_gradients(traced: TracedCall, wrt: Sequence[int], result: Verification
 
 def mistaken_rules(traced: TracedCall, wrt: Sequence[int]) -> list[WrongGradient]:
     """The user's rules that are wrong when they are tested by themselves, and not on purpose."""
-    return [each for each in _SuspectOperations(traced, wrt).users_rules_from_the_end() if not _is_a_choice(each)]
+    return [each for each in _SuspectOperations(traced, wrt).users_rules(thorough=False) if not _is_a_choice(each)]
 
 
 def _is_a_choice(found: WrongGradient) -> bool:
@@ -202,10 +202,6 @@ class _SuspectOperations:
         if found or not thorough:
             return found
         return self._blame_rules([node for node in self._users if loop_depth(node.site)], calls=MANY)
-
-    def users_rules_from_the_end(self) -> list[WrongGradient]:
-        """Of a rule in many layers, this gives the last call that is wrong, and so all the leaves that it spoils."""
-        return self._blame_rules(self._users[::-1])
 
     def rules_values(self) -> list[WrongGradient]:
         """Test only the values that rules return. A wrong one may change the whole loss too little to be noticed."""

@@ -7,7 +7,7 @@ import pytest
 
 import gradguard as gg
 from gradguard._diagnose.entry_points import loss_subject
-from gradguard._diagnose.fixes import regressions
+from gradguard._diagnose.fixes import candidates, regressions
 from gradguard._diagnose.fixes.excerpt import cut, failing_rows, selection
 from gradguard._diagnose.fixes.excerpt.fewer_rows import NeedsAllRows, Rows
 from gradguard._jax.config import enable_x64
@@ -100,23 +100,36 @@ def test_the_operations_after_an_edit_refute_a_slope_of_zero(program, tested):
     np.testing.assert_allclose(original.patched(report).value_and_grad(weights, PADDED)[1][1, 0], true[1, 0], rtol=1e-2)
 
 
-@pytest.mark.slow
-def test_each_caller_of_an_edited_function_is_tested(program, tested):
-    """A slope of 0 is the usual convention for the first call, and is wrong for the second."""
-    original = program("""
-        def length(v):
-            return jnp.linalg.norm(v)
+TRUNK = """
+def trunk(x):
+    for _ in range(30):
+        x = x + 0.1 * jnp.tanh(x @ (0.1 + jnp.eye(8)))
+    return jnp.sum(x**2)
 
-        def loss(a, w):
-            penalty = length(a[0])
-            n = length(a[1])
-            x = a[1] / jnp.where(n > 0, n, 1) * jnp.sin(n)
-            for _ in range(30):
-                x = jnp.tanh(x @ w) + x
-            return penalty + jnp.sum(x)
-    """)
-    report = original.explain(np.zeros((2, 8), np.float32), WEIGHTS[0] / 10)
-    assert "safe_norm" not in report.patch()
+def loss(p):
+    {}
+"""
+# In each, the safe primitive is right for some of the operations around the edit, and not for the step.
+BEYOND_THE_NEAREST = {
+    "one line, two uses": (
+        "a, n = [jnp.linalg.norm(v) for v in p]\n    return a + trunk(1 + p[1] / jnp.where(n > 0, n, 1) * jnp.sin(n))"
+    ),
+    "a factor behind a product": (
+        "n, s = jnp.linalg.norm(p[1], keepdims=True), jnp.sum(p[1] ** 2)\n"
+        "    return trunk(1 + (n @ jnp.ones((1, 8))) * (p[1] / jnp.sqrt(jnp.where(s > 0, s, 1))))"
+    ),
+    "a curvature behind a product": "return trunk(jnp.cos(jnp.linalg.norm(p[1], keepdims=True) @ jnp.ones((1, 8))))",
+    "a healthy use with another domain": (
+        "a, b = [jnp.sqrt(s) for s in (jnp.sum(p[0] ** 2), p[1, 0] + 1e-3)]\n    return a + trunk(b + p[1])"
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BEYOND_THE_NEAREST)
+def test_an_excerpt_offers_no_edit_that_the_step_refutes(program_with_gradguard, tested, monkeypatch, name):
+    monkeypatch.setattr(candidates.Candidates, "_stabilized", lambda self: ())  # that is right, and slow to prove
+    report = program_with_gradguard(TRUNK.format(BEYOND_THE_NEAREST[name])).explain(np.zeros((2, 8), np.float32))
+    assert "safe_" not in report.patch() and "safe" in report.findings[0].fix
 
 
 def test_a_real_fault_is_not_masked(program, tested):

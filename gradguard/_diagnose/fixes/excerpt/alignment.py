@@ -39,7 +39,8 @@ class Version:
     Attributes:
         values: The value of each input, by its slot.
         nodes: The operations that the step's checked outputs depend on.
-        differentiated: The slots that depend on an input that is differentiated.
+        variable: The slots that depend on any input.
+        differentiated: Those that depend on one that is differentiated.
     """
 
     def __init__(self, subject: Subject, expressions: Collection[Frame]) -> None:
@@ -51,6 +52,7 @@ class Version:
         self.outputs = [self.graph.outputs[i] for i in subject.watched]
         needed = self.graph.upstream(self.outputs)
         self.nodes = [node for node in self.graph.nodes if not needed.isdisjoint(node.outs)]
+        self.variable = self.graph.downstream(self.values)
         self.differentiated = self.graph.downstream(self.parameters, self.graph.smooth)
 
 

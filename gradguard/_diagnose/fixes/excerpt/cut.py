@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence, Set
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
@@ -17,14 +17,22 @@ from ...._replay.run import Run
 from ...._report import Frame
 from .alignment import AFTER, BEFORE, Alignment, Part
 from .programs import ExcerptParts, subject_of, traced_subject, values_in
-from .selection import around, call_stacks, one_for_each_caller
+from .selection import around, of_each_kind
 
 LARGEST_SHARE = 0.5  # of the step's work; a larger excerpt would save too little
 QUICK_WORK = 500_000
 
 
-def excerpts_of(old: Subject, new: Subject, expressions: Set[Frame]) -> tuple[Subject, Subject] | None:
-    """The operations around some `expressions` that a patch is for, without it and with it. None if that is no help."""
+class StepExcerpt(NamedTuple):
+    """The same operations without a patch and with it, and the steps that they are from."""
+
+    before: Subject
+    after: Subject
+    alignment: Alignment
+
+
+def excerpt_of(old: Subject, new: Subject, expressions: Set[Frame]) -> StepExcerpt | None:
+    """The operations around some `expressions` that a patch is for. None if that would be no help."""
     if not expressions <= set(map(expression_of, all_sites(old.traced.jaxpr))):
         return None  # one is in a derivative rule, and a jaxpr doesn't show what has changed there
     if not _can_be_cut(old) or not _can_be_cut(new):
@@ -32,12 +40,16 @@ def excerpts_of(old: Subject, new: Subject, expressions: Set[Frame]) -> tuple[Su
     alignment = Alignment(old, new, expressions)
     if not alignment.changes or not _is_small_share(alignment, alignment.changes):
         return None
-    parts = around(alignment, one_for_each_caller(alignment.changes, _failing(alignment)))
+    surroundings = {change: around(alignment, change) for change in alignment.changes}
+    kinds = of_each_kind(alignment, surroundings)
+    failing = _failing(alignment) if len(kinds) < len(alignment.changes) else ()
+    parts = set[Part]().union(*(surroundings[next(filter(failing.__contains__, kind), kind[0])] for kind in kinds))
     excerpt = ExcerptParts(alignment, parts)
     if not excerpt.outputs or not _is_small_share(alignment, parts):
         return None
     values = dict(zip(excerpt.inputs, values_in(alignment.versions[AFTER], excerpt.inputs)))
-    return subject_of(alignment, BEFORE, [excerpt], values), subject_of(alignment, AFTER, [excerpt], values)
+    before, after = (subject_of(alignment, side, [excerpt], values) for side in (BEFORE, AFTER))
+    return StepExcerpt(before, after, alignment)
 
 
 def needs_few_inputs(excerpt: Run) -> bool:
@@ -75,8 +87,6 @@ def _is_small_share(alignment: Alignment, parts: Sequence[Part] | set[Part]) -> 
 def _failing(alignment: Alignment) -> set[Part]:
     """The changes whose original operations give a NaN or an infinity, in their value or in their derivative."""
     changes = alignment.changes
-    if len(set(map(call_stacks, changes))) == len(changes):
-        return set(changes)  # there is nothing to choose
     excerpts = [ExcerptParts(alignment, [change]) for change in changes]
     slots = sorted({slot for excerpt in excerpts for slot in excerpt.inputs})
     subject = subject_of(alignment, BEFORE, excerpts, dict(zip(slots, values_in(alignment.versions[AFTER], slots))))

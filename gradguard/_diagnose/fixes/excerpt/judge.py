@@ -6,6 +6,7 @@ patches than the step does.
 
 import dataclasses
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -22,14 +23,19 @@ from ..output_errors import OutputErrors, tolerance_of
 from ..reference import Float64Programs, Reference
 from ..regressions import TriedPatch, check_for_regressions
 from ..trials import FixAttempt
-from .cut import excerpts_of, needs_few_inputs
+from .alignment import Alignment
+from .cut import excerpt_of, needs_few_inputs
 from .failing_rows import on_failing_rows
+from .kinks import has_steady_cotangents
 
 
 class ExcerptTrial:
     """An excerpt that fails without a patch, and is finite with it."""
 
-    def __init__(self, before: Run, after: Run, culprit: Culprit, attempts: Sequence[FixAttempt]) -> None:
+    def __init__(
+        self, before: Run, after: Run, culprit: Culprit, attempts: Sequence[FixAttempt], alignment: Alignment
+    ) -> None:
+        self._alignment = alignment
         self._before, self._after, self._culprit = before, after, culprit
         self._attempts = [FixAttempt(culprit, candidate) for _, candidate in attempts]
         self._programs = Float64Programs()
@@ -41,9 +47,9 @@ class ExcerptTrial:
         if not after.replay.is_large or new is old:
             return None
         expressions = {each for culprit, _ in attempts if (each := culprit.expression)}
-        if (versions := excerpts_of(old, new, expressions)) is None:
+        if (excerpt := excerpt_of(old, new, expressions)) is None:
             return None
-        old, new = versions
+        old, new, alignment = excerpt
         patched = Run(Replay(new, bool(new.wrt)), compiled=False)
         if patched.bad_values:  # an infinity that the rest of the step copes with, such as that of a mask, is no fault
             watched = {i: min(worst(patched.output(i)), INF) for i in new.watched}
@@ -58,7 +64,7 @@ class ExcerptTrial:
         culprit = try_to_locate(failing)
         if culprit is None or culprit.expression not in expressions:
             return None
-        return ExcerptTrial(failing, patched, culprit, attempts)
+        return ExcerptTrial(failing, patched, culprit, attempts, alignment)
 
     def at_the_failing_input(self, wide: Float64Run, after: Run) -> Judgement | None:
         """A proof for the step, if the excerpt gives one.
@@ -67,21 +73,37 @@ class ExcerptTrial:
             wide: The failing step.
             after: The patched one.
         """
-        run, culprit = wide.run, self._culprit
+        run = wide.run
         # A step that is finite in 64 bits needs just one such run, which also shows overflows that leave no NaN.
-        if wide.is_healthy or lost_epsilon(self._before, culprit.expression):
+        if wide.is_healthy or lost_epsilon(self._before, self._culprit.expression):
             return None
         if run.replay.subject.wrt and not after.replay.gradient:
             return None
-        sites, spares_value = [culprit.site] if culprit.site else [], spares_the_value(self._before, culprit)
-        reference = Reference(self._programs, self._before, sites, spares_value)
-        judgement = evaluate_trial(self._before, reference, self._attempts, self._after)
         # An infinite slope that meets a cotangent of 0 can have any limit, so a convention for that proves nothing.
-        if judgement.result not in (FixVerdict.RIGHT, FixVerdict.KINK):
+        judgement = self._judgement
+        if judgement.result not in (FixVerdict.RIGHT, FixVerdict.KINK) or not self.stands_for(judgement):
             return None
         if judgement.basis is TruthBasis.SAME_POINT and wide.is_possible:
             return None
         return judgement._replace(is_of_excerpt=True) if _keeps_what_was_finite(run, after) else None
+
+    def stands_for(self, judgement: Judgement) -> bool:
+        """Whether the excerpt shows the same at the failing input as a step that is judged so."""
+        own = self._judgement.result
+        if own is FixVerdict.KINK:  # the step is smooth even so if it masks the kink, or never moves its operand
+            return judgement.result in (own, FixVerdict.RIGHT) and self._has_steady_cotangents
+        return own is judgement.result
+
+    @cached_property
+    def _judgement(self) -> Judgement:
+        culprit = self._culprit
+        sites, spares_value = [culprit.site] if culprit.site else [], spares_the_value(self._before, culprit)
+        reference = Reference(self._programs, self._before, sites, spares_value)
+        return evaluate_trial(self._before, reference, self._attempts, self._after)
+
+    @cached_property
+    def _has_steady_cotangents(self) -> bool:
+        return has_steady_cotangents(self._alignment)
 
     def at_other_inputs(self, judgement: Judgement) -> Judgement:
         """The first regression, or else `judgement`."""

@@ -23,7 +23,7 @@ from ...._jaxpr.sites import Site
 from ...._replay.float64_run import on_host
 from ...._replay.replay import Replay
 from ...._replay.runner import Runner
-from ...._replay.tape import run_node
+from ...._replay.tape import Values, run_node
 from ...._source.frames import frames_of
 from .alignment import AFTER, BEFORE, SIDES, Alignment, Part, Version
 
@@ -73,15 +73,19 @@ class ExcerptParts:
         known = dict(zip(self.inputs, inputs))
         if side == BEFORE:
             known = {old: known[new] for old, new in self._input_for.items() if new in known}
-        outs = _evaluate(self._alignment.versions[side], self.nodes[side], known, [pair[side] for pair in self.outputs])
+        outs = evaluate(self._alignment.versions[side], self.nodes[side], known, [pair[side] for pair in self.outputs])
         return [out if is_inexact(out) else jnp.asarray(out, float) for out in outs]
 
 
-def _evaluate(version: Version, nodes: Sequence[Node], given: dict[int, Any], wanted: Sequence[int]) -> list[Any]:
+def evaluate(
+    version: Version, nodes: Sequence[Node], given: Values, wanted: Sequence[int], added: Values | None = None
+) -> list[Any]:
+    """Trace some operations of a step. `added` has arrays to add to some of their results."""
     known = {**version.graph.constants, **version.values, **given}
     for node in nodes:
         with traced_like(node.site.eqn, _users_traceback(node.site)):
             known.update(zip(node.outs, run_node(node, [known[slot] for slot in node.ins])))
+        known.update((slot, known[slot] + added[slot]) for slot in node.outs if added and slot in added)
     return [jnp.asarray(known[slot]) for slot in wanted]
 
 
@@ -96,7 +100,7 @@ def values_in(version: Version, slots: Sequence[int]) -> list[Any]:
     needed = version.graph.upstream(slots)
     nodes = [node for node in version.nodes if not needed.isdisjoint(node.outs)]
     inputs = [slot for slot in version.values if slot in needed]
-    leading_up = lambda *values: _evaluate(version, nodes, dict(zip(inputs, values)), slots)
+    leading_up = lambda *values: evaluate(version, nodes, dict(zip(inputs, values)), slots)
     replay = Replay(traced_subject(leading_up, [version.values[slot] for slot in inputs], []), gradient=False)
     values = Runner(replay.jaxpr, range(len(slots)), compiled=False)(replay.values)
     values = [on_host(x, widen=False) if len(devices_of(x)) > 1 else x for x in values]  # an excerpt has no mesh
@@ -119,13 +123,31 @@ def subject_of(alignment: Alignment, side: int, excerpts: Sequence[ExcerptParts]
     return traced_subject(side_by_side, [values[slot] for slot in slots], wrt, types)
 
 
-def traced_subject(fun: Callable[..., list[Any]], values: list[Any], wrt: list[int], types: Any = None) -> Subject:
-    """A flat function as a step whose outputs are all checked. If it is differentiated, they get random cotangents."""
+def traced_subject(
+    fun: Callable[..., list[Any]],
+    values: list[Any],
+    wrt: list[int],
+    types: Any = None,
+    differentiated: int | None = None,
+) -> Subject:
+    """A flat function as a step whose outputs are all checked. If there is a `wrt`, they get random cotangents.
+
+    Args:
+        differentiated: How many of the outputs get one, if not all.
+    """
     layout = ResultLayout()
     jaxpr, constants = lower(lambda *inputs: layout.fill(fun(*inputs)), types or values)
     names = [*(None for _ in constants), *(f"value{i}" for i in range(len(values)))]
     traced = TracedCall(jaxpr, [*constants, *values], names, len(constants), layout)
     avals: list[Any] = [var.aval for var in jaxpr.outvars]
     random = np.random.default_rng(0)
-    cotangents = [(random.random(aval.shape, np.float32) + 0.5).astype(aval.dtype) for aval in avals] if wrt else None
-    return Subject(traced, dict.fromkeys(range(len(avals)), FINITE), [len(constants) + i for i in wrt], cotangents)
+    cotangents = [
+        (random.random(aval.shape, np.float32) + 0.5).astype(aval.dtype)
+        if differentiated is None or i < differentiated
+        else None
+        for i, aval in enumerate(avals if wrt else ())
+        if is_inexact(aval)
+    ]
+    return Subject(
+        traced, dict.fromkeys(range(len(avals)), FINITE), [len(constants) + i for i in wrt], cotangents or None
+    )

@@ -6,12 +6,13 @@ it can get. So an excerpt reaches some operations in both directions. It ends at
 is where most of a model's work lies.
 """
 
+import collections
 import math
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from ...._jaxpr.graph import Node
 from ...._jaxpr.sites import CONTROL, PRODUCTS, all_sites, bodies
-from .alignment import AFTER, SIDES, Alignment, Part
+from .alignment import AFTER, BEFORE, SIDES, Alignment, Part
 
 REACH = 8  # operations
 SMALL = 1 << 14  # entries; no operation on such arrays ends an excerpt
@@ -21,20 +22,20 @@ _MIXING = PRODUCTS | CONTROL | {"stack"}
 _PICKING = frozenset({"gather", "slice", "dynamic_slice"})
 
 
-def one_for_each_caller(changes: Sequence[Part], failing: Collection[Part]) -> list[Part]:
-    """Of the changes that come from the same call stack, as those in repeated layers do, the first failing one."""
-    chosen: dict[Hashable, Part] = {}
-    for change in sorted(changes, key=lambda change: change not in failing):
-        chosen.setdefault(call_stacks(change), change)
-    return list(chosen.values())
+def of_each_kind(alignment: Alignment, surroundings: Mapping[Part, set[Part]]) -> list[list[Part]]:
+    """Group the changes that have the same operations around them, as those in repeated layers do.
+
+    The same call stack isn't enough: one line of a loop may take the norm of a distance, and then that of an angle.
+    """
+    avals, kinds = alignment.versions[BEFORE].graph.avals, collections.defaultdict(list)
+    for change, parts in surroundings.items():
+        nodes = [node for part in parts for node in part.nodes[BEFORE]]
+        kinds[frozenset((node.name, *node.site.frames, *(avals[i] for i in node.ins)) for node in nodes)].append(change)
+    return list(kinds.values())
 
 
-def call_stacks(change: Part) -> Hashable:
-    return frozenset(tuple(node.site.frames) for side in SIDES for node in change.nodes[side])
-
-
-def around(alignment: Alignment, changes: Sequence[Part]) -> set[Part]:
-    """Some changes, and the unchanged operations near them."""
+def around(alignment: Alignment, change: Part) -> set[Part]:
+    """A change, and the unchanged operations near it."""
     graph = alignment.versions[AFTER].graph
 
     def lacks(names: frozenset[str]) -> Callable[[Part], bool]:
@@ -52,13 +53,12 @@ def around(alignment: Alignment, changes: Sequence[Part]) -> set[Part]:
             yield from alignment.readers(side, (slot for node in part.nodes[side] for slot in node.ins))
 
     passes_back = lacks(_MIXING | _PICKING)
-    later = _reached(changes, alignment.consumers, lacks(_MIXING))
-    earlier = _reached(changes, alignment.producers, passes_back)
+    later = _reached([change], alignment.consumers, lacks(_MIXING))
+    earlier = _reached([change], alignment.producers, passes_back)
     # A mask is computed beside a change, from the same operands, and is applied after it. A constant is made beside it.
     feeding = _reached(later, alignment.producers, passes_back)
     beside = _reached(_reached(earlier, readers_of_operands, feeding.__contains__, 1), alignment.consumers, passes_back)
-    version = alignment.versions[AFTER]
-    variable = graph.downstream(version.values)
+    variable = alignment.versions[AFTER].variable
     constant = {part for part in feeding if all(variable.isdisjoint(node.ins) for node in part.nodes[AFTER])}
     return later | earlier | (feeding & beside) | constant
 

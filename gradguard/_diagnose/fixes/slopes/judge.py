@@ -21,7 +21,7 @@ from ...._replay.replay import Replay, expression_of
 from ...._replay.run import Run
 from ...._report.evidence.proof import FixVerdict, Judgement, Regression, TruthBasis
 from ...._report.evidence.slopes import SlopeChange
-from ..excerpt.cut import as_loss, excerpts_of, needs_few_inputs
+from ..excerpt.cut import as_loss, excerpt_of, needs_few_inputs
 from ..other_inputs import InputGenerator, InputRegion, NewInputs
 from ..output_errors import ROUNDINGS, TOLERANCE, coarsest_eps, tolerance_of
 from ..reference import Float64Programs
@@ -133,10 +133,10 @@ class Judge:
         expressions = {expression for node in fault.nodes if (expression := expression_of(node.site))}
         # JAX runs a derivative rule only as it differentiates, so that has to happen under the edits too.
         with EditedCode(fault.sources, repair.tried_as or repair.edits) as edited:
-            versions = excerpts_of(fault.subject, fault.subject.traced_again(edited.adopt), expressions)
-            if versions is None or not versions[0].wrt:
+            excerpt = excerpt_of(fault.subject, fault.subject.traced_again(edited.adopt), expressions)
+            if excerpt is None or not excerpt.before.wrt:
                 return False
-            old, new = map(as_loss, versions)
+            old, new = as_loss(excerpt.before), as_loss(excerpt.after)
             patched = Run(Replay(new, gradient=True), compiled=False)
         found = dataclasses.replace(fault.found, leaves=old.leaves)
         original = Run(Replay(old, gradient=True), compiled=False)
@@ -207,10 +207,10 @@ class Judge:
         return {first + i: True for i, slot in enumerate(graph.inputs) if slot in upstream}
 
 
-def changed_leaves(old: Run, new: Run) -> list[int]:
-    """The positions of the gradients that differ between two runs."""
+def changed_leaves(old: Run, new: Run, share: float = SAME) -> list[int]:
+    """The positions of the gradients that differ between two runs, by over this share of their largest entry."""
     pairs = enumerate(zip(old.gradients, new.gradients))
-    return [i for i, (a, b) in pairs if np.abs(a - b).max(initial=0) > SAME * np.abs(a).max(initial=0)]
+    return [i for i, (a, b) in pairs if np.abs(a - b).max(initial=0) > share * np.abs(a).max(initial=0)]
 
 
 def _split(leaves: Sequence[int], count: int) -> list[Sequence[int]]:
