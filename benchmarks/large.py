@@ -35,12 +35,9 @@ def norm_of_padding(model, tokens):
     return loss(model, tokens) + 1e-6 * jnp.linalg.norm(embedding, axis=1).sum()
 
 
-def norm_at_a_kink(model, tokens):
-    def gated(x):
-        gate = jnp.linalg.norm(jnp.maximum(x[..., :4], 0), axis=-1, keepdims=True)
-        return x + 0.01 * jnp.tanh(gate)
-
-    return loss(model, tokens, gated)
+def distance_from_the_start(model, tokens, start):
+    distances = [jnp.linalg.norm(block.up.bias - bias) for block, bias in zip(model.blocks, start)]
+    return loss(model, tokens) + 1e-3 * sum(distances)
 
 
 def overflow(model, tokens):
@@ -65,7 +62,7 @@ def wrong_rule(model, tokens):
 FAULTS = {
     "a root under a `where`, in each layer": masked_root,
     "a norm of the embedding's zero row": norm_of_padding,
-    "a norm at a kink, in each layer": norm_at_a_kink,
+    "a kink: the distance from the first weights": distance_from_the_start,
     "an overflow, in each layer": overflow,
     "a wrong rule, in each layer": wrong_rule,
 }
@@ -82,6 +79,8 @@ def measure(name):
     fun, model = globals()[name], pretrained(model="openai-community/gpt2", layers=12)
     model = sharded(model) if jax.device_count() > 1 else model
     args = model, batch()
+    if fun is distance_from_the_start:
+        args += ([block.up.bias for block in model.blocks],)
     if fun is loss:
         step = jax.jit(jax.value_and_grad(loss))
         return seconds(step, *args), peak_megabytes()
@@ -99,9 +98,12 @@ def measure(name):
 if sys.argv[1:]:
     print(*measure(sys.argv[1]))
 else:
-    plain, rows = float(apart(__file__, "loss")[1]), []
-    for label, fun in FAULTS.items():
-        elapsed, peak, kind, patch = apart(__file__, fun.__name__)
-        rows.append([label, kind, patch, round(float(elapsed)), float(peak) / plain])
-    columns = ["fault", "finding", "patch", "seconds", "peak memory / a step's"]
-    table(f"GPT-2 with 2 × 64 tokens, whose step takes {plain:.0f} MB", columns, rows)
+    rows = []
+    for devices, funs in (("1", FAULTS.values()), ("8", [masked_root, wrong_rule])):
+        plain = float(apart(__file__, "loss", JAX_NUM_CPU_DEVICES=devices)[1])
+        for label, fun in FAULTS.items():
+            if fun in funs:
+                elapsed, peak, kind, patch = apart(__file__, fun.__name__, JAX_NUM_CPU_DEVICES=devices)
+                rows.append([label, devices, kind, patch, round(float(elapsed)), round(plain), float(peak) / plain])
+    columns = ["fault", "devices", "finding", "patch", "seconds", "a plain step's MB", "peak memory over that"]
+    table("GPT-2 with 2 × 64 tokens", columns, rows)

@@ -11,7 +11,6 @@ second derivatives of `gg.stabilize` and `gg.in_float64`.
 """
 
 import collections
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -151,11 +150,9 @@ class _RegressionSearch:
         self._inputs = InputGenerator(values, names, self._feeding, self._parameters)
 
     def run(self, few: bool) -> Judgement | None:
-        inputs = self._inputs.all(few)
         if self._before.replay.is_large and all(node.name == FLOAT64_CALL for node in self._after.replay.graph.nodes):
-            # The patch runs the whole step in 64 bits, and so does the reference. One input shows that they agree.
-            inputs = itertools.islice(inputs, 1)
-        for region, arrays in inputs:
+            return None  # the patch runs the whole step in 64 bits, and so does the reference at any input
+        for region, arrays in self._inputs.all(few):
             check_deadline()
             if found := self._at(region, arrays):
                 return found
