@@ -36,26 +36,29 @@ def compiled_if_small(fun: Callable[..., Any], operations: int, cost_of_each: fl
 
     It takes pytrees of arrays, of the same types at each call.
     """
-    if is_quick_to_compile(operations, cost_of_each):
-        return shared_jit(fun)
-    prepared: list[Any] = []
+    return shared_jit(fun) if is_quick_to_compile(operations, cost_of_each) else _OneAtATime(fun)
 
-    def call(*args: Any) -> Any:
+
+class _OneAtATime:
+    def __init__(self, fun: Callable[..., Any]) -> None:
+        self._fun, self._constants = fun, []
+        self._runner: Runner | None = None
+        self._result_tree: Any = None
+
+    def __call__(self, *args: Any) -> Any:
         leaves, tree = jax.tree.flatten(args)
 
         def flat(*leaves: Any) -> list[Any]:
-            outs, result_tree = jax.tree.flatten(fun(*tree.unflatten(leaves)))
-            prepared.append(result_tree)
+            outs, self._result_tree = jax.tree.flatten(self._fun(*tree.unflatten(leaves)))
             return outs
 
-        if not prepared:
-            jaxpr, constants = lower(flat, leaves)
-            runner = None if uses_mesh(jaxpr) else Runner(jaxpr, range(len(jaxpr.outvars)), compiled=False)
-            prepared.extend([runner, constants])
-        result_tree, runner, constants = prepared
-        return result_tree.unflatten(runner([*constants, *leaves])) if runner else fun(*args)
-
-    return call
+        if self._result_tree is None:
+            jaxpr, self._constants = lower(flat, leaves)
+            if not uses_mesh(jaxpr):  # a runner would take a `shard_map` apart
+                self._runner = Runner(jaxpr, range(len(jaxpr.outvars)), compiled=False)
+        if self._runner is None:
+            return self._fun(*args)
+        return self._result_tree.unflatten(self._runner([*self._constants, *leaves]))
 
 
 class Runner:

@@ -50,7 +50,8 @@ def curvature_error(before: Run, after: Run, moved: Sequence[int]) -> float:
         size = np.maximum(np.abs(low), np.abs(high)) + np.abs(block.found)
         # Each error is relative to its own entry, so that a large one hides no other, unless that entry is mere noise.
         size = np.maximum(size, measure.noise_share * np.fmax.reduce(size, initial=0))
-        return np.ones_like(size), [np.where(block.were_bad & (gap > 0), gap / size, 0)]
+        is_beside_a_pole = high - low > size / 2  # the curvature at the point may then be any times larger
+        return np.ones_like(size), [np.where(block.were_bad & (gap > 0) & ~is_beside_a_pole, gap / size, 0)]
 
     return measure.errors(compare)[0]
 

@@ -33,13 +33,16 @@ def compare_with_limit(nearby: NearbyPoints, measure: OutputErrors, tolerance: f
             first, second = (np.where(block.were_bad, side, block.found) for side in (first, second))
         return _BothSides(block.found, first, second)
 
-    def by_nearest(block: OutputBlock) -> tuple[np.ndarray, list[np.ndarray]]:
-        near = sides(nearby.near, block)
-        return near.size, [near.found - (near.low + near.high) / 2, near.width]
+    def as_the_limit_of(points: NearbyPoints) -> Judgement | None:
+        def by_nearest(block: OutputBlock) -> tuple[np.ndarray, list[np.ndarray]]:
+            near = sides(points.near, block)
+            return near.size, [near.found - (near.low + near.high) / 2, near.width]
 
-    error, width = measure.errors(by_nearest)
-    if max(error, width) <= tolerance:
-        return Judgement(FixVerdict.RIGHT, error, TruthBasis.LIMIT)
+        error, width = measure.errors(by_nearest)
+        return Judgement(FixVerdict.RIGHT, error, TruthBasis.LIMIT) if max(error, width) <= tolerance else None
+
+    if is_right := as_the_limit_of(nearby):
+        return is_right
 
     # The sides differ, or the limit isn't reached yet. The further points show which way each entry is going.
     def diverges(block: OutputBlock, near: _BothSides, far: _BothSides) -> np.ndarray:
@@ -51,7 +54,8 @@ def compare_with_limit(nearby: NearbyPoints, measure: OutputErrors, tolerance: f
         is_pole = diverges(block, near, far)
         sides_meet = DistanceTrend(near.width, far.width).converges | np.isnan(far.width)
         gap = np.where(DistanceTrend(near.distance, far.distance).converges | is_pole, 0, near.outside)
-        return near.size, [gap, np.where(is_pole, near.distance, 0), np.where(sides_meet, 0, near.width)]
+        poles = [np.where(flags, near.distance, 0) for flags in (is_pole, is_pole & (block.found == 0))]
+        return near.size, [gap, *poles, np.where(sides_meet, 0, near.width)]
 
     # Two samples can't tell a pole from a slope that rises quickly to a finite limit, like that of x * exp(-1e4 * x).
     # Closer to the point, such a slope has stopped changing. Beside a pole, even a logarithm's, it never does.
@@ -63,7 +67,7 @@ def compare_with_limit(nearby: NearbyPoints, measure: OutputErrors, tolerance: f
         has_limit = diverges(block, near, far) & settles
         return np.where(has_limit, nearer.size, near.size), [np.where(has_limit, nearer.outside, 0)]
 
-    error, pole, kink = measure.errors(by_trend)
+    error, pole, flattened, kink = measure.errors(by_trend)
     can_go_closer = nearby.step > closer.step
     if error > tolerance:
         if can_go_closer and _is_smaller_further_out(nearby):
@@ -74,7 +78,10 @@ def compare_with_limit(nearby: NearbyPoints, measure: OutputErrors, tolerance: f
     if pole > tolerance:
         if can_go_closer and (closer_error := measure.errors(by_closer)[0]) > tolerance:
             return Judgement(FixVerdict.WRONG, closer_error, TruthBasis.LIMIT)
-        return Judgement(FixVerdict.STEEP, error, TruthBasis.LIMIT)
+        # Among a million entries, one may lie so near a pole that the line meets it. From closer up, it doesn't.
+        # But a slope of 0 isn't confirmed from there, where a formula that cancels looks flat.
+        is_right = as_the_limit_of(closer) if can_go_closer and flattened <= tolerance else None
+        return is_right or Judgement(FixVerdict.STEEP, error, TruthBasis.LIMIT)
     return Judgement(FixVerdict.KINK if kink > tolerance else FixVerdict.RIGHT, error, TruthBasis.LIMIT)
 
 

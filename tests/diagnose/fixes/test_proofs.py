@@ -251,3 +251,9 @@ def test_rounding_counts_against_a_fix_only_where_the_fault_reaches(program, oth
         gg.checked(user.module.step)(jnp.array([100.0, 200.0]))
         gg.wait()
     assert edit in caught.value.report.patch()
+
+
+def test_a_pole_beside_the_input_is_not_taken_for_one_at_it(program):
+    user = program("def loss(x):\n    return jnp.sum(jnp.where(x - 1 > 0, jnp.sqrt(x - 1), 0) + x)")
+    report = user.explain(np.float32([0.5, 1 - 2.0**-20, 4]))
+    assert report.patch() and report.findings[0].details["proof"]["verdict"] == "right"

@@ -1,7 +1,7 @@
 """Judging a patch by an excerpt. Only a pass counts: whatever else the excerpt shows, the whole step decides.
 
-The inputs of an excerpt are drawn freely, also where the rest of the step could never make them. So it refutes more
-patches than the step does.
+The inputs of an excerpt are drawn freely, also where the rest of the step could never make them. So it may refute a
+patch that is right.
 """
 
 import dataclasses

@@ -4,6 +4,7 @@ Both versions of an excerpt take the same inputs: the values that the patched st
 original has reached. Their outputs are the values that the rest of the step reads, and those get random cotangents.
 """
 
+from collections import ChainMap
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -38,8 +39,9 @@ class ExcerptParts:
 
     def __init__(self, alignment: Alignment, parts: Collection[Part]) -> None:
         self._alignment = alignment
-        own = {id(node) for part in parts for side in SIDES for node in part.nodes[side]}
-        self.nodes = [[node for node in version.nodes if id(node) in own] for version in alignment.versions]
+        in_order = lambda node: node.outs  # slots are numbered as they are made
+        self.nodes = [sorted((node for part in parts for node in part.nodes[side]), key=in_order) for side in SIDES]
+        own = {id(node) for nodes in self.nodes for node in nodes}
         made = [{slot for node in nodes for slot in node.outs} for nodes in self.nodes]
 
         changes = [part for part in parts if part.is_change]
@@ -59,14 +61,16 @@ class ExcerptParts:
             pair for pair in outputs if not is_key(alignment.versions[AFTER].graph.avals[pair[AFTER]])
         )
 
-        # An unchanged operation may read another change's result, which has no counterpart.
-        self._input_for = dict(alignment.counterpart)
-        for old, new in (part.nodes for part in parts if not part.is_change):
-            self._input_for = dict(zip(old[0].ins, new[0].ins)) | self._input_for
         read = [{slot for node in self.nodes[side] for slot in node.ins} for side in SIDES]
         read = [read[side].union(pair[side] for pair in self.outputs) - made[side] for side in SIDES]
-        needed = read[AFTER] | {self._input_for[slot] for slot in read[BEFORE] if slot in self._input_for}
-        self.inputs = sorted(needed - alignment.versions[AFTER].graph.constants.keys())
+        # An unchanged operation may read another change's result, which has no counterpart.
+        unchanged = [part.nodes for part in parts if not part.is_change]
+        paired = ChainMap(
+            alignment.counterpart, dict(pair for (old,), (new,) in unchanged for pair in zip(old.ins, new.ins))
+        )
+        self._input_for = {slot: paired[slot] for slot in read[BEFORE] if slot in paired}
+        constants = alignment.versions[AFTER].graph.constants
+        self.inputs = sorted(slot for slot in read[AFTER].union(self._input_for.values()) if slot not in constants)
 
     def evaluate(self, side: int, inputs: Sequence[Any]) -> list[Any]:
         """The outputs of one version. Integers and masks become floats, so that they can be compared too."""
@@ -81,7 +85,7 @@ def evaluate(
     version: Version, nodes: Sequence[Node], given: Values, wanted: Sequence[int], added: Values | None = None
 ) -> list[Any]:
     """Trace some operations of a step. `added` has arrays to add to some of their results."""
-    known = {**version.graph.constants, **version.values, **given}
+    known = ChainMap({}, given, version.values, version.graph.constants)
     for node in nodes:
         with traced_like(node.site.eqn, _users_traceback(node.site)):
             known.update(zip(node.outs, run_node(node, [known[slot] for slot in node.ins])))
