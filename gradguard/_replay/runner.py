@@ -58,7 +58,7 @@ class _OneAtATime:
                 self._runner = Runner(jaxpr, range(len(jaxpr.outvars)), compiled=False)
         if self._runner is None:
             return self._fun(*args)
-        return self._result_tree.unflatten(self._runner([*self._constants, *leaves]))
+        return jax.tree.unflatten(self._result_tree, self._runner([*self._constants, *leaves]))
 
 
 class Runner:
