@@ -4,11 +4,14 @@ import logging
 import queue
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
 
 from .._process.fork import after_fork
 
 log = logging.getLogger("gradguard")
 _local = threading.local()
+_Result = TypeVar("_Result")
 
 
 def enter_background() -> None:
@@ -63,6 +66,19 @@ class Worker:
         """Queue a task, without waiting for it."""
         self.start()
         self._tasks.put(task)
+
+    def result_of(self, task: Callable[[], _Result]) -> _Result:
+        """Run a task on this thread and wait for it. What it raises is raised here."""
+        future: Future[_Result] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(task())
+            except Exception as error:
+                future.set_exception(error)
+
+        self.offer(run)
+        return future.result()
 
     @property
     def waiting(self) -> int:

@@ -27,18 +27,24 @@ class TracingSettings(NamedTuple):
     Attributes:
         x64: Whether 64-bit types are on.
         matmul_precision: As `jax.default_matmul_precision` has set it.
+        threefry_partitionable: Which of two ways to draw random bits from a key is in use.
     """
 
     x64: bool
     matmul_precision: str | None
+    threefry_partitionable: bool
 
     @staticmethod
     def current() -> "TracingSettings":
-        return TracingSettings(is_x64(), jax.default_matmul_precision.value)
+        return TracingSettings(is_x64(), jax.default_matmul_precision.value, jax.threefry_partitionable.value)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        with enable_x64(self.x64), jax.default_matmul_precision(self.matmul_precision):
+        with (
+            enable_x64(self.x64),
+            jax.default_matmul_precision(self.matmul_precision),
+            jax.threefry_partitionable(self.threefry_partitionable),
+        ):
             yield
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.core
 from jax.extend import core
 from jax.interpreters import mlir
 
@@ -50,10 +51,24 @@ def emit(ctx: Any, fun: Callable[..., Any], *args: Any) -> Any:
 
 def emit_callback(ctx: Any, function: Callable[..., Any], args: Sequence[Any], partitioned: bool) -> None:
     """Add a call of a Python function on the operands of the equation that is being lowered. It has no results."""
-    options: dict[str, Any] = {"has_side_effect": True, "partitioned": partitioned}
+    _emit_python_callback(ctx, function, args, [], has_side_effect=True, partitioned=partitioned)
+
+
+def emit_pure_callback(
+    ctx: Any, function: Callable[..., Any], args: Sequence[Any], results: Sequence[jax.ShapeDtypeStruct]
+) -> list[Lowered]:
+    """Likewise, for a function that only computes its results. The program must run on one device."""
+    avals = [jax.core.ShapedArray(result.shape, result.dtype) for result in results]
+    values = _emit_python_callback(ctx.replace(avals_out=avals), function, args, avals, has_side_effect=False)
+    return [Lowered(value, aval) for value, aval in zip(values, avals, strict=True)]
+
+
+def _emit_python_callback(
+    ctx: Any, function: Callable[..., Any], args: Sequence[Any], results: Sequence[Any], **options: Any
+) -> Sequence[Any]:
     if "returns_token" in inspect.signature(mlir.emit_python_callback).parameters:
         options["returns_token"] = False
-    mlir.emit_python_callback(ctx, function, None, list(args), ctx.avals_in, [], **options)
+    return mlir.emit_python_callback(ctx, function, None, list(args), ctx.avals_in, results, **options)[0]
 
 
 def equation(ctx: Any, params: dict[str, Any]) -> core.JaxprEqn:

@@ -26,7 +26,8 @@ CONTROL = LOOPS | {"cond"}
 CUSTOM = frozenset({"custom_jvp_call", "custom_vjp_call"})
 SEALED = CUSTOM | {"custom_linear_solve"}  # their derivative is not that of their body, so inlining them changes it
 REMAT = frozenset({"remat2", "remat", "checkpoint"})
-CALLS = CUSTOM | REMAT | {"jit", "pjit", "closed_call", "core_call", "call", "eval_jaxpr", "shard_map"}
+ON_DEMAND_CALL = "compiled_on_demand"  # the primitive of `_repair/on_demand.py`
+CALLS = CUSTOM | REMAT | {"jit", "pjit", "closed_call", "core_call", "call", "eval_jaxpr", "shard_map", ON_DEMAND_CALL}
 
 ELEMENTWISE = frozenset(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp

@@ -140,7 +140,6 @@ def find_limits(
         has_zeros = shards.any([operands[i].read() == 0 for i in derivative.wrt])
 
         def goes_on(loop: _SearchCarry) -> jax.Array:
-            """Under `vmap` both branches of a `cond` run, so it is this test that spares a healthy step the samples."""
             is_due = (loop.attempt == shortest) & shards.any(wanted)
             has_steps = loop.attempt < jnp.where(has_zeros, len(steps), sum(others > 0 for _, others in steps))
             return has_steps & (is_due | shards.any([state.is_open for state in loop.states]))

@@ -15,8 +15,10 @@ from .._jax.arrays import is_traced
 from .._jax.config import allow_promotion
 from .._jaxpr.flat import present
 from .._jaxpr.rewrite.paired import zeros
+from .any_lane import in_any_lane
 from .epsilons import may_have_epsilon
 from .limit_search import find_limits
+from .on_demand import on_demand
 from .samples import Arrays, StrongDerivative
 from .second_derivative import checked_tangents
 from .shards import Shards
@@ -48,18 +50,32 @@ def repaired(
     shards = Shards(jaxpr, [*present(given), *found])
 
     def repair() -> list[Any]:
-        constant_inputs, constant_given, wanted = lax.stop_gradient((inputs, given, found))
+        constant_inputs, constant_given, constant_found = lax.stop_gradient((inputs, given, found))
         with allow_promotion():
             derivative = mode(jaxpr, constant_inputs, wrt, constant_given)
-            operands = [*inputs, *present(given)]
-            strong = derivative.at(operands)
-            constants, are_bad = [*constant_inputs, *present(constant_given)], [~jnp.isfinite(x) for x in wanted]
-            epsilon = may_have_epsilon(jaxpr, constant_inputs)
-            values, are_strong = find_limits(derivative, constants, lax.stop_gradient(strong), are_bad, epsilon, shards)
-            values = [new.astype(old.dtype) for new, old in zip(values, found)]
-            return _replaced(derivative, operands, list(found), values, strong, are_strong)
+            search = functools.partial(_search, derivative, jaxpr, shards)
+            constants = constant_inputs, present(constant_given), constant_found
+            values, are_strong = on_demand(search, *constants, work=derivative.work)
+            return _replaced(derivative, [*inputs, *present(given)], list(found), values, are_strong)
 
-    return lax.cond(shards.any([bad]), repair, lambda: found) if is_traced([bad]) else repair()
+    is_needed = in_any_lane(shards.any([bad])) if is_traced([bad]) else True
+    if is_traced([is_needed]):
+        return lax.cond(is_needed, repair, lambda: found)
+    return repair() if is_needed else found
+
+
+def _search(
+    derivative: StrongDerivative, jaxpr: core.Jaxpr, shards: Shards, inputs: list[Any], given: Arrays, found: Arrays
+) -> tuple[Arrays, Arrays]:
+    """`found` with the right values put in, and flags for where those are the strong-zero derivative's own.
+
+    An entry that can't be repaired stays JAX's own, so that a diagnosis can follow its NaN back to the user's line.
+    """
+    operands, are_bad = [*inputs, *given], [~jnp.isfinite(x) for x in found]
+    strong, epsilon = derivative.at(operands), may_have_epsilon(jaxpr, inputs)
+    limits, are_strong = find_limits(derivative, operands, strong, are_bad, epsilon, shards)
+    limits = [new.astype(old.dtype) for old, new in zip(found, limits)]
+    return [jnp.where(_is_replaced(old, new), new, old) for old, new in zip(found, limits)], are_strong
 
 
 def _is_replaced(old: jax.Array, new: jax.Array) -> jax.Array:
@@ -68,24 +84,21 @@ def _is_replaced(old: jax.Array, new: jax.Array) -> jax.Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _replaced(
-    derivative: StrongDerivative, operands: list[Any], found: Arrays, values: Arrays, strong: Arrays, are_strong: Arrays
+    derivative: StrongDerivative, operands: list[Any], found: Arrays, values: Arrays, are_strong: Arrays
 ) -> Arrays:
-    """Put `values` into `found`. The other arguments are there for the JVP rule.
-
-    An entry that can't be repaired stays JAX's own, so that a diagnosis can follow its NaN back to the user's line.
-    """
-    return [jnp.where(_is_replaced(old, new), new, old) for old, new in zip(found, values)]
+    """`values`, which replace `found`. The other arguments are there for the JVP rule."""
+    return values
 
 
 def _replaced_jvp(
     derivative: StrongDerivative, primals: Sequence[Any], tangents: Sequence[Any]
 ) -> tuple[Arrays, Arrays]:
     """An entry that strong zeros got right may be differentiated again. For a limit or a mean, the result is NaN."""
-    operands, found, values, _, are_strong = primals
+    operands, found, values, are_strong = primals
     moving = [i for i, tangent in enumerate(tangents[0]) if not isinstance(tangent, SymbolicZero)]
-    old_tangents, own = ([zeros(t.aval) if isinstance(t, SymbolicZero) else t for t in tangents[i]] for i in (1, 3))
+    old_tangents = [zeros(t.aval) if isinstance(t, SymbolicZero) else t for t in tangents[1]]
     with allow_promotion():
-        new_tangents, are_right = checked_tangents(derivative, operands, moving, [tangents[0][i] for i in moving], own)
+        new_tangents, are_right = checked_tangents(derivative, operands, moving, [tangents[0][i] for i in moving])
 
     def tangent(old: jax.Array, new: jax.Array, old_tangent: jax.Array, new_tangent: jax.Array, is_known: Any) -> Any:
         is_replaced = _is_replaced(old, new)

@@ -11,6 +11,7 @@ from jax import lax
 from jax.extend import core
 
 from .._jax.arrays import is_inexact
+from .._jaxpr.compile.footprint import work_of
 from .._jaxpr.flat import lower, present, pull_back, substituted, with_gaps
 from .._jaxpr.graph import Graph
 from .._jaxpr.interpreter import Interpreter
@@ -75,10 +76,13 @@ class StrongDerivative(abc.ABC):
     Args:
         wrt: The positions of the inputs that are differentiated.
         given: Their tangents, or the cotangents of the floating-point outputs with None for zero.
+
+    Attributes:
+        work: That of the program, as `work_of` counts it.
     """
 
     def __init__(self, jaxpr: core.Jaxpr, inputs: Sequence[Any], wrt: Sequence[int], given: Sequence[Any]) -> None:
-        self.wrt, self._count = wrt, len(inputs)
+        self.wrt, self.work, self._count = wrt, work_of(jaxpr), len(inputs)
         program = Interpreter(jaxpr, repair_rule, sealed=True)
 
         def float_outputs(*inputs: Any) -> list[Any]:

@@ -28,6 +28,7 @@ from .._jaxpr.sites import all_sites
 from .._replay.bounded import BoundedFunction
 from .limit_rule import SPACING, DistanceTrend
 from .limit_search import FLOAT64, STEEPER, steps_for
+from .on_demand import on_demand
 from .samples import Arrays, StrongDerivative, directions, promoted
 
 # The first two are short enough for inputs in any units. Rounding may swallow them, which the long step then shows.
@@ -42,14 +43,14 @@ POINTS = ((0, 0, 0), _ASIDE, *((n, 0, 0) for n in _ON_BOTH_SIDES), *((0, 0, n) f
 
 
 def checked_tangents(
-    derivative: StrongDerivative, operands: Sequence[Any], moving: list[int], tangents: Arrays, own: Arrays
+    derivative: StrongDerivative, operands: Sequence[Any], moving: list[int], tangents: Arrays
 ) -> tuple[Arrays, Arrays]:
     """The tangents of the strong-zero derivative, and flags for where they are right.
 
     Args:
         moving: The positions of the operands that have `tangents`.
-        own: What JAX gets by differentiating the strong-zero derivative, which is to be checked.
     """
+    own = _push_forward(derivative.at, operands, moving, tangents)
     plan, _ = steps_for([*own, *tangents])
     run = run_in_float64 if plan is FLOAT64 else lambda fun, *args: fun(*args)
     steps = (STEP_FROM_ZERO, STEP) if plan is FLOAT64 else (plan.ordinary[0],) * 2
@@ -76,7 +77,7 @@ def checked_tangents(
         samples, finished = lax.map(functools.partial(bounded, constant), jnp.asarray(POINTS, jnp.float32))
         return [flag & finished.all() for each in samples for flag in _compare_samples(jnp.unstack(each), rounding)]
 
-    flags = run(compare)
+    flags = on_demand(functools.partial(run, compare), work=derivative.work)
     is_own, has_limit = flags[::2], flags[1::2]
     if bounded.may_run_away:  # the nearby value would need a bounded loop, which can't be differentiated
         return own, is_own

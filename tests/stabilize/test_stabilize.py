@@ -49,15 +49,18 @@ def test_reverse_over_reverse_through_a_where_trap():
 
 
 @pytest.mark.slow
-def test_scratch_of_a_healthy_step():
+@pytest.mark.parametrize(("is_accelerator", "gradients"), [(False, 2), further(True, 26)])
+def test_scratch_of_a_healthy_step(is_accelerator, gradients, monkeypatch):
     def loss(weights, x):
         for w in weights:
             x = jnp.tanh(x @ w)
         return jnp.mean(x**2)
 
+    monkeypatch.setenv("_GRADGUARD_AS_ACCELERATOR", str(int(is_accelerator)))
     weights, x = [jax.ShapeDtypeStruct((512, 512), jnp.float32)] * 4, jax.ShapeDtypeStruct((8, 512), jnp.float32)
-    memory = jax.jit(jax.grad(gg.stabilize(loss))).lower(weights, x).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < 26 * memory.output_size_in_bytes
+    with jax.default_device(jax.devices("cpu")[0]):
+        memory = jax.jit(jax.grad(gg.stabilize(loss))).lower(weights, x).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < gradients * memory.output_size_in_bytes
 
 
 @pytest.mark.matrix

@@ -160,7 +160,8 @@ def uses_mesh(jaxpr: core.Jaxpr) -> bool:
         shardings = (getattr(var.aval, "sharding", None) for var in site.eqn.outvars)
         if _is_placed_jit(site) or site.name in _MAPS:
             return True
-        return site.name in _PLACEMENT or any(s and not s.mesh.empty for s in shardings)
+        is_plain_copy = site.name == "device_put" and all(target is None for target in site.eqn.params["devices"])
+        return (site.name in _PLACEMENT and not is_plain_copy) or any(s and not s.mesh.empty for s in shardings)
 
     return any(map(placed, all_sites(jaxpr)))
 
