@@ -101,13 +101,17 @@ class SourceFile:
 
         An edit that calls JAX would break the fallback.
         """
-        for name in (inner.id for inner in ast.walk(self.statement_of(node)) if isinstance(inner, ast.Name)):
-            aliases = [each for each in bindings(self.tree, name) if isinstance(each, ast.alias)]
-            at_top = [alias for alias in aliases if not self.definitions_around(alias)]
-            packages = {(getattr(self.parents[alias], "module", None) or alias.name).split(".")[0] for alias in at_top}
-            if "jax" in packages and len(packages) > 1:
-                return True
-        return False
+        names = (inner.id for inner in ast.walk(self.statement_of(node)) if isinstance(inner, ast.Name))
+        return not self._names_with_a_fallback.isdisjoint(names)
+
+    @cached_property
+    def _names_with_a_fallback(self) -> set[str]:
+        packages: dict[str, set[str]] = {}
+        for node, parent in self.parents.items():
+            if isinstance(node, ast.alias) and not self.definitions_around(node):
+                module = getattr(parent, "module", None) or node.name
+                packages.setdefault(bound_name(node), set()).add(module.partition(".")[0])
+        return {name for name, own in packages.items() if "jax" in own and len(own) > 1}
 
     def node_at(self, extent: frames.Extent) -> ast.expr | ast.AugAssign | None:
         """The expression at the position that Python records for a bytecode instruction.
