@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from .._jax.config import TracingSettings, allow_promotion
+from .._jax.config import TracingSettings, allow_promotion, caching_quick_compilations
 from .._jax.meshes import current_mesh
 from .._jaxpr.rewrite.callbacks import exit_barrier
 from .._process.exit import make_safe_to_leave_behind
@@ -48,6 +48,7 @@ def within(seconds: float, task: Callable[[], _Result], values: Sequence[Any] = 
             tracing.applied(),
             jax.default_device(device),
             allow_promotion(),
+            caching_quick_compilations(),
             jax.debug_nans(False),
             jax.debug_infs(False),
             jax.transfer_guard("allow"),

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.experimental
 
+_DEFAULT_CACHE_THRESHOLD = 1.0  # seconds
+
 
 def enable_x64(enabled: bool) -> contextlib.AbstractContextManager[Any]:
     """Turn 64-bit types on or off in this thread. Before jax 0.8 this is experimental."""
@@ -68,6 +70,16 @@ def caches_compilations() -> bool:
     """Whether JAX's persistent compilation cache is on."""
     values = jax.config.values
     return bool(values["jax_enable_compilation_cache"] and values["jax_compilation_cache_dir"])
+
+
+def caching_quick_compilations() -> contextlib.AbstractContextManager[Any]:
+    """Let this thread store all its programs in the persistent cache, unless the user has set a threshold for that.
+
+    By default JAX stores only those that take a second to compile, and a diagnosis is many quicker ones.
+    """
+    config: Any = jax.config
+    threshold = config._value_holders["jax_persistent_cache_min_compile_time_secs"]
+    return threshold(0.0) if threshold.value == _DEFAULT_CACHE_THRESHOLD else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

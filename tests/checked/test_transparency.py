@@ -305,6 +305,19 @@ jax.jit(train_step)(w).block_until_ready()
     assert len(list(tmp_path.glob("jit_train_step*cache"))) == stores_callbacks
 
 
+@pytest.mark.matrix
+def test_a_diagnosis_in_a_later_process_compiles_nothing(tmp_path):
+    code = """
+import collections, jax, jax.numpy as jnp, numpy as np, gradguard as gg
+events = collections.Counter()
+jax.monitoring.register_event_listener(lambda event, **_: events.update([event.rpartition("/")[2]]))
+gg.explain(lambda w: jnp.tanh(w).sum())(np.float32([1, 2]))
+print(events["compile_requests_use_cache"] - events["cache_hits"])
+"""
+    first, second = (python("-c", code, JAX_COMPILATION_CACHE_DIR=str(tmp_path)) for _ in range(2))
+    assert int(first.stdout) > 0 == int(second.stdout)
+
+
 def test_a_fault_is_located_where_the_weights_and_a_mask_are_numpy_arrays():
     loss = gg.checked(lambda w, mask: root_loss(w[mask]))
     report = report_raised_by(lambda: jax.grad(loss)(BAD, np.array([True, True])))
