@@ -26,6 +26,7 @@ from .trees import tree_index, tree_where
 
 RTOL = 1e-4
 SOLVER_RTOL = 5e-3
+RESOLUTION = 1e-9  # a slope that is known to within this share of the function's size is known well enough
 # An implicit derivative is that of the exact solution, and differences are those of the iteration as far as it went.
 # For a slow iteration with a tolerance of 1e-6, the two are 1e-4 apart.
 IMPLICIT_RTOL = 1e-3
@@ -175,7 +176,7 @@ class SlopeComparison:
         gap, allowed = jnp.abs(slopes.analytic - found.slope), tolerance + 4 * found.uncertainty
         differs, undistorted_gap = gap > allowed, jnp.abs(slopes.undistorted - found.slope)
         # Agreement means little if the differences are too uncertain to show an error.
-        resolution = 1e-9 * found.size
+        resolution = RESOLUTION * found.size
         if limits.narrow_primitive:
             resolution = 1e-2 * scale + 1e3 * limits.precision * found.size
         settled = found.uncertainty <= tolerance + resolution

@@ -6,7 +6,8 @@ Arrays here have a row for each step size, from large to small, and a column for
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -35,50 +36,54 @@ def _extrapolate(slopes: jax.Array, power: int) -> jax.Array:
     return slopes[1:] + (slopes[1:] - slopes[:-1]) / (RATIO**power - 1)
 
 
-def _finite_or(x: jax.Array, otherwise: float) -> jax.Array:
-    return jnp.where(jnp.isfinite(x), x, otherwise)
-
-
 def estimate_slope(along: Callable[[jax.Array], jax.Array], centre: jax.Array, precision: float) -> SlopeEstimate:
     """The slope at 0 of `along`, whose value there is the vector `centre`, computed to relative `precision`."""
-    values = lax.map(along, jnp.concatenate([STEPS, -STEPS]))
-    above, below = jnp.split(values, 2)
-    steps = jnp.asarray(STEPS)[:, None]
+    return slope_from_values(lax.map(along, jnp.concatenate([STEPS, -STEPS])), centre, precision, jnp)
+
+
+def slope_from_values(values: Any, centre: Any, precision: float, xp: ModuleType) -> SlopeEstimate:
+    """The same, from the values at all `STEPS` ahead and then at those behind. `xp` is `jax.numpy` or `numpy`."""
+
+    def finite_or(x: Any, otherwise: float) -> Any:
+        return xp.where(xp.isfinite(x), x, otherwise)
+
+    above, below = xp.split(values, 2)
+    steps = xp.asarray(STEPS)[:, None]
     central = (above - below) / (2 * steps)
     first = _extrapolate(central, 2)
     second = _extrapolate(first, 4)
-    size = jnp.max(_finite_or(jnp.abs(values), 0), axis=0)
+    size = xp.max(finite_or(xp.abs(values), 0), axis=0)
 
     # At the smallest steps the slopes differ only by rounding, so their scatter measures the noise in the values.
-    scatter = jnp.max(_finite_or(jnp.abs(jnp.diff(first[-3:], axis=0)) * steps[-2:], 0), axis=0)
+    scatter = xp.max(finite_or(xp.abs(xp.diff(first[-3:], axis=0)) * steps[-2:], 0), axis=0)
     # An operation that can't run in 64 bits also rounds its inputs, which costs in proportion to the slope.
-    local = jnp.abs(centre) + jnp.max(_finite_or(jnp.abs(central), 0)[:-4], axis=0) * (precision > 1e-10)
-    noise = jnp.maximum(scatter, precision * local) / steps
+    local = xp.abs(centre) + xp.max(finite_or(xp.abs(central), 0)[:-4], axis=0) * (precision > 1e-10)
+    noise = xp.maximum(scatter, precision * local) / steps
 
     # Coarse steps can agree with each other and be wrong, by stepping over a narrow feature of the function. So
     # an estimate gets more uncertain by as much as any finer step contradicts it.
-    drift = jnp.abs(jnp.diff(central, axis=0))
-    allowed = 10 * noise + 2 * jnp.concatenate([drift, drift[-1:]])
+    drift = xp.abs(xp.diff(central, axis=0))
+    allowed = 10 * noise + 2 * xp.concatenate([drift, drift[-1:]])
     finer = (np.arange(len(STEPS)) > np.arange(len(second))[:, None] + 2)[..., None]
-    excess = _finite_or(jnp.abs(second[:, None] - central) - allowed, 0)
-    contradiction = jnp.max(jnp.where(finer, excess, 0), axis=1)
-    change = jnp.abs(jnp.diff(second, axis=0))
-    change = jnp.maximum(jnp.concatenate([change, change[-1:]]), jnp.abs(second - first[1:]))
-    uncertainties = _finite_or(change + noise[2:] + contradiction, jnp.inf)
-    best = jnp.argmin(uncertainties, axis=0)[None]
-    slope, uncertainty = (jnp.take_along_axis(x, best, axis=0)[0] for x in (second, uncertainties))
+    excess = finite_or(xp.abs(second[:, None] - central) - allowed, 0)
+    contradiction = xp.max(xp.where(finer, excess, 0), axis=1)
+    change = xp.abs(xp.diff(second, axis=0))
+    change = xp.maximum(xp.concatenate([change, change[-1:]]), xp.abs(second - first[1:]))
+    uncertainties = finite_or(change + noise[2:] + contradiction, xp.inf)
+    best = xp.argmin(uncertainties, axis=0)[None]
+    slope, uncertainty = (xp.take_along_axis(x, best, axis=0)[0] for x in (second, uncertainties))
 
     # The gap between one-sided slopes shrinks with the step where the function is smooth, and stays at a kink.
     gap = (above - 2 * centre + below) / steps
     candidate = gap[:-2]
     later = (np.arange(len(STEPS)) > np.arange(len(candidate))[:, None])[..., None]
-    stays = jnp.abs(gap - candidate[:, None]) <= 0.3 * jnp.abs(candidate[:, None]) + 10 * noise
-    clear = jnp.all(stays | ~later, axis=1) & (0.3 * jnp.abs(candidate) > 10 * noise[2:])
-    kink = jnp.take_along_axis(jnp.where(clear, candidate, 0), jnp.argmax(clear, axis=0)[None], axis=0)[0]
+    stays = xp.abs(gap - candidate[:, None]) <= 0.3 * xp.abs(candidate[:, None]) + 10 * noise
+    clear = xp.all(stays | ~later, axis=1) & (0.3 * xp.abs(candidate) > 10 * noise[2:])
+    kink = xp.take_along_axis(xp.where(clear, candidate, 0), xp.argmax(clear, axis=0)[None], axis=0)[0]
 
-    spread = jnp.abs(above - centre) + jnp.abs(below - centre)
+    spread = xp.abs(above - centre) + xp.abs(below - centre)
     jump = (spread[-1] > 0.5 * spread[-4]) & (spread[-1] > max(1e-6, 1e3 * precision) * size)
     # A value that has lost most of its digits inside the function moves in stairs, and is flat between them.
-    coarse = jnp.where(central[-1] == 0, second[0], jnp.nan)
-    wander = jnp.max(_finite_or(jnp.abs(central[: len(central) // 2] - slope), 0), axis=0)
+    coarse = xp.where(central[-1] == 0, second[0], xp.nan)
+    wander = xp.max(finite_or(xp.abs(central[: len(central) // 2] - slope), 0), axis=0)
     return SlopeEstimate(slope, uncertainty, kink, jump, size, coarse, wander)

@@ -19,6 +19,7 @@ from .._report.evidence.verify import VerdictCode
 from .compare import FIRST_FREE_STREAM, SlopeComparison, SlopePair, worst_of
 from .differences import EVALUATIONS, SlopeEstimate
 from .directions import StepScale
+from .limits import ComparisonLimits
 from .result import LeafCheck
 from .trees import tree_where
 
@@ -26,7 +27,7 @@ DIRECTIONS = 3  # that move all leaves
 SMALLEST_ERROR = 0.01  # directions are added until this much error in any one leaf would show
 # For each of these bounds, a direction moves only the entries that add less to the slope, relative to the entry that
 # adds most. The first stands for all entries, and the last for none, which ends the loop.
-_SHARE_BOUNDS = np.array([np.inf, 1e-3, 1e-6, -np.inf])
+SHARE_BOUNDS = np.array([np.inf, 1e-3, 1e-6, -np.inf])
 # A model with more entries than this always has such small ones, and each direction adds a third to the cost.
 MAX_SIZE_FOR_SMALL_ENTRIES = 100_000
 
@@ -40,7 +41,7 @@ def _uphill(jacobian: Array, direction: Array) -> Array:
 @always_jit
 def _is_below_bound(jacobian: Array, direction: Array, bound: Array) -> Array:
     terms = jnp.nan_to_num(jnp.max(jnp.abs(jnp.atleast_2d(jacobian) * wide(direction)), axis=0))
-    return (bound == 0) | (terms < jnp.asarray(_SHARE_BOUNDS)[bound] * jnp.max(terms))
+    return (bound == 0) | (terms < jnp.asarray(SHARE_BOUNDS)[bound] * jnp.max(terms))
 
 
 @always_jit
@@ -49,9 +50,14 @@ def _within(direction: Array, start: Array, end: Array) -> Array:
     return jnp.where((start <= positions) & (positions < end), direction, 0)
 
 
+def harmless_share(limits: ComparisonLimits) -> float:
+    """The relative gap between the two slopes that needs no closer look."""
+    return limits.slack + 1e-8
+
+
 def _harmless_gap(comparison: SlopeComparison, slopes: SlopePair) -> Array:
     """The gap that needs no closer look. It is far smaller than the one that a verdict allows."""
-    rtol = comparison.problem.limits.slack + 1e-8
+    rtol = harmless_share(comparison.problem.limits)
     return 8 * slopes.estimate.uncertainty + rtol * (slopes.terms + jnp.abs(slopes.analytic))
 
 
@@ -62,7 +68,7 @@ def _excess(comparison: SlopeComparison, slopes: SlopePair) -> Array:
 
 
 def _entries_to_move(comparison: SlopeComparison, bound: Array) -> Array:
-    """A mask of the entries below the one of the `_SHARE_BOUNDS` at position `bound`."""
+    """A mask of the entries below the one of the `SHARE_BOUNDS` at position `bound`."""
     if comparison.jacobian is None or comparison.problem.size > MAX_SIZE_FOR_SMALL_ENTRIES:
         return bound == 0
     return _is_below_bound(comparison.jacobian, comparison.typical_direction(), bound)
@@ -91,7 +97,7 @@ class _SamplingState(NamedTuple):
     number: Array
     leaves: Array  # a mask of those that it moves
     has_unit_steps: Array
-    bound: Array  # a position in `_SHARE_BOUNDS`
+    bound: Array  # a position in `SHARE_BOUNDS`
     suspicion: Array  # the largest so far; above 1, the loop ends and the leaves are checked one by one
     most_suspect: Array  # the number of the direction that gave it
     first_check: LeafCheck  # the verdict along the first direction

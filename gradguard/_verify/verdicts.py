@@ -31,7 +31,8 @@ from .formula import StackedChecks, check_formula
 from .problem import SMALL_INPUTS, SMALL_OUTPUTS, DerivativeProblem, Mode, to_real
 from .result import Accuracy, LeafCheck, Verification
 from .rounding import MARGIN, coarsest_rounding, relative
-from .screen import clear_accuracy
+from .screen_accuracy import clear_accuracy
+from .screen_formula import clear_formula
 from .shards import this_shards_part, without_mesh
 from .trees import tree_index, tree_stack, tree_where
 from .values import ValueComparison, compare_values
@@ -103,7 +104,7 @@ def verify_gradients(
     Differences take minutes for a large model. So if rounding spoils its gradient, there is no `Verification`.
 
     Args:
-        exact: The same gradients from 64 bits, if they are known. That can save compiling the test of their accuracy.
+        exact: The same gradients from 64 bits, if they are known. That can save compiling both checks.
     """
 
     def verify(traced: TracedCall, indices: Sequence[int], gradients: Any) -> tuple[Verification | None, Accuracy]:
@@ -199,15 +200,19 @@ def _all_checks(
 ) -> tuple[StackedChecks, Accuracy]:
     weights = random_weights(problem)
     actual = actual_derivatives(problem, weights) if actual is None else actual
-    checks = check_formula(problem, exhaustive, seed, actual)
+    screened = clear_formula(problem, exact) if exact else None
+    checks = screened or check_formula(problem, exhaustive, seed, actual)
     check_deadline()
-    is_wrong = jnp.any(checks.leaves.code == VerdictCode.WRONG)
-    accuracy = clear_accuracy(problem, actual, exact) if exact and not is_wrong else None
-    accuracy = accuracy or accuracy_of(problem, weights, actual, needs_spread=is_wrong)
+    is_wrong = False if screened else jnp.any(checks.leaves.code == VerdictCode.WRONG)
+    clear = clear_accuracy(problem, actual, exact) if exact and not is_wrong else None
+    accuracy = clear or accuracy_of(problem, weights, actual, needs_spread=is_wrong)
     has_index = problem.has_slope_per_entry
     if checks.entries and not problem.is_gradient:
         accuracy, has_index = _at_furthest_entries(accuracy, checks.entries, tuple(map(int, problem.bounds))), True
-    leaves = _with_accuracy(checks.leaves, accuracy, actual, has_index, problem.limits.has_solver)
+    if screened and clear:
+        leaves = dataclasses.replace(checks.leaves, rounding=accuracy.error)
+    else:
+        leaves = _with_accuracy(checks.leaves, accuracy, actual, has_index, problem.limits.has_solver)
     if any(problem.reaches_a_users_rule):
         differs = compare_values(problem).differs & np.array(problem.reaches_a_users_rule)
         leaves = dataclasses.replace(leaves, code=jnp.maximum(leaves.code, differs * np.int32(VerdictCode.OTHER_VALUE)))
@@ -261,7 +266,7 @@ def _at_furthest_entries(accuracy: Accuracy, entries: LeafCheck, bounds: tuple[i
 def _verification(
     traced: TracedCall, indices: Sequence[int], problem: DerivativeProblem, checks: StackedChecks
 ) -> Verification:
-    # These are jitted, since eagerly each of their many small operations would be compiled by itself.
+    # On JAX's arrays these are jitted, since eagerly each of their many small operations would be compiled by itself.
     @jax.jit
     def jacobians(matrix: jax.Array) -> list[list[jax.Array]]:
         """From shape (inputs, outputs) to a block for each output and input, in the shapes of `jax.jacobian`."""
@@ -271,13 +276,12 @@ def _verification(
             blocks.append([_block(parts.get(i), rows.shape[:-1], traced.values[i]) for i in indices])
         return blocks
 
-    @jax.jit
     def unstacked(leaves: LeafCheck) -> tuple[jax.Array, jax.Array, list[LeafCheck]]:
-        code = jnp.max(leaves.code)
+        code = leaves.code.max()
         return code == VerdictCode.RIGHT, code, [tree_index(leaves, i) for i in range(len(names))]
 
     names, narrow = [str(traced.names[i]) for i in problem.indices], problem.limits.narrow_primitive
-    ok, code, leaves = unstacked(checks.leaves)
+    ok, code, leaves = (unstacked if isinstance(checks.leaves.code, np.ndarray) else jax.jit(unstacked))(checks.leaves)
     return Verification(
         ok=ok,
         code=code,
