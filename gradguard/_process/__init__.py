@@ -11,6 +11,7 @@ In this package:
   forked child forget its parent's threads and faults.
 - `code_switch`: replaces the `__code__` of a user's function while a fix is tried, since the references to that
   function can't all be found and replaced.
+- `interrupts`: replaces the handler for Ctrl-C while `stabilize` repairs a step from inside a callback.
 - `memory`: calls glibc's `malloc_trim` between the large operations of a replay, which may otherwise run out of memory.
 
 Elsewhere:

@@ -25,11 +25,12 @@ from .._jax.cpu_runtime import separate_cpu_device
 from .._jax.equations import jaxpr_and_consts, with_constants_as_inputs
 from .._jax.placement import is_accelerator
 from .._jax.primitives import leave_body_to_lowering
-from .._jax.tracing import is_staging, is_tracing_loop
+from .._jax.tracing import is_in_callback, is_staging, is_tracing_loop
 from .._jaxpr.compile.contents import ContentKeys
 from .._jaxpr.interpreter import Interpreter
 from .._jaxpr.rewrite.one_device import uses_mesh
 from .._jaxpr.sites import ON_DEMAND_CALL
+from .._process.interrupts import interrupts_put_off
 
 # A callback costs about as much as the repair of a function with this much work. A loop that repairs a lighter one in
 # each iteration would take up to a hundred times as long with it.
@@ -92,13 +93,14 @@ class _Callback:
             # A call inside this one is opened. As a callback, it would wait for the device that it is running on.
             program = Interpreter(self._jaxpr, lambda site: Interpreter.enter if site.name == ON_DEMAND_CALL else None)
             shapes = [shape_and_dtype(var.aval) for var in self._jaxpr.invars]
-            with self._settings.applied(), jax.default_device(separate_cpu_device()):
+            with self._settings.applied(), jax.default_device(separate_cpu_device()), jax.no_tracing(False):
                 self._executables[key] = jax.jit(lambda *values: program(*values)).lower(*shapes).compile()
         return self._executables[key]
 
     def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]:
         # This may be the user's own thread, in the middle of a trace or with one of JAX's debugging modes on.
         with (
+            interrupts_put_off(is_in_callback),  # JAX would turn a KeyboardInterrupt into a ValueError
             jax.core.eval_context(),
             self._settings.applied(),
             jax.transfer_guard("allow"),

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._jax.arrays import is_inexact
 from .._jax.config import enable_x64
 from .._jaxpr.finiteness import to_host
+from .._jaxpr.sites import STEPS as STEP_FUNCTIONS, Site, all_sites
 from .._report.evidence.verify import VerdictCode
 from .compare import RESOLUTION, RTOL, outputs_after_step
 from .differences import STEPS, slope_from_values
@@ -58,11 +60,19 @@ def _joined(leaves: Sequence[Any]) -> np.ndarray:
     return np.concatenate([np.ravel(to_host(leaf)) for leaf in leaves], dtype=np.float64)
 
 
+def _makes_stairs(site: Site) -> bool:
+    if site.name == "convert_element_type":
+        return is_inexact(site.eqn.invars[0].aval) and not is_inexact(site.eqn.outvars[0].aval)
+    return site.name in STEP_FUNCTIONS or (site.name == "rem" and is_inexact(site.eqn.outvars[0].aval))
+
+
 class _Differences:
     """Compares a gradient with finite differences of the loss. Use it with 64-bit types switched on."""
 
     def __init__(self, problem: DerivativeProblem, iterations: Any, gradient: np.ndarray) -> None:
         self.gradient, self.evaluations, self._limits = gradient, 0, problem.limits
+        # A fine step stays on one stair of a quantiser, and only coarse ones show the slope that it hides.
+        self._fine_steps = () if any(map(_makes_stairs, all_sites(problem.value.jaxpr))) else _FINE_STEPS
         self._outputs = outputs_after_step(problem, problem.value, iterations, problem.values)
         self._centre = self._losses([0.0], np.zeros_like(gradient))[0]
 
@@ -75,7 +85,7 @@ class _Differences:
         terms = self.gradient * direction
         analytic, size = terms.sum(), np.linalg.norm(terms)
         allowed = harmless_share(self._limits) * (size + abs(analytic))
-        for step in _FINE_STEPS:
+        for step in self._fine_steps:
             both_ways = np.array([step, -step])
             slopes = (self._losses(both_ways, direction) - self._centre)[:, 0] / both_ways
             # A loss whose rounding hides the slope must not pass because it didn't change.
@@ -100,7 +110,7 @@ def _try_directions(problem: DerivativeProblem, line: _Differences) -> _Agreemen
     typical = np.add.reduceat(sizes, starts) / counts
     typical = np.repeat(np.where(typical > 0, typical, 1), counts)
     sizes = np.where(sizes > 0, sizes, typical)
-    uphill = np.where(line.gradient < 0, -1, 1)
+    uphill = np.where(line.gradient == 0, random.choice([-1, 1], sizes.size), np.sign(line.gradient))
 
     def along(steps: np.ndarray, signs: np.ndarray | None = None) -> _Agreement:
         signs = random.choice([-1, 1], steps.size) if signs is None else signs

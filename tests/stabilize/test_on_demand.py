@@ -1,5 +1,8 @@
 """On a CPU the repair is compiled when it is first needed, and runs inside a callback."""
 
+import signal
+import time
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +12,7 @@ from jax import export
 import gradguard as gg
 from gradguard._jax.config import enable_x64, listening
 from gradguard._jax.cpu_runtime import separate_cpu_device
+from gradguard._repair import on_demand
 
 MASKED, HEALTHY = np.float32([-1, 4]), np.float32([1, 4])
 
@@ -58,6 +62,17 @@ def test_the_repair_keeps_the_settings_that_the_step_was_compiled_with():
         step, x = jax.jit(jax.grad(loss)).lower(x, key).compile(), jnp.asarray(x)
     gradient = np.asarray(step(x, key))
     assert gradient.dtype == np.float64 and gradient.tolist() == (np.asarray(kept) / 4).tolist()
+
+
+@pytest.mark.slow
+def test_ctrl_c_during_a_repair_is_a_keyboard_interrupt(monkeypatch):
+    step = jax.jit(jax.grad(gg.stabilize(trap))).lower(MASKED).compile()
+    usual, as_words = signal.getsignal(signal.SIGINT), on_demand._as_words
+    monkeypatch.setattr(on_demand, "_as_words", lambda x: signal.raise_signal(signal.SIGINT) or as_words(x))
+    with pytest.raises(KeyboardInterrupt):
+        jax.block_until_ready(step(MASKED))
+        time.sleep(10)
+    assert signal.getsignal(signal.SIGINT) is usual
 
 
 @pytest.mark.matrix

@@ -72,3 +72,14 @@ def test_the_screen_sees_an_error_that_adds_little_to_the_slope(leaf, entries, f
 )
 def test_the_screen_passes_no_kink_jump_or_surrogate(term):
     assert not passes_the_screen(lambda x, y: jnp.sum(jnp.sin(x)) + term(y[3]), [X, X])
+
+
+def test_the_screen_passes_no_fine_quantiser():
+    assert not passes_the_screen(lambda x: jnp.sum(jnp.round(x * 2**16) / 2**16 + x**2 / 100), [X])
+
+
+def test_the_screen_moves_entries_without_a_slope_in_both_directions():
+    def loss(x, bias):
+        return jnp.sum(jnp.sin(x)) + jax.nn.relu(jnp.minimum(bias[::2], -bias[1::2])).sum() / 2**25
+
+    assert not passes_the_screen(loss, [X, 0 * X])
