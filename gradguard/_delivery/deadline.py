@@ -44,7 +44,8 @@ class Deadline:
     """The end of a time budget. A diagnosis shares it with the thread that waits for the result.
 
     Processes that diagnose together must stop at the same point, or one would wait in a collective that the others
-    never join. Their clocks differ, so they stop only between stages, where all stop if any is out of time.
+    never join. Their clocks differ, so they stop only between stages and between a proof's runs, where all stop
+    if any is out of time.
 
     Attributes:
         devices: From `spanned_devices`. It is empty if this process works alone.
@@ -113,6 +114,12 @@ def check_deadline() -> None:
     deadline = current_deadline()
     if deadline and deadline.must_stop_now():
         raise OutOfTime(deadline.stage)
+
+
+def check_deadline_together() -> None:
+    """The same, at a point that all processes of a diagnosis reach. There they can stop too."""
+    if deadline := current_deadline():
+        deadline.begin(deadline.stage)
 
 
 def begin_stage(stage: str) -> None:

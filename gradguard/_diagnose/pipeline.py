@@ -40,7 +40,7 @@ from .nonfinite.reproduce import (
 from .outline import outline
 from .precision.simulate import Simulation, simulate
 from .precision.tables import RoundingErrors, rounding_errors
-from .roots.explain import with_root
+from .roots.explain import is_seen_to_fail_in_64_bits, with_root
 from .scale.cancelled import Cancellation
 from .scale.explain import scale_problems
 from .scale.leaves import LeafGradients
@@ -186,6 +186,7 @@ def _find_root_and_fix(
             stages.report.graph = outline(run.replay.graph, (expression.file, expression.line), path)
     float64_run = Float64Run(run)
     with stages.attempt(Stage.ROOT):
+        float64_run = Float64Run(run, fails=is_seen_to_fail_in_64_bits(run, culprit))
         culprit = with_root(run, culprit, float64_run)
         update(culprit.evidence)
     if _can_run_trials(subject):
@@ -265,7 +266,7 @@ def _explain_flow(run: Run, stages: Stages, options: DiagnosisOptions, verified:
                     report.findings = [each for each in report.findings if not _is_inaccuracy_of(each, zero.leaves)]
                 explained.update(zero.leaves)
         with stages.attempt(Stage.SCALE):
-            problems, charts = scale_problems(LeafGradients(flow, subject, run.gradients), options.float16)
+            problems, charts = scale_problems(LeafGradients(flow, subject, run.stored_gradients), options.float16)
             stages.add_all(problem for problem in problems if not (frozen | meaningless).issuperset(problem.leaves))
             report.charts += charts
     with stages.attempt(Stage.CANCELLATION):

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._calls.subject import Subject
-from .._jaxpr.finiteness import to_host
 from .._jaxpr.rewrite.one_device import is_sharded_by_hand
 from .._replay.float64_run import Float64Run
 from .._replay.meshes import OffTheMesh, unsharded
@@ -78,7 +77,7 @@ def _judge(run: Run, subject: Subject, gradients: list[Any], unfused: list[Any],
     # In a chaotic function, rounding errors grow and finite differences fail. Only the chaos is then reported.
     chaotic: set[str] = set()
     with stages.attempt(Stage.MISLEADING):
-        for found in misleading_gradients(subject.traced, subject.wrt, list(map(to_host, gradients))):
+        for found in misleading_gradients(subject.traced, subject.wrt, gradients):
             stages.add(found)
             chaotic.update(found.leaves if isinstance(found, Chaos) else ())
     spoiled, wrong_slope = _spoiled_leaves(subject, accuracy), set[str]()

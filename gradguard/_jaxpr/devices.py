@@ -45,6 +45,13 @@ def devices_of(value: Any) -> set[Device]:
     return value.sharding.device_set if is_concrete(value) else set()
 
 
+def is_split(value: Any) -> bool:
+    """Whether a value is an array of numbers on a mesh, of which no one device holds all."""
+    if not is_concrete(value) or is_key(value):
+        return False
+    return isinstance(value.sharding, jax.NamedSharding) and not value.is_fully_replicated
+
+
 def is_committed_elsewhere(value: Any, device: Device) -> bool:
     """Whether a value is committed to one other device, so that JAX would run every operation on it there."""
     holders = devices_of(value)

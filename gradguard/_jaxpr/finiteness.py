@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._jax.arrays import is_inexact
+from .._jax.config import enable_x64
+from .devices import is_split
 
 
 class Finiteness(enum.IntEnum):
@@ -30,11 +32,29 @@ def to_host(value: Any) -> np.ndarray:
     if isinstance(value, jax.Array) and not value.is_fully_addressable and not value.is_fully_replicated:
         from jax.experimental import multihost_utils
 
-        value = multihost_utils.process_allgather(value, tiled=True)
+        with enable_x64(True):  # or the result of a 64-bit run would be rounded
+            value = multihost_utils.process_allgather(value, tiled=True)
+    elif is_split(value):
+        value = _gathered(value)
     array = np.asarray(value)
     if is_inexact(array) and array.dtype.itemsize < 4:
         return array.astype(np.float32)
     return array
+
+
+def _gathered(value: Any) -> np.ndarray:
+    """`np.asarray` would keep its result for as long as the array lives, and then until a garbage collection.
+
+    Each shard on an accelerator keeps its own copy too. So they are read through another array with the same buffers.
+    """
+    buffers = [shard.data for shard in value.addressable_shards]
+    with enable_x64(True):
+        other: Any = jax.make_array_from_single_device_arrays(value.shape, value.sharding, buffers)
+    whole = np.empty(value.shape, value.dtype)
+    for shard in other.addressable_shards:
+        if shard.replica_id == 0:
+            whole[shard.index] = shard.data
+    return whole
 
 
 def of_entries(values: Any, xp: ModuleType = np) -> Any:

@@ -1,7 +1,8 @@
 """A step run again in 64 bits, at its own inputs or at others nearby.
 
 It runs one operation at a time, so that no fusion rounds it, and on the host where it can: it takes twice the memory
-of the step, and accelerators are slow at 64 bits or lack them.
+of the step, and accelerators are slow at 64 bits or lack them. A large sharded step runs on its own devices, if they
+have the room.
 """
 
 import contextlib
@@ -10,30 +11,30 @@ from functools import cached_property
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from .._delivery.deadline import spanned_devices
+from .._delivery.deadline import check_deadline_together
 from .._float64.primitive import with_jax_calls_sealed
 from .._float64.widen import wide_dtype, widened
-from .._jax.arrays import is_inexact, is_key
+from .._jax.arrays import is_inexact
 from .._jax.config import enable_x64
 from .._jax.kernel_names import KERNELS
-from .._jaxpr.compile.footprint import peak_bytes, room_on_host, total_bytes
-from .._jaxpr.devices import current_device, host_device
+from .._jaxpr.devices import current_device, devices_of, host_device, is_split
 from .._jaxpr.finiteness import to_host, worst
 from .._jaxpr.flat import lower
 from .._jaxpr.sites import Path, all_sites, bodies
 from .bounded import Runaway
+from .float64_room import Fit, Float64Room
 from .meshes import FlatFunction
 from .run import Run
 from .runner import Runner
+from .sharded import gathered
 
-KEPT_RUNS = 4  # to find a limit, the outputs at two distances on either side of the inputs are held together
 _WORTH_NARROWING = 1 << 18  # entries of an output
 
-Outputs = dict[int, np.ndarray]  # by their position in the replay, like `Run.allowed`
+# By their position in the replay, like `Run.allowed`. They are NumPy arrays, but for those that stay sharded.
+Outputs = dict[int, Any]
 
 
 class Float64Run:
@@ -44,37 +45,54 @@ class Float64Run:
         needs: The paths of the sites that `rewrite` has to see. Functions such as `gamma` choose their algorithm by
             dtype, and are traced again in 64 bits. That can't be done once one has been rewritten, so their insides
             are hidden from `rewrite` unless they hold one of these sites.
-
-    Attributes:
-        is_known_to_fail: Set by a caller that has seen the fault arise in 64 bits too. `is_healthy` then needs no run.
+        room: That of an earlier run of the same proof. By default, the memory that is free when it is first asked for.
+        fails: The fault has been seen to arise in 64 bits too, so `is_healthy` needs no run.
     """
 
     def __init__(
-        self, run: Run, rewrite: Callable[[core.Jaxpr], FlatFunction] | None = None, needs: Collection[Path] = ()
+        self,
+        run: Run,
+        rewrite: Callable[[core.Jaxpr], FlatFunction] | None = None,
+        needs: Collection[Path] = (),
+        room: Float64Room | None = None,
+        fails: bool = False,
     ) -> None:
         self.run, self.rewrite, self._needs = run, rewrite, needs
-        self.is_known_to_fail = False
+        self.room, self._fails = room or Float64Room(), fails
 
     def on(self, run: Run) -> "Float64Run":
         """The same for another run of the same program. The widened program is shared."""
-        other = Float64Run(run, self.rewrite, self._needs)
+        other = Float64Run(run, self.rewrite, self._needs, self.room)
+        other._fit = self._fit
         if self.is_possible:
             other._program = self._program
         return other
 
     @cached_property
-    def is_possible(self) -> bool:
-        """Whether the run fits the host's memory, and no input is spread over several processes."""
-        jaxpr = self.run.replay.jaxpr
-        kept = KEPT_RUNS * total_bytes([jaxpr.outvars[i] for i in self.run.allowed], wide_dtype)
-        return peak_bytes(jaxpr, wide_dtype) + kept <= room_on_host() and not spanned_devices(self.run.replay.values)
+    def _fit(self) -> Fit:
+        return self.room.fit(self.run)
 
-    def inputs(self, widen: bool = True) -> list[Any]:
-        """The step's inputs as NumPy arrays. With `widen`, the floating-point ones are new, and have 64 bits."""
+    @property
+    def is_possible(self) -> bool:
+        """Whether there is the memory for a run, at the step's inputs and on either side of them."""
+        return self._fit.has_room_for_runs
+
+    @property
+    def has_room_for_proof(self) -> bool:
+        """Whether there is also the memory to find a limit, and to test a patch at other inputs."""
+        return self._fit.has_room_for_proof
+
+    def inputs(self, values: Sequence[Any] | None = None) -> list[Any]:
+        """The step's inputs, or other `values` like them, where this run takes them. They keep their dtypes."""
         with self._context():
-            return [on_host(value, widen) for value in self.run.replay.values]
+            return list(map(self._in_its_place, self.run.replay.values if values is None else values))
+
+    def _in_its_place(self, value: Any) -> Any:
+        stays = len(devices_of(value)) > 1 and self._fit.is_on_mesh
+        return value if stays else gathered(value)
 
     def input(self, position: int) -> Any:
+        """One input on the host, in 64 bits."""
         with self._context():
             return on_host(self.run.replay.values[position])
 
@@ -85,25 +103,25 @@ class Float64Run:
         So that this takes little more memory than the step, no 64-bit copy of all inputs is made, and a large output is
         rounded to float32 once it is complete.
         """
-        return self.at(self.inputs(widen=False), _compact) if self.is_possible else None
+        return self.at(self.inputs(), _compact) if self.is_possible else None
 
     @property
     def is_healthy(self) -> bool:
         """Whether the step has no NaN or inf in 64 bits. Its fault is then one of rounding or of range."""
-        return not self.is_known_to_fail and self.outputs is not None and self.are_healthy(self.outputs)
+        return not self._fails and self.outputs is not None and self.are_healthy(self.outputs)
 
     def are_healthy(self, outputs: Outputs) -> bool:
         with self._context():
             return all(worst(outputs[i]) <= allowed for i, allowed in self.run.allowed.items())
 
-    def at(self, inputs: Sequence[Any], store: Callable[[Any], np.ndarray] = to_host) -> Outputs | None:
+    def at(self, inputs: Sequence[Any], store: Callable[[Any], Any] = lambda output: output) -> Outputs | None:
         """The outputs at other inputs, or None if a loop then doesn't end. An input needn't have been widened."""
+        check_deadline_together()
         runner, constants = self._program
+        keep = lambda output: store(output if is_split(output) else to_host(output))
         with self._context():
-            if runner.plan:
-                return dict(zip(self.run.allowed, runner.plan.results([*constants, *inputs], store=store)))
             try:
-                return dict(zip(self.run.allowed, map(store, runner([*constants, *map(on_host, inputs)]))))
+                return dict(zip(self.run.allowed, runner([*constants, *inputs], store=keep)))
             except Runaway:
                 return None
 
@@ -124,11 +142,11 @@ class Float64Run:
             wide_jaxpr, constants = lower(lambda *values: widened(jaxpr)(*constants, *values), shapes)
             # A bounded loop that isn't compiled as a whole would be compiled again at every call.
             runner = Runner(wide_jaxpr, list(self.run.allowed), compiled=has_while, original=replay)
-            return runner, [on_host(constant) for constant in constants]
+            return runner, list(map(self._in_its_place, constants))
 
     @cached_property
     def _device(self) -> Any:
-        return float64_device(self.run.replay.jaxpr)
+        return current_device() if self._fit.is_on_mesh else float64_device(self.run.replay.jaxpr)
 
     @contextlib.contextmanager
     def _context(self) -> Iterator[None]:
@@ -136,13 +154,12 @@ class Float64Run:
             yield
 
 
-def _compact(output: Any) -> np.ndarray:
-    array = to_host(output)
+def _compact(array: Any) -> Any:
     if array.dtype != np.float64 or array.size < _WORTH_NARROWING:
         return array
     with np.errstate(all="ignore"):
         rounded = array.astype(np.float32)
-    return array if np.isinf(rounded).any() else rounded
+    return array if (abs(rounded) == np.inf).any() else rounded
 
 
 def float64_device(jaxpr: core.Jaxpr) -> Any:
@@ -153,8 +170,5 @@ def float64_device(jaxpr: core.Jaxpr) -> Any:
 
 def on_host(value: Any, widen: bool = True) -> Any:
     """An input of a 64-bit run: a NumPy array, with floats in 64 bits if `widen`. Keys go to the current device."""
-    if is_key(value):
-        bits = jnp.asarray(to_host(jax.random.key_data(value)))
-        return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(value))
-    array = np.asarray(value)
+    array = gathered(value)
     return array.astype(wide_dtype(array.dtype)) if widen and is_inexact(array) else array

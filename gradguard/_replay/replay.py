@@ -1,4 +1,4 @@
-"""The program that replays a step: plain primitives, on one device, with no side effects, each at the user's line.
+"""The program that replays a step: plain primitives, with no mesh and no side effects, each at the user's line.
 
 For `loss(w, x)`, differentiated with respect to `w`:
 

@@ -11,6 +11,7 @@ from .._jaxpr.finiteness import FINITE, INF, Finiteness, to_host, worst
 from .bounded import BoundedProgram, Runaway
 from .replay import Replay
 from .runner import Runner, is_quick_to_compile
+from .sharded import HostArrays, in_parts, joined
 from .tape import Plan, Tape
 
 
@@ -83,13 +84,19 @@ class Run:
         yield self._tape or self._record(outputs, fused=self.compiled)
         yield self._record(outputs, fused=not self.compiled)
 
+    def stored_output(self, i: int) -> Any:
+        """An output in its own dtype. It may be on a device, or on several."""
+        return self._outputs[i]
+
     def output(self, i: int) -> np.ndarray:
         return to_host(self._outputs[i])
 
     def bad_entries(self, i: int) -> np.ndarray:
-        if self.allowed[i] == INF:
-            return np.isnan(self.output(i))
-        return ~np.isfinite(self.output(i))
+        return joined(self.bad_entries_in_parts(i), np.shape(self._outputs[i]))
+
+    def bad_entries_in_parts(self, i: int) -> Iterator[np.ndarray]:
+        for (part,) in in_parts(self._outputs[i]):
+            yield np.isnan(part) if self.allowed[i] == INF else ~np.isfinite(part)
 
     @property
     def bad_values(self) -> list[int]:
@@ -116,9 +123,9 @@ class Run:
         return [self._outputs[i] for i in self.allowed if i >= self.replay.output_count]
 
     @property
-    def gradients(self) -> list[np.ndarray]:
+    def gradients(self) -> Sequence[np.ndarray]:
         """The gradients as NumPy arrays."""
-        return [self.output(i) for i in self.allowed if i >= self.replay.output_count]
+        return HostArrays(self.stored_gradients)
 
 
 def changed_run(run: Run, changed: Replay) -> Run | None:

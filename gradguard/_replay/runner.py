@@ -12,15 +12,17 @@ import jax.core
 import numpy as np
 from jax.extend import core
 
+from .._jax.arrays import is_inexact
 from .._jaxpr.compile.executables import shared_jit
 from .._jaxpr.flat import lower
 from .._jaxpr.graph import Graph
 from .._jaxpr.rewrite.one_device import uses_mesh
-from .._jaxpr.sites import CONTROL
+from .._jaxpr.sites import CONTROL, binders
 from .bounded import BoundedProgram, Runaway
 from .replay import Replay
 from .reuse import reusable_values
-from .tape import Plan, Tape
+from .sharded import Layout
+from .tape import Plan, Tape, with_dtype
 
 # Up to this many operations, compiling takes about a second on a CPU. That is worth it to see what `jit` sees.
 MAX_COMPILED = 700
@@ -68,9 +70,6 @@ class Runner:
         compiled: Compile it as a whole.
         original: The user's own step, if this program or its inputs differ from that. A `while` loop might then never
             end. So it gets a few times the iterations of the original, and a call raises Runaway if those don't do.
-
-    Attributes:
-        plan: How it is run one operation at a time, if it is.
     """
 
     def __init__(
@@ -79,10 +78,10 @@ class Runner:
         self._jaxpr, self._wanted, self._original = jaxpr, wanted, original
         program = BoundedProgram(jaxpr) if original else None
         self._bounded = program if program and program.may_run_away else None
-        self.plan = None
+        self._plan, self._layout = None, Layout(())
         if not compiled and not self._bounded:
             graph = Graph(jaxpr, CONTROL)
-            self.plan = Plan(graph, [graph.outputs[i] for i in wanted], fused=False)
+            self._plan = Plan(graph, [graph.outputs[i] for i in wanted], fused=False)
         self._run = shared_jit(self._evaluate) if compiled else self._evaluate
 
     def _evaluate(self, values: Sequence[Any], iterations: Any = None) -> tuple[list[Any], Any]:
@@ -91,12 +90,24 @@ class Runner:
         else:
             closed_over = len(self._jaxpr.constvars)
             outs, finished = jax.core.eval_jaxpr(self._jaxpr, values[:closed_over], *values[closed_over:]), None
-        return [outs[i] for i in self._wanted], finished
+        return [self._layout.constrained(outs[i]) for i in self._wanted], finished
 
-    def __call__(self, values: Sequence[Any], tape: Tape | None = None) -> list[Any]:
-        """What a `tape` of the original has kept isn't computed again, unless the program is compiled as a whole."""
-        if self.plan:
-            return self.plan.results(values, reusable_values(tape, self.plan.graph, values) if tape else None)
+    def __call__(
+        self, values: Sequence[Any], tape: Tape | None = None, store: Callable[[Any], Any] = lambda value: value
+    ) -> list[Any]:
+        """Run it. Each call's inputs must be sharded like the first's.
+
+        Args:
+            values: A float may have fewer bits than the program takes.
+            tape: Of the original. What it has kept isn't computed again, unless the program is compiled as a whole.
+            store: Gives what to keep of an output, as soon as that is complete.
+        """
+        if self._plan:
+            return self._plan.results(values, reusable_values(tape, self._plan.graph, values) if tape else None, store)
+        self._layout = Layout(values)
+        return list(map(store, self._whole(list(map(_as_taken, values, binders(self._jaxpr))))))
+
+    def _whole(self, values: Sequence[Any]) -> list[Any]:
         if not self._bounded or not self._original:
             return self._run(list(values))[0]
         # Counting the original's iterations compiles one more program, and most runs end on their spare ones alone.
@@ -106,3 +117,8 @@ class Runner:
         if not finished:
             raise Runaway
         return outs
+
+
+def _as_taken(value: Any, var: Any) -> Any:
+    is_narrow = is_inexact(value) and value.dtype.itemsize < var.aval.dtype.itemsize
+    return with_dtype(value, var.aval.dtype) if is_narrow else value

@@ -24,12 +24,14 @@ from .._delivery.deadline import check_deadline, counted
 from .._jax.arrays import is_inexact
 from .._jax.equations import bind, settings_of
 from .._jaxpr.compile.executables import shared_jit
+from .._jaxpr.devices import is_split
 from .._jaxpr.finiteness import to_host, worst
 from .._jaxpr.graph import Graph, Node
 from .._jaxpr.identify.kernels import is_foreign
 from .._jaxpr.sites import Path, Site, bodies
 from .._process.memory import release_freed_memory
 from . import host
+from .sharded import Layout
 
 # All values of one segment are alive together. Smaller segments would mean more values that cross them.
 SEGMENT_BYTES = 128 << 20
@@ -37,6 +39,7 @@ MANY_SEGMENTS = 16
 # A value of this size crosses a segment almost wherever it is made. So it is freed after its last use, unless more than
 # this many segments would have to run to get it back.
 LARGE_VALUE_BYTES, MAX_REPEATED_SEGMENTS = 16 << 20, 8
+GATHERED_VALUES = 3  # that a tape keeps on the host: a search reads an operation's operands and result again and again
 
 Values = dict[int, Any]  # by slot
 
@@ -50,7 +53,6 @@ class Plan:
         fused: Compile each segment as a whole, which rounds as `jit` does. Otherwise run one operation at a time.
 
     Attributes:
-        kept: The slots that are wanted, or that a later segment reads.
         reads: For each segment, the slots of earlier ones that it reads.
     """
 
@@ -58,7 +60,7 @@ class Plan:
         self.graph, self.wanted, self.fused = graph, wanted, fused
         self.segments: list[list[Node]] = [[]]
         self.segment_of: dict[int, int] = {}
-        self.kept, self.reads = set(wanted), [set[int]()]
+        self.reads = [set[int]()]
         self._cut()
         self._compiled_segments = [shared_jit(functools.partial(self._fused, nodes)) for nodes in self.segments]
         self._compiled_nodes: dict[Path, Callable[..., list[jax.Array]]] = {}
@@ -77,7 +79,6 @@ class Plan:
             self.segments[index].append(node)
             for slot in node.ins:
                 if self.segment_of.get(slot, index) != index:
-                    self.kept.add(slot)
                     self.reads[index].add(slot)
             for slot in node.outs:
                 self.segment_of[slot] = index
@@ -85,6 +86,11 @@ class Plan:
 
     def _bytes(self, slot: int) -> int:
         return self.graph.avals[slot].size * self.graph.avals[slot].dtype.itemsize
+
+    @functools.cached_property
+    def kept(self) -> set[int]:
+        """The slots that are wanted, or that a later segment reads."""
+        return set(self.wanted).union(*self.reads)
 
     @functools.cached_property
     def freed_after(self) -> dict[int, list[int]]:
@@ -129,15 +135,15 @@ class Plan:
         self.make_room()
         known, avals = self.given(inputs), self.graph.avals
         narrow = {slot for slot, x in zip(self.graph.inputs, inputs) if is_inexact(x) and x.dtype != avals[slot].dtype}
-        read = lambda slot: np.asarray(known[slot], avals[slot].dtype) if slot in narrow else known[slot]
-        use_numpy = host.can_stand_in(known.values())
+        read = lambda slot: with_dtype(known[slot], avals[slot].dtype) if slot in narrow else known[slot]
+        use_numpy, layout = host.can_stand_in(known.values()), Layout(inputs)
         known.update(ready or {})
         nodes = self._nodes_needed_with(known)
         last_user = {slot: node for node in nodes for slot in (*node.ins, *node.outs)}
         wanted = set(self.wanted)
         stored = {slot: store(read(slot)) for slot in wanted.intersection(known)}
         for node in counted(nodes, "operation") if self.is_large else nodes:
-            known.update(zip(node.outs, self._step(node, list(map(read, node.ins)), use_numpy)))
+            known.update(zip(node.outs, map(layout.placed, self._step(node, list(map(read, node.ins)), use_numpy))))
             for slot in {*node.ins, *node.outs}:
                 if last_user[slot] is node:
                     value = known.pop(slot)
@@ -153,13 +159,14 @@ class Plan:
                 missing.update(slot for slot in node.ins if slot not in known)
         return nodes[::-1]
 
-    def run(self, index: int, known: Values, use_numpy: bool) -> Values:
+    def run(self, index: int, known: Values, use_numpy: bool, layout: Layout) -> Values:
         """Run segment `index`, and give all the values that it makes."""
         nodes = self.segments[index]
         if not self.fused:
-            return self._one_at_a_time(nodes, known, use_numpy)
+            return self._one_at_a_time(nodes, known, use_numpy, layout)
         read = {slot for node in nodes for slot in node.ins if self.segment_of.get(slot) != index}
-        return self._compiled_segments[index]({slot: known[slot] for slot in read - self.graph.constants.keys()})
+        made = self._compiled_segments[index]({slot: known[slot] for slot in read - self.graph.constants.keys()})
+        return {slot: layout.placed(value) for slot, value in made.items()}
 
     def _fused(self, nodes: list[Node], inputs: Values) -> Values:
         known, made = {**self.graph.constants, **inputs}, {}
@@ -175,11 +182,11 @@ class Plan:
             made.update(zip(node.outs, results))
         return made
 
-    def _one_at_a_time(self, nodes: list[Node], known: Values, use_numpy: bool) -> Values:
+    def _one_at_a_time(self, nodes: list[Node], known: Values, use_numpy: bool, layout: Layout) -> Values:
         made: Values = {}
         for node in nodes:
             operands = [made[slot] if slot in made else known[slot] for slot in node.ins]
-            made.update(zip(node.outs, self._step(node, operands, use_numpy)))
+            made.update(zip(node.outs, map(layout.placed, self._step(node, operands, use_numpy))))
         return made
 
     def _step(self, node: Node, operands: list[Any], use_numpy: bool) -> list[Any]:
@@ -189,6 +196,11 @@ class Plan:
         if node.site.path not in self._compiled_nodes:
             self._compiled_nodes[node.site.path] = shared_jit(functools.partial(run_node, node))
         return self._compiled_nodes[node.site.path](operands)
+
+
+def with_dtype(value: Any, dtype: Any) -> Any:
+    """A value converted by NumPy or, if it is sharded, by its own devices."""
+    return value.astype(dtype) if is_split(value) else np.asarray(value, dtype)
 
 
 def run_node(node: Node, operands: Sequence[Any]) -> list[jax.Array]:
@@ -221,7 +233,9 @@ class Tape:
         self.plan, self.graph = plan, plan.graph
         self.kept = plan.given(inputs)
         self._use_numpy = not plan.fused and host.can_stand_in(self.kept.values())
+        self._layout = Layout(inputs)
         self._segment: Values = {}
+        self._gathered: dict[int, np.ndarray] = {}  # the latest last
         self.finiteness = {slot: worst(value) for slot, value in self.kept.items()}
         indices = range(len(plan.segments))
         for index in counted(indices, "part") if plan.is_large else indices:
@@ -240,7 +254,7 @@ class Tape:
     def _run(self, index: int) -> Values:
         plan = self.plan
         freed = {slot: self._run(plan.segment_of[slot])[slot] for slot in plan.reads[index] if slot not in self.kept}
-        return plan.run(index, self.kept | freed, self._use_numpy)
+        return plan.run(index, self.kept | freed, self._use_numpy, self._layout)
 
     def value(self, slot: int) -> Any:
         """The value of a slot, in its own dtype. It may be on a device."""
@@ -252,4 +266,10 @@ class Tape:
 
     def array(self, slot: int) -> np.ndarray:
         """The value of a slot as a NumPy array."""
-        return to_host(self.value(slot))
+        if slot in self._gathered:
+            return self._gathered[slot]
+        if not is_split(value := self.value(slot)):
+            return to_host(value)
+        if len(self._gathered) == GATHERED_VALUES:
+            del self._gathered[next(iter(self._gathered))]
+        return self._gathered.setdefault(slot, to_host(value))

@@ -73,6 +73,15 @@ def the_line_is_found_together():
         gg.checked(jax.jit(loss))(W, NEGATIVE)
 
 
+def masked_root(w, x):
+    return jnp.mean(jnp.where(x > 0, jnp.sqrt(w * x), 0))
+
+
+def a_patch_is_proven_together():
+    report = gg.explain(masked_root)(put(rows(3), "data"), NEGATIVE)
+    assert report.findings[0].details["proof"]["verdict"] == "right" and report.patch(), report
+
+
 def stops_at_the_fifth_step(step, *args, match="NaN"):
     for _ in range(2):
         for _ in range(4):
@@ -132,6 +141,7 @@ def wait_sees_a_step_that_is_still_running():
 
 every_process_reports_and_skips()
 the_line_is_found_together()
+a_patch_is_proven_together()
 loops_stop_at_the_same_step()
 unrelated_collectives_do_not_hang()
 only_wait_raises_what_one_process_may_not_know()

@@ -13,15 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._jax.arrays import is_inexact
-from ..._jaxpr.finiteness import to_host
 from ..._jaxpr.flat import lower, substituted
 from ..._jaxpr.interpreter import evaluate
 from ..._replay.bounded import Runaway
 from ..._replay.float64_run import Float64Run
 from ..._replay.run import Run
 from ..._replay.runner import Runner
+from ..._replay.sharded import sharded_like
 from .nearby import NearbyPoints
-from .output_errors import FlatOutputs, OutputBlock, OutputErrors, as_reals
+from .output_errors import FlatOutputs, OutputBlock, OutputErrors, flat_outputs
 
 # The points between which slopes are taken, in steps from the failing input.
 _POINTS = (-10, -3, -1, 1, 3, 10)
@@ -36,8 +36,10 @@ def curvature_error(before: Run, after: Run, moved: Sequence[int]) -> float:
         moved: The positions of the patched step's inputs that move along the line.
     """
     line = NearbyPoints(Float64Run(after), moved)
-    found = _derivative(after, moved, [line.direction(i) for i in moved])
-    if found is None or not all(np.isfinite(each).all() for each in found):
+    values, shapes = after.replay.values, after.replay.input_shapes
+    tangents = [sharded_like(values[i], np.asarray(line.direction(i), shapes[i].dtype)) for i in moved]
+    found = _derivative(after, moved, tangents)
+    if found is None or not all(np.isfinite(np.asarray(each)).all() for each in found):
         return 0.0
     measure = OutputErrors(before, after, of_updates=False)
     samples = [(t * line.step, line.at(t * line.step)) for t in _POINTS]
@@ -56,8 +58,8 @@ def curvature_error(before: Run, after: Run, moved: Sequence[int]) -> float:
     return measure.errors(compare)[0]
 
 
-def _derivative(run: Run, moved: Sequence[int], direction: Sequence[np.ndarray]) -> FlatOutputs | None:
-    """The derivative of a run's outputs along a direction, or None if JAX can take it in neither mode."""
+def _derivative(run: Run, moved: Sequence[int], tangents: Sequence[Any]) -> FlatOutputs | None:
+    """The derivative of a run's outputs along some `tangents`, or None if JAX can take it in neither mode."""
     replay, wanted = run.replay, list(run.allowed)
     count, shapes = len(replay.values), replay.input_shapes
 
@@ -79,8 +81,7 @@ def _derivative(run: Run, moved: Sequence[int], direction: Sequence[np.ndarray])
         try:
             jaxpr, constants = lower(mode, [*shapes, *(shapes[i] for i in moved)])
             runner = Runner(jaxpr, range(len(wanted)), run.compiled, original=replay)
-            tangents = [np.asarray(each, shapes[i].dtype) for i, each in zip(moved, direction)]
-            return [as_reals(to_host(each)) for each in runner([*constants, *replay.values, *tangents])]
+            return flat_outputs(runner([*constants, *replay.values, *tangents]))
         except (TypeError, ValueError, NotImplementedError, Runaway):  # JAX's ways to refuse a mode
             continue
     return None

@@ -34,7 +34,8 @@ class SeparatedPoints(NearbyPoints):
     differences: Collection[Path] = ()
 
     def at(self, distance: float) -> FlatOutputs:
-        program = Float64Run(self.wide.run, functools.partial(self._separated, distance), self.differences)
+        rewrite = functools.partial(self._separated, distance)
+        program = Float64Run(self.wide.run, rewrite, self.differences, self.wide.room)
         return NearbyPoints.at(replace(self, wide=program), distance)
 
     def _separated(self, distance: float, jaxpr: core.Jaxpr) -> Interpreter:
@@ -66,7 +67,7 @@ def _order(run: Run, failing: Sequence[Site]) -> int:
     subject, expressions = run.replay.subject, set(map(expression_of, failing))
     sites = [site for site in all_sites(subject.traced.jaxpr) if expression_of(site) in expressions]
     order = max((site.derivative_order for site in sites), default=0)
-    shapes = {run.output(i).shape for i in run.bad}
+    shapes = {jnp.shape(run.stored_output(i)) for i in run.bad}
     updates_an_input = any(is_inexact(value) and jnp.shape(value) in shapes for value in subject.traced.values)
     return order - (not subject.wrt and updates_an_input and any(site.transposed for site in sites))
 

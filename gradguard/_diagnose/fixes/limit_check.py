@@ -11,7 +11,7 @@ import numpy as np
 from ..._repair.limit_rule import SHRINKING, DistanceTrend
 from ..._report.evidence.proof import FixVerdict, Judgement, TruthBasis
 from .nearby import NearbyPoints
-from .output_errors import FlatOutputs, OutputBlock, OutputErrors
+from .output_errors import FlatOutputs, OutputBlock, OutputErrors, ShardedReals
 
 # The slope of `x / (x.std() + 1e-8)` looks like a pole until the step is well below that epsilon.
 INSIDE_AN_EPSILON = 1e-12
@@ -91,7 +91,7 @@ def _is_among_the_slopes(nearby: NearbyPoints, measure: OutputErrors, tolerance:
     On a plateau of a monotonic spline, each interval is at a kink of its own. The two sides of one line then show only
     two of the many ways to leave the point. They may even agree, and the usual convention needn't lie between them.
     """
-    low, high = (list(map(extreme, *nearby.near)) for extreme in (np.fmin, np.fmax))
+    low, high = (_entrywise(extreme, *nearby.near) for extreme in (np.fmin, np.fmax))
 
     def compare(block: OutputBlock) -> tuple[np.ndarray, list[np.ndarray]]:
         extremes = _BothSides(block.found, block.of(low), block.of(high))
@@ -100,7 +100,7 @@ def _is_among_the_slopes(nearby: NearbyPoints, measure: OutputErrors, tolerance:
 
     for line in range(1, KINK_LINES + 1):
         for side in dataclasses.replace(nearby, seed=nearby.seed + line, both_signs=True).near:
-            low, high = list(map(np.fmin, low, side)), list(map(np.fmax, high, side))
+            low, high = _entrywise(np.fmin, low, side), _entrywise(np.fmax, high, side)
         error, width = measure.errors(compare)
         if error <= tolerance:
             return True
@@ -109,14 +109,19 @@ def _is_among_the_slopes(nearby: NearbyPoints, measure: OutputErrors, tolerance:
     return False
 
 
+def _entrywise(function: np.ufunc, first: FlatOutputs, second: FlatOutputs) -> FlatOutputs:
+    return [a.holding(function(a, b)) if isinstance(a, ShardedReals) else function(a, b) for a, b in zip(first, second)]
+
+
 def _values_have_limit(nearby: NearbyPoints, measure: OutputErrors, tolerance: float) -> bool:
     """Whether the function's non-finite values tend to the same limit from different directions.
 
     One line through the point isn't enough: on any one line, `x[0] / x[1]` is the same on both sides of 0.
     """
     other = dataclasses.replace(nearby, seed=nearby.seed + 1).at(nearby.step)
-    for i, bad in enumerate(measure.were_bad[: measure.values]):
-        samples = np.stack([nearby.near[0][i][bad], nearby.near[1][i][bad], other[i][bad]])
+    for i in range(measure.values):
+        bad = ~np.isfinite(np.asarray(measure.before[i]))
+        samples = np.stack([np.asarray(side[i])[bad] for side in (*nearby.near, other)])
         low, high = np.fmin.reduce(samples), np.fmax.reduce(samples)
         size = np.maximum(np.abs(low), np.abs(high))
         goes_to_zero = size < np.sqrt(nearby.step)  # a limit of 0 has no relative error

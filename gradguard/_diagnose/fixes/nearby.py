@@ -7,8 +7,9 @@ from functools import cached_property
 import numpy as np
 
 from ..._repair.limit_rule import SPACING, finite_or_zero, inward_direction
-from ..._replay.float64_run import Float64Run
-from .output_errors import FlatOutputs, as_reals
+from ..._replay.float64_run import Float64Run, on_host
+from ..._replay.sharded import sharded_like
+from .output_errors import FlatOutputs, flat_outputs, outputs_of
 
 # Far enough that 64 bits still hold six digits of a quantity of second order, such as `1 - cos(angle)`, and that an
 # epsilon of 1e-8 beside a norm plays no part. Near enough that curvature doesn't.
@@ -54,11 +55,12 @@ class NearbyPoints:
         """The outputs at a signed distance along the line. All entries are NaN if a loop didn't end there."""
         inputs = self.wide.inputs()
         for position in self.moved:
-            inputs[position] = np.asarray(inputs[position] + distance * self._direction(inputs[position], position))
+            x = on_host(inputs[position])
+            inputs[position] = sharded_like(inputs[position], np.asarray(x + distance * self._direction(x, position)))
         outputs, run = self.wide.at(inputs), self.wide.run
         if outputs is None:
-            return [as_reals(run.output(i)) * np.nan for i in run.allowed]
-        return [as_reals(output) for output in outputs.values()]
+            return [np.broadcast_to(np.nan, output.size) for output in outputs_of(run)]
+        return flat_outputs(outputs.values())
 
     @cached_property
     def near(self) -> tuple[FlatOutputs, FlatOutputs]:
@@ -72,7 +74,8 @@ class NearbyPoints:
         """Whether each entry of some outputs has a value on at least one side. An allowed infinity counts as one."""
         allowed = list(self.wide.run.allowed.values())
         for i in outputs:
+            ahead, behind = self.near
             has_value = (lambda x: ~np.isnan(x)) if allowed[i] else np.isfinite
-            if not (has_value(self.near[0][i]) | has_value(self.near[1][i])).all():
+            if not (has_value(np.asarray(ahead[i])) | has_value(np.asarray(behind[i]))).all():
                 return False
         return True

@@ -14,15 +14,17 @@ import numpy as np
 
 from ..._delivery.deadline import counted
 from ..._jax.arrays import is_inexact, is_key
+from ..._jaxpr.devices import is_split
 from ..._jaxpr.finiteness import to_host
 from ..._repair.limit_rule import finite_or_zero
+from ..._replay.sharded import sharded_like
 from .nearby import nonzero_size
 
 DISTANCES = (1e-2, 1e-4, 1e-6, 1e-8)  # from the failing input, relative to the size of its entries
 MAX_GROUPS = 4  # arguments that are moved one at a time
 PERTURBATION = 2  # times `eps`
 
-NewInputs = dict[int, np.ndarray]  # new values for some inputs, by their positions
+NewInputs = dict[int, Any]  # new values for some inputs, by their positions. That for a sharded one is sharded too
 _Redraw = Callable[[np.ndarray], np.ndarray]
 
 
@@ -96,10 +98,11 @@ class InputGenerator:
                 yield InputRegion.OUTSIDE, partial(self._each, _with_equal_rows, matrices)
 
     def _each(self, redraw: _Redraw, positions: Sequence[int]) -> NewInputs:
-        return {i: redraw(self._array(i)) for i in positions}
+        return {i: self._placed(i, redraw(self._array(i))) for i in positions}
 
     def _moved(self, step: float, directions: Callable[[], NewInputs]) -> NewInputs:
-        return {i: self._array(i) + step * finite_or_zero(direction, np) for i, direction in directions().items()}
+        moved = lambda i, direction: self._array(i) + step * finite_or_zero(to_host(direction), np)
+        return {i: self._placed(i, moved(i, direction)) for i, direction in directions().items()}
 
     def similar(self) -> NewInputs:
         """Inputs of about the failing ones' sizes, with no zeros or ties."""
@@ -110,11 +113,17 @@ class InputGenerator:
         perturbed = dict(arrays)
         for i in set(arrays).intersection(self._floats):
             rounding = float(jnp.finfo(self._values[i].dtype).eps)
-            perturbed[i] = np.where(arrays[i] == self._array(i), arrays[i], _scaled(arrays[i], PERTURBATION * rounding))
+            x = to_host(arrays[i])
+            perturbed[i] = self._placed(i, np.where(x == self._array(i), x, _scaled(x, PERTURBATION * rounding)))
         return perturbed
 
     def _array(self, i: int) -> np.ndarray:
         return to_host(self._values[i])
+
+    def _placed(self, i: int, array: np.ndarray) -> Any:
+        """A sharded input goes to its devices as soon as it is drawn, so that the host holds one at a time."""
+        value = self._values[i]
+        return sharded_like(value, array.astype(value.dtype)) if is_split(value) else array
 
     def _groups(self) -> list[list[int]]:
         """The inputs that feed the failing operation: the parameters, and then each other argument."""
@@ -128,13 +137,15 @@ class InputGenerator:
         arrays = {}
         for i in self._values if positions is None else positions:
             x = self._array(i)
-            arrays[i] = np.where(np.isfinite(x), redraw(x), x) if i in self._floats else self._other_integers(x)
+            drawn = np.where(np.isfinite(x), redraw(x), x) if i in self._floats else self._other_integers(x)
+            arrays[i] = self._placed(i, drawn)
         return arrays
 
     def _keeping_the_operands(self, redraw: _Redraw) -> NewInputs:
         """New values for all entries but those that the failing operation depends on."""
         arrays = self._redrawn(redraw, [i for i in self._values if not np.all(self._feeding.get(i, False))])
-        return {i: np.where(self._feeding.get(i, False), self._array(i), x) for i, x in arrays.items()}
+        kept = lambda i: np.where(self._feeding.get(i, False), self._array(i), to_host(arrays[i]))
+        return {i: self._placed(i, kept(i)) for i in arrays}
 
     def _other_integers(self, x: np.ndarray) -> np.ndarray:
         """Labels and indices are shuffled, so that they stay valid. A single number may choose a branch."""

@@ -4,20 +4,22 @@ Each array gets a relative error of its own, so that none hides behind a larger 
 finite, so that one wrong row doesn't hide among a million right ones.
 
 Every entry is compared, one block at a time. A comparison makes a dozen arrays of 64 bits, and for a whole model those
-would take many times the memory of its step.
+would take many times the memory of its step. A sharded output comes to the host one part at a time.
 """
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from ..._jax.arrays import is_inexact
-from ..._jaxpr.devices import current_device, product_rounding
-from ..._jaxpr.finiteness import to_host
+from ..._jaxpr.devices import current_device, is_split, product_rounding
+from ..._jaxpr.finiteness import FINITE, to_host, worst
 from ..._jaxpr.sites import PRODUCTS
 from ..._replay.run import Run
+from ..._replay.sharded import rows_on_host, rows_per_part, sharded_like
 
 # A float32 gradient of an ordinary model is right to 1e-6, and one through a solver or at a tie to about 1e-3. The
 # mistakes that a fix can make, such as a slope of 0, are of size 1.
@@ -30,33 +32,86 @@ UNDERFLOW = 1e-35  # a float32 result this small may have been flushed to 0 on i
 PROBE = 256  # entries that are enough to tell which input an output is the update of
 BLOCK = 1 << 15  # entries; several passes over this many stay in a core's cache
 
-FlatOutputs = list[np.ndarray]  # a run's watched outputs and then its gradients, each as `as_reals` gives it
 
-
-def as_reals(array: np.ndarray) -> np.ndarray:
+def as_reals(array: Any) -> np.ndarray:
     """Flatten an array, with a complex entry as two. Complex numbers have no order, so none lies between two others."""
-    array = np.ravel(array)
+    array = np.ravel(to_host(array))
     if np.iscomplexobj(array):
         return np.concatenate([np.real(array), np.imag(array)])
     return array
+
+
+class ShardedReals:
+    """What `as_reals` would give for a sharded array, which stays on its devices. NumPy's functions gather it.
+
+    Attributes:
+        part_size: How many entries it is best to read together.
+    """
+
+    def __init__(self, array: Any) -> None:
+        self._array, is_complex = array, np.iscomplexobj(array)
+        self.size = array.size * (2 if is_complex else 1)
+        self._row_size = array.size // max(len(array), 1)
+        rows = None if is_complex else rows_per_part(array)
+        self.part_size = self.size if rows is None else rows * self._row_size
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(as_reals(self._array), dtype)
+
+    def holding(self, entries: np.ndarray) -> "Reals":
+        """Other entries, on the same devices."""
+        if np.iscomplexobj(self._array):
+            return entries
+        return ShardedReals(sharded_like(self._array, entries.reshape(self._array.shape)))
+
+    def __getitem__(self, entries: slice) -> np.ndarray:
+        if self.part_size == self.size:
+            return as_reals(self._array)[entries]
+        start, stop, _ = entries.indices(self.size)
+        first, skipped = divmod(start, self._row_size)
+        return rows_on_host(self._array, first, -(-stop // self._row_size)).ravel()[skipped : skipped + stop - start]
+
+
+Reals = np.ndarray | ShardedReals
+FlatOutputs = Sequence[Reals]  # a run's watched outputs and then its gradients
+
+
+def flat_outputs(arrays: Iterable[Any]) -> list[Reals]:
+    return [ShardedReals(array) if is_split(array) else as_reals(array) for array in arrays]
+
+
+class _OutputPart:
+    """Some entries of one output, which are read only once from each run, for all of their blocks."""
+
+    def __init__(self, output: int, entries: slice) -> None:
+        self._output, self._entries = output, entries
+        self._read: dict[int, tuple[Reals, np.ndarray]] = {}  # an array is kept so that no other gets its `id`
+
+    def of(self, outputs: Sequence[Any]) -> np.ndarray:
+        array = outputs[self._output]
+        if id(array) not in self._read:
+            self._read[id(array)] = array, array[self._entries]
+        return self._read[id(array)][1]
 
 
 class OutputBlock(NamedTuple):
     """Some entries of one output.
 
     Attributes:
+        entries: Their positions within the `part`.
         found: Their values in the changed run.
         were_bad: Which of them weren't finite before the change.
     """
 
     output: int
+    part: _OutputPart
     entries: slice
     found: np.ndarray
     were_bad: np.ndarray
 
     def of(self, outputs: FlatOutputs) -> np.ndarray:
         """The same entries of another run's outputs."""
-        return outputs[self.output][self.entries].astype(np.float64, copy=False)
+        return self.part.of(outputs)[self.entries].astype(np.float64, copy=False)
 
     def gap_to(self, truth: np.ndarray) -> np.ndarray:
         """Equal infinities are no distance apart."""
@@ -68,7 +123,7 @@ BlockComparison = Callable[[OutputBlock], tuple[np.ndarray, Sequence[np.ndarray]
 
 
 def outputs_of(run: Run) -> FlatOutputs:
-    return [as_reals(run.output(i)) for i in run.allowed]
+    return flat_outputs(map(run.stored_output, run.allowed))
 
 
 def coarsest_eps(run: Run) -> float:
@@ -100,19 +155,24 @@ class OutputErrors:
 
     Attributes:
         found: The outputs after the change.
-        were_bad: For each, the entries that weren't finite before the change.
         values: How many are the function's own. The rest are gradients.
         noise_share: A result below this share of the others may be all rounding.
     """
 
     def __init__(self, before: Run, after: Run, of_updates: bool = True) -> None:
         self.found, self.before = outputs_of(after), outputs_of(before)
-        self.were_bad = [~np.isfinite(output) for output in self.before]
+        self._before_run = before
         self.values = len(after.replay.subject.watched)
         self.rounding = coarsest_eps(before)
         self.noise_share = min(NOISE * self.rounding, MAX_FLOOR)
         has_updates = of_updates and not after.replay.subject.wrt
-        self._starts = [_updated_input(after, x) if has_updates else None for x in self.found]
+        self._starts = _updated_inputs(after, self.found) if has_updates else [None] * len(self.found)
+
+    @cached_property
+    def spoiled(self) -> list[int]:
+        """The outputs that had entries which weren't finite before the change."""
+        run = self._before_run
+        return [place for place, i in enumerate(run.allowed) if worst(run.stored_output(i)) != FINITE]
 
     def errors(self, compare: BlockComparison, outputs: int | None = None) -> list[float]:
         """For each kind of distance that `compare` gives, the largest relative error in the first `outputs`, or all."""
@@ -143,32 +203,47 @@ class OutputErrors:
 
         The first column is over all entries of the output, and the second over those that weren't finite.
         """
-        start, found, were_bad = self._starts[output], self.found[output], self.were_bad[output]
-        count, bad_count = found.size, int(np.count_nonzero(were_bad))
-        shares = []
-        for first in range(0, max(count, 1), BLOCK):  # an empty output has one block too
-            entries = slice(first, first + BLOCK)
-            block = OutputBlock(output, entries, found[entries].astype(np.float64), were_bad[entries])
+        count, bad_count, shares = max(self.found[output].size, 1), 0, []
+        for block in self._blocks(output):
+            bad_count += int(np.count_nonzero(block.were_bad))
             size, gaps = compare(block)
-            if start is not None:  # an update is rounded as it is added to its parameter
-                size = size - start[entries]
+            if self._starts[output] is not None:  # an update is rounded as it is added to its parameter
+                size = size - block.part.of(self._starts)[block.entries]
                 gaps = [np.maximum(np.abs(gap) - 2 * self.rounding * np.abs(block.found), 0) for gap in gaps]
             rows = [np.where(np.isfinite(size), size, 0), *(np.where(np.isnan(gap), np.inf, gap) for gap in gaps)]
-            shares.append([[_rms(x, count), _rms(x[block.were_bad], bad_count)] for x in rows])
-        return np.hypot.reduce(shares)
+            shares.append([[_rms(x, count), _rms(x[block.were_bad], count)] for x in rows])
+        return np.hypot.reduce(shares) * [1, np.sqrt(count / max(bad_count, 1))]
+
+    def _blocks(self, output: int) -> Iterator[OutputBlock]:
+        """An empty output has one block too."""
+        whole = self.found[output]
+        part_size = max(whole.part_size if isinstance(whole, ShardedReals) else whole.size, 1)
+        for start in range(0, max(whole.size, 1), part_size):
+            part = _OutputPart(output, slice(start, start + part_size))
+            found, before = part.of(self.found), part.of(self.before)
+            for first in range(0, max(found.size, 1), BLOCK):
+                entries = slice(first, first + BLOCK)
+                yield OutputBlock(
+                    output, part, entries, found[entries].astype(np.float64), ~np.isfinite(before[entries])
+                )
 
 
-def _updated_input(run: Run, output: np.ndarray) -> np.ndarray | None:
-    """The input that an output of a whole train step is a small update of, if any.
+def _updated_inputs(run: Run, outputs: FlatOutputs) -> list[Reals | None]:
+    """For each output of a whole train step, the input that it is a small update of, if any.
 
     Beside the parameters themselves, a gradient that is wholly wrong would look like a small error.
     """
-    probe = output[:PROBE].astype(np.float64)
-    start, least = None, _rms(np.nan_to_num(probe), probe.size)
-    for value in run.replay.values:
-        if is_inexact(value) and np.size(value) == output.size > 0 and not np.iscomplexobj(value):
-            candidate = np.ravel(value)
-            distance = _rms(probe - candidate[:PROBE].astype(np.float64), probe.size)
-            if distance < least / 2:
+    sizes = {output.size for output in outputs if output.size}
+    reals = [value for value in run.replay.values if is_inexact(value) and not np.iscomplexobj(value)]
+    inputs = flat_outputs(value for value in reals if np.size(value) in sizes)
+    probes = [each[:PROBE].astype(np.float64) for each in inputs]
+
+    def start_of(output: Reals) -> Reals | None:
+        probe = output[:PROBE].astype(np.float64)
+        start, least = None, _rms(np.nan_to_num(probe), probe.size)
+        for candidate, its_probe in zip(inputs, probes):
+            if candidate.size == output.size and (distance := _rms(probe - its_probe, probe.size)) < least / 2:
                 start, least = candidate, distance
-    return None if start is None else to_host(start)
+        return start
+
+    return list(map(start_of, outputs))

@@ -180,10 +180,11 @@ class _FixSearch:
         self, attempts: Sequence[FixAttempt], after: Run, excerpt: ExcerptTrial | None, judgement: Judgement
     ) -> Judgement:
         self._reference.free_memory()
+        found = Judgement(FixVerdict.UNCONFIRMED)
         if excerpt and excerpt.stands_for(judgement):
             found = change_of_meaning(self._run, after) or excerpt.at_other_inputs(judgement)
-            if found.result.is_proven or not self._reference.with_gradient.is_possible:
-                return found
+        if found.result.is_proven or not self._reference.with_gradient.has_room_for_proof:
+            return found
         before, programs = self._reference.with_gradient.run, self._reference.programs
         return check_for_regressions(before, after, TriedPatch.of(attempts), judgement, programs)
 

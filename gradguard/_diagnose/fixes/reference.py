@@ -24,15 +24,17 @@ from ..._jaxpr.finiteness import worst
 from ..._jaxpr.graph import Graph, Node
 from ..._jaxpr.sites import ELEMENTWISE, Site
 from ..._repair.strong_zeros import strong_zeros
+from ..._replay.float64_room import Float64Room
 from ..._replay.float64_run import Float64Run
 from ..._replay.meshes import FlatFunction
 from ..._replay.replay import Replay
 from ..._replay.run import Run
+from ..._replay.sharded import in_parts
 from ..._report.evidence.proof import FixVerdict, Judgement, TruthBasis
 from .inner_derivatives import line_for_inner_derivative
 from .limit_check import compare_with_limit
 from .nearby import NearbyPoints
-from .output_errors import OutputErrors, as_reals, tolerance_of
+from .output_errors import OutputErrors, as_reals, flat_outputs, tolerance_of
 
 # A step that is finite in 64 bits may be so by luck: the inputs' own rounding has put it this far from a kink.
 ONE_ROUNDING = 1e-7
@@ -47,9 +49,10 @@ class Float64Programs:
 
     def __init__(self, *known: Float64Run) -> None:
         self._first = {(id(wide.run.replay.jaxpr), wide.rewrite): wide for wide in known}
+        self._room = known[0].room if known else Float64Room()
 
     def of(self, run: Run, rewrite: Rewrite | None = None) -> Float64Run:
-        first = self._first.setdefault((id(run.replay.jaxpr), rewrite), Float64Run(run, rewrite))
+        first = self._first.setdefault((id(run.replay.jaxpr), rewrite), Float64Run(run, rewrite, room=self._room))
         return first if first.run is run else first.on(run)
 
 
@@ -92,7 +95,7 @@ class Reference:
         own, nearby = list((self._given.outputs or {}).values()), self._lines(self._given)[0]
         for side, i in itertools.product(nearby.near, self._values if own else ()):
             value = as_reals(own[i])
-            if np.any(np.abs(side[i] - value) > self.tolerance * np.abs(value) + np.sqrt(nearby.step)):
+            if np.any(np.abs(np.asarray(side[i]) - value) > self.tolerance * np.abs(value) + np.sqrt(nearby.step)):
                 return True
         return False
 
@@ -109,7 +112,7 @@ class Reference:
             limit = float(jnp.finfo(replay.graph.avals[replay.graph.outputs[i]].dtype).max)
             if i < replay.output_count:
                 limit = max(limit, float(np.finfo(np.float32).max))
-            if np.abs(truth).max(initial=0, where=np.isfinite(truth)) > limit:
+            if any(np.abs(part).max(initial=0, where=np.isfinite(part)) > limit for (part,) in in_parts(truth)):
                 return True
         return False
 
@@ -126,7 +129,9 @@ class Reference:
             return Judgement(FixVerdict.WRONG, moved)
         if wide.is_healthy:
             return self._by_same_point(wide, measure)
-        unknown = [i for i, bad in enumerate(measure.were_bad) if i not in self._values or bad.any()]
+        if not wide.has_room_for_proof:
+            return Judgement(FixVerdict.UNCONFIRMED)
+        unknown = [i for i in range(len(measure.found)) if i not in self._values or i in measure.spoiled]
         if self._spares_value and (line := line_for_inner_derivative(wide, self._sites)):
             judgement = Judgement(FixVerdict.UNCONFIRMED)
             if line.is_finite(unknown):
@@ -191,12 +196,12 @@ class Reference:
         return {place for place, i in watched if i not in run.bad and graph.outputs[i] not in reached}
 
     def _by_same_point(self, wide: Float64Run, measure: OutputErrors) -> Judgement:
-        truth = [as_reals(output) for output in (wide.outputs or {}).values()]
+        truth = flat_outputs((wide.outputs or {}).values())
         error = measure.error_from(lambda block: block.found if block.output in self._unaffected else block.of(truth))
         if error <= self.tolerance:
             return Judgement(FixVerdict.RIGHT, error, TruthBasis.SAME_POINT)
         nearby = NearbyPoints(wide, self._parameters(wide), step=ONE_ROUNDING)
-        if self._spares_value and nearby.is_finite(range(len(truth))):
+        if self._spares_value and wide.has_room_for_proof and nearby.is_finite(range(len(truth))):
             judgement = compare_with_limit(nearby, measure, self.tolerance, spares_value=True)
             if judgement.result is FixVerdict.KINK:
                 return judgement
@@ -242,7 +247,7 @@ class Reference:
             return [len(replay.constants) + i for i in replay.subject.wrt]
         graph = replay.graph
         reaching = graph.upstream(slot for node in self._failing_nodes(graph) for slot in node.ins)
-        shapes = {run.output(i).shape for i in run.bad}
+        shapes = {np.shape(run.stored_output(i)) for i in run.bad}
         floats = [i for i, slot in enumerate(graph.inputs) if slot in reaching and is_inexact(graph.avals[slot])]
         updated = [i for i in floats if graph.avals[graph.inputs[i]].shape in shapes]
         return updated if updated and self._spares_value else floats
@@ -255,14 +260,14 @@ class Reference:
         parameters, loss = self._parameters(wide), as_reals(next(iter(wide.outputs.values()))).sum()
         gradients = dict(zip(parameters, measure.found[measure.values :]))
         # Only the leaves whose gradient wasn't finite move, so that the healthy ones can't outweigh them.
-        spoiled = [i for i, bad in zip(parameters, measure.were_bad[measure.values :]) if bad.any()] or parameters
+        spoiled = [i for place, i in enumerate(parameters, measure.values) if place in measure.spoiled] or parameters
         error = bend = 0.0
         for seed in range(DIRECTIONS):
             nearby = NearbyPoints(wide, spoiled, seed=seed, both_signs=True)
             # The slopes outward on the two sides. They cancel unless there is a kink.
-            ahead, behind = (weight * (side[0].sum() - loss) / nearby.step for side in nearby.near)
+            ahead, behind = (weight * (np.asarray(side[0]).sum() - loss) / nearby.step for side in nearby.near)
             # JAX's gradient for a complex input is the conjugate of the direction in which the loss grows.
-            terms = (gradients[i] * as_reals(np.conj(nearby.direction(i))) for i in spoiled)
+            terms = (np.asarray(gradients[i]) * as_reals(np.conj(nearby.direction(i))) for i in spoiled)
             sums, norms = zip(*((term.sum(), np.linalg.norm(term)) for term in terms))
             slope = (ahead - behind) / 2
             if not np.isfinite(slope):

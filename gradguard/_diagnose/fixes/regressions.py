@@ -18,12 +18,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._delivery.deadline import check_deadline
+from ..._delivery.deadline import check_deadline_together
 from ..._float64.widen import FLOAT64_CALL
 from ..._jax.arrays import is_inexact
 from ..._jax.runtime_errors import is_out_of_memory
 from ..._jaxpr.compile.footprint import peak_bytes
-from ..._jaxpr.devices import devices_of
+from ..._jaxpr.devices import devices_of, is_split
 from ..._jaxpr.graph import Graph
 from ..._jaxpr.sites import Site
 from ..._replay.bounded import Runaway
@@ -37,7 +37,7 @@ from .curvature import curvature_error
 from .evaluate import evaluate_trial, is_undefined, spares_the_value, try_to_locate
 from .hidden_rounding import lost_epsilon
 from .other_inputs import InputGenerator, InputRegion, NewInputs
-from .output_errors import UNDERFLOW, OutputBlock, OutputErrors, as_reals, outputs_of, tolerance_of
+from .output_errors import UNDERFLOW, FlatOutputs, OutputBlock, OutputErrors, flat_outputs, outputs_of, tolerance_of
 from .reference import Float64Programs, Reference
 from .rewrites import Candidate
 from .trials import FixAttempt
@@ -153,7 +153,7 @@ class _RegressionSearch:
         if self._before.replay.is_large and all(node.name == FLOAT64_CALL for node in self._after.replay.graph.nodes):
             return None  # the patch runs the whole step in 64 bits, and so does the reference at any input
         for region, arrays in self._inputs.all(few):
-            check_deadline()
+            check_deadline_together()
             if found := self._at(region, arrays):
                 return found
         return self._in_the_second_derivative()
@@ -186,8 +186,7 @@ class _RegressionSearch:
 
         truth = self._wide.of(new if self._is_its_own_reference(region) else old)
         if truth.outputs is not None and truth.is_healthy:
-            outputs = [as_reals(output) for output in truth.outputs.values()]
-            found = self._against_the_truth(old, new, measure, outputs, region)
+            found = self._against_the_truth(old, new, measure, flat_outputs(truth.outputs.values()), region)
         else:
             found = self._without_truth(old, new, region) if old.bad else None
         if found and not new.bad and found.error is not None and self._is_noise(arrays, measure, found.error):
@@ -207,7 +206,7 @@ class _RegressionSearch:
         return run_at(self._after, {self._counterparts[i]: array for i, array in arrays.items()})
 
     def _against_the_truth(
-        self, old: Run, new: Run, measure: OutputErrors, truth: list[np.ndarray], region: InputRegion
+        self, old: Run, new: Run, measure: OutputErrors, truth: FlatOutputs, region: InputRegion
     ) -> Judgement | None:
         if new.bad:
             was_right = OutputErrors(old, old).error_from(lambda block: block.of(truth)) <= self._tolerance
@@ -285,10 +284,14 @@ def run_at(run: Run, arrays: NewInputs) -> Run | None:
         return None
 
 
-def _like(value: Any, array: np.ndarray) -> Any:
+def _like(value: Any, array: Any) -> Any:
     """An array with the type and the place of an input, since anything else would compile the step again."""
     aval = jax.typeof(value)
+    if is_split(array):  # it was placed as it was drawn
+        return array
     array = np.asarray(array).astype(aval.dtype)
+    if len(devices_of(value)) > 1:  # `device_put` would have several processes compare their copies, NaN with NaN
+        return jax.make_array_from_callback(aval.shape, value.sharding, array.__getitem__)
     if aval.weak_type and not aval.shape:
         return jnp.asarray(array.item())
     return jax.device_put(array, value.sharding) if devices_of(value) and value.committed else array
@@ -327,5 +330,6 @@ def _feeding(run: Run, expression: Frame | None, parameters: Sequence[int]) -> d
     if run.bad and not run.bad_values:
         for i, gradient in zip(parameters, run.gradients):
             if i in feeding:
-                feeding[i] = ~np.isfinite(gradient)
+                is_bad = ~np.isfinite(gradient)
+                feeding[i] = is_bad if is_bad.any() != is_bad.all() else bool(is_bad.all())  # most leaves need no mask
     return feeding

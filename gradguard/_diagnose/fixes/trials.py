@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ..._calls.detached import FunctionGone
-from ..._delivery.deadline import OutOfTime, check_deadline
+from ..._delivery.deadline import OutOfTime, check_deadline_together
 from ..._jax.runtime_errors import is_out_of_memory
 from ..._jaxpr.compile.footprint import peak_bytes, room_on_host
 from ..._replay.replay import Replay
@@ -82,7 +82,7 @@ class Trials:
 
     def _is_new(self, candidates: Sequence[Candidate]) -> bool:
         """Whether a combination is still to be tried. It then counts as tried."""
-        check_deadline()
+        check_deadline_together()
         key = tuple(tuple(candidate.edits) or candidate.change for candidate in candidates)
         reserved = RESERVED_TRIALS if candidates[-1].change.kind in OF_OPERANDS else 0
         if (

@@ -7,10 +7,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from ..._jaxpr.devices import is_split
 from ..._jaxpr.finiteness import to_host
 from ..._replay.bounded import Runaway
 from ..._replay.run import Run
 from ..._replay.runner import Runner
+from ..._replay.sharded import in_parts, joined, sharded_like
 
 # For a nearby point, each parameter is moved by a share of itself in this range. That is enough to leave a minimum, and
 # too little to leave a flat region.
@@ -40,23 +42,36 @@ class Nearby:
         """A leaf as it is in the step."""
         return to_host(self.run.replay.values[self.positions[i]])
 
-    def inputs_with(self, leaves: Mapping[int, np.ndarray]) -> list[Any]:
+    def _placed(self, i: int, leaf: Any) -> Any:
+        """Another value for a leaf, with that leaf's dtype and sharding."""
+        own = self.run.replay.values[self.positions[i]]
+        return leaf if is_split(leaf) else sharded_like(own, np.asarray(leaf, jnp.result_type(own)))
+
+    def inputs_with(self, leaves: Mapping[int, Any]) -> list[Any]:
         """The inputs of the replay, with other values for some leaves."""
         values = self.run.replay.values
         for i, leaf in leaves.items():
-            values[self.positions[i]] = np.asarray(leaf, jnp.result_type(values[self.positions[i]]))
+            values[self.positions[i]] = self._placed(i, leaf)
         return values
 
-    def at(self, leaves: Mapping[int, np.ndarray]) -> tuple[np.ndarray, Sequence[Any]]:
+    def at(self, leaves: Mapping[int, Any]) -> tuple[np.ndarray, Sequence[Any]]:
         """The loss and the gradients with other values for some leaves. Raises Runaway if a loop then doesn't end."""
         loss, *gradients = self._runner(self.inputs_with(leaves))
         return to_host(loss), gradients
 
     @cached_property
-    def moved(self) -> dict[int, np.ndarray]:
-        """Each leaf with all its entries moved a little, at random."""
-        random = np.random.default_rng(0)
-        return {i: _moved(self.leaf(i), random) for i in range(len(self.positions))}
+    def moved(self) -> dict[int, Any]:
+        """Each leaf with all its entries moved a little, at random. A sharded one stays sharded."""
+        random, values, leaves = np.random.default_rng(0), self.run.replay.values, {}
+        for i, own in enumerate(values[position] for position in self.positions):
+            leaf = joined((_moved(part, random) for (part,) in in_parts(own)), np.shape(own))
+            leaves[i] = self._placed(i, leaf) if is_split(own) else leaf
+        return leaves
+
+    def partly_moved(self, i: int, mask: np.ndarray) -> Any:
+        """A leaf in which only some entries are `moved`."""
+        parts = in_parts(self.run.replay.values[self.positions[i]], self.moved[i], mask)
+        return self._placed(i, joined((np.where(which, new, old) for old, new, which in parts), mask.shape))
 
     @cached_property
     def gradients(self) -> Sequence[Any] | None:

@@ -9,6 +9,8 @@ import numpy as np
 from ..._jaxpr.sites import Site
 
 NOISE = 2.0**-6  # the smallest power of two that still shows in bfloat16, with its 8 bits
+# A larger factor is computed by the program. As constants, those of the weights would be as large as the model.
+MAX_CONSTANT_ENTRIES = 1 << 17
 
 
 def noise_factors(site: Site, operands: Sequence[Any]) -> Iterator[Any]:
@@ -17,7 +19,8 @@ def noise_factors(site: Site, operands: Sequence[Any]) -> Iterator[Any]:
     for position, operand in enumerate(operands):
         # Opposite signs keep two equal terms from getting nearly the same noise.
         size = NOISE * (-1) ** position * random.uniform(0.5, 1)
-        factor = 1 + size
+        factor, is_large = 1 + size, jnp.size(operand) > MAX_CONSTANT_ENTRIES
         for trailing, length in enumerate(reversed(jnp.shape(operand))):
-            factor = factor + np.reshape(size * random.uniform(-1, 1, length) / 4, (length, *[1] * trailing))
+            along_axis = np.reshape(size * random.uniform(-1, 1, length) / 4, (length, *[1] * trailing))
+            factor = factor + (jnp.asarray(along_axis, np.float32) if is_large else along_axis)
         yield factor

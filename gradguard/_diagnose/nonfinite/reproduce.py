@@ -7,10 +7,9 @@ import dataclasses
 from collections.abc import Callable
 
 import jax
-import numpy as np
 
 from ..._calls.subject import Subject
-from ..._jaxpr.finiteness import FINITE, to_host, worst
+from ..._jaxpr.finiteness import FINITE, NAN, to_host, worst
 from ..._jaxpr.flat import value_and_grads
 from ..._jaxpr.interpreter import Interpreter
 from ..._jaxpr.rewrite.one_device import uses_mesh
@@ -127,13 +126,13 @@ def _agrees(run: Run, seen: Symptom) -> bool:
 
 def symptom_of(run: Run) -> Symptom:
     """Describe which of a run's outputs and gradients aren't finite."""
-    masks = [run.bad_entries(i) for i in run.bad]
+    counts = [(int(mask.sum()), mask.size) for i in run.bad for mask in run.bad_entries_in_parts(i)]
     return Symptom(
-        value="NaN" if any(np.isnan(run.output(i)).any() for i in run.bad) else "Inf",
+        value="NaN" if any(worst(run.stored_output(i)) == NAN for i in run.bad) else "Inf",
         outputs=[run.replay.subject.output_name(i) for i in run.bad_values],
         leaves=run.bad_leaves,
         loss=run.loss,
-        entries=(sum(int(mask.sum()) for mask in masks), sum(mask.size for mask in masks)),
+        entries=(sum(bad for bad, _ in counts), sum(size for _, size in counts)),
     )
 
 

@@ -11,7 +11,7 @@ from ..._replay.run import Run
 from ..._report.evidence.roots import Root, RootReason
 from ..nonfinite.causes import FailingCall
 from ..places import place_of
-from .entries_in_float64 import EntryPosition, entries_in_64_bits
+from .entries_in_float64 import entries_in_64_bits
 from .suspects import Flaw, RecordedEntry, Suspect
 
 
@@ -34,8 +34,7 @@ def confirm(run: Run, suspects: Sequence[Suspect], must_be_cured: bool) -> Confi
         return _confirmed(run, suspects[0], None)  # a run in 64 bits would add nothing to either
 
     entries = [suspect.recorded for suspect in suspects] + [each.through for each in suspects if each.through]
-    positions = [EntryPosition(each.site, each.result, each.iterations, each.element) for each in entries]
-    exact = dict(zip(entries, entries_in_64_bits(run, positions) or [math.nan] * len(entries)))
+    exact = dict(zip(entries, entries_in_64_bits(run, entries) or [math.nan] * len(entries)))
     for suspect in suspects:
         if all(_is_cured(entry, exact[entry]) for entry in (suspect.recorded, suspect.through) if entry):
             return _confirmed(run, suspect, exact[suspect.recorded])

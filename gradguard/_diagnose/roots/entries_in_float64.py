@@ -1,7 +1,8 @@
 """The values that some entries inside a step have in 64 bits. Only the operations that lead up to them are run."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,8 @@ from ..._replay.run import Run
 _Numbers = dict[int, jax.Array]  # by the position of their entry
 
 
-class EntryPosition(NamedTuple):
+@dataclass(frozen=True)
+class EntryPosition:
     """An entry of one of an equation's results, in one iteration of each loop around it."""
 
     site: Site

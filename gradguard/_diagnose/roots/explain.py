@@ -7,7 +7,7 @@ from typing import Any
 from ..._jax.arrays import is_floating
 from ..._jaxpr.graph import Node
 from ..._jaxpr.identify.jax_calls import original_of
-from ..._jaxpr.sites import ELEMENTWISE, Site
+from ..._jaxpr.sites import ELEMENTWISE
 from ..._replay.float64_run import Float64Run
 from ..._replay.run import Run
 from ..._report.evidence.nonfinite import MadeByOperation
@@ -31,16 +31,8 @@ _SENSITIVE_TO_FUSION = (RootReason.CANCELLATION, RootReason.FUSION)
 
 def with_root(run: Run, culprit: Culprit, float64_run: Float64Run) -> Culprit:
     """The culprit, with its root cause or its operand's growth if one is found, and with advice to match."""
-    made = culprit.evidence.origin
-    if (
-        not isinstance(made, MadeByOperation)
-        or culprit.site is None
-        or culprit.evidence.was_given
-        or made.infinite_input
-        or made.unset_memory
-    ):
+    if (made := _origin_to_explain(culprit)) is None:
         return culprit
-    float64_run.is_known_to_fail = run.replay.is_large and _fails_in_64_bits(run, culprit.site, made)
     is_healthy = float64_run.is_healthy
     culprit = culprit.updated(is_healthy_in_64_bits=is_healthy)
     top = Scope.of(run)
@@ -62,8 +54,19 @@ def with_root(run: Run, culprit: Culprit, float64_run: Float64Run) -> Culprit:
     return culprit.updated(advice=advice_for(culprit.evidence))
 
 
-def _fails_in_64_bits(run: Run, site: Site, made: MadeByOperation) -> bool:
-    """Whether the failing entry is seen to fail in 64 bits too. Only what leads up to it is run."""
+def _origin_to_explain(culprit: Culprit) -> MadeByOperation | None:
+    """How the fault was made, if there may be a root cause behind that."""
+    made = culprit.evidence.origin
+    if not isinstance(made, MadeByOperation) or culprit.site is None:
+        return None
+    return None if culprit.evidence.was_given or made.infinite_input or made.unset_memory else made
+
+
+def is_seen_to_fail_in_64_bits(run: Run, culprit: Culprit) -> bool:
+    """For a large step, whether its failing entry fails in 64 bits too. Only what leads up to it is run."""
+    site, made = culprit.site, _origin_to_explain(culprit)
+    if site is None or made is None or not run.replay.is_large:
+        return False
     aval: Any = site.eqn.outvars[0].aval
     is_plain = site.name in ELEMENTWISE and is_floating(aval) and _has_entry(aval.shape, made.element)
     # One of JAX's functions may take another way in 64 bits, which an operation inside it can't show.

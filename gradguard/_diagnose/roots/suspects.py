@@ -20,12 +20,13 @@ import jax.numpy as jnp
 from ... import _ops
 from ..._delivery.deadline import check_deadline
 from ..._jaxpr.graph import Node
-from ..._jaxpr.sites import CONTROL, LOOPS, MOVES, Site
+from ..._jaxpr.sites import CONTROL, LOOPS, MOVES
 from ..._ops import Trait
 from ..._report.evidence.place import Element
 from ..._report.evidence.roots import RootReason
 from ..values.scope import Scope
 from .constants import is_mask, vanished_constant
+from .entries_in_float64 import EntryPosition
 from .single_entries import SingleEntry, operands_of
 
 # Visiting one entry takes up to a millisecond, and as long again for each this many entries in its operands.
@@ -58,13 +59,9 @@ class Flaw(enum.Enum):
 
 
 @dataclass(frozen=True)
-class RecordedEntry:
-    """An entry of an equation's result, given by position. Unlike a `SingleEntry`, it keeps no tape alive."""
+class RecordedEntry(EntryPosition):
+    """An entry with the value that it had. Unlike a `SingleEntry`, it keeps no tape alive."""
 
-    site: Site
-    result: int
-    iterations: tuple[int, ...]
-    element: Element
     value: float
     dtype: str
     flaw: Flaw

@@ -25,6 +25,7 @@ from ..._ops import Trait, has_trait
 from ..._replay.bounded import Runaway
 from ..._replay.run import Run
 from ..._replay.runner import Runner
+from ..._replay.sharded import in_parts, joined
 from ..._report.evidence.place import Place
 from ..._report.evidence.scale import Cancelled
 from ..flow.forward_mode import ForwardMode
@@ -93,10 +94,12 @@ class Cancellation:
         for position, stored, noisy in zip(self.nearby.positions, gradients, runner([*noise, *values])[1:]):
             rounding = float(jnp.finfo(jnp.result_type(values[position])).eps)
             share = float(np.clip(_ROUNDINGS * rounding, _LEAST_SHARE, _MOST_SHARE))
-            plain = to_host(stored)
-            terms = np.asarray(np.abs(to_host(noisy) - plain) / NOISE)
-            mask = np.asarray((terms > 0) & (np.abs(plain) <= share * terms))
-            found.append(_CancellingEntries(mask, terms[mask]))
+            masks, terms = zip(*(_cancelling_in(plain, other, share) for plain, other in in_parts(stored, noisy)))
+            # In most leaves nothing cancels, and a mask for each would take a quarter of a model's memory.
+            shape, terms = np.shape(stored), np.concatenate(terms)
+            found.append(
+                _CancellingEntries(joined(masks, shape) if terms.size else np.broadcast_to(False, shape), terms)
+            )
         return found
 
     @cached_property
@@ -121,12 +124,18 @@ class Cancellation:
         This rules out a chaotic program, in which noise changes any gradient greatly.
         """
         nearby = self.nearby
-        these = {leaf: np.where(mask, nearby.moved[leaf], nearby.leaf(leaf)) for leaf, (mask, _) in entries.items()}
+        these = {leaf: nearby.partly_moved(leaf, mask) for leaf, (mask, _) in entries.items()}
         try:
             loss, with_these, with_all = [nearby.at(leaves)[0] for leaves in ({}, these, nearby.moved)]
         except Runaway:
             return False
         return bool(abs(with_these - loss) <= max(nearby.rounding_of(loss), _IDLE_SHARE * abs(with_all - loss)))
+
+
+def _cancelling_in(plain: np.ndarray, noisy: np.ndarray, share: float) -> _CancellingEntries:
+    terms = np.asarray(np.abs(noisy - plain) / NOISE)
+    mask = np.asarray((terms > 0) & (np.abs(plain) <= share * terms))
+    return _CancellingEntries(mask, terms[mask])
 
 
 def _readers(graph: Graph, leaf: int) -> list[Node]:

@@ -1,14 +1,15 @@
 """The differentiated leaves with the sizes of their gradients, and the paths from them to the loss."""
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..._calls.subject import Subject
-from ..._jaxpr.finiteness import to_host
 from ..._jaxpr.graph import Node
 from ..._jaxpr.sites import Path
+from ..._replay.sharded import in_parts
 from ..flow.measure import GradientFlow
 
 
@@ -20,13 +21,10 @@ class LeafGradients:
         norms: The norm of each leaf's gradient.
     """
 
-    def __init__(self, flow: GradientFlow, subject: Subject, gradients: Sequence[np.ndarray]) -> None:
+    def __init__(self, flow: GradientFlow, subject: Subject, gradients: Sequence[Any]) -> None:
         self.flow, self.subject, self.names = flow, subject, subject.leaves
-        self.norms = [float(np.linalg.norm(np.abs(gradient).astype(np.float64).ravel())) for gradient in gradients]
-        self.sizes = []
-        for i in subject.wrt:
-            leaf = to_host(subject.traced.values[i])
-            self.sizes.append(float(np.mean(np.abs(leaf))) if leaf.any() else 1.0)
+        self.norms = list(map(_norm, gradients))
+        self.sizes = [_mean_size(subject.traced.values[i]) for i in subject.wrt]
 
     def gradient(self, slot: int) -> float | None:
         """The norm of the gradient of a leaf, or of any value that the flow has measured."""
@@ -38,6 +36,15 @@ class LeafGradients:
         """The names of the leaves whose gradient passes through any of some values."""
         before = self.flow.graph.upstream(slots, self.flow.graph.smooth)
         return [name for name, slot in zip(self.names, self.flow.leaves) if slot in before]
+
+
+def _norm(array: Any) -> float:
+    return math.hypot(*(np.linalg.norm(np.abs(part).astype(np.float64).ravel()) for (part,) in in_parts(array)))
+
+
+def _mean_size(array: Any) -> float:
+    total = sum(float(np.abs(part).sum(dtype=np.float64)) for (part,) in in_parts(array))
+    return total / np.size(array) if total else 1.0
 
 
 class PathNode(NamedTuple):

@@ -8,10 +8,10 @@ the gradient is also computed without the rule, and a few finite differences sho
 import dataclasses
 from collections.abc import Sequence
 
-from ..._jax.custom_rules import custom_argument, custom_name
+from ..._jax.custom_rules import custom_argument
 from ..._jaxpr.graph import Graph, Node
 from ..._jaxpr.interpreter import Interpreter, no_rule
-from ..._jaxpr.sites import CUSTOM, SEALED
+from ..._jaxpr.sites import SEALED
 from ..._replay.replay import Replay
 from ..._replay.run import Run, changed_run
 from ..._report.evidence.wrong import NotConfirmed, WrongGradient, WrongRule, WrongValue
@@ -19,6 +19,8 @@ from ..._verify.deliberate import deliberate_sites
 from ..fixes.output_errors import tolerance_of
 from ..fixes.slopes.differences import CLEARLY_WRONG, STEPS, Differences, affordable
 from ..fixes.slopes.judge import changed_leaves
+from ..fixes.slopes.repair import SlopeFault
+from ..fixes.source.file import SourceFiles
 from .blame import mistaken_rules
 
 _NOT_TESTED = "the model is large, so its verification stopped at the wrong rule. Verify it again once that is mended"
@@ -36,7 +38,7 @@ def decided_by_rules(run: Run) -> list[WrongGradient | NotConfirmed]:
     for found in rules:
         rule = found.culprit
         assert isinstance(rule, WrongRule | WrongValue)
-        calls = [node for node in graph.nodes if node.name in CUSTOM and custom_name(node.site.eqn) == rule.function]
+        calls = SlopeFault(found, subject, graph, SourceFiles()).nodes
         calls = [node for node in calls if list(node.site.frames[:1]) == list(rule.place.frames[:1])]
         leaves = _changed_without(run, calls)
         if leaves is None:

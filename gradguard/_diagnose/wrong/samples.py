@@ -9,8 +9,10 @@ import numpy as np
 
 from ..._calls.call import TracedCall
 from ..._jaxpr.compile.executables import shared_jit
+from ..._jaxpr.finiteness import to_host
 from ..._jaxpr.observe import Observed, Observer, Visit, loop_depth
 from ..._jaxpr.sites import Site
+from ..._replay.sharded import gathered_if_small
 
 MAX_BYTES = 64 << 20  # of all samples together
 ALWAYS_KEPT = 12  # this many calls may be kept even if they exceed `MAX_BYTES`
@@ -71,4 +73,5 @@ def sampled_calls(traced: TracedCall, site: Site, most: int) -> Iterator[Sampled
     if calls > rows:
         kept = keep(np.linspace(0, calls - 1, rows).round().astype(np.int32), *traced.values)
     for row in range(min(calls, rows)):
-        yield SampledCall([operand[row] for operand in kept.operands], kept.iterations[row].tolist())
+        operands = gathered_if_small([operand[row] for operand in kept.operands])
+        yield SampledCall(list(map(jnp.asarray, operands)), to_host(kept.iterations)[row].tolist())

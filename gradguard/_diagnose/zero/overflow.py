@@ -13,6 +13,7 @@ import numpy as np
 from ..._replay.float64_run import Float64Run
 from ..._replay.replay import Replay
 from ..._replay.run import Run
+from ..._replay.sharded import HostArrays
 from ..._report.evidence.place import Place
 from ..._report.evidence.roots import RootReason
 from ..._report.evidence.zero import ZeroGradient, ZeroReason
@@ -35,7 +36,8 @@ def behind_overflows(run: Run, flow: GradientFlow, found: list[ZeroGradient]) ->
         return found
     names, start = run.replay.subject.leaves, run.replay.output_count
     # The leaves that have a gradient in 64 bits.
-    cured = {name for i, name in enumerate(names) if np.isfinite(wide[start + i]).all() and wide[start + i].any()}
+    gradients = HostArrays([wide[start + i] for i in range(len(names))])
+    cured = {name for name, gradient in zip(names, gradients) if np.isfinite(gradient).all() and gradient.any()}
     if not any(cured.intersection(zero.leaves) for zero in found):
         return found
 

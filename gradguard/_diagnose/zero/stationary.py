@@ -43,7 +43,9 @@ def _is_minimum(nearby: Nearby, zeros: Sequence[int], loss: float) -> bool:
         return True
 
     def outward_slope(gradients: Sequence[Any]) -> np.ndarray:
-        return np.array([np.sum(to_host(gradients[i]) * (nearby.moved[i] - nearby.leaf(i))).real for i in zeros])
+        return np.array(
+            [np.sum(to_host(gradients[i]) * (to_host(nearby.moved[i]) - nearby.leaf(i))).real for i in zeros]
+        )
 
     # The loss can hide a small rise in its rounding, but the gradient doesn't.
     return not outward_slope(gradients).sum() < _LEVEL * np.abs(outward_slope(nearby.gradients)).sum()

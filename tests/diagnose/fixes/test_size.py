@@ -8,10 +8,15 @@ import numpy as np
 import pytest
 
 import gradguard as gg
+from gradguard._diagnose.entry_points import loss_subject
 from gradguard._diagnose.fixes import output_errors, trials
+from gradguard._diagnose.fixes.reference import Float64Programs
 from gradguard._float64.widen import wide_dtype
 from gradguard._jaxpr.compile.footprint import peak_bytes
-from gradguard._replay import float64_run
+from gradguard._repair.strong_zeros import strong_zeros
+from gradguard._replay import float64_room, float64_run
+from gradguard._replay.replay import Replay
+from gradguard._replay.run import Run
 
 
 def norms(x):
@@ -64,7 +69,7 @@ def test_a_proof_takes_little_more_than_its_runs():
 
 @pytest.mark.slow
 def test_a_step_too_large_for_64_bits_gets_its_line_and_no_patch(monkeypatch):
-    monkeypatch.setattr(float64_run, "room_on_host", lambda: 1000)
+    monkeypatch.setattr(float64_room, "room_on_host", lambda: 1000)
     monkeypatch.setattr(trials, "room_on_host", lambda: 1000)
     monkeypatch.setattr(float64_run, "widened", lambda *_: pytest.fail("a 64-bit run was begun"))
     report = gg.explain(norms)(rows_with_zero(7, 3, zero=6))
@@ -72,6 +77,16 @@ def test_a_step_too_large_for_64_bits_gets_its_line_and_no_patch(monkeypatch):
     assert finding.frames[0].function == "norms"
     assert proof_of(report)["finite"] and proof_of(report)["verdict"] == "unconfirmed"
     assert not report.patch()
+
+
+def test_the_free_memory_is_read_once_and_a_proof_needs_more_than_a_run(monkeypatch):
+    x, readings = rows_with_zero(70, 30, zero=6), []
+    run = Run(Replay(loss_subject(jnp.vdot, 0, False, (x, x), {}), gradient=True))
+    monkeypatch.setattr(float64_room, "room_on_host", lambda: readings.append(1) or 70 * x.size)
+    programs = Float64Programs()
+    for wide in (programs.of(run), programs.of(run.on([x + 1, x])), programs.of(run, strong_zeros)):
+        assert wide.is_possible and not wide.has_room_for_proof
+    assert len(readings) == 1
 
 
 def test_no_edit_is_tried_for_a_gradient_that_its_dtype_cannot_hold():

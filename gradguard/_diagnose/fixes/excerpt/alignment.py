@@ -45,7 +45,7 @@ class Version:
 
     def __init__(self, subject: Subject, expressions: Collection[Frame]) -> None:
         jaxpr, constants = _with_layers_written_out(subject, expressions)
-        self.subject, self.graph = subject, Graph(jaxpr, _stays_whole)
+        self.graph = Graph(jaxpr, _stays_whole)
         self.values = dict(zip(self.graph.inputs, [*constants, *subject.traced.values]))
         self.arguments = self.graph.inputs[len(constants) + subject.traced.closed :]
         self.parameters = [self.graph.inputs[len(constants) + i] for i in subject.wrt]

@@ -7,16 +7,15 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from ...._calls.subject import Subject
-from ...._delivery.deadline import spanned_devices
 from ...._jaxpr.compile.footprint import work_of, work_of_equation
 from ...._jaxpr.interpreter import Interpreter
 from ...._jaxpr.rewrite.one_device import is_sharded_by_hand
 from ...._jaxpr.sites import HOOK_PRIMITIVES, all_sites
-from ...._replay.replay import Replay, expression_of
+from ...._replay.replay import expression_of
 from ...._replay.run import Run
 from ...._report import Frame
 from .alignment import AFTER, BEFORE, Alignment, Part
-from .programs import ExcerptParts, subject_of, traced_subject, values_in
+from .programs import ExcerptParts, run_of, subject_of, traced_subject, values_in
 from .selection import around, of_each_kind
 
 LARGEST_SHARE = 0.5  # of the step's work; a larger excerpt would save too little
@@ -24,11 +23,12 @@ QUICK_WORK = 500_000
 
 
 class StepExcerpt(NamedTuple):
-    """The same operations without a patch and with it, and the steps that they are from."""
+    """The same operations without a patch and with it, the steps that they are from, and each of their changes."""
 
     before: Subject
     after: Subject
     alignment: Alignment
+    changes: Sequence[ExcerptParts]
 
 
 def excerpt_of(old: Subject, new: Subject, expressions: Set[Frame]) -> StepExcerpt | None:
@@ -42,14 +42,15 @@ def excerpt_of(old: Subject, new: Subject, expressions: Set[Frame]) -> StepExcer
         return None
     surroundings = {change: around(alignment, change) for change in alignment.changes}
     kinds = of_each_kind(alignment, surroundings)
-    failing = _failing(alignment) if len(kinds) < len(alignment.changes) else ()
+    changes = [ExcerptParts(alignment, [change]) for change in alignment.changes]
+    failing = _failing(alignment, changes) if len(kinds) < len(changes) else ()
     parts = set[Part]().union(*(surroundings[next(filter(failing.__contains__, kind), kind[0])] for kind in kinds))
     excerpt = ExcerptParts(alignment, parts)
     if not excerpt.outputs or not _is_small_share(alignment, parts):
         return None
-    values = dict(zip(excerpt.inputs, values_in(alignment.versions[AFTER], excerpt.inputs)))
+    values = values_in(alignment.versions[AFTER], excerpt.inputs)
     before, after = (subject_of(alignment, side, [excerpt], values) for side in (BEFORE, AFTER))
-    return StepExcerpt(before, after, alignment)
+    return StepExcerpt(before, after, alignment, changes)
 
 
 def needs_few_inputs(excerpt: Run) -> bool:
@@ -75,7 +76,7 @@ def _can_be_cut(subject: Subject) -> bool:
     """A graph leaves out the hooks of `gg.stabilize`, which change the derivative."""
     jaxpr = subject.traced.jaxpr
     has_hooks = any(site.name in HOOK_PRIMITIVES and not site.eqn.params["hooks"].observes for site in all_sites(jaxpr))
-    is_on_a_mesh = subject.manual_axes or is_sharded_by_hand(jaxpr) or spanned_devices(subject.traced.values)
+    is_on_a_mesh = subject.manual_axes or is_sharded_by_hand(jaxpr)
     return not (has_hooks or is_on_a_mesh or subject.failed_call)
 
 
@@ -84,14 +85,12 @@ def _is_small_share(alignment: Alignment, parts: Sequence[Part] | set[Part]) -> 
     return work <= LARGEST_SHARE * sum(work_of_equation(node.site.eqn) for node in alignment.versions[BEFORE].nodes)
 
 
-def _failing(alignment: Alignment) -> set[Part]:
+def _failing(alignment: Alignment, excerpts: Sequence[ExcerptParts]) -> set[Part]:
     """The changes whose original operations give a NaN or an infinity, in their value or in their derivative."""
     changes = alignment.changes
-    excerpts = [ExcerptParts(alignment, [change]) for change in changes]
     slots = sorted({slot for excerpt in excerpts for slot in excerpt.inputs})
-    subject = subject_of(alignment, BEFORE, excerpts, dict(zip(slots, values_in(alignment.versions[AFTER], slots))))
-    run = Run(Replay(subject, bool(subject.wrt)), compiled=False)
+    subject = subject_of(alignment, BEFORE, excerpts, values_in(alignment.versions[AFTER], slots))
     by_input = [change for change, excerpt in zip(changes, excerpts) for _ in excerpt.inputs]
     owners = [change for change, excerpt in zip(changes, excerpts) for _ in excerpt.outputs]
     owners += [by_input[i - subject.traced.closed] for i in subject.wrt]
-    return {owners[i] for i in run.bad}
+    return {owners[i] for i in run_of(subject).bad}

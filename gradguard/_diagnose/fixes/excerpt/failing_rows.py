@@ -5,10 +5,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ...._replay.replay import Replay
+from ...._jaxpr.finiteness import to_host
 from ...._replay.run import Run
 from ..output_errors import tolerance_of
 from .fewer_rows import NeedsAllRows, Rows
+from .programs import run_of
 
 MAX_ENTRIES = 1 << 18  # an excerpt whose arrays are no larger is quick enough
 FAILING_ROWS, OTHER_ROWS = 24, 8  # of an axis, at most
@@ -49,16 +50,14 @@ def _choose_rows(run: Run, length: int, guilty: int) -> Rows:
 def _on(rows: Rows, whole: Run) -> Run | None:
     """The run on some rows, if it gives those rows of the whole run's outputs."""
     try:
-        subject = rows.subject(whole.replay.subject)
-        run = Run(Replay(subject, bool(subject.wrt)), compiled=False)
+        run = run_of(rows.subject(whole.replay.subject))
     except NeedsAllRows:
         return None
-    run.drop_tape()
-    with_rows = [i for i in whole.allowed if rows.length in whole.output(i).shape]
+    with_rows = [i for i in whole.allowed if rows.length in np.shape(whole.stored_output(i))]
     tolerance = tolerance_of(whole)
 
     def agrees(i: int) -> bool:
-        expected, found = rows.of(whole.output(i)), run.output(i)
+        expected, found = to_host(rows.of(whole.stored_output(i))), run.output(i)
         noise = tolerance * np.abs(expected).mean(where=np.isfinite(expected)) if np.isfinite(expected).any() else 0
         return np.allclose(found, expected, tolerance, noise, equal_nan=True)
 

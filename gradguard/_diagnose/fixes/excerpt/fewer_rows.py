@@ -23,6 +23,7 @@ from ...._jaxpr.flat import lower, substituted
 from ...._jaxpr.identify.jax_calls import original_of
 from ...._jaxpr.interpreter import Interpreter, Rule
 from ...._jaxpr.sites import CALLS, CUSTOM, ELEMENTWISE, Site, binders, bodies
+from ...._replay.sharded import gathered_if_small
 
 # These have no shape among their parameters. The last three may join or cut along another axis.
 _AT_ANY_LENGTH = ELEMENTWISE | frozenset(
@@ -57,13 +58,14 @@ class Rows:
         types = [shape_and_dtype(var.aval) for var in binders(old.jaxpr)]
         types = [each.update(shape=self.shape(each.shape)) for each in types]
         jaxpr, constants = lower(self.program(old.jaxpr), types)
-        values, names = [*constants, *map(self.of, old.values)], [*(None for _ in constants), *old.names]
+        arrays = gathered_if_small(list(map(self.of, [*old.values, *(subject.cotangents or ())])))
+        values, names = [*constants, *arrays[: len(old.values)]], [*(None for _ in constants), *old.names]
         traced = dataclasses.replace(old, jaxpr=jaxpr, values=values, names=names, closed=len(constants) + old.closed)
         return dataclasses.replace(
             subject,
             traced=traced,
             wrt=[len(constants) + i for i in subject.wrt],
-            cotangents=subject.cotangents and list(map(self.of, subject.cotangents)),
+            cotangents=subject.cotangents and arrays[len(old.values) :],
         )
 
     def program(self, jaxpr: core.Jaxpr) -> Interpreter:
@@ -118,7 +120,7 @@ class Rows:
 
         def cut(fun: Callable[..., list[Any]], *further: Any) -> Callable[..., list[Any]]:
             jaxpr, constants = lower(lambda *args: fun(args[: len(types)], args[len(types) :]), [*types, *further])
-            program = Interpreter(jaxpr, self._choose, sealed=True)
+            program = self.program(jaxpr)
             return lambda *args: program(*constants, *args)
 
         def push_forward(operands: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:

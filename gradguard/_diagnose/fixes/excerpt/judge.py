@@ -12,7 +12,6 @@ import numpy as np
 
 from ...._jaxpr.finiteness import INF, worst
 from ...._replay.float64_run import Float64Run
-from ...._replay.replay import Replay
 from ...._replay.run import Run
 from ...._report.evidence.nonfinite import MadeByOperation
 from ...._report.evidence.proof import FixVerdict, Judgement, TruthBasis
@@ -23,19 +22,19 @@ from ..output_errors import OutputErrors, tolerance_of
 from ..reference import Float64Programs, Reference
 from ..regressions import TriedPatch, check_for_regressions
 from ..trials import FixAttempt
-from .alignment import Alignment
-from .cut import excerpt_of, needs_few_inputs
+from .cut import StepExcerpt, excerpt_of, needs_few_inputs
 from .failing_rows import on_failing_rows
 from .kinks import has_steady_cotangents
+from .programs import run_of
 
 
 class ExcerptTrial:
     """An excerpt that fails without a patch, and is finite with it."""
 
     def __init__(
-        self, before: Run, after: Run, culprit: Culprit, attempts: Sequence[FixAttempt], alignment: Alignment
+        self, before: Run, after: Run, culprit: Culprit, attempts: Sequence[FixAttempt], excerpt: StepExcerpt
     ) -> None:
-        self._alignment = alignment
+        self._excerpt = excerpt
         self._before, self._after, self._culprit = before, after, culprit
         self._attempts = [FixAttempt(culprit, candidate) for _, candidate in attempts]
         self._programs = Float64Programs()
@@ -49,22 +48,20 @@ class ExcerptTrial:
         expressions = {each for culprit, _ in attempts if (each := culprit.expression)}
         if (excerpt := excerpt_of(old, new, expressions)) is None:
             return None
-        old, new, alignment = excerpt
-        patched = Run(Replay(new, bool(new.wrt)), compiled=False)
+        old, new = excerpt.before, excerpt.after
+        patched = run_of(new)
         if patched.bad_values:  # an infinity that the rest of the step copes with, such as that of a mask, is no fault
-            watched = {i: min(worst(patched.output(i)), INF) for i in new.watched}
+            watched = {i: min(worst(patched.stored_output(i)), INF) for i in new.watched}
             old, new = (dataclasses.replace(each, watched=watched) for each in (old, new))
-            patched = Run(Replay(new, bool(new.wrt)), compiled=False)
-        patched.drop_tape()
-        failing = Run(Replay(old, bool(old.wrt)), compiled=False)
-        failing.drop_tape()
+            patched = run_of(new)
+        failing = run_of(old)
         if patched.bad or not failing.bad:
             return None
         failing, patched = on_failing_rows(failing, patched, _guilty_rows(attempts[0].culprit))
         culprit = try_to_locate(failing)
         if culprit is None or culprit.expression not in expressions:
             return None
-        return ExcerptTrial(failing, patched, culprit, attempts, alignment)
+        return ExcerptTrial(failing, patched, culprit, attempts, excerpt)
 
     def at_the_failing_input(self, wide: Float64Run, after: Run) -> Judgement | None:
         """A proof for the step, if the excerpt gives one.
@@ -103,7 +100,7 @@ class ExcerptTrial:
 
     @cached_property
     def _has_steady_cotangents(self) -> bool:
-        return has_steady_cotangents(self._alignment)
+        return has_steady_cotangents(self._excerpt)
 
     def at_other_inputs(self, judgement: Judgement) -> Judgement:
         """The first regression, or else `judgement`."""

@@ -15,19 +15,21 @@ from ...._jaxpr.finiteness import to_host
 from ...._repair.limit_rule import inward_direction
 from ...._replay.replay import Replay
 from ...._replay.runner import Runner
+from ...._replay.sharded import sharded_like
 from ..nearby import nonzero_size
-from .alignment import AFTER, Alignment
-from .programs import ExcerptParts, evaluate, traced_subject
+from .alignment import AFTER
+from .cut import StepExcerpt
+from .programs import evaluate, traced_subject
 
 STEP = 1e-4  # relative to each parameter; float32 still resolves it
 # A cotangent is steady if that step changes it by less than this share of itself, or by this of the typical one.
 STEADY, NEGLIGIBLE = 0.1, 0.01
 
 
-def has_steady_cotangents(alignment: Alignment) -> bool:
+def has_steady_cotangents(excerpt: StepExcerpt) -> bool:
     """Whether those results of the edit that are 0, as a norm is at its kink, get the same cotangents nearby."""
-    version = alignment.versions[AFTER]
-    results = {new for change in alignment.changes for _, new in ExcerptParts(alignment, [change]).outputs}
+    version = excerpt.alignment.versions[AFTER]
+    results = {new for change in excerpt.changes for _, new in change.outputs}
     slots = [slot for slot in sorted(results & version.differentiated) if is_floating(version.graph.avals[slot])]
     if not slots:
         return False
@@ -50,7 +52,7 @@ def has_steady_cotangents(alignment: Alignment) -> bool:
     for position in (first + inputs.index(slot) for slot in version.parameters):
         x = to_host(values[position])
         steps = STEP * (0.5 + random.random(x.shape, np.float32)) * inward_direction(x, nonzero_size(x), np)
-        values[position] = np.asarray(x + steps, values[position].dtype)
+        values[position] = sharded_like(values[position], np.asarray(x + steps, values[position].dtype))
     nearby = list(map(to_host, run(values)))
 
     at_kinks = [value == 0 for value in here[: len(slots)]]

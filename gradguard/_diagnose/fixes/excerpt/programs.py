@@ -16,14 +16,14 @@ from ...._calls.layout import ResultLayout
 from ...._calls.subject import Subject
 from ...._jax.arrays import is_inexact, is_key, shape_and_dtype
 from ...._jax.tracebacks import traced_like
-from ...._jaxpr.devices import devices_of
 from ...._jaxpr.finiteness import FINITE
 from ...._jaxpr.flat import lower
 from ...._jaxpr.graph import Node
 from ...._jaxpr.sites import Site
-from ...._replay.float64_run import on_host
 from ...._replay.replay import Replay
+from ...._replay.run import Run
 from ...._replay.runner import Runner
+from ...._replay.sharded import Layout, gathered_if_small
 from ...._replay.tape import Values, run_node
 from ...._source.frames import frames_of
 from .alignment import AFTER, BEFORE, SIDES, Alignment, Part, Version
@@ -99,7 +99,7 @@ def _users_traceback(site: Site) -> Any:
     return next(own, site.traceback)
 
 
-def values_in(version: Version, slots: Sequence[int]) -> list[Any]:
+def values_in(version: Version, slots: Sequence[int]) -> Values:
     """Run a step as far as some slots."""
     needed = version.graph.upstream(slots)
     nodes = [node for node in version.nodes if not needed.isdisjoint(node.outs)]
@@ -107,10 +107,18 @@ def values_in(version: Version, slots: Sequence[int]) -> list[Any]:
     leading_up = lambda *values: evaluate(version, nodes, dict(zip(inputs, values)), slots)
     replay = Replay(traced_subject(leading_up, [version.values[slot] for slot in inputs], []), gradient=False)
     values = Runner(replay.jaxpr, range(len(slots)), compiled=False)(replay.values)
-    values = [on_host(x, widen=False) if len(devices_of(x)) > 1 else x for x in values]  # an excerpt has no mesh
+    values = gathered_if_small(values)
     # NumPy has computed some of them, and has no weak types.
     avals = [version.graph.avals[slot] for slot in slots]
-    return [jnp.asarray(np.asarray(x).item()) if a.weak_type and not a.shape else x for x, a in zip(values, avals)]
+    values = [jnp.asarray(np.asarray(x).item()) if a.weak_type and not a.shape else x for x, a in zip(values, avals)]
+    return dict(zip(slots, values))
+
+
+def run_of(excerpt: Subject) -> Run:
+    """A run with the gradient, if there is one. Only its outputs are kept."""
+    run = Run(Replay(excerpt, bool(excerpt.wrt)), compiled=False)
+    run.drop_tape()
+    return run
 
 
 def subject_of(alignment: Alignment, side: int, excerpts: Sequence[ExcerptParts], values: dict[int, Any]) -> Subject:
@@ -144,9 +152,9 @@ def traced_subject(
     names = [*(None for _ in constants), *(f"value{i}" for i in range(len(values)))]
     traced = TracedCall(jaxpr, [*constants, *values], names, len(constants), layout)
     avals: list[Any] = [var.aval for var in jaxpr.outvars]
-    random = np.random.default_rng(0)
+    random, placement = np.random.default_rng(0), Layout(values)
     cotangents = [
-        (random.random(aval.shape, np.float32) + 0.5).astype(aval.dtype)
+        placement.sent(np.asarray(random.random(aval.shape, np.float32) + 0.5, aval.dtype))
         if differentiated is None or i < differentiated
         else None
         for i, aval in enumerate(avals if wrt else ())

@@ -7,18 +7,18 @@ them, at the cost of a dot product each.
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...._calls.subject import Subject
 from ...._delivery.deadline import check_deadline, counted
 from ...._float64.stepwise import MAX_COMPILED_INPUTS
-from ...._float64.widen import wide_dtype
 from ...._jaxpr.interpreter import Choose
-from ...._replay.float64_run import Float64Run
+from ...._replay.float64_run import Float64Run, on_host
 from ...._replay.replay import Replay
 from ...._replay.run import Run
+from ...._replay.sharded import sharded_like
 from ...two_points.run import Direction, entry_sizes
 
 NEGLIGIBLE = 1e-6  # of the loss: a slope below this, for a step as large as the entries, may be all rounding
@@ -85,31 +85,31 @@ class Differences:
         self._first = len(self._wide.run.replay.constants)
         self._wrt = run.replay.subject.wrt
 
-    def inputs_of(self, run: Run) -> list[np.ndarray]:
+    def inputs_of(self, run: Run) -> list[Any]:
         """The inputs of a run of the same step, as the methods here take them."""
-        constants = [self._wide.input(i) for i in range(self._first)]
-        return constants + Float64Run(run).inputs(widen=False)[len(run.replay.constants) :]
+        arguments = run.replay.values[len(run.replay.constants) :]
+        return self._wide.inputs([*self._wide.run.replay.constants, *arguments])
 
-    def value(self, inputs: Sequence[np.ndarray]) -> float:
+    def value(self, inputs: Sequence[Any]) -> float:
         """The loss. It is NaN if it can't be computed."""
         check_deadline()
         outputs = self._wide.at(inputs) if self._wide.is_possible else None
         return float(next(iter(outputs.values()))) if outputs else math.nan
 
-    def slopes(self, inputs: Sequence[np.ndarray], groups: Sequence[Sequence[int]], step: float) -> Iterator[Slope]:
+    def slopes(self, inputs: Sequence[Any], groups: Sequence[Sequence[int]], step: float) -> Iterator[Slope]:
         """One slope for each group of leaves. `step` is relative to the size of each entry."""
         random, middle = np.random.default_rng(0), self.value(inputs)
         for group in counted(groups, "direction"):
-            direction = {i: _random_direction(inputs[self._first + self._wrt[i]], random) for i in group}
+            direction = {i: _random_direction(on_host(inputs[self._first + self._wrt[i]]), random) for i in group}
             ahead, behind = (self.value(self._moved(inputs, direction, side * step)) for side in (1, -1))
             floor = max(NEGLIGIBLE * abs(middle), float(np.finfo(np.float32).tiny))
             yield Slope(direction, (ahead - behind) / (2 * step), abs(ahead + behind - 2 * middle) / (2 * step), floor)
 
-    def _moved(self, inputs: Sequence[np.ndarray], direction: Direction, step: float) -> list[np.ndarray]:
+    def _moved(self, inputs: Sequence[Any], direction: Direction, step: float) -> list[Any]:
         moved = list(inputs)
         for i, part in direction.items():
             position = self._first + self._wrt[i]
-            moved[position] = np.asarray(inputs[position].astype(part.dtype) + step * part)
+            moved[position] = sharded_like(inputs[position], np.asarray(on_host(inputs[position]) + step * part))
         return moved
 
 
@@ -118,4 +118,4 @@ def _random_direction(leaf: np.ndarray, random: np.random.Generator) -> np.ndarr
     shares = random.uniform(0.5, 1.5, leaf.shape) * random.choice([-1, 1], leaf.shape)
     if np.iscomplexobj(leaf):
         shares = shares * np.exp(1j * random.uniform(0, np.pi, leaf.shape))
-    return entry_sizes(leaf.astype(wide_dtype(leaf.dtype))) * shares
+    return entry_sizes(leaf) * shares

@@ -10,6 +10,7 @@ import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -17,11 +18,13 @@ from ...._delivery.deadline import check_deadline
 from ...._jaxpr.graph import Graph
 from ...._jaxpr.interpreter import Choose, no_rule
 from ...._jaxpr.sites import SEALED
-from ...._replay.replay import Replay, expression_of
+from ...._replay.replay import expression_of
 from ...._replay.run import Run
+from ...._replay.sharded import HostArrays, in_parts
 from ...._report.evidence.proof import FixVerdict, Judgement, Regression, TruthBasis
 from ...._report.evidence.slopes import SlopeChange
 from ..excerpt.cut import as_loss, excerpt_of, needs_few_inputs
+from ..excerpt.programs import run_of
 from ..other_inputs import InputGenerator, InputRegion, NewInputs
 from ..output_errors import ROUNDINGS, TOLERANCE, coarsest_eps, tolerance_of
 from ..reference import Float64Programs
@@ -137,9 +140,9 @@ class Judge:
             if excerpt is None or not excerpt.before.wrt:
                 return False
             old, new = as_loss(excerpt.before), as_loss(excerpt.after)
-            patched = Run(Replay(new, gradient=True), compiled=False)
+            patched = run_of(new)
         found = dataclasses.replace(fault.found, leaves=old.leaves)
-        original = Run(Replay(old, gradient=True), compiled=False)
+        original = run_of(old)
         judge = Judge(original, SlopeFault(found, old, Graph(old.traced.jaxpr, SEALED), fault.sources))
         # If the edit does nothing there, the excerpt has missed what it is for.
         return (
@@ -185,7 +188,7 @@ class Judge:
         if region is InputRegion.OUTSIDE:  # a rule may clip its slope out there, and did so before
             return True
         wide = self._wide.of(new).outputs  # rounding may spoil a formula that is right
-        return wide is not None and not is_refuted(list(wide.values())[-len(new.gradients) :])
+        return wide is not None and not is_refuted(HostArrays(list(wide.values()))[-len(new.gradients) :])
 
     def _other_inputs(
         self, repair: Repair, positions: Sequence[int], few: bool
@@ -195,7 +198,7 @@ class Judge:
         values, names = {i: replay.values[i] for i in positions}, {i: replay.input_name(i) or "" for i in positions}
         yield from InputGenerator(values, names, self._feeding, parameters).all(few or is_costly(replay))
         if repair.change in (SlopeChange.NO_RULE, SlopeChange.BYPASS):  # a rule is often there for this very point
-            yield InputRegion.OUTSIDE, {i: np.zeros(np.shape(values[i])) for i in parameters}
+            yield InputRegion.OUTSIDE, {i: np.broadcast_to(0.0, np.shape(values[i])) for i in parameters}
 
     @cached_property
     def _feeding(self) -> dict[int, np.ndarray | bool]:
@@ -209,8 +212,13 @@ class Judge:
 
 def changed_leaves(old: Run, new: Run, share: float = SAME) -> list[int]:
     """The positions of the gradients that differ between two runs, by over this share of their largest entry."""
-    pairs = enumerate(zip(old.gradients, new.gradients))
-    return [i for i, (a, b) in pairs if np.abs(a - b).max(initial=0) > share * np.abs(a).max(initial=0)]
+
+    def differ(first: Any, second: Any) -> bool:
+        largest = [(np.abs(a - b).max(initial=0), np.abs(a).max(initial=0)) for a, b in in_parts(first, second)]
+        gap, size = np.max(largest, axis=0)
+        return bool(gap > share * size)
+
+    return [i for i, pair in enumerate(zip(old.stored_gradients, new.stored_gradients)) if differ(*pair)]
 
 
 def _split(leaves: Sequence[int], count: int) -> list[Sequence[int]]:
