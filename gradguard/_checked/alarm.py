@@ -85,7 +85,7 @@ class StepAlarm(Alarm):
         spares_lanes = ~jnp.all(flag) if self.fault_filter and self._maps_the_state(levels) else None
         data = gathered(SentData(flags, lane, first_nans, spares_lanes), [axis for axis, _ in placement.axes])
         if not withheld:
-            data = data._replace(arrays=Bulk(arrays) if placement.compiled else arrays)
+            data = data._replace(arrays=Bulk(arrays, keeps_pieces=True) if placement.compiled else arrays)
         keep_back = self.fault_filter and self.fault_filter.for_tripwire(self._channel.deliver, placement)
         return data, self._channel.receiver(functools.partial(StepFault, info), placement, keep_back)
 
@@ -109,7 +109,7 @@ class StepFault(Fault):
 
         data = self._receive()
         del self._receive  # it holds a second copy of the arrays
-        return FailedStep(self._info, data)
+        return FailedStep(self._info, data, self.thread)
 
     def identity(self, finding: Finding) -> Hashable:
         """The same line is another fault if it is reached through other calls, or runs another operation."""

@@ -1,6 +1,8 @@
 """Diagnosing a checked function's failing step on the host: from what the device has sent to a report."""
 
+import contextlib
 import dataclasses
+import threading
 from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import Any, TypeVar
@@ -13,12 +15,13 @@ from .._delivery import capture, output
 from .._delivery.budget import within
 from .._delivery.deadline import OutOfTime, begin_stage
 from .._delivery.faults import IsKnown
+from .._delivery.pause import devices_of_paused, wait_for_pause
 from .._diagnose.nonfinite.failing_operations import FailingOperations
 from .._diagnose.nonfinite.shards import shard_of
 from .._diagnose.pipeline import DiagnosisOptions, run_stages
-from .._diagnose.replay_device import replay_where_it_fits
+from .._diagnose.replay_device import replay_on_mesh, replay_where_it_fits
 from .._diagnose.stages import Stage, Stages, note_failure, why_not
-from .._jaxpr.finiteness import FINITE, to_host, worst
+from .._jaxpr.finiteness import FINITE, to_host
 from .._jaxpr.rewrite.side_effects import NotReplayable
 from .._report import Finding, Report
 from .._report.cells import running_shell
@@ -32,6 +35,7 @@ from .._settings import settings
 from .donation import is_deleted
 from .fault_info import SentData, TripwireInfo
 from .flags import StepFlags
+from .sent_arrays import on_own_devices, should_go_back, whole, worst_of_sent
 
 _Result = TypeVar("_Result")
 _DeviceEvidence = Flagged | SeenNonFinite
@@ -43,10 +47,14 @@ class FailedStep:
     Args:
         info: What was known before the step ran.
         data: What it has sent.
+        thread: The one that runs the step, if that is known.
         on_request: The user has asked for the rest of an eager call's diagnosis, which may run its Python code again.
     """
 
-    def __init__(self, info: TripwireInfo, data: SentData, on_request: bool = False) -> None:
+    def __init__(
+        self, info: TripwireInfo, data: SentData, thread: threading.Thread | None = None, on_request: bool = False
+    ) -> None:
+        self._thread = thread
         self._info, self._step, self._data, self._on_request = info, info.step, data, on_request
         self._unverified: Unfinished | None = None  # set if the step was picked, and then couldn't be verified
 
@@ -56,7 +64,9 @@ class FailedStep:
             return frozenset()
         if self._info.withheld:
             return frozenset(i for i in self._step.state if np.any(arrays[i] >= 0))
-        return frozenset(i for i in self._step.state if not is_deleted(arrays[i]) and worst(arrays[i]) != FINITE)
+        return frozenset(
+            i for i in self._step.state if not is_deleted(arrays[i]) and worst_of_sent(arrays[i]) != FINITE
+        )
 
     def grouping_key(self) -> Hashable:
         info, findings = self._info, [describe(seen) for seen in self._seen]
@@ -101,7 +111,7 @@ class FailedStep:
 
         has_arguments = not (info.withheld or info.placement.axes or isinstance(self._data.arrays, NotReplayable))
         if settings.capture_dir and has_arguments and not report.ok and not is_known(report.findings[0]):
-            capture.save_fault(lambda: self._step.call(self._data.arrays), report)
+            capture.save_fault(lambda: self._step.call(whole(self._data.arrays)), report)
         return report
 
     def _report(self, is_known: IsKnown) -> Report:
@@ -185,29 +195,57 @@ class FailedStep:
         return None
 
     @cached_property
-    def _subject(self) -> Subject:
-        info, arrays = self._info, self._data.arrays
+    def _arrays(self) -> list[Any]:
+        arrays = self._data.arrays
         if isinstance(arrays, NotReplayable):
             raise arrays
         if any(map(is_deleted, arrays)):
             raise NotReplayable("the step's arguments were donated. Put gg.checked right around the jitted function")
+        return arrays
+
+    @cached_property
+    def _gathered_subject(self) -> Subject:
+        return self._subject_on(whole(self._arrays))
+
+    def _subject_on(self, arrays: list[Any]) -> Subject:
+        info = self._info
         make_subject = (self._on_request and self._step.subject_on_request) or self._step.subject
         with info.tracing.applied():
             subject = make_subject(arrays)
-        if any(info.shardings):
+        if any(info.shardings) or self._may_use_mesh:
             by_array = {id(array): sharding for array, sharding in zip(arrays, info.shardings)}
             subject = dataclasses.replace(subject, shardings=[by_array.get(id(x)) for x in subject.traced.values])
         return dataclasses.replace(subject, callers=info.callers, mesh=info.mesh)
 
     def _replay(self, task: Callable[[Subject], _Result], stages: Stages | None = None) -> _Result:
         """Run a task on this step, within the time budget and on a device that has room."""
-        subject, info = self._subject, self._info
+        info, thread = self._info, self._thread
 
-        def placed() -> _Result:
-            return replay_where_it_fits(subject, info.placement.local_devices, task, stages)
+        def gathered() -> _Result:
+            return replay_where_it_fits(self._gathered_subject, info.placement.local_devices, task, stages)
 
+        if thread is None or not self._may_use_mesh:
+            values = self._gathered_subject.traced.values
+            with info.tracing.applied():
+                return within(settings.time_budget, gathered, values)
+
+        is_callers_own = thread is threading.current_thread()  # then nothing trains until this returns
+
+        def on_mesh_if_free() -> _Result:
+            with contextlib.nullcontext(True) if is_callers_own else devices_of_paused(thread) as is_free:
+                if is_free:
+                    sharded = lambda: self._subject_on(on_own_devices(self._arrays, info))
+                    return replay_on_mesh(sharded, task, stages, otherwise=gathered)
+            return gathered()
+
+        if stages and not is_callers_own:  # a whole diagnosis is worth waiting for, and a comparison of faults isn't
+            wait_for_pause(thread)
         with info.tracing.applied():
-            return within(settings.time_budget, placed, subject.traced.values)
+            return within(settings.time_budget, on_mesh_if_free)
+
+    @cached_property
+    def _may_use_mesh(self) -> bool:
+        return should_go_back(self._arrays, self._info)
 
     def _diagnosed(self, is_known: IsKnown) -> Report:
         """Run the diagnosis, and keep its errors and its findings of the kinds that the device flagged.

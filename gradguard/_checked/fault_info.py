@@ -82,7 +82,7 @@ class SentData(NamedTuple):
     Attributes:
         lane: The index of the first failing lane, for each `vmap` around the step.
         arrays: That lane's arguments, or a `NotReplayable` if they didn't arrive. If they are `withheld`, each is
-            replaced by the flat index of its first NaN, or -1.
+            replaced by the flat index of its first NaN, or -1. One that was sharded is an `ArrayInPieces`.
         spares_lanes: Under `gradguard run`, where each lane has its own parameters: whether some lane is healthy.
     """
 

@@ -8,6 +8,7 @@ fault, and a background thread explains it. If that ends in an error, the first 
 - the end of the process. The end of a notebook cell shows the report instead.
 """
 
+import contextlib
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any, cast
@@ -19,6 +20,7 @@ from . import notebook
 from .catcher import catcher_of, catcher_on
 from .fault_queue import FaultQueue, OnFault as OnFault, close_queues, open_queues
 from .faults import Fault, KeepBack, Receive
+from .pause import pause
 from .stopping import fail_if_ended_early, fail_if_overdue, must_fail_now
 from .waiting import (
     prepare_for_faults,
@@ -66,10 +68,12 @@ class Channel:
         key = (self, threading.current_thread())
         if (queue := open_queues.get(key)) is None or queue.spans_processes or in_background():
             return
-        if queue.cleared_caches_at is not None:  # steps that are still running must be counted in this queue too
-            wait_for_devices()
-        if self.policy == "raise":
-            queue.wait_for_error()
+        # Under another policy this thread goes on at once, and so has no devices to lend.
+        with pause() if self.policy == "raise" else contextlib.nullcontext():
+            if queue.cleared_caches_at is not None:  # steps that are still running must be counted in this queue too
+                wait_for_devices()
+            if self.policy == "raise":
+                queue.wait_for_error()
         if queue.errors:
             raise close_queues([key])[0]
 
@@ -107,6 +111,7 @@ class Channel:
                 thread, catcher = compiling_thread, catcher_of(compiled_in)
                 if catcher is None and placement.devices == 1 and placement.platform == "cpu":
                     catcher = catcher_on(thread)
+            fault.thread = thread
             if catcher is not None and catcher.catch(self, fault):
                 fail_if_ended_early(self.policy, fault, placement)
             elif placement.compiled:

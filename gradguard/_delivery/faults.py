@@ -1,5 +1,6 @@
 """`Fault`: one failing step that has reached the host, and has not been explained yet."""
 
+import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -20,12 +21,14 @@ class Fault:
         size: The bytes of data that it holds.
         repeats: The number of failing iterations, if it comes from a loop that sent only the first of them.
         is_check: Whether it is a failed `gg.check`, which an enclosing checked function takes over.
+        thread: The one that runs the step, as far as that is known.
     """
 
     line: str | None = None
     size = 0
     repeats = 1
     is_check = False
+    thread: threading.Thread | None = None
 
     def explain(self, is_known: IsKnown) -> Report:
         """Run the full diagnosis. The report has no findings if the step turns out to be harmless."""

@@ -20,6 +20,7 @@ from . import notebook, output
 from .budget import EXIT_GRACE_SECONDS, has_abandoned_tasks, leave_abandoned_tasks, within
 from .deadline import OutOfTime
 from .fault_queue import close_queues, describer, explainer, open_queues
+from .pause import pause
 from .worker import Worker, in_background, is_foreign
 
 ThreadTest = Callable[[threading.Thread], bool]
@@ -119,12 +120,13 @@ def _is_ours(thread: threading.Thread) -> bool:
 
 def _deliver_all(is_chosen: ThreadTest, seconds_for_devices: float = math.inf) -> list[BaseException]:
     """Deliver all that is under way. Then close the queues of the chosen threads, and return their errors."""
-    if explainer.started or records.started:
-        with contextlib.suppress(OutOfTime):
-            wait_for_devices(seconds_for_devices)
-    records.drain()
-    for queue in list(open_queues.values()):
-        queue.finish()
+    with pause():
+        if explainer.started or records.started:
+            with contextlib.suppress(OutOfTime):
+                wait_for_devices(seconds_for_devices)
+        records.drain()
+        for queue in list(open_queues.values()):
+            queue.finish()
     errors = close_queues([key for key in list(open_queues) if is_chosen(key[1])])
     output.writer.drain()
     return errors

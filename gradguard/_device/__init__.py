@@ -2,5 +2,5 @@
 
 `detect.py` computes the flag, `tripwire.py` is the primitive that calls the host if it is set, and `alarm.py` says what
 is sent. `lowering/` turns tripwires into a conditional. `transport.py`, `shards.py` and `callback.py` carry the arrays
-to the host. `stats.py` has statistics of arrays, and `gg.tree_stats`.
+to the host, where `pieces.py` holds them. `stats.py` has statistics of arrays, and `gg.tree_stats`.
 """

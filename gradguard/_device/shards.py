@@ -1,4 +1,4 @@
-"""Sharded arrays, sent piece by piece and put together on the host.
+"""Sharded arrays, sent to the host piece by piece.
 
 Gathering an array in the branch that a fault takes would reserve room for all of it on every device, in every step. So
 each device sends the piece that it holds. To say where that piece belongs, it also sends its pieces of `arange(n)`,
@@ -19,6 +19,7 @@ import numpy as np
 from jax import lax
 
 from .._jaxpr.rewrite.side_effects import NotReplayable
+from .pieces import ArrayInPieces, Corner
 
 # All devices reach a callback within moments of each other. One that hasn't after this long has failed.
 ARRIVAL_SECONDS = 60.0
@@ -66,7 +67,7 @@ def split_evenly(x: jax.Array, mesh: Any) -> tuple[ArrayPiece, ArrayPiece]:
 
 
 class ShardAssembler:
-    """Puts one failing step's arrays together, from the pieces that the callbacks of this process's devices bring.
+    """Collects the pieces of one failing step's arrays, which the callbacks of this process's devices bring.
 
     Args:
         shapes: Those of the arrays, as the step sees them.
@@ -82,9 +83,9 @@ class ShardAssembler:
         self.arrived: set[int] = set()
         self.error: Exception | None = None
         self._shapes, self._manual_sizes, self._missing = shapes, tuple(manual_sizes), expected
-        self._arrays: dict[int, np.ndarray] = {}
-        self._written: set[tuple[Any, ...]] = set()
+        self._pieces: list[dict[Corner, np.ndarray]] = [{} for _ in shapes]
         self._shared: tuple[int, list[np.ndarray]] | None = None
+        self._arrays: list[ArrayInPieces] | None = None
         self._is_whole = True
         self._changed = threading.Condition()
 
@@ -104,8 +105,6 @@ class ShardAssembler:
 
     def _write(self, i: int, place: tuple[Any, ...], piece: ArrayPiece) -> None:
         array, shape = np.asarray(piece.array), self._shapes[i]
-        if i not in self._arrays:
-            self._arrays[i] = np.empty((*self._manual_sizes, *shape), array.dtype)
         starts = []
         for dimension, length in enumerate(shape):
             if array.shape[dimension] == length:
@@ -115,15 +114,13 @@ class ShardAssembler:
             else:  # XLA has sharded the indices differently from the array
                 self._is_whole = False
                 return
-        key = (i, place, *starts)
-        if key not in self._written:  # a replicated array comes from every device
-            self._written.add(key)
+        corner = (*map(int, place), *starts)
+        if corner not in self._pieces[i]:  # a replicated array comes from every device
             # XLA pads the last pieces of an array that its devices don't divide.
             sizes = [max(0, min(size, length - start)) for size, length, start in zip(array.shape, shape, starts)]
-            target = tuple(slice(start, start + size) for start, size in zip(starts, sizes))
-            self._arrays[i][(*place, *target, ...)] = array[(*map(slice, sizes), ...)]
+            self._pieces[i][corner] = np.array(array[(*map(slice, sizes), ...)], ndmin=len(corner))
 
-    def result(self) -> tuple[list[np.ndarray], list[np.ndarray] | NotReplayable]:
+    def result(self) -> tuple[list[np.ndarray], list[ArrayInPieces] | NotReplayable]:
         """Wait for all devices.
 
         Returns the shared arrays, and either the sharded ones or the reason that they are missing.
@@ -134,7 +131,13 @@ class ShardAssembler:
             if not has_all or not self._is_whole:
                 reason = "not all shards of the step's arguments reached the host. Call gg.explain on them"
                 return self._shared[1], NotReplayable(reason)
-            return self._shared[1], [self._arrays[i] for i in range(len(self._shapes))]
+            if self._arrays is None:
+                self._arrays = [
+                    ArrayInPieces((*self._manual_sizes, *shape), next(iter(pieces.values())).dtype, pieces)
+                    for shape, pieces in zip(self._shapes, self._pieces)
+                ]
+                self._pieces = []  # so that each is freed once its array is whole, or on devices
+            return self._shared[1], self._arrays
 
 
 def gathered(tree: Any, axes: Sequence[Any]) -> Any:

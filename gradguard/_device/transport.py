@@ -4,7 +4,7 @@ import functools
 import math
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +19,7 @@ from .._jax.meshes import remaining_axes, under_mesh
 from .._jax.placement import Placement
 from .._jaxpr.rewrite.side_effects import NotReplayable
 from .callback import call_host
+from .pieces import ArrayInPieces
 from .shards import ArrayPiece, ShardAssembler, split_evenly, with_positions
 
 
@@ -30,9 +31,13 @@ class Bulk:
     On the host it is replaced by a list of whole arrays, with a leading dimension for each manual mesh axis, or by a
     `NotReplayable` that says why they didn't arrive. The rest of the pytree is replicated before it is sent, or else
     taken from the first shard.
+
+    Attributes:
+        keeps_pieces: An array that was sharded arrives as an `ArrayInPieces`, and isn't put together.
     """
 
     arrays: Sequence[Any]
+    keeps_pieces: bool = field(default=False, metadata={"static": True})
 
 
 class _CallbackOperands(NamedTuple):
@@ -64,6 +69,7 @@ class _FlatPayload:
         shared = [_as_array(leaf) for leaf in leaves if not isinstance(leaf, Bulk)]
         bulk = [_as_array(x) for leaf in leaves if isinstance(leaf, Bulk) for x in leaf.arrays]
         assert sum(self._is_bulk) <= 1
+        self._keeps_pieces = any(isinstance(leaf, Bulk) and leaf.keeps_pieces for leaf in leaves)
         self._shared_types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in shared]
         self._bulk_types = [jax.ShapeDtypeStruct((*manual_sizes, *x.shape), x.dtype) for x in bulk]
         self.shared, self.bulk = _plain_arrays(shared), _plain_arrays(bulk)
@@ -71,11 +77,12 @@ class _FlatPayload:
     def unpacker(self) -> Callable[[ShardAssembler], Any]:
         """A function that rebuilds the pytree on the host. It outlives the trace, so it must not refer to a tracer."""
         tree, is_bulk, shared_types, bulk_types = self._tree, self._is_bulk, self._shared_types, self._bulk_types
+        keeps_pieces = self._keeps_pieces
 
         def unpack(assembler: ShardAssembler) -> Any:
             shared, bulk = assembler.result()
             if not isinstance(bulk, NotReplayable):
-                bulk = _restored(bulk, bulk_types)
+                bulk = _restored(bulk, bulk_types, keeps_pieces)
             others = iter(_restored(shared, shared_types))
             return tree.unflatten([bulk if marked else next(others) for marked in is_bulk])
 
@@ -95,12 +102,14 @@ def _plain_arrays(arrays: Sequence[Any]) -> list[jax.Array]:
     return [jax.random.key_data(x) if is_key(x) else x for x in arrays if _has_contents(x)]
 
 
-def _restored(arrays: Sequence[np.ndarray], types: Sequence[jax.ShapeDtypeStruct]) -> list[Any]:
+def _restored(arrays: Sequence[Any], types: Sequence[jax.ShapeDtypeStruct], keeps_pieces: bool = False) -> list[Any]:
     """The inverse of `_plain_arrays`."""
     sent, restored = iter(arrays), []
     for like in types:
         plain = jax.eval_shape(jax.random.key_data, like) if is_key(like) else like
-        array = np.asarray(next(sent), plain.dtype) if _has_contents(like) else np.zeros(plain.shape, plain.dtype)
+        array = next(sent) if _has_contents(like) else np.zeros(plain.shape, plain.dtype)
+        if not (keeps_pieces and isinstance(array, ArrayInPieces) and array.split_axes and array.dtype == like.dtype):
+            array = np.asarray(array, plain.dtype)
         restored.append(wrap_key_data(jnp.asarray(array), like.dtype) if is_key(like) else array)
     return restored
 

@@ -63,7 +63,22 @@ def replay_where_it_fits(
     stages = stages or Stages(Report())
     if not (on_request and any(placements)) and not _fits(subject, device):
         return _on_host_instead_of(device, host, subject, task, stages)
-    return _on_device_then_host(device, host, subject, task, stages)
+    on_host = lambda: _on_host_instead_of(device, host, subject, task, stages)
+    return _with_second_try(lambda: _run_on(device, subject, task), on_host, stages)
+
+
+def replay_on_mesh(
+    sharded: Callable[[], Subject],
+    task: Callable[[Subject], _Result],
+    stages: Stages | None,
+    otherwise: Callable[[], _Result],
+) -> _Result:
+    """Run `task` on the subject that `sharded` puts on its devices. If those run out of memory, do it `otherwise`.
+
+    Nothing may be training on them meanwhile, so there is no estimate of the memory.
+    """
+    on_mesh = lambda: replay_where_it_fits(sharded(), (), task)
+    return _with_second_try(on_mesh, otherwise, stages or Stages(Report()))
 
 
 def _on_host_instead_of(
@@ -76,13 +91,12 @@ def _on_host_instead_of(
     return result
 
 
-def _on_device_then_host(
-    device: Device, host: Device, subject: Subject, task: Callable[[Subject], _Result], stages: Stages
-) -> _Result:
+def _with_second_try(first: Callable[[], _Result], second: Callable[[], _Result], stages: Stages) -> _Result:
+    """The result of `first` or, if that runs out of memory, of `second`."""
     finite_was_known = stages.finite_is_known
     results: list[_Result] = []
     try:
-        results.append(_run_on(device, subject, task))
+        results.append(first())
     except Exception as error:
         if not is_out_of_memory(error):
             raise
@@ -93,7 +107,7 @@ def _on_device_then_host(
         traceback.clear_frames(failure.__traceback__)  # their variables hold the memory that training needs back
     stages.start_over(finite_was_known)
     try:
-        return _on_host_instead_of(device, host, subject, task, stages)
+        return second()
     except Exception as error:
         # What the device found before it ran out of memory is better than nothing.
         stages.go_back()

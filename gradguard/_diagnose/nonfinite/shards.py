@@ -11,6 +11,8 @@ from ..._jaxpr.sites import Site
 from ..._replay.replay import Replay
 from .walk import ScopedHop
 
+UNKNOWN_AXIS = "gradguard_devices"  # of a mesh that stands in for a step's own, where that isn't known
+
 
 def shard_of(sharding: jax.sharding.Sharding | None, shape: Sequence[int], element: Sequence[int]) -> dict[str, int]:
     """The mesh coordinates of the shard that holds an entry. Axes along which it is replicated are left out."""
@@ -23,6 +25,8 @@ def shard_of(sharding: jax.sharding.Sharding | None, shape: Sequence[int], eleme
     mesh = getattr(sharding, "mesh", None)
     if mesh is None:
         return {"device": holders[0]}
+    if UNKNOWN_AXIS in mesh.axis_names:
+        return {}
 
     coordinates = np.argwhere(np.isin(mesh.device_ids, holders))
     shard = {}
