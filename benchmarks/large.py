@@ -1,9 +1,11 @@
 """GPT-2, with 124 million parameters and a planted fault: the time and the memory that its diagnosis takes.
 
 Each case has a process of its own, and its peak memory is compared with that of a process which only runs the plain
-step. Needs the `gpt2` extra, and downloads 550 MB of weights from Hugging Face.
+step. For a sharded model, the most that the host and any one device held is compared with the size of the parameters.
+Needs the `gpt2` extra, and downloads 550 MB of weights from Hugging Face.
 """
 
+import contextlib
 import sys
 
 import jax
@@ -11,6 +13,7 @@ import jax.numpy as jnp
 import optax
 from common import apart, peak_megabytes, seconds, table
 from distilgpt2 import batch, normalise, pretrained
+from held_memory import most_held
 
 import gradguard as gg
 
@@ -75,7 +78,7 @@ def sharded(model):
     return jax.tree.map(lambda x: jax.device_put(x, split(x), donate=True), model)
 
 
-def measure(name):
+def measure(name, way="checked"):
     fun, model = globals()[name], pretrained(model="openai-community/gpt2", layers=12)
     model = sharded(model) if jax.device_count() > 1 else model
     args = model, batch()
@@ -84,26 +87,33 @@ def measure(name):
     if fun is loss:
         step = jax.jit(jax.value_and_grad(loss))
         return seconds(step, *args), peak_megabytes()
-    reports = []
-    if fun is wrong_rule:
-        elapsed = seconds(lambda: reports.append(gg.explain(fun, verify=True)(*args)))
-    else:
-        results = jax.block_until_ready(jax.jit(gg.checked_value_and_grad(fun, on_fault=reports.append))(*args))
-        elapsed = seconds(gg.wait)
-        del results  # a training loop would hold them meanwhile
+    reports, size = [], sum(x.nbytes for x in jax.tree.leaves(model))
+    with most_held(seconds_between_samples=1) if jax.device_count() > 1 else contextlib.nullcontext() as held:
+        if fun is wrong_rule or way == "explain":
+            elapsed = seconds(lambda: reports.append(gg.explain(fun, verify=fun is wrong_rule)(*args)))
+        else:
+            step = jax.jit(gg.checked_value_and_grad(fun, on_fault=reports.append))
+            results = jax.block_until_ready(step(*args))
+            elapsed = seconds(gg.wait)
+            del results  # a training loop would hold them meanwhile
     print(reports[0])
-    return elapsed, peak_megabytes(), reports[0].findings[0].kind, "proven" if reports[0].patch() else "none"
+    shares = [f"{most / size:.2f}" for most in (held.host, held.device)] if held else ["-", "-"]
+    return elapsed, peak_megabytes(), reports[0].findings[0].kind, "proven" if reports[0].patch() else "none", *shares
 
 
 if sys.argv[1:]:
-    print(*measure(sys.argv[1]))
+    print(*measure(*sys.argv[1:]))
 else:
     rows = []
-    for devices, funs in (("1", FAULTS.values()), ("8", [masked_root, wrong_rule])):
+    labels = {fun: label for label, fun in FAULTS.items()}
+    on_one = [(fun, "explain" if fun is wrong_rule else "checked") for fun in labels]
+    on_eight = [(masked_root, "checked"), (masked_root, "explain"), (wrong_rule, "explain")]
+    for devices, cases in (("1", on_one), ("8", on_eight)):
         plain = float(apart(__file__, "loss", JAX_NUM_CPU_DEVICES=devices)[1])
-        for label, fun in FAULTS.items():
-            if fun in funs:
-                elapsed, peak, kind, patch = apart(__file__, fun.__name__, JAX_NUM_CPU_DEVICES=devices)
-                rows.append([label, devices, kind, patch, round(float(elapsed)), round(plain), float(peak) / plain])
-    columns = ["fault", "devices", "finding", "patch", "seconds", "a plain step's MB", "peak memory over that"]
+        for fun, way in cases:
+            elapsed, peak, kind, patch, *shares = apart(__file__, fun.__name__, way, JAX_NUM_CPU_DEVICES=devices)
+            figures = round(float(elapsed)), round(plain), float(peak) / plain
+            rows.append([labels[fun], way, devices, kind, patch, *figures, *shares])
+    columns = ["fault", "by", "devices", "finding", "patch", "seconds", "a plain step's MB", "peak memory over that"]
+    columns += ["most on the host, over the parameters", "most on one device, over the parameters"]
     table("GPT-2 with 2 × 64 tokens", columns, rows)
