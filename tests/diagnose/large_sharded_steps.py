@@ -1,6 +1,7 @@
 """Run by `test_sharded.py`, on eight devices. The limits are lowered, so that a model of 6 MB counts as large."""
 
 import threading
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +15,13 @@ import gradguard as gg
 from gradguard._checked import alarm, diagnose_step
 from gradguard._delivery import pause
 from gradguard._diagnose import pipeline
+from gradguard._diagnose.entry_points import loss_subject
 from gradguard._diagnose.fixes.excerpt import selection
 from gradguard._diagnose.fixes.slopes import differences
 from gradguard._jaxpr.devices import is_split
-from gradguard._replay import replay, sharded
+from gradguard._replay import float64_room, replay, sharded
+from gradguard._replay.replay import Replay
+from gradguard._replay.run import Run
 
 LAYERS, WIDTH = 6, 512
 MODEL_BYTES = 4 * LAYERS * WIDTH**2
@@ -98,6 +102,23 @@ def test_rows_come_from_the_shards_that_have_them(spec):
     parts = [part for (part,) in sharded.in_parts(put(x, *spec))]
     assert len(parts) == 8
     np.testing.assert_array_equal(sharded.joined(parts, x.shape), x)
+
+
+def test_64_bits_leave_the_mesh_only_if_the_host_has_more_room(monkeypatch):
+    run = Run(Replay(loss_subject(lambda w: jnp.vdot(w, w), 0, False, (arguments()[0][1][0],), {}), gradient=True))
+    one_array = 8 * WIDTH**2
+    monkeypatch.setattr(sharded, "MAX_GATHERED_BYTES", 0)
+
+    def fit(platform, on_device, on_host):
+        device = mock.Mock(platform=platform, memory_stats=lambda: {"bytes_limit": on_device * one_array})
+        monkeypatch.setattr(float64_room, "devices_of", lambda value: {device})
+        monkeypatch.setattr(float64_room, "room_on_host", lambda: on_host * one_array)
+        found = float64_room.Float64Room().fit(run)
+        return found.has_room_for_proof, found.is_on_mesh
+
+    assert fit("gpu", on_device=10, on_host=10) == fit("gpu", on_device=10, on_host=100) == (True, True)
+    assert fit("gpu", on_device=1, on_host=100) == fit("tpu", on_device=100, on_host=100) == (True, False)
+    assert not fit("gpu", on_device=1, on_host=10)[0]
 
 
 @pytest.fixture
