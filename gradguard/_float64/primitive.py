@@ -214,7 +214,9 @@ def _has_left_its_mesh(avals: Sequence[Any], jaxpr: core.Jaxpr) -> bool:
     return was_on_mesh and not any(aval.sharding.mesh.explicit_axes for aval in avals)
 
 
-def _lower(ctx: Any, *args: Any, jaxpr: core.Jaxpr, **params: Any) -> Any:
+def as_plain_function(avals_in: Sequence[Any], avals_out: Sequence[Any], jaxpr: core.Jaxpr, **params: Any) -> Any:
+    """What a call with these types and parameters computes. Run the result with 64-bit types switched on."""
+
     def narrowed(*values: Any) -> list[Any]:
         plain, consts = jaxpr, []
         if params["in_any_dtype"] is None:
@@ -223,13 +225,18 @@ def _lower(ctx: Any, *args: Any, jaxpr: core.Jaxpr, **params: Any) -> Any:
         outs = wide_call([*consts, *values], plain, **params)
         return [
             lax.convert_element_type(out, aval.dtype) if jnp.issubdtype(aval.dtype, jnp.number) else out
-            for out, aval in zip(outs, ctx.avals_out)
+            for out, aval in zip(outs, avals_out)
         ]
 
-    program = on_one_device(jaxpr, quiet_rule) if _has_left_its_mesh(ctx.avals_in, jaxpr) else Interpreter(jaxpr)
+    program = on_one_device(jaxpr, quiet_rule) if _has_left_its_mesh(avals_in, jaxpr) else Interpreter(jaxpr)
     own_x64 = is_x64()
+    return narrowed
+
+
+def _lower(ctx: Any, *args: Any, **params: Any) -> Any:
+    fun = as_plain_function(ctx.avals_in, ctx.avals_out, **params)
     with enable_x64(True), allow_promotion():
-        return mlir.lower_fun(narrowed, multiple_results=True)(ctx, *args)
+        return mlir.lower_fun(fun, multiple_results=True)(ctx, *args)
 
 
 def _abstract_eval(*avals: Any, jaxpr: core.Jaxpr, **params: Any) -> tuple[list[Any], set[Any]]:

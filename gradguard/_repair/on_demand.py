@@ -64,7 +64,7 @@ def _bind(fun: Callable[..., Sequence[Any]], values: Sequence[Any]) -> list[Any]
     jaxpr, consts = jaxpr_and_consts(jax.make_jaxpr(fun)(*values))
     jaxpr, operands = with_constants_as_inputs(jaxpr), [*consts, *values]
     avals: list[Any] = [var.aval for var in jaxpr.invars]
-    has_plain_arrays = not any(jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended) for aval in avals)
+    has_plain_arrays = all(isinstance(aval.dtype, np.dtype) for aval in avals)
     if jaxpr.effects or uses_mesh(jaxpr) or not has_plain_arrays:  # it can't run apart from the step
         return Interpreter(jaxpr)(*operands)
     return _call.bind(*operands, jaxpr=jaxpr)

@@ -21,14 +21,18 @@ import jax
 import numpy as np
 
 from .._delivery.deadline import check_deadline, counted
-from .._jax.arrays import is_inexact
+from .._float64.primitive import as_plain_function
+from .._float64.widen import FLOAT64_CALL
+from .._jax.arrays import is_inexact, shape_and_dtype
+from .._jax.config import allow_promotion, enable_x64
 from .._jax.equations import bind, settings_of
 from .._jaxpr.compile.executables import shared_jit
 from .._jaxpr.devices import is_split
 from .._jaxpr.finiteness import to_host, worst
+from .._jaxpr.flat import lower
 from .._jaxpr.graph import Graph, Node
 from .._jaxpr.identify.kernels import is_foreign
-from .._jaxpr.sites import Path, Site, bodies
+from .._jaxpr.sites import CONTROL, Path, Site, bodies
 from .._process.memory import release_freed_memory
 from . import host
 from .sharded import Layout
@@ -39,6 +43,7 @@ MANY_SEGMENTS = 16
 # A value of this size crosses a segment almost wherever it is made. So it is freed after its last use, unless more than
 # this many segments would have to run to get it back.
 LARGE_VALUE_BYTES, MAX_REPEATED_SEGMENTS = 16 << 20, 8
+MAX_IN_COMPILED_CALL = 100  # equations of a 64-bit call
 GATHERED_VALUES = 3  # that a tape keeps on the host: a search reads an operation's operands and result again and again
 
 Values = dict[int, Any]  # by slot
@@ -64,6 +69,7 @@ class Plan:
         self._cut()
         self._compiled_segments = [shared_jit(functools.partial(self._fused, nodes)) for nodes in self.segments]
         self._compiled_nodes: dict[Path, Callable[..., list[jax.Array]]] = {}
+        self._opened_calls: dict[Path, Callable[[list[Any]], list[Any]]] = {}
 
     def _cut(self) -> None:
         graph, size = self.graph, 0
@@ -190,12 +196,36 @@ class Plan:
         return made
 
     def _step(self, node: Node, operands: list[Any], use_numpy: bool) -> list[Any]:
+        if use_numpy and _is_long_float64_call(node.site):
+            if node.site.path not in self._opened_calls:
+                self._opened_calls[node.site.path] = _opened(node.site)
+            return self._opened_calls[node.site.path](operands)
         if not bodies(node.site.eqn):
             return run_by_itself(node.site, operands, use_numpy)
         check_deadline()
         if node.site.path not in self._compiled_nodes:
             self._compiled_nodes[node.site.path] = shared_jit(functools.partial(run_node, node))
         return self._compiled_nodes[node.site.path](operands)
+
+
+def _is_long_float64_call(site: Site) -> bool:
+    return site.name == FLOAT64_CALL and len(site.eqn.params["jaxpr"].eqns) > MAX_IN_COMPILED_CALL
+
+
+def _opened(site: Site) -> Callable[[list[Any]], list[Any]]:
+    """A call of `gg.in_float64` that runs one operation at a time. Around a model, it would compile all its layers."""
+    avals_in, avals_out = ([var.aval for var in variables] for variables in (site.eqn.invars, site.eqn.outvars))
+    fun = as_plain_function(avals_in, avals_out, **site.eqn.params)
+    with enable_x64(True), allow_promotion():
+        jaxpr, constants = lower(fun, list(map(shape_and_dtype, avals_in)))
+    graph = Graph(jaxpr, CONTROL)
+    plan = Plan(graph, graph.outputs, fused=False)
+
+    def run(operands: list[Any]) -> list[Any]:
+        with enable_x64(True), allow_promotion():
+            return plan.results([*constants, *operands])
+
+    return run
 
 
 def with_dtype(value: Any, dtype: Any) -> Any:

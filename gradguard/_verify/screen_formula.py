@@ -52,8 +52,8 @@ def clear_formula(problem: DerivativeProblem, exact: Sequence[Any]) -> StackedCh
             return None
     error = abs(first.analytic - first.numeric) / (abs(first.analytic) + abs(first.numeric) or 1)
     fields = np.int32(VerdictCode.RIGHT), error, np.int32(-1), first.analytic, first.numeric, first.allowed
-    leaves = LeafCheck(*(np.full(len(problem.shapes), field) for field in fields))
-    return StackedChecks(leaves, np.int32(line.evaluations), entries=None)
+    by_leaf: list[Any] = [np.full(len(problem.shapes), field) for field in fields]
+    return StackedChecks(LeafCheck(*by_leaf), np.int32(line.evaluations), entries=None)
 
 
 def _joined(leaves: Sequence[Any]) -> np.ndarray:
@@ -73,7 +73,7 @@ class _Differences:
         self.gradient, self.evaluations, self._limits = gradient, 0, problem.limits
         # A fine step stays on one stair of a quantiser, and only coarse ones show the slope that it hides.
         self._fine_steps = () if any(map(_makes_stairs, all_sites(problem.value.jaxpr))) else _FINE_STEPS
-        self._outputs = outputs_after_step(problem, problem.value, iterations, problem.values)
+        self._outputs: Any = outputs_after_step(problem, problem.value, iterations, problem.values)
         self._centre = self._losses([0.0], np.zeros_like(gradient))[0]
 
     def _losses(self, steps: Sequence[float] | np.ndarray, direction: Any) -> np.ndarray:
@@ -95,7 +95,7 @@ class _Differences:
 
         values = self._losses(np.concatenate([STEPS, -STEPS]), direction)
         found = slope_from_values(values, self._centre, self._limits.precision, np)
-        slope, uncertainty = found.slope[0], found.uncertainty[0]
+        slope, uncertainty = float(found.slope[0]), float(found.uncertainty[0])
         is_settled = uncertainty <= RTOL * max(size, abs(analytic)) + RESOLUTION * found.size[0]
         agrees = abs(slope - analytic) <= allowed + 4 * uncertainty < math.inf
         if not (agrees and is_settled and np.isfinite(self._centre[0])) or found.kink[0] or found.jump[0]:
