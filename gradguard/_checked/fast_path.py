@@ -32,11 +32,38 @@ from .recording import FinishedCall
 ExplainErrors = Callable[[Callable[[], Arguments]], AbstractContextManager[None]]
 
 
-class _OutputTest(NamedTuple):
+class OutputTest(NamedTuple):
     """Which leaves of a result are checked, and whether each may be infinite."""
 
     positions: list[int]
     may_be_infinite: tuple[bool, ...]
+
+    def flag(self, leaves: list[Any]) -> jax.Array:
+        """Dispatch the test. The flag is set if it fails."""
+        return any_flagged([leaves[i] for i in self.positions], self.may_be_infinite)
+
+
+def output_test(result: Any, choose: ChooseOutputs) -> OutputTest | None:
+    """The test for results like this one. None if a single program can't make it."""
+    layout = ResultLayout()
+    outs = layout.fill(result)
+    chosen = choose(layout, outs)
+    position = {id(leaf): i for i, leaf in enumerate(jax.tree.leaves(result))}
+    arrays = [outs[i] for i in chosen]
+    if len({id(x) for x in outs}) < len(outs):
+        return None  # outputs are matched to leaves by identity, which fails if an array is returned twice
+    if not are_together(arrays) or not all(id(x) in position for x in arrays):
+        return None
+    return OutputTest([position[id(x)] for x in arrays], tuple(limit == INF for limit in chosen.values()))
+
+
+def donated_positions(fun: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[int] | None:
+    """Which leaves of `(args, kwargs)` are donated. None if there are NNX objects, whose old state is overwritten."""
+    call = Call(fun, args, kwargs)
+    if call.structure.with_objects:
+        return None
+    ids = {id(call.leaves[i]) for i in donated_leaves(call)}
+    return [i for i, leaf in enumerate(jax.tree.leaves((args, kwargs))) if id(leaf) in ids]
 
 
 class FastPath:
@@ -55,14 +82,16 @@ class FastPath:
         self._fun, self._choose, self._owner, self._explain_errors = fun, choose, owner, explain_errors
         self._is_suited = is_jitted(fun)
         self._donated: LruCache[list[int] | None] = LruCache()
-        self._tests: LruCache[_OutputTest | None] = LruCache()
+        self._tests: LruCache[OutputTest | None] = LruCache()
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> FinishedCall | None:
         """Make the call and test its result. Returns None, without calling, if it has to be recorded first."""
         if not self._is_suited or not is_untransformed() or is_debugging():
             return None
         leaves, tree = jax.tree.flatten((args, kwargs))
-        donated = self._donated.get((tree, tuple(map(type, leaves))), lambda: self._find_donated(args, kwargs, leaves))
+        donated = self._donated.get(
+            (tree, tuple(map(type, leaves))), lambda: donated_positions(self._fun, args, kwargs)
+        )
         if donated is None:
             self._is_suited = False
             return None
@@ -79,33 +108,13 @@ class FastPath:
             args, kwargs = as_given()
         return FinishedCall(args, kwargs, result, catcher, is_healthy)
 
-    def _find_donated(self, args: tuple[Any, ...], kwargs: dict[str, Any], leaves: list[Any]) -> list[int] | None:
-        """The positions of the donated leaves. None if there are NNX objects, whose old state the call overwrites."""
-        call = Call(self._fun, args, kwargs)
-        if call.structure.with_objects:
-            return None
-        ids = {id(call.leaves[i]) for i in donated_leaves(call)}
-        return [i for i, leaf in enumerate(leaves) if id(leaf) in ids]
-
     def _passes(self, result: Any) -> bool:
         """Wait for a result. Returns False if it has a fault, or can't be tested here."""
         leaves, tree = jax.tree.flatten(result)
         dtypes = tuple(getattr(leaf, "dtype", None) for leaf in leaves)
-        test = self._tests.get((tree, dtypes), lambda: self._output_test(result, leaves))
+        test = self._tests.get((tree, dtypes), lambda: output_test(result, self._choose))
         passes = test is not None
         if test and test.positions:
-            passes = not is_set(any_flagged([leaves[i] for i in test.positions], test.may_be_infinite))
+            passes = not is_set(test.flag(leaves))
         jax.block_until_ready(leaves)  # a check inside the step may be tied to an output that isn't tested
         return passes
-
-    def _output_test(self, result: Any, leaves: list[Any]) -> _OutputTest | None:
-        layout = ResultLayout()
-        outs = layout.fill(result)
-        chosen = self._choose(layout, outs)
-        position = {id(leaf): i for i, leaf in enumerate(leaves)}
-        arrays = [outs[i] for i in chosen]
-        if len({id(x) for x in outs}) < len(outs):
-            return None  # outputs are matched to leaves by identity, which fails if an array is returned twice
-        if not are_together(arrays) or not all(id(x) in position for x in arrays):
-            return None
-        return _OutputTest([position[id(x)] for x in arrays], tuple(limit == INF for limit in chosen.values()))

@@ -24,6 +24,7 @@ from .._calls.wrapping import donated_leaves, is_jitted
 from .._check.observer import has_checks, run_with_checks_as_data
 from .._delivery.catcher import FaultCatcher
 from .._jax.arrays import is_traced
+from .._jax.config import is_jit_disabled
 from .._jax.equations import jaxpr_and_consts
 from .._jax.tracebacks import call_with_own_lines
 from .._jax.tracing import is_staging, is_untransformed
@@ -303,7 +304,7 @@ class CallRecorder:
     @property
     def is_compiled(self) -> bool:
         """Whether the function's Python code is only ever traced, and so may be traced again."""
-        return self._is_jitted and not jax.config.values["jax_disable_jit"]
+        return self._is_jitted and not is_jit_disabled()
 
     def __call__(self, call: Call) -> Recording:
         if is_staging():

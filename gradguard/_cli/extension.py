@@ -26,7 +26,8 @@ def load(shell: Any) -> None:
         try:
             session.finish()
         except GradientError as error:
-            console(sys.stderr).print(error.report)
+            if error is not getattr(result, "error_in_exec", None):  # a lagged call's error comes again
+                console(sys.stderr).print(error.report)
 
     shell.events.register("post_run_cell", after_cell)
     _loaded.callback(shell.events.unregister, "post_run_cell", after_cell)
@@ -34,6 +35,7 @@ def load(shell: Any) -> None:
     _loaded.callback(notebook.explainers.remove, session.explain_uncaught)
     notebook.show_errors_as_reports(shell)
     _loaded.callback(lambda: print(session.summary(), file=sys.stderr))
+    _loaded.callback(after_cell, None)  # the cell that unloads the extension may have made calls too
 
 
 def unload() -> None:

@@ -74,6 +74,11 @@ def is_probing_a_cast() -> bool:
     return any(code.co_name == "_convert_element_type" for code in itertools.islice(_running_code(), 7))
 
 
+def is_in_callback() -> bool:
+    """Whether a compiled program has called the Python code that is running. It must then run no other program."""
+    return any(code.co_name == "_wrapped_callback" for code in _running_code())
+
+
 def _running_code() -> Iterator[types.CodeType]:
     """The code of each frame on this thread's stack. JAX has no other way to tell what a trace is for."""
     return (frame.f_code for frame, _ in walk_stack(sys._getframe()))

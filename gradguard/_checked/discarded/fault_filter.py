@@ -66,6 +66,7 @@ class GradientFilter(FaultFilter):
         tracker: Keeps the faults. It is shared by all wrappers that one line makes of a function.
         current_call: Returns the compiled call that is under way.
         is_allowed: Whether the user allows a NaN in that call or, outside one, in the eager code that is running.
+        defers: Is offered each fault first, and returns whether it has taken it, to have it judged later.
         on_passed: Is called for each fault that goes on to the channel.
         holds_eager_faults: True for a gradient that another package takes, since that may well try again.
     """
@@ -75,11 +76,12 @@ class GradientFilter(FaultFilter):
         tracker: FailureTracker,
         current_call: Callable[[], CompiledCall | None],
         is_allowed: Callable[[], bool],
+        defers: Callable[[FailureTracker, HeldFault], bool],
         on_passed: Callable[[], None],
         holds_eager_faults: bool,
     ) -> None:
         self.tracker, self._current_call, self._is_allowed = tracker, current_call, is_allowed
-        self._on_passed, self._holds_eager_faults = on_passed, holds_eager_faults
+        self._defers, self._on_passed, self._holds_eager_faults = defers, on_passed, holds_eager_faults
 
     def for_tripwire(self, deliver: Deliver, placement: Placement) -> KeepBack:
         counts_all_steps = not (placement.compiled and placement.in_loop) or self.must_report_healthy_steps()
@@ -92,10 +94,11 @@ class GradientFilter(FaultFilter):
             may_be_dealt_with = True
 
         def keep_back(fault: Fault) -> Fault | None:
-            if self._is_allowed():
+            held = HeldFault(fault, deliver, counts_all_steps)
+            if self._defers(self.tracker, held) or self._is_allowed():
                 return None
             if call := self._current_call() if placement.compiled else None:
-                call.failed.setdefault(self.tracker, HeldFault(fault, deliver, counts_all_steps))
+                call.failed.setdefault(self.tracker, held)
                 # Wait for the call's results, unless a loop that can't discard a step keeps failing.
                 passed = self.tracker.add(fault, deliver, None if counts_all_steps else STOP_AT_IN_LOOP)
             elif may_be_dealt_with:

@@ -21,6 +21,8 @@ from ..._report import Report
 from ..._report.evidence.nonfinite import NonFinite
 from ..._report.evidence.unlocated import NotLocated
 from ..._report.messages import evidence_of
+from .lagging.lagged_calls import NOT_LAGGED, LaggedCalls
+from .lagging.plans import CallPlans
 from .program import JittedCall, JittedLowering
 from .session import Session
 from .wrappers import Function
@@ -51,6 +53,7 @@ def _judged_call(
     """
     if is_staging():  # it is being traced into another compiled call, which will be judged as a whole
         return fun(*args, **kwargs)
+    session.check_lagged_calls()
     judge, program = session.judge(key), JittedCall(fun, args, kwargs)
     bad_arguments = judge.bad_arguments(program)
     with session.outermost(program) as call:
@@ -98,10 +101,22 @@ def check_outermost_calls(jitted: Function, session: Session) -> Function:
     def checked_jitted() -> Function:
         return make_checked(jitted, on_fault, nans_alone, quiet=True, fault_filter=_ResultsFilter(session))
 
-    key = identity(jitted)
+    def judged(*args: Any, **kwargs: Any) -> Any:
+        return _judged_call(jitted, args, kwargs, session, key, checked_jitted())
+
+    key, plans = identity(jitted), CallPlans(jitted, judged, nans_alone)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        return _judged_call(jitted, args, kwargs, session, key, checked_jitted() if is_untransformed() else None)
+        if not is_untransformed():
+            return _judged_call(jitted, args, kwargs, session, key)
+        judge = session.judge(key)
+        if plans.is_warm and judge.was_healthy and _may_lag(session):
+            session.lagged = session.lagged or LaggedCalls(session)
+            if (result := session.lagged.call(plans, args, kwargs)) is not NOT_LAGGED:
+                return result
+        result = judged(*args, **kwargs)
+        plans.note(JittedCall(jitted, args, kwargs), result, judge.was_healthy)
+        return result
 
     def lower(*args: Any, **kwargs: Any) -> Any:
         """Tells the gradients inside that their calls' results won't be seen, since `.compile()` isn't wrapped."""
@@ -109,12 +124,27 @@ def check_outermost_calls(jitted: Function, session: Session) -> Function:
             lowering.is_only_lowered = True
             lowered = plain.lower(*args, **kwargs)
         session.calls += lowering.has_traced_a_gradient
+        session.has_lowered_a_gradient |= lowering.has_traced_a_gradient
         return lowered
 
     plain: Any = jitted
     if hasattr(plain, "trace"):  # `JittedLowering` needs that method
         vars(call)["lower"] = lower
     return call
+
+
+def _may_lag(session: Session) -> bool:
+    """Whether the calls that come after a lagged one are sure to let it be checked first.
+
+    What was compiled ahead of time doesn't, and its gradient would report a NaN that it was only given. Nor does a call
+    inside another. And one of several processes can't make calls again without the others.
+    """
+    return not session.has_lowered_a_gradient and session.outer_call is None and _is_only_process()
+
+
+@functools.cache
+def _is_only_process() -> bool:
+    return jax.process_count() == 1
 
 
 def _was_given_a_nan(session: Session) -> bool:

@@ -32,8 +32,11 @@ def patched(handler: Handler, rules: Iterable[str] = (), namespace: dict[str, An
         namespace: A notebook's globals, which may hold some of the original transforms already.
     """
     session = Session(handler, rules)
-    with replaced(REPLACERS, session, namespace):
-        yield session
+    try:
+        with replaced(REPLACERS, session, namespace):
+            yield session
+    finally:
+        session.forget_lagged_calls()
 
 
 @contextlib.contextmanager

@@ -23,11 +23,11 @@ class JittedCall:
     """One call of a jitted function, or of a loop such as `lax.scan`. Nothing is worked out until it is needed."""
 
     def __init__(self, fun: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._fun, self._args, self._kwargs = fun, args, kwargs
+        self.fun, self.args, self.kwargs = fun, args, kwargs
 
     def taken_apart(self) -> Call:
         """The call with its arguments as they are now. This isn't cached, since the call changes NNX objects."""
-        return Call(self._fun, self._args, self._kwargs)
+        return Call(self.fun, self.args, self.kwargs)
 
     @cached_property
     def traced(self) -> TracedCall:
@@ -86,8 +86,8 @@ class JittedLowering(JittedCall):
 
     @cached_property
     def choices(self) -> Choices:
-        jitted: Any = self._fun
-        return Choices(Graph(jaxpr_and_consts(jitted.trace(*self._args, **self._kwargs).jaxpr)[0]))
+        jitted: Any = self.fun
+        return Choices(Graph(jaxpr_and_consts(jitted.trace(*self.args, **self.kwargs).jaxpr)[0]))
 
 
 def _is_bad(array: Any) -> bool:

@@ -32,6 +32,7 @@ class ResultsJudge:
 
     Attributes:
         has_gradient: Whether a checked gradient has been traced into the function.
+        was_healthy: Whether its last call had no fault of any kind.
     """
 
     def __init__(self, own: FailureTracker, allowed: AllowList) -> None:
@@ -41,7 +42,7 @@ class ResultsJudge:
 
     def forget(self) -> None:
         self._failing: set[FailureTracker] = set()
-        self._was_ever_healthy = False
+        self.was_healthy = self._was_ever_healthy = False
         self._fates: dict[Hashable, Fate] = {}
         self._returned: _ReturnedNan | None = None
 
@@ -68,7 +69,8 @@ class ResultsJudge:
         for failures in self._failing.difference(failed):
             failures.note_healthy()
         self._failing = set(failed)
-        if not (own or failed or bad_arguments):
+        self.was_healthy = not (own or failed or bad_arguments)
+        if self.was_healthy:
             self._was_ever_healthy = True
             return self._own.note_healthy()
 

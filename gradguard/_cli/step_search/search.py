@@ -13,6 +13,7 @@ import jax
 
 from ..._calls.wrapping import identity
 from ..._jax.arrays import is_array, is_traced
+from ..._jax.config import is_jit_disabled
 from ..._jax.tracing import is_untransformed
 from ..._report import Frame
 from ..._source.files import USER, authorship, is_framework
@@ -96,7 +97,7 @@ class StepSearch:
     ) -> Any:
         """Follow and `run` a call of a jitted function, or of a loop such as `lax.scan`."""
         self._uncalled.discard(key)
-        if not self._is_following() or not is_untransformed() or jax.config.values["jax_disable_jit"]:
+        if not self._is_following() or not is_untransformed() or is_jit_disabled():
             return run()
         key, call = (key, _variant(*arguments)), NamedCall.of(fun, *arguments)
         if is_new := key not in self._takes_gradient:

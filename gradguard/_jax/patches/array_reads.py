@@ -18,6 +18,8 @@ import numpy as np
 SEES_ALL_READS = sys.version_info >= (3, 12)
 _READING_METHODS = """__array__ __bool__ __buffer__ __complex__ __dlpack__ __float__ __index__ __int__ item tobytes
     tolist""".split()
+# These show or save the values. Nothing is computed from them, so only a gate hears of them.
+_SHOWING_METHODS = ["__format__", "__reduce__", "__repr__", "__str__"]
 
 
 class _Readers(threading.local):
@@ -28,6 +30,7 @@ class _Readers(threading.local):
 
 
 _readers = _Readers()
+_gates: list[tuple[Callable[[jax.Array], None], Callable[[], None]]] = []
 
 
 @contextlib.contextmanager
@@ -40,6 +43,17 @@ def noting_reads(callback: Callable[[jax.Array], None]) -> Iterator[None]:
         yield
     finally:
         _readers.callbacks = before
+
+
+@contextlib.contextmanager
+def gating_arrays(before_read: Callable[[jax.Array], None], before_delete: Callable[[], None]) -> Iterator[None]:
+    """A context in which these are called before any thread reads, shows, pickles or deletes an array."""
+    _wrap_gated_methods()
+    _gates.append(gate := (before_read, before_delete))
+    try:
+        yield
+    finally:
+        _gates.remove(gate)
 
 
 def read_unnoted(array: jax.Array) -> np.ndarray:
@@ -70,7 +84,29 @@ def _wrap_reading_methods() -> None:
 
         return read
 
+    _wrap(_READING_METHODS, noting)
+
+
+@functools.cache
+def _wrap_gated_methods() -> None:
+    def gating(method: Callable[..., Any], is_delete: bool = False) -> Callable[..., Any]:
+        @functools.wraps(method, ("__name__", "__doc__"))  # jaxlib's own methods have no `__qualname__`
+        def gated(array: jax.Array, *args: Any, **kwargs: Any) -> Any:
+            for before_read, before_delete in _gates:
+                if is_delete:
+                    before_delete()
+                else:
+                    before_read(array)
+            return method(array, *args, **kwargs)
+
+        return gated
+
+    _wrap([*_READING_METHODS, *_SHOWING_METHODS], gating)
+    _wrap(["delete"], functools.partial(gating, is_delete=True))
+
+
+def _wrap(names: list[str], wrapper: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     array_class = sys.modules["jaxlib._jax"].ArrayImpl
-    for name in _READING_METHODS:
+    for name in names:
         if hasattr(array_class, name):
-            setattr(array_class, name, noting(getattr(array_class, name)))
+            setattr(array_class, name, wrapper(getattr(array_class, name)))
