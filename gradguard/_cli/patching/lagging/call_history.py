@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from ...._device.tripwire import is_set
 from ...._jax.tracebacks import current_traceback
 from ...._settings import settings
 from ...._watch.history.fed_back import Reference, reference, references_to
@@ -31,15 +32,19 @@ class LaggedCall(NamedTuple):
     Attributes:
         arguments: The numbers of its arguments' leaves.
         first_result: The number of its result's first leaf. The others follow.
-        has_a_nan: The test of its results, on the device.
+        has_a_nan: The test of its results, which may still be on the device.
         traceback: From where it was called, for the report and for `--allow`.
     """
 
     plan: CallPlan
     arguments: list[int]
     first_result: int
-    has_a_nan: jax.Array
+    has_a_nan: bool | jax.Array
     traceback: Any
+
+    def has_failed(self) -> bool:
+        """Wait for its test. Once that is ready on all devices, the call's callbacks have run too."""
+        return self.has_a_nan if isinstance(self.has_a_nan, bool) else is_set(self.has_a_nan.block_until_ready())
 
 
 class CallHistory:
@@ -104,7 +109,7 @@ class CallHistory:
                 leaf.secure()
         return True
 
-    def append(self, plan: CallPlan, arguments: list[int], results: list[Any], has_a_nan: jax.Array) -> None:
+    def append(self, plan: CallPlan, arguments: list[int], results: list[Any], has_a_nan: bool | jax.Array) -> None:
         """After a call: note its results, so that they are recognised as the arguments of later ones."""
         first = self._count
         self._count += len(results)

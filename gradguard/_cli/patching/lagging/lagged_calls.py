@@ -15,7 +15,6 @@ from ...._delivery import waiting
 from ...._delivery.worker import in_background, is_foreign
 from ...._device.tripwire import is_set
 from ...._jax.config import is_debugging
-from ...._jax.patches.array_reads import SEES_ALL_READS
 from ...._jax.tracebacks import as_if_called_from
 from ...._jax.tracing import is_in_callback
 from ...._jaxpr.finiteness import NAN, worst
@@ -105,11 +104,9 @@ class LaggedCalls:
         self._deferring |= plan.gradients
         result = self._dispatch(program)
         results = jax.tree.leaves(result)
-        # A CPU runs a program that has a gradient's check to its end before it returns, so there is no lag to gain.
-        is_over = not plan.is_on_accelerator and (results[plan.test.positions[0]].is_ready() or not SEES_ALL_READS)
-        history.append(plan, arguments, results, plan.test.flag(results))
+        history.append(plan, arguments, results, has_a_nan := plan.has_a_nan(results))
         self._session.calls += 1
-        if is_over or self._deferred:
+        if isinstance(has_a_nan, bool) or self._deferred:
             self._check(leaving=0)
         return result
 
@@ -148,8 +145,7 @@ class LaggedCalls:
             return
         try:
             for call in history.calls[self._checked : end]:
-                # Once its test is ready on all devices, the call's callbacks have run too.
-                if is_set(call.has_a_nan.block_until_ready()) or self._deferred:
+                if call.has_failed() or self._deferred:
                     return self._on_fault(history)
                 self._checked += 1
         except GradientError as error:
@@ -169,7 +165,7 @@ class LaggedCalls:
     def _on_fault(self, history: CallHistory) -> None:
         """Make the history's calls again, with the ordinary check."""
         session = self._session
-        failing = [call for call in history.calls[self._checked :] if is_set(call.has_a_nan.block_until_ready())]
+        failing = [call for call in history.calls[self._checked :] if call.has_failed()]
         deferred = [(fault, self._deferring[tracker]) for tracker, fault in self._deferred.items()]
         self._drop_history()
         self._pause, self._has_seen_a_fault, count = PAUSE, False, session.calls

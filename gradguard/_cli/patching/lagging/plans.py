@@ -5,6 +5,7 @@ traces the user's function.
 """
 
 import dataclasses
+import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -19,8 +20,10 @@ from ...._checked.discarded.failure_tracker import FailureTracker
 from ...._checked.discarded.fault_filter import GradientFilter, HealthyStepAlarm
 from ...._checked.fast_path import OutputTest, donated_positions, output_test
 from ...._checked.hooks import ChooseOutputs
+from ...._device.tripwire import is_set
 from ...._jax.call_context import CallContext, cache_context
 from ...._jax.config import is_debugging
+from ...._jax.patches.array_reads import SEES_ALL_READS
 from ...._jax.placement import expects_accelerator
 from ...._jaxpr.observe import loop_depth
 from ...._jaxpr.rewrite.side_effects import TRIPWIRE
@@ -47,6 +50,8 @@ class CallPlan:
         test: Which leaves of the result are tested.
         gradients: For each checked gradient in the program, whether the program can discard a step in which it fails.
         context: JAX's settings at the call.
+        is_on_accelerator: Whether the host runs ahead of the device even if the program can call Python.
+        is_in_host_memory: Whether NumPy can read the tested leaves quickly, and where they are.
     """
 
     plain: Function
@@ -58,6 +63,19 @@ class CallPlan:
     gradients: dict[FailureTracker, bool]
     context: CallContext
     is_on_accelerator: bool
+    is_in_host_memory: bool
+
+    def has_a_nan(self, results: list[Any]) -> bool | jax.Array:
+        """Test a call's results. If the answer can't be had without waiting, it is a flag on the device."""
+        # A CPU has run a program that can call Python to its end, and so any with a gradient's check. Before Python
+        # 3.12 it is waited for in any case, since NumPy could read its results without a gate noticing.
+        if self.is_on_accelerator or (SEES_ALL_READS and not results[self.test.positions[0]].is_ready()):
+            return self.test.flag(results)
+        if not self.is_in_host_memory:
+            return is_set(self.test.flag(results).block_until_ready())
+        # This takes half as long as to start a second program. NumPy's maximum is NaN if any entry is.
+        with jax.transfer_guard_device_to_host("allow"):
+            return any(math.isnan(np.maximum.reduce(np.asarray(results[i]), None)) for i in self.test.positions)
 
 
 class _Signature(NamedTuple):
@@ -182,7 +200,13 @@ class CallPlans:
         if donated is None or test is None or not test.positions:
             return None
         size, gradients = sum(host_bytes(leaves[i]) for i in donated), _gradients(call.choices)
-        return CallPlan(self._plain, self._judged, tree, donated, size, test, gradients, context, expects_accelerator())
+        results = jax.tree.leaves(result)
+        where = expects_accelerator(), all(_is_plain_for_numpy(results[i]) for i in test.positions)
+        return CallPlan(self._plain, self._judged, tree, donated, size, test, gradients, context, *where)
+
+
+def _is_plain_for_numpy(array: jax.Array) -> bool:
+    return array.dtype in (np.float32, np.float64) and array.size > 0 and len(array.devices()) == 1
 
 
 def _may_be_lagged(site: Site) -> bool:
