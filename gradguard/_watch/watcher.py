@@ -27,7 +27,7 @@ from .history import flat
 from .history.flat import UserStep
 from .history.recorder import LAG, LEFT_RUNNING, RunRecorder
 from .history.spikes import LossRise, SpikeDetector
-from .history.step_history import StepRecord
+from .history.step_history import StepRecord, fetch_summaries
 from .history.stored import StoredLeaf
 from .history.summaries import are_alike
 from .history.trend import SAMPLE_EVERY, LossTrend, SlowRise
@@ -107,17 +107,17 @@ class RunWatcher:
             )
         # Earlier steps are checked first. If that raises, the caller's state has not been donated yet.
         recorder, has_read = self._recorder, self._count_reads() > self._reads
-        arguments, inputs = recorder.take_apart(args, kwargs)
-        if begins_run := recorder.begins_run(arguments, inputs):
+        call = recorder.take_apart(args, kwargs)
+        if begins_run := recorder.begins_run(call):
             self.catch_up(is_ending=True)
             self._forget_losses()
             self._last_failure = None
             self.thread, self._mesh = threading.current_thread(), current_mesh()
             waiting.add_watcher(self)
         elif len(self._unchecked) > min(LAG - 1, kept := recorder.history.kept_after_next) or self._rewound:
-            with self._given([arguments.leaves[i] for i in inputs.state]):
+            with self._given(call.state):
                 self._check_steps(leaving=int(min(LEFT_RUNNING, kept)))
-        result, record = recorder.step(arguments, inputs, begins_run)
+        result, record = recorder.step(call, begins_run)
         self._unchecked.append(record)
         if begins_run:
             self._state_checks = StateChecks(record.number)
@@ -234,7 +234,7 @@ class RunWatcher:
     def _check_steps(self, leaving: int) -> None:
         """Check the unchecked steps in order, except for the latest `leaving`."""
         if len(self._unchecked) > leaving:
-            self._unchecked[-leaving - 1].wait()
+            fetch_summaries(list(self._unchecked)[: len(self._unchecked) - leaving])
         while self._rise or len(self._unchecked) > leaving:
             if self._rise:
                 self._on_rise(self._rise)

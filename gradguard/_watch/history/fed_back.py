@@ -24,13 +24,6 @@ def reference(value: Any) -> Reference:
         return lambda: value
 
 
-def references_to(values: Sequence[Any]) -> list[Reference]:
-    try:
-        return list(map(weakref.ref, values))  # this runs for each leaf at each step
-    except TypeError:
-        return list(map(reference, values))
-
-
 class LastReturnedState:
     """Weak references to the leaves of the state that one watched step has returned last."""
 
@@ -42,16 +35,13 @@ class LastReturnedState:
 _of_all_watches: weakref.WeakSet[LastReturnedState] = weakref.WeakSet()
 
 
-def states_among(values: Sequence[Any], last_time: Sequence[Reference]) -> list[int]:
+def states_among(values: Sequence[Any]) -> list[int]:
     """The positions of arrays that any watched step has just returned as its state.
 
-    In a GAN, for example, the generator's step is passed the discriminator's parameters. Arrays that were passed
-    `last_time` too are left out, since they were looked at then.
+    In a GAN, for example, the generator's step is passed the discriminator's parameters.
     """
-    repeated = {id(each()) for each in last_time}
     # A watch has a weak reference to each leaf of its state, and mostly nothing has one to a new batch.
-    positions = {id(x): i for i, x in enumerate(values) if weakref.getweakrefcount(x) and id(x) not in repeated}
-    positions = {key: i for key, i in positions.items() if isinstance(values[i], jax.Array)}
+    positions = {id(x): i for i, x in enumerate(values) if weakref.getweakrefcount(x) and isinstance(x, jax.Array)}
     if not positions:
         return []
     returned = {id(each()) for watch in list(_of_all_watches) for each in watch.references}

@@ -5,7 +5,6 @@ This is quick enough for every step, and paths are computed only for a structure
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -16,8 +15,7 @@ from ..._jax.arrays import is_floating
 from ..._jax.config import is_jit_disabled
 
 
-@dataclass(frozen=True)
-class TreeStructure:
+class TreeStructure(NamedTuple):
     """A treedef for a pytree that may have NNX objects in it. The objects' leaves come after all the others.
 
     Attributes:

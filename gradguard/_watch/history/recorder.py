@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -17,7 +17,7 @@ from ..._jax.placement import expects_accelerator
 from ..._jaxpr.finiteness import INF, NAN, worst
 from ..._settings import settings
 from . import flat
-from .fed_back import LastReturnedState, Reference, reference, references_to, states_among
+from .fed_back import LastReturnedState, Reference, reference, states_among
 from .flat import FlatTree, StepResults, UserStep
 from .holding import HoldingStep
 from .replicas import sketch_replicas
@@ -37,6 +37,20 @@ BATCH_SHARE = 0.25  # of `max_history_bytes`; a larger batch isn't copied, so it
 
 
 _Kept = tuple[Reference, StoredLeaf]  # a value as it was passed, and as it is kept
+
+
+class StepCall(NamedTuple):
+    """A call of the step, taken apart.
+
+    Attributes:
+        state: The leaves of `arguments` that are state.
+        edited: The positions in `state` of the leaves that aren't those which the last step returned.
+    """
+
+    arguments: FlatTree
+    inputs: InputRoles
+    state: list[Any]
+    edited: list[int]
 
 
 def _secure_if(has_room: bool, leaves: Sequence[StoredLeaf]) -> None:
@@ -97,12 +111,11 @@ class RunRecorder:
         self._held: list[Any] = []  # the last state that `holding` returned
         self._data: list[_Kept] = []  # of the last step, like `_constants`
         self._constants: list[_Kept] = []
-        self._looked_at: InputRoles | None = None  # those with which `_data` was searched for other watches' states
         self._measure: Callable[..., Any] | None = None
         self._sends_ahead, self._placed = False, None
         self._warn_once = WarnOnce()
 
-    def take_apart(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[FlatTree, InputRoles]:
+    def take_apart(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> StepCall:
         """Flatten a call's arguments, and say which of them are state."""
         arguments = flat.flatten((args, kwargs))
         if not self._roles.are_guessed:
@@ -114,13 +127,15 @@ class RunRecorder:
                     self._roles.guess(arguments, shapes_of(arguments.leaves), results.returned)
         elif not self._roles.are_final:
             self._roles.confirm(arguments)
-        return arguments, self._roles.inputs(arguments)
+        inputs = self._roles.inputs(arguments)
+        state = list(map(arguments.leaves.__getitem__, inputs.state))
+        return StepCall(arguments, inputs, state, self._edited(state))
 
-    def begins_run(self, arguments: FlatTree, inputs: InputRoles) -> bool:
+    def begins_run(self, call: StepCall) -> bool:
+        _, inputs, state, edited = call
         if self.inputs is None or (inputs is not self.inputs and inputs.state_names != self.inputs.state_names):
             return True
-        state = [arguments.leaves[i] for i in inputs.state]
-        if not (edited := self._edited(state)):
+        if not edited:
             return False
         # Holding ends when a run goes on with a NaN in its state. It starts again once the state is restored.
         is_restored = self.holding is not None and not self.is_holding and _is_restart(state, edited)
@@ -130,7 +145,7 @@ class RunRecorder:
 
     def _edited(self, state: Sequence[Any]) -> list[int]:
         """The positions of the leaves that aren't the very ones which the last step returned."""
-        returned = [each() for each in self._returned.references]
+        returned = list(map(operator.call, self._returned.references))
         if all(map(operator.is_, state, returned)):
             return []
         return [i for i, (leaf, earlier) in enumerate(zip(state, returned)) if not _is_same(leaf, earlier)]
@@ -157,26 +172,25 @@ class RunRecorder:
             self._note_returned(self.replacement)
 
     def _note_returned(self, state: list[Any]) -> None:
-        self._returned.references, self.replacement = references_to(state), None
+        self._returned.references, self.replacement = list(map(reference, state)), None
         self._held = state if self.holding else []
 
-    def step(self, arguments: FlatTree, inputs: InputRoles, begins_run: bool) -> tuple[Any, StepRecord]:
+    def step(self, call: StepCall, begins_run: bool) -> tuple[Any, StepRecord]:
         """Take a step. Returns its result, and its record in the history."""
+        arguments, inputs, state, edited = call
         if not self._roles.are_guessed:
             return self._first_step(arguments)
-        edited = []
-        if not begins_run:
-            edited = self._edited([arguments.leaves[i] for i in inputs.state])
-            arguments = self.with_replacement(arguments, inputs.state)
-        state = [arguments.leaves[i] for i in inputs.state]
         if begins_run:
             self._begin_run(arguments, inputs, _allowed(state, [worst(leaf) for leaf in state]))
-        edits = {i: StoredLeaf(state[i]) for i in edited}
-        edits_size = self._keep_edits(edits.values())
+        elif self.replacement is not None:
+            arguments = self.with_replacement(arguments, inputs.state)
+            state = [arguments.leaves[i] for i in inputs.state]
+        edits, edits_size = {}, 0
+        if edited and not begins_run:
+            edits = {i: StoredLeaf(state[i]) for i in edited}
+            edits_size = self._keep_edits(edits.values())
         values = [arguments.leaves[i] for i in inputs.data]
-        passed = [each for each, _ in self._data] if inputs is self._looked_at else []
-        self._looked_at = inputs
-        inputs.from_state.update(states_among(values, passed))
+        inputs.from_state.update(states_among(values))
         self._data, size = self._stored(values, self._data)
         if self.history.is_due:
             self._begin_segment([StoredLeaf(leaf) for leaf in state])
@@ -272,8 +286,10 @@ class RunRecorder:
                     fresh.append(kept)  # it needed no copy while each step was passed it, but that has ended
             data.append(StoredLeaf(value))
             fresh.append(data[-1])
-        _secure_if(sum(leaf.size for leaf in fresh) <= BATCH_SHARE * self._limit, fresh)
-        size = sum(leaf.size for leaf in fresh if not leaf.is_lost)
+        size = 0
+        if fresh:
+            _secure_if(sum(leaf.size for leaf in fresh) <= BATCH_SHARE * self._limit, fresh)
+            size = sum(leaf.size for leaf in fresh if not leaf.is_lost)
         return [(reference(value), leaf) for value, leaf in zip(values, data)], size
 
     def _keep_edits(self, edits: Collection[StoredLeaf]) -> int:

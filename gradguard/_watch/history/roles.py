@@ -61,7 +61,7 @@ class InputRoles:
             state.
         maybe_from_state: The positions of each argument that is built like a part of the state, but could be a batch,
             since its leaves all have the same length. `find_state_copies` decides after a fault.
-        outputs: A cache of the results' roles, by their structure.
+        outputs: A cache of the results' roles, each with its structure.
     """
 
     structure: TreeStructure
@@ -74,7 +74,7 @@ class InputRoles:
     state_names: list[str]
     from_state: set[int]
     maybe_from_state: list[list[int]]
-    outputs: dict[tuple[TreeStructure, TreeStructure], OutputRoles] = field(default_factory=dict)
+    outputs: list[tuple[tuple[TreeStructure, TreeStructure], OutputRoles]] = field(default_factory=list)
 
     def joined(self, state: Sequence[Any], data: Sequence[Any]) -> list[Any]:
         """The flat arguments, from the state and the data."""
@@ -136,8 +136,10 @@ class RoleFinder:
 
     def outputs(self, inputs: InputRoles, results: StepResults) -> OutputRoles:
         key = results.returned.structure, results.in_place.structure
-        if (outputs := inputs.outputs.get(key)) is None:
-            outputs = inputs.outputs[key] = self._new_outputs(inputs, results)
+        for known, outputs in inputs.outputs:  # there is seldom a second, and comparing is quicker than hashing
+            if known == key:
+                return outputs
+        inputs.outputs.append((key, outputs := self._new_outputs(inputs, results)))
         return outputs
 
     def _new_outputs(self, inputs: InputRoles, results: StepResults) -> OutputRoles:

@@ -93,21 +93,23 @@ class StepRecord:
     def is_ready(self) -> bool:
         return isinstance(self.measured, np.ndarray) or self.measured.is_ready()
 
-    def wait(self) -> None:
-        if not isinstance(self.measured, np.ndarray):
-            self.measured.block_until_ready()
-
     @property
     def summary(self) -> StepSummary:
         """The loss and the leaves' sizes, on the host. This waits for the step to finish."""
         if not isinstance(self.measured, np.ndarray):
-            with jax.transfer_guard_device_to_host("allow"):
-                self.measured = np.array(self.measured)
+            fetch_summaries([self])
         return StepSummary(self.measured, len(self.inputs.state))
 
     @property
     def all_bytes(self) -> int:
         return self.size + RECORD_BYTES + LEAF_BYTES * len(self.data) + 4 * len(self.inputs.state)
+
+
+def fetch_summaries(records: Sequence[StepRecord]) -> None:
+    """Bring what was measured of some steps to the host. The latest comes first, so that there is only one wait."""
+    with jax.transfer_guard_device_to_host("allow"):
+        for record in reversed(records):
+            record.measured = np.array(record.measured)
 
 
 @dataclass

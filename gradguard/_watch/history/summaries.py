@@ -4,6 +4,7 @@ A leaf's *size* is its largest magnitude, and so is not finite if any entry isn'
 separate program. So the step remains the user's own executable, with its rounding, donation and scratch memory.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -89,7 +90,7 @@ class StepSummary(NamedTuple):
 
     def bad(self, allowed: np.ndarray) -> list[int]:
         """The positions in `values` of leaves that are further from finite than `allowed`, and of non-finite losses."""
-        if np.isfinite(self.values).all():
+        if math.isfinite(sum(self.values.tolist())):  # quicker than NumPy, and Python's 64 bits don't overflow
             return []
         return np.flatnonzero(are_bad(self.values, allowed)).tolist()
 

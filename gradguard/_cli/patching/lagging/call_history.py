@@ -16,7 +16,7 @@ import jax
 from ...._device.tripwire import is_set
 from ...._jax.tracebacks import current_traceback
 from ...._settings import settings
-from ...._watch.history.fed_back import Reference, reference, references_to
+from ...._watch.history.fed_back import Reference, reference
 from ...._watch.history.stored import StoredLeaf
 from .plans import CallPlan
 
@@ -113,7 +113,7 @@ class CallHistory:
         """After a call: note its results, so that they are recognised as the arguments of later ones."""
         first = self._count
         self._count += len(results)
-        self._numbers.update(zip(map(id, results), zip(references_to(results), range(first, self._count))))
+        self._numbers.update(zip(map(id, results), zip(map(reference, results), range(first, self._count))))
         self.calls.append(LaggedCall(plan, arguments, first, has_a_nan, current_traceback()))
 
     @property

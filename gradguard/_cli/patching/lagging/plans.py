@@ -28,7 +28,7 @@ from ...._jax.placement import expects_accelerator
 from ...._jaxpr.observe import loop_depth
 from ...._jaxpr.rewrite.side_effects import TRIPWIRE
 from ...._jaxpr.sites import Site, all_sites
-from ...._watch.history.fed_back import Reference, references_to
+from ...._watch.history.fed_back import Reference, reference
 from ...._watch.history.stored import host_bytes
 from ..program import JittedCall
 from ..wrappers import Function
@@ -170,7 +170,7 @@ class CallPlans:
         if not self.is_warm:
             return
         leaves, tree = jax.tree.flatten((call.args, call.kwargs))
-        self.passed_before = references_to([leaf for leaf in leaves if isinstance(leaf, jax.Array)])
+        self.passed_before = [reference(leaf) for leaf in leaves if isinstance(leaf, jax.Array)]
         variants = self._variants_of(leaves, tree)
         if variants.known(leaves) or self._learned == MAX_PLANS:
             return
