@@ -116,9 +116,8 @@ def run(options: argparse.Namespace, save: Callable[[Report], None]) -> None:
         has_ended = True
         session.finish()
     except BaseException as error:
-        if isinstance(error, Exception) and not faults.caused(error):
-            with contextlib.suppress(GradientError):  # the script may have failed on what a lagged call returned
-                session.check_lagged_calls()
+        with contextlib.suppress(GradientError):  # the script may have failed on what a lagged call returned
+            session.check_lagged_calls()
         if not faults.caused(error) and not faults.explain_error(error, session):
             launch.hide_from_traceback()
             raise

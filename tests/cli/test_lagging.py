@@ -163,6 +163,16 @@ def test_an_array_that_was_passed_all_along_is_kept_when_it_goes(late):
     assert blames(raised.value.report.findings[0])
 
 
+def test_a_donated_key_is_kept(late):
+    # Under a mesh, as with several devices, a snapshot is taken with `device_put`.
+    with pytest.raises(gg.GradientError) as raised, run(), jax.set_mesh(jax.make_mesh((1,), ("x",))):
+        step = jax.jit(lambda w, key: (advance(w, BAD_STEP - 0.5), jax.random.split(key)[0]), donate_argnums=(0, 1))
+        state = jnp.zeros(2), jax.random.key(0)
+        for _ in range(BAD_STEP + 1):
+            state = step(*state)
+    assert blames(raised.value.report.findings[0])
+
+
 def test_the_line_that_made_the_call_decides_what_is_allowed(late):
     with run():
         step = jax.jit(advance)
@@ -244,6 +254,7 @@ SCRIPT = f"""
 @pytest.mark.slow
 def test_a_script_that_leaves_at_once_still_fails(tmp_path, monkeypatch):
     monkeypatch.setenv("_GRADGUARD_AS_ACCELERATOR", "1")
-    done = python("-m", "gradguard", "run", script(tmp_path, SCRIPT))
+    done = python("-m", "gradguard", "run", "--json", tmp_path / "report.json", script(tmp_path, SCRIPT))
     assert (done.returncode, done.stdout) == (1, "went on\n"), done.stderr
     assert done.stderr.count("jnp.log got -0.5") == 1 and "Traceback" not in done.stderr
+    assert "jnp.log" in (tmp_path / "report.json").read_text()

@@ -111,7 +111,8 @@ def check_outermost_calls(jitted: Function, session: Session) -> Function:
             return _judged_call(jitted, args, kwargs, session, key)
         judge = session.judge(key)
         if plans.is_warm and judge.was_healthy and _may_lag(session):
-            session.lagged = session.lagged or LaggedCalls(session)
+            if not isinstance(session.lagged, LaggedCalls):
+                session.lagged = LaggedCalls(session)
             if (result := session.lagged.call(plans, args, kwargs)) is not NOT_LAGGED:
                 return result
         result = judged(*args, **kwargs)

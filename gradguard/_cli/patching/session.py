@@ -12,7 +12,7 @@ import threading
 import types
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from traceback import walk_stack
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ..._report import Report, printable
 from .allowed import AllowList, Stack
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from ..._checked.discarded.choices import Choices
     from ..._checked.discarded.failure_tracker import FailureTracker
     from ..._checked.discarded.fault_filter import FaultFilter, HeldFault
-    from .lagging.lagged_calls import LaggedCalls
     from .program import JittedCall
     from .results import ResultsJudge
 
@@ -53,6 +52,16 @@ class OuterCall:
         return self.program and self.program.choices
 
 
+class LateChecks(Protocol):
+    """What a session needs of its `LaggedCalls`, which has the details."""
+
+    def defers(self, tracker: "FailureTracker", fault: "HeldFault") -> bool: ...
+
+    def end(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class _CallOnThisThread(threading.local):
     call: OuterCall | None = None
 
@@ -62,6 +71,7 @@ class Session:
 
     Attributes:
         calls: The checked calls from Python. A gradient that is compiled into other code counts once.
+        has_lowered_a_gradient: Whether one has been compiled ahead of time, so that its calls aren't seen.
         lagged: The jitted calls that are checked a few calls late. None until a function has been called often enough.
     """
 
@@ -76,7 +86,7 @@ class Session:
         self._allowed_lines: set[str] = set()
         self._latest_call: OuterCall | None = None  # for the threads on which XLA runs some callbacks
         self._thread = _CallOnThisThread()
-        self.lagged: LaggedCalls | None = None
+        self.lagged: LateChecks | None = None
         self._earlier_stack: Stack | None = None  # set while a lagged call is made again
 
     @property

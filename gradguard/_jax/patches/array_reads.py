@@ -8,7 +8,7 @@ import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -105,7 +105,7 @@ def _wrap_gated_methods() -> None:
     _wrap(["delete"], functools.partial(gating, is_delete=True))
 
 
-def _wrap(names: list[str], wrapper: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+def _wrap(names: Sequence[str], wrapper: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     array_class = sys.modules["jaxlib._jax"].ArrayImpl
     for name in names:
         if hasattr(array_class, name):

@@ -43,6 +43,8 @@ def _copy(array: jax.Array) -> jax.Array:
     if not array.committed and jax.device_count() == 1 and jax.sharding.get_abstract_mesh().empty:
         # With one device the result can land nowhere else, and this takes a third of the time of `device_put`.
         return _compiled_copy(array)
+    if is_key(array):  # `device_put` would return the key's own buffer, whatever `may_alias` says
+        return jax.random.wrap_key_data(_copy(jax.random.key_data(array)), impl=jax.random.key_impl(array))
     # Naming the sharding would commit the copy to its device, so that is done only where JAX requires it: for an array
     # that spans processes, which is committed anyway.
     return jax.device_put(array, None if array.is_fully_addressable else array.sharding, may_alias=False)

@@ -119,7 +119,7 @@ class CallHistory:
     @property
     def is_complete(self) -> bool:
         """False if an array that wasn't copied has been donated to a function that gradguard doesn't see."""
-        return not any(self._stored[number].is_lost for number in self._borrowed)
+        return not any(leaf.is_lost for leaf in self._stored.values())
 
     def repeat(self, make_call: Callable[[LaggedCall, tuple[Any, ...], dict[str, Any]], Any]) -> None:
         """Make all calls again, as `make_call(call, args, kwargs)`. This uses the history up, since they may donate."""

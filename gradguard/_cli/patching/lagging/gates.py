@@ -9,28 +9,30 @@ import contextlib
 import functools
 import io
 import os
+import pkgutil
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 
 from ...._jax.patches.array_reads import gating_arrays
+from ...._report.cells import running_shell
 from ..wrappers import Function
 
 
 class _Gated:
     """A built-in function with a call before it. Like the built-in, it doesn't become a method in a class."""
 
-    def __init__(self, original: Function, before: Function) -> None:
+    def __init__(self, original: Function, before: Function, name: str) -> None:
         functools.update_wrapper(self, original)
-        self._original, self._before = original, before
+        self._original, self._before, self._name = original, before, name
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         self._before(*args, **kwargs)
         return self._original(*args, **kwargs)
 
-    def __reduce__(self) -> str:
-        return self._original.__name__
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (self._name,)
 
 
 @contextlib.contextmanager
@@ -41,17 +43,20 @@ def gates(before_output: Callable[[jax.Array | None], None], before_delete: Call
         if "w" in str(mode) or "x" in str(mode):
             before_output(None)
 
-    with contextlib.ExitStack() as undo:
+    def before_exit(*_: Any, **__: Any) -> None:
+        before_output(None)
 
-        def replace(owner: Any, name: str, gated: _Gated) -> None:
-            original = getattr(owner, name)
-            setattr(owner, name, gated)
-            # If something else has replaced it since, as a test's mock does, that will put the gated one back.
-            undo.callback(lambda: getattr(owner, name) is gated and setattr(owner, name, original))
+    def replace(names: dict[str, Any], name: str, gated: _Gated) -> None:
+        original, names[name] = names[name], gated
+        # If something else has replaced it since, as a test's mock does, that will put the gated one back.
+        undo.callback(lambda: names.get(name) is gated and names.update({name: original}))
 
-        undo.enter_context(gating_arrays(before_output, before_delete))
-        gated_open = _Gated(io.open, before_open)  # `pathlib` and `zipfile` call it by this name
-        replace(builtins, "open", gated_open if builtins.open is io.open else _Gated(builtins.open, before_open))
-        replace(io, "open", gated_open)
-        replace(os, "_exit", _Gated(os._exit, lambda *_, **__: before_output(None)))
+    with gating_arrays(before_output, before_delete), contextlib.ExitStack() as undo:
+        # `pathlib` and `zipfile` call `io.open`, and IPython gives a notebook an `open` of its own.
+        namespaces = [vars(builtins), vars(io), getattr(running_shell(), "user_ns", {})]
+        gated_opens: dict[int, _Gated] = {}  # so that `io.open` is still `open`
+        for names in namespaces:
+            if callable(original := names.get("open")):
+                replace(names, "open", gated_opens.setdefault(id(original), _Gated(original, before_open, "io:open")))
+        replace(vars(os), "_exit", _Gated(os._exit, before_exit, "os:_exit"))
         yield

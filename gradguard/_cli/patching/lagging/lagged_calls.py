@@ -140,14 +140,14 @@ class LaggedCalls:
 
     def _check(self, leaving: int) -> None:
         """Check the calls in order, except for the latest `leaving`."""
-        history = self._history
-        if history is None or self._checked >= (end := len(history.calls) - leaving):
+        if (history := self._history) is None or not history.calls:
             return
         try:
-            for call in history.calls[self._checked : end]:
-                if call.has_failed() or self._deferred:
-                    return self._on_fault(history)
-                self._checked += 1
+            end = len(history.calls) - leaving
+            if any(map(LaggedCall.has_failed, history.calls[self._checked : end])) or self._deferred:
+                self._on_fault(history)
+            else:
+                self._checked = end
         except GradientError as error:
             self._error, self._is_due = error, True
             raise
