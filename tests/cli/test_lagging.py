@@ -215,6 +215,11 @@ def test_settings_that_cannot_be_brought_back_rule_lagging_out(late):
         loop(jax.jit(advance), BAD_STEP + 1)
 
 
+def test_a_watched_step_is_not_lagged(late):
+    with patch.patched(stop), pytest.raises(gg.GradientError):
+        loop(gg.watch(jax.jit(advance), spikes=False), BAD_STEP + 1)
+
+
 def test_a_nan_that_does_not_come_again_is_still_reported(late, monkeypatch):
     monkeypatch.setattr(call_history.CallHistory, "repeat", lambda self, make_call: None)
     with pytest.raises(gg.GradientError, match=r"test_lagging.py:\d+"), run():

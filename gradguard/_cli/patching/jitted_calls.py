@@ -2,12 +2,15 @@
 
 import functools
 import inspect
+import sys
+import types
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
 
 from ..._calls.layout import ResultLayout
+from ..._calls.logging_trace import is_being_logged
 from ..._calls.wrapping import identity
 from ..._checked.checked import make_checked
 from ..._checked.discarded.failure_tracker import Deliver
@@ -110,7 +113,7 @@ def check_outermost_calls(jitted: Function, session: Session) -> Function:
         if not is_untransformed():
             return _judged_call(jitted, args, kwargs, session, key)
         judge = session.judge(key)
-        if plans.is_warm and judge.was_healthy and _may_lag(session):
+        if plans.is_warm and judge.was_healthy and _may_lag(session) and not _has_own_check(sys._getframe(2)):
             if not isinstance(session.lagged, LaggedCalls):
                 session.lagged = LaggedCalls(session)
             if (result := session.lagged.call(plans, args, kwargs)) is not NOT_LAGGED:
@@ -141,6 +144,11 @@ def _may_lag(session: Session) -> bool:
     inside another. And one of several processes can't make calls again without the others.
     """
     return not session.has_lowered_a_gradient and session.outer_call is None and _is_only_process()
+
+
+def _has_own_check(caller: types.FrameType) -> bool:
+    """Whether `gg.watch` or its like makes the call. It would see the NaN of a lagged one, and report it a second time."""
+    return is_being_logged() or caller.f_globals.get("__name__", "").startswith("gradguard.")
 
 
 @functools.cache
