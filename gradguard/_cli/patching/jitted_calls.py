@@ -147,7 +147,7 @@ def _may_lag(session: Session) -> bool:
 
 
 def _has_own_check(caller: types.FrameType) -> bool:
-    """Whether `gg.watch` or its like makes the call. It would see the NaN of a lagged one, and report it a second time."""
+    """Whether `gg.watch` or its like makes the call. It would see a lagged one's NaN, and report it again."""
     return is_being_logged() or caller.f_globals.get("__name__", "").startswith("gradguard.")
 
 
