@@ -12,7 +12,14 @@ from jax.interpreters import mlir
 from gradguard._calls.logging_trace import run_logged
 from gradguard._calls.operation_log import OperationLog
 from gradguard._jax.equations import jaxpr_and_consts
-from gradguard._jax.patches.array_reads import SEES_ALL_READS, count_reads, gating_arrays, noting_reads, read_unnoted
+from gradguard._jax.patches.array_reads import (
+    SEES_ALL_READS,
+    count_reads,
+    gating_arrays,
+    host_view,
+    noting_reads,
+    read_unnoted,
+)
 from gradguard._jax.patches.cache_keys import float64_context, trial_context
 from gradguard._jax.patches.lowering_rules import when_lowered, wrap_main_function, wrap_rules
 from gradguard._jax.stablehlo import last_operation
@@ -57,6 +64,14 @@ def test_a_gate_comes_before_a_read_and_a_deletion(read):
         read(array)
         array.delete()
     assert seen[0] == "read" and seen[-1] is False
+
+
+def test_a_view_on_the_host_is_no_transfer_and_does_not_prevent_donation():
+    array = jax.device_put(X, jax.devices("cpu")[0]) + 0
+    with jax.transfer_guard("disallow_explicit"):
+        assert host_view(array).tolist() == [1, 2]
+    jax.jit(lambda x: x + 1, donate_argnums=0)(array)
+    assert array.is_deleted()
 
 
 def test_computing_with_an_array_is_no_read():

@@ -21,6 +21,10 @@ _READING_METHODS = """__array__ __bool__ __buffer__ __complex__ __dlpack__ __flo
 # These show or save the values. Nothing is computed from them, so only a gate hears of them.
 _SHOWING_METHODS = ["__format__", "__reduce__", "__repr__", "__str__"]
 
+_ARRAY = sys.modules["jaxlib._jax"].ArrayImpl
+_unwrapped_buffer = getattr(_ARRAY, "__buffer__", None)
+_READ_ONLY_BUFFER = 0x11C  # `inspect.BufferFlags.FULL_RO`, which Python 3.11 lacks
+
 
 class _Readers(threading.local):
     """Who on this thread wants to hear of reads, and how many there have been."""
@@ -66,6 +70,11 @@ def read_unnoted(array: jax.Array) -> np.ndarray:
         _readers.callbacks, _readers.count = before
 
 
+def host_view(array: jax.Array) -> np.ndarray:
+    """The memory of an array on one CPU device, for gradguard itself. This goes around the wrappers, to be quick."""
+    return np.asarray(_unwrapped_buffer(array, _READ_ONLY_BUFFER) if _unwrapped_buffer else array)
+
+
 def count_reads() -> int:
     """A number that grows whenever this thread reads an array."""
     _wrap_reading_methods()
@@ -106,7 +115,6 @@ def _wrap_gated_methods() -> None:
 
 
 def _wrap(names: Sequence[str], wrapper: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-    array_class = sys.modules["jaxlib._jax"].ArrayImpl
     for name in names:
-        if hasattr(array_class, name):
-            setattr(array_class, name, wrapper(getattr(array_class, name)))
+        if hasattr(_ARRAY, name):
+            setattr(_ARRAY, name, wrapper(getattr(_ARRAY, name)))

@@ -23,7 +23,7 @@ from ...._checked.hooks import ChooseOutputs
 from ...._device.tripwire import is_set
 from ...._jax.call_context import CallContext, cache_context
 from ...._jax.config import is_debugging
-from ...._jax.patches.array_reads import SEES_ALL_READS
+from ...._jax.patches.array_reads import SEES_ALL_READS, host_view
 from ...._jax.placement import expects_accelerator
 from ...._jaxpr.observe import loop_depth
 from ...._jaxpr.rewrite.side_effects import TRIPWIRE
@@ -74,8 +74,7 @@ class CallPlan:
         if not self.is_in_host_memory:
             return is_set(self.test.flag(results).block_until_ready())
         # This takes half as long as to start a second program. NumPy's maximum is NaN if any entry is.
-        with jax.transfer_guard_device_to_host("allow"):
-            return any(math.isnan(np.maximum.reduce(np.asarray(results[i]), None)) for i in self.test.positions)
+        return any(math.isnan(np.maximum.reduce(host_view(results[i]), None)) for i in self.test.positions)
 
 
 class _Signature(NamedTuple):
@@ -206,7 +205,8 @@ class CallPlans:
 
 
 def _is_plain_for_numpy(array: jax.Array) -> bool:
-    return array.dtype in (np.float32, np.float64) and array.size > 0 and len(array.devices()) == 1
+    is_on_one_cpu = [device.platform for device in array.devices()] == ["cpu"]
+    return array.dtype in (np.float32, np.float64) and array.size > 0 and is_on_one_cpu
 
 
 def _may_be_lagged(site: Site) -> bool:
