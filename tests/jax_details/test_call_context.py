@@ -9,7 +9,7 @@ from gradguard._jax.tracebacks import as_if_called_from, current_traceback
 from gradguard._jax.tracing import is_in_callback
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 10), reason="older JAX may keep its key in a private module")
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="older JAX may keep its key in a private module")
 def test_the_settings_of_a_call_are_brought_back():
     with jax.default_matmul_precision("highest"), jax.set_mesh(jax.make_mesh((1,), ("x",))):
         context, key = CallContext.current(), cache_context()

@@ -58,5 +58,5 @@ def gates(before_output: Callable[[jax.Array | None], None], before_delete: Call
         for names in namespaces:
             if callable(original := names.get("open")):
                 replace(names, "open", gated_opens.setdefault(id(original), _Gated(original, before_open, "io:open")))
-        replace(vars(os), "_exit", _Gated(os._exit, before_exit, "os:_exit"))
+        replace(os.__dict__, "_exit", _Gated(os._exit, before_exit, "os:_exit"))
         yield
