@@ -61,11 +61,6 @@ def is_transposing() -> bool:
     return any(code.co_filename == api and code.co_name.endswith("linear_transpose") for code in _running_code())
 
 
-def is_in_callback() -> bool:
-    """Whether a compiled program has called Python on this thread."""
-    return any(code.co_name == "_wrapped_callback" for code in _running_code())
-
-
 def is_probing_a_cast() -> bool:
     """Whether JAX asks for a tracer's value only to see if it can skip a cast, as it does at nearly every cast.
 
@@ -75,7 +70,7 @@ def is_probing_a_cast() -> bool:
 
 
 def is_in_callback() -> bool:
-    """Whether a compiled program has called the Python code that is running. It must then run no other program."""
+    """Whether a compiled program has called the Python code that is running."""
     return any(code.co_name == "_wrapped_callback" for code in _running_code())
 
 
