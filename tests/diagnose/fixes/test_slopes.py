@@ -91,8 +91,9 @@ def test_a_wrong_slope_is_mended(program, text, argument, mended):
 
 
 @pytest.mark.matrix
-def test_a_rule_is_removed_where_a_factor_would_stand_for_a_size(program):
-    user = program(vjp_rule("jnp.mean(x * y)", "g * y, g * x / x.size"))
+@pytest.mark.parametrize("call", ["f(p, p[::-1] / 2)", "(lambda given: given(p, p[::-1] / 2))(f)"])
+def test_a_rule_is_removed_where_a_factor_would_stand_for_a_size(program, call):
+    user = program(vjp_rule("jnp.mean(x * y)", "g * y, g * x / x.size", call))
     patched = user.patched(verified(user, X))
     assert "custom_vjp" not in patched.text and "f_bwd" not in patched.text
     np.testing.assert_allclose(patched.value_and_grad(X)[1], 2 * (X @ X[::-1] / 6 - 0.3) * X[::-1] / 3, rtol=1e-5)

@@ -103,7 +103,11 @@ def removal(fault: SlopeFault) -> Repairs:
     uses = [(file, name) for name in names if name.id == custom.name and file.function_around(name)]
     calls = fault.expressions(fault.nodes)
     uses += [(own, call.func) for own, call in calls if isinstance(call, ast.Call)]
-    tried_as = [own.edit(own.end(use), own.end(use), ".__wrapped__") for own, use in dict.fromkeys(uses)]
+    # A function that is passed on is unwrapped where it is named, and arrives at its call with nothing left to unwrap.
+    tried_as = [
+        own.edit(own.start(use), own.end(use), f'(lambda f: getattr(f, "__wrapped__", f))({own.text(use)})')
+        for own, use in dict.fromkeys(uses)
+    ]
     if tried_as and not any(isinstance(own.parents[use], ast.Attribute) for own, use in uses):
         yield Repair(SlopeChange.NO_RULE, edits, custom.name, tried_as)
 
