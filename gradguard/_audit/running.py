@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._delivery.budget import Budget
-from .._delivery.deadline import OutOfTime, counted
+from .._delivery.deadline import OutOfTime, with_progress
 from .._delivery.worker import log
 from .._diagnose.stages import by_importance, lacks_a_device, note_failure, why_not
 from .._jaxpr.rewrite.side_effects import NotReplayable
@@ -89,7 +89,7 @@ def run_checks(
 ) -> Report:
     """Those that the budget leaves no time for are skipped, and a finding says so. `users` names the user's own."""
     report, late = Report(), None
-    for name, check in counted(checks.items(), "check"):
+    for name, check in with_progress(checks.items(), "check"):
         outcome, findings = Outcome(name, OutcomeStatus.SKIPPED, "on request" if name in skip else OUT_OF_TIME), []
         if name not in skip and late is None:
             try:

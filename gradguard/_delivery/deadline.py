@@ -97,7 +97,7 @@ def _counts() -> list[str]:
     return deadline.counts if deadline else vars(_local).setdefault("counts", [])
 
 
-def counted(items: Collection[_Item], name: str) -> Iterator[_Item]:
+def with_progress(items: Collection[_Item], name: str) -> Iterator[_Item]:
     """Iterate, while the progress line says which item it is of how many."""
     counts = _counts()
     depth = len(counts)

@@ -10,8 +10,6 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
 LARGE = 1 << 22  # the entries of a 64-bit array of 32 MB; a larger one can't reuse a freed block
 USABLE_SHARE = 0.7  # of what is free. Estimates are rough, and training goes on meanwhile
 
@@ -23,6 +21,8 @@ _ACCOUNTS = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "to
 
 def usable_bytes() -> int:
     """How much more of the host's memory one experiment may take now."""
+    import psutil  # a healthy step doesn't need it
+
     return int(USABLE_SHARE * max(0, min([psutil.virtual_memory().available, *_room_in_control_groups()])))
 
 

@@ -20,7 +20,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._delivery.deadline import check_deadline, counted
+from .._delivery.deadline import check_deadline, with_progress
 from .._float64.primitive import as_plain_function
 from .._float64.widen import FLOAT64_CALL
 from .._jax.arrays import is_inexact, shape_and_dtype
@@ -148,7 +148,7 @@ class Plan:
         last_user = {slot: node for node in nodes for slot in (*node.ins, *node.outs)}
         wanted = set(self.wanted)
         stored = {slot: store(read(slot)) for slot in wanted.intersection(known)}
-        for node in counted(nodes, "operation") if self.is_large else nodes:
+        for node in with_progress(nodes, "operation") if self.is_large else nodes:
             known.update(zip(node.outs, map(layout.placed, self._step(node, list(map(read, node.ins)), use_numpy))))
             for slot in {*node.ins, *node.outs}:
                 if last_user[slot] is node:
@@ -268,7 +268,7 @@ class Tape:
         self._gathered: dict[int, np.ndarray] = {}  # the latest last
         self.finiteness = {slot: worst(value) for slot, value in self.kept.items()}
         indices = range(len(plan.segments))
-        for index in counted(indices, "part") if plan.is_large else indices:
+        for index in with_progress(indices, "part") if plan.is_large else indices:
             self._load(index)
             for slot, value in self._segment.items():
                 self.finiteness[slot] = worst(value)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._delivery.deadline import check_deadline, counted, current_deadline
+from .._delivery.deadline import check_deadline, current_deadline, with_progress
 from .._float64.primitive import with_x64
 from .._float64.stepwise import is_stepwise, run_in_64_bits
 from .._jax.arrays import is_traced
@@ -89,7 +89,7 @@ def _every_entry(problem: DerivativeProblem, seed: int, arguments: list[Any]) ->
         # Only a diagnosis has a deadline, and it has a progress line of its own.
         shows_bar = len(starts) > 1 and sys.stderr.isatty()
         parts = []
-        for start in counted(starts, "part") if current_deadline() else track(starts, "Verifying", shows_bar):
+        for start in with_progress(starts, "part") if current_deadline() else track(starts, "Verifying", shows_bar):
             check_deadline()
             parts.append(jax.block_until_ready(run(start, *arguments)))
         found = jax.tree.map(lambda *xs: jnp.concatenate(xs), *parts)

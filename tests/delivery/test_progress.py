@@ -23,7 +23,7 @@ def test_a_notebook_shows_one_line_that_is_updated_and_then_emptied(monkeypatch,
 
     def task():
         deadline.begin_stage("proving a fix")
-        for _ in deadline.counted("ab", "input"):
+        for _ in deadline.with_progress("ab", "input"):
             before = len(shown)
             while len(shown) == before:
                 time.sleep(0.01)
@@ -31,7 +31,7 @@ def test_a_notebook_shows_one_line_that_is_updated_and_then_emptied(monkeypatch,
     monkeypatch.setattr(display, "display", first)
     monkeypatch.setattr(progress, "running_shell", lambda: types.SimpleNamespace(kernel=None))
     monkeypatch.setattr(progress, "DELAY_SECONDS", 0)
-    for _ in deadline.counted(["only"], "check"):
+    for _ in deadline.with_progress(["only"], "check"):
         budget.within(600, task)
     assert [kind for kind, _ in shown] == ["new", *["update"] * (len(shown) - 1)] and shown[-1][1] == ""
     assert shown[0][1].startswith("gradguard: proving a fix, check 1 of 1, input 1 of 2 (")
@@ -40,8 +40,8 @@ def test_a_notebook_shows_one_line_that_is_updated_and_then_emptied(monkeypatch,
 
 def test_a_loop_that_is_left_early_leaves_no_count():
     with deadline.until(limit := deadline.Deadline(10)):
-        for _ in deadline.counted(range(3), "edit"):
-            assert next(iter(deadline.counted(range(2000), "operation"))) == 0
+        for _ in deadline.with_progress(range(3), "edit"):
+            assert next(iter(deadline.with_progress(range(2000), "operation"))) == 0
             assert len(limit.counts) == 1
             break
     assert limit.counts == []

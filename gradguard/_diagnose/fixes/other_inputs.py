@@ -12,7 +12,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ..._delivery.deadline import counted
+from ..._delivery.deadline import with_progress
 from ..._jax.arrays import is_inexact, is_key
 from ..._jaxpr.devices import is_split
 from ..._jaxpr.finiteness import to_host
@@ -62,7 +62,7 @@ class InputGenerator:
 
     def all(self, few: bool) -> Iterator[tuple[InputRegion, NewInputs]]:
         """With `few`, for a costly step, each region gets only the inputs that refute the most patches."""
-        for region, draw in counted(list(self._draws(few)), "input"):
+        for region, draw in with_progress(list(self._draws(few)), "input"):
             yield region, draw()
 
     def _draws(self, few: bool) -> Iterator[tuple[InputRegion, Callable[[], NewInputs]]]:

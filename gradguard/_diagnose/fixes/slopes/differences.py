@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...._calls.subject import Subject
-from ...._delivery.deadline import check_deadline, counted
+from ...._delivery.deadline import check_deadline, with_progress
 from ...._float64.stepwise import MAX_COMPILED_INPUTS
 from ...._jaxpr.interpreter import Choose
 from ...._replay.float64_run import Float64Run, on_host
@@ -99,7 +99,7 @@ class Differences:
     def slopes(self, inputs: Sequence[Any], groups: Sequence[Sequence[int]], step: float) -> Iterator[Slope]:
         """One slope for each group of leaves. `step` is relative to the size of each entry."""
         random, middle = np.random.default_rng(0), self.value(inputs)
-        for group in counted(groups, "direction"):
+        for group in with_progress(groups, "direction"):
             direction = {i: _random_direction(on_host(inputs[self._first + self._wrt[i]]), random) for i in group}
             ahead, behind = (self.value(self._moved(inputs, direction, side * step)) for side in (1, -1))
             floor = max(NEGLIGIBLE * abs(middle), float(np.finfo(np.float32).tiny))
