@@ -24,25 +24,16 @@ def load(shell: Any) -> None:
 
     def after_cell(result: Any) -> None:
         try:
-            session.check_lagged_calls()
-        except GradientError as error:
-            if result is None or result.error_in_exec is not error:  # one from reading an array comes a second time
-                console(sys.stderr).print(error.report)
-            if result is not None:
-                result.error_in_exec = error  # this fails the cell, so that the next one doesn't save the NaN
-        try:
             session.finish()
         except GradientError as error:
             console(sys.stderr).print(error.report)
 
-    # It comes first, since the hook of the user's own checks would also report a lagged call, but not fail the cell.
-    shell.events.callbacks["post_run_cell"].insert(0, after_cell)
+    shell.events.register("post_run_cell", after_cell)
     _loaded.callback(shell.events.unregister, "post_run_cell", after_cell)
     notebook.explainers.append(session.explain_uncaught)
     _loaded.callback(notebook.explainers.remove, session.explain_uncaught)
     notebook.show_errors_as_reports(shell)
     _loaded.callback(lambda: print(session.summary(), file=sys.stderr))
-    _loaded.callback(after_cell, None)  # the cell that unloads the extension may have made calls too
 
 
 def unload() -> None:

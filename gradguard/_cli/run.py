@@ -116,15 +116,12 @@ def run(options: argparse.Namespace, save: Callable[[Report], None]) -> None:
         has_ended = True
         session.finish()
     except BaseException as error:
-        with contextlib.suppress(GradientError):  # the script may have failed on what a lagged call returned
-            session.check_lagged_calls()
         if not faults.caused(error) and not faults.explain_error(error, session):
             launch.hide_from_traceback()
             raise
     finally:
         faults.save()
     if faults.reports and options.pdb:
-        session.forget_lagged_calls()
         _debug(faults.reports[0])
     succeeded = not status and not faults.reports
     sys.exit(status or (1 if faults.reports else status))

@@ -101,11 +101,6 @@ def without_lines(jaxpr: core.Jaxpr) -> core.Jaxpr:
     return jaxpr.replace(eqns=[eqn.replace(source_info=source_info_util.new_source_info()) for eqn in jaxpr.eqns])
 
 
-def as_if_called_from(traceback: Any) -> contextlib.AbstractContextManager[Any]:
-    """A context in which `current_traceback` gives an earlier one."""
-    return source_info_util.user_context(traceback)
-
-
 def call_with_own_lines(fun: Callable[..., Any], *args: Any) -> Any:
     """Call `fun` so that what it traces gets its own source lines.
 

@@ -25,7 +25,7 @@ from .._report.messages import describe, evidence_of
 from .._report.phrases import listed
 from .history import flat
 from .history.flat import UserStep
-from .history.recorder import LAG, LEFT_RUNNING, RunRecorder
+from .history.recorder import LAG, RunRecorder
 from .history.spikes import LossRise, SpikeDetector
 from .history.step_history import StepRecord, fetch_summaries
 from .history.stored import StoredLeaf
@@ -43,6 +43,9 @@ if TYPE_CHECKING:  # it imports the diagnosis, which a healthy run shouldn't hav
 # Optional replays, such as those that find a rise of the loss to be harmless, have a budget: this many steps, plus this
 # share of the steps that the run has taken.
 ALLOWED_STEPS, ALLOWED_SHARE = 1000, 0.02
+# Steps are checked in groups, since each wait for the device slows a small step. This many of the latest are left
+# unchecked, so that the device always has work queued.
+LEFT_RUNNING = LAG // 2
 
 
 class WatchOptions(NamedTuple):

@@ -1,11 +1,10 @@
-"""Canaries for what lagging a call relies on: JAX's key for its settings, and its frame around a callback."""
+"""Canaries for JAX's key for its settings, and for its frame around a callback."""
 
 import jax
 import jax.numpy as jnp
 import pytest
 
 from gradguard._jax.call_context import CallContext, cache_context
-from gradguard._jax.tracebacks import as_if_called_from, current_traceback
 from gradguard._jax.tracing import is_in_callback
 
 
@@ -18,12 +17,6 @@ def test_the_settings_of_a_call_are_brought_back():
         assert cache_context() == key
     with jax.numpy_rank_promotion("raise"):
         assert CallContext.current() is None
-
-
-def test_an_earlier_traceback_is_brought_back():
-    earlier = current_traceback()
-    with as_if_called_from(earlier):
-        assert current_traceback() is earlier
 
 
 def test_a_callback_is_recognised():

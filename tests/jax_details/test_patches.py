@@ -1,7 +1,5 @@
 """Canaries for `_jax/patches/`: each change to JAX still takes effect, and changes no number."""
 
-import pickle
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,14 +10,7 @@ from jax.interpreters import mlir
 from gradguard._calls.logging_trace import run_logged
 from gradguard._calls.operation_log import OperationLog
 from gradguard._jax.equations import jaxpr_and_consts
-from gradguard._jax.patches.array_reads import (
-    SEES_ALL_READS,
-    count_reads,
-    gating_arrays,
-    host_view,
-    noting_reads,
-    read_unnoted,
-)
+from gradguard._jax.patches.array_reads import SEES_ALL_READS, count_reads, host_view, noting_reads, read_unnoted
 from gradguard._jax.patches.cache_keys import float64_context, trial_context
 from gradguard._jax.patches.lowering_rules import when_lowered, wrap_main_function, wrap_rules
 from gradguard._jax.stablehlo import last_operation
@@ -55,15 +46,6 @@ def test_a_read_of_an_array_is_noticed(read):
     with noting_reads(seen.append):
         read(array)
     assert any(each is array for each in seen) and count_reads() > before
-
-
-@pytest.mark.parametrize("read", [*READS, str, repr, "{:.1f}".format, pickle.dumps] + [np.asarray] * SEES_ALL_READS)
-def test_a_gate_comes_before_a_read_and_a_deletion(read):
-    array, seen = jnp.float32(2), []
-    with gating_arrays(lambda _: seen.append("read"), lambda: seen.append(array.is_deleted())):
-        read(array)
-        array.delete()
-    assert seen[0] == "read" and seen[-1] is False
 
 
 def test_a_view_on_the_host_is_no_transfer_and_does_not_prevent_donation():

@@ -3,16 +3,16 @@
 import argparse
 import linecache
 import re
+import types
 from collections.abc import Iterable
 from pathlib import PurePath
+from traceback import walk_stack
 from typing import Any
 
 from ..._report import Finding, Frame
 
 _COMMENT = re.compile(r"#\s*gradguard:\s*allow\b")
 _LINE = re.compile(r"(.+):(\d+)")
-
-Stack = Iterable[tuple[str, int]]  # the file and the line of each Python call, innermost first
 
 
 def _rule(text: str) -> str:
@@ -49,12 +49,13 @@ class AllowList:
         inside = map(Frame.from_dict, finding.details.get("library_frames", ()))
         return next(filter(self._covers, [*finding.frames, *inside]), None)
 
-    def covers_call(self, stack: Stack) -> bool:
-        """Whether an allowed line is on the Python stack of a call.
+    def covers_call(self, innermost: types.FrameType) -> bool:
+        """Whether an allowed line is on a live Python stack.
 
         A finding has only the stack at which its step was traced, and the step may be called from another line later.
         """
-        return any(self._covers(Frame(file, line, "", linecache.getline(file, line))) for file, line in stack if line)
+        places = ((frame.f_code.co_filename, line) for frame, line in walk_stack(innermost))
+        return any(self._covers(Frame(file, line, "", linecache.getline(file, line))) for file, line in places if line)
 
     def _covers(self, frame: Frame) -> bool:
         parts = PurePath(frame.file).parts

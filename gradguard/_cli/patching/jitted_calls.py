@@ -2,8 +2,6 @@
 
 import functools
 import inspect
-import sys
-import types
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -24,9 +22,9 @@ from ..._report import Report
 from ..._report.evidence.nonfinite import NonFinite
 from ..._report.evidence.unlocated import NotLocated
 from ..._report.messages import evidence_of
-from .lagging.lagged_calls import NOT_LAGGED, LaggedCalls
-from .lagging.plans import CallPlans
 from .program import JittedCall, JittedLowering
+from .quick.plans import CallPlans
+from .quick.quick_calls import NEEDS_FULL_CHECK, QuickCalls
 from .session import Session
 from .wrappers import Function
 
@@ -56,7 +54,6 @@ def _judged_call(
     """
     if is_staging():  # it is being traced into another compiled call, which will be judged as a whole
         return fun(*args, **kwargs)
-    session.check_lagged_calls()
     judge, program = session.judge(key), JittedCall(fun, args, kwargs)
     bad_arguments = judge.bad_arguments(program)
     with session.outermost(program) as call:
@@ -113,10 +110,10 @@ def check_outermost_calls(jitted: Function, session: Session) -> Function:
         if not is_untransformed():
             return _judged_call(jitted, args, kwargs, session, key)
         judge = session.judge(key)
-        if plans.is_warm and judge.was_healthy and _may_lag(session) and not _has_own_check(sys._getframe(2)):
-            if not isinstance(session.lagged, LaggedCalls):
-                session.lagged = LaggedCalls(session)
-            if (result := session.lagged.call(plans, args, kwargs)) is not NOT_LAGGED:
+        if plans.is_warm and judge.was_healthy and _may_be_quick(session):
+            if not isinstance(session.quick_calls, QuickCalls):
+                session.quick_calls = QuickCalls(session)
+            if (result := session.quick_calls.call(plans, args, kwargs)) is not NEEDS_FULL_CHECK:
                 return result
         result = judged(*args, **kwargs)
         plans.note(JittedCall(jitted, args, kwargs), result, judge.was_healthy)
@@ -128,7 +125,6 @@ def check_outermost_calls(jitted: Function, session: Session) -> Function:
             lowering.is_only_lowered = True
             lowered = plain.lower(*args, **kwargs)
         session.calls += lowering.has_traced_a_gradient
-        session.has_lowered_a_gradient |= lowering.has_traced_a_gradient
         return lowered
 
     plain: Any = jitted
@@ -137,18 +133,9 @@ def check_outermost_calls(jitted: Function, session: Session) -> Function:
     return call
 
 
-def _may_lag(session: Session) -> bool:
-    """Whether the calls that come after a lagged one are sure to let it be checked first.
-
-    What was compiled ahead of time doesn't, and its gradient would report a NaN that it was only given. Nor does a call
-    inside another. And one of several processes can't make calls again without the others.
-    """
-    return not session.has_lowered_a_gradient and session.outer_call is None and _is_only_process()
-
-
-def _has_own_check(caller: types.FrameType) -> bool:
-    """Whether `gg.watch` or its like makes the call. It would see a lagged one's NaN, and report it again."""
-    return is_being_logged() or caller.f_globals.get("__name__", "").startswith("gradguard.")
+def _may_be_quick(session: Session) -> bool:
+    """Whether a call could be made again: it is inside no other, and needs no other process."""
+    return session.outer_call is None and not is_being_logged() and _is_only_process()
 
 
 @functools.cache

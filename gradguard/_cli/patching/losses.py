@@ -62,7 +62,6 @@ class CheckedLoss:
         if call := self._session.outer_call:
             call.has_traced_a_gradient = True
         else:
-            self._session.check_lagged_calls()
             self._session.calls += 1
         return self._checked(*args, **kwargs)
 

@@ -32,11 +32,8 @@ def patched(handler: Handler, rules: Iterable[str] = (), namespace: dict[str, An
         namespace: A notebook's globals, which may hold some of the original transforms already.
     """
     session = Session(handler, rules)
-    try:
-        with replaced(REPLACERS, session, namespace):
-            yield session
-    finally:
-        session.forget_lagged_calls()
+    with replaced(REPLACERS, session, namespace):
+        yield session
 
 
 @contextlib.contextmanager

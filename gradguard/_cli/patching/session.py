@@ -11,11 +11,10 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from traceback import walk_stack
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ..._report import Report, printable
-from .allowed import AllowList, Stack
+from .allowed import AllowList
 
 if TYPE_CHECKING:
     from ..._checked.discarded.choices import Choices
@@ -52,14 +51,12 @@ class OuterCall:
         return self.program and self.program.choices
 
 
-class LateChecks(Protocol):
-    """What a session needs of its `LaggedCalls`, which has the details."""
+class Repeater(Protocol):
+    """What a session needs of its `QuickCalls`, which has the details."""
 
     def defers(self, tracker: "FailureTracker", fault: "HeldFault") -> bool: ...
 
-    def end(self) -> None: ...
-
-    def close(self) -> None: ...
+    def drop_history(self) -> None: ...
 
 
 class _CallOnThisThread(threading.local):
@@ -71,14 +68,12 @@ class Session:
 
     Attributes:
         calls: The checked calls from Python. A gradient that is compiled into other code counts once.
-        has_lowered_a_gradient: Whether one has been compiled ahead of time, so that its calls aren't seen.
-        lagged: The jitted calls that are checked a few calls late. None until a function has been called often enough.
+        quick_calls: None until a jitted function has been healthy for long enough to get them.
     """
 
     def __init__(self, handler: Handler, rules: Iterable[str] = ()) -> None:
         self._handler, self.allowed = handler, AllowList(rules)
         self.calls = 0
-        self.has_lowered_a_gradient = False
         self._has_pending_fault = False  # one is being explained, and nobody has waited for it yet
         self._judges: dict[Hashable, ResultsJudge] = {}
         self._failures: dict[Hashable, FailureTracker] = {}
@@ -86,8 +81,7 @@ class Session:
         self._allowed_lines: set[str] = set()
         self._latest_call: OuterCall | None = None  # for the threads on which XLA runs some callbacks
         self._thread = _CallOnThisThread()
-        self.lagged: LateChecks | None = None
-        self._earlier_stack: Stack | None = None  # set while a lagged call is made again
+        self.quick_calls: Repeater | None = None
 
     @property
     def outer_call(self) -> OuterCall | None:
@@ -115,7 +109,7 @@ class Session:
             self._has_pending_fault = True
 
         def defers(tracker: "FailureTracker", fault: "HeldFault") -> bool:
-            return self.lagged is not None and self.lagged.defers(tracker, fault)
+            return self.quick_calls is not None and self.quick_calls.defers(tracker, fault)
 
         return GradientFilter(
             self.failures_of(key), self._current_call, self.is_allowed_now, defers, on_passed, is_of_a_package
@@ -129,29 +123,7 @@ class Session:
     def is_allowed_now(self) -> bool:
         """Whether the call that is under way was made from an allowed line."""
         call = self._current_call()
-        return self.allowed.covers_call(self._stack((call and call.frame) or sys._getframe()))
-
-    def _stack(self, innermost: types.FrameType) -> Stack:
-        live = ((frame.f_code.co_filename, line) for frame, line in walk_stack(innermost))
-        return live if self._earlier_stack is None else self._earlier_stack
-
-    @contextlib.contextmanager
-    def called_from(self, stack: Stack) -> Iterator[None]:
-        """A context for making a lagged call again, in which the lines that first made it decide what is allowed."""
-        self._earlier_stack = stack
-        try:
-            yield
-        finally:
-            self._earlier_stack = None
-
-    def check_lagged_calls(self) -> None:
-        """Report a fault in the calls that haven't been checked yet. Call this before anything else is checked."""
-        if self.lagged:
-            self.lagged.end()
-
-    def forget_lagged_calls(self) -> None:
-        if self.lagged:
-            self.lagged.close()
+        return self.allowed.covers_call((call and call.frame) or sys._getframe())
 
     def replace_outer_call(self, call: OuterCall | None) -> OuterCall | None:
         """Make `call` the current one, and return the one before it."""
@@ -177,7 +149,6 @@ class Session:
     @contextlib.contextmanager
     def outermost(self, program: "JittedCall | None") -> Iterator[OuterCall]:
         """Make a new `OuterCall` the current one. An inner report that still waits at the end is delivered then."""
-        self.check_lagged_calls()
         before = self.replace_outer_call(call := OuterCall(program, sys._getframe(2)))
         try:
             yield call
@@ -190,7 +161,7 @@ class Session:
     def tell(self, report: Report) -> None:
         """Pass a report to the handler, unless its line is allowed."""
         line = self.allowed.line_of(report.findings[0])
-        if line is None and not self.allowed.covers_call(self._stack(sys._getframe())):
+        if line is None and not self.allowed.covers_call(sys._getframe()):
             self._handler(report)
         elif line and line.place not in self._allowed_lines:
             self._allowed_lines.add(line.place)
@@ -204,8 +175,9 @@ class Session:
 
     def finish(self) -> None:
         """Deliver all that is under way, and the faults from which the program has not recovered."""
+        if self.quick_calls:
+            self.quick_calls.drop_history()
         try:
-            self.check_lagged_calls()
             wait()
             for failures in list(self._failures.values()):
                 failures.settle()
@@ -214,7 +186,6 @@ class Session:
 
     def forget(self) -> None:
         """Drop the faults that are held back. Compiled steps refer to the counters, so those are emptied in place."""
-        self.forget_lagged_calls()
         for failures in list(self._failures.values()):
             self._discarded += failures.discarded
             failures.clear()

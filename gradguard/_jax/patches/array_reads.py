@@ -8,7 +8,7 @@ import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -18,8 +18,6 @@ import numpy as np
 SEES_ALL_READS = sys.version_info >= (3, 12)
 _READING_METHODS = """__array__ __bool__ __buffer__ __complex__ __dlpack__ __float__ __index__ __int__ item tobytes
     tolist""".split()
-# These show or save the values. Nothing is computed from them, so only a gate hears of them.
-_SHOWING_METHODS = ["__format__", "__reduce__", "__repr__", "__str__"]
 
 _ARRAY = sys.modules["jaxlib._jax"].ArrayImpl
 _unwrapped_buffer = getattr(_ARRAY, "__buffer__", None)
@@ -34,7 +32,6 @@ class _Readers(threading.local):
 
 
 _readers = _Readers()
-_gates: list[tuple[Callable[[jax.Array], None], Callable[[], None]]] = []
 
 
 @contextlib.contextmanager
@@ -47,17 +44,6 @@ def noting_reads(callback: Callable[[jax.Array], None]) -> Iterator[None]:
         yield
     finally:
         _readers.callbacks = before
-
-
-@contextlib.contextmanager
-def gating_arrays(before_read: Callable[[jax.Array], None], before_delete: Callable[[], None]) -> Iterator[None]:
-    """A context in which these are called before any thread reads, shows, pickles or deletes an array."""
-    _wrap_gated_methods()
-    _gates.append(gate := (before_read, before_delete))
-    try:
-        yield
-    finally:
-        _gates.remove(gate)
 
 
 def read_unnoted(array: jax.Array) -> np.ndarray:
@@ -93,28 +79,6 @@ def _wrap_reading_methods() -> None:
 
         return read
 
-    _wrap(_READING_METHODS, noting)
-
-
-@functools.cache
-def _wrap_gated_methods() -> None:
-    def gating(method: Callable[..., Any], is_delete: bool = False) -> Callable[..., Any]:
-        @functools.wraps(method, ("__name__", "__doc__"))  # jaxlib's own methods have no `__qualname__`
-        def gated(array: jax.Array, *args: Any, **kwargs: Any) -> Any:
-            for before_read, before_delete in _gates:
-                if is_delete:
-                    before_delete()
-                else:
-                    before_read(array)
-            return method(array, *args, **kwargs)
-
-        return gated
-
-    _wrap([*_READING_METHODS, *_SHOWING_METHODS], gating)
-    _wrap(["delete"], functools.partial(gating, is_delete=True))
-
-
-def _wrap(names: Sequence[str], wrapper: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-    for name in names:
+    for name in _READING_METHODS:
         if hasattr(_ARRAY, name):
-            setattr(_ARRAY, name, wrapper(getattr(_ARRAY, name)))
+            setattr(_ARRAY, name, noting(getattr(_ARRAY, name)))

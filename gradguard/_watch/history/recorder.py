@@ -29,9 +29,6 @@ from .through_jit import abstract_results
 from .unjitted import StepLogger
 
 LAG = 8  # the most steps between taking one and checking it
-# Steps are checked in groups, since each wait for the device slows a small step. This many of the latest are left
-# unchecked, so that the device always has work queued.
-LEFT_RUNNING = LAG // 2
 MIN_COMPARISON_INTERVAL = 16  # replicas are compared as often as snapshots are taken, but no more often than this
 BATCH_SHARE = 0.25  # of `max_history_bytes`; a larger batch isn't copied, so it is lost if the step donates it
 

@@ -1,6 +1,6 @@
-"""What has to be known of a jitted function's program before its calls can be lagged.
+"""What has to be known of a jitted function's program before its calls can be quick.
 
-It is learned after a healthy call with the ordinary check, when JAX has the jaxpr in its cache. So a lagged call never
+It is learned after a healthy call with the full check, when JAX has the jaxpr in its cache. So a quick call never
 traces the user's function.
 """
 
@@ -23,7 +23,7 @@ from ...._checked.hooks import ChooseOutputs
 from ...._device.tripwire import is_set
 from ...._jax.call_context import CallContext, cache_context
 from ...._jax.config import is_debugging
-from ...._jax.patches.array_reads import SEES_ALL_READS, host_view
+from ...._jax.patches.array_reads import host_view
 from ...._jax.placement import expects_accelerator
 from ...._jaxpr.observe import loop_depth
 from ...._jaxpr.rewrite.side_effects import TRIPWIRE
@@ -34,23 +34,22 @@ from ..program import JittedCall
 from ..wrappers import Function
 from .witnesses import witnesses
 
-WARM_UP = 16  # healthy calls in a row before a plan is made, which takes longer than lagging a few calls would save
-MAX_PLANS = 32  # for one function; a call with yet other shapes or static arguments gets the ordinary check
+WARM_UP = 16  # healthy calls in a row before a plan is made, which takes longer than a few quick calls would save
+MAX_PLANS = 32  # for one function; a call with yet other shapes or static arguments gets the full check
 
 
 @dataclasses.dataclass(eq=False)
 class CallPlan:
-    """How to lag the calls of one compiled program.
+    """How to make the quick calls of one compiled program.
 
     Attributes:
         plain: The jitted function.
-        judged: Calls it with the ordinary check.
+        judged: Calls it with the full check.
         tree: The pytree structure of `(args, kwargs)`.
         donated: The positions of the donated leaves, which take `donated_bytes` in all.
         test: Which leaves of the result are tested.
         gradients: For each checked gradient in the program, whether the program can discard a step in which it fails.
         context: JAX's settings at the call.
-        is_on_accelerator: Whether the host runs ahead of the device even if the program can call Python.
         is_in_host_memory: Whether NumPy can read the tested leaves quickly, and where they are.
     """
 
@@ -62,15 +61,10 @@ class CallPlan:
     test: OutputTest
     gradients: dict[FailureTracker, bool]
     context: CallContext
-    is_on_accelerator: bool
     is_in_host_memory: bool
 
-    def has_a_nan(self, results: list[Any]) -> bool | jax.Array:
-        """Test a call's results. If the answer can't be had without waiting, it is a flag on the device."""
-        # A CPU has run a program that can call Python to its end, and so any with a gradient's check. Before Python
-        # 3.12 it is waited for in any case, since NumPy could read its results without a gate noticing.
-        if self.is_on_accelerator or (SEES_ALL_READS and not results[self.test.positions[0]].is_ready()):
-            return self.test.flag(results)
+    def has_a_nan(self, results: list[Any]) -> bool:
+        """Wait for a call's results, and test them. By then the call's callbacks have run too."""
         if not self.is_in_host_memory:
             return is_set(self.test.flag(results).block_until_ready())
         # This takes half as long as to start a second program. NumPy's maximum is NaN if any entry is.
@@ -86,7 +80,7 @@ class _Signature(NamedTuple):
 
 
 class _Variants:
-    """The plans for one signature, by the values of the leaves that aren't arrays. None stands for "can't be lagged".
+    """The plans for one signature, by the values of the leaves that aren't arrays. None stands for "can't be quick".
 
     A Python number may be a static argument, or be traced as a step's index is. It counts as static until two calls
     that differ in it have run the same jaxpr.
@@ -129,11 +123,11 @@ class CallPlans:
 
     Args:
         plain: The function.
-        judged: Calls it with the ordinary check.
+        judged: Calls it with the full check.
         choose: Chooses the results that must hold no NaN.
 
     Attributes:
-        passed_before: The leaves of the last call that had the ordinary check. What is passed again isn't copied.
+        passed_before: The leaves of the last call that had the full check. What is passed again isn't copied.
     """
 
     def __init__(self, plain: Function, judged: Function, choose: ChooseOutputs) -> None:
@@ -164,7 +158,7 @@ class CallPlans:
         return latest[1]
 
     def note(self, call: JittedCall, result: Any, is_healthy: bool) -> None:
-        """Count a call that had the ordinary check, and learn its plan once there have been enough healthy ones."""
+        """Count a call that had the full check, and learn its plan once there have been enough healthy ones."""
         self._healthy_calls = self._healthy_calls + 1 if is_healthy and not is_debugging() else 0
         if not self.is_warm:
             return
@@ -179,14 +173,14 @@ class CallPlans:
             return
         try:
             variants.learn(leaves, call.identity, lambda: self._new_plan(call, result))
-        except Exception:  # lagging only saves time, so it must not fail a call that has succeeded
+        except Exception:  # a plan only saves time, so it must not fail a call that has succeeded
             self._is_suited = False
 
     def _new_plan(self, call: JittedCall, result: Any) -> CallPlan | None:
         jaxpr, context = call.traced.jaxpr, CallContext.current()
         if context is None or jaxpr.effects or [site.name for site in Site.each(jaxpr)] != ["jit"]:
             return None
-        if not all(map(_may_be_lagged, all_sites(jaxpr))):
+        if not all(map(_may_run_twice, all_sites(jaxpr))):
             return None
         leaves, tree = jax.tree.flatten((call.args, call.kwargs))
         donated = donated_positions(self._plain, call.args, call.kwargs)
@@ -200,8 +194,10 @@ class CallPlans:
             return None
         size, gradients = sum(host_bytes(leaves[i]) for i in donated), _gradients(call.choices)
         results = jax.tree.leaves(result)
-        where = expects_accelerator(), all(_is_plain_for_numpy(results[i]) for i in test.positions)
-        return CallPlan(self._plain, self._judged, tree, donated, size, test, gradients, context, *where)
+        if expects_accelerator() and any(gradients.values()):
+            return None  # only the results of a failed call tell whether it was discarded, and it may not fail twice
+        is_on_host = all(_is_plain_for_numpy(results[i]) for i in test.positions)
+        return CallPlan(self._plain, self._judged, tree, donated, size, test, gradients, context, is_on_host)
 
 
 def _is_plain_for_numpy(array: jax.Array) -> bool:
@@ -209,13 +205,13 @@ def _is_plain_for_numpy(array: jax.Array) -> bool:
     return array.dtype in (np.float32, np.float64) and array.size > 0 and is_on_one_cpu
 
 
-def _may_be_lagged(site: Site) -> bool:
-    """False for an operation that must not run twice, or that must not run on after a NaN."""
+def _may_run_twice(site: Site) -> bool:
+    """False for an operation that must not run twice, or that the full check has to stop."""
     if site.name != TRIPWIRE:
-        return "callback" not in site.name and site.name != "while"  # a `while_loop` may never end on a NaN
+        return "callback" not in site.name
     alarm = site.eqn.params["alarm"]
     is_ours = isinstance(alarm, HealthyStepAlarm) or (alarm.fault_filter and not alarm.has_user_check)
-    return bool(is_ours) and not loop_depth(site)  # the ordinary check stops a loop that keeps failing
+    return bool(is_ours) and not loop_depth(site)  # the full check stops a loop that keeps failing
 
 
 def _gradients(choices: Choices) -> dict[FailureTracker, bool]:

@@ -1,4 +1,4 @@
-"""The latest lagged calls, with all that is needed to make them again.
+"""The latest quick calls that donate, with all that is needed to make them again.
 
 Each value has a number. An argument that an earlier call in the history has returned is only noted by that number,
 since making the calls again gives it too. Any other is kept as a `StoredLeaf`, as `gg.watch` keeps it. So a training
@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from ...._device.tripwire import is_set
-from ...._jax.tracebacks import current_traceback
+from ...._calls.layout import Arguments
 from ...._settings import settings
 from ...._watch.history.fed_back import Reference, reference
 from ...._watch.history.stored import StoredLeaf
@@ -22,36 +21,28 @@ from .plans import CallPlan
 
 # A history ends at whichever of these comes first. They bound the time to make its calls again, and its memory.
 MAX_CALLS, MAX_SECONDS, MAX_BATCH_BYTES = 64, 10.0, 256 << 20
-# Copying more than this for every call would cost more than lagging saves, unless the call donates far more still.
+# Copying more than this for every call would cost more than quick calls save, unless the call donates far more still.
 MAX_COPIES_A_CALL, MAX_BYTES_A_CALL = 8, 16 << 20
 
 
-class LaggedCall(NamedTuple):
+class _KeptCall(NamedTuple):
     """One call in the history.
 
     Attributes:
         arguments: The numbers of its arguments' leaves.
         first_result: The number of its result's first leaf. The others follow.
-        has_a_nan: The test of its results, which may still be on the device.
-        traceback: From where it was called, for the report and for `--allow`.
     """
 
     plan: CallPlan
     arguments: list[int]
     first_result: int
-    has_a_nan: bool | jax.Array
-    traceback: Any
-
-    def has_failed(self) -> bool:
-        """Wait for its test. Once that is ready on all devices, the call's callbacks have run too."""
-        return self.has_a_nan if isinstance(self.has_a_nan, bool) else is_set(self.has_a_nan.block_until_ready())
 
 
 class CallHistory:
-    """Lagged calls in the order in which they were made, from a snapshot on."""
+    """Calls in the order in which they were made, from a snapshot on."""
 
     def __init__(self) -> None:
-        self.calls: list[LaggedCall] = []
+        self._calls: list[_KeptCall] = []
         self._count = 0  # of the values so far
         self._numbers: dict[int, tuple[Reference, int]] = {}  # by `id`, which a later object may get too
         self._stored: dict[int, StoredLeaf] = {}
@@ -61,11 +52,14 @@ class CallHistory:
         self._deadline = time.monotonic() + MAX_SECONDS
 
     @property
-    def is_full(self) -> bool:
-        return len(self.calls) >= MAX_CALLS or self._batch_bytes > MAX_BATCH_BYTES or time.monotonic() > self._deadline
+    def can_go_on(self) -> bool:
+        """False once it is full, or an array that wasn't copied has been deleted or donated behind its back."""
+        if len(self._calls) >= MAX_CALLS or self._batch_bytes > MAX_BATCH_BYTES or time.monotonic() > self._deadline:
+            return False
+        return not any(self._stored[number].is_lost for number in self._borrowed)
 
-    def keep(self, plan: CallPlan, leaves: list[Any], passed_before: Sequence[Reference]) -> list[int] | None:
-        """Before a call: keep its arguments, and return their numbers. None if they would take too much copying."""
+    def add_call(self, plan: CallPlan, leaves: list[Any], passed_before: Sequence[Reference]) -> bool:
+        """Before a call: keep its arguments. Returns False if they would take too much copying."""
         entries = map(self._numbers.get, map(id, leaves))
         numbers = [entry[1] if entry and entry[0]() is leaf else -1 for entry, leaf in zip(entries, leaves)]
         to_copy = self._store_new(leaves, numbers, passed_before) if -1 in numbers else []
@@ -73,9 +67,10 @@ class CallHistory:
             self._borrowed -= donated
             to_copy += [self._stored[number] for number in donated]
         if to_copy and not self._copy(plan, to_copy):
-            return None
+            return False
         self._plans.add(plan)
-        return numbers
+        self._calls.append(_KeptCall(plan, numbers, self._count))
+        return True
 
     def _store_new(self, leaves: list[Any], numbers: list[int], passed_before: Sequence[Reference]) -> list[StoredLeaf]:
         """Fill in the numbers that are missing. Returns the leaves that have to be copied."""
@@ -109,25 +104,24 @@ class CallHistory:
                 leaf.secure()
         return True
 
-    def append(self, plan: CallPlan, arguments: list[int], results: list[Any], has_a_nan: bool | jax.Array) -> None:
+    def add_results(self, results: list[Any]) -> None:
         """After a call: note its results, so that they are recognised as the arguments of later ones."""
         first = self._count
         self._count += len(results)
         self._numbers.update(zip(map(id, results), zip(map(reference, results), range(first, self._count))))
-        self.calls.append(LaggedCall(plan, arguments, first, has_a_nan, current_traceback()))
 
-    @property
-    def is_complete(self) -> bool:
-        """False if an array that wasn't copied has been donated to a function that gradguard doesn't see."""
-        return not any(leaf.is_lost for leaf in self._stored.values())
-
-    def repeat(self, make_call: Callable[[LaggedCall, tuple[Any, ...], dict[str, Any]], Any]) -> None:
-        """Make all calls again, as `make_call(call, args, kwargs)`. This uses the history up, since they may donate."""
-        last_use = {number: index for index, call in enumerate(self.calls) for number in call.arguments}
+    def last_arguments(self, make_call: Callable[[CallPlan, tuple[Any, ...], dict[str, Any]], Any]) -> Arguments:
+        """Those of the last call, from making the others again. This uses the history up, since they donate."""
+        last_use = {number: index for index, call in enumerate(self._calls) for number in call.arguments}
         values: dict[int, Any] = {}
-        for index, call in enumerate(self.calls):
-            values |= {number: self._stored.pop(number).get() for number in call.arguments if number in self._stored}
-            args, kwargs = call.plan.tree.unflatten([values[number] for number in call.arguments])
+
+        def arguments_of(call: _KeptCall) -> Arguments:
+            values.update((n, self._stored.pop(n).get()) for n in call.arguments if n in self._stored)
+            return call.plan.tree.unflatten([values[number] for number in call.arguments])
+
+        for index, call in enumerate(self._calls[:-1]):
             with call.plan.context.applied():
-                values.update(enumerate(jax.tree.leaves(make_call(call, args, kwargs)), call.first_result))
-            values = {number: value for number, value in values.items() if last_use.get(number, 0) > index}
+                values.update(enumerate(jax.tree.leaves(make_call(call.plan, *arguments_of(call))), call.first_result))
+            for number in [number for number in values if last_use.get(number, 0) <= index]:
+                del values[number]
+        return arguments_of(self._calls[-1])
