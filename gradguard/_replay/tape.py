@@ -68,8 +68,7 @@ class Plan:
         self.reads = [set[int]()]
         self._cut()
         self._compiled_segments = [shared_jit(functools.partial(self._fused, nodes)) for nodes in self.segments]
-        self._compiled_nodes: dict[Path, Callable[..., list[jax.Array]]] = {}
-        self._opened_calls: dict[Path, Callable[[list[Any]], list[Any]]] = {}
+        self._programs: dict[Path, Callable[[list[Any]], list[Any]]] = {}  # of nodes that hold one
 
     def _cut(self) -> None:
         graph, size = self.graph, 0
@@ -196,16 +195,13 @@ class Plan:
         return made
 
     def _step(self, node: Node, operands: list[Any], use_numpy: bool) -> list[Any]:
-        if use_numpy and _is_long_float64_call(node.site):
-            if node.site.path not in self._opened_calls:
-                self._opened_calls[node.site.path] = _opened(node.site)
-            return self._opened_calls[node.site.path](operands)
-        if not bodies(node.site.eqn):
+        is_opened = use_numpy and _is_long_float64_call(node.site)
+        if not (is_opened or bodies(node.site.eqn)):
             return run_by_itself(node.site, operands, use_numpy)
         check_deadline()
-        if node.site.path not in self._compiled_nodes:
-            self._compiled_nodes[node.site.path] = shared_jit(functools.partial(run_node, node))
-        return self._compiled_nodes[node.site.path](operands)
+        if (path := node.site.path) not in self._programs:
+            self._programs[path] = _opened(node.site) if is_opened else shared_jit(functools.partial(run_node, node))
+        return self._programs[path](operands)
 
 
 def _is_long_float64_call(site: Site) -> bool:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from ...._calls.layout import Arguments
 from ...._settings import settings
 from ...._watch.history.fed_back import Reference, reference
 from ...._watch.history.stored import StoredLeaf
@@ -22,8 +23,6 @@ from .plans import CallPlan
 MAX_CALLS, MAX_SECONDS, MAX_BATCH_BYTES = 64, 10.0, 256 << 20
 # Copying more than this for every call would cost more than quick calls save, unless the call donates far more still.
 MAX_COPIES_A_CALL, MAX_BYTES_A_CALL = 8, 16 << 20
-
-_Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # positional and by keyword
 
 
 class _KeptCall(NamedTuple):
@@ -111,12 +110,12 @@ class CallHistory:
         self._count += len(results)
         self._numbers.update(zip(map(id, results), zip(map(reference, results), range(first, self._count))))
 
-    def last_arguments(self, make_call: Callable[[CallPlan, tuple[Any, ...], dict[str, Any]], Any]) -> _Arguments:
+    def last_arguments(self, make_call: Callable[[CallPlan, Sequence[Any], dict[str, Any]], Any]) -> Arguments:
         """Those of the last call, from making the others again. This uses the history up, since they donate."""
         last_use = {number: index for index, call in enumerate(self._calls) for number in call.arguments}
         values: dict[int, Any] = {}
 
-        def arguments_of(call: _KeptCall) -> _Arguments:
+        def arguments_of(call: _KeptCall) -> Arguments:
             values.update((n, self._stored.pop(n).get()) for n in call.arguments if n in self._stored)
             return call.plan.tree.unflatten([values[number] for number in call.arguments])
 

@@ -1,6 +1,7 @@
 """Makes the quick calls of one session, and makes one that has failed again with the full check."""
 
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -43,7 +44,7 @@ class QuickCalls:
     def drop_history(self) -> None:
         self._history: CallHistory | None = None
 
-    def call(self, plans: CallPlans, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, plans: CallPlans, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Make a call, and return its result. Returns `NEEDS_FULL_CHECK`, without calling, if it can't be quick."""
         if threading.current_thread() is not threading.main_thread() or is_debugging() or not settings.enabled:
             return NEEDS_FULL_CHECK
@@ -81,9 +82,9 @@ class QuickCalls:
         self._session.calls += 1
         return result
 
-    def _plain_call(self, plan: CallPlan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _plain_call(self, plan: CallPlan, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """JAX may compile the function anew, and its gradients then ask the session for the call."""
-        before = self._session.replace_outer_call(OuterCall(JittedCall(plan.plain, args, kwargs), None))
+        before = self._session.replace_outer_call(OuterCall(JittedCall(plan.plain, tuple(args), kwargs), None))
         try:
             return plan.plain(*args, **kwargs)
         finally:
@@ -98,7 +99,7 @@ class QuickCalls:
         self._deferred.setdefault(tracker, fault)
         return True
 
-    def _judge_again(self, plan: CallPlan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _judge_again(self, plan: CallPlan, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         deferred, self._deferred, self._has_seen_a_fault = self._deferred, {}, False
         result = plan.judged(*args, **kwargs)
         if self._has_seen_a_fault or plan.has_a_nan(jax.tree.leaves(result)) or self._session.is_allowed_now():
